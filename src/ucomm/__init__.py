@@ -1,0 +1,1 @@
+"""MPI-style communication for Python, built directly on UCX."""

@@ -1,0 +1,1 @@
+"""Collective operations: schedules, their executor, and the shared-memory engine."""

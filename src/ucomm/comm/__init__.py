@@ -1,0 +1,1 @@
+"""The communicator and the ways to get one."""

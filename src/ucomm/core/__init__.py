@@ -1,0 +1,1 @@
+"""The UCX worker, messages, requests, buffers, layouts and reduction kernels."""
