@@ -1,0 +1,15 @@
+"""The environment variables through which a process learns its rank."""
+
+STORE = "UCOMM_STORE"
+RANK = "UCOMM_RANK"
+SIZE = "UCOMM_SIZE"
+TOKEN = "UCOMM_TOKEN"
+MEMBERSHIP = (STORE, RANK, SIZE, TOKEN)
+
+# Children inherit the four above, so this one says which process they are meant for.
+OWNER = "UCOMM_OWNER"
+
+
+def owner_value(store: str, rank: int, pid: int | str) -> str:
+    """The value of OWNER that gives a rank of the job at ``store`` to process ``pid``."""
+    return f"{store}/{rank}/{pid}"
