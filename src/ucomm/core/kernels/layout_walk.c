@@ -1,0 +1,263 @@
+/* Walks layout trees, from any packed offset, and hands their regular parts to the grid copier. */
+#include "layout.h"
+#include "layout_grid.h"
+
+enum {
+    /* Small enough to stay in the first-level cache between being packed and unpacked. */
+    BOUNCE_BYTES = 16384,
+    /* From this average length, finding each run costs less than copying it twice. */
+    LONG_RUN_BYTES = 1024,
+    MAX_AXES = UCOMM_MAX_LOOPS + 2,
+};
+
+/* An integer, because a base may be NULL and the displacements from it absolute. */
+typedef uintptr_t Address;
+
+/* The packed side of a walk, which advances as bytes are moved. */
+typedef struct {
+    char *position;
+    bool packing;
+} Stream;
+
+static inline int64_t lesser(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+static int64_t block_start(const Node *node, const Block *block)
+{
+    return block == node->blocks ? 0 : block[-1].end;
+}
+
+static const Block *find_block(const Node *node, int64_t offset)
+{
+    int64_t first = 0, last = offset == 0 ? 0 : node->block_count - 1;
+    while (first < last) {
+        int64_t middle = first + (last - first) / 2;
+        if (node->blocks[middle].end <= offset)
+            first = middle + 1;
+        else
+            last = middle;
+    }
+    return &node->blocks[first];
+}
+
+/* ---- Packing and unpacking ---- */
+
+static void move_node(Stream *stream, Address base, const Node *node, int64_t offset,
+                      int64_t nbytes);
+
+INLINE void move_run(Stream *stream, Address address, int64_t nbytes)
+{
+    char *packed = stream->position;
+    stream->position += nbytes;
+    if (stream->packing)
+        copy_run(packed, (const char *)address, nbytes);
+    else
+        copy_run((char *)address, packed, nbytes);
+}
+
+static void move_blocks(Stream *stream, Address base, const Node *node, int64_t offset,
+                        int64_t nbytes)
+{
+    const int64_t end = offset + nbytes;
+    const Block *block = find_block(node, offset);
+    for (int64_t skipped = offset - block_start(node, block); offset < end; block++, skipped = 0) {
+        int64_t part = lesser(block->end, end) - offset;
+        if (block->child)
+            move_node(stream, base + block->displacement, block->child, skipped, part);
+        else
+            move_run(stream, base + block->displacement + skipped, part);
+        offset += part;
+    }
+}
+
+/* Moves whole turns of one loop of a node whose body is a run. It is never inlined, which keeps
+ * the axes out of the frames of the recursion. */
+__attribute__((noinline)) static void move_grid(Stream *stream, Address address, const Node *node,
+                                                int level, int64_t turns)
+{
+    Axis axes[MAX_AXES];
+    const Loop *loops = node->loops + level;
+    const int axis_count = node->loop_count - level;
+    for (int axis = 0; axis < axis_count; axis++) {
+        const Loop loop = loops[axis];
+        const int64_t count = axis == 0 ? turns : loop.count;
+        axes[axis] = stream->packing ? (Axis){count, loop.nbytes, loop.stride}
+                                     : (Axis){count, loop.stride, loop.nbytes};
+    }
+    char *packed = stream->position;
+    stream->position += turns * loops[0].nbytes;
+    if (stream->packing)
+        ucomm_copy_grid(packed, (const char *)address, axes, axis_count, node->body_bytes);
+    else
+        ucomm_copy_grid((char *)address, packed, axes, axis_count, node->body_bytes);
+}
+
+/* Moves part of what the loops from `level` inwards cover. */
+static void move_loops(Stream *stream, Address address, const Node *node, int level,
+                       int64_t offset, int64_t nbytes)
+{
+    if (level == node->loop_count) {
+        if (node->block_count)
+            move_blocks(stream, address, node, offset, nbytes);
+        else
+            move_run(stream, address + offset, nbytes);
+        return;
+    }
+    const Loop loop = node->loops[level];
+    if (offset >= loop.nbytes) {
+        address += offset / loop.nbytes * loop.stride;
+        offset %= loop.nbytes;
+    }
+    while (nbytes > 0) {
+        int64_t turns = 1, part = lesser(loop.nbytes - offset, nbytes);
+        if (part == loop.nbytes && node->block_count == 0) {
+            turns = nbytes / loop.nbytes;
+            part *= turns;
+            move_grid(stream, address, node, level, turns);
+        } else {
+            move_loops(stream, address, node, level + 1, offset, part);
+        }
+        address += (Address)turns * loop.stride;
+        nbytes -= part;
+        offset = 0;
+    }
+}
+
+static void move_node(Stream *stream, Address base, const Node *node, int64_t offset,
+                      int64_t nbytes)
+{
+    if (nbytes <= 0)
+        return;
+    if (node)
+        move_loops(stream, base + node->displacement, node, 0, offset, nbytes);
+    else
+        move_run(stream, base + offset, nbytes);
+}
+
+void ucomm_pack(char *packed, const char *base, const Node *node, int64_t offset, int64_t nbytes)
+{
+    move_node(&(Stream){packed, true}, (Address)base, node, offset, nbytes);
+}
+
+void ucomm_unpack(char *base, const Node *node, int64_t offset, const char *packed, int64_t nbytes)
+{
+    move_node(&(Stream){(char *)packed, false}, (Address)base, node, offset, nbytes);
+}
+
+char *ucomm_contiguous_run(char *base, const Node *node, int64_t offset, int64_t *length)
+{
+    Address address = (Address)base;
+    int64_t run_bytes = INT64_MAX;
+    if (node && offset >= node->nbytes) {
+        *length = 0;
+        return base;
+    }
+    while (node) {
+        address += node->displacement;
+        for (const Loop *loop = node->loops; loop < node->loops + node->loop_count; loop++) {
+            address += offset / loop->nbytes * loop->stride;
+            offset %= loop->nbytes;
+        }
+        run_bytes = node->body_bytes;
+        if (node->block_count == 0)
+            break;
+        const Block *block = find_block(node, offset);
+        address += block->displacement;
+        offset -= block_start(node, block);
+        run_bytes = block->end - block_start(node, block);
+        node = block->child;
+    }
+    *length = run_bytes - offset;
+    return (char *)(address + offset);
+}
+
+/* ---- From one layout to another ---- */
+
+/* The loops of a node, innermost first, as they are cut up to match those of another. */
+typedef struct {
+    const Node *node;
+    int level;
+    int64_t count, stride;
+} Cutter;
+
+static void cut_off(Cutter *cutter, int64_t count)
+{
+    cutter->count /= count;
+    if (cutter->count > 1) {
+        cutter->stride *= count;
+    } else if (cutter->level > 0) {
+        const Loop *loop = &cutter->node->loops[--cutter->level];
+        cutter->count = loop->count;
+        cutter->stride = loop->stride;
+    }
+}
+
+/* Copies between two equally long nests of loops if one grid describes both, as it does for
+ * arrays of one shape. */
+static bool copy_on_common_grid(Address target_base, const Node *target, Address source_base,
+                                const Node *source)
+{
+    Axis axes[MAX_AXES];
+    int first = UCOMM_MAX_LOOPS;
+    int64_t itemsize = 0;
+    Cutter to = {target, target->loop_count, target->body_bytes, 1};
+    Cutter from = {source, source->loop_count, source->body_bytes, 1};
+    do {
+        int64_t count = lesser(to.count, from.count);
+        if (to.count % count || from.count % count)
+            return false;
+        if (itemsize == 0)
+            itemsize = count;
+        else
+            axes[--first] = (Axis){count, to.stride, from.stride};
+        cut_off(&to, count);
+        cut_off(&from, count);
+    } while (to.count > 1);
+    ucomm_copy_grid((char *)(target_base + target->displacement),
+                    (const char *)(source_base + source->displacement), axes + first,
+                    UCOMM_MAX_LOOPS - first, itemsize);
+    return true;
+}
+
+static bool is_whole_grid(const Node *node, int64_t nbytes)
+{
+    return node->block_count == 0 && node->nbytes == nbytes;
+}
+
+static int64_t average_run_bytes(const Node *node)
+{
+    return node->nbytes / node->run_count;
+}
+
+void ucomm_copy_between(char *target_base, const Node *target, const char *source_base,
+                        const Node *source, int64_t nbytes)
+{
+    if (nbytes <= 0)
+        return;
+    if (target && source && is_whole_grid(target, nbytes) && is_whole_grid(source, nbytes) &&
+        copy_on_common_grid((Address)target_base, target, (Address)source_base, source))
+        return;
+
+    /* Each run of the side that has the longer ones serves as packed memory for the other. */
+    const int64_t target_run = target ? average_run_bytes(target) : INT64_MAX;
+    const int64_t source_run = source ? average_run_bytes(source) : INT64_MAX;
+    const int64_t long_enough = lesser(nbytes, LONG_RUN_BYTES);
+    for (int64_t offset = 0, part; offset < nbytes; offset += part) {
+        if (target_run >= source_run && target_run >= long_enough) {
+            char *run = ucomm_contiguous_run(target_base, target, offset, &part);
+            part = lesser(part, nbytes - offset);
+            ucomm_pack(run, source_base, source, offset, part);
+        } else if (source_run >= long_enough) {
+            const char *run = ucomm_contiguous_run((char *)source_base, source, offset, &part);
+            part = lesser(part, nbytes - offset);
+            ucomm_unpack(target_base, target, offset, run, part);
+        } else {
+            _Alignas(64) char bounce[BOUNCE_BYTES];
+            part = lesser(BOUNCE_BYTES, nbytes - offset);
+            ucomm_pack(bounce, source_base, source, offset, part);
+            ucomm_unpack(target_base, target, offset, bounce, part);
+        }
+    }
+}

@@ -1,0 +1,34 @@
+/* What the dispatcher knows of the kernels built for one instruction set. */
+#ifndef UCOMM_REDUCE_VARIANT_H
+#define UCOMM_REDUCE_VARIANT_H
+
+#include "reduce.h"
+
+typedef struct {
+    char *target;
+    char *mirror;
+    const void **sources;
+    int source_count;
+    int64_t divisor;
+} Fold;
+
+/* Folds as many whole vectors as fit between two byte positions; returns where it stopped. */
+typedef int64_t Kernel(const Fold *fold, int64_t position, int64_t end);
+
+typedef struct {
+    const char *name;
+    Kernel *kernels[UCOMM_DTYPE_COUNT][UCOMM_OP_COUNT];
+} Variant;
+
+enum { PORTABLE_VECTOR_BYTES = 16 };
+
+#pragma GCC visibility push(hidden)
+
+extern const Variant ucomm_avx512, ucomm_avx2, ucomm_neon, ucomm_portable;
+
+/* One item at a time. It finishes what vectors leave, and alone has the long double kernels. */
+extern const Variant ucomm_scalar;
+
+#pragma GCC visibility pop
+
+#endif

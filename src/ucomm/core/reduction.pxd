@@ -1,0 +1,53 @@
+from libc.stdint cimport int64_t
+
+# Both enums have the order of their twins in kernels/reduce.h.
+cdef enum DType:
+    BOOL = 0
+    INT8
+    INT16
+    INT32
+    INT64
+    UINT8
+    UINT16
+    UINT32
+    UINT64
+    FLOAT16
+    BFLOAT16
+    FLOAT32
+    FLOAT64
+    LONGDOUBLE
+    COMPLEX64
+    COMPLEX128
+    CLONGDOUBLE
+
+cdef enum Op:
+    SUM = 0
+    PROD
+    MIN
+    MAX
+    MEAN
+    LAND
+    LOR
+    LXOR
+    BAND
+    BOR
+    BXOR
+
+# False also for numbers that name no op or dtype.
+cdef bint op_suits(int op, int dtype) noexcept nogil
+
+# Write ((s0 op s1) op s2)... to `target` and, unless it is NULL, to `mirror`. Either may be
+# exactly one of the sources. `op` must suit `dtype`. Only MEAN uses `divisor`.
+cdef void fold(
+    int op,
+    int dtype,
+    void* target,
+    void* mirror,
+    const void** sources,
+    int source_count,
+    int64_t count,
+    int64_t divisor,
+) noexcept nogil
+
+# Copy past the cache, then fence. The two ranges must not overlap.
+cdef void stream_copy(void* target, const void* source, size_t nbytes) noexcept nogil

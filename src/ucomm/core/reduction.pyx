@@ -1,0 +1,130 @@
+"""Elementwise reductions, with vector kernels chosen for the processor at import.
+
+The bits of a result depend only on the operands and their order. To that end every NaN comes
+out as the positive quiet NaN, and min and max take -0.0 to be less than 0.0.
+"""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t
+
+
+cdef extern from "kernels/reduce.h" nogil:
+    bint ucomm_op_suits(int op, int dtype)
+    int64_t ucomm_itemsize(int dtype)
+    void ucomm_fold(int, int, void*, void*, const void**, int, int64_t, int64_t)
+    void ucomm_stream_copy(void* target, const void* source, size_t nbytes)
+    const char* ucomm_variant_name(int index)
+    const char* ucomm_active_variant()
+    void ucomm_use_variant(int index)
+
+
+DTYPE_NAMES = (
+    "bool",
+    "int8", "int16", "int32", "int64",
+    "uint8", "uint16", "uint32", "uint64",
+    "float16", "bfloat16", "float32", "float64", "longdouble",
+    "complex64", "complex128", "clongdouble",
+)
+OP_NAMES = ("sum", "prod", "min", "max", "mean", "land", "lor", "lxor", "band", "bor", "bxor")
+
+ucomm_use_variant(0)
+
+
+cdef bint op_suits(int op, int dtype) noexcept nogil:
+    return ucomm_op_suits(op, dtype)
+
+
+cdef void fold(
+    int op,
+    int dtype,
+    void* target,
+    void* mirror,
+    const void** sources,
+    int source_count,
+    int64_t count,
+    int64_t divisor,
+) noexcept nogil:
+    ucomm_fold(op, dtype, target, mirror, sources, source_count, count, divisor)
+
+
+cdef void stream_copy(void* target, const void* source, size_t nbytes) noexcept nogil:
+    ucomm_stream_copy(target, source, nbytes)
+
+
+def variants():
+    """Return the names of the kernel variants that this processor runs, fastest first."""
+    names = []
+    while ucomm_variant_name(len(names)) != NULL:
+        names.append(ucomm_variant_name(len(names)).decode())
+    return tuple(names)
+
+
+def active_variant():
+    """Return the name of the kernel variant in use."""
+    return ucomm_active_variant().decode()
+
+
+def use_variant(name):
+    """Switch the whole process to one of `variants()`. Results do not change."""
+    ucomm_use_variant(position_of(name, variants(), "kernel variant"))
+
+
+def fold_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1):
+    """Fold equally long contiguous buffers from the left, into `target` and `mirror`."""
+    cdef int op_code = position_of(op, OP_NAMES, "op")
+    cdef int dtype_code = position_of(dtype, DTYPE_NAMES, "dtype")
+    if not op_suits(op_code, dtype_code):
+        raise TypeError(f"op {op!r} does not suit dtype {dtype}")
+    if divisor < 1:
+        raise ValueError(f"the divisor must be positive, not {divisor}")
+    # The views pin the memory for as long as its addresses are in use.
+    cdef list views = [memoryview(source) for source in sources]
+    if not views:
+        raise ValueError("a fold needs at least one source")
+    cdef int64_t nbytes = views[0].nbytes
+    cdef int64_t count = nbytes // ucomm_itemsize(dtype_code)
+    if nbytes % ucomm_itemsize(dtype_code):
+        raise ValueError(f"{nbytes} bytes are not a whole number of {dtype} items")
+    cdef void* target_address = address_of(target, nbytes, PyBUF_WRITABLE)
+    cdef void* mirror_address = NULL
+    if mirror is not None:
+        mirror_address = address_of(mirror, nbytes, PyBUF_WRITABLE)
+    cdef const void** addresses = <const void**>PyMem_Malloc(len(views) * sizeof(void*))
+    cdef Py_ssize_t index
+    if addresses == NULL:
+        raise MemoryError()
+    try:
+        for index in range(len(views)):
+            addresses[index] = address_of(views[index], nbytes, PyBUF_SIMPLE)
+        fold(
+            op_code, dtype_code, target_address, mirror_address,
+            addresses, len(views), count, divisor,
+        )
+    finally:
+        PyMem_Free(addresses)
+
+
+def stream_copy_buffer(target, source):
+    """Copy one contiguous buffer to another of the same length, bypassing the cache."""
+    cdef int64_t nbytes = memoryview(source).nbytes
+    stream_copy(
+        address_of(target, nbytes, PyBUF_WRITABLE), address_of(source, nbytes, PyBUF_SIMPLE), nbytes
+    )
+
+
+cdef int position_of(name, tuple names, str kind) except -1:
+    if name not in names:
+        raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(names)}")
+    return names.index(name)
+
+
+cdef void* address_of(exporter, int64_t nbytes, int flags) except? NULL:
+    cdef Py_buffer view
+    PyObject_GetBuffer(exporter, &view, flags)
+    cdef void* address = view.buf
+    cdef int64_t length = view.len
+    PyBuffer_Release(&view)
+    if length != nbytes:
+        raise ValueError(f"buffers differ in length: {length} and {nbytes} bytes")
+    return address
