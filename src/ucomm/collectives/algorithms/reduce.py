@@ -1,0 +1,49 @@
+"""Reductions whose result only the root gets."""
+
+from ucomm.collectives.algorithms import folding, moving
+from ucomm.collectives.algorithms.plan import Plan, Store
+from ucomm.collectives.schedule import Span
+
+
+def binomial(plan: Plan) -> None:
+    """Fold partial results on their way up a binomial tree.
+
+    Cost: log n rounds; traffic log n.
+    """
+    total = folding.tree_reduce(plan, plan.everyone, _cut(plan, 1))
+    if plan.rank == plan.root:
+        plan.complete(total)
+
+
+def gather_fold(plan: Plan) -> None:
+    """Ordered. The root receives and folds all inputs.
+
+    Cost: 1 round; traffic n - 1, with as much temporary memory.
+    """
+    folding.ordered_reduce(plan, _cut(plan, 1))
+
+
+def pairwise(plan: Plan) -> None:
+    """Ordered. Rank s receives and folds slice s of all inputs, then sends it to the root.
+
+    Cost: ceil((n - 1) / 8) + 1 rounds; traffic 2 (n - 1) / n.
+    """
+    folding.ordered_reduce_scatter(plan, _cut(plan, plan.size))
+    moving.fan_in(plan, plan.everyone, lambda ranks: plan.place(Store.RESULT, ranks))
+
+
+def two_level(plan: Plan) -> None:
+    """Reduce up a tree in each host, then up a tree of leaders.
+
+    Cost: log L + log H rounds; traffic log L + log H.
+    """
+    _, local, leaders = plan.levels()
+    total = folding.tree_reduce(plan, local, _cut(plan, 1))
+    if leaders is not None:
+        total = folding.tree_reduce(plan, leaders, total)
+    if plan.rank == plan.root:
+        plan.complete(total)
+
+
+def _cut(plan: Plan, slices: int) -> Span:
+    return plan.cut(slices, output=range(slices if plan.rank == plan.root else 0))
