@@ -113,6 +113,8 @@ def _refuse_foreign_launchers() -> None:
     for launcher, size_variable, rank_marker in _FOREIGN_LAUNCHERS:
         size = _number(os.environ.get(size_variable, ""))
         marker = os.environ.get(rank_marker)
+        if size_variable == "SLURM_NTASKS" and "SLURM_STEP_NUM_TASKS" in os.environ:
+            continue  # the allocation's size says nothing about a step whose own is known
         if size > 1 and marker is not None and _number(marker) < _FIRST_SPECIAL_SLURM_STEP:
             raise ConfigError(
                 f"{size_variable}={size} says that {launcher} started this process as one of "

@@ -154,6 +154,8 @@ class Store:
         except (OSError, wire.ProtocolError) as error:
             self._check_open()
             if isinstance(error, builtins.TimeoutError) and error.errno is None:
+                if deadline is None:
+                    raise  # not ours, but a signal handler's
                 raise TimeoutError(f"{call} got no answer in {timeout} s") from None
             raise TransportError(f"{call} failed: {error.args[-1]}") from None
         finally:

@@ -1,0 +1,60 @@
+"""Tells the rank that made a job fail from those that failed because of it."""
+
+import signal
+
+from ucomm.bootstrap.output import TRACEBACK_HEADER
+from ucomm.bootstrap.supervisor import Exit
+
+_ECHO = b"RankFailedError"
+_MESSAGE_LINES = 8
+_MESSAGE_CHARACTERS = 200
+_LISTED_RANKS = 16
+
+
+def describe_status(status: int) -> str:
+    """Put an exit status, or minus a signal's number, into words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        return f"was killed by signal {-status}"
+    hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
+    return f"was killed by {name} (signal {-status}){hint}"
+
+
+def name_ranks(ranks: list[int]) -> str:
+    """For example "rank 2" or "ranks 0, 3"."""
+    listed = ", ".join(map(str, sorted(ranks)[:_LISTED_RANKS]))
+    rest = f" and {len(ranks) - _LISTED_RANKS} more" if len(ranks) > _LISTED_RANKS else ""
+    return f"rank{'s' * (len(ranks) > 1)} {listed}{rest}"
+
+
+def explain(exits: list[Exit], error_tails: list[bytes]) -> tuple[int, str]:
+    """Return the job's exit status and the reason for it, given that a rank has failed.
+
+    The order of exits alone would mislead: a failing rank tells its peers before it ends, and
+    the RankFailedError that they raise can end them sooner.
+    """
+
+    def innocence(failure: Exit) -> tuple[bool, bool, float]:
+        rank, status, time = failure
+        return _ECHO in error_tails[rank], status > 0, time
+
+    (rank, status, _), *others = sorted((each for each in exits if each[1] != 0), key=innocence)
+    reason = f"rank {rank} {describe_status(status)}"
+    if status == 1 and (exception := _final_exception(error_tails[rank])):
+        reason += f": {exception}"
+    if others:
+        reason += f" ({name_ranks([other[0] for other in others])} also failed)"
+    return status if status > 0 else 128 - status, reason
+
+
+def _final_exception(tail: bytes) -> str:
+    """The exception's own line, if the output ends with a traceback."""
+    _, header, traceback = tail.rpartition(TRACEBACK_HEADER)
+    lines = [line for line in traceback.splitlines() if line and not line.startswith(b" ")]
+    if not header or not 0 < len(lines) <= _MESSAGE_LINES:
+        return ""
+    text = lines[0].decode(errors="replace")
+    return text if len(text) <= _MESSAGE_CHARACTERS else f"{text[:_MESSAGE_CHARACTERS]}..."

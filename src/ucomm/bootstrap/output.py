@@ -1,0 +1,212 @@
+"""Merges the ranks' output without mixing their lines.
+
+Complete lines pass at once. An unfinished one (a prompt, a progress bar) is shown after a short
+wait, and then other ranks' lines queue until it ends. Only if that takes long is it broken.
+"""
+
+import os
+import select
+import time
+
+TRACEBACK_HEADER = b"Traceback (most recent call last):\n"
+
+_UNFINISHED_SECONDS = 0.1
+_TRACEBACK_QUIET_SECONDS = 0.25
+_HOLD_SECONDS = 2.0
+_HOLD_BYTES = 16 << 20
+_READ_BYTES = 1 << 16
+
+
+class Sink:
+    """One of the launcher's own output files."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.error: OSError | None = None
+        self.writer: Stream | None = None  # whose unfinished line was written last
+        self.line_began = 0.0
+        self._blocked_seconds = 0.0
+
+    def now(self) -> float:
+        """A clock that stops while a slow reader blocks us, which is no fault of a rank's."""
+        return time.monotonic() - self._blocked_seconds
+
+    def write(self, data: bytes) -> None:
+        """Write everything. After an error, output is dropped."""
+        began = time.monotonic()
+        rest = memoryview(data)
+        while rest and self.error is None:
+            try:
+                rest = rest[os.write(self.descriptor, rest) :]
+            except BlockingIOError:
+                select.select([], [self.descriptor], [])
+            except OSError as error:
+                self.error = error
+        self._blocked_seconds += time.monotonic() - began
+
+    def break_line(self) -> None:
+        """Make sure that what follows starts a line."""
+        if self.writer is not None:
+            self.write(b"\n")
+            self.writer = None
+
+
+class Stream:
+    """What one rank writes to one pipe."""
+
+    def __init__(self, rank: int, sink: Sink, label: bytes, *, carries_errors: bool) -> None:
+        self.rank = rank
+        self.sink = sink
+        self.carries_errors = carries_errors
+        self.tail = b""  # the latest error output, from which a failure is explained
+        self.ended = False
+        self._label = label
+        self._pending = bytearray()
+        self._whole = 0  # how much of _pending is complete lines
+        self._in_traceback = False
+        self._waiting_since = self._last_heard = 0.0
+
+    def feed(self, data: bytes) -> None:
+        """Take what was read from the pipe; nothing means that it has ended."""
+        self.ended = not data
+        self._last_heard = self.sink.now()
+        if not self._pending:
+            self._waiting_since = self._last_heard
+        searched = max(len(self._pending) - len(TRACEBACK_HEADER), 0)
+        self._pending += data
+        self._whole = self._pending.rfind(b"\n", searched) + 1 or self._whole
+        if self.carries_errors:
+            self.tail = (self.tail + data)[-_READ_BYTES:]
+            self._in_traceback |= self._pending.find(TRACEBACK_HEADER, searched) >= 0
+
+    def is_empty(self) -> bool:
+        """Whether everything that was read has been written."""
+        return not self._pending
+
+    def due(self) -> float | None:
+        """When, on the sink's clock, to write next; None if that depends on more input."""
+        if len(self._pending) > _HOLD_BYTES:
+            return 0.0
+        writer = self.sink.writer
+        if self.ended:
+            due = 0.0
+        elif self._in_traceback:  # Python writes one in many pieces
+            due = self._last_heard + _TRACEBACK_QUIET_SECONDS
+            due = min(due, self._waiting_since + _HOLD_SECONDS)
+        elif self._whole or writer is self:
+            due = 0.0
+        else:
+            due = self._waiting_since + _UNFINISHED_SECONDS
+        if writer is None or writer is self or writer.ended:
+            return due
+        if self._whole or self.ended or self.rank == 0:  # rank 0 may be asking for input
+            return max(due, self.sink.line_began + _HOLD_SECONDS)
+        return None
+
+    def flush(self) -> None:
+        """Write the complete lines, or else the unfinished one."""
+        count = self._whole or len(self._pending)
+        data = bytes(self._pending[:count])
+        del self._pending[:count]
+        self._whole, self._in_traceback = 0, False
+        self._waiting_since = self.sink.now()
+        if self._label:
+            data = data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
+        if self.sink.writer is not self:
+            self.sink.break_line()
+            self.sink.line_began = self.sink.now()
+            data = self._label + data
+        self.sink.write(data)
+        self.sink.writer = None if data.endswith(b"\n") else self
+
+
+class Relay:
+    """Owns the pipes from the ranks, and copies them to this process's stdout and stderr."""
+
+    def __init__(self, size: int, *, label: bool) -> None:
+        self.stdout = Sink(1)
+        # With one destination a rank gets one pipe, which keeps its output and errors in order.
+        self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(2)
+        self.rank_ends: list[tuple[int, int]] = []
+        self._streams: dict[int, Stream] = {}
+        self._waiting: dict[Stream, None] = {}  # those with something to write, in turn
+        self._poll = select.poll()
+        for rank in range(size):
+            prefix = f"[{rank:{len(str(size - 1))}}] ".encode() if label else b""
+            output = self._open_pipe(rank, self.stdout, prefix)
+            shared = self.stderr is self.stdout
+            errors = output if shared else self._open_pipe(rank, self.stderr, prefix)
+            self.rank_ends.append((output, errors))
+
+    @property
+    def error(self) -> OSError | None:
+        """Why output is being dropped, if it is."""
+        return self.stdout.error or self.stderr.error
+
+    def close_rank_ends(self) -> None:
+        """Close the pipes' writing ends in this process."""
+        for descriptor in {end for ends in self.rank_ends for end in ends}:
+            os.close(descriptor)
+
+    def copy_until(self, descriptor: int, *, or_error: bool) -> None:
+        """Copy output until ``descriptor`` is readable or, if asked, output cannot be written."""
+        self._poll.register(descriptor, select.POLLIN)
+        ready: list[int] = []
+        while descriptor not in ready:
+            seconds = self._flush_due()
+            if or_error and self.error:
+                return
+            ready = [fd for fd, _ in self._poll.poll(None if seconds is None else seconds * 1000)]
+            for source in ready:
+                if source != descriptor:
+                    self._read(source)
+        self._poll.unregister(descriptor)
+
+    def finish(self) -> None:
+        """Copy what is left in the pipes, without waiting for more."""
+        for source, stream in self._streams.items():
+            while not stream.ended:
+                self._read(source)
+            os.close(source)
+        while self._waiting:
+            self._flush_due()
+
+    def error_tails(self) -> list[bytes]:
+        """The end of each rank's error output."""
+        return [stream.tail for stream in self._streams.values() if stream.carries_errors]
+
+    def _open_pipe(self, rank: int, sink: Sink, label: bytes) -> int:
+        source, rank_end = os.pipe()
+        os.set_blocking(source, False)
+        self._streams[source] = Stream(rank, sink, label, carries_errors=sink is self.stderr)
+        self._poll.register(source, select.POLLIN)
+        return rank_end
+
+    def _read(self, source: int) -> None:
+        try:
+            data = os.read(source, _READ_BYTES)
+        except BlockingIOError:  # only in finish(), if a process outside the job holds the pipe
+            data = b""
+        if not data:
+            self._poll.unregister(source)
+        self._streams[source].feed(data)
+        self._waiting[self._streams[source]] = None
+
+    def _flush_due(self) -> float | None:
+        """Write all that is due; return the seconds until more will be."""
+        while True:
+            waits = []
+            wrote = False
+            # An unfinished line that is on show goes first: its end frees the others.
+            for stream in sorted(self._waiting, key=lambda s: s.sink.writer is not s):
+                if stream.is_empty():
+                    del self._waiting[stream]
+                elif (due := stream.due()) is None:
+                    continue
+                elif (wait := due - stream.sink.now()) > 0:
+                    waits.append(wait)
+                else:
+                    stream.flush()
+                    wrote = True
+            if not wrote:
+                return min(waits, default=None)

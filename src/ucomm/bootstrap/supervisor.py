@@ -1,0 +1,181 @@
+"""The process that starts a job's ranks, serves their store, and ends them together.
+
+It has a session of its own, so a terminal's signals reach the ranks only through the launcher,
+and so only once. It never writes output, so a stalled reader cannot stall it.
+"""
+
+import _socket  # the socket module would delay the ranks' start
+import _thread
+import os
+import signal
+import time
+
+from ucomm.bootstrap import processes, variables
+from ucomm.bootstrap.cores import Placement
+
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+WATCHED_SIGNALS = (*ENDING_SIGNALS, signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT)
+DEFAULT_GRACE_SECONDS = 3.0
+
+# After a failure the others get a moment to end by themselves: the rank at fault may still be
+# on its way out, behind the peers that it has already told.
+_SETTLE_SECONDS = 0.5
+_TERMINATE_SECONDS = 0.5
+_REPEAT_SECONDS = 0.3  # timeout(1) and others signal a process and then its group
+
+Exit = tuple[int, int, float]  # rank, exit status or minus the signal, monotonic time
+
+
+class Plan:
+    """What to run, and how."""
+
+    def __init__(
+        self,
+        command: list[str],
+        size: int,
+        *,
+        label: bool = False,
+        bind: str = "auto",
+        grace: float = DEFAULT_GRACE_SECONDS,
+    ) -> None:
+        self.command = command
+        self.size = size
+        self.label = label
+        self.bind = bind
+        self.grace = grace
+
+
+class Supervisor:
+    """Runs one job. `WATCHED_SIGNALS` must be blocked in the calling process."""
+
+    def __init__(self, plan: Plan, launcher: int) -> None:
+        self._plan = plan
+        self._launcher = launcher
+        self._placement = Placement(plan.size, plan.bind)
+        self._running: dict[int, int] = {}  # rank by pid
+        self._exits: list[Exit] = []
+        self._ending = False  # once we signal the ranks, how they end is no news
+        self._signalled_at: float | None = None
+        self._next_signals: list[tuple[float, int]] = []
+
+    def run(self, outputs: list[tuple[int, int]]) -> list[Exit]:
+        """Run a rank for each (stdout, stderr) pair; list the ranks that ended by themselves."""
+        os.setsid()
+        processes.adopt_orphans()
+        processes.signal_when_parent_dies(signal.SIGCHLD, self._launcher)  # only to wake us
+        try:
+            self._start(outputs)
+            while self._running and os.getppid() == self._launcher:
+                self._wait()
+        finally:
+            self._signal_ranks(signal.SIGKILL)
+            processes.end_descendants()
+        return self._exits
+
+    def _start(self, outputs: list[tuple[int, int]]) -> None:
+        listener = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(65535)
+        token = os.urandom(16).hex()
+        environment = {
+            **os.environ,
+            variables.STORE: f"127.0.0.1:{listener.getsockname()[1]}",
+            variables.SIZE: str(self._plan.size),
+            variables.TOKEN: token,
+        }
+        # OpenBLAS, MKL, BLIS and PyTorch all fall back on this one, so a user's own settings win.
+        if self._plan.size > 1 and not environment.get("OMP_NUM_THREADS"):
+            environment["OMP_NUM_THREADS"] = str(self._placement.threads)
+        supervisor = os.getpid()
+        for rank, output in enumerate(outputs):
+            pid = os.fork()
+            if pid == 0:
+                self._become_rank(rank, output, environment, supervisor)
+            self._running[pid] = rank
+            for descriptor in set(output):
+                os.close(descriptor)
+        _thread.start_new_thread(_serve_store, (listener.detach(), token))
+
+    def _become_rank(
+        self, rank: int, output: tuple[int, int], environment: dict[str, str], supervisor: int
+    ) -> None:
+        try:
+            os.dup2(output[0], 1)
+            os.dup2(output[1], 2)
+            if rank > 0:
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.setpgid(0, 0)
+            processes.signal_when_parent_dies(signal.SIGKILL, supervisor)
+            self._placement.bind(rank)
+            environment[variables.RANK] = str(rank)
+            store = environment[variables.STORE]
+            environment[variables.OWNER] = variables.owner_value(store, rank, os.getpid())
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            os.execve(self._plan.command[0], self._plan.command, environment)
+        except OSError as error:
+            os.write(2, os.fsencode(f"cannot start rank {rank}: {error}\n"))
+        finally:
+            os._exit(127)
+
+    def _wait(self) -> None:
+        if self._next_signals:
+            seconds = max(self._next_signals[0][0] - time.monotonic(), 0)
+            received = signal.sigtimedwait(WATCHED_SIGNALS, seconds)
+        else:
+            received = signal.sigwaitinfo(WATCHED_SIGNALS)
+        self._reap()
+        if received is not None and received.si_signo != signal.SIGCHLD:
+            self._pass_on(received.si_signo)
+        if self._next_signals and self._next_signals[0][0] <= time.monotonic():
+            self._end_ranks(self._next_signals.pop(0)[1])
+
+    def _reap(self) -> None:
+        for pid, status in processes.reap():
+            rank = self._running.pop(pid, None)
+            if rank is None or self._ending:
+                continue
+            now = time.monotonic()
+            self._exits.append((rank, status, now))
+            if status != 0 and not self._next_signals:
+                self._next_signals = [
+                    (now + _SETTLE_SECONDS, signal.SIGTERM),
+                    (now + _SETTLE_SECONDS + _TERMINATE_SECONDS, signal.SIGKILL),
+                ]
+
+    def _pass_on(self, number: int) -> None:
+        now = time.monotonic()
+        if number not in ENDING_SIGNALS:
+            self._signal_ranks(signal.SIGSTOP if number == signal.SIGTSTP else number)
+        elif self._signalled_at is None:
+            self._signalled_at = now
+            self._next_signals = [(now + self._plan.grace, signal.SIGKILL)]
+            self._end_ranks(number)
+        elif number == signal.SIGINT and now - self._signalled_at > _REPEAT_SECONDS:
+            self._end_ranks(signal.SIGKILL)
+
+    def _end_ranks(self, number: int) -> None:
+        self._ending = True
+        self._signal_ranks(number)
+        self._signal_ranks(signal.SIGCONT)
+
+    def _signal_ranks(self, number: int) -> None:
+        for pid in self._running:
+            # Like a terminal, signal the rank's whole group; but end_descendants does the killing.
+            to_group = number != signal.SIGKILL and os.getpgid(pid) == pid
+            processes.send(-pid if to_group else pid, number)
+
+
+def _serve_store(descriptor: int, token: str) -> None:
+    # Imported here, while the ranks' interpreters start.
+    import socket
+
+    from ucomm.bootstrap import wire
+    from ucomm.bootstrap.server import StoreServer
+
+    server = StoreServer(socket.socket(fileno=descriptor), wire.token_key(token))
+    try:
+        server.serve()
+    finally:
+        server.close()  # should it ever fail, the ranks get errors instead of silence

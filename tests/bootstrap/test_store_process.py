@@ -1,0 +1,92 @@
+"""The store that rank 0 starts when there is no launcher."""
+
+import errno
+import os
+import socket
+
+import pytest
+
+from ucomm.bootstrap import Store, store_process
+from ucomm.bootstrap.address import listen
+from ucomm.bootstrap.store_process import AddressInUseError, start_store_process
+from ucomm.core.errors import ConfigError
+
+
+def is_free(address):
+    try:
+        listen(address).close()
+    except AddressInUseError:
+        return False
+    return True
+
+
+def test_it_outlives_its_starter_and_ends_with_its_last_client(python, unused_address, eventually):
+    read_end, write_end = os.pipe()
+    starter = python(
+        """
+        import os, sys
+        from ucomm.bootstrap.store_process import start_store_process
+        print(start_store_process(sys.argv[1], "token"), flush=True)
+        try:
+            os.wait()
+        except ChildProcessError:
+            os.killpg(0, 9)
+        """,
+        unused_address,
+        pass_fds=[write_end],
+        start_new_session=True,
+    ).finish()  # returns only if the store holds none of the starter's pipes
+    os.close(write_end)
+    with open(read_end, "rb") as inherited:
+        assert inherited.read() == b""
+    assert (starter.returncode, starter.out) == (-9, f"{unused_address}\n")
+    with pytest.raises(ConfigError, match="token"):
+        Store(unused_address, "wrong")
+    with Store(unused_address, "token") as last:
+        with Store(unused_address, "token") as first:
+            first.set("k", b"v")
+        assert last.get("k") == b"v"
+    eventually(lambda: is_free(unused_address))
+    with Store(start_store_process(unused_address, "new"), "new") as store:
+        assert store.delete("k") is False
+
+
+def test_it_gives_up_if_nobody_comes(monkeypatch, eventually):
+    monkeypatch.setattr(store_process, "FIRST_CLIENT_SECONDS", 0.1)
+    address = start_store_process("127.0.0.1:0", "token")
+    eventually(lambda: is_free(address))
+
+
+def test_a_port_in_use_has_its_own_error(store):
+    with pytest.raises(AddressInUseError, match=store.address):
+        start_store_process(store.address, "token")
+
+
+def test_another_hosts_address_is_refused(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EADDRNOTAVAIL, os.strerror(errno.EADDRNOTAVAIL))
+
+    monkeypatch.setattr(socket, "create_server", refuse)
+    with pytest.raises(ConfigError, match="not an address of this host") as caught:
+        start_store_process("127.0.0.1:1234", "token")
+    assert not isinstance(caught.value, AddressInUseError)
+
+
+def test_its_only_client_can_be_interrupted_and_carry_on(python):
+    done = python("""
+        import signal, time
+        from ucomm.bootstrap import Store
+        from ucomm.bootstrap.store_process import start_store_process
+        store = Store(start_store_process("127.0.0.1:0", "token"), "token")
+        store.set("k", b"kept")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            store.barrier("b", 2)
+        except KeyboardInterrupt:
+            time.sleep(0.1)
+            print(store.get("k"))
+        store.barrier("b", 2, timeout=0)
+    """).finish()
+    assert done.out == "b'kept'\n"
+    assert "only 1 of 2 arrived" in done.err
