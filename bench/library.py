@@ -1,0 +1,41 @@
+"""What the measurements need from a communication library."""
+
+from collections.abc import Mapping
+from timeit import Timer
+from typing import Protocol
+
+from bench.workloads import Workload
+
+
+def compile_call(statement: str, **names: object) -> Timer:
+    """Put a statement in the one timing loop.
+
+    A statement rather than a function, because a Python frame would cost a good part of the
+    fastest calls.
+    """
+    return Timer(statement, globals=names)
+
+
+class Library(Protocol):
+    """One rank's connection to the job."""
+
+    rank: int
+    size: int
+
+    def barrier(self) -> None:
+        """Wait for every rank."""
+
+    def maximum(self, value: float) -> float:
+        """The greatest of the ranks' values."""
+
+    def calls(self, operation: str, work: Workload) -> Mapping[str, Timer]:
+        """The ways to do an operation, by name. The name is empty if there is only one."""
+
+    def call_counts(self, operation: str) -> Mapping[str, int]:
+        """How often each of the operation's algorithms has run, if the library says."""
+
+    def algorithms(self, operation: str) -> list[str]:
+        """The algorithms that can be forced."""
+
+    def force(self, operation: str, algorithm: str | None) -> None:
+        """Force one of `algorithms`, or with `None` let the library choose."""

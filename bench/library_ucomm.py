@@ -1,0 +1,88 @@
+"""The operations as a ucomm program writes them."""
+
+from functools import cached_property
+from timeit import Timer
+
+import numpy as np
+
+import ucomm
+from bench.library import compile_call
+from bench.workloads import Workload
+
+
+class UcommLibrary:
+    """A `Library` on ucomm's own API."""
+
+    def __init__(self) -> None:
+        self._world = ucomm.world()
+        self.rank: int = self._world.rank
+        self.size: int = self._world.size
+
+    @cached_property
+    def _ring(self) -> "ucomm.Comm":
+        return self._world.cart((self.size,), periods=True)
+
+    @cached_property
+    def _row(self) -> "ucomm.Comm":
+        return self._world.cart((1, self.size), periods=True)
+
+    def _comm(self, operation: str) -> "ucomm.Comm":
+        if operation == "neighbor_alltoall":
+            return self._ring
+        return self._row if operation == "halo_exchange" else self._world
+
+    def barrier(self) -> None:
+        self._world.barrier()
+
+    def maximum(self, value: float) -> float:
+        return float(self._world.allreduce(np.array([value], np.float64), op="max")[0])
+
+    def calls(self, operation: str, work: Workload) -> dict[str, Timer]:
+        comm, first = self._comm(operation), self.rank == 0
+        names: dict[str, object] = {"x": work.x, "y": work.y}
+        match operation:
+            case "oneway":
+                statement = "send(x, 1); recv(1, out=y)" if first else "recv(0, out=y); send(x, 0)"
+            case "recv":
+                statement = "send(x, 1)" if first else "recv(0, out=y)"
+            case "barrier":
+                statement = "barrier()"
+            case "bcast":
+                statement = "bcast(x, 0, out=x)"
+            case "allreduce_in_place":
+                statement = "allreduce(x, out=x)"
+            case "reduce":
+                statement = "reduce(x, 'sum', out=y)" if first else "reduce(x, 'sum')"
+            case "gather":
+                statement = "gather(x, out=y)" if first else "gather(x)"
+            case "scatter":
+                statement = "scatter(x, out=y)" if first else "scatter(None, out=y)"
+            case "alltoallv":
+                statement = "alltoallv(x, counts, recv_counts=recv_counts, out=y)"
+                names["counts"] = [len(part) for part in work.send_parts]
+                names["recv_counts"] = [len(part) for part in work.recv_parts]
+            case "alltoallw":
+                statement = "alltoallw(send_views, recv_views)"
+                names = {"send_views": work.send_parts, "recv_views": work.recv_parts}
+            case "halo_exchange":
+                statement = "halo_exchange(x, (0, 1))"
+            case _:
+                statement = f"{operation}(x, out=y)"
+        for call in statement.split("; "):
+            method = call.partition("(")[0]
+            names[method] = getattr(comm, method)
+        return {"": compile_call(statement, **names)}
+
+    def call_counts(self, operation: str) -> dict[str, int]:
+        prefix = f"{operation}."
+        return {
+            key.removeprefix(prefix): count
+            for key, count in self._comm(operation).counters().items()
+            if key.startswith(prefix)
+        }
+
+    def algorithms(self, operation: str) -> list[str]:
+        return list(self._comm(operation).algorithms().get(operation, []))
+
+    def force(self, operation: str, algorithm: str | None) -> None:
+        self._comm(operation).set_algorithm(operation, algorithm)

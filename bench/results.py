@@ -1,0 +1,35 @@
+"""The record that ranks hand to the driver, and the driver to the report."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from bench.cases import Case
+
+
+@dataclass
+class Measurement:
+    """One job's samples of one figure."""
+
+    case: Case
+    figure: str  # "time", in seconds, or a key of `cases.LIMITS`, in the unit given there
+    samples: list[float]
+    right: bool  # whether every rank got the right result
+    variant: str = ""  # the way of calling, or the forced algorithm
+    algorithm: str = ""  # what ucomm's counters say ran
+    contender: str = ""
+    round: int = 0
+
+    @property
+    def label(self) -> str:
+        """The contender, with the variant if there is one."""
+        return f"{self.contender} ({self.variant})" if self.variant else self.contender
+
+    def to_json(self) -> str:
+        """One line of JSON."""
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, line: str) -> "Measurement":
+        """The reverse of `to_json`."""
+        fields = json.loads(line)
+        return cls(**fields | {"case": Case(**fields["case"])})
