@@ -44,12 +44,13 @@ def _time(
     call.timeit(1)
     after = library.call_counts(case.operation)
     algorithms = [name for name, count in after.items() if count > before.get(name, 0)]
-    right = _all_right(library, work, seed=0)
-    if forced and right and library.maximum(variant not in algorithms):
+    if forced and library.maximum(variant not in algorithms):
         return  # It does not apply at this size: the time would be another algorithm's.
-    # New values, so that data left over from the first call cannot pass.
-    work.fill(seed=1)
     samples = [seconds / work.transfers for seconds in _seconds_per_call(library, call)]
+    right = _all_right(library, work, seed=0)
+    # Once more with new values, so that data left over from an earlier call cannot pass.
+    work.fill(seed=1)
+    call.timeit(1)
     right &= _all_right(library, work, seed=1)
     yield Measurement(case, "time", samples, right, variant, "+".join(algorithms))
 
