@@ -90,6 +90,23 @@ def test_the_cause_is_blamed_although_its_echo_exits_first(launch):
     assert done.err.endswith("ucomm.run: rank 1 exited with status 5 (rank 0 also failed)\n")
 
 
+def test_the_cause_is_blamed_although_it_is_slow_to_exit(launch):
+    code = """
+        import atexit
+        from ucomm.core.errors import RankFailedError
+        store = connect()
+        if rank == 0:
+            store.get("failed")
+            raise RankFailedError("rank 1 failed", [1])
+        atexit.register(time.sleep, 100)
+        atexit.register(store.set, "failed", b"")
+        raise ValueError("boom")
+    """
+    done = launch(2, code).finish()
+    assert done.returncode == 1
+    assert done.err.endswith("ucomm.run: rank 1 raised ValueError: boom (rank 0 also failed)\n")
+
+
 def test_a_rank_that_finishes_early_does_not_end_a_slow_one(launch):
     done = launch(2, "meet(); time.sleep(0.8 * rank); print(rank)").finish()
     assert (done.returncode, done.out) == (0, "0\n1\n")
@@ -169,7 +186,8 @@ def test_a_rank_that_ignores_an_interrupt_is_killed_after_the_grace_period(launc
 def test_another_interrupt_cuts_the_grace_period_short(launch, eventually):
     job = launch(1, STUBBORN, "--grace", "600")
     job.read_until(b"\n")
-    eventually(lambda: job.send_signal(signal.SIGINT) or job.poll() == 130)
+    eventually(lambda: job.send_signal(signal.SIGINT) or job.poll() is not None)
+    assert job.returncode == 130
 
 
 def test_a_stalled_reader_does_not_stop_a_signal_from_ending_the_job(launch, state, eventually):

@@ -45,9 +45,21 @@ def explain(exits: list[Exit], error_tails: list[bytes]) -> tuple[int, str]:
     reason = f"rank {rank} {describe_status(status)}"
     if status == 1 and (exception := _final_exception(error_tails[rank])):
         reason += f": {exception}"
+    if _ECHO in error_tails[rank] and (lingering := _raised_but_lingered(exits, error_tails)):
+        failed = name_ranks([rank, *(other[0] for other in others)])
+        return 1, f"{lingering} ({failed} also failed)"
     if others:
         reason += f" ({name_ranks([other[0] for other in others])} also failed)"
     return status if status > 0 else 128 - status, reason
+
+
+def _raised_but_lingered(exits: list[Exit], error_tails: list[bytes]) -> str:
+    """Describe a rank that raised, but was so slow to exit that the supervisor had to end it."""
+    exited = {rank for rank, _, _ in exits}
+    for rank, tail in enumerate(error_tails):
+        if rank not in exited and _ECHO not in tail and (exception := _final_exception(tail)):
+            return f"rank {rank} raised {exception}"
+    return ""
 
 
 def _final_exception(tail: bytes) -> str:

@@ -46,6 +46,10 @@ class Launcher:
             relay.copy_until(report, or_error=False)
         problem = self._collect(report)
         relay.finish()
+        if self._signal is not None:
+            # Python drops its handlers as it exits, so a repeat would change our exit status.
+            for number in ENDING_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
         status, message = self._conclude(relay, problem)
         if message:
             relay.stderr.break_line()
