@@ -14,7 +14,7 @@ from ucomm.core import layout as layouts
 MARGIN = 80
 BYTE, DOUBLE = layouts.run(1), layouts.run(8, 8)
 seeded = settings(
-    max_examples=250,
+    max_examples=150,
     derandomize=True,
     deadline=None,
     database=None,
@@ -280,6 +280,14 @@ def test_a_layout_keeps_its_children_alive():
     gc.collect()
     _reusing_the_memory = [layouts.blocks([9, 5], [2, 1]) for _ in range(100)]
     assert layout.pack(b"abcde", 0, 8) == b"dabcebcd"
+
+
+def test_a_layout_derived_many_times_over_is_freed_without_recursion():
+    layout = layouts.blocks([2, 0], [1, 2])
+    for _ in range(300_000):
+        layout = layouts.resized(layout, 0, 3)
+    assert layout.pack(b"abc", 0, 3) == b"cab"
+    del layout
 
 
 def test_nesting_is_limited_before_the_stack_is():

@@ -53,10 +53,8 @@ cdef void unpack(
 ) noexcept nogil
 
 cdef void copy_between(
-    char* target_base,
-    const Node* target,
-    const char* source_base,
-    const Node* source,
+    char* target_base, const Node* target,
+    const char* source_base, const Node* source,
     int64_t nbytes,
 ) noexcept nogil
 

@@ -138,10 +138,8 @@ cdef void unpack(
 
 
 cdef void copy_between(
-    char* target_base,
-    const Node* target,
-    const char* source_base,
-    const Node* source,
+    char* target_base, const Node* target,
+    const char* source_base, const Node* source,
     int64_t nbytes,
 ) noexcept nogil:
     ucomm_copy_between(target_base, target, source_base, source, nbytes)
@@ -260,7 +258,9 @@ cdef Layout adopt(Node* tree, borrowed):
 
 cdef Layout repeat(int64_t count, int64_t stride, Layout item):
     check_size(count)
-    cdef Layout layout = adopt(ucomm_build_loops(1, &count, &stride, item.tree, 0), item)
+    # Borrow from the owner of the block list itself, so that no long chain has to be freed.
+    owner = item.borrowed if isinstance(item.borrowed, Layout) else item
+    cdef Layout layout = adopt(ucomm_build_loops(1, &count, &stride, item.tree, 0), owner)
     if count and has_bounds(item):
         reach = <object>(count - 1) * <object>stride
         low, extent = <object>item.lower_bound, <object>item.extent

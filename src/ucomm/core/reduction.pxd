@@ -39,14 +39,8 @@ cdef bint op_suits(int op, int dtype) noexcept nogil
 # Write ((s0 op s1) op s2)... to `target` and, unless it is NULL, to `mirror`. Either may be
 # exactly one of the sources. `op` must suit `dtype`. Only MEAN uses `divisor`.
 cdef void fold(
-    int op,
-    int dtype,
-    void* target,
-    void* mirror,
-    const void** sources,
-    int source_count,
-    int64_t count,
-    int64_t divisor,
+    int op, int dtype, void* target, void* mirror,
+    const void** sources, int source_count, int64_t count, int64_t divisor,
 ) noexcept nogil
 
 # Copy past the cache, then fence. The two ranges must not overlap.

@@ -36,14 +36,8 @@ cdef bint op_suits(int op, int dtype) noexcept nogil:
 
 
 cdef void fold(
-    int op,
-    int dtype,
-    void* target,
-    void* mirror,
-    const void** sources,
-    int source_count,
-    int64_t count,
-    int64_t divisor,
+    int op, int dtype, void* target, void* mirror,
+    const void** sources, int source_count, int64_t count, int64_t divisor,
 ) noexcept nogil:
     ucomm_fold(op, dtype, target, mirror, sources, source_count, count, divisor)
 

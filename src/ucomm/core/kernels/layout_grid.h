@@ -14,7 +14,7 @@ typedef struct {
 } Axis;
 
 /* Copies `itemsize` bytes for each point of a grid, in the order that suits the cache.
- * Overwrites `axes`, and needs two spare entries at its end. */
+ * Overwrites `axes`. */
 __attribute__((visibility("hidden"))) void ucomm_copy_grid(char *target, const char *source,
                                                            Axis *axes, int axis_count,
                                                            int64_t itemsize);

@@ -7,7 +7,6 @@ enum {
     BOUNCE_BYTES = 16384,
     /* From this average length, finding each run costs less than copying it twice. */
     LONG_RUN_BYTES = 1024,
-    MAX_AXES = UCOMM_MAX_LOOPS + 2,
 };
 
 /* An integer, because a base may be NULL and the displacements from it absolute. */
@@ -77,7 +76,7 @@ static void move_blocks(Stream *stream, Address base, const Node *node, int64_t 
 __attribute__((noinline)) static void move_grid(Stream *stream, Address address, const Node *node,
                                                 int level, int64_t turns)
 {
-    Axis axes[MAX_AXES];
+    Axis axes[UCOMM_MAX_LOOPS];
     const Loop *loops = node->loops + level;
     const int axis_count = node->loop_count - level;
     for (int axis = 0; axis < axis_count; axis++) {
@@ -199,7 +198,7 @@ static void cut_off(Cutter *cutter, int64_t count)
 static bool copy_on_common_grid(Address target_base, const Node *target, Address source_base,
                                 const Node *source)
 {
-    Axis axes[MAX_AXES];
+    Axis axes[UCOMM_MAX_LOOPS];
     int first = UCOMM_MAX_LOOPS;
     int64_t itemsize = 0;
     Cutter to = {target, target->loop_count, target->body_bytes, 1};

@@ -72,12 +72,13 @@ int64_t ucomm_itemsize(int dtype)
 }
 
 /* Wide vectors first, then narrow ones, then single items. */
-__attribute__((noinline)) static void fold_range(const Fold *fold, int op, int dtype,
-                                                 int64_t position, int64_t end)
+__attribute__((noinline)) static void fold_range(const Fold *fold, int op, int dtype, int64_t end)
 {
+    int64_t position = 0;
     Kernel *widest = atomic_load_explicit(&active, memory_order_relaxed)->kernels[dtype][op];
     if (widest) {
-        position = widest(fold, position, end);
+        if (end >= 2 * PORTABLE_VECTOR_BYTES)
+            position = widest(fold, position, end);
         if (end - position >= PORTABLE_VECTOR_BYTES)
             position = ucomm_portable.kernels[dtype][op](fold, position, end);
     }
@@ -93,5 +94,5 @@ void ucomm_fold(int op, int dtype, void *target, void *mirror, const void **sour
     if (nbytes < PORTABLE_VECTOR_BYTES)
         ucomm_scalar.kernels[dtype][op](&fold, 0, nbytes);
     else
-        fold_range(&fold, op, dtype, 0, nbytes);
+        fold_range(&fold, op, dtype, nbytes);
 }

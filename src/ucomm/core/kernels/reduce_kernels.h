@@ -4,7 +4,10 @@
  *   TARGET                       the function attribute that enables its instruction set
  *   VECTOR_BYTES(itemsize)       the width of a vector of such items
  *   UNROLL                       how many vectors to fold side by side
- *   WIDEN_HALVES, NARROW_HALVES  float16 conversions, if the processor has them
+ * and, where it can do better than the generic code:
+ *   WIDEN_HALVES, NARROW_HALVES  conversions between float16 and float32
+ *   WIDEN_BITS, NARROW_BITS      conversions between 16-bit and 32-bit unsigned integers
+ *   OWN_FLOAT_KERNELS            set if it defines the float32 and float64 kernels itself
  *
  * A kernel keeps a few vectors in registers while it visits every source, and only then stores
  * them. So memory is passed over once, a result may replace any source, and 16-bit floats are
@@ -38,18 +41,34 @@ typedef uint16_t halves __attribute__((vector_size(sizeof(f32) / 2)));
 
 /* ---- The loop ---- */
 
+/* Sources often lie in another core's cache, further away than the hardware looks ahead.
+ * Nothing past their end is fetched, since that core may be writing there. */
+enum { PREFETCH_BYTES = 1024, LINE_BYTES = 64 };
+
+INLINE void prefetch(const char *source, int nbytes)
+{
+    for (int line = 0; line < nbytes; line += LINE_BYTES)
+        __builtin_prefetch(source + PREFETCH_BYTES + line);
+}
+
 #define FOLD_VECTORS(width, Stored, Value, widen, combine, narrow)                               \
     for (; end - position >= width * (int64_t)sizeof(Stored);                                    \
          position += width * sizeof(Stored)) {                                                   \
         Value totals[width];                                                                     \
         Stored stored;                                                                           \
+        const bool more_follows =                                                                \
+            width > 1 && end - position >= PREFETCH_BYTES + width * (int64_t)sizeof stored;      \
         const char *source = (const char *)sources[0] + position;                                \
+        if (more_follows)                                                                        \
+            prefetch(source, width * sizeof stored);                                             \
         EACH_VECTOR(width) {                                                                     \
             memcpy(&stored, source + vector * sizeof stored, sizeof stored);                     \
             totals[vector] = widen(stored);                                                      \
         }                                                                                        \
         for (int index = 1; index < source_count; index++) {                                     \
             source = (const char *)sources[index] + position;                                    \
+            if (more_follows)                                                                    \
+                prefetch(source, width * sizeof stored);                                         \
             EACH_VECTOR(width) {                                                                 \
                 memcpy(&stored, source + vector * sizeof stored, sizeof stored);                 \
                 totals[vector] = combine(totals[vector], widen(stored));                         \
@@ -151,6 +170,11 @@ FLOAT_HELPERS(f64, u64, double, 0x7ff8000000000000u, 0x8000000000000000u)
 DEFINE_SETTLE(c64, c64_bits, 0x7fc00000u)
 DEFINE_SETTLE(c128, c128_bits, 0x7ff8000000000000u)
 
+#ifndef WIDEN_BITS
+#define WIDEN_BITS(stored) __builtin_convertvector(stored, u32)
+#define NARROW_BITS(bits) __builtin_convertvector(bits, halves)
+#endif
+
 /* From the exponent bias of float16 to that of float32. */
 #define REBIAS ((127u - 15u) << 23)
 
@@ -159,7 +183,7 @@ INLINE f32 widen_f16(halves stored)
 #ifdef WIDEN_HALVES
     return WIDEN_HALVES(stored);
 #else
-    u32 bits = __builtin_convertvector(stored, u32);
+    u32 bits = WIDEN_BITS(stored);
     u32 magnitude = (bits & 0x7fff) << 13;
     /* Give a subnormal the leading one of the smallest normal number, then subtract that. */
     u32 subnormal = (u32)((f32)(magnitude + REBIAS + (1u << 23)) - 0x1p-14f);
@@ -188,24 +212,23 @@ INLINE halves narrow_f16(f32 value)
     bits = SELECT((u32)(magnitude < 0x1p-14f), subnormal, bits);
     bits = SELECT((u32)(magnitude < 0x1p16f), bits, 0x7c00u);
     bits |= (u32)(value != value) & 0x0200u;
-    return __builtin_convertvector(bits | ((u32)value >> 16 & 0x8000), halves);
+    return NARROW_BITS(bits | ((u32)value >> 16 & 0x8000));
 #endif
 }
 
 INLINE f32 widen_bf16(halves stored)
 {
-    return (f32)(__builtin_convertvector(stored, u32) << 16);
+    return (f32)(WIDEN_BITS(stored) << 16);
 }
 
 INLINE halves narrow_bf16(f32 value)
 {
-    return __builtin_convertvector(round_off((u32)settle_f32(value), 16), halves);
+    u32 bits = round_off((u32)settle_f32(value), 16);
+    return NARROW_BITS(bits);
 }
 
 #define AVERAGE_f16(total) narrow_f16(divide_f32(total, divisor))
 #define AVERAGE_bf16(total) narrow_bf16(divide_f32(total, divisor))
-#define AVERAGE_f32(total) settle_f32(divide_f32(total, divisor))
-#define AVERAGE_f64(total) settle_f64(divide_f64(total, divisor))
 
 #define FLOAT_KERNELS(name, Stored, F, widen, narrow)                                            \
     KERNEL(sum_##name, Stored, F, widen, ADD, narrow)                                            \
@@ -216,8 +239,13 @@ INLINE halves narrow_bf16(f32 value)
 
 FLOAT_KERNELS(f16, halves, f32, widen_f16, narrow_f16)
 FLOAT_KERNELS(bf16, halves, f32, widen_bf16, narrow_bf16)
+
+#ifndef OWN_FLOAT_KERNELS
+#define AVERAGE_f32(total) settle_f32(divide_f32(total, divisor))
+#define AVERAGE_f64(total) settle_f64(divide_f64(total, divisor))
 FLOAT_KERNELS(f32, f32, f32, SAME, settle_f32)
 FLOAT_KERNELS(f64, f64, f64, SAME, settle_f64)
+#endif
 
 /* ---- Complex numbers. Sums and means use the kernels of their parts. ---- */
 

@@ -1,44 +1,60 @@
-/* Reduction kernels that take one item at a time: vectors of one lane, and long doubles. */
+/* Reduction kernels that take one item at a time. */
 #include <float.h>
 #include <math.h>
 
 #define TARGET
 #define VECTOR_BYTES(itemsize) (itemsize)
 #define UNROLL 1
+/* gcc keeps float vectors of one lane on the stack, which doubles the cost of a tiny sum. */
+#define OWN_FLOAT_KERNELS
 #include "reduce_kernels.h"
 
-/* The x87 format fills 10 bytes; the rest is padding. */
-enum { SIGNIFICANT_BYTES = LDBL_MANT_DIG == 64 ? 10 : sizeof(long double) };
+#define SCALAR_HELPERS(F, quiet_nan)                                                             \
+    INLINE F settle_##F(F value)                                                                 \
+    {                                                                                            \
+        return isnan(value) ? quiet_nan : value;                                                 \
+    }                                                                                            \
+    INLINE F lesser_##F(F a, F b)                                                                \
+    {                                                                                            \
+        return isnan(a) || a < b || (a == b && signbit(a)) ? a : b;                              \
+    }                                                                                            \
+    INLINE F greater_##F(F a, F b)                                                               \
+    {                                                                                            \
+        return isnan(a) || a > b || (a == b && !signbit(a)) ? a : b;                             \
+    }
 
-typedef long double Real;
-typedef struct { unsigned char bytes[sizeof(long double)]; } StoredReal;
+typedef long double Long;
+
+SCALAR_HELPERS(float, __builtin_nanf(""))
+SCALAR_HELPERS(double, __builtin_nan(""))
+SCALAR_HELPERS(Long, __builtin_nanl(""))
+
+#define AVERAGE_f32(total) settle_float(total / (float)divisor)
+#define AVERAGE_f64(total) settle_double(total / (double)divisor)
+
+FLOAT_KERNELS(f32, float, float, SAME, settle_float)
+FLOAT_KERNELS(f64, double, double, SAME, settle_double)
+
+/* The x87 format fills 10 bytes; the rest is padding, which is stored as zeros. */
+enum { SIGNIFICANT_BYTES = LDBL_MANT_DIG == 64 ? 10 : sizeof(Long) };
+
+typedef struct { unsigned char bytes[sizeof(Long)]; } StoredReal;
 typedef struct { StoredReal real, imaginary; } StoredComplex;
-typedef struct { long double real, imaginary; } Complex;
+typedef struct { Long real, imaginary; } Complex;
 
-INLINE long double load_real(StoredReal stored)
+INLINE Long load_real(StoredReal stored)
 {
-    long double value;
+    Long value;
     memcpy(&value, stored.bytes, sizeof value);
     return value;
 }
 
-INLINE StoredReal store_real(long double value)
+INLINE StoredReal store_real(Long value)
 {
     StoredReal stored = {{0}};
-    if (isnan(value))
-        value = __builtin_nanl("");
+    value = settle_Long(value);
     memcpy(stored.bytes, &value, SIGNIFICANT_BYTES);
     return stored;
-}
-
-INLINE long double lesser_Real(long double a, long double b)
-{
-    return isnan(a) || a < b || (a == b && signbit(a)) ? a : b;
-}
-
-INLINE long double greater_Real(long double a, long double b)
-{
-    return isnan(a) || a > b || (a == b && !signbit(a)) ? a : b;
 }
 
 INLINE Complex load_complex(StoredComplex stored)
@@ -58,9 +74,9 @@ INLINE Complex multiply_complex(Complex a, Complex b)
                      a.imaginary * b.real + a.real * b.imaginary};
 }
 
-#define AVERAGE_real(total) store_real(total / (long double)divisor)
+#define AVERAGE_real(total) store_real(total / (Long)divisor)
 
-FLOAT_KERNELS(real, StoredReal, Real, load_real, store_real)
+FLOAT_KERNELS(real, StoredReal, Long, load_real, store_real)
 KERNEL(prod_complex, StoredComplex, Complex, load_complex, multiply_complex, store_complex)
 
 const Variant ucomm_scalar = {
