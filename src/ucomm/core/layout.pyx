@@ -26,7 +26,8 @@ cdef enum:
     # Walks recurse into block lists, and must fit the stack of any thread.
     MAX_DEPTH = 256
 
-cdef object CONSTRUCTION_KEY = object()
+# What a layout describes until it adopts a tree: nothing.
+cdef Node EMPTY_TREE
 
 
 @cython.final
@@ -40,14 +41,16 @@ cdef class Layout:
     touch memory take a contiguous buffer and the `origin`, the place of the base within it.
     """
 
-    def __cinit__(self, key=None):
-        # No Python code can make a layout that has no tree.
-        if key is not CONSTRUCTION_KEY:
-            raise TypeError("layouts are made by run(), strided(), vector() and their like")
+    def __cinit__(self):
+        self.tree = &EMPTY_TREE
         self.alignment = 1
 
+    def __init__(self):
+        raise TypeError("layouts are made by run(), strided(), vector() and their like")
+
     def __dealloc__(self):
-        free(self.tree)
+        if self.tree != &EMPTY_TREE:
+            free(self.tree)
 
     @property
     def true_bounds(self):
@@ -243,7 +246,7 @@ cdef Layout adopt(Node* tree, borrowed):
         if errno == ENOMEM:
             raise MemoryError()
         raise OverflowError("the layout's size or addresses do not fit in 64 bits")
-    cdef Layout layout = Layout.__new__(Layout, CONSTRUCTION_KEY)
+    cdef Layout layout = Layout.__new__(Layout)
     layout.tree = tree
     if tree.depth > MAX_DEPTH:
         raise ValueError(f"a layout cannot nest more than {<int>MAX_DEPTH} irregular levels")

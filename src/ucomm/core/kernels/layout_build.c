@@ -25,14 +25,6 @@ static bool span_overflows(const Node *node)
     return __builtin_sub_overflow(node->high, node->low, &span);
 }
 
-static Node *copy_with_room(const Node *head, size_t extra_bytes)
-{
-    Node *node = malloc(sizeof(Node) + extra_bytes);
-    if (node)
-        *node = *head;
-    return node;
-}
-
 /* Puts one more loop around a node whose loops are, for now, stored innermost first. */
 static bool wrap_in_loop(Node *node, int64_t count, int64_t stride)
 {
@@ -73,20 +65,22 @@ static void reverse_loops(Node *node)
 Node *ucomm_build_loops(int ndim, const int64_t *shape, const int64_t *strides, const Node *body,
                         int64_t itemsize)
 {
-    const Node run = run_of(itemsize);
-    if (!body)
-        body = &run;
-    bool empty = body->nbytes == 0;
+    const int inner_loops = body ? body->loop_count : 0;
+    bool empty = (body ? body->nbytes : itemsize) == 0;
     for (int axis = 0; axis < ndim; axis++)
         empty |= shape[axis] == 0;
     if (empty)
         return calloc(1, sizeof(Node));
 
-    Node *node = copy_with_room(body, ((size_t)body->loop_count + ndim) * sizeof(Loop));
+    Node *node = malloc(sizeof(Node) + ((size_t)inner_loops + ndim) * sizeof(Loop));
     if (!node)
         return NULL;
-    for (int level = 0; level < body->loop_count; level++)
-        node->loops[level] = body->loops[body->loop_count - 1 - level];
+    if (body)
+        *node = *body;
+    else
+        *node = run_of(itemsize);
+    for (int level = 0; level < inner_loops; level++)
+        node->loops[level] = body->loops[inner_loops - 1 - level];
     for (int axis = ndim - 1; axis >= 0; axis--)
         if (!wrap_in_loop(node, shape[axis], strides[axis]))
             return overflowed(node);
@@ -160,10 +154,10 @@ static Node *roll_up(Node *list, int64_t stride)
 Node *ucomm_build_blocks(int64_t count, const int64_t *displacements, const int64_t *lengths,
                          const Node **children)
 {
-    const Node empty = run_of(0);
-    Node *list = copy_with_room(&empty, count * sizeof(Block));
+    Node *list = malloc(sizeof(Node) + count * sizeof(Block));
     if (!list)
         return NULL;
+    *list = run_of(0);
     /* A new list has no loops, so its blocks take their place. */
     Block *blocks = (Block *)(list + 1);
     for (int64_t index = 0; index < count; index++) {
