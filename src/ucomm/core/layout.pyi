@@ -1,10 +1,11 @@
 from collections.abc import Sequence
-from typing import Literal, final
+from typing import Literal, Never, final
 
 from _typeshed import ReadableBuffer, WriteableBuffer
 
 @final
 class Layout:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
     @property
     def nbytes(self) -> int: ...
     @property
