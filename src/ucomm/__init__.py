@@ -1,1 +1,79 @@
-"""MPI-style communication for Python, built directly on UCX."""
+"""MPI-style communication for Python, built directly on UCX.
+
+Start with `world`, `init` or `spawn`. Importing this package loads and starts nothing.
+"""
+
+TYPE_CHECKING = False  # importing typing would delay the launcher
+if TYPE_CHECKING:
+    from ucomm.comm.communicator import Comm
+    from ucomm.comm.group import Group
+    from ucomm.comm.job import init, world
+    from ucomm.comm.spawn import spawn
+    from ucomm.comm.topology import Cart, Graph
+    from ucomm.comm.transfers import Status
+    from ucomm.comm.wildcard import ANY
+    from ucomm.core.errors import (
+        ClosedError,
+        ConfigError,
+        Error,
+        MismatchError,
+        RankFailedError,
+        TimeoutError,
+        TransportError,
+    )
+    from ucomm.core.request import Request, wait_all, wait_any
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ANY",
+    "Cart",
+    "ClosedError",
+    "Comm",
+    "ConfigError",
+    "Error",
+    "Graph",
+    "Group",
+    "MismatchError",
+    "RankFailedError",
+    "Request",
+    "Status",
+    "TimeoutError",
+    "TransportError",
+    "init",
+    "spawn",
+    "wait_all",
+    "wait_any",
+    "world",
+]
+
+_NEEDING_UCX = {
+    "Cart": "comm.topology",
+    "Comm": "comm.communicator",
+    "Graph": "comm.topology",
+    "Request": "core.request",
+    "Status": "comm.transfers",
+    "init": "comm.job",
+    "wait_all": "core.request",
+    "wait_any": "core.request",
+    "world": "comm.job",
+}
+_PLAIN = {"ANY": "comm.wildcard", "Group": "comm.group", "spawn": "comm.spawn"}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name == "bootstrap":
+        return import_module("ucomm.bootstrap")
+    if name not in __all__:
+        raise AttributeError(f"module 'ucomm' has no attribute {name!r}")
+    if name in _NEEDING_UCX:
+        import_module("ucomm.core.ucx_library").load()
+    module = _NEEDING_UCX.get(name) or _PLAIN.get(name, "core.errors")
+    value = globals()[name] = getattr(import_module(f"ucomm.{module}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__", "bootstrap"])

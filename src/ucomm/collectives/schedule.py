@@ -16,6 +16,7 @@ its outgoing parts first, then its incoming ones, then those that only pass thro
 in one step share one message, unless they are large.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -98,3 +99,17 @@ class Schedule:
         """Add a round, unless it is empty."""
         if steps:
             self.rounds.append(list(steps))
+
+
+def neighbor_schedule(rank: int, destinations: Sequence[int], sources: Sequence[int]) -> Schedule:
+    """Exchange with all neighbours at once: one round, and one message per edge.
+
+    A negative peer is nobody.
+    """
+    schedule = Schedule(parts=len(destinations) + len(sources))
+    receives = enumerate(sources, len(destinations))
+    schedule.round(
+        *(ReceiveParts(peer, (part,)) for part, peer in receives if 0 <= peer != rank),
+        *(SendParts(peer, (part,)) for part, peer in enumerate(destinations) if 0 <= peer != rank),
+    )
+    return schedule

@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.21)
+project(ucomm LANGUAGES C)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import libucx; print(libucx.__path__[0], end='')"
+  OUTPUT_VARIABLE UCX_DIR
+  COMMAND_ERROR_IS_FATAL ANY)
+
+set(SOURCES "${CMAKE_CURRENT_SOURCE_DIR}/src")
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_SKIP_RPATH ON)
+
+file(GLOB_RECURSE MODULES CONFIGURE_DEPENDS RELATIVE "${SOURCES}" "${SOURCES}/*.pyx")
+foreach(module IN LISTS MODULES)
+  cmake_path(GET module PARENT_PATH package)
+  cmake_path(GET module STEM name)
+  string(REPLACE "/" "_" target "${package}/${name}")
+  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${target}.c")
+  add_custom_command(
+    OUTPUT "${generated}"
+    COMMAND "${Python_EXECUTABLE}" -m cython -3 --depfile -I "${SOURCES}"
+            -X boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False
+            "${SOURCES}/${module}" -o "${generated}"
+    DEPENDS "${SOURCES}/${module}"
+    DEPFILE "${generated}.dep"
+    VERBATIM)
+  python_add_library(${target} MODULE WITH_SOABI "${generated}")
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${package})
+  target_compile_definitions(${target} PRIVATE _GNU_SOURCE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
+  target_compile_options(${target} PRIVATE -fno-strict-aliasing -fno-plt)
+  target_include_directories(${target} PRIVATE "${SOURCES}/ucomm/core")
+  target_include_directories(${target} SYSTEM PRIVATE "${UCX_DIR}/include" ${Python_NumPy_INCLUDE_DIRS})
+  # No path to UCX is recorded: ucx_library.py loads the right copy first.
+  target_link_libraries(${target} PRIVATE
+    -Wl,--as-needed "${UCX_DIR}/lib/libucp.so" "${UCX_DIR}/lib/libucs.so" m)
+  install(TARGETS ${target} DESTINATION ${package})
+endforeach()
+
+file(GLOB REDUCTION_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/reduce*.c")
+file(GLOB LAYOUT_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/layout*.c")
+set_source_files_properties(${REDUCTION_KERNELS} ${LAYOUT_KERNELS} PROPERTIES COMPILE_OPTIONS -O3)
+target_sources(ucomm_core_reduction PRIVATE ${REDUCTION_KERNELS})
+target_sources(ucomm_core_layout PRIVATE ${LAYOUT_KERNELS})

@@ -1,0 +1,54 @@
+# Sourced by the other scripts. `ensure_environment [GROUP...]` makes .venv, installs the named
+# requirements/GROUP.txt files, and builds ucomm there if its compiled sources have changed.
+# It sets ROOT and PYTHON. UCOMM_PYTHON names the interpreter to start from.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+PYTHON=$ROOT/.venv/bin/python
+
+base_python() {
+    local candidate
+    for candidate in ${UCOMM_PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    echo "ucomm needs Python 3.11 or later; set UCOMM_PYTHON to one" >&2
+    return 1
+}
+
+# once NAME FINGERPRINT COMMAND...: run the command unless it has succeeded with this fingerprint.
+once() {
+    local name=$1 fingerprint=$2 stamp=$ROOT/.venv/$1.stamp log=$ROOT/.venv/$1.log
+    shift 2
+    [ "$(cat "$stamp" 2>/dev/null)" = "$fingerprint" ] && return
+    echo "Preparing .venv: $name" >&2
+    if ! "$@" >"$log" 2>&1 </dev/null; then
+        tail -n 60 "$log" >&2
+        return 1
+    fi
+    echo "$fingerprint" >"$stamp"
+}
+
+source_fingerprint() {
+    cd "$ROOT"
+    find src -name '*.py' | sort
+    find src pyproject.toml CMakeLists.txt -type f \
+        \( -name '*.p[xy][dx]' -o -name '*.[ch]' -o -name '*.toml' -o -name '*.txt' \) |
+        sort | xargs cat
+}
+
+ensure_environment() {
+    local group file base
+    if [ ! -x "$ROOT/.venv/bin/pip" ]; then
+        base=$(base_python) && "$base" -m venv "$ROOT/.venv" || return 1
+    fi
+    export PATH=$ROOT/.venv/bin:$PATH
+    for group in build "$@"; do
+        file=$ROOT/requirements/$group.txt
+        once "$group-requirements" "$(cksum <"$file")" "$PYTHON" -m pip install -r "$file" || return 1
+    done
+    once compiling "$(source_fingerprint | cksum)" \
+        "$PYTHON" -m pip install --no-build-isolation --editable "$ROOT" \
+        --config-settings "build-dir=$ROOT/build"
+}

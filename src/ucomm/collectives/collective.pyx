@@ -1,0 +1,252 @@
+"""The two kinds of collective that the engine runs: reductions and exchanges of parts."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport INT64_MAX
+from libc.string cimport memset
+
+from ucomm.collectives.executor cimport free_run, run_awaits, start_exchange, start_reduction
+from ucomm.collectives.queue cimport Queue, Revocation, Task, ask_peers, enqueue
+from ucomm.collectives.segments cimport has_reached
+from ucomm.collectives.shm_exchange cimport advance_exchange
+from ucomm.collectives.shm_reduce cimport advance_direct, advance_sliced
+from ucomm.collectives.signature cimport (
+    NEIGHBOR_ALLTOALL, SETUP, difference_text, kind_name, signature_text)
+from ucomm.collectives.team cimport BY_SCHEDULE, BY_SHM_SLICES, Team, choose
+from ucomm.core.buffer cimport Buffer
+from ucomm.core.engine cimport ABANDONED, DISAGREED, DONE, lock, unlock, unlock_after_change
+from ucomm.core.links cimport Link, is_empty
+from ucomm.core.part cimport Part, release_part
+from ucomm.core.request cimport LENGTHY_BYTES, Request, failure
+
+from ucomm.core import errors
+
+cdef str AFTERMATH = "Collectives on this communicator fail from here on; messages still work."
+
+
+cdef object revocation_error(Team team, str call):
+    cdef Revocation* cause = &team.queue.revocation
+    if cause.outcome == ABANDONED:
+        return errors.ClosedError(
+            f"{call}: the communicator is revoked, because rank {cause.ranks[0]} gave up on a "
+            "collective. After a timeout or an interrupt, wait on the error's `request` before "
+            "the next collective.")
+    if cause.outcome != DISAGREED:
+        return failure(call, cause.outcome, cause.ranks[0])
+    lines = sorted([
+        (cause.ranks[0], signature_text(&cause.signatures[0])),
+        (cause.ranks[1], signature_text(&cause.signatures[1]))])
+    return errors.MismatchError("\n".join([
+        f"{call}: the ranks' calls do not match.",
+        *[f"  rank {rank} called {text}" for rank, text in lines],
+        f"{difference_text(&cause.signatures[0], &cause.signatures[1])} Every rank must make the "
+        f"same collective calls in the same order. {AFTERMATH}".lstrip()]))
+
+
+cdef list tasks_of(Team team):
+    """The team's unfinished collectives, in order."""
+    cdef Queue* queue = &team.queue
+    cdef Link* link
+    cdef list requests = []
+    lock(queue.engine)
+    try:
+        link = queue.tasks.next
+        while link != &queue.tasks:
+            requests.append(<object>(<Task*>link).request)  # cannot start a garbage collection
+            link = link.next
+    finally:
+        unlock(queue.engine)
+    return requests
+
+
+cdef class Collective(Request):
+    """A collective call, or one step of one."""
+
+    cdef int plan(self) except -1:
+        """Choose the algorithm, and get ready to be submitted."""
+        return 0
+
+    cdef void submit(self, Task* before) noexcept:
+        if self.lengthy:
+            with nogil:
+                lock(self.task.queue.engine)
+                enqueue(self.task, before)
+                unlock_after_change(self.task.queue.engine)
+        else:
+            lock(self.task.queue.engine)
+            enqueue(self.task, before)
+            unlock_after_change(self.task.queue.engine)
+
+    cdef int raise_failure(self) except -1:
+        if self.operation.outcome == DONE:
+            return 0
+        retain_if_leaked(self)
+        raise revocation_error(self.team, kind_name(self.task.signature.kind))
+
+    cdef int finished(self) except -1:
+        retain_if_leaked(self)
+        return Request.finished(self)
+
+    cdef int given_up(self) except -1:
+        self.team.given_up = self
+        return 0
+
+    cdef int stalled(self) except -1:
+        lock(self.worker.engine)
+        ask_peers(&self.team.queue)
+        unlock_after_change(self.worker.engine)
+        return 0
+
+    cdef str describe(self):
+        cdef Queue* queue = &self.team.queue
+        cdef Task* current
+        cdef bint missing
+        cdef int rank
+        ranks = []
+        for rank in range(queue.size):
+            lock(queue.engine)
+            current = <Task*>queue.tasks.next
+            missing = (
+                rank != queue.rank and self.task.place.next != NULL and not is_empty(&queue.tasks)
+                and current.signature.sequence and (
+                    run_awaits(current, rank) if current.run != NULL
+                    else queue.segments != NULL and not has_reached(queue, rank, current)))
+            unlock(queue.engine)
+            if missing:
+                ranks.append(str(rank))
+        text = signature_text(&self.task.signature)
+        return f"{text}, waiting for rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}" if (
+            ranks) else text
+
+
+cdef inline void retain_if_leaked(Collective request) noexcept:
+    """UCX cannot cancel a transfer, so a revoked collective's memory stays for good."""
+    if request.task.leaked:
+        request.task.leaked = False
+        Py_INCREF(request)
+
+
+cdef inline void record_choice(Collective request) noexcept:
+    request.algorithm.calls += request.task.signature.kind != SETUP
+    request.task.signature.op |= request.algorithm.number << 4
+
+
+cdef Reduction new_reduction(Team team, int kind, int root, Buffer input, Buffer output):
+    """Either buffer may be None. The caller fills in the op, the dtype and the count."""
+    cdef Reduction request = Reduction.__new__(Reduction)
+    bind(request, &request.state.task, team, kind, root)
+    request.state.itemsize = 1
+    if input is not None:
+        request.input = input
+        request.state.input = input.part
+        request.state.has_input = True
+    if output is not None:
+        request.output = output
+        request.state.output = output.part
+        request.state.has_output = True
+        request.settles_early = output.swapped is not None
+    return request
+
+
+@cython.final
+cdef class Reduction(Collective):
+    """Works on spans of one array: the reductions, the barrier, and a large broadcast."""
+
+    def __dealloc__(self):
+        if self.state.task.run != NULL:
+            free_run(&self.state.task)
+
+    cdef int plan(self) except -1:
+        cdef int64_t nbytes = self.state.count * self.state.itemsize
+        self.lengthy = nbytes > LENGTHY_BYTES
+        if self.algorithm is None:
+            self.algorithm = choose(self.team, self.family, nbytes, self.ordered)
+        if self.algorithm.runner == BY_SCHEDULE:
+            self.schedule = self.team.schedule(self.algorithm, max(0, self.task.signature.root))
+            start_reduction(self.task, self.schedule)
+        elif self.algorithm.runner == BY_SHM_SLICES:
+            self.task.advance = advance_sliced
+        else:
+            self.task.advance = advance_direct
+        record_choice(self)
+        return 0
+
+    cdef object settle(self):
+        self.raise_failure()
+        return None if self.output is None or self.output.array is None else self.output.result()
+
+
+cdef class Exchange(Collective):
+    """Moves parts between ranks. Subclasses turn the incoming ones into a result."""
+
+    def __dealloc__(self):
+        cdef int index
+        for index in range(self.state.sends, self.state.capacity):
+            release_part(&self.state.parts[index])
+        PyMem_Free(self.state.parts)
+        if self.state.task.run != NULL:
+            free_run(&self.state.task)
+
+    cdef int open(self, Team team, int kind, int family, int sends, int receives,
+                  int root) except -1:
+        """Make room for the parts. Incoming ones start out taking anything."""
+        cdef size_t part_bytes = (sends + receives) * sizeof(Part)
+        bind(self, &self.state.task, team, kind, root)
+        self.family = family
+        self.part_bytes = INT64_MAX
+        self.fits_directory = True
+        self.state.parts = <Part*>PyMem_Malloc(part_bytes + 8 * (sends + 2 * receives))
+        if self.state.parts == NULL:
+            raise MemoryError()
+        memset(self.state.parts, 0, part_bytes)
+        self.state.offsets = <int64_t*>(self.state.parts + sends + receives)
+        self.state.sends = sends
+        self.state.receives = receives
+        self.state.capacity = sends + receives
+        return 0
+
+    cdef int keep(self, owner) except -1:
+        if owner is not None:
+            if self.kept is None:
+                self.kept = []
+            self.kept.append(owner)
+        return 0
+
+    cdef int plan(self) except -1:
+        cdef int64_t nbytes = 0
+        cdef int index
+        for index in range(self.state.capacity):
+            nbytes += self.state.parts[index].descriptor.nbytes
+        self.lengthy = nbytes > LENGTHY_BYTES
+        if not self.fits_directory:
+            self.algorithm = self.team.named(self.family, "direct")
+        elif self.algorithm is None:
+            self.algorithm = choose(self.team, self.family, self.part_bytes, False)
+        if self.algorithm.runner == BY_SCHEDULE:
+            plan_schedule(self)
+        else:
+            self.task.advance = advance_exchange
+        record_choice(self)
+        return 0
+
+
+cdef int plan_schedule(Exchange exchange) except -1:
+    cdef ExchangeTask* state = &exchange.state
+    cdef Part* parts
+    cdef int index
+    if exchange.family == NEIGHBOR_ALLTOALL:
+        peers = tuple([state.parts[index].peer for index in range(state.capacity)])
+        key = peers[:state.sends], peers[state.sends:]
+    else:
+        key = max(0, state.task.signature.root)
+    exchange.schedule = exchange.team.schedule(exchange.algorithm, key)
+    cdef int needed = exchange.schedule.code.parts
+    if needed > state.capacity:
+        parts = <Part*>PyMem_Realloc(state.parts, needed * sizeof(Part))
+        if parts == NULL:
+            raise MemoryError()
+        memset(parts + state.capacity, 0, (needed - state.capacity) * sizeof(Part))
+        state.parts = parts
+        state.capacity = needed
+    return start_exchange(&state.task, exchange.schedule)

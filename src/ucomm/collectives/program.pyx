@@ -1,0 +1,164 @@
+"""Collectives of several steps, and the set-up that comes before a team's first collective.
+
+A program is a generator that yields collectives and is sent their results. It keeps a place in
+the queue, and its steps go in ahead of that. Whichever thread collects a finished step runs the
+generator on, so a program advances while Python computes, too.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
+
+from ucomm.collectives.collective cimport (
+    Collective, Exchange, bind, incoming, outgoing, tasks_of)
+from ucomm.collectives.queue cimport abandon, vacate
+from ucomm.collectives.segments cimport attach_segments, create_segment, release_segments
+from ucomm.collectives.signature cimport NEIGHBOR_ALLTOALL, SETUP
+from ucomm.collectives.team cimport BEING_SET_UP, SETTLED, UNTRIED, Team
+from ucomm.core.engine cimport lock, unlock, unlock_after_change
+from ucomm.core.part cimport describe_bytes
+from ucomm.core.request cimport NEVER, Request
+
+
+cdef Program new_program(Team team, int kind, int root, steps):
+    cdef Program program = Program.__new__(Program)
+    bind(program, &program.state, team, kind, root)
+    program.steps = steps
+    return program
+
+
+@cython.final
+cdef class Program(Collective):
+    cdef int resume(self, Request finished) except -1:
+        """Run on from a finished step, or with None from the start, until a step is pending."""
+        cdef Collective step = <Collective>finished
+        try:
+            while True:
+                step = next_step(self, step)
+                step.plan()
+                step.submit(&self.state)
+                if step.hold_for(self):
+                    return 0
+        except StopIteration as stop:
+            self.value = stop.value
+        except BaseException as error:
+            self.failure = error
+            if not isinstance(error, Exception) or (
+                    step is not None and step.task.signature.sequence == 0):
+                revoke(self.team)  # the other ranks would wait for the steps left out
+        self.steps = None
+        lock(self.worker.engine)
+        vacate(&self.state)
+        unlock_after_change(self.worker.engine)
+        return 0
+
+    cdef object settle(self):
+        if self.failure is not None:
+            raise self.failure
+        return self.value
+
+
+cdef Collective next_step(Program program, Collective finished):
+    try:
+        result = None if finished is None else finished.settle()
+    except Exception as error:
+        return program.steps.throw(error)
+    return program.steps.send(result)
+
+
+cdef void revoke(Team team) noexcept:
+    lock(team.worker.engine)
+    abandon(&team.queue)
+    unlock_after_change(team.worker.engine)
+
+
+def alone(request):
+    return (yield request)
+
+
+cdef Collective start_carefully(Collective request):
+    cdef Team team = request.team
+    cdef Collective setup, program
+    if team.given_up is not None:
+        if team.given_up.interrupted:
+            revoke(team)  # or this call would pair up with the one the others are still in
+        team.given_up = None
+    if team.segment_state == UNTRIED:
+        team.segment_state = BEING_SET_UP
+        setup = new_program(team, SETUP, -1, share_segments(team))
+        setup.submit(NULL)
+        setup.hold()
+        setup.resume(None)
+    if type(request) is not Program:
+        if team.segment_state == SETTLED:
+            return start(request)
+        program = new_program(team, 0, -1, alone(request))
+        program.task.signature = request.task.signature
+        request = program
+    request.submit(NULL)
+    if team.segment_state == SETTLED:
+        request.resume(None)
+    else:
+        team.deferred.append(request)
+    return request
+
+
+@cython.final
+cdef class Announcement(Exchange):
+    """Every rank tells every other some bytes, which also connects them all."""
+
+    cdef object settle(self):
+        cdef int rank
+        self.raise_failure()
+        return [
+            PyBytes_FromStringAndSize(
+                incoming(self, rank).data, incoming(self, rank).descriptor.nbytes)
+            for rank in range(self.state.receives)]
+
+
+cdef Announcement announce(Team team, bytes text):
+    cdef Announcement request = Announcement.__new__(Announcement)
+    cdef int size = team.queue.size
+    cdef int rank
+    request.open(team, SETUP, NEIGHBOR_ALLTOALL, size, size, -1)
+    request.algorithm = team.named(NEIGHBOR_ALLTOALL, "direct")
+    request.state.by_occurrence = True
+    request.keep(text)
+    for rank in range(size):
+        describe_bytes(outgoing(request, rank), text, len(text))
+        outgoing(request, rank).peer = incoming(request, rank).peer = rank
+    return request
+
+
+def share_segments(Team team):
+    """Map each other's segments. If any rank cannot, all do without."""
+    cdef bint shared = False
+    try:
+        offers = yield announce(team, create_segment(&team.queue))
+        verdicts = yield announce(team, b"y" if attach_segments(&team.queue, offers) else b"")
+        shared = all(verdicts)
+    finally:
+        if not shared:
+            lock(team.worker.engine)
+            release_segments(&team.queue)
+            unlock(team.worker.engine)
+        team.segment_state = SETTLED
+        while team.deferred:
+            (<Collective>team.deferred.pop(0)).resume(None)
+
+
+def wind_down(Team team, bint failing):
+    """At exit: give up the collectives that nobody will finish, and finish those that need Python.
+
+    The exit handler sees to the others, once Python is gone.
+    """
+    cdef Collective request
+    if team.worker.engine.leaving:
+        return
+    requests = [request for request in tasks_of(team) if request.whole is None]
+    if failing or any([
+            request.interrupted or request.operation.holder == NULL for request in requests]):
+        if requests:
+            revoke(team)
+    for request in requests:
+        if type(request) is Program and not failing:
+            request.await_outcome(NEVER)

@@ -1,0 +1,97 @@
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+
+from ucomm.collectives.signature cimport Signature
+from ucomm.core.engine cimport Activity, Engine, Operation, Peer
+from ucomm.core.links cimport Link
+from ucomm.core.part cimport Part
+from ucomm.core.presence cimport Listener
+
+
+cdef enum:
+    REMEMBERED = 64  # signatures
+    EVERYONE = -2  # as the peer of an outgoing part
+    NOBODY = -1
+
+cdef struct Revocation:
+    int64_t outcome  # PENDING if this only asks whether the first signature is agreed
+    int64_t sequence  # of the first collective that it ends
+    int32_t ranks[2]
+    Signature signatures[2]
+
+cdef struct Queue:  # a communicator's collectives, which run one at a time in call order
+    Activity activity
+    Listener listener
+    Engine* engine
+    uint64_t context
+    int rank
+    int size
+    Peer** peers
+    Link tasks
+    int64_t sequence
+    uint32_t history
+    Link early_questions
+    Revocation revocation
+    int64_t* sleeping  # our flag in shared memory, if there is any
+    void* segments
+    Signature remembered[REMEMBERED]
+
+cdef struct Task:
+    Link place
+    Operation operation
+    Queue* queue
+    void* request
+    Signature signature
+    bint (*advance)(Task* task) noexcept nogil  # NULL if it only keeps a place
+    void (*halt)(Task* task) noexcept nogil
+    void* run  # the executor's state
+    bint done
+    bint asked
+    bint leaked  # UCX may still use its memory
+
+cdef struct ReduceTask:
+    Task task
+    Part input
+    Part output
+    bint has_input
+    bint has_output
+    int op
+    int dtype
+    int64_t itemsize
+    int64_t count
+    const int64_t* cuts  # of reduce_scatter: where each rank's items start, and the end
+    # Progress on shared memory
+    bint announced
+    int checked
+    int64_t published
+    int64_t reduced
+    int64_t gathered
+    int next_peer
+
+cdef struct ExchangeTask:
+    Task task
+    Part* parts  # outgoing, incoming, then in transit
+    int sends
+    int receives
+    int capacity
+    bint by_occurrence  # a position counts only the sender's parts for this rank
+    # Progress on shared memory
+    bint planned
+    bint announced
+    bint chunked
+    bint only_root
+    bint copied_own
+    int unread
+    int64_t* offsets  # of each part in its sender's stream; then how much of each is read
+    int64_t stream_bytes
+    int64_t published
+
+
+cdef void open_queue(Queue* queue) noexcept nogil
+cdef void close_queue(Queue* queue) noexcept nogil
+cdef void enqueue(Task* task, Task* before) noexcept nogil
+cdef void vacate(Task* task) noexcept nogil
+cdef void ask_peers(Queue* queue) noexcept nogil
+cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil
+cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil
+cdef void abandon(Queue* queue) noexcept nogil
+cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil

@@ -1,0 +1,239 @@
+"""Runs a communicator's collectives in call order, and revokes them. Callers hold the lock.
+
+A collective that cannot finish revokes the communicator: from its sequence number on, every
+collective ends with the same error. The revocation spreads over the endpoints that exist, which
+reaches every rank that waits, since a rank connects to those it waits for.
+"""
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+
+from ucomm.collectives.signature cimport Signature, agree, extend_history
+from ucomm.core.endpoints cimport post_control
+from ucomm.core.engine cimport (
+    ABANDONED, DISAGREED, DONE, NO_MEMORY, PENDING, Activity, Peer, complete, note_event)
+from ucomm.core.links cimport (
+    Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
+from ucomm.core.part cimport Part, copy_part, make_room
+from ucomm.core.system cimport store_release
+from ucomm.core.wire cimport NOTICE
+
+
+cdef struct Question:  # about a collective that this rank has not reached
+    Link link
+    int rank
+    Signature signature
+
+
+cdef void open_queue(Queue* queue) noexcept nogil:
+    make_empty(&queue.tasks)
+    make_empty(&queue.early_questions)
+    queue.activity.advance = advance_queue
+    queue.activity.announce_sleep = announce_sleep
+    queue.listener.entry.key = Key(queue.context, 0, 0)
+    queue.listener.entry.owner = queue
+    queue.listener.notify = on_notice
+    add_entry(&queue.engine.listeners, &queue.listener.entry)
+
+
+cdef void close_queue(Queue* queue) noexcept nogil:
+    cdef Link* question
+    remove_entry(&queue.engine.listeners, &queue.listener.entry)
+    if queue.activity.link.next != NULL:
+        detach(&queue.activity.link)
+    while not is_empty(&queue.early_questions):
+        question = queue.early_questions.next
+        detach(question)
+        free(question)
+
+
+cdef void announce_sleep(Activity* activity) noexcept nogil:
+    if (<Queue*>activity).sleeping != NULL:
+        store_release((<Queue*>activity).sleeping, 1)
+
+
+# Running
+
+cdef inline void begin(Queue* queue, Task* task) noexcept nogil:
+    queue.sequence += 1
+    task.signature.sequence = queue.sequence
+    task.signature.history = queue.history
+    queue.history = extend_history(&task.signature)
+    queue.remembered[<size_t>queue.sequence % REMEMBERED] = task.signature
+    if not is_empty(&queue.early_questions):
+        answer_early_questions(queue)
+
+
+cdef inline bint is_revoked(const Queue* queue) noexcept nogil:
+    return queue.revocation.outcome != PENDING and queue.sequence >= queue.revocation.sequence
+
+
+cdef bint advance_queue(Activity* activity) noexcept nogil:
+    cdef Queue* queue = <Queue*>activity
+    cdef Task* task
+    cdef bint moved = False
+    while not is_empty(&queue.tasks):
+        task = <Task*>queue.tasks.next
+        if task.advance == NULL:
+            break
+        if task.signature.sequence == 0:
+            begin(queue, task)
+        if not is_revoked(queue):
+            moved |= task.advance(task)
+        if not task.done:
+            if not is_revoked(queue):
+                if activity.link.next == NULL:
+                    insert_before(&queue.engine.activities, &activity.link)
+                return moved
+            if task.halt != NULL:
+                task.halt(task)
+        detach(&task.place)
+        complete(queue.engine, &task.operation, DONE if task.done else queue.revocation.outcome)
+        moved = True
+    if activity.link.next != NULL:
+        detach(&activity.link)
+    return moved
+
+
+cdef void enqueue(Task* task, Task* before) noexcept nogil:
+    """Add a task, last or ahead of the one that keeps its place, and start it if it is first."""
+    cdef Queue* queue = task.queue
+    insert_before(&queue.tasks if before == NULL else &before.place, &task.place)
+    if queue.tasks.next == &task.place:
+        advance_queue(&queue.activity)
+
+
+cdef void vacate(Task* task) noexcept nogil:
+    """Finish a task that only kept a place."""
+    cdef Queue* queue = task.queue
+    detach(&task.place)
+    complete(queue.engine, &task.operation, DONE)
+    advance_queue(&queue.activity)
+
+
+cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil:
+    """Deliver what this rank sends to itself. False if that failed the queue."""
+    cdef Queue* queue = exchange.task.queue
+    cdef Part* target
+    cdef int index, source, skipped
+    for index in range(exchange.receives):
+        target = &exchange.parts[exchange.sends + index]
+        if target.peer != queue.rank:
+            continue
+        source = target.position
+        if exchange.by_occurrence:
+            skipped = 0
+            for source in range(exchange.sends):
+                skipped += exchange.parts[source].peer == queue.rank
+                if skipped > target.position:
+                    break
+        if not make_room(target, &exchange.parts[source].descriptor):
+            fail(queue, NO_MEMORY, queue.rank)
+            return False
+        copy_part(target, &exchange.parts[source])
+    return True
+
+
+# Revoking
+
+cdef void tell_peers(Queue* queue, const Revocation* notice) noexcept nogil:
+    cdef int rank
+    for rank in range(queue.size):
+        post_control(queue.peers[rank], NOTICE, queue.context, notice, sizeof(Revocation))
+
+
+cdef void revoke(Queue* queue, const Revocation* revocation) noexcept nogil:
+    if queue.revocation.outcome == PENDING:
+        queue.revocation = revocation[0]
+    elif revocation.sequence < queue.revocation.sequence:
+        queue.revocation.sequence = revocation.sequence
+    else:
+        return
+    note_event(queue.engine)
+    tell_peers(queue, &queue.revocation)
+
+
+cdef Revocation about_current(const Queue* queue, int64_t outcome, int rank) noexcept nogil:
+    cdef Revocation notice
+    memset(&notice, 0, sizeof(notice))
+    notice.outcome = outcome
+    notice.sequence = queue.sequence
+    notice.ranks[0] = rank
+    notice.signatures[0] = queue.remembered[<size_t>queue.sequence % REMEMBERED]
+    return notice
+
+
+cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil:
+    """End the current collective, and all later ones, because of the given rank."""
+    cdef Revocation revocation = about_current(queue, outcome, rank)
+    revoke(queue, &revocation)
+
+
+cdef void abandon(Queue* queue) noexcept nogil:
+    """End whatever has not finished, because this rank has given up on it."""
+    cdef Revocation revocation = about_current(queue, ABANDONED, queue.rank)
+    if is_empty(&queue.tasks) or (<Task*>queue.tasks.next).signature.sequence == 0:
+        revocation.sequence += 1
+    revoke(queue, &revocation)
+    advance_queue(&queue.activity)
+
+
+cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
+    cdef Revocation revocation = about_current(queue, DISAGREED, queue.rank)
+    cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
+    if ours.sequence == theirs.sequence:
+        revocation.signatures[0] = ours[0]
+        revocation.sequence = ours.sequence
+    revocation.ranks[1] = rank
+    revocation.signatures[1] = theirs[0]
+    revoke(queue, &revocation)
+
+
+# Ranks that disagree may all be waiting, so that no signature travels. Then one asks.
+
+cdef void ask_peers(Queue* queue) noexcept nogil:
+    cdef Task* task = <Task*>queue.tasks.next
+    cdef Revocation question = about_current(queue, PENDING, queue.rank)
+    if not is_empty(&queue.tasks) and task.signature.sequence and not task.asked:
+        task.asked = True
+        tell_peers(queue, &question)
+
+
+cdef void answer(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
+    cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
+    if ours.sequence == theirs.sequence and not agree(ours, theirs):
+        disagree(queue, rank, theirs)
+
+
+cdef void answer_early_questions(Queue* queue) noexcept nogil:
+    cdef Link* link = queue.early_questions.next
+    cdef Question* question
+    while link != &queue.early_questions:
+        question = <Question*>link
+        link = link.next
+        if question.signature.sequence <= queue.sequence:
+            answer(queue, question.rank, &question.signature)
+            detach(&question.link)
+            free(question)
+
+
+cdef void on_notice(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
+    cdef Queue* queue = <Queue*>owner
+    cdef Revocation notice
+    cdef Question* question
+    if length != sizeof(notice):
+        return
+    memcpy(&notice, data, sizeof(notice))
+    if notice.outcome != PENDING:
+        revoke(queue, &notice)
+    elif queue.revocation.outcome != PENDING:
+        post_control(sender, NOTICE, queue.context, &queue.revocation, sizeof(notice))
+    elif notice.sequence <= queue.sequence:
+        answer(queue, notice.ranks[0], &notice.signatures[0])
+    else:
+        question = <Question*>malloc(sizeof(Question))
+        if question != NULL:
+            question.rank = notice.ranks[0]
+            question.signature = notice.signatures[0]
+            insert_before(&queue.early_questions, &question.link)

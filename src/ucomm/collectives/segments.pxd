@@ -1,0 +1,7 @@
+from ucomm.collectives.queue cimport Queue, Task
+
+
+cdef bytes create_segment(Queue* queue)
+cdef bint attach_segments(Queue* queue, list offers) except -1
+cdef bint has_reached(Queue* queue, int rank, const Task* task) noexcept nogil
+cdef void release_segments(Queue* queue) noexcept nogil

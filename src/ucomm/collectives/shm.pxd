@@ -1,0 +1,203 @@
+# The shared-memory protocol. Every rank has one segment per communicator, which it alone writes
+# (but for the sleeping flag) and all others read.
+#
+# A collective publishes a cell: its signature, with small data beside it. Larger data goes in
+# chunks through a ring of slots. A writer reuses a cell once all ranks have finished the
+# collective that last used it, and a slot once the chunk's readers have consumed it. So a rank
+# that only writes, like the root of a broadcast, runs ahead.
+#
+# Ordering, on Arm as on x86: data is written before a release store of its cell's sequence or of
+# `produced`, and read after an acquire load of that. Readers finish reading before a release
+# store of `consumed` or `finished`, which the writer acquires before it overwrites. A sleeper
+# stores its flag, fences, and looks again; a publisher stores, fences, and reads the flags. With
+# full fences on both sides, at least one of the two sees the other's store.
+
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from ucomm.collectives.queue cimport REMEMBERED, Queue, Task, disagree, fail
+from ucomm.collectives.signature cimport Signature, agree
+from ucomm.core.endpoints cimport post_control
+from ucomm.core.engine cimport Mapping, Peer
+from ucomm.core.system cimport exchange_acquire, full_fence, load_acquire, store_release
+from ucomm.core.ucp cimport ucp_mem_h, ucp_rkey_h
+from ucomm.core.wire cimport CREDIT
+
+
+cdef enum:
+    MAX_RANKS = 256
+    CELLS = 64
+    CELL_BYTES = 1024
+    CELL_DATA = 984  # after the signature
+    RINGS = 2  # one for inputs, one for reduced shares
+    SLOTS = 4
+    SLOT_BYTES = 131072
+
+cdef struct Counter:
+    int64_t value
+    char padding[120]  # neighbouring cache lines are fetched in pairs
+
+cdef struct Cell:
+    Signature signature
+    char data[CELL_DATA]
+
+cdef struct Segment:
+    char slots[RINGS][SLOTS][SLOT_BYTES]
+    Cell cells[CELLS]
+    Counter sleeping
+    Counter finished  # the sequence number of the last collective
+    Counter produced[RINGS]  # chunks, ever
+    int64_t consumed[RINGS][MAX_RANKS]  # of each writer's chunks
+
+cdef struct Readers:
+    uint64_t words[MAX_RANKS >> 6]
+
+cdef struct Segments:  # this rank's private view of them all
+    Mapping mapping
+    Queue* queue
+    ucp_mem_h memory
+    Segment* own
+    Segment* of[MAX_RANKS]
+    ucp_rkey_h keys[MAX_RANKS]
+    int64_t all_finished  # a lower bound
+    int64_t cell_uses[CELLS]
+    int64_t produced[RINGS]
+    Readers readers[RINGS][SLOTS]
+    int absences_seen
+    bint has_absentee
+    const void* sources[MAX_RANKS]
+    int64_t needed[MAX_RANKS]
+    char scratch[SLOT_BYTES]
+
+
+cdef inline Cell* cell_of(Segment* segment, const Task* task) noexcept nogil:
+    return &segment.cells[<size_t>task.signature.sequence % CELLS]
+
+
+cdef inline Cell* claim_cell(Segments* segments, const Task* task) noexcept nogil:
+    """Our cell for this collective; NULL while somebody may still read what it holds."""
+    cdef int64_t last_use = segments.cell_uses[<size_t>task.signature.sequence % CELLS]
+    cdef int64_t least = task.signature.sequence
+    cdef int rank
+    if last_use > segments.all_finished:
+        for rank in range(segments.queue.size):
+            least = min(least, load_acquire(&segments.of[rank].finished.value))
+        segments.all_finished = least
+        if last_use > least:
+            return NULL
+    return cell_of(segments.own, task)
+
+
+cdef inline void publish_cell(Segments* segments, const Task* task) noexcept nogil:
+    cdef Signature* signature = &cell_of(segments.own, task).signature
+    memcpy(<char*>signature + 8, <const char*>&task.signature + 8, sizeof(Signature) - 8)
+    store_release(&signature.sequence, task.signature.sequence)
+    segments.cell_uses[<size_t>task.signature.sequence % CELLS] = task.signature.sequence
+
+
+cdef inline void report_disagreement(
+        Segments* segments, const Task* task, int rank) noexcept nogil:
+    """Blame the earliest collective in which the rank's cell differs from our signature."""
+    cdef Signature theirs = cell_of(segments.of[rank], task).signature
+    cdef const Signature* earlier
+    cdef const Signature* ours
+    cdef int64_t sequence
+    for sequence in range(max(1, theirs.sequence - CELLS // 2), theirs.sequence):
+        earlier = &segments.of[rank].cells[<size_t>sequence % CELLS].signature
+        ours = &segments.queue.remembered[<size_t>sequence % REMEMBERED]
+        if load_acquire(&earlier.sequence) == sequence and not agree(earlier, ours):
+            theirs = earlier[0]
+            break
+    disagree(segments.queue, rank, &theirs)
+
+
+cdef inline Cell* agreed_cell(Segments* segments, const Task* task, int rank) noexcept nogil:
+    """The rank's cell, once it is there. NULL before, and after revoking for a disagreement."""
+    cdef Cell* cell = cell_of(segments.of[rank], task)
+    if load_acquire(&cell.signature.sequence) != task.signature.sequence:
+        return NULL
+    if agree(&cell.signature, &task.signature):
+        return cell
+    report_disagreement(segments, task, rank)
+    return NULL
+
+
+cdef inline char* claim_slot(Segments* segments, int ring) noexcept nogil:
+    """The slot for our next chunk; NULL while a reader still needs the chunk in it."""
+    cdef int64_t chunk = segments.produced[ring]
+    cdef Readers* readers = &segments.readers[ring][<size_t>chunk % SLOTS]
+    cdef int own_rank = segments.queue.rank
+    cdef int rank
+    for rank in range(segments.queue.size):
+        if readers.words[rank >> 6] >> (rank & 63) & 1 and rank != own_rank:
+            if load_acquire(&segments.of[rank].consumed[ring][own_rank]) <= chunk - SLOTS:
+                return NULL
+    memset(readers, 0, sizeof(Readers))
+    return segments.own.slots[ring][<size_t>chunk % SLOTS]
+
+
+cdef inline void add_readers(Segments* segments, int ring, int first, int stop) noexcept nogil:
+    """Name ranks that will consume the chunk in the claimed slot."""
+    cdef Readers* readers = &segments.readers[ring][<size_t>segments.produced[ring] % SLOTS]
+    cdef int rank
+    for rank in range(first, stop):
+        readers.words[rank >> 6] |= <uint64_t>1 << (rank & 63)
+
+
+cdef inline void publish_chunk(Segments* segments, int ring) noexcept nogil:
+    segments.produced[ring] += 1
+    store_release(&segments.own.produced[ring].value, segments.produced[ring])
+
+
+cdef inline bint has_chunk(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+    return load_acquire(&segments.of[rank].produced[ring].value) > chunk
+
+
+cdef inline char* chunk_of(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+    return segments.of[rank].slots[ring][<size_t>chunk % SLOTS]
+
+
+cdef inline void consume_before(
+        Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+    store_release(&segments.own.consumed[ring][rank], chunk)
+
+
+cdef inline int64_t chunk_bytes_for(int64_t nbytes) noexcept nogil:
+    """Smaller data takes smaller chunks, so that writing and reading still overlap."""
+    cdef int64_t chunk = 16384
+    while chunk < SLOT_BYTES and 4 * chunk < nbytes:
+        chunk *= 2
+    return chunk
+
+
+cdef inline void check_absentees(Segments* segments, const Task* task) noexcept nogil:
+    cdef Queue* queue = segments.queue
+    cdef Peer* peer
+    cdef int rank
+    if segments.absences_seen == queue.engine.absences and not segments.has_absentee:
+        return
+    segments.absences_seen = queue.engine.absences
+    for rank in range(queue.size):
+        peer = queue.peers[rank]
+        segments.has_absentee |= peer.absence_handled
+        if peer.absence_handled and (
+                load_acquire(&segments.of[rank].finished.value) < task.signature.sequence):
+            fail(queue, peer.absence, rank)
+            return
+
+
+cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept nogil:
+    """The end of every advance: wake those who may wait for what it has published."""
+    cdef int64_t* flag
+    cdef int rank
+    if task.done:
+        store_release(&segments.own.finished.value, task.signature.sequence)
+    elif not moved:
+        check_absentees(segments, task)
+        return False
+    full_fence()
+    for rank in range(segments.queue.size):
+        flag = &segments.of[rank].sleeping.value
+        if load_acquire(flag) and exchange_acquire(flag, 0):
+            post_control(segments.queue.peers[rank], CREDIT, 0, NULL, 0)  # any message wakes it
+    return True

@@ -1,0 +1,68 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.executor cimport CompiledSchedule
+from ucomm.collectives.queue cimport Queue
+from ucomm.core.engine cimport Peer
+from ucomm.core.request cimport Request
+from ucomm.core.worker cimport Worker
+
+
+cdef enum:  # the state of a team's shared segments
+    UNTRIED
+    BEING_SET_UP
+    SETTLED
+
+cdef enum:  # what runs an algorithm
+    BY_SCHEDULE
+    BY_SHM
+    BY_SHM_SLICES
+
+
+@cython.final
+cdef class Algorithm:
+    cdef readonly str collective
+    cdef readonly str name
+    cdef readonly int64_t calls
+    cdef int runner
+    cdef int number
+    cdef dict schedules
+
+
+@cython.final
+cdef class Choice:
+    cdef int64_t up_to
+    cdef Algorithm algorithm
+    cdef Choice otherwise
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Team:
+    cdef Queue queue
+    cdef Peer** remote_peers  # whom point-to-point ranks refer to
+    cdef int remote_size
+    cdef int segment_state
+    cdef readonly Worker worker
+    cdef readonly object job
+    cdef readonly tuple slots
+    cdef readonly tuple hosts
+    cdef readonly dict forced
+    cdef dict algorithms
+    cdef list choices
+    cdef list deferred
+    cdef Request given_up
+    cdef object __weakref__
+
+    cdef Algorithm named(self, int family, str name)
+    cdef Choice list_choices(self, int family, bint ordered)
+    cdef CompiledSchedule schedule(self, Algorithm algorithm, key)
+
+
+cdef inline Algorithm choose(Team team, int family, int64_t nbytes, bint ordered):
+    cdef Choice choice = <Choice>team.choices[2 * family + ordered]
+    if choice is None:
+        choice = team.list_choices(family, ordered)
+    while nbytes > choice.up_to:
+        choice = choice.otherwise
+    return choice.algorithm

@@ -1,0 +1,378 @@
+"""The communicator. Each method checks its arguments, starts a request, and waits or returns it."""
+
+from ucomm.collectives.collective cimport new_reduction
+from ucomm.collectives.program cimport start
+from ucomm.collectives.signature cimport (
+    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, EXSCAN, GATHER,
+    GATHERV, REDUCE, SCAN)
+from ucomm.collectives.team cimport Team
+from ucomm.comm.arguments cimport rank_argument
+from ucomm.comm.deriving cimport creating, duplicating, group_of, splitting
+from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
+from ucomm.comm.gathering cimport gathering, row_gathering
+from ucomm.comm.reducing cimport reduction, scattered_reduction
+from ucomm.comm.spreading cimport broadcast, row_scattering, scattering
+from ucomm.comm.transfers cimport probe_for, start_receiving, start_sending, start_swapping
+from ucomm.core.request cimport deadline_of
+
+from ucomm.collectives import selection
+from ucomm.comm.wildcard import ANY
+from ucomm.core.errors import ClosedError
+
+
+def over(Team team):
+    """The plain communicator of a team."""
+    cdef Comm comm = Comm.__new__(Comm)
+    comm.adopt(team)
+    return comm
+
+
+cdef class Comm:
+    """An ordered set of ranks that exchange messages and call collectives together.
+
+    ``rank`` is this one's number, ``size`` how many there are, and ``local_rank`` its number among
+    those on its host. Get one from ``ucomm.world``, ``ucomm.init`` or ``ucomm.spawn``.
+    """
+
+    def __init__(self):
+        raise TypeError("communicators come from ucomm.world(), ucomm.init() and comm.split()")
+
+    cdef int adopt(self, Team team) except -1:
+        self.team = team
+        self.rank = team.queue.rank
+        self.size = team.queue.size
+        self.local_rank = team.hosts[:self.rank].count(team.hosts[self.rank])
+        return 0
+
+    cdef int refuse_use(self) except -1:
+        raise ClosedError("this communicator has been freed")
+
+    def __repr__(self):
+        freed = ", freed" if self.team is None else ""
+        return f"<ucomm.{type(self).__name__}, rank {self.rank} of {self.size}{freed}>"
+
+    def __reduce__(self):
+        raise TypeError("a communicator cannot be pickled or copied; each rank has its own")
+
+    # Messages
+
+    def send(self, x, dest, tag=0, *, timeout=None):
+        """Send ``x``, with an integer tag or a string key. Returns when ``x`` may be reused."""
+        cdef double deadline = deadline_of(timeout)
+        start_sending(team_of(self), x, dest, tag, "send").run(deadline)
+
+    def isend(self, x, dest, tag=0):
+        """Start ``send``, and return its Request."""
+        return start_sending(team_of(self), x, dest, tag, "isend").release_to_caller()
+
+    def recv(self, source=ANY, tag=ANY, *, out=None, status=None, timeout=None):
+        """Return the oldest matching message, whatever its type and size.
+
+        With ``out``, fill and return that, or its filled prefix if it has more rows than arrive.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start_receiving(team_of(self), source, tag, out, status, "recv").run(deadline)
+
+    def irecv(self, source=ANY, tag=ANY, *, out=None, status=None):
+        """Start ``recv``, and return its Request."""
+        return start_receiving(team_of(self), source, tag, out, status, "irecv").release_to_caller()
+
+    def sendrecv(self, x, *, dest, source, tag=0, out=None, status=None, timeout=None):
+        """Send and receive at once. A peer may be None, meaning nobody; ``out`` may be ``x``."""
+        cdef double deadline = deadline_of(timeout)
+        return start_swapping(team_of(self), x, dest, source, tag, out, status).run(deadline)
+
+    def isendrecv(self, x, *, dest, source, tag=0, out=None, status=None):
+        """Start ``sendrecv``, and return its Request."""
+        return start_swapping(team_of(self), x, dest, source, tag, out, status).release_to_caller()
+
+    def probe(self, source=ANY, tag=ANY, *, bint block=True, timeout=None):
+        """Return the Status of the message that ``recv`` would get; unless blocking, maybe None."""
+        return probe_for(team_of(self), source, tag, block, timeout)
+
+    # Collectives
+
+    def barrier(self, *, timeout=None):
+        """Return once every rank has called this."""
+        cdef double deadline = deadline_of(timeout)
+        return start(new_reduction(team_of(self), BARRIER, -1, None, None)).run(deadline)
+
+    def ibarrier(self):
+        """Start ``barrier``, and return its Request."""
+        return start(new_reduction(team_of(self), BARRIER, -1, None, None)).release_to_caller()
+
+    def bcast(self, x=None, root=0, *, out=None, timeout=None):
+        """Return the root's ``x`` on every rank. In place: ``bcast(x, out=x)`` everywhere."""
+        cdef double deadline = deadline_of(timeout)
+        return start(broadcast(team_of(self), x, root_of(self, root, "bcast"), out)).run(deadline)
+
+    def ibcast(self, x=None, root=0, *, out=None):
+        """Start ``bcast``, and return its Request."""
+        return start(broadcast(team_of(self), x, root_of(self, root, "bcast"), out)).release_to_caller()
+
+    def allreduce(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
+        """Combine every rank's ``x``, and return the result on all of them.
+
+        ``x`` is an array, a number, an object, or nested lists and dicts of those. ``op`` is
+        ``sum``, ``prod``, ``min``, ``max``, ``mean``, ``land``, ``lor``, ``lxor``, ``band``,
+        ``bor``, ``bxor``, or a function of two payloads. ``out`` may be ``x``. With
+        ``reproducible``, the bits depend on neither the size of ``x`` nor where the ranks run.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(reduction(
+            team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).run(deadline)
+
+    def iallreduce(self, x, op="sum", *, out=None, bint reproducible=False):
+        """Start ``allreduce``, and return its Request."""
+        return start(reduction(
+            team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).release_to_caller()
+
+    def reduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, timeout=None):
+        """Like ``allreduce``, but only the root gets the result; the others get None."""
+        cdef double deadline = deadline_of(timeout)
+        return start(reduction(
+            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
+        ).run(deadline)
+
+    def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False):
+        """Start ``reduce``, and return its Request."""
+        return start(reduction(
+            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
+        ).release_to_caller()
+
+    def scan(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
+        """Combine the ``x`` of the ranks up to and including this one."""
+        cdef double deadline = deadline_of(timeout)
+        return start(reduction(team_of(self), SCAN, x, op, -1, out, reproducible)).run(deadline)
+
+    def iscan(self, x, op="sum", *, out=None, bint reproducible=False):
+        """Start ``scan``, and return its Request."""
+        return start(reduction(
+            team_of(self), SCAN, x, op, -1, out, reproducible)).release_to_caller()
+
+    def exscan(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
+        """Combine the ``x`` of the ranks before this one. Rank 0 gets None."""
+        cdef double deadline = deadline_of(timeout)
+        return start(reduction(team_of(self), EXSCAN, x, op, -1, out, reproducible)).run(deadline)
+
+    def iexscan(self, x, op="sum", *, out=None, bint reproducible=False):
+        """Start ``exscan``, and return its Request."""
+        return start(reduction(
+            team_of(self), EXSCAN, x, op, -1, out, reproducible)).release_to_caller()
+
+    def reduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False,
+                       timeout=None):
+        """Combine the arrays, and return this rank's ``counts[rank]`` rows of the result.
+
+        Without ``counts``, the rows are cut as ``numpy.array_split`` cuts them.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(scattered_reduction(
+            team_of(self), x, op, counts, out, reproducible)).run(deadline)
+
+    def ireduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False):
+        """Start ``reduce_scatter``, and return its Request."""
+        return start(scattered_reduction(
+            team_of(self), x, op, counts, out, reproducible)).release_to_caller()
+
+    def allgather(self, x, *, out=None, timeout=None):
+        """Return a list of every rank's ``x``; or fill ``out``, stacked or concatenated."""
+        cdef double deadline = deadline_of(timeout)
+        return start(gathering(team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out)).run(deadline)
+
+    def iallgather(self, x, *, out=None):
+        """Start ``allgather``, and return its Request."""
+        return start(gathering(
+            team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out)).release_to_caller()
+
+    def gather(self, x, root=0, *, out=None, timeout=None):
+        """Like ``allgather``, but only the root gets the result; the others get None."""
+        cdef double deadline = deadline_of(timeout)
+        return start(gathering(
+            team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out)).run(deadline)
+
+    def igather(self, x, root=0, *, out=None):
+        """Start ``gather``, and return its Request."""
+        return start(gathering(
+            team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out)
+        ).release_to_caller()
+
+    def allgatherv(self, x, *, recv_counts=None, out=None, timeout=None):
+        """Concatenate every rank's rows, and return ``(array, recv_counts)``.
+
+        Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(row_gathering(
+            team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out)).run(deadline)
+
+    def iallgatherv(self, x, *, recv_counts=None, out=None):
+        """Start ``allgatherv``, and return its Request."""
+        return start(row_gathering(
+            team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out)
+        ).release_to_caller()
+
+    def gatherv(self, x, root=0, *, recv_counts=None, out=None, timeout=None):
+        """Like ``allgatherv``, but only the root gets the result; the others get None."""
+        cdef double deadline = deadline_of(timeout)
+        return start(row_gathering(
+            team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts, out)
+        ).run(deadline)
+
+    def igatherv(self, x, root=0, *, recv_counts=None, out=None):
+        """Start ``gatherv``, and return its Request."""
+        return start(row_gathering(
+            team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts, out)
+        ).release_to_caller()
+
+    def scatter(self, parts=None, root=0, *, out=None, timeout=None):
+        """Return this rank's item of the root's list, or its equal share of the root's rows."""
+        cdef double deadline = deadline_of(timeout)
+        return start(scattering(
+            team_of(self), parts, root_of(self, root, "scatter"), out)).run(deadline)
+
+    def iscatter(self, parts=None, root=0, *, out=None):
+        """Start ``scatter``, and return its Request."""
+        return start(scattering(
+            team_of(self), parts, root_of(self, root, "scatter"), out)).release_to_caller()
+
+    def scatterv(self, x=None, counts=None, root=0, *, out=None, timeout=None):
+        """Return this rank's ``counts[rank]`` rows of the root's ``x``.
+
+        Only the root's ``counts`` matter. Without them, rows are cut as by ``numpy.array_split``.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(row_scattering(
+            team_of(self), x, counts, root_of(self, root, "scatterv"), out)).run(deadline)
+
+    def iscatterv(self, x=None, counts=None, root=0, *, out=None):
+        """Start ``scatterv``, and return its Request."""
+        return start(row_scattering(
+            team_of(self), x, counts, root_of(self, root, "scatterv"), out)).release_to_caller()
+
+    def alltoall(self, parts, *, out=None, timeout=None):
+        """Send part r to rank r, and return the parts received, in rank order.
+
+        ``parts`` is a list, or an array that is cut evenly along axis 0; the result is the same.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(exchanging(team_of(self), ALLTOALL, None, parts, out)).run(deadline)
+
+    def ialltoall(self, parts, *, out=None):
+        """Start ``alltoall``, and return its Request."""
+        return start(exchanging(team_of(self), ALLTOALL, None, parts, out)).release_to_caller()
+
+    def alltoallv(self, x, counts, *, recv_counts=None, out=None, timeout=None):
+        """Send the next ``counts[r]`` rows to rank r, and return ``(array, recv_counts)``.
+
+        Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(row_exchanging(
+            team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).run(deadline)
+
+    def ialltoallv(self, x, counts, *, recv_counts=None, out=None):
+        """Start ``alltoallv``, and return its Request."""
+        return start(row_exchanging(
+            team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).release_to_caller()
+
+    def alltoallw(self, send_views, recv_views, *, timeout=None):
+        """Copy ``send_views[r]`` into rank r's view for this rank; return the receive views.
+
+        Each view is an array with its own dtype, strides and address, or None for nothing.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(view_exchanging(
+            team_of(self), ALLTOALLW, None, send_views, recv_views)).run(deadline)
+
+    def ialltoallw(self, send_views, recv_views):
+        """Start ``alltoallw``, and return its Request."""
+        return start(view_exchanging(
+            team_of(self), ALLTOALLW, None, send_views, recv_views)).release_to_caller()
+
+    # Groups and new communicators
+
+    @property
+    def group(self):
+        """The Group of this communicator's ranks."""
+        return group_of(team_of(self))
+
+    def dup(self, *, timeout=None):
+        """Return a communicator of the same ranks and topology, whose traffic is separate."""
+        cdef double deadline = deadline_of(timeout)
+        return start(duplicating(team_of(self), self._like)).run(deadline)
+
+    def idup(self):
+        """Start ``dup``, and return its Request."""
+        return start(duplicating(team_of(self), self._like)).release_to_caller()
+
+    def _like(self, team):
+        return over(team)
+
+    def split(self, color, key=0, *, timeout=None):
+        """Return a communicator of the ranks with the same ``color``, in order of ``key``.
+
+        Equal keys keep the ranks' order. A rank whose color is None gets None.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(splitting(team_of(self), color, key, over)).run(deadline)
+
+    def isplit(self, color, key=0):
+        """Start ``split``, and return its Request."""
+        return start(splitting(team_of(self), color, key, over)).release_to_caller()
+
+    def split_by_host(self, *, timeout=None):
+        """Return a communicator of the ranks on this rank's host."""
+        return self.split(team_of(self).hosts[self.rank], timeout=timeout)
+
+    def create(self, group, *, timeout=None):
+        """Return a communicator of a group, or None outside it. Every rank must call this.
+
+        Ranks may pass different groups if those are disjoint.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(creating(team_of(self), group, over)).run(deadline)
+
+    def cart(self, dims, periods=False, *, timeout=None):
+        """Return these ranks as a grid, in C order. A zero in ``dims`` is filled in."""
+        from ucomm.comm.topology import make_cart
+
+        return make_cart(team_of(self), dims, periods, timeout)
+
+    def graph(self, sources, destinations, *, timeout=None):
+        """Return these ranks as a directed graph. Each names its own edges, in and out."""
+        from ucomm.comm.topology import make_graph
+
+        return make_graph(team_of(self), sources, destinations, timeout)
+
+    def free(self):
+        """Let go of the communicator, as dropping it does. Pending requests still complete."""
+        self.team = None
+
+    # Tuning
+
+    def algorithms(self):
+        """Return the names of the algorithms that can run here, for each collective."""
+        shared = team_of(self).may_share_memory
+        return {
+            collective: [
+                name for name in selection.names(collective) if shared or name[:3] != "shm"]
+            for collective in selection.TABLE}
+
+    def set_algorithm(self, collective, algorithm):
+        """Use one algorithm for a collective, or with None choose by size again.
+
+        Every rank must do the same. Communicators made from this one inherit the setting.
+        """
+        team_of(self).force(collective, algorithm)
+
+    def counters(self):
+        """Return how often each algorithm ran here, and what this rank has sent by each transport.
+
+        The keys look like ``"allreduce.ring"``, ``"messages.tcp"`` and ``"bytes.shm"``.
+        """
+        return team_of(self).calls() | team_of(self).worker.traffic()
+
+
+cdef inline int root_of(Comm comm, root, str call) except -1:
+    return rank_argument(root, comm.size, call, "root")

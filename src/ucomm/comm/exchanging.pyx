@@ -1,0 +1,224 @@
+"""The calls in which every rank has a part for each other rank, or for each neighbour."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+
+from ucomm.collectives.collective cimport Collective, Exchange, incoming
+from ucomm.collectives.queue cimport NOBODY
+from ucomm.collectives.signature cimport ALLTOALL, HALO_EXCHANGE, NEIGHBOR_ALLTOALL, kind_name
+from ucomm.collectives.team cimport Team
+from ucomm.comm.arguments cimport counts_argument
+from ucomm.comm.pattern cimport Neighbors, open_pattern
+from ucomm.comm.results cimport (
+    Listing, Rows, aim, aim_at_rows, aim_list, expect_rows, offer, offer_rows, require_part_count,
+    require_rows, require_total, rows_output, rows_per_part, sign_rows)
+from ucomm.core.buffer cimport (
+    Buffer, as_buffer, as_output, callers_memory, overlap, require_disjoint, same_memory)
+from ucomm.core.part cimport Part, describe_bytes
+from ucomm.core.payload cimport as_payload, misfit
+
+import numpy as np
+
+cnp.import_array()
+
+cdef enum:
+    CACHED_HALOS = 32
+
+
+cdef inline int open_exchange(Exchange request, Team team, int kind, Neighbors neighbors) except -1:
+    return open_pattern(
+        request, team, kind, ALLTOALL if neighbors is None else NEIGHBOR_ALLTOALL, -1, neighbors)
+
+
+cdef int set_source_apart(Exchange request) except -1:
+    """In place, parts would be overwritten before they are sent, so they go from a copy."""
+    if request.target is not None and overlap(request.source, request.target):
+        if request.source.source is not request.target.source and not same_memory(
+                &request.source.part, request.source, request.target):
+            raise ValueError(
+                f"{kind_name(request.task.signature.kind)}: x and out overlap in memory without "
+                "being the same array")
+        request.source = request.source.copy()
+    return 0
+
+
+cdef Collective exchanging(Team team, int kind, Neighbors neighbors, parts, out):
+    if type(parts) is not cnp.ndarray and isinstance(parts, (list, tuple)):
+        return item_exchanging(team, kind, neighbors, parts, out, False)
+    cdef Rows request = Rows.__new__(Rows)
+    open_exchange(request, team, kind, neighbors)
+    cdef int sends = request.state.sends
+    cdef int receives = request.state.receives
+    request.source = require_rows(parts, kind_name(kind))
+    sign_rows(request, request.source)
+    cdef int64_t rows = rows_per_part(request.source, sends, kind_name(kind))
+    cdef int64_t incoming_rows = rows
+    cdef int index
+    if neighbors is None:
+        request.task.signature.count = rows * sends
+        request.part_bytes = request.source.part.descriptor.nbytes // sends
+    if out is not None:
+        request.target = rows_output(request, out)
+        if neighbors is not None:
+            incoming_rows = rows_per_part(request.target, receives, kind_name(kind))
+        elif request.target.array.shape[0] != rows * sends:
+            raise ValueError(
+                f"alltoall: x has {rows * sends} rows, but out has {request.target.array.shape[0]}")
+        set_source_apart(request)
+    elif sends:  # otherwise the size of a part is still unknown
+        request.target = request.source.new_rows(rows * receives)
+    for index in range(sends):
+        offer_rows(request, index, index * rows, (index + 1) * rows)
+    request.laid_out = request.target is not None
+    for index in range(receives if request.laid_out else 0):
+        aim_at_rows(request, index, index * incoming_rows, (index + 1) * incoming_rows)
+        if out is None and incoming(request, index).peer == NOBODY:
+            request.target.array[index * rows:(index + 1) * rows] = 0
+    return request
+
+
+cdef Collective row_exchanging(
+        Team team, int kind, Neighbors neighbors, x, counts, recv_counts, out):
+    cdef Rows request = Rows.__new__(Rows)
+    cdef str call = kind_name(kind)
+    open_exchange(request, team, kind, neighbors)
+    request.source = require_rows(x, call)
+    sign_rows(request, request.source)
+    request.returns_counts = True
+    cdef cnp.ndarray cuts = counts_argument(counts, request.state.sends, call, "counts")
+    cdef int64_t* bounds = <int64_t*>cuts.data
+    cdef int index
+    require_total(bounds[request.state.sends], request.source, call)
+    expect_rows(request, recv_counts, out)
+    if out is not None:
+        set_source_apart(request)
+    for index in range(request.state.sends):
+        offer_rows(request, index, bounds[index], bounds[index + 1])
+    return request
+
+
+cdef Buffer as_view(view, str call):
+    cdef Buffer buffer = as_buffer(view)
+    if buffer is None and view is not None:
+        raise TypeError(f"{call}: a view must be an array or None, not a {type(view).__name__}")
+    if buffer is None:
+        buffer = Buffer.__new__(Buffer)
+        describe_bytes(&buffer.part, NULL, 0)
+    return buffer
+
+
+cdef Collective item_exchanging(
+        Team team, int kind, Neighbors neighbors, parts, out, bint of_views):
+    cdef Listing request = Listing.__new__(Listing)
+    cdef str call = kind_name(kind)
+    cdef str send_name = "send_views" if of_views else "parts"
+    cdef str receive_name = "recv_views" if of_views else "out"
+    cdef Buffer payload, target
+    cdef list written = []
+    cdef list read = []
+    cdef dict by_address = {}
+    cdef int index
+    open_exchange(request, team, kind, neighbors)
+    require_part_count(parts, request.state.sends, call, send_name)
+    request.none_is_empty = of_views
+    if out is not None or of_views:
+        aim_list(request, out, receive_name)
+        for index, target in enumerate(request.targets):
+            if target is not None:
+                written.append((f"{receive_name}[{index}]", target))
+                by_address[<size_t>callers_memory(target).data] = target
+    for index in range(request.state.sends):
+        payload = as_view(parts[index], call) if of_views else as_payload(parts[index])
+        if payload.array is not None and written:
+            target = by_address.get(<size_t>callers_memory(payload).data)
+            if target is not None and same_memory(&target.part, target, payload):
+                payload = payload.copy()  # in place
+            else:
+                read.append((f"{send_name}[{index}]", payload))
+        request.keep(payload)
+        offer(request, index, payload)
+    require_disjoint(written, read, call)
+    return request
+
+
+cdef Collective view_exchanging(Team team, int kind, Neighbors neighbors, send_views, recv_views):
+    return item_exchanging(team, kind, neighbors, send_views, recv_views, True)
+
+
+# Halos. A stencil code exchanges the same faces at every step, so they are worked out once.
+
+@cython.final
+cdef class HaloPlan:
+    cdef Neighbors neighbors
+    cdef bytes parts  # with their data as offsets into the array
+    cdef list layouts
+    cdef uint32_t detail  # of the signature
+
+
+@cython.final
+cdef class Halo(Exchange):
+    cdef HaloPlan faces
+
+    cdef object settle(self):
+        cdef const Part* planned = <const Part*><const char*>self.faces.parts + self.state.sends
+        cdef Part* part
+        cdef int index
+        self.raise_failure()
+        for index in range(self.state.receives):
+            part = incoming(self, index)
+            if part.owns_data:
+                raise misfit(f"halo_exchange, face from rank {part.peer}", &part.descriptor,
+                             &planned[index].descriptor)
+        return self.target.result()
+
+
+cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
+    transfers = grid.halo_transfers(np.shape(array.array), width, corners)
+    cdef HaloPlan plan = HaloPlan.__new__(HaloPlan)
+    cdef Exchange model = Exchange.__new__(Exchange)
+    cdef Buffer face
+    cdef int index
+    plan.neighbors = Neighbors(
+        [transfer.dest for transfer in transfers], [transfer.source for transfer in transfers],
+        3 ** len(grid.dims) if corners else 2 * len(grid.dims))
+    plan.layouts = []
+    widths = np.broadcast_to(width, len(grid.dims)).tolist()
+    plan.detail = hash((*widths, corners)) & 0xffffffff
+    open_exchange(model, team, HALO_EXCHANGE, plan.neighbors)
+    for index, transfer in enumerate(transfers):
+        face = array.cut(transfer.send)
+        plan.layouts.append(face.layout)
+        offer(model, index, face)
+        face = array.cut(transfer.receive)
+        plan.layouts.append(face.layout)
+        aim(model, index, face)
+    for index in range(model.state.capacity):
+        model.state.parts[index].data -= <size_t>array.part.data
+    plan.parts = (<char*>model.state.parts)[:model.state.capacity * sizeof(Part)]
+    return plan
+
+
+cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint corners):
+    cdef Buffer target = as_output(array, "grid")
+    cdef object view = target.array
+    if type(width) is not int and type(width) is not tuple:
+        width = tuple(width) if np.iterable(width) else width
+    key = (view.shape, view.strides, view.dtype, target.part.descriptor.dtype, width, corners)
+    cdef HaloPlan plan = plans.get(key)
+    if plan is None:
+        if len(plans) >= CACHED_HALOS:
+            plans.clear()
+        plan = plans[key] = plan_halo(team, grid, target, width, corners)
+    cdef Halo request = Halo.__new__(Halo)
+    cdef int index
+    open_exchange(request, team, HALO_EXCHANGE, plan.neighbors)
+    request.faces = plan
+    request.target = target
+    request.settles_early = target.swapped is not None
+    request.task.signature.detail = plan.detail
+    memcpy(request.state.parts, <const char*>plan.parts, len(plan.parts))
+    for index in range(request.state.capacity):
+        request.state.parts[index].data += <size_t>target.part.data
+    return request

@@ -1,0 +1,142 @@
+"""Joining a job."""
+
+import itertools
+import os
+import threading
+import weakref
+
+from ucomm.bootstrap.environment import read_membership
+from ucomm.bootstrap.store import Store
+from ucomm.collectives import selection
+from ucomm.collectives.team import Team
+from ucomm.comm import exiting
+from ucomm.comm.communicator import Comm, over
+from ucomm.comm.group import integer
+from ucomm.comm.rendezvous import Placement, Rendezvous
+from ucomm.core import ucx_library
+from ucomm.core.errors import ConfigError, TransportError
+from ucomm.core.worker import Worker
+
+_CONTEXTS_PER_RANK = 2**40
+_STORE_ATTEMPTS = 3
+_JOIN_SECONDS = 300
+
+_process_token = os.urandom(16).hex()
+_world: Comm | None = None
+_world_lock = threading.Lock()
+
+
+class Job:
+    """One rank's membership. It ends when its last communicator and request are gone."""
+
+    def __init__(self, rank: int, placement: Placement, rendezvous: Rendezvous | None) -> None:
+        self._contexts = itertools.count(rank * _CONTEXTS_PER_RANK + 1)
+        store = None if rendezvous is None else rendezvous.store
+        settings = ucx_library.worker_defaults(
+            one_host=len(placement.crowded) == 1,
+            loopback_only=store is None or store.local_ip.startswith(("127.", "::1")),
+        )
+        address = b""
+        try:
+            self.worker = Worker(
+                rendezvous and rendezvous.address_of,
+                settings,
+                placement.crowded[placement.hosts[rank]],
+            )
+            self.worker.add_job(placement.job, len(placement.hosts), rank)
+            address = self.worker.address
+        finally:
+            if rendezvous is not None:
+                rendezvous.publish_address(address)
+        exiting.watch(self.worker)
+        weakref.finalize(self, _leave, self.worker, store).atexit = False
+
+    def new_context(self) -> int:
+        """A context that no rank has used or will use."""
+        return next(self._contexts)
+
+
+def _leave(worker: Worker, store: Store | None) -> None:
+    worker.leave_soon()
+    if store is not None:
+        store.close()
+
+
+def _join(store: Store | None, rank: int, size: int, timeout: float | None) -> Comm:
+    try:
+        forced = selection.parse_overrides(os.environ.get("UCOMM_ALGORITHMS", ""))
+        if store is None:
+            rendezvous, placement = None, Placement(os.urandom(8).hex(), [0], [False])
+        else:
+            rendezvous = Rendezvous(store, rank, size, timeout)
+            placement = rendezvous.agree_on_placement()
+        job = Job(rank, placement, rendezvous)
+    except BaseException:
+        if store is not None:
+            store.close()
+        raise
+    return over(Team(job, job.worker, 0, range(size), rank, placement.hosts, forced))
+
+
+def _open_store(address: str, token: str, serve: bool, timeout: float | None) -> Store:
+    """Connect; with ``serve``, first start a store unless this job's is there already."""
+    for attempt in range(_STORE_ATTEMPTS if serve else 0):
+        from ucomm.bootstrap.store_process import AddressInUseError, start_store_process
+
+        try:
+            return Store(start_store_process(address, token), token, timeout=timeout)
+        except AddressInUseError as in_use:
+            try:
+                return Store(address, token, timeout=1)
+            except (TimeoutError, TransportError):  # an earlier job's store, on its way out
+                if attempt == _STORE_ATTEMPTS - 1:
+                    raise in_use from None
+    return Store(address, token, timeout=timeout)
+
+
+def world() -> Comm:
+    """Return the communicator of all ranks, joining the job on the first call.
+
+    Without a launcher, that is a job of one rank.
+    """
+    global _world
+    with _world_lock:
+        if _world is None:
+            member = read_membership()
+            if member is None:
+                _world = _join(None, 0, 1, None)
+            else:
+                store = _open_store(member.store, member.token, member.rank == 0, _JOIN_SECONDS)
+                _world = _join(store, member.rank, member.size, None)
+                exiting.end_promptly_on_failure()
+        return _world
+
+
+def init(
+    *, store: str, rank: int, size: int, token: str | None = None, timeout: float | None = _JOIN_SECONDS
+) -> Comm:
+    """Join a job that is started by hand, and return the communicator of all its ranks.
+
+    Rank 0 starts the store at ``store`` (``"host:port"``), unless one with this token is there.
+    ``token`` is the job's secret. It defaults to ``UCOMM_TOKEN``, or else to one that only this
+    process's threads know. Raises TimeoutError if some rank has not come in ``timeout`` seconds.
+    """
+    rank, size = integer("init: rank", rank), integer("init: size", size)
+    if not 0 <= rank < size:
+        raise ValueError(f"init: rank is {rank} and size is {size}, but 0 <= rank < size must hold")
+    secret = os.environ.get("UCOMM_TOKEN", _process_token) if token is None else token
+    try:
+        connection = _open_store(store, secret, rank == 0, timeout)
+    except ConfigError as error:
+        if secret is _process_token:
+            error.add_note("Ranks in different processes need the same token= or UCOMM_TOKEN.")
+        raise
+    return _join(connection, rank, size, timeout)
+
+
+def _forget_world() -> None:
+    global _world, _world_lock
+    _world, _world_lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_world)

@@ -1,0 +1,303 @@
+"""The reducing calls: from arrays, containers and objects to the engine's collectives."""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.collectives.collective cimport Collective, Reduction, new_reduction
+from ucomm.collectives.program cimport new_program
+from ucomm.collectives.signature cimport (
+    ALLGATHER, CONTAINER, EXSCAN, FUNCTION_OP, GATHER, REDUCE, REDUCE_SCATTER, SCAN, kind_name,
+    sign_shape)
+from ucomm.collectives.team cimport Team
+from ucomm.comm.arguments cimport counts_argument, even_counts
+from ucomm.comm.gathering cimport gather_payloads
+from ucomm.comm.results cimport Listing, require_rows, require_total
+from ucomm.core.buffer cimport (
+    Buffer, as_buffer, as_output, overlap, require_disjoint, same_memory, same_shape, same_type,
+    type_name)
+from ucomm.core.layout cimport block_layout
+from ucomm.core.part cimport OPAQUE, Part
+from ucomm.core.payload cimport as_target, fill
+from ucomm.core.reduction cimport BFLOAT16, FLOAT16, MEAN, SUM, op_suits
+from ucomm.core.system cimport mix
+
+import functools
+import zlib
+
+import numpy as np
+
+from ucomm.comm import containers, values
+from ucomm.core.reduction import OP_NAMES
+
+cnp.import_array()
+
+cdef dict OPS = {name: code for code, name in enumerate(OP_NAMES)}
+cdef str DEFAULT_OP = "sum"
+
+
+cdef inline int op_code(op, int kind) except -1:
+    if op is DEFAULT_OP:
+        return SUM
+    if isinstance(op, str):
+        if op not in OPS:
+            raise ValueError(
+                f"{kind_name(kind)}: there is no op {op!r}; use a function or one of "
+                f"{', '.join(OP_NAMES)}")
+        return OPS[op]
+    if not callable(op):
+        raise TypeError(f"{kind_name(kind)}: op must be a name or a function, not {op!r}")
+    return FUNCTION_OP
+
+
+cdef inline int contributors(Team team, int kind, int root) noexcept:
+    """How many ranks' inputs make up this rank's result; 0 if it gets none."""
+    if kind == SCAN or kind == EXSCAN:
+        return team.queue.rank + (kind == SCAN)
+    return team.queue.size if kind != REDUCE or team.queue.rank == root else 0
+
+
+cdef inline int require_suitable(int kind, int op, Buffer input) except -1:
+    if input.part.descriptor.dtype == OPAQUE or not op_suits(op, input.part.descriptor.dtype):
+        raise TypeError(
+            f"{kind_name(kind)}: op {OP_NAMES[op]!r} does not suit an array of "
+            f"{type_name(input)}; convert it to a dtype that it suits")
+    return 0
+
+
+cdef inline int require_same_type(int kind, Buffer input, Buffer output) except -1:
+    if not same_type(input, output):
+        raise TypeError(
+            f"{kind_name(kind)}: x has dtype {type_name(input)}, but out has {type_name(output)}")
+    return 0
+
+
+cdef inline Buffer matching_output(int kind, Buffer input, out):
+    if out is None:
+        return input.new_like(input.array.ndim, <int64_t*>input.array.shape)
+    cdef Buffer output = as_output(out, "out")
+    require_same_type(kind, input, output)
+    if not same_shape(input, output, 0):
+        raise ValueError(
+            f"{kind_name(kind)}: x has shape {np.shape(input.array)}, "
+            f"but out has {np.shape(output.array)}")
+    return output
+
+
+cdef inline Reduction array_reduction(
+        Team team, int kind, int op, int root, Buffer input, Buffer output, int64_t itemsize,
+        bint reproducible):
+    cdef Reduction request = new_reduction(team, kind, root, input, output)
+    cdef int dtype = input.part.descriptor.dtype
+    request.state.op = request.task.signature.op = op
+    request.state.dtype = request.task.signature.dtype = dtype
+    request.state.itemsize = itemsize
+    request.state.count = input.part.descriptor.nbytes // itemsize
+    # The 16-bit floats may be rounded only once, and a prefix has its own divisor.
+    request.ordered = reproducible or dtype == FLOAT16 or dtype == BFLOAT16 or (
+        op == MEAN and (kind == SCAN or kind == EXSCAN))
+    if input.array is not None:
+        sign_shape(&request.task.signature, input.array.ndim, <int64_t*>input.array.shape)
+    return request
+
+
+cdef Collective reduction(Team team, int kind, x, op, int root, out, bint reproducible):
+    cdef int code = op_code(op, kind)
+    cdef Buffer input = None if code == FUNCTION_OP else as_buffer(x)
+    cdef Buffer output = None
+    cdef bint gets_result = contributors(team, kind, root)
+    if input is None:
+        if not gets_result:
+            out = None
+        if code != FUNCTION_OP and isinstance(x, containers.CONTAINERS):
+            return container_reduction(team, kind, x, code, root, out, reproducible)
+        return object_reduction(team, kind, x, op, code, root, out, None)
+    require_suitable(kind, code, input)
+    if gets_result:
+        output = matching_output(kind, input, out)
+        if out is not None and out is not x and overlap(input, output) and not same_memory(
+                &input.part, input, output):
+            raise ValueError(
+                f"{kind_name(kind)}: x and out overlap in memory without being the same array")
+    return array_reduction(
+        team, kind, code, root, input, output, cnp.PyArray_ITEMSIZE(input.array), reproducible)
+
+
+cdef Collective scattered_reduction(Team team, x, op, counts, out, bint reproducible):
+    cdef int code = op_code(op, REDUCE_SCATTER)
+    cdef Buffer input = require_rows(x, "reduce_scatter")
+    cdef int size = team.queue.size
+    cdef int rank = team.queue.rank
+    cdef cnp.ndarray cuts = even_counts(input.array.shape[0], size) if counts is None else (
+        counts_argument(counts, size, "reduce_scatter", "counts"))
+    cdef int64_t* bounds = <int64_t*>cuts.data
+    require_total(bounds[size], input, "reduce_scatter")
+    cdef int64_t rows = bounds[rank + 1] - bounds[rank]
+    if code == FUNCTION_OP:
+        return object_reduction(
+            team, REDUCE_SCATTER, x, op, code, -1, out, slice(bounds[rank], bounds[rank + 1]))
+    require_suitable(REDUCE_SCATTER, code, input)
+
+    cdef Buffer output = input.new_rows(rows) if out is None else as_output(out, "out")
+    cdef Part own
+    if out is not None:
+        require_same_type(REDUCE_SCATTER, input, output)
+        if not same_shape(input, output, 1) or output.array.shape[0] != rows:
+            raise ValueError(
+                f"reduce_scatter: this rank's part has shape {(rows, *np.shape(input.array)[1:])},"
+                f" but out has {np.shape(output.array)}")
+        if overlap(input, output):
+            input.describe_rows(&own, bounds[rank], bounds[rank + 1])
+            if not same_memory(&own, input, output):
+                raise ValueError("reduce_scatter: out overlaps x without being this rank's part")
+
+    cdef Reduction request = array_reduction(
+        team, REDUCE_SCATTER, code, -1, input, output, cnp.PyArray_ITEMSIZE(input.array),
+        reproducible)
+    cdef int64_t row_items = request.state.count // max(1, bounds[size])
+    cdef uint64_t hashed = 0
+    cdef int index
+    for index in range(size + 1):
+        hashed = mix(hashed, bounds[index] + 1)
+        bounds[index] *= row_items
+    request.task.signature.detail = hashed
+    request.cuts = cuts
+    request.state.cuts = bounds
+    return request
+
+
+# Numbers, objects and function ops: the payloads are gathered, and folded where they are wanted.
+
+cdef Listing gather_for(Team team, int kind, x, int code, int root):
+    cdef Listing request = gather_payloads(
+        team, kind, GATHER if kind == REDUCE else ALLGATHER, x, root)
+    request.task.signature.op = code
+    return request
+
+
+cdef Collective object_reduction(Team team, int kind, x, op, int code, int root, out, rows):
+    cdef str call = kind_name(kind)
+    cdef int count = contributors(team, kind, root)
+    if code != FUNCTION_OP:
+        values.check(call, op, x)
+    if out is not None:
+        as_target(out, "out")
+    cdef Listing request = gather_for(team, kind, x, code, root)
+    request.settles_early = out is not None
+    request.convert = functools.partial(fold_payloads, call, op, count, out, rows)
+    return request
+
+
+def fold_payloads(call, op, count, out, rows, payloads):
+    if count == 0:
+        return None
+    if callable(op):
+        result = functools.reduce(op, payloads[:count])
+    else:
+        result = values.fold(call, op, payloads[:count])
+    if rows is not None:
+        result = result[rows]
+    return result if out is None else fill(out, result, call, True)
+
+
+# Containers: all arrays of one dtype travel as one, through a layout over their addresses.
+
+cdef Buffer fuse(list buffers):
+    cdef Py_ssize_t count = len(buffers)
+    cdef cnp.ndarray table = np.empty((2, count), np.int64)
+    cdef int64_t* addresses = <int64_t*>table.data
+    cdef int64_t* lengths = addresses + count
+    cdef Buffer fused = Buffer.__new__(Buffer)
+    cdef Buffer buffer
+    cdef list children = []
+    cdef Py_ssize_t index
+    for index in range(count):
+        buffer = <Buffer>buffers[index]
+        addresses[index] = <int64_t>buffer.part.data
+        lengths[index] = buffer.part.descriptor.nbytes
+        children.append(buffer.layout)
+    fused.source = buffers
+    fused.layout = block_layout(count, addresses, lengths, children)
+    fused.part.layout = fused.layout.node
+    fused.part.descriptor.nbytes = fused.layout.nbytes
+    fused.part.descriptor.dtype = (<Buffer>buffers[0]).part.descriptor.dtype
+    return fused
+
+
+cdef list output_leaves(int kind, out, str structure, Py_ssize_t count):
+    cdef list leaves = []
+    if out is None:
+        return [None] * count
+    if containers.flatten(out, leaves) != structure:
+        raise ValueError(f"{kind_name(kind)}: out must have the same keys and lengths as x")
+    return leaves
+
+
+cdef Collective container_reduction(
+        Team team, int kind, x, int code, int root, out, bint reproducible):
+    cdef str call = kind_name(kind)
+    cdef list leaves = []
+    cdef str structure = containers.flatten(x, leaves)
+    cdef list targets = leaves if out is x else output_leaves(kind, out, structure, len(leaves))
+    cdef int count = contributors(team, kind, root)
+    cdef uint64_t hashed = zlib.crc32(structure.encode("utf-8", "surrogatepass"))
+    cdef dict inputs = {}  # by dtype
+    cdef dict outputs = {}
+    cdef list results = []  # a Buffer, or None for a leaf that is no array
+    cdef list others = []
+    cdef list written = []
+    cdef list read = []
+    cdef Buffer input, output
+    cdef int axis
+    for index, leaf in enumerate(leaves):
+        input = as_buffer(leaf)
+        output = None
+        if input is None:
+            values.check(call, OP_NAMES[code], leaf)
+            others.append(leaf)
+            hashed = mix(hashed, OPAQUE)
+        else:
+            require_suitable(kind, code, input)
+            dtype = input.part.descriptor.dtype
+            hashed = mix(hashed, input.part.descriptor.dtype | input.array.ndim << 8)
+            for axis in range(input.array.ndim):
+                hashed = mix(hashed, input.array.shape[axis] + 1)
+            inputs.setdefault(dtype, []).append(input)
+            if count:
+                if out is not None and targets[index] is None:
+                    raise TypeError(f"{call}: out has None where x has an array")
+                output = matching_output(kind, input, targets[index])
+                outputs.setdefault(dtype, []).append(output)
+            if out is not None:
+                written.append((f"leaf {index} of out", output))
+                if not same_memory(&input.part, input, output):
+                    read.append((f"leaf {index} of x", input))
+        results.append(output)
+    require_disjoint(written, read, call)
+
+    cdef list steps = []
+    cdef Collective step
+    for dtype, group in inputs.items():
+        step = array_reduction(
+            team, kind, code, root, fuse(group), fuse(outputs[dtype]) if count else None,
+            cnp.PyArray_ITEMSIZE((<Buffer>group[0]).array), reproducible)
+        step.task.signature.count = (<Reduction>step).state.count
+        steps.append(step)
+    if others or not steps:
+        steps.append(gather_for(team, kind, others, code, root))
+    for step in steps:
+        step.task.signature.ndim = CONTAINER
+        step.task.signature.detail = hashed
+    return new_program(team, kind, root, reduce_leaves(
+        call, OP_NAMES[code], count, steps, results, x if out is None else out, out is not None))
+
+
+def reduce_leaves(call, op, count, steps, results, tree, in_place):
+    for step in steps:
+        gathered = yield step
+    if count == 0:
+        return None
+    others = zip(*gathered[:count]) if None in results else None
+    leaves = [
+        values.fold(call, op, next(others)) if output is None else (<Buffer>output).result()
+        for output in results]
+    return containers.rebuild(tree, iter(leaves), in_place)

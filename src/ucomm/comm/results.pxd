@@ -1,0 +1,48 @@
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.collective cimport Exchange
+from ucomm.core.buffer cimport Buffer
+from ucomm.core.part cimport Part
+
+
+@cython.final
+cdef class Single(Exchange):
+    cdef object out
+
+
+@cython.final
+cdef class Listing(Exchange):
+    cdef list outs  # what each incoming part is to fill; None for new payloads
+    cdef list targets
+    cdef object convert
+    cdef bint none_is_empty  # an item of `outs` that is None takes nothing, not anything
+
+
+@cython.final
+cdef class Rows(Exchange):
+    cdef cnp.ndarray cuts  # None while the counts are unknown
+    cdef bint returns_counts
+    cdef bint laid_out
+    cdef bint may_reassemble
+    cdef bint stacked
+
+
+cdef inline void address(Part* part, int peer, int position) noexcept:
+    part.peer = peer
+    part.position = position
+
+
+cdef Buffer require_rows(x, str call)
+cdef int require_total(int64_t total, Buffer array, str call) except -1
+cdef int require_part_count(parts, int count, str call, str name) except -1
+cdef int64_t rows_per_part(Buffer array, int count, str call) except -1
+cdef int offer(Exchange request, int index, Buffer payload) except -1
+cdef int offer_rows(Exchange request, int index, int64_t start, int64_t stop) except -1
+cdef int sign_rows(Exchange request, Buffer array) except -1
+cdef Buffer rows_output(Exchange request, out)
+cdef int expect_rows(Rows request, recv_counts, out) except -1
+cdef int aim(Exchange request, int index, Buffer target) except -1
+cdef int aim_at_rows(Exchange request, int index, int64_t start, int64_t stop) except -1
+cdef int aim_list(Listing request, out, str name) except -1

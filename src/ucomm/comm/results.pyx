@@ -1,0 +1,333 @@
+"""What becomes of an exchange's incoming parts: one payload, a list, or the rows of one array.
+
+A part that fits the memory given for it lands there. Any other arrives in new memory, so the
+collective itself always finishes, and the misfit is this rank's error alone.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.collective cimport Exchange, incoming, outgoing
+from ucomm.collectives.queue cimport NOBODY
+from ucomm.collectives.signature cimport ANY_ROWS, Signature, kind_name, sign_shape
+from ucomm.comm.arguments cimport counts_argument
+from ucomm.core.buffer cimport (
+    Buffer, as_buffer, as_output, descriptor_text, same_shape, same_type, type_name)
+from ucomm.core.part cimport AS_OBJECT, Part, copy_part, fits, release_part
+from ucomm.core.payload cimport as_target, copy_into, fill, misfit, rows_of, take_payload
+
+import numpy as np
+
+from ucomm.core.errors import ShapeMismatchError, TypeMismatchError
+
+cnp.import_array()
+
+
+cdef Buffer require_rows(x, str call):
+    cdef Buffer array = as_buffer(x)
+    if array is None:
+        kind = f"an array of {x.dtype}" if type(x) is cnp.ndarray else f"a {type(x).__name__}"
+        raise TypeError(f"{call} cuts an array of plain data along axis 0, but got {kind}")
+    if array.array.ndim == 0:
+        raise ValueError(f"{call} cuts an array along axis 0, but this one has no axes")
+    return array
+
+
+cdef int require_total(int64_t total, Buffer array, str call) except -1:
+    if total != array.array.shape[0]:
+        raise ValueError(
+            f"{call}: the counts add up to {total}, but x has {array.array.shape[0]} rows")
+    return 0
+
+
+cdef int require_part_count(parts, int count, str call, str name) except -1:
+    if not isinstance(parts, (list, tuple)):
+        raise TypeError(f"{call}: {name} must be a list, not a {type(parts).__name__}")
+    if len(parts) != count:
+        raise ValueError(f"{call}: {name} must have {count} items, but has {len(parts)}")
+    return 0
+
+
+cdef int64_t rows_per_part(Buffer array, int count, str call) except -1:
+    cdef int64_t rows = array.array.shape[0]
+    if rows % count if count else rows:
+        raise ValueError(
+            f"{call}: {rows} rows cannot be cut into {count} equal parts; {call}v takes counts")
+    return rows // count if count else 0
+
+
+cdef int offer(Exchange request, int index, Buffer payload) except -1:
+    """Fill in an outgoing part. It keeps its peer, and the caller keeps the payload."""
+    cdef Part* part = outgoing(request, index)
+    cdef int peer = part.peer
+    part[0] = payload.part
+    part.peer = peer
+    return 0
+
+
+cdef int offer_rows(Exchange request, int index, int64_t start, int64_t stop) except -1:
+    """The same for rows of the request's source."""
+    cdef Part* part = outgoing(request, index)
+    cdef int peer = part.peer
+    request.keep(request.source.describe_rows(part, start, stop))
+    part.peer = peer
+    return 0
+
+
+cdef int sign_rows(Exchange request, Buffer array) except -1:
+    """Have the ranks agree on the type and shape of a row."""
+    cdef Signature* signature = &request.task.signature
+    signature.dtype = array.part.descriptor.dtype
+    signature.detail = array.part.descriptor.fingerprint
+    sign_shape(signature, array.array.ndim, <int64_t*>array.array.shape)
+    signature.count = ANY_ROWS
+    return 0
+
+
+cdef Buffer rows_output(Exchange request, out):
+    """Parse an ``out`` that takes rows like those of the request's source."""
+    cdef Buffer target = as_output(out, "out")
+    if not same_type(request.source, target):
+        raise TypeError(
+            f"{kind_name(request.task.signature.kind)}: x has dtype {type_name(request.source)}, "
+            f"but out has {type_name(target)}")
+    if not same_shape(request.source, target, 1):
+        raise ValueError(
+            f"{kind_name(request.task.signature.kind)}: x has shape "
+            f"{np.shape(request.source.array)} and out {np.shape(target.array)}; they must agree "
+            "after axis 0")
+    request.settles_early = target.swapped is not None
+    return target
+
+
+cdef int expect_rows(Rows request, recv_counts, out) except -1:
+    """Set up the receiving side of a call that returns ``(array, recv_counts)``."""
+    cdef str call = kind_name(request.task.signature.kind)
+    cdef int count = request.state.receives
+    cdef int index
+    if out is not None:
+        request.target = rows_output(request, out)
+    if recv_counts is None:
+        request.settles_early = out is not None
+        return 0
+    request.cuts = counts_argument(recv_counts, count, call, "recv_counts")
+    cdef int64_t* cuts = <int64_t*>request.cuts.data
+    if out is None:
+        request.target = request.source.new_rows(cuts[count])
+    elif request.target.array.shape[0] < cuts[count]:
+        raise ValueError(
+            f"{call}: recv_counts add up to {cuts[count]}, but out has only "
+            f"{request.target.array.shape[0]} rows")
+    for index in range(count):
+        aim_at_rows(request, index, cuts[index], cuts[index + 1])
+        if out is None and incoming(request, index).peer == NOBODY:
+            request.target.array[cuts[index]:cuts[index + 1]] = 0
+    request.laid_out = True
+    return 0
+
+
+cdef int aim(Exchange request, int index, Buffer target) except -1:
+    """Have an incoming part land in the buffer. It keeps its peer and position."""
+    cdef Part* part = incoming(request, index)
+    cdef int peer = part.peer
+    cdef int position = part.position
+    part[0] = target.part
+    address(part, peer, position)
+    return 0
+
+
+cdef int aim_at_rows(Exchange request, int index, int64_t start, int64_t stop) except -1:
+    """The same for rows of the request's target, as in ``Buffer.describe_rows``."""
+    cdef Part* part = incoming(request, index)
+    cdef int peer = part.peer
+    cdef int position = part.position
+    request.keep(request.target.describe_rows(part, start, stop))
+    address(part, peer, position)
+    return 0
+
+
+cdef inline str call_from(Exchange request, const Part* part):
+    return f"{kind_name(request.task.signature.kind)}, part from rank {part.peer}"
+
+
+cdef object received(Exchange request, Part* part, out, Buffer target):
+    """The result of one incoming part. ``out`` is None, or what it must fill exactly."""
+    if not part.owns_data:
+        return target.result()
+    if out is None:
+        return take_payload(part)
+    cdef str call = call_from(request, part)
+    if target is None or part.descriptor.form == AS_OBJECT:
+        return fill(out, take_payload(part), call, True)
+    if part.descriptor.nbytes == 0 and target.part.descriptor.nbytes == 0:
+        return target.result()
+    error = misfit(call, &part.descriptor, &target.part.descriptor)
+    if not part.descriptor.fingerprint:
+        error.payload = take_payload(part)
+    raise error
+
+
+@cython.final
+cdef class Single(Exchange):
+    """At most one part comes in."""
+
+    cdef object settle(self):
+        self.raise_failure()
+        if self.state.receives == 0:
+            return self.out
+        return received(self, incoming(self, 0), self.out, self.target)
+
+
+cdef int aim_list(Listing request, out, str name) except -1:
+    """Have each incoming part fill its item of ``out``."""
+    cdef Buffer target
+    cdef int index
+    require_part_count(out, request.state.receives, kind_name(request.task.signature.kind), name)
+    request.outs = list(out)
+    request.targets = []
+    request.settles_early = True
+    for index in range(request.state.receives):
+        item = request.outs[index]
+        target = None if item is None else as_target(item, name)
+        request.targets.append(target)
+        if target is not None:
+            aim(request, index, target)
+    return 0
+
+
+@cython.final
+cdef class Listing(Exchange):
+    """A list with an item per incoming part, or what ``convert`` makes of that list."""
+
+    cdef object settle(self):
+        cdef list items = []
+        cdef Part* part
+        cdef int index
+        self.raise_failure()
+        for index in range(self.state.receives):
+            part = incoming(self, index)
+            if self.outs is None:
+                items.append(None if part.peer == NOBODY else take_payload(part))
+            elif part.peer == NOBODY:
+                items.append(self.outs[index])
+            elif self.outs[index] is None and self.none_is_empty:
+                if part.descriptor.nbytes:
+                    raise ShapeMismatchError(
+                        f"{call_from(self, part)}: the data is "
+                        f"{descriptor_text(&part.descriptor)}, but the view for it is None")
+                items.append(None)
+            else:
+                items.append(received(self, part, self.outs[index], self.targets[index]))
+        if self.state.receives == 0 and self.task.signature.root >= 0:
+            return None
+        return items if self.convert is None else self.convert(items)
+
+
+@cython.final
+cdef class Rows(Exchange):
+    """The incoming parts, one after another along axis 0 of the target."""
+
+    cdef object settle(self):
+        cdef int index
+        self.raise_failure()
+        if self.state.receives == 0 and self.task.signature.root >= 0:
+            return None
+        if not self.laid_out:
+            concatenate(self)
+        for index in range(self.state.receives):
+            if incoming(self, index).owns_data:
+                return misplaced(self)
+        if not self.returns_counts:
+            return self.target.result()
+        cdef int64_t* cuts = <int64_t*>self.cuts.data
+        return rows_of(self.target, cuts[self.state.receives]), [
+            cuts[index + 1] - cuts[index] for index in range(self.state.receives)]
+
+
+cdef int concatenate(Rows request) except -1:
+    """The parts arrived before their sizes were known; move them into the target."""
+    cdef int count = request.state.receives
+    cdef Part rows
+    cdef Part* part
+    cdef int index
+    request.cuts = np.zeros(count + 1, np.int64)
+    cdef int64_t* cuts = <int64_t*>request.cuts.data
+    for index in range(count):
+        part = incoming(request, index)
+        cuts[index + 1] = cuts[index] + (part.descriptor.shape[0] if part.descriptor.ndim else 0)
+    cdef Buffer out = request.target
+    cdef bint too_short = out is not None and out.array.shape[0] < cuts[count]
+    if out is None or too_short:
+        request.target = request.source.new_rows(cuts[count])
+    for index in range(count):
+        part = incoming(request, index)
+        if part.peer != NOBODY:
+            _layout = request.target.describe_rows(&rows, cuts[index], cuts[index + 1])
+            if not fits(&rows, &part.descriptor):
+                raise misfit(call_from(request, part), &part.descriptor, &rows.descriptor)
+            copy_part(&rows, part)
+            release_part(part)
+    if too_short:
+        error = ShapeMismatchError(
+            f"{kind_name(request.task.signature.kind)}: {cuts[count]} rows arrived, but out has "
+            f"only {out.array.shape[0]}")
+        error.payload = request.target.result()
+        raise error
+    return 0
+
+
+cdef object misplaced(Rows request):
+    """Some part did not land in its rows: put the target together afresh, or raise."""
+    cdef int count = request.state.receives
+    cdef int64_t rows = request.target.array.shape[0] // count
+    cdef int64_t* cuts = NULL if request.cuts is None else <int64_t*>request.cuts.data
+    cdef Part expected
+    cdef Part* part
+    cdef int index
+    cdef list pieces = []
+    for index in range(count):
+        part = incoming(request, index)
+        if request.may_reassemble and part.owns_data:
+            pieces.append((call_from(request, part), take_payload(part)))
+        elif request.may_reassemble:
+            place = (index, ...) if request.stacked else slice(index * rows, (index + 1) * rows)
+            pieces.append(("", request.target.cut(place).copy().result()))
+        elif part.owns_data:
+            request.target.describe_rows(
+                &expected, index * rows if cuts == NULL else cuts[index],
+                (index + 1) * rows if cuts == NULL else cuts[index + 1])
+            raise misfit(call_from(request, part), &part.descriptor, &expected.descriptor)
+    try:
+        return assemble(request, pieces)
+    except (ShapeMismatchError, TypeMismatchError) as error:
+        error.payload = [piece for _, piece in pieces]
+        raise
+
+
+cdef object assemble(Rows request, list pieces):
+    cdef Buffer target = request.target
+    cdef Buffer array
+    cdef int64_t start = 0
+    cdef int64_t rows
+    for index, (call, piece) in enumerate(pieces):
+        if isinstance(piece, (int, float, complex, np.generic)):
+            piece = as_item(piece, target, call)
+        array = as_buffer(piece)
+        rows = 1 if request.stacked or array is None or not array.array.ndim else len(array.array)
+        place = (index, ...) if request.stacked else slice(start, start + rows)
+        copy_into(target.cut(place), piece, call, "its place in out", True)
+        start += rows
+    if start != target.array.shape[0]:
+        raise ShapeMismatchError(
+            f"{kind_name(request.task.signature.kind)}: {start} rows arrived, but out has "
+            f"{target.array.shape[0]}")
+    return target.result()
+
+
+cdef object as_item(number, Buffer target, str call):
+    """A gathered number, as an array of the target's dtype if that loses no kind of value."""
+    if not np.can_cast(np.asarray(number).dtype, target.array.dtype, "same_kind"):
+        raise TypeMismatchError(
+            f"{call}: the data is a {type(number).__name__}, but out has {type_name(target)}")
+    return np.asarray(number, target.array.dtype)

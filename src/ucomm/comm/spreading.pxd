@@ -1,0 +1,7 @@
+from ucomm.collectives.collective cimport Collective
+from ucomm.collectives.team cimport Team
+
+
+cdef Collective broadcast(Team team, x, int root, out)
+cdef Collective scattering(Team team, parts, int root, out)
+cdef Collective row_scattering(Team team, x, counts, int root, out)

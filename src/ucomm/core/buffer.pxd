@@ -1,0 +1,56 @@
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from ucomm.core.layout cimport Layout
+from ucomm.core.part cimport OPAQUE, Descriptor, Part
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Buffer:
+    cdef Part part
+    cdef readonly cnp.ndarray array  # a view of the data in native byte order; None for a pickle
+    cdef readonly object source  # what the caller passed, or what keeps a pickle alive
+    cdef cnp.ndarray swapped  # the caller's memory, where `array` is a copy of it
+    cdef Layout layout
+
+    cdef int describe(self, int form, int dtype) except -1
+    cdef Buffer copy(self)
+    cdef Buffer cut(self, index)
+    cdef object describe_rows(self, Part* part, int64_t start, int64_t stop)
+    cdef Buffer new_like(self, int ndim, const int64_t* shape)
+    cdef Buffer new_rows(self, int64_t rows)
+    cdef object result(self)
+
+
+cdef Buffer as_buffer(obj)
+cdef Buffer as_output(obj, str name)
+cdef bint overlap(Buffer first, Buffer second) except -1
+cdef bint same_memory(const Part* first, Buffer first_owner, Buffer second) except -1
+cdef int require_disjoint(list written, list read, str call) except -1
+cdef object present_array(cnp.ndarray array, const Descriptor* descriptor)
+cdef int numpy_type_of(int dtype) noexcept
+cdef str type_name(Buffer buffer)
+cdef str dtype_text(int dtype)
+cdef str descriptor_text(const Descriptor* descriptor)
+
+
+cdef inline cnp.ndarray callers_memory(Buffer buffer):
+    return buffer.array if buffer.swapped is None else buffer.swapped
+
+
+cdef inline bint same_type(Buffer first, Buffer second) except -1:
+    return first.part.descriptor.dtype == second.part.descriptor.dtype and (
+        first.part.descriptor.dtype != OPAQUE or first.array.dtype == second.array.dtype)
+
+
+cdef inline bint same_shape(Buffer first, Buffer second, int from_axis) noexcept:
+    cdef int axis
+    if first.array.ndim != second.array.ndim:
+        return False
+    for axis in range(from_axis, first.array.ndim):
+        if first.array.shape[axis] != second.array.shape[axis]:
+            return False
+    return True

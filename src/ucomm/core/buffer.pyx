@@ -1,0 +1,343 @@
+"""The one buffer parser. NumPy arrays are read directly; other exporters become NumPy views."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t, uint32_t
+
+from ucomm.core cimport reduction
+from ucomm.core.dlpack cimport export_capsule, view_capsule
+from ucomm.core.layout cimport strided_layout
+from ucomm.core.part cimport (
+    AS_JAX, AS_NUMPY, AS_OBJECT, AS_TORCH, BYTE_SWAPPED, MAX_DESCRIBED_DIMS, OPAQUE,
+    TAKES_SAME_SHAPE, Descriptor, Part)
+
+import sys
+import zlib
+
+import numpy as np
+
+from ucomm.core import arrays
+from ucomm.core.reduction import DTYPE_NAMES
+
+cnp.import_array()
+
+cdef enum:
+    BUILTIN_TYPES = 24
+    MAX_DIMS = 64
+
+cdef unsigned char[BUILTIN_TYPES] DTYPE_CODES
+cdef int[32] NUMPY_TYPES
+
+
+cdef int fill_type_tables() except -1:
+    for number in range(BUILTIN_TYPES):
+        DTYPE_CODES[number] = OPAQUE
+    for code, name in enumerate(DTYPE_NAMES):
+        NUMPY_TYPES[code] = np.dtype("uint16" if name == "bfloat16" else name).num
+        if name != "bfloat16":
+            DTYPE_CODES[NUMPY_TYPES[code]] = code
+    DTYPE_CODES[<int>cnp.NPY_LONGLONG] = reduction.INT64
+    DTYPE_CODES[<int>cnp.NPY_ULONGLONG] = reduction.UINT64
+    return 0
+
+
+fill_type_tables()
+
+
+cdef int numpy_type_of(int dtype) noexcept:
+    return NUMPY_TYPES[dtype]
+
+
+cdef inline int builtin_code(cnp.ndarray array) noexcept:
+    cdef int number = cnp.PyArray_TYPE(array)
+    return DTYPE_CODES[number] if 0 <= number < BUILTIN_TYPES else OPAQUE
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Buffer:
+    """An array or a pickle, described for the engine."""
+
+    cdef int describe(self, int form, int dtype) except -1:
+        cdef Descriptor* descriptor = &self.part.descriptor
+        cdef int ndim = cnp.PyArray_NDIM(self.array)
+        cdef const int64_t* shape = <const int64_t*>cnp.PyArray_DIMS(self.array)
+        cdef int64_t itemsize = cnp.PyArray_ITEMSIZE(self.array)
+        cdef int64_t nbytes = itemsize
+        cdef int axis
+        for axis in range(ndim):
+            nbytes *= shape[axis]
+            if axis < MAX_DESCRIBED_DIMS:
+                descriptor.shape[axis] = shape[axis]
+        descriptor.form = form
+        descriptor.dtype = dtype
+        descriptor.ndim = ndim
+        descriptor.nbytes = nbytes
+        if dtype == OPAQUE or ndim > MAX_DESCRIBED_DIMS:
+            descriptor.fingerprint = fingerprint(self.array, dtype)
+        self.part.data = <char*>cnp.PyArray_DATA(self.array)
+        self.part.takes = TAKES_SAME_SHAPE
+        if not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
+            self.layout = strided_layout(
+                ndim, shape, <const int64_t*>cnp.PyArray_STRIDES(self.array), itemsize)
+            self.part.layout = self.layout.node
+        return 0
+
+    cdef Buffer copy(self):
+        return sibling(self, self.array.copy())
+
+    cdef Buffer cut(self, index):
+        """The buffer of ``array[index]``."""
+        return sibling(self, self.array[index])
+
+    cdef object describe_rows(self, Part* part, int64_t start, int64_t stop):
+        """Describe a run of rows, or with a negative ``stop`` one row without its axis.
+
+        Returns what must be kept alive for the part, beside this buffer.
+        """
+        cdef Buffer piece
+        cdef int axis
+        if self.part.layout != NULL or self.part.descriptor.ndim > MAX_DESCRIBED_DIMS:
+            piece = self.cut((start, ...) if stop < 0 else slice(start, stop))
+            part[0] = piece.part
+            return piece
+        part[0] = self.part
+        cdef Descriptor* descriptor = &part.descriptor
+        cdef int64_t row_bytes = cnp.PyArray_ITEMSIZE(self.array)
+        for axis in range(1, descriptor.ndim):
+            row_bytes *= descriptor.shape[axis]
+        part.data += start * row_bytes
+        if stop < 0:
+            descriptor.ndim -= 1
+            for axis in range(descriptor.ndim):
+                descriptor.shape[axis] = descriptor.shape[axis + 1]
+            descriptor.nbytes = row_bytes
+        else:
+            descriptor.shape[0] = stop - start
+            descriptor.nbytes = (stop - start) * row_bytes
+        return None
+
+    cdef Buffer new_like(self, int ndim, const int64_t* shape):
+        """A new array of this type, whose result has this buffer's form."""
+        cdef cnp.dtype dtype = self.array.descr
+        Py_INCREF(dtype)  # the next call steals it
+        return sibling(self, PyArray_Empty(ndim, <const cnp.npy_intp*>shape, dtype, 0))
+
+    cdef Buffer new_rows(self, int64_t rows):
+        cdef int64_t[MAX_DIMS] shape
+        cdef int axis
+        for axis in range(1, self.array.ndim):
+            shape[axis] = self.array.shape[axis]
+        shape[0] = rows
+        return self.new_like(self.array.ndim, shape)
+
+    cdef object result(self):
+        """What the caller gets once the engine has written this buffer."""
+        if self.source is None:
+            return present_array(self.array, &self.part.descriptor)
+        if self.swapped is not None:
+            self.swapped[...] = self.array
+        return self.source
+
+
+cdef extern from "numpy/arrayobject.h":
+    cnp.ndarray PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
+
+
+cdef inline Buffer sibling(Buffer model, cnp.ndarray array):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.array = array
+    buffer.describe(model.part.descriptor.form, model.part.descriptor.dtype)
+    buffer.part.descriptor.flags = model.part.descriptor.flags
+    return buffer
+
+
+cdef uint32_t fingerprint(array, int dtype) except 0:
+    text = str(array.dtype) if dtype == OPAQUE else ""
+    return zlib.crc32(f"{text}{array.shape[MAX_DESCRIBED_DIMS:]}".encode()) | 1
+
+
+cdef object present_array(cnp.ndarray array, const Descriptor* descriptor):
+    cdef bint bfloat16 = descriptor.dtype == reduction.BFLOAT16
+    if descriptor.form == AS_NUMPY and not (bfloat16 or descriptor.flags & BYTE_SWAPPED):
+        return array
+    return arrays.present(array, descriptor.form, bfloat16, descriptor.flags & BYTE_SWAPPED != 0)
+
+
+cdef Buffer as_buffer(obj):
+    """Parse an array. Returns None for anything that only a pickle can carry."""
+    cdef Buffer buffer
+    cdef int dtype
+    if type(obj) is cnp.ndarray:
+        dtype = builtin_code(<cnp.ndarray>obj)
+        if dtype != OPAQUE and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj):
+            buffer = Buffer.__new__(Buffer)
+            buffer.array = <cnp.ndarray>obj
+            buffer.source = obj
+            buffer.describe(AS_NUMPY, dtype)
+            return buffer
+    elif obj is None or type(obj) in (float, int, list, dict, tuple, str):
+        return None
+    return parse_slowly(obj, False)
+
+
+cdef Buffer parse_slowly(obj, bint writable):
+    cdef cnp.ndarray array
+    cdef bint bfloat16 = False
+    cdef int form = AS_NUMPY
+    if isinstance(obj, cnp.ndarray):
+        masked = sys.modules.get("numpy.ma")
+        if masked is not None and isinstance(obj, masked.MaskedArray):
+            return None
+        array = np.asarray(obj)
+    elif isinstance(obj, (np.generic, type)):
+        return None
+    else:
+        form = arrays.form_of(obj)
+        array = view_exporter(obj, form, writable, &bfloat16)
+    if array is None or array.dtype.hasobject:
+        return None
+
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    if writable and (form == AS_JAX or not cnp.PyArray_ISWRITEABLE(array)):
+        buffer.array = array
+        return buffer  # without a source, which tells as_output that it is read-only
+    buffer.source = obj
+    if not array.dtype.isnative:
+        buffer.swapped = array
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    buffer.array = array
+    cdef int dtype = builtin_code(array)
+    if bfloat16 or (dtype == OPAQUE and array.dtype.name == "bfloat16"):
+        dtype = reduction.BFLOAT16
+    buffer.describe(form, dtype)
+    if buffer.swapped is not None:
+        buffer.part.descriptor.flags = BYTE_SWAPPED
+    return buffer
+
+
+cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
+    if form == AS_TORCH:
+        capsule = arrays.torch_capsule(obj, writable)
+        return None if capsule is None else view_capsule(capsule, obj, bfloat16)
+    if hasattr(obj, "__dlpack__"):
+        return view_capsule(export_capsule(obj), obj, bfloat16)
+    if PyObject_CheckBuffer(obj):
+        try:
+            return np.asarray(memoryview(obj))
+        except ValueError as error:
+            raise BufferError(f"the buffer of this {type(obj).__name__}: {error}") from None
+    if hasattr(obj, "__cuda_array_interface__"):
+        raise arrays.device_refusal(obj)
+    return None
+
+
+cdef Buffer as_output(obj, str name):
+    """Parse an array that will be written. ``name`` is what the caller knows it as."""
+    cdef Buffer buffer
+    cdef int axis
+    if type(obj) is cnp.ndarray and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj):
+        buffer = as_buffer(obj)
+    else:
+        buffer = parse_slowly(obj, True)
+    if buffer is None:
+        kind = f"of dtype {obj.dtype}" if type(obj) is cnp.ndarray else f"a {type(obj).__name__}"
+        raise TypeError(f"{name} must be a writable array of plain data, but is {kind}")
+    if buffer.source is None:
+        raise ValueError(f"{name} is a read-only {type(obj).__name__}; pass a writable array")
+    if buffer.layout is not None and buffer.part.descriptor.nbytes:
+        for axis in range(buffer.array.ndim):
+            if buffer.array.strides[axis] == 0 and buffer.array.shape[axis] > 1:
+                raise ValueError(f"{name} is a broadcast view, whose elements share memory")
+    return buffer
+
+
+# Overlap
+
+cdef void find_bounds(cnp.ndarray array, char** low, char** high) noexcept:
+    cdef int64_t reach
+    cdef int axis
+    low[0] = array.data
+    high[0] = array.data + cnp.PyArray_ITEMSIZE(array)
+    for axis in range(array.ndim):
+        reach = (array.shape[axis] - 1) * array.strides[axis]
+        (high if reach > 0 else low)[0] += reach
+
+
+cdef bint overlap(Buffer first, Buffer second) except -1:
+    """Exact: interleaved views that share no byte do not overlap."""
+    cdef char* low[2]
+    cdef char* high[2]
+    if not (first.part.descriptor.nbytes and second.part.descriptor.nbytes):
+        return False
+    cdef cnp.ndarray one = callers_memory(first)
+    cdef cnp.ndarray other = callers_memory(second)
+    find_bounds(one, &low[0], &high[0])
+    find_bounds(other, &low[1], &high[1])
+    return low[0] < high[1] and low[1] < high[0] and np.shares_memory(one, other)
+
+
+cdef bint same_memory(const Part* first, Buffer first_owner, Buffer second) except -1:
+    """Whether a buffer is, item for item, a run of another buffer's rows or all of it."""
+    cdef cnp.ndarray whole = callers_memory(first_owner)
+    cdef cnp.ndarray other = callers_memory(second)
+    cdef int skipped = whole.ndim - other.ndim
+    cdef char* start = first.data
+    cdef int axis
+    if first_owner.swapped is not None and whole.ndim and first_owner.part.descriptor.nbytes:
+        start = whole.data + whole.strides[0] * (
+            (first.data - first_owner.part.data) // first_owner.array.strides[0])
+    elif first_owner.swapped is not None:
+        start = whole.data
+    if (start != other.data or first.descriptor.nbytes != second.part.descriptor.nbytes
+            or not 0 <= skipped <= 1):
+        return False
+    for axis in range(other.ndim):
+        if other.shape[axis] > 1 and other.strides[axis] != whole.strides[axis + skipped]:
+            return False
+    return True
+
+
+cdef int require_disjoint(list written, list read, str call) except -1:
+    """Refuse a written buffer that overlaps any other. Both lists hold ``(name, buffer)``."""
+    cdef char* low
+    cdef char* high
+    cdef Buffer buffer
+    cdef list spans = []
+    cdef list open_spans = []
+    for index, (name, buffer) in enumerate(written + read):
+        if buffer.part.descriptor.nbytes:
+            find_bounds(callers_memory(buffer), &low, &high)
+            spans.append((<size_t>low, <size_t>high, index, name, buffer))
+    spans.sort()
+    for span in spans:
+        open_spans = [earlier for earlier in open_spans if earlier[1] > span[0]]
+        for earlier in open_spans:
+            if min(earlier[2], span[2]) < len(written) and overlap(earlier[4], span[4]):
+                raise ValueError(f"{call}: {earlier[3]} and {span[3]} overlap in memory")
+        open_spans.append(span)
+    return 0
+
+
+# Messages
+
+cdef str type_name(Buffer buffer):
+    if buffer.part.descriptor.dtype == OPAQUE:
+        return str(buffer.array.dtype)
+    return dtype_text(buffer.part.descriptor.dtype)
+
+
+cdef str dtype_text(int dtype):
+    return "a non-numeric dtype" if dtype == OPAQUE else DTYPE_NAMES[dtype]
+
+
+cdef str descriptor_text(const Descriptor* descriptor):
+    if descriptor.form == AS_OBJECT:
+        return "an object"
+    shape = tuple([
+        descriptor.shape[axis] for axis in range(min(descriptor.ndim, MAX_DESCRIBED_DIMS))])
+    text = str(shape) if descriptor.ndim <= MAX_DESCRIBED_DIMS else f"{str(shape).rstrip(')')}, ...)"
+    return f"{dtype_text(descriptor.dtype)} of shape {text}, {descriptor.nbytes} bytes"

@@ -1,0 +1,23 @@
+from libc.stdint cimport int64_t
+
+from ucomm.core.engine cimport Engine, Peer, Transfer
+from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
+
+
+cdef void start_catching_log() noexcept nogil
+cdef const char* stop_catching_log() noexcept nogil
+cdef int check(ucs_status_t status, str action) except -1
+cdef int create_strided_datatype(Engine* engine) except -1
+cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handler) except -1
+
+cdef void connect(Peer* peer, const void* address) noexcept nogil
+cdef void disconnect(Peer* peer) noexcept nogil
+cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil
+
+cdef void post(
+    Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
+    int64_t offset, int64_t length, bint rendezvous) noexcept nogil
+cdef void post_control(
+    Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil
+cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
+cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil

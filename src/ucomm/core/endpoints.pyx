@@ -1,0 +1,349 @@
+"""Endpoints, and the UCX requests that move bytes over them. Callers hold the engine's lock."""
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset, strcmp, strncpy
+
+from ucomm.core cimport ucp
+from ucomm.core.engine cimport (
+    DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer, Transfer,
+    add_chore, complete, note_event)
+from ucomm.core.part cimport Part, read_part, write_part
+from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
+from ucomm.core.wire cimport CONTROL, GREETING, Control
+
+from ucomm.core.errors import TransportError
+
+
+cdef extern from "ucx_log.h" nogil:
+    void install_log_catcher()
+    void start_catching "start_catching_log"()
+    const char* stop_catching "stop_catching_log"()
+
+cdef enum:
+    TINY = 80  # the most that a shared-memory queue element may hold
+    ALWAYS_COPIED = 256
+
+cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
+    Peer* peer
+    Transfer* transfer  # NULL if nobody waits for it
+    int64_t offset
+    int64_t length
+    bint rendezvous
+
+
+install_log_catcher()
+
+
+cdef void start_catching_log() noexcept nogil:
+    start_catching()
+
+
+cdef const char* stop_catching_log() noexcept nogil:
+    return stop_catching()
+
+
+cdef int check(ucs_status_t status, str action) except -1:
+    if status != ucp.UCS_OK:
+        raise TransportError(f"UCX could not {action}: {ucp.ucs_status_string(status).decode()}")
+    return 0
+
+
+cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handler) except -1:
+    cdef ucp.ucp_am_handler_param_t param
+    param.field_mask = (
+        ucp.UCP_AM_HANDLER_PARAM_FIELD_ID | ucp.UCP_AM_HANDLER_PARAM_FIELD_CB
+        | ucp.UCP_AM_HANDLER_PARAM_FIELD_ARG)
+    param.id = kind
+    param.cb = handler
+    param.arg = engine
+    return check(ucp.ucp_worker_set_am_recv_handler(engine.worker, &param), "set a handler")
+
+
+# A UCX datatype that packs a part's layout straight into the transport's buffers.
+
+cdef void* start_pack(void* _context, const void* request, size_t _count) noexcept nogil:
+    return <void*>request
+
+
+cdef void* start_unpack(void* _context, void* request, size_t _count) noexcept nogil:
+    return request
+
+
+cdef size_t packed_size(void* state) noexcept nogil:
+    return (<Post*>state).length
+
+
+cdef size_t pack_piece(void* state, size_t offset, void* target, size_t room) noexcept nogil:
+    cdef Post* request = <Post*>state
+    cdef size_t length = min(room, <size_t>request.length - offset)
+    read_part(<char*>target, request.transfer.part, request.offset + offset, length)
+    return length
+
+
+cdef ucs_status_t unpack_piece(
+        void* state, size_t offset, const void* source, size_t length) noexcept nogil:
+    write_part((<Post*>state).transfer.part, offset, <const char*>source, length)
+    return ucp.UCS_OK
+
+
+cdef void finish_packing(void* _state) noexcept nogil:
+    pass
+
+
+cdef int create_strided_datatype(Engine* engine) except -1:
+    cdef ucp.ucp_generic_dt_ops_t ops
+    ops.start_pack = start_pack
+    ops.start_unpack = start_unpack
+    ops.packed_size = packed_size
+    ops.pack = pack_piece
+    ops.unpack = unpack_piece
+    ops.finish = finish_packing
+    return check(ucp.ucp_dt_create_generic(&ops, NULL, &engine.strided), "create a datatype")
+
+
+# Connecting
+
+cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil:
+    if peer.absence == PENDING:
+        peer.absence = absence
+    add_chore(peer)
+
+
+cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil:
+    peer.broken = True
+    mark_absent(peer, absence)
+
+
+cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) noexcept nogil:
+    mark_broken(<Peer*>peer, PEER_FAILED)
+
+
+cdef void learn_transport(Peer* peer) noexcept nogil:
+    cdef ucp.ucp_transport_entry_t first  # the lane of active messages
+    cdef ucp.ucp_ep_attr_t attributes
+    attributes.field_mask = ucp.UCP_EP_ATTR_FIELD_TRANSPORTS
+    attributes.transports.entries = &first
+    attributes.transports.num_entries = 1
+    attributes.transports.entry_size = sizeof(first)
+    if ucp.ucp_ep_query(peer.endpoint, &attributes) == ucp.UCS_OK:
+        if attributes.transports.num_entries:
+            strncpy(peer.transport, first.transport_name, sizeof(peer.transport) - 1)
+    peer.fragment = peer.engine.fragment
+    if strcmp(peer.transport, "tcp") == 0:
+        peer.fragment = max(peer.fragment, peer.engine.tcp_fragment)
+
+
+cdef void connect(Peer* peer, const void* address) noexcept nogil:
+    cdef Engine* engine = peer.engine
+    cdef ucp.ucp_ep_params_t params
+    if peer.endpoint != NULL or peer.broken:
+        return
+    memset(&params, 0, sizeof(params))
+    params.field_mask = (
+        ucp.UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | ucp.UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+        | ucp.UCP_EP_PARAM_FIELD_ERR_HANDLER)
+    params.address = <const ucp.ucp_address_t*>address
+    params.err_mode = ucp.UCP_ERR_HANDLING_MODE_PEER
+    params.err_handler.cb = on_endpoint_error
+    params.err_handler.arg = peer
+    start_catching()
+    if ucp.ucp_ep_create(engine.worker, &params, &peer.endpoint) == ucp.UCS_OK:
+        learn_transport(peer)
+        post_control(peer, GREETING, 0, engine.address, engine.address_length)
+    else:
+        peer.endpoint = NULL
+        mark_broken(peer, UNREACHABLE)
+    stop_catching()
+
+
+cdef void on_closed(void* request, ucs_status_t _status, void* engine) noexcept nogil:
+    (<Engine*>engine).closing -= 1
+    ucp.ucp_request_free(request)
+
+
+cdef void disconnect(Peer* peer) noexcept nogil:
+    """Close the endpoint at once; UCX then fails the requests that are still on it."""
+    cdef ucp.ucp_request_param_t param
+    cdef ucp.ucp_ep_h endpoint = peer.endpoint
+    peer.broken = True
+    if endpoint == NULL:
+        return
+    peer.endpoint = NULL
+    param.op_attr_mask = (
+        ucp.UCP_OP_ATTR_FIELD_FLAGS | ucp.UCP_OP_ATTR_FIELD_CALLBACK
+        | ucp.UCP_OP_ATTR_FIELD_USER_DATA)
+    param.flags = ucp.UCP_EP_CLOSE_FLAG_FORCE
+    param.cb.send = on_closed
+    param.user_data = peer.engine
+    cdef void* request = ucp.ucp_ep_close_nbx(endpoint, &param)
+    if request != NULL and not ucp.UCS_PTR_IS_ERR(request):
+        peer.engine.closing += 1
+
+
+# Moving bytes
+
+cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
+    transfer.posts -= 1
+    if transfer.posts == 0:
+        complete(engine, &transfer.operation, transfer.failure or DONE)
+
+
+cdef Post* begin_post(
+        Peer* peer, Transfer* transfer, size_t trailing, bint rendezvous) noexcept nogil:
+    cdef Post* request = <Post*>malloc(sizeof(Post) + trailing)
+    if request == NULL:
+        mark_broken(peer, NO_MEMORY)  # a gap in the stream cannot be repaired
+        return NULL
+    request.peer = peer
+    request.transfer = transfer
+    request.rendezvous = rendezvous
+    peer.in_flight += 1
+    peer.queued += not rendezvous
+    if transfer == NULL:
+        peer.engine.outstanding += 1
+    else:
+        transfer.posts += 1
+    return request
+
+
+cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
+    cdef Peer* peer = request.peer
+    peer.in_flight -= 1
+    peer.queued -= not request.rendezvous
+    if status != ucp.UCS_OK:
+        mark_broken(peer, NO_MEMORY if status == ucp.UCS_ERR_NO_MEMORY else PEER_FAILED)
+    elif peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
+        add_chore(peer)
+    if request.transfer == NULL:
+        peer.engine.outstanding -= 1
+        note_event(peer.engine)
+    else:
+        if status != ucp.UCS_OK:
+            request.transfer.failure = peer.absence
+        finish_post(peer.engine, request.transfer)
+    free(request)
+
+
+cdef void on_sent(void* handle, ucs_status_t status, void* data) noexcept nogil:
+    cdef Post* request = <Post*>data
+    if request.rendezvous and request.peer.discarded:
+        request.transfer.failure = PEER_LEFT
+    end_post(request, status)
+    ucp.ucp_request_free(handle)
+
+
+cdef void on_fetched(void* handle, ucs_status_t status, size_t _length, void* data) noexcept nogil:
+    end_post(<Post*>data, status)
+    ucp.ucp_request_free(handle)
+
+
+cdef inline void prepare(ucp.ucp_request_param_t* param, Post* request) noexcept nogil:
+    param.op_attr_mask = (
+        ucp.UCP_OP_ATTR_FIELD_CALLBACK | ucp.UCP_OP_ATTR_FIELD_USER_DATA
+        | ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+    param.memory_type = ucp.UCS_MEMORY_TYPE_HOST
+    param.user_data = request
+
+
+cdef inline void* locate(
+        ucp.ucp_request_param_t* param, Post* request, size_t* count) noexcept nogil:
+    """Tell UCX where the request's stretch of its transfer's part lies."""
+    cdef Part* part = request.transfer.part
+    if part.layout == NULL or request.length == 0:
+        count[0] = request.length
+        return part.data + request.offset
+    param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE
+    param.datatype = request.peer.engine.strided
+    count[0] = 1
+    return request
+
+
+cdef inline void end_if_immediate(Post* request, void* handle) noexcept nogil:
+    if handle == NULL or ucp.UCS_PTR_IS_ERR(handle):
+        end_post(request, ucp.UCS_PTR_STATUS(handle))
+
+
+cdef void send_post(
+        Post* request, unsigned kind, const void* header, size_t header_length) noexcept nogil:
+    cdef ucp.ucp_request_param_t param
+    cdef char* kept_header = <char*>(request + 1)
+    cdef void* data = kept_header + header_length
+    cdef size_t count = request.length
+    memcpy(kept_header, header, header_length)
+    prepare(&param, request)
+    param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_FLAGS
+    param.flags = ucp.UCP_AM_SEND_FLAG_RNDV if request.rendezvous else ucp.UCP_AM_SEND_FLAG_EAGER
+    param.cb.send = on_sent
+    if request.transfer != NULL:
+        data = locate(&param, request, &count)
+    end_if_immediate(request, ucp.ucp_am_send_nbx(
+        request.peer.endpoint, kind, kept_header, header_length, data, count, &param))
+
+
+cdef inline bint send_at_once(
+        Peer* peer, unsigned kind, const char* header, size_t header_length, const char* data,
+        size_t length) noexcept nogil:
+    cdef ucp.ucp_request_param_t param
+    param.op_attr_mask = ucp.UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE
+    param.memory_type = ucp.UCS_MEMORY_TYPE_HOST
+    return ucp.ucp_am_send_nbx(
+        peer.endpoint, kind, header, header_length, data, length, &param) == NULL
+
+
+cdef void post(
+        Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
+        int64_t offset, int64_t length, bint rendezvous) noexcept nogil:
+    """Send a stretch of the transfer's part. The transfer counts the request, if one is needed."""
+    cdef Part* part = transfer.part
+    cdef Post* request = NULL
+    if (not rendezvous and header_length + length <= TINY and part.layout == NULL
+            and peer.queued == 0
+            and send_at_once(peer, kind, header, header_length, part.data + offset, length)):
+        return
+    # A small message that might have to queue is copied, so that its sender can go on.
+    cdef bint copied = not rendezvous and length == part.descriptor.nbytes and (
+        length <= ALWAYS_COPIED or peer.queued > 0)
+    if not peer.broken:
+        request = begin_post(
+            peer, NULL if copied else transfer, header_length + copied * length, rendezvous)
+    if request == NULL:
+        transfer.failure = peer.absence
+        return
+    request.offset = offset
+    request.length = length
+    if copied:
+        read_part(<char*>(request + 1) + header_length, part, 0, length)
+    send_post(request, kind, header, header_length)
+
+
+cdef void post_control(
+        Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil:
+    """Send a control message, unless the peer cannot or need not hear it."""
+    cdef Control control = Control(peer.our_slot, kind, value)
+    if peer.endpoint == NULL or peer.broken or peer.told_closed:
+        return
+    cdef Post* request = begin_post(peer, NULL, sizeof(control) + length, False)
+    if request != NULL:
+        request.length = length
+        if length:
+            memcpy(<char*>(request + 1) + sizeof(control), data, length)
+        send_post(request, CONTROL, &control, sizeof(control))
+
+
+cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
+    """Bring a rendezvous message's data into the transfer's part, and then complete it."""
+    cdef ucp.ucp_request_param_t param
+    cdef size_t count
+    cdef Post* request = NULL if peer.broken else begin_post(peer, transfer, 0, True)
+    if request == NULL:
+        ucp.ucp_am_data_release(peer.engine.worker, rendezvous)
+        complete(peer.engine, &transfer.operation, peer.absence)
+        return
+    request.offset = 0
+    request.length = transfer.part.descriptor.nbytes
+    prepare(&param, request)
+    param.cb.recv_am = on_fetched
+    cdef void* data = locate(&param, request, &count)
+    end_if_immediate(
+        request, ucp.ucp_am_recv_data_nbx(peer.engine.worker, rendezvous, data, count, &param))

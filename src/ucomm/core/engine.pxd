@@ -1,0 +1,170 @@
+# The state of one rank's engine. All of it is guarded by the engine's lock, whose holder never
+# takes the GIL; so a thread may wait for the lock with or without the GIL.
+
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.core.links cimport Entry, Link, Table, detach, insert_before, is_empty
+from ucomm.core.part cimport Part
+from ucomm.core.system cimport (
+    add_relaxed, eventfd_write, exchange_acquire, load_acquire, sched_yield, store_release)
+from ucomm.core.ucp cimport ucp_context_h, ucp_datatype_t, ucp_ep_h, ucp_worker_h
+
+
+cdef enum:  # outcomes
+    PENDING
+    DONE
+    CANCELLED
+    MISFIT  # the matching message does not fit; it stays queued
+    DISAGREED  # the matching message has another signature; it stays queued
+    PEER_LEFT
+    PEER_FAILED
+    UNREACHABLE
+    NO_MEMORY
+    ABANDONED
+
+cdef struct Operation:
+    Link link  # in the engine's finished list
+    int64_t outcome
+    void* holder  # a request that the engine keeps alive until this has finished
+
+cdef struct Peer:
+    Link chore  # in the engine's list of peers to tend
+    Engine* engine
+    ucp_ep_h endpoint
+    int slot  # in our table
+    int our_slot  # in its table
+    int64_t absence  # PENDING while it is there; else what an operation on it ends with
+    int64_t credit  # bytes that we may still send ahead of their receives
+    int64_t owed  # credit to give back
+    int64_t fragment  # the most data that UCX sends in one piece
+    int64_t queued  # sends that wait for the transport
+    int64_t in_flight  # those, and rendezvous in both directions
+    int64_t messages_sent
+    int64_t bytes_sent
+    void* address  # from its greeting, until we connect
+    void* filling_transfer  # where its next fragment goes: a receive,
+    void* filling_message  # or an unexpected message; neither if it is discarded
+    int64_t filled
+    bint broken  # UCX reported an error on the endpoint
+    bint absence_handled
+    bint discarded  # it left without taking our large messages
+    bint told_leaving
+    bint told_closed
+    bint closed
+    char transport[16]
+
+cdef struct Transfer:  # one send or receive
+    Operation operation
+    Entry entry  # what it matches
+    Part* part
+    Peer* peer  # NULL for a receive from anyone
+    const char* label  # a string key, or a collective's signature
+    size_t label_length
+    bint collective
+    int rank  # the sender's, in the communicator
+    int posts  # UCX requests under way
+    int64_t failure
+    uint64_t order  # of posting
+    char* matched_label  # what a wildcard matched; the owner frees it
+
+cdef struct Activity:  # work that needs polling beside UCX
+    Link link
+    bint (*advance)(Activity* activity) noexcept nogil  # whether anything happened
+    void (*announce_sleep)(Activity* activity) noexcept nogil
+
+cdef struct Mapping:  # registered memory, which must go before the worker does
+    Link link
+    void (*release)(Mapping* mapping) noexcept nogil
+
+cdef struct Sleeper:
+    Link link
+    int fd
+
+cdef struct Engine:
+    Engine* older  # in the list of all this process has made
+    int64_t locked
+    int64_t contenders
+    ucp_context_h context
+    ucp_worker_h worker  # NULL once destroyed
+    ucp_datatype_t strided
+    int event_fd
+    void* address
+    size_t address_length
+    int64_t fragment
+    int64_t tcp_fragment
+    int64_t eager_limit
+    bint crowded  # ranks outnumber cores
+    bint leaving
+    bint inherited  # by a forked child
+
+    Peer** peers
+    int peer_count
+    Peer* own_peer
+    int absences  # how many peers have left or failed
+    int closing  # endpoints
+    Link chores
+
+    Table receives
+    Table unexpected
+    int64_t wildcard_receives
+    uint64_t receives_posted
+
+    Link activities
+    Table listeners  # of notices, by context
+    Link mappings
+
+    int64_t events  # changes with every arrival and completion
+    int64_t outstanding  # work that must go on though nobody may be waiting for it
+    Link finished  # held operations, for a thread with the GIL to collect
+    Link sleepers
+
+    int64_t waiters  # application threads in the wait loop
+    int64_t waits  # how often one has entered it
+    bint helper_parked
+    bint helper_stopping
+    int helper_fd
+
+
+cdef inline void lock(Engine* engine) noexcept nogil:
+    if exchange_acquire(&engine.locked, 1):
+        add_relaxed(&engine.contenders, 1)
+        while exchange_acquire(&engine.locked, 1):
+            sched_yield()
+        add_relaxed(&engine.contenders, -1)
+
+
+cdef inline void unlock(Engine* engine) noexcept nogil:
+    store_release(&engine.locked, 0)
+
+
+cdef inline void unlock_after_change(Engine* engine) noexcept nogil:
+    """Unlock, and have sleeping threads look again: the change may be what they wait for."""
+    cdef Sleeper* sleeper
+    while not is_empty(&engine.sleepers):
+        sleeper = <Sleeper*>engine.sleepers.next
+        detach(&sleeper.link)
+        eventfd_write(sleeper.fd, 1)
+    unlock(engine)
+
+
+cdef inline bint is_pending(const Operation* operation) noexcept nogil:
+    return load_acquire(&operation.outcome) == PENDING
+
+
+cdef inline void note_event(Engine* engine) noexcept nogil:
+    store_release(&engine.events, engine.events + 1)
+
+
+cdef inline void complete(Engine* engine, Operation* operation, int64_t outcome) noexcept nogil:
+    """Unless it is held, the operation's memory may be freed from here on."""
+    if operation.holder != NULL:
+        insert_before(&engine.finished, &operation.link)
+        engine.outstanding -= 1
+    store_release(&operation.outcome, outcome)
+    note_event(engine)
+
+
+cdef inline void add_chore(Peer* peer) noexcept nogil:
+    """Have the peer tended after this round of progress, outside UCX's callbacks."""
+    if peer.chore.next == NULL:
+        insert_before(&peer.engine.chores, &peer.chore)

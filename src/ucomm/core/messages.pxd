@@ -1,0 +1,43 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.core.engine cimport PENDING, Engine, Peer, Transfer
+from ucomm.core.links cimport Entry, Key
+from ucomm.core.part cimport Descriptor, Part
+
+
+cdef struct Message:  # one that has arrived
+    Key key
+    Peer* peer
+    int rank
+    Descriptor descriptor
+    const char* label
+    size_t label_length
+    char* data
+    void* rendezvous  # UCX's handle for data that is still with the sender
+    Entry* entries  # in the table of unexpected messages
+
+
+cdef inline void prepare_transfer(
+        Transfer* transfer, uint64_t context, int64_t tag, Peer* peer, Part* part) noexcept nogil:
+    transfer.operation.outcome = PENDING
+    transfer.operation.holder = NULL
+    transfer.entry.link.next = NULL
+    transfer.entry.owner = transfer
+    transfer.entry.key = Key(context, tag, -1 if peer == NULL else peer.slot)
+    transfer.part = part
+    transfer.peer = peer
+    transfer.label_length = 0
+    transfer.collective = context & 1
+    transfer.posts = 0
+    transfer.failure = PENDING
+    transfer.matched_label = NULL
+
+
+cdef int install_message_handlers(Engine* engine) except -1
+cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil
+cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil
+cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil
+cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil
+cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil
+cdef void drop_half_received(Peer* peer) noexcept nogil
+cdef void discard_unexpected(Engine* engine) noexcept nogil

@@ -1,0 +1,376 @@
+"""Sending, matching and receiving. Callers hold the engine's lock.
+
+Messages match on context, source and tag, in the order sent. Small data travels with its
+envelope, in fragments that UCX never splits, so that envelopes cannot overtake each other. Large
+data, and any data once the sender's credit is used up, stays with the sender until it is matched.
+"""
+
+from libc.stdint cimport int32_t, int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcmp, memcpy
+
+from ucomm.core cimport ucp
+from ucomm.core.endpoints cimport fetch, finish_post, mark_absent, post, post_control, set_handler
+from ucomm.core.engine cimport (
+    DISAGREED, DONE, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer, add_chore, complete,
+    note_event)
+from ucomm.core.links cimport Entry, Key, add_entry, find_entry, remove_entry, visit_entries
+from ucomm.core.part cimport (
+    AS_OBJECT, TAKES_ANYTHING, copy_descriptor, copy_part, fits, make_room, read_part, write_part)
+from ucomm.core.wire cimport (
+    ANY_VALUE, DISCARDING, EAGER_CREDIT, ENVELOPE, FRAGMENT, MAX_HEADER, MESSAGE_OVERHEAD,
+    Envelope)
+
+cdef enum:
+    PATTERNS = 4  # of receive that can match a message: each wildcard or not
+
+
+cdef inline Key pattern(const Key* key, int index) noexcept nogil:
+    return Key(
+        key.context,
+        <int64_t>ANY_VALUE if index & 1 else key.tag,
+        <int64_t>ANY_VALUE if index & 2 else key.source)
+
+
+cdef inline int pattern_count(const Key* key) noexcept nogil:
+    return 1 if key.context & 1 else PATTERNS  # collectives use no wildcards
+
+
+cdef inline bint has_wildcard(const Key* key) noexcept nogil:
+    return key.tag == ANY_VALUE or key.source == ANY_VALUE
+
+
+cdef inline bint same_label(const Transfer* receive, const Message* message) noexcept nogil:
+    return receive.label_length == message.label_length and memcmp(
+        receive.label, message.label, message.label_length) == 0
+
+
+cdef inline bint key_matches(const Transfer* receive, const Message* message) noexcept nogil:
+    """Two string keys may share a hash, so their text decides."""
+    return receive.entry.key.tag >= ANY_VALUE or same_label(receive, message)
+
+
+# Posted receives
+
+cdef inline void unpost(Engine* engine, Transfer* receive) noexcept nogil:
+    remove_entry(&engine.receives, &receive.entry)
+    engine.wildcard_receives -= has_wildcard(&receive.entry.key)
+
+
+cdef inline Transfer* find_receive(Engine* engine, const Message* message) noexcept nogil:
+    cdef Transfer* oldest = NULL
+    cdef Entry* entry
+    cdef Key key
+    cdef int index
+    for index in range(pattern_count(&message.key) if engine.wildcard_receives else 1):
+        key = pattern(&message.key, index)
+        entry = find_entry(&engine.receives, &key, NULL)
+        while entry != NULL and not key_matches(<Transfer*>entry.owner, message):
+            entry = find_entry(&engine.receives, &key, entry)
+        if entry != NULL and (oldest == NULL or (<Transfer*>entry.owner).order < oldest.order):
+            oldest = <Transfer*>entry.owner
+    return oldest
+
+
+cdef inline bint accept(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
+    """Make the receive ready for the message's data, or end it with the reason why not."""
+    cdef int64_t refusal = PENDING
+    receive.rank = message.rank
+    if receive.collective:
+        if not same_label(receive, message):
+            refusal = DISAGREED
+    elif not (fits(receive.part, &message.descriptor) or receive.part.takes == TAKES_ANYTHING
+              or message.descriptor.form == AS_OBJECT):
+        copy_descriptor(&receive.part.descriptor, &message.descriptor)
+        refusal = MISFIT
+    elif receive.entry.key.tag == ANY_VALUE and message.key.tag < ANY_VALUE:
+        receive.matched_label = <char*>malloc(message.label_length + 1)
+        if receive.matched_label == NULL:
+            refusal = NO_MEMORY
+        else:
+            memcpy(receive.matched_label, message.label, message.label_length)
+            receive.label = receive.matched_label
+            receive.label_length = message.label_length
+    if refusal == PENDING and not make_room(receive.part, &message.descriptor):
+        refusal = NO_MEMORY
+    receive.peer = message.peer
+    receive.entry.key.tag = message.key.tag
+    if refusal != PENDING:
+        complete(engine, &receive.operation, refusal)
+    return refusal == PENDING
+
+
+cdef inline Transfer* claim_receive(Engine* engine, const Message* message) noexcept nogil:
+    cdef Transfer* receive
+    while True:
+        receive = find_receive(engine, message)
+        if receive == NULL:
+            return NULL
+        unpost(engine, receive)
+        if accept(engine, receive, message):
+            return receive
+
+
+cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil:
+    """End a receive that nothing has matched yet, and say whether it was one."""
+    if transfer.entry.link.next == NULL:
+        return False
+    unpost(engine, transfer)
+    complete(engine, &transfer.operation, outcome)
+    return True
+
+
+cdef struct Ending:
+    Engine* engine
+    Peer* peer
+    int64_t outcome
+
+
+cdef void end_receive(Entry* entry, void* argument) noexcept nogil:
+    cdef Ending* ending = <Ending*>argument
+    if ending.peer == NULL or (<Transfer*>entry.owner).peer == ending.peer:
+        withdraw_receive(ending.engine, <Transfer*>entry.owner, ending.outcome)
+
+
+cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil:
+    """End the unmatched receives from one peer, or with NULL all of them."""
+    cdef Ending ending = Ending(engine, peer, outcome)
+    visit_entries(&engine.receives, end_receive, &ending)
+
+
+# Unexpected messages
+
+cdef Message* keep_message(Engine* engine, const Message* message) noexcept nogil:
+    """Queue a copy of the message, with room for its data."""
+    cdef int index
+    cdef int entries = pattern_count(&message.key)
+    cdef int64_t nbytes = message.descriptor.nbytes if message.rendezvous == NULL else 0
+    cdef Message* kept = <Message*>malloc(
+        sizeof(Message) + entries * sizeof(Entry) + nbytes + message.label_length)
+    if kept == NULL:
+        return NULL
+    kept[0] = message[0]
+    kept.entries = <Entry*>(kept + 1)
+    kept.data = <char*>(kept.entries + entries)
+    kept.label = kept.data + nbytes
+    if message.label_length:
+        memcpy(kept.data + nbytes, message.label, message.label_length)
+    for index in range(entries):
+        kept.entries[index].key = pattern(&message.key, index)
+        kept.entries[index].owner = kept
+        add_entry(&engine.unexpected, &kept.entries[index])
+    note_event(engine)
+    return kept
+
+
+cdef void forget_message(Engine* engine, Message* message) noexcept nogil:
+    cdef int index
+    for index in range(pattern_count(&message.key)):
+        remove_entry(&engine.unexpected, &message.entries[index])
+    if message.peer.filling_message == message:
+        message.peer.filling_message = NULL
+    free(message)
+
+
+cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
+    cdef Entry* entry = find_entry(&engine.unexpected, &receive.entry.key, NULL)
+    while entry != NULL and not key_matches(receive, <Message*>entry.owner):
+        entry = find_entry(&engine.unexpected, &receive.entry.key, entry)
+    return NULL if entry == NULL else <Message*>entry.owner
+
+
+cdef inline int64_t credit_used(int64_t nbytes, size_t label_length) noexcept nogil:
+    return nbytes + label_length + MESSAGE_OVERHEAD
+
+
+cdef inline void return_credit(const Message* message) noexcept nogil:
+    message.peer.owed += credit_used(message.descriptor.nbytes, message.label_length)
+    if message.peer.owed >= EAGER_CREDIT // 4:
+        add_chore(message.peer)
+
+
+cdef void discard(Engine* engine, const Message* message) noexcept nogil:
+    if message.rendezvous != NULL:
+        post_control(message.peer, DISCARDING, 0, NULL, 0)
+        ucp.ucp_am_data_release(engine.worker, message.rendezvous)
+
+
+cdef void discard_unexpected(Engine* engine) noexcept nogil:
+    cdef size_t index
+    cdef Message* message
+    for index in range(engine.unexpected.width):
+        while engine.unexpected.buckets[index].next != &engine.unexpected.buckets[index]:
+            message = <Message*>(<Entry*>engine.unexpected.buckets[index].next).owner
+            discard(engine, message)
+            forget_message(engine, message)
+
+
+cdef void drop_half_received(Peer* peer) noexcept nogil:
+    """The rest of the peer's latest message will never come."""
+    if peer.filling_transfer != NULL:
+        complete(peer.engine, &(<Transfer*>peer.filling_transfer).operation, peer.absence)
+        peer.filling_transfer = NULL
+    if peer.filling_message != NULL:
+        forget_message(peer.engine, <Message*>peer.filling_message)
+
+
+# Arrival
+
+cdef inline void deliver(
+        Engine* engine, Transfer* receive, const Message* message, int64_t arrived) noexcept nogil:
+    if message.rendezvous != NULL:
+        fetch(message.peer, message.rendezvous, receive)
+        return
+    write_part(receive.part, 0, message.data, arrived)
+    return_credit(message)
+    if arrived == message.descriptor.nbytes:
+        complete(engine, &receive.operation, DONE)
+    else:
+        message.peer.filling_transfer = receive
+
+
+cdef ucp.ucs_status_t on_envelope(
+        void* argument, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    cdef Engine* engine = <Engine*>argument
+    cdef Envelope envelope
+    cdef Message message
+    cdef Message* kept
+    memcpy(&envelope, header, sizeof(envelope))
+    if not 0 <= envelope.slot < engine.peer_count:
+        return ucp.UCS_OK
+    cdef size_t used = sizeof(envelope) + copy_descriptor(
+        &message.descriptor, <const char*>header + sizeof(envelope))
+    message.key = Key(envelope.context, envelope.tag, envelope.slot)
+    message.peer = engine.peers[envelope.slot]
+    message.rank = envelope.rank
+    message.label = <const char*>header + used
+    message.label_length = header_length - used
+    message.data = <char*>data
+    message.rendezvous = data if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV else NULL
+    message.peer.filled = length
+
+    cdef Transfer* receive = claim_receive(engine, &message)
+    if receive != NULL:
+        deliver(engine, receive, &message, length)
+    else:
+        kept = keep_message(engine, &message)
+        if kept == NULL:
+            message.peer.broken = True  # it must not look as if this was never sent
+            mark_absent(message.peer, NO_MEMORY)
+            return ucp.UCS_OK
+        if message.rendezvous == NULL:
+            memcpy(kept.data, data, length)
+            if <int64_t>length < message.descriptor.nbytes:
+                message.peer.filling_message = kept
+    return ucp.UCS_OK if message.rendezvous == NULL else ucp.UCS_INPROGRESS
+
+
+cdef ucp.ucs_status_t on_fragment(
+        void* argument, const void* header, size_t _header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
+    cdef Engine* engine = <Engine*>argument
+    cdef int32_t slot
+    memcpy(&slot, header, sizeof(slot))
+    if not 0 <= slot < engine.peer_count:
+        return ucp.UCS_OK
+    cdef Peer* peer = engine.peers[slot]
+    cdef Transfer* receive = <Transfer*>peer.filling_transfer
+    cdef Message* message = <Message*>peer.filling_message
+    cdef int64_t offset = peer.filled
+    peer.filled += length
+    if receive != NULL:
+        write_part(receive.part, offset, <const char*>data, length)
+        if peer.filled == receive.part.descriptor.nbytes:
+            peer.filling_transfer = NULL
+            complete(engine, &receive.operation, DONE)
+    elif message != NULL:
+        memcpy(message.data + offset, data, length)
+        if peer.filled == message.descriptor.nbytes:
+            peer.filling_message = NULL
+    return ucp.UCS_OK
+
+
+cdef int install_message_handlers(Engine* engine) except -1:
+    set_handler(engine, ENVELOPE, on_envelope)
+    return set_handler(engine, FRAGMENT, on_fragment)
+
+
+# Starting transfers
+
+cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil:
+    cdef Message* message = find_message(engine, transfer)
+    cdef Peer* peer = transfer.peer
+    if message != NULL:
+        if accept(engine, transfer, message):
+            peer = message.peer
+            deliver(engine, transfer, message,
+                    peer.filled if peer.filling_message == message else message.descriptor.nbytes)
+            forget_message(engine, message)
+    elif peer != NULL and peer.absence_handled:
+        complete(engine, &transfer.operation, peer.absence)
+    else:
+        engine.receives_posted += 1
+        transfer.order = engine.receives_posted
+        engine.wildcard_receives += has_wildcard(&transfer.entry.key)
+        add_entry(&engine.receives, &transfer.entry)
+
+
+cdef int64_t send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
+    """Never waits for the receive, which may be this thread's next call."""
+    cdef Message message
+    message.key = transfer.entry.key
+    message.peer = transfer.peer
+    message.rank = transfer.rank
+    message.descriptor = transfer.part.descriptor
+    message.label = transfer.label
+    message.label_length = transfer.label_length
+    message.rendezvous = NULL
+    cdef Transfer* receive = claim_receive(engine, &message)
+    if receive != NULL:
+        copy_part(receive.part, transfer.part)
+        complete(engine, &receive.operation, DONE)
+        return DONE
+    cdef Message* kept = keep_message(engine, &message)
+    if kept == NULL:
+        return NO_MEMORY
+    read_part(kept.data, transfer.part, 0, message.descriptor.nbytes)
+    return DONE
+
+
+cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
+    cdef Peer* peer = transfer.peer
+    cdef int64_t nbytes = transfer.part.descriptor.nbytes
+    cdef Envelope[MAX_HEADER >> 4] storage  # aligned, and more than enough
+    cdef char* header = <char*>storage
+    cdef int32_t slot = peer.our_slot
+    cdef int64_t offset, length
+    if peer.absence != PENDING:
+        complete(engine, &transfer.operation, peer.absence)
+        return
+    peer.messages_sent += 1
+    peer.bytes_sent += nbytes
+    if peer == engine.own_peer:
+        complete(engine, &transfer.operation, send_to_self(engine, transfer))
+        return
+
+    storage[0] = Envelope(transfer.entry.key.context, transfer.entry.key.tag, slot, transfer.rank)
+    cdef size_t header_length = sizeof(Envelope) + copy_descriptor(
+        header + sizeof(Envelope), &transfer.part.descriptor)
+    if transfer.label_length:
+        memcpy(header + header_length, transfer.label, transfer.label_length)
+        header_length += transfer.label_length
+
+    transfer.posts = 1  # so that it cannot complete between fragments
+    cdef int64_t cost = credit_used(nbytes, transfer.label_length)
+    if nbytes > engine.eager_limit or cost > peer.credit:
+        post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
+    else:
+        peer.credit -= cost
+        offset = min(nbytes, max(0, peer.fragment - <int64_t>header_length))
+        post(peer, ENVELOPE, header, header_length, transfer, 0, offset, False)
+        while offset < nbytes:
+            length = min(nbytes - offset, peer.fragment - <int64_t>sizeof(slot))
+            post(peer, FRAGMENT, <char*>&slot, sizeof(slot), transfer, offset, length, False)
+            offset += length
+    finish_post(engine, transfer)

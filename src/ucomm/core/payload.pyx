@@ -1,0 +1,268 @@
+"""From any payload to a part, and back.
+
+An array whose descriptor says all about it travels bare. Anything else is pickled with protocol 5:
+the stream is the lengths of its pieces, the pickle, and then each out-of-band buffer, aligned,
+read from where it lies.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+
+from ucomm.core.buffer cimport (
+    Buffer, as_buffer, as_output, callers_memory, descriptor_text, numpy_type_of, present_array,
+    same_shape, same_type, type_name)
+from ucomm.core.layout cimport block_layout
+from ucomm.core.part cimport (
+    AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, Descriptor, Part, copy_part, describe_bytes,
+    release_part)
+from ucomm.core.reduction cimport BFLOAT16
+
+import pickle
+
+import numpy as np
+
+from ucomm.core import arrays
+from ucomm.core.errors import ShapeMismatchError, TypeMismatchError
+
+cnp.import_array()
+
+cdef enum:
+    ALIGNMENT = 64
+    COPIED_BELOW = 1024  # a small array is quicker to copy than to give an owner
+
+cdef char[ALIGNMENT] PADDING
+cdef object pickling = None
+
+
+@cython.final
+cdef class Allocation:
+    """Owns memory that the engine allocated for a message."""
+
+    cdef void* memory
+
+    def __dealloc__(self):
+        free(self.memory)
+
+
+cdef inline int64_t padding_after(int64_t offset) noexcept:
+    return -offset & (ALIGNMENT - 1)
+
+
+# Sending
+
+cdef Buffer as_payload(obj):
+    cdef Buffer buffer = as_buffer(obj)
+    if buffer is None:
+        return as_pickle(obj)
+    if type(obj) is cnp.ndarray and not buffer.part.descriptor.fingerprint:
+        return buffer
+    if isinstance(obj, (cnp.ndarray, bytes, bytearray)) and type(obj) not in (
+            cnp.ndarray, np.memmap, bytes, bytearray):
+        return as_pickle(obj)  # which keeps the subclass
+    if not buffer.part.descriptor.fingerprint:
+        return buffer
+    if buffer.part.descriptor.form == AS_NUMPY or type(obj) is memoryview:
+        obj = callers_memory(buffer)
+    return as_pickle(obj)
+
+
+def reduce_tensor(tensor):
+    cdef Buffer buffer = as_buffer(tensor)
+    if buffer is None:
+        return NotImplemented
+    bfloat16 = buffer.part.descriptor.dtype == BFLOAT16
+    return arrays.present, (np.asarray(buffer.array, order="C"), AS_TORCH, bfloat16, False)
+
+
+cdef Buffer as_pickle(obj):
+    global pickling
+    cdef bytes text
+    cdef list buffers = None
+    if obj is None or type(obj) in (float, int, bool, complex, str):
+        text = pickle.dumps(obj, 5)
+    else:
+        if pickling is None:
+            from ucomm.core import pickling  # cloudpickle is slow to import
+        text, buffers = pickling.dumps(obj, reduce_tensor)
+    cdef Buffer payload = Buffer.__new__(Buffer)
+    payload.source = text
+    describe_bytes(&payload.part, text, len(text))
+    payload.part.descriptor.form = AS_OBJECT
+    if buffers:
+        gather_pieces(payload, [text] + [buffer.raw() for buffer in buffers])
+    return payload
+
+
+cdef int gather_pieces(Buffer payload, list pieces) except -1:
+    """Give the payload a layout over all its pieces, and their number as its one dimension."""
+    cdef Py_ssize_t count = len(pieces)
+    pieces = [np.array([len(piece) for piece in pieces], np.int64).tobytes(), *pieces]
+    cdef Py_ssize_t blocks = 2 * len(pieces)
+    cdef Allocation scratch = Allocation.__new__(Allocation)
+    scratch.memory = calloc(2 * blocks, sizeof(int64_t))
+    if scratch.memory == NULL:
+        raise MemoryError()
+    cdef int64_t* addresses = <int64_t*>scratch.memory
+    cdef int64_t* lengths = addresses + blocks
+    cdef int64_t total = 0
+    cdef Py_ssize_t index
+    cdef Py_buffer view
+    for index in range(len(pieces)):
+        PyObject_GetBuffer(pieces[index], &view, PyBUF_SIMPLE)
+        addresses[2 * index] = <int64_t>view.buf
+        lengths[2 * index] = view.len
+        addresses[2 * index + 1] = <int64_t>&PADDING[0]
+        lengths[2 * index + 1] = padding_after(view.len)
+        total += view.len + padding_after(view.len)
+        PyBuffer_Release(&view)
+    payload.source = pieces
+    payload.layout = block_layout(blocks, addresses, lengths, None)
+    payload.part.data = NULL
+    payload.part.layout = payload.layout.node
+    payload.part.descriptor.nbytes = total
+    payload.part.descriptor.ndim = 1
+    payload.part.descriptor.shape[0] = count
+    return 0
+
+
+# Receiving
+
+cdef cnp.ndarray adopt(Part* part, int ndim, const int64_t* shape, int numpy_type):
+    """An array that takes over the part's memory."""
+    cdef Allocation owner = Allocation.__new__(Allocation)
+    owner.memory = part.data
+    part.owns_data = False
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(
+        ndim, <cnp.npy_intp*>shape, numpy_type, part.data)
+    cnp.set_array_base(array, owner)
+    return array
+
+
+cdef object take_payload(Part* part):
+    """The payload of a part that was received into new memory."""
+    cdef Descriptor* descriptor = &part.descriptor
+    cdef cnp.ndarray array
+    if descriptor.form == AS_OBJECT and descriptor.ndim:
+        return unpickle_pieces(adopt(part, 1, &descriptor.nbytes, cnp.NPY_UINT8),
+                               descriptor.shape[0])
+    if descriptor.form == AS_OBJECT or descriptor.form == AS_BYTES:
+        text = PyBytes_FromStringAndSize(part.data, descriptor.nbytes)
+        release_part(part)
+        return text if descriptor.form == AS_BYTES else pickle.loads(text)
+    if descriptor.fingerprint:
+        raise TypeMismatchError(
+            f"an array of {descriptor_text(descriptor)} arrived where another type was expected")
+    if descriptor.nbytes >= COPIED_BELOW:
+        array = adopt(part, descriptor.ndim, descriptor.shape, numpy_type_of(descriptor.dtype))
+    else:
+        array = cnp.PyArray_EMPTY(
+            descriptor.ndim, <cnp.npy_intp*>descriptor.shape, numpy_type_of(descriptor.dtype), 0)
+        memcpy(array.data, part.data, descriptor.nbytes)
+        release_part(part)
+    return present_array(array, descriptor)
+
+
+cdef object unpickle_pieces(stream, int64_t count):
+    cdef int64_t offset = 8 * count
+    cdef int64_t length
+    pieces = []
+    for length in stream[:offset].view(np.int64).tolist():
+        offset += padding_after(offset)
+        pieces.append(stream[offset:offset + length])
+        offset += length
+    return pickle.loads(pieces[0], buffers=pieces[1:])
+
+
+cdef Buffer as_target(out, str name):
+    """The buffer to receive into; None where the payload must arrive first, for ``fill``."""
+    if type(out) is not cnp.ndarray and isinstance(out, (list, tuple, dict)):
+        for key, item in out.items() if isinstance(out, dict) else enumerate(out):
+            if isinstance(item, (list, tuple, dict)) or as_buffer(item) is not None:
+                as_target(item, f"{name}[{key!r}]")
+        return None
+    return as_output(out, name)
+
+
+cdef object misfit(str call, const Descriptor* offer, const Descriptor* room):
+    kind = ShapeMismatchError if offer.dtype == room.dtype else TypeMismatchError
+    return kind(
+        f"{call}: the data is {descriptor_text(offer)}, but its place is {descriptor_text(room)}")
+
+
+cdef object rows_of(Buffer buffer, Py_ssize_t rows):
+    """The result of a buffer of which only the first rows were written."""
+    result = buffer.result()
+    if buffer.array.ndim == 0 or rows == buffer.array.shape[0]:
+        return result
+    if isinstance(result, cnp.ndarray) or buffer.part.descriptor.form == AS_TORCH:
+        return result[:rows]
+    if buffer.part.descriptor.form == AS_NUMPY:
+        return callers_memory(buffer)[:rows]
+    return memoryview(result)[:rows]
+
+
+cdef object fill(out, value, str call, bint exactly):
+    """Copy a received payload into ``out``. If it does not fit, the error keeps it."""
+    try:
+        if not isinstance(out, (list, tuple, dict)) and not exactly:
+            target = as_output(out, "out")
+            return rows_of(target, copy_into(target, value, call, "out", False))
+        return fill_item(out, value, call, "out")
+    except (TypeMismatchError, ShapeMismatchError) as error:
+        error.payload = value
+        raise
+
+
+cdef object fill_item(out, value, str call, str name):
+    if isinstance(out, (list, tuple, dict)):
+        return fill_container(out, value, call, name)
+    if as_buffer(out) is None:
+        return value
+    cdef Buffer target = as_output(out, name)
+    copy_into(target, value, call, name, True)
+    return target.result()
+
+
+cdef Py_ssize_t copy_into(Buffer target, value, str call, str name, bint exactly) except -1:
+    """Copy an array by the rules of ``fits``, and return how many rows that filled."""
+    cdef Buffer source = as_buffer(np.asarray(value) if isinstance(value, np.generic) else value)
+    if source is None:
+        raise TypeMismatchError(
+            f"{call}: the data is a {type(value).__name__}, but {name} is an array")
+    if not same_type(target, source):
+        raise TypeMismatchError(
+            f"{call}: the data has dtype {type_name(source)}, but {name} has {type_name(target)}")
+    cdef bint flat = target.array.ndim == 1 and not (exactly and source.array.ndim)
+    cdef Py_ssize_t room = target.array.shape[0] if target.array.ndim else 1
+    cdef Py_ssize_t rows = len(source.array) if source.array.ndim and not flat else (
+        cnp.PyArray_SIZE(source.array))
+    if not (flat or same_shape(target, source, 1)) or rows > room or (exactly and rows < room):
+        raise ShapeMismatchError(
+            f"{call}: the data has shape {np.shape(source.array)}, "
+            f"but {name} has {np.shape(target.array)}")
+    copy_part(&target.part, &source.part)
+    return rows
+
+
+cdef object fill_container(out, value, str call, str name):
+    cdef bint keyed = isinstance(out, dict)
+    if not isinstance(value, dict if keyed else (list, tuple)):
+        raise TypeMismatchError(
+            f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
+    if out.keys() != value.keys() if keyed else len(out) != len(value):
+        what = f"keys {list(value)}, but {name} has {list(out)}" if keyed else (
+            f"{len(value)} items, but {name} has {len(out)}")
+        raise ShapeMismatchError(f"{call}: the data has {what}")
+    keys = list(out) if keyed else range(len(out))
+    items = [fill_item(out[key], value[key], call, f"{name}[{key!r}]") for key in keys]
+    changed = [(key, item) for key, item in zip(keys, items) if item is not out[key]]
+    if changed and isinstance(out, tuple):
+        return type(out)(*items) if hasattr(out, "_fields") else tuple(items)
+    for key, item in changed:
+        out[key] = item
+    return out

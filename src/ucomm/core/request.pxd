@@ -1,0 +1,60 @@
+from libc.stdint cimport int64_t
+
+from ucomm.core.engine cimport Engine, Operation
+from ucomm.core.links cimport is_empty
+from ucomm.core.worker cimport Worker
+
+
+cdef enum:
+    LENGTHY_BYTES = 65536
+
+
+cdef class Request:
+    cdef Worker worker
+    cdef Operation* operation
+    cdef Request whole  # what this is a step of, while it is pending
+    cdef object result
+    cdef object error
+    cdef int settlement
+    cdef bint settles_early  # because settling may write to the caller's `out`
+    cdef bint lengthy  # so the GIL must not be kept while it moves
+    cdef bint interrupted  # a blocking call gave up on it
+
+    # What subclasses provide
+    cdef object settle(self)
+    cdef str describe(self)
+    cdef bint withdraw(self) except -1
+    cdef int given_up(self) except -1
+    cdef int stalled(self) except -1
+    cdef int resume(self, Request step) except -1
+    cdef int finished(self) except -1
+
+    cdef bint hold(self) noexcept
+    cdef bint hold_for(self, Request whole) noexcept
+    cdef Request release_to_caller(self)
+    cdef object run(self, double deadline)
+    cdef object run_fully(self, double deadline)
+    cdef int await_outcome(self, double deadline) except -1
+    cdef object outcome(self)
+
+
+cdef double deadline_after(timeout) except -1
+cdef bint wait_for_change(
+    Worker worker, const int64_t* watched, int64_t seen, double deadline, Request request) except -1
+cdef int tend_outstanding(Worker worker) except -1
+cdef object failure(str call, int64_t outcome, int rank)
+
+cdef extern from "<math.h>":
+    const double NEVER "HUGE_VAL"
+
+
+cdef inline double deadline_of(timeout) except -1:
+    return NEVER if timeout is None else deadline_after(timeout)
+
+
+cdef inline int before_returning(Worker worker) except -1:
+    """Every call ends with this, so that nothing is left without a thread to drive it."""
+    cdef Engine* engine = worker.engine
+    if (engine.outstanding and engine.helper_parked) or not is_empty(&engine.finished):
+        tend_outstanding(worker)
+    return 0

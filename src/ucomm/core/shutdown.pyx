@@ -1,0 +1,118 @@
+"""The end of an engine: on request, at the process's exit, and in a forked child.
+
+Leaving happens in a C exit handler, after Python has finished, because only there is the exit
+status known: a rank that succeeded waits until its messages have arrived, and one that failed
+must not wait at all.
+"""
+
+from ucomm.core cimport ucp
+from ucomm.core.endpoints cimport disconnect
+from ucomm.core.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
+from ucomm.core.links cimport detach, is_empty
+from ucomm.core.presence cimport announce_abort, begin_leaving, has_left
+from ucomm.core.progress cimport Wait, drive, wait
+from ucomm.core.system cimport now
+
+
+cdef extern from "<stdlib.h>" nogil:
+    int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
+
+cdef Engine* newest = NULL
+
+
+cdef void register_engine(Engine* engine) noexcept:
+    """Engines are never freed, so that the exit handler can walk them without a lock."""
+    global newest
+    if newest == NULL:
+        on_exit(at_exit, NULL)
+        pthread_atfork(NULL, NULL, in_forked_child)
+    engine.older = newest
+    newest = engine
+
+
+cdef void in_forked_child() noexcept nogil:
+    cdef Engine* engine = newest
+    while engine != NULL:
+        # The shared memory and sockets behind these are still the parent's.
+        engine.worker = NULL
+        engine.inherited = engine.leaving = engine.helper_stopping = True
+        engine.locked = engine.contenders = 0
+        engine = engine.older
+
+
+cdef void destroy(Engine* engine) noexcept nogil:
+    cdef Mapping* mapping
+    cdef int slot
+    while not is_empty(&engine.mappings):
+        mapping = <Mapping*>engine.mappings.next
+        mapping.release(mapping)
+    if engine.worker != NULL:
+        for slot in range(engine.peer_count):
+            disconnect(engine.peers[slot])
+        while engine.closing:
+            ucp.ucp_worker_progress(engine.worker)
+        ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
+        ucp.ucp_worker_destroy(engine.worker)
+        engine.worker = NULL
+    if engine.strided:
+        ucp.ucp_dt_destroy(engine.strided)
+    if engine.context != NULL:
+        ucp.ucp_cleanup(engine.context)
+
+
+cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
+    """Take the next step of leaving, or wait a while to. Returns whether the engine is gone."""
+    drive(engine)  # to hear the greetings of peers that wait for us
+    lock(engine)
+    cdef Wait state = Wait(&engine.events, engine.events, now() + patience, 0, False)
+    while not is_empty(&engine.finished):
+        detach(engine.finished.next)  # the process is ending, and nobody will collect them
+    if engine.worker != NULL and is_empty(&engine.activities):
+        if not engine.leaving:
+            begin_leaving(engine)
+        if has_left(engine):
+            destroy(engine)
+    cdef bint gone = engine.worker == NULL
+    unlock_after_change(engine)
+    if not gone:
+        wait(engine, &state)
+    return gone
+
+
+cdef void leave(Engine* engine) noexcept nogil:
+    while not try_leaving(engine, 1):
+        pass
+
+
+cdef void abort(Engine* engine) noexcept nogil:
+    lock(engine)
+    if engine.worker != NULL:
+        announce_abort(engine)
+    unlock(engine)
+    drive(engine)
+
+
+cdef void at_exit(int status, void* _argument) noexcept nogil:
+    cdef Engine* engine
+    cdef int staying = 2
+    cdef double patience
+    while staying:
+        patience = 1 if staying == 1 else 1e-3  # ranks in one process wait for each other
+        staying = 0
+        engine = newest
+        while engine != NULL:
+            if engine.worker != NULL:
+                if status & 0xff:
+                    abort(engine)
+                else:
+                    staying += not try_leaving(engine, patience)
+            engine = engine.older
+
+
+def end_engines(int status):
+    """Do now what the exit handler would do for this exit status."""
+    with nogil:
+        at_exit(status, NULL)

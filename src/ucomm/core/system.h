@@ -1,0 +1,62 @@
+/* Atomics, spinning and time, for x86-64 and aarch64. */
+#ifndef UCOMM_SYSTEM_H
+#define UCOMM_SYSTEM_H
+
+#include <stdint.h>
+#include <time.h>
+
+static inline int64_t load_acquire(const int64_t *from)
+{
+    return __atomic_load_n(from, __ATOMIC_ACQUIRE);
+}
+
+static inline void store_release(int64_t *to, int64_t value)
+{
+    __atomic_store_n(to, value, __ATOMIC_RELEASE);
+}
+
+static inline int64_t exchange_acquire(int64_t *at, int64_t value)
+{
+    return __atomic_exchange_n(at, value, __ATOMIC_ACQUIRE);
+}
+
+static inline void add_relaxed(int64_t *at, int64_t amount)
+{
+    __atomic_fetch_add(at, amount, __ATOMIC_RELAXED);
+}
+
+static inline void full_fence(void)
+{
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
+
+static inline void prefetch(const void *address)
+{
+    __builtin_prefetch(address);
+}
+
+static inline void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* The clock of Python's time.monotonic. */
+static inline double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+/* Adds a value to a running hash. */
+static inline uint64_t mix(uint64_t hash, uint64_t value)
+{
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
+    return hash ^ (hash >> 32);
+}
+
+#endif

@@ -1,0 +1,114 @@
+"""Finds and loads UCX, and holds the settings that ucomm runs it with."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import os
+import threading
+from collections.abc import Iterator, Mapping
+
+from ucomm.core.errors import ConfigError
+
+_LIBRARIES = ("libucs.so.0", "libuct.so.0", "libucp.so.0")
+_OLDEST_VERSION = (1, 19)
+
+# These are read once, as libucs loads.
+_PROCESS_DEFAULTS = {
+    "DEBUG_SIGNO": "0",  # UCX would swallow SIGHUP
+    "HANDLE_ERRORS": "none",  # and displace faulthandler
+    "LOG_FILE": "stderr",
+    "MEMTYPE_CACHE": "n",
+    "VFS_ENABLE": "n",
+}
+
+TCP_SEGMENT = 256 * 1024
+
+_WORKER_DEFAULTS = {
+    # Without this, endpoints that report failures cannot use shared memory.
+    "MM_ERROR_HANDLING": "y",
+    "KEEPALIVE_INTERVAL": "1s",
+}
+_TCP_SEGMENT_SETTINGS = ("TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
+
+_environment_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Show UCX our settings, where the user has made none, and leave no trace of them.
+
+    The environment is the only way to reach every transport's settings in every UCX version.
+    """
+    with _environment_lock:
+        added = [name for name in defaults if f"UCX_{name}" not in os.environ]
+        for name in added:
+            os.putenv(f"UCX_{name}", defaults[name])
+        try:
+            yield
+        finally:
+            for name in added:
+                os.unsetenv(f"UCX_{name}")
+
+
+def worker_defaults(*, one_host: bool, loopback_only: bool) -> dict[str, str]:
+    """The settings for a rank's worker. A job that needs no network listens on none."""
+    defaults = dict(_WORKER_DEFAULTS)
+    transports = os.environ.get("UCX_TLS")
+    if one_host and transports is None:
+        defaults["TLS"] = "^tcp,ib"
+    elif _may_use_tcp(transports or "all"):
+        if one_host or loopback_only:
+            defaults["NET_DEVICES"] = "lo"
+        if not any(f"UCX_{name}" in os.environ for name in _TCP_SEGMENT_SETTINGS):
+            defaults |= dict.fromkeys(_TCP_SEGMENT_SETTINGS, str(TCP_SEGMENT))
+    return defaults
+
+
+def _may_use_tcp(transports: str) -> bool:
+    listed = {"tcp", "all"} & set(transports.removeprefix("^").split(","))
+    return bool(listed) != transports.startswith("^")
+
+
+def _loaded_copy() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(_LIBRARIES[-1], mode=os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
+def _library_folder() -> str:
+    prefix = os.environ.get("UCOMM_UCX_DIR")
+    if prefix:
+        for folder in (os.path.join(prefix, "lib"), os.path.join(prefix, "lib64"), prefix):
+            if os.path.exists(os.path.join(folder, _LIBRARIES[-1])):
+                return folder
+        raise ConfigError(
+            f"UCOMM_UCX_DIR is {prefix!r}, but there is no {_LIBRARIES[-1]} in it or in its lib "
+            "folder; name the prefix that UCX was installed to"
+        )
+    wheel = importlib.util.find_spec("libucx")
+    if wheel is None or wheel.origin is None:
+        raise ConfigError("UCX was not found: pip install libucx-cu12, or set UCOMM_UCX_DIR")
+    return os.path.join(os.path.dirname(wheel.origin), "lib")
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """Load UCX, unless the process has it already. Compiled modules need this first."""
+    library = _loaded_copy()
+    if library is None:
+        folder = _library_folder()
+        try:
+            with defaults_applied(_PROCESS_DEFAULTS):
+                library = [ctypes.CDLL(os.path.join(folder, name)) for name in _LIBRARIES][-1]
+        except OSError as error:
+            raise ConfigError(f"the UCX in {folder} cannot be loaded: {error}") from None
+    major, minor, release = ctypes.c_uint(), ctypes.c_uint(), ctypes.c_uint()
+    library.ucp_get_version(ctypes.byref(major), ctypes.byref(minor), ctypes.byref(release))
+    if (major.value, minor.value) < _OLDEST_VERSION:
+        raise ConfigError(
+            f"UCX {major.value}.{minor.value} is loaded, but ucomm needs "
+            f"{'.'.join(map(str, _OLDEST_VERSION))} or later"
+        )
+    return library

@@ -1,0 +1,43 @@
+/* Catches what UCX would log during a call whose failure ucomm reports by itself. */
+#ifndef UCOMM_UCX_LOG_H
+#define UCOMM_UCX_LOG_H
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <ucs/debug/log_def.h>
+
+static __thread int catching_log;
+static __thread char caught_log[256];
+
+static ucs_log_func_rc_t on_log(const char *file, unsigned line, const char *function,
+                                ucs_log_level_t level, const ucs_log_component_config_t *component,
+                                const char *format, va_list arguments)
+{
+    if (!catching_log || level > UCS_LOG_LEVEL_ERROR) {
+        return UCS_LOG_FUNC_RC_CONTINUE;
+    }
+    if (!caught_log[0]) {
+        vsnprintf(caught_log, sizeof caught_log, format, arguments);
+    }
+    return UCS_LOG_FUNC_RC_STOP;
+}
+
+static inline void install_log_catcher(void)
+{
+    ucs_log_push_handler(on_log);
+}
+
+static inline void start_catching_log(void)
+{
+    catching_log = 1;
+    caught_log[0] = '\0';
+}
+
+/* Returns the first error caught, or an empty string. */
+static inline const char *stop_catching_log(void)
+{
+    catching_log = 0;
+    return caught_log;
+}
+
+#endif

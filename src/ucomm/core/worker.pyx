@@ -1,0 +1,222 @@
+"""One rank's UCX context and worker, its table of peers, and its progress thread."""
+
+cimport cython
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport strcpy
+from posix.unistd cimport close
+
+from ucomm.core cimport ucp
+from ucomm.core.endpoints cimport (
+    check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
+from ucomm.core.engine cimport Engine, Peer, lock, unlock, unlock_after_change
+from ucomm.core.links cimport make_empty, resize
+from ucomm.core.messages cimport install_message_handlers
+from ucomm.core.presence cimport install_control_handler
+from ucomm.core.progress cimport serve
+from ucomm.core.shutdown cimport destroy, leave, register_engine
+from ucomm.core.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
+from ucomm.core.wire cimport EAGER_CREDIT
+
+import os
+import threading
+from collections import Counter
+
+from ucomm.core import ucx_library
+from ucomm.core.errors import ClosedError, ConfigError, TransportError
+
+cdef enum:
+    EAGER_LIMIT = 262144
+    SEGMENT_OVERHEAD = 256  # UCX's own headers, generously
+
+
+@cython.final
+cdef class Worker:
+    """A rank's engine. A peer is ``(job, index)``, and ``look_up`` gives the address of one."""
+
+    def __init__(self, look_up, settings, bint crowded):
+        cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
+        if engine == NULL or not (
+                resize(&engine.receives, 16) and resize(&engine.unexpected, 16)
+                and resize(&engine.listeners, 16)):
+            raise MemoryError()
+        self.engine = engine
+        self.look_up = look_up
+        self.identities = []
+        make_empty(&engine.chores)
+        make_empty(&engine.activities)
+        make_empty(&engine.mappings)
+        make_empty(&engine.finished)
+        make_empty(&engine.sleepers)
+        engine.crowded = crowded
+        engine.eager_limit = int(os.environ.get("XEAGER", EAGER_LIMIT))
+        if "TCP_TX_SEG_SIZE" in settings:
+            engine.tcp_fragment = ucx_library.TCP_SEGMENT - SEGMENT_OVERHEAD
+        engine.helper_parked = True
+        engine.helper_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        if engine.helper_fd < 0:
+            raise ConfigError("this process has no file descriptor left; raise `ulimit -n`")
+        with ucx_library.defaults_applied(settings):
+            start_catching_log()
+            try:
+                self.open()
+            except TransportError as error:
+                reason = stop_catching_log().decode(errors="replace")
+                destroy(engine)
+                given = " ".join(f"{k}={v}" for k, v in os.environ.items() if k[:4] == "UCX_")
+                raise ConfigError(
+                    f"{error}{reason and '; '}{reason}{given and '; the environment has '}{given}"
+                ) from None
+            stop_catching_log()
+        register_engine(engine)
+
+    cdef int open(self) except -1:
+        cdef Engine* engine = self.engine
+        cdef ucp.ucp_config_t* config
+        cdef ucp.ucp_params_t params
+        cdef ucp.ucp_worker_params_t worker_params
+        cdef ucp.ucp_worker_attr_t attributes
+        check(ucp.ucp_config_read(NULL, NULL, &config), "read its settings")
+        params.field_mask = ucp.UCP_PARAM_FIELD_FEATURES
+        # Only with TAG does UCX insist on transports that can wake a sleeper.
+        params.features = (
+            ucp.UCP_FEATURE_AM | ucp.UCP_FEATURE_RMA | ucp.UCP_FEATURE_TAG
+            | ucp.UCP_FEATURE_WAKEUP)
+        cdef ucp.ucs_status_t status = ucp.ucp_init(&params, config, &engine.context)
+        ucp.ucp_config_release(config)
+        check(status, "start")
+
+        worker_params.field_mask = ucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE
+        worker_params.thread_mode = ucp.UCS_THREAD_MODE_SERIALIZED
+        check(ucp.ucp_worker_create(engine.context, &worker_params, &engine.worker),
+              "create a worker")
+        attributes.field_mask = (
+            ucp.UCP_WORKER_ATTR_FIELD_ADDRESS | ucp.UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER)
+        check(ucp.ucp_worker_query(engine.worker, &attributes), "give the worker's address")
+        engine.address = attributes.address
+        engine.address_length = attributes.address_length
+        engine.fragment = attributes.max_am_header  # what fits one segment of every transport
+        check(ucp.ucp_worker_get_efd(engine.worker, &engine.event_fd), "set up wake-ups")
+        create_strided_datatype(engine)
+        install_message_handlers(engine)
+        return install_control_handler(engine)
+
+    def __dealloc__(self):
+        cdef Engine* engine = self.engine
+        cdef int slot
+        if engine == NULL or engine.worker != NULL or engine.inherited:
+            return  # the exit handler still needs all of it
+        for slot in range(engine.peer_count):
+            free(engine.peers[slot])
+        free(engine.peers)
+        free(engine.receives.buckets)
+        free(engine.unexpected.buckets)
+        free(engine.listeners.buckets)
+        close(engine.helper_fd)
+
+    @property
+    def address(self):
+        return (<char*>self.engine.address)[:self.engine.address_length]
+
+    def add_job(self, job, int size, int our_slot):
+        """Add the ranks of a job, which have us at ``our_slot``. The first job is our own."""
+        cdef Engine* engine = self.engine
+        cdef int first = engine.peer_count
+        cdef Peer* peer
+        lock(engine)
+        cdef Peer** peers = <Peer**>realloc(engine.peers, (first + size) * sizeof(Peer*))
+        if peers != NULL:
+            engine.peers = peers
+        while peers != NULL and engine.peer_count < first + size:
+            peer = <Peer*>calloc(1, sizeof(Peer))
+            if peer == NULL:
+                break
+            peer.engine = engine
+            peer.slot = engine.peer_count
+            peer.our_slot = our_slot
+            peer.credit = EAGER_CREDIT
+            peers[peer.slot] = peer
+            engine.peer_count += 1
+        unlock(engine)
+        if engine.peer_count < first + size:
+            raise MemoryError()
+        if first == 0:
+            engine.own_peer = peers[our_slot]
+            strcpy(engine.own_peer.transport, "self")
+        self.identities += [(job, index) for index in range(size)]
+
+    cdef int connect(self, Peer* peer) except -1:
+        cdef bytes address = self.look_up(self.identities[peer.slot])
+        cdef const char* raw = address
+        with nogil:
+            lock(self.engine)
+            if not self.engine.leaving:
+                connect(peer, raw)
+            unlock_after_change(self.engine)
+        return require_open(self)
+
+    cdef int refuse_use(self) except -1:
+        if self.engine.inherited:
+            raise ClosedError(
+                "this communicator belongs to the parent process, and a forked child cannot use "
+                "it; have the child hand its results to the parent")
+        raise ClosedError("this rank has left its job")
+
+    def traffic(self):
+        """Count the endpoints of each transport, and the messages and bytes sent by it."""
+        cdef Peer* peer
+        cdef int slot
+        counts = Counter()
+        for slot in range(self.engine.peer_count):
+            peer = self.engine.peers[slot]
+            name = (<char*>peer.transport).decode()
+            name = "shm" if name in ("sysv", "posix") else name
+            counts[f"endpoints.{name}"] += peer.endpoint != NULL
+            counts[f"messages.{name}"] += peer.messages_sent
+            counts[f"bytes.{name}"] += peer.bytes_sent
+        return dict(+counts)
+
+    cdef int wake_helper(self, collect) except -1:
+        """Have the progress thread look after outstanding work, calling ``collect(self)``."""
+        lock(self.engine)
+        cdef bint parked = self.engine.helper_parked and not self.engine.helper_stopping
+        self.engine.helper_parked = False
+        unlock(self.engine)
+        if parked and self.helper is None:
+            self.helper = start_thread("ucomm-progress", self._help, (collect,))
+        elif parked:
+            eventfd_write(self.engine.helper_fd, 1)
+        return 0
+
+    def _help(self, collect):
+        cdef bint serving = True
+        while serving:
+            collect(self)
+            with nogil:
+                serving = serve(self.engine)
+
+    def stop_helper(self):
+        """Stop the progress thread for good; calls still work, since each drives the engine."""
+        self.engine.helper_stopping = True
+        if self.helper is not None and not self.engine.inherited:
+            eventfd_write(self.engine.helper_fd, 1)
+            self.helper.join()
+
+    def leave_soon(self):
+        """Leave the job in the background. The process's exit waits for it."""
+        if not self.engine.inherited:
+            start_thread("ucomm-leave", self.leave)
+
+    def leave(self):
+        """Deliver what was sent, part from the peers, and release UCX."""
+        self.stop_helper()
+        with nogil:
+            leave(self.engine)
+
+
+cdef object start_thread(name, target, tuple args=()):
+    thread = threading.Thread(name=name, target=target, args=args, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None  # Python is shutting down, and the exit handler does the rest
+    return thread
