@@ -24,10 +24,8 @@ _PROCESS_DEFAULTS = {
 
 TCP_SEGMENT = 256 * 1024
 
-_WORKER_DEFAULTS = {
-    # Without this, endpoints that report failures cannot use shared memory.
-    "MM_ERROR_HANDLING": "y",
-    "KEEPALIVE_INTERVAL": "1s",
+_SHARED_MEMORY_DEFAULTS = {
+    "MM_ERROR_HANDLING": "y",  # or endpoints that report failures cannot use shared memory
 }
 _TCP_SEGMENT_SETTINGS = ("TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
 
@@ -53,21 +51,25 @@ def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
 
 def worker_defaults(*, one_host: bool, loopback_only: bool) -> dict[str, str]:
     """The settings for a rank's worker. A job that needs no network listens on none."""
-    defaults = dict(_WORKER_DEFAULTS)
-    transports = os.environ.get("UCX_TLS")
-    if one_host and transports is None:
+    defaults = {"KEEPALIVE_INTERVAL": "1s"}
+    if one_host and "UCX_TLS" not in os.environ:
         defaults["TLS"] = "^tcp,ib"
-    elif _may_use_tcp(transports or "all"):
-        if one_host or loopback_only:
-            defaults["NET_DEVICES"] = "lo"
-        if not any(f"UCX_{name}" in os.environ for name in _TCP_SEGMENT_SETTINGS):
-            defaults |= dict.fromkeys(_TCP_SEGMENT_SETTINGS, str(TCP_SEGMENT))
+    # UCX warns about settings of a transport that it does not open.
+    transports = os.environ.get("UCX_TLS", defaults.get("TLS", "all"))
+    listed = set(transports.removeprefix("^").split(","))
+    if transports.startswith("^"):
+        uses_tcp = "tcp" not in listed
+        uses_shared_memory = not (listed & {"sm", "shm", "mm"} or listed >= {"sysv", "posix"})
+    else:
+        uses_tcp = bool(listed & {"tcp", "all"})
+        uses_shared_memory = bool(listed & {"sm", "shm", "mm", "sysv", "posix", "all"})
+    if uses_shared_memory:
+        defaults |= _SHARED_MEMORY_DEFAULTS
+    if uses_tcp and (one_host or loopback_only):
+        defaults["NET_DEVICES"] = "lo"
+    if uses_tcp and not any(f"UCX_{name}" in os.environ for name in _TCP_SEGMENT_SETTINGS):
+        defaults |= dict.fromkeys(_TCP_SEGMENT_SETTINGS, str(TCP_SEGMENT))
     return defaults
-
-
-def _may_use_tcp(transports: str) -> bool:
-    listed = {"tcp", "all"} & set(transports.removeprefix("^").split(","))
-    return bool(listed) != transports.startswith("^")
 
 
 def _loaded_copy() -> ctypes.CDLL | None:

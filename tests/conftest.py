@@ -1,0 +1,18 @@
+import pytest
+from support.jobs import Job
+
+
+@pytest.fixture(scope="session")
+def job():
+    """``job(size, transport, hosts)`` gives a running Job, which tests share until one fails."""
+    jobs = {}
+
+    def get(size, transport="shm", hosts=None):
+        key = size, transport, hosts and tuple(hosts)
+        if key not in jobs or not jobs[key].alive:
+            jobs[key] = Job(size, transport, hosts)
+        return jobs[key]
+
+    yield get
+    for running in jobs.values():
+        running.close()
