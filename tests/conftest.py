@@ -1,6 +1,8 @@
 import pytest
 from support.jobs import Job
 
+pytest_plugins = ["support.processes"]
+
 
 @pytest.fixture(scope="session")
 def job():

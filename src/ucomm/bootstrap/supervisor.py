@@ -21,6 +21,7 @@ DEFAULT_GRACE_SECONDS = 3.0
 # on its way out, behind the peers that it has already told.
 _SETTLE_SECONDS = 0.5
 _TERMINATE_SECONDS = 0.5
+_ABSENCE_SECONDS = 0.25  # most jobs are over by then, and need not pay for telling the store
 _REPEAT_SECONDS = 0.3  # timeout(1) and others signal a process and then its group
 
 Exit = tuple[int, int, float]  # rank, exit status or minus the signal, monotonic time
@@ -57,6 +58,8 @@ class Supervisor:
         self._ending = False  # once we signal the ranks, how they end is no news
         self._signalled_at: float | None = None
         self._next_signals: list[tuple[float, int]] = []
+        self._store = self._token = ""
+        self._absence_reported = False
 
     def run(self, outputs: list[tuple[int, int]]) -> list[Exit]:
         """Run a rank for each (stdout, stderr) pair; list the ranks that ended by themselves."""
@@ -76,12 +79,14 @@ class Supervisor:
         listener = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
         listener.bind(("127.0.0.1", 0))
         listener.listen(65535)
-        token = os.urandom(16).hex()
+        self._token = os.urandom(16).hex()
+        self._store = f"127.0.0.1:{listener.getsockname()[1]}"
         environment = {
             **os.environ,
-            variables.STORE: f"127.0.0.1:{listener.getsockname()[1]}",
+            variables.STORE: self._store,
+            variables.LAUNCHER_STORE: self._store,
             variables.SIZE: str(self._plan.size),
-            variables.TOKEN: token,
+            variables.TOKEN: self._token,
         }
         # OpenBLAS, MKL, BLIS and PyTorch all fall back on this one, so a user's own settings win.
         if self._plan.size > 1 and not environment.get("OMP_NUM_THREADS"):
@@ -94,7 +99,7 @@ class Supervisor:
             self._running[pid] = rank
             for descriptor in set(output):
                 os.close(descriptor)
-        _thread.start_new_thread(_serve_store, (listener.detach(), token))
+        _thread.start_new_thread(_serve_store, (listener.detach(), self._token))
 
     def _become_rank(
         self, rank: int, output: tuple[int, int], environment: dict[str, str], supervisor: int
@@ -108,8 +113,7 @@ class Supervisor:
             processes.signal_when_parent_dies(signal.SIGKILL, supervisor)
             self._placement.bind(rank)
             environment[variables.RANK] = str(rank)
-            store = environment[variables.STORE]
-            environment[variables.OWNER] = variables.owner_value(store, rank, os.getpid())
+            environment[variables.OWNER] = variables.owner_value(self._store, rank, os.getpid())
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -123,6 +127,10 @@ class Supervisor:
         if self._next_signals:
             seconds = max(self._next_signals[0][0] - time.monotonic(), 0)
             received = signal.sigtimedwait(WATCHED_SIGNALS, seconds)
+        elif self._exits and not self._absence_reported:
+            received = signal.sigtimedwait(WATCHED_SIGNALS, _ABSENCE_SECONDS)
+            if received is None:
+                self._report_absence()
         else:
             received = signal.sigwaitinfo(WATCHED_SIGNALS)
         self._reap()
@@ -130,6 +138,15 @@ class Supervisor:
             self._pass_on(received.si_signo)
         if self._next_signals and self._next_signals[0][0] <= time.monotonic():
             self._end_ranks(self._next_signals.pop(0)[1])
+
+    def _report_absence(self) -> None:
+        """Fail those who wait for a finished rank to join. If all did join, nothing changes."""
+        from ucomm.bootstrap.store import Store
+
+        self._absence_reported = True
+        outcome = b'{"absent": %d}' % self._exits[0][0]
+        with Store(self._store, self._token) as store:
+            store.compare_and_set(variables.FIRST_OUTCOME_KEY, None, outcome)
 
     def _reap(self) -> None:
         for pid, status in processes.reap():

@@ -9,6 +9,12 @@ MEMBERSHIP = (STORE, RANK, SIZE, TOKEN)
 # Children inherit the four above, so this one says which process they are meant for.
 OWNER = "UCOMM_OWNER"
 
+# The address of the launcher's own store, which rank 0 therefore need not start.
+LAUNCHER_STORE = "UCOMM_LAUNCHER_STORE"
+
+# The key under which ranks wait for a store's first job. See comm/rendezvous.py.
+FIRST_OUTCOME_KEY = "ucomm/0/outcome"
+
 
 def owner_value(store: str, rank: int, pid: int | str) -> str:
     """The value of OWNER that gives a rank of the job at ``store`` to process ``pid``."""

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import weakref
+from contextlib import suppress
 
 from ucomm.collectives.program import wind_down
 from ucomm.collectives.team import live_teams
@@ -18,6 +19,7 @@ from ucomm.core.worker import Worker
 _SECONDS_FOR_THREADS = 1.0
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+_failure_noted = False
 
 
 def watch(worker: Worker) -> None:
@@ -30,6 +32,17 @@ def watch(worker: Worker) -> None:
         Finalize(None, _leave_before_hard_exit, exitpriority=0)
 
 
+def has_workers() -> bool:
+    """Whether UCX is running in this process."""
+    return bool(_workers)
+
+
+def note_failure() -> None:
+    """Say that the process is about to exit with an error, so that it waits for no collective."""
+    global _failure_noted
+    _failure_noted = True
+
+
 def _uncaught_exception() -> BaseException | None:
     error: BaseException | None = getattr(sys, "last_value", None)
     if error is None or error.__traceback__ is None or hasattr(sys, "ps1"):
@@ -39,7 +52,7 @@ def _uncaught_exception() -> BaseException | None:
 
 @atexit.register
 def _finish_python_work() -> None:
-    failing = _uncaught_exception() is not None
+    failing = _failure_noted or _uncaught_exception() is not None
     for team in list(live_teams):
         wind_down(team, failing)
     for worker in list(_workers):
@@ -50,26 +63,35 @@ def _leave_before_hard_exit() -> None:
     """A multiprocessing child ends by ``os._exit``, which runs no exit handler."""
     error = sys.exception()
     if error is None or (isinstance(error, SystemExit) and not error.code):
+        threading._shutdown()  # type: ignore[attr-defined]  # its threads may still be ranks
         _finish_python_work()
         end_engines(0)
     else:
         end_engines(1)
+        _limit_lingering_threads()
 
 
-def end_promptly_on_failure() -> None:
+def _limit_lingering_threads() -> None:
     """Keep a rank's other threads from holding up the job once its main thread has raised."""
 
-    def watch_threads() -> None:
-        error = _uncaught_exception()
-        lingering = [thread for thread in threading.enumerate() if not thread.daemon]
-        if error is not None and not isinstance(error, KeyboardInterrupt) and len(lingering) > 1:
-            signal.signal(signal.SIGALRM, end_now)
-            signal.setitimer(signal.ITIMER_REAL, _SECONDS_FOR_THREADS)
-
     def end_now(*_: object) -> None:
-        end_engines(1)
-        sys.stdout.flush()
-        os._exit(1)
+        try:
+            end_engines(1)
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
 
-    # Unlike atexit's, these functions run before Python waits for the threads.
-    threading._register_atexit(watch_threads)  # type: ignore[attr-defined]
+    if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        signal.signal(signal.SIGALRM, end_now)
+        signal.setitimer(signal.ITIMER_REAL, _SECONDS_FOR_THREADS)
+
+
+def _before_waiting_for_threads() -> None:
+    error = _uncaught_exception()
+    in_company = any(len(worker.identities) > 1 for worker in list(_workers))
+    if in_company and error is not None and not isinstance(error, KeyboardInterrupt):
+        _limit_lingering_threads()
+
+
+with suppress(RuntimeError):  # the main thread has ended already
+    threading._register_atexit(_before_waiting_for_threads)  # type: ignore[attr-defined]

@@ -5,6 +5,9 @@ import os
 import threading
 import weakref
 
+from ucomm.bootstrap import variables
+from ucomm.bootstrap.address import parse_address
+from ucomm.bootstrap.connection import deadline_after
 from ucomm.bootstrap.environment import read_membership
 from ucomm.bootstrap.store import Store
 from ucomm.collectives import selection
@@ -12,9 +15,10 @@ from ucomm.collectives.team import Team
 from ucomm.comm import exiting
 from ucomm.comm.communicator import Comm, over
 from ucomm.comm.group import integer
-from ucomm.comm.rendezvous import Placement, Rendezvous
+from ucomm.comm.rendezvous import Placement, Rendezvous, time_left
 from ucomm.core import ucx_library
 from ucomm.core.errors import ConfigError, TransportError
+from ucomm.core.shutdown import hold_lifelines
 from ucomm.core.worker import Worker
 
 _CONTEXTS_PER_RANK = 2**40
@@ -24,6 +28,7 @@ _JOIN_SECONDS = 300
 _process_token = os.urandom(16).hex()
 _world: Comm | None = None
 _world_lock = threading.Lock()
+_forked_from_rank = False
 
 
 class Job:
@@ -38,60 +43,70 @@ class Job:
         )
         address = b""
         try:
+            # Connecting over a network needs UCX's own thread, which a fork leaves behind.
+            if _forked_from_rank and len(placement.hosts) > 1 and "TLS" not in settings:
+                raise ConfigError(
+                    "this process was forked from a rank, so it can join only a job on one host, "
+                    "with UCX_TLS unset; use multiprocessing's 'spawn' method, or fork earlier"
+                )
             self.worker = Worker(
                 rendezvous and rendezvous.address_of,
                 settings,
                 placement.crowded[placement.hosts[rank]],
             )
+            weakref.finalize(self, _leave, self.worker, rendezvous).atexit = False
+            exiting.watch(self.worker)
             self.worker.add_job(placement.job, len(placement.hosts), rank)
             address = self.worker.address
         finally:
             if rendezvous is not None:
                 rendezvous.publish_address(address)
-        exiting.watch(self.worker)
-        weakref.finalize(self, _leave, self.worker, store).atexit = False
+        if rendezvous is not None and placement.hosts.count(placement.hosts[rank]) > 1:
+            hold_lifelines(self.worker, *rendezvous.hand_over_lifelines(placement))
 
     def new_context(self) -> int:
         """A context that no rank has used or will use."""
         return next(self._contexts)
 
 
-def _leave(worker: Worker, store: Store | None) -> None:
+def _leave(worker: Worker, rendezvous: Rendezvous | None) -> None:
     worker.leave_soon()
-    if store is not None:
-        store.close()
+    if rendezvous is not None:
+        rendezvous.close()
 
 
-def _join(store: Store | None, rank: int, size: int, timeout: float | None) -> Comm:
+def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> Comm:
+    rendezvous = None
     try:
         forced = selection.parse_overrides(os.environ.get("UCOMM_ALGORITHMS", ""))
         if store is None:
-            rendezvous, placement = None, Placement(os.urandom(8).hex(), [0], [False])
+            placement = Placement(os.urandom(8).hex(), [0], [False], [""])
         else:
-            rendezvous = Rendezvous(store, rank, size, timeout)
+            rendezvous = Rendezvous(store, rank, size, deadline)
             placement = rendezvous.agree_on_placement()
         job = Job(rank, placement, rendezvous)
     except BaseException:
-        if store is not None:
-            store.close()
+        if opened := rendezvous or store:
+            opened.close()
         raise
     return over(Team(job, job.worker, 0, range(size), rank, placement.hosts, forced))
 
 
-def _open_store(address: str, token: str, serve: bool, timeout: float | None) -> Store:
+def _open_store(address: str, token: str, serve: bool, deadline: float | None) -> Store:
     """Connect; with ``serve``, first start a store unless this job's is there already."""
+    serve = serve and address != os.environ.get(variables.LAUNCHER_STORE)
     for attempt in range(_STORE_ATTEMPTS if serve else 0):
         from ucomm.bootstrap.store_process import AddressInUseError, start_store_process
 
         try:
-            return Store(start_store_process(address, token), token, timeout=timeout)
+            return Store(start_store_process(address, token), token, timeout=time_left(deadline))
         except AddressInUseError as in_use:
             try:
                 return Store(address, token, timeout=1)
             except (TimeoutError, TransportError):  # an earlier job's store, on its way out
                 if attempt == _STORE_ATTEMPTS - 1:
                     raise in_use from None
-    return Store(address, token, timeout=timeout)
+    return Store(address, token, timeout=time_left(deadline))
 
 
 def world() -> Comm:
@@ -106,14 +121,19 @@ def world() -> Comm:
             if member is None:
                 _world = _join(None, 0, 1, None)
             else:
-                store = _open_store(member.store, member.token, member.rank == 0, _JOIN_SECONDS)
+                deadline = deadline_after(_JOIN_SECONDS)
+                store = _open_store(member.store, member.token, member.rank == 0, deadline)
                 _world = _join(store, member.rank, member.size, None)
-                exiting.end_promptly_on_failure()
         return _world
 
 
 def init(
-    *, store: str, rank: int, size: int, token: str | None = None, timeout: float | None = _JOIN_SECONDS
+    *,
+    store: str,
+    rank: int,
+    size: int,
+    token: str | None = None,
+    timeout: float | None = _JOIN_SECONDS,
 ) -> Comm:
     """Join a job that is started by hand, and return the communicator of all its ranks.
 
@@ -124,18 +144,22 @@ def init(
     rank, size = integer("init: rank", rank), integer("init: size", size)
     if not 0 <= rank < size:
         raise ValueError(f"init: rank is {rank} and size is {size}, but 0 <= rank < size must hold")
+    if parse_address(store)[1] == 0 and size > 1:
+        raise ConfigError(f"init: store is {store!r}, but the other ranks need a fixed port")
+    deadline = deadline_after(timeout)
     secret = os.environ.get("UCOMM_TOKEN", _process_token) if token is None else token
     try:
-        connection = _open_store(store, secret, rank == 0, timeout)
+        connection = _open_store(store, secret, rank == 0, deadline)
     except ConfigError as error:
-        if secret is _process_token:
+        if secret is _process_token and "token" in str(error):
             error.add_note("Ranks in different processes need the same token= or UCOMM_TOKEN.")
         raise
-    return _join(connection, rank, size, timeout)
+    return _join(connection, rank, size, deadline)
 
 
 def _forget_world() -> None:
-    global _world, _world_lock
+    global _forked_from_rank, _world, _world_lock
+    _forked_from_rank |= exiting.has_workers()
     _world, _world_lock = None, threading.Lock()
 
 

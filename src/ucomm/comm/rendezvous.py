@@ -2,11 +2,17 @@
 
 import json
 import os
+import socket
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from ucomm.bootstrap.store import Store
-from ucomm.core.errors import ConfigError, TimeoutError
+from ucomm.core.errors import ConfigError, Error, RankFailedError, TimeoutError
+
+_TURN = "ucomm/turn"
+_UCX_START_SECONDS = 60
+_WITHDRAWAL_SECONDS = 1
 
 
 class Placement(NamedTuple):
@@ -18,6 +24,8 @@ class Placement(NamedTuple):
     """A host number for each rank."""
     crowded: list[bool]
     """For each host, whether its ranks outnumber their cores."""
+    lifelines: list[str]
+    """For each rank, the abstract Unix socket that is open while it is in the job."""
 
 
 def host_identity() -> str:
@@ -31,70 +39,132 @@ def host_identity() -> str:
     return " ".join([*marks, os.environ.get("UCOMM_HOST", "")])
 
 
-class Rendezvous:
-    """One rank's dealings with the store. Jobs may use one store in turn."""
+def time_left(deadline: float | None) -> float | None:
+    """The timeout that ends at a deadline."""
+    return None if deadline is None else max(0.0, deadline - time.monotonic())
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: float | None) -> None:
+
+class Rendezvous:
+    """One rank's dealings with the store. Jobs may use one store in turn.
+
+    Each rank claims its number, and the last to do so publishes the turn's outcome: a placement,
+    or why there can be none.
+    """
+
+    def __init__(self, store: Store, rank: int, size: int, deadline: float | None) -> None:
         self.store = store
         self._rank = rank
         self._size = size
-        self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._turn = store.add(f"ucomm/joined/{rank}", 1, timeout=self._time_left())
+        self._deadline = deadline
+        self._turn = store.add(_TURN, 0, timeout=time_left(deadline))
+        self._lifeline = f"ucomm-{os.urandom(8).hex()}"
+        self._listener = socket.socket(socket.AF_UNIX)
 
-    def _time_left(self) -> float | None:
-        return None if self._deadline is None else max(0.01, self._deadline - time.monotonic())
+    def close(self) -> None:
+        """Let go of the store, and of the lifeline unless it was handed over."""
+        self._listener.close()
+        self.store.close()
 
-    def _key(self, name: str, turn: int | None = None) -> str:
-        return f"ucomm/{self._turn if turn is None else turn}/{name}"
+    def _key(self, name: str) -> str:
+        return f"ucomm/{self._turn}/{name}"
 
-    def _has(self, key: str) -> bool:
-        return self.store.compare_and_set(key, b"", b"") is not None
+    def _peek(self, name: str) -> bytes | None:
+        return self.store.compare_and_set(self._key(name), b"", b"")
 
     def agree_on_placement(self) -> Placement:
-        """Wait for all ranks. Rank 0 reads what each has published, and tells the rest."""
-        if self._turn > 1 and not self._has(self._key("placement", self._turn - 1)):
-            self.store.add(f"ucomm/joined/{self._rank}", -1)
+        """Wait for all ranks. After a timeout or an interrupt, this rank may come again."""
+        self._listener.setblocking(False)
+        self._listener.bind(f"\0{self._lifeline}")
+        self._listener.listen(65535)
+        self._claim_rank()
+        try:
+            if self.store.add(self._key("present"), 1) >= self._size:
+                self._place_ranks()
+            outcome = json.loads(
+                self.store.get(self._key("outcome"), timeout=time_left(self._deadline))
+            )
+        except TimeoutError:
+            from ucomm.bootstrap.blame import name_ranks
+
+            missing = [rank for rank in range(self._size) if not self._peek(f"rank/{rank}")]
+            self._withdraw()
+            raise TimeoutError(
+                f"timed out joining the job of {self._size} at {self.store.address}, "
+                f"waiting for {name_ranks(missing) if missing else 'its last rank'}"
+            ) from None
+        except BaseException:
+            self._withdraw()
+            raise
+        if "absent" in outcome:  # from the launcher
+            raise RankFailedError(
+                f"rank {outcome['absent']} has finished without joining the job; "
+                "every rank must call ucomm.world()",
+                [outcome["absent"]],
+            )
+        if "problem" in outcome:
+            raise ConfigError(outcome["problem"])
+        return Placement(**outcome)
+
+    def _claim_rank(self) -> None:
+        ours = json.dumps([self._rank, self._size]).encode()
+        first_rank, size = json.loads(
+            self.store.compare_and_set(self._key("size"), None, ours) or ours
+        )
+        if size != self._size:
+            problem = (
+                f"the ranks at {self.store.address} disagree about the job's size: rank "
+                f"{first_rank} was given {size}, but rank {self._rank} was given {self._size}"
+            )
+            self._conclude({"problem": problem})
+            raise ConfigError(problem)
+        facts = json.dumps([host_identity(), sorted(os.sched_getaffinity(0)), self._lifeline])
+        claim = facts.encode()
+        if self.store.compare_and_set(self._key(f"rank/{self._rank}"), None, claim) != claim:
             raise ConfigError(
                 f"rank {self._rank} has already joined the job at {self.store.address}; "
                 "give every process its own rank"
             )
-        facts = [self._size, host_identity(), sorted(os.sched_getaffinity(0))]
-        self.store.set(self._key(f"rank/{self._rank}"), json.dumps(facts).encode())
-        size = int(self.store.compare_and_set(self._key("size"), None, b"%d" % self._size) or 0)
-        if size != self._size:
-            problem = f"rank {self._rank} was given size {self._size}, but another rank {size}"
-            self.store.compare_and_set(self._key("placement"), None, json.dumps(problem).encode())
-            raise ConfigError(problem)
-        try:
-            if self._rank == 0:
-                self._publish_placement()
-            agreed = json.loads(self.store.get(self._key("placement"), timeout=self._time_left()))
-        except TimeoutError:
-            missing = [r for r in range(size) if not self._has(self._key(f"rank/{r}"))]
-            self.store.delete(self._key(f"rank/{self._rank}"))
-            self.store.add(f"ucomm/joined/{self._rank}", -1)
-            raise TimeoutError(
-                f"timed out joining the job at {self.store.address}: of its {size} ranks, "
-                f"{missing} have not come"
-            ) from None
-        if isinstance(agreed, str):
-            raise ConfigError(agreed)
-        return Placement(*agreed)
 
-    def _publish_placement(self) -> None:
+    def _withdraw(self) -> None:
+        with suppress(Error):
+            self.store.delete(self._key(f"rank/{self._rank}"), timeout=_WITHDRAWAL_SECONDS)
+            if self.store.add(self._key("present"), -1, timeout=_WITHDRAWAL_SECONDS) == 0:
+                self.store.delete(self._key("size"), timeout=_WITHDRAWAL_SECONDS)
+
+    def _place_ranks(self) -> None:
         numbers: dict[str, int] = {}
         cores: dict[int, set[int]] = {}
-        hosts = []
+        hosts, lifelines = [], []
         for rank in range(self._size):
-            facts = self.store.get(self._key(f"rank/{rank}"), timeout=self._time_left())
-            size, identity, allowed = json.loads(facts)
-            if size != self._size:
-                return  # that rank says so
+            facts = self._peek(f"rank/{rank}")
+            if facts is None:
+                return  # it has just withdrawn
+            identity, allowed, lifeline = json.loads(facts)
             hosts.append(numbers.setdefault(identity, len(numbers)))
             cores.setdefault(hosts[-1], set()).update(allowed)
+            lifelines.append(lifeline)
         crowded = [hosts.count(host) > len(allowed) for host, allowed in cores.items()]
-        placement = Placement(os.urandom(8).hex(), hosts, crowded)
-        self.store.compare_and_set(self._key("placement"), None, json.dumps(placement).encode())
+        self._conclude(Placement(os.urandom(8).hex(), hosts, crowded, lifelines)._asdict())
+
+    def _conclude(self, outcome: dict[str, object]) -> None:
+        # The turn ends first, so that a rank that joins again at once is in the next one.
+        self.store.compare_and_set(_TURN, b"%d" % self._turn, b"%d" % (self._turn + 1))
+        self.store.compare_and_set(self._key("outcome"), None, json.dumps(outcome).encode())
+
+    def hand_over_lifelines(self, placement: Placement) -> tuple[int, dict[int, int | None]]:
+        """Return our listener, and a line to each other rank on this host: None if it has gone."""
+        lines: dict[int, int | None] = {}
+        for rank, host in enumerate(placement.hosts):
+            if rank != self._rank and host == placement.hosts[self._rank]:
+                # Should descriptors or the backlog run out, UCX's own checks remain.
+                with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
+                    line.setblocking(False)
+                    try:
+                        line.connect(f"\0{placement.lifelines[rank]}")
+                        lines[rank] = line.detach()
+                    except ConnectionRefusedError:
+                        lines[rank] = None
+        return self._listener.detach(), lines
 
     def publish_address(self, address: bytes) -> None:
         """Say where this rank's worker is; nothing, if it could not start one."""
@@ -102,7 +172,8 @@ class Rendezvous:
 
     def address_of(self, identity: tuple[str, int]) -> bytes:
         """The worker address of a rank, which publishes it right after the placement."""
-        address = self.store.get(self._key(f"address/{identity[1]}"))
-        if not address:
-            raise ConfigError(f"rank {identity[1]} could not start UCX; its output says why")
-        return address
+        rank = identity[1]
+        with suppress(TimeoutError):
+            if address := self.store.get(self._key(f"address/{rank}"), timeout=_UCX_START_SECONDS):
+                return address
+        raise RankFailedError(f"rank {rank} could not start UCX; its output may say why", [rank])

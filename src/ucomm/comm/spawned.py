@@ -19,7 +19,7 @@ import cloudpickle
 from ucomm.bootstrap import variables
 from ucomm.core.errors import RankFailedError
 
-_LINGER_SECONDS = 3
+_LINGER_SECONDS = 1
 
 
 class Failure(NamedTuple):
@@ -57,6 +57,8 @@ def main(call_file: int, result_files: list[int]) -> None:
             raise
         with _rewritten(own_file) as file:
             pickle.dump(_describe(error), file)
+        if exiting := sys.modules.get("ucomm.comm.exiting"):  # else UCX could not be loaded
+            exiting.note_failure()
         # A thread that never ends would keep this process, and so the whole job, alive.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_LINGER_SECONDS)

@@ -47,6 +47,12 @@ class Process(subprocess.Popen):
         self.out, self.err = ((data or b"").decode("latin-1") for data in (out, err))
         return self
 
+    def succeed(self):
+        """Return the output of a process that must end with status 0 and no complaint."""
+        self.finish()
+        assert (self.returncode, self.err) == (0, ""), self.out + self.err
+        return self.out
+
 
 @pytest.fixture
 def start():
@@ -57,7 +63,7 @@ def start():
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("UCOMM_", "OMP_", "SLURM_", "PYTHONUNBUFFERED"))
+            if not name.startswith(("UCOMM_", "UCX_", "OMP_", "SLURM_", "PYTHONUNBUFFERED"))
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [*before, sys.executable, *map(str, arguments)]

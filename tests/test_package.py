@@ -1,0 +1,130 @@
+"""The package's public names, its layers and its dependencies."""
+
+import ast
+import inspect
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import ucomm
+from ucomm import run
+
+ROOT = Path(__file__).parent.parent
+SOURCE = ROOT / "src"
+SOURCE_FILES = sorted(
+    path for path in SOURCE.rglob("*") if path.suffix in (".py", ".pyi", ".pyx", ".pxd")
+)
+LAYERS = ["core", "bootstrap", "collectives", "comm"]  # from the bottom; entry points are above
+
+NAMES = """
+    ANY Cart ClosedError Comm ConfigError Error Graph Group MismatchError RankFailedError Request
+    Status TimeoutError TransportError init spawn wait_all wait_any world
+"""
+
+
+def with_twins(names):
+    return " ".join(f"{name} i{name}" for name in names.split())
+
+
+COMM = """
+    rank size local_rank group probe split_by_host create cart graph free
+    algorithms set_algorithm counters
+""" + with_twins("""
+    send recv sendrecv barrier bcast allreduce reduce scan exscan reduce_scatter allgather gather
+    allgatherv gatherv scatter scatterv alltoall alltoallv alltoallw dup split
+""")
+GRAPH = f"{COMM} sources destinations " + with_twins("""
+    neighbor_allgather neighbor_allgatherv neighbor_alltoall neighbor_alltoallv neighbor_alltoallw
+""")
+ATTRIBUTES = {
+    ucomm.Comm: COMM,
+    ucomm.Graph: GRAPH,
+    ucomm.Cart: f"{GRAPH} dims periods coords shift sub halo_exchange ihalo_exchange",
+    ucomm.Request: "wait test cancel",
+    ucomm.Group: "size rank union intersection difference include exclude translate compare",
+    ucomm.Status: "source tag nbytes",
+    ucomm.bootstrap.Store: "serve set get add compare_and_set delete barrier close",
+}
+
+
+def test_the_public_names_are_these_and_documented():
+    assert sorted(ucomm.__all__) == sorted(NAMES.split())
+    assert dir(ucomm) == sorted([*NAMES.split(), "__version__", "bootstrap"])
+    assert ucomm.bootstrap.__all__ == ["Store"]
+    assert [name for name in ucomm.__all__ if not getattr(ucomm, name).__doc__] == []
+
+
+@pytest.mark.parametrize("kind", ATTRIBUTES, ids=lambda kind: kind.__name__)
+def test_the_public_attributes_are_these_and_documented(kind):
+    public = {name for name in dir(kind) if not name.startswith("_")}
+    assert public == set(ATTRIBUTES[kind].split())
+    class_docs = " ".join(base.__doc__ or "" for base in kind.__mro__)
+    for name in public:
+        attribute = getattr(kind, name)
+        is_field = inspect.isdatadescriptor(attribute)  # which its class may describe instead
+        assert attribute.__doc__ or (is_field and f"``{name}``" in class_docs), name
+
+
+def test_the_launchers_flags_are_these_and_documented(capsys):
+    assert run.main(["--help"]) == 0
+    options = capsys.readouterr().out.partition("options:")[2]
+    flags = re.findall(r"(?<= )--?[a-z]+", options)
+    assert flags == ["-n", "--label", "--bind", "--grace", "-h", "--help"]
+    page = (ROOT / "docs" / "launching.md").read_text()
+    assert [flag for flag in flags if f"`{flag}" not in page] == []
+
+
+def imports_of(path):
+    """The dotted names that a source file imports or cimports, anywhere in it."""
+    if path.suffix in (".py", ".pyi"):
+        statements = ast.walk(ast.parse(path.read_text()))
+    else:
+        pattern = r"^ *((?:from [\w.]+ )?c?import (?:\([^)]*\)|[\w., *]+))"
+        found = re.findall(pattern, path.read_text(), re.MULTILINE)
+        statements = [ast.parse(text.replace("cimport ", "import ")).body[0] for text in found]
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            assert statement.level == 0, f"{path} has a relative import"
+            yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
+
+
+def height(parts):
+    return LAYERS.index(parts[1]) if parts[1:] and parts[1] in LAYERS else len(LAYERS)
+
+
+def test_imports_point_only_down_the_layers():
+    folders = {path.relative_to(SOURCE).parent.parts[1:2] for path in SOURCE_FILES}
+    assert folders == {(), *zip(LAYERS)}
+    edges = [
+        (path.relative_to(SOURCE), name)
+        for path in SOURCE_FILES
+        for name in imports_of(path)
+        if name.split(".")[0] == "ucomm"
+    ]
+    assert {".py", ".pyx", ".pxd"} <= {path.suffix for path, _ in edges}
+    assert [edge for edge in edges if height(edge[1].split(".")) > height(edge[0].parts)] == []
+
+
+def test_bootstrap_loads_only_the_standard_library(python):
+    code = """
+        import importlib, pkgutil, sys
+        before = set(sys.modules)
+        import ucomm.run, ucomm.bootstrap as package
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"ucomm.bootstrap.{module.name}")
+        assert "ucomm.bootstrap.server" in sys.modules
+        assert "libuc" not in open("/proc/self/maps").read()
+        print({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+    """
+    assert python(code).succeed() == "{'ucomm'}\n"
+
+
+def test_mpi4py_is_no_runtime_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
+    assert required == {"numpy", "cloudpickle", "libucx-cu12"}
+    assert "mpi4py" not in {name.split(".")[0] for f in SOURCE_FILES for name in imports_of(f)}
