@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bench import distance
 from bench.cases import Case
 from bench.contenders import Contender, contenders
 from bench.jobs import run_job
@@ -41,6 +42,7 @@ def run_heats(
     heats: Sequence[Heat], rounds: int, each_algorithm: bool
 ) -> tuple[list[Measurement], list[str]]:
     """All measurements, and a line for each job that failed or gave a wrong result."""
+    distance.build()
     measurements: list[Measurement] = []
     failures: list[str] = []
     for number in range(rounds):

@@ -74,7 +74,7 @@ class UcommLibrary:
         return {"": compile_call(statement, **names)}
 
     def call_counts(self, operation: str) -> dict[str, int]:
-        prefix = f"{operation}."
+        prefix = f"{_family(operation)}."
         return {
             key.removeprefix(prefix): count
             for key, count in self._comm(operation).counters().items()
@@ -82,7 +82,12 @@ class UcommLibrary:
         }
 
     def algorithms(self, operation: str) -> list[str]:
-        return list(self._comm(operation).algorithms().get(operation, []))
+        return list(self._comm(operation).algorithms().get(_family(operation), []))
 
     def force(self, operation: str, algorithm: str | None) -> None:
-        self._comm(operation).set_algorithm(operation, algorithm)
+        self._comm(operation).set_algorithm(_family(operation), algorithm)
+
+
+def _family(operation: str) -> str:
+    """The collective whose algorithms an operation uses."""
+    return "neighbor_alltoall" if operation == "halo_exchange" else operation.rstrip("vw")

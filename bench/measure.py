@@ -6,29 +6,42 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from timeit import Timer
 
+from bench import distance
 from bench.cases import MIB, Case
 from bench.library import Library
 from bench.results import Measurement
 from bench.workloads import Workload, make_workload
 
 SAMPLES = 3
-SAMPLE_SECONDS = 0.02
+SAMPLE_SECONDS = 0.012
 IDLE_SECONDS = 3
 
 
-def _seconds_per_call(library: Library, call: Timer) -> list[float]:
-    """Time batches of calls, each as the slowest rank saw it, growing them until long enough."""
+def _distance(library: Library) -> float:
+    return library.maximum(distance.nanoseconds() if library.rank == 0 else 0)
+
+
+def _seconds_per_call(library: Library, call: Timer) -> list[tuple[float, float]]:
+    """Time batches of calls, each as the slowest rank saw it, growing them until long enough.
+
+    Returns the cores' distance with each time. A batch during which that changed is taken again.
+    """
     batch = 1
-    samples: list[float] = []
+    samples: list[tuple[float, float]] = []
+    after = None
     while len(samples) < SAMPLES:
+        before = after
         library.barrier()
         seconds = library.maximum(call.timeit(batch))
-        if seconds >= SAMPLE_SECONDS / 2:
-            samples.append(seconds / batch)
-        else:
+        if seconds < SAMPLE_SECONDS / 2:
             # Earlier batches of this length only seemed long enough, because of a pause.
             samples.clear()
+            after = None
             batch = math.ceil(batch * min(SAMPLE_SECONDS / seconds, 30))
+            continue
+        after = _distance(library)
+        if before is not None and distance.is_far(before) == distance.is_far(after):
+            samples.append((seconds / batch, after))
     return samples
 
 
@@ -46,13 +59,15 @@ def _time(
     algorithms = [name for name, count in after.items() if count > before.get(name, 0)]
     if forced and library.maximum(variant not in algorithms):
         return  # It does not apply at this size: the time would be another algorithm's.
-    samples = [seconds / work.transfers for seconds in _seconds_per_call(library, call)]
+    timed = _seconds_per_call(library, call)
+    samples = [seconds / work.transfers for seconds, _ in timed]
     right = _all_right(library, work, seed=0)
     # Once more with new values, so that data left over from an earlier call cannot pass.
     work.fill(seed=1)
     call.timeit(1)
     right &= _all_right(library, work, seed=1)
-    yield Measurement(case, "time", samples, right, variant, "+".join(algorithms))
+    distances = [nanoseconds for _, nanoseconds in timed]
+    yield Measurement(case, "time", samples, right, variant, "+".join(algorithms), distances)
 
 
 def _idle(library: Library, case: Case, work: Workload, call: Timer) -> Iterator[Measurement]:

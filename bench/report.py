@@ -1,10 +1,11 @@
 """Turns measurements into Markdown tables."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bench import distance
 from bench.cases import LIMITS, Case
 from bench.results import Measurement
 
@@ -50,6 +51,20 @@ def _summarize(measurements: Iterable[Measurement]) -> Rows:
     return {key: list(row.values()) for key, row in rows.items()}
 
 
+def _by_distance(measurements: Sequence[Measurement]) -> Iterator[tuple[str, Rows]]:
+    """The samples taken with the cores near, those with them far apart, and those of whole jobs."""
+    for far in (False, True):
+        chosen, distances = [], []
+        for each in measurements:
+            pairs = zip(each.samples, each.distances, strict=False)
+            if kept := [pair for pair in pairs if distance.is_far(pair[1]) == far]:
+                chosen.append(replace(each, samples=[seconds for seconds, _ in kept]))
+                distances += [nanoseconds for _, nanoseconds in kept]
+        if chosen:
+            yield f"cores {np.median(distances):.0f} ns apart", _summarize(chosen)
+    yield "whole jobs", _summarize(each for each in measurements if not each.distances)
+
+
 def _best(summaries: Iterable[Summary]) -> Summary | None:
     """The lowest median. A wrong result is chosen only when there is nothing else."""
     return min(summaries, key=lambda each: (not each.right, each.median), default=None)
@@ -83,7 +98,7 @@ def _verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def _ratios(rows: Rows, with_targets: bool) -> str:
+def _ratios(rows: Rows, where: str, with_targets: bool) -> str:
     body = []
     for (case, _), row in rows.items():
         ours = _of("ucomm", row)
@@ -104,16 +119,16 @@ def _ratios(rows: Rows, with_targets: bool) -> str:
             ]
         )
     header = ["Case", "Ranks", "ucomm", "Algorithm", "Best peer", "Which", "Ratio", "Target", ""]
-    return _table("Microseconds, and the best peer's time over ours", header, body)
+    return _table(f"Microseconds, and the best peer's time over ours: {where}", header, body)
 
 
-def _peers(rows: Rows) -> str:
+def _peers(rows: Rows, where: str) -> str:
     names = [name for name in _contenders(rows) if name != "ucomm"]
     body = [
         [case.name, str(case.ranks), *(_text(_of(name, row)) for name in names)]
         for (case, _), row in rows.items()
     ]
-    title = "Microseconds for each peer"
+    title = f"Microseconds for each peer: {where}"
     return _table(title, ["Case", "Ranks", *names], body) if len(names) > 1 else ""
 
 
@@ -129,15 +144,20 @@ def _limits(rows: Rows) -> str:
 
 def comparison(measurements: Sequence[Measurement], with_targets: bool) -> str:
     """ucomm against the best peer, every peer, and the figures that have limits."""
-    times = _summarize(each for each in measurements if each.figure == "time")
+    times = list(_by_distance([each for each in measurements if each.figure == "time"]))
     others = _summarize(each for each in measurements if each.figure != "time")
-    return _ratios(times, with_targets) + _peers(times) + _limits(others)
+    ratios = [_ratios(rows, where, with_targets) for where, rows in times]
+    return "".join([*ratios, *(_peers(rows, where) for where, rows in times), _limits(others)])
 
 
 def algorithms(measurements: Sequence[Measurement]) -> str:
     """A table for each collective and rank count: sizes down, forced algorithms across."""
+    return "".join(_algorithms(rows, where) for where, rows in _by_distance(measurements))
+
+
+def _algorithms(rows: Rows, where: str) -> str:
     groups: dict[tuple[str, int], dict[Case, dict[str, Summary]]] = {}
-    for (case, _), row in _summarize(measurements).items():
+    for (case, _), row in rows.items():
         group = groups.setdefault((case.operation, case.ranks), {})
         group[case] = {each.first.variant: each for each in row}
     tables = []
@@ -150,10 +170,10 @@ def algorithms(measurements: Sequence[Measurement]) -> str:
                 [
                     case.name,
                     *(_text(by_name.get(name)) for name in (*names, "")),
-                    by_name[""].first.algorithm or ABSENT,
+                    by_name[""].first.algorithm if "" in by_name else ABSENT,
                     fastest.first.variant if fastest else ABSENT,
                 ]
             )
         header = ["Case", *names, "Unforced", "Chosen", "Fastest"]
-        tables.append(_table(f"{operation} on {ranks} ranks, microseconds", header, body))
+        tables.append(_table(f"{operation} on {ranks} ranks, microseconds: {where}", header, body))
     return "".join(tables)

@@ -1,7 +1,7 @@
 """The record that ranks hand to the driver, and the driver to the report."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from bench.cases import Case
 
@@ -16,6 +16,7 @@ class Measurement:
     right: bool  # whether every rank got the right result
     variant: str = ""  # the way of calling, or the forced algorithm
     algorithm: str = ""  # what ucomm's counters say ran
+    distances: list[float] = field(default_factory=list)  # of the cores, for each sample
     contender: str = ""
     round: int = 0
 
