@@ -33,6 +33,8 @@ cnp.import_array()
 
 cdef dict OPS = {name: code for code, name in enumerate(OP_NAMES)}
 cdef str DEFAULT_OP = "sum"
+# Called with two payloads, these would take the second for a start value or an axis.
+cdef tuple REDUCE_ONE_ARRAY = (sum, np.sum, np.prod, np.min, np.max, np.mean)
 
 
 cdef inline int op_code(op, int kind) except -1:
@@ -46,6 +48,10 @@ cdef inline int op_code(op, int kind) except -1:
         return OPS[op]
     if not callable(op):
         raise TypeError(f"{kind_name(kind)}: op must be a name or a function, not {op!r}")
+    if op in REDUCE_ONE_ARRAY:
+        raise TypeError(
+            f"{kind_name(kind)}: the function {op.__name__} does not combine two payloads; "
+            f"pass the op's name as a string, such as 'sum'")
     return FUNCTION_OP
 
 
@@ -83,6 +89,13 @@ cdef inline Buffer matching_output(int kind, Buffer input, out):
     return output
 
 
+cdef inline int require_same_or_apart(int kind, Buffer input, Buffer output) except -1:
+    if overlap(input, output) and not same_memory(&input.part, input, output):
+        raise ValueError(
+            f"{kind_name(kind)}: x and out overlap in memory without being the same array")
+    return 0
+
+
 cdef inline Reduction array_reduction(
         Team team, int kind, int op, int root, Buffer input, Buffer output, int64_t itemsize,
         bint reproducible):
@@ -110,14 +123,12 @@ cdef Collective reduction(Team team, int kind, x, op, int root, out, bint reprod
             out = None
         if code != FUNCTION_OP and isinstance(x, containers.CONTAINERS):
             return container_reduction(team, kind, x, code, root, out, reproducible)
-        return object_reduction(team, kind, x, op, code, root, out, None)
+        return object_reduction(team, kind, x, op, code, root, out)
     require_suitable(kind, code, input)
     if gets_result:
         output = matching_output(kind, input, out)
-        if out is not None and out is not x and overlap(input, output) and not same_memory(
-                &input.part, input, output):
-            raise ValueError(
-                f"{kind_name(kind)}: x and out overlap in memory without being the same array")
+        if out is not None and out is not x:
+            require_same_or_apart(kind, input, output)
     return array_reduction(
         team, kind, code, root, input, output, cnp.PyArray_ITEMSIZE(input.array), reproducible)
 
@@ -131,38 +142,52 @@ cdef Collective scattered_reduction(Team team, x, op, counts, out, bint reproduc
         counts_argument(counts, size, "reduce_scatter", "counts"))
     cdef int64_t* bounds = <int64_t*>cuts.data
     require_total(bounds[size], input, "reduce_scatter")
-    cdef int64_t rows = bounds[rank + 1] - bounds[rank]
-    if code == FUNCTION_OP:
-        return object_reduction(
-            team, REDUCE_SCATTER, x, op, code, -1, out, slice(bounds[rank], bounds[rank + 1]))
-    require_suitable(REDUCE_SCATTER, code, input)
-
-    cdef Buffer output = input.new_rows(rows) if out is None else as_output(out, "out")
-    cdef Part own
+    cdef Buffer output = None if out is None else as_output(out, "out")
     if out is not None:
-        require_same_type(REDUCE_SCATTER, input, output)
-        if not same_shape(input, output, 1) or output.array.shape[0] != rows:
-            raise ValueError(
-                f"reduce_scatter: this rank's part has shape {(rows, *np.shape(input.array)[1:])},"
-                f" but out has {np.shape(output.array)}")
-        if overlap(input, output):
-            input.describe_rows(&own, bounds[rank], bounds[rank + 1])
-            if not same_memory(&own, input, output):
-                raise ValueError("reduce_scatter: out overlaps x without being this rank's part")
-
-    cdef Reduction request = array_reduction(
-        team, REDUCE_SCATTER, code, -1, input, output, cnp.PyArray_ITEMSIZE(input.array),
-        reproducible)
-    cdef int64_t row_items = request.state.count // max(1, bounds[size])
+        require_own_rows_or_apart(input, output, bounds[rank], bounds[rank + 1])
     cdef uint64_t hashed = 0
     cdef int index
     for index in range(size + 1):
         hashed = mix(hashed, bounds[index] + 1)
+
+    cdef Listing gathering
+    if code == FUNCTION_OP:
+        gathering = gather_for(team, REDUCE_SCATTER, x, code, -1)
+        gathering.task.signature.detail = hashed
+        gathering.settles_early = out is not None
+        gathering.convert = functools.partial(
+            fold_rows, op, bounds[size], slice(bounds[rank], bounds[rank + 1]), out)
+        return gathering
+
+    require_suitable(REDUCE_SCATTER, code, input)
+    if out is None:
+        output = input.new_rows(bounds[rank + 1] - bounds[rank])
+    require_same_type(REDUCE_SCATTER, input, output)
+    cdef Reduction request = array_reduction(
+        team, REDUCE_SCATTER, code, -1, input, output, cnp.PyArray_ITEMSIZE(input.array),
+        reproducible)
+    cdef int64_t row_items = request.state.count // max(1, bounds[size])
+    for index in range(size + 1):
         bounds[index] *= row_items
     request.task.signature.detail = hashed
     request.cuts = cuts
     request.state.cuts = bounds
     return request
+
+
+cdef inline int require_own_rows_or_apart(
+        Buffer input, Buffer output, int64_t start, int64_t stop) except -1:
+    cdef Part own
+    if not same_shape(input, output, 1) or output.array.shape[0] != stop - start:
+        shape = (stop - start, *np.shape(input.array)[1:])
+        raise ValueError(
+            f"reduce_scatter: this rank's part has shape {shape}, "
+            f"but out has {np.shape(output.array)}")
+    if overlap(input, output):
+        input.describe_rows(&own, start, stop)
+        if not same_memory(&own, input, output):
+            raise ValueError("reduce_scatter: out overlaps x without being this rank's part")
+    return 0
 
 
 # Numbers, objects and function ops: the payloads are gathered, and folded where they are wanted.
@@ -174,29 +199,47 @@ cdef Listing gather_for(Team team, int kind, x, int code, int root):
     return request
 
 
-cdef Collective object_reduction(Team team, int kind, x, op, int code, int root, out, rows):
+cdef int require_fillable(str call, x) except -1:
+    if x is None or type(x) in (bool, int, float, complex):
+        raise TypeError(
+            f"{call}: x is {x!r}, which has no dtype and cannot fill out; pass an array as x")
+    return 0
+
+
+cdef Collective object_reduction(Team team, int kind, x, op, int code, int root, out):
     cdef str call = kind_name(kind)
-    cdef int count = contributors(team, kind, root)
+    cdef Buffer input, output
     if code != FUNCTION_OP:
         values.check(call, op, x)
     if out is not None:
-        as_target(out, "out")
+        if code != FUNCTION_OP:
+            require_fillable(call, x)
+        input, output = as_buffer(x), as_target(out, "out")
+        if input is not None and output is not None:
+            require_same_or_apart(kind, input, output)
     cdef Listing request = gather_for(team, kind, x, code, root)
     request.settles_early = out is not None
-    request.convert = functools.partial(fold_payloads, call, op, count, out, rows)
+    request.convert = functools.partial(
+        fold_payloads, call, op, contributors(team, kind, root), out)
     return request
 
 
-def fold_payloads(call, op, count, out, rows, payloads):
+def fold_payloads(call, op, count, out, payloads):
     if count == 0:
         return None
     if callable(op):
         result = functools.reduce(op, payloads[:count])
     else:
         result = values.fold(call, op, payloads[:count])
-    if rows is not None:
-        result = result[rows]
     return result if out is None else fill(out, result, call, True)
+
+
+def fold_rows(op, total, rows, out, payloads):
+    result = functools.reduce(op, payloads)
+    if np.shape(result)[:1] != (total,):
+        raise ValueError(
+            f"reduce_scatter: x has {total} rows, but op returned shape {tuple(np.shape(result))}")
+    return result[rows] if out is None else fill(out, result[rows], "reduce_scatter", True)
 
 
 # Containers: all arrays of one dtype travel as one, through a layout over their addresses.
@@ -223,54 +266,62 @@ cdef Buffer fuse(list buffers):
     return fused
 
 
-cdef list output_leaves(int kind, out, str structure, Py_ssize_t count):
-    cdef list leaves = []
-    if out is None:
-        return [None] * count
-    if containers.flatten(out, leaves) != structure:
-        raise ValueError(f"{kind_name(kind)}: out must have the same keys and lengths as x")
-    return leaves
+cdef Buffer leaf_output(int kind, int code, leaf, Buffer input, target, bint has_target):
+    """Check one leaf, and return the buffer that takes its result, if ``out`` gives one."""
+    if input is not None:
+        require_suitable(kind, code, input)
+        if has_target and target is None:
+            raise TypeError(f"{kind_name(kind)}: out has None where x has an array")
+        return matching_output(kind, input, target) if has_target else None
+    values.check(kind_name(kind), OP_NAMES[code], leaf)
+    if not has_target or as_buffer(target) is None:
+        return None
+    require_fillable(kind_name(kind), leaf)
+    return as_output(target, "out")
 
 
 cdef Collective container_reduction(
         Team team, int kind, x, int code, int root, out, bint reproducible):
     cdef str call = kind_name(kind)
-    cdef list leaves = []
-    cdef str structure = containers.flatten(x, leaves)
-    cdef list targets = leaves if out is x else output_leaves(kind, out, structure, len(leaves))
+    given = containers.Snapshot(call, x, out is not None)
+    wanted = given if out is None or out is x else containers.Snapshot(call, out, True)
+    if wanted.structure != given.structure:
+        raise ValueError(f"{call}: out must have the same keys and lengths as x")
     cdef int count = contributors(team, kind, root)
-    cdef uint64_t hashed = zlib.crc32(structure.encode("utf-8", "surrogatepass"))
+    cdef uint64_t hashed = zlib.crc32(given.structure.encode("utf-8", "surrogatepass"))
     cdef dict inputs = {}  # by dtype
     cdef dict outputs = {}
-    cdef list results = []  # a Buffer, or None for a leaf that is no array
-    cdef list others = []
+    cdef list results = []  # for each leaf, a Buffer or None
+    cdef list others = []  # the leaves that are no arrays
+    cdef list other_places = []
     cdef list written = []
     cdef list read = []
     cdef Buffer input, output
     cdef int axis
-    for index, leaf in enumerate(leaves):
-        input = as_buffer(leaf)
-        output = None
+    for path, leaf, target in zip(given.paths, given.leaves, wanted.leaves):
+        try:
+            input = as_buffer(leaf)
+            output = leaf_output(kind, code, leaf, input, target, out is not None)
+        except (TypeError, ValueError, BufferError) as error:
+            error.args = (f"{error} (at {path})",)
+            raise
+        if output is not None:
+            written.append((f"out{path}", output))
+            if input is not None and not same_memory(&input.part, input, output):
+                read.append((f"x{path}", input))
         if input is None:
-            values.check(call, OP_NAMES[code], leaf)
             others.append(leaf)
+            other_places.append((len(results), f"{call} of x{path}"))
             hashed = mix(hashed, OPAQUE)
         else:
-            require_suitable(kind, code, input)
             dtype = input.part.descriptor.dtype
             hashed = mix(hashed, input.part.descriptor.dtype | input.array.ndim << 8)
             for axis in range(input.array.ndim):
                 hashed = mix(hashed, input.array.shape[axis] + 1)
             inputs.setdefault(dtype, []).append(input)
-            if count:
-                if out is not None and targets[index] is None:
-                    raise TypeError(f"{call}: out has None where x has an array")
-                output = matching_output(kind, input, targets[index])
-                outputs.setdefault(dtype, []).append(output)
-            if out is not None:
-                written.append((f"leaf {index} of out", output))
-                if not same_memory(&input.part, input, output):
-                    read.append((f"leaf {index} of x", input))
+            if count and out is None:
+                output = matching_output(kind, input, None)
+            outputs.setdefault(dtype, []).append(output)
         results.append(output)
     require_disjoint(written, read, call)
 
@@ -288,16 +339,16 @@ cdef Collective container_reduction(
         step.task.signature.ndim = CONTAINER
         step.task.signature.detail = hashed
     return new_program(team, kind, root, reduce_leaves(
-        call, OP_NAMES[code], count, steps, results, x if out is None else out, out is not None))
+        OP_NAMES[code], count, steps, results, other_places, wanted))
 
 
-def reduce_leaves(call, op, count, steps, results, tree, in_place):
+def reduce_leaves(op, count, steps, list results, list other_places, snapshot):
     for step in steps:
         gathered = yield step
     if count == 0:
         return None
-    others = zip(*gathered[:count]) if None in results else None
-    leaves = [
-        values.fold(call, op, next(others)) if output is None else (<Buffer>output).result()
-        for output in results]
-    return containers.rebuild(tree, iter(leaves), in_place)
+    leaves = [None if output is None else (<Buffer>output).result() for output in results]
+    for index, (place, call) in enumerate(other_places):
+        leaves[place] = fold_payloads(
+            call, op, count, leaves[place], [others[index] for others in gathered])
+    return snapshot.rebuild(leaves)

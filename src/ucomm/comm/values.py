@@ -35,36 +35,55 @@ _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _is_half(value: object) -> bool:
-    return isinstance(value, np.generic) and value.dtype.name in ("float16", "bfloat16")
+    return (
+        isinstance(value, (np.generic, np.ndarray))
+        and value.dtype.itemsize == 2
+        and value.dtype.name in ("float16", "bfloat16")
+    )
 
 
 def check(call: str, op: str, value: object) -> None:
     """Refuse what can be seen not to suit the op, before anything is sent."""
-    inexact = isinstance(value, (float, complex, np.inexact))
-    if (op in ("band", "bor", "bxor") and inexact) or (
+    if isinstance(value, np.ndarray):  # masked, or of objects
+        if value.dtype.kind in {"mean": "biu", "sum": "b"}.get(op, ""):
+            raise TypeError(f"{call}: op {op!r} does not suit an array of {value.dtype}")
+    elif (op in ("band", "bor", "bxor") and isinstance(value, (float, complex, np.inexact))) or (
         op in ("min", "max") and isinstance(value, (complex, np.complexfloating))
     ):
         raise TypeError(f"{call}: op {op!r} does not suit a {type(value).__name__}")
 
 
+def _describe(value: object) -> str:
+    """What must be alike on all ranks. NumPy would broadcast arrays that are not."""
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} of shape {value.shape}"
+    return "None" if value is None else "a value"
+
+
+def _operand(op: str, value: Any) -> Any:
+    if op in ("land", "lor", "lxor"):
+        return value.astype(bool) if isinstance(value, np.ndarray) else bool(value)
+    if isinstance(value, np.generic) and value.dtype.kind in ("biu" if op == "mean" else "b"):
+        return value.item()  # NumPy's own sum would saturate or wrap
+    return value
+
+
 def fold(call: str, op: str, values: Sequence[Any]) -> Any:
     """Reduce one value per rank by a named op, as Python would."""
-    if any(value is None for value in values):
-        given = [rank for rank, value in enumerate(values) if value is not None]
-        if given:
+    first = values[0]
+    expected = _describe(first)
+    for rank, value in enumerate(values):
+        if _describe(value) != expected:
             raise MismatchError(
-                f"{call}: rank {given[0]} passed a {type(values[given[0]]).__name__} where rank "
-                f"{next(r for r, value in enumerate(values) if value is None)} passed None"
+                f"{call}: rank 0 passed {expected}, but rank {rank} passed {_describe(value)}"
             )
+    if first is None:
         return None
-    if op in ("land", "lor", "lxor"):
-        values = [bool(value) for value in values]
-    elif isinstance(values[0], np.generic):
-        if all(_is_half(value) and type(value) is type(values[0]) for value in values):
-            return type(values[0])(fold(call, op, [np.float32(value) for value in values]))
-        values = [bool(value) if isinstance(value, np.bool_) else value for value in values]
+    operands = [_operand(op, value) for value in values]
+    if _is_half(first) and all(_is_half(item) and item.dtype == first.dtype for item in operands):
+        return fold(call, op, [value.astype(np.float32) for value in values]).astype(first.dtype)
     try:
-        total = functools.reduce(_COMBINERS[op], values)
+        total = functools.reduce(_COMBINERS[op], operands)
         return total / len(values) if op == "mean" else total
     except TypeError as error:
         raise TypeError(f"{call}: op {op!r} does not suit the values passed: {error}") from None
