@@ -63,6 +63,21 @@ def test_a_rank_that_dies_amid_large_transfers_is_named(by_hand):
     assert "rank 1 has failed" in survivor.err.splitlines()[-1]
 
 
+def test_a_rank_that_dies_while_its_queue_is_full_is_named(by_hand):
+    code = f"""
+        comm.barrier()
+        if rank == 1:
+            time.sleep(0.3)
+            {KILL}
+        time.sleep(0.05)
+        large = comm.isend(np.ones(10**6), 1)
+        for number in range(5000):
+            comm.isend(number, 1)
+        large.wait(20)
+    """
+    assert "rank 1 has failed" in by_hand(2, code)[0].finish().err
+
+
 def test_a_rank_that_waits_to_leave_notices_its_peers_death(by_hand):
     code = f"""
         comm.barrier()

@@ -58,10 +58,11 @@ def test_multiprocessing_children_join_and_deliver(
 ):
     script = tmp_path / "children.py"
     script.write_text(f"""if True:
-    import multiprocessing, time
+    import multiprocessing, signal, time
     import numpy as np, ucomm
 
     def child(rank):
+        signal.alarm(30)  # so that it cannot outlive a failed test
         comm = ucomm.init(store={unused_address!r}, rank=rank, size=2, token="secret")
         assert comm.allreduce(rank) == 1
         if rank == 0:
