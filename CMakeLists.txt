@@ -13,6 +13,13 @@ set(CMAKE_C_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_SKIP_RPATH ON)
 
+# Clearing and copying small structs with `rep` instructions would cost more than a tiny collective.
+include(CheckCCompilerFlag)
+check_c_compiler_flag(-mstringop-strategy=libcall HAS_STRINGOP_STRATEGY)
+if(HAS_STRINGOP_STRATEGY)
+  add_compile_options(-mstringop-strategy=libcall)
+endif()
+
 file(GLOB_RECURSE MODULES CONFIGURE_DEPENDS RELATIVE "${SOURCES}" "${SOURCES}/*.pyx")
 foreach(module IN LISTS MODULES)
   cmake_path(GET module PARENT_PATH package)

@@ -3,7 +3,6 @@ cimport cython
 from ucomm.collectives.collective cimport Collective
 from ucomm.collectives.queue cimport Task
 from ucomm.collectives.team cimport SETTLED, Team
-from ucomm.core.worker cimport require_open
 
 
 @cython.final
@@ -18,11 +17,16 @@ cdef Program new_program(Team team, int kind, int root, steps)
 cdef Collective start_carefully(Collective request)
 
 
+cdef inline bint is_ready(Collective request) noexcept:
+    """Whether the request can simply be planned and submitted."""
+    return (
+        request.team.segment_state == SETTLED and request.team.given_up is None
+        and not request.team.queue.engine.leaving and type(request) is not Program)
+
+
 cdef inline Collective start(Collective request):
     """Put a collective into its communicator's queue. Returns the request to wait for."""
-    require_open(request.worker)
-    if (request.team.segment_state != SETTLED or request.team.given_up is not None
-            or type(request) is Program):
+    if not is_ready(request):
         return start_carefully(request)
     request.plan()
     request.submit(NULL)

@@ -17,6 +17,7 @@ from ucomm.collectives.team cimport BEING_SET_UP, SETTLED, UNTRIED, Team
 from ucomm.core.engine cimport lock, unlock, unlock_after_change
 from ucomm.core.part cimport describe_bytes
 from ucomm.core.request cimport NEVER, Request
+from ucomm.core.worker cimport require_open
 
 
 cdef Program new_program(Team team, int kind, int root, steps):
@@ -78,6 +79,7 @@ def alone(request):
 cdef Collective start_carefully(Collective request):
     cdef Team team = request.team
     cdef Collective setup, program
+    require_open(team.worker)
     if team.given_up is not None:
         if team.given_up.interrupted:
             revoke(team)  # or this call would pair up with the one the others are still in

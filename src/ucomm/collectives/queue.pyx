@@ -16,6 +16,7 @@ from ucomm.core.engine cimport (
 from ucomm.core.links cimport (
     Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
 from ucomm.core.part cimport Part, copy_part, make_room
+from ucomm.core.presence cimport Listener
 from ucomm.core.system cimport store_release
 from ucomm.core.wire cimport NOTICE
 
@@ -24,6 +25,11 @@ cdef struct Question:  # about a collective that this rank has not reached
     Link link
     int rank
     Signature signature
+
+
+cdef struct Tombstone:  # answers for a revoked queue that is gone
+    Listener listener
+    Revocation revocation
 
 
 cdef void open_queue(Queue* queue) noexcept nogil:
@@ -40,6 +46,8 @@ cdef void open_queue(Queue* queue) noexcept nogil:
 cdef void close_queue(Queue* queue) noexcept nogil:
     cdef Link* question
     remove_entry(&queue.engine.listeners, &queue.listener.entry)
+    if queue.revocation.outcome != PENDING and queue.engine.worker != NULL:
+        leave_tombstone(queue)
     if queue.activity.link.next != NULL:
         detach(&queue.activity.link)
     while not is_empty(&queue.early_questions):
@@ -144,12 +152,9 @@ cdef void tell_peers(Queue* queue, const Revocation* notice) noexcept nogil:
 
 
 cdef void revoke(Queue* queue, const Revocation* revocation) noexcept nogil:
-    if queue.revocation.outcome == PENDING:
-        queue.revocation = revocation[0]
-    elif revocation.sequence < queue.revocation.sequence:
-        queue.revocation.sequence = revocation.sequence
-    else:
+    if queue.revocation.outcome != PENDING and revocation.sequence >= queue.revocation.sequence:
         return
+    queue.revocation = revocation[0]  # the earliest cause explains the most
     note_event(queue.engine)
     tell_peers(queue, &queue.revocation)
 
@@ -237,3 +242,24 @@ cdef void on_notice(void* owner, Peer* sender, const char* data, size_t length) 
             question.rank = notice.ranks[0]
             question.signature = notice.signatures[0]
             insert_before(&queue.early_questions, &question.link)
+
+
+cdef void leave_tombstone(const Queue* queue) noexcept nogil:
+    """A rank that had no queue or endpoint yet has missed the revocation, and will ask."""
+    cdef Tombstone* tombstone = <Tombstone*>malloc(sizeof(Tombstone))
+    if tombstone != NULL:
+        tombstone.revocation = queue.revocation
+        tombstone.listener.entry.key = queue.listener.entry.key
+        tombstone.listener.entry.owner = tombstone
+        tombstone.listener.notify = on_late_notice
+        add_entry(&queue.engine.listeners, &tombstone.listener.entry)
+
+
+cdef void on_late_notice(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
+    cdef Tombstone* tombstone = <Tombstone*>owner
+    cdef Revocation notice
+    if length == sizeof(notice):
+        memcpy(&notice, data, sizeof(notice))
+        if notice.outcome == PENDING:
+            post_control(sender, NOTICE, tombstone.listener.entry.key.context,
+                         &tombstone.revocation, sizeof(notice))

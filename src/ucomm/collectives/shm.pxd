@@ -19,7 +19,8 @@ from ucomm.collectives.queue cimport REMEMBERED, Queue, Task, disagree, fail
 from ucomm.collectives.signature cimport Signature, agree
 from ucomm.core.endpoints cimport post_control
 from ucomm.core.engine cimport Mapping, Peer
-from ucomm.core.system cimport exchange_acquire, full_fence, load_acquire, store_release
+from ucomm.core.system cimport (
+    exchange_acquire, full_fence, load_acquire, prefetch_for_writing, store_release)
 from ucomm.core.ucp cimport ucp_mem_h, ucp_rkey_h
 from ucomm.core.wire cimport CREDIT
 
@@ -27,6 +28,7 @@ from ucomm.core.wire cimport CREDIT
 cdef enum:
     MAX_RANKS = 256
     CELLS = 64
+    RELEASE_BATCH = 16  # cells
     CELL_BYTES = 1024
     CELL_DATA = 984  # after the signature
     RINGS = 2  # one for inputs, one for reduced shares
@@ -46,6 +48,7 @@ cdef struct Segment:
     Cell cells[CELLS]
     Counter sleeping
     Counter finished  # the sequence number of the last collective
+    Counter released  # the same, up to a batch behind, so that polling it slows nobody
     Counter produced[RINGS]  # chunks, ever
     int64_t consumed[RINGS][MAX_RANKS]  # of each writer's chunks
 
@@ -60,6 +63,7 @@ cdef struct Segments:  # this rank's private view of them all
     Segment* of[MAX_RANKS]
     ucp_rkey_h keys[MAX_RANKS]
     int64_t all_finished  # a lower bound
+    int64_t released
     int64_t cell_uses[CELLS]
     int64_t produced[RINGS]
     Readers readers[RINGS][SLOTS]
@@ -78,10 +82,15 @@ cdef inline Cell* claim_cell(Segments* segments, const Task* task) noexcept nogi
     """Our cell for this collective; NULL while somebody may still read what it holds."""
     cdef int64_t last_use = segments.cell_uses[<size_t>task.signature.sequence % CELLS]
     cdef int64_t least = task.signature.sequence
+    cdef Segment* segment
+    cdef bint batched
     cdef int rank
     if last_use > segments.all_finished:
+        batched = last_use + RELEASE_BATCH <= segments.own.finished.value
         for rank in range(segments.queue.size):
-            least = min(least, load_acquire(&segments.of[rank].finished.value))
+            segment = segments.of[rank]
+            least = min(least, load_acquire(
+                &segment.released.value if batched else &segment.finished.value))
         segments.all_finished = least
         if last_use > least:
             return NULL
@@ -93,6 +102,10 @@ cdef inline void publish_cell(Segments* segments, const Task* task) noexcept nog
     memcpy(<char*>signature + 8, <const char*>&task.signature + 8, sizeof(Signature) - 8)
     store_release(&signature.sequence, task.signature.sequence)
     segments.cell_uses[<size_t>task.signature.sequence % CELLS] = task.signature.sequence
+    # Take a coming cell back from its last readers now, rather than when it is written.
+    cdef char* coming = <char*>&segments.own.cells[<size_t>(task.signature.sequence + 2) % CELLS]
+    prefetch_for_writing(coming)
+    prefetch_for_writing(coming + 64)
 
 
 cdef inline void report_disagreement(
@@ -192,6 +205,9 @@ cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept n
     cdef int rank
     if task.done:
         store_release(&segments.own.finished.value, task.signature.sequence)
+        if task.signature.sequence >= segments.released + RELEASE_BATCH:
+            segments.released = task.signature.sequence
+            store_release(&segments.own.released.value, segments.released)
     elif not moved:
         check_absentees(segments, task)
         return False

@@ -57,6 +57,8 @@ cdef str difference_text(const Signature* first, const Signature* second):
     if first.detail != second.detail:
         if first.ndim == CONTAINER:
             return "The containers differ in their keys, lengths, shapes or dtypes."
+        if first.kind == HALO_EXCHANGE:
+            return "Their widths or corners differ."
         return "Their counts or dtypes differ."
     if first.op != second.op:
         return "They chose different algorithms; check reproducible= and UCOMM_ALGORITHMS."

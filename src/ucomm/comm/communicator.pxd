@@ -1,8 +1,10 @@
 from ucomm.collectives.team cimport Team
+from ucomm.comm.repeats cimport Repeats
 
 
 cdef class Comm:
     cdef Team team  # None once freed
+    cdef Repeats repeats
     cdef readonly int rank
     cdef readonly int size
     cdef readonly int local_rank

@@ -3,14 +3,16 @@
 from ucomm.collectives.collective cimport new_reduction
 from ucomm.collectives.program cimport start
 from ucomm.collectives.signature cimport (
-    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, EXSCAN, GATHER,
-    GATHERV, REDUCE, SCAN)
+    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
+    GATHER, GATHERV, REDUCE, SCAN)
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport rank_argument
+from ucomm.comm.brief cimport receive_briefly, send_briefly
 from ucomm.comm.deriving cimport creating, duplicating, group_of, splitting
 from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
 from ucomm.comm.reducing cimport reduction, scattered_reduction
+from ucomm.comm.repeats cimport Repeats
 from ucomm.comm.spreading cimport broadcast, row_scattering, scattering
 from ucomm.comm.transfers cimport probe_for, start_receiving, start_sending, start_swapping
 from ucomm.core.request cimport deadline_of
@@ -33,6 +35,9 @@ cdef class Comm:
     ``rank`` is this one's number, ``size`` how many there are, and ``local_rank`` its number among
     those on its host. Get one from ``ucomm.world``, ``ucomm.init`` or ``ucomm.spawn``.
     """
+
+    def __cinit__(self):
+        self.repeats = Repeats()
 
     def __init__(self):
         raise TypeError("communicators come from ucomm.world(), ucomm.init() and comm.split()")
@@ -59,7 +64,8 @@ cdef class Comm:
     def send(self, x, dest, tag=0, *, timeout=None):
         """Send ``x``, with an integer tag or a string key. Returns when ``x`` may be reused."""
         cdef double deadline = deadline_of(timeout)
-        start_sending(team_of(self), x, dest, tag, "send").run(deadline)
+        if not send_briefly(team_of(self), x, dest, tag):
+            start_sending(self.team, x, dest, tag, "send").run(deadline)
 
     def isend(self, x, dest, tag=0):
         """Start ``send``, and return its Request."""
@@ -71,6 +77,8 @@ cdef class Comm:
         With ``out``, fill and return that, or its filled prefix if it has more rows than arrive.
         """
         cdef double deadline = deadline_of(timeout)
+        if status is None and receive_briefly(team_of(self), source, tag, out):
+            return out
         return start_receiving(team_of(self), source, tag, out, status, "recv").run(deadline)
 
     def irecv(self, source=ANY, tag=ANY, *, out=None, status=None):
@@ -95,7 +103,12 @@ cdef class Comm:
     def barrier(self, *, timeout=None):
         """Return once every rank has called this."""
         cdef double deadline = deadline_of(timeout)
-        return start(new_reduction(team_of(self), BARRIER, -1, None, None)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(BARRIER, None, None, None, None, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            new_reduction(team_of(self), BARRIER, -1, None, None), None, None, None, None, deadline)
 
     def ibarrier(self):
         """Start ``barrier``, and return its Request."""
@@ -104,7 +117,13 @@ cdef class Comm:
     def bcast(self, x=None, root=0, *, out=None, timeout=None):
         """Return the root's ``x`` on every rank. In place: ``bcast(x, out=x)`` everywhere."""
         cdef double deadline = deadline_of(timeout)
-        return start(broadcast(team_of(self), x, root_of(self, root, "bcast"), out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(BCAST, x, out, None, root, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            broadcast(team_of(self), x, root_of(self, root, "bcast"), out),
+            x, out, None, root, deadline)
 
     def ibcast(self, x=None, root=0, *, out=None):
         """Start ``bcast``, and return its Request."""
@@ -119,8 +138,13 @@ cdef class Comm:
         ``reproducible``, the bits depend on neither the size of ``x`` nor where the ranks run.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(reduction(
-            team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(ALLREDUCE, x, out, op, None, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            reduction(team_of(self), ALLREDUCE, x, op, -1, out, reproducible),
+            x, out, op, None, deadline)
 
     def iallreduce(self, x, op="sum", *, out=None, bint reproducible=False):
         """Start ``allreduce``, and return its Request."""
@@ -130,9 +154,13 @@ cdef class Comm:
     def reduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, timeout=None):
         """Like ``allreduce``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
-        return start(reduction(
-            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
-        ).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(REDUCE, x, out, op, root, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            reduction(team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible),
+            x, out, op, root, deadline)
 
     def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False):
         """Start ``reduce``, and return its Request."""
@@ -178,7 +206,13 @@ cdef class Comm:
     def allgather(self, x, *, out=None, timeout=None):
         """Return a list of every rank's ``x``; or fill ``out``, stacked or concatenated."""
         cdef double deadline = deadline_of(timeout)
-        return start(gathering(team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(ALLGATHER, x, out, None, None, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            gathering(team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out),
+            x, out, None, None, deadline)
 
     def iallgather(self, x, *, out=None):
         """Start ``allgather``, and return its Request."""
@@ -256,7 +290,12 @@ cdef class Comm:
         ``parts`` is a list, or an array that is cut evenly along axis 0; the result is the same.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(exchanging(team_of(self), ALLTOALL, None, parts, out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(ALLTOALL, parts, out, None, None, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            exchanging(team_of(self), ALLTOALL, None, parts, out), parts, out, None, None, deadline)
 
     def ialltoall(self, parts, *, out=None):
         """Start ``alltoall``, and return its Request."""
@@ -348,6 +387,7 @@ cdef class Comm:
     def free(self):
         """Let go of the communicator, as dropping it does. Pending requests still complete."""
         self.team = None
+        self.repeats = Repeats()
 
     # Tuning
 
@@ -365,6 +405,7 @@ cdef class Comm:
         Every rank must do the same. Communicators made from this one inherit the setting.
         """
         team_of(self).force(collective, algorithm)
+        self.repeats = Repeats()
 
     def counters(self):
         """Return how often each algorithm ran here, and what this rank has sent by each transport.

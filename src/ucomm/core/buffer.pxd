@@ -25,6 +25,7 @@ cdef class Buffer:
     cdef object result(self)
 
 
+cdef bint describe_plain(Part* part, obj, bint writable) noexcept
 cdef Buffer as_buffer(obj)
 cdef Buffer as_output(obj, str name)
 cdef bint overlap(Buffer first, Buffer second) except -1

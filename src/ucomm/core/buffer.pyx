@@ -5,14 +5,16 @@ cimport numpy as cnp
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint32_t
+from libc.stdlib cimport llabs
 
 from ucomm.core cimport reduction
 from ucomm.core.dlpack cimport export_capsule, view_capsule
 from ucomm.core.layout cimport strided_layout
 from ucomm.core.part cimport (
     AS_JAX, AS_NUMPY, AS_OBJECT, AS_TORCH, BYTE_SWAPPED, MAX_DESCRIBED_DIMS, OPAQUE,
-    TAKES_SAME_SHAPE, Descriptor, Part)
+    Descriptor, Part, describe_bytes)
 
+import math
 import sys
 import zlib
 
@@ -55,6 +57,34 @@ cdef inline int builtin_code(cnp.ndarray array) noexcept:
     return DTYPE_CODES[number] if 0 <= number < BUILTIN_TYPES else OPAQUE
 
 
+cdef inline void describe_array(Part* part, cnp.ndarray array, int form, int dtype) noexcept:
+    """Describe the array as if it were contiguous."""
+    cdef int64_t nbytes = cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    for axis in range(array.ndim):
+        nbytes *= array.shape[axis]
+        if axis < MAX_DESCRIBED_DIMS:
+            part.descriptor.shape[axis] = array.shape[axis]
+    describe_bytes(part, array.data, nbytes)
+    part.descriptor.form = form
+    part.descriptor.dtype = dtype
+    part.descriptor.ndim = array.ndim
+
+
+cdef bint describe_plain(Part* part, obj, bint writable) noexcept:
+    """Describe a contiguous NumPy array that needs no Buffer. False for anything else."""
+    if type(obj) is not cnp.ndarray:
+        return False
+    cdef int dtype = builtin_code(<cnp.ndarray>obj)
+    if (dtype == OPAQUE or cnp.PyArray_NDIM(<cnp.ndarray>obj) > MAX_DESCRIBED_DIMS
+            or not cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>obj)
+            or not cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)
+            or (writable and not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj))):
+        return False
+    describe_array(part, <cnp.ndarray>obj, AS_NUMPY, dtype)
+    return True
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
@@ -62,27 +92,14 @@ cdef class Buffer:
     """An array or a pickle, described for the engine."""
 
     cdef int describe(self, int form, int dtype) except -1:
-        cdef Descriptor* descriptor = &self.part.descriptor
         cdef int ndim = cnp.PyArray_NDIM(self.array)
-        cdef const int64_t* shape = <const int64_t*>cnp.PyArray_DIMS(self.array)
-        cdef int64_t itemsize = cnp.PyArray_ITEMSIZE(self.array)
-        cdef int64_t nbytes = itemsize
-        cdef int axis
-        for axis in range(ndim):
-            nbytes *= shape[axis]
-            if axis < MAX_DESCRIBED_DIMS:
-                descriptor.shape[axis] = shape[axis]
-        descriptor.form = form
-        descriptor.dtype = dtype
-        descriptor.ndim = ndim
-        descriptor.nbytes = nbytes
+        describe_array(&self.part, self.array, form, dtype)
         if dtype == OPAQUE or ndim > MAX_DESCRIBED_DIMS:
-            descriptor.fingerprint = fingerprint(self.array, dtype)
-        self.part.data = <char*>cnp.PyArray_DATA(self.array)
-        self.part.takes = TAKES_SAME_SHAPE
+            self.part.descriptor.fingerprint = fingerprint(self.array, dtype)
         if not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
             self.layout = strided_layout(
-                ndim, shape, <const int64_t*>cnp.PyArray_STRIDES(self.array), itemsize)
+                ndim, <const int64_t*>cnp.PyArray_DIMS(self.array),
+                <const int64_t*>cnp.PyArray_STRIDES(self.array), cnp.PyArray_ITEMSIZE(self.array))
             self.part.layout = self.layout.node
         return 0
 
@@ -179,7 +196,7 @@ cdef Buffer as_buffer(obj):
             buffer.source = obj
             buffer.describe(AS_NUMPY, dtype)
             return buffer
-    elif obj is None or type(obj) in (float, int, list, dict, tuple, str):
+    elif obj is None or type(obj) in (float, int, list, dict, tuple, str, bool, complex):
         return None
     return parse_slowly(obj, False)
 
@@ -223,14 +240,16 @@ cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
     if form == AS_TORCH:
         capsule = arrays.torch_capsule(obj, writable)
         return None if capsule is None else view_capsule(capsule, obj, bfloat16)
-    if hasattr(obj, "__dlpack__"):
+    if form == AS_JAX and not arrays.jax_exports(obj):
+        return None
+    if hasattr(type(obj), "__dlpack__"):
         return view_capsule(export_capsule(obj), obj, bfloat16)
     if PyObject_CheckBuffer(obj):
         try:
             return np.asarray(memoryview(obj))
         except ValueError as error:
             raise BufferError(f"the buffer of this {type(obj).__name__}: {error}") from None
-    if hasattr(obj, "__cuda_array_interface__"):
+    if arrays.exports_device_memory(obj):
         raise arrays.device_refusal(obj)
     return None
 
@@ -238,7 +257,6 @@ cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
 cdef Buffer as_output(obj, str name):
     """Parse an array that will be written. ``name`` is what the caller knows it as."""
     cdef Buffer buffer
-    cdef int axis
     if type(obj) is cnp.ndarray and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj):
         buffer = as_buffer(obj)
     else:
@@ -248,11 +266,28 @@ cdef Buffer as_output(obj, str name):
         raise TypeError(f"{name} must be a writable array of plain data, but is {kind}")
     if buffer.source is None:
         raise ValueError(f"{name} is a read-only {type(obj).__name__}; pass a writable array")
-    if buffer.layout is not None and buffer.part.descriptor.nbytes:
-        for axis in range(buffer.array.ndim):
-            if buffer.array.strides[axis] == 0 and buffer.array.shape[axis] > 1:
-                raise ValueError(f"{name} is a broadcast view, whose elements share memory")
+    if (buffer.layout is not None or buffer.swapped is not None) and overlaps_itself(buffer):
+        raise ValueError(f"{name} is a broadcast or window view, whose elements share memory")
+    if (buffer.part.descriptor.dtype == OPAQUE and buffer.swapped is None
+            and bytes_in_fields(buffer.array.dtype) < cnp.PyArray_ITEMSIZE(buffer.array)):
+        return staged(buffer)  # the gaps may be fields that the view leaves out
     return buffer
+
+
+cdef Py_ssize_t bytes_in_fields(dtype) except -1:
+    if dtype.subdtype is not None:
+        return bytes_in_fields(dtype.base) * math.prod(dtype.shape)
+    if dtype.names is None:
+        return dtype.itemsize
+    return sum([bytes_in_fields(dtype[name]) for name in dtype.names])
+
+
+cdef Buffer staged(Buffer output):
+    """A copy to be written in the output's place, which ``result`` assigns to the output."""
+    cdef Buffer copy = output.copy()
+    copy.source = output.source
+    copy.swapped = output.array
+    return copy
 
 
 # Overlap
@@ -278,6 +313,31 @@ cdef bint overlap(Buffer first, Buffer second) except -1:
     find_bounds(one, &low[0], &high[0])
     find_bounds(other, &low[1], &high[1])
     return low[0] < high[1] and low[1] < high[0] and np.shares_memory(one, other)
+
+
+cdef bint has_nested_strides(cnp.ndarray array) noexcept:
+    """Whether each axis steps over all that the finer ones span, as in any slice or transpose."""
+    cdef int64_t span
+    cdef int axis, other
+    for axis in range(array.ndim):
+        span = cnp.PyArray_ITEMSIZE(array)
+        for other in range(array.ndim):
+            if other != axis and llabs(array.strides[other]) <= llabs(array.strides[axis]):
+                span += (array.shape[other] - 1) * llabs(array.strides[other])
+        if array.shape[axis] > 1 and llabs(array.strides[axis]) < span:
+            return False
+    return True
+
+
+cdef bint overlaps_itself(Buffer buffer) except -1:
+    if not buffer.part.descriptor.nbytes or has_nested_strides(callers_memory(buffer)):
+        return False
+    cdef object rest = callers_memory(buffer)
+    for _ in range(buffer.array.ndim):
+        if np.shares_memory(rest[:1], rest[1:]):
+            return True
+        rest = rest[0]
+    return False
 
 
 cdef bint same_memory(const Part* first, Buffer first_owner, Buffer second) except -1:
@@ -339,5 +399,7 @@ cdef str descriptor_text(const Descriptor* descriptor):
         return "an object"
     shape = tuple([
         descriptor.shape[axis] for axis in range(min(descriptor.ndim, MAX_DESCRIBED_DIMS))])
-    text = str(shape) if descriptor.ndim <= MAX_DESCRIBED_DIMS else f"{str(shape).rstrip(')')}, ...)"
+    text = str(shape)
+    if descriptor.ndim > MAX_DESCRIBED_DIMS:
+        text = text.replace(")", ", ...)")
     return f"{dtype_text(descriptor.dtype)} of shape {text}, {descriptor.nbytes} bytes"

@@ -4,6 +4,10 @@ from ucomm.core.engine cimport Engine, Peer, Transfer
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 
 
+cdef enum:
+    ALWAYS_COPIED = 256  # an eager send of so many bytes never waits for the transport
+
+
 cdef void start_catching_log() noexcept nogil
 cdef const char* stop_catching_log() noexcept nogil
 cdef int check(ucs_status_t status, str action) except -1

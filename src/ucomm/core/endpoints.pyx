@@ -22,7 +22,6 @@ cdef extern from "ucx_log.h" nogil:
 
 cdef enum:
     TINY = 80  # the most that a shared-memory queue element may hold
-    ALWAYS_COPIED = 256
 
 cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
     Peer* peer

@@ -61,6 +61,7 @@ cdef struct Transfer:  # one send or receive
     const char* label  # a string key, or a collective's signature
     size_t label_length
     bint collective
+    bint only_at_once  # refuse a message that would leave the receive pending
     int rank  # the sender's, in the communicator
     int posts  # UCX requests under way
     int64_t failure

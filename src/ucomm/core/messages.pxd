@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.core.engine cimport PENDING, Engine, Peer, Transfer
 from ucomm.core.links cimport Entry, Key
 from ucomm.core.part cimport Descriptor, Part
+from ucomm.core.wire cimport MESSAGE_OVERHEAD
 
 
 cdef struct Message:  # one that has arrived
@@ -13,6 +14,7 @@ cdef struct Message:  # one that has arrived
     const char* label
     size_t label_length
     char* data
+    int64_t arrived  # bytes of the data, so far
     void* rendezvous  # UCX's handle for data that is still with the sender
     Entry* entries  # in the table of unexpected messages
 
@@ -28,9 +30,21 @@ cdef inline void prepare_transfer(
     transfer.peer = peer
     transfer.label_length = 0
     transfer.collective = context & 1
+    transfer.only_at_once = False
     transfer.posts = 0
     transfer.failure = PENDING
     transfer.matched_label = NULL
+
+
+cdef inline int64_t credit_used(int64_t nbytes, size_t label_length) noexcept nogil:
+    return nbytes + label_length + MESSAGE_OVERHEAD
+
+
+cdef inline bint is_eager(const Transfer* send) noexcept nogil:
+    """Whether the data would travel with its envelope."""
+    cdef int64_t nbytes = send.part.descriptor.nbytes
+    return nbytes <= send.peer.engine.eager_limit and (
+        credit_used(nbytes, send.label_length) <= send.peer.credit)
 
 
 cdef int install_message_handlers(Engine* engine) except -1

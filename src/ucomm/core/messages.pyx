@@ -18,8 +18,7 @@ from ucomm.core.links cimport Entry, Key, add_entry, find_entry, remove_entry, v
 from ucomm.core.part cimport (
     AS_OBJECT, TAKES_ANYTHING, copy_descriptor, copy_part, fits, make_room, read_part, write_part)
 from ucomm.core.wire cimport (
-    ANY_VALUE, DISCARDING, EAGER_CREDIT, ENVELOPE, FRAGMENT, MAX_HEADER, MESSAGE_OVERHEAD,
-    Envelope)
+    ANY_VALUE, DISCARDING, EAGER_CREDIT, ENVELOPE, FRAGMENT, MAX_HEADER, Envelope)
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
@@ -72,6 +71,18 @@ cdef inline Transfer* find_receive(Engine* engine, const Message* message) noexc
     return oldest
 
 
+cdef inline bint keep_label(Transfer* receive, const Message* message) noexcept nogil:
+    """Keep the string key that a wildcard has matched. False when memory has run out."""
+    if receive.entry.key.tag == ANY_VALUE and message.key.tag < ANY_VALUE:
+        receive.matched_label = <char*>malloc(message.label_length + 1)
+        if receive.matched_label == NULL:
+            return False
+        memcpy(receive.matched_label, message.label, message.label_length)
+        receive.label = receive.matched_label
+        receive.label_length = message.label_length
+    return True
+
+
 cdef inline bint accept(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
     """Make the receive ready for the message's data, or end it with the reason why not."""
     cdef int64_t refusal = PENDING
@@ -79,18 +90,16 @@ cdef inline bint accept(Engine* engine, Transfer* receive, const Message* messag
     if receive.collective:
         if not same_label(receive, message):
             refusal = DISAGREED
+    elif receive.only_at_once:
+        if (message.rendezvous != NULL or not fits(receive.part, &message.descriptor)
+                or message.descriptor.nbytes > message.arrived):
+            refusal = MISFIT
+    elif not keep_label(receive, message):
+        refusal = NO_MEMORY
     elif not (fits(receive.part, &message.descriptor) or receive.part.takes == TAKES_ANYTHING
               or message.descriptor.form == AS_OBJECT):
         copy_descriptor(&receive.part.descriptor, &message.descriptor)
         refusal = MISFIT
-    elif receive.entry.key.tag == ANY_VALUE and message.key.tag < ANY_VALUE:
-        receive.matched_label = <char*>malloc(message.label_length + 1)
-        if receive.matched_label == NULL:
-            refusal = NO_MEMORY
-        else:
-            memcpy(receive.matched_label, message.label, message.label_length)
-            receive.label = receive.matched_label
-            receive.label_length = message.label_length
     if refusal == PENDING and not make_room(receive.part, &message.descriptor):
         refusal = NO_MEMORY
     receive.peer = message.peer
@@ -179,10 +188,6 @@ cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
     return NULL if entry == NULL else <Message*>entry.owner
 
 
-cdef inline int64_t credit_used(int64_t nbytes, size_t label_length) noexcept nogil:
-    return nbytes + label_length + MESSAGE_OVERHEAD
-
-
 cdef inline void return_credit(const Message* message) noexcept nogil:
     message.peer.owed += credit_used(message.descriptor.nbytes, message.label_length)
     if message.peer.owed >= EAGER_CREDIT // 4:
@@ -216,14 +221,13 @@ cdef void drop_half_received(Peer* peer) noexcept nogil:
 
 # Arrival
 
-cdef inline void deliver(
-        Engine* engine, Transfer* receive, const Message* message, int64_t arrived) noexcept nogil:
+cdef inline void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
     if message.rendezvous != NULL:
         fetch(message.peer, message.rendezvous, receive)
         return
-    write_part(receive.part, 0, message.data, arrived)
+    write_part(receive.part, 0, message.data, message.arrived)
     return_credit(message)
-    if arrived == message.descriptor.nbytes:
+    if message.arrived == message.descriptor.nbytes:
         complete(engine, &receive.operation, DONE)
     else:
         message.peer.filling_transfer = receive
@@ -248,11 +252,11 @@ cdef ucp.ucs_status_t on_envelope(
     message.label_length = header_length - used
     message.data = <char*>data
     message.rendezvous = data if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV else NULL
-    message.peer.filled = length
+    message.arrived = message.peer.filled = length
 
     cdef Transfer* receive = claim_receive(engine, &message)
     if receive != NULL:
-        deliver(engine, receive, &message, length)
+        deliver(engine, receive, &message)
     else:
         kept = keep_message(engine, &message)
         if kept == NULL:
@@ -286,6 +290,7 @@ cdef ucp.ucs_status_t on_fragment(
             complete(engine, &receive.operation, DONE)
     elif message != NULL:
         memcpy(message.data + offset, data, length)
+        message.arrived = peer.filled
         if peer.filled == message.descriptor.nbytes:
             peer.filling_message = NULL
     return ucp.UCS_OK
@@ -303,9 +308,7 @@ cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil:
     cdef Peer* peer = transfer.peer
     if message != NULL:
         if accept(engine, transfer, message):
-            peer = message.peer
-            deliver(engine, transfer, message,
-                    peer.filled if peer.filling_message == message else message.descriptor.nbytes)
+            deliver(engine, transfer, message)
             forget_message(engine, message)
     elif peer != NULL and peer.absence_handled:
         complete(engine, &transfer.operation, peer.absence)
@@ -326,6 +329,7 @@ cdef int64_t send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
     message.label = transfer.label
     message.label_length = transfer.label_length
     message.rendezvous = NULL
+    message.arrived = message.descriptor.nbytes
     cdef Transfer* receive = claim_receive(engine, &message)
     if receive != NULL:
         copy_part(receive.part, transfer.part)
@@ -362,11 +366,10 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         header_length += transfer.label_length
 
     transfer.posts = 1  # so that it cannot complete between fragments
-    cdef int64_t cost = credit_used(nbytes, transfer.label_length)
-    if nbytes > engine.eager_limit or cost > peer.credit:
+    if not is_eager(transfer):
         post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
     else:
-        peer.credit -= cost
+        peer.credit -= credit_used(nbytes, transfer.label_length)
         offset = min(nbytes, max(0, peer.fragment - <int64_t>header_length))
         post(peer, ENVELOPE, header, header_length, transfer, 0, offset, False)
         while offset < nbytes:

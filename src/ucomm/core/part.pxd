@@ -66,6 +66,17 @@ cdef inline size_t copy_descriptor(void* target, const void* source) noexcept no
     return size
 
 
+cdef inline bint same_descriptor(const Descriptor* first, const Descriptor* second) noexcept nogil:
+    cdef int axis
+    if (first.nbytes != second.nbytes or first.dtype != second.dtype or first.ndim != second.ndim
+            or first.fingerprint != second.fingerprint):
+        return False
+    for axis in range(min(<int>first.ndim, <int>MAX_DESCRIBED_DIMS)):
+        if first.shape[axis] != second.shape[axis]:
+            return False
+    return True
+
+
 cdef inline void describe_bytes(Part* part, char* data, int64_t nbytes) noexcept nogil:
     """Make a part of bytes that have a meaning only to the engine."""
     part.descriptor.form = AS_BYTES

@@ -60,7 +60,7 @@ cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noe
         drive(engine)
         if load_acquire(watched) != seen:
             return True
-        if load_acquire(&engine.contenders):
+        if load_acquire(&engine.contenders) or not is_empty(&engine.finished):
             break
     return False
 
@@ -172,6 +172,7 @@ cdef int wait(Engine* engine, Wait* state) noexcept nogil:
     engine.waits += 1
     cdef int reason = wait_until_news(engine, state)
     add_relaxed(&engine.waiters, -1)
+    full_fence()  # see `serve`
     return reason
 
 
@@ -209,7 +210,10 @@ cdef bint serve(Engine* engine) noexcept nogil:
         park = idle_naps >= IDLE_NAPS or (idle_naps and not engine.outstanding)
         engine.helper_parked = park
         unlock(engine)
-        if park and not engine.helper_stopping:
+        full_fence()  # a waiter that is just leaving sees this thread parked, or is seen gone
+        if park and engine.outstanding and not load_acquire(&engine.waiters):
+            engine.helper_parked = False
+        elif park and not engine.helper_stopping:
             sleep_on(engine.helper_fd, -1, -1)
             clear(engine.helper_fd)
             idle_naps = 0

@@ -34,6 +34,7 @@ cdef class Request:
     cdef Request release_to_caller(self)
     cdef object run(self, double deadline)
     cdef object run_fully(self, double deadline)
+    cdef int finish(self, double deadline) except -1
     cdef int await_outcome(self, double deadline) except -1
     cdef object outcome(self)
 

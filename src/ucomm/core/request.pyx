@@ -215,18 +215,24 @@ cdef class Request:
 
     cdef object run(self, double deadline):
         """The end of every blocking call."""
-        cdef Engine* engine = self.worker.engine
-        if is_pending(self.operation) and (
-                self.lengthy or not spin_briefly(engine, &self.operation.outcome, PENDING)):
+        if is_pending(self.operation) and (self.lengthy or not spin_briefly(
+                self.worker.engine, &self.operation.outcome, PENDING)):
             return self.run_fully(deadline)
         before_returning(self.worker)
         return self.settle()
 
     cdef object run_fully(self, double deadline):
+        self.finish(deadline)
+        return self.settle()
+
+    cdef int finish(self, double deadline) except -1:
+        """Wait, in a blocking call. An exception gets the request, unless that is withdrawn."""
         try:
             self.await_outcome(deadline)
+            PyErr_CheckSignals()  # or the interpreter would raise as the result is returned
         except BaseException as error:
-            if not (self.worker.engine.leaving or self.withdraw()):
+            error.request = None
+            if not (self.worker.engine.inherited or self.withdraw()):
                 self.hold()
                 self.interrupted = True
                 self.given_up()
@@ -234,7 +240,7 @@ cdef class Request:
             raise
         finally:
             before_returning(self.worker)
-        return self.settle()
+        return 0
 
     cdef int await_outcome(self, double deadline) except -1:
         if is_pending(self.operation):
@@ -313,6 +319,7 @@ def wait_any(requests, timeout=None):
             if late:
                 waiting = "; ".join([request.describe() for request in listed[:8]])
                 raise errors.TimeoutError(f"timed out in wait_any, with these pending: {waiting}")
+            PyErr_CheckSignals()
             require_open(worker)
             wait_for_change(worker, &worker.engine.events, seen, until, None)
             late = now() >= deadline

@@ -35,6 +35,15 @@ static inline void prefetch(const void *address)
     __builtin_prefetch(address);
 }
 
+static inline void prefetch_for_writing(const void *address)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 static inline void relax(void)
 {
 #if defined(__x86_64__)

@@ -8,6 +8,7 @@ cdef extern from "system.h" nogil:
     void add_relaxed(int64_t* target, int64_t amount)
     void full_fence()
     void prefetch(const void* address)
+    void prefetch_for_writing(const void* address)
     void relax()
     double now()
     uint64_t mix(uint64_t hash, uint64_t value)

@@ -22,6 +22,9 @@ _PROCESS_DEFAULTS = {
     "VFS_ENABLE": "n",
 }
 
+# Only RDMA's registration cache needs UCX to patch mmap, which takes half a second.
+_WITHOUT_RDMA = {"MEM_EVENTS": "n", "MEM_MMAP_HOOK_MODE": "none"}
+
 TCP_SEGMENT = 256 * 1024
 
 _SHARED_MEMORY_DEFAULTS = {
@@ -72,6 +75,11 @@ def worker_defaults(*, one_host: bool, loopback_only: bool) -> dict[str, str]:
     return defaults
 
 
+def _has_rdma() -> bool:
+    devices = "/sys/class/infiniband"
+    return os.path.isdir(devices) and bool(os.listdir(devices))
+
+
 def _loaded_copy() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(_LIBRARIES[-1], mode=os.RTLD_NOLOAD)
@@ -102,7 +110,7 @@ def load() -> ctypes.CDLL:
     if library is None:
         folder = _library_folder()
         try:
-            with defaults_applied(_PROCESS_DEFAULTS):
+            with defaults_applied(_PROCESS_DEFAULTS | ({} if _has_rdma() else _WITHOUT_RDMA)):
                 library = [ctypes.CDLL(os.path.join(folder, name)) for name in _LIBRARIES][-1]
         except OSError as error:
             raise ConfigError(f"the UCX in {folder} cannot be loaded: {error}") from None
