@@ -41,7 +41,8 @@ cdef object counts_argument(counts, Py_ssize_t length, str call, str name):
         try:
             listed = list(counts.tolist() if hasattr(counts, "tolist") else counts)
         except TypeError:
-            raise TypeError(f"{call}: {name} must be a sequence of integers, not {counts!r}") from None
+            raise TypeError(
+                f"{call}: {name} must be a sequence of integers, not {counts!r}") from None
     if len(listed) != length:
         raise ValueError(f"{call}: {name} must have {length} entries, but has {len(listed)}")
     cdef cnp.ndarray result = new_offsets(length)

@@ -7,6 +7,8 @@ from ucomm.comm.arguments cimport integer
 from ucomm.comm.gathering cimport gather_payloads
 from ucomm.comm.results cimport Listing
 
+import numpy as np
+
 from ucomm.comm.group import Group
 from ucomm.core.errors import MismatchError
 
@@ -36,8 +38,8 @@ cdef Collective duplicating(Team team, wrap):
 
 
 cdef Collective splitting(Team team, color, key, wrap):
-    if color is not None and not isinstance(color, str):
-        color = int(color) if color in (True, False) else integer(color, "split", "color")
+    if color is not None and not isinstance(color, (str, bool, np.bool_)):
+        color = integer(color, "split", "color")
 
     def finish(derive, claims):
         if color is None:
@@ -58,7 +60,8 @@ cdef Collective creating(Team team, group, wrap):
         raise TypeError(f"create: group must be a ucomm.Group, not {group!r}")
     ranks = group.translate(range(group.size), group_of(team))
     if None in ranks:
-        raise ValueError(f"create: rank {ranks.index(None)} of the group is not in the communicator")
+        raise ValueError(
+            f"create: rank {ranks.index(None)} of the group is not in the communicator")
 
     def finish(derive, claims):
         for rank in ranks:

@@ -12,14 +12,17 @@ from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport counts_argument
 from ucomm.comm.pattern cimport Neighbors, open_pattern
 from ucomm.comm.results cimport (
-    Listing, Rows, aim, aim_at_rows, aim_list, expect_rows, offer, offer_rows, require_part_count,
-    require_rows, require_total, rows_output, rows_per_part, sign_rows)
+    Listing, Rows, aim, aim_at_rows, aim_list, apart_from_outs, clear, expect_objects, expect_rows,
+    holds_objects, object_rows, offer, offer_rows, require_part_count, require_rows, require_total,
+    rows_output, rows_per_part, sign_rows)
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, callers_memory, overlap, require_disjoint, same_memory)
 from ucomm.core.part cimport Part, describe_bytes
 from ucomm.core.payload cimport as_payload, misfit
 
 import numpy as np
+
+from ucomm.comm.group import integer, integers
 
 cnp.import_array()
 
@@ -47,6 +50,8 @@ cdef int set_source_apart(Exchange request) except -1:
 cdef Collective exchanging(Team team, int kind, Neighbors neighbors, parts, out):
     if type(parts) is not cnp.ndarray and isinstance(parts, (list, tuple)):
         return item_exchanging(team, kind, neighbors, parts, out, False)
+    if holds_objects(parts):
+        return even_object_exchanging(team, kind, neighbors, parts, out)
     cdef Rows request = Rows.__new__(Rows)
     open_exchange(request, team, kind, neighbors)
     cdef int sends = request.state.sends
@@ -69,18 +74,21 @@ cdef Collective exchanging(Team team, int kind, Neighbors neighbors, parts, out)
         set_source_apart(request)
     elif sends:  # otherwise the size of a part is still unknown
         request.target = request.source.new_rows(rows * receives)
+        request.guessed = True
     for index in range(sends):
         offer_rows(request, index, index * rows, (index + 1) * rows)
     request.laid_out = request.target is not None
     for index in range(receives if request.laid_out else 0):
         aim_at_rows(request, index, index * incoming_rows, (index + 1) * incoming_rows)
         if out is None and incoming(request, index).peer == NOBODY:
-            request.target.array[index * rows:(index + 1) * rows] = 0
+            clear(incoming(request, index))
     return request
 
 
 cdef Collective row_exchanging(
         Team team, int kind, Neighbors neighbors, x, counts, recv_counts, out):
+    if holds_objects(x):
+        return object_exchanging(team, kind, neighbors, x, counts, recv_counts, out)
     cdef Rows request = Rows.__new__(Rows)
     cdef str call = kind_name(kind)
     open_exchange(request, team, kind, neighbors)
@@ -96,6 +104,31 @@ cdef Collective row_exchanging(
         set_source_apart(request)
     for index in range(request.state.sends):
         offer_rows(request, index, bounds[index], bounds[index + 1])
+    return request
+
+
+cdef Listing object_exchanging(
+        Team team, int kind, Neighbors neighbors, x, counts, recv_counts, out):
+    cdef str call = kind_name(kind)
+    cdef Buffer array = object_rows(x, call)
+    cdef int sends = team.queue.size if neighbors is None else neighbors.outdegree
+    cuts = counts_argument(counts, sends, call, "counts")
+    require_total(cuts[sends], array, call)
+    parts = [x[cuts[index]:cuts[index + 1]] for index in range(sends)]
+    cdef Listing request = item_exchanging(team, kind, neighbors, parts, None, False)
+    sign_rows(request, array)
+    expect_objects(request, array, recv_counts, out)
+    return request
+
+
+cdef Listing even_object_exchanging(Team team, int kind, Neighbors neighbors, x, out):
+    cdef int sends = team.queue.size if neighbors is None else neighbors.outdegree
+    rows = rows_per_part(object_rows(x, kind_name(kind)), sends, kind_name(kind))
+    cdef Listing request = object_exchanging(team, kind, neighbors, x, [rows] * sends, None, out)
+    if neighbors is None:
+        request.task.signature.count = len(x)
+    join, blank = request.convert, np.empty_like(x[:rows])
+    request.convert = lambda parts: join([blank if part is None else part for part in parts])[0]
     return request
 
 
@@ -126,7 +159,7 @@ cdef Collective item_exchanging(
     if out is not None or of_views:
         aim_list(request, out, receive_name)
         for index, target in enumerate(request.targets):
-            if target is not None:
+            if target is not None and target.part.descriptor.nbytes:
                 written.append((f"{receive_name}[{index}]", target))
                 by_address[<size_t>callers_memory(target).data] = target
     for index in range(request.state.sends):
@@ -137,6 +170,8 @@ cdef Collective item_exchanging(
                 payload = payload.copy()  # in place
             else:
                 read.append((f"{send_name}[{index}]", payload))
+        elif written:
+            payload = apart_from_outs(request, payload)
         request.keep(payload)
         offer(request, index, payload)
     require_disjoint(written, read, call)
@@ -154,6 +189,7 @@ cdef class HaloPlan:
     cdef Neighbors neighbors
     cdef bytes parts  # with their data as offsets into the array
     cdef list layouts
+    cdef list ghosts  # the index of each face that is filled
     cdef uint32_t detail  # of the signature
 
 
@@ -171,7 +207,10 @@ cdef class Halo(Exchange):
             if part.owns_data:
                 raise misfit(f"halo_exchange, face from rank {part.peer}", &part.descriptor,
                              &planned[index].descriptor)
-        return self.target.result()
+        if self.target.swapped is not None:  # the caller may have written the interior meanwhile
+            for face in self.faces.ghosts:
+                self.target.swapped[face] = self.target.array[face]
+        return self.target.source
 
 
 cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
@@ -184,6 +223,7 @@ cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
         [transfer.dest for transfer in transfers], [transfer.source for transfer in transfers],
         3 ** len(grid.dims) if corners else 2 * len(grid.dims))
     plan.layouts = []
+    plan.ghosts = [transfer.receive for transfer in transfers if transfer.source is not None]
     widths = np.broadcast_to(width, len(grid.dims)).tolist()
     plan.detail = hash((*widths, corners)) & 0xffffffff
     open_exchange(model, team, HALO_EXCHANGE, plan.neighbors)
@@ -204,7 +244,8 @@ cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint 
     cdef Buffer target = as_output(array, "grid")
     cdef object view = target.array
     if type(width) is not int and type(width) is not tuple:
-        width = tuple(width) if np.iterable(width) else width
+        name = "halo_exchange: width"
+        width = tuple(integers(name, width)) if np.iterable(width) else integer(name, width)
     key = (view.shape, view.strides, view.dtype, target.part.descriptor.dtype, width, corners)
     cdef HaloPlan plan = plans.get(key)
     if plan is None:

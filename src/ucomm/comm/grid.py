@@ -39,7 +39,7 @@ class Grid:
         if not 0 <= rank < size:
             raise ValueError(f"cart: rank {rank} is out of range for {size} ranks")
         self.dims = _fill_dims(size, integers("cart: dims", _repeat_single(dims, 1)))
-        self.periods = self._flags("cart: periods", _repeat_single(periods, len(self.dims)))
+        self.periods = self.flags("cart: periods", _repeat_single(periods, len(self.dims)))
         self.coords = tuple(
             rank // prod(self.dims[axis + 1 :]) % length for axis, length in enumerate(self.dims)
         )
@@ -66,7 +66,7 @@ class Grid:
 
     def sub(self, keep: Sequence[bool]) -> tuple[list[int], tuple[int, ...], tuple[bool, ...]]:
         """Return the ranks, dims and periods of the grid along the kept axes through this rank."""
-        kept = self._flags("sub: keep", keep)
+        kept = self.flags("sub: keep", keep)
         choices = [
             range(length) if flag else [coord]
             for flag, length, coord in zip(kept, self.dims, self.coords, strict=True)
@@ -123,7 +123,8 @@ class Grid:
             dest=self.rank_at([coord + offset for coord, offset in moves]),
         )
 
-    def _flags(self, name: str, values: object) -> tuple[bool, ...]:
+    def flags(self, name: str, values: object) -> tuple[bool, ...]:
+        """Return an argument as one bool per axis."""
         if not np.iterable(values):
             raise TypeError(f"{name} must hold one bool per axis, not {values!r}")
         flags = list(values)

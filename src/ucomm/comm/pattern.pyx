@@ -52,7 +52,8 @@ cdef int open_pattern(
     cdef int rank = team.queue.rank
     cdef int index
     if family == ALLGATHER or family == GATHER:
-        request.open(team, kind, family, 1, size if family == ALLGATHER or rank == root else 0, root)
+        request.open(
+            team, kind, family, 1, size if family == ALLGATHER or rank == root else 0, root)
         outgoing(request, 0).peer = EVERYONE if family == ALLGATHER else root
         for index in range(request.state.receives):
             address(incoming(request, index), index, 0)

@@ -1,6 +1,7 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 from ucomm.collectives.collective cimport Exchange
 from ucomm.core.buffer cimport Buffer
@@ -25,8 +26,8 @@ cdef class Rows(Exchange):
     cdef cnp.ndarray cuts  # None while the counts are unknown
     cdef bint returns_counts
     cdef bint laid_out
-    cdef bint may_reassemble
-    cdef bint stacked
+    cdef bint guessed  # the layout was, so it gives way to what arrives
+    cdef bint in_place  # the source overlaps the target, and must turn out to be this rank's rows
 
 
 cdef inline void address(Part* part, int peer, int position) noexcept:
@@ -34,7 +35,18 @@ cdef inline void address(Part* part, int peer, int position) noexcept:
     part.position = position
 
 
+cdef inline bint holds_objects(x) except -1:
+    return type(x) is cnp.ndarray and (
+        cnp.PyArray_TYPE(<cnp.ndarray>x) >= cnp.NPY_OBJECT and x.dtype.hasobject)
+
+
+cdef inline void clear(Part* part) noexcept:
+    """Zero the place, in a new array, of a part that nobody sends."""
+    memset(part.data, 0, part.descriptor.nbytes)
+
+
 cdef Buffer require_rows(x, str call)
+cdef Buffer object_rows(x, str call)
 cdef int require_total(int64_t total, Buffer array, str call) except -1
 cdef int require_part_count(parts, int count, str call, str name) except -1
 cdef int64_t rows_per_part(Buffer array, int count, str call) except -1
@@ -43,6 +55,10 @@ cdef int offer_rows(Exchange request, int index, int64_t start, int64_t stop) ex
 cdef int sign_rows(Exchange request, Buffer array) except -1
 cdef Buffer rows_output(Exchange request, out)
 cdef int expect_rows(Rows request, recv_counts, out) except -1
+cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1
+cdef int require_own_rows(Exchange request, Buffer x, int64_t start, int64_t stop) except -1
+cdef str call_from(Exchange request, const Part* part)
 cdef int aim(Exchange request, int index, Buffer target) except -1
 cdef int aim_at_rows(Exchange request, int index, int64_t start, int64_t stop) except -1
 cdef int aim_list(Listing request, out, str name) except -1
+cdef Buffer apart_from_outs(Listing request, Buffer pickled)

@@ -13,13 +13,14 @@ from ucomm.collectives.queue cimport NOBODY
 from ucomm.collectives.signature cimport ANY_ROWS, Signature, kind_name, sign_shape
 from ucomm.comm.arguments cimport counts_argument
 from ucomm.core.buffer cimport (
-    Buffer, as_buffer, as_output, descriptor_text, same_shape, same_type, type_name)
-from ucomm.core.part cimport AS_OBJECT, Part, copy_part, fits, release_part
-from ucomm.core.payload cimport as_target, copy_into, fill, misfit, rows_of, take_payload
+    Buffer, as_buffer, as_output, descriptor_text, same_memory, same_shape, same_type, type_name)
+from ucomm.core.part cimport (
+    AS_BYTES, AS_NUMPY, AS_OBJECT, OPAQUE, Part, copy_part, fits, release_part)
+from ucomm.core.payload cimport apart_from, as_target, fill, misfit, rows_of, take_payload
 
 import numpy as np
 
-from ucomm.core.errors import ShapeMismatchError, TypeMismatchError
+from ucomm.core.errors import ShapeMismatchError
 
 cnp.import_array()
 
@@ -29,6 +30,18 @@ cdef Buffer require_rows(x, str call):
     if array is None:
         kind = f"an array of {x.dtype}" if type(x) is cnp.ndarray else f"a {type(x).__name__}"
         raise TypeError(f"{call} cuts an array of plain data along axis 0, but got {kind}")
+    return with_axes(array, call)
+
+
+cdef Buffer object_rows(x, str call):
+    """An array of objects, to be measured and cut. Only pickles of its rows may travel."""
+    cdef Buffer array = Buffer.__new__(Buffer)
+    array.array = x
+    array.describe(AS_NUMPY, OPAQUE)
+    return with_axes(array, call)
+
+
+cdef inline Buffer with_axes(Buffer array, str call):
     if array.array.ndim == 0:
         raise ValueError(f"{call} cuts an array along axis 0, but this one has no axes")
     return array
@@ -122,9 +135,42 @@ cdef int expect_rows(Rows request, recv_counts, out) except -1:
     for index in range(count):
         aim_at_rows(request, index, cuts[index], cuts[index + 1])
         if out is None and incoming(request, index).peer == NOBODY:
-            request.target.array[cuts[index]:cuts[index + 1]] = 0
+            clear(incoming(request, index))
     request.laid_out = True
     return 0
+
+
+cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1:
+    """The same for an array of objects."""
+    cdef str call = kind_name(request.task.signature.kind)
+    if out is not None:
+        raise TypeError(f"{call}: an array of {array.array.dtype} takes no out; use the result")
+    expected = None if recv_counts is None else np.diff(
+        counts_argument(recv_counts, request.state.receives, call, "recv_counts")).tolist()
+
+    def join(pieces):
+        for index, piece in enumerate(pieces):
+            if piece is None:
+                pieces[index] = array.new_rows(expected[index] if expected else 0).array
+        counts = list(map(len, pieces))
+        if expected is not None and counts != expected:
+            raise ShapeMismatchError(
+                f"{call}: recv_counts is {expected}, but {counts} rows arrived")
+        return np.concatenate([array.array[:0], *pieces]), counts
+
+    request.convert = join
+    return 0
+
+
+cdef int require_own_rows(Exchange request, Buffer x, int64_t start, int64_t stop) except -1:
+    """An ``x`` that overlaps the target must be exactly the rows that it is gathered into."""
+    cdef Part rows
+    if request.pattern is None:
+        request.target.describe_rows(&rows, start, stop)
+        if same_memory(&rows, request.target, x):
+            return 0
+    raise ValueError(
+        f"{kind_name(request.task.signature.kind)}: x overlaps out without being this rank's part")
 
 
 cdef int aim(Exchange request, int index, Buffer target) except -1:
@@ -147,7 +193,7 @@ cdef int aim_at_rows(Exchange request, int index, int64_t start, int64_t stop) e
     return 0
 
 
-cdef inline str call_from(Exchange request, const Part* part):
+cdef str call_from(Exchange request, const Part* part):
     return f"{kind_name(request.task.signature.kind)}, part from rank {part.peer}"
 
 
@@ -160,12 +206,25 @@ cdef object received(Exchange request, Part* part, out, Buffer target):
     cdef str call = call_from(request, part)
     if target is None or part.descriptor.form == AS_OBJECT:
         return fill(out, take_payload(part), call, True)
-    if part.descriptor.nbytes == 0 and target.part.descriptor.nbytes == 0:
-        return target.result()
     error = misfit(call, &part.descriptor, &target.part.descriptor)
     if not part.descriptor.fingerprint:
         error.payload = take_payload(part)
     raise error
+
+
+cdef object received_view(Exchange request, Part* part, Buffer view):
+    """None, at either end, stands for any view without data."""
+    if not (part.descriptor.nbytes or view is not None and view.part.descriptor.nbytes):
+        return None if view is None else view.result()
+    if view is None:
+        raise ShapeMismatchError(
+            f"{call_from(request, part)}: the data is {descriptor_text(&part.descriptor)}, but "
+            "the view for it is None")
+    if part.descriptor.form == AS_BYTES and not part.descriptor.nbytes:
+        raise ShapeMismatchError(
+            f"{call_from(request, part)}: nothing was sent, but the view for it is "
+            f"{descriptor_text(&view.part.descriptor)}")
+    return received(request, part, view.source, view)
 
 
 @cython.final
@@ -196,6 +255,15 @@ cdef int aim_list(Listing request, out, str name) except -1:
     return 0
 
 
+cdef Buffer apart_from_outs(Listing request, Buffer pickled):
+    """A pickle reads its arrays where they lie, so it is copied if a part may land in one."""
+    cdef Buffer target
+    for target in request.targets:
+        if target is not None and not target.part.descriptor.fingerprint:
+            pickled = apart_from(pickled, target)
+    return pickled
+
+
 @cython.final
 cdef class Listing(Exchange):
     """A list with an item per incoming part, or what ``convert`` makes of that list."""
@@ -211,12 +279,8 @@ cdef class Listing(Exchange):
                 items.append(None if part.peer == NOBODY else take_payload(part))
             elif part.peer == NOBODY:
                 items.append(self.outs[index])
-            elif self.outs[index] is None and self.none_is_empty:
-                if part.descriptor.nbytes:
-                    raise ShapeMismatchError(
-                        f"{call_from(self, part)}: the data is "
-                        f"{descriptor_text(&part.descriptor)}, but the view for it is None")
-                items.append(None)
+            elif self.none_is_empty:
+                items.append(received_view(self, part, self.targets[index]))
             else:
                 items.append(received(self, part, self.outs[index], self.targets[index]))
         if self.state.receives == 0 and self.task.signature.root >= 0:
@@ -236,8 +300,13 @@ cdef class Rows(Exchange):
         if not self.laid_out:
             concatenate(self)
         for index in range(self.state.receives):
-            if incoming(self, index).owns_data:
-                return misplaced(self)
+            if not incoming(self, index).owns_data:
+                continue
+            if not self.guessed:
+                raise misplaced(self, index)
+            self.keep(self.target)  # which holds the parts that did fit
+            self.target = None
+            concatenate(self)
         if not self.returns_counts:
             return self.target.result()
         cdef int64_t* cuts = <int64_t*>self.cuts.data
@@ -260,9 +329,12 @@ cdef int concatenate(Rows request) except -1:
     cdef bint too_short = out is not None and out.array.shape[0] < cuts[count]
     if out is None or too_short:
         request.target = request.source.new_rows(cuts[count])
+    elif request.in_place:
+        index = request.team.queue.rank
+        require_own_rows(request, request.source, cuts[index], cuts[index + 1])
     for index in range(count):
         part = incoming(request, index)
-        if part.peer != NOBODY:
+        if part.descriptor.ndim:
             _layout = request.target.describe_rows(&rows, cuts[index], cuts[index + 1])
             if not fits(&rows, &part.descriptor):
                 raise misfit(call_from(request, part), &part.descriptor, &rows.descriptor)
@@ -277,57 +349,12 @@ cdef int concatenate(Rows request) except -1:
     return 0
 
 
-cdef object misplaced(Rows request):
-    """Some part did not land in its rows: put the target together afresh, or raise."""
-    cdef int count = request.state.receives
-    cdef int64_t rows = request.target.array.shape[0] // count
-    cdef int64_t* cuts = NULL if request.cuts is None else <int64_t*>request.cuts.data
-    cdef Part expected
-    cdef Part* part
-    cdef int index
-    cdef list pieces = []
-    for index in range(count):
-        part = incoming(request, index)
-        if request.may_reassemble and part.owns_data:
-            pieces.append((call_from(request, part), take_payload(part)))
-        elif request.may_reassemble:
-            place = (index, ...) if request.stacked else slice(index * rows, (index + 1) * rows)
-            pieces.append(("", request.target.cut(place).copy().result()))
-        elif part.owns_data:
-            request.target.describe_rows(
-                &expected, index * rows if cuts == NULL else cuts[index],
-                (index + 1) * rows if cuts == NULL else cuts[index + 1])
-            raise misfit(call_from(request, part), &part.descriptor, &expected.descriptor)
-    try:
-        return assemble(request, pieces)
-    except (ShapeMismatchError, TypeMismatchError) as error:
-        error.payload = [piece for _, piece in pieces]
-        raise
-
-
-cdef object assemble(Rows request, list pieces):
-    cdef Buffer target = request.target
-    cdef Buffer array
-    cdef int64_t start = 0
-    cdef int64_t rows
-    for index, (call, piece) in enumerate(pieces):
-        if isinstance(piece, (int, float, complex, np.generic)):
-            piece = as_item(piece, target, call)
-        array = as_buffer(piece)
-        rows = 1 if request.stacked or array is None or not array.array.ndim else len(array.array)
-        place = (index, ...) if request.stacked else slice(start, start + rows)
-        copy_into(target.cut(place), piece, call, "its place in out", True)
-        start += rows
-    if start != target.array.shape[0]:
-        raise ShapeMismatchError(
-            f"{kind_name(request.task.signature.kind)}: {start} rows arrived, but out has "
-            f"{target.array.shape[0]}")
-    return target.result()
-
-
-cdef object as_item(number, Buffer target, str call):
-    """A gathered number, as an array of the target's dtype if that loses no kind of value."""
-    if not np.can_cast(np.asarray(number).dtype, target.array.dtype, "same_kind"):
-        raise TypeMismatchError(
-            f"{call}: the data is a {type(number).__name__}, but out has {type_name(target)}")
-    return np.asarray(number, target.array.dtype)
+cdef object misplaced(Rows request, int index):
+    """The error for a part that did not fit the rows given for it."""
+    cdef Part* part = incoming(request, index)
+    cdef int64_t rows = request.target.array.shape[0] // request.state.receives
+    if request.returns_counts:
+        rows = request.cuts[index + 1] - request.cuts[index]
+    given = f"recv_counts[{index}] is" if request.returns_counts else "its share of out is"
+    return ShapeMismatchError(
+        f"{call_from(request, part)}: {part.descriptor.shape[0]} rows arrived, but {given} {rows}")

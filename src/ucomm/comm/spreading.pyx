@@ -13,12 +13,14 @@ from ucomm.collectives.signature cimport BCAST, SCATTER, SCATTERV, kind_name
 from ucomm.collectives.team cimport BY_SCHEDULE, SETTLED, Algorithm, Team, choose
 from ucomm.comm.arguments cimport counts_argument, even_counts
 from ucomm.comm.results cimport (
-    Single, address, aim, offer, offer_rows, require_part_count, require_rows, require_total,
-    rows_per_part)
+    Single, address, aim, holds_objects, object_rows, offer, offer_rows, require_part_count,
+    require_rows, require_total, rows_per_part)
 from ucomm.core.buffer cimport Buffer, overlap, same_memory
 from ucomm.core.engine cimport DONE
-from ucomm.core.part cimport Descriptor, Part, copy_part, describe_bytes, fits, make_room
-from ucomm.core.payload cimport as_payload, as_target, misfit
+from ucomm.core.part cimport Descriptor, Part, copy_part, describe_bytes, make_room
+from ucomm.core.payload cimport as_payload, as_target
+
+cnp.import_array()
 
 cdef enum:
     ANNOUNCEMENT = 255  # as a form: the data is the descriptor of a payload that follows
@@ -38,16 +40,14 @@ cdef Single open_spreading(Team team, int kind, int family, int sends, int root,
 
 
 cdef int check_own_part(Single request, int index, Buffer owner) except -1:
-    """The root can see at once whether its own part suits ``out``."""
-    cdef Part* own = outgoing(request, index)
-    if request.target is None or owner.array is None:
+    """On the root, ``out`` may be exactly its own part of the data."""
+    if request.target is None or owner.array is None or not overlap(owner, request.target):
         return 0
-    cdef str call = kind_name(request.task.signature.kind)
-    if not fits(&request.target.part, &own.descriptor):
-        raise misfit(call, &own.descriptor, &request.target.part.descriptor)
-    if overlap(owner, request.target) and not same_memory(own, owner, request.target):
-        raise ValueError(f"{call}: out overlaps the data without being this rank's part of it")
-    return 0
+    if same_memory(outgoing(request, index), owner, request.target):
+        return 0
+    raise ValueError(
+        f"{kind_name(request.task.signature.kind)}: out overlaps the data without being this "
+        "rank's part of it")
 
 
 cdef Collective broadcast(Team team, x, int root, out):
@@ -55,6 +55,8 @@ cdef Collective broadcast(Team team, x, int root, out):
     if team.queue.rank != root:
         request = open_spreading(team, BCAST, BCAST, 0, root, out)
     elif out is x and out is not None:
+        if not (type(out) is cnp.ndarray and cnp.PyArray_ISCARRAY(out) and not holds_objects(out)):
+            as_target(out, "out")  # what the other ranks would refuse, the root refuses too
         request = Single.__new__(Single)
         request.open(team, BCAST, BCAST, 1, 0, root)
         request.out = out
@@ -151,6 +153,10 @@ cdef int scatter_items(Single request, items) except -1:
     return 0
 
 
+cdef inline Buffer rows_to_scatter(x, str call):
+    return object_rows(x, call) if holds_objects(x) else require_rows(x, call)
+
+
 cdef int scatter_rows(Single request, Buffer array, cnp.ndarray cuts) except -1:
     cdef int64_t* bounds = <int64_t*>cuts.data
     cdef int rank
@@ -174,7 +180,7 @@ cdef Collective scattering(Team team, parts, int root, out):
         require_part_count(parts, size, "scatter", "parts")
         scatter_items(request, parts)
     else:
-        array = require_rows(parts, "scatter")
+        array = rows_to_scatter(parts, "scatter")
         rows_per_part(array, size, "scatter")
         scatter_rows(request, array, even_counts(array.array.shape[0], size))
     return request
@@ -185,7 +191,7 @@ cdef Collective row_scattering(Team team, x, counts, int root, out):
     cdef int size = team.queue.size
     if team.queue.rank != root:
         return request
-    cdef Buffer array = require_rows(x, "scatterv")
+    cdef Buffer array = rows_to_scatter(x, "scatterv")
     cdef cnp.ndarray cuts = even_counts(array.array.shape[0], size) if counts is None else (
         counts_argument(counts, size, "scatterv", "counts"))
     require_total((<int64_t*>cuts.data)[size], array, "scatterv")

@@ -13,6 +13,7 @@ from ucomm.comm.deriving cimport deriving
 from ucomm.comm.exchanging cimport exchanging, halo_exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
 from ucomm.comm.pattern cimport Neighbors
+from ucomm.comm.repeats cimport Repeats
 from ucomm.core.request cimport deadline_of
 
 from collections import Counter
@@ -65,8 +66,13 @@ cdef class Topology(Comm):
     def neighbor_alltoall(self, parts, *, out=None, timeout=None):
         """Like ``alltoall``, with a part for each destination and a part from each source."""
         cdef double deadline = deadline_of(timeout)
-        return start(exchanging(
-            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(NEIGHBOR_ALLTOALL, parts, out, None, None, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            exchanging(team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out),
+            parts, out, None, None, deadline)
 
     def ineighbor_alltoall(self, parts, *, out=None):
         """Start ``neighbor_alltoall``, and return its Request."""
@@ -129,6 +135,7 @@ cdef class Cart(Topology):
     def sub(self, keep, *, timeout=None):
         """Return the grid through this rank along the axes for which ``keep`` is true."""
         cdef double deadline = deadline_of(timeout)
+        keep = self.grid.flags("sub: keep", keep)
         ranks, dims, periods = self.grid.sub(keep)
         grid = Grid(len(ranks), ranks.index(self.rank), dims, periods)
 
@@ -136,8 +143,7 @@ cdef class Cart(Topology):
             require_same("sub", "keep", claims)
             return new_cart(derive(ranks), grid)
 
-        claim = tuple(map(bool, keep))
-        return start(deriving(team_of(self), CART, claim, finish)).run(deadline)
+        return start(deriving(team_of(self), CART, keep, finish)).run(deadline)
 
     def halo_exchange(self, grid, width=1, *, bint corners=False, timeout=None):
         """Fill, in place, the ghost cells at both ends of the first ``len(dims)`` axes.
