@@ -1,6 +1,7 @@
 """Point-to-point calls: their arguments, their requests and their results."""
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
@@ -9,17 +10,18 @@ from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport integer, rank_argument
 from ucomm.core.buffer cimport Buffer, overlap, same_memory
 from ucomm.core.engine cimport (
-    CANCELLED, DONE, MISFIT, Engine, Operation, Peer, Transfer, complete, is_pending, lock, unlock,
-    unlock_after_change)
+    CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Operation, Peer, Transfer, complete,
+    is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.messages cimport (
     Message, find_message, prepare_transfer, start_receive, start_send, withdraw_receive)
-from ucomm.core.part cimport TAKES_PREFIX, Descriptor, Part, release_part
-from ucomm.core.payload cimport as_payload, as_target, fill, misfit, rows_of, take_payload
-from ucomm.core.progress cimport drive
+from ucomm.core.part cimport OPAQUE, TAKES_PREFIX, Descriptor, Part, release_part
+from ucomm.core.payload cimport (
+    apart_from, as_payload, as_target, fill, misfit, rows_of, take_payload)
+from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport (
     LENGTHY_BYTES, Request, before_returning, deadline_of, failure, wait_for_change)
-from ucomm.core.system cimport load_acquire, mix
-from ucomm.core.wire cimport ANY_VALUE, MAX_LABEL
+from ucomm.core.system cimport load_acquire, mix, now
+from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, MAX_LABEL
 from ucomm.core.worker cimport require_endpoint, require_open
 
 from ucomm.comm import wildcard
@@ -36,7 +38,14 @@ cdef class Status:
         return f"Status(source={self.source}, tag={self.tag!r}, nbytes={self.nbytes})"
 
 
-cdef inline int64_t key_tag(bytes key) noexcept:
+cdef inline Status status_argument(status, str call):
+    if status is not None and type(status) is not Status:
+        raise TypeError(f"{call}: status must be a ucomm.Status, not {status!r}")
+    return <Status>status
+
+
+cpdef int64_t key_tag(bytes key) noexcept:
+    """The tag that a string key travels under. Keys that share one are told apart by their text."""
     cdef uint64_t hashed = 0
     cdef unsigned char byte
     for byte in key:
@@ -116,6 +125,9 @@ cdef Send new_send(Team team, Buffer payload, int rank, tag, str call):
     request.address(team, rank, tag, &payload.part, call)
     request.transfer.rank = team.queue.rank
     request.lengthy = payload.part.descriptor.nbytes > LENGTHY_BYTES
+    if request.transfer.peer.credit < EAGER_CREDIT // 8:
+        with nogil:
+            drive(team.worker.engine)  # a rank that only sends would never hear of returned credit
     return request
 
 
@@ -124,6 +136,28 @@ cdef Request start_sending(Team team, x, dest, tag, str call):
     cdef Send request = new_send(team, as_payload(x), rank, tag, call)
     request.begin(start_send)
     return request
+
+
+cdef int fatal_absence(Team team, int source) noexcept:
+    """The rank whose absence dooms a receive, or -1. Call it under the lock.
+
+    A receive from anyone is doomed once a rank has failed, or all the others have left.
+    """
+    cdef Peer* peer
+    cdef int rank
+    cdef int left = -1
+    cdef bint hope = False
+    if source >= 0:
+        return source if team.remote_peers[source].absence_handled else -1
+    for rank in range(team.remote_size if team.worker.engine.absences else 0):
+        peer = team.remote_peers[rank]
+        if not peer.absence_handled:
+            hope |= peer != team.worker.engine.own_peer
+        elif peer.absence == PEER_LEFT:
+            left = rank
+        else:
+            return rank
+    return -1 if hope else left
 
 
 @cython.final
@@ -139,24 +173,55 @@ cdef class Receive(PointToPoint):
 
     cdef object settle(self):
         cdef int64_t outcome = self.operation.outcome
+        cdef Buffer target = self.target
+        self.target = None  # or a kept request would stop a bytearray or mmap from changing size
         if outcome == CANCELLED and not self.worker.engine.leaving:
             return None
         if outcome != DONE and outcome != MISFIT:
-            raise failure(self.call, outcome, self.rank if self.rank >= 0 else self.transfer.rank)
+            raise self.failure(outcome, self.rank if self.rank >= 0 else self.transfer.rank)
         if self.status is not None:
             self.status.source = self.transfer.rank
             self.status.nbytes = self.part.descriptor.nbytes
             self.status.tag = tag_of(
                 self.transfer.entry.key.tag, self.transfer.label, self.transfer.label_length)
         if outcome == MISFIT:
-            error = misfit(f"{self.call} from rank {self.transfer.rank}", &self.part.descriptor,
-                           &self.target.part.descriptor)
-            error.args = (f"{error}. The message is still there to be received.",)
-            raise error
+            raise self.refusal(target)
         if not self.part.owns_data:
-            return landed(self.target, &self.part.descriptor)
-        value = take_payload(&self.part)
-        return value if self.out is None else fill(self.out, value, self.call, False)
+            return landed(target, &self.part.descriptor)
+        try:
+            value = take_payload(&self.part)
+        except Exception as error:
+            error.add_note(f"{self.origin()}: the message arrived, but could not be rebuilt here")
+            raise
+        return value if self.out is None else fill(self.out, value, self.origin(), False)
+
+    cdef object failure(self, int64_t outcome, int rank):
+        if outcome != PEER_LEFT or self.transfer.peer != NULL:
+            return failure(self.call, outcome, rank)
+        return errors.RankFailedError(
+            f"{self.describe()}: every other rank has finished and left the job; "
+            "check that the ranks make matching calls",
+            [rank for rank in range(self.team.remote_size)
+             if self.team.remote_peers[rank].absence_handled])
+
+    cdef int stalled(self) except -1:
+        cdef Engine* engine = self.worker.engine
+        lock(engine)
+        cdef int absent = fatal_absence(self.team, self.rank)
+        if absent >= 0 and self.transfer.entry.link.next != NULL:
+            self.transfer.rank = absent
+            withdraw_receive(engine, &self.transfer, self.team.remote_peers[absent].absence)
+        unlock_after_change(engine)
+        return 0
+
+    cdef str origin(self):
+        return f"{self.call} from rank {self.transfer.rank}"
+
+    cdef object refusal(self, Buffer target):
+        error = misfit(self.origin(), &self.part.descriptor, &target.part.descriptor)
+        dtype = f", with dtype {target.array.dtype}" * (target.part.descriptor.dtype == OPAQUE)
+        error.args = (f"{error}{dtype}. The message is still there to be received.",)
+        return error
 
     cdef bint withdraw(self) except -1:
         lock(self.worker.engine)
@@ -174,7 +239,7 @@ cdef inline object tag_of(int64_t number, const char* label, size_t length):
 
 
 cdef inline object landed(Buffer target, const Descriptor* arrived):
-    if arrived.nbytes == target.part.descriptor.nbytes:
+    if arrived.nbytes == target.part.descriptor.nbytes and arrived.nbytes:
         return target.result()
     if target.array.ndim == 1:
         return rows_of(target, arrived.nbytes // target.array.itemsize)
@@ -184,9 +249,7 @@ cdef inline object landed(Buffer target, const Descriptor* arrived):
 cdef Receive new_receive(Team team, source, tag, out, status, str call):
     cdef Receive request = Receive.__new__(Receive)
     cdef int rank = -1 if source is ANY else rank_argument(source, team.remote_size, call, "source")
-    if status is not None and type(status) is not Status:
-        raise TypeError(f"{call}: status must be a ucomm.Status, not {status!r}")
-    request.status = <Status>status
+    request.status = status_argument(status, call)
     request.settles_early = status is not None or out is not None
     if out is not None:
         request.out = out
@@ -207,31 +270,56 @@ cdef Request start_receiving(Team team, source, tag, out, status, str call):
 
 @cython.final
 cdef class Swap(Request):
-    """A send and a receive, either of which may be missing, as one request."""
+    """A send and a receive, under way together, as one request. Both are missing or neither."""
 
     cdef Operation joint
     cdef Send send
     cdef Receive receive
 
+    cdef bint spin_for(self, Request step) noexcept:
+        return not is_pending(step.operation) or (not step.lengthy and spin_briefly(
+            self.worker.engine, &step.operation.outcome, PENDING))
+
+    cdef object run(self, double deadline):
+        if self.send is None or (self.spin_for(self.receive) and self.spin_for(self.send)):
+            before_returning(self.worker)
+            return self.settle()
+        self.resume(None)
+        return self.run_fully(deadline)
+
+    cdef Request release_to_caller(self):
+        self.resume(None)
+        return Request.release_to_caller(self)
+
     cdef int resume(self, Request step) except -1:
-        """Wait for one and then the other; both are under way from the start."""
-        if self.send is not None and self.send.hold_for(self):
-            return 0
-        if self.receive is not None and self.receive.hold_for(self):
-            return 0
+        if self.send is not None:
+            self.send.hold()
+            if self.receive.hold_for(self):
+                return 0
+            # If the peer's receive has failed too, nothing will ever take what we send.
+            if self.receive.operation.outcome == DONE and self.send.hold_for(self):
+                return 0
         lock(self.worker.engine)
         complete(self.worker.engine, &self.joint, DONE)
         unlock_after_change(self.worker.engine)
         return 0
 
+    cdef int stalled(self) except -1:
+        return 0 if self.receive is None else self.receive.stalled()
+
     cdef object settle(self):
-        result = None if self.receive is None else self.receive.outcome()
-        if self.send is not None:
-            try:
-                self.send.outcome()
-            except errors.Error as error:
-                error.payload = result
-                raise
+        if self.send is None:
+            return None
+        try:
+            result = self.receive.outcome()
+        except Exception as error:
+            error.request = self.send if is_pending(self.send.operation) else None
+            raise
+        try:
+            self.send.outcome()
+        except errors.Error as error:
+            error.payload = result
+            raise
         return result
 
     cdef str describe(self):
@@ -241,30 +329,44 @@ cdef class Swap(Request):
             if step is not None and is_pending(step.operation)]) or "sendrecv"
 
 
+cdef Buffer safe_to_send(Buffer payload, Buffer target):
+    """The payload, or a copy of it where the receive would overwrite it."""
+    if payload.array is None:
+        return apart_from(payload, target)
+    if not overlap(payload, target):
+        return payload
+    if not same_memory(&payload.part, payload, target):
+        raise ValueError("sendrecv: x and out overlap in memory without being the same")
+    return payload.copy()
+
+
 cdef Request start_swapping(Team team, x, dest, source, tag, out, status):
+    cdef Status blank
+    if source is None:
+        blank = status_argument(status, "sendrecv")
+        if blank is not None:
+            blank.source = blank.tag = None
+            blank.nbytes = 0
+        if dest is not None:
+            return start_sending(team, x, dest, tag, "sendrecv")
+    elif dest is None:
+        return start_receiving(team, source, tag, out, status, "sendrecv")
+
     cdef Swap swap = Swap.__new__(Swap)
-    cdef Buffer payload, target
-    cdef int rank
     require_open(team.worker)
     swap.worker = team.worker
     swap.operation = &swap.joint
-    if source is not None:
-        swap.receive = new_receive(team, source, tag, out, status, "sendrecv")
-        swap.settles_early = swap.receive.settles_early
-    if dest is not None:
-        rank = rank_argument(dest, team.remote_size, "sendrecv", "dest")
-        payload = as_payload(x)
-        target = None if source is None else swap.receive.target
-        if target is not None and payload.array is not None and overlap(payload, target):
-            if not same_memory(&payload.part, payload, target):
-                raise ValueError("sendrecv: x and out overlap in memory without being the same")
-            payload = payload.copy()
-        swap.send = new_send(team, payload, rank, tag, "sendrecv")
-    if source is not None:
-        swap.receive.begin(start_receive)
-    if dest is not None:
-        swap.send.begin(start_send)
-    swap.resume(None)
+    if source is None:
+        return swap
+    cdef int rank = rank_argument(dest, team.remote_size, "sendrecv", "dest")
+    swap.receive = new_receive(team, source, tag, out, status, "sendrecv")
+    swap.settles_early = swap.receive.settles_early
+    cdef Buffer payload = as_payload(x)
+    if swap.receive.target is not None:
+        payload = safe_to_send(payload, swap.receive.target)
+    swap.send = new_send(team, payload, rank, tag, "sendrecv")
+    swap.send.begin(start_send)
+    swap.receive.begin(start_receive)
     return swap
 
 
@@ -272,12 +374,12 @@ cdef Status probe_for(Team team, source, tag, bint block, timeout):
     cdef double deadline = deadline_of(timeout)
     cdef Receive pattern = new_receive(team, source, tag, None, None, "probe")
     cdef Engine* engine = team.worker.engine
-    cdef Peer* peer = pattern.transfer.peer
     cdef Message* found
     cdef Message message
     cdef char[MAX_LABEL] label
     cdef int64_t seen
-    cdef bint absent
+    cdef int absent
+    cdef bint late = False
     engine.waits += 1
     with nogil:
         drive(engine)
@@ -285,7 +387,7 @@ cdef Status probe_for(Team team, source, tag, bint block, timeout):
         while True:
             lock(engine)
             seen = load_acquire(&engine.events)
-            absent = peer != NULL and peer.absence_handled
+            absent = fatal_absence(team, pattern.rank)
             found = find_message(engine, &pattern.transfer)
             if found != NULL:
                 message = found[0]
@@ -295,10 +397,14 @@ cdef Status probe_for(Team team, source, tag, bint block, timeout):
                 break
             if not block:
                 return None
-            if absent:
-                raise failure("probe", peer.absence, pattern.rank)
-            if not wait_for_change(team.worker, &engine.events, seen, deadline, None):
+            if absent >= 0:
+                raise pattern.failure(team.remote_peers[absent].absence, absent)
+            if late:
                 raise errors.TimeoutError(f"timed out in {pattern.describe()}")
+            # Other traffic may end every wait before that has looked at signals or the clock.
+            PyErr_CheckSignals()
+            wait_for_change(team.worker, &engine.events, seen, deadline, None)
+            late = now() >= deadline
     finally:
         before_returning(team.worker)
     cdef Status status = Status.__new__(Status)

@@ -30,14 +30,35 @@ _STANDARD_FORMS: dict[type, Form] = {
 }
 
 
+def _loaded_type(module: str, name: str) -> tuple[type, ...]:
+    """The type alone in a tuple; or no type, unless its module has been imported that far."""
+    found = getattr(sys.modules.get(module), name, None)
+    return () if found is None else (found,)
+
+
 def form_of(exporter: object) -> Form:
     """The form of results that stand for this array. Unknown libraries get NumPy arrays."""
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if torch is not None and isinstance(exporter, torch.Tensor):
+    if type(exporter) in _STANDARD_FORMS:
+        return _STANDARD_FORMS[type(exporter)]
+    if isinstance(exporter, _loaded_type("torch", "Tensor")):
         return Form.TORCH
-    if jax is not None and isinstance(exporter, jax.Array):
+    if isinstance(exporter, _loaded_type("jax", "Array")):
         return Form.JAX
-    return _STANDARD_FORMS.get(type(exporter), Form.NUMPY)
+    return Form.NUMPY
+
+
+def tensor_types() -> tuple[type, ...]:
+    """The plain array types of the libraries in use, which would copy their data into a pickle."""
+    return _loaded_type("torch", "Tensor") + _loaded_type("jax._src.array", "ArrayImpl")
+
+
+def exports_device_memory(obj: object) -> bool:
+    """Passes over ``__getattr__``, which in some classes answers to any name."""
+    try:
+        object.__getattribute__(obj, "__cuda_array_interface__")
+    except AttributeError:
+        return False
+    return True
 
 
 def device_refusal(exporter: object) -> BufferError:
@@ -47,11 +68,28 @@ def device_refusal(exporter: object) -> BufferError:
     )
 
 
+def _is_dense(tensor: Any) -> bool:
+    import torch
+
+    special = tensor.is_quantized or tensor.is_meta or tensor.is_nested
+    return tensor.layout is torch.strided and not special
+
+
+def reduce_unknown_dtype(tensor: Any) -> Any:
+    """Pickle a dense tensor as integers, since PyTorch cannot load its own pickles of float8."""
+    import torch
+
+    if not _is_dense(tensor):
+        return NotImplemented
+    integers = getattr(torch, f"int{8 * tensor.element_size()}")
+    return torch.Tensor.view, (tensor.detach().view(integers), tensor.dtype)
+
+
 def torch_capsule(tensor: Any, writable: bool) -> object | None:
     """A DLPack capsule of a dense tensor; None for the kinds that only a pickle can carry."""
     import torch
 
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
+    if not _is_dense(tensor):
         return None
     if tensor.is_conj() or tensor.is_neg():
         if writable:
@@ -59,6 +97,13 @@ def torch_capsule(tensor: Any, writable: bool) -> object | None:
         tensor = tensor.resolve_conj().resolve_neg()
     capsule: object = torch.utils.dlpack.to_dlpack(tensor.detach())
     return capsule
+
+
+def jax_exports(array: Any) -> bool:
+    """Whether DLPack will do. Random keys, narrow numbers and sharded arrays need a pickle."""
+    dtype = array.dtype
+    plain = isinstance(dtype, np.dtype) and (dtype.isbuiltin == 1 or dtype.name == "bfloat16")
+    return plain and len(array.devices()) == 1
 
 
 def numpy_bfloat16() -> np.dtype[Any]:

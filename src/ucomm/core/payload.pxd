@@ -3,6 +3,7 @@ from ucomm.core.part cimport Descriptor, Part
 
 
 cdef Buffer as_payload(obj)
+cdef Buffer apart_from(Buffer payload, Buffer target)
 cdef Buffer as_target(out, str name)
 cdef object take_payload(Part* part)
 cdef object fill(out, value, str call, bint exactly)

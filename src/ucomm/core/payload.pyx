@@ -7,7 +7,6 @@ read from where it lies.
 
 cimport cython
 cimport numpy as cnp
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
@@ -16,12 +15,13 @@ from libc.string cimport memcpy
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, callers_memory, descriptor_text, numpy_type_of, present_array,
     same_shape, same_type, type_name)
-from ucomm.core.layout cimport block_layout
+from ucomm.core.layout cimport block_layout, strided_layout
 from ucomm.core.part cimport (
     AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, Descriptor, Part, copy_part, describe_bytes,
     release_part)
 from ucomm.core.reduction cimport BFLOAT16
 
+import array as stdlib_array
 import pickle
 
 import numpy as np
@@ -33,10 +33,12 @@ cnp.import_array()
 
 cdef enum:
     ALIGNMENT = 64
+    MAX_NESTING = 500
     COPIED_BELOW = 1024  # a small array is quicker to copy than to give an owner
 
 cdef char[ALIGNMENT] PADDING
 cdef object pickling = None
+cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
 
 
 @cython.final
@@ -61,8 +63,7 @@ cdef Buffer as_payload(obj):
         return as_pickle(obj)
     if type(obj) is cnp.ndarray and not buffer.part.descriptor.fingerprint:
         return buffer
-    if isinstance(obj, (cnp.ndarray, bytes, bytearray)) and type(obj) not in (
-            cnp.ndarray, np.memmap, bytes, bytearray):
+    if type(obj) not in PLAIN_TYPES and isinstance(obj, PLAIN_TYPES):
         return as_pickle(obj)  # which keeps the subclass
     if not buffer.part.descriptor.fingerprint:
         return buffer
@@ -74,9 +75,22 @@ cdef Buffer as_payload(obj):
 def reduce_tensor(tensor):
     cdef Buffer buffer = as_buffer(tensor)
     if buffer is None:
-        return NotImplemented
-    bfloat16 = buffer.part.descriptor.dtype == BFLOAT16
-    return arrays.present, (np.asarray(buffer.array, order="C"), AS_TORCH, bfloat16, False)
+        is_torch = arrays.form_of(tensor) == AS_TORCH
+        return arrays.reduce_unknown_dtype(tensor) if is_torch else NotImplemented
+    cdef Descriptor* descriptor = &buffer.part.descriptor
+    return arrays.present, (buffer.array, descriptor.form, descriptor.dtype == BFLOAT16, False)
+
+
+cdef Buffer apart_from(Buffer payload, Buffer target):
+    """A pickle that may be read while the target is written: a copy, if it refers to that."""
+    if payload.layout is None or not any([
+            np.may_share_memory(piece, callers_memory(target)) for piece in payload.source]):
+        return payload
+    cdef Buffer copy = Buffer.__new__(Buffer)
+    gather_pieces(copy, [piece.copy() for piece in payload.source[1:]])
+    copy.part.descriptor.form = AS_OBJECT
+    copy.part.descriptor.dtype = payload.part.descriptor.dtype
+    return copy
 
 
 cdef Buffer as_pickle(obj):
@@ -94,14 +108,15 @@ cdef Buffer as_pickle(obj):
     describe_bytes(&payload.part, text, len(text))
     payload.part.descriptor.form = AS_OBJECT
     if buffers:
-        gather_pieces(payload, [text] + [buffer.raw() for buffer in buffers])
+        gather_pieces(payload, [np.frombuffer(text, np.uint8), *buffers])
     return payload
 
 
 cdef int gather_pieces(Buffer payload, list pieces) except -1:
-    """Give the payload a layout over all its pieces, and their number as its one dimension."""
+    """Give the payload a layout over these arrays, and their number as its one dimension."""
     cdef Py_ssize_t count = len(pieces)
-    pieces = [np.array([len(piece) for piece in pieces], np.int64).tobytes(), *pieces]
+    cdef cnp.ndarray piece
+    pieces = [np.array([cnp.PyArray_NBYTES(piece) for piece in pieces], np.int64), *pieces]
     cdef Py_ssize_t blocks = 2 * len(pieces)
     cdef Allocation scratch = Allocation.__new__(Allocation)
     scratch.memory = calloc(2 * blocks, sizeof(int64_t))
@@ -109,19 +124,22 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
         raise MemoryError()
     cdef int64_t* addresses = <int64_t*>scratch.memory
     cdef int64_t* lengths = addresses + blocks
+    cdef list children = [None] * blocks
     cdef int64_t total = 0
-    cdef Py_ssize_t index
-    cdef Py_buffer view
-    for index in range(len(pieces)):
-        PyObject_GetBuffer(pieces[index], &view, PyBUF_SIMPLE)
-        addresses[2 * index] = <int64_t>view.buf
-        lengths[2 * index] = view.len
-        addresses[2 * index + 1] = <int64_t>&PADDING[0]
-        lengths[2 * index + 1] = padding_after(view.len)
-        total += view.len + padding_after(view.len)
-        PyBuffer_Release(&view)
+    cdef Py_ssize_t block
+    for block in range(0, blocks, 2):
+        piece = pieces[block // 2]
+        addresses[block] = <int64_t>piece.data
+        lengths[block] = cnp.PyArray_NBYTES(piece)
+        if not cnp.PyArray_IS_C_CONTIGUOUS(piece):
+            children[block] = strided_layout(
+                piece.ndim, <const int64_t*>piece.shape, <const int64_t*>piece.strides,
+                cnp.PyArray_ITEMSIZE(piece))
+        addresses[block + 1] = <int64_t>&PADDING[0]
+        lengths[block + 1] = padding_after(lengths[block])
+        total += lengths[block] + lengths[block + 1]
     payload.source = pieces
-    payload.layout = block_layout(blocks, addresses, lengths, None)
+    payload.layout = block_layout(blocks, addresses, lengths, children)
     payload.part.data = NULL
     payload.part.layout = payload.layout.node
     payload.part.descriptor.nbytes = total
@@ -181,11 +199,20 @@ cdef object unpickle_pieces(stream, int64_t count):
 cdef Buffer as_target(out, str name):
     """The buffer to receive into; None where the payload must arrive first, for ``fill``."""
     if type(out) is not cnp.ndarray and isinstance(out, (list, tuple, dict)):
-        for key, item in out.items() if isinstance(out, dict) else enumerate(out):
-            if isinstance(item, (list, tuple, dict)) or as_buffer(item) is not None:
-                as_target(item, f"{name}[{key!r}]")
+        check_leaves(out, name, 0)
         return None
     return as_output(out, name)
+
+
+cdef int check_leaves(out, str name, int depth) except -1:
+    if depth > MAX_NESTING:
+        raise ValueError(f"out contains itself, or is nested more than {MAX_NESTING} deep")
+    for key, item in out.items() if isinstance(out, dict) else enumerate(out):
+        if isinstance(item, (list, tuple, dict)):
+            check_leaves(item, f"{name}[{key!r}]", depth + 1)
+        elif as_buffer(item) is not None:
+            as_output(item, f"{name}[{key!r}]")
+    return 0
 
 
 cdef object misfit(str call, const Descriptor* offer, const Descriptor* room):

@@ -1,0 +1,169 @@
+"""Nonblocking collectives, and the progress thread that advances them."""
+
+import random
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from support.ranks import LARGE, assert_same, eventually, noise, on_ranks
+
+import ucomm
+
+
+def start_all_kinds(comm, length):
+    """Pairs of a request and its expected result."""
+    rank, size = comm.rank, comm.size
+    every = [np.arange(size * length) * (source + 2) + length for source in range(size)]
+    x, total, mine = every[rank], sum(every), slice(rank * length, (rank + 1) * length)
+    last = size - 1
+    return [
+        (comm.iallreduce(x), total),
+        (comm.ibcast(x, last), every[last]),
+        (comm.ibarrier(), None),
+        (comm.iallreduce({"a": x, "b": 1.0 * x, "n": 1}), {"a": total, "b": total, "n": size}),
+        (comm.iallgather(x), every),
+        (comm.ialltoall(x), np.concatenate([theirs[mine] for theirs in every])),
+        (comm.ireduce(x, "max", last), every[last] if rank == last else None),
+        (comm.iscan(x), sum(every[: rank + 1])),
+        (comm.ireduce_scatter(x), total[mine]),
+        (comm.iscatter(x, 0), every[0][mine]),
+        (comm.igather(str(rank), 0), list(map(str, range(size))) if rank == 0 else None),
+        (comm.iallreduce([rank], lambda left, right: left + right), list(range(size))),
+    ]
+
+
+def finish_in_any_order(started, seed):
+    random.Random(seed).shuffle(started)
+    for request, expected in started:
+        np.testing.assert_equal(request.wait(), expected)
+
+
+def progress_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "ucomm-progress"]
+
+
+def context_switches(thread):
+    lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if "ctxt_switches" in line)
+
+
+def is_still(thread):
+    before = context_switches(thread)
+    time.sleep(0.1)
+    return context_switches(thread) == before
+
+
+@on_ranks(3)
+def test_collectives_outstanding_together_can_be_waited_for_in_any_order(comm):
+    started = [pair for length in (1, 30_000, 0, 500) for pair in start_all_kinds(comm, length)]
+    assert comm.allreduce(1) == 3
+    finish_in_any_order(started, comm.rank)
+
+
+@on_ranks(3)
+def test_ranks_may_start_on_several_communicators_in_different_orders(comm):
+    comms = [comm, comm.dup(), comm.split(0, -comm.rank), comm.split(comm.rank % 2)]
+    for length in 2, 20_000:
+        random.Random(comm.rank + length).shuffle(comms)
+        finish_in_any_order([p for c in comms for p in start_all_kinds(c, length)], comm.rank)
+
+
+@on_ranks(2)
+def test_a_thousand_collectives_can_be_outstanding(comm):
+    requests = [comm.iallreduce(np.array([index, comm.rank])) for index in range(1000)]
+    for index in reversed(range(1000)):
+        assert requests[index].wait().tolist() == [2 * index, 1]
+
+
+def advance_without_rank_0(comm, folder, pause):
+    """Rank 0 makes no call until the others, who need it, have finished."""
+    started = start_all_kinds(comm, 40_000)
+    if comm.rank == 0:
+        flags = [folder / f"{pause}-{rank}" for rank in range(1, comm.size)]
+        eventually(lambda: all(flag.exists() for flag in flags), pause)
+    finish_in_any_order(started, 0)
+    (folder / f"{pause}-{comm.rank}").touch()
+
+
+@on_ranks(3)
+def test_collectives_advance_while_python_sleeps_or_computes(comm, folder):
+    for pause in 0.01, 0:
+        advance_without_rank_0(comm.dup(), folder, pause)
+
+
+@on_ranks(2)
+def test_dropped_collectives_fill_out_while_no_rank_calls_ucomm(comm):
+    x = np.arange(LARGE // 8)
+    summed, spread = x.copy(), x * comm.rank
+    tree = {"swapped": x.astype(">i8"), "floats": [1.0 * x]}
+    comm.iallreduce(summed, out=summed)
+    comm.iallreduce(tree, out=tree)
+    comm.ibcast(spread, 1, out=spread)
+    totals = summed, tree["swapped"], tree["floats"][0]
+    eventually(lambda: (spread == x).all() and all((total == 2 * x).all() for total in totals))
+
+
+@on_ranks(2)
+def test_a_large_message_moves_while_neither_side_calls_ucomm(comm):
+    x, out = noise(4 * LARGE), np.zeros(4 * LARGE, np.uint8)
+    requests = [comm.isend(x[::2], 1 - comm.rank), comm.irecv(out=out[::2])]
+    eventually(lambda: np.array_equal(out[::2], x[::2]))
+    ucomm.wait_all(requests)
+
+
+def test_the_first_call_of_a_process_advances_in_the_background(tmp_path):
+    def rank(comm):
+        assert not progress_threads()
+        total = np.zeros(3)
+        request = comm.iallreduce([np.arange(3.0)], out=[total])
+        eventually(lambda: total.tolist() == [0, 2, 4])
+        return request.wait(30)[0].tolist()
+
+    assert ucomm.spawn(rank, n=2) == [[0, 2, 4]] * 2
+
+
+@on_ranks(2)
+def test_the_progress_thread_never_wakes_while_nothing_is_outstanding(comm):
+    other, x = 1 - comm.rank, np.arange(4.0)
+    request = comm.irecv(other)
+    comm.barrier()
+    comm.send(x, other)
+    assert_same(request.wait(), x)
+    (thread,) = progress_threads()
+    eventually(lambda: is_still(thread))
+
+    before = context_switches(thread)
+    for _ in range(200):
+        comm.allreduce(x)
+        comm.send(x, other)
+        comm.recv(other)
+    time.sleep(0.1)
+    assert context_switches(thread) - before < 10
+
+
+@on_ranks(2)
+def test_the_progress_thread_sleeps_while_a_receive_has_no_message(comm):
+    request = comm.irecv()
+    (thread,) = progress_threads()
+    eventually(lambda: is_still(thread))
+    assert request.cancel()
+
+
+@on_ranks(2)
+def test_a_waiting_rank_sleeps(comm):
+    x = noise(LARGE)
+    comm.barrier()
+    for early, late in [
+        (lambda: comm.recv(1), lambda: comm.send(None, 0)),
+        (lambda: comm.send(x, 1), lambda: comm.recv(0)),
+        (lambda: ucomm.wait_any([comm.ibarrier()]), comm.barrier),
+        (comm.barrier, comm.barrier),
+    ]:
+        if comm.rank == 0:
+            start = time.process_time()
+            early()
+            assert time.process_time() - start < 0.1
+        else:
+            time.sleep(0.3)
+            late()

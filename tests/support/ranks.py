@@ -1,0 +1,72 @@
+"""Tests whose body runs on every rank of a job, and the tools that such bodies share."""
+
+import contextlib
+import inspect
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+PATIENCE = 30  # seconds; only a failing test waits this long
+
+# Numbers of bytes that travel in one queue element, in fragments, and only once they are matched.
+TINY, FRAGMENTED, LARGE = 8, 100_000, 2_000_000
+
+
+def on_ranks(size, transports=("shm", "tcp")):
+    """Make a test of ``body(comm)``, or of ``body(comm, folder)`` with a folder for flags."""
+
+    def decorate(body):
+        @pytest.mark.parametrize("transport", transports)
+        def test(job, transport, tmp_path):
+            takes_folder = len(inspect.signature(body).parameters) > 1
+            job(size, transport).run(body, *[tmp_path] * takes_folder, limit=2 * PATIENCE)
+
+        return test
+
+    return decorate
+
+
+def noise(nbytes, seed=0):
+    return np.frombuffer(np.random.default_rng(seed).bytes(nbytes), np.uint8)[:nbytes].copy()
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected), (type(actual), type(expected))
+    assert actual.dtype == expected.dtype, (actual.dtype, expected.dtype)
+    assert np.array_equal(actual, expected), (actual, expected)
+
+
+def eventually(condition, pause=0.002):
+    """Wait without calling ucomm. With no pause, keep the interpreter busy meanwhile."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        if pause:
+            time.sleep(pause)
+
+
+def passed_on(comm, x, **receiving):
+    """What arrives when each rank sends ``x`` to the next."""
+    sending = comm.isend(x, (comm.rank + 1) % comm.size)
+    result = comm.recv((comm.rank - 1) % comm.size, **receiving)
+    sending.wait()
+    return result
+
+
+@contextlib.contextmanager
+def interrupted(seconds=0.05):
+    """Press Ctrl-C after a while, and expect the block to be ended by it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            timer.start()
+            yield caught
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGINT, previous)
