@@ -1,0 +1,104 @@
+"""The same seeded inputs through ucomm, mpi4py on MPICH, and NumPy."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.jobs import LIMIT, clean_environment
+from support.reference import on_jobs
+from support.reference_runs import compare
+
+from ucomm.collectives import selection
+
+MPIEXEC = [str(Path(sys.executable).with_name("mpiexec")), "-launcher", "fork", "-iface", "lo"]
+MPICH_SETTINGS = {
+    "UCX_TLS": "self,posix,sysv",
+    "FI_TCP_IFACE": "lo",
+    "OMP_NUM_THREADS": "1",
+    "MPIEXEC_TIMEOUT": str(LIMIT),  # mpiexec ends its ranks itself
+    # Without these, a waiting rank spins through its time slice when ranks outnumber cores.
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "16",
+    **{
+        f"MPIR_CVAR_{collective}_POSIX_INTRA_ALGORITHM": "mpir"
+        for collective in ("ALLREDUCE", "BARRIER", "BCAST", "REDUCE")
+    },
+}
+SIZES = (1, 2, 3, 4, 7)
+
+everywhere = on_jobs(
+    *[(size, transport) for size in SIZES for transport in ("shm", "tcp")],
+    (3, "tcp", "aab"),
+    (4, "shm", "abaa"),
+    (7, "shm", "aababbb"),
+)
+
+
+@pytest.fixture(scope="module")
+def mpi4py_results(tmp_path_factory):
+    """``mpi4py_results(size)`` is the folder with what mpi4py gave on that many ranks."""
+
+    @functools.cache
+    def run(size):
+        folder = tmp_path_factory.mktemp("mpi4py")
+        program = [sys.executable, "-m", "mpi4py", "-m", "support.reference_runs", str(folder)]
+        finished = subprocess.run(
+            [*MPIEXEC, "-n", str(size), *program],
+            env=clean_environment(**MPICH_SETTINGS),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=2 * LIMIT,
+        )
+        assert finished.returncode == 0, finished.stdout + finished.stderr
+        return str(folder)
+
+    return run
+
+
+def run_family(running, folder, family, algorithm=None):
+    """Return the algorithms that ran and the transports that carried messages, on any rank."""
+    ran, sent = zip(*running.run(compare, folder, family, algorithm), strict=True)
+    algorithms = {key.partition(".")[2] for key in set().union(*ran)}
+    return algorithms, {key.partition(".")[2] for key in set().union(*sent)} - {"self", "memory"}
+
+
+def assert_transports(used, place, by_messages):
+    size, transport, *_ = place
+    if size > 1 and by_messages:
+        assert used == {transport}
+    else:
+        assert used <= {transport}
+
+
+@everywhere
+@pytest.mark.parametrize("family", selection.TABLE)
+def test_every_algorithm_agrees_with_mpi4py_and_numpy(job, mpi4py_results, place, family):
+    size, transport, *hosts = place
+    on_segments = size > 1 and transport == "shm" and not hosts
+    for algorithm in selection.names(family):
+        if on_segments or not algorithm.startswith("shm"):
+            ran, used = run_family(job(*place), mpi4py_results(size), family, algorithm)
+            announcing = {"binomial"} if algorithm == "scatter_allgather" else set()
+            assert ran == {algorithm} | announcing
+            assert_transports(used, place, not algorithm.startswith("shm"))
+
+
+@everywhere
+def test_the_default_algorithms_agree_and_suit_the_placement(job, mpi4py_results, place):
+    size, transport, *hosts = place
+    for family in selection.TABLE:
+        ran, _ = run_family(job(*place), mpi4py_results(size), family)
+        on_segments = size > 1 and transport == "shm" and not hosts
+        assert {name.startswith("shm") for name in ran} == {on_segments}
+        if hosts and family == "allreduce":
+            assert all(name.startswith("two_level") for name in ran)
+
+
+@everywhere
+@pytest.mark.parametrize("family", ["messages", "communicators"])
+def test_calls_without_algorithms_agree_with_mpi4py_and_numpy(job, mpi4py_results, place, family):
+    _, used = run_family(job(*place), mpi4py_results(place[0]), family)
+    assert_transports(used, place, family == "messages")
