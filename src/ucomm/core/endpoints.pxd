@@ -24,4 +24,5 @@ cdef void post(
 cdef void post_control(
     Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
+cdef void orphan_posts(Peer* peer) noexcept nogil
 cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil

@@ -8,6 +8,7 @@ from ucomm.core cimport ucp
 from ucomm.core.engine cimport (
     DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer, Transfer,
     add_chore, complete, note_event)
+from ucomm.core.links cimport Link, detach, insert_before, is_empty
 from ucomm.core.part cimport Part, read_part, write_part
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 from ucomm.core.wire cimport CONTROL, GREETING, Control
@@ -24,6 +25,7 @@ cdef enum:
     TINY = 80  # the most that a shared-memory queue element may hold
 
 cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
+    Link link  # in the peer's list, if it is a rendezvous
     Peer* peer
     Transfer* transfer  # NULL if nobody waits for it
     int64_t offset
@@ -197,6 +199,9 @@ cdef Post* begin_post(
     request.peer = peer
     request.transfer = transfer
     request.rendezvous = rendezvous
+    request.link.next = NULL
+    if rendezvous:
+        insert_before(&peer.rendezvous, &request.link)
     peer.in_flight += 1
     peer.queued += not rendezvous
     if transfer == NULL:
@@ -208,6 +213,8 @@ cdef Post* begin_post(
 
 cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
     cdef Peer* peer = request.peer
+    if request.link.next != NULL:
+        detach(&request.link)
     peer.in_flight -= 1
     peer.queued -= not request.rendezvous
     if status != ucp.UCS_OK:
@@ -215,7 +222,7 @@ cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
     elif peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
         add_chore(peer)
     if request.transfer == NULL:
-        peer.engine.outstanding -= 1
+        peer.engine.outstanding -= not request.rendezvous  # an orphan was never counted
         note_event(peer.engine)
     else:
         if status != ucp.UCS_OK:
@@ -224,9 +231,23 @@ cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
     free(request)
 
 
+cdef void orphan_posts(Peer* peer) noexcept nogil:
+    """Fail the rendezvous of a disconnected peer, which UCX never does if its queue is full.
+
+    UCX still points at the buffers, so the peer must be gone and all that it sent must be read.
+    """
+    cdef Post* request
+    while not is_empty(&peer.rendezvous):
+        request = <Post*>peer.rendezvous.next
+        detach(&request.link)
+        request.transfer.failure = peer.absence
+        finish_post(peer.engine, request.transfer)
+        request.transfer = NULL
+
+
 cdef void on_sent(void* handle, ucs_status_t status, void* data) noexcept nogil:
     cdef Post* request = <Post*>data
-    if request.rendezvous and request.peer.discarded:
+    if request.link.next != NULL and request.peer.discarded:
         request.transfer.failure = PEER_LEFT
     end_post(request, status)
     ucp.ucp_request_free(handle)

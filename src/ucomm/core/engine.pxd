@@ -39,6 +39,7 @@ cdef struct Peer:
     int64_t fragment  # the most data that UCX sends in one piece
     int64_t queued  # sends that wait for the transport
     int64_t in_flight  # those, and rendezvous in both directions
+    Link rendezvous  # the requests of the latter
     int64_t messages_sent
     int64_t bytes_sent
     void* address  # from its greeting, until we connect
@@ -95,6 +96,7 @@ cdef struct Engine:
     int64_t tcp_fragment
     int64_t eager_limit
     bint crowded  # ranks outnumber cores
+    bint core_is_idle  # yet the ranks on this core wait for the same thing, so yielding is futile
     bint leaving
     bint inherited  # by a forked child
 

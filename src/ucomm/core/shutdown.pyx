@@ -14,7 +14,7 @@ from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.unistd cimport close, read
 
 from ucomm.core cimport ucp
-from ucomm.core.endpoints cimport disconnect, mark_absent
+from ucomm.core.endpoints cimport disconnect, mark_absent, orphan_posts
 from ucomm.core.engine cimport (
     PEER_FAILED, PEER_LEFT, UNREACHABLE, Engine, Mapping, Peer, lock, unlock, unlock_after_change)
 from ucomm.core.links cimport detach, is_empty
@@ -123,9 +123,10 @@ cdef void mark_gone(Engine* engine, int slot, int64_t absence) noexcept nogil:
     lock(engine)
     if engine.worker != NULL:
         peer = engine.peers[slot]
-        peer.broken = True
         mark_absent(peer, absence)
-    unlock(engine)
+        disconnect(peer)
+        orphan_posts(peer)
+    unlock_after_change(engine)
     drive(engine)
 
 

@@ -134,6 +134,7 @@ cdef class Worker:
             peer.slot = engine.peer_count
             peer.our_slot = our_slot
             peer.credit = EAGER_CREDIT
+            make_empty(&peer.rendezvous)
             peers[peer.slot] = peer
             engine.peer_count += 1
         unlock(engine)
