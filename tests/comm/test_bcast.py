@@ -1,3 +1,4 @@
+import mmap
 import time
 
 import numpy as np
@@ -224,11 +225,12 @@ def test_ranks_that_both_wait_for_the_other_as_root_are_told(job, where):
 
 def test_an_object_over_2_gib_arrives_whole(job):
     def check(comm):
-        nbytes, step = 2**31 + 5, 65521
+        nbytes, step = 2**31 + 5, 1_000_003
         marks = noise(len(range(0, nbytes, step)), 1)
         x = None
         if comm.rank == 0:
-            x = {"data": np.zeros(nbytes, np.uint8), "after": values((200,), 2)}
+            sparse = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)  # only the marked pages take memory
+            x = {"data": np.frombuffer(sparse, np.uint8), "after": values((200,), 2)}
             x["data"][::step], x["data"][-5:] = marks, [1, 2, 3, 4, 5]
         result = comm.bcast(x, out=x)
         assert result["data"].shape == (nbytes,)

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.movement import (
     LAYOUTS,
+    RECORD,
     SIZES,
     Fenced,
     algorithms,
@@ -215,6 +216,19 @@ def test_rows_of_objects_are_concatenated(job, where, family):
                 calls.rows(x, recv_counts=[1] * comm.size, **calls.root)
 
     job(*where).run(check)
+
+
+def test_fields_that_out_leaves_out_are_untouched(job):
+    def check(comm):
+        theirs = values((3,), 1, RECORD)
+        x = theirs[["id", "name"]][comm.rank :][:1]
+        for call in (comm.allgather, comm.allgatherv):
+            table = values((3,), 2, RECORD)
+            call(x, out=table[["id", "name"]])
+            same([table["id"], table["name"]], [theirs["id"], theirs["name"]])
+            same(table["position"], values((3,), 2, RECORD)["position"])
+
+    job(3).run(check)
 
 
 def test_a_repeated_call_follows_the_other_ranks_lengths(job):
