@@ -1,14 +1,18 @@
 """Which receive gets which message."""
 
 import random
+import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
+from support.jobs import clean_environment
 from support.ranks import FRAGMENTED, LARGE, PATIENCE, TINY, assert_same, noise, on_ranks
 
 import ucomm
 from ucomm import ANY
+from ucomm.bootstrap.store_process import start_store_process
 
 COLLIDING_KEYS = "4kmTdp31jBA", "iMliwc5TUJA"
 SIZES = [LARGE, TINY, FRAGMENTED, 0, LARGE, 300, FRAGMENTED, TINY, 8000, TINY]
@@ -263,3 +267,36 @@ def test_any_source_waits_until_no_other_rank_is_left():
         return comm.recv()
 
     assert ucomm.spawn(rank, n=3)[0] == "own"
+
+
+RANK_1_DIES = """
+import os, sys, ucomm
+
+comm = ucomm.init(store=sys.argv[1], rank=int(sys.argv[2]), size=3, token="secret")
+comm.barrier()
+if comm.rank == 1:
+    comm.recv(0)
+    os._exit(1)
+if comm.rank == 2:
+    comm.send(None, 0)
+    comm.recv(0)
+else:
+    comm.recv(2)
+    try:
+        comm.sendrecv(None, dest=1, source=ucomm.ANY)
+    except ucomm.RankFailedError as error:
+        print(error.ranks)
+    comm.send(None, 2)
+"""
+
+
+def test_any_source_stops_waiting_once_a_rank_has_died():
+    command = [sys.executable, "-c", RANK_1_DIES, start_store_process("127.0.0.1:0", "secret")]
+    options = {"env": clean_environment(), "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([*command, str(rank)], **options) for rank in range(3)]
+    try:
+        assert [rank.communicate(timeout=PATIENCE)[0] for rank in ranks] == ["(1,)\n", "", ""]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()

@@ -51,9 +51,9 @@ def test_an_unmatched_receive_is_cancelled_and_can_be_retried(comm):
 
 @on_ranks(2)
 def test_an_unfinished_send_can_be_waited_on_through_the_error(comm):
-    other = 1 - comm.rank
+    other, x = 1 - comm.rank, noise(LARGE)
     for give_up in WAYS_TO_GIVE_UP:
-        error = give_up(lambda **limit: comm.send(noise(LARGE), other, 3, **limit), "send to rank")
+        error = give_up(lambda **limit: comm.send(x, other, 3, **limit), "send to rank")
         assert give_up(error.request.wait, f"rank {other} with tag 3").request is error.request
         comm.barrier()
         assert_same(comm.recv(), noise(LARGE))

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -61,12 +62,23 @@ def passed_on(comm, x, **receiving):
 def interrupted(seconds=0.05):
     """Press Ctrl-C after a while, and expect the block to be ended by it."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    entered = threading.Event()
+
+    def press():
+        entered.wait()
+        time.sleep(seconds)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    presser = threading.Thread(target=press)
+    presser.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1)  # so that even on a busy machine the block reaches its wait first
     try:
         with pytest.raises(KeyboardInterrupt) as caught:
-            timer.start()
+            entered.set()
             yield caught
     finally:
-        timer.cancel()
-        timer.join()
+        sys.setswitchinterval(interval)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        presser.join()
         signal.signal(signal.SIGINT, previous)

@@ -178,7 +178,7 @@ cdef class Receive(PointToPoint):
         if outcome == CANCELLED and not self.worker.engine.leaving:
             return None
         if outcome != DONE and outcome != MISFIT:
-            raise self.failure(outcome, self.rank if self.rank >= 0 else self.transfer.rank)
+            raise self.error_for(outcome, self.rank if self.rank >= 0 else self.transfer.rank)
         if self.status is not None:
             self.status.source = self.transfer.rank
             self.status.nbytes = self.part.descriptor.nbytes
@@ -195,7 +195,7 @@ cdef class Receive(PointToPoint):
             raise
         return value if self.out is None else fill(self.out, value, self.origin(), False)
 
-    cdef object failure(self, int64_t outcome, int rank):
+    cdef object error_for(self, int64_t outcome, int rank):
         if outcome != PEER_LEFT or self.transfer.peer != NULL:
             return failure(self.call, outcome, rank)
         return errors.RankFailedError(
@@ -398,7 +398,7 @@ cdef Status probe_for(Team team, source, tag, bint block, timeout):
             if not block:
                 return None
             if absent >= 0:
-                raise pattern.failure(team.remote_peers[absent].absence, absent)
+                raise pattern.error_for(team.remote_peers[absent].absence, absent)
             if late:
                 raise errors.TimeoutError(f"timed out in {pattern.describe()}")
             # Other traffic may end every wait before that has looked at signals or the clock.
