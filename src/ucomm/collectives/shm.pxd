@@ -19,8 +19,10 @@ from ucomm.collectives.queue cimport REMEMBERED, Queue, Task, disagree, fail
 from ucomm.collectives.signature cimport Signature, agree
 from ucomm.core.endpoints cimport post_control
 from ucomm.core.engine cimport Mapping, Peer
+from ucomm.core.layout cimport contiguous_run
+from ucomm.core.part cimport Part, read_part
 from ucomm.core.system cimport (
-    exchange_acquire, full_fence, load_acquire, prefetch_for_writing, store_release)
+    exchange_acquire, full_fence, load_acquire, prefetch_for_writing, sched_getcpu, store_release)
 from ucomm.core.ucp cimport ucp_mem_h, ucp_rkey_h
 from ucomm.core.wire cimport CREDIT
 
@@ -34,6 +36,8 @@ cdef enum:
     RINGS = 2  # one for inputs, one for reduced shares
     SLOTS = 4
     SLOT_BYTES = 131072
+    LONG_COPY = 4096
+    BOUNCED_BYTES = 16384
 
 cdef struct Counter:
     int64_t value
@@ -47,6 +51,7 @@ cdef struct Segment:
     char slots[RINGS][SLOTS][SLOT_BYTES]
     Cell cells[CELLS]
     Counter sleeping
+    Counter core  # where the rank last ran, if ranks outnumber cores
     Counter finished  # the sequence number of the last collective
     Counter released  # the same, up to a batch behind, so that polling it slows nobody
     Counter produced[RINGS]  # chunks, ever
@@ -66,6 +71,7 @@ cdef struct Segments:  # this rank's private view of them all
     int64_t released
     int64_t cell_uses[CELLS]
     int64_t produced[RINGS]
+    int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
     Readers readers[RINGS][SLOTS]
     int absences_seen
     bint has_absentee
@@ -140,10 +146,14 @@ cdef inline char* claim_slot(Segments* segments, int ring) noexcept nogil:
     cdef int64_t chunk = segments.produced[ring]
     cdef Readers* readers = &segments.readers[ring][<size_t>chunk % SLOTS]
     cdef int own_rank = segments.queue.rank
+    cdef int64_t* seen
     cdef int rank
     for rank in range(segments.queue.size):
         if readers.words[rank >> 6] >> (rank & 63) & 1 and rank != own_rank:
-            if load_acquire(&segments.of[rank].consumed[ring][own_rank]) <= chunk - SLOTS:
+            seen = &segments.consumed[ring][rank]
+            if seen[0] <= chunk - SLOTS:
+                seen[0] = load_acquire(&segments.of[rank].consumed[ring][own_rank])
+            if seen[0] <= chunk - SLOTS:
                 return NULL
     memset(readers, 0, sizeof(Readers))
     return segments.own.slots[ring][<size_t>chunk % SLOTS]
@@ -175,12 +185,28 @@ cdef inline void consume_before(
     store_release(&segments.own.consumed[ring][rank], chunk)
 
 
-cdef inline int64_t chunk_bytes_for(int64_t nbytes) noexcept nogil:
-    """Smaller data takes smaller chunks, so that writing and reading still overlap."""
-    cdef int64_t chunk = 16384
-    while chunk < SLOT_BYTES and 4 * chunk < nbytes:
-        chunk *= 2
-    return chunk
+cdef inline void fill_slot(
+        Segments* segments, char* slot, const Part* part, int64_t offset,
+        int64_t nbytes) noexcept nogil:
+    """Write by long copies only. Those replace whole cache lines, where small stores would first
+    fetch each line from its last reader, which halves the speed between chiplets.
+    """
+    cdef int64_t length
+    cdef const char* run
+    if part.layout == NULL:
+        read_part(slot, part, offset, nbytes)
+        return
+    while nbytes > 0:
+        run = contiguous_run(part.data, part.layout, offset, &length)
+        length = min(length, nbytes)
+        if length < LONG_COPY and length < nbytes:
+            length = min(nbytes, <int64_t>BOUNCED_BYTES)
+            run = segments.scratch
+            read_part(segments.scratch, part, offset, length)
+        memcpy(slot, run, length)
+        slot += length
+        offset += length
+        nbytes -= length
 
 
 cdef inline void check_absentees(Segments* segments, const Task* task) noexcept nogil:
@@ -197,6 +223,20 @@ cdef inline void check_absentees(Segments* segments, const Task* task) noexcept 
                 load_acquire(&segments.of[rank].finished.value) < task.signature.sequence):
             fail(queue, peer.absence, rank)
             return
+
+
+cdef inline void consider_spinning(Segments* segments, const Task* task) noexcept nogil:
+    """For a collective of one step. Not yielding in vain halves the context switches."""
+    cdef int64_t core = sched_getcpu()
+    cdef int rank
+    if segments.own.core.value != core:
+        store_release(&segments.own.core.value, core)
+    for rank in range(segments.queue.size):
+        if load_acquire(&segments.of[rank].core.value) == core and (
+                load_acquire(&cell_of(segments.of[rank], task).signature.sequence)
+                != task.signature.sequence):
+            return
+    segments.queue.engine.core_is_idle = True
 
 
 cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept nogil:

@@ -11,11 +11,12 @@ from libc.string cimport memcpy
 
 from ucomm.collectives.queue cimport EVERYONE, NOBODY, ExchangeTask, Task, copy_own_parts, fail
 from ucomm.collectives.shm cimport (
-    CELL_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of, chunk_bytes_for, chunk_of,
-    claim_cell, claim_slot, conclude, consume_before, has_chunk, publish_cell, publish_chunk)
+    CELL_BYTES, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of, chunk_of,
+    claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk, publish_cell,
+    publish_chunk)
 from ucomm.core.engine cimport DISAGREED, NO_MEMORY, PENDING
 from ucomm.core.part cimport (
-    Descriptor, Part, copy_descriptor, descriptor_size, make_room, read_part, write_part)
+    Descriptor, Part, copy_descriptor, descriptor_size, make_room, write_part)
 from ucomm.core.system cimport full_fence, prefetch
 
 cdef enum:
@@ -27,7 +28,7 @@ cdef enum:
 cdef struct Heading:  # the cell's data, in the cache line of its signature
     int64_t first_chunk
     int64_t stream_bytes
-    int32_t chunk_bytes  # 0 if the stream is in the cell
+    int32_t chunked  # or else the stream is in the cell
     int32_t entries
 
 cdef struct Entry:  # one cache line
@@ -88,7 +89,8 @@ cdef inline void write_stream(
         first = max(start, task.offsets[index])
         last = min(stop, task.offsets[index] + part.descriptor.nbytes)
         if first < last:
-            read_part(target + first - start, part, first - task.offsets[index], last - first)
+            fill_slot(segments, target + first - start, part, first - task.offsets[index],
+                      last - first)
         if in_slot and (first < last or start == 0):
             if part.peer == EVERYONE:
                 add_readers(segments, RING, 0, segments.queue.size)
@@ -110,8 +112,8 @@ cdef inline bint publish(Segments* segments, ExchangeTask* task) noexcept nogil:
         slot = claim_slot(segments, RING)
         if slot == NULL:
             return False
-        heading.chunk_bytes = chunk_bytes_for(max(stop, 4 * task.sends * <int64_t>sizeof(Entry)))
-        stop = min(stop, task.published + heading.chunk_bytes)
+        heading.chunked = True
+        stop = min(stop, task.published + SLOT_BYTES)
         write_stream(segments, task, slot, task.published, stop, True)
         publish_chunk(segments, RING)
     task.published = stop
@@ -146,20 +148,20 @@ cdef inline bint open_part(Segments* segments, ExchangeTask* task, int index) no
     if cell == NULL:
         return False
     cdef const Heading* heading = <Heading*>cell.data
-    if heading.chunk_bytes:
+    if heading.chunked:
         stream = chunk_of(segments, part.peer, RING, heading.first_chunk)
     cdef const Entry* entry = find_entry(task, part, <Entry*>stream, heading.entries)
     if entry == NULL or not make_room(part, &entry.descriptor):
         fail(segments.queue, DISAGREED if entry == NULL else NO_MEMORY, part.peer)
         return False
-    if heading.chunk_bytes and part.descriptor.nbytes:
+    if heading.chunked and part.descriptor.nbytes:
         task.offsets[index] = entry.place >> 16
         task.offsets[index + task.receives] = 0
     else:
         write_part(part, 0, stream + (entry.place >> 16), part.descriptor.nbytes)
         task.offsets[index] = READ
         task.unread -= 1
-    task.chunked |= heading.chunk_bytes != 0
+    task.chunked |= heading.chunked
     return True
 
 
@@ -167,9 +169,9 @@ cdef inline bint read_chunk(Segments* segments, ExchangeTask* task, int index) n
     cdef Part* part = &task.parts[index]
     cdef const Heading* heading = <Heading*>cell_of(segments.of[part.peer], &task.task).data
     cdef int64_t* done = &task.offsets[index + task.receives]
-    cdef int64_t chunk = task.offsets[index] // heading.chunk_bytes
-    cdef int64_t within = task.offsets[index] - chunk * heading.chunk_bytes
-    cdef int64_t nbytes = min(heading.chunk_bytes - within, part.descriptor.nbytes - done[0])
+    cdef int64_t chunk = task.offsets[index] // SLOT_BYTES
+    cdef int64_t within = task.offsets[index] - chunk * SLOT_BYTES
+    cdef int64_t nbytes = min(SLOT_BYTES - within, part.descriptor.nbytes - done[0])
     if chunk and not has_chunk(segments, part.peer, RING, heading.first_chunk + chunk):
         return False
     write_part(part, done[0],
@@ -202,10 +204,10 @@ cdef void release_chunks(Segments* segments, ExchangeTask* task) noexcept nogil:
             continue
         needed = segments.needed[peer]
         heading = <Heading*>cell_of(segments.of[peer], &task.task).data
-        if needed != UNOPENED and heading.chunk_bytes:
-            needed = min(needed, heading.stream_bytes + heading.chunk_bytes - 1)
+        if needed != UNOPENED and heading.chunked:
+            needed = min(needed, heading.stream_bytes + SLOT_BYTES - 1)
             consume_before(
-                segments, peer, RING, heading.first_chunk + needed // heading.chunk_bytes)
+                segments, peer, RING, heading.first_chunk + needed // SLOT_BYTES)
 
 
 cdef inline bint read_parts(Segments* segments, ExchangeTask* task) noexcept nogil:
@@ -247,4 +249,6 @@ cdef bint advance_exchange(Task* base) noexcept nogil:
             task.copied_own = copy_own_parts(task)
         base.done = task.copied_own and not task.unread and (
             not task.only_root or is_only_root(segments, task))
+        if task.unread and base.queue.engine.crowded and task.stream_bytes <= CELL_BYTES:
+            consider_spinning(segments, base)
     return conclude(segments, base, moved)

@@ -1,12 +1,13 @@
 """Reductions on shared memory. Both forms fold the inputs in rank order, in one pass."""
 
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
 from ucomm.collectives.queue cimport Queue, ReduceTask, Task
 from ucomm.collectives.shm cimport (
-    CELL_DATA, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of, chunk_bytes_for,
-    chunk_of, claim_cell, claim_slot, conclude, consume_before, has_chunk, publish_cell,
-    publish_chunk)
+    CELL_DATA, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of,
+    chunk_of, claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk,
+    publish_cell, publish_chunk)
 from ucomm.collectives.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN
 from ucomm.core.layout cimport contiguous_run
 from ucomm.core.part cimport Part, read_part, write_part
@@ -15,7 +16,7 @@ from ucomm.core.reduction cimport fold, stream_copy
 cdef enum:
     INPUTS = 0  # the rings
     SHARES = 1
-    LOOKAHEAD = 2  # chunks
+    LOOKAHEAD = 3  # chunks
     UNCACHED_FROM = 16777216  # an output this large would only flush the cache
 
 cdef struct Ranks:
@@ -52,9 +53,11 @@ cdef inline void fold_piece(
             segments.sources[rank] = segments.scratch
     if task.has_output:
         direct = in_one_piece(&task.output, output_offset, nbytes)
-    cdef char* target = share if share != NULL else direct if direct != NULL else segments.scratch
-    fold(task.op, task.dtype, target, NULL if direct == target else direct, segments.sources,
-         sources.stop, nbytes // task.itemsize, sources.stop)
+    cdef char* target = &segments.scratch[0] if direct == NULL else direct
+    fold(task.op, task.dtype, target, NULL, segments.sources, sources.stop, nbytes // task.itemsize,
+         sources.stop)
+    if share != NULL:
+        memcpy(share, target, nbytes)  # rather than folding into it: see `fill_slot`
     if task.has_output and direct == NULL:
         write_part(&task.output, output_offset, target, nbytes)
 
@@ -163,31 +166,32 @@ cdef inline bint advance_in_cells(
                 segments.sources[rank] = cell_of(segments.of[rank], &task.task).data
             fold_wanted(segments, task, sources, 0, nbytes)
         task.task.done = True
+    elif segments.queue.engine.crowded:
+        consider_spinning(segments, &task.task)
     return moved
 
 
 cdef bint advance_in_chunks(Segments* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
     cdef Ranks sources = sources_of(segments.queue, task)
     cdef Ranks readers = readers_of(segments.queue, task)
-    cdef int64_t chunk_bytes = chunk_bytes_for(nbytes)
-    cdef int64_t chunks = (nbytes + chunk_bytes - 1) // chunk_bytes
-    cdef int64_t start = task.published * chunk_bytes
+    cdef int64_t chunks = (nbytes + SLOT_BYTES - 1) // SLOT_BYTES
+    cdef int64_t start = task.published * SLOT_BYTES
     cdef bint moved = False
     cdef char* slot
     if task.published < chunks and task.published < task.reduced + LOOKAHEAD:
         slot = claim_input_slot(segments, task)
         if slot != NULL:
             if readers.first < readers.stop:
-                read_part(slot, &task.input, start, min(chunk_bytes, nbytes - start))
+                fill_slot(segments, slot, &task.input, start, min(SLOT_BYTES, nbytes - start))
             add_readers(segments, INPUTS, readers.first, readers.stop)
             publish_input(segments, task)
             moved = True
     # In place, a chunk must be published before its result overwrites it.
     if (task.reduced < task.published and all_agree(segments, task, sources.stop)
             and find_inputs(segments, task, sources.stop, 0)):
-        start = task.reduced * chunk_bytes
+        start = task.reduced * SLOT_BYTES
         if sources.stop:
-            fold_wanted(segments, task, sources, start, min(start + chunk_bytes, nbytes))
+            fold_wanted(segments, task, sources, start, min(start + SLOT_BYTES, nbytes))
         consume_inputs(segments, task, sources.stop)
         moved = True
     task.task.done = task.reduced == chunks
@@ -221,7 +225,7 @@ cdef inline Slicing slice_up(const Queue* queue, const ReduceTask* task) noexcep
     if task.cuts != NULL:
         for rank in range(queue.size):
             longest = max(longest, (task.cuts[rank + 1] - task.cuts[rank]) * task.itemsize)
-    slicing.share = min(chunk_bytes_for(longest), SLOT_BYTES // (queue.size - 1) // 64 * 64)
+    slicing.share = min((longest + 63) // 64 * 64 or 64, SLOT_BYTES // (queue.size - 1) // 64 * 64)
     slicing.windows = max(1, (longest + slicing.share - 1) // slicing.share)
     return slicing
 
@@ -253,7 +257,7 @@ cdef inline bint publish_window(
         if rank != queue.rank:
             nbytes = find_piece(task, slicing, rank, task.published, &start)
             if nbytes:
-                read_part(slot, &task.input, start, nbytes)
+                fill_slot(segments, slot, &task.input, start, nbytes)
             slot += slicing.share
     add_readers(segments, INPUTS, 0, queue.size)
     publish_input(segments, task)

@@ -139,12 +139,12 @@ cdef class Comm:
         """
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
-        result = repeats.run_again(ALLREDUCE, x, out, op, None, deadline)
+        result = repeats.run_again(ALLREDUCE, x, out, op, reproducible, deadline)
         if result is not repeats:
             return result
         return repeats.run_first(
             reduction(team_of(self), ALLREDUCE, x, op, -1, out, reproducible),
-            x, out, op, None, deadline)
+            x, out, op, reproducible, deadline)
 
     def iallreduce(self, x, op="sum", *, out=None, bint reproducible=False):
         """Start ``allreduce``, and return its Request."""
@@ -154,13 +154,9 @@ cdef class Comm:
     def reduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, timeout=None):
         """Like ``allreduce``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(REDUCE, x, out, op, root, deadline)
-        if result is not repeats:
-            return result
-        return repeats.run_first(
-            reduction(team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible),
-            x, out, op, root, deadline)
+        return start(reduction(
+            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
+        ).run(deadline)
 
     def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False):
         """Start ``reduce``, and return its Request."""
@@ -392,7 +388,10 @@ cdef class Comm:
     # Tuning
 
     def algorithms(self):
-        """Return the names of the algorithms that can run here, for each collective."""
+        """Return the names of the algorithms that can run here, for each collective.
+
+        On one host the ``shm`` ones are listed until the first collective finds that they cannot.
+        """
         shared = team_of(self).may_share_memory
         return {
             collective: [

@@ -7,4 +7,3 @@ cdef Collective exchanging(Team team, int kind, Neighbors neighbors, parts, out)
 cdef Collective row_exchanging(
     Team team, int kind, Neighbors neighbors, x, counts, recv_counts, out)
 cdef Collective view_exchanging(Team team, int kind, Neighbors neighbors, send_views, recv_views)
-cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint corners)

@@ -1,33 +1,26 @@
 """The calls in which every rank has a part for each other rank, or for each neighbour."""
 
-cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint32_t
-from libc.string cimport memcpy
+from libc.stdint cimport int64_t
 
 from ucomm.collectives.collective cimport Collective, Exchange, incoming
 from ucomm.collectives.queue cimport NOBODY
-from ucomm.collectives.signature cimport ALLTOALL, HALO_EXCHANGE, NEIGHBOR_ALLTOALL, kind_name
+from ucomm.collectives.signature cimport ALLTOALL, NEIGHBOR_ALLTOALL, kind_name
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport counts_argument
 from ucomm.comm.pattern cimport Neighbors, open_pattern
 from ucomm.comm.results cimport (
-    Listing, Rows, aim, aim_at_rows, aim_list, apart_from_outs, clear, expect_objects, expect_rows,
+    Listing, Rows, aim_at_rows, aim_list, apart_from_outs, clear, expect_objects, expect_rows,
     holds_objects, object_rows, offer, offer_rows, require_part_count, require_rows, require_total,
     rows_output, rows_per_part, sign_rows)
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, callers_memory, overlap, require_disjoint, same_memory)
-from ucomm.core.part cimport Part, describe_bytes
-from ucomm.core.payload cimport as_payload, misfit
+from ucomm.core.part cimport describe_bytes
+from ucomm.core.payload cimport as_payload
 
 import numpy as np
 
-from ucomm.comm.group import integer, integers
-
 cnp.import_array()
-
-cdef enum:
-    CACHED_HALOS = 32
 
 
 cdef inline int open_exchange(Exchange request, Team team, int kind, Neighbors neighbors) except -1:
@@ -180,86 +173,3 @@ cdef Collective item_exchanging(
 
 cdef Collective view_exchanging(Team team, int kind, Neighbors neighbors, send_views, recv_views):
     return item_exchanging(team, kind, neighbors, send_views, recv_views, True)
-
-
-# Halos. A stencil code exchanges the same faces at every step, so they are worked out once.
-
-@cython.final
-cdef class HaloPlan:
-    cdef Neighbors neighbors
-    cdef bytes parts  # with their data as offsets into the array
-    cdef list layouts
-    cdef list ghosts  # the index of each face that is filled
-    cdef uint32_t detail  # of the signature
-
-
-@cython.final
-cdef class Halo(Exchange):
-    cdef HaloPlan faces
-
-    cdef object settle(self):
-        cdef const Part* planned = <const Part*><const char*>self.faces.parts + self.state.sends
-        cdef Part* part
-        cdef int index
-        self.raise_failure()
-        for index in range(self.state.receives):
-            part = incoming(self, index)
-            if part.owns_data:
-                raise misfit(f"halo_exchange, face from rank {part.peer}", &part.descriptor,
-                             &planned[index].descriptor)
-        if self.target.swapped is not None:  # the caller may have written the interior meanwhile
-            for face in self.faces.ghosts:
-                self.target.swapped[face] = self.target.array[face]
-        return self.target.source
-
-
-cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
-    transfers = grid.halo_transfers(np.shape(array.array), width, corners)
-    cdef HaloPlan plan = HaloPlan.__new__(HaloPlan)
-    cdef Exchange model = Exchange.__new__(Exchange)
-    cdef Buffer face
-    cdef int index
-    plan.neighbors = Neighbors(
-        [transfer.dest for transfer in transfers], [transfer.source for transfer in transfers],
-        3 ** len(grid.dims) if corners else 2 * len(grid.dims))
-    plan.layouts = []
-    plan.ghosts = [transfer.receive for transfer in transfers if transfer.source is not None]
-    widths = np.broadcast_to(width, len(grid.dims)).tolist()
-    plan.detail = hash((*widths, corners)) & 0xffffffff
-    open_exchange(model, team, HALO_EXCHANGE, plan.neighbors)
-    for index, transfer in enumerate(transfers):
-        face = array.cut(transfer.send)
-        plan.layouts.append(face.layout)
-        offer(model, index, face)
-        face = array.cut(transfer.receive)
-        plan.layouts.append(face.layout)
-        aim(model, index, face)
-    for index in range(model.state.capacity):
-        model.state.parts[index].data -= <size_t>array.part.data
-    plan.parts = (<char*>model.state.parts)[:model.state.capacity * sizeof(Part)]
-    return plan
-
-
-cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint corners):
-    cdef Buffer target = as_output(array, "grid")
-    cdef object view = target.array
-    if type(width) is not int and type(width) is not tuple:
-        name = "halo_exchange: width"
-        width = tuple(integers(name, width)) if np.iterable(width) else integer(name, width)
-    key = (view.shape, view.strides, view.dtype, target.part.descriptor.dtype, width, corners)
-    cdef HaloPlan plan = plans.get(key)
-    if plan is None:
-        if len(plans) >= CACHED_HALOS:
-            plans.clear()
-        plan = plans[key] = plan_halo(team, grid, target, width, corners)
-    cdef Halo request = Halo.__new__(Halo)
-    cdef int index
-    open_exchange(request, team, HALO_EXCHANGE, plan.neighbors)
-    request.faces = plan
-    request.target = target
-    request.settles_early = target.swapped is not None
-    request.task.signature.detail = plan.detail
-    memcpy(request.state.parts, <const char*>plan.parts, len(plan.parts))
-    for index in range(request.state.capacity):
-        request.state.parts[index].data += <size_t>target.part.data
-    return request

@@ -18,7 +18,6 @@ from ucomm.comm.group import integer
 from ucomm.comm.rendezvous import Placement, Rendezvous, time_left
 from ucomm.core import ucx_library
 from ucomm.core.errors import ConfigError, TransportError
-from ucomm.core.shutdown import hold_lifelines
 from ucomm.core.worker import Worker
 
 _CONTEXTS_PER_RANK = 2**40
@@ -62,7 +61,7 @@ class Job:
             if rendezvous is not None:
                 rendezvous.publish_address(address)
         if rendezvous is not None and placement.hosts.count(placement.hosts[rank]) > 1:
-            hold_lifelines(self.worker, *rendezvous.hand_over_lifelines(placement))
+            self.worker.watch_neighbors(*rendezvous.hand_over_lifelines(placement))
 
     def new_context(self) -> int:
         """A context that no rank has used or will use."""

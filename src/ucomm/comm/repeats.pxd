@@ -11,5 +11,5 @@ cdef enum:
 cdef class Repeats:
     cdef list calls
 
-    cdef object run_again(self, int kind, x, out, op, root, double deadline)
-    cdef object run_first(self, Collective request, x, out, op, root, double deadline)
+    cdef object run_again(self, int kind, x, out, op, option, double deadline)
+    cdef object run_first(self, Collective request, x, out, op, option, double deadline)

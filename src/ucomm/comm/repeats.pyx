@@ -64,7 +64,7 @@ cdef class Call:
     cdef Buffer output
     cdef int kind
     cdef object op
-    cdef object root
+    cdef object option  # the root, or `reproducible`
     cdef Arguments arguments
     cdef ExchangeTask* exchange  # NULL for a reduction
     cdef char* snapshot
@@ -73,9 +73,9 @@ cdef class Call:
         PyMem_Free(self.snapshot)
 
 
-cdef inline bint matches(Call call, int kind, const Arguments* arguments, op, root) noexcept:
+cdef inline bint matches(Call call, int kind, const Arguments* arguments, op, option) noexcept:
     return (
-        call.kind == kind and call.op is op and call.root is root
+        call.kind == kind and call.op is op and call.option is option
         and call.arguments.relation == arguments.relation
         and same_descriptor(&call.arguments.x.descriptor, &arguments.x.descriptor)
         and (arguments.relation != SEPARATE
@@ -163,14 +163,14 @@ cdef class Repeats:
     def __init__(self):
         self.calls = [None] * REMEMBERED_CALLS
 
-    cdef object run_again(self, int kind, x, out, op, root, double deadline):
+    cdef object run_again(self, int kind, x, out, op, option, double deadline):
         """Returns this object if the call is not a repeat."""
         cdef Arguments arguments
         if not read_arguments(&arguments, kind, x, out):
             return self
         cdef Py_ssize_t place = place_of(kind, &arguments)
         cdef Call call = <Call>self.calls[place]
-        if call is None or not matches(call, kind, &arguments, op, root):
+        if call is None or not matches(call, kind, &arguments, op, option):
             return self
         cdef Collective request = call.request
         if not is_ready(request):
@@ -198,7 +198,7 @@ cdef class Repeats:
         self.calls[place] = call
         return None if call.output is None and call.exchange == NULL else out
 
-    cdef object run_first(self, Collective request, x, out, op, root, double deadline):
+    cdef object run_first(self, Collective request, x, out, op, option, double deadline):
         cdef Arguments arguments
         cdef int kind = request.task.signature.kind
         if not (is_ready(request) and read_arguments(&arguments, kind, x, out)):
@@ -212,7 +212,7 @@ cdef class Repeats:
         landed = has_landed(call)
         result = request.settle()
         if landed and (result is out or call.exchange == NULL):
-            call.op, call.root = op, root
+            call.op, call.option = op, option
             bind(call, None, None)
             self.calls[place_of(kind, &arguments)] = call
         return result

@@ -10,8 +10,9 @@ from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport rank_argument
 from ucomm.comm.communicator cimport Comm, team_of
 from ucomm.comm.deriving cimport deriving
-from ucomm.comm.exchanging cimport exchanging, halo_exchanging, row_exchanging, view_exchanging
+from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
+from ucomm.comm.halos cimport halo_exchanging
 from ucomm.comm.pattern cimport Neighbors
 from ucomm.comm.repeats cimport Repeats
 from ucomm.core.request cimport deadline_of

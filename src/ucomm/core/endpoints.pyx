@@ -133,6 +133,9 @@ cdef void learn_transport(Peer* peer) noexcept nogil:
     peer.fragment = peer.engine.fragment
     if strcmp(peer.transport, "tcp") == 0:
         peer.fragment = max(peer.fragment, peer.engine.tcp_fragment)
+    elif strcmp(peer.transport, "sysv") == 0 or strcmp(peer.transport, "posix") == 0:
+        peer.fragment = max(peer.fragment, peer.engine.shm_fragment)
+        strncpy(peer.transport, "shm", sizeof(peer.transport))
 
 
 cdef void connect(Peer* peer, const void* address) noexcept nogil:

@@ -93,8 +93,8 @@ cdef struct Engine:
     void* address
     size_t address_length
     int64_t fragment
-    int64_t tcp_fragment
-    int64_t eager_limit
+    int64_t tcp_fragment  # where we set the segment size, and so know it
+    int64_t shm_fragment
     bint crowded  # ranks outnumber cores
     bint core_is_idle  # yet the ranks on this core wait for the same thing, so yielding is futile
     bint leaving
@@ -115,6 +115,7 @@ cdef struct Engine:
     Link activities
     Table listeners  # of notices, by context
     Link mappings
+    void* lifelines
 
     int64_t events  # changes with every arrival and completion
     int64_t outstanding  # work that must go on though nobody may be waiting for it

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.core.engine cimport PENDING, Engine, Peer, Transfer
 from ucomm.core.links cimport Entry, Key
 from ucomm.core.part cimport Descriptor, Part
-from ucomm.core.wire cimport MESSAGE_OVERHEAD
+from ucomm.core.wire cimport EAGER_LIMIT, MESSAGE_OVERHEAD
 
 
 cdef struct Message:  # one that has arrived
@@ -43,8 +43,7 @@ cdef inline int64_t credit_used(int64_t nbytes, size_t label_length) noexcept no
 cdef inline bint is_eager(const Transfer* send) noexcept nogil:
     """Whether the data would travel with its envelope."""
     cdef int64_t nbytes = send.part.descriptor.nbytes
-    return nbytes <= send.peer.engine.eager_limit and (
-        credit_used(nbytes, send.label_length) <= send.peer.credit)
+    return nbytes <= EAGER_LIMIT and credit_used(nbytes, send.label_length) <= send.peer.credit
 
 
 cdef int install_message_handlers(Engine* engine) except -1

@@ -35,6 +35,7 @@ cdef inline bint advance_activities(Engine* engine) noexcept nogil:
 
 cdef inline bint progress(Engine* engine) noexcept nogil:
     cdef bint moved = ucp.ucp_worker_progress(engine.worker) != 0
+    engine.core_is_idle = False
     if not is_empty(&engine.chores):
         tend_peers(engine)
         moved = True
@@ -52,15 +53,19 @@ cdef bint drive(Engine* engine) noexcept nogil:
     return False
 
 
+cdef inline bint must_yield(const Engine* engine) noexcept nogil:
+    return engine.crowded and not engine.core_is_idle
+
+
 cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noexcept nogil:
     """Wait so briefly that the caller can keep the GIL. Returns whether the value changed."""
     cdef int _
     engine.waits += 1
-    for _ in range(1 if engine.crowded else BRIEF_SPINS):
+    for _ in range(BRIEF_SPINS):
         drive(engine)
         if load_acquire(watched) != seen:
             return True
-        if load_acquire(&engine.contenders) or not is_empty(&engine.finished):
+        if must_yield(engine) or load_acquire(&engine.contenders) or not is_empty(&engine.finished):
             break
     return False
 
@@ -128,13 +133,16 @@ cdef inline void clear(int fd) noexcept nogil:
 cdef int wait_until_news(Engine* engine, Wait* state) noexcept nogil:
     cdef unsigned spins = 0
     cdef int refusals = 0
+    cdef unsigned futile_spins = 0
     cdef double time, idle
     while True:
         if drive(engine):
             state.idle_since = 0
-            refusals = 0
+            refusals = futile_spins = 0
         elif engine.crowded and not state.background:
-            sched_yield()
+            futile_spins += 1
+            if must_yield(engine) or futile_spins > BRIEF_SPINS:
+                sched_yield()
         if load_acquire(state.watched) != state.seen:
             return CHANGED
         if not is_empty(&engine.finished):

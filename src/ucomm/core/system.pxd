@@ -15,6 +15,7 @@ cdef extern from "system.h" nogil:
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
+    int sched_getcpu()
 
 cdef extern from "<sys/eventfd.h>" nogil:
     enum:

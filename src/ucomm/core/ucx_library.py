@@ -25,12 +25,10 @@ _PROCESS_DEFAULTS = {
 # Only RDMA's registration cache needs UCX to patch mmap, which takes half a second.
 _WITHOUT_RDMA = {"MEM_EVENTS": "n", "MEM_MMAP_HOOK_MODE": "none"}
 
-TCP_SEGMENT = 256 * 1024
-
-_SHARED_MEMORY_DEFAULTS = {
-    "MM_ERROR_HANDLING": "y",  # or endpoints that report failures cannot use shared memory
-}
-_TCP_SEGMENT_SETTINGS = ("TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
+# Long copies are much faster than UCX's default 8 KiB ones. These sizes depend on each other, so
+# a user's setting of one replaces all of its group.
+_TCP_SIZES = {"TCP_TX_SEG_SIZE": "262144", "TCP_RX_SEG_SIZE": "262144"}
+_SHARED_MEMORY_SIZES = {"MM_SEG_SIZE": "33024", "MM_FIFO_SIZE": "64", "MM_RX_BUFS_GROW": "80"}
 
 _environment_lock = threading.Lock()
 
@@ -67,12 +65,19 @@ def worker_defaults(*, one_host: bool, loopback_only: bool) -> dict[str, str]:
         uses_tcp = bool(listed & {"tcp", "all"})
         uses_shared_memory = bool(listed & {"sm", "shm", "mm", "sysv", "posix", "all"})
     if uses_shared_memory:
-        defaults |= _SHARED_MEMORY_DEFAULTS
-    if uses_tcp and (one_host or loopback_only):
-        defaults["NET_DEVICES"] = "lo"
-    if uses_tcp and not any(f"UCX_{name}" in os.environ for name in _TCP_SEGMENT_SETTINGS):
-        defaults |= dict.fromkeys(_TCP_SEGMENT_SETTINGS, str(TCP_SEGMENT))
+        defaults["MM_ERROR_HANDLING"] = "y"  # or endpoints that report failures cannot use it
+        defaults |= _unless_set(_SHARED_MEMORY_SIZES, "MM_", "SYSV_", "POSIX_")
+    if uses_tcp:
+        defaults |= _unless_set(_TCP_SIZES, "TCP_")
+        if one_host or loopback_only:
+            defaults["NET_DEVICES"] = "lo"
     return defaults
+
+
+def _unless_set(group: dict[str, str], *prefixes: str) -> dict[str, str]:
+    fields = [name.partition("_")[2] for name in group]
+    names = [f"UCX_{prefix}{field}" for prefix in ("", *prefixes) for field in fields]
+    return {} if any(name in os.environ for name in names) else group
 
 
 def _has_rdma() -> bool:

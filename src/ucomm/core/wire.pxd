@@ -20,6 +20,7 @@ cdef enum:  # kinds of control message
 cdef enum:
     MAX_LABEL = 1024
     MAX_HEADER = 1152
+    EAGER_LIMIT = 262144
     EAGER_CREDIT = 8388608  # per pair of ranks
     MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data and label
     ANY_VALUE = -1  # as a source or tag. String keys have hashes below it as their tags.

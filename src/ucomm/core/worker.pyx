@@ -9,6 +9,7 @@ from ucomm.core cimport ucp
 from ucomm.core.endpoints cimport (
     check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
 from ucomm.core.engine cimport Engine, Peer, lock, unlock, unlock_after_change
+from ucomm.core.lifelines cimport hold_lifelines
 from ucomm.core.links cimport make_empty, resize
 from ucomm.core.messages cimport install_message_handlers
 from ucomm.core.presence cimport install_control_handler
@@ -25,8 +26,7 @@ from ucomm.core import ucx_library
 from ucomm.core.errors import ClosedError, ConfigError, TransportError
 
 cdef enum:
-    EAGER_LIMIT = 262144
-    SEGMENT_OVERHEAD = 256  # UCX's own headers, generously
+    SEGMENT_OVERHEAD = 128  # UCX's own headers
 
 
 @cython.final
@@ -48,9 +48,8 @@ cdef class Worker:
         make_empty(&engine.finished)
         make_empty(&engine.sleepers)
         engine.crowded = crowded
-        engine.eager_limit = int(os.environ.get("XEAGER", EAGER_LIMIT))
-        if "TCP_TX_SEG_SIZE" in settings:
-            engine.tcp_fragment = ucx_library.TCP_SEGMENT - SEGMENT_OVERHEAD
+        engine.tcp_fragment = int(settings.get("TCP_TX_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
+        engine.shm_fragment = int(settings.get("MM_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         engine.helper_parked = True
         engine.helper_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
         if engine.helper_fd < 0:
@@ -145,6 +144,10 @@ cdef class Worker:
             strcpy(engine.own_peer.transport, "self")
         self.identities += [(job, index) for index in range(size)]
 
+    def watch_neighbors(self, int listener, dict lines):
+        """Start watching the other ranks of this host; see ``lifelines``."""
+        hold_lifelines(self.engine, listener, lines)
+
     cdef int connect(self, Peer* peer) except -1:
         cdef bytes address = self.look_up(self.identities[peer.slot])
         cdef const char* raw = address
@@ -170,7 +173,6 @@ cdef class Worker:
         for slot in range(self.engine.peer_count):
             peer = self.engine.peers[slot]
             name = (<char*>peer.transport).decode()
-            name = "shm" if name in ("sysv", "posix") else name
             counts[f"endpoints.{name}"] += peer.endpoint != NULL
             counts[f"messages.{name}"] += peer.messages_sent
             counts[f"bytes.{name}"] += peer.bytes_sent
