@@ -5,6 +5,7 @@ Start with `world`, `init` or `spawn`. Importing this package loads and starts n
 
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:
+    from ucomm import bootstrap as bootstrap
     from ucomm.comm.communicator import Comm
     from ucomm.comm.group import Group
     from ucomm.comm.job import init, world

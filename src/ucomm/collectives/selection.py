@@ -122,7 +122,9 @@ def names(collective: str) -> list[str]:
 def check(collective: str, algorithm: str | None) -> None:
     """Raise ValueError unless the collective exists and has this algorithm."""
     if collective not in TABLE:
-        raise ValueError(f"{collective!r} has no algorithms to choose; these do: {', '.join(TABLE)}")
+        raise ValueError(
+            f"{collective!r} has no algorithms to choose; these do: {', '.join(TABLE)}"
+        )
     if algorithm is not None and algorithm not in names(collective):
         known = ", ".join(names(collective))
         raise ValueError(f"{collective} has no algorithm {algorithm!r}; it has {known}")

@@ -49,7 +49,7 @@ class Job:
                     "with UCX_TLS unset; use multiprocessing's 'spawn' method, or fork earlier"
                 )
             self.worker = Worker(
-                rendezvous and rendezvous.address_of,
+                None if rendezvous is None else rendezvous.address_of,
                 settings,
                 placement.crowded[placement.hosts[rank]],
             )

@@ -1,0 +1,1 @@
+KIND_NAMES: tuple[str, ...]

@@ -1,0 +1,418 @@
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Never, Self, SupportsIndex, TypeAlias, TypeVar, overload
+
+import numpy as np
+from typing_extensions import disjoint_base
+
+from ucomm.collectives.team import Team
+from ucomm.comm.group import Group
+from ucomm.comm.topology import Cart, Graph
+from ucomm.comm.transfers import Status
+from ucomm.comm.wildcard import Wildcard
+from ucomm.core.request import Request
+
+_T = TypeVar("_T")
+_Timeout: TypeAlias = float | None
+_Tag: TypeAlias = SupportsIndex | str
+_Color: TypeAlias = SupportsIndex | str | np.bool_
+_Counts: TypeAlias = Iterable[SupportsIndex]
+_Parts: TypeAlias = list[Any] | tuple[Any, ...]
+_Op: TypeAlias = (
+    Literal["sum", "prod", "min", "max", "mean", "land", "lor", "lxor", "band", "bor", "bxor"]
+    | Callable[[Any, Any], Any]
+)
+
+def over(team: Team) -> Comm: ...
+
+# Where only some ranks get a result, `| Any` stands for the others' None, so that code under
+# `if comm.rank == root` needs no further check.
+@disjoint_base
+class Comm:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def local_rank(self) -> int: ...
+    @property
+    def group(self) -> Group: ...
+
+    # Messages
+    def send(
+        self, x: object, dest: SupportsIndex, tag: _Tag = 0, *, timeout: _Timeout = None
+    ) -> None: ...
+    def isend(self, x: object, dest: SupportsIndex, tag: _Tag = 0) -> Request[None]: ...
+    @overload
+    def recv(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        out: None = None,
+        status: Status | None = None,
+        timeout: _Timeout = None,
+    ) -> Any: ...
+    @overload
+    def recv(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        out: _T,
+        status: Status | None = None,
+        timeout: _Timeout = None,
+    ) -> _T: ...
+    @overload
+    def irecv(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        out: None = None,
+        status: Status | None = None,
+    ) -> Request[Any]: ...
+    @overload
+    def irecv(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        out: _T,
+        status: Status | None = None,
+    ) -> Request[_T]: ...
+    def sendrecv(
+        self,
+        x: object,
+        *,
+        dest: SupportsIndex | None,
+        source: SupportsIndex | Wildcard | None,
+        tag: _Tag = 0,
+        out: object = None,
+        status: Status | None = None,
+        timeout: _Timeout = None,
+    ) -> Any: ...
+    def isendrecv(
+        self,
+        x: object,
+        *,
+        dest: SupportsIndex | None,
+        source: SupportsIndex | Wildcard | None,
+        tag: _Tag = 0,
+        out: object = None,
+        status: Status | None = None,
+    ) -> Request[Any]: ...
+    @overload
+    def probe(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        block: Literal[True] = True,
+        timeout: _Timeout = None,
+    ) -> Status: ...
+    @overload
+    def probe(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        block: bool,
+        timeout: _Timeout = None,
+    ) -> Status | None: ...
+
+    # Collectives
+    def barrier(self, *, timeout: _Timeout = None) -> None: ...
+    def ibarrier(
+        self,
+    ) -> Request[None]: ...
+    @overload
+    def bcast(
+        self, x: None = None, root: SupportsIndex = 0, *, out: None = None, timeout: _Timeout = None
+    ) -> Any: ...
+    @overload
+    def bcast(
+        self,
+        x: _T | None = None,
+        root: SupportsIndex = 0,
+        *,
+        out: _T | None = None,
+        timeout: _Timeout = None,
+    ) -> _T: ...
+    @overload
+    def ibcast(
+        self, x: None = None, root: SupportsIndex = 0, *, out: None = None
+    ) -> Request[Any]: ...
+    @overload
+    def ibcast(
+        self, x: _T | None = None, root: SupportsIndex = 0, *, out: _T | None = None
+    ) -> Request[_T]: ...
+    @overload
+    def allreduce(
+        self,
+        x: float,
+        op: Literal["mean"],
+        *,
+        out: None = None,
+        reproducible: bool = False,
+        timeout: _Timeout = None,
+    ) -> float: ...
+    @overload
+    def allreduce(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+        timeout: _Timeout = None,
+    ) -> _T: ...
+    @overload
+    def iallreduce(
+        self, x: float, op: Literal["mean"], *, out: None = None, reproducible: bool = False
+    ) -> Request[float]: ...
+    @overload
+    def iallreduce(
+        self, x: _T, op: _Op = "sum", *, out: _T | None = None, reproducible: bool = False
+    ) -> Request[_T]: ...
+    def reduce(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        root: SupportsIndex = 0,
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+        timeout: _Timeout = None,
+    ) -> _T | Any: ...
+    def ireduce(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        root: SupportsIndex = 0,
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+    ) -> Request[_T | Any]: ...
+    def scan(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+        timeout: _Timeout = None,
+    ) -> _T: ...
+    def iscan(
+        self, x: _T, op: _Op = "sum", *, out: _T | None = None, reproducible: bool = False
+    ) -> Request[_T]: ...
+    def exscan(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+        timeout: _Timeout = None,
+    ) -> _T | Any: ...
+    def iexscan(
+        self, x: _T, op: _Op = "sum", *, out: _T | None = None, reproducible: bool = False
+    ) -> Request[_T | Any]: ...
+    def reduce_scatter(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        counts: _Counts | None = None,
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+        timeout: _Timeout = None,
+    ) -> _T: ...
+    def ireduce_scatter(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        counts: _Counts | None = None,
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+    ) -> Request[_T]: ...
+    @overload
+    def allgather(self, x: _T, *, out: None = None, timeout: _Timeout = None) -> list[_T]: ...
+    @overload
+    def allgather(self, x: object, *, out: _T, timeout: _Timeout = None) -> _T: ...
+    @overload
+    def iallgather(self, x: _T, *, out: None = None) -> Request[list[_T]]: ...
+    @overload
+    def iallgather(self, x: object, *, out: _T) -> Request[_T]: ...
+    @overload
+    def gather(
+        self, x: _T, root: SupportsIndex = 0, *, out: None = None, timeout: _Timeout = None
+    ) -> list[_T] | Any: ...
+    @overload
+    def gather(
+        self, x: object, root: SupportsIndex = 0, *, out: _T, timeout: _Timeout = None
+    ) -> _T | Any: ...
+    @overload
+    def igather(
+        self, x: _T, root: SupportsIndex = 0, *, out: None = None
+    ) -> Request[list[_T] | Any]: ...
+    @overload
+    def igather(self, x: object, root: SupportsIndex = 0, *, out: _T) -> Request[_T | Any]: ...
+    def allgatherv(
+        self,
+        x: _T,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        timeout: _Timeout = None,
+    ) -> tuple[_T, list[int]]: ...
+    def iallgatherv(
+        self, x: _T, *, recv_counts: _Counts | None = None, out: _T | None = None
+    ) -> Request[tuple[_T, list[int]]]: ...
+    def gatherv(
+        self,
+        x: _T,
+        root: SupportsIndex = 0,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        timeout: _Timeout = None,
+    ) -> tuple[_T, list[int]] | Any: ...
+    def igatherv(
+        self,
+        x: _T,
+        root: SupportsIndex = 0,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+    ) -> Request[tuple[_T, list[int]] | Any]: ...
+    @overload
+    def scatter(
+        self,
+        parts: object = None,
+        root: SupportsIndex = 0,
+        *,
+        out: None = None,
+        timeout: _Timeout = None,
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self, parts: object = None, root: SupportsIndex = 0, *, out: _T, timeout: _Timeout = None
+    ) -> _T: ...
+    @overload
+    def iscatter(
+        self, parts: object = None, root: SupportsIndex = 0, *, out: None = None
+    ) -> Request[Any]: ...
+    @overload
+    def iscatter(
+        self, parts: object = None, root: SupportsIndex = 0, *, out: _T
+    ) -> Request[_T]: ...
+    @overload
+    def scatterv(
+        self,
+        x: None = None,
+        counts: _Counts | None = None,
+        root: SupportsIndex = 0,
+        *,
+        out: None = None,
+        timeout: _Timeout = None,
+    ) -> Any: ...
+    @overload
+    def scatterv(
+        self,
+        x: _T | None = None,
+        counts: _Counts | None = None,
+        root: SupportsIndex = 0,
+        *,
+        out: _T | None = None,
+        timeout: _Timeout = None,
+    ) -> _T: ...
+    @overload
+    def iscatterv(
+        self,
+        x: None = None,
+        counts: _Counts | None = None,
+        root: SupportsIndex = 0,
+        *,
+        out: None = None,
+    ) -> Request[Any]: ...
+    @overload
+    def iscatterv(
+        self,
+        x: _T | None = None,
+        counts: _Counts | None = None,
+        root: SupportsIndex = 0,
+        *,
+        out: _T | None = None,
+    ) -> Request[_T]: ...
+    @overload
+    def alltoall(
+        self,
+        parts: list[Any] | tuple[Any, ...],
+        *,
+        out: _Parts | None = None,
+        timeout: _Timeout = None,
+    ) -> list[Any]: ...
+    @overload
+    def alltoall(self, parts: _T, *, out: _T | None = None, timeout: _Timeout = None) -> _T: ...
+    @overload
+    def ialltoall(
+        self, parts: list[Any] | tuple[Any, ...], *, out: _Parts | None = None
+    ) -> Request[list[Any]]: ...
+    @overload
+    def ialltoall(self, parts: _T, *, out: _T | None = None) -> Request[_T]: ...
+    def alltoallv(
+        self,
+        x: _T,
+        counts: _Counts,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        timeout: _Timeout = None,
+    ) -> tuple[_T, list[int]]: ...
+    def ialltoallv(
+        self, x: _T, counts: _Counts, *, recv_counts: _Counts | None = None, out: _T | None = None
+    ) -> Request[tuple[_T, list[int]]]: ...
+    def alltoallw(
+        self, send_views: _Parts, recv_views: _Parts, *, timeout: _Timeout = None
+    ) -> list[Any]: ...
+    def ialltoallw(self, send_views: _Parts, recv_views: _Parts) -> Request[list[Any]]: ...
+
+    # New communicators
+    def dup(self, *, timeout: _Timeout = None) -> Self: ...
+    def idup(
+        self,
+    ) -> Request[Self]: ...
+    @overload
+    def split(self, color: _Color, key: SupportsIndex = 0, *, timeout: _Timeout = None) -> Comm: ...
+    @overload
+    def split(
+        self, color: _Color | None, key: SupportsIndex = 0, *, timeout: _Timeout = None
+    ) -> Comm | None: ...
+    @overload
+    def isplit(self, color: _Color, key: SupportsIndex = 0) -> Request[Comm]: ...
+    @overload
+    def isplit(self, color: _Color | None, key: SupportsIndex = 0) -> Request[Comm | None]: ...
+    def split_by_host(self, *, timeout: _Timeout = None) -> Comm: ...
+    def create(self, group: Group, *, timeout: _Timeout = None) -> Comm | None: ...
+    def cart(
+        self,
+        dims: SupportsIndex | Iterable[SupportsIndex],
+        periods: bool | Iterable[int] = False,
+        *,
+        timeout: _Timeout = None,
+    ) -> Cart: ...
+    def graph(
+        self,
+        sources: Iterable[SupportsIndex | None],
+        destinations: Iterable[SupportsIndex | None],
+        *,
+        timeout: _Timeout = None,
+    ) -> Graph: ...
+    def free(self) -> None: ...
+
+    # Tuning
+    def algorithms(self) -> dict[str, list[str]]: ...
+    def set_algorithm(self, collective: str, algorithm: str | None) -> None: ...
+    def counters(self) -> dict[str, int]: ...

@@ -1,0 +1,101 @@
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, TypeVar, final, overload
+
+from typing_extensions import disjoint_base
+
+from ucomm.collectives.team import Team
+from ucomm.comm.communicator import Comm, _Counts, _Parts, _Timeout
+from ucomm.comm.grid import Shift
+from ucomm.core.request import Request
+
+_T = TypeVar("_T")
+
+@disjoint_base
+class Topology(Comm):
+    @property
+    def sources(self) -> tuple[int | None, ...]: ...
+    @property
+    def destinations(self) -> tuple[int | None, ...]: ...
+    @overload
+    def neighbor_allgather(
+        self, x: _T, *, out: None = None, timeout: _Timeout = None
+    ) -> list[_T | None]: ...
+    @overload
+    def neighbor_allgather(self, x: object, *, out: _T, timeout: _Timeout = None) -> _T: ...
+    @overload
+    def ineighbor_allgather(self, x: _T, *, out: None = None) -> Request[list[_T | None]]: ...
+    @overload
+    def ineighbor_allgather(self, x: object, *, out: _T) -> Request[_T]: ...
+    def neighbor_allgatherv(
+        self,
+        x: _T,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        timeout: _Timeout = None,
+    ) -> tuple[_T, list[int]]: ...
+    def ineighbor_allgatherv(
+        self, x: _T, *, recv_counts: _Counts | None = None, out: _T | None = None
+    ) -> Request[tuple[_T, list[int]]]: ...
+    @overload
+    def neighbor_alltoall(
+        self,
+        parts: list[Any] | tuple[Any, ...],
+        *,
+        out: _Parts | None = None,
+        timeout: _Timeout = None,
+    ) -> list[Any]: ...
+    @overload
+    def neighbor_alltoall(
+        self, parts: _T, *, out: _T | None = None, timeout: _Timeout = None
+    ) -> _T: ...
+    @overload
+    def ineighbor_alltoall(
+        self, parts: list[Any] | tuple[Any, ...], *, out: _Parts | None = None
+    ) -> Request[list[Any]]: ...
+    @overload
+    def ineighbor_alltoall(self, parts: _T, *, out: _T | None = None) -> Request[_T]: ...
+    def neighbor_alltoallv(
+        self,
+        x: _T,
+        counts: _Counts,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        timeout: _Timeout = None,
+    ) -> tuple[_T, list[int]]: ...
+    def ineighbor_alltoallv(
+        self, x: _T, counts: _Counts, *, recv_counts: _Counts | None = None, out: _T | None = None
+    ) -> Request[tuple[_T, list[int]]]: ...
+    def neighbor_alltoallw(
+        self, send_views: _Parts, recv_views: _Parts, *, timeout: _Timeout = None
+    ) -> list[Any]: ...
+    def ineighbor_alltoallw(self, send_views: _Parts, recv_views: _Parts) -> Request[list[Any]]: ...
+
+@final
+class Cart(Topology):
+    @property
+    def dims(self) -> tuple[int, ...]: ...
+    @property
+    def periods(self) -> tuple[bool, ...]: ...
+    @property
+    def coords(self) -> tuple[int, ...]: ...
+    def shift(self, axis: SupportsIndex, step: SupportsIndex = 1) -> Shift: ...
+    def sub(self, keep: Iterable[int], *, timeout: _Timeout = None) -> Cart: ...
+    def halo_exchange(
+        self,
+        grid: _T,
+        width: SupportsIndex | Iterable[SupportsIndex] = 1,
+        *,
+        corners: bool = False,
+        timeout: _Timeout = None,
+    ) -> _T: ...
+    def ihalo_exchange(
+        self, grid: _T, width: SupportsIndex | Iterable[SupportsIndex] = 1, *, corners: bool = False
+    ) -> Request[_T]: ...
+
+@final
+class Graph(Topology): ...
+
+def make_cart(team: Team, dims: object, periods: object, timeout: _Timeout) -> Cart: ...
+def make_graph(team: Team, sources: object, destinations: object, timeout: _Timeout) -> Graph: ...

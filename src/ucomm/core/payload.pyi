@@ -1,0 +1,6 @@
+from typing import Any, final
+
+@final
+class Allocation: ...
+
+def reduce_tensor(tensor: object) -> Any: ...
