@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import re
 import tempfile
@@ -88,8 +89,7 @@ def _options(architecture: str) -> list[str]:
 @functools.cache
 def _nvrtc() -> Any:
     try:
-        from cuda.bindings import nvrtc
-
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         nvrtc.nvrtcVersion()  # loads the library
     except (ImportError, OSError, RuntimeError) as error:
         raise ConfigError(
@@ -103,7 +103,7 @@ def _call(name: str, *arguments: object) -> list[Any]:
     status, *results = getattr(_nvrtc(), name)(*arguments)
     if status != 0:
         raise TransportError(f"{name} failed: {status.name}")
-    return results
+    return list(results)
 
 
 def _version() -> tuple[int, int]:

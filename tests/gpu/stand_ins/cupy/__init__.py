@@ -1,0 +1,82 @@
+"""A stand-in for the little of CuPy that ucomm and its tests use."""
+
+import types
+
+import numpy as np
+import stand_in
+
+from cupy import cuda
+
+
+class ndarray(stand_in.DeviceArray):
+    _out_of_memory = cuda.memory.OutOfMemoryError
+
+    @staticmethod
+    def _stream_on(device):
+        return cuda.get_current_stream(device).ptr
+
+    dtype = property(lambda self: self._view.dtype)
+    size = property(lambda self: self._view.size)
+    strides = property(lambda self: self._view.strides)
+    flags = property(lambda self: self._view.flags)
+    device = property(lambda self: cuda.Device(self._ordinal))
+    data = property(lambda self: types.SimpleNamespace(ptr=self._pointer))
+
+    @property
+    def __cuda_array_interface__(self):
+        stream = cuda.get_current_stream().ptr or 1  # the current device's, as in CuPy
+        return self._interface(version=3, descr=self.dtype.descr, stream=stream)
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        return self._capsule(stream, versioned=max_version is not None and max_version[0] >= 1)
+
+    def get(self):
+        return self._read()
+
+    def set(self, host):
+        if host.dtype != self.dtype or host.shape != self.shape:
+            raise ValueError("the arrays differ in dtype or shape")
+        if not (self.flags.c_contiguous or self.flags.f_contiguous):
+            raise RuntimeError("Cannot set to non-contiguous array")
+        self._write(host)
+
+    def fill(self, value):
+        self._write(value)
+
+    def __setitem__(self, key, value):
+        self[key]._write(value.get() if isinstance(value, ndarray) else value)
+
+    def copy(self):
+        return self._copy()
+
+    def transpose(self, *axes):
+        return self._viewing(self._view.transpose(*axes))
+
+    def view(self, dtype):
+        return self._viewing(self._view.view(dtype))
+
+
+def empty(shape, dtype=float):
+    managed = cuda._thread.allocator is cuda.malloc_managed
+    return ndarray._empty(shape, dtype, stand_in.current_device(), managed)
+
+
+def full(shape, fill_value, dtype=None):
+    return empty(shape, np.asarray(fill_value, dtype).dtype)._write(fill_value)
+
+
+def zeros(shape, dtype=float):
+    return full(shape, 0, dtype)
+
+
+def asarray(values, dtype=None):
+    if isinstance(values, ndarray) and dtype is None:
+        return values
+    host = np.asarray(asnumpy(values), dtype)
+    if host.flags.f_contiguous and not host.flags.c_contiguous:
+        return asarray(host.T).T
+    return empty(host.shape, host.dtype)._write(host)
+
+
+def asnumpy(array):
+    return array.get() if isinstance(array, ndarray) else np.asarray(array)

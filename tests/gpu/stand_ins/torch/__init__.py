@@ -1,0 +1,163 @@
+"""A stand-in for the little of PyTorch that ucomm and its tests use.
+
+A tensor on the CPU serves only to carry values to a device and back.
+"""
+
+import dataclasses
+
+import ml_dtypes
+import numpy as np
+import stand_in
+
+from torch import cuda
+
+strided = object()
+
+
+class dtype:
+    def __init__(self, numpy):
+        self._numpy = np.dtype(numpy)
+
+    def __repr__(self):
+        return f"torch.{self._numpy.name}"
+
+
+_DTYPES = {np.dtype(code): dtype(code) for code in [*"?bBhHiIlLefdFD", ml_dtypes.bfloat16]}
+globals().update({numpy.name: ours for numpy, ours in _DTYPES.items()})
+
+
+@dataclasses.dataclass(frozen=True)
+class device:
+    type: str
+    index: int | None = None
+
+    def __str__(self):
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+
+def _ordinal_of(place):
+    """None for the CPU."""
+    kind, _, index = (f"cuda:{place}" if isinstance(place, int) else str(place)).partition(":")
+    return cuda._ordinal(int(index) if index else None) if kind == "cuda" else None
+
+
+class Tensor(stand_in.DeviceArray):
+    _out_of_memory = cuda.OutOfMemoryError
+    _conjugated = requires_grad = is_quantized = is_meta = is_nested = False
+    grad_fn = None
+    layout = strided
+
+    @staticmethod
+    def _stream_on(ordinal):
+        return cuda.current_stream(ordinal).cuda_stream
+
+    @classmethod
+    def _from_host(cls, host, ordinal):
+        return from_numpy(host) if ordinal is None else super()._from_host(host, ordinal)
+
+    def _read(self):
+        host = super()._read() if self.is_cuda else self._view
+        return host.conj() if self._conjugated else host
+
+    def _with(self, **fields):
+        tensor = self._viewing(self._view)
+        vars(tensor).update(fields)
+        return tensor
+
+    is_cuda = property(lambda self: self._ordinal is not None)
+    dtype = property(lambda self: _DTYPES[self._view.dtype])
+    device = property(lambda self: device("cuda" if self.is_cuda else "cpu", self._ordinal))
+
+    @property
+    def __cuda_array_interface__(self):
+        if not self.is_cuda:
+            raise AttributeError("Can't get __cuda_array_interface__ on non-CUDA tensor type")
+        if self.requires_grad:
+            raise RuntimeError("Can't get __cuda_array_interface__ on Variable that requires grad")
+        return self._interface(version=2)
+
+    def data_ptr(self):
+        return self._pointer
+
+    def stride(self):
+        return tuple(stride // self._view.itemsize for stride in self._view.strides)
+
+    def is_contiguous(self):
+        return self._view.flags.c_contiguous
+
+    def detach(self):
+        return self._with(requires_grad=False)
+
+    def requires_grad_(self, requires_grad=True):
+        self.requires_grad = requires_grad
+        return self
+
+    def conj(self):
+        return self._with(_conjugated=self._view.dtype.kind == "c" and not self._conjugated)
+
+    def is_conj(self):
+        return self._conjugated
+
+    def resolve_conj(self):
+        return self._from_host(self._read(), self._ordinal) if self._conjugated else self
+
+    def is_neg(self):
+        return False
+
+    def resolve_neg(self):
+        return self
+
+    def view(self, *shape):
+        if isinstance(shape[0], dtype):
+            return self._viewing(self._view.view(shape[0]._numpy))
+        return self._viewing(self._view.reshape(*shape, copy=False))
+
+    def __getitem__(self, key):
+        tensor = super().__getitem__(key)
+        if min(tensor._view.strides, default=0) < 0:
+            raise ValueError("step must be greater than zero")
+        return tensor
+
+    def clone(self):
+        return self._copy() if self.is_cuda else from_numpy(self._read().copy())
+
+    def fill_(self, value):
+        return self._write(value)
+
+    def to(self, target):
+        """The real one waits for a copy to the device. This one leaves it queued."""
+        if isinstance(target, dtype):
+            return self._from_host(self._read().astype(target._numpy), self._ordinal)
+        ordinal = _ordinal_of(target)
+        return self if ordinal == self._ordinal else self._from_host(self._read(), ordinal)
+
+    def cuda(self):
+        return self.to("cuda")
+
+    def cpu(self):
+        return self.to("cpu")
+
+    def float(self):
+        return self.to(_DTYPES[np.dtype(np.float32)])
+
+    def numpy(self):
+        if self.is_cuda or self.requires_grad or self._view.dtype == ml_dtypes.bfloat16:
+            raise TypeError("can't convert this tensor to numpy")
+        return self._read()
+
+
+def from_numpy(host):
+    tensor = object.__new__(Tensor)
+    tensor._view, tensor._ordinal = host, None
+    return tensor
+
+
+def empty(shape, *, dtype=None, device):
+    return Tensor._empty(shape, dtype._numpy if dtype else np.float32, _ordinal_of(device))
+
+
+def zeros(shape, *, dtype=None, device):
+    return empty(shape, dtype=dtype, device=device).fill_(0)
+
+
+from torch import nn as nn  # noqa: E402
