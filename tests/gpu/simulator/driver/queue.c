@@ -1,0 +1,180 @@
+/* Runs the work of streams as late as it can, and only what is being waited for.
+ *
+ * The thread that waits does the work. A host function counts as waiting, since its caller may
+ * sleep until it has run; those, and what precedes them, run on a thread of the driver's. */
+#include <signal.h>
+#include <time.h>
+
+#include "driver.h"
+
+enum { QUERIES_NOT_READY = 2, TICK_NANOSECONDS = 1000000 };
+
+static Stream *busy_streams;
+static int host_functions;
+static pthread_cond_t work_finished = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t host_function_due = PTHREAD_COND_INITIALIZER;
+
+double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static void wait_a_tick(pthread_cond_t *condition) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    time.tv_nsec += TICK_NANOSECONDS;
+    time.tv_sec += time.tv_nsec / 1000000000;
+    time.tv_nsec %= 1000000000;
+    pthread_cond_timedwait(condition, &driver_lock, &time);
+}
+
+static bool is_for_host(const Work *work) { return work->host_function || work->callback; }
+
+static bool is_reached(Mark mark) { return !mark.stream || mark.stream->finished >= mark.position; }
+
+static void finish_first(Stream *stream) {
+    Work *work = stream->first;
+    stream->first = work->next;
+    stream->finished++;
+    free(work->owned);
+    free(work);
+    if (stream->first) return;
+    stream->queries = 0;
+    Stream **link = &busy_streams;
+    while (*link != stream) link = &(*link)->next_busy;
+    *link = stream->next_busy;
+}
+
+/* Runs work up to the mark, without blocking, and says whether it got there. */
+static bool advance(Mark mark) {
+    while (!is_reached(mark)) {
+        Work *work = mark.stream->first;
+        Context *context = mark.stream->context;
+        if (is_for_host(work)) {
+            pthread_cond_signal(&host_function_due);
+            return false;
+        }
+        if ((work->hold && now() < work->held_until) || !advance(work->after)) return false;
+        if (work->run && !context->fault) work->run(work, context);
+        finish_first(mark.stream);
+    }
+    return true;
+}
+
+static bool run_next_host_function(Stream *stream) {
+    Mark before = {stream, stream->finished};
+    Work *work = stream->first;
+    for (; !is_for_host(work); work = work->next) before.position++;
+    if (!advance(before)) return false;
+    Status fault = stream->context->fault;
+    pthread_mutex_unlock(&driver_lock);
+    if (work->callback) work->callback(work->handle, fault, work->data);
+    if (work->host_function && !fault) work->host_function(work->data);
+    pthread_mutex_lock(&driver_lock);
+    host_functions--;
+    stream->host_functions--;
+    finish_first(stream);
+    pthread_cond_broadcast(&work_finished);
+    return true;
+}
+
+static bool run_any_host_function(void) {
+    /* A stream that runs dry meanwhile leaves the list, but still points to the rest of it. */
+    for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
+        if (stream->host_functions && run_next_host_function(stream)) return true;
+    return false;
+}
+
+static void *serve_host_functions(void *unused) {
+    in_host_function = true;
+    pthread_mutex_lock(&driver_lock);
+    for (;;) {
+        while (!host_functions) pthread_cond_wait(&host_function_due, &driver_lock);
+        wait_a_tick(&host_function_due);
+        while (run_any_host_function()) continue;
+    }
+    return NULL;
+}
+
+static void expect_host_function(Stream *stream) {
+    static bool has_thread;
+    if (!has_thread) {
+        pthread_t thread;
+        sigset_t all, previous;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &previous);
+        if (pthread_create(&thread, NULL, serve_host_functions, NULL)) abort();
+        pthread_sigmask(SIG_SETMASK, &previous, NULL);
+        has_thread = true;
+    }
+    stream->host_functions++;
+    if (host_functions++ == 0) pthread_cond_signal(&host_function_due);
+}
+
+static void append(Stream *stream, Work work) {
+    Work *added = zeroed(sizeof work);
+    *added = work;
+    if (stream->first) {
+        stream->last->next = added;
+    } else {
+        stream->first = added;
+        stream->next_busy = busy_streams;
+        busy_streams = stream;
+    }
+    stream->last = added;
+    stream->queued++;
+}
+
+/* The legacy stream and the blocking streams of a context take turns. */
+static void take_turn(Stream *stream) {
+    Stream *legacy = stream->context->legacy_stream;
+    for (Stream *other = busy_streams; other; other = other->next_busy) {
+        bool follows = stream == legacy ? other->is_blocking : stream->is_blocking && other == legacy;
+        if (follows && other != stream && other->context == stream->context)
+            append(stream, (Work){.after = {other, other->queued}});
+    }
+}
+
+Mark enqueue(Stream *stream, Work work) {
+    take_turn(stream);
+    append(stream, work);
+    if (is_for_host(&work)) expect_host_function(stream);
+    return (Mark){stream, stream->queued};
+}
+
+Mark end_of(Stream *stream) {
+    if (stream == stream->context->legacy_stream) take_turn(stream);
+    return (Mark){stream, stream->queued};
+}
+
+static Status outcome(Mark mark) { return mark.stream ? mark.stream->context->fault : SUCCESS; }
+
+Status query(Mark mark, int *queries) {
+    if (!is_reached(mark) && *queries < QUERIES_NOT_READY) {
+        ++*queries;
+        return NOT_READY;
+    }
+    return advance(mark) ? outcome(mark) : NOT_READY;
+}
+
+Status wait_for(Mark mark) {
+    while (!advance(mark)) wait_a_tick(&work_finished);
+    return outcome(mark);
+}
+
+Status synchronize_device(Context *context) {
+    statistics.device_synchronizations++;
+    Stream everything = {.context = context};
+    for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
+        if (stream->context == context && stream->context_id)
+            append(&everything, (Work){.after = {stream, stream->queued}});
+    return wait_for((Mark){&everything, everything.queued});
+}
+
+void release_hold(long long hold) {
+    for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
+        for (Work *work = stream->first; work; work = work->next)
+            if (work->hold == hold) work->held_until = 0;
+    pthread_cond_broadcast(&work_finished);
+}
