@@ -15,6 +15,7 @@ from cuda.bindings import driver
 
 DLPACK_CUDA, DLPACK_MANAGED, DLPACK_BFLOAT = 2, 13, 4
 GRANULE = 512
+UPLOAD_BYTES = 64 << 10  # a larger copy from pageable memory would wait for its stream
 FREE_BLOCKS = collections.defaultdict(list)
 
 
@@ -185,15 +186,16 @@ class DeviceArray:
         return self._stream_on(self._ordinal)
 
     def _write(self, values):
-        """Queues the copy and returns. It goes by way of the device, so it cannot happen early."""
+        """Queues the copies and returns."""
         host = np.empty(self.shape, self._view.dtype)
         host[...] = values
         staged = self._empty(host.shape, host.dtype, self._ordinal)
         starts, nbytes = runs_of(self._view)
+        source, stream = staged._pointer, self._stream
         with on_device(self._ordinal):
-            if starts:
-                source, stream = staged._pointer, self._stream
-                call("cuMemcpyHtoDAsync", source, host.ctypes.data, host.nbytes, stream)
+            for at in range(0, host.nbytes, UPLOAD_BYTES):
+                piece = min(UPLOAD_BYTES, host.nbytes - at)
+                call("cuMemcpyHtoDAsync", source + at, host.ctypes.data + at, piece, stream)
             for index, start in enumerate(starts):
                 call("cuMemcpyDtoDAsync", start, source + index * nbytes, nbytes, stream)
         return self

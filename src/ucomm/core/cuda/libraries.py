@@ -119,7 +119,8 @@ def allocate(
     """A new C-contiguous array, to be written through its export.
 
     Its memory may have been freed by work that is still queued, so the export's streams count.
-    Have the device's context current: going back to another device makes CuPy start that one.
+    Have the device's context current. Otherwise CuPy starts the device that it goes back to, and
+    Numba, on first use, drops the context that was current.
     """
     module = _imported(library)
     stream = streams.get(library) if streams else None

@@ -1,0 +1,276 @@
+"""The calls into the array libraries: real ones on hardware, else stand-ins and the real Numba."""
+
+import contextlib
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.device_process import DeviceProcess
+
+from ucomm.core.cuda import libraries
+from ucomm.core.errors import ConfigError
+
+pytestmark = pytest.mark.gpu
+
+LIBRARIES = ["cupy", "torch", "jax", "numba"]
+VALID = {"version": 3, "shape": (2, 3), "typestr": "<f4", "data": (4096, False)}
+
+
+@pytest.fixture(scope="module")
+def run():
+    with contextlib.closing(DeviceProcess()) as process:
+        yield process.run
+
+
+def no_stream():
+    raise AssertionError("only DLPack needs the consumer's stream")
+
+
+def export_interface(writable=False, **changes):
+    interface = {key: value for key, value in (VALID | changes).items() if value is not ...}
+    exporter = types.SimpleNamespace(__cuda_array_interface__=interface)
+    return libraries.export(exporter, libraries.library_of(exporter), no_stream, writable)
+
+
+def test_an_interface_is_read():
+    assert export_interface()[:7] == (4096, (2, 3), None, np.float32, False, False, ())
+    assert export_interface(strides=[4, np.int64(-8)], descr=[("", "<f4")]).strides == (4, -8)
+    assert export_interface(stream=77, mask=None).streams == (77,)
+    assert export_interface(version=2).streams == (1,)
+    assert export_interface(version=0, shape=(0, 3), data=(None, False)).pointer == 0
+    assert export_interface(data=(4096, True)).read_only
+    with pytest.raises(ValueError, match="read-only"):
+        export_interface(writable=True, data=(4096, True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "cause"),
+    [
+        *[({key: ...}, BufferError, f"no '{key}'") for key in VALID],
+        ({"version": 4}, BufferError, "version 4"),
+        ({"version": "3"}, TypeError, "version"),
+        ({"shape": 6}, TypeError, "tuple for its shape"),
+        ({"shape": (2.0, 3)}, TypeError, "2.0 in its shape"),
+        ({"shape": (2, -3)}, BufferError, "negative dimension"),
+        ({"shape": (2**63,)}, BufferError, "out of range"),
+        ({"strides": (4,)}, BufferError, "1 strides for 2 dimensions"),
+        ({"mask": object()}, BufferError, "mask"),
+        ({"stream": 0}, BufferError, "stream 0"),
+        ({"stream": "default"}, TypeError, "stream"),
+        ({"data": 4096}, TypeError, "pointer, read_only"),
+        ({"data": (0, False)}, BufferError, "null pointer"),
+        ({"data": (0, False), "shape": ()}, BufferError, "null pointer"),
+        ({"data": (-1, False)}, BufferError, "negative pointer"),
+        ({"typestr": "nonsense"}, TypeError, "invalid typestr"),
+        ({"typestr": None}, TypeError, "invalid typestr"),
+        ({"typestr": "|O"}, TypeError, "object dtype"),
+        ({"typestr": ">f4"}, TypeError, "byte order"),
+        ({"typestr": "<V2"}, TypeError, "no type of number"),
+        ({"typestr": "|V8", "descr": [("x", "<f4"), ("y", "<f4")]}, TypeError, "structured"),
+    ],
+)
+def test_a_bad_interface_is_refused(changes, error, cause):
+    with pytest.raises(error, match=cause):
+        export_interface(**changes)
+
+
+def test_dlpack_is_asked_for_a_version_first():
+    for method, capsule in [
+        (lambda stream, max_version: (stream, max_version), (77, (1, 0))),
+        (lambda stream: stream, 77),
+    ]:
+        exporter = types.SimpleNamespace(__dlpack__=method)
+        exported = libraries.export(exporter, "cupy", lambda: 77, False)
+        assert (exported.capsule, exported.streams, exported.owner) == (capsule, (77,), exporter)
+    with pytest.raises(TypeError, match="has neither"):
+        libraries.export(object(), "cupy", lambda: 77, False)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_missing_library_is_named(monkeypatch, library):
+    for module in (library, "numba.cuda"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ConfigError, match=f"of {library}: pip install"):
+        libraries.allocate(library, (1,), np.dtype("f4"), False, 0, None, no_stream)
+
+
+def call(name, *arguments):
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, name)(*arguments)
+    assert status == 0, f"{name}: {status.name}"
+    return results[0] if results else None
+
+
+def use_device(device):
+    call("cuInit", 0)
+    call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", device))
+
+
+def to_host(array, library):
+    if library == "torch":
+        import torch
+
+        if array.dtype is torch.bfloat16:
+            return array.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
+        return array.cpu().numpy()
+    return array.get() if library == "cupy" else np.asarray(array)
+
+
+def pointer_of(exported):
+    import ctypes
+
+    if exported.capsule is None:
+        return exported.pointer
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p
+    )
+    return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(exported.capsule, b"dltensor")[0]
+
+
+def allocations_can_be_written(library):
+    from cuda.bindings.driver import CUpointer_attribute as Attribute
+
+    use_device(0)
+    for device in range(min(call("cuDeviceGetCount"), 2)):
+        use_device(device)
+        ours = int(call("cuStreamCreate", 1))
+        for shape, dtype in [((4, 3), "f4"), ((), "i4"), ((0, 3), "?"), ((5,), ml_dtypes.bfloat16)]:
+            values = np.arange(1, np.prod(shape) + 1).astype(dtype).reshape(shape)
+            bfloat16 = dtype is ml_dtypes.bfloat16
+            dtype = np.dtype(np.uint16 if bfloat16 else dtype)
+            array, exported = libraries.allocate(
+                library, shape, dtype, bfloat16, device, None, lambda ours=ours: ours
+            )
+            assert libraries.library_of(array) == library
+            assert libraries.is_device_array(array)
+            if exported.capsule is None:
+                assert exported[1:6] == (shape, None, dtype, bfloat16, False)
+            if values.size:
+                pointer = pointer_of(exported)
+                ordinal = Attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+                assert call("cuPointerGetAttribute", ordinal, pointer) == device
+                for stream in exported.streams:
+                    call("cuStreamSynchronize", stream)
+                call("cuMemcpyHtoDAsync", pointer, values.ctypes.data, values.nbytes, ours)
+                call("cuStreamSynchronize", ours)
+            for rows in (0, 2, shape[0]) if values.size and shape else ():
+                assert np.array_equal(
+                    to_host(libraries.first_rows(array, rows), library), values[:rows]
+                )
+            host = to_host(array, library)
+            assert host.dtype == values.dtype and np.array_equal(host, values)
+    use_device(0)
+    with pytest.raises(MemoryError):
+        libraries.allocate(library, (1 << 20, 1 << 20), np.dtype("f4"), False, 0, None, lambda: 1)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_an_allocation_is_the_librarys_own_and_can_be_written(run, library):
+    run(allocations_can_be_written, library)
+
+
+def streams_follow_the_caller():
+    import cupy
+    import torch
+
+    def allocate(library, streams):
+        return libraries.allocate(library, (3,), np.dtype("f4"), False, 0, streams, no_stream)
+
+    use_device(0)
+    cupy_stream, torch_stream = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()
+    handles = {"cupy": cupy_stream.ptr, "torch": torch_stream.cuda_stream}
+    arrays = {library: allocate(library, None)[0] for library in handles}
+    with cupy_stream, torch.cuda.stream(torch_stream):
+        snapshot = libraries.current_streams(0)
+        for library, handle in handles.items():
+            assert libraries.export(arrays[library], library, no_stream, True).streams == (handle,)
+            assert allocate(library, None)[1].streams == (handle,)
+    with ThreadPoolExecutor(1) as other_thread:
+        for library, handle in handles.items():
+            assert other_thread.submit(allocate, library, snapshot).result()[1].streams == (handle,)
+            assert other_thread.submit(allocate, library, None).result()[1].streams == (1,)
+    used = cupy.cuda.Stream().use()
+    allocate("cupy", snapshot)
+    assert cupy.cuda.get_current_stream().ptr == used.ptr
+    cupy.cuda.Stream.null.use()
+
+
+def test_streams_follow_the_caller_to_another_thread(run):
+    run(streams_follow_the_caller)
+
+
+def views_are_described():
+    import cupy
+    import torch
+    from numba import cuda
+
+    use_device(0)
+    host = np.arange(24, dtype=np.float32).reshape(4, 6)
+    tensor = torch.from_numpy(host).to("cuda")
+    for whole in (cupy.asarray(host), tensor.requires_grad_(), cuda.to_device(host)):
+        library = libraries.library_of(whole)
+        start = libraries.export(whole, library, no_stream, True).pointer
+        exported = libraries.export(whole[1:, ::2], library, no_stream, True)
+        assert exported[:7] == (start + 24, (3, 3), (24, 8), np.float32, False, False, (1,))
+    assert libraries.is_device_array(torch.nn.Parameter(tensor))
+    assert not any(
+        map(libraries.is_device_array, [torch.from_numpy(host), host, None, tensor.shape])
+    )
+    with pytest.raises(BufferError, match="on cpu"):
+        libraries.export(torch.from_numpy(host), "torch", no_stream, False)
+
+    lazy = torch.from_numpy(np.array([1 + 2j])).to("cuda").conj()
+    assert libraries.export(lazy, "torch", no_stream, False).owner.cpu().numpy() == 1 - 2j
+    with pytest.raises(ValueError, match="lazily conjugated"):
+        libraries.export(lazy, "torch", no_stream, True)
+
+    array, stream = cuda.to_device(host), cuda.stream()
+    bound = libraries.export(array.bind(stream), "numba", no_stream, True)
+    assert set(bound.streams) == {1, int(stream)}
+    default = array.bind(cuda.default_stream())
+    assert libraries.export(default, "numba", no_stream, True).streams == (1,)
+    broadcast = type(array)((5, 6), (0, 4), host.dtype, gpu_data=array.gpu_data)
+    assert libraries.export(broadcast, "numba", no_stream, False).strides == (0, 4)
+
+
+def test_views_and_special_arrays_are_described(run):
+    run(views_are_described)
+
+
+def jax_is_immutable_and_never_truncates():
+    import jax
+
+    use_device(0)
+    ours, host, seen = int(call("cuStreamCreate", 1)), np.arange(6, dtype="f4"), np.zeros(6, "f4")
+    array = jax.device_put(host)
+    exported = libraries.export(array, "jax", lambda: ours, False)
+    assert exported.read_only and exported.streams == (ours,)
+    call("cuMemcpyDtoHAsync", seen.ctypes.data, pointer_of(exported), seen.nbytes, ours)
+    call("cuStreamSynchronize", ours)
+    assert np.array_equal(seen, host)
+    with pytest.raises(ValueError, match="read-only JAX array"):
+        libraries.export(array, "jax", no_stream, True)
+    with pytest.raises(TypeError, match="float64 down to float32"):
+        libraries.allocate("jax", (1,), np.dtype("f8"), False, 0, None, no_stream)
+
+
+def test_jax_is_immutable_and_never_truncates(run):
+    run(jax_is_immutable_and_never_truncates)
+
+
+def a_snapshot_starts_nothing():
+    assert libraries.current_streams(0) == {}
+    assert not set(LIBRARIES) & set(sys.modules)
+    import torch
+
+    assert libraries.current_streams(0) == {}
+    assert not torch.cuda.is_initialized()
+
+
+def test_a_snapshot_imports_and_starts_nothing():
+    with contextlib.closing(DeviceProcess()) as process:
+        process.run(a_snapshot_starts_nothing)
