@@ -26,7 +26,7 @@ BUILDS = ROOT / "build/simulator"
 UUIDS = ("GPU-a0c0ffee-0000-4000-8000-000000000000", "GPU-b1c0ffee-1111-4111-8111-111111111111")
 DEFAULT_MEMORY_LIMIT = 2 << 30
 
-_COMPILER = [
+COMPILER = [
     *shlex.split(os.environ.get("CC", "cc")),
     *("-std=gnu11", "-D_GNU_SOURCE", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
 ]
@@ -77,7 +77,7 @@ def _link(name, *inputs):
 
 def _built(name, sources, commands):
     """The folder in which the compiler has run these commands, once for these sources."""
-    recipe = repr((platform.machine(), _COMPILER, commands)).replace(str(ROOT), "")
+    recipe = repr((platform.machine(), COMPILER, commands)).replace(str(ROOT), "")
     digest = hashlib.sha256(b"\0".join([recipe.encode(), *map(Path.read_bytes, sources)]))
     folder = BUILDS / f"{name}-{digest.hexdigest()[:16]}"
     if folder.exists():
@@ -90,7 +90,7 @@ def _built(name, sources, commands):
                 unfinished = Path(scratch, name)
                 unfinished.mkdir()
                 for command in commands:
-                    subprocess.run([*_COMPILER, *command], cwd=unfinished, check=True)
+                    subprocess.run([*COMPILER, *command], cwd=unfinished, check=True)
                 unfinished.rename(folder)
     return folder
 

@@ -126,7 +126,8 @@ Status allocate(Context *context, Kind kind, size_t bytes, Allocation **made) {
 
 void release(Allocation *allocation) {
     if (in_window(allocation->start))
-        mmap(bytes_at(allocation->start), allocation->bytes, PROT_NONE, RESERVED | MAP_FIXED, -1, 0);
+        mmap(bytes_at(allocation->start), allocation->bytes, PROT_NONE, RESERVED | MAP_FIXED,
+             -1, 0);
     else if (allocation->kind != REGISTERED)
         munmap((void *)allocation->start, allocation->bytes);
     if (is_on_device(allocation->kind))

@@ -16,7 +16,8 @@ API cuIpcGetMemHandle(void *result, uintptr_t address) {
     ENTER_CONTEXT(context);
     Allocation *found = allocation_at(address);
     REQUIRE(found && found->kind == DEVICE, INVALID_VALUE);
-    Handle handle = {SIGNATURE, getpid(), memory_file, found->file, found->file_offset, found->bytes};
+    Handle handle = {
+        SIGNATURE, getpid(), memory_file, found->file, found->file_offset, found->bytes};
     memcpy(result, &handle, sizeof handle);
     return SUCCESS;
 }

@@ -24,14 +24,17 @@ static bool is_host_memory(const Allocation *allocation) {
 }
 
 /* Memory that the driver does not know, where `found` is null, gets the default values. */
-static Status read_attribute(void *data, int attribute, const Allocation *found, uintptr_t address) {
+static Status read_attribute(void *data, int attribute, const Allocation *found,
+                             uintptr_t address) {
     int *narrow = data;
     uint64_t *wide = data;
     Context *context;
     REQUIRE(data, INVALID_VALUE);
     switch (attribute) {
     case CONTEXT: *wide = found && found->kind != POOLED ? (uintptr_t)found->context : 0; break;
-    case MEMORY_TYPE: *narrow = !found ? 0 : is_host_memory(found) ? HOST_MEMORY : DEVICE_MEMORY; break;
+    case MEMORY_TYPE:
+        *narrow = !found ? 0 : is_host_memory(found) ? HOST_MEMORY : DEVICE_MEMORY;
+        break;
     case DEVICE_POINTER:
         *wide = found && !current_context(&context) && is_reachable(found, context) ? address : 0;
         break;
@@ -44,7 +47,9 @@ static Status read_attribute(void *data, int attribute, const Allocation *found,
     case RANGE_SIZE: *wide = found ? found->bytes : 0; break;
     case MAPPED: *narrow = found != NULL; break;
     case ALLOWED_HANDLE_TYPES: *wide = 0; break;
-    case MEMPOOL_HANDLE: *wide = found && found->kind == POOLED ? 1 + found->context->device : 0; break;
+    case MEMPOOL_HANDLE:
+        *wide = found && found->kind == POOLED ? 1 + found->context->device : 0;
+        break;
     default: return INVALID_VALUE;
     }
     return SUCCESS;

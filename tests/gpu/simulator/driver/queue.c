@@ -130,7 +130,8 @@ static void append(Stream *stream, Work work) {
 static void take_turn(Stream *stream) {
     Stream *legacy = stream->context->legacy_stream;
     for (Stream *other = busy_streams; other; other = other->next_busy) {
-        bool follows = stream == legacy ? other->is_blocking : stream->is_blocking && other == legacy;
+        bool follows =
+            stream == legacy ? other->is_blocking : stream->is_blocking && other == legacy;
         if (follows && other != stream && other->context == stream->context)
             append(stream, (Work){.after = {other, other->queued}});
     }

@@ -114,7 +114,8 @@ static __attribute__((noinline)) void run_threads(const Family *family) {
     memcpy(indices[BLOCK_SIZE], running->block, INDEX_BYTES);
     memcpy(indices[GRID_SIZE], running->grid, INDEX_BYTES);
     do family->call(running->code, running->arguments);
-    while (step(indices[THREAD_INDEX], running->block) || step(indices[BLOCK_INDEX], running->grid));
+    while (step(indices[THREAD_INDEX], running->block) ||
+           step(indices[BLOCK_INDEX], running->grid));
 }
 
 EXPORTED Fault run_grid(Launch *launch) {

@@ -1,0 +1,1 @@
+"""Checks of the simulator itself, which test_simulator.py runs."""
