@@ -29,11 +29,12 @@ def with_twins(names):
 
 
 COMM = """
-    rank size local_rank group probe split_by_host create cart graph free
+    rank size local_rank group probe free
     algorithms set_algorithm counters
 """ + with_twins("""
     send recv sendrecv barrier bcast allreduce reduce scan exscan reduce_scatter allgather gather
     allgatherv gatherv scatter scatterv alltoall alltoallv alltoallw dup split
+    split_by_host create cart graph
 """)
 GRAPH = f"{COMM} sources destinations " + with_twins("""
     neighbor_allgather neighbor_allgatherv neighbor_alltoall neighbor_alltoallv neighbor_alltoallw
@@ -41,7 +42,7 @@ GRAPH = f"{COMM} sources destinations " + with_twins("""
 ATTRIBUTES = {
     ucomm.Comm: COMM,
     ucomm.Graph: GRAPH,
-    ucomm.Cart: f"{GRAPH} dims periods coords shift sub halo_exchange ihalo_exchange",
+    ucomm.Cart: f"{GRAPH} dims periods coords shift sub isub halo_exchange ihalo_exchange",
     ucomm.Request: "wait test cancel",
     ucomm.Group: "size rank union intersection difference include exclude translate compare",
     ucomm.Status: "source tag nbytes",
@@ -51,8 +52,9 @@ ATTRIBUTES = {
 
 def test_the_public_names_are_these_and_documented():
     assert sorted(ucomm.__all__) == sorted(NAMES.split())
-    assert dir(ucomm) == sorted([*NAMES.split(), "__version__", "bootstrap"])
+    assert dir(ucomm) == sorted([*NAMES.split(), "__version__", "bootstrap", "cuda"])
     assert ucomm.bootstrap.__all__ == ["Store"]
+    assert ucomm.cuda.__all__ == ["available"]
     assert [name for name in ucomm.__all__ if not getattr(ucomm, name).__doc__] == []
 
 

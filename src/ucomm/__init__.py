@@ -6,6 +6,7 @@ Start with `world`, `init` or `spawn`. Importing this package loads and starts n
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:
     from ucomm import bootstrap as bootstrap
+    from ucomm import cuda as cuda
     from ucomm.comm.communicator import Comm
     from ucomm.comm.group import Group
     from ucomm.comm.job import init, world
@@ -65,8 +66,8 @@ _PLAIN = {"ANY": "comm.wildcard", "Group": "comm.group", "spawn": "comm.spawn"}
 def __getattr__(name: str) -> object:
     from importlib import import_module
 
-    if name == "bootstrap":
-        return import_module("ucomm.bootstrap")
+    if name in ("bootstrap", "cuda"):
+        return import_module(f"ucomm.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ucomm' has no attribute {name!r}")
     if name in _NEEDING_UCX:
@@ -77,4 +78,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, "__version__", "bootstrap"])
+    return sorted([*__all__, "__version__", "bootstrap", "cuda"])

@@ -165,23 +165,18 @@ def test_anything_but_a_fresh_capsule_is_refused(comm):
 
 
 @on_ranks(2, ["shm"])
-def test_device_arrays_are_refused_without_being_exported(comm):
-    class ByDLPack:
+def test_arrays_of_other_devices_are_refused_without_being_exported(comm):
+    class OnAnAmdGpu:
         def __dlpack_device__(self):
-            return 2, 0
+            return 10, 0
 
         def __dlpack__(self):
             raise AssertionError("exported")
 
-    class ByInterface:
-        def __init__(self):
-            self.__cuda_array_interface__ = {"shape": (1,), "typestr": "<f4", "data": (64, False)}
-
-    for exporter in ByDLPack(), ByInterface():
-        text = f"{type(exporter).__name__} is in device memory.*copy it to the host"
-        with pytest.raises(BufferError, match=text):
-            comm.send(exporter, comm.rank)
-        with pytest.raises(BufferError, match=text):
-            comm.irecv(out=exporter)
-        with pytest.raises(BufferError, match=text):
-            comm.allreduce(exporter)
+    text = "OnAnAmdGpu is in device memory.*copy it to the host"
+    with pytest.raises(BufferError, match=text):
+        comm.send(OnAnAmdGpu(), comm.rank)
+    with pytest.raises(BufferError, match=text):
+        comm.irecv(out=OnAnAmdGpu())
+    with pytest.raises(BufferError, match=text):
+        comm.allreduce(OnAnAmdGpu())

@@ -1,5 +1,6 @@
 import numpy as np
 from support.movement import everywhere, on, refused
+from support.ranks import on_ranks
 
 import ucomm
 
@@ -110,3 +111,22 @@ def test_graphs_whose_edges_disagree_are_refused_on_every_rank(job, where):
         return world.graph([], []).neighbor_alltoall([])
 
     assert job(*where).run(check) == [[]] * 4
+
+
+@on_ranks(4)
+def test_communicators_of_every_kind_can_be_made_without_blocking(comm):
+    ring = [(comm.rank - 1) % 4], [(comm.rank + 1) % 4]
+    grid = comm.cart((2, 2))
+    requests = [
+        comm.isplit_by_host(),
+        comm.icreate(comm.group.include([3, 1])),
+        comm.icart((4,), True),
+        comm.igraph(*ring),
+        grid.isub([False, True]),
+    ]
+    row, graph, cart, pair, host = [request.wait() for request in reversed(requests)]
+    assert host.allgather(comm.rank) == [0, 1, 2, 3]
+    assert (pair and pair.allgather(comm.rank)) == ([3, 1] if comm.rank % 2 else None)
+    assert cart.neighbor_allgather(comm.rank) == ring[0] + ring[1]
+    assert graph.neighbor_allgather(comm.rank) == ring[0]
+    assert row.allgather(comm.rank) == [comm.rank & 2, comm.rank | 1]

@@ -1,9 +1,9 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.executor cimport CompiledSchedule
 from ucomm.collectives.queue cimport ExchangeTask, ReduceTask, Task
 from ucomm.collectives.signature cimport ANY_PAYLOAD, NO_OP
+from ucomm.collectives.steps cimport CompiledSchedule
 from ucomm.collectives.team cimport Algorithm, Team
 from ucomm.core.buffer cimport Buffer
 from ucomm.core.part cimport Part
@@ -29,6 +29,7 @@ cdef class Reduction(Collective):
     cdef Buffer output
     cdef object cuts
     cdef bint ordered
+    cdef Algorithm detour
 
 
 cdef class Exchange(Collective):

@@ -6,19 +6,25 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport INT64_MAX
 from libc.string cimport memset
 
-from ucomm.collectives.executor cimport free_run, run_awaits, start_exchange, start_reduction
+from ucomm.collectives.flights cimport free_run, run_awaits
+from ucomm.collectives.part_executor cimport advance_part_steps
+from ucomm.collectives.preludes cimport await_operands, await_parts, vote_on_route
 from ucomm.collectives.queue cimport Queue, Revocation, Task, ask_peers, enqueue
 from ucomm.collectives.segments cimport has_reached
 from ucomm.collectives.shm_exchange cimport advance_exchange
 from ucomm.collectives.shm_reduce cimport advance_direct, advance_sliced
 from ucomm.collectives.signature cimport (
-    NEIGHBOR_ALLTOALL, SETUP, difference_text, kind_name, signature_text)
-from ucomm.collectives.team cimport BY_SCHEDULE, BY_SHM_SLICES, Team, choose
-from ucomm.core.buffer cimport Buffer
-from ucomm.core.engine cimport ABANDONED, DISAGREED, DONE, lock, unlock, unlock_after_change
+    BCAST, NEIGHBOR_ALLTOALL, SETUP, difference_text, kind_name, signature_text)
+from ucomm.collectives.span_executor cimport advance_span_steps
+from ucomm.collectives.team cimport BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team, choose
+from ucomm.core.buffer cimport Buffer, require_intact
+from ucomm.core.engine cimport (
+    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, PEER_DEVICE_FAILED, lock, unlock,
+    unlock_after_change)
 from ucomm.core.links cimport Link, is_empty
-from ucomm.core.part cimport Part, release_part
-from ucomm.core.request cimport LENGTHY_BYTES, Request, failure
+from ucomm.core.part cimport Part, Residence, release_part
+from ucomm.core.request cimport LENGTHY_BYTES, Request, failure, note_destination
+from ucomm.core.wire cimport EAGER_LIMIT
 
 from ucomm.core import errors
 
@@ -32,6 +38,8 @@ cdef object revocation_error(Team team, str call):
             f"{call}: the communicator is revoked, because rank {cause.ranks[0]} gave up on a "
             "collective. After a timeout or an interrupt, wait on the error's `request` before "
             "the next collective.")
+    if cause.outcome == DEVICE_FAILED and cause.ranks[0] != team.queue.rank:
+        return failure(call, PEER_DEVICE_FAILED, cause.ranks[0])
     if cause.outcome != DISAGREED:
         return failure(call, cause.outcome, cause.ranks[0])
     lines = sorted([
@@ -154,8 +162,8 @@ cdef class Reduction(Collective):
     """Works on spans of one array: the reductions, the barrier, and a large broadcast."""
 
     def __dealloc__(self):
-        if self.state.task.run != NULL:
-            free_run(&self.state.task)
+        release_part(&self.state.input)
+        free_run(&self.state.task)
 
     cdef int plan(self) except -1:
         cdef int64_t nbytes = self.state.count * self.state.itemsize
@@ -163,18 +171,54 @@ cdef class Reduction(Collective):
         if self.algorithm is None:
             self.algorithm = choose(self.team, self.family, nbytes, self.ordered)
         if self.algorithm.runner == BY_SCHEDULE:
-            self.schedule = self.team.schedule(self.algorithm, max(0, self.task.signature.root))
-            start_reduction(self.task, self.schedule)
+            plan_steps(self, self.algorithm, max(0, self.task.signature.root))
+            self.task.advance = advance_span_steps
         elif self.algorithm.runner == BY_SHM_SLICES:
             self.task.advance = advance_sliced
         else:
             self.task.advance = advance_direct
+        if self.team.votes and nbytes > EAGER_LIMIT and self.algorithm.runner != BY_SCHEDULE:
+            self.detour = self.team.named(self.family, "pairwise")  # folds in the same order
+            plan_steps(self, self.detour, max(0, self.task.signature.root))
+            add_prelude(self.task, vote_on_route)
+        elif self.state.input.residence != NULL or self.state.output.residence != NULL:
+            add_prelude(self.task, await_operands)
+        if self.state.input.residence != NULL and nbytes > EAGER_LIMIT and self.family != BCAST:
+            plan_kernel(self)
         record_choice(self)
         return 0
 
     cdef object settle(self):
+        if self.state.detoured:
+            self.algorithm.calls -= 1
+            self.detour.calls += 1
         self.raise_failure()
+        require_intact(&self.state.output)
         return None if self.output is None or self.output.array is None else self.output.result()
+
+
+cdef inline int plan_steps(Collective request, Algorithm algorithm, key) except -1:
+    request.schedule = request.team.schedule(algorithm, key)
+    request.task.steps = &request.schedule.code
+    return 0
+
+
+cdef inline void add_prelude(Task* task, bint (*prelude)(Task*) noexcept nogil) noexcept:
+    task.proceed = task.advance
+    task.advance = prelude
+
+
+cdef int plan_kernel(Reduction request) except -1:
+    """Fold on the input's device, unless UCX or the kernel could not reach all the data."""
+    cdef Residence* home = request.state.input.residence
+    cdef Part* output = &request.state.output
+    if not request.worker.engine.moves_device_memory or home.mixed or not (
+            output.layout == NULL if output.residence == NULL
+            else output.residence.device == home.device and not output.residence.mixed):
+        return 0
+    request.state.kernel = <void*><size_t>request.input.resident.fold_kernel(
+        request.state.op, request.state.dtype, request.schedule.code.most_operands)
+    return 0
 
 
 cdef class Exchange(Collective):
@@ -185,8 +229,7 @@ cdef class Exchange(Collective):
         for index in range(self.state.sends, self.state.capacity):
             release_part(&self.state.parts[index])
         PyMem_Free(self.state.parts)
-        if self.state.task.run != NULL:
-            free_run(&self.state.task)
+        free_run(&self.state.task)
 
     cdef int open(self, Team team, int kind, int family, int sends, int receives,
                   int root) except -1:
@@ -204,7 +247,7 @@ cdef class Exchange(Collective):
         self.state.sends = sends
         self.state.receives = receives
         self.state.capacity = sends + receives
-        return 0
+        return note_destination(self)
 
     cdef int keep(self, owner) except -1:
         if owner is not None:
@@ -215,9 +258,11 @@ cdef class Exchange(Collective):
 
     cdef int plan(self) except -1:
         cdef int64_t nbytes = 0
+        cdef bint has_device_parts = False
         cdef int index
         for index in range(self.state.capacity):
             nbytes += self.state.parts[index].descriptor.nbytes
+            has_device_parts |= self.state.parts[index].residence != NULL
         self.lengthy = nbytes > LENGTHY_BYTES
         if not self.fits_directory:
             self.algorithm = self.team.named(self.family, "direct")
@@ -227,6 +272,8 @@ cdef class Exchange(Collective):
             plan_schedule(self)
         else:
             self.task.advance = advance_exchange
+        if has_device_parts:
+            add_prelude(self.task, await_parts)
         record_choice(self)
         return 0
 
@@ -240,7 +287,7 @@ cdef int plan_schedule(Exchange exchange) except -1:
         key = peers[:state.sends], peers[state.sends:]
     else:
         key = max(0, state.task.signature.root)
-    exchange.schedule = exchange.team.schedule(exchange.algorithm, key)
+    plan_steps(exchange, exchange.algorithm, key)
     cdef int needed = exchange.schedule.code.parts
     if needed > state.capacity:
         parts = <Part*>PyMem_Realloc(state.parts, needed * sizeof(Part))
@@ -249,4 +296,5 @@ cdef int plan_schedule(Exchange exchange) except -1:
         memset(parts + state.capacity, 0, (needed - state.capacity) * sizeof(Part))
         state.parts = parts
         state.capacity = needed
-    return start_exchange(&state.task, exchange.schedule)
+    state.task.advance = advance_part_steps
+    return 0

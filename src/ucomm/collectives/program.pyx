@@ -136,8 +136,10 @@ def share_segments(Team team):
     cdef bint shared = False
     try:
         offers = yield announce(team, create_segment(&team.queue))
-        verdicts = yield announce(team, b"y" if attach_segments(&team.queue, offers) else b"")
+        success = b"host" if team.worker.engine.current_device == NULL else b"cuda"
+        verdicts = yield announce(team, success if attach_segments(&team.queue, offers) else b"")
         shared = all(verdicts)
+        team.votes = shared and b"cuda" in verdicts
     finally:
         if not shared:
             lock(team.worker.engine)
@@ -149,9 +151,9 @@ def share_segments(Team team):
 
 
 def wind_down(Team team, bint failing):
-    """At exit: give up the collectives that nobody will finish, and finish those that need Python.
+    """At exit: drop the collectives that nobody will finish; finish those that need Python or CUDA.
 
-    The exit handler sees to the others, once Python is gone.
+    The exit handler sees to the others, once both may be gone.
     """
     cdef Collective request
     if team.worker.engine.leaving:
@@ -162,5 +164,5 @@ def wind_down(Team team, bint failing):
         if requests:
             revoke(team)
     for request in requests:
-        if type(request) is Program and not failing:
+        if (type(request) is Program or request.task.proceed != NULL) and not failing:
             request.await_outcome(NEVER)

@@ -42,8 +42,10 @@ cdef struct Task:
     void* request
     Signature signature
     bint (*advance)(Task* task) noexcept nogil  # NULL if it only keeps a place
+    bint (*proceed)(Task* task) noexcept nogil  # takes over once the devices are ready
     void (*halt)(Task* task) noexcept nogil
-    void* run  # the executor's state
+    const void* steps  # of its schedule
+    void* run  # its transfers, and the executor's state
     bint done
     bint asked
     bint leaked  # UCX may still use its memory
@@ -59,6 +61,9 @@ cdef struct ReduceTask:
     int64_t itemsize
     int64_t count
     const int64_t* cuts  # of reduce_scatter: where each rank's items start, and the end
+    void* kernel  # that folds on the device; NULL to work on the host
+    bint voted
+    bint detoured  # from shared memory to the steps, since some rank has a device array
     # Progress on shared memory
     bint announced
     int checked

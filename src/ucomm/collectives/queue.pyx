@@ -12,7 +12,8 @@ from libc.string cimport memcpy, memset
 from ucomm.collectives.signature cimport Signature, agree, extend_history
 from ucomm.core.endpoints cimport post_control
 from ucomm.core.engine cimport (
-    ABANDONED, DISAGREED, DONE, NO_MEMORY, PENDING, Activity, Peer, complete, note_event)
+    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, PENDING, Activity, Peer, complete,
+    note_event)
 from ucomm.core.links cimport (
     Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
 from ucomm.core.part cimport Part, copy_part, make_room
@@ -139,7 +140,9 @@ cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil:
         if not make_room(target, &exchange.parts[source].descriptor):
             fail(queue, NO_MEMORY, queue.rank)
             return False
-        copy_part(target, &exchange.parts[source])
+        if not copy_part(target, &exchange.parts[source]):
+            fail(queue, DEVICE_FAILED, queue.rank)
+            return False
     return True
 
 

@@ -54,6 +54,7 @@ cdef struct Segment:
     Counter core  # where the rank last ran, if ranks outnumber cores
     Counter finished  # the sequence number of the last collective
     Counter released  # the same, up to a batch behind, so that polling it slows nobody
+    Counter votes[2]
     Counter produced[RINGS]  # chunks, ever
     int64_t consumed[RINGS][MAX_RANKS]  # of each writer's chunks
 
@@ -73,6 +74,7 @@ cdef struct Segments:  # this rank's private view of them all
     int64_t produced[RINGS]
     int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
     Readers readers[RINGS][SLOTS]
+    int ballot
     int absences_seen
     bint has_absentee
     const void* sources[MAX_RANKS]

@@ -4,19 +4,23 @@ A rank publishes one stream: a directory with an entry for each outgoing part, t
 A short stream lies in the cell, and a long one goes through the ring. Readers pick out their own
 parts, so nobody needs to know a size beforehand, and ranks with nothing to say to each other
 never wait for each other. One synchronisation; every byte is copied in once and out per reader.
+A part in device memory has only its entry there, and follows as a message.
 """
 
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
 from libc.string cimport memcpy
 
+from ucomm.collectives.flights cimport (
+    FIRST_ENTRY_TAG, Run, add_run, free_run, launch, next_flight, round_is_over)
 from ucomm.collectives.queue cimport EVERYONE, NOBODY, ExchangeTask, Task, copy_own_parts, fail
 from ucomm.collectives.shm cimport (
     CELL_BYTES, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of, chunk_of,
-    claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk, publish_cell,
-    publish_chunk)
+    claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk,
+    publish_cell, publish_chunk)
 from ucomm.core.engine cimport DISAGREED, NO_MEMORY, PENDING
 from ucomm.core.part cimport (
-    Descriptor, Part, copy_descriptor, descriptor_size, make_room, write_part)
+    FOLLOWS, Descriptor, Part, copy_descriptor, descriptor_size, has_device_data, make_room,
+    write_part)
 from ucomm.core.system cimport full_fence, prefetch
 
 cdef enum:
@@ -40,7 +44,28 @@ cdef inline bint travels(const Part* part, int own_rank) noexcept nogil:
     return part.peer != NOBODY and part.peer != own_rank
 
 
+cdef void launch_part(
+        ExchangeTask* task, int peer, Part* part, int entry, bint sending) noexcept nogil:
+    cdef Task* base = &task.task
+    if base.run == NULL and add_run(base, sizeof(Run), task.capacity + base.queue.size) == NULL:
+        task.unread += 1  # so that it cannot pass for done
+    else:
+        next_flight(<Run*>base.run)
+        launch(base, <Run*>base.run, peer, part, FIRST_ENTRY_TAG + entry, sending)
+
+
 # Writing
+
+cdef void send_after(ExchangeTask* task, int index, Entry* entry) noexcept nogil:
+    cdef Part* part = &task.parts[index]
+    cdef int rank
+    entry.descriptor.flags |= FOLLOWS
+    if part.peer != EVERYONE:
+        launch_part(task, part.peer, part, index, True)
+    for rank in range(task.task.queue.size if part.peer == EVERYONE else 0):
+        if rank != task.task.queue.rank:
+            launch_part(task, rank, part, index, True)
+
 
 cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
     """Place the parts, starting with the next rank's, so that all readers have work at once."""
@@ -56,7 +81,7 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
         if travels(part, rank):
             has_readers = True
             head = 8 + descriptor_size(&part.descriptor)
-            if head + part.descriptor.nbytes <= sizeof(Entry):
+            if head + part.descriptor.nbytes <= sizeof(Entry) or has_device_data(part):
                 task.offsets[index] = index * sizeof(Entry) + head
             else:
                 task.offsets[index] = end
@@ -88,7 +113,11 @@ cdef inline void write_stream(
             copy_descriptor(&entry.descriptor, &part.descriptor)
         first = max(start, task.offsets[index])
         last = min(stop, task.offsets[index] + part.descriptor.nbytes)
-        if first < last:
+        if has_device_data(part):
+            last = first
+            if start == 0:
+                send_after(task, index, entry)
+        elif first < last:
             fill_slot(segments, target + first - start, part, first - task.offsets[index],
                       last - first)
         if in_slot and (first < last or start == 0):
@@ -151,14 +180,18 @@ cdef inline bint open_part(Segments* segments, ExchangeTask* task, int index) no
     if heading.chunked:
         stream = chunk_of(segments, part.peer, RING, heading.first_chunk)
     cdef const Entry* entry = find_entry(task, part, <Entry*>stream, heading.entries)
-    if entry == NULL or not make_room(part, &entry.descriptor):
+    cdef bint follows = entry != NULL and entry.descriptor.flags & FOLLOWS
+    if entry == NULL or not (follows or make_room(part, &entry.descriptor)):
         fail(segments.queue, DISAGREED if entry == NULL else NO_MEMORY, part.peer)
         return False
-    if heading.chunked and part.descriptor.nbytes:
+    if heading.chunked and part.descriptor.nbytes and not follows:
         task.offsets[index] = entry.place >> 16
         task.offsets[index + task.receives] = 0
     else:
-        write_part(part, 0, stream + (entry.place >> 16), part.descriptor.nbytes)
+        if follows:
+            launch_part(task, part.peer, part, entry - <Entry*>stream, False)
+        else:
+            write_part(part, 0, stream + (entry.place >> 16), part.descriptor.nbytes)
         task.offsets[index] = READ
         task.unread -= 1
     task.chunked |= heading.chunked
@@ -249,6 +282,10 @@ cdef bint advance_exchange(Task* base) noexcept nogil:
             task.copied_own = copy_own_parts(task)
         base.done = task.copied_own and not task.unread and (
             not task.only_root or is_only_root(segments, task))
-        if task.unread and base.queue.engine.crowded and task.stream_bytes <= CELL_BYTES:
+        if base.run != NULL:
+            base.done &= round_is_over(base, <Run*>base.run)
+            if base.done:
+                free_run(base)
+        elif task.unread and base.queue.engine.crowded and task.stream_bytes <= CELL_BYTES:
             consider_spinning(segments, base)
     return conclude(segments, base, moved)

@@ -5,9 +5,9 @@ from libc.string cimport memcpy
 
 from ucomm.collectives.queue cimport Queue, ReduceTask, Task
 from ucomm.collectives.shm cimport (
-    CELL_DATA, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of,
-    chunk_of, claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk,
-    publish_cell, publish_chunk)
+    CELL_DATA, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of, chunk_of, claim_cell,
+    claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk, publish_cell,
+    publish_chunk)
 from ucomm.collectives.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN
 from ucomm.core.layout cimport contiguous_run
 from ucomm.core.part cimport Part, read_part, write_part
@@ -32,6 +32,8 @@ cdef inline int64_t first_chunk(
 
 cdef inline char* in_one_piece(const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
     cdef int64_t length
+    if part.residence != NULL:
+        return NULL
     if part.layout == NULL:
         return part.data + offset
     cdef char* start = contiguous_run(part.data, part.layout, offset, &length)

@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.executor cimport CompiledSchedule
 from ucomm.collectives.queue cimport Queue
+from ucomm.collectives.steps cimport CompiledSchedule
 from ucomm.core.engine cimport Peer
 from ucomm.core.request cimport Request
 from ucomm.core.worker cimport Worker
@@ -43,6 +43,7 @@ cdef class Team:
     cdef Peer** remote_peers  # whom point-to-point ranks refer to
     cdef int remote_size
     cdef int segment_state
+    cdef bint votes  # on large reductions, because some rank has a CUDA driver
     cdef readonly Worker worker
     cdef readonly object job
     cdef readonly tuple slots

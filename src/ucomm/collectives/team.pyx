@@ -4,11 +4,11 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 
-from ucomm.collectives.executor cimport CompiledSchedule
 from ucomm.collectives.queue cimport close_queue, open_queue
 from ucomm.collectives.segments cimport release_segments
 from ucomm.collectives.shm cimport MAX_RANKS
 from ucomm.collectives.signature cimport FAMILIES, kind_name
+from ucomm.collectives.steps cimport CompiledSchedule
 from ucomm.core.engine cimport Peer, lock, unlock
 from ucomm.core.worker cimport Worker, require_endpoint
 

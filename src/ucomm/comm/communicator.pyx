@@ -127,7 +127,8 @@ cdef class Comm:
 
     def ibcast(self, x=None, root=0, *, out=None):
         """Start ``bcast``, and return its Request."""
-        return start(broadcast(team_of(self), x, root_of(self, root, "bcast"), out)).release_to_caller()
+        return start(broadcast(
+            team_of(self), x, root_of(self, root, "bcast"), out)).release_to_caller()
 
     def allreduce(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
         """Combine every rank's ``x``, and return the result on all of them.
@@ -219,7 +220,8 @@ cdef class Comm:
         """Like ``allgather``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
         return start(gathering(
-            team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out)).run(deadline)
+            team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out)
+        ).run(deadline)
 
     def igather(self, x, root=0, *, out=None):
         """Start ``gather``, and return its Request."""
@@ -246,14 +248,14 @@ cdef class Comm:
         """Like ``allgatherv``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
         return start(row_gathering(
-            team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts, out)
-        ).run(deadline)
+            team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts,
+            out)).run(deadline)
 
     def igatherv(self, x, root=0, *, recv_counts=None, out=None):
         """Start ``gatherv``, and return its Request."""
         return start(row_gathering(
-            team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts, out)
-        ).release_to_caller()
+            team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts,
+            out)).release_to_caller()
 
     def scatter(self, parts=None, root=0, *, out=None, timeout=None):
         """Return this rank's item of the root's list, or its equal share of the root's rows."""
@@ -360,6 +362,10 @@ cdef class Comm:
         """Return a communicator of the ranks on this rank's host."""
         return self.split(team_of(self).hosts[self.rank], timeout=timeout)
 
+    def isplit_by_host(self):
+        """Start ``split_by_host``, and return its Request."""
+        return self.isplit(team_of(self).hosts[self.rank])
+
     def create(self, group, *, timeout=None):
         """Return a communicator of a group, or None outside it. Every rank must call this.
 
@@ -368,17 +374,28 @@ cdef class Comm:
         cdef double deadline = deadline_of(timeout)
         return start(creating(team_of(self), group, over)).run(deadline)
 
+    def icreate(self, group):
+        """Start ``create``, and return its Request."""
+        return start(creating(team_of(self), group, over)).release_to_caller()
+
     def cart(self, dims, periods=False, *, timeout=None):
         """Return these ranks as a grid, in C order. A zero in ``dims`` is filled in."""
-        from ucomm.comm.topology import make_cart
+        cdef double deadline = deadline_of(timeout)
+        return start(topologies().making_cart(team_of(self), dims, periods)).run(deadline)
 
-        return make_cart(team_of(self), dims, periods, timeout)
+    def icart(self, dims, periods=False):
+        """Start ``cart``, and return its Request."""
+        return start(topologies().making_cart(team_of(self), dims, periods)).release_to_caller()
 
     def graph(self, sources, destinations, *, timeout=None):
         """Return these ranks as a directed graph. Each names its own edges, in and out."""
-        from ucomm.comm.topology import make_graph
+        cdef double deadline = deadline_of(timeout)
+        return start(topologies().making_graph(team_of(self), sources, destinations)).run(deadline)
 
-        return make_graph(team_of(self), sources, destinations, timeout)
+    def igraph(self, sources, destinations):
+        """Start ``graph``, and return its Request."""
+        return start(
+            topologies().making_graph(team_of(self), sources, destinations)).release_to_caller()
 
     def free(self):
         """Let go of the communicator, as dropping it does. Pending requests still complete."""
@@ -412,6 +429,12 @@ cdef class Comm:
         The keys look like ``"allreduce.ring"``, ``"messages.tcp"`` and ``"bytes.shm"``.
         """
         return team_of(self).calls() | team_of(self).worker.traffic()
+
+
+cdef object topologies():
+    from ucomm.comm import topology  # whose classes derive from Comm
+
+    return topology
 
 
 cdef inline int root_of(Comm comm, root, str call) except -1:

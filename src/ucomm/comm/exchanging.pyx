@@ -14,7 +14,7 @@ from ucomm.comm.results cimport (
     holds_objects, object_rows, offer, offer_rows, require_part_count, require_rows, require_total,
     rows_output, rows_per_part, sign_rows)
 from ucomm.core.buffer cimport (
-    Buffer, as_buffer, as_output, callers_memory, overlap, require_disjoint, same_memory)
+    Buffer, as_buffer, callers_memory, overlap, require_disjoint, same_memory)
 from ucomm.core.part cimport describe_bytes
 from ucomm.core.payload cimport as_payload
 
@@ -74,7 +74,7 @@ cdef Collective exchanging(Team team, int kind, Neighbors neighbors, parts, out)
     for index in range(receives if request.laid_out else 0):
         aim_at_rows(request, index, index * incoming_rows, (index + 1) * incoming_rows)
         if out is None and incoming(request, index).peer == NOBODY:
-            clear(incoming(request, index))
+            clear(request, index)
     return request
 
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from ucomm.collectives.program import wind_down
 from ucomm.collectives.team import live_teams
+from ucomm.core.request import finish_streams
 from ucomm.core.shutdown import end_engines
 from ucomm.core.worker import Worker
 
@@ -55,6 +56,8 @@ def _finish_python_work() -> None:
     failing = _failure_noted or _uncaught_exception() is not None
     for team in list(live_teams):
         wind_down(team, failing)
+    for worker in [] if failing else list(_workers):
+        finish_streams(worker)
     for worker in list(_workers):
         worker.stop_helper()
 

@@ -91,7 +91,7 @@ cdef class Gathered(Exchange):
         if part.peer == NOBODY:
             return None
         if part.owns_data:
-            return take_payload(part)
+            return take_payload(part, self.destination)
         return self.target.cut(self.place(index, index * self.share, self.share)).copy().result()
 
     cdef list lengths(self, list pieces):

@@ -14,7 +14,7 @@ from ucomm.collectives.signature cimport HALO_EXCHANGE, NEIGHBOR_ALLTOALL
 from ucomm.collectives.team cimport Team
 from ucomm.comm.pattern cimport Neighbors, open_pattern
 from ucomm.comm.results cimport aim, offer
-from ucomm.core.buffer cimport Buffer, as_output
+from ucomm.core.buffer cimport Buffer, as_output, require_intact
 from ucomm.core.layout cimport Layout, pack, strided_layout, unpack
 from ucomm.core.part cimport Part
 from ucomm.core.payload cimport misfit
@@ -66,6 +66,7 @@ cdef class Halo(Exchange):
             if part.owns_data:
                 raise misfit(f"halo_exchange, face from rank {part.peer}", &part.descriptor,
                              &planned[index].descriptor)
+        require_intact(&self.target.part)
         if pair is not None:
             unpack(self.target.part.data + pair.offset, pair.layout.node, 0,
                    self.staging.data + pair.layout.nbytes, pair.layout.nbytes)
@@ -77,7 +78,7 @@ cdef class Halo(Exchange):
 
 cdef bint is_worth_staging(Buffer array, list transfers, list widths, bint corners) except -1:
     cdef int axis = len(widths) - 1
-    if corners or axis < 1 or not widths[axis] or len(transfers) < 2:
+    if corners or axis < 1 or not widths[axis] or len(transfers) < 2 or array.resident is not None:
         return False
     last = transfers[len(transfers) - 1]
     cdef Buffer face = array.cut(last.send)
@@ -148,7 +149,8 @@ cdef HaloPlan cached_plan(Team team, grid, dict plans, Buffer array, width, bint
     if type(width) is not int and type(width) is not tuple:
         name = "halo_exchange: width"
         width = tuple(integers(name, width)) if np.iterable(width) else integer(name, width)
-    key = (view.shape, view.strides, view.dtype, array.part.descriptor.dtype, width, corners)
+    key = (view.shape, view.strides, view.dtype, array.part.descriptor.dtype, width, corners,
+           array.part.descriptor.flags)
     cdef HaloPlan plan = plans.get(key)
     if plan is None:
         if len(plans) >= CACHED_PLANS:
@@ -183,4 +185,6 @@ cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint 
         base = target.part.data if index < direct else request.staging.data
         request.state.parts[index].data += <size_t>base
         request.state.parts[count + index].data += <size_t>base
+        request.state.parts[index].residence = target.part.residence
+        request.state.parts[count + index].residence = target.part.residence
     return request

@@ -15,9 +15,8 @@ from ucomm.comm.results cimport Listing, require_rows, require_total
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, overlap, require_disjoint, same_memory, same_shape, same_type,
     type_name)
-from ucomm.core.layout cimport block_layout
 from ucomm.core.part cimport OPAQUE, Part
-from ucomm.core.payload cimport as_target, fill
+from ucomm.core.payload cimport as_target, fill, fuse
 from ucomm.core.reduction cimport BFLOAT16, FLOAT16, MEAN, SUM, op_suits
 from ucomm.core.system cimport mix
 
@@ -243,28 +242,6 @@ def fold_rows(op, total, rows, out, payloads):
 
 
 # Containers: all arrays of one dtype travel as one, through a layout over their addresses.
-
-cdef Buffer fuse(list buffers):
-    cdef Py_ssize_t count = len(buffers)
-    cdef cnp.ndarray table = np.empty((2, count), np.int64)
-    cdef int64_t* addresses = <int64_t*>table.data
-    cdef int64_t* lengths = addresses + count
-    cdef Buffer fused = Buffer.__new__(Buffer)
-    cdef Buffer buffer
-    cdef list children = []
-    cdef Py_ssize_t index
-    for index in range(count):
-        buffer = <Buffer>buffers[index]
-        addresses[index] = <int64_t>buffer.part.data
-        lengths[index] = buffer.part.descriptor.nbytes
-        children.append(buffer.layout)
-    fused.source = buffers
-    fused.layout = block_layout(count, addresses, lengths, children)
-    fused.part.layout = fused.layout.node
-    fused.part.descriptor.nbytes = fused.layout.nbytes
-    fused.part.descriptor.dtype = (<Buffer>buffers[0]).part.descriptor.dtype
-    return fused
-
 
 cdef Buffer leaf_output(int kind, int code, leaf, Buffer input, target, bint has_target):
     """Check one leaf, and return the buffer that takes its result, if ``out`` gives one."""

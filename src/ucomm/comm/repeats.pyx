@@ -14,7 +14,6 @@ from ucomm.collectives.collective cimport Collective, Exchange, Reduction
 from ucomm.collectives.program cimport is_ready, start
 from ucomm.collectives.queue cimport ExchangeTask, ReduceTask
 from ucomm.collectives.signature cimport BARRIER
-from ucomm.collectives.team cimport BY_SCHEDULE
 from ucomm.comm.results cimport Single
 from ucomm.core.buffer cimport Buffer, describe_plain
 from ucomm.core.engine cimport DONE, PENDING, is_pending
@@ -130,7 +129,7 @@ cdef Call remember(Collective request, const Arguments* arguments, x, out):
     cdef Call call = Call.__new__(Call)
     cdef size_t state_bytes = sizeof(ReduceTask)
     cdef size_t part_bytes = 0
-    if request.algorithm.runner == BY_SCHEDULE:
+    if request.task.steps != NULL:
         return None
     if type(request) is Reduction:
         call.input, call.output = (<Reduction>request).input, (<Reduction>request).output

@@ -1,7 +1,6 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
-from libc.string cimport memset
 
 from ucomm.collectives.collective cimport Exchange
 from ucomm.core.buffer cimport Buffer
@@ -40,11 +39,6 @@ cdef inline bint holds_objects(x) except -1:
         cnp.PyArray_TYPE(<cnp.ndarray>x) >= cnp.NPY_OBJECT and x.dtype.hasobject)
 
 
-cdef inline void clear(Part* part) noexcept:
-    """Zero the place, in a new array, of a part that nobody sends."""
-    memset(part.data, 0, part.descriptor.nbytes)
-
-
 cdef Buffer require_rows(x, str call)
 cdef Buffer object_rows(x, str call)
 cdef int require_total(int64_t total, Buffer array, str call) except -1
@@ -54,6 +48,7 @@ cdef int offer(Exchange request, int index, Buffer payload) except -1
 cdef int offer_rows(Exchange request, int index, int64_t start, int64_t stop) except -1
 cdef int sign_rows(Exchange request, Buffer array) except -1
 cdef Buffer rows_output(Exchange request, out)
+cdef int clear(Exchange request, int index) except -1
 cdef int expect_rows(Rows request, recv_counts, out) except -1
 cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1
 cdef int require_own_rows(Exchange request, Buffer x, int64_t start, int64_t stop) except -1

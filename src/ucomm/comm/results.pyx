@@ -7,13 +7,15 @@ collective itself always finishes, and the misfit is this rank's error alone.
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 from ucomm.collectives.collective cimport Exchange, incoming, outgoing
 from ucomm.collectives.queue cimport NOBODY
 from ucomm.collectives.signature cimport ANY_ROWS, Signature, kind_name, sign_shape
 from ucomm.comm.arguments cimport counts_argument
 from ucomm.core.buffer cimport (
-    Buffer, as_buffer, as_output, descriptor_text, same_memory, same_shape, same_type, type_name)
+    Buffer, as_buffer, as_output, descriptor_text, device_error, same_memory, same_shape, same_type,
+    type_name)
 from ucomm.core.part cimport (
     AS_BYTES, AS_NUMPY, AS_OBJECT, OPAQUE, Part, copy_part, fits, release_part)
 from ucomm.core.payload cimport apart_from, as_target, fill, misfit, rows_of, take_payload
@@ -76,6 +78,8 @@ cdef int offer(Exchange request, int index, Buffer payload) except -1:
     cdef int peer = part.peer
     part[0] = payload.part
     part.peer = peer
+    if payload.resident is not None:
+        request.destination = payload.resident.destination()
     return 0
 
 
@@ -114,6 +118,16 @@ cdef Buffer rows_output(Exchange request, out):
     return target
 
 
+cdef int clear(Exchange request, int index) except -1:
+    """Zero the place, in a new array, of a part that nobody sends."""
+    cdef Part* part = incoming(request, index)
+    if part.residence == NULL:
+        memset(part.data, 0, part.descriptor.nbytes)
+    else:
+        request.target.resident.clear(<size_t>part.data, part.descriptor.nbytes)
+    return 0
+
+
 cdef int expect_rows(Rows request, recv_counts, out) except -1:
     """Set up the receiving side of a call that returns ``(array, recv_counts)``."""
     cdef str call = kind_name(request.task.signature.kind)
@@ -135,7 +149,7 @@ cdef int expect_rows(Rows request, recv_counts, out) except -1:
     for index in range(count):
         aim_at_rows(request, index, cuts[index], cuts[index + 1])
         if out is None and incoming(request, index).peer == NOBODY:
-            clear(incoming(request, index))
+            clear(request, index)
     request.laid_out = True
     return 0
 
@@ -202,13 +216,13 @@ cdef object received(Exchange request, Part* part, out, Buffer target):
     if not part.owns_data:
         return target.result()
     if out is None:
-        return take_payload(part)
+        return take_payload(part, request.destination)
     cdef str call = call_from(request, part)
     if target is None or part.descriptor.form == AS_OBJECT:
-        return fill(out, take_payload(part), call, True)
+        return fill(out, take_payload(part, request.destination), call, True)
     error = misfit(call, &part.descriptor, &target.part.descriptor)
     if not part.descriptor.fingerprint:
-        error.payload = take_payload(part)
+        error.payload = take_payload(part, request.destination)
     raise error
 
 
@@ -276,7 +290,7 @@ cdef class Listing(Exchange):
         for index in range(self.state.receives):
             part = incoming(self, index)
             if self.outs is None:
-                items.append(None if part.peer == NOBODY else take_payload(part))
+                items.append(None if part.peer == NOBODY else take_payload(part, self.destination))
             elif part.peer == NOBODY:
                 items.append(self.outs[index])
             elif self.none_is_empty:
@@ -338,7 +352,8 @@ cdef int concatenate(Rows request) except -1:
             _layout = request.target.describe_rows(&rows, cuts[index], cuts[index + 1])
             if not fits(&rows, &part.descriptor):
                 raise misfit(call_from(request, part), &part.descriptor, &rows.descriptor)
-            copy_part(&rows, part)
+            if not copy_part(&rows, part):
+                raise device_error(call_from(request, part))
             release_part(part)
     if too_short:
         error = ShapeMismatchError(

@@ -15,7 +15,7 @@ from ucomm.comm.arguments cimport counts_argument, even_counts
 from ucomm.comm.results cimport (
     Single, address, aim, holds_objects, object_rows, offer, offer_rows, require_part_count,
     require_rows, require_total, rows_per_part)
-from ucomm.core.buffer cimport Buffer, overlap, same_memory
+from ucomm.core.buffer cimport Buffer, device_error, overlap, same_memory
 from ucomm.core.engine cimport DONE
 from ucomm.core.part cimport Descriptor, Part, copy_part, describe_bytes, make_room
 from ucomm.core.payload cimport as_payload, as_target
@@ -98,8 +98,9 @@ def broadcast_by_size(Single request):
     opening.open(team, BCAST, BCAST, is_root, not is_root, root)
     opening.algorithm = team.named(BCAST, "binomial")
     opening.keep(request)
+    opening.destination = request.destination
     opening.state.parts[0] = part[0]
-    if is_root and choose(team, BCAST, announced.nbytes, False) is large:
+    if is_root and part.residence == NULL and choose(team, BCAST, announced.nbytes, False) is large:
         describe_bytes(&opening.state.parts[0], <char*>&part.descriptor, sizeof(Descriptor))
         opening.state.parts[0].descriptor.form = ANNOUNCEMENT
     yield opening
@@ -112,6 +113,7 @@ def broadcast_by_size(Single request):
         if not (is_root or make_room(part, &announced)):
             raise MemoryError(f"bcast: no memory for {announced.nbytes} bytes")
         whole.part = part[0]
+        whole.part.owns_data = False
         whole.source = request
         spread = new_reduction(
             team, BCAST, root, whole if is_root else None, None if is_root else whole)
@@ -124,7 +126,8 @@ def broadcast_by_size(Single request):
     if is_root and request.state.receives:
         if not make_room(incoming(request, 0), &announced):
             raise MemoryError(f"bcast: no memory for {announced.nbytes} bytes")
-        copy_part(incoming(request, 0), part)
+        if not copy_part(incoming(request, 0), part):
+            raise device_error("bcast")
     request.operation.outcome = DONE
     return request.settle()
 

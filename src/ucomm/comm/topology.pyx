@@ -2,6 +2,7 @@
 
 cimport cython
 
+from ucomm.collectives.collective cimport Collective
 from ucomm.collectives.program cimport start
 from ucomm.collectives.signature cimport (
     CART, GRAPH, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
@@ -136,6 +137,13 @@ cdef class Cart(Topology):
     def sub(self, keep, *, timeout=None):
         """Return the grid through this rank along the axes for which ``keep`` is true."""
         cdef double deadline = deadline_of(timeout)
+        return start(self.cutting(keep)).run(deadline)
+
+    def isub(self, keep):
+        """Start ``sub``, and return its Request."""
+        return start(self.cutting(keep)).release_to_caller()
+
+    cdef Collective cutting(self, keep):
         keep = self.grid.flags("sub: keep", keep)
         ranks, dims, periods = self.grid.sub(keep)
         grid = Grid(len(ranks), ranks.index(self.rank), dims, periods)
@@ -144,7 +152,7 @@ cdef class Cart(Topology):
             require_same("sub", "keep", claims)
             return new_cart(derive(ranks), grid)
 
-        return start(deriving(team_of(self), CART, keep, finish)).run(deadline)
+        return deriving(team_of(self), CART, keep, finish)
 
     def halo_exchange(self, grid, width=1, *, bint corners=False, timeout=None):
         """Fill, in place, the ghost cells at both ends of the first ``len(dims)`` axes.
@@ -200,15 +208,14 @@ cdef int require_same(str call, str name, list claims) except -1:
     return 0
 
 
-def make_cart(Team team, dims, periods, timeout):
-    cdef double deadline = deadline_of(timeout)
+def making_cart(Team team, dims, periods):
     grid = Grid(team.size, team.rank, dims, periods)
 
     def finish(derive, claims):
         require_same("cart", "dims and periods", claims)
         return new_cart(derive(range(team.size)), grid)
 
-    return start(deriving(team, CART, (grid.dims, grid.periods), finish)).run(deadline)
+    return deriving(team, CART, (grid.dims, grid.periods), finish)
 
 
 cdef list edge_list(ranks, int size, str name):
@@ -235,8 +242,7 @@ cdef int require_matching_edges(list claims) except -1:
     return 0
 
 
-def make_graph(Team team, sources, destinations, timeout):
-    cdef double deadline = deadline_of(timeout)
+def making_graph(Team team, sources, destinations):
     sources = edge_list(sources, team.size, "sources")
     destinations = edge_list(destinations, team.size, "destinations")
 
@@ -245,4 +251,4 @@ def make_graph(Team team, sources, destinations, timeout):
         max_degree = max([len(ends) for _, ends in claims])
         return new_graph(derive(range(team.size)), Neighbors(destinations, sources, max_degree))
 
-    return start(deriving(team, GRAPH, (sources, destinations), finish)).run(deadline)
+    return deriving(team, GRAPH, (sources, destinations), finish)

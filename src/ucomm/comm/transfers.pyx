@@ -19,7 +19,8 @@ from ucomm.core.payload cimport (
     apart_from, as_payload, as_target, fill, misfit, rows_of, take_payload)
 from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport (
-    LENGTHY_BYTES, Request, before_returning, deadline_of, failure, wait_for_change)
+    LENGTHY_BYTES, Request, before_returning, deadline_of, failure, note_destination,
+    wait_for_change)
 from ucomm.core.system cimport load_acquire, mix, now
 from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, MAX_LABEL
 from ucomm.core.worker cimport require_endpoint, require_open
@@ -33,6 +34,9 @@ cdef object ANY = wildcard.ANY
 @cython.final
 cdef class Status:
     """Where a message came from (``source``), its ``tag``, and its size (``nbytes``)."""
+
+    def __init__(self):
+        pass  # refuses arguments
 
     def __repr__(self):
         return f"Status(source={self.source}, tag={self.tag!r}, nbytes={self.nbytes})"
@@ -189,7 +193,7 @@ cdef class Receive(PointToPoint):
         if not self.part.owns_data:
             return landed(target, &self.part.descriptor)
         try:
-            value = take_payload(&self.part)
+            value = take_payload(&self.part, self.destination)
         except Exception as error:
             error.add_note(f"{self.origin()}: the message arrived, but could not be rebuilt here")
             raise
@@ -259,6 +263,9 @@ cdef Receive new_receive(Team team, source, tag, out, status, str call):
             request.part.takes = TAKES_PREFIX
             request.lengthy = request.part.descriptor.nbytes > LENGTHY_BYTES
     request.address(team, rank, tag, &request.part, call)
+    request.transfer.request = <void*>request
+    if request.target is None:
+        note_destination(request)
     return request
 
 
@@ -331,13 +338,16 @@ cdef class Swap(Request):
 
 cdef Buffer safe_to_send(Buffer payload, Buffer target):
     """The payload, or a copy of it where the receive would overwrite it."""
+    cdef Buffer safe = payload
     if payload.array is None:
-        return apart_from(payload, target)
-    if not overlap(payload, target):
-        return payload
-    if not same_memory(&payload.part, payload, target):
-        raise ValueError("sendrecv: x and out overlap in memory without being the same")
-    return payload.copy()
+        safe = apart_from(payload, target)
+    elif overlap(payload, target):
+        if not same_memory(&payload.part, payload, target):
+            raise ValueError("sendrecv: x and out overlap in memory without being the same")
+        safe = payload.copy()
+    if safe is not payload and safe.resident is not None and target.resident is not None:
+        target.resident.follow(safe.resident)  # the copy is only queued
+    return safe
 
 
 cdef Request start_swapping(Team team, x, dest, source, tag, out, status):

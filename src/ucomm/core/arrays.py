@@ -2,7 +2,9 @@
 
 import array as stdlib_array
 import enum
+import functools
 import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ _STANDARD_FORMS: dict[type, Form] = {
     stdlib_array.array: Form.ARRAY,
     memoryview: Form.MEMORYVIEW,
 }
+_DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
 def _loaded_type(module: str, name: str) -> tuple[type, ...]:
@@ -49,12 +52,35 @@ def form_of(exporter: object) -> Form:
 
 def tensor_types() -> tuple[type, ...]:
     """The plain array types of the libraries in use, which would copy their data into a pickle."""
-    return _loaded_type("torch", "Tensor") + _loaded_type("jax._src.array", "ArrayImpl")
+    return (
+        _loaded_type("torch", "Tensor")
+        + _loaded_type("jax._src.array", "ArrayImpl")
+        + _loaded_type("cupy", "ndarray")
+        + _loaded_type("numba.cuda.cudadrv.devicearray", "DeviceNDArray")
+    )
 
 
-def exports_device_memory(obj: object) -> bool:
-    """Passes over ``__getattr__``, which in some classes answers to any name."""
-    try:
+@functools.cache
+def device_libraries() -> ModuleType:
+    from ucomm.core.cuda import libraries
+
+    return libraries
+
+
+def is_on_device(obj: Any) -> bool:
+    """Whether this is a CUDA array that can be read where it lies."""
+    form = form_of(obj)
+    if form == Form.TORCH:
+        return bool(obj.is_cuda) and _is_dense(obj)
+    if form == Form.JAX:
+        return jax_exports(obj) and obj.__dlpack_device__()[0] in _DLPACK_CUDA
+    if form != Form.NUMPY:
+        return False
+    if hasattr(type(obj), "__cuda_array_interface__"):
+        return True
+    if hasattr(type(obj), "__dlpack_device__") and obj.__dlpack_device__()[0] in _DLPACK_CUDA:
+        return True
+    try:  # this passes over ``__getattr__``, which in some classes answers to any name
         object.__getattribute__(obj, "__cuda_array_interface__")
     except AttributeError:
         return False
@@ -63,8 +89,8 @@ def exports_device_memory(obj: object) -> bool:
 
 def device_refusal(exporter: object) -> BufferError:
     return BufferError(
-        f"this {type(exporter).__name__} is in device memory, and ucomm takes only host arrays; "
-        "copy it to the host first"
+        f"this {type(exporter).__name__} is in device memory, but its __dlpack_device__ names no "
+        "CUDA GPU; copy it to the host first"
     )
 
 

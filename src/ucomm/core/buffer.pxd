@@ -15,6 +15,7 @@ cdef class Buffer:
     cdef readonly object source  # what the caller passed, or what keeps a pickle alive
     cdef cnp.ndarray swapped  # the caller's memory, where `array` is a copy of it
     cdef Layout layout
+    cdef object resident  # owns the part's residence. `array` must then never be read or written.
 
     cdef int describe(self, int form, int dtype) except -1
     cdef Buffer copy(self)
@@ -28,14 +29,26 @@ cdef class Buffer:
 cdef bint describe_plain(Part* part, obj, bint writable) noexcept
 cdef Buffer as_buffer(obj)
 cdef Buffer as_output(obj, str name)
+cdef void find_bounds(cnp.ndarray array, char** low, char** high) noexcept
 cdef bint overlap(Buffer first, Buffer second) except -1
 cdef bint same_memory(const Part* first, Buffer first_owner, Buffer second) except -1
 cdef int require_disjoint(list written, list read, str call) except -1
 cdef object present_array(cnp.ndarray array, const Descriptor* descriptor)
+cdef int dtype_code(cnp.ndarray array, bint bfloat16) except -1
 cdef int numpy_type_of(int dtype) noexcept
+cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination)
+cdef Buffer new_room(const Descriptor* descriptor, destination)
+cdef object device_buffers()
+cdef object device_error(str call)
 cdef str type_name(Buffer buffer)
 cdef str dtype_text(int dtype)
 cdef str descriptor_text(const Descriptor* descriptor)
+
+
+cdef inline int require_intact(const Part* part) except -1:
+    if part.residence != NULL and part.residence.failed:
+        raise device_error("writing a device array")
+    return 0
 
 
 cdef inline cnp.ndarray callers_memory(Buffer buffer):

@@ -1,4 +1,7 @@
-"""The one buffer parser. NumPy arrays are read directly; other exporters become NumPy views."""
+"""The one buffer parser. NumPy arrays are read directly; other exporters become NumPy views.
+
+That goes for device arrays too, whose views serve only to work out addresses.
+"""
 
 cimport cython
 cimport numpy as cnp
@@ -11,8 +14,8 @@ from ucomm.core cimport reduction
 from ucomm.core.dlpack cimport export_capsule, view_capsule
 from ucomm.core.layout cimport strided_layout
 from ucomm.core.part cimport (
-    AS_JAX, AS_NUMPY, AS_OBJECT, AS_TORCH, BYTE_SWAPPED, MAX_DESCRIBED_DIMS, OPAQUE,
-    Descriptor, Part, describe_bytes)
+    AS_JAX, AS_NUMPY, AS_OBJECT, AS_TORCH, BYTE_SWAPPED, LIBRARY_SHIFT, MAX_DESCRIBED_DIMS, OPAQUE,
+    Descriptor, Part, copy_part, describe_bytes)
 
 import math
 import sys
@@ -31,6 +34,7 @@ cdef enum:
 
 cdef unsigned char[BUILTIN_TYPES] DTYPE_CODES
 cdef int[32] NUMPY_TYPES
+cdef object cuda_buffers = None
 
 
 cdef int fill_type_tables() except -1:
@@ -52,9 +56,31 @@ cdef int numpy_type_of(int dtype) noexcept:
     return NUMPY_TYPES[dtype]
 
 
+cdef object device_buffers():
+    """The module that deals with device arrays. It loads, or says what is missing, on first use."""
+    global cuda_buffers
+    if cuda_buffers is None:
+        from ucomm.core.cuda import buffers as cuda_buffers
+    return cuda_buffers
+
+
+cdef object device_error(str call):
+    from ucomm.core.cuda import driver
+
+    error = driver.latest_failure()
+    return type(error)(f"{call}: {error}")
+
+
 cdef inline int builtin_code(cnp.ndarray array) noexcept:
     cdef int number = cnp.PyArray_TYPE(array)
     return DTYPE_CODES[number] if 0 <= number < BUILTIN_TYPES else OPAQUE
+
+
+cdef int dtype_code(cnp.ndarray array, bint bfloat16) except -1:
+    cdef int dtype = builtin_code(array)
+    if bfloat16 or (dtype == OPAQUE and array.dtype.name == "bfloat16"):
+        return reduction.BFLOAT16
+    return dtype
 
 
 cdef inline void describe_array(Part* part, cnp.ndarray array, int form, int dtype) noexcept:
@@ -104,6 +130,8 @@ cdef class Buffer:
         return 0
 
     cdef Buffer copy(self):
+        if self.resident is not None:
+            return device_buffers().copy(self)
         return sibling(self, self.array.copy())
 
     cdef Buffer cut(self, index):
@@ -140,6 +168,8 @@ cdef class Buffer:
     cdef Buffer new_like(self, int ndim, const int64_t* shape):
         """A new array of this type, whose result has this buffer's form."""
         cdef cnp.dtype dtype = self.array.descr
+        if self.resident is not None:
+            return device_buffers().new_like(self, tuple([shape[axis] for axis in range(ndim)]))
         Py_INCREF(dtype)  # the next call steals it
         return sibling(self, PyArray_Empty(ndim, <const cnp.npy_intp*>shape, dtype, 0))
 
@@ -153,6 +183,9 @@ cdef class Buffer:
 
     cdef object result(self):
         """What the caller gets once the engine has written this buffer."""
+        if self.resident is not None:
+            require_intact(&self.part)
+            return device_buffers().finished(self)
         if self.source is None:
             return present_array(self.array, &self.part.descriptor)
         if self.swapped is not None:
@@ -169,6 +202,8 @@ cdef inline Buffer sibling(Buffer model, cnp.ndarray array):
     buffer.array = array
     buffer.describe(model.part.descriptor.form, model.part.descriptor.dtype)
     buffer.part.descriptor.flags = model.part.descriptor.flags
+    buffer.part.residence = model.part.residence
+    buffer.resident = model.resident
     return buffer
 
 
@@ -182,6 +217,31 @@ cdef object present_array(cnp.ndarray array, const Descriptor* descriptor):
     if descriptor.form == AS_NUMPY and not (bfloat16 or descriptor.flags & BYTE_SWAPPED):
         return array
     return arrays.present(array, descriptor.form, bfloat16, descriptor.flags & BYTE_SWAPPED != 0)
+
+
+cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination):
+    """The device array for data that has landed on the host. If there is none, the error has it."""
+    cdef Buffer source = as_buffer(array)
+    cdef Buffer room
+    try:
+        room = new_room(descriptor, destination)
+        with nogil:
+            copy_part(&room.part, &source.part)
+        return room.result()
+    except Exception as error:
+        error.payload = array
+        raise
+
+
+cdef Buffer new_room(const Descriptor* descriptor, destination):
+    """A device array for what is described; one of bytes unless the descriptor says all."""
+    shape, dtype = (descriptor.nbytes,), reduction.UINT8
+    if descriptor.dtype != OPAQUE and not descriptor.fingerprint:
+        shape = tuple([descriptor.shape[axis] for axis in range(descriptor.ndim)])
+        dtype = descriptor.dtype
+    return device_buffers().new_array(
+        descriptor.flags >> LIBRARY_SHIFT, shape, cnp.PyArray_DescrFromType(NUMPY_TYPES[dtype]),
+        dtype == reduction.BFLOAT16, destination)
 
 
 cdef Buffer as_buffer(obj):
@@ -205,20 +265,23 @@ cdef Buffer parse_slowly(obj, bint writable):
     cdef cnp.ndarray array
     cdef bint bfloat16 = False
     cdef int form = AS_NUMPY
+    cdef Buffer buffer
+    if isinstance(obj, (np.generic, type)):
+        return None
+    if type(obj) is not cnp.ndarray and arrays.is_on_device(obj):
+        return device_buffers().parse(obj, writable)
     if isinstance(obj, cnp.ndarray):
         masked = sys.modules.get("numpy.ma")
         if masked is not None and isinstance(obj, masked.MaskedArray):
             return None
         array = np.asarray(obj)
-    elif isinstance(obj, (np.generic, type)):
-        return None
     else:
         form = arrays.form_of(obj)
         array = view_exporter(obj, form, writable, &bfloat16)
     if array is None or array.dtype.hasobject:
         return None
 
-    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer = Buffer.__new__(Buffer)
     if writable and (form == AS_JAX or not cnp.PyArray_ISWRITEABLE(array)):
         buffer.array = array
         return buffer  # without a source, which tells as_output that it is read-only
@@ -227,10 +290,7 @@ cdef Buffer parse_slowly(obj, bint writable):
         buffer.swapped = array
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     buffer.array = array
-    cdef int dtype = builtin_code(array)
-    if bfloat16 or (dtype == OPAQUE and array.dtype.name == "bfloat16"):
-        dtype = reduction.BFLOAT16
-    buffer.describe(form, dtype)
+    buffer.describe(form, dtype_code(array, bfloat16))
     if buffer.swapped is not None:
         buffer.part.descriptor.flags = BYTE_SWAPPED
     return buffer
@@ -249,8 +309,6 @@ cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
             return np.asarray(memoryview(obj))
         except ValueError as error:
             raise BufferError(f"the buffer of this {type(obj).__name__}: {error}") from None
-    if arrays.exports_device_memory(obj):
-        raise arrays.device_refusal(obj)
     return None
 
 
@@ -270,6 +328,8 @@ cdef Buffer as_output(obj, str name):
         raise ValueError(f"{name} is a broadcast or window view, whose elements share memory")
     if (buffer.part.descriptor.dtype == OPAQUE and buffer.swapped is None
             and bytes_in_fields(buffer.array.dtype) < cnp.PyArray_ITEMSIZE(buffer.array)):
+        if buffer.resident is not None:
+            raise TypeError(f"{name} is a device array of records with gaps between their fields")
         return staged(buffer)  # the gaps may be fields that the view leaves out
     return buffer
 
@@ -336,7 +396,7 @@ cdef bint overlaps_itself(Buffer buffer) except -1:
     for _ in range(buffer.array.ndim):
         if np.shares_memory(rest[:1], rest[1:]):
             return True
-        rest = rest[0]
+        rest = rest[0, ...]
     return False
 
 

@@ -1,5 +1,5 @@
 cimport numpy as cnp
 
 
-cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16)
+cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16, bint on_device=*)
 cdef object export_capsule(exporter)

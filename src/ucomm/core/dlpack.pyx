@@ -11,7 +11,9 @@ cnp.import_array()
 
 cdef enum:
     HOST = 1
+    CUDA = 2
     PINNED_HOST = 3
+    MANAGED = 13
     READ_ONLY = 1
     IS_A_COPY = 2
     BFLOAT = 4
@@ -75,7 +77,7 @@ cdef object export_capsule(exporter):
         return exporter.__dlpack__()
 
 
-cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16):
+cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16, bint on_device=False):
     """Consume the capsule. Returns None for an item type that NumPy cannot stand in for."""
     cdef Lease lease = Lease.__new__(Lease)
     cdef Tensor* tensor
@@ -95,7 +97,8 @@ cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16):
     else:
         raise BufferError(f"{name}.__dlpack__ returned {capsule!r}, not a fresh DLPack capsule")
 
-    if tensor.device_type != HOST and tensor.device_type != PINNED_HOST:
+    if tensor.device_type not in (HOST, PINNED_HOST) and not (
+            on_device and tensor.device_type in (CUDA, MANAGED)):
         raise device_refusal(exporter)
     if not 0 <= tensor.ndim <= MAX_DIMS or (tensor.ndim and tensor.shape == NULL):
         raise BufferError(f"{name} exports a DLPack tensor without a valid shape")

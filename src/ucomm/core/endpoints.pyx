@@ -9,7 +9,7 @@ from ucomm.core.engine cimport (
     DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer, Transfer,
     add_chore, complete, note_event)
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
-from ucomm.core.part cimport Part, read_part, write_part
+from ucomm.core.part cimport Part, is_plain_run, read_part, write_part
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 from ucomm.core.wire cimport CONTROL, GREETING, Control
 
@@ -273,7 +273,9 @@ cdef inline void* locate(
         ucp.ucp_request_param_t* param, Post* request, size_t* count) noexcept nogil:
     """Tell UCX where the request's stretch of its transfer's part lies."""
     cdef Part* part = request.transfer.part
-    if part.layout == NULL or request.length == 0:
+    if request.transfer.exposed:
+        param.op_attr_mask &= ~ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE
+    if is_plain_run(part) or request.length == 0 or request.transfer.exposed:
         count[0] = request.length
         return part.data + request.offset
     param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE
@@ -335,7 +337,7 @@ cdef void post(
         return
     request.offset = offset
     request.length = length
-    if copied:
+    if copied and length:
         read_part(<char*>(request + 1) + header_length, part, 0, length)
     send_post(request, kind, header, header_length)
 

@@ -4,7 +4,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.links cimport Entry, Link, Table, detach, insert_before, is_empty
-from ucomm.core.part cimport Part
+from ucomm.core.part cimport Block, Part
 from ucomm.core.system cimport (
     add_relaxed, eventfd_write, exchange_acquire, load_acquire, sched_yield, store_release)
 from ucomm.core.ucp cimport ucp_context_h, ucp_datatype_t, ucp_ep_h, ucp_worker_h
@@ -21,6 +21,8 @@ cdef enum:  # outcomes
     UNREACHABLE
     NO_MEMORY
     ABANDONED
+    DEVICE_FAILED
+    PEER_DEVICE_FAILED
 
 cdef struct Operation:
     Link link  # in the engine's finished list
@@ -42,6 +44,8 @@ cdef struct Peer:
     Link rendezvous  # the requests of the latter
     int64_t messages_sent
     int64_t bytes_sent
+    int64_t streams_announced  # to it
+    int64_t streams_heard  # from it
     void* address  # from its greeting, until we connect
     void* filling_transfer  # where its next fragment goes: a receive,
     void* filling_message  # or an unexpected message; neither if it is discarded
@@ -63,6 +67,9 @@ cdef struct Transfer:  # one send or receive
     size_t label_length
     bint collective
     bint only_at_once  # refuse a message that would leave the receive pending
+    bint exposed  # UCX gets the part's device address
+    bint stays_on_device  # however small it is
+    void* request  # of a receive: it knows where new device arrays belong
     int rank  # the sender's, in the communicator
     int posts  # UCX requests under way
     int64_t failure
@@ -72,7 +79,7 @@ cdef struct Transfer:  # one send or receive
 cdef struct Activity:  # work that needs polling beside UCX
     Link link
     bint (*advance)(Activity* activity) noexcept nogil  # whether anything happened
-    void (*announce_sleep)(Activity* activity) noexcept nogil
+    void (*announce_sleep)(Activity* activity) noexcept nogil  # may be NULL
 
 cdef struct Mapping:  # registered memory, which must go before the worker does
     Link link
@@ -97,6 +104,7 @@ cdef struct Engine:
     int64_t shm_fragment
     bint crowded  # ranks outnumber cores
     bint core_is_idle  # yet the ranks on this core wait for the same thing, so yielding is futile
+    bint parting  # Python has finished with this rank
     bint leaving
     bint inherited  # by a forked child
 
@@ -111,6 +119,15 @@ cdef struct Engine:
     Table unexpected
     int64_t wildcard_receives
     uint64_t receives_posted
+
+    bint moves_device_memory  # UCX does
+    bint polls_device  # in this round of progress; a device wakes no sleeper
+    int (*current_device)(int* ordinal) noexcept nogil  # NULL where there is no CUDA driver
+    void (*open_send_stream)(Transfer* send, int64_t number, int flags) noexcept nogil
+    void (*open_receive_stream)(Transfer* receive, const void* message) noexcept nogil
+    int64_t streams
+    int64_t device_bytes_sent
+    Operation errand  # among the finished while a stream needs a new device array
 
     Link activities
     Table listeners  # of notices, by context
@@ -172,3 +189,18 @@ cdef inline void add_chore(Peer* peer) noexcept nogil:
     """Have the peer tended after this round of progress, outside UCX's callbacks."""
     if peer.chore.next == NULL:
         insert_before(&peer.engine.chores, &peer.chore)
+
+
+cdef inline bint is_ready(Engine* engine, const Part* part) noexcept nogil:
+    """Whether the work that its owner had queued on the part's device has finished."""
+    if part.residence == NULL or part.residence.backend.is_ready(part.residence):
+        return True
+    engine.polls_device = True
+    return False
+
+
+cdef inline bint is_idle(Engine* engine, Block* block) noexcept nogil:
+    if block == NULL or block.residence.backend.is_idle(block):
+        return True
+    engine.polls_device = True
+    return False

@@ -16,6 +16,8 @@ cdef struct Message:  # one that has arrived
     char* data
     int64_t arrived  # bytes of the data, so far
     void* rendezvous  # UCX's handle for data that is still with the sender
+    int64_t stream  # or else the number of the stream that brings the data; 0 if none does
+    bint from_device  # that stream can
     Entry* entries  # in the table of unexpected messages
 
 
@@ -30,7 +32,7 @@ cdef inline void prepare_transfer(
     transfer.peer = peer
     transfer.label_length = 0
     transfer.collective = context & 1
-    transfer.only_at_once = False
+    transfer.only_at_once = transfer.exposed = transfer.stays_on_device = False
     transfer.posts = 0
     transfer.failure = PENDING
     transfer.matched_label = NULL
@@ -46,9 +48,16 @@ cdef inline bint is_eager(const Transfer* send) noexcept nogil:
     return nbytes <= EAGER_LIMIT and credit_used(nbytes, send.label_length) <= send.peer.credit
 
 
+cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:
+    """Whether a stream is one message that is sent without waiting for the receive."""
+    return nbytes <= EAGER_LIMIT and not from_device
+
+
 cdef int install_message_handlers(Engine* engine) except -1
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil
 cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil
+cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil
+cdef void discard(Engine* engine, const Message* message) noexcept nogil
 cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil
 cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil
 cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil

@@ -3,6 +3,7 @@
 Messages match on context, source and tag, in the order sent. Small data travels with its
 envelope, in fragments that UCX never splits, so that envelopes cannot overtake each other. Large
 data, and any data once the sender's credit is used up, stays with the sender until it is matched.
+Device data follows its envelope in a stream; see ``streams``.
 """
 
 from libc.stdint cimport int32_t, int64_t
@@ -12,13 +13,15 @@ from libc.string cimport memcmp, memcpy
 from ucomm.core cimport ucp
 from ucomm.core.endpoints cimport fetch, finish_post, mark_absent, post, post_control, set_handler
 from ucomm.core.engine cimport (
-    DISAGREED, DONE, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer, add_chore, complete,
-    note_event)
+    DEVICE_FAILED, DISAGREED, DONE, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer, add_chore,
+    complete, note_event)
 from ucomm.core.links cimport Entry, Key, add_entry, find_entry, remove_entry, visit_entries
 from ucomm.core.part cimport (
-    AS_OBJECT, TAKES_ANYTHING, copy_descriptor, copy_part, fits, make_room, read_part, write_part)
+    AS_OBJECT, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, Descriptor, copy_descriptor, copy_part,
+    download_part, fits, has_device_data, make_room, read_part, write_part)
 from ucomm.core.wire cimport (
-    ANY_VALUE, DISCARDING, EAGER_CREDIT, ENVELOPE, FRAGMENT, MAX_HEADER, Envelope)
+    ANY_VALUE, CHUNKS, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FRAGMENT, MAX_HEADER,
+    NOTICE, Envelope, Terms, stream_context)
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
@@ -37,6 +40,10 @@ cdef inline int pattern_count(const Key* key) noexcept nogil:
 
 cdef inline bint has_wildcard(const Key* key) noexcept nogil:
     return key.tag == ANY_VALUE or key.source == ANY_VALUE
+
+
+cdef inline bint brings_data(const Message* message) noexcept nogil:
+    return message.rendezvous == NULL and not message.stream
 
 
 cdef inline bint same_label(const Transfer* receive, const Message* message) noexcept nogil:
@@ -91,7 +98,7 @@ cdef inline bint accept(Engine* engine, Transfer* receive, const Message* messag
         if not same_label(receive, message):
             refusal = DISAGREED
     elif receive.only_at_once:
-        if (message.rendezvous != NULL or not fits(receive.part, &message.descriptor)
+        if (not brings_data(message) or not fits(receive.part, &message.descriptor)
                 or message.descriptor.nbytes > message.arrived):
             refusal = MISFIT
     elif not keep_label(receive, message):
@@ -100,7 +107,7 @@ cdef inline bint accept(Engine* engine, Transfer* receive, const Message* messag
               or message.descriptor.form == AS_OBJECT):
         copy_descriptor(&receive.part.descriptor, &message.descriptor)
         refusal = MISFIT
-    if refusal == PENDING and not make_room(receive.part, &message.descriptor):
+    if refusal == PENDING and not (message.stream or make_room(receive.part, &message.descriptor)):
         refusal = NO_MEMORY
     receive.peer = message.peer
     receive.entry.key.tag = message.key.tag
@@ -153,7 +160,7 @@ cdef Message* keep_message(Engine* engine, const Message* message) noexcept nogi
     """Queue a copy of the message, with room for its data."""
     cdef int index
     cdef int entries = pattern_count(&message.key)
-    cdef int64_t nbytes = message.descriptor.nbytes if message.rendezvous == NULL else 0
+    cdef int64_t nbytes = message.descriptor.nbytes if brings_data(message) else 0
     cdef Message* kept = <Message*>malloc(
         sizeof(Message) + entries * sizeof(Entry) + nbytes + message.label_length)
     if kept == NULL:
@@ -195,9 +202,13 @@ cdef inline void return_credit(const Message* message) noexcept nogil:
 
 
 cdef void discard(Engine* engine, const Message* message) noexcept nogil:
+    cdef Terms never = Terms(0, False)
     if message.rendezvous != NULL:
         post_control(message.peer, DISCARDING, 0, NULL, 0)
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
+    elif message.stream:
+        post_control(message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream),
+                     &never, sizeof(never))
 
 
 cdef void discard_unexpected(Engine* engine) noexcept nogil:
@@ -221,7 +232,10 @@ cdef void drop_half_received(Peer* peer) noexcept nogil:
 
 # Arrival
 
-cdef inline void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
+cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
+    if message.stream or (receive.part.residence != NULL and not receive.exposed):
+        engine.open_receive_stream(receive, message)
+        return
     if message.rendezvous != NULL:
         fetch(message.peer, message.rendezvous, receive)
         return
@@ -253,6 +267,12 @@ cdef ucp.ucs_status_t on_envelope(
     message.data = <char*>data
     message.rendezvous = data if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV else NULL
     message.arrived = message.peer.filled = length
+    message.stream = 0
+    if message.descriptor.flags & FOLLOWS:
+        message.peer.streams_heard += 1
+        message.stream = message.peer.streams_heard
+        message.from_device = message.descriptor.flags & FROM_DEVICE
+        message.descriptor.flags &= ~(FOLLOWS | FROM_DEVICE)
 
     cdef Transfer* receive = claim_receive(engine, &message)
     if receive != NULL:
@@ -263,7 +283,7 @@ cdef ucp.ucs_status_t on_envelope(
             message.peer.broken = True  # it must not look as if this was never sent
             mark_absent(message.peer, NO_MEMORY)
             return ucp.UCS_OK
-        if message.rendezvous == NULL:
+        if brings_data(&message):
             memcpy(kept.data, data, length)
             if <int64_t>length < message.descriptor.nbytes:
                 message.peer.filling_message = kept
@@ -329,17 +349,36 @@ cdef int64_t send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
     message.label = transfer.label
     message.label_length = transfer.label_length
     message.rendezvous = NULL
+    message.stream = 0
     message.arrived = message.descriptor.nbytes
     cdef Transfer* receive = claim_receive(engine, &message)
+    cdef int64_t outcome
     if receive != NULL:
-        copy_part(receive.part, transfer.part)
-        complete(engine, &receive.operation, DONE)
-        return DONE
+        outcome = DONE if copy_part(receive.part, transfer.part) else DEVICE_FAILED
+        complete(engine, &receive.operation, outcome)
+        return outcome
     cdef Message* kept = keep_message(engine, &message)
     if kept == NULL:
         return NO_MEMORY
-    read_part(kept.data, transfer.part, 0, message.descriptor.nbytes)
+    if transfer.part.residence == NULL:
+        read_part(kept.data, transfer.part, 0, message.descriptor.nbytes)
+    elif not download_part(kept.data, transfer.part, 0, message.descriptor.nbytes):
+        forget_message(engine, kept)
+        return DEVICE_FAILED
     return DONE
+
+
+cdef void announce_stream(
+        Engine* engine, Transfer* transfer, char* header, size_t header_length) noexcept nogil:
+    """The envelope goes at once, so the message keeps its place while the device is busy."""
+    cdef int flags = FOLLOWS
+    if engine.moves_device_memory and not transfer.part.residence.mixed and (
+            transfer.part.descriptor.nbytes > EAGER_LIMIT or transfer.stays_on_device):
+        flags |= FROM_DEVICE
+    (<Descriptor*>(header + sizeof(Envelope))).flags |= flags
+    post(transfer.peer, ENVELOPE, header, header_length, transfer, 0, 0, False)
+    transfer.peer.streams_announced += 1
+    engine.open_send_stream(transfer, transfer.peer.streams_announced, flags)
 
 
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
@@ -352,8 +391,9 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
     if peer.absence != PENDING:
         complete(engine, &transfer.operation, peer.absence)
         return
-    peer.messages_sent += 1
-    peer.bytes_sent += nbytes
+    if transfer.entry.key.context != CHUNKS:
+        peer.messages_sent += 1
+        peer.bytes_sent += nbytes
     if peer == engine.own_peer:
         complete(engine, &transfer.operation, send_to_self(engine, transfer))
         return
@@ -366,7 +406,10 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         header_length += transfer.label_length
 
     transfer.posts = 1  # so that it cannot complete between fragments
-    if not is_eager(transfer):
+    if has_device_data(transfer.part) and not transfer.exposed:
+        announce_stream(engine, transfer, header, header_length)  # which will finish it
+        return
+    if transfer.exposed or not is_eager(transfer):
         post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
     else:
         peer.credit -= credit_used(nbytes, transfer.label_length)

@@ -12,6 +12,7 @@ from ucomm.core.layout cimport Node, copy_between, pack, unpack
 cdef enum:
     MAX_DESCRIBED_DIMS = 5
     DESCRIPTOR_HEAD = 16  # the bytes before the shape
+    MOST_EVENTS = 6
     OPAQUE = 255  # the dtype code of anything that has no reduction kernel
 
 cdef enum:  # what a payload turns into at its receiver; arrays.py has the same list
@@ -27,6 +28,9 @@ cdef enum:  # what a payload turns into at its receiver; arrays.py has the same 
 cdef enum:  # descriptor flags
     BYTE_SWAPPED = 1  # the caller's array was; the bytes that travel never are
     ON_DEVICE = 2  # the memory kind; the host otherwise
+    FOLLOWS = 4  # only on the way: the data is not here, but comes in messages of its own
+    FROM_DEVICE = 8  # only on the way: those can be in device memory
+    LIBRARY_SHIFT = 4  # the bits from here up number a device array's library
 
 cdef enum:  # what a receiving part takes
     TAKES_ANYTHING  # it has no memory yet
@@ -42,14 +46,56 @@ cdef struct Descriptor:
     int64_t nbytes
     int64_t shape[MAX_DESCRIBED_DIMS]
 
+cdef struct Residence:  # of data that the processor must not simply touch
+    const Backend* backend
+    void* owner  # its Python object
+    void* device
+    bint shareable  # one run of memory that another process can map
+    bint mixed  # some of it is out of its device's reach
+    bint failed  # a driver call has, so the data cannot be trusted
+    bint pageable  # ordinary host memory after all, but a stream may be using it
+    int event_count
+    void* events[MOST_EVENTS]  # the work to wait for
+    int piece_count  # where the data is several parts, one after another
+    int pieces_ready
+    Part* pieces
+    int64_t* ends  # of the pieces
+
 cdef struct Part:
     Descriptor descriptor
     char* data
     const Node* layout  # NULL where the data is contiguous
+    Residence* residence  # NULL for plain host memory
     int peer  # in a collective: the rank it goes to or comes from
     int position  # of an incoming part, among its sender's outgoing ones
     uint8_t takes
     bint owns_data
+
+cdef struct Block:  # scratch memory of a device or pinned for it, with a stream of its own
+    Residence residence
+    char* memory
+    int64_t size
+    bint pinned
+    void* stream
+    Block* next
+
+# All that the engine asks of a device. The modules that provide it load with the first device
+# array. A failure sets `failed` on the part that is written, or on the block.
+cdef struct Backend:
+    bint (*is_ready)(Residence*) noexcept nogil  # whether its owner's earlier work has finished
+    void (*release)(Residence*) noexcept nogil  # takes the GIL
+    # Copy a stretch, and wait for that and for both parts to be ready. False if it failed.
+    bint (*move)(Part* target, int64_t, const Part* source, int64_t, int64_t) noexcept nogil
+    Block* (*take_block)(Residence*, int64_t nbytes, bint pinned) noexcept nogil  # or NULL
+    void (*give_back)(Block*) noexcept nogil
+    # These queue work on the block's stream, for parts that are ready.
+    void (*start_copy)(
+        Block*, char* packed, const Part*, int64_t offset, int64_t nbytes,
+        bint packs) noexcept nogil
+    void (*start_fold)(
+        Block*, void* kernel, char* target, const void** sources, int source_count, int64_t count,
+        int64_t itemsize, int64_t divisor) noexcept nogil
+    bint (*is_idle)(Block*) noexcept nogil
 
 
 cdef inline size_t descriptor_size(const Descriptor* descriptor) noexcept nogil:
@@ -87,6 +133,7 @@ cdef inline void describe_bytes(Part* part, char* data, int64_t nbytes) noexcept
     part.descriptor.nbytes = nbytes
     part.data = data
     part.layout = NULL
+    part.residence = NULL
     part.takes = TAKES_SAME_SHAPE
     part.owns_data = False
 
@@ -126,6 +173,7 @@ cdef inline bint make_room(Part* part, const Descriptor* offer) noexcept nogil:
     if not fits(part, offer):
         part.data = allocate(offer.nbytes)
         part.layout = NULL
+        part.residence = NULL
         part.owns_data = part.data != NULL
         if not part.owns_data:
             return False
@@ -134,13 +182,46 @@ cdef inline bint make_room(Part* part, const Descriptor* offer) noexcept nogil:
 
 
 cdef inline void release_part(Part* part) noexcept nogil:
+    """Not under the engine's lock, if the part may own device memory."""
     if part.owns_data:
-        free(part.data)
         part.owns_data = False
+        if part.residence == NULL:
+            free(part.data)
+        else:
+            part.residence.backend.release(part.residence)
+            part.residence = NULL
+
+
+cdef inline bint is_plain_run(const Part* part) noexcept nogil:
+    return part.layout == NULL and part.residence == NULL
+
+
+cdef inline bint is_shareable_run(const Part* part) noexcept nogil:
+    return part.layout == NULL and part.residence != NULL and part.residence.shareable
+
+
+cdef inline bint has_device_data(const Part* part) noexcept nogil:
+    return part.residence != NULL and part.descriptor.nbytes > 0
+
+
+cdef inline bint download_part(
+        char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
+    """As `read_part`, for a part with a residence. False if that failed."""
+    cdef Part target
+    describe_bytes(&target, packed, nbytes)
+    return part.residence.backend.move(&target, 0, part, offset, nbytes)
+
+
+cdef inline void upload_part(
+        Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
+    cdef Part source
+    describe_bytes(&source, <char*>packed, nbytes)
+    part.residence.backend.move(part, offset, &source, 0, nbytes)
 
 
 cdef inline void read_part(
         char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
+    """Only for host memory: a device can fail, and then nothing may be sent."""
     if part.layout != NULL:
         pack(packed, part.data, part.layout, offset, nbytes)
     elif nbytes:
@@ -149,18 +230,27 @@ cdef inline void read_part(
 
 cdef inline void write_part(
         Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
-    if part.layout != NULL:
+    if part.residence != NULL:
+        upload_part(part, offset, packed, nbytes)
+    elif part.layout != NULL:
         unpack(part.data, part.layout, offset, packed, nbytes)
     elif nbytes:
         memcpy(part.data + offset, packed, nbytes)
 
 
-cdef inline void copy_part(Part* target, const Part* source) noexcept nogil:
-    """Fill a part that has made room. Parts that start at one address are the same memory."""
+cdef inline bint copy_part(Part* target, const Part* source) noexcept nogil:
+    """Fill a part that has made room. False if a device failed.
+
+    Parts that start at one address are the same memory.
+    """
+    cdef Residence* residence = target.residence if source.residence == NULL else source.residence
     if target.data == source.data:
-        return
+        return True
+    if residence != NULL:
+        return residence.backend.move(target, 0, source, 0, source.descriptor.nbytes)
     if source.layout == NULL:
         write_part(target, 0, source.data, source.descriptor.nbytes)
     else:
         copy_between(
             target.data, target.layout, source.data, source.layout, source.descriptor.nbytes)
+    return True

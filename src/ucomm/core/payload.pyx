@@ -2,7 +2,8 @@
 
 An array whose descriptor says all about it travels bare. Anything else is pickled with protocol 5:
 the stream is the lengths of its pieces, the pickle, and then each out-of-band buffer, aligned,
-read from where it lies.
+read from where it lies. A device array's length is stored inverted, and no padding follows it. With
+one of those, the whole stream counts as device data.
 """
 
 cimport cython
@@ -13,11 +14,12 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from ucomm.core.buffer cimport (
-    Buffer, as_buffer, as_output, callers_memory, descriptor_text, numpy_type_of, present_array,
-    same_shape, same_type, type_name)
+    Buffer, as_buffer, as_output, callers_memory, descriptor_text, device_buffers, device_error,
+    numpy_type_of, present_array, present_on_device, require_intact, same_shape, same_type,
+    type_name)
 from ucomm.core.layout cimport block_layout, strided_layout
 from ucomm.core.part cimport (
-    AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, Descriptor, Part, copy_part, describe_bytes,
+    AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, ON_DEVICE, Descriptor, Part, copy_part, describe_bytes,
     release_part)
 from ucomm.core.reduction cimport BFLOAT16
 
@@ -63,6 +65,8 @@ cdef Buffer as_payload(obj):
         return as_pickle(obj)
     if type(obj) is cnp.ndarray and not buffer.part.descriptor.fingerprint:
         return buffer
+    if buffer.resident is not None:
+        return as_pickle(buffer) if buffer.part.descriptor.fingerprint else buffer
     if type(obj) not in PLAIN_TYPES and isinstance(obj, PLAIN_TYPES):
         return as_pickle(obj)  # which keeps the subclass
     if not buffer.part.descriptor.fingerprint:
@@ -73,16 +77,20 @@ cdef Buffer as_payload(obj):
 
 
 def reduce_tensor(tensor):
-    cdef Buffer buffer = as_buffer(tensor)
+    cdef Buffer buffer = tensor if type(tensor) is Buffer else as_buffer(tensor)
     if buffer is None:
         is_torch = arrays.form_of(tensor) == AS_TORCH
         return arrays.reduce_unknown_dtype(tensor) if is_torch else NotImplemented
+    if buffer.resident is not None:
+        return device_buffers().reduce(buffer, pickling.out_of_band(buffer))
     cdef Descriptor* descriptor = &buffer.part.descriptor
     return arrays.present, (buffer.array, descriptor.form, descriptor.dtype == BFLOAT16, False)
 
 
 cdef Buffer apart_from(Buffer payload, Buffer target):
     """A pickle that may be read while the target is written: a copy, if it refers to that."""
+    if payload.resident is not None:
+        return device_buffers().pickle_apart_from(payload, target)
     if payload.layout is None or not any([
             np.may_share_memory(piece, callers_memory(target)) for piece in payload.source]):
         return payload
@@ -102,11 +110,13 @@ cdef Buffer as_pickle(obj):
     else:
         if pickling is None:
             from ucomm.core import pickling  # cloudpickle is slow to import
-        text, buffers = pickling.dumps(obj, reduce_tensor)
+        text, buffers = pickling.dumps(obj, reduce_tensor, Buffer)
     cdef Buffer payload = Buffer.__new__(Buffer)
     payload.source = text
     describe_bytes(&payload.part, text, len(text))
     payload.part.descriptor.form = AS_OBJECT
+    if buffers and Buffer in map(type, buffers):
+        return device_buffers().gather_pieces([np.frombuffer(text, np.uint8), *buffers])
     if buffers:
         gather_pieces(payload, [np.frombuffer(text, np.uint8), *buffers])
     return payload
@@ -148,6 +158,31 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
     return 0
 
 
+cdef Buffer fuse(list buffers):
+    """One buffer of the items of arrays of one dtype, read and written where they lie."""
+    cdef Py_ssize_t count = len(buffers)
+    cdef cnp.ndarray table = np.empty((2, count), np.int64)
+    cdef int64_t* addresses = <int64_t*>table.data
+    cdef int64_t* lengths = addresses + count
+    cdef Buffer fused = Buffer.__new__(Buffer)
+    cdef Buffer buffer
+    cdef list children = []
+    cdef Py_ssize_t index
+    for index in range(count):
+        buffer = <Buffer>buffers[index]
+        if buffer.resident is not None:
+            return device_buffers().fuse(buffers)
+        addresses[index] = <int64_t>buffer.part.data
+        lengths[index] = buffer.part.descriptor.nbytes
+        children.append(buffer.layout)
+    fused.source = buffers
+    fused.layout = block_layout(count, addresses, lengths, children)
+    fused.part.layout = fused.layout.node
+    fused.part.descriptor.nbytes = fused.layout.nbytes
+    fused.part.descriptor.dtype = (<Buffer>buffers[0]).part.descriptor.dtype
+    return fused
+
+
 # Receiving
 
 cdef cnp.ndarray adopt(Part* part, int ndim, const int64_t* shape, int numpy_type):
@@ -161,10 +196,19 @@ cdef cnp.ndarray adopt(Part* part, int ndim, const int64_t* shape, int numpy_typ
     return array
 
 
-cdef object take_payload(Part* part):
+cdef object take_payload(Part* part, destination):
     """The payload of a part that was received into new memory."""
     cdef Descriptor* descriptor = &part.descriptor
     cdef cnp.ndarray array
+    cdef Buffer room = None
+    if part.residence != NULL:
+        require_intact(part)
+        room = device_buffers().buffer_of(<object>part.residence.owner)
+        release_part(part)
+    if descriptor.form == AS_OBJECT and descriptor.flags & ON_DEVICE:
+        if room is None:
+            room = as_buffer(adopt(part, 1, &descriptor.nbytes, cnp.NPY_UINT8))
+        return device_buffers().unpickle_pieces(room, descriptor.shape[0], destination)
     if descriptor.form == AS_OBJECT and descriptor.ndim:
         return unpickle_pieces(adopt(part, 1, &descriptor.nbytes, cnp.NPY_UINT8),
                                descriptor.shape[0])
@@ -175,6 +219,8 @@ cdef object take_payload(Part* part):
     if descriptor.fingerprint:
         raise TypeMismatchError(
             f"an array of {descriptor_text(descriptor)} arrived where another type was expected")
+    if room is not None:
+        return room.result()
     if descriptor.nbytes >= COPIED_BELOW:
         array = adopt(part, descriptor.ndim, descriptor.shape, numpy_type_of(descriptor.dtype))
     else:
@@ -182,6 +228,8 @@ cdef object take_payload(Part* part):
             descriptor.ndim, <cnp.npy_intp*>descriptor.shape, numpy_type_of(descriptor.dtype), 0)
         memcpy(array.data, part.data, descriptor.nbytes)
         release_part(part)
+    if descriptor.flags & ON_DEVICE:
+        return present_on_device(array, descriptor, destination)
     return present_array(array, descriptor)
 
 
@@ -226,6 +274,8 @@ cdef object rows_of(Buffer buffer, Py_ssize_t rows):
     result = buffer.result()
     if buffer.array.ndim == 0 or rows == buffer.array.shape[0]:
         return result
+    if buffer.resident is not None:
+        return arrays.device_libraries().first_rows(result, rows)
     if isinstance(result, cnp.ndarray) or buffer.part.descriptor.form == AS_TORCH:
         return result[:rows]
     if buffer.part.descriptor.form == AS_NUMPY:
@@ -272,7 +322,8 @@ cdef Py_ssize_t copy_into(Buffer target, value, str call, str name, bint exactly
         raise ShapeMismatchError(
             f"{call}: the data has shape {np.shape(source.array)}, "
             f"but {name} has {np.shape(target.array)}")
-    copy_part(&target.part, &source.part)
+    if not copy_part(&target.part, &source.part):
+        raise device_error(call)
     return rows
 
 

@@ -22,16 +22,22 @@ class _StandIn(bytearray):
     """
 
     __slots__ = ("array",)
-    array: NDArray[Any]
+    array: Any
+
+
+def out_of_band(array: object) -> pickle.PickleBuffer:
+    """What to pickle in place of a NumPy array's items, or those of a parsed device array."""
+    stand_in = _StandIn()
+    stand_in.array = array
+    return pickle.PickleBuffer(stand_in)
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:
     if array.dtype.hasobject or not array.itemsize:
         return NotImplemented
     order = "F" if array.flags.fnc else "C"
-    stand_in = _StandIn()
-    stand_in.array = array.T if order == "F" else array
-    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(stand_in), 0, None, order)
+    memory = out_of_band(array.T if order == "F" else array)
+    return np.ndarray, (array.shape, array.dtype, memory, 0, None, order)
 
 
 def _find_in_script(name: str) -> object:
@@ -82,17 +88,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def _memory_of(buffer: pickle.PickleBuffer) -> NDArray[Any]:
+def _memory_of(buffer: pickle.PickleBuffer) -> Any:
     view = buffer.raw()
     return view.obj.array if isinstance(view.obj, _StandIn) else np.asarray(view)
 
 
-def dumps(obj: object, reduce_tensor: Callable[[Any], Any]) -> tuple[bytes, list[NDArray[Any]]]:
+def dumps(
+    obj: object, reduce_tensor: Callable[[Any], Any], parsed_type: type
+) -> tuple[bytes, list[Any]]:
     """Return the pickle, and the arrays whose items in C order are the buffers it refers to."""
     buffers: list[pickle.PickleBuffer] = []
     file = io.BytesIO()
     pickler = _Pickler(file, 5, buffers.append)
     pickler.reduce_tensor = reduce_tensor
-    pickler.tensor_types = arrays.tensor_types()
+    pickler.tensor_types = (parsed_type, *arrays.tensor_types())
     pickler.dump(obj)
     return file.getvalue(), [_memory_of(buffer) for buffer in buffers]

@@ -35,7 +35,7 @@ cdef inline bint advance_activities(Engine* engine) noexcept nogil:
 
 cdef inline bint progress(Engine* engine) noexcept nogil:
     cdef bint moved = ucp.ucp_worker_progress(engine.worker) != 0
-    engine.core_is_idle = False
+    engine.core_is_idle = engine.polls_device = False
     if not is_empty(&engine.chores):
         tend_peers(engine)
         moved = True
@@ -88,13 +88,14 @@ cdef bint fall_asleep(Engine* engine, Wait* state) noexcept nogil:
     """
     cdef Link* link = engine.activities.next
     while link != &engine.activities:
-        (<Activity*>link).announce_sleep(<Activity*>link)
+        if (<Activity*>link).announce_sleep != NULL:
+            (<Activity*>link).announce_sleep(<Activity*>link)
         link = link.next
     full_fence()
     if progress(engine):
         state.idle_since = 0
         return False
-    return ucp.ucp_worker_arm(engine.worker) == ucp.UCS_OK
+    return not engine.polls_device and ucp.ucp_worker_arm(engine.worker) == ucp.UCS_OK
 
 
 cdef bint sleep(Engine* engine, Wait* state, double seconds) noexcept nogil:
@@ -167,7 +168,7 @@ cdef int wait_until_news(Engine* engine, Wait* state) noexcept nogil:
         if idle < YIELD_SECONDS and not state.background:
             sched_yield()
             continue
-        # UCX has no wake-up for a peer's full queue: it refuses to arm until there is room.
+        # There is no wake-up for a device's work, nor for room in a peer's full queue.
         refusals = 0 if sleep(engine, state, state.until - time) else refusals + 1
         if refusals > 2:
             sleep_on(-1, -1, min(idle / 8, BLOCKED_NAP_SECONDS))

@@ -13,6 +13,7 @@ cdef class Request:
     cdef Worker worker
     cdef Operation* operation
     cdef Request whole  # what this is a step of, while it is pending
+    cdef object destination  # of the device arrays that it receives; None for the default
     cdef object result
     cdef object error
     cdef int settlement
@@ -43,6 +44,7 @@ cdef double deadline_after(timeout) except -1
 cdef bint wait_for_change(
     Worker worker, const int64_t* watched, int64_t seen, double deadline, Request request) except -1
 cdef int tend_outstanding(Worker worker) except -1
+cdef object destination_on(int ordinal)
 cdef object failure(str call, int64_t outcome, int rank)
 
 cdef extern from "<math.h>":
@@ -51,6 +53,15 @@ cdef extern from "<math.h>":
 
 cdef inline double deadline_of(timeout) except -1:
     return NEVER if timeout is None else deadline_after(timeout)
+
+
+cdef inline int note_destination(Request request) except -1:
+    """The current device and streams are those of the calling thread, at the time of the call."""
+    cdef Engine* engine = request.worker.engine
+    cdef int ordinal
+    if engine.current_device != NULL and engine.current_device(&ordinal) == 0:
+        request.destination = destination_on(ordinal)
+    return 0
 
 
 cdef inline int before_returning(Worker worker) except -1:

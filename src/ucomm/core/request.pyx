@@ -4,17 +4,21 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 
+from ucomm.core.buffer cimport Buffer, device_error, new_room
 from ucomm.core.engine cimport (
-    CANCELLED, NO_MEMORY, PEER_LEFT, PENDING, UNREACHABLE, Engine, Operation, is_pending, lock,
-    unlock)
+    CANCELLED, DEVICE_FAILED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, UNREACHABLE,
+    Engine, Operation, Transfer, is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.links cimport detach, is_empty
+from ucomm.core.part cimport Descriptor
 from ucomm.core.progress cimport CHANGED, COLLECT, Wait, drive, spin_briefly, wait
+from ucomm.core.streams cimport next_without_room, provide_room, refuse_unwanted_streams
 from ucomm.core.system cimport load_acquire, now
 from ucomm.core.worker cimport Worker, require_open
 
-import time
+import types
+from time import sleep
 
-from ucomm.core import errors
+from ucomm.core import arrays, errors
 
 cdef enum:
     UNSETTLED
@@ -49,11 +53,54 @@ def collect(Worker worker):
         if operation != NULL:
             detach(&operation.link)
         unlock(engine)
-        if operation != NULL:
+        if operation == &engine.errand:
+            provide_rooms(engine)
+        elif operation != NULL:
             request = <Request>operation.holder
             operation.holder = NULL
             Py_DECREF(request)
             request.finished()
+
+
+cdef object destination_on(int ordinal):
+    return ordinal, arrays.device_libraries().current_streams(ordinal)
+
+
+cdef int provide_rooms(Engine* engine) except -1:
+    """Have their libraries allocate the device arrays that are about to arrive."""
+    cdef Descriptor wanted
+    cdef Transfer* receive
+    cdef Buffer room
+    while True:
+        lock(engine)
+        receive = next_without_room(engine, &wanted)
+        unlock(engine)
+        if receive == NULL:
+            return 0
+        room = None
+        try:
+            room = new_room(&wanted, (<Request>receive.request).destination)
+            Py_INCREF(room.resident)  # for the part that will own it
+        except Exception:
+            pass  # the data lands on the host, and whoever wants it meets this error again
+        finally:
+            lock(engine)
+            provide_room(engine, receive, NULL if room is None else &room.part)
+            unlock_after_change(engine)
+
+
+def finish_streams(Worker worker):
+    """At exit. CUDA may be gone by the time that the exit handler runs."""
+    cdef Engine* engine = worker.engine
+    cdef int64_t seen
+    while not engine.leaving:
+        lock(engine)
+        refuse_unwanted_streams(engine)
+        seen = engine.events
+        unlock_after_change(engine)
+        if not engine.streams:
+            return
+        wait_for_change(worker, &engine.events, seen, NEVER, None)
 
 
 cdef int tend_outstanding(Worker worker) except -1:
@@ -95,6 +142,10 @@ cdef object failure(str call, int64_t outcome, int rank):
     """The exception for an operation that a peer's absence or a lack of memory has ended."""
     if outcome == NO_MEMORY:
         return MemoryError(f"{call}: there is not enough memory for a message of rank {rank}")
+    if outcome == DEVICE_FAILED:
+        return device_error(call)
+    if outcome == PEER_DEVICE_FAILED:
+        return errors.TransportError(f"{call}: a CUDA call has failed on rank {rank}")
     if outcome == CANCELLED:
         return errors.ClosedError(f"{call} was cancelled, because this rank has left its job")
     if outcome == PEER_LEFT:
@@ -111,6 +162,10 @@ cdef class Request:
 
     def __init__(self):
         raise TypeError("requests come from calls such as comm.isend and comm.iallreduce")
+
+    @classmethod
+    def __class_getitem__(cls, result_type):
+        return types.GenericAlias(cls, result_type)
 
     def __repr__(self):
         if self.worker is None:
@@ -251,7 +306,7 @@ cdef class Request:
 
     cdef object outcome(self):
         while self.settlement == SETTLING:
-            time.sleep(1e-4)  # another thread is unpickling the result
+            sleep(1e-4)  # another thread is unpickling the result
         if self.settlement == UNSETTLED:
             self.settlement = SETTLING
             try:
@@ -265,6 +320,8 @@ cdef class Request:
 
 
 cdef list checked(requests, str call):
+    if isinstance(requests, Request):
+        raise TypeError(f"{call} takes a list of requests; for one, call its wait()")
     cdef list listed = list(requests)
     for index, request in enumerate(listed):
         if not isinstance(request, Request):

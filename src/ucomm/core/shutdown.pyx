@@ -12,6 +12,7 @@ from ucomm.core.lifelines cimport cut_lifelines, disown_lifelines
 from ucomm.core.links cimport detach, is_empty
 from ucomm.core.presence cimport announce_abort, begin_leaving, has_left
 from ucomm.core.progress cimport Wait, drive, wait
+from ucomm.core.streams cimport refuse_unwanted_streams
 from ucomm.core.system cimport now
 
 
@@ -73,6 +74,9 @@ cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
     cdef Wait state = Wait(&engine.events, engine.events, now() + patience, 0, False)
     while not is_empty(&engine.finished):
         detach(engine.finished.next)  # the process is ending, and nobody will collect them
+    engine.parting = True
+    if engine.worker != NULL:
+        refuse_unwanted_streams(engine)
     if engine.worker != NULL and is_empty(&engine.activities):
         if not engine.leaving:
             begin_leaving(engine)

@@ -16,6 +16,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
 
     ctypedef enum ucs_memory_type_t:
         UCS_MEMORY_TYPE_HOST
+        UCS_MEMORY_TYPE_CUDA
 
     ctypedef struct ucp_config_t
     ctypedef struct ucp_address_t
@@ -33,6 +34,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
 
     # Context
     enum:
+        UCP_ATTR_FIELD_MEMORY_TYPES
         UCP_PARAM_FIELD_FEATURES
         UCP_FEATURE_AM
         UCP_FEATURE_RMA
@@ -41,6 +43,10 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
     ctypedef struct ucp_params_t:
         uint64_t field_mask
         uint64_t features
+    ctypedef struct ucp_context_attr_t:
+        uint64_t field_mask
+        uint64_t memory_types
+    ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t* attributes)
     ucs_status_t ucp_config_read(const char* prefix, const char* file, ucp_config_t** config)
     ucs_status_t ucp_config_modify(ucp_config_t* config, const char* name, const char* value)
     void ucp_config_release(ucp_config_t* config)

@@ -52,7 +52,8 @@ def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
 
 def worker_defaults(*, one_host: bool, loopback_only: bool) -> dict[str, str]:
     """The settings for a rank's worker. A job that needs no network listens on none."""
-    defaults = {"KEEPALIVE_INTERVAL": "1s"}
+    # With fragments on the device, UCX could take 512 MiB there for good.
+    defaults = {"KEEPALIVE_INTERVAL": "1s", "RNDV_FRAG_MEM_TYPES": "host"}
     if one_host and "UCX_TLS" not in os.environ:
         defaults["TLS"] = "^tcp,ib"
     # UCX warns about settings of a transport that it does not open.

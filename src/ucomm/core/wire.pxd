@@ -25,6 +25,13 @@ cdef enum:
     MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data and label
     ANY_VALUE = -1  # as a source or tag. String keys have hashes below it as their tags.
 
+cdef extern from "<stdint.h>":
+    const uint64_t CHUNKS "UINT64_MAX"  # the context of streams' chunks, tagged by their number
+
+cdef struct Terms:  # a receiver's answer to the envelope of a stream
+    int64_t chunk_bytes  # 0: it will never be received
+    int64_t on_device
+
 cdef struct Envelope:
     uint64_t context  # odd for collectives
     int64_t tag
@@ -35,3 +42,8 @@ cdef struct Control:
     int32_t slot
     int32_t kind
     int64_t value
+
+
+cdef inline uint64_t stream_context(int receivers_slot, int64_t number) noexcept nogil:
+    """Where a stream's sender listens for the terms. No communicator's context has bit 63."""
+    return <uint64_t>1 << 63 | <uint64_t>receivers_slot << 40 | number

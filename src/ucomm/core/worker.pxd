@@ -12,7 +12,7 @@ cdef class Worker:
     cdef object __weakref__
 
     cdef int open(self) except -1
-    cdef int connect(self, Peer* peer) except -1
+    cdef int reach(self, Peer* peer) except -1
     cdef int refuse_use(self) except -1
     cdef int wake_helper(self, collect) except -1
 
@@ -23,5 +23,5 @@ cdef inline int require_open(Worker worker) except -1:
 
 cdef inline int require_endpoint(Worker worker, Peer* peer) except -1:
     if peer.endpoint == NULL and not peer.broken and peer != worker.engine.own_peer:
-        worker.connect(peer)
+        worker.reach(peer)
     return 0

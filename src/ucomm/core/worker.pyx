@@ -3,6 +3,7 @@
 cimport cython
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport strcpy
+from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.unistd cimport close
 
 from ucomm.core cimport ucp
@@ -15,10 +16,12 @@ from ucomm.core.messages cimport install_message_handlers
 from ucomm.core.presence cimport install_control_handler
 from ucomm.core.progress cimport serve
 from ucomm.core.shutdown cimport destroy, leave, register_engine
+from ucomm.core.streams cimport install_streams
 from ucomm.core.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
 from ucomm.core.wire cimport EAGER_CREDIT
 
 import os
+import sys
 import threading
 from collections import Counter
 
@@ -83,6 +86,7 @@ cdef class Worker:
         cdef ucp.ucs_status_t status = ucp.ucp_init(&params, config, &engine.context)
         ucp.ucp_config_release(config)
         check(status, "start")
+        find_devices(engine)
 
         worker_params.field_mask = ucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE
         worker_params.thread_mode = ucp.UCS_THREAD_MODE_SERIALIZED
@@ -97,6 +101,7 @@ cdef class Worker:
         check(ucp.ucp_worker_get_efd(engine.worker, &engine.event_fd), "set up wake-ups")
         create_strided_datatype(engine)
         install_message_handlers(engine)
+        install_streams(engine)
         return install_control_handler(engine)
 
     def __dealloc__(self):
@@ -148,7 +153,7 @@ cdef class Worker:
         """Start watching the other ranks of this host; see ``lifelines``."""
         hold_lifelines(self.engine, listener, lines)
 
-    cdef int connect(self, Peer* peer) except -1:
+    cdef int reach(self, Peer* peer) except -1:
         cdef bytes address = self.look_up(self.identities[peer.slot])
         cdef const char* raw = address
         with nogil:
@@ -176,6 +181,10 @@ cdef class Worker:
             counts[f"endpoints.{name}"] += peer.endpoint != NULL
             counts[f"messages.{name}"] += peer.messages_sent
             counts[f"bytes.{name}"] += peer.bytes_sent
+        counts["cuda.direct_bytes"] = self.engine.device_bytes_sent
+        driver = sys.modules.get("ucomm.core.cuda.driver")
+        if driver is not None:
+            counts.update(driver.counters())
         return dict(+counts)
 
     cdef int wake_helper(self, collect) except -1:
@@ -214,6 +223,17 @@ cdef class Worker:
         self.stop_helper()
         with nogil:
             leave(self.engine)
+
+
+cdef void find_devices(Engine* engine) noexcept:
+    """This makes no CUDA context, and needs none of the packages that device arrays do."""
+    cdef ucp.ucp_context_attr_t attributes
+    cdef void* driver = dlopen("libcuda.so.1", RTLD_LAZY)
+    attributes.field_mask = ucp.UCP_ATTR_FIELD_MEMORY_TYPES
+    if ucp.ucp_context_query(engine.context, &attributes) == ucp.UCS_OK:
+        engine.moves_device_memory = attributes.memory_types >> ucp.UCS_MEMORY_TYPE_CUDA & 1
+    if driver != NULL:
+        (<void**>&engine.current_device)[0] = dlsym(driver, "cuCtxGetDevice")
 
 
 cdef object start_thread(name, target, tuple args=()):

@@ -31,6 +31,11 @@ def image(kernel: str, capability: tuple[int, int]) -> bytes:
     return compiled
 
 
+def require_nvrtc() -> None:
+    """Raise ConfigError, saying what to install, unless NVRTC can be loaded."""
+    _nvrtc()
+
+
 def architecture_for(capability: tuple[int, int]) -> str:
     """The device's own, or else a virtual one whose PTX the driver can translate."""
     wanted = 10 * capability[0] + capability[1]

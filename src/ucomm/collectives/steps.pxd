@@ -1,8 +1,14 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.queue cimport Task
 
+cdef enum:  # kinds of step
+    SEND
+    RECEIVE
+    COPY
+    REDUCE
+    SEND_PARTS
+    RECEIVE_PARTS
 
 cdef struct Span:
     int buffer  # or the number of a part
@@ -35,9 +41,3 @@ cdef class CompiledSchedule:
     cdef Steps code
     cdef Span* spans
     cdef readonly set peers
-
-
-cdef int start_reduction(Task* task, CompiledSchedule schedule) except -1
-cdef int start_exchange(Task* task, CompiledSchedule schedule) except -1
-cdef bint run_awaits(const Task* task, int rank) noexcept nogil
-cdef void free_run(Task* task) noexcept

@@ -1,0 +1,1 @@
+"""Device arrays, through the CUDA driver API. Nothing here is imported until one turns up."""

@@ -1,0 +1,252 @@
+"""Buffers of device arrays: parsed, allocated, copied, fused, and inside pickles."""
+
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t
+
+from ucomm.core.buffer cimport (
+    Buffer, as_buffer, device_error, dtype_code, find_bounds, overlap, require_intact)
+from ucomm.core.cuda.copies cimport queue_copy, wait_until_ready
+from ucomm.core.cuda.driver cimport Device, cuda, device_at, require
+from ucomm.core.cuda.resident cimport Resident, join, locate
+from ucomm.core.dlpack cimport view_capsule
+from ucomm.core.part cimport (
+    AS_NUMPY, AS_OBJECT, LIBRARY_SHIFT, ON_DEVICE, OPAQUE, Residence, copy_part)
+from ucomm.core.reduction cimport BFLOAT16
+
+import pickle
+
+import numpy as np
+
+from ucomm.core.cuda import libraries
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    cnp.ndarray PyArray_NewFromDescr(
+        type subtype, cnp.dtype dtype, int ndim, const cnp.npy_intp* shape,
+        const cnp.npy_intp* strides, void* data, int flags, void* base)
+
+cdef extern from "cuda/kernels.h":
+    enum:
+        UCOMM_MOST_LOOPS
+
+cdef enum:
+    ALIGNMENT = 64  # of a pickle's pieces
+
+cdef tuple LIBRARIES = ("cupy", "torch", "jax", "numba")
+cdef object PADDING = np.zeros(ALIGNMENT, np.uint8)
+
+
+cdef cnp.ndarray view_of(export, exporter, bint* bfloat16):
+    """A NumPy array with the device array's address, for its arithmetic alone."""
+    cdef cnp.npy_intp[UCOMM_MOST_LOOPS] shape, strides
+    cdef cnp.ndarray view = None
+    cdef int ndim, axis
+    if export.capsule is not None:
+        view = view_capsule(export.capsule, exporter, bfloat16, True)
+        if view is None:
+            raise TypeError(f"the dtype of this {type(exporter).__name__} is not supported")
+        ndim = view.ndim
+    else:
+        ndim = len(export.shape)
+    if ndim > UCOMM_MOST_LOOPS:
+        raise ValueError(f"a device array can have {UCOMM_MOST_LOOPS} dimensions, not {ndim}")
+    if export.capsule is not None:
+        return view
+    for axis in range(ndim):
+        shape[axis] = export.shape[axis]
+        strides[axis] = 0 if export.strides is None else export.strides[axis]
+    bfloat16[0] = export.bfloat16
+    Py_INCREF(export.dtype)  # the next call steals it
+    view = PyArray_NewFromDescr(
+        cnp.ndarray, export.dtype, ndim, shape, NULL if export.strides is None else &strides[0],
+        <void*><size_t>export.pointer, 0 if export.read_only else cnp.NPY_ARRAY_WRITEABLE, NULL)
+    return view
+
+
+cdef Buffer new_buffer(Resident resident, source, cnp.ndarray view, int dtype, int library):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.array = view
+    buffer.source = source
+    buffer.describe(AS_NUMPY, dtype)
+    buffer.part.descriptor.flags = ON_DEVICE | library << LIBRARY_SHIFT
+    buffer.part.residence = &resident.residence
+    buffer.resident = resident
+    return buffer
+
+
+cdef Buffer from_export(export, exporter, int library):
+    cdef bint bfloat16 = False
+    cdef cnp.ndarray view = view_of(export, exporter, &bfloat16)
+    cdef char* low = NULL
+    cdef char* high = NULL
+    if cnp.PyArray_SIZE(view):
+        find_bounds(view, &low, &high)
+    cdef Resident resident = locate(exporter, low, high, export.streams)
+    resident.kept = export.owner
+    return new_buffer(resident, exporter, view, dtype_code(view, bfloat16), library)
+
+
+def parse(obj, bint writable):
+    """The buffer of a device array. It has no source if it had to be writable and is not."""
+    library = libraries.library_of(obj)
+    export = libraries.export(
+        obj, library, lambda: device_at(obj.__dlpack_device__()[1]).consumer_stream(), writable)
+    cdef Buffer buffer = from_export(export, obj, LIBRARIES.index(library))
+    if writable and cnp.PyArray_SIZE(buffer.array) and not cnp.PyArray_ISWRITEABLE(buffer.array):
+        buffer.source = None
+    return buffer
+
+
+cpdef Buffer new_array(int library, tuple shape, dtype, bint bfloat16, destination):
+    """Have a library allocate. ``destination`` is an ordinal and its streams, or None."""
+    ordinal, streams = destination or (0, None)
+    cdef Device device = device_at(ordinal)
+    cdef Buffer buffer
+    with device:
+        array, export = libraries.allocate(
+            LIBRARIES[library], shape, dtype, bfloat16, ordinal, streams, device.consumer_stream)
+        buffer = from_export(export, array, library)
+    (<Resident>buffer.resident).model = array, buffer.array, buffer.part.descriptor.dtype, library
+    return buffer
+
+
+def buffer_of(Resident resident):
+    """The buffer that ``new_array`` returned, again."""
+    array, view, dtype, library = resident.model
+    return new_buffer(resident, array, view, dtype, library)
+
+
+cpdef Buffer new_like(Buffer model, tuple shape):
+    return new_array(
+        model.part.descriptor.flags >> LIBRARY_SHIFT, shape, model.array.dtype,
+        model.part.descriptor.dtype == BFLOAT16, model.resident.destination())
+
+
+cpdef Buffer copy(Buffer original):
+    """The copying is only queued, behind the owner's work."""
+    cdef Buffer new = new_like(original, (<object>original.array).shape)
+    cdef Resident resident = new.resident
+    cdef Residence* source = original.part.residence
+    cdef void* stream = <void*>resident.own_stream()
+    cdef int index
+    resident.kept = resident.kept, original
+    if source.mixed:
+        fill(new, original)
+        return new
+    require_intact(&original.part)
+    with resident.device:
+        for index in range(source.event_count):
+            require(cuda.wait_for_event(stream, source.events[index], 0), "cuStreamWaitEvent")
+        if not queue_copy(resident.device.gpu, stream, new.part.data, False, &original.part, 0,
+                          original.part.descriptor.nbytes, True):
+            raise device_error("copying a device array")
+    resident.follow(resident)
+    return new
+
+
+cdef int fill(Buffer target, Buffer source) except -1:
+    cdef bint done
+    with nogil:
+        done = copy_part(&target.part, &source.part)
+    if not done:
+        raise device_error("copying a device array")
+    return 0
+
+
+def finished(Buffer buffer):
+    """The library's array for a buffer, ready for any stream. A mere cut of one is copied."""
+    if buffer.source is None:
+        buffer = copy(buffer)
+    with nogil:
+        wait_until_ready(buffer.part.residence)
+    require_intact(&buffer.part)
+    return buffer.source
+
+
+cpdef Buffer fuse(list buffers):
+    """One buffer of the bytes of several, of which one at least is on a device."""
+    cdef Buffer fused = Buffer.__new__(Buffer)
+    cdef Buffer buffer
+    cdef Resident resident = join(buffers, &fused.part.descriptor.nbytes)
+    fused.source = buffers
+    fused.resident = resident
+    fused.part.residence = &resident.residence
+    fused.part.descriptor.dtype = (<Buffer>buffers[0]).part.descriptor.dtype
+    for buffer in buffers:
+        if buffer.resident is not None:
+            fused.part.descriptor.flags = buffer.part.descriptor.flags
+            break
+    return fused
+
+
+# Pickles, in the format that ``payload`` describes
+
+def reduce(Buffer buffer, memory):
+    """How a device array is pickled, given what stands for its items."""
+    return rebuild, (
+        memory, buffer.part.descriptor.flags >> LIBRARY_SHIFT, (<object>buffer.array).shape,
+        buffer.array.dtype, buffer.part.descriptor.dtype == BFLOAT16)
+
+
+def rebuild(piece, library, shape, dtype, bfloat16):
+    memory, destination = piece
+    cdef Buffer array = new_array(library, shape, dtype, bfloat16, destination)
+    fill(array, memory)
+    return finished(array)
+
+
+cdef Buffer as_object(list buffers, Py_ssize_t count):
+    cdef Buffer payload = fuse(buffers)
+    payload.part.descriptor.form = AS_OBJECT
+    payload.part.descriptor.dtype = OPAQUE
+    payload.part.descriptor.ndim = 1
+    payload.part.descriptor.shape[0] = count
+    return payload
+
+
+def gather_pieces(list pieces):
+    """The payload of a pickle's pieces, which are NumPy arrays or the buffers of device arrays."""
+    cdef Buffer buffer
+    cdef list buffers = [
+        piece if type(piece) is Buffer
+        else as_buffer(np.ascontiguousarray(piece).reshape(-1).view(np.uint8)) for piece in pieces]
+    lengths = [
+        buffer.part.descriptor.nbytes if buffer.resident is None else ~buffer.part.descriptor.nbytes
+        for buffer in buffers]
+    cdef list padded = []
+    for buffer in [as_buffer(np.array(lengths, np.int64)), *buffers]:
+        padded.append(buffer)
+        # Between device arrays, a copy from the host would cost more than all the rest.
+        if buffer.resident is None:
+            padded.append(as_buffer(PADDING[:-buffer.part.descriptor.nbytes & (ALIGNMENT - 1)]))
+    return as_object(padded, len(pieces))
+
+
+def pickle_apart_from(Buffer payload, Buffer target):
+    """The payload, with copies in place of the pieces that overlap the target."""
+    cdef Buffer piece
+    pieces = [piece.copy() if overlap(piece, target) else piece for piece in payload.source]
+    return payload if pieces == payload.source else as_object(
+        pieces, payload.part.descriptor.shape[0])
+
+
+cdef object on_host(Buffer stream, int64_t offset, int64_t length):
+    array = np.empty(length, np.uint8)
+    fill(as_buffer(array), stream.cut(slice(offset, offset + length)))
+    return array
+
+
+def unpickle_pieces(Buffer stream, int64_t count, destination):
+    cdef int64_t offset = 8 * count + (-8 * count & (ALIGNMENT - 1))
+    cdef int64_t length
+    pieces = []
+    for length in on_host(stream, 0, 8 * count).view(np.int64).tolist():
+        if length < 0:
+            pieces.append((stream.cut(slice(offset, offset + ~length)), destination))
+            offset += ~length
+        else:
+            pieces.append(on_host(stream, offset, length))
+            offset += length + (-length & (ALIGNMENT - 1))
+    return pickle.loads(pieces[0], buffers=pieces[1:])

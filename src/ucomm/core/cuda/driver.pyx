@@ -1,0 +1,177 @@
+"""The CUDA driver, found through cuda-bindings, and what ucomm keeps for each device."""
+
+cimport cython
+from libc.stdlib cimport calloc
+
+import threading
+
+from ucomm.core.cuda import compiler
+from ucomm.core.errors import ConfigError, TransportError
+
+cdef enum:
+    API_VERSION = 12000
+    BLOCKS_PER_MULTIPROCESSOR = 8
+
+cdef tuple CALL_NAMES = (
+    "cuCtxPushCurrent", "cuCtxPopCurrent", "cuMemAlloc", "cuMemHostAlloc", "cuMemcpyAsync",
+    "cuMemsetD8Async", "cuStreamCreate", "cuStreamDestroy", "cuStreamQuery", "cuStreamSynchronize",
+    "cuStreamIsCapturing", "cuStreamWaitEvent", "cuEventCreate", "cuEventRecord", "cuEventQuery",
+    "cuEventSynchronize", "cuEventDestroy", "cuPointerGetAttributes", "cuLaunchKernel")
+cdef str INSTALL = "pip install 'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"
+
+cdef object bindings = None
+cdef int device_count = 0
+cdef dict devices = {}
+cdef object set_up_lock = threading.RLock()
+cdef const char* failed_call = "a CUDA call"
+cdef int failed_status = 0
+
+
+def load():
+    """Start the driver, which makes no context, or raise ConfigError to say what is missing."""
+    global bindings, device_count
+    if device_count:
+        return
+    try:
+        from cuda.bindings import driver as bindings
+    except ImportError as error:
+        raise ConfigError(f"device arrays need cuda-bindings: {INSTALL} ({error})") from None
+    try:
+        call("cuInit", 0)
+        count = call("cuDeviceGetCount")
+        for index, name in enumerate(CALL_NAMES):
+            address, _ = call("cuGetProcAddress", name.encode(), API_VERSION, 0)
+            if not address:
+                raise RuntimeError(f"this driver has no {name}")
+            (<void**>&cuda)[<int>index] = <void*><size_t>int(address)
+    except (OSError, RuntimeError, TransportError) as error:
+        raise ConfigError(
+            "device arrays need a GPU that this process may use, and NVIDIA's driver for CUDA 12 "
+            f"or later; install one, and check CUDA_VISIBLE_DEVICES ({error})") from None
+    if count == 0:
+        raise ConfigError("the CUDA driver finds no GPU; check CUDA_VISIBLE_DEVICES")
+    compiler.require_nvrtc()
+    device_count = count
+
+
+def call(name, *arguments):
+    """Call the driver through cuda-bindings, and return its results without the status."""
+    status, *results = getattr(bindings, name)(*arguments)
+    if status != 0:
+        raise error_for(name, int(status))
+    return results[0] if len(results) == 1 else results
+
+
+cdef object error_for(str name, int status):
+    try:
+        reason = bindings.CUresult(status).name
+    except ValueError:
+        reason = f"status {status}"
+    return (MemoryError if status == OUT_OF_MEMORY else TransportError)(f"{name} failed: {reason}")
+
+
+cdef bint note_failure(int status, const char* call) noexcept nogil:
+    global failed_call, failed_status
+    failed_call, failed_status = call, status
+    return False
+
+
+def latest_failure():
+    """The error of the call that last failed where no exception could be raised."""
+    return error_for(failed_call.decode(), failed_status)
+
+
+cdef int require(int status, const char* call) except -1:
+    if status:
+        raise error_for(call.decode(), status)
+    return 0
+
+
+@cython.final
+cdef class Device:
+    """A GPU. As a context manager, it makes its context current."""
+
+    def __enter__(self):
+        require(cuda.push_context(self.gpu.context), "cuCtxPushCurrent")
+
+    def __exit__(self, *_):
+        cdef void* context
+        require(cuda.pop_context(&context), "cuCtxPopCurrent")
+
+    def consumer_stream(self):
+        return <size_t>self.gpu.consumer_stream
+
+    cdef void* kernel(self, str name) except NULL:
+        if name not in self.kernels:
+            image = compiler.image(name, self.capability)
+            with self:
+                module = call("cuModuleLoadData", image)
+                self.kernels[name] = int(call("cuModuleGetFunction", module, name.encode()))
+        return <void*><size_t>self.kernels[name]
+
+
+cdef int attribute(handle, str name) except -1:
+    kind = getattr(bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return call("cuDeviceGetAttribute", kind, handle)
+
+
+cdef int set_up(Device device) except -1:
+    """After a failure this goes on where it stopped, so that nothing is made twice."""
+    cdef Gpu* gpu = device.gpu
+    handle = call("cuDeviceGet", gpu.ordinal)
+    device.capability = (
+        attribute(handle, "COMPUTE_CAPABILITY_MAJOR"),
+        attribute(handle, "COMPUTE_CAPABILITY_MINOR"))
+    gpu.most_blocks = BLOCKS_PER_MULTIPROCESSOR * attribute(handle, "MULTIPROCESSOR_COUNT")
+    if gpu.context == NULL:
+        gpu.context = <void*><size_t>int(call("cuDevicePrimaryCtxRetain", handle))
+    with device:
+        if gpu.stream == NULL:
+            require(cuda.create_stream(&gpu.stream, NON_BLOCKING), "cuStreamCreate")
+        if gpu.consumer_stream == NULL:
+            require(cuda.create_stream(&gpu.consumer_stream, NON_BLOCKING), "cuStreamCreate")
+        if gpu.bounce == NULL:
+            require(cuda.allocate_pinned(&gpu.bounce, BOUNCE_BYTES, PORTABLE_AND_MAPPED),
+                    "cuMemHostAlloc")
+    gpu.copy_grid = device.kernel("copy_grid")
+    gpu.copy_runs = device.kernel("copy_runs")
+    return 0
+
+
+cdef Device device_at(int ordinal):
+    cdef Device device = devices.get(ordinal)
+    if device is not None and device.gpu.copy_runs != NULL:
+        return device
+    with set_up_lock:
+        load()
+        if not 0 <= ordinal < device_count:
+            raise BufferError(f"there is no CUDA device {ordinal}; this process has {device_count}")
+        if ordinal not in devices:
+            device = Device.__new__(Device)
+            device.kernels = {}
+            device.gpu = <Gpu*>calloc(1, sizeof(Gpu))  # which also unlocks its mutexes
+            if device.gpu == NULL:
+                raise MemoryError()
+            device.gpu.ordinal = ordinal
+            devices[ordinal] = device
+        set_up(devices[ordinal])
+    return devices[ordinal]
+
+
+cdef int current_ordinal() except -1:
+    """The calling thread's device; the first, if it has chosen none."""
+    load()
+    status, ordinal = bindings.cuCtxGetDevice()
+    return 0 if status == bindings.CUresult.CUDA_ERROR_INVALID_CONTEXT else int(
+        call("cuCtxGetDevice") if status else ordinal)
+
+
+def counters():
+    """The bytes that this process has moved between devices and the host, and holds as scratch."""
+    cdef Device device
+    totals = {"cuda.staged_bytes": 0, "cuda.scratch_bytes": 0, "cuda.pinned_bytes": 0}
+    for device in list(devices.values()):
+        totals["cuda.staged_bytes"] += device.gpu.staged_bytes
+        totals["cuda.scratch_bytes"] += device.gpu.pooled[0]
+        totals["cuda.pinned_bytes"] += device.gpu.pooled[1]
+    return totals

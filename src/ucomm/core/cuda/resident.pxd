@@ -1,0 +1,23 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from ucomm.core.cuda.driver cimport Device
+from ucomm.core.part cimport Residence
+
+
+@cython.final
+cdef class Resident:
+    cdef Residence residence
+    cdef Device device
+    cdef object kept  # what must outlive the work on it
+    cdef tuple streams
+    cdef list queued  # (device, stream) of ucomm's own work on it
+    cdef tuple model  # of a new array: what its Buffer is made from
+    cdef object landing
+
+    cdef int await_stream(self, Device device, size_t stream) except -1
+    cdef size_t own_stream(self) except 0
+
+
+cdef Resident locate(exporter, char* low, char* high, tuple streams)
+cdef Resident join(list buffers, int64_t* nbytes)

@@ -1,0 +1,188 @@
+"""Where a device array lives, as the driver tells it, and what work on it must be waited for."""
+
+cimport cython
+from cpython.ref cimport Py_DECREF
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from posix.unistd cimport close, pipe, write
+
+from ucomm.core.buffer cimport Buffer
+from ucomm.core.cuda.copies cimport drop_events, provide_work, wait_until_ready
+from ucomm.core.cuda.driver cimport UNTIMED, Device, cuda, current_ordinal, device_at, require
+from ucomm.core.part cimport MOST_EVENTS, Backend, Part, Residence
+
+from ucomm.core.cuda import driver, libraries
+from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES
+
+
+cdef extern from "cuda/kernels.h":
+    enum:
+        UCOMM_MOST_SOURCES
+
+cdef enum:  # attributes of a pointer
+    MEMORY_TYPE = 2
+    IS_MANAGED = 8
+    DEVICE_ORDINAL = 9
+    IS_LEGACY_IPC_CAPABLE = 10
+    RANGE_START = 11
+    RANGE_SIZE = 12
+
+cdef enum:  # memory types
+    UNKNOWN = 0
+    DEVICE = 2
+
+cdef Backend backend
+provide_work(&backend)
+backend.release = release
+
+
+cdef void release(Residence* residence) noexcept nogil:
+    with gil:
+        Py_DECREF(<object>residence.owner)
+
+
+@cython.final
+cdef class Resident:
+    """Owns the residence that the parts of one array, in one call, point to."""
+
+    def __dealloc__(self):
+        drop_events(&self.residence)
+        free(self.residence.pieces)
+
+    cdef int await_stream(self, Device device, size_t stream) except -1:
+        """Have the engine wait for what is queued on the stream so far."""
+        cdef Residence* residence = &self.residence
+        cdef void* event
+        cdef int capturing
+        if residence.event_count == MOST_EVENTS:
+            with nogil:
+                wait_until_ready(residence)
+        with device:
+            require(cuda.is_capturing(<void*>stream, &capturing), "cuStreamIsCapturing")
+            if capturing:
+                raise BufferError("a call with device arrays cannot be captured in a CUDA graph")
+            require(cuda.create_event(&event, UNTIMED), "cuEventCreate")
+            residence.events[residence.event_count] = event
+            residence.event_count += 1
+            require(cuda.record_event(event, <void*>stream), "cuEventRecord")
+        return 0
+
+    cdef size_t own_stream(self) except 0:
+        """The stream on which a new array may be written at once."""
+        self.queued = [(self.device, self.streams[0])]
+        return self.streams[0]
+
+    def follow(self, Resident other):
+        """Also wait for the copies that ucomm has queued into another array."""
+        for device, stream in other.queued:
+            self.await_stream(device, stream)
+
+    def clear(self, size_t address, size_t nbytes):
+        """Zero a stretch of a new array."""
+        if nbytes:
+            with self.device:
+                require(cuda.set_bytes(<void*>address, 0, nbytes, <void*>self.own_stream()),
+                        "cuMemsetD8Async")
+            self.follow(self)
+
+    def destination(self):
+        """The device and streams for results that go with this array."""
+        if self.landing is None:
+            ordinal = self.device.gpu.ordinal
+            self.landing = ordinal, libraries.current_streams(ordinal)
+        return self.landing
+
+    def fold_kernel(self, int op, int dtype, int source_count):
+        """The kernel's handle; 0 where only the host can fold this."""
+        name = DTYPE_NAMES[dtype]
+        if "longdouble" in name or source_count > UCOMM_MOST_SOURCES:
+            return 0
+        return <size_t>self.device.kernel(f"fold_{OP_NAMES[op]}_{name}")
+
+
+cdef Resident new_resident(Device device):
+    cdef Resident resident = Resident.__new__(Resident)
+    resident.device = device
+    resident.queued = []
+    resident.residence.backend = &backend
+    resident.residence.owner = <void*>resident
+    resident.residence.device = device.gpu
+    return resident
+
+
+cdef int claimed_ordinal(exporter) except -1:
+    """For memory that has no device of its own."""
+    if hasattr(exporter, "__dlpack_device__"):
+        return exporter.__dlpack_device__()[1]
+    return current_ordinal()
+
+
+cdef Resident locate(exporter, char* low, char* high, tuple streams):
+    """Ask the driver about the memory from ``low`` to ``high``, which may be none."""
+    cdef int[6] attributes = [
+        MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, RANGE_START, RANGE_SIZE]
+    cdef unsigned kind = UNKNOWN
+    cdef unsigned managed = 0
+    cdef unsigned mappable = 0
+    cdef int ordinal = -1
+    cdef char* start = NULL
+    cdef size_t size = 0
+    cdef void** values = [&kind, &managed, &ordinal, &mappable, &start, &size]
+    driver.load()
+    if low < high:
+        require(cuda.describe_pointer(6, attributes, values, low), "cuPointerGetAttributes")
+    cdef bint ordinary = kind == DEVICE and not managed
+    if ordinary and mappable and high > start + size:
+        raise BufferError(
+            f"this {type(exporter).__name__} reaches {high - start - size} bytes past the end of "
+            "its device allocation; check its shape and strides")
+    if kind == UNKNOWN and low < high and not is_mapped(low, high):
+        raise BufferError(
+            f"this {type(exporter).__name__} points to memory that the CUDA driver does not know; "
+            "has it been freed?")
+    cdef Resident resident = new_resident(
+        device_at(ordinal if ordinary else claimed_ordinal(exporter)))
+    resident.residence.shareable = ordinary and mappable
+    resident.residence.pageable = resident.residence.mixed = kind == UNKNOWN and low < high
+    resident.streams = streams
+    for stream in streams:
+        resident.await_stream(resident.device, stream)
+    return resident
+
+
+cdef bint is_mapped(char* low, char* high) noexcept:
+    """Whether the processor can read both ends. The kernel finds that out without a fault."""
+    cdef int[2] ends
+    if pipe(ends) != 0:
+        return False
+    cdef bint readable = write(ends[1], low, 1) == 1 and write(ends[1], high - 1, 1) == 1
+    close(ends[0])
+    close(ends[1])
+    return readable
+
+
+cdef Resident join(list buffers, int64_t* nbytes):
+    """The residence of these buffers' bytes, one after another. One at least is on a device."""
+    cdef Buffer buffer
+    cdef list residents = [buffer.resident for buffer in buffers if buffer.resident is not None]
+    cdef Resident resident = new_resident((<Resident>residents[0]).device)
+    cdef Residence* residence = &resident.residence
+    cdef Py_ssize_t count = len(buffers)
+    resident.kept = buffers
+    residence.pieces = <Part*>malloc(count * (sizeof(Part) + sizeof(int64_t)))
+    if residence.pieces == NULL:
+        raise MemoryError()
+    residence.ends = <int64_t*>(residence.pieces + count)
+    nbytes[0] = 0
+    for buffer in buffers:
+        nbytes[0] += buffer.part.descriptor.nbytes
+        residence.pieces[residence.piece_count] = buffer.part
+        residence.ends[residence.piece_count] = nbytes[0]
+        residence.piece_count += 1
+        if buffer.resident is None:
+            residence.mixed |= buffer.part.layout != NULL
+        else:
+            resident.queued += (<Resident>buffer.resident).queued
+            residence.mixed |= (
+                buffer.part.residence.mixed or buffer.part.residence.device != residence.device)
+    return resident

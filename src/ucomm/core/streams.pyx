@@ -1,0 +1,403 @@
+"""Moves a message from or to device memory. Callers hold the engine's lock.
+
+The envelope is sent and matched like any other. The data follows in chunks, which are ordinary
+messages, once the work that its owner had queued on the device has finished. Several chunks are
+under way at once, so that packing, moving and unpacking overlap.
+
+Small data is pushed through host memory. For the rest the receiver names the terms: how long a
+chunk may be, and whether it should stay in device memory. An empty chunk says that the sender's
+device has failed.
+"""
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+
+from ucomm.core.endpoints cimport fetch, finish_post, mark_absent, post_control
+from ucomm.core.engine cimport (
+    CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Activity,
+    Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready)
+from ucomm.core.links cimport Key, Link, add_entry, detach, insert_before, remove_entry
+from ucomm.core.messages cimport (
+    Message, deliver, discard, discard_unexpected, is_pushed, prepare_transfer, start_receive,
+    start_send, withdraw_receive)
+from ucomm.core.part cimport (
+    FROM_DEVICE, Block, Descriptor, Part, allocate, describe_bytes, download_part, fits,
+    is_plain_run, is_shareable_run, make_room, release_part, write_part)
+from ucomm.core.presence cimport Listener
+from ucomm.core.wire cimport CHUNKS, NOTICE, Terms, stream_context
+
+cdef enum:
+    LANES = 3
+    CHUNK_BYTES = 4194304
+
+cdef enum:  # how a receiving stream stands for memory
+    HAS_ROOM
+    WANTS_ROOM
+    ROOM_IS_COMING
+
+cdef struct Lane:  # carries every LANES-th chunk
+    Transfer transfer
+    Part chunk
+    Block* block
+    char* bounce  # host memory, where no block can be had
+    bint in_place  # the chunk is a stretch of the part itself
+
+cdef struct Stream:
+    Activity activity
+    Listener listener
+    Engine* engine
+    Peer* peer
+    Transfer* whole
+    int64_t number
+    Terms terms
+    Descriptor offer
+    bint from_device
+    int room
+    void* rendezvous
+    int64_t outcome  # of a failure
+    int64_t chunks  # cut short by a failure
+    int64_t started  # each of these three counts chunks, and follows the one before
+    int64_t passed
+    int64_t retired
+    Lane lanes[LANES]
+
+
+cdef Stream* open_stream(
+        Transfer* whole, int64_t number, bint (*advance)(Activity*) noexcept nogil) noexcept nogil:
+    cdef Stream* stream = <Stream*>calloc(1, sizeof(Stream))
+    if stream == NULL:
+        whole.peer.broken = True  # or the peer would wait for ever
+        mark_absent(whole.peer, NO_MEMORY)
+        return NULL
+    stream.engine = whole.peer.engine
+    stream.peer = whole.peer
+    stream.whole = whole
+    stream.number = number
+    stream.activity.advance = advance
+    insert_before(&stream.engine.activities, &stream.activity.link)
+    stream.engine.streams += 1
+    return stream
+
+
+cdef void close_stream(Stream* stream) noexcept nogil:
+    cdef Lane* lane
+    cdef int index
+    for index in range(LANES):
+        lane = &stream.lanes[index]
+        free(lane.bounce)
+        if lane.block != NULL:
+            lane.block.residence.backend.give_back(lane.block)
+    if stream.listener.entry.link.next != NULL:
+        remove_entry(&stream.engine.listeners, &stream.listener.entry)
+    detach(&stream.activity.link)
+    stream.engine.streams -= 1
+    free(stream)
+
+
+cdef inline void note_failure(Stream* stream, int64_t outcome) noexcept nogil:
+    if stream.outcome == PENDING:
+        stream.outcome = outcome
+
+
+cdef inline Lane* lane_of(Stream* stream, int64_t chunk) noexcept nogil:
+    return &stream.lanes[chunk % LANES]
+
+
+cdef inline void settle_terms(Stream* stream, int64_t chunk_bytes, bint on_device) noexcept nogil:
+    stream.terms = Terms(chunk_bytes, on_device)
+    stream.chunks = (stream.whole.part.descriptor.nbytes + chunk_bytes - 1) // chunk_bytes
+
+
+cdef bint place_chunk(Stream* stream, Lane* lane, int64_t offset) noexcept nogil:
+    """Find the memory that a chunk travels from or to. False when there is none."""
+    cdef Part* part = stream.whole.part
+    cdef int64_t nbytes = min(stream.terms.chunk_bytes, part.descriptor.nbytes - offset)
+    prepare_transfer(&lane.transfer, CHUNKS, stream.number, stream.peer, &lane.chunk)
+    describe_bytes(&lane.chunk, part.data + offset, nbytes)
+    lane.in_place = is_plain_run(part) or (stream.terms.on_device and is_shareable_run(part))
+    if lane.in_place:
+        lane.chunk.residence = part.residence
+    else:
+        if lane.block == NULL and lane.bounce == NULL:
+            if stream.terms.on_device:
+                lane.block = part.residence.backend.take_block(part.residence, nbytes, False)
+            if lane.block == NULL and part.residence != NULL:
+                lane.block = part.residence.backend.take_block(part.residence, nbytes, True)
+            if lane.block == NULL:
+                lane.bounce = allocate(nbytes)
+        lane.chunk.data = lane.bounce if lane.block == NULL else lane.block.memory
+        if lane.block != NULL and not lane.block.pinned:
+            lane.chunk.residence = &lane.block.residence
+    lane.transfer.exposed = lane.chunk.residence != NULL
+    return lane.chunk.data != NULL
+
+
+cdef inline bint has_failed(const Stream* stream, const Lane* lane) noexcept nogil:
+    return (stream.whole.part.residence != NULL and stream.whole.part.residence.failed) or (
+        lane.block != NULL and lane.block.residence.failed)
+
+
+# Sending
+
+cdef void open_send_stream(Transfer* send, int64_t number, int flags) noexcept nogil:
+    cdef Stream* stream = open_stream(send, number, advance_sending)
+    if stream == NULL:
+        send.failure = NO_MEMORY
+        finish_post(send.peer.engine, send)
+    elif is_pushed(send.part.descriptor.nbytes, flags & FROM_DEVICE):
+        settle_terms(stream, send.part.descriptor.nbytes, False)
+    else:
+        stream.listener.entry.key = Key(stream_context(send.peer.slot, number), 0, 0)
+        stream.listener.entry.owner = stream
+        stream.listener.notify = on_terms
+        add_entry(&stream.engine.listeners, &stream.listener.entry)
+
+
+cdef void on_terms(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
+    cdef Stream* stream = <Stream*>owner
+    cdef Terms terms
+    if length != sizeof(terms) or stream.terms.chunk_bytes:
+        return
+    memcpy(&terms, data, sizeof(terms))
+    if terms.chunk_bytes <= 0:
+        note_failure(stream, PEER_LEFT)
+    else:
+        settle_terms(stream, terms.chunk_bytes, terms.on_device)
+
+
+cdef void pack_chunk(Stream* stream) noexcept nogil:
+    cdef Lane* lane = lane_of(stream, stream.started)
+    cdef Part* part = stream.whole.part
+    cdef int64_t offset = stream.started * stream.terms.chunk_bytes
+    stream.started += 1
+    if not place_chunk(stream, lane, offset):
+        note_failure(stream, NO_MEMORY)
+    elif lane.block != NULL:
+        part.residence.backend.start_copy(
+            lane.block, lane.chunk.data, part, offset, lane.chunk.descriptor.nbytes, True)
+    elif not (lane.in_place
+              or download_part(lane.chunk.data, part, offset, lane.chunk.descriptor.nbytes)):
+        note_failure(stream, DEVICE_FAILED)
+
+
+cdef void send_chunk(Stream* stream) noexcept nogil:
+    cdef Lane* lane = lane_of(stream, stream.passed)
+    stream.passed += 1
+    if has_failed(stream, lane):
+        note_failure(stream, DEVICE_FAILED)
+    if stream.outcome != PENDING:
+        stream.chunks = stream.started = stream.passed
+        describe_bytes(&lane.chunk, NULL, 0)
+        lane.transfer.exposed = False
+    stream.engine.device_bytes_sent += lane.transfer.exposed * lane.chunk.descriptor.nbytes
+    start_send(stream.engine, &lane.transfer)
+
+
+cdef bint advance_sending(Activity* activity) noexcept nogil:
+    cdef Stream* stream = <Stream*>activity
+    cdef Engine* engine = stream.engine
+    cdef Transfer* whole = stream.whole
+    cdef int64_t before = stream.started + stream.passed + stream.retired
+    cdef Lane* lane
+    if stream.terms.chunk_bytes == 0:
+        if stream.peer.absence_handled:
+            note_failure(stream, stream.peer.absence)
+        if stream.outcome == PENDING:
+            return False
+    elif not is_ready(engine, whole.part):
+        return False
+    while stream.started < min(stream.chunks, stream.retired + LANES):
+        pack_chunk(stream)
+    while stream.passed < stream.started and is_idle(engine, lane_of(stream, stream.passed).block):
+        send_chunk(stream)
+    while stream.retired < stream.passed:
+        lane = lane_of(stream, stream.retired)
+        if is_pending(&lane.transfer.operation):
+            break
+        if lane.transfer.operation.outcome != DONE:
+            note_failure(stream, lane.transfer.operation.outcome)
+        stream.retired += 1
+    if stream.retired < stream.chunks:
+        return stream.started + stream.passed + stream.retired != before
+    whole.failure = whole.failure or stream.outcome
+    close_stream(stream)
+    finish_post(engine, whole)
+    return True
+
+
+cdef void refuse_unwanted_streams(Engine* engine) noexcept nogil:
+    """For a rank that will receive nothing more. Two such may be waiting for each other's terms."""
+    cdef Link* link = engine.activities.next
+    while link != &engine.activities:
+        if (<Activity*>link).advance != advance_sending:
+            return
+        link = link.next
+    if engine.streams:
+        discard_unexpected(engine)
+
+
+# Receiving
+
+cdef void open_receive_stream(Transfer* receive, const void* matched) noexcept nogil:
+    """Take over a receive that has matched a stream, or any message if it is into a device."""
+    cdef const Message* message = <const Message*>matched
+    cdef Engine* engine = message.peer.engine
+    cdef Stream* stream = open_stream(
+        receive, message.stream, advance_receiving if message.stream else advance_uploading)
+    cdef Lane* lane
+    if stream == NULL:
+        discard(engine, message)
+        complete(engine, &receive.operation, NO_MEMORY)
+    elif message.stream:
+        stream.offer = message.descriptor
+        stream.from_device = message.from_device
+        if message.from_device and not fits(receive.part, &message.descriptor):
+            stream.room = WANTS_ROOM
+        elif not make_room(receive.part, &message.descriptor):
+            note_failure(stream, NO_MEMORY)
+    elif message.rendezvous != NULL:
+        stream.rendezvous = message.rendezvous
+    else:
+        lane = &stream.lanes[0]
+        lane.bounce = allocate(message.descriptor.nbytes)
+        describe_bytes(&lane.chunk, lane.bounce, message.descriptor.nbytes)
+        prepare_transfer(&lane.transfer, CHUNKS, 0, message.peer, &lane.chunk)
+        if lane.bounce == NULL:
+            lane.transfer.operation.outcome = NO_MEMORY
+        else:
+            deliver(engine, &lane.transfer, message)
+
+
+cdef bint advance_uploading(Activity* activity) noexcept nogil:
+    """An ordinary message, from host memory, waits until the receive's device is ready."""
+    cdef Stream* stream = <Stream*>activity
+    cdef Engine* engine = stream.engine
+    cdef Transfer* whole = stream.whole
+    cdef Lane* lane = &stream.lanes[0]
+    cdef int64_t outcome = lane.transfer.operation.outcome
+    if (stream.rendezvous == NULL and outcome == PENDING) or not is_ready(engine, whole.part):
+        return False
+    if stream.rendezvous != NULL:
+        fetch(stream.peer, stream.rendezvous, whole)
+    else:
+        if outcome == DONE:
+            write_part(whole.part, 0, lane.bounce, lane.chunk.descriptor.nbytes)
+        complete(engine, &whole.operation, outcome)
+    close_stream(stream)
+    return True
+
+
+cdef Transfer* next_without_room(Engine* engine, Descriptor* wanted) noexcept nogil:
+    """A receive that needs a new device array. The caller must go on to ``provide_room``."""
+    cdef Link* link = engine.activities.next
+    while link != &engine.activities:
+        if (<Activity*>link).advance == advance_receiving and (<Stream*>link).room == WANTS_ROOM:
+            (<Stream*>link).room = ROOM_IS_COMING
+            wanted[0] = (<Stream*>link).offer
+            return (<Stream*>link).whole
+        link = link.next
+    return NULL
+
+
+cdef void take_room(Stream* stream, const Part* room) noexcept nogil:
+    cdef Part* part = stream.whole.part
+    stream.room = HAS_ROOM
+    if room != NULL:
+        part.descriptor = stream.offer
+        part.data = room.data
+        part.layout = NULL
+        part.residence = room.residence
+        part.owns_data = True
+    elif not make_room(part, &stream.offer):
+        note_failure(stream, NO_MEMORY)
+
+
+cdef void provide_room(Engine* engine, Transfer* receive, const Part* room) noexcept nogil:
+    """With NULL, the data lands in host memory, so that it is not lost."""
+    cdef Link* link = engine.activities.next
+    while (<Activity*>link).advance != advance_receiving or (<Stream*>link).whole != receive:
+        link = link.next
+    take_room(<Stream*>link, room)
+
+
+cdef void name_terms(Stream* stream) noexcept nogil:
+    cdef Part* part = stream.whole.part
+    cdef bint on_device = (
+        stream.from_device and stream.engine.moves_device_memory and part.residence != NULL
+        and not part.residence.mixed)
+    if stream.outcome == PENDING:
+        settle_terms(stream, min(part.descriptor.nbytes, CHUNK_BYTES), on_device)
+    if not is_pushed(stream.offer.nbytes, stream.from_device):
+        post_control(stream.peer, NOTICE, stream_context(stream.peer.our_slot, stream.number),
+                     &stream.terms, sizeof(Terms))
+
+
+cdef void expect_chunk(Stream* stream) noexcept nogil:
+    cdef Lane* lane = lane_of(stream, stream.started)
+    if not place_chunk(stream, lane, stream.started * stream.terms.chunk_bytes):
+        stream.peer.broken = True  # nothing else would stop the sender
+        mark_absent(stream.peer, NO_MEMORY)
+        lane.transfer.operation.outcome = NO_MEMORY
+    else:
+        start_receive(stream.engine, &lane.transfer)
+    stream.started += 1
+
+
+cdef void unpack_chunk(Stream* stream) noexcept nogil:
+    cdef Lane* lane = lane_of(stream, stream.passed)
+    cdef Part* part = stream.whole.part
+    cdef int64_t offset = stream.passed * stream.terms.chunk_bytes
+    cdef int64_t outcome = lane.transfer.operation.outcome
+    cdef int64_t later
+    stream.passed += 1
+    if outcome != DONE or lane.chunk.owns_data:  # an empty chunk does not fit
+        note_failure(stream, PEER_DEVICE_FAILED if outcome == DONE else outcome)
+        release_part(&lane.chunk)
+        stream.chunks = stream.started
+        for later in range(stream.passed, stream.started):
+            withdraw_receive(stream.engine, &lane_of(stream, later).transfer, CANCELLED)
+    elif lane.block != NULL:
+        part.residence.backend.start_copy(
+            lane.block, lane.chunk.data, part, offset, lane.chunk.descriptor.nbytes, False)
+    elif not lane.in_place:
+        write_part(part, offset, lane.chunk.data, lane.chunk.descriptor.nbytes)
+
+
+cdef bint advance_receiving(Activity* activity) noexcept nogil:
+    cdef Stream* stream = <Stream*>activity
+    cdef Engine* engine = stream.engine
+    cdef Transfer* whole = stream.whole
+    cdef int64_t before = stream.started + stream.passed + stream.retired
+    cdef int64_t outcome
+    if stream.room == WANTS_ROOM and engine.parting:
+        take_room(stream, NULL)
+    elif stream.room == WANTS_ROOM and engine.errand.link.next == NULL:
+        insert_before(&engine.finished, &engine.errand.link)
+        return True
+    if stream.room != HAS_ROOM:
+        return False
+    if stream.terms.chunk_bytes == 0:
+        if not is_ready(engine, whole.part):
+            return False
+        name_terms(stream)
+    while stream.started < min(stream.chunks, stream.retired + LANES):
+        expect_chunk(stream)
+    while stream.passed < stream.started and not is_pending(
+            &lane_of(stream, stream.passed).transfer.operation):
+        unpack_chunk(stream)
+    while stream.retired < stream.passed and is_idle(engine, lane_of(stream, stream.retired).block):
+        if has_failed(stream, lane_of(stream, stream.retired)):
+            note_failure(stream, DEVICE_FAILED)
+        stream.retired += 1
+    if stream.retired < stream.chunks:
+        return stream.started + stream.passed + stream.retired != before
+    outcome = stream.outcome or DONE
+    close_stream(stream)
+    complete(engine, &whole.operation, outcome)
+    return True
+
+
+cdef void install_streams(Engine* engine) noexcept nogil:
+    engine.open_send_stream = open_send_stream
+    engine.open_receive_stream = open_receive_stream
