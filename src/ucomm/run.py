@@ -20,6 +20,8 @@ options:
                    core: always bind; none: never bind (default: auto)
   --grace SECONDS  time that ranks get to clean up after Ctrl-C or SIGTERM
                    (default: {DEFAULT_GRACE_SECONDS:g})
+  --gpus LIST      give each rank a GPU, in turn, as its device 0: "all", or numbers such as 0,2
+  --keep-going     when a rank fails, let the others go on
   -h, --help       show this text
 """
 _MAX_RANKS = 1 << 16
@@ -30,12 +32,20 @@ class _UsageError(Exception):
     """The command line is wrong."""
 
 
+class _GpuError(Exception):
+    """This host lacks the GPUs that the command line asks for."""
+
+
 def main(arguments: list[str] | None = None) -> int:
     """Run the job that the command line describes, and return its exit status."""
     try:
         plan = _parse(sys.argv[1:] if arguments is None else arguments)
     except _UsageError as error:
         status, message = 2, f"{error}\n{_USAGE}"
+    except _GpuError as error:
+        status, message = 2, str(error)
+    except KeyboardInterrupt:  # a driver can take seconds to list its GPUs
+        status, message = 130, "job ended by SIGINT"
     else:
         if plan is None:
             print(_HELP, end="")
@@ -50,7 +60,7 @@ def _parse(arguments: list[str]) -> Plan | None:
     """Returns None if help was asked for. As with python, options end where the program starts."""
     rest = list(arguments)
     values = {"-n": "", "--bind": "auto", "--grace": str(DEFAULT_GRACE_SECONDS)}
-    label = False
+    switches = {"--label": False, "--keep-going": False}
     while rest and rest[0].startswith("-") and not rest[0].startswith(("-m", "-c")):
         argument = rest.pop(0)
         option, equals, value = argument.partition("=")
@@ -58,11 +68,11 @@ def _parse(arguments: list[str]) -> Plan | None:
             break
         if argument in ("-h", "--help"):
             return None
-        if argument == "--label":
-            label = True
+        if argument in switches:
+            switches[argument] = True
         elif argument.startswith("-n") and argument[2:].isdigit():
             values["-n"] = argument[2:]
-        elif option not in values:
+        elif option not in (*values, "--gpus"):
             raise _UsageError(f"unknown option {argument!r}")
         elif equals or rest:
             values[option] = value if equals else rest.pop(0)
@@ -71,7 +81,15 @@ def _parse(arguments: list[str]) -> Plan | None:
     if values["--bind"] not in BIND_POLICIES:
         raise _UsageError(f"--bind is one of {', '.join(BIND_POLICIES)}, not {values['--bind']!r}")
     size, grace = _size(values["-n"]), _grace(values["--grace"])
-    return Plan(_command(rest), size, label=label, bind=values["--bind"], grace=grace)
+    return Plan(
+        _command(rest),
+        size,
+        label=switches["--label"],
+        bind=values["--bind"],
+        grace=grace,
+        gpus=_gpus(values["--gpus"]) if "--gpus" in values else None,
+        keep_going=switches["--keep-going"],
+    )
 
 
 def _size(text: str) -> int:
@@ -86,6 +104,19 @@ def _grace(text: str) -> float:
     if not (text.replace(".", "", 1).isdecimal() and float(text) <= _MAX_GRACE_SECONDS):
         raise _UsageError(f"--grace needs from 0 to {_MAX_GRACE_SECONDS} seconds, not {text!r}")
     return float(text)
+
+
+def _gpus(text: str) -> list[str]:
+    from ucomm.bootstrap import gpus
+    from ucomm.core.errors import Error
+
+    items = text.split(",")
+    if text != "all" and not all(item.isdecimal() and len(item) < 10 for item in items):
+        raise _UsageError(f'--gpus needs "all" or device numbers such as 0,2, not {text!r}')
+    try:
+        return gpus.choose(None if text == "all" else list(map(int, items)))
+    except Error as error:
+        raise _GpuError(f"--gpus {text}: {error}") from None
 
 
 def _command(program: list[str]) -> list[str]:

@@ -125,17 +125,21 @@ class Launcher:
             return 128 + self._signal, f"job ended by {signal.Signals(self._signal).name}"
         if problem:
             return 1, problem
+        losses = ""
         if any(status != 0 for _, status, _ in self.exits):
             from ucomm.bootstrap.blame import explain
 
-            return explain(self.exits, relay.error_tails())
+            status, losses = explain(self.exits, relay.error_tails())
+            # Killed ranks have negative statuses, so the others all succeeded, and there were some.
+            if not (self._plan.keep_going and max(each[1] for each in self.exits) == 0):
+                return status, losses
         if isinstance(relay.error, BrokenPipeError):
             return 128 + signal.SIGPIPE, ""  # as quiet as any command that is piped into head
         if relay.error:
             return 1, f"cannot write the job's output: {relay.error.strerror}"
         if len(self.exits) < self._plan.size:
             return 1, "the job's supervisor process was told to end it"
-        return 0, ""
+        return 0, losses
 
 
 def _cannot_start(plan: Plan, error: Exception) -> str:
@@ -157,14 +161,16 @@ def _allow_files(count: int) -> None:
 
 
 def main() -> None:
-    """Run a job for another program: ``CALLER_PID REPORT_DESCRIPTOR SIZE COMMAND...``.
+    """Run a job for another program: ``CALLER_PID REPORT_DESCRIPTOR SIZE GPUS COMMAND...``.
 
-    The job ends with the caller. The report is (exits, message), written with marshal.
+    GPUS is a comma-separated list, which may be empty. The job ends with the caller. The report
+    is (exits, message), written with marshal.
     """
     caller, report, size = map(int, sys.argv[1:4])
     processes.signal_when_parent_dies(signal.SIGKILL, caller)
     os.set_inheritable(report, False)
-    launcher = Launcher(Plan(sys.argv[4:], size))
+    gpus = sys.argv[4].split(",") if sys.argv[4] else None
+    launcher = Launcher(Plan(sys.argv[5:], size, gpus=gpus))
     status, message = launcher.run()
     with open(report, "wb") as file:
         marshal.dump((launcher.exits, message), file)

@@ -5,6 +5,10 @@ import os
 import signal
 import time
 
+TYPE_CHECKING = False  # importing collections would delay the launcher
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _TERMINATE_SECONDS = 0.25
@@ -47,7 +51,37 @@ def reap() -> list[tuple[int, int]]:
 
 
 def end_descendants(*, spare_session: int | None = None) -> None:
-    """End and reap everything below a process that has called `adopt_orphans`.
+    """End and reap everything below a process that has called `adopt_orphans`."""
+
+    def remaining() -> set[int]:
+        reap()
+        table = {pid: row for pid, row in _table().items() if row.session != spare_session}
+        return _with_descendants({os.getpid()}, table) - {os.getpid()}
+
+    _end(remaining)
+
+
+def end_orphans(*, groups: set[int], marks: set[bytes]) -> None:
+    """End what some dead children left behind, and nothing else. Reaps nothing.
+
+    Their orphans are known by process group or, if they left it, by an inherited ``NAME=value``.
+    """
+    found: set[int] = set()
+
+    def remaining() -> set[int]:
+        table = _table()
+        found.intersection_update(table)
+        for pid in _with_descendants({os.getpid()}, table) - {os.getpid()}:
+            if table[pid].group in groups or marks & set(_read(pid, "environ").split(b"\0")):
+                found.add(pid)
+        found.update(_with_descendants(found, table))
+        return {pid for pid in found if not table[pid].is_dead}
+
+    _end(remaining)
+
+
+def _end(find: "Callable[[], set[int]]") -> None:
+    """Signal the processes that ``find`` returns until there are none.
 
     SIGTERM comes first so that janitors, such as multiprocessing's resource tracker, can remove
     the shared segments that the job left.
@@ -55,8 +89,7 @@ def end_descendants(*, spare_session: int | None = None) -> None:
     started = time.monotonic()
     warned: set[int] = set()
     while (waited := time.monotonic() - started) < _KILL_SECONDS:
-        reap()
-        remaining = _descendants(spare_session)
+        remaining = find()
         if waited < _TERMINATE_SECONDS:
             for pid in remaining - warned:
                 send(pid, signal.SIGTERM)
@@ -68,23 +101,40 @@ def end_descendants(*, spare_session: int | None = None) -> None:
         time.sleep(0.005)
 
 
-def _descendants(spare_session: int | None) -> set[int]:
+class _Row:
+    """What /proc/PID/stat says."""
+
+    def __init__(self, stat: bytes) -> None:
+        fields = stat.rpartition(b")")[2].split()
+        self.parent, self.group, self.session = map(int, fields[1:4])
+        self.is_dead = fields[0] in b"ZX" and fields[17] == b"1"  # else some thread lives on
+
+
+def _table() -> dict[int, _Row]:
+    """Every process by its pid; or none, if this one has no children."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         if os.readlink("/proc/self") != str(os.getpid()):
-            return set()  # this /proc numbers the processes of another namespace
+            return {}  # this /proc numbers the processes of another namespace
     except OSError:
-        return set()  # no children, which is the usual case
+        return {}  # no children, which is the usual case
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    return {pid: _Row(stat) for pid in pids if (stat := _read(pid, "stat"))}
+
+
+def _with_descendants(roots: set[int], table: dict[int, _Row]) -> set[int]:
     children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                _, parent, _, session, *_ = file.read().rpartition(b")")[2].split()
-        except (OSError, ValueError):
-            continue
-        if int(session) != spare_session:
-            children.setdefault(int(parent), []).append(int(name))
-    family = [os.getpid()]
+    for pid, row in table.items():
+        children.setdefault(row.parent, []).append(pid)
+    family = list(roots)
     for pid in family:
         family += children.pop(pid, [])
-    return set(family[1:])
+    return set(family)
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

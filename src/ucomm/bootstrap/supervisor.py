@@ -16,6 +16,7 @@ from ucomm.bootstrap.cores import Placement
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 WATCHED_SIGNALS = (*ENDING_SIGNALS, signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT)
 DEFAULT_GRACE_SECONDS = 3.0
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 # After a failure the others get a moment to end by themselves: the rank at fault may still be
 # on its way out, behind the peers that it has already told.
@@ -38,12 +39,21 @@ class Plan:
         label: bool = False,
         bind: str = "auto",
         grace: float = DEFAULT_GRACE_SECONDS,
+        gpus: list[str] | None = None,
+        keep_going: bool = False,
     ) -> None:
         self.command = command
         self.size = size
         self.label = label
         self.bind = bind
         self.grace = grace
+        self.gpus = gpus or []
+        self.keep_going = keep_going
+
+    def visible_gpus(self, rank: int) -> str:
+        """The rank's own GPU comes first. CUDA IPC needs its peers' to be visible too."""
+        own = rank % len(self.gpus)
+        return ",".join(dict.fromkeys(self.gpus[own:] + self.gpus[:own]))
 
 
 class Supervisor:
@@ -114,6 +124,8 @@ class Supervisor:
             self._placement.bind(rank)
             environment[variables.RANK] = str(rank)
             environment[variables.OWNER] = variables.owner_value(self._store, rank, os.getpid())
+            if self._plan.gpus:
+                environment[VISIBLE_GPUS] = self._plan.visible_gpus(rank)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -149,17 +161,22 @@ class Supervisor:
             store.compare_and_set(variables.FIRST_OUTCOME_KEY, None, outcome)
 
     def _reap(self) -> None:
+        lost: dict[int, str] = {}
         for pid, status in processes.reap():
             rank = self._running.pop(pid, None)
             if rank is None or self._ending:
                 continue
             now = time.monotonic()
             self._exits.append((rank, status, now))
-            if status != 0 and not self._next_signals:
+            if status != 0 and self._plan.keep_going:
+                lost[pid] = f"{variables.OWNER}={variables.owner_value(self._store, rank, pid)}"
+            elif status != 0 and not self._next_signals:
                 self._next_signals = [
                     (now + _SETTLE_SECONDS, signal.SIGTERM),
                     (now + _SETTLE_SECONDS + _TERMINATE_SECONDS, signal.SIGKILL),
                 ]
+        if lost and self._running:
+            processes.end_orphans(groups=set(lost), marks=set(map(os.fsencode, lost.values())))
 
     def _pass_on(self, number: int) -> None:
         now = time.monotonic()

@@ -14,10 +14,11 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Literal, TypeVar
 
 from ucomm.bootstrap.blame import describe_status, name_ranks
 from ucomm.bootstrap.connection import deadline_after
+from ucomm.bootstrap.gpus import choose as choose_gpus
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.bootstrap.supervisor import Exit
 from ucomm.comm.spawned import Failure, dump, rank_command
@@ -31,7 +32,12 @@ class RemoteTraceback(Exception):
 
 
 def spawn(
-    fn: Callable[..., Result], n: int, args: Sequence[Any] = (), *, timeout: float | None = None
+    fn: Callable[..., Result],
+    n: int,
+    args: Sequence[Any] = (),
+    *,
+    gpus: Literal["all"] | Sequence[int] | None = None,
+    timeout: float | None = None,
 ) -> list[Result]:
     """Call ``fn(comm, *args)`` on ``n`` fresh interpreters, and return the results by rank.
 
@@ -39,9 +45,12 @@ def spawn(
     ranks print goes to ``sys.stdout`` and ``sys.stderr``. If a rank raises, the job ends and the
     exception is raised here with the rank's traceback as its cause. A rank that dies gives
     RankFailedError, and a job that runs longer than ``timeout`` seconds gives TimeoutError.
+    With ``gpus``, which is "all" or a list of device numbers, ranks get those GPUs in turn, each
+    as its device 0.
     """
     size = _checked_size(fn, n, args)
     deadline = deadline_after(timeout)
+    devices = [] if gpus is None else choose_gpus(_checked_gpus(gpus), timeout)
     with ExitStack() as files:
         call, report, *results = (
             files.enter_context(tempfile.TemporaryFile()) for _ in range(size + 2)
@@ -51,6 +60,7 @@ def spawn(
         command = helper_command(
             "ucomm.bootstrap.launcher",
             *map(str, (os.getpid(), report.fileno(), size)),
+            ",".join(devices),
             *rank_command(call.fileno(), [file.fileno() for file in results]),
         )
         status, in_time = _run(command, [call, report, *results], deadline)
@@ -78,6 +88,22 @@ def _checked_size(fn: object, n: int, args: object) -> int:
     if n < 1:
         raise ValueError(f"n must be at least 1, not {n}")
     return operator.index(n)
+
+
+def _checked_gpus(gpus: object) -> list[int] | None:
+    """The device numbers, or None for all."""
+    expected = f'gpus must be "all" or a list of device numbers such as [0, 2], not {gpus!r}'
+    if isinstance(gpus, str):
+        if gpus != "all":
+            raise ValueError(expected)
+        return None
+    if not isinstance(gpus, list | tuple | range) or any(
+        isinstance(item, bool) or not hasattr(item, "__index__") for item in gpus
+    ):
+        raise TypeError(expected)
+    if not gpus or min(gpus) < 0:
+        raise ValueError(expected)
+    return [operator.index(item) for item in gpus]
 
 
 def _run(command: list[str], files: list[IO[bytes]], deadline: float | None) -> tuple[int, bool]:
