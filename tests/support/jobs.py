@@ -26,7 +26,7 @@ def clean_environment(**added):
 class Job:
     """Real ranks under the launcher. ``hosts`` names a pretended host for each."""
 
-    def __init__(self, size, transport="shm", hosts=None):
+    def __init__(self, size, transport="shm", hosts=None, environment=None):
         self.size = size
         self.transport = transport
         self._connections = [None] * size
@@ -37,7 +37,7 @@ class Job:
             with self._output.open("wb") as output:
                 self._launcher = subprocess.Popen(
                     [sys.executable, *command, *map(str, hosts or ())],
-                    env=clean_environment(**TRANSPORTS[transport]),
+                    env=clean_environment(**TRANSPORTS[transport] | (environment or {})),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

@@ -1,0 +1,106 @@
+"""Which way the data goes, and what that takes."""
+
+import gc
+
+import numpy as np
+import pytest
+from support import simulator
+from support.device_calls import CALLS, NEIGHBORS, Caller, check_calls
+from support.devices import (
+    LARGE,
+    THROUGH_HOST,
+    assert_holds,
+    counted,
+    on_device_ranks,
+    put,
+    total,
+    values,
+)
+from support.ranks import passed_on
+
+import ucomm
+
+pytestmark = pytest.mark.gpu
+
+ROWS = THROUGH_HOST // 16 + 3
+DESCRIPTIONS = 4096  # bytes: of pickles, and of the small arrays beside the large ones
+
+
+def staged_by_call(comm, place, count_staged):
+    grid, staged = comm.cart((comm.size, 1), (True, False)), {}
+    for name, call in CALLS.items():
+        caller = Caller(grid if name in NEIGHBORS else comm, place, ROWS)
+        before = count_staged()
+        call(caller)
+        staged[name] = count_staged() - before
+    return {name: nbytes for name, nbytes in staged.items() if nbytes > DESCRIPTIONS}
+
+
+@on_device_ranks(3, ["direct"], place=["cupy", "strided"])
+def test_the_direct_path_stages_nothing_large(comm, place):
+    staged = staged_by_call(comm, place, lambda: comm.counters().get("cuda.staged_bytes", 0))
+    assert not staged, staged
+
+
+@pytest.mark.simulator
+@on_device_ranks(3, ["direct"])
+def test_the_driver_sees_no_large_copy_to_the_host_either(comm):
+    staged = staged_by_call(comm, "cupy", lambda: simulator.statistics().device_to_host_bytes)
+    assert not staged, staged
+
+
+@on_device_ranks(2, ["direct"])
+def test_the_counters_of_the_direct_path(comm):
+    x = put(values(LARGE), "cupy")
+    for call in (lambda: passed_on(comm, x), lambda: comm.allreduce(x)):
+        with counted(comm) as growth:
+            call()
+        assert (growth["cuda.direct_bytes"], growth["cuda.staged_bytes"]) == (4 * LARGE, 0)
+
+
+@on_device_ranks(2, ["staged", "tcp-staged"])
+def test_the_counters_of_the_staged_path(comm):
+    x = put(values(LARGE), "cupy")
+    for call in (lambda: passed_on(comm, x), lambda: comm.allreduce(x)):
+        with counted(comm) as growth:
+            call()
+        assert (growth["cuda.direct_bytes"], growth["cuda.staged_bytes"]) == (0, 2 * 4 * LARGE)
+    assert comm.counters()["cuda.pinned_bytes"] >= 4 * LARGE
+
+
+@pytest.mark.simulator
+@on_device_ranks(2, ["direct"])
+def test_a_large_reduction_runs_on_the_device_in_few_launches(comm):
+    arrays = [put(values(1000, comm.rank), "cupy") for _ in range(300)]
+    before = simulator.statistics()
+    comm.allreduce(arrays, out=arrays)
+    used = simulator.statistics() - before
+    assert 0 < used.launches < 12 and used.device_to_host_bytes == 0
+    assert_holds(arrays, [total(comm, 1000)] * 300)
+
+
+@on_device_ranks(2, ["staged"])
+def test_the_pool_is_bounded_and_nobody_waits_for_it(comm):
+    """Each of these messages would like a block of 4 MiB, and all are under way at once."""
+    host = values(2_100_000, 0, np.uint8)
+    x, outs = put(host, "cupy"), [put(np.zeros_like(host), "cupy") for _ in range(40)]
+    receives = [comm.irecv(out=out) for out in outs]
+    ucomm.wait_all([comm.isend(x, 1 - comm.rank) for _ in outs])
+    assert_holds(ucomm.wait_all(receives), [host] * len(outs))
+    assert 64 << 20 < comm.counters()["cuda.pinned_bytes"] <= 128 << 20
+
+
+@pytest.mark.simulator
+@on_device_ranks()
+def test_calls_leak_nothing(comm):
+    import stand_in
+
+    def held():
+        check_calls(comm, CALLS, "cupy", ROWS)
+        comm.barrier()
+        gc.collect()
+        stand_in.Block.empty_cache()
+        now, pool = simulator.statistics(), comm.counters().get("cuda.scratch_bytes", 0)
+        return now.allocated_bytes - pool, now.events
+
+    assert held() == held()
