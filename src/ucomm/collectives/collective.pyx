@@ -8,7 +8,8 @@ from libc.string cimport memset
 
 from ucomm.collectives.flights cimport free_run, run_awaits
 from ucomm.collectives.part_executor cimport advance_part_steps
-from ucomm.collectives.preludes cimport await_operands, await_parts, vote_on_route
+from ucomm.collectives.preludes cimport (
+    await_operands, await_parts, keep_own_parts_on_device, vote_on_route)
 from ucomm.collectives.queue cimport Queue, Revocation, Task, ask_peers, enqueue
 from ucomm.collectives.segments cimport has_reached
 from ucomm.collectives.shm_exchange cimport advance_exchange
@@ -258,7 +259,7 @@ cdef class Exchange(Collective):
 
     cdef int plan(self) except -1:
         cdef int64_t nbytes = 0
-        cdef bint has_device_parts = False
+        cdef bint has_device_parts = self.state.gate != NULL
         cdef int index
         for index in range(self.state.capacity):
             nbytes += self.state.parts[index].descriptor.nbytes
@@ -273,6 +274,7 @@ cdef class Exchange(Collective):
         else:
             self.task.advance = advance_exchange
         if has_device_parts:
+            keep_own_parts_on_device(&self.state, self.destination)
             add_prelude(self.task, await_parts)
         record_choice(self)
         return 0

@@ -78,6 +78,7 @@ cdef struct ExchangeTask:
     int sends
     int receives
     int capacity
+    const Part* gate  # device arrays that the result is for, which must be ready first
     bint by_occurrence  # a position counts only the sender's parts for this rank
     # Progress on shared memory
     bint planned
@@ -99,4 +100,5 @@ cdef void ask_peers(Queue* queue) noexcept nogil
 cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil
 cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil
 cdef void abandon(Queue* queue) noexcept nogil
+cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil
 cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil

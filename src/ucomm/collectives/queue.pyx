@@ -121,26 +121,33 @@ cdef void vacate(Task* task) noexcept nogil:
     advance_queue(&queue.activity)
 
 
+cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil:
+    """The outgoing part for an incoming one that this rank sends to itself."""
+    cdef int source = target.position
+    cdef int skipped = 0
+    if exchange.by_occurrence:
+        for source in range(exchange.sends):
+            skipped += exchange.parts[source].peer == exchange.task.queue.rank
+            if skipped > target.position:
+                break
+    return &exchange.parts[source]
+
+
 cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil:
     """Deliver what this rank sends to itself. False if that failed the queue."""
     cdef Queue* queue = exchange.task.queue
     cdef Part* target
-    cdef int index, source, skipped
+    cdef Part* source
+    cdef int index
     for index in range(exchange.receives):
         target = &exchange.parts[exchange.sends + index]
         if target.peer != queue.rank:
             continue
-        source = target.position
-        if exchange.by_occurrence:
-            skipped = 0
-            for source in range(exchange.sends):
-                skipped += exchange.parts[source].peer == queue.rank
-                if skipped > target.position:
-                    break
-        if not make_room(target, &exchange.parts[source].descriptor):
+        source = own_source(exchange, target)
+        if not (target.owns_data or make_room(target, &source.descriptor)):
             fail(queue, NO_MEMORY, queue.rank)
             return False
-        if not copy_part(target, &exchange.parts[source]):
+        if not copy_part(target, source):
             fail(queue, DEVICE_FAILED, queue.rank)
             return False
     return True

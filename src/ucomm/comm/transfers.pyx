@@ -8,7 +8,7 @@ from libc.string cimport memcpy
 
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport integer, rank_argument
-from ucomm.core.buffer cimport Buffer, overlap, same_memory
+from ucomm.core.buffer cimport Buffer, overlap, require_intact, same_memory
 from ucomm.core.engine cimport (
     CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Operation, Peer, Transfer, complete,
     is_pending, lock, unlock, unlock_after_change)
@@ -16,7 +16,7 @@ from ucomm.core.messages cimport (
     Message, find_message, prepare_transfer, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport OPAQUE, TAKES_PREFIX, Descriptor, Part, release_part
 from ucomm.core.payload cimport (
-    apart_from, as_payload, as_target, fill, misfit, rows_of, take_payload)
+    apart_from, as_payload, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
 from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport (
     LENGTHY_BYTES, Request, before_returning, deadline_of, failure, note_destination,
@@ -168,6 +168,7 @@ cdef int fatal_absence(Team team, int source) noexcept:
 cdef class Receive(PointToPoint):
     cdef Part part
     cdef Buffer target
+    cdef Buffer gate
     cdef object out
     cdef Status status
 
@@ -192,8 +193,11 @@ cdef class Receive(PointToPoint):
             raise self.refusal(target)
         if not self.part.owns_data:
             return landed(target, &self.part.descriptor)
+        if self.gate is not None:
+            require_intact(&self.gate.part)
         try:
-            value = take_payload(&self.part, self.destination)
+            value = take_payload(&self.part, self.destination) if self.out is None else (
+                take_to_fill(&self.part, self.destination, self.out))
         except Exception as error:
             error.add_note(f"{self.origin()}: the message arrived, but could not be rebuilt here")
             raise
@@ -264,8 +268,10 @@ cdef Receive new_receive(Team team, source, tag, out, status, str call):
             request.lengthy = request.part.descriptor.nbytes > LENGTHY_BYTES
     request.address(team, rank, tag, &request.part, call)
     request.transfer.request = <void*>request
-    if request.target is None:
+    if request.target is None or request.target.resident is not None:
         note_destination(request)
+        request.gate = gate_of(out) if request.target is None else request.target
+        request.transfer.gate = NULL if request.gate is None else &request.gate.part
     return request
 
 

@@ -69,6 +69,7 @@ cdef struct Transfer:  # one send or receive
     bint only_at_once  # refuse a message that would leave the receive pending
     bint exposed  # UCX gets the part's device address
     bint stays_on_device  # however small it is
+    const Part* gate  # of a receive: device arrays that its data is for, which must be ready first
     void* request  # of a receive: it knows where new device arrays belong
     int rank  # the sender's, in the communicator
     int posts  # UCX requests under way
@@ -126,6 +127,7 @@ cdef struct Engine:
     void (*open_send_stream)(Transfer* send, int64_t number, int flags) noexcept nogil
     void (*open_receive_stream)(Transfer* receive, const void* message) noexcept nogil
     int64_t streams
+    int64_t waiting_loops  # those of them that are sends to this rank itself
     int64_t device_bytes_sent
     Operation errand  # among the finished while a stream needs a new device array
 
@@ -193,7 +195,7 @@ cdef inline void add_chore(Peer* peer) noexcept nogil:
 
 cdef inline bint is_ready(Engine* engine, const Part* part) noexcept nogil:
     """Whether the work that its owner had queued on the part's device has finished."""
-    if part.residence == NULL or part.residence.backend.is_ready(part.residence):
+    if part == NULL or part.residence == NULL or part.residence.backend.is_ready(part.residence):
         return True
     engine.polls_device = True
     return False

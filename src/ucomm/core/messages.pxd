@@ -36,6 +36,7 @@ cdef inline void prepare_transfer(
     transfer.posts = 0
     transfer.failure = PENDING
     transfer.matched_label = NULL
+    transfer.gate = NULL
 
 
 cdef inline int64_t credit_used(int64_t nbytes, size_t label_length) noexcept nogil:
@@ -55,6 +56,8 @@ cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:
 
 cdef int install_message_handlers(Engine* engine) except -1
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil
+cdef Transfer* own_receive(Engine* engine, const Transfer* send) noexcept nogil
+cdef int64_t send_to_self(Engine* engine, Transfer* transfer) noexcept nogil
 cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil
 cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil
 cdef void discard(Engine* engine, const Message* message) noexcept nogil

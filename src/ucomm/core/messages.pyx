@@ -233,7 +233,8 @@ cdef void drop_half_received(Peer* peer) noexcept nogil:
 # Arrival
 
 cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
-    if message.stream or (receive.part.residence != NULL and not receive.exposed):
+    if message.stream or receive.gate != NULL or (
+            receive.part.residence != NULL and not receive.exposed):
         engine.open_receive_stream(receive, message)
         return
     if message.rendezvous != NULL:
@@ -339,6 +340,20 @@ cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil:
         add_entry(&engine.receives, &transfer.entry)
 
 
+cdef Transfer* own_receive(Engine* engine, const Transfer* send) noexcept nogil:
+    """The receive that a send to this rank itself would meet first, or NULL."""
+    cdef Message message
+    message.key = send.entry.key
+    message.label = send.label
+    message.label_length = send.label_length
+    return find_receive(engine, &message)
+
+
+cdef inline bint loops_through_device(Engine* engine, const Transfer* send) noexcept nogil:
+    cdef Transfer* receive = own_receive(engine, send)
+    return send.part.residence != NULL or (receive != NULL and receive.gate != NULL)
+
+
 cdef int64_t send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
     """Never waits for the receive, which may be this thread's next call."""
     cdef Message message
@@ -395,7 +410,10 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         peer.messages_sent += 1
         peer.bytes_sent += nbytes
     if peer == engine.own_peer:
-        complete(engine, &transfer.operation, send_to_self(engine, transfer))
+        if engine.waiting_loops or loops_through_device(engine, transfer):
+            engine.open_send_stream(transfer, 0, 0)
+        else:
+            complete(engine, &transfer.operation, send_to_self(engine, transfer))
         return
 
     storage[0] = Envelope(transfer.entry.key.context, transfer.entry.key.tag, slot, transfer.rank)

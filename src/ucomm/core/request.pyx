@@ -4,12 +4,12 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffer cimport Buffer, device_error, new_room
+from ucomm.core.buffer cimport claim_room, device_error
 from ucomm.core.engine cimport (
     CANCELLED, DEVICE_FAILED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, UNREACHABLE,
     Engine, Operation, Transfer, is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.links cimport detach, is_empty
-from ucomm.core.part cimport Descriptor
+from ucomm.core.part cimport Descriptor, Part
 from ucomm.core.progress cimport CHANGED, COLLECT, Wait, drive, spin_briefly, wait
 from ucomm.core.streams cimport next_without_room, provide_room, refuse_unwanted_streams
 from ucomm.core.system cimport load_acquire, now
@@ -70,22 +70,20 @@ cdef int provide_rooms(Engine* engine) except -1:
     """Have their libraries allocate the device arrays that are about to arrive."""
     cdef Descriptor wanted
     cdef Transfer* receive
-    cdef Buffer room
+    cdef Part room
+    cdef bint claimed
     while True:
         lock(engine)
         receive = next_without_room(engine, &wanted)
         unlock(engine)
         if receive == NULL:
             return 0
-        room = None
+        claimed = False
         try:
-            room = new_room(&wanted, (<Request>receive.request).destination)
-            Py_INCREF(room.resident)  # for the part that will own it
-        except Exception:
-            pass  # the data lands on the host, and whoever wants it meets this error again
+            claimed = claim_room(&room, &wanted, (<Request>receive.request).destination)
         finally:
             lock(engine)
-            provide_room(engine, receive, NULL if room is None else &room.part)
+            provide_room(engine, receive, &room if claimed else NULL)
             unlock_after_change(engine)
 
 
