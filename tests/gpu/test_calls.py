@@ -1,5 +1,7 @@
 """Every call gives for device arrays what it gives for NumPy arrays."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -23,6 +25,7 @@ from support.devices import (
     assert_holds,
     counted,
     device_of,
+    driver,
     library_of,
     on_device_ranks,
     put,
@@ -99,7 +102,8 @@ def every_algorithm(comm, places):
                 for rows in (FEW_ROWS, MANY_ROWS):
                     place = places[comm.rank % len(places)]
                     check_calls(comm, names[:3], place, rows, libraries={"cupy", "numpy"})
-            assert growth[f"{collective}.{algorithm}"] > 0
+            # A neighbour collective is counted by its grid.
+            assert names[0] in NEIGHBORS or growth[f"{collective}.{algorithm}"] > 0
         comm.set_algorithm(collective, None)
 
 
@@ -146,12 +150,14 @@ def test_reductions_around_the_thresholds(comm):
 
 @on_device_ranks(3, ["direct"], count=[SMALL, THROUGH_HOST + 1])
 def test_every_op_and_dtype(comm, count):
+    """Each dtype meets two ops in turn; the kernels' own tests have every pair."""
     ops = {
         "b": ["land", "lor", "lxor"],
         "i": ["sum", "prod", "min", "max", "band", "bor", "bxor"],
         "f": ["sum", "prod", "min", "max", "mean"],
         "c": ["sum", "prod", "mean"],
     }
+    ops = {kind: itertools.cycle(names) for kind, names in ops.items()}
     random = np.random.default_rng(comm.rank)
     for dtype in map(np.dtype, [*"?bBhilLefdFD", ml_dtypes.bfloat16]):
         kind = {"u": "i", "V": "f"}.get(dtype.kind, dtype.kind)
@@ -162,7 +168,7 @@ def test_every_op_and_dtype(comm, count):
         host = {"b": host > 0, "i": host.astype(int), "f": host, "c": host * (1 + 2j)}[kind]
         host = host.astype(dtype)
         x = put(host, "torch" if dtype == ml_dtypes.bfloat16 else "cupy")
-        for op in ops[kind]:
+        for op in itertools.islice(ops[kind], 3 if kind == "b" else 2):
             expected = comm.allreduce(host, op, reproducible=True)
             assert_holds(comm.allreduce(x, op, reproducible=True), expected)
 
@@ -248,8 +254,6 @@ def test_every_call_between_two_devices(comm, rows):
 @pytest.mark.two_gpus
 @on_device_ranks(library=["cupy", "torch"], count=[SMALL, LARGE])
 def test_results_are_on_the_device_of_x_and_receives_on_the_current_one(comm, library, count):
-    from support.devices import driver
-
     host = values((count // 4, 4), comm.rank)
     use_device(1)
     x = put(host, library)

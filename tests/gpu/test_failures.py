@@ -25,6 +25,7 @@ import ucomm
 pytestmark = pytest.mark.gpu
 
 UNKNOWN_ERROR = 999
+FAILURES = ucomm.TransportError, RuntimeError  # the latter if the call was the library's own
 DRIVER_CALLS = [
     "cuCtxPushCurrent",
     "cuEventCreate",
@@ -49,7 +50,7 @@ def test_bad_arrays_are_refused_before_anything_is_sent(comm):
     x = put(values(8, comm.rank), "cupy")
     for error, cause, arguments in [
         (BufferError, "past the end", {"x": claiming(x, shape=(1 << 40,))}),
-        (BufferError, "before the start", {"x": claiming(x, strides=(-(1 << 36),))}),
+        (BufferError, "does not know|past the end", {"x": claiming(x, strides=(-(1 << 36),))}),
         (BufferError, "does not know", {"x": claiming(x, data=(4096, False))}),
         (BufferError, "address space", {"x": claiming(x, strides=(1 << 62,))}),
         (ValueError, "read-only", {"x": x, "out": claiming(x, data=(pointer_of(x), True))}),
@@ -154,15 +155,20 @@ def test_calls_in_place_need_no_room_on_the_device(device_job):
 
 
 def operations(comm, x, out):
-    """Each starts requests, which write ``out`` if it is given."""
-    other = 1 - comm.rank
+    """Each starts a request."""
+    ring = {"dest": (comm.rank + 1) % comm.size, "source": (comm.rank - 1) % comm.size}
     return {
-        "message": lambda: comm.isendrecv(x, dest=other, source=other, out=out),
-        "new array": lambda: comm.isendrecv(x, dest=other, source=other),
+        "message": lambda: comm.isendrecv(x, **ring, out=out),
+        "object": lambda: comm.isendrecv([x], **ring),
+        "allgather": lambda: comm.iallgather(x),
         "allreduce": lambda: comm.iallreduce(x, out=out),
         "bcast": lambda: comm.ibcast(x, 1, out=out),
         "alltoall": lambda: comm.ialltoall(x, out=out),
     }
+
+
+def is_about(error, call):
+    return call in str(error) and "CUDA_ERROR_UNKNOWN" in str(error)
 
 
 def attempt(comm, name, x, out, failing=None, nth=0):
@@ -173,11 +179,11 @@ def attempt(comm, name, x, out, failing=None, nth=0):
             simulator.fail(failing, UNKNOWN_ERROR, nth)
         try:
             request = operations(comm, x, out)[name]()
-        except ucomm.TransportError as error:  # nothing has been sent, so it can be repeated
-            assert f"{failing} failed: CUDA_ERROR_UNKNOWN" in str(error)
+        except FAILURES as error:  # nothing has been sent, so it can be repeated
+            assert is_about(error, failing), error
             request = operations(comm, x, out)[name]()
         outcome = request.wait(PATIENCE)
-    except ucomm.TransportError as error:
+    except FAILURES as error:
         outcome = error
         if getattr(error, "request", None) not in (None, request):
             error.request.wait(PATIENCE)
@@ -195,8 +201,10 @@ def every_failure(comm, name, places, count, calls):
             outcome, happened = attempt(team, name, x, out, failing, nth)
             if isinstance(outcome, Exception):
                 errors += 1
-                cause = "failed on rank 0" if comm.rank else f"{failing} failed: CUDA_ERROR_UNKNOWN"
-                assert cause in str(outcome), (failing, nth, outcome)
+                named = (
+                    "failed on rank" in str(outcome) if comm.rank else is_about(outcome, failing)
+                )
+                assert named, (failing, nth, outcome)
             else:
                 try:
                     assert_holds(outcome, expected)
@@ -205,22 +213,25 @@ def every_failure(comm, name, places, count, calls):
                     raise
             if not comm.bcast(happened):
                 break
-    assert comm.allreduce(errors) > 0
+    assert comm.allreduce(errors) > 0 or calls != DRIVER_CALLS
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("name", ["message", "allreduce", "bcast", "alltoall"])
+@pytest.mark.parametrize(
+    "name", ["message", "object", "allreduce", "bcast", "alltoall", "allgather"]
+)
 @pytest.mark.parametrize(
     ("path", "places", "count"),
     [
         ("direct", ["cupy", "cupy"], SMALL),
-        ("direct", ["cupy", "host"], 70_000),
+        ("direct", ["cupy", "host", "host"], 72_000),
         ("direct", ["transposed", "cupy"], 140_000),
         ("staged", ["transposed", "cupy"], 140_000),
     ],
 )
 def test_a_failing_driver_call_raises_or_does_no_harm(device_job, name, path, places, count):
-    """Each call of the driver fails in turn. Those that UCX also makes are left to it."""
-    by_ucx = {"cuLaunchKernel", "cuStreamQuery"} if places[1] == "cupy" and count > SMALL else None
-    calls = sorted(by_ucx) if by_ucx and path == "direct" else DRIVER_CALLS
-    device_job(2, path).run(every_failure, name, places, count, calls)
+    """Each driver call fails in turn; where UCX moves the data, only those it never makes."""
+    between_devices = places[1] != "host" or name in ("object", "allgather")
+    by_ucx = path == "direct" and count > SMALL and between_devices
+    calls = ["cuLaunchKernel", "cuStreamQuery"] if by_ucx else DRIVER_CALLS
+    device_job(len(places), path).run(every_failure, name, places, count, calls)

@@ -9,13 +9,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.device_process import DeviceProcess
+from support.devices import LIBRARIES, driver, get, use_device
 
+from ucomm.core import arrays
 from ucomm.core.cuda import libraries
 from ucomm.core.errors import ConfigError
 
 pytestmark = pytest.mark.gpu
 
-LIBRARIES = ["cupy", "torch", "jax", "numba"]
+NAMES = ["cupy", "torch", "jax", "numba"]
 VALID = {"version": 3, "shape": (2, 3), "typestr": "<f4", "data": (4096, False)}
 
 
@@ -89,35 +91,12 @@ def test_dlpack_is_asked_for_a_version_first():
         libraries.export(object(), "cupy", lambda: 77, False)
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", NAMES)
 def test_a_missing_library_is_named(monkeypatch, library):
     for module in (library, "numba.cuda"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ConfigError, match=f"of {library}: pip install"):
         libraries.allocate(library, (1,), np.dtype("f4"), False, 0, None, no_stream)
-
-
-def call(name, *arguments):
-    from cuda.bindings import driver
-
-    status, *results = getattr(driver, name)(*arguments)
-    assert status == 0, f"{name}: {status.name}"
-    return results[0] if results else None
-
-
-def use_device(device):
-    call("cuInit", 0)
-    call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", device))
-
-
-def to_host(array, library):
-    if library == "torch":
-        import torch
-
-        if array.dtype is torch.bfloat16:
-            return array.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
-        return array.cpu().numpy()
-    return array.get() if library == "cupy" else np.asarray(array)
 
 
 def pointer_of(exported):
@@ -135,9 +114,9 @@ def allocations_can_be_written(library):
     from cuda.bindings.driver import CUpointer_attribute as Attribute
 
     use_device(0)
-    for device in range(min(call("cuDeviceGetCount"), 2)):
+    for device in range(min(driver("cuDeviceGetCount"), 2)):
         use_device(device)
-        ours = int(call("cuStreamCreate", 1))
+        ours = int(driver("cuStreamCreate", 1))
         for shape, dtype in [((4, 3), "f4"), ((), "i4"), ((0, 3), "?"), ((5,), ml_dtypes.bfloat16)]:
             values = np.arange(1, np.prod(shape) + 1).astype(dtype).reshape(shape)
             bfloat16 = dtype is ml_dtypes.bfloat16
@@ -146,22 +125,20 @@ def allocations_can_be_written(library):
                 library, shape, dtype, bfloat16, device, None, lambda ours=ours: ours
             )
             assert libraries.library_of(array) == library
-            assert libraries.is_device_array(array)
+            assert arrays.is_on_device(array) and libraries.can_be_sliced(array)
             if exported.capsule is None:
                 assert exported[1:6] == (shape, None, dtype, bfloat16, False)
             if values.size:
                 pointer = pointer_of(exported)
                 ordinal = Attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-                assert call("cuPointerGetAttribute", ordinal, pointer) == device
+                assert driver("cuPointerGetAttribute", ordinal, pointer) == device
                 for stream in exported.streams:
-                    call("cuStreamSynchronize", stream)
-                call("cuMemcpyHtoDAsync", pointer, values.ctypes.data, values.nbytes, ours)
-                call("cuStreamSynchronize", ours)
+                    driver("cuStreamSynchronize", stream)
+                driver("cuMemcpyHtoDAsync", pointer, values.ctypes.data, values.nbytes, ours)
+                driver("cuStreamSynchronize", ours)
             for rows in (0, 2, shape[0]) if values.size and shape else ():
-                assert np.array_equal(
-                    to_host(libraries.first_rows(array, rows), library), values[:rows]
-                )
-            host = to_host(array, library)
+                assert np.array_equal(get(array[:rows]), values[:rows])
+            host = get(array)
             assert host.dtype == values.dtype and np.array_equal(host, values)
     use_device(0)
     with pytest.raises(MemoryError):
@@ -183,11 +160,11 @@ def streams_follow_the_caller():
     use_device(0)
     cupy_stream, torch_stream = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()
     handles = {"cupy": cupy_stream.ptr, "torch": torch_stream.cuda_stream}
-    arrays = {library: allocate(library, None)[0] for library in handles}
+    made = {library: allocate(library, None)[0] for library in handles}
     with cupy_stream, torch.cuda.stream(torch_stream):
         snapshot = libraries.current_streams(0)
         for library, handle in handles.items():
-            assert libraries.export(arrays[library], library, no_stream, True).streams == (handle,)
+            assert libraries.export(made[library], library, no_stream, True).streams == (handle,)
             assert allocate(library, None)[1].streams == (handle,)
     with ThreadPoolExecutor(1) as other_thread:
         for library, handle in handles.items():
@@ -216,10 +193,8 @@ def views_are_described():
         start = libraries.export(whole, library, no_stream, True).pointer
         exported = libraries.export(whole[1:, ::2], library, no_stream, True)
         assert exported[:7] == (start + 24, (3, 3), (24, 8), np.float32, False, False, (1,))
-    assert libraries.is_device_array(torch.nn.Parameter(tensor))
-    assert not any(
-        map(libraries.is_device_array, [torch.from_numpy(host), host, None, tensor.shape])
-    )
+    assert arrays.is_on_device(torch.nn.Parameter(tensor))
+    assert not any(map(arrays.is_on_device, [torch.from_numpy(host), host, None, tensor.shape]))
     with pytest.raises(BufferError, match="on cpu"):
         libraries.export(torch.from_numpy(host), "torch", no_stream, False)
 
@@ -237,6 +212,7 @@ def views_are_described():
     assert libraries.export(broadcast, "numba", no_stream, False).strides == (0, 4)
 
 
+@pytest.mark.numba
 def test_views_and_special_arrays_are_described(run):
     run(views_are_described)
 
@@ -245,12 +221,12 @@ def jax_is_immutable_and_never_truncates():
     import jax
 
     use_device(0)
-    ours, host, seen = int(call("cuStreamCreate", 1)), np.arange(6, dtype="f4"), np.zeros(6, "f4")
+    ours, host, seen = int(driver("cuStreamCreate", 1)), np.arange(6, dtype="f4"), np.zeros(6, "f4")
     array = jax.device_put(host)
     exported = libraries.export(array, "jax", lambda: ours, False)
     assert exported.read_only and exported.streams == (ours,)
-    call("cuMemcpyDtoHAsync", seen.ctypes.data, pointer_of(exported), seen.nbytes, ours)
-    call("cuStreamSynchronize", ours)
+    driver("cuMemcpyDtoHAsync", seen.ctypes.data, pointer_of(exported), seen.nbytes, ours)
+    driver("cuStreamSynchronize", ours)
     assert np.array_equal(seen, host)
     with pytest.raises(ValueError, match="read-only JAX array"):
         libraries.export(array, "jax", no_stream, True)
@@ -258,13 +234,14 @@ def jax_is_immutable_and_never_truncates():
         libraries.allocate("jax", (1,), np.dtype("f8"), False, 0, None, no_stream)
 
 
+@pytest.mark.jax
 def test_jax_is_immutable_and_never_truncates(run):
     run(jax_is_immutable_and_never_truncates)
 
 
 def a_snapshot_starts_nothing():
     assert libraries.current_streams(0) == {}
-    assert not set(LIBRARIES) & set(sys.modules)
+    assert not set(NAMES) & set(sys.modules)
     import torch
 
     assert libraries.current_streams(0) == {}

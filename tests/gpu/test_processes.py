@@ -104,7 +104,7 @@ def test_a_job_on_the_host_makes_no_context(ranks, path):
     ranks(2, code, path).succeed()
 
 
-@pytest.mark.parametrize("path", ["direct", "tcp"])
+@pytest.mark.parametrize("path", ["direct", "tcp-staged"])
 def test_a_peer_without_a_gpu_takes_part_with_host_arrays(ranks, path):
     before = """
         if rank == 1:
@@ -165,7 +165,7 @@ def test_work_that_is_pending_at_exit_is_finished(ranks, path):
         xs = [put(values(count, rank), "cupy") for count in (SMALL, LARGE)]
         comm.allreduce(xs)
         if rank == 0:
-            Hold(0, 0.2)
+            use_device(0), Hold(0, 0.2)
             for x in xs:
                 comm.isend(x, 1), comm.iallreduce(x), comm.ibcast({"x": x})
         else:
@@ -207,7 +207,7 @@ def test_a_rank_that_raises_does_not_wait_for_its_stream(ranks):
         x = put(values(LARGE), "cupy")
         comm.allreduce(x)
         if rank == 1:
-            Hold(0, 1000)
+            use_device(0), Hold(0, 1000)
             comm.isend(x, 0)
             raise ValueError("on purpose")
         comm.recv()

@@ -29,6 +29,8 @@ DESCRIPTIONS = 4096  # bytes: of pickles, and of the small arrays beside the lar
 def staged_by_call(comm, place, count_staged):
     grid, staged = comm.cart((comm.size, 1), (True, False)), {}
     for name, call in CALLS.items():
+        if name == "sendrecv with itself":
+            continue  # that cannot wait for its receive to get a new array
         caller = Caller(grid if name in NEIGHBORS else comm, place, ROWS)
         before = count_staged()
         call(caller)

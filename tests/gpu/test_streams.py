@@ -30,7 +30,7 @@ SIZES = [SMALL, LARGE]
 
 
 def starts(comm):
-    """Calls that read ``x`` and may write ``out``. Each returns its requests, the result's first."""
+    """Calls that read ``x`` and may write ``out``. Each gives its requests, the result's first."""
     other, rank = 1 - comm.rank, comm.rank
     return {
         "message": lambda x, out: [comm.irecv(other, out=out), comm.isend(x, other)],

@@ -28,7 +28,9 @@ class Caller:
         return self.made[-1]
 
     def out(self, *shape, dtype=np.float32):
-        self.made.append(put(np.full((*(shape or [self.rows]), COLUMNS), -1, dtype), self.out_place))
+        self.made.append(
+            put(np.full((*(shape or [self.rows]), COLUMNS), -1, dtype), self.out_place)
+        )
         return self.made[-1]
 
     def tree(self, make):
@@ -141,7 +143,9 @@ NEIGHBORS = {
     "neighbor_allgather out": lambda c: c("neighbor_allgather", c.x(), out=c.out(4, c.rows)),
     "neighbor_allgather v": lambda c: c("neighbor_allgatherv", c.share),
     "neighbor_alltoall": lambda c: c("neighbor_alltoall", c.x(4 * c.rows)),
-    "neighbor_alltoall v": lambda c: c("neighbor_alltoallv", c.x(2 * c.rows), [c.rows] * 2 + [0, 0]),
+    "neighbor_alltoall v": lambda c: c(
+        "neighbor_alltoallv", c.x(2 * c.rows), [c.rows] * 2 + [0, 0]
+    ),
     "neighbor_alltoall w out": lambda c: c("neighbor_alltoallw", c.each(c.x, 4), c.each(c.out, 4)),
     "halo in place": lambda c: c("halo_exchange", c.x(4, columns=c.rows * COLUMNS + 3)),
     "halo corners in place": lambda c: c("halo_exchange", c.x(c.rows + 6), (2, 1), corners=True),

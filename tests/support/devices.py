@@ -71,9 +71,8 @@ def driver(name, *arguments):
 
 
 def use_device(ordinal):
-    import cupy
-
-    cupy.cuda.Device(ordinal).use()
+    """The libraries take their current device from the thread's context."""
+    driver("cuInit", 0)
     driver("cuCtxSetCurrent", driver("cuDevicePrimaryCtxRetain", ordinal))
 
 

@@ -1,17 +1,36 @@
 """What comes before a collective's algorithm where device arrays may take part.
 
-Each of these stands in for the task's ``advance`` until it hands over to ``proceed``.
+Each prelude stands in for the task's ``advance`` until it hands over to ``proceed``.
 """
 
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.queue cimport ExchangeTask, ReduceTask, Task, fail
+from ucomm.collectives.queue cimport ExchangeTask, ReduceTask, Task, fail, own_source
 from ucomm.collectives.shm cimport Segments, conclude
 from ucomm.collectives.span_executor cimport advance_span_steps
+from ucomm.core.buffer cimport claim_room
 from ucomm.core.engine cimport DEVICE_FAILED, NO_MEMORY, is_ready
-from ucomm.core.part cimport Part, allocate, download_part
+from ucomm.core.part cimport Part, allocate, download_part, fits, take_over
 from ucomm.core.system cimport load_acquire, store_release
 from ucomm.core.wire cimport EAGER_LIMIT
+
+
+cdef int keep_own_parts_on_device(ExchangeTask* task, destination) except -1:
+    """The engine could make room only on the host for what a rank sends to itself."""
+    cdef Part* target
+    cdef const Part* source
+    cdef Part room
+    cdef int index
+    for index in range(task.sends, task.sends + task.receives):
+        target = &task.parts[index]
+        if target.peer != task.task.queue.rank or target.owns_data:
+            continue
+        source = own_source(task, target)
+        if (source.residence != NULL and source.descriptor.nbytes > EAGER_LIMIT
+                and not fits(target, &source.descriptor)
+                and claim_room(&room, &source.descriptor, destination)):
+            take_over(target, &room, &source.descriptor)
+    return 0
 
 
 cdef inline bint proceed(Task* task) noexcept nogil:
@@ -26,6 +45,11 @@ cdef bint await_parts(Task* base) noexcept nogil:
     for index in range(task.sends + task.receives):
         if not is_ready(base.queue.engine, &task.parts[index]):
             return False
+    if not is_ready(base.queue.engine, task.gate):
+        return False
+    if task.gate != NULL and task.gate.residence.failed:
+        fail(base.queue, DEVICE_FAILED, base.queue.rank)
+        return True
     return proceed(base)
 
 

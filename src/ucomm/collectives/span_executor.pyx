@@ -222,10 +222,10 @@ cdef void close_window(ReduceTask* task, SpanRun* run) noexcept nogil:
 
 cdef inline bint has_caught_up(Task* task, SpanRun* run) noexcept nogil:
     """Whether the device has done all that was queued on it, and done it well."""
-    if run.busy and is_idle(task.queue.engine, run.block):
-        run.busy = run.block.residence.failed
-        if run.busy:
-            fail(task.queue, DEVICE_FAILED, task.queue.rank)
+    run.busy = run.busy and not is_idle(task.queue.engine, run.block)
+    if run.block != NULL and run.block.residence.failed:  # perhaps in a copy from a peer's host
+        fail(task.queue, DEVICE_FAILED, task.queue.rank)
+        return False
     return not run.busy
 
 

@@ -10,12 +10,12 @@ from ucomm.collectives.team cimport Team
 from ucomm.comm.pattern cimport Neighbors, open_pattern
 from ucomm.comm.results cimport (
     Listing, Rows, aim_at_rows, aim_list, apart_from_outs, call_from, expect_objects, expect_rows,
-    holds_objects, object_rows, offer, require_own_rows, require_rows, sign_rows)
+    guard, holds_objects, object_rows, offer, require_own_rows, require_rows, sign_rows)
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, overlap, require_disjoint, same_memory, same_shape, same_type,
     type_name)
 from ucomm.core.part cimport Part
-from ucomm.core.payload cimport as_payload, copy_into, take_payload
+from ucomm.core.payload cimport as_payload, copy_into, take_to_fill
 
 import numpy as np
 
@@ -91,7 +91,7 @@ cdef class Gathered(Exchange):
         if part.peer == NOBODY:
             return None
         if part.owns_data:
-            return take_payload(part, self.destination)
+            return take_to_fill(part, self.destination, ())
         return self.target.cut(self.place(index, index * self.share, self.share)).copy().result()
 
     cdef list lengths(self, list pieces):
@@ -153,6 +153,7 @@ cdef Collective gathering_into_array(
     cdef int count = request.state.receives
     cdef int ndim = 0 if array is None else array.array.ndim
     request.target = target
+    guard(request, target)
     request.stacked = target.array.ndim == ndim + 1
     request.settles_early = True
     if array is not None and not same_type(array, target):

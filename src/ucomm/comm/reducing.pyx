@@ -11,12 +11,12 @@ from ucomm.collectives.signature cimport (
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport counts_argument, even_counts
 from ucomm.comm.gathering cimport gather_payloads
-from ucomm.comm.results cimport Listing, require_rows, require_total
+from ucomm.comm.results cimport Listing, guard, require_rows, require_total
 from ucomm.core.buffer cimport (
-    Buffer, as_buffer, as_output, overlap, require_disjoint, same_memory, same_shape, same_type,
-    type_name)
+    Buffer, as_buffer, as_output, device_buffers, overlap, require_disjoint, same_memory,
+    same_shape, same_type, type_name)
 from ucomm.core.part cimport OPAQUE, Part
-from ucomm.core.payload cimport as_target, fill, fuse
+from ucomm.core.payload cimport as_target, fill, fuse, gate_of
 from ucomm.core.reduction cimport BFLOAT16, FLOAT16, MEAN, SUM, op_suits
 from ucomm.core.system cimport mix
 
@@ -154,6 +154,7 @@ cdef Collective scattered_reduction(Team team, x, op, counts, out, bint reproduc
         gathering = gather_for(team, REDUCE_SCATTER, x, code, -1)
         gathering.task.signature.detail = hashed
         gathering.settles_early = out is not None
+        guard(gathering, output)
         gathering.convert = functools.partial(
             fold_rows, op, bounds[size], slice(bounds[rank], bounds[rank + 1]), out)
         return gathering
@@ -218,23 +219,33 @@ cdef Collective object_reduction(Team team, int kind, x, op, int code, int root,
             require_same_or_apart(kind, input, output)
     cdef Listing request = gather_for(team, kind, x, code, root)
     request.settles_early = out is not None
+    guard(request, gate_of(out))
     request.convert = functools.partial(
         fold_payloads, call, op, contributors(team, kind, root), out)
     return request
+
+
+cdef object fold_by_function(op, list payloads):
+    """The function may only queue its work, and on another stream than the result's reader has."""
+    result = functools.reduce(op, payloads)
+    cdef Buffer gate = gate_of(result)
+    if gate is not None:
+        device_buffers().wait_for(gate)
+    return result
 
 
 def fold_payloads(call, op, count, out, payloads):
     if count == 0:
         return None
     if callable(op):
-        result = functools.reduce(op, payloads[:count])
+        result = fold_by_function(op, payloads[:count])
     else:
         result = values.fold(call, op, payloads[:count])
     return result if out is None else fill(out, result, call, True)
 
 
 def fold_rows(op, total, rows, out, payloads):
-    result = functools.reduce(op, payloads)
+    result = fold_by_function(op, payloads)
     if np.shape(result)[:1] != (total,):
         raise ValueError(
             f"reduce_scatter: x has {total} rows, but op returned shape {tuple(np.shape(result))}")

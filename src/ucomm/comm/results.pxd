@@ -46,6 +46,7 @@ cdef int require_part_count(parts, int count, str call, str name) except -1
 cdef int64_t rows_per_part(Buffer array, int count, str call) except -1
 cdef int offer(Exchange request, int index, Buffer payload) except -1
 cdef int offer_rows(Exchange request, int index, int64_t start, int64_t stop) except -1
+cdef int guard(Exchange request, Buffer gate) except -1
 cdef int sign_rows(Exchange request, Buffer array) except -1
 cdef Buffer rows_output(Exchange request, out)
 cdef int clear(Exchange request, int index) except -1

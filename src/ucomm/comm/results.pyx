@@ -14,11 +14,12 @@ from ucomm.collectives.queue cimport NOBODY
 from ucomm.collectives.signature cimport ANY_ROWS, Signature, kind_name, sign_shape
 from ucomm.comm.arguments cimport counts_argument
 from ucomm.core.buffer cimport (
-    Buffer, as_buffer, as_output, descriptor_text, device_error, same_memory, same_shape, same_type,
-    type_name)
+    Buffer, as_buffer, as_output, descriptor_text, device_buffers, device_error, same_memory,
+    same_shape, same_type, type_name)
 from ucomm.core.part cimport (
     AS_BYTES, AS_NUMPY, AS_OBJECT, OPAQUE, Part, copy_part, fits, release_part)
-from ucomm.core.payload cimport apart_from, as_target, fill, misfit, rows_of, take_payload
+from ucomm.core.payload cimport (
+    apart_from, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
 
 import numpy as np
 
@@ -89,6 +90,16 @@ cdef int offer_rows(Exchange request, int index, int64_t start, int64_t stop) ex
     cdef int peer = part.peer
     request.keep(request.source.describe_rows(part, start, stop))
     part.peer = peer
+    if request.source.resident is not None:
+        request.destination = request.source.resident.destination()
+    return 0
+
+
+cdef int guard(Exchange request, Buffer gate) except -1:
+    """Start only when the device arrays are ready that ``settle`` may write."""
+    if gate is not None and gate.resident is not None:
+        request.keep(gate)
+        request.state.gate = &gate.part
     return 0
 
 
@@ -115,6 +126,7 @@ cdef Buffer rows_output(Exchange request, out):
             f"{np.shape(request.source.array)} and out {np.shape(target.array)}; they must agree "
             "after axis 0")
     request.settles_early = target.swapped is not None
+    guard(request, target)
     return target
 
 
@@ -219,10 +231,10 @@ cdef object received(Exchange request, Part* part, out, Buffer target):
         return take_payload(part, request.destination)
     cdef str call = call_from(request, part)
     if target is None or part.descriptor.form == AS_OBJECT:
-        return fill(out, take_payload(part, request.destination), call, True)
+        return fill(out, take_to_fill(part, request.destination, out), call, True)
     error = misfit(call, &part.descriptor, &target.part.descriptor)
     if not part.descriptor.fingerprint:
-        error.payload = take_payload(part, request.destination)
+        error.payload = take_to_fill(part, request.destination, ())
     raise error
 
 
@@ -255,6 +267,7 @@ cdef class Single(Exchange):
 cdef int aim_list(Listing request, out, str name) except -1:
     """Have each incoming part fill its item of ``out``."""
     cdef Buffer target
+    cdef list late = []
     cdef int index
     require_part_count(out, request.state.receives, kind_name(request.task.signature.kind), name)
     request.outs = list(out)
@@ -266,7 +279,9 @@ cdef int aim_list(Listing request, out, str name) except -1:
         request.targets.append(target)
         if target is not None:
             aim(request, index, target)
-    return 0
+        elif item is not None:
+            late.append(item)
+    return guard(request, gate_of(late))
 
 
 cdef Buffer apart_from_outs(Listing request, Buffer pickled):
@@ -299,7 +314,11 @@ cdef class Listing(Exchange):
                 items.append(received(self, part, self.outs[index], self.targets[index]))
         if self.state.receives == 0 and self.task.signature.root >= 0:
             return None
-        return items if self.convert is None else self.convert(items)
+        if self.convert is None:
+            return items
+        if self.source is None or self.source.resident is None:
+            return self.convert(items)
+        return device_buffers().call_on_device(self.source, self.convert, items)
 
 
 @cython.final

@@ -7,18 +7,19 @@ from libc.string cimport memcpy
 
 from ucomm.collectives.collective cimport (
     Collective, Exchange, Reduction, incoming, new_reduction, outgoing)
+from ucomm.collectives.preludes cimport keep_own_parts_on_device
 from ucomm.collectives.program cimport new_program
 from ucomm.collectives.queue cimport EVERYONE
 from ucomm.collectives.signature cimport BCAST, SCATTER, SCATTERV, kind_name
 from ucomm.collectives.team cimport BY_SCHEDULE, SETTLED, Algorithm, Team, choose
 from ucomm.comm.arguments cimport counts_argument, even_counts
 from ucomm.comm.results cimport (
-    Single, address, aim, holds_objects, object_rows, offer, offer_rows, require_part_count,
+    Single, address, aim, guard, holds_objects, object_rows, offer, offer_rows, require_part_count,
     require_rows, require_total, rows_per_part)
 from ucomm.core.buffer cimport Buffer, device_error, overlap, same_memory
 from ucomm.core.engine cimport DONE
 from ucomm.core.part cimport Descriptor, Part, copy_part, describe_bytes, make_room
-from ucomm.core.payload cimport as_payload, as_target
+from ucomm.core.payload cimport as_payload, as_target, gate_of
 
 cnp.import_array()
 
@@ -36,6 +37,8 @@ cdef Single open_spreading(Team team, int kind, int family, int sends, int root,
         request.settles_early = True
         if request.target is not None:
             aim(request, 0, request.target)
+        else:
+            guard(request, gate_of(out))
     return request
 
 
@@ -100,6 +103,8 @@ def broadcast_by_size(Single request):
     opening.keep(request)
     opening.destination = request.destination
     opening.state.parts[0] = part[0]
+    opening.state.gate = request.state.gate
+    keep_own_parts_on_device(&request.state, request.destination)
     if is_root and part.residence == NULL and choose(team, BCAST, announced.nbytes, False) is large:
         describe_bytes(&opening.state.parts[0], <char*>&part.descriptor, sizeof(Descriptor))
         opening.state.parts[0].descriptor.form = ANNOUNCEMENT
@@ -124,7 +129,7 @@ def broadcast_by_size(Single request):
         part[0] = opened[0]
         opened.owns_data = False
     if is_root and request.state.receives:
-        if not make_room(incoming(request, 0), &announced):
+        if not (incoming(request, 0).owns_data or make_room(incoming(request, 0), &announced)):
             raise MemoryError(f"bcast: no memory for {announced.nbytes} bytes")
         if not copy_part(incoming(request, 0), part):
             raise device_error("bcast")

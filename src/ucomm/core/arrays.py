@@ -141,6 +141,18 @@ def numpy_bfloat16() -> np.dtype[Any]:
     return dtype
 
 
+def host_stand_in(array: NDArray[Any], bfloat16: bool) -> Any:
+    """For a device array that cannot be made. bfloat16 stays bits if no library here has it."""
+    if not bfloat16:
+        return array
+    if "torch" in sys.modules and "ml_dtypes" not in sys.modules:
+        return present(array, Form.TORCH, True, False)
+    try:
+        return array.view(numpy_bfloat16())
+    except TypeError:
+        return array
+
+
 def present(array: NDArray[Any], form: int, bfloat16: bool, byte_swapped: bool) -> Any:
     """Turn a new array into the given form. bfloat16 may come as any 16-bit type."""
     if form == Form.TORCH:

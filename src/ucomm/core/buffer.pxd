@@ -38,6 +38,8 @@ cdef int dtype_code(cnp.ndarray array, bint bfloat16) except -1
 cdef int numpy_type_of(int dtype) noexcept
 cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination)
 cdef Buffer new_room(const Descriptor* descriptor, destination)
+cdef bint claim_room(Part* room, const Descriptor* descriptor, destination) except -1
+cdef bint uses_devices() noexcept
 cdef object device_buffers()
 cdef object device_error(str call)
 cdef str type_name(Buffer buffer)

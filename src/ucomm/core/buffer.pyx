@@ -56,6 +56,10 @@ cdef int numpy_type_of(int dtype) noexcept:
     return NUMPY_TYPES[dtype]
 
 
+cdef bint uses_devices() noexcept:
+    return cuda_buffers is not None
+
+
 cdef object device_buffers():
     """The module that deals with device arrays. It loads, or says what is missing, on first use."""
     global cuda_buffers
@@ -229,7 +233,7 @@ cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, d
             copy_part(&room.part, &source.part)
         return room.result()
     except Exception as error:
-        error.payload = array
+        error.payload = arrays.host_stand_in(array, descriptor.dtype == reduction.BFLOAT16)
         raise
 
 
@@ -242,6 +246,18 @@ cdef Buffer new_room(const Descriptor* descriptor, destination):
     return device_buffers().new_array(
         descriptor.flags >> LIBRARY_SHIFT, shape, cnp.PyArray_DescrFromType(NUMPY_TYPES[dtype]),
         dtype == reduction.BFLOAT16, destination)
+
+
+cdef bint claim_room(Part* room, const Descriptor* descriptor, destination) except -1:
+    """The same for a part that will own it. Without room the data lands on the host."""
+    cdef Buffer buffer
+    try:
+        buffer = new_room(descriptor, destination)
+    except Exception:
+        return False  # whoever wants the data meets this error again
+    Py_INCREF(buffer.resident)
+    room[0] = buffer.part
+    return True
 
 
 cdef Buffer as_buffer(obj):

@@ -181,6 +181,15 @@ cdef inline bint make_room(Part* part, const Descriptor* offer) noexcept nogil:
     return True
 
 
+cdef inline void take_over(Part* part, const Part* room, const Descriptor* offer) noexcept nogil:
+    """As `make_room`, with a new device array."""
+    copy_descriptor(&part.descriptor, offer)
+    part.data = room.data
+    part.layout = NULL
+    part.residence = room.residence
+    part.owns_data = True
+
+
 cdef inline void release_part(Part* part) noexcept nogil:
     """Not under the engine's lock, if the part may own device memory."""
     if part.owns_data:

@@ -16,7 +16,7 @@ from libc.string cimport memcpy
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, callers_memory, descriptor_text, device_buffers, device_error,
     numpy_type_of, present_array, present_on_device, require_intact, same_shape, same_type,
-    type_name)
+    type_name, uses_devices)
 from ucomm.core.layout cimport block_layout, strided_layout
 from ucomm.core.part cimport (
     AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, ON_DEVICE, Descriptor, Part, copy_part, describe_bytes,
@@ -233,6 +233,42 @@ cdef object take_payload(Part* part, destination):
     return present_array(array, descriptor)
 
 
+cdef object take_to_fill(Part* part, destination, out):
+    """The same, to be copied into ``out``. For that the host will do, where no device can."""
+    cdef bint on_device = part.descriptor.flags & ON_DEVICE
+    try:
+        return take_payload(part, destination)
+    except Exception as error:
+        payload = getattr(error, "payload", None)
+        if not on_device or payload is None or any([leaf is None for leaf in leaves_of(out, 0)]):
+            raise
+        return payload
+
+
+cdef list leaves_of(tree, int depth):
+    if not isinstance(tree, (list, tuple, dict)) or depth > MAX_NESTING:
+        return [tree]
+    return [
+        leaf for item in (tree.values() if isinstance(tree, dict) else tree)
+        for leaf in leaves_of(item, depth + 1)]
+
+
+cdef inline bint is_device_leaf(leaf) except -1:
+    return not isinstance(leaf, type) and type(leaf) is not cnp.ndarray and (
+        arrays.is_on_device(leaf))
+
+
+cdef Buffer gate_of(tree):
+    """A buffer that is ready when all the device arrays in a tree are; None if there is none.
+
+    ``fill`` may run later and on another thread, where the caller's streams are not current.
+    """
+    if tree is None or not uses_devices():
+        return None
+    buffers = [as_buffer(leaf) for leaf in leaves_of(tree, 0) if is_device_leaf(leaf)]
+    return device_buffers().fuse(buffers) if buffers else None
+
+
 cdef object unpickle_pieces(stream, int64_t count):
     cdef int64_t offset = 8 * count
     cdef int64_t length
@@ -275,7 +311,8 @@ cdef object rows_of(Buffer buffer, Py_ssize_t rows):
     if buffer.array.ndim == 0 or rows == buffer.array.shape[0]:
         return result
     if buffer.resident is not None:
-        return arrays.device_libraries().first_rows(result, rows)
+        return result[:rows] if arrays.device_libraries().can_be_sliced(result) else (
+            buffer.cut(slice(rows)).result())
     if isinstance(result, cnp.ndarray) or buffer.part.descriptor.form == AS_TORCH:
         return result[:rows]
     if buffer.part.descriptor.form == AS_NUMPY:

@@ -7,6 +7,8 @@ under way at once, so that packing, moving and unpacking overlap.
 Small data is pushed through host memory. For the rest the receiver names the terms: how long a
 chunk may be, and whether it should stay in device memory. An empty chunk says that the sender's
 device has failed.
+
+A message to this rank itself has no chunks. It waits until both its ends are ready to be copied.
 """
 
 from libc.stdint cimport int64_t
@@ -19,11 +21,11 @@ from ucomm.core.engine cimport (
     Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready)
 from ucomm.core.links cimport Key, Link, add_entry, detach, insert_before, remove_entry
 from ucomm.core.messages cimport (
-    Message, deliver, discard, discard_unexpected, is_pushed, prepare_transfer, start_receive,
-    start_send, withdraw_receive)
+    Message, deliver, discard, discard_unexpected, is_pushed, own_receive, prepare_transfer,
+    send_to_self, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport (
     FROM_DEVICE, Block, Descriptor, Part, allocate, describe_bytes, download_part, fits,
-    is_plain_run, is_shareable_run, make_room, release_part, write_part)
+    is_plain_run, is_shareable_run, make_room, release_part, take_over, write_part)
 from ucomm.core.presence cimport Listener
 from ucomm.core.wire cimport CHUNKS, NOTICE, Terms, stream_context
 
@@ -141,10 +143,15 @@ cdef inline bint has_failed(const Stream* stream, const Lane* lane) noexcept nog
 # Sending
 
 cdef void open_send_stream(Transfer* send, int64_t number, int flags) noexcept nogil:
-    cdef Stream* stream = open_stream(send, number, advance_sending)
+    cdef Engine* engine = send.peer.engine
+    cdef bint loops = send.peer == engine.own_peer
+    cdef Stream* stream = open_stream(send, number, advance_looping if loops else advance_sending)
+    send.posts += loops
     if stream == NULL:
         send.failure = NO_MEMORY
-        finish_post(send.peer.engine, send)
+        finish_post(engine, send)
+    elif loops:
+        engine.waiting_loops += 1
     elif is_pushed(send.part.descriptor.nbytes, flags & FROM_DEVICE):
         settle_terms(stream, send.part.descriptor.nbytes, False)
     else:
@@ -152,6 +159,24 @@ cdef void open_send_stream(Transfer* send, int64_t number, int flags) noexcept n
         stream.listener.entry.owner = stream
         stream.listener.notify = on_terms
         add_entry(&stream.engine.listeners, &stream.listener.entry)
+
+
+cdef bint advance_looping(Activity* activity) noexcept nogil:
+    cdef Stream* stream = <Stream*>activity
+    cdef Engine* engine = stream.engine
+    cdef Transfer* send = stream.whole
+    cdef Link* link = engine.activities.next
+    while (<Activity*>link).advance != advance_looping:
+        link = link.next
+    if link != &activity.link or not is_ready(engine, send.part):  # they go in order
+        return False
+    cdef Transfer* receive = own_receive(engine, send)
+    if receive != NULL and not is_ready(engine, receive.gate):
+        return False
+    engine.waiting_loops -= 1
+    close_stream(stream)
+    complete(engine, &send.operation, send_to_self(engine, send))
+    return True
 
 
 cdef void on_terms(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
@@ -269,6 +294,10 @@ cdef void open_receive_stream(Transfer* receive, const void* matched) noexcept n
             deliver(engine, &lane.transfer, message)
 
 
+cdef inline bint may_land(Engine* engine, const Transfer* receive) noexcept nogil:
+    return is_ready(engine, receive.part) and is_ready(engine, receive.gate)
+
+
 cdef bint advance_uploading(Activity* activity) noexcept nogil:
     """An ordinary message, from host memory, waits until the receive's device is ready."""
     cdef Stream* stream = <Stream*>activity
@@ -276,7 +305,7 @@ cdef bint advance_uploading(Activity* activity) noexcept nogil:
     cdef Transfer* whole = stream.whole
     cdef Lane* lane = &stream.lanes[0]
     cdef int64_t outcome = lane.transfer.operation.outcome
-    if (stream.rendezvous == NULL and outcome == PENDING) or not is_ready(engine, whole.part):
+    if (stream.rendezvous == NULL and outcome == PENDING) or not may_land(engine, whole):
         return False
     if stream.rendezvous != NULL:
         fetch(stream.peer, stream.rendezvous, whole)
@@ -304,11 +333,7 @@ cdef void take_room(Stream* stream, const Part* room) noexcept nogil:
     cdef Part* part = stream.whole.part
     stream.room = HAS_ROOM
     if room != NULL:
-        part.descriptor = stream.offer
-        part.data = room.data
-        part.layout = NULL
-        part.residence = room.residence
-        part.owns_data = True
+        take_over(part, room, &stream.offer)
     elif not make_room(part, &stream.offer):
         note_failure(stream, NO_MEMORY)
 
@@ -378,7 +403,7 @@ cdef bint advance_receiving(Activity* activity) noexcept nogil:
     if stream.room != HAS_ROOM:
         return False
     if stream.terms.chunk_bytes == 0:
-        if not is_ready(engine, whole.part):
+        if not may_land(engine, whole):
             return False
         name_terms(stream)
     while stream.started < min(stream.chunks, stream.retired + LANES):

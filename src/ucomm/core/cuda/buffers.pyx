@@ -2,6 +2,7 @@
 
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
+from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
 from ucomm.core.buffer cimport (
@@ -18,7 +19,9 @@ import pickle
 
 import numpy as np
 
+from ucomm.core import arrays
 from ucomm.core.cuda import libraries
+from ucomm.core.errors import ConfigError
 
 cnp.import_array()
 
@@ -35,6 +38,7 @@ cdef enum:
     ALIGNMENT = 64  # of a pickle's pieces
 
 cdef tuple LIBRARIES = ("cupy", "torch", "jax", "numba")
+cdef object ON_HOST = object()  # as a destination
 cdef object PADDING = np.zeros(ALIGNMENT, np.uint8)
 
 
@@ -76,12 +80,26 @@ cdef Buffer new_buffer(Resident resident, source, cnp.ndarray view, int dtype, i
     return buffer
 
 
+cdef int require_addressable(cnp.ndarray view, exporter) except -1:
+    """Bounds that wrap around would pass every check."""
+    cdef double span = 0
+    cdef int axis
+    for axis in range(view.ndim):
+        span += (view.shape[axis] - 1) * fabs(view.strides[axis])
+    if span > 2.0 ** 56 or <size_t>view.data >> 62:
+        raise BufferError(
+            f"this {type(exporter).__name__} lies outside the address space; check its pointer, "
+            "shape and strides")
+    return 0
+
+
 cdef Buffer from_export(export, exporter, int library):
     cdef bint bfloat16 = False
     cdef cnp.ndarray view = view_of(export, exporter, &bfloat16)
     cdef char* low = NULL
     cdef char* high = NULL
     if cnp.PyArray_SIZE(view):
+        require_addressable(view, exporter)
         find_bounds(view, &low, &high)
     cdef Resident resident = locate(exporter, low, high, export.streams)
     resident.kept = export.owner
@@ -159,10 +177,21 @@ def finished(Buffer buffer):
     """The library's array for a buffer, ready for any stream. A mere cut of one is copied."""
     if buffer.source is None:
         buffer = copy(buffer)
+    wait_for(buffer)
+    return buffer.source
+
+
+def call_on_device(Buffer model, function, argument):
+    """On the progress thread, a user's function would find the first device current."""
+    cdef Resident resident = model.resident
+    with resident.device:
+        return function(argument)
+
+
+cpdef wait_for(Buffer buffer):
     with nogil:
         wait_until_ready(buffer.part.residence)
     require_intact(&buffer.part)
-    return buffer.source
 
 
 cpdef Buffer fuse(list buffers):
@@ -192,6 +221,9 @@ def reduce(Buffer buffer, memory):
 
 def rebuild(piece, library, shape, dtype, bfloat16):
     memory, destination = piece
+    if destination is ON_HOST:
+        items = on_host(memory, 0, (<Buffer>memory).part.descriptor.nbytes)
+        return arrays.host_stand_in(items.view(dtype).reshape(shape), bfloat16)
     cdef Buffer array = new_array(library, shape, dtype, bfloat16, destination)
     fill(array, memory)
     return finished(array)
@@ -239,6 +271,15 @@ cdef object on_host(Buffer stream, int64_t offset, int64_t length):
 
 
 def unpickle_pieces(Buffer stream, int64_t count, destination):
+    """If its device arrays cannot be made, the error has the object with host arrays."""
+    try:
+        return load_pieces(stream, count, destination)
+    except (ConfigError, MemoryError) as error:
+        error.payload = load_pieces(stream, count, ON_HOST)
+        raise
+
+
+cdef object load_pieces(Buffer stream, int64_t count, destination):
     cdef int64_t offset = 8 * count + (-8 * count & (ALIGNMENT - 1))
     cdef int64_t length
     pieces = []

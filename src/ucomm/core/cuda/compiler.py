@@ -39,7 +39,7 @@ def require_nvrtc() -> None:
 def architecture_for(capability: tuple[int, int]) -> str:
     """The device's own, or else a virtual one whose PTX the driver can translate."""
     wanted = 10 * capability[0] + capability[1]
-    known = _call("nvrtcGetSupportedArchs")[0]
+    known: list[int] = _call("nvrtcGetSupportedArchs")[0]
     if wanted in known:
         return f"sm_{wanted}"
     if wanted < min(known):

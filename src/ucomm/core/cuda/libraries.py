@@ -61,19 +61,9 @@ def library_of(obj: object) -> str:
     return "cupy"
 
 
-def is_device_array(obj: Any) -> bool:
-    """Whether this is a plain device array. Sparse, sharded and float8 ones need their pickles."""
-    kind = type(obj)
-    if kind in _loaded_type("torch", "Tensor") + _loaded_type("torch.nn", "Parameter"):
-        return bool(obj.is_cuda) and _is_dense(obj) and str(obj.dtype) in _TORCH_DTYPES
-    if kind in _loaded_type("jax._src.array", "ArrayImpl"):
-        return jax_exports(obj) and next(iter(obj.devices())).platform == "gpu"
-    return kind in _loaded_type("cupy", "ndarray") + _loaded_type(_NUMBA_ARRAYS, "DeviceNDArray")
-
-
-def first_rows(array: Any, rows: int) -> Any:
-    """JAX copies the rows, so whatever writes them must have finished."""
-    return array if rows == array.shape[0] else array[:rows]
+def can_be_sliced(array: object) -> bool:
+    """Whether this is one of the libraries' own arrays. Others need have nothing but a protocol."""
+    return library_of(array) != "cupy" or isinstance(array, _loaded_type("cupy", "ndarray"))
 
 
 def current_streams(device: int) -> dict[str, object]:

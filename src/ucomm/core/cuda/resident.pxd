@@ -11,6 +11,7 @@ cdef class Resident:
     cdef Device device
     cdef object kept  # what must outlive the work on it
     cdef tuple streams
+    cdef tuple latest  # (device, stream) of the last event
     cdef list queued  # (device, stream) of ucomm's own work on it
     cdef tuple model  # of a new array: what its Buffer is made from
     cdef object landing

@@ -54,6 +54,10 @@ cdef class Resident:
         cdef Residence* residence = &self.residence
         cdef void* event
         cdef int capturing
+        if residence.event_count and self.latest == (device, stream):  # which its event can cover
+            with device:
+                return require(cuda.record_event(
+                    residence.events[residence.event_count - 1], <void*>stream), "cuEventRecord")
         if residence.event_count == MOST_EVENTS:
             with nogil:
                 wait_until_ready(residence)
@@ -64,6 +68,7 @@ cdef class Resident:
             require(cuda.create_event(&event, UNTIMED), "cuEventCreate")
             residence.events[residence.event_count] = event
             residence.event_count += 1
+            self.latest = device, stream
             require(cuda.record_event(event, <void*>stream), "cuEventRecord")
         return 0
 
@@ -132,7 +137,7 @@ cdef Resident locate(exporter, char* low, char* high, tuple streams):
     if low < high:
         require(cuda.describe_pointer(6, attributes, values, low), "cuPointerGetAttributes")
     cdef bint ordinary = kind == DEVICE and not managed
-    if ordinary and mappable and high > start + size:
+    if (managed or ordinary and mappable) and size and high > start + size:
         raise BufferError(
             f"this {type(exporter).__name__} reaches {high - start - size} bytes past the end of "
             "its device allocation; check its shape and strides")
