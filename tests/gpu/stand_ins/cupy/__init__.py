@@ -8,6 +8,14 @@ import stand_in
 from cupy import cuda
 
 
+def _operator(ufunc):
+    return lambda self, other: ufunc(self, other)
+
+
+def _reduction(function):
+    return lambda self, **options: asarray(function(self.get(), **options))
+
+
 class ndarray(stand_in.DeviceArray):
     _out_of_memory = cuda.memory.OutOfMemoryError
 
@@ -30,8 +38,11 @@ class ndarray(stand_in.DeviceArray):
     def __dlpack__(self, *, stream=None, max_version=None):
         return self._capsule(stream, versioned=max_version is not None and max_version[0] >= 1)
 
-    def get(self):
-        return self._read()
+    def get(self, out=None):
+        if out is None:
+            return self._read()
+        np.copyto(out, self._read(), casting="no")
+        return out
 
     def set(self, host):
         if host.dtype != self.dtype or host.shape != self.shape:
@@ -55,6 +66,28 @@ class ndarray(stand_in.DeviceArray):
     def view(self, dtype):
         return self._viewing(self._view.view(dtype))
 
+    def __getitem__(self, key):
+        if isinstance(key, np.ndarray):
+            return asarray(self.get()[key])
+        return super().__getitem__(key)
+
+    def __array_ufunc__(self, ufunc, method, *operands, **options):
+        """NumPy does the arithmetic. As in CuPy, an operand on the host is refused."""
+        if method != "__call__" or options or any(isinstance(x, np.ndarray) for x in operands):
+            return NotImplemented
+        return asarray(ufunc(*(x.get() if isinstance(x, ndarray) else x for x in operands)))
+
+    __sub__, __truediv__ = _operator(np.subtract), _operator(np.divide)
+    __matmul__, __gt__ = _operator(np.matmul), _operator(np.greater)
+    __rmul__ = _operator(np.multiply)
+    sum, max, mean, argmax = map(_reduction, [np.sum, np.max, np.mean, np.argmax])
+
+    def __isub__(self, other):
+        return self._write((self - other).get())
+
+    def item(self):
+        return self.get().item()
+
 
 def empty(shape, dtype=float):
     managed = cuda._thread.allocator is cuda.malloc_managed
@@ -76,6 +109,14 @@ def asarray(values, dtype=None):
     if host.flags.f_contiguous and not host.flags.c_contiguous:
         return asarray(host.T).T
     return empty(host.shape, host.dtype)._write(host)
+
+
+def copyto(dst, src):
+    alike = (dst.shape, dst.dtype) == (src.shape, src.dtype)
+    if not (alike and dst.flags.c_contiguous and src.flags.c_contiguous):
+        raise NotImplementedError("a stand-in copies only between like, contiguous arrays")
+    with stand_in.on_device(dst._ordinal):
+        stand_in.call("cuMemcpyDtoDAsync", dst._pointer, src._pointer, src.nbytes, dst._stream)
 
 
 def asnumpy(array):

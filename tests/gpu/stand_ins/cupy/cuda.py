@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import threading
 import types
 
@@ -73,6 +74,12 @@ Stream.null = Stream(null=True)
 def get_current_stream(device_id=-1):
     device = stand_in.current_device() if device_id == -1 else device_id
     return _current.by_device.get(device, Stream.null)
+
+
+def alloc_pinned_memory(size):
+    """It is never freed."""
+    with stand_in.on_device(stand_in.current_device()):
+        return (ctypes.c_char * size).from_address(int(stand_in.call("cuMemHostAlloc", size, 1)))
 
 
 @contextlib.contextmanager
