@@ -1,0 +1,1 @@
+"""The GPU benchmark, and the check that `scripts/gpu-check` runs."""
