@@ -55,16 +55,15 @@ def main(folder: str, contender: str, memory: str, ranks: str, *sizes: str) -> N
         return
     if library.size != int(ranks):
         sys.exit(f"the job has {library.size} of {ranks} ranks; is mpiexec of another MPI library?")
-    # The simulated driver's speed means nothing, so its times never leave this process.
+    # The simulated driver's speed means nothing, so it gets no samples.
     simulated = library.memory.on_device and is_simulated()
     for nbytes in map(int, sizes):
         count = nbytes // 4
         library.allocate(count)
         right = is_right(library, count, seed=0)
-        samples = _samples(library)
+        samples = [] if simulated else _samples(library)
         right &= is_right(library, count, seed=1)
         if library.rank == 0:
-            samples = [] if simulated else samples
             record(nbytes=nbytes, samples=samples, right=right, version=library.version)
     library.leave()
 
