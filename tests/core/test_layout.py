@@ -326,3 +326,20 @@ def test_nesting_is_limited_before_the_stack_is():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("trial", [False, True])
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("run_bytes", [8, 500, 2048, 5000, 80000])
+def test_every_way_of_writing_for_a_peer_is_exact_at_any_alignment(run_bytes, streaming, trial):
+    rows = np.random.default_rng(6).integers(0, 256, (80000 // run_bytes, run_bytes + 7), np.uint8)
+    layout = layouts.strided([len(rows)], [run_bytes + 7], run_bytes)
+    stream = rows[:, :run_bytes].ravel()
+    for nbytes in 0, 1, 2047, 2048, 2111, 4096, 4161, 16384, 16385, 16450, 70001:
+        for start in range(1, 66):
+            memory = np.full(nbytes + 130, 0xA5, np.uint8)
+            expected = memory.copy()
+            expected[start : start + nbytes] = stream[3 : 3 + nbytes]
+            packed = memory[start : start + nbytes]
+            layout.pack_for_peer(packed, rows, 3, streaming=streaming, trial=trial)
+            assert memory.tobytes() == expected.tobytes()

@@ -231,14 +231,3 @@ def test_the_fastest_variant_is_active_and_unknown_ones_are_refused():
     assert reduction.variants()[-1] == "portable"
     with pytest.raises(ValueError, match="unknown kernel variant 'mmx'"):
         reduction.use_variant("mmx")
-
-
-@pytest.mark.parametrize("nbytes", [0, 1, 63, 64, 65, 200, 70001])
-def test_stream_copy_is_exact_at_any_alignment(nbytes):
-    source = np.random.default_rng(6).integers(0, 256, nbytes + 3, np.uint8)[3:]
-    for start in range(1, 66):
-        memory = np.full(nbytes + 130, GUARD, np.uint8)
-        expected = memory.copy()
-        expected[start : start + nbytes] = source
-        reduction.stream_copy_buffer(memory[start : start + nbytes], source)
-        assert memory.tobytes() == expected.tobytes()

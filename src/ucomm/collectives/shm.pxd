@@ -19,7 +19,7 @@ from ucomm.collectives.queue cimport REMEMBERED, Queue, Task, disagree, fail
 from ucomm.collectives.signature cimport Signature, agree
 from ucomm.core.endpoints cimport post_control
 from ucomm.core.engine cimport Mapping, Peer
-from ucomm.core.layout cimport contiguous_run
+from ucomm.core.layout cimport LONG_COPY_BYTES, Pace, pack_for_peer
 from ucomm.core.part cimport Part, read_part
 from ucomm.core.system cimport (
     exchange_acquire, full_fence, load_acquire, prefetch_for_writing, sched_getcpu, store_release)
@@ -36,8 +36,6 @@ cdef enum:
     RINGS = 2  # one for inputs, one for reduced shares
     SLOTS = 4
     SLOT_BYTES = 131072
-    LONG_COPY = 4096
-    BOUNCED_BYTES = 16384
 
 cdef struct Counter:
     int64_t value
@@ -74,6 +72,7 @@ cdef struct Segments:  # this rank's private view of them all
     int64_t produced[RINGS]
     int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
     Readers readers[RINGS][SLOTS]
+    Pace pace
     int ballot
     int absences_seen
     bint has_absentee
@@ -190,25 +189,10 @@ cdef inline void consume_before(
 cdef inline void fill_slot(
         Segments* segments, char* slot, const Part* part, int64_t offset,
         int64_t nbytes) noexcept nogil:
-    """Write by long copies only. Those replace whole cache lines, where small stores would first
-    fetch each line from its last reader, which halves the speed between chiplets.
-    """
-    cdef int64_t length
-    cdef const char* run
-    if part.layout == NULL:
+    if nbytes < LONG_COPY_BYTES:
         read_part(slot, part, offset, nbytes)
-        return
-    while nbytes > 0:
-        run = contiguous_run(part.data, part.layout, offset, &length)
-        length = min(length, nbytes)
-        if length < LONG_COPY and length < nbytes:
-            length = min(nbytes, <int64_t>BOUNCED_BYTES)
-            run = segments.scratch
-            read_part(segments.scratch, part, offset, length)
-        memcpy(slot, run, length)
-        slot += length
-        offset += length
-        nbytes -= length
+    else:
+        pack_for_peer(&segments.pace, slot, part.data, part.layout, offset, nbytes)
 
 
 cdef inline void check_absentees(Segments* segments, const Task* task) noexcept nogil:

@@ -1,7 +1,6 @@
 """Reductions on shared memory. Both forms fold the inputs in rank order, in one pass."""
 
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
 
 from ucomm.collectives.queue cimport Queue, ReduceTask, Task
 from ucomm.collectives.shm cimport (
@@ -9,9 +8,9 @@ from ucomm.collectives.shm cimport (
     claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk, publish_cell,
     publish_chunk)
 from ucomm.collectives.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN
-from ucomm.core.layout cimport contiguous_run
+from ucomm.core.layout cimport contiguous_run, pack_for_peer, stream_copy
 from ucomm.core.part cimport Part, read_part, write_part
-from ucomm.core.reduction cimport fold, stream_copy
+from ucomm.core.reduction cimport fold
 
 cdef enum:
     INPUTS = 0  # the rings
@@ -59,7 +58,7 @@ cdef inline void fold_piece(
     fold(task.op, task.dtype, target, NULL, segments.sources, sources.stop, nbytes // task.itemsize,
          sources.stop)
     if share != NULL:
-        memcpy(share, target, nbytes)  # rather than folding into it: see `fill_slot`
+        pack_for_peer(&segments.pace, share, target, NULL, 0, nbytes)
     if task.has_output and direct == NULL:
         write_part(&task.output, output_offset, target, nbytes)
 

@@ -17,6 +17,15 @@ cdef extern from *:
         int loop_count
 
 
+cdef extern from "kernels/layout_pace.h":
+    ctypedef struct Pace:
+        int64_t until_trial
+        int votes
+
+cdef enum:
+    LONG_COPY_BYTES = 2048  # from here on, `pack` and `unpack` can beat memcpy on one run
+
+
 @cython.final
 @cython.no_gc
 cdef class Layout:
@@ -47,6 +56,16 @@ cdef Layout block_layout(
 cdef void pack(
     char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
 ) noexcept nogil
+
+# The same into memory that another core reads next, and has read before. Where the two share no
+# cache, writing past the cache is twice as fast, and elsewhere half as fast. Ranks and virtual
+# cores move, so a few KiB of every MiB are timed both ways, and `pace` keeps the verdict.
+cdef void pack_for_peer(
+    Pace* pace, char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
+) noexcept nogil
+
+# Copy past the cache, then fence.
+cdef void stream_copy(char* target, const char* source, int64_t nbytes) noexcept nogil
 
 cdef void unpack(
     char* base, const Node* node, int64_t offset, const char* packed, int64_t nbytes

@@ -20,6 +20,16 @@ class Layout:
     def pack(
         self, memory: ReadableBuffer, offset: int, nbytes: int, *, origin: int = 0
     ) -> bytes: ...
+    def pack_for_peer(
+        self,
+        packed: WriteableBuffer,
+        memory: ReadableBuffer,
+        offset: int,
+        *,
+        streaming: bool,
+        trial: bool,
+        origin: int = 0,
+    ) -> None: ...
     def unpack(
         self, memory: WriteableBuffer, offset: int, packed: bytes, *, origin: int = 0
     ) -> None: ...

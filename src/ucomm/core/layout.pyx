@@ -17,6 +17,8 @@ cdef extern from "kernels/layout.h" nogil:
     Node* ucomm_build_loops(int, const int64_t*, const int64_t*, const Node*, int64_t)
     Node* ucomm_build_blocks(int64_t, const int64_t*, const int64_t*, const Node**)
     void ucomm_pack(char*, const char*, const Node*, int64_t, int64_t)
+    void ucomm_pack_for_peer(Pace*, char*, const char*, const Node*, int64_t, int64_t)
+    void ucomm_stream_copy(char*, const char*, int64_t)
     void ucomm_unpack(char*, const Node*, int64_t, const char*, int64_t)
     void ucomm_copy_between(char*, const Node*, const char*, const Node*, int64_t)
     char* ucomm_contiguous_run(char*, const Node*, int64_t, int64_t*)
@@ -77,6 +79,18 @@ cdef class Layout:
         pack(PyBytes_AS_STRING(packed), base, self.node, offset, nbytes)
         return packed
 
+    def pack_for_peer(
+        self, packed, memory, int64_t offset, *, bint streaming,
+        bint trial, int64_t origin=0,
+    ):
+        """Fill `packed` in one of the ways in which shared memory is written."""
+        cdef Pace pace = Pace(0 if trial else INT64_MAX, 2 if streaming else -1)
+        cdef int64_t nbytes = memoryview(packed).nbytes
+        check_range(self, offset, nbytes)
+        cdef char* target = base_address(run(nbytes), packed, 0, PyBUF_WRITABLE)
+        cdef char* base = base_address(self, memory, origin, PyBUF_SIMPLE)
+        pack_for_peer(&pace, target, base, self.node, offset, nbytes)
+
     def unpack(self, memory, int64_t offset, bytes packed not None, *, int64_t origin=0):
         """Write the part of the packed stream that starts at `offset` to its places."""
         check_range(self, offset, len(packed))
@@ -132,6 +146,16 @@ cdef void pack(
     char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
 ) noexcept nogil:
     ucomm_pack(packed, base, node, offset, nbytes)
+
+
+cdef void pack_for_peer(
+    Pace* pace, char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
+) noexcept nogil:
+    ucomm_pack_for_peer(pace, packed, base, node, offset, nbytes)
+
+
+cdef void stream_copy(char* target, const char* source, int64_t nbytes) noexcept nogil:
+    ucomm_stream_copy(target, source, nbytes)
 
 
 cdef void unpack(

@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
 
-from ucomm.core.layout cimport Node, copy_between, pack, unpack
+from ucomm.core.layout cimport LONG_COPY_BYTES, Node, copy_between, pack, unpack
 
 
 cdef enum:
@@ -231,7 +231,7 @@ cdef inline void upload_part(
 cdef inline void read_part(
         char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
     """Only for host memory: a device can fail, and then nothing may be sent."""
-    if part.layout != NULL:
+    if part.layout != NULL or nbytes >= LONG_COPY_BYTES:
         pack(packed, part.data, part.layout, offset, nbytes)
     elif nbytes:
         memcpy(packed, part.data + offset, nbytes)
@@ -241,7 +241,7 @@ cdef inline void write_part(
         Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
     if part.residence != NULL:
         upload_part(part, offset, packed, nbytes)
-    elif part.layout != NULL:
+    elif part.layout != NULL or nbytes >= LONG_COPY_BYTES:
         unpack(part.data, part.layout, offset, packed, nbytes)
     elif nbytes:
         memcpy(part.data + offset, packed, nbytes)

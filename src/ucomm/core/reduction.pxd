@@ -42,6 +42,3 @@ cdef void fold(
     int op, int dtype, void* target, void* mirror,
     const void** sources, int source_count, int64_t count, int64_t divisor,
 ) noexcept nogil
-
-# Copy past the cache, then fence. The two ranges must not overlap.
-cdef void stream_copy(void* target, const void* source, size_t nbytes) noexcept nogil

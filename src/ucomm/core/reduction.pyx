@@ -13,7 +13,6 @@ cdef extern from "kernels/reduce.h" nogil:
     bint ucomm_op_suits(int op, int dtype)
     int64_t ucomm_itemsize(int dtype)
     void ucomm_fold(int, int, void*, void*, const void**, int, int64_t, int64_t)
-    void ucomm_stream_copy(void* target, const void* source, size_t nbytes)
     const char* ucomm_variant_name(int index)
     const char* ucomm_active_variant()
     void ucomm_use_variant(int index)
@@ -40,10 +39,6 @@ cdef void fold(
     const void** sources, int source_count, int64_t count, int64_t divisor,
 ) noexcept nogil:
     ucomm_fold(op, dtype, target, mirror, sources, source_count, count, divisor)
-
-
-cdef void stream_copy(void* target, const void* source, size_t nbytes) noexcept nogil:
-    ucomm_stream_copy(target, source, nbytes)
 
 
 def variants():
@@ -97,14 +92,6 @@ def fold_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1):
         )
     finally:
         PyMem_Free(addresses)
-
-
-def stream_copy_buffer(target, source):
-    """Copy one contiguous buffer to another of the same length, bypassing the cache."""
-    cdef int64_t nbytes = memoryview(source).nbytes
-    stream_copy(
-        address_of(target, nbytes, PyBUF_WRITABLE), address_of(source, nbytes, PyBUF_SIMPLE), nbytes
-    )
 
 
 cdef int position_of(name, tuple names, str kind) except -1:

@@ -167,7 +167,7 @@ INLINE void copy_any_items(char *target, const char *source, Axis rows, Axis col
     else if (size <= 128)
         EACH_ITEM(copy_both_ends(to, from, size, 64))
     else
-        EACH_ITEM(memcpy(to, from, size))
+        EACH_ITEM(ucomm_copy_long(to, from, size))
 }
 
 static void copy_plane_portable(char *target, const char *source, Axis rows, Axis columns,

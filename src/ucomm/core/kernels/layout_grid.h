@@ -19,6 +19,16 @@ __attribute__((visibility("hidden"))) void ucomm_copy_grid(char *target, const c
                                                            Axis *axes, int axis_count,
                                                            int64_t itemsize);
 
+/* A memcpy that avoids the slow cases of the C library's, which begin at LONG_COPY_BYTES. */
+__attribute__((visibility("hidden"))) void ucomm_copy_long(char *target, const char *source,
+                                                           int64_t nbytes);
+enum { LONG_COPY_BYTES = 2048 };
+
+INLINE int64_t lesser(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
 /* Copies from `width` to twice `width` bytes as two moves that may overlap. */
 INLINE void copy_both_ends(char *target, const char *source, int64_t nbytes, int width)
 {
@@ -29,7 +39,9 @@ INLINE void copy_both_ends(char *target, const char *source, int64_t nbytes, int
 /* A memcpy of at least one byte that makes no call for short runs. */
 INLINE void copy_run(char *target, const char *source, int64_t nbytes)
 {
-    if (nbytes > 32)
+    if (nbytes >= LONG_COPY_BYTES)
+        ucomm_copy_long(target, source, nbytes);
+    else if (nbytes > 32)
         memcpy(target, source, nbytes);
     else if (nbytes >= 16)
         copy_both_ends(target, source, nbytes, 16);

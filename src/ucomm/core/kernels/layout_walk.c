@@ -18,11 +18,6 @@ typedef struct {
     bool packing;
 } Stream;
 
-static inline int64_t lesser(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
-
 static int64_t block_start(const Node *node, const Block *block)
 {
     return block == node->blocks ? 0 : block[-1].end;

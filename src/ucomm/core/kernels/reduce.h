@@ -28,7 +28,6 @@ bool ucomm_op_suits(int op, int dtype);
 int64_t ucomm_itemsize(int dtype);
 void ucomm_fold(int op, int dtype, void *target, void *mirror, const void **sources,
                 int source_count, int64_t count, int64_t divisor);
-void ucomm_stream_copy(void *target, const void *source, size_t nbytes);
 
 /* The variants that this processor runs are numbered from 0, fastest first.
  * The name is NULL past the last. */
