@@ -8,6 +8,7 @@ from ucomm.core cimport ucp
 from ucomm.core.engine cimport (
     DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer, Transfer,
     add_chore, complete, note_event)
+from ucomm.core.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
 from ucomm.core.part cimport Part, is_plain_run, read_part, write_part
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
@@ -78,7 +79,12 @@ cdef size_t packed_size(void* state) noexcept nogil:
 cdef size_t pack_piece(void* state, size_t offset, void* target, size_t room) noexcept nogil:
     cdef Post* request = <Post*>state
     cdef size_t length = min(room, <size_t>request.length - offset)
-    read_part(<char*>target, request.transfer.part, request.offset + offset, length)
+    cdef const Part* part = request.transfer.part
+    offset += request.offset
+    if request.peer.shares_memory:
+        pack_for_peer(&request.peer.pace, <char*>target, part.data, part.layout, offset, length)
+    else:
+        read_part(<char*>target, part, offset, length)
     return length
 
 
@@ -135,6 +141,7 @@ cdef void learn_transport(Peer* peer) noexcept nogil:
         peer.fragment = max(peer.fragment, peer.engine.tcp_fragment)
     elif strcmp(peer.transport, "sysv") == 0 or strcmp(peer.transport, "posix") == 0:
         peer.fragment = max(peer.fragment, peer.engine.shm_fragment)
+        peer.shares_memory = True
         strncpy(peer.transport, "shm", sizeof(peer.transport))
 
 
@@ -275,7 +282,9 @@ cdef inline void* locate(
     cdef Part* part = request.transfer.part
     if request.transfer.exposed:
         param.op_attr_mask &= ~ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE
-    if is_plain_run(part) or request.length == 0 or request.transfer.exposed:
+    # Through shared memory UCX would copy it anyway, and more slowly.
+    cdef bint ours_to_copy = request.peer.shares_memory and request.length >= LONG_COPY_BYTES
+    if is_plain_run(part) and not ours_to_copy or request.length == 0 or request.transfer.exposed:
         count[0] = request.length
         return part.data + request.offset
     param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE

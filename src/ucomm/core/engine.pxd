@@ -3,6 +3,7 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
+from ucomm.core.layout cimport Pace
 from ucomm.core.links cimport Entry, Link, Table, detach, insert_before, is_empty
 from ucomm.core.part cimport Block, Part
 from ucomm.core.system cimport (
@@ -50,6 +51,8 @@ cdef struct Peer:
     void* filling_transfer  # where its next fragment goes: a receive,
     void* filling_message  # or an unexpected message; neither if it is discarded
     int64_t filled
+    Pace pace  # of our writes into its shared memory
+    bint shares_memory
     bint broken  # UCX reported an error on the endpoint
     bint absence_handled
     bint discarded  # it left without taking our large messages
