@@ -101,7 +101,7 @@ def main() -> int:
     # Jobs have sessions of their own, so they end with us only if we unwind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     packages = sorted({each.package for heat in heats for each in heat.contenders if each.package})
-    for package in packages:
+    for package in peers.OURS, *packages:
         peers.install(package)
     rounds = options.rounds or (1 if options.algorithms else 4)
     measurements, failures = run_heats(heats, rounds, options.algorithms)

@@ -2,10 +2,9 @@
 
 import os
 import platform
-import sys
 from dataclasses import dataclass, field, replace
 
-from bench.peers import prefix
+from bench.peers import OURS, prefix
 
 _HYDRA_ON_LOOPBACK = ["-launcher", "fork", "-iface", "lo"]
 
@@ -37,7 +36,7 @@ def cores() -> int:
 
 
 def _ucomm(**environment: str) -> Contender:
-    launcher = [sys.executable, "-m", "ucomm.run"]
+    launcher = [str(prefix(OURS) / "bin/python"), "-m", "ucomm.run"]
     return Contender("ucomm", None, launcher, {"UCX_NET_DEVICES": "lo", **environment})
 
 

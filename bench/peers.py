@@ -1,23 +1,51 @@
-"""Installs mpi4py with one MPI library per environment, since their files collide."""
+"""Installs each contender in an environment of its own, since the MPI libraries' files collide."""
 
+import compileall
+import shutil
 import subprocess
 import sys
 import venv
 from importlib.metadata import distributions, version
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+OURS = "ucomm"
 INSTALL_SECONDS = 900
 
 
 def prefix(package: str) -> Path:
-    """The environment of the MPI library in a PyPI package."""
+    """The environment of ucomm, or of the MPI library in a PyPI package."""
     return ROOT / ".envs" / package
 
 
 def install(package: str) -> None:
     """Make that environment, with our own NumPy version, unless it is there."""
-    requirements = ["mpi4py", package, f"numpy=={version('numpy')}"]
+    if package == OURS:
+        _install_ours()
+    else:
+        _install(package, ["mpi4py", package, _pinned("numpy")])
+
+
+def _pinned(name: str) -> str:
+    return f"{name}=={version(name)}"
+
+
+def _install_ours() -> None:
+    """Lay out the current build as pip would, bytecode included.
+
+    In the development environment, other packages' start-up hooks would count against ucomm.
+    """
+    _install(OURS, [_pinned(name) for name in ("numpy", "cloudpickle", "libucx-cu12")])
+    target = Path(import_path(OURS)[0], OURS)
+    shutil.rmtree(target, ignore_errors=True)
+    spec = find_spec(OURS)
+    for folder in (spec and spec.submodule_search_locations) or ():
+        shutil.copytree(folder, target, dirs_exist_ok=True, ignore=lambda *_: ["__pycache__"])
+    compileall.compile_dir(target, quiet=1)
+
+
+def _install(package: str, requirements: list[str]) -> None:
     wanted = "\n".join([sys.version, *requirements])
     stamp = prefix(package) / "bench-requirements.txt"
     if stamp.exists() and stamp.read_text() == wanted:
