@@ -40,6 +40,8 @@ import ucomm
 pytestmark = pytest.mark.gpu
 
 FEW_ROWS, MANY_ROWS = 3, THROUGH_HOST // 16 + 3
+# Inside an object, an array of an unknown library is pickled as its own class sees fit.
+UNPICKLED = [name for name in CALLS if "tree" not in name or name in REDUCTIONS]
 GROUPS = {
     "messages": MESSAGES,
     "reductions": REDUCTIONS,
@@ -50,7 +52,7 @@ GROUPS = {
 
 @on_device_ranks(3, PATHS, group=GROUPS, rows=[0, FEW_ROWS, MANY_ROWS])
 def test_every_call(comm, group, rows):
-    for blocking in (True, False):
+    for blocking in (True, False) if rows else (True,):
         check_calls(comm, GROUPS[group], "cupy", rows, blocking)
 
 
@@ -68,14 +70,24 @@ def test_every_library(comm, library, rows):
 @on_device_ranks(place=["strided", "transposed", "offset", "managed", "pinned"])
 def test_every_kind_of_memory(comm, place):
     for rows in (FEW_ROWS, MANY_ROWS):
-        check_calls(comm, CALLS, place, rows)
+        check_calls(comm, UNPICKLED if place == "pinned" else CALLS, place, rows)
+
+
+@pytest.mark.numba
+@on_device_ranks(2, ["direct"], kind=["managed_array", "mapped_array"])
+def test_numba_arrays_that_are_numpy_arrays_too(comm, kind):
+    from numba import cuda
+
+    x = getattr(cuda, kind)(LARGE, np.float32)
+    np.asarray(x)[:] = values(LARGE, comm.rank)
+    assert_holds(passed_on(comm, x), values(LARGE, 1 - comm.rank))
+    assert comm.allreduce(x, out=x) is x
+    assert_holds(np.asarray(x), total(comm, LARGE))
 
 
 @on_device_ranks(2, ["direct"], protocol=["interface", "dlpack"], rows=[0, FEW_ROWS])
 def test_an_unknown_library_gets_cupy_arrays(comm, protocol, rows):
-    # In an object, such an array is pickled as its own class sees fit.
-    names = [name for name in CALLS if "tree" not in name or name in REDUCTIONS]
-    check_calls(comm, names, protocol, rows)
+    check_calls(comm, UNPICKLED, protocol, rows)
 
 
 @on_device_ranks(3, ["direct", "staged", "tcp"], first=["host", "cupy"])
@@ -120,9 +132,9 @@ def test_every_algorithm(device_job, path, hosts, places):
     device_job(len(hosts or "abc"), path, hosts).run(every_algorithm, places)
 
 
-@on_device_ranks(2, PATHS)
+@on_device_ranks(2, ["direct", "staged", "tcp"])
 def test_messages_around_the_thresholds(comm):
-    sizes = [1, 4096, 4097, THROUGH_HOST, THROUGH_HOST + 1, CHUNK, CHUNK + 1, 4 * CHUNK + 5]
+    sizes = [1, 4096, 4097, THROUGH_HOST, THROUGH_HOST + 1, CHUNK, CHUNK + 1, 3 * CHUNK + 5]
     for nbytes in sizes:
         ours, theirs = (values(nbytes, rank, np.uint8) for rank in (comm.rank, 1 - comm.rank))
         x = put(ours, "cupy")

@@ -114,7 +114,7 @@ def held(comm):
 @contextlib.contextmanager
 def full_device(comm):
     held(comm)
-    simulator.set_memory_limit(simulator.statistics().allocated_bytes)
+    simulator.set_memory_limit(0)
     try:
         yield
     finally:

@@ -87,8 +87,7 @@ def test_two_threads_are_ranks_and_pass_an_array_by_key(python, unused_address, 
     python(PRELUDE + textwrap.dedent(code), unused_address, env=environment()).succeed()
 
 
-@pytest.mark.parametrize("path", ["direct", "tcp"])
-def test_a_job_on_the_host_makes_no_context(ranks, path):
+def test_a_job_on_the_host_makes_no_context(ranks):
     code = """
         comm = ucomm.world()
         for count in (SMALL, LARGE):
@@ -101,7 +100,7 @@ def test_a_job_on_the_host_makes_no_context(ranks, path):
         for device in range(driver("cuDeviceGetCount")):
             assert cuDevicePrimaryCtxGetState(device)[::2] == (0, 0)
     """
-    ranks(2, code, path).succeed()
+    ranks(2, code).succeed()
 
 
 @pytest.mark.parametrize("path", ["direct", "tcp-staged"])

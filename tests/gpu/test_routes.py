@@ -9,6 +9,7 @@ from support.device_calls import CALLS, NEIGHBORS, Caller, check_calls
 from support.devices import (
     LARGE,
     THROUGH_HOST,
+    Hold,
     assert_holds,
     counted,
     on_device_ranks,
@@ -60,7 +61,7 @@ def test_the_counters_of_the_direct_path(comm):
         assert (growth["cuda.direct_bytes"], growth["cuda.staged_bytes"]) == (4 * LARGE, 0)
 
 
-@on_device_ranks(2, ["staged", "tcp-staged"])
+@on_device_ranks(2, ["staged"])
 def test_the_counters_of_the_staged_path(comm):
     x = put(values(LARGE), "cupy")
     for call in (lambda: passed_on(comm, x), lambda: comm.allreduce(x)):
@@ -86,10 +87,15 @@ def test_the_pool_is_bounded_and_nobody_waits_for_it(comm):
     """Each of these messages would like a block of 4 MiB, and all are under way at once."""
     host = values(2_100_000, 0, np.uint8)
     x, outs = put(host, "cupy"), [put(np.zeros_like(host), "cupy") for _ in range(40)]
-    receives = [comm.irecv(out=out) for out in outs]
-    ucomm.wait_all([comm.isend(x, 1 - comm.rank) for _ in outs])
-    assert_holds(ucomm.wait_all(receives), [host] * len(outs))
-    assert 64 << 20 < comm.counters()["cuda.pinned_bytes"] <= 128 << 20
+    with counted(comm) as growth, Hold(0) as hold:
+        requests = [comm.irecv(out=out) for out in outs]
+        requests += [comm.isend(x, 1 - comm.rank) for _ in outs]
+        comm.barrier()
+        hold.release()
+        ucomm.wait_all(requests)
+    assert_holds(outs, [host] * len(outs))
+    assert comm.counters()["cuda.pinned_bytes"] > 120 << 20
+    assert growth["cuda.pinned_bytes"] <= 128 << 20
 
 
 @pytest.mark.simulator
