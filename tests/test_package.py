@@ -19,8 +19,8 @@ SOURCE_FILES = sorted(
 LAYERS = ["core", "bootstrap", "collectives", "comm"]  # from the bottom; entry points are above
 
 NAMES = """
-    ANY Cart ClosedError Comm ConfigError Error Graph Group MismatchError RankFailedError Request
-    Status TimeoutError TransportError init spawn wait_all wait_any world
+    ANY Cart ClosedError Comm ConfigError DeadlockError Error Graph Group MismatchError
+    RankFailedError Request Status TimeoutError TransportError init spawn wait_all wait_any world
 """
 
 
@@ -29,12 +29,12 @@ def with_twins(names):
 
 
 COMM = """
-    rank size local_rank group probe free
+    rank size local_rank group probe free abort
     algorithms set_algorithm counters
 """ + with_twins("""
     send recv sendrecv barrier bcast allreduce reduce scan exscan reduce_scatter allgather gather
     allgatherv gatherv scatter scatterv alltoall alltoallv alltoallw dup split
-    split_by_host create cart graph
+    split_by_host create cart graph shrink
 """)
 GRAPH = f"{COMM} sources destinations " + with_twins("""
     neighbor_allgather neighbor_allgatherv neighbor_alltoall neighbor_alltoallv neighbor_alltoallw

@@ -14,16 +14,18 @@ if TYPE_CHECKING:
     from ucomm.comm.topology import Cart, Graph
     from ucomm.comm.transfers import Status
     from ucomm.comm.wildcard import ANY
+    from ucomm.core.conditions import wait_all, wait_any
     from ucomm.core.errors import (
         ClosedError,
         ConfigError,
+        DeadlockError,
         Error,
         MismatchError,
         RankFailedError,
         TimeoutError,
         TransportError,
     )
-    from ucomm.core.request import Request, wait_all, wait_any
+    from ucomm.core.request import Request
 
 __version__ = "0.1.0"
 
@@ -33,6 +35,7 @@ __all__ = [
     "ClosedError",
     "Comm",
     "ConfigError",
+    "DeadlockError",
     "Error",
     "Graph",
     "Group",
@@ -56,8 +59,8 @@ _NEEDING_UCX = {
     "Request": "core.request",
     "Status": "comm.transfers",
     "init": "comm.job",
-    "wait_all": "core.request",
-    "wait_any": "core.request",
+    "wait_all": "core.conditions",
+    "wait_any": "core.conditions",
     "world": "comm.job",
 }
 _PLAIN = {"ANY": "comm.wildcard", "Group": "comm.group", "spawn": "comm.spawn"}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support.ranks import line_here
 from support.reference import REDUCTIONS, algorithms, assert_same, call, noting, on_jobs
 
 import ucomm
@@ -101,8 +102,8 @@ def disagree(world, odd_rank, odd, usual, also=""):
         comm.barrier(timeout=LIMIT)
     message = str(caught.value)
     if not (results and "disagreed in an earlier collective" in message):
-        lines = dict(re.findall(r"rank (\d+) (called .*)", message))
-        assert len(lines) == 2 and str(odd_rank) in lines, message
+        lines = dict(re.findall(r"rank (\d+) (called .*\))", message))
+        assert len(lines) >= 2 and str(odd_rank) in lines, message
         for rank, line in lines.items():
             assert re.search((odd if int(rank) == odd_rank else usual).shown, line), message
         assert len(set(lines.values())) == 2 or (also and also in message), message
@@ -141,6 +142,44 @@ def on_every_algorithm(comm):
 @places
 def test_every_algorithm_notices(job, place):
     job(*place).run(on_every_algorithm)
+
+
+def every_source_line(world):
+    for blocking, x in (True, ones(6)), (False, ones(6)), (True, [ones(6), 1]):
+        comm = world.dup()
+        comm.barrier()
+        lines = {"max": line_here(3 if blocking else 7), "sum": line_here(5 if blocking else 9)}
+        with pytest.raises(ucomm.MismatchError) as caught:
+            if blocking and comm.rank == 1:
+                comm.allreduce(x, "max")
+            elif blocking:
+                comm.allreduce(x)
+            elif comm.rank == 1:
+                request = comm.iallreduce(x, "max")
+            else:
+                request = comm.iallreduce(x)
+            request.wait()
+        shown = re.findall(r"rank (\d) called .*op='(\w+)'\) at (.*)", str(caught.value))
+        assert str(comm.rank) in [rank for rank, _, _ in shown], caught.value
+        assert {op for _, op, _ in shown} == {"max", "sum"}, caught.value
+        for rank, op, line in shown:
+            assert (op, line) == ("max" if rank == "1" else "sum", lines[op]), caught.value
+
+
+@places
+def test_the_error_shows_the_ranks_source_lines(job, place):
+    job(*place).run(every_source_line)
+
+
+def all_waiting(comm):
+    comm.barrier()
+    with pytest.raises(ucomm.MismatchError, match=r"(?s)root=\d\) at .*root=\d\) at "):
+        comm.bcast(None, root=(comm.rank + 1) % comm.size)
+
+
+@places
+def test_ranks_that_all_wait_for_a_different_root_learn_of_it(job, place):
+    job(*place).run(all_waiting)
 
 
 def aftermath(world):

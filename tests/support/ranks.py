@@ -2,11 +2,13 @@
 
 import contextlib
 import inspect
+import logging.handlers
 import os
 import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -29,6 +31,41 @@ def on_ranks(size, transports=("shm", "tcp")):
         return test
 
     return decorate
+
+
+def on_ranks_at_once(size):
+    """Like `on_ranks`, for a body that mostly waits: both transports run it at the same time."""
+
+    def decorate(body):
+        def test(job):
+            with ThreadPoolExecutor() as pool:
+                jobs = [job(size, transport) for transport in ("shm", "tcp")]
+                runs = [pool.submit(each.run, body, limit=2 * PATIENCE) for each in jobs]
+            for run in runs:
+                run.result()
+
+        return test
+
+    return decorate
+
+
+def line_here(offset=0):
+    """The caller's source line, as ucomm's errors show it."""
+    frame = sys._getframe(1)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno + offset}"
+
+
+@contextlib.contextmanager
+def logged():
+    """Collect the texts of ucomm's warnings."""
+    handler = logging.handlers.BufferingHandler(1000)
+    texts = []
+    handler.emit = lambda record: texts.append(record.getMessage())
+    logging.getLogger("ucomm").addHandler(handler)
+    try:
+        yield texts
+    finally:
+        logging.getLogger("ucomm").removeHandler(handler)
 
 
 def noise(nbytes, seed=0):

@@ -70,6 +70,16 @@ def listen(address: str) -> socket.socket:
     raise ConfigError(f"cannot serve a store on {address!r}: {problem}")
 
 
+def keep_alive(connection: socket.socket, seconds: float) -> None:
+    """Have the kernel end a connection within so many seconds of the other host's silence."""
+    probe_interval = min(max(1, int(seconds / 10)), 3600)
+    patience = max(seconds - 2 * probe_interval, seconds / 2)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_interval)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_interval)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
+
+
 def bound_address(listener: socket.socket) -> str:
     """The numeric address that a socket listens on."""
     return format_address(*listener.getsockname()[:2])

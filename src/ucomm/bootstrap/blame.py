@@ -1,14 +1,15 @@
 """Tells the rank that made a job fail from those that failed because of it."""
 
+import re
 import signal
 
 from ucomm.bootstrap.output import TRACEBACK_HEADER
 from ucomm.bootstrap.supervisor import Exit
+from ucomm.core.wording import name_ranks
 
-_ECHO = b"RankFailedError"
+_ECHO = re.compile(rb"RankFailedError|has aborted the job")
 _MESSAGE_LINES = 8
 _MESSAGE_CHARACTERS = 200
-_LISTED_RANKS = 16
 
 
 def describe_status(status: int) -> str:
@@ -23,13 +24,6 @@ def describe_status(status: int) -> str:
     return f"was killed by {name} (signal {-status}){hint}"
 
 
-def name_ranks(ranks: list[int]) -> str:
-    """For example "rank 2" or "ranks 0, 3"."""
-    listed = ", ".join(map(str, sorted(ranks)[:_LISTED_RANKS]))
-    rest = f" and {len(ranks) - _LISTED_RANKS} more" if len(ranks) > _LISTED_RANKS else ""
-    return f"rank{'s' * (len(ranks) > 1)} {listed}{rest}"
-
-
 def explain(exits: list[Exit], error_tails: list[bytes]) -> tuple[int, str]:
     """Return the job's exit status and the reason for it, given that a rank has failed.
 
@@ -39,13 +33,13 @@ def explain(exits: list[Exit], error_tails: list[bytes]) -> tuple[int, str]:
 
     def innocence(failure: Exit) -> tuple[bool, bool, float]:
         rank, status, time = failure
-        return _ECHO in error_tails[rank], status > 0, time
+        return bool(_ECHO.search(error_tails[rank])), status > 0, time
 
     (rank, status, _), *others = sorted((each for each in exits if each[1] != 0), key=innocence)
     reason = f"rank {rank} {describe_status(status)}"
     if status == 1 and (exception := _final_exception(error_tails[rank])):
         reason += f": {exception}"
-    if _ECHO in error_tails[rank] and (lingering := _raised_but_lingered(exits, error_tails)):
+    if _ECHO.search(error_tails[rank]) and (lingering := _raised_but_lingered(exits, error_tails)):
         failed = name_ranks([rank, *(other[0] for other in others)])
         return 1, f"{lingering} ({failed} also failed)"
     if others:
@@ -57,7 +51,7 @@ def _raised_but_lingered(exits: list[Exit], error_tails: list[bytes]) -> str:
     """Describe a rank that raised, but was so slow to exit that the supervisor had to end it."""
     exited = {rank for rank, _, _ in exits}
     for rank, tail in enumerate(error_tails):
-        if rank not in exited and _ECHO not in tail and (exception := _final_exception(tail)):
+        if rank not in exited and not _ECHO.search(tail) and (exception := _final_exception(tail)):
             return f"rank {rank} raised {exception}"
     return ""
 

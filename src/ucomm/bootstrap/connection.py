@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ucomm.bootstrap import wire
-from ucomm.bootstrap.address import SocketAddress
+from ucomm.bootstrap.address import SocketAddress, keep_alive
 from ucomm.core.errors import ConfigError, TimeoutError, TransportError
 
 _ATTEMPT_SECONDS = 5.0  # per address, so that a dead one does not hide the others
@@ -100,6 +100,15 @@ class Connection:
         deadline = _at_least(deadline, _ANSWER_SECONDS)
         self._write(_CANCEL, deadline)
         return self._read_frame(deadline)
+
+    def keep_alive(self, seconds: float) -> None:
+        """End the connection within so many seconds of the store's silence."""
+        keep_alive(self._until(None), seconds)
+
+    def detach(self, last_request: bytes) -> int:
+        """Send a request that has no reply, and give up the descriptor, which then blocks."""
+        self._write(last_request, None)
+        return self._until(None).detach()
 
     def _until(self, deadline: float | None) -> socket.socket:
         assert self._socket is not None

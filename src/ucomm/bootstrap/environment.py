@@ -4,7 +4,7 @@ import os
 import warnings
 from typing import NamedTuple
 
-from ucomm.bootstrap import variables
+from ucomm.bootstrap import variables, wire
 from ucomm.core.errors import ConfigError
 
 _ALL_FOUR = f"{', '.join(variables.MEMBERSHIP[:-1])} and {variables.MEMBERSHIP[-1]}"
@@ -55,6 +55,21 @@ def read_membership() -> Membership | None:
         return None
     os.environ[variables.OWNER] = this_process
     return membership
+
+
+def seconds_from(variable: str, default: float, least: float) -> float:
+    """The number of seconds that a variable sets."""
+    text = os.environ.get(variable, "").strip()
+    try:
+        seconds = float(text or default)
+    except ValueError:
+        seconds = -1
+    if not least <= seconds <= wire.MAX_FAILURE_SECONDS:
+        raise ConfigError(
+            f"{variable}={text!r} is not a number of seconds from {least:g} to "
+            f"{wire.MAX_FAILURE_SECONDS}"
+        )
+    return seconds
 
 
 def _parse(values: dict[str, str]) -> Membership:

@@ -50,6 +50,7 @@ class Launcher:
             # Python drops its handlers as it exits, so a repeat would change our exit status.
             for number in ENDING_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         status, message = self._conclude(relay, problem)
         if message:
             relay.stderr.break_line()
@@ -81,6 +82,7 @@ class Launcher:
             # Honour nohup. SIGINT differs: shells ignore it for any job they start with "&".
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
                 signal.signal(number, self._suspend if number == signal.SIGTSTP else self._end)
+        signal.signal(signal.SIGUSR1, lambda number, _: self._tell_supervisor(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED_SIGNALS)
 
     def _end(self, number: int, frame: object) -> None:

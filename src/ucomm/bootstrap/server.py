@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 
 from ucomm.bootstrap import wire
+from ucomm.bootstrap.address import keep_alive
+from ucomm.bootstrap.monitor import Monitor
 from ucomm.bootstrap.table import Table
 
 HANDSHAKE_SECONDS = 10.0
@@ -16,25 +18,31 @@ MAX_STRANGERS = 512
 _ANSWER_BYTES = wire.NONCE_BYTES + wire.PROOF_BYTES
 _READ_BYTES = 1 << 16
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_HOST_IS_SILENT = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
+_SILENT_HOST_SECONDS = 3
 
 
 class _Peer:
     """One accepted connection."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, host: str) -> None:
         self.socket = connection
+        self.host = host
         self.nonce = os.urandom(wire.NONCE_BYTES)
         self.received = bytearray()
         self.unsent = memoryview(b"")
 
 
 class StoreServer:
-    """Serves a `Table` to the clients that prove they hold the token."""
+    """Serves a `Table` and a `Monitor` to the clients that prove they hold the token."""
 
     def __init__(self, listener: socket.socket, key: bytes) -> None:
         self._listener = listener
         self._key = key
         self._table: Table[_Peer] = Table(self._send)
+        self._monitor: Monitor[_Peer] = Monitor(
+            self._send, lambda peer, seconds: keep_alive(peer.socket, seconds)
+        )
         self._peers: dict[int, _Peer] = {}
         self._strangers: dict[_Peer, float] = {}  # unproven, with deadlines, oldest first
         self._had_client = False
@@ -73,13 +81,15 @@ class StoreServer:
 
     def _step(self, deadline: float | None) -> None:
         oldest = next(iter(self._strangers.values()), None)
-        wake = min((limit for limit in (deadline, oldest) if limit is not None), default=None)
+        limits = deadline, oldest, self._monitor.next_flush
+        wake = min((limit for limit in limits if limit is not None), default=None)
         events = self._epoll.poll(None if wake is None else max(wake - time.monotonic(), 0))
         for descriptor, _ in events:
             if peer := self._peers.get(descriptor):
                 self._attend(peer)
             elif descriptor == self._listener.fileno():
                 self._accept()
+        self._monitor.flush_if_due()
         while self._strangers:
             stranger, limit = next(iter(self._strangers.items()))
             if limit > time.monotonic() and len(self._strangers) <= MAX_STRANGERS:
@@ -88,7 +98,7 @@ class StoreServer:
 
     def _accept(self) -> None:
         try:
-            connection, _ = self._listener.accept()
+            connection, address = self._listener.accept()
         except OSError as error:
             if error.errno in _OUT_OF_RESOURCES:
                 self._make_room()
@@ -96,7 +106,7 @@ class StoreServer:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        peer = self._peers[connection.fileno()] = _Peer(connection)
+        peer = self._peers[connection.fileno()] = _Peer(connection, address[0])
         self._strangers[peer] = time.monotonic() + HANDSHAKE_SECONDS
         self._epoll.register(connection, select.EPOLLIN)
         self._send(peer, wire.MAGIC + peer.nonce)
@@ -123,11 +133,20 @@ class StoreServer:
                 self._receive(peer, _READ_BYTES)
             # A client that does not read its replies is not heard, which bounds its memory.
             while not peer.unsent and (request := wire.take_frame(peer.received)):
-                self._table.handle(peer, request)
+                desk = self._monitor if request[0] in wire.MONITOR_REQUESTS else self._table
+                desk.handle(peer, request)
         except BlockingIOError:
             pass
-        except (OSError, EOFError, wire.ProtocolError):
+        except (OSError, EOFError, wire.ProtocolError) as error:
             self._drop(peer)
+            if getattr(error, "errno", None) in _HOST_IS_SILENT:
+                self._hurry_host(peer.host)
+
+    def _hurry_host(self, host: str) -> None:
+        """Or a vanished host's other connections would keep the store running for hours."""
+        for peer in self._peers.values():
+            if peer.host == host and not self._monitor.is_line(peer):
+                keep_alive(peer.socket, _SILENT_HOST_SECONDS)
 
     def _receive(self, peer: _Peer, limit: int) -> None:
         data = peer.socket.recv(limit)
@@ -148,6 +167,9 @@ class StoreServer:
         self._send(peer, wire.ADMITTED + wire.proof(self._key, b"server", *nonces))
 
     def _send(self, peer: _Peer, data: bytes) -> None:
+        if peer.unsent:
+            peer.unsent = memoryview(bytes(peer.unsent) + data)
+            return
         try:
             sent = peer.socket.send(data, socket.MSG_NOSIGNAL)
         except OSError:
@@ -158,6 +180,7 @@ class StoreServer:
 
     def _drop(self, peer: _Peer) -> None:
         self._table.withdraw(peer)
+        self._monitor.withdraw(peer)
         self._strangers.pop(peer, None)
         del self._peers[peer.socket.fileno()]
         self._epoll.unregister(peer.socket)

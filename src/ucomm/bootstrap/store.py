@@ -43,6 +43,7 @@ class Store:
         self._busy: list[Connection] = []
         # Left mid-call. Kept open until replaced, since a store may exit with its last client.
         self._spoiled: list[Connection] = []
+        self._lines: list[Connection] = []  # enrolled, and not yet handed over
         self._closed_because = ""
         self._stop_server: Callable[[], None] | None = None
         self._forget_server: Callable[[], None] | None = None
@@ -123,7 +124,7 @@ class Store:
             self._closed_because = self._closed_because or "was closed"
             for connection in self._busy:
                 connection.interrupt()  # its own thread closes it
-            _close_all(self._idle, self._spoiled)
+            _close_all(self._idle, self._spoiled, self._lines)
             stop_server, self._stop_server = self._stop_server, None
         if stop_server:
             stop_server()
@@ -143,14 +144,32 @@ class Store:
     def _call(
         self, method: str, code: int, key: str, fields: list[bytes], timeout: float | None
     ) -> list[bytes]:
-        request = wire.pack_frame(code, [_encoded(key), *fields])
         call = f"{method}({key!r}) on the store at {self.address}"
+        outcome, reply = self._exchange(call, code, [_encoded(key), *fields], timeout)
+        if outcome == wire.INVALID:
+            raise ValueError(f"{call}: {reply[0].decode()}")
+        if outcome == wire.CANCELLED:
+            state = "nobody set the key"
+            if code == wire.BARRIER:
+                state = f"only {int(reply[0])} of {int(fields[0])} arrived"
+            raise TimeoutError(f"{call} timed out after {timeout} s: {state}")
+        return reply
+
+    def _exchange(
+        self,
+        call: str,
+        code: int,
+        fields: list[bytes],
+        timeout: float | None,
+        keep_in: list[Connection] | None = None,
+    ) -> wire.Frame:
+        """With ``keep_in``, the connection goes there afterwards, and is not used again."""
         deadline = deadline_after(timeout)
         connection = self._acquire(deadline)
         destination = self._spoiled
         try:
-            outcome, reply = connection.exchange(request, deadline)
-            destination = self._idle
+            reply = connection.exchange(wire.pack_frame(code, fields), deadline)
+            destination = self._idle if keep_in is None else keep_in
         except (OSError, wire.ProtocolError) as error:
             self._check_open()
             if isinstance(error, builtins.TimeoutError) and error.errno is None:
@@ -160,13 +179,6 @@ class Store:
             raise TransportError(f"{call} failed: {error.args[-1]}") from None
         finally:
             self._release(connection, destination)
-        if outcome == wire.INVALID:
-            raise ValueError(f"{call}: {reply[0].decode()}")
-        if outcome == wire.CANCELLED:
-            state = "nobody set the key"
-            if code == wire.BARRIER:
-                state = f"only {int(reply[0])} of {int(fields[0])} arrived"
-            raise TimeoutError(f"{call} timed out after {timeout} s: {state}")
         return reply
 
     def _acquire(self, deadline: float | None, *, await_start: bool = False) -> Connection:
@@ -212,7 +224,7 @@ class Store:
         self._lock = RLock()
         self._closed_because = "belongs to the parent process; make a new one after a fork"
         self._stop_server = None
-        _close_all(self._idle, self._spoiled, list(self._busy))
+        _close_all(self._idle, self._spoiled, self._lines, list(self._busy))
         if self._forget_server:
             self._forget_server()
 

@@ -1,7 +1,7 @@
 """The process that starts a job's ranks, serves their store, and ends them together.
 
 It has a session of its own, so a terminal's signals reach the ranks only through the launcher,
-and so only once. It never writes output, so a stalled reader cannot stall it.
+and so only once. Its main thread writes no output, so a stalled reader cannot stall it.
 """
 
 import _socket  # the socket module would delay the ranks' start
@@ -14,7 +14,7 @@ from ucomm.bootstrap import processes, variables
 from ucomm.bootstrap.cores import Placement
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-WATCHED_SIGNALS = (*ENDING_SIGNALS, signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT)
+WATCHED_SIGNALS = (*ENDING_SIGNALS, signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT, signal.SIGUSR1)
 DEFAULT_GRACE_SECONDS = 3.0
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -180,7 +180,9 @@ class Supervisor:
 
     def _pass_on(self, number: int) -> None:
         now = time.monotonic()
-        if number not in ENDING_SIGNALS:
+        if number == signal.SIGUSR1:
+            _thread.start_new_thread(self._ask_for_dumps, (set(self._running.values()),))
+        elif number not in ENDING_SIGNALS:
             self._signal_ranks(signal.SIGSTOP if number == signal.SIGTSTP else number)
         elif self._signalled_at is None:
             self._signalled_at = now
@@ -188,6 +190,17 @@ class Supervisor:
             self._end_ranks(number)
         elif number == signal.SIGINT and now - self._signalled_at > _REPEAT_SECONDS:
             self._end_ranks(signal.SIGKILL)
+
+    def _ask_for_dumps(self, running: set[int]) -> None:
+        """In a thread of its own, since it may write."""
+        from ucomm.bootstrap.monitor_client import ask_for_dumps
+        from ucomm.bootstrap.store import Store
+        from ucomm.core.wording import name_ranks
+
+        with Store(self._store, self._token) as store:
+            outside = running - ask_for_dumps(store)
+        if outside:
+            os.write(2, f"ucomm.run: running, but not in the job: {name_ranks(outside)}\n".encode())
 
     def _end_ranks(self, number: int) -> None:
         self._ending = True

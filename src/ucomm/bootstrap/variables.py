@@ -12,6 +12,10 @@ OWNER = "UCOMM_OWNER"
 # The address of the launcher's own store, which rank 0 therefore need not start.
 LAUNCHER_STORE = "UCOMM_LAUNCHER_STORE"
 
+# Seconds until a silent host is taken for dead, and until a wait is logged.
+FAILURE_TIMEOUT = "UCOMM_FAILURE_TIMEOUT"
+SLOW_WAIT = "UCOMM_SLOW_WAIT"
+
 # The key under which ranks wait for a store's first job. See comm/rendezvous.py.
 FIRST_OUTCOME_KEY = "ucomm/0/outcome"
 

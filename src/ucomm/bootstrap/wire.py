@@ -8,6 +8,10 @@ Both sides prove that they hold the token, which itself never travels::
 
 Then each request gets one reply. Either is a frame: its length, a one-byte code, and fields
 that each start with their own length. Lengths take four bytes, big-endian.
+
+A rank also keeps one connection as its *line*: it sends ENROL, then START, and FAREWELL when it
+leaves. After START the store sends bulletins, which ``core/store_line.pyx`` reads: a kind, a rank
+and a value, in four bytes each, little-endian.
 """
 
 import hmac
@@ -24,12 +28,17 @@ MAX_KEY_BYTES = 4096
 MAX_VALUE_BYTES = 16 << 20
 MAX_FRAME_BYTES = 2 * MAX_VALUE_BYTES + 2 * MAX_KEY_BYTES  # compare_and_set sends two values
 MAX_FIELDS = 3
+MAX_FAILURE_SECONDS = 86400
 _LENGTH_BYTES = 4
 
 # Requests. CANCEL has no reply of its own: it makes a waiting request answer CANCELLED.
 SET, GET, ADD, COMPARE_AND_SET, DELETE, BARRIER, CANCEL = range(1, 8)
+# Requests to the monitor. START and FAREWELL have no reply.
+ENROL, START, FAREWELL, REPORT, ROLL, ABORT, DUMP = MONITOR_REQUESTS = range(8, 15)
 # Replies.
 DONE, CANCELLED, INVALID = range(128, 131)
+# Bulletins.
+LEFT, FAILED, ABORTED, DUMP_WANTED, GIVE_UP = range(1, 6)
 
 Frame = tuple[int, list[bytes]]
 
@@ -58,6 +67,11 @@ def pack_frame(code: int, fields: Sequence[bytes] = ()) -> bytes:
     for field in fields:
         parts += [len(field).to_bytes(_LENGTH_BYTES), field]
     return b"".join([sum(map(len, parts)).to_bytes(_LENGTH_BYTES), *parts])
+
+
+def pack_bulletin(kind: int, rank: int, value: int = 0) -> bytes:
+    """Encode what the store sends on a line."""
+    return b"".join(number.to_bytes(4, "little") for number in (kind, rank, value))
 
 
 def take_frame(buffer: bytearray) -> Frame | None:

@@ -16,6 +16,7 @@ cdef class Collective(Request):
     cdef int family
     cdef Algorithm algorithm  # None until it is chosen
     cdef CompiledSchedule schedule
+    cdef bint is_step  # of a program
 
     cdef int plan(self) except -1
     cdef void submit(self, Task* before) noexcept

@@ -6,51 +6,26 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport INT64_MAX
 from libc.string cimport memset
 
-from ucomm.collectives.flights cimport free_run, run_awaits
+from ucomm.collectives.flights cimport free_run
 from ucomm.collectives.part_executor cimport advance_part_steps
 from ucomm.collectives.preludes cimport (
     await_operands, await_parts, keep_own_parts_on_device, vote_on_route)
-from ucomm.collectives.queue cimport Queue, Revocation, Task, ask_peers, enqueue
-from ucomm.collectives.segments cimport has_reached
+from ucomm.collectives.queue cimport Queue, Task, ask_peers, enqueue
+from ucomm.collectives.revocations cimport revocation_error
 from ucomm.collectives.shm_exchange cimport advance_exchange
 from ucomm.collectives.shm_reduce cimport advance_direct, advance_sliced
-from ucomm.collectives.signature cimport (
-    BCAST, NEIGHBOR_ALLTOALL, SETUP, difference_text, kind_name, signature_text)
+from ucomm.collectives.signature cimport BCAST, NEIGHBOR_ALLTOALL, SETUP, signature_text
 from ucomm.collectives.span_executor cimport advance_span_steps
+from ucomm.collectives.survey cimport missing_ranks
 from ucomm.collectives.team cimport BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team, choose
 from ucomm.core.buffer cimport Buffer, require_intact
-from ucomm.core.engine cimport (
-    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, PEER_DEVICE_FAILED, lock, unlock,
-    unlock_after_change)
-from ucomm.core.links cimport Link, is_empty
+from ucomm.core.engine cimport DONE, lock, unlock, unlock_after_change
+from ucomm.core.links cimport Link
 from ucomm.core.part cimport Part, Residence, release_part
-from ucomm.core.request cimport LENGTHY_BYTES, Request, failure, note_destination
+from ucomm.core.request cimport LENGTHY_BYTES, Request, note_destination
 from ucomm.core.wire cimport EAGER_LIMIT
 
-from ucomm.core import errors
-
-cdef str AFTERMATH = "Collectives on this communicator fail from here on; messages still work."
-
-
-cdef object revocation_error(Team team, str call):
-    cdef Revocation* cause = &team.queue.revocation
-    if cause.outcome == ABANDONED:
-        return errors.ClosedError(
-            f"{call}: the communicator is revoked, because rank {cause.ranks[0]} gave up on a "
-            "collective. After a timeout or an interrupt, wait on the error's `request` before "
-            "the next collective.")
-    if cause.outcome == DEVICE_FAILED and cause.ranks[0] != team.queue.rank:
-        return failure(call, PEER_DEVICE_FAILED, cause.ranks[0])
-    if cause.outcome != DISAGREED:
-        return failure(call, cause.outcome, cause.ranks[0])
-    lines = sorted([
-        (cause.ranks[0], signature_text(&cause.signatures[0])),
-        (cause.ranks[1], signature_text(&cause.signatures[1]))])
-    return errors.MismatchError("\n".join([
-        f"{call}: the ranks' calls do not match.",
-        *[f"  rank {rank} called {text}" for rank, text in lines],
-        f"{difference_text(&cause.signatures[0], &cause.signatures[1])} Every rank must make the "
-        f"same collective calls in the same order. {AFTERMATH}".lstrip()]))
+from ucomm.core.wording import name_ranks
 
 
 cdef list tasks_of(Team team):
@@ -91,7 +66,9 @@ cdef class Collective(Request):
         if self.operation.outcome == DONE:
             return 0
         retain_if_leaked(self)
-        raise revocation_error(self.team, kind_name(self.task.signature.kind))
+        raise revocation_error(
+            self.team, &self.task.signature, self.task.signature.sequence,
+            None if self.is_step else self)
 
     cdef int finished(self) except -1:
         retain_if_leaked(self)
@@ -107,26 +84,13 @@ cdef class Collective(Request):
         unlock_after_change(self.worker.engine)
         return 0
 
+    cdef list obstacles(self):
+        return [{"queue": str(self.team.queue.context), "team": self.team.slots}]
+
     cdef str describe(self):
-        cdef Queue* queue = &self.team.queue
-        cdef Task* current
-        cdef bint missing
-        cdef int rank
-        ranks = []
-        for rank in range(queue.size):
-            lock(queue.engine)
-            current = <Task*>queue.tasks.next
-            missing = (
-                rank != queue.rank and self.task.place.next != NULL and not is_empty(&queue.tasks)
-                and current.signature.sequence and (
-                    run_awaits(current, rank) if current.run != NULL
-                    else queue.segments != NULL and not has_reached(queue, rank, current)))
-            unlock(queue.engine)
-            if missing:
-                ranks.append(str(rank))
         text = signature_text(&self.task.signature)
-        return f"{text}, waiting for rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}" if (
-            ranks) else text
+        ranks = missing_ranks(self.team) if self.task.place.next != NULL else []
+        return f"{text}, waiting for {name_ranks(ranks)}" if ranks else text
 
 
 cdef inline void retain_if_leaked(Collective request) noexcept:

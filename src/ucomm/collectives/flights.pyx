@@ -61,7 +61,7 @@ cdef void report(Task* task, Flight* flight) noexcept nogil:
     if outcome == DISAGREED:
         memcpy(&theirs, find_message(task.queue.engine, &flight.transfer).label, sizeof(theirs))
         disagree(task.queue, flight.peer, &theirs)
-    elif outcome == DEVICE_FAILED:
+    elif outcome == DEVICE_FAILED or outcome == CANCELLED:
         fail(task.queue, outcome, task.queue.rank)
     else:
         fail(task.queue, DEVICE_FAILED if outcome == PEER_DEVICE_FAILED else outcome, flight.peer)

@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport int64_t
 
 from ucomm.collectives.collective cimport Collective
 from ucomm.collectives.queue cimport Task
@@ -11,6 +12,7 @@ cdef class Program(Collective):
     cdef object steps
     cdef object value
     cdef object failure
+    cdef int64_t disputed  # the sequence number of the step that a disagreement has ended
 
 
 cdef Program new_program(Team team, int kind, int root, steps)

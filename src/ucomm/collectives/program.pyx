@@ -11,13 +11,16 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from ucomm.collectives.collective cimport (
     Collective, Exchange, bind, incoming, outgoing, tasks_of)
 from ucomm.collectives.queue cimport abandon, vacate
+from ucomm.collectives.revocations cimport revocation_error
 from ucomm.collectives.segments cimport attach_segments, create_segment, release_segments
 from ucomm.collectives.signature cimport NEIGHBOR_ALLTOALL, SETUP
 from ucomm.collectives.team cimport BEING_SET_UP, SETTLED, UNTRIED, Team
-from ucomm.core.engine cimport lock, unlock, unlock_after_change
+from ucomm.core.engine cimport DISAGREED, lock, unlock, unlock_after_change
 from ucomm.core.part cimport describe_bytes
 from ucomm.core.request cimport NEVER, Request
 from ucomm.core.worker cimport require_open
+
+from ucomm.core.errors import Error
 
 
 cdef Program new_program(Team team, int kind, int root, steps):
@@ -35,6 +38,7 @@ cdef class Program(Collective):
         try:
             while True:
                 step = next_step(self, step)
+                step.is_step = True
                 step.plan()
                 step.submit(&self.state)
                 if step.hold_for(self):
@@ -43,6 +47,8 @@ cdef class Program(Collective):
             self.value = stop.value
         except BaseException as error:
             self.failure = error
+            if step is not None and step.operation.outcome == DISAGREED:
+                self.disputed = step.task.signature.sequence
             if not isinstance(error, Exception) or (
                     step is not None and step.task.signature.sequence == 0):
                 revoke(self.team)  # the other ranks would wait for the steps left out
@@ -53,6 +59,8 @@ cdef class Program(Collective):
         return 0
 
     cdef object settle(self):
+        if self.disputed:
+            raise revocation_error(self.team, &self.state.signature, self.disputed, self)
         if self.failure is not None:
             raise self.failure
         return self.value
@@ -153,11 +161,11 @@ def share_segments(Team team):
 def wind_down(Team team, bint failing):
     """At exit: drop the collectives that nobody will finish; finish those that need Python or CUDA.
 
-    The exit handler sees to the others, once both may be gone.
+    The exit handler sees to the others, once both may be gone. Returns whether there are any.
     """
     cdef Collective request
     if team.worker.engine.leaving:
-        return
+        return False
     requests = [request for request in tasks_of(team) if request.whole is None]
     if failing or any([
             request.interrupted or request.operation.holder == NULL for request in requests]):
@@ -165,4 +173,9 @@ def wind_down(Team team, bint failing):
             revoke(team)
     for request in requests:
         if (type(request) is Program or request.task.proceed != NULL) and not failing:
-            request.await_outcome(NEVER)
+            try:
+                request.await_outcome(NEVER)
+            except Error:
+                revoke(team)
+                raise
+    return bool(tasks_of(team))

@@ -28,6 +28,7 @@ cdef struct Queue:  # a communicator's collectives, which run one at a time in c
     Peer** peers
     Link tasks
     int64_t sequence
+    int64_t moves  # changes while the first task gets on
     uint32_t history
     Link early_questions
     Revocation revocation

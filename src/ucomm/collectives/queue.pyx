@@ -92,6 +92,7 @@ cdef bint advance_queue(Activity* activity) noexcept nogil:
             moved |= task.advance(task)
         if not task.done:
             if not is_revoked(queue):
+                queue.moves += moved
                 if activity.link.next == NULL:
                     insert_before(&queue.engine.activities, &activity.link)
                 return moved

@@ -53,8 +53,11 @@ cdef class Team:
     cdef list choices
     cdef list deferred
     cdef Request given_up
+    cdef dict testimony  # of the ranks, about the disagreement that has revoked the team
+    cdef int shrinks
     cdef object __weakref__
 
+    cdef Team of_ranks(self, ranks, context)
     cdef Algorithm named(self, int family, str name)
     cdef Choice list_choices(self, int family, bint ordered)
     cdef CompiledSchedule schedule(self, Algorithm algorithm, key)

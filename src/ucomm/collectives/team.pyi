@@ -1,10 +1,14 @@
 from collections.abc import Iterable, Mapping
-from typing import Any, final
+from typing import Any, TypeVar, final
 from weakref import WeakSet
 
 from ucomm.core.worker import Worker
 
+_T = TypeVar("_T")
+
 live_teams: WeakSet[Team]
+
+def snapshot(members: WeakSet[_T]) -> list[_T]: ...
 
 @final
 class Algorithm:

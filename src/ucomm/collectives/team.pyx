@@ -25,6 +25,15 @@ cdef enum:
 live_teams = weakref.WeakSet()
 
 
+def snapshot(members):
+    """List a weak set that other threads may be adding to."""
+    while True:
+        try:
+            return list(members)
+        except RuntimeError:
+            pass
+
+
 @cython.final
 cdef class Algorithm:
     """One algorithm of one collective, with the schedules built for it so far."""
@@ -109,6 +118,11 @@ cdef class Team:
         return {
             f"{algorithm.collective}.{algorithm.name}": algorithm.calls
             for algorithm in self.algorithms.values() if algorithm.calls}
+
+    cdef Team of_ranks(self, ranks, context):
+        return Team(
+            self.job, self.worker, context, [self.slots[rank] for rank in ranks],
+            ranks.index(self.queue.rank), [self.hosts[rank] for rank in ranks], self.forced)
 
     cdef Algorithm named(self, int family, str name):
         cdef Algorithm algorithm = self.algorithms.get((family, name))

@@ -6,16 +6,18 @@ from ucomm.collectives.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     GATHER, GATHERV, REDUCE, SCAN)
 from ucomm.collectives.team cimport Team
-from ucomm.comm.arguments cimport rank_argument
+from ucomm.comm.arguments cimport integer, rank_argument
 from ucomm.comm.brief cimport receive_briefly, send_briefly
 from ucomm.comm.deriving cimport creating, duplicating, group_of, splitting
 from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
 from ucomm.comm.reducing cimport reduction, scattered_reduction
 from ucomm.comm.repeats cimport Repeats
+from ucomm.comm.shrinking cimport start_shrinking
 from ucomm.comm.spreading cimport broadcast, row_scattering, scattering
 from ucomm.comm.transfers cimport probe_for, start_receiving, start_sending, start_swapping
 from ucomm.core.request cimport deadline_of
+from ucomm.core.worker cimport require_open
 
 from ucomm.collectives import selection
 from ucomm.comm.wildcard import ANY
@@ -401,6 +403,28 @@ cdef class Comm:
         """Let go of the communicator, as dropping it does. Pending requests still complete."""
         self.team = None
         self.repeats = Repeats()
+
+    # Failures
+
+    def shrink(self, *, timeout=None):
+        """Return a communicator of the ranks that are still there. Each of them must call this.
+
+        They keep their order, and all get the same ranks, even if another dies meanwhile.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start_shrinking(team_of(self), over).run(deadline)
+
+    def ishrink(self):
+        """Start ``shrink``, and return its Request."""
+        return start_shrinking(team_of(self), over).release_to_caller()
+
+    def abort(self, code=1):
+        """End every process of the job at once, with ``code`` as the exit status."""
+        status = integer(code, "abort", "code")
+        if not 0 <= status <= 255:
+            raise ValueError(f"abort: code is {status}, but an exit status is from 0 to 255")
+        require_open(team_of(self).worker)
+        self.team.job.abort(status)
 
     # Tuning
 

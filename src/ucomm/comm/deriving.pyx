@@ -21,9 +21,7 @@ cdef Collective deriving(Team team, int kind, claim, finish):
     """
     def convert(offers):
         def derive(ranks):
-            return Team(
-                team.job, team.worker, offers[ranks[0]][0], [team.slots[rank] for rank in ranks],
-                ranks.index(team.rank), [team.hosts[rank] for rank in ranks], team.forced)
+            return team.of_ranks(ranks, offers[ranks[0]][0])
 
         return finish(derive, [claim for _, claim in offers])
 

@@ -12,9 +12,11 @@ import weakref
 from contextlib import suppress
 
 from ucomm.collectives.program import wind_down
-from ucomm.collectives.team import live_teams
-from ucomm.core.request import finish_streams
+from ucomm.collectives.team import live_teams, snapshot
+from ucomm.core.conditions import finish_streams
+from ucomm.core.errors import Error
 from ucomm.core.shutdown import end_engines
+from ucomm.core.wording import warn
 from ucomm.core.worker import Worker
 
 _SECONDS_FOR_THREADS = 1.0
@@ -33,9 +35,9 @@ def watch(worker: Worker) -> None:
         Finalize(None, _leave_before_hard_exit, exitpriority=0)
 
 
-def has_workers() -> bool:
-    """Whether UCX is running in this process."""
-    return bool(_workers)
+def workers() -> list[Worker]:
+    """Those of the ranks that are running in this process."""
+    return snapshot(_workers)
 
 
 def note_failure() -> None:
@@ -54,11 +56,19 @@ def _uncaught_exception() -> BaseException | None:
 @atexit.register
 def _finish_python_work() -> None:
     failing = _failure_noted or _uncaught_exception() is not None
-    for team in list(live_teams):
-        wind_down(team, failing)
-    for worker in [] if failing else list(_workers):
-        finish_streams(worker)
-    for worker in list(_workers):
+    watchers = set()
+    for team in snapshot(live_teams):
+        try:
+            if wind_down(team, failing):
+                watchers.add(team.job.watcher)
+        except Error as error:
+            warn(f"gave up at exit on a collective that was never waited for: {error}")
+    for worker in [] if failing else workers():
+        with suppress(Error):  # the receivers get errors of their own
+            finish_streams(worker)
+    for watcher in watchers:
+        watcher.part()
+    for worker in workers():
         worker.stop_helper()
 
 
@@ -91,7 +101,7 @@ def _limit_lingering_threads() -> None:
 
 def _before_waiting_for_threads() -> None:
     error = _uncaught_exception()
-    in_company = any(len(worker.identities) > 1 for worker in list(_workers))
+    in_company = any(len(worker.identities) > 1 for worker in workers())
     if in_company and error is not None and not isinstance(error, KeyboardInterrupt):
         _limit_lingering_threads()
 

@@ -2,8 +2,11 @@
 
 import itertools
 import os
+import sys
 import threading
 import weakref
+from contextlib import suppress
+from typing import Never
 
 from ucomm.bootstrap import variables
 from ucomm.bootstrap.address import parse_address
@@ -15,9 +18,11 @@ from ucomm.collectives.team import Team
 from ucomm.comm import exiting
 from ucomm.comm.communicator import Comm, over
 from ucomm.comm.group import integer
-from ucomm.comm.rendezvous import Placement, Rendezvous, time_left
+from ucomm.comm.rendezvous import Patience, Placement, Rendezvous, time_left
+from ucomm.comm.watcher import Watcher
 from ucomm.core import ucx_library
-from ucomm.core.errors import ConfigError, TransportError
+from ucomm.core.errors import ConfigError, Error, TransportError
+from ucomm.core.wording import calling_line
 from ucomm.core.worker import Worker
 
 _CONTEXTS_PER_RANK = 2**40
@@ -33,12 +38,17 @@ _forked_from_rank = False
 class Job:
     """One rank's membership. It ends when its last communicator and request are gone."""
 
-    def __init__(self, rank: int, placement: Placement, rendezvous: Rendezvous | None) -> None:
+    def __init__(
+        self, rank: int, placement: Placement, rendezvous: Rendezvous | None, patience: Patience
+    ) -> None:
+        self._rank = rank
+        self._monitor = None if rendezvous is None else rendezvous.monitor
         self._contexts = itertools.count(rank * _CONTEXTS_PER_RANK + 1)
         store = None if rendezvous is None else rendezvous.store
         settings = ucx_library.worker_defaults(
             one_host=len(placement.crowded) == 1,
             loopback_only=store is None or store.local_ip.startswith(("127.", "::1")),
+            failure_seconds=patience.failure,
         )
         address = b""
         try:
@@ -52,8 +62,10 @@ class Job:
                 None if rendezvous is None else rendezvous.address_of,
                 settings,
                 placement.crowded[placement.hosts[rank]],
+                patience.failure,
             )
-            weakref.finalize(self, _leave, self.worker, rendezvous).atexit = False
+            self.watcher = Watcher(self.worker, rank, self._monitor, patience.slow_wait)
+            weakref.finalize(self, _leave, self.watcher, rendezvous).atexit = False
             exiting.watch(self.worker)
             self.worker.add_job(placement.job, len(placement.hosts), rank)
             address = self.worker.address
@@ -62,14 +74,32 @@ class Job:
                 rendezvous.publish_address(address)
         if rendezvous is not None and placement.hosts.count(placement.hosts[rank]) > 1:
             self.worker.watch_neighbors(*rendezvous.hand_over_lifelines(placement))
+        if self._monitor is not None:
+            self.worker.watch_store(self._monitor.hand_over_line())
 
     def new_context(self) -> int:
         """A context that no rank has used or will use."""
         return next(self._contexts)
 
+    def abort(self, status: int) -> Never:
+        """End the other ranks' processes, and then this one."""
+        try:
+            for stream in sys.stdout, sys.stderr:
+                with suppress(Exception):
+                    stream.flush()
+            with suppress(OSError):
+                text = f"ucomm: rank {self._rank} called abort({status}) at {calling_line()}\n"
+                os.write(2, os.fsencode(text))
+            if self._monitor is not None and not self.worker.store_lost:
+                with suppress(Error):  # the others then find this rank dead
+                    self._monitor.abort(status)
+        finally:
+            os._exit(status)
 
-def _leave(worker: Worker, rendezvous: Rendezvous | None) -> None:
-    worker.leave_soon()
+
+def _leave(watcher: Watcher, rendezvous: Rendezvous | None) -> None:
+    watcher.stop()
+    watcher.worker.leave_soon()
     if rendezvous is not None:
         rendezvous.close()
 
@@ -78,12 +108,13 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
     rendezvous = None
     try:
         forced = selection.parse_overrides(os.environ.get("UCOMM_ALGORITHMS", ""))
+        patience = Patience.from_environment()
         if store is None:
             placement = Placement(os.urandom(8).hex(), [0], [False], [""])
         else:
             rendezvous = Rendezvous(store, rank, size, deadline)
-            placement = rendezvous.agree_on_placement()
-        job = Job(rank, placement, rendezvous)
+            placement = rendezvous.agree_on_placement(patience)
+        job = Job(rank, placement, rendezvous, patience)
     except BaseException:
         if opened := rendezvous or store:
             opened.close()
@@ -158,7 +189,7 @@ def init(
 
 def _forget_world() -> None:
     global _forked_from_rank, _world, _world_lock
-    _forked_from_rank |= exiting.has_workers()
+    _forked_from_rank |= bool(exiting.workers())
     _world, _world_lock = None, threading.Lock()
 
 

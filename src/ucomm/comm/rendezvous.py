@@ -7,11 +7,15 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from ucomm.bootstrap import variables
+from ucomm.bootstrap.environment import seconds_from
+from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.store import Store
 from ucomm.core.errors import ConfigError, Error, RankFailedError, TimeoutError
+from ucomm.core.wording import name_ranks, warn
 
 _TURN = "ucomm/turn"
-_UCX_START_SECONDS = 60
+_LOOK_UP_SECONDS = 0.25
 _WITHDRAWAL_SECONDS = 1
 
 
@@ -26,6 +30,21 @@ class Placement(NamedTuple):
     """For each host, whether its ranks outnumber their cores."""
     lifelines: list[str]
     """For each rank, the abstract Unix socket that is open while it is in the job."""
+
+
+class Patience(NamedTuple):
+    """The seconds until a silent host is taken for dead, and until a wait is logged."""
+
+    failure: float
+    slow_wait: float
+
+    @classmethod
+    def from_environment(cls) -> "Patience":
+        """Raises ConfigError for a bad setting."""
+        return cls(
+            seconds_from(variables.FAILURE_TIMEOUT, 60, least=3),
+            seconds_from(variables.SLOW_WAIT, 60, least=1),
+        )
 
 
 def host_identity() -> str:
@@ -57,6 +76,7 @@ class Rendezvous:
         self._size = size
         self._deadline = deadline
         self._turn = store.add(_TURN, 0, timeout=time_left(deadline))
+        self.monitor = MonitorClient(store, str(self._turn), rank)
         self._lifeline = f"ucomm-{os.urandom(8).hex()}"
         self._listener = socket.socket(socket.AF_UNIX)
 
@@ -71,27 +91,20 @@ class Rendezvous:
     def _peek(self, name: str) -> bytes | None:
         return self.store.compare_and_set(self._key(name), b"", b"")
 
-    def agree_on_placement(self) -> Placement:
+    def agree_on_placement(self, patience: Patience) -> Placement:
         """Wait for all ranks. After a timeout or an interrupt, this rank may come again."""
         self._listener.setblocking(False)
         self._listener.bind(f"\0{self._lifeline}")
         self._listener.listen(65535)
-        self._claim_rank()
+        self._claim_rank(patience.failure)
         try:
             if self.store.add(self._key("present"), 1) >= self._size:
                 self._place_ranks()
-            outcome = json.loads(
-                self.store.get(self._key("outcome"), timeout=time_left(self._deadline))
-            )
+            outcome = json.loads(self._await_outcome(patience.slow_wait))
         except TimeoutError:
-            from ucomm.bootstrap.blame import name_ranks
-
-            missing = [rank for rank in range(self._size) if not self._peek(f"rank/{rank}")]
+            text = f"timed out {self._describe_wait()}"
             self._withdraw()
-            raise TimeoutError(
-                f"timed out joining the job of {self._size} at {self.store.address}, "
-                f"waiting for {name_ranks(missing) if missing else 'its last rank'}"
-            ) from None
+            raise TimeoutError(text) from None
         except BaseException:
             self._withdraw()
             raise
@@ -105,7 +118,22 @@ class Rendezvous:
             raise ConfigError(outcome["problem"])
         return Placement(**outcome)
 
-    def _claim_rank(self) -> None:
+    def _await_outcome(self, slow_seconds: float) -> bytes:
+        left = time_left(self._deadline)
+        if left is None or left > slow_seconds:
+            with suppress(TimeoutError):
+                return self.store.get(self._key("outcome"), timeout=slow_seconds)
+            warn(f"rank {self._rank} has spent {slow_seconds:g} s {self._describe_wait()}")
+        return self.store.get(self._key("outcome"), timeout=time_left(self._deadline))
+
+    def _describe_wait(self) -> str:
+        missing = [rank for rank in range(self._size) if not self._peek(f"rank/{rank}")]
+        return (
+            f"joining the job of {self._size} at {self.store.address}, "
+            f"waiting for {name_ranks(missing) if missing else 'its last rank'}"
+        )
+
+    def _claim_rank(self, failure_seconds: float) -> None:
         ours = json.dumps([self._rank, self._size]).encode()
         first_rank, size = json.loads(
             self.store.compare_and_set(self._key("size"), None, ours) or ours
@@ -124,6 +152,7 @@ class Rendezvous:
                 f"rank {self._rank} has already joined the job at {self.store.address}; "
                 "give every process its own rank"
             )
+        self.monitor.enrol(self._size, failure_seconds, time_left(self._deadline))
 
     def _withdraw(self) -> None:
         with suppress(Error):
@@ -170,10 +199,13 @@ class Rendezvous:
         """Say where this rank's worker is; nothing, if it could not start one."""
         self.store.set(self._key(f"address/{self._rank}"), address)
 
-    def address_of(self, identity: tuple[str, int]) -> bytes:
-        """The worker address of a rank, which publishes it right after the placement."""
+    def address_of(self, identity: tuple[str, int]) -> bytes | None:
+        """The worker address of a rank, or None if it is slow to publish one."""
         rank = identity[1]
-        with suppress(TimeoutError):
-            if address := self.store.get(self._key(f"address/{rank}"), timeout=_UCX_START_SECONDS):
-                return address
-        raise RankFailedError(f"rank {rank} could not start UCX; its output may say why", [rank])
+        try:
+            address = self.store.get(self._key(f"address/{rank}"), timeout=_LOOK_UP_SECONDS)
+        except TimeoutError:
+            return None
+        if not address:
+            raise RankFailedError(f"rank {rank} could not start UCX; its output may say why", [rank])
+        return address

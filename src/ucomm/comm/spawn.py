@@ -16,12 +16,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any, Literal, TypeVar
 
-from ucomm.bootstrap.blame import describe_status, name_ranks
+from ucomm.bootstrap.blame import describe_status
 from ucomm.bootstrap.connection import deadline_after
 from ucomm.bootstrap.gpus import choose as choose_gpus
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.bootstrap.supervisor import Exit
 from ucomm.comm.spawned import Failure, dump, rank_command
+from ucomm.core.wording import name_ranks
 from ucomm.core.errors import Error, RankFailedError, TimeoutError
 
 Result = TypeVar("Result")

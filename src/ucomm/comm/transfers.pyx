@@ -1,7 +1,6 @@
 """Point-to-point calls: their arguments, their requests and their results."""
 
 cimport cython
-from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
@@ -19,10 +18,9 @@ from ucomm.core.payload cimport (
     apart_from, as_payload, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
 from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport (
-    LENGTHY_BYTES, Request, before_returning, deadline_of, failure, note_destination,
-    wait_for_change)
-from ucomm.core.system cimport load_acquire, mix, now
-from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, MAX_LABEL
+    LENGTHY_BYTES, Request, before_returning, deadline_of, failure, note_destination, wait_for)
+from ucomm.core.system cimport mix
+from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, MAX_LABEL, MAX_UNFINISHED
 from ucomm.core.worker cimport require_endpoint, require_open
 
 from ucomm.comm import wildcard
@@ -95,6 +93,16 @@ cdef class PointToPoint(Request):
             self.transfer.label_length = len(self.key)
         return 0
 
+    cdef list obstacles(self):
+        cdef Peer* own = self.worker.engine.own_peer
+        cdef Peer** peers = self.team.remote_peers
+        cdef int rank
+        if self.rank >= 0:
+            return [{"any": [peers[self.rank].slot], "team": self.team.slots}]
+        others = [peers[rank].slot for rank in range(self.team.remote_size)
+                  if peers[rank] != own and peers[rank].absence != PEER_LEFT]
+        return [{"any": others or [own.slot], "team": self.team.slots}]
+
     cdef void begin(self, void (*action)(Engine*, Transfer*) noexcept nogil) noexcept:
         cdef Engine* engine = self.worker.engine
         if self.lengthy:
@@ -129,9 +137,14 @@ cdef Send new_send(Team team, Buffer payload, int rank, tag, str call):
     request.address(team, rank, tag, &payload.part, call)
     request.transfer.rank = team.queue.rank
     request.lengthy = payload.part.descriptor.nbytes > LENGTHY_BYTES
-    if request.transfer.peer.credit < EAGER_CREDIT // 8:
+    cdef Peer* peer = request.transfer.peer
+    if peer.credit < EAGER_CREDIT // 8 or peer.in_flight >= MAX_UNFINISHED:
         with nogil:
             drive(team.worker.engine)  # a rank that only sends would never hear of returned credit
+        if peer.in_flight >= MAX_UNFINISHED and peer.absence == PENDING:
+            raise errors.TransportError(
+                f"{call}: {<int>MAX_UNFINISHED} transfers with rank {rank} are unfinished, which "
+                "is the limit. Nothing was sent; wait for earlier requests, and call again.")
     return request
 
 
@@ -199,9 +212,9 @@ cdef class Receive(PointToPoint):
             value = take_payload(&self.part, self.destination) if self.out is None else (
                 take_to_fill(&self.part, self.destination, self.out))
         except Exception as error:
-            error.add_note(f"{self.origin()}: the message arrived, but could not be rebuilt here")
+            error.add_note(f"{self.source_text()}: the message arrived, but could not be rebuilt here")
             raise
-        return value if self.out is None else fill(self.out, value, self.origin(), False)
+        return value if self.out is None else fill(self.out, value, self.source_text(), False)
 
     cdef object error_for(self, int64_t outcome, int rank):
         if outcome != PEER_LEFT or self.transfer.peer != NULL:
@@ -222,11 +235,14 @@ cdef class Receive(PointToPoint):
         unlock_after_change(engine)
         return 0
 
-    cdef str origin(self):
+    cdef list obstacles(self):
+        return None if self.transfer.entry.link.next == NULL else PointToPoint.obstacles(self)
+
+    cdef str source_text(self):
         return f"{self.call} from rank {self.transfer.rank}"
 
     cdef object refusal(self, Buffer target):
-        error = misfit(self.origin(), &self.part.descriptor, &target.part.descriptor)
+        error = misfit(self.source_text(), &self.part.descriptor, &target.part.descriptor)
         dtype = f", with dtype {target.array.dtype}" * (target.part.descriptor.dtype == OPAQUE)
         error.args = (f"{error}{dtype}. The message is still there to be received.",)
         return error
@@ -320,6 +336,11 @@ cdef class Swap(Request):
     cdef int stalled(self) except -1:
         return 0 if self.receive is None else self.receive.stalled()
 
+    cdef list obstacles(self):
+        if is_pending(self.receive.operation):
+            return self.receive.obstacles()
+        return self.send.obstacles() if is_pending(self.send.operation) else None
+
     cdef object settle(self):
         if self.send is None:
             return None
@@ -386,45 +407,56 @@ cdef Request start_swapping(Team team, x, dest, source, tag, out, status):
     return swap
 
 
+@cython.final
+cdef class Probe(Request):
+    """The condition that a receive would match."""
+
+    cdef Receive pattern
+    cdef bint block
+
+    cdef bint is_met(self) except -1:
+        cdef Engine* engine = self.worker.engine
+        cdef Team team = self.pattern.team
+        cdef Message message
+        cdef char[MAX_LABEL] label
+        lock(engine)
+        cdef int absent = fatal_absence(team, self.pattern.rank)
+        cdef Message* found = find_message(engine, &self.pattern.transfer)
+        if found != NULL:
+            message = found[0]
+            memcpy(label, found.label, found.label_length)
+        unlock(engine)
+        if found == NULL:
+            if absent >= 0 and self.block:
+                raise self.pattern.error_for(team.remote_peers[absent].absence, absent)
+            return False
+        cdef Status status = Status.__new__(Status)
+        status.source = message.rank
+        status.tag = tag_of(message.key.tag, label, message.label_length)
+        status.nbytes = message.descriptor.nbytes
+        self.result = status
+        return True
+
+    cdef list obstacles(self):
+        return PointToPoint.obstacles(self.pattern)
+
+    cdef str describe(self):
+        return self.pattern.describe()
+
+
 cdef Status probe_for(Team team, source, tag, bint block, timeout):
     cdef double deadline = deadline_of(timeout)
-    cdef Receive pattern = new_receive(team, source, tag, None, None, "probe")
+    cdef Probe probe = Probe.__new__(Probe)
     cdef Engine* engine = team.worker.engine
-    cdef Message* found
-    cdef Message message
-    cdef char[MAX_LABEL] label
-    cdef int64_t seen
-    cdef int absent
-    cdef bint late = False
+    probe.pattern = new_receive(team, source, tag, None, None, "probe")
+    probe.worker = team.worker
+    probe.block = block
     engine.waits += 1
     with nogil:
         drive(engine)
     try:
-        while True:
-            lock(engine)
-            seen = load_acquire(&engine.events)
-            absent = fatal_absence(team, pattern.rank)
-            found = find_message(engine, &pattern.transfer)
-            if found != NULL:
-                message = found[0]
-                memcpy(label, found.label, found.label_length)
-            unlock(engine)
-            if found != NULL:
-                break
-            if not block:
-                return None
-            if absent >= 0:
-                raise pattern.error_for(team.remote_peers[absent].absence, absent)
-            if late:
-                raise errors.TimeoutError(f"timed out in {pattern.describe()}")
-            # Other traffic may end every wait before that has looked at signals or the clock.
-            PyErr_CheckSignals()
-            wait_for_change(team.worker, &engine.events, seen, deadline, None)
-            late = now() >= deadline
+        if not probe.is_met() and block and not wait_for(probe, deadline):
+            raise errors.TimeoutError(f"timed out in {probe.describe()}")
     finally:
         before_returning(team.worker)
-    cdef Status status = Status.__new__(Status)
-    status.source = message.rank
-    status.tag = tag_of(message.key.tag, label, message.label_length)
-    status.nbytes = message.descriptor.nbytes
-    return status
+    return probe.result

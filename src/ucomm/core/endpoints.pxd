@@ -26,3 +26,4 @@ cdef void post_control(
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
 cdef void orphan_posts(Peer* peer) noexcept nogil
 cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil
+cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil

@@ -12,7 +12,7 @@ from ucomm.core.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
 from ucomm.core.part cimport Part, is_plain_run, read_part, write_part
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
-from ucomm.core.wire cimport CONTROL, GREETING, Control
+from ucomm.core.wire cimport CONTROL, GREETING, NOTICE, Control
 
 from ucomm.core.errors import TransportError
 
@@ -32,6 +32,7 @@ cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data
     int64_t offset
     int64_t length
     bint rendezvous
+    bint fetching
 
 
 install_log_catcher()
@@ -209,6 +210,7 @@ cdef Post* begin_post(
     request.peer = peer
     request.transfer = transfer
     request.rendezvous = rendezvous
+    request.fetching = False
     request.link.next = NULL
     if rendezvous:
         insert_before(&peer.rendezvous, &request.link)
@@ -227,6 +229,7 @@ cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
         detach(&request.link)
     peer.in_flight -= 1
     peer.queued -= not request.rendezvous
+    peer.heard += request.rendezvous and not request.fetching
     if status != ucp.UCS_OK:
         mark_broken(peer, NO_MEMORY if status == ucp.UCS_ERR_NO_MEMORY else PEER_FAILED)
     elif peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
@@ -253,6 +256,17 @@ cdef void orphan_posts(Peer* peer) noexcept nogil:
         request.transfer.failure = peer.absence
         finish_post(peer.engine, request.transfer)
         request.transfer = NULL
+
+
+cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
+    """Of the peer's large messages that have matched. Each counts as one byte at least."""
+    cdef const Link* link = peer.rendezvous.next
+    cdef int64_t total = 0
+    while link != &peer.rendezvous:
+        if (<Post*>link).fetching:
+            total += max(1, (<Post*>link).length)
+        link = link.next
+    return total
 
 
 cdef void on_sent(void* handle, ucs_status_t status, void* data) noexcept nogil:
@@ -331,6 +345,7 @@ cdef void post(
     """Send a stretch of the transfer's part. The transfer counts the request, if one is needed."""
     cdef Part* part = transfer.part
     cdef Post* request = NULL
+    peer.told += 1
     if (not rendezvous and header_length + length <= TINY and part.layout == NULL
             and peer.queued == 0
             and send_at_once(peer, kind, header, header_length, part.data + offset, length)):
@@ -357,6 +372,7 @@ cdef void post_control(
     cdef Control control = Control(peer.our_slot, kind, value)
     if peer.endpoint == NULL or peer.broken or peer.told_closed:
         return
+    peer.told += kind == NOTICE
     cdef Post* request = begin_post(peer, NULL, sizeof(control) + length, False)
     if request != NULL:
         request.length = length
@@ -374,6 +390,8 @@ cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
         ucp.ucp_am_data_release(peer.engine.worker, rendezvous)
         complete(peer.engine, &transfer.operation, peer.absence)
         return
+    peer.told += 1
+    request.fetching = True
     request.offset = 0
     request.length = transfer.part.descriptor.nbytes
     prepare(&param, request)

@@ -26,7 +26,7 @@ cdef enum:  # outcomes
     PEER_DEVICE_FAILED
 
 cdef struct Operation:
-    Link link  # in the engine's finished list
+    Link link  # in the engine's held list, and then in its finished one
     int64_t outcome
     void* holder  # a request that the engine keeps alive until this has finished
 
@@ -45,6 +45,8 @@ cdef struct Peer:
     Link rendezvous  # the requests of the latter
     int64_t messages_sent
     int64_t bytes_sent
+    int64_t told  # what could end a wait of its own: data, notices, taking its large messages
+    int64_t heard  # the same from it. Its `told` equals this when nothing is on the way.
     int64_t streams_announced  # to it
     int64_t streams_heard  # from it
     void* address  # from its greeting, until we connect
@@ -109,6 +111,7 @@ cdef struct Engine:
     bint crowded  # ranks outnumber cores
     bint core_is_idle  # yet the ranks on this core wait for the same thing, so yielding is futile
     bint parting  # Python has finished with this rank
+    double parting_since
     bint leaving
     bint inherited  # by a forked child
 
@@ -139,8 +142,16 @@ cdef struct Engine:
     Link mappings
     void* lifelines
 
+    int store_line  # -1 if there is none
+    bint store_lost
+    double failure_seconds
+    int watcher_fd  # wakes the watcher's thread
+    bint dump_wanted
+    bint giving_up  # on the collectives that are left at exit
+
     int64_t events  # changes with every arrival and completion
     int64_t outstanding  # work that must go on though nobody may be waiting for it
+    Link held  # operations, while they are pending
     Link finished  # held operations, for a thread with the GIL to collect
     Link sleepers
 
@@ -184,6 +195,7 @@ cdef inline void note_event(Engine* engine) noexcept nogil:
 cdef inline void complete(Engine* engine, Operation* operation, int64_t outcome) noexcept nogil:
     """Unless it is held, the operation's memory may be freed from here on."""
     if operation.holder != NULL:
+        detach(&operation.link)
         insert_before(&engine.finished, &operation.link)
         engine.outstanding -= 1
     store_release(&operation.outcome, outcome)

@@ -8,6 +8,10 @@ from typing import Any
 class Error(Exception):
     """Base of ucomm's exceptions. Plain misuse raises TypeError, ValueError or BufferError."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name != "request"}
+        return type(self), self.args, state  # a request cannot leave its process
+
 
 class MismatchError(Error):
     """Ranks disagree about a call, or a message does not fit the buffer given for it."""
@@ -32,14 +36,18 @@ class RankFailedError(Error):
         self.ranks: tuple[int, ...] = tuple(ranks)
 
 
+class DeadlockError(Error):
+    """Ranks wait for each other in a cycle that nothing can break."""
+
+    request: Any = None
+    """The unfinished operation, to be waited on again; None if it was cancelled."""
+
+
 class TimeoutError(Error, builtins.TimeoutError):
     """A call's ``timeout`` has passed."""
 
     request: Any = None
     """The unfinished operation, to be waited on again; None if it was cancelled."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.args  # a request cannot leave its process
 
 
 class ClosedError(Error):

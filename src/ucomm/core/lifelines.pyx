@@ -58,16 +58,19 @@ cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
         if line is None:
             mark_gone(engine, slot, UNREACHABLE)
     engine.lifelines = lifelines
+    start_native_thread(watch_lifelines, lifelines)
+    return 0
 
-    # No Python thread, since it must work on in the exit handler. Signals are for the others.
+
+cdef void start_native_thread(void* (*run)(void*) noexcept nogil, void* argument) noexcept nogil:
+    """Unlike a Python thread, this works on in the exit handler. Signals are for the others."""
     cdef pthread_t thread
     cdef sigset_t everything, previous
     sigfillset(&everything)
     pthread_sigmask(SIG_SETMASK, &everything, &previous)
-    if pthread_create(&thread, NULL, watch_lifelines, lifelines) == 0:
+    if pthread_create(&thread, NULL, run, argument) == 0:
         pthread_detach(thread)
     pthread_sigmask(SIG_SETMASK, &previous, NULL)
-    return 0
 
 
 cdef void mark_gone(Engine* engine, int slot, int64_t absence) noexcept nogil:

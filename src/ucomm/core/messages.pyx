@@ -262,6 +262,7 @@ cdef ucp.ucs_status_t on_envelope(
         &message.descriptor, <const char*>header + sizeof(envelope))
     message.key = Key(envelope.context, envelope.tag, envelope.slot)
     message.peer = engine.peers[envelope.slot]
+    message.peer.heard += 1
     message.rank = envelope.rank
     message.label = <const char*>header + used
     message.label_length = header_length - used
@@ -303,6 +304,7 @@ cdef ucp.ucs_status_t on_fragment(
     cdef Transfer* receive = <Transfer*>peer.filling_transfer
     cdef Message* message = <Message*>peer.filling_message
     cdef int64_t offset = peer.filled
+    peer.heard += 1
     peer.filled += length
     if receive != NULL:
         write_part(receive.part, offset, <const char*>data, length)

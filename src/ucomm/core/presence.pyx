@@ -45,6 +45,7 @@ cdef ucp.ucs_status_t on_control(
     elif control.kind == CREDIT:
         peer.credit += control.value
     elif control.kind == NOTICE:
+        peer.heard += 1
         pass_on_notice(peer, &control, <const char*>data, length)
     elif control.kind == DISCARDING:
         peer.discarded = True

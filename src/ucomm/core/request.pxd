@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.core.engine cimport Engine, Operation
@@ -11,7 +12,7 @@ cdef enum:
 
 cdef class Request:
     cdef Worker worker
-    cdef Operation* operation
+    cdef Operation* operation  # NULL for a mere condition, which provides `is_met`
     cdef Request whole  # what this is a step of, while it is pending
     cdef object destination  # of the device arrays that it receives; None for the default
     cdef object result
@@ -20,10 +21,14 @@ cdef class Request:
     cdef bint settles_early  # because settling may write to the caller's `out`
     cdef bint lengthy  # so the GIL must not be kept while it moves
     cdef bint interrupted  # a blocking call gave up on it
+    cdef object origin  # the code that started it, if that did not wait
+    cdef int origin_offset
 
     # What subclasses provide
     cdef object settle(self)
     cdef str describe(self)
+    cdef list obstacles(self)
+    cdef bint is_met(self) except -1
     cdef bint withdraw(self) except -1
     cdef int given_up(self) except -1
     cdef int stalled(self) except -1
@@ -38,11 +43,24 @@ cdef class Request:
     cdef int finish(self, double deadline) except -1
     cdef int await_outcome(self, double deadline) except -1
     cdef object outcome(self)
+    cdef str started_at(self)
+
+
+@cython.final
+cdef class Stall:
+    cdef readonly Request request
+    cdef readonly object thread
+    cdef readonly int64_t serial
+    cdef readonly double began
+    cdef readonly bint timed
+    cdef readonly bint attending
+    cdef public object verdict
+    cdef public bint released
+    cdef public bint logged
 
 
 cdef double deadline_after(timeout) except -1
-cdef bint wait_for_change(
-    Worker worker, const int64_t* watched, int64_t seen, double deadline, Request request) except -1
+cdef bint wait_for(Request request, double deadline, double longest_nap=*) except -1
 cdef int tend_outstanding(Worker worker) except -1
 cdef object destination_on(int ordinal)
 cdef object failure(str call, int64_t outcome, int rank)

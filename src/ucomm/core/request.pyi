@@ -1,12 +1,10 @@
-from collections.abc import Iterable
 from types import GenericAlias
-from typing import Any, Generic, Never
+from typing import Any, Generic, Never, final
 
 from typing_extensions import TypeVar, disjoint_base
 
 from ucomm.core.worker import Worker
 
-_T = TypeVar("_T")
 _Result_co = TypeVar("_Result_co", covariant=True, default=Any)
 
 @disjoint_base
@@ -18,7 +16,22 @@ class Request(Generic[_Result_co]):
     def test(self) -> bool: ...
     def cancel(self) -> bool: ...
 
-def wait_all(requests: Iterable[Request[_T]], timeout: float | None = None) -> list[_T]: ...
-def wait_any(requests: Iterable[Request[_T]], timeout: float | None = None) -> tuple[int, _T]: ...
+@final
+class Stall:
+    verdict: Exception | None
+    released: bool
+    logged: bool
+    @property
+    def request(self) -> Request: ...
+    @property
+    def thread(self) -> int: ...
+    @property
+    def serial(self) -> int: ...
+    @property
+    def began(self) -> float: ...
+    @property
+    def timed(self) -> bool: ...
+    @property
+    def attending(self) -> bool: ...
+
 def collect(worker: Worker) -> None: ...
-def finish_streams(worker: Worker) -> None: ...

@@ -1,5 +1,6 @@
 """Requests, and waiting for them from Python."""
 
+cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
@@ -8,17 +9,26 @@ from ucomm.core.buffer cimport claim_room, device_error
 from ucomm.core.engine cimport (
     CANCELLED, DEVICE_FAILED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, UNREACHABLE,
     Engine, Operation, Transfer, is_pending, lock, unlock, unlock_after_change)
-from ucomm.core.links cimport detach, is_empty
+from ucomm.core.links cimport detach, insert_before, is_empty
 from ucomm.core.part cimport Descriptor, Part
-from ucomm.core.progress cimport CHANGED, COLLECT, Wait, drive, spin_briefly, wait
-from ucomm.core.streams cimport next_without_room, provide_room, refuse_unwanted_streams
+from ucomm.core.progress cimport COLLECT, Wait, drive, spin_briefly, wait
+from ucomm.core.streams cimport next_without_room, provide_room
 from ucomm.core.system cimport load_acquire, now
 from ucomm.core.worker cimport Worker, require_open
 
 import types
+from _thread import get_ident
 from time import sleep
 
 from ucomm.core import arrays, errors
+
+
+cdef extern from "Python.h":
+    ctypedef struct PyFrameObject:
+        pass
+    PyFrameObject* PyEval_GetFrame()
+    object frame_code "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
+    int PyFrame_GetLasti(PyFrameObject* frame)
 
 cdef enum:
     UNSETTLED
@@ -27,8 +37,9 @@ cdef enum:
 
 # A signal that another thread took, or that came just before the sleep, does not end the sleep.
 cdef double SIGNAL_SECONDS = 0.1
-cdef double STALL_SECONDS = 1
-cdef double OTHER_WORKERS_SECONDS = 1e-3
+cdef double STALL_SECONDS = 0.5
+
+cdef int64_t stalls_made = 0
 
 
 cdef double deadline_after(timeout) except -1:
@@ -87,20 +98,6 @@ cdef int provide_rooms(Engine* engine) except -1:
             unlock_after_change(engine)
 
 
-def finish_streams(Worker worker):
-    """At exit. CUDA may be gone by the time that the exit handler runs."""
-    cdef Engine* engine = worker.engine
-    cdef int64_t seen
-    while not engine.leaving:
-        lock(engine)
-        refuse_unwanted_streams(engine)
-        seen = engine.events
-        unlock_after_change(engine)
-        if not engine.streams:
-            return
-        wait_for_change(worker, &engine.events, seen, NEVER, None)
-
-
 cdef int tend_outstanding(Worker worker) except -1:
     if worker.engine.inherited:
         return 0
@@ -110,30 +107,92 @@ cdef int tend_outstanding(Worker worker) except -1:
     return 0
 
 
-cdef bint wait_for_change(
-        Worker worker, const int64_t* watched, int64_t seen, double deadline,
-        Request request) except -1:
-    """False if the deadline comes first. The request, if any, is told when the wait stalls."""
-    cdef Wait state = Wait(watched, seen, 0, 0, False)
-    cdef double time = now()
-    cdef double stall = time + STALL_SECONDS
+@cython.final
+cdef class Stall:
+    """A thread's wait that has lasted long enough to be worth watching.
+
+    ``attending`` says that the thread runs other code meanwhile, such as a signal handler. The
+    wait raises ``verdict`` once ``released`` is set, or when it ends in any other way.
+    """
+
+
+cdef Stall new_stall(Request request, double began, double deadline):
+    global stalls_made
+    cdef Stall stall = Stall.__new__(Stall)
+    stalls_made += 1
+    stall.serial = stalls_made
+    stall.request = request
+    stall.thread = get_ident()
+    stall.began = began
+    stall.timed = deadline != NEVER
+    stall.attending = True
+    return stall
+
+
+cdef int review(Stall stall, double time) except -1:
+    cdef Engine* engine = stall.request.worker.engine
+    if stall.released:
+        raise stall.verdict
+    if engine.store_lost and time - stall.began >= engine.failure_seconds:
+        raise errors.TransportError(
+            f"{stall.request.describe()}: no answer in {engine.failure_seconds:g} s, and the "
+            "connection to the job's store is lost. The store has ended, or the network has "
+            "split; UCOMM_FAILURE_TIMEOUT sets how long to wait then.")
+    return 0
+
+
+cdef bint wait_for(Request request, double deadline, double longest_nap=1) except -1:
+    """Every wait from Python. False if the deadline comes first."""
+    cdef Worker worker = request.worker
+    cdef Operation* operation = request.operation
+    cdef Wait state = Wait(&worker.engine.events, PENDING, 0, 0, False)
+    if operation != NULL:
+        state.watched = &operation.outcome
+    cdef double began = now()
+    cdef double time = began
+    cdef double next_look = began + STALL_SECONDS
+    cdef Stall stall = None
+    cdef bint late = False
     cdef int reason
-    while True:
-        state.until = min(deadline, time + SIGNAL_SECONDS)
-        with nogil:
-            reason = wait(worker.engine, &state)
-        if reason == COLLECT:
-            collect(worker)
-        if reason == CHANGED or load_acquire(watched) != seen:
-            return True
-        PyErr_CheckSignals()
-        require_open(worker)
-        time = now()
-        if time >= deadline:
-            return False
-        if time >= stall and request is not None:
-            stall = time + STALL_SECONDS
-            request.stalled()
+    try:
+        while True:
+            if operation == NULL:
+                state.seen = load_acquire(state.watched)
+                if request.is_met():
+                    break
+            if late:
+                return False
+            state.until = min(deadline, time + min(longest_nap, SIGNAL_SECONDS))
+            if stall is not None:
+                stall.attending = False
+            with nogil:
+                reason = wait(worker.engine, &state)
+            if stall is not None:
+                stall.attending = True
+            if reason == COLLECT:
+                collect(worker)
+            if operation != NULL and not is_pending(operation):
+                break
+            PyErr_CheckSignals()
+            require_open(worker)
+            time = now()
+            late = time >= deadline
+            if time >= next_look:
+                next_look = time + STALL_SECONDS
+                request.stalled()
+                if stall is None:
+                    stall = new_stall(request, began, deadline)
+                    worker.stalls.append(stall)
+                    if worker.on_stall is not None:
+                        worker.on_stall()
+            if stall is not None:
+                review(stall, time)
+    finally:
+        if stall is not None:
+            worker.stalls.remove(stall)
+    if stall is not None and stall.verdict is not None:
+        raise stall.verdict
+    return True
 
 
 cdef object failure(str call, int64_t outcome, int rank):
@@ -166,7 +225,7 @@ cdef class Request:
         return types.GenericAlias(cls, result_type)
 
     def __repr__(self):
-        if self.worker is None:
+        if self.operation == NULL:
             return object.__repr__(self)
         state = "pending" if is_pending(self.operation) else "finished"
         return f"<ucomm.Request {self.describe()}, {state}>"
@@ -216,6 +275,16 @@ cdef class Request:
     cdef str describe(self):
         raise NotImplementedError
 
+    cdef list obstacles(self):
+        """What the wait is for: it ends when any of these gives way. None if it is under way.
+
+        ``bootstrap/deadlocks.py`` has the kinds of obstacle.
+        """
+        return None
+
+    cdef bint is_met(self) except -1:
+        raise NotImplementedError
+
     cdef bint withdraw(self) except -1:
         return False
 
@@ -248,6 +317,7 @@ cdef class Request:
         if pending and self.operation.holder == NULL:
             Py_INCREF(self)
             self.operation.holder = <void*>self
+            insert_before(&engine.held, &self.operation.link)
             engine.outstanding += 1
         unlock(engine)
         return pending
@@ -261,6 +331,10 @@ cdef class Request:
 
     cdef Request release_to_caller(self):
         """The end of every nonblocking call."""
+        cdef PyFrameObject* frame = PyEval_GetFrame()
+        if frame != NULL:
+            self.origin = frame_code(frame)
+            self.origin_offset = PyFrame_GetLasti(frame)
         if not (is_pending(self.operation) and self.hold()):
             self.finished()
         before_returning(self.worker)
@@ -298,7 +372,7 @@ cdef class Request:
     cdef int await_outcome(self, double deadline) except -1:
         if is_pending(self.operation):
             require_open(self.worker)
-            if not wait_for_change(self.worker, &self.operation.outcome, PENDING, deadline, self):
+            if not wait_for(self, deadline):
                 raise errors.TimeoutError(f"timed out in {self.describe()}")
         return 0
 
@@ -311,76 +385,16 @@ cdef class Request:
                 self.result = self.settle()
             except BaseException as error:
                 self.error = error
+                if self.origin is not None:
+                    error.add_note(f"The call was started at {self.started_at()}")
             self.settlement = SETTLED
         if self.error is not None:
             raise self.error
         return self.result
 
-
-cdef list checked(requests, str call):
-    if isinstance(requests, Request):
-        raise TypeError(f"{call} takes a list of requests; for one, call its wait()")
-    cdef list listed = list(requests)
-    for index, request in enumerate(listed):
-        if not isinstance(request, Request):
-            raise TypeError(f"{call}: item {index} is {request!r}, not a ucomm.Request")
-    return listed
-
-
-def wait_all(requests, timeout=None):
-    """Wait for all the requests, and return their results in order.
-
-    If some fail, the rest are still waited for, and then the first one's error is raised.
-    """
-    cdef double deadline = deadline_of(timeout)
-    cdef list listed = checked(requests, "wait_all")
-    cdef Request request
-    for request in listed:
-        if is_pending(request.operation):
-            try:
-                request.await_outcome(deadline)
-            except BaseException as error:
-                error.request = request
-                raise
-            finally:
-                before_returning(request.worker)
-    return [request.wait() for request in listed]
-
-
-def wait_any(requests, timeout=None):
-    """Wait until one of the requests has finished, and return ``(index, result)``.
-
-    A finished request stays finished, so take it out of the list before the next call.
-    """
-    cdef double deadline = deadline_of(timeout)
-    cdef list listed = checked(requests, "wait_any")
-    cdef Request request
-    if not listed:
-        raise ValueError("wait_any needs at least one request")
-    cdef Worker worker = (<Request>listed[0]).worker
-    cdef int64_t seen
-    cdef double until
-    cdef double stall = now() + STALL_SECONDS
-    cdef bint late = False
-    try:
-        while True:
-            seen = load_acquire(&worker.engine.events)
-            until = min(deadline, stall)
-            for index, request in enumerate(listed):
-                if not is_pending(request.operation):
-                    return index, request.wait()
-                if request.worker is not worker:  # whose progress thread drives it
-                    until = min(until, now() + OTHER_WORKERS_SECONDS)
-            if late:
-                waiting = "; ".join([request.describe() for request in listed[:8]])
-                raise errors.TimeoutError(f"timed out in wait_any, with these pending: {waiting}")
-            PyErr_CheckSignals()
-            require_open(worker)
-            wait_for_change(worker, &worker.engine.events, seen, until, None)
-            late = now() >= deadline
-            if now() >= stall:
-                stall = now() + STALL_SECONDS
-                for request in listed:
-                    request.stalled()
-    finally:
-        before_returning(worker)
+    cdef str started_at(self):
+        """The source line of a nonblocking call; empty for any other."""
+        for start, end, line in () if self.origin is None else self.origin.co_lines():
+            if start <= self.origin_offset < end:
+                return f"{self.origin.co_filename}:{line}"
+        return ""

@@ -12,6 +12,7 @@ from ucomm.core.lifelines cimport cut_lifelines, disown_lifelines
 from ucomm.core.links cimport detach, is_empty
 from ucomm.core.presence cimport announce_abort, begin_leaving, has_left
 from ucomm.core.progress cimport Wait, drive, wait
+from ucomm.core.store_line cimport cut_store_line, disown_store_line
 from ucomm.core.streams cimport refuse_unwanted_streams
 from ucomm.core.system cimport now
 
@@ -43,6 +44,7 @@ cdef void in_forked_child() noexcept nogil:
         engine.inherited = engine.leaving = engine.helper_stopping = True
         engine.locked = engine.contenders = 0
         disown_lifelines(engine)
+        disown_store_line(engine)
         engine = engine.older
 
 
@@ -61,10 +63,19 @@ cdef void destroy(Engine* engine) noexcept nogil:
         ucp.ucp_worker_destroy(engine.worker)
         engine.worker = NULL
     cut_lifelines(engine)
+    cut_store_line(engine)
     if engine.strided:
         ucp.ucp_dt_destroy(engine.strided)
     if engine.context != NULL:
         ucp.ucp_cleanup(engine.context)
+
+
+cdef void abandon_peers(Engine* engine) noexcept nogil:
+    """Without the store, nothing would say that a peer's host is gone."""
+    cdef int slot
+    engine.giving_up = True
+    for slot in range(engine.peer_count):
+        disconnect(engine.peers[slot])
 
 
 cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
@@ -74,10 +85,15 @@ cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
     cdef Wait state = Wait(&engine.events, engine.events, now() + patience, 0, False)
     while not is_empty(&engine.finished):
         detach(engine.finished.next)  # the process is ending, and nobody will collect them
-    engine.parting = True
+    if not engine.parting:
+        engine.parting = True
+        engine.parting_since = now()
     if engine.worker != NULL:
         refuse_unwanted_streams(engine)
-    if engine.worker != NULL and is_empty(&engine.activities):
+    if engine.worker != NULL and engine.store_lost and (
+            now() - engine.parting_since > engine.failure_seconds):
+        abandon_peers(engine)
+    if engine.worker != NULL and (is_empty(&engine.activities) or engine.giving_up):
         if not engine.leaving:
             begin_leaving(engine)
         if has_left(engine):

@@ -30,6 +30,8 @@ _WITHOUT_RDMA = {"MEM_EVENTS": "n", "MEM_MMAP_HOOK_MODE": "none"}
 _TCP_SIZES = {"TCP_TX_SEG_SIZE": "262144", "TCP_RX_SEG_SIZE": "262144"}
 _SHARED_MEMORY_SIZES = {"MM_SEG_SIZE": "33024", "MM_FIFO_SIZE": "64", "MM_RX_BUFS_GROW": "80"}
 
+_LONGEST_KEEPIDLE = 32767  # that Linux takes
+
 _environment_lock = threading.Lock()
 
 
@@ -50,7 +52,9 @@ def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
                 os.unsetenv(f"UCX_{name}")
 
 
-def worker_defaults(*, one_host: bool, loopback_only: bool) -> dict[str, str]:
+def worker_defaults(
+    *, one_host: bool, loopback_only: bool, failure_seconds: float
+) -> dict[str, str]:
     """The settings for a rank's worker. A job that needs no network listens on none."""
     # With fragments on the device, UCX could take 512 MiB there for good.
     defaults = {"KEEPALIVE_INTERVAL": "1s", "RNDV_FRAG_MEM_TYPES": "host"}
@@ -70,6 +74,7 @@ def worker_defaults(*, one_host: bool, loopback_only: bool) -> dict[str, str]:
         defaults |= _unless_set(_SHARED_MEMORY_SIZES, "MM_", "SYSV_", "POSIX_")
     if uses_tcp:
         defaults |= _unless_set(_TCP_SIZES, "TCP_")
+        defaults["TCP_KEEPIDLE"] = f"{min(int(failure_seconds), _LONGEST_KEEPIDLE)}s"
         if one_host or loopback_only:
             defaults["NET_DEVICES"] = "lo"
     return defaults

@@ -23,6 +23,7 @@ cdef enum:
     EAGER_LIMIT = 262144
     EAGER_CREDIT = 8388608  # per pair of ranks
     MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data and label
+    MAX_UNFINISHED = 100000  # sends to one rank
     ANY_VALUE = -1  # as a source or tag. String keys have hashes below it as their tags.
 
 cdef extern from "<stdint.h>":

@@ -8,7 +8,9 @@ cdef class Worker:
     cdef Engine* engine
     cdef object look_up
     cdef readonly list identities
-    cdef object helper
+    cdef readonly object helper
+    cdef readonly list stalls
+    cdef public object on_stall
     cdef object __weakref__
 
     cdef int open(self) except -1

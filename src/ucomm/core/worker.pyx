@@ -16,6 +16,7 @@ from ucomm.core.messages cimport install_message_handlers
 from ucomm.core.presence cimport install_control_handler
 from ucomm.core.progress cimport serve
 from ucomm.core.shutdown cimport destroy, leave, register_engine
+from ucomm.core.store_line cimport hold_store_line
 from ucomm.core.streams cimport install_streams
 from ucomm.core.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
 from ucomm.core.wire cimport EAGER_CREDIT
@@ -34,9 +35,13 @@ cdef enum:
 
 @cython.final
 cdef class Worker:
-    """A rank's engine. A peer is ``(job, index)``, and ``look_up`` gives the address of one."""
+    """A rank's engine. A peer is ``(job, index)``.
 
-    def __init__(self, look_up, settings, bint crowded):
+    ``look_up`` gives the address of a peer, or after a short while None. ``on_stall`` is called
+    when a wait has been added to ``stalls``.
+    """
+
+    def __init__(self, look_up, settings, bint crowded, double failure_seconds):
         cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
         if engine == NULL or not (
                 resize(&engine.receives, 16) and resize(&engine.unexpected, 16)
@@ -45,9 +50,13 @@ cdef class Worker:
         self.engine = engine
         self.look_up = look_up
         self.identities = []
+        self.stalls = []
+        engine.store_line = -1
+        engine.failure_seconds = failure_seconds
         make_empty(&engine.chores)
         make_empty(&engine.activities)
         make_empty(&engine.mappings)
+        make_empty(&engine.held)
         make_empty(&engine.finished)
         make_empty(&engine.sleepers)
         engine.crowded = crowded
@@ -55,7 +64,8 @@ cdef class Worker:
         engine.shm_fragment = int(settings.get("MM_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         engine.helper_parked = True
         engine.helper_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
-        if engine.helper_fd < 0:
+        engine.watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        if engine.helper_fd < 0 or engine.watcher_fd < 0:
             raise ConfigError("this process has no file descriptor left; raise `ulimit -n`")
         with ucx_library.defaults_applied(settings):
             start_catching_log()
@@ -116,10 +126,20 @@ cdef class Worker:
         free(engine.unexpected.buckets)
         free(engine.listeners.buckets)
         close(engine.helper_fd)
+        close(engine.watcher_fd)
 
     @property
     def address(self):
         return (<char*>self.engine.address)[:self.engine.address_length]
+
+    @property
+    def watcher_fd(self):
+        """An eventfd for the thread that watches ``stalls``. A request for a dump writes to it."""
+        return self.engine.watcher_fd
+
+    @property
+    def store_lost(self):
+        return bool(self.engine.store_lost)
 
     def add_job(self, job, int size, int our_slot):
         """Add the ranks of a job, which have us at ``our_slot``. The first job is our own."""
@@ -153,8 +173,19 @@ cdef class Worker:
         """Start watching the other ranks of this host; see ``lifelines``."""
         hold_lifelines(self.engine, listener, lines)
 
+    def watch_store(self, int line):
+        """Take over the connection on which the store names the ranks that are gone."""
+        hold_store_line(self.engine, line)
+
     cdef int reach(self, Peer* peer) except -1:
-        cdef bytes address = self.look_up(self.identities[peer.slot])
+        cdef bytes address = None
+        while address is None:
+            if peer.broken:
+                return 0
+            if self.engine.store_lost:
+                raise TransportError(
+                    f"cannot look up rank {peer.slot}: the connection to the job's store is lost")
+            address = self.look_up(self.identities[peer.slot])
         cdef const char* raw = address
         with nogil:
             lock(self.engine)

@@ -1,0 +1,167 @@
+"""What the store knows of the jobs that use it. No input or output happens here.
+
+Each rank enrols a connection as its line. When that closes, the rank is gone, and the others are
+told. Ranks whose waits have stalled send reports, and get a verdict back; see ``inquiry``.
+"""
+
+import time
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from ucomm.bootstrap import wire
+
+if TYPE_CHECKING:
+    from ucomm.bootstrap.inquiry import Inquiry
+
+Client = TypeVar("Client", bound=Hashable)
+
+# Ranks mostly leave together, and one write can then carry many bulletins.
+_BATCH_SECONDS = 0.05
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+
+class _Job(Generic[Client]):
+    def __init__(self) -> None:
+        self.size = 0
+        self.failure_seconds = 0.0
+        self.lines: dict[int, Client] = {}
+        self.listening: dict[int, Client] = {}  # the lines that have started
+        self.gone: dict[int, int] = {}  # LEFT or FAILED, by rank
+        self.untold: list[int] = []
+        self.inquiry: Inquiry | None = None
+
+    def absences(self, ranks: list[int]) -> bytes:
+        return b"".join(
+            wire.pack_bulletin(self.gone[rank], rank) for rank in ranks if rank in self.gone
+        )
+
+
+class Monitor(Generic[Client]):
+    """``watch(client, seconds)`` must see to it that a silent host's line closes in that time."""
+
+    def __init__(
+        self, send: Callable[[Client, bytes], None], watch: Callable[[Client, float], None]
+    ) -> None:
+        self.next_flush: float | None = None
+        self._send = send
+        self._watch = watch
+        self._jobs: dict[bytes, _Job[Client]] = {}
+        self._enrolled: dict[Client, tuple[bytes, int]] = {}
+
+    def is_line(self, client: Client) -> bool:
+        """Whether a rank has enrolled this connection."""
+        return client in self._enrolled
+
+    def handle(self, client: Client, request: wire.Frame) -> None:
+        """Carry out one request."""
+        try:
+            reply = self._carry_out(client, request)
+        except _MALFORMED as error:
+            raise wire.ProtocolError(f"a malformed request: {error!r}") from None
+        if reply is not None:
+            self._send(client, wire.pack_frame(wire.DONE, reply))
+
+    def withdraw(self, client: Client, how: int = wire.FAILED) -> None:
+        """Note that a connection has ended."""
+        if client not in self._enrolled:
+            return
+        name, rank = self._enrolled.pop(client)
+        job = self._jobs[name]
+        del job.lines[rank]
+        job.listening.pop(rank, None)
+        self._note_absence(job, rank, how)
+        if not job.lines and len(job.gone) >= job.size:
+            del self._jobs[name]
+
+    def flush_if_due(self) -> None:
+        """Tell the ranks who has gone, if `next_flush` has come."""
+        if self.next_flush is not None and time.monotonic() >= self.next_flush:
+            self.next_flush = None
+            for job in self._jobs.values():
+                news, job.untold = job.absences(job.untold), []
+                for rank, line in job.listening.items() if news else ():
+                    if rank not in job.gone:
+                        self._send(line, news)
+
+    def _carry_out(self, client: Client, request: wire.Frame) -> list[bytes] | None:
+        match request:
+            case wire.ENROL, [name, numbers, seconds] if client not in self._enrolled:
+                rank, size = map(int, numbers.split())
+                self._enrol(client, name, rank, size, float(seconds))
+                return []
+            case wire.START, []:
+                name, rank = self._enrolled[client]
+                job = self._jobs[name]
+                job.listening[rank] = client
+                if job.gone:
+                    self._send(client, job.absences(list(job.gone)))
+                return None
+            case wire.FAREWELL, []:
+                self.withdraw(client, wire.LEFT)
+                return None
+            case wire.ABORT, [name, rank_text, code] if 0 <= int(code) <= 255:
+                order = wire.pack_bulletin(wire.ABORTED, int(rank_text), int(code))
+                for rank, line in self._jobs[name].listening.items():
+                    if rank != int(rank_text):
+                        self._send(line, order)
+                return []
+            case wire.DUMP, []:
+                return [b" ".join(b"%d" % rank for rank in self._ask_for_dumps())]
+            case wire.REPORT | wire.ROLL as code, [name, rank_text, document]:
+                return [self._consult(self._jobs[name], code, int(rank_text), document)]
+        raise wire.ProtocolError("an unknown request")
+
+    def _enrol(self, client: Client, name: bytes, rank: int, size: int, seconds: float) -> None:
+        if not (0 <= rank < size < 2**31 and 0 < seconds <= wire.MAX_FAILURE_SECONDS):
+            raise ValueError("a rank, size or limit out of range")
+        self._watch(client, seconds)
+        job = self._jobs.setdefault(name, _Job())
+        if rank in job.lines:  # it has withdrawn and come again
+            del self._enrolled[job.lines[rank]]
+        job.size, job.failure_seconds = size, seconds
+        job.lines[rank] = client
+        job.listening.pop(rank, None)
+        job.gone.pop(rank, None)
+        self._enrolled[client] = name, rank
+
+    def _note_absence(self, job: _Job[Client], rank: int, how: int) -> None:
+        if rank not in job.gone:
+            job.gone[rank] = how
+            job.untold.append(rank)
+            self.next_flush = self.next_flush or time.monotonic() + _BATCH_SECONDS
+
+    def _ask_for_dumps(self) -> list[int]:
+        asked = []
+        for job in self._jobs.values():
+            for rank, line in job.listening.items():
+                self._send(line, wire.pack_bulletin(wire.DUMP_WANTED, rank))
+                asked.append(rank)
+        return asked
+
+    def _consult(self, job: _Job[Client], code: int, rank: int, document: bytes) -> bytes:
+        import json  # most jobs never get here, and these would delay their start
+
+        from ucomm.bootstrap.inquiry import Inquiry
+
+        if not 0 <= rank < job.size:
+            raise ValueError("a rank out of range")
+        inquiry = job.inquiry = job.inquiry or Inquiry(job.size, job.failure_seconds, job.gone)
+        content: Any = json.loads(document)
+        if code == wire.ROLL:
+            return json.dumps(inquiry.rolls.answer(rank, **content)).encode()
+        verdict = inquiry.hear(rank, content)
+        while inquiry.cut_off:
+            self._expel(job, inquiry.cut_off.pop())
+        while inquiry.giving_up:
+            parting = inquiry.giving_up.pop()
+            if parting in job.listening:
+                self._send(job.listening[parting], wire.pack_bulletin(wire.GIVE_UP, parting))
+        return json.dumps(verdict).encode()
+
+    def _expel(self, job: _Job[Client], rank: int) -> None:
+        """Take a live rank for dead, and have it take all others so."""
+        self._note_absence(job, rank, wire.FAILED)
+        if rank in job.listening:
+            others = (other for other in range(job.size) if other != rank)
+            news = b"".join(wire.pack_bulletin(wire.FAILED, other) for other in others)
+            self._send(job.listening[rank], news)

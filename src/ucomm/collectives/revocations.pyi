@@ -1,0 +1,1 @@
+AFTERMATH: str

@@ -1,0 +1,4 @@
+from ucomm.collectives.team cimport Team
+
+
+cdef list missing_ranks(Team team)

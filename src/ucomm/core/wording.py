@@ -1,0 +1,36 @@
+"""Pieces of error messages, and the way that warnings are given."""
+
+import os
+import sys
+from collections.abc import Iterable
+from types import FrameType
+
+_LISTED_RANKS = 16
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For example "rank 2" or "ranks 0, 3"."""
+    ordered = sorted(ranks)
+    listed = ", ".join(map(str, ordered[:_LISTED_RANKS]))
+    rest = f" and {len(ordered) - _LISTED_RANKS} more" if len(ordered) > _LISTED_RANKS else ""
+    return f"rank{'s' * (len(ordered) > 1)} {listed}{rest}"
+
+
+def source_line(frame: FrameType | None) -> str:
+    """The innermost line outside ucomm, from this frame up."""
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return "its exit" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def calling_line() -> str:
+    """The line of the program that has called ucomm, in this thread."""
+    return source_line(sys._getframe())
+
+
+def warn(text: str) -> None:
+    """Log a warning. Where the program has not set up logging, it goes to standard error."""
+    import logging  # which would delay every job's start
+
+    logging.getLogger("ucomm").warning("ucomm: %s", text)
