@@ -164,13 +164,15 @@ class Watcher:
             warn(verdict["text"])
             return
         stalls = [stall for stall in list(self.worker.stalls) if stall.serial in verdict["serials"]]
-        for stall in stalls:
-            stall.verdict = self._reporter.error_for(stall, verdict)
-        # Were one rank to raise and exit at once, the others would learn only that it has gone.
         ranks = verdict["ranks"]
-        self._attend_roll(f"verdict {verdict['number']}", ranks, None, ranks, _VERDICT_SECONDS)
-        for stall in stalls:
-            stall.released = True
+        try:
+            for stall in stalls:
+                stall.condemn(self._reporter.error_for(stall, verdict))
+            # Were one rank to raise and exit at once, the others would learn only of its exit.
+            self._attend_roll(f"verdict {verdict['number']}", ranks, None, ranks, _VERDICT_SECONDS)
+        finally:
+            for stall in stalls:
+                stall.released = stall.verdict is not None
 
     def _attend_roll(
         self, name: str, members: Sequence[int], answer: object, vital: Sequence[int], limit: float

@@ -20,6 +20,7 @@ cdef class Request:
     cdef int settlement
     cdef bint settles_early  # because settling may write to the caller's `out`
     cdef bint lengthy  # so the GIL must not be kept while it moves
+    cdef bint blocking  # the call that made it waits for it
     cdef bint interrupted  # a blocking call gave up on it
     cdef object origin  # the code that started it, if that did not wait
     cdef int origin_offset
@@ -54,7 +55,7 @@ cdef class Stall:
     cdef readonly double began
     cdef readonly bint timed
     cdef readonly bint attending
-    cdef public object verdict
+    cdef readonly object verdict
     cdef public bint released
     cdef public bint logged
 

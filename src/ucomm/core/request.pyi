@@ -18,7 +18,6 @@ class Request(Generic[_Result_co]):
 
 @final
 class Stall:
-    verdict: Exception | None
     released: bool
     logged: bool
     @property
@@ -33,5 +32,8 @@ class Stall:
     def timed(self) -> bool: ...
     @property
     def attending(self) -> bool: ...
+    @property
+    def verdict(self) -> Exception | None: ...
+    def condemn(self, verdict: Exception) -> None: ...
 
 def collect(worker: Worker) -> None: ...

@@ -112,8 +112,14 @@ cdef class Stall:
     """A thread's wait that has lasted long enough to be worth watching.
 
     ``attending`` says that the thread runs other code meanwhile, such as a signal handler. The
-    wait raises ``verdict`` once ``released`` is set, or when it ends in any other way.
+    wait raises ``verdict`` once ``released`` is set.
     """
+
+    def condemn(self, verdict):
+        """A blocking receive is cancelled now, before a rank that was released sooner can send."""
+        self.verdict = verdict
+        if self.request.blocking:
+            self.request.withdraw()
 
 
 cdef Stall new_stall(Request request, double began, double deadline):
@@ -191,6 +197,8 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
         if stall is not None:
             worker.stalls.remove(stall)
     if stall is not None and stall.verdict is not None:
+        while not stall.released:
+            sleep(0.01)
         raise stall.verdict
     return True
 
@@ -354,12 +362,14 @@ cdef class Request:
 
     cdef int finish(self, double deadline) except -1:
         """Wait, in a blocking call. An exception gets the request, unless that is withdrawn."""
+        self.blocking = True
         try:
             self.await_outcome(deadline)
             PyErr_CheckSignals()  # or the interpreter would raise as the result is returned
         except BaseException as error:
             error.request = None
-            if not (self.worker.engine.inherited or self.withdraw()):
+            if not (self.worker.engine.inherited or self.withdraw()
+                    or self.operation.outcome == CANCELLED):
                 self.hold()
                 self.interrupted = True
                 self.given_up()
