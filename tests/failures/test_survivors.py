@@ -21,7 +21,7 @@ def survivors_output(job, killed):
 
 
 def test_survivors_talk_and_shrink(ranks):
-    code = f"""
+    code = """
         x = np.arange(1e6)
         comm.barrier()
         if rank == 1:

@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+
 from support.jobs import TRANSPORTS
 
 JOIN = "import numpy as np, ucomm\ncomm = ucomm.world()\n"

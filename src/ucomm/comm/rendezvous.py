@@ -207,5 +207,7 @@ class Rendezvous:
         except TimeoutError:
             return None
         if not address:
-            raise RankFailedError(f"rank {rank} could not start UCX; its output may say why", [rank])
+            raise RankFailedError(
+                f"rank {rank} could not start UCX; its output may say why", [rank]
+            )
         return address

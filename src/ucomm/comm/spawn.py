@@ -22,8 +22,8 @@ from ucomm.bootstrap.gpus import choose as choose_gpus
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.bootstrap.supervisor import Exit
 from ucomm.comm.spawned import Failure, dump, rank_command
-from ucomm.core.wording import name_ranks
 from ucomm.core.errors import Error, RankFailedError, TimeoutError
+from ucomm.core.wording import name_ranks
 
 Result = TypeVar("Result")
 
