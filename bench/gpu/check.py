@@ -69,7 +69,7 @@ class Check:
         outcome = limited.run([self._python, *arguments], seconds, self._variables | variables)
         self._output += outcome.output
         if outcome.failure:
-            raise Failure(f"{outcome.failure}: {_last_line(outcome.output)}".rstrip(": "))
+            raise Failure(f"{outcome.failure}: {_cause(outcome.output)}".rstrip(": "))
         return outcome.output
 
     def install(self) -> str:
@@ -133,6 +133,13 @@ class Check:
 
 def _last_line(output: str) -> str:
     return output.strip().rpartition("\n")[2]
+
+
+def _cause(output: str) -> str:
+    """The last line, unless that is only the end of a long exception."""
+    line = _last_line(output)
+    exceptions = re.findall(r"^[\w.]+Error: .*", output, re.MULTILINE)
+    return exceptions[-1] if exceptions and not re.search(r"\w", line) else line
 
 
 def _losses(output: str) -> list[float]:

@@ -22,9 +22,11 @@ def create(folder: Path) -> None:
     """venv's own system packages would be the base interpreter's, if this one is in a venv."""
     venv.create(folder, clear=True, symlinks=True, with_pip=not importlib.util.find_spec("pip"))
     sites = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+    own = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     lines = []
     for packages in filter(os.path.isdir, sites):
         lines.append(packages)
+        _mirror(Path(packages, "nvidia"), own / "nvidia")
         # numba-cuda needs its hook, but that of an editable ucomm would hide the new build.
         hooks = sorted(path.name for path in Path(packages).glob("*.pth"))
         lines += [
@@ -32,8 +34,19 @@ def create(folder: Path) -> None:
             for hook in hooks
             if "ucomm" not in hook
         ]
-    own = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
-    Path(own, "inherited.pth").write_text("\n".join(lines) + "\n")
+    (own / "inherited.pth").write_text("\n".join(lines) + "\n")
+
+
+def _mirror(source: Path, target: Path) -> None:
+    """cuda-bindings and CuPy seek NVIDIA's libraries in the environment itself, not on sys.path.
+
+    Each file gets a link of its own, since pip would write through a link to a folder.
+    """
+    for file in source.rglob("*"):
+        link = target / file.relative_to(source)
+        if file.is_file() and not link.exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file)
 
 
 def pip_install(folder: Path, wheels: Path | None, *arguments: object) -> bool:

@@ -94,7 +94,10 @@ def test_installing_uses_what_is_there_and_the_wheels_alone(tmp_path):
     assert install.pip_install(folder, tmp_path, "carried")
     assert not install.pip_install(folder, tmp_path, "cupy-cuda13x")
     assert not list(folder.glob("lib/*/site-packages/numpy"))
-    code = "import carried, sys; print(carried.__file__.startswith(sys.prefix))"
+    code = (
+        "import carried, sys; from cuda.bindings import nvrtc; nvrtc.nvrtcVersion(); "
+        "print(carried.__file__.startswith(sys.prefix))"
+    )
     assert subprocess.check_output([folder / "bin/python", "-c", code], timeout=LIMIT) == b"True\n"
 
 
