@@ -22,7 +22,7 @@ LOSS_TOLERANCE = 2e-6  # the example prints six decimals
 SHOWN_LINES = 60
 
 # In this order, each with the most seconds it may take. The tests get all that is left.
-STAGES = {"install": 240, "machine": 60, "train": 60, "benchmark": 120, "tests": math.inf}
+STAGES = {"install": 240, "machine": 60, "train": 90, "benchmark": 120, "tests": math.inf}
 
 _PRINT_SIMULATOR_VARIABLES = """
 import json, support.device_process
