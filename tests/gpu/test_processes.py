@@ -26,9 +26,9 @@ def environment(path="direct", **added):
 
 @pytest.fixture
 def ranks(launch):
-    def ranks(size, code, path="direct", before="", **added):
+    def ranks(size, code, path="direct", before="", flags=()):
         code = textwrap.dedent(before) + PRELUDE + textwrap.dedent(code)
-        return launch(size, code, env=environment(path, **added))
+        return launch(size, code, *flags, env=environment(path))
 
     return ranks
 
@@ -213,3 +213,28 @@ def test_a_rank_that_raises_does_not_wait_for_its_stream(ranks):
     """
     job = ranks(2, code).finish()
     assert job.returncode == 1 and "on purpose" in job.err
+
+
+def test_a_rank_that_dies_before_its_data_is_ready_fails_its_peer(ranks):
+    code = """
+        import pytest
+        comm = ucomm.world()
+        xs = [put(values(count), "cupy") for count in (SMALL, LARGE)]
+        comm.allreduce(xs)
+        if rank == 1:
+            use_device(0), Hold(0)
+            for x in xs:
+                comm.isend(x, 0), comm.iallreduce(x)
+            comm.irecv(0, "late", out=xs[1])
+            comm.recv(0, "now")
+            os.kill(os.getpid(), signal.SIGKILL)
+        requests = [comm.irecv(1), comm.irecv(1), *map(comm.iallreduce, xs)]
+        requests.append(comm.isend(xs[1], 1, "late"))
+        comm.send(None, 1, "now")
+        for request in requests:
+            with pytest.raises(ucomm.RankFailedError, match="rank 1"):
+                request.wait()
+        print("all have failed")
+    """
+    job = ranks(2, code, flags=["--keep-going"]).finish()
+    assert "all have failed" in job.out, job.err

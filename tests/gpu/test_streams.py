@@ -1,5 +1,7 @@
 """No call needs a manual synchronisation, before it or after it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from support import simulator
@@ -17,6 +19,7 @@ from support.devices import (
     queue_copy,
     side_stream,
     total,
+    use_device,
     values,
 )
 from support.ranks import eventually
@@ -201,6 +204,39 @@ def test_a_request_goes_on_after_a_timeout(comm, count):
         with Hold(stream), pytest.raises(ucomm.TimeoutError) as caught:
             comm.allreduce(x, timeout=BRIEFLY)
     assert_holds(caught.value.request.wait(), total(comm, count))
+
+
+@on_device_ranks()
+def test_a_receive_that_waits_for_its_stream_can_be_cancelled(comm):
+    with side_stream("cupy") as stream:
+        out = put(values(SMALL), "cupy")
+        with Hold(stream) as hold:
+            assert comm.irecv(out=out).cancel() and comm.irecv(out={"x": out}).cancel()
+            assert not hold.is_over
+        assert_holds(out, values(SMALL))
+
+
+@on_device_ranks(2, ["direct"])
+def test_messages_to_the_own_rank_keep_their_order_behind_a_stream(comm):
+    with side_stream("cupy") as stream:
+        x = put(values(SMALL), "cupy")
+        with Hold(stream, BRIEFLY):
+            comm.isend(x, comm.rank), comm.isend("second", comm.rank)
+            assert_holds([comm.recv(), comm.recv()], [values(SMALL), "second"])
+
+
+@on_device_ranks()
+def test_threads_with_streams_of_their_own_share_a_rank(comm):
+    def work(team, library, place):
+        use_device(0)
+        with side_stream(library):
+            names = ["recv", "recv tree out", "allreduce", "allreduce tree", "alltoall in place"]
+            for rows in (3, 20_000):
+                check_calls(team, names, place, rows, blocking=False)
+
+    with ThreadPoolExecutor(3) as pool:
+        teams = [comm.dup() for _ in range(3)]
+        list(pool.map(work, teams, ["cupy", "torch", "cupy"], ["cupy", "torch", "strided"]))
 
 
 @pytest.mark.simulator
