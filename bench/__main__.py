@@ -13,6 +13,7 @@ from bench import peers, report
 from bench.cases import CASES, Case, algorithm_cases
 from bench.contenders import contenders, cores
 from bench.driver import plan_heats, run_heats
+from bench.results import Measurement
 
 
 def _positive(text: str) -> int:
@@ -31,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--transport", choices=("shm", "tcp"), default="shm", help="tcp uses loopback")
     add("--algorithms", action="store_true", help="time ucomm alone with each algorithm forced")
     add("--json", type=Path, metavar="FILE", help="save every sample")
+    add("--report", nargs="+", type=Path, metavar="FILE", help="pool saved samples; time nothing")
     add("--list", action="store_true", help="show the chosen cases and contenders, and stop")
     return parser
 
@@ -84,12 +86,46 @@ def _setup(transport: str, packages: list[str]) -> dict[str, str]:
     return setup
 
 
+def _pool(
+    parser: argparse.ArgumentParser, files: list[Path]
+) -> tuple[dict[str, str], list[Measurement], list[str]]:
+    setup: dict[str, str] = {}
+    measurements, failures = [], []
+    for file in files:
+        try:
+            saved = json.loads(file.read_text())
+            measurements += [Measurement.from_json(json.dumps(m)) for m in saved["measurements"]]
+            failures += saved["failures"]
+            del saved["setup"]["rounds"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            parser.error(f"--report: {file} is no file that --json wrote: {error}")
+        for name, value in saved["setup"].items():
+            if setup.setdefault(name, value) != value:
+                parser.error(f"--report: {name} is {value} in {file}, but {setup[name]} before")
+    return setup, measurements, failures
+
+
+def _print(
+    setup: dict[str, str], measurements: list[Measurement], failures: list[str], algorithms: bool
+) -> int:
+    print("; ".join(f"{name}: {value}" for name, value in setup.items()))
+    if algorithms:
+        print(report.algorithms(measurements))
+    else:
+        print(report.comparison(measurements, with_targets=setup["transport"] == "shm"))
+    for failure in failures:
+        print(f"- FAILED: {failure}")
+    return 1 if failures else 0
+
+
 def main() -> int:
     """Run the benchmark. A wrong result or a failed job fails it; a missed target does not."""
     parser = _parser()
     options = parser.parse_args()
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
+    if options.report:
+        return _print(*_pool(parser, options.report), options.algorithms)
     cases = _choose_cases(parser, options)
     heats = plan_heats(cases, options.transport, _choose_names(parser, options, cases))
     if options.list:
@@ -108,18 +144,11 @@ def main() -> int:
     measurements.sort(key=lambda each: cases.index(each.case))
 
     setup = _setup(options.transport, packages) | {"rounds": str(rounds)}
-    print("; ".join(f"{name}: {value}" for name, value in setup.items()))
-    if options.algorithms:
-        print(report.algorithms(measurements))
-    else:
-        print(report.comparison(measurements, with_targets=options.transport == "shm"))
-    for failure in failures:
-        print(f"- FAILED: {failure}")
     if options.json:
         records = [asdict(each) for each in measurements]
         saved = {"setup": setup, "measurements": records, "failures": failures}
         options.json.write_text(json.dumps(saved, indent=1) + "\n")
-    return 1 if failures else 0
+    return _print(setup, measurements, failures, options.algorithms)
 
 
 if __name__ == "__main__":
