@@ -10,6 +10,8 @@ enum {
     /* Below this, the fence after streaming costs more than streaming can save. */
     LEAST_STREAMED_BYTES = 4096,
     BOUNCED_BYTES = 16384,
+    /* A shorter trial would time little but the fences. */
+    LEAST_TRIAL_BYTES = 8192,
     TRIAL_BYTES = 16384,
     BYTES_BETWEEN_TRIALS = 1 << 20,
     /* It takes this many trials to reverse a settled choice, since an interrupt can spoil one. */
@@ -169,8 +171,9 @@ void ucomm_pack_for_peer(Pace *pace, char *packed, const char *base, const Node 
         ucomm_pack(packed, base, node, offset, nbytes);
         return;
     }
-    const int64_t tried = pace->until_trial > 0 ? 0 : lesser(nbytes, TRIAL_BYTES);
-    if (tried)
+    const bool is_due = pace->until_trial <= 0 && nbytes >= LEAST_TRIAL_BYTES;
+    const int64_t tried = is_due ? lesser(nbytes, TRIAL_BYTES) : 0;
+    if (is_due)
         hold_trial(pace, packed, base, node, offset, tried);
     pace->until_trial -= nbytes;
     pack_by_long_copies(pace->votes > 0, packed + tried, base, node, offset + tried,
