@@ -82,6 +82,7 @@ COSTS = {
         "gather_fold": lambda s: (1, s.n - 1),
         "pairwise": lambda s: (batches(s.n) + 1, 2 * others(s.n)),
         "two_level": lambda s: (tree_of_trees(s), tree_of_trees(s)),
+        "two_level_ring": lambda s: (log(s.L) + s.H, log(s.L) + 2 * others(s.H)),
     },
     "scan": SCAN_COSTS,
     "exscan": SCAN_COSTS,
@@ -95,6 +96,10 @@ COSTS = {
         "binomial": lambda s: (log(s.n), log(s.n)),
         "scatter_allgather": lambda s: (log(s.n) + s.n - 1, 2 * others(s.n)),
         "two_level": lambda s: (tree_of_trees(s), tree_of_trees(s)),
+        "two_level_ring": lambda s: (
+            tree_of_trees(s) + s.H + s.L - 2,
+            2 * others(s.H) + 2 * others(s.L) if s.equal_hosts else 4,
+        ),
     },
     "allgather": {
         "bruck": lambda s: (log(s.n), s.n - 1),
@@ -173,7 +178,8 @@ def verify(collective, name, hosts, root=0):
     """Check all that is promised of an algorithm; return its actual and its stated cost."""
     size = len(hosts)
     schedules = [build(collective, name, rank, hosts, root) for rank in range(size)]
-    found = check(collective, schedules, root, spans=True if name == "scatter_allgather" else None)
+    cuts = collective == "bcast" and name in ("scatter_allgather", "two_level_ring")
+    found = check(collective, schedules, root, spans=True if cuts else None)
     case = f"{size} ranks, root {root}, hosts starting {hosts[:64]}"
     groups = groups_of(collective, hosts)
     members = Counter(groups)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.jobs import LIMIT, clean_environment
+from support.movement import OPENINGS
 from support.reference import on_jobs
 from support.reference_runs import compare
 
@@ -81,7 +82,7 @@ def test_every_algorithm_agrees_with_mpi4py_and_numpy(job, mpi4py_results, place
     for algorithm in selection.names(family):
         if on_segments or not algorithm.startswith("shm"):
             ran, used = run_family(job(*place), mpi4py_results(size), family, algorithm)
-            announcing = {"binomial"} if algorithm == "scatter_allgather" else set()
+            announcing = OPENINGS.get((family, algorithm), set())
             assert ran == {algorithm} | announcing
             assert_transports(used, place, not algorithm.startswith("shm"))
 

@@ -155,6 +155,13 @@ class Nonblocking:
         return lambda *args, **options: twin(*args, **options).wait()
 
 
+# A broadcast that cuts its payload opens with a tree, which tells the size.
+OPENINGS = {
+    ("bcast", "scatter_allgather"): {"binomial"},
+    ("bcast", "two_level_ring"): {"two_level"},
+}
+
+
 def algorithms(comm, collective):
     """Yield the communicator with each algorithm forced, and assert that just that one ran."""
     comm.barrier()  # settles whether there is shared memory
@@ -167,7 +174,7 @@ def algorithms(comm, collective):
             for key, calls in comm.counters().items()
             if key.startswith(f"{collective}.") and calls != before.get(key)
         }
-        opening = {"binomial"} if name == "scatter_allgather" else set()  # which tells the size
+        opening = OPENINGS.get((collective, name), set())
         assert ran == {name} | opening, f"{name} was forced, but {ran} ran"
     comm.set_algorithm(collective, None)
 

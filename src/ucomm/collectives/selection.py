@@ -1,7 +1,7 @@
 """The one table that picks an algorithm, from facts that all ranks share."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ucomm.core.errors import ConfigError
@@ -28,6 +28,7 @@ class Rule(NamedTuple):
     up_to: int = UNLIMITED
     """Bytes: of the whole array in a reduction or broadcast, of one part otherwise."""
     max_ranks: int = UNLIMITED
+    max_hosts: int = UNLIMITED
 
 
 _SHARED, _NESTED = Placement.SHARED, Placement.NESTED
@@ -65,7 +66,9 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule("shm_direct", _SHARED, max_ranks=2),
         Rule("shm_direct", _SHARED, 64 * KIB),
         Rule("shm_sliced", _SHARED),
-        Rule("two_level", _NESTED),
+        Rule("two_level", _NESTED, max_hosts=4),
+        Rule("two_level", _NESTED, 256 * KIB),
+        Rule("two_level_ring", _NESTED),
         Rule("binomial", up_to=256 * KIB),
         Rule("binomial", max_ranks=4),
         Rule("gather_fold", up_to=32 * KIB),
@@ -83,7 +86,9 @@ TABLE: dict[str, tuple[Rule, ...]] = {
     ),
     "bcast": (
         Rule("shm", _SHARED),
-        Rule("two_level", _NESTED),
+        Rule("two_level", _NESTED, max_hosts=4),
+        Rule("two_level", _NESTED, 512 * KIB),
+        Rule("two_level_ring", _NESTED),
         Rule("binomial", max_ranks=4),
         Rule("binomial", up_to=512 * KIB),
         Rule("scatter_allgather"),
@@ -144,12 +149,18 @@ def parse_overrides(text: str) -> dict[str, str]:
 
 
 def by_size(
-    collective: str, placement: Placement, size: int, ordered: bool, forced: Mapping[str, str]
+    collective: str,
+    placement: Placement,
+    hosts: Sequence[int],
+    ordered: bool,
+    forced: Mapping[str, str],
 ) -> list[tuple[int, str]]:
     """Return ``(up to how many bytes, algorithm)`` pairs; the first that fits is to be used.
 
-    A forced algorithm is passed over where it cannot run, or cannot give an ordered result.
+    ``hosts`` has the host of each rank. A forced algorithm is passed over where it cannot run, or
+    cannot give an ordered result.
     """
+    size, host_count = len(hosts), len(set(hosts))
 
     def usable(algorithm: str) -> bool:
         if algorithm.startswith("shm") and placement is not Placement.SHARED:
@@ -161,5 +172,6 @@ def by_size(
     return [
         (rule.up_to, rule.algorithm)
         for rule in TABLE[collective]
-        if placement & rule.where and size <= rule.max_ranks and usable(rule.algorithm)
+        if placement & rule.where and usable(rule.algorithm)
+        if size <= rule.max_ranks and host_count <= rule.max_hosts
     ]

@@ -146,7 +146,7 @@ cdef class Team:
         else:
             placement = selection.Placement.FLAT
         for up_to, name in reversed(selection.by_size(
-                kind_name(family), placement, self.queue.size, ordered, self.forced)):
+                kind_name(family), placement, self.hosts, ordered, self.forced)):
             choice = Choice.__new__(Choice)
             choice.up_to = up_to
             choice.algorithm = self.named(family, name)

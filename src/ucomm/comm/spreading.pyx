@@ -76,7 +76,8 @@ cdef Collective broadcast(Team team, x, int root, out):
 
 
 cdef inline bint cuts_payload(Algorithm algorithm) except -1:
-    return algorithm.runner == BY_SCHEDULE and algorithm.name == "scatter_allgather"
+    return algorithm.runner == BY_SCHEDULE and algorithm.name in (
+        "scatter_allgather", "two_level_ring")
 
 
 @cython.final
@@ -99,7 +100,8 @@ def broadcast_by_size(Single request):
     cdef Descriptor announced = part.descriptor
     cdef Opening opening = Opening.__new__(Opening)
     opening.open(team, BCAST, BCAST, is_root, not is_root, root)
-    opening.algorithm = team.named(BCAST, "binomial")
+    opening.algorithm = team.named(
+        BCAST, "two_level" if large.name == "two_level_ring" else "binomial")
     opening.keep(request)
     opening.destination = request.destination
     opening.state.parts[0] = part[0]

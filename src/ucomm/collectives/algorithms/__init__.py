@@ -54,7 +54,13 @@ CATALOGUE: dict[str, dict[str, Algorithm]] = {
         allreduce.two_level,
         allreduce.two_level_ring,
     ),
-    "reduce": _by_name(reduce.binomial, reduce.gather_fold, reduce.pairwise, reduce.two_level),
+    "reduce": _by_name(
+        reduce.binomial,
+        reduce.gather_fold,
+        reduce.pairwise,
+        reduce.two_level,
+        reduce.two_level_ring,
+    ),
     "scan": _SCANS,
     "exscan": _SCANS,
     "reduce_scatter": _by_name(
@@ -63,7 +69,9 @@ CATALOGUE: dict[str, dict[str, Algorithm]] = {
         reduce_scatter.pairwise,
         reduce_scatter.two_level,
     ),
-    "bcast": _by_name(bcast.binomial, bcast.scatter_allgather, bcast.two_level),
+    "bcast": _by_name(
+        bcast.binomial, bcast.scatter_allgather, bcast.two_level, bcast.two_level_ring
+    ),
     "allgather": _by_name(allgather.bruck, allgather.ring, allgather.direct, allgather.two_level),
     "gather": _by_name(gather.direct, gather.binomial, gather.two_level),
     "scatter": _by_name(scatter.direct, scatter.binomial, scatter.two_level),

@@ -1,4 +1,4 @@
-"""Broadcasts. The trees move part 0; ``scatter_allgather`` works on spans."""
+"""Broadcasts. The trees move part 0; the other two work on spans."""
 
 from ucomm.collectives.algorithms import moving
 from ucomm.collectives.algorithms.plan import Plan
@@ -17,12 +17,9 @@ def binomial(plan: Plan) -> None:
 def scatter_allgather(plan: Plan) -> None:
     """Scatter slices down a binomial tree, then pass them round a ring.
 
-    The root has only ``INPUT``, and the others only ``OUTPUT``.
     Cost: log n + n - 1 rounds; traffic 2 (n - 1) / n.
     """
-    data = plan.cut(plan.size)
-    whole = data if plan.rank == plan.root else Span(OUTPUT, 0, plan.size)
-    moving.scatter_then_allgather(plan, plan.everyone, whole)
+    moving.scatter_then_allgather(plan, plan.everyone, _cut(plan, plan.size))
 
 
 def two_level(plan: Plan) -> None:
@@ -35,3 +32,22 @@ def two_level(plan: Plan) -> None:
     if leaders is not None:
         moving.broadcast(plan, leaders, (0,))
     moving.broadcast(plan, local, (0,))
+
+
+def two_level_ring(plan: Plan) -> None:
+    """Scatter slices and pass them round a ring: among leaders, then in each host.
+
+    Cost: log H + H - 1 + log L + L - 1 rounds; traffic 2 (H - 1) / H + 2 (L - 1) / L, and less
+    than 4 where hosts differ in size.
+    """
+    groups, local, leaders = plan.levels()
+    whole = _cut(plan, plan.size + -plan.size % len(groups))
+    if leaders is not None:
+        moving.scatter_then_allgather(plan, leaders, whole)
+    moving.scatter_then_allgather(plan, local, whole)
+
+
+def _cut(plan: Plan, slices: int) -> Span:
+    """The root has only ``INPUT``, and the others only ``OUTPUT``."""
+    data = plan.cut(slices)
+    return data if plan.rank == plan.root else Span(OUTPUT, 0, slices)

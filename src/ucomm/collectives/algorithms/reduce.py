@@ -45,5 +45,18 @@ def two_level(plan: Plan) -> None:
         plan.complete(total)
 
 
+def two_level_ring(plan: Plan) -> None:
+    """Reduce up a tree in each host; leaders then reduce-scatter round a ring, and gather.
+
+    Cost: log L + H rounds; traffic log L + 2 (H - 1) / H.
+    """
+    groups, local, leaders = plan.levels()
+    total = folding.tree_reduce(plan, local, _cut(plan, len(groups)))
+    if leaders is not None:
+        shares = folding.ring_reduce_scatter(plan, leaders, total, lambda one: [moving.only(one)])
+        plan.complete(*shares)
+        moving.fan_in(plan, leaders, lambda members: plan.place(Store.RESULT, members))
+
+
 def _cut(plan: Plan, slices: int) -> Span:
     return plan.cut(slices, output=range(slices if plan.rank == plan.root else 0))
