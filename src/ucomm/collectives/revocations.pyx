@@ -6,7 +6,7 @@ from ucomm.collectives.queue cimport REMEMBERED, Revocation
 from ucomm.collectives.signature cimport Signature, difference_text, kind_name, signature_text
 from ucomm.collectives.team cimport Team
 from ucomm.core.engine cimport (
-    ABANDONED, CANCELLED, DEVICE_FAILED, DISAGREED, PEER_DEVICE_FAILED, PEER_LEFT)
+    ABANDONED, CANCELLED, DEVICE_FAILED, DISAGREED, PEER_DEVICE_FAILED, PEER_LEFT, lock, unlock)
 from ucomm.core.request cimport Request, before_returning, failure
 
 from ucomm.core import errors
@@ -20,7 +20,9 @@ cdef enum:
 
 cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request witness):
     """For a call that has failed at this sequence number. Given its request, ask the others."""
+    lock(team.queue.engine)  # another thread may be replacing it with an earlier one
     cdef Revocation cause = team.queue.revocation
+    unlock(team.queue.engine)
     name = kind_name(call.kind)
     if cause.outcome == ABANDONED:
         return errors.ClosedError(
@@ -45,7 +47,9 @@ cdef object revocation_error(Team team, const Signature* call, int64_t sequence,
 
 cdef dict hear_witnesses(Team team, const Revocation* cause, int64_t sequence, Request witness):
     """Tell the store what this rank passed and where, and learn the same of the others."""
+    lock(team.queue.engine)
     cdef Signature ours = team.queue.remembered[<size_t>cause.sequence % REMEMBERED]
+    unlock(team.queue.engine)
     text = signature_text(&ours) if ours.sequence == cause.sequence else ""
     if text and sequence == cause.sequence:
         text += f" at {witness.started_at() or calling_line()}"
