@@ -154,6 +154,23 @@ def test_every_rank_of_a_cycle_says_so_before_the_job_ends(launch):
     assert "DeadlockError: ranks wait for each other" in job.err.splitlines()[-1]
 
 
+def test_the_watcher_outlives_an_exception(python):
+    code = """
+        import logging, ucomm
+        comm = ucomm.world()
+        logging.getLogger("ucomm").addFilter(lambda _: 1 / 0)
+        for timeout in 2.5, None:
+            try:
+                comm.recv(timeout=timeout)
+            except ucomm.Error as error:
+                print(type(error).__name__)
+        print(comm.shrink().size)
+    """
+    process = python(code, env={"UCOMM_SLOW_WAIT": "1"}).finish()
+    assert process.out.split() == ["TimeoutError", "DeadlockError", "1"]
+    assert process.err.count("ZeroDivisionError") == 1
+
+
 # No false alarms
 
 

@@ -42,3 +42,31 @@ def test_a_finished_rank_serves_a_slow_one(ranks):
         assert np.array_equal(comm.allreduce(x), 3 * x)
     """
     ranks(3, code).succeed()
+
+
+def test_a_finished_rank_whose_message_is_unread_does_not_hold_up_a_shrink(ranks):
+    code = """
+        if rank == 0:
+            comm.isend(np.ones(1_000_000), 1)
+        else:
+            print(comm.shrink().allgather(rank))
+        if rank == 1:
+            assert comm.recv(0).sum() == 1_000_000
+    """
+    assert ranks(3, code).succeed() == "[1, 2]\n" * 2
+
+
+def test_a_finished_rank_whose_message_is_unread_is_no_hope_for_a_stranger(ranks):
+    """Rank 2 has never talked to rank 0, so it has not been told that rank 0 is leaving."""
+    code = """
+        if rank == 0:
+            comm.isend(np.ones(1_000_000), 1)
+            sys.exit()
+        try:
+            comm.recv(2) if rank == 1 else comm.recv()
+        except ucomm.DeadlockError as error:
+            print("1 -> 2 -> 1" in str(error))
+        if rank == 1:
+            assert comm.recv(0).sum() == 1_000_000
+    """
+    assert ranks(3, code).succeed() == "True\n" * 2

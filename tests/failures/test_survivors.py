@@ -75,6 +75,25 @@ def test_a_rank_that_waits_for_a_shrinking_one_is_told_to_shrink(ranks):
     assert shown == ["(3,) False 3", "(3,) True 3", "(3,) True 3"]
 
 
+def test_a_thread_is_told_to_shrink_although_another_one_is_shrinking(ranks):
+    code = f"""
+        import threading
+        def work(own, shrinks_at_once):
+            try:
+                shrinks_at_once or own.recv(1 - rank)
+            except ucomm.RankFailedError as error:
+                print(error.ranks)
+            assert own.shrink().allreduce(1) == 2
+        both = comm.dup(), comm.dup()
+        comm.barrier()
+        if rank == 2:
+            {DIE}
+        threading.Thread(target=work, args=(both[0], rank == 0)).start()
+        work(both[1], rank == 1)
+    """
+    assert survivors_output(ranks(3, code, "--keep-going"), 2) == ["(2,)"] * 2
+
+
 def test_ranks_started_by_hand_outlive_rank_0(by_hand):
     code = f"""
         if rank == 0:

@@ -8,7 +8,7 @@ A report is a dict, in which ranks have their numbers in the job:
     traffic     by peer: ``[told, heard, bytes being fetched]``; None if the rank knows it is gone
     queues      by communicator: the ``sequence`` number of the last collective begun, and how many
                 are ``queued``. While one runs, also ``moves``, ``needs``, ``awaits`` and ``team``
-    parting     the program has ended, with collectives that it never waited for
+    parting     the program has ended, with collectives or large sends that it never waited for
     receives    if parting: whether receives are pending too
 
 A wait ends when any of its obstacles gives way, and has none while its data moves. An obstacle is

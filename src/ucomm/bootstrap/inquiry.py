@@ -6,7 +6,8 @@ there was a moment at which all of them waited, with nothing on its way.
 """
 
 import time
-from collections import Counter
+from collections import ChainMap, Counter
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from ucomm.bootstrap import wire
@@ -20,10 +21,7 @@ _WARNED_RANKS = 4
 _LISTED_RANKS = 16
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
 
-
-def report_interval(size: int) -> float:
-    """The seconds between a stalled rank's reports."""
-    return 0.25 * max(1.0, size / 128)
+Waits = dict[int, list[int]]  # their serials, by rank
 
 
 class _Suspicion(NamedTuple):
@@ -36,12 +34,13 @@ class Inquiry:
     """One job's stalled ranks. The keys of ``gone`` are its absent ones."""
 
     def __init__(self, size: int, failure_seconds: float, gone: dict[int, int]) -> None:
-        self.rolls = Rolls(gone)
+        self._finished: dict[int, int] = {}  # parting ranks, which will answer no roll call
+        self.rolls = Rolls(ChainMap(gone, self._finished))
         self.cut_off: set[int] = set()
         """Ranks that cannot reach a peer, for the monitor to expel."""
         self.giving_up: set[int] = set()
         """Parting ranks whose collectives can never finish, for the monitor to tell."""
-        self._interval = report_interval(size)
+        self._interval = wire.report_interval(size)
         self._failure_seconds = failure_seconds
         self._gone = gone
         self._reports: dict[int, Report] = {}
@@ -64,6 +63,8 @@ class Inquiry:
             self._reports.pop(rank, None)
             if report["waits"] or report["parting"]:
                 self._reports[rank] = report
+            if report["parting"]:
+                self._finished[rank] = wire.LEFT
         if now >= self._next_review or (report is not None and report["parting"]):
             try:
                 self._review(now)
@@ -73,7 +74,18 @@ class Inquiry:
             self._next_review = time.monotonic() + max(
                 self._interval / 4, 4 * (time.monotonic() - now)
             )
-        return self._verdicts.pop(rank, None)
+        return self._verdicts.pop(rank, None) or self._introductions(rank)
+
+    def _introductions(self, rank: int) -> dict[str, Any] | None:
+        """A parting rank says so only to the peers that are connected to it."""
+        report = self._reports.get(rank)
+        strangers = [
+            other
+            for obstacle in (_obstacles(report) if report and self._finished else ())
+            for other in obstacle.get("any", ())
+            if other in self._finished and report and str(other) not in report["traffic"]
+        ]
+        return {"kind": "greet", "ranks": strangers} if strangers else None
 
     def _review(self, now: float) -> None:
         oldest = now - _FRESH_INTERVALS * self._interval
@@ -116,40 +128,47 @@ class Inquiry:
             for obstacle in _obstacles(reports[rank])
             if "roll" in obstacle and (failed := self._failed_among(obstacle["team"]))
         }
-        if shrinking and (held_up := blockers.keys() - shrinking.keys() - parting):
+        if shrinking and (held_up := self._held_up(reports, blockers, shrinking)):
             failed = next(iter(shrinking.values()))
             text = (
                 f"the job's {name_ranks(failed)} failed, so {name_ranks(shrinking)} called "
                 "shrink() instead of going on; call it here too"
             )
-            self._give(reports, sorted(held_up), "failed", text, failed)
+            self._give(held_up, "failed", text, failed)
         elif certain and parting:
             self.giving_up |= parting
         elif certain:
             victims = sorted(blockers.keys() | _in_the_same_collectives(reports, blockers))
-            self._give(reports, victims, "deadlock", _deadlock_text(reports, blockers))
+            self._give(_all_waits(reports, victims), "deadlock", _deadlock_text(reports, blockers))
         elif age < _SUSPICION_SECONDS:
             return False
         elif (text := _suspicion_text(reports, blockers)) != self._last_warning:
             self._last_warning = text
-            self._give(reports, sorted(blockers.keys() - parting)[:_WARNED_RANKS], "warning", text)
+            warned = sorted(blockers.keys() - parting)[:_WARNED_RANKS]
+            self._give(_all_waits(reports, warned), "warning", text)
         return True
+
+    def _held_up(
+        self, reports: dict[int, Report], blockers: Blockers, shrinking: Container[int]
+    ) -> Waits:
+        """The waits that most likely keep a shrink from ending. The rest may get their turn."""
+        by_doubt: dict[tuple[bool, bool], Waits] = {}
+        for rank in blockers:
+            for wait in reports[rank]["waits"]:
+                obstacles = wait["obstacles"]
+                if not any("roll" in obstacle for obstacle in obstacles):
+                    is_whole = not any(self._failed_among(each["team"]) for each in obstacles)
+                    waits = by_doubt.setdefault((is_whole, rank in shrinking), {})
+                    waits.setdefault(rank, []).append(wait["serial"])
+        return by_doubt[min(by_doubt)] if by_doubt else {}
 
     def _failed_among(self, ranks: list[int]) -> list[int]:
         return [rank for rank in ranks if self._gone.get(rank) == wire.FAILED]
 
-    def _give(
-        self,
-        reports: dict[int, Report],
-        ranks: list[int],
-        kind: str,
-        text: str,
-        failed: list[int] | None = None,
-    ) -> None:
+    def _give(self, waits: Waits, kind: str, text: str, failed: list[int] | None = None) -> None:
         self._verdicts_given += 1
-        verdict = {"kind": kind, "text": text, "ranks": ranks, "failed": failed}
-        for rank in ranks:
-            serials = [wait["serial"] for wait in reports[rank]["waits"]]
+        verdict = {"kind": kind, "text": text, "ranks": list(waits), "failed": failed}
+        for rank, serials in waits.items():
             self._verdicts[rank] = verdict | {"number": self._verdicts_given, "serials": serials}
 
     def _find_broken_links(self, reports: dict[int, Report], now: float) -> None:
@@ -171,6 +190,10 @@ class Inquiry:
                 if min(self._heard_at[sender], self._heard_at[receiver]) - since > allowed:
                     self.cut_off.add(max(sender, receiver))
         self._undelivered = undelivered
+
+
+def _all_waits(reports: dict[int, Report], ranks: list[int]) -> Waits:
+    return {rank: [wait["serial"] for wait in reports[rank]["waits"]] for rank in ranks}
 
 
 def _obstacles(report: Report) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Roll calls: each member gives an answer, and learns those of the others."""
 
+from collections.abc import Mapping
 from typing import Any
 
 _KEPT = 256  # beyond those that some member has yet to read
@@ -16,7 +17,7 @@ class _Roll:
 class Rolls:
     """The roll calls of one job, whose absent ranks are the keys of ``gone``."""
 
-    def __init__(self, gone: dict[int, int]) -> None:
+    def __init__(self, gone: Mapping[int, int]) -> None:
         self._gone = gone
         self._rolls: dict[str, _Roll] = {}
 

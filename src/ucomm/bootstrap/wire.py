@@ -95,3 +95,8 @@ def take_frame(buffer: bytearray) -> Frame | None:
         fields.append(bytes(buffer[start:position]))
     del buffer[:end]
     return code, fields
+
+
+def report_interval(size: int) -> float:
+    """The seconds between a stalled rank's reports."""
+    return 0.25 * max(1.0, size / 128)

@@ -15,6 +15,7 @@ from ucomm.collectives.program import wind_down
 from ucomm.collectives.team import live_teams, snapshot
 from ucomm.core.conditions import finish_streams
 from ucomm.core.errors import Error
+from ucomm.core.inspection import has_large_transfers
 from ucomm.core.shutdown import end_engines
 from ucomm.core.wording import warn
 from ucomm.core.worker import Worker
@@ -57,9 +58,10 @@ def _uncaught_exception() -> BaseException | None:
 def _finish_python_work() -> None:
     failing = _failure_noted or _uncaught_exception() is not None
     watchers = set()
+    sending = [] if failing else list(filter(has_large_transfers, workers()))
     for team in snapshot(live_teams):
         try:
-            if wind_down(team, failing):
+            if wind_down(team, failing) or team.worker in sending:
                 watchers.add(team.job.watcher)
         except Error as error:
             warn(f"gave up at exit on a collective that was never waited for: {error}")

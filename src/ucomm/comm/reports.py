@@ -10,7 +10,6 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from ucomm.bootstrap.inquiry import report_interval
 from ucomm.collectives.survey import queues_of
 from ucomm.comm import exiting
 from ucomm.core import inspection
@@ -31,7 +30,6 @@ class Reporter:
         self._worker = worker
         self._rank = rank
         self._size = len(worker.identities)
-        self.interval = report_interval(self._size)
 
     def report(self) -> dict[str, Any]:
         """The rank's state, with no waits if it has none that has stalled."""

@@ -2,6 +2,7 @@
 
 import os
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ucomm.bootstrap.monitor_client import MonitorClient, OwnMonitor
-from ucomm.core import errors
+from ucomm.bootstrap.wire import report_interval
+from ucomm.core import errors, inspection
 from ucomm.core.wording import warn
 from ucomm.core.worker import Worker
 
@@ -51,6 +53,7 @@ class Watcher:
         self._rolls: list[Roll] = []
         self._last_report: dict[str, Any] | None = None
         self._store_has_report = False
+        self._complaints: set[type] = set()
         worker.on_stall = self.wake
         if client is not None:  # which may ask for a dump at any time
             self._start()
@@ -85,7 +88,7 @@ class Watcher:
         return self._attend_roll(name, members, answer, culprits, _CULPRIT_SECONDS)
 
     def part(self) -> None:
-        """At exit: leave word of the collectives that only the exit handler will wait for."""
+        """At exit: leave word of the work that only the exit handler will wait for."""
         with self._reporting, suppress(errors.Error):
             self._parted = True
             if not self._stopped and not self.worker.store_lost and self._client is not None:
@@ -118,18 +121,31 @@ class Watcher:
                 roll_pause = _FIRST_PAUSE
             if self._stopped:
                 return
-            self._reporter.dump_if_asked()
-            self._follow_rolls()
+            self._attempt(self._follow_rolls)
+            self._attempt(lambda: self._reporter.dump_if_asked())
             if time.monotonic() >= next_report:
-                self._log_slow_waits()
-                with self._reporting, suppress(errors.Error):
-                    self._report()
-                next_report = time.monotonic() + self._reporter.interval
+                self._attempt(self._log_slow_waits)
+                with self._reporting:
+                    self._attempt(self._report)
+                next_report = time.monotonic() + report_interval(len(self.worker.identities))
             pause = None
             if self._rolls:
                 pause = roll_pause = min(1.5 * roll_pause, _LONGEST_PAUSE)
             elif self.worker.stalls or self._last_report is not None:
                 pause = max(next_report - time.monotonic(), 0)
+
+    def _attempt(self, duty: Callable[[], None]) -> None:
+        """Without this thread, shrink would hang and no deadlock would be found."""
+        try:
+            duty()
+        except errors.Error:
+            pass  # the rank's line tells whether the store is lost for good
+        except Exception as error:
+            if type(error) not in self._complaints:
+                self._complaints.add(type(error))
+                with suppress(Exception):
+                    text = f"ucomm: the watcher of rank {self.rank} met {error!r}, and goes on\n"
+                    sys.stderr.write(text)
 
     def _log_slow_waits(self) -> None:
         for stall in list(self.worker.stalls):
@@ -162,6 +178,10 @@ class Watcher:
     def _carry_out(self, verdict: dict[str, Any]) -> None:
         if verdict["kind"] == "warning":
             warn(verdict["text"])
+            return
+        if verdict["kind"] == "greet":
+            for slot in verdict["ranks"]:
+                inspection.greet(self.worker, slot)
             return
         stalls = [stall for stall in list(self.worker.stalls) if stall.serial in verdict["serials"]]
         ranks = verdict["ranks"]

@@ -7,7 +7,7 @@ from ucomm.core.engine cimport PENDING, Engine, Operation, Peer, is_pending, loc
 from ucomm.core.links cimport Entry, Link, is_empty, visit_entries
 from ucomm.core.progress cimport drive
 from ucomm.core.request cimport Request
-from ucomm.core.worker cimport Worker
+from ucomm.core.worker cimport Worker, require_endpoint
 
 
 def is_busy(Worker worker):
@@ -67,6 +67,24 @@ def has_receives(Worker worker):
     visit_entries(&worker.engine.receives, note_plain_receive, &found)
     unlock(worker.engine)
     return found
+
+
+def has_large_transfers(Worker worker):
+    """Whether any is unfinished, and so may keep the process from ending for long."""
+    cdef Engine* engine = worker.engine
+    cdef bint found = False
+    cdef int slot
+    lock(engine)
+    for slot in range(0 if engine.leaving else engine.peer_count):
+        found |= not is_empty(&engine.peers[slot].rendezvous)
+    unlock(engine)
+    return found
+
+
+def greet(Worker worker, int slot):
+    """Connect to a peer, which then tells this rank when it leaves."""
+    if 0 <= slot < worker.engine.peer_count:
+        require_endpoint(worker, worker.engine.peers[slot])
 
 
 def own_slot(Worker worker):
