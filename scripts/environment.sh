@@ -3,7 +3,9 @@
 # It sets ROOT and PYTHON. UCOMM_PYTHON names the interpreter to start from.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-PYTHON=$ROOT/.venv/bin/python
+VENV=$ROOT/.venv  # a script may point these three elsewhere
+BUILD=$ROOT/build
+PYTHON=$VENV/bin/python
 
 base_python() {
     local candidate
@@ -19,10 +21,10 @@ base_python() {
 
 # once NAME FINGERPRINT COMMAND...: run the command unless it has succeeded with this fingerprint.
 once() {
-    local name=$1 fingerprint=$2 stamp=$ROOT/.venv/$1.stamp log=$ROOT/.venv/$1.log
+    local name=$1 fingerprint=$2 stamp=$VENV/$1.stamp log=$VENV/$1.log
     shift 2
     [ "$(cat "$stamp" 2>/dev/null)" = "$fingerprint" ] && return
-    echo "Preparing .venv: $name" >&2
+    echo "Preparing ${VENV#"$ROOT"/}: $name" >&2
     if ! "$@" >"$log" 2>&1 </dev/null; then
         tail -n 60 "$log" >&2
         return 1
@@ -40,15 +42,15 @@ source_fingerprint() {
 
 ensure_environment() {
     local group file base
-    if [ ! -x "$ROOT/.venv/bin/pip" ]; then
-        base=$(base_python) && "$base" -m venv "$ROOT/.venv" || return 1
+    if [ ! -x "$VENV/bin/pip" ]; then
+        base=$(base_python) && "$base" -m venv "$VENV" || return 1
     fi
-    export PATH=$ROOT/.venv/bin:$PATH
+    export PATH=$VENV/bin:$PATH
     for group in build "$@"; do
         file=$ROOT/requirements/$group.txt
         once "$group-requirements" "$(cksum <"$file")" "$PYTHON" -m pip install -r "$file" || return 1
     done
     once compiling "$(source_fingerprint | cksum)" \
         "$PYTHON" -m pip install --no-build-isolation --editable "$ROOT" \
-        --config-settings "build-dir=$ROOT/build"
+        --config-settings "build-dir=$BUILD"
 }
