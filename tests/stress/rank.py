@@ -120,6 +120,8 @@ class Rank:
             self.reach(round, self.plan.steps)
             faults.plant(self.plan.fault, self.rank, round, lane)
         if self.plan.has_kills:
+            for collective in comm.algorithms():  # an error may have come before some ranks set one
+                comm.set_algorithm(collective, None)
             lane.restart(comm.shrink())
         members = self.members(lane.comms[0])[: -1 if self.lies(round) else None]
         self.tell("round", lane=index, round=round, members=members, steps=steps,
