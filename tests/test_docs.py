@@ -1,5 +1,6 @@
 """The manual's first example runs as shown, its links resolve, and its lists match the code."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ucomm.collectives import selection
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", ROOT / "bench" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+REFERENCE = "api", "configuration", "errors"
 
 
 def prose(page):
@@ -48,13 +50,31 @@ def test_links_resolve(page):
     assert broken == []
 
 
+def test_the_errors_print_as_shown(start, tmp_path):
+    blocks = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs" / "errors.md").read_text(), re.DOTALL)
+    jobs = []
+    for (kind_before, code), (kind, session) in itertools.pairwise(blocks):
+        if kind == "console":
+            command, *shown = session.splitlines()
+            *settings, _, _, ranks, name = command.split()[1:]
+            script = tmp_path / str(len(jobs)) / name
+            script.parent.mkdir()
+            script.write_text(blocks[0][1] + code * (kind_before == "python"))
+            env = dict(setting.split("=") for setting in settings)
+            jobs.append((start("-m", "ucomm.run", "-n", ranks, script, env=env), script, shown))
+    assert len(jobs) >= 10
+    for job, script, shown in jobs:
+        printed = job.finish().err.replace(f"{script.parent}/", "")
+        assert set(shown) <= set(printed.splitlines()), printed
+
+
 def test_the_readme_links_to_every_page():
     readme, *others = PAGES
     assert set(others) - {path for path, _ in links(readme)} == set()
 
 
 def test_the_reference_names_every_public_call():
-    text = prose(ROOT / "docs" / "api.md") + prose(ROOT / "docs" / "configuration.md")
+    text = "".join(prose(ROOT / "docs" / f"{name}.md") for name in REFERENCE)
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
     kinds = ucomm.Cart, ucomm.Graph, ucomm.Group, ucomm.Request, ucomm.Status
     public = {name for kind in kinds for name in dir(kind) if not name.startswith("_")}

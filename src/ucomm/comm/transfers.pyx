@@ -212,7 +212,8 @@ cdef class Receive(PointToPoint):
             value = take_payload(&self.part, self.destination) if self.out is None else (
                 take_to_fill(&self.part, self.destination, self.out))
         except Exception as error:
-            error.add_note(f"{self.source_text()}: the message arrived, but could not be rebuilt here")
+            error.add_note(
+                f"{self.source_text()}: the message arrived, but could not be rebuilt here")
             raise
         return value if self.out is None else fill(self.out, value, self.source_text(), False)
 
