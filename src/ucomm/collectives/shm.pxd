@@ -22,10 +22,14 @@ from ucomm.core.engine cimport Mapping, Peer
 from ucomm.core.layout cimport LONG_COPY_BYTES, Pace, pack_for_peer
 from ucomm.core.part cimport Part, read_part
 from ucomm.core.system cimport (
-    exchange_acquire, full_fence, load_acquire, prefetch_for_writing, sched_getcpu, store_release)
+    exchange_acquire, full_fence, load_acquire, now, prefetch_for_writing, sched_getcpu,
+    store_release)
 from ucomm.core.ucp cimport ucp_mem_h, ucp_rkey_h
 from ucomm.core.wire cimport CREDIT
 
+
+cdef extern from "migrate.h" nogil:
+    void move_to_emptier_core(const int* cores, int ranks, int here)
 
 cdef enum:
     MAX_RANKS = 256
@@ -36,6 +40,8 @@ cdef enum:
     RINGS = 2  # one for inputs, one for reduced shares
     SLOTS = 4
     SLOT_BYTES = 131072
+    WAITS_PER_CLOCK_READ = 16
+    CENSUSES_PER_SECOND = 1000
 
 cdef struct Counter:
     int64_t value
@@ -73,6 +79,8 @@ cdef struct Segments:  # this rank's private view of them all
     int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
     Readers readers[RINGS][SLOTS]
     Pace pace
+    unsigned waits
+    double next_census
     int ballot
     int absences_seen
     bint has_absentee
@@ -211,12 +219,39 @@ cdef inline void check_absentees(Segments* segments, const Task* task) noexcept 
             return
 
 
-cdef inline void consider_spinning(Segments* segments, const Task* task) noexcept nogil:
-    """For a collective of one step. Not yielding in vain halves the context switches."""
+cdef inline int64_t publish_core(Segments* segments) noexcept nogil:
     cdef int64_t core = sched_getcpu()
-    cdef int rank
     if segments.own.core.value != core:
         store_release(&segments.own.core.value, core)
+    return core
+
+
+cdef inline void spread_out(Segments* segments) noexcept nogil:
+    """Waking pulls ranks onto one core, where the kernel can leave them for seconds if they yield.
+
+    So the last rank on each core looks for an emptier one.
+    """
+    cdef int64_t core = publish_core(segments)
+    cdef int[MAX_RANKS] cores
+    cdef int here = 0
+    cdef int rank
+    segments.waits += 1
+    if segments.waits % WAITS_PER_CLOCK_READ or now() < segments.next_census:
+        return
+    segments.next_census = now() + 1.0 / <int>CENSUSES_PER_SECOND
+    for rank in range(segments.queue.size):
+        cores[rank] = load_acquire(&segments.of[rank].core.value)
+        here += cores[rank] == core
+        if cores[rank] == core and rank > segments.queue.rank:
+            return
+    move_to_emptier_core(cores, segments.queue.size, here)
+    publish_core(segments)
+
+
+cdef inline void consider_spinning(Segments* segments, const Task* task) noexcept nogil:
+    """For a collective of one step. Not yielding in vain halves the context switches."""
+    cdef int64_t core = publish_core(segments)
+    cdef int rank
     for rank in range(segments.queue.size):
         if load_acquire(&segments.of[rank].core.value) == core and (
                 load_acquire(&cell_of(segments.of[rank], task).signature.sequence)
@@ -236,6 +271,8 @@ cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept n
             store_release(&segments.own.released.value, segments.released)
     elif not moved:
         check_absentees(segments, task)
+        if segments.queue.engine.crowded:
+            spread_out(segments)
         return False
     full_fence()
     for rank in range(segments.queue.size):

@@ -1,0 +1,49 @@
+/* Moves the calling thread to another core, without binding it there. */
+#ifndef UCOMM_MIGRATE_H
+#define UCOMM_MIGRATE_H
+
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+
+static inline int runnable_threads(void)
+{
+    int count = INT_MAX;
+    FILE *load = fopen("/proc/loadavg", "re");
+    if (load) {
+        if (fscanf(load, "%*s %*s %*s %d", &count) != 1)
+            count = INT_MAX;
+        fclose(load);
+    }
+    return count;
+}
+
+/* `cores` has the core of each rank, and `here` of them are on ours. Goes to a core that has at
+ * least two fewer, unless the machine has other work, which may be why the kernel avoids it. */
+static inline void move_to_emptier_core(const int *cores, int ranks, int here)
+{
+    cpu_set_t allowed, chosen;
+    int emptiest = -1, fewest = here - 1;
+    if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0)
+        return;
+    for (int core = 0, left = CPU_COUNT(&allowed); left > 0; core++) {
+        if (!CPU_ISSET(core, &allowed))
+            continue;
+        int there = 0;
+        for (int rank = 0; rank < ranks; rank++)
+            there += cores[rank] == core;
+        if (there < fewest) {
+            fewest = there;
+            emptiest = core;
+        }
+        left--;
+    }
+    if (emptiest < 0 || runnable_threads() > ranks)
+        return;
+    CPU_ZERO(&chosen);
+    CPU_SET(emptiest, &chosen);
+    if (sched_setaffinity(0, sizeof(chosen), &chosen) == 0)
+        sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+
+#endif
