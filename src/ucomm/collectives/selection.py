@@ -1,4 +1,7 @@
-"""The one table that picks an algorithm, from facts that all ranks share."""
+"""The one table that picks an algorithm, from facts that all ranks share.
+
+docs/performance.md says which thresholds are measured, and which follow from the stated costs.
+"""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -37,6 +40,7 @@ _SCAN = (
     Rule("shm_direct", _SHARED),
     Rule("two_level", _NESTED, 256 * KIB),
     Rule("recursive_doubling", up_to=256 * KIB),
+    Rule("recursive_doubling", up_to=1024 * KIB, max_ranks=4),
     Rule("recursive_doubling", max_ranks=2),
     Rule("pairwise"),
 )
@@ -59,11 +63,13 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule("halving_doubling", up_to=1024 * KIB),
         Rule("ring", max_ranks=16),
         Rule("halving_doubling"),
+        Rule("gather_fold", up_to=256 * KIB, max_ranks=8),
         Rule("gather_fold", up_to=32 * KIB),
         Rule("pairwise"),
     ),
     "reduce": (
         Rule("shm_direct", _SHARED, max_ranks=2),
+        Rule("shm_direct", _SHARED, 256 * KIB, max_ranks=4),
         Rule("shm_direct", _SHARED, 64 * KIB),
         Rule("shm_sliced", _SHARED),
         Rule("two_level", _NESTED, max_hosts=4),
@@ -71,6 +77,7 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule("two_level_ring", _NESTED),
         Rule("binomial", up_to=256 * KIB),
         Rule("binomial", max_ranks=4),
+        Rule("gather_fold", up_to=256 * KIB, max_ranks=8),
         Rule("gather_fold", up_to=32 * KIB),
         Rule("pairwise"),
     ),
