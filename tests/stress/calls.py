@@ -11,6 +11,7 @@ import numpy as np
 
 import ucomm
 from stress.steps import same
+from ucomm.collectives import selection
 
 MIX = []
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "bxor": np.bitwise_xor}
@@ -289,7 +290,8 @@ def alltoall_of_one_array(step):
 
 @mixed(1)
 def set_algorithm(step):
-    collective, algorithms = step.random.choice(sorted(step.comm.algorithms().items()))
+    collective = step.random.choice(sorted(selection.TABLE))
+    algorithms = selection.names(collective)  # comm.algorithms() changes during set-up
     step.lane.finish_all()  # a call that has yet to begin would take it on some ranks only
     step.comm.set_algorithm(collective, step.random.choice([None, *algorithms]))
 

@@ -79,7 +79,8 @@ class Step:
         return self.random.randrange(self.size)
 
     def tag(self):
-        return self.number if self.chance() else f"step {self.number}"
+        """One that no other step uses. Those below 100 are left for ranks' numbers."""
+        return 100 + self.number if self.chance() else f"step {self.number}"
 
     def count(self, parts=1):
         """So many elements that one part, or all together, lie near a threshold."""
