@@ -20,6 +20,7 @@ cdef double SPIN_SECONDS = 50e-6
 cdef double YIELD_SECONDS = 2e-3
 cdef double NAP_SECONDS = 1e-3
 cdef double BLOCKED_NAP_SECONDS = 400e-6
+cdef double LONGEST_NAP_SECONDS = 10e-3
 
 
 cdef inline bint advance_activities(Engine* engine) noexcept nogil:
@@ -168,10 +169,12 @@ cdef int wait_until_news(Engine* engine, Wait* state) noexcept nogil:
         if idle < YIELD_SECONDS and not state.background:
             sched_yield()
             continue
-        # There is no wake-up for a device's work, nor for room in a peer's full queue.
+        # There is no wake-up for a device's work, nor for room in a peer's full queue. The queue of
+        # a dead peer stays full for good, so naps grow with the wait.
         refusals = 0 if sleep(engine, state, state.until - time) else refusals + 1
         if refusals > 2:
-            sleep_on(-1, -1, min(idle / 8, BLOCKED_NAP_SECONDS))
+            sleep_on(-1, -1, min(
+                idle / 8, max(BLOCKED_NAP_SECONDS, idle / 64), LONGEST_NAP_SECONDS))
         spins = SPINS_PER_CLOCK_READ - 1
 
 
