@@ -7,9 +7,10 @@ from libc.string cimport memcpy
 from ucomm.collectives.queue cimport Queue, Task, disagree, fail
 from ucomm.collectives.signature cimport Signature
 from ucomm.core.engine cimport (
-    CANCELLED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PENDING, is_pending)
+    CANCELLED, DEVICE_FAILED, DISAGREED, DONE, GARBLED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED,
+    PENDING, is_pending)
 from ucomm.core.messages cimport (
-    find_message, prepare_transfer, start_receive, start_send, withdraw_receive)
+    Message, find_message, prepare_transfer, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport Part, release_part
 
 
@@ -58,8 +59,13 @@ cdef void launch(Task* task, Run* run, int peer, Part* part, int64_t tag,
 cdef void report(Task* task, Flight* flight) noexcept nogil:
     cdef int64_t outcome = flight.transfer.operation.outcome
     cdef Signature theirs
+    cdef Message* message
     if outcome == DISAGREED:
-        memcpy(&theirs, find_message(task.queue.engine, &flight.transfer).label, sizeof(theirs))
+        message = find_message(task.queue.engine, &flight.transfer)
+        if message == NULL or message.label_length != sizeof(theirs):
+            fail(task.queue, GARBLED if message != NULL else PEER_FAILED, flight.peer)
+            return
+        memcpy(&theirs, message.label, sizeof(theirs))
         disagree(task.queue, flight.peer, &theirs)
     elif outcome == DEVICE_FAILED or outcome == CANCELLED:
         fail(task.queue, outcome, task.queue.rank)

@@ -10,10 +10,10 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from ucomm.collectives.signature cimport Signature, agree, extend_history
-from ucomm.core.endpoints cimport post_control
+from ucomm.core.endpoints cimport post_control, reject
 from ucomm.core.engine cimport (
-    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, PENDING, Activity, Peer, complete,
-    note_event)
+    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PENDING, Activity, Peer,
+    complete, note_event)
 from ucomm.core.links cimport (
     Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
 from ucomm.core.part cimport Part, copy_part, make_room
@@ -234,14 +234,23 @@ cdef void answer_early_questions(Queue* queue) noexcept nogil:
             free(question)
 
 
+cdef bint read_notice(
+        const Queue* queue, Revocation* notice, const char* data, size_t length) noexcept nogil:
+    if length != sizeof(Revocation):
+        return False
+    memcpy(notice, data, length)
+    return (PENDING <= notice.outcome < OUTCOMES and notice.outcome != DONE
+            and notice.sequence >= 0
+            and 0 <= notice.ranks[0] < queue.size and 0 <= notice.ranks[1] < queue.size)
+
+
 cdef void on_notice(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
     cdef Queue* queue = <Queue*>owner
     cdef Revocation notice
     cdef Question* question
-    if length != sizeof(notice):
-        return
-    memcpy(&notice, data, sizeof(notice))
-    if notice.outcome != PENDING:
+    if not read_notice(queue, &notice, data, length):
+        reject(sender)
+    elif notice.outcome != PENDING:
         revoke(queue, &notice)
     elif queue.revocation.outcome != PENDING:
         post_control(sender, NOTICE, queue.context, &queue.revocation, sizeof(notice))

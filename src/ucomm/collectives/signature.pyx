@@ -14,7 +14,7 @@ KIND_NAMES = (
 
 
 cdef str kind_name(int kind):
-    return KIND_NAMES[kind]
+    return KIND_NAMES[kind] if kind < len(KIND_NAMES) else "an unknown call"
 
 
 cdef str shape_text(const Signature* signature):
@@ -22,7 +22,7 @@ cdef str shape_text(const Signature* signature):
     if signature.ndim == 0:
         return "()"
     first = "n" if signature.count == ANY_ROWS else str(signature.count)
-    if signature.shape >> 63:
+    if signature.shape >> 63 or signature.ndim > 4:
         return f"({first}, ...) in {signature.ndim} dimensions"
     rest = [str(signature.shape >> 21 * axis & 0x1fffff) for axis in range(signature.ndim - 1)]
     return f"({', '.join([first, *reversed(rest)])}{'' if rest else ','})"
@@ -39,7 +39,7 @@ cdef str signature_text(const Signature* signature):
         arguments.append("a number or object")
     if signature.op & 15 == FUNCTION_OP:
         arguments = ["op=a function"]
-    elif signature.op & 15 != NO_OP:
+    elif signature.op & 15 < len(OP_NAMES):
         arguments.append(f"op={OP_NAMES[signature.op & 15]!r}")
     if signature.root >= 0:
         arguments.append(f"root={signature.root}")

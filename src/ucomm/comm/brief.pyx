@@ -17,7 +17,6 @@ from ucomm.core.messages cimport (
 from ucomm.core.part cimport Part
 from ucomm.core.progress cimport spin_briefly
 from ucomm.core.request cimport before_returning
-from ucomm.core.wire cimport MAX_UNFINISHED
 
 from ucomm.comm import wildcard
 
@@ -48,7 +47,7 @@ cdef bint send_briefly(Team team, x, dest, tag) except -1:
     prepare_transfer(&transfer, team.queue.context, number, peer, &part)
     transfer.rank = team.queue.rank
     lock(engine)
-    if is_eager(&transfer) and peer.in_flight < MAX_UNFINISHED:
+    if is_eager(&transfer):
         start_send(engine, &transfer)  # which finishes it, since it may copy the data
     unlock_after_change(engine)
     if transfer.operation.outcome != DONE:

@@ -12,7 +12,7 @@ from ucomm.core.engine cimport (
     CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Operation, Peer, Transfer, complete,
     is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.messages cimport (
-    Message, find_message, prepare_transfer, start_receive, start_send, withdraw_receive)
+    Message, find_message, is_eager, prepare_transfer, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport OPAQUE, TAKES_PREFIX, Descriptor, Part, release_part
 from ucomm.core.payload cimport (
     apart_from, as_payload, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
@@ -20,7 +20,7 @@ from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport (
     LENGTHY_BYTES, Request, before_returning, deadline_of, failure, note_destination, wait_for)
 from ucomm.core.system cimport mix
-from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, MAX_LABEL, MAX_UNFINISHED
+from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, MAX_LABEL, MAX_WAITING_SENDS
 from ucomm.core.worker cimport require_endpoint, require_open
 
 from ucomm.comm import wildcard
@@ -138,13 +138,14 @@ cdef Send new_send(Team team, Buffer payload, int rank, tag, str call):
     request.transfer.rank = team.queue.rank
     request.lengthy = payload.part.descriptor.nbytes > LENGTHY_BYTES
     cdef Peer* peer = request.transfer.peer
-    if peer.credit < EAGER_CREDIT // 8 or peer.in_flight >= MAX_UNFINISHED:
+    if peer.credit < EAGER_CREDIT // 8 or peer.waiting_sends >= MAX_WAITING_SENDS:
         with nogil:
             drive(team.worker.engine)  # a rank that only sends would never hear of returned credit
-        if peer.in_flight >= MAX_UNFINISHED and peer.absence == PENDING:
+        if (peer.waiting_sends >= MAX_WAITING_SENDS and peer.absence == PENDING
+                and not is_eager(&request.transfer)):
             raise errors.TransportError(
-                f"{call}: {<int>MAX_UNFINISHED} transfers with rank {rank} are unfinished, which "
-                "is the limit. Nothing was sent; wait for earlier requests, and call again.")
+                f"{call}: {<int>MAX_WAITING_SENDS} sends wait for rank {rank} to receive them, "
+                "which is the limit. Nothing was sent; wait for earlier requests, and call again.")
     return request
 
 

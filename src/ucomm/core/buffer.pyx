@@ -467,7 +467,7 @@ cdef str type_name(Buffer buffer):
 
 
 cdef str dtype_text(int dtype):
-    return "a non-numeric dtype" if dtype == OPAQUE else DTYPE_NAMES[dtype]
+    return DTYPE_NAMES[dtype] if dtype < len(DTYPE_NAMES) else "a non-numeric dtype"
 
 
 cdef str descriptor_text(const Descriptor* descriptor):

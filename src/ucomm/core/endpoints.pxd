@@ -1,6 +1,7 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memcpy
 
-from ucomm.core.engine cimport Engine, Peer, Transfer
+from ucomm.core.engine cimport GARBLED, Engine, Peer, Transfer
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 
 
@@ -17,6 +18,7 @@ cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handl
 cdef void connect(Peer* peer, const void* address) noexcept nogil
 cdef void disconnect(Peer* peer) noexcept nogil
 cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil
+cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil
 
 cdef void post(
     Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
@@ -27,3 +29,21 @@ cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
 cdef void orphan_posts(Peer* peer) noexcept nogil
 cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
+
+
+cdef inline Peer* sender_of(Engine* engine, const void* header, size_t length) noexcept nogil:
+    """The peer whose slot a header starts with. NULL if there is none to listen to."""
+    cdef int32_t slot
+    if length < sizeof(slot):
+        return NULL
+    memcpy(&slot, header, sizeof(slot))
+    if not 0 <= slot < engine.peer_count:
+        return NULL
+    cdef Peer* peer = engine.peers[slot]
+    return NULL if peer == engine.own_peer or peer.absence == GARBLED else peer
+
+
+cdef inline void reject(Peer* peer) noexcept nogil:
+    """Fail a peer for a bad header. Nothing that follows it can be made sense of."""
+    peer.absence = GARBLED
+    mark_broken(peer, GARBLED)

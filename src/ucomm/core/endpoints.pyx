@@ -12,7 +12,7 @@ from ucomm.core.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
 from ucomm.core.part cimport Part, is_plain_run, read_part, write_part
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
-from ucomm.core.wire cimport CONTROL, GREETING, NOTICE, Control
+from ucomm.core.wire cimport CONTROL, GREETING, NOTICE, Control, checksum
 
 from ucomm.core.errors import TransportError
 
@@ -24,6 +24,7 @@ cdef extern from "ucx_log.h" nogil:
 
 cdef enum:
     TINY = 80  # the most that a shared-memory queue element may hold
+    LONG_QUEUE = 256  # sends
 
 cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
     Link link  # in the peer's list, if it is a rendezvous
@@ -33,6 +34,7 @@ cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data
     int64_t length
     bint rendezvous
     bint fetching
+    const char* copy  # of its data, where UCX is to pack that
 
 
 install_log_catcher()
@@ -80,6 +82,10 @@ cdef size_t packed_size(void* state) noexcept nogil:
 cdef size_t pack_piece(void* state, size_t offset, void* target, size_t room) noexcept nogil:
     cdef Post* request = <Post*>state
     cdef size_t length = min(room, <size_t>request.length - offset)
+    if request.transfer == NULL:
+        if request.copy != NULL:  # else it is an orphan
+            memcpy(target, request.copy + offset, length)
+        return length
     cdef const Part* part = request.transfer.part
     offset += request.offset
     if request.peer.shares_memory:
@@ -162,7 +168,8 @@ cdef void connect(Peer* peer, const void* address) noexcept nogil:
     start_catching()
     if ucp.ucp_ep_create(engine.worker, &params, &peer.endpoint) == ucp.UCS_OK:
         learn_transport(peer)
-        post_control(peer, GREETING, 0, engine.address, engine.address_length)
+        post_control(peer, GREETING, checksum(engine.address, engine.address_length),
+                     engine.address, engine.address_length)
     else:
         peer.endpoint = NULL
         mark_broken(peer, UNREACHABLE)
@@ -211,6 +218,7 @@ cdef Post* begin_post(
     request.transfer = transfer
     request.rendezvous = rendezvous
     request.fetching = False
+    request.copy = NULL
     request.link.next = NULL
     if rendezvous:
         insert_before(&peer.rendezvous, &request.link)
@@ -229,7 +237,9 @@ cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
         detach(&request.link)
     peer.in_flight -= 1
     peer.queued -= not request.rendezvous
-    peer.heard += request.rendezvous and not request.fetching
+    if request.rendezvous and not request.fetching:
+        peer.heard += 1
+        peer.waiting_sends -= 1
     if status != ucp.UCS_OK:
         mark_broken(peer, NO_MEMORY if status == ucp.UCS_ERR_NO_MEMORY else PEER_FAILED)
     elif peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
@@ -325,6 +335,13 @@ cdef void send_post(
     param.cb.send = on_sent
     if request.transfer != NULL:
         data = locate(&param, request, &count)
+    elif request.peer.queued > LONG_QUEUE and count:
+        # To send straight from the copy, UCX would hold 8 KiB for the header while it is queued.
+        param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE
+        param.datatype = request.peer.engine.strided
+        request.copy = <const char*>data
+        data = request
+        count = 1
     end_if_immediate(request, ucp.ucp_am_send_nbx(
         request.peer.endpoint, kind, kept_header, header_length, data, count, &param))
 
@@ -359,6 +376,7 @@ cdef void post(
     if request == NULL:
         transfer.failure = peer.absence
         return
+    peer.waiting_sends += rendezvous
     request.offset = offset
     request.length = length
     if copied and length:

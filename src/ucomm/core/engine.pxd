@@ -24,6 +24,8 @@ cdef enum:  # outcomes
     ABANDONED
     DEVICE_FAILED
     PEER_DEVICE_FAILED
+    GARBLED  # the peer has sent what no rank sends
+    OUTCOMES  # how many there are
 
 cdef struct Operation:
     Link link  # in the engine's held list, and then in its finished one
@@ -43,6 +45,7 @@ cdef struct Peer:
     int64_t queued  # sends that wait for the transport
     int64_t in_flight  # those, and rendezvous in both directions
     Link rendezvous  # the requests of the latter
+    int64_t waiting_sends  # those of them that are ours to send
     int64_t messages_sent
     int64_t bytes_sent
     int64_t told  # what could end a wait of its own: data, notices, taking its large messages
@@ -53,6 +56,7 @@ cdef struct Peer:
     void* filling_transfer  # where its next fragment goes: a receive,
     void* filling_message  # or an unexpected message; neither if it is discarded
     int64_t filled
+    int64_t unfilled  # bytes of its latest message that fragments have yet to bring
     Pace pace  # of our writes into its shared memory
     bint shares_memory
     bint broken  # UCX reported an error on the endpoint

@@ -3,7 +3,8 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.core.engine cimport PENDING, Engine, Peer, Transfer
 from ucomm.core.links cimport Entry, Key
 from ucomm.core.part cimport Descriptor, Part
-from ucomm.core.wire cimport EAGER_LIMIT, MESSAGE_OVERHEAD
+from ucomm.core.wire cimport (
+    EAGER_LIMIT, MANY_WAITING_SENDS, MESSAGE_OVERHEAD, OVERDRAFT, OVERDRAWING_LIMIT)
 
 
 cdef struct Message:  # one that has arrived
@@ -46,7 +47,11 @@ cdef inline int64_t credit_used(int64_t nbytes, size_t label_length) noexcept no
 cdef inline bint is_eager(const Transfer* send) noexcept nogil:
     """Whether the data would travel with its envelope."""
     cdef int64_t nbytes = send.part.descriptor.nbytes
-    return nbytes <= EAGER_LIMIT and credit_used(nbytes, send.label_length) <= send.peer.credit
+    cdef int64_t lacking = credit_used(nbytes, send.label_length) - send.peer.credit
+    if lacking <= 0:
+        return nbytes <= EAGER_LIMIT
+    return (nbytes <= OVERDRAWING_LIMIT and lacking <= OVERDRAFT
+            and send.peer.waiting_sends >= MANY_WAITING_SENDS)
 
 
 cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:

@@ -11,20 +11,24 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy
 
 from ucomm.core cimport ucp
-from ucomm.core.endpoints cimport fetch, finish_post, mark_absent, post, post_control, set_handler
+from ucomm.core.endpoints cimport (
+    fetch, finish_post, mark_broken, post, post_control, reject, sender_of, set_handler)
 from ucomm.core.engine cimport (
     DEVICE_FAILED, DISAGREED, DONE, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer, add_chore,
     complete, note_event)
 from ucomm.core.links cimport Entry, Key, add_entry, find_entry, remove_entry, visit_entries
 from ucomm.core.part cimport (
-    AS_OBJECT, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, Descriptor, copy_descriptor, copy_part,
-    download_part, fits, has_device_data, make_room, read_part, write_part)
+    AS_OBJECT, DESCRIPTOR_HEAD, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, Descriptor, copy_descriptor,
+    copy_part, descriptor_size, download_part, fits, has_device_data, make_room, read_part,
+    write_part)
 from ucomm.core.wire cimport (
     ANY_VALUE, CHUNKS, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FRAGMENT, MAX_HEADER,
-    NOTICE, Envelope, Terms, stream_context)
+    MAX_LABEL, NOTICE, Envelope, Terms, stream_context)
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
+
+cdef int64_t MAX_BYTES = 1 << 62  # so that sums of lengths cannot overflow
 
 
 cdef inline Key pattern(const Key* key, int index) noexcept nogil:
@@ -248,33 +252,60 @@ cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noe
         message.peer.filling_transfer = receive
 
 
+cdef inline bint read_header(Message* message, const char* header, size_t length) noexcept nogil:
+    """False unless it holds an envelope, a whole descriptor and a label of a length allowed."""
+    cdef Envelope envelope
+    cdef size_t used = sizeof(envelope) + DESCRIPTOR_HEAD
+    if length < used:
+        return False
+    memcpy(&envelope, header, sizeof(envelope))
+    memcpy(&message.descriptor, header + sizeof(envelope), DESCRIPTOR_HEAD)
+    used = sizeof(envelope) + descriptor_size(&message.descriptor)
+    if not used <= length <= used + MAX_LABEL:
+        return False
+    copy_descriptor(&message.descriptor, header + sizeof(envelope))
+    message.key = Key(envelope.context, envelope.tag, envelope.slot)
+    message.rank = envelope.rank
+    message.label = header + used
+    message.label_length = length - used
+    return envelope.rank >= 0 and (envelope.tag != ANY_VALUE or envelope.context & 1)
+
+
+cdef inline bint lengths_agree(const Message* message) noexcept nogil:
+    cdef int64_t nbytes = message.descriptor.nbytes
+    if message.descriptor.flags & FOLLOWS:
+        return message.rendezvous == NULL and message.arrived == 0 and 0 < nbytes < MAX_BYTES
+    if message.rendezvous != NULL:
+        return message.arrived == nbytes
+    return message.arrived <= nbytes <= EAGER_LIMIT
+
+
 cdef ucp.ucs_status_t on_envelope(
         void* argument, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
     cdef Engine* engine = <Engine*>argument
-    cdef Envelope envelope
     cdef Message message
     cdef Message* kept
-    memcpy(&envelope, header, sizeof(envelope))
-    if not 0 <= envelope.slot < engine.peer_count:
+    message.peer = sender_of(engine, header, header_length)
+    if message.peer == NULL:
         return ucp.UCS_OK
-    cdef size_t used = sizeof(envelope) + copy_descriptor(
-        &message.descriptor, <const char*>header + sizeof(envelope))
-    message.key = Key(envelope.context, envelope.tag, envelope.slot)
-    message.peer = engine.peers[envelope.slot]
     message.peer.heard += 1
-    message.rank = envelope.rank
-    message.label = <const char*>header + used
-    message.label_length = header_length - used
     message.data = <char*>data
     message.rendezvous = data if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV else NULL
-    message.arrived = message.peer.filled = length
+    message.arrived = length
+    if message.peer.unfilled or not (
+            read_header(&message, <const char*>header, header_length) and lengths_agree(&message)):
+        reject(message.peer)
+        return ucp.UCS_OK
+    message.peer.filled = length
     message.stream = 0
     if message.descriptor.flags & FOLLOWS:
         message.peer.streams_heard += 1
         message.stream = message.peer.streams_heard
         message.from_device = message.descriptor.flags & FROM_DEVICE
         message.descriptor.flags &= ~(FOLLOWS | FROM_DEVICE)
+    else:
+        message.peer.unfilled = message.descriptor.nbytes - message.arrived
 
     cdef Transfer* receive = claim_receive(engine, &message)
     if receive != NULL:
@@ -282,8 +313,7 @@ cdef ucp.ucs_status_t on_envelope(
     else:
         kept = keep_message(engine, &message)
         if kept == NULL:
-            message.peer.broken = True  # it must not look as if this was never sent
-            mark_absent(message.peer, NO_MEMORY)
+            mark_broken(message.peer, NO_MEMORY)  # it must not look as if this was never sent
             return ucp.UCS_OK
         if brings_data(&message):
             memcpy(kept.data, data, length)
@@ -293,28 +323,30 @@ cdef ucp.ucs_status_t on_envelope(
 
 
 cdef ucp.ucs_status_t on_fragment(
-        void* argument, const void* header, size_t _header_length, void* data, size_t length,
-        const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
+        void* argument, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
     cdef Engine* engine = <Engine*>argument
-    cdef int32_t slot
-    memcpy(&slot, header, sizeof(slot))
-    if not 0 <= slot < engine.peer_count:
+    cdef Peer* peer = sender_of(engine, header, header_length)
+    if peer == NULL:
         return ucp.UCS_OK
-    cdef Peer* peer = engine.peers[slot]
+    if length > <size_t>peer.unfilled or param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:
+        reject(peer)
+        return ucp.UCS_OK
     cdef Transfer* receive = <Transfer*>peer.filling_transfer
     cdef Message* message = <Message*>peer.filling_message
     cdef int64_t offset = peer.filled
     peer.heard += 1
     peer.filled += length
+    peer.unfilled -= length
     if receive != NULL:
         write_part(receive.part, offset, <const char*>data, length)
-        if peer.filled == receive.part.descriptor.nbytes:
+        if peer.unfilled == 0:
             peer.filling_transfer = NULL
             complete(engine, &receive.operation, DONE)
     elif message != NULL:
         memcpy(message.data + offset, data, length)
         message.arrived = peer.filled
-        if peer.filled == message.descriptor.nbytes:
+        if peer.unfilled == 0:
             peer.filling_message = NULL
     return ucp.UCS_OK
 
@@ -418,7 +450,7 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
             complete(engine, &transfer.operation, send_to_self(engine, transfer))
         return
 
-    storage[0] = Envelope(transfer.entry.key.context, transfer.entry.key.tag, slot, transfer.rank)
+    storage[0] = Envelope(slot, transfer.rank, transfer.entry.key.context, transfer.entry.key.tag)
     cdef size_t header_length = sizeof(Envelope) + copy_descriptor(
         header + sizeof(Envelope), &transfer.part.descriptor)
     if transfer.label_length:

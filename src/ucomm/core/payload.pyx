@@ -19,9 +19,9 @@ from ucomm.core.buffer cimport (
     type_name, uses_devices)
 from ucomm.core.layout cimport block_layout, strided_layout
 from ucomm.core.part cimport (
-    AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, ON_DEVICE, Descriptor, Part, copy_part, describe_bytes,
-    release_part)
-from ucomm.core.reduction cimport BFLOAT16
+    AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, MAX_DESCRIBED_DIMS, ON_DEVICE, Descriptor, Part,
+    copy_part, describe_bytes, release_part)
+from ucomm.core.reduction cimport BFLOAT16, CLONGDOUBLE
 
 import array as stdlib_array
 import pickle
@@ -29,7 +29,7 @@ import pickle
 import numpy as np
 
 from ucomm.core import arrays
-from ucomm.core.errors import ShapeMismatchError, TypeMismatchError
+from ucomm.core.errors import ShapeMismatchError, TransportError, TypeMismatchError
 
 cnp.import_array()
 
@@ -39,8 +39,12 @@ cdef enum:
     COPIED_BELOW = 1024  # a small array is quicker to copy than to give an owner
 
 cdef char[ALIGNMENT] PADDING
+cdef int[32] ITEM_BYTES
 cdef object pickling = None
 cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
+
+for code in range(CLONGDOUBLE + 1):
+    ITEM_BYTES[code] = cnp.PyArray_DescrFromType(numpy_type_of(code)).itemsize
 
 
 @cython.final
@@ -196,6 +200,17 @@ cdef cnp.ndarray adopt(Part* part, int ndim, const int64_t* shape, int numpy_typ
     return array
 
 
+cdef bint shape_matches_size(const Descriptor* descriptor) noexcept:
+    """A descriptor comes from a peer, and an array built on a wrong one would overrun."""
+    cdef int axis
+    if descriptor.dtype > CLONGDOUBLE or descriptor.ndim > MAX_DESCRIBED_DIMS:
+        return False
+    cdef double nbytes = ITEM_BYTES[descriptor.dtype]  # exact for any real size; cannot wrap
+    for axis in range(descriptor.ndim):
+        nbytes *= descriptor.shape[axis]
+    return nbytes == descriptor.nbytes
+
+
 cdef object take_payload(Part* part, destination):
     """The payload of a part that was received into new memory."""
     cdef Descriptor* descriptor = &part.descriptor
@@ -219,6 +234,8 @@ cdef object take_payload(Part* part, destination):
     if descriptor.fingerprint:
         raise TypeMismatchError(
             f"an array of {descriptor_text(descriptor)} arrived where another type was expected")
+    if not shape_matches_size(descriptor):
+        raise TransportError(f"a garbled message arrived: {descriptor_text(descriptor)}")
     if room is not None:
         return room.result()
     if descriptor.nbytes >= COPIED_BELOW:

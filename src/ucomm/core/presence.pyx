@@ -9,14 +9,15 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from ucomm.core cimport ucp
-from ucomm.core.endpoints cimport connect, disconnect, mark_absent, post_control, set_handler
+from ucomm.core.endpoints cimport (
+    connect, disconnect, mark_absent, mark_broken, post_control, reject, sender_of, set_handler)
 from ucomm.core.engine cimport (
     CANCELLED, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, add_chore, note_event)
 from ucomm.core.links cimport Entry, Key, detach, find_entry, is_empty
 from ucomm.core.messages cimport discard_unexpected, drop_half_received, end_receives
 from ucomm.core.wire cimport (
     ABORTING, CLOSED, CONTROL, CREDIT, DISCARDING, EAGER_CREDIT, GREETING, LEAVING, NOTICE,
-    Control)
+    Control, checksum)
 
 
 cdef void pass_on_notice(
@@ -28,21 +29,24 @@ cdef void pass_on_notice(
 
 
 cdef ucp.ucs_status_t on_control(
-        void* argument, const void* header, size_t _header_length, void* data, size_t length,
-        const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
+        void* argument, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
     cdef Engine* engine = <Engine*>argument
     cdef Control control
-    memcpy(&control, header, sizeof(control))
-    if not 0 <= control.slot < engine.peer_count:
+    cdef Peer* peer = sender_of(engine, header, header_length)
+    if peer == NULL:
         return ucp.UCS_OK
-    cdef Peer* peer = engine.peers[control.slot]
-    if control.kind == GREETING:
+    if header_length != sizeof(control) or param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:
+        reject(peer)
+        return ucp.UCS_OK
+    memcpy(&control, header, sizeof(control))
+    if control.kind == GREETING and length and control.value == checksum(data, length):
         if peer.endpoint == NULL and peer.address == NULL:
             peer.address = malloc(length)
             if peer.address != NULL:
                 memcpy(peer.address, data, length)
         add_chore(peer)
-    elif control.kind == CREDIT:
+    elif control.kind == CREDIT and 0 <= control.value <= EAGER_CREDIT - peer.credit:
         peer.credit += control.value
     elif control.kind == NOTICE:
         peer.heard += 1
@@ -50,11 +54,12 @@ cdef ucp.ucs_status_t on_control(
     elif control.kind == DISCARDING:
         peer.discarded = True
     elif control.kind == ABORTING:
-        peer.broken = True
-        mark_absent(peer, PEER_FAILED)
-    else:
+        mark_broken(peer, PEER_FAILED)
+    elif control.kind == LEAVING or control.kind == CLOSED:
         peer.closed |= control.kind == CLOSED
         mark_absent(peer, PEER_LEFT)
+    else:
+        reject(peer)
     return ucp.UCS_OK
 
 

@@ -7,8 +7,8 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.buffer cimport claim_room, device_error
 from ucomm.core.engine cimport (
-    CANCELLED, DEVICE_FAILED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, UNREACHABLE,
-    Engine, Operation, Transfer, is_pending, lock, unlock, unlock_after_change)
+    CANCELLED, DEVICE_FAILED, GARBLED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING,
+    UNREACHABLE, Engine, Operation, Transfer, is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.links cimport detach, insert_before, is_empty
 from ucomm.core.part cimport Descriptor, Part
 from ucomm.core.progress cimport COLLECT, Wait, drive, spin_briefly, wait
@@ -215,6 +215,8 @@ cdef object failure(str call, int64_t outcome, int rank):
         return errors.ClosedError(f"{call} was cancelled, because this rank has left its job")
     if outcome == PEER_LEFT:
         what = "has finished and left the job; check that the ranks make matching calls"
+    elif outcome == GARBLED:
+        what = "has sent a garbled message; check that all ranks run the same version of ucomm"
     elif outcome == UNREACHABLE:
         what = "cannot be reached: it has ended, or UCX has no transport to it (see UCX_TLS)"
     else:

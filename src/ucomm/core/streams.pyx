@@ -188,7 +188,7 @@ cdef void on_terms(void* owner, Peer* _sender, const char* data, size_t length) 
     if terms.chunk_bytes <= 0:
         note_failure(stream, PEER_LEFT)
     else:
-        settle_terms(stream, terms.chunk_bytes, terms.on_device)
+        settle_terms(stream, min(terms.chunk_bytes, <int64_t>CHUNK_BYTES), terms.on_device)
 
 
 cdef void pack_chunk(Stream* stream) noexcept nogil:

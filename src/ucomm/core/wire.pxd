@@ -1,6 +1,9 @@
 # What ranks send each other, as UCX active messages. Both ends have the same byte order.
+# A receiver checks every length, and fails a peer whose header breaks these rules.
 
 from libc.stdint cimport int32_t, int64_t, uint64_t
+
+from ucomm.core.system cimport mix
 
 
 cdef enum:  # active message ids
@@ -9,7 +12,7 @@ cdef enum:  # active message ids
     CONTROL  # header: Control; data: depends on the kind
 
 cdef enum:  # kinds of control message
-    GREETING  # comes first; data: the sender's address
+    GREETING  # comes first; data: the sender's address; value: its checksum
     CREDIT  # value: bytes
     NOTICE  # value: a context; data: for that context's listener
     LEAVING  # no envelope follows
@@ -23,7 +26,12 @@ cdef enum:
     EAGER_LIMIT = 262144
     EAGER_CREDIT = 8388608  # per pair of ranks
     MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data and label
-    MAX_UNFINISHED = 100000  # sends to one rank
+    # Each unmatched rendezvous pins a page or two of its receiver's shared memory. So their number
+    # is limited, and once there are many, messages that cost less than that may overdraw.
+    MAX_WAITING_SENDS = 20000  # to one rank
+    MANY_WAITING_SENDS = 1024
+    OVERDRAWING_LIMIT = 2048
+    OVERDRAFT = 67108864
     ANY_VALUE = -1  # as a source or tag. String keys have hashes below it as their tags.
 
 cdef extern from "<stdint.h>":
@@ -34,15 +42,23 @@ cdef struct Terms:  # a receiver's answer to the envelope of a stream
     int64_t on_device
 
 cdef struct Envelope:
-    uint64_t context  # odd for collectives
-    int64_t tag
     int32_t slot
     int32_t rank
+    uint64_t context  # odd for collectives
+    int64_t tag
 
 cdef struct Control:
     int32_t slot
     int32_t kind
     int64_t value
+
+
+cdef inline int64_t checksum(const void* data, size_t length) noexcept nogil:
+    cdef uint64_t hashed = length
+    cdef size_t index
+    for index in range(length):
+        hashed = mix(hashed, (<const unsigned char*>data)[index] + 1)
+    return <int64_t>hashed
 
 
 cdef inline uint64_t stream_context(int receivers_slot, int64_t number) noexcept nogil:

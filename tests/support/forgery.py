@@ -1,0 +1,77 @@
+"""A rank in this process whose peers are all played by a bare UCX worker, which sends any bytes."""
+
+import ctypes
+import struct
+from types import SimpleNamespace
+
+import ucomm
+from ucomm.core import ucx_library
+
+ENVELOPE, FRAGMENT, CONTROL = range(3)
+GREETING, CREDIT, NOTICE, LEAVING, DISCARDING, CLOSED, ABORTING = range(7)
+
+_FEATURE_AM, _FIELD_FLAGS, _SEND_EAGER, _SEND_RENDEZVOUS = 1 << 6, 1 << 4, 1 << 1, 1 << 2
+_ERRORS_REPORTED = 1
+_Handler = ctypes.CFUNCTYPE(ctypes.c_int8)
+
+
+def _parameters(layout, *values):
+    return ctypes.create_string_buffer(struct.pack(layout, *values), 512)
+
+
+class Forger:
+    """``comm`` is rank 0 of ``size``. The forger is each of the others."""
+
+    def __init__(self, size):
+        assert ucomm.Comm  # which loads UCX, as the following modules need
+        from ucomm.core.worker import Worker
+
+        self._ucp = ucx_library.load()
+        self._ucp.ucp_am_send_nbx.restype = ctypes.c_ssize_t
+        self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
+        self._kept = [_Handler(lambda: 0)]
+        settings = ucx_library.worker_defaults(
+            one_host=True, loopback_only=True, failure_seconds=60
+        )
+        with ucx_library.defaults_applied(settings):
+            address = self._open()
+        self._rank = Worker(lambda identity: address, settings, True, 60)
+        self._rank.add_job("forged", size, 0)
+        self._kept.append(ctypes.create_string_buffer(self._rank.address))
+        remote = _parameters("QPi", 0b11, ctypes.addressof(self._kept[-1]), _ERRORS_REPORTED)
+        self._call("ucp_ep_create", self._worker, remote, ctypes.byref(self._endpoint))
+        self.comm = self.comm_of(range(size), 0)
+
+    def comm_of(self, slots, context):
+        from ucomm.collectives.team import Team
+        from ucomm.comm.communicator import over
+
+        job = SimpleNamespace(watcher=SimpleNamespace(hear_witnesses=lambda *_: {}))
+        return over(Team(job, self._rank, context, slots, 0, slots, {}))
+
+    def send(self, kind, header, data=b"", rendezvous=False):
+        self._kept += header, data
+        flags = _parameters("II", _FIELD_FLAGS, _SEND_RENDEZVOUS if rendezvous else _SEND_EAGER)
+        sizes = ctypes.c_size_t(len(header)), ctypes.c_size_t(len(data))
+        request = self._ucp.ucp_am_send_nbx(
+            self._endpoint, kind, header, sizes[0], data, sizes[1], flags
+        )
+        assert request >= 0, request
+
+    def progress(self):
+        self._ucp.ucp_worker_progress(self._worker)
+
+    def _call(self, name, *arguments):
+        assert ctypes.c_int8(getattr(self._ucp, name)(*arguments)).value == 0, name
+
+    def _open(self):
+        context, address, length = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t()
+        features = _parameters("QQ", 1, _FEATURE_AM)
+        self._call("ucp_init_version", 1, 19, features, None, ctypes.byref(context))
+        self._call("ucp_worker_create", context, _parameters("Q", 0), ctypes.byref(self._worker))
+        ignore = ctypes.cast(self._kept[0], ctypes.c_void_p).value
+        for kind in ENVELOPE, FRAGMENT, CONTROL:
+            handler = _parameters("QIIP", 0b101, kind, 0, ignore)
+            self._call("ucp_worker_set_am_recv_handler", self._worker, handler)
+        self._call("ucp_worker_get_address", self._worker, *map(ctypes.byref, (address, length)))
+        return ctypes.string_at(address, length.value)
