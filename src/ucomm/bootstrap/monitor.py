@@ -6,7 +6,7 @@ told. Ranks whose waits have stalled send reports, and get a verdict back; see `
 
 import time
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ucomm.bootstrap import wire
 
@@ -23,6 +23,7 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, Type
 class _Job(Generic[Client]):
     def __init__(self) -> None:
         self.size = 0
+        self.started = False
         self.failure_seconds = 0.0
         self.lines: dict[int, Client] = {}
         self.listening: dict[int, Client] = {}  # the lines that have started
@@ -92,6 +93,7 @@ class Monitor(Generic[Client]):
             case wire.START, []:
                 name, rank = self._enrolled[client]
                 job = self._jobs[name]
+                job.started = True
                 job.listening[rank] = client
                 if job.gone:
                     self._send(client, job.absences(list(job.gone)))
@@ -100,6 +102,8 @@ class Monitor(Generic[Client]):
                 self.withdraw(client, wire.LEFT)
                 return None
             case wire.ABORT, [name, rank_text, code] if 0 <= int(code) <= 255:
+                if not 0 <= int(rank_text) < self._jobs[name].size:
+                    raise ValueError("a rank out of range")
                 order = wire.pack_bulletin(wire.ABORTED, int(rank_text), int(code))
                 for rank, line in self._jobs[name].listening.items():
                     if rank != int(rank_text):
@@ -112,15 +116,19 @@ class Monitor(Generic[Client]):
         raise wire.ProtocolError("an unknown request")
 
     def _enrol(self, client: Client, name: bytes, rank: int, size: int, seconds: float) -> None:
-        if not (0 <= rank < size < 2**31 and 0 < seconds <= wire.MAX_FAILURE_SECONDS):
+        if not (0 <= rank < size <= wire.MAX_RANKS and 0 < seconds <= wire.MAX_FAILURE_SECONDS):
             raise ValueError("a rank, size or limit out of range")
+        if len(name) > wire.MAX_KEY_BYTES:
+            raise ValueError("a job's name that is too long")
         self._watch(client, seconds)
         job = self._jobs.setdefault(name, _Job())
+        if job.started and (size != job.size or rank in job.listening):
+            raise ValueError("a rank that does not belong to the running job")
         if rank in job.lines:  # it has withdrawn and come again
             del self._enrolled[job.lines[rank]]
-        job.size, job.failure_seconds = size, seconds
+        if not job.started:
+            job.size, job.failure_seconds = size, seconds
         job.lines[rank] = client
-        job.listening.pop(rank, None)
         job.gone.pop(rank, None)
         self._enrolled[client] = name, rank
 
@@ -141,12 +149,14 @@ class Monitor(Generic[Client]):
     def _consult(self, job: _Job[Client], code: int, rank: int, document: bytes) -> bytes:
         import json  # most jobs never get here, and these would delay their start
 
+        from ucomm.bootstrap.documents import Documents
         from ucomm.bootstrap.inquiry import Inquiry
 
         if not 0 <= rank < job.size:
             raise ValueError("a rank out of range")
+        documents = Documents(job.size)
+        content = (documents.read_roll if code == wire.ROLL else documents.read_report)(document)
         inquiry = job.inquiry = job.inquiry or Inquiry(job.size, job.failure_seconds, job.gone)
-        content: Any = json.loads(document)
         if code == wire.ROLL:
             return json.dumps(inquiry.rolls.answer(rank, **content)).encode()
         verdict = inquiry.hear(rank, content)

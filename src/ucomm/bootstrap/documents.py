@@ -1,0 +1,97 @@
+"""Checks the JSON that ranks send to the monitor.
+
+The monitor keeps it, and reads it again while it answers other ranks. So what is wrong with it
+must be found on arrival. ``deadlocks`` says what a report means.
+"""
+
+import json
+from typing import Any
+
+_MOST_BYTES = 2 << 20
+_MORE_BYTES_PER_RANK = 256
+_DEEPEST_ANSWER = 8
+
+
+class Documents:
+    """Those of a job of some size. Every method raises ValueError, TypeError or LookupError."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def read_report(self, document: bytes) -> Any:
+        """A report, or None for the same again."""
+        report = self._parse(document)
+        if report is None:
+            return None
+        _typed(report["doubt"], str)
+        self._ranks(report["companions"])
+        if _typed(report["parting"], bool):
+            _typed(report["receives"], bool)
+        for wait in _typed(report["waits"], list):
+            _count(wait["serial"])
+            _typed(wait["text"], str)
+            for obstacle in () if wait["obstacles"] is None else _typed(wait["obstacles"], list):
+                self._obstacle(obstacle)
+        for queue in _typed(report["queues"], dict).values():
+            self._queue(_typed(queue, dict))
+        for peer, counts in _typed(report["traffic"], dict).items():
+            self._ranks([int(peer)])
+            if counts is not None and len([_count(each) for each in _typed(counts, list)]) != 3:
+                raise ValueError("traffic that is not three counts")
+        return report
+
+    def read_roll(self, document: bytes) -> Any:
+        """The arguments of `Rolls.answer`."""
+        roll = self._parse(document)
+        _typed(roll["name"], str)
+        _typed(roll["last_try"], bool)
+        self._ranks(roll["members"])
+        _require_shallow(roll["answer"])
+        return roll
+
+    def _parse(self, document: bytes) -> Any:
+        if len(document) > _MOST_BYTES + _MORE_BYTES_PER_RANK * self._size:
+            raise ValueError(f"a document of {len(document)} bytes")
+        return json.loads(document)
+
+    def _ranks(self, ranks: object) -> None:
+        if any(_count(rank) >= self._size for rank in _typed(ranks, list)):
+            raise ValueError("a rank out of range")
+
+    def _obstacle(self, obstacle: object) -> None:
+        fields = _typed(obstacle, dict)
+        self._ranks(fields["team"])
+        if "any" in fields:
+            self._ranks(fields["any"])
+        elif "roll" not in fields and "queue" not in fields:
+            raise ValueError("an obstacle of no known kind")
+        for name in fields.keys() & {"roll", "queue"}:
+            _typed(fields[name], str)
+
+    def _queue(self, queue: dict[str, Any]) -> None:
+        _count(queue["sequence"])
+        _count(queue["queued"])
+        for name in queue.keys() & {"needs", "awaits", "team"}:
+            self._ranks(queue[name])
+
+
+def _typed(value: object, kind: type) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"a {type(value).__name__} in place of a {kind.__name__}")
+    return value
+
+
+def _count(value: object) -> int:
+    number: int = _typed(value, int)
+    if not 0 <= number < 2**63:
+        raise ValueError("a count out of range")
+    return number
+
+
+def _require_shallow(value: object, depth: int = 0) -> None:
+    """Or writing it out for another rank could exceed the recursion limit."""
+    if depth > _DEEPEST_ANSWER:
+        raise ValueError("an answer that is nested too deeply")
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_shallow(item, depth + 1)
