@@ -180,7 +180,9 @@ class Inquiry:
                 if ours is None or receiver not in reports or reports[receiver]["parting"]:
                     continue
                 theirs = traffic(reports[receiver], sender)
-                if theirs is None or (ours[0] <= theirs[1] and not theirs[2]):
+                if theirs is None:  # only its end of the connection has failed
+                    theirs = 0, -1, 0
+                if ours[0] <= theirs[1] and not theirs[2]:
                     continue
                 earlier, since = self._undelivered.get((sender, receiver), (None, now))
                 if earlier != theirs[1:]:

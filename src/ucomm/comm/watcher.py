@@ -51,6 +51,7 @@ class Watcher:
         self._reporting = threading.Lock()
         self._stopped = self._parted = False
         self._rolls: list[Roll] = []
+        self._absent_before: set[int] = set()  # at the last roll call
         self._last_report: dict[str, Any] | None = None
         self._store_has_report = False
         self._complaints: set[type] = set()
@@ -76,7 +77,13 @@ class Watcher:
 
         ``conclude`` gets an exception instead if this rank is cut off.
         """
-        roll = Roll(name, members, answer, conclude)
+        for _ in range(2):  # UCX sees a broken connection in one round, and says so in the next
+            inspection.is_busy(self.worker)
+        traffic = inspection.traffic_by_peer(self.worker)
+        absent = {slot for slot, counts in traffic.items() if counts is None}
+        lost = [(slot, slot in self._absent_before) for slot in members if slot in absent]
+        self._absent_before = absent
+        roll = Roll(name, members, [answer, lost], conclude)
         self._rolls.append(roll)
         self.wake()
         return roll
@@ -233,8 +240,24 @@ class Watcher:
         roll.missing = reply["missing"]
         if roll.missing:
             return None
-        if self.rank in reply["gone"]:
+        present = {rank: answer for rank, answer in reply["answers"] if rank not in reply["gone"]}
+        cut_off = _cut_off({rank: dict(lost) for rank, (_, lost) in present.items()})
+        if self.rank not in present or self.rank in cut_off:
             return errors.TransportError(
                 "shrink: the others have taken this rank for dead, since it could not reach them"
             )
-        return {rank: answer for rank, answer in reply["answers"] if rank not in reply["gone"]}
+        return {rank: answer for rank, (answer, _) in present.items() if rank not in cut_off}
+
+
+def _cut_off(lost: dict[int, dict[int, bool]]) -> set[int]:
+    """The higher of each two ranks that are there, but whose connection has failed for good.
+
+    Each rank names the peers that it has lost, and whether it had at its last roll call. One
+    side's fresh word is not enough, since the peer may have died just after answering.
+    """
+    ranks: set[int] = set()
+    for rank, peers in sorted(lost.items()):
+        for peer, long_ago in sorted(peers.items()):
+            if peer in lost and (long_ago or rank in lost[peer]) and ranks.isdisjoint((rank, peer)):
+                ranks.add(max(rank, peer))
+    return ranks
