@@ -21,7 +21,6 @@ class MonitorClient:
         """Open the rank's line. From now on the store notices when the rank is gone."""
         fields = [self._job, b"%s %d" % (self._rank, size), b"%f" % failure_seconds]
         self._store._exchange(self._call, wire.ENROL, fields, timeout, self._store._lines)
-        self._store._lines[-1].keep_alive(failure_seconds)
 
     def hand_over_line(self) -> int:
         """Start the bulletins, and return the descriptor that they arrive on."""

@@ -45,6 +45,7 @@ class Store:
         self._spoiled: list[Connection] = []
         self._lines: list[Connection] = []  # enrolled, and not yet handed over
         self._closed_because = ""
+        self._failure_seconds: float | None = None
         self._stop_server: Callable[[], None] | None = None
         self._forget_server: Callable[[], None] | None = None
         _stores.add(self)
@@ -141,6 +142,13 @@ class Store:
     def __reduce__(self) -> str:
         raise TypeError("a Store cannot be pickled; pass its address and token instead")
 
+    def _keep_alive(self, seconds: float) -> None:
+        """From now on, have calls fail within so many seconds of the store's host going silent."""
+        with self._lock:
+            self._failure_seconds = seconds
+            for connection in self._idle:
+                connection.keep_alive(seconds)
+
     def _call(
         self, method: str, code: int, key: str, fields: list[bytes], timeout: float | None
     ) -> list[bytes]:
@@ -193,6 +201,8 @@ class Store:
         def attempt(family: int, target: SocketAddress) -> None:
             self._check_open()
             connection.open(family, target, self._key, deadline)
+            if self._failure_seconds is not None:
+                connection.keep_alive(self._failure_seconds)
             self._check_open()
 
         try:

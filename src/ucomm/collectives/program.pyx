@@ -12,7 +12,8 @@ from ucomm.collectives.collective cimport (
     Collective, Exchange, bind, incoming, outgoing, tasks_of)
 from ucomm.collectives.queue cimport abandon, vacate
 from ucomm.collectives.revocations cimport revocation_error
-from ucomm.collectives.segments cimport attach_segments, create_segment, release_segments
+from ucomm.collectives.segments cimport (
+    MAX_SEGMENTS, attach_segments, create_segment, release_segments)
 from ucomm.collectives.signature cimport NEIGHBOR_ALLTOALL, SETUP
 from ucomm.collectives.team cimport BEING_SET_UP, SETTLED, UNTRIED, Team
 from ucomm.core.engine cimport DISAGREED, lock, unlock, unlock_after_change
@@ -21,6 +22,10 @@ from ucomm.core.request cimport NEVER, Request
 from ucomm.core.worker cimport require_open
 
 from ucomm.core.errors import Error
+from ucomm.core.supplies import shared_memory_remedy
+from ucomm.core.wording import name_ranks, warn
+
+cdef bint has_warned = False
 
 
 cdef Program new_program(Team team, int kind, int root, steps):
@@ -139,6 +144,22 @@ cdef Announcement announce(Team team, bytes text):
     return request
 
 
+cdef int warn_of_messages(Team team, list offers, list verdicts) except -1:
+    """Once, and not where the ranks are meant to talk over a network."""
+    global has_warned
+    cdef int rank
+    if has_warned or team.queue.rank or not all([
+            team.queue.peers[rank].shares_memory for rank in range(1, team.queue.size)]):
+        return 0
+    has_warned = True
+    failed = [rank for rank, said in enumerate(verdicts if all(offers) else offers) if not said]
+    warn(
+        f"a communicator's collectives use messages, which is slower: its {name_ranks(failed)} "
+        f"could not map shared memory. A rank has that for {<int>MAX_SEGMENTS} communicators at "
+        f"most, so free those that are not needed. {shared_memory_remedy(team.queue.size)}")
+    return 0
+
+
 def share_segments(Team team):
     """Map each other's segments. If any rank cannot, all do without."""
     cdef bint shared = False
@@ -148,6 +169,8 @@ def share_segments(Team team):
         verdicts = yield announce(team, success if attach_segments(&team.queue, offers) else b"")
         shared = all(verdicts)
         team.votes = shared and b"cuda" in verdicts
+        if not shared:
+            warn_of_messages(team, offers, verdicts)
     finally:
         if not shared:
             lock(team.worker.engine)

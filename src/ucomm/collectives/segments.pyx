@@ -11,9 +11,6 @@ from ucomm.core.endpoints cimport start_catching_log, stop_catching_log
 from ucomm.core.engine cimport Mapping, lock, unlock
 from ucomm.core.links cimport Link, detach, insert_before
 
-cdef enum:
-    MAX_SEGMENTS = 64  # per rank; the system's supply of them is shared with UCX and others
-
 
 cdef void release(Mapping* mapping) noexcept nogil:
     cdef Segments* segments = <Segments*>mapping

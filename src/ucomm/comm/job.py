@@ -13,6 +13,7 @@ from ucomm.bootstrap.address import parse_address
 from ucomm.bootstrap.connection import deadline_after
 from ucomm.bootstrap.environment import read_membership
 from ucomm.bootstrap.store import Store
+from ucomm.bootstrap.wire import MAX_RANKS
 from ucomm.collectives import selection
 from ucomm.collectives.team import Team
 from ucomm.comm import exiting
@@ -20,9 +21,9 @@ from ucomm.comm.communicator import Comm, over
 from ucomm.comm.group import integer
 from ucomm.comm.rendezvous import Patience, Placement, Rendezvous, time_left
 from ucomm.comm.watcher import Watcher
-from ucomm.core import ucx_library
+from ucomm.core import supplies, ucx_library
 from ucomm.core.errors import ConfigError, Error, TransportError
-from ucomm.core.wording import calling_line
+from ucomm.core.wording import calling_line, warn
 from ucomm.core.worker import Worker
 
 _CONTEXTS_PER_RANK = 2**40
@@ -49,11 +50,14 @@ class Job:
             one_host=len(placement.crowded) == 1,
             loopback_only=store is None or store.local_ip.startswith(("127.", "::1")),
             failure_seconds=patience.failure,
+            lacking=placement.lacking[placement.hosts[rank]],
         )
         address = b""
         try:
+            _heed_lack(placement, rank)
             # Connecting over a network needs UCX's own thread, which a fork leaves behind.
-            if _forked_from_rank and len(placement.hosts) > 1 and "TLS" not in settings:
+            networked = not settings.get("TLS", "").startswith("^tcp")
+            if _forked_from_rank and len(placement.hosts) > 1 and networked:
                 raise ConfigError(
                     "this process was forked from a rank, so it can join only a job on one host, "
                     "with UCX_TLS unset; use multiprocessing's 'spawn' method, or fork earlier"
@@ -97,6 +101,33 @@ class Job:
             os._exit(status)
 
 
+def _heed_lack(placement: Placement, rank: int) -> None:
+    """One rank speaks for its host. Without /dev/shm alone, nothing is lost."""
+    host = placement.hosts[rank]
+    lacking, ranks = placement.lacking[host], placement.hosts.count(host)
+    chosen = os.environ.get("UCX_TLS")
+    usable = set((chosen or "").split(",")) - {"self", "cma", *lacking}
+    if len(lacking) == 2:
+        usable -= {"sm", "shm", "mm"}
+    if ranks > 1 and lacking and not usable:
+        raise ConfigError(
+            f"UCX_TLS={chosen} allows only shared memory, which this host is short of. "
+            f"{supplies.shared_memory_remedy(ranks)}"
+        )
+    if ranks > 1 and rank == placement.hosts.index(host) and "sysv" in lacking and not chosen:
+        route = "the network stack, which is slower" if "posix" in lacking else "/dev/shm"
+        warn(
+            f"the host of rank {rank} is short of shared memory, so its {ranks} ranks talk "
+            f"through {route}. {supplies.shared_memory_remedy(ranks)}"
+        )
+
+
+def _secure_descriptors(rank: int, size: int) -> None:
+    warning = supplies.secure_descriptors(size)
+    if warning and rank == 0:
+        warn(warning)
+
+
 def _leave(watcher: Watcher, rendezvous: Rendezvous | None) -> None:
     watcher.stop()
     watcher.worker.leave_soon()
@@ -110,7 +141,8 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
         forced = selection.parse_overrides(os.environ.get("UCOMM_ALGORITHMS", ""))
         patience = Patience.from_environment()
         if store is None:
-            placement = Placement(os.urandom(8).hex(), [0], [False], [""])
+            lacking = supplies.lacking_kinds([supplies.measure_shared_memory()])
+            placement = Placement(os.urandom(8).hex(), [0], [False], [""], [lacking])
         else:
             rendezvous = Rendezvous(store, rank, size, deadline)
             placement = rendezvous.agree_on_placement(patience)
@@ -149,8 +181,10 @@ def world() -> Comm:
         if _world is None:
             member = read_membership()
             if member is None:
+                _secure_descriptors(0, 1)
                 _world = _join(None, 0, 1, None)
             else:
+                _secure_descriptors(member.rank, member.size)
                 deadline = deadline_after(_JOIN_SECONDS)
                 store = _open_store(member.store, member.token, member.rank == 0, deadline)
                 _world = _join(store, member.rank, member.size, None)
@@ -174,9 +208,12 @@ def init(
     rank, size = integer("init: rank", rank), integer("init: size", size)
     if not 0 <= rank < size:
         raise ValueError(f"init: rank is {rank} and size is {size}, but 0 <= rank < size must hold")
+    if size > MAX_RANKS:
+        raise ValueError(f"init: size is {size}, but a job has at most {MAX_RANKS} ranks")
     if parse_address(store)[1] == 0 and size > 1:
         raise ConfigError(f"init: store is {store!r}, but the other ranks need a fixed port")
     deadline = deadline_after(timeout)
+    _secure_descriptors(rank, size)
     secret = os.environ.get("UCOMM_TOKEN", _process_token) if token is None else token
     try:
         connection = _open_store(store, secret, rank == 0, deadline)

@@ -12,6 +12,7 @@ from ucomm.bootstrap.environment import seconds_from
 from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.store import Store
 from ucomm.core.errors import ConfigError, Error, RankFailedError, TimeoutError
+from ucomm.core.supplies import SharedMemory, lacking_kinds, measure_shared_memory
 from ucomm.core.wording import name_ranks, warn
 
 _TURN = "ucomm/turn"
@@ -30,6 +31,8 @@ class Placement(NamedTuple):
     """For each host, whether its ranks outnumber their cores."""
     lifelines: list[str]
     """For each rank, the abstract Unix socket that is open while it is in the job."""
+    lacking: list[list[str]]
+    """For each host, the kinds of shared memory that have no room for its ranks."""
 
 
 class Patience(NamedTuple):
@@ -93,6 +96,7 @@ class Rendezvous:
 
     def agree_on_placement(self, patience: Patience) -> Placement:
         """Wait for all ranks. After a timeout or an interrupt, this rank may come again."""
+        self.store._keep_alive(patience.failure)
         self._listener.setblocking(False)
         self._listener.bind(f"\0{self._lifeline}")
         self._listener.listen(65535)
@@ -145,8 +149,9 @@ class Rendezvous:
             )
             self._conclude({"problem": problem})
             raise ConfigError(problem)
-        facts = json.dumps([host_identity(), sorted(os.sched_getaffinity(0)), self._lifeline])
-        claim = facts.encode()
+        cores = sorted(os.sched_getaffinity(0))
+        facts = [host_identity(), cores, self._lifeline, measure_shared_memory()]
+        claim = json.dumps(facts).encode()
         if self.store.compare_and_set(self._key(f"rank/{self._rank}"), None, claim) != claim:
             raise ConfigError(
                 f"rank {self._rank} has already joined the job at {self.store.address}; "
@@ -163,17 +168,20 @@ class Rendezvous:
     def _place_ranks(self) -> None:
         numbers: dict[str, int] = {}
         cores: dict[int, set[int]] = {}
+        rooms: dict[int, list[SharedMemory]] = {}
         hosts, lifelines = [], []
         for rank in range(self._size):
             facts = self._peek(f"rank/{rank}")
             if facts is None:
                 return  # it has just withdrawn
-            identity, allowed, lifeline = json.loads(facts)
+            identity, allowed, lifeline, room = json.loads(facts)
             hosts.append(numbers.setdefault(identity, len(numbers)))
             cores.setdefault(hosts[-1], set()).update(allowed)
+            rooms.setdefault(hosts[-1], []).append(SharedMemory(*room))
             lifelines.append(lifeline)
         crowded = [hosts.count(host) > len(allowed) for host, allowed in cores.items()]
-        self._conclude(Placement(os.urandom(8).hex(), hosts, crowded, lifelines)._asdict())
+        lacking = [lacking_kinds(room) for room in rooms.values()]
+        self._conclude(Placement(os.urandom(8).hex(), hosts, crowded, lifelines, lacking)._asdict())
 
     def _conclude(self, outcome: dict[str, object]) -> None:
         # The turn ends first, so that a rank that joins again at once is in the next one.

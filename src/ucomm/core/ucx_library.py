@@ -4,9 +4,10 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ucomm.core.errors import ConfigError
 
@@ -30,8 +31,6 @@ _WITHOUT_RDMA = {"MEM_EVENTS": "n", "MEM_MMAP_HOOK_MODE": "none"}
 _TCP_SIZES = {"TCP_TX_SEG_SIZE": "262144", "TCP_RX_SEG_SIZE": "262144"}
 _SHARED_MEMORY_SIZES = {"MM_SEG_SIZE": "33024", "MM_FIFO_SIZE": "64", "MM_RX_BUFS_GROW": "80"}
 
-_LONGEST_KEEPIDLE = 32767  # that Linux takes
-
 _environment_lock = threading.Lock()
 
 
@@ -53,13 +52,21 @@ def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
 
 
 def worker_defaults(
-    *, one_host: bool, loopback_only: bool, failure_seconds: float
+    *, one_host: bool, loopback_only: bool, failure_seconds: float, lacking: Sequence[str] = ()
 ) -> dict[str, str]:
-    """The settings for a rank's worker. A job that needs no network listens on none."""
+    """The settings for a rank's worker. A job that needs no network listens on none.
+
+    ``lacking`` names the kinds of shared memory that the host has too little of.
+    """
     # With fragments on the device, UCX could take 512 MiB there for good.
     defaults = {"KEEPALIVE_INTERVAL": "1s", "RNDV_FRAG_MEM_TYPES": "host"}
-    if one_host and "UCX_TLS" not in os.environ:
-        defaults["TLS"] = "^tcp,ib"
+    # A larger unmatched envelope would otherwise take a whole segment.
+    defaults["RX_MPOOL_SIZES"] = "64,1K,2K"
+    excluded = [*lacking]
+    if one_host:
+        excluded = ["ib", "sm"] if len(lacking) == 2 else ["tcp", "ib", *lacking]
+    if excluded and "UCX_TLS" not in os.environ:
+        defaults["TLS"] = "^" + ",".join(excluded)
     # UCX warns about settings of a transport that it does not open.
     transports = os.environ.get("UCX_TLS", defaults.get("TLS", "all"))
     listed = set(transports.removeprefix("^").split(","))
@@ -74,10 +81,23 @@ def worker_defaults(
         defaults |= _unless_set(_SHARED_MEMORY_SIZES, "MM_", "SYSV_", "POSIX_")
     if uses_tcp:
         defaults |= _unless_set(_TCP_SIZES, "TCP_")
-        defaults["TCP_KEEPIDLE"] = f"{min(int(failure_seconds), _LONGEST_KEEPIDLE)}s"
+        defaults["TCP_CONN_NB"] = "y"  # or a silent host would hold the engine's lock for minutes
+        defaults |= _unless_set(_tcp_keepalive(failure_seconds), "TCP_")
+        if not (one_host or _has_rdma()):
+            # The kernel would retransmit UCX's probes for a quarter of an hour, and send none of
+            # its own meanwhile. Dead peers are named by the store.
+            defaults["KEEPALIVE_INTERVAL"] = "inf"
         if one_host or loopback_only:
             defaults["NET_DEVICES"] = "lo"
     return defaults
+
+
+def _tcp_keepalive(failure_seconds: float) -> dict[str, str]:
+    """Probes that outlast any outage below the limit, and leave the store time to speak first."""
+    interval = math.ceil(failure_seconds / 10)
+    count = math.ceil(failure_seconds / interval) + 2
+    pause = f"{interval}s"
+    return {"TCP_KEEPIDLE": pause, "TCP_KEEPINTVL": pause, "TCP_KEEPCNT": str(count)}
 
 
 def _unless_set(group: dict[str, str], *prefixes: str) -> dict[str, str]:

@@ -26,7 +26,7 @@ import sys
 import threading
 from collections import Counter
 
-from ucomm.core import ucx_library
+from ucomm.core import supplies, ucx_library
 from ucomm.core.errors import ClosedError, ConfigError, TransportError
 
 cdef enum:
@@ -75,9 +75,11 @@ cdef class Worker:
                 reason = stop_catching_log().decode(errors="replace")
                 destroy(engine)
                 given = " ".join(f"{k}={v}" for k, v in os.environ.items() if k[:4] == "UCX_")
-                raise ConfigError(
-                    f"{error}{reason and '; '}{reason}{given and '; the environment has '}{given}"
-                ) from None
+                text = f"{error}{reason and '; '}{reason}"
+                text += given and f"; the environment has {given}"
+                if "memory" in text or "shm" in text:
+                    text += f". {supplies.shared_memory_remedy(1)}"
+                raise ConfigError(text) from None
             stop_catching_log()
         register_engine(engine)
 

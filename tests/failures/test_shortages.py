@@ -1,0 +1,181 @@
+"""Too little shared memory, too few descriptors, denied system calls and no name service."""
+
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support.jobs import TRANSPORTS, clean_environment
+from support.overlap import overlapping
+from support.processes import LIMIT
+
+WORK = """
+import numpy as np, ucomm
+comm = ucomm.world()
+x = np.arange(2**19)  # 4 MiB
+ahead, behind = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+assert np.array_equal(comm.sendrecv(x + comm.rank, dest=ahead, source=behind), x + behind)
+assert np.array_equal(comm.allreduce(x), comm.size * x)
+assert comm.alltoall([comm.rank] * comm.size) == list(range(comm.size))
+if comm.rank == 0:
+    routes = [name for name in comm.counters() if name.startswith(("endpoints.", "allreduce.shm"))]
+    print(*sorted(name.partition(".")[2] for name in routes))
+"""
+IN_SHARED_MEMORY = "shm shm_sliced\n"
+
+NO_SYSTEM_V = "echo 0 > /proc/sys/kernel/shmmni"
+FILL = "{ cat /dev/zero > /dev/shm/filler; } 2> /dev/null || true"
+
+
+def dev_shm(size):
+    return f"mount -t tmpfs -o size={size} tmpfs /dev/shm"
+
+
+def run_confined(size, preparations, before="", code=WORK, **variables):
+    """Run a job in namespaces of its own, where only loopback exists, after some shell commands."""
+    program = textwrap.dedent(before) + textwrap.dedent(code)
+    job = shlex.join([sys.executable, "-m", "ucomm.run", "-n", str(size), "/run/job.py"])
+    script = [
+        "mount -t sysfs sysfs /sys",
+        "mount -t tmpfs tmpfs /run",
+        "cat > /run/job.py",
+        "ip link set lo up",
+        *preparations,
+        f"exec {job}",
+    ]
+    spaces = ["--map-root-user", "--mount", "--ipc", "--net", "--uts"]
+    return subprocess.run(
+        ["unshare", *spaces, "sh", "-ec", "\n".join(script)],
+        input=program,
+        env=clean_environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=2 * LIMIT,
+    )
+
+
+def assert_worked(job, routes, warning=None):
+    assert (job.returncode, job.stdout) == (0, routes), job.stderr
+    assert re.fullmatch(f"ucomm: .*{warning}.*\n" if warning else "", job.stderr), job.stderr
+
+
+SHORTAGES = {
+    "64 MB": (8, [dev_shm("64m")], IN_SHARED_MEMORY, None),
+    "64 MB and no System V": (8, [dev_shm("64m"), NO_SYSTEM_V], IN_SHARED_MEMORY, "/dev/shm"),
+    "tiny": (8, [dev_shm("64k")], IN_SHARED_MEMORY, None),
+    "full": (3, [dev_shm("16m"), FILL], IN_SHARED_MEMORY, None),
+    "few segments": (3, ["echo 5 > /proc/sys/kernel/shmmni"], IN_SHARED_MEMORY, "shmmni"),
+    "few pages": (3, ["echo 1000 > /proc/sys/kernel/shmall"], IN_SHARED_MEMORY, "shmall"),
+    "small segments": (3, ["echo 65536 > /proc/sys/kernel/shmmax"], IN_SHARED_MEMORY, "shmmax"),
+    "none": (3, [dev_shm("16m"), FILL, NO_SYSTEM_V], "tcp\n", "network stack.*--shm-size"),
+}
+
+
+@pytest.mark.parametrize("case", SHORTAGES)
+@overlapping
+def test_a_lack_of_shared_memory_is_worked_around(case):
+    size, preparations, routes, warning = SHORTAGES[case]
+    assert_worked(run_confined(size, preparations), routes, warning)
+
+
+@overlapping
+def test_a_forced_transport_without_room_stops_at_start_up_with_the_remedy():
+    job = run_confined(2, [dev_shm("16m"), FILL], UCX_TLS="posix,self")
+    assert job.returncode == 1
+    assert re.search("ConfigError: .*UCX_TLS=posix.*--shm-size", job.stderr), job.stderr
+
+
+@overlapping
+def test_memory_that_runs_out_later_leaves_collectives_to_messages_with_one_warning():
+    before = f"""
+        import subprocess, ucomm
+        ucomm.world().barrier()
+        if ucomm.world().rank == 0:
+            subprocess.run({f"{NO_SYSTEM_V}; {FILL}"!r}, shell=True, check=True)
+        ucomm.world().barrier()
+        ucomm.world().dup().barrier()
+        ucomm.world = ucomm.world().dup
+    """
+    job = run_confined(3, [dev_shm("64m")], before)
+    assert_worked(job, "shm\n", "ranks 0, 1, 2 could not map shared memory.*--shm-size")
+
+
+DENY_CROSS_PROCESS_READS = """
+    import ctypes, errno, os, platform, struct
+    first = {"x86_64": 310, "aarch64": 270}[platform.machine()]  # process_vm_readv, then _writev
+    load_number, jump_if_equal, answer, refuse, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
+    steps = [(load_number, 0, 0, 0), (jump_if_equal, 1, 0, first), (jump_if_equal, 0, 1, first + 1),
+             (answer, 0, 0, refuse | errno.EPERM), (answer, 0, 0, allow)]
+    rules = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    libc = ctypes.CDLL(None, use_errno=True)
+    def deny():
+        no_new_privileges, seccomp, filtered, zero = map(ctypes.c_long, (38, 22, 2, 0))
+        assert libc.prctl(no_new_privileges, ctypes.c_long(1), zero, zero, zero) == 0
+        assert libc.prctl(seccomp, filtered, struct.pack("HP", 5, ctypes.addressof(rules))) == 0
+        assert libc.process_vm_readv(os.getpid(), *[zero] * 5) == -1
+        assert ctypes.get_errno() == errno.EPERM
+"""
+
+
+@pytest.mark.parametrize("when", ["deny()", "import ucomm; ucomm.world(); deny()"])
+@overlapping
+def test_large_messages_need_no_cross_process_reads(when):
+    job = run_confined(2, [], f"{DENY_CROSS_PROCESS_READS}    {when}\n")
+    assert_worked(job, IN_SHARED_MEMORY)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@overlapping
+def test_the_fewest_descriptors_that_are_accepted_are_enough(transport):
+    before = """
+        import os, resource, numpy, ucomm
+        ucomm.world  # loads the modules
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        taken = []
+        try:
+            while True:
+                taken.append(os.dup(0))
+        except OSError:
+            pass
+        while True:
+            try:
+                ucomm.world()
+                break
+            except ucomm.ConfigError as error:
+                assert "ulimit -n" in str(error), error
+                os.close(taken.pop())
+        assert 20 < len(taken) < 80
+    """
+    job = run_confined(4, [], before, **TRANSPORTS[transport])
+    assert_worked(job, IN_SHARED_MEMORY if transport == "shm" else "tcp\n")
+
+
+@overlapping
+def test_a_low_soft_limit_on_descriptors_is_raised():
+    before = """
+        import resource, numpy, ucomm
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10, 1000))
+    """
+    assert_worked(run_confined(2, [], before), IN_SHARED_MEMORY, "descriptors from 10 to")
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@overlapping
+def test_the_hosts_own_name_need_not_resolve(transport):
+    code = f"""{WORK}
+try:
+    ucomm.init(store="nameless.invalid:29400", rank=comm.rank, size=2, token="secret")
+except ucomm.ConfigError as error:
+    assert "cannot resolve 'nameless.invalid'" in str(error), error
+else:
+    raise AssertionError("it resolved")
+"""
+    preparations = [
+        "hostname nameless.invalid",
+        "echo 'hosts: files' > /run/nsswitch.conf",
+        "mount --bind /run/nsswitch.conf /etc/nsswitch.conf",
+    ]
+    job = run_confined(2, preparations, code=code, **TRANSPORTS[transport])
+    assert_worked(job, IN_SHARED_MEMORY if transport == "shm" else "tcp\n")
