@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-_AT_ONCE = 6
+_AT_ONCE = 9
 
 
 def overlapping(body):
