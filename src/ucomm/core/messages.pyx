@@ -263,7 +263,7 @@ cdef inline bint read_header(Message* message, const char* header, size_t length
     used = sizeof(envelope) + descriptor_size(&message.descriptor)
     if not used <= length <= used + MAX_LABEL:
         return False
-    copy_descriptor(&message.descriptor, header + sizeof(envelope))
+    memcpy(&message.descriptor, header + sizeof(envelope), used - sizeof(envelope))  # unaligned
     message.key = Key(envelope.context, envelope.tag, envelope.slot)
     message.rank = envelope.rank
     message.label = header + used
