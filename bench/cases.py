@@ -65,6 +65,12 @@ CASES = [
     Case("oneway", 64 * KIB, 2, 0.95),
     Case("oneway", 4 * MIB, 2, 0.95),
     *_collectives(2),
+    *(
+        Case(f"{operation}{flavor}", nbytes, 2, None if flavor else target, dtype="int64")
+        for flavor in ("", "_existing")
+        for nbytes, target in ((8, 2), (4 * MIB, 0.95))
+        for operation in ("put", "get", "fetch_and_op")[: 3 if nbytes == 8 else 2]
+    ),
     *_collectives(4),
     Case("startup", 0, 4, 1.0, method="startup"),
     Case("recv", 8, 2, method="idle"),

@@ -31,6 +31,9 @@ class Library(Protocol):
     def calls(self, operation: str, work: Workload) -> Mapping[str, Timer]:
         """The ways to do an operation, by name. The name is empty if there is only one."""
 
+    def end_case(self) -> None:
+        """Free what `calls` has made."""
+
     def call_counts(self, operation: str) -> Mapping[str, int]:
         """How often each of the operation's algorithms has run, if the library says."""
 

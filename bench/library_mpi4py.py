@@ -12,7 +12,7 @@ import numpy as np
 from mpi4py import MPI
 
 from bench.library import compile_call
-from bench.workloads import Array, Workload
+from bench.workloads import ONE_SIDED, Array, Workload
 
 _SEND_THEN_RECEIVE = {
     "allreduce": "Allreduce",
@@ -58,6 +58,7 @@ class Mpi4pyLibrary:
         self._world = MPI.COMM_WORLD
         self.rank = self._world.rank
         self.size = self._world.size
+        self._window: MPI.Win | None = None
 
     @cached_property
     def _ring(self) -> MPI.Cartcomm:
@@ -72,6 +73,8 @@ class Mpi4pyLibrary:
         return float(values[0])
 
     def calls(self, operation: str, work: Workload) -> dict[str, Timer]:
+        if operation in ONE_SIDED:
+            return {"": self._one_sided_call(operation, work)}
         if operation == "halo_exchange":
             return self._halo_calls(work.x)
         if operation == "neighbor_alltoall":
@@ -134,6 +137,39 @@ class Mpi4pyLibrary:
             f"Isend(to_left, {left}, 0), Isend(to_right, {right}, 1)])",
         }
         return {name: compile_call(text, **names) for name, text in statements.items()}
+
+    def _one_sided_call(self, operation: str, work: Workload) -> Timer:
+        count = work.x.size + work.y.size
+        memory = np.zeros(count, work.x.dtype)
+        if operation.endswith("_existing"):
+            window = MPI.Win.Create(memory, memory.itemsize, comm=self._world)
+        else:
+            window = MPI.Win.Allocate(memory.nbytes, memory.itemsize, comm=self._world)
+            memory = np.frombuffer(window.tomemory(), memory.dtype)
+        self._window = window
+        window.Lock_all()
+        if self.rank == 1:
+            work.move_into(memory)
+            return compile_call("pass")
+        statement = {
+            "put": "Put(x, 1); Flush(1)",
+            "get": "Get(y, 1); Flush_local(1)",
+            "fetch_and_op": "Fetch_and_op(zero, y, 1); Flush_local(1)",
+        }[operation.removesuffix("_existing")]
+        names = "Put", "Get", "Fetch_and_op", "Flush", "Flush_local"
+        return compile_call(
+            statement,
+            x=_spec(work.x, work.x.size),
+            y=_spec(work.y, work.y.size),
+            zero=_spec(np.zeros(1, memory.dtype), 1),
+            **{name: getattr(window, name) for name in names},
+        )
+
+    def end_case(self) -> None:
+        if self._window is not None:
+            self._window.Unlock_all()
+            self._window.Free()
+            self._window = None
 
     def call_counts(self, operation: str) -> dict[str, int]:
         return {}

@@ -7,7 +7,7 @@ import numpy as np
 
 import ucomm
 from bench.library import compile_call
-from bench.workloads import Workload
+from bench.workloads import ONE_SIDED, Workload
 
 
 class UcommLibrary:
@@ -17,6 +17,7 @@ class UcommLibrary:
         self._world = ucomm.world()
         self.rank: int = self._world.rank
         self.size: int = self._world.size
+        self._window: ucomm.Window | None = None
 
     @cached_property
     def _ring(self) -> "ucomm.Comm":
@@ -38,6 +39,8 @@ class UcommLibrary:
         return float(self._world.allreduce(np.array([value], np.float64), op="max")[0])
 
     def calls(self, operation: str, work: Workload) -> dict[str, Timer]:
+        if operation in ONE_SIDED:
+            return {"": self._one_sided_call(operation, work)}
         comm, first = self._comm(operation), self.rank == 0
         names: dict[str, object] = {"x": work.x, "y": work.y}
         match operation:
@@ -72,6 +75,31 @@ class UcommLibrary:
             method = call.partition("(")[0]
             names[method] = getattr(comm, method)
         return {"": compile_call(statement, **names)}
+
+    def _one_sided_call(self, operation: str, work: Workload) -> Timer:
+        memory = np.zeros(self.rank * (work.x.size + work.y.size), work.x.dtype)
+        if operation.endswith("_existing"):
+            window = self._world.window(memory)
+        else:
+            window = self._world.allocate_window(memory.shape, memory.dtype)
+        self._window = window
+        window.lock_all()
+        if self.rank == 1:
+            work.move_into(window.array)
+            return compile_call("pass")
+        statement = {
+            "put": "put(x, 1); flush(1)",
+            "get": "get(y, 1)",
+            "fetch_and_op": "y[0] = fetch_and_op(0, 1)",
+        }[operation.removesuffix("_existing")]
+        methods = {name: getattr(window, name) for name in ("put", "get", "fetch_and_op", "flush")}
+        return compile_call(statement, x=work.x, y=work.y, **methods)
+
+    def end_case(self) -> None:
+        if self._window is not None:
+            self._window.unlock_all()
+            self._window.free()
+            self._window = None
 
     def call_counts(self, operation: str) -> dict[str, int]:
         prefix = f"{_family(operation)}."

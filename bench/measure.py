@@ -46,6 +46,7 @@ def _seconds_per_call(library: Library, call: Timer) -> list[tuple[float, float]
 
 
 def _all_right(library: Library, work: Workload, seed: int) -> bool:
+    library.barrier()  # the target of a one-sided call does not know when that has ended
     return library.maximum(not work.is_right(seed)) == 0
 
 
@@ -53,6 +54,7 @@ def _time(
     library: Library, case: Case, work: Workload, call: Timer, variant: str, forced: bool = False
 ) -> Iterator[Measurement]:
     work.fill(seed=0)
+    library.barrier()
     before = library.call_counts(case.operation)
     call.timeit(1)
     after = library.call_counts(case.operation)
@@ -64,6 +66,7 @@ def _time(
     right = _all_right(library, work, seed=0)
     # Once more with new values, so that data left over from an earlier call cannot pass.
     work.fill(seed=1)
+    library.barrier()
     call.timeit(1)
     right &= _all_right(library, work, seed=1)
     distances = [nanoseconds for _, nanoseconds in timed]
@@ -121,3 +124,4 @@ def measure(
             library.force(case.operation, algorithm)
             yield from _time(library, case, work, call, algorithm, forced=True)
             library.force(case.operation, None)
+    library.end_case()

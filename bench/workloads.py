@@ -50,6 +50,11 @@ class Workload:
         for view, keys in self.inputs:
             view[...] = self._contents(view, keys, seed)
 
+    def move_into(self, window: Array) -> None:
+        """Make this memory stand for the buffer that is the target of a one-sided call."""
+        self.inputs = [(window, keys) for _, keys in self.inputs]
+        self.outputs = [(window, keys) for _, keys in self.outputs]
+
     def is_right(self, seed: int) -> bool:
         """Whether the outputs are exactly what the inputs of `fill(seed)` call for."""
         return all(
@@ -156,11 +161,27 @@ def _halo_exchange(at: Place) -> Workload:
     return Workload(at.size, grid, grid, owned, [*ghosts, *owned])
 
 
+def _putting(at: Place) -> Workload:
+    return at.workload(at.own, []) if at.rank == 0 else at.workload([], [[(0, 0)]])
+
+
+def _getting(at: Place) -> Workload:
+    return at.workload([], [[(1, 0)]]) if at.rank == 0 else at.workload(at.own, [])
+
+
+ONE_SIDED = {
+    f"{operation}{flavor}": _putting if operation == "put" else _getting
+    for operation in ("put", "get", "fetch_and_op")
+    for flavor in ("", "_existing")
+}
+
+
 def _gathered(at: Place) -> list[list[Key]]:
     return [[key] for key in at.of_all()]
 
 
 _WORKLOADS: dict[str, Callable[[Place], Workload]] = {
+    **ONE_SIDED,
     "oneway": _oneway,
     "recv": lambda at: at.workload(at.own, [[(0, 0)]] if at.rank == 1 else []),
     "barrier": lambda at: at.workload([], []),

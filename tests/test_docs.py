@@ -11,7 +11,7 @@ from ucomm.collectives import selection
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", ROOT / "bench" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-REFERENCE = "api", "configuration", "errors"
+REFERENCE = "api", "configuration", "errors", "windows"
 
 
 def prose(page):
@@ -77,6 +77,7 @@ def test_the_reference_names_every_public_call():
     text = "".join(prose(ROOT / "docs" / f"{name}.md") for name in REFERENCE)
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
     kinds = ucomm.Cart, ucomm.Graph, ucomm.Group, ucomm.Request, ucomm.Status
+    kinds += ucomm.Window, ucomm.BufferRegion, ucomm.core.MemoryHandle, ucomm.core.RemoteKey
     public = {name for kind in kinds for name in dir(kind) if not name.startswith("_")}
     twins = {f"i{name}" for name in public}
     assert {*ucomm.__all__, *public} - twins - named == set()

@@ -73,3 +73,18 @@ def test_sort_orders_all_keys_and_shares_them_evenly(ranks, tmp_path):
     keys = [np.random.default_rng(rank).lognormal(size=250_000) for rank in range(ranks)]
     np.testing.assert_array_equal(np.load(tmp_path / "sorted.npy"), np.sort(keys, axis=None))
     assert numbers(r"(\d+) keys", output) == pytest.approx([250_000] * ranks, rel=0.05)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_work_queue_does_every_row_once(ranks, tmp_path):
+    output = run_example("work_queue.py", ranks, tmp_path / "picture.npy")
+
+    points = np.linspace(-2, 1, 300) + 1j * (3 * np.arange(200)[:, None] / 199 - 1.5)
+    orbits, steps, inside = np.zeros_like(points), np.zeros(points.shape, int), True
+    for _ in range(500):
+        orbits = np.where(inside, orbits * orbits + points, 3)
+        steps += (inside := abs(orbits) <= 2)
+    # Rounding can move the step at which a chaotic orbit escapes.
+    assert np.mean(np.load(tmp_path / "picture.npy") != steps) < 1e-3
+    shares = numbers(r"(\d+)[],]", output)
+    assert len(shares) == ranks and sum(shares) == 200

@@ -19,8 +19,9 @@ SOURCE_FILES = sorted(
 LAYERS = ["core", "bootstrap", "collectives", "comm"]  # from the bottom; entry points are above
 
 NAMES = """
-    ANY Cart ClosedError Comm ConfigError DeadlockError Error Graph Group MismatchError
-    RankFailedError Request Status TimeoutError TransportError init spawn wait_all wait_any world
+    ANY BufferRegion Cart ClosedError Comm ConfigError DeadlockError Error Graph Group
+    MismatchError RankFailedError Request Status TimeoutError TransportError Window
+    alloc init spawn wait_all wait_any world
 """
 
 
@@ -29,7 +30,7 @@ def with_twins(names):
 
 
 COMM = """
-    rank size local_rank group probe free abort
+    rank size local_rank group probe free abort window allocate_window dynamic_window
     algorithms set_algorithm counters
 """ + with_twins("""
     send recv sendrecv barrier bcast allreduce reduce scan exscan reduce_scatter allgather gather
@@ -43,6 +44,17 @@ ATTRIBUTES = {
     ucomm.Comm: COMM,
     ucomm.Graph: GRAPH,
     ucomm.Cart: f"{GRAPH} dims periods coords shift sub isub halo_exchange ihalo_exchange",
+    ucomm.Window: """
+        array base size itemsize nbytes flavor group is_direct shared_array attach detach free
+        flush fence lock unlock lock_all unlock_all post start complete wait
+    """
+    + with_twins("put get accumulate get_accumulate fetch_and_op compare_and_swap"),
+    ucomm.BufferRegion: """
+        alloc_host alloc_cuda free_host free_cuda populate_ptr populate_cuda_ptr
+        is_cuda shape dtype nbytes ptr
+    """,
+    ucomm.core.MemoryHandle: "nbytes pack close",
+    ucomm.core.RemoteKey: "nbytes " + with_twins("put get"),
     ucomm.Request: "wait test cancel",
     ucomm.Group: "size rank union intersection difference include exclude translate compare",
     ucomm.Status: "source tag nbytes",
@@ -52,7 +64,8 @@ ATTRIBUTES = {
 
 def test_the_public_names_are_these_and_documented():
     assert sorted(ucomm.__all__) == sorted(NAMES.split())
-    assert dir(ucomm) == sorted([*NAMES.split(), "__version__", "bootstrap", "cuda"])
+    assert dir(ucomm) == sorted([*NAMES.split(), "__version__", "bootstrap", "core", "cuda"])
+    assert ucomm.core.__all__ == ["MemoryHandle", "RemoteKey"]
     assert ucomm.bootstrap.__all__ == ["Store"]
     assert ucomm.cuda.__all__ == ["available"]
     assert [name for name in ucomm.__all__ if not getattr(ucomm, name).__doc__] == []

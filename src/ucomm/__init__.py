@@ -6,7 +6,9 @@ Start with `world`, `init` or `spawn`. Importing this package loads and starts n
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:
     from ucomm import bootstrap as bootstrap
+    from ucomm import core as core
     from ucomm import cuda as cuda
+    from ucomm.comm.allocation import alloc
     from ucomm.comm.communicator import Comm
     from ucomm.comm.group import Group
     from ucomm.comm.job import init, world
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from ucomm.comm.topology import Cart, Graph
     from ucomm.comm.transfers import Status
     from ucomm.comm.wildcard import ANY
+    from ucomm.comm.window import Window
     from ucomm.core.conditions import wait_all, wait_any
     from ucomm.core.errors import (
         ClosedError,
@@ -25,12 +28,14 @@ if TYPE_CHECKING:
         TimeoutError,
         TransportError,
     )
+    from ucomm.core.region import BufferRegion
     from ucomm.core.request import Request
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ANY",
+    "BufferRegion",
     "Cart",
     "ClosedError",
     "Comm",
@@ -45,6 +50,8 @@ __all__ = [
     "Status",
     "TimeoutError",
     "TransportError",
+    "Window",
+    "alloc",
     "init",
     "spawn",
     "wait_all",
@@ -53,11 +60,14 @@ __all__ = [
 ]
 
 _NEEDING_UCX = {
+    "BufferRegion": "core.region",
     "Cart": "comm.topology",
     "Comm": "comm.communicator",
     "Graph": "comm.topology",
     "Request": "core.request",
     "Status": "comm.transfers",
+    "Window": "comm.window",
+    "alloc": "comm.allocation",
     "init": "comm.job",
     "wait_all": "core.conditions",
     "wait_any": "core.conditions",
@@ -69,7 +79,7 @@ _PLAIN = {"ANY": "comm.wildcard", "Group": "comm.group", "spawn": "comm.spawn"}
 def __getattr__(name: str) -> object:
     from importlib import import_module
 
-    if name in ("bootstrap", "cuda"):
+    if name in ("bootstrap", "core", "cuda"):
         return import_module(f"ucomm.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ucomm' has no attribute {name!r}")
@@ -81,4 +91,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, "__version__", "bootstrap", "cuda"])
+    return sorted([*__all__, "__version__", "bootstrap", "core", "cuda"])

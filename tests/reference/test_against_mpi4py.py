@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import reference_windows
 from support.jobs import LIMIT, clean_environment
 from support.movement import OPENINGS
 from support.reference import on_jobs
 from support.reference_runs import compare
+from support.windows import KINDS
 
 from ucomm.collectives import selection
 
@@ -42,9 +44,9 @@ def mpi4py_results(tmp_path_factory):
     """``mpi4py_results(size)`` is the folder with what mpi4py gave on that many ranks."""
 
     @functools.cache
-    def run(size):
+    def run(size, module="support.reference_runs"):
         folder = tmp_path_factory.mktemp("mpi4py")
-        program = [sys.executable, "-m", "mpi4py", "-m", "support.reference_runs", str(folder)]
+        program = [sys.executable, "-m", "mpi4py", "-m", module, str(folder)]
         finished = subprocess.run(
             [*MPIEXEC, "-n", str(size), *program],
             env=clean_environment(**MPICH_SETTINGS),
@@ -103,3 +105,9 @@ def test_the_default_algorithms_agree_and_suit_the_placement(job, mpi4py_results
 def test_calls_without_algorithms_agree_with_mpi4py_and_numpy(job, mpi4py_results, place, family):
     _, used = run_family(job(*place), mpi4py_results(place[0]), family)
     assert_transports(used, place, family == "messages")
+
+
+@pytest.mark.parametrize(("transport", "flavor"), KINDS)
+def test_windows(job, mpi4py_results, transport, flavor):
+    folder = mpi4py_results(3, reference_windows.__name__)
+    job(3, transport).run(reference_windows.compare, folder, flavor)

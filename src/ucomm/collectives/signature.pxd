@@ -35,6 +35,9 @@ cdef enum:  # kinds of call, as in KIND_NAMES
     CREATE
     CART
     GRAPH
+    WINDOW
+    FENCE
+    WINDOW_FREE
     SETUP
 
 cdef enum:

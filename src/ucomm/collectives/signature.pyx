@@ -9,7 +9,7 @@ KIND_NAMES = (
     "gather", "scatter", "alltoall", "neighbor_alltoall", "allgatherv", "gatherv", "scatterv",
     "alltoallv", "alltoallw", "neighbor_allgather", "neighbor_allgatherv", "neighbor_alltoallv",
     "neighbor_alltoallw", "halo_exchange", "dup", "split", "create", "cart", "graph",
-    "its first collective",
+    "window", "fence", "the window's free", "its first collective",
 )
 
 

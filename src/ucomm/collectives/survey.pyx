@@ -7,7 +7,8 @@ from ucomm.collectives.queue cimport Queue, Task
 from ucomm.collectives.segments cimport has_reached
 from ucomm.collectives.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ANY_PAYLOAD, BARRIER, BCAST, CART,
-    CREATE, DUP, GATHER, GATHERV, GRAPH, REDUCE, SCATTER, SCATTERV, SETUP, SPLIT, Signature)
+    CREATE, DUP, FENCE, GATHER, GATHERV, GRAPH, REDUCE, SCATTER, SCATTERV, SETUP, SPLIT, WINDOW,
+    WINDOW_FREE, Signature)
 from ucomm.collectives.team cimport Team
 from ucomm.core.engine cimport lock, unlock
 from ucomm.core.links cimport Link, is_empty
@@ -51,7 +52,7 @@ cdef object indispensable(Team team, const Signature* call):
     if kind in (GATHER, GATHERV, REDUCE):
         return team.slots if is_root else ()
     if kind in (BARRIER, ALLREDUCE, ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, DUP, SPLIT, CREATE,
-                CART, GRAPH, SETUP):
+                CART, GRAPH, WINDOW, FENCE, WINDOW_FREE, SETUP):
         return team.slots
     return ()
 

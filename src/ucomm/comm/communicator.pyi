@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, Never, Self, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 from typing_extensions import disjoint_base
 
 from ucomm.collectives.team import Team
@@ -9,6 +10,7 @@ from ucomm.comm.group import Group
 from ucomm.comm.topology import Cart, Graph
 from ucomm.comm.transfers import Status
 from ucomm.comm.wildcard import Wildcard
+from ucomm.comm.window import Window
 from ucomm.core.request import Request
 
 _T = TypeVar("_T")
@@ -419,6 +421,18 @@ class Comm:
         self, sources: Iterable[SupportsIndex | None], destinations: Iterable[SupportsIndex | None]
     ) -> Request[Graph]: ...
     def free(self) -> None: ...
+
+    # Windows
+    def window(self, array: Any, *, timeout: float | None = None) -> Window: ...
+    def allocate_window(
+        self,
+        shape: SupportsIndex | Iterable[SupportsIndex],
+        dtype: DTypeLike = ...,
+        *,
+        shared: bool = False,
+        timeout: float | None = None,
+    ) -> Window: ...
+    def dynamic_window(self, *, timeout: float | None = None) -> Window: ...
 
     # Failures
     def shrink(self, *, timeout: float | None = None) -> Comm: ...

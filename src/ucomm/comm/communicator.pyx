@@ -404,6 +404,26 @@ cdef class Comm:
         self.team = None
         self.repeats = Repeats()
 
+    # Windows
+
+    def window(self, array, *, timeout=None):
+        """Return a Window over every rank's ``array``, which may have any size, or be None."""
+        cdef double deadline = deadline_of(timeout)
+        return start(windows().making(team_of(self), array)).run(deadline)
+
+    def allocate_window(self, shape, dtype=float, *, bint shared=False, timeout=None):
+        """Return a Window over new arrays of zeros. Within a host, this is the fastest kind.
+
+        With ``shared``, the ranks of a host can also view each other's by ``shared_array``.
+        """
+        cdef double deadline = deadline_of(timeout)
+        return start(windows().making_allocated(team_of(self), shape, dtype, shared)).run(deadline)
+
+    def dynamic_window(self, *, timeout=None):
+        """Return a Window without memory, to which each rank can ``attach`` arrays."""
+        cdef double deadline = deadline_of(timeout)
+        return start(windows().making_dynamic(team_of(self))).run(deadline)
+
     # Failures
 
     def shrink(self, *, timeout=None):
@@ -459,6 +479,12 @@ cdef object topologies():
     from ucomm.comm import topology  # whose classes derive from Comm
 
     return topology
+
+
+cdef object windows():
+    from ucomm.comm import window  # which would delay the start of every job
+
+    return window
 
 
 cdef inline int root_of(Comm comm, root, str call) except -1:

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 from ucomm.collectives.program import wind_down
@@ -24,6 +25,7 @@ _SECONDS_FOR_THREADS = 1.0
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 _failure_noted = False
+_last_calls: list[Callable[[], None]] = []
 
 
 def watch(worker: Worker) -> None:
@@ -39,6 +41,12 @@ def watch(worker: Worker) -> None:
 def workers() -> list[Worker]:
     """Those of the ranks that are running in this process."""
     return snapshot(_workers)
+
+
+def before_leaving(call: Callable[[], None]) -> Callable[[], None]:
+    """Have a function called at a successful exit, while it can still start collectives."""
+    _last_calls.append(call)
+    return call
 
 
 def note_failure() -> None:
@@ -57,6 +65,8 @@ def _uncaught_exception() -> BaseException | None:
 @atexit.register
 def _finish_python_work() -> None:
     failing = _failure_noted or _uncaught_exception() is not None
+    for call in [] if failing else _last_calls:
+        call()
     watchers = set()
     sending = [] if failing else list(filter(has_large_transfers, workers()))
     for team in snapshot(live_teams):

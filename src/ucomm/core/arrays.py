@@ -76,6 +76,8 @@ def is_on_device(obj: Any) -> bool:
         return jax_exports(obj) and obj.__dlpack_device__()[0] in _DLPACK_CUDA
     if form != Form.NUMPY:
         return False
+    if hasattr(type(obj), "_lend_to_ucomm"):
+        return bool(obj.is_cuda)
     if hasattr(type(obj), "__cuda_array_interface__"):
         return True
     if hasattr(type(obj), "__dlpack_device__") and obj.__dlpack_device__()[0] in _DLPACK_CUDA:

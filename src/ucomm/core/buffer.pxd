@@ -1,6 +1,6 @@
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 
 from ucomm.core.layout cimport Layout
 from ucomm.core.part cimport OPAQUE, Descriptor, Part
@@ -35,6 +35,7 @@ cdef bint same_memory(const Part* first, Buffer first_owner, Buffer second) exce
 cdef int require_disjoint(list written, list read, str call) except -1
 cdef object present_array(cnp.ndarray array, const Descriptor* descriptor)
 cdef int dtype_code(cnp.ndarray array, bint bfloat16) except -1
+cdef uint32_t type_fingerprint(Buffer buffer) except? 0
 cdef int numpy_type_of(int dtype) noexcept
 cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination)
 cdef Buffer new_room(const Descriptor* descriptor, destination)

@@ -216,6 +216,13 @@ cdef uint32_t fingerprint(array, int dtype) except 0:
     return zlib.crc32(f"{text}{array.shape[MAX_DESCRIBED_DIMS:]}".encode()) | 1
 
 
+cdef uint32_t type_fingerprint(Buffer buffer) except? 0:
+    """What tells its dtype from others of the same code, whatever its shape."""
+    if buffer.part.descriptor.dtype != OPAQUE:
+        return 0
+    return zlib.crc32(str(buffer.array.dtype).encode()) | 1
+
+
 cdef object present_array(cnp.ndarray array, const Descriptor* descriptor):
     cdef bint bfloat16 = descriptor.dtype == reduction.BFLOAT16
     if descriptor.form == AS_NUMPY and not (bfloat16 or descriptor.flags & BYTE_SWAPPED):
@@ -284,6 +291,11 @@ cdef Buffer parse_slowly(obj, bint writable):
     cdef Buffer buffer
     if isinstance(obj, (np.generic, type)):
         return None
+    if hasattr(type(obj), "_lend_to_ucomm"):  # a BufferRegion, which counts its borrowers
+        buffer = parse_slowly(obj._lend_to_ucomm(), writable)
+        if buffer.source is not None:
+            buffer.source = obj
+        return buffer
     if type(obj) is not cnp.ndarray and arrays.is_on_device(obj):
         return device_buffers().parse(obj, writable)
     if isinstance(obj, cnp.ndarray):

@@ -1,13 +1,21 @@
-"""Reads DLPack capsules, old and versioned, as NumPy views. NumPy's reader has no bfloat16."""
+"""Reads and writes DLPack capsules, old and versioned. NumPy's own code has no bfloat16."""
 
 cimport cython
 cimport numpy as cnp
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
+from cpython.pycapsule cimport (
+    PyCapsule_Destructor, PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New, PyCapsule_SetName)
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
 
 from ucomm.core.arrays import device_refusal
 
 cnp.import_array()
+
+cdef extern from "Python.h":
+    bint Py_IsInitialized() nogil
+    bint is_capsule_of "PyCapsule_IsValid"(PyObject* capsule, const char* name)
+    void* capsule_pointer "PyCapsule_GetPointer"(PyObject* capsule, const char* name)
 
 cdef enum:
     HOST = 1
@@ -125,3 +133,70 @@ cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16, bint on_devi
         cnp.NPY_ARRAY_WRITEABLE if writable else 0, <object>NULL)
     cnp.set_array_base(view, lease)
     return view
+
+
+# Writing
+
+cdef struct Loan:  # the shape and the strides follow
+    Managed old
+    VersionedManaged versioned
+    void* owner
+
+
+cdef void end_loan(Loan* loan) noexcept nogil:
+    """Consumers call this from any thread, and even after Python has ended."""
+    if Py_IsInitialized():
+        with gil:
+            Py_DECREF(<object>loan.owner)
+    free(loan)
+
+
+cdef void delete_old(Managed* managed) noexcept nogil:
+    end_loan(<Loan*>managed.context)
+
+
+cdef void delete_versioned(VersionedManaged* managed) noexcept nogil:
+    end_loan(<Loan*>managed.context)
+
+
+cdef void delete_unless_consumed(PyObject* capsule) noexcept:
+    if is_capsule_of(capsule, "dltensor"):
+        delete_old(<Managed*>capsule_pointer(capsule, "dltensor"))
+    elif is_capsule_of(capsule, "dltensor_versioned"):
+        delete_versioned(<VersionedManaged*>capsule_pointer(capsule, "dltensor_versioned"))
+
+
+cdef object make_capsule(
+        cnp.ndarray view, bint bfloat16, tuple device, bint versioned, bint writable, owner):
+    """A capsule of the view's memory, which keeps ``owner`` until its consumer has finished."""
+    cdef int64_t itemsize = cnp.PyArray_ITEMSIZE(view)
+    cdef int axis
+    code = BFLOAT if bfloat16 else {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}.get(view.dtype.kind)
+    if (code, 8 * itemsize) not in NUMPY_TYPES or not view.dtype.isnative:
+        raise BufferError(f"DLPack cannot describe items of dtype {view.dtype}")
+    if any([view.strides[axis] % itemsize for axis in range(view.ndim)]):
+        raise BufferError("DLPack cannot describe strides that are no whole number of items")
+    if not (writable or versioned):
+        raise BufferError("only DLPack 1.0 and later can describe read-only memory")
+    cdef Loan* loan = <Loan*>calloc(1, sizeof(Loan) + 2 * view.ndim * sizeof(int64_t))
+    if loan == NULL:
+        raise MemoryError()
+    cdef Tensor* tensor = &loan.versioned.tensor if versioned else &loan.old.tensor
+    tensor.data = view.data if cnp.PyArray_SIZE(view) else NULL
+    tensor.device_type, tensor.device_id = device
+    tensor.ndim, tensor.type_code, tensor.bits, tensor.lanes = view.ndim, code, 8 * itemsize, 1
+    tensor.shape = <int64_t*>(loan + 1)
+    tensor.strides = tensor.shape + view.ndim
+    for axis in range(view.ndim):
+        tensor.shape[axis], tensor.strides[axis] = view.shape[axis], view.strides[axis] // itemsize
+    loan.old.context = loan.versioned.context = loan
+    loan.old.deleter = delete_old
+    loan.versioned.deleter = delete_versioned
+    loan.versioned.major = 1
+    loan.versioned.flags = 0 if writable else READ_ONLY
+    Py_INCREF(owner)
+    loan.owner = <void*>owner
+    if versioned:
+        return PyCapsule_New(
+            &loan.versioned, "dltensor_versioned", <PyCapsule_Destructor>delete_unless_consumed)
+    return PyCapsule_New(&loan.old, "dltensor", <PyCapsule_Destructor>delete_unless_consumed)

@@ -20,6 +20,12 @@ static inline int64_t exchange_acquire(int64_t *at, int64_t value)
     return __atomic_exchange_n(at, value, __ATOMIC_ACQUIRE);
 }
 
+static inline int replace_zero_acquire(int64_t *at, int64_t value)
+{
+    int64_t zero = 0;
+    return __atomic_compare_exchange_n(at, &zero, value, 0, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED);
+}
+
 static inline void add_relaxed(int64_t *at, int64_t amount)
 {
     __atomic_fetch_add(at, amount, __ATOMIC_RELAXED);

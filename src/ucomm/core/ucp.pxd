@@ -172,12 +172,14 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
 
     # Mapped memory
     enum:
+        UCP_MEM_MAP_PARAM_FIELD_ADDRESS
         UCP_MEM_MAP_PARAM_FIELD_LENGTH
         UCP_MEM_MAP_PARAM_FIELD_FLAGS
         UCP_MEM_MAP_ALLOCATE
         UCP_MEM_ATTR_FIELD_ADDRESS
     ctypedef struct ucp_mem_map_params_t:
         uint64_t field_mask
+        void* address
         size_t length
         unsigned flags
     ctypedef struct ucp_mem_attr_t:
@@ -193,3 +195,12 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
     ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h endpoint, const void* packed, ucp_rkey_h* key)
     ucs_status_t ucp_rkey_ptr(ucp_rkey_h key, uint64_t remote_address, void** pointer)
     void ucp_rkey_destroy(ucp_rkey_h key)
+
+    # Remote memory access
+    void* ucp_put_nbx(
+        ucp_ep_h endpoint, const void* data, size_t count, uint64_t remote_address, ucp_rkey_h key,
+        const ucp_request_param_t* param)
+    void* ucp_get_nbx(
+        ucp_ep_h endpoint, void* data, size_t count, uint64_t remote_address, ucp_rkey_h key,
+        const ucp_request_param_t* param)
+    void* ucp_ep_flush_nbx(ucp_ep_h endpoint, const ucp_request_param_t* param)

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import math
 import threading
+import types
 
 import numpy as np
 from cuda.bindings import driver
@@ -166,6 +167,17 @@ class DeviceArray:
             array._view = np.asarray(block).view(dtype).reshape(shape).view(Addresses)
         else:
             array._view = np.empty(shape, dtype).view(Addresses)
+        return array
+
+    @classmethod
+    def _borrowed(cls, owner):
+        """A view through the CUDA array interface, which keeps its owner."""
+        interface = owner.__cuda_array_interface__
+        fields = {key: interface.get(key) for key in ("shape", "typestr", "data", "strides")}
+        holder = types.SimpleNamespace(__array_interface__=fields | {"version": 3}, owner=owner)
+        array = object.__new__(cls)
+        array._ordinal, array._managed = current_device(), False
+        array._view = np.asarray(holder).view(Addresses)
         return array
 
     @classmethod

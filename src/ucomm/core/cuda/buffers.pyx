@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, device_error, dtype_code, find_bounds, overlap, require_intact)
 from ucomm.core.cuda.copies cimport queue_copy, wait_until_ready
-from ucomm.core.cuda.driver cimport Device, cuda, device_at, require
+from ucomm.core.cuda.driver cimport Device, cuda, current_ordinal, device_at, require
 from ucomm.core.cuda.resident cimport Resident, join, locate
 from ucomm.core.dlpack cimport view_capsule
 from ucomm.core.part cimport (
@@ -128,6 +128,16 @@ cpdef Buffer new_array(int library, tuple shape, dtype, bint bfloat16, destinati
         buffer = from_export(export, array, library)
     (<Resident>buffer.resident).model = array, buffer.array, buffer.part.descriptor.dtype, library
     return buffer
+
+
+def zeros(tuple shape, dtype):
+    """A CuPy array on the current device, ready for any stream."""
+    cdef bint bfloat16 = dtype.name == "bfloat16"
+    cdef int ordinal = current_ordinal()
+    cdef Buffer buffer = new_array(
+        0, shape, dtype, bfloat16, (ordinal, libraries.current_streams(ordinal)))
+    buffer.resident.clear(<size_t>buffer.part.data, buffer.part.descriptor.nbytes)
+    return finished(buffer)
 
 
 def buffer_of(Resident resident):

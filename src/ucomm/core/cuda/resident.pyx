@@ -97,6 +97,10 @@ cdef class Resident:
             self.landing = ordinal, libraries.current_streams(ordinal)
         return self.landing
 
+    @property
+    def ordinal(self):
+        return self.device.gpu.ordinal
+
     def fold_kernel(self, int op, int dtype, int source_count):
         """The kernel's handle; 0 where only the host can fold this."""
         name = DTYPE_NAMES[dtype]

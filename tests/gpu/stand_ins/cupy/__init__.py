@@ -105,6 +105,8 @@ def zeros(shape, dtype=float):
 def asarray(values, dtype=None):
     if isinstance(values, ndarray) and dtype is None:
         return values
+    if not isinstance(values, ndarray) and hasattr(values, "__cuda_array_interface__"):
+        return ndarray._borrowed(values)
     host = np.asarray(asnumpy(values), dtype)
     if host.flags.f_contiguous and not host.flags.c_contiguous:
         return asarray(host.T).T

@@ -1,0 +1,6 @@
+from ucomm.comm.window_state cimport WindowState
+
+
+cdef int flush(WindowState state, str call, int rank, double deadline) except -1
+cdef int acquire(WindowState state, int rank, int mode, double deadline) except -1
+cdef int release(WindowState state, int rank, double deadline) except -1

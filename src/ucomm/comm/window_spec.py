@@ -1,0 +1,32 @@
+"""What the ranks of a window tell each other of their arrays."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_ALIGNMENT = 128  # so that ranks' parts share no cache line
+
+
+class Spec(NamedTuple):
+    """One rank's array. ``code`` and ``fingerprint`` name its dtype as the engine does."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    code: int
+    fingerprint: int
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all its items."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def place_in_segment(specs: list[Spec], start: int, *, adjoining: bool) -> tuple[list[int], int]:
+    """Where each array begins, and where the last one ends."""
+    offsets = []
+    for spec in specs:
+        start += -start % (spec.dtype.alignment if adjoining else _ALIGNMENT)
+        offsets.append(start)
+        start += spec.nbytes
+    return offsets, start

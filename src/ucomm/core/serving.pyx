@@ -1,0 +1,108 @@
+"""The target's side of a window's notes. Callers hold the engine's lock."""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from ucomm.core.engine cimport DISAGREED, DONE, MISFIT, PEER_DEVICE_FAILED
+from ucomm.core.links cimport Link
+from ucomm.core.locking cimport claim_lock, drop_claim, evict
+from ucomm.core.part cimport write_part
+from ucomm.core.reduction cimport MEAN, UINT8, op_suits
+from ucomm.core.site cimport (
+    ACCESS, ANSWER, EVICT, KEEP, LOCK, NOTE_BYTES, REPLACE, SWAP_IF, UNLOCK, Note, Region, Run,
+    Site, combine, read_any, send_note)
+
+
+cdef Region* region_for(Site* site, const Note* note) noexcept nogil:
+    cdef Link* link = site.regions.next
+    cdef Region* region
+    while link != &site.regions:
+        region = <Region*>link
+        if region.address <= note.low <= note.high <= (
+                region.address + region.part.descriptor.nbytes):
+            return region
+        link = link.next
+    return NULL
+
+
+cdef inline Run run_at(const char* runs, int index) noexcept nogil:
+    cdef Run run
+    memcpy(&run, runs + index * sizeof(Run), sizeof(Run))
+    return run
+
+
+cdef bint is_well_formed(const Note* note, const char* runs, int64_t body_length) noexcept nogil:
+    cdef int64_t operand_bytes = 0 if note.op == KEEP else note.length
+    cdef int64_t total = 0
+    cdef Run run
+    cdef int index
+    if not (0 < note.length <= NOTE_BYTES - <int64_t>sizeof(Note) and note.value > 0
+            and note.run_count > 0 and body_length <= NOTE_BYTES):
+        return False
+    if not (REPLACE <= note.op <= SWAP_IF or (note.op != MEAN and op_suits(note.op, note.dtype))):
+        return False
+    if body_length != note.run_count * <int64_t>sizeof(Run) + (
+            2 * operand_bytes if note.op == SWAP_IF else operand_bytes):
+        return False
+    for index in range(note.run_count):
+        run = run_at(runs, index)
+        if not (note.low <= run.start <= note.high and 0 < run.length <= note.high - run.start):
+            return False
+        total += run.length
+    return total == note.length
+
+
+cdef bint move_runs(
+        Region* region, const Note* note, const char* runs, char* packed,
+        bint writes) noexcept nogil:
+    """False if a device has failed."""
+    cdef Run run
+    cdef int index
+    for index in range(note.run_count):
+        run = run_at(runs, index)
+        if writes:
+            write_part(&region.part, run.start - region.address, packed, run.length)
+        elif not read_any(packed, &region.part, run.start - region.address, run.length):
+            return False
+        packed += run.length
+    return region.part.residence == NULL or not region.part.residence.failed
+
+
+cdef int64_t carry_out(
+        Site* site, const Note* note, const char* runs, size_t body_length) noexcept nogil:
+    """The old items go where the answer's data belongs."""
+    cdef Region* region = region_for(site, note)
+    cdef char* old = site.answer + sizeof(Note)
+    if region == NULL or not is_well_formed(note, runs, body_length):
+        return MISFIT
+    if region.part.descriptor.dtype != UINT8 and (
+            region.part.descriptor.dtype != note.dtype
+            or region.part.descriptor.fingerprint != note.fingerprint):
+        return DISAGREED
+    cdef char* operands = <char*>runs + note.run_count * sizeof(Run)
+    if (note.fetches or note.op != REPLACE) and not move_runs(region, note, runs, old, False):
+        return PEER_DEVICE_FAILED
+    if note.op == KEEP:
+        return DONE
+    if note.op != REPLACE:
+        operands = <char*>memcpy(site.operands, operands, runs + body_length - operands)
+        combine(note.op, note.dtype, operands, old, note.length, note.value)
+    return DONE if move_runs(region, note, runs, operands, True) else PEER_DEVICE_FAILED
+
+
+cdef void serve_note(Site* site, const Note* note, const char* body, size_t length) noexcept nogil:
+    cdef Note* answer = <Note*>site.answer
+    cdef int64_t outcome = DONE
+    if note.kind == ACCESS:
+        outcome = carry_out(site, note, body, length)
+    elif note.kind == LOCK:
+        claim_lock(site, site.locks, site.rank, note.rank, note.value, note.low)
+    elif note.kind == UNLOCK:
+        drop_claim(site, site.locks, site.rank, note.rank)
+    elif note.kind == EVICT and 0 <= note.value < site.size:
+        evict(site, site.locks, site.rank, note.rank, note.value)
+    answer[0] = note[0]
+    answer.kind = ANSWER
+    answer.outcome = outcome
+    answer.fetches = note.kind == ACCESS and note.fetches and outcome == DONE
+    send_note(site, note.rank, answer, sizeof(Note) + (note.length if answer.fetches else 0))
