@@ -25,7 +25,7 @@ def main() -> None:
     victim = parser.parse_args().kill
 
     pixels, labels = load_digits(return_X_y=True)
-    images = pixels / 16
+    images, targets = pixels / 16, np.eye(labels.max() + 1)[labels]
     shuffler = np.random.default_rng(0)
     test, train = np.split(shuffler.permutation(len(images)), [TEST_IMAGES])
     epochs = [shuffler.permutation(train) for _ in range(EPOCHS)]
@@ -43,7 +43,7 @@ def main() -> None:
                     os.kill(os.getpid(), signal.SIGKILL)
                 mine = batches[step][comm.rank :: comm.size]
                 scale = comm.size / len(batches[step])
-                grads = gradients(weights, images[mine], labels[mine], scale)
+                grads = gradients(weights, images[mine], targets[mine], scale)
                 for name, grad in comm.allreduce(grads, op="mean").items():
                     weights[name] -= LEARNING_RATE * grad
                 step += 1
@@ -54,7 +54,7 @@ def main() -> None:
                 print(f"step {step}: {error}; going on with {comm.size} ranks")
 
     if comm.rank == 0:
-        print(f"test: {evaluate(weights, images[test], labels[test])}")
+        print(f"test: {evaluate(weights, images[test], targets[test])}")
 
 
 if __name__ == "__main__":

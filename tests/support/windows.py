@@ -19,7 +19,8 @@ def on_windows(size, kinds=ONE_OF_EACH_MECHANISM):
         def run(comm, transport, flavor):
             def make(values):
                 window = window_with(comm, flavor, np.asarray(values))
-                assert window.is_direct == (transport == "shm" and flavor != "create")
+                is_local = transport == "shm" or comm.size == 1
+                assert window.is_direct == (is_local and flavor != "create")
                 return stack.enter_context(window)
 
             with contextlib.ExitStack() as stack:

@@ -7,7 +7,7 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
 from ucomm.core.accessing cimport advance_targets, cancel_accesses, take_answer
-from ucomm.core.buffer cimport Buffer
+from ucomm.core.buffer cimport Buffer, type_fingerprint
 from ucomm.core.endpoints cimport mark_absent
 from ucomm.core.engine cimport (
     NO_MEMORY, Activity, Engine, Peer, lock, note_event, unlock, unlock_after_change)
@@ -144,6 +144,7 @@ cdef class Exposure:
         attachment.buffer = buffer
         attachment.region.address = address
         attachment.region.part = buffer.part
+        attachment.region.part.descriptor.fingerprint = type_fingerprint(buffer)
         self.attachments[address] = attachment
         lock(self.site.engine)
         insert_before(&self.site.regions, &attachment.region.link)
