@@ -5,7 +5,7 @@ and a transfer waits for them; so two runs take turns with the windows, and one'
 the other's kernels. Odd windows have a tag of their own, which lets each rank choose for itself.
 """
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, intptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memmove
 
@@ -41,7 +41,7 @@ cdef struct SpanRun:
     int64_t windows
     int64_t window_items  # of the whole data, or with cuts of each slice
     int64_t* bounds  # of the window's slices, in bytes
-    char** origins  # where slice 0 would lie in each buffer
+    intptr_t* origins  # where slice 0 would lie in each buffer; no pointer may go there
     const void** sources
     char* scratch
     int64_t scratch_bytes
@@ -73,7 +73,7 @@ cdef SpanRun* open_run(ReduceTask* task, int64_t window) noexcept nogil:
     run.run.release = release_scratch
     run.code = code
     run.bounds = <int64_t*>(run + 1)
-    run.origins = <char**>(run.bounds + code.slices + 1)
+    run.origins = <intptr_t*>(run.bounds + code.slices + 1)
     run.sources = <const void**>(run.origins + 2 + code.temporary_count)
     cdef int64_t longest = task.count
     cdef int index
@@ -110,7 +110,7 @@ cdef inline Span output_span(const ReduceTask* task, const SpanRun* run) noexcep
 
 
 cdef inline char* address(const SpanRun* run, Span span) noexcept nogil:
-    return run.origins[span.buffer] + run.bounds[span.start]
+    return <char*>(run.origins[span.buffer] + run.bounds[span.start])
 
 
 cdef inline int64_t extent(const SpanRun* run, Span span) noexcept nogil:
@@ -135,9 +135,10 @@ cdef int64_t place_buffers(const ReduceTask* task, SpanRun* run) noexcept nogil:
     cdef int64_t used = 0
     cdef Span span
     cdef int buffer
-    run.origins[INPUT] = task.input.data + slice_start(task, run, 0)
+    run.origins[INPUT] = <intptr_t>task.input.data + slice_start(task, run, 0)
     run.origins[OUTPUT] = (
-        task.output.data + output_offset(task, run) - run.bounds[output_span(task, run).start])
+        <intptr_t>task.output.data + output_offset(task, run)
+        - run.bounds[output_span(task, run).start])
     for buffer in range(2 + run.code.temporary_count):
         if buffer > OUTPUT:
             span = run.code.temporaries[buffer - 2]
@@ -147,7 +148,7 @@ cdef int64_t place_buffers(const ReduceTask* task, SpanRun* run) noexcept nogil:
             span = output_span(task, run)
         else:
             continue
-        run.origins[buffer] = run.scratch + used - run.bounds[span.start]
+        run.origins[buffer] = <intptr_t>run.scratch + used - run.bounds[span.start]
         used += (extent(run, span) + 63) & ~63
     return used
 
