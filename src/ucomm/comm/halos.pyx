@@ -31,6 +31,10 @@ cdef enum:
     MOST_STAGED = 4194304  # bytes of one face
 
 
+cdef inline void move_part(Part* part, const char* base) noexcept:
+    part.data = <char*>(<size_t>base + <size_t>part.data)  # as integers, since it may be negative
+
+
 @cython.final
 cdef class FacePair:
     """Two faces of the array, interleaved row by row."""
@@ -105,7 +109,7 @@ cdef FacePair pair_up(Buffer array, int axis, first_index, second_index):
 cdef int add_face(HaloPlan plan, Exchange model, int index, bint sent, Buffer whole, key) except -1:
     cdef Buffer face = whole.cut(key)
     plan.layouts.append(face.layout)
-    face.part.data -= <size_t>whole.part.data
+    face.part.data = <char*>(<size_t>face.part.data - <size_t>whole.part.data)
     return offer(model, index, face) if sent else aim(model, index, face)
 
 
@@ -183,8 +187,8 @@ cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint 
     cdef int index
     for index in range(count):
         base = target.part.data if index < direct else request.staging.data
-        request.state.parts[index].data += <size_t>base
-        request.state.parts[count + index].data += <size_t>base
+        move_part(&request.state.parts[index], base)
+        move_part(&request.state.parts[count + index], base)
         request.state.parts[index].residence = target.part.residence
         request.state.parts[count + index].residence = target.part.residence
     return request

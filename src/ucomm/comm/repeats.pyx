@@ -94,8 +94,9 @@ cdef inline void restore(Call call, char* x, char* out) noexcept:
     exchange[0] = (<ExchangeTask*>call.snapshot)[0]
     for index in range(exchange.capacity):
         exchange.parts[index] = parts[index]
-        exchange.parts[index].data += (
-            x - call.arguments.x.data if index < exchange.sends else out - call.arguments.out.data)
+        exchange.parts[index].data = <char*>(<size_t>parts[index].data + (
+            <size_t>x - <size_t>call.arguments.x.data if index < exchange.sends
+            else <size_t>out - <size_t>call.arguments.out.data))
 
 
 cdef inline bint has_landed(Call call) noexcept:
