@@ -102,6 +102,22 @@ def test_memory_that_runs_out_later_leaves_collectives_to_messages_with_one_warn
     assert_worked(job, "shm\n", "ranks 0, 1, 2 could not map shared memory.*--shm-size")
 
 
+@overlapping
+def test_a_flood_of_large_sends_with_keys_needs_no_more_shared_memory():
+    code = """
+        import numpy as np, ucomm
+        comm, x, count = ucomm.world(), np.arange(50_000).reshape(2, 5, -1), 15_000
+        if comm.rank == 0:
+            sends = [comm.isend(x, 1, f"{index:0>1000}") for index in range(count)]
+        comm.sendrecv(None, dest=1 - comm.rank, source=1 - comm.rank)
+        if comm.rank == 1:
+            tried = (0, 17, 9000, count - 1)
+            print(*[np.array_equal(comm.recv(0, f"{index:0>1000}"), x) for index in tried])
+    """
+    job = run_confined(2, [dev_shm("64m"), NO_SYSTEM_V], code=code)
+    assert_worked(job, "True True True True\n", "/dev/shm")
+
+
 DENY_CROSS_PROCESS_READS = """
     import ctypes, errno, os, platform, struct
     first = {"x86_64": 310, "aarch64": 270}[platform.machine()]  # process_vm_readv, then _writev

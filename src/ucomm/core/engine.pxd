@@ -53,6 +53,8 @@ cdef struct Peer:
     int64_t streams_announced  # to it
     int64_t streams_heard  # from it
     void* address  # from its greeting, until we connect
+    char* preface  # room for a header that has come ahead of its envelope
+    size_t preface_length
     void* filling_transfer  # where its next fragment goes: a receive,
     void* filling_message  # or an unexpected message; neither if it is discarded
     int64_t filled

@@ -22,8 +22,8 @@ from ucomm.core.part cimport (
     copy_part, descriptor_size, download_part, fits, has_device_data, make_room, read_part,
     write_part)
 from ucomm.core.wire cimport (
-    ANY_VALUE, CHUNKS, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FRAGMENT, MAX_HEADER,
-    MAX_LABEL, NOTICE, Envelope, Terms, stream_context)
+    ANY_VALUE, CHUNKS, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS, FRAGMENT,
+    MAX_HEADER, MAX_LABEL, NOTICE, PREFACE, Envelope, Terms, stream_context)
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
@@ -293,6 +293,9 @@ cdef ucp.ucs_status_t on_envelope(
     message.data = <char*>data
     message.rendezvous = data if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV else NULL
     message.arrived = length
+    if message.peer.preface_length:
+        header, header_length = message.peer.preface, message.peer.preface_length
+        message.peer.preface_length = 0
     if message.peer.unfilled or not (
             read_header(&message, <const char*>header, header_length) and lengths_agree(&message)):
         reject(message.peer)
@@ -462,6 +465,9 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         announce_stream(engine, transfer, header, header_length)  # which will finish it
         return
     if transfer.exposed or not is_eager(transfer):
+        if peer.waiting_sends >= FEW_WAITING_SENDS:
+            post_control(peer, PREFACE, 0, header, header_length)
+            header_length = sizeof(slot)
         post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
     else:
         peer.credit -= credit_used(nbytes, transfer.label_length)

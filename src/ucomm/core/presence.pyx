@@ -12,12 +12,12 @@ from ucomm.core cimport ucp
 from ucomm.core.endpoints cimport (
     connect, disconnect, mark_absent, mark_broken, post_control, reject, sender_of, set_handler)
 from ucomm.core.engine cimport (
-    CANCELLED, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, add_chore, note_event)
+    CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, add_chore, note_event)
 from ucomm.core.links cimport Entry, Key, detach, find_entry, is_empty
 from ucomm.core.messages cimport discard_unexpected, drop_half_received, end_receives
 from ucomm.core.wire cimport (
-    ABORTING, CLOSED, CONTROL, CREDIT, DISCARDING, EAGER_CREDIT, GREETING, LEAVING, NOTICE,
-    Control, checksum)
+    ABORTING, CLOSED, CONTROL, CREDIT, DISCARDING, EAGER_CREDIT, GREETING, LEAVING, MAX_HEADER,
+    NOTICE, PREFACE, Control, checksum)
 
 
 cdef void pass_on_notice(
@@ -26,6 +26,20 @@ cdef void pass_on_notice(
     cdef Entry* entry = find_entry(&sender.engine.listeners, &key, NULL)
     if entry != NULL:
         (<Listener*>entry).notify(entry.owner, sender, data, length)
+
+
+cdef void keep_preface(Peer* peer, const void* header, size_t length) noexcept nogil:
+    if not sizeof(peer.slot) <= length <= MAX_HEADER or sender_of(
+            peer.engine, header, length) != peer:
+        reject(peer)
+        return
+    if peer.preface == NULL:
+        peer.preface = <char*>malloc(MAX_HEADER)
+    if peer.preface == NULL:
+        mark_broken(peer, NO_MEMORY)
+    else:
+        memcpy(peer.preface, header, length)
+        peer.preface_length = length
 
 
 cdef ucp.ucs_status_t on_control(
@@ -51,6 +65,8 @@ cdef ucp.ucs_status_t on_control(
     elif control.kind == NOTICE:
         peer.heard += 1
         pass_on_notice(peer, &control, <const char*>data, length)
+    elif control.kind == PREFACE:
+        keep_preface(peer, data, length)
     elif control.kind == DISCARDING:
         peer.discarded = True
     elif control.kind == ABORTING:

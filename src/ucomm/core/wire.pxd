@@ -19,6 +19,7 @@ cdef enum:  # kinds of control message
     DISCARDING  # a rendezvous is about to be acknowledged unread
     CLOSED  # nothing at all follows
     ABORTING  # the process is ending with an error
+    PREFACE  # data: the header of the next envelope, whose own is only the sender's slot
 
 cdef enum:
     MAX_LABEL = 1024
@@ -26,8 +27,10 @@ cdef enum:
     EAGER_LIMIT = 262144
     EAGER_CREDIT = 8388608  # per pair of ranks
     MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data and label
-    # Each unmatched rendezvous pins a page or two of its receiver's shared memory. So their number
-    # is limited, and once there are many, messages that cost less than that may overdraw.
+    # An unmatched rendezvous with a long header would pin a segment of its receiver's shared
+    # memory, and UCX crashes when that runs out. So beyond a few, the header goes ahead.
+    FEW_WAITING_SENDS = 16
+    # Their number is limited too, and once there are many, small messages may overdraw instead.
     MAX_WAITING_SENDS = 20000  # to one rank
     MANY_WAITING_SENDS = 1024
     OVERDRAWING_LIMIT = 2048

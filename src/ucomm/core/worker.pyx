@@ -122,6 +122,7 @@ cdef class Worker:
         if engine == NULL or engine.worker != NULL or engine.inherited:
             return  # the exit handler still needs all of it
         for slot in range(engine.peer_count):
+            free(engine.peers[slot].preface)
             free(engine.peers[slot])
         free(engine.peers)
         free(engine.receives.buckets)
