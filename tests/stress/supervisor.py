@@ -24,7 +24,7 @@ from stress.plans import FAILURE_SECONDS, Event
 from ucomm.bootstrap.monitor_client import ask_for_dumps
 
 # By how much the least of a job's last quarter may exceed the most of its second one.
-SLACK = {"descriptors": 1, "segments": 12, "objects": 5000, "heap": 2 << 20}
+SLACK = {"descriptors": 1, "objects": 5000, "heap": 2 << 20}
 
 # After a failure, ranks have begun different collectives, which they give up as they exit. And UCX
 # complains when it answers the greeting of a rank that has died since.
@@ -231,11 +231,13 @@ class Supervisor:
                 raise Failure(f"unexpected output: {line}")
 
     def _check_growth(self):
+        # Each thread may or may not have three more communicators, with a segment for each rank.
+        slack = SLACK | {"segments": 3 * self.plan.threads * self.plan.size}
         for (who, name), figures in self.resources.items():
             if quarter := len(figures) // 4:
                 growth = min(figures[-quarter:]) - max(figures[quarter : 2 * quarter])
                 self.tally.note_growth(name, growth)
-                if growth > SLACK[name]:
+                if growth > slack[name]:
                     raise Failure(f"growth in {name} on rank {who}: {figures}")
 
     def _ask_for_dumps(self):
