@@ -12,6 +12,7 @@ MEASURING = """
 
 
 @pytest.mark.parametrize("receiver", ["asleep", "waiting"])
+@pytest.mark.unsanitized
 def test_a_flood_ends_in_an_error_with_modest_memory_and_loses_nothing(ranks, receiver):
     """The worst case: long keys, all the credit, and then as many waiting sends as may be."""
     code = f"""{MEASURING}
