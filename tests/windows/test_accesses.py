@@ -120,6 +120,33 @@ def test_records_and_text_can_be_put_replaced_and_swapped(comm, make):
             window.put(np.zeros(1, "S11"), 1 - comm.rank)
 
 
+@on_windows(1, KINDS[::2])
+def test_an_integer_must_fit_exactly(comm, make):
+    for dtype in "i1", "u1", "i4", "u4", "i8", "u8":
+        window, limits = make(np.zeros(1, dtype)), np.iinfo(dtype)
+        window.fence()
+        window.put(limits.min, 0)
+        for beyond in limits.min - 1, limits.max + 1, 2**64, -(2**64):
+            with pytest.raises(ValueError, match="does not fit"):
+                window.fetch_and_op(beyond, 0)
+        assert window.compare_and_swap(limits.min, limits.max, 0) == limits.min
+        assert window.array[0] == limits.max
+
+
+@on_ranks(2)
+def test_offsets_and_strides_beyond_32_bits(comm):
+    other, x = 1 - comm.rank, np.arange(70_000).astype("u1")
+    for make in comm.allocate_window, lambda *form: comm.window(np.zeros(*form)):
+        with make((3, 2**31 * (comm.rank == 0) + 5), "u1") as window:
+            window.fence()
+            if other == 0:
+                window.put(x, 0, 2**32 + 10)
+                window.accumulate(x[1:4], 0, np.s_[::-1, 1])
+                assert_same(window.get(np.empty_like(x), 0, np.s_[2, :70_000])[2:], x[2:])
+            window.fence()
+            assert other == 0 or window.array[:, 1].tolist() == [3, 2, 2]
+
+
 @on_windows(3, KINDS)
 def test_sizes_and_dtypes_may_differ_by_rank_or_be_zero(comm, make):
     contents = [np.arange(3, dtype="i1"), np.empty(0), np.arange(8.0).reshape(2, 4)]

@@ -1,12 +1,17 @@
 """Locks, the other epochs, passive targets, and what happens when ranks fail."""
 
+import contextlib
 import ctypes
 import os
+import signal
+import sys
+import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support.ranks import assert_same, eventually, on_ranks_at_once
+from support.ranks import assert_same, eventually, interrupted, on_ranks, on_ranks_at_once
 from support.windows import on_windows
 
 import ucomm
@@ -127,6 +132,113 @@ def test_a_target_is_served_while_it_computes_sleeps_holds_the_gil_or_waits(comm
         os.close(end)
 
 
+@contextlib.contextmanager
+def stopped(pid):
+    def has_stopped():
+        threads = Path(f"/proc/{pid}/task").glob("*/stat")
+        return all(path.read_text().rpartition(")")[2].split()[0] == "T" for path in threads)
+
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        eventually(has_stopped)
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@on_ranks(2)
+def test_calls_that_give_up_on_a_silent_target_can_be_repeated(comm):
+    pid = comm.bcast(os.getpid() if comm.rank else None, root=1)
+    with comm.window(np.zeros(1, int)) as window:
+        if comm.rank == 0:
+            for lock, unlock in [
+                (lambda: window.lock(1), lambda **timeout: window.unlock(1, **timeout)),
+                (window.lock_all, window.unlock_all),
+            ]:
+                lock()
+                with stopped(pid):
+                    window.accumulate(1, 1)
+                    with pytest.raises(ucomm.TimeoutError, match="unlock, waiting for rank 1"):
+                        unlock(timeout=BRIEF)
+                    with interrupted():
+                        unlock()
+                unlock()
+                with pytest.raises(ValueError, match="hold"):
+                    unlock()
+            with (
+                contextlib.ExitStack() as later,
+                pytest.raises(ucomm.TimeoutError) as caught,
+                window.lock(1),  # whose end must not wait
+            ):
+                later.enter_context(stopped(pid))
+                window.fetch_and_op(1, 1, timeout=BRIEF)
+            assert caught.value.request.wait() == 2
+            with stopped(pid), pytest.raises(ucomm.TimeoutError):
+                window.lock(1, timeout=BRIEF)
+        comm.barrier()
+        with window.lock(1):
+            assert window.fetch_and_op(0, 1) == 3
+
+
+@on_ranks(2)
+def test_a_flush_does_not_wait_for_what_another_thread_starts_later(comm):
+    def stream():
+        x, previous = np.ones(10**6), window.iput(0.0, 1)
+        while not done.is_set():
+            latest = window.iaccumulate(x, 1)
+            flowing.set()
+            previous.wait()
+            previous = latest
+
+    flowing, done = threading.Event(), threading.Event()
+    with comm.window(np.zeros(10**6)) as window, window.lock(1, shared=True):
+        if comm.rank == 0:
+            (thread := threading.Thread(target=stream)).start()
+            try:
+                flowing.wait()
+                for _ in range(3):
+                    window.flush(timeout=10)
+            finally:
+                done.set()
+                thread.join()
+
+
+@on_windows(2)
+def test_a_window_is_not_freed_under_a_thread_that_waits_for_its_lock(comm, make):
+    def visit():
+        with window.lock(1):
+            window.put(1, 1)
+
+    window = make(np.zeros(1))
+    if comm.rank == 1:
+        window.lock(1)
+    comm.barrier()
+    if comm.rank == 0:
+        (thread := threading.Thread(target=visit)).start()
+        eventually(lambda: sys._current_frames()[thread.ident].f_code is visit.__code__)
+        time.sleep(BRIEF)
+        with pytest.raises(ValueError, match="another thread is waiting for the lock on rank 1"):
+            window.free()
+    comm.barrier()
+    thread.join() if comm.rank == 0 else window.unlock(1)
+
+
+@each_maker
+def test_waiting_for_a_rank_that_has_finished_with_the_lock_fails(launch, maker):
+    code = f"""
+        import numpy as np, ucomm
+        comm = ucomm.world()
+        window = {maker}
+        if comm.rank == 0:
+            window.lock(1)
+        comm.barrier()
+        if comm.rank == 1:
+            window.lock(1)
+    """
+    job = launch(2, code).finish()
+    assert job.returncode == 1 and "rank 0 is gone while it holds the lock" in job.err, job.err
+
+
 @on_ranks_at_once(2)
 def test_locks_taken_in_opposite_orders_are_a_deadlock(comm):
     with comm.allocate_window(1) as window, window.lock(comm.rank):
@@ -200,3 +312,31 @@ def test_a_target_that_dies_amid_accesses_is_named(by_hand, maker, call):
     survivor = by_hand(2, code)[0].finish()
     assert survivor.returncode == 1 and "UCX " not in survivor.err, survivor.err
     assert "rank 1 has failed" in survivor.err.splitlines()[-1]
+
+
+def test_a_death_amid_an_atomic_access_fails_those_who_wait_for_a_living_holder(launch):
+    code = """
+        import ctypes, resource, time, ucomm
+        comm = ucomm.world()
+        window = comm.allocate_window(2**16, int, shared=True)
+        for rank in 2, 0:
+            if comm.rank == rank:
+                window.lock(0, shared=True)
+            comm.barrier()
+        try:
+            if comm.rank == 0:
+                comm.recv(2)
+            elif comm.rank == 1:
+                window.lock(0)
+            else:  # it crashes on touching the item
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                page = window.shared_array(0)[2**15 :].ctypes.data // 2**16 * 2**16
+                ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), 2**17, 0)
+                time.sleep(0.2)
+                window.fetch_and_op(1, 0, 2**15)
+        except ucomm.RankFailedError as error:
+            print(error.ranks)
+        comm.shrink()
+    """
+    job = launch(3, code, "--keep-going").finish()
+    assert job.out.splitlines() == 2 * ["(2,)"], job.err

@@ -24,6 +24,15 @@ def test_alloc_gives_aligned_zeros_that_calls_take(comm):
         assert_same(passed_on(comm, x, out=ucomm.alloc(shape, dtype)), np.ones(shape, dtype))
 
 
+def test_allocated_memory_cannot_be_unmapped_under_its_array():
+    owner = x = ucomm.alloc(5)
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    with pytest.raises(BufferError):
+        getattr(owner, "obj", owner).close()
+    assert not x.any()
+
+
 def test_allocated_memory_outlives_the_job_and_needs_none(python, unused_address):
     code = f"""
         import time, threading, ucomm

@@ -18,6 +18,7 @@ cdef class NoteRequest(Request):
 
 cdef object access_error(str call, int64_t outcome, int rank)
 cdef int op_argument(op, str call) except -1
+cdef bint is_number(value) noexcept
 cdef cnp.ndarray cell_for(WindowState state, int rank)
 cdef int convert(char* item, cnp.ndarray cell, int dtype, int rank, value, str call) except -1
 cdef Request start_putting(

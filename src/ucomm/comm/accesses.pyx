@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.stdint cimport int64_t
 
@@ -16,7 +17,7 @@ from ucomm.core.engine cimport (
     CANCELLED, DISAGREED, DONE, MISFIT, PENDING, Engine, lock, unlock_after_change)
 from ucomm.core.layout cimport Layout, strided_layout
 from ucomm.core.part cimport OPAQUE, copy_part
-from ucomm.core.reduction cimport BFLOAT16, BOOL, MEAN, UINT64, op_suits
+from ucomm.core.reduction cimport BFLOAT16, BOOL, MEAN, UINT8, UINT64, op_suits
 from ucomm.core.request cimport LENGTHY_BYTES, Request, failure
 from ucomm.core.site cimport (
     ACCESS, KEEP, MAX_ATOMIC_ITEM, REPLACE, UNLOCKED, Access, Site, Target)
@@ -32,6 +33,10 @@ from ucomm.core.reduction import OP_NAMES
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
+    """
+    #define UCOMM_IS_NUMBER(value) PyArray_IsScalar(value, Number)
+    """
+    bint is_numpy_number "UCOMM_IS_NUMBER"(object value)
     int set_item "PyArray_SETITEM"(cnp.ndarray array, char* item, object value) except -1
 
 cdef dict OPS = {name: code for code, name in enumerate(OP_NAMES) if code != MEAN} | {
@@ -114,6 +119,10 @@ cdef class AccessRequest(NoteRequest):
 
 # Numbers
 
+cdef bint is_number(value) noexcept:
+    return type(value) is int or type(value) is float or is_numpy_number(value)
+
+
 cdef cnp.ndarray cell_for(WindowState state, int rank):
     cell = state.cells[rank]
     if cell is None:
@@ -121,6 +130,17 @@ cdef cnp.ndarray cell_for(WindowState state, int rank):
         cell = np.empty((), arrays.numpy_bfloat16() if spec.code == BFLOAT16 else spec.dtype)
         state.cells[rank] = cell
     return <cnp.ndarray>cell
+
+
+cdef bint fits_integer(value, int dtype, int bits) except -1:
+    """NumPy 1 would wrap it around."""
+    cdef int overflow
+    cdef int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow)
+    if overflow:
+        return dtype == UINT64 and overflow > 0 and value.bit_length() == 64
+    if dtype >= UINT8:
+        return number >= 0 and (bits == 64 or number >> bits == 0)
+    return -1 <= number >> (bits - 1) <= 0
 
 
 cdef int convert(char* item, cnp.ndarray cell, int dtype, int rank, value, str call) except -1:
@@ -138,10 +158,11 @@ cdef int convert(char* item, cnp.ndarray cell, int dtype, int rank, value, str c
     if not suits:
         raise TypeError(f"{call}: {value!r} is no item for rank {rank}'s window of {cell.dtype}")
     try:
-        return set_item(cell, item, value)
+        if not BOOL < dtype <= UINT64 or fits_integer(value, dtype, 8 * cnp.PyArray_ITEMSIZE(cell)):
+            return set_item(cell, item, value)
     except OverflowError:
-        raise ValueError(
-            f"{call}: {value!r} does not fit rank {rank}'s window of {cell.dtype}") from None
+        pass
+    raise ValueError(f"{call}: {value!r} does not fit rank {rank}'s window of {cell.dtype}")
 
 
 cdef Buffer operand(WindowState state, int rank, x, str call):
@@ -328,14 +349,21 @@ cdef Request start_exchanging(WindowState state, x, rank, offset, int op, out, d
     return launch(request, source, offset, deadline)
 
 
-cdef Request start_fetching(
-        WindowState state, str call, tuple values, rank, offset, int op, double deadline):
-    """An operation on one item, whose old value is the result."""
-    cdef AccessRequest request = new_access(state, call, rank, op, True)
+cdef cnp.ndarray converted_numbers(WindowState state, int rank, tuple values, str call):
+    cdef cnp.ndarray cell = cell_for(state, rank)
+    cdef cnp.ndarray items = np.zeros(len(values), cell.descr)
+    cdef int index
+    for index in range(len(values)):
+        convert(items.data + index * cnp.PyArray_ITEMSIZE(cell), cell,
+                state.exposure.site.targets[rank].dtype, rank, values[index], call)
+    return items
+
+
+cdef cnp.ndarray stacked_items(WindowState state, int rank, tuple values, str call):
     cdef Buffer value, item
     cdef list items = []
     for given in values:
-        value = operand(state, request.rank, given, call)
+        value = operand(state, rank, given, call)
         if cnp.PyArray_SIZE(value.array) != 1:
             raise ValueError(f"{call} takes one item, not an array of {np.shape(value.array)}")
         item = as_buffer(np.empty((), arrays.numpy_bfloat16() if (
@@ -345,7 +373,19 @@ cdef Request start_fetching(
         if not copy_part(&item.part, &value.part):
             raise device_error(call)
         items.append(item.array)
-    request.source = as_buffer(np.stack(items))
-    request.out = as_buffer(np.empty_like(items[0]))
+    return np.stack(items)
+
+
+cdef Request start_fetching(
+        WindowState state, str call, tuple values, rank, offset, int op, double deadline):
+    """An operation on one item, whose old value is the result."""
+    cdef AccessRequest request = new_access(state, call, rank, op, True)
+    cdef cnp.ndarray items
+    if not state.dynamic and is_number(values[0]) and is_number(values[len(values) - 1]):
+        items = converted_numbers(state, request.rank, values, call)
+    else:
+        items = stacked_items(state, request.rank, values, call)
+    request.source = as_buffer(items)
+    request.out = as_buffer(np.empty((), items.descr))
     request.gives_item = True
     return launch(request, request.out, offset, deadline)

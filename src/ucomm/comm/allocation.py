@@ -37,5 +37,5 @@ def alloc(
     for worker in exiting.workers() if math.prod(dims) else ():
         with suppress(ClosedError):
             held.append(Registration(worker, array.ctypes.data, array.nbytes))
-    weakref.finalize(array, held.clear).atexit = False  # views keep the array itself alive
+    weakref.finalize(array.base, held.clear).atexit = False  # which every view keeps alive
     return array

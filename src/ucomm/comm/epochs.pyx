@@ -5,15 +5,17 @@ from libc.stdint cimport int64_t
 
 from ucomm.comm.accesses cimport NoteRequest, access_error
 from ucomm.comm.window_state cimport WindowState
-from ucomm.core.direct cimport release_guard, take_guard
-from ucomm.core.engine cimport PENDING, lock, unlock, unlock_after_change
-from ucomm.core.links cimport is_empty
+from ucomm.core.direct cimport release_guard, require_live_guard, take_guard
+from ucomm.core.engine cimport CANCELLED, PENDING, lock, unlock, unlock_after_change
+from ucomm.core.links cimport Link
 from ucomm.core.locking cimport claim_lock, drop_claim, evict
 from ucomm.core.progress cimport spin_briefly
 from ucomm.core.request cimport NEVER, Request, before_returning, failure, wait_for
 from ucomm.core.site cimport (
     EVICT, GRANTED, LOCK, ORPHANED, UNDECIDED, UNLOCK, UNLOCKED, Site, Target, claims_of)
 from ucomm.core.system cimport full_fence, load_acquire
+
+from contextlib import suppress
 
 from ucomm.core import errors
 from ucomm.core.wording import name_ranks
@@ -34,17 +36,23 @@ cdef int await_condition(Request condition, double deadline) except -1:
 
 @cython.final
 cdef class Flushed(Request):
+    """Accesses that other threads start meanwhile do not hold it up."""
+
     cdef WindowState state
     cdef str call
     cdef int rank  # negative for all
+    cdef int64_t serial  # of the last access that counts
 
     cdef bint is_met(self) except -1:
         cdef Site* site = &self.state.exposure.site
         lock(site.engine)
-        cdef bint met = is_empty(&site.busy_targets) or (
-            self.rank >= 0 and site.targets[self.rank].busy.next == NULL)
+        cdef Link* link = site.busy_targets.next
+        while link != &site.busy_targets and (
+                (<Target*>link).answered > self.serial
+                or (self.rank >= 0 and <Target*>link != &site.targets[self.rank])):
+            link = link.next
         unlock(site.engine)
-        return met
+        return link == &site.busy_targets
 
     cdef str describe(self):
         cdef Site* site = &self.state.exposure.site
@@ -67,6 +75,9 @@ cdef int flush(WindowState state, str call, int rank, double deadline) except -1
     condition.state = state
     condition.call = call
     condition.rank = rank
+    lock(site.engine)
+    condition.serial = site.serials
+    unlock(site.engine)
     await_condition(condition, deadline)
     for rank in range(max(rank, 0), site.size if rank < 0 else rank + 1):
         outcome, site.targets[rank].failure = site.targets[rank].failure, PENDING
@@ -75,20 +86,20 @@ cdef int flush(WindowState state, str call, int rank, double deadline) except -1
     return 0
 
 
-cdef Request change_claim(WindowState state, str call, int owner, int kind, int value):
-    """Tell the queue for a rank's lock. Returns what to wait for, if that takes a note."""
+cdef int change_claim(WindowState state, int owner, int kind, int value, double deadline) except -1:
+    """Tell the queue for a rank's lock. If that takes a note, it is not waited for."""
     cdef Site* site = &state.exposure.site
     cdef Target* target = &site.targets[owner]
     cdef NoteRequest request
     if not site.direct:
         request = NoteRequest.__new__(NoteRequest)
-        request.open(state, call, owner, kind)
+        request.open(state, "lock", owner, kind)
         request.access.value = value
         request.access.low = target.claim
-        request.access.confirms = kind == UNLOCK
         request.send()
-        return request
-    take_guard(state.exposure, owner, NEVER)
+        request.release_to_caller()
+        return 0
+    take_guard(state.exposure, owner, deadline)
     lock(site.engine)
     if kind == LOCK:
         claim_lock(site, target.locks, owner, site.rank, value, target.claim)
@@ -98,13 +109,6 @@ cdef Request change_claim(WindowState state, str call, int owner, int kind, int 
         evict(site, target.locks, owner, site.rank, value)
     unlock_after_change(site.engine)
     release_guard(target)
-    return None
-
-
-cdef int change_claim_soon(WindowState state, int owner, int kind, int value) except -1:
-    cdef Request request = change_claim(state, "lock", owner, kind, value)
-    if request is not None:
-        request.release_to_caller()
     return 0
 
 
@@ -137,7 +141,9 @@ cdef class Granted(Request):
             raise failure("lock", site.targets[self.rank].peer.absence, self.rank)
         if state >= 0 and state != self.evicted and site.targets[state].peer.absence != PENDING:
             self.evicted = state
-            change_claim_soon(self.state, self.rank, EVICT, state)
+            change_claim(self.state, self.rank, EVICT, state, NEVER)
+        if site.direct and state != GRANTED:
+            require_live_guard(self.state.exposure, self.rank)
         return state == GRANTED
 
     cdef list obstacles(self):
@@ -156,6 +162,7 @@ cdef class Granted(Request):
 
 cdef int acquire(WindowState state, int rank, int mode, double deadline) except -1:
     cdef Target* target = &state.exposure.site.targets[rank]
+    cdef bint claimed = not state.exposure.site.direct  # a direct claim first needs the guard
     cdef Granted condition = Granted.__new__(Granted)
     condition.worker = state.exposure.worker
     condition.state = state
@@ -166,17 +173,22 @@ cdef int acquire(WindowState state, int rank, int mode, double deadline) except 
     if target.lock_mode != UNLOCKED or target.claiming:
         raise ValueError(
             f"lock: this rank holds or awaits the lock on rank {rank} already; threads share it")
+    if state.exposure.site.closing:
+        raise access_error("lock", CANCELLED, rank)
     target.claiming = True
+    target.releasing = False
     lock(state.exposure.site.engine)
     target.claim += 1  # so that late word of an earlier claim is ignored
     target.claim_state = UNDECIDED
     unlock(state.exposure.site.engine)
     try:
-        change_claim_soon(state, rank, LOCK, mode)
+        change_claim(state, rank, LOCK, mode, deadline)
+        claimed = True
         await_condition(condition, deadline)
     except BaseException:
-        if not state.exposure.site.engine.leaving:
-            change_claim_soon(state, rank, UNLOCK, 0)
+        if claimed and not state.exposure.site.engine.leaving:
+            with suppress(errors.RankFailedError):
+                change_claim(state, rank, UNLOCK, 0, NEVER)
         raise
     finally:
         target.claiming = False
@@ -185,17 +197,38 @@ cdef int acquire(WindowState state, int rank, int mode, double deadline) except 
     return 0
 
 
-cdef int release(WindowState state, int rank, double deadline) except -1:
-    """The target answers in order, so once it has let go, all accesses to it are complete."""
+cdef int give_up_lock(WindowState state, int rank, double deadline) except -1:
+    """The first half of ``release``, which does not wait for the target."""
     cdef Target* target = &state.exposure.site.targets[rank]
-    if target.lock_mode == UNLOCKED:
-        raise ValueError(f"unlock: this rank does not hold the lock on rank {rank}")
     if rank == state.exposure.site.rank:
         state.await_device()
+    cdef int mode = target.lock_mode
+    if mode == UNLOCKED:
+        return 0
     target.lock_mode = UNLOCKED
     full_fence()
-    cdef Request request = change_claim(state, "unlock", rank, UNLOCK, 0)
-    if request is None:
-        return before_returning(state.exposure.worker)
-    request.run(deadline)
-    return flush(state, "unlock", rank, deadline)
+    try:
+        change_claim(state, rank, UNLOCK, 0, deadline)
+    except (errors.TimeoutError, KeyboardInterrupt):
+        if state.exposure.site.direct:
+            target.lock_mode = mode  # it did not get the guard
+        raise
+    return before_returning(state.exposure.worker)
+
+
+cdef int release(WindowState state, int rank, double deadline) except -1:
+    """Give up a lock and wait for the target, or repeat a call that gave up waiting."""
+    cdef Site* site = &state.exposure.site
+    cdef Target* target = &site.targets[rank]
+    if target.lock_mode == UNLOCKED and not target.releasing:
+        raise ValueError(f"unlock: this rank does not hold the lock on rank {rank}")
+    target.releasing = False
+    try:
+        give_up_lock(state, rank, deadline)
+        flush(state, "unlock", rank, deadline)
+    except (errors.TimeoutError, KeyboardInterrupt):
+        target.releasing = True
+        raise
+    if not site.direct and target.peer.absence != PENDING:
+        raise failure("unlock", target.peer.absence, rank)
+    return 0

@@ -9,10 +9,11 @@ from libc.string cimport memcpy, memmove
 from ucomm.collectives.signature cimport FENCE
 from ucomm.collectives.team cimport Team
 from ucomm.comm.accesses cimport (
-    cell_for, convert, op_argument, start_exchanging, start_fetching, start_getting, start_putting)
+    cell_for, convert, is_number, op_argument, start_exchanging, start_fetching, start_getting,
+    start_putting)
 from ucomm.comm.arguments cimport rank_argument
 from ucomm.comm.deriving cimport group_of
-from ucomm.comm.epochs cimport acquire, flush, release
+from ucomm.comm.epochs cimport acquire, flush, give_up_lock, release
 from ucomm.comm.exposing cimport allocating, exposable, exposing, exposing_nothing
 from ucomm.comm.transfers cimport start_receiving, start_sending
 from ucomm.comm.window_state cimport WindowState
@@ -35,16 +36,12 @@ from ucomm.collectives.team import snapshot
 from ucomm.comm import exiting
 from ucomm.comm.group import Group
 from ucomm.core.conditions import wait_all
-from ucomm.core.errors import ClosedError, Error
+from ucomm.core.errors import ClosedError, Error, TimeoutError
 
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
-    """
-    #define UCOMM_IS_NUMBER(value) PyArray_IsScalar(value, Number)
-    """
     object scalar_of "PyArray_Scalar"(void* item, cnp.dtype dtype, object base)
-    bint is_numpy_number "UCOMM_IS_NUMBER"(object value)
 
 cdef enum:  # tags on the window's own communicator
     POSTED
@@ -79,6 +76,7 @@ def _free_all():
     for state in snapshot(live_states):
         if state.freeing is None and not state.exposure.site.engine.leaving:
             with suppress(Error):
+                state.exposure.site.closing = True  # to daemon threads
                 flush(state, "the flush at exit", -1, NEVER)
             state.let_go()
 
@@ -151,10 +149,6 @@ cdef object update_briefly(
     return scalar_of(old, cell.descr, cell)
 
 
-cdef inline bint is_number(value) noexcept:
-    return type(value) is int or type(value) is float or is_numpy_number(value)
-
-
 cdef inline WindowState state_of(Window window):
     if window.state is None:
         raise ClosedError("this window has been freed")
@@ -182,6 +176,16 @@ cdef int require_unlocked(WindowState state, str call) except -1:
     for rank in range(state.exposure.site.size):
         if state.exposure.site.targets[rank].lock_mode != UNLOCKED:
             raise ValueError(f"{call}: this rank holds the lock on rank {rank}; unlock it first")
+        if state.exposure.site.targets[rank].claiming:
+            raise ValueError(f"{call}: another thread is waiting for the lock on rank {rank}")
+    return 0
+
+
+cdef int give_up_locks(WindowState state, ranks) except -1:
+    """On the way out of a call that has failed already, so no target is waited for."""
+    for rank in ranks:
+        with suppress(Error):
+            give_up_lock(state, rank, NEVER)
     return 0
 
 
@@ -199,8 +203,12 @@ cdef class Unlocking:
     def __enter__(self):
         return self.window
 
-    def __exit__(self, *_):
-        if self.rank is None:
+    def __exit__(self, kind, *_):
+        cdef WindowState state
+        if kind is not None and issubclass(kind, (TimeoutError, KeyboardInterrupt)):
+            state = state_of(self.window)
+            give_up_locks(state, range(state.team.size) if self.rank is None else [self.rank])
+        elif self.rank is None:
             self.window.unlock_all()
         else:
             self.window.unlock(self.rank)
@@ -337,7 +345,12 @@ cdef class Window:
         cdef WindowState state = self.state
         if state is not None:
             require_unlocked(state_of(self), "free")
-            flush(state, "free", -1, deadline)
+            state.exposure.site.closing = True  # or another thread's access could outlast it
+            try:
+                flush(state, "free", -1, deadline)
+            except BaseException:
+                state.exposure.site.closing = False
+                raise
             self.state = None
             state.start_freeing().run(deadline)
 
@@ -476,9 +489,7 @@ cdef class Window:
             for rank in range(state.exposure.site.size):
                 acquire(state, rank, SHARED, deadline)
         except BaseException:
-            for rank in range(rank):
-                with suppress(Error):
-                    release(state, rank, deadline)
+            give_up_locks(state, range(rank))
             raise
         return unlocking(self, None)
 
@@ -487,8 +498,9 @@ cdef class Window:
         cdef double deadline = deadline_of(timeout)
         cdef WindowState state = state_of(self)
         cdef int rank
+        cdef Target* targets = state.exposure.site.targets
         held = [rank for rank in range(state.exposure.site.size)
-                if state.exposure.site.targets[rank].lock_mode != UNLOCKED]
+                if targets[rank].lock_mode != UNLOCKED or targets[rank].releasing]
         if not held:
             raise ValueError("unlock_all: this rank holds no lock")
         failures = []

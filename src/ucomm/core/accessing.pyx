@@ -15,7 +15,7 @@ from ucomm.core.part cimport Part, is_plain_run, write_part
 from ucomm.core.rma cimport open_remote, release_rma, start_rma
 from ucomm.core.site cimport (
     ACCESS, KEEP, NOTE_BYTES, REPLACE, SWAP_IF, Access, Note, Run, Site, Target,
-    keep_advancing, read_any, send_note)
+    is_answered, keep_advancing, read_any, send_note)
 
 cdef enum:
     MOST_OWED = 2097152
@@ -23,6 +23,7 @@ cdef enum:
     CONTROL_HEADER_BYTES = 64
     RMA_BYTES = 65536  # and more
     MOST_RUNS = 256
+    LEAST_ROOM = 4096  # so that no atomic item is split, however small UCX's segments are
 
 
 cdef inline Access* first_access(Link* queue) noexcept nogil:
@@ -56,7 +57,8 @@ cdef int64_t list_runs(const Access* access, Note* note, int64_t room) noexcept 
 cdef void send_chunk(Site* site, int rank, Access* access) noexcept nogil:
     cdef Target* target = &site.targets[rank]
     cdef Note* note = <Note*>site.outgoing
-    cdef int64_t room = NOTE_BYTES if rank == site.rank else min(NOTE_BYTES, target.peer.fragment)
+    cdef int64_t room = NOTE_BYTES if rank == site.rank else min(
+        NOTE_BYTES, max(target.peer.fragment, LEAST_ROOM))
     cdef int64_t operand_bytes = 0
     memset(note, 0, sizeof(Note))
     note.kind, note.serial, note.value = access.kind, access.serial, access.value
@@ -73,7 +75,8 @@ cdef void send_chunk(Site* site, int rank, Access* access) noexcept nogil:
         finish(site, access, DEVICE_FAILED)
         return
     access.sent += note.length
-    target.owed += note.length + NOTE_COST
+    if is_answered(access.kind):
+        target.owed += note.length + NOTE_COST
     if access.sent == access.nbytes and access.confirms:
         detach(&access.link)
         insert_before(&target.unanswered, &access.link)
@@ -89,6 +92,8 @@ cdef void take_answer(Site* site, const Note* note, const char* data, size_t len
     if target.busy.next == NULL:
         return  # its accesses have been failed already
     target.owed -= note.length + NOTE_COST
+    target.answered = note.serial
+    note_event(site.engine)
     if access == NULL or access.serial != note.serial:
         if note.outcome != DONE:
             target.failure = note.outcome
@@ -124,6 +129,7 @@ cdef bint advance_rma(Site* site, Target* target, Access* access) noexcept nogil
     elif is_pending(&target.rma.operation):
         return False
     else:
+        target.answered = access.serial
         finish(site, access, target.rma.operation.outcome)
         release_rma(target.rma)
         target.rma = NULL
@@ -178,7 +184,7 @@ cdef bint advance_targets(Site* site) noexcept nogil:
 
 cdef void submit(Site* site, int rank, Access* access) noexcept nogil:
     cdef Target* target = &site.targets[rank]
-    if site.listener.entry.link.next == NULL:
+    if site.closing:
         complete(site.engine, &access.operation, CANCELLED)
         return
     site.serials += 1

@@ -3,6 +3,7 @@ from ucomm.core.site cimport Access, Site, Target
 from ucomm.core.system cimport replace_zero_acquire, store_release
 
 
+cdef int require_live_guard(Exposure exposure, int rank) except -1
 cdef int await_guard(Exposure exposure, int rank, double deadline) except -1
 cdef int access_directly(Exposure exposure, int rank, Access* access, double deadline) except -1
 

@@ -25,23 +25,31 @@ cdef enum:
 cdef double GUARD_NAP_SECONDS = 5e-6  # leaving the guard wakes nobody
 
 
+cdef int require_live_guard(Exposure exposure, int rank) except -1:
+    """A rank that dies with the guard leaves both the items and the queue for the lock stuck."""
+    cdef Target* targets = exposure.site.targets
+    cdef int64_t* guard = &targets[rank].locks.guard
+    cdef int64_t holder = load_acquire(guard)
+    if holder and targets[holder - 1].peer.absence != PENDING and load_acquire(guard) == holder:
+        raise failure(
+            f"an atomic operation on the window of rank {rank}", targets[holder - 1].peer.absence,
+            holder - 1)
+    return 0
+
+
 @cython.final
 cdef class GuardTaken(Request):
     cdef Exposure exposure
     cdef int rank
 
     cdef bint is_met(self) except -1:
-        cdef Target* targets = self.exposure.site.targets
-        cdef int64_t* guard = &targets[self.rank].locks.guard
-        cdef int64_t holder = 0
+        cdef int64_t* guard = &self.exposure.site.targets[self.rank].locks.guard
         cdef int _
         for _ in range(BRIEF_SPINS):
-            holder = load_acquire(guard)
-            if holder == 0 and replace_zero_acquire(guard, self.exposure.site.rank + 1):
+            if not load_acquire(guard) and replace_zero_acquire(guard, self.exposure.site.rank + 1):
                 return True
             relax()
-        if holder and targets[holder - 1].peer.absence != PENDING and load_acquire(guard) == holder:
-            raise failure(self.describe(), targets[holder - 1].peer.absence, holder - 1)
+        require_live_guard(self.exposure, self.rank)
         return False
 
     cdef str describe(self):

@@ -16,7 +16,8 @@ from ucomm.core.links cimport (
 from ucomm.core.rma cimport close_remote
 from ucomm.core.serving cimport serve_note
 from ucomm.core.site cimport (
-    ANSWER, LOCK_STATE, NOTE_BYTES, Locks, Note, Site, Target, keep_advancing, locks_bytes)
+    ANSWER, LOCK_STATE, NOTE_BYTES, ORPHANED, Locks, Note, Site, Target, keep_advancing,
+    locks_bytes)
 from ucomm.core.worker cimport Worker
 
 
@@ -52,7 +53,8 @@ cdef void on_note(void* owner, Peer* sender, const char* data, size_t length) no
     if not 0 <= note.rank < site.size or site.targets[note.rank].peer != sender:
         return
     if note.kind == LOCK_STATE:
-        if 0 <= note.low < site.size and site.targets[note.low].claim == note.serial:
+        if (0 <= note.low < site.size and ORPHANED - site.size < note.value < site.size
+                and site.targets[note.low].claim == note.serial):
             site.targets[note.low].claim_state = note.value
             note_event(site.engine)
     elif site.direct:
@@ -167,6 +169,7 @@ cdef class Exposure:
         lock(site.engine)
         remove_entry(&site.engine.listeners, &site.listener.entry)
         site.engine.outstanding -= self.is_served
+        site.closing = True
         cancel_accesses(site)
         clear_backlog(site, False)
         make_empty(&site.regions)

@@ -44,5 +44,5 @@ def zeroed_pages(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if nbytes >= 2 * _HUGE_PAGE_BYTES:
         with suppress(OSError):  # the kernel has no huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
-    # The memoryview stops anyone from closing the mapping under the array.
-    return np.ndarray(shape, dtype, memoryview(pages))
+    # Unlike np.ndarray, frombuffer stops anyone from closing the mapping under the array.
+    return np.ndarray(shape, dtype, np.frombuffer(pages, np.uint8))

@@ -7,10 +7,18 @@ from ucomm.core.engine cimport DISAGREED, DONE, MISFIT, PEER_DEVICE_FAILED
 from ucomm.core.links cimport Link
 from ucomm.core.locking cimport claim_lock, drop_claim, evict
 from ucomm.core.part cimport write_part
-from ucomm.core.reduction cimport MEAN, UINT8, op_suits
+from ucomm.core.reduction cimport CLONGDOUBLE, MEAN, UINT8, op_suits
 from ucomm.core.site cimport (
     ACCESS, ANSWER, EVICT, KEEP, LOCK, NOTE_BYTES, REPLACE, SWAP_IF, UNLOCK, Note, Region, Run,
-    Site, combine, read_any, send_note)
+    Site, combine, is_answered, read_any, send_note)
+
+import numpy as np
+
+from ucomm.core.reduction import DTYPE_NAMES
+
+cdef int64_t[CLONGDOUBLE + 1] ITEMSIZES
+for code, name in enumerate(DTYPE_NAMES):
+    ITEMSIZES[code] = 2 if name == "bfloat16" else np.dtype(name).itemsize
 
 
 cdef Region* region_for(Site* site, const Note* note) noexcept nogil:
@@ -39,7 +47,9 @@ cdef bint is_well_formed(const Note* note, const char* runs, int64_t body_length
     if not (0 < note.length <= NOTE_BYTES - <int64_t>sizeof(Note) and note.value > 0
             and note.run_count > 0 and body_length <= NOTE_BYTES):
         return False
-    if not (REPLACE <= note.op <= SWAP_IF or (note.op != MEAN and op_suits(note.op, note.dtype))):
+    if not (REPLACE <= note.op <= SWAP_IF or (
+            note.op != MEAN and op_suits(note.op, note.dtype)
+            and note.value == ITEMSIZES[note.dtype])):
         return False
     if body_length != note.run_count * <int64_t>sizeof(Run) + (
             2 * operand_bytes if note.op == SWAP_IF else operand_bytes):
@@ -101,6 +111,8 @@ cdef void serve_note(Site* site, const Note* note, const char* body, size_t leng
         drop_claim(site, site.locks, site.rank, note.rank)
     elif note.kind == EVICT and 0 <= note.value < site.size:
         evict(site, site.locks, site.rank, note.rank, note.value)
+    if not is_answered(note.kind):
+        return
     answer[0] = note[0]
     answer.kind = ANSWER
     answer.outcome = outcome

@@ -24,7 +24,7 @@ cdef enum:  # kinds of note
     LOCK
     UNLOCK
     EVICT  # a rank that the sender knows to be gone, from the queue for the lock
-    ANSWER  # to any of those
+    ANSWER  # to an access or an unlock
     LOCK_STATE
 
 cdef enum:  # ops, beside those of reductions
@@ -112,11 +112,13 @@ cdef struct Target:
     bint started  # it is in the access epoch that `start` opened
     int lock_mode  # what this rank holds
     bint claiming
+    bint releasing  # it has given up the lock, but `unlock` has yet to return
     int64_t claim  # the serial of this rank's latest claim
     int claim_state
     Link unsent
     Link unanswered
     int64_t owed  # the cost of the notes that it has yet to answer
+    int64_t answered  # the serial of the latest access that it has worked on
     int64_t failure  # of an access that had finished here
     const char* packed_key  # NULL where UCX's RMA does not apply
     RemoteMemory remote
@@ -134,6 +136,7 @@ cdef struct Site:
     int rank
     int size
     bint direct
+    bint closing  # this rank starts nothing more
     Target* targets
     Link busy_targets
     Link regions
@@ -151,6 +154,10 @@ cdef inline Claim* claims_of(Locks* locks) noexcept nogil:
 
 cdef inline size_t locks_bytes(int size) noexcept nogil:
     return (sizeof(Locks) + size * sizeof(Claim) + 127) // 128 * 128
+
+
+cdef inline bint is_answered(int kind) noexcept nogil:
+    return kind == ACCESS or kind == UNLOCK
 
 
 cdef inline void keep_advancing(Site* site) noexcept nogil:
