@@ -351,6 +351,64 @@ def halo_exchange(step):
     step.call("halo_exchange", grid, width, corners=True, expect=filled)
 
 
+# Windows
+
+
+def new_window(step, values):
+    step.lane.calls += 1
+    flavor = step.random.choice(("create", "allocate", "shared"))
+    if flavor == "create":
+        return step.comm.window(step.copy(values))
+    window = step.comm.allocate_window(values.shape, values.dtype, shared=flavor == "shared")
+    window.array[...] = values
+    return window
+
+
+def access(step, window, name, *arguments):
+    step.lane.calls += 1
+    if step.own.random() < 0.5:
+        return getattr(window, name)(*arguments)
+    return getattr(window, f"i{name}")(*arguments).wait()
+
+
+@mixed(1)
+def window_between_fences(step):
+    (source, dest), root = shuffled_ring(step), step.root()
+    count = step.count() if step.dtype != "f2" else min(step.count(), 20_000)
+    xs = [step.data(count, rank) for rank in range(step.size)]
+    place = np.s_[::-1] if step.chance(0.2) and count < 20_000 else np.s_[:]
+    with new_window(step, xs[step.rank]) as window:
+        window.fence()
+        step.check("get", access(step, window, "get", step.blank(xs[dest]), dest), xs[dest])
+        access(step, window, "put", step.copy(xs[step.rank][place]), dest, place)
+        window.fence()
+        step.check("put", window.array, xs[source])
+        window.fence()
+        access(step, window, "accumulate", step.copy(xs[step.rank]), root)
+        window.fence()
+        if step.rank == root:
+            step.check("accumulate", window.array, functools.reduce(np.add, xs, xs[source]))
+
+
+@mixed(1)
+def window_under_locks(step):
+    """Every rank takes tickets atomically, and counts by get and put under an exclusive lock."""
+    root, turns, count = step.root(), step.random.randint(1, 4), np.empty(1, int)
+    with new_window(step, np.zeros(2, int)) as window:
+        window.fence(last=True)
+        tickets = []
+        for _ in range(turns):
+            with window.lock(root, shared=True) if step.own.random() < 0.7 else window.lock_all():
+                tickets.append(int(access(step, window, "fetch_and_op", 1, root)))
+            with window.lock(root):
+                access(
+                    step, window, "put", access(step, window, "get", count, root, 1) + 1, root, 1
+                )
+        everyones = sorted(itertools.chain(*step.result("allgather", tickets)))
+        step.check("fetch_and_op", everyones, list(range(turns * step.size)))
+        step.check("lock", window.array, np.full(2, len(everyones) * (step.rank == root)))
+
+
 # New communicators. These give the new one, and the ranks of the old one that it must have.
 
 
