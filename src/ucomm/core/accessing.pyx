@@ -1,8 +1,8 @@
 """The origin's side of a window's notes. Callers hold the engine's lock.
 
-Accesses to one target go out in order, in chunks, with a bounded amount unanswered. A large get
-between two runs of host memory goes by UCX's RMA instead, once all before it are answered, and so
-does such a put on an RDMA network.
+Accesses to one target go out in order, in chunks, with a bounded amount unanswered. On an RDMA
+network, a large put or get between two runs of host memory goes by UCX's RMA instead, once all
+before it are answered.
 """
 
 from libc.stdint cimport int64_t
@@ -108,8 +108,8 @@ cdef void take_answer(Site* site, const Note* note, const char* data, size_t len
         finish(site, access, DONE)
 
 
-cdef inline bint has_native_put(const Peer* peer) noexcept nogil:
-    """Elsewhere UCX emulates it, and crashes a target whose origin dies with an answer queued."""
+cdef inline bint has_native_rma(const Peer* peer) noexcept nogil:
+    """Elsewhere UCX emulates it, and then crashes a target whose origin dies amid an access."""
     return strncmp(peer.transport, "rc", 2) == 0 or strncmp(peer.transport, "dc", 2) == 0
 
 
@@ -117,7 +117,7 @@ cdef bint suits_rma(Site* site, Target* target, const Access* access) noexcept n
     cdef const Part* part = access.result if access.fetches else access.source
     if (access.nbytes < RMA_BYTES or access.sent or access.layout != NULL or access.atomic
             or target.packed_key == NULL or not is_plain_run(part)
-            or not (access.fetches or has_native_put(target.peer))):
+            or not has_native_rma(target.peer)):
         return False
     if target.remote.key == NULL and not open_remote(
             site.engine, &target.remote, target.peer.endpoint, target.packed_key):
