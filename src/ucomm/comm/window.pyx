@@ -322,7 +322,8 @@ cdef class Window:
         cdef Buffer buffer = exposable(array, "attach")
         cdef int64_t address = <int64_t>buffer.part.data
         if buffer.part.layout != NULL:
-            raise ValueError("attach: the array must be C-contiguous, since addresses name its items")
+            raise ValueError(
+                "attach: the array must be C-contiguous, since addresses name its items")
         for other in state.exposure.attachments.values():
             if (address - other.region.address < max(other.region.part.descriptor.nbytes, 1)
                     and other.region.address - address < max(buffer.part.descriptor.nbytes, 1)):
@@ -337,7 +338,7 @@ cdef class Window:
         if not state.dynamic or buffer is None or (
                 <int64_t>buffer.part.data not in state.exposure.attachments):
             raise ValueError("detach: that is not an array that was attached to this window")
-        state.exposure.detach(<int64_t>buffer.part.data)
+        state.exposure.withdraw(<int64_t>buffer.part.data)
 
     def free(self, *, timeout=None):
         """Complete this rank's accesses, and end the window once every rank has called this."""

@@ -1,1 +1,1 @@
-# Nothing here is visible from Python; see lifelines.pxd.
+# Nothing here is visible from Python; see accessing.pxd.

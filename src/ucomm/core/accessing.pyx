@@ -16,7 +16,7 @@ from ucomm.core.links cimport Link, detach, insert_before, is_empty
 from ucomm.core.part cimport Part, is_plain_run, write_part
 from ucomm.core.rma cimport open_remote, release_rma, start_rma
 from ucomm.core.site cimport (
-    ACCESS, KEEP, NOTE_BYTES, REPLACE, SWAP_IF, Access, Note, Run, Site, Target,
+    ACCESS, KEEP, NOTE_BYTES, SWAP_IF, Access, Note, Run, Site, Target,
     is_answered, keep_advancing, read_any, send_note)
 
 cdef enum:

@@ -23,5 +23,5 @@ cdef class Exposure:
 
     cdef int open(self, bint direct) except -1
     cdef int attach(self, Buffer buffer, int64_t address) except -1
-    cdef int detach(self, int64_t address) except -1
+    cdef int withdraw(self, int64_t address) except -1
     cdef int close(self) except -1

@@ -153,7 +153,7 @@ cdef class Exposure:
         unlock(self.site.engine)
         return 0
 
-    cdef int detach(self, int64_t address) except -1:
+    cdef int withdraw(self, int64_t address) except -1:
         cdef Attachment attachment = self.attachments.pop(address)
         lock(self.site.engine)
         detach(&attachment.region.link)

@@ -269,7 +269,8 @@ cdef RemoteTransfer start_transfer(RemoteKey key, str call, array, offset):
             f"{key.nbytes}")
     require_open(key.worker)
     if key.route.broken or key.route.remote.key == NULL:
-        raise errors.TransportError(f"{call} by a remote key: the connection to its process is lost")
+        raise errors.TransportError(
+            f"{call} by a remote key: the connection to its process is lost")
     request.worker = key.worker
     request.key = key
     request.call = call

@@ -17,8 +17,15 @@ import numpy as np
 from ucomm.core.reduction import DTYPE_NAMES
 
 cdef int64_t[CLONGDOUBLE + 1] ITEMSIZES
-for code, name in enumerate(DTYPE_NAMES):
-    ITEMSIZES[code] = 2 if name == "bfloat16" else np.dtype(name).itemsize
+
+
+cdef int fill_itemsizes() except -1:
+    for code, name in enumerate(DTYPE_NAMES):
+        ITEMSIZES[code] = 2 if name == "bfloat16" else np.dtype(name).itemsize
+    return 0
+
+
+fill_itemsizes()
 
 
 cdef Region* region_for(Site* site, const Note* note) noexcept nogil:
