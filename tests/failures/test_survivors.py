@@ -136,6 +136,29 @@ def test_shrinking_with_nobody_dead_replaces_a_revoked_communicator(comm):
     assert fresh.shrink().allgather(comm.rank) == [0, 1, 2]
 
 
+@on_ranks(2)
+def test_a_shrink_that_timed_out_can_be_called_again(comm):
+    if comm.rank == 0:
+        with pytest.raises(ucomm.TimeoutError):
+            comm.shrink(timeout=0.02)
+    comm.barrier()
+    assert comm.shrink().allgather(comm.rank) == [0, 1]
+
+
+def test_polling_and_short_timeouts_notice_a_death_too(by_hand):
+    code = f"""
+        import contextlib
+        if rank == 2:
+            {DIE}
+        request = comm.irecv() if rank == 0 else None
+        while True:
+            with contextlib.suppress(TimeoutError):
+                request.test() and request.wait() if rank == 0 else comm.recv(timeout=0.01)
+    """
+    for survivor in by_hand(3, code)[:2]:
+        assert "RankFailedError" in survivor.finish().err
+
+
 def test_a_job_of_one_shrinks_and_aborts(python):
     code = "import ucomm; print(ucomm.world().shrink().allreduce(5)); ucomm.world().abort(9)"
     process = python(code).finish()

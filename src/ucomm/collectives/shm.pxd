@@ -10,7 +10,8 @@
 # `produced`, and read after an acquire load of that. Readers finish reading before a release
 # store of `consumed` or `finished`, which the writer acquires before it overwrites. A sleeper
 # stores its flag, fences, and looks again; a publisher stores, fences, and reads the flags. With
-# full fences on both sides, at least one of the two sees the other's store.
+# full fences on both sides, at least one of the two sees the other's store. Stores that go
+# past the cache are not ordered by a release store, so the code that makes them ends with a fence.
 
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset

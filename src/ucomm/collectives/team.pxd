@@ -55,6 +55,7 @@ cdef class Team:
     cdef Request given_up
     cdef dict testimony  # of the ranks, about the disagreement that has revoked the team
     cdef int shrinks
+    cdef Request given_up_shrink
     cdef object __weakref__
 
     cdef Team of_ranks(self, ranks, context)

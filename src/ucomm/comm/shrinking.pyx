@@ -32,6 +32,10 @@ cdef class Shrinking(Request):
         ranks = [rank for rank, slot in enumerate(team.slots) if slot in self.answers]
         return self.wrap(team.of_ranks(ranks, self.answers[team.slots[ranks[0]]]))
 
+    cdef int given_up(self) except -1:
+        self.team.given_up_shrink = self
+        return 0
+
     cdef list obstacles(self):
         return [{"roll": self.roll.name, "team": self.team.slots}]
 
@@ -42,7 +46,12 @@ cdef class Shrinking(Request):
 
 cdef Request start_shrinking(Team team, wrap):
     cdef Shrinking request = Shrinking.__new__(Shrinking)
+    cdef Request earlier = team.given_up_shrink
     require_open(team.worker)
+    team.given_up_shrink = None
+    if earlier is not None and earlier.interrupted:
+        earlier.interrupted = False
+        return earlier  # which is the one that the others take part in
     request.worker = team.worker
     request.operation = &request.state
     request.team = team

@@ -103,7 +103,7 @@ cdef inline size_t descriptor_size(const Descriptor* descriptor) noexcept nogil:
 
 
 cdef inline size_t copy_descriptor(void* target, const void* source) noexcept nogil:
-    """Copy only the dimensions in use, between any addresses, and return the size."""
+    """Copy only the dimensions in use, from an aligned address to any, and return the size."""
     cdef size_t size = descriptor_size(<const Descriptor*>source)
     cdef size_t offset
     memcpy(target, source, DESCRIPTOR_HEAD)

@@ -167,7 +167,12 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
                 if request.is_met():
                     break
             if late:
-                return False
+                if operation == NULL or not worker.engine.absences:
+                    return False
+                request.stalled()  # or short timeouts would hide an absence for ever
+                if is_pending(operation):
+                    return False
+                break
             state.until = min(deadline, time + min(longest_nap, SIGNAL_SECONDS))
             if stall is not None:
                 stall.attending = False
@@ -263,6 +268,8 @@ cdef class Request:
             self.worker.engine.waits += 1
             with nogil:
                 drive(self.worker.engine)
+            if self.worker.engine.absences:
+                self.stalled()  # or a program that only polls would never hear of them
             before_returning(self.worker)
             if is_pending(self.operation):
                 return False
