@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import Any, Never, final
 
 from typing_extensions import disjoint_base
 
@@ -7,6 +7,7 @@ from ucomm.core.request import Request
 # The fields are None until a receive fills them. `| Any` spares callers a check for that.
 @final
 class Status:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
     @property
     def source(self) -> int | Any: ...
     @property

@@ -43,6 +43,7 @@ cdef int[32] ITEM_BYTES
 cdef object pickling = None
 cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
 
+cdef int code
 for code in range(CLONGDOUBLE + 1):
     ITEM_BYTES[code] = cnp.PyArray_DescrFromType(numpy_type_of(code)).itemsize
 
