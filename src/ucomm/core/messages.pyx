@@ -51,8 +51,9 @@ cdef inline bint brings_data(const Message* message) noexcept nogil:
 
 
 cdef inline bint same_label(const Transfer* receive, const Message* message) noexcept nogil:
-    return receive.label_length == message.label_length and memcmp(
-        receive.label, message.label, message.label_length) == 0
+    return receive.label_length == message.label_length and (
+        message.label_length == 0
+        or memcmp(receive.label, message.label, message.label_length) == 0)
 
 
 cdef inline bint key_matches(const Transfer* receive, const Message* message) noexcept nogil:
