@@ -26,11 +26,9 @@ from ucomm.bootstrap.monitor_client import ask_for_dumps
 # By how much the least of a job's last quarter may exceed the most of its second one.
 SLACK = {"descriptors": 1, "objects": 5000, "heap": 2 << 20}
 
-# After a failure, ranks have begun different collectives, which they give up as they exit. And UCX
-# complains when it answers the greeting of a rank that has died since.
+# After a failure, ranks have begun different collectives, which they give up as they exit.
 _AFTER_KILLS = re.compile(
     r"ucomm.run: rank \d+ was killed|.* gives up a collective|.*gave up at exit"
-    r"|.*UCX  ERROR +(open\(file_name=/proc/|shmat\(|mm ep failed to connect)"
 )
 
 
