@@ -12,9 +12,11 @@ from support.devices import (
     Hold,
     assert_holds,
     counted,
+    driver,
     on_device_ranks,
     put,
     total,
+    use_device,
     values,
 )
 from support.ranks import passed_on
@@ -112,3 +114,16 @@ def test_calls_leak_nothing(comm):
         return now.allocated_bytes - pool, now.events
 
     assert held() == held()
+
+
+@pytest.mark.simulator
+@on_device_ranks(2, ["direct"])
+def test_mapped_host_memory_is_not_pinned_since_any_thread_may_release_it(comm):
+    passed_on(comm, values(LARGE))  # UCX pins its own buffers on first use
+    use_device(0)
+    context, before = int(driver("cuCtxGetCurrent")), simulator.statistics().registrations
+    other, memory = comm.dup(), ucomm.alloc(LARGE)
+    other.barrier()
+    with other.window(memory):
+        assert simulator.statistics().registrations <= before
+    assert int(driver("cuCtxGetCurrent")) == context != 0

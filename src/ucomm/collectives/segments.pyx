@@ -7,6 +7,7 @@ from libc.string cimport memcpy, memset
 from ucomm.collectives.queue cimport Queue, Task
 from ucomm.collectives.shm cimport SLOT_BYTES, Segment, Segments, cell_of
 from ucomm.core cimport ucp
+from ucomm.core.cuda_contexts cimport HiddenContexts, hide_cuda_contexts, restore_cuda_contexts
 from ucomm.core.endpoints cimport start_catching_log, stop_catching_log
 from ucomm.core.engine cimport Mapping, lock, unlock
 from ucomm.core.links cimport Link, detach, insert_before
@@ -65,6 +66,8 @@ cdef bytes create_segment(Queue* queue):
     """Map our segment, and return what a peer needs to reach it: nothing if that failed."""
     cdef void* key = NULL
     cdef size_t length = 0
+    cdef HiddenContexts hidden
+    hide_cuda_contexts(&hidden)
     lock(queue.engine)
     start_catching_log()
     cdef Segments* segments = map_segment(queue)
@@ -73,6 +76,7 @@ cdef bytes create_segment(Queue* queue):
         key = NULL
     stop_catching_log()
     unlock(queue.engine)
+    restore_cuda_contexts(&hidden)
     if key == NULL:
         return b""
     try:

@@ -7,6 +7,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from ucomm.core cimport ucp
+from ucomm.core.cuda_contexts cimport HiddenContexts, hide_cuda_contexts, restore_cuda_contexts
 from ucomm.core.endpoints cimport check, start_catching_log, stop_catching_log
 from ucomm.core.engine cimport (
     DONE, PEER_FAILED, Engine, Mapping, complete, is_pending, lock, unlock)
@@ -30,6 +31,7 @@ cdef class Registration:
         cdef ucp.ucs_status_t status = ucp.UCS_OK
         cdef void* key = NULL
         cdef size_t length = 0
+        cdef HiddenContexts hidden
         params.field_mask = ucp.UCP_MEM_MAP_PARAM_FIELD_ADDRESS | ucp.UCP_MEM_MAP_PARAM_FIELD_LENGTH
         params.address = <void*>address
         params.length = nbytes
@@ -37,6 +39,7 @@ cdef class Registration:
         self.state.engine = engine
         self.state.mapping.release = unregister
         with nogil:
+            hide_cuda_contexts(&hidden)
             lock(engine)
             start_catching_log()
             if not engine.leaving:
@@ -46,6 +49,7 @@ cdef class Registration:
                     status = ucp.ucp_rkey_pack(engine.context, self.state.memory, &key, &length)
             stop_catching_log()
             unlock(engine)
+            restore_cuda_contexts(&hidden)
         check(status, f"register {nbytes} bytes")
         if key == NULL:
             require_open(worker)

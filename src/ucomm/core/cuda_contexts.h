@@ -1,0 +1,44 @@
+/* Hides the calling thread's CUDA contexts from UCX while it maps host memory.
+ *
+ * With one current, UCX pins the memory in it. Unpinning fails on a thread that has none, and the
+ * driver would then copy from the old pages of whatever is next allocated at that address. */
+#ifndef UCOMM_CUDA_CONTEXTS_H
+#define UCOMM_CUDA_CONTEXTS_H
+
+#include <dlfcn.h>
+#include <stddef.h>
+
+enum { MOST_HIDDEN_CONTEXTS = 16 };
+
+typedef struct {
+    int (*push)(void *context);
+    int count;
+    void *contexts[MOST_HIDDEN_CONTEXTS];
+} HiddenContexts;
+
+static inline void hide_cuda_contexts(HiddenContexts *hidden)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    hidden->count = 0;
+    if (driver == NULL) {
+        return;
+    }
+    int (*get)(void **) = (int (*)(void **))dlsym(driver, "cuCtxGetCurrent");
+    int (*pop)(void **) = (int (*)(void **))dlsym(driver, "cuCtxPopCurrent_v2");
+    hidden->push = (int (*)(void *))dlsym(driver, "cuCtxPushCurrent_v2");
+    void *current = NULL;
+    while (get && pop && hidden->push && hidden->count < MOST_HIDDEN_CONTEXTS &&
+           get(&current) == 0 && current != NULL && pop(&hidden->contexts[hidden->count]) == 0) {
+        hidden->count++;
+    }
+    dlclose(driver);
+}
+
+static inline void restore_cuda_contexts(HiddenContexts *hidden)
+{
+    while (hidden->count > 0) {
+        hidden->push(hidden->contexts[--hidden->count]);
+    }
+}
+
+#endif
