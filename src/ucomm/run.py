@@ -6,7 +6,7 @@ import sys
 from ucomm.bootstrap.cores import BIND_POLICIES
 from ucomm.bootstrap.launcher import Launcher
 from ucomm.bootstrap.output import Sink
-from ucomm.bootstrap.supervisor import DEFAULT_GRACE_SECONDS, Plan
+from ucomm.bootstrap.plan import DEFAULT_GRACE_SECONDS, MAX_RANKS, Plan, Program
 
 _USAGE = "usage: ucomm.run -n N [options] (script.py | -m module | -c code) [arguments]"
 _HELP = f"""{_USAGE}
@@ -24,7 +24,6 @@ options:
   --keep-going     when a rank fails, let the others go on
   -h, --help       show this text
 """
-_MAX_RANKS = 1 << 16
 _MAX_GRACE_SECONDS = 86400
 
 
@@ -82,8 +81,7 @@ def _parse(arguments: list[str]) -> Plan | None:
         raise _UsageError(f"--bind is one of {', '.join(BIND_POLICIES)}, not {values['--bind']!r}")
     size, grace = _size(values["-n"]), _grace(values["--grace"])
     return Plan(
-        _command(rest),
-        size,
+        [Program(_command(rest), size)],
         label=switches["--label"],
         bind=values["--bind"],
         grace=grace,
@@ -95,8 +93,8 @@ def _parse(arguments: list[str]) -> Plan | None:
 def _size(text: str) -> int:
     if not text:
         raise _UsageError("give the number of ranks with -n, before the program")
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= _MAX_RANKS):
-        raise _UsageError(f"-n needs a whole number from 1 to {_MAX_RANKS}, not {text!r}")
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_RANKS):
+        raise _UsageError(f"-n needs a whole number from 1 to {MAX_RANKS}, not {text!r}")
     return int(text)
 
 

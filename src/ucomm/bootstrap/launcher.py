@@ -12,7 +12,8 @@ import sys
 
 from ucomm.bootstrap import processes
 from ucomm.bootstrap.output import Relay
-from ucomm.bootstrap.supervisor import ENDING_SIGNALS, WATCHED_SIGNALS, Exit, Plan, Supervisor
+from ucomm.bootstrap.plan import Plan, Program
+from ucomm.bootstrap.supervisor import ENDING_SIGNALS, WATCHED_SIGNALS, Exit, Supervisor
 
 _DRAIN_SECONDS = 3.0  # after a signal's grace period, how long a stalled reader may keep us
 
@@ -172,7 +173,7 @@ def main() -> None:
     processes.signal_when_parent_dies(signal.SIGKILL, caller)
     os.set_inheritable(report, False)
     gpus = sys.argv[4].split(",") if sys.argv[4] else None
-    launcher = Launcher(Plan(sys.argv[5:], size, gpus=gpus))
+    launcher = Launcher(Plan([Program(sys.argv[5:], size)], gpus=gpus))
     status, message = launcher.run()
     with open(report, "wb") as file:
         marshal.dump((launcher.exits, message), file)

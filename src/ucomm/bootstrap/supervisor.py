@@ -12,10 +12,10 @@ import time
 
 from ucomm.bootstrap import processes, variables
 from ucomm.bootstrap.cores import Placement
+from ucomm.bootstrap.plan import Plan
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 WATCHED_SIGNALS = (*ENDING_SIGNALS, signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT, signal.SIGUSR1)
-DEFAULT_GRACE_SECONDS = 3.0
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 # After a failure the others get a moment to end by themselves: the rank at fault may still be
@@ -26,34 +26,6 @@ _ABSENCE_SECONDS = 0.25  # most jobs are over by then, and need not pay for tell
 _REPEAT_SECONDS = 0.3  # timeout(1) and others signal a process and then its group
 
 Exit = tuple[int, int, float]  # rank, exit status or minus the signal, monotonic time
-
-
-class Plan:
-    """What to run, and how."""
-
-    def __init__(
-        self,
-        command: list[str],
-        size: int,
-        *,
-        label: bool = False,
-        bind: str = "auto",
-        grace: float = DEFAULT_GRACE_SECONDS,
-        gpus: list[str] | None = None,
-        keep_going: bool = False,
-    ) -> None:
-        self.command = command
-        self.size = size
-        self.label = label
-        self.bind = bind
-        self.grace = grace
-        self.gpus = gpus or []
-        self.keep_going = keep_going
-
-    def visible_gpus(self, rank: int) -> str:
-        """The rank's own GPU comes first. CUDA IPC needs its peers' to be visible too."""
-        own = rank % len(self.gpus)
-        return ",".join(dict.fromkeys(self.gpus[own:] + self.gpus[:own]))
 
 
 class Supervisor:
@@ -93,6 +65,7 @@ class Supervisor:
         self._store = f"127.0.0.1:{listener.getsockname()[1]}"
         environment = {
             **os.environ,
+            **self._plan.variables,
             variables.STORE: self._store,
             variables.LAUNCHER_STORE: self._store,
             variables.SIZE: str(self._plan.size),
@@ -122,6 +95,13 @@ class Supervisor:
             os.setpgid(0, 0)
             processes.signal_when_parent_dies(signal.SIGKILL, supervisor)
             self._placement.bind(rank)
+            index = self._plan.program_index(rank)
+            program = self._plan.programs[index]
+            environment |= program.variables
+            if program.directory is not None:
+                os.chdir(program.directory)
+                environment["PWD"] = os.getcwd()
+            environment[variables.APPNUM] = str(index)
             environment[variables.RANK] = str(rank)
             environment[variables.OWNER] = variables.owner_value(self._store, rank, os.getpid())
             if self._plan.gpus:
@@ -129,7 +109,7 @@ class Supervisor:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            os.execve(self._plan.command[0], self._plan.command, environment)
+            os.execvpe(program.command[0], program.command, environment)
         except OSError as error:
             os.write(2, os.fsencode(f"cannot start rank {rank}: {error}\n"))
         finally:

@@ -1,0 +1,19 @@
+"""Jobs of several programs."""
+
+
+def test_each_program_has_its_own_ranks_variables_and_directory(python, tmp_path):
+    code = """
+        import sys
+        from ucomm.bootstrap.launcher import Launcher
+        from ucomm.bootstrap.plan import Plan, Program
+
+        show = 'echo $UCOMM_RANK/$UCOMM_SIZE $UCOMM_APPNUM $0 $COLOUR "$(pwd)"'
+        first = Program(["sh", "-c", show, "first"], 1)
+        second = Program(["sh", "-c", show, "second"], 2, {"COLOUR": "red"}, "/")
+        sys.exit(Launcher(Plan([first, second], variables={"COLOUR": "blue"})).run()[0])
+    """
+    assert sorted(python(code, cwd=tmp_path).succeed().splitlines()) == [
+        f"0/3 0 first blue {tmp_path}",
+        "1/3 1 second red /",
+        "2/3 1 second red /",
+    ]
