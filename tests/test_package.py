@@ -86,7 +86,7 @@ def test_the_launchers_flags_are_these_and_documented(capsys):
     assert run.main(["--help"]) == 0
     options = capsys.readouterr().out.partition("options:")[2]
     flags = re.findall(r"(?<= )--?[a-z-]+", options)
-    assert flags == ["-n", "--label", "--bind", "--grace", "--gpus", "--keep-going", "-h", "--help"]
+    assert " ".join(flags) == "-n --label --bind --grace --gpus --keep-going --mpi4py -h --help"
     page = (ROOT / "docs" / "launching.md").read_text()
     assert [flag for flag in flags if f"`{flag}" not in page] == []
 
@@ -113,7 +113,7 @@ def height(parts):
 
 def test_imports_point_only_down_the_layers():
     folders = {path.relative_to(SOURCE).parent.parts[1:2] for path in SOURCE_FILES}
-    assert folders == {(), *zip(LAYERS)}
+    assert folders == {(), ("dropin",), *zip(LAYERS)}
     edges = [
         (path.relative_to(SOURCE), name)
         for path in SOURCE_FILES

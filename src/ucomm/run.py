@@ -3,6 +3,7 @@
 import os
 import sys
 
+from ucomm import dropin
 from ucomm.bootstrap.cores import BIND_POLICIES
 from ucomm.bootstrap.launcher import Launcher
 from ucomm.bootstrap.output import Sink
@@ -22,6 +23,7 @@ options:
                    (default: {DEFAULT_GRACE_SECONDS:g})
   --gpus LIST      give each rank a GPU, in turn, as its device 0: "all", or numbers such as 0,2
   --keep-going     when a rank fails, let the others go on
+  --mpi4py         run a program written for mpi4py: its MPI is ucomm's, and so is mpiexec
   -h, --help       show this text
 """
 _MAX_GRACE_SECONDS = 86400
@@ -59,7 +61,7 @@ def _parse(arguments: list[str]) -> Plan | None:
     """Returns None if help was asked for. As with python, options end where the program starts."""
     rest = list(arguments)
     values = {"-n": "", "--bind": "auto", "--grace": str(DEFAULT_GRACE_SECONDS)}
-    switches = {"--label": False, "--keep-going": False}
+    switches = {"--label": False, "--keep-going": False, "--mpi4py": False}
     while rest and rest[0].startswith("-") and not rest[0].startswith(("-m", "-c")):
         argument = rest.pop(0)
         option, equals, value = argument.partition("=")
@@ -82,6 +84,7 @@ def _parse(arguments: list[str]) -> Plan | None:
     size, grace = _size(values["-n"]), _grace(values["--grace"])
     return Plan(
         [Program(_command(rest), size)],
+        variables=dropin.variables() if switches["--mpi4py"] else {},
         label=switches["--label"],
         bind=values["--bind"],
         grace=grace,

@@ -3,32 +3,19 @@
 import functools
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support import reference_windows
 from support.jobs import LIMIT, clean_environment
 from support.movement import OPENINGS
+from support.mpich import MPIEXEC, SETTINGS
 from support.reference import on_jobs
 from support.reference_runs import compare
 from support.windows import KINDS
 
 from ucomm.collectives import selection
 
-MPIEXEC = [str(Path(sys.executable).with_name("mpiexec")), "-launcher", "fork", "-iface", "lo"]
-MPICH_SETTINGS = {
-    "UCX_TLS": "self,posix,sysv",
-    "FI_TCP_IFACE": "lo",
-    "OMP_NUM_THREADS": "1",
-    "MPIEXEC_TIMEOUT": str(LIMIT),  # mpiexec ends its ranks itself
-    # Without these, a waiting rank spins through its time slice when ranks outnumber cores.
-    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
-    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "16",
-    **{
-        f"MPIR_CVAR_{collective}_POSIX_INTRA_ALGORITHM": "mpir"
-        for collective in ("ALLREDUCE", "BARRIER", "BCAST", "REDUCE")
-    },
-}
+MPICH_SETTINGS = SETTINGS | {"MPIEXEC_TIMEOUT": str(LIMIT)}  # mpiexec ends its ranks itself
 SIZES = (1, 2, 3, 4, 7)
 
 everywhere = on_jobs(

@@ -1,0 +1,24 @@
+"""What ``ucomm.run --mpi4py`` does, so that a program written for mpi4py needs no edit.
+
+All of it travels in the environment, and so reaches every process that the program starts.
+"""
+
+import os
+import sys
+
+PYTHON = "UCOMM_MPIEXEC_PYTHON"  # which bin/mpiexec runs the launcher with
+
+
+def variables() -> dict[str, str]:
+    """The variables that lead ``mpi4py.MPI`` to ``ucomm.MPI``, and ``mpiexec`` to our launcher."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    return {
+        "PYTHONPATH": _first(os.path.join(here, "site"), os.environ.get("PYTHONPATH", "")),
+        "PATH": _first(os.path.join(here, "bin"), os.environ.get("PATH", os.defpath)),
+        PYTHON: sys.executable,
+    }
+
+
+def _first(folder: str, search_path: str) -> str:
+    others = [each for each in search_path.split(os.pathsep) if each != folder and search_path]
+    return os.pathsep.join([folder, *others])

@@ -1,0 +1,97 @@
+"""Python runs this as it starts, in every process under ``ucomm.run --mpi4py``.
+
+That may be another Python, which lacks ucomm. So nothing is imported until it is needed.
+"""
+
+import os
+import sys
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_ALLOWED = "UCOMM_ALLOW_MPI_IN"
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "lib-dynload")
+
+
+class _Redirect:
+    """Finds ``mpi4py.MPI`` before any other finder can, and loads ``ucomm.MPI`` in its place."""
+
+    def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
+        return ModuleSpec(name, self) if name == "mpi4py.MPI" else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: "ModuleType") -> None:
+        try:
+            __import__("ucomm.MPI")
+        except ModuleNotFoundError as error:
+            if error.name != "ucomm":
+                raise
+            raise ImportError(
+                f"{sys.executable} runs under ucomm.run --mpi4py, but ucomm is not installed for it"
+            ) from None
+        sys.modules["mpi4py.MPI"] = sys.modules["ucomm.MPI"]
+
+
+class _StandIn:
+    """Finds ``mpi4py`` if no other finder has."""
+
+    def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
+        if name != "mpi4py":
+            return None
+        from importlib.util import spec_from_file_location
+
+        path = os.path.join(os.path.dirname(_HERE), "stand_in.py")
+        return spec_from_file_location(name, path, submodule_search_locations=[_HERE])
+
+
+def _uses_mpi(path: str) -> bool:
+    """Loads the library as Python is about to, but does not run the module's own start."""
+    import ctypes
+
+    try:
+        return hasattr(ctypes.CDLL(path, sys.getdlopenflags()), "MPI_Init")
+    except OSError as error:
+        return str(error).startswith("libmpi")
+
+
+def _refuse_real_mpi() -> None:
+    create_module = ExtensionFileLoader.create_module
+
+    def checked(loader: ExtensionFileLoader, spec: ModuleSpec) -> "ModuleType":
+        package = spec.name.partition(".")[0]
+        trusted = ["ucomm", "_ctypes", "_struct", *os.environ.get(_ALLOWED, "").split(",")]
+        path = os.path.abspath(loader.path)
+        if package not in trusted and not path.startswith(_STANDARD_LIBRARY) and _uses_mpi(path):
+            raise ImportError(
+                f"{spec.name} cannot work under ucomm.run --mpi4py: it is compiled against an MPI "
+                "library, which knows nothing of ucomm's ranks and communicators. Install a build "
+                f"of {package} without MPI, or run the program with that MPI's mpiexec. If the "
+                f"program uses {package} only within each process, set {_ALLOWED}={package}.",
+                name=spec.name,
+                path=path,
+            )
+        return create_module(loader, spec)
+
+    ExtensionFileLoader.create_module = checked  # type: ignore[assignment]
+
+
+def _run_hidden_sitecustomize() -> None:
+    """Python runs only the first that it finds."""
+    path = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    spec = PathFinder.find_spec(__name__, path)
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        module = sys.modules[__name__] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+sys.meta_path.insert(0, _Redirect())
+sys.meta_path.append(_StandIn())
+_refuse_real_mpi()
+_run_hidden_sitecustomize()

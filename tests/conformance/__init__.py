@@ -1,0 +1,1 @@
+"""Runs mpi4py's own test suite, unedited, on ucomm.MPI."""
