@@ -16,7 +16,7 @@ SOURCE = ROOT / "src"
 SOURCE_FILES = sorted(
     path for path in SOURCE.rglob("*") if path.suffix in (".py", ".pyi", ".pyx", ".pxd")
 )
-LAYERS = ["core", "bootstrap", "collectives", "comm"]  # from the bottom; entry points are above
+LAYERS = ["core", "bootstrap", "collectives", "comm", "integrations"]  # from the bottom
 
 NAMES = """
     ANY BufferRegion Cart ClosedError Comm ConfigError DeadlockError Error Graph Group

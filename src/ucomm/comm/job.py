@@ -45,7 +45,7 @@ class Job:
         self._rank = rank
         self._monitor = None if rendezvous is None else rendezvous.monitor
         self._contexts = itertools.count(rank * _CONTEXTS_PER_RANK + 1)
-        store = None if rendezvous is None else rendezvous.store
+        self.store = store = None if rendezvous is None else rendezvous.store
         settings = ucx_library.worker_defaults(
             one_host=len(placement.crowded) == 1,
             loopback_only=store is None or store.local_ip.startswith(("127.", "::1")),

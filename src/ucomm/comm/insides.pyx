@@ -1,0 +1,18 @@
+"""What the integrations need of a communicator, beyond its public methods."""
+
+from ucomm.comm.communicator cimport Comm, team_of
+
+from ucomm.comm.communicator import over
+
+
+def job_of(Comm comm):
+    """The membership that the communicator belongs to."""
+    return team_of(comm).job
+
+
+def among(Comm comm, list ranks, context):
+    """A communicator of these ranks, made without the others.
+
+    All of them pass the same ``context``, which one of them has from its job's ``new_context``.
+    """
+    return over(team_of(comm).of_ranks(ranks, context))

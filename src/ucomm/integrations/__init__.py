@@ -1,0 +1,1 @@
+"""ucomm inside other systems. Each module is imported on demand, and needs its system installed."""
