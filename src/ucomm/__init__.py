@@ -3,6 +3,8 @@
 Start with `world`, `init` or `spawn`. Importing this package loads and starts nothing.
 """
 
+from ucomm.core import version as _version
+
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:
     from ucomm import MPI as MPI
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from ucomm.core.region import BufferRegion
     from ucomm.core.request import Request
 
-__version__ = "0.1.0"
+__version__ = _version.VERSION
 
 __all__ = [
     "ANY",

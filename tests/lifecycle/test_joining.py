@@ -10,6 +10,8 @@ import pytest
 import ucomm
 from ucomm.bootstrap import Store
 
+HOST = os.uname().nodename
+
 
 def join_in_threads(store, *claims, timeout=30):
     """Give the communicator or the exception of each (rank, size)."""
@@ -168,21 +170,20 @@ def test_a_wrong_token_is_refused(store, rank):
         ucomm.init(store=store.address, rank=rank, size=2, token="wrong")
 
 
-def test_a_duplicate_rank_is_refused_and_the_job_goes_on(store):
-    with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(join_in_threads, store, (1, 2))
-        store.get("ucomm/0/rank/1", timeout=30)
-        [duplicate] = join_in_threads(store, (1, 2))
-        assert isinstance(duplicate, ucomm.ConfigError)
-        assert "rank 1 has already joined" in str(duplicate)
-        assert join_in_threads(store, (0, 2))[0].size == first.result()[0].size == 2
+def test_a_duplicate_rank_stops_the_job_and_the_next_one_can_form(store):
+    for error in join_in_threads(store, (1, 2), (1, 2)):
+        assert isinstance(error, ucomm.ConfigError)
+        assert f"rank 1 has come to the job at {store.address} twice" in str(error)
+        assert str(error).count(f"on host {HOST}") == 2
+    assert [comm.rank for comm in join_in_threads(store, (0, 2), (1, 2))] == [0, 1]
 
 
 @pytest.mark.parametrize("claims", [[(0, 2), (1, 3)], [(0, 3), (2, 4)]])
 def test_ranks_that_disagree_about_the_size_all_hear_of_it(store, claims):
     for error in join_in_threads(store, *claims):
         assert isinstance(error, ucomm.ConfigError)
-        assert all(f"rank {rank} was given {size}" in str(error) for rank, size in claims)
+        for rank, size in claims:
+            assert f"rank {rank} on host {HOST} was given {size}" in str(error)
 
 
 def test_a_missing_rank_is_named_and_joining_can_be_tried_again(store):

@@ -34,6 +34,11 @@ def format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def is_loopback(ip: str) -> bool:
+    """Whether a numeric address leads only to this host."""
+    return ip == "::1" or ip.removeprefix("::ffff:").startswith("127.")
+
+
 def resolve(address: str) -> list[tuple[int, SocketAddress]]:
     """List (family, socket address) pairs, IPv4 first. A numeric host needs no name service."""
     host, port = parse_address(address)

@@ -19,6 +19,9 @@ LAUNCHER_STORE = "UCOMM_LAUNCHER_STORE"
 FAILURE_TIMEOUT = "UCOMM_FAILURE_TIMEOUT"
 SLOW_WAIT = "UCOMM_SLOW_WAIT"
 
+# Which network interface carries a job's TCP traffic between hosts.
+INTERFACE = "UCOMM_INTERFACE"
+
 # The key under which ranks wait for a store's first job. See comm/rendezvous.py.
 FIRST_OUTCOME_KEY = "ucomm/0/outcome"
 

@@ -23,7 +23,7 @@ from ucomm.comm.rendezvous import Patience, Placement, Rendezvous, time_left
 from ucomm.comm.watcher import Watcher
 from ucomm.core import supplies, ucx_library
 from ucomm.core.errors import ConfigError, Error, TransportError
-from ucomm.core.wording import calling_line, warn
+from ucomm.core.wording import calling_line, inform, warn
 from ucomm.core.worker import Worker
 
 _CONTEXTS_PER_RANK = 2**40
@@ -45,16 +45,18 @@ class Job:
         self._rank = rank
         self._monitor = None if rendezvous is None else rendezvous.monitor
         self._contexts = itertools.count(rank * _CONTEXTS_PER_RANK + 1)
-        self.store = store = None if rendezvous is None else rendezvous.store
+        self.store = None if rendezvous is None else rendezvous.store
         settings = ucx_library.worker_defaults(
             one_host=len(placement.crowded) == 1,
-            loopback_only=store is None or store.local_ip.startswith(("127.", "::1")),
+            loopback_only=not placement.distant_ip,
             failure_seconds=patience.failure,
             lacking=placement.lacking[placement.hosts[rank]],
         )
         address = b""
         try:
             _heed_lack(placement, rank)
+            if self.store is not None and len(placement.crowded) > 1:
+                settings |= _choose_interface(rank, self.store.local_ip, placement, settings)
             # Connecting over a network needs UCX's own thread, which a fork leaves behind.
             networked = not settings.get("TLS", "").startswith("^tcp")
             if _forked_from_rank and len(placement.hosts) > 1 and networked:
@@ -101,6 +103,25 @@ class Job:
             os._exit(status)
 
 
+def _choose_interface(
+    rank: int, own_ip: str, placement: Placement, settings: dict[str, str]
+) -> dict[str, str]:
+    """UCX's settings for it. Left alone, UCX would also try interfaces that lead nowhere."""
+    uses_tcp = "TCP_CONN_NB" in settings
+    has_choice = placement.distant_ip or os.environ.get(variables.INTERFACE)
+    if not (uses_tcp and has_choice) or "UCX_NET_DEVICES" in os.environ:
+        return {}
+    from ucomm.bootstrap import interfaces
+
+    chosen = interfaces.choose(own_ip, placement.distant_ip)
+    if chosen is None:
+        return {}
+    inform(f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})")
+    return ucx_library.interface_defaults(
+        chosen.name, is_bridge=chosen.is_bridge, is_ipv6=":" in chosen.ip
+    )
+
+
 def _heed_lack(placement: Placement, rank: int) -> None:
     """One rank speaks for its host. Without /dev/shm alone, nothing is lost."""
     host = placement.hosts[rank]
@@ -142,7 +163,7 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
         patience = Patience.from_environment()
         if store is None:
             lacking = supplies.lacking_kinds([supplies.measure_shared_memory()])
-            placement = Placement(os.urandom(8).hex(), [0], [False], [""], [lacking])
+            placement = Placement(os.urandom(8).hex(), [0], [False], [lacking])
         else:
             rendezvous = Rendezvous(store, rank, size, deadline)
             placement = rendezvous.agree_on_placement(patience)

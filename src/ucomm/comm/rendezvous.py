@@ -1,18 +1,23 @@
 """How the ranks of a job meet at its store and learn where each other are."""
 
+import hmac
+import itertools
 import json
 import os
 import socket
 import time
+import zlib
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, Never
 
-from ucomm.bootstrap import variables
+from ucomm.bootstrap import variables, wire
+from ucomm.bootstrap.address import is_loopback
 from ucomm.bootstrap.environment import seconds_from
 from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.store import Store
 from ucomm.core.errors import ConfigError, Error, RankFailedError, TimeoutError
 from ucomm.core.supplies import SharedMemory, lacking_kinds, measure_shared_memory
+from ucomm.core.version import VERSION
 from ucomm.core.wording import name_ranks, warn
 
 _TURN = "ucomm/turn"
@@ -29,10 +34,21 @@ class Placement(NamedTuple):
     """A host number for each rank."""
     crowded: list[bool]
     """For each host, whether its ranks outnumber their cores."""
-    lifelines: list[str]
-    """For each rank, the abstract Unix socket that is open while it is in the job."""
     lacking: list[list[str]]
     """For each host, the kinds of shared memory that have no room for its ranks."""
+    distant_ip: str = ""
+    """The address of some rank that reaches the store over a network, if any does."""
+
+    def pack(self) -> str:
+        """Every rank fetches this, so regular placements take little room at any size."""
+        steps = [after - before for before, after in itertools.pairwise([0, *self.hosts])]
+        return zlib.compress(json.dumps(self._replace(hosts=steps)).encode()).hex()
+
+    @classmethod
+    def unpack(cls, packed: str) -> "Placement":
+        """The inverse of `pack`."""
+        placement = cls(*json.loads(zlib.decompress(bytes.fromhex(packed))))
+        return placement._replace(hosts=list(itertools.accumulate(placement.hosts)))
 
 
 class Patience(NamedTuple):
@@ -80,7 +96,8 @@ class Rendezvous:
         self._deadline = deadline
         self._turn = store.add(_TURN, 0, timeout=time_left(deadline))
         self.monitor = MonitorClient(store, str(self._turn), rank)
-        self._lifeline = f"ucomm-{os.urandom(8).hex()}"
+        self._name = f"rank {rank} on host {os.uname().nodename}"
+        self._salt = ""
         self._listener = socket.socket(socket.AF_UNIX)
 
     def close(self) -> None:
@@ -97,11 +114,12 @@ class Rendezvous:
     def agree_on_placement(self, patience: Patience) -> Placement:
         """Wait for all ranks. After a timeout or an interrupt, this rank may come again."""
         self.store._keep_alive(patience.failure)
-        self._listener.setblocking(False)
-        self._listener.bind(f"\0{self._lifeline}")
-        self._listener.listen(65535)
+        self._compare_with_first()
         self._claim_rank(patience.failure)
         try:
+            self._listener.setblocking(False)
+            self._listener.bind(self._lifeline(self._rank))
+            self._listener.listen(65535)
             if self.store.add(self._key("present"), 1) >= self._size:
                 self._place_ranks()
             outcome = json.loads(self._await_outcome(patience.slow_wait))
@@ -120,7 +138,7 @@ class Rendezvous:
             )
         if "problem" in outcome:
             raise ConfigError(outcome["problem"])
-        return Placement(**outcome)
+        return Placement.unpack(outcome["placement"])
 
     def _await_outcome(self, slow_seconds: float) -> bytes:
         left = time_left(self._deadline)
@@ -137,25 +155,47 @@ class Rendezvous:
             f"waiting for {name_ranks(missing) if missing else 'its last rank'}"
         )
 
-    def _claim_rank(self, failure_seconds: float) -> None:
-        ours = json.dumps([self._rank, self._size]).encode()
-        first_rank, size = json.loads(
-            self.store.compare_and_set(self._key("size"), None, ours) or ours
+    def _lifeline(self, rank: int) -> str:
+        """The abstract Unix socket that is open while a rank is in the job. Nobody can guess it."""
+        seed = f"lifeline {self._salt} {rank}".encode()
+        return f"\0ucomm-{hmac.digest(wire.token_key(self.store.token), seed, 'sha256')[:8].hex()}"
+
+    def _claim(self, name: str, ours: list[Any]) -> list[Any]:
+        """Return what the first rank to come here left."""
+        text = json.dumps(ours).encode()
+        return list(json.loads(self.store.compare_and_set(self._key(name), None, text) or text))
+
+    def _stop_job(self, problem: str) -> Never:
+        self._conclude({"problem": problem})
+        raise ConfigError(problem)
+
+    def _compare_with_first(self) -> None:
+        # Every version must be able to read this key.
+        version, first, self._salt = self._claim(
+            "version", [VERSION, self._name, os.urandom(8).hex()]
         )
-        if size != self._size:
-            problem = (
-                f"the ranks at {self.store.address} disagree about the job's size: rank "
-                f"{first_rank} was given {size}, but rank {self._rank} was given {self._size}"
+        if version != VERSION:
+            self._stop_job(
+                f"{first} has ucomm {version}, but {self._name} has ucomm {VERSION}; "
+                "install the same version everywhere"
             )
-            self._conclude({"problem": problem})
-            raise ConfigError(problem)
+        first, size = self._claim("size", [self._name, self._size])
+        if size != self._size:
+            self._stop_job(
+                f"the ranks at {self.store.address} disagree about the job's size: "
+                f"{first} was given {size}, but {self._name} was given {self._size}"
+            )
+
+    def _claim_rank(self, failure_seconds: float) -> None:
+        claimant = f"process {os.getpid()} on host {os.uname().nodename}"
         cores = sorted(os.sched_getaffinity(0))
-        facts = [host_identity(), cores, self._lifeline, measure_shared_memory()]
-        claim = json.dumps(facts).encode()
-        if self.store.compare_and_set(self._key(f"rank/{self._rank}"), None, claim) != claim:
-            raise ConfigError(
-                f"rank {self._rank} has already joined the job at {self.store.address}; "
-                "give every process its own rank"
+        facts = [host_identity(), cores, measure_shared_memory(), self.store.local_ip]
+        nonce = os.urandom(8).hex()  # threads of one process have all else in common
+        holder, held, *_ = self._claim(f"rank/{self._rank}", [claimant, nonce, *facts])
+        if held != nonce:
+            self._stop_job(
+                f"rank {self._rank} has come to the job at {self.store.address} twice, as {holder} "
+                f"and as {claimant}; give every process its own rank"
             )
         self.monitor.enrol(self._size, failure_seconds, time_left(self._deadline))
 
@@ -169,19 +209,20 @@ class Rendezvous:
         numbers: dict[str, int] = {}
         cores: dict[int, set[int]] = {}
         rooms: dict[int, list[SharedMemory]] = {}
-        hosts, lifelines = [], []
+        hosts, distant_ip = [], ""
         for rank in range(self._size):
             facts = self._peek(f"rank/{rank}")
             if facts is None:
                 return  # it has just withdrawn
-            identity, allowed, lifeline, room = json.loads(facts)
+            _, _, identity, allowed, room, ip = json.loads(facts)
             hosts.append(numbers.setdefault(identity, len(numbers)))
             cores.setdefault(hosts[-1], set()).update(allowed)
             rooms.setdefault(hosts[-1], []).append(SharedMemory(*room))
-            lifelines.append(lifeline)
-        crowded = [hosts.count(host) > len(allowed) for host, allowed in cores.items()]
+            distant_ip = distant_ip if is_loopback(ip) else ip
+        crowded = [len(rooms[host]) > len(allowed) for host, allowed in cores.items()]
         lacking = [lacking_kinds(room) for room in rooms.values()]
-        self._conclude(Placement(os.urandom(8).hex(), hosts, crowded, lifelines, lacking)._asdict())
+        placement = Placement(os.urandom(8).hex(), hosts, crowded, lacking, distant_ip)
+        self._conclude({"placement": placement.pack()})
 
     def _conclude(self, outcome: dict[str, object]) -> None:
         # The turn ends first, so that a rank that joins again at once is in the next one.
@@ -197,7 +238,7 @@ class Rendezvous:
                 with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
                     line.setblocking(False)
                     try:
-                        line.connect(f"\0{placement.lifelines[rank]}")
+                        line.connect(self._lifeline(rank))
                         lines[rank] = line.detach()
                     except ConnectionRefusedError:
                         lines[rank] = None

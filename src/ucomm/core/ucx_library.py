@@ -10,9 +10,12 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from ucomm.core.errors import ConfigError
+from ucomm.core.mappings import mapped_libraries
 
 _LIBRARIES = ("libucs.so.0", "libuct.so.0", "libucp.so.0")
 _OLDEST_VERSION = (1, 19)
+_RDMA_DEVICES = "/sys/class/infiniband"
+_RDMA_ACCESS = "/dev/infiniband"
 
 # These are read once, as libucs loads.
 _PROCESS_DEFAULTS = {
@@ -92,6 +95,37 @@ def worker_defaults(
     return defaults
 
 
+def interface_defaults(name: str, *, is_bridge: bool, is_ipv6: bool) -> dict[str, str]:
+    """The settings that keep TCP to one interface, and leave every RDMA device in play."""
+    defaults = {"NET_DEVICES": ",".join([name, *_rdma_ports()])}
+    if is_bridge:
+        defaults["TCP_BRIDGE_ENABLE"] = "y"
+    if is_ipv6:
+        defaults["TCP_AF_PRIO"] = "inet6,inet"
+    return defaults
+
+
+def _rdma_ports() -> list[str]:
+    """Those that this UCX can use, since it warns about any other."""
+    if not (_has_rdma() and os.path.isdir(_RDMA_ACCESS) and _has_rdma_module()):
+        return []
+    ports = []
+    for device in sorted(os.listdir(_RDMA_DEVICES)):
+        with contextlib.suppress(OSError):
+            for port in sorted(os.listdir(f"{_RDMA_DEVICES}/{device}/ports")):
+                with open(f"{_RDMA_DEVICES}/{device}/ports/{port}/state") as state:
+                    if "ACTIVE" in state.read():
+                        ports.append(f"{device}:{port}")
+    return ports
+
+
+def _has_rdma_module() -> bool:
+    load()
+    folders = [os.path.dirname(path) + "/ucx" for path in mapped_libraries("libuct.so")]
+    folders.append(os.environ.get("UCX_MODULE_DIR", folders[0]))
+    return any(os.path.exists(f"{folder}/libuct_ib.so.0") for folder in folders)
+
+
 def _tcp_keepalive(failure_seconds: float) -> dict[str, str]:
     """Probes that outlast any outage below the limit, and leave the store time to speak first."""
     interval = math.ceil(failure_seconds / 10)
@@ -107,8 +141,7 @@ def _unless_set(group: dict[str, str], *prefixes: str) -> dict[str, str]:
 
 
 def _has_rdma() -> bool:
-    devices = "/sys/class/infiniband"
-    return os.path.isdir(devices) and bool(os.listdir(devices))
+    return os.path.isdir(_RDMA_DEVICES) and bool(os.listdir(_RDMA_DEVICES))
 
 
 def _loaded_copy() -> ctypes.CDLL | None:

@@ -34,3 +34,9 @@ def warn(text: str) -> None:
     import logging  # which would delay every job's start
 
     logging.getLogger("ucomm").warning("ucomm: %s", text)
+
+
+def inform(text: str) -> None:
+    """Log what only a program that has set up logging can want to see."""
+    if logging := sys.modules.get("logging"):
+        logging.getLogger("ucomm").info("ucomm: %s", text)
