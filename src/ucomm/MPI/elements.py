@@ -61,6 +61,13 @@ def add_pair(name: str, value: TypeMap, index: TypeMap, recipe: object = None) -
     return pair
 
 
+def add_like(model: TypeMap, name: str, recipe: object) -> TypeMap:
+    """Define another basic type with the same representation."""
+    twin = TypeMap(model.layout, (), recipe, f"MPI_{name}", model.dtype)
+    ELEMENTS[twin], ALIGNMENTS[twin] = ELEMENTS[model], ALIGNMENTS[model]
+    return twin
+
+
 def _by_code(table: str) -> dict[str, TypeMap]:
     entries = (entry.split("=") for entry in table.split())
     return {code: TYPEMAPS[name] for codes, name in entries for code in codes.split(",")}

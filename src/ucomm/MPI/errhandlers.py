@@ -95,7 +95,7 @@ class Handling(Handle):
 
     @classmethod
     def Create_errhandler(cls, errhandler_fn: Callable[[Any, int], None]) -> Errhandler:
-        """Return a handler that calls ``errhandler_fn(handle, code)`` before the error is raised."""
+        """Return a handler that calls ``errhandler_fn(handle, code)`` before each error."""
         if not callable(errhandler_fn):
             raise TypeError(f"Create_errhandler: {errhandler_fn!r} is not callable")
         return Errhandler._of(Handler(lambda handle, error: errhandler_fn(handle, int(error))))

@@ -1,0 +1,134 @@
+"""A datatype's calls that make other datatypes."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from ucomm.MPI import constants, recipes
+from ucomm.MPI.attributes import copy_attributes
+from ucomm.MPI.constants import ERR_ARG, ORDER_C
+from ucomm.MPI.elements import TYPEMAPS
+from ucomm.MPI.errors import failure
+from ucomm.MPI.handles import Handle
+from ucomm.MPI.typemap import typemap_of
+
+_TYPE_CLASSES = {
+    constants.TYPECLASS_LOGICAL: "LOGICAL",
+    constants.TYPECLASS_INTEGER: "INTEGER",
+    constants.TYPECLASS_REAL: "REAL",
+    constants.TYPECLASS_COMPLEX: "COMPLEX",
+}
+
+
+class Constructors(Handle):
+    """Strides and displacements count this type's extents; in the calls with an h, bytes."""
+
+    __slots__ = ()
+
+    def _derive(self, combiner: str, **arguments: Any) -> Self:
+        typemap = self._live(f"Create_{combiner.lower()}")
+        return self._of(recipes.derive(combiner, [typemap], arguments))
+
+    def Dup(self) -> Self:
+        """Return a duplicate, with the attributes that their keys pass on."""
+        twin = self._derive("DUP")
+        twin._state.committed = self._state.committed
+        copy_attributes(self, twin)
+        return twin
+
+    Create_dup = Dup
+
+    def Create_contiguous(self, count: int) -> Self:
+        """Return the type of ``count`` items in a row."""
+        return self._derive("CONTIGUOUS", count=count)
+
+    def Create_vector(self, count: int, blocklength: int, stride: int) -> Self:
+        """Return the type of ``count`` blocks of items, which start ``stride`` items apart."""
+        return self._derive("VECTOR", count=count, blocklength=blocklength, stride=stride)
+
+    def Create_hvector(self, count: int, blocklength: int, stride: int) -> Self:
+        """Return the type of ``count`` blocks of items, which start ``stride`` bytes apart."""
+        return self._derive("HVECTOR", count=count, blocklength=blocklength, stride=stride)
+
+    def Create_indexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Self:
+        """Return the type of blocks of items, at displacements that count items."""
+        return self._derive("INDEXED", blocklengths=blocklengths, displacements=displacements)
+
+    def Create_hindexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Self:
+        """Return the type of blocks of items, at displacements that count bytes."""
+        return self._derive("HINDEXED", blocklengths=blocklengths, displacements=displacements)
+
+    def Create_indexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
+        """Like ``Create_indexed``, with one length for all blocks."""
+        return self._derive("INDEXED_BLOCK", blocklength=blocklength, displacements=displacements)
+
+    def Create_hindexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
+        """Like ``Create_hindexed``, with one length for all blocks."""
+        return self._derive("HINDEXED_BLOCK", blocklength=blocklength, displacements=displacements)
+
+    @classmethod
+    def Create_struct(
+        cls, blocklengths: Sequence[int], displacements: Sequence[int], datatypes: Sequence[Handle]
+    ) -> Self:
+        """Return the type of blocks of different types, at displacements that count bytes."""
+        typemaps = [typemap_of(datatype, "Create_struct") for datatype in datatypes]
+        arguments = {"blocklengths": blocklengths, "displacements": displacements}
+        return cls._of(recipes.derive("STRUCT", typemaps, arguments))
+
+    def Create_subarray(
+        self,
+        sizes: Sequence[int],
+        subsizes: Sequence[int],
+        starts: Sequence[int],
+        order: int = ORDER_C,
+    ) -> Self:
+        """Return the type of a box within an array of items. Its extent is the whole array's."""
+        return self._derive("SUBARRAY", sizes=sizes, subsizes=subsizes, starts=starts, order=order)
+
+    def Create_darray(
+        self,
+        size: int,
+        rank: int,
+        gsizes: Sequence[int],
+        distribs: Sequence[int],
+        dargs: Sequence[int],
+        psizes: Sequence[int],
+        order: int = ORDER_C,
+    ) -> Self:
+        """Return the type of a rank's share of an array that is dealt out over a grid of ranks."""
+        axes = {"gsizes": gsizes, "distribs": distribs, "dargs": dargs, "psizes": psizes}
+        return self._derive("DARRAY", size=size, rank=rank, **axes, order=order)
+
+    def Create_resized(self, lb: int, extent: int) -> Self:
+        """Return the type of the same data, with another lower bound and extent."""
+        return self._derive("RESIZED", lb=lb, extent=extent)
+
+    Resized = Create_resized
+
+    @classmethod
+    def Get_value_index(cls, value: Handle, index: Handle) -> Self:
+        """Return the pair type for MINLOC and MAXLOC; DATATYPE_NULL if there is none."""
+        call = "Get_value_index"
+        return cls._of(recipes.pair_type(typemap_of(value, call), typemap_of(index, call)))
+
+    @classmethod
+    def Create_f90_integer(cls, r: int) -> Self:
+        """Return the type of Fortran's smallest integer with ``r`` decimal digits."""
+        return cls._of(recipes.fortran_type("F90_INTEGER", r=r))
+
+    @classmethod
+    def Create_f90_real(cls, p: int, r: int) -> Self:
+        """Return the type of Fortran's smallest real with precision ``p`` and range ``r``."""
+        return cls._of(recipes.fortran_type("F90_REAL", p=p, r=r))
+
+    @classmethod
+    def Create_f90_complex(cls, p: int, r: int) -> Self:
+        """Return the type of Fortran's smallest complex with precision ``p`` and range ``r``."""
+        return cls._of(recipes.fortran_type("F90_COMPLEX", p=p, r=r))
+
+    @classmethod
+    def Match_size(cls, typeclass: int, size: int) -> Self:
+        """Return the Fortran type of a class, such as TYPECLASS_REAL, that has ``size`` bytes."""
+        typemap = TYPEMAPS.get(f"{_TYPE_CLASSES.get(typeclass)}{size:d}")
+        if typemap is None:
+            raise failure(ERR_ARG, f"Match_size: class {typeclass} has no type of {size} bytes")
+        return cls._of(typemap)
