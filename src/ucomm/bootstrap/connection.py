@@ -119,15 +119,15 @@ class Connection:
     def _write(self, data: bytes, deadline: float | None) -> None:
         self._until(deadline).sendall(data, socket.MSG_NOSIGNAL)
 
-    def _receive(self, deadline: float | None) -> None:
-        data = self._until(deadline).recv(1 << 16)
+    def _receive(self, deadline: float | None, most: int = 1 << 16) -> None:
+        data = self._until(deadline).recv(most)
         if not data:
             raise ConnectionResetError(errno.ECONNRESET, "the store closed the connection")
         self._received += data
 
     def _read(self, count: int, deadline: float | None) -> bytes:
-        while len(self._received) < count:
-            self._receive(deadline)
+        while len(self._received) < count:  # and no more, since the socket may be detached
+            self._receive(deadline, count - len(self._received))
         data = bytes(self._received[:count])
         del self._received[:count]
         return data

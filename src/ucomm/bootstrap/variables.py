@@ -22,6 +22,15 @@ SLOW_WAIT = "UCOMM_SLOW_WAIT"
 # Which network interface carries a job's TCP traffic between hosts.
 INTERFACE = "UCOMM_INTERFACE"
 
+# An address of its host, at which a job on one host can be reached by the jobs of others.
+REACHABLE_AT = "UCOMM_REACHABLE_AT"
+
+# Where published names are kept.
+NAMES_DIR = "UCOMM_NAMES_DIR"
+
+# For a spawned job: its family, and the port at which its parents wait. See comm/ports.py.
+PARENT = "UCOMM_PARENT"
+
 # The key under which ranks wait for a store's first job. See comm/rendezvous.py.
 FIRST_OUTCOME_KEY = "ucomm/0/outcome"
 

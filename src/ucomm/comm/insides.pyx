@@ -16,3 +16,8 @@ def among(Comm comm, list ranks, context):
     All of them pass the same ``context``, which one of them has from its job's ``new_context``.
     """
     return over(team_of(comm).of_ranks(ranks, context))
+
+
+def team_behind(Comm comm):
+    """The inverse of ``over``."""
+    return team_of(comm)

@@ -6,10 +6,11 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
+from functools import partial
 from typing import Never
 
 from ucomm.bootstrap import variables
-from ucomm.bootstrap.address import parse_address
+from ucomm.bootstrap.address import format_address, is_loopback, listen, parse_address
 from ucomm.bootstrap.connection import deadline_after
 from ucomm.bootstrap.environment import read_membership
 from ucomm.bootstrap.store import Store
@@ -19,6 +20,7 @@ from ucomm.collectives.team import Team
 from ucomm.comm import exiting
 from ucomm.comm.communicator import Comm, over
 from ucomm.comm.group import integer
+from ucomm.comm.guests import Guests, Identity
 from ucomm.comm.rendezvous import Patience, Placement, Rendezvous, time_left
 from ucomm.comm.watcher import Watcher
 from ucomm.core import supplies, ucx_library
@@ -27,6 +29,7 @@ from ucomm.core.wording import calling_line, inform, warn
 from ucomm.core.worker import Worker
 
 _CONTEXTS_PER_RANK = 2**40
+_SHARED_CONTEXTS = 2**61
 _STORE_ATTEMPTS = 3
 _JOIN_SECONDS = 300
 
@@ -43,20 +46,27 @@ class Job:
         self, rank: int, placement: Placement, rendezvous: Rendezvous | None, patience: Patience
     ) -> None:
         self._rank = rank
+        self.identity = placement.job, rank
+        self.size = len(placement.hosts)
+        self.hosts = placement.hosts
+        self.patience = patience
         self._monitor = None if rendezvous is None else rendezvous.monitor
         self._contexts = itertools.count(rank * _CONTEXTS_PER_RANK + 1)
         self.store = None if rendezvous is None else rendezvous.store
-        settings = ucx_library.worker_defaults(
-            one_host=len(placement.crowded) == 1,
-            loopback_only=not placement.distant_ip,
-            failure_seconds=patience.failure,
-            lacking=placement.lacking[placement.hosts[rank]],
-        )
+        addresses: dict[Identity, bytes] = {}
         address = b""
         try:
             _heed_lack(placement, rank)
-            if self.store is not None and len(placement.crowded) > 1:
-                settings |= _choose_interface(rank, self.store.local_ip, placement, settings)
+            self.ip, distant_ip = _network_ends(self.store, placement)
+            settings = ucx_library.worker_defaults(
+                one_host=not self.ip,
+                loopback_only=not distant_ip,
+                failure_seconds=patience.failure,
+                lacking=placement.lacking[placement.hosts[rank]],
+            )
+            if self.ip:
+                self.ip, chosen = _choose_interface(rank, self.ip, distant_ip, settings)
+                settings |= chosen
             # Connecting over a network needs UCX's own thread, which a fork leaves behind.
             networked = not settings.get("TLS", "").startswith("^tcp")
             if _forked_from_rank and len(placement.hosts) > 1 and networked:
@@ -65,15 +75,16 @@ class Job:
                     "with UCX_TLS unset; use multiprocessing's 'spawn' method, or fork earlier"
                 )
             self.worker = Worker(
-                None if rendezvous is None else rendezvous.address_of,
+                partial(_address_of, addresses, rendezvous),
                 settings,
                 placement.crowded[placement.hosts[rank]],
                 patience.failure,
             )
-            self.watcher = Watcher(self.worker, rank, self._monitor, patience.slow_wait)
+            self.watcher = Watcher(self.worker, rank, self.size, self._monitor, patience.slow_wait)
             weakref.finalize(self, _leave, self.watcher, rendezvous).atexit = False
             exiting.watch(self.worker)
             self.worker.add_job(placement.job, len(placement.hosts), rank)
+            self.guests = Guests(self.worker, addresses)
             address = self.worker.address
         finally:
             if rendezvous is not None:
@@ -87,15 +98,24 @@ class Job:
         """A context that no rank has used or will use."""
         return next(self._contexts)
 
-    def abort(self, status: int) -> Never:
+    def share_contexts(self) -> None:
+        """From now on, offer contexts that the ranks of other jobs will not use either.
+
+        They count on from 59 random bits, and leave the highest bit of the count clear as before.
+        """
+        if self.new_context() < _SHARED_CONTEXTS:
+            start = int.from_bytes(os.urandom(8)) % _SHARED_CONTEXTS
+            self._contexts = itertools.count(_SHARED_CONTEXTS + (start & ~(3 << 38)))
+
+    def abort(self, status: int, reason: str = "") -> Never:
         """End the other ranks' processes, and then this one."""
         try:
             for stream in sys.stdout, sys.stderr:
                 with suppress(Exception):
                     stream.flush()
             with suppress(OSError):
-                text = f"ucomm: rank {self._rank} called abort({status}) at {calling_line()}\n"
-                os.write(2, os.fsencode(text))
+                reason = reason or f"called abort({status}) at {calling_line()}"
+                os.write(2, os.fsencode(f"ucomm: rank {self._rank} {reason}\n"))
             if self._monitor is not None and not self.worker.store_lost:
                 with suppress(Error):  # the others then find this rank dead
                     self._monitor.abort(status)
@@ -103,21 +123,42 @@ class Job:
             os._exit(status)
 
 
+def _address_of(
+    of_guests: dict[Identity, bytes], rendezvous: Rendezvous | None, identity: Identity
+) -> bytes | None:
+    return of_guests.get(identity) or (rendezvous and rendezvous.address_of(identity))
+
+
+def _network_ends(store: Store | None, placement: Placement) -> tuple[str, str]:
+    """This rank's address, if it uses a network; and one beyond loopback, if there is any."""
+    if store is not None and len(placement.crowded) > 1:
+        return store.local_ip, placement.distant_ip
+    if not (host := os.environ.get(variables.REACHABLE_AT, "").strip()):
+        return "", ""
+    try:
+        with listen(format_address(host, 0)) as trial:
+            ip = trial.getsockname()[0]
+    except ConfigError:
+        ip = "::"
+    if ip in ("0.0.0.0", "::"):
+        raise ConfigError(f"{variables.REACHABLE_AT}={host!r} is not an address of this host")
+    return ip, "" if is_loopback(ip) else ip
+
+
 def _choose_interface(
-    rank: int, own_ip: str, placement: Placement, settings: dict[str, str]
-) -> dict[str, str]:
-    """UCX's settings for it. Left alone, UCX would also try interfaces that lead nowhere."""
-    uses_tcp = "TCP_CONN_NB" in settings
-    has_choice = placement.distant_ip or os.environ.get(variables.INTERFACE)
-    if not (uses_tcp and has_choice) or "UCX_NET_DEVICES" in os.environ:
-        return {}
+    rank: int, own_ip: str, distant_ip: str, settings: dict[str, str]
+) -> tuple[str, dict[str, str]]:
+    """Its address and settings. Left alone, UCX would also try interfaces that lead nowhere."""
+    if not (distant_ip or os.environ.get(variables.INTERFACE)):
+        return own_ip, {}
     from ucomm.bootstrap import interfaces
 
-    chosen = interfaces.choose(own_ip, placement.distant_ip)
-    if chosen is None:
-        return {}
+    chosen = interfaces.choose(own_ip, distant_ip)
+    uses_tcp = "TCP_CONN_NB" in settings
+    if chosen is None or not uses_tcp or "UCX_NET_DEVICES" in os.environ:
+        return own_ip if chosen is None else chosen.ip, {}
     inform(f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})")
-    return ucx_library.interface_defaults(
+    return chosen.ip, ucx_library.interface_defaults(
         chosen.name, is_bridge=chosen.is_bridge, is_ipv6=":" in chosen.ip
     )
 

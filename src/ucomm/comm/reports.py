@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -24,12 +25,16 @@ _PASSIVE_THREADS = ("ucomm-watcher", "ucomm-store", "ucomm-leave")
 
 
 class Reporter:
-    """``bootstrap/deadlocks.py`` says what a report holds."""
+    """``bootstrap/deadlocks.py`` says what a report holds.
 
-    def __init__(self, worker: Worker, rank: int) -> None:
+    The store knows only the job's own ``size`` ranks. A wait that another job could end is
+    reported as one that may end by itself.
+    """
+
+    def __init__(self, worker: Worker, rank: int, size: int) -> None:
         self._worker = worker
         self._rank = rank
-        self._size = len(worker.identities)
+        self._size = size
 
     def report(self) -> dict[str, Any]:
         """The rank's state, with no waits if it has none that has stalled."""
@@ -42,7 +47,7 @@ class Reporter:
             {
                 "serial": stall.serial,
                 "text": self.text_of(stall),
-                "obstacles": None if busy else inspection.obstacles_of(stall.request),
+                "obstacles": None if busy else self._obstacles_of(stall),
             }
             for stall in stalls.values()
         ]
@@ -59,7 +64,9 @@ class Reporter:
         text = inspection.describe(stall.request)
         obstacles = inspection.obstacles_of(stall.request)
         team = obstacles[0]["team"] if obstacles else range(self._size)
-        if list(team) != list(range(self._size)):
+        if not self._is_own(team):
+            text += ", on a communicator of several jobs"
+        elif list(team) != list(range(self._size)):
             listed = ", ".join(map(str, team[:_LISTED_RANKS]))
             more = ", ..." * (len(team) > _LISTED_RANKS)
             text += f", on a communicator of the job's ranks [{listed}{more}]"
@@ -97,14 +104,23 @@ class Reporter:
         with suppress(OSError):
             os.write(2, "\n".join([*lines, ""]).encode(errors="backslashreplace"))
 
+    def _is_own(self, slots: Sequence[int]) -> bool:
+        return max(slots, default=0) < self._size
+
+    def _obstacles_of(self, stall: Stall) -> list[dict[str, Any]] | None:
+        obstacles = inspection.obstacles_of(stall.request)
+        return obstacles if all(self._is_own(each["team"]) for each in obstacles or ()) else None
+
     def _state(self) -> dict[str, Any]:
+        queues = queues_of(self._worker).items()
+        traffic = inspection.traffic_by_peer(self._worker).items()
         return {
             "waits": [],
             "doubt": "",
             "companions": [],
             "parting": False,
-            "queues": queues_of(self._worker),
-            "traffic": inspection.traffic_by_peer(self._worker),
+            "queues": {name: each for name, each in queues if self._is_own(each.get("team", ()))},
+            "traffic": {slot: counts for slot, counts in traffic if slot < self._size},
         }
 
     def _other_threads(

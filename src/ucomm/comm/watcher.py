@@ -38,13 +38,22 @@ class Roll:
 
 
 class Watcher:
-    """Without a client, the job has one rank and no store."""
+    """Without a client, the job has one rank and no store.
+
+    Slots from ``size`` on are ranks of other jobs, of which the store knows nothing.
+    """
 
     def __init__(
-        self, worker: Worker, rank: int, client: MonitorClient | None, slow_seconds: float
+        self,
+        worker: Worker,
+        rank: int,
+        size: int,
+        client: MonitorClient | None,
+        slow_seconds: float,
     ) -> None:
         self.worker = worker
         self.rank = rank
+        self._size = size
         self._client = client
         self._slow_seconds = slow_seconds
         self._started = threading.Lock()
@@ -77,6 +86,11 @@ class Watcher:
 
         ``conclude`` gets an exception instead if this rank is cut off.
         """
+        if max(members) >= self._size:
+            raise NotImplementedError(
+                f"{name.partition(' ')[0]}: the ranks of different jobs have no common store to "
+                "agree through; call it on a communicator of one job"
+            )
         for _ in range(2):  # UCX sees a broken connection in one round, and says so in the next
             inspection.is_busy(self.worker)
         traffic = inspection.traffic_by_peer(self.worker)
@@ -92,6 +106,7 @@ class Watcher:
         self, name: str, members: Sequence[int], answer: object, culprits: Sequence[int]
     ) -> dict[int, Any]:
         """Answer a roll call, and return the answers that come in good time."""
+        members = [slot for slot in members if slot < self._size]
         return self._attend_roll(name, members, answer, culprits, _CULPRIT_SECONDS)
 
     def part(self) -> None:
@@ -109,7 +124,7 @@ class Watcher:
     def _reporter(self) -> "Reporter":
         from ucomm.comm.reports import Reporter  # most jobs never need it
 
-        return Reporter(self.worker, self.rank)
+        return Reporter(self.worker, self.rank, self._size)
 
     def _start(self) -> None:
         if self._started.acquire(blocking=False):
@@ -134,7 +149,7 @@ class Watcher:
                 self._attempt(self._log_slow_waits)
                 with self._reporting:
                     self._attempt(self._report)
-                next_report = time.monotonic() + report_interval(len(self.worker.identities))
+                next_report = time.monotonic() + report_interval(self._size)
             pause = None
             if self._rolls:
                 pause = roll_pause = min(1.5 * roll_pause, _LONGEST_PAUSE)

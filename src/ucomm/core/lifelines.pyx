@@ -1,6 +1,7 @@
 """Idle Unix sockets between the ranks of a host, which hang up when an engine is gone.
 
 UCX alone takes seconds to notice that, and never does while the process is unreaped or lives on.
+Ranks of different jobs share no store, so they hold such lines on whichever hosts they are.
 """
 
 from libc.stdint cimport int64_t
@@ -12,7 +13,7 @@ from ucomm.core.endpoints cimport disconnect, mark_absent, orphan_posts
 from ucomm.core.engine cimport (
     PEER_FAILED, PEER_LEFT, UNREACHABLE, Engine, Peer, lock, unlock, unlock_after_change)
 from ucomm.core.progress cimport drive
-from ucomm.core.system cimport POLLIN, pollfd, ppoll
+from ucomm.core.system cimport POLLIN, pollfd, ppoll, timespec
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -24,6 +25,7 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef extern from "<sys/socket.h>" nogil:
     enum:
+        MSG_DONTWAIT
         MSG_NOSIGNAL
         SHUT_RDWR
         SOCK_CLOEXEC
@@ -34,30 +36,49 @@ cdef extern from "<sys/socket.h>" nogil:
 cdef enum:
     DRAINING_ROUNDS = 1000  # of progress; enough for all that a transport can hold of one peer
 
+cdef enum:  # what is said on a line
+    FAREWELL = 1
+    PARTING  # and it cannot go until this engine has answered
+
+cdef enum:  # nanoseconds between rounds of progress for a parting peer
+    SHORTEST_NAP = 200000
+    LONGEST_NAP = 50000000
+
+cdef struct Watched:
+    int slot
+    bint parting
+
 cdef struct Lifelines:  # guarded by the engine's lock
+    Lifelines* older
     Engine* engine
     int listener  # the peers' lines wait in its backlog
+    bint shared  # instead, each line serves both ends
     int count
     pollfd* lines  # negative once closed
-    int* slots  # of each line's peer
+    Watched* peers  # of each line
 
 
 cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
-    """Take over a listener, and a descriptor by slot of each neighbour; None if it has gone."""
+    """Take over a listener or -1, and a descriptor by slot of each peer; None if it has gone."""
     cdef Lifelines* lifelines = <Lifelines*>calloc(1, sizeof(Lifelines))
-    cdef pollfd* fds = <pollfd*>calloc(len(lines), sizeof(pollfd) + sizeof(int))
+    cdef int count = len(lines)
+    cdef pollfd* fds = <pollfd*>calloc(count, sizeof(pollfd) + sizeof(Watched))
     cdef int index
     if lifelines == NULL or fds == NULL:
         free(lifelines)
         free(fds)
         raise MemoryError()
-    lifelines[0] = Lifelines(engine, listener, len(lines), fds, <int*>(fds + len(lines)))
+    lifelines[0] = Lifelines(
+        NULL, engine, listener, listener < 0, count, fds, <Watched*>(fds + count))
     for index, (slot, line) in enumerate(lines.items()):
-        lifelines.slots[index] = slot
+        lifelines.peers[index].slot = slot
         fds[index] = pollfd(-1 if line is None else line, POLLIN, 0)
         if line is None:
             mark_gone(engine, slot, UNREACHABLE)
+    lock(engine)
+    lifelines.older = <Lifelines*>engine.lifelines
     engine.lifelines = lifelines
+    unlock(engine)
     start_native_thread(watch_lifelines, lifelines)
     return 0
 
@@ -89,54 +110,105 @@ cdef void mark_gone(Engine* engine, int slot, int64_t absence) noexcept nogil:
     drive(engine)
 
 
+cdef void hear(Lifelines* lifelines, int index) noexcept nogil:
+    cdef int line = lifelines.lines[index].fd
+    cdef char word = 0
+    read(line, &word, 1)
+    if word == PARTING:
+        lifelines.peers[index].parting = True
+        return
+    mark_gone(lifelines.engine, lifelines.peers[index].slot,
+              PEER_LEFT if word == FAREWELL else PEER_FAILED)
+    lock(lifelines.engine)
+    lifelines.lines[index].fd = -1
+    close(line)
+    unlock(lifelines.engine)
+
+
 cdef void* watch_lifelines(void* argument) noexcept nogil:
     cdef Lifelines* lifelines = <Lifelines*>argument
-    cdef pollfd* line
-    cdef char farewell
+    cdef timespec nap = timespec(0, SHORTEST_NAP)
     cdef bint watching = True
+    cdef bint awaited
     cdef int index
     while watching:
-        watching = False
+        watching = awaited = False
         for index in range(lifelines.count):
-            line = &lifelines.lines[index]
-            if line.fd >= 0 and line.revents:
-                mark_gone(lifelines.engine, lifelines.slots[index],
-                          PEER_LEFT if read(line.fd, &farewell, 1) == 1 else PEER_FAILED)
-                lock(lifelines.engine)
-                close(line.fd)
-                line.fd = -1
-                unlock(lifelines.engine)
-            watching |= line.fd >= 0
+            if lifelines.lines[index].fd >= 0 and lifelines.lines[index].revents:
+                hear(lifelines, index)
+            if lifelines.lines[index].fd >= 0:
+                watching = True
+                awaited |= lifelines.peers[index].parting
+        if not awaited or drive(lifelines.engine):
+            nap.tv_nsec = SHORTEST_NAP
+        else:
+            nap.tv_nsec = min(nap.tv_nsec + nap.tv_nsec // 4, LONGEST_NAP)
         if watching:
-            ppoll(lifelines.lines, lifelines.count, NULL, NULL)
-    lock(lifelines.engine)
-    lifelines.count = 0
-    free(lifelines.lines)
-    unlock(lifelines.engine)
+            ppoll(lifelines.lines, lifelines.count, &nap if awaited else NULL, NULL)
+    retire(lifelines)
     return NULL
 
 
-cdef void cut_lifelines(Engine* engine) noexcept nogil:
-    """Tell the neighbours that this rank has left in good order, and let its watcher end."""
+cdef void retire(Lifelines* lifelines) noexcept nogil:
+    cdef Engine* engine = lifelines.engine
+    cdef Lifelines** place = <Lifelines**>&engine.lifelines
+    lock(engine)
+    lifelines.count = 0
+    free(lifelines.lines)
+    if lifelines.shared:
+        while place[0] != lifelines:
+            place = &place[0].older
+        place[0] = lifelines.older
+        free(lifelines)
+    unlock(engine)
+
+
+cdef void say(int line, char word) noexcept nogil:
+    send(line, &word, 1, MSG_NOSIGNAL | MSG_DONTWAIT)
+
+
+cdef void announce_parting(Engine* engine) noexcept nogil:
+    """The ranks of another job may have done with this one, and make no call for hours."""
     cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
-    cdef int line, index
-    if lifelines == NULL:
-        return
-    shutdown(lifelines.listener, SHUT_RDWR)  # refuses latecomers, and keeps the backlog
-    line = accept4(lifelines.listener, NULL, NULL, SOCK_CLOEXEC)
+    cdef int index
+    while lifelines != NULL:
+        for index in range(lifelines.count if lifelines.shared else 0):
+            say(lifelines.lines[index].fd, PARTING)
+        lifelines = lifelines.older
+
+
+cdef void cut_lifelines(Engine* engine) noexcept nogil:
+    """Tell the peers that this rank has left in good order, and let its watchers end."""
+    cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
+    cdef int index
+    while lifelines != NULL:
+        if lifelines.listener >= 0:
+            answer_backlog(lifelines.listener)
+            lifelines.listener = -1
+        for index in range(lifelines.count):
+            if lifelines.shared:
+                say(lifelines.lines[index].fd, FAREWELL)
+            shutdown(lifelines.lines[index].fd, SHUT_RDWR)
+        lifelines = lifelines.older
+
+
+cdef void answer_backlog(int listener) noexcept nogil:
+    shutdown(listener, SHUT_RDWR)  # refuses latecomers, and keeps the backlog
+    cdef int line = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
     while line >= 0:
-        send(line, b".", 1, MSG_NOSIGNAL)
+        say(line, FAREWELL)
         close(line)
-        line = accept4(lifelines.listener, NULL, NULL, SOCK_CLOEXEC)
-    close(lifelines.listener)
-    lifelines.listener = -1
-    for index in range(lifelines.count):
-        shutdown(lifelines.lines[index].fd, SHUT_RDWR)
+        line = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
+    close(listener)
 
 
 cdef void disown_lifelines(Engine* engine) noexcept nogil:
     """In a forked child; or the parent would seem to live as long as the child does."""
     cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
-    if lifelines != NULL:
+    cdef int index
+    while lifelines != NULL:
         close(lifelines.listener)
-        engine.lifelines = NULL
+        for index in range(lifelines.count if lifelines.shared else 0):
+            close(lifelines.lines[index].fd)
+        lifelines = lifelines.older
+    engine.lifelines = NULL

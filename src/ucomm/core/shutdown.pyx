@@ -5,10 +5,16 @@ status known: a rank that succeeded waits until its messages have arrived, and o
 must not wait at all.
 """
 
+from libc.errno cimport EINTR, errno
+from libc.stdio cimport fflush
+from libc.stdlib cimport free, malloc
+from posix.unistd cimport _exit
+from posix.wait cimport WEXITSTATUS, WIFEXITED, WNOHANG, WTERMSIG, waitpid
+
 from ucomm.core cimport ucp
 from ucomm.core.endpoints cimport disconnect
 from ucomm.core.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
-from ucomm.core.lifelines cimport cut_lifelines, disown_lifelines
+from ucomm.core.lifelines cimport announce_parting, cut_lifelines, disown_lifelines
 from ucomm.core.links cimport detach, is_empty
 from ucomm.core.presence cimport announce_abort, begin_leaving, has_left
 from ucomm.core.progress cimport Wait, drive, wait
@@ -23,7 +29,14 @@ cdef extern from "<stdlib.h>" nogil:
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
 
+cdef struct Child:  # the launcher of a spawned job
+    Child* older
+    int pid
+    bint counts  # its failure is this process's
+
 cdef Engine* newest = NULL
+cdef Child* children = NULL
+cdef int childrens_status = 0
 
 
 cdef void register_engine(Engine* engine) noexcept:
@@ -37,7 +50,9 @@ cdef void register_engine(Engine* engine) noexcept:
 
 
 cdef void in_forked_child() noexcept nogil:
+    global children, childrens_status
     cdef Engine* engine = newest
+    children, childrens_status = NULL, 0
     while engine != NULL:
         # The shared memory and sockets behind these are still the parent's.
         engine.worker = NULL
@@ -96,6 +111,7 @@ cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
     if engine.worker != NULL and (is_empty(&engine.activities) or engine.giving_up):
         if not engine.leaving:
             begin_leaving(engine)
+            announce_parting(engine)
         if has_left(engine):
             destroy(engine)
     cdef bint gone = engine.worker == NULL
@@ -133,6 +149,40 @@ cdef void at_exit(int status, void* _argument) noexcept nogil:
                 else:
                     staying += not try_leaving(engine, patience)
             engine = engine.older
+    if not status & 0xff:
+        reap_children(0)
+        if childrens_status:
+            fflush(NULL)
+            _exit(childrens_status)
+
+
+cdef void reap_children(int options) noexcept nogil:
+    global childrens_status
+    cdef Child** place = &children
+    cdef Child* child
+    cdef int status, ended
+    while place[0] != NULL:
+        child = place[0]
+        ended = waitpid(child.pid, &status, options)
+        if ended == 0:
+            place = &child.older
+        elif ended > 0 or errno != EINTR:
+            if ended > 0 and child.counts and not childrens_status:
+                childrens_status = (
+                    WEXITSTATUS(status) if WIFEXITED(status) else 128 + WTERMSIG(status))
+            place[0] = child.older
+            free(child)
+
+
+def await_at_exit(int pid, bint counts):
+    """A successful exit waits for this child; and if it ``counts``, takes its status."""
+    global children
+    cdef Child* child = <Child*>malloc(sizeof(Child))
+    if child == NULL:
+        raise MemoryError()
+    child[0] = Child(children, pid, counts)
+    children = child
+    reap_children(WNOHANG)
 
 
 def end_engines(int status):

@@ -172,8 +172,20 @@ cdef class Worker:
             strcpy(engine.own_peer.transport, "self")
         self.identities += [(job, index) for index in range(size)]
 
+    def introduce(self, int slot, int our_slot):
+        """Say where a peer has us, if the ranks of its job differ in that."""
+        if not 0 <= slot < self.engine.peer_count:
+            raise IndexError(f"there is no slot {slot}")
+        lock(self.engine)
+        self.engine.peers[slot].our_slot = our_slot
+        unlock(self.engine)
+
+    def note_crowding(self):
+        """With the ranks of another job, there are now more than cores."""
+        self.engine.crowded = True
+
     def watch_neighbors(self, int listener, dict lines):
-        """Start watching the other ranks of this host; see ``lifelines``."""
+        """Start watching the other ranks of this host, or of another job; see ``lifelines``."""
         hold_lifelines(self.engine, listener, lines)
 
     def watch_store(self, int line):

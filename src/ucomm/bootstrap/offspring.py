@@ -1,0 +1,59 @@
+"""The launcher of a job that a rank spawns. It is that rank's child, and ends with it."""
+
+import marshal
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from ucomm.bootstrap import processes, variables
+from ucomm.bootstrap.interpreter import helper_command
+from ucomm.bootstrap.launcher import Launcher
+from ucomm.bootstrap.output import Sink
+from ucomm.bootstrap.plan import Plan, Program
+
+
+def usable_cpus() -> set[int]:
+    """Those of the job's launcher, which may have bound this rank to only a few."""
+    cpus = os.sched_getaffinity(0)
+    with suppress(OSError):
+        if variables.LAUNCHER_STORE in os.environ:
+            cpus |= os.sched_getaffinity(os.getppid())
+    return cpus
+
+
+def start(plan: Plan) -> int:
+    """Return the launcher's process id. It writes to this process's own output."""
+    import subprocess
+
+    programs = [vars(program) for program in plan.programs]
+    with open(os.memfd_create("ucomm-plan"), "w+b") as file:  # arguments would be public
+        marshal.dump((os.getpid(), usable_cpus(), programs, plan.variables, plan.keep_going), file)
+        file.seek(0)
+        launcher = subprocess.Popen(helper_command(__name__), stdin=file)
+    launcher.returncode = 0  # or subprocess would reap it, and its status be lost
+    return launcher.pid
+
+
+def main() -> None:
+    """Run the job that standard input describes."""
+    parent, cpus, programs, shared, keep_going = marshal.load(sys.stdin.buffer)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def end_if_orphaned(*_: object) -> None:
+        if os.getppid() != parent:  # the signal also comes when a mere thread of it ends
+            os.kill(launcher, signal.SIGTERM)
+
+    launcher = os.getpid()
+    signal.signal(signal.SIGUSR2, end_if_orphaned)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
+    processes.signal_when_parent_dies(signal.SIGUSR2, parent)
+    with suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    programs = [Program(**fields) for fields in programs]
+    plan = Plan(programs, variables=shared, bind="none", keep_going=keep_going)
+    status, message = Launcher(plan).run()
+    if message and not message.startswith("job ended by"):
+        text = f"ucomm: in the spawned job of {programs[0].command[0]}, {message}\n"
+        Sink(2).write(text.encode(errors="replace"))
+    sys.exit(status)
