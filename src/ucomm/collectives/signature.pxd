@@ -46,6 +46,7 @@ cdef enum:
     ANY_PAYLOAD = 254  # as a dtype: the parts describe themselves
     CONTAINER = 255  # as a number of dimensions
     ANY_ROWS = -1  # as a count
+    ALONG_EDGES = -2  # as a root: whatever its kind, each rank hears only from some of the others
 
 cdef struct Signature:
     int64_t sequence  # counts the communicator's collectives from 1

@@ -6,9 +6,9 @@ from ucomm.collectives.flights cimport run_awaits
 from ucomm.collectives.queue cimport Queue, Task
 from ucomm.collectives.segments cimport has_reached
 from ucomm.collectives.signature cimport (
-    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ANY_PAYLOAD, BARRIER, BCAST, CART,
-    CREATE, DUP, FENCE, GATHER, GATHERV, GRAPH, REDUCE, SCATTER, SCATTERV, SETUP, SPLIT, WINDOW,
-    WINDOW_FREE, Signature)
+    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALONG_EDGES, ANY_PAYLOAD, BARRIER,
+    BCAST, CART, CREATE, DUP, FENCE, GATHER, GATHERV, GRAPH, REDUCE, SCATTER, SCATTERV, SETUP,
+    SPLIT, WINDOW, WINDOW_FREE, Signature)
 from ucomm.collectives.team cimport Team
 from ucomm.core.engine cimport lock, unlock
 from ucomm.core.links cimport Link, is_empty
@@ -45,6 +45,8 @@ cdef object indispensable(Team team, const Signature* call):
     """Ranks without whose call this one cannot end, whatever the algorithm. There may be more."""
     cdef bint is_root = call.root == team.queue.rank
     cdef int kind = call.kind
+    if call.root == ALONG_EDGES:
+        return ()
     if kind in (ALLREDUCE, REDUCE) and call.count == 0 and call.dtype != ANY_PAYLOAD:
         return ()
     if kind in (BCAST, SCATTER, SCATTERV):

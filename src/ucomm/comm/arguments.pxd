@@ -1,3 +1,4 @@
+from cpython.long cimport PyLong_AsLongAndOverflow
 from libc.stdint cimport int64_t
 
 
@@ -5,3 +6,9 @@ cdef int64_t integer(value, str call, str name) except? -1
 cdef int rank_argument(value, int size, str call, str name) except -1
 cdef object counts_argument(counts, Py_ssize_t length, str call, str name)
 cdef object even_counts(int64_t rows, int parts)
+
+
+cdef inline int64_t natural(value) noexcept:
+    """A plain int that is not negative; else -1, for the general route to explain."""
+    cdef int overflow
+    return max(PyLong_AsLongAndOverflow(value, &overflow), -1) if type(value) is int else -1

@@ -1,5 +1,10 @@
+from libc.stdint cimport int64_t
+
 from ucomm.collectives.team cimport Team
+from ucomm.core.part cimport Part
 
 
 cdef bint send_briefly(Team team, x, dest, tag) except -1
+cdef bint send_part_briefly(Team team, Part* part, int64_t dest, int64_t tag) except -1
 cdef bint receive_briefly(Team team, source, tag, out) except -1
+cdef bint receive_part_briefly(Team team, Part* part, int64_t source, int64_t* tag) except -1

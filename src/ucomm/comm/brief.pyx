@@ -4,10 +4,10 @@ Each function does the whole call and returns True, or leaves no trace and retur
 is unusual, errors included, is for the general route in ``transfers``.
 """
 
-from cpython.long cimport PyLong_AsLongAndOverflow
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.team cimport Team
+from ucomm.comm.arguments cimport natural
 from ucomm.core.buffer cimport describe_plain
 from ucomm.core.endpoints cimport ALWAYS_COPIED
 from ucomm.core.engine cimport (
@@ -23,28 +23,26 @@ from ucomm.comm import wildcard
 cdef object ANY = wildcard.ANY
 
 
-cdef inline int64_t natural(value) noexcept:
-    cdef int overflow
-    return max(PyLong_AsLongAndOverflow(value, &overflow), -1) if type(value) is int else -1
-
-
-cdef inline Peer* connected_peer(Team team, rank) noexcept:
-    cdef int64_t number = natural(rank)
-    if not 0 <= number < team.remote_size or team.queue.engine.leaving:
+cdef inline Peer* connected_peer(Team team, int64_t rank) noexcept:
+    if not 0 <= rank < team.remote_size or team.queue.engine.leaving:
         return NULL
-    return team.remote_peers[number] if team.remote_peers[number].endpoint != NULL else NULL
+    return team.remote_peers[rank] if team.remote_peers[rank].endpoint != NULL else NULL
 
 
 cdef bint send_briefly(Team team, x, dest, tag) except -1:
+    cdef int64_t number = natural(tag)
+    cdef Part part
+    return number >= 0 and describe_plain(&part, x, False) and send_part_briefly(
+        team, &part, natural(dest), number)
+
+
+cdef bint send_part_briefly(Team team, Part* part, int64_t dest, int64_t tag) except -1:
     cdef Engine* engine = team.queue.engine
     cdef Peer* peer = connected_peer(team, dest)
-    cdef int64_t number = natural(tag)
     cdef Transfer transfer
-    cdef Part part
-    if (peer == NULL or number < 0 or not describe_plain(&part, x, False)
-            or part.descriptor.nbytes > ALWAYS_COPIED):
+    if peer == NULL or part.descriptor.nbytes > ALWAYS_COPIED:
         return False
-    prepare_transfer(&transfer, team.queue.context, number, peer, &part)
+    prepare_transfer(&transfer, team.queue.context, tag, peer, part)
     transfer.rank = team.queue.rank
     lock(engine)
     if is_eager(&transfer):
@@ -57,15 +55,20 @@ cdef bint send_briefly(Team team, x, dest, tag) except -1:
 
 
 cdef bint receive_briefly(Team team, source, tag, out) except -1:
+    cdef int64_t number = natural(tag)  # -1 is ANY_VALUE
+    cdef Part part
+    return (number >= 0 or tag is ANY) and describe_plain(&part, out, True) and (
+        receive_part_briefly(team, &part, natural(source), &number))
+
+
+cdef bint receive_part_briefly(Team team, Part* part, int64_t source, int64_t* tag) except -1:
+    """On success, ``tag`` and the part's descriptor become the message's."""
     cdef Engine* engine = team.queue.engine
     cdef Peer* peer = connected_peer(team, source)
-    cdef int64_t number = natural(tag)
     cdef Transfer transfer
-    cdef Part part
-    if (peer == NULL or (number < 0 and tag is not ANY) or not describe_plain(&part, out, True)
-            or part.descriptor.nbytes > ALWAYS_COPIED):
+    if peer == NULL or part.descriptor.nbytes > ALWAYS_COPIED:
         return False
-    prepare_transfer(&transfer, team.queue.context, number, peer, &part)  # -1 is ANY_VALUE
+    prepare_transfer(&transfer, team.queue.context, tag[0], peer, part)
     transfer.only_at_once = True
     lock(engine)
     start_receive(engine, &transfer)
@@ -77,5 +80,6 @@ cdef bint receive_briefly(Team team, source, tag, out) except -1:
         unlock_after_change(engine)
     if transfer.operation.outcome != DONE:
         return False
+    tag[0] = transfer.entry.key.tag
     before_returning(team.worker)
     return True

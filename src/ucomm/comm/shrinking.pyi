@@ -3,5 +3,5 @@ from typing import Any, final
 from ucomm.core.request import Request
 
 @final
-class Shrinking(Request):
+class RollCall(Request):
     def conclude(self, answers: dict[int, Any] | Exception) -> None: ...

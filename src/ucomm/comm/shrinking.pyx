@@ -1,4 +1,4 @@
-"""Makes a communicator of the survivors. The store decides who they are, so all agree."""
+"""What the survivors of a communicator do together. The store decides who they are, so all agree."""
 
 cimport cython
 
@@ -11,29 +11,31 @@ from ucomm.core.wording import name_ranks
 
 
 @cython.final
-cdef class Shrinking(Request):
+cdef class RollCall(Request):
     cdef Operation state
     cdef Team team
-    cdef object wrap
+    cdef str call
+    cdef object conclusion
     cdef object roll
     cdef object answers
 
     def conclude(self, answers):
-        """Take each survivor's offer of a context, by slot; or the reason why there are none."""
+        """Take each survivor's answer, by slot; or the reason why there are none."""
         self.answers = answers
         lock(self.worker.engine)
         complete(self.worker.engine, &self.state, DONE)
         unlock_after_change(self.worker.engine)
 
     cdef object settle(self):
-        cdef Team team = self.team
         if isinstance(self.answers, Exception):
             raise self.answers
-        ranks = [rank for rank, slot in enumerate(team.slots) if slot in self.answers]
-        return self.wrap(team.of_ranks(ranks, self.answers[team.slots[ranks[0]]]))
+        return self.conclusion({
+            rank: self.answers[slot]
+            for rank, slot in enumerate(self.team.slots) if slot in self.answers})
 
     cdef int given_up(self) except -1:
-        self.team.given_up_shrink = self
+        if self.call == "shrink":
+            self.team.given_up_shrink = self
         return 0
 
     cdef list obstacles(self):
@@ -41,23 +43,31 @@ cdef class Shrinking(Request):
 
     cdef str describe(self):
         ranks = [rank for rank, slot in enumerate(self.team.slots) if slot in self.roll.missing]
-        return f"shrink(), waiting for {name_ranks(ranks)}" if ranks else "shrink()"
+        return f"{self.call}(), waiting for {name_ranks(ranks)}" if ranks else f"{self.call}()"
+
+
+cdef Request start_roll_call(Team team, str call, answer, conclusion):
+    """The result is ``conclusion`` of the survivors' answers by rank. They must be plain data."""
+    cdef RollCall request = RollCall.__new__(RollCall)
+    require_open(team.worker)
+    request.worker = team.worker
+    request.operation = &request.state
+    request.team = team
+    request.call = call
+    request.conclusion = conclusion
+    team.shrinks += 1
+    request.roll = team.job.watcher.call_roll(
+        f"{call} {team.queue.context} {team.shrinks}", team.slots, answer, request.conclude)
+    return request
 
 
 cdef Request start_shrinking(Team team, wrap):
-    cdef Shrinking request = Shrinking.__new__(Shrinking)
     cdef Request earlier = team.given_up_shrink
     require_open(team.worker)
     team.given_up_shrink = None
     if earlier is not None and earlier.interrupted:
         earlier.interrupted = False
         return earlier  # which is the one that the others take part in
-    request.worker = team.worker
-    request.operation = &request.state
-    request.team = team
-    request.wrap = wrap
-    team.shrinks += 1
-    request.roll = team.job.watcher.call_roll(
-        f"shrink {team.queue.context} {team.shrinks}", team.slots, team.job.new_context(),
-        request.conclude)
-    return request
+    return start_roll_call(
+        team, "shrink", team.job.new_context(),
+        lambda contexts: wrap(team.of_ranks(list(contexts), contexts[min(contexts)])))

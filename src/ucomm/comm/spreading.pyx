@@ -70,9 +70,15 @@ cdef Collective broadcast(Team team, x, int root, out):
         outgoing(request, 0).peer = EVERYONE
         offer(request, 0, request.source)
         check_own_part(request, 0, request.source)
+    return routed_by_size(request)
+
+
+cdef Collective routed_by_size(Exchange request):
+    """A broadcast as it is, or within a program where its size may decide the algorithm."""
+    cdef Team team = request.team
     if team.segment_state == SETTLED and not cuts_payload(choose(team, BCAST, INT64_MAX, False)):
         return request
-    return new_program(team, BCAST, root, broadcast_by_size(request))
+    return new_program(team, BCAST, request.task.signature.root, broadcast_by_size(request))
 
 
 cdef inline bint cuts_payload(Algorithm algorithm) except -1:
@@ -88,7 +94,7 @@ cdef class Opening(Exchange):
         self.raise_failure()
 
 
-def broadcast_by_size(Single request):
+def broadcast_by_size(Exchange request):
     """Only the root knows the size. A tree carries a small payload, or a large one's descriptor."""
     cdef Team team = request.team
     cdef Algorithm large = choose(team, BCAST, INT64_MAX, False)

@@ -5,13 +5,16 @@ from typing_extensions import disjoint_base
 
 from ucomm.collectives.team import Team
 from ucomm.comm.communicator import Comm, _Counts, _Parts, _Timeout
-from ucomm.comm.grid import Shift
+from ucomm.comm.grid import Grid, Shift
+from ucomm.comm.pattern import Neighbors
 from ucomm.core.request import Request
 
 _T = TypeVar("_T")
 
 @disjoint_base
 class Topology(Comm):
+    @property
+    def _neighbors(self) -> Neighbors: ...
     @property
     def sources(self) -> tuple[int | None, ...]: ...
     @property
@@ -100,3 +103,5 @@ class Graph(Topology): ...
 
 def making_cart(team: Team, dims: object, periods: object) -> Request[Cart]: ...
 def making_graph(team: Team, sources: object, destinations: object) -> Request[Graph]: ...
+def new_cart(team: Team, grid: Grid) -> Cart: ...
+def new_graph(team: Team, neighbors: Neighbors) -> Graph: ...

@@ -30,6 +30,10 @@ cdef class Topology(Comm):
     cdef Neighbors neighbors
 
     @property
+    def _neighbors(self):
+        return self.neighbors
+
+    @property
     def sources(self):
         """The ranks that parts come from, in order; None where a neighbour is missing."""
         return self.neighbors.sources
@@ -181,7 +185,7 @@ cdef class Graph(Topology):
         return new_graph(team, self.neighbors)
 
 
-cdef Cart new_cart(Team team, grid):
+cpdef Cart new_cart(Team team, grid):
     cdef Cart cart = Cart.__new__(Cart)
     cart.adopt(team)
     cart.grid = grid
@@ -192,7 +196,7 @@ cdef Cart new_cart(Team team, grid):
     return cart
 
 
-cdef Graph new_graph(Team team, Neighbors neighbors):
+cpdef Graph new_graph(Team team, Neighbors neighbors):
     cdef Graph graph = Graph.__new__(Graph)
     graph.adopt(team)
     graph.neighbors = neighbors

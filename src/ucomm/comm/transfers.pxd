@@ -1,6 +1,10 @@
 cimport cython
+from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.collectives.team cimport Team
+from ucomm.core.buffer cimport Buffer
+from ucomm.core.engine cimport Engine, Operation, Transfer
+from ucomm.core.part cimport Part
 from ucomm.core.request cimport Request
 
 
@@ -11,7 +15,41 @@ cdef class Status:
     cdef readonly object nbytes
 
 
+cdef class PointToPoint(Request):
+    cdef Transfer transfer
+    cdef Team team
+    cdef str call
+    cdef int rank  # the peer's; negative for anyone
+    cdef object tag
+    cdef bytes key
+
+    cdef int address(self, Team team, int rank, tag, Part* part, str call) except -1
+    cdef void begin(self, void (*action)(Engine*, Transfer*) noexcept nogil) noexcept
+
+
+cdef class Send(PointToPoint):
+    cdef Buffer payload
+
+
+cdef class Posting(PointToPoint):
+    cdef Part part
+    cdef const char* excused  # by rank: failures that do not end a receive from anyone; or NULL
+
+    cdef object error_for(self, int64_t outcome, int rank)
+
+
+@cython.final
+cdef class Swap(Request):
+    cdef Operation joint
+    cdef Send send
+    cdef Posting receive
+
+    cdef bint spin_for(self, Request step) noexcept
+
+
+cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, str call)
 cdef Request start_sending(Team team, x, dest, tag, str call)
 cdef Request start_receiving(Team team, source, tag, out, status, str call)
 cdef Request start_swapping(Team team, x, dest, source, tag, out, status)
 cdef Status probe_for(Team team, source, tag, bint block, timeout)
+cdef Status look_for(Posting pattern, bint block, double deadline, uint64_t new_context)

@@ -9,10 +9,11 @@ from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport integer, rank_argument
 from ucomm.core.buffer cimport Buffer, overlap, require_intact, same_memory
 from ucomm.core.engine cimport (
-    CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Operation, Peer, Transfer, complete,
-    is_pending, lock, unlock, unlock_after_change)
+    CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete, is_pending,
+    lock, unlock, unlock_after_change)
 from ucomm.core.messages cimport (
-    Message, find_message, is_eager, prepare_transfer, start_receive, start_send, withdraw_receive)
+    Message, find_message, is_eager, move_message, prepare_transfer, start_receive, start_send,
+    withdraw_receive)
 from ucomm.core.part cimport OPAQUE, TAKES_PREFIX, Descriptor, Part, release_part
 from ucomm.core.payload cimport (
     apart_from, as_payload, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
@@ -56,13 +57,6 @@ cpdef int64_t key_tag(bytes key) noexcept:
 
 
 cdef class PointToPoint(Request):
-    cdef Transfer transfer
-    cdef Team team
-    cdef str call
-    cdef int rank  # the peer's; negative for anyone
-    cdef object tag
-    cdef bytes key
-
     cdef int address(self, Team team, int rank, tag, Part* part, str call) except -1:
         cdef int64_t number
         cdef Peer* peer = NULL if rank < 0 else team.remote_peers[rank]
@@ -116,10 +110,7 @@ cdef class PointToPoint(Request):
             unlock_after_change(engine)
 
 
-@cython.final
 cdef class Send(PointToPoint):
-    cdef Buffer payload
-
     cdef object settle(self):
         self.payload = None
         if self.operation.outcome != DONE:
@@ -129,8 +120,7 @@ cdef class Send(PointToPoint):
         return f"{self.call} to rank {self.rank} with tag {self.tag!r}"
 
 
-cdef Send new_send(Team team, Buffer payload, int rank, tag, str call):
-    cdef Send request = Send.__new__(Send)
+cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, str call):
     if tag is ANY:
         raise TypeError(f"{call}: a message needs a tag; ANY is only for receiving")
     request.payload = payload
@@ -151,12 +141,12 @@ cdef Send new_send(Team team, Buffer payload, int rank, tag, str call):
 
 cdef Request start_sending(Team team, x, dest, tag, str call):
     cdef int rank = rank_argument(dest, team.remote_size, call, "dest")
-    cdef Send request = new_send(team, as_payload(x), rank, tag, call)
+    cdef Send request = prepare_send(Send.__new__(Send), team, as_payload(x), rank, tag, call)
     request.begin(start_send)
     return request
 
 
-cdef int fatal_absence(Team team, int source) noexcept:
+cdef int fatal_absence(Team team, int source, const char* excused) noexcept:
     """The rank whose absence dooms a receive, or -1. Call it under the lock.
 
     A receive from anyone is doomed once a rank has failed, or all the others have left.
@@ -171,24 +161,59 @@ cdef int fatal_absence(Team team, int source) noexcept:
         peer = team.remote_peers[rank]
         if not peer.absence_handled:
             hope |= peer != team.worker.engine.own_peer
-        elif peer.absence == PEER_LEFT:
+        elif peer.absence == PEER_LEFT or (excused != NULL and excused[rank]):
             left = rank
         else:
             return rank
     return -1 if hope else left
 
 
-@cython.final
-cdef class Receive(PointToPoint):
-    cdef Part part
-    cdef Buffer target
-    cdef Buffer gate
-    cdef object out
-    cdef Status status
+cdef class Posting(PointToPoint):
+    """A receive, up to the moment when its part has arrived."""
 
     def __dealloc__(self):
         release_part(&self.part)
         free(self.transfer.matched_label)
+
+    cdef object error_for(self, int64_t outcome, int rank):
+        if outcome != PEER_LEFT or self.transfer.peer != NULL:
+            return failure(self.call, outcome, rank)
+        return errors.RankFailedError(
+            f"{self.describe()}: every other rank has finished and left the job; "
+            "check that the ranks make matching calls",
+            [rank for rank in range(self.team.remote_size)
+             if self.team.remote_peers[rank].absence_handled])
+
+    cdef int stalled(self) except -1:
+        cdef Engine* engine = self.worker.engine
+        lock(engine)
+        cdef int absent = fatal_absence(self.team, self.rank, self.excused)
+        if absent >= 0 and self.transfer.entry.link.next != NULL:
+            self.transfer.rank = absent
+            withdraw_receive(engine, &self.transfer, self.team.remote_peers[absent].absence)
+        unlock_after_change(engine)
+        return 0
+
+    cdef list obstacles(self):
+        return None if self.transfer.entry.link.next == NULL else PointToPoint.obstacles(self)
+
+    cdef bint withdraw(self) except -1:
+        lock(self.worker.engine)
+        cdef bint withdrawn = withdraw_receive(self.worker.engine, &self.transfer, CANCELLED)
+        unlock_after_change(self.worker.engine)
+        return withdrawn
+
+    cdef str describe(self):
+        source = "any rank" if self.rank < 0 else f"rank {self.rank}"
+        return f"{self.call} from {source} with tag {self.tag!r}"
+
+
+@cython.final
+cdef class Receive(Posting):
+    cdef Buffer target
+    cdef Buffer gate
+    cdef object out
+    cdef Status status
 
     cdef object settle(self):
         cdef int64_t outcome = self.operation.outcome
@@ -218,28 +243,6 @@ cdef class Receive(PointToPoint):
             raise
         return value if self.out is None else fill(self.out, value, self.source_text(), False)
 
-    cdef object error_for(self, int64_t outcome, int rank):
-        if outcome != PEER_LEFT or self.transfer.peer != NULL:
-            return failure(self.call, outcome, rank)
-        return errors.RankFailedError(
-            f"{self.describe()}: every other rank has finished and left the job; "
-            "check that the ranks make matching calls",
-            [rank for rank in range(self.team.remote_size)
-             if self.team.remote_peers[rank].absence_handled])
-
-    cdef int stalled(self) except -1:
-        cdef Engine* engine = self.worker.engine
-        lock(engine)
-        cdef int absent = fatal_absence(self.team, self.rank)
-        if absent >= 0 and self.transfer.entry.link.next != NULL:
-            self.transfer.rank = absent
-            withdraw_receive(engine, &self.transfer, self.team.remote_peers[absent].absence)
-        unlock_after_change(engine)
-        return 0
-
-    cdef list obstacles(self):
-        return None if self.transfer.entry.link.next == NULL else PointToPoint.obstacles(self)
-
     cdef str source_text(self):
         return f"{self.call} from rank {self.transfer.rank}"
 
@@ -248,16 +251,6 @@ cdef class Receive(PointToPoint):
         dtype = f", with dtype {target.array.dtype}" * (target.part.descriptor.dtype == OPAQUE)
         error.args = (f"{error}{dtype}. The message is still there to be received.",)
         return error
-
-    cdef bint withdraw(self) except -1:
-        lock(self.worker.engine)
-        cdef bint withdrawn = withdraw_receive(self.worker.engine, &self.transfer, CANCELLED)
-        unlock_after_change(self.worker.engine)
-        return withdrawn
-
-    cdef str describe(self):
-        source = "any rank" if self.rank < 0 else f"rank {self.rank}"
-        return f"{self.call} from {source} with tag {self.tag!r}"
 
 
 cdef inline object tag_of(int64_t number, const char* label, size_t length):
@@ -302,10 +295,6 @@ cdef Request start_receiving(Team team, source, tag, out, status, str call):
 @cython.final
 cdef class Swap(Request):
     """A send and a receive, under way together, as one request. Both are missing or neither."""
-
-    cdef Operation joint
-    cdef Send send
-    cdef Receive receive
 
     cdef bint spin_for(self, Request step) noexcept:
         return not is_pending(step.operation) or (not step.lengthy and spin_briefly(
@@ -398,12 +387,13 @@ cdef Request start_swapping(Team team, x, dest, source, tag, out, status):
     if source is None:
         return swap
     cdef int rank = rank_argument(dest, team.remote_size, "sendrecv", "dest")
-    swap.receive = new_receive(team, source, tag, out, status, "sendrecv")
-    swap.settles_early = swap.receive.settles_early
+    cdef Receive receive = new_receive(team, source, tag, out, status, "sendrecv")
+    swap.receive = receive
+    swap.settles_early = receive.settles_early
     cdef Buffer payload = as_payload(x)
-    if swap.receive.target is not None:
-        payload = safe_to_send(payload, swap.receive.target)
-    swap.send = new_send(team, payload, rank, tag, "sendrecv")
+    if receive.target is not None:
+        payload = safe_to_send(payload, receive.target)
+    swap.send = prepare_send(Send.__new__(Send), team, payload, rank, tag, "sendrecv")
     swap.send.begin(start_send)
     swap.receive.begin(start_receive)
     return swap
@@ -413,8 +403,9 @@ cdef Request start_swapping(Team team, x, dest, source, tag, out, status):
 cdef class Probe(Request):
     """The condition that a receive would match."""
 
-    cdef Receive pattern
+    cdef Posting pattern
     cdef bint block
+    cdef uint64_t new_context
 
     cdef bint is_met(self) except -1:
         cdef Engine* engine = self.worker.engine
@@ -422,11 +413,13 @@ cdef class Probe(Request):
         cdef Message message
         cdef char[MAX_LABEL] label
         lock(engine)
-        cdef int absent = fatal_absence(team, self.pattern.rank)
+        cdef int absent = fatal_absence(team, self.pattern.rank, self.pattern.excused)
         cdef Message* found = find_message(engine, &self.pattern.transfer)
         if found != NULL:
             message = found[0]
             memcpy(label, found.label, found.label_length)
+            if self.new_context:
+                move_message(engine, found, self.new_context)
         unlock(engine)
         if found == NULL:
             if absent >= 0 and self.block:
@@ -439,6 +432,9 @@ cdef class Probe(Request):
         self.result = status
         return True
 
+    cdef int stalled(self) except -1:
+        return self.pattern.stalled()
+
     cdef list obstacles(self):
         return PointToPoint.obstacles(self.pattern)
 
@@ -448,10 +444,16 @@ cdef class Probe(Request):
 
 cdef Status probe_for(Team team, source, tag, bint block, timeout):
     cdef double deadline = deadline_of(timeout)
+    return look_for(new_receive(team, source, tag, None, None, "probe"), block, deadline, 0)
+
+
+cdef Status look_for(Posting pattern, bint block, double deadline, uint64_t new_context):
+    """Find what a receive would match. Given a new context, move the message there."""
     cdef Probe probe = Probe.__new__(Probe)
-    cdef Engine* engine = team.worker.engine
-    probe.pattern = new_receive(team, source, tag, None, None, "probe")
-    probe.worker = team.worker
+    cdef Engine* engine = pattern.worker.engine
+    probe.pattern = pattern
+    probe.worker = pattern.worker
+    probe.new_context = new_context
     probe.block = block
     engine.waits += 1
     with nogil:
@@ -460,5 +462,5 @@ cdef Status probe_for(Team team, source, tag, bint block, timeout):
         if not probe.is_met() and block and not wait_for(probe, deadline):
             raise errors.TimeoutError(f"timed out in {probe.describe()}")
     finally:
-        before_returning(team.worker)
+        before_returning(probe.worker)
     return probe.result

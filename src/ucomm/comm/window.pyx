@@ -2,7 +2,6 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.long cimport PyLong_AsLongAndOverflow
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memmove
 
@@ -11,7 +10,7 @@ from ucomm.collectives.team cimport Team
 from ucomm.comm.accesses cimport (
     cell_for, convert, is_number, op_argument, start_exchanging, start_fetching, start_getting,
     start_putting)
-from ucomm.comm.arguments cimport rank_argument
+from ucomm.comm.arguments cimport natural, rank_argument
 from ucomm.comm.deriving cimport group_of
 from ucomm.comm.epochs cimport acquire, flush, give_up_lock, release
 from ucomm.comm.exposing cimport allocating, exposable, exposing, exposing_nothing
@@ -79,11 +78,6 @@ def _free_all():
                 state.exposure.site.closing = True  # to daemon threads
                 flush(state, "the flush at exit", -1, NEVER)
             state.let_go()
-
-
-cdef inline int64_t natural(value) noexcept:
-    cdef int overflow
-    return max(PyLong_AsLongAndOverflow(value, &overflow), -1) if type(value) is int else -1
 
 
 cdef inline Target* mapped_target(WindowState state, rank) noexcept:

@@ -1,4 +1,8 @@
-from typing import final
+from typing import Any, final
+
+from numpy.typing import NDArray
 
 @final
 class Lease: ...
+
+def borrow_capsule(capsule: object, exporter: object) -> tuple[NDArray[Any], bool]: ...

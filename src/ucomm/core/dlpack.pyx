@@ -88,33 +88,64 @@ cdef object export_capsule(exporter):
 cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16, bint on_device=False):
     """Consume the capsule. Returns None for an item type that NumPy cannot stand in for."""
     cdef Lease lease = Lease.__new__(Lease)
-    cdef Tensor* tensor
-    cdef bint writable = True
-    cdef str name = type(exporter).__name__
-    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
-        lease.versioned = <VersionedManaged*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
-        PyCapsule_SetName(capsule, "used_dltensor_versioned")
-        if lease.versioned.major != 1:
-            raise BufferError(f"{name} exports DLPack {lease.versioned.major}, not version 1")
-        tensor = &lease.versioned.tensor
-        writable = not lease.versioned.flags & (READ_ONLY | IS_A_COPY)
-    elif PyCapsule_IsValid(capsule, "dltensor"):
+    cdef bint writable
+    cdef Tensor* tensor = tensor_in(capsule, exporter, &writable)
+    if PyCapsule_IsValid(capsule, "dltensor"):
         lease.old = <Managed*>PyCapsule_GetPointer(capsule, "dltensor")
         PyCapsule_SetName(capsule, "used_dltensor")
-        tensor = &lease.old.tensor
     else:
-        raise BufferError(f"{name}.__dlpack__ returned {capsule!r}, not a fresh DLPack capsule")
-
-    if tensor.device_type not in (HOST, PINNED_HOST) and not (
-            on_device and tensor.device_type in (CUDA, MANAGED)):
-        raise device_refusal(exporter)
-    if not 0 <= tensor.ndim <= MAX_DIMS or (tensor.ndim and tensor.shape == NULL):
-        raise BufferError(f"{name} exports a DLPack tensor without a valid shape")
+        lease.versioned = <VersionedManaged*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        PyCapsule_SetName(capsule, "used_dltensor_versioned")
+    require_readable(tensor, exporter, on_device)
     numpy_type = NUMPY_TYPES.get((tensor.type_code, tensor.bits))
     if numpy_type is None or tensor.lanes != 1:
         return None
     is_bfloat16[0] = tensor.type_code == BFLOAT
+    return view_tensor(tensor, exporter, numpy_type, writable, lease)
 
+
+def borrow_capsule(capsule, exporter):
+    """A view that holds the capsule unconsumed. Items that NumPy has no type for are raw bytes."""
+    cdef bint writable
+    cdef Tensor* tensor = tensor_in(capsule, exporter, &writable)
+    require_readable(tensor, exporter, True)
+    numpy_type = NUMPY_TYPES.get((tensor.type_code, tensor.bits))
+    if numpy_type is None or tensor.lanes != 1:
+        numpy_type = {
+            (2, 128): cnp.NPY_LONGDOUBLE, (5, 256): cnp.NPY_CLONGDOUBLE,
+        }.get((tensor.type_code, tensor.bits * tensor.lanes), cnp.NPY_VOID)
+    view = view_tensor(tensor, exporter, numpy_type, writable, (capsule, exporter))
+    return view, tensor.type_code == BFLOAT and numpy_type != cnp.NPY_VOID
+
+
+cdef Tensor* tensor_in(capsule, exporter, bint* writable) except NULL:
+    cdef VersionedManaged* versioned
+    cdef str name = type(exporter).__name__
+    writable[0] = True
+    if PyCapsule_IsValid(capsule, "dltensor"):
+        return &(<Managed*>PyCapsule_GetPointer(capsule, "dltensor")).tensor
+    if not PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        raise BufferError(f"{name}.__dlpack__ returned {capsule!r}, not a fresh DLPack capsule")
+    versioned = <VersionedManaged*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+    if versioned.major != 1:
+        raise BufferError(f"{name} exports DLPack {versioned.major}, not version 1")
+    writable[0] = not versioned.flags & (READ_ONLY | IS_A_COPY)
+    return &versioned.tensor
+
+
+cdef int require_readable(const Tensor* tensor, exporter, bint on_device) except -1:
+    if tensor.device_type not in (HOST, PINNED_HOST) and not (
+            on_device and tensor.device_type in (CUDA, MANAGED)):
+        raise device_refusal(exporter)
+    if not 0 <= tensor.ndim <= MAX_DIMS or (tensor.ndim and tensor.shape == NULL):
+        raise BufferError(
+            f"{type(exporter).__name__} exports a DLPack tensor without a valid shape")
+    return 0
+
+
+cdef cnp.ndarray view_tensor(Tensor* tensor, exporter, int numpy_type, bint writable, owner):
+    cdef str name = type(exporter).__name__
+    cdef int itemsize = max(1, (tensor.bits * tensor.lanes + 7) // 8)
     cdef cnp.npy_intp[MAX_DIMS] strides
     cdef bint empty = False
     cdef int axis
@@ -123,15 +154,15 @@ cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16, bint on_devi
             raise BufferError(f"{name} exports a DLPack tensor with a negative dimension")
         empty |= tensor.shape[axis] == 0
         if tensor.strides != NULL:
-            strides[axis] = tensor.strides[axis] * (tensor.bits // 8)
+            strides[axis] = tensor.strides[axis] * itemsize
     if tensor.data == NULL and not empty:
         raise BufferError(f"{name} exports a DLPack tensor that has items but no memory")
     cdef cnp.ndarray view = cnp.PyArray_New(
         cnp.ndarray, tensor.ndim, <cnp.npy_intp*>tensor.shape, numpy_type,
         NULL if tensor.strides == NULL else &strides[0],
-        <char*>tensor if empty else <char*>tensor.data + tensor.byte_offset, 0,
+        <char*>tensor if empty else <char*>tensor.data + tensor.byte_offset, itemsize,
         cnp.NPY_ARRAY_WRITEABLE if writable else 0, <object>NULL)
-    cnp.set_array_base(view, lease)
+    cnp.set_array_base(view, owner)
     return view
 
 

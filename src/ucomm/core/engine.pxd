@@ -80,6 +80,7 @@ cdef struct Transfer:  # one send or receive
     bint only_at_once  # refuse a message that would leave the receive pending
     bint exposed  # UCX gets the part's device address
     bint stays_on_device  # however small it is
+    bint synchronous  # a send of host data that finishes only once a receive has matched it
     const Part* gate  # of a receive: device arrays that its data is for, which must be ready first
     void* request  # of a receive: it knows where new device arrays belong
     int rank  # the sender's, in the communicator

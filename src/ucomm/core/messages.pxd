@@ -19,6 +19,7 @@ cdef struct Message:  # one that has arrived
     void* rendezvous  # UCX's handle for data that is still with the sender
     int64_t stream  # or else the number of the stream that brings the data; 0 if none does
     bint from_device  # that stream can
+    Transfer* sender  # a synchronous send of this rank's own, which waits for the match
     Entry* entries  # in the table of unexpected messages
 
 
@@ -34,6 +35,7 @@ cdef inline void prepare_transfer(
     transfer.label_length = 0
     transfer.collective = context & 1
     transfer.only_at_once = transfer.exposed = transfer.stays_on_device = False
+    transfer.synchronous = False
     transfer.posts = 0
     transfer.failure = PENDING
     transfer.matched_label = NULL
@@ -48,6 +50,8 @@ cdef inline bint is_eager(const Transfer* send) noexcept nogil:
     """Whether the data would travel with its envelope."""
     cdef int64_t nbytes = send.part.descriptor.nbytes
     cdef int64_t lacking = credit_used(nbytes, send.label_length) - send.peer.credit
+    if send.synchronous:
+        return False
     if lacking <= 0:
         return nbytes <= EAGER_LIMIT
     return (nbytes <= OVERDRAWING_LIMIT and lacking <= OVERDRAFT
@@ -62,12 +66,13 @@ cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:
 cdef int install_message_handlers(Engine* engine) except -1
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil
 cdef Transfer* own_receive(Engine* engine, const Transfer* send) noexcept nogil
-cdef int64_t send_to_self(Engine* engine, Transfer* transfer) noexcept nogil
+cdef void send_to_self(Engine* engine, Transfer* transfer) noexcept nogil
 cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil
 cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil
 cdef void discard(Engine* engine, const Message* message) noexcept nogil
 cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil
 cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil
+cdef void move_message(Engine* engine, Message* message, uint64_t context) noexcept nogil
 cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil
 cdef void drop_half_received(Peer* peer) noexcept nogil
 cdef void discard_unexpected(Engine* engine) noexcept nogil

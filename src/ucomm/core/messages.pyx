@@ -6,7 +6,7 @@ data, and any data once the sender's credit is used up, stays with the sender un
 Device data follows its envelope in a stream; see ``streams``.
 """
 
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy
 
@@ -18,9 +18,9 @@ from ucomm.core.engine cimport (
     complete, note_event)
 from ucomm.core.links cimport Entry, Key, add_entry, find_entry, remove_entry, visit_entries
 from ucomm.core.part cimport (
-    AS_OBJECT, DESCRIPTOR_HEAD, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, Descriptor, copy_descriptor,
-    copy_part, descriptor_size, download_part, fits, has_device_data, make_room, read_part,
-    write_part)
+    AS_OBJECT, DESCRIPTOR_HEAD, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, TAKES_BYTES, Descriptor,
+    copy_descriptor, copy_part, descriptor_size, download_part, fits, has_device_data, make_room,
+    read_part, write_part)
 from ucomm.core.wire cimport (
     ANY_VALUE, CHUNKS, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS, FRAGMENT,
     MAX_HEADER, MAX_LABEL, NOTICE, PREFACE, Envelope, Terms, stream_context)
@@ -109,7 +109,7 @@ cdef inline bint accept(Engine* engine, Transfer* receive, const Message* messag
     elif not keep_label(receive, message):
         refusal = NO_MEMORY
     elif not (fits(receive.part, &message.descriptor) or receive.part.takes == TAKES_ANYTHING
-              or message.descriptor.form == AS_OBJECT):
+              or receive.part.takes == TAKES_BYTES or message.descriptor.form == AS_OBJECT):
         copy_descriptor(&receive.part.descriptor, &message.descriptor)
         refusal = MISFIT
     if refusal == PENDING and not (message.stream or make_room(receive.part, &message.descriptor)):
@@ -171,6 +171,7 @@ cdef Message* keep_message(Engine* engine, const Message* message) noexcept nogi
     if kept == NULL:
         return NULL
     kept[0] = message[0]
+    kept.sender = NULL
     kept.entries = <Entry*>(kept + 1)
     kept.data = <char*>(kept.entries + entries)
     kept.label = kept.data + nbytes
@@ -190,7 +191,19 @@ cdef void forget_message(Engine* engine, Message* message) noexcept nogil:
         remove_entry(&engine.unexpected, &message.entries[index])
     if message.peer.filling_message == message:
         message.peer.filling_message = NULL
+    if message.sender != NULL:
+        complete(engine, &message.sender.operation, DONE)
     free(message)
+
+
+cdef void move_message(Engine* engine, Message* message, uint64_t context) noexcept nogil:
+    """From now on, only a receive in this other point-to-point context matches it."""
+    cdef int index
+    message.key.context = context
+    for index in range(PATTERNS):
+        remove_entry(&engine.unexpected, &message.entries[index])
+        message.entries[index].key.context = context
+        add_entry(&engine.unexpected, &message.entries[index])
 
 
 cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
@@ -392,8 +405,14 @@ cdef inline bint loops_through_device(Engine* engine, const Transfer* send) noex
     return send.part.residence != NULL or (receive != NULL and receive.gate != NULL)
 
 
-cdef int64_t send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
-    """Never waits for the receive, which may be this thread's next call."""
+cdef void send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
+    """Only a synchronous send waits for the receive, which may be this thread's next call."""
+    cdef int64_t outcome = copy_to_self(engine, transfer)
+    if outcome != PENDING:
+        complete(engine, &transfer.operation, outcome)
+
+
+cdef inline int64_t copy_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
     cdef Message message
     message.key = transfer.entry.key
     message.peer = transfer.peer
@@ -418,7 +437,9 @@ cdef int64_t send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
     elif not download_part(kept.data, transfer.part, 0, message.descriptor.nbytes):
         forget_message(engine, kept)
         return DEVICE_FAILED
-    return DONE
+    if transfer.synchronous:
+        kept.sender = transfer
+    return PENDING if transfer.synchronous else DONE
 
 
 cdef void announce_stream(
@@ -451,7 +472,7 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         if engine.waiting_loops or loops_through_device(engine, transfer):
             engine.open_send_stream(transfer, 0, 0)
         else:
-            complete(engine, &transfer.operation, send_to_self(engine, transfer))
+            send_to_self(engine, transfer)
         return
 
     storage[0] = Envelope(slot, transfer.rank, transfer.entry.key.context, transfer.entry.key.tag)

@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
 
-from ucomm.core.layout cimport LONG_COPY_BYTES, Node, copy_between, pack, unpack
+from ucomm.core.layout cimport LONG_COPY_BYTES, Node, contiguous_run, copy_between, pack, unpack
 
 
 cdef enum:
@@ -36,6 +36,7 @@ cdef enum:  # what a receiving part takes
     TAKES_ANYTHING  # it has no memory yet
     TAKES_SAME_SHAPE
     TAKES_PREFIX  # also fewer rows, or into one dimension any shape that is small enough
+    TAKES_BYTES  # of any type, as MPI does; more than it holds arrive in new memory
 
 cdef struct Descriptor:
     uint8_t form
@@ -142,6 +143,8 @@ cdef inline bint fits(const Part* part, const Descriptor* offer) noexcept nogil:
     """Whether the offered data can go straight into the part's memory."""
     cdef const Descriptor* room = &part.descriptor
     cdef int axis
+    if part.takes == TAKES_BYTES:
+        return offer.nbytes <= room.nbytes
     if (part.takes == TAKES_ANYTHING or offer.form == AS_OBJECT or offer.dtype != room.dtype
             or offer.fingerprint != room.fingerprint or offer.nbytes > room.nbytes):
         return False
@@ -247,13 +250,18 @@ cdef inline void write_part(
         memcpy(part.data + offset, packed, nbytes)
 
 
+cdef inline char* first_byte(const Part* part) noexcept nogil:
+    cdef int64_t length
+    return part.data if part.layout == NULL else contiguous_run(part.data, part.layout, 0, &length)
+
+
 cdef inline bint copy_part(Part* target, const Part* source) noexcept nogil:
     """Fill a part that has made room. False if a device failed.
 
     Parts that start at one address are the same memory.
     """
     cdef Residence* residence = target.residence if source.residence == NULL else source.residence
-    if target.data == source.data:
+    if first_byte(target) == first_byte(source):
         return True
     if residence != NULL:
         return residence.backend.move(target, 0, source, 0, source.descriptor.nbytes)

@@ -3,6 +3,7 @@ from ucomm.core.part cimport Descriptor, Part
 
 
 cdef Buffer as_payload(obj)
+cdef int gather_pieces(Buffer payload, list pieces) except -1
 cdef Buffer apart_from(Buffer payload, Buffer target)
 cdef Buffer fuse(list buffers)
 cdef Buffer as_target(out, str name)

@@ -3,7 +3,8 @@
 An array whose descriptor says all about it travels bare. Anything else is pickled with protocol 5:
 the stream is the lengths of its pieces, the pickle, and then each out-of-band buffer, aligned,
 read from where it lies. A device array's length is stored inverted, and no padding follows it. With
-one of those, the whole stream counts as device data.
+one of those, the whole stream counts as device data. Without, it is wrapped in a few opcodes that
+make it a pickle itself, since an MPI program may receive it as bytes and call ``pickle.loads``.
 """
 
 cimport cython
@@ -25,6 +26,7 @@ from ucomm.core.reduction cimport BFLOAT16, CLONGDOUBLE
 
 import array as stdlib_array
 import pickle
+import struct
 
 import numpy as np
 
@@ -39,6 +41,8 @@ cdef enum:
     COPIED_BELOW = 1024  # a small array is quicker to copy than to give an owner
 
 cdef char[ALIGNMENT] PADDING
+cdef bytes CALL_OPCODES = (b"\x80\x05cucomm.core.payload\nunpickle_pieces\n" + 6 * b"N0")
+cdef bytes FINAL_OPCODES = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
 cdef int[32] ITEM_BYTES
 cdef object pickling = None
 cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
@@ -131,8 +135,13 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
     """Give the payload a layout over these arrays, and their number as its one dimension."""
     cdef Py_ssize_t count = len(pieces)
     cdef cnp.ndarray piece
-    pieces = [np.array([cnp.PyArray_NBYTES(piece) for piece in pieces], np.int64), *pieces]
-    cdef Py_ssize_t blocks = 2 * len(pieces)
+    cdef list sizes = [cnp.PyArray_NBYTES(piece) for piece in pieces]
+    cdef int64_t nbytes = sum([size + padding_after(size) for size in [8 * count, *sizes]])
+    opening = struct.pack(
+        f"<50sciBQ{count}q", CALL_OPCODES, pickle.BININT, count, pickle.BYTEARRAY8[0], nbytes,
+        *sizes)
+    pieces = [np.frombuffer(opening, np.uint8), *pieces]
+    cdef Py_ssize_t blocks = 2 * len(pieces) + 1
     cdef Allocation scratch = Allocation.__new__(Allocation)
     scratch.memory = calloc(2 * blocks, sizeof(int64_t))
     if scratch.memory == NULL:
@@ -140,9 +149,8 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
     cdef int64_t* addresses = <int64_t*>scratch.memory
     cdef int64_t* lengths = addresses + blocks
     cdef list children = [None] * blocks
-    cdef int64_t total = 0
     cdef Py_ssize_t block
-    for block in range(0, blocks, 2):
+    for block in range(0, blocks - 1, 2):
         piece = pieces[block // 2]
         addresses[block] = <int64_t>piece.data
         lengths[block] = cnp.PyArray_NBYTES(piece)
@@ -152,12 +160,13 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
                 cnp.PyArray_ITEMSIZE(piece))
         addresses[block + 1] = <int64_t>&PADDING[0]
         lengths[block + 1] = padding_after(lengths[block])
-        total += lengths[block] + lengths[block + 1]
+    addresses[blocks - 1] = <int64_t><char*>FINAL_OPCODES
+    lengths[blocks - 1] = len(FINAL_OPCODES)
     payload.source = pieces
     payload.layout = block_layout(blocks, addresses, lengths, children)
     payload.part.data = NULL
     payload.part.layout = payload.layout.node
-    payload.part.descriptor.nbytes = total
+    payload.part.descriptor.nbytes = payload.layout.nbytes
     payload.part.descriptor.ndim = 1
     payload.part.descriptor.shape[0] = count
     return 0
@@ -226,8 +235,8 @@ cdef object take_payload(Part* part, destination):
             room = as_buffer(adopt(part, 1, &descriptor.nbytes, cnp.NPY_UINT8))
         return device_buffers().unpickle_pieces(room, descriptor.shape[0], destination)
     if descriptor.form == AS_OBJECT and descriptor.ndim:
-        return unpickle_pieces(adopt(part, 1, &descriptor.nbytes, cnp.NPY_UINT8),
-                               descriptor.shape[0])
+        return unpickle_pieces(
+            descriptor.shape[0], adopt(part, 1, &descriptor.nbytes, cnp.NPY_UINT8)[ALIGNMENT:])
     if descriptor.form == AS_OBJECT or descriptor.form == AS_BYTES:
         text = PyBytes_FromStringAndSize(part.data, descriptor.nbytes)
         release_part(part)
@@ -287,7 +296,8 @@ cdef Buffer gate_of(tree):
     return device_buffers().fuse(buffers) if buffers else None
 
 
-cdef object unpickle_pieces(stream, int64_t count):
+def unpickle_pieces(int64_t count, data):
+    stream = np.frombuffer(data, np.uint8)
     cdef int64_t offset = 8 * count
     cdef int64_t length
     pieces = []

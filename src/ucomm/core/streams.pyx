@@ -175,7 +175,7 @@ cdef bint advance_looping(Activity* activity) noexcept nogil:
         return False
     engine.waiting_loops -= 1
     close_stream(stream)
-    complete(engine, &send.operation, send_to_self(engine, send))
+    send_to_self(engine, send)
     return True
 
 
