@@ -86,7 +86,10 @@ def test_the_launchers_flags_are_these_and_documented(capsys):
     assert run.main(["--help"]) == 0
     options = capsys.readouterr().out.partition("options:")[2]
     flags = re.findall(r"(?<= )--?[a-z0-9-]+", options)
-    assert " ".join(flags) == "-n --label --bind --grace --gpus --keep-going --mpi4py -h --help"
+    assert " ".join(dict.fromkeys(flags)) == (
+        "-n --label --bind --grace --gpus --keep-going --mpi4py --env -h --help --hosts --hostfile "
+        "--ssh --python --nnodes --node-rank --store --interface"
+    )
     page = (ROOT / "docs" / "launching.md").read_text()
     assert [flag for flag in flags if f"`{flag}" not in page] == []
 

@@ -4,15 +4,17 @@ import os
 import sys
 
 from ucomm import dropin
+from ucomm.bootstrap import variables
 from ucomm.bootstrap.cores import BIND_POLICIES
 from ucomm.bootstrap.launcher import Launcher
 from ucomm.bootstrap.output import Sink
-from ucomm.bootstrap.plan import DEFAULT_GRACE_SECONDS, MAX_RANKS, Plan, Program
+from ucomm.bootstrap.plan import DEFAULT_GRACE_SECONDS, MAX_RANKS, Host, Plan, Program
+from ucomm.core.errors import Error
 
 _USAGE = "usage: ucomm.run -n N [options] (script.py | -m module | -c code) [arguments]"
 _HELP = f"""{_USAGE}
 
-Run a Python program as the N ranks of one job on this host.
+Run a Python program as the N ranks of one job.
 
 options:
   -n N             number of ranks; may exceed the number of cores
@@ -24,8 +26,28 @@ options:
   --gpus LIST      give each rank a GPU, in turn, as its device 0: "all", or numbers such as 0,2
   --keep-going     when a rank fails, let the others go on
   --mpi4py         run a program written for mpi4py: its MPI is ucomm's, and so is mpiexec
+  --env NAME=VALUE give the ranks a variable, on every host; a NAME alone keeps its value here
   -h, --help       show this text
+
+on several hosts, over ssh (-n defaults to the number of slots):
+  --hosts LIST     hosts and their slots, as in a:4,b:4
+  --hostfile FILE  the same from a file, as written for Open MPI or MPICH
+  --ssh COMMAND    what logs in to a host (default: UCOMM_SSH, or ssh)
+  --python PATH    the interpreter on the other hosts (default: the path of this one)
+
+on several hosts, with a launcher on each (-n counts this host's ranks):
+  --nnodes COUNT   number of launchers; all need the same UCOMM_TOKEN
+  --node-rank K    this one's number, from 0
+
+for either:
+  --store ADDRESS  host:port of the job's store, on node 0 or on this host
+  --interface LIST the network for the ranks' traffic: names or subnets, as in ib0,10.1.0.0/16
 """
+_VALUED = (
+    "-n --bind --grace --gpus --hosts --hostfile --ssh --python --nnodes --node-rank --store "
+    "--interface --env"
+)
+_SWITCHES = ("--label", "--keep-going", "--mpi4py")
 _MAX_GRACE_SECONDS = 86400
 
 
@@ -33,35 +55,29 @@ class _UsageError(Exception):
     """The command line is wrong."""
 
 
-class _GpuError(Exception):
-    """This host lacks the GPUs that the command line asks for."""
-
-
 def main(arguments: list[str] | None = None) -> int:
     """Run the job that the command line describes, and return its exit status."""
     try:
-        plan = _parse(sys.argv[1:] if arguments is None else arguments)
+        launcher = _parse(sys.argv[1:] if arguments is None else arguments)
     except _UsageError as error:
         status, message = 2, f"{error}\n{_USAGE}"
-    except _GpuError as error:
+    except Error as error:
         status, message = 2, str(error)
-    except KeyboardInterrupt:  # a driver can take seconds to list its GPUs
-        status, message = 130, "job ended by SIGINT"
     else:
-        if plan is None:
+        if launcher is None:
             print(_HELP, end="")
             return 0
-        status, message = Launcher(plan).run()
+        status, message = launcher.run()
     if message:
         Sink(2).write(f"ucomm.run: {message}\n".encode(errors="replace"))
     return status
 
 
-def _parse(arguments: list[str]) -> Plan | None:
+def _parse(arguments: list[str]) -> Launcher | None:
     """Returns None if help was asked for. As with python, options end where the program starts."""
     rest = list(arguments)
-    values = {"-n": "", "--bind": "auto", "--grace": str(DEFAULT_GRACE_SECONDS)}
-    switches = {"--label": False, "--keep-going": False, "--mpi4py": False}
+    values: dict[str, str] = {}
+    given: dict[str, str] = {}
     while rest and rest[0].startswith("-") and not rest[0].startswith(("-m", "-c")):
         argument = rest.pop(0)
         option, equals, value = argument.partition("=")
@@ -69,35 +85,107 @@ def _parse(arguments: list[str]) -> Plan | None:
             break
         if argument in ("-h", "--help"):
             return None
-        if argument in switches:
-            switches[argument] = True
+        if argument in _SWITCHES:
+            values[argument] = ""
         elif argument.startswith("-n") and argument[2:].isdigit():
             values["-n"] = argument[2:]
-        elif option not in (*values, "--gpus"):
+        elif option not in _VALUED.split():
             raise _UsageError(f"unknown option {argument!r}")
-        elif equals or rest:
-            values[option] = value if equals else rest.pop(0)
-        else:
+        elif not (equals or rest):
             raise _UsageError(f"{option} needs a value")
-    if values["--bind"] not in BIND_POLICIES:
-        raise _UsageError(f"--bind is one of {', '.join(BIND_POLICIES)}, not {values['--bind']!r}")
-    size, grace = _size(values["-n"]), _grace(values["--grace"])
+        elif option == "--env":
+            given |= _variable(value if equals else rest.pop(0))
+        else:
+            values[option] = value if equals else rest.pop(0)
+    plan = _plan(values, given, rest)
+    if values.keys() & {"--nnodes", "--node-rank"}:
+        return _node_launcher(plan, values)
+    return Launcher(plan)
+
+
+def _plan(values: dict[str, str], given: dict[str, str], program: list[str]) -> Plan:
+    bind = values.get("--bind", "auto")
+    if bind not in BIND_POLICIES:
+        raise _UsageError(f"--bind is one of {', '.join(BIND_POLICIES)}, not {bind!r}")
+    hosts = _hosts(values)
+    if "-n" not in values and not hosts:
+        raise _UsageError("give the number of ranks with -n, before the program")
+    size = _count("-n", values.get("-n", str(sum(host.slots for host in hosts))), 1, MAX_RANKS)
+    grace = _grace(values.get("--grace", str(DEFAULT_GRACE_SECONDS)))
+    if "--interface" in values:
+        given[variables.INTERFACE] = values["--interface"]
+    os.environ.update(given)  # some are settings of the launcher's too
     return Plan(
-        [Program(_command(rest), size)],
-        variables=dropin.variables() if switches["--mpi4py"] else {},
-        label=switches["--label"],
-        bind=values["--bind"],
+        [Program(_command(program), size)],
+        hosts=hosts,
+        variables=given | (dropin.variables() if "--mpi4py" in values else {}),
+        label="--label" in values,
+        bind=bind,
         grace=grace,
-        gpus=_gpus(values["--gpus"]) if "--gpus" in values else None,
-        keep_going=switches["--keep-going"],
+        gpu_request=_gpus(values["--gpus"]) if "--gpus" in values else "",
+        keep_going="--keep-going" in values,
+        ssh=values.get("--ssh", ""),
+        python=values.get("--python", ""),
+        store=_store(values["--store"]) if "--store" in values else "",
     )
 
 
-def _size(text: str) -> int:
-    if not text:
-        raise _UsageError("give the number of ranks with -n, before the program")
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_RANKS):
-        raise _UsageError(f"-n needs a whole number from 1 to {MAX_RANKS}, not {text!r}")
+def _hosts(values: dict[str, str]) -> list[Host]:
+    ways = [way for way in ("--hosts", "--hostfile", "--nnodes") if way in values]
+    if len(ways) > 1:
+        raise _UsageError(f"give only one of {' and '.join(ways)}")
+    if not ways and "--store" in values and "--node-rank" not in values:
+        raise _UsageError("--store needs --nnodes, --hosts or --hostfile")
+    if ways in ([], ["--nnodes"]):
+        if stray := sorted(values.keys() & {"--ssh", "--python"}):
+            raise _UsageError(f"{stray[0]} needs --hosts or --hostfile")
+        return []
+    from ucomm.bootstrap.hosts import parse_hosts, read_hostfile
+
+    hosts = (parse_hosts if "--hosts" in values else read_hostfile)(values[ways[0]])
+    slots = sum(host.slots for host in hosts)
+    if "-n" not in values and not 1 <= slots <= MAX_RANKS:
+        raise _UsageError(f"the hosts have {slots} slots, but a job has 1 to {MAX_RANKS} ranks")
+    return hosts
+
+
+def _node_launcher(plan: Plan, values: dict[str, str]) -> Launcher:
+    from ucomm.bootstrap.address import parse_address
+    from ucomm.bootstrap.node_launcher import NodeLauncher
+
+    if missing := [each for each in ("--nnodes", "--node-rank", "--store") if each not in values]:
+        raise _UsageError(f"with a launcher on each host, give {' and '.join(missing)} too")
+    count = _count("--nnodes", values["--nnodes"], 1, MAX_RANKS)
+    node = _count("--node-rank", values["--node-rank"], 0, count - 1)
+    if parse_address(plan.store)[1] == 0:
+        raise _UsageError("--store needs a fixed port, at which the other nodes can find it")
+    if count == 1:
+        return Launcher(plan)
+    if not (token := os.environ.get(variables.TOKEN)):
+        raise _UsageError(
+            f"set {variables.TOKEN} to the same secret on every node, such as the output of "
+            "'openssl rand -hex 16'; it keeps strangers out of the job"
+        )
+    return NodeLauncher(plan, node, count, token)
+
+
+def _store(text: str) -> str:
+    from ucomm.bootstrap.address import parse_address
+
+    parse_address(text)
+    return text
+
+
+def _variable(text: str) -> dict[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not (equals or name in os.environ):
+        raise _UsageError(f"--env needs NAME=VALUE, or a variable that is set, not {text!r}")
+    return {name: value if equals else os.environ[name]}
+
+
+def _count(option: str, text: str, least: int, most: int) -> int:
+    if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
+        raise _UsageError(f"{option} needs a whole number from {least} to {most}, not {text!r}")
     return int(text)
 
 
@@ -107,17 +195,11 @@ def _grace(text: str) -> float:
     return float(text)
 
 
-def _gpus(text: str) -> list[str]:
-    from ucomm.bootstrap import gpus
-    from ucomm.core.errors import Error
-
+def _gpus(text: str) -> str:
     items = text.split(",")
     if text != "all" and not all(item.isdecimal() and len(item) < 10 for item in items):
         raise _UsageError(f'--gpus needs "all" or device numbers such as 0,2, not {text!r}')
-    try:
-        return gpus.choose(None if text == "all" else list(map(int, items)))
-    except Error as error:
-        raise _GpuError(f"--gpus {text}: {error}") from None
+    return text
 
 
 def _command(program: list[str]) -> list[str]:

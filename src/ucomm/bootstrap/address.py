@@ -2,11 +2,13 @@
 
 import errno
 import socket
+from contextlib import suppress
 from typing import Any
 
 from ucomm.core.errors import ConfigError
 
 SocketAddress = tuple[Any, ...]
+EVERYWHERE = "*"  # as a host to listen on: all of this one's addresses, of both families
 
 
 class AddressInUseError(ConfigError):
@@ -39,14 +41,28 @@ def is_loopback(ip: str) -> bool:
     return ip == "::1" or ip.removeprefix("::ffff:").startswith("127.")
 
 
+def is_wildcard(ip: str) -> bool:
+    """Whether a listener with this address is reached at all of its host's."""
+    return ip in ("0.0.0.0", "::")
+
+
+def is_numeric(host: str) -> bool:
+    """Whether a host is given by its address."""
+    return _family_of(host) is not None
+
+
+def _family_of(host: str) -> int | None:
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with suppress(OSError):
+            socket.inet_pton(family, host)
+            return family
+    return None
+
+
 def resolve(address: str) -> list[tuple[int, SocketAddress]]:
     """List (family, socket address) pairs, IPv4 first. A numeric host needs no name service."""
     host, port = parse_address(address)
-    for family in (socket.AF_INET, socket.AF_INET6):
-        try:
-            socket.inet_pton(family, host)
-        except OSError:
-            continue
+    if family := _family_of(host):
         return [(family, (host, port))]
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -61,9 +77,13 @@ def resolve(address: str) -> list[tuple[int, SocketAddress]]:
 def listen(address: str) -> socket.socket:
     """Listen on ``address``; port 0 picks a free one."""
     problem = ""
-    for family, target in resolve(address):
+    host, port = parse_address(address)
+    both = host == EVERYWHERE and socket.has_dualstack_ipv6()
+    if host == EVERYWHERE:
+        host = "::" if both else "0.0.0.0"
+    for family, target in resolve(format_address(host, port)):
         try:
-            return socket.create_server(target, family=family, backlog=65535)
+            return socket.create_server(target, family=family, backlog=65535, dualstack_ipv6=both)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise AddressInUseError(

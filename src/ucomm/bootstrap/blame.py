@@ -24,7 +24,9 @@ def describe_status(status: int) -> str:
     return f"was killed by {name} (signal {-status}){hint}"
 
 
-def explain(exits: list[Exit], error_tails: list[bytes]) -> tuple[int, str]:
+def explain(
+    exits: list[Exit], error_tails: dict[int, bytes], host_of: dict[int, str]
+) -> tuple[int, str]:
     """Return the job's exit status and the reason for it, given that a rank has failed.
 
     The order of exits alone would mislead: a failing rank tells its peers before it ends, and
@@ -36,10 +38,11 @@ def explain(exits: list[Exit], error_tails: list[bytes]) -> tuple[int, str]:
         return bool(_ECHO.search(error_tails[rank])), status > 0, time
 
     (rank, status, _), *others = sorted((each for each in exits if each[1] != 0), key=innocence)
-    reason = f"rank {rank} {describe_status(status)}"
+    reason = f"{_name(rank, host_of)} {describe_status(status)}"
     if status == 1 and (exception := _final_exception(error_tails[rank])):
         reason += f": {exception}"
-    if _ECHO.search(error_tails[rank]) and (lingering := _raised_but_lingered(exits, error_tails)):
+    is_echo = _ECHO.search(error_tails[rank])
+    if is_echo and (lingering := _raised_but_lingered(exits, error_tails, host_of)):
         failed = name_ranks([rank, *(other[0] for other in others)])
         return 1, f"{lingering} ({failed} also failed)"
     if others:
@@ -47,12 +50,18 @@ def explain(exits: list[Exit], error_tails: list[bytes]) -> tuple[int, str]:
     return status if status > 0 else 128 - status, reason
 
 
-def _raised_but_lingered(exits: list[Exit], error_tails: list[bytes]) -> str:
+def _name(rank: int, host_of: dict[int, str]) -> str:
+    return f"rank {rank} on host {host_of[rank]}" if host_of else f"rank {rank}"
+
+
+def _raised_but_lingered(
+    exits: list[Exit], error_tails: dict[int, bytes], host_of: dict[int, str]
+) -> str:
     """Describe a rank that raised, but was so slow to exit that the supervisor had to end it."""
     exited = {rank for rank, _, _ in exits}
-    for rank, tail in enumerate(error_tails):
+    for rank, tail in error_tails.items():
         if rank not in exited and not _ECHO.search(tail) and (exception := _final_exception(tail)):
-            return f"rank {rank} raised {exception}"
+            return f"{_name(rank, host_of)} raised {exception}"
     return ""
 
 

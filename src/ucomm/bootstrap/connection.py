@@ -30,6 +30,11 @@ def deadline_after(timeout: float | None) -> float | None:
     return time.monotonic() + float(timeout) if timeout < 1e9 else None
 
 
+def time_left(deadline: float | None) -> float | None:
+    """The timeout that ends at a deadline."""
+    return None if deadline is None else max(0.0, deadline - time.monotonic())
+
+
 def _at_least(deadline: float | None, seconds: float) -> float | None:
     return None if deadline is None else max(deadline, time.monotonic() + seconds)
 

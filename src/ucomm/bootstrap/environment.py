@@ -72,6 +72,16 @@ def seconds_from(variable: str, default: float, least: float) -> float:
     return seconds
 
 
+def failure_seconds() -> float:
+    """How long a host may be silent before it is taken for dead."""
+    return seconds_from(variables.FAILURE_TIMEOUT, 60, least=3)
+
+
+def join_seconds() -> float:
+    """How long to wait for a job's store, and for its other launchers."""
+    return seconds_from(variables.JOIN_TIMEOUT, 300, least=1)
+
+
 def _parse(values: dict[str, str]) -> Membership:
     from ucomm.bootstrap.address import parse_address
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.bootstrap.supervisor import VISIBLE_GPUS
-from ucomm.core.errors import ConfigError, TimeoutError
+from ucomm.core.errors import ConfigError, Error, TimeoutError
 
 _DRIVER_SECONDS = 120.0
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
@@ -29,6 +29,14 @@ def choose(numbers: Sequence[int] | None, seconds: float | None = None) -> list[
                 "numbered from 0"
             )
     return names if numbers is None else [names[number] for number in numbers]
+
+
+def choose_as_asked(request: str) -> list[str]:
+    """As `choose`, for the value of ``--gpus``."""
+    try:
+        return choose(None if request == "all" else list(map(int, request.split(","))))
+    except Error as error:
+        raise ConfigError(f"--gpus {request}: {error}") from None
 
 
 def _count(seconds: float) -> int:

@@ -1,19 +1,21 @@
-"""Runs a job on this host.
+"""Runs a job.
 
 The launcher faces the user: it relays output, and passes signals to the supervisor that it
 forks, whose children are the ranks. If either of the two is killed, the other ends the job.
+In a job that spans hosts, a conductor takes the supervisor's place.
 """
 
 import marshal
 import os
-import resource
 import signal
 import sys
 
 from ucomm.bootstrap import processes
+from ucomm.bootstrap.forked import ForkedSupervisor, cannot_start
 from ucomm.bootstrap.output import Relay
 from ucomm.bootstrap.plan import Plan, Program
-from ucomm.bootstrap.supervisor import ENDING_SIGNALS, WATCHED_SIGNALS, Exit, Supervisor
+from ucomm.bootstrap.supervisor import ENDING_SIGNALS, WATCHED_SIGNALS, Exit, Share, Supervisor
+from ucomm.core.errors import Error
 
 _DRAIN_SECONDS = 3.0  # after a signal's grace period, how long a stalled reader may keep us
 
@@ -25,27 +27,43 @@ class Launcher:
         self.exits: list[Exit] = []
         """The ranks that ended by themselves, in order."""
         self._plan = plan
-        self._supervisor: int | None = None
+        self._share: Share | None = None  # if other launchers run the rest of the job
+        self._layout: dict[str, list[int]] = {}  # each host's ranks, if any are elsewhere
+        self._own_names: set[str] = set()
+        self._host_of: dict[int, str] = {}
+        self._supervisor: ForkedSupervisor | None = None
         self._signal: int | None = None
 
     def run(self) -> tuple[int, str]:
         """Run the job to its end; return an exit status and what to tell the user, if anything."""
         _open_standard_files()
-        _allow_files(8 * self._plan.size + (os.cpu_count() or 1) + 256)
+        try:
+            self._place_ranks()
+        except Error as error:
+            return 2, str(error)
+        except KeyboardInterrupt:  # a driver can take seconds to list its GPUs
+            return ended_by(signal.SIGINT)
+        ranks = range(self._plan.size) if self._share is None else self._share.ranks
+        processes.allow_files(len(ranks))
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, statuses would be lost
         signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED_SIGNALS)
         processes.adopt_orphans()
         try:
-            relay = Relay(self._plan.size, label=self._plan.label)
-            report = self._fork_supervisor(relay)
+            relay = Relay(ranks, self._plan.size, label=self._plan.label)
+            self._supervisor = ForkedSupervisor(
+                lambda launcher: self._supervise(launcher, relay.rank_ends), len(ranks)
+            )
         except OSError as error:
-            return 1, _cannot_start(self._plan, error)
+            return 1, cannot_start(len(ranks), error)
+        relay.close_rank_ends()
+        report = self._supervisor.report
         self._handle_signals()
+        self._after_start()
         relay.copy_until(report, or_error=True)
         if relay.error:
             self._tell_supervisor(signal.SIGTERM)
             relay.copy_until(report, or_error=False)
-        problem = self._collect(report)
+        self.exits, problem = self._supervisor.collect()
         relay.finish()
         if self._signal is not None:
             # Python drops its handlers as it exits, so a repeat would change our exit status.
@@ -57,32 +75,34 @@ class Launcher:
             relay.stderr.break_line()
         return status, message
 
-    def _fork_supervisor(self, relay: Relay) -> int:
-        """Returns the pipe on which it reports, as it ends, the exits or a problem."""
-        report, report_end = os.pipe()
-        launcher = os.getpid()
-        self._supervisor = os.fork()
-        if self._supervisor == 0:
-            try:
-                os.close(report)
-                outcome: list[Exit] | str
-                try:
-                    outcome = Supervisor(self._plan, launcher).run(relay.rank_ends)
-                except Exception as error:
-                    outcome = _cannot_start(self._plan, error)
-                with open(report_end, "wb") as file:
-                    marshal.dump(outcome, file)
-            finally:
-                os._exit(0)
-        os.close(report_end)
-        relay.close_rank_ends()
-        return report
+    def _place_ranks(self) -> None:
+        """Find out whether any ranks run elsewhere; if not, find this host's GPUs."""
+        if self._plan.hosts:
+            from ucomm.bootstrap import hosts
+
+            layout = hosts.deal(self._plan.hosts, self._plan.size)
+            self._own_names = hosts.own_names(list(layout))
+            if layout.keys() - self._own_names:
+                self._layout = hosts.merge(layout, self._own_names)
+                self._host_of = {rank: host for host, ranks in layout.items() for rank in ranks}
+        if self._plan.gpu_request and not self._layout:
+            from ucomm.bootstrap import gpus
+
+            self._plan.gpus = gpus.choose_as_asked(self._plan.gpu_request)
+
+    def _supervise(self, launcher: int, outputs: list[tuple[int, int]]) -> list[Exit] | str:
+        if not self._layout:
+            return Supervisor(self._plan, launcher, self._share).run(outputs)
+        from ucomm.bootstrap.conductor import Conductor
+
+        return Conductor(self._plan, launcher, self._layout, self._own_names).run(outputs)
+
+    def _after_start(self) -> None:
+        """A hook for what must not be running when the supervisor is forked."""
 
     def _handle_signals(self) -> None:
-        for number in (*ENDING_SIGNALS, signal.SIGTSTP):
-            # Honour nohup. SIGINT differs: shells ignore it for any job they start with "&".
-            if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
-                signal.signal(number, self._suspend if number == signal.SIGTSTP else self._end)
+        for number in heeded_signals((*ENDING_SIGNALS, signal.SIGTSTP)):
+            signal.signal(number, self._suspend if number == signal.SIGTSTP else self._end)
         signal.signal(signal.SIGUSR1, lambda number, _: self._tell_supervisor(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED_SIGNALS)
 
@@ -102,52 +122,43 @@ class Launcher:
 
     def _tell_supervisor(self, number: int) -> None:
         if self._supervisor is not None:
-            processes.send(self._supervisor, number)
-
-    def _collect(self, report: int) -> str:
-        """Wait for the supervisor to end; return its problem, if it had one."""
-        with open(report, "rb") as file:
-            reported = file.read()
-        supervisor, self._supervisor = self._supervisor, None
-        assert supervisor is not None
-        status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
-        if status != 0 or not reported:
-            from ucomm.bootstrap.blame import describe_status
-
-            # Children in our own session are not the job's: a shell left them to us by exec.
-            processes.end_descendants(spare_session=os.getsid(0))
-            return f"the job's supervisor process {describe_status(status)}"
-        outcome = marshal.loads(reported)
-        if isinstance(outcome, str):
-            return outcome
-        self.exits = outcome
-        return ""
+            self._supervisor.tell(number)
 
     def _conclude(self, relay: Relay, problem: str) -> tuple[int, str]:
         if self._signal is not None:
-            return 128 + self._signal, f"job ended by {signal.Signals(self._signal).name}"
+            return ended_by(self._signal)
         if problem:
             return 1, problem
+        return self._judge(self.exits, relay.error_tails(), relay.error)
+
+    def _judge(
+        self, exits: list[Exit], tails: dict[int, bytes], output_error: OSError | None
+    ) -> tuple[int, str]:
         losses = ""
-        if any(status != 0 for _, status, _ in self.exits):
+        if any(status != 0 for _, status, _ in exits):
             from ucomm.bootstrap.blame import explain
 
-            status, losses = explain(self.exits, relay.error_tails())
+            status, losses = explain(exits, tails, self._host_of)
             # Killed ranks have negative statuses, so the others all succeeded, and there were some.
-            if not (self._plan.keep_going and max(each[1] for each in self.exits) == 0):
+            if not (self._plan.keep_going and max(each[1] for each in exits) == 0):
                 return status, losses
-        if isinstance(relay.error, BrokenPipeError):
+        if isinstance(output_error, BrokenPipeError):
             return 128 + signal.SIGPIPE, ""  # as quiet as any command that is piped into head
-        if relay.error:
-            return 1, f"cannot write the job's output: {relay.error.strerror}"
-        if len(self.exits) < self._plan.size:
+        if output_error:
+            return 1, f"cannot write the job's output: {output_error.strerror}"
+        if len(exits) < len(tails):
             return 1, "the job's supervisor process was told to end it"
         return 0, losses
 
 
-def _cannot_start(plan: Plan, error: Exception) -> str:
-    hint = "; see the limits in 'ulimit -n' and 'ulimit -u'" if isinstance(error, OSError) else ""
-    return f"cannot run {plan.size} ranks: {error}{hint}"
+def ended_by(number: int) -> tuple[int, str]:
+    """The exit status and message for a signal."""
+    return 128 + number, f"job ended by {signal.Signals(number).name}"
+
+
+def heeded_signals(numbers: tuple[int, ...]) -> list[int]:
+    """Honour nohup. SIGINT differs: shells ignore it for any job that they start with "&"."""
+    return [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN or n == signal.SIGINT]
 
 
 def _open_standard_files() -> None:
@@ -155,12 +166,6 @@ def _open_standard_files() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
-
-
-def _allow_files(count: int) -> None:
-    allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if allowed < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, ceiling), ceiling))
 
 
 def main() -> None:

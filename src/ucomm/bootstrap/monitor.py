@@ -140,8 +140,8 @@ class Monitor(Generic[Client]):
 
     def _ask_for_dumps(self) -> list[int]:
         asked = []
-        for job in self._jobs.values():
-            for rank, line in job.listening.items():
+        for name, job in self._jobs.items():
+            for rank, line in job.listening.items() if name != wire.LAUNCHERS.encode() else ():
                 self._send(line, wire.pack_bulletin(wire.DUMP_WANTED, rank))
                 asked.append(rank)
         return asked

@@ -8,6 +8,10 @@ import os
 import select
 import time
 
+TYPE_CHECKING = False  # importing collections would delay the launcher
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 TRACEBACK_HEADER = b"Traceback (most recent call last):\n"
 
 _UNFINISHED_SECONDS = 0.1
@@ -123,7 +127,7 @@ class Stream:
 class Relay:
     """Owns the pipes from the ranks, and copies them to this process's stdout and stderr."""
 
-    def __init__(self, size: int, *, label: bool) -> None:
+    def __init__(self, ranks: "Iterable[int]", size: int, *, label: bool) -> None:
         self.stdout = Sink(1)
         # With one destination a rank gets one pipe, which keeps its output and errors in order.
         self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(2)
@@ -131,7 +135,7 @@ class Relay:
         self._streams: dict[int, Stream] = {}
         self._waiting: dict[Stream, None] = {}  # those with something to write, in turn
         self._poll = select.poll()
-        for rank in range(size):
+        for rank in ranks:
             prefix = f"[{rank:{len(str(size - 1))}}] ".encode() if label else b""
             output = self._open_pipe(rank, self.stdout, prefix)
             shared = self.stderr is self.stdout
@@ -171,9 +175,9 @@ class Relay:
         while self._waiting:
             self._flush_due()
 
-    def error_tails(self) -> list[bytes]:
+    def error_tails(self) -> dict[int, bytes]:
         """The end of each rank's error output."""
-        return [stream.tail for stream in self._streams.values() if stream.carries_errors]
+        return {each.rank: each.tail for each in self._streams.values() if each.carries_errors}
 
     def _open_pipe(self, rank: int, sink: Sink, label: bytes) -> int:
         source, rank_end = os.pipe()

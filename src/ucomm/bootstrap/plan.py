@@ -37,6 +37,10 @@ class Plan:
 
     Without hosts, all run here. A host may be listed more than once. Every rank gets
     ``variables``, on whichever host; those of its program take precedence.
+
+    ``gpus`` are this host's devices, as CUDA names them. With ``gpu_request`` instead, which is
+    "all" or numbers such as "0,2", each host finds its own. ``ssh`` is the command line that logs
+    in to other hosts, ``python`` runs ucomm there, and ``store`` is where the store listens.
     """
 
     def __init__(
@@ -49,7 +53,11 @@ class Plan:
         bind: str = "auto",
         grace: float = DEFAULT_GRACE_SECONDS,
         gpus: list[str] | None = None,
+        gpu_request: str = "",
         keep_going: bool = False,
+        ssh: str = "",
+        python: str = "",
+        store: str = "",
     ) -> None:
         self.programs = programs
         self.hosts = hosts or []
@@ -58,7 +66,11 @@ class Plan:
         self.bind = bind
         self.grace = grace
         self.gpus = gpus or []
+        self.gpu_request = gpu_request
         self.keep_going = keep_going
+        self.ssh = ssh
+        self.python = python
+        self.store = store
 
     @property
     def size(self) -> int:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import time
 
@@ -28,6 +29,20 @@ def signal_when_parent_dies(number: int, parent: int) -> None:
 def adopt_orphans() -> None:
     """Become the parent of each descendant whose own parent dies, so that none can slip away."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def allow_files(ranks: int) -> None:
+    """Raise this process's limit on descriptors to what running so many ranks takes."""
+    count = 8 * ranks + (os.cpu_count() or 1) + 256
+    allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if allowed < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, ceiling), ceiling))
+
+
+def is_in_foreground(pid: int) -> bool:
+    """Whether a process may read its terminal, as far as a shell's job control goes."""
+    stat = _read(pid, "stat")
+    return bool(stat) and (row := _Row(stat)).foreground_group in (row.group, -1)
 
 
 def send(pid: int, number: int) -> bool:
@@ -107,6 +122,7 @@ class _Row:
     def __init__(self, stat: bytes) -> None:
         fields = stat.rpartition(b")")[2].split()
         self.parent, self.group, self.session = map(int, fields[1:4])
+        self.foreground_group = int(fields[5])
         self.is_dead = fields[0] in b"ZX" and fields[17] == b"1"  # else some thread lives on
 
 

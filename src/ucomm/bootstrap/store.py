@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Self
 
 from ucomm.bootstrap import wire
-from ucomm.bootstrap.address import SocketAddress, bound_address, listen, resolve
+from ucomm.bootstrap.address import SocketAddress, bound_address, format_address, listen, resolve
 from ucomm.bootstrap.connection import Connection, connect_patiently, deadline_after
 from ucomm.core.errors import ClosedError, ConfigError, TimeoutError, TransportError
 
@@ -141,6 +141,10 @@ class Store:
 
     def __reduce__(self) -> str:
         raise TypeError("a Store cannot be pickled; pass its address and token instead")
+
+    def _numeric_address(self) -> str:
+        """Where the store was reached."""
+        return format_address(*self._targets[0][1][:2])
 
     def _keep_alive(self, seconds: float) -> None:
         """From now on, have calls fail within so many seconds of the store's host going silent."""

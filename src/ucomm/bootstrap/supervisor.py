@@ -14,8 +14,20 @@ from ucomm.bootstrap import processes, variables
 from ucomm.bootstrap.cores import Placement
 from ucomm.bootstrap.plan import Plan
 
+TYPE_CHECKING = False  # importing collections would delay the launcher
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+FAILED_ELSEWHERE = signal.SIGUSR2  # tells a supervisor that the job has failed on another host
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-WATCHED_SIGNALS = (*ENDING_SIGNALS, signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT, signal.SIGUSR1)
+WATCHED_SIGNALS = (
+    *ENDING_SIGNALS,
+    signal.SIGCHLD,
+    signal.SIGTSTP,
+    signal.SIGCONT,
+    signal.SIGUSR1,
+    FAILED_ELSEWHERE,
+)
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 # After a failure the others get a moment to end by themselves: the rank at fault may still be
@@ -23,24 +35,46 @@ VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _SETTLE_SECONDS = 0.5
 _TERMINATE_SECONDS = 0.5
 _ABSENCE_SECONDS = 0.25  # most jobs are over by then, and need not pay for telling the store
+_STORE_SECONDS = 2.0
 _REPEAT_SECONDS = 0.3  # timeout(1) and others signal a process and then its group
 
 Exit = tuple[int, int, float]  # rank, exit status or minus the signal, monotonic time
 
 
-class Supervisor:
-    """Runs one job. `WATCHED_SIGNALS` must be blocked in the calling process."""
+class Share:
+    """One host's ranks in a job whose store is served elsewhere."""
 
-    def __init__(self, plan: Plan, launcher: int) -> None:
+    def __init__(self, ranks: list[int], store: str, token: str) -> None:
+        self.ranks = ranks
+        self.store = store
+        self.token = token
+
+
+class Supervisor:
+    """Runs one job, or a share of it. `WATCHED_SIGNALS` must be blocked in the calling process.
+
+    ``on_exit`` hears the rank and status of each exit at once.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        launcher: int,
+        share: Share | None = None,
+        on_exit: "Callable[[int, int], object]" = lambda rank, status: None,
+    ) -> None:
         self._plan = plan
         self._launcher = launcher
-        self._placement = Placement(plan.size, plan.bind)
+        self._is_alone = share is None
+        self._ranks = list(range(plan.size)) if share is None else share.ranks
+        self._on_exit = on_exit
+        self._placement = Placement(len(self._ranks), plan.bind)
         self._running: dict[int, int] = {}  # rank by pid
         self._exits: list[Exit] = []
         self._ending = False  # once we signal the ranks, how they end is no news
         self._signalled_at: float | None = None
         self._next_signals: list[tuple[float, int]] = []
-        self._store = self._token = ""
+        self._store, self._token = (share.store, share.token) if share else ("", "")
         self._absence_reported = False
 
     def run(self, outputs: list[tuple[int, int]]) -> list[Exit]:
@@ -55,14 +89,20 @@ class Supervisor:
         finally:
             self._signal_ranks(signal.SIGKILL)
             processes.end_descendants()
+        if not (self._is_alone or self._running or self._next_signals or self._ending):
+            self._report_absence()
         return self._exits
 
-    def _start(self, outputs: list[tuple[int, int]]) -> None:
+    def _listen(self) -> _socket.socket:
         listener = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
         listener.bind(("127.0.0.1", 0))
         listener.listen(65535)
         self._token = os.urandom(16).hex()
         self._store = f"127.0.0.1:{listener.getsockname()[1]}"
+        return listener
+
+    def _start(self, outputs: list[tuple[int, int]]) -> None:
+        listener = self._listen() if self._is_alone else None
         environment = {
             **os.environ,
             **self._plan.variables,
@@ -75,18 +115,20 @@ class Supervisor:
         if self._plan.size > 1 and not environment.get("OMP_NUM_THREADS"):
             environment["OMP_NUM_THREADS"] = str(self._placement.threads)
         supervisor = os.getpid()
-        for rank, output in enumerate(outputs):
+        for local_rank, output in enumerate(outputs):
             pid = os.fork()
             if pid == 0:
-                self._become_rank(rank, output, environment, supervisor)
-            self._running[pid] = rank
+                self._become_rank(local_rank, output, environment, supervisor)
+            self._running[pid] = self._ranks[local_rank]
             for descriptor in set(output):
                 os.close(descriptor)
-        _thread.start_new_thread(_serve_store, (listener.detach(), self._token))
+        if listener is not None:
+            _thread.start_new_thread(serve_store, (listener.detach(), self._token))
 
     def _become_rank(
-        self, rank: int, output: tuple[int, int], environment: dict[str, str], supervisor: int
+        self, local_rank: int, output: tuple[int, int], environment: dict[str, str], supervisor: int
     ) -> None:
+        rank = self._ranks[local_rank]
         try:
             os.dup2(output[0], 1)
             os.dup2(output[1], 2)
@@ -94,7 +136,7 @@ class Supervisor:
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.setpgid(0, 0)
             processes.signal_when_parent_dies(signal.SIGKILL, supervisor)
-            self._placement.bind(rank)
+            self._placement.bind(local_rank)
             index = self._plan.program_index(rank)
             program = self._plan.programs[index]
             environment |= program.variables
@@ -105,7 +147,7 @@ class Supervisor:
             environment[variables.RANK] = str(rank)
             environment[variables.OWNER] = variables.owner_value(self._store, rank, os.getpid())
             if self._plan.gpus:
-                environment[VISIBLE_GPUS] = self._plan.visible_gpus(rank)
+                environment[VISIBLE_GPUS] = self._plan.visible_gpus(local_rank)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -122,7 +164,8 @@ class Supervisor:
         elif self._exits and not self._absence_reported:
             received = signal.sigtimedwait(WATCHED_SIGNALS, _ABSENCE_SECONDS)
             if received is None:
-                self._report_absence()
+                self._absence_reported = True
+                _thread.start_new_thread(self._report_absence, ())
         else:
             received = signal.sigwaitinfo(WATCHED_SIGNALS)
         self._reap()
@@ -133,12 +176,16 @@ class Supervisor:
 
     def _report_absence(self) -> None:
         """Fail those who wait for a finished rank to join. If all did join, nothing changes."""
-        from ucomm.bootstrap.store import Store
+        from contextlib import suppress
 
-        self._absence_reported = True
+        from ucomm.bootstrap.store import Store
+        from ucomm.core.errors import Error
+
         outcome = b'{"absent": %d}' % self._exits[0][0]
-        with Store(self._store, self._token) as store:
-            store.compare_and_set(variables.FIRST_OUTCOME_KEY, None, outcome)
+        with suppress(Error), Store(self._store, self._token, timeout=_STORE_SECONDS) as store:
+            store.compare_and_set(
+                variables.FIRST_OUTCOME_KEY, None, outcome, timeout=_STORE_SECONDS
+            )
 
     def _reap(self) -> None:
         lost: dict[int, str] = {}
@@ -146,22 +193,30 @@ class Supervisor:
             rank = self._running.pop(pid, None)
             if rank is None or self._ending:
                 continue
-            now = time.monotonic()
-            self._exits.append((rank, status, now))
+            self._exits.append((rank, status, time.monotonic()))
+            self._on_exit(rank, status)
             if status != 0 and self._plan.keep_going:
                 lost[pid] = f"{variables.OWNER}={variables.owner_value(self._store, rank, pid)}"
-            elif status != 0 and not self._next_signals:
-                self._next_signals = [
-                    (now + _SETTLE_SECONDS, signal.SIGTERM),
-                    (now + _SETTLE_SECONDS + _TERMINATE_SECONDS, signal.SIGKILL),
-                ]
+            elif status != 0:
+                self._end_after_failure()
         if lost and self._running:
             processes.end_orphans(groups=set(lost), marks=set(map(os.fsencode, lost.values())))
+
+    def _end_after_failure(self) -> None:
+        if not self._next_signals:
+            settled = time.monotonic() + _SETTLE_SECONDS
+            self._next_signals = [
+                (settled, signal.SIGTERM),
+                (settled + _TERMINATE_SECONDS, signal.SIGKILL),
+            ]
 
     def _pass_on(self, number: int) -> None:
         now = time.monotonic()
         if number == signal.SIGUSR1:
-            _thread.start_new_thread(self._ask_for_dumps, (set(self._running.values()),))
+            running = set(self._running.values())
+            _thread.start_new_thread(request_dumps, (self._store, self._token, running))
+        elif number == FAILED_ELSEWHERE:
+            self._end_after_failure()
         elif number not in ENDING_SIGNALS:
             self._signal_ranks(signal.SIGSTOP if number == signal.SIGTSTP else number)
         elif self._signalled_at is None:
@@ -170,17 +225,6 @@ class Supervisor:
             self._end_ranks(number)
         elif number == signal.SIGINT and now - self._signalled_at > _REPEAT_SECONDS:
             self._end_ranks(signal.SIGKILL)
-
-    def _ask_for_dumps(self, running: set[int]) -> None:
-        """In a thread of its own, since it may write."""
-        from ucomm.bootstrap.monitor_client import ask_for_dumps
-        from ucomm.bootstrap.store import Store
-        from ucomm.core.wording import name_ranks
-
-        with Store(self._store, self._token) as store:
-            outside = running - ask_for_dumps(store)
-        if outside:
-            os.write(2, f"ucomm.run: running, but not in the job: {name_ranks(outside)}\n".encode())
 
     def _end_ranks(self, number: int) -> None:
         self._ending = True
@@ -194,7 +238,20 @@ class Supervisor:
             processes.send(-pid if to_group else pid, number)
 
 
-def _serve_store(descriptor: int, token: str) -> None:
+def request_dumps(address: str, token: str, running: set[int]) -> None:
+    """Have the ranks show what they are doing. It may write, so give it a thread of its own."""
+    from ucomm.bootstrap.monitor_client import ask_for_dumps
+    from ucomm.bootstrap.store import Store
+    from ucomm.core.wording import name_ranks
+
+    with Store(address, token) as store:
+        outside = running - ask_for_dumps(store)
+    if outside:
+        os.write(2, f"ucomm.run: running, but not in the job: {name_ranks(outside)}\n".encode())
+
+
+def serve_store(descriptor: int, token: str) -> None:
+    """Serve on a listening socket for as long as this process lives."""
     # Imported here, while the ranks' interpreters start.
     import socket
 

@@ -31,6 +31,12 @@ NAMES_DIR = "UCOMM_NAMES_DIR"
 # For a spawned job: its family, and the port at which its parents wait. See comm/ports.py.
 PARENT = "UCOMM_PARENT"
 
+# Seconds to wait for the job's store to appear.
+JOIN_TIMEOUT = "UCOMM_JOIN_TIMEOUT"
+
+# The command that logs in to another host.
+SSH = "UCOMM_SSH"
+
 # The key under which ranks wait for a store's first job. See comm/rendezvous.py.
 FIRST_OUTCOME_KEY = "ucomm/0/outcome"
 

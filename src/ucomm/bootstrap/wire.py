@@ -40,6 +40,9 @@ ENROL, START, FAREWELL, REPORT, ROLL, ABORT, DUMP = MONITOR_REQUESTS = range(8, 
 DONE, CANCELLED, INVALID = range(128, 131)
 # Bulletins.
 LEFT, FAILED, ABORTED, DUMP_WANTED, GIVE_UP = range(1, 6)
+BULLETIN_BYTES = 12
+
+LAUNCHERS = "launchers"  # the job that the launchers of a job's hosts enrol as
 
 Frame = tuple[int, list[bytes]]
 
@@ -73,6 +76,11 @@ def pack_frame(code: int, fields: Sequence[bytes] = ()) -> bytes:
 def pack_bulletin(kind: int, rank: int, value: int = 0) -> bytes:
     """Encode what the store sends on a line."""
     return b"".join(number.to_bytes(4, "little") for number in (kind, rank, value))
+
+
+def unpack_bulletin(bulletin: bytes) -> list[int]:
+    """The inverse of `pack_bulletin`."""
+    return [int.from_bytes(bulletin[at : at + 4], "little") for at in (0, 4, 8)]
 
 
 def take_frame(buffer: bytearray) -> Frame | None:

@@ -11,7 +11,7 @@ from typing import Never
 
 from ucomm.bootstrap import variables
 from ucomm.bootstrap.address import format_address, is_loopback, listen, parse_address
-from ucomm.bootstrap.connection import deadline_after
+from ucomm.bootstrap.connection import deadline_after, time_left
 from ucomm.bootstrap.environment import read_membership
 from ucomm.bootstrap.store import Store
 from ucomm.bootstrap.wire import MAX_RANKS
@@ -21,7 +21,7 @@ from ucomm.comm import exiting
 from ucomm.comm.communicator import Comm, over
 from ucomm.comm.group import integer
 from ucomm.comm.guests import Guests, Identity
-from ucomm.comm.rendezvous import Patience, Placement, Rendezvous, time_left
+from ucomm.comm.rendezvous import Patience, Placement, Rendezvous
 from ucomm.comm.watcher import Watcher
 from ucomm.core import supplies, ucx_library
 from ucomm.core.errors import ConfigError, Error, TransportError

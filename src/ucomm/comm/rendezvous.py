@@ -5,19 +5,19 @@ import itertools
 import json
 import os
 import socket
-import time
 import zlib
 from contextlib import suppress
 from typing import Any, NamedTuple, Never
 
 from ucomm.bootstrap import variables, wire
 from ucomm.bootstrap.address import is_loopback
-from ucomm.bootstrap.environment import seconds_from
+from ucomm.bootstrap.connection import time_left
+from ucomm.bootstrap.environment import failure_seconds, seconds_from
 from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.store import Store
 from ucomm.core.errors import ConfigError, Error, RankFailedError, TimeoutError
 from ucomm.core.supplies import SharedMemory, lacking_kinds, measure_shared_memory
-from ucomm.core.version import VERSION
+from ucomm.core.version import VERSION, describe_mismatch
 from ucomm.core.wording import name_ranks, warn
 
 _TURN = "ucomm/turn"
@@ -61,7 +61,7 @@ class Patience(NamedTuple):
     def from_environment(cls) -> "Patience":
         """Raises ConfigError for a bad setting."""
         return cls(
-            seconds_from(variables.FAILURE_TIMEOUT, 60, least=3),
+            failure_seconds(),
             seconds_from(variables.SLOW_WAIT, 60, least=1),
         )
 
@@ -75,11 +75,6 @@ def host_identity() -> str:
     except OSError:
         marks = [os.uname().nodename]
     return " ".join([*marks, os.environ.get("UCOMM_HOST", "")])
-
-
-def time_left(deadline: float | None) -> float | None:
-    """The timeout that ends at a deadline."""
-    return None if deadline is None else max(0.0, deadline - time.monotonic())
 
 
 class Rendezvous:
@@ -175,10 +170,7 @@ class Rendezvous:
             "version", [VERSION, self._name, os.urandom(8).hex()]
         )
         if version != VERSION:
-            self._stop_job(
-                f"{first} has ucomm {version}, but {self._name} has ucomm {VERSION}; "
-                "install the same version everywhere"
-            )
+            self._stop_job(describe_mismatch(first, version, self._name))
         first, size = self._claim("size", [self._name, self._size])
         if size != self._size:
             self._stop_job(
@@ -186,7 +178,7 @@ class Rendezvous:
                 f"{first} was given {size}, but {self._name} was given {self._size}"
             )
 
-    def _claim_rank(self, failure_seconds: float) -> None:
+    def _claim_rank(self, silence_seconds: float) -> None:
         claimant = f"process {os.getpid()} on host {os.uname().nodename}"
         cores = sorted(os.sched_getaffinity(0))
         facts = [host_identity(), cores, measure_shared_memory(), self.store.local_ip]
@@ -197,7 +189,7 @@ class Rendezvous:
                 f"rank {self._rank} has come to the job at {self.store.address} twice, as {holder} "
                 f"and as {claimant}; give every process its own rank"
             )
-        self.monitor.enrol(self._size, failure_seconds, time_left(self._deadline))
+        self.monitor.enrol(self._size, silence_seconds, time_left(self._deadline))
 
     def _withdraw(self) -> None:
         with suppress(Error):
