@@ -15,6 +15,15 @@ from ucomm.MPI.addresses import (
     _handleof,
     _sizeof,
 )
+from ucomm.MPI.buffering import Attach_buffer, Detach_buffer, Flush_buffer, Iflush_buffer
+from ucomm.MPI.comms import (
+    COMM_NULL,
+    Comm,
+    _comm_lock,
+    _comm_lock_table,
+    _commctx_inter,
+    _commctx_intra,
+)
 from ucomm.MPI.constants import *
 from ucomm.MPI.datatypes import (
     AINT,
@@ -157,8 +166,10 @@ from ucomm.MPI.errors import (
     Remove_error_code,
     Remove_error_string,
 )
+from ucomm.MPI.generalized import Grequest
 from ucomm.MPI.groups import GROUP_EMPTY, GROUP_NULL, Group
 from ucomm.MPI.info import INFO_ENV, INFO_NULL, Info
+from ucomm.MPI.intracomms import Intercomm, Intracomm
 from ucomm.MPI.markers import (
     BOTTOM,
     BUFFER_AUTOMATIC,
@@ -168,6 +179,7 @@ from ucomm.MPI.markers import (
     InPlaceType,
 )
 from ucomm.MPI.memory import buffer
+from ucomm.MPI.messaging import MESSAGE_NO_PROC, MESSAGE_NULL, Message
 from ucomm.MPI.ops import (
     BAND,
     BOR,
@@ -186,8 +198,12 @@ from ucomm.MPI.ops import (
     SUM,
     Op,
 )
+from ucomm.MPI.pickles import Pickle, pickle
+from ucomm.MPI.requests import REQUEST_NULL, Prequest, Request
 from ucomm.MPI.status import Status
+from ucomm.MPI.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
 from ucomm.MPI.unimplemented import FILE_NULL, SESSION_NULL, File, Register_datarep, Session
+from ucomm.MPI.world import COMM_SELF, COMM_WORLD
 
 memory = buffer
 

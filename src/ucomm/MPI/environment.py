@@ -16,6 +16,7 @@ from ucomm.MPI.attributes import delete_attributes
 from ucomm.MPI.constants import ERR_OTHER, SUBVERSION, THREAD_MULTIPLE, VERSION
 from ucomm.MPI.errors import failure
 from ucomm.MPI.info import INFO_NULL, Info
+from ucomm.MPI.world import COMM_SELF, COMM_WORLD, join
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on", "y"), True)
 _WORDS |= dict.fromkeys(("0", "false", "no", "off", "n"), False)
@@ -50,7 +51,7 @@ def Init() -> None:
     global _main_thread, _process
     if _main_thread is not None:
         raise failure(ERR_OTHER, "Init: MPI has been initialized; ask Is_initialized() first")
-    world()
+    join()
     _main_thread, _process = threading.get_ident(), os.getpid()
 
 
@@ -72,8 +73,6 @@ def Finalize() -> None:
 
 def _finish() -> None:
     global _finalized
-    from ucomm.MPI.world import COMM_SELF, COMM_WORLD
-
     delete_attributes(COMM_SELF)
     delete_attributes(COMM_WORLD)
     _finalized = True
@@ -85,7 +84,7 @@ def _is_running() -> bool:
 
 @exiting.before_leaving
 def _finish_at_exit() -> None:
-    if _finalize_at_exit and _is_running() and "ucomm.MPI.world" in sys.modules:
+    if _finalize_at_exit and _is_running():
         _finish()
 
 

@@ -171,7 +171,7 @@ cdef borrow(buffer self, obj, bint writable):
 
         self.keeper = span = parse([obj, BYTE], writable)
         self.view.buf, self.view.len = <void*><size_t>span.address, span.count
-        self.view.readonly, self.on_device = not writable, span.on_device
+        self.view.readonly, self.on_device = not writable, span.claims_device
     self.obj = obj
 
 

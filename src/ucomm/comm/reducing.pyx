@@ -95,7 +95,7 @@ cdef inline int require_same_or_apart(int kind, Buffer input, Buffer output) exc
     return 0
 
 
-cdef inline Reduction array_reduction(
+cdef Reduction array_reduction(
         Team team, int kind, int op, int root, Buffer input, Buffer output, int64_t itemsize,
         bint reproducible):
     cdef Reduction request = new_reduction(team, kind, root, input, output)

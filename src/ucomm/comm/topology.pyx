@@ -203,7 +203,7 @@ cpdef Graph new_graph(Team team, Neighbors neighbors):
     return graph
 
 
-cdef int require_same(str call, str name, list claims) except -1:
+cpdef int require_same(str call, str name, list claims) except -1:
     for rank, claim in enumerate(claims):
         if claim != claims[0]:
             raise MismatchError(
@@ -232,7 +232,7 @@ cdef list edge_list(ranks, int size, str name):
         for rank in ranks]
 
 
-cdef int require_matching_edges(list claims) except -1:
+cpdef int require_matching_edges(list claims) except -1:
     sent = Counter([
         (rank, dest) for rank, (_, ends) in enumerate(claims) for dest in ends if dest is not None])
     expected = Counter([

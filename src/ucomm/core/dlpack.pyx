@@ -89,13 +89,16 @@ cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16, bint on_devi
     """Consume the capsule. Returns None for an item type that NumPy cannot stand in for."""
     cdef Lease lease = Lease.__new__(Lease)
     cdef bint writable
-    cdef Tensor* tensor = tensor_in(capsule, exporter, &writable)
-    if PyCapsule_IsValid(capsule, "dltensor"):
-        lease.old = <Managed*>PyCapsule_GetPointer(capsule, "dltensor")
-        PyCapsule_SetName(capsule, "used_dltensor")
-    else:
-        lease.versioned = <VersionedManaged*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
-        PyCapsule_SetName(capsule, "used_dltensor_versioned")
+    cdef Tensor* tensor
+    try:
+        tensor = tensor_in(capsule, exporter, &writable)
+    finally:
+        if PyCapsule_IsValid(capsule, "dltensor"):
+            lease.old = <Managed*>PyCapsule_GetPointer(capsule, "dltensor")
+            PyCapsule_SetName(capsule, "used_dltensor")
+        elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
+            lease.versioned = <VersionedManaged*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+            PyCapsule_SetName(capsule, "used_dltensor_versioned")
     require_readable(tensor, exporter, on_device)
     numpy_type = NUMPY_TYPES.get((tensor.type_code, tensor.bits))
     if numpy_type is None or tensor.lanes != 1:

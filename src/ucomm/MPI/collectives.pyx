@@ -1,0 +1,314 @@
+"""The blocking and nonblocking collectives on buffers."""
+
+cimport numpy as cnp
+
+from ucomm.collectives.collective cimport Collective, Exchange, Reduction
+from ucomm.collectives.program cimport start
+from ucomm.collectives.signature cimport (
+    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
+    GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
+    NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
+from ucomm.comm.repeats cimport Repeats
+from ucomm.core.buffer cimport Buffer
+from ucomm.core.request cimport NEVER
+from ucomm.MPI.handles cimport Handle
+from ucomm.MPI.plans cimport Plan, plan
+from ucomm.MPI.requests cimport pending, persistent
+from ucomm.MPI.specs cimport plain_array
+from ucomm.MPI.state cimport CommState, state_of
+
+from ucomm.collectives.signature import KIND_NAMES
+from ucomm.core.errors import Error
+from ucomm.MPI import markers, ops
+from ucomm.MPI.errhandlers import report
+
+cdef object IN_PLACE = markers.IN_PLACE
+cdef Handle SUM = ops.SUM
+
+
+cdef object begin(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0, Handle op=None,
+                  counts=None):
+    try:
+        return pending(start(
+            plan(state_of(comm, call), kind, call, sendbuf, recvbuf, root, op, counts).build()),
+            comm)
+    except Error as error:
+        raise report(comm, error)
+
+
+def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None, counts=None):
+    """The persistent request for the collective of this name."""
+    cdef int kind = KIND_NAMES.index(name.lower().removesuffix("_block"))
+    call = f"{name}_init"
+    try:
+        return persistent(
+            plan(state_of(comm, call), kind, call, sendbuf, recvbuf, root, op, counts), comm)
+    except Error as error:
+        raise report(comm, error)
+
+
+cdef int run(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0, Handle op=None,
+             counts=None) except -1:
+    cdef CommState state
+    cdef Repeats repeats
+    cdef Plan planned
+    try:
+        state = state_of(comm, call)
+        repeats = state.repeats
+        x, out = plain_arrays(state, kind, sendbuf, recvbuf, root)
+        op_state = None if op is None else op._state
+        if (x is not None or kind == BARRIER) and (
+                repeats.run_again(kind, x, out, op_state, root, NEVER) is not repeats):
+            return 0
+        planned = plan(state, kind, call, sendbuf, recvbuf, root, op, counts)
+        if x is None and kind != BARRIER:
+            start(planned.build()).run(NEVER)
+        else:
+            repeats.run_first(
+                on_arrays(planned.build(), planned, x, out), x, out, op_state, root, NEVER)
+    except Error as error:
+        raise report(comm, error)
+    return 0
+
+
+cdef inline tuple plain_arrays(CommState state, int kind, sendbuf, recvbuf, int root):
+    """The arrays by which ``repeats`` can know the call; one that stands alone is given twice."""
+    cdef int size = state.size
+    cdef int outdegree = 1, indegree = 1
+    cdef bint sends = sendbuf is not IN_PLACE, receives = True
+    if state.remote_ranks is not None:
+        return NEITHER
+    if kind == REDUCE:
+        receives = root == state.rank
+    elif kind == BCAST:
+        sends = False
+    elif kind == ALLGATHER or kind == GATHER:
+        indegree, receives = size, kind == ALLGATHER or root == state.rank
+    elif kind == SCATTER and sends:
+        outdegree, sends, receives = size, root == state.rank, recvbuf is not IN_PLACE
+    elif kind == ALLTOALL and sends:
+        outdegree = indegree = size
+    elif kind == NEIGHBOR_ALLTOALL and sends and state.neighbors is not None:
+        outdegree, indegree = state.neighbors.outdegree, state.neighbors.indegree
+    elif kind != ALLREDUCE and kind != SCAN:
+        return NEITHER
+    x = plain_array(sendbuf, outdegree) if sends else None
+    out = plain_array(recvbuf, indegree) if receives else None
+    if (sends and x is None) or (receives and out is None) or x is out:
+        return NEITHER
+    return (x if sends else out), (out if receives or kind == REDUCE else x)
+
+
+cdef tuple NEITHER = (None, None)
+
+
+cdef Collective on_arrays(Collective request, Plan planned, x, out):
+    """Have the request hold the arrays themselves, which ``repeats`` can swap for others."""
+    cdef Exchange exchange
+    if type(request) is Reduction:
+        hold((<Reduction>request).input, x)
+        hold((<Reduction>request).output, out)
+    elif isinstance(request, Exchange) and (<Exchange>request).kept == [planned]:
+        exchange = <Exchange>request
+        exchange.source, exchange.target = Buffer.__new__(Buffer), Buffer.__new__(Buffer)
+        hold(exchange.source, x)
+        hold(exchange.target, out)
+        exchange.kept = None
+    return request
+
+
+cdef inline void hold(Buffer buffer, array) noexcept:
+    if buffer is not None:
+        buffer.source = buffer.array = <cnp.ndarray>array
+
+
+cdef class Collectives(Handle):
+    """The collectives on buffers that every communicator has."""
+
+    def Barrier(self):
+        """Wait until every rank has called this."""
+        run(self, BARRIER, "Barrier", None, None)
+
+    def barrier(self):
+        """The same as ``Barrier``."""
+        run(self, BARRIER, "barrier", None, None)
+
+    def Ibarrier(self):
+        """Start ``Barrier``, and return its Request."""
+        return begin(self, BARRIER, "Ibarrier", None, None)
+
+    def Bcast(self, buf, int root=0):
+        """Copy the root's buffer into every other rank's."""
+        run(self, BCAST, "Bcast", buf, buf, root)
+
+    def Ibcast(self, buf, int root=0):
+        """Start ``Bcast``, and return its Request."""
+        return begin(self, BCAST, "Ibcast", buf, buf, root)
+
+    def Gather(self, sendbuf, recvbuf, int root=0):
+        """Collect a block from every rank in the root's ``recvbuf``."""
+        run(self, GATHER, "Gather", sendbuf, recvbuf, root)
+
+    def Igather(self, sendbuf, recvbuf, int root=0):
+        """Start ``Gather``, and return its Request."""
+        return begin(self, GATHER, "Igather", sendbuf, recvbuf, root)
+
+    def Gatherv(self, sendbuf, recvbuf, int root=0):
+        """Like ``Gather``, with a count and a displacement for each block."""
+        run(self, GATHERV, "Gatherv", sendbuf, recvbuf, root)
+
+    def Igatherv(self, sendbuf, recvbuf, int root=0):
+        """Start ``Gatherv``, and return its Request."""
+        return begin(self, GATHERV, "Igatherv", sendbuf, recvbuf, root)
+
+    def Scatter(self, sendbuf, recvbuf, int root=0):
+        """Give every rank its block of the root's ``sendbuf``."""
+        run(self, SCATTER, "Scatter", sendbuf, recvbuf, root)
+
+    def Iscatter(self, sendbuf, recvbuf, int root=0):
+        """Start ``Scatter``, and return its Request."""
+        return begin(self, SCATTER, "Iscatter", sendbuf, recvbuf, root)
+
+    def Scatterv(self, sendbuf, recvbuf, int root=0):
+        """Like ``Scatter``, with a count and a displacement for each block."""
+        run(self, SCATTERV, "Scatterv", sendbuf, recvbuf, root)
+
+    def Iscatterv(self, sendbuf, recvbuf, int root=0):
+        """Start ``Scatterv``, and return its Request."""
+        return begin(self, SCATTERV, "Iscatterv", sendbuf, recvbuf, root)
+
+    def Allgather(self, sendbuf, recvbuf):
+        """Collect a block from every rank, on every rank."""
+        run(self, ALLGATHER, "Allgather", sendbuf, recvbuf)
+
+    def Iallgather(self, sendbuf, recvbuf):
+        """Start ``Allgather``, and return its Request."""
+        return begin(self, ALLGATHER, "Iallgather", sendbuf, recvbuf)
+
+    def Allgatherv(self, sendbuf, recvbuf):
+        """Like ``Allgather``, with a count and a displacement for each block."""
+        run(self, ALLGATHERV, "Allgatherv", sendbuf, recvbuf)
+
+    def Iallgatherv(self, sendbuf, recvbuf):
+        """Start ``Allgatherv``, and return its Request."""
+        return begin(self, ALLGATHERV, "Iallgatherv", sendbuf, recvbuf)
+
+    def Alltoall(self, sendbuf, recvbuf):
+        """Send block r to rank r, and receive block r from it."""
+        run(self, ALLTOALL, "Alltoall", sendbuf, recvbuf)
+
+    def Ialltoall(self, sendbuf, recvbuf):
+        """Start ``Alltoall``, and return its Request."""
+        return begin(self, ALLTOALL, "Ialltoall", sendbuf, recvbuf)
+
+    def Alltoallv(self, sendbuf, recvbuf):
+        """Like ``Alltoall``, with a count and a displacement for each block."""
+        run(self, ALLTOALLV, "Alltoallv", sendbuf, recvbuf)
+
+    def Ialltoallv(self, sendbuf, recvbuf):
+        """Start ``Alltoallv``, and return its Request."""
+        return begin(self, ALLTOALLV, "Ialltoallv", sendbuf, recvbuf)
+
+    def Alltoallw(self, sendbuf, recvbuf):
+        """Like ``Alltoallv``, with a datatype for each block and displacements in bytes."""
+        run(self, ALLTOALLW, "Alltoallw", sendbuf, recvbuf)
+
+    def Ialltoallw(self, sendbuf, recvbuf):
+        """Start ``Alltoallw``, and return its Request."""
+        return begin(self, ALLTOALLW, "Ialltoallw", sendbuf, recvbuf)
+
+    def Reduce(self, sendbuf, recvbuf, Handle op=SUM, int root=0):
+        """Combine every rank's ``sendbuf`` in the root's ``recvbuf``."""
+        run(self, REDUCE, "Reduce", sendbuf, recvbuf, root, op)
+
+    def Ireduce(self, sendbuf, recvbuf, Handle op=SUM, int root=0):
+        """Start ``Reduce``, and return its Request."""
+        return begin(self, REDUCE, "Ireduce", sendbuf, recvbuf, root, op)
+
+    def Allreduce(self, sendbuf, recvbuf, Handle op=SUM):
+        """Combine every rank's ``sendbuf``, on every rank."""
+        run(self, ALLREDUCE, "Allreduce", sendbuf, recvbuf, 0, op)
+
+    def Iallreduce(self, sendbuf, recvbuf, Handle op=SUM):
+        """Start ``Allreduce``, and return its Request."""
+        return begin(self, ALLREDUCE, "Iallreduce", sendbuf, recvbuf, 0, op)
+
+    def Reduce_scatter_block(self, sendbuf, recvbuf, Handle op=SUM):
+        """Combine the buffers, and give each rank an equal share of the result."""
+        run(self, REDUCE_SCATTER, "Reduce_scatter_block", sendbuf, recvbuf, 0, op, ...)
+
+    def Ireduce_scatter_block(self, sendbuf, recvbuf, Handle op=SUM):
+        """Start ``Reduce_scatter_block``, and return its Request."""
+        return begin(self, REDUCE_SCATTER, "Ireduce_scatter_block", sendbuf, recvbuf, 0, op, ...)
+
+    def Reduce_scatter(self, sendbuf, recvbuf, recvcounts=None, Handle op=SUM):
+        """Combine the buffers, and give each rank its ``recvcounts[rank]`` items."""
+        run(self, REDUCE_SCATTER, "Reduce_scatter", sendbuf, recvbuf, 0, op, recvcounts)
+
+    def Ireduce_scatter(self, sendbuf, recvbuf, recvcounts=None, Handle op=SUM):
+        """Start ``Reduce_scatter``, and return its Request."""
+        return begin(self, REDUCE_SCATTER, "Ireduce_scatter", sendbuf, recvbuf, 0, op, recvcounts)
+
+
+cdef class Scans(Handle):
+    """The collectives that only an intracommunicator has."""
+
+    def Scan(self, sendbuf, recvbuf, Handle op=SUM):
+        """Combine the buffers of the ranks up to and including this one."""
+        run(self, SCAN, "Scan", sendbuf, recvbuf, 0, op)
+
+    def Iscan(self, sendbuf, recvbuf, Handle op=SUM):
+        """Start ``Scan``, and return its Request."""
+        return begin(self, SCAN, "Iscan", sendbuf, recvbuf, 0, op)
+
+    def Exscan(self, sendbuf, recvbuf, Handle op=SUM):
+        """Combine the buffers of the ranks before this one."""
+        run(self, EXSCAN, "Exscan", sendbuf, recvbuf, 0, op)
+
+    def Iexscan(self, sendbuf, recvbuf, Handle op=SUM):
+        """Start ``Exscan``, and return its Request."""
+        return begin(self, EXSCAN, "Iexscan", sendbuf, recvbuf, 0, op)
+
+
+cdef class NeighborCollectives(Handle):
+    """The collectives along the edges of a topology."""
+
+    def Neighbor_allgather(self, sendbuf, recvbuf):
+        """Send a block to every destination, and receive one from each source."""
+        run(self, NEIGHBOR_ALLGATHER, "Neighbor_allgather", sendbuf, recvbuf)
+
+    def Ineighbor_allgather(self, sendbuf, recvbuf):
+        """Start ``Neighbor_allgather``, and return its Request."""
+        return begin(self, NEIGHBOR_ALLGATHER, "Ineighbor_allgather", sendbuf, recvbuf)
+
+    def Neighbor_allgatherv(self, sendbuf, recvbuf):
+        """Like ``Neighbor_allgather``, with a count and a displacement for each block."""
+        run(self, NEIGHBOR_ALLGATHERV, "Neighbor_allgatherv", sendbuf, recvbuf)
+
+    def Ineighbor_allgatherv(self, sendbuf, recvbuf):
+        """Start ``Neighbor_allgatherv``, and return its Request."""
+        return begin(self, NEIGHBOR_ALLGATHERV, "Ineighbor_allgatherv", sendbuf, recvbuf)
+
+    def Neighbor_alltoall(self, sendbuf, recvbuf):
+        """Send each destination its own block, and receive one from each source."""
+        run(self, NEIGHBOR_ALLTOALL, "Neighbor_alltoall", sendbuf, recvbuf)
+
+    def Ineighbor_alltoall(self, sendbuf, recvbuf):
+        """Start ``Neighbor_alltoall``, and return its Request."""
+        return begin(self, NEIGHBOR_ALLTOALL, "Ineighbor_alltoall", sendbuf, recvbuf)
+
+    def Neighbor_alltoallv(self, sendbuf, recvbuf):
+        """Like ``Neighbor_alltoall``, with a count and a displacement for each block."""
+        run(self, NEIGHBOR_ALLTOALLV, "Neighbor_alltoallv", sendbuf, recvbuf)
+
+    def Ineighbor_alltoallv(self, sendbuf, recvbuf):
+        """Start ``Neighbor_alltoallv``, and return its Request."""
+        return begin(self, NEIGHBOR_ALLTOALLV, "Ineighbor_alltoallv", sendbuf, recvbuf)
+
+    def Neighbor_alltoallw(self, sendbuf, recvbuf):
+        """Like ``Neighbor_alltoallv``, with a datatype for each block, and distances in bytes."""
+        run(self, NEIGHBOR_ALLTOALLW, "Neighbor_alltoallw", sendbuf, recvbuf)
+
+    def Ineighbor_alltoallw(self, sendbuf, recvbuf):
+        """Start ``Neighbor_alltoallw``, and return its Request."""
+        return begin(self, NEIGHBOR_ALLTOALLW, "Ineighbor_alltoallw", sendbuf, recvbuf)

@@ -1,0 +1,202 @@
+"""The lower-case collectives, which carry pickles."""
+
+cimport cython
+
+from ucomm.collectives.collective cimport Exchange, incoming
+from ucomm.collectives.program cimport start
+from ucomm.collectives.queue cimport NOBODY
+from ucomm.collectives.signature cimport (
+    ALLGATHER, ALLREDUCE, ALLTOALL, BCAST, EXSCAN, FUNCTION_OP, GATHER, NEIGHBOR_ALLGATHER,
+    NEIGHBOR_ALLTOALL, REDUCE, SCAN, SCATTER, kind_name)
+from ucomm.comm.pattern cimport Neighbors
+from ucomm.comm.results cimport offer
+from ucomm.comm.spreading cimport routed_by_size
+from ucomm.core.buffer cimport Buffer
+from ucomm.core.part cimport Part, copy_part, make_room
+from ucomm.core.request cimport NEVER
+from ucomm.MPI.handles cimport Handle
+from ucomm.MPI.pickles cimport pickled, unpickled
+from ucomm.MPI.state cimport CommState, open_edges, open_exchange, require_root, state_of
+
+import functools
+
+from ucomm.core.errors import Error
+from ucomm.MPI import ops
+from ucomm.MPI.errhandlers import report
+from ucomm.MPI.plans import require_neighbors
+
+cdef enum:
+    GATHERING_RANKS = 4  # among more, a reduction goes up a tree, which holds fewer objects at once
+
+cdef object SUM = ops.SUM
+
+
+@cython.final
+@cython.internal
+cdef class Parcels(Exchange):
+    cdef object settle(self):
+        cdef Part* part
+        cdef list arrived = []
+        cdef int index
+        self.raise_failure()
+        for index in range(self.state.receives):
+            part = incoming(self, index)
+            arrived.append(None if part.peer == NOBODY else unpickled(part, self.destination))
+        return arrived
+
+
+cdef list carry(Parcels request, objects, bint one_for_all):
+    """Send an object, or one to each destination, and return those that arrive."""
+    cdef Buffer payload = None
+    cdef int index
+    if request.state.sends and not one_for_all:
+        objects = [None] * request.state.sends if objects is None else list(objects)
+        if len(objects) != request.state.sends:
+            raise ValueError(
+                f"{kind_name(request.task.signature.kind)}: the call needs {request.state.sends} "
+                f"objects, but got {len(objects)}")
+    for index in range(request.state.sends):
+        if payload is None or not one_for_all:
+            payload = pickled(objects if one_for_all else objects[index], False)
+            request.keep(payload)
+        offer(request, index, payload)
+    if request.family != BCAST:
+        return start(request).run(NEVER)
+    return start(routed_by_size(request)).run(NEVER) or [copy_of(payload)]
+
+
+cdef object copy_of(Buffer payload):
+    """The root of a broadcast gets a copy too."""
+    cdef Buffer copy = Buffer.__new__(Buffer)
+    if not make_room(&copy.part, &payload.part.descriptor):
+        raise MemoryError()
+    with nogil:
+        copy_part(&copy.part, &payload.part)
+    return unpickled(&copy.part, None)
+
+
+cdef list exchange(Handle comm, int kind, objects, int root=0):
+    cdef Parcels request = Parcels.__new__(Parcels)
+    cdef str call = kind_name(kind)
+    cdef CommState state
+    try:
+        state = state_of(comm, call)
+        require_root(state, root, call)
+        if kind == NEIGHBOR_ALLGATHER or kind == NEIGHBOR_ALLTOALL:
+            require_neighbors(state, call)
+        open_exchange(request, state, kind, root)
+        return carry(request, objects, kind not in (SCATTER, ALLTOALL, NEIGHBOR_ALLTOALL))
+    except Error as error:
+        raise report(comm, error)
+
+
+cdef list pass_on(CommState state, int kind, obj, int dest, int source):
+    """One round of a reduction. A rank that is out of range stands for nobody."""
+    cdef Parcels request = Parcels.__new__(Parcels)
+    open_edges(request, state.team, kind, Neighbors(
+        (dest,) * (0 <= dest < state.size), (source,) * (0 <= source < state.size), 1))
+    request.task.signature.op = FUNCTION_OP
+    return carry(request, obj, True)
+
+
+cdef object reduction(Handle comm, int kind, obj, op, int root=0):
+    cdef CommState state
+    if not callable(op):
+        raise TypeError(f"{kind_name(kind)}: op must be an MPI.Op or a function, not {op!r}")
+    try:
+        state = state_of(comm, kind_name(kind))
+        require_root(state, root, kind_name(kind))
+        if state.size > GATHERING_RANKS and state.remote_ranks is None:
+            if kind == SCAN or kind == EXSCAN:
+                return scan_by_doubling(state, kind, obj, op)
+            return reduce_by_tree(comm, state, kind, obj, op, root)
+    except Error as error:
+        raise report(comm, error)
+    operands = exchange(comm, kind, obj, root)
+    if kind == SCAN or kind == EXSCAN:
+        del operands[state.rank + (kind == SCAN):]
+    return functools.reduce(op, operands) if operands else None
+
+
+cdef object reduce_by_tree(Handle comm, CommState state, int kind, obj, op, int root):
+    cdef int rank = state.rank, step = 1
+    obj = copy_of(pickled(obj, False))  # the op may change its operands
+    while step < state.size:
+        for other in pass_on(
+                state, kind, obj, rank - step if rank % (2 * step) == step else -1,
+                rank + step if rank % (2 * step) == 0 else -1):
+            obj = op(obj, other)
+        step *= 2
+    if kind == ALLREDUCE:
+        return exchange(comm, BCAST, obj, 0)[0]
+    return only(pass_on(state, kind, obj, root if rank == 0 else -1, 0 if rank == root else -1))
+
+
+cdef object scan_by_doubling(CommState state, int kind, obj, op):
+    cdef int rank = state.rank, step = 1
+    obj = copy_of(pickled(obj, False))
+    while step < state.size:
+        for earlier in pass_on(state, kind, obj, rank + step, rank - step):
+            obj = op(earlier, obj)
+        step *= 2
+    return obj if kind == SCAN else only(pass_on(state, kind, obj, rank + 1, rank - 1))
+
+
+cdef inline object only(list arrived):
+    return arrived[0] if arrived else None
+
+
+cdef class ObjectCollectives(Handle):
+    """The collectives on objects that every communicator has."""
+
+    def bcast(self, obj, int root=0):
+        """Return a copy of the root's object."""
+        return only(exchange(self, BCAST, obj, root))
+
+    def gather(self, sendobj, int root=0):
+        """Return a list of every rank's object on the root, and None elsewhere."""
+        return exchange(self, GATHER, sendobj, root) or None
+
+    def scatter(self, sendobj, int root=0):
+        """Return this rank's item of the root's sequence."""
+        return only(exchange(self, SCATTER, sendobj, root))
+
+    def allgather(self, sendobj):
+        """Return a list of every rank's object."""
+        return exchange(self, ALLGATHER, sendobj)
+
+    def alltoall(self, sendobj):
+        """Send item r to rank r, and return the items received."""
+        return exchange(self, ALLTOALL, sendobj)
+
+    def reduce(self, sendobj, op=SUM, int root=0):
+        """Combine the objects in rank order, and return the result on the root."""
+        return reduction(self, REDUCE, sendobj, op, root)
+
+    def allreduce(self, sendobj, op=SUM):
+        """Combine the objects in rank order, and return the result."""
+        return reduction(self, ALLREDUCE, sendobj, op)
+
+
+cdef class ObjectScans(Handle):
+    """Those that only an intracommunicator has."""
+
+    def scan(self, sendobj, op=SUM):
+        """Combine the objects of the ranks up to and including this one."""
+        return reduction(self, SCAN, sendobj, op)
+
+    def exscan(self, sendobj, op=SUM):
+        """Combine the objects of the ranks before this one. Rank 0 gets None."""
+        return reduction(self, EXSCAN, sendobj, op)
+
+
+cdef class NeighborObjects(Handle):
+    """Those along the edges of a topology."""
+
+    def neighbor_allgather(self, sendobj):
+        """Send an object to every destination, and return one from each source."""
+        return exchange(self, NEIGHBOR_ALLGATHER, sendobj)
+
+    def neighbor_alltoall(self, sendobj):
+        """Send each destination its own item, and return one from each source."""
+        return exchange(self, NEIGHBOR_ALLTOALL, sendobj)

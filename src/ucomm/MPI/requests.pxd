@@ -1,0 +1,18 @@
+from ucomm.core.request cimport Request as Native
+from ucomm.MPI.handles cimport Handle
+
+
+cdef class Request(Handle):
+    cdef Handle comm  # whose error handler applies
+    cdef object then  # gets the result, once
+
+
+cdef class Starter:
+    cdef Native active  # None between uses
+
+    cdef Native begin(self)
+
+
+cdef Request pending(Native native, Handle comm)
+cdef Request persistent(Starter starter, Handle comm)
+cdef void let_others_run(Native request) noexcept
