@@ -1,6 +1,8 @@
 """MPI-style communication for Python, built directly on UCX.
 
 Start with `world`, `init` or `spawn`. Importing this package loads and starts nothing.
+
+PYTEST_DONT_REWRITE: pytest would warn of a plugin's package that was imported before it.
 """
 
 from ucomm.core import version as _version

@@ -105,10 +105,11 @@ def _describe(error: BaseException) -> Failure:
     now = time.monotonic()
     report = traceback.TracebackException.from_exception(error)
     summary = "".join(report.format_exception_only()).strip()
-    return Failure(_is_echo(error), now, summary, "".join(report.format()), _pickled(error))
+    return Failure(is_echo(error), now, summary, "".join(report.format()), _pickled(error))
 
 
-def _is_echo(error: BaseException | None) -> bool:
+def is_echo(error: BaseException | None) -> bool:
+    """Whether another rank's failure has caused this exception."""
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, RankFailedError):
