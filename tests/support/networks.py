@@ -172,3 +172,11 @@ class Network:
                     if other != host
                 ),
             )
+
+
+# Runs a command where there is only loopback. Its processes all end when it does.
+ISOLATED = [
+    *("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc", "sh", "-c"),
+    'mount -t sysfs sysfs /sys && ip link set lo up && "$@"',
+    "sh",
+]

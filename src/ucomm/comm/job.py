@@ -81,7 +81,8 @@ class Job:
                 patience.failure,
             )
             self.watcher = Watcher(self.worker, rank, self.size, self._monitor, patience.slow_wait)
-            weakref.finalize(self, _leave, self.watcher, rendezvous).atexit = False
+            self.leave = weakref.finalize(self, _leave, self.watcher, rendezvous)
+            self.leave.atexit = False
             exiting.watch(self.worker)
             self.worker.add_job(placement.job, len(placement.hosts), rank)
             self.guests = Guests(self.worker, addresses)
