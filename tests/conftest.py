@@ -1,7 +1,7 @@
 import pytest
 from support.jobs import Job
 
-pytest_plugins = ["support.overlap", "support.processes", "support.short_jobs"]
+pytest_plugins = ["support.overlap", "support.processes", "support.pytorch", "support.short_jobs"]
 
 
 @pytest.fixture(scope="session")

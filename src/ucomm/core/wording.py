@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import FrameType
 
 _LISTED_RANKS = 16
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_go_betweens: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -17,9 +17,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {listed}{rest}"
 
 
+def look_past(package_file: str) -> None:
+    """Have source lines name the callers of this package, which calls ucomm for them."""
+    global _go_betweens
+    _go_betweens += (os.path.dirname(package_file) + os.sep,)
+
+
 def source_line(frame: FrameType | None) -> str:
     """The innermost line outside ucomm, from this frame up."""
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_go_betweens):
         frame = frame.f_back
     return "its exit" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

@@ -1,0 +1,93 @@
+"""One rank of the benchmark. Both backends live in it, and take turns sample by sample."""
+
+import copy
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from timeit import Timer
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+SAMPLES = 7
+SAMPLE_SECONDS = 0.03
+SIZES = {"4 KiB": 4 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
+NETWORKS = {"0.2 MB": (128, 3), "34 MB": (1024, 8)}  # of gradients: width and depth
+BATCH = 32
+
+
+def slowest(timer: Timer, calls: int) -> float:
+    dist.barrier()
+    seconds = torch.tensor(timer.timeit(calls) / calls, dtype=torch.float64)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def compare(case: str, calls: dict[str, Callable[[], object]]) -> None:
+    timers = {backend: Timer(call) for backend, call in calls.items()}
+    batches = {}
+    for backend, timer in timers.items():
+        slowest(timer, 2)  # DDP arranges its buckets in its second step
+        batches[backend] = math.ceil(SAMPLE_SECONDS / slowest(timer, 2))
+    for _ in range(SAMPLES):
+        for backend, timer in timers.items():
+            seconds = slowest(timer, batches[backend])
+            if dist.get_rank() == 0:
+                print(json.dumps([case, backend, [seconds]]))
+
+
+def by_future(x: torch.Tensor, group: dist.ProcessGroup) -> None:
+    dist.all_reduce(x, group=group, async_op=True).get_future().wait()
+
+
+def time_allreduce(name: str, call: Callable[..., object], nbytes: int, groups: dict) -> None:
+    x = torch.zeros(nbytes // 4)  # any other value would overflow in the end
+    compare(name, {backend: partial(call, x, group=group) for backend, group in groups.items()})
+    ramp = torch.arange(len(x)) % 1000
+    for group in groups.values():
+        call(x.copy_(ramp * dist.get_rank()), group=group)
+        assert torch.equal(x, ramp * sum(range(dist.get_world_size()))), "a wrong sum"
+
+
+def time_training(name: str, width: int, depth: int, groups: dict) -> None:
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        *(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth))
+    )
+    x = torch.randn(dist.get_world_size(), BATCH, width)[dist.get_rank()]
+    models = {
+        backend: nn.parallel.DistributedDataParallel(copy.deepcopy(network), process_group=group)
+        for backend, group in groups.items()
+    }
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+
+    steps = {
+        backend: partial(step, model, torch.optim.SGD(model.parameters(), 0.01))
+        for backend, model in (models | {"alone": network}).items()
+    }
+    for backend in groups:
+        steps[backend]()
+    torch.testing.assert_close(*(model.state_dict() for model in models.values()))
+    compare(name, steps)
+
+
+def main() -> None:
+    dist.init_process_group("ucomm")
+    groups = {"ucomm": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
+    for size, nbytes in SIZES.items():
+        time_allreduce(f"`all_reduce`, {size}", dist.all_reduce, nbytes, groups)
+    for size, nbytes in SIZES.items():
+        time_allreduce(f"The same by a future, {size}", by_future, nbytes, groups)
+    for size, (width, depth) in NETWORKS.items():
+        time_training(f"A training step, {size} of gradients", width, depth, groups)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""Turns the arguments of PyTorch's calls into ucomm's."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_KINDS = dist.ReduceOp.RedOpType
+_OPERATORS = {
+    _KINDS.SUM: "sum",
+    _KINDS.AVG: "mean",
+    _KINDS.PRODUCT: "prod",
+    _KINDS.MIN: "min",
+    _KINDS.MAX: "max",
+    _KINDS.BAND: "band",
+    _KINDS.BOR: "bor",
+    _KINDS.BXOR: "bxor",
+}
+_KEYWORDS = {"opts", "op", "root", "timeout"}
+_PLAIN_TYPES = frozenset(
+    getattr(torch, name)
+    for name in """bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64
+        complex128 uint16 uint32 uint64""".split()  # noqa: SIM905
+    if hasattr(torch, name)
+)
+
+
+class Call:
+    """One call's options, and the tensors that stand in for strided ones while it runs.
+
+    A group's methods take an options object, or some of a root, an operator and a timeout.
+    """
+
+    __slots__ = ("blocking", "copies", "kind", "name", "root", "seconds")
+
+    def __init__(
+        self, name: str, seconds: float | None, given: Sequence[Any], named: dict[str, Any]
+    ) -> None:
+        self.name = name
+        self.seconds = seconds
+        self.blocking = False
+        self.root = 0
+        self.kind: Any = _KINDS.SUM
+        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        if named:
+            if unknown := named.keys() - _KEYWORDS:
+                raise TypeError(f"{name} takes no argument {min(unknown)!r}")
+            given = [*given, *named.values()]
+        for option in given:
+            if hasattr(option, "timeout"):
+                self.blocking = not getattr(option, "asyncOp", True)
+                self.root = getattr(option, "rootRank", 0)
+                self.kind = getattr(option, "reduceOp", _KINDS.SUM)
+                option = option.timeout
+            if isinstance(option, timedelta):
+                if option.days >= 0 and option:  # PyTorch's "unset" is negative
+                    self.seconds = option.total_seconds()
+            elif isinstance(option, int):
+                self.root = option
+            elif isinstance(option, dist.ReduceOp):
+                self.kind = option
+            elif option is not None:
+                raise TypeError(f"{name}: {option!r} is no options object, root, op or timeout")
+
+    def operator(self, tensors: Sequence[torch.Tensor]) -> str:
+        """ucomm's name for the reduction of these."""
+        kind = getattr(self.kind, "op", self.kind)
+        name = _OPERATORS.get(kind)
+        if name is None:
+            raise ValueError(f"{self.name}: the ucomm backend has no ReduceOp.{kind.name}")
+        for tensor in tensors:
+            if tensor.dtype not in _PLAIN_TYPES:
+                raise TypeError(f"{self.name}: tensors of {tensor.dtype} cannot be reduced")
+        if name == "sum" and tensors and all(tensor.dtype is torch.bool for tensor in tensors):
+            return "lor"
+        return name
+
+    def only(self, tensors: Any) -> Any:
+        """The one item of a list that once had one for each of a process's GPUs."""
+        if isinstance(tensors, torch.Tensor):
+            return tensors
+        if len(tensors) != 1:
+            raise ValueError(f"{self.name} takes one tensor for each process, not {len(tensors)}")
+        return tensors[0]
+
+    def parts(self, tensors: Sequence[Any], size: int) -> Sequence[torch.Tensor]:
+        """A tensor for each rank, given as a list or as a list of that list."""
+        if tensors and not isinstance(tensors[0], torch.Tensor):
+            tensors = self.only(tensors)
+        if len(tensors) != size:
+            raise ValueError(
+                f"{self.name} needs a tensor for each of the {size} ranks, but got {len(tensors)}"
+            )
+        return tensors
+
+    def input(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The elements in one row: PyTorch matches tensors by their number, not by shape."""
+        if tensor.layout is not torch.strided:
+            raise TypeError(f"{self.name} takes no sparse tensors; only all_reduce does")
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        if tensor.dim() != 1:
+            tensor = tensor.reshape(-1)
+        return tensor if tensor.dtype in _PLAIN_TYPES else tensor.contiguous().view(torch.uint8)
+
+    def output(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same, to be written. ``write_back`` completes that."""
+        if tensor.layout is torch.strided and not tensor.is_contiguous():
+            if tensor.dim() == 1 and tensor.dtype in _PLAIN_TYPES:
+                return self.input(tensor)
+            self.copies.append((tensor.detach(), tensor.detach().contiguous()))
+            tensor = self.copies[-1][1]
+        return self.input(tensor)
+
+    def write_back(self, results: object = None) -> None:
+        with torch.inference_mode():  # the thread may differ from the caller's
+            for tensor, copy in self.copies:
+                tensor.copy_(copy)
+
+    def require_shares(self, whole: torch.Tensor, part: torch.Tensor, size: int) -> None:
+        if whole.dtype != part.dtype:
+            raise TypeError(f"{self.name}: the tensors are of {whole.dtype} and {part.dtype}")
+        if whole.numel() != size * part.numel():
+            raise ValueError(
+                f"{self.name}: one tensor has {part.numel()} elements, so with {size} ranks the "
+                f"other needs {size * part.numel()}, not {whole.numel()}"
+            )
+
+    def counts(self, tensor: torch.Tensor, flat: torch.Tensor, rows: Any, size: int) -> list[int]:
+        """How much of ``flat`` goes with each rank, given its rows; without any, equal shares."""
+        length = tensor.shape[0] if tensor.dim() else 1
+        if not len(rows):
+            if length % size:
+                raise ValueError(f"{self.name}: {length} rows cannot be split among {size} ranks")
+            rows = [length // size] * size
+        if len(rows) != size or sum(rows) != length or min(rows) < 0:
+            raise ValueError(
+                f"{self.name}: the split sizes are {list(rows)}, but must be {size} counts that "
+                f"add up to the tensor's {length} rows"
+            )
+        return [int(count) * (flat.numel() // max(length, 1)) for count in rows]

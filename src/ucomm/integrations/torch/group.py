@@ -1,0 +1,299 @@
+"""A process group that hands each call to a communicator."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ucomm.comm.communicator import Comm
+from ucomm.comm.transfers import Status
+from ucomm.comm.wildcard import ANY, Wildcard
+from ucomm.core.errors import Error, MismatchError
+from ucomm.integrations.torch.arguments import Call
+from ucomm.integrations.torch.work import Completer, Finish, Work, backend_error
+
+Step = tuple[tuple[Any, ...], dict[str, Any]]
+"""The arguments of one of the communicator's calls."""
+
+
+class ProcessGroupUcomm(dist.ProcessGroup):
+    """The names and arguments are PyTorch's. Its C++ code calls some of these too."""
+
+    def __init__(self, store: Any, comm: Comm, seconds: float | None) -> None:
+        super().__init__(comm.rank, comm.size)
+        self.comm = comm
+        self._store = store
+        self._seconds = seconds
+        self._completer = Completer()
+        self._name = self._description = ""
+
+    def _run(
+        self,
+        call: Call,
+        collective: str,
+        steps: Sequence[Step],
+        outputs: Sequence[Tensor],
+        finish: Finish | None = None,
+    ) -> Work:
+        if finish is None and call.copies:
+            finish = call.write_back
+        try:
+            if not call.blocking:
+                start = getattr(self.comm, f"i{collective}")
+                requests = [start(*arguments, **named) for arguments, named in steps]
+                return Work(list(outputs), requests, call.seconds, finish, self._completer)
+            run = getattr(self.comm, collective)
+            results = [run(*arguments, **named, timeout=call.seconds) for arguments, named in steps]
+            if finish is not None:
+                finish(results)
+        except Error as error:
+            raise backend_error(error) from error
+        return Work(list(outputs))
+
+    # Reductions
+
+    def _reduce(
+        self,
+        call: Call,
+        collective: str,
+        steps: Sequence[tuple[Any, Any, dict[str, Any]]],
+        outputs: Sequence[Tensor],
+        has_result: bool = True,
+    ) -> Work:
+        """Each step is the data, its ``out``, and further arguments."""
+        operator = call.operator(outputs)
+        finish = None
+        if operator == "mean" and not all(_is_inexact(tensor) for tensor in outputs):
+            operator, size = "sum", self.comm.size
+
+            def finish(results: object) -> None:
+                call.write_back()
+                with torch.inference_mode():
+                    for tensor in outputs if has_result else ():
+                        tensor.div_(size, rounding_mode=None if _is_inexact(tensor) else "trunc")
+
+        calls = [((data, operator), {"out": out, **named}) for data, out, named in steps]
+        return self._run(call, collective, calls, outputs, finish)
+
+    def allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        call = Call("all_reduce", self._seconds, options, named)
+        tensor = call.only(tensors)
+        if tensor.is_sparse:
+            return self._allreduce_sparse(call, tensor)
+        flat = call.output(tensor)
+        return self._reduce(call, "allreduce", [(flat, flat, {})], [tensor])
+
+    def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
+        if call.operator([tensor]) not in ("sum", "lor"):
+            raise ValueError("all_reduce: sparse tensors can only be summed")
+        own = tensor.detach().coalesce()
+        kind = f"{own.dtype} of shape {tuple(own.shape)} with {own.sparse_dim()} sparse dimensions"
+
+        def finish(results: list[Any]) -> None:
+            kinds, indices, values = zip(*results[0], strict=True)
+            for rank, other in enumerate(kinds):
+                if other != kinds[0]:
+                    raise MismatchError(
+                        f"all_reduce: rank 0 passed {kinds[0]}, but rank {rank} passed {other}"
+                    )
+            total = torch.sparse_coo_tensor(
+                torch.cat(indices, 1), torch.cat(values), own.shape, check_invariants=False
+            )
+            with torch.no_grad():
+                tensor.copy_(total.coalesce())
+
+        share = kind, own.indices(), own.values()
+        return self._run(call, "allgather", [((share,), {})], [tensor], finish)
+
+    def allreduce_coalesced(self, tensors: list[Tensor], *options: Any, **named: Any) -> Work:
+        call = Call("all_reduce_coalesced", self._seconds, options, named)
+        flats = [call.output(tensor) for tensor in tensors]
+        return self._reduce(call, "allreduce", [(flats, flats, {})], tensors)
+
+    def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        call = Call("reduce", self._seconds, options, named)
+        tensor = call.only(tensors)
+        is_root = call.root == self.comm.rank
+        flat = call.output(tensor) if is_root else call.input(tensor)
+        return self._reduce(call, "reduce", [(flat, flat, {"root": call.root})], [tensor], is_root)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call = Call("reduce_scatter", self._seconds, options, named)
+        output = call.only(outputs)
+        parts = [call.input(part) for part in call.parts(inputs, self.comm.size)]
+        step = torch.cat(parts), call.output(output), {"counts": [len(part) for part in parts]}
+        return self._reduce(call, "reduce_scatter", [step], [output])
+
+    def reduce_scatter_single(
+        self, output: Tensor, input: Tensor, *options: Any, **named: Any
+    ) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], *options, **named)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
+    ) -> Work:
+        call = Call("reduce_scatter_single", self._seconds, options, named)
+        steps: list[tuple[Any, Any, dict[str, Any]]] = []
+        for output, whole in zip(outputs, inputs, strict=True):
+            call.require_shares(whole, output, self.comm.size)
+            steps.append((call.input(whole), call.output(output), {}))
+        return self._reduce(call, "reduce_scatter", steps, outputs)
+
+    # Moving data
+
+    def barrier(self, *options: Any, **named: Any) -> Work:
+        return self._run(Call("barrier", self._seconds, options, named), "barrier", [((), {})], [])
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Any barrier that times out names the ranks that it was waiting for."""
+        self.barrier(timeout).wait()
+
+    def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        call = Call("broadcast", self._seconds, options, named)
+        tensor = call.only(tensors)
+        flat = (
+            call.input(tensor).contiguous() if call.root == self.comm.rank else call.output(tensor)
+        )
+        return self._run(call, "bcast", [((flat, call.root), {"out": flat})], [tensor])
+
+    def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call = Call("all_gather", self._seconds, options, named)
+        parts = call.parts(outputs, self.comm.size)
+        step = (call.input(call.only(inputs)),), {"out": [call.output(part) for part in parts]}
+        return self._run(call, "allgather", [step], parts)
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: Any, **named: Any
+    ) -> Work:
+        """``outputs`` has a list like ``inputs`` for each rank."""
+        call = Call("all_gather_coalesced", self._seconds, options, named)
+        if [len(row) for row in outputs] != [len(inputs)] * self.comm.size:
+            raise ValueError(
+                f"all_gather_coalesced needs {self.comm.size} output lists of {len(inputs)} tensors"
+            )
+        steps = [
+            ((call.input(tensor),), {"out": [call.output(row[index]) for row in outputs]})
+            for index, tensor in enumerate(inputs)
+        ]
+        return self._run(call, "allgather", steps, [part for row in outputs for part in row])
+
+    def all_gather_single(self, output: Tensor, input: Tensor, *options: Any, **named: Any) -> Work:
+        return self.all_gather_single_coalesced([output], [input], *options, **named)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
+    ) -> Work:
+        call = Call("all_gather_single", self._seconds, options, named)
+        steps = []
+        for output, part in zip(outputs, inputs, strict=True):
+            call.require_shares(output, part, self.comm.size)
+            steps.append(((call.input(part),), {"out": call.output(output)}))
+        return self._run(call, "allgather", steps, outputs)
+
+    def gather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call = Call("gather", self._seconds, options, named)
+        parts = call.parts(outputs, self.comm.size) if call.root == self.comm.rank else []
+        out = [call.output(part) for part in parts] or None
+        step = (call.input(call.only(inputs)), call.root), {"out": out}
+        return self._run(call, "gather", [step], parts)
+
+    def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call = Call("scatter", self._seconds, options, named)
+        output = call.only(outputs)
+        parts = call.parts(inputs, self.comm.size) if call.root == self.comm.rank else []
+        flats = [call.input(part) for part in parts] or None
+        step = (flats, call.root), {"out": call.output(output)}
+        return self._run(call, "scatter", [step], [output])
+
+    def alltoall(
+        self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
+    ) -> Work:
+        call = Call("all_to_all", self._seconds, options, named)
+        sent = [call.input(part) for part in call.parts(inputs, self.comm.size)]
+        out = [call.output(part) for part in call.parts(outputs, self.comm.size)]
+        return self._run(call, "alltoall", [((sent,), {"out": out})], outputs)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        *options: Any,
+        **named: Any,
+    ) -> Work:
+        """Always ``alltoallv``, since one rank may give split sizes and another none."""
+        call = Call("all_to_all_single", self._seconds, options, named)
+        sent, out = call.input(input), call.output(output)
+        counts = call.counts(input, sent, input_split_sizes, self.comm.size)
+        recv_counts = call.counts(output, out, output_split_sizes, self.comm.size)
+        step = (sent, counts), {"recv_counts": recv_counts, "out": out}
+        return self._run(call, "alltoallv", [step], [output])
+
+    # Older names
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    alltoall_base = all_to_all_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    # Messages
+
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
+        call = Call("send", self._seconds, (), {})
+        try:
+            request = self.comm.isend(call.input(call.only(tensors)), dstRank, tag)
+        except Error as error:
+            raise backend_error(error) from error
+        return Work(tensors, [request], call.seconds)
+
+    def recv(self, tensors: list[Tensor], srcRank: int | Wildcard, tag: int = 0) -> Work:
+        call = Call("recv", self._seconds, (), {})
+        out, status = call.output(call.only(tensors)), Status()
+        try:
+            request = self.comm.irecv(srcRank, tag, out=out, status=status)
+        except Error as error:
+            raise backend_error(error) from error
+        finish = call.write_back if call.copies else None
+        return Work(tensors, [request], call.seconds, finish, status=status)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        return self.recv(tensors, ANY, tag)
+
+    # What the base class would ask of a C++ backend
+
+    def getBackendName(self) -> str:
+        return "ucomm"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._seconds = timeout.total_seconds() or None
+
+    def shutdown(self) -> None:
+        """Pending work still completes."""
+        self.comm.free()
+
+    abort = shutdown
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())

@@ -1,0 +1,92 @@
+"""A ucomm job's store in PyTorch's form, for programs that PyTorch's launchers did not start."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+from ucomm.bootstrap.connection import deadline_after
+from ucomm.bootstrap.store import Store
+from ucomm.comm.insides import job_of
+from ucomm.comm.job import world
+from ucomm.comm.rendezvous import time_left
+from ucomm.core.errors import ConfigError, Error
+
+_stores: list["JobStore"] = []  # PyTorch keeps only their C++ halves alive
+
+
+def meet(url: str) -> tuple["JobStore", int, int]:
+    """Join the job, and return a store with this rank and the job's size."""
+    comm = world()
+    given = dict(parse_qsl(urlparse(url).query))
+    for name, actual in ("rank", comm.rank), ("world_size", comm.size):
+        if int(given.get(name, -1)) not in (-1, actual):
+            raise ConfigError(
+                f"init_process_group: {name} is {given[name]}, but this process is rank "
+                f"{comm.rank} of a job of {comm.size}. Leave {name} out, or set MASTER_ADDR and "
+                "MASTER_PORT to form another job"
+            )
+    # A prefix for each meeting keeps a later group from finding an earlier one's keys.
+    prefix = comm.bcast(f"torch/{os.urandom(8).hex()}/")
+    _stores.append(JobStore(job_of(comm).store or Store.serve(), prefix))
+    return _stores[-1], comm.rank, comm.size
+
+
+def _as_bytes(value: str | bytes) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
+@contextmanager
+def _store_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise dist.DistStoreError(str(error)) from error
+
+
+class JobStore(dist.Store):
+    """Enough of PyTorch's interface for its backends to start on."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        super().__init__()
+        self._store = store
+        self._prefix = prefix
+
+    def _peek(self, key: str) -> bytes | None:
+        return self._store.compare_and_set(self._prefix + key, b"", b"")
+
+    @_store_errors()
+    def set(self, key: str, value: str | bytes) -> None:
+        self._store.set(self._prefix + key, _as_bytes(value))
+
+    @_store_errors()
+    def get(self, key: str) -> bytes:
+        return self._store.get(self._prefix + key, timeout=self.timeout.total_seconds() or None)
+
+    @_store_errors()
+    def add(self, key: str, amount: int) -> int:
+        return self._store.add(self._prefix + key, amount)
+
+    @_store_errors()
+    def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
+        """To PyTorch, an empty ``expected`` stands for no value."""
+        expected = _as_bytes(expected)
+        held = self._store.compare_and_set(self._prefix + key, expected or None, _as_bytes(desired))
+        return expected if held is None else held
+
+    @_store_errors()
+    def delete_key(self, key: str) -> bool:
+        return self._store.delete(self._prefix + key)
+
+    @_store_errors()
+    def check(self, keys: list[str]) -> bool:
+        return all(self._peek(key) is not None for key in keys)
+
+    @_store_errors()
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        deadline = deadline_after((timeout or self.timeout).total_seconds() or None)
+        for key in keys:
+            self._store.get(self._prefix + key, timeout=time_left(deadline))

@@ -1,0 +1,199 @@
+"""PyTorch's handle on calls under way, and the threads that complete its futures."""
+
+import atexit
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ucomm.comm.transfers import Status
+from ucomm.core.conditions import wait_all
+from ucomm.core.errors import Error, TimeoutError
+from ucomm.core.request import Request
+
+Finish = Callable[[list[Any]], None]
+"""What is left to do with the calls' results, once they have all ended."""
+
+_SECONDS_FOR_CALLBACKS = 5.0  # at exit
+
+_busy: set[threading.Thread] = set()  # those that are inside PyTorch
+_exiting = False
+
+
+def backend_error(error: Error) -> Exception:
+    """Programs written for Gloo catch RuntimeError."""
+    converted: Exception = dist.DistBackendError(f"ucomm.{type(error).__name__}: {error}")
+    return converted
+
+
+class Work(dist.Work):
+    """Requests that advance by themselves. Without any, it is finished."""
+
+    def __init__(
+        self,
+        outputs: list[torch.Tensor],
+        requests: Sequence[Request[Any]] = (),
+        seconds: float | None = None,
+        finish: Finish | None = None,
+        completer: "Completer | None" = None,
+        status: Status | None = None,
+    ) -> None:
+        super().__init__()
+        self._outputs = outputs
+        self._requests = requests
+        self._seconds = seconds
+        self._finish = finish
+        self._completer = completer
+        self._status = status
+        self._error: Exception | None = None
+        self._future: Any = None
+        self._lock = threading.Lock()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """After a timeout the calls go on, and can be waited for again."""
+        if self._requests:
+            self._await(timeout.total_seconds() if timeout else self._seconds)
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def _await(self, seconds: float | None) -> None:
+        try:
+            results = wait_all(self._requests, seconds)
+            with self._lock:
+                finish, self._finish = self._finish, None
+                if finish is not None:
+                    finish(results)
+        except TimeoutError as error:
+            raise backend_error(error) from error
+        except Error as error:
+            self._error = backend_error(error)
+            self._error.__cause__ = error
+        except Exception as error:
+            self._error = error
+
+    def is_completed(self) -> bool:
+        if self._error is None:
+            if not all(request.test() for request in self._requests):
+                return False
+            self._await(None)
+        return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        self.is_completed()
+        return self._error
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._outputs
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def source_rank(self) -> int:
+        if self._status is None:
+            raise ValueError("only the work of a receive has a source rank")
+        self.wait()
+        return self._status.source
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Any:
+        with self._lock:
+            if self._future is not None:
+                return self._future
+            # C++ callers see an error only if a callback raised it, not from ``set_exception``.
+            devices = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
+            trigger = torch.futures.Future(devices=devices)
+            future = self._future = trigger.then(_unwrap)
+        if self.is_completed():
+            self._fulfil(trigger)
+        elif self._completer is None or threading.current_thread() in _busy:
+            # Messages end in any order, and a callback may wait for the future that it makes.
+            _start_thread(self.see_through, trigger)
+        else:
+            self._completer.add(self, trigger)
+        return future
+
+    def see_through(self, trigger: Any) -> None:
+        """In a background thread: wait, and then run the future's callbacks."""
+        late = None
+        try:
+            wait_all(self._requests, self._seconds)
+        except TimeoutError as error:
+            late = backend_error(error)
+        except Exception:
+            pass  # ``_fulfil`` meets it again
+        _busy.add(threading.current_thread())
+        if _exiting:
+            _busy.discard(threading.current_thread())
+            threading.Event().wait()
+        self._fulfil(trigger, late)
+
+    def _fulfil(self, trigger: Any, error: Exception | None = None) -> None:
+        if error is None:
+            self._await(None)
+        trigger.set_result(error or self._error or self._outputs)
+
+
+def _unwrap(trigger: Any) -> Any:
+    outcome = trigger.value()
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+class Completer:
+    """Completes the futures of one group's collectives, in the order that those end in."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[Work, Any] | None] = queue.SimpleQueue()
+        self._started = threading.Lock()
+
+    def add(self, work: Work, trigger: Any) -> None:
+        self._queue.put((work, trigger))
+        if self._started.acquire(blocking=False):
+            _start_thread(_serve, self._queue)
+
+    def __del__(self) -> None:
+        self._queue.put(None)
+
+
+def _serve(works: queue.SimpleQueue[tuple[Work, Any] | None]) -> None:
+    while (item := works.get()) is not None:
+        item[0].see_through(item[1])
+        del item
+        _busy.discard(threading.current_thread())
+
+
+def _start_thread(function: Callable[..., None], *arguments: Any) -> None:
+    held = [function, arguments]
+
+    def run() -> None:
+        try:
+            held[0](*held[1])  # type: ignore[operator, misc]
+        finally:
+            held.clear()  # freeing a tensor is inside PyTorch, too
+            _busy.discard(threading.current_thread())
+
+    threading.Thread(target=run, name="ucomm-futures", daemon=True).start()
+
+
+@atexit.register
+def _keep_threads_out_of_pytorch() -> None:
+    """Python ends a daemon thread where it next takes the GIL, and in C++ that aborts."""
+    global _exiting
+    _exiting = True
+    deadline = time.monotonic() + _SECONDS_FOR_CALLBACKS
+    with suppress(KeyboardInterrupt):
+        while _busy and time.monotonic() < deadline:
+            time.sleep(0.001)

@@ -1,0 +1,127 @@
+"""PyTorch's own kinds of parallel training, unchanged, give the same models as on Gloo."""
+
+import contextlib
+
+import pytest
+from support.pytorch import dist, gloo, torch
+
+pytestmark = pytest.mark.libraries
+
+
+def make_model(rank, sparse=False):
+    nn = torch.nn
+    torch.manual_seed(rank)  # so that the ranks depend on the first broadcast
+    layers = [nn.EmbeddingBag(20, 16, sparse=sparse), nn.Linear(16, 64), nn.BatchNorm1d(64)]
+    return nn.Sequential(*layers, nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+
+
+def train(rank, model, steps=4, optimizer=None, accumulate=False):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1)
+    data, losses = torch.Generator().manual_seed(rank), []
+    for step in range(steps):
+        x = torch.randint(20, (8, 3), generator=data)
+        with model.no_sync() if accumulate and step % 2 == 0 else contextlib.nullcontext():
+            loss = (model(x) - x[:, :1] / 20).square().mean()
+            loss.backward()
+        if not (accumulate and step % 2 == 0):
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def ddp(model, group, **options):
+    return torch.nn.parallel.DistributedDataParallel(model, process_group=group, **options)
+
+
+def many_buckets(rank, group):
+    return train(rank, ddp(make_model(rank), group, bucket_cap_mb=0.001))
+
+
+def bucket_views(rank, group):
+    model = ddp(make_model(rank), group, gradient_as_bucket_view=True, static_graph=True)
+    return train(rank, model)
+
+
+def unused_parameters(rank, group):
+    model = make_model(rank)
+    model.spare = torch.nn.Parameter(torch.ones(3))
+    return train(rank, ddp(model, group, find_unused_parameters=True), accumulate=True)
+
+
+def sparse_gradients(rank, group):
+    return train(rank, ddp(make_model(rank, sparse=True), group))
+
+
+def uneven_inputs(rank, group):
+    model = ddp(make_model(rank), group, find_unused_parameters=True)
+    with model.join():
+        losses = train(rank, model, steps=2 + rank)
+    return losses + train(rank, model, steps=1)
+
+
+def python_hook(rank, group):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    model = ddp(make_model(rank), group, bucket_cap_mb=0.001)
+    model.register_comm_hook(group, allreduce_hook)
+    return train(rank, model)
+
+
+def power_sgd(rank, group):
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hooks
+
+    model = ddp(make_model(rank), group)
+    model.register_comm_hook(hooks.PowerSGDState(group, 2, 2), hooks.powerSGD_hook)
+    return train(rank, model)
+
+
+def sharded_optimizer(rank, group):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = ddp(make_model(rank), group)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, group, lr=0.1)
+    return train(rank, model, optimizer=optimizer)
+
+
+def sharded_parameters(rank, group):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.DeviceMesh.from_group(group, "cpu")
+    return train(rank, fully_shard(make_model(0), mesh=mesh))
+
+
+KINDS = [
+    many_buckets,
+    bucket_views,
+    unused_parameters,
+    sparse_gradients,
+    uneven_inputs,
+    python_hook,
+    power_sgd,
+    sharded_optimizer,
+    sharded_parameters,
+]
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_the_losses_are_gloos(on_torch, kind):
+    def compare(rank):
+        before = sum(dist.group.WORLD.comm.counters().values())
+        ours = kind(rank, dist.group.WORLD)
+        assert sum(dist.group.WORLD.comm.counters().values()) > before
+        return ours, kind(rank, gloo())
+
+    for ours, expected in on_torch(compare):
+        assert ours == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_backward_pass_that_a_rank_skips_raises(on_torch):
+    def skip(rank):
+        group = dist.new_group()
+        model = ddp(make_model(rank), group, forward_sync_buffers=False)
+        with pytest.raises(RuntimeError, match=r"(?s)MismatchError.*barrier"):
+            dist.barrier(group) if rank == 2 else train(rank, model, steps=1)
+        dist.destroy_process_group(group)
+
+    on_torch(skip)
