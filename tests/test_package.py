@@ -16,7 +16,7 @@ SOURCE = ROOT / "src"
 SOURCE_FILES = sorted(
     path for path in SOURCE.rglob("*") if path.suffix in (".py", ".pyi", ".pyx", ".pxd")
 )
-LAYERS = ["core", "bootstrap", "collectives", "comm", "MPI", "integrations"]  # from the bottom
+LAYERS = ["core", "bootstrap", "collectives", "comm", "MPI", "integrations", "info"]
 
 NAMES = """
     ANY BufferRegion Cart ClosedError Comm ConfigError DeadlockError Error Graph Group

@@ -36,6 +36,11 @@ def divide(cores: list[Core], size: int) -> list[list[int]]:
     return [share for core in cores for share in _cut(core, ranks_on[core[0]])]
 
 
+def read_quota() -> str:
+    """The text of the container's cpu.max; empty if there is none."""
+    return _read("/sys/fs/cgroup/cpu.max")
+
+
 def threads_per_rank(cores: list[Core], size: int, quota: str) -> int:
     """How many compute threads each rank gets; ``quota`` is the text of a cgroup's cpu.max."""
     usable = len(cores)
@@ -51,7 +56,7 @@ class Placement:
     def __init__(self, size: int, policy: str) -> None:
         cores = allowed_cores()
         cpus = sorted(cpu for core in cores for cpu in core)
-        self.threads = threads_per_rank(cores, size, _read("/sys/fs/cgroup/cpu.max"))
+        self.threads = threads_per_rank(cores, size, read_quota())
         wanted = policy == "core" or (policy == "auto" and 1 < size <= len(cpus))
         self._claims = _claim(cpus) if wanted else []
         self._shares = divide(cores, size) if self._claims or policy == "core" else None

@@ -71,17 +71,22 @@ def shared_memory_remedy(ranks: int) -> str:
     )
 
 
+def descriptors_for(peers: int) -> int:
+    """How many a rank opens, if it talks to so many others."""
+    return _OWN_DESCRIPTORS + _DESCRIPTORS_PER_PEER * peers
+
+
 def secure_descriptors(job_size: int) -> str:
     """Raise a soft limit that is too low for a rank. Returns a warning if that was vital."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
-        own = len(os.listdir("/proc/self/fd")) + _OWN_DESCRIPTORS
+        in_use = len(os.listdir("/proc/self/fd"))
     except FileNotFoundError:
-        own = _OWN_DESCRIPTORS
+        in_use = 0
     except OSError:  # not even one is left
-        own = soft + _OWN_DESCRIPTORS
-    needed = own + _DESCRIPTORS_PER_PEER * min(job_size, _CERTAIN_PEERS)
-    wanted = own + _DESCRIPTORS_PER_PEER * job_size
+        in_use = soft
+    needed = in_use + descriptors_for(min(job_size, _CERTAIN_PEERS))
+    wanted = in_use + descriptors_for(job_size)
     if hard < needed:
         raise ConfigError(
             f"a rank in a job of {job_size} needs {needed} file descriptors, but this process may "

@@ -1,0 +1,86 @@
+"""``ucomm info --links``: the transport, latency and bandwidth between ranks."""
+
+import itertools
+import os
+import statistics
+import time
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import ucomm
+from ucomm.core.errors import ConfigError
+from ucomm.info import table
+
+if TYPE_CHECKING:
+    from ucomm.comm.communicator import Comm
+
+_ALL_PAIRS_UP_TO = 8
+_SMALL_BYTES, _LARGE_BYTES = 8, 4 << 20
+_SMALL_TRIPS = 20  # in a sample
+_SECONDS_PER_SIZE = 0.05
+_LEAST_SAMPLES = 3
+
+
+def report() -> tuple[str, int]:
+    """On every rank. One pair measures at a time, and only rank 0 gets the text."""
+    comm = ucomm.world()
+    if comm.size == 1:
+        raise ConfigError("--links needs several ranks: ucomm.run -n 4 -m ucomm info --links")
+    measured = {}
+    for pair in _pairs(comm.size):
+        if comm.rank in pair:
+            figures = _measure(comm, peer=sum(pair) - comm.rank, leads=comm.rank == pair[0])
+            if comm.rank == pair[0]:
+                measured[pair] = figures
+        comm.barrier()
+    everybody = comm.gather((os.environ.get("UCOMM_HOST") or os.uname().nodename, measured))
+    if comm.rank != 0:
+        return "", 0
+    hosts = [host for host, _ in everybody]
+    rows = [("Ranks", "Hosts", "Transport", "Latency", "Bandwidth")]
+    for _, links in everybody:
+        for (first, second), (transport, latency, bandwidth) in links.items():
+            where = " - ".join(dict.fromkeys([hosts[first], hosts[second]]))
+            speeds = f"{latency * 1e6:,.2f} us", f"{bandwidth / 1e6:,.1f} MB/s"
+            rows.append((f"{first} - {second}", where, transport, *speeds))
+    return table(rows, left=3), 0
+
+
+def _pairs(size: int) -> list[tuple[int, int]]:
+    """A ring takes in every rank and host, in time that grows no faster than the job."""
+    if size <= _ALL_PAIRS_UP_TO:
+        return list(itertools.combinations(range(size), 2))
+    return [(rank, (rank + 1) % size) for rank in range(size)]
+
+
+def _measure(comm: "Comm", peer: int, leads: bool) -> tuple[str, float, float]:
+    before = Counter(comm.counters())
+    latency = _one_way_seconds(comm, peer, leads, _SMALL_BYTES, _SMALL_TRIPS)
+    bandwidth = _LARGE_BYTES / _one_way_seconds(comm, peer, leads, _LARGE_BYTES, 1)
+    growth = (Counter(comm.counters()) - before).most_common()
+    busiest = next(name for name, _ in growth if name.startswith("bytes."))
+    return busiest.removeprefix("bytes."), latency, bandwidth
+
+
+def _one_way_seconds(comm: "Comm", peer: int, leads: bool, nbytes: int, trips: int) -> float:
+    """The median of half round trips. The first sample warms up, and the leader ends the rest."""
+    message = np.ones(nbytes, np.uint8)
+    samples: list[float] = []
+    more = True
+    while more:
+        began = time.perf_counter()
+        for _ in range(trips):
+            if leads:
+                comm.send(message, peer)
+            comm.recv(peer, out=message)
+            if not leads:
+                comm.send(message, peer)
+        samples.append(time.perf_counter() - began)
+        if leads:
+            more = len(samples) <= _LEAST_SAMPLES or sum(samples[1:]) < _SECONDS_PER_SIZE
+            comm.send(more, peer)
+        else:
+            more = comm.recv(peer)
+    return statistics.median(samples[1:]) / (2 * trips)
