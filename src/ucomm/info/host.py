@@ -6,9 +6,9 @@ import sys
 import textwrap
 from importlib import metadata
 
-from ucomm import __version__
 from ucomm.bootstrap import cores
 from ucomm.core.errors import Error
+from ucomm.core.version import VERSION
 from ucomm.info import limits, table, ucx
 
 _PACKAGES = "numpy", "cloudpickle", "torch", "jax", "distributed", "cuda-bindings"
@@ -58,7 +58,7 @@ def _limit(limit: limits.Limit) -> str:
 
 def _versions() -> list[tuple[str, str]]:
     rows = [
-        ("ucomm", f"{__version__}, in {os.path.dirname(os.path.dirname(__file__))}"),
+        ("ucomm", f"{VERSION}, in {os.path.dirname(os.path.dirname(__file__))}"),
         ("Python", f"{platform.python_version()}, {sys.executable}"),
     ]
     for name in _PACKAGES:

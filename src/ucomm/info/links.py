@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-import ucomm
+from ucomm.core import ucx_library
 from ucomm.core.errors import ConfigError
 from ucomm.info import table
 
@@ -25,7 +25,10 @@ _LEAST_SAMPLES = 3
 
 def report() -> tuple[str, int]:
     """On every rank. One pair measures at a time, and only rank 0 gets the text."""
-    comm = ucomm.world()
+    ucx_library.load()
+    from ucomm.comm.job import world
+
+    comm = world()
     if comm.size == 1:
         raise ConfigError("--links needs several ranks: ucomm.run -n 4 -m ucomm info --links")
     measured = {}

@@ -34,9 +34,12 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def comm() -> Iterator["Comm"]:
     """A communicator of the test's ranks. Without ``@pytest.mark.ranks`` there is one."""
-    import ucomm
+    from ucomm.core import ucx_library
 
-    communicator = ucomm.world().dup()
+    ucx_library.load()
+    from ucomm.comm.job import world
+
+    communicator = world().dup()
     yield communicator
     communicator.free()
 
