@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, Self
 
 from ucomm.comm.communicator import Comm as NativeComm
@@ -143,10 +143,11 @@ class Comm(
         """The same as ``Dup``."""
         return Comm.Dup(self)
 
+    @reported
     def Dup(self, info: Info | None = None) -> Self:
         """Return a communicator of the same ranks and topology, whose traffic is separate."""
-        copy, request = Comm.Idup(self, info)
-        request.Wait()
+        copy, adopt = self._prepare_copy(info)
+        adopt(self._state.native.dup())
         return copy
 
     def Dup_with_info(self, info: Info) -> Self:
@@ -156,15 +157,16 @@ class Comm(
     @reported
     def Idup(self, info: Info | None = None) -> tuple[Self, Request]:
         """Start ``Dup``. The communicator can be used once the request has finished."""
-        old = self._working("Dup")
-        copy = self._child(CommState(), type(self))
-        new = copy._state
+        copy, adopt = self._prepare_copy(info)
+        return copy, Request._over(self._state.native.idup(), self, adopt)
+
+    def _prepare_copy(self, info: Info | None) -> tuple[Self, Callable[[NativeComm], None]]:
+        old, new = self._working("Dup"), CommState()
         new.topology = old.topology
         new.hints = dict(old.hints) if info is None else hints_of(info, "Dup")
+        copy = self._child(new, type(self))
         copy_attributes(self, copy)
-        return copy, Request._over(
-            old.native.idup(), self, lambda made: new.adopt(made, old.local_ranks, old.remote_ranks)
-        )
+        return copy, lambda made: new.adopt(made, old.local_ranks, old.remote_ranks)
 
     def Idup_with_info(self, info: Info) -> tuple[Self, Request]:
         """Like ``Idup``, with other hints."""

@@ -18,6 +18,8 @@ from ucomm.MPI.transfers cimport (
     BUFFERED, STANDARD, SYNCHRONOUS, Reception, clash, fill_status, host_copy, incoming_items,
     new_reception, outgoing_items, receive, send, set_status, swap)
 
+import warnings
+
 from ucomm.core.errors import Error
 from ucomm.MPI.errhandlers import report
 from ucomm.MPI.errors import not_implemented
@@ -309,6 +311,8 @@ cdef class Messaging(Handle):
 
     def recv(self, buf=None, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Return the oldest matching object, whatever its size. ``buf`` is not needed."""
+        if buf is not None:
+            warnings.warn("recv ignores its buf argument; leave it out", UserWarning)
         return receiving(self, "recv", OBJECT, None, source, tag, status)
 
     def irecv(self, buf=None, int source=ANY_SOURCE, int tag=ANY_TAG):

@@ -139,4 +139,4 @@ cdef object unpickled(Part* part, destination):
         return take_payload(part, destination)
     text = PyBytes_FromStringAndSize(part.data, part.descriptor.nbytes)
     release_part(part)
-    return shared.loader(text)
+    return shared.loader(text) if text else None

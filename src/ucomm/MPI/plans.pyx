@@ -70,9 +70,9 @@ cdef Plan plan(CommState state, int kind, str call, sendbuf, recvbuf, int root, 
     cdef bint allows_in_place = sends and receives and not is_inter and not (
         kind == NEIGHBOR_ALLTOALL or kind >= NEIGHBOR_ALLGATHER)
     if allows_in_place and receives_one_block(kind):
-        receives = recvbuf is not IN_PLACE
+        receives = recvbuf is not IN_PLACE and recvbuf is not None
     elif allows_in_place:
-        sends = sendbuf is not IN_PLACE
+        sends = sendbuf is not IN_PLACE and sendbuf is not None
     if (sends and sendbuf is IN_PLACE) or (receives and recvbuf is IN_PLACE):
         raise TypeError(f"{call}: this rank cannot pass MPI.IN_PLACE there; pass a buffer")
     if reduces(kind):

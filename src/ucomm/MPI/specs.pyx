@@ -47,9 +47,8 @@ cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"
 
 
 cdef int fill_tables() except -1:
-    for code in "?bBhHiIlLqQefdgFDG":
-        if datatypes._typedict.get(code):
-            BY_NUMPY_TYPE[np.dtype(code).num] = datatypes._typedict[code]._state
+    for letter in list("?bBhHiIlLqQefdgFDG"):
+        BY_NUMPY_TYPE[np.dtype(letter).num] = datatypes._typedict[letter]._state
     for code in range(reduction.CLONGDOUBLE + 1):
         dtype = cnp.PyArray_DescrFromType(numpy_type_of(code))
         ITEM_BYTES[code] = dtype.itemsize
@@ -145,6 +144,7 @@ cdef class Span:
         if self.has_view:
             PyBuffer_Release(&self.view)
         PyMem_Free(self.counts)
+        self.kept = None  # here a pending exception is safe from a deleter written in Python
 
     @property
     def address(self):
@@ -295,7 +295,7 @@ cdef object open_export(Span span, obj):
     span.low = view.data
     span.high = span.low + cnp.PyArray_NBYTES(view)
     if is_bfloat16:
-        return typemap_of(getattr(datatypes, "BFLOAT16_T", datatypes.BYTE))
+        return typemap_of(datatypes.BFLOAT16_T)
     return natural_type(view) or BYTES
 
 

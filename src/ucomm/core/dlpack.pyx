@@ -114,9 +114,9 @@ def borrow_capsule(capsule, exporter):
     require_readable(tensor, exporter, True)
     numpy_type = NUMPY_TYPES.get((tensor.type_code, tensor.bits))
     if numpy_type is None or tensor.lanes != 1:
-        numpy_type = {
-            (2, 128): cnp.NPY_LONGDOUBLE, (5, 256): cnp.NPY_CLONGDOUBLE,
-        }.get((tensor.type_code, tensor.bits * tensor.lanes), cnp.NPY_VOID)
+        # A complex long double has more bits than DLPack can count, so it comes as two lanes.
+        numpy_type = {(2, 128, 1): cnp.NPY_LONGDOUBLE, (2, 128, 2): cnp.NPY_CLONGDOUBLE}.get(
+            (tensor.type_code, tensor.bits, tensor.lanes), cnp.NPY_VOID)
     view = view_tensor(tensor, exporter, numpy_type, writable, (capsule, exporter))
     return view, tensor.type_code == BFLOAT and numpy_type != cnp.NPY_VOID
 
