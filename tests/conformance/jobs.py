@@ -15,6 +15,7 @@ from typing import NamedTuple
 from support import mpich
 
 SEVERITY = ["passed", "skipped", "failed"]
+RANK = Path(__file__).with_name("rank.py")
 OUTPUT_LINES = 40
 MOST_RESTARTS = 3
 
@@ -45,7 +46,7 @@ def run(launcher, program, only, without, limit):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "selection.json").write_text(json.dumps(selection))
-            command = [*launcher, str(Path(__file__).with_name("rank.py")), name]
+            command = [*program.surroundings, *launcher, str(RANK), name]
             accident = _run_job([*command, *program.arguments], folder, limit)
             unfinished = _read_results(folder, results)
         if not accident and not unfinished:
@@ -62,6 +63,7 @@ def _run_job(command, folder, limit):
     """Say what went wrong, if the job crashed or no case began or ended in ``limit`` seconds."""
     with open(folder / "output", "wb") as output:
         environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+        environment["UCOMM_NAMES_DIR"] = str(folder)
         job = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
         )

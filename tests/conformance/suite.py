@@ -16,6 +16,19 @@ class Program(NamedTuple):
     name: str
     arguments: list[str]  # Python's
 
+    @property
+    def surroundings(self):
+        """What its launcher runs in. test_dynproc listens on the address of the host's name."""
+        rename = [
+            "unshare",
+            "--map-root-user",
+            "--uts",
+            "sh",
+            "-c",
+            'hostname localhost && exec "$@"',
+        ]
+        return [*rename, "sh"] if self.name == "test_dynproc" else []
+
 
 def download():
     if FOLDER.exists():

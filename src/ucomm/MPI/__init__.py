@@ -126,6 +126,7 @@ from ucomm.MPI.datatypes import (
     _typedict_c,
     _typedict_f,
 )
+from ucomm.MPI.dynamic import Close_port, Lookup_name, Open_port, Publish_name, Unpublish_name
 from ucomm.MPI.environment import (
     Finalize,
     Get_abi_fortran_info,
@@ -203,9 +204,11 @@ from ucomm.MPI.requests import REQUEST_NULL, Prequest, Request
 from ucomm.MPI.status import Status
 from ucomm.MPI.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
 from ucomm.MPI.unimplemented import FILE_NULL, SESSION_NULL, File, Register_datarep, Session
+from ucomm.MPI.unimplemented import NoCFunctions as _NoCFunctions
 from ucomm.MPI.world import COMM_SELF, COMM_WORLD
 
 memory = buffer
+__pyx_capi__ = _NoCFunctions()
 
 __all__ = [
     name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _Module)

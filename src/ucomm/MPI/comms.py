@@ -10,6 +10,7 @@ from ucomm.MPI import constants, errors
 from ucomm.MPI.attributes import Attributes, Named, copy_attributes, delete_attributes
 from ucomm.MPI.buffering import Buffering
 from ucomm.MPI.constants import ERR_ARG, ERR_COMM, UNDEFINED
+from ucomm.MPI.dynamic import Connected
 from ucomm.MPI.errhandlers import Handling, reported
 from ucomm.MPI.groups import Group
 from ucomm.MPI.info import INFO_NULL, Info, hints_of
@@ -24,8 +25,6 @@ predefined_attributes: dict[int, Any] = {
     constants.TAG_UB: constants._LARGEST_TAG,
     constants.IO: constants.ANY_SOURCE,
     constants.WTIME_IS_GLOBAL: False,
-    constants.UNIVERSE_SIZE: None,
-    constants.APPNUM: None,
 }
 _BY_RESOURCE = (constants.COMM_TYPE_HW_GUIDED, constants.COMM_TYPE_RESOURCE_GUIDED)
 _RESOURCE_KEY, _HOST_RESOURCES = "mpi_hw_resource_type", ("mpi_shared_memory", "host", "node")
@@ -37,6 +36,7 @@ class Comm(
     ObjectCollectives,
     Recovery,
     Buffering,
+    Connected,
     Attributes,
     Named,
     Handling,

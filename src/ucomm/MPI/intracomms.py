@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ucomm.MPI.comms import Comm
 from ucomm.MPI.constants import UNDEFINED
+from ucomm.MPI.dynamic import Spawning
 from ucomm.MPI.errhandlers import Errhandler, reported
 from ucomm.MPI.groups import Group
 from ucomm.MPI.info import INFO_NULL, Info, hints_of
+from ucomm.MPI.intercomms import Bridging, TwoGroups
 from ucomm.MPI.objects import ObjectScans
 from ucomm.MPI.persistent import PersistentScans
 from ucomm.MPI.shapes import AdjacentEdges, Cartesian, WholeGraph, dealt_edges
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 _Ints = Sequence[int]
 
 
-class Intracomm(Comm, PersistentScans, ObjectScans):
+class Intracomm(Comm, PersistentScans, ObjectScans, Bridging, Spawning):
     """A communicator of one group. Ranks keep their numbers in topologies, whatever ``reorder``."""
 
     __slots__ = ()
@@ -137,7 +139,7 @@ class Intracomm(Comm, PersistentScans, ObjectScans):
         return self._child(made, CLASSES[shape.kind])
 
 
-class Intercomm(Comm):
+class Intercomm(Comm, TwoGroups):
     """A communicator between two groups. Ranks in its calls are those of the remote group."""
 
     __slots__ = ()

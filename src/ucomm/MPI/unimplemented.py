@@ -70,3 +70,13 @@ Register_datarep = _refusal("Register_datarep", _IO)
 
 FILE_NULL = File._constant("FILE_NULL", None)
 SESSION_NULL = Session._constant("SESSION_NULL", None)
+
+
+class NoCFunctions(dict[str, object]):
+    """Stands where mpi4py exports its C API."""
+
+    def __missing__(self, name: str) -> object:
+        raise ImportError(
+            f"ucomm.MPI has no {name}: C code cannot use ucomm's communicators, so this program "
+            "needs a real MPI library"
+        )

@@ -1,6 +1,8 @@
 """COMM_WORLD and COMM_SELF."""
 
 from ucomm.comm import job
+from ucomm.MPI import dynamic
+from ucomm.MPI.comms import predefined_attributes
 from ucomm.MPI.intracomms import Intracomm
 from ucomm.MPI.state import CommState
 
@@ -15,3 +17,5 @@ def join() -> None:
     if world.team is None:
         world.adopt(job.world())
         COMM_SELF._state.adopt(world.derive([world.rank], world.team.job.new_context()))
+        predefined_attributes.update(dynamic.job_attributes())
+        dynamic.meet_parents()

@@ -3,6 +3,8 @@
 import _socket  # the socket module would delay the launcher
 import os
 
+from ucomm.bootstrap import variables
+
 BIND_POLICIES = ("auto", "core", "none")
 CLAIM_PREFIX = "ucomm/cpu/"
 
@@ -17,6 +19,16 @@ def allowed_cores() -> list[Core]:
         package = packages.setdefault(_read(f"{topology}/physical_package_id"), {})
         package.setdefault(_read(f"{topology}/thread_siblings_list") or str(cpu), []).append(cpu)
     return [core for package in packages.values() for core in package.values()]
+
+
+def usable_cpus() -> set[int]:
+    """Those of the job's launcher, which may have bound this rank to only a few."""
+    cpus = os.sched_getaffinity(0)
+    try:
+        is_launched = variables.LAUNCHER_STORE in os.environ
+        return cpus | os.sched_getaffinity(os.getppid()) if is_launched else cpus
+    except OSError:
+        return cpus
 
 
 def divide(cores: list[Core], size: int) -> list[list[int]]:

@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from ucomm.bootstrap import variables, wire
@@ -43,8 +45,9 @@ def read_membership() -> Membership | None:
     owner = os.environ.get(variables.OWNER, "")
     this_process = variables.owner_value(membership.store, membership.rank, os.getpid())
     if owner.startswith(variables.owner_value(membership.store, membership.rank, "")):
-        return membership if owner == this_process else None
-    if ancestor := _python_ancestor_with(values):
+        if owner != this_process and not _is_wrapped_by(_number(owner.rpartition("/")[2])):
+            return None
+    elif ancestor := _python_ancestor_with(values):
         warnings.warn(
             f"running as a job of one, because {variables.RANK}={membership.rank} was inherited "
             f"from Python process {ancestor}, which is taken to be that rank. If that process is "
@@ -118,20 +121,38 @@ def _python_ancestor_with(values: dict[str, str]) -> int | None:
     wrappers such as ``timeout`` only pass them on.
     """
     wanted = {os.fsencode(f"{name}={value}") for name, value in values.items()}
-    pid = os.getppid()
-    try:
-        while pid > 0:
+    with suppress(OSError):  # gone, or another user's
+        for pid in _ancestors():
             with open(f"/proc/{pid}/environ", "rb") as file:
                 if not wanted <= set(file.read().split(b"\0")):
                     return None
-            program = os.readlink(f"/proc/{pid}/exe")
-            if os.path.basename(program).startswith("python"):
+            if _is_python(pid):
                 return pid
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                pid = int(file.read().rpartition(b")")[2].split()[1])
-    except OSError:
-        pass  # gone, or another user's
     return None
+
+
+def _is_wrapped_by(owner: int) -> bool:
+    """Whether the launcher started a shell script or the like, whose first Python this is."""
+    with suppress(OSError):
+        for pid in _ancestors():
+            if _is_python(pid) or pid == owner:
+                return not _is_python(pid)
+    return False
+
+
+def _ancestors() -> Iterator[int]:
+    pid = os.getppid()
+    while pid > 0:
+        yield pid
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            pid = int(file.read().rpartition(b")")[2].split()[1])
+
+
+def _is_python(pid: int) -> bool:
+    program = os.readlink(f"/proc/{pid}/exe")
+    return os.path.basename(program).startswith("python") or program == os.readlink(
+        "/proc/self/exe"
+    )
 
 
 def _refuse_foreign_launchers() -> None:

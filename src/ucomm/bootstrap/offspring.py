@@ -6,20 +6,30 @@ import signal
 import sys
 from contextlib import suppress
 
-from ucomm.bootstrap import processes, variables
+from ucomm.bootstrap import processes
+from ucomm.bootstrap.cores import usable_cpus
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.bootstrap.launcher import Launcher
 from ucomm.bootstrap.output import Sink
 from ucomm.bootstrap.plan import Plan, Program
+from ucomm.core.errors import ConfigError
 
 
-def usable_cpus() -> set[int]:
-    """Those of the job's launcher, which may have bound this rank to only a few."""
-    cpus = os.sched_getaffinity(0)
-    with suppress(OSError):
-        if variables.LAUNCHER_STORE in os.environ:
-            cpus |= os.sched_getaffinity(os.getppid())
-    return cpus
+def find_program(name: str, directory: str | None, more_path: str | None) -> str:
+    """Search as MPI's launchers do: the PATH, then the working directory. Raises ConfigError."""
+    import shutil
+
+    if directory is not None and not os.path.isdir(directory):
+        raise ConfigError(f"there is no working directory {directory!r}")
+    folders = [*filter(None, [directory]), os.curdir]
+    search_path = os.pathsep.join(filter(None, [more_path, *os.get_exec_path()]))
+    places = [os.path.abspath(os.path.join(folder, name)) for folder in folders]
+    on_path = None if os.sep in name else shutil.which(name, path=search_path)
+    if found := on_path or next(filter(shutil.which, places), None):
+        return os.path.abspath(found)
+    if any(map(os.path.isfile, places)):
+        raise ConfigError(f"{name!r} is not executable; to run a script, make Python the command")
+    raise ConfigError(f"there is no program {name!r}")
 
 
 def start(plan: Plan) -> int:
@@ -45,9 +55,9 @@ def main() -> None:
             os.kill(launcher, signal.SIGTERM)
 
     launcher = os.getpid()
-    signal.signal(signal.SIGUSR2, end_if_orphaned)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
-    processes.signal_when_parent_dies(signal.SIGUSR2, parent)
+    signal.signal(signal.SIGRTMIN, end_if_orphaned)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGRTMIN])
+    processes.signal_when_parent_dies(signal.SIGRTMIN, parent)
     with suppress(OSError):
         os.sched_setaffinity(0, cpus)
     programs = [Program(**fields) for fields in programs]

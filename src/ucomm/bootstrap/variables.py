@@ -25,6 +25,9 @@ INTERFACE = "UCOMM_INTERFACE"
 # An address of its host, at which a job on one host can be reached by the jobs of others.
 REACHABLE_AT = "UCOMM_REACHABLE_AT"
 
+# How many processes a program may usefully have, under the name that MPICH gives it.
+UNIVERSE_SIZE = "MPIEXEC_UNIVERSE_SIZE"
+
 # Where published names are kept.
 NAMES_DIR = "UCOMM_NAMES_DIR"
 

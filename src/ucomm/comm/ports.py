@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from ucomm.bootstrap import names, offspring, variables
-from ucomm.bootstrap.address import keep_alive
 from ucomm.bootstrap.blame import describe_status
 from ucomm.bootstrap.doors import Channel, Door, knock
 from ucomm.bootstrap.plan import Plan
@@ -18,7 +17,7 @@ from ucomm.collectives.team import Team
 from ucomm.comm.job import Job
 from ucomm.comm.meeting import LOOPBACK, Union, lead, meet
 from ucomm.core import shutdown
-from ucomm.core.errors import RankFailedError
+from ucomm.core.errors import ConfigError, RankFailedError
 
 _open_ports: dict[str, Door] = {}
 _families: dict[str, str] = {}  # by spawned job: the job that its line began with
@@ -31,17 +30,21 @@ def open_port(job: Job) -> str:
     return door.name
 
 
-def close_port(name: str) -> bool:
-    """Whether this process had such a port."""
-    door = _open_ports.pop(name, None)
-    if door is not None:
-        door.close()
-    return door is not None
+def close_port(name: str) -> None:
+    """Turn away all who wait at the port."""
+    _door_of(name).close()
+    _open_ports.pop(name, None)
 
 
-def door_of(name: str) -> Door | None:
-    """The port of this name, if this process has it open."""
-    return _open_ports.get(name)
+def admit(name: str, deadline: float | None) -> Channel:
+    """Wait for the next caller at a port."""
+    return _door_of(name).admit(deadline)
+
+
+def _door_of(name: str) -> Door:
+    if name not in _open_ports:
+        raise ConfigError("this process has no open port of that name")
+    return _open_ports[name]
 
 
 def meet_through(team: Team, root: int, reach: Callable[[ExitStack], Channel]) -> Union:
@@ -54,12 +57,6 @@ def meet_through(team: Team, root: int, reach: Callable[[ExitStack], Channel]) -
 
         lead(team, root, open_channel)
         return meet(team, root, lambda message: channels[0].exchange(message))
-
-
-def watched(channel: Channel, job: Job) -> Channel:
-    """The same channel, which now fails if the other host goes silent."""
-    keep_alive(channel.socket, job.patience.failure)
-    return channel
 
 
 def join(team: Team, descriptor: int) -> Union:
@@ -75,6 +72,9 @@ def join(team: Team, descriptor: int) -> Union:
 
 def start_children(job: Job, plan: Plan, stack: ExitStack) -> Channel:
     """Run a job, and wait until it has called `meet_parents`. An error in ``stack`` ends it."""
+    for program in plan.programs:
+        path = program.variables.get("PATH")
+        program.command[0] = offspring.find_program(program.command[0], program.directory, path)
     door = stack.enter_context(closing(Door(LOOPBACK)))
     plan.variables |= {variables.PARENT: f"{_family(job)} {door.name}", "PYTHONUNBUFFERED": "1"}
     if job.ip:
