@@ -205,6 +205,7 @@ from ucomm.MPI.status import Status
 from ucomm.MPI.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
 from ucomm.MPI.unimplemented import FILE_NULL, SESSION_NULL, File, Register_datarep, Session
 from ucomm.MPI.unimplemented import NoCFunctions as _NoCFunctions
+from ucomm.MPI.windows import WIN_NULL, Win
 from ucomm.MPI.world import COMM_SELF, COMM_WORLD
 
 memory = buffer

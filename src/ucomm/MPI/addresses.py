@@ -1,7 +1,6 @@
 """Addresses, and memory that lives until it is freed."""
 
 import ctypes
-import operator
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from ucomm.core.memory import zeroed_pages
 from ucomm.MPI.constants import ERR_ARG, ERR_BASE, ERR_NO_MEM
-from ucomm.MPI.errors import failure
+from ucomm.MPI.errors import failure, whole_number
 from ucomm.MPI.handles import Handle
 from ucomm.MPI.info import INFO_NULL, Info, hints_of
 from ucomm.MPI.memory import buffer
@@ -28,12 +27,12 @@ def Get_address(location: Any) -> int:
 
 def Aint_add(base: int, disp: int) -> int:
     """Return the address that lies ``disp`` bytes after ``base``."""
-    return operator.index(base) + operator.index(disp)
+    return whole_number(base) + whole_number(disp)
 
 
 def Aint_diff(addr1: int, addr2: int) -> int:
     """Return by how many bytes ``addr1`` lies after ``addr2``."""
-    return operator.index(addr1) - operator.index(addr2)
+    return whole_number(addr1) - whole_number(addr2)
 
 
 def Alloc_mem(size: int, info: Info = INFO_NULL) -> buffer:
@@ -41,7 +40,7 @@ def Alloc_mem(size: int, info: Info = INFO_NULL) -> buffer:
 
     The hint ``mpi_minimum_memory_alignment`` is followed.
     """
-    size = operator.index(size)
+    size = whole_number(size)
     hint = hints_of(info, "Alloc_mem").get("mpi_minimum_memory_alignment", "")
     alignment = max(int(hint) if hint.isdecimal() else 0, 64)
     if size < 0:

@@ -3,6 +3,7 @@
 import builtins
 import functools
 import itertools
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -196,6 +197,11 @@ def text_of(what: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{what} must be a string, not {value!r}")
     return value
+
+
+def whole_number(value: Any) -> int:
+    """An integer argument. As in mpi4py, a float is cut to one."""
+    return int(value) if isinstance(value, numbers.Real) else operator.index(value)
 
 
 def _require_added(call: str, code: int) -> None:

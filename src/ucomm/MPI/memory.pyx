@@ -162,7 +162,10 @@ cdef borrow(buffer self, obj, bint writable):
     cdef Pin pin
     if PyObject_CheckBuffer(obj) or not is_exchanged(obj):
         pin = Pin.__new__(Pin)
-        PyObject_GetBuffer(obj, &pin.view, PyBUF_ANY_CONTIGUOUS | (writable and PyBUF_WRITABLE))
+        try:
+            PyObject_GetBuffer(obj, &pin.view, PyBUF_ANY_CONTIGUOUS | (writable and PyBUF_WRITABLE))
+        except ValueError as error:  # NumPy's way to refuse
+            raise BufferError(str(error)) from None
         self.view.buf, self.view.len = pin.view.buf, pin.view.len
         self.view.readonly, self.keeper = pin.view.readonly, pin
     else:

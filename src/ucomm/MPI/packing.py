@@ -1,12 +1,11 @@
 """A datatype's calls that copy its items to and from a run of bytes."""
 
-import operator
 from typing import Any
 
 from ucomm.MPI import external32
 from ucomm.MPI.constants import ERR_ARG, ERR_COUNT, ERR_TRUNCATE, ERR_UNSUPPORTED_DATAREP
 from ucomm.MPI.elements import TYPEMAPS
-from ucomm.MPI.errors import failure, text_of
+from ucomm.MPI.errors import failure, text_of, whole_number
 from ucomm.MPI.handles import Handle
 
 
@@ -24,7 +23,7 @@ class Packing(Handle):
         items = self._items("Unpack", outbuf, True)
         nbytes: int = items.count * items.typemap.size
         items.unpack(self._bytes("Unpack", inbuf, position, nbytes, False).pack())
-        return operator.index(position) + nbytes
+        return whole_number(position) + nbytes
 
     def Pack_size(self, count: int, comm: Any) -> int:
         """Return the bytes that ``Pack`` takes for so many items."""
@@ -44,7 +43,7 @@ class Packing(Handle):
         nbytes: int = items.count * external32.size_of(items.typemap)
         packed = self._bytes(call, inbuf, position, nbytes, False).pack()
         items.unpack(external32.convert(items.typemap, packed, outward=False))
-        return operator.index(position) + nbytes
+        return whole_number(position) + nbytes
 
     def Pack_external_size(self, datarep: str, count: int) -> int:
         """Return the bytes that ``Pack_external`` takes for so many items."""
@@ -66,7 +65,8 @@ class Packing(Handle):
         memory = memory[0] if isinstance(memory, list | tuple) else memory
         byte = self._of(TYPEMAPS["BYTE"])
         length = parse([memory, byte], writable).count
-        if operator.index(position) < 0:
+        position = whole_number(position)
+        if position < 0:
             raise failure(ERR_ARG, f"{call}: the position {position} is negative")
         if position + nbytes > length:
             text = f"{call}: {nbytes} bytes from position {position} exceed a buffer of {length}"
@@ -75,13 +75,13 @@ class Packing(Handle):
 
     def _write(self, call: str, packed: external32.Packed, memory: Any, position: int) -> int:
         self._bytes(call, memory, position, packed.size, True).unpack(packed)
-        return operator.index(position) + packed.size
+        return whole_number(position) + packed.size
 
 
 def _count(call: str, count: int) -> int:
-    if operator.index(count) < 0:
+    if whole_number(count) < 0:
         raise failure(ERR_COUNT, f"{call}: the count {count} is negative")
-    return operator.index(count)
+    return whole_number(count)
 
 
 def _require_external32(call: str, datarep: str) -> str:

@@ -21,7 +21,7 @@ from ucomm.MPI.constants import (
     ORDER_FORTRAN,
     UNDEFINED,
 )
-from ucomm.MPI.errors import failure
+from ucomm.MPI.errors import failure, whole_number
 from ucomm.MPI.typemap import TypeMap
 
 _LISTS = {"blocklengths", "displacements", "sizes", "subsizes", "starts"}
@@ -127,7 +127,7 @@ def _parse(call: str, name: str, value: Any) -> Any:
             items = value.tolist() if isinstance(value, np.ndarray) else value
             parsed: Any = list(map(operator.index, items))
         else:
-            parsed = operator.index(value)
+            parsed = whole_number(value)
     except TypeError:
         expected = "a sequence of integers" if name in _LISTS else "an integer"
         raise TypeError(f"{call}: {name} must be {expected}, not {value!r:.80}") from None

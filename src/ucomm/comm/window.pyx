@@ -224,12 +224,6 @@ cdef class Window:
     ``offset`` counts the target's items in C order, or is a NumPy index of slices and integers.
     """
 
-    cdef WindowState state  # None once freed
-    cdef list access_group  # the ranks that `start` named, until `complete`
-    cdef list permissions  # the receives of their posts
-    cdef list completions  # the receives that `wait` needs, from `post` on
-    cdef object __weakref__
-
     def __init__(self):
         raise TypeError("windows come from comm.window() and comm.allocate_window()")
 

@@ -92,7 +92,7 @@ cdef int64_t carry_out(
     cdef char* old = site.answer + sizeof(Note)
     if region == NULL or not is_well_formed(note, runs, body_length):
         return MISFIT
-    if region.part.descriptor.dtype != UINT8 and (
+    if region.part.descriptor.dtype != UINT8 and note.fingerprint != ANY_TYPE and (
             region.part.descriptor.dtype != note.dtype
             or region.part.descriptor.fingerprint != note.fingerprint):
         return DISAGREED

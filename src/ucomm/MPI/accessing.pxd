@@ -1,0 +1,27 @@
+cimport cython
+
+from ucomm.comm.accesses cimport NoteRequest
+from ucomm.core.layout cimport Layout
+from ucomm.core.part cimport Part
+from ucomm.MPI.typemap cimport TypeMap
+from ucomm.MPI.window_state cimport WinState
+
+cdef enum:
+    PROC_NULL = -1
+
+
+@cython.final
+cdef class Accessing(NoteRequest):
+    cdef Part source
+    cdef Part landing  # of the old items
+    cdef tuple kept  # what the parts need
+    cdef Layout layout
+    cdef TypeMap typemap  # the target's
+
+
+cdef bint copy_briefly(WinState state, origin, int rank, target, bint writes) except -1
+cdef Accessing start_copying(WinState state, str call, origin, int rank, target, bint writes)
+cdef Accessing start_updating(
+    WinState state, str call, origin, result, bint fetches, int rank, target, op, bint single)
+cdef Accessing start_comparing(WinState state, origin, compare, result, int rank, displacement)
+cdef int conclude(Accessing request, WinState state) except -1
