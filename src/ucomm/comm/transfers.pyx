@@ -422,7 +422,10 @@ cdef class Probe(Request):
                 move_message(engine, found, self.new_context)
         unlock(engine)
         if found == NULL:
-            if absent >= 0 and self.block:
+            # MPI's probes, which can excuse ranks, tell a program that only polls of a failure.
+            if absent >= 0 and (self.block or (
+                    self.pattern.excused != NULL
+                    and team.remote_peers[absent].absence != PEER_LEFT)):
                 raise self.pattern.error_for(team.remote_peers[absent].absence, absent)
             return False
         cdef Status status = Status.__new__(Status)
