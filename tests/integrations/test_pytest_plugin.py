@@ -9,7 +9,7 @@ import pytest
 from support.jobs import clean_environment
 
 SUITE = """
-    import logging, os, signal, time
+    import logging, os, signal, time, warnings
     import pytest
 
     @pytest.fixture
@@ -26,6 +26,7 @@ SUITE = """
         def test_sum(self, comm, base, word, request):
             assert (base, request.config.getoption("--colour")) == (10 * comm.size, "red")
             if comm.rank == 1:
+                warnings.warn("only rank 1 is worried", FutureWarning)
                 pytest.skip("one rank's skip is not the test's")
 
     @pytest.mark.ranks(3)
@@ -105,6 +106,7 @@ def test_fixtures_options_and_parameters_work_on_each_rank_and_only_there(suite)
     passing = [outcome for name, outcome in outcomes.items() if name.startswith("test_sum")]
     assert passing == [("passed", "")] * 2, output
     assert sorted((folder / "teardowns").read_text().split()) == ["1", "2", "2"]
+    assert "FutureWarning: only rank 1 is worried" in output
 
 
 def test_each_ranks_failure_is_reported_causes_first(suite):
@@ -123,7 +125,9 @@ def test_a_crash_is_reported_with_its_place_and_output(suite):
     _, output, outcomes = suite
     kind, text = outcomes["test_crashing"]
     assert kind == "failure" and "Failed: rank 1: was killed by" in text and "SIGSEGV" in text
-    assert "in test_crashing" in text and "rank 0: was stopped" in text and "last words" in output
+    assert (
+        "in test_crashing" in text and "rank 0: did not finish" in text and "last words" in output
+    )
 
 
 def test_skips_and_expected_failures_keep_their_meaning(suite):

@@ -293,6 +293,11 @@ def test_functional_collectives_and_distributed_tensors_work(on_torch):
         mesh, a, b = init_device_mesh("cpu", (SIZE,)), values(1, 4, 6), values(2, 6, 5)
         product = distribute_tensor(a, mesh, [Shard(1)]) @ distribute_tensor(b, mesh, [Shard(0)])
         assert torch.equal(product.full_tensor(), a @ b)
+        lazy = calls.all_reduce(x, "sum", world)
+        dist.all_reduce(lazy)
+        assert torch.equal(lazy, SIZE * sum(everybody))
+        with pytest.raises(TypeError, match="not a DTensor"):
+            dist.all_reduce(product)
 
     on_torch(functional)
 

@@ -1,8 +1,11 @@
 """Runs one test as a job, and makes one outcome of its ranks' outcomes."""
 
+import builtins
 import json
 import tempfile
+import warnings
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -19,8 +22,8 @@ class _Record:
     """What a rank has left in its folder."""
 
     def __init__(self, folder: Path) -> None:
-        lines = _read(folder / pytest_rank.PHASES).split("\n")[:-1]  # whole ones only
-        self.phases = [Phase(*json.loads(line)) for line in lines]
+        self.phases = [Phase(*fields) for fields in _records(folder / pytest_rank.PHASES)]
+        self.warnings = _records(folder / pytest_rank.WARNINGS)
         self.output = _read(folder / pytest_rank.OUTPUT)
         self.pytest_output = _read(folder / pytest_rank.PYTEST_OUTPUT)
         self.stack = _without_pytest(_read(folder / pytest_rank.STACKS))
@@ -43,7 +46,18 @@ def run_test(item: pytest.Item, size: int, seconds: float | None) -> None:
         finally:  # also when another plugin's time limit ends the test
             records = [_Record(folder) for folder in folders]
             _show_output(item, records)
+    _pass_on_warnings(item, records)
     _conclude(records, ending, seconds)
+
+
+def _pass_on_warnings(item: pytest.Item, records: list[_Record]) -> None:
+    """They have been through the user's filters already."""
+    for text, kind, *place in dict.fromkeys(each for record in records for each in record.warnings):
+        warning = warnings.WarningMessage(text, getattr(builtins, kind), *place)
+        details = {"when": "runtest", "nodeid": item.nodeid, "location": None}
+        item.ihook.pytest_warning_recorded.call_historic(
+            kwargs={"warning_message": warning, **details}
+        )
 
 
 def _show_output(item: pytest.Item, records: list[_Record]) -> None:
@@ -89,7 +103,7 @@ def _unfinished(
             summary = f"timed out after {seconds:g} s"
             echo = any(phase.outcome == "failed" for other in records for phase in other.phases)
         elif ending is not None:
-            summary, echo = f"was stopped, because {cause}", bool(culprits)
+            summary, echo = ("did not finish", True) if culprits else (cause, False)
         else:
             summary, details = "did not run the test", record.pytest_output
         failures.append((rank, Phase("call", "failed", summary, details, echo)))
@@ -100,8 +114,13 @@ def _unfinished(
 
 def _report(failures: list[tuple[int, Phase]], skips: dict[int, Phase]) -> str:
     """Causes come before their echoes, and ranks that say the same say it together."""
+
+    def order(failure: tuple[int, Phase]) -> tuple[bool, bool, int]:
+        rank, phase = failure
+        return phase.is_echo, phase.summary.startswith("ucomm."), rank
+
     together: dict[Phase, list[int]] = {}
-    for rank, phase in sorted(failures, key=lambda failure: (failure[1].is_echo, failure[0])):
+    for rank, phase in sorted(failures, key=order):
         together.setdefault(phase._replace(log=""), []).append(rank)
     headlines, sections = [], []
     for phase, ranks in together.items():
@@ -118,6 +137,11 @@ def _without_pytest(stack: str) -> str:
     lines = stack.splitlines()
     ends = [index for index, line in enumerate(lines) if "/_pytest/" in line]
     return "\n".join(lines[: ends[0]] if ends else lines)
+
+
+def _records(path: Path) -> list[tuple[Any, ...]]:
+    """A killed rank may leave half a line."""
+    return [tuple(json.loads(line)) for line in _read(path).split("\n")[:-1]]
 
 
 def _read(path: Path) -> str:

@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,8 @@ from ucomm.integrations.pytest_plugin import RANK_PLUGIN
 if TYPE_CHECKING:
     from ucomm.comm.communicator import Comm
 
-PHASES, OUTPUT, PYTEST_OUTPUT, STACKS = "phases", "output", "pytest", "stacks"
+PHASES, WARNINGS = "phases", "warnings"  # a line of JSON for each
+OUTPUT, PYTEST_OUTPUT, STACKS = "output", "pytest", "stacks"
 
 # Sharing out tests, talking to the user and writing reports are left to the first pytest.
 _OPTIONS: dict[str, object] = {
@@ -138,9 +140,27 @@ class _OneTest:
         phase = _describe(call, report)
         if report.when == "teardown":
             phase = phase._replace(log=report.caplog)
-        with (self._folder / PHASES).open("a") as file:
-            file.write(json.dumps(phase) + "\n")
+        self._record(PHASES, phase)
         return report
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":  # the first pytest has seen the others itself
+            kinds = warning_message.category.__mro__
+            builtin = next(kind for kind in kinds if kind.__module__ == "builtins")
+            text = str(warning_message.message)
+            if builtin is not kinds[0]:
+                text = f"{kinds[0].__name__}: {text}"
+            place = warning_message.filename, warning_message.lineno
+            self._record(WARNINGS, (text, builtin.__name__, *place))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self) -> tuple[str, str, str]:
+        """No letter, which for a subtest would end up in the test's own output."""
+        return "", "", ""
+
+    def _record(self, name: str, fields: tuple[object, ...]) -> None:
+        with (self._folder / name).open("a") as file:
+            file.write(json.dumps(fields) + "\n")
 
 
 def _describe(call: pytest.CallInfo[None], report: pytest.TestReport) -> Phase:

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.dlpack import to_dlpack
+
+from ucomm.core.dlpack import borrow_capsule
 
 _KINDS = dist.ReduceOp.RedOpType
 _OPERATORS = {
@@ -19,12 +22,24 @@ _OPERATORS = {
     _KINDS.BXOR: "bxor",
 }
 _KEYWORDS = {"opts", "op", "root", "timeout"}
+_SUM = _KINDS.SUM
+_COMMON_TYPES = {torch.float16, torch.float32, torch.float64, torch.int32, torch.int64}
 _PLAIN_TYPES = frozenset(
     getattr(torch, name)
     for name in """bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64
         complex128 uint16 uint32 uint64""".split()  # noqa: SIM905
     if hasattr(torch, name)
 )
+
+
+def as_numpy(tensor: torch.Tensor) -> Any:
+    """A view that lets a repeated call skip its set-up; or the tensor, if NumPy cannot show it.
+
+    ``tensor.numpy()`` would forbid resizing the tensor's storage for ever, which FSDP does.
+    """
+    if tensor.is_cpu and tensor.dtype in _COMMON_TYPES and not tensor.is_neg():
+        return borrow_capsule(to_dlpack(tensor), tensor)[0]
+    return tensor
 
 
 class Call:
@@ -42,7 +57,7 @@ class Call:
         self.seconds = seconds
         self.blocking = False
         self.root = 0
-        self.kind: Any = _KINDS.SUM
+        self.kind: Any = _SUM
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         if named:
             if unknown := named.keys() - _KEYWORDS:
@@ -52,7 +67,7 @@ class Call:
             if hasattr(option, "timeout"):
                 self.blocking = not getattr(option, "asyncOp", True)
                 self.root = getattr(option, "rootRank", 0)
-                self.kind = getattr(option, "reduceOp", _KINDS.SUM)
+                self.kind = getattr(option, "reduceOp", _SUM)
                 option = option.timeout
             if isinstance(option, timedelta):
                 if option.days >= 0 and option:  # PyTorch's "unset" is negative
@@ -66,16 +81,14 @@ class Call:
 
     def operator(self, tensors: Sequence[torch.Tensor]) -> str:
         """ucomm's name for the reduction of these."""
-        kind = getattr(self.kind, "op", self.kind)
-        name = _OPERATORS.get(kind)
+        kind = _SUM if self.kind == _SUM else getattr(self.kind, "op", self.kind)  # which is slow
+        name = "sum" if kind is _SUM else _OPERATORS.get(kind)
         if name is None:
             raise ValueError(f"{self.name}: the ucomm backend has no ReduceOp.{kind.name}")
-        for tensor in tensors:
-            if tensor.dtype not in _PLAIN_TYPES:
-                raise TypeError(f"{self.name}: tensors of {tensor.dtype} cannot be reduced")
-        if name == "sum" and tensors and all(tensor.dtype is torch.bool for tensor in tensors):
-            return "lor"
-        return name
+        dtypes = {tensor.dtype for tensor in tensors}
+        if not dtypes <= _PLAIN_TYPES:
+            raise TypeError(f"{self.name} cannot reduce {(dtypes - _PLAIN_TYPES).pop()}")
+        return "lor" if name == "sum" and dtypes == {torch.bool} else name
 
     def only(self, tensors: Any) -> Any:
         """The one item of a list that once had one for each of a process's GPUs."""
@@ -99,11 +112,24 @@ class Call:
         """The elements in one row: PyTorch matches tensors by their number, not by shape."""
         if tensor.layout is not torch.strided:
             raise TypeError(f"{self.name} takes no sparse tensors; only all_reduce does")
+        if type(tensor) is not torch.Tensor:
+            tensor = self._unwrapped(tensor)
         if tensor.requires_grad:
             tensor = tensor.detach()
         if tensor.dim() != 1:
             tensor = tensor.reshape(-1)
         return tensor if tensor.dtype in _PLAIN_TYPES else tensor.contiguous().view(torch.uint8)
+
+    def _unwrapped(self, tensor: Any) -> torch.Tensor:
+        """A subclass that takes over PyTorch's dispatch may have no memory of its own."""
+        if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
+            return tensor.trigger_wait()
+        if tensor._python_dispatch:
+            raise TypeError(
+                f"{self.name} takes plain tensors, not a {type(tensor).__name__}; "
+                "pass the one inside it, such as to_local()"
+            )
+        return tensor
 
     def output(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same, to be written. ``write_back`` completes that."""

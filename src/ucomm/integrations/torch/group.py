@@ -12,7 +12,7 @@ from ucomm.comm.communicator import Comm
 from ucomm.comm.transfers import Status
 from ucomm.comm.wildcard import ANY, Wildcard
 from ucomm.core.errors import Error, MismatchError
-from ucomm.integrations.torch.arguments import Call
+from ucomm.integrations.torch.arguments import Call, as_numpy
 from ucomm.integrations.torch.work import Completer, Finish, Work, backend_error
 
 Step = tuple[tuple[Any, ...], dict[str, Any]]
@@ -83,7 +83,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         tensor = call.only(tensors)
         if tensor.is_sparse:
             return self._allreduce_sparse(call, tensor)
-        flat = call.output(tensor)
+        flat = as_numpy(call.output(tensor))
         return self._reduce(call, "allreduce", [(flat, flat, {})], [tensor])
 
     def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
