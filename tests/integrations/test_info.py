@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.device_process import device_environment
 from support.jobs import clean_environment
 
 import ucomm
@@ -63,6 +64,14 @@ def test_limits_of_hardware_that_is_not_here(monkeypatch):
     text = found({"rc_mlx5": ["mlx5_0:1"]}, None)
     assert "UCOMM_UCX_DIR" not in text and "staged through host memory" in text
     assert "staged" not in found({"cuda_copy": ["cuda"]}, None)
+
+
+@pytest.mark.gpu
+def test_gpus_are_listed(start):
+    process = start("-m", "ucomm", "info", env=device_environment()).finish()
+    assert process.returncode == 0, process.err
+    for line in r"Device arrays +yes", r"Driver +for CUDA 1\d\.\d", r"GPU 0 +\w":
+        assert re.search(line, process.out), process.out
 
 
 def test_a_ucx_that_cannot_be_loaded_is_reported_with_the_rest(start, tmp_path):

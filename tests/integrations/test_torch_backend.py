@@ -8,6 +8,8 @@ from datetime import timedelta
 import pytest
 from support.pytorch import dist, gloo, torch, values
 
+import ucomm
+
 pytestmark = pytest.mark.libraries
 
 SIZE = 3
@@ -258,6 +260,29 @@ def test_subgroups_work_side_by_side_and_only_members_need_make_them(on_torch):
         return [x.item() for x in xs]
 
     assert on_torch(groups) == [[11, 101], [11, 110, 2], [110, 100, 101, 2]]
+
+
+def test_a_job_forms_on_a_store_that_holds_the_remains_of_failed_attempts(on_torch):
+    def restart(rank):
+        from ucomm.integrations.torch.forming import form_job
+
+        store = dist.PrefixStore("restart", dist.group.WORLD.get_group_store())
+        for alone in 1, 0:
+            if rank == alone:
+                with pytest.raises(
+                    ucomm.TimeoutError, match="ranks 1, 2" if rank == 0 else "rank 0"
+                ):
+                    form_job(store, None, rank, SIZE, 0.05)
+            dist.barrier()
+        totals = [form_job(store, None, rank, SIZE, 60).allreduce(rank)]
+        if rank == 0:
+            store.set("ucomm/round", "of a rank 0 that was killed")
+        dist.barrier()
+        if rank == 0:
+            store.wait([f"of a rank 0 that was killed/{other}" for other in (1, 2)])
+        return [*totals, form_job(store, None, rank, SIZE, 60).allreduce(rank)]
+
+    assert on_torch(restart) == [[3, 3]] * SIZE
 
 
 def test_a_groups_own_methods_take_their_short_forms(on_torch):

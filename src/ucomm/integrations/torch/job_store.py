@@ -8,11 +8,10 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
-from ucomm.bootstrap.connection import deadline_after
+from ucomm.bootstrap.connection import deadline_after, time_left
 from ucomm.bootstrap.store import Store
 from ucomm.comm.insides import job_of
 from ucomm.comm.job import world
-from ucomm.comm.rendezvous import time_left
 from ucomm.core.errors import ConfigError, Error
 
 _stores: list["JobStore"] = []  # PyTorch keeps only their C++ halves alive

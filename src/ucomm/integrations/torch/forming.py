@@ -1,0 +1,95 @@
+"""Forms a job through PyTorch's store.
+
+Rank 0 opens a round, the others answer with their whereabouts, and rank 0 starts a ucomm store
+and invites them to it. PyTorch's store may still hold the rounds of a destroyed group, or of the
+processes that torchrun has restarted. So each round has a random name, and a rank accepts only an
+invitation that came after its own answer.
+"""
+
+import json
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+from ucomm.bootstrap import variables
+from ucomm.bootstrap.connection import deadline_after, time_left
+from ucomm.comm.communicator import Comm
+from ucomm.comm.job import init
+from ucomm.core.errors import ConfigError, Error, TimeoutError
+from ucomm.core.wording import name_ranks
+from ucomm.integrations import meeting
+
+_ROUND = "ucomm/round"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
+
+
+def form_job(store: Any, host: str | None, rank: int, size: int, seconds: float | None) -> Comm:
+    """``host`` is the store's, if it has one."""
+    deadline = deadline_after(seconds)
+    place = meeting.whereabouts(host)
+    secret = os.environ.get(variables.TOKEN)  # which is never shown to PyTorch's open store
+    if rank == 0:
+        return _lead(store, place, size, secret, deadline)
+    invitation = _follow(store, place, rank, size, deadline)
+    if "problem" in invitation:
+        raise ConfigError(f"rank 0 could not form the group: {invitation['problem']}")
+    token = invitation["token"] or secret
+    if not token:
+        raise ConfigError(f"rank 0 has {variables.TOKEN} set, so rank {rank} needs it too")
+    address = invitation["address"]
+    return init(store=address, rank=rank, size=size, token=token, timeout=time_left(deadline))
+
+
+def _lead(
+    store: Any, place: tuple[str, str], size: int, secret: str | None, deadline: float | None
+) -> Comm:
+    name = f"ucomm/{os.urandom(8).hex()}"
+    store.set(_ROUND, name)
+    token = secret or os.urandom(16).hex()
+    problem = "it has stopped waiting"
+    try:
+        address = meeting.open_store([place, *_answers(store, name, size, deadline)], token)
+        store.set(name, json.dumps({"address": address, "token": None if secret else token}))
+        return init(store=address, rank=0, size=size, token=token, timeout=time_left(deadline))
+    except Error as error:
+        problem = str(error)
+        raise
+    finally:  # which also takes the token out of sight
+        store.set(name, json.dumps({"problem": problem}))
+
+
+def _answers(store: Any, name: str, size: int, deadline: float | None) -> list[tuple[str, str]]:
+    keys = {rank: f"{name}/{rank}" for rank in range(1, size)}
+    seconds = time_left(deadline)
+    try:
+        if keys:
+            limit = timedelta(seconds=0 if seconds is None else max(seconds, 0.001))
+            store.wait(list(keys.values()), limit)
+    except RuntimeError as error:
+        if missing := [rank for rank, key in keys.items() if not store.check([key])]:
+            raise _late(size, missing) from error
+    return [json.loads(store.get(key)) for key in keys.values()]
+
+
+def _follow(
+    store: Any, place: tuple[str, str], rank: int, size: int, deadline: float | None
+) -> Any:
+    """The store can wait for a key, but not for a change in one."""
+    answered = None
+    pause = _FIRST_PAUSE
+    while not (answered and store.check([answered])):
+        name = store.get(_ROUND).decode() if store.check([_ROUND]) else None
+        if name not in (None, answered) and not store.check([name]):
+            store.set(f"{name}/{rank}", json.dumps(place))
+            answered, pause = name, _FIRST_PAUSE
+        if time_left(deadline) == 0:
+            absent = [each for each in range(1, size) if not store.check([f"{answered}/{each}"])]
+            raise _late(size, absent if answered and absent else [0])
+        time.sleep(pause)
+        pause = min(1.5 * pause, _LONGEST_PAUSE)
+    return json.loads(store.get(answered))
+
+
+def _late(size: int, ranks: list[int]) -> TimeoutError:
+    return TimeoutError(f"timed out forming a group of {size}, waiting for {name_ranks(ranks)}")
