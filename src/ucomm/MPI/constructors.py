@@ -1,15 +1,19 @@
 """A datatype's calls that make other datatypes."""
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
-from ucomm.MPI import constants, recipes
-from ucomm.MPI.attributes import copy_attributes
-from ucomm.MPI.constants import ERR_ARG, ORDER_C
-from ucomm.MPI.elements import TYPEMAPS
-from ucomm.MPI.errors import failure
+import numpy as np
+
+from ucomm.MPI import constants
+from ucomm.MPI.constants import ERR_ARG, ORDER_C, UNDEFINED
+from ucomm.MPI.elements import ELEMENTS, PAIRS, TYPEMAPS, add_like
+from ucomm.MPI.errors import failure, whole_number
 from ucomm.MPI.handles import Handle
-from ucomm.MPI.typemap import typemap_of
+from ucomm.MPI.recipes import Derivable, Recipe, derive
+from ucomm.MPI.typemap import TypeMap, typemap_of
 
 _TYPE_CLASSES = {
     constants.TYPECLASS_LOGICAL: "LOGICAL",
@@ -17,25 +21,17 @@ _TYPE_CLASSES = {
     constants.TYPECLASS_REAL: "REAL",
     constants.TYPECLASS_COMPLEX: "COMPLEX",
 }
+_FORTRAN_KINDS = {
+    "F90_INTEGER": ("INTEGER1", "INTEGER2", "INTEGER4", "INTEGER8"),
+    "F90_REAL": ("REAL4", "REAL8", "REAL16"),
+    "F90_COMPLEX": ("COMPLEX8", "COMPLEX16", "COMPLEX32"),
+}
 
 
-class Constructors(Handle):
+class Constructors(Derivable):
     """Strides and displacements count this type's extents; in the calls with an h, bytes."""
 
     __slots__ = ()
-
-    def _derive(self, combiner: str, **arguments: Any) -> Self:
-        typemap = self._live(f"Create_{combiner.lower()}")
-        return self._of(recipes.derive(combiner, [typemap], arguments))
-
-    def Dup(self) -> Self:
-        """Return a duplicate, with the attributes that their keys pass on."""
-        twin = self._derive("DUP")
-        twin._state.committed = self._state.committed
-        copy_attributes(self, twin)
-        return twin
-
-    Create_dup = Dup
 
     def Create_contiguous(self, count: int) -> Self:
         """Return the type of ``count`` items in a row."""
@@ -72,7 +68,7 @@ class Constructors(Handle):
         """Return the type of blocks of different types, at displacements that count bytes."""
         typemaps = [typemap_of(datatype, "Create_struct") for datatype in datatypes]
         arguments = {"blocklengths": blocklengths, "displacements": displacements}
-        return cls._of(recipes.derive("STRUCT", typemaps, arguments))
+        return cls._of(derive("STRUCT", typemaps, arguments))
 
     def Create_subarray(
         self,
@@ -108,22 +104,22 @@ class Constructors(Handle):
     def Get_value_index(cls, value: Handle, index: Handle) -> Self:
         """Return the pair type for MINLOC and MAXLOC; DATATYPE_NULL if there is none."""
         call = "Get_value_index"
-        return cls._of(recipes.pair_type(typemap_of(value, call), typemap_of(index, call)))
+        return cls._of(PAIRS.get((typemap_of(value, call), typemap_of(index, call))))
 
     @classmethod
     def Create_f90_integer(cls, r: int) -> Self:
         """Return the type of Fortran's smallest integer with ``r`` decimal digits."""
-        return cls._of(recipes.fortran_type("F90_INTEGER", r=r))
+        return cls._of(_fortran_type("F90_INTEGER", r=whole_number(r)))
 
     @classmethod
     def Create_f90_real(cls, p: int, r: int) -> Self:
         """Return the type of Fortran's smallest real with precision ``p`` and range ``r``."""
-        return cls._of(recipes.fortran_type("F90_REAL", p=p, r=r))
+        return cls._of(_fortran_type("F90_REAL", p=whole_number(p), r=whole_number(r)))
 
     @classmethod
     def Create_f90_complex(cls, p: int, r: int) -> Self:
         """Return the type of Fortran's smallest complex with precision ``p`` and range ``r``."""
-        return cls._of(recipes.fortran_type("F90_COMPLEX", p=p, r=r))
+        return cls._of(_fortran_type("F90_COMPLEX", p=whole_number(p), r=whole_number(r)))
 
     @classmethod
     def Match_size(cls, typeclass: int, size: int) -> Self:
@@ -132,3 +128,20 @@ class Constructors(Handle):
         if typemap is None:
             raise failure(ERR_ARG, f"Match_size: class {typeclass} has no type of {size} bytes")
         return cls._of(typemap)
+
+
+@functools.cache
+def _fortran_type(combiner: str, **wanted: int) -> TypeMap:
+    """The smallest Fortran number with ``p`` decimal digits and a range of 10 to the ``r``."""
+    for name in _FORTRAN_KINDS[combiner] if set(wanted.values()) != {UNDEFINED} else ():
+        offered = _digits_and_range(ELEMENTS[TYPEMAPS[name]].code)
+        if all(wanted[key] <= offered[key] for key in wanted):
+            return add_like(TYPEMAPS[name], combiner, Recipe(combiner, wanted, []))
+    raise failure(ERR_ARG, f"Create_{combiner.lower()}: no type has {wanted}")
+
+
+def _digits_and_range(code: str) -> dict[str, int]:
+    if code.startswith("i"):
+        return {"r": int(math.log10(np.iinfo(code).max))}
+    limits = np.finfo(code)
+    return {"p": limits.precision, "r": int(-np.log10(limits.smallest_normal))}

@@ -1,13 +1,11 @@
 """MPI.Datatype, and the predefined datatypes."""
 
-import copy
 from typing import Any, Self
 
-from ucomm.MPI import elements, recipes
-from ucomm.MPI.attributes import Attributes, Named, delete_attributes
-from ucomm.MPI.constants import ERR_TYPE
+from ucomm.MPI import elements
+from ucomm.MPI.attributes import Attributes, Named
 from ucomm.MPI.constructors import Constructors
-from ucomm.MPI.errors import failure, text_of
+from ucomm.MPI.errors import text_of
 from ucomm.MPI.packing import Packing
 from ucomm.MPI.typemap import TypeMap
 
@@ -22,18 +20,6 @@ class Datatype(Constructors, Packing, Attributes, Named):
         """Make the type ready for communication, and return it."""
         self._live("Commit").committed = True
         return self
-
-    def Free(self) -> None:
-        """Free a derived type. Calls that are under way, and types made from it, are unharmed."""
-        typemap = self._freeable("Free")
-        if self._is_predefined():
-            raise failure(ERR_TYPE, "Free: the datatype is predefined, so it stays")
-        delete_attributes(self)
-        typemap.committed = False
-        self._clear()
-
-    def _is_predefined(self) -> bool:
-        return self._state is None or self._state.base is self._state
 
     def Get_size(self) -> int:
         """Return the bytes of data in one item."""
@@ -52,55 +38,15 @@ class Datatype(Constructors, Packing, Attributes, Named):
 
     size = property(Get_size)
     lb = property(lambda self: self.Get_extent()[0], doc="The lower bound.")
-    extent = property(lambda self: self.Get_extent()[1], doc="The bytes from item to item.")
     ub = property(lambda self: sum(self.Get_extent()), doc="The upper bound.")
     true_lb = property(lambda self: self.Get_true_extent()[0], doc="Where the data starts.")
     true_extent = property(lambda self: self.Get_true_extent()[1], doc="The span of the data.")
     true_ub = property(lambda self: sum(self.Get_true_extent()), doc="Where the data ends.")
 
-    def Get_envelope(self) -> tuple[int, int, int, int, int]:
-        """Return the lengths of the four lists of ``Get_contents``, and the combiner."""
-        recipe = self._live("Get_envelope").recipe or recipes.Recipe("NAMED", {}, ())
-        integers, addresses = recipe.contents()
-        return len(integers), len(addresses), 0, len(recipe.typemaps), self.combiner
-
-    def Get_contents(self) -> tuple[list[int], list[int], list[int], list["Datatype"]]:
-        """Return the integers, addresses, large counts (none) and datatypes that made the type."""
-        recipe: recipes.Recipe | None = self._live("Get_contents").recipe
-        if recipe is None:
-            raise failure(ERR_TYPE, f"Get_contents: {self.name} is not made of other types")
-        return *recipe.contents(), [], _ingredients(recipe)
-
-    def decode(self) -> tuple["Datatype", str, dict[str, Any]]:
-        """Return the type that this was made from, the combiner's name, and its arguments."""
-        recipe: recipes.Recipe | None = self._live("decode").recipe
-        if recipe is None:
-            return self, "NAMED", {}
-        arguments = {name: copy.copy(value) for name, value in recipe.numbers.items()}
-        datatypes = _ingredients(recipe)
-        if recipe.combiner == "STRUCT":
-            arguments["datatypes"], datatypes = datatypes, []
-        elif recipe.combiner == "VALUE_INDEX":
-            (arguments["value"], arguments["index"]), datatypes = datatypes, []
-        return datatypes[0] if datatypes else Datatype(), recipe.combiner, arguments
-
-    envelope = property(Get_envelope)
-    contents = property(Get_contents)
-
-    @property
-    def combiner(self) -> int:
-        """The COMBINER constant of the call that made the type."""
-        return recipes.combiner_code(self._live("combiner"))
-
     @property
     def is_named(self) -> bool:
         """Whether the type is one of the module's constants."""
         return self._state is None or self._state.recipe is None
-
-    @property
-    def is_predefined(self) -> bool:
-        """Whether the type is named, or is a Fortran kind or a pair. Those are never freed."""
-        return self._is_predefined()
 
     @classmethod
     def fromcode(cls, code: str) -> "Datatype":
@@ -135,10 +81,6 @@ class Datatype(Constructors, Packing, Attributes, Named):
         return _rebuild, (type(self), *self.decode()), getattr(self, "__dict__", None) or None
 
 
-def _ingredients(recipe: recipes.Recipe) -> list[Datatype]:
-    return [Datatype._of(recipes.clone(typemap)) for typemap in recipe.typemaps]
-
-
 def _rebuild(
     kind: type[Datatype], old: Datatype, combiner: str, params: dict[str, Any]
 ) -> Datatype:
@@ -169,8 +111,7 @@ def _datatype_create(
     """The inverse of ``decode``. With ``free``, the types that it is made from are freed."""
     if combiner == "NAMED":
         return Datatype(datatype)
-    prefix = "Get" if combiner == "VALUE_INDEX" else "Create"
-    made: Datatype = getattr(datatype, f"{prefix}_{combiner.lower()}")(**params)
+    made: Datatype = getattr(datatype, f"Create_{combiner.lower()}")(**params)
     for ingredient in params.get("datatypes", [datatype]) if free else ():
         ingredient.free()
     return made

@@ -52,11 +52,11 @@ def _add_basic(name: str, code: str, external_size: str = "") -> None:
     ALIGNMENTS[typemap] = dtype.alignment
 
 
-def add_pair(name: str, value: TypeMap, index: TypeMap, recipe: object = None) -> TypeMap:
+def _add_pair(name: str, value: TypeMap, index: TypeMap) -> TypeMap:
     """Define the C struct of a value and an index that MINLOC and MAXLOC work on."""
     offset = value.size + -value.size % ALIGNMENTS[index]
     struct = layout.struct([1, 1], [0, offset], [value.layout, index.layout])
-    pair = PAIRS[value, index] = TypeMap(struct, [(value, 1), (index, 1)], recipe, f"MPI_{name}")
+    pair = PAIRS[value, index] = TypeMap(struct, [(value, 1), (index, 1)], None, f"MPI_{name}")
     ALIGNMENTS[pair] = max(ALIGNMENTS[value], ALIGNMENTS[index])
     return pair
 
@@ -77,7 +77,7 @@ for _entry in _BASIC.split():
     _add_basic(*_entry.replace(":", "=").split("="))
 for _value in "SHORT", "INT", "LONG", "FLOAT", "DOUBLE", "LONG_DOUBLE":
     _name = "2INT" if _value == "INT" else f"{_value}_INT"
-    TYPEMAPS[_name] = add_pair(_name, TYPEMAPS[_value], TYPEMAPS["INT"])
+    TYPEMAPS[_name] = _add_pair(_name, TYPEMAPS[_value], TYPEMAPS["INT"])
 
 C_CODES = _by_code("""
     ?,b1=C_BOOL b=SIGNED_CHAR h=SHORT i=INT l=LONG q=LONG_LONG

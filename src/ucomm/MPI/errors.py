@@ -201,7 +201,7 @@ def text_of(what: str, value: object) -> str:
 
 def whole_number(value: Any) -> int:
     """An integer argument. As in mpi4py, a float is cut to one."""
-    return int(value) if isinstance(value, numbers.Real) else operator.index(value)
+    return int(value) if isinstance(value, (int, numbers.Real)) else operator.index(value)
 
 
 def _require_added(call: str, code: int) -> None:

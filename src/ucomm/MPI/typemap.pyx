@@ -14,6 +14,7 @@ cdef class TypeMap:
 
     def __cinit__(self, Layout layout not None, members=(), recipe=None, name="", int dtype=-1):
         cdef TypeMap member
+        cdef int64_t count
         self.layout = layout
         self.size = layout.nbytes
         self.extent = layout.extent
@@ -22,9 +23,10 @@ cdef class TypeMap:
         self.name = name
         self.committed = bool(name)
         self.attributes = {}
-        self.members = tuple([(member, count) for member, count in members if count * member.size])
+        self.members = tuple([
+            (member, count) for member, count in members if count and member.size])
         self.dtype = dtype
-        self.elements = 0 if members or not self.size else 1
+        self.elements = 0 if self.members or not self.size else 1
         for member, count in self.members:
             self.elements += member.elements * count
         if name:
