@@ -1,21 +1,16 @@
 """The same seeded inputs through ucomm, mpi4py on MPICH, and NumPy."""
 
 import functools
-import subprocess
-import sys
 
 import pytest
-from support import reference_windows
-from support.jobs import LIMIT, clean_environment
+from support import mpich, reference_windows
 from support.movement import OPENINGS
-from support.mpich import MPIEXEC, SETTINGS
 from support.reference import on_jobs
 from support.reference_runs import compare
 from support.windows import KINDS
 
 from ucomm.collectives import selection
 
-MPICH_SETTINGS = SETTINGS | {"MPIEXEC_TIMEOUT": str(LIMIT)}  # mpiexec ends its ranks itself
 SIZES = (1, 2, 3, 4, 7)
 
 everywhere = on_jobs(
@@ -32,18 +27,7 @@ def mpi4py_results(tmp_path_factory):
 
     @functools.cache
     def run(size, module="support.reference_runs"):
-        folder = tmp_path_factory.mktemp("mpi4py")
-        program = [sys.executable, "-m", "mpi4py", "-m", module, str(folder)]
-        finished = subprocess.run(
-            [*MPIEXEC, "-n", str(size), *program],
-            env=clean_environment(**MPICH_SETTINGS),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=2 * LIMIT,
-        )
-        assert finished.returncode == 0, finished.stdout + finished.stderr
-        return str(folder)
+        return mpich.record(size, module, tmp_path_factory.mktemp("mpi4py"))
 
     return run
 

@@ -1,9 +1,7 @@
-"""Programs on MPI's objects that run unchanged on mpi4py and on ucomm.MPI, and return plain data."""
+"""Programs on MPI's objects that run unchanged on mpi4py and on ucomm.MPI."""
 
 import pickle
 import random
-import sys
-from pathlib import Path
 
 import numpy as np
 
@@ -285,16 +283,3 @@ def reductions(MPI):
     numbers = np.ones(2)
     unsuited = [class_of_error(MPI, o.Reduce_local, numbers, +numbers) for o in (MPI.BOR, MPI.MAXLOC)]
     return [*found, unsuited]
-
-
-def run(comm, name):
-    from ucomm import MPI
-
-    return CASES[name](MPI)
-
-
-if __name__ == "__main__":
-    from mpi4py import MPI
-
-    results = {name: function(MPI) for name, function in CASES.items()}
-    Path(sys.argv[1], str(MPI.COMM_WORLD.rank)).write_bytes(pickle.dumps(results))
