@@ -141,6 +141,20 @@ def test_a_timeout_ends_the_call_and_its_waits(job):
     assert job.run(total) == [3] * 3
 
 
+def test_a_function_that_workers_cannot_import_harms_none(job, monkeypatch, tmp_path):
+    (tmp_path / "only_here.py").write_text("def fn(comm): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="only_here"):
+        job.run(__import__("only_here").fn)
+    assert job.run(total) == [3] * 3
+
+
+def test_another_version_on_the_workers_is_refused(make_job, monkeypatch):
+    monkeypatch.setattr("ucomm.core.version.VERSION", "0.0.1")
+    with pytest.raises(ucomm.ConfigError, match=r"worker tcp://\S+ has ucomm .*install 0\.0\.1"):
+        make_job()
+
+
 def test_misuse_is_refused(job, make_job):
     for kind, text, call in [
         (ValueError, "no worker 'nobody'", lambda: make_job(["nobody"])),

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 from support.pytorch import dist, gloo, torch, values
+from support.torch_training import KINDS, ddp, make_model, train
 
 import ucomm
 
@@ -397,3 +398,26 @@ def test_timeouts_name_the_late_rank_and_leave_the_work_alive(on_torch):
         return x.item()
 
     assert on_torch(late) == [3] * SIZE
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_training_has_gloos_losses(on_torch, kind):
+    def compare(rank):
+        before = sum(dist.group.WORLD.comm.counters().values())
+        ours = kind(rank, dist.group.WORLD)
+        assert sum(dist.group.WORLD.comm.counters().values()) > before
+        return ours, kind(rank, gloo())
+
+    for ours, expected in on_torch(compare):
+        assert ours == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_backward_pass_that_a_rank_skips_raises(on_torch):
+    def skip(rank):
+        group = dist.new_group()
+        model = ddp(make_model(rank), group, forward_sync_buffers=False)
+        with pytest.raises(RuntimeError, match=r"(?s)MismatchError.*barrier"):
+            dist.barrier(group) if rank == 2 else train(rank, model, steps=1)
+        dist.destroy_process_group(group)
+
+    on_torch(skip)

@@ -1,18 +1,20 @@
 """A job whose ranks are the workers of a running Dask cluster."""
 
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import cloudpickle
 import distributed
 from distributed.comm import get_address_host
 
-from ucomm.bootstrap.connection import deadline_after
+from ucomm.bootstrap.connection import deadline_after, time_left
 from ucomm.comm.spawned import is_echo
-from ucomm.core import ucx_library
+from ucomm.core import ucx_library, version
 from ucomm.core.errors import ClosedError, ConfigError, MismatchError, RankFailedError, TimeoutError
 from ucomm.core.wording import name_ranks
 
@@ -53,7 +55,9 @@ class Job:
         self._name: str | None = None  # of the communicator that the workers hold now
         self._closed = False
         self._lock = threading.Lock()
-        self._form(deadline_after(timeout))
+        deadline = deadline_after(timeout)
+        _require_same_ucomm(client, self._workers)
+        self._form(deadline)
 
     @property
     def workers(self) -> tuple[str, ...]:
@@ -87,13 +91,14 @@ class Job:
         if each is not None and len(each) != self.size:
             raise ValueError(f"each has {len(each)} items, but the job has {self.size} ranks")
         deadline = deadline_after(timeout)
+        pickled = cloudpickle.dumps(fn)  # a worker that cannot unpickle a task itself shuts down
         own = [()] * self.size if each is None else [(item,) for item in each]
         with self._lock:
             if self._closed:
                 raise ClosedError("this Job has been closed")
             if self._name is None:
                 self._form(deadline or deadline_after(self._join_seconds))
-            calls = [(self._name, fn, *items, *args) for items in own]
+            calls = [(self._name, pickled, *items, *args) for items in own]
             return self._on_ranks("Job.run", _call, calls, deadline)
 
     def close(self) -> None:
@@ -115,7 +120,7 @@ class Job:
         what, token = "forming a Job", os.urandom(16).hex()
         places = self._on_ranks(what, _announce, [(name,)] * self.size, deadline)
         [store] = self._on_ranks(what, _open_store, [(places, token)], deadline)
-        seconds = None if deadline is None else max(deadline - time.monotonic(), 0)
+        seconds = time_left(deadline)
         calls = [(name, store, rank, self.size, token, seconds) for rank in range(self.size)]
         self._on_ranks(what, _join, calls, deadline)
 
@@ -226,6 +231,14 @@ def _choose_workers(client: distributed.Client, wanted: Any) -> tuple[str, ...]:
     return tuple(chosen)
 
 
+def _require_same_ucomm(client: distributed.Client, workers: Sequence[str]) -> None:
+    """Not by a task, which would shut down a worker that lacks ucomm."""
+    for worker, found in client.run(_version, workers=list(workers), on_error="return").items():
+        if found != version.VERSION:
+            has = f"ucomm {found}" if isinstance(found, str) else f"no ucomm that works ({found!r})"
+            raise ConfigError(f"worker {worker} has {has}; install {version.VERSION} there")
+
+
 def _error_of(future: Any) -> BaseException | None:
     try:
         error: BaseException | None = future.exception()
@@ -238,6 +251,10 @@ def _error_of(future: Any) -> BaseException | None:
 
 _ranks: dict[tuple[str, str], "Comm | None"] = {}  # by job and worker; None until it has joined
 _ranks_lock = threading.Lock()
+
+
+def _version() -> str:
+    return version.VERSION
 
 
 def _announce(name: str) -> tuple[str, str]:
@@ -269,13 +286,14 @@ def _join(name: str, store: str, rank: int, size: int, token: str, seconds: floa
             _ranks[key] = comm
 
 
-def _call(name: str, fn: Callable[..., Result], *arguments: Any) -> Result:
+def _call(name: str, pickled: bytes, *arguments: Any) -> Any:
     from ucomm.comm.communicator import over
     from ucomm.comm.insides import team_behind
 
     comm = _ranks.get((name, distributed.get_worker().address))
     if comm is None:
         raise RankFailedError("this worker has left the job")
+    fn = pickle.loads(pickled)
     distributed.secede()  # or waiting ranks could starve the tasks that the others wait for
     result = fn(over(team_behind(comm)), *arguments)  # a handle of its own, which it may free
     try:

@@ -1,11 +1,8 @@
-"""PyTorch's own kinds of parallel training, unchanged, give the same models as on Gloo."""
+"""PyTorch's own kinds of parallel training, unchanged. Each gives its losses on a group."""
 
 import contextlib
 
-import pytest
-from support.pytorch import dist, gloo, torch
-
-pytestmark = pytest.mark.libraries
+from support.pytorch import dist, torch
 
 
 def make_model(rank, sparse=False):
@@ -102,26 +99,3 @@ KINDS = [
     sharded_optimizer,
     sharded_parameters,
 ]
-
-
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-def test_the_losses_are_gloos(on_torch, kind):
-    def compare(rank):
-        before = sum(dist.group.WORLD.comm.counters().values())
-        ours = kind(rank, dist.group.WORLD)
-        assert sum(dist.group.WORLD.comm.counters().values()) > before
-        return ours, kind(rank, gloo())
-
-    for ours, expected in on_torch(compare):
-        assert ours == pytest.approx(expected, rel=1e-4)
-
-
-def test_a_backward_pass_that_a_rank_skips_raises(on_torch):
-    def skip(rank):
-        group = dist.new_group()
-        model = ddp(make_model(rank), group, forward_sync_buffers=False)
-        with pytest.raises(RuntimeError, match=r"(?s)MismatchError.*barrier"):
-            dist.barrier(group) if rank == 2 else train(rank, model, steps=1)
-        dist.destroy_process_group(group)
-
-    on_torch(skip)
