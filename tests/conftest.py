@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from support.jobs import Job
 
@@ -18,3 +20,11 @@ def job():
     yield get
     for running in jobs.values():
         running.close()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Say which tests were left out for the parts that they need."""
+    left_out = re.findall(r"(?:^|and )not (\w+)", config.option.markexpr)
+    for marker in config.getini("markers"):
+        if marker.partition(":")[0] in left_out:
+            terminalreporter.write_line(f"Left out, the tests marked {marker}")

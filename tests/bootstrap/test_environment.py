@@ -1,10 +1,12 @@
 """How a process learns, from its environment, whether it is a rank."""
 
 import os
+import time
 
 import pytest
 
 from ucomm.bootstrap.environment import Membership, read_membership
+from ucomm.bootstrap.invitations import invited
 from ucomm.core.errors import ConfigError
 
 BY_HAND = {"UCOMM_STORE": "[::1]:7", "UCOMM_RANK": "1", "UCOMM_SIZE": "3", "UCOMM_TOKEN": "t"}
@@ -64,19 +66,47 @@ def test_a_bad_value_is_named(read, setting):
         read(**BY_HAND | {name: value})
 
 
+SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "2"}
+TORCHRUN = {"WORLD_SIZE": "4", "RANK": "2", "TORCHELASTIC_RUN_ID": "none"}
+OTHER_STEP = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
+
+
 @pytest.mark.parametrize(
     ("launcher", "variables"),
     [
-        ("Open MPI", {"OMPI_COMM_WORLD_SIZE": "4"}),
-        ("MPICH", {"PMI_SIZE": "4", "PMI_RANK": "0"}),
-        ("srun", {"SLURM_STEP_NUM_TASKS": "4"}),
-        ("srun", {"SLURM_NTASKS": "4", "SLURM_STEP_ID": "0"}),
-        ("torchrun", {"WORLD_SIZE": "4", "RANK": "2"}),
+        ("Open MPI", {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "2"} | OTHER_STEP),
+        ("MPICH", {"PMI_SIZE": "4", "PMI_RANK": "2", "PMI_FD": "9"} | OTHER_STEP),
+        ("torchrun", TORCHRUN | OTHER_STEP),
+        ("srun", SRUN | {"WORLD_SIZE": "8", "RANK": "0"}),
+        ("srun", {"SLURM_NTASKS": "4", "SLURM_STEP_ID": "0", "SLURM_PROCID": "2"}),
+        ("torchrun or its like", {"WORLD_SIZE": "4", "RANK": "2"}),
     ],
 )
-def test_a_foreign_launchers_ranks_do_not_run_alone(read, launcher, variables):
-    with pytest.raises(ConfigError, match=f"{launcher}.*'ucomm.run -n 4'"):
-        read(**variables)
+def test_the_innermost_foreign_launcher_gives_the_rank(read, launcher, variables):
+    member = read(**variables)
+    assert launcher in member.launcher.name and (member.rank, member.size) == (2, 4)
+    assert read(**variables, UCOMM_STORE="a:1", UCOMM_TOKEN="t") == Membership("a:1", 2, 4, "t")
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [
+        ({"OMPI_COMM_WORLD_SIZE": "4"}, "OMPI_COMM_WORLD_RANK is not set"),
+        (SRUN | {"SLURM_PROCID": "4"}, "SLURM_PROCID is '4'"),
+        (SRUN, "no name for the job"),
+        ({"PMI_SIZE": "4", "PMI_RANK": "0"}, "no connection to itself"),
+        ({"PMI_SIZE": "4", "PMI_RANK": "0", "PMI_FD": "x"}, "PMI_FD=x, is not open"),
+        ({"MV2_COMM_WORLD_SIZE": "4", "MV2_COMM_WORLD_RANK": "1"}, "MVAPICH"),
+        (TORCHRUN, "MASTER_ADDR and MASTER_PORT are not set"),
+        ({"PMI_ID": "0", "PMI_PORT": "a:1"}, "not how many there are"),
+    ],
+)
+def test_a_foreign_launchers_ranks_that_cannot_meet_say_why(read, variables, reason):
+    with (
+        pytest.raises(ConfigError, match=f"{reason}.*ucomm.run"),
+        invited(read(**variables), time.monotonic() + 1, None),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -85,6 +115,7 @@ def test_a_foreign_launchers_ranks_do_not_run_alone(read, launcher, variables):
         {},
         {"OMPI_COMM_WORLD_SIZE": "1"},
         {"WORLD_SIZE": "4"},
+        TORCHRUN | SRUN | {"WORLD_SIZE": "1", "RANK": "0", "UCOMM_TOKEN": "t"},
         {"SLURM_NTASKS": "4", "SLURM_PROCID": "0"},
         {"SLURM_NTASKS": "4", "SLURM_STEP_ID": "4294967290"},
         {"SLURM_NTASKS": "4", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"},

@@ -31,7 +31,7 @@ JOIN = "comm = ucomm.world()\nrank = comm.rank\n"
 _PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
-def _address(host):
+def address(host):
     return f"192.0.2.{host + 1}"
 
 
@@ -39,9 +39,8 @@ def _hardware_address(host):
     return f"02:00:00:00:00:{host + 1:02x}"
 
 
-def _inside(holder):
-    spaces = ["--user", "--net", "--mount", "--ipc", "--preserve-credentials"]
-    return ["nsenter", f"--target={holder.pid}", *spaces]
+def host_name(host):
+    return f"host{host}"
 
 
 def await_pause(ranks):
@@ -62,7 +61,9 @@ def resume(ranks):
 class Network:
     """Hosts on one switch. They know each other's hardware addresses, so an outage is silent."""
 
-    def __init__(self, host_count):
+    def __init__(self, host_count, *, as_root=False):
+        """With ``as_root``, which needs root, the hosts have all of the machine's users."""
+        self._users = [] if as_root else ["--user", "--preserve-credentials"]
         self._host_count = host_count
         self._processes = []
         self._hosts = []
@@ -87,7 +88,7 @@ class Network:
     def start_job(self, hosts, code, limit=3, join=JOIN, ranks=None):
         """Start a rank on each of these hosts. The store is on the first one's."""
         job = {
-            "UCOMM_STORE": f"{_address(hosts[0])}:29400",
+            "UCOMM_STORE": f"{address(hosts[0])}:29400",
             "UCOMM_SIZE": str(len(hosts)),
             "UCOMM_TOKEN": "secret",
             "UCOMM_FAILURE_TIMEOUT": str(limit),
@@ -95,7 +96,7 @@ class Network:
         command = [sys.executable, "-c", PRELUDE + join + textwrap.dedent(code)]
         return [
             self._start(
-                [*_inside(self._hosts[hosts[rank]]), *command],
+                [*self._inside(self._hosts[hosts[rank]]), *command],
                 env=clean_environment(**job, UCOMM_RANK=str(rank)),
             )
             for rank in ranks or range(len(hosts))
@@ -134,27 +135,34 @@ class Network:
             assert time.monotonic() < deadline, "the store lingers"
             time.sleep(0.1)
 
+    def _inside(self, holder):
+        spaces = ["--net", "--mount", "--ipc", "--uts", *self._users]
+        return ["nsenter", f"--target={holder.pid}", *spaces]
+
     def _start(self, command, **options):
-        self._processes.append(Process(command, **_PIPES, **options))
+        self._processes.append(Process(command, **_PIPES | options))
         return self._processes[-1]
 
-    def _hold_namespaces(self, *before):
+    def _hold_namespaces(self, name, *before):
         # UCX lists the interfaces in /sys, which shows those of whoever mounted it.
-        script = "mount -t sysfs sysfs /sys && echo ready && exec cat"
-        holder = self._start([*before, "--net", "--mount", "--ipc", "sh", "-c", script])
+        script = f"mount -t sysfs sysfs /sys && hostname {name} && echo ready && exec cat"
+        holder = self._start([*before, "--net", "--mount", "--ipc", "--uts", "sh", "-c", script])
         await_pause([holder])
         return holder
 
     def _configure(self, holder, *lines, tool="ip"):
-        command = [*_inside(holder), tool, "-batch", "-"]
+        command = [*self._inside(holder), tool, "-batch", "-"]
         subprocess.run(command, input="\n".join(lines), text=True, check=True, timeout=LIMIT)
 
     def _build(self):
-        self._switch = self._hold_namespaces("unshare", "--map-root-user")
+        self._switch = self._hold_namespaces(
+            "switch", "unshare", *["--map-root-user"] * bool(self._users)
+        )
         wiring = ["link add switch up type bridge"]
         hosts = range(self._host_count)
         for host in hosts:
-            self._hosts.append(self._hold_namespaces(*_inside(self._switch), "unshare"))
+            before = [*self._inside(self._switch), "unshare"]
+            self._hosts.append(self._hold_namespaces(host_name(host), *before))
             wiring.append(
                 f"link add port{host} up master switch type veth peer name eth0 "
                 f"address {_hardware_address(host)} netns {self._hosts[host].pid}"
@@ -165,9 +173,9 @@ class Network:
                 self._hosts[host],
                 "link set lo up",
                 "link set eth0 up",
-                f"address add {_address(host)}/24 dev eth0",
+                f"address add {address(host)}/24 dev eth0",
                 *(
-                    f"neighbor add {_address(other)} lladdr {_hardware_address(other)} dev eth0"
+                    f"neighbor add {address(other)} lladdr {_hardware_address(other)} dev eth0"
                     for other in hosts
                     if other != host
                 ),

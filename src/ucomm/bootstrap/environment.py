@@ -1,26 +1,22 @@
 """Reads from the environment which job this process belongs to."""
 
 import os
+import sys
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ucomm.bootstrap import variables, wire
+from ucomm.bootstrap import processes, variables, wire
+from ucomm.bootstrap.announcements import (
+    LIKE_TORCHRUN,
+    Announcement,
+    number,
+    read_announcement,
+    refuse_unannounced,
+)
 from ucomm.core.errors import ConfigError
 
 _ALL_FOUR = f"{', '.join(variables.MEMBERSHIP[:-1])} and {variables.MEMBERSHIP[-1]}"
-
-# A launcher, its variable for the job's size, and one that it gives only to ranks.
-_FOREIGN_LAUNCHERS = (
-    ("Open MPI's mpiexec", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
-    ("a PMI launcher (MPICH, Intel MPI or srun)", "PMI_SIZE", "PMI_SIZE"),
-    ("MVAPICH's launcher", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"),
-    ("torchrun", "WORLD_SIZE", "RANK"),
-    ("srun", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS"),
-    ("srun", "SLURM_NTASKS", "SLURM_STEP_ID"),
-)
-_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # batch scripts and salloc's shell: one process each
 
 
 class Membership(NamedTuple):
@@ -32,21 +28,27 @@ class Membership(NamedTuple):
     token: str
 
 
-def read_membership() -> Membership | None:
+def read_membership() -> Membership | Announcement | None:
     """Return this process's place in a job, or None if it runs alone.
 
+    An announcement is a place in another launcher's job, whose store is yet to be found.
     A child of a rank runs alone, although it inherits the rank's variables.
     """
     values = {name: os.environ[name] for name in variables.MEMBERSHIP if name in os.environ}
-    if not values:
-        _refuse_foreign_launchers()
-        return None
+    announced = read_announcement()
+    if not values.keys() & {variables.RANK, variables.SIZE}:
+        if announced is not None:
+            return _under_other_launcher(announced, values)
+        if not values:
+            if variables.OWNER not in os.environ:
+                refuse_unannounced()
+            return None
     membership = _parse(values)
     owner = os.environ.get(variables.OWNER, "")
     this_process = variables.owner_value(membership.store, membership.rank, os.getpid())
     if owner.startswith(variables.owner_value(membership.store, membership.rank, "")):
-        if owner != this_process and not _is_wrapped_by(_number(owner.rpartition("/")[2])):
-            return None
+        if owner != this_process and not _is_wrapped_by(_owners_pid()):
+            return None if announced is None else _under_other_launcher(announced, {})
     elif ancestor := _python_ancestor_with(values):
         warnings.warn(
             f"running as a job of one, because {variables.RANK}={membership.rank} was inherited "
@@ -58,6 +60,44 @@ def read_membership() -> Membership | None:
         return None
     os.environ[variables.OWNER] = this_process
     return membership
+
+
+def _under_other_launcher(
+    member: Announcement, values: dict[str, str]
+) -> Membership | Announcement | None:
+    if member.size == 1 or _is_child_of_a_rank(member):
+        return None
+    if member.size > wire.MAX_RANKS:
+        raise member.refusal(f"a job has at most {wire.MAX_RANKS} ranks")
+    if not 0 <= member.rank < member.size:
+        given = os.environ.get(member.launcher.rank)
+        state = "is not set" if given is None else f"is {given!r}, which is no such rank"
+        raise ConfigError(
+            f"{member.launcher.size}={member.size} says that {member.launcher.name} started this "
+            f"process as one of {member.size} ranks, but {member.launcher.rank} {state}. Start the "
+            f"job with 'ucomm.run -n {member.size}'; to run alone, unset {member.launcher.size}."
+        )
+    for name in set(variables.MEMBERSHIP) - values.keys():
+        os.environ.pop(name, None)  # those of the rank that has started the launcher
+    os.environ[variables.OWNER] = variables.owner_value("-", member.rank, os.getpid())
+    if variables.STORE not in values:
+        return member
+    return _parse(values | {variables.RANK: str(member.rank), variables.SIZE: str(member.size)})
+
+
+def _is_child_of_a_rank(member: Announcement) -> bool:
+    """If a rank has itself run the launcher, then the announcement is news to that rank."""
+    owner = _owners_pid()
+    if owner in (-1, os.getpid()):
+        multiprocessing = sys.modules.get("multiprocessing")
+        return "--multiprocessing-fork" in sys.orig_argv or bool(
+            multiprocessing and multiprocessing.parent_process()
+        )
+    if member.launcher == LIKE_TORCHRUN:
+        return True
+    return owner not in processes.ancestors() or (
+        processes.was_started_with(owner, member.settings) is not False
+    )
 
 
 def seconds_from(variable: str, default: float, least: float) -> float:
@@ -97,7 +137,7 @@ def _parse(values: dict[str, str]) -> Membership:
         parse_address(values[variables.STORE])
     except ConfigError as error:
         raise ConfigError(f"{variables.STORE}: {error}") from None
-    rank, size = _number(values[variables.RANK]), _number(values[variables.SIZE])
+    rank, size = number(values[variables.RANK]), number(values[variables.SIZE])
     if size < 1:
         raise ConfigError(f"{variables.SIZE}={values[variables.SIZE]!r} is not a positive integer")
     if not 0 <= rank < size:
@@ -108,44 +148,32 @@ def _parse(values: dict[str, str]) -> Membership:
     return Membership(values[variables.STORE], rank, size, values[variables.TOKEN])
 
 
-def _number(text: str) -> int:
-    """The value of a short decimal number; -1 for anything else."""
-    text = text.strip()
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= 10 else -1
-
-
 def _python_ancestor_with(values: dict[str, str]) -> int | None:
     """Find a Python process above this one that was started with the same variables.
 
     With variables set by hand, the first Python process to get them is the rank. Shells and
     wrappers such as ``timeout`` only pass them on.
     """
-    wanted = {os.fsencode(f"{name}={value}") for name, value in values.items()}
     with suppress(OSError):  # gone, or another user's
-        for pid in _ancestors():
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                if not wanted <= set(file.read().split(b"\0")):
-                    return None
+        for pid in processes.ancestors():
+            if not processes.was_started_with(pid, values):
+                return None
             if _is_python(pid):
                 return pid
     return None
 
 
+def _owners_pid() -> int:
+    return number(os.environ.get(variables.OWNER, "").rpartition("/")[2])
+
+
 def _is_wrapped_by(owner: int) -> bool:
     """Whether the launcher started a shell script or the like, whose first Python this is."""
     with suppress(OSError):
-        for pid in _ancestors():
+        for pid in processes.ancestors():
             if _is_python(pid) or pid == owner:
                 return not _is_python(pid)
     return False
-
-
-def _ancestors() -> Iterator[int]:
-    pid = os.getppid()
-    while pid > 0:
-        yield pid
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            pid = int(file.read().rpartition(b")")[2].split()[1])
 
 
 def _is_python(pid: int) -> bool:
@@ -153,19 +181,3 @@ def _is_python(pid: int) -> bool:
     return os.path.basename(program).startswith("python") or program == os.readlink(
         "/proc/self/exe"
     )
-
-
-def _refuse_foreign_launchers() -> None:
-    for launcher, size_variable, rank_marker in _FOREIGN_LAUNCHERS:
-        size = _number(os.environ.get(size_variable, ""))
-        marker = os.environ.get(rank_marker)
-        if size_variable == "SLURM_NTASKS" and "SLURM_STEP_NUM_TASKS" in os.environ:
-            continue  # the allocation's size says nothing about a step whose own is known
-        if size > 1 and marker is not None and _number(marker) < _FIRST_SPECIAL_SLURM_STEP:
-            raise ConfigError(
-                f"{size_variable}={size} says that {launcher} started this process as one of "
-                f"{size} ranks, but ucomm cannot find the others through that launcher, and each "
-                f"would run as a job of one. Start the job with 'ucomm.run -n {size}', set "
-                f"{_ALL_FOUR} for each rank, or call ucomm.init(). To run alone on purpose, unset "
-                f"{size_variable}."
-            )

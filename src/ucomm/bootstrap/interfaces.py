@@ -72,7 +72,7 @@ def choose(own_ip: str, distant_ip: str) -> Interface | None:
     ``own_ip`` is the rank's end of its connection to the store. If that is on loopback, the route
     to ``distant_ip``, which is another host's end, counts instead.
     """
-    interfaces = list_interfaces()
+    interfaces = sorted(list_interfaces(), key=lambda each: ":" in each.ip)
     if setting := os.environ.get(variables.INTERFACE, "").strip():
         if wanted := _wanted(interfaces):
             return wanted[0]

@@ -44,10 +44,15 @@ class Monitor(Generic[Client]):
         self, send: Callable[[Client, bytes], None], watch: Callable[[Client, float], None]
     ) -> None:
         self.next_flush: float | None = None
+        self._had_ranks = False
         self._send = send
         self._watch = watch
         self._jobs: dict[bytes, _Job[Client]] = {}
         self._enrolled: dict[Client, tuple[bytes, int]] = {}
+
+    def is_deserted(self) -> bool:
+        """Whether there have been ranks, and all have gone."""
+        return self._had_ranks and not self._enrolled
 
     def is_line(self, client: Client) -> bool:
         """Whether a rank has enrolled this connection."""
@@ -131,6 +136,7 @@ class Monitor(Generic[Client]):
         job.lines[rank] = client
         job.gone.pop(rank, None)
         self._enrolled[client] = name, rank
+        self._had_ranks = True
 
     def _note_absence(self, job: _Job[Client], rank: int, how: int) -> None:
         if rank not in job.gone:

@@ -7,12 +7,11 @@ process. Jobs that run side by side may publish the same name, and each finds it
 import fcntl
 import hashlib
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
 from ucomm.bootstrap import variables
-from ucomm.core.errors import ConfigError
+from ucomm.bootstrap.private_folders import make_private_folder
 
 _held: dict[str, int] = {}  # descriptors, by path
 
@@ -70,12 +69,5 @@ def _folder() -> str:
     """Not under TMPDIR, which batch systems give each job its own of."""
     parent = os.environ.get(variables.NAMES_DIR) or "/tmp"
     folder = os.path.join(parent, f"ucomm-names-{os.getuid()}")
-    remedy = f"set {variables.NAMES_DIR} to a folder of your own"
-    try:
-        os.makedirs(folder, 0o700, exist_ok=True)
-        status = os.lstat(folder)
-    except OSError as error:
-        raise ConfigError(f"cannot keep names in {folder} ({error.strerror}); {remedy}") from None
-    if status.st_uid != os.getuid() or status.st_mode & 0o77 or not stat.S_ISDIR(status.st_mode):
-        raise ConfigError(f"{folder} is not private, so it cannot hold names; {remedy}")
+    make_private_folder(folder, "names", variables.NAMES_DIR)
     return folder

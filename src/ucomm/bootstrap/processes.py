@@ -39,6 +39,21 @@ def allow_files(ranks: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, ceiling), ceiling))
 
 
+def ancestors() -> list[int]:
+    """This process's parent, that one's parent, and so on."""
+    found = [os.getppid()]
+    while stat := _read(found[-1], "stat"):
+        found.append(_Row(stat).parent)
+    return [pid for pid in found if pid > 0]
+
+
+def was_started_with(pid: int, settings: dict[str, str]) -> bool | None:
+    """Whether a process had these variables from the start; None if it is gone, or not ours."""
+    wanted = {os.fsencode(f"{name}={value}") for name, value in settings.items()}
+    environment = _read(pid, "environ")
+    return wanted <= set(environment.split(b"\0")) if environment else None
+
+
 def is_in_foreground(pid: int) -> bool:
     """Whether a process may read its terminal, as far as a shell's job control goes."""
     stat = _read(pid, "stat")

@@ -57,11 +57,19 @@ class StoreServer:
             self._step(None)
         self.close()
 
-    def serve_while_used(self, first_client_seconds: float) -> None:
-        """Serve until the last client has gone, or none has come in time."""
-        deadline = time.monotonic() + first_client_seconds
+    def await_first_client(self, seconds: float) -> None:
+        """Serve until a client has come, or the time is over."""
+        deadline = time.monotonic() + seconds
         while not self._had_client and time.monotonic() < deadline:
             self._step(deadline)
+
+    def serve_until_ranks_have_left(self) -> None:
+        """Serve until ranks have enrolled and all gone again, or no client is left."""
+        while len(self._peers) > len(self._strangers) and not self._monitor.is_deserted():
+            self._step(None)
+
+    def serve_while_used(self) -> None:
+        """Serve until the last client has gone."""
         while len(self._peers) > len(self._strangers):
             self._step(None)
         self.close()

@@ -16,18 +16,21 @@ FIRST_CLIENT_SECONDS = 60.0
 _KEY_VARIABLE = "UCOMM_STORE_KEY"  # unlike its arguments, a process's environment is private
 
 
-def start_store_process(address: str, token: str) -> str:
+def start_store_process(address: str, token: str, vacancy: int | None = None) -> str:
     """Serve a store on ``address`` until its last client has gone; return the bound address.
 
-    The process is detached from the caller, so the other ranks keep their store if it dies.
+    The process is detached from the caller, so the other ranks keep their store if it dies. It
+    keeps a copy of the descriptor ``vacancy`` open until the last rank has left.
     """
     import subprocess  # only rank 0 pays for this import
 
     key = wire.token_key(token)
+    kept = [] if vacancy is None else [vacancy]
     with listen(address) as listener:
         try:
             subprocess.run(
-                helper_command(__name__, str(FIRST_CLIENT_SECONDS)),
+                helper_command(__name__, str(FIRST_CLIENT_SECONDS), *map(str, kept)),
+                pass_fds=kept,
                 stdin=listener.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -52,5 +55,10 @@ def main() -> None:
     os.chdir("/")
     if os.fork() == 0:  # the caller reaps the first process at once, and init reaps this one
         os.dup2(1, 2)
-        StoreServer(listener, key).serve_while_used(float(sys.argv[1]))
+        server = StoreServer(listener, key)
+        server.await_first_client(float(sys.argv[1]))
+        for vacancy in sys.argv[2:]:
+            server.serve_until_ranks_have_left()
+            os.close(int(vacancy))
+        server.serve_while_used()
     os._exit(0)

@@ -37,6 +37,9 @@ PARENT = "UCOMM_PARENT"
 # Seconds to wait for the job's store to appear.
 JOIN_TIMEOUT = "UCOMM_JOIN_TIMEOUT"
 
+# Where rank 0 of another launcher's job may leave a file for the other ranks.
+JOBS_DIR = "UCOMM_JOBS_DIR"
+
 # The command that logs in to another host.
 SSH = "UCOMM_SSH"
 

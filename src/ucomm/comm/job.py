@@ -4,15 +4,18 @@ import itertools
 import os
 import sys
 import threading
+import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Never
 
 from ucomm.bootstrap import variables
 from ucomm.bootstrap.address import format_address, is_loopback, listen, parse_address
+from ucomm.bootstrap.announcements import Announcement, number
 from ucomm.bootstrap.connection import deadline_after, time_left
-from ucomm.bootstrap.environment import read_membership
+from ucomm.bootstrap.environment import Membership, join_seconds, read_membership
 from ucomm.bootstrap.store import Store
 from ucomm.bootstrap.wire import MAX_RANKS
 from ucomm.collectives import selection
@@ -25,6 +28,7 @@ from ucomm.comm.rendezvous import Patience, Placement, Rendezvous
 from ucomm.comm.watcher import Watcher
 from ucomm.core import supplies, ucx_library
 from ucomm.core.errors import ConfigError, Error, TransportError
+from ucomm.core.shutdown import await_at_exit
 from ucomm.core.wording import calling_line, inform, warn
 from ucomm.core.worker import Worker
 
@@ -217,14 +221,18 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
     return over(Team(job, job.worker, 0, range(size), rank, placement.hosts, forced))
 
 
-def _open_store(address: str, token: str, serve: bool, deadline: float | None) -> Store:
+def _open_store(
+    address: str, token: str, serve: bool, deadline: float | None, vacancy: int | None = None
+) -> Store:
     """Connect; with ``serve``, first start a store unless this job's is there already."""
     serve = serve and address != os.environ.get(variables.LAUNCHER_STORE)
     for attempt in range(_STORE_ATTEMPTS if serve else 0):
         from ucomm.bootstrap.store_process import AddressInUseError, start_store_process
 
         try:
-            return Store(start_store_process(address, token), token, timeout=time_left(deadline))
+            return Store(
+                start_store_process(address, token, vacancy), token, timeout=time_left(deadline)
+            )
         except AddressInUseError as in_use:
             try:
                 return Store(address, token, timeout=1)
@@ -232,6 +240,38 @@ def _open_store(address: str, token: str, serve: bool, deadline: float | None) -
                 if attempt == _STORE_ATTEMPTS - 1:
                     raise in_use from None
     return Store(address, token, timeout=time_left(deadline))
+
+
+def _join_as(member: Membership | Announcement, vacancy: int | None) -> Comm:
+    deadline = time.monotonic() + join_seconds()
+    if isinstance(member, Membership):
+        store = _open_store(member.store, member.token, member.rank == 0, deadline, vacancy)
+        return _join(store, member.rank, member.size, None)
+    from ucomm.bootstrap.invitations import invited
+
+    with invited(member, deadline, vacancy) as store:
+        return _join(store, member.rank, member.size, deadline)
+
+
+@contextmanager
+def _outstaying_the_others(member: Membership | Announcement) -> Iterator[int | None]:
+    """Slurm ends all of a host's processes with its last task, and so would end rank 0's store.
+
+    So rank 0's exit waits for a child, which waits for the store to close the descriptor given.
+    """
+    is_in_step = number(os.environ.get("SLURM_STEP_NUM_NODES", "")) > 1
+    if member.rank != 0 or not is_in_step or variables.LAUNCHER_STORE in os.environ:
+        yield None
+        return
+    waiting_end, vacancy = os.pipe()
+    try:
+        yield vacancy
+        actions = [(os.POSIX_SPAWN_DUP2, waiting_end, 0)]
+        child = os.posix_spawn("/bin/sh", ["sh", "-c", "read end"], {}, file_actions=actions)
+        await_at_exit(child, False)
+    finally:
+        os.close(waiting_end)
+        os.close(vacancy)
 
 
 def world() -> Comm:
@@ -248,9 +288,8 @@ def world() -> Comm:
                 _world = _join(None, 0, 1, None)
             else:
                 _secure_descriptors(member.rank, member.size)
-                deadline = deadline_after(_JOIN_SECONDS)
-                store = _open_store(member.store, member.token, member.rank == 0, deadline)
-                _world = _join(store, member.rank, member.size, None)
+                with _outstaying_the_others(member) as vacancy:
+                    _world = _join_as(member, vacancy)
         return _world
 
 

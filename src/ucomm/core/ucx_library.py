@@ -13,7 +13,7 @@ from ucomm.core.errors import ConfigError
 from ucomm.core.mappings import mapped_libraries
 
 _LIBRARIES = ("libucs.so.0", "libuct.so.0", "libucp.so.0")
-_OLDEST_VERSION = (1, 19)
+OLDEST_VERSION = (1, 19)
 _RDMA_DEVICES = "/sys/class/infiniband"
 _RDMA_ACCESS = "/dev/infiniband"
 
@@ -180,9 +180,9 @@ def load() -> ctypes.CDLL:
             raise ConfigError(f"the UCX in {folder} cannot be loaded: {error}") from None
     major, minor, release = ctypes.c_uint(), ctypes.c_uint(), ctypes.c_uint()
     library.ucp_get_version(ctypes.byref(major), ctypes.byref(minor), ctypes.byref(release))
-    if (major.value, minor.value) < _OLDEST_VERSION:
+    if (major.value, minor.value) < OLDEST_VERSION:
         raise ConfigError(
             f"UCX {major.value}.{minor.value} is loaded, but ucomm needs "
-            f"{'.'.join(map(str, _OLDEST_VERSION))} or later"
+            f"{'.'.join(map(str, OLDEST_VERSION))} or later"
         )
     return library

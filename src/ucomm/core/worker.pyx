@@ -29,6 +29,11 @@ from collections import Counter
 from ucomm.core import supplies, ucx_library
 from ucomm.core.errors import ClosedError, ConfigError, TransportError
 
+cdef extern from "<ucp/api/ucp.h>" nogil:
+    ucp.ucs_status_t ucp_init_version(
+        unsigned major, unsigned minor, const ucp.ucp_params_t* params, ucp.ucp_config_t* config,
+        ucp.ucp_context_h* context)
+
 cdef enum:
     SEGMENT_OVERHEAD = 128  # UCX's own headers
 
@@ -95,7 +100,10 @@ cdef class Worker:
         params.features = (
             ucp.UCP_FEATURE_AM | ucp.UCP_FEATURE_RMA | ucp.UCP_FEATURE_TAG
             | ucp.UCP_FEATURE_WAKEUP)
-        cdef ucp.ucs_status_t status = ucp.ucp_init(&params, config, &engine.context)
+        # With the headers' version instead, an older UCX would warn on every rank.
+        major, minor = ucx_library.OLDEST_VERSION
+        cdef ucp.ucs_status_t status = ucp_init_version(
+            major, minor, &params, config, &engine.context)
         ucp.ucp_config_release(config)
         check(status, "start")
         find_devices(engine)

@@ -1,0 +1,162 @@
+"""Which interface a job uses, and which UCX."""
+
+import sys
+
+import pytest
+from support.clusters import LAUNCHER, PARTS, RING, RING_ON_TWO_HOSTS, lines
+
+from ucomm.bootstrap import interfaces
+from ucomm.bootstrap.interfaces import Interface
+from ucomm.core import ucx_library
+from ucomm.core.errors import ConfigError
+
+CLUSTER = pytest.mark.cluster
+OWN_UCX = PARTS / "cluster-ucx"
+PRESENT = [
+    Interface("lo", "127.0.0.1"),
+    Interface("docker0", "203.0.113.1", is_bridge=True),
+    Interface("eno1", "2001:db8::5"),
+    Interface("eno1", "192.0.2.5"),
+    Interface("ib0", "198.51.100.5"),
+]
+LOGGING = "    import logging; logging.basicConfig(level='INFO', format='%(message)s')"
+
+
+@pytest.fixture
+def mocked(monkeypatch):
+    monkeypatch.setattr(interfaces, "list_interfaces", lambda: list(PRESENT))
+    monkeypatch.delenv("UCOMM_INTERFACE", raising=False)
+    return monkeypatch
+
+
+def test_bridges_are_offered_last_and_loopback_never(mocked):
+    assert interfaces.offered_ips() == ["192.0.2.5", "198.51.100.5", "2001:db8::5", "203.0.113.1"]
+    mocked.setenv("UCOMM_INTERFACE", "ib0")
+    assert interfaces.offered_ips()[0] == "198.51.100.5"
+
+
+@pytest.mark.parametrize(
+    ("setting", "ip"),
+    [
+        ("", "192.0.2.5"),
+        ("ib0", "198.51.100.5"),
+        ("absent, ib*,eno1", "198.51.100.5"),
+        ("eno1", "192.0.2.5"),
+        ("198.51.100.0/24", "198.51.100.5"),
+        ("2001:db8::/32", "2001:db8::5"),
+    ],
+)
+def test_the_interface_that_reaches_the_store_is_used_unless_another_is_named(mocked, setting, ip):
+    mocked.setenv("UCOMM_INTERFACE", setting)
+    assert interfaces.choose("192.0.2.5", "192.0.2.6").ip == ip
+
+
+def test_an_interface_that_is_not_there_is_named_with_those_that_are(mocked):
+    mocked.setenv("UCOMM_INTERFACE", "eth9")
+    with pytest.raises(ConfigError, match=r"eth9 matches no interface of host .* ib0 \(198"):
+        interfaces.choose("192.0.2.5", "")
+
+
+def test_active_rdma_ports_stay_in_play_if_ucx_can_use_them(monkeypatch, tmp_path):
+    for port, state in ("mlx5_0/ports/1", "4: ACTIVE"), ("mlx5_1/ports/1", "1: DOWN"):
+        (tmp_path / port).mkdir(parents=True)
+        (tmp_path / port / "state").write_text(f"{state}\n")
+    ucx_library.load()
+    monkeypatch.setattr(ucx_library, "_RDMA_DEVICES", str(tmp_path))
+    monkeypatch.setattr(ucx_library, "_RDMA_ACCESS", str(tmp_path))
+
+    def devices():
+        return ucx_library.interface_defaults("eno1", is_bridge=False, is_ipv6=False)
+
+    assert devices() == {"NET_DEVICES": "eno1"}  # the wheel has no verbs
+    monkeypatch.setattr(ucx_library, "_has_rdma_module", lambda: True)
+    assert devices() == {"NET_DEVICES": "eno1,mlx5_0:1"}
+
+
+@pytest.fixture(scope="module")
+def two_networks(cluster):
+    cluster.add_second_network()
+    return cluster
+
+
+@pytest.fixture
+def launch(two_networks):
+    def launch(code, *flags, hosts="host0,host1", **variables):
+        flags += ("--ssh", two_networks.stand_in_for_ssh(), "--hosts", hosts)
+        return two_networks.start(0, *LAUNCHER, *flags, two_networks.script(code), env=variables)
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("flags", "used", "unused"),
+    [
+        ("", "eth0", "eth1"),
+        ("--interface 198.51.100.0/24 --store 192.0.2.1:0", "eth1", "eth0"),
+        pytest.param("--store 198.51.100.1:0", "eth1", "eth0", marks=CLUSTER),
+        pytest.param("--store [2001:db8::1]:0", "eth1", "eth0", marks=CLUSTER),
+        pytest.param("--env UCX_NET_DEVICES=eth1", "eth1", "eth0", marks=CLUSTER),
+    ],
+)
+def test_traffic_takes_the_chosen_network(launch, two_networks, flags, used, unused):
+    before = {name: two_networks.received(1, name) for name in (used, unused)}
+    job = launch(LOGGING + RING, *flags.split()).finish()
+    assert lines(job.out) == ["0 host0 0 3 tcp", "1 host1 0 3 tcp"], job.err
+    came = {name: two_networks.received(1, name) - before[name] for name in before}
+    assert came[used] > 1_000_000 > 100_000 > came[unused]
+    reports = [f"ucomm: rank {n} on host host{n} uses interface {used}" for n in (0, 1)]
+    assert [line.partition(" (")[0] for line in lines(job.err)] == reports * ("UCX" not in flags)
+
+
+@CLUSTER
+def test_a_bridge_is_used_if_it_is_the_way_to_the_store(launch, two_networks):
+    two_networks.shell(
+        2,
+        "ip link add br0 up type bridge; ip address flush dev eth1; ip link set eth1 master br0;"
+        "ip address add 198.51.100.3/24 dev br0",
+    )
+    job = launch(LOGGING + RING, "--store", "198.51.100.1:0", hosts="host0,host2").finish()
+    assert lines(job.out) == ["0 host0 0 3 tcp", "1 host2 0 3 tcp"], job.err
+    assert "rank 1 on host host2 uses interface br0" in job.err
+
+
+@CLUSTER
+def test_a_host_without_the_named_interface_stops_the_job(launch):
+    job = launch("join().barrier()", "--interface", "ib0").finish()
+    assert job.returncode == 1
+    assert "UCOMM_INTERFACE=ib0 matches no interface of host host" in job.err.splitlines()[-1]
+
+
+@CLUSTER
+def test_ranks_with_different_versions_stop_the_job(two_networks):
+    job = {"UCOMM_STORE": "192.0.2.1:29400", "UCOMM_SIZE": "2", "UCOMM_TOKEN": "secret"}
+    codes = "join()", "import ucomm.core.version as own; own.VERSION = '9.9'; join()"
+    ranks = [
+        two_networks.start(
+            rank, sys.executable, two_networks.script(code), env=job | {"UCOMM_RANK": str(rank)}
+        )
+        for rank, code in enumerate(codes)
+    ]
+    for rank in ranks:
+        assert "rank 1 on host host1 has ucomm 9.9" in rank.finish().err
+
+
+@CLUSTER
+def test_a_clusters_own_ucx_carries_a_job(launch):
+    code = f"""
+    import numpy as np
+    from ucomm.core import mappings, ucx_library
+    loaded = mappings.mapped_libraries("libuc")
+    assert loaded and all(path.startswith({str(OWN_UCX.resolve())!r}) for path in loaded), loaded
+    assert ucx_library._has_rdma_module()
+    values = np.arange(1e6)
+    assert np.array_equal(comm.allreduce(values * comm.rank), values * 6)
+    assert np.array_equal(comm.split_by_host().allreduce(values), values * 2)
+    window = comm.allocate_window(1, int)
+    window.fence()
+    window.put(np.array([comm.rank]), after)
+    window.fence()
+    assert window.array[0] == before
+    """
+    job = launch(RING + code, hosts="host1:2,host2:2", UCOMM_UCX_DIR=str(OWN_UCX))
+    assert lines(job.succeed()) == RING_ON_TWO_HOSTS
