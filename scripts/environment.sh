@@ -52,5 +52,7 @@ ensure_environment() {
     done
     once compiling "$(source_fingerprint | cksum)" \
         "$PYTHON" -m pip install --no-build-isolation --editable "$ROOT" \
-        --config-settings "build-dir=$BUILD"
+        --config-settings "build-dir=$BUILD" || return 1
+    # Under PYTHONDONTWRITEBYTECODE, every rank would compile these as it starts.
+    "$PYTHON" -m compileall -q "$ROOT/src" >&2
 }

@@ -63,7 +63,7 @@ def _run_job(command, folder, limit):
     """Say what went wrong, if the job crashed or no case began or ended in ``limit`` seconds."""
     with open(folder / "output", "wb") as output:
         environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
-        environment["UCOMM_NAMES_DIR"] = str(folder)
+        environment |= {"UCOMM_NAMES_DIR": str(folder), "OMP_NUM_THREADS": "1"}
         job = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
         )

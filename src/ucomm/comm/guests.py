@@ -13,8 +13,7 @@ Identity = tuple[str, int]
 class Guests:
     """A job's ranks take consecutive slots, from when the first of them is met.
 
-    ``addresses`` and ``hosts`` hold only those that have been introduced, and ``watched`` those
-    that there has been a line to.
+    ``addresses`` gets those that are introduced, and ``watched`` holds those that have had a line.
     """
 
     def __init__(self, worker: Worker, addresses: dict[Identity, bytes]) -> None:
@@ -22,7 +21,6 @@ class Guests:
         self._lock = threading.Lock()
         self._first_slots = {worker.identities[0][0]: 0}
         self._addresses = addresses
-        self.hosts: dict[Identity, str] = {}
         self.watched: set[Identity] = set()
 
     def make_room(self, sizes: Mapping[str, int], peers: int) -> dict[str, int]:
@@ -40,10 +38,9 @@ class Guests:
         """Where a process, of whichever job, is in the worker's table."""
         return self._first_slots[identity[0]] + identity[1]
 
-    def introduce(self, identity: Identity, host: str, address: bytes, our_slot: int) -> None:
+    def introduce(self, identity: Identity, address: bytes, our_slot: int) -> None:
         """From now on the process may be talked to."""
         self._worker.introduce(self.slot_of(identity), our_slot)
-        self.hosts[identity] = host
         self._addresses[identity] = address
 
     def watch(self, lines: Mapping[Identity, socket.socket]) -> None:
@@ -52,5 +49,6 @@ class Guests:
             line.setblocking(True)
         if lines:
             self.watched.update(lines)
-            slots = {self.slot_of(identity): line.detach() for identity, line in lines.items()}
-            self._worker.watch_neighbors(-1, slots)
+            self._worker.watch_neighbors(
+                -1, {self.slot_of(identity): line.detach() for identity, line in lines.items()}
+            )

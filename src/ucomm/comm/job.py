@@ -52,7 +52,6 @@ class Job:
         self._rank = rank
         self.identity = placement.job, rank
         self.size = len(placement.hosts)
-        self.hosts = placement.hosts
         self.patience = patience
         self._monitor = None if rendezvous is None else rendezvous.monitor
         self._contexts = itertools.count(rank * _CONTEXTS_PER_RANK + 1)
@@ -131,7 +130,9 @@ class Job:
 def _address_of(
     of_guests: dict[Identity, bytes], rendezvous: Rendezvous | None, identity: Identity
 ) -> bytes | None:
-    return of_guests.get(identity) or (rendezvous and rendezvous.address_of(identity))
+    if identity in of_guests or rendezvous is None:
+        return of_guests.get(identity)
+    return rendezvous.address_of(identity)
 
 
 def _network_ends(store: Store | None, placement: Placement) -> tuple[str, str]:

@@ -7,7 +7,7 @@ has put the other in its table, and to know that all are ready to be talked to.
 
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
@@ -52,18 +52,19 @@ class _Card(NamedTuple):
 
 def lead(team: Team, leader: int, act: Callable[[], Any]) -> Any:
     """Have the leader act, and give every rank its result, or its exception."""
-    outcome = None
+    outcome: tuple[Any, Exception | None] = None, None
     if team.rank == leader:
         try:
             outcome = act(), None
         except Exception as error:
             outcome = None, error
-    result, problem = (over(team).bcast(outcome, leader), outcome)[team.rank == leader]
+    told = over(team).bcast(outcome, leader)
+    result, problem = outcome if team.rank == leader else told  # a copy has no traceback
     try:
         if problem is not None:
             raise problem
     finally:
-        del problem, outcome  # a cycle through the traceback would keep the team alive
+        del problem, outcome, told  # a cycle through the traceback would keep the team alive
     return result
 
 
@@ -81,7 +82,8 @@ def meet(team: Team, leader: int, swap: Swap) -> Union:
 
     job.share_contexts()
     card = _Card(
-        *job.identity,
+        job.identity[0],
+        job.identity[1],
         job.size,
         host_identity(),
         sorted(os.sched_getaffinity(0)),
@@ -99,24 +101,19 @@ def meet(team: Team, leader: int, swap: Swap) -> Union:
         _introduce(team, everyone, theirs, is_first, tell_all)
     start = 0 if is_first else len(theirs)
     local = range(start, start + len(ours))
+    hosts: dict[str, int] = {}
     union = Team(
         job,
         team.worker,
         everyone[0].context,
         [job.guests.slot_of(each.identity) for each in everyone],
         local[team.rank],
-        numbered([each.host for each in everyone]),
+        [hosts.setdefault(each.host, len(hosts)) for each in everyone],
         everyone[0].forced,
     )
     return Union(
         union, tuple(local), tuple(rank for rank in range(union.size) if rank not in local)
     )
-
-
-def numbered(hosts: Sequence[object]) -> list[int]:
-    """The same hosts as a team takes them."""
-    numbers: dict[object, int] = {}
-    return [numbers.setdefault(host, len(numbers)) for host in hosts]
 
 
 def _swap_all(swap: Swap, ours: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -174,7 +171,7 @@ def _introduce(
         for rank, card in strangers.items():
             our_slot = replies[rank]["slots"][job.identity[0]] + job.identity[1]
             address = bytes.fromhex(replies[rank]["address"])
-            guests.introduce(card.identity, card.host, address, our_slot)
+            guests.introduce(card.identity, address, our_slot)
         deadline = deadline_after(job.patience.failure)
         message = None
         try:
