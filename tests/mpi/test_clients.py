@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.libraries
+
 CHECK = """
         import ucomm
         from mpi4py import MPI
@@ -13,7 +15,6 @@ ONLY_LOOPBACK = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c"]
 ONLY_LOOPBACK += ['mount -t sysfs sysfs /sys && ip link set lo up && exec "$@"', "sh"]
 
 
-@pytest.mark.libraries
 @pytest.mark.parametrize("use_dill", [False, True])
 def test_schwimmbads_pool(launch, use_dill):
     code = f"""{CHECK}
@@ -26,7 +27,6 @@ def test_schwimmbads_pool(launch, use_dill):
     assert launch(3, code, "--mpi4py").succeed() == "[('ucomm.MPI', 3, 1), ('ucomm.MPI', 3, 2)]\n"
 
 
-@pytest.mark.libraries
 def test_dask_mpi(launch, tmp_path):
     code = f"""{CHECK}
         import dask_mpi, distributed

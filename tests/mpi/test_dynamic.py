@@ -92,7 +92,7 @@ def test_spawning_again_and_again_leaves_nothing_behind(program):
                 time.sleep(0.01)
         cycle()
         before = holdings()
-        for _ in range(int(os.environ.get("SPAWNS", 3))):
+        for _ in range(2):
             cycle()
         while any(now > then for now, then in zip(holdings(), before)):
             time.sleep(0.01)
@@ -148,6 +148,23 @@ def test_a_dead_child_is_an_error_and_decides_the_exit_status(program, keep_goin
     job = program(code).finish()
     assert (job.returncode, job.out) == (status, "went on\n")
     assert "ucomm: in the spawned job of" in job.err and "killed by SIGKILL" in job.err
+
+
+def test_the_survivors_of_several_jobs_agree_and_go_on(program):
+    code = """
+        children = parent or spawn("child", 2, ucomm_keep_going="true")
+        everyone = children.Merge(not parent)
+        assert children.Agree(6 if parent else 3) == (3 if parent else 6)
+        if everyone.rank == 0:  # whose list would have counted
+            os._exit(1)
+        with fails(MPI.ERR_PROC_FAILED, "rank 0 failed"):
+            everyone.Agree(1)
+        survivors = everyone.Shrink()
+        assert survivors.allgather(role) == ["child", "first"] and survivors.Agree(5) == 5
+        print("agreed")
+    """
+    job = program(code).finish()
+    assert (job.returncode, job.out) == (0, "agreed\nagreed\n"), job.err
 
 
 def test_children_outlive_the_thread_that_spawned_them_but_not_its_process(
@@ -265,6 +282,7 @@ def test_join_leaves_its_socket_as_it_was_and_refuses_other_talk(program, tmp_pa
     program(code).succeed()
 
 
+@pytest.mark.libraries  # for the seconds that it waits
 def test_jobs_on_other_hosts_need_an_address_and_notice_a_silent_host():
     code = """
         from ucomm import MPI

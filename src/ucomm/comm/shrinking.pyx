@@ -56,8 +56,14 @@ cdef Request start_roll_call(Team team, str call, answer, conclusion):
     request.call = call
     request.conclusion = conclusion
     team.shrinks += 1
-    request.roll = team.job.watcher.call_roll(
-        f"{call} {team.queue.context} {team.shrinks}", team.slots, answer, request.conclude)
+    name = f"{call} {team.queue.context} {team.shrinks}"
+    if max(team.slots) < team.job.size:
+        request.roll = team.job.watcher.call_roll(name, team.slots, answer, request.conclude)
+    else:
+        from ucomm.comm import consensus  # which needs communicators, as they need this module
+
+        twin = team.of_ranks(range(team.queue.size), consensus.CONTEXT)
+        request.roll = consensus.call_roll(twin, name, answer, request.conclude)
     return request
 
 

@@ -86,11 +86,6 @@ class Watcher:
 
         ``conclude`` gets an exception instead if this rank is cut off.
         """
-        if max(members) >= self._size:
-            raise NotImplementedError(
-                f"{name.partition(' ')[0]}: the ranks of different jobs have no common store to "
-                "agree through; call it on a communicator of one job"
-            )
         for _ in range(2):  # UCX sees a broken connection in one round, and says so in the next
             inspection.is_busy(self.worker)
         traffic = inspection.traffic_by_peer(self.worker)
