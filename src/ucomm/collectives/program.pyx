@@ -189,7 +189,8 @@ def wind_down(Team team, bint failing):
     cdef Collective request
     if team.worker.engine.leaving:
         return False
-    requests = [request for request in tasks_of(team) if request.whole is None]
+    requests = [request for request in tasks_of(team)
+                if request.whole is None or request.whole.operation == NULL]  # or it is awaited
     if failing or any([
             request.interrupted or request.operation.holder == NULL for request in requests]):
         if requests:

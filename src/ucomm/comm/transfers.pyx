@@ -215,6 +215,8 @@ cdef class Receive(Posting):
     cdef object out
     cdef Status status
 
+    _takes_message = True
+
     cdef object settle(self):
         cdef int64_t outcome = self.operation.outcome
         cdef Buffer target = self.target
@@ -242,6 +244,14 @@ cdef class Receive(Posting):
                 f"{self.source_text()}: the message arrived, but could not be rebuilt here")
             raise
         return value if self.out is None else fill(self.out, value, self.source_text(), False)
+
+    cdef int resume(self, Request step) except -1:
+        require_open(self.worker)
+        self.operation.outcome = PENDING
+        self.begin(start_receive)
+        if not self.hold():
+            self.finished()
+        return before_returning(self.worker)
 
     cdef str source_text(self):
         return f"{self.call} from rank {self.transfer.rank}"

@@ -8,6 +8,7 @@ from ucomm.core.streams cimport refuse_unwanted_streams
 from ucomm.core.worker cimport Worker, require_open
 
 from ucomm.core import errors
+from ucomm.core.request import take_up_all
 
 cdef double OTHER_WORKERS_SECONDS = 1e-3  # their progress threads drive them, and wake nobody here
 
@@ -19,6 +20,7 @@ cdef list checked(requests, str call):
     for index, request in enumerate(listed):
         if not isinstance(request, Request):
             raise TypeError(f"{call}: item {index} is {request!r}, not a ucomm.Request")
+    take_up_all(listed)
     return listed
 
 

@@ -97,7 +97,8 @@ cdef size_t pack_piece(void* state, size_t offset, void* target, size_t room) no
 
 cdef ucs_status_t unpack_piece(
         void* state, size_t offset, const void* source, size_t length) noexcept nogil:
-    write_part((<Post*>state).transfer.part, offset, <const char*>source, length)
+    if (<Post*>state).transfer != NULL:  # else it is an orphan
+        write_part((<Post*>state).transfer.part, offset, <const char*>source, length)
     return ucp.UCS_OK
 
 

@@ -53,7 +53,8 @@ def pending_requests(Worker worker):
             link = link.next
     finally:
         unlock(engine)
-    return [request for request in requests if request.whole is None]
+    return [request for request in requests
+            if request.whole is None or request.whole.operation == NULL]  # or it is awaited
 
 
 cdef void note_plain_receive(Entry* entry, void* found) noexcept nogil:

@@ -70,6 +70,7 @@ cdef void send_to_self(Engine* engine, Transfer* transfer) noexcept nogil
 cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil
 cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil
 cdef void discard(Engine* engine, const Message* message) noexcept nogil
+cdef void drop_message(Engine* engine, Message* message) noexcept nogil
 cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil
 cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil
 cdef void move_message(Engine* engine, Message* message, uint64_t context) noexcept nogil

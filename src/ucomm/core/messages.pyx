@@ -14,8 +14,8 @@ from ucomm.core cimport ucp
 from ucomm.core.endpoints cimport (
     fetch, finish_post, mark_broken, post, post_control, reject, sender_of, set_handler)
 from ucomm.core.engine cimport (
-    DEVICE_FAILED, DISAGREED, DONE, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer, add_chore,
-    complete, note_event)
+    DEVICE_FAILED, DISAGREED, DONE, GARBLED, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer,
+    add_chore, complete, note_event)
 from ucomm.core.links cimport Entry, Key, add_entry, find_entry, remove_entry, visit_entries
 from ucomm.core.part cimport (
     AS_OBJECT, DESCRIPTOR_HEAD, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, TAKES_BYTES, Descriptor,
@@ -102,6 +102,9 @@ cdef inline bint accept(Engine* engine, Transfer* receive, const Message* messag
     if receive.collective:
         if not same_label(receive, message):
             refusal = DISAGREED
+        elif (message.key.context == CHUNKS
+              and message.descriptor.nbytes > receive.part.descriptor.nbytes):
+            refusal = GARBLED  # or a chunk could claim any amount of memory
     elif receive.only_at_once:
         if (not brings_data(message) or not fits(receive.part, &message.descriptor)
                 or message.descriptor.nbytes > message.arrived):
@@ -227,6 +230,17 @@ cdef void discard(Engine* engine, const Message* message) noexcept nogil:
     elif message.stream:
         post_control(message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream),
                      &never, sizeof(never))
+
+
+cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
+    """Take a queued message unread. Unlike after `discard`, the peer's other sends go on."""
+    if message.rendezvous != NULL:
+        ucp.ucp_am_data_release(engine.worker, message.rendezvous)
+    elif message.stream:
+        discard(engine, message)
+    else:
+        return_credit(message)
+    forget_message(engine, message)
 
 
 cdef void discard_unexpected(Engine* engine) noexcept nogil:

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from ucomm.core.engine cimport Engine
+from ucomm.core.engine cimport Engine, Sleeper
 
 
 cdef struct Wait:
@@ -18,5 +18,8 @@ cdef enum:  # why a wait returned
 
 cdef bint drive(Engine* engine) noexcept nogil
 cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noexcept nogil
+cdef bint join_sleepers(Engine* engine, Wait* state, Sleeper* sleeper) noexcept nogil
+cdef void leave_sleepers(Engine* engine, Sleeper* sleeper) noexcept nogil
+cdef double nap_seconds(double idle) noexcept nogil
 cdef int wait(Engine* engine, Wait* state) noexcept nogil
 cdef bint serve(Engine* engine) noexcept nogil

@@ -99,27 +99,44 @@ cdef bint fall_asleep(Engine* engine, Wait* state) noexcept nogil:
     return not engine.polls_device and ucp.ucp_worker_arm(engine.worker) == ucp.UCS_OK
 
 
+cdef bint join_sleepers(Engine* engine, Wait* state, Sleeper* sleeper) noexcept nogil:
+    """From here on, news makes UCX's descriptor or the sleeper's readable. False if it has come."""
+    lock(engine)
+    if (engine.worker != NULL and fall_asleep(engine, state)
+            and load_acquire(state.watched) == state.seen and is_empty(&engine.finished)):
+        insert_before(&engine.sleepers, &sleeper.link)
+        unlock(engine)
+        return True
+    unlock_after_change(engine)
+    return False
+
+
+cdef void leave_sleepers(Engine* engine, Sleeper* sleeper) noexcept nogil:
+    lock(engine)
+    if sleeper.link.next != NULL:
+        detach(&sleeper.link)
+    unlock(engine)
+
+
+cdef double nap_seconds(double idle) noexcept nogil:
+    """There is no wake-up for a device's work, nor for room in a peer's full queue.
+
+    The queue of a dead peer stays full for good, so naps grow with the wait.
+    """
+    return min(idle / 8, max(BLOCKED_NAP_SECONDS, idle / 64), LONGEST_NAP_SECONDS)
+
+
 cdef bint sleep(Engine* engine, Wait* state, double seconds) noexcept nogil:
     """Returns whether the thread slept on UCX's descriptor. A signal ends the wait."""
     cdef Sleeper sleeper
     sleeper.fd = engine.helper_fd if state.background else eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
     if sleeper.fd < 0:
         seconds = min(seconds, NAP_SECONDS)  # other threads have no way to wake this one
-    lock(engine)
-    cdef bint asleep = (
-        engine.worker != NULL and fall_asleep(engine, state)
-        and load_acquire(state.watched) == state.seen and is_empty(&engine.finished))
+    cdef bint asleep = join_sleepers(engine, state, &sleeper)
     if asleep:
-        insert_before(&engine.sleepers, &sleeper.link)
-        unlock(engine)
         if not sleep_on(engine.event_fd, sleeper.fd, seconds):
             state.until = 0
-        lock(engine)
-        if sleeper.link.next != NULL:
-            detach(&sleeper.link)
-        unlock(engine)
-    else:
-        unlock_after_change(engine)
+        leave_sleepers(engine, &sleeper)
     if state.background:
         clear(sleeper.fd)
     else:
@@ -169,12 +186,9 @@ cdef int wait_until_news(Engine* engine, Wait* state) noexcept nogil:
         if idle < YIELD_SECONDS and not state.background:
             sched_yield()
             continue
-        # There is no wake-up for a device's work, nor for room in a peer's full queue. The queue of
-        # a dead peer stays full for good, so naps grow with the wait.
         refusals = 0 if sleep(engine, state, state.until - time) else refusals + 1
         if refusals > 2:
-            sleep_on(-1, -1, min(
-                idle / 8, max(BLOCKED_NAP_SECONDS, idle / 64), LONGEST_NAP_SECONDS))
+            sleep_on(-1, -1, nap_seconds(idle))
         spins = SPINS_PER_CLOCK_READ - 1
 
 

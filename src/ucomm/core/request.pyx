@@ -147,6 +147,37 @@ cdef int review(Stall stall, double time) except -1:
     return 0
 
 
+def attend(Request request, Stall stall, double began):
+    """Take a look at a long wait that blocks no thread. Returns its stall, or raises a verdict."""
+    stall = look_into(request, stall, began, began)  # as if timed, since other tasks may yet act
+    stall.attending = False
+    review(stall, now())
+    return stall
+
+
+cdef Stall look_into(Request request, Stall stall, double began, double deadline):
+    request.stalled()
+    if stall is None:
+        stall = new_stall(request, began, deadline)
+        request.worker.stalls.append(stall)
+        if request.worker.on_stall is not None:
+            request.worker.on_stall()
+    return stall
+
+
+cdef inline int take_up(Request request) except -1:
+    """Post a receive again that the cancelling of an ``await`` has withdrawn."""
+    if request.interrupted and request.operation.outcome == CANCELLED:
+        request.interrupted = False
+        request.resume(None)
+    return 0
+
+
+def take_up_all(list requests):
+    for request in requests:
+        take_up(request)
+
+
 cdef bint wait_for(Request request, double deadline, double longest_nap=1) except -1:
     """Every wait from Python. False if the deadline comes first."""
     cdef Worker worker = request.worker
@@ -190,12 +221,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
             late = time >= deadline
             if time >= next_look:
                 next_look = time + STALL_SECONDS
-                request.stalled()
-                if stall is None:
-                    stall = new_stall(request, began, deadline)
-                    worker.stalls.append(stall)
-                    if worker.on_stall is not None:
-                        worker.on_stall()
+                stall = look_into(request, stall, began, deadline)
             if stall is not None:
                 review(stall, time)
     finally:
@@ -230,7 +256,12 @@ cdef object failure(str call, int64_t outcome, int rank):
 
 
 cdef class Request:
-    """An operation under way. It holds its buffers, and completes even if it is dropped."""
+    """An operation under way. It holds its buffers, and completes even if it is dropped.
+
+    ``await request`` gives what ``wait`` does, and lets the event loop run meanwhile.
+    """
+
+    _takes_message = False  # such a request is posted again by ``resume``
 
     def __init__(self):
         raise TypeError("requests come from calls such as comm.isend and comm.iallreduce")
@@ -248,9 +279,16 @@ cdef class Request:
     def __reduce__(self):
         raise TypeError("a request cannot be pickled or copied")
 
+    def __await__(self):
+        from ucomm.core.awaiting import result_of  # asyncio is slow to import
+
+        take_up(self)
+        return result_of(self).__await__()
+
     def wait(self, timeout=None):
         """Wait for the operation and return its result. This can be repeated."""
         cdef double deadline = deadline_of(timeout)
+        take_up(self)
         try:
             self.await_outcome(deadline)
         except BaseException as error:
@@ -263,6 +301,7 @@ cdef class Request:
 
     def test(self):
         """Whether the operation has finished, so that ``wait`` would return at once."""
+        take_up(self)
         if is_pending(self.operation):
             require_open(self.worker)
             self.worker.engine.waits += 1
@@ -279,6 +318,7 @@ cdef class Request:
 
     def cancel(self):
         """Cancel a receive that nothing has matched yet, and return whether that succeeded."""
+        take_up(self)
         if is_pending(self.operation):
             require_open(self.worker)
             self.withdraw()
