@@ -16,7 +16,7 @@ SOURCE = ROOT / "src"
 SOURCE_FILES = sorted(
     path for path in SOURCE.rglob("*") if path.suffix in (".py", ".pyi", ".pyx", ".pxd")
 )
-LAYERS = ["core", "bootstrap", "collectives", "comm", "MPI", "integrations", "info"]
+LAYERS = ["core", "bootstrap", "collectives", "comm", "aio", "MPI", "integrations", "info"]
 
 NAMES = """
     ANY BufferRegion Cart ClosedError Comm ConfigError DeadlockError Error Graph Group
@@ -64,7 +64,9 @@ ATTRIBUTES = {
 
 def test_the_public_names_are_these_and_documented():
     assert sorted(ucomm.__all__) == sorted(NAMES.split())
-    assert dir(ucomm) == sorted([*NAMES.split(), "__version__", "MPI", "bootstrap", "core", "cuda"])
+    assert dir(ucomm) == sorted(
+        [*NAMES.split(), *["__version__", "MPI", "aio", "bootstrap", "core", "cuda"]]
+    )
     assert ucomm.core.__all__ == ["MemoryHandle", "RemoteKey"]
     assert ucomm.bootstrap.__all__ == ["Store"]
     assert ucomm.cuda.__all__ == ["available"]

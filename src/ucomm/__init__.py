@@ -10,6 +10,7 @@ from ucomm.core import version as _version
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:
     from ucomm import MPI as MPI
+    from ucomm import aio as aio
     from ucomm import bootstrap as bootstrap
     from ucomm import core as core
     from ucomm import cuda as cuda
@@ -84,7 +85,7 @@ _PLAIN = {"ANY": "comm.wildcard", "Group": "comm.group", "spawn": "comm.spawn"}
 def __getattr__(name: str) -> object:
     from importlib import import_module
 
-    if name in ("MPI", "bootstrap", "core", "cuda"):
+    if name in ("MPI", "aio", "bootstrap", "core", "cuda"):
         return import_module(f"ucomm.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ucomm' has no attribute {name!r}")
@@ -96,4 +97,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, "__version__", "MPI", "bootstrap", "core", "cuda"])
+    return sorted([*__all__, "__version__", "MPI", "aio", "bootstrap", "core", "cuda"])

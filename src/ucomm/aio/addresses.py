@@ -1,0 +1,192 @@
+"""Where listeners are, and the addresses that processes hand each other."""
+
+import fcntl
+import ipaddress
+import operator
+import os
+import socket
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Self
+
+from ucomm.aio.exceptions import UCXConfigError
+
+LOOPBACK = "127.0.0.1"
+WILDCARDS = ("", "0.0.0.0", "::")
+
+_SIOCGIFADDR = 0x8915
+_MARK = b"ucomm/w1"
+_WORKER_ADDRESS = struct.Struct("<8sH32s46s")  # mark, port, token, numeric host; then a checksum
+
+
+def default_host() -> str:
+    """Where a listener listens unless it is told."""
+    if host := os.environ.get("UCOMM_AIO_HOST"):
+        return host
+    name = os.environ.get("UCXPY_IFNAME")
+    return _address_of(name) if name else LOOPBACK
+
+
+def get_address(ifname: str | None = None, use_ipv6: bool = False) -> str:
+    """Return the IP address of an interface; by default, one at which listeners are reached."""
+    if ifname is None:
+        host = default_host()
+        if host not in WILDCARDS:
+            return "::1" if use_ipv6 and host == LOOPBACK else host
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                if not is_loopback(address := _address_of(name, use_ipv6)):
+                    return address
+        ifname = "lo"
+    return _address_of(ifname, use_ipv6)
+
+
+def _address_of(interface: str, use_ipv6: bool = False) -> str:
+    with suppress(OSError):
+        if use_ipv6:
+            with open("/proc/net/if_inet6") as table:
+                for digits, *_, name in map(str.split, table):
+                    address = ipaddress.IPv6Address(int(digits, 16))
+                    if name == interface and not address.is_link_local:
+                        return str(address)
+        elif len(os.fsencode(interface)) < 16:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+                request = struct.pack("40s", os.fsencode(interface))
+                return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
+    names = ", ".join(name for _, name in socket.if_nameindex())
+    kind = "IPv6" if use_ipv6 else "IPv4"
+    raise OSError(f"no interface named {interface!r} has an {kind} address; there are {names}")
+
+
+def is_loopback(numeric_host: str) -> bool:
+    return numeric_host.removeprefix("::ffff:").startswith("127.") or numeric_host == "::1"
+
+
+def checked_host(host: Any) -> str:
+    if isinstance(host, bytes):
+        host = host.decode(errors="replace")
+    if not isinstance(host, str):
+        raise TypeError(f"a host is a name or an IP address as text, not {host!r}")
+    return host[1:-1] if host.startswith("[") and host.endswith("]") else host
+
+
+def checked_port(port: Any) -> int:
+    try:
+        number = operator.index(port)
+    except TypeError:
+        raise TypeError(f"a port is an integer, not {port!r}") from None
+    if not 0 <= number <= 65535:
+        raise ValueError(f"port {number} is not between 0 and 65535")
+    return number
+
+
+def checked_token(token: Any) -> bytes:
+    """The key for a handshake; empty without a token."""
+    token = os.environ.get("UCOMM_AIO_TOKEN") or None if token is None else token
+    if not isinstance(token, str | bytes | None):
+        raise TypeError(f"a token is a string, not a {type(token).__name__}")
+    if token is not None and not token:
+        raise UCXConfigError("the token is empty; give both sides the same random string")
+    return token.encode(errors="surrogatepass") if isinstance(token, str) else token or b""
+
+
+class UCXAddress(bytes):
+    """How to reach a process: bytes that can be pickled or sent. Whoever has them is admitted."""
+
+    __slots__ = ()
+
+    def __new__(cls, buffer: Any) -> Self:
+        data = bytes(memoryview(buffer))
+        body, checksum = data[:-4], int.from_bytes(data[-4:], "little")
+        if len(body) != _WORKER_ADDRESS.size or body[:8] != _MARK or zlib.crc32(body) != checksum:
+            raise ValueError("a worker address must be what get_worker_address returned, unchanged")
+        return super().__new__(cls, data)
+
+    def __repr__(self) -> str:
+        host, port, _ = unpack_worker_address(self)
+        return f"<UCXAddress of {host} port {port}>"
+
+    __str__ = __repr__
+
+    @property
+    def length(self) -> int:
+        """Its size in bytes, which is the same for all."""
+        return len(self)
+
+
+def pack_worker_address(host: str, port: int, token: bytes) -> UCXAddress:
+    body = _WORKER_ADDRESS.pack(_MARK, port, token, host.encode())
+    return UCXAddress(body + zlib.crc32(body).to_bytes(4, "little"))
+
+
+def unpack_worker_address(address: UCXAddress) -> tuple[str, int, bytes]:
+    _, port, token, host = _WORKER_ADDRESS.unpack_from(address)
+    return host.rstrip(b"\0").decode(errors="replace"), port, token
+
+
+def is_sound(address: bytes, own: bytes) -> bool:
+    """Whether UCX can be given this address, which it reads without knowing its length.
+
+    It must end where its fields do, and describe each transport that we have as fully as we do.
+    """
+    ours = _transports(own)
+    if ours is None:  # UCX_UNIFIED_MODE, or a later format
+        return address[:1] == own[:1] and len(address) == len(own)
+    theirs = _transports(address)
+    return theirs is not None and all(
+        any(device >= a and interface >= b for name, a, b in ours if name == transport)
+        for transport, device, interface in theirs
+        if any(name == transport for name, _, _ in ours)
+    )
+
+
+def _transports(address: bytes) -> list[tuple[bytes, int, int]] | None:
+    """The name's checksum, and the lengths of its two addresses, for each; None if malformed."""
+    data = iter(address)
+    try:
+        found = _walk(data)
+    except (StopIteration, ValueError):
+        return None
+    return found if next(data, None) is None else None
+
+
+def _walk(data: Iterator[int]) -> list[tuple[bytes, int, int]]:
+    """Follows versions 1 and 2 of UCX's format, which it keeps compatible between releases."""
+
+    def take(count: int) -> bytes:
+        if len(taken := bytes(islice(data, count))) < count:
+            raise ValueError
+        return taken
+
+    def number(byte: int, mask: int) -> int:
+        return next(data) if version and byte & mask == mask else byte & mask
+
+    header = next(data)
+    version = header & 15
+    flags = next(data) if version else header >> 4
+    if version > 1 or not flags & 2:  # the worker's id
+        raise ValueError
+    take(16 if flags & 4 else 8)
+    if flags & 1:  # its name
+        take(next(data))
+    found: list[tuple[bytes, int, int]] = []
+    for _ in range(128):
+        is_last_transport = (byte := next(data)) & 128
+        domain = number(byte, 127)
+        device = next(data)
+        device_length = number(device, 31)
+        take(bool(device & 64) + bool(device & 32) + device_length)
+        if domain >= 64 and not is_last_transport and version:
+            raise ValueError
+        while not is_last_transport:
+            name = take(2 + (8 if version else 16))[:2]
+            is_last_transport = (byte := next(data)) & 128
+            if byte & 64 or len(found) == 127:  # only UCX's own messages have endpoints' addresses
+                raise ValueError
+            found.append((name, device_length, len(take(number(byte, 63)))))
+        if device & 128:
+            return found
+    raise ValueError

@@ -1,0 +1,450 @@
+"""Endpoints."""
+
+import asyncio
+import itertools
+from asyncio import Future, get_running_loop
+from asyncio.events import _get_running_loop
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from ucomm.aio import frames
+from ucomm.aio.arrivals import Arrival, host_bytes
+from ucomm.aio.channel import Channel, Kind, context_of, tag_number
+from ucomm.aio.exceptions import EndpointClosed, UCXError
+from ucomm.aio.hub import get_hub
+from ucomm.aio.mailbox import LOCK, Key, Room, Turn
+from ucomm.aio.pipes import advance, raw_input, raw_output
+from ucomm.core.buffer import Buffer
+
+_uids = itertools.count(1)
+
+
+class Flag(int):
+    """A truth value that can also be called, since UCX-Py has a method where UCXX has none."""
+
+    _ask: Callable[[], bool]
+
+    def __new__(cls, ask: Callable[[], bool]) -> Self:
+        flag = super().__new__(cls, ask())
+        flag._ask = ask
+        return flag
+
+    def __call__(self) -> bool:
+        return self._ask()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, (bool(self),)
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+class TagProbeResult:
+    """True if a message waits (``matched``). It has so many bytes (``length``), and the tag that
+    was asked for (``sender_tag``). ``handle`` is None unless the probe has removed it.
+    """
+
+    def __init__(self, arrival: Arrival | None, tag: Any, is_removed: bool) -> None:
+        self.matched = arrival is not None
+        self.length = 0 if arrival is None else arrival.nbytes
+        self.sender_tag = tag
+        self.handle = arrival if is_removed else None
+
+    def __bool__(self) -> bool:
+        return self.matched
+
+
+class Endpoint:
+    """One end of a connection. Dropping it closes it.
+
+    Messages are raw bytes; those of one tag keep their order. ``max_message_size`` bounds what a
+    receive allocates. ``uid`` is a number that no other endpoint of this process has.
+    """
+
+    _channel: Channel | None = None  # from when operations may use it without queueing up
+    _made: Channel | None = None
+    _dial: Callable[[], Awaitable[Channel]] | None = None
+    _failure: tuple[type[UCXError], str] | None = None  # of one that never connected
+    _gate: asyncio.Lock | None = None
+    _at_gate = 0
+    _on_end: tuple[asyncio.AbstractEventLoop | None, Callable[[], object]] | None = None
+    _forces_tags = False
+    _receives = 0
+    _last_receive: int | None = None
+    max_message_size: int
+    uid: int
+
+    def __init__(self) -> None:
+        raise TypeError("endpoints come from create_endpoint, get_endpoint and listeners")
+
+    @classmethod
+    def _over(cls, way: Channel | Callable[[], Awaitable[Channel]], limit: int) -> Self:
+        endpoint = cls.__new__(cls)
+        endpoint.uid = next(_uids)
+        endpoint.max_message_size = limit
+        if isinstance(way, Channel):
+            endpoint._channel = endpoint._made = way
+        else:
+            endpoint._dial = way
+        return endpoint
+
+    def __del__(self) -> None:
+        if self._made is not None and not self._made.is_released:
+            self._made.link.hub.defer(partial(self._made.release, abandon=False))
+
+    def __repr__(self) -> str:
+        peer = "not connected" if self._made is None else f"to {self._made.peer_name}"
+        return f"<ucomm.aio.Endpoint {self.uid}, {peer}{', closed' if self.closed else ''}>"
+
+    def __reduce__(self) -> str:
+        raise TypeError("an endpoint cannot be pickled or copied")
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        await self._connect("connecting")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _connect(self, call: str) -> Channel:
+        """Operations pass in the order in which they came."""
+        if self._channel is None:
+            if self._gate is None or not self._at_gate:
+                self._gate = asyncio.Lock()
+            self._at_gate += 1
+            try:
+                async with self._gate:
+                    await self._connect_alone()
+            finally:
+                self._at_gate -= 1
+                if not self._at_gate:
+                    self._channel = self._made
+        if self._made is None:
+            assert self._failure is not None
+            raise self._failure[0](f"{call}: {self._failure[1]}")
+        self._made.link.attend(get_running_loop())
+        return self._made
+
+    async def _connect_alone(self) -> None:
+        if self._made is None and self._failure is None and self._dial is not None:
+            try:
+                channel = await self._dial()
+            except UCXError as error:
+                self._fail(type(error), str(error))
+                return
+            if self._failure is not None:  # aborted meanwhile
+                channel.release(abandon=True)
+                return
+            self._made = channel
+            if self._on_end is not None:
+                channel.call_at_end(*self._on_end)
+
+    def _fail(self, kind: type[UCXError], reason: str) -> None:
+        if self._failure is None:
+            self._failure = kind, reason
+            if self._on_end is not None:
+                get_hub().call_soon(*self._on_end)
+
+    def _ready(self) -> Channel | None:
+        """The channel, unless `_connect` has something to do first."""
+        channel = self._channel
+        return channel if channel and channel.link.loop is get_running_loop() else None
+
+    def _key(self, channel: Channel, tag: Any, force_tag: bool, is_multi: bool = False) -> Key:
+        number = 0 if self._forces_tags or (force_tag and tag is not None) else channel.number
+        if tag is not None:
+            return context_of(number, Kind.TAGGED_MULTI if is_multi else Kind.TAGGED), tag_number(
+                tag
+            )
+        return self._untagged(channel, Kind.MULTI if is_multi else Kind.PLAIN)
+
+    def _untagged(self, channel: Channel, kind: Kind) -> Key:
+        if self._forces_tags:
+            raise ValueError("an endpoint from a worker address carries only tagged messages")
+        return context_of(channel.number, kind), 0
+
+    def _turn(self, call: str, channel: Channel, key: Key) -> Turn:
+        is_own = key[0] | 15 == channel.plain | 15
+        return Turn(call, channel if is_own else channel.link.hub.forced, key, channel)
+
+    def _room(self, call: str, place: Room) -> Room:
+        def room(arrival: Arrival) -> Buffer:
+            frames.check_size(call, arrival.nbytes, self.max_message_size)
+            return place(arrival)
+
+        return room
+
+    def _count(self, result: Any = None) -> Any:
+        self._receives += 1
+        if self._receives == self._last_receive and self._made is not None:
+            self._made.release(abandon=False)
+        return result
+
+    # Sending
+
+    async def send(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> None:
+        """Send the bytes of a host or device buffer, and return once it may be reused.
+
+        A forced tag belongs to the other process as a whole, and not to this endpoint.
+        """
+        channel = self._ready() or await self._connect("send")
+        is_plain = tag is None and not self._forces_tags
+        context, number = (channel.plain, 0) if is_plain else self._key(channel, tag, force_tag)
+        channel.link.is_flushed = False
+        if channel.ending is None and channel.pipe.send_at_once(context, number, buffer):
+            return
+        if sends := channel.post("send", [(context, number, raw_input(buffer))]):
+            await channel.finish("send", sends)
+
+    async def send_obj(self, obj: Any, tag: Any = None) -> None:
+        """Send a buffer for ``recv_obj``. Nothing is pickled."""
+        await self.send(obj, tag)
+
+    async def send_multi(
+        self, buffers: Sequence[Any], tag: Any = None, force_tag: bool = False
+    ) -> None:
+        """Send a list of host and device buffers as one message, for ``recv_multi``."""
+        channel = self._ready() or await self._connect("send_multi")
+        messages = frames.messages_for(buffers, self._key(channel, tag, force_tag, True))
+        if sends := channel.post("send_multi", messages):
+            await channel.finish("send_multi", sends)
+
+    async def am_send(self, buffer: Any) -> None:
+        """Send an active message, for ``am_recv``."""
+        await self._send_as("am_send", Kind.ACTIVE, buffer)
+
+    async def stream_send(self, buffer: Any) -> None:
+        """Add bytes to the endpoint's stream."""
+        await self._send_as("stream_send", Kind.STREAM, buffer)
+
+    async def _send_as(self, call: str, kind: Kind, buffer: Any) -> None:
+        channel = self._ready() or await self._connect(call)
+        if sends := channel.post(call, [(*self._untagged(channel, kind), raw_input(buffer))]):
+            await channel.finish(call, sends)
+
+    # Receiving
+
+    async def recv(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> None:
+        """Receive a message into the start of a buffer.
+
+        If that is too small, UCXMsgTruncated is raised and the message stays.
+        """
+        channel = self._ready() or await self._connect("recv")
+        is_plain = tag is None and not self._forces_tags
+        key = (channel.plain, 0) if is_plain else self._key(channel, tag, force_tag)
+        if (
+            force_tag
+            or self._forces_tags
+            or channel.is_released
+            or key in channel.lines
+            or key in channel.held
+            or not channel.pipe.receive_at_once(*key, buffer)
+        ):
+            target = raw_output(buffer)
+            await self._turn("recv", channel, key).receive(lambda _: target, is_lent=True)
+        self._count()
+
+    def recv_future(self, tag: Any = None, force_tag: bool = False) -> Future[Any]:
+        """Start a receive that allocates what arrives, and return its future.
+
+        The result is a bytearray where bytes were sent, and else an array like the sender's.
+        """
+        call = "recv_future"
+        room = self._room(call, Arrival.new_array)
+        loop, channel, turn = get_running_loop(), self._channel, None
+        if channel is not None:  # then it takes its place now, ahead of later receives
+            channel.link.attend(loop)
+            turn = self._turn(call, channel, self._key(channel, tag, force_tag))
+        task = loop.create_task(self._receive_new(call, room, tag, force_tag, turn))
+        if turn is not None:
+            task.add_done_callback(turn.__exit__)  # even if it never starts
+        return task
+
+    async def _receive_new(
+        self, call: str, room: Room, tag: Any, force_tag: bool, turn: Turn | None = None
+    ) -> Any:
+        if turn is None:
+            channel = self._ready() or await self._connect(call)
+            turn = self._turn(call, channel, self._key(channel, tag, force_tag))
+        return self._count(await turn.receive(room))
+
+    async def recv_obj(self, tag: Any = None, allocator: Callable[[int], Any] = bytearray) -> Any:
+        """Receive a message of any size into ``allocator(nbytes)``, and return that."""
+        room = self._room("recv_obj", lambda arrival: raw_output(allocator(arrival.nbytes)))
+        return await self._receive_new("recv_obj", room, tag, False)
+
+    async def recv_multi(self, tag: Any = None, force_tag: bool = False) -> list[Any]:
+        """Receive what ``send_multi`` sent, as arrays of bytes, each on the host or the device."""
+        channel = self._ready() or await self._connect("recv_multi")
+        turn = self._turn("recv_multi", channel, self._key(channel, tag, force_tag, True))
+        received = await frames.receive_frames(turn, Arrival.new_bytes, self.max_message_size)
+        self._count()
+        return received
+
+    async def am_recv(self) -> Any:
+        """Receive an active message, as an array of bytes or what a registered allocator makes."""
+        channel = self._ready() or await self._connect("am_recv")
+
+        def place(arrival: Arrival) -> Buffer:
+            allocate = channel.link.hub.allocators.get("cuda" if arrival.is_from_device else "host")
+            return arrival.new_bytes() if allocate is None else raw_output(allocate(arrival.nbytes))
+
+        turn = self._turn("am_recv", channel, self._untagged(channel, Kind.ACTIVE))
+        return self._count(await turn.receive(self._room("am_recv", place)))
+
+    async def stream_recv(self, buffer: Any) -> None:
+        """Fill the whole buffer from the endpoint's stream, however its bytes were sent."""
+        channel = self._ready() or await self._connect("stream_recv")
+        target = raw_output(buffer)
+        turn = self._turn("stream_recv", channel, self._untagged(channel, Kind.STREAM))
+        await frames.fill_from_stream(turn, target, self.max_message_size)
+
+    # Probing
+
+    def tag_probe(
+        self, tag: Any = None, force_tag: bool = False, remove: bool = False
+    ) -> TagProbeResult:
+        """Say, without waiting, whether a message waits that no receive is taking.
+
+        With ``remove``, only ``recv_with_handle`` can have it from then on.
+        """
+        if (channel := self._made) is None:
+            return TagProbeResult(None, tag, False)
+        arrival = self._probe("tag_probe", channel, self._key(channel, tag, force_tag), remove)
+        return TagProbeResult(arrival, tag, remove)
+
+    def am_probe(self) -> bool:
+        """Say, without waiting, whether an active message waits."""
+        return (channel := self._made) is not None and bool(
+            self._probe("am_probe", channel, self._untagged(channel, Kind.ACTIVE), False)
+        )
+
+    def _has_frames(self) -> bool:
+        channel = self._made
+        with LOCK:
+            return bool(
+                channel
+                and not channel.is_released
+                and channel.peek(self._untagged(channel, Kind.MULTI))
+            )
+
+    def _probe(self, call: str, channel: Channel, key: Key, remove: bool) -> Arrival | None:
+        advance(channel.pipe.worker)
+        with LOCK, self._turn(call, channel, key) as turn:
+            if channel.is_released or len(turn.mailbox.lines[key]) > 1:
+                return None
+            if not remove:
+                return turn.mailbox.peek(key)
+            arrival = turn.has_begun(key, 0, self._room(call, lambda new: host_bytes(new.nbytes)))
+            turn.mailbox.let_go(key)
+            return arrival
+
+    async def recv_with_handle(self, buffer: Any, probe_result: TagProbeResult) -> None:
+        """Receive the message that ``tag_probe(remove=True)`` has set aside."""
+        arrival = getattr(probe_result, "handle", None)
+        if arrival is None:
+            raise ValueError("recv_with_handle needs an unused match of tag_probe(remove=True)")
+        channel, target = await self._connect("recv_with_handle"), raw_output(buffer)
+        with Turn("recv_with_handle", channel, (0, id(arrival)), channel) as turn:
+            await turn.land(arrival)
+            arrival.copy_to(target)
+        probe_result.handle = None
+        self._count()
+
+    # Ending
+
+    @property
+    def closed(self) -> Flag:
+        """Whether either side has closed it, or it has failed. It can be read or called.
+
+        What had arrived before the other side closed can still be received.
+        """
+        return Flag(self._has_ended)
+
+    def _has_ended(self) -> bool:
+        return (self._failure if self._made is None else self._made.ending) is not None
+
+    @property
+    def alive(self) -> bool:
+        """The opposite of ``closed``."""
+        return not self._has_ended()
+
+    @property
+    def transport(self) -> str:
+        """What carries its messages, such as "shm" or "tcp"; empty before it has connected."""
+        return "" if self._made is None else self._made.transport
+
+    def cuda_support(self) -> bool:
+        """Whether UCX moves device memory. Otherwise device buffers go by way of the host."""
+        return get_hub().settings.survey.moves_device_memory
+
+    async def flush(self) -> None:
+        """Wait until all that was sent so far is in the other process, or sure to get there."""
+        channel = self._ready() or await self._connect("flush")
+        if channel.is_released:
+            raise channel.error("flush")
+        await channel.flush()
+
+    async def close(self, period: int = 10**10, max_attempts: int = 1) -> None:
+        """Close the endpoint, and wait for the delivery of what was sent.
+
+        Sends that wait for their receives get ``max_attempts`` times ``period`` nanoseconds, and
+        then go on in the background.
+        """
+        try:
+            await asyncio.sleep(0)  # for tasks that were started in order to send
+            if self._at_gate:
+                with suppress(UCXError):
+                    await self._connect("close")
+        finally:
+            self._release(abandon=False)
+        if (channel := self._made) is not None:
+            channel.link.attend(get_running_loop())
+            with suppress(TimeoutError, UCXError):
+                async with asyncio.timeout(period * max_attempts / 1e9):
+                    await channel.flush()
+            if channel.pipe.has_backlog:
+                await channel.link.confirm()
+
+    def abort(self, period: int = 10**10, max_attempts: int = 1) -> None:
+        """Close the endpoint at once, and fail its unfinished sends. The arguments are ignored."""
+        self._release(abandon=True)
+
+    def _release(self, *, abandon: bool) -> None:
+        if self._made is None:
+            self._fail(EndpointClosed, "the endpoint has been closed")
+        else:
+            self._made.release(abandon=abandon)
+
+    def close_after_n_recv(self, n: int, count_from_ep_creation: bool = False) -> None:
+        """Close the endpoint once ``n`` more receives have finished, or ``n`` in all."""
+        last = n if count_from_ep_creation else self._receives + n
+        if self._last_receive is not None:
+            raise UCXError(f"the endpoint is set to close after receive {self._last_receive}")
+        if last < self._receives:
+            raise UCXError(f"cannot close after receive {last}, since {self._receives} are done")
+        self._last_receive = last
+        if last == self._receives:
+            self._release(abandon=False)
+
+    def set_close_callback(
+        self,
+        callback_func: Callable[..., object],
+        cb_args: Sequence[Any] | None = None,
+        cb_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Have a function called once, in this loop, when the endpoint has ended in any way."""
+        self._on_end = (
+            _get_running_loop(),
+            partial(callback_func, *cb_args or (), **cb_kwargs or {}),
+        )
+        if self._made is not None:
+            self._made.call_at_end(*self._on_end)
+            self._on_end = None
+        elif self._failure is not None:
+            get_hub().call_soon(*self._on_end)

@@ -1,0 +1,213 @@
+"""Listeners."""
+
+import asyncio
+import errno
+import inspect
+import os
+import socket
+import warnings
+from asyncio import AbstractEventLoop, Task
+from asyncio.events import _get_running_loop
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from ucomm.aio import handshake
+from ucomm.aio.endpoint import Endpoint, Flag
+from ucomm.aio.exceptions import UCXConfigError, UCXError
+from ucomm.aio.hub import Hub, logger
+from ucomm.bootstrap.address import format_address
+
+Handler = Callable[[Endpoint], object]
+
+MAX_HANDSHAKES = 4096
+_ACCEPTS_PER_TURN = 64
+
+_tasks: set[Task[None]] = set()  # a loop keeps only weak references to them
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        family, _, _, _, target = min(found, key=lambda entry: entry[0])
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(target, family=family, backlog=65535, dualstack_ipv6=both)
+    except (OSError, ValueError) as error:
+        problem = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise UCXConfigError(f"cannot listen on {format_address(host, port)}: {problem}") from error
+
+
+class Door:
+    """A listening socket. Its handlers run in ``loop``, or once that has ended, in any other."""
+
+    def __init__(
+        self,
+        hub: Hub,
+        handler: Handler,
+        place: tuple[str, int],
+        key: bytes,
+        seconds: float,
+        max_message_size: int,
+    ) -> None:
+        self.socket = _bind(*place)
+        self.socket.setblocking(False)
+        self.ip, self.port = self.socket.getsockname()[:2]
+        self.loop = _get_running_loop()
+        self.active_clients = 0
+        self._hub = hub
+        self._handler = handler
+        self._key = key
+        self._seconds = seconds
+        self._max_message_size = max_message_size
+        self._handshakes: dict[socket.socket, None] = {}  # oldest first
+        self._spare = open(os.devnull, "rb", 0)  # noqa: SIM115
+        hub.closers.add(self.close)
+        hub.watch(self.socket, self._accept)
+
+    def close(self) -> None:
+        self._hub.closers.discard(self.close)
+        self._hub.discard(self.socket)
+        self._spare.close()
+
+    def _accept(self) -> None:
+        if self.loop is None or self.loop.is_closed():
+            self.loop = _get_running_loop()
+        for _ in range(0 if self.loop is None else _ACCEPTS_PER_TURN):
+            try:
+                connection, peer = self.socket.accept()
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    self._turn_away()
+                return
+            if len(self._handshakes) >= MAX_HANDSHAKES:
+                oldest = next(iter(self._handshakes))
+                del self._handshakes[oldest]
+                with suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+            self._handshakes[connection] = None
+            self._hub.call_soon(self.loop, partial(self._start, connection, peer))
+
+    def _turn_away(self) -> None:
+        """Or the waiting connection would keep the loop spinning."""
+        logger.warning("ucomm: no file descriptor is left for a client; raise `ulimit -n`")
+        self._spare.close()
+        with suppress(OSError):
+            self.socket.accept()[0].close()
+        with suppress(OSError):
+            self._spare = open(os.devnull, "rb", 0)  # noqa: SIM115
+
+    def _start(self, connection: socket.socket, peer: tuple[Any, ...]) -> None:
+        line = handshake.Line(self._hub, connection)
+        task = line.loop.create_task(self._serve(line, peer[:2]))
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+        task.add_done_callback(lambda _: self._dismiss(line))  # even if it never starts
+
+    def _dismiss(self, line: handshake.Line) -> None:
+        self._handshakes.pop(line.socket, None)
+        line.close()
+
+    async def _serve(self, line: handshake.Line, peer: tuple[str, int]) -> None:
+        name = format_address(*peer)
+        try:
+            handshake.prepare(line.socket)
+            line.note_places()
+            async with asyncio.timeout(self._seconds):
+                channel = await handshake.admit(line, self._key, name)
+        except (OSError, UCXError) as error:
+            log = logger.warning if isinstance(error, UCXConfigError) else logger.info
+            log("ucomm: turned away the client at %s: %s", name, str(error) or "it is too slow")
+            return
+        finally:
+            self._dismiss(line)
+        endpoint = Endpoint._over(channel, self._max_message_size)
+        self.active_clients += 1
+        try:
+            outcome = self._handler(endpoint)
+            if inspect.isawaitable(outcome):
+                await outcome
+        except Exception as error:
+            is_hang_up = channel.ending is not None and isinstance(error, channel.ending[0])
+            log = logger.info if is_hang_up else logger.error
+            log("ucomm: the handler of the client at %s has raised", name, exc_info=True)
+            channel.release(abandon=False)
+        finally:
+            self.active_clients -= 1
+
+
+class Listener:
+    """Accepts connections until it is closed or dropped. Their endpoints outlive it."""
+
+    _door: Door | None = None
+
+    def __init__(self) -> None:
+        raise TypeError("listeners come from create_listener")
+
+    @classmethod
+    def _of(cls, door: Door) -> Self:
+        listener = cls.__new__(cls)
+        listener._door = door
+        return listener
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = ", closed" if self.closed else ""
+        return f"<ucomm.aio.Listener on {format_address(self.ip, self.port)}{state}>"
+
+    def __reduce__(self) -> str:
+        raise TypeError("a listener cannot be pickled or copied")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _state(self) -> Door:
+        assert self._door is not None
+        return self._door
+
+    @property
+    def ip(self) -> str:
+        """The address that it is bound to."""
+        return str(self._state.ip)
+
+    @property
+    def port(self) -> int:
+        """The port that it is bound to."""
+        return int(self._state.port)
+
+    @property
+    def closed(self) -> Flag:
+        """Whether it is closed. It can be read, as in UCXX, or called, as in UCX-Py."""
+        return Flag(lambda: self._state.socket.fileno() < 0)
+
+    @property
+    def active_clients(self) -> int:
+        """How many of its handlers are running."""
+        return self._state.active_clients
+
+    def close(self) -> None:
+        """Stop listening."""
+        if self._door is not None:
+            self._door.close()
+
+
+def loop_to_come() -> AbstractEventLoop | None:
+    """The running loop, or else the one that ``get_event_loop`` would hand the program."""
+    if loop := _get_running_loop():
+        return loop
+    with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
+        loop = asyncio.get_event_loop()
+        return None if loop.is_closed() else loop
+    return None
