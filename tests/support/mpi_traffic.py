@@ -36,6 +36,7 @@ def exchange_at_bottom(MPI, call, rank, sources, destinations):
         request.Start()
     if request is not None:
         request.Wait()
+        request.free()
     return [[array.tolist() for array in arrays] for arrays, _ in rooms]
 
 
@@ -108,7 +109,7 @@ def random_collectives(MPI):
         name, code = chance.choice(names.split()), chance.choice("bhiqfdD")
         count, root = chance.choice([0, 1, 5, 3000]), chance.randrange(3)
         in_place = chance.random() < 0.3 and name != "Bcast"
-        spread, collected = name[0] == "S" != name[2:] != "an", name.endswith("ather")
+        spread, collected = name == "Scatter", name.endswith("ather")
         many_in = spread or name in ("Alltoall", "Reduce_scatter_block")
         for repeat in range(2):
             x = (np.arange(count * (3 if many_in else 1)) % 7 + comm.rank + repeat).astype(code)

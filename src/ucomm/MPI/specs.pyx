@@ -183,8 +183,10 @@ cdef class Span:
         if PyObject_CheckBuffer(obj) and not hasattr(type(obj), "_lend_to_ucomm"):
             try:
                 return open_view(self, obj, typed)
-            except (BufferError, TypeError):
-                if type(obj) is cnp.ndarray or not exporters.is_exporter(obj):
+            except (BufferError, TypeError, ValueError):
+                if isinstance(obj, cnp.ndarray):
+                    exporters.require_usable(obj, obj, self.writable)
+                if isinstance(obj, cnp.ndarray) or not exporters.is_exporter(obj):
                     raise
         if not exporters.is_exporter(obj):
             raise TypeError(
