@@ -1,6 +1,7 @@
 """The blocking and nonblocking collectives on buffers."""
 
 cimport numpy as cnp
+from cpython.ref cimport PyObject
 
 from ucomm.collectives.collective cimport Collective, Exchange, Reduction
 from ucomm.collectives.program cimport start
@@ -8,13 +9,12 @@ from ucomm.collectives.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
     NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
-from ucomm.comm.repeats cimport Repeats
 from ucomm.core.buffer cimport Buffer
 from ucomm.core.request cimport NEVER
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.plans cimport Plan, plan
 from ucomm.MPI.requests cimport pending, persistent
-from ucomm.MPI.specs cimport plain_array
+from ucomm.MPI.specs cimport plain_array, plain_vector
 from ucomm.MPI.state cimport CommState, state_of
 
 from ucomm.collectives.signature import KIND_NAMES
@@ -24,6 +24,10 @@ from ucomm.MPI.errhandlers import report
 
 cdef object IN_PLACE = markers.IN_PLACE
 cdef Handle SUM = ops.SUM
+
+cdef struct Arrays:
+    PyObject* x
+    PyObject* out
 
 
 cdef object begin(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0, Handle op=None,
@@ -50,56 +54,79 @@ def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None,
 cdef int run(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0, Handle op=None,
              counts=None) except -1:
     cdef CommState state
-    cdef Repeats repeats
     cdef Plan planned
+    cdef Arrays arrays
+    cdef bint is_plain
     try:
         state = state_of(comm, call)
-        repeats = state.repeats
-        x, out = plain_arrays(state, kind, sendbuf, recvbuf, root)
-        op_state = None if op is None else op._state
-        if (x is not None or kind == BARRIER) and (
-                repeats.run_again(kind, x, out, op_state, root, NEVER) is not repeats):
+        detail = op._state if op is not None else [] if is_vector(kind) else None
+        is_plain = state.remote_ranks is None and find_arrays(
+            &arrays, state, kind, sendbuf, recvbuf, root, counts, detail)
+        if is_plain and state.repeats.run_again(
+                kind, <object>arrays.x, <object>arrays.out, detail, root, NEVER
+        ) is not state.repeats:
             return 0
+        if is_plain:
+            x, out = <object>arrays.x, <object>arrays.out
         planned = plan(state, kind, call, sendbuf, recvbuf, root, op, counts)
-        if x is None and kind != BARRIER:
-            start(planned.build()).run(NEVER)
+        if is_plain:
+            state.repeats.run_first(
+                on_arrays(planned.build(), planned, x, out), x, out, detail, root, NEVER)
         else:
-            repeats.run_first(
-                on_arrays(planned.build(), planned, x, out), x, out, op_state, root, NEVER)
+            start(planned.build()).run(NEVER)
     except Error as error:
         raise report(comm, error)
     return 0
 
 
-cdef inline tuple plain_arrays(CommState state, int kind, sendbuf, recvbuf, int root):
-    """The arrays by which ``repeats`` can know the call; one that stands alone is given twice."""
-    cdef int size = state.size
+cdef inline bint is_vector(int kind) noexcept:
+    return kind in (
+        ALLGATHERV, GATHERV, SCATTERV, ALLTOALLV, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALLV)
+
+
+cdef inline bint find_arrays(Arrays* arrays, CommState state, int kind, sendbuf, recvbuf, int root,
+                             counts, table) except -1:
+    """The arrays by which ``repeats`` can know the call. One that stands alone is given twice."""
     cdef int outdegree = 1, indegree = 1
     cdef bint sends = sendbuf is not IN_PLACE, receives = True
-    if state.remote_ranks is not None:
-        return NEITHER
-    if kind == REDUCE:
+    cdef bint sends_vector = kind in (SCATTERV, ALLTOALLV, NEIGHBOR_ALLTOALLV)
+    arrays.x = arrays.out = <PyObject*>None
+    if kind in (ALLREDUCE, SCAN, EXSCAN):
+        pass
+    elif kind == BARRIER:
+        return True
+    elif kind == REDUCE:
         receives = root == state.rank
     elif kind == BCAST:
         sends = False
-    elif kind == ALLGATHER or kind == GATHER:
-        indegree, receives = size, kind == ALLGATHER or root == state.rank
-    elif kind == SCATTER and sends:
-        outdegree, sends, receives = size, root == state.rank, recvbuf is not IN_PLACE
-    elif kind == ALLTOALL and sends:
-        outdegree = indegree = size
-    elif kind == NEIGHBOR_ALLTOALL and sends and state.neighbors is not None:
-        outdegree, indegree = state.neighbors.outdegree, state.neighbors.indegree
-    elif kind != ALLREDUCE and kind != SCAN:
-        return NEITHER
-    x = plain_array(sendbuf, outdegree) if sends else None
-    out = plain_array(recvbuf, indegree) if receives else None
-    if (sends and x is None) or (receives and out is None) or x is out:
-        return NEITHER
-    return (x if sends else out), (out if receives or kind == REDUCE else x)
-
-
-cdef tuple NEITHER = (None, None)
+    elif kind in (ALLGATHER, ALLGATHERV, GATHER, GATHERV):
+        indegree, receives = state.size, kind in (ALLGATHER, ALLGATHERV) or root == state.rank
+    elif not sends:
+        return False
+    elif kind in (SCATTER, SCATTERV):
+        outdegree, sends, receives = state.size, root == state.rank, recvbuf is not IN_PLACE
+    elif kind in (ALLTOALL, ALLTOALLV):
+        outdegree = indegree = state.size
+    elif counts is Ellipsis:
+        outdegree = state.size
+    elif kind in (ALLTOALLW, NEIGHBOR_ALLTOALLW, REDUCE_SCATTER) or state.neighbors is None:
+        return False
+    else:
+        outdegree = state.neighbors.outdegree if kind == NEIGHBOR_ALLTOALL else 1
+        indegree = state.neighbors.indegree
+    if sends:
+        arrays.x = plain_vector(sendbuf, table) if sends_vector else plain_array(sendbuf, outdegree)
+    if receives and is_vector(kind) and kind != SCATTERV:
+        arrays.out = plain_vector(recvbuf, table)
+    elif receives:
+        arrays.out = plain_array(recvbuf, indegree)
+    if arrays.x == NULL or arrays.out == NULL or arrays.x == arrays.out:
+        return False
+    if not sends:
+        arrays.x = arrays.out
+    elif not receives and kind != REDUCE:
+        arrays.out = arrays.x
+    return True
 
 
 cdef Collective on_arrays(Collective request, Plan planned, x, out):
@@ -118,7 +145,7 @@ cdef Collective on_arrays(Collective request, Plan planned, x, out):
 
 
 cdef inline void hold(Buffer buffer, array) noexcept:
-    if buffer is not None:
+    if buffer is not None and buffer.array is None:  # or else it is a copy
         buffer.source = buffer.array = <cnp.ndarray>array
 
 

@@ -15,6 +15,7 @@ from ucomm.MPI import constants, errors
 from ucomm.MPI.errhandlers import report
 
 cdef object UNDEFINED = constants.UNDEFINED
+cdef bint has_numbered = False  # any request; until then there is no number to give up
 
 
 cdef class Starter:
@@ -40,7 +41,7 @@ cdef Request persistent(Starter starter, Handle comm):
 
 cdef inline Native active(Request request):
     """None for a null request, or a persistent one between uses."""
-    if isinstance(request._state, Starter):
+    if not isinstance(request._state, Native) and request._state is not None:
         return (<Starter>request._state).active
     return <Native>request._state
 
@@ -112,8 +113,9 @@ cdef object conclude(Request request, Status status, bint retires):
 
 
 cdef inline int retire(Request request) except -1:
-    request._clear()
-    request.comm = None
+    if has_numbered:
+        request._clear()
+    request._state = request.comm = None
     return 0
 
 
@@ -230,6 +232,12 @@ cdef class Request(Handle):
         cdef Request request = cls._of(native)
         request.comm, request.then = comm, then
         return request
+
+    def toint(self):
+        """Return the number that stands for the request in this process."""
+        global has_numbered
+        has_numbered = True
+        return Handle.toint(self)
 
     def Wait(self, Status status=None):
         """Wait until the operation has finished."""

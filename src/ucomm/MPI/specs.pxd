@@ -1,4 +1,5 @@
 cimport cython
+from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from ucomm.core.buffer cimport Buffer
@@ -38,8 +39,9 @@ cdef class Span:
 cdef Span parse_blocks(spec, bint writable, int blocks)
 cdef Span parse_vector(spec, bint writable, int blocks)
 cdef Span parse_typed_vector(spec, bint writable, int blocks)
-cdef object plain_array(spec, int blocks)
-cdef bint describe_flat(Part* part, spec, bint writable) except -1
+cdef PyObject* plain_array(spec, int blocks) noexcept
+cdef PyObject* plain_vector(spec, list table) except? NULL
+cdef bint describe_flat(Part* part, spec, bint writable) noexcept
 cdef object packed_copy(const Part* part)
 cdef int copy_packed(Part* target, const Part* source) except -1
 cdef bint types_clash(int expected, const Descriptor* arrived) noexcept

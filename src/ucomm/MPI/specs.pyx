@@ -10,8 +10,11 @@ from cpython.buffer cimport (
     PyObject_GetBuffer)
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.ref cimport PyObject
+from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 
+from ucomm.comm.arguments cimport natural as natural_number
 from ucomm.core cimport reduction
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, device_buffers, device_error, numpy_type_of, require_intact)
@@ -27,7 +30,7 @@ import os
 
 import numpy as np
 
-from ucomm.core import arrays, layout as layouts
+from ucomm.core import arrays, layout as layouts, region
 from ucomm.MPI import constants, datatypes, exporters, markers
 from ucomm.MPI.errors import failure
 
@@ -38,9 +41,10 @@ cdef enum:
     DEVICE_LOOPS = 8  # what one kernel is asked to walk
 
 cdef object Datatype = datatypes.Datatype
+cdef object BufferRegion = region.BufferRegion
 cdef object BOTTOM = markers.BOTTOM
 cdef TypeMap BYTES = datatypes.BYTE._state
-cdef list BY_NUMPY_TYPE = [None] * BUILTIN_TYPES
+cdef PyObject* BY_NUMPY_TYPE[BUILTIN_TYPES]  # predefined typemaps, which are never freed
 cdef int[32] ITEM_BYTES
 cdef int[32] FAMILIES  # dtypes that may stand for each other share one; 0 goes with all
 cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"
@@ -48,7 +52,8 @@ cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"
 
 cdef int fill_tables() except -1:
     for letter in list("?bBhHiIlLqQefdgFDG"):
-        BY_NUMPY_TYPE[np.dtype(letter).num] = datatypes._typedict[letter]._state
+        datatype = datatypes._typedict[letter]
+        BY_NUMPY_TYPE[<int>np.dtype(letter).num] = <PyObject*>(<Handle>datatype)._state
     for code in range(reduction.CLONGDOUBLE + 1):
         dtype = cnp.PyArray_DescrFromType(numpy_type_of(code))
         ITEM_BYTES[code] = dtype.itemsize
@@ -70,25 +75,36 @@ cdef bint types_clash(int expected, const Descriptor* arrived) noexcept:
 
 
 cdef inline void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept:
+    dtype = reduction.UINT8 if dtype < 0 else dtype
+    describe_elements(part, data, nbytes, nbytes // ITEM_BYTES[dtype], dtype)
+
+
+cdef inline void describe_elements(
+        Part* part, char* data, int64_t nbytes, int64_t count, int dtype) noexcept:
     describe_bytes(part, data, nbytes)
     part.takes = TAKES_BYTES
     part.descriptor.form = AS_NUMPY
-    part.descriptor.dtype = reduction.UINT8 if dtype < 0 else dtype
+    part.descriptor.dtype = dtype
     part.descriptor.ndim = 1
-    part.descriptor.shape[0] = nbytes // ITEM_BYTES[part.descriptor.dtype]
+    part.descriptor.shape[0] = count
 
 
 # The commonest case: all of a NumPy array, as what it is
 
-cdef inline TypeMap natural_type(obj):
-    """None for anything but a contiguous NumPy array of numbers in native byte order."""
-    if type(obj) is not cnp.ndarray:
-        return None
+cdef inline PyObject* natural_type_of(PyObject* obj) noexcept:
+    """NULL for anything but a contiguous NumPy array of numbers in native byte order."""
+    if <PyObject*>obj.ob_type != <PyObject*>cnp.ndarray:
+        return NULL
     cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>obj)
     if not (0 <= number < BUILTIN_TYPES and cnp.PyArray_ISONESEGMENT(<cnp.ndarray>obj)
             and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)):
-        return None
-    return <TypeMap>BY_NUMPY_TYPE[number]
+        return NULL
+    return BY_NUMPY_TYPE[number]
+
+
+cdef inline TypeMap natural_type(obj):
+    cdef PyObject* typemap = natural_type_of(<PyObject*>obj)
+    return None if typemap == NULL else <TypeMap>typemap
 
 
 cdef inline int64_t item_count(cnp.ndarray array) noexcept:
@@ -99,36 +115,63 @@ cdef inline int64_t item_count(cnp.ndarray array) noexcept:
     return count
 
 
-cdef object plain_array(spec, int blocks):
-    """The array, if the argument says no more than it would alone; else None."""
-    if type(spec) is cnp.ndarray:
-        return None if natural_type(spec) is None else spec
-    if (type(spec) is not list and type(spec) is not tuple) or not 2 <= len(spec) <= 3:
-        return None
-    array, datatype = spec[0], spec[len(spec) - 1]
-    cdef TypeMap natural = natural_type(array)
-    if natural is None or type(datatype) is not Datatype:
-        return None
-    cdef TypeMap given = <TypeMap>(<Handle>datatype)._state
-    if given is not natural and not (
-            given is not None and given.dense and given.committed
-            and given.dtype == natural.dtype and given.size == natural.size):
-        return None
-    if len(spec) == 3 and not (
-            type(spec[1]) is int and spec[1] * blocks == item_count(<cnp.ndarray>array)):
-        return None
+cdef PyObject* whole_array(obj, datatype) noexcept:
+    """The array, if ``obj`` is one or all of its bytes, and the datatype is its own; else NULL."""
+    cdef bint is_bytes = type(obj) is buffer
+    cdef PyObject* array = <PyObject*>(<buffer>obj).obj if is_bytes else <PyObject*>obj
+    cdef PyObject* natural = natural_type_of(array)
+    if natural == NULL or type(datatype) is not Datatype or (is_bytes and (
+            (<buffer>obj).view.readonly
+            or (<buffer>obj).view.len != item_count(<cnp.ndarray>array) * (<TypeMap>natural).size)):
+        return NULL
+    cdef PyObject* given = <PyObject*>(<Handle>datatype)._state
+    if given != natural and not (
+            given != <PyObject*>None and (<TypeMap>given).dense and (<TypeMap>given).committed
+            and (<TypeMap>given).dtype == (<TypeMap>natural).dtype
+            and (<TypeMap>given).size == (<TypeMap>natural).size):
+        return NULL
     return array
 
 
-cdef bint describe_flat(Part* part, spec, bint writable) except -1:
+cdef PyObject* plain_array(spec, int blocks) noexcept:
+    """The array, borrowed, if the argument says no more than that would alone; else NULL."""
+    if type(spec) is not list and type(spec) is not tuple:
+        return NULL if natural_type_of(<PyObject*>spec) == NULL else <PyObject*>spec
+    cdef Py_ssize_t length = PySequence_Fast_GET_SIZE(spec)
+    cdef PyObject** items = PySequence_Fast_ITEMS(spec)
+    if not 2 <= length <= 3:
+        return NULL
+    cdef PyObject* array = whole_array(<object>items[0], <object>items[length - 1])
+    if array == NULL or length == 2:
+        return array
+    cdef int64_t count = natural_number(<object>items[1])
+    cdef int64_t total = item_count(<cnp.ndarray>array)
+    return array if 0 <= count <= total and count * blocks == total else NULL
+
+
+cdef PyObject* plain_vector(spec, list table) except? NULL:
+    """The same for a v-collective. Its lists of counts and displacements are added to the table."""
+    if (type(spec) is not list and type(spec) is not tuple) or not (
+            3 <= PySequence_Fast_GET_SIZE(spec) <= 4):
+        return NULL
+    obj, counts, displacements, datatype = fields_of(spec, False)
+    if type(counts) is not list or (type(displacements) is not list and displacements is not None):
+        return NULL
+    table.append(counts)
+    table.append(displacements)
+    return whole_array(obj, datatype)
+
+
+cdef bint describe_flat(Part* part, spec, bint writable) noexcept:
     """Describe what ``plain_array`` accepts, without a Span. False for anything else."""
-    array = plain_array(spec, 1)
-    if array is None or (writable and not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array)):
+    cdef PyObject* array = plain_array(spec, 1)
+    if array == NULL or (writable and not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array)):
         return False
-    cdef TypeMap typemap = <TypeMap>BY_NUMPY_TYPE[cnp.PyArray_TYPE(<cnp.ndarray>array)]
-    describe_run(
-        part, (<cnp.ndarray>array).data, item_count(<cnp.ndarray>array) * typemap.size,
-        typemap.dtype)
+    cdef PyObject* typemap = BY_NUMPY_TYPE[cnp.PyArray_TYPE(<cnp.ndarray>array)]
+    cdef int64_t count = item_count(<cnp.ndarray>array)
+    describe_elements(
+        part, (<cnp.ndarray>array).data, count * (<TypeMap>typemap).size, count,
+        (<TypeMap>typemap).dtype)
     return True
 
 
@@ -180,7 +223,7 @@ cdef class Span:
             return None
         if type(obj) is buffer and (<buffer>obj).on_device:
             return open_stretch(self, <buffer>obj)
-        if PyObject_CheckBuffer(obj) and not hasattr(type(obj), "_lend_to_ucomm"):
+        if PyObject_CheckBuffer(obj) and not isinstance(obj, BufferRegion):
             try:
                 return open_view(self, obj, typed)
             except (BufferError, TypeError, ValueError):
@@ -203,7 +246,7 @@ cdef class Span:
     cdef object describe(self, Part* part, int64_t offset, int64_t count, TypeMap typemap):
         """Describe items from a byte offset on. Returns what the part needs beside the span."""
         cdef Layout layout = None
-        if count and typemap.size > (<int64_t>1 << 62) // count:
+        if <double>count * typemap.size > 4e18:
             raise failure(constants.ERR_COUNT, f"{count} items are more than any memory holds")
         describe_run(part, self.base + offset, count * typemap.size, typemap.dtype)
         if part.descriptor.nbytes == 0:
@@ -278,7 +321,7 @@ cdef object open_stretch(Span span, buffer stretch):
 cdef object open_export(Span span, obj):
     cdef Buffer parsed = None
     cdef cnp.ndarray view
-    if isinstance(obj, arrays.tensor_types()) or hasattr(type(obj), "_lend_to_ucomm"):
+    if isinstance(obj, (BufferRegion, *arrays.tensor_types())):
         parsed = as_buffer(obj)  # which knows these libraries' streams
     if parsed is not None:
         view, is_bfloat16 = parsed.array, parsed.part.descriptor.dtype == reduction.BFLOAT16
@@ -406,7 +449,7 @@ cdef int copy_packed(Part* target, const Part* source) except -1:
 
 cdef TypeMap typemap_of(datatype):
     """None for DATATYPE_NULL."""
-    if not isinstance(datatype, Datatype):
+    if type(datatype) is not Datatype and not isinstance(datatype, Datatype):
         if datatype not in datatypes._typedict:
             raise KeyError(f"there is no MPI datatype for {datatype!r}; pass one with the buffer")
         datatype = datatypes._typedict[datatype]
@@ -427,7 +470,8 @@ cdef Span opened(obj, datatype, bint writable):
     span.writable = writable
     natural = span.open(obj, datatype is not None)
     span.base = span.low
-    span.typemap = typemap_of(datatype) if natural is None or datatype is not None else natural
+    span.typemap = <TypeMap>natural if datatype is None and natural is not None else (
+        typemap_of(datatype))
     return span
 
 
@@ -440,7 +484,7 @@ cdef tuple fields_of(spec, bint lists_are_pairs):
         obj, count, datatype = spec
     elif len(spec) != 2:
         raise ValueError(f"a buffer with its count and datatype is 2 to 4 items, not {len(spec)}")
-    elif isinstance(spec[1], (Datatype, str)):
+    elif type(spec[1]) is Datatype or isinstance(spec[1], (Datatype, str)):
         obj, datatype = spec
     else:
         obj, count = spec
@@ -478,12 +522,21 @@ cpdef Span parse(spec, bint writable):
 
 cdef Span parse_blocks(spec, bint writable, int blocks):
     """The same for equally long runs; the count is that of one."""
+    cdef PyObject* array = plain_array(spec, 1) if blocks == 1 else NULL
+    cdef Span span
+    if array != NULL and (not writable or cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array)):
+        span = opened(<object>array, None, writable)
+        span.count = item_count(<cnp.ndarray>array)
+        if type(spec) is not cnp.ndarray:  # a user's operation sees the datatype that was given
+            span.typemap = (<Handle>PySequence_Fast_ITEMS(spec)[
+                PySequence_Fast_GET_SIZE(spec) - 1])._state
+        return span
     count = displacement = datatype = None
     if isinstance(spec, (list, tuple)):
         spec, count, displacement, datatype = fields_of(spec, True)
     else:
         require_buffer(spec)
-    cdef Span span = opened(spec, datatype, writable)
+    span = opened(spec, datatype, writable)
     if displacement is not None and PyNumber_Index(displacement):
         if not 0 < displacement * extent_of(span) <= span.high - span.low:
             raise ValueError(
@@ -516,8 +569,9 @@ cdef int read_integers(int64_t* target, values, int blocks, str name) except -1:
     cdef int index
     if len(values) != blocks:
         raise ValueError(f"the call needs {blocks} {name}, but got {len(values)}")
-    cdef list listed = values.tolist() if type(values) is cnp.ndarray else list(values)
-    for index in range(blocks):
+    cdef list listed = values if type(values) is list else (
+        values.tolist() if type(values) is cnp.ndarray else list(values))
+    for index in range(min(blocks, len(listed))):
         target[index] = PyNumber_Index(listed[index])
         if target[index] < 0 and name == "counts":
             raise failure(constants.ERR_COUNT, f"the counts include {target[index]}")

@@ -12,7 +12,8 @@ from ucomm.core.part cimport Descriptor, Part, release_part
 from ucomm.core.request cimport LENGTHY_BYTES, Request, note_destination
 from ucomm.core.wire cimport EAGER_LIMIT
 from ucomm.MPI.pickles cimport unpickled
-from ucomm.MPI.specs cimport Span, copy_packed, packed_copy, parse_blocks, types_clash
+from ucomm.MPI.specs cimport (
+    Span, copy_packed, describe_flat, packed_copy, parse_blocks, plain_array, types_clash)
 from ucomm.MPI.state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommState, team_rank
 from ucomm.MPI.status cimport Status
 
@@ -60,16 +61,26 @@ cdef Promise with_nobody(CommState state):
     return request
 
 
-cdef Buffer outgoing_items(spec, int dest):
-    if dest == PROC_NULL:
+cdef inline Buffer flat_items(spec, bint writable):
+    cdef Buffer items = Buffer.__new__(Buffer)
+    if not describe_flat(&items.part, spec, writable):
         return None
+    items.source = <object>plain_array(spec, 1)
+    return items
+
+
+cdef Buffer outgoing_items(spec, int dest):
+    cdef Buffer items = None if dest == PROC_NULL else flat_items(spec, False)
+    if dest == PROC_NULL or items is not None:
+        return items
     cdef Span span = parse_blocks(spec, False, 1)
     return span.items(0, span.count)
 
 
 cdef Buffer incoming_items(spec, int source):
-    if source == PROC_NULL:
-        return None
+    cdef Buffer items = None if source == PROC_NULL else flat_items(spec, True)
+    if source == PROC_NULL or items is not None:
+        return items
     cdef Span span = parse_blocks(spec, True, 1)
     span.clip()
     return span.items(0, span.count)

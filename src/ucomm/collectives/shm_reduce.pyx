@@ -16,6 +16,9 @@ cdef enum:
     INPUTS = 0  # the rings
     SHARES = 1
     LOOKAHEAD = 3  # chunks
+    LONG_RUN = 2048  # bytes
+    FEW_RUNS = 8
+    SHORT_RUNS_AT_ONCE = 16384  # bytes
     UNCACHED_FROM = 16777216  # an output this large would only flush the cache
 
 cdef struct Ranks:
@@ -42,7 +45,48 @@ cdef inline char* in_one_piece(const Part* part, int64_t offset, int64_t nbytes)
 cdef inline void fold_piece(
         Segments* segments, ReduceTask* task, Ranks sources, int64_t input_offset,
         int64_t output_offset, int64_t nbytes, char* share) noexcept nogil:
-    """Fold the peers' pieces in `segments.sources` with ours, into the output and the share."""
+    """Fold the peers' pieces in `segments.sources` with ours, into the output and the share.
+
+    Long runs of a layout are folded where they lie, and short ones a few KiB at a time.
+    """
+    cdef int64_t length, other
+    cdef int rank
+    while task.input.layout != NULL and task.has_output and nbytes > LONG_RUN:
+        contiguous_run(task.input.data, task.input.layout, input_offset, &length)
+        contiguous_run(task.output.data, task.output.layout, output_offset, &other)
+        length = min(length, other)
+        length = length - length % task.itemsize if length >= LONG_RUN else stretch_of_short_runs(
+            task, input_offset, nbytes)
+        if length >= nbytes:
+            break
+        fold_stretch(segments, task, sources, input_offset, output_offset, length, share)
+        for rank in range(sources.stop):
+            segments.sources[rank] = <char*>segments.sources[rank] + length
+        input_offset, output_offset = input_offset + length, output_offset + length
+        nbytes -= length
+        if share != NULL:
+            share += length
+    fold_stretch(segments, task, sources, input_offset, output_offset, nbytes, share)
+
+
+cdef inline int64_t stretch_of_short_runs(
+        const ReduceTask* task, int64_t offset, int64_t nbytes) noexcept nogil:
+    """Up to the next long run, if that is among the next few."""
+    cdef int64_t length, stretch = 0
+    cdef int _
+    for _ in range(FEW_RUNS):
+        contiguous_run(task.input.data, task.input.layout, offset + stretch, &length)
+        if stretch and length >= LONG_RUN and stretch % task.itemsize == 0:
+            return stretch
+        stretch += length
+        if stretch >= nbytes:
+            break
+    return max(stretch - stretch % task.itemsize, <int64_t>SHORT_RUNS_AT_ONCE)
+
+
+cdef inline void fold_stretch(
+        Segments* segments, ReduceTask* task, Ranks sources, int64_t input_offset,
+        int64_t output_offset, int64_t nbytes, char* share) noexcept nogil:
     cdef int rank = segments.queue.rank
     cdef char* direct = NULL
     if nbytes == 0:

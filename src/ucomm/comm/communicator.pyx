@@ -4,7 +4,7 @@ from ucomm.collectives.collective cimport new_reduction
 from ucomm.collectives.program cimport start
 from ucomm.collectives.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
-    GATHER, GATHERV, REDUCE, SCAN)
+    GATHER, GATHERV, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport integer, rank_argument
 from ucomm.comm.brief cimport receive_briefly, send_briefly
@@ -157,9 +157,15 @@ cdef class Comm:
     def reduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, timeout=None):
         """Like ``allreduce``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
-        return start(reduction(
-            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
-        ).run(deadline)
+        cdef Repeats repeats = self.repeats
+        option = [root] if reproducible else root
+        result = repeats.run_again(REDUCE, x, out, op, option, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            reduction(
+                team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible),
+            x, out, op, option, deadline)
 
     def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False):
         """Start ``reduce``, and return its Request."""
@@ -170,7 +176,13 @@ cdef class Comm:
     def scan(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
         """Combine the ``x`` of the ranks up to and including this one."""
         cdef double deadline = deadline_of(timeout)
-        return start(reduction(team_of(self), SCAN, x, op, -1, out, reproducible)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(SCAN, x, out, op, reproducible, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            reduction(team_of(self), SCAN, x, op, -1, out, reproducible),
+            x, out, op, reproducible, deadline)
 
     def iscan(self, x, op="sum", *, out=None, bint reproducible=False):
         """Start ``scan``, and return its Request."""
@@ -180,7 +192,13 @@ cdef class Comm:
     def exscan(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
         """Combine the ``x`` of the ranks before this one. Rank 0 gets None."""
         cdef double deadline = deadline_of(timeout)
-        return start(reduction(team_of(self), EXSCAN, x, op, -1, out, reproducible)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(EXSCAN, x, out, op, reproducible, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            reduction(team_of(self), EXSCAN, x, op, -1, out, reproducible),
+            x, out, op, reproducible, deadline)
 
     def iexscan(self, x, op="sum", *, out=None, bint reproducible=False):
         """Start ``exscan``, and return its Request."""
@@ -194,8 +212,14 @@ cdef class Comm:
         Without ``counts``, the rows are cut as ``numpy.array_split`` cuts them.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(scattered_reduction(
-            team_of(self), x, op, counts, out, reproducible)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        option = reproducible if counts is None else [reproducible, counts]
+        result = repeats.run_again(REDUCE_SCATTER, x, out, op, option, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            scattered_reduction(team_of(self), x, op, counts, out, reproducible),
+            x, out, op, option, deadline)
 
     def ireduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False):
         """Start ``reduce_scatter``, and return its Request."""
@@ -221,9 +245,13 @@ cdef class Comm:
     def gather(self, x, root=0, *, out=None, timeout=None):
         """Like ``allgather``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
-        return start(gathering(
-            team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out)
-        ).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(GATHER, x, out, None, root, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            gathering(team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out),
+            x, out, None, root, deadline)
 
     def igather(self, x, root=0, *, out=None):
         """Start ``gather``, and return its Request."""
@@ -237,8 +265,14 @@ cdef class Comm:
         Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(row_gathering(
-            team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        option = [recv_counts]
+        result = repeats.run_again(ALLGATHERV, x, out, None, option, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            row_gathering(team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out),
+            x, out, None, option, deadline)
 
     def iallgatherv(self, x, *, recv_counts=None, out=None):
         """Start ``allgatherv``, and return its Request."""
@@ -249,9 +283,16 @@ cdef class Comm:
     def gatherv(self, x, root=0, *, recv_counts=None, out=None, timeout=None):
         """Like ``allgatherv``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
-        return start(row_gathering(
-            team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts,
-            out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        option = [root, recv_counts]
+        result = repeats.run_again(GATHERV, x, out, None, option, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            row_gathering(
+                team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None,
+                recv_counts, out),
+            x, out, None, option, deadline)
 
     def igatherv(self, x, root=0, *, recv_counts=None, out=None):
         """Start ``gatherv``, and return its Request."""
@@ -262,8 +303,14 @@ cdef class Comm:
     def scatter(self, parts=None, root=0, *, out=None, timeout=None):
         """Return this rank's item of the root's list, or its equal share of the root's rows."""
         cdef double deadline = deadline_of(timeout)
-        return start(scattering(
-            team_of(self), parts, root_of(self, root, "scatter"), out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        x = out if parts is None and root != self.rank else parts
+        result = repeats.run_again(SCATTER, x, out, None, root, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            scattering(team_of(self), parts, root_of(self, root, "scatter"), out),
+            x, out, None, root, deadline)
 
     def iscatter(self, parts=None, root=0, *, out=None):
         """Start ``scatter``, and return its Request."""
@@ -276,8 +323,15 @@ cdef class Comm:
         Only the root's ``counts`` matter. Without them, rows are cut as by ``numpy.array_split``.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(row_scattering(
-            team_of(self), x, counts, root_of(self, root, "scatterv"), out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        option = [root, counts]
+        data = out if x is None and root != self.rank else x
+        result = repeats.run_again(SCATTERV, data, out, None, option, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            row_scattering(team_of(self), x, counts, root_of(self, root, "scatterv"), out),
+            data, out, None, option, deadline)
 
     def iscatterv(self, x=None, counts=None, root=0, *, out=None):
         """Start ``scatterv``, and return its Request."""
@@ -307,8 +361,14 @@ cdef class Comm:
         Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(row_exchanging(
-            team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        option = [counts, recv_counts]
+        result = repeats.run_again(ALLTOALLV, x, out, None, option, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            row_exchanging(team_of(self), ALLTOALLV, None, x, counts, recv_counts, out),
+            x, out, None, option, deadline)
 
     def ialltoallv(self, x, counts, *, recv_counts=None, out=None):
         """Start ``alltoallv``, and return its Request."""

@@ -1,6 +1,7 @@
 """Nested lists, tuples and dicts, as a flat list of leaves and a structure."""
 
 import copy
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Snapshot:
         self._outline: list[str] = []
         self._root = self._record(tree, "", 0)
         self.structure = "\n".join(self._outline)
+        self.checksum = zlib.crc32(self.structure.encode("utf-8", "surrogatepass"))
 
     def rebuild(self, leaves: list[Any]) -> Any:
         """Return the tree with new leaves. In place, only a tuple whose items change is new."""

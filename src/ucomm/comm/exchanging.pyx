@@ -14,7 +14,7 @@ from ucomm.comm.results cimport (
     holds_objects, object_rows, offer, offer_rows, require_part_count, require_rows, require_total,
     rows_output, rows_per_part, sign_rows)
 from ucomm.core.buffer cimport (
-    Buffer, as_buffer, callers_memory, overlap, require_disjoint, same_memory)
+    Buffer, as_buffer, callers_memory, find_bounds, overlap, require_disjoint, same_memory)
 from ucomm.core.part cimport describe_bytes
 from ucomm.core.payload cimport as_payload
 
@@ -135,6 +135,33 @@ cdef Buffer as_view(view, str call):
     return buffer
 
 
+cdef bint offer_if_apart(Listing request, views, str call) except -1:
+    """The usual case: NumPy arrays, the targets one after another, and no source among them."""
+    cdef char* first = NULL
+    cdef char* last = NULL
+    cdef char* low
+    cdef char* high
+    cdef Buffer target
+    cdef int index
+    for target in request.targets:
+        if target is not None and target.part.descriptor.nbytes:
+            find_bounds(callers_memory(target), &low, &high)
+            if low < last:
+                return False
+            first, last = low if first == NULL else first, high
+    for view in views:
+        if type(view) is not cnp.ndarray:
+            return False
+        find_bounds(<cnp.ndarray>view, &low, &high)
+        if low < last and first < high:
+            return False
+    for index in range(request.state.sends):
+        payload = as_view(views[index], call)
+        request.keep(payload)
+        offer(request, index, payload)
+    return True
+
+
 cdef Collective item_exchanging(
         Team team, int kind, Neighbors neighbors, parts, out, bint of_views):
     cdef Listing request = Listing.__new__(Listing)
@@ -151,6 +178,8 @@ cdef Collective item_exchanging(
     request.none_is_empty = of_views
     if out is not None or of_views:
         aim_list(request, out, receive_name)
+        if of_views and offer_if_apart(request, parts, call):
+            return request
         for index, target in enumerate(request.targets):
             if target is not None and target.part.descriptor.nbytes:
                 written.append((f"{receive_name}[{index}]", target))

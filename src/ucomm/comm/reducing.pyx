@@ -6,10 +6,11 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.collectives.collective cimport Collective, Reduction, new_reduction
 from ucomm.collectives.program cimport new_program
 from ucomm.collectives.signature cimport (
-    ALLGATHER, CONTAINER, EXSCAN, FUNCTION_OP, GATHER, REDUCE, REDUCE_SCATTER, SCAN, kind_name,
-    sign_shape)
+    ALLGATHER, ALLREDUCE, CONTAINER, EXSCAN, FUNCTION_OP, GATHER, REDUCE, REDUCE_SCATTER, SCAN,
+    kind_name, sign_shape)
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport counts_argument, even_counts
+from ucomm.comm.flat cimport Flat, fuse_flat
 from ucomm.comm.gathering cimport gather_payloads
 from ucomm.comm.results cimport Listing, guard, require_rows, require_total
 from ucomm.core.buffer cimport (
@@ -21,7 +22,6 @@ from ucomm.core.reduction cimport BFLOAT16, FLOAT16, MEAN, SUM, op_suits
 from ucomm.core.system cimport mix
 
 import functools
-import zlib
 
 import numpy as np
 
@@ -121,7 +121,8 @@ cdef Collective reduction(Team team, int kind, x, op, int root, out, bint reprod
         if not gets_result:
             out = None
         if code != FUNCTION_OP and isinstance(x, containers.CONTAINERS):
-            return container_reduction(team, kind, x, code, root, out, reproducible)
+            return flat_reduction(team, kind, x, code, root, out, reproducible) or (
+                container_reduction(team, kind, x, code, root, out, reproducible))
         return object_reduction(team, kind, x, op, code, root, out)
     require_suitable(kind, code, input)
     if gets_result:
@@ -268,6 +269,28 @@ cdef Buffer leaf_output(int kind, int code, leaf, Buffer input, target, bint has
     return as_output(target, "out")
 
 
+cdef Collective flat_reduction(Team team, int kind, x, int code, int root, out, bint reproducible):
+    """None unless ``flat`` can do it."""
+    cdef Flat flat
+    cdef Buffer input, output
+    buffers = fuse_flat(&flat, x, out is x) if kind == ALLREDUCE and (
+        out is None or out is x) else None
+    if buffers is None or not op_suits(code, (<Buffer>buffers[0]).part.descriptor.dtype):
+        return None
+    input, output = buffers
+    cdef Reduction request = array_reduction(
+        team, kind, code, root, input, output, flat.itemsize, reproducible)
+    sign_container(request, flat.hashed)
+    return request
+
+
+cdef void sign_container(Collective step, uint64_t hashed) noexcept:
+    step.task.signature.ndim = CONTAINER
+    step.task.signature.detail = hashed
+    if type(step) is Reduction:
+        step.task.signature.count = (<Reduction>step).state.count
+
+
 cdef Collective container_reduction(
         Team team, int kind, x, int code, int root, out, bint reproducible):
     cdef str call = kind_name(kind)
@@ -276,7 +299,7 @@ cdef Collective container_reduction(
     if wanted.structure != given.structure:
         raise ValueError(f"{call}: out must have the same keys and lengths as x")
     cdef int count = contributors(team, kind, root)
-    cdef uint64_t hashed = zlib.crc32(given.structure.encode("utf-8", "surrogatepass"))
+    cdef uint64_t hashed = given.checksum
     cdef dict inputs = {}  # by dtype
     cdef dict outputs = {}
     cdef list results = []  # for each leaf, a Buffer or None
@@ -319,13 +342,11 @@ cdef Collective container_reduction(
         step = array_reduction(
             team, kind, code, root, fuse(group), fuse(outputs[dtype]) if count else None,
             cnp.PyArray_ITEMSIZE((<Buffer>group[0]).array), reproducible)
-        step.task.signature.count = (<Reduction>step).state.count
         steps.append(step)
     if others or not steps:
         steps.append(gather_for(team, kind, others, code, root))
     for step in steps:
-        step.task.signature.ndim = CONTAINER
-        step.task.signature.detail = hashed
+        sign_container(step, hashed)
     return new_program(team, kind, root, reduce_leaves(
         OP_NAMES[code], count, steps, results, other_places, wanted))
 

@@ -63,7 +63,8 @@ cdef class Call:
     cdef Buffer output
     cdef int kind
     cdef object op
-    cdef object option  # the root, or `reproducible`
+    cdef object option  # the root, `reproducible`, or a list of such and counts
+    cdef list counts  # if the result comes with them
     cdef Arguments arguments
     cdef ExchangeTask* exchange  # NULL for a reduction
     cdef char* snapshot
@@ -72,9 +73,33 @@ cdef class Call:
         PyMem_Free(self.snapshot)
 
 
-cdef inline bint matches(Call call, int kind, const Arguments* arguments, op, option) noexcept:
+cdef inline bint is_same(remembered, given) except -1:
+    """Lists of counts are compared by what they hold now, and anything else by identity."""
+    if type(given) is not list:
+        return remembered is given
+    if type(remembered) is not list or len(<list>remembered) != len(<list>given):
+        return False
+    cdef Py_ssize_t index
+    for index in range(len(<list>given)):
+        old, new = (<list>remembered)[index], (<list>given)[index]
+        if old is not new and not (old == new if type(old) is int is type(new) else (
+                type(new) is list and is_same(old, new))):
+            return False
+    return True
+
+
+cdef object frozen(value):
+    """A copy for ``is_same``. What could change in place becomes something that nothing equals."""
+    if type(value) is not list:
+        return value
+    return [
+        frozen(item) if item is None or type(item) in (int, bool, list) else object()
+        for item in value]
+
+
+cdef inline bint matches(Call call, int kind, const Arguments* arguments, op, option) except -1:
     return (
-        call.kind == kind and call.op is op and call.option is option
+        call.kind == kind and is_same(call.op, op) and is_same(call.option, option)
         and call.arguments.relation == arguments.relation
         and same_descriptor(&call.arguments.x.descriptor, &arguments.x.descriptor)
         and (arguments.relation != SEPARATE
@@ -134,7 +159,8 @@ cdef Call remember(Collective request, const Arguments* arguments, x, out):
         return None
     if type(request) is Reduction:
         call.input, call.output = (<Reduction>request).input, (<Reduction>request).output
-    elif out is None or (<Exchange>request).kept is not None:
+    elif (out is None and (<Exchange>request).state.receives) or (
+            (<Exchange>request).kept is not None):
         return None
     else:
         call.input, call.output = (<Exchange>request).source, (<Exchange>request).target
@@ -196,6 +222,8 @@ cdef class Repeats:
                 return request.settle()
             bind(call, None, None)
         self.calls[place] = call
+        if call.counts is not None:
+            return out, call.counts[:]
         return None if call.output is None and call.exchange == NULL else out
 
     cdef object run_first(self, Collective request, x, out, op, option, double deadline):
@@ -211,8 +239,10 @@ cdef class Repeats:
         request.finish(deadline)
         landed = has_landed(call)
         result = request.settle()
-        if landed and (result is out or call.exchange == NULL):
-            call.op, call.option = op, option
+        if type(result) is tuple and result[0] is out:
+            call.counts = result[1][:]
+        if landed and (result is out or call.counts is not None or call.exchange == NULL):
+            call.op, call.option = frozen(op), frozen(option)
             bind(call, None, None)
             self.calls[place_of(kind, &arguments)] = call
         return result

@@ -46,9 +46,14 @@ cdef class Topology(Comm):
     def neighbor_allgather(self, x, *, out=None, timeout=None):
         """Send ``x`` to every destination, and return a part per source, as ``allgather`` does."""
         cdef double deadline = deadline_of(timeout)
-        return start(gathering(
-            team_of(self), NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, x, -1, self.neighbors, out)
-        ).run(deadline)
+        cdef Repeats repeats = self.repeats
+        result = repeats.run_again(NEIGHBOR_ALLGATHER, x, out, None, None, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            gathering(
+                team_of(self), NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, x, -1, self.neighbors, out),
+            x, out, None, None, deadline)
 
     def ineighbor_allgather(self, x, *, out=None):
         """Start ``neighbor_allgather``, and return its Request."""
@@ -59,9 +64,16 @@ cdef class Topology(Comm):
     def neighbor_allgatherv(self, x, *, recv_counts=None, out=None, timeout=None):
         """Like ``allgatherv``, with the rows of each source."""
         cdef double deadline = deadline_of(timeout)
-        return start(row_gathering(
-            team_of(self), NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, x, -1, self.neighbors,
-            recv_counts, out)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        option = [recv_counts]
+        result = repeats.run_again(NEIGHBOR_ALLGATHERV, x, out, None, option, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            row_gathering(
+                team_of(self), NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, x, -1, self.neighbors,
+                recv_counts, out),
+            x, out, None, option, deadline)
 
     def ineighbor_allgatherv(self, x, *, recv_counts=None, out=None):
         """Start ``neighbor_allgatherv``, and return its Request."""
@@ -88,9 +100,15 @@ cdef class Topology(Comm):
     def neighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, timeout=None):
         """Like ``alltoallv``, with a count for each destination and for each source."""
         cdef double deadline = deadline_of(timeout)
-        return start(row_exchanging(
-            team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
-        ).run(deadline)
+        cdef Repeats repeats = self.repeats
+        option = [counts, recv_counts]
+        result = repeats.run_again(NEIGHBOR_ALLTOALLV, x, out, None, option, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            row_exchanging(
+                team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out),
+            x, out, None, option, deadline)
 
     def ineighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None):
         """Start ``neighbor_alltoallv``, and return its Request."""

@@ -38,6 +38,7 @@ cnp.import_array()
 cdef enum:
     ALIGNMENT = 64
     MAX_NESTING = 500
+    PLAIN_ITEMS = 200  # beyond, starting cloudpickle no longer matters
     COPIED_BELOW = 1024  # a small array is quicker to copy than to give an owner
 
 cdef char[ALIGNMENT] PADDING
@@ -110,11 +111,24 @@ cdef Buffer apart_from(Buffer payload, Buffer target):
     return copy
 
 
+cdef bint is_plain_data(obj, int* budget) except -1:
+    budget[0] -= 1
+    if obj is None or type(obj) in (float, int, bool, complex, str):
+        return True
+    if type(obj) not in (list, tuple, dict) or len(obj) > budget[0]:
+        return False
+    for item in obj.items() if type(obj) is dict else obj:
+        if not is_plain_data(item, budget):
+            return False
+    return True
+
+
 cdef Buffer as_pickle(obj):
     global pickling
     cdef bytes text
     cdef list buffers = None
-    if obj is None or type(obj) in (float, int, bool, complex, str):
+    cdef int budget = PLAIN_ITEMS
+    if is_plain_data(obj, &budget):
         text = pickle.dumps(obj, 5)
     else:
         if pickling is None:

@@ -1,0 +1,3 @@
+from typing import Any
+
+def outline(keys: int | tuple[str, ...]) -> tuple[list[Any], int]: ...

@@ -1,0 +1,89 @@
+"""A list or dict of plain arrays of one dtype, such as a model's gradients, as one buffer.
+
+The general route in ``reducing`` costs microseconds a leaf. This one costs a tenth of that, gives
+the same signature, and leaves anything unusual, errors included, to the general one.
+"""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.core.buffer cimport Buffer, describe_plain
+from ucomm.core.layout cimport block_layout
+from ucomm.core.part cimport Part
+from ucomm.core.system cimport mix
+
+import functools
+
+import numpy as np
+
+from ucomm.comm import containers
+
+cnp.import_array()
+
+
+@functools.lru_cache(64)
+def outline(keys):
+    """The order of the leaves, and the hash of the structure, for a length or a dict's keys."""
+    tree = list(range(keys)) if type(keys) is int else {key: key for key in keys}
+    snapshot = containers.Snapshot("", tree, True)
+    return snapshot.leaves, snapshot.checksum
+
+
+cdef tuple fuse_flat(Flat* flat, x, bint in_place):
+    """The input and the output, whose result is the container; None if it is not that simple."""
+    cdef bint is_dict = type(x) is dict
+    if not (is_dict or type(x) is list) or not x or (
+            is_dict and not all([type(key) is str for key in x])):
+        return None
+    order, checksum = outline(tuple(x) if is_dict else len(x))
+    cdef list leaves = [x[key] for key in order] if is_dict else list(x)
+    cdef uint64_t hashed = checksum
+    cdef Part part
+    cdef int axis
+    for leaf in leaves:
+        if not describe_plain(&part, leaf, in_place) or (
+                cnp.PyArray_TYPE(<cnp.ndarray>leaf) != cnp.PyArray_TYPE(<cnp.ndarray>leaves[0])):
+            return None
+        hashed = mix(hashed, part.descriptor.dtype | part.descriptor.ndim << 8)
+        for axis in range(part.descriptor.ndim):
+            hashed = mix(hashed, part.descriptor.shape[axis] + 1)
+    flat.hashed = hashed
+    flat.itemsize = cnp.PyArray_ITEMSIZE(<cnp.ndarray>leaves[0])
+    cdef Buffer input = fused(leaves, part.descriptor.dtype, x, in_place)
+    if in_place:
+        return None if input is None else (input, input)
+    cdef cnp.ndarray array
+    cdef list results = [
+        cnp.PyArray_EMPTY(array.ndim, array.shape, cnp.PyArray_TYPE(array), 0) for array in leaves]
+    tree = dict.fromkeys(x) | dict(zip(order, results)) if is_dict else results[:]
+    return input, fused(results, part.descriptor.dtype, tree, False)
+
+
+cdef Buffer fused(list arrays, int dtype, container, bint must_lie_apart):
+    cdef Py_ssize_t count = len(arrays)
+    cdef cnp.ndarray table = np.empty((2, count), np.int64)
+    cdef int64_t* addresses = <int64_t*>table.data
+    cdef int64_t* lengths = addresses + count
+    cdef Py_ssize_t index
+    for index in range(count):
+        addresses[index] = <int64_t>(<cnp.ndarray>arrays[index]).data
+        lengths[index] = cnp.PyArray_NBYTES(<cnp.ndarray>arrays[index])
+    if must_lie_apart and not lie_apart(addresses, lengths, table[0].argsort()):
+        return None
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.layout = block_layout(count, addresses, lengths, None)
+    buffer.part.layout = buffer.layout.node
+    buffer.part.descriptor.nbytes = buffer.layout.nbytes
+    buffer.part.descriptor.dtype = dtype
+    buffer.source = container
+    buffer.array = np.fromiter(arrays, object, count)  # which keeps them, whatever the owner does
+    return buffer
+
+
+cdef bint lie_apart(const int64_t* addresses, const int64_t* lengths, cnp.ndarray order) noexcept:
+    cdef const cnp.npy_intp* ranked = <cnp.npy_intp*>order.data
+    cdef Py_ssize_t index
+    for index in range(1, order.shape[0]):
+        if addresses[ranked[index - 1]] + lengths[ranked[index - 1]] > addresses[ranked[index]]:
+            return False
+    return True
