@@ -111,3 +111,54 @@ def alternating(comm):
 @on_jobs((3, "shm"), (3, "tcp"))
 def test_reproducible_counts_for_its_own_turn_alone(job, place):
     assert job(*place).run(alternating) == [3, 3, 3]
+
+
+def changing_counts(comm):
+    counts, x, out = (
+        [1] * comm.size,
+        np.arange(comm.size) + 10 * comm.rank,
+        np.zeros(comm.size, int),
+    )
+    share, wanted = np.zeros(1, int), [1] * comm.size
+    for turn in range(4):
+        if turn == 2:  # the same lists and sizes, but each rank's rows now all go to the next
+            counts[:] = np.roll([comm.size] + [0] * (comm.size - 1), comm.rank + 1).tolist()
+            wanted[:] = np.roll([comm.size] + [0] * (comm.size - 1), comm.rank - 1).tolist()
+        result, received = comm.alltoallv(x + turn, counts, recv_counts=wanted, out=out)
+        sent = np.arange(comm.size) + 10 * np.arange(comm.size)[:, None] + turn
+        expected = sent[:, comm.rank] if turn < 2 else sent[comm.rank - 1]
+        assert result is out and received == wanted and out.tolist() == expected.tolist()
+        received.clear()  # which is the caller's to change
+        root = turn // 2
+        comm.scatter(x + turn if comm.rank == root else None, root, out=share)
+        assert share.tolist() == [10 * root + comm.rank + turn]
+        gathered = comm.gather(share, root, out=out)
+        assert gathered is None if comm.rank != root else out.tolist() == sent[root].tolist()
+
+
+@places
+def test_counts_and_roots_count_as_they_are_now(job, place):
+    job(*place).run(changing_counts)
+
+
+def gradients(comm):
+    lengths = np.random.default_rng(0).choice([0, 1, 7, 300, 513, 5000, 40_000], 60)
+    for turn, container in enumerate([list, dict] * 3):
+        arrays = [np.arange(n, dtype="f") % 100 + comm.rank + k for k, n in enumerate(lengths)]
+        expected = [comm.size * (a - comm.rank) + sum(range(comm.size)) for a in arrays]
+        if turn >= 4 and comm.rank == 1:  # one rank alone takes the general route
+            arrays[5] = np.repeat(arrays[5], 2)[::2]
+        names = [f"layer {k}" for k in range(len(arrays))]
+        order = slice(None, None, -1 if comm.rank else 1)
+        x = arrays[:] if container is list else dict(zip(names[order], arrays[order], strict=True))
+        result = comm.allreduce(x, out=x if turn % 4 > 1 else None)
+        assert (result is x) == (turn % 4 > 1) and (container is list or list(result) == list(x))
+        assert_same(result if container is list else [result[name] for name in names], expected)
+    shared = [arrays[1], np.zeros(3, "f"), arrays[1]]
+    with pytest.raises(ValueError, match="overlap"):
+        comm.allreduce(shared, out=shared)
+
+
+@places
+def test_many_arrays_of_mixed_sizes(job, place):
+    job(*place).run(gradients)

@@ -119,7 +119,9 @@ def test_external32_is_big_endian_without_gaps_and_loses_nothing(comm):
     assert datatype.Unpack_external("external32", packed, 0, back) == 74
     assert (back == records).all()
     records["count"] = 2**40
-    refused(MPI, MPI.ERR_CONVERSION, "INT64_T", datatype.Pack_external, "external32", records, packed, 0)
+    refused(
+        MPI, MPI.ERR_CONVERSION, "INT64_T", datatype.Pack_external, "external32", records, packed, 0
+    )
 
 
 @on_one_rank

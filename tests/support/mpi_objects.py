@@ -36,7 +36,7 @@ def addresses(MPI):
         MPI.Aint_add(base, -8) - base,
         [MPI.Get_address(nothing) for nothing in (None, MPI.BOTTOM)],
         [class_of_error(MPI, MPI.Get_address, bad) for bad in (grid[:, 0], [1, 2], 3)],
-        class_of_error(MPI, MPI.Aint_add, base, '1'),
+        class_of_error(MPI, MPI.Aint_add, base, "1"),
     ]
 
 
@@ -88,7 +88,8 @@ def shared_window(MPI):
         (len(first), unit, len(own), memoryview(win).nbytes, len(win.Shared_query(0)[0])),
         [(part.address - first.address, np.frombuffer(part).tolist(), u) for part, u in parts],
         np.frombuffer(MPI.buffer.fromaddress(first.address, 72)).tolist(),
-        not comm.rank or win.Get_attr(MPI.WIN_BASE) == own.address == parts[comm.rank - 1][0].address,
+        not comm.rank
+        or win.Get_attr(MPI.WIN_BASE) == own.address == parts[comm.rank - 1][0].address,
         [win.Get_attr(MPI.WIN_SIZE), win.Get_attr(MPI.WIN_DISP_UNIT)],
         win.Get_attr(MPI.WIN_CREATE_FLAVOR) == MPI.WIN_FLAVOR_SHARED,
         win.Get_attr(MPI.WIN_MODEL) == MPI.WIN_UNIFIED,
@@ -281,5 +282,7 @@ def reductions(MPI):
         extreme.Reduce_local([first, MPI.SHORT_INT], [second, MPI.SHORT_INT])
         found.append(second.tolist())
     numbers = np.ones(2)
-    unsuited = [class_of_error(MPI, o.Reduce_local, numbers, +numbers) for o in (MPI.BOR, MPI.MAXLOC)]
+    unsuited = [
+        class_of_error(MPI, o.Reduce_local, numbers, +numbers) for o in (MPI.BOR, MPI.MAXLOC)
+    ]
     return [*found, unsuited]

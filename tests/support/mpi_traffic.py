@@ -87,9 +87,7 @@ def what_mpi_allows(MPI):
     for sent in forms:
         for wanted in [*forms, [12, MPI.INT]]:
             y = np.zeros(12, "i")
-            comm.Sendrecv(
-                [x[:1], *sent], (comm.rank + 1) % 3, 5, [y, *wanted], status=status
-            )
+            comm.Sendrecv([x[:1], *sent], (comm.rank + 1) % 3, 5, [y, *wanted], status=status)
             found.append([y.tolist(), status.source, status.tag, status.Get_count(MPI.INT)])
     for root, form in enumerate(forms[:3]):
         y = x.copy()
