@@ -7,7 +7,7 @@ from support.clusters import LAUNCHER, RING, lines, wait_until
 from support.networks import address
 
 CLUSTER = pytest.mark.cluster
-SLEEP = "say('up'); time.sleep(60)"
+SLEEP = "say('up'); time.sleep(600)"
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_all_launchers_end_with_the_verdict_on_the_rank_at_fault(node):
         comm = join()
         if comm.rank == 1:
             sys.exit(5)
-        comm.barrier() if comm.rank == 0 else time.sleep(60)
+        comm.barrier() if comm.rank == 0 else time.sleep(600)
     """
     results = endings(*[node(number, code, count=3) for number in range(3)])
     [(status, line)] = set(results)
@@ -105,7 +105,7 @@ def test_with_keep_going_the_others_outlive_a_killed_launcher(node):
         comm = join()
         say("up")
         try:
-            comm.recv(1) if comm.rank == 0 else time.sleep(60)
+            comm.recv(1) if comm.rank == 0 else time.sleep(600)
         except ucomm.RankFailedError:
             time.sleep(1)
             say(comm.shrink().size)

@@ -143,6 +143,21 @@ def test_torchrun_makes_one_job_across_hosts_beside_pytorchs_own(cluster, torchr
     assert [output(job.finish()) for job in jobs] == [["1 host2 0 3 tcp"], ["0 host1 0 3 tcp"]]
 
 
+@CLUSTER
+def test_pytorchs_variables_alone_make_one_job_and_a_given_token_is_not_posted(cluster):
+    job = {"MASTER_ADDR": address(1), "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
+    job |= {"UCOMM_TOKEN": "mine", "UCOMM_JOBS_DIR": "/run"}
+    look = """
+    import torch.distributed as dist
+    store = next(dist.rendezvous("env://"))[0]
+    assert store.get("ucomm-invitation").split(b",")[1] == b"-"
+    """
+    job["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # PyTorch minds that no name resolves
+    first = cluster.start(1, sys.executable, cluster.script(RING), env=job | {"RANK": "0"})
+    second = cluster.start(2, sys.executable, cluster.script(look + RING), env=job | {"RANK": "1"})
+    assert (first.succeed(), second.succeed()) == ("0 host1 0 3 tcp\n", "1 host2 0 3 tcp\n")
+
+
 def like_torchrun(cluster, host, rank, code, **variables):
     job = {"TORCHELASTIC_RUN_ID": "x", "MASTER_ADDR": "a", "MASTER_PORT": "1", "WORLD_SIZE": "2"}
     env = job | {"RANK": str(rank), "LOCAL_WORLD_SIZE": "2", "UCOMM_JOBS_DIR": "/run"} | variables

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.clusters import LAUNCHER, RING, RING_ON_TWO_HOSTS, lines, wait_until
+from support.clusters import LAUNCHER, RING, RING_ON_TWO_HOSTS, interactive_shell, lines, wait_until
 from support.networks import address
 
 pytestmark = pytest.mark.cluster
@@ -64,6 +64,14 @@ def test_rank_0_has_left_the_job_but_keeps_its_node_until_the_others_are_done(sr
                 say(open(f"/proc/{first}/stat").read().rpartition(")")[2].split()[0])
     """
     assert srun("-N2 -n2", code).succeed() == "S\n"
+
+
+def test_the_one_shell_of_an_interactive_step_does_not_wait_for_other_tasks(slurm):
+    with interactive_shell(slurm) as type_in:
+        type_in("srun -N1 -n2 --pty env PS1='in$((6*7))' bash --norc -i\n", "in42")
+        type_in(f"{sys.executable} {slurm.script('join()')}\n", "the shell of 'srun --pty'")
+        type_in("exit\n", "exit")
+        wait_until(lambda: slurm.start(0, "squeue", "-h").succeed() == "", "the step's end")
 
 
 def test_a_batch_script_runs_alone_and_its_steps_are_jobs_of_their_own(slurm):

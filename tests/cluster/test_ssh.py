@@ -9,13 +9,14 @@ import time
 from pathlib import Path
 
 import pytest
-from support.clusters import LAUNCHER, RING, RING_ON_TWO_HOSTS, lines, wait_until
+from support.clusters import LAUNCHER, RING, RING_ON_TWO_HOSTS, interactive_shell, lines, wait_until
+from support.device_process import device_environment
 
 import ucomm
 
 pytestmark = pytest.mark.cluster
 
-SLEEP = "say('up'); time.sleep(60)"
+SLEEP = "say('up'); time.sleep(600)"
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +104,7 @@ def test_lines_stay_whole_and_a_failure_names_its_rank_and_host(launch):
 
 def test_a_failure_ends_other_hosts_ranks_and_daemons_though_nobody_reads(launch, real_cluster):
     code = """
-        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"],
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(999)"],
                          start_new_session=True)
         join().barrier()
         if host == "host2":
@@ -115,7 +116,7 @@ def test_a_failure_ends_other_hosts_ranks_and_daemons_though_nobody_reads(launch
     """
     job = launch(code)
     wait_until((real_cluster.folder / "flooding").exists, "the flood")
-    wait_until(lambda: not real_cluster.processes_on(1, "sleep(99)"), "the daemon's end")
+    wait_until(lambda: not real_cluster.processes_on(1, "sleep(999)"), "the daemon's end")
     assert not real_cluster.processes_on(1, "script")
     assert last_line(job, 7) == "ucomm.run: rank 1 on host host2 exited with status 7"
 
@@ -137,12 +138,52 @@ def test_ctrl_c_reaches_every_rank_once_and_stragglers_are_killed(launch):
     assert lines(job.out) == ["cleaned host1", "cleaned host2"]
 
 
-def test_a_killed_launcher_leaves_nothing_on_any_host(launch):
+def test_a_killed_launcher_leaves_nothing_on_any_host(launch, real_cluster):
     job = launch(
-        f"subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(99)']); {SLEEP}"
+        f"subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(999)']); {SLEEP}"
     )
     job.read_until(b"up\n", 2)
+    assert real_cluster.processes_on(2, "sleep(999)")
     job.kill()
+    wait_until(lambda: not real_cluster.pythons(), "the ranks and their children to end")
+
+
+def test_at_a_terminal_the_job_is_suspended_and_reads_only_in_the_foreground(
+    real_cluster, ssh, state
+):
+    script = real_cluster.script("say(os.getpid(), 'asks'); say('got', input().upper())")
+    with interactive_shell(real_cluster, {"UCOMM_SSH": ssh}) as type_in:
+        rank = type_in(f"{' '.join(LAUNCHER)} --hosts host2 {script}\n", " asks").split()[-2]
+        type_in("\x1a", "Stopped")
+        wait_until(lambda: state(rank) == "T", "the rank to stop")
+        type_in("bg\n", "&")
+        wait_until(lambda: state(rank) == "S", "the rank to go on")
+        for number in range(20):
+            type_in(f"echo =$(({number}))=\n", f"={number}=")
+        type_in("fg\n", script.name)
+        type_in("ada\n", "got ADA")
+
+
+@pytest.mark.simulator
+def test_each_host_deals_its_own_gpus(launch):
+    simulated = {k: v for k, v in device_environment().items() if os.environ.get(k) != v}
+    flags = [f"--env={name}={value}" for name, value in simulated.items()]
+    code = "say(host, os.environ['UCOMM_RANK'], os.environ['CUDA_VISIBLE_DEVICES'])"
+    flags += ["--env=CUDA_VISIBLE_DEVICES=0,1", "--gpus"]
+    job = launch(code, *flags, "all", hosts="host1,host2:2")
+    assert lines(job.succeed()) == ["host1 0 0,1", "host2 1 0,1", "host2 2 1,0"]
+    line = last_line(launch(code, *flags, "2", hosts="host2"))
+    assert "host host2: --gpus 2: there is no GPU 2" in line
+
+
+def test_a_program_for_mpi4py_runs_across_hosts(launch):
+    code = "from mpi4py import MPI; say(MPI.__name__, MPI.COMM_WORLD.allgather(host))"
+    assert launch(code, "--mpi4py").succeed() == "ucomm.MPI ['host1', 'host2']\n" * 2
+
+
+def test_a_missing_ssh_is_named(launch):
+    line = last_line(launch("", "--ssh", "/no/ssh"))
+    assert "cannot run '/no/ssh' to reach host host1" in line
 
 
 def test_a_closed_pipe_ends_the_job_quietly(launch):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from support.networks import Network, address, host_name
@@ -250,3 +250,22 @@ class Cluster(Network):
                     address add 203.0.113.1/24 dev docker0\nEND
                 """,
             )
+
+
+@contextmanager
+def interactive_shell(cluster, env=()):
+    """Give a function that types a line into bash on host 0, and waits for a text."""
+    terminal, device = os.openpty()
+    files = {"stdin": device, "stdout": device, "stderr": device}
+    command = "setsid", "--ctty", "bash", "--norc", "--noediting", "+o", "history", "-i"
+    shell = cluster.start(0, *command, env=env, **files)
+
+    def type_in(keys, awaited):
+        os.write(terminal, keys.encode())
+        return shell.read_until(awaited.encode(), descriptor=terminal).decode()
+
+    try:
+        yield type_in
+    finally:
+        os.close(device)
+        os.close(terminal)

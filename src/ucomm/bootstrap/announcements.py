@@ -48,7 +48,9 @@ _LAUNCHERS = (
     TORCHRUN,
     OPEN_MPI,
     PMI,
-    Foreign("MVAPICH's launcher", *["MV2_COMM_WORLD_SIZE"] * 2, "MV2_COMM_WORLD_RANK"),
+    Foreign(
+        "MVAPICH's launcher", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"
+    ),
     SRUN,
     SRUN._replace(marker="SLURM_STEP_ID", size="SLURM_NTASKS"),
     PMI._replace(marker="PMI_SIZE"),

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 from ucomm.bootstrap import variables
 from ucomm.bootstrap.announcements import Announcement
@@ -85,6 +85,7 @@ class TorchStore(Board):
     """The store of torchrun, which outlasts its workers' restarts."""
 
     is_per_job = False
+    _kept: ClassVar[list[object]] = []  # rank 0 may be its server, which PyTorch will want too
 
     def __init__(self, deadline: float) -> None:
         self.place = "PyTorch's store at {MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
@@ -94,6 +95,7 @@ class TorchStore(Board):
             timeout = timedelta(seconds=max(deadline - time.monotonic(), 1))
             meeting = torch.distributed.rendezvous("env://", timeout=timeout)
             self._store: Any = next(meeting)[0]
+            self._kept.append(self._store)
         except (RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise ConfigError(f"cannot use {self.place} ({reason})") from None

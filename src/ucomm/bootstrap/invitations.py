@@ -70,7 +70,7 @@ def _choose_board(member: Announcement, deadline: float) -> Board:
 
 def _is_in_a_shell() -> bool:
     """An interactive one gives each command a process group, apart from the task's own."""
-    return os.getpgrp() != os.getsid(0) and os.environ.get("SLURM_TASK_PID") != str(os.getpgrp())
+    return os.isatty(2) and os.environ.get("SLURM_TASK_PID") != str(os.getpgrp())
 
 
 def _invite(board: Board, member: Announcement, deadline: float, vacancy: int | None) -> Store:
