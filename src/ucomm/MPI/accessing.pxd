@@ -19,7 +19,6 @@ cdef class Accessing(NoteRequest):
     cdef TypeMap typemap  # the target's
 
 
-cdef bint copy_briefly(WinState state, origin, int rank, target, bint writes) except -1
 cdef Accessing start_copying(WinState state, str call, origin, int rank, target, bint writes)
 cdef Accessing start_updating(
     WinState state, str call, origin, result, bint fetches, int rank, target, op, bint single)

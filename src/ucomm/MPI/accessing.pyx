@@ -3,19 +3,18 @@
 cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.stdint cimport int64_t
-from libc.string cimport memmove
 
 from ucomm.comm.accesses cimport NoteRequest
 from ucomm.core.buffer cimport require_intact
 from ucomm.core.direct cimport access_directly
 from ucomm.core.engine cimport DONE, MISFIT, PENDING
-from ucomm.core.layout cimport Layout
 from ucomm.core.part cimport OPAQUE, Part, describe_bytes, is_plain_run
 from ucomm.core.request cimport LENGTHY_BYTES, NEVER
 from ucomm.core.serving cimport ANY_TYPE
-from ucomm.core.site cimport ACCESS, KEEP, REPLACE, SWAP_IF, UNLOCKED, Access, Target
+from ucomm.core.site cimport ACCESS, KEEP, REPLACE, SWAP_IF, Access, Target
+from ucomm.MPI.direct_access cimport copy_run, has_epoch
 from ucomm.MPI.handles cimport Handle
-from ucomm.MPI.specs cimport Span, describe_flat, parse_blocks
+from ucomm.MPI.specs cimport Span, parse_blocks
 from ucomm.MPI.typemap cimport OpState, TypeMap, typemap_of
 from ucomm.MPI.window_state cimport WinState
 
@@ -36,16 +35,12 @@ cdef class Accessing(NoteRequest):
             if self.operation.outcome == MISFIT:
                 raise failure(
                     constants.ERR_RMA_RANGE,
-                    f"{self.call}: that is not within one buffer that rank {self.rank} has attached")
+                    f"{self.call}: that is not within a buffer that rank {self.rank} has attached")
             NoteRequest.settle(self)
             require_intact(&self.landing)
         finally:
             self.landing.residence = NULL
             self.kept = None
-
-
-cdef inline bint has_epoch(WinState state, Target* target) noexcept:
-    return state.inner.fenced or target.lock_mode != UNLOCKED or target.started
 
 
 # The arguments of an access
@@ -169,30 +164,6 @@ cdef int make_atomic(Accessing request, Span origin, Span result) except -1:
 
 
 # Carrying it out
-
-cdef inline void copy_run(char* mapped, char* own, int64_t nbytes, bint writes) noexcept:
-    if nbytes <= LENGTHY_BYTES:
-        memmove(mapped if writes else own, own if writes else mapped, nbytes)
-    else:
-        with nogil:
-            memmove(mapped if writes else own, own if writes else mapped, nbytes)
-
-
-cdef bint copy_briefly(WinState state, origin, int rank, target, bint writes) except -1:
-    """Put or get all of a NumPy array in mapped memory. False, with nothing done, for the rest."""
-    cdef Part part
-    if not (state.inner.exposure.site.direct and 0 <= rank < state.inner.exposure.site.size
-            and (target is None or (type(target) is int and 0 <= target < 1 << 31))):
-        return False
-    cdef Target* place = &state.inner.exposure.site.targets[rank]
-    cdef int64_t start = 0 if target is None else <int64_t>target * <int64_t>state.units[rank]
-    if not (has_epoch(state, place) and place.peer.absence == PENDING
-            and describe_flat(&part, origin, not writes)
-            and start + part.descriptor.nbytes <= place.nbytes):
-        return False
-    copy_run(place.data + start, part.data, part.descriptor.nbytes, writes)
-    return True
-
 
 cdef Accessing launch(Accessing request, WinState state):
     cdef Access* access = &request.access

@@ -1,16 +1,19 @@
 """MPI.Datatype, and the predefined datatypes."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any, Self
 
 from ucomm.MPI import elements
 from ucomm.MPI.attributes import Attributes, Named
 from ucomm.MPI.constructors import Constructors
 from ucomm.MPI.errors import text_of
-from ucomm.MPI.packing import Packing
+from ucomm.MPI.handles import Handle
 from ucomm.MPI.typemap import TypeMap
 
 
-class Datatype(Constructors, Packing, Attributes, Named):
+class Datatype(Constructors, Attributes, Named):
     """A sequence of basic elements, and where each lies in memory."""
 
     __slots__ = ()
@@ -48,6 +51,30 @@ class Datatype(Constructors, Packing, Attributes, Named):
         """Whether the type is one of the module's constants."""
         return self._state is None or self._state.recipe is None
 
+    def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Handle) -> int:
+        """Write the items of ``inbuf`` to ``outbuf`` at ``position``, and return their end."""
+        return int(_packing().pack(self, inbuf, outbuf, position))
+
+    def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Handle) -> int:
+        """Fill ``outbuf`` from ``inbuf`` at ``position``, and return the next position."""
+        return int(_packing().unpack(self, inbuf, position, outbuf))
+
+    def Pack_size(self, count: int, comm: Handle) -> int:
+        """Return the bytes that ``Pack`` takes for so many items."""
+        return int(_packing().pack_size(self, count))
+
+    def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
+        """Like ``Pack``, in the portable representation ``"external32"``."""
+        return int(_packing().pack_external(self, datarep, inbuf, outbuf, position))
+
+    def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
+        """Like ``Unpack``, from the portable representation ``"external32"``."""
+        return int(_packing().unpack_external(self, datarep, inbuf, position, outbuf))
+
+    def Pack_external_size(self, datarep: str, count: int) -> int:
+        """Return the bytes that ``Pack_external`` takes for so many items."""
+        return int(_packing().pack_external_size(self, datarep, count))
+
     @classmethod
     def fromcode(cls, code: str) -> "Datatype":
         """Return the predefined type for a type code of NumPy or the struct module."""
@@ -79,6 +106,12 @@ class Datatype(Constructors, Packing, Attributes, Named):
         if self.is_named:
             return super().__reduce__()
         return _rebuild, (type(self), *self.decode()), getattr(self, "__dict__", None) or None
+
+
+@functools.cache
+def _packing() -> ModuleType:
+    """It parses buffers, for which it needs this module first."""
+    return importlib.import_module("ucomm.MPI.packing")
 
 
 def _rebuild(

@@ -15,7 +15,7 @@ from ucomm.MPI import errhandlers
 from ucomm.MPI.attributes import delete_attributes
 from ucomm.MPI.constants import ERR_OTHER, SUBVERSION, THREAD_MULTIPLE, VERSION
 from ucomm.MPI.errors import failure
-from ucomm.MPI.info import INFO_NULL, Info
+from ucomm.MPI.info import INFO_ENV, INFO_NULL, Info
 from ucomm.MPI.world import COMM_SELF, COMM_WORLD, join
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on", "y"), True)
@@ -52,6 +52,7 @@ def Init() -> None:
     if _main_thread is not None:
         raise failure(ERR_OTHER, "Init: MPI has been initialized; ask Is_initialized() first")
     join()
+    INFO_ENV["maxprocs"] = str(COMM_WORLD.Get_size())
     _main_thread, _process = threading.get_ident(), os.getpid()
 
 

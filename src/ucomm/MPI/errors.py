@@ -3,10 +3,11 @@
 import builtins
 import functools
 import itertools
-import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from ucomm.core import errors as native
 from ucomm.MPI import constants
@@ -122,9 +123,9 @@ def _twin_class(kind: type[native.Error]) -> type[Exception]:
 
 
 def _blank(kind: type[native.Error], args: tuple[Any, ...]) -> Exception:
-    twin = _twin_class(kind)
+    twin = _twin_class(kind)  # type: ignore[arg-type]
     allocator = OSError if issubclass(twin, OSError) else builtins.Exception
-    error: Exception = allocator.__new__(twin)  # type: ignore[arg-type]
+    error: Exception = allocator.__new__(twin)
     error.args = args
     return error
 
@@ -201,7 +202,7 @@ def text_of(what: str, value: object) -> str:
 
 def whole_number(value: Any) -> int:
     """An integer argument. As in mpi4py, a float is cut to one."""
-    return int(value) if isinstance(value, (int, numbers.Real)) else operator.index(value)
+    return int(value) if isinstance(value, (float, np.floating)) else operator.index(value)
 
 
 def _require_added(call: str, code: int) -> None:

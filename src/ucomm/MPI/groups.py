@@ -1,5 +1,6 @@
 """MPI.Group."""
 
+import copy
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
@@ -25,7 +26,7 @@ class Group(Handle):
     @classmethod
     def _over(cls, members: Members) -> Self:
         """A handle with a state of its own, or else on GROUP_EMPTY."""
-        return cls._of(members.include(range(members.size)) if members else GROUP_EMPTY._state)
+        return cls._of(copy.copy(members) if members else GROUP_EMPTY._state)
 
     def Get_size(self) -> int:
         """Return the number of members."""

@@ -2,12 +2,14 @@
 
 from ucomm.comm.epochs cimport acquire, flush, release
 from ucomm.core.request cimport NEVER, before_returning
-from ucomm.core.site cimport EXCLUSIVE, SHARED, UNLOCKED
+from ucomm.core.site cimport EXCLUSIVE, KEEP, REPLACE, SHARED, SWAP_IF, UNLOCKED
 from ucomm.core.system cimport full_fence
 from ucomm.MPI.accessing cimport (
-    PROC_NULL, conclude, copy_briefly, start_comparing, start_copying, start_updating)
+    PROC_NULL, conclude, start_comparing, start_copying, start_updating)
+from ucomm.MPI.direct_access cimport copy_briefly, update_briefly
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.requests cimport pending
+from ucomm.MPI.typemap cimport OpState
 from ucomm.MPI.window_state cimport WinState
 
 from ucomm.core.errors import Error
@@ -16,11 +18,12 @@ from ucomm.MPI.errhandlers import report
 from ucomm.MPI.errors import failure
 
 cdef int LOCK_EXCLUSIVE = constants.LOCK_EXCLUSIVE, LOCK_SHARED = constants.LOCK_SHARED
+cdef object REPLACING = ops.REPLACE._state, KEEPING = ops.NO_OP._state
 
 
 cdef inline WinState state_of(Handle win, str call):
     cdef WinState state = <WinState>(win._live(call) if win._state is None else win._state)
-    state.require_open(call)
+    state.require_live(call)
     return state
 
 
@@ -85,8 +88,10 @@ cdef class Accesses(Handle):
         cdef WinState state
         try:
             state = state_of(self, "Compare_and_swap")
-            conclude(
-                start_comparing(state, origin, compare, result, target_rank, target_disp), state)
+            if not update_briefly(
+                    state, origin, compare, result, True, target_rank, target_disp, SWAP_IF, True):
+                conclude(start_comparing(
+                    state, origin, compare, result, target_rank, target_disp), state)
         except Error as error:
             raise report(self, error) from None
 
@@ -134,12 +139,23 @@ cdef class Accesses(Handle):
         before_returning(state.inner.exposure.worker)
 
 
+cdef inline int engine_op(op) noexcept:
+    """-1 if the engine has none such."""
+    state = (<Handle>op)._state if isinstance(op, Handle) else None
+    if type(state) is not OpState:
+        return -1
+    return REPLACE if state is REPLACING else KEEP if state is KEEPING else (<OpState>state).code
+
+
 cdef int update(
         Handle win, str call, origin, result, bint fetches, int rank, target, op,
         bint single) except -1:
     cdef WinState state
     try:
         state = state_of(win, call)
+        if update_briefly(
+                state, origin, None, result, fetches, rank, target, engine_op(op), single):
+            return 0
         return conclude(
             start_updating(state, call, origin, result, fetches, rank, target, op, single), state)
     except Error as error:

@@ -35,7 +35,7 @@ cdef class WinState:
         view = None if self.inner.views is None else self.inner.views[rank]
         return None if view is None else buffer(view)
 
-    cdef int require_open(self, str call) except -1:
+    cdef int require_live(self, str call) except -1:
         if self.native.state is None:
             raise failure(constants.ERR_WIN, f"{call}: the window has been freed")
         require_open(self.inner.exposure.worker)
