@@ -618,7 +618,7 @@ cdef Span parse_vector(spec, bint writable, int blocks):
 cdef Span parse_typed_vector(spec, bint writable, int blocks):
     """Parse that of a w-collective, whose blocks have a datatype each and lie bytes apart."""
     if not isinstance(spec, (list, tuple)):
-        raise TypeError(f"the buffer needs a list of datatypes with it, but is {type(spec).__name__}")
+        raise TypeError(f"the buffer needs its datatypes with it, but is a {type(spec).__name__}")
     if len(spec) == 2:
         obj, counts, displacements, types = spec[0], None, None, spec[1]
     else:

@@ -228,7 +228,7 @@ def from_native(comm: NativeComm) -> Intracomm:
 
 def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
     """Return ``dims`` with its zeros filled in evenly; a number stands for so many zeros."""
-    wanted = integers(dims) if np.iterable(dims) else [0] * operator.index(dims)  # type: ignore[arg-type]
+    wanted = integers(dims) if np.iterable(dims) else [0] * operator.index(dims)
     try:
         return list(Grid(operator.index(nnodes), 0, wanted, False).dims)
     except ValueError as error:

@@ -14,7 +14,7 @@ COMM_WORLD._state.name, COMM_SELF._state.name = "MPI_COMM_WORLD", "MPI_COMM_SELF
 def join() -> None:
     """Join the job, which makes the two communicators usable."""
     world = COMM_WORLD._state
-    if world.team is None:
+    if not world.usable:
         world.adopt(job.world())
         COMM_SELF._state.adopt(world.derive([world.rank], world.team.job.new_context()))
         predefined_attributes.update(dynamic.job_attributes())

@@ -1,4 +1,4 @@
-"""What the survivors of a communicator do together. The store decides who they are, so all agree."""
+"""What the survivors of a communicator do together. The store decides who they are."""
 
 cimport cython
 
