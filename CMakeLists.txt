@@ -8,6 +8,7 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 
 set(SOURCES "${CMAKE_CURRENT_SOURCE_DIR}/src")
+set(GENERATED "${CMAKE_CURRENT_BINARY_DIR}" CACHE PATH "Cython's output, which suits any Python")
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_C_VISIBILITY_PRESET hidden)
@@ -25,16 +26,9 @@ foreach(module IN LISTS MODULES)
   cmake_path(GET module PARENT_PATH package)
   cmake_path(GET module STEM name)
   string(REPLACE "/" "_" target "${package}/${name}")
-  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${target}.c")
-  add_custom_command(
-    OUTPUT "${generated}"
-    COMMAND "${Python_EXECUTABLE}" -m cython -3 --depfile -I "${SOURCES}"
-            -X boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False
-            "${SOURCES}/${module}" -o "${generated}"
-    DEPENDS "${SOURCES}/${module}"
-    DEPFILE "${generated}.dep"
-    VERBATIM)
-  python_add_library(${target} MODULE WITH_SOABI "${generated}")
+  list(APPEND C_FILES "${GENERATED}/${target}.c")
+  python_add_library(${target} MODULE WITH_SOABI "${GENERATED}/${target}.c")
+  add_dependencies(${target} cythonize)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${package})
   target_compile_definitions(${target} PRIVATE _GNU_SOURCE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
   target_compile_options(${target} PRIVATE -fno-strict-aliasing -fno-plt)
@@ -45,6 +39,12 @@ foreach(module IN LISTS MODULES)
     -Wl,--as-needed "${UCX_DIR}/lib/libucp.so" "${UCX_DIR}/lib/libucs.so" m)
   install(TARGETS ${target} DESTINATION ${package})
 endforeach()
+
+add_custom_target(cythonize
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/scripts/cythonize.py"
+          "${SOURCES}" "${GENERATED}"
+  BYPRODUCTS ${C_FILES}
+  VERBATIM)
 
 file(GLOB REDUCTION_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/reduce*.c")
 file(GLOB LAYOUT_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/layout*.c")

@@ -37,7 +37,7 @@ source_fingerprint() {
     find src -name '*.py' | sort
     find src pyproject.toml CMakeLists.txt -type f \
         \( -name '*.p[xy][dx]' -o -name '*.[ch]' -o -name '*.toml' -o -name '*.txt' \) |
-        sort | xargs cat
+        sort | xargs cat scripts/cythonize.py
 }
 
 ensure_environment() {
