@@ -6,17 +6,12 @@ import pickle
 from pathlib import Path
 
 import pytest
+from support.mpi_objects import refused
 from support.ranks import on_ranks
 
 import ucomm
 
 on_one_rank = on_ranks(1, ["shm"])
-
-
-def refused(MPI, code, text, call, *arguments):
-    with pytest.raises(MPI.Exception, match=text) as caught:
-        call(*arguments)
-    assert caught.value.Get_error_class() == code
 
 
 def public_names(statements):

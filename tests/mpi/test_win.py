@@ -1,14 +1,8 @@
 """MPI.Win: misuse, large and dropped accesses, and windows that outlive their handles."""
 
 import numpy as np
-import pytest
+from support.mpi_objects import refused
 from support.ranks import on_ranks
-
-
-def refused(MPI, code, text, call, *arguments):
-    with pytest.raises(MPI.Exception, match=text) as caught:
-        call(*arguments)
-    assert caught.value.Get_error_class() == code
 
 
 @on_ranks(3)

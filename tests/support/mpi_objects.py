@@ -25,6 +25,14 @@ def class_of_error(MPI, call, *arguments):
     return None
 
 
+def refused(MPI, code, text, call, *arguments):
+    import pytest  # which is slow, and of no use to the programs
+
+    with pytest.raises(MPI.Exception, match=text) as caught:
+        call(*arguments)
+    assert caught.value.Get_error_class() == code
+
+
 @case
 def addresses(MPI):
     grid = np.zeros((4, 6))

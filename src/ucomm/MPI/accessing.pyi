@@ -1,1 +1,6 @@
-# Nothing here is visible from Python; see serving.pxd.
+from typing import final
+
+from ucomm.comm.accesses import NoteRequest
+
+@final
+class Accessing(NoteRequest): ...

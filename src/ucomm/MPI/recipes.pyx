@@ -10,9 +10,8 @@ from ucomm.MPI.typemap cimport TypeMap
 import numpy as np
 
 from ucomm.core import layout as layouts
-from ucomm.MPI import constants
+from ucomm.MPI import builders, constants
 from ucomm.MPI.attributes import copy_attributes, delete_attributes
-from ucomm.MPI.builders import BUILDERS
 from ucomm.MPI.errors import failure, whole_number
 
 cdef set LISTS = {
@@ -69,7 +68,7 @@ cpdef TypeMap derive(str combiner, list typemaps, dict arguments):
             members = list(zip(typemaps, counts))
         else:
             member = typemaps[0]
-            built = BUILDERS[combiner](member.layout, **numbers)
+            built = builders.BUILDERS[combiner](member.layout, **numbers)
             members = [(member, built.nbytes // max(member.size, 1))]
     except (ValueError, OverflowError) as error:
         raise failure(constants.ERR_ARG, f"Create_{combiner.lower()}: {error}") from None
