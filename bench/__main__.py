@@ -1,19 +1,23 @@
 """The command line of `bench/run`."""
 
 import argparse
-import json
 import platform
 import signal
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from bench import peers, report
-from bench.cases import CASES, Case, algorithm_cases
+from bench import peers, perftest, report, saved, summary, sweep, whole_jobs
+from bench.cases import CASES, SCALING_CASES, Case, algorithm_cases, example_cases
 from bench.contenders import contenders, cores
-from bench.driver import plan_heats, run_heats
-from bench.results import Measurement
+from bench.driver import Heat, plan_heats, run_heats
+from bench.jobs import JobFailed
+from bench.measure import Settings
+from bench.saved import Run
+
+ROUNDS = {"cases": 4, "algorithms": 1, "sweep": 1, "programs": 2}
+SAMPLE_SECONDS, SWEEP_SAMPLE_SECONDS = 0.012, 0.003
 
 
 def _positive(text: str) -> int:
@@ -25,30 +29,54 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("bench/run", description="Time ucomm beside mpi4py.")
     add = parser.add_argument
+    suites = parser.add_mutually_exclusive_group()
+    for suite, text in {
+        "sweep": "every operation, on 2, 3 and 4 ranks and both transports",
+        "programs": "the examples whole, and the scaling cases",
+        "algorithms": "time ucomm alone with each algorithm forced",
+    }.items():
+        suites.add_argument(
+            f"--{suite}", dest="suite", action="store_const", const=suite, help=text
+        )
+    parser.set_defaults(suite="cases")
     add("--cases", nargs="+", metavar="NAME", help="names, leading words (allreduce) or globs")
     add("--ranks", nargs="+", type=_positive, metavar="N", help="rank counts (default: 2 4)")
     add("--contenders", nargs="+", metavar="NAME", help="who runs (default: everyone)")
-    add("--rounds", type=_positive, help="turns each (default: 4, or 1 with --algorithms)")
-    add("--transport", choices=("shm", "tcp"), default="shm", help="tcp uses loopback")
-    add("--algorithms", action="store_true", help="time ucomm alone with each algorithm forced")
+    add("--rounds", type=_positive, help="jobs each (default: 4; --programs 2; otherwise 1)")
+    add("--transport", nargs="+", choices=("shm", "tcp"), help="tcp uses loopback (default: shm)")
     add("--json", type=Path, metavar="FILE", help="save every sample")
-    add("--report", nargs="+", type=Path, metavar="FILE", help="pool saved samples; time nothing")
+    add("--csv", type=Path, metavar="FILE", help="save the medians")
+    add("--plot", type=Path, metavar="FILE", help="draw the sweep, as SVG or PNG")
+    add("--report", nargs="+", type=Path, metavar="FILE", help="pool saved results; time nothing")
+    add("--brief", action="store_true", help="leave out the tables of every case")
     add("--list", action="store_true", help="show the chosen cases and contenders, and stop")
     return parser
 
 
-def _cases_on(ranks: int, options: argparse.Namespace) -> list[Case]:
-    if options.algorithms:
+def _cases_on(ranks: int, transport: str, suite: str) -> list[Case]:
+    if suite == "algorithms":
         return algorithm_cases(ranks)
+    if suite == "sweep":
+        return sweep.sweep_cases(ranks, transport)
+    if suite == "programs":
+        return [*(SCALING_CASES if ranks == 2 else []), *example_cases(ranks)]
     # A rank count that the table lacks borrows the cases of 4 ranks.
     cases = [case for case in CASES if case.ranks == ranks] or [
         replace(case, ranks=ranks, target=None) for case in CASES if case.ranks == 4
     ]
-    return [case for case in cases if options.transport == "shm" or case.method != "startup"]
+    return [case for case in cases if transport == "shm" or case.method != "startup"]
 
 
 def _choose_cases(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Case]:
-    cases = [case for ranks in options.ranks or (2, 4) for case in _cases_on(ranks, options)]
+    swept = options.suite == "sweep"
+    if swept and not set(options.ranks or ()) <= set(sweep.RANKS):
+        parser.error("the sweep runs on 2, 3 and 4 ranks")
+    cases = [
+        replace(case, transport=transport)
+        for transport in options.transport or (("shm", "tcp") if swept else ("shm",))
+        for ranks in options.ranks or (sweep.RANKS if swept else (2, 4))
+        for case in _cases_on(ranks, transport, options.suite)
+    ]
     chosen: set[Case] = set()
     for pattern in options.cases or ["*"]:
         matching = {case for case in cases if fnmatchcase(f"{case.name}-", f"{pattern}-*")}
@@ -62,93 +90,115 @@ def _choose_names(
     parser: argparse.ArgumentParser, options: argparse.Namespace, cases: list[Case]
 ) -> list[str] | None:
     names: list[str] | None = options.contenders
-    if options.algorithms:
+    if options.suite == "algorithms":
         if names not in (None, ["ucomm"]):
             parser.error("--algorithms times ucomm alone")
         return ["ucomm"]
-    known = {each.name for case in cases for each in contenders(options.transport, case.ranks)}
+    known = {each.name for case in cases for each in contenders(case.transport, case.ranks)}
     if unknown := set(names or ()) - known:
         parser.error(f"no contender {min(unknown)!r} here; choose from {', '.join(sorted(known))}")
     return names
 
 
-def _setup(transport: str, packages: list[str]) -> dict[str, str]:
+def _setup(packages: list[str]) -> dict[str, str]:
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0]
     setup = {
         "CPU": cpu.strip("\t :") or platform.machine(),
         "cores": str(cores()),
-        "transport": transport,
         "Python": platform.python_version(),
     }
     setup |= peers.versions(["ucomm-ucx", "libucx-cu12", "numpy"], sys.path)
     for package in packages:
-        setup |= peers.versions(["mpi4py", package], peers.import_path(package))
+        if package == peers.CONDA:
+            setup |= peers.conda_versions()
+        else:
+            setup |= peers.versions(["mpi4py", package], peers.import_path(package))
     return setup
 
 
-def _pool(
-    parser: argparse.ArgumentParser, files: list[Path]
-) -> tuple[dict[str, str], list[Measurement], list[str]]:
-    setup: dict[str, str] = {}
-    measurements, failures = [], []
-    for file in files:
-        try:
-            saved = json.loads(file.read_text())
-            measurements += [Measurement.from_json(json.dumps(m)) for m in saved["measurements"]]
-            failures += saved["failures"]
-            del saved["setup"]["rounds"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            parser.error(f"--report: {file} is no file that --json wrote: {error}")
-        for name, value in saved["setup"].items():
-            if setup.setdefault(name, value) != value:
-                parser.error(f"--report: {name} is {value} in {file}, but {setup[name]} before")
-    return setup, measurements, failures
-
-
-def _print(
-    setup: dict[str, str], measurements: list[Measurement], failures: list[str], algorithms: bool
-) -> int:
-    print("; ".join(f"{name}: {value}" for name, value in setup.items()))
-    if algorithms:
-        print(report.algorithms(measurements))
+def _prepare(heats: list[Heat], notes: list[str]) -> list[Heat]:
+    """Install the contenders, and leave out UCC where it cannot be had."""
+    everyone = {each.package: each for heat in heats for each in heat.contenders}
+    packages = [peers.OURS, *filter(None, everyone)]
+    if any(heat.cases[0].operation == "train" for heat in heats):
+        packages.append(peers.DIGITS)
+    for package in filter(peers.can_install, packages):
+        peers.install(package)
+    if peers.CONDA not in everyone:
+        return heats
+    if not peers.can_install(peers.CONDA):
+        notes.append("openmpi-ucc is left out: installing it needs micromamba")
+    elif not whole_jobs.uses_ucc(everyone[peers.CONDA]):
+        notes.append("openmpi-ucc is left out: its Open MPI does not use UCC here")
     else:
-        print(report.comparison(measurements, with_targets=setup["transport"] == "shm"))
-    for failure in failures:
-        print(f"- FAILED: {failure}")
-    return 1 if failures else 0
+        return heats
+    rest = ([each for each in heat.contenders if each.package != peers.CONDA] for heat in heats)
+    return [Heat(heat.cases, kept) for heat, kept in zip(heats, rest, strict=True) if kept]
+
+
+def _run(heats: list[Heat], cases: list[Case], options: argparse.Namespace) -> Run:
+    # Jobs have sessions of their own, so they end with us only if we unwind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    notes: list[str] = []
+    heats = _prepare(heats, notes)
+    swept = options.suite == "sweep"
+    settings = Settings(
+        SWEEP_SAMPLE_SECONDS if swept else SAMPLE_SECONDS, options.suite == "algorithms"
+    )
+    outcome = run_heats(heats, options.rounds or ROUNDS[options.suite], settings)
+    if swept and not options.contenders:
+        try:
+            outcome.measurements += perftest.measure(cases)
+        except JobFailed as failure:
+            notes.append(f"ucx_perftest is left out: {' '.join(str(failure).split())[:200]}")
+    outcome.measurements.sort(key=lambda each: cases.index(each.case))
+    packages = sorted({each.package for heat in heats for each in heat.contenders if each.package})
+    return Run(_setup(packages), outcome.measurements, outcome.failures, notes)
+
+
+def _print(run: Run, options: argparse.Namespace) -> None:
+    print("; ".join(f"{name}: {value}" for name, value in run.setup.items()))
+    if options.suite == "algorithms":
+        print(report.algorithms(run.measurements))
+    else:
+        every_case = "" if options.brief else report.comparison(run.measurements)
+        print(every_case + summary.tables(run.measurements) + report.particulars(run.measurements))
+    for line in [*run.notes, *(f"FAILED: {failure}" for failure in run.failures)]:
+        print(f"- {line}")
 
 
 def main() -> int:
     """Run the benchmark. A wrong result or a failed job fails it; a missed target does not."""
     parser = _parser()
     options = parser.parse_args()
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
+    for file in options.json, options.csv, options.plot:
+        if file and not file.parent.is_dir():
+            parser.error(f"there is no folder {file.parent}")
     if options.report:
-        return _print(*_pool(parser, options.report), options.algorithms)
-    cases = _choose_cases(parser, options)
-    heats = plan_heats(cases, options.transport, _choose_names(parser, options, cases))
-    if options.list:
-        for heat in heats:
-            print(f"{heat.cases[0].ranks} ranks:", *(each.name for each in heat.contenders))
-            print(*(f"  {case.name}" for case in heat.cases), sep="\n")
-        return 0
-
-    # Jobs have sessions of their own, so they end with us only if we unwind.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    packages = sorted({each.package for heat in heats for each in heat.contenders if each.package})
-    for package in peers.OURS, *packages:
-        peers.install(package)
-    rounds = options.rounds or (1 if options.algorithms else 4)
-    measurements, failures = run_heats(heats, rounds, options.algorithms)
-    measurements.sort(key=lambda each: cases.index(each.case))
-
-    setup = _setup(options.transport, packages) | {"rounds": str(rounds)}
+        try:
+            run = saved.pool(options.report)
+        except ValueError as error:
+            parser.error(f"--report: {error}")
+    else:
+        cases = _choose_cases(parser, options)
+        heats = plan_heats(cases, _choose_names(parser, options, cases))
+        if options.list:
+            for heat in heats:
+                names = (each.name for each in heat.contenders)
+                print(f"{heat.cases[0].ranks} ranks, {heat.cases[0].transport}:", *names)
+                print(*(f"  {case.name}" for case in heat.cases), sep="\n")
+            return 0
+        run = _run(heats, cases, options)
     if options.json:
-        records = [asdict(each) for each in measurements]
-        saved = {"setup": setup, "measurements": records, "failures": failures}
-        options.json.write_text(json.dumps(saved, indent=1) + "\n")
-    return _print(setup, measurements, failures, options.algorithms)
+        saved.write_samples(run, options.json)
+    if options.csv:
+        saved.write_medians(run, options.csv)
+    _print(run, options)
+    if options.plot:
+        from bench import plot  # only this needs matplotlib
+
+        plot.draw(run.measurements, options.plot)
+    return 1 if run.failures else 0
 
 
 if __name__ == "__main__":

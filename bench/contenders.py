@@ -4,7 +4,11 @@ import os
 import platform
 from dataclasses import dataclass, field, replace
 
-from bench.peers import OURS, prefix
+from bench.peers import CONDA, OURS, prefix
+
+FRONT = "ucomm-mpi4py"  # the peers' program, run on ucomm
+OUR_NAMES = (OURS, FRONT)
+PERFTEST = "ucx_perftest"  # shown as a limit, and no peer
 
 _HYDRA_ON_LOOPBACK = ["-launcher", "fork", "-iface", "lo"]
 
@@ -22,7 +26,7 @@ class Contender:
     @property
     def library(self) -> str:
         """The Python library that the ranks call."""
-        return "mpi4py" if self.package else "ucomm"
+        return "ucomm" if self.name == OURS else "mpi4py"
 
     def command(self, ranks: int, module: str, *arguments: str) -> list[str]:
         """The command that runs a module on some ranks."""
@@ -35,9 +39,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def _ucomm(**environment: str) -> Contender:
+def _ours(**environment: str) -> list[Contender]:
     launcher = [str(prefix(OURS) / "bin/python"), "-m", "ucomm.run"]
-    return Contender("ucomm", None, launcher, {"UCX_NET_DEVICES": "lo", **environment})
+    own = Contender(OURS, None, launcher, {"UCX_NET_DEVICES": "lo", **environment})
+    return [own, replace(own, name=FRONT, launcher=[*launcher, "--mpi4py"])]
 
 
 def _peer(name: str, package: str, options: list[str], environment: dict[str, str]) -> Contender:
@@ -45,18 +50,19 @@ def _peer(name: str, package: str, options: list[str], environment: dict[str, st
         "MPI4PY_RC_THREAD_LEVEL": "single",  # spares the MPI library its locks
         "OMP_NUM_THREADS": "1",  # ucomm's launcher limits BLAS threads too
         "UCX_TLS": "self,posix,sysv",  # faster than with cross-memory attach (CMA)
+        "UCX_NET_DEVICES": "lo",
         "FI_TCP_IFACE": "lo",
     }
     launcher = [str(prefix(package) / "bin/mpiexec"), *options]
     return Contender(name, package, launcher, common | environment)
 
 
-def _open_mpi(name: str, crowded: bool, **parameters: str) -> Contender:
+def _open_mpi(name: str, crowded: bool, package: str = "openmpi", **parameters: str) -> Contender:
     binding = "none" if crowded else "core"
     options = ["--allow-run-as-root", "--map-by", "core:oversubscribe", "--bind-to", binding]
     defaults = {"pml": "ob1", "btl": "self,sm", "mpi_yield_when_idle": str(int(crowded))}
     environment = {f"OMPI_MCA_{key}": value for key, value in (defaults | parameters).items()}
-    return _peer(name, "openmpi", options, environment)
+    return _peer(name, package, options, environment)
 
 
 def _mpich(crowded: bool) -> Contender:
@@ -74,22 +80,27 @@ def _intel(name: str, ranks: int, **variables: str) -> Contender:
     environment["LD_LIBRARY_PATH"] = str(prefix("impi-rt") / "lib")
     intel = _peer(name, "impi-rt", _HYDRA_ON_LOOPBACK, environment)
     # On a periodic axis of length 2 it swaps the two neighbours' parts.
-    return replace(intel, broken=("Neighbor_alltoall", "Neighbor_alltoallw") if ranks == 2 else ())
+    swapping = tuple(f"Neighbor_alltoall{form}" for form in ("", "v", "w"))
+    return replace(intel, broken=swapping if ranks == 2 else ())
 
 
 def contenders(transport: str, ranks: int) -> list[Contender]:
     """ucomm, then the peers, each in the configurations that suit this rank count."""
     crowded = ranks > cores()
+    on_ucx = {"pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
     if transport == "tcp":
         return [
-            _ucomm(UCX_TLS="tcp,self"),
+            *_ours(UCX_TLS="tcp,self"),
             _open_mpi("openmpi", crowded, btl="self,tcp", btl_tcp_if_include="lo"),
         ]
     everyone = [
-        _ucomm(),
+        *_ours(),
         _open_mpi("openmpi", crowded),
         _open_mpi("openmpi-nocma", crowded, smsc="^cma"),
-        _open_mpi("openmpi-ucx", crowded, pml="ucx", pml_ucx_tls="any", pml_ucx_devices="any"),
+        _open_mpi("openmpi-ucx", crowded, **on_ucx),
+        _open_mpi(
+            "openmpi-ucc", crowded, CONDA, **on_ucx, coll_ucc_enable="1", coll_ucc_priority="100"
+        ),
         _mpich(crowded),
     ]
     if not crowded:  # coll/sm spins without yielding

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from timeit import Timer
 from typing import Protocol
 
-from bench.workloads import Workload
+from bench.cases import Case
+from bench.workloads import Array, Workload
 
 
 def compile_call(statement: str, **names: object) -> Timer:
@@ -25,10 +26,10 @@ class Library(Protocol):
     def barrier(self) -> None:
         """Wait for every rank."""
 
-    def maximum(self, value: float) -> float:
-        """The greatest of the ranks' values."""
+    def maxima(self, values: Array) -> Array:
+        """The greatest of the ranks' values, element by element."""
 
-    def calls(self, operation: str, work: Workload) -> Mapping[str, Timer]:
+    def calls(self, case: Case, work: Workload) -> Mapping[str, Timer]:
         """The ways to do an operation, by name. The name is empty if there is only one."""
 
     def end_case(self) -> None:

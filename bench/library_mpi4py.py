@@ -4,29 +4,51 @@ Methods are bound, and buffer specifications and datatypes built, before the clo
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from timeit import Timer
 
 import numpy as np
 from mpi4py import MPI
 
+from bench.cases import SCALING, Case
 from bench.library import compile_call
 from bench.workloads import ONE_SIDED, Array, Workload
 
-_SEND_THEN_RECEIVE = {
-    "allreduce": "Allreduce",
-    "reduce": "Reduce",
-    "scan": "Scan",
+_METHODS = {
+    "allreduce_in_place": "Allreduce",
     "reduce_scatter": "Reduce_scatter_block",
-    "gather": "Gather",
-    "scatter": "Scatter",
-    "allgather": "Allgather",
-    "alltoall": "Alltoall",
+    "reduce_scatterv": "Reduce_scatter",
+}
+_REDUCTIONS = ("allreduce", "reduce", "scan", "exscan", "reduce_scatter", "reduce_scatterv")
+
+# Element i of `xs` and `ys` is message i's. Unexpected messages are received last first.
+_SCALING = {
+    "requests": "Waitall([Irecv(y, peer, i) for i, y in ys] + [Isend(x, peer, i) for i, x in xs])",
+    "unexpected": "sends = [Isend(x, peer, i) for i, x in xs]; Barrier()\n"
+    "for i, y in reversed(ys): Recv(y, peer, i)\n"
+    "Waitall(sends)",
+    "communicators": "comms = [Dup() for _ in xs]\n"
+    "for comm, (_, x), (_, y) in zip(comms, xs, ys): comm.Allreduce(x, y)\n"
+    "for comm in comms: comm.Free()",
 }
 
 
+@cache
+def _adds_float16() -> bool:
+    if MPI.FLOAT16_T == MPI.DATATYPE_NULL:
+        return False
+    part, total = np.full(1, 1.5, np.float16), np.full(1, 2, np.float16)
+    try:
+        MPI.SUM.Reduce_local(*((MPI.buffer(each), 1, MPI.FLOAT16_T) for each in (part, total)))
+    except MPI.Exception:
+        return False
+    return bool(total[0] == 3.5)
+
+
 def _element(array: Array) -> MPI.Datatype:
+    if array.dtype == np.float16:
+        return MPI.FLOAT16_T if _adds_float16() else MPI.UINT16_T
     return MPI.Datatype.fromcode(array.dtype.char)
 
 
@@ -51,6 +73,28 @@ def _w_spec(array: Array, blocks: list[Array]) -> tuple[object, ...]:
     return MPI.buffer(array), [1] * len(blocks), offsets, [block] * len(blocks)
 
 
+def _specs(operation: str, x: Array, y: Array, work: Workload) -> tuple[object, object]:
+    """The buffer specifications of a collective. None stands for a buffer that this rank lacks."""
+
+    def side(array: Array, parts: list[Array], is_cut: bool) -> object:
+        if not array.size:
+            return None
+        if operation.endswith("w"):
+            return _w_spec(array, parts)
+        if operation == "reduce_scatterv" or not is_cut:
+            return _spec(array, array.size)
+        return _v_spec(array, parts) if operation.endswith("v") else _spec(array, parts[0].size)
+
+    to_each = "scatter" in operation or "alltoall" in operation
+    from_each = "gather" in operation or "alltoall" in operation
+    return side(x, work.send_parts, to_each), side(y, work.recv_parts, from_each)
+
+
+def _methods(comm: MPI.Comm) -> dict[str, object]:
+    names = "Send", "Recv", "Isend", "Irecv", "Sendrecv", "Barrier", "Allreduce", "Dup"
+    return {name: getattr(comm, name) for name in names} | {"Waitall": MPI.Request.Waitall}
+
+
 class Mpi4pyLibrary:
     """A `Library` on whichever MPI this environment holds."""
 
@@ -67,51 +111,112 @@ class Mpi4pyLibrary:
     def barrier(self) -> None:
         self._world.Barrier()
 
-    def maximum(self, value: float) -> float:
-        values = np.array([value], np.float64)
+    def maxima(self, values: Array) -> Array:
         self._world.Allreduce(MPI.IN_PLACE, values, MPI.MAX)
-        return float(values[0])
+        return values
 
-    def calls(self, operation: str, work: Workload) -> dict[str, Timer]:
+    def calls(self, case: Case, work: Workload) -> dict[str, Timer]:
+        operation = case.operation
         if operation in ONE_SIDED:
             return {"": self._one_sided_call(operation, work)}
+        if operation in SCALING:
+            return {"": self._scaling_call(operation, work)}
+        if operation in ("oneway", "recv", "sendrecv"):
+            return {"": self._message_call(case, work)}
+        if operation == "send_dict":
+            return self._dict_calls(work)
+        if operation == "gradients":
+            return self._gradient_calls(work)
         if operation == "halo_exchange":
             return self._halo_calls(work.x)
-        if operation == "neighbor_alltoall":
-            return self._neighbor_calls(work)
-        comm, first = self._world, self.rank == 0
-        count = max((part.size for part in work.send_parts + work.recv_parts), default=0)
-        x: object = _spec(work.x, count) if work.x.size else None
-        y = _spec(work.y, count) if work.y.size else None
-        statement = "call(x, y)"
-        call: object = None
-        match operation:
-            case "oneway":
-                statement = "Send(x, 1); Recv(y, 1, 0)" if first else "Recv(y, 0, 0); Send(x, 0)"
-            case "recv":
-                statement = "Send(x, 1)" if first else "Recv(y, 0, 0)"
-            case "barrier":
-                call, statement = comm.Barrier, "call()"
-            case "bcast":
-                call, statement = comm.Bcast, "call(x)"
-            case "allreduce_in_place":
-                call, x = comm.Allreduce, MPI.IN_PLACE
-            case "alltoallv":
-                call = comm.Alltoallv
-                x, y = _v_spec(work.x, work.send_parts), _v_spec(work.y, work.recv_parts)
-            case "alltoallw":
-                call = comm.Alltoallw
-                x, y = _w_spec(work.x, work.send_parts), _w_spec(work.y, work.recv_parts)
-            case _:
-                call = getattr(comm, _SEND_THEN_RECEIVE[operation])
-        return {"": compile_call(statement, call=call, x=x, y=y, Send=comm.Send, Recv=comm.Recv)}
+        if operation.startswith("neighbor_"):
+            return self._neighbor_calls(operation, work)
+        if operation in _REDUCTIONS and work.x.dtype == np.float16:
+            native = {"float16": self._collective(case, work)} if _adds_float16() else {}
+            return native | {"as float32": self._collective(case, work, widened=True)}
+        return {"": self._collective(case, work)}
 
-    def _neighbor_calls(self, work: Workload) -> dict[str, Timer]:
-        count = work.x.size // 2
-        x, y = _spec(work.x, count), _spec(work.y, count)
-        whole = compile_call("call(x, y)", call=self._ring.Neighbor_alltoall, x=x, y=y)
-        parts = [_spec(part, count) for part in work.send_parts + work.recv_parts]
-        return {"Neighbor_alltoall": whole, **self._point_to_point_calls(parts)}
+    def _collective(self, case: Case, work: Workload, widened: bool = False) -> Timer:
+        """A widened one converts to float32 and back, in buffers that are made beforehand."""
+        operation = case.operation
+        method = _METHODS.get(operation, operation.capitalize())
+        arguments = {"barrier": "", "bcast": "x", "reduce_scatterv": "x, y, counts"}
+        statement = f"call({arguments.get(operation, 'x, y')})"
+        if case.nonblocking:
+            method, statement = f"I{method.lower()}", f"{statement}.Wait()"
+        names = {"call": getattr(self._world, method), "counts": list(map(len, work.send_parts))}
+        source, result = work.x, work.y
+        if widened:
+            source, result = (np.zeros(each.shape, np.float32) for each in (work.x, work.y))
+            names |= {"source": source, "result": result, "half_x": work.x, "half_y": work.y}
+            statement = f"source[...] = half_x; {statement}"
+            statement += "; half_y[...] = result" if work.outputs else ""
+        x, y = _specs(operation, source, result, work)
+        x = MPI.IN_PLACE if operation == "allreduce_in_place" else x
+        return compile_call(statement, x=x, y=y, **names)
+
+    def _message_call(self, case: Case, work: Workload) -> Timer:
+        left, right = (self.rank - 1) % self.size, (self.rank + 1) % self.size
+        calls = [f"Send(x, {right})", f"Recv(y, {left}, 0)"]
+        if case.operation == "sendrecv":
+            calls = [f"Sendrecv(x, {right}, 0, y, {left}, 0)"]
+        elif case.operation == "recv":
+            calls = [calls[self.rank]]
+        elif self.rank == 1:
+            calls.reverse()
+        if case.nonblocking:
+            calls = [f"I{call.lower()}.Wait()" for call in calls]
+        x, y = _spec(work.x, work.x.size), _spec(work.y, work.y.size)
+        return compile_call("; ".join(calls), x=x, y=y, **_methods(self._world))
+
+    def _dict_calls(self, work: Workload) -> dict[str, Timer]:
+        from mpi4py.util import pkl5
+
+        peer = 1 - self.rank
+        calls = [f"send({{'step': 1, 'array': x}}, {peer})", f"arrived[:] = [recv(None, {peer})]"]
+        statement = "; ".join(reversed(calls) if self.rank else calls)
+        names = {"x": work.x, "arrived": work.arrived}
+        return {
+            name: compile_call(statement, send=comm.send, recv=comm.recv, **names)
+            for name, comm in (("send", self._world), ("pkl5", pkl5.Intracomm(self._world)))
+        }
+
+    def _gradient_calls(self, work: Workload) -> dict[str, Timer]:
+        sent, received = work.send_parts, work.recv_parts
+        flat = np.concatenate(sent)
+        pieces = np.split(flat, list(accumulate(map(len, sent)))[:-1])
+        specs = [(_spec(x, x.size), _spec(y, y.size)) for x, y in zip(sent, received, strict=True)]
+        loop = "for x, y in specs: Allreduce(x, y)"
+        joined = (
+            "join(sent, out=flat); Allreduce(IN_PLACE, whole)\nfor y, piece in back: y[...] = piece"
+        )
+        names = _methods(self._world) | {"join": np.concatenate, "IN_PLACE": MPI.IN_PLACE}
+        names |= {"sent": sent, "flat": flat, "whole": _spec(flat, flat.size), "specs": specs}
+        names["back"] = list(zip(received, pieces, strict=True))
+        return {"loop": compile_call(loop, **names), "concatenated": compile_call(joined, **names)}
+
+    def _scaling_call(self, operation: str, work: Workload) -> Timer:
+        xs, ys = (
+            [(index, _spec(element, 1)) for index, element in enumerate(array.reshape(-1, 1))]
+            for array in (work.x, work.y)
+        )
+        names = _methods(self._world)
+        return compile_call(_SCALING[operation], xs=xs, ys=ys, peer=1 - self.rank, **names)
+
+    def _neighbor_calls(self, operation: str, work: Workload) -> dict[str, Timer]:
+        method, (x, y) = operation.capitalize(), _specs(operation, work.x, work.y, work)
+        whole = compile_call("call(x, y)", call=getattr(self._ring, method), x=x, y=y)
+        if operation.endswith("w"):
+            sides = _w_spec(work.x, work.send_parts), _w_spec(work.y, work.recv_parts)
+            parts = [
+                (memory[offset:], 1, types[0])
+                for memory, _, offsets, types in sides
+                for offset in offsets
+            ]
+        else:
+            sent = work.send_parts * (2 if "allgather" in operation else 1)
+            parts = [_spec(part, part.size) for part in sent + work.recv_parts]
+        return {method: whole, **self._point_to_point_calls(parts)}
 
     def _halo_calls(self, grid: Array) -> dict[str, Timer]:
         memory, (rows, columns) = MPI.buffer(grid), grid.shape
@@ -128,8 +233,7 @@ class Mpi4pyLibrary:
         ring = self._ring
         left, right = ring.Shift(0, 1)
         names = dict(zip(("to_left", "to_right", "from_left", "from_right"), parts, strict=True))
-        names |= {method: getattr(ring, method) for method in ("Sendrecv", "Isend", "Irecv")}
-        names["Waitall"] = MPI.Request.Waitall
+        names |= _methods(ring)
         statements = {
             "Sendrecv": f"Sendrecv(to_left, {left}, 0, from_right, {right}, 0);"
             f"Sendrecv(to_right, {right}, 1, from_left, {left}, 1)",

@@ -6,8 +6,21 @@ from timeit import Timer
 import numpy as np
 
 import ucomm
+from bench.cases import SCALING, Case
 from bench.library import compile_call
-from bench.workloads import ONE_SIDED, Workload
+from bench.workloads import ONE_SIDED, Array, Workload
+
+# Element i of `xs` and `ys` is message i's. Unexpected messages are received last first.
+_SCALING = {
+    "requests": "wait_all([irecv(peer, i, out=y) for i, y in ys]"
+    " + [isend(x, peer, i) for i, x in xs])",
+    "unexpected": "sends = [isend(x, peer, i) for i, x in xs]; barrier()\n"
+    "for i, y in reversed(ys): recv(peer, i, out=y)\n"
+    "wait_all(sends)",
+    "communicators": "comms = [dup() for _ in xs]\n"
+    "for comm, (_, x), (_, y) in zip(comms, xs, ys): comm.allreduce(x, out=y)\n"
+    "for comm in comms: comm.free()",
+}
 
 
 class UcommLibrary:
@@ -28,53 +41,76 @@ class UcommLibrary:
         return self._world.cart((1, self.size), periods=True)
 
     def _comm(self, operation: str) -> "ucomm.Comm":
-        if operation == "neighbor_alltoall":
+        if operation.startswith("neighbor_"):
             return self._ring
         return self._row if operation == "halo_exchange" else self._world
 
     def barrier(self) -> None:
         self._world.barrier()
 
-    def maximum(self, value: float) -> float:
-        return float(self._world.allreduce(np.array([value], np.float64), op="max")[0])
+    def maxima(self, values: Array) -> Array:
+        return self._world.allreduce(values, op="max")
 
-    def calls(self, operation: str, work: Workload) -> dict[str, Timer]:
-        if operation in ONE_SIDED:
-            return {"": self._one_sided_call(operation, work)}
-        comm, first = self._comm(operation), self.rank == 0
-        names: dict[str, object] = {"x": work.x, "y": work.y}
+    def calls(self, case: Case, work: Workload) -> dict[str, Timer]:
+        if case.operation in ONE_SIDED:
+            return {"": self._one_sided_call(case.operation, work)}
+        comm = self._comm(case.operation)
+        names = {name: getattr(comm, name) for name in dir(comm) if not name.startswith("_")}
+        names |= {"x": work.x, "y": work.y, "sent": work.send_parts, "received": work.recv_parts}
+        names |= {"arrived": work.arrived, "copy": np.copyto, "wait_all": ucomm.wait_all}
+        names["counts"] = [len(part) for part in work.send_parts]
+        names["recv_counts"] = [len(part) for part in work.recv_parts]
+        if case.operation in SCALING:
+            names["xs"], names["ys"] = (list(enumerate(a.reshape(-1, 1))) for a in (work.x, work.y))
+            return {"": compile_call(_SCALING[case.operation], peer=1 - self.rank, **names)}
+        statement = self._statement(case.operation)
+        if case.nonblocking:
+            statement = "; ".join(f"i{call}.wait()" for call in statement.split("; "))
+        return {"": compile_call(statement, **names)}
+
+    def _statement(self, operation: str) -> str:
+        first = self.rank == 0
         match operation:
             case "oneway":
-                statement = "send(x, 1); recv(1, out=y)" if first else "recv(0, out=y); send(x, 0)"
+                return "send(x, 1); recv(1, out=y)" if first else "recv(0, out=y); send(x, 0)"
+            case "send_dict":
+                send = f"send({{'step': 1, 'array': x}}, {1 - self.rank})"
+                receive = f"arrived[:] = [recv({1 - self.rank})]"
+                return f"{send}; {receive}" if first else f"{receive}; {send}"
+            case "sendrecv":
+                left, right = (self.rank - 1) % self.size, (self.rank + 1) % self.size
+                return f"sendrecv(x, dest={right}, source={left}, out=y)"
             case "recv":
-                statement = "send(x, 1)" if first else "recv(0, out=y)"
+                return "send(x, 1)" if first else "recv(0, out=y)"
+            case "copy" | "copy_on_each":
+                return "copy(y, x)"
             case "barrier":
-                statement = "barrier()"
+                return "barrier()"
             case "bcast":
-                statement = "bcast(x, 0, out=x)"
+                return "bcast(x, 0, out=x)"
             case "allreduce_in_place":
-                statement = "allreduce(x, out=x)"
+                return "allreduce(x, out=x)"
+            case "gradients":
+                return "allreduce(sent, out=received)"
             case "reduce":
-                statement = "reduce(x, 'sum', out=y)" if first else "reduce(x, 'sum')"
-            case "gather":
-                statement = "gather(x, out=y)" if first else "gather(x)"
-            case "scatter":
-                statement = "scatter(x, out=y)" if first else "scatter(None, out=y)"
-            case "alltoallv":
-                statement = "alltoallv(x, counts, recv_counts=recv_counts, out=y)"
-                names["counts"] = [len(part) for part in work.send_parts]
-                names["recv_counts"] = [len(part) for part in work.recv_parts]
-            case "alltoallw":
-                statement = "alltoallw(send_views, recv_views)"
-                names = {"send_views": work.send_parts, "recv_views": work.recv_parts}
+                return "reduce(x, 'sum', out=y)" if first else "reduce(x, 'sum')"
+            case "reduce_scatterv":
+                return "reduce_scatter(x, 'sum', counts, out=y)"
+            case "gather" | "gatherv" if not first:
+                return f"{operation}(x)"
+            case "scatter" | "scatterv" if not first:
+                return f"{operation}(None, out=y)"
+            case "scatterv":
+                return "scatterv(x, counts, out=y)"
+            case "gatherv" | "allgatherv" | "neighbor_allgatherv":
+                return f"{operation}(x, recv_counts=recv_counts, out=y)"
+            case "alltoallv" | "neighbor_alltoallv":
+                return f"{operation}(x, counts, recv_counts=recv_counts, out=y)"
+            case "alltoallw" | "neighbor_alltoallw":
+                return f"{operation}(sent, received)"
             case "halo_exchange":
-                statement = "halo_exchange(x, (0, 1))"
-            case _:
-                statement = f"{operation}(x, out=y)"
-        for call in statement.split("; "):
-            method = call.partition("(")[0]
-            names[method] = getattr(comm, method)
-        return {"": compile_call(statement, **names)}
+                return "halo_exchange(x, (0, 1))"
+        return f"{operation}(x, out=y)"
 
     def _one_sided_call(self, operation: str, work: Workload) -> Timer:
         memory = np.zeros(self.rank * (work.x.size + work.y.size), work.x.dtype)
@@ -118,4 +154,5 @@ class UcommLibrary:
 
 def _family(operation: str) -> str:
     """The collective whose algorithms an operation uses."""
-    return "neighbor_alltoall" if operation == "halo_exchange" else operation.rstrip("vw")
+    others = {"halo_exchange": "neighbor_alltoall", "gradients": "allreduce"}
+    return others.get(operation, operation.rstrip("vw"))

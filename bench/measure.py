@@ -2,9 +2,13 @@
 
 import math
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from timeit import Timer
+
+import numpy as np
 
 from bench import distance
 from bench.cases import MIB, Case
@@ -13,45 +17,90 @@ from bench.results import Measurement
 from bench.workloads import Workload, make_workload
 
 SAMPLES = 3
-SAMPLE_SECONDS = 0.012
+FEWEST_SAMPLES, ENOUGH_SECONDS = 2, 0.1  # for calls so slow that two take this long
 IDLE_SECONDS = 3
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What holds for every case of a job."""
+
+    sample_seconds: float
+    each_algorithm: bool = False
+
+
+def _maximum(library: Library, value: float) -> float:
+    return float(library.maxima(np.array([value], np.float64))[0])
+
+
 def _distance(library: Library) -> float:
-    return library.maximum(distance.nanoseconds() if library.rank == 0 else 0)
+    return _maximum(library, distance.nanoseconds() if library.rank == 0 else 0)
 
 
-def _seconds_per_call(library: Library, call: Timer) -> list[tuple[float, float]]:
-    """Time batches of calls, each as the slowest rank saw it, growing them until long enough.
+def _batch(library: Library, call: Timer, calls: int) -> tuple[float, float]:
+    """The seconds per call and in all, of calls in a row, as the slowest rank saw them."""
+    library.barrier()
+    seconds = _maximum(library, call.timeit(calls))
+    return seconds / calls, seconds
+
+
+def _fresh_batch(library: Library, call: Timer, calls: int, work: Workload) -> tuple[float, float]:
+    """The same for calls whose inputs are rewritten between them, outside the clock.
+
+    A call lasts from the first rank's start to the last rank's end.
+    """
+    begun = time.perf_counter()
+    moments = np.zeros((calls, 2))
+    for moment in moments:
+        work.flip_signs()
+        library.barrier()
+        start = time.perf_counter()
+        seconds = call.timeit(1)
+        library.barrier()  # or rewriting would take the core of a rank that is still in the call
+        moment[:] = -start, start + seconds
+    each = library.maxima(moments).sum(axis=1).mean()
+    return float(each), _maximum(library, time.perf_counter() - begun)
+
+
+def _seconds_per_call(
+    library: Library, batch: Callable[[int], tuple[float, float]], sample_seconds: float
+) -> list[tuple[float, float]]:
+    """Time batches of calls, growing them until long enough.
 
     Returns the cores' distance with each time. A batch during which that changed is taken again.
     """
-    batch = 1
+    calls, spent = 1, 0.0
     samples: list[tuple[float, float]] = []
     after = None
-    while len(samples) < SAMPLES:
+    while len(samples) < (SAMPLES if spent < ENOUGH_SECONDS else FEWEST_SAMPLES):
         before = after
-        library.barrier()
-        seconds = library.maximum(call.timeit(batch))
-        if seconds < SAMPLE_SECONDS / 2:
+        each, seconds = batch(calls)
+        if seconds < sample_seconds / 2:
             # Earlier batches of this length only seemed long enough, because of a pause.
             samples.clear()
-            after = None
-            batch = math.ceil(batch * min(SAMPLE_SECONDS / seconds, 30))
+            after, spent = None, 0.0
+            calls = math.ceil(calls * min(sample_seconds / seconds, 30))
             continue
         after = _distance(library)
         if before is not None and distance.is_far(before) == distance.is_far(after):
-            samples.append((seconds / batch, after))
+            samples.append((each, after))
+            spent += seconds
     return samples
 
 
 def _all_right(library: Library, work: Workload, seed: int) -> bool:
     library.barrier()  # the target of a one-sided call does not know when that has ended
-    return library.maximum(not work.is_right(seed)) == 0
+    return _maximum(library, not work.is_right(seed)) == 0
 
 
 def _time(
-    library: Library, case: Case, work: Workload, call: Timer, variant: str, forced: bool = False
+    library: Library,
+    case: Case,
+    work: Workload,
+    call: Timer,
+    variant: str,
+    sample_seconds: float,
+    forced: bool = False,
 ) -> Iterator[Measurement]:
     work.fill(seed=0)
     library.barrier()
@@ -59,11 +108,13 @@ def _time(
     call.timeit(1)
     after = library.call_counts(case.operation)
     algorithms = [name for name, count in after.items() if count > before.get(name, 0)]
-    if forced and library.maximum(variant not in algorithms):
+    if forced and _maximum(library, variant not in algorithms):
         return  # It does not apply at this size: the time would be another algorithm's.
-    timed = _seconds_per_call(library, call)
+    batch = partial(_fresh_batch, work=work) if case.fresh else _batch
+    timed = _seconds_per_call(library, partial(batch, library, call), sample_seconds)
     samples = [seconds / work.transfers for seconds, _ in timed]
-    right = _all_right(library, work, seed=0)
+    # Rewritten inputs may have either sign by now.
+    right = case.fresh or _all_right(library, work, seed=0)
     # Once more with new values, so that data left over from an earlier call cannot pass.
     work.fill(seed=1)
     library.barrier()
@@ -84,8 +135,8 @@ def _idle(library: Library, case: Case, work: Workload, call: Timer) -> Iterator
     cpu_start, start = time.process_time(), time.perf_counter()
     call.timeit(1)
     end, cpu_end = time.perf_counter(), time.process_time()
-    share = library.maximum(0 if late else (cpu_end - cpu_start) / (end - start))
-    delay = library.maximum(0 if late else end) - library.maximum(start if late else 0)
+    share = _maximum(library, 0 if late else (cpu_end - cpu_start) / (end - start))
+    delay = _maximum(library, 0 if late else end) - _maximum(library, start if late else 0)
     right = _all_right(library, work, seed=0)
     yield Measurement(case, "CPU share", [100 * share], right)
     yield Measurement(case, "wake-up delay", [1e6 * delay], right)
@@ -102,16 +153,16 @@ def _memory(library: Library, case: Case, work: Workload, call: Timer) -> Iterat
     Path("/proc/self/clear_refs").write_text("5")  # restarts the peak from the present size
     before = _peak_resident_bytes()
     call.timeit(1)
-    extra = library.maximum(_peak_resident_bytes() - before)
+    extra = _maximum(library, _peak_resident_bytes() - before)
     yield Measurement(case, "extra memory", [extra / MIB], _all_right(library, work, seed=0))
 
 
 def measure(
-    library: Library, case: Case, broken: Container[str], each_algorithm: bool
+    library: Library, case: Case, broken: Container[str], settings: Settings
 ) -> Iterator[Measurement]:
     """Measure a case in every way that the library offers, and verify the results."""
     work = make_workload(case, library.rank)
-    for variant, call in library.calls(case.operation, work).items():
+    for variant, call in library.calls(case, work).items():
         if variant in broken:
             continue
         if case.method == "idle":
@@ -119,9 +170,11 @@ def measure(
         elif case.method == "memory":
             yield from _memory(library, case, work, call)
         else:
-            yield from _time(library, case, work, call, variant)
-        for algorithm in library.algorithms(case.operation) if each_algorithm else []:
+            yield from _time(library, case, work, call, variant, settings.sample_seconds)
+        for algorithm in library.algorithms(case.operation) if settings.each_algorithm else []:
             library.force(case.operation, algorithm)
-            yield from _time(library, case, work, call, algorithm, forced=True)
+            yield from _time(
+                library, case, work, call, algorithm, settings.sample_seconds, forced=True
+            )
             library.force(case.operation, None)
     library.end_case()

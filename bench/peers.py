@@ -5,12 +5,15 @@ import shutil
 import subprocess
 import sys
 import venv
+from collections.abc import Callable
 from importlib.metadata import distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "ucomm"
+CONDA = "conda-openmpi"  # conda-forge's Open MPI, which has UCC
+DIGITS = "scikit-learn"  # has the training example's data; everyone borrows it from one environment
 INSTALL_SECONDS = 900
 
 
@@ -23,8 +26,33 @@ def install(package: str) -> None:
     """Make that environment, with our own NumPy version, unless it is there."""
     if package == OURS:
         _install_ours()
+    elif package == DIGITS:
+        _install(package, [package, _pinned("numpy")])
+    elif package == CONDA:
+        _install(package, [_pinned("numpy")], _create_with_conda)
     else:
         _install(package, ["mpi4py", package, _pinned("numpy")])
+
+
+def can_install(package: str) -> bool:
+    """Whether the environment is there, or the tool that makes it."""
+    return package != CONDA or _stamp(package).exists() or bool(shutil.which("micromamba"))
+
+
+def _stamp(package: str) -> Path:
+    return prefix(package) / "bench-requirements.txt"
+
+
+def _create_with_venv(folder: Path) -> None:
+    venv.create(folder, clear=True, symlinks=True, with_pip=True)
+
+
+def _create_with_conda(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    command = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(folder)]
+    command += ["--override-channels", "--channel", "conda-forge", "openmpi", "ucc", "mpi4py"]
+    command += [f"python={sys.version_info.major}.{sys.version_info.minor}", "pip"]
+    subprocess.run(command, check=True, timeout=INSTALL_SECONDS, stdout=sys.stderr)
 
 
 def _pinned(name: str) -> str:
@@ -36,7 +64,8 @@ def _install_ours() -> None:
 
     In the development environment, other packages' start-up hooks would count against ucomm.
     """
-    _install(OURS, [_pinned(name) for name in ("numpy", "cloudpickle", "libucx-cu12")])
+    needed = [_pinned(name) for name in ("numpy", "cloudpickle", "libucx-cu12")]
+    _install(OURS, [*needed, "mpi4py"])  # for its pure-Python pkl5
     target = Path(import_path(OURS)[0], OURS)
     shutil.rmtree(target, ignore_errors=True)
     spec = find_spec(OURS)
@@ -45,13 +74,15 @@ def _install_ours() -> None:
     compileall.compile_dir(target, quiet=1)
 
 
-def _install(package: str, requirements: list[str]) -> None:
+def _install(
+    package: str, requirements: list[str], create: Callable[[Path], None] = _create_with_venv
+) -> None:
     wanted = "\n".join([sys.version, *requirements])
-    stamp = prefix(package) / "bench-requirements.txt"
+    stamp = _stamp(package)
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"installing {' '.join(requirements)}", file=sys.stderr)
-    venv.create(prefix(package), clear=True, symlinks=True, with_pip=True)
+    create(prefix(package))
     pip = [str(prefix(package) / "bin/python"), "-m", "pip", "--disable-pip-version-check"]
     command = [*pip, "install", "--quiet", "--only-binary=:all:", *requirements]
     subprocess.run(command, check=True, timeout=INSTALL_SECONDS, stdout=sys.stderr)
@@ -60,7 +91,16 @@ def _install(package: str, requirements: list[str]) -> None:
 
 def import_path(package: str) -> list[str]:
     """Where that environment keeps its distributions."""
-    return [str(folder) for folder in prefix(package).glob("lib/python*/site-packages")]
+    python = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    return [str(prefix(package) / "lib" / python / "site-packages")]
+
+
+def conda_versions() -> dict[str, str]:
+    """The versions of conda-forge's Open MPI and UCC."""
+    records = (record.stem.rsplit("-", 2) for record in prefix(CONDA).glob("conda-meta/*.json"))
+    return {
+        f"conda-forge {name}": found for name, found, _ in records if name in ("openmpi", "ucc")
+    }
 
 
 def versions(names: list[str], path: list[str]) -> dict[str, str]:

@@ -1,20 +1,22 @@
 """The program that each rank runs: `python -m bench.rank FOLDER`.
 
-It reads the folder's `plan.json`. Rank 0 adds measurements to `results.jsonl` as they are made,
-so those before a crash or a time-out survive.
+Each rank reads cases from its own pipe in the folder, and sleeps in between. For each case, rank 0
+writes a line of measurements to the pipe `results`. A first line without any says that the job is up.
 """
 
 import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 from bench.cases import Case
 from bench.library import Library
-from bench.measure import measure
+from bench.measure import Settings, measure
+from bench.results import Measurement
 
 
 def _join(name: str) -> Library:
-    # Each environment holds only one of the two.
+    # The peers' environments lack ucomm.
     if name == "ucomm":
         from bench.library_ucomm import UcommLibrary
 
@@ -25,16 +27,21 @@ def _join(name: str) -> Library:
 
 
 def main(folder: Path) -> None:
-    """Carry out the plan."""
+    """Measure the cases that arrive, until the pipe is closed."""
     plan = json.loads((folder / "plan.json").read_text())
-    library = _join(plan["library"])
-    for case in (Case(**fields) for fields in plan["cases"]):
-        if library.size != case.ranks:
-            raise RuntimeError(f"{case.ranks} ranks were launched but {library.size} joined")
-        for measurement in measure(library, case, plan["broken"], plan["each_algorithm"]):
+    library, settings = _join(plan["library"]), Settings(**plan["settings"])
+    if library.size != plan["ranks"]:
+        raise RuntimeError(f"{plan['ranks']} ranks were launched but {library.size} joined")
+    with (folder / str(library.rank)).open() as cases, (folder / "results").open("w") as results:
+
+        def answer(measurements: list[Measurement]) -> None:
+            library.barrier()  # the next contender gets the cores only when all have finished
             if library.rank == 0:
-                with (folder / "results.jsonl").open("a") as results:
-                    print(measurement.to_json(), file=results)
+                print(json.dumps(list(map(asdict, measurements))), file=results, flush=True)
+
+        answer([])
+        for line in cases:
+            answer(list(measure(library, Case(**json.loads(line)), plan["broken"], settings)))
 
 
 if __name__ == "__main__":

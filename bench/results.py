@@ -1,7 +1,7 @@
 """The record that ranks hand to the driver, and the driver to the report."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from typing import Any
 
 from bench.cases import Case
 
@@ -25,12 +25,7 @@ class Measurement:
         """The contender, with the variant if there is one."""
         return f"{self.contender} ({self.variant})" if self.variant else self.contender
 
-    def to_json(self) -> str:
-        """One line of JSON."""
-        return json.dumps(asdict(self))
-
     @classmethod
-    def from_json(cls, line: str) -> "Measurement":
-        """The reverse of `to_json`."""
-        fields = json.loads(line)
+    def from_dict(cls, fields: dict[str, Any]) -> "Measurement":
+        """The reverse of `dataclasses.asdict`."""
         return cls(**fields | {"case": Case(**fields["case"])})
