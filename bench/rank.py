@@ -1,7 +1,7 @@
 """The program that each rank runs: `python -m bench.rank FOLDER`.
 
 Each rank reads cases from its own pipe in the folder, and sleeps in between. For each case, rank 0
-writes a line of measurements to the pipe `results`. A first line without any says that the job is up.
+writes a line of measurements to the pipe `results`. A first, empty one says that the job is up.
 """
 
 import json

@@ -121,9 +121,9 @@ class Match:
 
 
 DISTANCES = (
-    "Distance is that of the cores for both times; with `both`, they are geometric means of near and"
-    " far. `*`: a rival ran only at the other distance, and was slower there. `mixed`: no distance"
-    " had both sides' best, so the times are from different ones."
+    "Distance is that of the cores for both times; with `both`, they are geometric means of near"
+    " and far. `*`: a rival ran only at the other distance, and was slower there. `mixed`: no"
+    " distance had both sides' best, so the times are from different ones."
 )
 
 
