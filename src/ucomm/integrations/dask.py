@@ -202,8 +202,7 @@ class Job:
         if name is not None and self._client.status == "running":
             # Unlike a task, this reaches a worker whose threads are all busy.
             with suppress(OSError, distributed.CancelledError):
-                present = [worker for worker in self._workers if worker in self._client.nthreads()]
-                if present:
+                if present := list(self._client.nthreads().keys() & self._workers):
                     self._client.run(
                         _leave,
                         name,

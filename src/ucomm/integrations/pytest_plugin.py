@@ -19,12 +19,14 @@ _USAGE = "ranks takes numbers of ranks and a timeout in seconds, as in ranks(2, 
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Declare the setting ``ucomm_timeout``."""
     parser.addini(
         "ucomm_timeout", "seconds that a test marked 'ranks' may take; 0 for ever", default="300"
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Declare the marker."""
     config.addinivalue_line(
         "markers",
         "ranks(n, ..., timeout=None): run the test on the n ranks of a ucomm job, for each n",
@@ -45,6 +47,7 @@ def comm() -> Iterator["Comm"]:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Make a test for each number of ranks, if the marker has several."""
     marker = metafunc.definition.get_closest_marker("ranks")
     if marker is not None and len(marker.args) > 1:
         metafunc.fixturenames.append(_SIZE)

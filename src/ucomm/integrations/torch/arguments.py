@@ -141,11 +141,13 @@ class Call:
         return self.input(tensor)
 
     def write_back(self, results: object = None) -> None:
+        """Copy the results into the strided tensors that they are for."""
         with torch.inference_mode():  # the thread may differ from the caller's
             for tensor, copy in self.copies:
                 tensor.copy_(copy)
 
     def require_shares(self, whole: torch.Tensor, part: torch.Tensor, size: int) -> None:
+        """Raise unless ``whole`` holds exactly ``size`` tensors like ``part``."""
         if whole.dtype != part.dtype:
             raise TypeError(f"{self.name}: the tensors are of {whole.dtype} and {part.dtype}")
         if whole.numel() != size * part.numel():

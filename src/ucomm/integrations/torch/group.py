@@ -79,6 +79,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._run(call, collective, calls, outputs, finish)
 
     def allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        """Reduce one tensor, dense or sparse, in place on every rank."""
         call = Call("all_reduce", self._seconds, options, named)
         tensor = call.only(tensors)
         if tensor.is_sparse:
@@ -109,11 +110,13 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._run(call, "allgather", [((share,), {})], [tensor], finish)
 
     def allreduce_coalesced(self, tensors: list[Tensor], *options: Any, **named: Any) -> Work:
+        """Reduce several tensors in place, fused into one collective."""
         call = Call("all_reduce_coalesced", self._seconds, options, named)
         flats = [call.output(tensor) for tensor in tensors]
         return self._reduce(call, "allreduce", [(flats, flats, {})], tensors)
 
     def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        """Reduce into the root's tensor, and leave the other ranks' as they are."""
         call = Call("reduce", self._seconds, options, named)
         tensor = call.only(tensors)
         is_root = call.root == self.comm.rank
@@ -121,6 +124,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._reduce(call, "reduce", [(flat, flat, {"root": call.root})], [tensor], is_root)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        """Reduce a list with a tensor for each rank, and give each rank its own."""
         call = Call("reduce_scatter", self._seconds, options, named)
         output = call.only(outputs)
         parts = [call.input(part) for part in call.parts(inputs, self.comm.size)]
@@ -130,11 +134,13 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, *options: Any, **named: Any
     ) -> Work:
+        """Reduce one tensor, and give each rank an equal share."""
         return self.reduce_scatter_single_coalesced([output], [input], *options, **named)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
+        """`reduce_scatter_single` for each pair of tensors, as one piece of work."""
         call = Call("reduce_scatter_single", self._seconds, options, named)
         steps: list[tuple[Any, Any, dict[str, Any]]] = []
         for output, whole in zip(outputs, inputs, strict=True):
@@ -145,6 +151,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     # Moving data
 
     def barrier(self, *options: Any, **named: Any) -> Work:
+        """The work ends when every rank has called this."""
         return self._run(Call("barrier", self._seconds, options, named), "barrier", [((), {})], [])
 
     def monitored_barrier(
@@ -154,6 +161,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self.barrier(timeout).wait()
 
     def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        """Overwrite every rank's tensor with the root's."""
         call = Call("broadcast", self._seconds, options, named)
         tensor = call.only(tensors)
         flat = (
@@ -162,6 +170,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._run(call, "bcast", [((flat, call.root), {"out": flat})], [tensor])
 
     def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        """Fill a list with each rank's tensor. Their sizes may differ."""
         call = Call("all_gather", self._seconds, options, named)
         parts = call.parts(outputs, self.comm.size)
         step = (call.input(call.only(inputs)),), {"out": [call.output(part) for part in parts]}
@@ -183,11 +192,13 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._run(call, "allgather", steps, [part for row in outputs for part in row])
 
     def all_gather_single(self, output: Tensor, input: Tensor, *options: Any, **named: Any) -> Work:
+        """Fill ``output`` with the ranks' inputs, end to end."""
         return self.all_gather_single_coalesced([output], [input], *options, **named)
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
+        """`all_gather_single` for each pair of tensors, as one piece of work."""
         call = Call("all_gather_single", self._seconds, options, named)
         steps = []
         for output, part in zip(outputs, inputs, strict=True):
@@ -196,6 +207,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._run(call, "allgather", steps, outputs)
 
     def gather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        """Fill the root's list with each rank's tensor."""
         call = Call("gather", self._seconds, options, named)
         parts = call.parts(outputs, self.comm.size) if call.root == self.comm.rank else []
         out = [call.output(part) for part in parts] or None
@@ -203,6 +215,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._run(call, "gather", [step], parts)
 
     def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        """Give each rank its tensor from the root's list."""
         call = Call("scatter", self._seconds, options, named)
         output = call.only(outputs)
         parts = call.parts(inputs, self.comm.size) if call.root == self.comm.rank else []
@@ -213,6 +226,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     def alltoall(
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
+        """Send ``inputs[r]`` to rank r, and receive ``outputs[r]`` from it."""
         call = Call("all_to_all", self._seconds, options, named)
         sent = [call.input(part) for part in call.parts(inputs, self.comm.size)]
         out = [call.output(part) for part in call.parts(outputs, self.comm.size)]
@@ -245,6 +259,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     # Messages
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
+        """Start a send. Ranks are numbered within the group."""
         call = Call("send", self._seconds, (), {})
         try:
             request = self.comm.isend(call.input(call.only(tensors)), dstRank, tag)
@@ -253,6 +268,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return Work(tensors, [request], call.seconds)
 
     def recv(self, tensors: list[Tensor], srcRank: int | Wildcard, tag: int = 0) -> Work:
+        """Start a receive, which a timeout does not cancel."""
         call = Call("recv", self._seconds, (), {})
         out, status = call.output(call.only(tensors)), Status()
         try:
@@ -263,29 +279,37 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return Work(tensors, [request], call.seconds, finish, status=status)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        """Start a receive from any rank. The work's ``source_rank()`` says which it was."""
         return self.recv(tensors, ANY, tag)
 
     # What the base class would ask of a C++ backend
 
     def getBackendName(self) -> str:
+        """What ``name()`` gives."""
         return "ucomm"
 
     def getGroupName(self) -> str:
+        """The name under which PyTorch has registered the group."""
         return self._name
 
     def setGroupName(self, name: str) -> None:
+        """PyTorch calls this as it registers the group."""
         self._name = name
 
     def getGroupDesc(self) -> str:
+        """What ``group_desc`` gives."""
         return self._description
 
     def setGroupDesc(self, description: str) -> None:
+        """PyTorch passes on the ``group_desc`` of ``new_group``."""
         self._description = description
 
     def get_group_store(self) -> Any:
+        """The store that the group was formed with."""
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
+        """Limit the waits of later calls; zero is no limit."""
         self._seconds = timeout.total_seconds() or None
 
     def shutdown(self) -> None:

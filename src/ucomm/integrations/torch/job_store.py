@@ -59,14 +59,17 @@ class JobStore(dist.Store):
 
     @_store_errors()
     def set(self, key: str, value: str | bytes) -> None:
+        """Give a key a value."""
         self._store.set(self._prefix + key, _as_bytes(value))
 
     @_store_errors()
     def get(self, key: str) -> bytes:
+        """Wait for a key, for up to the store's timeout."""
         return self._store.get(self._prefix + key, timeout=self.timeout.total_seconds() or None)
 
     @_store_errors()
     def add(self, key: str, amount: int) -> int:
+        """Add to a counter, which starts at zero, and return its new value."""
         return self._store.add(self._prefix + key, amount)
 
     @_store_errors()
@@ -78,14 +81,17 @@ class JobStore(dist.Store):
 
     @_store_errors()
     def delete_key(self, key: str) -> bool:
+        """Returns whether the key was there."""
         return self._store.delete(self._prefix + key)
 
     @_store_errors()
     def check(self, keys: list[str]) -> bool:
+        """Whether all of the keys are set. Does not wait."""
         return all(self._peek(key) is not None for key in keys)
 
     @_store_errors()
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """Wait until all of the keys are set."""
         deadline = deadline_after((timeout or self.timeout).total_seconds() or None)
         for key in keys:
             self._store.get(self._prefix + key, timeout=time_left(deadline))

@@ -79,6 +79,7 @@ class Work(dist.Work):
             self._error = error
 
     def is_completed(self) -> bool:
+        """Whether the calls have ended, well or badly. Does not wait."""
         if self._error is None:
             if not all(request.test() for request in self._requests):
                 return False
@@ -86,20 +87,25 @@ class Work(dist.Work):
         return True
 
     def is_success(self) -> bool:
+        """Whether nothing has failed so far."""
         return self.exception() is None
 
     def exception(self) -> Exception | None:
+        """What `wait` would raise, if the calls have failed."""
         self.is_completed()
         return self._error
 
     def result(self) -> list[torch.Tensor]:
+        """Wait, and return the tensors that were written."""
         self.wait()
         return self._outputs
 
     def synchronize(self) -> None:
+        """The same as `wait`."""
         self.wait()
 
     def source_rank(self) -> int:
+        """Wait for a receive, and return its sender's rank in the group."""
         if self._status is None:
             raise ValueError("only the work of a receive has a source rank")
         self.wait()
@@ -108,6 +114,7 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
+        """A future of the tensors that are written. It completes with nobody waiting."""
         with self._lock:
             if self._future is not None:
                 return self._future
@@ -160,6 +167,7 @@ class Completer:
         self._started = threading.Lock()
 
     def add(self, work: Work, trigger: Any) -> None:
+        """Set ``trigger`` when the work has ended, after all that was added before."""
         self._queue.put((work, trigger))
         if self._started.acquire(blocking=False):
             _start_thread(_serve, self._queue)
