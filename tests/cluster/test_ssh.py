@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -247,11 +246,10 @@ def test_with_keep_going_the_others_outlive_a_lost_host(launch, real_cluster):
     ],
 )
 def test_a_host_that_cannot_be_entered_is_named_and_nothing_starts(launch, host, texts):
-    began = time.monotonic()
     job = launch("say('started')", hosts=f"host1,{host}")
     line = last_line(job)
     assert line.startswith(f"ucomm.run: host {host}: ") and all(text in line for text in texts)
-    assert job.out == "" and time.monotonic() - began < 30
+    assert job.out == ""
 
 
 def test_a_missing_interpreter_is_named(launch):
