@@ -36,6 +36,24 @@ FAMILY = """
             report("rank")
 """
 
+SPAWNER = """
+    import multiprocessing, os
+    from ucomm.bootstrap.environment import read_membership
+
+    def report(variables):
+        os.environ.update(variables)
+        membership = read_membership()
+        print(membership and membership[1:], flush=True)
+
+    if __name__ == "__main__":
+        place = {"RANK": "1", "WORLD_SIZE": "2"}
+        for _ in "set in the child", "inherited":
+            child = multiprocessing.get_context("spawn").Process(target=report, args=[place])
+            child.start()
+            child.join()
+            os.environ.update(place)
+"""
+
 
 @pytest.fixture
 def read(monkeypatch):
@@ -123,6 +141,20 @@ def test_a_foreign_launchers_ranks_that_cannot_meet_say_why(read, variables, rea
 )
 def test_a_single_process_runs_alone(read, variables):
     assert read(**variables) is None
+
+
+@pytest.mark.parametrize("tasks", ["1", "2"])
+def test_a_task_of_srun_may_start_more_ranks_with_pytorchs_variables(python, tasks):
+    code = "from ucomm.bootstrap.environment import *; print(*read_membership()[1:])"
+    task = ["sh", "-c", 'for r in 2 3; do RANK=$r WORLD_SIZE=4 "$@"; done; true', "task"]
+    step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_PROCID": "0"}
+    assert python(code, before=task, env=step).succeed() == "2 4\n3 4\n"
+
+
+def test_a_child_of_multiprocessing_is_a_rank_only_if_it_says_so_itself(start, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(f"if True:{SPAWNER}")
+    assert start(script).succeed() == "(1, 2)\nNone\n"
 
 
 def test_children_of_a_launched_rank_run_alone(launch):

@@ -1,9 +1,10 @@
 """What other launchers tell the processes that they start."""
 
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ucomm.bootstrap import variables
+from ucomm.bootstrap import processes, variables
 from ucomm.core.errors import ConfigError
 
 
@@ -99,6 +100,25 @@ def number(text: str) -> int:
 
 def read_announcement() -> Announcement | None:
     """The innermost launcher's, if there is one. Its rank is -1 if it does not say."""
+    found = list(_announcements())
+    if found and found[-1].launcher == LIKE_TORCHRUN and _is_within(found[-1], found[0]):
+        return found[-1]
+    return found[0] if found else None
+
+
+def _is_within(inner: Announcement, outer: Announcement) -> bool:
+    """Whether a task has started several ranks, as under ``srun deepspeed``.
+
+    PyTorch's variables may as well have been exported before the other launcher started.
+    """
+    return inner.size > outer.size and any(
+        processes.was_started_with(pid, outer.settings)
+        and not processes.was_started_with(pid, inner.settings)
+        for pid in processes.ancestors()
+    )
+
+
+def _announcements() -> Iterator[Announcement]:
     for launcher in _LAUNCHERS:
         size = number(os.environ.get(launcher.size, ""))
         marker = os.environ.get(launcher.marker)
@@ -106,8 +126,7 @@ def read_announcement() -> Announcement | None:
             0 <= number(marker or "") < _FIRST_SPECIAL_SLURM_STEP
         )
         if size > 0 and marker is not None and is_step:
-            return Announcement(launcher, number(os.environ.get(launcher.rank, "")), size)
-    return None
+            yield Announcement(launcher, number(os.environ.get(launcher.rank, "")), size)
 
 
 def refuse_unannounced() -> None:

@@ -89,10 +89,12 @@ def _is_child_of_a_rank(member: Announcement) -> bool:
     """If a rank has itself run the launcher, then the announcement is news to that rank."""
     owner = _owners_pid()
     if owner in (-1, os.getpid()):
+        if "--multiprocessing-fork" in sys.orig_argv:
+            # The children of torch.multiprocessing.spawn often give themselves ranks.
+            is_own = processes.was_started_with(os.getpid(), member.settings) is False
+            return not (is_own and member.launcher == LIKE_TORCHRUN)
         multiprocessing = sys.modules.get("multiprocessing")
-        return "--multiprocessing-fork" in sys.orig_argv or bool(
-            multiprocessing and multiprocessing.parent_process()
-        )
+        return bool(multiprocessing and multiprocessing.parent_process())
     if member.launcher == LIKE_TORCHRUN:
         return True
     return owner not in processes.ancestors() or (
