@@ -91,6 +91,8 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'ucomm' has no attribute {name!r}")
     if name in _NEEDING_UCX:
         import_module("ucomm.core.ucx_library").load()
+    if name.startswith("wait_") and import_module("ucomm.bootstrap.settings").asks_for_profile():
+        import_module("ucomm.comm.profiling").install()  # or the caller would keep the plain one
     module = _NEEDING_UCX.get(name) or _PLAIN.get(name, "core.errors")
     value = globals()[name] = getattr(import_module(f"ucomm.{module}"), name)
     return value

@@ -27,6 +27,8 @@ options:
   --keep-going     when a rank fails, let the others go on
   --mpi4py         run a program written for mpi4py: its MPI is ucomm's, and so is mpiexec
   --env NAME=VALUE give the ranks a variable, on every host; a NAME alone keeps its value here
+  --stats          end with a table of the calls' time, and of whom the ranks waited for
+  --trace FILE     write a timeline of all ranks' calls, for Perfetto
   -h, --help       show this text
 
 on several hosts, over ssh (-n defaults to the number of slots):
@@ -45,9 +47,9 @@ for either:
 """
 _VALUED = (
     "-n --bind --grace --gpus --hosts --hostfile --ssh --python --nnodes --node-rank --store "
-    "--interface --env"
+    "--interface --env --trace"
 )
-_SWITCHES = ("--label", "--keep-going", "--mpi4py")
+_SWITCHES = ("--label", "--keep-going", "--mpi4py", "--stats")
 _MAX_GRACE_SECONDS = 86400
 
 
@@ -114,6 +116,10 @@ def _plan(values: dict[str, str], given: dict[str, str], program: list[str]) -> 
     grace = _grace(values.get("--grace", str(DEFAULT_GRACE_SECONDS)))
     if "--interface" in values:
         given[variables.INTERFACE] = values["--interface"]
+    if "--stats" in values:
+        given[variables.STATS] = "1"
+    if "--trace" in values:
+        given[variables.TRACE] = _trace(values["--trace"])
     os.environ.update(given)  # some are settings of the launcher's too
     return Plan(
         [Program(_command(program), size)],
@@ -174,6 +180,12 @@ def _store(text: str) -> str:
 
     parse_address(text)
     return text
+
+
+def _trace(path: str) -> str:
+    if not path or path.startswith("-") or path.endswith(".py"):  # its value was left out
+        raise _UsageError(f"--trace needs a file to write, such as out.json, not {path!r}")
+    return path
 
 
 def _variable(text: str) -> dict[str, str]:

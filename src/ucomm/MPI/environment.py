@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from ucomm.bootstrap.settings import asks_for_profile
 from ucomm.comm import exiting
 from ucomm.comm.job import world
 from ucomm.core.errors import ClosedError, RankFailedError
@@ -42,6 +43,10 @@ def start_at_import() -> None:
     errhandlers.set_default(handlers.get(option("errors", None), errhandlers.ERRORS_RETURN))
     automatic, finalize = bool(option("initialize", True)), option("finalize", None)
     _finalize_at_exit = automatic if finalize is None else bool(finalize)
+    if asks_for_profile():
+        from ucomm.MPI import meters
+
+        meters.install()
     if automatic:
         Init()
 

@@ -2,12 +2,12 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ucomm.core.errors import Error
+from ucomm.core.wording import log_error
 from ucomm.MPI import errors
 from ucomm.MPI.constants import ERR_ARG, SUCCESS
 from ucomm.MPI.handles import Handle
@@ -38,7 +38,7 @@ class Errhandler(Handle):
 def _abort(handle: object, error: errors.Exception) -> None:
     from ucomm.comm.job import world
 
-    print(f"ucomm: fatal MPI error: {error}", file=sys.stderr)
+    log_error(f"fatal MPI error: {error}")
     world().abort(error.Get_error_class() % 256 or 1)
 
 

@@ -1,7 +1,9 @@
 """Listeners and endpoints for asyncio, with the names of UCX-Py and UCXX."""
 
+from ucomm.bootstrap.settings import warn_of_unknown as _warn_of_unknown
 from ucomm.core import ucx_library as _ucx_library
 
+_warn_of_unknown()
 _ucx_library.load()  # the compiled modules cannot be imported without it
 
 from ucomm.aio import exceptions

@@ -34,7 +34,7 @@ _START_SECONDS = 180.0  # for a login, and for a driver to list its GPUs
 _HANG_UP_SECONDS = 2.0
 _CARRIED_NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 _CARRIED_PREFIXES = ("UCOMM_", "UCX_", "PYTHON", "OMP_")
-_OWN_TO_A_HOST = ("UCOMM_HOST", variables.SSH)
+_OWN_TO_A_HOST = (variables.HOST, variables.SSH)
 
 
 class _Host:
@@ -108,6 +108,8 @@ class Conductor:
         threading.Thread(
             target=serve_store, args=(listener.detach(), self._token), daemon=True
         ).start()
+        if self._plan.collector:
+            self._plan.collector.start(self._store, self._token, self._plan.size)
         for name, ranks in self._layout.items():
             is_own = name in self._own
             login = Login(name, None if is_own else ssh, self._plan, self._silence_seconds)

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 
-from ucomm.bootstrap import processes
+from ucomm.bootstrap import processes, settings, variables
 from ucomm.bootstrap.forked import ForkedSupervisor, cannot_start
 from ucomm.bootstrap.output import Relay
 from ucomm.bootstrap.plan import Plan, Program
@@ -37,8 +37,10 @@ class Launcher:
     def run(self) -> tuple[int, str]:
         """Run the job to its end; return an exit status and what to tell the user, if anything."""
         _open_standard_files()
+        settings.warn_of_unknown()
         try:
             self._place_ranks()
+            self._prepare_profile()
         except Error as error:
             return 2, str(error)
         except KeyboardInterrupt:  # a driver can take seconds to list its GPUs
@@ -71,8 +73,11 @@ class Launcher:
                 signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         status, message = self._conclude(relay, problem)
-        if message:
+        if message or self._plan.collector:
             relay.stderr.break_line()
+        if self._plan.collector:
+            self._plan.collector.finish()
+            relay.stderr.write(self._plan.collector.report())
         return status, message
 
     def _place_ranks(self) -> None:
@@ -90,12 +95,28 @@ class Launcher:
 
             self._plan.gpus = gpus.choose_as_asked(self._plan.gpu_request)
 
-    def _supervise(self, launcher: int, outputs: list[tuple[int, int]]) -> list[Exit] | str:
-        if not self._layout:
-            return Supervisor(self._plan, launcher, self._share).run(outputs)
-        from ucomm.bootstrap.conductor import Conductor
+    def _prepare_profile(self) -> None:
+        """Of several launchers, rank 0's collects."""
+        os.environ.pop(variables.COLLECTED, None)  # an outer launcher's
+        if settings.asks_for_profile() and (self._share is None or 0 in self._share.ranks):
+            from ucomm.bootstrap.profiles.collector import Collector
+            from ucomm.bootstrap.profiles.wishes import Wishes
 
-        return Conductor(self._plan, launcher, self._layout, self._own_names).run(outputs)
+            wishes = Wishes.from_environment()
+            if wishes.stats or wishes.trace:
+                self._plan.collector = Collector(wishes)
+                self._plan.variables[variables.COLLECTED] = "1"
+
+    def _supervise(self, launcher: int, outputs: list[tuple[int, int]]) -> list[Exit] | str:
+        try:
+            if not self._layout:
+                return Supervisor(self._plan, launcher, self._share).run(outputs)
+            from ucomm.bootstrap.conductor import Conductor
+
+            return Conductor(self._plan, launcher, self._layout, self._own_names).run(outputs)
+        finally:
+            if self._plan.collector:
+                self._plan.collector.finish()  # the store ends with this process
 
     def _after_start(self) -> None:
         """A hook for what must not be running when the supervisor is forked."""

@@ -116,6 +116,12 @@ class Monitor(Generic[Client]):
                 return []
             case wire.DUMP, []:
                 return [b" ".join(b"%d" % rank for rank in self._ask_for_dumps())]
+            case wire.PRESENT, [name]:
+                return [b"%d" % (len(self._jobs[name].lines) if name in self._jobs else 0)]
+            case wire.CLOCK, []:
+                from ucomm.bootstrap.profiles.clocks import clock_name
+
+                return [clock_name().encode(), b"%d" % time.monotonic_ns()]
             case wire.REPORT | wire.ROLL as code, [name, rank_text, document]:
                 return [self._consult(self._jobs[name], code, int(rank_text), document)]
         raise wire.ProtocolError("an unknown request")

@@ -68,3 +68,9 @@ def ask_for_dumps(store: Store) -> set[int]:
     """Have every rank that has joined print its state, and return those ranks."""
     reply = store._exchange("a request for dumps", wire.DUMP, [], _ANSWER_SECONDS)[1]
     return set(map(int, reply[0].split()))
+
+
+def ranks_present(store: Store, job: str) -> int:
+    """How many of a job's ranks have neither left nor failed."""
+    fields = [job.encode()]
+    return int(store._exchange("a count of ranks", wire.PRESENT, fields, 6 * _ANSWER_SECONDS)[1][0])

@@ -61,6 +61,8 @@ class NodeLauncher(Launcher):
 
     def _after_start(self) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
+        if self._plan.collector and self._share:
+            self._plan.collector.start(self._share.store, self._token, self._plan.size)
 
     def _watch(self) -> None:
         """End this host's ranks when the job has failed elsewhere."""

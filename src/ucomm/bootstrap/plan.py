@@ -3,6 +3,10 @@
 These are plain classes, because importing dataclasses or typing would delay every job.
 """
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ucomm.bootstrap.profiles.collector import Collector
+
 DEFAULT_GRACE_SECONDS = 3.0
 MAX_RANKS = 1 << 16
 
@@ -71,6 +75,7 @@ class Plan:
         self.ssh = ssh
         self.python = python
         self.store = store
+        self.collector: Collector | None = None  # of a profile, to be run beside the store
 
     @property
     def size(self) -> int:

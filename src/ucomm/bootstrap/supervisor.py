@@ -124,6 +124,8 @@ class Supervisor:
                 os.close(descriptor)
         if listener is not None:
             _thread.start_new_thread(serve_store, (listener.detach(), self._token))
+            if self._plan.collector:
+                self._plan.collector.start(self._store, self._token, self._plan.size)
 
     def _become_rank(
         self, local_rank: int, output: tuple[int, int], environment: dict[str, str], supervisor: int

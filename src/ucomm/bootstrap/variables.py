@@ -43,6 +43,21 @@ JOBS_DIR = "UCOMM_JOBS_DIR"
 # The command that logs in to another host.
 SSH = "UCOMM_SSH"
 
+# Any label: ranks with different ones count as being on different hosts.
+HOST = "UCOMM_HOST"
+
+# What to record of the calls. See profiles/wishes.py.
+STATS = "UCOMM_STATS"
+TRACE = "UCOMM_TRACE"
+TRACE_LIMIT = "UCOMM_TRACE_LIMIT"
+NVTX = "UCOMM_NVTX"
+
+# Set if the launcher collects the profile, which rank 0 therefore need not see to.
+COLLECTED = "UCOMM_COLLECTED"
+
+# The unknown variables that have been warned of.
+WARNED = "UCOMM_WARNED"
+
 # The key under which ranks wait for a store's first job. See comm/rendezvous.py.
 FIRST_OUTCOME_KEY = "ucomm/0/outcome"
 

@@ -35,7 +35,8 @@ _LENGTH_BYTES = 4
 # Requests. CANCEL has no reply of its own: it makes a waiting request answer CANCELLED.
 SET, GET, ADD, COMPARE_AND_SET, DELETE, BARRIER, CANCEL = range(1, 8)
 # Requests to the monitor. START and FAREWELL have no reply.
-ENROL, START, FAREWELL, REPORT, ROLL, ABORT, DUMP = MONITOR_REQUESTS = range(8, 15)
+ENROL, START, FAREWELL, REPORT, ROLL, ABORT, DUMP, PRESENT, CLOCK = range(8, 17)
+MONITOR_REQUESTS = range(ENROL, CLOCK + 1)
 # Replies.
 DONE, CANCELLED, INVALID = range(128, 131)
 # Bulletins.

@@ -27,6 +27,9 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 _failure_noted = False
 _last_calls: list[Callable[[], None]] = []
 
+last_words: list[Callable[[Worker | None], None]] = []
+"""Called however a rank ends, if Python gets to see it: with its worker, or with None for all."""
+
 
 def watch(worker: Worker) -> None:
     """See to it that the worker's messages are delivered before the process ends."""
@@ -47,6 +50,12 @@ def before_leaving(call: Callable[[], None]) -> Callable[[], None]:
     """Have a function called at a successful exit, while it can still start collectives."""
     _last_calls.append(call)
     return call
+
+
+def say_last_words(worker: Worker | None = None) -> None:
+    """Call those of `last_words`."""
+    for call in last_words:
+        call(worker)
 
 
 def note_failure() -> None:
@@ -82,6 +91,7 @@ def _finish_python_work() -> None:
         watcher.part()
     for worker in workers():
         worker.stop_helper()
+    say_last_words()
 
 
 def _leave_before_hard_exit() -> None:
@@ -92,6 +102,7 @@ def _leave_before_hard_exit() -> None:
         _finish_python_work()
         end_engines(0)
     else:
+        say_last_words()
         end_engines(1)
         _limit_lingering_threads()
 

@@ -16,6 +16,7 @@ from ucomm.bootstrap.address import format_address, is_loopback, listen, parse_a
 from ucomm.bootstrap.announcements import Announcement, number
 from ucomm.bootstrap.connection import deadline_after, time_left
 from ucomm.bootstrap.environment import Membership, join_seconds, read_membership
+from ucomm.bootstrap.settings import asks_for_profile, warn_of_unknown
 from ucomm.bootstrap.store import Store
 from ucomm.bootstrap.wire import MAX_RANKS
 from ucomm.collectives import selection
@@ -120,6 +121,8 @@ class Job:
             with suppress(OSError):
                 reason = reason or f"called abort({status}) at {calling_line()}"
                 os.write(2, os.fsencode(f"ucomm: rank {self._rank} {reason}\n"))
+            if not self.worker.store_lost:
+                exiting.say_last_words()
             if self._monitor is not None and not self.worker.store_lost:
                 with suppress(Error):  # the others then find this rank dead
                     self._monitor.abort(status)
@@ -197,6 +200,7 @@ def _secure_descriptors(rank: int, size: int) -> None:
 
 
 def _leave(watcher: Watcher, rendezvous: Rendezvous | None) -> None:
+    exiting.say_last_words(watcher.worker)
     watcher.stop()
     watcher.worker.leave_soon()
     if rendezvous is not None:
@@ -215,6 +219,10 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
             rendezvous = Rendezvous(store, rank, size, deadline)
             placement = rendezvous.agree_on_placement(patience)
         job = Job(rank, placement, rendezvous, patience)
+        if asks_for_profile():
+            from ucomm.comm import profiling
+
+            profiling.begin(job.worker, rank, size, store, rendezvous.turn if rendezvous else 0)
     except BaseException:
         if opened := rendezvous or store:
             opened.close()
@@ -283,6 +291,7 @@ def world() -> Comm:
     global _world
     with _world_lock:
         if _world is None:
+            warn_of_unknown()
             member = read_membership()
             if member is None:
                 _secure_descriptors(0, 1)
@@ -316,6 +325,7 @@ def init(
     if parse_address(store)[1] == 0 and size > 1:
         raise ConfigError(f"init: store is {store!r}, but the other ranks need a fixed port")
     deadline = deadline_after(timeout)
+    warn_of_unknown()
     _secure_descriptors(rank, size)
     secret = os.environ.get("UCOMM_TOKEN", _process_token) if token is None else token
     try:

@@ -89,8 +89,8 @@ class Rendezvous:
         self._rank = rank
         self._size = size
         self._deadline = deadline
-        self._turn = store.add(_TURN, 0, timeout=time_left(deadline))
-        self.monitor = MonitorClient(store, str(self._turn), rank)
+        self.turn = store.add(_TURN, 0, timeout=time_left(deadline))
+        self.monitor = MonitorClient(store, str(self.turn), rank)
         self._name = f"rank {rank} on host {os.uname().nodename}"
         self._salt = ""
         self._listener = socket.socket(socket.AF_UNIX)
@@ -101,7 +101,7 @@ class Rendezvous:
         self.store.close()
 
     def _key(self, name: str) -> str:
-        return f"ucomm/{self._turn}/{name}"
+        return f"ucomm/{self.turn}/{name}"
 
     def _peek(self, name: str) -> bytes | None:
         return self.store.compare_and_set(self._key(name), b"", b"")
@@ -218,7 +218,7 @@ class Rendezvous:
 
     def _conclude(self, outcome: dict[str, object]) -> None:
         # The turn ends first, so that a rank that joins again at once is in the next one.
-        self.store.compare_and_set(_TURN, b"%d" % self._turn, b"%d" % (self._turn + 1))
+        self.store.compare_and_set(_TURN, b"%d" % self.turn, b"%d" % (self.turn + 1))
         self.store.compare_and_set(self._key("outcome"), None, json.dumps(outcome).encode())
 
     def hand_over_lifelines(self, placement: Placement) -> tuple[int, dict[int, int | None]]:

@@ -21,7 +21,7 @@ from ucomm.core.worker import Worker
 
 _LISTED_REQUESTS = 20
 _LISTED_RANKS = 8
-_PASSIVE_THREADS = ("ucomm-watcher", "ucomm-store", "ucomm-leave")
+_PASSIVE_THREADS = ("ucomm-watcher", "ucomm-store", "ucomm-leave", "ucomm-profile")
 
 
 class Reporter:

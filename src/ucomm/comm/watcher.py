@@ -2,7 +2,6 @@
 
 import os
 import select
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -161,8 +160,7 @@ class Watcher:
             if type(error) not in self._complaints:
                 self._complaints.add(type(error))
                 with suppress(Exception):
-                    text = f"ucomm: the watcher of rank {self.rank} met {error!r}, and goes on\n"
-                    sys.stderr.write(text)
+                    warn(f"the watcher of rank {self.rank} met {error!r}, and goes on")
 
     def _log_slow_waits(self) -> None:
         for stall in list(self.worker.stalls):

@@ -42,6 +42,13 @@ def warn(text: str) -> None:
     logging.getLogger("ucomm").warning("ucomm: %s", text)
 
 
+def log_error(text: str) -> None:
+    """Like `warn`, for what ends the job."""
+    import logging
+
+    logging.getLogger("ucomm").error("ucomm: %s", text)
+
+
 def inform(text: str) -> None:
     """Log what only a program that has set up logging can want to see."""
     if logging := sys.modules.get("logging"):

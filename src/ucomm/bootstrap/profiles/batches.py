@@ -1,0 +1,81 @@
+"""What a rank sends to the collector: a JSON object, with arrays of 64-bit integers in base64.
+
+Times are nanoseconds on the rank's monotonic clock, and -1 stands for no value.
+
+``rank``, ``host``, ``clock``
+    Who sends it; ``clock`` is a `clocks.Reading`.
+``joined``, ``moment``, ``last``
+    When the rank joined, when it made the batch, and whether no other will follow.
+``rows``
+    The totals so far: name, algorithm, calls, bytes, time, longest time.
+``waited``
+    The totals so far of the time in messages: pairs of a peer and a time.
+``events``, ``unfinished``
+    `Event` after `Event`: those new since the last batch, and the calls under way.
+``awaited``
+    For each call under way: a peer, or a context and an ordinal.
+``threads``, ``texts``
+    What events refer to by number.
+``teams``
+    Context, members (null for the whole job), first ordinal, arrivals from that one on, and
+    `Wait` after `Wait`. An ordinal counts a communicator's collectives from 0.
+``dropped``, ``unmatched``
+    How many events, and how many arrivals, there has been no room for.
+"""
+
+import base64
+import json
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+PERIOD_SECONDS = 0.25
+MOST_IN_STORE = 8  # batches of one rank
+MOST_CHARACTERS = 100  # of a tag or a thread's name
+ABSENT = -1
+
+Batch = dict[str, Any]
+_Record = TypeVar("_Record", "Event", "Wait")
+
+
+class Event(NamedTuple):
+    row: int
+    thread: int
+    """ABSENT if it spans a request, from its start until a call found it finished."""
+    start: int
+    end: int
+    nbytes: int
+    peer: int
+    context: int
+    ordinal: int
+    tag: int
+    """From -2 downwards: a text."""
+    error: int
+
+
+class Wait(NamedTuple):
+    """A stay in a collective, or in a call that waits for one."""
+
+    ordinal: int
+    start: int
+    end: int
+    row: int
+    failed: int
+
+
+def key(turn: int, rank: int, name: int | str) -> str:
+    """The store's key for a rank's batch of that number, or for a count."""
+    return f"ucomm/{turn}/profile/{rank}/{name}"
+
+
+def encode(batch: Batch) -> bytes:
+    return json.dumps(batch, default=lambda numbers: base64.b64encode(numbers).decode()).encode()
+
+
+def integers(text: str) -> "array[int]":
+    return array("q", base64.b64decode(text))
+
+
+def records(kind: type[_Record], text: str) -> Iterator[_Record]:
+    make: Callable[[Any], _Record] = kind._make
+    return map(make, zip(*[iter(integers(text))] * len(kind._fields), strict=True))
