@@ -21,6 +21,12 @@ if(HAS_STRINGOP_STRATEGY)
   add_compile_options(-mstringop-strategy=libcall)
 endif()
 
+# For scripts/build-wheel. Linking decides which versions of glibc's symbols a module asks for.
+if(DEFINED ENV{MANYLINUX_SYSROOT})
+  set(SYSROOT "$ENV{MANYLINUX_SYSROOT}")
+  add_link_options("--sysroot=${SYSROOT}" "-B${SYSROOT}/usr/lib64" "-L${SYSROOT}/usr/lib64")
+endif()
+
 file(GLOB_RECURSE MODULES CONFIGURE_DEPENDS RELATIVE "${SOURCES}" "${SOURCES}/*.pyx")
 foreach(module IN LISTS MODULES)
   cmake_path(GET module PARENT_PATH package)
@@ -36,7 +42,7 @@ foreach(module IN LISTS MODULES)
   target_include_directories(${target} SYSTEM PRIVATE "${UCX_DIR}/include" ${Python_NumPy_INCLUDE_DIRS})
   # No path to UCX is recorded: ucx_library.py loads the right copy first.
   target_link_libraries(${target} PRIVATE
-    -Wl,--as-needed "${UCX_DIR}/lib/libucp.so" "${UCX_DIR}/lib/libucs.so" m)
+    -Wl,--as-needed "${UCX_DIR}/lib/libucp.so" "${UCX_DIR}/lib/libucs.so" m pthread dl)
   install(TARGETS ${target} DESTINATION ${package})
 endforeach()
 

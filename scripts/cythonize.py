@@ -2,47 +2,61 @@
 
 Starting Cython takes longer than translating an average module, and collecting its garbage takes
 almost as long. So it starts once, with the collector off, and forks for each module.
+
+Beside each C file lie the fingerprints of what it was made from. They name no absolute path and no
+time, so a build of another checkout, or for another Python, can start from a copy of the folder.
 """
 
 import argparse
 import gc
+import hashlib
 import importlib
+import json
 import multiprocessing
 import multiprocessing.connection
 import os
 import re
 import runpy
 import sys
-import time
 from pathlib import Path
+
+import Cython
 
 DIRECTIVES = "boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False"
 
 
-def is_current(output: Path) -> bool:
+def fingerprints(sources: Path) -> dict[str, str]:
+    """Of everything that a translation may depend on. Cython's version covers its declarations."""
+    files = {str(path.relative_to(sources)): path for path in sources.rglob("*.p[xy][dix]")}
+    files["script"] = Path(__file__)
+    digests = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()}
+    return digests | {"Cython": Cython.__version__}
+
+
+def is_current(output: Path, present: dict[str, str]) -> bool:
     try:
-        _, *lines = Path(f"{output}.dep").read_text().splitlines()
-        inputs = [re.sub(r"\\(.)", r"\1", line.strip(" \\")) for line in lines]
-        return max(map(os.path.getmtime, [__file__, *inputs])) <= output.stat().st_mtime
+        used = json.loads(output.with_suffix(".json").read_text())
     except (OSError, ValueError):
         return False
+    return output.exists() and all(present.get(name) == used[name] for name in used)
 
 
-def translate(sources: Path, module: Path, output: Path) -> None:
-    started = time.time()
+def translate(sources: Path, module: Path, output: Path, present: dict[str, str]) -> None:
+    record, depfile = output.with_suffix(".json"), Path(f"{output}.dep")
+    record.unlink(missing_ok=True)
     options = ["-3", "--depfile", "-I", sources, "-X", DIRECTIVES]
     sys.argv[1:] = map(str, [*options, module, "-o", output])
-    dependencies = Path(f"{output}.dep")
-    dependencies.unlink(missing_ok=True)
-    try:
-        runpy.run_module("cython", run_name="__main__")
-    except BaseException:
-        dependencies.unlink(missing_ok=True)
-        raise
-    os.utime(output, (started, started))  # so that an edit made meanwhile counts as newer
+    runpy.run_module("cython", run_name="__main__")
+    _, *lines = depfile.read_text().splitlines()
+    depfile.unlink()
+    inputs = [
+        os.path.relpath(re.sub(r"\\(.)", r"\1", line.strip(" \\")), sources) for line in lines
+    ]
+    used = ["script", "Cython", str(module.relative_to(sources)), *(present.keys() & inputs)]
+    record.write_text(json.dumps({name: present[name] for name in used}))
 
 
-def translate_all(sources: Path, outputs: dict[Path, Path]) -> bool:
+def translate_all(sources: Path, outputs: dict[Path, Path], present: dict[str, str]) -> bool:
     gc.disable()
     for part in (
         "Main",
@@ -62,7 +76,7 @@ def translate_all(sources: Path, outputs: dict[Path, Path]) -> bool:
             next(fork for fork in forks if fork.sentinel in ended).join()
         forks.append(
             multiprocessing.get_context("fork").Process(
-                target=translate, args=(sources, module, output)
+                target=translate, args=(sources, module, output, present)
             )
         )
         forks[-1].start()
@@ -76,15 +90,16 @@ def main() -> None:
     parser.add_argument("sources", type=Path, help="the folder that holds the package")
     parser.add_argument("generated", type=Path, help="where a/b.pyx becomes a_b.c")
     options = parser.parse_args()
-    sources, generated = options.sources.absolute(), options.generated.absolute()
+    sources, generated = options.sources.resolve(), options.generated.resolve()
+    present = fingerprints(sources)  # before translating, so that an edit made meanwhile counts
     generated.mkdir(parents=True, exist_ok=True)
     os.chdir(generated)  # which the lists of dependencies are relative to
     stale = {}
     for module in sorted(sources.rglob("*.pyx")):
         output = generated / "_".join(module.relative_to(sources).with_suffix(".c").parts)
-        if not is_current(output):
+        if not is_current(output, present):
             stale[module] = output
-    if stale and not translate_all(sources, stale):
+    if stale and not translate_all(sources, stale, present):
         sys.exit("Cython has failed")
 
 

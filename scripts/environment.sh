@@ -19,6 +19,28 @@ base_python() {
     return 1
 }
 
+# from_conda_forge NAME PACKAGE: install it in .envs/NAME, unless that has been done.
+from_conda_forge() {
+    local prefix=$ROOT/.envs/$1 conda
+    [ -s "$prefix/conda-meta/history" ] && return
+    conda=$(type -P micromamba mamba conda | head -n 1) || true
+    "${conda:?is needed for $2 of conda-forge: install micromamba}" create --yes --quiet \
+        --prefix "$prefix" --override-channels --channel conda-forge "$2" >&2
+}
+
+# python_of_version 3.N: the path of such an interpreter, from PATH, pyenv or conda-forge.
+python_of_version() {
+    local candidate
+    for candidate in "python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python; do
+        "$candidate" -c 'import sys; print(sys.executable)' 2>/dev/null && return
+    done
+    from_conda_forge "python-$1" "python=$1" && echo "$ROOT/.envs/python-$1/bin/python"
+}
+
+version_of_python() {
+    "$1" -c 'import sysconfig; print(sysconfig.get_python_version())'
+}
+
 # once NAME FINGERPRINT COMMAND...: run the command unless it has succeeded with this fingerprint.
 once() {
     local name=$1 fingerprint=$2 stamp=$VENV/$1.stamp log=$VENV/$1.log
