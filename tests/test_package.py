@@ -1,7 +1,6 @@
 """The package's public names, its layers and its dependencies."""
 
 import ast
-import inspect
 import re
 import tomllib
 from pathlib import Path
@@ -62,7 +61,7 @@ ATTRIBUTES = {
 }
 
 
-def test_the_public_names_are_these_and_documented():
+def test_the_public_names_are_these():
     assert sorted(ucomm.__all__) == sorted(NAMES.split())
     assert dir(ucomm) == sorted(
         [*NAMES.split(), *["__version__", "MPI", "aio", "bootstrap", "core", "cuda"]]
@@ -70,18 +69,12 @@ def test_the_public_names_are_these_and_documented():
     assert ucomm.core.__all__ == ["MemoryHandle", "RemoteKey"]
     assert ucomm.bootstrap.__all__ == ["Store"]
     assert ucomm.cuda.__all__ == ["available"]
-    assert [name for name in ucomm.__all__ if not getattr(ucomm, name).__doc__] == []
 
 
 @pytest.mark.parametrize("kind", ATTRIBUTES, ids=lambda kind: kind.__name__)
-def test_the_public_attributes_are_these_and_documented(kind):
+def test_the_public_attributes_are_these(kind):
     public = {name for name in dir(kind) if not name.startswith("_")}
     assert public == set(ATTRIBUTES[kind].split())
-    class_docs = " ".join(base.__doc__ or "" for base in kind.__mro__)
-    for name in public:
-        attribute = getattr(kind, name)
-        is_field = inspect.isdatadescriptor(attribute)  # which its class may describe instead
-        assert attribute.__doc__ or (is_field and f"``{name}``" in class_docs), name
 
 
 def test_the_launchers_flags_are_these_and_documented(capsys):

@@ -7,6 +7,8 @@ import stand_in
 
 from cupy import cuda
 
+float32 = np.float32
+
 
 def _operator(ufunc):
     return lambda self, other: ufunc(self, other)
