@@ -44,6 +44,7 @@ def is_current(output: Path, present: dict[str, str]) -> bool:
 def translate(sources: Path, module: Path, output: Path, present: dict[str, str]) -> None:
     record, depfile = output.with_suffix(".json"), Path(f"{output}.dep")
     record.unlink(missing_ok=True)
+    output.unlink(missing_ok=True)  # Cython would refuse to replace a damaged one
     options = ["-3", "--depfile", "-I", sources, "-X", DIRECTIVES]
     sys.argv[1:] = map(str, [*options, module, "-o", output])
     runpy.run_module("cython", run_name="__main__")

@@ -190,6 +190,7 @@ class UcommListener(BaseListener):
         await self.comm_handler(comm)
 
     def get_host_port(self) -> tuple[str, int]:
+        """The address that was bound, once started."""
         if self.bound_address is None:
             raise ValueError("this listener has not been started")
         return self.bound_address
