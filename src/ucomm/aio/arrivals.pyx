@@ -114,7 +114,7 @@ cdef class Arrival(Passage):
         if message != NULL:
             if is_lent and self.part.layout == NULL and self.part.residence == NULL and (
                     message.stream or (message.rendezvous != NULL and is_copied_anyway(message))):
-                self.part.layout = self.detour.node
+                self.part.layout = self.detour.tree
             self.part.descriptor = message.descriptor  # so that it fits, whatever the dtypes
             prepare_transfer(&self.transfer, self.context, self.tag, message.peer, &self.part)
             self.transfer.collective = False
