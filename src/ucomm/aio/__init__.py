@@ -54,6 +54,10 @@ from ucomm.aio.exceptions import (
 )
 from ucomm.aio.listener import Listener
 from ucomm.core.errors import ConfigError
+from ucomm.core.version import VERSION as _VERSION
+
+__version__ = _VERSION
+__ucx_version__ = ".".join(map(str, get_ucx_version()))
 
 __all__ = [
     "ConfigError",

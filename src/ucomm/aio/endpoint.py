@@ -14,7 +14,7 @@ from ucomm.aio.arrivals import Arrival, host_bytes
 from ucomm.aio.channel import Channel, Kind, context_of, tag_number
 from ucomm.aio.exceptions import EndpointClosed, UCXError
 from ucomm.aio.hub import get_hub
-from ucomm.aio.mailbox import LOCK, Key, Room, Turn
+from ucomm.aio.mailbox import LOCK, Key, Receipt, Room, Turn
 from ucomm.aio.pipes import advance, raw_input, raw_output
 from ucomm.core.buffer import Buffer
 
@@ -158,9 +158,8 @@ class Endpoint:
     def _key(self, channel: Channel, tag: Any, force_tag: bool, is_multi: bool = False) -> Key:
         number = 0 if self._forces_tags or (force_tag and tag is not None) else channel.number
         if tag is not None:
-            return context_of(number, Kind.TAGGED_MULTI if is_multi else Kind.TAGGED), tag_number(
-                tag
-            )
+            kind = Kind.TAGGED_MULTI if is_multi else Kind.TAGGED
+            return context_of(number, kind), tag_number(tag)
         return self._untagged(channel, Kind.MULTI if is_multi else Kind.PLAIN)
 
     def _untagged(self, channel: Channel, kind: Kind) -> Key:
@@ -260,7 +259,7 @@ class Endpoint:
         if channel is not None:  # then it takes its place now, ahead of later receives
             channel.link.attend(loop)
             turn = self._turn(call, channel, self._key(channel, tag, force_tag))
-        task = loop.create_task(self._receive_new(call, room, tag, force_tag, turn))
+        task = Receipt(self._receive_new(call, room, tag, force_tag, turn), loop=loop)
         if turn is not None:
             task.add_done_callback(turn.__exit__)  # even if it never starts
         return task

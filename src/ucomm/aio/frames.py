@@ -1,8 +1,8 @@
 """Receives that span several messages: lists of frames, and streams of bytes.
 
 A list is a header, and a message for each large or device frame. The header holds a serial number,
-the count, each frame's length (-1 if it travels by itself), and the small frames, aligned. It is
-sent last, so the others are there when it arrives.
+the count, each frame's length (inverted if it travels by itself), and the small frames, aligned.
+It is sent last, so the others are there when it arrives.
 """
 
 import itertools
@@ -10,6 +10,7 @@ import os
 import random
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ def messages_for(frames: Sequence[Any], key: Key) -> list[tuple[int, int, Buffer
         raise UCXExceedsLimitError(f"send_multi: {len(frames)} buffers; the most is {MAX_FRAMES}")
     buffers = [raw_input(frame) for frame in frames]
     lengths = [
-        -1 if (size := size_of(buffer)) >= _PACKED_BELOW or is_on_device(buffer) else size
+        ~size if (size := size_of(buffer)) >= _PACKED_BELOW or is_on_device(buffer) else size
         for buffer in buffers
     ]
     serial, offsets = _random.getrandbits(63), _offsets(lengths)
@@ -91,27 +92,28 @@ def _read_header(turn: Turn, header: Any) -> tuple[int, Sequence[int], list[int]
 
 async def receive_frames(turn: Turn, room: Room, limit: int) -> list[Any]:
     """``room`` places the frames that travel by themselves."""
-    total = 0
 
     def header_room(arrival: Arrival) -> Buffer:
         check_size(turn.call, arrival.nbytes, limit)
         return host_bytes(arrival.nbytes)
 
-    def frame_room(arrival: Arrival) -> Buffer:
-        check_size(turn.call, total + arrival.nbytes, limit)
+    def frame_room(announced: int, arrival: Arrival) -> Buffer:
+        if arrival.nbytes != announced:
+            raise _garbled(turn)
         return room(arrival)
 
     with turn:
         first = await turn.begin(0, header_room)
         await turn.land(first)
-        header, total = first.result(), first.nbytes
+        header = first.result()
         serial, lengths, offsets = _read_header(turn, header)
         key = _frame_key(turn.key, serial)
+        sizes = [~length for length in lengths if length < 0]
+        check_size(turn.call, first.nbytes + sum(sizes), limit)
         arrivals = []
-        for index in range(sum(length < 0 for length in lengths)):
-            if (arrival := turn.has_begun(key, index, frame_room)) is None:
+        for index, size in enumerate(sizes):
+            if (arrival := turn.has_begun(key, index, partial(frame_room, size))) is None:
                 raise _garbled(turn)
-            total += arrival.nbytes
             arrivals.append(arrival)
         for arrival in arrivals:
             await turn.land(arrival)

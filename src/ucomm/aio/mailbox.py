@@ -5,9 +5,9 @@ cancelled at any pause, and the next one goes on from there.
 """
 
 import threading
-from asyncio import CancelledError, Future, get_running_loop, sleep
+from asyncio import CancelledError, Future, Task, current_task, get_running_loop, sleep
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ucomm.aio.arrivals import Arrival, look
 from ucomm.aio.exceptions import ConnectionLost
 from ucomm.aio.pipes import Passage, Pipe
-from ucomm.core.awaiting import pump_of, wake
+from ucomm.core.awaiting import cancel_again, pump_of, wake
 from ucomm.core.buffer import Buffer
 from ucomm.core.errors import ClosedError
 
@@ -63,6 +63,24 @@ class Bell:
             self._has_rung = False
             for pump, passage in watched:
                 pump.forget(passage, future)
+
+
+class Receipt(Task[Any]):
+    """A receive that runs by itself.
+
+    Its awaiter may be cancelled between its end and the awaiter's next step. Then the message is
+    returned, and the cancelling waits until the awaiter next pauses.
+    """
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from super().__await__())
+        except CancelledError:
+            awaiter = current_task()
+            if awaiter is None or not self.done() or self.cancelled() or self.exception():
+                raise
+            self.get_loop().call_soon(cancel_again, awaiter)
+            return self.result()
 
 
 class Mailbox:
