@@ -92,6 +92,23 @@ async def test_timeouts_around_a_trickle_lose_and_reorder_nothing():
 
 
 @in_loop
+async def test_a_future_that_finishes_as_its_awaiter_is_cancelled_loses_nothing():
+    client, server = await pair()
+    got = []
+
+    async def collect():
+        future = server.recv_future()
+        future.add_done_callback(lambda _: task.cancel())
+        got.append(await future)
+        await asyncio.Event().wait()
+
+    task = await started(collect())
+    await client.send(b"just in time")
+    await asyncio.wait([task])
+    assert got == [b"just in time"] and task.cancelled()
+
+
+@in_loop
 async def test_the_next_in_line_gets_a_cancelled_receives_message():
     client, server = await pair()
     first, second = await started(server.recv_obj()), await started(server.recv_obj())
