@@ -13,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "ucomm"
 CONDA = "conda-openmpi"  # conda-forge's Open MPI, which has UCC
+UCXX = "ucxx-cu12"  # for bench/aio
 DIGITS = "scikit-learn"  # has the training example's data; everyone borrows it from one environment
 INSTALL_SECONDS = 900
 
@@ -28,6 +29,8 @@ def install(package: str) -> None:
         _install_ours()
     elif package == DIGITS:
         _install(package, [package, _pinned("numpy")])
+    elif package == UCXX:
+        _install(package, [package, "uvloop", _pinned("numpy")])
     elif package == CONDA:
         _install(package, [_pinned("numpy")], _create_with_conda)
     else:
