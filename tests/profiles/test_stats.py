@@ -9,11 +9,20 @@ from support.short_jobs import JOIN
 
 PAGE = Path(__file__).parents[2] / "docs" / "profiling.md"
 
-# The late rank goes on only once the others are about to wait, however busy the machine is.
+# The late rank sleeps only once the waiting one is inside its next call, however busy the machine.
 LATE = """
-def be_late(late):
-    meet()
-    time.sleep(0.4 * (rank == late))
+def be_late(late, waiting):
+    import threading
+    from ucomm.comm.meters import under_way
+    def tell():
+        while not under_way:
+            time.sleep(0.001)
+        connect().set(f"late {late}", b"")
+    if rank == waiting:
+        threading.Thread(target=tell).start()
+    if rank == late:
+        connect().get(f"late {late}")
+        time.sleep(0.2)
 """
 
 
@@ -32,9 +41,10 @@ comm.bcast({"a": x, "b": [x]} if rank == 0 else None)
 ucomm.wait_all(iter([comm.irecv(), comm.isend(x[:2], (rank + 1) % 3)]))
 pair = comm.split(rank > 0)
 pair.barrier()
-be_late(2)
-pair.iallgather(1).wait()
-be_late(1)
+request = None if rank == 2 else pair.iallgather(1)
+be_late(2, waiting=1)
+(request or pair.iallgather(1)).wait()
+be_late(1, waiting=0)
 comm.send(x, 0) if rank == 1 else comm.recv() if rank == 0 else None
 """
     report = report_of(launch(3, JOIN + LATE + code, "--stats"))
@@ -46,7 +56,7 @@ comm.send(x, 0) if rank == 1 else comm.recv() if rank == 0 else None
     assert rows["wait_all (irecv, isend)"][1] == rows["wait (iallgather)"][1] == "3"
     assert rows["split"][1] == "3" and "allgather" not in rows
     waited = waited_for(report)
-    assert waited[2][0] > 0.2 and waited[1][1] > 0.2, report
+    assert waited[2][0] >= 0.2 and waited[1][1] >= 0.2, report
 
 
 def test_an_mpi4py_program_is_counted_by_its_datatypes(launch):
@@ -66,7 +76,7 @@ for _ in range(3):
     again.Wait()
 window = MPI.Win.Allocate(80, comm=comm)
 window.Fence(), window.Put(x[:2], other), window.Fence(), window.Free()
-be_late(1)
+be_late(1, waiting=0)
 comm.Allreduce(MPI.IN_PLACE, x[:8])
 assert x[0] == 2
 """
@@ -77,7 +87,7 @@ assert x[0] == 2
     assert {name: sizes[name] for name in expected} == expected
     assert re.search(r"^Allreduce_init +shm_direct +\d +288 B ", report, re.MULTILINE)
     assert calls(report)["Wait (Allreduce_init)"][1] == "6"
-    assert waited_for(report)[1][0] > 0.2, report
+    assert waited_for(report)[1][0] >= 0.2, report
 
 
 def test_the_manuals_example_has_the_rows_that_it_shows(start, tmp_path):
@@ -107,6 +117,7 @@ time.sleep(600)
     job = launch(2, "import threading\n" + JOIN + code, "--stats", "--trace", path)
     # A thread gets its track with the first report that finds it in a call.
     eventually(lambda: path.exists() and path.read_text().count("thread_name") == 3)
+    eventually(lambda: path.read_text().count("barrier") == 2)
     job.send_signal(signal.SIGTERM)
     report = job.finish().err
     assert "rank 0 ended with no last report; last seen in allreduce" in report
