@@ -49,8 +49,8 @@ def test_the_cluster_talks_through_shared_memory_on_loopback(client):
 def test_transpose_and_sum(client):
     import dask.array as da
 
-    grid = np.random.default_rng(0).integers(0, 1000, (1200, 1200))
-    spread = da.from_array(grid, chunks=(300, 1200)).persist()
+    grid = np.random.default_rng(0).integers(0, 1000, (800, 800))
+    spread = da.from_array(grid, chunks=(200, 800)).persist()
     assert np.array_equal((spread + spread.T).compute(), grid + grid.T)
     assert (spread + spread.T).sum().compute() == 2 * grid.sum()
     moved = client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total)

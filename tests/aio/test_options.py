@@ -27,7 +27,7 @@ ATTRIBUTES = {
     "Endpoint": """
         abort alive am_probe am_recv am_send close close_after_n_recv closed cuda_support flush
         recv recv_future recv_multi recv_obj recv_with_handle send send_multi send_obj
-        set_close_callback stream_recv stream_send tag_probe transport
+        set_close_callback stream_recv stream_send tag_probe transport ucx_info
     """,
     "Listener": "active_clients close closed ip port",
     "TagProbeResult": "",
@@ -42,6 +42,7 @@ def test_the_public_names_are_these_documented_and_in_the_manual():
     for kind, attributes in ATTRIBUTES.items():
         assert [name for name in dir(things[kind]) if name[0] != "_"] == attributes.split()
         things |= {name: getattr(things[kind], name) for name in attributes.split()}
+    things["length"] = aio.UCXAddress.length
     assert [name for name, thing in things.items() if not thing.__doc__] == []
     page = (Path(__file__).parents[2] / "docs" / "asyncio.md").read_text()
     assert set(things) - set(re.findall(r"\w+", page)) == set()
@@ -103,3 +104,6 @@ async def test_what_ucx_says_of_itself():
     await client.send(b"x")
     await aio.flush()
     assert server.tag_probe()
+    assert "by tcp" in client.ucx_info() and "UCP worker" in client.ucx_info()
+    aio.reset()
+    assert client.ucx_info() == repr(client)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from ucomm.aio import frames
+from ucomm.aio import frames, inquiries
 from ucomm.aio.arrivals import Arrival, host_bytes
 from ucomm.aio.channel import Channel, Kind, context_of, tag_number
 from ucomm.aio.exceptions import EndpointClosed, UCXError
@@ -377,6 +377,13 @@ class Endpoint:
     def transport(self) -> str:
         """What carries its messages, such as "shm" or "tcp"; empty before it has connected."""
         return "" if self._made is None else self._made.transport
+
+    def ucx_info(self) -> str:
+        """Describe the connection, and the UCX worker that carries it."""
+        with LOCK:
+            if self._made is None or self._made.pipe.severed:
+                return repr(self)
+            return f"{self!r} by {self.transport}\n{inquiries.describe(self._made.pipe.worker)[1]}"
 
     def cuda_support(self) -> bool:
         """Whether UCX moves device memory. Otherwise device buffers go by way of the host."""

@@ -5,6 +5,7 @@ from libc.stdlib cimport free
 
 from ucomm.core cimport ucp
 from ucomm.core.endpoints cimport start_catching_log, stop_catching_log
+from ucomm.core.engine cimport lock, unlock
 from ucomm.core.worker cimport Worker, require_open
 
 from ucomm.core.errors import ConfigError
@@ -80,11 +81,13 @@ def objection_to(str name, str value):
 
 
 def describe(Worker worker):
-    """The printouts of a worker that nothing drives: of its context, and its own."""
+    """The printouts of a worker: of its context, and its own."""
     cdef Printout context = Printout(), own = Printout()
     require_open(worker)
+    lock(worker.engine)
     ucp_context_print_info(worker.engine.context, context.stream)
     ucp_worker_print_info(worker.engine.worker, own.stream)
+    unlock(worker.engine)
     return context.read(), own.read()
 
 

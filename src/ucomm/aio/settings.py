@@ -130,7 +130,7 @@ class Settings:
 
     def new_worker(self, reach: Reach | None) -> Worker:
         """Without a reach it has all transports, but keeps to loopback."""
-        crowded = len(os.sched_getaffinity(0)) == 1
+        crowded = os.cpu_count() == 1  # else a yield could cost the loop a whole time slice
         with self._applied():
             try:
                 worker = Worker(None, self._defaults(reach), crowded, self.failure_seconds)
