@@ -6,16 +6,21 @@
 #include <sched.h>
 #include <stdio.h>
 
+/* The fourth field. fscanf and strtol would tie a wheel to the glibc that it was compiled on. */
 static inline int runnable_threads(void)
 {
-    int count = INT_MAX;
+    int count = 0, field = 0, next;
     FILE *load = fopen("/proc/loadavg", "re");
     if (load) {
-        if (fscanf(load, "%*s %*s %*s %d", &count) != 1)
-            count = INT_MAX;
+        while ((next = fgetc(load)) != EOF && next != '/') {
+            if (next == ' ')
+                field++;
+            else if (field == 3)
+                count = 10 * count + (next - '0');
+        }
         fclose(load);
     }
-    return count;
+    return count > 0 ? count : INT_MAX;
 }
 
 /* `cores` has the core of each rank, and `here` of them are on ours. Goes to a core that has at
