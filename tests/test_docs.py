@@ -37,6 +37,12 @@ def test_the_reference_names_every_public_call():
     assert {*ucomm.__all__, *public} - twins - named == set()
 
 
+def test_the_reference_leads_to_every_public_module():
+    modules = {*dir(ucomm), "integrations"} - set(ucomm.__all__)
+    named = set(re.findall(r"`ucomm\.(\w+)", prose(ROOT / "docs" / "api.md")))
+    assert modules - named == set()
+
+
 def test_the_table_of_algorithms_is_complete():
     page = prose(ROOT / "docs" / "configuration.md")
     rows = re.findall(r"^\| `(\w+)` \| (`shm.*)", page, re.MULTILINE)
