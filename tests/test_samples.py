@@ -18,6 +18,7 @@ from support.networks import ISOLATED
 from support.short_jobs import JOIN
 
 ERRORS = ROOT / "docs" / "errors.md"  # whose samples fail on purpose
+AT_A_PROMPT = "-c", "import sys; exec(open(sys.argv[1]).read())"  # no file for children to import
 
 
 def on_ranks(count):
@@ -59,6 +60,17 @@ SETTINGS = {
         before=f"{JOIN}import time; x = np.ones(3); time.sleep(0.3 * comm.rank)",
         replaced={"timeout=60": "timeout=0.05"},
         after="assert total.tolist() == [2, 2, 2]",
+    ),
+    "docs/asyncio.md#asyncio": Setting(before="", command=()),
+    "docs/asyncio.md#dask": Setting(
+        before="",
+        after="""
+            assert client.scheduler.address.startswith("ucomm://")
+            assert client.submit(sum, [1, 2]).result() == 3
+            client.shutdown()
+        """,
+        command=AT_A_PROMPT,
+        marks=(pytest.mark.libraries,),
     ),
     "docs/gpu.md#gpus": Setting(
         before="",
