@@ -1,4 +1,5 @@
 from ucomm.comm.meters import Meter
+from ucomm.MPI.markers import IN_PLACE as IN_PLACE
 
 COMM_CALLS: dict[str, str]
 REQUEST_CALLS: dict[str, str]

@@ -1,5 +1,7 @@
 from typing import Any, final
 
+from ucomm.bootstrap.profiles.batches import MOST_CHARACTERS as MOST_CHARACTERS
+
 @final
 class Row: ...
 

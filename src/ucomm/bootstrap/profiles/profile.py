@@ -19,7 +19,8 @@ class Profile:
     def __init__(self, size: int, stats: bool, trace: tuple[int, str] | None) -> None:
         self.size = size
         self._stats = stats
-        self._timeline, self._path = (Timeline(trace[0]), trace[1]) if trace else (None, "")
+        self._timeline = Timeline(trace[0]) if trace else None
+        self._path = trace[1] if trace else ""
         self._clocks = Clocks()
         self._waiting = Waiting(size)
         self._latest: dict[int, Batch] = {}
