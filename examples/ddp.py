@@ -25,10 +25,7 @@ def make_spirals() -> tuple[torch.Tensor, torch.Tensor]:
     return 2 * radii[:, None] * torch.stack([angles.cos(), angles.sin()], dim=1), labels
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Train a small network on all ranks.")
-    parser.add_argument("--backend", default="ucomm")
-    dist.init_process_group(parser.parse_args().backend)
+def train() -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)  # all ranks see the same batches, and take a share of each
@@ -49,6 +46,13 @@ def main() -> None:
         dist.all_reduce(total)
         if rank == 0:
             print(f"epoch {epoch:2}: loss {total / POINTS:.6f} on {dist.get_backend()}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train a small network on all ranks.")
+    parser.add_argument("--backend", default="ucomm")
+    dist.init_process_group(parser.parse_args().backend)
+    train()  # Gloo can hang if the model outlives the group
     dist.destroy_process_group()
 
 

@@ -130,12 +130,13 @@ def test_torchrun_makes_one_job_across_hosts_beside_pytorchs_own(cluster, torchr
     before = "    os.environ |= {'UCOMM_JOBS_DIR': '/run', 'GLOO_SOCKET_IFNAME': 'eth0'}"
     after = """
     import torch, torch.distributed as dist
-    dist.init_process_group("gloo")
-    dist.all_reduce(total := torch.ones(1))
-    assert total.item() == 2
+    for backend in "ucomm", "gloo":
+        dist.init_process_group(backend)
+        dist.all_reduce(total := torch.ones(1))
+        assert total.item() == 2
+        dist.destroy_process_group()
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     assert not store.check(["ucomm-invitation"])
-    dist.destroy_process_group()
     """
     script = cluster.script(before + RING + after)
     flags = "--nnodes=2", f"--master-addr={address(1)}"

@@ -21,17 +21,16 @@ def output_of(process):
 
 
 def test_the_example_has_the_same_losses_on_ucomm_and_on_gloo(start):
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    jobs = {
-        "ucomm": start(*torchrun, EXAMPLE, before=ISOLATED),
-        "gloo": start(
-            *("-m", "ucomm.run", "-n", 2, EXAMPLE, "--backend=gloo"),
-            env={"GLOO_SOCKET_IFNAME": "lo"},
-        ),
-    }
+    code = f"""if True:  # one job runs both, since importing PyTorch takes longer than training
+        import runpy, sys
+        for sys.argv[1:] in [], ["--backend=gloo"]:
+            runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
+    """
+    job = start("-m", "ucomm.run", "-n", 2, "-c", code, env={"GLOO_SOCKET_IFNAME": "lo"})
+    output = output_of(job)
     ours, expected = (
-        [float(loss) for loss in re.findall(rf"loss (\S+) on {backend}", output_of(job))]
-        for backend, job in jobs.items()
+        [float(loss) for loss in re.findall(rf"loss (\S+) on {backend}", output)]
+        for backend in ("ucomm", "gloo")
     )
     assert len(ours) == 10 and ours[-1] < ours[0] / 4
     assert ours == pytest.approx(expected, abs=1e-5)
