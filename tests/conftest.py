@@ -24,7 +24,13 @@ def job():
 
 def pytest_terminal_summary(terminalreporter, config):
     """Say which tests were left out for the parts that they need."""
+    from support.networks import NO_NAMESPACES  # it imports a plugin, which pytest must load first
+
     left_out = re.findall(r"(?:^|and )not (\w+)", config.option.markexpr)
     for marker in config.getini("markers"):
         if marker.partition(":")[0] in left_out:
             terminalreporter.write_line(f"Left out, the tests marked {marker}")
+    reasons = [str(report.longrepr[-1]) for report in terminalreporter.stats.get("skipped", [])]
+    if lacking := [reason for reason in reasons if NO_NAMESPACES in reason]:
+        reason = lacking[0].removeprefix("Skipped: ")
+        terminalreporter.write_line(f"Left out, {len(lacking)} of the tests, which {reason}")

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from support.clusters import LAUNCHER, PARTS, RING, RING_ON_TWO_HOSTS, lines
+from support.networks import obstacle_to_namespaces
 
 from ucomm.bootstrap import interfaces
 from ucomm.bootstrap.interfaces import Interface
@@ -71,6 +72,11 @@ def test_active_rdma_ports_stay_in_play_if_ucx_can_use_them(monkeypatch, tmp_pat
     assert devices() == {"NET_DEVICES": "eno1"}  # the wheel has no verbs
     monkeypatch.setattr(ucx_library, "_has_rdma_module", lambda: True)
     assert devices() == {"NET_DEVICES": "eno1,mlx5_0:1"}
+
+
+@CLUSTER
+def test_no_test_is_left_out_for_want_of_namespaces():
+    assert obstacle_to_namespaces() == ""
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 from support.jobs import TRANSPORTS, clean_environment
+from support.networks import require_namespaces
 from support.overlap import overlapping
 from support.processes import LIMIT
 
@@ -35,6 +36,7 @@ def dev_shm(size):
 
 def run_confined(size, preparations, before="", code=WORK, **variables):
     """Run a job in namespaces of its own, where only loopback exists, after some shell commands."""
+    require_namespaces()
     program = textwrap.dedent(before) + textwrap.dedent(code)
     job = shlex.join([sys.executable, "-m", "ucomm.run", "-n", str(size), "/run/job.py"])
     script = [

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support.device_process import device_environment
 from support.jobs import clean_environment
+from support.networks import require_namespaces
 
 import ucomm
 from ucomm.__main__ import main
@@ -30,6 +31,7 @@ def test_the_command_shows_the_ucx_that_ranks_load_and_hides_the_token():
 
 
 def test_real_limits_come_with_their_remedies(start):
+    require_namespaces()
     script = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && echo 0 >/proc/sys/kernel/shmmni && "$@"'
     process = start(
         *("-m", "ucomm", "info"),

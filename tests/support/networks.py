@@ -1,5 +1,6 @@
 """Hosts on a private network, each in namespaces of its own, with no route to anything else."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -8,6 +9,8 @@ import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
+
+import pytest
 
 from support.jobs import clean_environment
 from support.processes import LIMIT, Process
@@ -29,6 +32,25 @@ def raises(kind, text):
 """
 JOIN = "comm = ucomm.world()\nrank = comm.rank\n"
 _PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+NO_NAMESPACES = "need user namespaces and iproute2"
+
+
+@functools.cache
+def obstacle_to_namespaces():
+    """Why this user cannot make hosts, as in most containers; empty if nothing is in the way."""
+    script = "mount -t sysfs sysfs /sys; ip link add type veth; tc qdisc; nsenter --version"
+    command = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-ec", script]
+    try:
+        trial = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT)
+    except FileNotFoundError as error:
+        return str(error)
+    return trial.stderr.strip() or f"status {trial.returncode}" if trial.returncode else ""
+
+
+def require_namespaces():
+    """Leave the test out where it cannot run. A test marked "cluster" fails there instead."""
+    if obstacle := obstacle_to_namespaces():
+        pytest.skip(f"{NO_NAMESPACES} ({obstacle})")
 
 
 def address(host):
@@ -69,6 +91,7 @@ class Network:
         self._hosts = []
 
     def __enter__(self):
+        require_namespaces()
         try:
             self._build()
         except BaseException:
