@@ -39,8 +39,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def _ours(**environment: str) -> list[Contender]:
-    launcher = [str(prefix(OURS) / "bin/python"), "-m", "ucomm.run"]
+def _ours(crowded: bool, **environment: str) -> list[Contender]:
+    # This is what `auto` does for a job that is alone, and here two are up at once.
+    binding = ["--bind", "none" if crowded else "core"]
+    launcher = [str(prefix(OURS) / "bin/python"), "-m", "ucomm.run", *binding]
     own = Contender(OURS, None, launcher, {"UCX_NET_DEVICES": "lo", **environment})
     return [own, replace(own, name=FRONT, launcher=[*launcher, "--mpi4py"])]
 
@@ -90,17 +92,18 @@ def contenders(transport: str, ranks: int) -> list[Contender]:
     on_ucx = {"pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
     if transport == "tcp":
         return [
-            *_ours(UCX_TLS="tcp,self"),
+            *_ours(crowded, UCX_TLS="tcp,self"),
             _open_mpi("openmpi", crowded, btl="self,tcp", btl_tcp_if_include="lo"),
         ]
+    ucc = _open_mpi(
+        "openmpi-ucc", crowded, CONDA, **on_ucx, coll_ucc_enable="1", coll_ucc_priority="100"
+    )
     everyone = [
-        *_ours(),
+        *_ours(crowded),
         _open_mpi("openmpi", crowded),
         _open_mpi("openmpi-nocma", crowded, smsc="^cma"),
         _open_mpi("openmpi-ucx", crowded, **on_ucx),
-        _open_mpi(
-            "openmpi-ucc", crowded, CONDA, **on_ucx, coll_ucc_enable="1", coll_ucc_priority="100"
-        ),
+        replace(ucc, broken=("float16",)),  # its sums of that type are wrong
         _mpich(crowded),
     ]
     if not crowded:  # coll/sm spins without yielding

@@ -14,7 +14,8 @@ from ucomm.core.serving cimport ANY_TYPE
 from ucomm.core.site cimport ACCESS, KEEP, REPLACE, SWAP_IF, Access, Target
 from ucomm.MPI.direct_access cimport copy_run, has_epoch
 from ucomm.MPI.handles cimport Handle
-from ucomm.MPI.specs cimport Span, parse_blocks
+from ucomm.MPI.spans cimport Span
+from ucomm.MPI.specs cimport parse_blocks
 from ucomm.MPI.typemap cimport OpState, TypeMap, typemap_of
 from ucomm.MPI.window_state cimport WinState
 

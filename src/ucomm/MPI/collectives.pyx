@@ -4,17 +4,20 @@ cimport numpy as cnp
 from cpython.ref cimport PyObject
 
 from ucomm.collectives.collective cimport Collective, Exchange, Reduction
-from ucomm.collectives.program cimport start
+from ucomm.collectives.program cimport is_ready, start
 from ucomm.collectives.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
     NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
+from ucomm.comm.repeats cimport Call
 from ucomm.core.buffer cimport Buffer
+from ucomm.core.layout cimport Layout
 from ucomm.core.request cimport NEVER
 from ucomm.MPI.handles cimport Handle
+from ucomm.MPI.plain cimport plain_array, plain_typed_vector, plain_vector
 from ucomm.MPI.plans cimport Plan, plan
-from ucomm.MPI.requests cimport pending, persistent
-from ucomm.MPI.specs cimport plain_array, plain_vector
+from ucomm.MPI.requests cimport pending, pending_again, persistent
+from ucomm.MPI.spans cimport Span
 from ucomm.MPI.state cimport CommState, state_of
 
 from ucomm.collectives.signature import KIND_NAMES
@@ -32,10 +35,27 @@ cdef struct Arrays:
 
 cdef object begin(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0, Handle op=None,
                   counts=None):
+    cdef CommState state
+    cdef Plan planned
+    cdef Collective request
+    cdef Arrays arrays
+    cdef Call again
     try:
-        return pending(start(
-            plan(state_of(comm, call), kind, call, sendbuf, recvbuf, root, op, counts).build()),
-            comm)
+        state = state_of(comm, call)
+        detail = detail_for(kind, op)
+        option = find_arrays(&arrays, state, kind, sendbuf, recvbuf, root, counts, detail)
+        if option is not None:
+            x, out = <object>arrays.x, <object>arrays.out
+            again = state.repeats.start_again(kind, x, out, detail, option)
+            if again is not None:
+                return pending_again(again.request, again, comm)
+        planned = plan(state, kind, call, sendbuf, recvbuf, root, op, counts)
+        request = planned.build()
+        if option is None or not is_ready(request):
+            return pending(start(request), comm)
+        on_arrays(request, planned, x, out)
+        return pending_again(
+            request, state.repeats.start_first(request, x, out, detail, option), comm)
     except Error as error:
         raise report(comm, error)
 
@@ -56,24 +76,20 @@ cdef int run(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0, Hand
     cdef CommState state
     cdef Plan planned
     cdef Arrays arrays
-    cdef bint is_plain
     try:
         state = state_of(comm, call)
-        detail = op._state if op is not None else [] if is_vector(kind) else None
-        is_plain = state.remote_ranks is None and find_arrays(
-            &arrays, state, kind, sendbuf, recvbuf, root, counts, detail)
-        if is_plain and state.repeats.run_again(
-                kind, <object>arrays.x, <object>arrays.out, detail, root, NEVER
-        ) is not state.repeats:
-            return 0
-        if is_plain:
+        detail = detail_for(kind, op)
+        option = find_arrays(&arrays, state, kind, sendbuf, recvbuf, root, counts, detail)
+        if option is not None:
             x, out = <object>arrays.x, <object>arrays.out
+            if state.repeats.run_again(kind, x, out, detail, option, NEVER) is not state.repeats:
+                return 0
         planned = plan(state, kind, call, sendbuf, recvbuf, root, op, counts)
-        if is_plain:
-            state.repeats.run_first(
-                on_arrays(planned.build(), planned, x, out), x, out, detail, root, NEVER)
-        else:
+        if option is None:
             start(planned.build()).run(NEVER)
+        else:
+            state.repeats.run_first(
+                on_arrays(planned.build(), planned, x, out), x, out, detail, option, NEVER)
     except Error as error:
         raise report(comm, error)
     return 0
@@ -84,9 +100,38 @@ cdef inline bint is_vector(int kind) noexcept:
         ALLGATHERV, GATHERV, SCATTERV, ALLTOALLV, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALLV)
 
 
-cdef inline bint find_arrays(Arrays* arrays, CommState state, int kind, sendbuf, recvbuf, int root,
-                             counts, table) except -1:
-    """The arrays by which ``repeats`` can know the call. One that stands alone is given twice."""
+cdef inline bint is_typed(int kind) noexcept:
+    return kind in (ALLTOALLW, NEIGHBOR_ALLTOALLW)
+
+
+cdef inline object detail_for(int kind, Handle op):
+    """The operation, or a table for ``find_arrays`` to fill with counts."""
+    return op._state if op is not None else [] if is_vector(kind) or is_typed(kind) else None
+
+
+cdef inline object find_arrays(Arrays* arrays, CommState state, int kind, sendbuf, recvbuf,
+                               int root, counts, table):
+    """Find the arrays by which ``repeats`` can know the call, and return what else it must compare.
+
+    An array that stands alone is given twice. None if the arguments are not that plain.
+    """
+    cdef list typemaps
+    if state.remote_ranks is not None:
+        return None
+    if is_typed(kind):
+        typemaps = []
+        arrays.x = plain_typed_vector(sendbuf, table, typemaps)
+        arrays.out = plain_typed_vector(recvbuf, table, typemaps)
+        if arrays.x == NULL or arrays.out == NULL or arrays.x == arrays.out:
+            return None
+        return tuple(typemaps)
+    if not find_untyped_arrays(arrays, state, kind, sendbuf, recvbuf, root, counts, table):
+        return None
+    return counts if kind == REDUCE_SCATTER else root
+
+
+cdef inline bint find_untyped_arrays(Arrays* arrays, CommState state, int kind, sendbuf, recvbuf,
+                                     int root, counts, table) except -1:
     cdef int outdegree = 1, indegree = 1
     cdef bint sends = sendbuf is not IN_PLACE, receives = True
     cdef bint sends_vector = kind in (SCATTERV, ALLTOALLV, NEIGHBOR_ALLTOALLV)
@@ -109,7 +154,10 @@ cdef inline bint find_arrays(Arrays* arrays, CommState state, int kind, sendbuf,
         outdegree = indegree = state.size
     elif counts is Ellipsis:
         outdegree = state.size
-    elif kind in (ALLTOALLW, NEIGHBOR_ALLTOALLW, REDUCE_SCATTER) or state.neighbors is None:
+    elif kind == REDUCE_SCATTER:
+        if type(counts) is not list:
+            return False
+    elif state.neighbors is None:
         return False
     else:
         outdegree = state.neighbors.outdegree if kind == NEIGHBOR_ALLTOALL else 1
@@ -135,13 +183,19 @@ cdef Collective on_arrays(Collective request, Plan planned, x, out):
     if type(request) is Reduction:
         hold((<Reduction>request).input, x)
         hold((<Reduction>request).output, out)
-    elif isinstance(request, Exchange) and (<Exchange>request).kept == [planned]:
+    elif isinstance(request, Exchange) and stays_within(planned.source) and (
+            stays_within(planned.target)) and all([
+                kept is planned or type(kept) is Layout for kept in (<Exchange>request).kept]):
         exchange = <Exchange>request
         exchange.source, exchange.target = Buffer.__new__(Buffer), Buffer.__new__(Buffer)
         hold(exchange.source, x)
         hold(exchange.target, out)
-        exchange.kept = None
+        exchange.kept.remove(planned)
     return request
+
+
+cdef inline bint stays_within(Span span) noexcept:
+    return span is None or not span.overreaches
 
 
 cdef inline void hold(Buffer buffer, array) noexcept:

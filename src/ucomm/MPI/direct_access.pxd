@@ -11,7 +11,7 @@ from ucomm.core.part cimport Part
 from ucomm.core.reduction cimport op_suits
 from ucomm.core.request cimport LENGTHY_BYTES, NEVER
 from ucomm.core.site cimport REPLACE, SWAP_IF, UNLOCKED, Access, Target
-from ucomm.MPI.specs cimport describe_flat
+from ucomm.MPI.plain cimport describe_flat
 from ucomm.MPI.window_state cimport WinState
 
 
@@ -54,7 +54,7 @@ cdef inline bint copy_briefly(WinState state, origin, int rank, target, bint wri
 
 
 cdef inline bint describe_alike(Part* part, spec, bint writable, const Part* model) except -1:
-    return describe_flat(part, spec, writable) and (
+    return describe_flat(part, spec, writable) != NULL and (
         part.descriptor.dtype == model.descriptor.dtype
         and part.descriptor.nbytes == model.descriptor.nbytes)
 

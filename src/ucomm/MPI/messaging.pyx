@@ -3,20 +3,22 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from ucomm.comm.brief cimport receive_part_briefly, send_part_briefly
+from ucomm.comm.brief cimport can_swap_briefly, receive_part_briefly, send_part_briefly
 from ucomm.comm.transfers cimport Status as Found, look_for
 from ucomm.core.buffer cimport Buffer
 from ucomm.core.part cimport Part
 from ucomm.core.request cimport NEVER, Request as Native
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.pickles cimport pickled
+from ucomm.MPI.plain cimport describe_flat, types_clash
 from ucomm.MPI.requests cimport Starter, let_others_run, pending, persistent
-from ucomm.MPI.specs cimport Span, describe_flat, parse_blocks, types_clash
+from ucomm.MPI.spans cimport Span
+from ucomm.MPI.specs cimport parse_blocks
 from ucomm.MPI.state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommState, state_of, team_rank
 from ucomm.MPI.status cimport Status
 from ucomm.MPI.transfers cimport (
     BUFFERED, STANDARD, SYNCHRONOUS, Reception, clash, fill_status, host_copy, incoming_items,
-    new_reception, outgoing_items, receive, send, set_status, swap)
+    new_reception, outgoing_items, receive, send, sent, set_status, swap)
 
 import warnings
 
@@ -50,10 +52,10 @@ cdef object sending(Handle comm, str call, int manner, int mode, data, int dest,
     try:
         state = state_of(comm, call)
         if not manner & OBJECT:
-            if (manner == BLOCKING and mode == STANDARD and tag >= 0 and state.remote_ranks is None
-                    and describe_flat(&part, data, False)
+            if (mode == STANDARD and tag >= 0 and state.remote_ranks is None
+                    and describe_flat(&part, data, False) != NULL
                     and send_part_briefly(state.team, &part, dest, tag)):
-                return None
+                return None if manner == BLOCKING else pending(sent(state, dest, tag, call), comm)
             payload = outgoing_items(data, dest)
         elif dest != PROC_NULL:
             payload = pickled(data, manner & IMMEDIATE)
@@ -70,7 +72,7 @@ cdef object receiving(Handle comm, str call, int manner, buf, int source, int ta
     try:
         state = state_of(comm, call)
         if manner == BLOCKING and tag >= ANY_TAG and state.remote_ranks is None and (
-                describe_flat(&part, buf, True)):
+                describe_flat(&part, buf, True) != NULL):
             expected = part.descriptor.dtype
             if receive_part_briefly(state.team, &part, source, &found_tag):
                 if status is not None:
@@ -84,6 +86,16 @@ cdef object receiving(Handle comm, str call, int manner, buf, int source, int ta
         raise report(comm, error)
 
 
+cdef inline bint opens_briefly(CommState state, data, int dest, int tag, buf, int source) except -1:
+    """Send the message of a ``Sendrecv``, if that is quick and its receive is in order."""
+    cdef Part part, room
+    return (
+        tag >= 0 and state.remote_ranks is None and describe_flat(&part, data, False) != NULL
+        and describe_flat(&room, buf, True) != NULL
+        and can_swap_briefly(state.team, &part, &room, source)
+        and send_part_briefly(state.team, &part, dest, tag))
+
+
 cdef object swapping(Handle comm, str call, int manner, data, int dest, int sendtag, buf,
                      int source, int recvtag, Status status):
     cdef CommState state
@@ -91,6 +103,9 @@ cdef object swapping(Handle comm, str call, int manner, data, int dest, int send
     cdef Buffer target = None
     try:
         state = state_of(comm, call)
+        if manner == BLOCKING and recvtag >= ANY_TAG and opens_briefly(
+                state, data, dest, sendtag, buf, source):
+            return receiving(comm, call, manner, buf, source, recvtag, status)
         if not manner & OBJECT:
             payload = outgoing_items(data, dest)
             target = incoming_items(buf, source)

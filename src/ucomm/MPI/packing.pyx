@@ -4,7 +4,8 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.buffer cimport Buffer
 from ucomm.MPI.handles cimport Handle
-from ucomm.MPI.specs cimport Span, copy_packed, parse_blocks
+from ucomm.MPI.spans cimport Span, copy_packed
+from ucomm.MPI.specs cimport parse_blocks
 from ucomm.MPI.typemap cimport TypeMap
 
 from ucomm.MPI import constants, external32

@@ -3,7 +3,7 @@ cimport cython
 from ucomm.collectives.collective cimport Collective
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.requests cimport Starter
-from ucomm.MPI.specs cimport Span
+from ucomm.MPI.spans cimport Span
 from ucomm.MPI.state cimport CommState
 from ucomm.MPI.typemap cimport OpState
 

@@ -3,7 +3,7 @@ from typing import Any, final
 
 from ucomm.collectives.collective import Exchange
 from ucomm.MPI.requests import Starter
-from ucomm.MPI.specs import Span
+from ucomm.MPI.spans import Span
 from ucomm.MPI.state import CommState
 
 @final

@@ -21,9 +21,10 @@ from ucomm.core.part cimport Part
 from ucomm.core.request cimport Request
 from ucomm.core.system cimport mix
 from ucomm.MPI.handles cimport Handle
+from ucomm.MPI.plain cimport types_clash
 from ucomm.MPI.requests cimport Starter
-from ucomm.MPI.specs cimport (
-    Span, packed_copy, parse_blocks, parse_typed_vector, parse_vector, types_clash)
+from ucomm.MPI.spans cimport Span, packed_copy
+from ucomm.MPI.specs cimport parse_blocks, parse_typed_vector, parse_vector
 from ucomm.MPI.state cimport ROOT, CommState, open_exchange, require_root
 from ucomm.MPI.transfers cimport clash, host_copy, truncation
 from ucomm.MPI.typemap cimport OpState, TypeMap

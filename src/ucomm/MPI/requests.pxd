@@ -1,3 +1,4 @@
+from ucomm.comm.repeats cimport Call
 from ucomm.core.request cimport Request as Native
 from ucomm.MPI.handles cimport Handle
 
@@ -5,6 +6,8 @@ from ucomm.MPI.handles cimport Handle
 cdef class Request(Handle):
     cdef Handle comm  # whose error handler applies
     cdef object then  # gets the result, once
+    cdef bint has_no_result  # though the engine's request has
+    cdef Call call  # to give back at the end
 
 
 cdef class Starter:
@@ -14,5 +17,6 @@ cdef class Starter:
 
 
 cdef Request pending(Native native, Handle comm)
+cdef Request pending_again(Native native, Call call, Handle comm)
 cdef Request persistent(Starter starter, Handle comm)
 cdef void let_others_run(Native request) noexcept

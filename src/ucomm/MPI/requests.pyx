@@ -1,5 +1,6 @@
 """MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
 
+from ucomm.comm.repeats cimport Call
 from ucomm.comm.transfers cimport PointToPoint
 from ucomm.core.engine cimport PENDING, is_pending
 from ucomm.core.progress cimport spin_briefly
@@ -29,6 +30,13 @@ cdef Request pending(Native native, Handle comm):
     cdef Request request = Request.__new__(Request)
     request._state = native.release_to_caller()
     request.comm = comm
+    return request
+
+
+cdef Request pending_again(Native native, Call call, Handle comm):
+    """For a collective that ``repeats`` has started."""
+    cdef Request request = pending(native, comm)
+    request.call, request.has_no_result = call, True
     return request
 
 
@@ -94,7 +102,7 @@ cdef object conclude(Request request, Status status, bint retires):
         if request.then is not None:
             then, request.then = request.then, None
             result = then(result)
-        return result
+        return None if request.has_no_result else result
     except Error as error:
         raise report(request.comm, error)
     finally:
@@ -115,7 +123,9 @@ cdef object conclude(Request request, Status status, bint retires):
 cdef inline int retire(Request request) except -1:
     if has_numbered:
         request._clear()
-    request._state = request.comm = None
+    if request.call is not None:
+        request.call.give_back()
+    request._state = request.comm = request.call = None
     return 0
 
 

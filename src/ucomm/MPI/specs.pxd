@@ -1,47 +1,6 @@
-cimport cython
-from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t
-
-from ucomm.core.buffer cimport Buffer
-from ucomm.core.part cimport Descriptor, Part
-from ucomm.MPI.typemap cimport TypeMap
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(8)
-cdef class Span:
-    cdef char* base  # where displacements count from
-    cdef readonly int64_t count  # of the items in each block, unless `counts` has them
-    cdef readonly TypeMap typemap
-    cdef readonly object owner
-    cdef char* low  # the bounds of the buffer
-    cdef char* high
-    cdef bint writable
-    cdef bint is_absolute  # so only the driver knows whether it is on a device
-    cdef readonly bint claims_device  # by the protocol that exported it
-    cdef bint has_view
-    cdef Py_buffer view
-    cdef object kept
-    cdef Buffer device
-    cdef int64_t* counts  # for each block; then their displacements in bytes
-    cdef int blocks
-    cdef list typemaps  # for each block, if they can differ
-
-    cdef object open(self, obj, bint typed)
-    cdef int renew(self) except -1
-    cdef object describe(self, Part* part, int64_t offset, int64_t count, TypeMap typemap)
-    cdef object describe_block(self, Part* part, int index)
-    cdef Buffer items(self, int64_t first, int64_t count)
-    cdef int clip(self) except -1
+from ucomm.MPI.spans cimport Span
 
 
 cdef Span parse_blocks(spec, bint writable, int blocks)
 cdef Span parse_vector(spec, bint writable, int blocks)
 cdef Span parse_typed_vector(spec, bint writable, int blocks)
-cdef PyObject* plain_array(spec, int blocks) noexcept
-cdef PyObject* plain_vector(spec, list table) except? NULL
-cdef bint describe_flat(Part* part, spec, bint writable) noexcept
-cdef object packed_copy(const Part* part)
-cdef int copy_packed(Part* target, const Part* source) except -1
-cdef bint types_clash(int expected, const Descriptor* arrived) noexcept

@@ -40,6 +40,7 @@ cdef Promise with_nobody(CommState state)
 cdef Buffer outgoing_items(spec, int dest)
 cdef Buffer incoming_items(spec, int source)
 cdef Buffer host_copy(Buffer items)
+cdef Request sent(CommState state, int dest, int tag, str call)
 cdef Request send(CommState state, Buffer payload, int dest, int tag, int mode, str call)
 cdef Reception new_reception(CommState state, Buffer target, int source, int tag, str call)
 cdef Request receive(CommState state, Buffer target, int source, int tag, str call,

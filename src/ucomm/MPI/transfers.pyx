@@ -1,9 +1,10 @@
 """The engine's requests for MPI's messages."""
 
 cimport cython
+from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
-from ucomm.comm.transfers cimport Posting, Send, Swap, prepare_send
+from ucomm.comm.transfers cimport Posting, Send, Swap, finished_send, join, prepare_send
 from ucomm.core.buffer cimport Buffer, as_buffer, dtype_text, require_intact
 from ucomm.core.engine cimport (
     ABANDONED, CANCELLED, DONE, complete, is_pending, lock, unlock_after_change)
@@ -12,8 +13,9 @@ from ucomm.core.part cimport Descriptor, Part, release_part
 from ucomm.core.request cimport LENGTHY_BYTES, Request, note_destination
 from ucomm.core.wire cimport EAGER_LIMIT
 from ucomm.MPI.pickles cimport unpickled
-from ucomm.MPI.specs cimport (
-    Span, copy_packed, describe_flat, packed_copy, parse_blocks, plain_array, types_clash)
+from ucomm.MPI.plain cimport describe_flat, types_clash
+from ucomm.MPI.spans cimport Span, copy_packed, packed_copy
+from ucomm.MPI.specs cimport parse_blocks
 from ucomm.MPI.state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommState, team_rank
 from ucomm.MPI.status cimport Status
 
@@ -63,9 +65,10 @@ cdef Promise with_nobody(CommState state):
 
 cdef inline Buffer flat_items(spec, bint writable):
     cdef Buffer items = Buffer.__new__(Buffer)
-    if not describe_flat(&items.part, spec, writable):
+    cdef PyObject* array = describe_flat(&items.part, spec, writable)
+    if array == NULL:
         return None
-    items.source = <object>plain_array(spec, 1)
+    items.source = <object>array
     return items
 
 
@@ -120,6 +123,13 @@ cdef Sending new_sending(CommState state, Buffer payload, int dest, int tag, str
     request.state = state
     prepare_send(request, state.team, payload, team_rank(state, dest, call, "dest"), tag, call)
     return request
+
+
+cdef Request sent(CommState state, int dest, int tag, str call):
+    """The request for a message that has gone without one."""
+    cdef Sending request = Sending.__new__(Sending)
+    request.state = state
+    return finished_send(request, state.team, dest, tag, call)
 
 
 cdef Request send(CommState state, Buffer payload, int dest, int tag, int mode, str call):
@@ -229,14 +239,10 @@ cdef Request swap(CommState state, Buffer payload, int dest, int sendtag, Buffer
                   int source, int recvtag, str call):
     if dest == PROC_NULL:
         return receive(state, target, source, recvtag, call)
-    cdef Swap both
     if source == PROC_NULL:
         return send(state, payload, dest, sendtag, STANDARD, call)
-    both = Swap.__new__(Swap)
-    both.worker = state.team.worker
-    both.operation = &both.joint
-    both.receive = new_reception(state, target, source, recvtag, call)
-    both.send = new_sending(state, payload, dest, sendtag, call)
+    cdef Reception reception = new_reception(state, target, source, recvtag, call)
+    cdef Swap both = join(new_sending(state, payload, dest, sendtag, call), reception)
     both.send.begin(start_send)
     both.receive.begin(start_receive)
     return both

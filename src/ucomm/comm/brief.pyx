@@ -14,19 +14,23 @@ from ucomm.core.engine cimport (
     CANCELLED, DONE, PENDING, Engine, Peer, Transfer, is_pending, lock, unlock_after_change)
 from ucomm.core.messages cimport (
     is_eager, prepare_transfer, start_receive, start_send, withdraw_receive)
-from ucomm.core.part cimport Part
+from ucomm.core.part cimport Descriptor, Part
 from ucomm.core.progress cimport spin_briefly
-from ucomm.core.request cimport before_returning
+from ucomm.core.request cimport LENGTHY_BYTES, before_returning
+from ucomm.core.wire cimport Envelope
 
 from ucomm.comm import wildcard
 
 cdef object ANY = wildcard.ANY
 
 
-cdef inline Peer* connected_peer(Team team, int64_t rank) noexcept:
+cdef inline Peer* connected_peer(Team team, int64_t rank, const Part* part) noexcept:
+    """NULL unless the part would travel in one piece."""
     if not 0 <= rank < team.remote_size or team.queue.engine.leaving:
         return NULL
-    return team.remote_peers[rank] if team.remote_peers[rank].endpoint != NULL else NULL
+    cdef Peer* peer = team.remote_peers[rank]
+    cdef int64_t nbytes = part.descriptor.nbytes + sizeof(Envelope) + sizeof(Descriptor)
+    return peer if peer.endpoint != NULL and nbytes <= min(peer.fragment, LENGTHY_BYTES) else NULL
 
 
 cdef bint send_briefly(Team team, x, dest, tag) except -1:
@@ -38,7 +42,7 @@ cdef bint send_briefly(Team team, x, dest, tag) except -1:
 
 cdef bint send_part_briefly(Team team, Part* part, int64_t dest, int64_t tag) except -1:
     cdef Engine* engine = team.queue.engine
-    cdef Peer* peer = connected_peer(team, dest)
+    cdef Peer* peer = connected_peer(team, dest, part)
     cdef Transfer transfer
     if peer == NULL or part.descriptor.nbytes > ALWAYS_COPIED:
         return False
@@ -64,9 +68,9 @@ cdef bint receive_briefly(Team team, source, tag, out) except -1:
 cdef bint receive_part_briefly(Team team, Part* part, int64_t source, int64_t* tag) except -1:
     """On success, ``tag`` and the part's descriptor become the message's."""
     cdef Engine* engine = team.queue.engine
-    cdef Peer* peer = connected_peer(team, source)
+    cdef Peer* peer = connected_peer(team, source, part)
     cdef Transfer transfer
-    if peer == NULL or part.descriptor.nbytes > ALWAYS_COPIED:
+    if peer == NULL:
         return False
     prepare_transfer(&transfer, team.queue.context, tag[0], peer, part)
     transfer.only_at_once = True
@@ -83,3 +87,19 @@ cdef bint receive_part_briefly(Team team, Part* part, int64_t source, int64_t* t
     tag[0] = transfer.entry.key.tag
     before_returning(team.worker)
     return True
+
+
+cdef bint can_swap_briefly(Team team, const Part* x, const Part* out, int64_t source) noexcept:
+    """Whether nothing could be said against the receive, so that the send may go first."""
+    return connected_peer(team, source, out) != NULL and (
+        x.data + x.descriptor.nbytes <= out.data or out.data + out.descriptor.nbytes <= x.data)
+
+
+cdef bint open_swap_briefly(Team team, x, dest, source, tag, out) except -1:
+    """The first half of ``sendrecv``."""
+    cdef int64_t number = natural(tag)
+    cdef Part sent, room
+    return (
+        number >= 0 and describe_plain(&sent, x, False) and describe_plain(&room, out, True)
+        and can_swap_briefly(team, &sent, &room, natural(source))
+        and send_part_briefly(team, &sent, natural(dest), number))

@@ -7,15 +7,16 @@ from ucomm.collectives.signature cimport (
     GATHER, GATHERV, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport integer, rank_argument
-from ucomm.comm.brief cimport receive_briefly, send_briefly
+from ucomm.comm.brief cimport open_swap_briefly, receive_briefly, send_briefly
 from ucomm.comm.deriving cimport creating, duplicating, group_of, splitting
 from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
 from ucomm.comm.reducing cimport reduction, scattered_reduction
-from ucomm.comm.repeats cimport Repeats
+from ucomm.comm.repeats cimport Repeats, views_key
 from ucomm.comm.shrinking cimport start_shrinking
 from ucomm.comm.spreading cimport broadcast, row_scattering, scattering
-from ucomm.comm.transfers cimport probe_for, start_receiving, start_sending, start_swapping
+from ucomm.comm.transfers cimport (
+    finish_swapping, probe_for, start_receiving, start_sending, start_swapping)
 from ucomm.core.request cimport deadline_of
 from ucomm.core.worker cimport require_open
 
@@ -90,7 +91,12 @@ cdef class Comm:
     def sendrecv(self, x, *, dest, source, tag=0, out=None, status=None, timeout=None):
         """Send and receive at once. A peer may be None, meaning nobody; ``out`` may be ``x``."""
         cdef double deadline = deadline_of(timeout)
-        return start_swapping(team_of(self), x, dest, source, tag, out, status).run(deadline)
+        cdef Team team = team_of(self)
+        if status is not None or not open_swap_briefly(team, x, dest, source, tag, out):
+            return start_swapping(team, x, dest, source, tag, out, status).run(deadline)
+        if receive_briefly(team, source, tag, out):
+            return out
+        return finish_swapping(team, dest, source, tag, out).run(deadline)
 
     def isendrecv(self, x, *, dest, source, tag=0, out=None, status=None):
         """Start ``sendrecv``, and return its Request."""
@@ -381,8 +387,14 @@ cdef class Comm:
         Each view is an array with its own dtype, strides and address, or None for nothing.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(view_exchanging(
-            team_of(self), ALLTOALLW, None, send_views, recv_views)).run(deadline)
+        cdef Repeats repeats = self.repeats
+        key = views_key(send_views, recv_views)
+        result = repeats.run_again(ALLTOALLW, send_views, recv_views, key, None, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            view_exchanging(team_of(self), ALLTOALLW, None, send_views, recv_views),
+            send_views, recv_views, key, None, deadline)
 
     def ialltoallw(self, send_views, recv_views):
         """Start ``alltoallw``, and return its Request."""
@@ -525,7 +537,6 @@ cdef class Comm:
         Every rank must do the same. Communicators made from this one inherit the setting.
         """
         team_of(self).force(collective, algorithm)
-        self.repeats = Repeats()
 
     def counters(self):
         """Return how often each algorithm ran here, and what this rank has sent by each transport.

@@ -6,4 +6,4 @@ cdef struct Flat:
     uint64_t hashed  # its structure and shapes
 
 
-cdef tuple fuse_flat(Flat* flat, x, bint in_place)
+cdef tuple fuse_flat(Flat* flat, x, out)

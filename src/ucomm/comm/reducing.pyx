@@ -273,8 +273,7 @@ cdef Collective flat_reduction(Team team, int kind, x, int code, int root, out, 
     """None unless ``flat`` can do it."""
     cdef Flat flat
     cdef Buffer input, output
-    buffers = fuse_flat(&flat, x, out is x) if kind == ALLREDUCE and (
-        out is None or out is x) else None
+    buffers = fuse_flat(&flat, x, out) if kind == ALLREDUCE else None
     if buffers is None or not op_suits(code, (<Buffer>buffers[0]).part.descriptor.dtype):
         return None
     input, output = buffers

@@ -15,7 +15,7 @@ from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
 from ucomm.comm.halos cimport halo_exchanging
 from ucomm.comm.pattern cimport Neighbors
-from ucomm.comm.repeats cimport Repeats
+from ucomm.comm.repeats cimport Repeats, views_key
 from ucomm.core.request cimport deadline_of
 
 from collections import Counter
@@ -119,9 +119,15 @@ cdef class Topology(Comm):
     def neighbor_alltoallw(self, send_views, recv_views, *, timeout=None):
         """Like ``alltoallw``, with a view for each destination and for each source."""
         cdef double deadline = deadline_of(timeout)
-        return start(view_exchanging(
-            team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views)
-        ).run(deadline)
+        cdef Repeats repeats = self.repeats
+        key = views_key(send_views, recv_views)
+        result = repeats.run_again(NEIGHBOR_ALLTOALLW, send_views, recv_views, key, None, deadline)
+        if result is not repeats:
+            return result
+        return repeats.run_first(
+            view_exchanging(
+                team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views),
+            send_views, recv_views, key, None, deadline)
 
     def ineighbor_alltoallw(self, send_views, recv_views):
         """Start ``neighbor_alltoallw``, and return its Request."""

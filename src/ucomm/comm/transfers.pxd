@@ -48,6 +48,9 @@ cdef class Swap(Request):
 
 
 cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, str call)
+cdef Send finished_send(Send request, Team team, int rank, tag, str call)
+cdef Swap join(Send send, Posting receive)
+cdef Request finish_swapping(Team team, dest, source, tag, out)
 cdef Request start_sending(Team team, x, dest, tag, str call)
 cdef Request start_receiving(Team team, source, tag, out, status, str call)
 cdef Request start_swapping(Team team, x, dest, source, tag, out, status)

@@ -7,6 +7,7 @@ from libc.string cimport memcpy
 
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport integer, rank_argument
+from ucomm.comm.brief cimport send_briefly
 from ucomm.core.buffer cimport Buffer, overlap, require_intact, same_memory
 from ucomm.core.engine cimport (
     CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete, is_pending,
@@ -140,9 +141,20 @@ cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, s
 
 
 cdef Request start_sending(Team team, x, dest, tag, str call):
+    if send_briefly(team, x, dest, tag):
+        return finished_send(Send.__new__(Send), team, dest, tag, call)
     cdef int rank = rank_argument(dest, team.remote_size, call, "dest")
     cdef Send request = prepare_send(Send.__new__(Send), team, as_payload(x), rank, tag, call)
     request.begin(start_send)
+    return request
+
+
+cdef Send finished_send(Send request, Team team, int rank, tag, str call):
+    """The request for a message that ``brief`` has sent."""
+    request.team, request.worker, request.rank, request.tag = team, team.worker, rank, tag
+    request.call = call
+    request.operation = &request.transfer.operation
+    request.operation.outcome = DONE
     return request
 
 
@@ -378,6 +390,22 @@ cdef Buffer safe_to_send(Buffer payload, Buffer target):
     return safe
 
 
+cdef Swap join(Send send, Posting receive):
+    cdef Swap swap = Swap.__new__(Swap)
+    swap.worker = receive.worker
+    swap.operation = &swap.joint
+    swap.send, swap.receive, swap.settles_early = send, receive, receive.settles_early
+    return swap
+
+
+cdef Request finish_swapping(Team team, dest, source, tag, out):
+    """For a ``sendrecv`` whose message ``brief`` has sent."""
+    cdef Receive receive = new_receive(team, source, tag, out, None, "sendrecv")
+    cdef Swap swap = join(finished_send(Send.__new__(Send), team, dest, tag, "sendrecv"), receive)
+    receive.begin(start_receive)
+    return swap
+
+
 cdef Request start_swapping(Team team, x, dest, source, tag, out, status):
     cdef Status blank
     if source is None:
@@ -390,20 +418,18 @@ cdef Request start_swapping(Team team, x, dest, source, tag, out, status):
     elif dest is None:
         return start_receiving(team, source, tag, out, status, "sendrecv")
 
-    cdef Swap swap = Swap.__new__(Swap)
+    cdef Swap swap
     require_open(team.worker)
-    swap.worker = team.worker
-    swap.operation = &swap.joint
     if source is None:
+        swap = Swap.__new__(Swap)
+        swap.worker, swap.operation = team.worker, &swap.joint
         return swap
     cdef int rank = rank_argument(dest, team.remote_size, "sendrecv", "dest")
     cdef Receive receive = new_receive(team, source, tag, out, status, "sendrecv")
-    swap.receive = receive
-    swap.settles_early = receive.settles_early
     cdef Buffer payload = as_payload(x)
     if receive.target is not None:
         payload = safe_to_send(payload, receive.target)
-    swap.send = prepare_send(Send.__new__(Send), team, payload, rank, tag, "sendrecv")
+    swap = join(prepare_send(Send.__new__(Send), team, payload, rank, tag, "sendrecv"), receive)
     swap.send.begin(start_send)
     swap.receive.begin(start_receive)
     return swap

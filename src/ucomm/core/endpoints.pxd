@@ -6,7 +6,7 @@ from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 
 
 cdef enum:
-    ALWAYS_COPIED = 256  # an eager send of so many bytes never waits for the transport
+    ALWAYS_COPIED = 4096  # an eager send of so many bytes, in one piece, never waits
 
 
 cdef void start_catching_log() noexcept nogil

@@ -9,6 +9,11 @@ from ucomm.core.worker cimport Worker
 cdef enum:
     LENGTHY_BYTES = 65536
 
+cdef enum:
+    UNSETTLED
+    SETTLING
+    SETTLED
+
 
 cdef class Request:
     cdef Worker worker

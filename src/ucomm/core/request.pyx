@@ -30,11 +30,6 @@ cdef extern from "Python.h":
     object frame_code "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
     int PyFrame_GetLasti(PyFrameObject* frame)
 
-cdef enum:
-    UNSETTLED
-    SETTLING
-    SETTLED
-
 # A signal that another thread took, or that came just before the sleep, does not end the sleep.
 cdef double SIGNAL_SECONDS = 0.1
 cdef double STALL_SECONDS = 0.5
@@ -290,7 +285,9 @@ cdef class Request:
         cdef double deadline = deadline_of(timeout)
         take_up(self)
         try:
-            self.await_outcome(deadline)
+            if is_pending(self.operation) and (self.lengthy or self.worker.engine.leaving or (
+                    not spin_briefly(self.worker.engine, &self.operation.outcome, PENDING))):
+                self.await_outcome(deadline)
         except BaseException as error:
             error.request = self
             raise

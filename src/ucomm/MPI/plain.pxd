@@ -1,0 +1,24 @@
+cimport numpy as cnp
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t
+
+from ucomm.core.part cimport Descriptor, Part
+from ucomm.MPI.typemap cimport TypeMap
+
+
+cdef bint types_clash(int expected, const Descriptor* arrived) noexcept
+cdef void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept
+cdef TypeMap natural_type(obj)
+cdef tuple fields_of(spec, bint lists_are_pairs)
+cdef PyObject* plain_array(spec, int blocks) noexcept
+cdef PyObject* plain_vector(spec, list table) except? NULL
+cdef PyObject* plain_typed_vector(spec, list table, list typemaps) except? NULL
+cdef PyObject* describe_flat(Part* part, spec, bint writable) noexcept
+
+
+cdef inline int64_t item_count(cnp.ndarray array) noexcept:
+    cdef int64_t count = 1
+    cdef int axis
+    for axis in range(array.ndim):
+        count *= array.shape[axis]
+    return count

@@ -1,0 +1,203 @@
+"""The commonest buffer argument: all of a contiguous NumPy array. It needs no ``Span``.
+
+A part of MPI's is one-dimensional. Its dtype is that of its elements, or uint8 if they differ.
+"""
+
+cimport numpy as cnp
+from cpython.ref cimport PyObject
+from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
+from libc.stdint cimport int64_t
+
+from ucomm.comm.arguments cimport natural as natural_number
+from ucomm.core cimport reduction
+from ucomm.core.buffer cimport numpy_type_of
+from ucomm.core.part cimport AS_NUMPY, AS_OBJECT, TAKES_BYTES, Descriptor, Part, describe_bytes
+from ucomm.MPI.handles cimport Handle
+from ucomm.MPI.memory cimport buffer
+from ucomm.MPI.typemap cimport TypeMap
+
+import os
+
+import numpy as np
+
+from ucomm.MPI import datatypes
+
+cnp.import_array()
+
+cdef enum:
+    BUILTIN_TYPES = 24
+
+cdef object Datatype = datatypes.Datatype
+cdef PyObject* BY_NUMPY_TYPE[BUILTIN_TYPES]  # predefined typemaps, which are never freed
+cdef int[32] ITEM_BYTES
+cdef int[32] FAMILIES  # dtypes that may stand for each other share one; 0 goes with all
+cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"
+
+
+cdef int fill_tables() except -1:
+    for letter in list("?bBhHiIlLqQefdgFDG"):
+        datatype = datatypes._typedict[letter]
+        BY_NUMPY_TYPE[<int>np.dtype(letter).num] = <PyObject*>(<Handle>datatype)._state
+    for code in range(reduction.CLONGDOUBLE + 1):
+        dtype = cnp.PyArray_DescrFromType(numpy_type_of(code))
+        ITEM_BYTES[code] = dtype.itemsize
+        width = dtype.itemsize // (1 + (dtype.kind == "c"))
+        FAMILIES[code] = 0 if width == 1 else width + 100 * (dtype.kind in "fc")
+    return 0
+
+
+fill_tables()
+
+
+cdef bint types_clash(int expected, const Descriptor* arrived) noexcept:
+    """Whether numbers would be taken for another kind. Bytes and mixed types suit anything."""
+    if (expected == arrived.dtype or arrived.form == AS_OBJECT or arrived.nbytes == 0
+            or arrived.dtype > reduction.CLONGDOUBLE or not checks_types):
+        return False
+    return FAMILIES[expected] and FAMILIES[arrived.dtype] and (
+        FAMILIES[expected] != FAMILIES[arrived.dtype])
+
+
+cdef void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept:
+    dtype = reduction.UINT8 if dtype < 0 else dtype
+    describe_elements(part, data, nbytes, nbytes // ITEM_BYTES[dtype], dtype)
+
+
+cdef inline void describe_elements(
+        Part* part, char* data, int64_t nbytes, int64_t count, int dtype) noexcept:
+    describe_bytes(part, data, nbytes)
+    part.takes = TAKES_BYTES
+    part.descriptor.form = AS_NUMPY
+    part.descriptor.dtype = dtype
+    part.descriptor.ndim = 1
+    part.descriptor.shape[0] = count
+
+
+cdef inline PyObject* natural_type_of(PyObject* obj) noexcept:
+    """NULL for anything but a contiguous NumPy array of numbers in native byte order."""
+    if <PyObject*>obj.ob_type != <PyObject*>cnp.ndarray:
+        return NULL
+    cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>obj)
+    if not (0 <= number < BUILTIN_TYPES and cnp.PyArray_ISONESEGMENT(<cnp.ndarray>obj)
+            and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)):
+        return NULL
+    return BY_NUMPY_TYPE[number]
+
+
+cdef TypeMap natural_type(obj):
+    cdef PyObject* typemap = natural_type_of(<PyObject*>obj)
+    return None if typemap == NULL else <TypeMap>typemap
+
+
+cdef tuple fields_of(spec, bint lists_are_pairs):
+    """``(buffer, count, displacement, datatype)``, with None for what is left out."""
+    count = displacement = datatype = None
+    if len(spec) == 4:
+        return tuple(spec)
+    if len(spec) == 3:
+        obj, count, datatype = spec
+    elif len(spec) != 2:
+        raise ValueError(f"a buffer with its count and datatype is 2 to 4 items, not {len(spec)}")
+    elif type(spec[1]) is Datatype or isinstance(spec[1], (Datatype, str)):
+        obj, datatype = spec
+    else:
+        obj, count = spec
+    if isinstance(count, tuple) or (lists_are_pairs and isinstance(count, list)):
+        count, displacement = count
+    return obj, count, displacement, datatype
+
+
+cdef inline PyObject* whole_memory(obj) noexcept:
+    """The array, if ``obj`` is one or all of its bytes; else NULL."""
+    cdef bint is_bytes = type(obj) is buffer
+    cdef PyObject* array = <PyObject*>(<buffer>obj).obj if is_bytes else <PyObject*>obj
+    cdef PyObject* natural = natural_type_of(array)
+    if natural == NULL or (is_bytes and (
+            (<buffer>obj).view.readonly
+            or (<buffer>obj).view.len != item_count(<cnp.ndarray>array) * (<TypeMap>natural).size)):
+        return NULL
+    return array
+
+
+cdef inline PyObject* whole_array(obj, datatype) noexcept:
+    """The same, if the datatype is the array's own."""
+    cdef PyObject* array = whole_memory(obj)
+    if array == NULL or type(datatype) is not Datatype:
+        return NULL
+    cdef PyObject* natural = BY_NUMPY_TYPE[cnp.PyArray_TYPE(<cnp.ndarray>array)]
+    cdef PyObject* given = <PyObject*>(<Handle>datatype)._state
+    if given != natural and not (
+            given != <PyObject*>None and (<TypeMap>given).dense and (<TypeMap>given).committed
+            and (<TypeMap>given).dtype == (<TypeMap>natural).dtype
+            and (<TypeMap>given).size == (<TypeMap>natural).size):
+        return NULL
+    return array
+
+
+cdef PyObject* plain_array(spec, int blocks) noexcept:
+    """The array, borrowed, if the argument says no more than that would alone; else NULL."""
+    if type(spec) is not list and type(spec) is not tuple:
+        return NULL if natural_type_of(<PyObject*>spec) == NULL else <PyObject*>spec
+    cdef Py_ssize_t length = PySequence_Fast_GET_SIZE(spec)
+    cdef PyObject** items = PySequence_Fast_ITEMS(spec)
+    if not 2 <= length <= 3:
+        return NULL
+    cdef PyObject* array = whole_array(<object>items[0], <object>items[length - 1])
+    if array == NULL or length == 2:
+        return array
+    cdef int64_t count = natural_number(<object>items[1])
+    cdef int64_t total = item_count(<cnp.ndarray>array)
+    return array if 0 <= count <= total and count * blocks == total else NULL
+
+
+cdef inline bint has_table(spec) noexcept:
+    return (type(spec) is list or type(spec) is tuple) and 3 <= PySequence_Fast_GET_SIZE(spec) <= 4
+
+
+cdef inline bint add_numbers(list table, numbers) except -1:
+    if type(numbers) is tuple:
+        numbers = list(numbers)
+    elif type(numbers) is cnp.ndarray and cnp.PyArray_NDIM(<cnp.ndarray>numbers) == 1:
+        numbers = numbers.tolist()
+    table.append(numbers)
+    return numbers is None or type(numbers) is list
+
+
+cdef PyObject* plain_vector(spec, list table) except? NULL:
+    """The same for a v-collective. Its lists of counts and displacements are added to the table."""
+    if not has_table(spec):
+        return NULL
+    obj, counts, displacements, datatype = fields_of(spec, False)
+    if not (add_numbers(table, counts) and add_numbers(table, displacements)):
+        return NULL
+    return whole_array(obj, datatype)
+
+
+cdef PyObject* plain_typed_vector(spec, list table, list typemaps) except? NULL:
+    """The same for a w-collective, whose datatypes may be any."""
+    if not has_table(spec):
+        return NULL
+    obj, counts, displacements, types = fields_of(spec, True)
+    if not (add_numbers(table, counts) and add_numbers(table, displacements)
+            and (type(types) is list or type(types) is tuple)):
+        return NULL
+    table.append(len(types))
+    for datatype in types:
+        typemap = (<Handle>datatype)._state if type(datatype) is Datatype else None
+        if typemap is None or not (<TypeMap>typemap).committed:
+            return NULL
+        typemaps.append(typemap)
+    return whole_memory(obj)
+
+
+cdef PyObject* describe_flat(Part* part, spec, bint writable) noexcept:
+    """Describe what ``plain_array`` accepts, and return the array. NULL for anything else."""
+    cdef PyObject* array = plain_array(spec, 1)
+    if array == NULL or (writable and not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array)):
+        return NULL
+    cdef PyObject* typemap = BY_NUMPY_TYPE[cnp.PyArray_TYPE(<cnp.ndarray>array)]
+    cdef int64_t count = item_count(<cnp.ndarray>array)
+    describe_elements(
+        part, (<cnp.ndarray>array).data, count * (<TypeMap>typemap).size, count,
+        (<TypeMap>typemap).dtype)
+    return array
