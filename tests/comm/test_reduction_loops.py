@@ -1,5 +1,6 @@
 """A call that is repeated in a loop behaves like the first, although it may take a shortcut."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -154,6 +155,19 @@ def gradients(comm):
         result = comm.allreduce(x, out=x if turn % 4 > 1 else None)
         assert (result is x) == (turn % 4 > 1) and (container is list or list(result) == list(x))
         assert_same(result if container is list else [result[name] for name in names], expected)
+    for x in arrays, dict(zip(names, arrays, strict=True)):
+        wanted = [a.copy() for a in comm.allreduce(arrays)]
+        results = [np.zeros_like(a) for a in arrays]
+        out = results[:] if x is arrays else dict(zip(names[::-1], results[::-1], strict=True))
+        assert comm.allreduce(x, out=out) is out
+        assert_same(results, wanted)
+    x = [np.ones(4), np.ones(4)]
+    with pytest.raises(ValueError, match="overlap"):
+        comm.allreduce(x, out=[x[1], np.zeros(4)])
+    with pytest.raises(ValueError, match="shape"):
+        comm.allreduce(x, out=[np.zeros(4), np.zeros((2, 2))])
+    with pytest.raises(TypeError, match="dtype"):
+        comm.allreduce(x, out=[np.zeros(4), np.zeros(4, int)])
     shared = [arrays[1], np.zeros(3, "f"), arrays[1]]
     with pytest.raises(ValueError, match="overlap"):
         comm.allreduce(shared, out=shared)
@@ -162,3 +176,42 @@ def gradients(comm):
 @places
 def test_many_arrays_of_mixed_sizes(job, place):
     job(*place).run(gradients)
+
+
+def views(comm):
+    size = comm.size
+    x, y = np.zeros((4, size)), np.zeros((size, 8))
+    for turn in range(6):  # the views start where they did, but their strides change
+        x[:] = turn + 10 * comm.rank + 100 * np.arange(size) + 1000 * np.arange(4)[:, None]
+        y[:] = 0
+        rows = list(y[:, ::2] if turn // 2 == 1 else y[:, :4])
+        result = comm.alltoallw(list(x.T), rows)
+        assert result is not rows and all(a is b for a, b in zip(result, rows, strict=True))
+        expected = turn + 10 * np.arange(size)[:, None] + 100 * comm.rank + 1000 * np.arange(4)
+        assert np.array_equal(rows, expected) and y.sum() == expected.sum()
+
+    sent = [x[:3, rank] if comm.rank == 0 else x[:, rank] for rank in range(size)]
+    with pytest.raises(ucomm.MismatchError, match="part from rank 0"):
+        comm.alltoallw(sent, rows)
+    for _ in range(3):
+        comm.alltoallw(list(x.T), rows)
+    rows[0].flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        comm.alltoallw(list(x.T), rows)
+
+    square = 10 * comm.rank + np.arange(size)[:, None]
+    for turn in range(3):  # in place, so each turn sends a new copy
+        comm.alltoallw(list(square), list(square))
+        mine, others = (1, 10) if turn % 2 == 0 else (10, 1)
+        assert square[:, 0].tolist() == [mine * comm.rank + others * r for r in range(size)]
+
+    comm.alltoallw(list(x.T), list(y[:, :4]))
+    kept = weakref.ref(x), weakref.ref(y)
+    del x, y, rows, result, sent
+    gc.collect()
+    assert [array() for array in kept] == [None, None]
+
+
+@places
+def test_views_count_as_they_are_now(job, place):
+    job(*place).run(views)

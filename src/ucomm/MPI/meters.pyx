@@ -8,7 +8,8 @@ from ucomm.comm.recorder cimport ABSENT, Call
 from ucomm.core.request cimport Request as Native
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.requests cimport Request, Starter
-from ucomm.MPI.specs cimport Span, parse_blocks, parse_typed_vector, parse_vector
+from ucomm.MPI.spans cimport Span
+from ucomm.MPI.specs cimport parse_blocks, parse_typed_vector, parse_vector
 from ucomm.MPI.state cimport CommState
 from ucomm.MPI.status cimport Status
 from ucomm.MPI.typemap cimport TypeMap

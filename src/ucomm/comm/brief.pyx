@@ -15,9 +15,9 @@ from ucomm.core.engine cimport (
 from ucomm.core.messages cimport (
     is_eager, prepare_transfer, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport Descriptor, Part
-from ucomm.core.progress cimport spin_briefly
+from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport LENGTHY_BYTES, before_returning
-from ucomm.core.wire cimport Envelope
+from ucomm.core.wire cimport EAGER_CREDIT, Envelope
 
 from ucomm.comm import wildcard
 
@@ -46,6 +46,8 @@ cdef bint send_part_briefly(Team team, Part* part, int64_t dest, int64_t tag) ex
     cdef Transfer transfer
     if peer == NULL or part.descriptor.nbytes > ALWAYS_COPIED:
         return False
+    if peer.queued or peer.credit < EAGER_CREDIT // 8:
+        drive(engine)  # a rank that only sends would never hear of room or of returned credit
     prepare_transfer(&transfer, team.queue.context, tag, peer, part)
     transfer.rank = team.queue.rank
     lock(engine)
