@@ -2,8 +2,10 @@
 
 import argparse
 import fnmatch
+import itertools
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from bench import peers
 
 HERE = Path(__file__).parent
 JOB_SECONDS = 120
+LOOPS = "asyncio", "uvloop"
 TARGETS = {"8B": 3, "4MiB": 2}
 
 # UCXX listens on every interface, so every job gets a network that has only loopback.
@@ -52,7 +55,7 @@ class Contender(NamedTuple):
 
 def contenders() -> dict[str, Contender]:
     found = {}
-    for loop in "asyncio", "uvloop":
+    for loop in LOOPS:
         found[f"ucomm/{loop}"] = Contender("ucomm.aio", loop, {})
         found[f"ucomm-tcp/{loop}"] = Contender("ucomm.aio", loop, {"UCX_TLS": "tcp"})
         found[f"streams/{loop}"] = Contender("streams", loop, {})
@@ -73,6 +76,8 @@ def ping_pong(contender: Contender) -> dict[str, list[float]]:
     with subprocess.Popen([*command, theirs], env=environment, stdout=subprocess.PIPE) as server:
         try:
             assert server.stdout is not None
+            if not select.select([server.stdout], [], [], JOB_SECONDS)[0]:
+                sys.exit(f"the server of {contender.library} has not started")
             return run([*command, ours, server.stdout.readline().decode()], environment)
         finally:
             server.kill()
@@ -94,12 +99,14 @@ def report(samples: dict[str, dict[str, list[float]]], unit: str, scale: float) 
     for name, row in medians.items():
         print(f"| {name} | {' | '.join(f'{row[case]:.4g}' for case in cases)} |")
     print()
-    for loop in "asyncio", "uvloop":
-        rivals = [name for name in medians if fnmatch.fnmatch(name, f"ucxx*/{loop}")]
+    for loop, is_tuned in itertools.product(LOOPS, (False, True)):
+        rivals = [
+            name for name in fnmatch.filter(medians, f"ucxx*/{loop}") if ("+" in name) == is_tuned
+        ]
         for case, target in TARGETS.items() if rivals and f"ucomm/{loop}" in medians else ():
             best = min(rivals, key=lambda name: medians[name][case])
             ratio = medians[best][case] / medians[f"ucomm/{loop}"][case]
-            print(f"{case} on {loop}: {ratio:.2f} times as fast as {best}; the target is {target}")
+            print(f"{case}: {ratio:.2f} times as fast as {best}; the target is {target}")
 
 
 def main() -> None:

@@ -28,7 +28,8 @@ async def test_bytes_arrive_whichever_side_starts(nbytes, transport):
     for seed, (sender, receiver) in enumerate([(client, server), (server, client)] * 2):
         data, out = pattern(nbytes, seed), np.zeros(nbytes + 3, np.uint8)
         steps = [sender.send(data), receiver.recv(out)]
-        await asyncio.gather(*(steps if seed < 2 else reversed(steps)))
+        outcomes = await asyncio.gather(*(steps if seed < 2 else reversed(steps)))
+        assert set(outcomes) == {None, nbytes}
         assert out.tobytes() == data.tobytes() + bytes(3)
 
 
@@ -231,10 +232,10 @@ async def test_receives_that_never_wait_still_let_the_loop_run():
     await client.flush()
     await client.send(b"", tag="all there")
     await server.recv_obj(tag="all there")
-    turns, out = [], bytearray(1)
+    turns, out = [], bytearray(2)
     asyncio.get_running_loop().call_soon(turns.append, 1)
     for _ in range(5000):
-        await server.recv(out)
+        assert await server.recv(out) == 1
     assert turns
 
 

@@ -82,6 +82,19 @@ async def test_200_clients_at_once(python, route):
     await succeed(server)
 
 
+@in_loop
+async def test_large_transfers_that_never_wait_still_let_the_loop_run(python):
+    server, port = await echo_server(python)
+    async with aio.get_endpoint("127.0.0.1", port) as endpoint:
+        for data in pattern(EAGER), pattern(LARGE):
+            await round_trip(endpoint, data)
+            turn = asyncio.ensure_future(asyncio.sleep(0))
+            for _ in range(50):
+                await round_trip(endpoint, data)
+            assert turn.done()
+    await succeed(server)
+
+
 @pytest.mark.unsanitized
 @in_loop
 async def test_2000_connections_in_turn_leave_nothing_behind(python):

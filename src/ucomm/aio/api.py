@@ -249,9 +249,9 @@ async def create_endpoint_from_worker_address(
     return endpoint
 
 
-async def recv(buffer: Any, tag: Any) -> None:
-    """Receive a message with a forced tag, from any process, into the start of a buffer."""
+async def recv(buffer: Any, tag: Any) -> int:
+    """``Endpoint.recv`` for a message with a forced tag, from any process."""
     hub, target = get_hub(), raw_output(buffer)
     key = context_of(0, Kind.TAGGED), tag_number(tag)
     hub.attend(asyncio.get_running_loop())
-    await Turn("recv", hub.forced, key, None).receive(lambda _: target, is_lent=True)
+    return await Turn("recv", hub.forced, key, None).receive_into(target)

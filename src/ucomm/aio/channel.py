@@ -171,6 +171,8 @@ class Channel(Mailbox):
             raise self._send_error("flush")
 
     async def finish(self, call: str, sends: Sequence[Send]) -> None:
+        if sends:
+            sends[0].hurry()
         await self._outlast(sends)
         for send in sends:
             if not send.has_succeeded:

@@ -228,10 +228,10 @@ class Endpoint:
 
     # Receiving
 
-    async def recv(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> None:
-        """Receive a message into the start of a buffer.
+    async def recv(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> int:
+        """Receive a message into the start of a buffer, and return its size in bytes.
 
-        If that is too small, UCXMsgTruncated is raised and the message stays.
+        If the buffer is too small, UCXMsgTruncated is raised and the message stays.
         """
         channel = self._ready() or await self._connect("recv")
         is_plain = tag is None and not self._forces_tags
@@ -242,11 +242,12 @@ class Endpoint:
             or channel.is_released
             or key in channel.lines
             or key in channel.held
-            or not channel.pipe.receive_at_once(*key, buffer)
+            or (nbytes := channel.pipe.receive_at_once(*key, buffer)) < 0
         ):
             target = raw_output(buffer)
-            await self._turn("recv", channel, key).receive(lambda _: target, is_lent=True)
+            nbytes = await self._turn("recv", channel, key).receive_into(target)
         self._count()
+        return nbytes
 
     def recv_future(self, tag: Any = None, force_tag: bool = False) -> Future[Any]:
         """Start a receive that allocates what arrives, and return its future.

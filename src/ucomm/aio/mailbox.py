@@ -59,6 +59,8 @@ class Bell:
                 watched.append((pump, passage))
             if not self._has_rung:
                 await future
+                for passage in passages:
+                    passage.pipe.note_turn()
         finally:
             self._has_rung = False
             for pump, passage in watched:
@@ -175,6 +177,8 @@ class Turn(Bell):
                 is_first = self.mailbox.lines[self.key][0] is self
                 arrival = None
                 if is_first and (self._has_paused or not self._is_overdue()):
+                    if not self._has_paused and self.mailbox is self.channel:
+                        self._expect(index)
                     arrival = self.has_begun(self.key, index, room, is_lent)
                     if arrival is not None:
                         if self._has_paused:
@@ -192,6 +196,10 @@ class Turn(Bell):
                 for lookout in lookouts:
                     lookout.recall()
             self._has_paused = True
+
+    def _expect(self, index: int) -> None:
+        if index == len(self.mailbox.held.get(self.key, ())):
+            self.mailbox.pipes[0].expect(*self.key)
 
     def _is_overdue(self) -> bool:
         return bool(self.mailbox.pipes) and self.mailbox.pipes[-1].is_overdue
@@ -214,6 +222,7 @@ class Turn(Bell):
 
     async def land(self, arrival: Arrival) -> None:
         """Wait for all of a message that has begun. Raises if it is lost."""
+        arrival.hurry()
         while arrival.is_under_way:
             self.require_open()
             await self.pause([arrival])
@@ -228,6 +237,17 @@ class Turn(Bell):
             f"{self.call}: a message of {arrival.nbytes} bytes is lost, because its sender has "
             "aborted or died before sending all of it"
         )
+
+    async def receive_into(self, target: Buffer) -> int:
+        """An ordinary receive into the caller's buffer. Returns the size of the message."""
+        sizes = []
+
+        def room(arrival: Arrival) -> Buffer:
+            sizes.append(arrival.nbytes)
+            return target
+
+        await self.receive(room, is_lent=True)
+        return sizes[-1]
 
     async def receive(self, room: Room, is_lent: bool = False) -> Any:
         """The whole of an ordinary receive. With ``is_lent``, the room is the caller's buffer."""

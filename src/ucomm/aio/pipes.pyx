@@ -33,7 +33,7 @@ from ucomm.core.request import collect
 
 cdef double SPIN_SECONDS = 25e-6  # in a receive, while answers keep coming
 cdef double PROMPT_SECONDS = 150e-6  # or sooner
-cdef double TURN_SECONDS = 1e-3  # of receives that find their messages, before the loop gets a turn
+cdef double TURN_SECONDS = 1e-3  # of calls that need not pause, before the loop gets a turn
 
 
 def fit_out(Worker worker):
@@ -119,6 +119,20 @@ cdef class Passage(Request):
     @property
     def has_succeeded(self):
         return self.operation.outcome == DONE and not self.refused
+
+    def hurry(self):
+        """Drive UCX while bytes keep moving, until this has finished or the loop is due."""
+        cdef Engine* engine = self.worker.engine
+        cdef double time = now(), last_move = time
+        if self.pipe.is_local or engine.crowded or not self.is_under_way:
+            return
+        with nogil:
+            while (is_pending(self.operation) and time < self.pipe.turn_ends
+                   and time < last_move + SPIN_SECONDS):
+                if drive(engine):
+                    last_move = now()
+                time = now()
+        collect(self.worker)
 
     def fault(self, str call):
         """The error of a failure that is not the connection's; else None."""
@@ -266,12 +280,15 @@ cdef class Pipe:
         """Whether receives have kept the loop waiting for long enough."""
         return now() > self.turn_ends
 
+    def note_turn(self):
+        """The loop has run."""
+        self.turn_ends = now() + TURN_SECONDS
+
     def note_pause(self, double began):
-        """A receive that began then has let the loop run."""
-        cdef double time = now()
-        self.spins = time - began < PROMPT_SECONDS and not (
+        """A receive that began then has let the loop run, and has its message now."""
+        self.spins = now() - began < PROMPT_SECONDS and not (
             self.is_local or self.worker.engine.crowded)
-        self.turn_ends = time + TURN_SECONDS
+        self.note_turn()
 
     cdef Message* find(self, uint64_t context, int64_t tag) noexcept nogil:
         cdef Transfer pattern
@@ -319,36 +336,33 @@ cdef class Pipe:
             send.hold()
         return send
 
+    def expect(self, uint64_t context, int64_t tag):
+        """Spin for a message, if answers have been prompt."""
+        if self.spins and not self.severed and spin_for(self, context, tag, False, now()) != NULL:
+            unlock(self.worker.engine)
+
     def receive_at_once(self, uint64_t context, int64_t tag, obj):
-        """Receive a whole message into plain memory and return True; or leave no trace."""
+        """Receive a whole message into plain memory and return its size; or do nothing, and -1."""
         cdef Engine* engine = self.worker.engine
         cdef double time = now()
-        cdef Wait state = Wait(&engine.events, 0, time + SPIN_SECONDS, 0, False)
         cdef Transfer transfer
-        cdef Message* message
         cdef Part part
         if (self.severed or time > self.turn_ends or not describe_quickly(&part, obj, True)
                 or part.descriptor.nbytes > LENGTHY_BYTES):
-            return False
-        lock(engine)
-        message = self.find(context, tag)
-        while message == NULL or not is_whole(message):
-            state.seen = engine.events
-            unlock(engine)
-            if not self.spins or wait(engine, &state) != CHANGED or now() > state.until:
-                return False
-            lock(engine)
-            message = self.find(context, tag)
+            return -1
+        cdef Message* message = spin_for(self, context, tag, True, time)
+        if message == NULL:
+            return -1
         if message.descriptor.nbytes > part.descriptor.nbytes or (
                 message.descriptor.form == AS_OBJECT):
             unlock(engine)
-            return False
+            return -1
         part.descriptor = message.descriptor
         prepare_transfer(&transfer, context, tag, self.peer, &part)
         transfer.collective = False
         start_receive(engine, &transfer)
         unlock_after_change(engine)
-        return True
+        return part.descriptor.nbytes
 
     def lookout(self, uint64_t context, int64_t tag):
         cdef Lookout lookout = Lookout.__new__(Lookout)
@@ -388,3 +402,27 @@ cdef class Pipe:
 cdef inline bint is_whole(const Message* message) noexcept:
     return (message.rendezvous == NULL and not message.stream
             and message.arrived == message.descriptor.nbytes)
+
+
+cdef inline Message* spin_for(
+        Pipe pipe, uint64_t context, int64_t tag, bint wholly, double began) noexcept:
+    """Holds the engine's lock if it returns a message."""
+    cdef Engine* engine = pipe.worker.engine
+    cdef bint is_coming
+    cdef Wait state = Wait(&engine.events, 0, began + SPIN_SECONDS, 0, False)
+    lock(engine)
+    cdef Message* message = pipe.find(context, tag)
+    while message == NULL or (wholly and not is_whole(message)):
+        state.seen = engine.events
+        is_coming = message != NULL and message.rendezvous == NULL and not message.stream
+        unlock(engine)
+        if message != NULL:  # its further fragments are no events
+            if not is_coming or pipe.is_local or now() > state.until:
+                return NULL
+            drive(engine)
+        elif not pipe.spins or wait(engine, &state) != CHANGED or now() > state.until:
+            pipe.spins = False
+            return NULL
+        lock(engine)
+        message = pipe.find(context, tag)
+    return message

@@ -26,6 +26,7 @@ cdef extern from "<fcntl.h>":
         F_DUPFD_CLOEXEC
 
 cdef double SLICE_SECONDS = 5e-6  # of polling, between two turns of the loop
+cdef double STREAK_SECONDS = 250e-6  # of it, while a long transfer keeps moving
 cdef double LINGER_SECONDS = 60e-6  # of such turns after any news, since waking costs more
 cdef double BLOCKED_SECONDS = 1e-3  # of them before napping, where nothing would wake the loop
 cdef double STALL_SECONDS = 0.5
@@ -136,7 +137,7 @@ cdef class Pump:
         engine.waits += 1
         if self.lengthy:
             with nogil:
-                moved = drive(engine)
+                moved = keep_driving(engine, began)
                 if not moved and is_empty(&engine.finished):
                     wait(engine, &state)
         elif self.futures:
@@ -186,6 +187,19 @@ cdef class Pump:
             waiter.listeners.remove(future)
         if not (self.futures or self.resident or self.stopped or self.loop.is_closed()):
             self.come_again()  # in order to stop
+
+
+cdef bint keep_driving(Engine* engine, double began) noexcept nogil:
+    """Returns whether anything happened."""
+    if not drive(engine):
+        return False
+    cdef double time = now(), last_move = time
+    while (is_empty(&engine.finished) and not engine.crowded
+           and time < min(last_move + SLICE_SECONDS, began + STREAK_SECONDS)):
+        if drive(engine):
+            last_move = now()
+        time = now()
+    return True
 
 
 cpdef Pump pump_of(Worker worker, loop):
