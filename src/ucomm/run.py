@@ -220,10 +220,19 @@ def _command(program: list[str]) -> list[str]:
     if program in (["-m"], ["-c"]):
         raise _UsageError(f"{program[0]} needs a value")
     if not program[0].startswith(("-m", "-c")) and not os.path.exists(program[0]):
-        is_python = os.path.basename(program[0]).startswith("python")
-        hint = "; leave it out, since ranks use the launcher's own Python" if is_python else ""
-        raise _UsageError(f"there is no script {program[0]!r}{hint}")
+        raise _UsageError(f"there is no script {program[0]!r}{_hint_for_command(program[0])}")
     return [sys.executable, "-u", *program]  # on a pipe, Python would hold output back
+
+
+def _hint_for_command(name: str) -> str:
+    """Other launchers take a command, such as ``python`` or ``ucomm``."""
+    from importlib.util import find_spec
+
+    if os.path.basename(name).startswith("python"):
+        return "; leave it out, since ranks use the launcher's own Python"
+    if name.isidentifier() and name != "__main__" and find_spec(name):
+        return f"; to run the module, write -m {name}"
+    return ""
 
 
 if __name__ == "__main__":

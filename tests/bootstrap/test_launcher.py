@@ -54,6 +54,7 @@ def test_arguments_after_the_program_belong_to_it(start, tmp_path, form):
         ("-n 2 -m", "-m needs a value"),
         ("-n 2 absent.py", "no script 'absent.py'"),
         ("-n 2 python absent.py", "leave it out"),
+        ("-n 2 ucomm info --links", "write -m ucomm"),
         ("-n 2 --bind socket -c 1", "auto, core, none"),
         ("-n 2 --grace nan -c 1", "not 'nan'"),
         ("-n 2 --lable -c 1", "unknown option '--lable'"),
