@@ -25,6 +25,7 @@ from support.endpoints import (
     started,
     until,
 )
+from support.networks import require_namespaces
 
 from ucomm import aio
 from ucomm.aio import addresses, handshake, hub, listener
@@ -336,6 +337,7 @@ async def main():
     print(*sorted(set(listening())))
 asyncio.run(main())
 """
+    require_namespaces()
     setup = (
         "mount -t sysfs none /sys && ip link add near type veth peer name far && "
         "ip address add 192.0.2.1/24 dev near && for n in lo near far; do ip link set $n up; done"
