@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -32,13 +33,14 @@ def raises(kind, text):
 """
 JOIN = "comm = ucomm.world()\nrank = comm.rank\n"
 _PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+_TC = shutil.which("tc") or "/sbin/tc"  # Debian has it only on root's PATH
 NO_NAMESPACES = "need user namespaces and iproute2"
 
 
 @functools.cache
 def obstacle_to_namespaces():
     """Why this user cannot make hosts, as in most containers; empty if nothing is in the way."""
-    script = "mount -t sysfs sysfs /sys; ip link add type veth; tc qdisc; nsenter --version"
+    script = f"mount -t sysfs sysfs /sys; ip link add type veth; {_TC} qdisc; nsenter --version"
     command = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-ec", script]
     try:
         trial = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT)
@@ -139,7 +141,7 @@ class Network:
     def throttle(self, host, kilobytes_per_second):
         """Limit what a host can receive."""
         rate = f"rate {kilobytes_per_second}kbps burst 16kb latency 200ms"
-        self._configure(self._switch, f"qdisc add dev port{host} root tbf {rate}", tool="tc")
+        self._configure(self._switch, f"qdisc add dev port{host} root tbf {rate}", tool=_TC)
 
     def stores_on(self, host):
         """The ids of the store processes that this network's ranks have started there."""
