@@ -1,6 +1,7 @@
 """Jobs with a launcher on each host."""
 
 import signal
+import sys
 
 import pytest
 from support.clusters import LAUNCHER, RING, lines, wait_until
@@ -154,3 +155,16 @@ def test_waiting_ends_with_the_limit_or_a_signal(node, cluster):
     wait_until(lambda: cluster.listens(0, 29400), "the store")
     waiting.send_signal(signal.SIGTERM)
     assert endings(waiting) == [(143, "job ended by SIGTERM")]
+
+
+def test_a_signal_that_comes_as_the_store_starts_leaves_no_store(cluster, eventually):
+    code = """
+        from ucomm import run
+        from ucomm.bootstrap import node_meeting
+        start = node_meeting.start_store_process
+        node_meeting.start_store_process = lambda *a: (start(*a), signal.raise_signal(15))
+        sys.exit(run.main("-n 1 --nnodes 2 --node-rank 0 --store 192.0.2.1:29400 -c 1".split()))
+    """
+    job = cluster.start(0, sys.executable, cluster.script(code), env={"UCOMM_TOKEN": "t"})
+    assert endings(job) == [(143, "job ended by SIGTERM")]
+    eventually(lambda: not cluster.pythons())

@@ -2,10 +2,11 @@
 
 import json
 import os
+import signal
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ucomm.bootstrap import wire
@@ -16,6 +17,7 @@ from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.plan import MAX_RANKS
 from ucomm.bootstrap.store import Store
 from ucomm.bootstrap.store_process import AddressInUseError, start_store_process
+from ucomm.bootstrap.supervisor import ENDING_SIGNALS
 from ucomm.core.errors import ConfigError, Error, TimeoutError, TransportError
 from ucomm.core.version import VERSION, describe_mismatch
 from ucomm.core.wording import name_ranks
@@ -89,7 +91,8 @@ class Meeting:
     def _try_to_connect(self) -> str:
         """Returns what stands in the way for now."""
         if self._node == 0 and self._own_store is None:
-            self._own_store = self._serve()
+            with _signals_put_off():  # a store that has had no client would wait for one
+                self._own_store = self._serve()
         try:
             resolve(self._address)
         except ConfigError as error:  # a pod has no name until it runs
@@ -153,3 +156,21 @@ class Meeting:
     def _missing(self) -> str:
         nodes = [node for node in range(self._count) if self._peek(f"node/{node}") is None]
         return name_ranks(nodes).replace("rank", "node") if nodes else "the last node"
+
+
+@contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """Not by blocking them, which the store's process would inherit."""
+    come: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: come.append(number))
+        for number in ENDING_SIGNALS
+        if callable(signal.getsignal(number))
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if come:
+            signal.raise_signal(come[0])
