@@ -158,6 +158,18 @@ for visits in 2, 30:
 
 
 @in_loop
+async def test_a_peer_that_has_gone_holds_no_descriptor_though_its_endpoint_is_kept(python):
+    async with accepting() as (listener, accepted):
+        await aio.create_endpoint(listener.ip, listener.port)  # UCX's first use opens some
+        await accepted.get()
+        before = descriptors()
+        await succeed(client(python, listener.port, "await endpoint.send(b'unread')"))
+        endpoint = await accepted.get()
+        await until(lambda: descriptors() <= before)
+        assert await endpoint.recv_obj() == b"unread"
+
+
+@in_loop
 async def test_an_idle_listener_never_wakes(python):
     server, port = await echo_server(python)
     async with aio.get_endpoint("127.0.0.1", port) as endpoint:

@@ -9,6 +9,7 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
+from posix.unistd cimport close
 
 from ucomm.core.buffer cimport Buffer, as_buffer, as_output, describe_plain
 from ucomm.core.endpoints cimport ALWAYS_COPIED, connect
@@ -39,6 +40,10 @@ cdef double TURN_SECONDS = 1e-3  # of calls that need not pause, before the loop
 def fit_out(Worker worker):
     """Make a new worker one that event loops drive, and whose end waits for no peer."""
     worker.stop_helper()
+    # It has neither thread, and a reference cycle could keep these open long after its end.
+    close(worker.engine.helper_fd)
+    close(worker.engine.watcher_fd)
+    worker.engine.helper_fd = worker.engine.watcher_fd = -1
     worker.add_job("", 1, 0)
     worker.engine.store_lost = True  # nothing would tell the exit handler of a death
     worker.engine.failure_seconds = -1
