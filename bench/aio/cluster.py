@@ -9,7 +9,6 @@ import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
-import pandas as pd
 from distributed import Client, LocalCluster, wait
 
 SAMPLES = 3
@@ -21,8 +20,8 @@ def cases(client):
     first, second = client.scheduler_info()["workers"]
     grid = da.random.default_rng(0).random((6000, 6000), chunks=(1500, 6000)).persist()
     total = grid.sum().compute()
-    keys = np.random.default_rng(0).integers(0, 1000, ROWS)
-    table = dd.from_pandas(pd.DataFrame({"key": keys, "value": np.arange(ROWS)}), 8).persist()
+    rows = da.random.default_rng(0).integers(0, 1000, (ROWS, 2), chunks=(ROWS // 8, 2))
+    table = dd.from_dask_array(rows, columns=["key", "value"]).persist()
     block = client.submit(np.ones, 32 << 20, workers=[first])
     wait([grid, table, block])
 
@@ -31,8 +30,8 @@ def cases(client):
         return client.submit(len, own, workers=[second]).result() == 32 << 20
 
     return {
-        "200 tasks, one at a time": lambda: all(
-            client.submit(abs, -n, pure=False).result() == n for n in range(200)
+        "50 tasks, one at a time": lambda: all(
+            client.submit(abs, -n, pure=False).result() == n for n in range(50)
         ),
         "256 MiB between workers": move,
         "transpose and sum, 288 MB": lambda: np.isclose((grid + grid.T).sum().compute(), 2 * total),
