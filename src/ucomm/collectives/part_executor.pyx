@@ -5,7 +5,7 @@ small and on the host. The other parts follow as messages of their own, without 
 """
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc
+from libc.string cimport memset
 
 from ucomm.collectives.flights cimport (
     LARGE_PART_TAG, STEP_TAG, Flight, Run, add_run, free_run, launch, next_flight, round_is_over)
@@ -13,8 +13,8 @@ from ucomm.collectives.queue cimport ExchangeTask, Task, copy_own_parts, fail
 from ucomm.collectives.steps cimport SEND_PARTS, Step, Steps
 from ucomm.core.engine cimport DONE, NO_MEMORY
 from ucomm.core.part cimport (
-    FOLLOWS, TAKES_ANYTHING, Descriptor, Part, copy_descriptor, describe_bytes, descriptor_size,
-    has_device_data, make_room, read_part, write_part)
+    FOLLOWS, TAKES_ANYTHING, Descriptor, Part, allocate, copy_descriptor, describe_bytes,
+    descriptor_size, has_device_data, make_room, read_part, write_part)
 
 cdef enum:
     BUNDLED_UP_TO = 4096  # bytes of one part
@@ -42,9 +42,10 @@ cdef bint send_bundle(ExchangeTask* task, Run* run, const Step* step) noexcept n
     for index in range(step.count):
         part = &task.parts[step.operands[index].buffer]
         nbytes += record_size(&part.descriptor, follows(part))
-    cdef char* record = <char*>calloc(1, nbytes + 1)
+    cdef char* record = allocate(nbytes)
     if record == NULL:
         return False
+    memset(record, 0, nbytes)  # the padding travels too
     describe_bytes(&flight.carrier, record, nbytes)
     flight.carrier.owns_data = True
     for index in range(step.count):

@@ -53,7 +53,7 @@ cdef Segments* map_segment(Queue* queue) noexcept nogil:
     attributes.field_mask = ucp.UCP_MEM_ATTR_FIELD_ADDRESS
     ucp.ucp_mem_query(segments.memory, &attributes)
     segments.own = segments.of[queue.rank] = <Segment*>attributes.address
-    memset(segments.own.cells, 0, sizeof(Segment) - sizeof(segments.own.slots))
+    memset(segments.own.cells, 0, <char*>(segments.own + 1) - <char*>segments.own.cells)
     segments.queue = queue
     segments.mapping.release = release
     insert_before(&queue.engine.mappings, &segments.mapping.link)

@@ -4,7 +4,8 @@
 # A collective publishes a cell: its signature, with small data beside it. Larger data goes in
 # chunks through a ring of slots. A writer reuses a cell once all ranks have finished the
 # collective that last used it, and a slot once the chunk's readers have consumed it. So a rank
-# that only writes, like the root of a broadcast, runs ahead.
+# that only writes, like the root of a broadcast, runs ahead. Data of a few KiB has a ring of
+# its own with many more slots, since where cores are short each full ring costs a task switch.
 #
 # Ordering, on Arm as on x86: data is written before a release store of its cell's sequence or of
 # `produced`, and read after an acquire load of that. Readers finish reading before a release
@@ -38,11 +39,21 @@ cdef enum:
     RELEASE_BATCH = 16  # cells
     CELL_BYTES = 1024
     CELL_DATA = 984  # after the signature
-    RINGS = 2  # one for inputs, one for reduced shares
     SLOTS = 4
     SLOT_BYTES = 131072
+    SHORT_SLOTS = 32
+    SHORT_SLOT_BYTES = 16384
+    # Large arrays begin just behind the start of a page, and a copy is up to 1.6 times slower
+    # where source and target lie nearly alike in their pages.
+    SLOT_SHIFT = 2048
     WAITS_PER_CLOCK_READ = 16
     CENSUSES_PER_SECOND = 1000
+
+cdef enum:  # the rings
+    INPUTS
+    SHARES  # of a sliced reduction's result
+    SHORT_INPUTS
+    RINGS
 
 cdef struct Counter:
     int64_t value
@@ -53,7 +64,9 @@ cdef struct Cell:
     char data[CELL_DATA]
 
 cdef struct Segment:
-    char slots[RINGS][SLOTS][SLOT_BYTES]
+    char shift[SLOT_SHIFT]
+    char slots[2][SLOTS][SLOT_BYTES]
+    char short_slots[SHORT_SLOTS][SHORT_SLOT_BYTES]
     Cell cells[CELLS]
     Counter sleeping
     Counter core  # where the rank last ran, if ranks outnumber cores
@@ -78,7 +91,7 @@ cdef struct Segments:  # this rank's private view of them all
     int64_t cell_uses[CELLS]
     int64_t produced[RINGS]
     int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
-    Readers readers[RINGS][SLOTS]
+    Readers readers[RINGS][SHORT_SLOTS]
     Pace pace
     unsigned waits
     double next_census
@@ -151,27 +164,45 @@ cdef inline Cell* agreed_cell(Segments* segments, const Task* task, int rank) no
     return NULL
 
 
+cdef inline int ring_for(int64_t nbytes) noexcept nogil:
+    return SHORT_INPUTS if nbytes <= SHORT_SLOT_BYTES else INPUTS
+
+
+cdef inline int64_t slot_count(int ring) noexcept nogil:
+    return SHORT_SLOTS if ring == SHORT_INPUTS else SLOTS
+
+
+cdef inline Readers* next_readers(Segments* segments, int ring) noexcept nogil:
+    return &segments.readers[ring][segments.produced[ring] & (slot_count(ring) - 1)]
+
+
+cdef inline char* chunk_of(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+    if ring == SHORT_INPUTS:
+        return segments.of[rank].short_slots[<size_t>chunk % SHORT_SLOTS]
+    return segments.of[rank].slots[ring][<size_t>chunk % SLOTS]
+
+
 cdef inline char* claim_slot(Segments* segments, int ring) noexcept nogil:
     """The slot for our next chunk; NULL while a reader still needs the chunk in it."""
     cdef int64_t chunk = segments.produced[ring]
-    cdef Readers* readers = &segments.readers[ring][<size_t>chunk % SLOTS]
+    cdef Readers* readers = next_readers(segments, ring)
     cdef int own_rank = segments.queue.rank
     cdef int64_t* seen
     cdef int rank
     for rank in range(segments.queue.size):
         if readers.words[rank >> 6] >> (rank & 63) & 1 and rank != own_rank:
             seen = &segments.consumed[ring][rank]
-            if seen[0] <= chunk - SLOTS:
+            if seen[0] <= chunk - slot_count(ring):
                 seen[0] = load_acquire(&segments.of[rank].consumed[ring][own_rank])
-            if seen[0] <= chunk - SLOTS:
+            if seen[0] <= chunk - slot_count(ring):
                 return NULL
     memset(readers, 0, sizeof(Readers))
-    return segments.own.slots[ring][<size_t>chunk % SLOTS]
+    return chunk_of(segments, own_rank, ring, chunk)
 
 
 cdef inline void add_readers(Segments* segments, int ring, int first, int stop) noexcept nogil:
     """Name ranks that will consume the chunk in the claimed slot."""
-    cdef Readers* readers = &segments.readers[ring][<size_t>segments.produced[ring] % SLOTS]
+    cdef Readers* readers = next_readers(segments, ring)
     cdef int rank
     for rank in range(first, stop):
         readers.words[rank >> 6] |= <uint64_t>1 << (rank & 63)
@@ -184,10 +215,6 @@ cdef inline void publish_chunk(Segments* segments, int ring) noexcept nogil:
 
 cdef inline bint has_chunk(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
     return load_acquire(&segments.of[rank].produced[ring].value) > chunk
-
-
-cdef inline char* chunk_of(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
-    return segments.of[rank].slots[ring][<size_t>chunk % SLOTS]
 
 
 cdef inline void consume_before(

@@ -14,9 +14,9 @@ from ucomm.collectives.flights cimport (
     FIRST_ENTRY_TAG, Run, add_run, free_run, launch, next_flight, round_is_over)
 from ucomm.collectives.queue cimport EVERYONE, NOBODY, ExchangeTask, Task, copy_own_parts, fail
 from ucomm.collectives.shm cimport (
-    CELL_BYTES, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of, chunk_of,
-    claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk,
-    publish_cell, publish_chunk)
+    CELL_BYTES, SHORT_SLOT_BYTES, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of,
+    chunk_of, claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot,
+    has_chunk, publish_cell, publish_chunk, ring_for)
 from ucomm.core.engine cimport DISAGREED, NO_MEMORY, PENDING
 from ucomm.core.part cimport (
     FOLLOWS, Descriptor, Part, copy_descriptor, descriptor_size, has_device_data, make_room,
@@ -24,7 +24,7 @@ from ucomm.core.part cimport (
 from ucomm.core.system cimport full_fence, prefetch
 
 cdef enum:
-    RING = 0
+    IN_CELL = -1  # as the ring of a stream
     STREAM_START = 64  # in a cell
     UNOPENED = -1  # as the offset of an incoming part
     READ = -2
@@ -32,7 +32,7 @@ cdef enum:
 cdef struct Heading:  # the cell's data, in the cache line of its signature
     int64_t first_chunk
     int64_t stream_bytes
-    int32_t chunked  # or else the stream is in the cell
+    int32_t ring
     int32_t entries
 
 cdef struct Entry:  # one cache line
@@ -67,6 +67,15 @@ cdef void send_after(ExchangeTask* task, int index, Entry* entry) noexcept nogil
             launch_part(task, rank, part, index, True)
 
 
+cdef inline bint repeats_previous(const ExchangeTask* task, int index) noexcept nogil:
+    """Whether the data is that of the part before, as for each neighbour of an allgather."""
+    cdef const Part* part = &task.parts[index]
+    return index and task.by_occurrence and travels(part - 1, task.task.queue.rank) and (
+        part.data == part[-1].data and part.layout == part[-1].layout
+        and part.descriptor.nbytes == part[-1].descriptor.nbytes > <int64_t>sizeof(Entry)
+        and part.residence == NULL and part[-1].residence == NULL)
+
+
 cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
     """Place the parts, starting with the next rank's, so that all readers have work at once."""
     cdef int rank = task.task.queue.rank
@@ -83,10 +92,13 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
             head = 8 + descriptor_size(&part.descriptor)
             if head + part.descriptor.nbytes <= sizeof(Entry) or has_device_data(part):
                 task.offsets[index] = index * sizeof(Entry) + head
-            else:
+            elif not repeats_previous(task, index):
                 task.offsets[index] = end
                 end += (part.descriptor.nbytes + 63) & ~63
         index = index + 1 if index + 1 < task.sends else 0
+    for index in range(1, task.sends if task.by_occurrence else 0):
+        if repeats_previous(task, index):
+            task.offsets[index] = task.offsets[index - 1]
     task.stream_bytes = end if has_readers else 0
     for index in range(task.sends, task.sends + task.receives):
         task.offsets[index] = UNOPENED if travels(&task.parts[index], rank) else READ
@@ -96,7 +108,7 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
 
 cdef inline void write_stream(
         Segments* segments, ExchangeTask* task, char* target, int64_t start, int64_t stop,
-        bint in_slot) noexcept nogil:
+        int ring) noexcept nogil:
     cdef Entry* entry
     cdef Part* part
     cdef int64_t first, last
@@ -117,34 +129,35 @@ cdef inline void write_stream(
             last = first
             if start == 0:
                 send_after(task, index, entry)
-        elif first < last:
+        elif first < last and not repeats_previous(task, index):
             fill_slot(segments, target + first - start, part, first - task.offsets[index],
                       last - first)
-        if in_slot and (first < last or start == 0):
+        if ring != IN_CELL and (first < last or start == 0):
             if part.peer == EVERYONE:
-                add_readers(segments, RING, 0, segments.queue.size)
+                add_readers(segments, ring, 0, segments.queue.size)
             else:
-                add_readers(segments, RING, part.peer, part.peer + 1)
+                add_readers(segments, ring, part.peer, part.peer + 1)
 
 
 cdef inline bint publish(Segments* segments, ExchangeTask* task) noexcept nogil:
     """Write the next piece of our stream, if there is room."""
     cdef Cell* cell = cell_of(segments.own, &task.task)
-    cdef Heading heading = Heading(segments.produced[RING], task.stream_bytes, 0, task.sends)
+    cdef Heading heading = Heading(0, task.stream_bytes, IN_CELL, task.sends)
     cdef int64_t stop = task.stream_bytes
     cdef char* slot
     if not task.announced and claim_cell(segments, &task.task) == NULL:
         return False
     if task.stream_bytes <= CELL_BYTES - STREAM_START:
-        write_stream(segments, task, <char*>cell + STREAM_START, 0, stop, False)
+        write_stream(segments, task, <char*>cell + STREAM_START, 0, stop, IN_CELL)
     else:
-        slot = claim_slot(segments, RING)
+        heading.ring = ring_for(task.stream_bytes)
+        heading.first_chunk = segments.produced[heading.ring]
+        slot = claim_slot(segments, heading.ring)
         if slot == NULL:
             return False
-        heading.chunked = True
         stop = min(stop, task.published + SLOT_BYTES)
-        write_stream(segments, task, slot, task.published, stop, True)
-        publish_chunk(segments, RING)
+        write_stream(segments, task, slot, task.published, stop, heading.ring)
+        publish_chunk(segments, heading.ring)
     task.published = stop
     if not task.announced:
         memcpy(cell.data, &heading, sizeof(heading))
@@ -177,14 +190,15 @@ cdef inline bint open_part(Segments* segments, ExchangeTask* task, int index) no
     if cell == NULL:
         return False
     cdef const Heading* heading = <Heading*>cell.data
-    if heading.chunked:
-        stream = chunk_of(segments, part.peer, RING, heading.first_chunk)
+    cdef bint chunked = heading.ring != IN_CELL
+    if chunked:
+        stream = chunk_of(segments, part.peer, heading.ring, heading.first_chunk)
     cdef const Entry* entry = find_entry(task, part, <Entry*>stream, heading.entries)
     cdef bint follows = entry != NULL and entry.descriptor.flags & FOLLOWS
     if entry == NULL or not (follows or make_room(part, &entry.descriptor)):
         fail(segments.queue, DISAGREED if entry == NULL else NO_MEMORY, part.peer)
         return False
-    if heading.chunked and part.descriptor.nbytes and not follows:
+    if chunked and part.descriptor.nbytes and not follows:
         task.offsets[index] = entry.place >> 16
         task.offsets[index + task.receives] = 0
     else:
@@ -194,7 +208,7 @@ cdef inline bint open_part(Segments* segments, ExchangeTask* task, int index) no
             write_part(part, 0, stream + (entry.place >> 16), part.descriptor.nbytes)
         task.offsets[index] = READ
         task.unread -= 1
-    task.chunked |= heading.chunked
+    task.chunked |= chunked
     return True
 
 
@@ -205,10 +219,10 @@ cdef inline bint read_chunk(Segments* segments, ExchangeTask* task, int index) n
     cdef int64_t chunk = task.offsets[index] // SLOT_BYTES
     cdef int64_t within = task.offsets[index] - chunk * SLOT_BYTES
     cdef int64_t nbytes = min(SLOT_BYTES - within, part.descriptor.nbytes - done[0])
-    if chunk and not has_chunk(segments, part.peer, RING, heading.first_chunk + chunk):
+    if chunk and not has_chunk(segments, part.peer, heading.ring, heading.first_chunk + chunk):
         return False
-    write_part(part, done[0],
-               chunk_of(segments, part.peer, RING, heading.first_chunk + chunk) + within, nbytes)
+    cdef char* slot = chunk_of(segments, part.peer, heading.ring, heading.first_chunk + chunk)
+    write_part(part, done[0], slot + within, nbytes)
     done[0] += nbytes
     task.offsets[index] += nbytes
     if done[0] == part.descriptor.nbytes:
@@ -237,10 +251,10 @@ cdef void release_chunks(Segments* segments, ExchangeTask* task) noexcept nogil:
             continue
         needed = segments.needed[peer]
         heading = <Heading*>cell_of(segments.of[peer], &task.task).data
-        if needed != UNOPENED and heading.chunked:
+        if needed != UNOPENED and heading.ring != IN_CELL:
             needed = min(needed, heading.stream_bytes + SLOT_BYTES - 1)
             consume_before(
-                segments, peer, RING, heading.first_chunk + needed // SLOT_BYTES)
+                segments, peer, heading.ring, heading.first_chunk + needed // SLOT_BYTES)
 
 
 cdef inline bint read_parts(Segments* segments, ExchangeTask* task) noexcept nogil:
@@ -286,6 +300,6 @@ cdef bint advance_exchange(Task* base) noexcept nogil:
             base.done &= round_is_over(base, <Run*>base.run)
             if base.done:
                 free_run(base)
-        elif task.unread and base.queue.engine.crowded and task.stream_bytes <= CELL_BYTES:
+        elif task.unread and base.queue.engine.crowded and task.stream_bytes <= SHORT_SLOT_BYTES:
             consider_spinning(segments, base)
     return conclude(segments, base, moved)

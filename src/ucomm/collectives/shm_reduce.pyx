@@ -4,17 +4,15 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.queue cimport Queue, ReduceTask, Task
 from ucomm.collectives.shm cimport (
-    CELL_DATA, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of, chunk_of, claim_cell,
-    claim_slot, conclude, consider_spinning, consume_before, fill_slot, has_chunk, publish_cell,
-    publish_chunk)
+    CELL_DATA, INPUTS, SHARES, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of,
+    chunk_of, claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot,
+    has_chunk, publish_cell, publish_chunk, ring_for)
 from ucomm.collectives.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN
 from ucomm.core.layout cimport contiguous_run, pack_for_peer, stream_copy
 from ucomm.core.part cimport Part, read_part, write_part
 from ucomm.core.reduction cimport fold
 
 cdef enum:
-    INPUTS = 0  # the rings
-    SHARES = 1
     LOOKAHEAD = 3  # chunks
     LONG_RUN = 2048  # bytes
     FEW_RUNS = 8
@@ -117,41 +115,42 @@ cdef inline bint all_agree(Segments* segments, ReduceTask* task, int stop) noexc
 
 
 cdef inline bint find_inputs(
-        Segments* segments, ReduceTask* task, int stop, int64_t offset) noexcept nogil:
+        Segments* segments, ReduceTask* task, int ring, int stop, int64_t offset) noexcept nogil:
     """Point the sources at this offset in the peers' next chunks, if those are all there."""
     cdef int64_t chunk
     cdef int rank
     for rank in range(stop):
         if rank != segments.queue.rank:
-            chunk = first_chunk(segments, &task.task, rank, INPUTS) + task.reduced
+            chunk = first_chunk(segments, &task.task, rank, ring) + task.reduced
             # A cell is published after its first chunk.
-            if task.reduced and not has_chunk(segments, rank, INPUTS, chunk):
+            if task.reduced and not has_chunk(segments, rank, ring, chunk):
                 return False
-            segments.sources[rank] = chunk_of(segments, rank, INPUTS, chunk) + offset
+            segments.sources[rank] = chunk_of(segments, rank, ring, chunk) + offset
     return True
 
 
-cdef inline void consume_inputs(Segments* segments, ReduceTask* task, int stop) noexcept nogil:
+cdef inline void consume_inputs(
+        Segments* segments, ReduceTask* task, int ring, int stop) noexcept nogil:
     cdef int rank
     task.reduced += 1
     for rank in range(stop):
         if rank != segments.queue.rank:
-            consume_before(segments, rank, INPUTS,
-                           first_chunk(segments, &task.task, rank, INPUTS) + task.reduced)
+            consume_before(segments, rank, ring,
+                           first_chunk(segments, &task.task, rank, ring) + task.reduced)
 
 
-cdef inline char* claim_input_slot(Segments* segments, ReduceTask* task) noexcept nogil:
+cdef inline char* claim_input_slot(Segments* segments, ReduceTask* task, int ring) noexcept nogil:
     if not task.announced and claim_cell(segments, &task.task) == NULL:
         return NULL
-    return claim_slot(segments, INPUTS)
+    return claim_slot(segments, ring)
 
 
-cdef inline void publish_input(Segments* segments, ReduceTask* task) noexcept nogil:
+cdef inline void publish_input(Segments* segments, ReduceTask* task, int ring) noexcept nogil:
     cdef int64_t* starts = <int64_t*>cell_of(segments.own, &task.task).data
-    publish_chunk(segments, INPUTS)
+    publish_chunk(segments, ring)
     task.published += 1
     if not task.announced:
-        starts[INPUTS] = segments.produced[INPUTS] - 1
+        starts[ring] = segments.produced[ring] - 1
         starts[SHARES] = segments.produced[SHARES]
         publish_cell(segments, &task.task)
         task.announced = True
@@ -221,25 +220,28 @@ cdef bint advance_in_chunks(Segments* segments, ReduceTask* task, int64_t nbytes
     cdef Ranks readers = readers_of(segments.queue, task)
     cdef int64_t chunks = (nbytes + SLOT_BYTES - 1) // SLOT_BYTES
     cdef int64_t start = task.published * SLOT_BYTES
+    cdef int ring = ring_for(nbytes)
     cdef bint moved = False
     cdef char* slot
     if task.published < chunks and task.published < task.reduced + LOOKAHEAD:
-        slot = claim_input_slot(segments, task)
+        slot = claim_input_slot(segments, task, ring)
         if slot != NULL:
             if readers.first < readers.stop:
                 fill_slot(segments, slot, &task.input, start, min(SLOT_BYTES, nbytes - start))
-            add_readers(segments, INPUTS, readers.first, readers.stop)
-            publish_input(segments, task)
+            add_readers(segments, ring, readers.first, readers.stop)
+            publish_input(segments, task, ring)
             moved = True
     # In place, a chunk must be published before its result overwrites it.
     if (task.reduced < task.published and all_agree(segments, task, sources.stop)
-            and find_inputs(segments, task, sources.stop, 0)):
+            and find_inputs(segments, task, ring, sources.stop, 0)):
         start = task.reduced * SLOT_BYTES
         if sources.stop:
             fold_wanted(segments, task, sources, start, min(start + SLOT_BYTES, nbytes))
-        consume_inputs(segments, task, sources.stop)
+        consume_inputs(segments, task, ring, sources.stop)
         moved = True
     task.task.done = task.reduced == chunks
+    if segments.queue.engine.crowded and chunks == task.published == 1 and not task.task.done:
+        consider_spinning(segments, &task.task)
     return moved
 
 
@@ -293,7 +295,7 @@ cdef inline int64_t find_piece(
 cdef inline bint publish_window(
         Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
     cdef Queue* queue = segments.queue
-    cdef char* slot = claim_input_slot(segments, task)
+    cdef char* slot = claim_input_slot(segments, task, INPUTS)
     cdef int64_t start, nbytes
     cdef int rank
     if slot == NULL:
@@ -305,7 +307,7 @@ cdef inline bint publish_window(
                 fill_slot(segments, slot, &task.input, start, nbytes)
             slot += slicing.share
     add_readers(segments, INPUTS, 0, queue.size)
-    publish_input(segments, task)
+    publish_input(segments, task, INPUTS)
     return True
 
 
@@ -318,7 +320,7 @@ cdef inline bint fold_window(
     cdef int64_t start
     cdef int rank
     if not (all_agree(segments, task, queue.size)
-            and find_inputs(segments, task, queue.size, queue.rank * slicing.share)):
+            and find_inputs(segments, task, INPUTS, queue.size, queue.rank * slicing.share)):
         return False
     for rank in range(queue.rank):  # a writer leaves no gap for its own slice
         segments.sources[rank] = <char*>segments.sources[rank] - slicing.share
@@ -332,7 +334,7 @@ cdef inline bint fold_window(
     if shares:
         add_readers(segments, SHARES, readers.first, readers.stop)
         publish_chunk(segments, SHARES)
-    consume_inputs(segments, task, queue.size)
+    consume_inputs(segments, task, INPUTS, queue.size)
     return True
 
 

@@ -4,7 +4,6 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 from posix.mman cimport MADV_HUGEPAGE, madvise
-from posix.stdlib cimport posix_memalign
 
 from ucomm.core.layout cimport LONG_COPY_BYTES, Node, contiguous_run, copy_between, pack, unpack
 
@@ -161,14 +160,21 @@ cdef inline bint fits(const Part* part, const Descriptor* offer) noexcept nogil:
 
 
 cdef inline char* allocate(int64_t nbytes) noexcept nogil:
-    cdef void* memory = NULL
-    if nbytes < 4096:
-        return <char*>malloc(nbytes + 1)
-    if nbytes < 4 << 20:
-        posix_memalign(&memory, 64, nbytes)
-    elif posix_memalign(&memory, 4096, nbytes) == 0:
-        madvise(memory, nbytes, MADV_HUGEPAGE)  # page faults cost more than the transfer
-    return <char*>memory
+    """Memory aligned to a cache line. glibc's own aligned blocks, if large, are never reused."""
+    cdef char* block = <char*>malloc(nbytes + 64)
+    if block == NULL:
+        return NULL
+    cdef size_t skipped = -<size_t>block % 4096
+    if nbytes >= 4 << 20:  # page faults cost more than the transfer
+        madvise(block + skipped, nbytes - skipped, MADV_HUGEPAGE)
+    skipped = 64 - <size_t>block % 64
+    block[skipped - 1] = skipped
+    return block + skipped
+
+
+cdef inline void deallocate(char* memory) noexcept nogil:
+    if memory != NULL:
+        free(memory - memory[-1])
 
 
 cdef inline bint make_room(Part* part, const Descriptor* offer) noexcept nogil:
@@ -198,7 +204,7 @@ cdef inline void release_part(Part* part) noexcept nogil:
     if part.owns_data:
         part.owns_data = False
         if part.residence == NULL:
-            free(part.data)
+            deallocate(part.data)
         else:
             part.residence.backend.release(part.residence)
             part.residence = NULL

@@ -11,7 +11,6 @@ cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from ucomm.core.buffer cimport (
@@ -21,7 +20,7 @@ from ucomm.core.buffer cimport (
 from ucomm.core.layout cimport block_layout, strided_layout
 from ucomm.core.part cimport (
     AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, MAX_DESCRIBED_DIMS, ON_DEVICE, Descriptor, Part,
-    copy_part, describe_bytes, release_part)
+    allocate, copy_part, deallocate, describe_bytes, release_part)
 from ucomm.core.reduction cimport BFLOAT16, CLONGDOUBLE
 
 import array as stdlib_array
@@ -57,10 +56,10 @@ for code in range(CLONGDOUBLE + 1):
 cdef class Allocation:
     """Owns memory that the engine allocated for a message."""
 
-    cdef void* memory
+    cdef char* memory
 
     def __dealloc__(self):
-        free(self.memory)
+        deallocate(self.memory)
 
 
 cdef inline int64_t padding_after(int64_t offset) noexcept:
@@ -157,7 +156,7 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
     pieces = [np.frombuffer(opening, np.uint8), *pieces]
     cdef Py_ssize_t blocks = 2 * len(pieces) + 1
     cdef Allocation scratch = Allocation.__new__(Allocation)
-    scratch.memory = calloc(2 * blocks, sizeof(int64_t))
+    scratch.memory = allocate(2 * blocks * sizeof(int64_t))
     if scratch.memory == NULL:
         raise MemoryError()
     cdef int64_t* addresses = <int64_t*>scratch.memory

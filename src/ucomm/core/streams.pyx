@@ -24,8 +24,8 @@ from ucomm.core.messages cimport (
     Message, deliver, discard, discard_unexpected, is_pushed, own_receive, prepare_transfer,
     send_to_self, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport (
-    FROM_DEVICE, Block, Descriptor, Part, allocate, describe_bytes, download_part, fits,
-    is_plain_run, is_shareable_run, make_room, release_part, take_over, write_part)
+    FROM_DEVICE, Block, Descriptor, Part, allocate, deallocate, describe_bytes, download_part,
+    fits, is_plain_run, is_shareable_run, make_room, release_part, take_over, write_part)
 from ucomm.core.presence cimport Listener
 from ucomm.core.wire cimport CHUNKS, NOTICE, Terms, stream_context
 
@@ -87,7 +87,7 @@ cdef void close_stream(Stream* stream) noexcept nogil:
     cdef int index
     for index in range(LANES):
         lane = &stream.lanes[index]
-        free(lane.bounce)
+        deallocate(lane.bounce)
         if lane.block != NULL:
             lane.block.residence.backend.give_back(lane.block)
     if stream.listener.entry.link.next != NULL:
