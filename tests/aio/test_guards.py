@@ -28,7 +28,7 @@ from support.endpoints import (
 from support.networks import require_namespaces
 
 from ucomm import aio
-from ucomm.aio import addresses, handshake, hub, listener
+from ucomm.aio import handshake, hub, listener, ucx_format
 from ucomm.aio.channel import Kind, context_of
 from ucomm.aio.pipes import raw_input
 from ucomm.aio.settings import Reach, Settings
@@ -287,8 +287,8 @@ async def test_a_malformed_ucx_address_never_reaches_ucx(stranger):
 def test_each_format_of_ucx_address_is_sound_only_when_whole(options):
     workers = [Settings(options).new_worker(reach) for reach in (None, Reach.HOST)]
     for address in [worker.address for worker in workers]:
-        assert addresses.is_sound(address, address)
-        assert not any(addresses.is_sound(address[:cut], address) for cut in range(len(address)))
+        assert ucx_format.is_sound(address, address)
+        assert not any(ucx_format.is_sound(address[:cut], address) for cut in range(len(address)))
     for worker in workers:
         worker.leave()
 

@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from ucomm.bootstrap import Store, store_process
-from ucomm.bootstrap.address import listen
-from ucomm.bootstrap.store_process import AddressInUseError, start_store_process
+from ucomm.bootstrap.address import AddressInUseError, listen
+from ucomm.bootstrap.store_process import start_store_process
 from ucomm.core.errors import ConfigError
 
 

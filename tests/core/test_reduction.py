@@ -6,22 +6,10 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+from support.reference import UFUNCS
 
 from ucomm.core import reduction
 
-UFUNCS = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "mean": np.add,
-    "land": np.logical_and,
-    "lor": np.logical_or,
-    "lxor": np.logical_xor,
-    "band": np.bitwise_and,
-    "bor": np.bitwise_or,
-    "bxor": np.bitwise_xor,
-}
 OPS_BY_KIND = {
     "b": set(UFUNCS) - {"sum", "mean"},
     "i": set(UFUNCS) - {"mean"},

@@ -16,6 +16,17 @@ def all_succeed(ranks):
     assert endings == [(0, "")] * len(ranks), "\n".join(rank.err for rank in ranks)
 
 
+def succeed_despite(mishap, code, **options):
+    """Run a rank on each of three hosts, and call ``mishap(network)`` while they pause."""
+    with Network(3) as network:
+        ranks = network.start_job([0, 1, 2], code, **options)
+        await_pause(ranks)
+        mishap(network)
+        resume(ranks)
+        all_succeed(ranks)
+    return ranks
+
+
 @overlapping
 def test_an_idle_host_vanishes_and_the_survivors_shrink():
     code = f"""
@@ -86,12 +97,7 @@ def test_first_contact_with_a_vanished_host_holds_nothing_up():
             with raises(ucomm.TransportError, "store"):
                 comm.send(np.ones(10**6), 0)
     """
-    with Network(3) as network:
-        ranks = network.start_job([0, 1, 2], code, limit=5)
-        await_pause(ranks)
-        network.unplug(2)
-        resume(ranks)
-        all_succeed(ranks)
+    succeed_despite(lambda network: network.unplug(2), code, limit=5)
 
 
 @pytest.mark.parametrize("before", ["pass", "comm.alltoall([0, 1, 2]); comm.barrier()"])
@@ -109,12 +115,7 @@ def test_of_two_ranks_that_cannot_reach_each_other_the_higher_is_expelled(before
         else:
             assert comm.shrink().allgather(rank) == [0, 1]
     """
-    with Network(3) as network:
-        ranks = network.start_job([0, 1, 2], code)
-        await_pause(ranks)
-        network.separate(1, 2)
-        resume(ranks)
-        all_succeed(ranks)
+    succeed_despite(lambda network: network.separate(1, 2), code)
 
 
 @overlapping
@@ -129,12 +130,7 @@ def test_a_rank_that_finishes_behind_a_split_is_not_waited_for_without_end():
         if rank == 2:
             comm.send("lost", 1)
     """
-    with Network(3) as network:
-        ranks = network.start_job([0, 1, 2], code)
-        await_pause(ranks)
-        network.separate(1, 2)
-        resume(ranks)
-        all_succeed(ranks)
+    succeed_despite(lambda network: network.separate(1, 2), code)
 
 
 @pytest.mark.parametrize("sender", ["nobody", "rank 2"])
@@ -159,12 +155,7 @@ def test_shrinking_ends_a_split_that_came_while_the_ranks_were_busy(sender):
         except ucomm.TransportError as error:
             print(error)
     """
-    with Network(3) as network:
-        ranks = network.start_job([0, 1, 2], code)
-        await_pause(ranks)
-        network.separate(1, 2)
-        resume(ranks)
-        all_succeed(ranks)
+    ranks = succeed_despite(lambda network: network.separate(1, 2), code)
     assert ranks[1].out == "[0, 1]\n" and "taken this rank for dead" in ranks[2].out
 
 
@@ -202,12 +193,7 @@ def test_data_on_a_slow_link_is_neither_a_deadlock_nor_a_failure(count, nbytes):
             comm.send("thanks", 1)
         comm.barrier()
     """
-    with Network(3) as network:
-        ranks = network.start_job([0, 1, 2], code)
-        await_pause(ranks)
-        network.throttle(2, 300)  # for over twice the limit
-        resume(ranks)
-        all_succeed(ranks)
+    succeed_despite(lambda network: network.throttle(2, 300), code)  # for over twice the limit
 
 
 @pytest.mark.parametrize("hosts", [[0, 0], [0, 1]], ids=["shm", "tcp"])

@@ -100,14 +100,6 @@ def _driver():
     return ctypes.CDLL("libcuda.so.1")
 
 
-def is_in_use():
-    """Whether this process's CUDA driver is the simulated one."""
-    try:
-        return hasattr(_driver(), "simulator_statistics")
-    except OSError:
-        return False
-
-
 def _control(name, *arguments):
     status = getattr(_driver(), f"simulator_{name}")(*arguments)
     if status:

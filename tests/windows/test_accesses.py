@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.ranks import assert_same, on_ranks
+from support.reference import UFUNCS
 from support.windows import KINDS, on_windows
 
 import ucomm
@@ -20,17 +21,7 @@ INDICES = [
     np.s_[10:10],
     np.s_[...],
 ]
-UFUNCS = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "land": np.logical_and,
-    "lor": np.logical_or,
-    "lxor": np.logical_xor,
-    "band": np.bitwise_and,
-    "bor": np.bitwise_or,
-    "bxor": np.bitwise_xor,
+ACCUMULATIONS = {op: ufunc for op, ufunc in UFUNCS.items() if op != "mean"} | {
     "replace": lambda old, new: new,
     "no_op": lambda old, new: old,
 }
@@ -89,7 +80,7 @@ def test_every_dtype_with_every_op(comm, make):
         window = make(old)
         window.fence()
         worked = []
-        for op, ufunc in UFUNCS.items():
+        for op, ufunc in ACCUMULATIONS.items():
             window.put(old, other)
             try:
                 fetched = window.get_accumulate(new, other, op=op)

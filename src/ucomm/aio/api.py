@@ -17,6 +17,7 @@ from ucomm.aio.listener import Door, Handler, Listener, loop_to_come
 from ucomm.aio.mailbox import LOCK, Turn
 from ucomm.aio.pipes import raw_output
 from ucomm.aio.settings import Settings, size_limit, time_limit
+from ucomm.bootstrap.address import LOOPBACK
 
 _PROGRESS_MODES = (None, "blocking", "polling", "thread", "thread-polling")
 
@@ -188,7 +189,7 @@ def get_endpoint(
     dial = partial(
         handshake.dial,
         hub,
-        addresses.checked_host(ip_address) or addresses.LOOPBACK,
+        addresses.checked_host(ip_address) or LOOPBACK,
         addresses.checked_port(port),
         addresses.checked_token(token),
         time_limit(connect_timeout, hub.settings.connect_seconds),

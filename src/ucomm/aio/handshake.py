@@ -21,7 +21,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ucomm.aio.addresses import is_loopback
 from ucomm.aio.channel import NUMBER_BITS, Channel
 from ucomm.aio.exceptions import (
     UCXConfigError,
@@ -35,7 +34,7 @@ from ucomm.aio.hub import Hub
 from ucomm.aio.link import Link
 from ucomm.aio.mailbox import LOCK
 from ucomm.aio.settings import shared_memory_kind
-from ucomm.bootstrap.address import format_address
+from ucomm.bootstrap.address import format_address, is_loopback
 from ucomm.bootstrap.wire import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 
 MAGIC = b"ucomm/a1"

@@ -22,7 +22,7 @@ from ucomm.aio.link import Link
 from ucomm.aio.mailbox import LOCK, Bell, Mailbox
 from ucomm.aio.pipes import Pipe, advance
 from ucomm.aio.settings import Reach, Settings
-from ucomm.comm.rendezvous import host_identity
+from ucomm.bootstrap.this_host import host_identity
 from ucomm.core.wording import warn
 from ucomm.core.worker import Worker
 

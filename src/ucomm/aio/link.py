@@ -13,7 +13,7 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ucomm.aio import addresses
+from ucomm.aio import ucx_format
 from ucomm.aio.arrivals import host_bytes, look
 from ucomm.aio.channel import KIND_BITS, Channel, Kind, context_of, salvage
 from ucomm.aio.exceptions import ConnectionLost, EndpointClosed, UCXUnreachable
@@ -71,7 +71,7 @@ class Link:
         """Raises UCXUnreachable if UCX cannot."""
         if self.other_side is not None:
             return
-        if not addresses.is_sound(address, self.pipe.worker.address):
+        if not ucx_format.is_sound(address, self.pipe.worker.address):
             raise UCXUnreachable("the other side's UCX address is malformed")
         self.other_side = stamp, slot, address
         if not self.pipe.connect(address, slot):

@@ -8,6 +8,7 @@ from typing import Any
 from ucomm.core.errors import ConfigError
 
 SocketAddress = tuple[Any, ...]
+LOOPBACK = "127.0.0.1"
 EVERYWHERE = "*"  # as a host to listen on: all of this one's addresses, of both families
 
 

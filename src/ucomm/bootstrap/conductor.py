@@ -13,7 +13,7 @@ import time
 from typing import Any
 
 from ucomm.bootstrap import processes, variables
-from ucomm.bootstrap.address import EVERYWHERE, is_wildcard, listen
+from ucomm.bootstrap.address import EVERYWHERE, LOOPBACK, is_wildcard, listen
 from ucomm.bootstrap.environment import failure_seconds
 from ucomm.bootstrap.interfaces import offered_ips
 from ucomm.bootstrap.logins import Login, ssh_command
@@ -101,7 +101,7 @@ class Conductor:
         ssh = ssh_command(self._plan)
         listener = listen(self._plan.store or f"{EVERYWHERE}:0")
         ip, port = listener.getsockname()[:2]
-        own_ip = "127.0.0.1" if is_wildcard(ip) else ip
+        own_ip = LOOPBACK if is_wildcard(ip) else ip
         self._store = f"[{own_ip}]:{port}"
         order = self._order(merged=outputs[0][0] == outputs[0][1]) | {"store_port": port}
         offered = (offered_ips() if is_wildcard(ip) else []) or [own_ip]

@@ -16,7 +16,7 @@ from typing import Any
 
 from ucomm.bootstrap import wire
 from ucomm.bootstrap.address import SocketAddress, bound_address, format_address, listen, resolve
-from ucomm.bootstrap.connection import Connection, connect_patiently
+from ucomm.bootstrap.connection import Connection, connect_patiently, time_left
 from ucomm.bootstrap.server import StoreServer, _Peer
 from ucomm.core.errors import ClosedError, ConfigError, TimeoutError, TransportError
 
@@ -124,7 +124,7 @@ class Channel:
     def _await(self, events: int, deadline: float | None) -> None:
         poller = select.poll()
         poller.register(self.socket, events)
-        seconds = None if deadline is None else max(deadline - time.monotonic(), 0)
+        seconds = time_left(deadline)
         if not poller.poll(None if seconds is None else 1000 * seconds):
             raise TimeoutError("the other side has not answered in time")
 

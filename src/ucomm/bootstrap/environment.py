@@ -122,6 +122,11 @@ def failure_seconds() -> float:
     return seconds_from(variables.FAILURE_TIMEOUT, 60, least=3)
 
 
+def slow_wait_seconds() -> float:
+    """How long a wait may last before it is logged."""
+    return seconds_from(variables.SLOW_WAIT, 60, least=1)
+
+
 def join_seconds() -> float:
     """How long to wait for a job's store, and for its other launchers."""
     return seconds_from(variables.JOIN_TIMEOUT, 300, least=1)

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 
 from ucomm.bootstrap.interpreter import helper_command
-from ucomm.bootstrap.supervisor import VISIBLE_GPUS
+from ucomm.bootstrap.variables import VISIBLE_GPUS
 from ucomm.core.errors import ConfigError, Error, TimeoutError
 
 _DRIVER_SECONDS = 120.0

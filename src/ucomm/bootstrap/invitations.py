@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ucomm.bootstrap import pmix, variables
-from ucomm.bootstrap.address import EVERYWHERE, is_numeric, parse_address
+from ucomm.bootstrap.address import EVERYWHERE, LOOPBACK, is_numeric, parse_address
 from ucomm.bootstrap.announcements import LIKE_TORCHRUN, PMI, SRUN, TORCHRUN, Announcement, number
 from ucomm.bootstrap.boards import Board, PrivateFile, TorchStore
 from ucomm.bootstrap.connection import time_left
-from ucomm.bootstrap.environment import seconds_from
+from ucomm.bootstrap.environment import slow_wait_seconds
 from ucomm.bootstrap.interfaces import offered_ips
 from ucomm.bootstrap.pmi import Pmi
 from ucomm.bootstrap.reaching import first_reachable
@@ -24,7 +24,6 @@ from ucomm.bootstrap.store_process import start_store_process
 from ucomm.core.errors import ConfigError, TransportError
 from ucomm.core.wording import warn
 
-_LOOPBACK = "127.0.0.1"
 _MOST_ADDRESSES = 16  # PMI's values are short
 _OWN_TOKEN = "-"
 
@@ -77,9 +76,9 @@ def _invite(board: Board, member: Announcement, deadline: float, vacancy: int | 
     given = os.environ.get(variables.TOKEN)
     token = given or os.urandom(16).hex()
     ips = [] if member.is_one_host else offered_ips()[:_MOST_ADDRESSES]
-    address = start_store_process(f"{EVERYWHERE if ips else _LOOPBACK}:0", token, vacancy)
+    address = start_store_process(f"{EVERYWHERE if ips else LOOPBACK}:0", token, vacancy)
     port = parse_address(address)[1]
-    store = Store(f"{_LOOPBACK}:{port}", token, timeout=time_left(deadline))
+    store = Store(f"{LOOPBACK}:{port}", token, timeout=time_left(deadline))
     try:
         board.post(",".join([str(port), _OWN_TOKEN if given else token, *ips]), deadline)
     except BaseException:
@@ -90,7 +89,7 @@ def _invite(board: Board, member: Announcement, deadline: float, vacancy: int | 
 
 def _accept(board: Board, member: Announcement, deadline: float) -> Store:
     began, pause = time.monotonic(), 0.002
-    notice = began + seconds_from(variables.SLOW_WAIT, 60, least=1)
+    notice = began + slow_wait_seconds()
     problem = f"rank 0 has left no invitation in {board.place}; {board.advice}"
     while True:
         if (text := board.read(deadline)) is not None:
@@ -117,5 +116,5 @@ def _follow(invitation: str, deadline: float) -> Store:
     if token == _OWN_TOKEN and not (token := os.environ.get(variables.TOKEN, "")):
         raise ConfigError(f"rank 0 has {variables.TOKEN} set, but this rank has not")
     if ips == offered_ips()[:_MOST_ADDRESSES] or not ips:
-        ips = [_LOOPBACK]  # so that the interface follows from where the other hosts are
+        ips = [LOOPBACK]  # so that the interface follows from where the other hosts are
     return Store(first_reachable(ips, int(port), token), token, timeout=time_left(deadline))

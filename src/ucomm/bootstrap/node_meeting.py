@@ -10,13 +10,20 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ucomm.bootstrap import wire
-from ucomm.bootstrap.address import EVERYWHERE, is_numeric, parse_address, resolve
+from ucomm.bootstrap.address import (
+    EVERYWHERE,
+    LOOPBACK,
+    AddressInUseError,
+    is_numeric,
+    parse_address,
+    resolve,
+)
 from ucomm.bootstrap.connection import deadline_after, time_left
 from ucomm.bootstrap.environment import failure_seconds, join_seconds
 from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.plan import MAX_RANKS
 from ucomm.bootstrap.store import Store
-from ucomm.bootstrap.store_process import AddressInUseError, start_store_process
+from ucomm.bootstrap.store_process import start_store_process
 from ucomm.bootstrap.supervisor import ENDING_SIGNALS
 from ucomm.core.errors import ConfigError, Error, TimeoutError, TransportError
 from ucomm.core.version import VERSION, describe_mismatch
@@ -68,15 +75,14 @@ class Meeting:
 
     def claim(self, name: str, value: object) -> Any:
         """Set a key unless it is set, and return what it holds."""
-        text = json.dumps(value).encode()
-        return json.loads(self.store.compare_and_set(f"nodes/{name}", None, text) or text)
+        return json.loads(self.store._claim(f"nodes/{name}", json.dumps(value).encode()))
 
     def get(self, name: str, timeout: float | None = None) -> Any:
         """Wait for a key's value."""
         return json.loads(self.store.get(f"nodes/{name}", timeout=timeout))
 
     def _peek(self, name: str) -> Any:
-        return json.loads(self.store.compare_and_set(f"nodes/{name}", b"", b"") or b"null")
+        return json.loads(self.store._peek(f"nodes/{name}") or b"null")
 
     def _connect(self) -> None:
         notice = time.monotonic() + _NOTICE_SECONDS
@@ -121,7 +127,7 @@ class Meeting:
             with suppress(Error), Store(self._address, self._token, timeout=_ANSWER_SECONDS):
                 return None  # this is a second node 0, as both will find
             raise ConfigError(f"{self.name} {error}") from None
-        return Store(self._address if exact else f"127.0.0.1:{port}", self._token)
+        return Store(self._address if exact else f"{LOOPBACK}:{port}", self._token)
 
     def _introduce(self, size: int, silence: float) -> None:
         first, version, count = self.claim("first", [self.name, VERSION, self._count])

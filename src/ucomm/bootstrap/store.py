@@ -142,6 +142,14 @@ class Store:
     def __reduce__(self) -> str:
         raise TypeError("a Store cannot be pickled; pass its address and token instead")
 
+    def _peek(self, key: str) -> bytes | None:
+        """The value of ``key``, or None; without waiting for one."""
+        return self.compare_and_set(key, b"", b"")
+
+    def _claim(self, key: str, value: bytes) -> bytes:
+        """Set ``key`` unless it has a value, and return what it holds."""
+        return self.compare_and_set(key, None, value) or value
+
     def _numeric_address(self) -> str:
         """Where the store was reached."""
         return format_address(*self._targets[0][1][:2])

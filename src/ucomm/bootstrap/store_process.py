@@ -6,11 +6,9 @@ import socket
 import sys
 
 from ucomm.bootstrap import wire
-from ucomm.bootstrap.address import AddressInUseError, bound_address, listen
+from ucomm.bootstrap.address import bound_address, listen
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.core.errors import ConfigError
-
-__all__ = ["AddressInUseError", "start_store_process"]
 
 FIRST_CLIENT_SECONDS = 60.0
 _KEY_VARIABLE = "UCOMM_STORE_KEY"  # unlike its arguments, a process's environment is private

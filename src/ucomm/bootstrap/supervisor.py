@@ -28,7 +28,6 @@ WATCHED_SIGNALS = (
     signal.SIGUSR1,
     FAILED_ELSEWHERE,
 )
-VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 # After a failure the others get a moment to end by themselves: the rank at fault may still be
 # on its way out, behind the peers that it has already told.
@@ -149,7 +148,7 @@ class Supervisor:
             environment[variables.RANK] = str(rank)
             environment[variables.OWNER] = variables.owner_value(self._store, rank, os.getpid())
             if self._plan.gpus:
-                environment[VISIBLE_GPUS] = self._plan.visible_gpus(local_rank)
+                environment[variables.VISIBLE_GPUS] = self._plan.visible_gpus(local_rank)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -1,4 +1,4 @@
-"""The environment variables through which a process learns its rank."""
+"""The environment variables through which a process learns its rank and its settings."""
 
 STORE = "UCOMM_STORE"
 RANK = "UCOMM_RANK"
@@ -45,6 +45,9 @@ SSH = "UCOMM_SSH"
 
 # Any label: ranks with different ones count as being on different hosts.
 HOST = "UCOMM_HOST"
+
+# The GPUs that a process sees.
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 # What to record of the calls. See profiles/wishes.py.
 STATS = "UCOMM_STATS"

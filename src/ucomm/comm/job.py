@@ -12,7 +12,7 @@ from functools import partial
 from typing import Never
 
 from ucomm.bootstrap import variables
-from ucomm.bootstrap.address import format_address, is_loopback, listen, parse_address
+from ucomm.bootstrap.address import AddressInUseError, parse_address
 from ucomm.bootstrap.announcements import Announcement, number
 from ucomm.bootstrap.connection import deadline_after, time_left
 from ucomm.bootstrap.environment import Membership, join_seconds, read_membership
@@ -21,16 +21,16 @@ from ucomm.bootstrap.store import Store
 from ucomm.bootstrap.wire import MAX_RANKS
 from ucomm.collectives import selection
 from ucomm.collectives.team import Team
-from ucomm.comm import exiting
+from ucomm.comm import exiting, transports
 from ucomm.comm.communicator import Comm, over
 from ucomm.comm.group import integer
 from ucomm.comm.guests import Guests, Identity
 from ucomm.comm.rendezvous import Patience, Placement, Rendezvous
 from ucomm.comm.watcher import Watcher
-from ucomm.core import supplies, ucx_library
+from ucomm.core import supplies
 from ucomm.core.errors import ConfigError, Error, TransportError
 from ucomm.core.shutdown import await_at_exit
-from ucomm.core.wording import calling_line, inform, warn
+from ucomm.core.wording import calling_line, warn
 from ucomm.core.worker import Worker
 
 _CONTEXTS_PER_RANK = 2**40
@@ -60,17 +60,7 @@ class Job:
         addresses: dict[Identity, bytes] = {}
         address = b""
         try:
-            _heed_lack(placement, rank)
-            self.ip, distant_ip = _network_ends(self.store, placement)
-            settings = ucx_library.worker_defaults(
-                one_host=not self.ip,
-                loopback_only=not distant_ip,
-                failure_seconds=patience.failure,
-                lacking=placement.lacking[placement.hosts[rank]],
-            )
-            if self.ip:
-                self.ip, chosen = _choose_interface(rank, self.ip, distant_ip, settings)
-                settings |= chosen
+            self.ip, settings = transports.choose(self.store, placement, rank, patience.failure)
             # Connecting over a network needs UCX's own thread, which a fork leaves behind.
             networked = not settings.get("TLS", "").startswith("^tcp")
             if _forked_from_rank and len(placement.hosts) > 1 and networked:
@@ -138,61 +128,6 @@ def _address_of(
     return rendezvous.address_of(identity)
 
 
-def _network_ends(store: Store | None, placement: Placement) -> tuple[str, str]:
-    """This rank's address, if it uses a network; and one beyond loopback, if there is any."""
-    if store is not None and len(placement.crowded) > 1:
-        return store.local_ip, placement.distant_ip
-    if not (host := os.environ.get(variables.REACHABLE_AT, "").strip()):
-        return "", ""
-    try:
-        with listen(format_address(host, 0)) as trial:
-            ip = trial.getsockname()[0]
-    except ConfigError:
-        ip = "::"
-    if ip in ("0.0.0.0", "::"):
-        raise ConfigError(f"{variables.REACHABLE_AT}={host!r} is not an address of this host")
-    return ip, "" if is_loopback(ip) else ip
-
-
-def _choose_interface(
-    rank: int, own_ip: str, distant_ip: str, settings: dict[str, str]
-) -> tuple[str, dict[str, str]]:
-    """Its address and settings. Left alone, UCX would also try interfaces that lead nowhere."""
-    if not (distant_ip or os.environ.get(variables.INTERFACE)):
-        return own_ip, {}
-    from ucomm.bootstrap import interfaces
-
-    chosen = interfaces.choose(own_ip, distant_ip)
-    uses_tcp = "TCP_CONN_NB" in settings
-    if chosen is None or not uses_tcp or "UCX_NET_DEVICES" in os.environ:
-        return own_ip if chosen is None else chosen.ip, {}
-    inform(f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})")
-    return chosen.ip, ucx_library.interface_defaults(
-        chosen.name, is_bridge=chosen.is_bridge, is_ipv6=":" in chosen.ip
-    )
-
-
-def _heed_lack(placement: Placement, rank: int) -> None:
-    """One rank speaks for its host. Without /dev/shm alone, nothing is lost."""
-    host = placement.hosts[rank]
-    lacking, ranks = placement.lacking[host], placement.hosts.count(host)
-    chosen = os.environ.get("UCX_TLS")
-    usable = set((chosen or "").split(",")) - {"self", "cma", *lacking}
-    if len(lacking) == 2:
-        usable -= {"sm", "shm", "mm"}
-    if ranks > 1 and lacking and not usable:
-        raise ConfigError(
-            f"UCX_TLS={chosen} allows only shared memory, which this host is short of. "
-            f"{supplies.shared_memory_remedy(ranks)}"
-        )
-    if ranks > 1 and rank == placement.hosts.index(host) and "sysv" in lacking and not chosen:
-        route = "the network stack, which is slower" if "posix" in lacking else "/dev/shm"
-        warn(
-            f"the host of rank {rank} is short of shared memory, so its {ranks} ranks talk "
-            f"through {route}. {supplies.shared_memory_remedy(ranks)}"
-        )
-
-
 def _secure_descriptors(rank: int, size: int) -> None:
     warning = supplies.secure_descriptors(size)
     if warning and rank == 0:
@@ -236,7 +171,7 @@ def _open_store(
     """Connect; with ``serve``, first start a store unless this job's is there already."""
     serve = serve and address != os.environ.get(variables.LAUNCHER_STORE)
     for attempt in range(_STORE_ATTEMPTS if serve else 0):
-        from ucomm.bootstrap.store_process import AddressInUseError, start_store_process
+        from ucomm.bootstrap.store_process import start_store_process
 
         try:
             return Store(
@@ -327,7 +262,7 @@ def init(
     deadline = deadline_after(timeout)
     warn_of_unknown()
     _secure_descriptors(rank, size)
-    secret = os.environ.get("UCOMM_TOKEN", _process_token) if token is None else token
+    secret = os.environ.get(variables.TOKEN, _process_token) if token is None else token
     try:
         connection = _open_store(store, secret, rank == 0, deadline)
     except ConfigError as error:

@@ -12,17 +12,15 @@ from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 from ucomm.bootstrap import variables
-from ucomm.bootstrap.address import is_loopback, keep_alive
+from ucomm.bootstrap.address import LOOPBACK, is_loopback, keep_alive
 from ucomm.bootstrap.connection import deadline_after
 from ucomm.bootstrap.doors import Door, knock
+from ucomm.bootstrap.this_host import host_identity
 from ucomm.collectives.team import Team
 from ucomm.comm.communicator import over
 from ucomm.comm.guests import Identity
-from ucomm.comm.rendezvous import host_identity
 from ucomm.core.errors import ConfigError, Error, MismatchError, TransportError
 from ucomm.core.version import VERSION
-
-LOOPBACK = "127.0.0.1"
 
 Swap = Callable[[Any], Any]  # sends something like JSON to the other leader, and returns its own
 

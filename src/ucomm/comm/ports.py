@@ -10,12 +10,13 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from ucomm.bootstrap import names, offspring, variables
+from ucomm.bootstrap.address import LOOPBACK
 from ucomm.bootstrap.blame import describe_status
 from ucomm.bootstrap.doors import Channel, Door, knock
 from ucomm.bootstrap.plan import Plan
 from ucomm.collectives.team import Team
 from ucomm.comm.job import Job
-from ucomm.comm.meeting import LOOPBACK, Union, lead, meet
+from ucomm.comm.meeting import Union, lead, meet
 from ucomm.core import shutdown
 from ucomm.core.errors import ConfigError, RankFailedError
 

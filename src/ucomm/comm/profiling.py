@@ -12,6 +12,7 @@ from ucomm.bootstrap import variables
 from ucomm.bootstrap.profiles import batches, clocks
 from ucomm.bootstrap.profiles.wishes import Wishes
 from ucomm.bootstrap.store import Store
+from ucomm.bootstrap.this_host import host_label
 from ucomm.comm import exiting, meters
 from ucomm.comm.recorder import Recorder
 from ucomm.comm.topology import Cart
@@ -186,7 +187,7 @@ class Correspondent:
     def _send(self, is_last: bool) -> None:
         batch = self._recorder.take(list(meters.under_way.values())) | {
             "rank": self._rank,
-            "host": os.environ.get(variables.HOST) or os.uname().nodename,
+            "host": host_label(),
             "clock": self._reading,
             "joined": self._joined,
             "last": is_last,

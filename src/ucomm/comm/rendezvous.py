@@ -9,12 +9,13 @@ import zlib
 from contextlib import suppress
 from typing import Any, NamedTuple, Never
 
-from ucomm.bootstrap import variables, wire
+from ucomm.bootstrap import wire
 from ucomm.bootstrap.address import is_loopback
 from ucomm.bootstrap.connection import time_left
-from ucomm.bootstrap.environment import failure_seconds, seconds_from
+from ucomm.bootstrap.environment import failure_seconds, slow_wait_seconds
 from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.store import Store
+from ucomm.bootstrap.this_host import host_identity
 from ucomm.core.errors import ConfigError, Error, RankFailedError, TimeoutError
 from ucomm.core.supplies import SharedMemory, lacking_kinds, measure_shared_memory
 from ucomm.core.version import VERSION, describe_mismatch
@@ -60,21 +61,7 @@ class Patience(NamedTuple):
     @classmethod
     def from_environment(cls) -> "Patience":
         """Raises ConfigError for a bad setting."""
-        return cls(
-            failure_seconds(),
-            seconds_from(variables.SLOW_WAIT, 60, least=1),
-        )
-
-
-def host_identity() -> str:
-    """Equal for processes that can share memory and wake each other. Needs no name service."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            marks = [file.read().strip()]
-        marks += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("ipc", "net", "pid")]
-    except OSError:
-        marks = [os.uname().nodename]
-    return " ".join([*marks, os.environ.get("UCOMM_HOST", "")])
+        return cls(failure_seconds(), slow_wait_seconds())
 
 
 class Rendezvous:
@@ -104,7 +91,7 @@ class Rendezvous:
         return f"ucomm/{self.turn}/{name}"
 
     def _peek(self, name: str) -> bytes | None:
-        return self.store.compare_and_set(self._key(name), b"", b"")
+        return self.store._peek(self._key(name))
 
     def agree_on_placement(self, patience: Patience) -> Placement:
         """Wait for all ranks. After a timeout or an interrupt, this rank may come again."""
@@ -157,8 +144,7 @@ class Rendezvous:
 
     def _claim(self, name: str, ours: list[Any]) -> list[Any]:
         """Return what the first rank to come here left."""
-        text = json.dumps(ours).encode()
-        return list(json.loads(self.store.compare_and_set(self._key(name), None, text) or text))
+        return list(json.loads(self.store._claim(self._key(name), json.dumps(ours).encode())))
 
     def _stop_job(self, problem: str) -> Never:
         self._conclude({"problem": problem})

@@ -1,8 +1,8 @@
-"""Pieces of error messages, and the way that warnings are given."""
+"""Pieces of error messages and reports, and the way that warnings are given."""
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType
 
 _LISTED_RANKS = 16
@@ -15,6 +15,18 @@ def name_ranks(ranks: Iterable[int]) -> str:
     listed = ", ".join(map(str, ordered[:_LISTED_RANKS]))
     rest = f" and {len(ordered) - _LISTED_RANKS} more" if len(ordered) > _LISTED_RANKS else ""
     return f"rank{'s' * (len(ordered) > 1)} {listed}{rest}"
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """The lines of a table. Columns after the first ``left`` are aligned on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
 
 
 def look_past(package_file: str) -> None:

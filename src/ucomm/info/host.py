@@ -9,7 +9,8 @@ from importlib import metadata
 from ucomm.bootstrap import cores
 from ucomm.core.errors import Error
 from ucomm.core.version import VERSION
-from ucomm.info import limits, table, ucx
+from ucomm.core.wording import aligned
+from ucomm.info import limits, ucx
 
 _PACKAGES = "numpy", "cloudpickle", "torch", "jax", "distributed", "cuda-bindings"
 _SECRETS = "TOKEN", "KEY"
@@ -38,7 +39,7 @@ def report() -> tuple[str, int]:
 
 
 def _rows(rows: list[tuple[str, str]]) -> str:
-    return table(rows, indent="  ") or "  none\n"
+    return "".join(f"  {line}\n" for line in aligned(rows, left=2) or ["none"])
 
 
 def _limit(limit: limits.Limit) -> str:

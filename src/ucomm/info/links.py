@@ -1,7 +1,6 @@
 """``ucomm info --links``: the transport, latency and bandwidth between ranks."""
 
 import itertools
-import os
 import statistics
 import time
 from collections import Counter
@@ -9,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ucomm.bootstrap.this_host import host_label
 from ucomm.core import ucx_library
 from ucomm.core.errors import ConfigError
-from ucomm.info import table
+from ucomm.core.wording import aligned
 
 if TYPE_CHECKING:
     from ucomm.comm.communicator import Comm
@@ -38,7 +38,7 @@ def report() -> tuple[str, int]:
             if comm.rank == pair[0]:
                 measured[pair] = figures
         comm.barrier()
-    everybody = comm.gather((os.environ.get("UCOMM_HOST") or os.uname().nodename, measured))
+    everybody = comm.gather((host_label(), measured))
     if comm.rank != 0:
         return "", 0
     hosts = [host for host, _ in everybody]
@@ -48,7 +48,7 @@ def report() -> tuple[str, int]:
             where = " - ".join(dict.fromkeys([hosts[first], hosts[second]]))
             speeds = f"{latency * 1e6:,.2f} us", f"{bandwidth / 1e6:,.1f} MB/s"
             rows.append((f"{first} - {second}", where, transport, *speeds))
-    return table(rows, left=3), 0
+    return "".join(f"{line}\n" for line in aligned(rows, left=3)), 0
 
 
 def _pairs(size: int) -> list[tuple[int, int]]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ucomm.core import ucx_library
 from ucomm.core.errors import ConfigError
+from ucomm.core.mappings import mapped_libraries
 
 _FIELD_FEATURES, _FEATURE_AM = 1, 1 << 6
 
@@ -29,8 +30,7 @@ def describe() -> Ucx:
     """Raises ConfigError if UCX cannot be loaded or started."""
     library = ucx_library.load()
     library.ucp_get_version_string.restype = ctypes.c_char_p
-    with open("/proc/self/maps", errors="replace") as maps:
-        path = next(line.split(None, 5)[5].strip() for line in maps if "/libucp" in line)
+    path = mapped_libraries("libucp")[0]
     transports: dict[str, list[str]] = {}
     for name, device in re.findall(r"resource \d+ *:.* (\w+)/(\S+)", _context_listing(library)):
         transports.setdefault(name, []).append(device)

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 
 from ucomm.bootstrap import interfaces
-from ucomm.bootstrap.address import format_address, is_loopback, resolve
+from ucomm.bootstrap.address import LOOPBACK, format_address, is_loopback, resolve
 from ucomm.bootstrap.store_process import start_store_process
-from ucomm.comm.rendezvous import host_identity
-
-_LOOPBACK = "127.0.0.1"
+from ucomm.bootstrap.this_host import host_identity
 
 
 def whereabouts(known_host: str | None) -> tuple[str, str]:
@@ -24,12 +22,12 @@ def open_store(ranks: Sequence[tuple[str, str]], token: str) -> str:
     own_host, own_ip = ranks[0]
     elsewhere = [ip for host, ip in ranks if host != own_host]
     distant = next((ip for ip in elsewhere if not is_loopback(ip)), own_ip)
-    ip = _own_ip_towards(distant) if elsewhere else _LOOPBACK
+    ip = _own_ip_towards(distant) if elsewhere else LOOPBACK
     return start_store_process(format_address(ip, 0), token)
 
 
 def _own_ip_towards(ip: str | None) -> str:
     if ip is not None and is_loopback(ip):
-        return _LOOPBACK
-    chosen = None if ip is None else interfaces.choose(_LOOPBACK, ip)
-    return chosen.ip if chosen else [*interfaces.offered_ips(), _LOOPBACK][0]
+        return LOOPBACK
+    chosen = None if ip is None else interfaces.choose(LOOPBACK, ip)
+    return chosen.ip if chosen else [*interfaces.offered_ips(), LOOPBACK][0]

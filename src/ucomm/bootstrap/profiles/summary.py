@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ucomm.bootstrap.profiles.batches import Batch
+from ucomm.core.wording import aligned
 
 _LISTED_RANKS = 16
 
@@ -36,7 +37,7 @@ def _calls(latest: Mapping[int, Batch]) -> list[str]:
         if calls or nbytes:
             times = map(duration, (time, time // max(calls, 1), longest))
             table.append([name, algorithm or "-", f"{calls:,}", _volume(nbytes), *times])
-    return _aligned(table, 2)
+    return aligned(table, left=2)
 
 
 def _ranks(
@@ -49,7 +50,7 @@ def _ranks(
     for rank in sorted(everyone[:_LISTED_RANKS]):
         times = in_calls.get(rank, 0), in_collectives[rank], in_messages[rank]
         table.append([str(rank), *map(duration, times)])
-    lines = _aligned(table, 1)
+    lines = aligned(table, left=1)
     if len(everyone) > _LISTED_RANKS:
         lines.append(f"The other {len(everyone) - _LISTED_RANKS} ranks were waited for less.")
     worst = everyone[0]
@@ -60,17 +61,6 @@ def _ranks(
             f"most of it in {places.most_common(1)[0][0]}."
         )
     return lines
-
-
-def _aligned(table: list[list[str]], left_columns: int) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(widths[index]) if index < left_columns else cell.rjust(widths[index])
-            for index, cell in enumerate(row)
-        )
-        for row in table
-    ]
 
 
 def duration(nanoseconds: int) -> str:

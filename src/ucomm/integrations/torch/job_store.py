@@ -54,9 +54,6 @@ class JobStore(dist.Store):
         self._store = store
         self._prefix = prefix
 
-    def _peek(self, key: str) -> bytes | None:
-        return self._store.compare_and_set(self._prefix + key, b"", b"")
-
     @_store_errors()
     def set(self, key: str, value: str | bytes) -> None:
         """Give a key a value."""
@@ -87,7 +84,7 @@ class JobStore(dist.Store):
     @_store_errors()
     def check(self, keys: list[str]) -> bool:
         """Whether all of the keys are set. Does not wait."""
-        return all(self._peek(key) is not None for key in keys)
+        return all(self._store._peek(self._prefix + key) is not None for key in keys)
 
     @_store_errors()
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:

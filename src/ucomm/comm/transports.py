@@ -1,0 +1,84 @@
+"""Chooses a rank's transports and network interface, from where the job's ranks are."""
+
+import os
+
+from ucomm.bootstrap import variables
+from ucomm.bootstrap.address import format_address, is_loopback, is_wildcard, listen
+from ucomm.bootstrap.store import Store
+from ucomm.comm.rendezvous import Placement
+from ucomm.core import supplies, ucx_library
+from ucomm.core.errors import ConfigError
+from ucomm.core.wording import inform, warn
+
+
+def choose(
+    store: Store | None, placement: Placement, rank: int, failure_seconds: float
+) -> tuple[str, dict[str, str]]:
+    """The rank's address, which is empty if it uses no network, and its worker's settings."""
+    _heed_lack(placement, rank)
+    ip, distant_ip = _network_ends(store, placement)
+    settings = ucx_library.worker_defaults(
+        one_host=not ip,
+        loopback_only=not distant_ip,
+        failure_seconds=failure_seconds,
+        lacking=placement.lacking[placement.hosts[rank]],
+    )
+    if ip:
+        ip, chosen = _choose_interface(rank, ip, distant_ip, settings)
+        settings |= chosen
+    return ip, settings
+
+
+def _network_ends(store: Store | None, placement: Placement) -> tuple[str, str]:
+    """This rank's address, if it uses a network; and one beyond loopback, if there is any."""
+    if store is not None and len(placement.crowded) > 1:
+        return store.local_ip, placement.distant_ip
+    if not (host := os.environ.get(variables.REACHABLE_AT, "").strip()):
+        return "", ""
+    try:
+        with listen(format_address(host, 0)) as trial:
+            ip = trial.getsockname()[0]
+    except ConfigError:
+        ip = "::"
+    if is_wildcard(ip):
+        raise ConfigError(f"{variables.REACHABLE_AT}={host!r} is not an address of this host")
+    return ip, "" if is_loopback(ip) else ip
+
+
+def _choose_interface(
+    rank: int, own_ip: str, distant_ip: str, settings: dict[str, str]
+) -> tuple[str, dict[str, str]]:
+    """Its address and settings. Left alone, UCX would also try interfaces that lead nowhere."""
+    if not (distant_ip or os.environ.get(variables.INTERFACE)):
+        return own_ip, {}
+    from ucomm.bootstrap import interfaces
+
+    chosen = interfaces.choose(own_ip, distant_ip)
+    uses_tcp = "TCP_CONN_NB" in settings
+    if chosen is None or not uses_tcp or "UCX_NET_DEVICES" in os.environ:
+        return own_ip if chosen is None else chosen.ip, {}
+    inform(f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})")
+    return chosen.ip, ucx_library.interface_defaults(
+        chosen.name, is_bridge=chosen.is_bridge, is_ipv6=":" in chosen.ip
+    )
+
+
+def _heed_lack(placement: Placement, rank: int) -> None:
+    """One rank speaks for its host. Without /dev/shm alone, nothing is lost."""
+    host = placement.hosts[rank]
+    lacking, ranks = placement.lacking[host], placement.hosts.count(host)
+    chosen = os.environ.get("UCX_TLS")
+    usable = set((chosen or "").split(",")) - {"self", "cma", *lacking}
+    if len(lacking) == 2:
+        usable -= {"sm", "shm", "mm"}
+    if ranks > 1 and lacking and not usable:
+        raise ConfigError(
+            f"UCX_TLS={chosen} allows only shared memory, which this host is short of. "
+            f"{supplies.shared_memory_remedy(ranks)}"
+        )
+    if ranks > 1 and rank == placement.hosts.index(host) and "sysv" in lacking and not chosen:
+        route = "the network stack, which is slower" if "posix" in lacking else "/dev/shm"
+        warn(
+            f"the host of rank {rank} is short of shared memory, so its {ranks} ranks talk "
+            f"through {route}. {supplies.shared_memory_remedy(ranks)}"
+        )
