@@ -2,9 +2,10 @@
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memset, strcmp, strncpy
+from libc.string cimport memcpy, strcmp, strncpy
 
 from ucomm.core cimport ucp
+from ucomm.core.dialing cimport create_endpoint
 from ucomm.core.engine cimport (
     DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer, Transfer,
     add_chore, complete, note_event)
@@ -155,24 +156,14 @@ cdef void learn_transport(Peer* peer) noexcept nogil:
 
 cdef void connect(Peer* peer, const void* address) noexcept nogil:
     cdef Engine* engine = peer.engine
-    cdef ucp.ucp_ep_params_t params
     if peer.endpoint != NULL or peer.broken:
         return
-    memset(&params, 0, sizeof(params))
-    params.field_mask = (
-        ucp.UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | ucp.UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
-        | ucp.UCP_EP_PARAM_FIELD_ERR_HANDLER)
-    params.address = <const ucp.ucp_address_t*>address
-    params.err_mode = ucp.UCP_ERR_HANDLING_MODE_PEER
-    params.err_handler.cb = on_endpoint_error
-    params.err_handler.arg = peer
     start_catching()
-    if ucp.ucp_ep_create(engine.worker, &params, &peer.endpoint) == ucp.UCS_OK:
+    if create_endpoint(engine.worker, address, &peer.endpoint, on_endpoint_error, peer):
         learn_transport(peer)
         post_control(peer, GREETING, checksum(engine.address, engine.address_length),
                      engine.address, engine.address_length)
     else:
-        peer.endpoint = NULL
         mark_broken(peer, UNREACHABLE)
     stop_catching()
 

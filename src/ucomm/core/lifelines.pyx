@@ -13,6 +13,8 @@ from ucomm.core.endpoints cimport disconnect, mark_absent, orphan_posts
 from ucomm.core.engine cimport (
     PEER_FAILED, PEER_LEFT, UNREACHABLE, Engine, Peer, lock, unlock, unlock_after_change)
 from ucomm.core.progress cimport drive
+from ucomm.core.sockets cimport (
+    MSG_DONTWAIT, MSG_NOSIGNAL, SHUT_RDWR, SOCK_CLOEXEC, accept4, send, shutdown)
 from ucomm.core.system cimport POLLIN, pollfd, ppoll, timespec
 
 
@@ -22,16 +24,6 @@ cdef extern from "<pthread.h>" nogil:
         pthread_t* thread, void* attributes, void* (*run)(void*) noexcept nogil, void* argument)
     int pthread_detach(pthread_t thread)
     int pthread_sigmask(int how, const sigset_t* signals, sigset_t* previous)
-
-cdef extern from "<sys/socket.h>" nogil:
-    enum:
-        MSG_DONTWAIT
-        MSG_NOSIGNAL
-        SHUT_RDWR
-        SOCK_CLOEXEC
-    int accept4(int fd, void* address, void* length, int flags)
-    ssize_t send(int fd, const void* data, size_t length, int flags)
-    int shutdown(int fd, int how)
 
 cdef enum:
     DRAINING_ROUNDS = 1000  # of progress; enough for all that a transport can hold of one peer

@@ -3,12 +3,12 @@
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_GetBuffer
-from cpython.ref cimport Py_INCREF
 
 from ucomm.core.buffer cimport Buffer, as_buffer, callers_memory, device_buffers
 from ucomm.core.dlpack cimport make_capsule
 from ucomm.core.part cimport AS_JAX
 from ucomm.core.reduction cimport BFLOAT16
+from ucomm.core.views cimport view_at
 
 import numpy as np
 
@@ -17,11 +17,6 @@ from ucomm.core.errors import ConfigError
 from ucomm.core.memory import checked_shape, zeroed_pages
 
 cnp.import_array()
-
-cdef extern from "numpy/arrayobject.h":
-    cnp.ndarray PyArray_NewFromDescr(
-        type subtype, cnp.dtype dtype, int ndim, const cnp.npy_intp* shape,
-        const cnp.npy_intp* strides, void* data, int flags, void* base)
 
 cdef enum:  # DLPack's kinds of device
     HOST = 1
@@ -72,11 +67,9 @@ cdef cnp.ndarray host_view(BufferRegion region):
     if region.buffer.resident is not None:
         raise BufferError("this region is in device memory; use cupy.asarray(region)")
     cdef cnp.ndarray memory = callers_memory(region.buffer)
-    cdef cnp.dtype dtype = dtype_of(region.buffer)
-    Py_INCREF(dtype)  # the next call steals it
-    cdef cnp.ndarray view = PyArray_NewFromDescr(
-        cnp.ndarray, dtype, memory.ndim, memory.shape, memory.strides, memory.data,
-        cnp.NPY_ARRAY_WRITEABLE if is_writable(region.buffer) else 0, NULL)
+    cdef cnp.ndarray view = view_at(
+        memory.data, dtype_of(region.buffer), memory.ndim, memory.shape, memory.strides,
+        is_writable(region.buffer))
     cnp.set_array_base(view, lend(region))
     return view
 

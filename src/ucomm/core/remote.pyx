@@ -7,10 +7,10 @@ cimport cython
 from cpython.number cimport PyNumber_Index
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
-from libc.string cimport memset
 
 from ucomm.core cimport ucp
 from ucomm.core.buffer cimport Buffer, as_buffer, as_output
+from ucomm.core.dialing cimport create_endpoint
 from ucomm.core.endpoints cimport start_catching_log, stop_catching_log
 from ucomm.core.engine cimport DONE, Engine, Mapping, lock, unlock, unlock_after_change
 from ucomm.core.links cimport detach, insert_before
@@ -145,20 +145,10 @@ cdef void close_route(Mapping* mapping) noexcept nogil:
 
 cdef bint open_route(
         Engine* engine, Route* route, const char* address, const char* key) noexcept nogil:
-    cdef ucp.ucp_ep_params_t params
-    memset(&params, 0, sizeof(params))
-    params.field_mask = (
-        ucp.UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | ucp.UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
-        | ucp.UCP_EP_PARAM_FIELD_ERR_HANDLER)
-    params.address = <const ucp.ucp_address_t*>address
-    params.err_mode = ucp.UCP_ERR_HANDLING_MODE_PEER
-    params.err_handler.cb = on_route_error
-    params.err_handler.arg = route
     start_catching_log()
-    cdef ucp.ucs_status_t status = ucp.ucp_ep_create(engine.worker, &params, &route.endpoint)
+    cdef bint made = create_endpoint(engine.worker, address, &route.endpoint, on_route_error, route)
     stop_catching_log()
-    if status != ucp.UCS_OK:
-        route.endpoint = NULL
+    if not made:
         return False
     route.mapping.release = close_route
     insert_before(&engine.mappings, &route.mapping.link)

@@ -9,18 +9,10 @@ from posix.unistd cimport _exit, close
 
 from ucomm.core.engine cimport PEER_FAILED, PEER_LEFT, Engine, lock, unlock, unlock_after_change
 from ucomm.core.lifelines cimport mark_gone, start_native_thread
+from ucomm.core.sockets cimport (
+    MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR, recv, send, shutdown)
 from ucomm.core.system cimport POLLIN, eventfd_write, pollfd, ppoll, timespec
 
-
-cdef extern from "<sys/socket.h>" nogil:
-    enum:
-        MSG_DONTWAIT
-        MSG_NOSIGNAL
-        MSG_WAITALL
-        SHUT_RDWR
-    ssize_t recv(int fd, void* data, size_t length, int flags)
-    ssize_t send(int fd, const void* data, size_t length, int flags)
-    int shutdown(int fd, int how)
 
 cdef extern from "<stdio.h>" nogil:
     int dprintf(int fd, const char* text, ...)

@@ -1,7 +1,6 @@
 """Buffers of device arrays: parsed, allocated, copied, fused, and inside pickles."""
 
 cimport numpy as cnp
-from cpython.ref cimport Py_INCREF
 from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
@@ -14,6 +13,7 @@ from ucomm.core.dlpack cimport view_capsule
 from ucomm.core.part cimport (
     AS_NUMPY, AS_OBJECT, LIBRARY_SHIFT, ON_DEVICE, OPAQUE, Residence, copy_part)
 from ucomm.core.reduction cimport BFLOAT16
+from ucomm.core.views cimport view_at
 
 import pickle
 
@@ -24,11 +24,6 @@ from ucomm.core.cuda import libraries
 from ucomm.core.errors import ConfigError
 
 cnp.import_array()
-
-cdef extern from "numpy/arrayobject.h":
-    cnp.ndarray PyArray_NewFromDescr(
-        type subtype, cnp.dtype dtype, int ndim, const cnp.npy_intp* shape,
-        const cnp.npy_intp* strides, void* data, int flags, void* base)
 
 cdef extern from "cuda/kernels.h":
     enum:
@@ -62,11 +57,9 @@ cdef cnp.ndarray view_of(export, exporter, bint* bfloat16):
         shape[axis] = export.shape[axis]
         strides[axis] = 0 if export.strides is None else export.strides[axis]
     bfloat16[0] = export.bfloat16
-    Py_INCREF(export.dtype)  # the next call steals it
-    view = PyArray_NewFromDescr(
-        cnp.ndarray, export.dtype, ndim, shape, NULL if export.strides is None else &strides[0],
-        <void*><size_t>export.pointer, 0 if export.read_only else cnp.NPY_ARRAY_WRITEABLE, NULL)
-    return view
+    return view_at(
+        <void*><size_t>export.pointer, export.dtype, ndim, shape,
+        NULL if export.strides is None else &strides[0], not export.read_only)
 
 
 cdef Buffer new_buffer(Resident resident, source, cnp.ndarray view, int dtype, int library):
