@@ -90,3 +90,31 @@ def test_its_only_client_can_be_interrupted_and_carry_on(python):
     """).finish()
     assert done.out == "b'kept'\n"
     assert "only 1 of 2 arrived" in done.err
+
+
+@pytest.mark.parametrize(
+    ("module", "call"),
+    [
+        ("bootstrap.node_meeting", "starter.Meeting(address, 'token', 0, 2, print)._serve()"),
+        ("comm.job", "starter._open_store(address, 'token', True, None)"),
+    ],
+    ids=["node", "rank"],
+)
+def test_it_waits_for_a_starter_that_others_have_overtaken(python, unused_address, module, call):
+    code = f"""
+        import sys, time
+        from ucomm.bootstrap import Store
+        from ucomm.core import ucx_library
+        ucx_library.load()
+        import ucomm.{module} as starter
+
+        def overtaken(address, token, timeout=None):
+            with Store(address, token) as other:
+                other.set("why", b"the job has stopped")
+            time.sleep(0.2)
+            return Store(address, token, timeout=0)
+
+        address, starter.Store = sys.argv[1], overtaken
+        print({call}.get("why", timeout=0))
+    """
+    assert python(code, unused_address).succeed() == "b'the job has stopped'\n"

@@ -23,7 +23,7 @@ from ucomm.bootstrap.environment import failure_seconds, join_seconds
 from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.plan import MAX_RANKS
 from ucomm.bootstrap.store import Store
-from ucomm.bootstrap.store_process import start_store_process
+from ucomm.bootstrap.store_process import held_store_process
 from ucomm.bootstrap.supervisor import ENDING_SIGNALS
 from ucomm.core.errors import ConfigError, Error, TimeoutError, TransportError
 from ucomm.core.version import VERSION, describe_mismatch
@@ -119,15 +119,16 @@ class Meeting:
         host, port = parse_address(self._address)
         # A name may lead to loopback here, or to an address that only forwards to this host.
         exact = is_numeric(host) or host == "localhost"
+        listening = self._address if exact else f"{EVERYWHERE}:{port}"
         try:
-            start_store_process(self._address if exact else f"{EVERYWHERE}:{port}", self._token)
+            with held_store_process(listening, self._token):
+                return Store(self._address if exact else f"{LOOPBACK}:{port}", self._token)
         except AddressInUseError:
             return None
         except ConfigError as error:
             with suppress(Error), Store(self._address, self._token, timeout=_ANSWER_SECONDS):
                 return None  # this is a second node 0, as both will find
             raise ConfigError(f"{self.name} {error}") from None
-        return Store(self._address if exact else f"{LOOPBACK}:{port}", self._token)
 
     def _introduce(self, size: int, silence: float) -> None:
         first, version, count = self.claim("first", [self.name, VERSION, self._count])

@@ -57,6 +57,15 @@ class StoreServer:
             self._step(None)
         self.close()
 
+    def serve_until_readable(self, descriptor: int) -> None:
+        """Serve until a pipe has been written to, or closed."""
+        pipe = select.poll()
+        pipe.register(descriptor, select.POLLIN)
+        self._epoll.register(descriptor, select.EPOLLIN)
+        while not pipe.poll(0):
+            self._step(None)
+        self._epoll.unregister(descriptor)
+
     def await_first_client(self, seconds: float) -> None:
         """Serve until a client has come, or the time is over."""
         deadline = time.monotonic() + seconds

@@ -4,6 +4,8 @@ import os
 import resource
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ucomm.bootstrap import wire
 from ucomm.bootstrap.address import bound_address, listen
@@ -20,10 +22,29 @@ def start_store_process(address: str, token: str, vacancy: int | None = None) ->
     The process is detached from the caller, so the other ranks keep their store if it dies. It
     keeps a copy of the descriptor ``vacancy`` open until the last rank has left.
     """
+    with held_store_process(address, token, vacancy) as bound:
+        return bound
+
+
+@contextmanager
+def held_store_process(address: str, token: str, vacancy: int | None = None) -> Iterator[str]:
+    """The same, but the store stays until the block ends.
+
+    Where others know the address, they could otherwise come and go before the caller connects.
+    """
+    hold, release = os.pipe()
+    try:
+        yield _start(address, token, [hold] if vacancy is None else [hold, vacancy])
+    finally:
+        os.write(release, b"+")  # closing would not do, if another thread has forked
+        os.close(release)
+        os.close(hold)
+
+
+def _start(address: str, token: str, kept: list[int]) -> str:
     import subprocess  # only rank 0 pays for this import
 
     key = wire.token_key(token)
-    kept = [] if vacancy is None else [vacancy]
     with listen(address) as listener:
         try:
             subprocess.run(
@@ -54,8 +75,10 @@ def main() -> None:
     if os.fork() == 0:  # the caller reaps the first process at once, and init reaps this one
         os.dup2(1, 2)
         server = StoreServer(listener, key)
-        server.await_first_client(float(sys.argv[1]))
-        for vacancy in sys.argv[2:]:
+        seconds, hold, *vacancies = sys.argv[1:]
+        server.serve_until_readable(int(hold))
+        server.await_first_client(float(seconds))
+        for vacancy in vacancies:
             server.serve_until_ranks_have_left()
             os.close(int(vacancy))
         server.serve_while_used()

@@ -171,12 +171,11 @@ def _open_store(
     """Connect; with ``serve``, first start a store unless this job's is there already."""
     serve = serve and address != os.environ.get(variables.LAUNCHER_STORE)
     for attempt in range(_STORE_ATTEMPTS if serve else 0):
-        from ucomm.bootstrap.store_process import start_store_process
+        from ucomm.bootstrap.store_process import held_store_process
 
         try:
-            return Store(
-                start_store_process(address, token, vacancy), token, timeout=time_left(deadline)
-            )
+            with held_store_process(address, token, vacancy) as bound:
+                return Store(bound, token, timeout=time_left(deadline))
         except AddressInUseError as in_use:
             try:
                 return Store(address, token, timeout=1)
