@@ -2,6 +2,7 @@
 
 import os
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -159,8 +160,9 @@ class Watcher:
         except Exception as error:
             if type(error) not in self._complaints:
                 self._complaints.add(type(error))
-                with suppress(Exception):
-                    warn(f"the watcher of rank {self.rank} met {error!r}, and goes on")
+                with suppress(Exception):  # not by logging, which may be what has raised
+                    text = f"ucomm: the watcher of rank {self.rank} met {error!r}, and goes on\n"
+                    sys.stderr.write(text)
 
     def _log_slow_waits(self) -> None:
         for stall in list(self.worker.stalls):
