@@ -102,6 +102,27 @@ def test_a_count_beyond_the_array_is_refused_unless_the_message_is_short(native)
     assert x.tolist() == [1, 1, 1, 3]
 
 
+@on_ranks(3)
+def test_buffers_that_overlap_send_what_they_held_before(native):
+    MPI, comm = front(native)
+    rank, after, before = comm.rank, (comm.rank + 1) % 3, (comm.rank - 1) % 3
+    for count in 4, LARGE // 2:
+        held = [noise(3 * count, seed).reshape(3, count) for seed in range(3)]
+        x, counts = held[rank].copy(), [count] * 3
+        comm.Alltoallv([x, counts, [2 * count, count, 0], MPI.BYTE], [x, counts, MPI.BYTE])
+        assert np.array_equal(x, [each[2 - rank] for each in held])
+        for rows in [0, 0, 0], [0, 1, 2]:
+            x = held[rank].copy()
+            comm.Allgather(x[rows[rank]], x)
+            assert np.array_equal(x, [each[row] for each, row in zip(held, rows, strict=True)])
+        x = held[rank].copy()
+        comm.Scatter(x, x[2])
+        assert np.array_equal(x[2], held[0][rank])
+        x = held[rank].copy()
+        comm.Sendrecv(x[:2], after, 0, x[1:], before)
+        assert np.array_equal(x[1:], held[before][:2])
+
+
 @on_ranks(2, ["shm"])
 def test_integers_are_not_taken_for_floats(native):
     MPI, comm = front(native)

@@ -10,7 +10,7 @@ from ucomm.core.part cimport Part
 from ucomm.core.request cimport NEVER, Request as Native
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.pickles cimport pickled
-from ucomm.MPI.plain cimport describe_flat, types_clash
+from ucomm.MPI.plain cimport describe_flat, runs_overlap, types_clash
 from ucomm.MPI.requests cimport Starter, let_others_run, pending, persistent
 from ucomm.MPI.spans cimport Span
 from ucomm.MPI.specs cimport parse_blocks
@@ -109,7 +109,8 @@ cdef object swapping(Handle comm, str call, int manner, data, int dest, int send
         if not manner & OBJECT:
             payload = outgoing_items(data, dest)
             target = incoming_items(buf, source)
-            if data is buf and target is not None:
+            if payload is not None and target is not None and (
+                    data is buf or runs_overlap(&payload.part, &target.part)):
                 payload = host_copy(payload)
         elif dest != PROC_NULL:
             payload = pickled(data, False)

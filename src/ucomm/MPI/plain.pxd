@@ -22,3 +22,10 @@ cdef inline int64_t item_count(cnp.ndarray array) noexcept:
     for axis in range(array.ndim):
         count *= array.shape[axis]
     return count
+
+
+cdef inline bint runs_overlap(const Part* first, const Part* second) noexcept:
+    """False where a part has gaps, since interleaved parts can be disjoint."""
+    return first.layout == NULL and second.layout == NULL and (
+        max(first.data, second.data)
+        < min(first.data + first.descriptor.nbytes, second.data + second.descriptor.nbytes))

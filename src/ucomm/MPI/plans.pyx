@@ -21,7 +21,7 @@ from ucomm.core.part cimport Part
 from ucomm.core.request cimport Request
 from ucomm.core.system cimport mix
 from ucomm.MPI.handles cimport Handle
-from ucomm.MPI.plain cimport types_clash
+from ucomm.MPI.plain cimport runs_overlap, types_clash
 from ucomm.MPI.requests cimport Starter
 from ucomm.MPI.spans cimport Span, packed_copy
 from ucomm.MPI.specs cimport parse_blocks, parse_typed_vector, parse_vector
@@ -245,6 +245,8 @@ cdef Collective moving(Plan planned):
     if kind == ALLTOALL and source is not None and source.base == target.base and (
             source.typemap is target.typemap):
         source = None  # MPI forbids this way of saying IN_PLACE, but programs use it
+    cdef bint shares_memory = source is not None and target is not None and (
+        source.low < target.high and target.low < source.high)
     for index in range(request.state.receives):
         part = incoming(request, index)
         if target is None:
@@ -256,6 +258,8 @@ cdef Collective moving(Plan planned):
         part = outgoing(request, index)
         if source is not None:
             place(request, part, source, 0 if sends_one_block(kind) else index)
+            if shares_memory and is_overwritten(request, part, sends_one_block(kind)):
+                send_copy(request, part)
         elif sends_one_block(kind):
             place(request, part, target, rank)
         else:
@@ -267,6 +271,20 @@ cdef Collective moving(Plan planned):
     return routed_by_size(request) if request.family == BCAST else request
 
 
+cdef bint is_overwritten(Blocks request, const Part* part, bint is_only_block) noexcept:
+    """Whether another block would arrive where this one lies. MPI forbids that too."""
+    cdef int rank = request.team.queue.rank
+    cdef const Part* room
+    cdef int index
+    for index in range(request.state.receives if part.peer != NOBODY else 0):
+        room = incoming(request, index)
+        if room.peer != NOBODY and runs_overlap(part, room) and not (
+                room.peer == rank and room.data == part.data
+                and (is_only_block or part.peer == rank)):
+            return True
+    return False
+
+
 cdef int send_copy(Blocks request, Part* part) except -1:
     cdef Buffer copy = as_buffer(packed_copy(part))
     part.data, part.layout, part.residence, part.descriptor.flags = copy.part.data, NULL, NULL, 0
@@ -276,9 +294,7 @@ cdef int send_copy(Blocks request, Part* part) except -1:
 # Reductions
 
 cdef inline int require_apart(Plan planned, const Part* input, const Part* output) except -1:
-    if input.layout == NULL and output.layout == NULL and input.data != output.data and (
-            input.data < output.data + output.descriptor.nbytes
-            and output.data < input.data + input.descriptor.nbytes):
+    if input.data != output.data and runs_overlap(input, output):
         raise failure(
             constants.ERR_BUFFER, f"{planned.call}: the two buffers overlap; use MPI.IN_PLACE")
     return 0
