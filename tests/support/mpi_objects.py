@@ -83,6 +83,34 @@ def groups(MPI):
 
 
 @case
+def floats_for_integers(MPI):
+    """Programs from Python 2's days say ``rank / 2``, and mpi4py cuts that to an integer."""
+    world = MPI.COMM_WORLD
+    half = world.Split(world.rank / 2, -float(world.rank))
+    both = half.Create_intercomm(0.0, world, 2.0 if world.rank < 2 else 1.0, 7.5)
+    line, ring = world.Create_cart([3], [True]), world.Create_graph([1, 2, 3], [1, 2, 0])
+    win = MPI.Win.Allocate_shared(8.0, comm=world)
+    win.Fence(0.0)
+    found = [
+        half.allgather(world.rank),
+        both.allgather(world.rank),
+        world.Split(np.bool_(world.rank)).size,
+        world.Split_type(MPI.COMM_TYPE_SHARED, -1.5 * world.rank).rank,
+        world.Create_group(world.group, [1, 1.0, 1.5][world.rank]).size,
+        [line.Shift(0.0, 1.5), line.Get_coords(1.0), ring.Get_neighbors(np.float32(1))],
+        MPI.Compute_dims(12 / 2, 2),
+        world.group.Range_incl([(0.0, 2.0, 2.0)]).size,
+        len(win.Shared_query(1.0)[0]),
+        len(MPI.buffer.allocate(16 / 2)),
+        MPI.Info.Create({"key": "value"}).Get_nthkey(0.0),
+        MPI.Datatype.Match_size(MPI.TYPECLASS_REAL, 8.0).size,
+        class_of_error(MPI, world.Split, "1"),
+    ]
+    win.Free()
+    return found
+
+
+@case
 def shared_window(MPI):
     """Rank 0 gives no memory, and the others' parts adjoin."""
     comm = MPI.COMM_WORLD

@@ -1,6 +1,5 @@
 """MPI.Comm: what every communicator can do, beside communicating."""
 
-import operator
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, Self
@@ -12,6 +11,7 @@ from ucomm.MPI.buffering import Buffering
 from ucomm.MPI.constants import ERR_ARG, ERR_COMM, UNDEFINED
 from ucomm.MPI.dynamic import Connected
 from ucomm.MPI.errhandlers import Handling, reported
+from ucomm.MPI.errors import whole_number
 from ucomm.MPI.groups import Group
 from ucomm.MPI.info import INFO_NULL, Info, hints_of
 from ucomm.MPI.messaging import Messaging
@@ -175,7 +175,7 @@ class Comm(
     @reported
     def Split(self, color: int = 0, key: int = 0) -> Any:
         """Return a communicator of the ranks with this color, by key; COMM_NULL for UNDEFINED."""
-        color, key = operator.index(color), operator.index(key)
+        color, key = whole_number(color), whole_number(key)
         if color < 0 and color != UNDEFINED:
             raise errors.failure(ERR_ARG, f"Split: the color is {color}, but cannot be negative")
         return self._split("Split", None if color == UNDEFINED else color, key)
@@ -183,7 +183,7 @@ class Comm(
     @reported
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
         """Return a communicator of the ranks on this host; no finer resource is known."""
-        team = self._usable("Split_type").team
+        team, key = self._usable("Split_type").team, whole_number(key)
         resource = hints_of(info, "Split_type").get(_RESOURCE_KEY, "").lower()
         if split_type == constants.COMM_TYPE_HW_UNGUIDED:
             by_host = len(set(team.hosts)) > 1
@@ -240,7 +240,8 @@ class Comm(
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         """End every process of the job, with the low 8 bits of the code as the exit status."""
-        self._usable("Abort").native.abort(operator.index(errorcode) % 256 or int(bool(errorcode)))
+        code = whole_number(errorcode)
+        self._usable("Abort").native.abort(code % 256 or int(bool(code)))
 
 
 COMM_NULL = Comm._constant("COMM_NULL", None)

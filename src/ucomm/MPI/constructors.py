@@ -124,7 +124,7 @@ class Constructors(Derivable):
     @classmethod
     def Match_size(cls, typeclass: int, size: int) -> Self:
         """Return the Fortran type of a class, such as TYPECLASS_REAL, that has ``size`` bytes."""
-        typemap = TYPEMAPS.get(f"{_TYPE_CLASSES.get(typeclass)}{size:d}")
+        typemap = TYPEMAPS.get(f"{_TYPE_CLASSES.get(typeclass)}{whole_number(size)}")
         if typemap is None:
             raise failure(ERR_ARG, f"Match_size: class {typeclass} has no type of {size} bytes")
         return cls._of(typemap)

@@ -3,11 +3,10 @@
 ``ucomm.comm.ports`` does the work. It is imported on first use, since few programs need it.
 """
 
-import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from numbers import Integral
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ucomm.bootstrap import variables
@@ -20,7 +19,7 @@ from ucomm.MPI import constants, errors
 from ucomm.MPI.basis import CommBasis
 from ucomm.MPI.constants import ERR_NAME, ERR_PORT, ERR_SERVICE, ERR_SPAWN, SUCCESS
 from ucomm.MPI.errhandlers import reported
-from ucomm.MPI.errors import failure, text_of
+from ucomm.MPI.errors import failure, text_of, whole_number
 from ucomm.MPI.info import INFO_NULL, Info, hints_of
 from ucomm.MPI.intercomms import intercomm_of, led_by
 
@@ -63,7 +62,7 @@ class Connected(CommBasis):
         from ucomm.MPI.world import COMM_SELF
 
         with _failing_as(constants.ERR_OTHER, f"Join through descriptor {fd}"):
-            return intercomm_of(ports.join(COMM_SELF._state.team, operator.index(fd)), None)
+            return intercomm_of(ports.join(COMM_SELF._state.team, whole_number(fd)), None)
 
 
 class Spawning(CommBasis):
@@ -135,6 +134,7 @@ def _meet_at_port(
     from ucomm.bootstrap.address import keep_alive
     from ucomm.comm import ports
 
+    root = whole_number(root)
     team = led_by(comm, call, "root", root).team
 
     def open_channel(_: ExitStack) -> "Channel":
@@ -158,6 +158,7 @@ def _spawn(
     from ucomm.comm import ports
     from ucomm.comm.meeting import lead
 
+    root = whole_number(root)
     team = led_by(comm, call, "root", root).team
     plans: list[Plan] = []
 
@@ -192,7 +193,7 @@ def _plan(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "Pl
     for command, arguments, size, info in zip(
         commands,
         each("args", args, isinstance(args, str | bytes)),
-        each("maxprocs", maxprocs, isinstance(maxprocs, Integral)),
+        each("maxprocs", maxprocs, isinstance(maxprocs, Real)),
         each("info", infos, isinstance(infos, Info)),
         strict=True,
     ):
@@ -205,7 +206,7 @@ def _plan(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "Pl
             raise ValueError(f"{call}: the command or its info holds a null character")
         if "path" in hints:
             settings.setdefault("PATH", os.pathsep.join([hints["path"], *os.get_exec_path()]))
-        size = 1 if size is None else operator.index(size)
+        size = 1 if size is None else whole_number(size)
         if size < 1 or plan.size + size > MAX_RANKS:
             text = f"{call}: maxprocs is {size}, but a job has from 1 to {MAX_RANKS} processes"
             raise failure(constants.ERR_ARG, text)

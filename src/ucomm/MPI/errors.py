@@ -7,8 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ucomm.core import errors as native
 from ucomm.MPI import constants
 from ucomm.MPI.constants import ERR_ARG, ERR_LASTCODE, ERR_UNKNOWN, SUCCESS
@@ -201,8 +199,8 @@ def text_of(what: str, value: object) -> str:
 
 
 def whole_number(value: Any) -> int:
-    """An integer argument. As in mpi4py, a float is cut to one."""
-    return int(value) if isinstance(value, (float, np.floating)) else operator.index(value)
+    """An integer argument. As in mpi4py, any other number is cut to one."""
+    return int(value) if hasattr(value, "__int__") else operator.index(value)
 
 
 def _require_added(call: str, code: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 from ucomm.comm.group import Group as Members
 from ucomm.MPI import constants
 from ucomm.MPI.constants import ERR_ARG, ERR_RANK, PROC_NULL, UNDEFINED
-from ucomm.MPI.errors import failure, not_implemented
+from ucomm.MPI.errors import failure, not_implemented, whole_number
 from ucomm.MPI.handles import Handle
 
 _COMPARISONS = {
@@ -53,7 +53,7 @@ class Group(Handle):
             from ucomm.MPI.world import COMM_WORLD
 
             group = COMM_WORLD.Get_group()
-        wanted = list(range(members.size) if ranks is None else ranks)
+        wanted = list(range(members.size) if ranks is None else map(operator.index, ranks))
         real = _checked(call, members, {rank for rank in wanted if rank != PROC_NULL})
         found = dict(zip(real, members.translate(real, Group._state_of(group, call)), strict=True))
         translated = (found.get(rank, PROC_NULL) for rank in wanted)
@@ -129,7 +129,8 @@ def _checked(call: str, members: Members, ranks: Iterable[int]) -> list[int]:
 
 
 def _expand(call: str, ranges: Sequence[tuple[int, int, int]]) -> Iterable[int]:
-    for first, last, stride in ranges:
+    for steps in ranges:
+        first, last, stride = map(whole_number, steps)
         if stride == 0 or (last - first) * stride < 0:
             raise failure(ERR_ARG, f"{call}: steps of {stride} do not lead from {first} to {last}")
         yield from range(first, last + (1 if stride > 0 else -1), stride)

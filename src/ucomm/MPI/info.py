@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from ucomm.MPI import constants
-from ucomm.MPI.errors import failure, text_of
+from ucomm.MPI.errors import failure, text_of, whole_number
 from ucomm.MPI.handles import Handle
 
 Items: TypeAlias = "Info | Mapping[str, str] | Iterable[tuple[str, str]]"
@@ -67,7 +67,7 @@ class Info(Handle):
         keys: list[str] = list(self._live("Get_nthkey"))
         if not 0 <= n < len(keys):
             raise failure(constants.ERR_ARG, f"Get_nthkey: there is no key {n} among {len(keys)}")
-        return keys[n]
+        return keys[whole_number(n)]
 
     def get(self, key: str, default: str | None = None) -> str | None:
         """Return the value under a key, or ``default``."""

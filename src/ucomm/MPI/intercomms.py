@@ -1,12 +1,11 @@
 """Joining two groups in an intercommunicator, and merging them. ``ucomm.comm.meeting`` says how."""
 
-import operator
 from typing import TYPE_CHECKING, Any, Self
 
 from ucomm.MPI import constants
 from ucomm.MPI.basis import CommBasis
 from ucomm.MPI.errhandlers import Errhandler, reported
-from ucomm.MPI.errors import failure
+from ucomm.MPI.errors import failure, whole_number
 from ucomm.MPI.groups import Group
 from ucomm.MPI.info import INFO_NULL, Info
 from ucomm.MPI.state import CommState
@@ -32,13 +31,14 @@ class Bridging(CommBasis):
         from ucomm.comm.meeting import meet
 
         call = "Create_intercomm"
+        local_leader, tag = whole_number(local_leader), whole_number(tag)
         team = led_by(self, call, "local_leader", local_leader).team
 
         def swap(message: Any) -> Any:
             Bridging._state_of(peer_comm, call)
-            peers = led_by(peer_comm, call, "remote_leader", remote_leader).hidden
-            key = f"intercomm {operator.index(tag)}"
-            return peers.sendrecv(message, dest=remote_leader, source=remote_leader, tag=key)
+            other = whole_number(remote_leader)
+            peers = led_by(peer_comm, call, "remote_leader", other).hidden
+            return peers.sendrecv(message, dest=other, source=other, tag=f"intercomm {tag}")
 
         return intercomm_of(meet(team, local_leader, swap), self)
 
@@ -95,7 +95,7 @@ class TwoGroups(CommBasis):
 def led_by(comm: CommBasis, call: str, name: str, rank: int) -> CommState:
     """The state of a communicator that must have this rank."""
     state = comm._working(call)
-    if not 0 <= operator.index(rank) < state.size:
+    if not 0 <= rank < state.size:
         raise failure(
             constants.ERR_ROOT if name == "root" else constants.ERR_RANK,
             f"{call}: {name} is {rank}, but the communicator has the ranks 0 to {state.size - 1}",

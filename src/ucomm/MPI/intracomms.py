@@ -7,6 +7,7 @@ from ucomm.MPI.comms import Comm
 from ucomm.MPI.constants import UNDEFINED
 from ucomm.MPI.dynamic import Spawning
 from ucomm.MPI.errhandlers import Errhandler, reported
+from ucomm.MPI.errors import whole_number
 from ucomm.MPI.groups import Group
 from ucomm.MPI.info import INFO_NULL, Info, hints_of
 from ucomm.MPI.intercomms import Bridging, TwoGroups
@@ -33,7 +34,8 @@ class Intracomm(Comm, PersistentScans, ObjectScans, Bridging, Spawning):
     @reported
     def Create_group(self, group: Group, tag: int = 0) -> "Intracomm":
         """Like ``Create``, but only the group's members call it."""
-        made: Intracomm = self._child(self._meet(group, "Create_group", f"group {tag}"))
+        key = f"group {whole_number(tag)}"
+        made: Intracomm = self._child(self._meet(group, "Create_group", key))
         return made
 
     @classmethod

@@ -17,6 +17,8 @@ from ucomm.MPI.handles cimport Handle
 
 import numpy as np
 
+from ucomm.MPI.errors import whole_number
+
 
 @cython.final
 cdef class buffer:
@@ -32,8 +34,9 @@ cdef class buffer:
             borrow(self, args[0], False)
 
     @staticmethod
-    def allocate(Py_ssize_t nbytes, bint clear=False):
+    def allocate(nbytes, bint clear=False):
         """Return a buffer of new memory, filled with zeros if ``clear``."""
+        nbytes = whole_number(nbytes)
         if nbytes < 0:
             raise ValueError(f"allocate: nbytes is {nbytes}, but cannot be negative")
         return buffer((np.zeros if clear else np.empty)(nbytes, np.uint8))

@@ -10,6 +10,7 @@ from ucomm.core.errors import RankFailedError
 from ucomm.core.wording import name_ranks
 from ucomm.MPI.basis import CommBasis
 from ucomm.MPI.errhandlers import reported
+from ucomm.MPI.errors import whole_number
 from ucomm.MPI.groups import Group
 from ucomm.MPI.requests import Request
 from ucomm.MPI.state import CommState
@@ -43,7 +44,7 @@ class Recovery(CommBasis):
 
     def Agree(self, flag: int) -> int:
         """Return the bitwise and of the surviving ranks' flags; all get the same."""
-        cell = np.array([operator.index(flag)], np.intc)
+        cell = np.array([whole_number(flag)], np.intc)
         Recovery.Iagree(self, cell).Wait()
         return int(cell[0])
 

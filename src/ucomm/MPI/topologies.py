@@ -12,7 +12,7 @@ from ucomm.comm.topology import Cart, Graph
 from ucomm.MPI import constants
 from ucomm.MPI.constants import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY
 from ucomm.MPI.errhandlers import reported
-from ucomm.MPI.errors import failure
+from ucomm.MPI.errors import failure, whole_number
 from ucomm.MPI.intracomms import Intracomm
 from ucomm.MPI.objects import NeighborObjects
 from ucomm.MPI.persistent import PersistentNeighborCollectives
@@ -121,8 +121,8 @@ class Cartcomm(Topocomm):
     @reported
     def Get_coords(self, rank: int) -> list[int]:
         """Return a rank's position."""
-        shape = self._shape("Get_coords")
-        require_ranks([operator.index(rank)], shape.size)
+        shape, rank = self._shape("Get_coords"), whole_number(rank)
+        require_ranks([rank], shape.size)
         return [int(coord) for coord in np.unravel_index(rank, shape.dims)]
 
     @reported
@@ -131,7 +131,7 @@ class Cartcomm(Topocomm):
         grid: Grid = self._shape("Shift").grid
         if not 0 <= direction < len(grid.dims):
             raise failure(ERR_ARG, f"Shift: a grid of {grid.dims} has no axis {direction}")
-        source, dest = with_proc_null(grid.shift(int(direction), operator.index(disp)))
+        source, dest = with_proc_null(grid.shift(int(direction), whole_number(disp)))
         return source, dest
 
     @reported
@@ -163,7 +163,7 @@ class Graphcomm(Topocomm):
     @reported
     def Get_neighbors(self, rank: int) -> list[int]:
         """Return a rank's neighbours."""
-        shape = self._shape("Get_neighbors")
+        shape, rank = self._shape("Get_neighbors"), whole_number(rank)
         require_ranks([rank], shape.size)
         return list(shape.neighbors[rank])
 
@@ -230,6 +230,6 @@ def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
     """Return ``dims`` with its zeros filled in evenly; a number stands for so many zeros."""
     wanted = integers(dims) if np.iterable(dims) else [0] * operator.index(dims)
     try:
-        return list(Grid(operator.index(nnodes), 0, wanted, False).dims)
+        return list(Grid(whole_number(nnodes), 0, wanted, False).dims)
     except ValueError as error:
         raise failure(ERR_DIMS, str(error).replace("cart:", "Compute_dims:")) from None

@@ -146,7 +146,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         state: WinState = self._live("Shared_query")
         if state.native.flavor == "dynamic":
             raise failure(ERR_RMA_FLAVOR, "Shared_query: a dynamic window has no memory of its own")
-        if rank == PROC_NULL:
+        if (rank := whole_number(rank)) == PROC_NULL:
             rank = next((each for each in range(len(state.units)) if state.view_of(each)), 0)
         if not 0 <= rank < len(state.units):
             text = f"Shared_query: a window of {len(state.units)} ranks has no rank {rank}"
@@ -260,7 +260,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         """Complete all ranks' accesses, and open an epoch unless MODE_NOSUCCEED says none comes."""
         state: WinState = self._live("Fence")
         with _refusing_as(ERR_RMA_SYNC):
-            state.native.fence(last=bool(assertion & constants.MODE_NOSUCCEED))
+            state.native.fence(last=bool(whole_number(assertion) & constants.MODE_NOSUCCEED))
         state.raise_failures()
 
     @reported
