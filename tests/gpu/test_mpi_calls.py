@@ -3,14 +3,9 @@
 import numpy as np
 import pytest
 from support.devices import LARGE, LIBRARIES, SMALL, get, on_device_ranks, put
+from support.ranks import front
 
 pytestmark = pytest.mark.gpu
-
-
-def front(comm):
-    from ucomm import MPI
-
-    return MPI, MPI.Comm.from_ucomm(comm)
 
 
 def numbers(count, rank):

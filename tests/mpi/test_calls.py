@@ -5,15 +5,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.ranks import LARGE, eventually, noise, on_ranks, on_ranks_at_once
+from support.ranks import LARGE, eventually, front, noise, on_ranks, on_ranks_at_once
 
 import ucomm
-
-
-def front(comm):
-    from ucomm import MPI
-
-    return MPI, MPI.Comm.from_ucomm(comm)
 
 
 def refused(code, match):

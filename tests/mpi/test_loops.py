@@ -4,13 +4,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support.ranks import on_ranks
-
-
-def front(comm):
-    from ucomm import MPI
-
-    return MPI, MPI.Comm.from_ucomm(comm)
+from support.ranks import front, on_ranks
 
 
 @on_ranks(3)

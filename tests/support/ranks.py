@@ -49,6 +49,13 @@ def on_ranks_at_once(size):
     return decorate
 
 
+def front(comm):
+    """``ucomm.MPI``, which only a rank may import, and its view of a communicator."""
+    from ucomm import MPI
+
+    return MPI, MPI.Comm.from_ucomm(comm)
+
+
 def line_here(offset=0):
     """The caller's source line, as ucomm's errors show it."""
     frame = sys._getframe(1)
