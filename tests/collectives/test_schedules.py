@@ -50,6 +50,7 @@ def tree_of_trees(s):
 
 
 SCAN_COSTS = {
+    "chain": lambda s: (s.n - 1, 1),
     "recursive_doubling": lambda s: (log(s.n), log(s.n)),
     "pairwise": lambda s: (2 * batches(s.n), 2 * others(s.n)),
     "two_level": lambda s: (log(s.L) + tree_of_trees(s), log(s.L) + log(max(s.L, s.H))),

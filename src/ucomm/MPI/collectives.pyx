@@ -1,6 +1,7 @@
 """The blocking and nonblocking collectives on buffers."""
 
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.ref cimport PyObject
 
 from ucomm.collectives.collective cimport Collective, Exchange, Reduction
@@ -14,7 +15,7 @@ from ucomm.core.buffer cimport Buffer
 from ucomm.core.layout cimport Layout
 from ucomm.core.request cimport NEVER
 from ucomm.MPI.handles cimport Handle
-from ucomm.MPI.plain cimport plain_array, plain_typed_vector, plain_vector
+from ucomm.MPI.plain cimport Block, plain_array, plain_typed_vector, plain_vector
 from ucomm.MPI.plans cimport Plan, plan
 from ucomm.MPI.requests cimport pending, pending_again, persistent
 from ucomm.MPI.spans cimport Span
@@ -100,13 +101,9 @@ cdef inline bint is_vector(int kind) noexcept:
         ALLGATHERV, GATHERV, SCATTERV, ALLTOALLV, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALLV)
 
 
-cdef inline bint is_typed(int kind) noexcept:
-    return kind in (ALLTOALLW, NEIGHBOR_ALLTOALLW)
-
-
 cdef inline object detail_for(int kind, Handle op):
     """The operation, or a table for ``find_arrays`` to fill with counts."""
-    return op._state if op is not None else [] if is_vector(kind) or is_typed(kind) else None
+    return op._state if op is not None else [] if is_vector(kind) else None
 
 
 cdef inline object find_arrays(Arrays* arrays, CommState state, int kind, sendbuf, recvbuf,
@@ -115,19 +112,24 @@ cdef inline object find_arrays(Arrays* arrays, CommState state, int kind, sendbu
 
     An array that stands alone is given twice. None if the arguments are not that plain.
     """
-    cdef list typemaps
     if state.remote_ranks is not None:
         return None
-    if is_typed(kind):
-        typemaps = []
-        arrays.x = plain_typed_vector(sendbuf, table, typemaps)
-        arrays.out = plain_typed_vector(recvbuf, table, typemaps)
-        if arrays.x == NULL or arrays.out == NULL or arrays.x == arrays.out:
-            return None
-        return tuple(typemaps)
+    if kind == ALLTOALLW:
+        return find_typed_arrays(arrays, sendbuf, state.size, recvbuf, state.size)
+    if kind == NEIGHBOR_ALLTOALLW:
+        return None if state.neighbors is None else find_typed_arrays(
+            arrays, sendbuf, state.neighbors.outdegree, recvbuf, state.neighbors.indegree)
     if not find_untyped_arrays(arrays, state, kind, sendbuf, recvbuf, root, counts, table):
         return None
     return counts if kind == REDUCE_SCATTER else root
+
+
+cdef bytes find_typed_arrays(Arrays* arrays, sendbuf, int outdegree, recvbuf, int indegree):
+    cdef bytes key = PyBytes_FromStringAndSize(NULL, (outdegree + indegree) * sizeof(Block))
+    cdef Block* table = <Block*>PyBytes_AS_STRING(key)
+    arrays.x = plain_typed_vector(sendbuf, outdegree, table)
+    arrays.out = plain_typed_vector(recvbuf, indegree, table + outdegree)
+    return None if arrays.x == NULL or arrays.out == NULL or arrays.x == arrays.out else key
 
 
 cdef inline bint find_untyped_arrays(Arrays* arrays, CommState state, int kind, sendbuf, recvbuf,
@@ -191,6 +193,9 @@ cdef Collective on_arrays(Collective request, Plan planned, x, out):
         hold(exchange.source, x)
         hold(exchange.target, out)
         exchange.kept.remove(planned)
+        if planned.source is not None and planned.source.typemaps is not None:
+            exchange.kept += [  # whose addresses are in the call's key
+                typemap.layout for typemap in planned.source.typemaps + planned.target.typemaps]
     return request
 
 

@@ -6,13 +6,20 @@ from ucomm.core.part cimport Descriptor, Part
 from ucomm.MPI.typemap cimport TypeMap
 
 
+cdef struct Block:  # of a w-collective
+    int64_t count
+    int64_t offset
+    int64_t dtype
+    PyObject* layout  # stands for the datatype, for as long as it is kept alive
+
+
 cdef bint types_clash(int expected, const Descriptor* arrived) noexcept
 cdef void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept
 cdef TypeMap natural_type(obj)
 cdef tuple fields_of(spec, bint lists_are_pairs)
 cdef PyObject* plain_array(spec, int blocks) noexcept
 cdef PyObject* plain_vector(spec, list table) except? NULL
-cdef PyObject* plain_typed_vector(spec, list table, list typemaps) except? NULL
+cdef PyObject* plain_typed_vector(spec, int blocks, Block* table) except? NULL
 cdef PyObject* describe_flat(Part* part, spec, bint writable) noexcept
 
 

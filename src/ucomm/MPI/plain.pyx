@@ -154,11 +154,14 @@ cdef inline bint has_table(spec) noexcept:
     return (type(spec) is list or type(spec) is tuple) and 3 <= PySequence_Fast_GET_SIZE(spec) <= 4
 
 
+cdef inline object listed(numbers):
+    if type(numbers) is cnp.ndarray and cnp.PyArray_NDIM(<cnp.ndarray>numbers) == 1:
+        return numbers.tolist()
+    return numbers
+
+
 cdef inline bint add_numbers(list table, numbers) except -1:
-    if type(numbers) is tuple:
-        numbers = list(numbers)
-    elif type(numbers) is cnp.ndarray and cnp.PyArray_NDIM(<cnp.ndarray>numbers) == 1:
-        numbers = numbers.tolist()
+    numbers = list(numbers) if type(numbers) is tuple else listed(numbers)
     table.append(numbers)
     return numbers is None or type(numbers) is list
 
@@ -173,20 +176,31 @@ cdef PyObject* plain_vector(spec, list table) except? NULL:
     return whole_array(obj, datatype)
 
 
-cdef PyObject* plain_typed_vector(spec, list table, list typemaps) except? NULL:
+cdef inline bint is_sequence(obj, Py_ssize_t length) noexcept:
+    return (type(obj) is list or type(obj) is tuple) and PySequence_Fast_GET_SIZE(obj) == length
+
+
+cdef PyObject* plain_typed_vector(spec, int blocks, Block* table) except? NULL:
     """The same for a w-collective, whose datatypes may be any."""
+    cdef PyObject* typemap
+    cdef int index
     if not has_table(spec):
         return NULL
     obj, counts, displacements, types = fields_of(spec, True)
-    if not (add_numbers(table, counts) and add_numbers(table, displacements)
-            and (type(types) is list or type(types) is tuple)):
+    counts, displacements = listed(counts), listed(displacements)
+    if not (is_sequence(counts, blocks) and is_sequence(displacements, blocks)
+            and is_sequence(types, blocks)):
         return NULL
-    table.append(len(types))
-    for datatype in types:
-        typemap = (<Handle>datatype)._state if type(datatype) is Datatype else None
-        if typemap is None or not (<TypeMap>typemap).committed:
+    for index in range(blocks):
+        datatype = <object>PySequence_Fast_ITEMS(types)[index]
+        typemap = <PyObject*>(<Handle>datatype)._state if type(datatype) is Datatype else NULL
+        table[index].count = natural_number(<object>PySequence_Fast_ITEMS(counts)[index])
+        table[index].offset = natural_number(<object>PySequence_Fast_ITEMS(displacements)[index])
+        if (typemap == NULL or typemap == <PyObject*>None or not (<TypeMap>typemap).committed
+                or table[index].count < 0 or table[index].offset < 0):
             return NULL
-        typemaps.append(typemap)
+        table[index].layout = <PyObject*>(<TypeMap>typemap).layout if table[index].count else NULL
+        table[index].dtype = (<TypeMap>typemap).dtype
     return whole_memory(obj)
 
 

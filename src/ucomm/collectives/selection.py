@@ -39,9 +39,8 @@ _SHARED, _NESTED = Placement.SHARED, Placement.NESTED
 _SCAN = (
     Rule("shm_direct", _SHARED),
     Rule("two_level", _NESTED, 256 * KIB),
+    Rule("chain", max_ranks=4),
     Rule("recursive_doubling", up_to=256 * KIB),
-    Rule("recursive_doubling", up_to=1024 * KIB, max_ranks=4),
-    Rule("recursive_doubling", max_ranks=2),
     Rule("pairwise"),
 )
 _ROOTED_PARTS = (

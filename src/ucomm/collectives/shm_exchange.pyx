@@ -20,7 +20,7 @@ from ucomm.collectives.shm cimport (
 from ucomm.core.engine cimport DISAGREED, NO_MEMORY, PENDING
 from ucomm.core.part cimport (
     FOLLOWS, Descriptor, Part, copy_descriptor, descriptor_size, has_device_data, make_room,
-    write_part)
+    write_part, write_piece)
 from ucomm.core.system cimport full_fence, prefetch
 
 cdef enum:
@@ -222,7 +222,7 @@ cdef inline bint read_chunk(Segments* segments, ExchangeTask* task, int index) n
     if chunk and not has_chunk(segments, part.peer, heading.ring, heading.first_chunk + chunk):
         return False
     cdef char* slot = chunk_of(segments, part.peer, heading.ring, heading.first_chunk + chunk)
-    write_part(part, done[0], slot + within, nbytes)
+    write_piece(part, done[0], slot + within, nbytes)
     done[0] += nbytes
     task.offsets[index] += nbytes
     if done[0] == part.descriptor.nbytes:

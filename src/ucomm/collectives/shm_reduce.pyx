@@ -8,8 +8,8 @@ from ucomm.collectives.shm cimport (
     chunk_of, claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot,
     has_chunk, publish_cell, publish_chunk, ring_for)
 from ucomm.collectives.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN
-from ucomm.core.layout cimport contiguous_run, pack_for_peer, stream_copy
-from ucomm.core.part cimport Part, read_part, write_part
+from ucomm.core.layout cimport contiguous_run, pack_for_peer
+from ucomm.core.part cimport Part, read_part, write_part, write_piece
 from ucomm.core.reduction cimport fold
 
 cdef enum:
@@ -17,7 +17,6 @@ cdef enum:
     LONG_RUN = 2048  # bytes
     FEW_RUNS = 8
     SHORT_RUNS_AT_ONCE = 16384  # bytes
-    UNCACHED_FROM = 16777216  # an output this large would only flush the cache
 
 cdef struct Ranks:
     int first
@@ -342,9 +341,6 @@ cdef inline bint collect_window(
         Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
     cdef Queue* queue = segments.queue
     cdef bint moved = False
-    cdef bint uncached = (
-        task.output.layout == NULL and task.output.data != task.input.data
-        and task.count * task.itemsize >= UNCACHED_FROM)
     cdef int64_t chunk, start, nbytes
     cdef char* share
     cdef int rank
@@ -355,9 +351,9 @@ cdef inline bint collect_window(
             return moved
         nbytes = find_piece(task, slicing, rank, task.gathered, &start)
         share = chunk_of(segments, rank, SHARES, chunk)
-        if nbytes and uncached:
-            stream_copy(task.output.data + start, share, nbytes)
-        elif nbytes:
+        if nbytes and task.output.data != task.input.data:
+            write_piece(&task.output, start, share, nbytes)
+        elif nbytes:  # in place, the lines are in the cache already
             write_part(&task.output, start, share, nbytes)
         consume_before(segments, rank, SHARES, chunk + 1)
         task.next_peer += 1

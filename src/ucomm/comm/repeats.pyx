@@ -117,17 +117,12 @@ cdef class Call:
 
 
 cdef inline bint is_same(remembered, given) except -1:
-    """Lists of counts are compared by what they hold now, and the items of tuples by identity."""
+    """Lists of counts are compared by what they hold now, keys by value, the rest by identity."""
     cdef Py_ssize_t index
     if remembered is given or type(remembered) is not type(given):
         return remembered is given
     if type(given) is bytes:
         return <bytes>remembered == <bytes>given
-    if type(given) is tuple and len(<tuple>remembered) == len(<tuple>given):
-        for index in range(len(<tuple>given)):
-            if (<tuple>remembered)[index] is not (<tuple>given)[index]:
-                return False
-        return True
     if type(given) is not list or len(<list>remembered) != len(<list>given):
         return False
     for index in range(len(<list>given)):

@@ -11,7 +11,7 @@ from ucomm.core.engine cimport (
     add_chore, complete, note_event)
 from ucomm.core.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
-from ucomm.core.part cimport Part, is_plain_run, read_part, write_part
+from ucomm.core.part cimport Part, is_plain_run, read_part, write_piece
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 from ucomm.core.wire cimport CONTROL, GREETING, NOTICE, Control, checksum
 
@@ -99,7 +99,7 @@ cdef size_t pack_piece(void* state, size_t offset, void* target, size_t room) no
 cdef ucs_status_t unpack_piece(
         void* state, size_t offset, const void* source, size_t length) noexcept nogil:
     if (<Post*>state).transfer != NULL:  # else it is an orphan
-        write_part((<Post*>state).transfer.part, offset, <const char*>source, length)
+        write_piece((<Post*>state).transfer.part, offset, <const char*>source, length)
     return ucp.UCS_OK
 
 

@@ -5,13 +5,15 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 from posix.mman cimport MADV_HUGEPAGE, madvise
 
-from ucomm.core.layout cimport LONG_COPY_BYTES, Node, contiguous_run, copy_between, pack, unpack
+from ucomm.core.layout cimport (
+    LONG_COPY_BYTES, Node, contiguous_run, copy_between, pack, stream_copy, unpack)
 
 
 cdef enum:
     MAX_DESCRIBED_DIMS = 5
     DESCRIPTOR_HEAD = 16  # the bytes before the shape
     MOST_EVENTS = 6
+    UNCACHED_FROM = 16777216  # an output this large would only flush the cache
     OPAQUE = 255  # the dtype code of anything that has no reduction kernel
 
 cdef enum:  # what a payload turns into at its receiver; arrays.py has the same list
@@ -254,6 +256,19 @@ cdef inline void write_part(
         unpack(part.data, part.layout, offset, packed, nbytes)
     elif nbytes:
         memcpy(part.data + offset, packed, nbytes)
+
+
+cdef inline void write_piece(
+        Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
+    """As `write_part`, for one of many pieces, whose copy cannot tell how large the whole is."""
+    cdef int64_t length = 0
+    cdef char* run = NULL
+    if part.descriptor.nbytes >= UNCACHED_FROM and part.residence == NULL:
+        run = contiguous_run(part.data, part.layout, offset, &length)
+    if length >= nbytes >= LONG_COPY_BYTES:
+        stream_copy(run, packed, nbytes)
+    else:
+        write_part(part, offset, packed, nbytes)
 
 
 cdef inline char* first_byte(const Part* part) noexcept nogil:

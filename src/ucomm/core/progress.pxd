@@ -17,7 +17,7 @@ cdef enum:  # why a wait returned
 
 
 cdef bint drive(Engine* engine) noexcept nogil
-cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noexcept nogil
+cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noexcept
 cdef bint join_sleepers(Engine* engine, Wait* state, Sleeper* sleeper) noexcept nogil
 cdef void leave_sleepers(Engine* engine, Sleeper* sleeper) noexcept nogil
 cdef double nap_seconds(double idle) noexcept nogil

@@ -13,6 +13,7 @@ from ucomm.core.system cimport (
 
 cdef enum:
     BRIEF_SPINS = 100  # a few microseconds
+    BRIEF_YIELDS = 3
     SPINS_PER_CLOCK_READ = 32
     IDLE_NAPS = 20
 
@@ -58,16 +59,26 @@ cdef inline bint must_yield(const Engine* engine) noexcept nogil:
     return engine.crowded and not engine.core_is_idle
 
 
-cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noexcept nogil:
-    """Wait so briefly that the caller can keep the GIL. Returns whether the value changed."""
+cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noexcept:
+    """Wait so briefly that no clock or signal needs a look. Returns whether the value changed.
+
+    The GIL is kept, unless the core is given to another rank.
+    """
+    cdef int yields = 0
     cdef int _
     engine.waits += 1
     for _ in range(BRIEF_SPINS):
         drive(engine)
         if load_acquire(watched) != seen:
             return True
-        if must_yield(engine) or load_acquire(&engine.contenders) or not is_empty(&engine.finished):
+        if load_acquire(&engine.contenders) or not is_empty(&engine.finished):
             break
+        if must_yield(engine):
+            yields += 1
+            if yields > BRIEF_YIELDS:
+                break
+            with nogil:
+                sched_yield()
     return False
 
 

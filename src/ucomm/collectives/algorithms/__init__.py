@@ -40,7 +40,7 @@ def _by_name(*algorithms: Algorithm) -> dict[str, Algorithm]:
     return {algorithm.__name__: algorithm for algorithm in algorithms}
 
 
-_SCANS = _by_name(scan.recursive_doubling, scan.pairwise, scan.two_level)
+_SCANS = _by_name(scan.chain, scan.recursive_doubling, scan.pairwise, scan.two_level)
 _ROOTED = frozenset({"bcast", "gather", "reduce", "scatter"})
 
 CATALOGUE: dict[str, dict[str, Algorithm]] = {

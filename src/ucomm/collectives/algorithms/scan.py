@@ -7,6 +7,29 @@ from ucomm.collectives.algorithms.teams import Team, by_run
 from ucomm.collectives.schedule import OUTPUT, Span
 
 
+def chain(plan: Plan) -> None:
+    """Each rank adds its input to the total that it is handed, and hands that on.
+
+    Cost: n - 1 rounds; traffic 1. It has the fewest messages, and successive calls overlap.
+    """
+    total = data = _cut(plan, 1)
+    is_last, prefix = plan.rank == plan.size - 1, None
+    if not _is_exclusive(plan):
+        if plan.rank > 0:
+            total = folding.absorb(plan, plan.everyone, plan.rank - 1, data)
+        prefix = total
+    elif plan.rank > 0:
+        prefix = plan.place(Store.RESULT if is_last else Store.PREFIX, extent(data))
+        plan.receive(plan.rank - 1, prefix)
+        plan.wait()
+        if not is_last:
+            total = plan.fold(prefix, data, into=Store.FORWARD)
+    if not is_last:
+        plan.send(plan.rank + 1, total)
+        plan.wait()
+    _complete(plan, prefix)
+
+
 def recursive_doubling(plan: Plan) -> None:
     """Pass running totals 1, 2, 4, ... ranks ahead; each round doubles the ranks they cover.
 
