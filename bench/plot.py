@@ -54,7 +54,7 @@ def draw(measurements: Sequence[Measurement], file: Path) -> None:
         for name in SERIES:
             if found := matches((e for e in balanced if e.case.transport == transport), name):
                 _series(axes, name, found)
-                axes.legend(title="Geometric mean", frameon=False, loc="upper right")
+                axes.legend(title="Geometric mean", frameon=False, loc="upper left")
     panels[0].set_ylabel("Best MPI's time over ours")
     # The same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": OURS, "svg.fonttype": "none"}):

@@ -73,7 +73,12 @@ def test_the_users_settings_win(launch):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("UCX_TLS", "pigeon"), ("UCX_RNDV_THRESH", "plenty"), ("UCOMM_UCX_DIR", "/nowhere")],
+    [
+        ("UCX_TLS", "pigeon"),
+        ("UCX_RNDV_THRESH", "plenty"),
+        ("UCX_MM_SEG_SIZE", "64k"),
+        ("UCOMM_UCX_DIR", "/nowhere"),
+    ],
 )
 def test_a_bad_setting_is_named(python, name, value):
     process = python("import ucomm; ucomm.world()", env={name: value}).finish()

@@ -33,6 +33,7 @@ _WITHOUT_RDMA = {"MEM_EVENTS": "n", "MEM_MMAP_HOOK_MODE": "none"}
 # a user's setting of one replaces all of its group.
 _TCP_SIZES = {"TCP_TX_SEG_SIZE": "262144", "TCP_RX_SEG_SIZE": "262144"}
 _SHARED_MEMORY_SIZES = {"MM_SEG_SIZE": "33024", "MM_FIFO_SIZE": "64", "MM_RX_BUFS_GROW": "80"}
+_LONGEST_SEGMENT = 65535  # of shared memory, whose queue holds lengths in 16 bits
 
 _environment_lock = threading.Lock()
 
@@ -80,6 +81,7 @@ def worker_defaults(
         uses_tcp = bool(listed & {"tcp", "all"})
         uses_shared_memory = bool(listed & {"sm", "shm", "mm", "sysv", "posix", "all"})
     if uses_shared_memory:
+        _require_short_segments()
         defaults["MM_ERROR_HANDLING"] = "y"  # or endpoints that report failures cannot use it
         defaults |= _unless_set(_SHARED_MEMORY_SIZES, "MM_", "SYSV_", "POSIX_")
     if uses_tcp:
@@ -132,6 +134,19 @@ def _tcp_keepalive(failure_seconds: float) -> dict[str, str]:
     count = math.ceil(failure_seconds / interval) + 2
     pause = f"{interval}s"
     return {"TCP_KEEPIDLE": pause, "TCP_KEEPINTVL": pause, "TCP_KEEPCNT": str(count)}
+
+
+def _require_short_segments() -> None:
+    """UCX accepts longer ones for shared memory, and then loses the messages that fill them."""
+    for name in (f"UCX_{prefix}SEG_SIZE" for prefix in ("", "MM_", "SYSV_", "POSIX_")):
+        text = os.environ.get(name, "").strip().lower().removesuffix("b")
+        scale = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30}.get(text[-1:], 1)
+        digits = text.rstrip("kmg ")
+        if digits.isdecimal() and int(digits) * scale > _LONGEST_SEGMENT:
+            raise ConfigError(
+                f"{name} is {os.environ[name]}, but UCX's shared memory works only with segments "
+                f"of up to {_LONGEST_SEGMENT} bytes"
+            )
 
 
 def _unless_set(group: dict[str, str], *prefixes: str) -> dict[str, str]:
