@@ -5,21 +5,32 @@ from support.jobs import Job
 
 pytest_plugins = ["support.overlap", "support.processes", "support.pytorch", "support.short_jobs"]
 
+# Each idle rank keeps what its largest test has left in the heap.
+MOST_IDLE_RANKS = 40
+
 
 @pytest.fixture(scope="session")
-def job():
-    """``job(size, transport, hosts)`` gives a running Job, which tests share until one fails."""
+def running_jobs():
+    """By their places, the one that was used longest ago first."""
     jobs = {}
+    yield jobs
+    for running in jobs.values():
+        running.close()
+
+
+@pytest.fixture(scope="module")
+def job(running_jobs):
+    """``job(size, transport, hosts)`` gives a running Job, which tests share until one fails."""
 
     def get(size, transport="shm", hosts=None):
         key = size, transport, hosts and tuple(hosts)
-        if key not in jobs or not jobs[key].alive:
-            jobs[key] = Job(size, transport, hosts)
-        return jobs[key]
+        found = running_jobs.pop(key, None)
+        running_jobs[key] = found if found and found.alive else Job(size, transport, hosts)
+        return running_jobs[key]
 
     yield get
-    for running in jobs.values():
-        running.close()
+    while sum(running.size for running in running_jobs.values()) > MOST_IDLE_RANKS:
+        running_jobs.pop(next(iter(running_jobs))).close()
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -43,6 +43,15 @@ def progress_threads():
     return [thread for thread in threading.enumerate() if thread.name == "ucomm-progress"]
 
 
+def progress_thread_of(comm):
+    """A shared job may have others, of engines that earlier tests have started."""
+    from ucomm.comm.insides import team_behind
+
+    thread = team_behind(comm).worker.helper
+    assert thread in progress_threads()
+    return thread
+
+
 def context_switches(thread):
     lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines()
     return sum(int(line.split()[1]) for line in lines if "ctxt_switches" in line)
@@ -130,7 +139,7 @@ def test_the_progress_thread_never_wakes_while_nothing_is_outstanding(comm):
     comm.barrier()
     comm.send(x, other)
     assert_same(request.wait(), x)
-    (thread,) = progress_threads()
+    thread = progress_thread_of(comm)
     eventually(lambda: is_still(thread))
 
     before = context_switches(thread)
@@ -145,7 +154,7 @@ def test_the_progress_thread_never_wakes_while_nothing_is_outstanding(comm):
 @on_ranks(2)
 def test_the_progress_thread_sleeps_while_a_receive_has_no_message(comm):
     request = comm.irecv()
-    (thread,) = progress_threads()
+    thread = progress_thread_of(comm)
     eventually(lambda: is_still(thread))
     assert request.cancel()
 
