@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support.jobs import Job
+from support.jobs import JobPool
 
 pytest_plugins = ["support.overlap", "support.processes", "support.pytorch", "support.short_jobs"]
 
@@ -10,27 +10,17 @@ MOST_IDLE_RANKS = 40
 
 
 @pytest.fixture(scope="session")
-def running_jobs():
-    """By their places, the one that was used longest ago first."""
-    jobs = {}
-    yield jobs
-    for running in jobs.values():
-        running.close()
+def job_pool():
+    pool = JobPool()
+    yield pool
+    pool.shrink(0)
 
 
 @pytest.fixture(scope="module")
-def job(running_jobs):
+def job(job_pool):
     """``job(size, transport, hosts)`` gives a running Job, which tests share until one fails."""
-
-    def get(size, transport="shm", hosts=None):
-        key = size, transport, hosts and tuple(hosts)
-        found = running_jobs.pop(key, None)
-        running_jobs[key] = found if found and found.alive else Job(size, transport, hosts)
-        return running_jobs[key]
-
-    yield get
-    while sum(running.size for running in running_jobs.values()) > MOST_IDLE_RANKS:
-        running_jobs.pop(next(iter(running_jobs))).close()
+    yield job_pool.get
+    job_pool.shrink(MOST_IDLE_RANKS)
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -97,6 +97,28 @@ class Job:
         return output
 
 
+class JobPool:
+    """Running jobs, which tests share until one fails."""
+
+    def __init__(self):
+        self._jobs = {}  # the one that was used longest ago first
+
+    def get(self, size, transport="shm", hosts=None, environment=None, prepare=None):
+        """Return such a Job. A new one first runs ``prepare``."""
+        key = repr((size, transport, hosts and list(hosts), environment, prepare))
+        job = self._jobs.pop(key, None)
+        if not (job and job.alive):
+            job = Job(size, transport, hosts, environment)
+            if prepare:
+                job.run(prepare)
+        self._jobs[key] = job
+        return job
+
+    def shrink(self, most_ranks):
+        while sum(job.size for job in self._jobs.values()) > most_ranks:
+            self._jobs.pop(next(iter(self._jobs))).close()
+
+
 def serve(address, *hosts):
     import faulthandler
     import signal

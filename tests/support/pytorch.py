@@ -6,8 +6,6 @@ import sys
 import cloudpickle
 import pytest
 
-from support.jobs import Job
-
 
 class _Later:
     def __init__(self, name):
@@ -45,18 +43,13 @@ def _call(comm, function, args):
     return function(comm.rank, *args)
 
 
-@pytest.fixture(scope="session")
-def on_torch():
+@pytest.fixture(scope="module")
+def on_torch(job):
     """``on_torch(function, *args)`` gives ``function(rank, *args)`` of three ranks."""
-    jobs = []
 
     def run(function, *args):
-        if not (jobs and jobs[-1].alive):
-            jobs.append(Job(3, environment={"GLOO_SOCKET_IFNAME": "lo"}))
-            jobs[-1].run(_join)
+        joined = job(3, environment={"GLOO_SOCKET_IFNAME": "lo"}, prepare=_join)
         cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
-        return jobs[-1].run(_call, function, args)
+        return joined.run(_call, function, args)
 
-    yield run
-    for job in jobs:
-        job.close()
+    return run
