@@ -74,6 +74,21 @@ def test_a_rank_that_raises_ends_mpiexecs_job(cluster, mpiexec):
     assert job.returncode != 0 and "ZeroDivisionError" in job.err
 
 
+def test_a_rank_that_raises_ends_the_job_even_if_mpichs_launcher_misses_its_exit(cluster):
+    code = """
+    import atexit
+    if os.environ["PMI_RANK"] == "0":
+        atexit.register(print, "the last line")
+    if join().rank == 0:
+        subprocess.Popen(["sleep", "600"], pass_fds=[int(os.environ["PMI_FD"])])
+        1 / 0
+    time.sleep(600)
+    """
+    job = run(cluster, mpich("-n", "2"), code)
+    assert (job.returncode, job.out) == (1, "the last line\n")
+    assert "ZeroDivisionError" in job.err
+
+
 @CLUSTER
 def test_mpiexec_makes_one_job_across_hosts_that_share_no_file(real_cluster, ssh, mpiexec):
     hosts = f"{address(1)}:2,{address(2)}:2"

@@ -2,19 +2,23 @@
 
 import atexit
 import ctypes
+import fcntl
 import os
 import select
 import socket
-import sys
 import time
 from contextlib import suppress
 
-from ucomm.bootstrap.announcements import number
+from ucomm.bootstrap.announcements import PMI, number
 from ucomm.bootstrap.boards import KEY, NOT_ALL_CAME, Board
+from ucomm.bootstrap.interpreter import uncaught_exception
 from ucomm.core.errors import ConfigError
 from ucomm.core.mappings import mapped_libraries
 
 _FAREWELL_SECONDS = 5.0
+
+# Descriptor 3 ends with the rank. The question lets the launcher pass on the rank's output first.
+_ABORT_AFTER_EXIT = "read end <&3; echo cmd=get_my_kvsname; read reply; echo cmd=abort exitcode=1"
 
 
 def _mpi_has_started() -> bool:
@@ -62,10 +66,24 @@ class Pmi(Board):
         return self._ask(f"get kvsname={self._space} key={KEY}", deadline).get("value", "")
 
     def _finalize(self, pid: int) -> None:
-        """Without this the launcher ends the job, which is right for a rank that has raised."""
-        if os.getpid() == pid and not hasattr(sys, "last_value") and not _mpi_has_started():
-            with suppress(ConfigError):
+        if os.getpid() != pid or _mpi_has_started():
+            return
+        with suppress(ConfigError, OSError):
+            if uncaught_exception() is None:
                 self._ask("finalize", time.monotonic() + _FAREWELL_SECONDS)
+            elif PMI.ranks_here in os.environ:  # which srun does not set
+                self._abort_after_exit()
+
+    def _abort_after_exit(self) -> None:
+        """MPICH's launcher ends nobody if it reaps a rank before it sees its socket close.
+
+        A child sends the abort, so that the rank's other exit handlers still run.
+        """
+        end, _open_until_exit = os.pipe()
+        end = fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 4)  # it may have been 0 or 1
+        sources = self._socket.fileno(), self._socket.fileno(), end
+        actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(sources, (0, 1, 3), strict=True)]
+        os.posix_spawn("/bin/sh", ["sh", "-c", _ABORT_AFTER_EXIT], {}, file_actions=actions)
 
     def _ask(self, command: str, deadline: float) -> dict[str, str]:
         name = command.partition(" ")[0]

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from ucomm.bootstrap.interpreter import uncaught_exception
 from ucomm.collectives.program import wind_down
 from ucomm.collectives.team import live_teams, snapshot
 from ucomm.core.conditions import finish_streams
@@ -64,16 +65,9 @@ def note_failure() -> None:
     _failure_noted = True
 
 
-def _uncaught_exception() -> BaseException | None:
-    error: BaseException | None = getattr(sys, "last_value", None)
-    if error is None or error.__traceback__ is None or hasattr(sys, "ps1"):
-        return None
-    return error if error.__traceback__.tb_frame.f_back is None else None  # else a tool's record
-
-
 @atexit.register
 def _finish_python_work() -> None:
-    failing = _failure_noted or _uncaught_exception() is not None
+    failing = _failure_noted or uncaught_exception() is not None
     for call in [] if failing else _last_calls:
         call()
     watchers = set()
@@ -123,7 +117,7 @@ def _limit_lingering_threads() -> None:
 
 
 def _before_waiting_for_threads() -> None:
-    error = _uncaught_exception()
+    error = uncaught_exception()
     in_company = any(len(worker.identities) > 1 for worker in workers())
     if in_company and error is not None and not isinstance(error, KeyboardInterrupt):
         _limit_lingering_threads()
