@@ -53,7 +53,7 @@ def starts(comm):
 
 @on_device_ranks(library=["cupy", "torch"], count=SIZES)
 def test_a_call_reads_after_the_work_on_the_current_stream(comm, library, count):
-    host = values(count, comm.rank)
+    host, aside = values(count, comm.rank), comm.dup()
     for name, start in starts(comm).items():
         expected = ucomm.wait_all(start(host, None))[0]
         with side_stream(library) as stream:
@@ -64,6 +64,7 @@ def test_a_call_reads_after_the_work_on_the_current_stream(comm, library, count)
                 requests = start(x, None)
                 assert not all(request.test() for request in requests), name
                 assert not hold.is_over, f"{name} has blocked the host"
+                aside.barrier()  # a bcast's receiver waits only for the root's stream
         with side_stream(library):
             assert_holds(ucomm.wait_all(requests)[0], expected)
 

@@ -129,6 +129,7 @@ def test_forked_children_cannot_use_or_harm_the_communicator(ranks):
                         sys.exit(f"{call} worked")
                 sys.exit()
             assert os.waitpid(child, 0)[1] == 0
+        comm.barrier()  # the request must be pending at both forks of both ranks
         comm.send(np.arange(1e6) + rank, other, "later")
         assert np.array_equal(pending.wait(), np.arange(1e6) + other)
         assert comm.allreduce(rank) == 1
