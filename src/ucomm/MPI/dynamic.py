@@ -1,6 +1,6 @@
 """MPI's dynamic processes: spawning, ports and published names.
 
-``ucomm.comm.ports`` does the work. It is imported on first use, since few programs need it.
+The modules of ``ucomm.comm`` that do the work are imported on first use, as few programs need them.
 """
 
 import os
@@ -155,7 +155,7 @@ def _meet_at_port(
 def _spawn(
     comm: CommBasis, call: str, root: int, errcodes: list[list[int]], arguments: tuple[Any, ...]
 ) -> "Intercomm":
-    from ucomm.comm import ports
+    from ucomm.comm import families, ports
     from ucomm.comm.meeting import lead
 
     root = whole_number(root)
@@ -170,7 +170,7 @@ def _spawn(
         sizes = lead(team, root, make_plan)
         errcodes[:] = [[ERR_SPAWN] * size for size in sizes]
         union = ports.meet_through(
-            team, root, lambda stack: ports.start_children(team.job, plans[0], stack)
+            team, root, lambda stack: families.start_children(team.job, plans[0], stack)
         )
     errcodes[:] = [[SUCCESS] * size for size in sizes]
     return intercomm_of(union, comm)
@@ -242,10 +242,10 @@ def meet_parents() -> None:
     """As MPI is initialized. The parents' Spawn waits for this."""
     global _parent
     if variables.PARENT in os.environ:
-        from ucomm.comm import ports
+        from ucomm.comm import families
 
         with _failing_as(ERR_SPAWN, "Init: cannot meet the processes that spawned this one"):
-            if union := ports.meet_parents(team_behind(world())):
+            if union := families.meet_parents(team_behind(world())):
                 _parent = intercomm_of(union, None)
                 _parent.Set_name("MPI_COMM_PARENT")
 
@@ -280,31 +280,31 @@ def Close_port(port_name: str) -> None:
 
 def Publish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> None:
     """Let this job, and this user's other jobs on the host, look a port up by a name."""
-    from ucomm.comm import ports
+    from ucomm.comm import services
 
     service, port = _texts("Publish_name", service_name, port_name)
     with _failing_as(ERR_SERVICE, "Publish_name"):
-        if not ports.publish(job_of(world()), service, port):
+        if not services.publish(job_of(world()), service, port):
             raise failure(ERR_SERVICE, f"Publish_name: this job has published {service!r} already")
 
 
 def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> None:
     """Withdraw a published name."""
-    from ucomm.comm import ports
+    from ucomm.comm import services
 
     service, port = _texts("Unpublish_name", service_name, port_name)
     with _failing_as(ERR_SERVICE, "Unpublish_name"):
-        if not ports.unpublish(job_of(world()), service, port):
+        if not services.unpublish(job_of(world()), service, port):
             raise failure(ERR_SERVICE, f"Unpublish_name: {service!r} is no name of that port")
 
 
 def Lookup_name(service_name: str, info: Info = INFO_NULL) -> str:
     """Return the port that is published under a name."""
-    from ucomm.comm import ports
+    from ucomm.comm import services
 
     service = text_of("Lookup_name: service_name", service_name)
     with _failing_as(ERR_NAME, "Lookup_name"):
-        port = ports.look_up(job_of(world()), service)
+        port = services.look_up(job_of(world()), service)
     if port is None:
         raise failure(ERR_NAME, f"Lookup_name: nobody has published {service!r}")
     return port

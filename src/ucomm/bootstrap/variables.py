@@ -31,7 +31,7 @@ UNIVERSE_SIZE = "MPIEXEC_UNIVERSE_SIZE"
 # Where published names are kept.
 NAMES_DIR = "UCOMM_NAMES_DIR"
 
-# For a spawned job: its family, and the port at which its parents wait. See comm/ports.py.
+# For a spawned job: its family, and the port at which its parents wait. See comm/families.py.
 PARENT = "UCOMM_PARENT"
 
 # Seconds to wait for the job's store to appear.
