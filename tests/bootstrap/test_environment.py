@@ -167,7 +167,7 @@ def test_children_of_a_rank_started_by_hand_run_alone(start, tmp_path):
     script.write_text("if True:" + FAMILY)
     done = start(script, env=BY_HAND, before=["sh", "-c", '"$@"; true', "wrapper"]).finish()
     assert done.out == ("child None\n" * 3 + "rank 1\n") * 2
-    assert done.err.count("RuntimeWarning: running as a job of one") == 3
+    assert done.err.count("ucomm: running as a job of one") == 3
 
 
 def test_a_rank_can_start_another_rank_by_hand(launch):

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from ucomm.bootstrap.announcements import (
     refuse_unannounced,
 )
 from ucomm.core.errors import ConfigError
+from ucomm.core.wording import warn
 
 _ALL_FOUR = f"{', '.join(variables.MEMBERSHIP[:-1])} and {variables.MEMBERSHIP[-1]}"
 
@@ -50,12 +50,10 @@ def read_membership() -> Membership | Announcement | None:
         if owner != this_process and not _is_wrapped_by(_owners_pid()):
             return None if announced is None else _under_other_launcher(announced, {})
     elif ancestor := _python_ancestor_with(values):
-        warnings.warn(
+        warn(
             f"running as a job of one, because {variables.RANK}={membership.rank} was inherited "
             f"from Python process {ancestor}, which is taken to be that rank. If that process is "
-            f"only a wrapper, set the variables inside it: WRAPPER env {variables.RANK}=... python",
-            RuntimeWarning,
-            stacklevel=2,
+            f"only a wrapper, set the variables inside it: WRAPPER env {variables.RANK}=... python"
         )
         return None
     os.environ[variables.OWNER] = this_process
