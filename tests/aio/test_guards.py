@@ -30,12 +30,15 @@ from support.networks import require_namespaces
 from ucomm import aio
 from ucomm.aio import handshake, hub, listener, ucx_format
 from ucomm.aio.channel import Kind, context_of
+from ucomm.aio.link import Word
 from ucomm.aio.pipes import raw_input
 from ucomm.aio.settings import Reach, Settings
 from ucomm.bootstrap.wire import proof
 from ucomm.core import ucx_library
 
 AS_BYTES, AS_OBJECT, OPAQUE, FOLLOWS = 3, 7, 255, 4
+PING, PONG = (struct.pack("<BQ", word, 0) for word in (Word.PING, Word.PONG))
+HeaderHandler = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class Stranger(forgery.Forger):
@@ -45,12 +48,17 @@ class Stranger(forgery.Forger):
         self._ucp = ucx_library.load()
         self._ucp.ucp_am_send_nbx.restype = ctypes.c_ssize_t
         self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
-        self._kept = [forgery._Handler(lambda: 0)]
+        self._kept = [HeaderHandler(self._hear)]
+        self.is_pinged = False
         with ucx_library.defaults_applied(Settings()._defaults(Reach.HOST)):
             self.address = self._open()
 
+    def _hear(self, _, header, length):
+        self.is_pinged |= ctypes.string_at(header, length).endswith(PING)
+        return 0
+
     async def knock(self, port, address):
-        """Return the listener's last word."""
+        """Go as far as the offer."""
         self.reader, self.writer = await asyncio.open_connection("127.0.0.1", port)
         nonce = handshake.GREETING.unpack(await self.reader.readexactly(handshake.GREETING.size))[1]
         ours = proof(b"", b"aio client", nonce, bytes(16))
@@ -59,25 +67,33 @@ class Stranger(forgery.Forger):
         _, _, self.slot, self.channel, length = handshake.OFFER.unpack(offer)
         self.listeners_address = await self.reader.readexactly(length)
         self.writer.write(handshake.OFFER.pack(True, bytes(8), 1, 1, len(address)) + address)
-        return await self.reader.read(1)
 
     async def enter(self, port):
-        assert await self.knock(port, self.address) == handshake.KEEP
+        self.is_pinged = False
+        await self.knock(port, self.address)
         self._kept.append(ctypes.create_string_buffer(self.listeners_address))
         remote = forgery._parameters("QPi", 0b11, ctypes.addressof(self._kept[-1]), 1)
         self._call("ucp_ep_create", self._worker, remote, ctypes.byref(self._endpoint))
         self._keep_going()
+        await until(lambda: self.is_pinged)
+        self._send_envelope(context_of(0, Kind.CONTROL), AS_BYTES, 0, label=PONG)
+        assert await self.reader.read(1) == handshake.KEEP
 
     def _keep_going(self):
         self.progress()
         asyncio.get_running_loop().call_later(0.001, self._keep_going)
 
-    def announce(self, form, nbytes, data=b"", flags=0, dtype=OPAQUE, shape=()):
-        header = struct.pack("iiQq", self.slot, 0, context_of(self.channel, Kind.PLAIN), 0)
+    def announce(self, *description, **details):
+        self._send_envelope(context_of(self.channel, Kind.PLAIN), *description, **details)
+
+    def _send_envelope(
+        self, context, form, nbytes, data=b"", flags=0, dtype=OPAQUE, shape=(), label=b""
+    ):
+        header = struct.pack("iiQq", self.slot, 0, context, 0)
         header += struct.pack(
             f"4BIq{len(shape)}q", form, dtype, len(shape), flags, 0, nbytes, *shape
         )
-        self.send(forgery.ENVELOPE, header, data)
+        self.send(forgery.ENVELOPE, header + label, data)
 
 
 @pytest.fixture(scope="module")
@@ -276,7 +292,8 @@ async def test_a_malformed_ucx_address_never_reaches_ucx(stranger):
     bad = [b"", good[:1], good[:20], good[:-1], good + b"\0", b"\x2f" + good[1:], b"\xff" * 4000]
     async with accepting() as (door, accepted):
         for address in [*bad, *(pattern(len(good), seed).tobytes() for seed in range(5))]:
-            assert await stranger.knock(door.port, address) == handshake.UNABLE
+            await stranger.knock(door.port, address)
+            assert await stranger.reader.read(1) == handshake.UNABLE
             stranger.writer.close()
         assert accepted.empty() and not hub.get_hub().links
 

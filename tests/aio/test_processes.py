@@ -1,6 +1,7 @@
 """Endpoints between processes: crowds, long lives, deaths and exits."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import random
@@ -293,6 +294,23 @@ async def test_a_client_on_the_host_closes_and_exits_while_the_listeners_loop_is
         process = client(python, listener.port, body)
         endpoint = await accepted.get()
     process.succeed()
+    assert await endpoint.recv_obj() == b"bye"
+
+
+@in_loop
+async def test_a_handler_that_blocks_at_once_does_not_hold_up_the_clients_first_send(python):
+    accepted = asyncio.Queue()
+
+    def block(endpoint):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        accepted.put_nowait((endpoint, process.returncode))
+
+    with aio.create_listener(block) as listener:
+        body = "await endpoint.send(b'bye')\nawait endpoint.close(period=10**12)"
+        process = client(python, listener.port, body)
+        endpoint, status = await accepted.get()
+    assert status == 0
     assert await endpoint.recv_obj() == b"bye"
 
 

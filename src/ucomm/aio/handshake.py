@@ -4,6 +4,7 @@
     client:   nonce, proof, its identity, whether they share the host
     listener: ADMITTED, proof, offer        (or REFUSED, or UNABLE)
     client:   offer
+              (on a new link, a ping and its answer through UCX)
     listener: KEEP, DONE, AGAIN or UNABLE
 
 The proofs are those of the store, with an empty key where there is no token. Nothing of UCX's
@@ -32,7 +33,7 @@ from ucomm.aio.exceptions import (
 )
 from ucomm.aio.hub import Hub
 from ucomm.aio.link import Link
-from ucomm.aio.mailbox import LOCK
+from ucomm.aio.mailbox import LOCK, Bell
 from ucomm.aio.settings import shared_memory_kind
 from ucomm.bootstrap.address import format_address, is_loopback
 from ucomm.bootstrap.wire import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
@@ -156,7 +157,9 @@ async def admit(line: Line, key: bytes, peer_name: str) -> Channel:
             try:
                 opening = ADMITTED + proof(key, b"aio listener", nonce, theirs)
                 await line.write(opening + _offer(link, number))
-                _conclude(line, link, await line.read_offer())
+                offer = await line.read_offer()
+                await _wire_up(line, link, offer)
+                _conclude(line, link, offer)
                 line.describe(channel)
             except BaseException:
                 channel.release(abandon=True)
@@ -167,6 +170,29 @@ async def admit(line: Line, key: bytes, peer_name: str) -> Channel:
         raise
 
 
+async def _wire_up(line: Line, link: Link, offer: Offer) -> None:
+    """UCX holds back a new link's sends until both sides have run. Later, a loop may be blocked."""
+    bell, hang_ups = Bell(), []
+
+    def hear_hang_up() -> None:  # the client has no more to say
+        hang_ups.append(ConnectionResetError("the other side has hung up"))
+        bell.ring()
+
+    with LOCK:
+        if link.pings_answered or link.pipe.severed or _is_stale(link, offer):
+            return
+        link.connect(offer.stamp, offer.slot, offer.address)
+        link.ping(bell)
+    line.loop.add_reader(line.socket, hear_hang_up)
+    try:
+        while not (link.pings_answered or link.pipe.severed or hang_ups):
+            await bell.pause()
+    finally:
+        line.loop.remove_reader(line.socket)
+    if hang_ups:
+        raise hang_ups[0]
+
+
 def _conclude(line: Line, link: Link, offer: Offer) -> None:
     """Never pauses, so that no handshake is left half concluded."""
     with LOCK:
@@ -174,7 +200,6 @@ def _conclude(line: Line, link: Link, offer: Offer) -> None:
             link.fail()
             line.socket.send(AGAIN, socket.MSG_NOSIGNAL)
             raise UCXNotConnected("its link is not the one that we had")
-        link.connect(offer.stamp, offer.slot, offer.address)
         needs_lifeline = True not in link.lifelines.values()
         line.socket.send(KEEP if needs_lifeline else DONE, socket.MSG_NOSIGNAL)
         if needs_lifeline:
@@ -200,7 +225,8 @@ async def dial(hub: Hub, host: str, port: int, key: bytes, seconds: float) -> Ch
     except TimeoutError:
         raise UCXTimedOutError(
             f"cannot connect to {name}: no answer in {seconds:g} s. The listener's event loop "
-            "must be running; connect_timeout sets how long to wait."
+            "must be running, and no firewall may block UCX's own ports; connect_timeout sets "
+            "how long to wait."
         ) from None
     except OSError as error:
         raise UCXNotConnected(f"cannot connect to {name}: {error.strerror or error}") from None
