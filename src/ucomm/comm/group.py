@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from typing import Literal, SupportsIndex
+from typing import Literal, SupportsIndex, cast
 
 import numpy as np
 
@@ -104,9 +104,9 @@ class Group:
 
 def integer(name: str, value: object) -> int:
     """Return an argument as an int. A bool is refused, since it is likely part of a mask."""
-    if isinstance(value, SupportsIndex) and not isinstance(value, bool):
+    if not isinstance(value, bool):
         with suppress(TypeError):
-            return operator.index(value)
+            return operator.index(cast(SupportsIndex, value))
     raise TypeError(f"{name} must be an integer, not {value!r}")
 
 
