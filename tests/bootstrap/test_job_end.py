@@ -60,6 +60,7 @@ def read_pids(job, size):
 def test_one_failure_ends_even_ranks_that_ignore_sigterm(launch, failure, status, reason):
     code = f"""
         signal.signal(signal.SIGTERM, signal.SIG_IGN if rank else signal.SIG_DFL)
+        signal.signal(signal.SIGUSR2, signal.SIG_DFL)  # perf starts its children with it ignored
         meet()
         if rank == 1:
             {failure}
