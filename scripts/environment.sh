@@ -76,5 +76,5 @@ ensure_environment() {
         "$PYTHON" -m pip install --no-build-isolation --editable "$ROOT" \
         --config-settings "build-dir=$BUILD" || return 1
     # Under PYTHONDONTWRITEBYTECODE, every rank would compile these as it starts.
-    "$PYTHON" -m compileall -q "$ROOT/src" >&2
+    "$PYTHON" -m compileall -q "$ROOT"/{src,tests/support,tests/gpu/stand_ins} >&2
 }

@@ -1,3 +1,4 @@
+import gc
 import re
 
 import pytest
@@ -21,6 +22,10 @@ def job(job_pool):
     """``job(size, transport, hosts)`` gives a running Job, which tests share until one fails."""
     yield job_pool.get
     job_pool.shrink(MOST_IDLE_RANKS)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all tests and their imports
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -9,7 +9,6 @@ import ctypes
 import functools
 import threading
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -126,7 +125,7 @@ def put(host, place):
     if place == "torch":
         import torch
 
-        if host.dtype == ml_dtypes.bfloat16:
+        if host.dtype.name == "bfloat16":
             return put(host.view(np.int16), place).view(torch.bfloat16)
         return torch.from_numpy(host.copy()).to("cuda")
     if place == "jax":
@@ -190,6 +189,8 @@ def get(tree):
         import torch
 
         if tree.dtype is torch.bfloat16:
+            import ml_dtypes  # only now, since it takes a second
+
             return get(tree.view(torch.int16)).view(ml_dtypes.bfloat16)
         return tree.cpu().numpy()
     if library == "cupy":

@@ -5,7 +5,6 @@ A tensor on the CPU serves only to carry values to a device and back.
 
 import dataclasses
 
-import ml_dtypes
 import numpy as np
 import stand_in
 
@@ -15,15 +14,24 @@ strided = object()
 
 
 class dtype:
-    def __init__(self, numpy):
-        self._numpy = np.dtype(numpy)
+    def __init__(self, name):
+        self._name = name
+
+    @property
+    def _numpy(self):
+        if self._name != "bfloat16":
+            return np.dtype(self._name)
+        import ml_dtypes  # only now, since it takes a second
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     def __repr__(self):
-        return f"torch.{self._numpy.name}"
+        return f"torch.{self._name}"
 
 
-_DTYPES = {np.dtype(code): dtype(code) for code in [*"?bBhHiIlLefdFD", ml_dtypes.bfloat16]}
-globals().update({numpy.name: ours for numpy, ours in _DTYPES.items()})
+_NAMES = [*(np.dtype(code).name for code in "?bBhHiIlLefdFD"), "bfloat16"]
+_DTYPES = {name: dtype(name) for name in _NAMES}
+globals().update(_DTYPES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +73,7 @@ class Tensor(stand_in.DeviceArray):
         return tensor
 
     is_cuda = property(lambda self: self._ordinal is not None)
-    dtype = property(lambda self: _DTYPES[self._view.dtype])
+    dtype = property(lambda self: _DTYPES[self._view.dtype.name])
     device = property(lambda self: device("cuda" if self.is_cuda else "cpu", self._ordinal))
 
     @property
@@ -138,10 +146,10 @@ class Tensor(stand_in.DeviceArray):
         return self.to("cpu")
 
     def float(self):
-        return self.to(_DTYPES[np.dtype(np.float32)])
+        return self.to(_DTYPES["float32"])
 
     def numpy(self):
-        if self.is_cuda or self.requires_grad or self._view.dtype == ml_dtypes.bfloat16:
+        if self.is_cuda or self.requires_grad or self.dtype is _DTYPES["bfloat16"]:
             raise TypeError("can't convert this tensor to numpy")
         return self._read()
 
