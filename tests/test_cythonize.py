@@ -3,10 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[1] / "scripts" / "cythonize.py"
 MARK = "/* kept */"
 
 
+@pytest.mark.slow
 def test_only_changed_modules_are_translated_in_another_checkout(start, tmp_path):
     first, second = tmp_path / "first", tmp_path / "the second"
     (first / "src").mkdir(parents=True)

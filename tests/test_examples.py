@@ -25,6 +25,7 @@ def numbers(pattern, output):
     return [float(text) for text in re.findall(pattern, output, re.MULTILINE)]
 
 
+@pytest.mark.slow
 def test_training_on_four_ranks_matches_one_and_uses_shared_memory():
     alone, together = run_example("train.py", 1), run_example("train.py", 4)
 

@@ -154,6 +154,7 @@ def test_every_setting_has_its_sample():
     assert SETTINGS.keys() - SAMPLES.keys() == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "section", [pytest.param(name, marks=SETTINGS.get(name, Setting()).marks) for name in SAMPLES]
 )

@@ -96,6 +96,7 @@ async def test_large_transfers_that_never_wait_still_let_the_loop_run(python):
     await succeed(server)
 
 
+@pytest.mark.slow
 @pytest.mark.unsanitized
 @in_loop
 async def test_2000_connections_in_turn_leave_nothing_behind(python):

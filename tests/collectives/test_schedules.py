@@ -208,6 +208,7 @@ def test_is_right_on_1_to_64_ranks(collective, name):
         verify(collective, name, placement(size), root=random.Random(-size).randrange(size))
 
 
+@pytest.mark.slow
 @each([entry for entry in ALGORITHMS if entry not in QUADRATIC])
 @pytest.mark.parametrize("size", LARGE_SIZES)
 def test_is_right_on_a_thousand_ranks(collective, name, size):

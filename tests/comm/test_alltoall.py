@@ -413,6 +413,7 @@ def peak_memory():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * KIB
 
 
+@pytest.mark.slow
 @on((2, "shm", None), (2, "tcp", None))
 def test_a_strided_exchange_of_1_gib_needs_under_64_mib_of_scratch(job, where):
     def check(comm):

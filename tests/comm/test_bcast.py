@@ -223,6 +223,7 @@ def test_ranks_that_both_wait_for_the_other_as_root_are_told(job, where):
     job(*where).run(check)
 
 
+@pytest.mark.slow
 def test_an_object_over_2_gib_arrives_whole(job):
     def check(comm):
         nbytes, step = 2**31 + 5, 1_000_003

@@ -165,6 +165,7 @@ def test_a_root_may_drop_the_communicator_before_the_others_have_read(job):
     job(2).run(check)
 
 
+@pytest.mark.slow
 @on((2, "shm", None), (2, "tcp", None))
 def test_thousands_of_communicators_in_a_loop_leave_nothing_behind(job, where):
     def check(world):

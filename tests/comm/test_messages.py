@@ -90,6 +90,7 @@ def check_huge_message(comm, wrap, unwrap):
         assert np.count_nonzero(x) == 5
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_an_array_can_have_more_than_2_to_the_31_elements(comm):
     check_huge_message(comm, np.asarray, np.asarray)

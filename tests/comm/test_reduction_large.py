@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support.reference import on_jobs
 
 MIB = 2**20
@@ -39,6 +40,7 @@ def huge(comm):
     return [reduce_in_place(comm, x) for x in (memory[: 1024 * MIB].view(np.float32), memory)]
 
 
+@pytest.mark.slow
 @on_jobs((2, "shm"), (2, "tcp"))
 def test_1_gib_and_over_2_to_the_31_items_in_place_need_little_more_memory(job, place):
     assert np.max(job(*place).run(huge)) < 64 * MIB

@@ -11,6 +11,7 @@ MEASURING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("receiver", ["asleep", "waiting"])
 @pytest.mark.unsanitized
 def test_a_flood_ends_in_an_error_with_modest_memory_and_loses_nothing(ranks, receiver):

@@ -197,6 +197,7 @@ def test_abort_refuses_what_is_no_exit_status(comm):
             comm.abort(code)
 
 
+@pytest.mark.slow
 def test_the_example_trains_through_a_kill(start):
     job = start("-m", "ucomm.run", "-n", 3, "--keep-going", EXAMPLE, "--kill", 0).finish()
     alone = start(EXAMPLE).succeed()

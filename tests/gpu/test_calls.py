@@ -119,6 +119,7 @@ def every_algorithm(comm, places):
         comm.set_algorithm(collective, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "hosts", "places"),
     [

@@ -54,6 +54,7 @@ def host_suits(op, dtype):
     return True
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90():
     expected = {"copy_grid", "copy_runs"} | {
         f"fold_{op}_{dtype}"

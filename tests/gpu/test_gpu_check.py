@@ -36,6 +36,7 @@ def rehearse(*arguments, **variables):
     return done.returncode, summary, stages
 
 
+@pytest.mark.slow
 def test_a_rehearsal_on_one_gpu_passes_and_shows_no_timing(tmp_path):
     one_test = ["--", "tests/gpu/test_launching.py", "-k", "every_device"]
     status, summary, stages = rehearse("--logs", tmp_path, *one_test, CUDA_VISIBLE_DEVICES="0")

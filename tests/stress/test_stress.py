@@ -30,6 +30,7 @@ def test_random_programs_with_and_without_kills(stress):
     assert "3 jobs" in deadly.succeed() and "From a kill to an error" in deadly.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [
