@@ -12,6 +12,8 @@ PRELUDE = """\
 import contextlib, os, signal, socket, sys, threading, time
 import numpy as np
 from ucomm import MPI
+# One write for each line, since a parent shares its output with the jobs that it spawns.
+sys.stdout.reconfigure(line_buffering=True, write_through=False)
 world, alone, parent = MPI.COMM_WORLD, MPI.COMM_SELF, MPI.Comm.Get_parent()
 def spawn(role, count=1, comm=alone, **hints):
     return comm.Spawn(sys.executable, [__file__, role], count, MPI.Info.Create(hints))
