@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.clusters import LAUNCHER, PARTS, RING, RING_ON_TWO_HOSTS, lines
+from support.clusters import LAUNCHER, OWN_UCX, RING, RING_ON_TWO_HOSTS, lines
 from support.networks import obstacle_to_namespaces
 
 from ucomm.bootstrap import interfaces
@@ -12,7 +12,6 @@ from ucomm.core import ucx_library
 from ucomm.core.errors import ConfigError
 
 CLUSTER = pytest.mark.cluster
-OWN_UCX = PARTS / "cluster-ucx"
 PRESENT = [
     Interface("lo", "127.0.0.1"),
     Interface("docker0", "203.0.113.1", is_bridge=True),

@@ -16,6 +16,7 @@ from support.processes import LIMIT
 
 ROOT = Path(__file__).parent.parent.parent
 PARTS = ROOT / ".envs"
+OWN_UCX = PARTS / "cluster-ucx"
 LAUNCHER = (sys.executable, "-m", "ucomm.run")
 _PATH = f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
 _KEPT = ("LD_PRELOAD", "ASAN_OPTIONS", "UBSAN_OPTIONS", "LANG")

@@ -73,6 +73,7 @@ class Job:
                 settings,
                 placement.crowded[placement.hosts[rank]],
                 patience.failure,
+                mends=True,
             )
             self.watcher = Watcher(self.worker, rank, self.size, self._monitor, patience.slow_wait)
             self.leave = weakref.finalize(self, _leave, self.watcher, rendezvous)

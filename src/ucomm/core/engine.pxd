@@ -68,6 +68,7 @@ cdef struct Peer:
     bint told_closed
     bint closed
     char transport[16]
+    uint64_t echo_name  # see ``echoes``
 
 cdef struct Transfer:  # one send or receive
     Operation operation
@@ -167,6 +168,10 @@ cdef struct Engine:
     bint helper_parked
     bint helper_stopping
     int helper_fd
+
+    void* queues  # UCX's of shared memory, where they are to be mended
+    int queue_count
+    int echo_listener  # -1 if there is none
 
 
 cdef inline void lock(Engine* engine) noexcept nogil:

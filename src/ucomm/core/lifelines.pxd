@@ -8,4 +8,3 @@ cdef void announce_parting(Engine* engine) noexcept nogil
 cdef void cut_lifelines(Engine* engine) noexcept nogil
 cdef void disown_lifelines(Engine* engine) noexcept nogil
 cdef void mark_gone(Engine* engine, int slot, int64_t absence) noexcept nogil
-cdef void start_native_thread(void* (*run)(void*) noexcept nogil, void* argument) noexcept nogil

@@ -5,25 +5,19 @@ Ranks of different jobs share no store, so they hold such lines on whichever hos
 """
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free
-from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
+from libc.stdlib cimport calloc, free, malloc
 from posix.unistd cimport close, read
 
 from ucomm.core.endpoints cimport disconnect, mark_absent, orphan_posts
 from ucomm.core.engine cimport (
     PEER_FAILED, PEER_LEFT, UNREACHABLE, Engine, Peer, lock, unlock, unlock_after_change)
+from ucomm.core.mending cimport has_gaps, mend_queues, ring_queues
 from ucomm.core.progress cimport drive
 from ucomm.core.sockets cimport (
     MSG_DONTWAIT, MSG_NOSIGNAL, SHUT_RDWR, SOCK_CLOEXEC, accept4, send, shutdown)
 from ucomm.core.system cimport POLLIN, pollfd, ppoll, timespec
+from ucomm.core.threads cimport start_native_thread
 
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef unsigned long pthread_t
-    int pthread_create(
-        pthread_t* thread, void* attributes, void* (*run)(void*) noexcept nogil, void* argument)
-    int pthread_detach(pthread_t thread)
-    int pthread_sigmask(int how, const sigset_t* signals, sigset_t* previous)
 
 cdef enum:
     DRAINING_ROUNDS = 1000  # of progress; enough for all that a transport can hold of one peer
@@ -35,6 +29,11 @@ cdef enum:  # what is said on a line
 cdef enum:  # nanoseconds between rounds of progress for a parting peer
     SHORTEST_NAP = 200000
     LONGEST_NAP = 50000000
+
+cdef struct Loss:
+    Engine* engine
+    int slot
+    int64_t absence
 
 cdef struct Watched:
     int slot
@@ -75,20 +74,33 @@ cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
     return 0
 
 
-cdef void start_native_thread(void* (*run)(void*) noexcept nogil, void* argument) noexcept nogil:
-    """Unlike a Python thread, this works on in the exit handler. Signals are for the others."""
-    cdef pthread_t thread
-    cdef sigset_t everything, previous
-    sigfillset(&everything)
-    pthread_sigmask(SIG_SETMASK, &everything, &previous)
-    if pthread_create(&thread, NULL, run, argument) == 0:
-        pthread_detach(thread)
-    pthread_sigmask(SIG_SETMASK, &previous, NULL)
-
-
 cdef void mark_gone(Engine* engine, int slot, int64_t absence) noexcept nogil:
+    """Mending waits for paused ranks, so it gets a thread, and the caller goes on watching."""
+    cdef Loss* loss
+    if absence != PEER_LEFT and has_gaps(engine):
+        loss = <Loss*>malloc(sizeof(Loss))
+        if loss != NULL:
+            loss[0] = Loss(engine, slot, absence)
+            if start_native_thread(mend_and_part, loss):
+                return
+            free(loss)
+        mend_queues(engine)
+    part_from(engine, slot, absence)
+
+
+cdef void* mend_and_part(void* argument) noexcept nogil:
+    cdef Loss* loss = <Loss*>argument
+    mend_queues(loss.engine)
+    part_from(loss.engine, loss.slot, loss.absence)
+    free(loss)
+    return NULL
+
+
+cdef void part_from(Engine* engine, int slot, int64_t absence) noexcept nogil:
     cdef Peer* peer
     cdef int _
+    if absence != PEER_LEFT:
+        ring_queues(engine)
     for _ in range(DRAINING_ROUNDS):  # what it sent is still delivered
         if not drive(engine):
             break

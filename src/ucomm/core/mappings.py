@@ -1,13 +1,30 @@
-"""Which shared libraries a process has loaded."""
+"""What a process has mapped: shared libraries, and UCX's shared memory."""
 
 import os
+
+Segment = tuple[bytes, ...]
+"""A device, an inode and a name, which are the same wherever the segment is mapped."""
 
 
 def mapped_libraries(prefix: str, pid: int | str = "self") -> list[str]:
     """The paths of those whose name starts with ``prefix``; none for another user's process."""
+    paths = [os.fsdecode(line.split(maxsplit=5)[-1]) for line in _lines(pid)]
+    return [path for path in dict.fromkeys(paths) if os.path.basename(path).startswith(prefix)]
+
+
+def shared_segments() -> dict[Segment, range]:
+    """The addresses of this process's segments that may be UCX's."""
+    segments = {}
+    for line in _lines("self"):
+        if b" rw-s " in line and (b"/SYSV" in line or b"/ucx_shm_" in line):
+            addresses, _, _, *segment = line.split()
+            segments[tuple(segment)] = range(*(int(end, 16) for end in addresses.split(b"-")))
+    return segments
+
+
+def _lines(pid: int | str) -> list[bytes]:
     try:
         with open(f"/proc/{pid}/maps", "rb") as file:
-            paths = [os.fsdecode(line.split(maxsplit=5)[-1].rstrip(b"\n")) for line in file]
+            return file.read().split(b"\n")[:-1]
     except OSError:
         return []
-    return [path for path in dict.fromkeys(paths) if os.path.basename(path).startswith(prefix)]

@@ -12,6 +12,7 @@ from posix.unistd cimport _exit
 from posix.wait cimport WEXITSTATUS, WIFEXITED, WNOHANG, WTERMSIG, waitpid
 
 from ucomm.core cimport ucp
+from ucomm.core.echoes cimport disown_echoes, stop_echoes
 from ucomm.core.endpoints cimport disconnect
 from ucomm.core.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
 from ucomm.core.lifelines cimport announce_parting, cut_lifelines, disown_lifelines
@@ -58,6 +59,7 @@ cdef void in_forked_child() noexcept nogil:
         engine.worker = NULL
         engine.inherited = engine.leaving = engine.helper_stopping = True
         engine.locked = engine.contenders = 0
+        disown_echoes(engine)
         disown_lifelines(engine)
         disown_store_line(engine)
         engine = engine.older
@@ -77,6 +79,7 @@ cdef void destroy(Engine* engine) noexcept nogil:
         ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
         ucp.ucp_worker_destroy(engine.worker)
         engine.worker = NULL
+    stop_echoes(engine)
     cut_lifelines(engine)
     cut_store_line(engine)
     if engine.strided:

@@ -8,10 +8,11 @@ from libc.stdint cimport int32_t
 from posix.unistd cimport _exit, close
 
 from ucomm.core.engine cimport PEER_FAILED, PEER_LEFT, Engine, lock, unlock, unlock_after_change
-from ucomm.core.lifelines cimport mark_gone, start_native_thread
+from ucomm.core.lifelines cimport mark_gone
 from ucomm.core.sockets cimport (
     MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR, recv, send, shutdown)
 from ucomm.core.system cimport POLLIN, eventfd_write, pollfd, ppoll, timespec
+from ucomm.core.threads cimport start_native_thread
 
 
 cdef extern from "<stdio.h>" nogil:

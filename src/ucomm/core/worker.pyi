@@ -13,6 +13,7 @@ class Worker:
         settings: Mapping[str, str],
         crowded: bool,
         failure_seconds: float,
+        mends: bool = False,
     ) -> None: ...
     @property
     def helper(self) -> Thread | None: ...

@@ -1,17 +1,20 @@
 """One rank's UCX context and worker, its table of peers, and its progress thread."""
 
 cimport cython
+from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport strcpy
+from libc.string cimport memcpy, strcpy
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.unistd cimport close
 
 from ucomm.core cimport ucp
+from ucomm.core.echoes cimport answer_echoes
 from ucomm.core.endpoints cimport (
     check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
 from ucomm.core.engine cimport Engine, Peer, lock, unlock, unlock_after_change
 from ucomm.core.lifelines cimport hold_lifelines
 from ucomm.core.links cimport make_empty, resize
+from ucomm.core.mending cimport keep_queues
 from ucomm.core.messages cimport install_message_handlers
 from ucomm.core.presence cimport install_control_handler
 from ucomm.core.progress cimport serve
@@ -21,12 +24,13 @@ from ucomm.core.streams cimport install_streams
 from ucomm.core.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
 from ucomm.core.wire cimport EAGER_CREDIT
 
+import hashlib
 import os
 import sys
 import threading
 from collections import Counter
 
-from ucomm.core import supplies, ucx_library
+from ucomm.core import mappings, supplies, ucx_library, ucx_queues
 from ucomm.core.errors import ClosedError, ConfigError, TransportError
 
 cdef extern from "<ucp/api/ucp.h>" nogil:
@@ -43,10 +47,11 @@ cdef class Worker:
     """A rank's engine. A peer is ``(job, index)``.
 
     ``look_up`` gives the address of a peer, or after a short while None. ``on_stall`` is called
-    when a wait has been added to ``stalls``.
+    when a wait has been added to ``stalls``. A worker that ``mends`` outlives a peer that dies
+    while writing to it through shared memory, which is futile where it has only one such peer.
     """
 
-    def __init__(self, look_up, settings, bint crowded, double failure_seconds):
+    def __init__(self, look_up, settings, bint crowded, double failure_seconds, bint mends=False):
         cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
         if engine == NULL or not (
                 resize(&engine.receives, 16) and resize(&engine.unexpected, 16)
@@ -56,7 +61,7 @@ cdef class Worker:
         self.look_up = look_up
         self.identities = []
         self.stalls = []
-        engine.store_line = -1
+        engine.store_line = engine.echo_listener = -1
         engine.failure_seconds = failure_seconds
         make_empty(&engine.chores)
         make_empty(&engine.activities)
@@ -72,7 +77,8 @@ cdef class Worker:
         engine.watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
         if engine.helper_fd < 0 or engine.watcher_fd < 0:
             raise ConfigError("this process has no file descriptor left; raise `ulimit -n`")
-        with ucx_library.defaults_applied(settings):
+        with ucx_library.defaults_applied(settings):  # which also keeps other workers waiting
+            earlier = mappings.shared_segments() if mends else None
             start_catching_log()
             try:
                 self.open()
@@ -86,7 +92,9 @@ cdef class Worker:
                     text += f". {supplies.shared_memory_remedy(1)}"
                 raise ConfigError(text) from None
             stop_catching_log()
-        register_engine(engine)
+            register_engine(engine)
+            if mends:
+                keep_queues(engine, ucx_queues.new_queues(earlier))
 
     cdef int open(self) except -1:
         cdef Engine* engine = self.engine
@@ -133,6 +141,7 @@ cdef class Worker:
             free(engine.peers[slot].preface)
             free(engine.peers[slot])
         free(engine.peers)
+        free(engine.queues)
         free(engine.receives.buckets)
         free(engine.unexpected.buckets)
         free(engine.listeners.buckets)
@@ -157,6 +166,8 @@ cdef class Worker:
         cdef Engine* engine = self.engine
         cdef int first = engine.peer_count
         cdef Peer* peer
+        cdef bytes echo_names = hashlib.shake_128(job.encode()).digest(size * sizeof(uint64_t))
+        cdef const uint64_t* names = <const uint64_t*><const char*>echo_names
         lock(engine)
         cdef Peer** peers = <Peer**>realloc(engine.peers, (first + size) * sizeof(Peer*))
         if peers != NULL:
@@ -169,6 +180,7 @@ cdef class Worker:
             peer.slot = engine.peer_count
             peer.our_slot = our_slot
             peer.credit = EAGER_CREDIT
+            memcpy(&peer.echo_name, &names[peer.slot - first], sizeof(uint64_t))
             make_empty(&peer.rendezvous)
             peers[peer.slot] = peer
             engine.peer_count += 1
@@ -178,6 +190,8 @@ cdef class Worker:
         if first == 0:
             engine.own_peer = peers[our_slot]
             strcpy(engine.own_peer.transport, "self")
+            if engine.queues != NULL:  # it mends, and so do its peers
+                answer_echoes(engine)
         self.identities += [(job, index) for index in range(size)]
 
     def introduce(self, int slot, int our_slot):
