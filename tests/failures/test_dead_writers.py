@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 from support.clusters import OWN_UCX
+from support.networks import Network
 
 PRELUDE = """
 import ctypes, mmap, pathlib, resource
@@ -26,10 +27,13 @@ def die_writing(comm, dest):
     comm.send(unreadable(f"{FILE}{os.getpid()}"), dest)
 
 def pause_writing(comm, dest):
-    "Until FILE has been filled."
     libc = ctypes.CDLL(None)
     libc.signal(signal.SIGBUS, libc.usleep)
     comm.send(unreadable(FILE), dest)
+
+def resume_writer():
+    with FILE.open("r+b") as file:
+        file.write(DATA)
 
 def status(pid, name):
     try:
@@ -65,6 +69,10 @@ def await_failure(comm, source):
 
 CLUSTER = pytest.mark.cluster
 pytestmark = pytest.mark.unsanitized  # which would catch the fault
+
+
+def inline(code, folder):
+    return f"__file__ = {str(folder / 'script.py')!r}{PRELUDE}{textwrap.dedent(code)}"
 
 
 @pytest.fixture
@@ -141,8 +149,7 @@ def test_the_slot_of_a_paused_writer_is_kept_for_it(survivors, death):
         if rank == 1:
             await_death(pids[0])
             time.sleep(0.3)  # ample for taking the slot by mistake
-            with FILE.open("r+b") as file:
-                file.write(DATA)
+            resume_writer()
             print(np.array_equal(comm.recv(2, timeout=20), DATA))
             print(comm.recv(0))
             await_failure(comm, 0)
@@ -167,8 +174,7 @@ def test_so_is_the_slot_of_a_writer_from_another_job(survivors):
         else:
             await_death(pids[0])
             time.sleep(0.3)
-            with FILE.open("r+b") as file:
-                file.write(DATA)
+            resume_writer()
             print(np.array_equal(comm.recv(2, timeout=20), DATA))
             comm.send("thanks", 2)
             print(comm.recv(2, timeout=20))
@@ -176,6 +182,44 @@ def test_so_is_the_slot_of_a_writer_from_another_job(survivors):
             comm.send(comm.recv(1), 1)
     """
     assert survivors(2, code) == ["True", "thanks"]
+
+
+def test_so_is_the_slot_of_a_writer_that_shares_memory_but_no_network(tmp_path):
+    """As in containers with the host's IPC. Its silence says nothing about its being dead."""
+    code = """
+        pids = acquaint(comm)
+        if rank == 0:
+            await_pause(pids[2])
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 1:
+            await_death(pids[0])
+            time.sleep(0.3)
+            resume_writer()
+            print(np.array_equal(comm.recv(2, timeout=20), DATA), "bytes.tcp" in comm.counters())
+        if rank == 2:
+            pause_writing(comm, 1)
+    """
+    with Network(2, sharing_memory=True) as network:
+        _, reader, writer = network.start_job([0, 0, 1], inline(code, tmp_path), limit=30)
+        assert (reader.succeed(), writer.succeed()) == ("True False\n", "")
+
+
+def test_a_death_on_another_host_is_told_despite_a_paused_writer(tmp_path):
+    code = """
+        pids = acquaint(comm)
+        if rank == 2:
+            await_pause(pids[1])
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 0:
+            await_failure(comm, 2)
+            resume_writer()
+            print(np.array_equal(comm.recv(1, timeout=20), DATA))
+        if rank == 1:
+            pause_writing(comm, 0)
+    """
+    with Network(2) as network:
+        reader, writer, _ = network.start_job([0, 0, 1], inline(code, tmp_path), limit=30)
+        assert (reader.succeed(), writer.succeed()) == ("True\n", "")
 
 
 def test_a_rank_that_has_finished_can_still_leave(survivors):
@@ -188,7 +232,9 @@ def test_a_rank_that_has_finished_can_still_leave(survivors):
         if rank == 2:
             await_death(pids[0])
             await_failure(comm, 1)
-            await_death(pids[1])
+            while status(pids[1], "State") not in "ZX":
+                comm.probe(2, block=False)  # a rank can leave only once its peers have answered
+                time.sleep(0.005)
             print("has left")
     """
     assert survivors(3, code) == ["has left"]

@@ -85,10 +85,11 @@ def resume(ranks):
 class Network:
     """Hosts on one switch. They know each other's hardware addresses, so an outage is silent."""
 
-    def __init__(self, host_count, *, as_root=False):
+    def __init__(self, host_count, *, as_root=False, sharing_memory=False):
         """With ``as_root``, which needs root, the hosts have all of the machine's users."""
         self._users = [] if as_root else ["--user", "--preserve-credentials"]
         self._host_count = host_count
+        self._own_memory = [] if sharing_memory else ["--ipc"]
         self._processes = []
         self._hosts = []
 
@@ -171,7 +172,7 @@ class Network:
     def _hold_namespaces(self, name, *before):
         # UCX lists the interfaces in /sys, which shows those of whoever mounted it.
         script = f"mount -t sysfs sysfs /sys && hostname {name} && echo ready && exec cat"
-        holder = self._start([*before, "--net", "--mount", "--ipc", "--uts", "sh", "-c", script])
+        holder = self._start([*before, "--net", "--mount", "--uts", "sh", "-c", script])
         await_pause([holder])
         return holder
 
@@ -181,12 +182,12 @@ class Network:
 
     def _build(self):
         self._switch = self._hold_namespaces(
-            "switch", "unshare", *["--map-root-user"] * bool(self._users)
+            "switch", "unshare", "--ipc", *["--map-root-user"] * bool(self._users)
         )
         wiring = ["link add switch up type bridge"]
         hosts = range(self._host_count)
         for host in hosts:
-            before = [*self._inside(self._switch), "unshare"]
+            before = [*self._inside(self._switch), "unshare", *self._own_memory]
             self._hosts.append(self._hold_namespaces(host_name(host), *before))
             wiring.append(
                 f"link add port{host} up master switch type veth peer name eth0 "

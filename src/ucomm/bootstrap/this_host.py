@@ -1,6 +1,7 @@
 """How this host is told from others."""
 
 import os
+from collections.abc import Iterable
 
 from ucomm.bootstrap import variables
 
@@ -14,6 +15,17 @@ def host_identity() -> str:
     except OSError:
         marks = [os.uname().nodename]
     return " ".join([*marks, os.environ.get(variables.HOST, "")])
+
+
+def share_memory_only(identities: Iterable[str]) -> bool:
+    """Whether two of these hosts have their shared memory in common, but not their Unix sockets."""
+    networks: dict[tuple[str, str], str] = {}
+    for identity in identities:
+        match identity.split():
+            case [boot, memory, network, *_] if network.startswith("net:"):
+                if networks.setdefault((boot, memory), network) != network:
+                    return True
+    return False
 
 
 def host_label() -> str:

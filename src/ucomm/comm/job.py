@@ -75,6 +75,8 @@ class Job:
                 patience.failure,
                 mends=True,
             )
+            if not placement.mends:
+                self.worker.stop_mending()
             self.watcher = Watcher(self.worker, rank, self.size, self._monitor, patience.slow_wait)
             self.leave = weakref.finalize(self, _leave, self.watcher, rendezvous)
             self.leave.atexit = False

@@ -15,7 +15,7 @@ from ucomm.bootstrap import variables
 from ucomm.bootstrap.address import LOOPBACK, is_loopback, keep_alive
 from ucomm.bootstrap.connection import deadline_after
 from ucomm.bootstrap.doors import Door, knock
-from ucomm.bootstrap.this_host import host_identity
+from ucomm.bootstrap.this_host import host_identity, share_memory_only
 from ucomm.collectives.team import Team
 from ucomm.comm.communicator import over
 from ucomm.comm.guests import Identity
@@ -96,6 +96,8 @@ def meet(team: Team, leader: int, swap: Swap) -> Union:
     everyone = ours + theirs if is_first else theirs + ours
     if len({each.job for each in everyone}) > 1:
         _require_routes(ours, theirs)
+        if share_memory_only(each.host for each in everyone):
+            team.worker.stop_mending()
         _introduce(team, everyone, theirs, is_first, tell_all)
     start = 0 if is_first else len(theirs)
     local = range(start, start + len(ours))

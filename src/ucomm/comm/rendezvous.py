@@ -15,7 +15,7 @@ from ucomm.bootstrap.connection import time_left
 from ucomm.bootstrap.environment import failure_seconds, slow_wait_seconds
 from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.store import Store
-from ucomm.bootstrap.this_host import host_identity
+from ucomm.bootstrap.this_host import host_identity, share_memory_only
 from ucomm.core.errors import ConfigError, Error, RankFailedError, TimeoutError
 from ucomm.core.supplies import SharedMemory, lacking_kinds, measure_shared_memory
 from ucomm.core.version import VERSION, describe_mismatch
@@ -39,6 +39,8 @@ class Placement(NamedTuple):
     """For each host, the kinds of shared memory that have no room for its ranks."""
     distant_ip: str = ""
     """The address of some rank that reaches the store over a network, if any does."""
+    mends: bool = True
+    """Whether a rank can ask all who may write to its shared memory if they are alive."""
 
     def pack(self) -> str:
         """Every rank fetches this, so regular placements take little room at any size."""
@@ -199,7 +201,8 @@ class Rendezvous:
             distant_ip = distant_ip if is_loopback(ip) else ip
         crowded = [len(rooms[host]) > len(allowed) for host, allowed in cores.items()]
         lacking = [lacking_kinds(room) for room in rooms.values()]
-        placement = Placement(os.urandom(8).hex(), hosts, crowded, lacking, distant_ip)
+        mends = not share_memory_only(numbers)
+        placement = Placement(os.urandom(8).hex(), hosts, crowded, lacking, distant_ip, mends)
         self._conclude({"placement": placement.pack()})
 
     def _conclude(self, outcome: dict[str, object]) -> None:

@@ -1,7 +1,8 @@
 """Proof that another engine of this machine has finished whatever it was writing.
 
 Each rank listens on an abstract Unix socket, and hangs up on a caller once it has had its engine's
-lock. Nothing is read or said. A rank that is dead, or on another machine, refuses the call.
+lock. Nothing is read or said. A call to a rank that is dead, or in another network namespace, is
+refused; so the proof holds only where all writers are in this one.
 """
 
 from libc.errno cimport ECONNREFUSED, EINVAL, errno
@@ -21,6 +22,7 @@ import os
 from ucomm.core.errors import ConfigError
 
 cdef timespec NAP = timespec(0, 10000000)
+cdef int NAPS_PER_CALL = 100
 
 
 cdef unsigned write_address(sockaddr_un* address, uint64_t name) noexcept nogil:
@@ -91,6 +93,7 @@ cdef bint await_echo(
     cdef unsigned length = write_address(&address, name)
     cdef pollfd line = pollfd(-1, POLLIN, 0)
     cdef bint echoed = False
+    cdef int naps = 0
     while not echoed and is_wanted(argument):
         if line.fd < 0:
             line.fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)
@@ -99,6 +102,10 @@ cdef bint await_echo(
                 close(line.fd)
                 line.fd = -1
         echoed = echoed or ppoll(&line, 1, &NAP, NULL) > 0
+        naps += 1
+        if line.fd >= 0 and naps % NAPS_PER_CALL == 0:  # a dead rank's child may hold this line
+            close(line.fd)
+            line.fd = -1
     if line.fd >= 0:
         close(line.fd)
     return echoed

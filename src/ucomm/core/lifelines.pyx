@@ -74,10 +74,18 @@ cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
     return 0
 
 
+cdef bint may_share_memory(Engine* engine, int slot) noexcept nogil:
+    lock(engine)
+    cdef Peer* peer = NULL if engine.worker == NULL else engine.peers[slot]
+    cdef bint may = peer != NULL and (peer.shares_memory or peer.transport[0] == 0)
+    unlock(engine)
+    return may
+
+
 cdef void mark_gone(Engine* engine, int slot, int64_t absence) noexcept nogil:
     """Mending waits for paused ranks, so it gets a thread, and the caller goes on watching."""
     cdef Loss* loss
-    if absence != PEER_LEFT and has_gaps(engine):
+    if absence != PEER_LEFT and may_share_memory(engine, slot) and has_gaps(engine):
         loss = <Loss*>malloc(sizeof(Loss))
         if loss != NULL:
             loss[0] = Loss(engine, slot, absence)

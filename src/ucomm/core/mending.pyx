@@ -67,7 +67,7 @@ cdef int keep_queues(Engine* engine, list queues) except -1:
 cdef Stretch claimed_by_now(Engine* engine, int index) noexcept nogil:
     cdef Stretch stretch = Stretch(engine, <Queue*>engine.queues + index, 0)
     lock(engine)
-    if engine.worker != NULL:
+    if engine.worker != NULL and index < engine.queue_count:
         stretch.end = load_acquire(&stretch.queue.control.claimed) & INT64_MAX
     unlock(engine)
     return stretch

@@ -202,6 +202,12 @@ cdef class Worker:
         self.engine.peers[slot].our_slot = our_slot
         unlock(self.engine)
 
+    def stop_mending(self):
+        """Some peer could write to this rank's queues, but not hear a call for its echo."""
+        lock(self.engine)
+        self.engine.queue_count = 0
+        unlock(self.engine)
+
     def note_crowding(self):
         """With the ranks of another job, there are now more than cores."""
         self.engine.crowded = True
