@@ -94,6 +94,40 @@ def test_a_thread_is_told_to_shrink_although_another_one_is_shrinking(ranks):
     assert survivors_output(ranks(3, code, "--keep-going"), 2) == ["(2,)"] * 2
 
 
+@pytest.mark.parametrize("giving_up", ["del window", "assert failed_in(window.free) == (2,)"])
+def test_a_window_given_up_for_a_death_is_no_mismatch_for_those_in_a_fence(ranks, giving_up):
+    """Rank 1 is stopped in its fence, so that rank 0 is the first to know."""
+    code = f"""
+        def failed_in(call, *arguments):
+            try:
+                call(*arguments)
+            except ucomm.RankFailedError as error:
+                return error.ranks
+        pids = comm.allgather(os.getpid())
+        window = comm.allocate_window(1)
+        window.fence()
+        if rank == 2:
+            comm.recv(0)
+            while open(f"/proc/{{pids[1]}}/stat").read().rpartition(")")[2].split()[0] != "T":
+                comm.probe(block=False)
+                time.sleep(0.005)
+            {DIE}
+        if rank == 0:
+            comm.send("fenced", 2)
+            assert failed_in(comm.recv, 2) == (2,)
+            try:
+                {giving_up}
+            finally:
+                os.kill(pids[1], signal.SIGCONT)
+        if rank == 1:
+            signal.signal(signal.SIGALRM, lambda *_: os.kill(pids[1], signal.SIGSTOP))
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            print(failed_in(window.fence))
+        assert comm.shrink().allreduce(1) == 2
+    """
+    assert survivors_output(ranks(3, code, "--keep-going"), 2) == ["(2,)"]
+
+
 def test_ranks_started_by_hand_outlive_rank_0(by_hand):
     code = f"""
         if rank == 0:

@@ -101,5 +101,6 @@ cdef void ask_peers(Queue* queue) noexcept nogil
 cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil
 cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil
 cdef void abandon(Queue* queue) noexcept nogil
+cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil
 cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil
 cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil

@@ -12,8 +12,8 @@ from libc.string cimport memcpy, memset
 from ucomm.collectives.signature cimport Signature, agree, extend_history
 from ucomm.core.endpoints cimport post_control, reject
 from ucomm.core.engine cimport (
-    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PENDING, Activity, Peer,
-    complete, note_event)
+    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Activity,
+    Peer, complete, note_event)
 from ucomm.core.links cimport (
     Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
 from ucomm.core.part cimport Part, copy_part, make_room
@@ -193,6 +193,18 @@ cdef void abandon(Queue* queue) noexcept nogil:
         revocation.sequence += 1
     revoke(queue, &revocation)
     advance_queue(&queue.activity)
+
+
+cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil:
+    """If there is one, end the collectives that have not begun, before any shows its signature."""
+    cdef Revocation revocation
+    cdef int rank
+    for rank in range(queue.size):
+        if queue.peers[rank].absence not in (PENDING, PEER_LEFT):
+            revocation = about_current(queue, queue.peers[rank].absence, rank)
+            revocation.sequence += 1
+            revoke(queue, &revocation)
+            return
 
 
 cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil:

@@ -4,9 +4,10 @@ cimport cython
 
 from ucomm.collectives.collective cimport Collective, new_reduction
 from ucomm.collectives.program cimport start
+from ucomm.collectives.queue cimport revoke_for_failed_rank
 from ucomm.collectives.signature cimport BARRIER, WINDOW_FREE
 from ucomm.core.buffer cimport as_buffer, device_buffers
-from ucomm.core.engine cimport DONE
+from ucomm.core.engine cimport DONE, lock, unlock_after_change
 from ucomm.core.exposure cimport Attachment, Exposure
 from ucomm.core.request cimport Request
 from ucomm.core.system cimport full_fence
@@ -53,6 +54,10 @@ cdef class WindowState:
         if self.freeing is None:
             closing = Closing.__new__(Closing)
             closing.exposure = self.exposure
+            # A rank that gives up for a failure must not seem at odds with those in a fence.
+            lock(self.team.queue.engine)
+            revoke_for_failed_rank(&self.team.queue)
+            unlock_after_change(self.team.queue.engine)
             self.freeing = self.start_barrier(WINDOW_FREE)
             if not self.freeing.hold_for(closing):
                 closing.resume(self.freeing)
