@@ -176,3 +176,22 @@ def test_a_waiting_rank_sleeps(comm):
         else:
             time.sleep(0.3)
             late()
+
+
+def test_a_slow_start_of_the_progress_thread_does_not_lead_to_a_second(python):
+    """The two would share their wake-ups, and the exit could wait for the wrong one."""
+    code = """
+        import threading, time, ucomm
+        comm = ucomm.world()
+        started, start = [], threading.Thread.start
+        def start_slowly(thread):
+            started.append(thread.name)
+            start(thread)
+            if len(started) == 1:  # what another thread might do before this one goes on
+                comm.send(1, 0, "first")
+                time.sleep(0.2)
+                comm.irecv(0, "second").cancel()
+        threading.Thread.start = start_slowly
+        print(comm.irecv(0, "first").wait(), started)
+    """
+    assert python(code).succeed() == "1 ['ucomm-progress']\n"

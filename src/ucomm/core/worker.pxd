@@ -9,6 +9,7 @@ cdef class Worker:
     cdef object look_up
     cdef readonly list identities
     cdef readonly object helper
+    cdef bint helper_started  # before ``helper`` is set, since starting it releases the GIL
     cdef readonly list stalls
     cdef public object on_stall
     cdef object __weakref__

@@ -267,7 +267,8 @@ cdef class Worker:
         cdef bint parked = self.engine.helper_parked and not self.engine.helper_stopping
         self.engine.helper_parked = False
         unlock(self.engine)
-        if parked and self.helper is None:
+        if parked and not self.helper_started:
+            self.helper_started = True
             self.helper = start_thread("ucomm-progress", self._help, (collect,))
         elif parked:
             eventfd_write(self.engine.helper_fd, 1)
@@ -283,9 +284,10 @@ cdef class Worker:
     def stop_helper(self):
         """Stop the progress thread for good; calls still work, since each drives the engine."""
         self.engine.helper_stopping = True
-        if self.helper is not None and not self.engine.inherited:
+        if self.helper_started and not self.engine.inherited:
             eventfd_write(self.engine.helper_fd, 1)
-            self.helper.join()
+            if self.helper is not None:
+                self.helper.join()
 
     def leave_soon(self):
         """Leave the job in the background. The process's exit waits for it."""
