@@ -128,6 +128,35 @@ def test_a_window_given_up_for_a_death_is_no_mismatch_for_those_in_a_fence(ranks
     assert survivors_output(ranks(3, code, "--keep-going"), 2) == ["(2,)"]
 
 
+def test_a_segment_that_went_with_its_rank_is_not_blamed_on_a_shortage(launch):
+    """Rank 2 dies after its part of the first collective, before rank 1 has mapped its segment."""
+    code = f"""
+        import ucomm
+        comm = ucomm.world()
+        for _ in range(2):
+            for other in range(3):
+                comm.send(os.getpid(), other)
+            pids = [comm.recv(other) for other in range(3)]
+        while rank != 1 and open(f"/proc/{{pids[1]}}/stat").read().split()[2] != "T":
+            time.sleep(0.005)
+        barrier = comm.ibarrier()
+        if rank == 1:
+            os.kill(pids[1], signal.SIGSTOP)
+        if rank == 2:
+            time.sleep(0.3)
+            {DIE}
+        while rank == 0 and os.path.exists(f"/proc/{{pids[2]}}"):
+            time.sleep(0.005)
+        os.kill(pids[1], signal.SIGCONT)
+        try:
+            barrier.wait()
+        except ucomm.RankFailedError as error:
+            print(error.ranks)
+        comm.shrink()
+    """
+    assert survivors_output(launch(3, code, "--keep-going"), 2) == ["(2,)"] * 2
+
+
 def test_ranks_started_by_hand_outlive_rank_0(by_hand):
     code = f"""
         if rank == 0:

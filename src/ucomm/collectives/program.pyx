@@ -170,6 +170,8 @@ def share_segments(Team team):
         shared = all(verdicts)
         team.votes = shared and b"cuda" in verdicts
         if not shared:
+            if all(offers):  # a segment may have gone with its rank, and then this raises
+                yield announce(team, b"")
             warn_of_messages(team, offers, verdicts)
     finally:
         if not shared:
