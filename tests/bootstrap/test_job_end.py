@@ -1,5 +1,6 @@
 """However a job ends, the launcher says why and leaves nothing behind."""
 
+import ctypes
 import os
 import signal
 from pathlib import Path
@@ -224,3 +225,21 @@ def test_a_terminal_can_answer_suspend_and_interrupt(launch, state, eventually):
     finally:
         os.close(device)
         os.close(terminal)  # hangs up on whatever is left
+
+
+def test_a_segment_that_a_kill_left_half_made_is_removed_but_none_with_data(launch):
+    code = """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.shmat.restype = ctypes.c_void_p
+        # UCX makes one like the first two, and only then attaches it and marks it for removal.
+        segments = [libc.shmget(0, 4096, mode) for mode in (0o660, 0o660, 0o600)]
+        ctypes.memset(libc.shmat(segments[1], None, 0), 1, 1)
+        print(*segments, flush=True)
+        meet()
+        time.sleep(100) if rank else os.kill(os.getpid(), signal.SIGKILL)
+    """
+    lines = launch(2, code).finish().out.splitlines()
+    remove = ctypes.CDLL(None).shmctl
+    existed = [[remove(int(segment), 0, None) == 0 for segment in line.split()] for line in lines]
+    assert existed == [[False, True, True]] * 2

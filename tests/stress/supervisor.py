@@ -22,6 +22,7 @@ import ucomm
 from stress import leftovers, rank
 from stress.plans import FAILURE_SECONDS, Event
 from ucomm.bootstrap.monitor_client import ask_for_dumps
+from ucomm.bootstrap.stray_segments import remove_stray_segments
 
 # By how much the least of a job's last quarter may exceed the most of its second one.
 SLACK = {"descriptors": 1, "objects": 5000, "heap": 2 << 20}
@@ -70,6 +71,7 @@ class Supervisor:
         self.rounds, self.resources = {}, defaultdict(list)
         self.first_errors = {}
         self.store = None
+        self.began = time.time()
 
     def run(self):
         """Return the job's tally, or raise Failure."""
@@ -82,6 +84,8 @@ class Supervisor:
                 self._follow(reports, start(channel, stack.enter_context(output.open("ab")), stack))
                 if orphans := leftovers.end_orphans(patience=min(self.patience, 10)):
                     raise Failure(f"orphan processes: {orphans}")
+                if self.fork:  # this process stands in for the launcher
+                    remove_stray_segments({self.pids[rank] for rank in self.killed}, self.began)
                 if segments := leftovers.remove_segments(self.pids.values()):
                     raise Failure(f"orphan segments (process, bytes): {segments}")
                 self._check_output(output.read_text(errors="replace"))

@@ -13,6 +13,7 @@ import time
 from ucomm.bootstrap import processes, variables
 from ucomm.bootstrap.cores import Placement
 from ucomm.bootstrap.plan import Plan
+from ucomm.bootstrap.stray_segments import remove_stray_segments
 
 TYPE_CHECKING = False  # importing collections would delay the launcher
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Supervisor:
         self._next_signals: list[tuple[float, int]] = []
         self._store, self._token = (share.store, share.token) if share else ("", "")
         self._absence_reported = False
+        self._began = time.time()
 
     def run(self, outputs: list[tuple[int, int]]) -> list[Exit]:
         """Run a rank for each (stdout, stderr) pair; list the ranks that ended by themselves."""
@@ -88,6 +90,7 @@ class Supervisor:
         finally:
             self._signal_ranks(signal.SIGKILL)
             processes.end_descendants()
+            remove_stray_segments(set(self._running), self._began)
         if not (self._is_alone or self._running or self._next_signals or self._ending):
             self._report_absence()
         return self._exits
@@ -190,8 +193,11 @@ class Supervisor:
 
     def _reap(self) -> None:
         lost: dict[int, str] = {}
+        failed = set()
         for pid, status in processes.reap():
             rank = self._running.pop(pid, None)
+            if rank is not None and status != 0:
+                failed.add(pid)
             if rank is None or self._ending:
                 continue
             self._exits.append((rank, status, time.monotonic()))
@@ -200,6 +206,7 @@ class Supervisor:
                 lost[pid] = f"{variables.OWNER}={variables.owner_value(self._store, rank, pid)}"
             elif status != 0:
                 self._end_after_failure()
+        remove_stray_segments(failed, self._began)
         if lost and self._running:
             processes.end_orphans(groups=set(lost), marks=set(map(os.fsencode, lost.values())))
 
