@@ -228,12 +228,15 @@ def test_a_terminal_can_answer_suspend_and_interrupt(launch, state, eventually):
 
 
 def test_a_segment_that_a_kill_left_half_made_is_removed_but_none_with_data(launch):
+    """Each rank leaves a user's, one with data, and one like UCX's; one also a window's."""
     code = """
-        import ctypes
+        import ctypes, ucomm
+        window = ucomm.world().allocate_window(1)
+        rows = [line.split() for line in open("/proc/sysvipc/shm")]
+        modes = {int(row[2][-3:], 8) for row in rows if row[4] == str(os.getpid())}
         libc = ctypes.CDLL(None)
         libc.shmat.restype = ctypes.c_void_p
-        # UCX makes one like the first two, and only then attaches it and marks it for removal.
-        segments = [libc.shmget(0, 4096, mode) for mode in (0o660, 0o660, 0o600)]
+        segments = [libc.shmget(0, 4096, mode) for mode in (0o600, min(modes), *modes)]
         ctypes.memset(libc.shmat(segments[1], None, 0), 1, 1)
         print(*segments, flush=True)
         meet()
@@ -242,4 +245,4 @@ def test_a_segment_that_a_kill_left_half_made_is_removed_but_none_with_data(laun
     lines = launch(2, code).finish().out.splitlines()
     remove = ctypes.CDLL(None).shmctl
     existed = [[remove(int(segment), 0, None) == 0 for segment in line.split()] for line in lines]
-    assert existed == [[False, True, True]] * 2
+    assert sorted(existed, key=len) == [[True, True, False], [True, True, False, False]]

@@ -1,12 +1,12 @@
 """Removes the System V segments that killed ranks were just making.
 
-UCX marks a segment for removal two calls after making it. One whose maker dies in between would
+A segment is marked for removal two calls after it is made. One whose maker dies in between would
 stay until the machine restarts.
 """
 
 import ctypes
 
-_UCX_MODE = 660  # in octal digits; a segment that is marked for removal has one more
+_MODES = (660, 700)  # of UCX's and of windows', in octal digits; marked ones have a fourth
 _IPC_RMID = 0
 
 
@@ -24,7 +24,7 @@ def remove_stray_segments(dead: set[int], since: float) -> None:
         if (
             segment["cpid"] in dead
             and segment["ctime"] >= since - 2  # it counts whole seconds, of a coarser clock
-            and segment["perms"] == _UCX_MODE
+            and segment["perms"] in _MODES
             and all(segment.get(name) == 0 for name in ("key", "nattch", "rss", "swap"))
         ):
             ctypes.CDLL(None).shmctl(segment["shmid"], _IPC_RMID, None)

@@ -20,6 +20,8 @@ cdef extern from "<sys/shm.h>" nogil:
     int shmdt(const void* address)
     int shmctl(int identity, int command, void* state)
 
+cdef int MODE = 0o700  # the needless bit tells the launcher that a stray segment is ours
+
 
 @cython.final
 cdef class SharedMemory:
@@ -27,7 +29,7 @@ cdef class SharedMemory:
 
     def __init__(self, Py_ssize_t nbytes, int identity=-1):
         self.nbytes = nbytes
-        self.identity = identity if identity >= 0 else shmget(IPC_PRIVATE, max(nbytes, 1), 0o600)
+        self.identity = identity if identity >= 0 else shmget(IPC_PRIVATE, max(nbytes, 1), MODE)
         cdef void* data = <void*>-1 if self.identity < 0 else shmat(self.identity, NULL, 0)
         cdef int problem = errno
         if identity < 0 <= self.identity:
