@@ -60,6 +60,7 @@ def every_op_and_dtype(comm):
     check_every_path(comm, cases)
 
 
+@pytest.mark.slow
 @all_places
 def test_every_op_on_every_dtype_that_it_suits(job, place):
     job(*place).run(every_op_and_dtype)

@@ -47,6 +47,7 @@ def assert_transports(used, place, by_messages):
         assert used <= {transport}
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("family", selection.TABLE)
 def test_every_algorithm_agrees_with_mpi4py_and_numpy(job, mpi4py_results, place, family):

@@ -202,6 +202,7 @@ def test_a_window_over_a_strided_array_or_another_buffer(comm):
     assert not whole[:, ::2].any()
 
 
+@pytest.mark.slow
 @on_windows(4)
 def test_no_update_is_lost(comm, make):
     counter, locked = make(np.zeros(1, int)), make(np.zeros(1, int))
