@@ -37,6 +37,12 @@ SUITE = """
         comm.barrier()
 
     @pytest.mark.ranks(2)
+    def test_failing_alike(comm):
+        if comm.rank == 0:
+            raise ValueError("alike")  # here
+        raise ValueError("alike")  # there
+
+    @pytest.mark.ranks(2)
     def test_crashing(comm):
         print("last words")
         if comm.rank == 1:
@@ -119,6 +125,12 @@ def test_each_ranks_failure_is_reported_causes_first(suite):
     assert ">       assert comm.rank * 7 == 0" in text
     for rank in range(3):
         assert f"said by {rank}" in output and f"logged by {rank}" in output
+
+
+def test_ranks_that_fail_alike_in_different_places_share_a_headline_but_no_traceback(suite):
+    _, text = suite[2]["test_failing_alike"]
+    assert "Failed: ranks 0, 1: ValueError: alike\n" in text
+    assert "- rank 0 -" in text and "- rank 1 -" in text
 
 
 def test_a_crash_is_reported_with_its_place_and_output(suite):

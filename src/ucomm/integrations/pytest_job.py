@@ -119,15 +119,21 @@ def _report(failures: list[tuple[int, Phase]], skips: dict[int, Phase]) -> str:
         rank, phase = failure
         return phase.is_echo, phase.summary.startswith("ucomm."), rank
 
-    together: dict[Phase, list[int]] = {}
+    def who(ranks: list[int], phase: Phase) -> str:
+        return name_ranks(ranks) + ("" if phase.when == "call" else f" in {phase.when}")
+
+    # A time limit catches each rank at a place of its own, which must not split their headline.
+    by_summary: dict[Phase, list[int]] = {}
+    by_details: dict[Phase, list[int]] = {}
     for rank, phase in sorted(failures, key=order):
-        together.setdefault(phase._replace(log=""), []).append(rank)
-    headlines, sections = [], []
-    for phase, ranks in together.items():
-        who = name_ranks(ranks) + ("" if phase.when == "call" else f" in {phase.when}")
-        headlines.append(f"{who}: {phase.summary}")
+        by_summary.setdefault(phase._replace(log="", details=""), []).append(rank)
         if phase.details:
-            sections.append(f"{f' {who} ':-^70}\n{phase.details.strip(chr(10))}")
+            by_details.setdefault(phase._replace(log=""), []).append(rank)
+    headlines = [f"{who(ranks, phase)}: {phase.summary}" for phase, ranks in by_summary.items()]
+    sections = [
+        f"{f' {who(ranks, phase)} ':-^70}\n{phase.details.strip(chr(10))}"
+        for phase, ranks in by_details.items()
+    ]
     headlines += [f"rank {rank}: skipped: {phase.summary}" for rank, phase in skips.items()]
     return "\n\n".join(["\n".join(headlines), *sections])
 
