@@ -4,6 +4,7 @@ Start a process with ``os.environ | environment()``. The other functions act on 
 process. The sources, and what is simulated, are in ``tests/gpu/simulator``.
 """
 
+import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -25,6 +26,7 @@ BUILDS = ROOT / "build/simulator"
 
 UUIDS = ("GPU-a0c0ffee-0000-4000-8000-000000000000", "GPU-b1c0ffee-1111-4111-8111-111111111111")
 DEFAULT_MEMORY_LIMIT = 2 << 30
+ILLEGAL_ADDRESS = 700
 
 COMPILER = [
     *shlex.split(os.environ.get("CC", "cc")),
@@ -135,6 +137,28 @@ def statistics():
     values = (ctypes.c_longlong * len(dataclasses.fields(Statistics)))()
     _control("statistics", values, ctypes.c_size_t(ctypes.sizeof(values)))
     return Statistics(*values)
+
+
+class _Calls(ctypes.Structure):
+    _fields_ = [("function", ctypes.c_char_p), ("count", ctypes.c_longlong)]
+
+
+def calls():
+    """A count of this process's driver calls, UCX's too, by their names without ``_v2``.
+
+    ``after - before`` subtracts.
+    """
+    table, counts = (_Calls * 256)(), collections.Counter()
+    _control("calls", table, ctypes.c_size_t(ctypes.sizeof(table)))
+    for entry in table:
+        if entry.count and entry.function.startswith(b"cu"):
+            counts[entry.function.decode().partition("_")[0]] += entry.count
+    return counts
+
+
+def ruin_context(status=ILLEGAL_ADDRESS, device=0):
+    """Give the device's context a sticky fault: queued work never runs, and calls fail with it."""
+    _control("ruin_context", device, int(status))
 
 
 def reset_peak():

@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import signal
+import time
 
 from cuda.bindings import driver
 
@@ -76,6 +77,13 @@ def mark(stream):
     flag = pinned()
     cu.MemsetD8Async(flag, 1, 1, stream)
     return lambda: peek(flag) == 1
+
+
+def comes_true(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return condition()
 
 
 def exit_code(function):

@@ -8,8 +8,22 @@ typedef struct Failure {
     Status status;
 } Failure;
 
+typedef struct {
+    const char *function;
+    long long count;
+} Calls;
+enum { MOST_FUNCTIONS = 256 };
+
 Statistics statistics;
 static Failure *failures;
+static Calls calls[MOST_FUNCTIONS];
+
+/* The name is a function's __func__, so its address identifies it. */
+void count_call(const char *function) {
+    Calls *entry = calls;
+    while (entry->function && entry->function != function) entry++;
+    *entry = (Calls){function, entry->count + 1};
+}
 
 Status planned_failure(const char *function) {
     Status status = SUCCESS;
@@ -52,6 +66,23 @@ API simulator_statistics(Statistics *result, size_t bytes) {
     LOCK();
     REQUIRE(bytes == sizeof statistics, INVALID_VALUE);
     *result = statistics;
+    return SUCCESS;
+}
+
+API simulator_calls(Calls *result, size_t bytes) {
+    LOCK();
+    REQUIRE(bytes == sizeof calls, INVALID_VALUE);
+    memcpy(result, calls, bytes);
+    return SUCCESS;
+}
+
+API simulator_ruin_context(int device, int status) {
+    LOCK();
+    TRY(check_device(device));
+    REQUIRE(contexts[device].id, INVALID_CONTEXT);
+    REQUIRE(status, INVALID_VALUE);
+    contexts[device].fault = status;
+    wake_waiters();
     return SUCCESS;
 }
 

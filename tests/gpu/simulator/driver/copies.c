@@ -24,21 +24,21 @@ static Status locate(uintptr_t address, size_t bytes, Expectation expected, Side
 }
 
 /* Memory can be freed, or not yet allocated in stream order, by the time that work runs. */
-static bool is_usable(Operand operand, Context *context) {
+bool is_usable(Operand operand, Context *context, const char *user) {
     if (!operand.allocation_id) return true;
     Allocation *found = allocation_at(operand.address);
     if (found && found->id == operand.allocation_id && !found->awaits_stream) return true;
-    set_fault(context, ILLEGAL_ADDRESS, "a copy or memset", operand.address);
+    set_fault(context, ILLEGAL_ADDRESS, user, operand.address);
     return false;
 }
 
 static void run_copy(Work *work, Context *context) {
-    if (is_usable(work->target, context) && is_usable(work->source, context))
+    if (is_usable(work->target, context, "a copy") && is_usable(work->source, context, "a copy"))
         memmove(bytes_at(work->target.address), bytes_at(work->source.address), work->bytes);
 }
 
 static void run_memset(Work *work, Context *context) {
-    if (is_usable(work->target, context))
+    if (is_usable(work->target, context, "a memset"))
         memset(bytes_at(work->target.address), work->value, work->bytes);
 }
 

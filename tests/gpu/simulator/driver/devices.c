@@ -27,6 +27,8 @@ static const int attributes[ATTRIBUTE_COUNT] = {
     [99] = 1,                                   /* HOST_REGISTER_SUPPORTED */
     [106] = 32,                                 /* MAX_BLOCKS_PER_MULTIPROCESSOR */
     [115] = 1,                                  /* MEMORY_POOLS_SUPPORTED */
+    [122] = 1,                                  /* CAN_USE_64_BIT_STREAM_MEM_OPS */
+    [123] = 1,                                  /* CAN_USE_STREAM_WAIT_VALUE_NOR */
 };
 
 int device_count;

@@ -83,6 +83,7 @@ typedef struct {
 } Statistics;
 extern Statistics statistics;
 Status planned_failure(const char *function);
+void count_call(const char *function);
 
 /* devices.c and contexts.c. A device has only its primary context. */
 enum { MOST_DEVICES = 2 };
@@ -144,6 +145,8 @@ typedef struct {
 typedef struct Work {
     struct Work *next;
     void (*run)(struct Work *work, Context *context);
+    bool (*has_value)(const struct Work *work, Context *context); /* of a wait for a value */
+    bool is_prompt; /* runs as soon as it can, though nothing waits for it */
     Mark after;
     double held_until;
     long long hold;
@@ -153,13 +156,14 @@ typedef struct Work {
     void *data;
     Operand target, source;
     size_t bytes;
-    int value;
+    uint64_t value;
+    int comparison;
     void *owned; /* freed with the work */
 } Work;
 
 struct Stream {
     Context *context;
-    unsigned long long context_id, queued, finished;
+    unsigned long long context_id, queued, finished, last_prompt;
     bool destroyed, is_blocking;
     int queries, host_functions;
     Work *first, *last;
@@ -173,6 +177,10 @@ Status query(Mark mark, int *queries);
 Status wait_for(Mark mark);
 Status synchronize_device(Context *context);
 void release_hold(long long hold);
+void wake_waiters(void);
+
+/* copies.c */
+bool is_usable(Operand operand, Context *context, const char *user);
 
 /* streams.c */
 Status find_stream(Stream *handle, Stream **stream);

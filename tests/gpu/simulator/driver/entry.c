@@ -17,6 +17,7 @@ int lock_driver(void) { return pthread_mutex_lock(&driver_lock); }
 void unlock_driver(int *locked) { pthread_mutex_unlock(&driver_lock); }
 
 Status admit(const char *function) {
+    count_call(function);
     REQUIRE(initialized, NOT_INITIALIZED);
     REQUIRE(!in_host_function, NOT_PERMITTED);
     return planned_failure(function);

@@ -1,18 +1,23 @@
 /* Runs the work of streams as late as it can, and only what is being waited for.
  *
  * The thread that waits does the work. A host function counts as waiting, since its caller may
- * sleep until it has run; those, and what precedes them, run on a thread of the driver's. */
+ * sleep until it has run; those, and what precedes them, run on a thread of the driver's. So do
+ * writes of values, which anybody may be polling, on a second thread that no host function stops. */
 #include <signal.h>
+#include <sys/prctl.h>
 #include <time.h>
 
 #include "driver.h"
 
-enum { QUERIES_NOT_READY = 2, TICK_NANOSECONDS = 1000000 };
+enum { QUERIES_NOT_READY = 2, SHORTEST_TICK_NANOSECONDS = 20000, TICK_NANOSECONDS = 1000000 };
 
 static Stream *busy_streams;
 static int host_functions;
 static pthread_cond_t work_finished = PTHREAD_COND_INITIALIZER;
 static pthread_cond_t host_function_due = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t prompt_work_due = PTHREAD_COND_INITIALIZER;
+static unsigned long long finished_work;
+static double last_use_of_values;
 
 double now(void) {
     struct timespec time;
@@ -20,10 +25,12 @@ double now(void) {
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
+/* Nothing announces a change to a word, so it is polled: less often the longer all is quiet. */
 static void wait_a_tick(pthread_cond_t *condition) {
+    double tick = (now() - last_use_of_values) * 1e9 / 4 + SHORTEST_TICK_NANOSECONDS;
     struct timespec time;
     clock_gettime(CLOCK_REALTIME, &time);
-    time.tv_nsec += TICK_NANOSECONDS;
+    time.tv_nsec += tick < TICK_NANOSECONDS ? tick : TICK_NANOSECONDS;
     time.tv_sec += time.tv_nsec / 1000000000;
     time.tv_nsec %= 1000000000;
     pthread_cond_timedwait(condition, &driver_lock, &time);
@@ -37,6 +44,8 @@ static void finish_first(Stream *stream) {
     Work *work = stream->first;
     stream->first = work->next;
     stream->finished++;
+    finished_work++;
+    if (work->has_value || work->is_prompt) last_use_of_values = now();
     free(work->owned);
     free(work);
     if (stream->first) return;
@@ -44,6 +53,12 @@ static void finish_first(Stream *stream) {
     Stream **link = &busy_streams;
     while (*link != stream) link = &(*link)->next_busy;
     *link = stream->next_busy;
+}
+
+static bool is_blocked(const Work *work, Context *context) {
+    if (context->fault) return false;
+    if (work->has_value) return !work->has_value(work, context);
+    return work->hold && now() < work->held_until;
 }
 
 /* Runs work up to the mark, without blocking, and says whether it got there. */
@@ -55,7 +70,7 @@ static bool advance(Mark mark) {
             pthread_cond_signal(&host_function_due);
             return false;
         }
-        if ((work->hold && now() < work->held_until) || !advance(work->after)) return false;
+        if (is_blocked(work, context) || !advance(work->after)) return false;
         if (work->run && !context->fault) work->run(work, context);
         finish_first(mark.stream);
     }
@@ -75,7 +90,7 @@ static bool run_next_host_function(Stream *stream) {
     host_functions--;
     stream->host_functions--;
     finish_first(stream);
-    pthread_cond_broadcast(&work_finished);
+    wake_waiters();
     return true;
 }
 
@@ -97,17 +112,45 @@ static void *serve_host_functions(void *unused) {
     return NULL;
 }
 
+static void *serve_prompt_work(void *unused) {
+    prctl(PR_SET_TIMERSLACK, 1000);
+    pthread_mutex_lock(&driver_lock);
+    for (;;) {
+        unsigned long long before = finished_work;
+        bool is_all_done = true;
+        for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
+            is_all_done &= advance((Mark){stream, stream->last_prompt});
+        if (finished_work != before)
+            pthread_cond_broadcast(&work_finished);
+        else if (is_all_done)
+            pthread_cond_wait(&prompt_work_due, &driver_lock);
+        else
+            wait_a_tick(&prompt_work_due);
+    }
+    return NULL;
+}
+
+static void start_once(bool *has_started, void *(*serve)(void *)) {
+    if (*has_started) return;
+    pthread_t thread;
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    if (pthread_create(&thread, NULL, serve, NULL)) abort();
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    *has_started = true;
+}
+
+static void expect_prompt_work(Stream *stream) {
+    static bool has_thread;
+    start_once(&has_thread, serve_prompt_work);
+    stream->last_prompt = stream->queued;
+    pthread_cond_signal(&prompt_work_due);
+}
+
 static void expect_host_function(Stream *stream) {
     static bool has_thread;
-    if (!has_thread) {
-        pthread_t thread;
-        sigset_t all, previous;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &previous);
-        if (pthread_create(&thread, NULL, serve_host_functions, NULL)) abort();
-        pthread_sigmask(SIG_SETMASK, &previous, NULL);
-        has_thread = true;
-    }
+    start_once(&has_thread, serve_host_functions);
     stream->host_functions++;
     if (host_functions++ == 0) pthread_cond_signal(&host_function_due);
 }
@@ -141,6 +184,8 @@ Mark enqueue(Stream *stream, Work work) {
     take_turn(stream);
     append(stream, work);
     if (is_for_host(&work)) expect_host_function(stream);
+    if (work.is_prompt) expect_prompt_work(stream);
+    if (work.has_value || work.is_prompt) last_use_of_values = now();
     return (Mark){stream, stream->queued};
 }
 
@@ -177,5 +222,10 @@ void release_hold(long long hold) {
     for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
         for (Work *work = stream->first; work; work = work->next)
             if (work->hold == hold) work->held_until = 0;
+    wake_waiters();
+}
+
+void wake_waiters(void) {
     pthread_cond_broadcast(&work_finished);
+    pthread_cond_signal(&prompt_work_due);
 }
