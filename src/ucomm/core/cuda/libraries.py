@@ -15,9 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ucomm.core.arrays import _is_dense, _loaded_type, jax_exports, numpy_bfloat16
+from ucomm.core.cuda.library_streams import LEGACY_STREAM as LEGACY_STREAM
+from ucomm.core.cuda.library_streams import Handle, as_cupy_stream, as_torch_stream
+from ucomm.core.cuda.library_streams import current_streams as current_streams
+from ucomm.core.cuda.library_streams import stream_handle as stream_handle
+from ucomm.core.cuda.library_streams import streams_for as streams_for
 from ucomm.core.errors import ConfigError
-
-LEGACY_STREAM = 1
 
 _NUMBA_ARRAYS = "numba.cuda.cudadrv.devicearray"
 _BFLOAT16_BITS = np.dtype(np.uint16)
@@ -66,19 +69,15 @@ def can_be_sliced(array: object) -> bool:
     return library_of(array) != "cupy" or isinstance(array, _loaded_type("cupy", "ndarray"))
 
 
-def current_streams(device: int) -> dict[str, object]:
-    """The calling thread's current streams, for `allocate`. JAX and Numba have no such thing."""
-    streams: dict[str, object] = {}
-    if _loaded_type("cupy", "ndarray") and _loaded_type("cupy.cuda", "Stream"):
-        streams["cupy"] = sys.modules["cupy.cuda"].get_current_stream(device)
-    torch_cuda: Any = sys.modules.get("torch.cuda")
-    if hasattr(torch_cuda, "current_stream") and torch_cuda.is_initialized():
-        streams["torch"] = torch_cuda.current_stream(device)
-    return streams
+def export(
+    obj: Any, library: str, consumer_stream: Callable[[], int], writable: bool, stream: int = 0
+) -> Export:
+    """Describe a device array. `consumer_stream` is called only where DLPack is the way.
 
-
-def export(obj: Any, library: str, consumer_stream: Callable[[], int], writable: bool) -> Export:
-    """Describe a device array. `consumer_stream` is called only where DLPack is the way."""
+    With a `stream`, that is the export's only one, and DLPack's producers order their work on it.
+    """
+    if stream:
+        return export(obj, library, lambda: stream, writable)._replace(streams=(stream,))
     if library == "torch":
         return _export_torch(obj, writable)
     if library == "jax":
@@ -115,13 +114,22 @@ def allocate(
     module = _imported(library)
     stream = streams.get(library) if streams else None
     if library == "torch":
+        if isinstance(stream, Handle):
+            stream = as_torch_stream(module, stream, device)
         return _allocate_torch(module, shape, "bfloat16" if bfloat16 else dtype, device, stream)
     if bfloat16:
         dtype = numpy_bfloat16()
     if library == "jax":
+        if isinstance(stream, Handle):
+            return _allocate_jax(module, shape, dtype, device, lambda: stream.ptr)
         return _allocate_jax(module, shape, dtype, device, consumer_stream)
     if library == "numba":
-        return _allocate_numba(module, shape, dtype, device)
+        array, exported = _allocate_numba(module, shape, dtype, device)
+        if isinstance(stream, Handle):  # Numba's memory comes from the driver, with no work queued
+            exported = exported._replace(streams=(stream.ptr,))
+        return array, exported
+    if isinstance(stream, Handle):
+        stream = as_cupy_stream(module, stream)
     return _allocate_cupy(module, shape, dtype, device, stream)
 
 

@@ -45,6 +45,9 @@ class Stream:
         self.device_id = -1 if null else stand_in.current_device()
         self.ptr = 0 if null else stand_in.new_stream(self.device_id, non_blocking)
 
+    def __cuda_stream__(self):
+        return 0, self.ptr
+
     def _device(self):
         return stand_in.current_device() if self.device_id == -1 else self.device_id
 
@@ -66,6 +69,11 @@ class Stream:
 
     def synchronize(self):
         stand_in.synchronize(self._device(), self.ptr)
+
+
+class ExternalStream(Stream):
+    def __init__(self, ptr, device_id=-1):
+        self.ptr, self.device_id = ptr, device_id
 
 
 Stream.null = Stream(null=True)
