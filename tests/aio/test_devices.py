@@ -14,8 +14,6 @@ from support.endpoints import pair, started, until
 import ucomm
 from ucomm import aio
 
-pytestmark = pytest.mark.gpu
-
 COUNTS = [0, 10, 100_000, CHUNK // 4 + 1000]  # of float32: pushed, in one chunk, and in two
 
 
@@ -38,6 +36,7 @@ def on_device(body):
         aio.init({"TLS": transports})
         asyncio.run(asyncio.wait_for(main(), 100))
 
+    @pytest.mark.gpu
     @pytest.mark.parametrize("transports", ["sysv,cuda", "tcp"])
     def test(process, transports):
         process.run(run, transports)
@@ -118,6 +117,7 @@ async def test_closing_with_device_messages_unread(client, server):
     assert_holds(await client.recv_future(), values(10, 1))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("flags", [[], ["--blind"]])
 def test_the_example_echoes_device_arrays(start, flags):
     example = Path(__file__).parents[2] / "examples" / "echo.py"
@@ -125,6 +125,7 @@ def test_the_example_echoes_device_arrays(start, flags):
     assert re.findall(r"(\d+) bytes came back as cupy", output) == ["8", "65536", "4194304"]
 
 
+# Not marked gpu too, since `-m gpu` would then select it where there is no Dask.
 @pytest.mark.libraries
 def test_dask_moves_device_frames(python):
     code = """

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.devices import LARGE, LIBRARIES, SMALL, get, on_device_ranks, put
+from support.devices import LARGE, LIBRARIES, SMALL, get, on_device_ranks, pointer_of, put
 from support.ranks import front
 
 pytestmark = pytest.mark.gpu
@@ -79,3 +79,22 @@ def test_a_persistent_request_waits_for_the_work_queued_before_each_start(native
         request.Start()
         request.Wait()
         assert np.array_equal(get(y), 2 * numbers(LARGE, turn))
+
+
+@on_device_ranks(paths=["direct"], place=["cupy", "torch"])
+def test_a_device_array_is_an_mpi_buffer_but_no_python_buffer(native, place):
+    MPI, _ = front(native)
+    x = put(numbers(12, 0), place)
+    with pytest.raises(TypeError):
+        memoryview(x)
+    for made in MPI.buffer(x), MPI.buffer.frombuffer(x):
+        assert (made.address, made.nbytes) == (pointer_of(x), 48)
+    with pytest.raises(BufferError, match="not contiguous"):
+        MPI.buffer(x[::2])
+
+
+@on_device_ranks(paths=["direct"])
+def test_a_device_array_is_not_assigned_to_host_bytes(native):
+    MPI, _ = front(native)
+    with pytest.raises(BufferError, match="device memory"):
+        MPI.buffer.allocate(48)[:] = put(numbers(12, 0), "cupy")

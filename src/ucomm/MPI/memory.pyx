@@ -162,13 +162,8 @@ cpdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly
 
 
 cdef borrow(buffer self, obj, bint writable):
-    cdef Pin pin
-    if PyObject_CheckBuffer(obj) or not is_exchanged(obj):
-        pin = Pin.__new__(Pin)
-        try:
-            PyObject_GetBuffer(obj, &pin.view, PyBUF_ANY_CONTIGUOUS | (writable and PyBUF_WRITABLE))
-        except ValueError as error:  # NumPy's way to refuse
-            raise BufferError(str(error)) from None
+    cdef Pin pin = pin_of(obj, writable)
+    if pin is not None:
         self.view.buf, self.view.len = pin.view.buf, pin.view.len
         self.view.readonly, self.keeper = pin.view.readonly, pin
     else:
@@ -179,6 +174,21 @@ cdef borrow(buffer self, obj, bint writable):
         self.view.buf, self.view.len = <void*><size_t>span.address, span.count
         self.view.readonly, self.on_device = not writable, span.claims_device
     self.obj = obj
+
+
+cdef Pin pin_of(obj, bint writable):
+    """The object's memory by the buffer protocol; None where another protocol is the way."""
+    cdef Pin pin = Pin.__new__(Pin)
+    try:
+        PyObject_GetBuffer(obj, &pin.view, PyBUF_ANY_CONTIGUOUS | (writable and PyBUF_WRITABLE))
+    except ValueError as error:  # NumPy's way to refuse
+        raise BufferError(str(error)) from None
+    except (BufferError, TypeError):
+        # CuPy's and JAX's arrays have the protocol, and refuse it for device memory.
+        if isinstance(obj, np.ndarray) or not is_exchanged(obj):
+            raise
+        return None
+    return pin
 
 
 cdef bint is_exchanged(obj) except -1:

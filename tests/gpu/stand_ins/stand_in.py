@@ -15,9 +15,11 @@ import numpy as np
 from cuda.bindings import driver
 
 DLPACK_CUDA, DLPACK_MANAGED, DLPACK_BFLOAT = 2, 13, 4
+PER_THREAD_STREAM = 2
 GRANULE = 512
 UPLOAD_BYTES = 64 << 10  # a larger copy from pageable memory would wait for its stream
 FREE_BLOCKS = collections.defaultdict(list)
+OTHER_CACHES = []  # functions that empty them
 
 
 def call(name, *arguments):
@@ -79,6 +81,11 @@ def record_event(device, stream):
         return event
 
 
+def stream_identity(stream):
+    """One handle names a different stream in each thread."""
+    return threading.current_thread() if stream == PER_THREAD_STREAM else stream
+
+
 class CurrentStreams(threading.local):
     def __init__(self):
         self.by_device = {}
@@ -93,7 +100,7 @@ class Block:
         self.managed = managed
         # Real allocators hand out parts of allocations, so a block does not start at its base.
         size = -(-nbytes // GRANULE) * GRANULE + GRANULE
-        self.free_list = FREE_BLOCKS[device, stream, size, managed]
+        self.free_list = FREE_BLOCKS[device, stream_identity(stream), size, managed]
         try:
             self.base = self.free_list.pop()
         except IndexError:
@@ -114,9 +121,16 @@ class Block:
 
     @staticmethod
     def empty_cache():
-        for (device, stream, *_), free_list in list(FREE_BLOCKS.items()):
+        """Of every stand-in."""
+        for empty in OTHER_CACHES:
+            empty()
+        Block.free_unused()
+
+    @staticmethod
+    def free_unused():
+        """Freeing waits for the whole device."""
+        for (device, *_), free_list in list(FREE_BLOCKS.items()):
             while free_list:
-                synchronize(device, stream)
                 with on_device(device):
                     call("cuMemFree", free_list.pop())
 
@@ -155,13 +169,18 @@ class DeviceArray:
         raise NotImplementedError
 
     @classmethod
+    def _allocate(cls, nbytes, device, managed):
+        """Something with the array interface of these bytes, which it keeps."""
+        return Block(nbytes, device, cls._stream_on(device), managed)
+
+    @classmethod
     def _empty(cls, shape, dtype, device, managed=False):
         shape, dtype = tuple(shape) if np.iterable(shape) else (shape,), np.dtype(dtype)
         array = object.__new__(cls)
         array._ordinal, array._managed = device, managed
         if nbytes := math.prod(shape) * dtype.itemsize:
             try:
-                block = Block(nbytes, device, cls._stream_on(device), managed)
+                block = cls._allocate(nbytes, device, managed)
             except MemoryError:
                 raise cls._out_of_memory(f"RESOURCE_EXHAUSTED: {nbytes} bytes") from None
             array._view = np.asarray(block).view(dtype).reshape(shape).view(Addresses)
@@ -201,9 +220,15 @@ class DeviceArray:
         """Queues the copies and returns."""
         host = np.empty(self.shape, self._view.dtype)
         host[...] = values
-        staged = self._empty(host.shape, host.dtype, self._ordinal)
+        if not host.size:
+            return self
         starts, nbytes = runs_of(self._view)
-        source, stream = staged._pointer, self._stream
+        stream = self._stream
+        try:
+            staged = Block(host.nbytes, self._ordinal, stream, False)
+        except MemoryError:
+            raise self._out_of_memory(f"RESOURCE_EXHAUSTED: {host.nbytes} bytes") from None
+        source = staged.base + GRANULE
         with on_device(self._ordinal):
             for at in range(0, host.nbytes, UPLOAD_BYTES):
                 piece = min(UPLOAD_BYTES, host.nbytes - at)

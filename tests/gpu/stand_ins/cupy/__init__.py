@@ -6,6 +6,7 @@ import numpy as np
 import stand_in
 
 from cupy import cuda
+from cupy._no_buffer import NoBuffer
 
 float32 = np.float32
 
@@ -18,23 +19,31 @@ def _reduction(function):
     return lambda self, **options: asarray(function(self.get(), **options))
 
 
-class ndarray(stand_in.DeviceArray):
+class ndarray(stand_in.DeviceArray, NoBuffer):
     _out_of_memory = cuda.memory.OutOfMemoryError
 
     @staticmethod
     def _stream_on(device):
-        return cuda.get_current_stream(device).ptr
+        return cuda.stream.working_stream(device)
+
+    @classmethod
+    def _allocate(cls, nbytes, device, managed):
+        with stand_in.on_device(device):
+            pointer = (cuda.malloc_managed if managed else cuda.get_allocator())(nbytes)
+        interface = dict(version=3, shape=(nbytes,), typestr="|u1", data=(pointer.ptr, False))
+        return types.SimpleNamespace(__array_interface__=interface, owner=pointer)
 
     dtype = property(lambda self: self._view.dtype)
     size = property(lambda self: self._view.size)
     strides = property(lambda self: self._view.strides)
     flags = property(lambda self: self._view.flags)
     device = property(lambda self: cuda.Device(self._ordinal))
-    data = property(lambda self: types.SimpleNamespace(ptr=self._pointer))
+    data = property(lambda self: types.SimpleNamespace(ptr=self._pointer, device_id=self._ordinal))
+    _c_contiguous = property(lambda self: self._view.flags.c_contiguous)
 
     @property
     def __cuda_array_interface__(self):
-        stream = cuda.get_current_stream().ptr or 1  # the current device's, as in CuPy
+        stream = cuda.stream.working_stream() or 1  # the current device's, as in CuPy
         return self._interface(version=3, descr=self.dtype.descr, stream=stream)
 
     def __dlpack__(self, *, stream=None, max_version=None):
@@ -91,8 +100,12 @@ class ndarray(stand_in.DeviceArray):
         return self.get().item()
 
 
+def get_default_memory_pool():
+    return cuda.memory.default_pool
+
+
 def empty(shape, dtype=float):
-    managed = cuda._thread.allocator is cuda.malloc_managed
+    managed = cuda.get_allocator() is cuda.malloc_managed
     return ndarray._empty(shape, dtype, stand_in.current_device(), managed)
 
 
@@ -102,6 +115,18 @@ def full(shape, fill_value, dtype=None):
 
 def zeros(shape, dtype=float):
     return full(shape, 0, dtype)
+
+
+def ones(shape, dtype=float):
+    return full(shape, 1, dtype)
+
+
+def empty_like(model):
+    return empty(model.shape, model.dtype)
+
+
+def zeros_like(model):
+    return zeros(model.shape, model.dtype)
 
 
 def asarray(values, dtype=None):
