@@ -4,6 +4,7 @@
 enum { DEEPEST_STACK = 64 };
 
 Context contexts[MOST_DEVICES] = {{.device = 0}, {.device = 1}};
+Context no_context;
 static _Thread_local Context *stack[DEEPEST_STACK];
 static _Thread_local int depth;
 
@@ -141,6 +142,7 @@ API cuCtxEnablePeerAccess(Context *peer, unsigned flags) {
 }
 
 API cuCtxSynchronize(void) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
+    TRY(forbid_if_any_is_captured(context));
     return synchronize_device(context);
 }

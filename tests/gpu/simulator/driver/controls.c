@@ -104,6 +104,7 @@ API simulator_hold(Stream *handle, double seconds, long long *hold) {
     ENTER();
     Stream *stream;
     TRY(find_stream(handle, &stream));
+    REQUIRE(!stream->capture, NOT_SUPPORTED);
     *hold = ++holds;
     enqueue(stream, (Work){.hold = *hold, .held_until = now() + seconds});
     return SUCCESS;

@@ -56,10 +56,15 @@ static Status copy(uintptr_t target, Expectation of_target, uintptr_t source, Ex
     if (!bytes) return SUCCESS;
     TRY(locate(target, bytes, of_target, &to));
     TRY(locate(source, bytes, of_source, &from));
+    if (is_synchronous) TRY(forbid_during_capture());
     count_copy(to.place, from.place, bytes);
     statistics.device_synchronizations += is_synchronous;
 
     Work work = {.run = run_copy, .target = to.operand, .source = from.operand, .bytes = bytes};
+    if (stream->capture) { /* even pageable memory is touched only when the graph runs */
+        enqueue(stream, work);
+        return SUCCESS;
+    }
     bool is_staged = from.place == PAGEABLE && to.place == ON_DEVICE;
     if (to.place == PAGEABLE || (is_staged && (is_synchronous || bytes > LARGEST_UNBLOCKED_UPLOAD)))
         TRY(wait_for(enqueue(stream, (Work){0})));
@@ -96,6 +101,7 @@ static Status fill(uintptr_t target, int value, size_t bytes, Stream *handle, bo
     if (!bytes) return SUCCESS;
     TRY(locate(target, bytes, DRIVER_ONLY, &to));
     REQUIRE(is_reachable(allocation_at(target), stream->context), INVALID_VALUE);
+    if (is_synchronous) TRY(forbid_during_capture());
     Work work = {.run = run_memset, .target = to.operand, .value = value, .bytes = bytes};
     Mark filled = enqueue(stream, work);
     return is_synchronous && to.place == PAGE_LOCKED ? wait_for(filled) : SUCCESS;

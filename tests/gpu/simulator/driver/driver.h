@@ -19,11 +19,13 @@
     X(INVALID_DEVICE, 101)                            \
     X(INVALID_IMAGE, 200)                             \
     X(INVALID_CONTEXT, 201)                           \
+    X(ALREADY_MAPPED, 208)                            \
     X(NO_BINARY_FOR_GPU, 209)                         \
     X(ECC_UNCORRECTABLE, 214)                         \
     X(INVALID_PTX, 218)                               \
     X(OPERATING_SYSTEM, 304)                          \
     X(INVALID_HANDLE, 400)                            \
+    X(ILLEGAL_STATE, 401)                             \
     X(NOT_FOUND, 500)                                 \
     X(NOT_READY, 600)                                 \
     X(ILLEGAL_ADDRESS, 700)                           \
@@ -36,6 +38,15 @@
     X(LAUNCH_FAILED, 719)                             \
     X(NOT_PERMITTED, 800)                             \
     X(NOT_SUPPORTED, 801)                             \
+    X(STREAM_CAPTURE_UNSUPPORTED, 900)                \
+    X(STREAM_CAPTURE_INVALIDATED, 901)                \
+    X(STREAM_CAPTURE_MERGE, 902)                      \
+    X(STREAM_CAPTURE_UNMATCHED, 903)                  \
+    X(STREAM_CAPTURE_UNJOINED, 904)                   \
+    X(STREAM_CAPTURE_ISOLATION, 905)                  \
+    X(STREAM_CAPTURE_IMPLICIT, 906)                   \
+    X(CAPTURED_EVENT, 907)                            \
+    X(STREAM_CAPTURE_WRONG_THREAD, 908)               \
     X(UNKNOWN, 999)
 
 #define DEFINE_STATUS(name, number) name = number,
@@ -58,6 +69,9 @@ typedef enum { SUCCESS, STATUSES(DEFINE_STATUS) } Status;
     ENTER();                   \
     Context *context;          \
     TRY(current_context(&context))
+#define ENTER_UNSAFE(context) \
+    ENTER_CONTEXT(context);   \
+    TRY(forbid_during_capture())
 
 extern pthread_mutex_t driver_lock;
 extern _Thread_local bool in_host_function;
@@ -65,6 +79,7 @@ int lock_driver(void);
 void unlock_driver(int *locked);
 Status admit(const char *function);
 void *zeroed(size_t bytes);
+void *grown(void *items, size_t count, size_t item_bytes); /* with room for one more */
 
 /* Handles are never reused, so that a stale one is always recognised. */
 typedef struct {
@@ -100,6 +115,7 @@ typedef struct {
 extern int device_count;
 extern size_t memory_limits[MOST_DEVICES];
 extern Context contexts[MOST_DEVICES];
+extern Context no_context; /* for the driver's own work, which no fault stops */
 Status find_devices(void);
 Status check_device(int device);
 Status current_context(Context **context);
@@ -159,7 +175,10 @@ typedef struct Work {
     uint64_t value;
     int comparison;
     void *owned; /* freed with the work */
+    size_t owned_bytes;
 } Work;
+
+typedef struct Capture Capture;
 
 struct Stream {
     Context *context;
@@ -168,6 +187,8 @@ struct Stream {
     int queries, host_functions;
     Work *first, *last;
     Stream *next_busy;
+    Capture *capture;
+    int lane, last_step; /* in that capture */
 };
 
 double now(void);
@@ -183,7 +204,58 @@ void wake_waiters(void);
 bool is_usable(Operand operand, Context *context, const char *user);
 
 /* streams.c */
-Status find_stream(Stream *handle, Stream **stream);
+typedef struct {
+    Context *context; /* null once destroyed */
+    Mark mark;
+    int queries;
+    Capture *capture; /* in which it was last recorded, if any */
+    int step;
+} Event;
+
+Status look_up_stream(Stream *handle, Stream **stream);
+Status find_stream(Stream *handle, Stream **stream); /* one that may be used just now */
+Stream *new_hidden_stream(Context *context);
+void set_event(Event *event, Mark mark);
 void destroy_streams_and_events(const Context *context);
+
+/* graphs.c and objects.c. A lane is the part of a graph that one stream captured. */
+enum { NO_STEP = -1 };
+typedef struct {
+    Work work;
+    int lane, previous, awaited; /* the last two are the steps that it follows */
+    Event *external_event;
+    bool records; /* that event, instead of waiting for it */
+} Step;
+
+typedef struct UserObject UserObject;
+typedef struct {
+    UserObject *object;
+    unsigned count;
+} Reference;
+
+typedef struct {
+    bool exists, is_being_captured;
+    int lane_count, step_count, reference_count;
+    Step *steps;
+    Reference *references;
+} Graph;
+
+Graph *new_graph(void);
+Status check_graph(const Graph *graph);
+void destroy_graph(Graph *graph);
+bool is_node(const Step *step);
+void share_objects(const Graph *graph, Graph *copy);
+void release_objects(Graph *graph);
+
+/* capture.c. A call that is forbidden also invalidates the captures that forbid it. */
+Status forbid_during_capture(void); /* for unsafe calls, as the capture modes say */
+Status forbid_if_captured(Stream *stream);
+Status forbid_if_any_is_captured(const Context *context);
+Status forbid_if_event_is_captured(const Event *event);
+Status check_capture(Stream *stream);
+Step *capture_step(Stream *stream, Work work);
+void capture_record(Stream *stream, Event *event);
+Status capture_wait(Stream *stream, const Event *event);
+void abandon_capture(Stream *stream);
 
 #endif

@@ -29,6 +29,12 @@ void *zeroed(size_t bytes) {
     return memory;
 }
 
+void *grown(void *items, size_t count, size_t item_bytes) {
+    bool is_full = (count & (count - 1)) == 0;
+    if (is_full && !(items = realloc(items, (count ? 2 * count : 1) * item_bytes))) abort();
+    return items;
+}
+
 void *new_handle(Arena *arena) {
     if (!arena->items)
         arena->items = mmap(NULL, MOST_HANDLES * arena->item_bytes, PROT_READ | PROT_WRITE,
@@ -103,10 +109,11 @@ API cuGetErrorName(int number, const char **name) { return describe(number, name
 
 API cuGetErrorString(int number, const char **text) { return describe(number, text, false); }
 
-/* Later versions of these take other arguments, and are not simulated. */
-static bool is_superseded(const char *name, int version) {
+/* These versions take other arguments, and are not simulated. */
+static bool is_left_out(const char *name, int version) {
     return (version >= 13000 && !strcmp(name, "cuCtxGetDevice")) ||
            (version >= 13000 && !strcmp(name, "cuCtxSynchronize")) ||
+           (version < 11030 && !strcmp(name, "cuStreamGetCaptureInfo")) ||
            (version >= 12050 && !strcmp(name, "cuStreamGetCtx"));
 }
 
@@ -115,9 +122,10 @@ API cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
     REQUIRE(name && function && version <= DRIVER_VERSION, INVALID_VALUE);
     REQUIRE(flags != PER_THREAD_DEFAULT_STREAM, NOT_SUPPORTED);
     *function = NULL;
-    if (!strncmp(name, "cu", 2) && !strchr(name, '_') && !is_superseded(name, version)) {
+    if (!strncmp(name, "cu", 2) && !strchr(name, '_') && !is_left_out(name, version)) {
         char revised[128];
-        snprintf(revised, sizeof revised, "%s_v2", name);
+        bool is_third = version >= 12030 && !strcmp(name, "cuStreamGetCaptureInfo");
+        snprintf(revised, sizeof revised, "%s_v%d", name, is_third ? 3 : 2);
         void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
         *function = dlsym(library, revised);
         if (!*function) *function = dlsym(library, name);

@@ -13,7 +13,7 @@ typedef struct {
 _Static_assert(sizeof(Handle) == 64, "the size of a CUipcMemHandle");
 
 API cuIpcGetMemHandle(void *result, uintptr_t address) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     Allocation *found = allocation_at(address);
     REQUIRE(found && found->kind == DEVICE, INVALID_VALUE);
     Handle handle = {
@@ -37,7 +37,7 @@ static uintptr_t map(const Handle *handle) {
 }
 
 API cuIpcOpenMemHandle_v2(uintptr_t *start, Handle handle, unsigned flags) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     REQUIRE(flags == LAZY_ENABLE_PEER_ACCESS && handle.signature == SIGNATURE, INVALID_VALUE);
     REQUIRE(handle.process != getpid(), INVALID_CONTEXT);
     Allocation *found = allocations;
@@ -57,7 +57,7 @@ API cuIpcOpenMemHandle_v2(uintptr_t *start, Handle handle, unsigned flags) {
 }
 
 API cuIpcCloseMemHandle(uintptr_t start) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     Allocation *found = allocation_at(start);
     REQUIRE(found && found->kind == IMPORTED && found->start == start, INVALID_VALUE);
     if (--found->references == 0) release(found);

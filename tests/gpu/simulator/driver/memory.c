@@ -27,18 +27,18 @@ static Status synchronize_and_free(Allocation *allocation) {
 }
 
 API cuMemAlloc_v2(uintptr_t *start, size_t bytes) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     return allocate_at(start, context, DEVICE, bytes);
 }
 
 API cuMemAllocManaged(uintptr_t *start, size_t bytes, unsigned attachment) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     REQUIRE(attachment == 1 || attachment == 2, INVALID_VALUE);
     return allocate_at(start, context, MANAGED, bytes);
 }
 
 API cuMemFree_v2(uintptr_t start) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     if (!start) return SUCCESS;
     Allocation *pooled = starting_at(start, POOLED);
     if (!pooled)
@@ -48,23 +48,23 @@ API cuMemFree_v2(uintptr_t start) {
 }
 
 API cuMemHostAlloc(uintptr_t *start, size_t bytes, unsigned flags) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     REQUIRE(flags < 8, INVALID_VALUE);
     return allocate_at(start, context, PINNED, bytes);
 }
 
 API cuMemAllocHost_v2(uintptr_t *start, size_t bytes) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     return allocate_at(start, context, PINNED, bytes);
 }
 
 API cuMemFreeHost(uintptr_t start) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     return start ? synchronize_and_free(starting_at(start, PINNED)) : SUCCESS;
 }
 
 API cuMemHostRegister_v2(uintptr_t start, size_t bytes, unsigned flags) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     REQUIRE(start && bytes && flags < 16 && !in_window(start), INVALID_VALUE);
     for (Allocation *other = allocations; other; other = other->next)
         if (other->start < start + bytes && start < other->start + other->bytes)
@@ -74,7 +74,7 @@ API cuMemHostRegister_v2(uintptr_t start, size_t bytes, unsigned flags) {
 }
 
 API cuMemHostUnregister(uintptr_t start) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     Allocation *allocation = starting_at(start, REGISTERED);
     REQUIRE(allocation, HOST_MEMORY_NOT_REGISTERED);
     release(allocation);
@@ -94,11 +94,17 @@ static void free_in_order(Work *work, Context *context) {
     if (subject_of(work)) release(subject_of(work));
 }
 
+/* A graph's own allocations are not simulated. */
+static Status check_pool_use(const Stream *stream) {
+    return stream->capture ? NOT_SUPPORTED : forbid_during_capture();
+}
+
 API cuMemAllocAsync(uintptr_t *start, size_t bytes, Stream *handle) {
     ENTER();
     Stream *stream;
     Allocation *allocation;
     TRY(find_stream(handle, &stream));
+    TRY(check_pool_use(stream));
     *start = 0;
     if (!bytes) return SUCCESS;
     TRY(allocate(stream->context, POOLED, bytes, &allocation));
@@ -112,6 +118,7 @@ API cuMemFreeAsync(uintptr_t start, Stream *handle) {
     ENTER();
     Stream *stream;
     TRY(find_stream(handle, &stream));
+    TRY(check_pool_use(stream));
     if (!start) return SUCCESS;
     Allocation *allocation = starting_at(start, POOLED) ?: starting_at(start, DEVICE);
     REQUIRE(allocation, INVALID_VALUE);

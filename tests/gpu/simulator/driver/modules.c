@@ -68,7 +68,7 @@ static Status check_module(const Module *module) {
 }
 
 API cuModuleLoadData(Module **result, const char *image) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     REQUIRE(result && image, INVALID_VALUE);
     Module *module = new_handle(&modules);
     TRY(strncmp(image, ELFMAG, SELFMAG) ? read_ptx(module, image) : read_cubin(module, image));
@@ -79,7 +79,7 @@ API cuModuleLoadData(Module **result, const char *image) {
 }
 
 API cuModuleUnload(Module *module) {
-    ENTER_CONTEXT(context);
+    ENTER_UNSAFE(context);
     TRY(check_module(module));
     module->context = NULL;
     return SUCCESS;
@@ -154,7 +154,7 @@ API cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y, unsigne
     *launch = (Launch){
         function->name, function->code, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}};
     memcpy(launch->arguments, parameters[0], argument_bytes(function->name));
-    enqueue(stream, (Work){.run = run_launch, .owned = launch});
+    enqueue(stream, (Work){.run = run_launch, .owned = launch, .owned_bytes = sizeof *launch});
     statistics.launches++;
     return SUCCESS;
 }

@@ -172,15 +172,19 @@ static void append(Stream *stream, Work work) {
 /* The legacy stream and the blocking streams of a context take turns. */
 static void take_turn(Stream *stream) {
     Stream *legacy = stream->context->legacy_stream;
+    if (!stream->is_blocking) return;
     for (Stream *other = busy_streams; other; other = other->next_busy) {
-        bool follows =
-            stream == legacy ? other->is_blocking : stream->is_blocking && other == legacy;
+        bool follows = stream == legacy ? other->is_blocking : other == legacy;
         if (follows && other != stream && other->context == stream->context)
             append(stream, (Work){.after = {other, other->queued}});
     }
 }
 
 Mark enqueue(Stream *stream, Work work) {
+    if (stream->capture) {
+        capture_step(stream, work);
+        return (Mark){0};
+    }
     take_turn(stream);
     append(stream, work);
     if (is_for_host(&work)) expect_host_function(stream);
