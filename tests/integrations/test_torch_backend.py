@@ -1,9 +1,11 @@
 """PyTorch's calls on the ucomm backend. Where Gloo has a call, it is the reference."""
 
+import os
 import threading
 import time
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from support.pytorch import dist, gloo, torch, values
@@ -284,6 +286,31 @@ def test_a_job_forms_on_a_store_that_holds_the_remains_of_failed_attempts(on_tor
         return [*totals, form_job(store, None, rank, SIZE, 60).allreduce(rank)]
 
     assert on_torch(restart) == [[3, 3]] * SIZE
+
+
+def test_within_a_host_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
+    def form(rank):
+        from ucomm.comm.insides import job_of
+        from ucomm.integrations.torch.forming import form_job
+
+        store = mock.Mock(wraps=dist.PrefixStore("private", dist.group.WORLD.get_group_store()))
+        with mock.patch.dict(os.environ, UCOMM_JOBS_DIR=str(tmp_path)):
+            del os.environ["UCOMM_TOKEN"]
+            comm = form_job(store, None, rank, SIZE, 60)
+        assert store.set.called and job_of(comm).store.token not in str(store.mock_calls)
+        return comm.allreduce(rank)
+
+    assert on_torch(form) == [3] * SIZE
+    (folder,) = tmp_path.iterdir()
+    assert folder.stat().st_mode & 0o777 == 0o700 and not list(folder.iterdir())
+
+
+def test_a_rank_that_does_not_see_the_tokens_file_is_told_what_to_set(tmp_path, monkeypatch):
+    from ucomm.integrations.torch.token_file import TokenFile
+
+    monkeypatch.setenv("UCOMM_JOBS_DIR", str(tmp_path))
+    with pytest.raises(ucomm.ConfigError, match=r"set UCOMM_JOBS_DIR .* or UCOMM_TOKEN"):
+        TokenFile("a round").read()
 
 
 def test_a_groups_own_methods_take_their_short_forms(on_torch):

@@ -3,7 +3,8 @@
 Rank 0 opens a round, the others answer with their whereabouts, and rank 0 starts a ucomm store
 and invites them to it. PyTorch's store may still hold the rounds of a destroyed group, or of the
 processes that torchrun has restarted. So each round has a random name, and a rank accepts only an
-invitation that came after its own answer.
+invitation that came after its own answer. That store admits anybody, so within a host the job's
+token travels in a private file.
 """
 
 import json
@@ -19,6 +20,7 @@ from ucomm.comm.job import init
 from ucomm.core.errors import ConfigError, Error, TimeoutError
 from ucomm.core.wording import name_ranks
 from ucomm.integrations import meeting
+from ucomm.integrations.torch.token_file import TokenFile
 
 _ROUND = "ucomm/round"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
@@ -31,10 +33,10 @@ def form_job(store: Any, host: str | None, rank: int, size: int, seconds: float 
     secret = os.environ.get(variables.TOKEN)  # which is never shown to PyTorch's open store
     if rank == 0:
         return _lead(store, place, size, secret, deadline)
-    invitation = _follow(store, place, rank, size, deadline)
+    name, invitation = _follow(store, place, rank, size, deadline)
     if "problem" in invitation:
         raise ConfigError(f"rank 0 could not form the group: {invitation['problem']}")
-    token = invitation["token"] or secret
+    token = TokenFile(name).read() if invitation["in_file"] else invitation["token"] or secret
     if not token:
         raise ConfigError(f"rank 0 has {variables.TOKEN} set, so rank {rank} needs it too")
     address = invitation["address"]
@@ -48,14 +50,22 @@ def _lead(
     store.set(_ROUND, name)
     token = secret or os.urandom(16).hex()
     problem = "it has stopped waiting"
+    file = None
     try:
-        address = meeting.open_store([place, *_answers(store, name, size, deadline)], token)
-        store.set(name, json.dumps({"address": address, "token": None if secret else token}))
+        places = [place, *_answers(store, name, size, deadline)]
+        if not secret and len({host for host, _ in places}) == 1:
+            file = TokenFile(name)
+            file.write(token)
+        address = meeting.open_store(places, token)
+        shown = None if secret or file else token
+        store.set(name, json.dumps({"address": address, "token": shown, "in_file": bool(file)}))
         return init(store=address, rank=0, size=size, token=token, timeout=time_left(deadline))
     except Error as error:
         problem = str(error)
         raise
     finally:  # which also takes the token out of sight
+        if file:
+            file.remove()
         store.set(name, json.dumps({"problem": problem}))
 
 
@@ -74,13 +84,13 @@ def _answers(store: Any, name: str, size: int, deadline: float | None) -> list[t
 
 def _follow(
     store: Any, place: tuple[str, str], rank: int, size: int, deadline: float | None
-) -> Any:
-    """The store can wait for a key, but not for a change in one."""
-    answered = None
+) -> tuple[str, Any]:
+    """The round's name and its invitation. The store can wait for a key, but not for a change."""
+    answered = ""
     pause = _FIRST_PAUSE
     while not (answered and store.check([answered])):
-        name = store.get(_ROUND).decode() if store.check([_ROUND]) else None
-        if name not in (None, answered) and not store.check([name]):
+        name = store.get(_ROUND).decode() if store.check([_ROUND]) else ""
+        if name not in ("", answered) and not store.check([name]):
             store.set(f"{name}/{rank}", json.dumps(place))
             answered, pause = name, _FIRST_PAUSE
         if time_left(deadline) == 0:
@@ -88,7 +98,7 @@ def _follow(
             raise _late(size, absent if answered and absent else [0])
         time.sleep(pause)
         pause = min(1.5 * pause, _LONGEST_PAUSE)
-    return json.loads(store.get(answered))
+    return answered, json.loads(store.get(answered))
 
 
 def _late(size: int, ranks: list[int]) -> TimeoutError:

@@ -1,0 +1,43 @@
+"""The private file in which rank 0 leaves a job's token for the other ranks of its host."""
+
+import hashlib
+import os
+from contextlib import suppress
+
+from ucomm.bootstrap import variables
+from ucomm.bootstrap.private_folders import make_private_folder
+from ucomm.core.errors import ConfigError
+
+
+class TokenFile:
+    """It lies where ``ucomm.world()`` keeps its invitations. ``name`` need not be secret."""
+
+    def __init__(self, name: str) -> None:
+        parent = os.environ.get(variables.JOBS_DIR) or "/tmp"  # since TMPDIR may differ by rank
+        self._folder = os.path.join(parent, f"ucomm-jobs-{os.getuid()}")
+        make_private_folder(self._folder, "invitations", variables.JOBS_DIR)
+        self._path = os.path.join(self._folder, hashlib.sha256(name.encode()).hexdigest()[:32])
+
+    def write(self, token: str) -> None:
+        """Make the file, which only its owner can read."""
+        try:
+            with open(self._path, "x", opener=lambda path, how: os.open(path, how, 0o600)) as file:
+                file.write(token)
+        except OSError as error:
+            raise ConfigError(f"cannot write to folder {self._folder}: {error.strerror}") from None
+
+    def read(self) -> str:
+        """The token. Rank 0 has written it before it invites anybody."""
+        try:
+            with open(self._path) as file:
+                return file.read()
+        except OSError as error:
+            raise ConfigError(
+                f"cannot read the job's token in folder {self._folder} ({error.strerror}); set "
+                f"{variables.JOBS_DIR} to a folder that all ranks see, or {variables.TOKEN} for all"
+            ) from None
+
+    def remove(self) -> None:
+        """Remove the file, if it is there."""
+        with suppress(OSError):
+            os.unlink(self._path)
