@@ -3,7 +3,9 @@
 A tensor on the CPU serves only to carry values to a device and back.
 """
 
+import contextlib
 import dataclasses
+import types
 
 import numpy as np
 import stand_in
@@ -11,6 +13,7 @@ import stand_in
 from torch import cuda
 
 strided = object()
+inference_mode = no_grad = contextlib.nullcontext
 
 
 class dtype:
@@ -34,10 +37,14 @@ _DTYPES = {name: dtype(name) for name in _NAMES}
 globals().update(_DTYPES)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(unsafe_hash=True)
 class device:
     type: str
     index: int | None = None
+
+    def __post_init__(self):
+        self.type, _, index = self.type.partition(":")
+        self.index = int(index) if index else self.index
 
     def __str__(self):
         return self.type if self.index is None else f"{self.type}:{self.index}"
@@ -51,13 +58,21 @@ def _ordinal_of(place):
 
 class Tensor(stand_in.DeviceArray):
     _out_of_memory = cuda.OutOfMemoryError
-    _conjugated = requires_grad = is_quantized = is_meta = is_nested = False
+    _conjugated = requires_grad = is_quantized = is_meta = is_nested = is_sparse = False
+    _python_dispatch = False
     grad_fn = None
     layout = strided
 
     @staticmethod
     def _stream_on(ordinal):
         return cuda.current_stream(ordinal).cuda_stream
+
+    @classmethod
+    def _empty(cls, *arguments):
+        with cuda._allocating() as kept:
+            tensor = super()._empty(*arguments)
+            kept.append(tensor)
+        return tensor
 
     @classmethod
     def _from_host(cls, host, ordinal):
@@ -73,6 +88,7 @@ class Tensor(stand_in.DeviceArray):
         return tensor
 
     is_cuda = property(lambda self: self._ordinal is not None)
+    is_cpu = property(lambda self: self._ordinal is None)
     dtype = property(lambda self: _DTYPES[self._view.dtype.name])
     device = property(lambda self: device("cuda" if self.is_cuda else "cpu", self._ordinal))
 
@@ -86,6 +102,54 @@ class Tensor(stand_in.DeviceArray):
 
     def data_ptr(self):
         return self._pointer
+
+    def untyped_storage(self):
+        memory = self._view
+        while isinstance(memory.base, np.ndarray):
+            memory = memory.base
+        return types.SimpleNamespace(data_ptr=lambda: memory.ctypes.data)
+
+    def record_stream(self, stream):
+        """The real allocator waits for that stream alone. This one waits for the device."""
+        if not self.is_cuda:
+            raise NotImplementedError("record_stream is for CUDA tensors")
+        cuda._in_use.append(self._view)
+
+    def dim(self):
+        return self.ndim
+
+    def numel(self):
+        return self._view.size
+
+    def is_floating_point(self):
+        return "float" in self._view.dtype.name
+
+    def is_complex(self):
+        return self._view.dtype.kind == "c"
+
+    def t(self):
+        return self.T
+
+    def contiguous(self):
+        return self if self.is_contiguous() else self.clone()
+
+    def copy_(self, source):
+        """Within a device this only queues the copies, on the current stream."""
+        if not (self.is_cuda and source._ordinal == self._ordinal):
+            return self._write(source._read())
+        assert (source.shape, source.dtype) == (self.shape, self.dtype)
+        source = source.contiguous()
+        starts, nbytes = stand_in.runs_of(self._view)
+        with stand_in.on_device(self._ordinal):
+            for index, start in enumerate(starts):
+                at = source._pointer + index * nbytes
+                stand_in.call("cuMemcpyDtoDAsync", start, at, nbytes, self._stream)
+        return self
+
+    def div_(self, divisor, *, rounding_mode=None):
+        """Unlike the real one, this waits for the current stream."""
+        quotient = self._read() / divisor
+        return self._write(np.trunc(quotient) if rounding_mode == "trunc" else quotient)
 
     def stride(self):
         return tuple(stride // self._view.itemsize for stride in self._view.strides)
@@ -168,4 +232,15 @@ def zeros(shape, *, dtype=None, device):
     return empty(shape, dtype=dtype, device=device).fill_(0)
 
 
+def cat(rows):
+    """Of tensors with one dimension."""
+    whole = empty((sum(map(len, rows)),), dtype=rows[0].dtype, device=rows[0].device)
+    start = 0
+    for row in rows:
+        whole[start : start + len(row)].copy_(row)
+        start += len(row)
+    return whole
+
+
+from torch import futures as futures  # noqa: E402
 from torch import nn as nn  # noqa: E402

@@ -1,0 +1,9 @@
+def _from_variables(url, **options):
+    raise NotImplementedError("a stand-in has no store of its own")
+
+
+_rendezvous_handlers = {"env": _from_variables}
+
+
+def register_rendezvous_handler(scheme, handler):
+    _rendezvous_handlers[scheme] = handler
