@@ -9,6 +9,7 @@ import signal
 import numpy as np
 import pytest
 from support.endpoints import in_loop, pattern, until
+from support.networks import ISOLATED, require_namespaces
 
 pytestmark = pytest.mark.libraries
 
@@ -115,3 +116,18 @@ async def test_a_comm_keeps_dasks_contract():
         await connect(listener.contact_address, timeout=0.05)
     with pytest.raises(RuntimeError, match="requires encryption"):
         await listen(ANYWHERE, accepted.put, require_encryption=True)
+
+
+def test_without_a_host_only_a_token_opens_a_listener_to_the_network(python):
+    require_namespaces()
+    code = """
+        import asyncio, os
+        from distributed.comm import listen
+        async def main():
+            for more in {}, {"UCOMM_AIO_TOKEN": "secret"}, {"UCOMM_AIO_HOST": "127.0.0.3"}:
+                os.environ.update(more)
+                async with listen("ucomm://:0", print) as listener:
+                    print(listener.get_host_port()[0])
+        asyncio.run(main())
+    """
+    assert python(code, before=ISOLATED).succeed().split() == ["127.0.0.1", "0.0.0.0", "127.0.0.3"]

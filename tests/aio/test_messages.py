@@ -11,6 +11,7 @@ from support.endpoints import EAGER, LARGE, SIZES, SMALL, in_loop, pair, pattern
 
 import ucomm
 from ucomm import aio
+from ucomm.aio import frames as frame_lists
 
 
 @pytest.fixture(autouse=True, params=["shm", "tcp"])
@@ -249,3 +250,26 @@ async def test_forced_tags_belong_to_the_process():
     assert await other_server.recv_future(tag=7, force_tag=True) == b"hi"
     await client.send_multi([b"a", pattern(EAGER)], tag=7, force_tag=True)
     assert list(map(len, await other_server.recv_multi(tag=7, force_tag=True))) == [1, EAGER]
+
+
+@in_loop
+async def test_any_number_of_large_frames_may_wait_for_their_receive():
+    client, server = await pair()
+    count, size = 21_000, 16 << 10
+    data = pattern(count + size)
+    sending = await started(client.send_multi([data[at : at + size] for at in range(count)]))
+    received = await server.recv_multi()
+    await sending
+    assert {len(frame) for frame in received} == {size}
+    assert [frame[-1] for frame in received] == list(data[size - 1 : -1])
+
+
+@in_loop
+async def test_only_the_limit_on_its_size_bounds_the_number_of_frames(monkeypatch):
+    monkeypatch.setattr(frame_lists, "_FEW_FRAMES", 10)
+    client, server = await pair(max_message_size=10_000)
+    await client.send_multi([b""] * 100)
+    with pytest.raises(aio.UCXExceedsLimitError, match="max_message_size is 10000"):
+        await server.recv_multi()
+    server.max_message_size = 100_000
+    assert len(await server.recv_multi()) == 100

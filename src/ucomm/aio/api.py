@@ -53,7 +53,10 @@ def init(
 
 
 def reset() -> None:
-    """Close every listener and endpoint and release UCX, so that ``init`` may be called again."""
+    """Close every listener and endpoint and release UCX, so that ``init`` may be called again.
+
+    It first delivers what was sent, and raises UCXConnectionReset at the end if it could not.
+    """
     get_hub().reset()
 
 
@@ -164,8 +167,8 @@ def create_listener(
     """Listen, and call ``callback_func(endpoint)`` for each client; a coroutine runs as a task.
 
     ``host`` is the address to bind, by default 127.0.0.1. Port 0 picks a free one. With a
-    ``token``, only clients that have the same are admitted. Failures are always detected,
-    whatever ``endpoint_error_handling`` says.
+    ``token``, clients that have the same are admitted; without, only this user's on this host.
+    Failures are always detected, whatever ``endpoint_error_handling`` says.
     """
     if not callable(callback_func):
         raise TypeError(f"create_listener needs a function to call, not {callback_func!r}")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ucomm.aio.arrivals import host_bytes, look
-from ucomm.aio.exceptions import EndpointClosed, UCXError, UCXExceedsLimitError
+from ucomm.aio.exceptions import EndpointClosed, UCXError
 from ucomm.aio.mailbox import LOCK, Bell, Key, Mailbox
 from ucomm.aio.pipes import Pipe, Send
 from ucomm.core.awaiting import when_finished
@@ -98,6 +98,7 @@ class Channel(Mailbox):
         self.plain = context_of(number, Kind.PLAIN)
         self.ending: tuple[type[UCXError], str] | None = None
         self.is_released = False
+        self.must_deliver = False  # `Endpoint.close` has promised that, for the sends under way
         self.bells: set[Bell] = set()
         self.sends: dict[Send, bool] = {}  # those under way, and whether their tags are forced
         self._on_end: tuple[AbstractEventLoop | None, Callable[[], object]] | None = None
@@ -125,15 +126,10 @@ class Channel(Mailbox):
     # Sending
 
     def post(self, call: str, messages: Sequence[tuple[int, int, Buffer]]) -> list[Send]:
-        """Start all of the sends or none. Returns those that have not succeeded at once."""
+        """Start the sends. Returns those that have not succeeded at once."""
         with LOCK:
             if self.ending is not None:
                 raise self.error(call)
-            if len(messages) > self.pipe.room_for_sends:
-                raise UCXExceedsLimitError(
-                    f"{call}: too many sends are waiting for {self.peer_name} to receive them. "
-                    "Nothing was sent; wait for earlier ones, and call again."
-                )
             self.link.is_flushed = False
             unfinished = []
             for context, tag, payload in messages:

@@ -401,7 +401,7 @@ class Endpoint:
         """Close the endpoint, and wait for the delivery of what was sent.
 
         Sends that wait for their receives get ``max_attempts`` times ``period`` nanoseconds, and
-        then go on in the background.
+        then go on in the background. The process's exit waits for them.
         """
         try:
             await asyncio.sleep(0)  # for tasks that were started in order to send
@@ -411,6 +411,7 @@ class Endpoint:
         finally:
             self._release(abandon=False)
         if (channel := self._made) is not None:
+            channel.must_deliver = True
             channel.link.attend(get_running_loop())
             with suppress(TimeoutError, UCXError):
                 async with asyncio.timeout(period * max_attempts / 1e9):

@@ -54,7 +54,7 @@ class UCXMsgTruncated(UCXError, errors.MismatchError, ValueError):
 
 
 class UCXExceedsLimitError(UCXError):
-    """A message is larger than ``max_message_size``, or too many sends are waiting."""
+    """A message is larger than ``max_message_size``."""
 
 
 class UCXNotConnected(UCXError, errors.TransportError, ConnectionError):

@@ -22,11 +22,11 @@ from ucomm.aio.mailbox import LOCK, Key, Room, Turn
 from ucomm.aio.pipes import is_on_device, pack_into, raw_input, size_of
 from ucomm.core.buffer import Buffer
 
-MAX_FRAMES = 1 << 20
-
 _HEAD = struct.Struct("<qq")
 _PACKED_BELOW = 16 << 10
 _ALIGNMENT = 16
+_FEW_FRAMES = 1 << 20
+_BYTES_PER_FRAME = 256  # of Python's objects, which count towards the limit where there are more
 
 _random = random.Random()  # frames with forced tags share a context with other senders'
 os.register_at_fork(after_in_child=_random.seed)
@@ -53,8 +53,6 @@ def _frame_key(key: Key, serial: int) -> Key:
 def messages_for(frames: Sequence[Any], key: Key) -> list[tuple[int, int, Buffer]]:
     if not isinstance(frames, list | tuple):
         raise TypeError(f"send_multi takes a list or tuple of buffers, not {type(frames).__name__}")
-    if len(frames) > MAX_FRAMES:
-        raise UCXExceedsLimitError(f"send_multi: {len(frames)} buffers; the most is {MAX_FRAMES}")
     buffers = [raw_input(frame) for frame in frames]
     lengths = [
         ~size if (size := size_of(buffer)) >= _PACKED_BELOW or is_on_device(buffer) else size
@@ -79,10 +77,12 @@ def _garbled(turn: Turn) -> ConnectionLost:
     return ConnectionLost(f"{turn.call}: the other side has sent a garbled list of buffers")
 
 
-def _read_header(turn: Turn, header: Any) -> tuple[int, Sequence[int], list[int]]:
+def _read_header(turn: Turn, header: Any, limit: int) -> tuple[int, Sequence[int], list[int]]:
     serial, count = _HEAD.unpack_from(header) if len(header) >= _HEAD.size else (-1, 0)
-    if serial < 0 or not 0 <= count <= min(MAX_FRAMES, (len(header) - _HEAD.size) // 8):
+    if serial < 0 or not 0 <= count <= (len(header) - _HEAD.size) // 8:
         raise _garbled(turn)
+    if count > _FEW_FRAMES:
+        check_size(turn.call, len(header) + count * _BYTES_PER_FRAME, limit)
     lengths = struct.unpack_from(f"<{count}q", header, _HEAD.size)
     offsets = _offsets(lengths)
     if offsets[-1] != len(header):
@@ -106,7 +106,7 @@ async def receive_frames(turn: Turn, room: Room, limit: int) -> list[Any]:
         first = await turn.begin(0, header_room)
         await turn.land(first)
         header = first.result()
-        serial, lengths, offsets = _read_header(turn, header)
+        serial, lengths, offsets = _read_header(turn, header, limit)
         key = _frame_key(turn.key, serial)
         sizes = [~length for length in lengths if length < 0]
         check_size(turn.call, first.nbytes + sum(sizes), limit)

@@ -2,13 +2,14 @@
 
     listener: MAGIC, nonce, its identity, a digest of its host
     client:   nonce, proof, its identity, whether they share the host
-    listener: ADMITTED, proof, offer        (or REFUSED, or UNABLE)
+    listener: ADMITTED, proof, offer        (or REFUSED, FOREIGN or UNABLE)
     client:   offer
               (on a new link, a ping and its answer through UCX)
     listener: KEEP, DONE, AGAIN or UNABLE
 
-The proofs are those of the store, with an empty key where there is no token. Nothing of UCX's
-starts, or is told, before them. An offer names a link's end and the new channel.
+The proofs are those of the store. Without a token their key is empty, and each side asks its kernel
+whether the other is the same user. Nothing of UCX's starts, or is told, before that. An offer names
+a link's end and the new channel.
 """
 
 import asyncio
@@ -34,6 +35,7 @@ from ucomm.aio.exceptions import (
 from ucomm.aio.hub import Hub
 from ucomm.aio.link import Link
 from ucomm.aio.mailbox import LOCK, Bell
+from ucomm.aio.owners import is_own_user
 from ucomm.aio.settings import shared_memory_kind
 from ucomm.bootstrap.address import format_address, is_loopback
 from ucomm.bootstrap.wire import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
@@ -43,12 +45,17 @@ KEEP = b"k"  # the socket, as a lifeline
 DONE = b"d"
 AGAIN = b"a"  # the listener had a link that the client has lost
 UNABLE = b"u"
+FOREIGN = b"f"  # there is no token, and the client is not known to be the same user
 
 GREETING = struct.Struct(f"<8s{NONCE_BYTES}s16s16s")
 ANSWER = struct.Struct(f"<{NONCE_BYTES}s{PROOF_BYTES}s16s?")
 OFFER = struct.Struct("<?8siQH")  # and then an address of that length
 
 _ATTEMPTS = 3
+_NEEDS_TOKEN = (
+    "without a token, only processes of one user on one host can connect; give both sides the "
+    "same token= or UCOMM_AIO_TOKEN"
+)
 
 
 class Offer(NamedTuple):
@@ -102,7 +109,7 @@ class Line:
         """The link, which lasts at least as long as the block, unless it breaks."""
         with LOCK:
             link = self.hub.links.get(name) or self.hub.new_link(
-                name, shares_host, is_loopback(self.places[0][0])
+                name, shares_host, self.places[0][0], self.places[1][0]
             )
             link.handshakes += 1
         try:
@@ -150,6 +157,9 @@ async def admit(line: Line, key: bytes, peer_name: str) -> Channel:
     if not hmac.compare_digest(given, proof(key, b"aio client", nonce, theirs)):
         await line.write(REFUSED)
         raise UCXRejectedError("it has another token")
+    if not (key or is_own_user(line.places)):
+        await line.write(FOREIGN)
+        raise UCXRejectedError(_NEEDS_TOKEN)
     try:
         with line.link_to(line.name_of(identity, b"client"), shares_host) as link:
             number = 1 + secrets.randbelow((1 << NUMBER_BITS) - 1)
@@ -272,6 +282,8 @@ async def _ask(line: Line, key: bytes, peer_name: str) -> Channel | None:
     _, theirs, identity, digest = GREETING.unpack(
         MAGIC + await line.read(GREETING.size - len(MAGIC))
     )
+    if not (key or is_own_user(line.places)):
+        raise UCXRejectedError(_NEEDS_TOKEN)
     name = line.name_of(identity, b"listener")
     known = hub.links.get(name)
     shares_host = known.shares_host if known else digest == _host_digest(hub, theirs)
@@ -279,6 +291,8 @@ async def _ask(line: Line, key: bytes, peer_name: str) -> Channel | None:
     await line.write(ANSWER.pack(nonce, ours, hub.identity, shares_host))
     if (verdict := await line.read(1)) == UNABLE:
         raise UCXUnreachable("the listener could not start UCX; its log says why")
+    if verdict == FOREIGN:
+        raise UCXRejectedError(_NEEDS_TOKEN)
     if verdict != ADMITTED:
         raise UCXRejectedError("the listener has refused us; both sides need the same token")
     expected = proof(key, b"aio listener", theirs, nonce)

@@ -17,16 +17,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from logging import getLogger
 
-from ucomm.aio.exceptions import UCXConfigError
+from ucomm.aio.exceptions import ConnectionLost, UCXConfigError
+from ucomm.aio.exit_status import fail_at_exit
 from ucomm.aio.link import Link
 from ucomm.aio.mailbox import LOCK, Bell, Mailbox
 from ucomm.aio.pipes import Pipe, advance
 from ucomm.aio.settings import Reach, Settings
+from ucomm.bootstrap.interfaces import Interface
+from ucomm.bootstrap.interpreter import uncaught_exception
 from ucomm.bootstrap.this_host import host_identity
 from ucomm.core.wording import warn
 from ucomm.core.worker import Worker
 
-_PARTING_SECONDS = 10.0
+_FAILING_SECONDS = 10.0  # the most that a process which has raised waits for a silent receiver
 _QUARANTINE_SECONDS = 60.0  # until a slot is used again, so that no stray message finds it
 
 logger = getLogger("ucomm")
@@ -44,7 +47,7 @@ class Hub:
         self.host = f"{host_identity()} {os.geteuid()}"
         self.chosen: Settings | None = None
         self.is_forked = False
-        self._shared: dict[Reach, tuple[Worker, deque[tuple[float, Pipe]]]] = {}
+        self._shared: dict[Reach | Interface, tuple[Worker, deque[tuple[float, Pipe]]]] = {}
         self._loops: weakref.WeakSet[AbstractEventLoop] = weakref.WeakSet()
         self._watched: dict[int, tuple[socket.socket, Callable[[], None]]] = {}
         self._chores: deque[Callable[[], object]] = deque()
@@ -119,7 +122,7 @@ class Hub:
 
     # Links
 
-    def new_link(self, name: bytes, shares_host: bool, is_loopback: bool) -> Link:
+    def new_link(self, name: bytes, shares_host: bool, own_ip: str, peer_ip: str) -> Link:
         """A process on this host gets a worker of its own.
 
         A writer that is killed in mid-message blocks UCX's shared-memory queue for good, so no
@@ -129,13 +132,13 @@ class Hub:
             pipe = Pipe(self.settings.new_worker(Reach.HOST))
             pipe.is_local = name.startswith(self.identity)
         else:
-            pipe = self._shared_pipe(Reach.LOOPBACK if is_loopback else Reach.NETWORK)
+            pipe = self._shared_pipe(self.settings.reach_for(own_ip, peer_ip))
         link = self.links[name] = Link(self, name, pipe, shares_host)
         self.forced.pipes.append(pipe)
         self.forced.ring()
         return link
 
-    def _shared_pipe(self, reach: Reach) -> Pipe:
+    def _shared_pipe(self, reach: Reach | Interface) -> Pipe:
         if self.is_forked:
             raise UCXConfigError(
                 "this process was forked from one that uses UCX, so it can connect only within "
@@ -164,22 +167,34 @@ class Hub:
 
     # Endings
 
-    def deliver(self) -> None:
-        """Give the sends that have finished a last chance to leave this process."""
+    def deliver(self, *, is_failing: bool = False) -> str:
+        """Wait until what was sent no longer depends on this process. Returns why not, if not.
+
+        A receiver that takes nothing for as long as a silent host may is given up, since it may be
+        waiting for this process to end.
+        """
         self._do_chores()
-        deadline = time.monotonic() + _PARTING_SECONDS
         with LOCK:
-            owing = [(link, link.ping(Bell())) for link in self.links.values() if link.needs_ping]
-        while owing and time.monotonic() < deadline:
-            if not self.progress():
+            owing = {
+                link: link.ping(Bell()) if link.needs_ping else 0 for link in self.links.values()
+            }
+        if not owing:
+            return ""
+        patience = self.settings.failure_seconds
+        patience = min(patience, _FAILING_SECONDS) if is_failing else patience
+        last_move = time.monotonic()
+        while owing := {link: pings for link, pings in owing.items() if link.owes(pings)}:
+            if any([advance(link.pipe.worker) for link in owing]):
+                last_move = time.monotonic()
+            elif time.monotonic() > last_move + patience:
+                return (
+                    f"messages may be lost: their receiver has taken none for {patience:g} s "
+                    "(UCOMM_FAILURE_TIMEOUT)"
+                )
+            else:
                 time.sleep(0.001)
-            owing = [
-                (link, count)
-                for link, count in owing
-                if link.needs_ping and link.pings_answered < count
-            ]
-        if any(link.pipe.has_backlog for link, _ in owing):
-            warn(f"messages are lost: their receiver has taken none for {_PARTING_SECONDS:g} s")
+            self.progress()
+        return ""
 
     def reset(self) -> None:
         """Close everything, and become another process as far as peers can tell."""
@@ -188,8 +203,9 @@ class Hub:
                 close()
             for link in list(self.links.values()):
                 for channel in list(link.channels.values()):
-                    channel.release(abandon=True)
-        self.deliver()
+                    if not channel.must_deliver:
+                        channel.release(abandon=True)
+        loss = self.deliver()
         with LOCK:
             for link in list(self.links.values()):
                 link.fail()
@@ -201,6 +217,8 @@ class Hub:
             self.identity = os.urandom(16)
             self.host = f"{host_identity()} {os.geteuid()}"
             self.chosen = None
+        if loss:
+            raise ConnectionLost(f"reset: {loss}")
 
     def disown(self) -> None:
         """In a forked child; or the parent would seem to live as long as the child does."""
@@ -228,14 +246,40 @@ def get_hub() -> Hub:
             if multiprocessing is not None and multiprocessing.parent_process() is not None:
                 from multiprocessing.util import Finalize
 
-                Finalize(None, _deliver_at_exit, exitpriority=0)  # such a child skips atexit
+                Finalize(None, _deliver_before_hard_exit, exitpriority=0)
         return _hub
+
+
+def _deliver(fail: Callable[[], object], *, is_failing: bool) -> None:
+    is_delivered = False
+    try:
+        if _hub is not None and (loss := _hub.deliver(is_failing=is_failing)):
+            warn(loss)
+        else:
+            is_delivered = True
+    finally:  # also after Ctrl-C, which by itself leaves the exit status at 0
+        if not (is_delivered or is_failing):
+            fail()
 
 
 @atexit.register
 def _deliver_at_exit() -> None:
-    if _hub is not None:
-        _hub.deliver()
+    _deliver(fail_at_exit, is_failing=uncaught_exception() is not None)
+
+
+def _deliver_before_hard_exit() -> None:
+    """A multiprocessing child ends by ``os._exit``, which runs no exit handler."""
+    from multiprocessing.util import Finalize
+
+    def fail() -> None:
+        for stream in sys.stdout, sys.stderr:
+            with suppress(Exception):
+                stream.flush()
+        os._exit(1)
+
+    error = sys.exception()
+    is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
+    _deliver(lambda: Finalize(None, fail, exitpriority=-sys.maxsize), is_failing=is_failing)
 
 
 def _forget_parent() -> None:

@@ -114,6 +114,20 @@ class Link:
             return self.pipe.has_backlog
         return not self.is_flushed or bool(self._pings)
 
+    def owes(self, pings: int) -> bool:
+        """Whether the end of this process could lose what was sent before so many pings."""
+        is_to_itself = self.name.startswith(self.hub.identity)
+        with LOCK:
+            return not (self.pipe.severed or is_to_itself) and (
+                (self.needs_ping and self.pings_answered < pings)
+                or any(
+                    send.is_under_way
+                    for channel in self.channels.values()
+                    if channel.must_deliver
+                    for send in channel.sends
+                )
+            )
+
     def _listen(self) -> None:
         with LOCK:
             while not self.pipe.severed:

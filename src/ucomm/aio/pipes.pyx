@@ -26,7 +26,7 @@ from ucomm.core.part cimport (
 from ucomm.core.progress cimport CHANGED, Wait, drive, wait
 from ucomm.core.request cimport LENGTHY_BYTES, Request, failure
 from ucomm.core.system cimport now
-from ucomm.core.wire cimport CHUNKS, EAGER_CREDIT, MAX_WAITING_SENDS
+from ucomm.core.wire cimport CHUNKS, EAGER_CREDIT
 from ucomm.core.worker cimport Worker
 
 from ucomm.core import errors
@@ -275,10 +275,6 @@ cdef class Pipe:
     def has_backlog(self):
         """Whether sends that count as finished are still in this process."""
         return not self.severed and self.peer.queued > 0
-
-    @property
-    def room_for_sends(self):
-        return MAX_WAITING_SENDS - (0 if self.severed else self.peer.waiting_sends)
 
     @property
     def is_overdue(self):

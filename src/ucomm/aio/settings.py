@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 from ucomm.aio import inquiries
 from ucomm.aio.exceptions import UCXConfigError
 from ucomm.aio.pipes import fit_out
+from ucomm.bootstrap import interfaces
+from ucomm.bootstrap.address import is_loopback
+from ucomm.bootstrap.interfaces import Interface
 from ucomm.comm.rendezvous import Patience
 from ucomm.core import supplies, ucx_library
 from ucomm.core.errors import ConfigError
@@ -26,11 +29,10 @@ _environment_lock = threading.RLock()
 
 
 class Reach(enum.Enum):
-    """Whom a worker serves, and so where UCX listens."""
+    """Whom a worker serves that listens on no network's interface."""
 
     HOST = enum.auto()
     LOOPBACK = enum.auto()
-    NETWORK = enum.auto()
 
 
 class Survey(NamedTuple):
@@ -117,18 +119,36 @@ class Settings:
                     del os.environ[name]
                 os.environ.update(before)
 
-    def _defaults(self, reach: Reach | None) -> dict[str, str]:
-        kinds = {Reach.HOST: [shared_memory_kind()], None: _SHARED_MEMORY}.get(reach, ())
+    def reach_for(self, own_ip: str, peer_ip: str) -> Reach | Interface:
+        """Where UCX is to listen for a peer whose handshake has these two ends."""
+        if is_loopback(own_ip):
+            return Reach.LOOPBACK
+        if interface := interfaces.carrying(own_ip, peer_ip):
+            return Reach.LOOPBACK if interface.name == "lo" else interface
+        with self._applied():
+            if "UCX_NET_DEVICES" in os.environ:
+                return Reach.LOOPBACK  # which that setting overrides
+        raise UCXConfigError(
+            f"the interface that leads from {own_ip} to {peer_ip} has no address for UCX to listen "
+            "on; name another in UCX_NET_DEVICES"
+        )
+
+    def _defaults(self, reach: Reach | Interface | None) -> dict[str, str]:
+        kinds = [shared_memory_kind()] if reach is Reach.HOST else () if reach else _SHARED_MEMORY
         defaults = ucx_library.worker_defaults(
             one_host=reach is Reach.HOST,
-            loopback_only=reach is not Reach.NETWORK,
+            loopback_only=not isinstance(reach, Interface),
             failure_seconds=self.failure_seconds,
             lacking=[kind for kind in _SHARED_MEMORY if kind not in kinds],
         )
+        if isinstance(reach, Interface) and "TCP_CONN_NB" in defaults:
+            defaults |= ucx_library.interface_defaults(
+                reach.name, is_bridge=reach.is_bridge, is_ipv6=":" in reach.ip
+            )
         # Lifelines tell of a death sooner, and UCX's probes would wake an idle process.
         return defaults | {"KEEPALIVE_INTERVAL": "inf"}
 
-    def new_worker(self, reach: Reach | None) -> Worker:
+    def new_worker(self, reach: Reach | Interface | None) -> Worker:
         """Without a reach it has all transports, but keeps to loopback."""
         crowded = os.cpu_count() == 1  # else a yield could cost the loop a whole time slice
         with self._applied():

@@ -9,7 +9,7 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from ucomm.bootstrap import variables
+from ucomm.bootstrap import netlink, variables
 from ucomm.bootstrap.address import is_loopback
 from ucomm.core.errors import ConfigError
 
@@ -83,8 +83,20 @@ def choose(own_ip: str, distant_ip: str) -> Interface | None:
         )
     if is_loopback(own_ip):
         own_ip = _own_ip_towards(distant_ip)
+    found = carrying(own_ip, distant_ip) if own_ip else None
+    return None if found is None or found.name == "lo" else found
+
+
+def carrying(own_ip: str, peer_ip: str) -> Interface | None:
+    """The interface of a connection between these addresses; None if UCX could not use it."""
+    interfaces = sorted(list_interfaces(), key=lambda each: ":" in each.ip)
+    own = netlink.plain_address(own_ip)
+    for each in interfaces:
+        if each.name != "lo" and netlink.plain_address(each.ip) == own:
+            return each
     # A routed host may keep its address on "lo", which UCX offers to no other host.
-    return next((each for each in interfaces if each.ip == own_ip and each.name != "lo"), None)
+    name = netlink.interface_towards(netlink.plain_address(peer_ip)) if peer_ip else ""
+    return next((each for each in interfaces if each.name == name), None)
 
 
 def _wanted(interfaces: list[Interface]) -> list[Interface]:

@@ -4,6 +4,7 @@ Dask finds this by an entry point. A message is one ``send_multi``, whose device
 """
 
 import logging
+import os
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -36,6 +37,12 @@ def _refuse_encryption(address: str, connection_args: dict[str, Any]) -> None:
         raise RuntimeError(
             f"Dask's configuration requires encryption, which {_PREFIX}{address} does not have"
         )
+
+
+def _host_to_bind(given: str) -> str | None:
+    """None is aio's default. For Dask, no host means all interfaces, which only a token serves."""
+    serves_others = os.environ.get("UCOMM_AIO_TOKEN") and not os.environ.get("UCOMM_AIO_HOST")
+    return given if given or serves_others else None
 
 
 def _as_frame(received: Any) -> Any:
@@ -139,7 +146,7 @@ class UcommConnector(Connector):
 
 
 class UcommListener(BaseListener):
-    """Listens where Dask says, which without a host is on every interface."""
+    """Listens where Dask says; without a host or a token, on loopback."""
 
     prefix = _PREFIX
 
@@ -166,7 +173,10 @@ class UcommListener(BaseListener):
     async def start(self) -> None:
         try:
             self._listener = aio.create_listener(
-                self._serve, self.port, host=self.ip, max_message_size=_MAX_MESSAGE_SIZE
+                self._serve,
+                self.port,
+                host=_host_to_bind(self.ip),
+                max_message_size=_MAX_MESSAGE_SIZE,
             )
         except aio.UCXConfigError as error:
             raise error.__cause__ or error from None  # Dask looks at its errno, and tries another

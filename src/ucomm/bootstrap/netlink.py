@@ -1,0 +1,62 @@
+"""Questions to the kernel about its routes and sockets. Nothing is sent over any network."""
+
+import ipaddress
+import socket
+import struct
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_HEADER = struct.Struct("=IHHII")  # length, kind, flags, sequence, port
+_ERROR, _REQUEST = 2, 1
+
+_ROUTES, _GET_ROUTE = 0, 26
+_ROUTE = struct.Struct("=BB10x")  # family, bits of the destination
+_ATTRIBUTE = struct.Struct("=HH")  # length, kind
+_DESTINATION, _OUTPUT_INTERFACE = 1, 4
+
+_SOCKETS, _GET_SOCKET = 4, 20
+_SOCKET_QUERY = struct.Struct("!BB2xIHH16s16s4xq")  # family, protocol, states, ports, ips, cookie
+_SOCKET_REPLY = struct.Struct("=xB62xII")  # state, user, inode
+
+
+def plain_address(ip: str | bytes) -> Address:
+    """A numeric address without its scope, and as IPv4 if it is a mapped one."""
+    address = ipaddress.ip_address(ip.partition("%")[0] if isinstance(ip, str) else ip)
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _family(address: Address) -> int:
+    return socket.AF_INET if address.version == 4 else socket.AF_INET6
+
+
+def _ask(protocol: int, kind: int, question: bytes) -> bytes:
+    """The body of the answer, which the kernel gives within the call; empty if there is none."""
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, protocol) as kernel:
+            kernel.send(_HEADER.pack(_HEADER.size + len(question), kind, _REQUEST, 0, 0) + question)
+            answer, (sender, _) = kernel.recvfrom(8192, socket.MSG_DONTWAIT)
+    except OSError:
+        return b""
+    length, kind, *_ = _HEADER.unpack_from(answer)
+    return b"" if sender or kind == _ERROR else answer[_HEADER.size : length]
+
+
+def interface_towards(address: Address) -> str:
+    """The name of the interface by which packets to that address leave; empty if unknown."""
+    question = _ROUTE.pack(_family(address), address.max_prefixlen)
+    question += _ATTRIBUTE.pack(_ATTRIBUTE.size + len(address.packed), _DESTINATION)
+    attributes = _ask(_ROUTES, _GET_ROUTE, question + address.packed)[_ROUTE.size :]
+    while attributes:
+        length, kind = _ATTRIBUTE.unpack_from(attributes)
+        if kind == _OUTPUT_INTERFACE:
+            return socket.if_indextoname(struct.unpack_from("=I", attributes, _ATTRIBUTE.size)[0])
+        attributes = attributes[length + 3 & -4 :]
+    return ""
+
+
+def tcp_socket(own: tuple[Address, int], peer: tuple[Address, int]) -> tuple[int, int, int] | None:
+    """The state, user and inode of the socket with these ends, or of a listener at ``own``."""
+    ends = own[1], peer[1], own[0].packed, peer[0].packed
+    question = _SOCKET_QUERY.pack(_family(own[0]), socket.IPPROTO_TCP, 0xFFFFFFFF, *ends, -1)
+    answer = _ask(_SOCKETS, _GET_SOCKET, question)
+    return _SOCKET_REPLY.unpack_from(answer) if answer else None
