@@ -34,6 +34,7 @@ DRIVER_CALLS = [
     "cuEventSynchronize",
     "cuLaunchKernel",
     "cuMemcpyAsync",
+    "cuMemcpyDtoDAsync",
     "cuPointerGetAttributes",
     "cuStreamQuery",
     "cuStreamSynchronize",
@@ -186,15 +187,18 @@ def attempt(comm, name, x, out, failing=None, nth=0):
     except FAILURES as error:
         outcome = error
         if getattr(error, "request", None) not in (None, request):
-            error.request.wait(PATIENCE)
+            try:
+                error.request.wait(PATIENCE)
+            except FAILURES as other:  # a failure within UCX ends all that it has under way
+                assert str(other) == str(error)
     return outcome, bool(failing) and comm.rank == 0 and simulator.cancel_failures() == 0
 
 
-def every_failure(comm, name, places, count, calls):
+def every_failure(comm, name, places, count):
     host = values((count // 4, 4), comm.rank)
     expected, _ = attempt(comm, name, host, None)
     x, errors = put(host, places[comm.rank]), 0
-    for failing in calls:
+    for failing in DRIVER_CALLS:
         for nth in itertools.count(1):
             team, out = comm.dup(), put(np.zeros_like(host), places[comm.rank])
             team.barrier()
@@ -213,7 +217,7 @@ def every_failure(comm, name, places, count, calls):
                     raise
             if not comm.bcast(happened):
                 break
-    assert comm.allreduce(errors) > 0 or calls != DRIVER_CALLS
+    assert comm.allreduce(errors) > 0
 
 
 @pytest.mark.simulator
@@ -230,8 +234,5 @@ def every_failure(comm, name, places, count, calls):
     ],
 )
 def test_a_failing_driver_call_raises_or_does_no_harm(device_job, name, path, places, count):
-    """Each driver call fails in turn; where UCX moves the data, only those it never makes."""
-    between_devices = places[1] != "host" or name in ("object", "allgather")
-    by_ucx = path == "direct" and count > SMALL and between_devices
-    calls = ["cuLaunchKernel", "cuStreamQuery"] if by_ucx else DRIVER_CALLS
-    device_job(len(places), path).run(every_failure, name, places, count, calls)
+    """Each driver call fails in turn, also within UCX."""
+    device_job(len(places), path).run(every_failure, name, places, count)

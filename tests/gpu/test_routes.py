@@ -1,5 +1,6 @@
 """Which way the data goes, and what that takes."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -27,6 +28,16 @@ pytestmark = pytest.mark.gpu
 
 ROWS = THROUGH_HOST // 16 + 3
 DESCRIPTIONS = 4096  # bytes: of pickles, and of the small arrays beside the large ones
+
+
+@contextlib.contextmanager
+def own_device(comm):
+    """Messages between different GPUs go over UCX."""
+    use_device(comm.rank)
+    try:
+        yield
+    finally:
+        use_device(0)
 
 
 def staged_by_call(comm, place, count_staged):
@@ -61,6 +72,29 @@ def test_the_counters_of_the_direct_path(comm):
         with counted(comm) as growth:
             call()
         assert (growth["cuda.direct_bytes"], growth["cuda.staged_bytes"]) == (4 * LARGE, 0)
+
+
+@pytest.mark.simulator
+@on_device_ranks(2, ["direct"])
+def test_ucx_maps_none_of_the_callers_arrays(comm):
+    """It would never unmap them."""
+
+    def mappings_after_new_arrays():
+        arrays = [put(values(LARGE, comm.rank), "cupy") for _ in range(4)]
+        for x in arrays:
+            assert_holds(passed_on(comm, x, out=x), values(LARGE, 1 - comm.rank))
+        return arrays, simulator.statistics().ipc_mappings
+
+    with own_device(comm), counted(comm) as growth:
+        (_kept, first), (_, second) = mappings_after_new_arrays(), mappings_after_new_arrays()
+    assert first == second and growth["cuda.direct_bytes"] == 8 * 4 * LARGE
+
+
+@on_device_ranks(2, ["tcp"])
+def test_ucx_gets_no_device_memory_that_it_would_have_to_stage(comm):
+    with counted(comm) as growth:
+        passed_on(comm, put(values(LARGE), "cupy"))
+    assert (growth["cuda.direct_bytes"], growth["cuda.staged_bytes"]) == (0, 2 * 4 * LARGE)
 
 
 @on_device_ranks(2, ["staged"])

@@ -26,6 +26,7 @@ cdef void post(
 cdef void post_control(
     Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
+cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil
 cdef void orphan_posts(Peer* peer) noexcept nogil
 cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil

@@ -2,17 +2,21 @@
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, strcmp, strncpy
+from libc.string cimport memcpy, strcmp, strncmp, strncpy
 
 from ucomm.core cimport ucp
+from ucomm.core.block_handles cimport handle_of
 from ucomm.core.dialing cimport create_endpoint
 from ucomm.core.engine cimport (
-    DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer, Transfer,
-    add_chore, complete, note_event)
+    DEVICE_FAILED, DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer,
+    Transfer, add_chore, complete, note_event)
 from ucomm.core.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
-from ucomm.core.part cimport Part, is_plain_run, read_part, write_piece
+from ucomm.core.part cimport Block, Part, is_plain_run, read_part, write_piece
+from ucomm.core.system cimport add_relaxed
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
+from ucomm.core.ucx_cuda cimport (
+    device_requests, enter_ucx_cuda, leave_ucx_cuda, ucx_cuda_failures)
 from ucomm.core.wire cimport CONTROL, GREETING, NOTICE, Control, checksum
 
 from ucomm.core.errors import TransportError
@@ -26,6 +30,7 @@ cdef extern from "ucx_log.h" nogil:
 cdef enum:
     TINY = 80  # the most that a shared-memory queue element may hold
     LONG_QUEUE = 256  # sends
+    MOST_LANES = 64
 
 cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
     Link link  # in the peer's list, if it is a rendezvous
@@ -35,6 +40,9 @@ cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data
     int64_t length
     bint rendezvous
     bint fetching
+    bint on_device
+    bint abandoned  # it has ended here, though not for UCX
+    int64_t earlier_failures  # of UCX's CUDA calls
     const char* copy  # of its data, where UCX is to pack that
 
 
@@ -135,16 +143,25 @@ cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) 
     mark_broken(<Peer*>peer, PEER_FAILED)
 
 
+cdef inline bint carries_device_memory(const char* transport) noexcept nogil:
+    """Over any other, UCX would stage it in small fragments, detecting the memory for each."""
+    return (strcmp(transport, "cuda_ipc") == 0 or strncmp(transport, "rc_", 3) == 0
+            or strncmp(transport, "dc_", 3) == 0 or strcmp(transport, "srd") == 0)
+
+
 cdef void learn_transport(Peer* peer) noexcept nogil:
-    cdef ucp.ucp_transport_entry_t first  # the lane of active messages
+    cdef ucp.ucp_transport_entry_t[MOST_LANES] lanes  # the first is that of active messages
     cdef ucp.ucp_ep_attr_t attributes
+    cdef unsigned lane
     attributes.field_mask = ucp.UCP_EP_ATTR_FIELD_TRANSPORTS
-    attributes.transports.entries = &first
-    attributes.transports.num_entries = 1
-    attributes.transports.entry_size = sizeof(first)
+    attributes.transports.entries = lanes
+    attributes.transports.num_entries = MOST_LANES
+    attributes.transports.entry_size = sizeof(lanes[0])
     if ucp.ucp_ep_query(peer.endpoint, &attributes) == ucp.UCS_OK:
         if attributes.transports.num_entries:
-            strncpy(peer.transport, first.transport_name, sizeof(peer.transport) - 1)
+            strncpy(peer.transport, lanes[0].transport_name, sizeof(peer.transport) - 1)
+        for lane in range(attributes.transports.num_entries):
+            peer.takes_device_memory |= carries_device_memory(lanes[lane].transport_name)
     peer.fragment = peer.engine.fragment
     if strcmp(peer.transport, "tcp") == 0:
         peer.fragment = max(peer.fragment, peer.engine.tcp_fragment)
@@ -209,7 +226,7 @@ cdef Post* begin_post(
     request.peer = peer
     request.transfer = transfer
     request.rendezvous = rendezvous
-    request.fetching = False
+    request.fetching = request.on_device = request.abandoned = False
     request.copy = NULL
     request.link.next = NULL
     if rendezvous:
@@ -224,6 +241,21 @@ cdef Post* begin_post(
 
 
 cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
+    cdef int64_t failure = PENDING
+    if request.on_device:
+        add_relaxed(&device_requests, -1)
+        if status != ucp.UCS_OK and request.earlier_failures != ucx_cuda_failures:
+            failure = DEVICE_FAILED  # our own, and the endpoint is none the worse
+    if not request.abandoned:
+        if status != ucp.UCS_OK and failure == PENDING:
+            mark_broken(
+                request.peer, NO_MEMORY if status == ucp.UCS_ERR_NO_MEMORY else PEER_FAILED)
+            failure = request.peer.absence
+        account_for(request, failure)
+    free(request)
+
+
+cdef inline void account_for(Post* request, int64_t failure) noexcept nogil:
     cdef Peer* peer = request.peer
     if request.link.next != NULL:
         detach(&request.link)
@@ -232,18 +264,32 @@ cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
     if request.rendezvous and not request.fetching:
         peer.heard += 1
         peer.waiting_sends -= 1
-    if status != ucp.UCS_OK:
-        mark_broken(peer, NO_MEMORY if status == ucp.UCS_ERR_NO_MEMORY else PEER_FAILED)
-    elif peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
+    if peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
         add_chore(peer)
     if request.transfer == NULL:
         peer.engine.outstanding -= not request.rendezvous  # an orphan was never counted
         note_event(peer.engine)
     else:
-        if status != ucp.UCS_OK:
-            request.transfer.failure = peer.absence
+        if failure != PENDING:
+            request.transfer.failure = failure
         finish_post(peer.engine, request.transfer)
-    free(request)
+
+
+cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil:
+    """End a chunk's rendezvous, if it has one, which a CUDA failure at either end may have stalled.
+
+    UCX still points at its block, which is therefore lost.
+    """
+    cdef Link* link = transfer.peer.rendezvous.next
+    while link != &transfer.peer.rendezvous and (<Post*>link).transfer != transfer:
+        link = link.next
+    if link == &transfer.peer.rendezvous:
+        return
+    if (<Post*>link).on_device:
+        (<Block*>transfer.part.residence).lost = True
+    account_for(<Post*>link, outcome)
+    (<Post*>link).abandoned = True
+    (<Post*>link).transfer = NULL
 
 
 cdef void orphan_posts(Peer* peer) noexcept nogil:
@@ -296,11 +342,16 @@ cdef inline void* locate(
         ucp.ucp_request_param_t* param, Post* request, size_t* count) noexcept nogil:
     """Tell UCX where the request's stretch of its transfer's part lies."""
     cdef Part* part = request.transfer.part
-    if request.transfer.exposed:
-        param.op_attr_mask &= ~ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE
+    if request.transfer.exposed and part.residence != NULL:  # unless the chunk did not fit
+        param.memory_type = ucp.UCS_MEMORY_TYPE_CUDA
+        param.memh = handle_of(request.peer.engine, <Block*>part.residence)
+        param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_MEMH
+        request.on_device = True
+        request.earlier_failures = ucx_cuda_failures
+        add_relaxed(&device_requests, 1)
     # Through shared memory UCX would copy it anyway, and more slowly.
     cdef bint ours_to_copy = request.peer.shares_memory and request.length >= LONG_COPY_BYTES
-    if is_plain_run(part) and not ours_to_copy or request.length == 0 or request.transfer.exposed:
+    if is_plain_run(part) and not ours_to_copy or request.length == 0 or request.on_device:
         count[0] = request.length
         return part.data + request.offset
     param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE
@@ -334,8 +385,12 @@ cdef void send_post(
         request.copy = <const char*>data
         data = request
         count = 1
+    cdef bint on_device = request.on_device
+    cdef int mode = enter_ucx_cuda() if on_device else 0
     end_if_immediate(request, ucp.ucp_am_send_nbx(
         request.peer.endpoint, kind, kept_header, header_length, data, count, &param))
+    if on_device:
+        leave_ucx_cuda(mode)
 
 
 cdef inline bint send_at_once(
@@ -407,5 +462,9 @@ cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
     prepare(&param, request)
     param.cb.recv_am = on_fetched
     cdef void* data = locate(&param, request, &count)
+    cdef bint on_device = request.on_device
+    cdef int mode = enter_ucx_cuda() if on_device else 0
     end_if_immediate(
         request, ucp.ucp_am_recv_data_nbx(peer.engine.worker, rendezvous, data, count, &param))
+    if on_device:
+        leave_ucx_cuda(mode)

@@ -61,6 +61,7 @@ cdef struct Peer:
     int64_t unfilled  # bytes of its latest message that fragments have yet to bring
     Pace pace  # of our writes into its shared memory
     bint shares_memory
+    bint takes_device_memory  # UCX has a lane to it for that, and need not stage it
     bint broken  # UCX reported an error on the endpoint
     bint absence_handled
     bint discarded  # it left without taking our large messages
@@ -79,11 +80,12 @@ cdef struct Transfer:  # one send or receive
     size_t label_length
     bint collective
     bint only_at_once  # refuse a message that would leave the receive pending
-    bint exposed  # UCX gets the part's device address
+    bint exposed  # UCX gets the part's device address, which lies in a block of the pool
+    bint ordered  # its call has a stream, and must not wait for a device
     bint stays_on_device  # however small it is
     bint synchronous  # a send of host data that finishes only once a receive has matched it
     const Part* gate  # of a receive: device arrays that its data is for, which must be ready first
-    void* request  # of a receive: it knows where new device arrays belong
+    void* request  # it knows where new device arrays belong; may be NULL for a send
     int rank  # the sender's, in the communicator
     int posts  # UCX requests under way
     int64_t failure
@@ -143,6 +145,8 @@ cdef struct Engine:
     int64_t streams
     int64_t waiting_loops  # those of them that are sends to this rank itself
     int64_t device_bytes_sent
+    void* block_handles
+    void* handoffs  # see ``streams``
     Operation errand  # among the finished while a stream needs a new device array
 
     Link activities

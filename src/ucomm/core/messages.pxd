@@ -35,11 +35,12 @@ cdef inline void prepare_transfer(
     transfer.label_length = 0
     transfer.collective = context & 1
     transfer.only_at_once = transfer.exposed = transfer.stays_on_device = False
-    transfer.synchronous = False
+    transfer.synchronous = transfer.ordered = False
     transfer.posts = 0
     transfer.failure = PENDING
     transfer.matched_label = NULL
     transfer.gate = NULL
+    transfer.request = NULL
 
 
 cdef inline int64_t credit_used(int64_t nbytes, size_t label_length) noexcept nogil:

@@ -23,7 +23,7 @@ from ucomm.core.part cimport (
     read_part, write_part)
 from ucomm.core.wire cimport (
     ANY_VALUE, CHUNKS, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS, FRAGMENT,
-    MAX_HEADER, MAX_LABEL, NOTICE, PREFACE, Envelope, Terms, stream_context)
+    MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, Envelope, StreamNotice, stream_context)
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
@@ -223,13 +223,14 @@ cdef inline void return_credit(const Message* message) noexcept nogil:
 
 
 cdef void discard(Engine* engine, const Message* message) noexcept nogil:
-    cdef Terms never = Terms(0, False)
+    cdef StreamNotice never = StreamNotice(NEVER_RECEIVED, 0)
     if message.rendezvous != NULL:
         post_control(message.peer, DISCARDING, 0, NULL, 0)
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
     elif message.stream:
-        post_control(message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream),
-                     &never, sizeof(never))
+        post_control(
+            message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream, True),
+            &never, sizeof(never))
 
 
 cdef void drop_message(Engine* engine, Message* message) noexcept nogil:

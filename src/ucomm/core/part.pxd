@@ -53,6 +53,7 @@ cdef struct Residence:  # of data that the processor must not simply touch
     void* owner  # its Python object
     void* device
     bint shareable  # one run of memory that another process can map
+    bint pooled  # it is a block's, and begins it
     bint mixed  # some of it is out of its device's reach
     bint failed  # a driver call has, so the data cannot be trusted
     bint pageable  # ordinary host memory after all, but a stream may be using it
@@ -78,6 +79,7 @@ cdef struct Block:  # scratch memory of a device or pinned for it, with a stream
     char* memory
     int64_t size
     bint pinned
+    bint lost  # UCX or a peer may yet write to it, so it is never used again
     void* stream
     Block* next
 

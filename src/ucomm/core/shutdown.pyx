@@ -12,6 +12,7 @@ from posix.unistd cimport _exit
 from posix.wait cimport WEXITSTATUS, WIFEXITED, WNOHANG, WTERMSIG, waitpid
 
 from ucomm.core cimport ucp
+from ucomm.core.block_handles cimport release_handles
 from ucomm.core.echoes cimport disown_echoes, stop_echoes
 from ucomm.core.endpoints cimport disconnect
 from ucomm.core.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
@@ -79,6 +80,7 @@ cdef void destroy(Engine* engine) noexcept nogil:
         ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
         ucp.ucp_worker_destroy(engine.worker)
         engine.worker = NULL
+    release_handles(engine)
     stop_echoes(engine)
     cut_lifelines(engine)
     cut_store_line(engine)

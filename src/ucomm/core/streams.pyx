@@ -6,7 +6,7 @@ under way at once, so that packing, moving and unpacking overlap.
 
 Small data is pushed through host memory. For the rest the receiver names the terms: how long a
 chunk may be, and whether it should stay in device memory. An empty chunk says that the sender's
-device has failed.
+device has failed. Chunks on a device lie in blocks of the pool; see ``block_handles``.
 
 A message to this rank itself has no chunks. It waits until both its ends are ready to be copied.
 """
@@ -15,7 +15,8 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from ucomm.core.endpoints cimport fetch, finish_post, mark_absent, post_control
+from ucomm.core.block_handles cimport handle_of
+from ucomm.core.endpoints cimport abandon_post, fetch, finish_post, mark_absent, post_control
 from ucomm.core.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Activity,
     Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready)
@@ -24,10 +25,13 @@ from ucomm.core.messages cimport (
     Message, deliver, discard, discard_unexpected, is_pushed, own_receive, prepare_transfer,
     send_to_self, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport (
-    FROM_DEVICE, Block, Descriptor, Part, allocate, deallocate, describe_bytes, download_part,
-    fits, is_plain_run, is_shareable_run, make_room, release_part, take_over, write_part)
+    FROM_DEVICE, Block, Descriptor, Part, Residence, allocate, deallocate, describe_bytes,
+    download_part, fits, is_plain_run, make_room, release_part, take_over, write_part)
 from ucomm.core.presence cimport Listener
-from ucomm.core.wire cimport CHUNKS, NOTICE, Terms, stream_context
+from ucomm.core.ucx_cuda cimport ucx_cuda_failures
+from ucomm.core.wire cimport (
+    CHUNKS, CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, NEVER_RECEIVED, NOTICE, StreamNotice,
+    stream_context)
 
 cdef enum:
     LANES = 3
@@ -52,7 +56,11 @@ cdef struct Stream:
     Peer* peer
     Transfer* whole
     int64_t number
-    Terms terms
+    bint sending
+    int64_t chunk_bytes  # 0 until the terms are settled
+    bint on_device  # the chunks are
+    int64_t earlier_failures  # of UCX's CUDA calls
+    bint peer_has_failed
     Descriptor offer
     bint from_device
     int room
@@ -76,6 +84,7 @@ cdef Stream* open_stream(
     stream.peer = whole.peer
     stream.whole = whole
     stream.number = number
+    stream.sending = advance == advance_sending
     stream.activity.advance = advance
     insert_before(&stream.engine.activities, &stream.activity.link)
     stream.engine.streams += 1
@@ -107,23 +116,100 @@ cdef inline Lane* lane_of(Stream* stream, int64_t chunk) noexcept nogil:
 
 
 cdef inline void settle_terms(Stream* stream, int64_t chunk_bytes, bint on_device) noexcept nogil:
-    stream.terms = Terms(chunk_bytes, on_device)
+    stream.chunk_bytes = chunk_bytes
+    stream.on_device = on_device
+    stream.earlier_failures = ucx_cuda_failures
     stream.chunks = (stream.whole.part.descriptor.nbytes + chunk_bytes - 1) // chunk_bytes
+
+
+cdef void listen(Stream* stream) noexcept nogil:
+    stream.listener.entry.key = Key(
+        stream_context(stream.peer.slot, stream.number, stream.sending), 0, 0)
+    stream.listener.entry.owner = stream
+    stream.listener.notify = on_notice
+    add_entry(&stream.engine.listeners, &stream.listener.entry)
+
+
+cdef void tell(Stream* stream, int kind, int64_t value) noexcept nogil:
+    cdef StreamNotice notice = StreamNotice(kind, value)
+    post_control(
+        stream.peer, NOTICE,
+        stream_context(stream.peer.our_slot, stream.number, not stream.sending), &notice,
+        sizeof(notice))
+
+
+cdef void on_notice(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
+    cdef Stream* stream = <Stream*>owner
+    cdef StreamNotice notice
+    if length != sizeof(notice):
+        return
+    memcpy(&notice, data, sizeof(notice))
+    if notice.kind == CUDA_FAILED:
+        stream.peer_has_failed = True
+    elif not stream.sending or stream.chunk_bytes:
+        return
+    elif notice.kind == NEVER_RECEIVED or notice.value <= 0:
+        note_failure(stream, PEER_LEFT)
+    else:
+        settle_terms(
+            stream, min(notice.value, <int64_t>CHUNK_BYTES), notice.kind == CHUNKS_ON_DEVICE)
+
+
+cdef Block* block_around(const Part* part) noexcept nogil:
+    """The block of the pool that a part lies in, or NULL."""
+    cdef Block* block = <Block*>part.residence
+    if block == NULL or not block.residence.pooled or not (
+            block.memory <= part.data < block.memory + block.size):
+        return NULL
+    return block
+
+
+cdef inline bint is_stalled(const Stream* stream) noexcept nogil:
+    """Whether a CUDA call has failed within UCX, which tells the other end nothing of that."""
+    return stream.peer_has_failed or (
+        stream.on_device and stream.earlier_failures != ucx_cuda_failures)
+
+
+cdef void cut_short(Stream* stream) noexcept nogil:
+    """Give up the chunks of a stalled stream."""
+    cdef Lane* lane
+    cdef int64_t chunk
+    if not stream.peer_has_failed:
+        tell(stream, CUDA_FAILED, 0)
+    note_failure(stream, PEER_DEVICE_FAILED if stream.peer_has_failed else DEVICE_FAILED)
+    stream.peer_has_failed = stream.on_device = False
+    if stream.sending:
+        stream.started = stream.passed
+    for chunk in range(stream.retired, stream.started):
+        lane = lane_of(stream, chunk)
+        if not withdraw_receive(stream.engine, &lane.transfer, CANCELLED):
+            abandon_post(&lane.transfer, stream.outcome)
+    stream.chunks = stream.started
+
+
+cdef Block* take_registered_block(Engine* engine, Residence* home, int64_t nbytes) noexcept nogil:
+    cdef Block* block = home.backend.take_block(home, nbytes, False)
+    if block != NULL and handle_of(engine, block) == NULL:
+        home.backend.give_back(block)
+        return NULL
+    return block
 
 
 cdef bint place_chunk(Stream* stream, Lane* lane, int64_t offset) noexcept nogil:
     """Find the memory that a chunk travels from or to. False when there is none."""
     cdef Part* part = stream.whole.part
-    cdef int64_t nbytes = min(stream.terms.chunk_bytes, part.descriptor.nbytes - offset)
+    cdef int64_t nbytes = min(stream.chunk_bytes, part.descriptor.nbytes - offset)
     prepare_transfer(&lane.transfer, CHUNKS, stream.number, stream.peer, &lane.chunk)
     describe_bytes(&lane.chunk, part.data + offset, nbytes)
-    lane.in_place = is_plain_run(part) or (stream.terms.on_device and is_shareable_run(part))
+    cdef Block* around = block_around(part) if stream.on_device else NULL
+    lane.in_place = is_plain_run(part) or (
+        around != NULL and handle_of(stream.engine, around) != NULL)
     if lane.in_place:
         lane.chunk.residence = part.residence
     else:
         if lane.block == NULL and lane.bounce == NULL:
-            if stream.terms.on_device:
-                lane.block = part.residence.backend.take_block(part.residence, nbytes, False)
+            if stream.on_device:
+                lane.block = take_registered_block(stream.engine, part.residence, nbytes)
             if lane.block == NULL and part.residence != NULL:
                 lane.block = part.residence.backend.take_block(part.residence, nbytes, True)
             if lane.block == NULL:
@@ -155,10 +241,7 @@ cdef void open_send_stream(Transfer* send, int64_t number, int flags) noexcept n
     elif is_pushed(send.part.descriptor.nbytes, flags & FROM_DEVICE):
         settle_terms(stream, send.part.descriptor.nbytes, False)
     else:
-        stream.listener.entry.key = Key(stream_context(send.peer.slot, number), 0, 0)
-        stream.listener.entry.owner = stream
-        stream.listener.notify = on_terms
-        add_entry(&stream.engine.listeners, &stream.listener.entry)
+        listen(stream)
 
 
 cdef bint advance_looping(Activity* activity) noexcept nogil:
@@ -179,22 +262,10 @@ cdef bint advance_looping(Activity* activity) noexcept nogil:
     return True
 
 
-cdef void on_terms(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
-    cdef Stream* stream = <Stream*>owner
-    cdef Terms terms
-    if length != sizeof(terms) or stream.terms.chunk_bytes:
-        return
-    memcpy(&terms, data, sizeof(terms))
-    if terms.chunk_bytes <= 0:
-        note_failure(stream, PEER_LEFT)
-    else:
-        settle_terms(stream, min(terms.chunk_bytes, <int64_t>CHUNK_BYTES), terms.on_device)
-
-
 cdef void pack_chunk(Stream* stream) noexcept nogil:
     cdef Lane* lane = lane_of(stream, stream.started)
     cdef Part* part = stream.whole.part
-    cdef int64_t offset = stream.started * stream.terms.chunk_bytes
+    cdef int64_t offset = stream.started * stream.chunk_bytes
     stream.started += 1
     if not place_chunk(stream, lane, offset):
         note_failure(stream, NO_MEMORY)
@@ -225,12 +296,14 @@ cdef bint advance_sending(Activity* activity) noexcept nogil:
     cdef Transfer* whole = stream.whole
     cdef int64_t before = stream.started + stream.passed + stream.retired
     cdef Lane* lane
-    if stream.terms.chunk_bytes == 0:
+    if stream.chunk_bytes == 0:
         if stream.peer.absence_handled:
             note_failure(stream, stream.peer.absence)
         if stream.outcome == PENDING:
             return False
-    elif not is_ready(engine, whole.part):
+    elif is_stalled(stream):
+        cut_short(stream)
+    elif stream.started == 0 and not is_ready(engine, whole.part):
         return False
     while stream.started < min(stream.chunks, stream.retired + LANES):
         pack_chunk(stream)
@@ -243,7 +316,7 @@ cdef bint advance_sending(Activity* activity) noexcept nogil:
         if lane.transfer.operation.outcome != DONE:
             note_failure(stream, lane.transfer.operation.outcome)
         stream.retired += 1
-    if stream.retired < stream.chunks:
+    if stream.retired < stream.chunks or is_stalled(stream):
         return stream.started + stream.passed + stream.retired != before
     whole.failure = whole.failure or stream.outcome
     close_stream(stream)
@@ -349,18 +422,18 @@ cdef void provide_room(Engine* engine, Transfer* receive, const Part* room) noex
 cdef void name_terms(Stream* stream) noexcept nogil:
     cdef Part* part = stream.whole.part
     cdef bint on_device = (
-        stream.from_device and stream.engine.moves_device_memory and part.residence != NULL
+        stream.from_device and stream.peer.takes_device_memory and part.residence != NULL
         and not part.residence.mixed)
     if stream.outcome == PENDING:
         settle_terms(stream, min(part.descriptor.nbytes, CHUNK_BYTES), on_device)
     if not is_pushed(stream.offer.nbytes, stream.from_device):
-        post_control(stream.peer, NOTICE, stream_context(stream.peer.our_slot, stream.number),
-                     &stream.terms, sizeof(Terms))
+        listen(stream)
+        tell(stream, CHUNKS_ON_DEVICE if on_device else CHUNKS_ON_HOST, stream.chunk_bytes)
 
 
 cdef void expect_chunk(Stream* stream) noexcept nogil:
     cdef Lane* lane = lane_of(stream, stream.started)
-    if not place_chunk(stream, lane, stream.started * stream.terms.chunk_bytes):
+    if not place_chunk(stream, lane, stream.started * stream.chunk_bytes):
         stream.peer.broken = True  # nothing else would stop the sender
         mark_absent(stream.peer, NO_MEMORY)
         lane.transfer.operation.outcome = NO_MEMORY
@@ -372,7 +445,7 @@ cdef void expect_chunk(Stream* stream) noexcept nogil:
 cdef void unpack_chunk(Stream* stream) noexcept nogil:
     cdef Lane* lane = lane_of(stream, stream.passed)
     cdef Part* part = stream.whole.part
-    cdef int64_t offset = stream.passed * stream.terms.chunk_bytes
+    cdef int64_t offset = stream.passed * stream.chunk_bytes
     cdef int64_t outcome = lane.transfer.operation.outcome
     cdef int64_t later
     stream.passed += 1
@@ -402,10 +475,12 @@ cdef bint advance_receiving(Activity* activity) noexcept nogil:
         return True
     if stream.room != HAS_ROOM:
         return False
-    if stream.terms.chunk_bytes == 0:
+    if stream.chunk_bytes == 0:
         if not may_land(engine, whole):
             return False
         name_terms(stream)
+    elif is_stalled(stream):
+        cut_short(stream)
     while stream.started < min(stream.chunks, stream.retired + LANES):
         expect_chunk(stream)
     while stream.passed < stream.started and not is_pending(
@@ -415,7 +490,7 @@ cdef bint advance_receiving(Activity* activity) noexcept nogil:
         if has_failed(stream, lane_of(stream, stream.retired)):
             note_failure(stream, DEVICE_FAILED)
         stream.retired += 1
-    if stream.retired < stream.chunks:
+    if stream.retired < stream.chunks or is_stalled(stream):
         return stream.started + stream.passed + stream.retired != before
     outcome = stream.outcome or DONE
     close_stream(stream)

@@ -2,6 +2,8 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
+from ucomm.core.ucx_cuda cimport device_requests, enter_ucx_cuda, leave_ucx_cuda
+
 
 cdef extern from "<ucp/api/ucp.h>" nogil:
     ctypedef enum ucs_status_t:
@@ -72,9 +74,9 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         ucp_context_h context, const ucp_worker_params_t* params, ucp_worker_h* worker)
     ucs_status_t ucp_worker_query(ucp_worker_h worker, ucp_worker_attr_t* attributes)
     void ucp_worker_release_address(ucp_worker_h worker, ucp_address_t* address)
-    unsigned ucp_worker_progress(ucp_worker_h worker)
+    unsigned bare_progress "ucp_worker_progress"(ucp_worker_h worker)
     ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int* fd)
-    ucs_status_t ucp_worker_arm(ucp_worker_h worker)
+    ucs_status_t bare_arm "ucp_worker_arm"(ucp_worker_h worker)
     void ucp_worker_destroy(ucp_worker_h worker)
 
     # Requests
@@ -82,6 +84,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         UCP_OP_ATTR_FIELD_CALLBACK
         UCP_OP_ATTR_FIELD_DATATYPE
         UCP_OP_ATTR_FIELD_FLAGS
+        UCP_OP_ATTR_FIELD_MEMH
         UCP_OP_ATTR_FIELD_MEMORY_TYPE
         UCP_OP_ATTR_FIELD_USER_DATA
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL
@@ -96,6 +99,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         ucp_datatype_t datatype
         void* user_data
         ucs_memory_type_t memory_type
+        ucp_mem_h memh
     void ucp_request_free(void* request)
 
     # Endpoints
@@ -175,6 +179,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         UCP_MEM_MAP_PARAM_FIELD_ADDRESS
         UCP_MEM_MAP_PARAM_FIELD_LENGTH
         UCP_MEM_MAP_PARAM_FIELD_FLAGS
+        UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE
         UCP_MEM_MAP_ALLOCATE
         UCP_MEM_ATTR_FIELD_ADDRESS
     ctypedef struct ucp_mem_map_params_t:
@@ -182,6 +187,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         void* address
         size_t length
         unsigned flags
+        ucs_memory_type_t memory_type
     ctypedef struct ucp_mem_attr_t:
         uint64_t field_mask
         void* address
@@ -204,3 +210,23 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         ucp_ep_h endpoint, void* data, size_t count, uint64_t remote_address, ucp_rkey_h key,
         const ucp_request_param_t* param)
     void* ucp_ep_flush_nbx(ucp_ep_h endpoint, const ucp_request_param_t* param)
+
+
+# These two call CUDA while a request on device memory is under way.
+
+cdef inline unsigned ucp_worker_progress(ucp_worker_h worker) noexcept nogil:
+    if not device_requests:
+        return bare_progress(worker)
+    cdef int mode = enter_ucx_cuda()
+    cdef unsigned count = bare_progress(worker)
+    leave_ucx_cuda(mode)
+    return count
+
+
+cdef inline ucs_status_t ucp_worker_arm(ucp_worker_h worker) noexcept nogil:
+    if not device_requests:
+        return bare_arm(worker)
+    cdef int mode = enter_ucx_cuda()
+    cdef ucs_status_t status = bare_arm(worker)
+    leave_ucx_cuda(mode)
+    return status

@@ -40,9 +40,15 @@ cdef enum:
 cdef extern from "<stdint.h>":
     const uint64_t CHUNKS "UINT64_MAX"  # the context of streams' chunks, tagged by their number
 
-cdef struct Terms:  # a receiver's answer to the envelope of a stream
-    int64_t chunk_bytes  # 0: it will never be received
-    int64_t on_device
+cdef enum:  # kinds of notice between the two ends of a stream
+    NEVER_RECEIVED
+    CHUNKS_ON_HOST  # the receiver's terms. Value: the most bytes of a chunk
+    CHUNKS_ON_DEVICE
+    CUDA_FAILED  # so chunks that are under way may never arrive
+
+cdef struct StreamNotice:
+    int64_t kind
+    int64_t value
 
 cdef struct Envelope:
     int32_t slot
@@ -64,6 +70,6 @@ cdef inline int64_t checksum(const void* data, size_t length) noexcept nogil:
     return <int64_t>hashed
 
 
-cdef inline uint64_t stream_context(int receivers_slot, int64_t number) noexcept nogil:
-    """Where a stream's sender listens for the terms. No communicator's context has bit 63."""
-    return <uint64_t>1 << 63 | <uint64_t>receivers_slot << 40 | number
+cdef inline uint64_t stream_context(int others_slot, int64_t number, bint sending) noexcept nogil:
+    """Where one end of a stream listens to the other. No communicator's context has bit 63."""
+    return <uint64_t>(2 + sending) << 62 | <uint64_t>others_slot << 40 | number

@@ -6,14 +6,17 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
 from ucomm.core.cuda.driver cimport (
-    NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, cuda, enter, leave, pthread_mutex_lock,
-    pthread_mutex_unlock, succeeds)
+    NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, cuda, enter, leave, note_failure,
+    pthread_mutex_lock, pthread_mutex_unlock, succeeds)
 from ucomm.core.part cimport Block, Residence
+from ucomm.core.ucx_cuda cimport watch_ucx_cuda
 
 cdef enum:
     SMALLEST = 262144
     MOST_ON_DEVICE = 536870912
     MOST_PINNED = 134217728
+
+watch_ucx_cuda(note_failure)
 
 
 cdef Block* reuse(Gpu* gpu, int64_t least, int64_t most, bint pinned) noexcept nogil:
@@ -67,7 +70,7 @@ cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept no
     if block != NULL:
         block.residence.backend = home.backend
         block.residence.device = gpu
-        block.residence.shareable = True
+        block.residence.shareable = block.residence.pooled = True
         block.residence.failed = False
     return block
 
@@ -75,6 +78,8 @@ cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept no
 cdef void give_back(Block* block) noexcept nogil:
     """Its stream is idle, unless an operation has been cut short."""
     cdef Gpu* gpu = <Gpu*>block.residence.device
+    if block.lost:
+        return
     if enter(gpu):
         succeeds(cuda.finish_stream(block.stream), "cuStreamSynchronize")
         leave()
