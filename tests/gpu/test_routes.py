@@ -8,6 +8,7 @@ import pytest
 from support import simulator
 from support.device_calls import CALLS, NEIGHBORS, Caller, check_calls
 from support.devices import (
+    CHUNK,
     LARGE,
     THROUGH_HOST,
     Hold,
@@ -28,6 +29,16 @@ pytestmark = pytest.mark.gpu
 
 ROWS = THROUGH_HOST // 16 + 3
 DESCRIPTIONS = 4096  # bytes: of pickles, and of the small arrays beside the large ones
+DETECTING_AND_MAPPING = {
+    "cuCtxSetFlags",
+    "cuIpcGetMemHandle",
+    "cuIpcOpenMemHandle",
+    "cuMemAlloc",
+    "cuMemGetAddressRange",
+    "cuMemGetHandleForAddressRange",
+    "cuMemRetainAllocationHandle",
+    "cuPointerSetAttribute",
+}
 
 
 @contextlib.contextmanager
@@ -76,18 +87,27 @@ def test_the_counters_of_the_direct_path(comm):
 
 @pytest.mark.simulator
 @on_device_ranks(2, ["direct"])
-def test_ucx_maps_none_of_the_callers_arrays(comm):
-    """It would never unmap them."""
+def test_a_warm_chunk_over_ucx_costs_one_copy_and_maps_nothing(comm):
+    """UCX would never unmap the callers' arrays, which are new each time."""
+    chunks, arrays = 6, []
 
-    def mappings_after_new_arrays():
-        arrays = [put(values(LARGE, comm.rank), "cupy") for _ in range(4)]
-        for x in arrays:
-            assert_holds(passed_on(comm, x, out=x), values(LARGE, 1 - comm.rank))
-        return arrays, simulator.statistics().ipc_mappings
+    def message():
+        host = values(chunks * CHUNK // 4, len(arrays))
+        arrays.append(put(host if comm.rank == 0 else np.zeros_like(host), "cupy"))
+        before = simulator.calls()
+        comm.send(arrays[-1], 1) if comm.rank == 0 else comm.recv(0, out=arrays[-1])
+        made = simulator.calls() - before
+        assert_holds(arrays[-1], host)
+        return made
 
     with own_device(comm), counted(comm) as growth:
-        (_kept, first), (_, second) = mappings_after_new_arrays(), mappings_after_new_arrays()
-    assert first == second and growth["cuda.direct_bytes"] == 8 * 4 * LARGE
+        for _ in range(3):
+            made = message()
+    assert growth["cuda.direct_bytes"] == (comm.rank == 0) * 3 * chunks * CHUNK
+    assert made["cuMemcpyAsync"] == chunks  # to or from the pool
+    assert comm.allreduce(made["cuMemcpyDtoDAsync"]) == chunks
+    assert made["cuPointerGetAttributes"] <= 1 + chunks  # UCX finds its buffer's context so
+    assert not DETECTING_AND_MAPPING & made.keys(), made
 
 
 @on_device_ranks(2, ["tcp"])

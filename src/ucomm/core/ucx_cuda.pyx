@@ -1,6 +1,5 @@
 """The CUDA calls that UCX makes on ucomm's threads: their capture mode, and their failures."""
 
-from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 from libc.string cimport strcmp
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
