@@ -1,5 +1,6 @@
 """Which interface a job uses, and which UCX."""
 
+import signal
 import sys
 
 import pytest
@@ -49,6 +50,11 @@ def test_bridges_are_offered_last_and_loopback_never(mocked):
 def test_the_interface_that_reaches_the_store_is_used_unless_another_is_named(mocked, setting, ip):
     mocked.setenv("UCOMM_INTERFACE", setting)
     assert interfaces.choose("192.0.2.5", "192.0.2.6").ip == ip
+
+
+def test_a_host_that_keeps_its_address_on_lo_uses_the_interface_of_the_route(mocked):
+    mocked.setattr(interfaces.netlink, "interface_towards", lambda _: "ib0")
+    assert interfaces.choose("203.0.113.77", "192.0.2.6").name == "ib0"
 
 
 def test_an_interface_that_is_not_there_is_named_with_those_that_are(mocked):
@@ -111,6 +117,24 @@ def test_traffic_takes_the_chosen_network(launch, two_networks, flags, used, unu
     assert came[used] > 1_000_000 > 100_000 > came[unused]
     reports = [f"ucomm: rank {n} on host host{n} uses interface {used}" for n in (0, 1)]
     assert [line.partition(" (")[0] for line in lines(job.err)] == reports * ("UCX" not in flags)
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", pytest.param("SIGUSR2", marks=CLUSTER)])
+def test_a_checkpoint_signal_reaches_the_handlers_of_every_host(launch, name):
+    code = f"""
+    import signal
+    heard = []
+    signal.signal(signal.{name}, lambda *_: heard.append(True))
+    comm = join()
+    say("up")
+    while not heard:
+        time.sleep(0.01)
+    say(comm.allreduce(len(heard)))
+    """
+    job = launch(code)
+    job.read_until(b"up\n", 2)
+    job.send_signal(signal.Signals[name])
+    assert (job.finish().returncode, job.out) == (0, "2\n2\n"), job.err
 
 
 @CLUSTER

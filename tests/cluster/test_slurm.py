@@ -93,3 +93,13 @@ def test_a_batch_script_runs_alone_and_its_steps_are_jobs_of_their_own(slurm):
 
     wait_until(has_ended, "the batch job")
     assert lines(out.read_text()) == sorted(expected)
+
+
+def test_a_batch_job_that_a_rank_has_submitted_is_one_of_its_own(srun, slurm):
+    run = f"{sys.executable} {slurm.script('say(sys.argv[1], join().size)')}"
+    out = slurm.folder / "submitted.out"
+    submit = ["sbatch", "-Q", "-N2", "-n2", "-o", str(out), "--wrap"]
+    submit.append(f"{run} batch; srun -N2 -n2 {run} step")
+    srun("-N2 -n2", f"if join().rank == 1: subprocess.run({submit}, check=True)").succeed()
+    wait_until(lambda: slurm.start(0, "squeue", "-h").succeed() == "", "the batch job")
+    assert lines(out.read_text()) == ["batch 1", "step 2", "step 2"]

@@ -1,7 +1,9 @@
-"""Signals during waits, and the launcher's SIGUSR1."""
+"""Signals during waits, and the launcher's SIGUSR1 and SIGUSR2."""
 
 import re
 import signal
+
+import pytest
 
 
 def test_a_sigterm_handler_runs_in_every_kind_of_wait(ranks):
@@ -73,3 +75,56 @@ def test_sigusr1_names_the_ranks_that_have_not_joined(launch):
     job.send_signal(signal.SIGUSR1)
     job.read_until(b"not in the job: ranks 0, 1\n", 1, job.stderr.fileno())
     assert job.finish(b"\n").returncode == 0
+
+
+HANDLERS = """
+    import multiprocessing
+    def say(number, _):
+        os.write(1, f"{who} {signal.Signals(number).name}\\n".encode())
+    def stay():
+        os.write(1, b"ready\\n")
+        while not os.path.exists(os.environ["END"]):
+            time.sleep(0.01)
+    who = os.environ.get("WHO") or ["handles", "has none", "wrapper"][rank]
+    if who == "wrapper":
+        os.execvp("sh", ["sh", "-c", 'WHO=wrapped "$@"; exit $?', "sh", *sys.orig_argv])
+    if who != "has none":
+        signal.signal(signal.SIGUSR1, say)
+        signal.signal(signal.SIGUSR2, say)
+    worker = multiprocessing.get_context("fork").Process(target=stay)
+    worker.start()
+    worker.join()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2])
+def test_a_checkpoint_signal_reaches_each_handler_once_and_ends_nobody(launch, tmp_path, number):
+    job = launch(3, HANDLERS, env={"END": str(tmp_path / "end")})
+    job.read_until(b"ready\n", 3)
+    job.send_signal(number)
+    heard = job.read_until(b"\n", 2).decode().splitlines()
+    (tmp_path / "end").touch()
+    assert sorted(heard) == [f"handles {number.name}", f"wrapped {number.name}"]
+    assert (job.finish().returncode, job.out) == (0, "")
+
+
+def test_the_supervisor_and_the_store_outlast_a_signal_to_all_of_a_jobs_processes(launch):
+    code = """
+        from ucomm.bootstrap.processes import _table
+        child = subprocess.Popen(['true'])  # without one, the table is empty
+        from ucomm.bootstrap import Store
+        from ucomm.bootstrap.store_process import start_store_process
+        heard = []
+        signal.signal(signal.SIGUSR2, lambda *_: heard.append(True))
+        with Store(start_store_process("127.0.0.1:0", "t"), "t") as store:
+            for pid in [pid for pid, row in _table().items() if row.parent == os.getppid()]:
+                if pid != os.getpid():  # the supervisor has adopted the store
+                    os.kill(pid, signal.SIGUSR1), os.kill(pid, signal.SIGUSR2)
+                    print("store")
+            os.kill(os.getppid(), signal.SIGUSR2)
+            while not heard:
+                time.sleep(0.01)
+            time.sleep(0.7)  # longer than a failed job lasts
+            print(store.add("alive", 1))
+    """
+    assert launch(1, code).succeed() == "store\n1\n"

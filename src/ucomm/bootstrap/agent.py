@@ -107,7 +107,7 @@ class _Agent:
         signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED_SIGNALS)
         processes.adopt_orphans()
         supervisor = ForkedSupervisor(work, len(share.ranks))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, set(WATCHED_SIGNALS) - set(processes.NOTICES))
         for descriptor in {rank_input, *(end for ends in outputs for end in ends)}:
             os.close(descriptor)
         return supervisor
@@ -144,4 +144,5 @@ def _prepare(order: dict[str, Any]) -> tuple[Plan, Share]:
 
 def main() -> None:
     """Serve the conductor that is at the other end of standard input and output."""
+    processes.outlast_notices()
     _Agent().run()

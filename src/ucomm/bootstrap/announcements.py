@@ -1,10 +1,11 @@
 """What other launchers tell the processes that they start."""
 
 import os
+import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ucomm.bootstrap import processes, variables
+from ucomm.bootstrap import processes, slurm, variables
 from ucomm.core.errors import ConfigError
 
 
@@ -22,7 +23,8 @@ class Foreign(NamedTuple):
 
 
 _TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-_SLURM_JOB = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_HOST", "SLURM_SRUN_COMM_PORT")
+# Not srun's own address and port, which differ between nodes.
+_SLURM_JOB = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST")
 
 TORCHRUN = Foreign(
     "torchrun", "TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", _TORCH_JOB
@@ -126,7 +128,31 @@ def _announcements() -> Iterator[Announcement]:
             0 <= number(marker or "") < _FIRST_SPECIAL_SLURM_STEP
         )
         if size > 0 and marker is not None and is_step:
-            yield Announcement(launcher, number(os.environ.get(launcher.rank, "")), size)
+            found = Announcement(launcher, number(os.environ.get(launcher.rank, "")), size)
+            if not _is_left_over(found):
+                yield found
+
+
+def _is_left_over(found: Announcement) -> bool:
+    """Whether it was meant for the process that has called ``sbatch`` or ``srun``."""
+    launcher, settings = found.launcher, found.settings
+    if launcher.job == _SLURM_JOB:
+        return slurm.is_in_batch_script()
+    if launcher.size == PMI.size:  # which srun sets too
+        is_connected = _is_socket(number(os.environ.get("PMI_FD", "")))
+        return not is_connected and slurm.is_in_batch_script() and slurm.task_was_given(settings)
+    if launcher == LIKE_TORCHRUN and TORCHRUN.marker not in os.environ:
+        return False  # users export these to their tasks on purpose
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # two runs may have all else in common
+        settings["TORCHELASTIC_ERROR_FILE"] = path
+    return slurm.task_was_given(settings)
+
+
+def _is_socket(descriptor: int) -> bool:
+    try:
+        return stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+    except (OSError, OverflowError):
+        return False
 
 
 def refuse_unannounced() -> None:
@@ -136,6 +162,8 @@ def refuse_unannounced() -> None:
         ("PMIX_RANK", number(os.environ.get("PMIX_RANK", "")) > 0),
     ):
         if is_several and name in os.environ:
+            if slurm.is_in_batch_script() and slurm.task_was_given({name: os.environ[name]}):
+                continue
             raise ConfigError(
                 f"{name}={os.environ[name]} says that a launcher started this process as a rank, "
                 "but not how many there are, and each would run as a job of one. Use ucomm.run, "

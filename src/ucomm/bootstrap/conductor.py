@@ -220,7 +220,7 @@ class Conductor:
                 running = {rank for host in self._hosts for rank in host.running}
                 arguments = self._store, self._token, running
                 threading.Thread(target=request_dumps, args=arguments, daemon=True).start()
-            elif number != signal.SIGCHLD:
+            if number != signal.SIGCHLD:
                 self._signal_hosts(number)
             if number in ENDING_SIGNALS:
                 self._ending = True

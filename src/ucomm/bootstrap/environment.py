@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-from ucomm.bootstrap import processes, variables, wire
+from ucomm.bootstrap import processes, slurm, variables, wire
 from ucomm.bootstrap.announcements import (
     LIKE_TORCHRUN,
     Announcement,
@@ -86,7 +86,7 @@ def _under_other_launcher(
 def _is_child_of_a_rank(member: Announcement) -> bool:
     """If a rank has itself run the launcher, then the announcement is news to that rank."""
     owner = _owners_pid()
-    if owner in (-1, os.getpid()):
+    if owner in (-1, os.getpid()) or _is_outside_the_task(owner):
         if "--multiprocessing-fork" in sys.orig_argv:
             # The children of torch.multiprocessing.spawn often give themselves ranks.
             is_own = processes.was_started_with(os.getpid(), member.settings) is False
@@ -98,6 +98,12 @@ def _is_child_of_a_rank(member: Announcement) -> bool:
     return owner not in processes.ancestors() or (
         processes.was_started_with(owner, member.settings) is not False
     )
+
+
+def _is_outside_the_task(owner: int) -> bool:
+    """Whether that rank has called ``sbatch`` or ``srun``, which have passed on its variables."""
+    given = {variables.OWNER: os.environ[variables.OWNER]}
+    return owner not in processes.ancestors() and slurm.task_was_given(given)
 
 
 def seconds_from(variable: str, default: float, least: float) -> float:

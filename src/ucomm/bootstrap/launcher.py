@@ -36,6 +36,7 @@ class Launcher:
 
     def run(self) -> tuple[int, str]:
         """Run the job to its end; return an exit status and what to tell the user, if anything."""
+        processes.outlast_notices()  # until there is a supervisor to pass them to
         _open_standard_files()
         settings.warn_of_unknown()
         try:
@@ -71,7 +72,8 @@ class Launcher:
             # Python drops its handlers as it exits, so a repeat would change our exit status.
             for number in ENDING_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        for number in processes.NOTICES:
+            signal.signal(number, signal.SIG_IGN)
         status, message = self._conclude(relay, problem)
         if message or self._plan.collector:
             relay.stderr.break_line()
@@ -124,7 +126,8 @@ class Launcher:
     def _handle_signals(self) -> None:
         for number in heeded_signals((*ENDING_SIGNALS, signal.SIGTSTP)):
             signal.signal(number, self._suspend if number == signal.SIGTSTP else self._end)
-        signal.signal(signal.SIGUSR1, lambda number, _: self._tell_supervisor(number))
+        for notice in processes.NOTICES:
+            signal.signal(notice, lambda number, _: self._tell_supervisor(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED_SIGNALS)
 
     def _end(self, number: int, frame: object) -> None:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ucomm.bootstrap import wire
+from ucomm.bootstrap import processes, wire
 from ucomm.bootstrap.launcher import Launcher, ended_by, heeded_signals
 from ucomm.bootstrap.node_meeting import Meeting
 from ucomm.bootstrap.output import Relay, Sink
@@ -40,6 +40,7 @@ class NodeLauncher(Launcher):
 
     def run(self) -> tuple[int, str]:
         """Meet the others, and then run the job to its end."""
+        processes.outlast_notices()
         try:
             with _interruptible():
                 self._meeting = Meeting(

@@ -10,6 +10,9 @@ TYPE_CHECKING = False  # importing collections would delay the launcher
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
+"""The signals by which batch systems ask for a checkpoint."""
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _TERMINATE_SECONDS = 0.25
@@ -54,6 +57,11 @@ def was_started_with(pid: int, settings: dict[str, str]) -> bool | None:
     return wanted <= set(environment.split(b"\0")) if environment else None
 
 
+def command_line(pid: int) -> bytes:
+    """A process's arguments, or the title that it has given itself; empty if it is not seen."""
+    return _read(pid, "cmdline")
+
+
 def is_in_foreground(pid: int) -> bool:
     """Whether a process may read its terminal, as far as a shell's job control goes."""
     stat = _read(pid, "stat")
@@ -67,6 +75,27 @@ def send(pid: int, number: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
+
+
+def send_to_handlers(roots: set[int], number: int) -> None:
+    """Signal these children if they have a handler; else their nearest descendants that have.
+
+    So a program in a wrapper script hears it, and the workers that a rank has forked do not.
+    """
+    table: dict[int, _Row] = {}
+    while roots:
+        for pid in set(roots):
+            caught = _read(pid, "status").partition(b"\nSigCgt:")[2].split()
+            if caught and int(caught[0], 16) >> number - 1 & 1:
+                send(pid, number)
+                roots = roots - {pid}
+        table = table or (_table() if roots else {})
+        roots = {pid for pid, row in table.items() if row.parent in roots}
+
+
+def outlast_notices() -> None:
+    """Keep `NOTICES` from ending a helper. Batch systems send them to all of a job's processes."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
 
 
 def reap() -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ucomm.bootstrap import wire
+from ucomm.bootstrap import processes, wire
 from ucomm.bootstrap.address import bound_address, listen
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.core.errors import ConfigError
@@ -67,6 +67,7 @@ def main() -> None:
     """Serve on the listening socket that is this process's standard input."""
     from ucomm.bootstrap.server import StoreServer
 
+    processes.outlast_notices()
     key = bytes.fromhex(os.environ[_KEY_VARIABLE])
     listener = socket.socket(fileno=0)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -19,14 +19,14 @@ TYPE_CHECKING = False  # importing collections would delay the launcher
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-FAILED_ELSEWHERE = signal.SIGUSR2  # tells a supervisor that the job has failed on another host
+FAILED_ELSEWHERE = signal.SIGRTMIN + 1  # tells a supervisor that the job has failed on another host
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 WATCHED_SIGNALS = (
     *ENDING_SIGNALS,
     signal.SIGCHLD,
     signal.SIGTSTP,
     signal.SIGCONT,
-    signal.SIGUSR1,
+    *processes.NOTICES,
     FAILED_ELSEWHERE,
 )
 
@@ -53,7 +53,8 @@ class Share:
 class Supervisor:
     """Runs one job, or a share of it. `WATCHED_SIGNALS` must be blocked in the calling process.
 
-    ``on_exit`` hears the rank and status of each exit at once.
+    ``on_exit`` hears the rank and status of each exit at once. Where there is one, its listener
+    asks for the dumps of the whole job.
     """
 
     def __init__(
@@ -61,13 +62,14 @@ class Supervisor:
         plan: Plan,
         launcher: int,
         share: Share | None = None,
-        on_exit: "Callable[[int, int], object]" = lambda rank, status: None,
+        on_exit: "Callable[[int, int], object] | None" = None,
     ) -> None:
         self._plan = plan
         self._launcher = launcher
         self._is_alone = share is None
         self._ranks = list(range(plan.size)) if share is None else share.ranks
-        self._on_exit = on_exit
+        self._on_exit = on_exit or (lambda rank, status: None)
+        self._asks_for_dumps = on_exit is None
         self._placement = Placement(len(self._ranks), plan.bind)
         self._running: dict[int, int] = {}  # rank by pid
         self._exits: list[Exit] = []
@@ -220,9 +222,11 @@ class Supervisor:
 
     def _pass_on(self, number: int) -> None:
         now = time.monotonic()
-        if number == signal.SIGUSR1:
-            running = set(self._running.values())
-            _thread.start_new_thread(request_dumps, (self._store, self._token, running))
+        if number in processes.NOTICES:
+            processes.send_to_handlers(set(self._running), number)
+            if number == signal.SIGUSR1 and self._asks_for_dumps:
+                running = set(self._running.values())
+                _thread.start_new_thread(request_dumps, (self._store, self._token, running))
         elif number == FAILED_ELSEWHERE:
             self._end_after_failure()
         elif number not in ENDING_SIGNALS:

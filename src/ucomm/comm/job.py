@@ -213,7 +213,8 @@ def _outstaying_the_others(member: Membership | Announcement) -> Iterator[int | 
     try:
         yield vacancy
         actions = [(os.POSIX_SPAWN_DUP2, waiting_end, 0)]
-        child = os.posix_spawn("/bin/sh", ["sh", "-c", "read end"], {}, file_actions=actions)
+        command = ["sh", "-c", "trap '' USR1 USR2; read end"]  # checkpoints must not end it
+        child = os.posix_spawn("/bin/sh", command, {}, file_actions=actions)
         await_at_exit(child, False)
     finally:
         os.close(waiting_end)

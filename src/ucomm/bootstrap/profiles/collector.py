@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.bootstrap.monitor_client import ranks_present
+from ucomm.bootstrap.processes import outlast_notices
 from ucomm.bootstrap.profiles import batches
 from ucomm.bootstrap.profiles.profile import Profile
 from ucomm.bootstrap.profiles.timeline import open_trace
@@ -113,6 +114,7 @@ def main() -> None:
     address, token, turn, size, stats, trace = json.load(sys.stdin)
     profile = Profile(size, stats, trace)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when the ranks have
+    outlast_notices()
 
     def is_over() -> bool:
         time.sleep(_PAUSE_SECONDS)
