@@ -24,7 +24,13 @@ SOURCES = ROOT / "tests/gpu/simulator"
 KERNEL_SOURCES = ROOT / "src/ucomm/core/cuda"
 BUILDS = ROOT / "build/simulator"
 
-UUIDS = ("GPU-a0c0ffee-0000-4000-8000-000000000000", "GPU-b1c0ffee-1111-4111-8111-111111111111")
+ALL_UUIDS = (
+    "GPU-a0c0ffee-0000-4000-8000-000000000000",
+    "GPU-b1c0ffee-1111-4111-8111-111111111111",
+    "GPU-c2c0ffee-2222-4222-8222-222222222222",
+    "GPU-d3c0ffee-3333-4333-8333-333333333333",
+)
+UUIDS = ALL_UUIDS[:2]  # the devices that there are by default
 DEFAULT_MEMORY_LIMIT = 2 << 30
 ILLEGAL_ADDRESS = 700
 
@@ -35,15 +41,17 @@ COMPILER = [
 _INSTRUMENTED = ["-fsanitize=thread,alignment", "-fno-sanitize-recover=alignment"]
 
 
-def environment(*, nvlink=False):
+def environment(*, nvlink=False, devices=2):
     """The variables that make a process use the simulator. Builds it if need be.
 
-    With ``nvlink`` the devices claim to be linked, which changes UCX's choice of protocols.
+    With ``nvlink`` the devices claim to be linked, which changes UCX's choice of protocols. There
+    may be up to four ``devices``.
     """
     folders = [*map(str, _folders()), os.environ.get("LD_LIBRARY_PATH")]
     return {
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders)),
         "UCOMM_SIMULATOR_NVLINKS": str(int(nvlink)),
+        "SIMULATED_GPUS": str(devices),
     }
 
 
@@ -52,7 +60,7 @@ def _folders():
     driver = sorted((SOURCES / "driver").glob("*.c"))
     driver_build = _built(
         "driver",
-        [*driver, SOURCES / "driver/driver.h", SOURCES / "launch.h", SOURCES / "nvml.c"],
+        [*driver, SOURCES / "driver/driver.h", *sorted(SOURCES.glob("*.[ch]"))],
         [
             _link("libcuda.so.1", *driver, "-pthread", "-ldl", "-Wl,-z,nodelete"),
             _link("libnvidia-ml.so.1", SOURCES / "nvml.c"),
@@ -110,7 +118,7 @@ def _control(name, *arguments):
 
 @dataclasses.dataclass(frozen=True)
 class Statistics:
-    """Of both devices together. Work counts when it is queued. ``after - before`` subtracts."""
+    """Of all devices together. Work counts when it is queued. ``after - before`` subtracts."""
 
     host_to_device_bytes: int  # managed memory counts as the device's
     device_to_host_bytes: int

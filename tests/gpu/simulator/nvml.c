@@ -3,9 +3,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "boards.h"
+
 #define API __attribute__((visibility("default")))
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3 };
-enum { DEVICE_COUNT = 2, NVLINK_LINK_COUNT = 91, UNSIGNED_INT = 1 };
+enum { NVLINK_LINK_COUNT = 91, UNSIGNED_INT = 1 };
 
 typedef struct {
     unsigned field, scope;
@@ -20,7 +22,7 @@ typedef struct {
     char name[32];
 } PciInfo;
 
-static unsigned buses[DEVICE_COUNT] = {0xe0, 0xe1};
+static unsigned buses[MOST_DEVICES] = {0xe0, 0xe1, 0xe2, 0xe3};
 
 static int describe_bus(unsigned bus, PciInfo *info) {
     *info = (PciInfo){.bus = bus};
@@ -36,12 +38,12 @@ API int nvmlShutdown(void) { return SUCCESS; }
 API const char *nvmlErrorString(int status) { return status ? "not simulated" : "success"; }
 
 API int nvmlDeviceGetCount_v2(unsigned *count) {
-    *count = DEVICE_COUNT;
+    *count = board_count();
     return SUCCESS;
 }
 
 API int nvmlDeviceGetHandleByIndex_v2(unsigned index, unsigned **device) {
-    if (index >= DEVICE_COUNT) return INVALID_ARGUMENT;
+    if (index >= board_count()) return INVALID_ARGUMENT;
     *device = &buses[index];
     return SUCCESS;
 }

@@ -5,11 +5,11 @@ import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from . import graphs, launches, memory, streams, values
+from . import graphs, launches, memory, sharing, stalls, streams, values
 
 CHECKS = {
     name: check
-    for module in (graphs, launches, memory, streams, values)
+    for module in (graphs, launches, memory, sharing, stalls, streams, values)
     for name, check in vars(module).items()
     if name.startswith("check_")
 }

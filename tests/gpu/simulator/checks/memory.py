@@ -53,6 +53,41 @@ def check_visible_devices():
     assert [cu.DeviceGetAttribute(key, 1) for key in keys] == [9, 0, 2]
 
 
+def check_there_can_be_four_devices():
+    os.environ |= {"SIMULATED_GPUS": "4", "CUDA_VISIBLE_DEVICES": "3,1,2,0"}
+    for device, board in enumerate([3, 1, 2, 0]):
+        use_device(device)
+        name = f"GPU-{uuid.UUID(bytes=cu.DeviceGetUuid(device).bytes)}"
+        assert name == simulator.ALL_UUIDS[board] and download(upload(b"4"), 1) == b"4"
+    assert cu.DeviceGetCount() == 4
+
+
+def check_an_address_is_reused_but_its_id_is_not():
+    use_device()
+    address = allocate()
+    first_id = attributes(address, "BUFFER_ID")
+    cu.MemFree(address)
+    assert attributes(address, "BUFFER_ID") == [0]
+    assert allocate() == address and attributes(address, "BUFFER_ID") not in ([0], first_id)
+
+
+def check_calls_fail_once_the_driver_has_shut_down():
+    libc, reports = ctypes.CDLL(None), os.pipe()
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def report(_):
+        os.write(reports[1], status.DevicePrimaryCtxGetState(0).encode() + b" ")
+
+    def run_exit_handlers():
+        libc["__cxa_atexit"](report, None, None)
+        use_device()
+        libc["__cxa_atexit"](report, None, None)
+        libc.exit(0)
+
+    assert exit_code(run_exit_handlers) == 0
+    assert os.read(reports[0], 99).decode().split() == [OK, "DEINITIALIZED"]
+
+
 def check_contexts():
     assert status.MemAlloc(8) == "NOT_INITIALIZED"
     cu.Init(0)

@@ -1,6 +1,7 @@
 """Short ways to call the driver through cuda-bindings."""
 
 import ctypes
+import multiprocessing
 import os
 import resource
 import signal
@@ -95,6 +96,43 @@ def exit_code(function):
         finally:
             os._exit(2)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+class Peer:
+    """Another process. Make it before this one uses CUDA. ``peer(function, ...)`` calls there."""
+
+    def __init__(self, device=0, **variables):
+        self._pipe, theirs = multiprocessing.Pipe()
+
+        def serve():
+            os.environ |= variables
+            use_device(device)
+            while True:
+                function, arguments = theirs.recv()
+                theirs.send(function(*arguments))
+
+        self._process = multiprocessing.get_context("fork").Process(target=serve, daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def __call__(self, function, *arguments):
+        self._pipe.send((function, arguments))
+        return self._pipe.recv()
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+
+def export(address):
+    handle = cu.IpcGetMemHandle(address)
+    return ctypes.string_at(handle.getPtr(), 64)
+
+
+def as_handle(exported):
+    handle = driver.CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), exported, 64)
+    return handle
 
 
 def faults(address):

@@ -113,14 +113,14 @@ def check_a_ruined_context_runs_nothing_more():
     use_device()
     stream, event, flags = new_stream(), cu.EventCreate(0), pinned()
     cu.StreamWaitValue32(stream, flags, 1, AT_LEAST)
-    has_run = mark(stream)
+    cu.MemsetD8Async(flags + 8, 1, 1, stream)
     cu.StreamWriteValue32(stream, flags + 4, 1, 0)
     cu.EventRecord(event, stream)
     simulator.ruin_context()
     halves(flags)[0] = 1
     answers = status.EventQuery(event), status.StreamSynchronize(stream), status.MemAlloc(8)
     time.sleep(0.02)
-    assert set(answers) == {"ILLEGAL_ADDRESS"} and not has_run() and halves(flags)[1] == 0
+    assert set(answers) == {"ILLEGAL_ADDRESS"} and halves(flags)[1:3] == [0, 0]
 
 
 def check_calls_are_counted():

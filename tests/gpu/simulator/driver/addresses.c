@@ -1,7 +1,8 @@
 /* The address space: where each allocation is, and the memory behind it.
  *
  * Shadows are parts of one nameless file, which other processes can map and which goes when the
- * last of them does. Addresses are reused at once, as on hardware; parts of the file never are. */
+ * last of them does. Addresses are reused at once, as on hardware; parts of the file never are.
+ * The owner locks each part while it is allocated, which tells others that a handle is current. */
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -106,6 +107,8 @@ static Status allocate_on_device(Context *context, Kind kind, size_t bytes, Allo
     *made = track(context, kind, start, bytes);
     (*made)->file = file.st_ino;
     (*made)->file_offset = offset;
+    (*made)->ledger_offset = enter_in_ledger(context->device, bytes);
+    set_lock(memory_file, offset, slots_for(bytes) * SLOT_BYTES, true);
     return SUCCESS;
 }
 
@@ -130,9 +133,12 @@ void release(Allocation *allocation) {
              -1, 0);
     else if (allocation->kind != REGISTERED)
         munmap((void *)allocation->start, allocation->bytes);
-    if (is_on_device(allocation->kind))
-        fallocate(memory_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, allocation->file_offset,
-                  slots_for(allocation->bytes) * SLOT_BYTES);
+    if (is_on_device(allocation->kind)) {
+        long long offset = allocation->file_offset, span = slots_for(allocation->bytes) * SLOT_BYTES;
+        set_lock(memory_file, offset, span, false);
+        fallocate(memory_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, span);
+    }
+    if (in_window(allocation->start)) strike_from_ledger(allocation);
     set_slots(allocation, NULL);
     account(allocation, -1);
     Allocation **link = &allocations;

@@ -3,13 +3,13 @@
 
 enum { DEEPEST_STACK = 64 };
 
-Context contexts[MOST_DEVICES] = {{.device = 0}, {.device = 1}};
+Context contexts[MOST_DEVICES] = {{.device = 0}, {.device = 1}, {.device = 2}, {.device = 3}};
 Context no_context;
 static _Thread_local Context *stack[DEEPEST_STACK];
 static _Thread_local int depth;
 
 static bool is_context(const Context *context) {
-    return context == &contexts[0] || context == &contexts[1];
+    return is_handle(&(Arena){sizeof *context, MOST_DEVICES, (char *)contexts}, context);
 }
 
 Status current_context(Context **context) {

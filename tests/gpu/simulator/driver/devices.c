@@ -1,4 +1,4 @@
-/* The two devices, and which of them CUDA_VISIBLE_DEVICES shows. */
+/* The devices, and which of them CUDA_VISIBLE_DEVICES shows. */
 #include "driver.h"
 
 enum { PCI_BUS_ID = 33, ATTRIBUTE_COUNT = 160 };
@@ -6,6 +6,8 @@ enum { PCI_BUS_ID = 33, ATTRIBUTE_COUNT = 160 };
 static const char *const uuids[MOST_DEVICES] = {
     "GPU-a0c0ffee-0000-4000-8000-000000000000",
     "GPU-b1c0ffee-1111-4111-8111-111111111111",
+    "GPU-c2c0ffee-2222-4222-8222-222222222222",
+    "GPU-d3c0ffee-3333-4333-8333-333333333333",
 };
 
 static const int attributes[ATTRIBUTE_COUNT] = {
@@ -32,11 +34,11 @@ static const int attributes[ATTRIBUTE_COUNT] = {
 };
 
 int device_count;
-size_t memory_limits[MOST_DEVICES] = {(size_t)2 << 30, (size_t)2 << 30};
-static int boards[MOST_DEVICES]; /* the physical device behind each visible one */
+size_t memory_limits[MOST_DEVICES] = {[0 ... MOST_DEVICES - 1] = DEVICE_BYTES};
+int boards[MOST_DEVICES];
 
 static int board_named(const char *name, size_t length) {
-    for (int board = 0; board < MOST_DEVICES; board++)
+    for (int board = 0; board < board_count(); board++)
         if ((length == 1 && *name == '0' + board) ||
             (length > strlen("GPU-") && !strncmp(name, uuids[board], length)))
             return board;
@@ -44,7 +46,7 @@ static int board_named(const char *name, size_t length) {
 }
 
 static Status read_visible_devices(void) {
-    const char *list = getenv("CUDA_VISIBLE_DEVICES") ?: "0,1";
+    const char *list = getenv("CUDA_VISIBLE_DEVICES") ?: "0,1,2,3";
     for (;;) {
         size_t length = strcspn(list, ",");
         int board = board_named(list, length);

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../boards.h"
 #include "../launch.h"
 
 #define STATUSES(X)                                   \
@@ -72,6 +73,10 @@ typedef enum { SUCCESS, STATUSES(DEFINE_STATUS) } Status;
 #define ENTER_UNSAFE(context) \
     ENTER_CONTEXT(context);   \
     TRY(forbid_during_capture())
+/* For calls that change the device's mappings, which may have to stop all its streams. */
+#define ENTER_MAPPING(context) \
+    ENTER_UNSAFE(context);     \
+    TRY(wait_for_values(context))
 
 extern pthread_mutex_t driver_lock;
 extern _Thread_local bool in_host_function;
@@ -101,7 +106,7 @@ Status planned_failure(const char *function);
 void count_call(const char *function);
 
 /* devices.c and contexts.c. A device has only its primary context. */
-enum { MOST_DEVICES = 2 };
+#define DEVICE_BYTES ((size_t)2 << 30)
 typedef struct Stream Stream;
 typedef struct {
     unsigned long long id; /* new with each activation; zero while inactive */
@@ -113,6 +118,7 @@ typedef struct {
 } Context;
 
 extern int device_count;
+extern int boards[MOST_DEVICES]; /* the physical device behind each visible one */
 extern size_t memory_limits[MOST_DEVICES];
 extern Context contexts[MOST_DEVICES];
 extern Context no_context; /* for the driver's own work, which no fault stops */
@@ -132,7 +138,9 @@ typedef struct Allocation {
     unsigned long long id;
     bool awaits_stream, free_is_queued; /* of pooled memory */
     long long file, file_offset;        /* the inode and place that hold a shadow */
-    int references;                     /* of imported memory */
+    long long ledger_offset;
+    int references; /* of imported memory, as is the next */
+    uintptr_t owners_start;
 } Allocation;
 
 extern uintptr_t window;
@@ -146,6 +154,15 @@ Status allocate(Context *context, Kind kind, size_t bytes, Allocation **made);
 Allocation *track(Context *context, Kind kind, uintptr_t start, size_t bytes);
 uintptr_t map_into_window(int file, long long offset, size_t bytes);
 void release(Allocation *allocation);
+
+/* ledger.c */
+extern int ledger_file;
+void set_lock(int file, long long start, long long bytes, bool is_held);
+long long locked_bytes(int file, long long start, long long end);
+long long enter_in_ledger(int device, long long bytes);
+void share_in_ledger(const Allocation *allocation);
+void strike_from_ledger(const Allocation *allocation);
+size_t taken_bytes(int device);
 
 /* queue.c */
 typedef struct {
@@ -182,7 +199,7 @@ typedef struct Capture Capture;
 
 struct Stream {
     Context *context;
-    unsigned long long context_id, queued, finished, last_prompt;
+    unsigned long long context_id, queued, finished, last_prompt, last_value_wait;
     bool destroyed, is_blocking;
     int queries, host_functions;
     Work *first, *last;
@@ -196,7 +213,9 @@ Mark enqueue(Stream *stream, Work work);
 Mark end_of(Stream *stream);
 Status query(Mark mark, int *queries);
 Status wait_for(Mark mark);
-Status synchronize_device(Context *context);
+Status wait_for_device(Context *context);
+Status synchronize_device(Context *context); /* the same, and counted */
+Status wait_for_values(Context *context);
 void release_hold(long long hold);
 void wake_waiters(void);
 

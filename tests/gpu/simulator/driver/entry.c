@@ -10,7 +10,7 @@ enum { DRIVER_VERSION = 13000, MOST_HANDLES = 1 << 22, PER_THREAD_DEFAULT_STREAM
 
 pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
 _Thread_local bool in_host_function;
-static bool initialized, forked;
+static bool initialized, forked, has_shut_down;
 
 int lock_driver(void) { return pthread_mutex_lock(&driver_lock); }
 
@@ -18,6 +18,7 @@ void unlock_driver(int *locked) { pthread_mutex_unlock(&driver_lock); }
 
 Status admit(const char *function) {
     count_call(function);
+    REQUIRE(!has_shut_down, DEINITIALIZED);
     REQUIRE(initialized, NOT_INITIALIZED);
     REQUIRE(!in_host_function, NOT_PERMITTED);
     return planned_failure(function);
@@ -59,7 +60,8 @@ static void after_fork_in_child(void) {
     forked |= initialized;
     initialized = false;
     if (memory_file >= 0) close(memory_file);
-    memory_file = -1;
+    if (ledger_file >= 0) close(ledger_file);
+    memory_file = ledger_file = -1;
     unlock_driver(NULL);
 }
 
@@ -67,12 +69,20 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
+/* Exit handlers that were registered before cuInit, and libraries' destructors, come after this. */
+static void shut_down(void) {
+    LOCK();
+    has_shut_down = true;
+}
+
 API cuInit(unsigned flags) {
     LOCK();
+    REQUIRE(!has_shut_down, DEINITIALIZED);
     REQUIRE(!forked, NOT_INITIALIZED);
     TRY(planned_failure(__func__));
     REQUIRE(flags == 0, INVALID_VALUE);
     TRY(find_devices());
+    if (!initialized) atexit(shut_down);
     initialized = true;
     return SUCCESS;
 }
@@ -99,6 +109,7 @@ __attribute__((constructor)) static void spell_out_statuses(void) {
 
 static Status describe(int number, const char **result, bool by_name) {
     *result = NULL;
+    REQUIRE(!has_shut_down, DEINITIALIZED);
     for (int index = 0; index < STATUS_COUNT; index++)
         if (statuses[index].number == number)
             *result = by_name ? statuses[index].name : statuses[index].text;

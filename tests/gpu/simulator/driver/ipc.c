@@ -8,7 +8,7 @@
 enum { LAZY_ENABLE_PEER_ACCESS = 1, SIGNATURE = 0x49504331 };
 
 typedef struct {
-    long long signature, process, descriptor, file, file_offset, bytes, unused[2];
+    long long signature, process, descriptor, file, file_offset, bytes, ledger_offset, start;
 } Handle;
 _Static_assert(sizeof(Handle) == 64, "the size of a CUipcMemHandle");
 
@@ -16,13 +16,13 @@ API cuIpcGetMemHandle(void *result, uintptr_t address) {
     ENTER_UNSAFE(context);
     Allocation *found = allocation_at(address);
     REQUIRE(found && found->kind == DEVICE, INVALID_VALUE);
-    Handle handle = {
-        SIGNATURE, getpid(), memory_file, found->file, found->file_offset, found->bytes};
+    Handle handle = {SIGNATURE,          getpid(),     memory_file,          found->file,
+                     found->file_offset, found->bytes, found->ledger_offset, found->start};
     memcpy(result, &handle, sizeof handle);
     return SUCCESS;
 }
 
-/* Zero if the owner has freed the memory, which leaves a hole in its file, or has ended. */
+/* Zero if the owner has freed the memory, or has ended. */
 static uintptr_t map(const Handle *handle) {
     char path[64];
     struct stat status;
@@ -30,26 +30,37 @@ static uintptr_t map(const Handle *handle) {
     if (stat(path, &status) || (long long)status.st_ino != handle->file) return 0;
     int file = open(path, O_RDWR | O_CLOEXEC);
     if (file < 0) return 0;
-    bool is_live = lseek(file, handle->file_offset, SEEK_DATA) == handle->file_offset;
+    bool is_live = locked_bytes(file, handle->file_offset, handle->file_offset + 1);
     uintptr_t start = is_live ? map_into_window(file, handle->file_offset, handle->bytes) : 0;
     close(file);
     return start;
 }
 
+/* The mapping of whatever was at these addresses of the owner's, which may since have been freed. */
+static Allocation *mapping_of(const Handle *handle, const Context *context) {
+    for (Allocation *found = allocations; found; found = found->next)
+        if (found->kind == IMPORTED && found->context == context && found->file == handle->file &&
+            found->owners_start < handle->start + handle->bytes &&
+            handle->start < found->owners_start + found->bytes)
+            return found;
+    return NULL;
+}
+
 API cuIpcOpenMemHandle_v2(uintptr_t *start, Handle handle, unsigned flags) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     REQUIRE(flags == LAZY_ENABLE_PEER_ACCESS && handle.signature == SIGNATURE, INVALID_VALUE);
     REQUIRE(handle.process != getpid(), INVALID_CONTEXT);
-    Allocation *found = allocations;
-    while (found && !(found->kind == IMPORTED && found->context == context &&
-                      found->file == handle.file && found->file_offset == handle.file_offset))
-        found = found->next;
+    Allocation *found = mapping_of(&handle, context);
+    REQUIRE(!found || found->file_offset == handle.file_offset, ALREADY_MAPPED);
     if (!found) {
         uintptr_t mapped = map(&handle);
         REQUIRE(mapped, INVALID_HANDLE);
         found = track(context, IMPORTED, mapped, handle.bytes);
         found->file = handle.file;
         found->file_offset = handle.file_offset;
+        found->ledger_offset = handle.ledger_offset;
+        found->owners_start = handle.start;
+        share_in_ledger(found);
     }
     found->references++;
     *start = found->start;
@@ -57,7 +68,7 @@ API cuIpcOpenMemHandle_v2(uintptr_t *start, Handle handle, unsigned flags) {
 }
 
 API cuIpcCloseMemHandle(uintptr_t start) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     Allocation *found = allocation_at(start);
     REQUIRE(found && found->kind == IMPORTED && found->start == start, INVALID_VALUE);
     if (--found->references == 0) release(found);

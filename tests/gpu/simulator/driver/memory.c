@@ -27,18 +27,18 @@ static Status synchronize_and_free(Allocation *allocation) {
 }
 
 API cuMemAlloc_v2(uintptr_t *start, size_t bytes) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     return allocate_at(start, context, DEVICE, bytes);
 }
 
 API cuMemAllocManaged(uintptr_t *start, size_t bytes, unsigned attachment) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     REQUIRE(attachment == 1 || attachment == 2, INVALID_VALUE);
     return allocate_at(start, context, MANAGED, bytes);
 }
 
 API cuMemFree_v2(uintptr_t start) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     if (!start) return SUCCESS;
     Allocation *pooled = starting_at(start, POOLED);
     if (!pooled)
@@ -48,13 +48,13 @@ API cuMemFree_v2(uintptr_t start) {
 }
 
 API cuMemHostAlloc(uintptr_t *start, size_t bytes, unsigned flags) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     REQUIRE(flags < 8, INVALID_VALUE);
     return allocate_at(start, context, PINNED, bytes);
 }
 
 API cuMemAllocHost_v2(uintptr_t *start, size_t bytes) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     return allocate_at(start, context, PINNED, bytes);
 }
 
@@ -64,7 +64,7 @@ API cuMemFreeHost(uintptr_t start) {
 }
 
 API cuMemHostRegister_v2(uintptr_t start, size_t bytes, unsigned flags) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     REQUIRE(start && bytes && flags < 16 && !in_window(start), INVALID_VALUE);
     for (Allocation *other = allocations; other; other = other->next)
         if (other->start < start + bytes && start < other->start + other->bytes)
@@ -74,7 +74,7 @@ API cuMemHostRegister_v2(uintptr_t start, size_t bytes, unsigned flags) {
 }
 
 API cuMemHostUnregister(uintptr_t start) {
-    ENTER_UNSAFE(context);
+    ENTER_MAPPING(context);
     Allocation *allocation = starting_at(start, REGISTERED);
     REQUIRE(allocation, HOST_MEMORY_NOT_REGISTERED);
     release(allocation);
@@ -127,10 +127,16 @@ API cuMemFreeAsync(uintptr_t start, Stream *handle) {
     return SUCCESS;
 }
 
+static size_t left_of(size_t total, size_t used) { return total > used ? total - used : 0; }
+
+/* A limit that a test has lowered counts only this process's allocations. */
 API cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     ENTER_CONTEXT(context);
     size_t limit = memory_limits[context->device];
-    if (free_bytes) *free_bytes = limit > context->used_bytes ? limit - context->used_bytes : 0;
+    size_t size = limit > DEVICE_BYTES ? limit : DEVICE_BYTES;
+    size_t for_all = left_of(size, taken_bytes(context->device));
+    size_t for_us = left_of(limit, context->used_bytes);
+    if (free_bytes) *free_bytes = for_all < for_us ? for_all : for_us;
     if (total_bytes) *total_bytes = limit;
     return SUCCESS;
 }

@@ -1,5 +1,8 @@
 /* Modules and launches. An image only says which kernels exist: the code that runs is the same
- * source, compiled for the host into a library of its own. */
+ * source, compiled for the host into a library of its own.
+ *
+ * Loading waits for the whole device. CUDA may put it off until a kernel is first looked up, so
+ * that waits too. */
 #include <dlfcn.h>
 #include <elf.h>
 
@@ -70,6 +73,7 @@ static Status check_module(const Module *module) {
 API cuModuleLoadData(Module **result, const char *image) {
     ENTER_UNSAFE(context);
     REQUIRE(result && image, INVALID_VALUE);
+    TRY(wait_for_device(context));
     Module *module = new_handle(&modules);
     TRY(strncmp(image, ELFMAG, SELFMAG) ? read_ptx(module, image) : read_cubin(module, image));
     module->context = context;
@@ -81,6 +85,7 @@ API cuModuleLoadData(Module **result, const char *image) {
 API cuModuleUnload(Module *module) {
     ENTER_UNSAFE(context);
     TRY(check_module(module));
+    TRY(wait_for_device(context));
     module->context = NULL;
     return SUCCESS;
 }
@@ -104,6 +109,10 @@ API cuModuleGetFunction(Function **result, Module *module, const char *name) {
     Function *function = module->functions;
     while (function && strcmp(function->name, name)) function = function->next;
     REQUIRE(function, NOT_FOUND);
+    if (!function->code) {
+        TRY(forbid_during_capture());
+        TRY(wait_for_device(context));
+    }
     REQUIRE(function->code = host_code(name), NOT_SUPPORTED);
     *result = function;
     return SUCCESS;

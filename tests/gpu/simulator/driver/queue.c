@@ -188,6 +188,7 @@ Mark enqueue(Stream *stream, Work work) {
     take_turn(stream);
     append(stream, work);
     if (is_for_host(&work)) expect_host_function(stream);
+    if (work.has_value) stream->last_value_wait = stream->queued;
     if (work.is_prompt) expect_prompt_work(stream);
     if (work.has_value || work.is_prompt) last_use_of_values = now();
     return (Mark){stream, stream->queued};
@@ -213,13 +214,30 @@ Status wait_for(Mark mark) {
     return outcome(mark);
 }
 
-Status synchronize_device(Context *context) {
-    statistics.device_synchronizations++;
+Status wait_for_device(Context *context) {
     Stream everything = {.context = context};
     for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
         if (stream->context == context && stream->context_id)
             append(&everything, (Work){.after = {stream, stream->queued}});
     return wait_for((Mark){&everything, everything.queued});
+}
+
+Status synchronize_device(Context *context) {
+    statistics.device_synchronizations++;
+    return wait_for_device(context);
+}
+
+static bool any_waits_for_value(const Context *context) {
+    for (Stream *stream = busy_streams; stream; stream = stream->next_busy)
+        if (stream->context == context && !advance((Mark){stream, stream->last_value_wait}) &&
+            stream->first->has_value)
+            return true;
+    return false;
+}
+
+Status wait_for_values(Context *context) {
+    while (any_waits_for_value(context)) wait_a_tick(&work_finished);
+    return context->fault;
 }
 
 void release_hold(long long hold) {
