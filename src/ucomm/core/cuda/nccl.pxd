@@ -47,6 +47,8 @@ cdef struct Calls:  # for code without the GIL; the names are in nccl.pyx, in th
     int (*group_start)() noexcept nogil
     int (*group_end)() noexcept nogil
     int (*async_error)(void* comm, int* status) noexcept nogil
+    # It frees the streams at once, but returns only when every graph that captured one of the
+    # communicator's calls has been destroyed.
     int (*abort)(void* comm) noexcept nogil
 
 
