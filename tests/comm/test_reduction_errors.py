@@ -77,7 +77,9 @@ def bad_calls(comm, memory):
         (ValueError, r"out\[0\] and out\[1\] overlap", [x[:3], x[3:]], "sum", [out[:3], out[2:5]]),
         (ValueError, "overlap", [x[:3], x[3:]], "sum", [x[3:], x[:3]]),
         (ValueError, "contain itself", containing_itself(), "sum", None),
-        (ValueError, "distinct reprs", {Nameless(): x, Nameless(): x}, "sum", None),
+        (TypeError, "key nameless does not equal a copy", {Nameless(): x}, "sum", None),
+        (TypeError, "keys of a dict must pickle", {threading.Lock(): x}, "sum", None),
+        (ValueError, "several keys that are NaN", {float("nan"): x, float("nan"): x}, "sum", None),
     ]:
         for method in comm.allreduce, comm.iscan:
             yield error, text, lambda m=method, a=(payload, op), t=target: m(*a, out=t)

@@ -152,3 +152,50 @@ def test_tensors_that_cannot_be_written_are_refused_as_out(comm):
             comm.irecv(out=out)
     with pytest.raises(TypeError, match=r"bfloat16.*float16"):
         passed_on(comm, torch.ones(2).bfloat16(), out=torch.ones(2).half())
+
+
+@on_ranks(2, ["shm"])
+def test_autograd_notices_that_a_saved_tensor_was_an_out(comm):
+    import torch
+
+    def backward_after(call):
+        weights, saved = torch.ones(2, requires_grad=True), torch.full((2,), 3.0)
+        loss = (weights * saved).sum()
+        call(saved)
+        loss.backward()
+        return weights.grad.tolist()
+
+    window, x = comm.allocate_window(2, np.float32), torch.ones(2)
+    window.fence()
+    for write in (
+        lambda out: comm.allreduce(out, out=out),
+        lambda out: comm.iallreduce([x], out=[out]).wait(),
+        lambda out: comm.allreduce(x, torch.add, out=out),
+        lambda out: comm.bcast(x, out=out),
+        lambda out: comm.allgather(x[:1], out=out),
+        lambda out: comm.alltoallw([x[:1], x[1:]], [out[:1], out[1:]]),
+        lambda out: passed_on(comm, {"a": x}, out={"a": out.detach()}),
+        lambda out: window.get(out, 0),
+    ):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            backward_after(write)
+    assert backward_after(comm.allreduce) == [3, 3]
+    window.free()
+    with torch.inference_mode():
+        uncounted = torch.ones(2)
+    assert comm.allreduce(uncounted, out=uncounted).tolist() == [2, 2]
+
+
+@on_ranks(2, ["shm"])
+def test_a_subclass_with_its_own_arithmetic_is_reduced_by_it(comm):
+    import torch
+
+    class Logarithms(torch.Tensor):
+        def __add__(self, other):
+            return torch.logaddexp(*(x.as_subclass(torch.Tensor) for x in (self, other)))
+
+    x = torch.zeros(2).as_subclass(Logarithms)
+    assert np.allclose(comm.allreduce(x).tolist(), np.log(2))
+    assert type(comm.scatter(x)).__name__ == "Logarithms"
+    with pytest.raises(TypeError, match="Logarithms"):
+        comm.allreduce(x, out=x)

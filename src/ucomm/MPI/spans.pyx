@@ -22,6 +22,7 @@ import array as stdlib_array
 import numpy as np
 
 from ucomm.core import arrays, layout as layouts, region
+from ucomm.core.subclasses import plain_view
 from ucomm.MPI import constants, datatypes, exporters, markers
 from ucomm.MPI.errors import failure
 
@@ -201,7 +202,7 @@ cdef object open_export(Span span, obj):
     cdef Buffer parsed = None
     cdef cnp.ndarray view
     if isinstance(obj, (BufferRegion, *arrays.tensor_types())):
-        parsed = as_buffer(obj)  # which knows these libraries' streams
+        parsed = as_buffer(plain_view(obj))  # which knows these libraries' streams
     if parsed is not None:
         view, is_bfloat16 = parsed.array, parsed.part.descriptor.dtype == reduction.BFLOAT16
         exporters.require_usable(view, obj, span.writable)

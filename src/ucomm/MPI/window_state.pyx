@@ -17,6 +17,7 @@ import numpy as np
 from ucomm.core.errors import Error
 from ucomm.MPI import constants
 from ucomm.MPI.errors import failure
+from ucomm.core.subclasses import plain_view
 from ucomm.MPI.exporters import DeviceBytes
 
 
@@ -88,7 +89,7 @@ def exposable(buffer memory not None):
         return None
     if not memory.on_device:
         return np.frombuffer(memory, np.uint8)
-    cdef Buffer whole = as_buffer(memory.obj)
+    cdef Buffer whole = as_buffer(plain_view(memory.obj))
     if (whole is not None and whole.part.layout == NULL and whole.part.data == memory.view.buf
             and whole.part.descriptor.nbytes == memory.view.len):
         return memory.obj  # so that a fence waits for the stream that its library uses then

@@ -2,62 +2,71 @@
 
 import copy
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+from ucomm.comm.keys import KeyNames
 
 CONTAINERS = (list, tuple, dict)
 _MAX_DEPTH = 100
-
-
-def _key_text(key: object) -> str:
-    """The same text for equal keys, such as 1, 1.0 and ``numpy.int64(1)``, in any process."""
-    if isinstance(key, str):
-        return str.__repr__(key)
-    if isinstance(key, (np.number, np.bool_)):
-        key = key.item()
-    if isinstance(key, int) or (isinstance(key, float) and key.is_integer()):
-        return repr(int(key))
-    if isinstance(key, tuple):
-        return f"({', '.join(map(_key_text, key))})"
-    if isinstance(key, frozenset):
-        return f"{{{', '.join(sorted(map(_key_text, key)))}}}"
-    return repr(key)
 
 
 class _Node(NamedTuple):
     shell: Any  # the container that takes the results
     keys: Sequence[Any]
     items: list[Any]
-    children: list["_Node | None"]  # None for a leaf
+    children: list["_Node | int"]  # for a leaf, its index
+
+
+def _checksum(outline: list[str]) -> int:
+    return zlib.crc32("\n".join(outline).encode("utf-8", "surrogatepass"))
 
 
 class Snapshot:
     """What a container held when a call began; its owner may reuse it while the call runs.
 
-    ``leaves`` are in an order that all ranks share, and ``paths`` say where each one lies.
+    ``leaves`` are in the order of their keys' names, and ``paths`` say where each one lies. Unless
+    a key is one of ``names.objects``, all ranks share that order and the ``checksum``.
     """
 
-    def __init__(self, call: str, tree: Any, in_place: bool) -> None:
+    def __init__(self, call: str, tree: Any, in_place: bool, names: KeyNames) -> None:
         self.leaves: list[Any] = []
         self.paths: list[str] = []
+        self.outline: list[str] = []
         self._call = call
         self._in_place = in_place
-        self._outline: list[str] = []
+        self._names = names
         self._root = self._record(tree, "", 0)
-        self.structure = "\n".join(self._outline)
-        self.checksum = zlib.crc32(self.structure.encode("utf-8", "surrogatepass"))
+        self.checksum = _checksum(self.outline)
+
+    def agreed_order(self) -> tuple[list[int], int]:
+        """The indices of the leaves and the checksum, once the ranks have agreed on the names."""
+        order: list[int] = []
+        outline: list[str] = []
+
+        def visit(node: _Node | int, path: str) -> None:
+            if isinstance(node, int):
+                order.append(node)
+                return
+            children: dict[Any, _Node | int] = dict(enumerate(node.children))
+            if isinstance(node.shell, dict):
+                children = dict(zip(map(self._names.name, node.keys), node.children, strict=True))
+            outline.append(f"{path}{sorted(children)}")
+            for name in sorted(children):
+                visit(children[name], f"{path}[{name}]")
+
+        visit(self._root, "")
+        return order, _checksum(outline)
 
     def rebuild(self, leaves: list[Any]) -> Any:
         """Return the tree with new leaves. In place, only a tuple whose items change is new."""
-        return self._refill(self._root, iter(leaves))
+        return self._refill(self._root, leaves)
 
-    def _record(self, tree: Any, path: str, depth: int) -> _Node | None:
+    def _record(self, tree: Any, path: str, depth: int) -> _Node | int:
         if not isinstance(tree, CONTAINERS):
             self.leaves.append(tree)
             self.paths.append(path)
-            return None
+            return len(self.leaves) - 1
         if depth == _MAX_DEPTH:
             raise ValueError(
                 f"{self._call}: containers can nest {_MAX_DEPTH} deep; does one contain itself?"
@@ -65,12 +74,12 @@ class Snapshot:
         keys: Sequence[Any] = range(len(tree))
         names = keys
         if isinstance(tree, dict):
-            by_text = {_key_text(key): key for key in tree}
-            if len(by_text) != len(tree):
-                raise ValueError(f"{self._call}: keys of a dict need distinct reprs to be matched")
-            names = sorted(by_text)
-            keys = [by_text[name] for name in names]
-        self._outline.append(f"{path}{names}")
+            by_name = {self._names.name(key): key for key in tree}
+            if len(by_name) != len(tree):
+                raise ValueError(f"{self._call}: a dict has several keys that are NaN")
+            names = sorted(by_name)
+            keys = [by_name[name] for name in names]
+        self.outline.append(f"{path}{names}")
         items = [tree[key] for key in keys]
         children = [
             self._record(item, f"{path}[{name}]", depth + 1)
@@ -79,9 +88,9 @@ class Snapshot:
         keeps = self._in_place or isinstance(tree, tuple)
         return _Node(tree if keeps else copy.copy(tree), keys, items, children)
 
-    def _refill(self, node: _Node | None, leaves: Iterator[Any]) -> Any:
-        if node is None:
-            return next(leaves)
+    def _refill(self, node: _Node | int, leaves: list[Any]) -> Any:
+        if isinstance(node, int):
+            return leaves[node]
         shell = node.shell
         items = [self._refill(child, leaves) for child in node.children]
         changed = [

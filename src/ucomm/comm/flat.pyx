@@ -17,6 +17,7 @@ import functools
 import numpy as np
 
 from ucomm.comm import containers
+from ucomm.comm.keys import KeyNames
 
 cnp.import_array()
 
@@ -25,7 +26,7 @@ cnp.import_array()
 def outline(keys):
     """The order of the leaves, and the hash of the structure, for a length or a dict's keys."""
     tree = list(range(keys)) if type(keys) is int else {key: key for key in keys}
-    snapshot = containers.Snapshot("", tree, True)
+    snapshot = containers.Snapshot("", tree, True, KeyNames(""))
     return snapshot.leaves, snapshot.checksum
 
 

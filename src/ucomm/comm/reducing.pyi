@@ -1,8 +1,8 @@
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from ucomm.collectives.collective import Collective
-from ucomm.comm.containers import Snapshot
+from ucomm.comm.keys import KeyNames
 
 def fold_payloads(
     call: str, op: str | Callable[[Any, Any], Any], count: int, out: object, payloads: list[Any]
@@ -11,10 +11,8 @@ def fold_rows(
     op: Callable[[Any, Any], Any], total: int, rows: slice, out: object, payloads: list[Any]
 ) -> Any: ...
 def reduce_leaves(
-    op: str,
-    count: int,
-    steps: list[Collective],
-    results: list[Any],
-    other_places: list[tuple[int, str]],
-    snapshot: Snapshot,
+    leaves: Any, order: Sequence[int], steps: list[Collective]
+) -> Generator[Collective, Any, Any]: ...
+def compare_keys_first(
+    leaves: Any, names: KeyNames, comparison: Collective
 ) -> Generator[Collective, Any, Any]: ...

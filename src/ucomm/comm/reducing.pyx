@@ -1,5 +1,6 @@
 """The reducing calls: from arrays, containers and objects to the engine's collectives."""
 
+cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
@@ -26,6 +27,8 @@ import functools
 import numpy as np
 
 from ucomm.comm import containers, values
+from ucomm.comm.keys import KeyNames
+from ucomm.core import subclasses
 from ucomm.core.reduction import OP_NAMES
 
 cnp.import_array()
@@ -59,6 +62,15 @@ cdef inline int contributors(Team team, int kind, int root) noexcept:
     if kind == SCAN or kind == EXSCAN:
         return team.queue.rank + (kind == SCAN)
     return team.queue.size if kind != REDUCE or team.queue.rank == root else 0
+
+
+cdef inline Buffer as_operand(x):
+    """None for what is reduced by its own operators."""
+    cdef Buffer buffer = as_buffer(x)
+    if buffer is not None and buffer.part.descriptor.dtype == OPAQUE and (
+            subclasses.own_hooks(type(x))):
+        return None
+    return buffer
 
 
 cdef inline int require_suitable(int kind, int op, Buffer input) except -1:
@@ -114,7 +126,7 @@ cdef Reduction array_reduction(
 
 cdef Collective reduction(Team team, int kind, x, op, int root, out, bint reproducible):
     cdef int code = op_code(op, kind)
-    cdef Buffer input = None if code == FUNCTION_OP else as_buffer(x)
+    cdef Buffer input = None if code == FUNCTION_OP else as_operand(x)
     cdef Buffer output = None
     cdef bint gets_result = contributors(team, kind, root)
     if input is None:
@@ -255,18 +267,19 @@ def fold_rows(op, total, rows, out, payloads):
 
 # Containers: all arrays of one dtype travel as one, through a layout over their addresses.
 
-cdef Buffer leaf_output(int kind, int code, leaf, Buffer input, target, bint has_target):
-    """Check one leaf, and return the buffer that takes its result, if ``out`` gives one."""
+cdef object leaf_output(int kind, int code, leaf, Buffer input, target, bint has_target):
+    """Check one leaf, and return the buffer or subclass that ``out`` gives for its result."""
     if input is not None:
         require_suitable(kind, code, input)
         if has_target and target is None:
             raise TypeError(f"{kind_name(kind)}: out has None where x has an array")
         return matching_output(kind, input, target) if has_target else None
     values.check(kind_name(kind), OP_NAMES[code], leaf)
-    if not has_target or as_buffer(target) is None:
+    if not has_target or (as_buffer(target) is None and not subclasses.is_filled_in_place(target)):
         return None
     require_fillable(kind_name(kind), leaf)
-    return as_output(target, "out")
+    buffer = as_target(target, "out")
+    return target if buffer is None else buffer
 
 
 cdef Collective flat_reduction(Team team, int kind, x, int code, int root, out, bint reproducible):
@@ -290,73 +303,117 @@ cdef void sign_container(Collective step, uint64_t hashed) noexcept:
         step.task.signature.count = (<Reduction>step).state.count
 
 
-cdef Collective container_reduction(
-        Team team, int kind, x, int code, int root, out, bint reproducible):
-    cdef str call = kind_name(kind)
-    given = containers.Snapshot(call, x, out is not None)
-    wanted = given if out is None or out is x else containers.Snapshot(call, out, True)
-    if wanted.structure != given.structure:
-        raise ValueError(f"{call}: out must have the same keys and lengths as x")
-    cdef int count = contributors(team, kind, root)
-    cdef uint64_t hashed = given.checksum
-    cdef dict inputs = {}  # by dtype
-    cdef dict outputs = {}
-    cdef list results = []  # for each leaf, a Buffer or None
-    cdef list others = []  # the leaves that are no arrays
-    cdef list other_places = []
-    cdef list written = []
-    cdef list read = []
-    cdef Buffer input, output
-    cdef int axis
-    for path, leaf, target in zip(given.paths, given.leaves, wanted.leaves):
-        try:
-            input = as_buffer(leaf)
-            output = leaf_output(kind, code, leaf, input, target, out is not None)
-        except (TypeError, ValueError, BufferError) as error:
-            error.args = (f"{error} (at {path})",)
-            raise
-        if output is not None:
-            written.append((f"out{path}", output))
-            if input is not None and not same_memory(&input.part, input, output):
-                read.append((f"x{path}", input))
-        if input is None:
-            others.append(leaf)
-            other_places.append((len(results), f"{call} of x{path}"))
-            hashed = mix(hashed, OPAQUE)
-        else:
-            dtype = input.part.descriptor.dtype
+@cython.final
+@cython.internal
+cdef class Leaves:
+    """A container's reduction, with its leaves parsed."""
+
+    cdef Team team
+    cdef int kind, code, root
+    cdef bint reproducible
+    cdef object given, wanted  # the snapshots of x and out
+    cdef list inputs  # for each leaf, a Buffer; None if it is no plain array
+    cdef list outputs  # what `leaf_output` gives, or a new Buffer
+
+    cdef int parse(self, bint has_out) except -1:
+        cdef bint gets_result = contributors(self.team, self.kind, self.root)
+        cdef list written = []
+        cdef list read = []
+        cdef Buffer input
+        self.inputs, self.outputs = [], []
+        for path, leaf, target in zip(self.given.paths, self.given.leaves, self.wanted.leaves):
+            try:
+                input = as_operand(leaf)
+                output = leaf_output(self.kind, self.code, leaf, input, target, has_out)
+            except (TypeError, ValueError, BufferError) as error:
+                error.args = (f"{error} (at {path})",)
+                raise
+            if type(output) is Buffer:
+                written.append((f"out{path}", output))
+                if input is not None and not same_memory(&input.part, input, output):
+                    read.append((f"x{path}", input))
+            if input is not None and gets_result and not has_out:
+                output = matching_output(self.kind, input, None)
+            self.inputs.append(input)
+            self.outputs.append(output)
+        return require_disjoint(written, read, kind_name(self.kind))
+
+    cdef list steps(self, order, uint64_t hashed):
+        """A reduction for each dtype, and then a gather of the other leaves."""
+        cdef bint gets_result = contributors(self.team, self.kind, self.root)
+        cdef dict by_dtype = {}
+        cdef list others = []
+        cdef list steps = []
+        cdef Buffer input
+        cdef int axis
+        for index in order:
+            input = self.inputs[index]
+            if input is None:
+                others.append(self.given.leaves[index])
+                hashed = mix(hashed, OPAQUE)
+                continue
             hashed = mix(hashed, input.part.descriptor.dtype | input.array.ndim << 8)
             for axis in range(input.array.ndim):
                 hashed = mix(hashed, input.array.shape[axis] + 1)
-            inputs.setdefault(dtype, []).append(input)
-            if count and out is None:
-                output = matching_output(kind, input, None)
-            outputs.setdefault(dtype, []).append(output)
-        results.append(output)
-    require_disjoint(written, read, call)
+            by_dtype.setdefault(input.part.descriptor.dtype, []).append(index)
+        for group in by_dtype.values():
+            input = self.inputs[group[0]]
+            steps.append(array_reduction(
+                self.team, self.kind, self.code, self.root,
+                fuse([self.inputs[index] for index in group]),
+                fuse([self.outputs[index] for index in group]) if gets_result else None,
+                cnp.PyArray_ITEMSIZE(input.array), self.reproducible))
+        if others or not steps:
+            steps.append(gather_for(self.team, self.kind, others, self.code, self.root))
+        for step in steps:
+            sign_container(step, hashed)
+        return steps
 
-    cdef list steps = []
-    cdef Collective step
-    for dtype, group in inputs.items():
-        step = array_reduction(
-            team, kind, code, root, fuse(group), fuse(outputs[dtype]) if count else None,
-            cnp.PyArray_ITEMSIZE((<Buffer>group[0]).array), reproducible)
-        steps.append(step)
-    if others or not steps:
-        steps.append(gather_for(team, kind, others, code, root))
-    for step in steps:
-        sign_container(step, hashed)
-    return new_program(team, kind, root, reduce_leaves(
-        OP_NAMES[code], count, steps, results, other_places, wanted))
+    cdef object result(self, order, gathered):
+        cdef int count = contributors(self.team, self.kind, self.root)
+        if count == 0:
+            return None
+        leaves = [
+            (<Buffer>output).result() if type(output) is Buffer else output
+            for output in self.outputs]
+        for place, index in enumerate([index for index in order if self.inputs[index] is None]):
+            leaves[index] = fold_payloads(
+                f"{kind_name(self.kind)} of x{self.given.paths[index]}", OP_NAMES[self.code], count,
+                leaves[index], [others[place] for others in gathered])
+        return self.wanted.rebuild(leaves)
 
 
-def reduce_leaves(op, count, steps, list results, list other_places, snapshot):
+cdef Collective container_reduction(
+        Team team, int kind, x, int code, int root, out, bint reproducible):
+    cdef str call = kind_name(kind)
+    cdef Leaves leaves = Leaves.__new__(Leaves)
+    cdef Collective comparison
+    leaves.team, leaves.kind, leaves.code, leaves.root = team, kind, code, root
+    leaves.reproducible = reproducible
+    names = KeyNames(call)
+    leaves.given = leaves.wanted = containers.Snapshot(call, x, out is not None, names)
+    if out is not None and out is not x:
+        leaves.wanted = containers.Snapshot(call, out, True, names)
+        if leaves.wanted.outline != leaves.given.outline:
+            raise ValueError(f"{call}: out must have the same keys and lengths as x")
+    leaves.parse(out is not None)
+    if not names.objects:
+        order = range(len(leaves.inputs))
+        return new_program(team, kind, root, reduce_leaves(
+            leaves, order, leaves.steps(order, leaves.given.checksum)))
+    comparison = gather_payloads(team, kind, ALLGATHER, names.pickled(), -1)
+    comparison.task.signature.op = code
+    sign_container(comparison, 0)
+    return new_program(team, kind, root, compare_keys_first(leaves, names, comparison))
+
+
+def reduce_leaves(Leaves leaves, order, list steps):
     for step in steps:
         gathered = yield step
-    if count == 0:
-        return None
-    leaves = [None if output is None else (<Buffer>output).result() for output in results]
-    for index, (place, call) in enumerate(other_places):
-        leaves[place] = fold_payloads(
-            call, op, count, leaves[place], [others[index] for others in gathered])
-    return snapshot.rebuild(leaves)
+    return leaves.result(order, gathered)
+
+
+def compare_keys_first(Leaves leaves, names, comparison):
+    names.agree((yield comparison))
+    order, checksum = leaves.given.agreed_order()
+    return (yield from reduce_leaves(leaves, order, leaves.steps(order, checksum)))

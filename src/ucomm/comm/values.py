@@ -7,13 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from ucomm.core.arrays import Form, form_of
 from ucomm.core.errors import MismatchError
+
+
+def _is_tensor(value: object) -> bool:
+    return form_of(value) == Form.TORCH
 
 
 def _extreme(pick: Callable[[Any, Any], Any], of_arrays: np.ufunc) -> Callable[[Any, Any], Any]:
     def combine(first: Any, second: Any) -> Any:
         if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
             return of_arrays(first, second)
+        if _is_tensor(first):
+            return getattr(first, of_arrays.__name__)(second)
         return second if second != second else pick(first, second)  # a NaN wins, first or second
 
     return combine
@@ -44,7 +51,7 @@ def _is_half(value: object) -> bool:
 
 def check(call: str, op: str, value: object) -> None:
     """Refuse what can be seen not to suit the op, before anything is sent."""
-    if isinstance(value, np.ndarray):  # masked, or of objects
+    if isinstance(value, np.ndarray):  # of a subclass, or of objects
         if value.dtype.kind in {"mean": "biu", "sum": "b"}.get(op, ""):
             raise TypeError(f"{call}: op {op!r} does not suit an array of {value.dtype}")
     elif (op in ("band", "bor", "bxor") and isinstance(value, (float, complex, np.inexact))) or (
@@ -53,15 +60,17 @@ def check(call: str, op: str, value: object) -> None:
         raise TypeError(f"{call}: op {op!r} does not suit a {type(value).__name__}")
 
 
-def _describe(value: object) -> str:
+def _describe(value: Any) -> str:
     """What must be alike on all ranks. NumPy would broadcast arrays that are not."""
-    if isinstance(value, np.ndarray):
-        return f"an array of {value.dtype} of shape {value.shape}"
+    if isinstance(value, np.ndarray) or _is_tensor(value):
+        return f"an array of {value.dtype} of shape {tuple(value.shape)}"
     return "None" if value is None else "a value"
 
 
 def _operand(op: str, value: Any) -> Any:
     if op in ("land", "lor", "lxor"):
+        if _is_tensor(value):
+            return value.bool()
         return value.astype(bool) if isinstance(value, np.ndarray) else bool(value)
     if isinstance(value, np.generic) and value.dtype.kind in ("biu" if op == "mean" else "b"):
         return value.item()  # NumPy's own sum would saturate or wrap

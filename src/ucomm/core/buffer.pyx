@@ -18,13 +18,14 @@ from ucomm.core.part cimport (
     Descriptor, Part, copy_part, describe_bytes)
 
 import math
-import sys
 import zlib
 
 import numpy as np
 
 from ucomm.core import arrays
 from ucomm.core.reduction import DTYPE_NAMES
+from ucomm.core.subclasses import own_hooks, plain_view
+from ucomm.core.version_counters import note_write
 
 cnp.import_array()
 
@@ -140,7 +141,10 @@ cdef class Buffer:
 
     cdef Buffer cut(self, index):
         """The buffer of ``array[index]``."""
-        return sibling(self, self.array[index])
+        cdef Buffer piece = sibling(self, self.array[index])
+        if has_own_meaning(self):
+            piece.source = self.source[index]
+        return piece
 
     cdef object describe_rows(self, Part* part, int64_t start, int64_t stop):
         """Describe a run of rows, or with a negative ``stop`` one row without its axis.
@@ -174,6 +178,10 @@ cdef class Buffer:
         cdef cnp.dtype dtype = self.array.descr
         if self.resident is not None:
             return device_buffers().new_like(self, tuple([shape[axis] for axis in range(ndim)]))
+        if has_own_meaning(self):
+            raise TypeError(
+                f"the rows of a {type(self.source).__name__} mean more than their numbers, and "
+                "cannot be joined; pass whole parts, as to allgather, or a plain view")
         Py_INCREF(dtype)  # the next call steals it
         return sibling(self, PyArray_Empty(ndim, <const cnp.npy_intp*>shape, dtype, 0))
 
@@ -291,6 +299,8 @@ cdef Buffer parse_slowly(obj, bint writable):
     cdef Buffer buffer
     if isinstance(obj, (np.generic, type)):
         return None
+    if own_hooks(type(obj)):
+        return None if writable else parse_subclass(obj)
     if hasattr(type(obj), "_lend_to_ucomm"):  # a BufferRegion, which counts its borrowers
         buffer = parse_slowly(obj._lend_to_ucomm(), writable)
         if buffer.source is not None:
@@ -299,9 +309,6 @@ cdef Buffer parse_slowly(obj, bint writable):
     if type(obj) is not cnp.ndarray and arrays.is_on_device(obj):
         return device_buffers().parse(obj, writable)
     if isinstance(obj, cnp.ndarray):
-        masked = sys.modules.get("numpy.ma")
-        if masked is not None and isinstance(obj, masked.MaskedArray):
-            return None
         array = np.asarray(obj)
     else:
         form = arrays.form_of(obj)
@@ -322,6 +329,21 @@ cdef Buffer parse_slowly(obj, bint writable):
     if buffer.swapped is not None:
         buffer.part.descriptor.flags = BYTE_SWAPPED
     return buffer
+
+
+cdef Buffer parse_subclass(obj):
+    """An array with its own meaning has bytes and rows, but a dtype that no plain array shares."""
+    view = plain_view(obj)
+    cdef Buffer buffer = None if view is obj or arrays.is_on_device(view) else as_buffer(view)
+    if buffer is not None:
+        buffer.source = obj
+        buffer.part.descriptor.dtype = OPAQUE
+        buffer.part.descriptor.fingerprint = fingerprint(buffer.array, OPAQUE)
+    return buffer
+
+
+cdef inline bint has_own_meaning(Buffer buffer) except -1:
+    return buffer.part.descriptor.dtype == OPAQUE and bool(own_hooks(type(buffer.source)))
 
 
 cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
@@ -349,11 +371,15 @@ cdef Buffer as_output(obj, str name):
         buffer = parse_slowly(obj, True)
     if buffer is None:
         kind = f"of dtype {obj.dtype}" if type(obj) is cnp.ndarray else f"a {type(obj).__name__}"
+        if own_hooks(type(obj)):
+            kind += ", whose items mean more than their numbers; use the result, or a plain view"
         raise TypeError(f"{name} must be a writable array of plain data, but is {kind}")
     if buffer.source is None:
         raise ValueError(f"{name} is a read-only {type(obj).__name__}; pass a writable array")
     if (buffer.layout is not None or buffer.swapped is not None) and overlaps_itself(buffer):
         raise ValueError(f"{name} is a broadcast or window view, whose elements share memory")
+    if buffer.part.descriptor.form == AS_TORCH or buffer.resident is not None:
+        note_write(obj)
     if (buffer.part.descriptor.dtype == OPAQUE and buffer.swapped is None
             and bytes_in_fields(buffer.array.dtype) < cnp.PyArray_ITEMSIZE(buffer.array)):
         if buffer.resident is not None:
@@ -473,6 +499,8 @@ cdef int require_disjoint(list written, list read, str call) except -1:
 # Messages
 
 cdef str type_name(Buffer buffer):
+    if has_own_meaning(buffer):
+        return f"{buffer.array.dtype} in a {type(buffer.source).__name__}"
     if buffer.part.descriptor.dtype == OPAQUE:
         return str(buffer.array.dtype)
     return dtype_text(buffer.part.descriptor.dtype)

@@ -29,8 +29,9 @@ import struct
 
 import numpy as np
 
-from ucomm.core import arrays
+from ucomm.core import arrays, subclasses
 from ucomm.core.errors import ShapeMismatchError, TransportError, TypeMismatchError
+from ucomm.core.pieces import split
 
 cnp.import_array()
 
@@ -295,7 +296,7 @@ cdef list leaves_of(tree, int depth):
 
 cdef inline bint is_device_leaf(leaf) except -1:
     return not isinstance(leaf, type) and type(leaf) is not cnp.ndarray and (
-        arrays.is_on_device(leaf))
+        not subclasses.own_hooks(type(leaf)) and arrays.is_on_device(leaf))
 
 
 cdef Buffer gate_of(tree):
@@ -310,14 +311,7 @@ cdef Buffer gate_of(tree):
 
 
 def unpickle_pieces(int64_t count, data):
-    stream = np.frombuffer(data, np.uint8)
-    cdef int64_t offset = 8 * count
-    cdef int64_t length
-    pieces = []
-    for length in stream[:offset].view(np.int64).tolist():
-        offset += padding_after(offset)
-        pieces.append(stream[offset:offset + length])
-        offset += length
+    pieces = split(np.frombuffer(data, np.uint8), count)
     return pickle.loads(pieces[0], buffers=pieces[1:])
 
 
@@ -325,6 +319,10 @@ cdef Buffer as_target(out, str name):
     """The buffer to receive into; None where the payload must arrive first, for ``fill``."""
     if type(out) is not cnp.ndarray and isinstance(out, (list, tuple, dict)):
         check_leaves(out, name, 0)
+        return None
+    if isinstance(out, cnp.ndarray) and type(out) is not cnp.ndarray and (
+            subclasses.assigns_itself(out)):
+        as_output(np.asarray(out), name)
         return None
     return as_output(out, name)
 
@@ -335,8 +333,8 @@ cdef int check_leaves(out, str name, int depth) except -1:
     for key, item in out.items() if isinstance(out, dict) else enumerate(out):
         if isinstance(item, (list, tuple, dict)):
             check_leaves(item, f"{name}[{key!r}]", depth + 1)
-        elif as_buffer(item) is not None:
-            as_output(item, f"{name}[{key!r}]")
+        elif as_buffer(item) is not None or subclasses.is_filled_in_place(item):
+            as_target(item, f"{name}[{key!r}]")
     return 0
 
 
@@ -365,6 +363,8 @@ cdef object fill(out, value, str call, bint exactly):
     """Copy a received payload into ``out``. If it does not fit, the error keeps it."""
     try:
         if not isinstance(out, (list, tuple, dict)) and not exactly:
+            if subclasses.assigns_itself(out):
+                return assign(out, value, call, "out", False)
             target = as_output(out, "out")
             return rows_of(target, copy_into(target, value, call, "out", False))
         return fill_item(out, value, call, "out")
@@ -376,6 +376,8 @@ cdef object fill(out, value, str call, bint exactly):
 cdef object fill_item(out, value, str call, str name):
     if isinstance(out, (list, tuple, dict)):
         return fill_container(out, value, call, name)
+    if type(out) is not cnp.ndarray and subclasses.assigns_itself(out):
+        return assign(out, value, call, name, True)
     if as_buffer(out) is None:
         return value
     cdef Buffer target = as_output(out, name)
@@ -383,9 +385,31 @@ cdef object fill_item(out, value, str call, str name):
     return target.result()
 
 
+cdef object assign(out, value, str call, str name, bint exactly):
+    """Fill an array subclass by its own assignment, which may convert units."""
+    cdef Buffer target = as_buffer(np.asarray(out))
+    cdef Py_ssize_t rows = rows_filled(
+        target, parse_value(subclasses.plain_view(value)), value, call, name, exactly)
+    place = out if out.ndim == 0 or rows == len(out) else out[:rows]
+    place[...] = value if np.shape(value) == place.shape else np.reshape(value, place.shape)
+    return place
+
+
+cdef inline Buffer parse_value(value):
+    return as_buffer(np.asarray(value) if isinstance(value, np.generic) else value)
+
+
 cdef Py_ssize_t copy_into(Buffer target, value, str call, str name, bint exactly) except -1:
     """Copy an array by the rules of ``fits``, and return how many rows that filled."""
-    cdef Buffer source = as_buffer(np.asarray(value) if isinstance(value, np.generic) else value)
+    cdef Buffer source = parse_value(value)
+    cdef Py_ssize_t rows = rows_filled(target, source, value, call, name, exactly)
+    if not copy_part(&target.part, &source.part):
+        raise device_error(call)
+    return rows
+
+
+cdef Py_ssize_t rows_filled(
+        Buffer target, Buffer source, value, str call, str name, bint exactly) except -1:
     if source is None:
         raise TypeMismatchError(
             f"{call}: the data is a {type(value).__name__}, but {name} is an array")
@@ -400,8 +424,6 @@ cdef Py_ssize_t copy_into(Buffer target, value, str call, str name, bint exactly
         raise ShapeMismatchError(
             f"{call}: the data has shape {np.shape(source.array)}, "
             f"but {name} has {np.shape(target.array)}")
-    if not copy_part(&target.part, &source.part):
-        raise device_error(call)
     return rows
 
 

@@ -4,6 +4,8 @@ import functools
 import io
 import pickle
 import sys
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,16 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from ucomm.core import arrays
+from ucomm.core import arrays, subclasses
+
+_LARGEST_COPY = 65536  # bytes of a script's class, with the globals that its methods name
+_PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
+
+# How cloudpickle knows a class again. Without these, every message has a whole copy.
+_COPY_NUMBERS = getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_CLASS", {})
+_COPIES = getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {})
+
+_uncopied: weakref.WeakSet[type] = weakref.WeakSet()  # finding that out may cost a large copy
 
 
 class _StandIn(bytearray):
@@ -40,6 +51,20 @@ def _reduce_array(array: NDArray[Any]) -> Any:
     return np.ndarray, (array.shape, array.dtype, memory, 0, None, order)
 
 
+def _drops_attributes(array: NDArray[Any]) -> bool:
+    """Whether NumPy would pickle a subclass without what its arithmetic may depend on."""
+    kind = type(array)
+    return bool(subclasses.own_hooks(kind) and getattr(array, "__dict__", None)) and all(
+        getattr(kind, name) is getattr(np.ndarray, name) for name in _PICKLING_METHODS
+    )
+
+
+def _load_subclass(kind: type[Any], array: NDArray[Any], attributes: dict[str, Any]) -> Any:
+    view = array.view(kind)
+    vars(view).update(attributes)
+    return view
+
+
 def _find_in_script(name: str) -> object:
     try:
         return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
@@ -47,13 +72,58 @@ def _find_in_script(name: str) -> object:
         return None
 
 
+class _SmallFile(io.BytesIO):
+    def write(self, data: Any, /) -> int:
+        if self.tell() + memoryview(data).nbytes > _LARGEST_COPY:
+            raise OverflowError
+        return super().write(data)
+
+
+def _small_copy(cls: type) -> bytes | None:
+    """None if its methods name a large global, or one such as the communicator."""
+    if cls in _uncopied:
+        return None
+    file = _SmallFile()
+    try:
+        cloudpickle.dump(cls, file, 5)
+    except Exception:
+        _uncopied.add(cls)
+        return None
+    return file.getvalue()
+
+
 def _reduce_script_class(cls: type) -> Any:
     """Ranks mostly run one script, and a mere copy of its class would fail ``isinstance``."""
-    try:
-        copy = cloudpickle.dumps(cls)
-    except (TypeError, pickle.PicklingError):
-        copy = None  # its methods use a global such as the communicator
-    return _load_script_class, (cls.__qualname__, copy)
+    return _load_script_class, (cls.__qualname__, _small_copy(cls))
+
+
+def _reduce_copied_class(cls: type) -> Any:
+    """The same for a script's class that came as a copy, as to the ranks of ``spawn``."""
+    number = _COPY_NUMBERS.get(cls)
+    if number is None or "<locals>" in cls.__qualname__:
+        return None
+    return _load_copied_class, (number, cls.__qualname__, _small_copy(cls))
+
+
+def _load_copied_class(number: str, name: str, copy: bytes | None) -> object:
+    own = _COPIES.get(number)
+    if own is not None:
+        return own
+    return _load_script_class(name, None) if copy is None else pickle.loads(copy)
+
+
+def _reduce_script_method(function: types.FunctionType) -> Any:
+    """A method of a script's class is the receiver's own, as the class is. None for others."""
+    path, _, name = function.__qualname__.rpartition(".")
+    owner = _find_in_script(path)
+    if isinstance(owner, type) and _method_of(owner, name) is function:
+        return _method_of, (owner, name)
+    return None
+
+
+def _method_of(cls: type, name: str) -> object:
+    member = vars(cls).get(name)
+    return getattr(member, "__func__", member)
 
 
 def _load_script_class(name: str, copy: bytes | None) -> object:
@@ -62,8 +132,8 @@ def _load_script_class(name: str, copy: bytes | None) -> object:
         return own
     if copy is None:
         raise pickle.UnpicklingError(
-            f"this rank's script has no class {name}, and the sender's could not be copied; "
-            "define it on every rank"
+            f"this rank's script has no class {name}, and the sender's methods name a global that "
+            "is large or cannot be pickled; define the class on every rank"
         )
     return pickle.loads(copy)
 
@@ -77,14 +147,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_array(obj)
         if type(obj) in self.tensor_types:
             return self.reduce_tensor(obj)
+        if isinstance(obj, np.ndarray) and _drops_attributes(obj):
+            return _load_subclass, (type(obj), np.asarray(obj), vars(obj))
+        if type(obj) is types.FunctionType and obj.__module__ == "__main__":
+            return _reduce_script_method(obj) or super().reducer_override(obj)
         if obj is np.recarray:  # cloudpickle copies it unless numpy.rec has been imported
             return getattr, (np, "recarray")
-        if (
-            isinstance(obj, type)
-            and obj.__module__ == "__main__"
-            and _find_in_script(obj.__qualname__) is obj
-        ):
-            return _reduce_script_class(obj)
+        if isinstance(obj, type) and obj.__module__ == "__main__":
+            if _find_in_script(obj.__qualname__) is obj:
+                return _reduce_script_class(obj)
+            return _reduce_copied_class(obj) or super().reducer_override(obj)
         return super().reducer_override(obj)
 
 

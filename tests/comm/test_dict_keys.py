@@ -1,0 +1,64 @@
+"""In a reduction, the keys of dicts match if and only if they are equal."""
+
+import dataclasses
+import enum
+from decimal import Decimal
+
+import numpy as np
+import pytest
+from support.ranks import on_ranks
+
+import ucomm
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Shard:
+    number: int
+
+    def __repr__(self):
+        return "a shard"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Layer:  # its repr holds an address
+    number: int
+
+
+class Branch(str):
+    def __new__(cls, name, site=None):
+        self = super().__new__(cls, name)
+        self.site = site
+        return self
+
+    def __eq__(self, other):
+        return (str(self), self.site) == (str(other), other.site)
+
+    def __hash__(self):
+        return hash(str(self))
+
+
+@on_ranks(3, ["shm"])
+def test_unequal_keys_that_print_alike_are_a_mismatch(comm):
+    odd = comm.rank == 2
+    for key in Shard(odd), ("w", Shard(odd)), frozenset([Shard(odd)]), Branch("main", odd):
+        for tree in {key: 1}, [{"outer": {key: np.ones(2)}}]:
+            with pytest.raises(ucomm.MismatchError, match="different keys"):
+                comm.allreduce(tree)
+    with pytest.raises(ucomm.MismatchError, match="containers differ"):
+        comm.dup().allreduce({"a": {Shard(odd): 1}, "b": {Shard(not odd): 1}})
+
+
+@on_ranks(3)
+def test_equal_keys_match_in_any_order_however_they_print(comm):
+    Local = dataclasses.make_dataclass("Local", ["number"], frozen=True)
+    Color = enum.Enum("Color", "RED GREEN")
+    price = Decimal("1.5" + "0" * comm.rank)
+    keys = [Shard(0), Shard(1), Layer(0), Layer(1), (1, Layer(0)), Local(1), *Color, price, "text"]
+    items = [(key, np.full(2, 10**n) if n % 3 else 10**n) for n, key in enumerate(keys)]
+    x = dict(items[comm.rank :] + items[: comm.rank])
+    out = {key: np.zeros(2, int) if np.ndim(value) else None for key, value in reversed(items)}
+    assert comm.iallreduce(x, out=out).wait() is out
+    on_root = comm.reduce(x, root=1)
+    assert (on_root is None) == (comm.rank != 1)
+    for result in comm.allreduce(x), out, on_root or out:
+        assert all(np.array_equal(result[key], 3 * value) for key, value in items)
