@@ -4,6 +4,7 @@ import gc
 import os
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -139,3 +140,41 @@ def test_a_forked_child_cannot_use_or_free_a_window(ranks):
         assert window.fetch_and_op(0, 0) == 2
     """
     ranks(2, code).succeed()
+
+
+@pytest.mark.parametrize("ending", ["window.free()", "window = None"])
+def test_survivors_are_served_until_all_have_let_go_and_then_the_memory_goes(ranks, ending):
+    code = f"""
+        import contextlib, gc, signal, weakref
+        array = np.full(3, rank)
+        window, alive = comm.window(array), weakref.ref(array)
+        del array
+        comm.barrier()
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with contextlib.suppress(ucomm.RankFailedError):
+            comm.recv(2)
+        if rank == 1:
+            comm.recv(0)
+            with window.lock(0):
+                assert window.get(np.ones(3, int), 0).tolist() == [0, 0, 0]
+        with contextlib.suppress(ucomm.RankFailedError):
+            {ending}
+        if rank == 0:
+            assert alive() is not None
+            comm.send(None, 1)
+        while alive() is not None:
+            gc.collect()
+            time.sleep(0.01)
+        print("released")
+    """
+    assert ranks(3, code, "--keep-going").finish().out == "released\n" * 2
+
+
+@on_ranks(2)
+def test_a_window_does_without_a_registration_that_fails(comm):
+    with mock.patch("ucomm.core.rma.Registration", side_effect=ucomm.TransportError) as refusal:
+        window = comm.window(np.full(10**5, comm.rank))
+    window.fence()
+    assert refusal.called and (window.get(np.empty(10**5, int), 1) == 1).all()
+    window.free()

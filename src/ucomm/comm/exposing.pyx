@@ -14,7 +14,6 @@ from ucomm.comm.window_state cimport WindowState
 from ucomm.core.buffer cimport Buffer, as_buffer, as_output, device_buffers, type_fingerprint
 from ucomm.core.exposure cimport Exposure
 from ucomm.core.part cimport is_plain_run
-from ucomm.core.rma cimport Registration
 from ucomm.core.sharing cimport SharedMemory
 from ucomm.core.site cimport Locks, Target, locks_bytes
 from ucomm.core.worker cimport require_endpoint
@@ -22,12 +21,14 @@ from ucomm.core.worker cimport require_endpoint
 import numpy as np
 
 from ucomm.comm.window_spec import Spec, place_in_segment
-from ucomm.core import errors
+from ucomm.core import errors, rma
 from ucomm.core.memory import checked_shape, plain_dtype, zeroed_pages
+from ucomm.core.subclasses import plain_view
 
 
 cdef Buffer exposable(array, str call):
-    cdef Buffer buffer = as_output(array, f"{call}: the array")
+    cdef Buffer buffer = as_output(plain_view(array), f"{call}: the array")
+    buffer.source = array
     if buffer.swapped is not None:
         raise ValueError(
             f"{call}: other ranks cannot reach an array in a foreign byte order, or records with "
@@ -116,7 +117,9 @@ def create(Team team, str flavor, spec, Buffer own, wrap):
         keys = yield telling_all(team, key)
         raise_first_problem(keys, call)
     except errors.RankFailedError:
-        raise  # others may have their windows, so this rank's memory stays exposed
+        state.exposure = exposure  # others may have their windows, and are served until they free
+        state.let_go()
+        raise
     except BaseException:
         exposure.close()
         raise
@@ -159,7 +162,6 @@ def share_memory(Team team, list specs, WindowState state):
 cdef bytes expose(Exposure exposure, WindowState state, Buffer own, bint direct):
     """Returns the key for UCX's RMA, which is empty where that does not apply."""
     cdef Target* target
-    cdef Registration registration
     cdef int size = exposure.site.size
     cdef int rank
     for rank, spec in enumerate(state.specs):
@@ -177,6 +179,10 @@ cdef bytes expose(Exposure exposure, WindowState state, Buffer own, bint direct)
     if own is None or direct or size == 1 or not (
             is_plain_run(&own.part) and own.part.descriptor.nbytes):
         return b""
-    registration = Registration(exposure.worker, <size_t>own.part.data, own.part.descriptor.nbytes)
+    try:
+        registration = rma.Registration(
+            exposure.worker, <size_t>own.part.data, own.part.descriptor.nbytes)
+    except (MemoryError, errors.TransportError):  # as under a low `ulimit -l`
+        return b""
     exposure.kept.append(registration)
     return registration.packed

@@ -36,6 +36,7 @@ from ucomm.comm import exiting
 from ucomm.comm.group import Group
 from ucomm.core.conditions import wait_all
 from ucomm.core.errors import ClosedError, Error, TimeoutError
+from ucomm.core.subclasses import plain_view
 
 cnp.import_array()
 
@@ -322,7 +323,7 @@ cdef class Window:
     def detach(self, array):
         """Stop exposing an array. Later accesses to it raise at their origin."""
         cdef WindowState state = state_of(self)
-        cdef Buffer buffer = as_buffer(array)
+        cdef Buffer buffer = as_buffer(plain_view(array))
         if not state.dynamic or buffer is None or (
                 <int64_t>buffer.part.data not in state.exposure.attachments):
             raise ValueError("detach: that is not an array that was attached to this window")

@@ -6,25 +6,52 @@ from ucomm.collectives.collective cimport Collective, new_reduction
 from ucomm.collectives.program cimport start
 from ucomm.collectives.queue cimport revoke_for_failed_rank
 from ucomm.collectives.signature cimport BARRIER, WINDOW_FREE
+from ucomm.collectives.team cimport Team
+from ucomm.comm.transfers cimport start_receiving, start_sending
 from ucomm.core.buffer cimport as_buffer, device_buffers
-from ucomm.core.engine cimport DONE, lock, unlock_after_change
+from ucomm.core.engine cimport DONE, PENDING, lock, unlock_after_change
 from ucomm.core.exposure cimport Attachment, Exposure
 from ucomm.core.request cimport Request
 from ucomm.core.system cimport full_fence
 
+from contextlib import suppress
 from sys import is_finalizing
 
 from ucomm.core.errors import Error
+from ucomm.core.subclasses import plain_view
+
+cdef str FREED = "freed"  # a key on the window's own communicator
 
 
 @cython.final
 cdef class Closing(Request):
-    """If the ranks fail to meet, some may still be in an access, so the memory stays exposed."""
+    """Ends the exposure once no rank can be in an access.
+
+    The barrier shows that. If it fails, each rank that is still there says so by a message.
+    """
 
     cdef Exposure exposure
+    cdef Team team
+    cdef list awaited  # the ranks yet to be heard; None until the barrier has failed
 
-    cdef int resume(self, Request barrier) except -1:
-        return self.exposure.close() if barrier.operation.outcome == DONE else 0
+    cdef int resume(self, Request step) except -1:
+        cdef int rank
+        if self.awaited is None and step.operation.outcome != DONE:
+            self.awaited = [rank for rank in range(self.team.size) if self.is_there(rank)]
+            for rank in self.awaited:
+                with suppress(Error):
+                    start_sending(self.team, None, rank, FREED, "free").release_to_caller()
+        while self.awaited and not self.team.queue.engine.leaving:
+            rank = self.awaited.pop()
+            with suppress(Error):  # it has gone meanwhile
+                if start_receiving(self.team, rank, FREED, None, None, "free").hold_for(self):
+                    return 0
+        if self.awaited is not None and self.team.queue.engine.leaving:
+            return 0  # which ends the receives unanswered
+        return self.exposure.close()
+
+    cdef bint is_there(self, int rank) noexcept:
+        return rank != self.team.queue.rank and self.team.queue.peers[rank].absence == PENDING
 
 
 @cython.final
@@ -53,7 +80,7 @@ cdef class WindowState:
         cdef Closing closing
         if self.freeing is None:
             closing = Closing.__new__(Closing)
-            closing.exposure = self.exposure
+            closing.exposure, closing.team = self.exposure, self.team
             # A rank that gives up for a failure must not seem at odds with those in a fence.
             lock(self.team.queue.engine)
             revoke_for_failed_rank(&self.team.queue)
@@ -68,5 +95,5 @@ cdef class WindowState:
         cdef Attachment attachment
         for attachment in list(self.exposure.attachments.values()):
             if attachment.buffer.resident is not None:
-                device_buffers().wait_for(as_buffer(attachment.buffer.source))
+                device_buffers().wait_for(as_buffer(plain_view(attachment.buffer.source)))
         return 0
