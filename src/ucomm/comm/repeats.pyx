@@ -17,7 +17,7 @@ from libc.string cimport memcpy
 from ucomm.collectives.collective cimport Collective, Exchange, Reduction
 from ucomm.collectives.program cimport is_ready, start
 from ucomm.collectives.queue cimport ExchangeTask, ReduceTask
-from ucomm.collectives.signature cimport ALLTOALLW, BARRIER, NEIGHBOR_ALLTOALLW
+from ucomm.collectives.signature cimport ALLTOALLW, BARRIER, BCAST, NEIGHBOR_ALLTOALLW
 from ucomm.comm.results cimport Listing, Single
 from ucomm.core.buffer cimport Buffer, as_buffer, describe_plain
 from ucomm.core.engine cimport DONE, PENDING, is_pending
@@ -133,6 +133,14 @@ cdef inline bint is_same(remembered, given) except -1:
     return True
 
 
+cdef object frozen_option(option):
+    """A root may be anything with ``__index__``, such as a tensor that is changed in place."""
+    if option is None or option is ... or type(option) in (int, bool, bytes, list) or (
+            isinstance(option, cnp.integer)):
+        return frozen(option)
+    return object()
+
+
 cdef object frozen(value):
     """A copy for ``is_same``. What could change in place becomes something that nothing equals."""
     if type(value) is not list:
@@ -183,6 +191,9 @@ cdef inline bint has_landed(Call call) noexcept:
             part = &call.exchange.parts[index]
             if part.owns_data or part.descriptor.dtype != planned[index].descriptor.dtype:
                 return False
+        if call.kind == BCAST and call.exchange.receives:  # MPI's root may have sent too little
+            index = call.exchange.sends
+            return call.exchange.parts[index].descriptor.nbytes == planned[index].descriptor.nbytes
     return True
 
 
@@ -252,7 +263,7 @@ cdef Call remember(Collective request, const Arguments* arguments, x, out, op, o
     call.request = request
     call.kind = request.task.signature.kind
     call.arguments = arguments[0]
-    call.op, call.option, call.choices = frozen(op), frozen(option), request.team.choices
+    call.op, call.option, call.choices = frozen(op), frozen_option(option), request.team.choices
     return call
 
 
