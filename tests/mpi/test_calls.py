@@ -282,3 +282,11 @@ def test_large_broadcasts_and_reductions_cross_hosts(job):
         return native.counters()
 
     assert "bcast.scatter_allgather" in job(7, "tcp").run(body)[0]
+
+
+@on_ranks(2, ["shm"])
+def test_logical_operations_on_objects_give_bools(native):
+    MPI, comm = front(native)
+    for values, truths in ([2, 3], "110"), (["", [1]], "011"), ([0, None], "000"):
+        for op, truth in zip([MPI.LAND, MPI.LOR, MPI.LXOR], truths, strict=True):
+            assert comm.allreduce(values[comm.rank], op) is (truth == "1")

@@ -101,3 +101,17 @@ def test_sendrecv_of_every_size_around_the_shortcuts(native):
     comm.Barrier()
     assert not comm.Iprobe()
     comm.Barrier()
+
+
+@on_ranks(2)
+def test_a_broadcast_that_is_too_short_is_an_error_on_any_turn(native):
+    MPI, comm = front(native)
+    for call in comm.Bcast, lambda x: comm.Ibcast(x).Wait():
+        for sent in 2, 4, 4, 4, 2, 0:
+            x = np.full(4 if comm.rank else sent, comm.rank)
+            if comm.rank and sent < 4:
+                with pytest.raises(MPI.Exception, match=f"root sent {8 * sent} bytes.*expects 32"):
+                    call(x)
+            else:
+                call(x)
+                assert not x.any()

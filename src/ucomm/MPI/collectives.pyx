@@ -25,6 +25,7 @@ from ucomm.collectives.signature import KIND_NAMES
 from ucomm.core.errors import Error
 from ucomm.MPI import markers, ops
 from ucomm.MPI.errhandlers import report
+from ucomm.MPI.private_teams import private_state
 
 cdef object IN_PLACE = markers.IN_PLACE
 cdef Handle SUM = ops.SUM
@@ -64,10 +65,12 @@ cdef object begin(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0,
 def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None, counts=None):
     """The persistent request for the collective of this name."""
     cdef int kind = KIND_NAMES.index(name.lower().removesuffix("_block"))
+    cdef Plan planned
     call = f"{name}_init"
     try:
-        return persistent(
-            plan(state_of(comm, call), kind, call, sendbuf, recvbuf, root, op, counts), comm)
+        planned = plan(state_of(comm, call), kind, call, sendbuf, recvbuf, root, op, counts)
+        planned.state = private_state(planned.state, call)
+        return persistent(planned, comm)
     except Error as error:
         raise report(comm, error)
 

@@ -1,4 +1,7 @@
-"""The persistent collectives. Their arguments are parsed once, and ``info`` is ignored."""
+"""The persistent collectives. Their arguments are parsed once, and ``info`` is ignored.
+
+These calls are collective, and the requests match by their order, whichever is started first.
+"""
 
 from collections.abc import Sequence
 from typing import Any

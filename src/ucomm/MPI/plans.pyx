@@ -194,7 +194,7 @@ cdef struct Room:
 
 @cython.final
 cdef class Blocks(Exchange):
-    """A block may be shorter than its room, as MPI libraries allow."""
+    """A block may be shorter than its room, as MPI libraries allow, except in a broadcast."""
 
     cdef str call
     cdef CommState comm
@@ -218,6 +218,12 @@ cdef class Blocks(Exchange):
             if types_clash(self.rooms[index].dtype, &part.descriptor):
                 raise clash(self.call, self.comm.group_ranks[part.peer], self.rooms[index].dtype,
                             &part.descriptor)
+            if self.task.signature.kind == BCAST and (
+                    part.descriptor.nbytes < self.rooms[index].nbytes):
+                raise failure(
+                    constants.ERR_OTHER,
+                    f"{self.call}: the root sent {part.descriptor.nbytes} bytes, but this rank "
+                    f"expects {self.rooms[index].nbytes}; every rank must pass the same count")
         return None if self.target is None else self.target.array  # which `repeats` looks for
 
 

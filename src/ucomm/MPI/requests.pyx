@@ -1,11 +1,12 @@
 """MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
 
 from ucomm.comm.repeats cimport Call
-from ucomm.comm.transfers cimport PointToPoint
-from ucomm.core.engine cimport PENDING, is_pending
-from ucomm.core.progress cimport spin_briefly
-from ucomm.core.request cimport NEVER, Request as Native, before_returning
+from ucomm.comm.transfers cimport PointToPoint, Posting
+from ucomm.core.engine cimport CANCELLED, PEER_LEFT, PENDING, is_pending
+from ucomm.core.progress cimport drive, spin_briefly
+from ucomm.core.request cimport NEVER, UNSETTLED, Request as Native, before_returning
 from ucomm.core.system cimport sched_yield
+from ucomm.core.worker cimport require_open
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.status cimport Status
 from ucomm.MPI.transfers cimport Promise, fill_status
@@ -80,15 +81,45 @@ cdef int await_request(Request request) except -1:
     return 0
 
 
+cdef inline bint awaits_finished_rank(Native native) noexcept:
+    """Whether this is a receive whose sender has ended normally.
+
+    In MPI it just stays pending, and may be polled or cancelled. Only a wait for it is an error.
+    """
+    return (native.operation.outcome == PEER_LEFT and isinstance(native, Posting)
+            and not (<Posting>native).team.queue.engine.leaving)
+
+
+cdef inline bint is_over(Native native) noexcept:
+    return not (is_pending(native.operation) or awaits_finished_rank(native))
+
+
+cdef bint has_failed_peer(PointToPoint request) noexcept:
+    cdef int rank
+    for rank in range(request.team.remote_size):
+        if request.team.remote_peers[rank].absence not in (PENDING, PEER_LEFT):
+            return True
+    return False
+
+
 cdef bint has_finished(Request request) except -1:
     cdef Native native = active(request)
-    if native is None or not is_pending(native.operation):
+    if native is None or is_over(native):
         return True
     try:
         if isinstance(native, PointToPoint) and (
                 (<PointToPoint>native).team.queue.revocation.outcome != PENDING):
             native.stalled()
-        return native.test()
+        if isinstance(native, Posting) and native.worker.engine.absences and (
+                not has_failed_peer(<Posting>native)):
+            require_open(native.worker)
+            native.worker.engine.waits += 1
+            with nogil:  # `test` would end a receive from anyone, which this rank may yet send
+                drive(native.worker.engine)
+            before_returning(native.worker)
+            if not is_over(native):
+                return False
+        return native.test() and is_over(native)
     except Error as error:
         raise report(request.comm, error)
 
@@ -194,15 +225,19 @@ cdef list finished_among(list requests, bint blocks):
     for index in indices if native.worker.engine.absences else ():
         has_finished(<Request>requests[index])
     while True:
-        done = [index for index in indices if not is_pending((<Native>natives[index]).operation)]
+        awaited = [
+            natives[index] for index in indices if is_pending((<Native>natives[index]).operation)]
+        done = [index for index in indices if is_over(<Native>natives[index])]
         if not (done or blocks):
             let_others_run(native)
         if done or not blocks:
             return done
+        if not awaited:
+            return indices[:1]  # all their senders have finished, so the wait could never end
         try:
-            wait_any([natives[index] for index in indices])
+            wait_any(awaited)
         except Exception as error:  # a request's own is raised again when it is concluded
-            if all([is_pending((<Native>natives[index]).operation) for index in indices]):
+            if all([is_pending((<Native>each).operation) for each in awaited]):
                 raise report(first.comm, error)
 
 
@@ -374,8 +409,9 @@ cdef class Request(Handle):
         cdef Native native = active(self)
         if hooks_of(native) is not None:
             hooks_of(native).cancel(not is_pending(native.operation))
-        elif native is not None:
-            native.cancel()
+        elif native is not None and not native.cancel() and awaits_finished_rank(native):
+            native.operation.outcome = CANCELLED
+            native.settlement, native.error = UNSETTLED, None  # a Waitany may have looked at it
 
     def cancel(self):
         """The same as ``Cancel``."""

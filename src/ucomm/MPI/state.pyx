@@ -22,8 +22,11 @@ from ucomm.core.engine cimport PEER_LEFT, PENDING, lock, unlock_after_change
 from ucomm.core.progress cimport drive
 from ucomm.MPI.handles cimport Handle
 
+import weakref
+from collections import deque
 from contextlib import suppress
 
+from ucomm.collectives.team import snapshot
 from ucomm.comm.communicator import over
 from ucomm.comm.wildcard import ANY
 from ucomm.core.errors import RankFailedError
@@ -45,6 +48,8 @@ cdef class CommState:
         self.topology = None
         self.acknowledged = []
         self.twin = None
+        self.private_states = weakref.WeakSet()  # of its persistent collectives
+        self.spare_teams = deque(maxlen=4)  # that those had
         if team is not None:
             self.adopt(team, local_ranks, remote_ranks)
 
@@ -94,9 +99,10 @@ cdef class CommState:
             for rank in range(self.team.queue.size):
                 with suppress(RankFailedError):
                     self.hidden.send(None, rank, "revoke")
-            lock(self.team.queue.engine)
-            abandon(&self.team.queue)
-            unlock_after_change(self.team.queue.engine)
+            for state in [self, *snapshot(self.private_states)]:
+                lock(self.team.queue.engine)
+                abandon(&(<CommState>state).team.queue)
+                unlock_after_change(self.team.queue.engine)
 
     def is_revoked(self):
         if not self.revoked and self.hidden.probe(ANY, "revoke", block=False) is not None:

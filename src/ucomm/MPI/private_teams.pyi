@@ -1,0 +1,3 @@
+from ucomm.MPI.state import CommState
+
+def private_state(state: CommState, call: str) -> CommState: ...
