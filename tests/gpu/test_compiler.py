@@ -56,7 +56,7 @@ def host_suits(op, dtype):
 
 @pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90():
-    expected = {"copy_grid", "copy_runs"} | {
+    expected = {"copy_grid", "copy_runs", "copy_views"} | {
         f"fold_{op}_{dtype}"
         for op in OP_NAMES
         for dtype in DTYPE_NAMES
@@ -74,7 +74,9 @@ def test_an_image_holds_one_kernel(kernel):
     assert kernels_in(compiler.image(kernel, (8, 0))) == {kernel}
 
 
-@pytest.mark.parametrize("kernel", ["copy_grid", "copy_runs", KERNEL, "fold_prod_complex64"])
+@pytest.mark.parametrize(
+    "kernel", ["copy_grid", "copy_runs", "copy_views", KERNEL, "fold_prod_complex64"]
+)
 def test_an_unknown_device_gets_ptx_that_moves_vectors_and_keeps_arithmetic_exact(kernel):
     ptx = compiler.image(kernel, (99, 0))
     assert ptx.endswith(b"\0")

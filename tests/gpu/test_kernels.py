@@ -16,6 +16,7 @@ from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
 pytestmark = pytest.mark.gpu
 
 MOST_SOURCES, MOST_LOOPS, MOST_RUNS = 128, 40, 128
+MOST_FOLDS, MOST_ADDRESSES = 80, 384
 LAUNCHES = [(1, 1), (3, 5), (2, 256)]  # blocks, threads
 
 
@@ -105,6 +106,16 @@ def operand(random, dtype, count):
     return values
 
 
+def fold_arguments(divisor, sources, targets, end_blocks, counts, addresses):
+    return struct.pack(
+        f"qiii{MOST_FOLDS}I{MOST_FOLDS}q{MOST_ADDRESSES}P",
+        *(divisor, sources, targets, len(counts)),
+        *padded(end_blocks, MOST_FOLDS),
+        *padded(counts, MOST_FOLDS),
+        *padded(addresses, MOST_ADDRESSES),
+    )
+
+
 def check_fold(launch, op, name, operands, offsets, target, divisor, blocks, threads):
     """Each operand, and then a spare place, has a slot. `target` is the number of one."""
     nbytes = operands[0].nbytes
@@ -118,9 +129,8 @@ def check_fold(launch, op, name, operands, offsets, target, divisor, blocks, thr
     fold_buffers(op, name, expected[starts[target] :][:nbytes], sources, divisor=divisor)
 
     def pack(base):
-        addresses = padded([base + start for start in starts[:-1]], MOST_SOURCES)
-        head = base + starts[target], len(operands[0]), divisor, len(operands)
-        return struct.pack(f"Pqqi{MOST_SOURCES}P", *head, *addresses)
+        addresses = [base + start for start in [*starts[:-1], starts[target]]]
+        return fold_arguments(divisor, len(operands), 1, [blocks], [len(operands[0])], addresses)
 
     wrong = np.flatnonzero(launch(memory, pack, (blocks, 1), threads) != expected)
     assert not wrong.size, (op, len(operands), nbytes, offsets, target, blocks, threads, wrong)
@@ -160,6 +170,30 @@ def folds_match(name):
 @pytest.mark.parametrize("name", [name for name in DTYPE_NAMES if "longdouble" not in name])
 def test_folds_give_the_bits_of_the_hosts_kernels(run, name):
     run(folds_match, name)
+
+
+def batches_match():
+    """Each fold has two sources and two targets, of which the first is the second source."""
+    random, slot = np.random.default_rng(7), 64
+    with loaded("fold_sum_int32") as launch:
+        for folds in (1, 2, 7, MOST_FOLDS):
+            memory = random.integers(1000, size=(folds, 3, slot), dtype=np.int32)
+            counts, shifts = random.integers(slot - 3, size=folds), random.integers(4, size=folds)
+            end_blocks = np.cumsum(random.integers(1, 4, folds)).tolist()
+            expected, places = memory.copy(), []
+            for index, (count, shift) in enumerate(zip(counts, shifts, strict=True)):
+                total = memory[index, 0, :count] + memory[index, 1, :count]
+                expected[index, 1, :count] = expected[index, 2, shift : shift + count] = total
+                places += [3 * index * slot + place for place in (0, slot, slot, 2 * slot + shift)]
+
+            def pack(base, fields=(end_blocks, counts), places=places):
+                return fold_arguments(1, 2, 2, *fields, [base + 4 * place for place in places])
+
+            assert np.array_equal(launch(memory, pack, (end_blocks[-1], 1), 5), expected), folds
+
+
+def test_one_launch_makes_many_folds_with_several_targets(run):
+    run(batches_match)
 
 
 def check_grid(launch, memory, start, counts, strides, run_bytes, width, stretch, packs, shape):

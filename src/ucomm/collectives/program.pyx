@@ -204,4 +204,6 @@ def wind_down(Team team, bint failing):
             except Error:
                 revoke(team)
                 raise
+    if not failing:
+        team.synchronize(NEVER)
     return bool(tasks_of(team))

@@ -56,8 +56,12 @@ cdef class Team:
     cdef dict testimony  # of the ranks, about the disagreement that has revoked the team
     cdef int shrinks
     cdef Request given_up_shrink
+    cdef object outstanding  # its work on streams; None until there is any
+    cdef object devices  # what its collectives know of the ranks' GPUs; likewise
     cdef object __weakref__
 
+    cdef object stream_work(self)
+    cdef int synchronize(self, double deadline) except -1
     cdef Team of_ranks(self, ranks, context)
     cdef Algorithm named(self, int family, str name)
     cdef Choice list_choices(self, int family, bint ordered)

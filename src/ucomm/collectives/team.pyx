@@ -119,6 +119,19 @@ cdef class Team:
             f"{algorithm.collective}.{algorithm.name}": algorithm.calls
             for algorithm in self.algorithms.values() if algorithm.calls}
 
+    cdef object stream_work(self):
+        """The ``Outstanding`` that keeps this team's calls until their streams have run them."""
+        if self.outstanding is None:
+            from ucomm.core.cuda.completion import Outstanding
+
+            self.outstanding = self.outstanding or Outstanding()  # importing lets other threads run
+        return self.outstanding
+
+    cdef int synchronize(self, double deadline) except -1:
+        if self.outstanding is not None:
+            self.outstanding.synchronize(self.queue.rank, deadline)
+        return 0
+
     cdef Team of_ranks(self, ranks, context):
         return Team(
             self.job, self.worker, context, [self.slots[rank] for rank in ranks],

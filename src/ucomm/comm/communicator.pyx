@@ -18,6 +18,7 @@ from ucomm.comm.spreading cimport broadcast, row_scattering, scattering
 from ucomm.comm.transfers cimport (
     finish_swapping, probe_for, start_receiving, start_sending, start_swapping)
 from ucomm.core.request cimport deadline_of
+from ucomm.core.scope cimport Scope, new_scope
 from ucomm.core.worker cimport require_open
 
 from ucomm.collectives import selection
@@ -64,47 +65,62 @@ cdef class Comm:
 
     # Messages
 
-    def send(self, x, dest, tag=0, *, timeout=None):
+    def send(self, x, dest, tag=0, *, stream=None, timeout=None):
         """Send ``x``, with an integer tag or a string key. Returns when ``x`` may be reused."""
         cdef double deadline = deadline_of(timeout)
-        if not send_briefly(team_of(self), x, dest, tag):
-            start_sending(self.team, x, dest, tag, "send").run(deadline)
+        if stream is not None or not send_briefly(team_of(self), x, dest, tag):
+            _scope = message_scope(stream, True)
+            start_sending(team_of(self), x, dest, tag, "send").run(deadline)
 
-    def isend(self, x, dest, tag=0):
+    def isend(self, x, dest, tag=0, *, stream=None):
         """Start ``send``, and return its Request."""
+        _scope = message_scope(stream, False)
         return start_sending(team_of(self), x, dest, tag, "isend").release_to_caller()
 
-    def recv(self, source=ANY, tag=ANY, *, out=None, status=None, timeout=None):
+    def recv(self, source=ANY, tag=ANY, *, out=None, status=None, stream=None, timeout=None):
         """Return the oldest matching message, whatever its type and size.
 
         With ``out``, fill and return that, or its filled prefix if it has more rows than arrive.
         """
         cdef double deadline = deadline_of(timeout)
-        if status is None and receive_briefly(team_of(self), source, tag, out):
+        if status is None and stream is None and receive_briefly(team_of(self), source, tag, out):
             return out
+        _scope = message_scope(stream, True)
         return start_receiving(team_of(self), source, tag, out, status, "recv").run(deadline)
 
-    def irecv(self, source=ANY, tag=ANY, *, out=None, status=None):
+    def irecv(self, source=ANY, tag=ANY, *, out=None, status=None, stream=None):
         """Start ``recv``, and return its Request."""
+        _scope = message_scope(stream, False)
         return start_receiving(team_of(self), source, tag, out, status, "irecv").release_to_caller()
 
-    def sendrecv(self, x, *, dest, source, tag=0, out=None, status=None, timeout=None):
+    def sendrecv(self, x, *, dest, source, tag=0, out=None, status=None, stream=None,
+                 timeout=None):
         """Send and receive at once. A peer may be None, meaning nobody; ``out`` may be ``x``."""
         cdef double deadline = deadline_of(timeout)
         cdef Team team = team_of(self)
-        if status is not None or not open_swap_briefly(team, x, dest, source, tag, out):
+        if status is not None or stream is not None or not open_swap_briefly(
+                team, x, dest, source, tag, out):
+            _scope = message_scope(stream, True)
             return start_swapping(team, x, dest, source, tag, out, status).run(deadline)
         if receive_briefly(team, source, tag, out):
             return out
         return finish_swapping(team, dest, source, tag, out).run(deadline)
 
-    def isendrecv(self, x, *, dest, source, tag=0, out=None, status=None):
+    def isendrecv(self, x, *, dest, source, tag=0, out=None, status=None, stream=None):
         """Start ``sendrecv``, and return its Request."""
+        _scope = message_scope(stream, False)
         return start_swapping(team_of(self), x, dest, source, tag, out, status).release_to_caller()
 
     def probe(self, source=ANY, tag=ANY, *, bint block=True, timeout=None):
         """Return the Status of the message that ``recv`` would get; unless blocking, maybe None."""
         return probe_for(team_of(self), source, tag, block, timeout)
+
+    def synchronize(self, *, timeout=None):
+        """Wait until the GPU has finished this communicator's calls that a stream orders.
+
+        Raises the error of any that has failed, as ``RankFailedError`` after a rank's death.
+        """
+        team_of(self).synchronize(deadline_of(timeout))
 
     # Collectives
 
@@ -556,6 +572,10 @@ cdef object windows():
     from ucomm.comm import window  # which would delay the start of every job
 
     return window
+
+
+cdef inline Scope message_scope(stream, bint blocking):
+    return None if stream is None else new_scope(stream, blocking)
 
 
 cdef inline int root_of(Comm comm, root, str call) except -1:

@@ -1,6 +1,6 @@
 # A part is one payload as the engine sees it: a description and the place of its bytes.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 from posix.mman cimport MADV_HUGEPAGE, madvise
@@ -48,10 +48,16 @@ cdef struct Descriptor:
     int64_t nbytes
     int64_t shape[MAX_DESCRIBED_DIMS]
 
+cdef struct DeviceAllocation:  # of device memory, as the driver made it
+    uint64_t identity  # which no other allocation of the process ever has; 0 if not yet known
+    char* start
+    int64_t nbytes
+
 cdef struct Residence:  # of data that the processor must not simply touch
     const Backend* backend
     void* owner  # its Python object
     void* device
+    DeviceAllocation allocation  # where it is shareable
     bint shareable  # one run of memory that another process can map
     bint pooled  # it is a block's, and begins it
     bint mixed  # some of it is out of its device's reach

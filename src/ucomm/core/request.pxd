@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.engine cimport Engine, Operation
 from ucomm.core.links cimport is_empty
+from ucomm.core.scope cimport destination_on
 from ucomm.core.worker cimport Worker
 
 
@@ -40,6 +41,7 @@ cdef class Request:
     cdef int stalled(self) except -1
     cdef int resume(self, Request step) except -1
     cdef int finished(self) except -1
+    cdef bint order_on(self, size_t stream, double deadline) except -1
 
     cdef bint hold(self) noexcept
     cdef bint hold_for(self, Request whole) noexcept
@@ -68,7 +70,6 @@ cdef class Stall:
 cdef double deadline_after(timeout) except -1
 cdef bint wait_for(Request request, double deadline, double longest_nap=*) except -1
 cdef int tend_outstanding(Worker worker) except -1
-cdef object destination_on(int ordinal)
 cdef object failure(str call, int64_t outcome, int rank)
 
 cdef extern from "<math.h>":

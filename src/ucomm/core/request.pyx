@@ -12,6 +12,7 @@ from ucomm.core.engine cimport (
 from ucomm.core.links cimport detach, insert_before, is_empty
 from ucomm.core.part cimport Descriptor, Part
 from ucomm.core.progress cimport COLLECT, Wait, drive, spin_briefly, wait
+from ucomm.core.scope cimport handle_of
 from ucomm.core.streams cimport next_without_room, provide_room
 from ucomm.core.system cimport load_acquire, now
 from ucomm.core.worker cimport Worker, require_open
@@ -20,7 +21,7 @@ import types
 from _thread import get_ident
 from time import sleep
 
-from ucomm.core import arrays, errors
+from ucomm.core import errors
 
 
 cdef extern from "Python.h":
@@ -66,10 +67,6 @@ def collect(Worker worker):
             operation.holder = NULL
             Py_DECREF(request)
             request.finished()
-
-
-cdef object destination_on(int ordinal):
-    return ordinal, arrays.device_libraries().current_streams(ordinal)
 
 
 cdef int provide_rooms(Engine* engine) except -1:
@@ -280,11 +277,18 @@ cdef class Request:
         take_up(self)
         return result_of(self).__await__()
 
-    def wait(self, timeout=None):
-        """Wait for the operation and return its result. This can be repeated."""
+    def wait(self, timeout=None, *, stream=None):
+        """Wait for the operation and return its result. This can be repeated.
+
+        With a CUDA ``stream``, only that waits for the GPU, and the result is ready for it alone.
+        """
         cdef double deadline = deadline_of(timeout)
+        cdef size_t handle = 0 if stream is None else handle_of(stream)
         take_up(self)
         try:
+            if handle and self.order_on(handle, deadline):
+                self.interrupted = False
+                return self.result
             if is_pending(self.operation) and (self.lengthy or self.worker.engine.leaving or (
                     not spin_briefly(self.worker.engine, &self.operation.outcome, PENDING))):
                 self.await_outcome(deadline)
@@ -350,6 +354,13 @@ cdef class Request:
 
     cdef int resume(self, Request step) except -1:
         return 0
+
+    cdef bint order_on(self, size_t stream, double deadline) except -1:
+        """Wait until the work is enqueued, have the stream wait for it, and set ``result``.
+
+        False if the host must wait for the whole operation instead.
+        """
+        return False
 
     cdef int finished(self) except -1:
         cdef Request whole = self.whole

@@ -26,6 +26,11 @@ static inline int replace_zero_acquire(int64_t *at, int64_t value)
     return __atomic_compare_exchange_n(at, &zero, value, 0, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED);
 }
 
+static inline int compare_and_swap(int64_t *at, int64_t expected, int64_t value)
+{
+    return __atomic_compare_exchange_n(at, &expected, value, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+}
+
 static inline void add_relaxed(int64_t *at, int64_t amount)
 {
     __atomic_fetch_add(at, amount, __ATOMIC_RELAXED);

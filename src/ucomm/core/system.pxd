@@ -6,6 +6,7 @@ cdef extern from "system.h" nogil:
     void store_release(int64_t* target, int64_t value)
     int64_t exchange_acquire(int64_t* target, int64_t value)
     bint replace_zero_acquire(int64_t* target, int64_t value)
+    bint compare_and_swap(int64_t* target, int64_t expected, int64_t value)
     void add_relaxed(int64_t* target, int64_t amount)
     void full_fence()
     void prefetch(const void* address)

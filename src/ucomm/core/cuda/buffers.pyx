@@ -13,6 +13,7 @@ from ucomm.core.dlpack cimport view_capsule
 from ucomm.core.part cimport (
     AS_NUMPY, AS_OBJECT, LIBRARY_SHIFT, ON_DEVICE, OPAQUE, Residence, copy_part)
 from ucomm.core.reduction cimport BFLOAT16
+from ucomm.core.scope cimport Scope, current_scope
 from ucomm.core.views cimport view_at
 
 import pickle
@@ -101,9 +102,11 @@ cdef Buffer from_export(export, exporter, int library):
 
 def parse(obj, bint writable):
     """The buffer of a device array. It has no source if it had to be writable and is not."""
+    cdef Scope scope = current_scope()
     library = libraries.library_of(obj)
     export = libraries.export(
-        obj, library, lambda: device_at(obj.__dlpack_device__()[1]).consumer_stream(), writable)
+        obj, library, lambda: device_at(obj.__dlpack_device__()[1]).consumer_stream(), writable,
+        0 if scope is None else scope.stream)
     cdef Buffer buffer = from_export(export, obj, LIBRARIES.index(library))
     if writable and cnp.PyArray_SIZE(buffer.array) and not cnp.PyArray_ISWRITEABLE(buffer.array):
         buffer.source = None
@@ -157,6 +160,8 @@ cpdef Buffer copy(Buffer original):
         fill(new, original)
         return new
     require_intact(&original.part)
+    if (<Resident>original.resident).streams != resident.streams[:1]:
+        (<Resident>original.resident).record_events()
     with resident.device:
         for index in range(source.event_count):
             require(cuda.wait_for_event(stream, source.events[index], 0), "cuStreamWaitEvent")
@@ -167,8 +172,15 @@ cpdef Buffer copy(Buffer original):
     return new
 
 
+cdef int record_events() except -1:
+    """The host is about to wait for arrays, which a scope may only have listed."""
+    cdef Scope scope = current_scope()
+    return 0 if scope is None else scope.record_events()
+
+
 cdef int fill(Buffer target, Buffer source) except -1:
     cdef bint done
+    record_events()
     with nogil:
         done = copy_part(&target.part, &source.part)
     if not done:
@@ -192,6 +204,7 @@ def call_on_device(Buffer model, function, argument):
 
 
 cpdef wait_for(Buffer buffer):
+    record_events()
     with nogil:
         wait_until_ready(buffer.part.residence)
     require_intact(&buffer.part)

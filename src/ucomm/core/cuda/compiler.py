@@ -70,7 +70,7 @@ def compile_source(source: str, architecture: str) -> bytes:
 
 
 def _definition_of(kernel: str) -> str:
-    if kernel in ("copy_grid", "copy_runs"):
+    if kernel in ("copy_grid", "copy_runs", "copy_views"):
         return f"COPY_KERNEL({kernel})"
     if fold := re.fullmatch(r"fold_([a-z]+)_([a-z0-9]+)", kernel):
         return f"FOLD_KERNEL({fold[1]}, {fold[2]})"

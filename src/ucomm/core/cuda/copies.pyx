@@ -1,64 +1,21 @@
 """The work that the engine gives a device: waiting for a part's owner, copying, and folding."""
 
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
 
 from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.driver cimport (
     BOUNCE_BYTES, NOT_READY, Gpu, cuda, enter, leave, pthread_mutex_lock, pthread_mutex_unlock,
     succeeds)
+from ucomm.core.cuda.launches cimport (
+    CopyBatch, FoldBatch, add_fold, add_run, launch_copies, launch_folds, open_copies, open_folds,
+    queue_grid)
 from ucomm.core.layout cimport pack, unpack
 from ucomm.core.part cimport Backend, Block, Part, Residence
 from ucomm.core.system cimport add_relaxed
 
-
-cdef extern from "kernels/layout.h":
-    ctypedef struct Loop:
-        int64_t count
-        int64_t stride
-    ctypedef struct Tree "Node":
-        int64_t displacement
-        int64_t body_bytes
-        int loop_count
-        Loop* loops
-
-cdef extern from "cuda/kernels.h":
-    enum:
-        UCOMM_MOST_RUNS
-        UCOMM_THREADS_PER_BLOCK
-    ctypedef struct FoldArguments:
-        char* target
-        long long count
-        long long divisor
-        int source_count
-        const char** sources
-    ctypedef struct GridArguments:
-        char* packed
-        char* base
-        long long offset
-        long long nbytes
-        long long run_bytes
-        int width
-        int packs
-        int loop_count
-        long long* counts
-        long long* strides
-    ctypedef struct RunToCopy:
-        char* target
-        const char* source
-        long long nbytes
-    ctypedef struct RunArguments:
-        RunToCopy* runs
-
 cdef enum:
-    VECTOR_BYTES = 16
     BATCHED_BELOW = 1048576  # bytes of a run; a longer one is worth a copy of its own
     DEVICE_BOUNCE_BYTES = 16777216
-
-cdef struct Batch:
-    RunArguments arguments
-    int count
-    int64_t longest
 
 
 # Waiting for the owner
@@ -110,44 +67,6 @@ cdef void drop_events(Residence* residence) noexcept nogil:
 
 # Queueing work. The device's context is current.
 
-cdef bint launch(Gpu* gpu, void* stream, void* kernel, void* arguments, int64_t threads,
-                 unsigned rows) noexcept nogil:
-    cdef int64_t blocks = (threads + UCOMM_THREADS_PER_BLOCK - 1) // UCOMM_THREADS_PER_BLOCK
-    return succeeds(cuda.launch(
-        kernel, max(1, min(blocks, <int64_t>(gpu.most_blocks // rows))), rows, 1,
-        UCOMM_THREADS_PER_BLOCK, 1, 1, 0, stream, &arguments, NULL), "cuLaunchKernel")
-
-
-cdef bint queue_grid(Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset,
-                     int64_t nbytes, bint packs) noexcept nogil:
-    """A device array's layout is loops around a run."""
-    cdef const Tree* tree = <const Tree*>part.layout
-    cdef GridArguments arguments
-    cdef int index
-    arguments.packed = packed
-    arguments.base = part.data + tree.displacement
-    arguments.offset = offset
-    arguments.nbytes = nbytes
-    arguments.run_bytes = tree.body_bytes
-    arguments.packs = packs
-    arguments.loop_count = tree.loop_count
-    cdef size_t bits = (
-        VECTOR_BYTES | <size_t>packed | <size_t>arguments.base | offset | nbytes | tree.body_bytes)
-    for index in range(tree.loop_count):
-        arguments.counts[index] = tree.loops[index].count
-        arguments.strides[index] = tree.loops[index].stride
-        bits |= tree.loops[index].stride
-    arguments.width = bits & -bits
-    return launch(gpu, stream, gpu.copy_grid, &arguments, nbytes // arguments.width, 1)
-
-
-cdef bint flush(Gpu* gpu, void* stream, Batch* batch) noexcept nogil:
-    cdef unsigned rows = batch.count
-    cdef int64_t threads = batch.longest // VECTOR_BYTES
-    batch.count = batch.longest = 0
-    return rows == 0 or launch(gpu, stream, gpu.copy_runs, &batch.arguments, threads, rows)
-
-
 cdef inline bint is_on_host(const Part* part) noexcept nogil:
     return part.residence == NULL or part.residence.pageable
 
@@ -175,22 +94,16 @@ cdef bint queue_pieces(
     cdef int index = piece_at(residence, offset)
     cdef const Part* piece
     cdef int64_t within, length
-    cdef RunToCopy* run
-    cdef Batch batch
-    batch.count = batch.longest = 0
+    cdef CopyBatch batch
+    open_copies(&batch, gpu, stream)
     while nbytes > 0:
         piece = &residence.pieces[index]
         within = offset - (residence.ends[index] - piece.descriptor.nbytes)
         length = min(nbytes, piece.descriptor.nbytes - within)
         if is_run_on(piece, gpu) and 0 < length < BATCHED_BELOW:
-            run = &batch.arguments.runs[batch.count]
-            run.target = packed if packs else piece.data + within
-            run.source = piece.data + within if packs else packed
-            run.nbytes = length
-            batch.count += 1
-            batch.longest = max(batch.longest, length)
             add_relaxed(&gpu.staged_bytes, on_host * length)
-            if batch.count == UCOMM_MOST_RUNS and not flush(gpu, stream, &batch):
+            if not (add_run(&batch, packed, piece.data + within, length) if packs
+                    else add_run(&batch, piece.data + within, packed, length)):
                 return False
         elif not queue_copy(gpu, stream, packed, on_host, piece, within, length, packs):
             return False
@@ -198,7 +111,7 @@ cdef bint queue_pieces(
         offset += length
         nbytes -= length
         index += 1
-    return flush(gpu, stream, &batch)
+    return launch_copies(&batch)
 
 
 cdef bint copy_elsewhere(
@@ -258,14 +171,10 @@ cdef void start_fold(
         Block* block, void* kernel, char* target, const void** sources, int source_count,
         int64_t count, int64_t itemsize, int64_t divisor) noexcept nogil:
     cdef Gpu* gpu = <Gpu*>block.residence.device
-    cdef FoldArguments arguments
-    arguments.target = target
-    arguments.count = count
-    arguments.divisor = divisor
-    arguments.source_count = source_count
-    memcpy(arguments.sources, sources, source_count * sizeof(void*))
+    cdef FoldBatch batch
+    open_folds(&batch, gpu, block.stream, kernel, itemsize, source_count, 1, divisor)
     if not (enter(gpu) and leave_after(
-            launch(gpu, block.stream, kernel, &arguments, count * itemsize // VECTOR_BYTES, 1))):
+            add_fold(&batch, <char**>sources, &target, count) and launch_folds(&batch))):
         block.residence.failed = True
 
 

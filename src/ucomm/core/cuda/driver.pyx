@@ -16,7 +16,14 @@ cdef tuple CALL_NAMES = (
     "cuCtxPushCurrent", "cuCtxPopCurrent", "cuMemAlloc", "cuMemHostAlloc", "cuMemcpyAsync",
     "cuMemsetD8Async", "cuStreamCreate", "cuStreamDestroy", "cuStreamQuery", "cuStreamSynchronize",
     "cuStreamIsCapturing", "cuStreamWaitEvent", "cuEventCreate", "cuEventRecord", "cuEventQuery",
-    "cuEventSynchronize", "cuEventDestroy", "cuPointerGetAttributes", "cuLaunchKernel")
+    "cuEventSynchronize", "cuEventDestroy", "cuPointerGetAttributes", "cuLaunchKernel",
+    "cuThreadExchangeStreamCaptureMode", "cuStreamWaitValue64", "cuStreamWriteValue32",
+    "cuMemHostRegister", "cuMemHostGetDevicePointer", "cuIpcGetMemHandle", "cuIpcOpenMemHandle",
+    "cuIpcCloseMemHandle", "cuStreamGetCaptureInfo", "cuUserObjectCreate",
+    "cuGraphRetainUserObject")
+# Loading a kernel waits for the whole device, so the common ones are loaded at once.
+cdef tuple COMMON_KERNELS = tuple([
+    f"fold_{op}_{dtype}" for op in ("sum", "mean") for dtype in ("float32", "float16", "bfloat16")])
 cdef str INSTALL = "pip install 'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"
 
 cdef object bindings = None
@@ -87,19 +94,52 @@ cdef int require(int status, const char* call) except -1:
     return 0
 
 
+# Streams and events. The context is current.
+
+cdef bint is_capturing(void* stream) except -1:
+    cdef int status = 0
+    if stream != <void*>LEGACY_STREAM:  # which cannot be captured
+        require(cuda.is_capturing(stream, &status), "cuStreamIsCapturing")
+    return status != 0
+
+
+cdef void* new_event(void* stream) except NULL:
+    """An event for the work that is queued on the stream so far."""
+    cdef void* event
+    require(cuda.create_event(&event, UNTIMED), "cuEventCreate")
+    cdef int status = cuda.record_event(event, stream)
+    if status:
+        cuda.destroy_event(event)
+    require(status, "cuEventRecord")
+    return event
+
+
+cdef int order_streams(void* later, void* earlier) except -1:
+    """Have one stream wait for the work that is queued on another so far."""
+    if later == earlier:
+        return 0
+    cdef void* event = new_event(earlier)
+    cdef int status = cuda.wait_for_event(later, event, 0)
+    require(cuda.destroy_event(event), "cuEventDestroy")
+    return require(status, "cuStreamWaitEvent")
+
+
 @cython.final
 cdef class Device:
     """A GPU. As a context manager, it makes its context current."""
 
     def __enter__(self):
-        require(cuda.push_context(self.gpu.context), "cuCtxPushCurrent")
+        require(push(self.gpu), "cuCtxPushCurrent")
 
     def __exit__(self, *_):
-        cdef void* context
-        require(cuda.pop_context(&context), "cuCtxPopCurrent")
+        require(pop(), "cuCtxPopCurrent")
 
     def consumer_stream(self):
         return <size_t>self.gpu.consumer_stream
+
+    def load_kernel(self, str name):
+        """Compile and load a kernel, unless that has been done. It waits for the whole device."""
+        self.kernel(name)
 
     cdef void* kernel(self, str name) except NULL:
         if name not in self.kernels:
@@ -123,6 +163,9 @@ cdef int set_up(Device device) except -1:
         attribute(handle, "COMPUTE_CAPABILITY_MAJOR"),
         attribute(handle, "COMPUTE_CAPABILITY_MINOR"))
     gpu.most_blocks = BLOCKS_PER_MULTIPROCESSOR * attribute(handle, "MULTIPROCESSOR_COUNT")
+    gpu.total_bytes = call("cuDeviceTotalMem", handle)
+    device.uuid = bytes(call("cuDeviceGetUuid", handle).bytes)
+    device.has_flags = attribute(handle, "CAN_USE_64_BIT_STREAM_MEM_OPS")
     if gpu.context == NULL:
         gpu.context = <void*><size_t>int(call("cuDevicePrimaryCtxRetain", handle))
     with device:
@@ -135,12 +178,16 @@ cdef int set_up(Device device) except -1:
                     "cuMemHostAlloc")
     gpu.copy_grid = device.kernel("copy_grid")
     gpu.copy_runs = device.kernel("copy_runs")
+    gpu.copy_views = device.kernel("copy_views")
+    for name in COMMON_KERNELS:
+        device.kernel(name)
+    device.is_set_up = True
     return 0
 
 
 cdef Device device_at(int ordinal):
     cdef Device device = devices.get(ordinal)
-    if device is not None and device.gpu.copy_runs != NULL:
+    if device is not None and device.is_set_up:
         return device
     with set_up_lock:
         load()
@@ -164,6 +211,21 @@ cdef int current_ordinal() except -1:
     status, ordinal = bindings.cuCtxGetDevice()
     return 0 if status == bindings.CUresult.CUDA_ERROR_INVALID_CONTEXT else int(
         call("cuCtxGetDevice") if status else ordinal)
+
+
+def look_for_faults():
+    """Note the devices whose contexts a fault has ruined. Streams then answer with that."""
+    cdef Device device
+    cdef int status
+    for device in list(devices.values()):
+        if device.is_set_up and not device.gpu.faulted:
+            with nogil:
+                status = push(device.gpu)
+                if status == 0:
+                    status = cuda.query_stream(device.gpu.consumer_stream)
+                    pop()
+            if status != NOT_READY and not succeeds(status, "cuStreamQuery"):
+                device.gpu.faulted = True
 
 
 def counters():

@@ -95,15 +95,15 @@ DEVICE i64 quotient(i64 dividend, i64 divisor)
     return (dividend | divisor) >> 32 ? dividend / divisor : (u32)dividend / (u32)divisor;
 }
 
-DEVICE i64 offset_of_run(const GridArguments *grid, i64 run)
+DEVICE i64 offset_of_run(int loop_count, const i64 *counts, const i64 *strides, i64 run)
 {
     i64 offset = 0;
-    ROLLED for (int loop = grid->loop_count - 1; loop > 0; loop--) {
-        const i64 outer = quotient(run, grid->counts[loop]);
-        offset += (run - outer * grid->counts[loop]) * grid->strides[loop];
+    ROLLED for (int loop = loop_count - 1; loop > 0; loop--) {
+        const i64 outer = quotient(run, counts[loop]);
+        offset += (run - outer * counts[loop]) * strides[loop];
         run = outer;
     }
-    return grid->loop_count ? offset + run * grid->strides[0] : 0;
+    return loop_count ? offset + run * strides[0] : 0;
 }
 
 typedef GridArguments copy_grid_arguments;
@@ -123,7 +123,8 @@ DEVICE void copy_grid_thread(const GridArguments *grid)
         EACH(move, BATCH) {
             if (position < grid->nbytes) {
                 char *packed = grid->packed + position;
-                char *strided = grid->base + offset_of_run(grid, run) + within;
+                char *strided = grid->base + within +
+                                offset_of_run(grid->loop_count, grid->counts, grid->strides, run);
                 moves.targets[move] = grid->packs ? packed : strided;
                 moves.sources[move] = grid->packs ? strided : packed;
                 moves.count++;
@@ -168,6 +169,33 @@ DEVICE void copy_runs_thread(const RunArguments *arguments)
     }
 }
 
+DEVICE char *address_in(const Strided *view, i64 offset)
+{
+    const i64 run = quotient(offset, view->run_bytes);
+    return view->base + (offset - run * view->run_bytes) +
+           offset_of_run(view->loop_count, view->counts, view->strides, run);
+}
+
+typedef ViewArguments copy_views_arguments;
+
+DEVICE void copy_views_thread(const ViewArguments *arguments)
+{
+    const ViewToCopy *copy = &arguments->views[blockIdx.y];
+    for (i64 unit = thread_index(); unit < copy->units;) {
+        Moves moves = {{0}, {0}, 0};
+        EACH(move, BATCH) {
+            if (unit < copy->units) {
+                const i64 position = unit * copy->width;
+                moves.targets[move] = address_in(&copy->target, copy->target_offset + position);
+                moves.sources[move] = address_in(&copy->source, copy->source_offset + position);
+                moves.count++;
+            }
+            unit += thread_count();
+        }
+        make_moves(&moves, copy->width);
+    }
+}
+
 #define COPY_KERNEL(name)                                                                        \
     KERNEL name(const name##_arguments arguments)                                                \
     {                                                                                            \
@@ -176,36 +204,58 @@ DEVICE void copy_runs_thread(const RunArguments *arguments)
 
 /* ---- The loop of a fold ---- */
 
-/* `body` bytes go as vectors. The `head` before them, and whatever follows, go as single items. */
+/* A thread's share of the fold that its block works on. `body` bytes go as vectors. The `head`
+ * before them, and whatever follows, go as single items. */
 typedef struct {
-    i64 head, body;
-} Split;
+    int sources, targets; /* where their addresses start */
+    i64 nbytes, head, body;
+    i64 thread, threads;
+} Share;
 
-DEVICE Split split_fold(const FoldArguments *fold, int itemsize)
+DEVICE Share find_share(const FoldArguments *fold, int itemsize)
 {
-    const i64 nbytes = fold->count * itemsize;
+    int low = 0, high = fold->fold_count - 1;
+    ROLLED while (low < high) {
+        const int middle = (low + high) / 2;
+        if (fold->end_blocks[middle] > blockIdx.x)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    const unsigned first_block = low ? fold->end_blocks[low - 1] : 0;
+    const int addresses = fold->source_count + fold->target_count;
+    Share share;
+    share.sources = low * addresses;
+    share.targets = share.sources + fold->source_count;
+    share.nbytes = fold->counts[low] * itemsize;
+    share.thread = (i64)(blockIdx.x - first_block) * blockDim.x + threadIdx.x;
+    share.threads = (i64)(fold->end_blocks[low] - first_block) * blockDim.x;
+    const char *const first = fold->addresses[share.sources];
     u32 differing = 0;
-    ROLLED for (int source = 0; source < fold->source_count; source++)
-        differing |= (u32)((u64)fold->sources[source] ^ (u64)fold->target);
-    Split split = {head_bytes(fold->target, VECTOR_BYTES, nbytes), 0};
-    if (differing % VECTOR_BYTES == 0 && split.head % itemsize == 0)
-        split.body = (nbytes - split.head) & -(i64)VECTOR_BYTES;
-    return split;
+    ROLLED for (int other = 1; other < addresses; other++)
+        differing |= (u32)((u64)fold->addresses[share.sources + other] ^ (u64)first);
+    share.head = head_bytes(first, VECTOR_BYTES, share.nbytes);
+    share.body = 0;
+    if (differing % VECTOR_BYTES == 0 && share.head % itemsize == 0)
+        share.body = (share.nbytes - share.head) & -(i64)VECTOR_BYTES;
+    return share;
 }
 
-/* Folds the one Unit at `position`. Every source is read before the target is written. */
+#define UNIT_AT(Unit, address) (*(Unit *)(fold.addresses[address] + position))
+
+/* Folds the one Unit at `position`. Every source is read before a target is written. */
 #define FOLD_UNIT(Unit, Item, Total, widen, combine, narrow)                                     \
     {                                                                                            \
         enum { LANES = sizeof(Unit) / sizeof(Item) };                                            \
         union Lanes { Unit unit; Item items[LANES]; } first;                                     \
         Total totals[LANES] = {0};                                                               \
-        first.unit = *(const Unit *)(fold.sources[0] + position);                                \
+        first.unit = UNIT_AT(const Unit, share.sources);                                         \
         int next = 1;                                                                            \
         ROLLED do {                                                                              \
             union Lanes others[BATCH] = {0};                                                     \
             EACH(other, BATCH)                                                                   \
                 if (next + other < fold.source_count)                                            \
-                    others[other].unit = *(const Unit *)(fold.sources[next + other] + position); \
+                    others[other].unit = UNIT_AT(const Unit, share.sources + next + other);      \
             if (next == 1)                                                                       \
                 EACH(lane, LANES)                                                                \
                     totals[lane] = widen(first.items[lane]);                                     \
@@ -219,22 +269,22 @@ DEVICE Split split_fold(const FoldArguments *fold, int itemsize)
         } while (next < fold.source_count);                                                      \
         EACH(lane, LANES)                                                                        \
             first.items[lane] = narrow(totals[lane]);                                            \
-        *(Unit *)(fold.target + position) = first.unit;                                          \
+        ROLLED for (int target = 0; target < fold.target_count; target++)                        \
+            UNIT_AT(Unit, share.targets + target) = first.unit;                                  \
     }
 
 /* `widen` turns an Item into the Total that `combine` works on, and `narrow` turns it back. */
 #define FOLD(name, Item, Total, widen, combine, narrow)                                          \
     KERNEL name(const FoldArguments fold)                                                        \
     {                                                                                            \
-        const i64 itemsize = sizeof(Item), threads = thread_count();                             \
-        const Split split = split_fold(&fold, sizeof(Item));                                     \
-        const i64 edges = fold.count * itemsize - split.body;                                    \
-        ROLLED for (i64 position = split.head + thread_index() * VECTOR_BYTES;                   \
-                    position < split.head + split.body; position += threads * VECTOR_BYTES)      \
+        const i64 itemsize = sizeof(Item);                                                       \
+        const Share share = find_share(&fold, sizeof(Item));                                     \
+        ROLLED for (i64 position = share.head + share.thread * VECTOR_BYTES;                     \
+                    position < share.head + share.body; position += share.threads * VECTOR_BYTES)\
             FOLD_UNIT(uint4, Item, Total, widen, combine, narrow)                                \
-        ROLLED for (i64 edge = thread_index() * itemsize; edge < edges;                          \
-                    edge += threads * itemsize) {                                                \
-            const i64 position = edge < split.head ? edge : edge + split.body;                   \
+        ROLLED for (i64 edge = share.thread * itemsize; edge < share.nbytes - share.body;        \
+                    edge += share.threads * itemsize) {                                          \
+            const i64 position = edge < share.head ? edge : edge + share.body;                   \
             FOLD_UNIT(Item, Item, Total, widen, combine, narrow)                                 \
         }                                                                                        \
     }
@@ -391,7 +441,7 @@ COMPLEX_HELPERS(c128, double, __dmul_rn)
     FOLD_KERNEL(land, dtype) FOLD_KERNEL(lor, dtype) FOLD_KERNEL(lxor, dtype)                    \
     FOLD_KERNEL(band, dtype) FOLD_KERNEL(bor, dtype) FOLD_KERNEL(bxor, dtype)
 
-COPY_KERNEL(copy_grid) COPY_KERNEL(copy_runs)
+COPY_KERNEL(copy_grid) COPY_KERNEL(copy_runs) COPY_KERNEL(copy_views)
 FOLD_KERNEL(prod, bool) FOLD_KERNEL(min, bool) FOLD_KERNEL(max, bool)
 FOLD_KERNEL(land, bool) FOLD_KERNEL(lor, bool) FOLD_KERNEL(lxor, bool)
 FOLD_KERNEL(band, bool) FOLD_KERNEL(bor, bool) FOLD_KERNEL(bxor, bool)

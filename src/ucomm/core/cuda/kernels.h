@@ -6,17 +6,24 @@ enum {
     UCOMM_MOST_SOURCES = 128,
     UCOMM_MOST_LOOPS = 40,
     UCOMM_MOST_RUNS = 128,
+    UCOMM_MOST_FOLDS = 80,
+    UCOMM_MOST_ADDRESSES = 384,
+    UCOMM_MOST_VIEW_LOOPS = 4,
+    UCOMM_MOST_VIEW_COPIES = 20,
     UCOMM_THREADS_PER_BLOCK = 256
 };
 
-/* fold_OP_DTYPE: target = ((s0 op s1) op s2)... The target may be exactly one of the sources.
- * Addresses need only be aligned to an item. Only `mean` uses the divisor. */
+/* fold_OP_DTYPE: several folds, each of which writes ((s0 op s1) op s2)... to all its targets.
+ * A target may be exactly one of its fold's sources. Addresses need only be aligned to an item.
+ * Only `mean` uses the divisor. */
 typedef struct {
-    char *target;
-    long long count;
     long long divisor;
     int source_count;
-    const char *sources[UCOMM_MOST_SOURCES];
+    int target_count;
+    int fold_count;
+    unsigned end_blocks[UCOMM_MOST_FOLDS]; /* the first block of the launch after each fold's */
+    long long counts[UCOMM_MOST_FOLDS];
+    char *addresses[UCOMM_MOST_ADDRESSES]; /* for each fold its sources, and then its targets */
 } FoldArguments;
 
 /* copy_grid: between `packed` and a stretch of the packed form of a strided array. The array is
@@ -45,5 +52,27 @@ typedef struct {
 typedef struct {
     RunToCopy runs[UCOMM_MOST_RUNS];
 } RunArguments;
+
+/* A strided array, as for copy_grid. */
+typedef struct {
+    char *base;
+    long long run_bytes;
+    int loop_count;
+    long long counts[UCOMM_MOST_VIEW_LOOPS];
+    long long strides[UCOMM_MOST_VIEW_LOOPS];
+} Strided;
+
+/* copy_views: many copies between strided arrays, with one row of blocks for each. The offsets
+ * count packed bytes, and `width` is as for copy_grid. */
+typedef struct {
+    Strided target, source;
+    long long target_offset, source_offset;
+    int width;
+    unsigned units; /* of that width */
+} ViewToCopy;
+
+typedef struct {
+    ViewToCopy views[UCOMM_MOST_VIEW_COPIES];
+} ViewArguments;
 
 #endif

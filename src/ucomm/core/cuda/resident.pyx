@@ -2,16 +2,18 @@
 
 cimport cython
 from cpython.ref cimport Py_DECREF
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from posix.unistd cimport close, pipe, write
 
 from ucomm.core.buffer cimport Buffer
 from ucomm.core.cuda.copies cimport drop_events, provide_work, wait_until_ready
-from ucomm.core.cuda.driver cimport UNTIMED, Device, cuda, current_ordinal, device_at, require
-from ucomm.core.part cimport MOST_EVENTS, Backend, Part, Residence
+from ucomm.core.cuda.driver cimport (
+    Device, cuda, current_ordinal, device_at, is_capturing, new_event, require)
+from ucomm.core.part cimport MOST_EVENTS, Backend, DeviceAllocation, Part, Residence
+from ucomm.core.scope cimport Scope, current_scope, destination_on
 
-from ucomm.core.cuda import driver, libraries
+from ucomm.core.cuda import driver
 from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES
 
 
@@ -21,6 +23,7 @@ cdef extern from "cuda/kernels.h":
 
 cdef enum:  # attributes of a pointer
     MEMORY_TYPE = 2
+    BUFFER_ID = 7
     IS_MANAGED = 8
     DEVICE_ORDINAL = 9
     IS_LEGACY_IPC_CAPABLE = 10
@@ -52,8 +55,6 @@ cdef class Resident:
     cdef int await_stream(self, Device device, size_t stream) except -1:
         """Have the engine wait for what is queued on the stream so far."""
         cdef Residence* residence = &self.residence
-        cdef void* event
-        cdef int capturing
         if residence.event_count and self.latest == (device, stream):  # which its event can cover
             with device:
                 return require(cuda.record_event(
@@ -62,15 +63,21 @@ cdef class Resident:
             with nogil:
                 wait_until_ready(residence)
         with device:
-            require(cuda.is_capturing(<void*>stream, &capturing), "cuStreamIsCapturing")
-            if capturing:
-                raise BufferError("a call with device arrays cannot be captured in a CUDA graph")
-            require(cuda.create_event(&event, UNTIMED), "cuEventCreate")
-            residence.events[residence.event_count] = event
+            if is_capturing(<void*>stream):
+                raise BufferError(
+                    "this call cannot be captured in a CUDA graph; only the collectives of a "
+                    "ucomm.Comm can, on device arrays that the host need not read")
+            residence.events[residence.event_count] = new_event(<void*>stream)
             residence.event_count += 1
             self.latest = device, stream
-            require(cuda.record_event(event, <void*>stream), "cuEventRecord")
         return 0
+
+    cpdef record_events(self):
+        """Record the events that a scope has deferred."""
+        if self.defers:
+            self.defers = False
+            for stream in self.streams:
+                self.await_stream(self.device, stream)
 
     cdef size_t own_stream(self) except 0:
         """The stream on which a new array may be written at once."""
@@ -80,7 +87,8 @@ cdef class Resident:
     def follow(self, Resident other):
         """Also wait for the copies that ucomm has queued into another array."""
         for device, stream in other.queued:
-            self.await_stream(device, stream)
+            if not (self.defers and device is self.device and stream in self.streams):
+                self.await_stream(device, stream)
 
     def clear(self, size_t address, size_t nbytes):
         """Zero a stretch of a new array."""
@@ -93,8 +101,7 @@ cdef class Resident:
     def destination(self):
         """The device and streams for results that go with this array."""
         if self.landing is None:
-            ordinal = self.device.gpu.ordinal
-            self.landing = ordinal, libraries.current_streams(ordinal)
+            self.landing = destination_on(self.device.gpu.ordinal)
         return self.landing
 
     @property
@@ -107,6 +114,12 @@ cdef class Resident:
         if "longdouble" in name or source_count > UCOMM_MOST_SOURCES:
             return 0
         return <size_t>self.device.kernel(f"fold_{OP_NAMES[op]}_{name}")
+
+
+cdef int describe_allocation(DeviceAllocation* allocation, const char* pointer) except -1:
+    cdef int[3] attributes = [BUFFER_ID, RANGE_START, RANGE_SIZE]
+    cdef void** values = [&allocation.identity, &allocation.start, &allocation.nbytes]
+    return require(cuda.describe_pointer(3, attributes, values, pointer), "cuPointerGetAttributes")
 
 
 cdef Resident new_resident(Device device):
@@ -128,18 +141,20 @@ cdef int claimed_ordinal(exporter) except -1:
 
 cdef Resident locate(exporter, char* low, char* high, tuple streams):
     """Ask the driver about the memory from ``low`` to ``high``, which may be none."""
-    cdef int[6] attributes = [
-        MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, RANGE_START, RANGE_SIZE]
+    cdef int[7] attributes = [
+        MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, RANGE_START, RANGE_SIZE,
+        BUFFER_ID]
     cdef unsigned kind = UNKNOWN
     cdef unsigned managed = 0
     cdef unsigned mappable = 0
     cdef int ordinal = -1
     cdef char* start = NULL
     cdef size_t size = 0
-    cdef void** values = [&kind, &managed, &ordinal, &mappable, &start, &size]
+    cdef uint64_t identity = 0
+    cdef void** values = [&kind, &managed, &ordinal, &mappable, &start, &size, &identity]
     driver.load()
     if low < high:
-        require(cuda.describe_pointer(6, attributes, values, low), "cuPointerGetAttributes")
+        require(cuda.describe_pointer(7, attributes, values, low), "cuPointerGetAttributes")
     cdef bint ordinary = kind == DEVICE and not managed
     if (managed or ordinary and mappable) and size and high > start + size:
         raise BufferError(
@@ -153,9 +168,16 @@ cdef Resident locate(exporter, char* low, char* high, tuple streams):
         device_at(ordinal if ordinary else claimed_ordinal(exporter)))
     resident.residence.shareable = ordinary and mappable
     resident.residence.pageable = resident.residence.mixed = kind == UNKNOWN and low < high
+    resident.residence.allocation = DeviceAllocation(identity, start, size)
     resident.streams = streams
-    for stream in streams:
-        resident.await_stream(resident.device, stream)
+    resident.defers = True
+    cdef Scope scope = current_scope()
+    if scope is None:
+        resident.record_events()
+    elif scope.residents is None:
+        scope.residents = [resident]
+    else:
+        scope.residents.append(resident)
     return resident
 
 

@@ -74,6 +74,10 @@ static void call_runs(void *code, void *arguments) {
     ((void (*)(RunArguments))code)(*(RunArguments *)arguments);
 }
 
+static void call_views(void *code, void *arguments) {
+    ((void (*)(ViewArguments))code)(*(ViewArguments *)arguments);
+}
+
 typedef struct {
     const char *prefix;
     size_t argument_bytes;
@@ -84,6 +88,7 @@ static const Family families[] = {
     {"fold_", sizeof(FoldArguments), call_fold},
     {"copy_grid", sizeof(GridArguments), call_grid},
     {"copy_runs", sizeof(RunArguments), call_runs},
+    {"copy_views", sizeof(ViewArguments), call_views},
     {"", 0, NULL},
 };
 #define FITS(Arguments) (sizeof(Arguments) <= sizeof running->arguments)

@@ -1,0 +1,9 @@
+from typing import final
+
+@final
+class Completion: ...
+
+@final
+class Outstanding:
+    def look_after(self) -> bool: ...
+    def synchronize(self, rank: int, deadline: float) -> None: ...

@@ -1,0 +1,239 @@
+"""The end of work that a call has enqueued on a stream, and what is kept until then.
+
+The host learns of it from a flag, so looking costs no driver call. A fault would keep the flag from
+being written; the housekeeping thread asks the driver about that.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport calloc, free
+
+from ucomm.core.cuda.driver cimport Device, cuda, enter, leave, new_event, require
+from ucomm.core.cuda.flags cimport as_failure, give_back_flags, take_flags, write_flag
+from ucomm.core.cuda.handoff cimport Handoff
+from ucomm.core.engine cimport (
+    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, Activity, Operation, complete, lock,
+    unlock_after_change)
+from ucomm.core.links cimport detach, insert_before
+from ucomm.core.request cimport Request, failure
+from ucomm.core.system cimport load_acquire, store_release
+from ucomm.core.worker cimport Worker
+
+from collections import deque
+
+from ucomm.core.cuda import driver, housekeeping
+
+cdef enum:
+    NO_DESTRUCTOR_SYNC = 1  # as a user object's flags
+    MOVE = 1  # as those for giving it to a graph
+
+
+cdef object error_of(str call, int64_t cause, int own_rank):
+    """The exception for what ``Completion.failure`` gives."""
+    cdef int64_t outcome = cause >> 32
+    cdef int rank = <int>cause
+    if outcome == DEVICE_FAILED and rank != own_rank:
+        outcome = PEER_DEVICE_FAILED
+    return failure(call, outcome, rank)
+
+
+cdef bint advance_poll(Activity* activity) noexcept nogil:
+    cdef Poll* poll = <Poll*>activity
+    if load_acquire(poll.flag) < poll.value and not load_acquire(&poll.gpu.faulted):
+        poll.engine.polls_device = True
+        return False
+    detach(&activity.link)
+    complete(poll.engine, poll.operation, DONE)
+    return True
+
+
+cdef void note_end_of_graph(void* flag) noexcept nogil:
+    store_release(<int64_t*>flag, True)
+
+
+@cython.final
+cdef class Completion:
+    """One call's work on a stream. It is given to an ``Outstanding``, which releases it.
+
+    The ``end_`` methods say where the work ends so far, with the context current.
+    """
+
+    def __dealloc__(self):
+        if self.event != NULL and enter(self.device.gpu):
+            cuda.destroy_event(self.event)
+            leave()
+
+    cdef int end_at_marker(self) except -1:
+        """It ends with what is on the stream now."""
+        if self.marker is not None:
+            give_back_flags(self.marker)
+        self.marker = take_flags(False)
+        write_flag(self.stream, &self.marker.on_device.ready, self.marker.ticket.value)
+        self.marker.is_written = True
+        self.flag, self.value = &self.marker.slot.ready, self.marker.ticket.value
+        return 0
+
+    cdef int end_at_done(self) except -1:
+        """It ends with the leader's work in the last handoff, which this rank follows."""
+        cdef Handoff handoff = self.handoffs[len(self.handoffs) - 1]
+        self.flag, self.value = &handoff.flags.slot.done, handoff.flags.ticket.value
+        return 0
+
+    cdef int end_with_graph(self) except -1:
+        """The stream is being captured, so the work may run for as long as that graph exists."""
+        cdef void* graph
+        cdef void* user_object
+        cdef uint64_t identity
+        cdef int status
+        if self.graph_is_gone != NULL:
+            return 0
+        require(cuda.describe_capture(self.stream, &status, &identity, &graph, NULL, NULL),
+                "cuStreamGetCaptureInfo")
+        cdef int64_t* flag = <int64_t*>calloc(1, sizeof(int64_t))
+        if flag == NULL:
+            raise MemoryError()
+        require(cuda.create_user_object(
+            &user_object, flag, note_end_of_graph, 1, NO_DESTRUCTOR_SYNC), "cuUserObjectCreate")
+        require(cuda.give_to_graph(graph, user_object, 1, MOVE), "cuGraphRetainUserObject")
+        self.graph_is_gone = flag
+        return 0
+
+    cdef int record_event(self) except -1:
+        """Note the end of the work for ``order_before``. The stream must wait for all of it."""
+        if self.event == NULL:
+            self.event = new_event(self.stream)
+        return 0
+
+    cdef int order_before(self, void* stream) except -1:
+        """Have a stream wait for the work. Unless it is the work's, ``record_event`` came first."""
+        if stream != self.stream and not self.is_released:
+            with self.device:
+                require(cuda.wait_for_event(stream, self.event, 0), "cuStreamWaitEvent")
+        return 0
+
+    cdef bint is_finished(self) noexcept:
+        if self.is_released:
+            return True
+        if self.graph_is_gone != NULL:
+            return load_acquire(self.graph_is_gone)
+        return self.flag == NULL or load_acquire(self.flag) >= self.value or self.device.gpu.faulted
+
+    cdef void poll(self, Poll* poll, Operation* operation) noexcept:
+        """Complete the operation when the work has finished. Both structs must last until then."""
+        poll.engine, poll.operation, poll.gpu = self.worker.engine, operation, self.device.gpu
+        poll.flag, poll.value = self.flag, self.value
+        poll.activity.advance, poll.activity.announce_sleep = advance_poll, NULL
+        lock(poll.engine)
+        if self.flag == NULL or self.is_finished():
+            complete(poll.engine, operation, DONE)
+        else:
+            insert_before(&poll.engine.activities, &poll.activity.link)
+        unlock_after_change(poll.engine)
+
+    cdef int64_t failure(self) noexcept:
+        """Why the result cannot be trusted, for ``error_of``; or 0. Final once it has finished."""
+        cdef Handoff handoff
+        cdef int64_t found = self.final_failure
+        if self.is_released:
+            return found
+        if self.device.gpu.faulted:
+            found = as_failure(DEVICE_FAILED, self.rank)
+        for handoff in self.handoffs:
+            found = found or handoff.failure()
+        return found or (0 if self.outside_failure == NULL else load_acquire(self.outside_failure))
+
+    cdef int release(self) except -1:
+        cdef Handoff handoff
+        if self.is_released:
+            return 0
+        self.final_failure = self.failure()
+        self.is_released = True
+        free(self.graph_is_gone)
+        self.graph_is_gone = NULL
+        for handoff in self.handoffs:
+            handoff.release()
+        if self.marker is not None:
+            give_back_flags(self.marker)
+        self.marker = self.handoffs = self.kept = None
+        return 0
+
+
+cdef Completion new_completion(Worker worker, Device device, void* stream, int rank):
+    """``rank`` is this one's, for errors to name."""
+    cdef Completion completion = Completion.__new__(Completion)
+    completion.worker, completion.device, completion.stream = worker, device, stream
+    completion.rank, completion.handoffs, completion.kept = rank, [], []
+    return completion
+
+
+@cython.final
+cdef class Synchronization(Request):
+    """The wait for one completion."""
+
+    cdef Operation finishing
+    cdef Poll poll
+
+    cdef object settle(self):
+        return None
+
+    cdef str describe(self):
+        return "synchronize, with work still queued on a stream"
+
+
+@cython.final
+cdef class Outstanding:
+    """A communicator's work that streams have yet to finish, or that graphs may replay."""
+
+    def __cinit__(self):
+        self.pending, self.graphs = deque(), []
+
+    cdef int add(self, Completion completion) except -1:
+        """Its work is all enqueued."""
+        (self.pending if completion.graph_is_gone == NULL else self.graphs).append(completion)
+        housekeeping.schedule(self.look_after)
+        return 0
+
+    cdef int retire(self) except -1:
+        """Release the oldest completions, as far as they have finished."""
+        while self.pending and (<Completion>self.pending[0]).is_finished():
+            release(self, self.pending.popleft())
+        return 0
+
+    cdef int64_t failure(self) except -1:
+        """The first failure of any of the work, or 0."""
+        self.retire()
+        return self.first_failure
+
+    def look_after(self):
+        """Release all that has finished. Returns whether anything is left."""
+        cdef Completion completion
+        if self.graphs or (self.pending and not (<Completion>self.pending[0]).is_finished()):
+            driver.look_for_faults()
+        for completion in [*self.pending, *self.graphs]:
+            if completion.is_finished():
+                release(self, completion)
+            elif completion.graph_is_gone != NULL:
+                self.first_failure = self.first_failure or completion.failure()
+        self.retire()
+        self.graphs[:] = [completion for completion in self.graphs if not completion.is_released]
+        return bool(self.pending or self.graphs)
+
+    def synchronize(self, int rank, double deadline):
+        """Wait for what is pending, and raise the first failure. ``rank`` is this one's."""
+        cdef Completion completion
+        cdef Synchronization request
+        for completion in list(self.pending):
+            if not completion.is_finished():
+                request = Synchronization.__new__(Synchronization)
+                request.worker, request.operation = completion.worker, &request.finishing
+                completion.poll(&request.poll, request.operation)
+                request.run(deadline)
+        self.look_after()
+        if self.first_failure:
+            raise error_of("synchronize", self.first_failure, rank)
+
+
+cdef int release(Outstanding outstanding, Completion completion) except -1:
+    completion.release()
+    outstanding.first_failure = outstanding.first_failure or completion.final_failure
+    return 0

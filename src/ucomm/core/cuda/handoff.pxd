@@ -1,0 +1,55 @@
+cimport cython
+from libc.stdint cimport int64_t, uint32_t
+
+from ucomm.core.cuda.driver cimport Device, Gpu
+from ucomm.core.cuda.flags cimport Flags, Slot
+from ucomm.core.cuda.ipc cimport Offer
+from ucomm.core.cuda.watchdog cimport Watch
+from ucomm.core.engine cimport Peer
+
+
+cdef struct Partner:  # a follower, to the leader; or the leader, to a follower
+    Peer* peer
+    int rank
+    Slot* slot  # the follower's
+    Slot* on_device
+    uint32_t value
+    int64_t serial
+
+cdef struct HandoffState:
+    Watch watch
+    Gpu* gpu
+    int rank
+    bint leads
+    bint in_graph
+    int count
+    int claimed  # how many of the partners' offers the leader has taken
+    Partner* partners
+    int64_t failure  # the leader's copy
+
+
+@cython.final
+cdef class Handoff:
+    cdef HandoffState state
+    cdef Device device
+    cdef void* stream
+    cdef Flags flags  # a follower's
+    cdef list offers  # that the leader has opened
+
+    cdef bytes offer(self, Offer offer)
+    cdef bint withdraw(self) noexcept
+    cdef int await_leader(self) except -1
+
+    cdef Offer accept(self, const char* message, Peer* peer, int rank)
+    cdef bint claim(self) except -1
+    cdef int await_followers(self) except -1
+    cdef int signal_followers(self) except -1
+    cdef void abort(self, int64_t failure) noexcept
+
+    cdef int64_t failure(self) noexcept
+    cdef int release(self) except -1
+
+
+cdef Handoff follow(
+    Device device, void* stream, bint in_graph, int rank, Peer* leader, int leaders_rank)
+cdef Handoff lead(Device device, void* stream, bint in_graph, int rank, int followers)

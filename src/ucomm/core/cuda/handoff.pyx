@@ -1,0 +1,222 @@
+"""One rank, the leader, works on the arrays of others, its followers, between two flags.
+
+    follower                                leader
+    offer: write READY      --- message --> accept, for each follower; claim
+                                            await_followers: wait for each READY
+                                            (the caller launches kernels)
+    await_leader: wait DONE <-- message --- signal_followers: write each DONE
+
+A wait is enqueued only after the write that it waits for. So no stream ever waits for a host, and
+a driver call that blocks until the streams are free cannot deadlock. The messages are the caller's.
+It has the context current, keeps the worker alive, and ends with ``release``.
+
+If a rank fails first, the watchdog notes that in the slots, and then poisons the flag that waits
+for it. A follower's wait is not cut short while the leader may still write to its arrays.
+"""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+
+from ucomm.core.cuda.driver cimport Device, cuda
+from ucomm.core.cuda.flags cimport (
+    Ticket, as_failure, find_slot, give_back_flags, is_set, take_flags, wait_for_flag, write_flag)
+from ucomm.core.cuda.ipc cimport Offer, open_offer
+from ucomm.core.cuda.watchdog cimport Watch, check_now, start_watching, stop_watching
+from ucomm.core.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer
+from ucomm.core.system cimport compare_and_swap, full_fence, load_acquire, store_release
+
+
+cdef inline void poison(int64_t* flag) noexcept nogil:
+    full_fence()  # the failure is seen first
+    (<volatile uint32_t*>flag)[1] = 1
+
+
+cdef inline bint awaits_signal(const HandoffState* state, const Partner* follower) noexcept nogil:
+    """A follower that has seen DONE may be using its slot for another call."""
+    return state.in_graph or not is_set(&follower.slot.done, follower.value)
+
+
+cdef void note_failure(HandoffState* state, int64_t failure) noexcept nogil:
+    cdef int index
+    compare_and_swap(&state.failure, 0, failure)
+    for index in range(state.claimed):
+        if awaits_signal(state, &state.partners[index]):
+            compare_and_swap(&state.partners[index].slot.failure, 0, failure)
+
+
+cdef void check_leader(Watch* watch) noexcept nogil:
+    cdef HandoffState* state = <HandoffState*>watch
+    cdef Partner* leader = state.partners
+    cdef Slot* slot = leader.slot
+    cdef int64_t absence = load_acquire(&leader.peer.absence)
+    if state.gpu.faulted:
+        store_release(&slot.owner_faulted, True)
+    if absence == PENDING or (not state.in_graph and is_set(&slot.done, leader.value)):
+        return
+    # A graph may outlive a rank that has left. Only a replay then leaves READY set.
+    if not state.in_graph or absence != PEER_LEFT or is_set(&slot.ready, 1):
+        compare_and_swap(&slot.failure, 0, as_failure(absence, leader.rank))
+    poison(&slot.done)
+
+
+cdef void check_followers(Watch* watch) noexcept nogil:
+    cdef HandoffState* state = <HandoffState*>watch
+    cdef Partner* follower
+    cdef int64_t outcome
+    cdef int index
+    if state.gpu.faulted:
+        give_up(state, as_failure(DEVICE_FAILED, state.rank))
+    for index in range(state.claimed):
+        follower = &state.partners[index]
+        outcome = DEVICE_FAILED if load_acquire(&follower.slot.owner_faulted) else (
+            load_acquire(&follower.peer.absence))
+        if outcome == PENDING or (
+                not state.in_graph and is_set(&follower.slot.ready, follower.value)):
+            continue
+        if not state.in_graph or outcome != PEER_LEFT or is_set(&follower.slot.done, 1):
+            note_failure(state, as_failure(outcome, follower.rank))
+        poison(&follower.slot.ready)
+
+
+cdef void give_up(HandoffState* state, int64_t failure) noexcept nogil:
+    """Free the followers that the leader's stream will never signal."""
+    cdef int index
+    note_failure(state, failure)
+    for index in range(state.claimed):
+        if awaits_signal(state, &state.partners[index]):
+            poison(&state.partners[index].slot.done)
+
+
+@cython.final
+cdef class Handoff:
+    """One rank's side of a handoff."""
+
+    def __dealloc__(self):
+        stop_watching(&self.state.watch)
+        PyMem_Free(self.state.partners)
+
+    # A follower
+
+    cdef bytes offer(self, Offer offer):
+        """Have the stream say when the arrays are ready, and return the message for the leader."""
+        cdef Ticket* ticket = &self.flags.ticket
+        write_flag(self.stream, &self.flags.on_device.ready, ticket.value)
+        self.flags.is_written = True
+        start_watching(&self.state.watch)
+        return (<char*>ticket)[:sizeof(Ticket)] + offer.encode()
+
+    cdef bint withdraw(self) noexcept:
+        """Take the offer back. False if the leader has it; then the arrays are its until DONE."""
+        return self.flags.slot.claim == 0 or compare_and_swap(
+            &self.flags.slot.claim, self.flags.ticket.serial, 0)
+
+    cdef int await_leader(self) except -1:
+        """Have the stream wait for the work, which the leader says that it has enqueued."""
+        return wait_for_flag(
+            self.stream, &self.flags.on_device.done, self.flags.ticket.value, self.state.in_graph)
+
+    # The leader
+
+    cdef Offer accept(self, const char* message, Peer* peer, int rank):
+        """Map a follower's flags and arrays, and return its views. None if that is impossible."""
+        cdef Partner* follower = &self.state.partners[self.state.count]
+        cdef Ticket ticket
+        memcpy(&ticket, message, sizeof(Ticket))
+        if not find_slot(&ticket, &follower.slot, &follower.on_device):
+            return None
+        cdef Offer offer = open_offer(self.device, ticket.process, message + sizeof(Ticket))
+        if offer is not None:
+            follower.peer, follower.rank = peer, rank
+            follower.value, follower.serial = ticket.value, ticket.serial
+            self.state.count += 1
+            self.offers.append(offer)
+        return offer
+
+    cdef bint claim(self) except -1:
+        """Take the offers. False if one is withdrawn. ``signal_followers`` or ``abort`` is next."""
+        cdef Partner* follower
+        while self.state.claimed < self.state.count:
+            follower = &self.state.partners[self.state.claimed]
+            if not compare_and_swap(&follower.slot.claim, follower.serial, -1):
+                return False
+            self.state.claimed += 1
+        start_watching(&self.state.watch)
+        return True
+
+    cdef int await_followers(self) except -1:
+        cdef Partner* follower
+        cdef int index
+        for index in range(self.state.count):
+            follower = &self.state.partners[index]
+            wait_for_flag(
+                self.stream, &follower.on_device.ready, follower.value, self.state.in_graph)
+        return 0
+
+    cdef int signal_followers(self) except -1:
+        cdef Partner* follower
+        cdef int index
+        for index in range(self.state.count):
+            follower = &self.state.partners[index]
+            write_flag(self.stream, &follower.on_device.done, follower.value)
+        return 0
+
+    cdef void abort(self, int64_t failure) noexcept:
+        """Enqueueing has failed. Free the followers, once what was enqueued can do no harm."""
+        note_failure(&self.state, failure)
+        if not self.state.in_graph and self.state.claimed == self.state.count:
+            with nogil:
+                cuda.finish_stream(self.stream)
+        give_up(&self.state, failure)
+
+    # Both
+
+    cdef int64_t failure(self) noexcept:
+        """Why the result cannot be trusted, as ``as_failure`` makes it; or 0."""
+        if self.state.in_graph or self.state.gpu.faulted:
+            check_now(&self.state.watch)
+        if self.flags is not None:
+            return load_acquire(&self.flags.slot.failure)
+        return load_acquire(&self.state.failure)
+
+    cdef int release(self) except -1:
+        """The work has finished, or will never run."""
+        cdef Offer offer
+        self.state.failure = self.failure()
+        stop_watching(&self.state.watch)
+        if self.flags is not None:
+            self.withdraw()
+            give_back_flags(self.flags)
+            self.flags = None
+        for offer in self.offers or ():
+            offer.release()
+        return 0
+
+
+cdef Handoff new_handoff(Device device, void* stream, bint in_graph, int rank, int partners):
+    cdef Handoff handoff = Handoff.__new__(Handoff)
+    handoff.device, handoff.stream = device, stream
+    handoff.state.gpu, handoff.state.in_graph, handoff.state.rank = device.gpu, in_graph, rank
+    handoff.state.partners = <Partner*>PyMem_Malloc(partners * sizeof(Partner) + 1)
+    if handoff.state.partners == NULL:
+        raise MemoryError()
+    return handoff
+
+
+cdef Handoff follow(
+        Device device, void* stream, bint in_graph, int rank, Peer* leader, int leaders_rank):
+    """A follower's side. The ranks are for errors to name."""
+    cdef Handoff handoff = new_handoff(device, stream, in_graph, rank, 1)
+    handoff.flags = take_flags(in_graph)
+    handoff.state.watch.check = check_leader
+    handoff.state.partners[0] = Partner(
+        leader, leaders_rank, handoff.flags.slot, NULL, handoff.flags.ticket.value, 0)
+    return handoff
+
+
+cdef Handoff lead(Device device, void* stream, bint in_graph, int rank, int followers):
+    cdef Handoff handoff = new_handoff(device, stream, in_graph, rank, followers)
+    handoff.state.watch.check = check_followers
+    handoff.state.leads, handoff.offers = True, []
+    return handoff

@@ -1,0 +1,9 @@
+from typing import final
+
+@final
+class Offer: ...
+
+@final
+class Mapping: ...
+
+def close_idle() -> bool: ...

@@ -1,0 +1,90 @@
+from libc.stdint cimport int64_t
+
+from ucomm.core.cuda.driver cimport Gpu
+from ucomm.core.part cimport Part
+
+
+cdef extern from "cuda/kernels.h":
+    enum:
+        UCOMM_MOST_SOURCES
+        UCOMM_MOST_RUNS
+        UCOMM_MOST_FOLDS
+        UCOMM_MOST_ADDRESSES
+        UCOMM_MOST_VIEW_LOOPS
+        UCOMM_MOST_VIEW_COPIES
+        UCOMM_THREADS_PER_BLOCK
+    ctypedef struct FoldArguments:
+        long long divisor
+        int source_count
+        int target_count
+        int fold_count
+        unsigned* end_blocks
+        long long* counts
+        char** addresses
+    ctypedef struct RunToCopy:
+        char* target
+        const char* source
+        long long nbytes
+    ctypedef struct RunArguments:
+        RunToCopy* runs
+    ctypedef struct Strided:
+        char* base
+        long long run_bytes
+        int loop_count
+        long long* counts
+        long long* strides
+    ctypedef struct ViewToCopy:
+        Strided target
+        Strided source
+        long long target_offset
+        long long source_offset
+        int width
+        unsigned units
+    ctypedef struct ViewArguments:
+        ViewToCopy* views
+
+cdef struct CopyBatch:  # copies that share launches, and so may happen in any order
+    Gpu* gpu
+    void* stream
+    int runs
+    int views
+    int64_t longest_run  # in threads
+    int64_t longest_view
+    RunArguments run_arguments
+    ViewArguments view_arguments
+
+cdef struct FoldBatch:  # folds that share launches likewise
+    Gpu* gpu
+    void* stream
+    void* kernel
+    int64_t itemsize
+    FoldArguments arguments
+
+
+cdef inline void open_copies(CopyBatch* batch, Gpu* gpu, void* stream) noexcept nogil:
+    batch.gpu, batch.stream = gpu, stream
+    batch.runs = batch.views = batch.longest_run = batch.longest_view = 0
+
+
+cdef inline void open_folds(
+        FoldBatch* batch, Gpu* gpu, void* stream, void* kernel, int64_t itemsize, int source_count,
+        int target_count, int64_t divisor) noexcept nogil:
+    batch.gpu, batch.stream, batch.kernel, batch.itemsize = gpu, stream, kernel, itemsize
+    batch.arguments.source_count, batch.arguments.target_count = source_count, target_count
+    batch.arguments.divisor = divisor
+    batch.arguments.fold_count = 0
+
+
+cdef inline void describe_run(Strided* strided, char* base, int64_t nbytes) noexcept nogil:
+    strided.base, strided.run_bytes, strided.loop_count = base, nbytes, 0
+
+
+cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil
+cdef bint queue_grid(Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset,
+                     int64_t nbytes, bint packs) noexcept nogil
+cdef bint add_run(CopyBatch* batch, char* target, const char* source, int64_t nbytes) noexcept nogil
+cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offset,
+                   const Strided* source, int64_t source_offset, int64_t nbytes) noexcept nogil
+cdef bint launch_copies(CopyBatch* batch) noexcept nogil
+cdef bint add_fold(FoldBatch* batch, char** sources, char** targets, int64_t count) noexcept nogil
+cdef bint launch_folds(FoldBatch* batch) noexcept nogil

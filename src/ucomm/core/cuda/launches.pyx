@@ -1,0 +1,191 @@
+"""Launches the kernels of kernels.cu. Many copies, or many folds, share a launch.
+
+The device's context is current. Every function returns False if the driver has failed.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from ucomm.core.cuda.driver cimport Gpu, cuda, succeeds
+from ucomm.core.part cimport Part
+
+
+cdef extern from "kernels/layout.h":
+    ctypedef struct Loop:
+        int64_t count
+        int64_t stride
+    ctypedef struct Tree "Node":
+        int64_t displacement
+        int64_t body_bytes
+        int64_t block_count
+        int loop_count
+        Loop* loops
+
+cdef extern from "cuda/kernels.h":
+    ctypedef struct GridArguments:
+        char* packed
+        char* base
+        long long offset
+        long long nbytes
+        long long run_bytes
+        int width
+        int packs
+        int loop_count
+        long long* counts
+        long long* strides
+
+cdef enum:
+    VECTOR_BYTES = 16
+    LONGEST_VIEW_COPY = 1073741824  # bytes, so that its units can be counted in 32 bits
+
+
+cdef inline int64_t blocks_for(int64_t threads, int64_t most) noexcept nogil:
+    return max(1, min((threads + UCOMM_THREADS_PER_BLOCK - 1) // UCOMM_THREADS_PER_BLOCK, most))
+
+
+cdef inline bint launch(
+        void* stream, void* kernel, void* arguments, unsigned blocks, unsigned rows) noexcept nogil:
+    return succeeds(cuda.launch(
+        kernel, blocks, rows, 1, UCOMM_THREADS_PER_BLOCK, 1, 1, 0, stream, &arguments, NULL),
+        "cuLaunchKernel")
+
+
+cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil:
+    """Describe a part of one array for the kernels. False if it has too many loops for that."""
+    cdef const Tree* tree = <const Tree*>part.layout
+    cdef int index
+    if tree == NULL:
+        describe_run(strided, part.data, part.descriptor.nbytes)
+        return True
+    if tree.block_count or tree.loop_count > UCOMM_MOST_VIEW_LOOPS:
+        return False
+    describe_run(strided, part.data + tree.displacement, tree.body_bytes)
+    strided.loop_count = tree.loop_count
+    for index in range(tree.loop_count):
+        strided.counts[index] = tree.loops[index].count
+        strided.strides[index] = tree.loops[index].stride
+    return True
+
+
+cdef bint queue_grid(Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset,
+                     int64_t nbytes, bint packs) noexcept nogil:
+    """Pack a stretch of a strided array, or unpack it. Its layout is loops around a run."""
+    cdef const Tree* tree = <const Tree*>part.layout
+    cdef GridArguments arguments
+    cdef int index
+    arguments.packed = packed
+    arguments.base = part.data + tree.displacement
+    arguments.offset = offset
+    arguments.nbytes = nbytes
+    arguments.run_bytes = tree.body_bytes
+    arguments.packs = packs
+    arguments.loop_count = tree.loop_count
+    cdef size_t bits = (
+        VECTOR_BYTES | <size_t>packed | <size_t>arguments.base | offset | nbytes | tree.body_bytes)
+    for index in range(tree.loop_count):
+        arguments.counts[index] = tree.loops[index].count
+        arguments.strides[index] = tree.loops[index].stride
+        bits |= tree.loops[index].stride
+    arguments.width = bits & -bits
+    return launch(stream, gpu.copy_grid, &arguments,
+                  blocks_for(nbytes // arguments.width, gpu.most_blocks), 1)
+
+
+# Copies
+
+cdef bint launch_rows(
+        CopyBatch* batch, void* kernel, void* arguments, int* rows,
+        int64_t* longest) noexcept nogil:
+    cdef unsigned count = rows[0]
+    cdef int64_t threads = longest[0]
+    rows[0] = longest[0] = 0
+    return count == 0 or launch(
+        batch.stream, kernel, arguments, blocks_for(threads, batch.gpu.most_blocks // count), count)
+
+
+cdef inline bint launch_runs(CopyBatch* batch) noexcept nogil:
+    return launch_rows(
+        batch, batch.gpu.copy_runs, &batch.run_arguments, &batch.runs, &batch.longest_run)
+
+
+cdef inline bint launch_views(CopyBatch* batch) noexcept nogil:
+    return launch_rows(
+        batch, batch.gpu.copy_views, &batch.view_arguments, &batch.views, &batch.longest_view)
+
+
+cdef bint launch_copies(CopyBatch* batch) noexcept nogil:
+    """Launch what is left of the batch."""
+    return launch_runs(batch) and launch_views(batch)
+
+
+cdef bint add_run(
+        CopyBatch* batch, char* target, const char* source, int64_t nbytes) noexcept nogil:
+    cdef RunToCopy* run = &batch.run_arguments.runs[batch.runs]
+    run.target, run.source, run.nbytes = target, source, nbytes
+    batch.runs += 1
+    batch.longest_run = max(batch.longest_run, nbytes // VECTOR_BYTES)
+    return batch.runs < UCOMM_MOST_RUNS or launch_runs(batch)
+
+
+cdef inline size_t alignment_bits(const Strided* view, int64_t offset) noexcept nogil:
+    cdef size_t bits = <size_t>view.base | offset | (view.run_bytes if view.loop_count else 0)
+    cdef int index
+    for index in range(view.loop_count):
+        bits |= view.strides[index]
+    return bits
+
+
+cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offset,
+                   const Strided* source, int64_t source_offset, int64_t nbytes) noexcept nogil:
+    """Copy a stretch between two arrays. Those that start at one address are the same memory."""
+    cdef ViewToCopy* copy
+    cdef size_t bits
+    cdef int64_t length
+    if nbytes == 0 or (target.base == source.base and target_offset == source_offset):
+        return True
+    if target.loop_count == 0 and source.loop_count == 0:
+        return add_run(batch, target.base + target_offset, source.base + source_offset, nbytes)
+    bits = (VECTOR_BYTES | nbytes | alignment_bits(target, target_offset)
+            | alignment_bits(source, source_offset))
+    while nbytes:
+        length = min(nbytes, LONGEST_VIEW_COPY)
+        copy = &batch.view_arguments.views[batch.views]
+        copy.target, copy.target_offset = target[0], target_offset
+        copy.source, copy.source_offset = source[0], source_offset
+        copy.width = bits & -bits
+        copy.units = length // copy.width
+        batch.views += 1
+        batch.longest_view = max(batch.longest_view, <int64_t>copy.units)
+        if batch.views == UCOMM_MOST_VIEW_COPIES and not launch_views(batch):
+            return False
+        target_offset += length
+        source_offset += length
+        nbytes -= length
+    return True
+
+
+# Folds
+
+cdef bint launch_folds(FoldBatch* batch) noexcept nogil:
+    """Launch what is left of the batch."""
+    cdef int count = batch.arguments.fold_count
+    cdef bint launched = count == 0 or launch(
+        batch.stream, batch.kernel, &batch.arguments, batch.arguments.end_blocks[count - 1], 1)
+    batch.arguments.fold_count = 0
+    return launched
+
+
+cdef bint add_fold(FoldBatch* batch, char** sources, char** targets, int64_t count) noexcept nogil:
+    """Fold ``count`` items. A fold gets blocks in proportion to its size."""
+    cdef FoldArguments* arguments = &batch.arguments
+    cdef int width = arguments.source_count + arguments.target_count
+    cdef int index = arguments.fold_count
+    cdef char** addresses = &arguments.addresses[index * width]
+    memcpy(addresses, sources, arguments.source_count * sizeof(char*))
+    memcpy(addresses + arguments.source_count, targets, arguments.target_count * sizeof(char*))
+    arguments.counts[index] = count
+    arguments.end_blocks[index] = (arguments.end_blocks[index - 1] if index else 0) + blocks_for(
+        count * batch.itemsize // VECTOR_BYTES, 2 * batch.gpu.most_blocks)
+    arguments.fold_count += 1
+    return (index + 1 < UCOMM_MOST_FOLDS and (index + 2) * width <= UCOMM_MOST_ADDRESSES) or (
+        launch_folds(batch))

@@ -1,0 +1,65 @@
+"""The native thread that frees streams which wait for a rank that has failed.
+
+The program may be waiting for such a stream inside the driver, even with the GIL. So this thread
+needs neither of them, nor an engine's lock. It ends when there has been nothing to watch a while.
+"""
+
+from posix.unistd cimport usleep
+
+from ucomm.core.cuda.driver cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
+from ucomm.core.links cimport Link, detach, insert_before, is_empty, make_empty
+from ucomm.core.threads cimport start_native_thread
+
+cdef enum:
+    INTERVAL_MICROSECONDS = 25000
+    IDLE_ROUNDS = 80
+
+cdef pthread_mutex_t mutex
+cdef Link watches
+cdef bint is_running = False
+cdef int idle_rounds = 0
+make_empty(&watches)
+
+
+cdef void* keep_watch(void* _argument) noexcept nogil:
+    global is_running, idle_rounds
+    cdef Link* link
+    cdef bint goes_on = True
+    while goes_on:
+        usleep(INTERVAL_MICROSECONDS)
+        pthread_mutex_lock(&mutex)
+        link = watches.next
+        while link != &watches:
+            (<Watch*>link).check(<Watch*>link)
+            link = link.next
+        idle_rounds += is_empty(&watches)
+        goes_on = is_running = idle_rounds < IDLE_ROUNDS
+        pthread_mutex_unlock(&mutex)
+    return NULL
+
+
+cdef int start_watching(Watch* watch) except -1:
+    global is_running, idle_rounds
+    pthread_mutex_lock(&mutex)
+    idle_rounds = 0
+    is_running = is_running or start_native_thread(keep_watch, NULL)
+    if is_running and watch.link.next == NULL:
+        insert_before(&watches, &watch.link)
+    pthread_mutex_unlock(&mutex)
+    if watch.link.next == NULL:
+        raise MemoryError("cannot start the thread that watches for failed ranks")
+    return 0
+
+
+cdef void stop_watching(Watch* watch) noexcept nogil:
+    if watch.link.next != NULL:
+        pthread_mutex_lock(&mutex)
+        detach(&watch.link)
+        pthread_mutex_unlock(&mutex)
+
+
+cdef void check_now(Watch* watch) noexcept nogil:
+    pthread_mutex_lock(&mutex)
+    if watch.link.next != NULL:
+        watch.check(watch)
+    pthread_mutex_unlock(&mutex)
