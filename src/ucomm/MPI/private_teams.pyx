@@ -4,8 +4,9 @@ A team's collectives match in the order in which they start. Persistent ones mat
 which they were made, and ranks may start them in any order, so they cannot share a team.
 """
 
+from ucomm.collectives.collective cimport Collective, new_reduction
 from ucomm.collectives.program cimport start
-from ucomm.collectives.signature cimport ALLGATHER, DUP
+from ucomm.collectives.signature cimport ALLGATHER, BARRIER, DUP, SETUP
 from ucomm.collectives.team cimport SETTLED, Team
 from ucomm.comm.gathering cimport gather_payloads
 from ucomm.core.engine cimport PENDING
@@ -35,6 +36,14 @@ cdef dict idle_teams(CommState state):
     return idle
 
 
+cdef int map_segments(Team team) except -1:
+    """A team's first collective does that, and the first ``Start`` should be like any other."""
+    cdef Collective barrier = new_reduction(team, SETUP, -1, None, None)
+    barrier.family = BARRIER
+    start(barrier).run(NEVER)
+    return 0
+
+
 cdef Team agree_on_team(CommState state, str call):
     cdef Team parent = state.team
     cdef Team team
@@ -56,6 +65,7 @@ cdef Team agree_on_team(CommState state, str call):
     team = parent.of_ranks(range(parent.queue.size), contexts[0])
     if team.segment_state != SETTLED and all(have_room):
         with_segments.add(team)
+        map_segments(team)
     else:
         team.segment_state = SETTLED  # so it uses messages
     return team
