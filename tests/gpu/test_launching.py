@@ -7,6 +7,7 @@ from support import simulator
 from support.device_process import device_environment
 
 import ucomm
+from ucomm.bootstrap.gpus import sharing_variables
 
 pytestmark = pytest.mark.gpu
 
@@ -70,6 +71,18 @@ def test_nothing_starts_without_the_devices(launch, gpus, visible, reason):
     done = launch(2, "print('started')", "--gpus", gpus, env=environment).finish()
     assert (done.returncode, done.out) == (2, "")
     assert reason in done.err
+
+
+def test_jax_is_kept_from_preallocating_only_a_shared_gpu():
+    def restrained(gpus, size, **environment):
+        return [bool(sharing_variables(gpus, rank, size, environment)) for rank in range(size)]
+
+    assert sharing_variables(["0"], 0, 2, {}) == {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    assert restrained(["0", "1"], 2) == [False, False]
+    assert restrained(["0", "1"], 3) == [True, False, True]
+    assert restrained(["1", "1", "0"], 3) == [True, True, False]
+    for name in "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION":
+        assert restrained(["0"], 2, **{name: "1"}) == [False, False]
 
 
 def test_a_driver_that_does_not_load_is_named(launch, tmp_path):

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ucomm.bootstrap.interpreter import helper_command
 from ucomm.bootstrap.variables import VISIBLE_GPUS
@@ -11,6 +11,12 @@ from ucomm.core.errors import ConfigError, Error, TimeoutError
 
 _DRIVER_SECONDS = 120.0
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_JAX_PREALLOCATES = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_JAX_MEMORY_SETTINGS = (
+    _JAX_PREALLOCATES,
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
 
 
 def choose(numbers: Sequence[int] | None, seconds: float | None = None) -> list[str]:
@@ -37,6 +43,16 @@ def choose_as_asked(request: str) -> list[str]:
         return choose(None if request == "all" else list(map(int, request.split(","))))
     except Error as error:
         raise ConfigError(f"--gpus {request}: {error}") from None
+
+
+def sharing_variables(
+    gpus: Sequence[str], local_rank: int, local_size: int, environment: Mapping[str, str]
+) -> dict[str, str]:
+    """What a rank needs if it shares its GPU, of which JAX would take three quarters at once."""
+    dealt = [gpus[rank % len(gpus)] for rank in range(local_size)]
+    is_shared = dealt.count(dealt[local_rank]) > 1
+    has_chosen = any(name in environment for name in _JAX_MEMORY_SETTINGS)
+    return {_JAX_PREALLOCATES: "false"} if is_shared and not has_chosen else {}
 
 
 def _count(seconds: float) -> int:
