@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.device_process import DeviceProcess
-from support.devices import LIBRARIES, driver, get, use_device
+from support.devices import LIBRARIES, DLPack, Interface, driver, get, put, use_device, values
 
 from ucomm.core import arrays
 from ucomm.core.cuda import libraries
@@ -118,7 +118,7 @@ def allocations_can_be_written(library):
         use_device(device)
         ours = int(driver("cuStreamCreate", 1))
         for shape, dtype in [((4, 3), "f4"), ((), "i4"), ((0, 3), "?"), ((5,), ml_dtypes.bfloat16)]:
-            values = np.arange(1, np.prod(shape) + 1).astype(dtype).reshape(shape)
+            wanted = np.arange(1, np.prod(shape) + 1).astype(dtype).reshape(shape)
             bfloat16 = dtype is ml_dtypes.bfloat16
             dtype = np.dtype(np.uint16 if bfloat16 else dtype)
             array, exported = libraries.allocate(
@@ -128,18 +128,18 @@ def allocations_can_be_written(library):
             assert arrays.is_on_device(array) and libraries.can_be_sliced(array)
             if exported.capsule is None:
                 assert exported[1:6] == (shape, None, dtype, bfloat16, False)
-            if values.size:
+            if wanted.size:
                 pointer = pointer_of(exported)
                 ordinal = Attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
                 assert driver("cuPointerGetAttribute", ordinal, pointer) == device
                 for stream in exported.streams:
                     driver("cuStreamSynchronize", stream)
-                driver("cuMemcpyHtoDAsync", pointer, values.ctypes.data, values.nbytes, ours)
+                driver("cuMemcpyHtoDAsync", pointer, wanted.ctypes.data, wanted.nbytes, ours)
                 driver("cuStreamSynchronize", ours)
-            for rows in (0, 2, shape[0]) if values.size and shape else ():
-                assert np.array_equal(get(array[:rows]), values[:rows])
+            for rows in (0, 2, shape[0]) if wanted.size and shape else ():
+                assert np.array_equal(get(array[:rows]), wanted[:rows])
             host = get(array)
-            assert host.dtype == values.dtype and np.array_equal(host, values)
+            assert host.dtype == wanted.dtype and np.array_equal(host, wanted)
     use_device(0)
     with pytest.raises(MemoryError):
         libraries.allocate(library, (1 << 20, 1 << 20), np.dtype("f4"), False, 0, None, lambda: 1)
@@ -180,6 +180,166 @@ def test_streams_follow_the_caller_to_another_thread(run):
     run(streams_follow_the_caller)
 
 
+def naming(answer):
+    return type("Foreign", (), {"__cuda_stream__": answer})()
+
+
+def test_a_stream_is_read_by_either_form_of_the_protocol():
+    for handle, expected in (0, 1), (1, 1), (2, 2), (np.uint64(77), 77):
+        assert libraries.stream_handle(naming((0, handle))) == expected
+        assert libraries.stream_handle(naming(lambda _, handle=handle: (0, handle))) == expected
+
+
+@pytest.mark.parametrize(
+    ("stream", "cause"),
+    [
+        *[(bad, "must be a CuPy, PyTorch or Numba stream") for bad in (77, "default", None)],
+        (type(naming((0, 77))), "got type"),
+        *[(naming(bad), "must give .version, handle.") for bad in (77, (77,), (0, 7.0), None)],
+        (naming((1, 77)), "has version 1"),
+        (naming((0, -1)), "no stream's handle"),
+    ],
+)
+def test_what_is_no_stream_is_refused(stream, cause):
+    with pytest.raises(TypeError, match=cause):
+        libraries.stream_handle(stream)
+
+
+def streams_have_handles():
+    import cupy
+    import torch
+    from numba import cuda
+
+    use_device(0)
+    ours, theirs, numbas = cupy.cuda.Stream(), torch.cuda.Stream(), cuda.stream()
+    streams = [ours, theirs, numbas, cupy.cuda.Stream.ptds, cuda.per_thread_default_stream()]
+    expected = [ours.ptr, theirs.cuda_stream, int(numbas), 2, 2]
+    assert list(map(libraries.stream_handle, streams)) == expected
+    for default in cupy.cuda.Stream.null, torch.cuda.default_stream(), cuda.default_stream():
+        assert libraries.stream_handle(default) == 1
+
+
+@pytest.mark.numba
+def test_each_librarys_streams_have_handles(run):
+    run(streams_have_handles)
+
+
+def a_given_stream_replaces_the_current_one(library):
+    import warnings
+
+    import cupy
+
+    def allocate(streams):
+        return libraries.allocate(library, (777,), np.dtype("f4"), False, 0, streams, no_stream)
+
+    use_device(0)
+    put(values(3), library)
+    ours = int(driver("cuStreamCreate", 1))
+    for handle in ours, 1, 2:
+        with warnings.catch_warnings(action="error"):
+            array, exported = allocate(libraries.streams_for(handle, 0))
+        assert exported.streams == (handle,)
+        assert libraries.export(array, library, no_stream, False, ours).streams == (ours,)
+    assert cupy.cuda.get_current_stream().ptr == 0
+    per_thread = libraries.streams_for(2, 0)
+    with ThreadPoolExecutor(1, initializer=use_device, initargs=[0]) as other_thread:
+        assert other_thread.submit(allocate, per_thread).result()[1].streams == (1,)
+    if library in ("cupy", "torch"):  # whose pools keep freed memory for its stream
+        freed = allocate(libraries.streams_for(ours, 0))[1].pointer
+        assert allocate(None)[1].pointer != freed
+        assert allocate(libraries.streams_for(ours, 0))[1].pointer == freed
+    for foreign in Interface, DLPack:
+        exporter = foreign(put(values(3), "cupy"))
+        assert libraries.export(exporter, "cupy", no_stream, True, ours).streams == (ours,)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_given_stream_replaces_the_current_one(run, library):
+    run(a_given_stream_replaces_the_current_one, library)
+
+
+def cupy_arrays_are_described_as_by_their_interface():
+    use_device(0)
+    for dtype in *"?bHlefD", ml_dtypes.bfloat16, ml_dtypes.bfloat16:
+        whole = put(values((4, 6), dtype=dtype), "cupy")
+        for view in whole, whole.T, whole[::-1, 1::2], whole[1, 2, ...], whole[2:2], whole[:1]:
+            exporter = Interface(view)
+            exporter.dtype = view.dtype
+            direct, general = (
+                libraries.export(x, "cupy", no_stream, True) for x in (view, exporter)
+            )
+            assert direct[:8] == general[:8] and direct.owner is view
+
+
+def test_cupy_arrays_are_described_as_by_their_interface(run):
+    run(cupy_arrays_are_described_as_by_their_interface)
+
+
+def usual_arrays_take_the_short_way():
+    from unittest import mock
+
+    import cupy
+    import torch
+
+    def refuse(*_):
+        raise AssertionError("this is slow")
+
+    use_device(0)
+    stream = torch.cuda.Stream()
+    torch._C = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda _: stream.cuda_stream)
+    made = {library: put(values(3), library) for library in ("cupy", "torch")}
+    assert list(map(libraries.library_of, made.values())) == list(made)
+    with (
+        mock.patch.object(cupy.ndarray, "__cuda_array_interface__", property(refuse)),
+        mock.patch.object(cupy.cuda.Stream, "use", refuse),
+        mock.patch.object(torch.Tensor, "detach", refuse),
+        mock.patch.object(torch.cuda, "stream", refuse),
+        mock.patch.object(arrays, "form_of", refuse),
+    ):
+        for (library, x), handle in zip(made.items(), [1, stream.cuda_stream], strict=True):
+            assert arrays.is_on_device(x)
+            assert libraries.export(x, library, no_stream, True).streams == (handle,)
+            snapshot = libraries.current_streams(0)
+            new = libraries.allocate(library, (3,), np.dtype("f4"), False, 0, snapshot, no_stream)
+            assert new[1].streams == (handle,)
+
+
+@pytest.mark.simulator
+def test_usual_arrays_take_the_short_way():
+    with contextlib.closing(DeviceProcess()) as process:
+        process.run(usual_arrays_take_the_short_way)
+
+
+def cupys_allocators_behave_as_the_tests_assume():
+    import cupy
+    from cuda.bindings import driver as bindings
+
+    def can_be_exported(array):
+        return bindings.cuIpcGetMemHandle(array.data.ptr)[0] == 0
+
+    use_device(0)
+    pool, mebibyte = cupy.get_default_memory_pool(), 1 << 20
+    start = cupy.empty(64 * mebibyte, "u1").data.ptr
+    parts = [cupy.empty(mebibyte, "u1") for _ in range(2)]
+    assert [part.data.ptr for part in parts] == [start, start + mebibyte]
+    pool.free_all_blocks()
+    assert (pool.total_bytes(), pool.used_bytes()) == (64 * mebibyte, 2 * mebibyte)
+    parts.clear()
+    free = cupy.cuda.Device().mem_info[0]
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 0 and cupy.cuda.Device().mem_info[0] >= free + 64 * mebibyte
+
+    assert can_be_exported(put(values(100), "cupy"))
+    with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
+        x = put(values(100), "cupy")
+    assert not can_be_exported(x) and np.array_equal(get(x), values(100))
+
+
+def test_cupys_allocators_behave_as_the_tests_assume():
+    with contextlib.closing(DeviceProcess()) as process:
+        process.run(cupys_allocators_behave_as_the_tests_assume)
+
+
 def views_are_described():
     import cupy
     import torch
@@ -199,7 +359,11 @@ def views_are_described():
         libraries.export(torch.from_numpy(host), "torch", no_stream, False)
 
     lazy = torch.from_numpy(np.array([1 + 2j])).to("cuda").conj()
-    assert libraries.export(lazy, "torch", no_stream, False).owner.cpu().numpy() == 1 - 2j
+    resolved, seen = libraries.export(lazy, "torch", no_stream, False), np.zeros(1, complex)
+    del lazy
+    lazy = torch.from_numpy(np.array([3 + 4j])).to("cuda").conj()  # in any memory that is free
+    driver("cuMemcpyDtoH", seen.ctypes.data, resolved.pointer, seen.nbytes)
+    assert seen == 1 - 2j
     with pytest.raises(ValueError, match="lazily conjugated"):
         libraries.export(lazy, "torch", no_stream, True)
 

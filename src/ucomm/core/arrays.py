@@ -32,6 +32,9 @@ _STANDARD_FORMS: dict[type, Form] = {
 }
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
+LIBRARY_OF_TYPE: dict[type, str] = {}
+"""The libraries' own array types that have been met on a device, and whose each is."""
+
 
 def _loaded_type(module: str, name: str) -> tuple[type, ...]:
     """The type alone in a tuple; or no type, unless its module has been imported that far."""
@@ -69,8 +72,10 @@ def device_libraries() -> ModuleType:
 
 def is_on_device(obj: Any) -> bool:
     """Whether this is a CUDA array that can be read where it lies."""
-    form = form_of(obj)
-    if form == Form.TORCH:
+    library = LIBRARY_OF_TYPE.get(type(obj))
+    if library == "cupy":
+        return True
+    if library == "torch" or (form := form_of(obj)) == Form.TORCH:
         return bool(obj.is_cuda) and _is_dense(obj)
     if form == Form.JAX:
         return jax_exports(obj) and obj.__dlpack_device__()[0] in _DLPACK_CUDA
@@ -97,10 +102,8 @@ def device_refusal(exporter: object) -> BufferError:
 
 
 def _is_dense(tensor: Any) -> bool:
-    import torch
-
     special = tensor.is_quantized or tensor.is_meta or tensor.is_nested
-    return tensor.layout is torch.strided and not special
+    return tensor.layout is sys.modules["torch"].strided and not special
 
 
 def reduce_unknown_dtype(tensor: Any) -> Any:
