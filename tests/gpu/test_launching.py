@@ -85,6 +85,13 @@ def test_jax_is_kept_from_preallocating_only_a_shared_gpu():
         assert restrained(["0"], 2, **{name: "1"}) == [False, False]
 
 
+@pytest.mark.simulator
+def test_ranks_that_share_a_gpu_are_started_so(launch):
+    code = 'import os; print(rank, os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE"))'
+    output = launch(3, code, "--gpus", "all", env=device_environment()).succeed()
+    assert sorted(output.splitlines()) == ["0 false", "1 None", "2 false"]
+
+
 def test_a_driver_that_does_not_load_is_named(launch, tmp_path):
     (tmp_path / "libcuda.so.1").write_text("not a library")
     done = launch(1, "pass", "--gpus", "all", env={"LD_LIBRARY_PATH": str(tmp_path)}).finish()

@@ -154,6 +154,10 @@ class Supervisor:
             environment[variables.OWNER] = variables.owner_value(self._store, rank, os.getpid())
             if self._plan.gpus:
                 environment[variables.VISIBLE_GPUS] = self._plan.visible_gpus(local_rank)
+                from ucomm.bootstrap.gpus import sharing_variables  # which is slow to import
+
+                size = len(self._ranks)
+                environment |= sharing_variables(self._plan.gpus, local_rank, size, environment)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])

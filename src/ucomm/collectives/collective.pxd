@@ -6,7 +6,7 @@ from ucomm.collectives.signature cimport ANY_PAYLOAD, NO_OP
 from ucomm.collectives.steps cimport CompiledSchedule
 from ucomm.collectives.team cimport Algorithm, Team
 from ucomm.core.buffer cimport Buffer
-from ucomm.core.part cimport Part
+from ucomm.core.part cimport Descriptor, Part
 from ucomm.core.request cimport Request
 
 
@@ -17,7 +17,9 @@ cdef class Collective(Request):
     cdef Algorithm algorithm  # None until it is chosen
     cdef CompiledSchedule schedule
     cdef bint is_step  # of a program
+    cdef bint is_program
 
+    cdef bint has_device_data(self) except -1
     cdef int plan(self) except -1
     cdef void submit(self, Task* before) noexcept
     cdef int raise_failure(self) except -1
@@ -46,6 +48,8 @@ cdef class Exchange(Collective):
     cdef int open(self, Team team, int kind, int family, int sends, int receives,
                   int root) except -1
     cdef int keep(self, owner) except -1
+    cdef int lay_out(self, const Descriptor* arriving) except -1
+    cdef bint reads_parts(self) except -1
 
 
 cdef inline void bind(Collective request, Task* task, Team team, int kind, int root) noexcept:

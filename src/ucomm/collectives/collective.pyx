@@ -21,7 +21,7 @@ from ucomm.collectives.team cimport BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team,
 from ucomm.core.buffer cimport Buffer, require_intact
 from ucomm.core.engine cimport DONE, lock, unlock, unlock_after_change
 from ucomm.core.links cimport Link
-from ucomm.core.part cimport Part, Residence, release_part
+from ucomm.core.part cimport Descriptor, Part, Residence, release_part
 from ucomm.core.request cimport LENGTHY_BYTES, Request, note_destination
 from ucomm.core.wire cimport EAGER_LIMIT
 
@@ -46,6 +46,9 @@ cdef list tasks_of(Team team):
 
 cdef class Collective(Request):
     """A collective call, or one step of one."""
+
+    cdef bint has_device_data(self) except -1:
+        return False
 
     cdef int plan(self) except -1:
         """Choose the algorithm, and get ready to be submitted."""
@@ -130,6 +133,9 @@ cdef class Reduction(Collective):
         release_part(&self.state.input)
         free_run(&self.state.task)
 
+    cdef bint has_device_data(self) except -1:
+        return self.state.input.residence != NULL or self.state.output.residence != NULL
+
     cdef int plan(self) except -1:
         cdef int64_t nbytes = self.state.count * self.state.itemsize
         self.lengthy = nbytes > LENGTHY_BYTES
@@ -146,7 +152,7 @@ cdef class Reduction(Collective):
             self.detour = self.team.named(self.family, "pairwise")  # folds in the same order
             plan_steps(self, self.detour, max(0, self.task.signature.root))
             add_prelude(self.task, vote_on_route)
-        elif self.state.input.residence != NULL or self.state.output.residence != NULL:
+        elif self.has_device_data():
             add_prelude(self.task, await_operands)
         if self.state.input.residence != NULL and nbytes > EAGER_LIMIT and self.family != BCAST:
             plan_kernel(self)
@@ -220,6 +226,21 @@ cdef class Exchange(Collective):
                 self.kept = []
             self.kept.append(owner)
         return 0
+
+    cdef int lay_out(self, const Descriptor* arriving) except -1:
+        """Aim the incoming parts, if their sizes were all that was missing. They come in order."""
+        return 0
+
+    cdef bint reads_parts(self) except -1:
+        """Whether ``settle`` will touch the data, now that each incoming part has its memory."""
+        return any([incoming(self, index).owns_data for index in range(self.state.receives)])
+
+    cdef bint has_device_data(self) except -1:
+        cdef int index
+        for index in range(self.state.capacity):
+            if self.state.parts[index].residence != NULL:
+                return True
+        return False
 
     cdef int plan(self) except -1:
         cdef int64_t nbytes = 0

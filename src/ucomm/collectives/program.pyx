@@ -19,6 +19,7 @@ from ucomm.collectives.team cimport BEING_SET_UP, SETTLED, UNTRIED, Team
 from ucomm.core.engine cimport DISAGREED, lock, unlock, unlock_after_change
 from ucomm.core.part cimport describe_bytes
 from ucomm.core.request cimport NEVER, Request
+from ucomm.core.scope cimport Scope, take_scope
 from ucomm.core.worker cimport require_open
 
 from ucomm.core.errors import Error
@@ -26,17 +27,26 @@ from ucomm.core.supplies import shared_memory_remedy
 from ucomm.core.wording import name_ranks, warn
 
 cdef bint has_warned = False
+cdef object on_gpus = None
+
+
+cdef int open_program(Program program, Team team, int kind, int root, steps) except -1:
+    bind(program, &program.state, team, kind, root)
+    program.steps = steps
+    program.is_program = True
+    return 0
 
 
 cdef Program new_program(Team team, int kind, int root, steps):
     cdef Program program = Program.__new__(Program)
-    bind(program, &program.state, team, kind, root)
-    program.steps = steps
+    open_program(program, team, kind, root, steps)
     return program
 
 
-@cython.final
 cdef class Program(Collective):
+    cdef bint has_device_data(self) except -1:
+        return self.subject is not None and self.subject.has_device_data()
+
     cdef int resume(self, Request finished) except -1:
         """Run on from a finished step, or with None from the start, until a step is pending."""
         cdef Collective step = <Collective>finished
@@ -57,7 +67,11 @@ cdef class Program(Collective):
             if not isinstance(error, Exception) or (
                     step is not None and step.task.signature.sequence == 0):
                 revoke(self.team)  # the other ranks would wait for the steps left out
-        self.steps = None
+        self.steps = self.subject = None
+        return self.conclude()
+
+    cdef int conclude(self) except -1:
+        """The generator has ended, so give up the place in the queue."""
         lock(self.worker.engine)
         vacate(&self.state)
         unlock_after_change(self.worker.engine)
@@ -89,6 +103,17 @@ def alone(request):
     return (yield request)
 
 
+cdef Collective consider_gpus(Collective request):
+    """Take the call's scope. Returns the request, or one that first tries it on the GPUs."""
+    global on_gpus
+    cdef Scope scope = take_scope()
+    if (scope is None or not (scope.stream or scope.residents)) and not request.has_device_data():
+        return request
+    if on_gpus is None:
+        from ucomm.collectives.cuda.call import on_gpus
+    return on_gpus(request, scope)
+
+
 cdef Collective start_carefully(Collective request):
     cdef Team team = request.team
     cdef Collective setup, program
@@ -103,9 +128,11 @@ cdef Collective start_carefully(Collective request):
         setup.submit(NULL)
         setup.hold()
         setup.resume(None)
-    if type(request) is not Program:
+    if not request.is_program:
         if team.segment_state == SETTLED:
-            return start(request)
+            request.plan()
+            request.submit(NULL)
+            return request
         program = new_program(team, 0, -1, alone(request))
         program.task.signature = request.task.signature
         request = program
@@ -198,12 +225,12 @@ def wind_down(Team team, bint failing):
         if requests:
             revoke(team)
     for request in requests:
-        if (type(request) is Program or request.task.proceed != NULL) and not failing:
+        if (request.is_program or request.task.proceed != NULL) and not failing:
             try:
                 request.await_outcome(NEVER)
             except Error:
                 revoke(team)
                 raise
     if not failing:
-        team.synchronize(NEVER)
+        team.finish_stream_work()
     return bool(tasks_of(team))

@@ -1,5 +1,6 @@
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
+from ucomm.collectives.ballots cimport BallotBox
 from ucomm.collectives.signature cimport Signature
 from ucomm.core.engine cimport Activity, Engine, Operation, Peer
 from ucomm.core.links cimport Link
@@ -34,6 +35,7 @@ cdef struct Queue:  # a communicator's collectives, which run one at a time in c
     Revocation revocation
     int64_t* sleeping  # our flag in shared memory, if there is any
     void* segments
+    BallotBox ballots
     Signature remembered[REMEMBERED]
 
 cdef struct Task:
@@ -45,6 +47,7 @@ cdef struct Task:
     bint (*advance)(Task* task) noexcept nogil  # NULL if it only keeps a place
     bint (*proceed)(Task* task) noexcept nogil  # takes over once the devices are ready
     void (*halt)(Task* task) noexcept nogil
+    bint (*awaits)(const Task* task, int rank) noexcept nogil  # NULL unless only it can tell
     const void* steps  # of its schedule
     void* run  # its transfers, and the executor's state
     bint done
@@ -99,6 +102,7 @@ cdef void enqueue(Task* task, Task* before) noexcept nogil
 cdef void vacate(Task* task) noexcept nogil
 cdef void ask_peers(Queue* queue) noexcept nogil
 cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil
+cdef void fail_from_next(Queue* queue, int64_t outcome, int rank) noexcept nogil
 cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil
 cdef void abandon(Queue* queue) noexcept nogil
 cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil

@@ -9,7 +9,9 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from ucomm.collectives.signature cimport Signature, agree, extend_history
+from ucomm.collectives.ballots cimport answer_ballots, close_box, decline_around, open_box
+from ucomm.collectives.signature cimport (
+    Signature, extend_history, hears_from_all, is_vote, may_agree)
 from ucomm.core.endpoints cimport post_control, reject
 from ucomm.core.engine cimport (
     ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Activity,
@@ -42,11 +44,18 @@ cdef void open_queue(Queue* queue) noexcept nogil:
     queue.listener.entry.owner = queue
     queue.listener.notify = on_notice
     add_entry(&queue.engine.listeners, &queue.listener.entry)
+    queue.ballots.entry.key.context = queue.context
+    queue.ballots.engine, queue.ballots.peers = queue.engine, queue.peers
+    queue.ballots.rank, queue.ballots.size = queue.rank, queue.size
+    queue.ballots.sequence = &queue.sequence
+    queue.ballots.remembered, queue.ballots.remembered_count = queue.remembered, REMEMBERED
+    open_box(&queue.ballots)
 
 
 cdef void close_queue(Queue* queue) noexcept nogil:
     cdef Link* question
     remove_entry(&queue.engine.listeners, &queue.listener.entry)
+    close_box(&queue.ballots)
     if queue.revocation.outcome != PENDING and queue.engine.worker != NULL:
         leave_tombstone(queue)
     if queue.activity.link.next != NULL:
@@ -72,6 +81,11 @@ cdef inline void begin(Queue* queue, Task* task) noexcept nogil:
     queue.remembered[<size_t>queue.sequence % REMEMBERED] = task.signature
     if not is_empty(&queue.early_questions):
         answer_early_questions(queue)
+    if not is_empty(&queue.ballots.waiting):
+        answer_ballots(&queue.ballots)
+    if queue.ballots.declines_unasked and not is_vote(&task.signature) and (
+            task.signature.root != -1 or not hears_from_all(task.signature.kind)):
+        decline_around(&queue.ballots)
 
 
 cdef inline bint is_revoked(const Queue* queue) noexcept nogil:
@@ -186,6 +200,13 @@ cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil:
     revoke(queue, &revocation)
 
 
+cdef void fail_from_next(Queue* queue, int64_t outcome, int rank) noexcept nogil:
+    """The same for the collectives that have not begun."""
+    cdef Revocation revocation = about_current(queue, outcome, rank)
+    revocation.sequence += 1
+    revoke(queue, &revocation)
+
+
 cdef void abandon(Queue* queue) noexcept nogil:
     """End whatever has not finished, because this rank has given up on it."""
     cdef Revocation revocation = about_current(queue, ABANDONED, queue.rank)
@@ -197,13 +218,10 @@ cdef void abandon(Queue* queue) noexcept nogil:
 
 cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil:
     """If there is one, end the collectives that have not begun, before any shows its signature."""
-    cdef Revocation revocation
     cdef int rank
     for rank in range(queue.size):
         if queue.peers[rank].absence not in (PENDING, PEER_LEFT):
-            revocation = about_current(queue, queue.peers[rank].absence, rank)
-            revocation.sequence += 1
-            revoke(queue, &revocation)
+            fail_from_next(queue, queue.peers[rank].absence, rank)
             return
 
 
@@ -230,7 +248,7 @@ cdef void ask_peers(Queue* queue) noexcept nogil:
 
 cdef void answer(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
     cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
-    if ours.sequence == theirs.sequence and not agree(ours, theirs):
+    if ours.sequence == theirs.sequence and not may_agree(ours, theirs):
         disagree(queue, rank, theirs)
 
 

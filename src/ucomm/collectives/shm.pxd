@@ -73,6 +73,7 @@ cdef struct Segment:
     Counter finished  # the sequence number of the last collective
     Counter released  # the same, up to a batch behind, so that polling it slows nobody
     Counter votes[2]
+    Counter offered  # the sequence number of the last collective that it offered to run on its GPU
     Counter produced[RINGS]  # chunks, ever
     int64_t consumed[RINGS][MAX_RANKS]  # of each writer's chunks
 

@@ -43,6 +43,7 @@ cdef enum:  # kinds of call, as in KIND_NAMES
 cdef enum:
     FUNCTION_OP = 14
     NO_OP = 15
+    BY_VOTE = 15  # as an algorithm's number: the ranks are voting on a GPU route
     ANY_PAYLOAD = 254  # as a dtype: the parts describe themselves
     CONTAINER = 255  # as a number of dimensions
     ANY_ROWS = -1  # as a count
@@ -63,6 +64,24 @@ cdef struct Signature:
 
 cdef inline bint agree(const Signature* first, const Signature* second) noexcept nogil:
     return memcmp(first, second, sizeof(Signature)) == 0
+
+
+cdef inline bint is_vote(const Signature* signature) noexcept nogil:
+    return signature.op >> 4 == BY_VOTE
+
+
+cdef inline bint may_agree(const Signature* first, const Signature* second) noexcept nogil:
+    """As `agree`, but a rank that is voting has yet to choose its algorithm."""
+    cdef Signature chosen = first[0]
+    if is_vote(first) or is_vote(second):
+        chosen.op = (first.op & 15) | (second.op & ~15)
+    return agree(&chosen, second)
+
+
+cdef inline bint hears_from_all(int kind) noexcept nogil:
+    """Whether no rank can finish such a call before all have made it."""
+    return kind in (
+        BARRIER, ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, ALLTOALLW)
 
 
 cdef inline uint32_t extend_history(const Signature* signature) noexcept nogil:

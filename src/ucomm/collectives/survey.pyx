@@ -33,7 +33,8 @@ cdef list missing_ranks(Team team):
         lock(queue.engine)
         task = running_task(queue)
         missing = rank != queue.rank and task != NULL and (
-            run_awaits(task, rank) if task.run != NULL
+            task.awaits(task, rank) if task.awaits != NULL
+            else run_awaits(task, rank) if task.run != NULL
             else queue.segments != NULL and not has_reached(queue, rank, task))
         unlock(queue.engine)
         if missing:

@@ -62,6 +62,8 @@ cdef class Team:
 
     cdef object stream_work(self)
     cdef int synchronize(self, double deadline) except -1
+    cdef int finish_stream_work(self) except -1
+    cdef int count_route(self, int family, str name) except -1
     cdef Team of_ranks(self, ranks, context)
     cdef Algorithm named(self, int family, str name)
     cdef Choice list_choices(self, int family, bint ordered)

@@ -10,6 +10,7 @@ from ucomm.collectives.shm cimport MAX_RANKS
 from ucomm.collectives.signature cimport FAMILIES, kind_name
 from ucomm.collectives.steps cimport CompiledSchedule
 from ucomm.core.engine cimport Peer, lock, unlock
+from ucomm.core.request cimport NEVER
 from ucomm.core.worker cimport Worker, require_endpoint
 
 import weakref
@@ -130,6 +131,20 @@ cdef class Team:
     cdef int synchronize(self, double deadline) except -1:
         if self.outstanding is not None:
             self.outstanding.synchronize(self.queue.rank, deadline)
+        return 0
+
+    cdef int finish_stream_work(self) except -1:
+        """At exit, since other ranks' streams may wait for this one's."""
+        return 0 if self.outstanding is None or self.outstanding.has_raised else (
+            self.synchronize(NEVER))
+
+    cdef int count_route(self, int family, str name) except -1:
+        """Count a call that took a GPU route, which is no choice of the table's."""
+        cdef Algorithm route = self.algorithms.get((family, name))
+        if route is None:
+            route = self.algorithms[family, name] = Algorithm.__new__(Algorithm)
+            route.collective, route.name = kind_name(family), name
+        route.calls += 1
         return 0
 
     cdef Team of_ranks(self, ranks, context):

@@ -1,5 +1,6 @@
 from ucomm.collectives.team cimport Team
 from ucomm.comm.repeats cimport Repeats
+from ucomm.core.scope cimport Scope, handle_of, new_scope
 
 
 cdef class Comm:
@@ -18,3 +19,12 @@ cdef inline Team team_of(Comm comm):
     if comm.team is None:
         comm.refuse_use()
     return comm.team
+
+
+cdef inline Scope collective_scope(Comm comm, stream, bint blocking):
+    """The scope to parse a collective's arguments in. Keep it until the request has started."""
+    if team_of(comm).queue.engine.current_device != NULL:
+        return new_scope(stream, blocking)
+    if stream is not None:
+        handle_of(stream)  # which is checked, though there is no GPU
+    return None

@@ -42,9 +42,17 @@ class Comm:
 
     # Messages
     def send(
-        self, x: object, dest: SupportsIndex, tag: _Tag = 0, *, timeout: _Timeout = None
+        self,
+        x: object,
+        dest: SupportsIndex,
+        tag: _Tag = 0,
+        *,
+        stream: object = None,
+        timeout: _Timeout = None,
     ) -> None: ...
-    def isend(self, x: object, dest: SupportsIndex, tag: _Tag = 0) -> Request[None]: ...
+    def isend(
+        self, x: object, dest: SupportsIndex, tag: _Tag = 0, *, stream: object = None
+    ) -> Request[None]: ...
     @overload
     def recv(
         self,
@@ -53,6 +61,7 @@ class Comm:
         *,
         out: None = None,
         status: Status | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> Any: ...
     @overload
@@ -63,6 +72,7 @@ class Comm:
         *,
         out: _T,
         status: Status | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T: ...
     @overload
@@ -73,6 +83,7 @@ class Comm:
         *,
         out: None = None,
         status: Status | None = None,
+        stream: object = None,
     ) -> Request[Any]: ...
     @overload
     def irecv(
@@ -82,6 +93,7 @@ class Comm:
         *,
         out: _T,
         status: Status | None = None,
+        stream: object = None,
     ) -> Request[_T]: ...
     def sendrecv(
         self,
@@ -92,6 +104,7 @@ class Comm:
         tag: _Tag = 0,
         out: object = None,
         status: Status | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> Any: ...
     def isendrecv(
@@ -103,6 +116,7 @@ class Comm:
         tag: _Tag = 0,
         out: object = None,
         status: Status | None = None,
+        stream: object = None,
     ) -> Request[Any]: ...
     @overload
     def probe(
@@ -122,15 +136,20 @@ class Comm:
         block: bool,
         timeout: _Timeout = None,
     ) -> Status | None: ...
+    def synchronize(self, *, timeout: _Timeout = None) -> None: ...
 
     # Collectives
-    def barrier(self, *, timeout: _Timeout = None) -> None: ...
-    def ibarrier(
-        self,
-    ) -> Request[None]: ...
+    def barrier(self, *, stream: object = None, timeout: _Timeout = None) -> None: ...
+    def ibarrier(self, *, stream: object = None) -> Request[None]: ...
     @overload
     def bcast(
-        self, x: None = None, root: SupportsIndex = 0, *, out: None = None, timeout: _Timeout = None
+        self,
+        x: None = None,
+        root: SupportsIndex = 0,
+        *,
+        out: None = None,
+        stream: object = None,
+        timeout: _Timeout = None,
     ) -> Any: ...
     @overload
     def bcast(
@@ -139,15 +158,21 @@ class Comm:
         root: SupportsIndex = 0,
         *,
         out: _T | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T: ...
     @overload
     def ibcast(
-        self, x: None = None, root: SupportsIndex = 0, *, out: None = None
+        self, x: None = None, root: SupportsIndex = 0, *, out: None = None, stream: object = None
     ) -> Request[Any]: ...
     @overload
     def ibcast(
-        self, x: _T | None = None, root: SupportsIndex = 0, *, out: _T | None = None
+        self,
+        x: _T | None = None,
+        root: SupportsIndex = 0,
+        *,
+        out: _T | None = None,
+        stream: object = None,
     ) -> Request[_T]: ...
     @overload
     def allreduce(
@@ -157,6 +182,7 @@ class Comm:
         *,
         out: None = None,
         reproducible: bool = False,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> float: ...
     @overload
@@ -167,15 +193,28 @@ class Comm:
         *,
         out: _T | None = None,
         reproducible: bool = False,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T: ...
     @overload
     def iallreduce(
-        self, x: float, op: Literal["mean"], *, out: None = None, reproducible: bool = False
+        self,
+        x: float,
+        op: Literal["mean"],
+        *,
+        out: None = None,
+        reproducible: bool = False,
+        stream: object = None,
     ) -> Request[float]: ...
     @overload
     def iallreduce(
-        self, x: _T, op: _Op = "sum", *, out: _T | None = None, reproducible: bool = False
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+        stream: object = None,
     ) -> Request[_T]: ...
     def reduce(
         self,
@@ -185,6 +224,7 @@ class Comm:
         *,
         out: _T | None = None,
         reproducible: bool = False,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T | Any: ...
     def ireduce(
@@ -195,6 +235,7 @@ class Comm:
         *,
         out: _T | None = None,
         reproducible: bool = False,
+        stream: object = None,
     ) -> Request[_T | Any]: ...
     def scan(
         self,
@@ -203,10 +244,17 @@ class Comm:
         *,
         out: _T | None = None,
         reproducible: bool = False,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T: ...
     def iscan(
-        self, x: _T, op: _Op = "sum", *, out: _T | None = None, reproducible: bool = False
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+        stream: object = None,
     ) -> Request[_T]: ...
     def exscan(
         self,
@@ -215,10 +263,17 @@ class Comm:
         *,
         out: _T | None = None,
         reproducible: bool = False,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T | Any: ...
     def iexscan(
-        self, x: _T, op: _Op = "sum", *, out: _T | None = None, reproducible: bool = False
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        out: _T | None = None,
+        reproducible: bool = False,
+        stream: object = None,
     ) -> Request[_T | Any]: ...
     def reduce_scatter(
         self,
@@ -228,6 +283,7 @@ class Comm:
         *,
         out: _T | None = None,
         reproducible: bool = False,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T: ...
     def ireduce_scatter(
@@ -238,39 +294,66 @@ class Comm:
         *,
         out: _T | None = None,
         reproducible: bool = False,
+        stream: object = None,
     ) -> Request[_T]: ...
     @overload
-    def allgather(self, x: _T, *, out: None = None, timeout: _Timeout = None) -> list[_T]: ...
+    def allgather(
+        self, x: _T, *, out: None = None, stream: object = None, timeout: _Timeout = None
+    ) -> list[_T]: ...
     @overload
-    def allgather(self, x: object, *, out: _T, timeout: _Timeout = None) -> _T: ...
+    def allgather(
+        self, x: object, *, out: _T, stream: object = None, timeout: _Timeout = None
+    ) -> _T: ...
     @overload
-    def iallgather(self, x: _T, *, out: None = None) -> Request[list[_T]]: ...
+    def iallgather(
+        self, x: _T, *, out: None = None, stream: object = None
+    ) -> Request[list[_T]]: ...
     @overload
-    def iallgather(self, x: object, *, out: _T) -> Request[_T]: ...
+    def iallgather(self, x: object, *, out: _T, stream: object = None) -> Request[_T]: ...
     @overload
     def gather(
-        self, x: _T, root: SupportsIndex = 0, *, out: None = None, timeout: _Timeout = None
+        self,
+        x: _T,
+        root: SupportsIndex = 0,
+        *,
+        out: None = None,
+        stream: object = None,
+        timeout: _Timeout = None,
     ) -> list[_T] | Any: ...
     @overload
     def gather(
-        self, x: object, root: SupportsIndex = 0, *, out: _T, timeout: _Timeout = None
+        self,
+        x: object,
+        root: SupportsIndex = 0,
+        *,
+        out: _T,
+        stream: object = None,
+        timeout: _Timeout = None,
     ) -> _T | Any: ...
     @overload
     def igather(
-        self, x: _T, root: SupportsIndex = 0, *, out: None = None
+        self, x: _T, root: SupportsIndex = 0, *, out: None = None, stream: object = None
     ) -> Request[list[_T] | Any]: ...
     @overload
-    def igather(self, x: object, root: SupportsIndex = 0, *, out: _T) -> Request[_T | Any]: ...
+    def igather(
+        self, x: object, root: SupportsIndex = 0, *, out: _T, stream: object = None
+    ) -> Request[_T | Any]: ...
     def allgatherv(
         self,
         x: _T,
         *,
         recv_counts: _Counts | None = None,
         out: _T | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> tuple[_T, list[int]]: ...
     def iallgatherv(
-        self, x: _T, *, recv_counts: _Counts | None = None, out: _T | None = None
+        self,
+        x: _T,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        stream: object = None,
     ) -> Request[tuple[_T, list[int]]]: ...
     def gatherv(
         self,
@@ -279,6 +362,7 @@ class Comm:
         *,
         recv_counts: _Counts | None = None,
         out: _T | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> tuple[_T, list[int]] | Any: ...
     def igatherv(
@@ -288,6 +372,7 @@ class Comm:
         *,
         recv_counts: _Counts | None = None,
         out: _T | None = None,
+        stream: object = None,
     ) -> Request[tuple[_T, list[int]] | Any]: ...
     @overload
     def scatter(
@@ -296,19 +381,31 @@ class Comm:
         root: SupportsIndex = 0,
         *,
         out: None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> Any: ...
     @overload
     def scatter(
-        self, parts: object = None, root: SupportsIndex = 0, *, out: _T, timeout: _Timeout = None
+        self,
+        parts: object = None,
+        root: SupportsIndex = 0,
+        *,
+        out: _T,
+        stream: object = None,
+        timeout: _Timeout = None,
     ) -> _T: ...
     @overload
     def iscatter(
-        self, parts: object = None, root: SupportsIndex = 0, *, out: None = None
+        self,
+        parts: object = None,
+        root: SupportsIndex = 0,
+        *,
+        out: None = None,
+        stream: object = None,
     ) -> Request[Any]: ...
     @overload
     def iscatter(
-        self, parts: object = None, root: SupportsIndex = 0, *, out: _T
+        self, parts: object = None, root: SupportsIndex = 0, *, out: _T, stream: object = None
     ) -> Request[_T]: ...
     @overload
     def scatterv(
@@ -318,6 +415,7 @@ class Comm:
         root: SupportsIndex = 0,
         *,
         out: None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> Any: ...
     @overload
@@ -328,6 +426,7 @@ class Comm:
         root: SupportsIndex = 0,
         *,
         out: _T | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T: ...
     @overload
@@ -338,6 +437,7 @@ class Comm:
         root: SupportsIndex = 0,
         *,
         out: None = None,
+        stream: object = None,
     ) -> Request[Any]: ...
     @overload
     def iscatterv(
@@ -347,6 +447,7 @@ class Comm:
         root: SupportsIndex = 0,
         *,
         out: _T | None = None,
+        stream: object = None,
     ) -> Request[_T]: ...
     @overload
     def alltoall(
@@ -354,16 +455,25 @@ class Comm:
         parts: list[Any] | tuple[Any, ...],
         *,
         out: _Parts | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> list[Any]: ...
     @overload
-    def alltoall(self, parts: _T, *, out: _T | None = None, timeout: _Timeout = None) -> _T: ...
+    def alltoall(
+        self, parts: _T, *, out: _T | None = None, stream: object = None, timeout: _Timeout = None
+    ) -> _T: ...
     @overload
     def ialltoall(
-        self, parts: list[Any] | tuple[Any, ...], *, out: _Parts | None = None
+        self,
+        parts: list[Any] | tuple[Any, ...],
+        *,
+        out: _Parts | None = None,
+        stream: object = None,
     ) -> Request[list[Any]]: ...
     @overload
-    def ialltoall(self, parts: _T, *, out: _T | None = None) -> Request[_T]: ...
+    def ialltoall(
+        self, parts: _T, *, out: _T | None = None, stream: object = None
+    ) -> Request[_T]: ...
     def alltoallv(
         self,
         x: _T,
@@ -371,15 +481,29 @@ class Comm:
         *,
         recv_counts: _Counts | None = None,
         out: _T | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> tuple[_T, list[int]]: ...
     def ialltoallv(
-        self, x: _T, counts: _Counts, *, recv_counts: _Counts | None = None, out: _T | None = None
+        self,
+        x: _T,
+        counts: _Counts,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        stream: object = None,
     ) -> Request[tuple[_T, list[int]]]: ...
     def alltoallw(
-        self, send_views: _Parts, recv_views: _Parts, *, timeout: _Timeout = None
+        self,
+        send_views: _Parts,
+        recv_views: _Parts,
+        *,
+        stream: object = None,
+        timeout: _Timeout = None,
     ) -> list[Any]: ...
-    def ialltoallw(self, send_views: _Parts, recv_views: _Parts) -> Request[list[Any]]: ...
+    def ialltoallw(
+        self, send_views: _Parts, recv_views: _Parts, *, stream: object = None
+    ) -> Request[list[Any]]: ...
 
     # New communicators
     def dup(self, *, timeout: _Timeout = None) -> Self: ...

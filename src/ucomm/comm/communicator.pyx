@@ -124,37 +124,44 @@ cdef class Comm:
 
     # Collectives
 
-    def barrier(self, *, timeout=None):
-        """Return once every rank has called this."""
+    def barrier(self, *, stream=None, timeout=None):
+        """Return once every rank has called this. With ``stream``, the streams meet too."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
+        if stream is not None:
+            _scope = collective_scope(self, stream, True)
+            return start(new_reduction(team_of(self), BARRIER, -1, None, None)).run(deadline)
         result = repeats.run_again(BARRIER, None, None, None, None, deadline)
         if result is not repeats:
             return result
         return repeats.run_first(
             new_reduction(team_of(self), BARRIER, -1, None, None), None, None, None, None, deadline)
 
-    def ibarrier(self):
+    def ibarrier(self, *, stream=None):
         """Start ``barrier``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(new_reduction(team_of(self), BARRIER, -1, None, None)).release_to_caller()
 
-    def bcast(self, x=None, root=0, *, out=None, timeout=None):
+    def bcast(self, x=None, root=0, *, out=None, stream=None, timeout=None):
         """Return the root's ``x`` on every rank. In place: ``bcast(x, out=x)`` everywhere."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
         result = repeats.run_again(BCAST, x, out, None, root, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             broadcast(team_of(self), x, root_of(self, root, "bcast"), out),
             x, out, None, root, deadline)
 
-    def ibcast(self, x=None, root=0, *, out=None):
+    def ibcast(self, x=None, root=0, *, out=None, stream=None):
         """Start ``bcast``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(broadcast(
             team_of(self), x, root_of(self, root, "bcast"), out)).release_to_caller()
 
-    def allreduce(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
+    def allreduce(self, x, op="sum", *, out=None, bint reproducible=False, stream=None,
+                  timeout=None):
         """Combine every rank's ``x``, and return the result on all of them.
 
         ``x`` is an array, a number, an object, or nested lists and dicts of those. ``op`` is
@@ -167,16 +174,19 @@ cdef class Comm:
         result = repeats.run_again(ALLREDUCE, x, out, op, reproducible, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             reduction(team_of(self), ALLREDUCE, x, op, -1, out, reproducible),
             x, out, op, reproducible, deadline)
 
-    def iallreduce(self, x, op="sum", *, out=None, bint reproducible=False):
+    def iallreduce(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``allreduce``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(reduction(
             team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).release_to_caller()
 
-    def reduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, timeout=None):
+    def reduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, stream=None,
+               timeout=None):
         """Like ``allreduce``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
@@ -184,51 +194,57 @@ cdef class Comm:
         result = repeats.run_again(REDUCE, x, out, op, option, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             reduction(
                 team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible),
             x, out, op, option, deadline)
 
-    def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False):
+    def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, stream=None):
         """Start ``reduce``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(reduction(
             team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
         ).release_to_caller()
 
-    def scan(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
+    def scan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None, timeout=None):
         """Combine the ``x`` of the ranks up to and including this one."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
         result = repeats.run_again(SCAN, x, out, op, reproducible, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             reduction(team_of(self), SCAN, x, op, -1, out, reproducible),
             x, out, op, reproducible, deadline)
 
-    def iscan(self, x, op="sum", *, out=None, bint reproducible=False):
+    def iscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``scan``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(reduction(
             team_of(self), SCAN, x, op, -1, out, reproducible)).release_to_caller()
 
-    def exscan(self, x, op="sum", *, out=None, bint reproducible=False, timeout=None):
+    def exscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None, timeout=None):
         """Combine the ``x`` of the ranks before this one. Rank 0 gets None."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
         result = repeats.run_again(EXSCAN, x, out, op, reproducible, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             reduction(team_of(self), EXSCAN, x, op, -1, out, reproducible),
             x, out, op, reproducible, deadline)
 
-    def iexscan(self, x, op="sum", *, out=None, bint reproducible=False):
+    def iexscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``exscan``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(reduction(
             team_of(self), EXSCAN, x, op, -1, out, reproducible)).release_to_caller()
 
     def reduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False,
-                       timeout=None):
+                       stream=None, timeout=None):
         """Combine the arrays, and return this rank's ``counts[rank]`` rows of the result.
 
         Without ``counts``, the rows are cut as ``numpy.array_split`` cuts them.
@@ -239,49 +255,56 @@ cdef class Comm:
         result = repeats.run_again(REDUCE_SCATTER, x, out, op, option, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             scattered_reduction(team_of(self), x, op, counts, out, reproducible),
             x, out, op, option, deadline)
 
-    def ireduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False):
+    def ireduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False,
+                        stream=None):
         """Start ``reduce_scatter``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(scattered_reduction(
             team_of(self), x, op, counts, out, reproducible)).release_to_caller()
 
-    def allgather(self, x, *, out=None, timeout=None):
+    def allgather(self, x, *, out=None, stream=None, timeout=None):
         """Return a list of every rank's ``x``; or fill ``out``, stacked or concatenated."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
         result = repeats.run_again(ALLGATHER, x, out, None, None, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             gathering(team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out),
             x, out, None, None, deadline)
 
-    def iallgather(self, x, *, out=None):
+    def iallgather(self, x, *, out=None, stream=None):
         """Start ``allgather``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(gathering(
             team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out)).release_to_caller()
 
-    def gather(self, x, root=0, *, out=None, timeout=None):
+    def gather(self, x, root=0, *, out=None, stream=None, timeout=None):
         """Like ``allgather``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
         result = repeats.run_again(GATHER, x, out, None, root, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             gathering(team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out),
             x, out, None, root, deadline)
 
-    def igather(self, x, root=0, *, out=None):
+    def igather(self, x, root=0, *, out=None, stream=None):
         """Start ``gather``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(gathering(
             team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out)
         ).release_to_caller()
 
-    def allgatherv(self, x, *, recv_counts=None, out=None, timeout=None):
+    def allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Concatenate every rank's rows, and return ``(array, recv_counts)``.
 
         Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
@@ -292,17 +315,19 @@ cdef class Comm:
         result = repeats.run_again(ALLGATHERV, x, out, None, option, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             row_gathering(team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out),
             x, out, None, option, deadline)
 
-    def iallgatherv(self, x, *, recv_counts=None, out=None):
+    def iallgatherv(self, x, *, recv_counts=None, out=None, stream=None):
         """Start ``allgatherv``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(row_gathering(
             team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out)
         ).release_to_caller()
 
-    def gatherv(self, x, root=0, *, recv_counts=None, out=None, timeout=None):
+    def gatherv(self, x, root=0, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Like ``allgatherv``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
@@ -310,19 +335,21 @@ cdef class Comm:
         result = repeats.run_again(GATHERV, x, out, None, option, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             row_gathering(
                 team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None,
                 recv_counts, out),
             x, out, None, option, deadline)
 
-    def igatherv(self, x, root=0, *, recv_counts=None, out=None):
+    def igatherv(self, x, root=0, *, recv_counts=None, out=None, stream=None):
         """Start ``gatherv``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(row_gathering(
             team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts,
             out)).release_to_caller()
 
-    def scatter(self, parts=None, root=0, *, out=None, timeout=None):
+    def scatter(self, parts=None, root=0, *, out=None, stream=None, timeout=None):
         """Return this rank's item of the root's list, or its equal share of the root's rows."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
@@ -330,16 +357,18 @@ cdef class Comm:
         result = repeats.run_again(SCATTER, x, out, None, root, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             scattering(team_of(self), parts, root_of(self, root, "scatter"), out),
             x, out, None, root, deadline)
 
-    def iscatter(self, parts=None, root=0, *, out=None):
+    def iscatter(self, parts=None, root=0, *, out=None, stream=None):
         """Start ``scatter``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(scattering(
             team_of(self), parts, root_of(self, root, "scatter"), out)).release_to_caller()
 
-    def scatterv(self, x=None, counts=None, root=0, *, out=None, timeout=None):
+    def scatterv(self, x=None, counts=None, root=0, *, out=None, stream=None, timeout=None):
         """Return this rank's ``counts[rank]`` rows of the root's ``x``.
 
         Only the root's ``counts`` matter. Without them, rows are cut as by ``numpy.array_split``.
@@ -351,16 +380,18 @@ cdef class Comm:
         result = repeats.run_again(SCATTERV, data, out, None, option, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             row_scattering(team_of(self), x, counts, root_of(self, root, "scatterv"), out),
             data, out, None, option, deadline)
 
-    def iscatterv(self, x=None, counts=None, root=0, *, out=None):
+    def iscatterv(self, x=None, counts=None, root=0, *, out=None, stream=None):
         """Start ``scatterv``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(row_scattering(
             team_of(self), x, counts, root_of(self, root, "scatterv"), out)).release_to_caller()
 
-    def alltoall(self, parts, *, out=None, timeout=None):
+    def alltoall(self, parts, *, out=None, stream=None, timeout=None):
         """Send part r to rank r, and return the parts received, in rank order.
 
         ``parts`` is a list, or an array that is cut evenly along axis 0; the result is the same.
@@ -370,14 +401,16 @@ cdef class Comm:
         result = repeats.run_again(ALLTOALL, parts, out, None, None, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             exchanging(team_of(self), ALLTOALL, None, parts, out), parts, out, None, None, deadline)
 
-    def ialltoall(self, parts, *, out=None):
+    def ialltoall(self, parts, *, out=None, stream=None):
         """Start ``alltoall``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(exchanging(team_of(self), ALLTOALL, None, parts, out)).release_to_caller()
 
-    def alltoallv(self, x, counts, *, recv_counts=None, out=None, timeout=None):
+    def alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Send the next ``counts[r]`` rows to rank r, and return ``(array, recv_counts)``.
 
         Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
@@ -388,16 +421,18 @@ cdef class Comm:
         result = repeats.run_again(ALLTOALLV, x, out, None, option, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             row_exchanging(team_of(self), ALLTOALLV, None, x, counts, recv_counts, out),
             x, out, None, option, deadline)
 
-    def ialltoallv(self, x, counts, *, recv_counts=None, out=None):
+    def ialltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
         """Start ``alltoallv``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(row_exchanging(
             team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).release_to_caller()
 
-    def alltoallw(self, send_views, recv_views, *, timeout=None):
+    def alltoallw(self, send_views, recv_views, *, stream=None, timeout=None):
         """Copy ``send_views[r]`` into rank r's view for this rank; return the receive views.
 
         Each view is an array with its own dtype, strides and address, or None for nothing.
@@ -408,12 +443,14 @@ cdef class Comm:
         result = repeats.run_again(ALLTOALLW, send_views, recv_views, key, None, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             view_exchanging(team_of(self), ALLTOALLW, None, send_views, recv_views),
             send_views, recv_views, key, None, deadline)
 
-    def ialltoallw(self, send_views, recv_views):
+    def ialltoallw(self, send_views, recv_views, *, stream=None):
         """Start ``alltoallw``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(view_exchanging(
             team_of(self), ALLTOALLW, None, send_views, recv_views)).release_to_caller()
 

@@ -25,6 +25,7 @@ from ucomm.core.layout cimport Layout
 from ucomm.core.part cimport Descriptor, Part, same_descriptor
 from ucomm.core.progress cimport spin_briefly
 from ucomm.core.request cimport UNSETTLED, before_returning
+from ucomm.core.scope cimport take_scope
 from ucomm.core.system cimport mix
 
 cnp.import_array()
@@ -327,6 +328,8 @@ cdef class Repeats:
         cdef int kind = request.task.signature.kind
         if not (is_ready(request) and read_arguments(&arguments, kind, x, out, op)):
             return start(request).run(deadline)
+        if request.worker.engine.current_device != NULL:
+            take_scope()  # host arrays have no use for it
         request.plan()
         cdef Call call = remember(request, &arguments, x, out, op, option)
         request.submit(NULL)

@@ -17,12 +17,13 @@ from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, descriptor_text, device_buffers, device_error, same_memory,
     same_shape, same_type, type_name)
 from ucomm.core.part cimport (
-    AS_BYTES, AS_NUMPY, AS_OBJECT, OPAQUE, Part, copy_part, fits, release_part)
+    AS_BYTES, AS_NUMPY, AS_OBJECT, OPAQUE, Descriptor, Part, copy_part, fits, release_part)
 from ucomm.core.payload cimport (
     apart_from, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
 
 import numpy as np
 
+from ucomm.core import arrays
 from ucomm.core.errors import ShapeMismatchError
 
 cnp.import_array()
@@ -257,6 +258,9 @@ cdef object received_view(Exchange request, Part* part, Buffer view):
 cdef class Single(Exchange):
     """At most one part comes in."""
 
+    cdef bint reads_parts(self) except -1:
+        return self.out is not None and Exchange.reads_parts(self)
+
     cdef object settle(self):
         self.raise_failure()
         if self.state.receives == 0:
@@ -297,6 +301,14 @@ cdef Buffer apart_from_outs(Listing request, Buffer pickled):
 cdef class Listing(Exchange):
     """A list with an item per incoming part, or what ``convert`` makes of that list."""
 
+    cdef bint reads_parts(self) except -1:
+        cdef int index
+        for index in range(0 if self.outs is None else self.state.receives):
+            if self.outs[index] is not None and incoming(self, index).owns_data and (
+                    incoming(self, index).descriptor.nbytes):
+                return True
+        return self.convert is not None
+
     cdef object settle(self):
         cdef list items = []
         cdef Part* part
@@ -324,6 +336,30 @@ cdef class Listing(Exchange):
 @cython.final
 cdef class Rows(Exchange):
     """The incoming parts, one after another along axis 0 of the target."""
+
+    cdef int lay_out(self, const Descriptor* arriving) except -1:
+        cdef int count = self.state.receives
+        cdef int index
+        if self.laid_out or self.in_place or (count == 0 and self.task.signature.root >= 0):
+            return 0
+        cuts = np.cumsum([0] + [
+            arriving[index].shape[0] if arriving[index].ndim else 0 for index in range(count)])
+        if self.target is None:
+            self.target = self.source.new_rows(cuts[count])
+        elif self.target.array.shape[0] < cuts[count]:
+            return 0
+        for index in range(count):
+            aim_at_rows(self, index, cuts[index], cuts[index + 1])
+        self.cuts, self.laid_out = cuts, True
+        return 0
+
+    cdef bint reads_parts(self) except -1:
+        if self.state.receives == 0 and self.task.signature.root >= 0:
+            return False
+        return not self.laid_out or Exchange.reads_parts(self) or (
+            self.returns_counts and self.target.resident is not None  # whose prefix may be a copy
+            and self.cuts[self.state.receives] < self.target.array.shape[0]
+            and not arrays.device_libraries().can_be_sliced(self.target.source))
 
     cdef object settle(self):
         cdef int index

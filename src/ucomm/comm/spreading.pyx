@@ -8,7 +8,7 @@ from libc.string cimport memcpy
 from ucomm.collectives.collective cimport (
     Collective, Exchange, Reduction, incoming, new_reduction, outgoing)
 from ucomm.collectives.preludes cimport keep_own_parts_on_device
-from ucomm.collectives.program cimport new_program
+from ucomm.collectives.program cimport Program, new_program
 from ucomm.collectives.queue cimport EVERYONE
 from ucomm.collectives.signature cimport BCAST, SCATTER, SCATTERV, kind_name
 from ucomm.collectives.team cimport BY_SCHEDULE, SETTLED, Algorithm, Team, choose
@@ -78,7 +78,10 @@ cdef Collective routed_by_size(Exchange request):
     cdef Team team = request.team
     if team.segment_state == SETTLED and not cuts_payload(choose(team, BCAST, INT64_MAX, False)):
         return request
-    return new_program(team, BCAST, request.task.signature.root, broadcast_by_size(request))
+    cdef Program program = new_program(
+        team, BCAST, request.task.signature.root, broadcast_by_size(request))
+    program.subject = request
+    return program
 
 
 cdef inline bint cuts_payload(Algorithm algorithm) except -1:

@@ -21,24 +21,34 @@ class Topology(Comm):
     def destinations(self) -> tuple[int | None, ...]: ...
     @overload
     def neighbor_allgather(
-        self, x: _T, *, out: None = None, timeout: _Timeout = None
+        self, x: _T, *, out: None = None, stream: object = None, timeout: _Timeout = None
     ) -> list[_T | None]: ...
     @overload
-    def neighbor_allgather(self, x: object, *, out: _T, timeout: _Timeout = None) -> _T: ...
+    def neighbor_allgather(
+        self, x: object, *, out: _T, stream: object = None, timeout: _Timeout = None
+    ) -> _T: ...
     @overload
-    def ineighbor_allgather(self, x: _T, *, out: None = None) -> Request[list[_T | None]]: ...
+    def ineighbor_allgather(
+        self, x: _T, *, out: None = None, stream: object = None
+    ) -> Request[list[_T | None]]: ...
     @overload
-    def ineighbor_allgather(self, x: object, *, out: _T) -> Request[_T]: ...
+    def ineighbor_allgather(self, x: object, *, out: _T, stream: object = None) -> Request[_T]: ...
     def neighbor_allgatherv(
         self,
         x: _T,
         *,
         recv_counts: _Counts | None = None,
         out: _T | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> tuple[_T, list[int]]: ...
     def ineighbor_allgatherv(
-        self, x: _T, *, recv_counts: _Counts | None = None, out: _T | None = None
+        self,
+        x: _T,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        stream: object = None,
     ) -> Request[tuple[_T, list[int]]]: ...
     @overload
     def neighbor_alltoall(
@@ -46,18 +56,25 @@ class Topology(Comm):
         parts: list[Any] | tuple[Any, ...],
         *,
         out: _Parts | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> list[Any]: ...
     @overload
     def neighbor_alltoall(
-        self, parts: _T, *, out: _T | None = None, timeout: _Timeout = None
+        self, parts: _T, *, out: _T | None = None, stream: object = None, timeout: _Timeout = None
     ) -> _T: ...
     @overload
     def ineighbor_alltoall(
-        self, parts: list[Any] | tuple[Any, ...], *, out: _Parts | None = None
+        self,
+        parts: list[Any] | tuple[Any, ...],
+        *,
+        out: _Parts | None = None,
+        stream: object = None,
     ) -> Request[list[Any]]: ...
     @overload
-    def ineighbor_alltoall(self, parts: _T, *, out: _T | None = None) -> Request[_T]: ...
+    def ineighbor_alltoall(
+        self, parts: _T, *, out: _T | None = None, stream: object = None
+    ) -> Request[_T]: ...
     def neighbor_alltoallv(
         self,
         x: _T,
@@ -65,15 +82,29 @@ class Topology(Comm):
         *,
         recv_counts: _Counts | None = None,
         out: _T | None = None,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> tuple[_T, list[int]]: ...
     def ineighbor_alltoallv(
-        self, x: _T, counts: _Counts, *, recv_counts: _Counts | None = None, out: _T | None = None
+        self,
+        x: _T,
+        counts: _Counts,
+        *,
+        recv_counts: _Counts | None = None,
+        out: _T | None = None,
+        stream: object = None,
     ) -> Request[tuple[_T, list[int]]]: ...
     def neighbor_alltoallw(
-        self, send_views: _Parts, recv_views: _Parts, *, timeout: _Timeout = None
+        self,
+        send_views: _Parts,
+        recv_views: _Parts,
+        *,
+        stream: object = None,
+        timeout: _Timeout = None,
     ) -> list[Any]: ...
-    def ineighbor_alltoallw(self, send_views: _Parts, recv_views: _Parts) -> Request[list[Any]]: ...
+    def ineighbor_alltoallw(
+        self, send_views: _Parts, recv_views: _Parts, *, stream: object = None
+    ) -> Request[list[Any]]: ...
 
 @final
 class Cart(Topology):
@@ -92,10 +123,16 @@ class Cart(Topology):
         width: SupportsIndex | Iterable[SupportsIndex] = 1,
         *,
         corners: bool = False,
+        stream: object = None,
         timeout: _Timeout = None,
     ) -> _T: ...
     def ihalo_exchange(
-        self, grid: _T, width: SupportsIndex | Iterable[SupportsIndex] = 1, *, corners: bool = False
+        self,
+        grid: _T,
+        width: SupportsIndex | Iterable[SupportsIndex] = 1,
+        *,
+        corners: bool = False,
+        stream: object = None,
     ) -> Request[_T]: ...
 
 @final

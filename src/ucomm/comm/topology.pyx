@@ -9,7 +9,7 @@ from ucomm.collectives.signature cimport (
     NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW)
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport rank_argument
-from ucomm.comm.communicator cimport Comm, team_of
+from ucomm.comm.communicator cimport Comm, collective_scope, team_of
 from ucomm.comm.deriving cimport deriving
 from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
@@ -43,25 +43,27 @@ cdef class Topology(Comm):
         """The ranks that parts go to, in order; None where a neighbour is missing."""
         return self.neighbors.destinations
 
-    def neighbor_allgather(self, x, *, out=None, timeout=None):
+    def neighbor_allgather(self, x, *, out=None, stream=None, timeout=None):
         """Send ``x`` to every destination, and return a part per source, as ``allgather`` does."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
         result = repeats.run_again(NEIGHBOR_ALLGATHER, x, out, None, None, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             gathering(
                 team_of(self), NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, x, -1, self.neighbors, out),
             x, out, None, None, deadline)
 
-    def ineighbor_allgather(self, x, *, out=None):
+    def ineighbor_allgather(self, x, *, out=None, stream=None):
         """Start ``neighbor_allgather``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(gathering(
             team_of(self), NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, x, -1, self.neighbors, out)
         ).release_to_caller()
 
-    def neighbor_allgatherv(self, x, *, recv_counts=None, out=None, timeout=None):
+    def neighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Like ``allgatherv``, with the rows of each source."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
@@ -69,35 +71,40 @@ cdef class Topology(Comm):
         result = repeats.run_again(NEIGHBOR_ALLGATHERV, x, out, None, option, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             row_gathering(
                 team_of(self), NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, x, -1, self.neighbors,
                 recv_counts, out),
             x, out, None, option, deadline)
 
-    def ineighbor_allgatherv(self, x, *, recv_counts=None, out=None):
+    def ineighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None):
         """Start ``neighbor_allgatherv``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(row_gathering(
             team_of(self), NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, x, -1, self.neighbors,
             recv_counts, out)).release_to_caller()
 
-    def neighbor_alltoall(self, parts, *, out=None, timeout=None):
+    def neighbor_alltoall(self, parts, *, out=None, stream=None, timeout=None):
         """Like ``alltoall``, with a part for each destination and a part from each source."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
         result = repeats.run_again(NEIGHBOR_ALLTOALL, parts, out, None, None, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             exchanging(team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out),
             parts, out, None, None, deadline)
 
-    def ineighbor_alltoall(self, parts, *, out=None):
+    def ineighbor_alltoall(self, parts, *, out=None, stream=None):
         """Start ``neighbor_alltoall``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(exchanging(
             team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).release_to_caller()
 
-    def neighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, timeout=None):
+    def neighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None,
+                           timeout=None):
         """Like ``alltoallv``, with a count for each destination and for each source."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
@@ -105,18 +112,20 @@ cdef class Topology(Comm):
         result = repeats.run_again(NEIGHBOR_ALLTOALLV, x, out, None, option, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             row_exchanging(
                 team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out),
             x, out, None, option, deadline)
 
-    def ineighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None):
+    def ineighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
         """Start ``neighbor_alltoallv``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(row_exchanging(
             team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
         ).release_to_caller()
 
-    def neighbor_alltoallw(self, send_views, recv_views, *, timeout=None):
+    def neighbor_alltoallw(self, send_views, recv_views, *, stream=None, timeout=None):
         """Like ``alltoallw``, with a view for each destination and for each source."""
         cdef double deadline = deadline_of(timeout)
         cdef Repeats repeats = self.repeats
@@ -124,13 +133,15 @@ cdef class Topology(Comm):
         result = repeats.run_again(NEIGHBOR_ALLTOALLW, send_views, recv_views, key, None, deadline)
         if result is not repeats:
             return result
+        _scope = collective_scope(self, stream, True)
         return repeats.run_first(
             view_exchanging(
                 team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views),
             send_views, recv_views, key, None, deadline)
 
-    def ineighbor_alltoallw(self, send_views, recv_views):
+    def ineighbor_alltoallw(self, send_views, recv_views, *, stream=None):
         """Start ``neighbor_alltoallw``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(view_exchanging(
             team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views)
         ).release_to_caller()
@@ -182,18 +193,20 @@ cdef class Cart(Topology):
 
         return deriving(team_of(self), CART, keep, finish)
 
-    def halo_exchange(self, grid, width=1, *, bint corners=False, timeout=None):
+    def halo_exchange(self, grid, width=1, *, bint corners=False, stream=None, timeout=None):
         """Fill, in place, the ghost cells at both ends of the first ``len(dims)`` axes.
 
         ``width`` is one number or one per axis. Cells beyond an edge that is not periodic are left
         alone, and so are the corners unless asked for. Returns ``grid``.
         """
         cdef double deadline = deadline_of(timeout)
+        _scope = collective_scope(self, stream, True)
         return start(halo_exchanging(
             team_of(self), self.grid, self.halos, grid, width, corners)).run(deadline)
 
-    def ihalo_exchange(self, grid, width=1, *, bint corners=False):
+    def ihalo_exchange(self, grid, width=1, *, bint corners=False, stream=None):
         """Start ``halo_exchange``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
         return start(halo_exchanging(
             team_of(self), self.grid, self.halos, grid, width, corners)).release_to_caller()
 

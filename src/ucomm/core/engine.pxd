@@ -39,6 +39,7 @@ cdef struct Peer:
     int slot  # in our table
     int our_slot  # in its table
     int64_t absence  # PENDING while it is there; else what an operation on it ends with
+    int64_t lost  # the same, set without the lock as soon as its connection has ended
     int64_t credit  # bytes that we may still send ahead of their receives
     int64_t owed  # credit to give back
     int64_t fragment  # the most data that UCX sends in one piece
@@ -202,6 +203,11 @@ cdef inline void unlock_after_change(Engine* engine) noexcept nogil:
 
 cdef inline bint is_pending(const Operation* operation) noexcept nogil:
     return load_acquire(&operation.outcome) == PENDING
+
+
+cdef inline int64_t absence_of(const Peer* peer) noexcept nogil:
+    """For a thread that cannot wait for the lock."""
+    return load_acquire(&peer.absence) or load_acquire(&peer.lost)
 
 
 cdef inline void note_event(Engine* engine) noexcept nogil:

@@ -15,7 +15,7 @@ from ucomm.core.mending cimport has_gaps, mend_queues, ring_queues
 from ucomm.core.progress cimport drive
 from ucomm.core.sockets cimport (
     MSG_DONTWAIT, MSG_NOSIGNAL, SHUT_RDWR, SOCK_CLOEXEC, accept4, send, shutdown)
-from ucomm.core.system cimport POLLIN, pollfd, ppoll, timespec
+from ucomm.core.system cimport POLLIN, pollfd, ppoll, store_release, timespec
 from ucomm.core.threads cimport start_native_thread
 
 
@@ -36,6 +36,7 @@ cdef struct Loss:
     int64_t absence
 
 cdef struct Watched:
+    Peer* peer
     int slot
     bint parting
 
@@ -62,7 +63,7 @@ cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
     lifelines[0] = Lifelines(
         NULL, engine, listener, listener < 0, count, fds, <Watched*>(fds + count))
     for index, (slot, line) in enumerate(lines.items()):
-        lifelines.peers[index].slot = slot
+        lifelines.peers[index].peer, lifelines.peers[index].slot = engine.peers[<int>slot], slot
         fds[index] = pollfd(-1 if line is None else line, POLLIN, 0)
         if line is None:
             mark_gone(engine, slot, UNREACHABLE)
@@ -129,6 +130,8 @@ cdef void hear(Lifelines* lifelines, int index) noexcept nogil:
     if word == PARTING:
         lifelines.peers[index].parting = True
         return
+    if word != FAREWELL:  # the lock's holder may be in CUDA, behind a stream that waits for it
+        store_release(&lifelines.peers[index].peer.lost, PEER_FAILED)
     mark_gone(lifelines.engine, lifelines.peers[index].slot,
               PEER_LEFT if word == FAREWELL else PEER_FAILED)
     lock(lifelines.engine)

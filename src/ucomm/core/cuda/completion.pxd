@@ -29,6 +29,7 @@ cdef class Completion:
     cdef list handoffs
     cdef list kept  # until the work has finished
     cdef const int64_t* outside_failure  # where something else that the work needs notes its own
+    cdef object look_outside  # has that look for one
     cdef int64_t* graph_is_gone  # NULL unless the work is in a graph
     cdef bint is_released
     cdef int64_t final_failure
@@ -49,6 +50,8 @@ cdef class Outstanding:
     cdef object pending
     cdef list graphs
     cdef int64_t first_failure
+    cdef readonly bint has_raised  # that failure
+    cdef object __weakref__
 
     cdef int add(self, Completion completion) except -1
     cdef int retire(self) except -1
@@ -56,4 +59,5 @@ cdef class Outstanding:
 
 
 cdef Completion new_completion(Worker worker, Device device, void* stream, int rank)
+cdef int retire_everywhere() except -1
 cdef object error_of(str call, int64_t cause, int own_rank)

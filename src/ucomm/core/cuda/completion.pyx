@@ -19,6 +19,7 @@ from ucomm.core.request cimport Request, failure
 from ucomm.core.system cimport load_acquire, store_release
 from ucomm.core.worker cimport Worker
 
+import weakref
 from collections import deque
 
 from ucomm.core.cuda import driver, housekeeping
@@ -26,6 +27,8 @@ from ucomm.core.cuda import driver, housekeeping
 cdef enum:
     NO_DESTRUCTOR_SYNC = 1  # as a user object's flags
     MOVE = 1  # as those for giving it to a graph
+
+cdef object everyones = weakref.WeakValueDictionary()
 
 
 cdef object error_of(str call, int64_t cause, int own_rank):
@@ -154,7 +157,7 @@ cdef class Completion:
             handoff.release()
         if self.marker is not None:
             give_back_flags(self.marker)
-        self.marker = self.handoffs = self.kept = None
+        self.marker = self.handoffs = self.kept = self.look_outside = None
         return 0
 
 
@@ -186,6 +189,7 @@ cdef class Outstanding:
 
     def __cinit__(self):
         self.pending, self.graphs = deque(), []
+        everyones[id(self)] = self
 
     cdef int add(self, Completion completion) except -1:
         """Its work is all enqueued."""
@@ -209,6 +213,9 @@ cdef class Outstanding:
         cdef Completion completion
         if self.graphs or (self.pending and not (<Completion>self.pending[0]).is_finished()):
             driver.look_for_faults()
+            for look in {completion.look_outside for completion in [*self.pending, *self.graphs]}:
+                if look is not None:
+                    look()
         for completion in [*self.pending, *self.graphs]:
             if completion.is_finished():
                 release(self, completion)
@@ -230,7 +237,16 @@ cdef class Outstanding:
                 request.run(deadline)
         self.look_after()
         if self.first_failure:
+            self.has_raised = True
             raise error_of("synchronize", self.first_failure, rank)
+
+
+cdef int retire_everywhere() except -1:
+    """A finished call's mapping may stand in the way of a new allocation at the same address."""
+    for reference in everyones.valuerefs():
+        if (outstanding := reference()) is not None:
+            (<Outstanding>outstanding).retire()
+    return 0
 
 
 cdef int release(Outstanding outstanding, Completion completion) except -1:

@@ -20,6 +20,7 @@ cdef extern from *:
 
 cdef enum:  # statuses
     OUT_OF_MEMORY = 2
+    DEINITIALIZED = 4
     NOT_READY = 600
 
 cdef enum:
@@ -87,6 +88,7 @@ cdef struct Gpu:  # one device, in its primary context. It lasts as long as the 
     int64_t faulted  # its context has, so nothing more will run there
     void* stream  # for copies that are waited for
     void* consumer_stream  # which DLPack's producers are asked to order their work before
+    void* idle_stream  # which answers only with a fault
     pthread_mutex_t bounce_lock
     char* bounce  # pinned
     pthread_mutex_t pool_lock

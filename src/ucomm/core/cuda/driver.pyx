@@ -173,6 +173,8 @@ cdef int set_up(Device device) except -1:
             require(cuda.create_stream(&gpu.stream, NON_BLOCKING), "cuStreamCreate")
         if gpu.consumer_stream == NULL:
             require(cuda.create_stream(&gpu.consumer_stream, NON_BLOCKING), "cuStreamCreate")
+        if gpu.idle_stream == NULL:
+            require(cuda.create_stream(&gpu.idle_stream, NON_BLOCKING), "cuStreamCreate")
         if gpu.bounce == NULL:
             require(cuda.allocate_pinned(&gpu.bounce, BOUNCE_BYTES, PORTABLE_AND_MAPPED),
                     "cuMemHostAlloc")
@@ -222,9 +224,9 @@ def look_for_faults():
             with nogil:
                 status = push(device.gpu)
                 if status == 0:
-                    status = cuda.query_stream(device.gpu.consumer_stream)
+                    status = cuda.query_stream(device.gpu.idle_stream)
                     pop()
-            if status != NOT_READY and not succeeds(status, "cuStreamQuery"):
+            if status not in (NOT_READY, DEINITIALIZED) and not succeeds(status, "cuStreamQuery"):
                 device.gpu.faulted = True
 
 

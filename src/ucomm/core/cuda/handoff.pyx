@@ -24,7 +24,7 @@ from ucomm.core.cuda.flags cimport (
     Ticket, as_failure, find_slot, give_back_flags, is_set, take_flags, wait_for_flag, write_flag)
 from ucomm.core.cuda.ipc cimport Offer, open_offer
 from ucomm.core.cuda.watchdog cimport Watch, check_now, start_watching, stop_watching
-from ucomm.core.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer
+from ucomm.core.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, absence_of
 from ucomm.core.system cimport compare_and_swap, full_fence, load_acquire, store_release
 
 
@@ -50,7 +50,7 @@ cdef void check_leader(Watch* watch) noexcept nogil:
     cdef HandoffState* state = <HandoffState*>watch
     cdef Partner* leader = state.partners
     cdef Slot* slot = leader.slot
-    cdef int64_t absence = load_acquire(&leader.peer.absence)
+    cdef int64_t absence = absence_of(leader.peer)
     if state.gpu.faulted:
         store_release(&slot.owner_faulted, True)
     if absence == PENDING or (not state.in_graph and is_set(&slot.done, leader.value)):
@@ -71,7 +71,7 @@ cdef void check_followers(Watch* watch) noexcept nogil:
     for index in range(state.claimed):
         follower = &state.partners[index]
         outcome = DEVICE_FAILED if load_acquire(&follower.slot.owner_faulted) else (
-            load_acquire(&follower.peer.absence))
+            absence_of(follower.peer))
         if outcome == PENDING or (
                 not state.in_graph and is_set(&follower.slot.ready, follower.value)):
             continue

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.core.cuda.driver cimport Device
-from ucomm.core.part cimport DeviceAllocation, Residence
+from ucomm.core.part cimport Backend, DeviceAllocation, Residence
 
 
 @cython.final
@@ -23,5 +23,6 @@ cdef class Resident:
 
 
 cdef int describe_allocation(DeviceAllocation* allocation, const char* pointer) except -1
+cdef const Backend* device_backend() noexcept
 cdef Resident locate(exporter, char* low, char* high, tuple streams)
 cdef Resident join(list buffers, int64_t* nbytes)

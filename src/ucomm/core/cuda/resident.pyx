@@ -39,6 +39,10 @@ provide_work(&backend)
 backend.release = release
 
 
+cdef const Backend* device_backend() noexcept:
+    return &backend
+
+
 cdef void release(Residence* residence) noexcept nogil:
     with gil:
         Py_DECREF(<object>residence.owner)

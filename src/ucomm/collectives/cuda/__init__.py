@@ -1,0 +1,1 @@
+"""Collectives that stay on the GPUs: by CUDA IPC where ranks share one, and else over NCCL."""

@@ -1,0 +1,162 @@
+"""The request of a collective on device arrays.
+
+It leaves its communicator's queue once its work is enqueued, so that later calls can follow it onto
+the stream. It is complete when the GPU has finished; or at once, if a stream orders it.
+"""
+
+cimport cython
+
+from ucomm.collectives.collective cimport Collective, Exchange, Reduction
+from ucomm.collectives.cuda.work cimport Work, new_work
+from ucomm.collectives.program cimport Program, open_program
+from ucomm.collectives.signature cimport kind_name
+from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, error_of
+from ucomm.core.cuda.driver cimport Device, current_ordinal, device_at
+from ucomm.core.cuda.resident cimport Resident
+from ucomm.core.engine cimport DONE, Operation, complete, is_pending, lock, unlock_after_change
+from ucomm.core.part cimport Part
+from ucomm.core.request cimport NEVER, Request
+from ucomm.core.scope cimport Scope
+
+from ucomm.collectives.cuda.protocol import run
+
+
+@cython.final
+cdef class Enqueueing(Request):
+    """The wait until a call's work is on its stream."""
+
+    cdef GpuCall call
+
+    cdef str describe(self):
+        return self.call.describe()
+
+    cdef list obstacles(self):
+        return self.call.obstacles()
+
+    cdef int stalled(self) except -1:
+        return self.call.stalled()
+
+
+@cython.final
+cdef class GpuCall(Program):
+    """A collective that tries the GPU routes."""
+
+    cdef Work work
+    cdef Completion completion
+    cdef size_t callers_stream
+    cdef bint stream_waits
+    cdef Operation finishing
+    cdef Poll poll
+
+    cdef int conclude(self) except -1:
+        cdef Completion completion = self.completion
+        cdef Work work = self.work
+        self.work = None
+        try:
+            work.mark_end()
+            if has_work(completion) and self.stream_waits and (
+                    <void*>self.callers_stream != work.stream):
+                with work.device:
+                    completion.record_event()
+        except Exception as error:
+            self.failure = self.failure or error
+        (<Outstanding>self.team.stream_work()).add(completion)
+        Program.conclude(self)
+        if self.callers_stream or self.failure is not None:
+            lock(self.worker.engine)
+            complete(self.worker.engine, self.operation, DONE)
+            unlock_after_change(self.worker.engine)
+        else:
+            completion.poll(&self.poll, self.operation)
+        return 0
+
+    cdef bint order_on(self, size_t stream, double deadline) except -1:
+        cdef Enqueueing wait
+        if is_pending(&self.state.operation):
+            wait = Enqueueing.__new__(Enqueueing)
+            wait.call, wait.worker, wait.operation = self, self.worker, &self.state.operation
+            wait.await_outcome(deadline)
+        if self.failure is not None or not self.stream_waits or not has_work(self.completion) or (
+                self.completion.is_released or self.completion.failure()):
+            return False
+        if <void*>stream != self.completion.stream:
+            with self.completion.device:
+                self.completion.record_event()
+                self.completion.order_before(<void*>stream)
+        self.result = self.value
+        return True
+
+    cdef object run(self, double deadline):
+        self.finish(deadline)
+        if self.callers_stream:
+            self.order_on(self.callers_stream, deadline)
+        return self.settle()
+
+    cdef Request release_to_caller(self):
+        if self.callers_stream:  # a capture may have ended before anybody else could enqueue
+            self.finish(NEVER)
+            self.order_on(self.callers_stream, NEVER)
+        return Request.release_to_caller(self)
+
+    cdef object settle(self):
+        cdef Outstanding outstanding = self.team.outstanding
+        outstanding.retire()
+        result = Program.settle(self)
+        if not self.callers_stream and self.completion.failure():
+            outstanding.has_raised = True
+            raise error_of(kind_name(self.state.signature.kind), self.completion.failure(),
+                           self.team.queue.rank)
+        return result
+
+    cdef list obstacles(self):
+        return Program.obstacles(self) if is_pending(&self.state.operation) else None
+
+    cdef str describe(self):
+        text = Program.describe(self)
+        if is_pending(self.operation) and not is_pending(&self.state.operation):
+            return f"{text}, waiting for the GPU"
+        return text
+
+
+cdef inline bint has_work(Completion completion) noexcept:
+    return completion.flag != NULL or completion.graph_is_gone != NULL
+
+
+cdef Device device_of(Collective request, Scope scope):
+    """That of the call's first array. None if it has none, and no use for a stream."""
+    cdef Part* parts
+    cdef int count, index
+    if scope.residents:
+        return (<Resident>scope.residents[0]).device
+    if request.is_program:
+        request = (<Program>request).subject
+    if request is None:
+        return None
+    if type(request) is Reduction:
+        parts, count = &(<Reduction>request).state.input, 2  # which the output follows
+    else:
+        parts, count = (<Exchange>request).state.parts, (<Exchange>request).state.capacity
+    for index in range(count):
+        if parts[index].residence != NULL:
+            return (<Resident>parts[index].residence.owner).device
+    for index in range(count):
+        if parts[index].descriptor.nbytes:
+            return None
+    return device_at(current_ordinal())
+
+
+def on_gpus(Collective request, Scope scope):
+    """The request to start in this one's place. ``scope`` is the call's, if it has one."""
+    if scope is None:
+        scope = Scope.__new__(Scope)
+    cdef Device device = device_of(request, scope)
+    if device is None:
+        return request
+    cdef GpuCall call = GpuCall.__new__(GpuCall)
+    cdef Work work = new_work(request.team, scope, device)
+    open_program(call, request.team, 0, -1, run(work, request))
+    call.state.signature = request.task.signature
+    call.operation = &call.finishing
+    call.work, call.completion = work, work.completion
+    call.callers_stream, call.stream_waits = work.callers_stream, work.stream_waits
+    return call

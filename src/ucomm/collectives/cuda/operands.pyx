@@ -1,0 +1,263 @@
+"""A collective's device arrays, as both GPU routes see them.
+
+An operand that a route cannot use where it lies is *staged*: copied through the arena. The arena is
+bounded, so all ranks then go through the call in the same number of *rounds*. A round of a reduction
+takes a window of the data, and one of an exchange takes an equal share of every part.
+"""
+
+cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.collectives.collective cimport Collective, Exchange, Reduction
+from ucomm.collectives.cuda.vote cimport NOT_ORDERED, ORDERED, UNSIZED, Tally
+from ucomm.collectives.queue cimport EVERYONE, NOBODY, ExchangeTask
+from ucomm.collectives.signature cimport BARRIER, EXSCAN, REDUCE, SCAN
+from ucomm.core.buffer cimport device_error
+from ucomm.core.cuda.arena cimport ARENA_BYTES
+from ucomm.core.cuda.copies cimport drop_events, queue_copy
+from ucomm.core.cuda.driver cimport Device, Gpu, cuda, require
+from ucomm.core.cuda.launches cimport UCOMM_MOST_SOURCES
+from ucomm.core.part cimport (
+    AS_OBJECT, MAX_DESCRIBED_DIMS, TAKES_ANYTHING, Descriptor, Part, Residence)
+from ucomm.core.reduction cimport CLONGDOUBLE, LONGDOUBLE
+from ucomm.core.system cimport mix
+
+from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES
+
+cdef enum:
+    ALIGNMENT = 256  # in the arena
+
+
+cdef inline int64_t aligned(int64_t nbytes) noexcept:
+    return (nbytes + ALIGNMENT - 1) & -ALIGNMENT
+
+
+cdef Stretch share_of(int64_t nbytes, int64_t round, int64_t rounds) noexcept:
+    """One of so many nearly equal stretches, which start at aligned offsets."""
+    cdef int64_t share = aligned((nbytes + rounds - 1) // rounds)
+    return Stretch(min(nbytes, round * share), min(nbytes, (round + 1) * share))
+
+
+cdef bint is_on(const Part* part, const Gpu* gpu) noexcept:
+    cdef const Residence* residence = part.residence
+    cdef int index
+    if part.descriptor.nbytes == 0:
+        return True
+    if (residence == NULL or residence.device != gpu or residence.mixed or residence.failed
+            or part.descriptor.form == AS_OBJECT):
+        return False
+    for index in range(residence.piece_count):
+        if not is_on(&residence.pieces[index], gpu):
+            return False
+    return True
+
+
+cdef int await_events_of(const Residence* residence, void* stream) except -1:
+    cdef int index
+    if residence != NULL:
+        for index in range(residence.event_count):
+            require(cuda.wait_for_event(stream, residence.events[index], 0), "cuStreamWaitEvent")
+        for index in range(residence.piece_count):
+            await_events_of(residence.pieces[index].residence, stream)
+    return 0
+
+
+cdef void drop_events_of(Residence* residence) noexcept:
+    cdef int index
+    if residence != NULL:
+        drop_events(residence)
+        for index in range(residence.piece_count):
+            drop_events_of(residence.pieces[index].residence)
+
+
+cdef uint64_t hash_edge(int source, int target, int turn, const Descriptor* data) noexcept:
+    cdef uint64_t hashed = mix(mix(mix(source + 1, target), turn), data.nbytes)
+    cdef int axis
+    hashed = mix(hashed, <uint64_t>data.fingerprint << 16 | data.dtype << 8 | data.ndim)
+    for axis in range(min(<int>data.ndim, <int>MAX_DESCRIBED_DIMS)):
+        hashed = mix(hashed, data.shape[axis] + 1)
+    return hashed
+
+
+cdef void count_parts(const ExchangeTask* task, Tally* tally) noexcept:
+    """Each part is added at its sender and subtracted at its receiver, so that if all fit their
+    places exactly, the checksum over all ranks is 0.
+    """
+    cdef int own = task.task.queue.rank
+    cdef const Part* part
+    cdef int index, other, turn
+    for index in range(task.sends):
+        part = &task.parts[index]
+        turn = 0
+        for other in range(index if task.by_occurrence else 0):
+            turn += task.parts[other].peer == part.peer
+        if part.peer >= 0:
+            tally.checksum += hash_edge(own, part.peer, turn, &part.descriptor)
+        for other in range(task.task.queue.size if part.peer == EVERYONE else 0):
+            if other != own or task.receives:
+                tally.checksum += hash_edge(own, other, 0, &part.descriptor)
+    for index in range(task.sends, task.sends + task.receives):
+        part = &task.parts[index]
+        if part.peer != NOBODY:
+            turn = part.position if task.by_occurrence else 0
+            tally.checksum -= hash_edge(part.peer, own, turn, &part.descriptor)
+            tally.flags |= UNSIZED if part.takes == TAKES_ANYTHING else 0
+
+
+@cython.final
+cdef class Operands:
+    """The arrays of one reduction or exchange, and the stream that works on them."""
+
+    def __dealloc__(self):
+        PyMem_Free(self.items)
+
+    cdef bint are_on_device(self) noexcept:
+        """Whether a GPU route can run this rank's side of the call."""
+        cdef int index
+        for index in range(self.count):
+            if has_data(self, index) and not is_on(self.items[index].part, self.device.gpu):
+                return False
+        if self.exchange != NULL:
+            return (<Exchange>self.request).fits_directory
+        return self.request.family == BARRIER or (
+            self.reduction.dtype not in (LONGDOUBLE, CLONGDOUBLE))
+
+    cdef int await_events(self) except -1:
+        """Have the stream wait for the events of arrays that were parsed outside a scope."""
+        cdef int index
+        for index in range(self.count):
+            await_events_of(self.items[index].part.residence, self.stream)
+        return 0
+
+    cdef void drop_events(self) noexcept:
+        """The stream has taken over, so the host need not wait for them."""
+        cdef int index
+        for index in range(self.count):
+            drop_events_of(self.items[index].part.residence)
+
+    cdef void count_in(self, Tally* tally) noexcept:
+        if self.exchange != NULL:
+            count_parts(self.exchange, tally)
+        else:
+            tally.flags |= ORDERED if (<Reduction>self.request).ordered else NOT_ORDERED
+
+    # Staging
+
+    cdef void stage_nothing(self) noexcept:
+        cdef int index
+        self.staged_bytes = 0
+        for index in range(self.count):
+            self.items[index].is_staged = False
+
+    cdef void stage(self, int index) noexcept:
+        self.items[index].is_staged = True
+        self.staged_bytes += self.items[index].part.descriptor.nbytes
+
+    cdef int64_t rounds(self) noexcept:
+        """How many this rank needs; 0 if it stages nothing."""
+        if self.staged_bytes == 0:
+            return 0
+        if self.exchange == NULL:
+            return (self.reduction.count * self.reduction.itemsize - 1) // self.window_bytes + 1
+        return (self.staged_bytes - 1) // max(
+            ARENA_BYTES - 2 * ALIGNMENT * <int64_t>self.count, <int64_t>ARENA_BYTES // 2) + 1
+
+    cdef int64_t arena_bytes(self) noexcept:
+        """A reduction works in place there."""
+        if self.staged_bytes == 0:
+            return 0
+        if self.exchange == NULL:
+            return aligned(min(self.window_bytes, self.reduction.count * self.reduction.itemsize))
+        return self.staged_bytes // self.rounds() + 2 * ALIGNMENT * self.count
+
+    cdef void cut(self, int64_t round, int64_t rounds) noexcept:
+        """Set every operand's stretch for a round. With 0 rounds, that is all of it."""
+        cdef char* place = NULL if self.arena is None else self.arena.block.memory
+        cdef Operand* item
+        cdef Stretch window, wanted
+        cdef int index
+        if self.exchange != NULL:
+            for index in range(self.count):
+                item = &self.items[index]
+                item.stretch = share_of(item.part.descriptor.nbytes, round, max(1, rounds))
+                if item.is_staged:
+                    item.staged = place
+                    place += aligned(length(item.stretch))
+            return
+        window = Stretch(0, self.reduction.count * self.reduction.itemsize)
+        if rounds:
+            window = common(window, Stretch(
+                round * self.window_bytes, (round + 1) * self.window_bytes))
+        wanted = self.wanted_by(self.request.team.queue.rank)
+        self.items[INPUT].stretch, self.items[INPUT].staged = window, place
+        window = common(window, wanted)
+        self.items[OUTPUT].stretch = Stretch(
+            window.start - wanted.start, window.stop - wanted.start)
+        self.items[OUTPUT].staged = place + (window.start - self.items[INPUT].stretch.start)
+
+    cdef int copy_staged(self, bint outputs) except -1:
+        """Enqueue the round's copies of inputs into the arena, or of outputs out of it."""
+        cdef Operand* item
+        cdef bint queued = True
+        cdef int index
+        for index in range(self.count):
+            item = &self.items[index]
+            if item.is_staged and item.is_output == outputs:
+                with nogil:
+                    queued = queue_copy(
+                        self.device.gpu, self.stream, item.staged, False, item.part,
+                        item.stretch.start, item.stretch.stop - item.stretch.start, not outputs)
+                if not queued:
+                    raise device_error("copying through the arena")
+        return 0
+
+    # Reductions
+
+    cdef int contributors(self, int rank) noexcept:
+        """How many ranks' inputs, from rank 0 on, make up that rank's result."""
+        cdef int kind = self.request.family
+        if kind == SCAN or kind == EXSCAN:
+            return rank + (kind == SCAN)
+        return self.request.team.queue.size if (
+            kind != REDUCE or rank == self.request.task.signature.root) else 0
+
+    cdef Stretch wanted_by(self, int rank) noexcept:
+        """The stretch of the reduced data that is that rank's result."""
+        cdef int64_t itemsize = self.reduction.itemsize
+        if self.reduction.cuts != NULL:
+            return Stretch(
+                self.reduction.cuts[rank] * itemsize, self.reduction.cuts[rank + 1] * itemsize)
+        return Stretch(0, self.reduction.count * itemsize if self.contributors(rank) else 0)
+
+    cdef str kernel_name(self):
+        """None if there is nothing to fold, or more ranks than a kernel takes."""
+        if (self.exchange != NULL or self.reduction.count == 0 or not self.reduction.has_input
+                or self.request.team.queue.size > UCOMM_MOST_SOURCES
+                or self.reduction.dtype in (LONGDOUBLE, CLONGDOUBLE)):
+            return None
+        return f"fold_{OP_NAMES[self.reduction.op]}_{DTYPE_NAMES[self.reduction.dtype]}"
+
+
+cdef Operands operands_of(Collective request, Device device, void* stream, bint in_graph):
+    cdef Operands operands = Operands.__new__(Operands)
+    cdef int index
+    operands.request, operands.device = request, device
+    operands.stream, operands.in_graph = stream, in_graph
+    operands.window_bytes = ARENA_BYTES
+    if type(request) is Reduction:
+        operands.reduction, operands.count = &(<Reduction>request).state, 2
+    else:
+        operands.exchange = &(<Exchange?>request).state
+        operands.count = operands.exchange.sends + operands.exchange.receives
+    operands.items = <Operand*>PyMem_Calloc(operands.count + 1, sizeof(Operand))
+    if operands.items == NULL:
+        raise MemoryError()
+    if operands.exchange == NULL:
+        operands.items[INPUT].part = &operands.reduction.input
+        operands.items[OUTPUT].part = &operands.reduction.output
+        operands.items[OUTPUT].is_output = True
+    for index in range(0 if operands.exchange == NULL else operands.count):
+        operands.items[index].part = &operands.exchange.parts[index]
+        operands.items[index].is_output = index >= operands.exchange.sends
+    return operands

@@ -1,0 +1,10 @@
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.cuda.operands cimport Operands
+from ucomm.collectives.cuda.vote cimport Tally
+from ucomm.core.cuda.nccl_comm cimport NcclComm
+
+
+cdef bint needs_kernel(Operands operands) noexcept
+cdef int64_t plan_nccl(Operands operands, Tally* tally) except -1
+cdef bint enqueue_phase(Operands operands, NcclComm comm, const Tally* tally, int phase) except -1

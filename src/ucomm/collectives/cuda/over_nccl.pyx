@@ -1,0 +1,295 @@
+"""Collectives of ranks that each have a GPU of their own, over NCCL. The context is current.
+
+NCCL reduces where that gives the documented result. Otherwise it only moves the data: each rank
+gathers one slice of everybody's input, folds it in rank order with ucomm's kernel, and sends the
+result to those that want it. That moves as many bytes as a ring would.
+"""
+
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.collective cimport Reduction
+from ucomm.collectives.cuda.operands cimport (
+    INPUT, OUTPUT, Operand, Operands, Stretch, address_of, common, has_data, length, share_of)
+from ucomm.collectives.cuda.vote cimport IRREGULAR, UNABLE, Tally
+from ucomm.collectives.queue cimport EVERYONE, ExchangeTask, own_source
+from ucomm.collectives.signature cimport (
+    ALLGATHER, ALLREDUCE, BARRIER, BCAST, EXSCAN, REDUCE_SCATTER, SCAN, kind_name)
+from ucomm.core.buffer cimport device_error
+from ucomm.core.cuda.arena cimport ARENA_BYTES
+from ucomm.core.cuda.launches cimport (
+    UCOMM_MOST_SOURCES, CopyBatch, FoldBatch, add_fold, add_run, launch_copies, launch_folds,
+    open_copies, open_folds)
+from ucomm.core.cuda.nccl cimport (
+    NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT8, NCCL_INT32, NCCL_INT64, NCCL_MAX, NCCL_MIN,
+    NCCL_PROD, NCCL_SUM, NCCL_UINT8, NCCL_UINT32, NCCL_UINT64, nccl)
+from ucomm.core.cuda.nccl_comm cimport NcclComm
+from ucomm.core.part cimport Part
+from ucomm.core.reduction cimport (
+    COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT8, INT32, INT64, MAX, MEAN, MIN, PROD, SUM, UINT8,
+    UINT32, UINT64)
+
+cdef enum:
+    SLICE_PADDING = 65536  # more than aligning every rank's slice can add
+
+cdef struct Native:  # a reduction in NCCL's terms
+    int dtype  # negative if NCCL cannot do it
+    int op
+    int64_t itemsize
+
+cdef struct Group:  # NCCL's calls that are launched together
+    void* comm
+    void* stream
+    int status  # the first that was not 0
+
+cdef dict DTYPES = {
+    INT8: NCCL_INT8, UINT8: NCCL_UINT8, INT32: NCCL_INT32, UINT32: NCCL_UINT32, INT64: NCCL_INT64,
+    UINT64: NCCL_UINT64, FLOAT32: NCCL_FLOAT32, FLOAT64: NCCL_FLOAT64, COMPLEX64: NCCL_FLOAT32,
+    COMPLEX128: NCCL_FLOAT64}
+cdef dict OPS = {SUM: NCCL_SUM, PROD: NCCL_PROD, MIN: NCCL_MIN, MAX: NCCL_MAX, MEAN: NCCL_AVG}
+
+
+cdef Native as_native(Operands operands) noexcept:
+    """NCCL rounds 16-bit floats at every step, and its minimum and maximum pass over a NaN."""
+    cdef int dtype = operands.reduction.dtype
+    cdef int op = operands.reduction.op
+    cdef bint is_complex = dtype in (COMPLEX64, COMPLEX128)
+    if ((<Reduction>operands.request).ordered or operands.request.family in (SCAN, EXSCAN)
+            or op not in OPS or dtype not in DTYPES or (is_complex and op == PROD)
+            or (dtype in (FLOAT32, FLOAT64) and op in (MIN, MAX))):
+        return Native(-1, 0, 0)
+    return Native(DTYPES[dtype], OPS[op], operands.reduction.itemsize >> is_complex)
+
+
+cdef bint needs_kernel(Operands operands) noexcept:
+    return operands.exchange == NULL and operands.reduction.count and as_native(operands).dtype < 0
+
+
+cdef bint lies_in_rank_order(const ExchangeTask* task) noexcept:
+    """Whether an allgather's parts are equally long, and follow each other in memory."""
+    cdef const Part* parts = task.parts + 1
+    cdef int64_t nbytes = task.parts[0].descriptor.nbytes
+    cdef int rank
+    for rank in range(task.receives):
+        if parts[rank].descriptor.nbytes != nbytes or (
+                parts[rank].data != parts[0].data + rank * nbytes):
+            return False
+    return True
+
+
+cdef int64_t plan_nccl(Operands operands, Tally* tally) except -1:
+    """Stage what is not one run, and fill in the tally. Returns the bytes of arena needed."""
+    cdef const Part* part
+    cdef int64_t total
+    cdef int index
+    operands.stage_nothing()
+    for index in range(operands.count):
+        part = operands.items[index].part
+        if has_data(operands, index) and (
+                part.layout != NULL or part.residence.piece_count or (
+                    operands.exchange == NULL and <size_t>part.data % operands.reduction.itemsize)):
+            operands.stage(index)
+    if operands.request.family == ALLGATHER and not lies_in_rank_order(operands.exchange):
+        tally.flags |= IRREGULAR
+    if not needs_kernel(operands):
+        tally.rounds = operands.rounds()
+        return operands.arena_bytes() or operands.request.family == BARRIER
+    if operands.kernel_name() is None:
+        tally.flags |= UNABLE
+    operands.window_bytes = ARENA_BYTES // 2 - SLICE_PADDING
+    total = operands.reduction.count * operands.reduction.itemsize
+    tally.rounds = (total - 1) // operands.window_bytes + 1
+    return operands.arena_bytes() + min(total, operands.window_bytes) + SLICE_PADDING
+
+
+cdef inline void note(Group* group, int status) noexcept:
+    group.status = group.status or status
+
+
+cdef inline void send(Group* group, const char* data, int64_t nbytes, int peer) noexcept:
+    if nbytes:
+        note(group, nccl.send(data, nbytes, NCCL_UINT8, peer, group.comm, group.stream))
+
+
+cdef inline void receive(Group* group, char* data, int64_t nbytes, int peer) noexcept:
+    if nbytes:
+        note(group, nccl.recv(data, nbytes, NCCL_UINT8, peer, group.comm, group.stream))
+
+
+# Reductions
+
+cdef void reduce_natively(Group* group, Operands operands, bint is_whole) noexcept:
+    cdef Native native = as_native(operands)
+    cdef Stretch window = operands.items[INPUT].stretch
+    cdef char* source = address_of(&operands.items[INPUT])
+    cdef char* target = address_of(&operands.items[OUTPUT])
+    cdef int size = operands.request.team.queue.size
+    cdef bint is_even = is_whole and operands.request.family == REDUCE_SCATTER
+    cdef Stretch wanted
+    cdef int rank
+    for rank in range(size if is_even else 0):
+        is_even &= length(operands.wanted_by(rank)) * size == length(window)
+    if operands.request.family == ALLREDUCE:
+        note(group, nccl.all_reduce(source, target, length(window) // native.itemsize,
+                                    native.dtype, native.op, group.comm, group.stream))
+    elif is_even:
+        note(group, nccl.reduce_scatter(source, target, length(window) // size // native.itemsize,
+                                        native.dtype, native.op, group.comm, group.stream))
+    else:
+        for rank in range(size):
+            wanted = common(window, operands.wanted_by(rank))
+            if length(wanted):
+                note(group, nccl.reduce(
+                    source + (wanted.start - window.start),
+                    target if rank == operands.request.team.queue.rank else NULL,
+                    length(wanted) // native.itemsize, native.dtype, native.op, rank, group.comm,
+                    group.stream))
+
+
+cdef inline Stretch slice_of(Operands operands, int rank) noexcept:
+    """The stretch of the round's window that a rank folds."""
+    cdef Stretch window = operands.items[INPUT].stretch
+    cdef Stretch share = share_of(length(window), rank, operands.request.team.queue.size)
+    return Stretch(window.start + share.start, window.start + share.stop)
+
+
+cdef inline char* input_at(Operands operands, int64_t offset) noexcept:
+    return address_of(&operands.items[INPUT]) + (offset - operands.items[INPUT].stretch.start)
+
+
+cdef inline char* scratch_for(Operands operands, int rank) noexcept:
+    """Where that rank's input to our slice lands, and later the result for it."""
+    cdef int64_t room = (length(slice_of(operands, 0)) + 255) & ~255
+    return operands.arena.block.memory + operands.arena_bytes() + rank * room
+
+
+cdef inline char* result_for(Operands operands, int rank) noexcept:
+    return scratch_for(operands, rank if operands.request.family in (SCAN, EXSCAN) else 0)
+
+
+cdef void gather_slices(Group* group, Operands operands) noexcept:
+    cdef int own = operands.request.team.queue.rank
+    cdef Stretch theirs
+    cdef int rank
+    for rank in range(operands.request.team.queue.size):
+        if rank != own:
+            theirs = slice_of(operands, rank)
+            send(group, input_at(operands, theirs.start), length(theirs), rank)
+            receive(group, scratch_for(operands, rank), length(slice_of(operands, own)), rank)
+
+
+cdef int fold_slice(Operands operands) except -1:
+    """A scan goes from the last rank down, since each result overwrites that rank's input."""
+    cdef int size = operands.request.team.queue.size
+    cdef int own = operands.request.team.queue.rank
+    cdef bint is_scan = operands.request.family in (SCAN, EXSCAN)
+    cdef int64_t count = length(slice_of(operands, own)) // operands.reduction.itemsize
+    cdef void* kernel = operands.device.kernel(operands.kernel_name())
+    cdef char* sources[UCOMM_MOST_SOURCES]
+    cdef char* target
+    cdef FoldBatch batch
+    cdef int rank, contributors
+    for rank in range(size):
+        sources[rank] = scratch_for(operands, rank)
+    sources[own] = input_at(operands, slice_of(operands, own).start)
+    for rank in range(size - 1 if is_scan else 0, -1, -1):
+        contributors = operands.contributors(rank) if is_scan else size
+        target = result_for(operands, rank)
+        open_folds(&batch, operands.device.gpu, operands.stream, kernel,
+                   operands.reduction.itemsize, contributors, 1, contributors)
+        if count and contributors and not (
+                add_fold(&batch, sources, &target, count) and launch_folds(&batch)):
+            raise device_error(kind_name(operands.request.family))
+    return 0
+
+
+cdef void spread_slices(Group* group, Operands operands) noexcept:
+    cdef int own = operands.request.team.queue.rank
+    cdef Stretch ours = slice_of(operands, own)
+    cdef Stretch wanted = common(operands.items[INPUT].stretch, operands.wanted_by(own))
+    cdef Stretch piece
+    cdef int rank
+    for rank in range(operands.request.team.queue.size):
+        piece = common(ours, operands.wanted_by(rank))
+        send(group, result_for(operands, rank) + (piece.start - ours.start), length(piece), rank)
+        piece = common(slice_of(operands, rank), wanted)
+        receive(group, address_of(&operands.items[OUTPUT]) + (piece.start - wanted.start),
+                length(piece), rank)
+
+
+# Exchanges
+
+cdef void broadcast_parts(Group* group, Operands operands, bint is_regular) noexcept:
+    """A broadcast, or an allgather as one from each rank."""
+    cdef ExchangeTask* task = operands.exchange
+    cdef char* source = address_of(operands.items) if task.sends else NULL
+    cdef Operand* item
+    cdef int index
+    if is_regular and length(operands.items[0].stretch):
+        note(group, nccl.all_gather(
+            source, address_of(&operands.items[1]), length(operands.items[0].stretch), NCCL_UINT8,
+            group.comm, group.stream))
+    for index in range(0 if is_regular else max(1, task.receives)):
+        item = &operands.items[task.sends + index if task.receives else 0]  # a root may be in place
+        if length(item.stretch):
+            note(group, nccl.broadcast(
+                source or address_of(item), address_of(item), length(item.stretch), NCCL_UINT8,
+                task.task.queue.rank if item.part.peer == EVERYONE else item.part.peer, group.comm,
+                group.stream))
+
+
+cdef void swap_parts(Group* group, Operands operands) noexcept:
+    """Between two ranks, NCCL matches sends and receives in order, as neighbours' parts do."""
+    cdef Operand* item
+    cdef int index
+    for index in range(operands.count):
+        item = &operands.items[index]
+        if has_data(operands, index) and item.part.peer != operands.request.team.queue.rank:
+            if item.is_output:
+                receive(group, address_of(item), length(item.stretch), item.part.peer)
+            else:
+                send(group, address_of(item), length(item.stretch), item.part.peer)
+
+
+cdef int copy_own_parts(Operands operands) except -1:
+    cdef ExchangeTask* task = operands.exchange
+    cdef Operand* item
+    cdef char* source
+    cdef CopyBatch batch
+    cdef bint queued = True
+    cdef int index
+    open_copies(&batch, operands.device.gpu, operands.stream)
+    for index in range(task.sends, operands.count):
+        item = &operands.items[index]
+        if item.part.peer == task.task.queue.rank and length(item.stretch):
+            source = address_of(&operands.items[own_source(task, item.part) - task.parts])
+            queued = queued and (source == address_of(item) or add_run(
+                &batch, address_of(item), source, length(item.stretch)))
+    if not (queued and launch_copies(&batch)):
+        raise device_error(kind_name(task.task.signature.kind))
+    return 0
+
+
+cdef bint enqueue_phase(Operands operands, NcclComm comm, const Tally* tally, int phase) except -1:
+    """Launch one group of the round's calls. Returns whether another phase follows."""
+    cdef int family = operands.request.family
+    cdef bint folds = needs_kernel(operands)
+    cdef bint broadcasts = operands.exchange != NULL and family in (BCAST, ALLGATHER)
+    if folds and phase:
+        fold_slice(operands)
+    elif operands.exchange != NULL and not broadcasts:
+        copy_own_parts(operands)
+    cdef Group group = Group(comm.begin_group(), operands.stream, 0)
+    if family == BARRIER:
+        note(&group, nccl.all_reduce(operands.arena.block.memory, operands.arena.block.memory, 1,
+                                     NCCL_UINT8, NCCL_MAX, group.comm, group.stream))
+    elif folds:
+        (spread_slices if phase else gather_slices)(&group, operands)
+    elif broadcasts:
+        broadcast_parts(
+            &group, operands, family == ALLGATHER and not (tally.rounds or tally.flags & IRREGULAR))
+    elif operands.exchange != NULL:
+        swap_parts(&group, operands)
+    elif operands.reduction.count:
+        reduce_natively(&group, operands, tally.rounds == 0)
+    comm.end_group(group.status, kind_name(operands.request.task.signature.kind))
+    return folds and not phase

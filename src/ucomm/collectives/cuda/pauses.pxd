@@ -1,0 +1,7 @@
+from ucomm.collectives.collective cimport Collective
+from ucomm.collectives.team cimport Team
+from ucomm.core.cuda.completion cimport Completion
+
+
+cdef Collective until_finished(Team team, Completion completion)
+cdef Collective in_background(Team team, function)

@@ -1,0 +1,7 @@
+from collections.abc import Generator
+from typing import Any
+
+from ucomm.collectives.collective import Collective
+from ucomm.collectives.cuda.work import Work
+
+def run(work: Work, request: Collective) -> Generator[Collective, Any, Any]: ...

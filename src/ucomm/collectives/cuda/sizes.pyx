@@ -1,0 +1,93 @@
+"""Finds device memory for an exchange's incoming parts, where some rank does not know their sizes.
+
+The ranks first run the same exchange on the host, with each part's descriptor in its place.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.ref cimport Py_INCREF
+from libc.string cimport memcpy, memset
+
+from ucomm.collectives.collective cimport Exchange, incoming
+from ucomm.collectives.queue cimport NOBODY
+from ucomm.collectives.signature cimport SETUP
+from ucomm.core.buffer cimport Buffer, new_room
+from ucomm.core.part cimport (
+    ON_DEVICE, Descriptor, Part, copy_descriptor, describe_bytes, fits, make_room, release_part,
+    take_over)
+
+
+@cython.final
+cdef class Descriptions(Exchange):
+    """Each incoming part lands in a descriptor of the table."""
+
+    cdef bytes table
+
+    cdef object settle(self):
+        self.raise_failure()
+
+
+cdef Exchange describing(Exchange request):
+    """The exchange of the request's descriptors."""
+    cdef Descriptions step = Descriptions.__new__(Descriptions)
+    cdef int sends = request.state.sends
+    cdef Part* original
+    cdef Part* part
+    cdef int index
+    step.open(request.team, SETUP, request.family, sends, request.state.receives,
+              request.task.signature.root)
+    step.state.by_occurrence, step.part_bytes = request.state.by_occurrence, sizeof(Descriptor)
+    step.table = PyBytes_FromStringAndSize(NULL, step.state.capacity * sizeof(Descriptor))
+    cdef Descriptor* table = <Descriptor*><char*>step.table
+    memset(table, 0, len(step.table))
+    for index in range(step.state.capacity):
+        original, part = &request.state.parts[index], &step.state.parts[index]
+        if index < sends:
+            copy_descriptor(&table[index], &original.descriptor)
+        describe_bytes(part, <char*>&table[index], sizeof(Descriptor))
+        part.peer, part.position = original.peer, original.position
+    return step
+
+
+cdef bytes make_room_for(Exchange request, Exchange described):
+    """Give new arrays to the parts that do not fit. Returns what ``restore_parts`` needs.
+
+    If an array cannot be had, none is given, and the result is None. The other route then meets the
+    same lack, and lands the data on the host.
+    """
+    cdef Descriptor* table = <Descriptor*><char*>(<Descriptions>described).table
+    cdef Descriptor* arriving = table + request.state.sends
+    cdef int count = request.state.receives
+    cdef Part* parts = request.state.parts + request.state.sends
+    cdef int index
+    cdef bytes in_order = b"".join([
+        (<char*>&arriving[incoming(request, index) - parts])[:sizeof(Descriptor)]
+        for index in range(count)])
+    cdef dict rooms = {}
+    cdef Buffer room
+    try:
+        request.lay_out(<const Descriptor*><const char*>in_order)
+        for index in range(count):
+            if parts[index].peer != NOBODY and not fits(&parts[index], &arriving[index]) and (
+                    arriving[index].nbytes or arriving[index].flags & ON_DEVICE):
+                rooms[index] = new_room(&arriving[index], request.destination)
+    except Exception:
+        return None
+    cdef bytes saved = (<char*>parts)[:count * sizeof(Part)]
+    for index in range(count):
+        if index in rooms:
+            room = rooms[index]
+            Py_INCREF(room.resident)  # which the part now owns
+            take_over(&parts[index], &room.part, &arriving[index])
+        elif parts[index].peer != NOBODY and not make_room(&parts[index], &arriving[index]):
+            raise MemoryError()
+    return saved
+
+
+cdef void restore_parts(Exchange request, bytes saved) noexcept:
+    """Undo ``make_room_for``, since the call takes the other route after all."""
+    cdef Part* parts = request.state.parts + request.state.sends
+    cdef int index
+    for index in range(request.state.receives):
+        release_part(&parts[index])
+    memcpy(parts, <const char*>saved, len(saved))

@@ -1,0 +1,134 @@
+"""The stream that one collective call works on, and how it is ordered with the caller's.
+
+A blocking call works on the caller's stream, and so does any call in a graph capture. A nonblocking
+call works on the communicator's own, which first waits for the caller's. So does a call on a
+per-thread default stream, since another thread may be the one to enqueue its work.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.team cimport Team
+from ucomm.core.cuda.arena cimport Arena, arena_for
+from ucomm.core.cuda.completion cimport new_completion
+from ucomm.core.cuda.driver cimport (
+    NON_BLOCKING, PER_THREAD_STREAM, Device, cuda, enter, is_capturing, leave, order_streams,
+    require)
+from ucomm.core.cuda.resident cimport Resident
+from ucomm.core.scope cimport Scope
+
+import weakref
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class TeamGpu:
+    """What a communicator keeps for its collectives on one of this rank's devices."""
+
+    def __dealloc__(self):
+        cdef void* stream
+        if (self.streams[0] or self.streams[1]) and enter(self.device.gpu):
+            for stream in self.streams:
+                if stream != NULL:
+                    cuda.destroy_stream(stream)
+            leave()
+
+    cdef void* own_stream(self, bint in_graph) except NULL:
+        if self.streams[in_graph] == NULL:
+            require(cuda.create_stream(&self.streams[in_graph], NON_BLOCKING), "cuStreamCreate")
+        return self.streams[in_graph]
+
+
+cdef TeamGpu gpu_of(Team team, Device device):
+    cdef TeamGpu gpu = team.devices
+    if gpu is None or gpu.device is not device:
+        gpu = team.devices = TeamGpu.__new__(TeamGpu)
+        gpu.device, gpu.route = device, -1
+    return gpu
+
+
+cdef set streams_of(Work work):
+    """Those of the arrays that have come since the last time. Other devices' get events."""
+    cdef Resident resident
+    cdef set streams = set()
+    cdef list residents = work.scope.residents or []
+    for resident in residents[work.ordered_arrays:]:
+        if resident.device is not work.device:
+            resident.record_events()
+        elif resident.defers:
+            streams.update(resident.streams)
+    work.ordered_arrays = len(residents)
+    return streams
+
+
+cdef int order_after(Work work, set streams) except -1:
+    """A graph cannot wait for a stream outside its capture."""
+    cdef size_t stream
+    for stream in streams:
+        if <void*>stream != work.stream and work.in_graph == is_capturing(<void*>stream):
+            order_streams(work.stream, <void*>stream)
+    return 0
+
+
+@cython.final
+cdef class Work:
+    """One call's stream, and the completion of what is enqueued on it."""
+
+    cdef int order_after_arrays(self) except -1:
+        """For arrays that were allocated after the call began. The context is current."""
+        return order_after(self, streams_of(self))
+
+    cdef int hand_back_arrays(self) except -1:
+        """The engine is to move the data, so give the arrays events for it to wait for."""
+        cdef Resident resident
+        for resident in self.scope.residents or ():
+            if resident.defers:
+                resident.streams = (<size_t>self.stream,)
+                resident.record_events()
+        return 0
+
+    cdef Arena take_arena(self, int64_t nbytes):
+        """None if the pool has no block. The context is current."""
+        cdef Arena arena = arena_for(
+            self.gpu.arena and self.gpu.arena(), self.device, nbytes, self.stream, self.in_graph)
+        if arena is not None:
+            self.gpu.arena = weakref.ref(arena)
+            self.completion.kept.append(arena)
+        return arena
+
+    cdef int mark_end(self) except -1:
+        """Let the completion know where the work ends so far."""
+        if self.end == AT_DONE and not self.in_graph:
+            self.completion.end_at_done()
+        elif self.end != NOWHERE:
+            with self.device:
+                self.completion.end_with_graph() if self.in_graph else (
+                    self.completion.end_at_marker())
+        self.end = NOWHERE
+        return 0
+
+
+cdef Work new_work(Team team, Scope scope, Device device):
+    """On the calling thread, whose streams these are."""
+    cdef Work work = Work.__new__(Work)
+    cdef size_t stream = 0
+    work.team, work.scope, work.device, work.gpu = team, scope, device, gpu_of(team, device)
+    cdef set streams = streams_of(work)
+    if scope.stream:
+        streams.add(scope.stream)
+    with device:
+        for stream in streams:
+            if is_capturing(<void*>stream):
+                work.in_graph = True
+                break
+        if work.in_graph or (scope.stream and scope.blocking):
+            work.callers_stream = stream = stream if work.in_graph else scope.stream
+        elif not scope.blocking or len(streams) != 1:
+            stream = 0
+        work.stream = work.gpu.own_stream(work.in_graph) if stream in (0, PER_THREAD_STREAM) else (
+            <void*>stream)
+        order_after(work, streams)
+    work.stream_waits = work.callers_stream or not scope.blocking
+    work.completion = new_completion(team.worker, device, work.stream, team.queue.rank)
+    work.completion.kept.append(scope)
+    return work

@@ -1,0 +1,26 @@
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.core.cuda.driver cimport Device
+from ucomm.core.part cimport Block
+
+
+cdef enum:
+    ARENA_BYTES = 67108864  # the most that a call asks for
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Arena:
+    cdef Device device
+    cdef Block* block
+    cdef void* event  # for the end of its last use
+    cdef void* last_stream
+    cdef uint64_t capture
+    cdef object __weakref__
+
+    cdef int begin_use(self, void* stream) except -1
+    cdef int end_use(self, void* stream) except -1
+
+
+cdef Arena arena_for(Arena last, Device device, int64_t nbytes, void* stream, bint in_graph)

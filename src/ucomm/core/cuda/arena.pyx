@@ -1,0 +1,60 @@
+"""A block of the pool that stream-ordered calls copy data through, one call after another.
+
+Calls may be far ahead of the GPU, so they share a block for as long as any of them keeps it. A graph
+has its own, since it may be replayed at any time. Callers have the context current.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memset
+
+from ucomm.core.cuda cimport pool
+from ucomm.core.cuda.driver cimport Device, cuda, enter, leave, new_event, require
+from ucomm.core.cuda.resident cimport device_backend
+from ucomm.core.part cimport Residence
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Arena:
+    """Keep it until the work that uses it has finished."""
+
+    def __dealloc__(self):
+        if self.event != NULL and enter(self.device.gpu):
+            cuda.destroy_event(self.event)
+            leave()
+        if self.block != NULL:
+            pool.give_back(self.block)
+
+    cdef int begin_use(self, void* stream) except -1:
+        if self.event != NULL and stream != self.last_stream:
+            require(cuda.wait_for_event(stream, self.event, 0), "cuStreamWaitEvent")
+        return 0
+
+    cdef int end_use(self, void* stream) except -1:
+        if self.event != NULL:
+            require(cuda.record_event(self.event, stream), "cuEventRecord")
+        else:
+            self.event = new_event(stream)
+        self.last_stream = stream
+        return 0
+
+
+cdef Arena arena_for(Arena last, Device device, int64_t nbytes, void* stream, bint in_graph):
+    """The last arena if it will do, or else a new one. None if the pool has no block."""
+    cdef uint64_t capture = 0
+    cdef int status
+    if in_graph:
+        require(cuda.describe_capture(stream, &status, &capture, NULL, NULL, NULL),
+                "cuStreamGetCaptureInfo")
+    if last is not None and (last.device, last.capture) == (device, capture) and (
+            last.block.size >= nbytes):
+        return last
+    cdef Arena arena = Arena.__new__(Arena)
+    cdef Residence home
+    memset(&home, 0, sizeof(home))
+    home.backend, home.device = device_backend(), device.gpu
+    arena.device, arena.capture = device, capture
+    with nogil:
+        arena.block = pool.take_block(&home, nbytes, False)
+    return None if arena.block == NULL else arena

@@ -1,0 +1,6 @@
+from typing import final
+
+@final
+class NcclComm:
+    def wait(self, seconds: float = ...) -> bool: ...
+    def look_for_errors(self) -> bool: ...
