@@ -16,6 +16,7 @@ from support.devices import (
     pointer_of,
     put,
     total,
+    use_device,
     values,
 )
 from support.ranks import PATIENCE, passed_on
@@ -34,10 +35,12 @@ DRIVER_CALLS = [
     "cuEventSynchronize",
     "cuLaunchKernel",
     "cuMemcpyAsync",
-    "cuMemcpyDtoDAsync",
     "cuPointerGetAttributes",
     "cuStreamQuery",
     "cuStreamSynchronize",
+    "cuStreamWaitEvent",
+    "cuStreamWaitValue64",
+    "cuStreamWriteValue32",
 ]
 
 
@@ -194,11 +197,11 @@ def attempt(comm, name, x, out, failing=None, nth=0):
     return outcome, bool(failing) and comm.rank == 0 and simulator.cancel_failures() == 0
 
 
-def every_failure(comm, name, places, count):
+def every_failure(comm, name, places, count, calls=DRIVER_CALLS):
     host = values((count // 4, 4), comm.rank)
     expected, _ = attempt(comm, name, host, None)
     x, errors = put(host, places[comm.rank]), 0
-    for failing in DRIVER_CALLS:
+    for failing in calls:
         for nth in itertools.count(1):
             team, out = comm.dup(), put(np.zeros_like(host), places[comm.rank])
             team.barrier()
@@ -234,5 +237,28 @@ def every_failure(comm, name, places, count):
     ],
 )
 def test_a_failing_driver_call_raises_or_does_no_harm(device_job, name, path, places, count):
-    """Each driver call fails in turn, also within UCX."""
+    """Each driver call fails in turn."""
     device_job(len(places), path).run(every_failure, name, places, count)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("place", ["cupy", "managed"])
+def test_a_failing_driver_call_of_a_follower_does_likewise(device_job, place):
+    def body(comm):
+        every_failure(comm.split(0, -comm.rank), "message", [place, "cupy"], 140_000)
+
+    device_job(2).run(body)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("name", ["message", "object"])
+def test_a_failing_driver_call_within_ucx_names_the_rank_that_had_it(device_job, name):
+    def body(comm):
+        use_device(comm.rank)
+        try:
+            every_failure(comm, name, ["cupy", "cupy"], 140_000, ["cuMemcpyDtoDAsync"])
+            every_failure(comm, name, ["cupy", "cupy"], 140_000)
+        finally:
+            use_device(0)
+
+    device_job(2).run(body)

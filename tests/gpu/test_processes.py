@@ -238,3 +238,118 @@ def test_a_rank_that_dies_before_its_data_is_ready_fails_its_peer(ranks):
     """
     job = ranks(2, code, flags=["--keep-going"]).finish()
     assert "all have failed" in job.out, job.err
+
+
+@pytest.mark.parametrize("devices", [(0, 0), pytest.param((0, 1), marks=pytest.mark.two_gpus)])
+def test_ranks_that_are_threads_copy_each_others_arrays(python, unused_address, devices):
+    code = f"""
+        import cupy
+        def be(rank, device):
+            use_device(device)
+            comm = ucomm.init(store=sys.argv[1], rank=rank, size=2)
+            ring = dict(dest=1 - rank, source=1 - rank)
+            for places in [("cupy", "cupy"), ("cupy", "strided"), ("strided", "managed")]:
+                with side_stream("cupy"):
+                    for stream in (None, cupy.cuda.get_current_stream()):
+                        x = put(values(LARGE, rank), places[rank])
+                        comm.sendrecv(x, **ring, out=x, stream=stream)
+                        assert_holds(x, values(LARGE, 1 - rank))
+                if places[0] == "cupy":
+                    assert "cuda.staged_bytes" not in comm.counters()
+                    comm.barrier()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(be, (0, 1), {devices}))
+    """
+    python(PRELUDE + textwrap.dedent(code), unused_address, env=environment()).succeed()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("place", ["cupy", "managed"])
+def test_a_death_frees_the_streams_that_wait_for_messages(ranks, victim, place):
+    code = f"""
+        import cupy, pytest
+        comm, victim = ucomm.world(), {victim}
+        ring = dict(dest=1 - rank, source=1 - rank)
+        x, out = (put(values(LARGE), {place!r}) for _ in range(2))
+        stream = cupy.cuda.Stream(non_blocking=True)
+        use_device(0), driver("cuCtxSynchronize")
+        comm.sendrecv(x, **ring, out=out, stream=stream)
+        stream.synchronize()
+        comm.barrier()
+        if rank == victim:
+            Hold(stream.ptr)
+        comm.sendrecv(x, **ring, out=out, stream=stream)
+        if rank == victim:
+            comm.recv(tag="now")
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert not stream.done
+        comm.send(None, victim, "now")
+        stream.synchronize()
+        for call in (comm.synchronize, lambda: comm.isend(x, rank, stream=stream)):
+            with pytest.raises(ucomm.RankFailedError, match=f"rank {{victim}}"):
+                call()
+        print("the stream is free")
+    """
+    job = ranks(2, code, flags=["--keep-going"]).finish()
+    assert "the stream is free" in job.out, job.err
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_fault_during_a_message_is_blamed_on_the_rank_that_had_it(ranks, victim):
+    code = f"""
+        import cupy, pytest
+        from support import simulator
+        comm, victim = ucomm.world(), {victim}
+        x, stream = put(values(LARGE), "cupy"), cupy.cuda.Stream(non_blocking=True)
+        use_device(0), driver("cuCtxSynchronize")
+        for held in (False, True):  # the first time maps and loads, which may wait
+            comm.synchronize()
+            if held and rank == victim:
+                Hold(stream.ptr)
+            comm.send(x, 0, stream=stream) if rank else comm.recv(out=x, stream=stream)
+        comm.barrier()
+        if rank == victim:
+            simulator.ruin_context()
+        cause = "ILLEGAL_ADDRESS" if rank == victim else f"has failed on rank {{victim}}"
+        with pytest.raises(ucomm.TransportError, match=cause):
+            comm.synchronize()
+        comm.barrier()
+        print("blamed")
+    """
+    job = ranks(2, code).finish()
+    assert job.out.count("blamed") == 2, job.err
+
+
+@pytest.mark.parametrize("leaving", ["pass", "comm.free()", "job_of(comm).leave()"])
+def test_messages_on_a_stream_are_delivered_when_their_sender_ends(ranks, leaving):
+    code = f"""
+        import cupy
+        from ucomm.comm.insides import job_of
+        comm = ucomm.world().dup()
+        xs = [put(values(count, rank), "cupy") for count in (SMALL, LARGE)]
+        stream = cupy.cuda.Stream(non_blocking=True)
+        use_device(0), driver("cuCtxSynchronize")
+        if rank == 1:
+            comm.send(xs[1], 0)  # the first message loads kernels, which waits for the device
+            Hold(stream.ptr, 0.3)
+            for x in xs:
+                comm.send(x, 0, stream=stream)
+        else:
+            comm.recv()
+            for x in xs:
+                assert_holds(comm.recv(), values(x.size, 1))
+        {leaving}
+    """
+    ranks(2, code).succeed()
+
+
+@pytest.mark.two_gpus
+def test_ucx_prints_nothing_when_the_driver_has_shut_down_before_it(ranks):
+    code = """
+        comm = ucomm.world()
+        use_device(rank)
+        comm.sendrecv(put(values(LARGE), "cupy"), dest=1 - rank, source=1 - rank)
+    """
+    job = ranks(2, code).finish()
+    assert (job.returncode, job.out, job.err) == (0, "", "")

@@ -51,6 +51,11 @@ def own_device(comm):
         use_device(0)
 
 
+def reduce_by_messages(comm):
+    """A collective with a forced algorithm takes no route of the GPUs' own."""
+    comm.set_algorithm("allreduce", "ring")
+
+
 def staged_by_call(comm, place, count_staged):
     grid, staged = comm.cart((comm.size, 1), (True, False)), {}
     for name, call in CALLS.items():
@@ -76,13 +81,16 @@ def test_the_driver_sees_no_large_copy_to_the_host_either(comm):
     assert not staged, staged
 
 
-@on_device_ranks(2, ["direct"])
-def test_the_counters_of_the_direct_path(comm):
-    x = put(values(LARGE), "cupy")
-    for call in (lambda: passed_on(comm, x), lambda: comm.allreduce(x)):
-        with counted(comm) as growth:
-            call()
-        assert (growth["cuda.direct_bytes"], growth["cuda.staged_bytes"]) == (4 * LARGE, 0)
+@on_device_ranks(2, ["direct"], gpus=[1, pytest.param(2, marks=pytest.mark.two_gpus)])
+def test_the_counters_of_the_direct_path(comm, gpus):
+    reduce_by_messages(comm)
+    with own_device(comm) if gpus == 2 else contextlib.nullcontext():
+        x = put(values(LARGE), "cupy")
+        for times, call in enumerate([lambda: passed_on(comm, x), lambda: comm.allreduce(x)], 1):
+            with counted(comm) as growth:
+                result = call()
+            assert (growth["cuda.direct_bytes"], growth["cuda.staged_bytes"]) == (4 * LARGE, 0)
+            assert_holds(result, times * values(LARGE))
 
 
 @pytest.mark.simulator
@@ -119,6 +127,7 @@ def test_ucx_gets_no_device_memory_that_it_would_have_to_stage(comm):
 
 @on_device_ranks(2, ["staged"])
 def test_the_counters_of_the_staged_path(comm):
+    reduce_by_messages(comm)
     x = put(values(LARGE), "cupy")
     for call in (lambda: passed_on(comm, x), lambda: comm.allreduce(x)):
         with counted(comm) as growth:
@@ -130,6 +139,7 @@ def test_the_counters_of_the_staged_path(comm):
 @pytest.mark.simulator
 @on_device_ranks(2, ["direct"])
 def test_a_large_reduction_runs_on_the_device_in_few_launches(comm):
+    reduce_by_messages(comm)
     arrays = [put(values(1000, comm.rank), "cupy") for _ in range(300)]
     before = simulator.statistics()
     comm.allreduce(arrays, out=arrays)

@@ -224,7 +224,9 @@ cdef void close_window(ReduceTask* task, SpanRun* run) noexcept nogil:
 cdef inline bint has_caught_up(Task* task, SpanRun* run) noexcept nogil:
     """Whether the device has done all that was queued on it, and done it well."""
     run.busy = run.busy and not is_idle(task.queue.engine, run.block)
-    if run.block != NULL and run.block.residence.failed:  # perhaps in a copy from a peer's host
+    cdef const Residence* output = (<ReduceTask*>task).output.residence
+    # Either may also have failed in a copy from a peer's host.
+    if run.block != NULL and (run.block.residence.failed or (output != NULL and output.failed)):
         fail(task.queue, DEVICE_FAILED, task.queue.rank)
         return False
     return not run.busy
@@ -237,9 +239,16 @@ cdef inline int64_t divisor(const Task* task, const Step* step) noexcept nogil:
     return step.count if task.signature.kind in (SCAN, EXSCAN) else task.queue.size
 
 
-cdef inline void describe_span(Part* part, SpanRun* run, Span span) noexcept nogil:
+cdef inline void describe_span(
+        Part* part, const ReduceTask* task, SpanRun* run, Span span) noexcept nogil:
     describe_bytes(part, address(run, span), extent(run, span))
-    if run.on_device:
+    if not run.on_device:
+        return
+    if span.buffer == INPUT and not run.stages_input:
+        part.residence = task.input.residence
+    elif span.buffer == OUTPUT and not run.stages_output:
+        part.residence = task.output.residence
+    else:
         part.residence = &run.block.residence
 
 
@@ -251,11 +260,11 @@ cdef void take_step(ReduceTask* task, SpanRun* run, const Step* step) noexcept n
     cdef int index
     if step.kind == SEND or step.kind == RECEIVE:
         flight = next_flight(&run.run)
-        describe_span(&flight.carrier, run, step.target)
+        describe_span(&flight.carrier, task, run, step.target)
         launch(&task.task, &run.run, step.peer, &flight.carrier,
                ODD_WINDOW_TAG if run.window & 1 else STEP_TAG, step.kind == SEND)
     elif nbytes and step.kind == COPY:
-        describe_span(&source, run, step.operands[0])
+        describe_span(&source, task, run, step.operands[0])
         if target != source.data and run.on_device:
             copy_on_device(run, target, &source, 0, nbytes, True)
         elif target != source.data:

@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.collectives.team cimport Team
 from ucomm.core.buffer cimport Buffer
 from ucomm.core.engine cimport Engine, Operation, Transfer
+from ucomm.core.orderable cimport Orderable
 from ucomm.core.part cimport Part
 from ucomm.core.request cimport Request
 
@@ -15,7 +16,7 @@ cdef class Status:
     cdef readonly object nbytes
 
 
-cdef class PointToPoint(Request):
+cdef class PointToPoint(Orderable):
     cdef Transfer transfer
     cdef Team team
     cdef str call
@@ -39,12 +40,13 @@ cdef class Posting(PointToPoint):
 
 
 @cython.final
-cdef class Swap(Request):
+cdef class Swap(Orderable):
     cdef Operation joint
     cdef Send send
     cdef Posting receive
 
     cdef bint spin_for(self, Request step) noexcept
+    cdef object settle_on(self, size_t stream)
 
 
 cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, str call)

@@ -13,22 +13,27 @@ from ucomm.core.engine cimport (
     CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete, is_pending,
     lock, unlock, unlock_after_change)
 from ucomm.core.messages cimport (
-    Message, find_message, is_eager, move_message, prepare_transfer, start_receive, start_send,
-    withdraw_receive)
-from ucomm.core.part cimport OPAQUE, TAKES_PREFIX, Descriptor, Part, release_part
+    Message, credit_used, find_message, is_eager, move_message, prepare_transfer, start_receive,
+    start_send, withdraw_receive)
+from ucomm.core.orderable cimport Orderable
+from ucomm.core.part cimport (
+    AS_OBJECT, OPAQUE, TAKES_PREFIX, Descriptor, Part, has_device_data, release_part)
 from ucomm.core.payload cimport (
     apart_from, as_payload, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
 from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport (
-    LENGTHY_BYTES, Request, before_returning, deadline_of, failure, note_destination, wait_for)
+    LENGTHY_BYTES, SETTLING, UNSETTLED, Request, before_returning, deadline_of, failure,
+    note_destination, wait_for)
+from ucomm.core.scope cimport Scope, current_scope
 from ucomm.core.system cimport mix
 from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, MAX_LABEL, MAX_WAITING_SENDS
 from ucomm.core.worker cimport require_endpoint, require_open
 
 from ucomm.comm import wildcard
-from ucomm.core import errors
+from ucomm.core import arrays, errors
 
 cdef object ANY = wildcard.ANY
+cdef object snapshots = None
 
 
 @cython.final
@@ -57,7 +62,7 @@ cpdef int64_t key_tag(bytes key) noexcept:
     return -2 - <int64_t>(hashed >> 2)
 
 
-cdef class PointToPoint(Request):
+cdef class PointToPoint(Orderable):
     cdef int address(self, Team team, int rank, tag, Part* part, str call) except -1:
         cdef int64_t number
         cdef Peer* peer = NULL if rank < 0 else team.remote_peers[rank]
@@ -83,6 +88,7 @@ cdef class PointToPoint(Request):
         self.rank = rank
         self.tag = tag
         prepare_transfer(&self.transfer, team.queue.context, number, peer, part)
+        self.transfer.request = <void*>self
         if self.key is not None:
             self.transfer.label = self.key
             self.transfer.label_length = len(self.key)
@@ -97,6 +103,15 @@ cdef class PointToPoint(Request):
         others = [peers[rank].slot for rank in range(self.team.remote_size)
                   if peers[rank] != own and peers[rank].absence != PEER_LEFT]
         return [{"any": others or [own.slot], "team": self.team.slots}]
+
+    cdef tuple ranks(self):
+        return self.team.queue.rank, self.rank if self.rank >= 0 else self.transfer.rank
+
+    cdef bint is_enqueued(self) except -1:
+        return self.work is not None
+
+    cdef object result_on(self, size_t stream):
+        self.work.order_before(stream, self.team.stream_work())
 
     cdef void begin(self, void (*action)(Engine*, Transfer*) noexcept nogil) noexcept:
         cdef Engine* engine = self.worker.engine
@@ -141,10 +156,13 @@ cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, s
 
 
 cdef Request start_sending(Team team, x, dest, tag, str call):
-    if send_briefly(team, x, dest, tag):
+    cdef Scope scope = scope_of(team, call)
+    if scope is None and send_briefly(team, x, dest, tag):
         return finished_send(Send.__new__(Send), team, dest, tag, call)
     cdef int rank = rank_argument(dest, team.remote_size, call, "dest")
     cdef Send request = prepare_send(Send.__new__(Send), team, as_payload(x), rank, tag, call)
+    if scope is not None:
+        return start_on_stream(scope, request, None, False)
     request.begin(start_send)
     return request
 
@@ -226,11 +244,39 @@ cdef class Receive(Posting):
     cdef Buffer gate
     cdef object out
     cdef Status status
+    cdef bint has_result  # which a stream was given before the data had landed
 
     _takes_message = True
 
+    cdef bint is_enqueued(self) except -1:
+        """Not if the result takes a further copy, or the host has to read the data."""
+        if self.work is None or self.settlement != UNSETTLED:
+            return False
+        if self.has_result:
+            return True
+        if self.part.descriptor.form == AS_OBJECT or self.part.owns_data:
+            return self.part.descriptor.form != AS_OBJECT and self.out is None
+        return (self.part.descriptor.nbytes == self.target.part.descriptor.nbytes
+                or arrays.device_libraries().can_be_sliced(self.out))
+
+    cdef object result_on(self, size_t stream):
+        PointToPoint.result_on(self, stream)
+        if self.settlement != UNSETTLED:  # by another thread, meanwhile
+            return self.outcome()
+        if not self.has_result:
+            self.settlement = SETTLING
+            try:
+                self.result, self.has_result = self.settle_as(DONE), True
+            finally:
+                self.settlement = UNSETTLED
+        return self.result
+
     cdef object settle(self):
-        cdef int64_t outcome = self.operation.outcome
+        if self.has_result and self.operation.outcome == DONE:
+            return self.result
+        return self.settle_as(self.operation.outcome)
+
+    cdef object settle_as(self, int64_t outcome):
         cdef Buffer target = self.target
         self.target = None  # or a kept request would stop a bytearray or mmap from changing size
         if outcome == CANCELLED and not self.worker.engine.leaving:
@@ -300,7 +346,6 @@ cdef Receive new_receive(Team team, source, tag, out, status, str call):
             request.part.takes = TAKES_PREFIX
             request.lengthy = request.part.descriptor.nbytes > LENGTHY_BYTES
     request.address(team, rank, tag, &request.part, call)
-    request.transfer.request = <void*>request
     if request.target is None or request.target.resident is not None:
         note_destination(request)
         request.gate = gate_of(out) if request.target is None else request.target
@@ -309,13 +354,16 @@ cdef Receive new_receive(Team team, source, tag, out, status, str call):
 
 
 cdef Request start_receiving(Team team, source, tag, out, status, str call):
+    cdef Scope scope = scope_of(team, call)
     cdef Receive request = new_receive(team, source, tag, out, status, call)
+    if scope is not None:
+        return start_on_stream(scope, None, request, False)
     request.begin(start_receive)
     return request
 
 
 @cython.final
-cdef class Swap(Request):
+cdef class Swap(Orderable):
     """A send and a receive, under way together, as one request. Both are missing or neither."""
 
     cdef bint spin_for(self, Request step) noexcept:
@@ -354,16 +402,25 @@ cdef class Swap(Request):
             return self.receive.obstacles()
         return self.send.obstacles() if is_pending(self.send.operation) else None
 
+    cdef bint is_enqueued(self) except -1:
+        return self.send is not None and can_order(self.send) and can_order(self.receive)
+
+    cdef object result_on(self, size_t stream):
+        return self.settle_on(stream)
+
     cdef object settle(self):
+        return self.settle_on(0)
+
+    cdef object settle_on(self, size_t stream):
         if self.send is None:
             return None
         try:
-            result = self.receive.outcome()
+            result = result_of(self.receive, stream)
         except Exception as error:
             error.request = self.send if is_pending(self.send.operation) else None
             raise
         try:
-            self.send.outcome()
+            result_of(self.send, stream)
         except errors.Error as error:
             error.payload = result
             raise
@@ -374,6 +431,14 @@ cdef class Swap(Request):
         return " and ".join([
             step.describe() for step in (self.send, self.receive)
             if step is not None and is_pending(step.operation)]) or "sendrecv"
+
+
+cdef inline bint can_order(PointToPoint step) except -1:
+    return step.is_enqueued() if is_pending(step.operation) else step.operation.outcome == DONE
+
+
+cdef inline object result_of(PointToPoint step, size_t stream):
+    return step.result_on(stream) if stream and is_pending(step.operation) else step.outcome()
 
 
 cdef Buffer safe_to_send(Buffer payload, Buffer target):
@@ -419,19 +484,104 @@ cdef Request start_swapping(Team team, x, dest, source, tag, out, status):
         return start_receiving(team, source, tag, out, status, "sendrecv")
 
     cdef Swap swap
+    cdef Scope scope = scope_of(team, "sendrecv")
     require_open(team.worker)
     if source is None:
+        if scope is not None:
+            scope.close()
         swap = Swap.__new__(Swap)
         swap.worker, swap.operation = team.worker, &swap.joint
         return swap
     cdef int rank = rank_argument(dest, team.remote_size, "sendrecv", "dest")
     cdef Receive receive = new_receive(team, source, tag, out, status, "sendrecv")
     cdef Buffer payload = as_payload(x)
-    if receive.target is not None:
-        payload = safe_to_send(payload, receive.target)
-    swap = join(prepare_send(Send.__new__(Send), team, payload, rank, tag, "sendrecv"), receive)
+    cdef Buffer safe = payload if receive.target is None else safe_to_send(payload, receive.target)
+    cdef Send send = prepare_send(Send.__new__(Send), team, safe, rank, tag, "sendrecv")
+    if scope is not None:
+        return start_on_stream(scope, send, receive, safe is not payload)
+    swap = join(send, receive)
     swap.send.begin(start_send)
     swap.receive.begin(start_receive)
+    return swap
+
+
+# Calls with a CUDA stream
+
+cdef inline Scope scope_of(Team team, str call):
+    """The scope of a call with a stream, or None."""
+    cdef Scope scope = current_scope()
+    return None if scope is None else checked_scope(scope, team, call)
+
+
+cdef Scope checked_scope(Scope scope, Team team, str call):
+    global snapshots
+    if not scope.stream or call not in ("send", "isend", "recv", "irecv", "sendrecv"):
+        return None  # it is another call's, within which a window is being freed
+    if snapshots is None:
+        from ucomm.core.cuda import snapshots
+    snapshots.check_stream(scope.stream, team.outstanding, call, team.queue.rank)
+    return scope
+
+
+@cython.final
+cdef class SnapshotSend(Send):
+    """Sends a copy in the background. It uses credit meanwhile, which bounds such copies."""
+
+    cdef void change_credit(self, int sign) noexcept:
+        lock(self.worker.engine)
+        self.transfer.peer.credit += sign * credit_used(
+            self.payload.part.descriptor.nbytes, self.transfer.label_length)
+        unlock(self.worker.engine)
+
+    cdef int finished(self) except -1:
+        self.change_credit(1)
+        return 0
+
+
+cdef inline bint takes_snapshot(Send send) noexcept:
+    """A send that would not wait for its receive must not wait for its stream either."""
+    cdef const Part* part = &send.payload.part
+    return (has_device_data(part) and part.descriptor.form != AS_OBJECT
+            and not part.residence.mixed and is_eager(&send.transfer)
+            and send.transfer.peer.absence == PENDING)
+
+
+cdef Request start_on_stream(Scope scope, Send send, Receive receive, bint is_copy):
+    """Start a send or a receive, or both. ``is_copy`` says that nobody else has the payload."""
+    cdef SnapshotSend background = None
+    cdef PointToPoint step
+    if send is not None and takes_snapshot(send):
+        background = prepare_send(
+            SnapshotSend.__new__(SnapshotSend), send.team,
+            send.payload if is_copy else send.payload.copy(), send.rank, send.tag, send.call)
+        background.transfer.stays_on_device = background.transfer.peer.shares_memory
+    scope.close()
+    scope.record_events()
+    for step in (send, background, receive):
+        if step is not None:
+            step.stream, step.stream_object = scope.stream, scope.stream_object
+            step.transfer.ordered = True
+
+    if background is not None:
+        snapshot = snapshots.Snapshot(
+            send, background.payload, send.team.stream_work(), scope.blocking)
+        background.change_credit(-1)
+        background.begin(start_send)
+        if not background.hold():
+            background.finished()
+        if scope.blocking:
+            send.operation.outcome = DONE
+        else:
+            snapshot.finish_with(send)
+    elif send is not None:
+        send.begin(start_send)
+    if receive is None:
+        return send
+    receive.begin(start_receive)
+    if send is None:
+        return receive
+    cdef Swap swap = join(send, receive)
+    swap.stream = scope.stream
     return swap
 
 

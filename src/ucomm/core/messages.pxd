@@ -2,9 +2,9 @@ from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.engine cimport PENDING, Engine, Peer, Transfer
 from ucomm.core.links cimport Entry, Key
-from ucomm.core.part cimport Descriptor, Part
+from ucomm.core.part cimport Descriptor, Part, Residence
 from ucomm.core.wire cimport (
-    EAGER_LIMIT, MANY_WAITING_SENDS, MESSAGE_OVERHEAD, OVERDRAFT, OVERDRAWING_LIMIT)
+    EAGER_LIMIT, MANY_WAITING_SENDS, MESSAGE_OVERHEAD, OVERDRAFT, OVERDRAWING_LIMIT, Origin)
 
 
 cdef struct Message:  # one that has arrived
@@ -19,6 +19,7 @@ cdef struct Message:  # one that has arrived
     void* rendezvous  # UCX's handle for data that is still with the sender
     int64_t stream  # or else the number of the stream that brings the data; 0 if none does
     bint from_device  # that stream can
+    Origin origin  # if so
     Transfer* sender  # a synchronous send of this rank's own, which waits for the match
     Entry* entries  # in the table of unexpected messages
 
@@ -64,6 +65,9 @@ cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:
     return nbytes <= EAGER_LIMIT and not from_device
 
 
+cdef void (*locate_origin)(Origin* origin, const Residence* residence) noexcept nogil
+
+cdef Origin origin_of(const Transfer* transfer) noexcept nogil
 cdef int install_message_handlers(Engine* engine) except -1
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil
 cdef Transfer* own_receive(Engine* engine, const Transfer* send) noexcept nogil

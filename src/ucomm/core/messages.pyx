@@ -23,7 +23,8 @@ from ucomm.core.part cimport (
     read_part, write_part)
 from ucomm.core.wire cimport (
     ANY_VALUE, CHUNKS, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS, FRAGMENT,
-    MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, Envelope, StreamNotice, stream_context)
+    MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, Envelope, Origin, StreamNotice,
+    stream_context)
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
@@ -290,6 +291,11 @@ cdef inline bint read_header(Message* message, const char* header, size_t length
     memcpy(&envelope, header, sizeof(envelope))
     memcpy(&message.descriptor, header + sizeof(envelope), DESCRIPTOR_HEAD)
     used = sizeof(envelope) + descriptor_size(&message.descriptor)
+    if message.descriptor.flags & FROM_DEVICE:
+        if length < used + sizeof(Origin):
+            return False
+        length -= sizeof(Origin)
+        memcpy(&message.origin, header + length, sizeof(Origin))
     if not used <= length <= used + MAX_LABEL:
         return False
     memcpy(&message.descriptor, header + sizeof(envelope), used - sizeof(envelope))  # unaligned
@@ -457,13 +463,26 @@ cdef inline int64_t copy_to_self(Engine* engine, Transfer* transfer) noexcept no
     return PENDING if transfer.synchronous else DONE
 
 
+cdef Origin origin_of(const Transfer* transfer) noexcept nogil:
+    """For a transfer whose part is on a device."""
+    cdef Origin origin = Origin(
+        0, 0, transfer.ordered and transfer.part.descriptor.form != AS_OBJECT)
+    if transfer.request != NULL and transfer.peer.shares_memory:
+        locate_origin(&origin, transfer.part.residence)
+    return origin
+
+
 cdef void announce_stream(
         Engine* engine, Transfer* transfer, char* header, size_t header_length) noexcept nogil:
     """The envelope goes at once, so the message keeps its place while the device is busy."""
     cdef int flags = FOLLOWS
+    cdef Origin origin
     if engine.moves_device_memory and not transfer.part.residence.mixed and (
             transfer.part.descriptor.nbytes > EAGER_LIMIT or transfer.stays_on_device):
         flags |= FROM_DEVICE
+        origin = origin_of(transfer)
+        memcpy(header + header_length, &origin, sizeof(origin))
+        header_length += sizeof(origin)
     (<Descriptor*>(header + sizeof(Envelope))).flags |= flags
     post(transfer.peer, ENVELOPE, header, header_length, transfer, 0, 0, False)
     transfer.peer.streams_announced += 1

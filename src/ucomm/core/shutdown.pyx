@@ -21,7 +21,7 @@ from ucomm.core.links cimport detach, is_empty
 from ucomm.core.presence cimport announce_abort, begin_leaving, has_left
 from ucomm.core.progress cimport Wait, drive, wait
 from ucomm.core.store_line cimport cut_store_line, disown_store_line
-from ucomm.core.streams cimport refuse_unwanted_streams
+from ucomm.core.streams cimport Errand, abandon_delegations, refuse_unwanted_streams
 from ucomm.core.system cimport now
 
 
@@ -98,6 +98,12 @@ cdef void abandon_peers(Engine* engine) noexcept nogil:
         disconnect(engine.peers[slot])
 
 
+cdef void begin_parting(Engine* engine) noexcept nogil:
+    if not engine.parting:
+        engine.parting = True
+        engine.parting_since = now()
+
+
 cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
     """Take the next step of leaving, or wait a while to. Returns whether the engine is gone."""
     drive(engine)  # to hear the greetings of peers that wait for us
@@ -105,10 +111,9 @@ cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
     cdef Wait state = Wait(&engine.events, engine.events, now() + patience, 0, False)
     while not is_empty(&engine.finished):
         detach(engine.finished.next)  # the process is ending, and nobody will collect them
-    if not engine.parting:
-        engine.parting = True
-        engine.parting_since = now()
+    begin_parting(engine)
     if engine.worker != NULL:
+        abandon_delegations(engine)
         refuse_unwanted_streams(engine)
     if engine.worker != NULL and engine.store_lost and (
             now() - engine.parting_since > engine.failure_seconds):
@@ -127,6 +132,14 @@ cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
 
 
 cdef void leave(Engine* engine) noexcept nogil:
+    cdef Errand* errand = <Errand*>engine.handoffs
+    lock(engine)
+    begin_parting(engine)  # so no more streams are delegated
+    cdef bint has_delegates = engine.worker != NULL and errand.claimed
+    unlock_after_change(engine)
+    if has_delegates:
+        with gil:
+            (<object>errand.owner).await_delegates()
     while not try_leaving(engine, 1):
         pass
 

@@ -8,39 +8,56 @@ Small data is pushed through host memory. For the rest the receiver names the te
 chunk may be, and whether it should stay in device memory. An empty chunk says that the sender's
 device has failed. Chunks on a device lie in blocks of the pool; see ``block_handles``.
 
+Ranks that share a GPU, or a host if either call has a CUDA stream, need no chunks: the receiver
+names a handoff as its terms. That takes the GIL, so both ends are *delegated* to
+``cuda/delegates``, and come back for chunks if either declines. A receive with a CUDA stream also
+delegates the upload of data that has come through host memory.
+
 A message to this rank itself has no chunks. It waits until both its ends are ready to be copied.
 """
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
 from ucomm.core.block_handles cimport handle_of
-from ucomm.core.endpoints cimport abandon_post, fetch, finish_post, mark_absent, post_control
+from ucomm.core.endpoints cimport (
+    abandon_post, fetch, finish_post, mark_absent, mark_broken,
+    post_control)
 from ucomm.core.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Activity,
-    Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready)
+    Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready, note_event)
 from ucomm.core.links cimport Key, Link, add_entry, detach, insert_before, remove_entry
 from ucomm.core.messages cimport (
-    Message, deliver, discard, discard_unexpected, is_pushed, own_receive, prepare_transfer,
-    send_to_self, start_receive, start_send, withdraw_receive)
+    Message, deliver, discard, discard_unexpected, is_pushed, origin_of, own_receive,
+    prepare_transfer, send_to_self, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport (
-    FROM_DEVICE, Block, Descriptor, Part, Residence, allocate, deallocate, describe_bytes,
-    download_part, fits, is_plain_run, make_room, release_part, take_over, write_part)
+    AS_OBJECT, FROM_DEVICE, TAKES_BYTES, Block, Descriptor, Part, Residence, allocate, deallocate,
+    describe_bytes, download_part, fits, is_plain_run, make_room, release_part, take_over,
+    write_part)
 from ucomm.core.presence cimport Listener
 from ucomm.core.ucx_cuda cimport ucx_cuda_failures
 from ucomm.core.wire cimport (
-    CHUNKS, CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, NEVER_RECEIVED, NOTICE, StreamNotice,
-    stream_context)
+    CHUNKS, CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, ENQUEUED, NEVER_RECEIVED, NO_HANDOFF,
+    NOTICE, OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, StreamNotice, stream_context)
 
 cdef enum:
     LANES = 3
     CHUNK_BYTES = 4194304
+    MOST_UPLOADED = 67108864  # on a CUDA stream; that takes pinned memory for all of it
+    LONGEST_NOTICE = 1024
 
 cdef enum:  # how a receiving stream stands for memory
     HAS_ROOM
     WANTS_ROOM
     ROOM_IS_COMING
+
+cdef enum:  # how a stream stands for being delegated
+    UNDECIDED
+    DELEGATE_WHEN_READY
+    WANTS_DELEGATE
+    DELEGATED
+    NOT_DELEGATED
 
 cdef struct Lane:  # carries every LANES-th chunk
     Transfer transfer
@@ -51,6 +68,8 @@ cdef struct Lane:  # carries every LANES-th chunk
 
 cdef struct Stream:
     Activity activity
+    Delegation delegation  # see ``stream_of``
+    int stage
     Listener listener
     Engine* engine
     Peer* peer
@@ -82,9 +101,9 @@ cdef Stream* open_stream(
         return NULL
     stream.engine = whole.peer.engine
     stream.peer = whole.peer
-    stream.whole = whole
+    stream.whole = stream.delegation.transfer = whole
     stream.number = number
-    stream.sending = advance == advance_sending
+    stream.sending = stream.delegation.sending = advance == advance_sending
     stream.activity.advance = advance
     insert_before(&stream.engine.activities, &stream.activity.link)
     stream.engine.streams += 1
@@ -103,7 +122,21 @@ cdef void close_stream(Stream* stream) noexcept nogil:
         remove_entry(&stream.engine.listeners, &stream.listener.entry)
     detach(&stream.activity.link)
     stream.engine.streams -= 1
+    free(stream.delegation.data)
     free(stream)
+
+
+cdef void finish_stream(Stream* stream) noexcept nogil:
+    cdef Engine* engine = stream.engine
+    cdef Transfer* whole = stream.whole
+    cdef int64_t outcome = stream.outcome
+    cdef bint sending = stream.sending
+    close_stream(stream)
+    if sending:
+        whole.failure = whole.failure or outcome
+        finish_post(engine, whole)
+    else:
+        complete(engine, &whole.operation, outcome or DONE)
 
 
 cdef inline void note_failure(Stream* stream, int64_t outcome) noexcept nogil:
@@ -123,6 +156,8 @@ cdef inline void settle_terms(Stream* stream, int64_t chunk_bytes, bint on_devic
 
 
 cdef void listen(Stream* stream) noexcept nogil:
+    if stream.listener.entry.link.next != NULL:
+        return
     stream.listener.entry.key = Key(
         stream_context(stream.peer.slot, stream.number, stream.sending), 0, 0)
     stream.listener.entry.owner = stream
@@ -130,38 +165,52 @@ cdef void listen(Stream* stream) noexcept nogil:
     add_entry(&stream.engine.listeners, &stream.listener.entry)
 
 
-cdef void tell(Stream* stream, int kind, int64_t value) noexcept nogil:
-    cdef StreamNotice notice = StreamNotice(kind, value)
+cdef void tell(
+        Stream* stream, int kind, int64_t value, const void* data=NULL,
+        size_t length=0) noexcept nogil:
+    cdef StreamNotice[LONGEST_NOTICE >> 4] notice
+    notice[0] = StreamNotice(kind, value)
+    if length:
+        memcpy(&notice[1], data, length)
     post_control(
         stream.peer, NOTICE,
-        stream_context(stream.peer.our_slot, stream.number, not stream.sending), &notice,
-        sizeof(notice))
+        stream_context(stream.peer.our_slot, stream.number, not stream.sending), notice,
+        sizeof(StreamNotice) + length)
 
 
 cdef void on_notice(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
     cdef Stream* stream = <Stream*>owner
     cdef StreamNotice notice
-    if length != sizeof(notice):
+    if length < sizeof(notice):
         return
     memcpy(&notice, data, sizeof(notice))
+    data += sizeof(notice)
+    length -= sizeof(notice)
     if notice.kind == CUDA_FAILED:
         stream.peer_has_failed = True
+        pass_on(stream, CUDA_FAILED, 0, NULL, 0)
+    elif notice.kind in (NO_HANDOFF, OFFERED, ENQUEUED):
+        pass_on(stream, notice.kind, notice.value, data, length)
     elif not stream.sending or stream.chunk_bytes:
         return
+    elif notice.kind in (RECEIVER_LEADS, SENDER_LEADS):
+        if stream.stage == UNDECIDED and length == sizeof(Origin):
+            memcpy(&stream.delegation.other, data, length)
+            if plan_handoff(stream, notice.kind == SENDER_LEADS):
+                stream.stage = DELEGATE_WHEN_READY
+            else:
+                decline(stream)
     elif notice.kind == NEVER_RECEIVED or notice.value <= 0:
         note_failure(stream, PEER_LEFT)
     else:
         settle_terms(
             stream, min(notice.value, <int64_t>CHUNK_BYTES), notice.kind == CHUNKS_ON_DEVICE)
+        pass_on(stream, NO_HANDOFF, 0, NULL, 0)
 
 
 cdef Block* block_around(const Part* part) noexcept nogil:
     """The block of the pool that a part lies in, or NULL."""
-    cdef Block* block = <Block*>part.residence
-    if block == NULL or not block.residence.pooled or not (
-            block.memory <= part.data < block.memory + block.size):
-        return NULL
-    return block
+    return <Block*>part.residence if part.residence != NULL and part.residence.pooled else NULL
 
 
 cdef inline bint is_stalled(const Stream* stream) noexcept nogil:
@@ -224,6 +273,145 @@ cdef bint place_chunk(Stream* stream, Lane* lane, int64_t offset) noexcept nogil
 cdef inline bint has_failed(const Stream* stream, const Lane* lane) noexcept nogil:
     return (stream.whole.part.residence != NULL and stream.whole.part.residence.failed) or (
         lane.block != NULL and lane.block.residence.failed)
+
+
+# Delegating
+
+cdef inline Stream* stream_of(Delegation* delegation) noexcept nogil:
+    return <Stream*>(<Activity*>delegation - 1)
+
+
+cdef inline Stream* as_stream(Link* link) noexcept nogil:
+    """NULL for another kind of activity, or a message to this rank itself."""
+    cdef Activity* activity = <Activity*>link
+    if (activity.advance == advance_sending or activity.advance == advance_receiving
+            or activity.advance == advance_uploading):
+        return <Stream*>link
+    return NULL
+
+
+cdef inline bint may_land(Engine* engine, const Transfer* transfer) noexcept nogil:
+    return is_ready(engine, transfer.part) and is_ready(engine, transfer.gate)
+
+
+cdef inline bint is_one_array(const Transfer* transfer) noexcept nogil:
+    """Whether the events of one device array are all that the transfer has to wait for."""
+    cdef const Residence* residence = transfer.part.residence
+    return (residence != NULL and residence.piece_count == 0 and not residence.mixed
+            and transfer.part.descriptor.form != AS_OBJECT
+            and (transfer.gate == NULL or transfer.gate.residence == residence))
+
+
+cdef bint plan_handoff(Stream* stream, bint leads) noexcept nogil:
+    """False if the two ends do not suit one."""
+    cdef Delegation* delegation = &stream.delegation
+    cdef Origin own = origin_of(stream.whole)
+    delegation.leads = leads
+    delegation.shares_gpu = own.gpu == delegation.other.gpu
+    delegation.shares_process = own.process == delegation.other.process
+    return own.gpu and delegation.other.gpu and (
+        delegation.shares_gpu or delegation.shares_process or own.ordered
+        or delegation.other.ordered)
+
+
+cdef void pass_on(
+        Stream* stream, int kind, int64_t value, const char* data, size_t length) noexcept nogil:
+    """Keep a notice for the delegate."""
+    cdef Delegation* delegation = &stream.delegation
+    free(delegation.data)
+    delegation.data = NULL
+    if length:
+        delegation.data = <char*>malloc(length)
+        if delegation.data == NULL:
+            mark_broken(stream.peer, NO_MEMORY)
+            return
+        memcpy(delegation.data, data, length)
+    delegation.news, delegation.value = kind, value
+
+
+cdef void decline(Stream* stream) noexcept nogil:
+    stream.stage = NOT_DELEGATED
+    if stream.sending and not stream.chunk_bytes:
+        tell(stream, NO_HANDOFF, 0)
+
+
+cdef inline bint is_delegating(const Stream* stream) noexcept nogil:
+    return UNDECIDED < stream.stage < NOT_DELEGATED
+
+
+cdef bint advance_delegating(Stream* stream) noexcept nogil:
+    cdef Engine* engine = stream.engine
+    cdef Delegation* delegation = &stream.delegation
+    cdef Errand* errand = <Errand*>engine.handoffs
+    cdef bint is_alone = stream.peer.absence_handled and delegation.landed == NULL
+    if stream.stage == DELEGATED:
+        if delegation.waiter == NULL or not (delegation.news or is_alone):
+            return False
+        complete(engine, delegation.waiter, DONE)
+        delegation.waiter = NULL
+        return True
+    if engine.parting or is_alone or delegation.news in (NO_HANDOFF, CUDA_FAILED):
+        decline(stream)
+        return True
+    # A stream that waits for a flag may hold up the driver, so it waits long only if asked to.
+    if stream.stage == DELEGATE_WHEN_READY and (
+            ((stream.whole.ordered or delegation.other.ordered) and is_one_array(stream.whole))
+            or may_land(engine, stream.whole)):
+        stream.stage = WANTS_DELEGATE
+    if stream.stage != WANTS_DELEGATE or errand.is_due:
+        return False
+    errand.is_due = True
+    insert_before(&engine.finished, &errand.operation.link)
+    return True
+
+
+cdef Delegation* claim_delegation(Engine* engine) noexcept nogil:
+    """One that wants a delegate, or NULL. ``end_delegation`` must follow."""
+    cdef Link* link = engine.activities.next
+    while link != &engine.activities and not engine.parting:
+        if as_stream(link) != NULL and (<Stream*>link).stage == WANTS_DELEGATE:
+            (<Stream*>link).stage = DELEGATED
+            (<Errand*>engine.handoffs).claimed += 1
+            return &(<Stream*>link).delegation
+        link = link.next
+    return NULL
+
+
+cdef void tell_other_end(
+        Delegation* delegation, int kind, int64_t value, const char* data,
+        size_t length) noexcept nogil:
+    if delegation.landed == NULL and stream_of(delegation).engine.worker != NULL:
+        tell(stream_of(delegation), kind, value, data, length)
+
+
+cdef void end_delegation(Delegation* delegation, int64_t outcome) noexcept nogil:
+    """With PENDING, the stream moves the data itself after all."""
+    cdef Stream* stream = stream_of(delegation)
+    cdef Engine* engine = stream.engine
+    (<Errand*>engine.handoffs).claimed -= 1
+    note_event(engine)
+    if stream.activity.link.next == NULL:
+        return  # it was abandoned
+    if outcome == PENDING:
+        decline(stream)
+        return
+    if stream.sending and outcome == DONE:
+        engine.device_bytes_sent += stream.whole.part.descriptor.nbytes
+    elif outcome != DONE:
+        note_failure(stream, outcome)
+    finish_stream(stream)
+
+
+cdef void abandon_delegations(Engine* engine) noexcept nogil:
+    """Nothing will run their delegates any more."""
+    cdef Link* link = engine.activities.next
+    cdef Stream* stream
+    while link != &engine.activities:
+        stream = as_stream(link)
+        link = link.next
+        if stream != NULL and stream.stage == DELEGATED:
+            detach(&stream.activity.link)
+            mark_broken(stream.peer, CANCELLED)
 
 
 # Sending
@@ -296,7 +484,11 @@ cdef bint advance_sending(Activity* activity) noexcept nogil:
     cdef Transfer* whole = stream.whole
     cdef int64_t before = stream.started + stream.passed + stream.retired
     cdef Lane* lane
+    if is_delegating(stream):
+        return advance_delegating(stream)
     if stream.chunk_bytes == 0:
+        if stream.peer_has_failed:
+            cut_short(stream)
         if stream.peer.absence_handled:
             note_failure(stream, stream.peer.absence)
         if stream.outcome == PENDING:
@@ -318,9 +510,7 @@ cdef bint advance_sending(Activity* activity) noexcept nogil:
         stream.retired += 1
     if stream.retired < stream.chunks or is_stalled(stream):
         return stream.started + stream.passed + stream.retired != before
-    whole.failure = whole.failure or stream.outcome
-    close_stream(stream)
-    finish_post(engine, whole)
+    finish_stream(stream)
     return True
 
 
@@ -337,56 +527,94 @@ cdef void refuse_unwanted_streams(Engine* engine) noexcept nogil:
 
 # Receiving
 
+cdef inline bint is_uploaded_on_stream(
+        const Transfer* receive, const Message* message) noexcept nogil:
+    """Whether the message lands in host memory first, so that the receive waits for no device."""
+    return (receive.ordered and not (message.stream and message.from_device)
+            and (message.stream or receive.part.residence != NULL)
+            and (receive.part.residence != NULL or not fits(receive.part, &message.descriptor))
+            and message.descriptor.form != AS_OBJECT and message.descriptor.nbytes <= MOST_UPLOADED)
+
+
 cdef void open_receive_stream(Transfer* receive, const void* matched) noexcept nogil:
     """Take over a receive that has matched a stream, or any message if it is into a device."""
     cdef const Message* message = <const Message*>matched
     cdef Engine* engine = message.peer.engine
+    cdef bint on_stream = is_uploaded_on_stream(receive, message)
+    cdef bint in_chunks = message.stream and not on_stream
     cdef Stream* stream = open_stream(
-        receive, message.stream, advance_receiving if message.stream else advance_uploading)
+        receive, message.stream, advance_receiving if in_chunks else advance_uploading)
     cdef Lane* lane
     if stream == NULL:
         discard(engine, message)
         complete(engine, &receive.operation, NO_MEMORY)
-    elif message.stream:
+        return
+    stream.stage = UNDECIDED if on_stream or in_chunks else NOT_DELEGATED
+    if message.stream:
         stream.offer = message.descriptor
         stream.from_device = message.from_device
-        if message.from_device and not fits(receive.part, &message.descriptor):
+        if message.from_device:
+            stream.delegation.other = message.origin
+        if (message.from_device or on_stream) and not fits(receive.part, &message.descriptor):
             stream.room = WANTS_ROOM
         elif not make_room(receive.part, &message.descriptor):
             note_failure(stream, NO_MEMORY)
-    elif message.rendezvous != NULL:
+    if in_chunks:
+        return
+    if message.rendezvous != NULL and not on_stream:
         stream.rendezvous = message.rendezvous
+        return
+    lane = &stream.lanes[0]
+    lane.bounce = allocate(message.descriptor.nbytes)
+    describe_bytes(&lane.chunk, lane.bounce, message.descriptor.nbytes)
+    lane.chunk.takes = TAKES_BYTES
+    prepare_transfer(&lane.transfer, CHUNKS, 0, message.peer, &lane.chunk)
+    if lane.bounce == NULL:
+        discard(engine, message)
+        lane.transfer.operation.outcome = NO_MEMORY
     else:
-        lane = &stream.lanes[0]
-        lane.bounce = allocate(message.descriptor.nbytes)
-        describe_bytes(&lane.chunk, lane.bounce, message.descriptor.nbytes)
-        prepare_transfer(&lane.transfer, CHUNKS, 0, message.peer, &lane.chunk)
-        if lane.bounce == NULL:
-            lane.transfer.operation.outcome = NO_MEMORY
-        else:
-            deliver(engine, &lane.transfer, message)
+        deliver(engine, &lane.transfer, message)
 
 
-cdef inline bint may_land(Engine* engine, const Transfer* receive) noexcept nogil:
-    return is_ready(engine, receive.part) and is_ready(engine, receive.gate)
+cdef bint ask_for_room(Stream* stream) noexcept nogil:
+    """For a stream that has none yet. Returns whether anything happened."""
+    cdef Engine* engine = stream.engine
+    if stream.room == WANTS_ROOM and engine.parting:
+        take_room(stream, NULL)
+        return True
+    if stream.room == WANTS_ROOM and engine.errand.link.next == NULL:
+        insert_before(&engine.finished, &engine.errand.link)
+        return True
+    return False
 
 
 cdef bint advance_uploading(Activity* activity) noexcept nogil:
-    """An ordinary message, from host memory, waits until the receive's device is ready."""
+    """A message in host memory waits until the receive's device is ready, or is delegated."""
     cdef Stream* stream = <Stream*>activity
     cdef Engine* engine = stream.engine
     cdef Transfer* whole = stream.whole
     cdef Lane* lane = &stream.lanes[0]
     cdef int64_t outcome = lane.transfer.operation.outcome
-    if (stream.rendezvous == NULL and outcome == PENDING) or not may_land(engine, whole):
+    if stream.room != HAS_ROOM:
+        return ask_for_room(stream)
+    if stream.rendezvous == NULL and outcome == PENDING:
+        return False
+    if stream.stage == UNDECIDED:
+        stream.delegation.landed = lane.bounce
+        stream.stage = WANTS_DELEGATE if outcome == DONE and is_one_array(whole) else NOT_DELEGATED
+    if is_delegating(stream):
+        return advance_delegating(stream)
+    if not may_land(engine, whole):
         return False
     if stream.rendezvous != NULL:
         fetch(stream.peer, stream.rendezvous, whole)
-    else:
-        if outcome == DONE:
-            write_part(whole.part, 0, lane.bounce, lane.chunk.descriptor.nbytes)
-        complete(engine, &whole.operation, outcome)
-    close_stream(stream)
+        close_stream(stream)
+        return True
+    if outcome != DONE:
+        note_failure(stream, outcome)
+    elif stream.outcome == PENDING:
+        write_part(whole.part, 0, lane.bounce, lane.chunk.descriptor.nbytes)
+    finish_stream(stream)
     return True
 
 
@@ -394,7 +622,7 @@ cdef Transfer* next_without_room(Engine* engine, Descriptor* wanted) noexcept no
     """A receive that needs a new device array. The caller must go on to ``provide_room``."""
     cdef Link* link = engine.activities.next
     while link != &engine.activities:
-        if (<Activity*>link).advance == advance_receiving and (<Stream*>link).room == WANTS_ROOM:
+        if as_stream(link) != NULL and (<Stream*>link).room == WANTS_ROOM:
             (<Stream*>link).room = ROOM_IS_COMING
             wanted[0] = (<Stream*>link).offer
             return (<Stream*>link).whole
@@ -414,9 +642,23 @@ cdef void take_room(Stream* stream, const Part* room) noexcept nogil:
 cdef void provide_room(Engine* engine, Transfer* receive, const Part* room) noexcept nogil:
     """With NULL, the data lands in host memory, so that it is not lost."""
     cdef Link* link = engine.activities.next
-    while (<Activity*>link).advance != advance_receiving or (<Stream*>link).whole != receive:
+    while as_stream(link) == NULL or (<Stream*>link).whole != receive:
         link = link.next
     take_room(<Stream*>link, room)
+
+
+cdef void consider_handoff(Stream* stream) noexcept nogil:
+    """One rank leads whichever way the data goes, so that the GPU need not switch processes."""
+    cdef const Residence* residence = stream.whole.part.residence
+    cdef bint leads = stream.engine.own_peer.slot < stream.peer.slot
+    cdef Origin own
+    stream.stage = NOT_DELEGATED
+    if (stream.from_device and stream.outcome == PENDING and not stream.engine.parting
+            and residence != NULL and not residence.mixed and plan_handoff(stream, leads)):
+        stream.stage = DELEGATE_WHEN_READY
+        own = origin_of(stream.whole)
+        listen(stream)
+        tell(stream, RECEIVER_LEADS if leads else SENDER_LEADS, 0, &own, sizeof(own))
 
 
 cdef void name_terms(Stream* stream) noexcept nogil:
@@ -467,14 +709,12 @@ cdef bint advance_receiving(Activity* activity) noexcept nogil:
     cdef Engine* engine = stream.engine
     cdef Transfer* whole = stream.whole
     cdef int64_t before = stream.started + stream.passed + stream.retired
-    cdef int64_t outcome
-    if stream.room == WANTS_ROOM and engine.parting:
-        take_room(stream, NULL)
-    elif stream.room == WANTS_ROOM and engine.errand.link.next == NULL:
-        insert_before(&engine.finished, &engine.errand.link)
-        return True
     if stream.room != HAS_ROOM:
-        return False
+        return ask_for_room(stream)
+    if stream.stage == UNDECIDED:
+        consider_handoff(stream)
+    if is_delegating(stream):
+        return advance_delegating(stream)
     if stream.chunk_bytes == 0:
         if not may_land(engine, whole):
             return False
@@ -492,12 +732,14 @@ cdef bint advance_receiving(Activity* activity) noexcept nogil:
         stream.retired += 1
     if stream.retired < stream.chunks or is_stalled(stream):
         return stream.started + stream.passed + stream.retired != before
-    outcome = stream.outcome or DONE
-    close_stream(stream)
-    complete(engine, &whole.operation, outcome)
+    finish_stream(stream)
     return True
 
 
-cdef void install_streams(Engine* engine) noexcept nogil:
+cdef int install_streams(Engine* engine) except -1:
+    from ucomm.core.delegating import new_errand  # which needs requests, and they this module
+
+    engine.handoffs = <void*><size_t>new_errand(<size_t>engine)
     engine.open_send_stream = open_send_stream
     engine.open_receive_stream = open_receive_stream
+    return 0

@@ -45,10 +45,20 @@ cdef enum:  # kinds of notice between the two ends of a stream
     CHUNKS_ON_HOST  # the receiver's terms. Value: the most bytes of a chunk
     CHUNKS_ON_DEVICE
     CUDA_FAILED  # so chunks that are under way may never arrive
+    RECEIVER_LEADS  # its terms are a handoff. Data: its Origin
+    SENDER_LEADS
+    NO_HANDOFF  # from the sender. A receiver declines by naming chunks after all.
+    OFFERED  # by the follower. Value: where the stretch starts; data: as ``cuda/handoff`` makes it
+    ENQUEUED  # the leader's answer
 
 cdef struct StreamNotice:
     int64_t kind
     int64_t value
+
+cdef struct Origin:  # of one end of a stream. It ends the header of an envelope with FROM_DEVICE.
+    uint64_t gpu  # a hash of its UUID; 0 if this end takes no handoff
+    uint64_t process
+    int64_t ordered  # its call has a CUDA stream
 
 cdef struct Envelope:
     int32_t slot

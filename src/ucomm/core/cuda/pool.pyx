@@ -11,6 +11,8 @@ from ucomm.core.cuda.driver cimport (
 from ucomm.core.part cimport Block, Residence
 from ucomm.core.ucx_cuda cimport watch_ucx_cuda
 
+import ucomm.core.cuda.origins  # no-cython-lint; the engine needs it for any device array
+
 cdef enum:
     SMALLEST = 262144
     MOST_ON_DEVICE = 536870912

@@ -1,0 +1,22 @@
+from typing import final
+
+from typing_extensions import disjoint_base
+
+from ucomm.core.cuda.completion import Outstanding
+from ucomm.core.request import Request
+
+@disjoint_base
+class Delegate(Request):
+    def order_before(self, stream: int, outstanding: Outstanding) -> None: ...
+
+@final
+class Upload(Delegate): ...
+
+@final
+class Follower(Delegate): ...
+
+@final
+class Leader(Delegate): ...
+
+def look_for_faults() -> bool: ...
+def start_delegate(address: int) -> None: ...

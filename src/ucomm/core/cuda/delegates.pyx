@@ -1,0 +1,449 @@
+"""The work that a message's stream delegates: a handoff with its peer, or an upload.
+
+Each delegate has a CUDA stream to itself, which first waits for the array's events. So a slow
+kernel holds up no other message. Its steps run in ``collect``, on whichever thread is waiting.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy
+
+from ucomm.core.cuda cimport pool
+from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, new_completion
+from ucomm.core.cuda.copies cimport drop_events, queue_copy
+from ucomm.core.cuda.driver cimport (
+    NON_BLOCKING, NOT_READY, Device, Gpu, cuda, device_at, enter, leave, note_failure, pop, push,
+    require)
+from ucomm.core.cuda.flags cimport as_failure
+from ucomm.core.cuda.handoff cimport Handoff, follow, lead
+from ucomm.core.cuda.ipc cimport Offer, View, new_offer
+from ucomm.core.cuda.launches cimport (
+    CopyBatch, Strided, add_copy, describe_strided, launch_copies, open_copies)
+from ucomm.core.engine cimport (
+    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Operation, lock, note_event,
+    unlock, unlock_after_change)
+from ucomm.core.orderable cimport Orderable
+from ucomm.core.part cimport Block, Part
+from ucomm.core.request cimport Request
+from ucomm.core.streams cimport Delegation, end_delegation, tell_other_end
+from ucomm.core.wire cimport CUDA_FAILED, ENQUEUED, NO_HANDOFF, OFFERED
+
+from collections import defaultdict
+
+from cuda.bindings.driver import CUresult
+
+from ucomm.core.cuda import driver, housekeeping
+
+cdef enum:
+    STAGED_BYTES = 33554432  # of one handoff through a block
+    MOST_IDLE_STREAMS = 64
+
+cdef enum:  # what a delegate waits for
+    NEWS
+    OWN_STREAM  # to run dry, after a refusal or a failure
+    THE_END
+
+cdef object idle_streams = defaultdict(list)  # by device
+cdef int64_t under_way = 0
+cdef dict failed_calls = {}  # their names, to which the driver's module keeps a pointer
+
+
+def look_for_faults():
+    """A fault would keep a flag from being written. Unlike other failures, it comes again."""
+    cdef Device device
+    cdef int status
+    for device in list(idle_streams) if under_way else ():
+        with nogil:
+            status = push(device.gpu)
+            if status == 0:
+                status = cuda.query_stream(device.gpu.stream)
+                pop()
+        if status not in (0, NOT_READY):
+            driver.look_for_faults()
+    return under_way > 0
+
+
+cdef int require_queued(bint queued) except -1:
+    if not queued:
+        raise driver.latest_failure()
+    return 0
+
+
+cdef int note_error(error) except -1:
+    """Make a raised failure the latest, which is what a transfer's outcome is reported as."""
+    call, _, reason = str(error).partition(" failed: ")
+    if reason not in CUresult.__members__:
+        call, reason = f"a handoff, ended by {error!r},", "CUDA_ERROR_UNKNOWN"
+    cdef bytes name = failed_calls.setdefault(call, call.encode())
+    note_failure(CUresult[reason], name)
+    return 0
+
+
+cdef class Delegate(Request):
+    """One end of a message, from the stream's delegating it until the GPU has finished."""
+
+    cdef Delegation* delegation
+    cdef Part* part
+    cdef Device device
+    cdef void* stream
+    cdef Completion completion
+    cdef Block* block
+    cdef Operation step
+    cdef Poll poll
+    cdef int awaited
+    cdef int64_t ending  # the transfer's outcome; PENDING if it is handed back
+    cdef int rank
+    cdef int peers_rank
+    cdef Handoff unawaited  # a follower's, whose DONE its stream does not wait for
+    cdef bint is_listed  # in an Outstanding
+
+    cdef int begin(self) except -1:
+        raise NotImplementedError
+
+    cdef int hear(self, int news, int64_t value, const char* data) except -1:
+        raise NotImplementedError
+
+    cdef str describe(self):
+        return "copying a message on the GPU"
+
+    # Steps
+
+    cdef int finished(self) except -1:
+        """Take steps until one has to wait."""
+        cdef object interrupt = None
+        while self.delegation != NULL:
+            try:
+                self.take_step()
+            except BaseException as error:
+                if self.delegation == NULL:
+                    raise
+                self.fail(error)
+                if not isinstance(error, Exception):
+                    interrupt = error
+            if self.delegation != NULL and self.hold():
+                break
+        if interrupt is not None:
+            raise interrupt
+        return 0
+
+    cdef int take_step(self) except -1:
+        if self.stream == NULL and self.awaited == NEWS:
+            return self.begin()
+        if self.awaited == NEWS:
+            return self.read_news()
+        if self.awaited == OWN_STREAM and self.unawaited is not None and (
+                not self.unawaited.withdraw()):
+            self.completion.end_at_done()  # the leader may still be at work on the array
+            return self.await_flag(THE_END)
+        return self.end()
+
+    cdef int await_news(self) except -1:
+        lock(self.worker.engine)
+        self.step.outcome = PENDING
+        self.delegation.waiter = &self.step
+        unlock_after_change(self.worker.engine)
+        return 0
+
+    cdef int read_news(self) except -1:
+        cdef Delegation* delegation = self.delegation
+        lock(self.worker.engine)
+        cdef Delegation seen = delegation[0]
+        cdef int64_t absence = delegation.transfer.peer.absence
+        delegation.news, delegation.data = 0, NULL
+        unlock(self.worker.engine)
+        try:
+            if seen.news == NO_HANDOFF:
+                return self.stop(PENDING)
+            if seen.news == CUDA_FAILED:
+                return self.stop(PEER_DEVICE_FAILED)
+            if seen.news == 0 or (seen.news == OFFERED and absence != PENDING):
+                return self.stop(absence)
+            return self.hear(seen.news, seen.value, seen.data)
+        finally:
+            free(seen.data)
+
+    cdef int tell(self, int kind, int64_t value=0, bytes data=b"") except -1:
+        lock(self.worker.engine)
+        tell_other_end(self.delegation, kind, value, data, len(data))
+        unlock_after_change(self.worker.engine)
+        return 0
+
+    cdef int await_flag(self, int awaited) except -1:
+        self.awaited, self.step.outcome = awaited, PENDING
+        self.completion.poll(&self.poll, &self.step)
+        return 0
+
+    # Its stream and its block
+
+    cdef int open_stream(self) except -1:
+        """The context is current."""
+        cdef int index
+        cdef list idle = idle_streams[self.device]
+        if self.part.residence.failed:
+            raise driver.latest_failure()
+        if idle:
+            self.stream = <void*><size_t>idle.pop()
+        else:
+            require(cuda.create_stream(&self.stream, NON_BLOCKING), "cuStreamCreate")
+        self.completion.stream = self.stream
+        for index in range(self.part.residence.event_count):
+            require(cuda.wait_for_event(self.stream, self.part.residence.events[index], 0),
+                    "cuStreamWaitEvent")
+        return 0
+
+    cdef bint take_block(self, int64_t nbytes, bint pinned) noexcept:
+        with nogil:
+            self.block = pool.take_block(self.part.residence, nbytes, pinned)
+        return self.block != NULL
+
+    cdef int copy(self, char* packed, int64_t offset, int64_t nbytes, bint packs) except -1:
+        """Enqueue a copy between a stretch of the part and a run of memory."""
+        cdef bint on_host = self.block != NULL and self.block.pinned
+        cdef bint queued
+        with nogil:
+            queued = queue_copy(
+                self.device.gpu, self.stream, packed, on_host, self.part, offset, nbytes, packs)
+        return require_queued(queued)
+
+    # Ending
+
+    cdef int conclude(self) except -1:
+        """All the work is enqueued, and the completion says where it ends."""
+        cdef Request request = self.whole
+        self.ending = DONE
+        if isinstance(request, Orderable):
+            drop_events(self.part.residence)  # or its result would wait for them on the host
+            if not self.part.residence.pooled:
+                self.completion.kept.append(<object>self.part.residence.owner)
+            (<Orderable>request).work = self
+            lock(self.worker.engine)
+            note_event(self.worker.engine)
+            unlock_after_change(self.worker.engine)
+        return self.await_flag(THE_END)
+
+    cdef int stop(self, int64_t outcome) except -1:
+        """Enqueue no more, and end with this outcome once what is enqueued can do no harm."""
+        self.ending = outcome
+        if self.stream != NULL:
+            with self.device:
+                self.completion.end_at_marker()
+        return self.await_flag(OWN_STREAM)
+
+    cdef int fail(self, error) except -1:
+        """As ``stop``, with a driver that may take no more work."""
+        self.tell(CUDA_FAILED)
+        self.ending = DEVICE_FAILED
+        note_error(error)
+        with nogil:
+            if self.stream != NULL and enter(self.device.gpu):
+                cuda.finish_stream(self.stream)
+                leave()
+        self.completion.flag = NULL
+        return self.await_flag(OWN_STREAM)
+
+    cdef int end(self) except -1:
+        global under_way
+        cdef Delegation* delegation = self.delegation
+        cdef int64_t failure = self.completion.failure()
+        cdef list idle = idle_streams[self.device]
+        if failure and self.ending == DONE:
+            self.ending = failure >> 32
+            if self.ending == DEVICE_FAILED and <int>failure != self.rank:
+                self.ending = PEER_DEVICE_FAILED
+        self.delegation = NULL
+        under_way -= 1
+        if self.block != NULL:
+            with nogil:
+                pool.give_back(self.block)
+        if self.stream != NULL and len(idle) < MOST_IDLE_STREAMS:
+            idle.append(<size_t>self.stream)
+        elif self.stream != NULL and enter(self.device.gpu):
+            cuda.destroy_stream(self.stream)
+            leave()
+        try:
+            self.completion.release()
+        finally:
+            lock(self.worker.engine)
+            end_delegation(delegation, self.ending)
+            unlock_after_change(self.worker.engine)
+            self.whole = None
+        return 0
+
+    def order_before(self, size_t stream, Outstanding outstanding):
+        """Have a caller's stream wait for the work, whose failure is then ``outstanding``'s."""
+        cdef Handoff unawaited = self.unawaited
+        if not self.completion.is_finished():
+            with self.device:
+                if unawaited is not None and self.completion.event == NULL:
+                    unawaited.await_leader()
+                self.completion.record_event()
+                self.completion.order_before(<void*>stream)
+        if not self.is_listed:
+            self.is_listed = True
+            outstanding.add(self.completion)
+
+
+@cython.final
+cdef class Upload(Delegate):
+    """Copies data from host memory by way of a pinned block, so the host waits for no stream."""
+
+    cdef int begin(self) except -1:
+        cdef int64_t nbytes = self.part.descriptor.nbytes
+        if not self.take_block(nbytes, True):
+            return self.stop(PENDING)
+        with nogil:
+            memcpy(self.block.memory, self.delegation.landed, nbytes)
+        with self.device:
+            self.open_stream()
+            self.copy(self.block.memory, 0, nbytes, False)
+            self.completion.end_at_marker()
+        return self.conclude()
+
+
+@cython.final
+cdef class Follower(Delegate):
+    """Offers its array; or if that cannot be mapped, a block, through which it passes in turns."""
+
+    cdef int64_t offset
+    cdef int64_t length
+
+    cdef int begin(self) except -1:
+        cdef Offer offer = new_offer(self.device, self.delegation.shares_process)
+        cdef bytes message = None
+        self.length = self.part.descriptor.nbytes
+        with self.device:
+            if self.can_offer_array(offer) or self.take_block(
+                    min(self.length, STAGED_BYTES), False):
+                self.open_stream()
+                message = self.enqueue_offer(offer)
+        if message is None:
+            return self.stop(PENDING)
+        self.tell(OFFERED, 0, message)
+        return self.await_news()
+
+    cdef bint can_offer_array(self, Offer offer) except -1:
+        return offer.can_offer(self.part) and (
+            self.part.layout == NULL or kernels_reach_peer(self.delegation))
+
+    cdef bytes enqueue_offer(self, Offer offer):
+        if self.block == NULL:
+            offer.add(self.part)
+        else:
+            self.length = min(self.part.descriptor.nbytes - self.offset, STAGED_BYTES)
+            offer.add_run(&self.block.residence, self.block.memory, self.length)
+            if self.delegation.sending:
+                self.copy(self.block.memory, self.offset, self.length, True)
+        self.unawaited = follow(
+            self.device, self.stream, False, self.rank, self.delegation.transfer.peer,
+            self.peers_rank)
+        self.completion.handoffs.append(self.unawaited)
+        return self.unawaited.offer(offer)
+
+    cdef int hear(self, int news, int64_t value, const char* data) except -1:
+        cdef bytes message = None
+        if self.block == NULL:
+            self.completion.end_at_done()
+            return self.conclude()
+        with self.device:
+            self.unawaited.await_leader()
+            self.unawaited = None
+            if not self.delegation.sending:
+                self.copy(self.block.memory, self.offset, self.length, False)
+            self.offset += self.length
+            if self.offset < self.part.descriptor.nbytes:
+                message = self.enqueue_offer(new_offer(self.device, self.delegation.shares_process))
+            else:
+                self.completion.end_at_marker()
+        if message is None:
+            return self.conclude()
+        self.tell(OFFERED, self.offset, message)
+        return self.await_news()
+
+
+cdef inline bint kernels_reach_peer(const Delegation* delegation) noexcept:
+    """Mapping gives access to another GPU. Within a process only the driver's copies have that."""
+    return delegation.shares_gpu or not delegation.shares_process
+
+
+@cython.final
+cdef class Leader(Delegate):
+    """Copies between its own array and what the follower offers."""
+
+    cdef int begin(self) except -1:
+        with self.device:
+            self.open_stream()
+        return self.await_news()
+
+    cdef int hear(self, int news, int64_t offset, const char* message) except -1:
+        cdef Handoff handoff = lead(self.device, self.stream, False, self.rank, 1)
+        cdef Offer offer
+        self.completion.handoffs.append(handoff)
+        with self.device:
+            offer = handoff.accept(message, self.delegation.transfer.peer, self.peers_rank)
+            if offer is not None and not (self.can_copy(offer.views) and handoff.claim()):
+                offer = None
+            if offer is not None:
+                self.enqueue_copy(handoff, offer.views, offset)
+        if offer is None:
+            return self.stop(PENDING)
+        self.tell(ENQUEUED)
+        if offset + offer.views.nbytes < self.part.descriptor.nbytes:
+            return self.await_news()
+        with self.device:
+            self.completion.end_at_marker()
+        return self.conclude()
+
+    cdef bint can_copy(self, const View* view) noexcept:
+        cdef Strided own
+        cdef bint is_one_array = self.part.residence.piece_count == 0
+        if not kernels_reach_peer(self.delegation):
+            return is_one_array and self.part.layout == NULL
+        return view.strided.loop_count == 0 or (is_one_array and describe_strided(&own, self.part))
+
+    cdef int enqueue_copy(self, Handoff handoff, const View* view, int64_t offset) except -1:
+        try:
+            handoff.await_followers()
+            if view.strided.loop_count == 0:
+                self.copy(view.strided.base, offset, view.nbytes, self.delegation.sending)
+            else:
+                self.copy_views(view)
+            handoff.signal_followers()
+        except BaseException:
+            handoff.abort(as_failure(DEVICE_FAILED, self.rank))
+            raise
+        return 0
+
+    cdef int copy_views(self, const View* view) except -1:
+        cdef Strided own
+        cdef const Strided* target = &view.strided if self.delegation.sending else &own
+        cdef const Strided* source = &own if self.delegation.sending else &view.strided
+        cdef CopyBatch batch
+        cdef bint queued
+        describe_strided(&own, self.part)
+        open_copies(&batch, self.device.gpu, self.stream)
+        with nogil:
+            queued = add_copy(&batch, target, 0, source, 0, view.nbytes) and launch_copies(&batch)
+        return require_queued(queued)
+
+
+def start_delegate(size_t address):
+    """Take on a ``Delegation``."""
+    global under_way
+    cdef Delegation* delegation = <Delegation*>address
+    kind = Upload if delegation.landed != NULL else Leader if delegation.leads else Follower
+    cdef Delegate delegate = kind.__new__(kind)
+    cdef Request request = <Request>delegation.transfer.request
+    delegate.delegation, delegate.part = delegation, delegation.transfer.part
+    delegate.worker, delegate.whole, delegate.operation = request.worker, request, &delegate.step
+    delegate.rank, delegate.peers_rank = (<Orderable>request).ranks() if isinstance(
+        request, Orderable) else (not delegation.leads, delegation.leads)
+    delegate.device = device_at((<Gpu*>delegate.part.residence.device).ordinal)
+    delegate.completion = new_completion(request.worker, delegate.device, NULL, delegate.rank)
+    under_way += 1
+    if not delegate.device.has_flags:
+        delegate.stop(PENDING)
+    try:
+        delegate.finished()
+    finally:
+        housekeeping.schedule(look_for_faults)

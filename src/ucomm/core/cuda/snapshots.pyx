@@ -1,0 +1,47 @@
+"""What a call on a CUDA stream needs of the driver before its message is under way."""
+
+cimport cython
+
+from ucomm.core.buffer cimport Buffer
+from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, error_of, new_completion
+from ucomm.core.cuda.driver cimport current_ordinal, device_at, is_capturing
+from ucomm.core.cuda.resident cimport Resident
+from ucomm.core.orderable cimport Orderable
+
+
+def check_stream(size_t stream, Outstanding outstanding, str call, int rank):
+    """Refuse a capture, and raise the failure of earlier work that streams alone waited for."""
+    with device_at(current_ordinal()):
+        if is_capturing(<void*>stream):
+            raise BufferError(f"{call}: a message cannot be captured in a CUDA graph")
+    if outstanding is not None and outstanding.failure():
+        outstanding.has_raised = True
+        raise error_of(call, outstanding.first_failure, rank)
+
+
+@cython.final
+cdef class Snapshot:
+    """The copy that a small send has enqueued, after which the caller's array is free."""
+
+    cdef Completion completion
+    cdef Poll poll
+
+    def __init__(self, Orderable request, Buffer copy, Outstanding outstanding, bint blocking):
+        """Unless its call is ``blocking``, other streams can be ordered after it."""
+        cdef Resident resident = copy.resident
+        self.completion = new_completion(
+            request.worker, resident.device, <void*>request.stream, request.ranks()[0])
+        self.completion.kept.append(copy)
+        with resident.device:
+            self.completion.end_at_marker()
+            if not blocking:
+                self.completion.record_event()
+        outstanding.add(self.completion)
+
+    def finish_with(self, Orderable request):
+        """The request must be held from now on, if it is pending."""
+        request.work = self
+        self.completion.poll(&self.poll, request.operation)
+
+    def order_before(self, size_t stream, _outstanding):
+        self.completion.order_before(<void*>stream)
