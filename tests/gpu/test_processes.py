@@ -344,12 +344,15 @@ def test_messages_on_a_stream_are_delivered_when_their_sender_ends(ranks, leavin
     ranks(2, code).succeed()
 
 
-@pytest.mark.two_gpus
+@pytest.mark.simulator
 def test_ucx_prints_nothing_when_the_driver_has_shut_down_before_it(ranks):
     code = """
+        from support import simulator
         comm = ucomm.world()
         use_device(rank)
         comm.sendrecv(put(values(LARGE), "cupy"), dest=1 - rank, source=1 - rank)
+        for nth in range(1, 300):  # UCX asks this for each of its events
+            simulator.fail("cuDevicePrimaryCtxGetState", 4, nth)
     """
     job = ranks(2, code).finish()
     assert (job.returncode, job.out, job.err) == (0, "", "")

@@ -9,6 +9,7 @@
 
 /* While this is set, the thread's errors go to it instead of the log. */
 static __thread void (*on_failed_call)(const char *call, const char *reason);
+static const char *shut_down_reason; /* the driver's own words, while it still gives any */
 static int driver_has_shut_down;
 
 static ucs_log_func_rc_t on_cuda_log(const char *file, unsigned line, const char *function,
@@ -26,7 +27,7 @@ static ucs_log_func_rc_t on_cuda_log(const char *file, unsigned line, const char
         reason = reason && reason[1] ? reason + 2 : "";
         /* The driver's exit handler may run before the one that releases UCX. */
         driver_has_shut_down |= strcmp(reason, "unrecognized error code 4") == 0 ||
-                                strcmp(reason, "driver shutting down") == 0;
+                                (shut_down_reason && strcmp(reason, shut_down_reason) == 0);
         if (on_failed_call != NULL && level == UCS_LOG_LEVEL_ERROR) {
             text[strcspn(text, "( ")] = '\0';
             on_failed_call(text, reason);

@@ -9,10 +9,12 @@ from ucomm.core.system cimport add_relaxed
 
 cdef extern from "ucx_cuda.h" nogil:
     void (*on_failed_call)(const char* call, const char* reason) noexcept nogil
+    const char* shut_down_reason
     void install_cuda_log_reader()
 
 cdef enum:
     RELAXED = 2  # as a capture mode
+    DEINITIALIZED = 4
     UNKNOWN_ERROR = 999  # the last status
 
 cdef int (*exchange_capture_mode)(int* mode) noexcept nogil
@@ -31,6 +33,8 @@ cdef void watch_ucx_cuda(bint (*note_failure)(int, const char*) noexcept nogil) 
     if driver != NULL:
         (<void**>&exchange_capture_mode)[0] = dlsym(driver, "cuThreadExchangeStreamCaptureMode")
         (<void**>&describe_status)[0] = dlsym(driver, "cuGetErrorString")
+    if describe_status != NULL:
+        describe_status(DEINITIALIZED, &shut_down_reason)
 
 
 cdef int status_of(const char* reason) noexcept nogil:
