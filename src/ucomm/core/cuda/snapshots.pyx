@@ -4,16 +4,18 @@ cimport cython
 
 from ucomm.core.buffer cimport Buffer
 from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, error_of, new_completion
-from ucomm.core.cuda.driver cimport current_ordinal, device_at, is_capturing
+from ucomm.core.cuda.driver cimport is_capturing
 from ucomm.core.cuda.resident cimport Resident
 from ucomm.core.orderable cimport Orderable
+
+from ucomm.core.cuda import driver
 
 
 def check_stream(size_t stream, Outstanding outstanding, str call, int rank):
     """Refuse a capture, and raise the failure of earlier work that streams alone waited for."""
-    with device_at(current_ordinal()):
-        if is_capturing(<void*>stream):
-            raise BufferError(f"{call}: a message cannot be captured in a CUDA graph")
+    driver.load()  # and no context, since the stream need not be the current device's
+    if is_capturing(<void*>stream):
+        raise BufferError(f"{call}: a message cannot be captured in a CUDA graph")
     if outstanding is not None and outstanding.failure():
         outstanding.has_raised = True
         raise error_of(call, outstanding.first_failure, rank)
