@@ -73,10 +73,10 @@ cdef int require_queued(bint queued) except -1:
 cdef int note_error(error) except -1:
     """Make a raised failure the latest, which is what a transfer's outcome is reported as."""
     call, _, reason = str(error).partition(" failed: ")
-    if reason not in CUresult.__members__:
+    if not (reason.startswith("CUDA_ERROR_") and hasattr(CUresult, reason)):
         call, reason = f"a handoff, ended by {error!r},", "CUDA_ERROR_UNKNOWN"
     cdef bytes name = failed_calls.setdefault(call, call.encode())
-    note_failure(CUresult[reason], name)
+    note_failure(int(getattr(CUresult, reason)), name)
     return 0
 
 
