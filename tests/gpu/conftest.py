@@ -1,4 +1,5 @@
 import pytest
+from support import nccl
 from support.device_process import device_environment
 from support.devices import PATHS
 
@@ -9,7 +10,10 @@ def device_job(job):
 
     def get(size, path="direct", hosts=None):
         environment = device_environment() | PATHS[path]
-        return job(size, hosts=hosts, environment=environment, prepare=_use_first_device)
+        if path == "nccl":
+            environment |= nccl.environment()
+        prepare = _pose_as_host if path == "nccl" else _use_first_device
+        return job(size, hosts=hosts, environment=environment, prepare=prepare)
 
     return get
 
@@ -18,3 +22,8 @@ def _use_first_device(_comm):
     from support.devices import use_device
 
     use_device(0)
+
+
+def _pose_as_host(comm):
+    nccl.pose_as_host(comm.rank)
+    _use_first_device(comm)

@@ -19,6 +19,7 @@ from support.ranks import PATIENCE
 # How the data of device arrays travels: what UCX may use.
 PATHS = {
     "direct": {},
+    "nccl": {},  # each rank poses as a host of its own to NCCL; see tests/gpu/conftest.py
     "staged": {"UCX_TLS": "^cuda,tcp,ib"},
     "tcp": {"UCX_TLS": "tcp,self,cuda_copy"},
     "tcp-staged": {"UCX_TLS": "tcp,self"},
@@ -149,6 +150,9 @@ def put(host, place):
         return cupy.asarray(host.T.copy()).T
     if place == "offset":  # aligned to no more than an item
         return cupy.asarray(np.insert(host.ravel(), 0, 0))[1:].reshape(host.shape)
+    if place == "async":  # from the driver's pool, which no other process can map
+        with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
+            return cupy.asarray(host)
     if place == "managed":
         with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
             return cupy.asarray(host)

@@ -26,10 +26,10 @@ from ucomm.collectives.queue cimport Queue, fail, fail_from_next
 from ucomm.collectives.signature cimport BARRIER, hears_from_all, kind_name
 from ucomm.collectives.team cimport Team
 from ucomm.core.cuda.completion cimport Outstanding, error_of
-from ucomm.core.cuda.flags cimport this_process
+from ucomm.core.cuda.flags cimport as_failure, this_process
 from ucomm.core.cuda.handoff cimport Handoff, follow, lead
 from ucomm.core.cuda.nccl_comm cimport NcclComm, join
-from ucomm.core.engine cimport DEVICE_FAILED, DONE, lock, unlock_after_change
+from ucomm.core.engine cimport ABANDONED, DEVICE_FAILED, DONE, lock, unlock_after_change
 from ucomm.core.wire cimport EAGER_LIMIT
 from ucomm.core.worker cimport require_endpoint
 
@@ -58,6 +58,7 @@ cdef class Attempt:
     cdef Handoff handoff  # that this rank has offered, while the verdict is out
     cdef bytes saved_parts  # once the incoming parts have memory
     cdef bint is_unable
+    cdef bint is_refused  # with an error that leaves no other rank in the middle of the call
 
 
 cdef inline Collective subject_of(Collective request):
@@ -105,14 +106,18 @@ def run_step(Work work, Collective request):
     attempt.operands = operands_of(subject, work.device, work.stream, work.in_graph)
     work.completion.kept.append(subject)
     cdef bint is_enqueued = False
-    if is_willing(work, attempt.operands):
-        try:
+    try:
+        if is_willing(work, attempt.operands):
             is_enqueued = yield from try_on_gpus(attempt)
-        except Exception:
-            yield from clean_up(attempt)
-            raise
+        if not is_enqueued:
+            yield from fall_back(attempt)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        yield from clean_up(attempt, error)
+        raise
     if not is_enqueued:
-        return (yield from fall_back(attempt, request))
+        return (yield from (<Program>request).steps) if request.is_program else (yield request)
     work.team.count_route(subject.family, "nccl" if work.gpu.route == NCCL else "cuda_ipc")
     attempt.operands.drop_events()
     subject.operation.outcome = DONE
@@ -138,13 +143,12 @@ def finish_work(Work work, Collective request):
                        work.team.queue.rank)
 
 
-def fall_back(Attempt attempt, Collective request):
-    """Run the collective as on the host, once the work on the arrays' streams has finished."""
+def fall_back(Attempt attempt):
+    """Get ready to run the collective as on the host."""
     cdef Work work = attempt.work
     cdef Operands operands = attempt.operands
     cdef Collective subject = operands.request
-    if work.in_graph:
-        revoke(work.team, 0, False)  # ranks on the host route would wait for ever
+    attempt.is_refused = work.in_graph and not (attempt.vote and attempt.vote.state.is_declined)
     refuse_capture(
         work, subject,
         "its data would have to pass through the host. Every rank must pass device arrays, and "
@@ -158,9 +162,6 @@ def fall_back(Attempt attempt, Collective request):
     elif operands.exchange == NULL and operands.reduction.input.residence != NULL and (
             operands.reduction.count * operands.reduction.itemsize > EAGER_LIMIT):
         yield from load_kernel(operands)
-    if request.is_program:
-        return (yield from (<Program>request).steps)
-    return (yield request)
 
 
 def load_kernel(Operands operands):
@@ -266,7 +267,7 @@ def try_on_gpus(Attempt attempt):
         if is_settled(tally):
             return (yield from (run_over_nccl if work.gpu.route == NCCL else run_rounds)(attempt))
         if is_split(tally, IN_GRAPH | NOT_IN_GRAPH):
-            attempt.vote = None  # all ranks raise this, so nothing is revoked
+            attempt.is_refused = True
             raise errors.MismatchError(
                 f"{kind_name(tally.signature.kind)}: some ranks are capturing this call in a CUDA "
                 "graph, and others are not. All must capture it, and replay it equally often")
@@ -469,22 +470,23 @@ def run_over_nccl(Attempt attempt):
 # Failures
 
 cdef int revoke(Team team, int64_t cause, bint from_current) except -1:
-    """End the communicator's collectives on all ranks. Without a cause, this rank is to blame."""
-    cdef int64_t outcome = cause >> 32 if cause else DEVICE_FAILED
-    cdef int rank = <int>cause if cause else team.queue.rank
+    """End the communicator's collectives on all ranks. The cause is as ``as_failure`` makes it."""
     lock(team.worker.engine)
-    (fail if from_current else fail_from_next)(&team.queue, outcome, rank)
+    (fail if from_current else fail_from_next)(&team.queue, cause >> 32, <int>cause)
     unlock_after_change(team.worker.engine)
     return 0
 
 
-def clean_up(Attempt attempt):
+def clean_up(Attempt attempt, error):
     """The call has failed. Tell the others, and let nothing write to the arrays after it raises."""
     cdef Work work = attempt.work
     cdef Handoff handoff = attempt.handoff
-    if attempt.vote is not None or not is_split(&attempt.tally, IN_GRAPH | NOT_IN_GRAPH):
-        revoke(work.team, 0 if work.gpu.nccl is None else work.gpu.nccl.state.failure,
-               attempt.owes_verdict)
+    cdef int64_t cause = work.completion.failure() or (
+        0 if work.gpu.nccl is None else work.gpu.nccl.state.failure) or as_failure(
+            DEVICE_FAILED if isinstance(error, (errors.Error, MemoryError)) else ABANDONED,
+            work.team.queue.rank)
+    if not attempt.is_refused:
+        revoke(work.team, cause, attempt.owes_verdict)
     if handoff is not None and handoff.withdraw():
         handoff.release()
     elif handoff is not None:
