@@ -245,6 +245,8 @@ def test_threads_with_streams_of_their_own_share_a_rank(comm):
 def test_no_call_waits_for_the_whole_device(comm):
     with side_stream("cupy") as unrelated:
         pass
+    for rows in (3, 20_000):  # loading a kernel does
+        check_calls(comm, CALLS, "cupy", rows)
     with Hold(unrelated, 50) as hold, side_stream("cupy"):
         before = simulator.statistics()
         for rows in (3, 20_000):

@@ -365,6 +365,9 @@ cdef class Leaves:
                 cnp.PyArray_ITEMSIZE(input.array), self.reproducible))
         if others or not steps:
             steps.append(gather_for(self.team, self.kind, others, self.code, self.root))
+            late = [output for input, output in zip(self.inputs, self.outputs)
+                    if input is None and type(output) is Buffer]
+            guard(steps[len(steps) - 1], fuse(late) if late else None)
         for step in steps:
             sign_container(step, hashed)
         return steps

@@ -62,6 +62,7 @@ cdef class GpuCall(Program):
             self.failure = self.failure or error
         (<Outstanding>self.team.stream_work()).add(completion)
         Program.conclude(self)
+        work.pass_turn()
         if self.callers_stream or self.failure is not None:
             lock(self.worker.engine)
             complete(self.worker.engine, self.operation, DONE)

@@ -49,13 +49,17 @@ cdef dict OPS = {SUM: NCCL_SUM, PROD: NCCL_PROD, MIN: NCCL_MIN, MAX: NCCL_MAX, M
 
 
 cdef Native as_native(Operands operands) noexcept:
-    """NCCL rounds 16-bit floats at every step, and its minimum and maximum pass over a NaN."""
+    """NCCL rounds 16-bit floats at every step, its minimum and maximum pass over a NaN, and its
+    mean multiplies each input by 1/n, which is exact only for a power of two.
+    """
+    cdef int size = operands.request.team.queue.size
     cdef int dtype = operands.reduction.dtype
     cdef int op = operands.reduction.op
     cdef bint is_complex = dtype in (COMPLEX64, COMPLEX128)
     if ((<Reduction>operands.request).ordered or operands.request.family in (SCAN, EXSCAN)
             or op not in OPS or dtype not in DTYPES or (is_complex and op == PROD)
-            or (dtype in (FLOAT32, FLOAT64) and op in (MIN, MAX))):
+            or (dtype in (FLOAT32, FLOAT64) and op in (MIN, MAX))
+            or (op == MEAN and size & (size - 1))):
         return Native(-1, 0, 0)
     return Native(DTYPES[dtype], OPS[op], operands.reduction.itemsize >> is_complex)
 

@@ -23,7 +23,7 @@ cdef class Pause(Collective):
     cdef object failure
 
     cdef int plan(self) except -1:
-        if self.completion is None:
+        if self.function is not None:
             try:
                 threading.Thread(target=self.work, name="ucomm-cuda-set-up", daemon=True).start()
             except RuntimeError:  # Python is shutting down
@@ -40,16 +40,22 @@ cdef class Pause(Collective):
             self.function()
         except Exception as error:
             self.failure = error
-        lock(self.worker.engine)
-        complete(self.worker.engine, self.operation, DONE)
-        unlock_after_change(self.worker.engine)
+        end_pause(self)
 
     cdef object settle(self):
         if self.failure is not None:
             raise self.failure
 
 
-cdef Pause new_pause(Team team):
+cdef int end_pause(Collective pause) except -1:
+    lock(pause.worker.engine)
+    complete(pause.worker.engine, pause.operation, DONE)
+    unlock_after_change(pause.worker.engine)
+    return 0
+
+
+cdef Collective new_pause(Team team):
+    """One that lasts until ``end_pause``."""
     cdef Pause pause = Pause.__new__(Pause)
     bind(pause, &pause.state, team, SETUP, -1)
     pause.state.signature.sequence = -1  # a program takes 0 for a step that others wait for in vain

@@ -7,6 +7,7 @@ which route their GPUs allow, or memory for parts of unknown size. If a rank can
 run the collective as on the host.
 """
 
+cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
@@ -30,6 +31,7 @@ from ucomm.core.cuda.flags cimport as_failure, this_process
 from ucomm.core.cuda.handoff cimport Handoff, follow, lead
 from ucomm.core.cuda.nccl_comm cimport NcclComm, join
 from ucomm.core.engine cimport ABANDONED, DEVICE_FAILED, DONE, lock, unlock_after_change
+from ucomm.core.progress cimport drive
 from ucomm.core.wire cimport EAGER_LIMIT
 from ucomm.core.worker cimport require_endpoint
 
@@ -42,6 +44,7 @@ from ucomm.core import errors
 from ucomm.core.cuda import nccl
 from ucomm.core.wording import warn
 
+cdef double LOOK_SECONDS = 0.1
 cdef int MESSAGES = routes.Route.MESSAGES
 cdef int CUDA_IPC = routes.Route.CUDA_IPC
 cdef int NCCL = routes.Route.NCCL
@@ -83,6 +86,9 @@ def run(Work work, Collective request):
     """Run a call, and return its result. A program of reductions tries each step on the GPUs."""
     cdef Outstanding outstanding = work.team.stream_work()
     cdef Program program
+    turn = work.take_turn()
+    if turn is not None:
+        yield turn
     if outstanding.failure():
         revoke(work.team, outstanding.first_failure, False)
         outstanding.has_raised = True
@@ -107,6 +113,7 @@ def run_step(Work work, Collective request):
     work.completion.kept.append(subject)
     cdef bint is_enqueued = False
     try:
+        work.await_arrays()
         if is_willing(work, attempt.operands):
             is_enqueued = yield from try_on_gpus(attempt)
         if not is_enqueued:
@@ -148,6 +155,9 @@ def fall_back(Attempt attempt):
     cdef Work work = attempt.work
     cdef Operands operands = attempt.operands
     cdef Collective subject = operands.request
+    if operands.exchange != NULL and operands.exchange.gate == NULL and not (
+            subject.has_device_data() or attempt.vote is not None):
+        return  # as for a container's numbers, which its arrays need not wait for
     attempt.is_refused = work.in_graph and not (attempt.vote and attempt.vote.state.is_declined)
     refuse_capture(
         work, subject,
@@ -292,8 +302,8 @@ def find_room(Attempt attempt):
     finally:
         work.scope.close()
     attempt.is_unable = attempt.saved_parts is None or not attempt.operands.are_on_device()
-    with work.device:
-        work.order_after_arrays()
+    work.note_arrays()
+    work.await_arrays()
 
 
 def compare_gpus(Attempt attempt):
@@ -343,7 +353,7 @@ def join_nccl(Attempt attempt, bytes nccl_id):
         return False
     comm = join(team.worker, attempt.work.device, nccl_id, team.queue.peers, team.queue.size,
                 team.queue.rank)
-    yield in_background(team, comm.wait)
+    yield in_background(team, NcclWatch(team, comm).wait)
     attempt.work.gpu.nccl = comm
     return True
 
@@ -434,6 +444,31 @@ def run_rounds(Attempt attempt):
 
 # Ranks with a GPU each
 
+@cython.final
+cdef class NcclWatch:
+    """Passes failures between NCCL's communicator and ours, since NCCL tells no peer of one."""
+
+    cdef Team team
+    cdef NcclComm comm
+
+    def __init__(self, Team team, NcclComm comm):
+        self.team, self.comm = team, comm
+
+    def look(self):
+        """The program may be waiting for a stream, so this listens for a revocation itself."""
+        cdef Queue* queue = &self.team.queue
+        with nogil:
+            drive(queue.engine)
+        if queue.revocation.outcome == DEVICE_FAILED:
+            self.comm.abort(as_failure(DEVICE_FAILED, queue.revocation.ranks[0]))
+        if not self.comm.look_for_errors():
+            revoke(self.team, self.comm.state.failure, False)
+
+    def wait(self):
+        while not self.comm.wait(LOOK_SECONDS):
+            self.look()
+
+
 def run_over_nccl(Attempt attempt):
     cdef Work work = attempt.work
     cdef Operands operands = attempt.operands
@@ -445,7 +480,7 @@ def run_over_nccl(Attempt attempt):
     if needs_kernel(operands):
         yield from load_kernel(operands)
     work.completion.outside_failure = &comm.state.failure
-    work.completion.look_outside = comm.look_for_errors
+    work.completion.watch = watch = NcclWatch(work.team, comm)
     work.end = ON_STREAM
     for round in range(max(1, rounds)):
         operands.cut(round, rounds)
@@ -459,7 +494,7 @@ def run_over_nccl(Attempt attempt):
                 goes_on = enqueue_phase(operands, comm, &attempt.tally, phase)
             phase += 1
             if comm.is_busy():
-                yield in_background(work.team, comm.wait)
+                yield in_background(work.team, watch.wait)
         if operands.arena is not None:
             with work.device:
                 operands.copy_staged(True)
@@ -481,12 +516,14 @@ def clean_up(Attempt attempt, error):
     """The call has failed. Tell the others, and let nothing write to the arrays after it raises."""
     cdef Work work = attempt.work
     cdef Handoff handoff = attempt.handoff
-    cdef int64_t cause = work.completion.failure() or (
-        0 if work.gpu.nccl is None else work.gpu.nccl.state.failure) or as_failure(
-            DEVICE_FAILED if isinstance(error, (errors.Error, MemoryError)) else ABANDONED,
-            work.team.queue.rank)
+    cdef bint is_launching = work.completion.watch is not None  # as the others are, for NCCL
+    cdef int64_t cause = work.completion.failure() or as_failure(
+        DEVICE_FAILED if is_launching or isinstance(error, (errors.Error, MemoryError))
+        else ABANDONED, work.team.queue.rank)
     if not attempt.is_refused:
         revoke(work.team, cause, attempt.owes_verdict)
+    if is_launching:
+        work.completion.watch.look()
     if handoff is not None and handoff.withdraw():
         handoff.release()
     elif handoff is not None:

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.collective cimport Collective
 from ucomm.collectives.team cimport Team
 from ucomm.core.cuda.arena cimport Arena
 from ucomm.core.cuda.completion cimport Completion
@@ -24,11 +25,14 @@ cdef class TeamGpu:
     cdef NcclComm nccl
     cdef void* streams[2]  # for ordinary calls, and for a capture
     cdef object arena  # a weak reference
+    cdef object waiting_calls  # pauses, each until the call before it is enqueued
+    cdef bint is_enqueueing
 
     cdef void* own_stream(self, bint in_graph) except NULL
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Work:
     cdef Team team
     cdef TeamGpu gpu
@@ -39,10 +43,14 @@ cdef class Work:
     cdef bint in_graph
     cdef bint stream_waits  # for all of the work, since the host may not
     cdef Py_ssize_t ordered_arrays  # how many of the scope's
+    cdef list events  # that the stream has yet to wait for
     cdef int end
     cdef Completion completion
 
-    cdef int order_after_arrays(self) except -1
+    cdef int note_arrays(self) except -1
+    cdef int await_arrays(self) except -1
+    cdef Collective take_turn(self)
+    cdef int pass_turn(self) except -1
     cdef int hand_back_arrays(self) except -1
     cdef Arena take_arena(self, int64_t nbytes)
     cdef int mark_end(self) except -1

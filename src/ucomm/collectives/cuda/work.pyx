@@ -3,21 +3,25 @@
 A blocking call works on the caller's stream, and so does any call in a graph capture. A nonblocking
 call works on the communicator's own, which first waits for the caller's. So does a call on a
 per-thread default stream, since another thread may be the one to enqueue its work.
+
+Calls take turns to enqueue, or one's work would stand behind the next one's wait for its inputs.
 """
 
 cimport cython
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.collective cimport Collective
+from ucomm.collectives.cuda.pauses cimport end_pause, new_pause
 from ucomm.collectives.team cimport Team
 from ucomm.core.cuda.arena cimport Arena, arena_for
 from ucomm.core.cuda.completion cimport new_completion
 from ucomm.core.cuda.driver cimport (
-    NON_BLOCKING, PER_THREAD_STREAM, Device, cuda, enter, is_capturing, leave, order_streams,
-    require)
+    NON_BLOCKING, PER_THREAD_STREAM, Device, cuda, enter, is_capturing, leave, new_event, require)
 from ucomm.core.cuda.resident cimport Resident
 from ucomm.core.scope cimport Scope
 
 import weakref
+from collections import deque
 
 
 @cython.final
@@ -43,7 +47,7 @@ cdef TeamGpu gpu_of(Team team, Device device):
     cdef TeamGpu gpu = team.devices
     if gpu is None or gpu.device is not device:
         gpu = team.devices = TeamGpu.__new__(TeamGpu)
-        gpu.device, gpu.route = device, -1
+        gpu.device, gpu.route, gpu.waiting_calls = device, -1, deque()
     return gpu
 
 
@@ -61,22 +65,57 @@ cdef set streams_of(Work work):
     return streams
 
 
-cdef int order_after(Work work, set streams) except -1:
+cdef int record_events(Work work, set streams) except -1:
     """A graph cannot wait for a stream outside its capture."""
     cdef size_t stream
     for stream in streams:
         if <void*>stream != work.stream and work.in_graph == is_capturing(<void*>stream):
-            order_streams(work.stream, <void*>stream)
+            work.events.append(<size_t>new_event(<void*>stream))
     return 0
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Work:
     """One call's stream, and the completion of what is enqueued on it."""
 
-    cdef int order_after_arrays(self) except -1:
-        """For arrays that were allocated after the call began. The context is current."""
-        return order_after(self, streams_of(self))
+    def __dealloc__(self):
+        if self.events and enter(self.device.gpu):
+            for event in self.events:
+                cuda.destroy_event(<void*><size_t>event)
+            leave()
+
+    cdef int note_arrays(self) except -1:
+        """For arrays that were allocated after the call began."""
+        with self.device:
+            record_events(self, streams_of(self))
+        return 0
+
+    cdef int await_arrays(self) except -1:
+        """Have the stream wait for the work that was queued on the arrays' streams."""
+        cdef void* event
+        cdef int status
+        while self.events:
+            with self.device:
+                event = <void*><size_t>self.events.pop()
+                status = cuda.wait_for_event(self.stream, event, 0)
+                require(cuda.destroy_event(event), "cuEventDestroy")
+                require(status, "cuStreamWaitEvent")
+        return 0
+
+    cdef Collective take_turn(self):
+        """The pause until the calls before this one are enqueued; None if they are."""
+        cdef Collective pause = None
+        if self.gpu.is_enqueueing:
+            pause = new_pause(self.team)
+            self.gpu.waiting_calls.append(pause)
+        self.gpu.is_enqueueing = True
+        return pause
+
+    cdef int pass_turn(self) except -1:
+        """All of the call's work is enqueued."""
+        self.gpu.is_enqueueing = bool(self.gpu.waiting_calls)
+        return end_pause(self.gpu.waiting_calls.popleft()) if self.gpu.is_enqueueing else 0
 
     cdef int hand_back_arrays(self) except -1:
         """The engine is to move the data, so give the arrays events for it to wait for."""
@@ -113,6 +152,7 @@ cdef Work new_work(Team team, Scope scope, Device device):
     cdef Work work = Work.__new__(Work)
     cdef size_t stream = 0
     work.team, work.scope, work.device, work.gpu = team, scope, device, gpu_of(team, device)
+    work.events = []
     cdef set streams = streams_of(work)
     if scope.stream:
         streams.add(scope.stream)
@@ -127,7 +167,7 @@ cdef Work new_work(Team team, Scope scope, Device device):
             stream = 0
         work.stream = work.gpu.own_stream(work.in_graph) if stream in (0, PER_THREAD_STREAM) else (
             <void*>stream)
-        order_after(work, streams)
+        record_events(work, streams)
     work.stream_waits = work.callers_stream or not scope.blocking
     work.completion = new_completion(team.worker, device, work.stream, team.queue.rank)
     work.completion.kept.append(scope)

@@ -29,7 +29,7 @@ cdef class Completion:
     cdef list handoffs
     cdef list kept  # until the work has finished
     cdef const int64_t* outside_failure  # where something else that the work needs notes its own
-    cdef object look_outside  # has that look for one
+    cdef object watch  # whose `look()` keeps that up to date
     cdef int64_t* graph_is_gone  # NULL unless the work is in a graph
     cdef bint is_released
     cdef int64_t final_failure

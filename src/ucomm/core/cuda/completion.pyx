@@ -21,6 +21,7 @@ from ucomm.core.worker cimport Worker
 
 import weakref
 from collections import deque
+from itertools import islice
 
 from ucomm.core.cuda import driver, housekeeping
 
@@ -157,7 +158,9 @@ cdef class Completion:
             handoff.release()
         if self.marker is not None:
             give_back_flags(self.marker)
-        self.marker = self.handoffs = self.kept = self.look_outside = None
+        if self.final_failure and self.watch is not None:
+            self.watch.look()
+        self.marker = self.handoffs = self.kept = self.watch = None
         return 0
 
 
@@ -213,9 +216,9 @@ cdef class Outstanding:
         cdef Completion completion
         if self.graphs or (self.pending and not (<Completion>self.pending[0]).is_finished()):
             driver.look_for_faults()
-            for look in {completion.look_outside for completion in [*self.pending, *self.graphs]}:
-                if look is not None:
-                    look()
+            watches = [completion.watch for completion in [*self.pending, *self.graphs]]
+            for watch in islice(filter(None, watches), 1):
+                watch.look()
         for completion in [*self.pending, *self.graphs]:
             if completion.is_finished():
                 release(self, completion)

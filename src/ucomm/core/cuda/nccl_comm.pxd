@@ -27,6 +27,7 @@ cdef class NcclComm:
     cdef Device device
     cdef object __weakref__
 
+    cdef void abort(self, int64_t failure) noexcept
     cdef void* begin_group(self) except NULL
     cdef int end_group(self, int status, str call) except -1
     cdef bint is_busy(self) except -1

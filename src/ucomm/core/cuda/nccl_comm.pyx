@@ -5,7 +5,6 @@ streams. That can take seconds, and has a thread to itself.
 """
 
 cimport cython
-from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
@@ -135,6 +134,9 @@ cdef class NcclComm:
             raise error_of(call, self.state.failure, self.state.rank)
         return 0
 
+    cdef void abort(self, int64_t failure) noexcept:
+        note_failure(self.state, failure)
+
     cdef void* begin_group(self) except NULL:
         """Return the handle. The context is current, and nothing may raise until the end."""
         with nogil:
@@ -158,7 +160,7 @@ cdef class NcclComm:
         """Whether NCCL is still joining or enqueueing, after a short wait for that."""
         return not self.wait(YIELD_SECONDS)
 
-    def wait(self, double seconds=INFINITY):
+    def wait(self, double seconds):
         """Wait until NCCL has joined, or has enqueued the last group. False if time runs out."""
         cdef double began = now()
         cdef int status
@@ -174,6 +176,7 @@ cdef class NcclComm:
         """Abort after an error in work that is already enqueued. Returns whether all is well."""
         cdef int status
         with nogil:
+            check_now(&self.state.watch)
             status = status_of(self.state)
             if status and status != IN_PROGRESS:
                 find_culprit(self.state)
