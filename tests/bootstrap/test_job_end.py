@@ -228,7 +228,7 @@ def test_a_terminal_can_answer_suspend_and_interrupt(launch, state, eventually):
 
 
 def test_a_segment_that_a_kill_left_half_made_is_removed_but_none_with_data(launch):
-    """Each rank leaves a user's, one with data, and one like UCX's; one also a window's."""
+    """Each rank leaves a user's, one with data, and one like UCX's and a window's."""
     code = """
         import ctypes, ucomm
         window = ucomm.world().allocate_window(1)
@@ -245,4 +245,4 @@ def test_a_segment_that_a_kill_left_half_made_is_removed_but_none_with_data(laun
     lines = launch(2, code).finish().out.splitlines()
     remove = ctypes.CDLL(None).shmctl
     existed = [[remove(int(segment), 0, None) == 0 for segment in line.split()] for line in lines]
-    assert sorted(existed, key=len) == [[True, True, False], [True, True, False, False]]
+    assert existed == [[True, True, False]] * 2

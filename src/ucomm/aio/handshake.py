@@ -36,7 +36,6 @@ from ucomm.aio.hub import Hub
 from ucomm.aio.link import Link
 from ucomm.aio.mailbox import LOCK, Bell
 from ucomm.aio.owners import is_own_user
-from ucomm.aio.settings import shared_memory_kind
 from ucomm.bootstrap.address import format_address, is_loopback
 from ucomm.bootstrap.wire import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 
@@ -132,7 +131,7 @@ class Line:
 
 
 def _host_digest(hub: Hub, nonce: bytes) -> bytes:
-    facts = f"{hub.host} {shared_memory_kind()}"
+    facts = f"{hub.host} {hub.settings.shared_memory()[:1]}"
     return hashlib.blake2b(os.fsencode(facts), key=nonce, digest_size=16).digest()
 
 

@@ -17,14 +17,14 @@ from ucomm.bootstrap import interfaces
 from ucomm.bootstrap.address import is_loopback
 from ucomm.bootstrap.interfaces import Interface
 from ucomm.comm.rendezvous import Patience
-from ucomm.core import supplies, ucx_library
+from ucomm.core import supplies, ucx_config, ucx_library
 from ucomm.core.errors import ConfigError
+from ucomm.core.ucx_transports import SHARED_MEMORY, allows
 from ucomm.core.worker import Worker
 
 MAX_MESSAGE_SIZE = 4 << 30
 CONNECT_SECONDS = 30.0
 
-_SHARED_MEMORY = ("sysv", "posix")
 _environment_lock = threading.RLock()
 
 
@@ -60,13 +60,6 @@ def time_limit(value: Any, default: float) -> float:
     if not (isinstance(value, int | float) and value > 0):
         raise UCXConfigError(f"connect_timeout is {value!r}, but must be a number of seconds")
     return float(value)
-
-
-def shared_memory_kind() -> str:
-    """The one kind that a new worker for this host would use; empty if neither has room."""
-    lacking = supplies.lacking_kinds([supplies.measure_shared_memory()] * 2)
-    chosen = os.environ.get("UCX_TLS") is not None  # then UCX opens what the user has listed
-    return next((kind for kind in _SHARED_MEMORY if chosen or kind not in lacking), "")
 
 
 class Settings:
@@ -119,6 +112,14 @@ class Settings:
                     del os.environ[name]
                 os.environ.update(before)
 
+    def shared_memory(self) -> list[str]:
+        """The kinds that a new worker for this host would open. One is enough."""
+        with self._applied():
+            lacking = supplies.lacking_kinds([supplies.measure_shared_memory()] * 2)
+            chosen = ucx_config.given("TLS")
+        kinds = [kind for kind in SHARED_MEMORY if allows(chosen, kind) and kind not in lacking]
+        return kinds if chosen else kinds[:1]
+
     def reach_for(self, own_ip: str, peer_ip: str) -> Reach | Interface:
         """Where UCX is to listen for a peer whose handshake has these two ends."""
         if is_loopback(own_ip):
@@ -126,7 +127,7 @@ class Settings:
         if interface := interfaces.carrying(own_ip, peer_ip):
             return Reach.LOOPBACK if interface.name == "lo" else interface
         with self._applied():
-            if "UCX_NET_DEVICES" in os.environ:
+            if ucx_config.given("NET_DEVICES") is not None:
                 return Reach.LOOPBACK  # which that setting overrides
         raise UCXConfigError(
             f"the interface that leads from {own_ip} to {peer_ip} has no address for UCX to listen "
@@ -134,12 +135,12 @@ class Settings:
         )
 
     def _defaults(self, reach: Reach | Interface | None) -> dict[str, str]:
-        kinds = [shared_memory_kind()] if reach is Reach.HOST else () if reach else _SHARED_MEMORY
+        kinds = self.shared_memory() if reach is Reach.HOST else () if reach else SHARED_MEMORY
         defaults = ucx_library.worker_defaults(
             one_host=reach is Reach.HOST,
             loopback_only=not isinstance(reach, Interface),
             failure_seconds=self.failure_seconds,
-            lacking=[kind for kind in _SHARED_MEMORY if kind not in kinds],
+            lacking=[kind for kind in SHARED_MEMORY if kind not in kinds],
         )
         if isinstance(reach, Interface) and "TCP_CONN_NB" in defaults:
             defaults |= ucx_library.interface_defaults(
@@ -175,7 +176,7 @@ class Settings:
         with self._applied():
             defaults = self._defaults(None)
             ours = {
-                name: os.environ.get(f"UCX_{name}", value)
+                name: ucx_config.given(name) or value
                 for name, value in defaults.items()
                 if name not in ("TLS", "NET_DEVICES")
             }

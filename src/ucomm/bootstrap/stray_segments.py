@@ -6,7 +6,7 @@ stay until the machine restarts.
 
 import ctypes
 
-_MODES = (660, 700)  # of UCX's and of windows', in octal digits; marked ones have a fourth
+_MODE = 700  # of all that ucomm and its UCX make, in octal digits; marked ones have a fourth
 _IPC_RMID = 0
 
 
@@ -24,7 +24,7 @@ def remove_stray_segments(dead: set[int], since: float) -> None:
         if (
             segment["cpid"] in dead
             and segment["ctime"] >= since - 2  # it counts whole seconds, of a coarser clock
-            and segment["perms"] in _MODES
+            and segment["perms"] == _MODE
             and all(segment.get(name) == 0 for name in ("key", "nattch", "rss", "swap"))
         ):
             ctypes.CDLL(None).shmctl(segment["shmid"], _IPC_RMID, None)

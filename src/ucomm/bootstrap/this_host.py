@@ -1,9 +1,12 @@
 """How this host is told from others."""
 
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from ucomm.bootstrap import variables
+
+_FIRST_PIDS = "pid:[4026531836]"  # the kernel's fixed number for its own namespace
 
 
 def host_identity() -> str:
@@ -26,6 +29,25 @@ def share_memory_only(identities: Iterable[str]) -> bool:
                 if networks.setdefault((boot, memory), network) != network:
                     return True
     return False
+
+
+def share_segments_only(identities: Sequence[str]) -> list[int]:
+    """Which of these hosts have System V memory in common with one of other process ids.
+
+    UCX would use that memory between them, and fail on looking up the other's process.
+    """
+    spaces = {}
+    for host, identity in enumerate(identities):
+        match identity.split():
+            case [boot, memory, _, processes, *_] if processes.startswith("pid:"):
+                spaces[host] = (boot, memory), processes
+    counts = Counter(memory for memory, _ in set(spaces.values()))
+    return [host for host, (memory, _) in spaces.items() if counts[memory] > 1]
+
+
+def has_own_process_ids() -> bool:
+    """Whether this process is in a pid namespace below the machine's, as in a container."""
+    return any(mark.startswith("pid:") and mark != _FIRST_PIDS for mark in host_identity().split())
 
 
 def host_label() -> str:

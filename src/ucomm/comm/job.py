@@ -30,6 +30,7 @@ from ucomm.comm.watcher import Watcher
 from ucomm.core import supplies
 from ucomm.core.errors import ConfigError, Error, TransportError
 from ucomm.core.shutdown import await_at_exit
+from ucomm.core.ucx_transports import allows
 from ucomm.core.wording import calling_line, warn
 from ucomm.core.worker import Worker
 
@@ -62,11 +63,11 @@ class Job:
         try:
             self.ip, settings = transports.choose(self.store, placement, rank, patience.failure)
             # Connecting over a network needs UCX's own thread, which a fork leaves behind.
-            networked = not settings.get("TLS", "").startswith("^tcp")
+            networked = any(allows(settings.get("TLS"), kind) for kind in ("tcp", "rc", "ud"))
             if _forked_from_rank and len(placement.hosts) > 1 and networked:
                 raise ConfigError(
                     "this process was forked from a rank, so it can join only a job on one host, "
-                    "with UCX_TLS unset; use multiprocessing's 'spawn' method, or fork earlier"
+                    "in shared memory; use multiprocessing's 'spawn' method, or fork earlier"
                 )
             self.worker = Worker(
                 partial(_address_of, addresses, rendezvous),

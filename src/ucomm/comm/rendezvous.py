@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Never
 
@@ -15,7 +16,7 @@ from ucomm.bootstrap.connection import time_left
 from ucomm.bootstrap.environment import failure_seconds, slow_wait_seconds
 from ucomm.bootstrap.monitor_client import MonitorClient
 from ucomm.bootstrap.store import Store
-from ucomm.bootstrap.this_host import host_identity, share_memory_only
+from ucomm.bootstrap.this_host import host_identity, share_memory_only, share_segments_only
 from ucomm.core.errors import ConfigError, Error, RankFailedError, TimeoutError
 from ucomm.core.supplies import SharedMemory, lacking_kinds, measure_shared_memory
 from ucomm.core.version import VERSION, describe_mismatch
@@ -41,6 +42,8 @@ class Placement(NamedTuple):
     """The address of some rank that reaches the store over a network, if any does."""
     mends: bool = True
     """Whether a rank can ask all who may write to its shared memory if they are alive."""
+    without_system_v: Sequence[int] = ()
+    """The hosts that must not use that memory, since UCX would take others for their own."""
 
     def pack(self) -> str:
         """Every rank fetches this, so regular placements take little room at any size."""
@@ -202,7 +205,9 @@ class Rendezvous:
         crowded = [len(rooms[host]) > len(allowed) for host, allowed in cores.items()]
         lacking = [lacking_kinds(room) for room in rooms.values()]
         mends = not share_memory_only(numbers)
-        placement = Placement(os.urandom(8).hex(), hosts, crowded, lacking, distant_ip, mends)
+        apart = share_segments_only(list(numbers))
+        job = os.urandom(8).hex()
+        placement = Placement(job, hosts, crowded, lacking, distant_ip, mends, apart)
         self._conclude({"placement": placement.pack()})
 
     def _conclude(self, outcome: dict[str, object]) -> None:

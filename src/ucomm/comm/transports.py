@@ -5,8 +5,9 @@ import os
 from ucomm.bootstrap import variables
 from ucomm.bootstrap.address import format_address, is_loopback, is_wildcard, listen
 from ucomm.bootstrap.store import Store
+from ucomm.bootstrap.this_host import has_own_process_ids
 from ucomm.comm.rendezvous import Placement
-from ucomm.core import supplies, ucx_library
+from ucomm.core import supplies, ucx_config, ucx_library, ucx_transports
 from ucomm.core.errors import ConfigError
 from ucomm.core.wording import inform, warn
 
@@ -15,18 +16,28 @@ def choose(
     store: Store | None, placement: Placement, rank: int, failure_seconds: float
 ) -> tuple[str, dict[str, str]]:
     """The rank's address, which is empty if it uses no network, and its worker's settings."""
-    _heed_lack(placement, rank)
+    lacking = _unusable_memory(placement, placement.hosts[rank])
+    _heed_lack(placement, rank, lacking)
     ip, distant_ip = _network_ends(store, placement)
     settings = ucx_library.worker_defaults(
         one_host=not ip,
         loopback_only=not distant_ip,
         failure_seconds=failure_seconds,
-        lacking=placement.lacking[placement.hosts[rank]],
+        lacking=lacking,
     )
     if ip:
         ip, chosen = _choose_interface(rank, ip, distant_ip, settings)
         settings |= chosen
     return ip, settings
+
+
+def _unusable_memory(placement: Placement, host: int) -> list[str]:
+    lacking = placement.lacking[host]
+    # A job that is yet to connect may be in a container that shares this one's System V memory.
+    may_meet_such = bool(os.environ.get(variables.REACHABLE_AT)) and has_own_process_ids()
+    if host in placement.without_system_v or (may_meet_such and not lacking):
+        return list(dict.fromkeys(["sysv", *lacking]))
+    return lacking
 
 
 def _network_ends(store: Store | None, placement: Placement) -> tuple[str, str]:
@@ -55,7 +66,7 @@ def _choose_interface(
 
     chosen = interfaces.choose(own_ip, distant_ip)
     uses_tcp = "TCP_CONN_NB" in settings
-    if chosen is None or not uses_tcp or "UCX_NET_DEVICES" in os.environ:
+    if chosen is None or not uses_tcp or ucx_config.given("NET_DEVICES") is not None:
         return own_ip if chosen is None else chosen.ip, {}
     inform(f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})")
     return chosen.ip, ucx_library.interface_defaults(
@@ -63,20 +74,21 @@ def _choose_interface(
     )
 
 
-def _heed_lack(placement: Placement, rank: int) -> None:
+def _heed_lack(placement: Placement, rank: int, lacking: list[str]) -> None:
     """One rank speaks for its host. Without /dev/shm alone, nothing is lost."""
     host = placement.hosts[rank]
-    lacking, ranks = placement.lacking[host], placement.hosts.count(host)
-    chosen = os.environ.get("UCX_TLS")
-    usable = set((chosen or "").split(",")) - {"self", "cma", *lacking}
-    if len(lacking) == 2:
+    short, ranks = placement.lacking[host], placement.hosts.count(host)
+    chosen = ucx_config.given("TLS")
+    usable = set((chosen or "").split(",")) - {"self", "cma", *short}
+    if len(short) == 2:
         usable -= {"sm", "shm", "mm"}
-    if ranks > 1 and lacking and not usable:
+    if ranks > 1 and short and not usable:
         raise ConfigError(
             f"UCX_TLS={chosen} allows only shared memory, which this host is short of. "
             f"{supplies.shared_memory_remedy(ranks)}"
         )
-    if ranks > 1 and rank == placement.hosts.index(host) and "sysv" in lacking and not chosen:
+    is_affected = short and "sysv" in lacking and ucx_transports.allows(chosen, "sysv")
+    if ranks > 1 and rank == placement.hosts.index(host) and is_affected:
         route = "the network stack, which is slower" if "posix" in lacking else "/dev/shm"
         warn(
             f"the host of rank {rank} is short of shared memory, so its {ranks} ranks talk "

@@ -6,6 +6,7 @@ import resource
 import struct
 from typing import NamedTuple
 
+from ucomm.core import ucx_config
 from ucomm.core.errors import ConfigError
 
 _OWN_DESCRIPTORS = 40
@@ -52,7 +53,7 @@ def _ranks_in_system_v() -> int:
 
 
 def _ranks_in_dev_shm() -> int:
-    folder = os.environ.get("UCX_POSIX_DIR", "/dev/shm")
+    folder = ucx_config.given("POSIX_DIR") or "/dev/shm"
     try:
         space = os.statvfs(folder)
     except OSError:

@@ -9,8 +9,11 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
+from ucomm.core import private_segments, ucx_config
 from ucomm.core.errors import ConfigError
 from ucomm.core.mappings import mapped_libraries
+from ucomm.core.ucx_config import given
+from ucomm.core.ucx_transports import SHARED_MEMORY, allows, narrow
 
 _LIBRARIES = ("libucs.so.0", "libuct.so.0", "libucp.so.0")
 OLDEST_VERSION = (1, 19)
@@ -35,6 +38,9 @@ _TCP_SIZES = {"TCP_TX_SEG_SIZE": "262144", "TCP_RX_SEG_SIZE": "262144"}
 _SHARED_MEMORY_SIZES = {"MM_SEG_SIZE": "33024", "MM_FIFO_SIZE": "64", "MM_RX_BUFS_GROW": "80"}
 _LONGEST_SEGMENT = 65535  # of shared memory, whose queue holds lengths in 16 bits
 
+_RC_RETRIES = 7  # UCX's default, and the most that InfiniBand allows
+_RC_TICK = 4.096e-6  # the seconds between them are this times a power of two
+
 _environment_lock = threading.Lock()
 
 
@@ -43,16 +49,20 @@ def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
     """Show UCX our settings, where the user has made none, and leave no trace of them.
 
     The environment is the only way to reach every transport's settings in every UCX version.
+    ``TLS`` applies in any case, since it is derived from the user's.
     """
     with _environment_lock:
-        added = [name for name in defaults if f"UCX_{name}" not in os.environ]
+        added = [name for name in defaults if name == "TLS" or given(name) is None]
         for name in added:
             os.putenv(f"UCX_{name}", defaults[name])
         try:
             yield
         finally:
             for name in added:
-                os.unsetenv(f"UCX_{name}")
+                if (before := os.environ.get(f"UCX_{name}")) is None:
+                    os.unsetenv(f"UCX_{name}")
+                else:
+                    os.putenv(f"UCX_{name}", before)
 
 
 def worker_defaults(
@@ -60,35 +70,29 @@ def worker_defaults(
 ) -> dict[str, str]:
     """The settings for a rank's worker. A job that needs no network listens on none.
 
-    ``lacking`` names the kinds of shared memory that the host has too little of.
+    ``lacking`` names the kinds of shared memory that the worker must do without.
     """
     # With fragments on the device, UCX could take 512 MiB there for good.
     defaults = {"KEEPALIVE_INTERVAL": "1s", "RNDV_FRAG_MEM_TYPES": "host"}
     # A larger unmatched envelope would otherwise take a whole segment.
     defaults["RX_MPOOL_SIZES"] = "64,1K,2K"
-    excluded = [*lacking]
-    if one_host:
-        excluded = ["ib", "sm"] if len(lacking) == 2 else ["tcp", "ib", *lacking]
-    if excluded and "UCX_TLS" not in os.environ:
-        defaults["TLS"] = "^" + ",".join(excluded)
+    if not _keep_segments_private():
+        lacking = [*lacking, "sysv"]
+    if transports := narrow(given("TLS"), one_host=one_host, lacking=lacking):
+        defaults["TLS"] = transports
     # UCX warns about settings of a transport that it does not open.
-    transports = os.environ.get("UCX_TLS", defaults.get("TLS", "all"))
-    listed = set(transports.removeprefix("^").split(","))
-    if transports.startswith("^"):
-        uses_tcp = "tcp" not in listed
-        uses_shared_memory = not (listed & {"sm", "shm", "mm"} or listed >= {"sysv", "posix"})
-    else:
-        uses_tcp = bool(listed & {"tcp", "all"})
-        uses_shared_memory = bool(listed & {"sm", "shm", "mm", "sysv", "posix", "all"})
-    if uses_shared_memory:
+    if any(allows(transports, kind) for kind in SHARED_MEMORY):
         _require_short_segments()
         defaults["MM_ERROR_HANDLING"] = "y"  # or endpoints that report failures cannot use it
         defaults |= _unless_set(_SHARED_MEMORY_SIZES, "MM_", "SYSV_", "POSIX_")
-    if uses_tcp:
+    uses_rdma = not (one_host or loopback_only) and _is_rdma_allowed(transports)
+    if uses_rdma:
+        defaults |= _rdma_timeouts(transports, failure_seconds)
+    if allows(transports, "tcp"):
         defaults |= _unless_set(_TCP_SIZES, "TCP_")
         defaults["TCP_CONN_NB"] = "y"  # or a silent host would hold the engine's lock for minutes
         defaults |= _unless_set(_tcp_keepalive(failure_seconds), "TCP_")
-        if not (one_host or _has_rdma()):
+        if not (one_host or uses_rdma):
             # The kernel would retransmit UCX's probes for a quarter of an hour, and send none of
             # its own meanwhile. Dead peers are named by the store.
             defaults["KEEPALIVE_INTERVAL"] = "inf"
@@ -121,10 +125,30 @@ def _rdma_ports() -> list[str]:
     return ports
 
 
+def _is_rdma_allowed(transports: str | None) -> bool:
+    """Whether the user's settings leave UCX a port that it can use."""
+    devices = given("NET_DEVICES") or "all"
+    names = devices.removeprefix("^").split(",")
+    return any(allows(transports, kind) for kind in ("rc", "ud")) and any(
+        devices == "all"
+        or devices.startswith("^") != (port in names or port.split(":")[0] in names)
+        for port in _rdma_ports()
+    )
+
+
+def _rdma_timeouts(transports: str | None, failure_seconds: float) -> dict[str, str]:
+    """Retries that outlast any outage below the limit, and are never fewer than UCX's own."""
+    timeouts = {"UD_TIMEOUT": f"{max(failure_seconds, 30):g}s"}  # RC connects by way of UD
+    if allows(transports, "rc"):
+        ticks = max(failure_seconds / _RC_RETRIES, 1) / _RC_TICK
+        timeouts["RC_TIMEOUT"] = f"{_RC_TICK * 2 ** math.ceil(math.log2(ticks)):.4g}s"
+    return timeouts
+
+
 def _has_rdma_module() -> bool:
     load()
     folders = [os.path.dirname(path) + "/ucx" for path in mapped_libraries("libuct.so")]
-    folders.append(os.environ.get("UCX_MODULE_DIR", folders[0]))
+    folders.append(given("MODULE_DIR") or folders[0])
     return any(os.path.exists(f"{folder}/libuct_ib.so.0") for folder in folders)
 
 
@@ -138,21 +162,21 @@ def _tcp_keepalive(failure_seconds: float) -> dict[str, str]:
 
 def _require_short_segments() -> None:
     """UCX accepts longer ones for shared memory, and then loses the messages that fill them."""
-    for name in (f"UCX_{prefix}SEG_SIZE" for prefix in ("", "MM_", "SYSV_", "POSIX_")):
-        text = os.environ.get(name, "").strip().lower().removesuffix("b")
+    for name in (f"{prefix}SEG_SIZE" for prefix in ("", "MM_", "SYSV_", "POSIX_")):
+        text = (given(name) or "").strip().lower().removesuffix("b")
         scale = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30}.get(text[-1:], 1)
         digits = text.rstrip("kmg ")
         if digits.isdecimal() and int(digits) * scale > _LONGEST_SEGMENT:
             raise ConfigError(
-                f"{name} is {os.environ[name]}, but UCX's shared memory works only with segments "
+                f"UCX_{name} is {given(name)}, but UCX's shared memory works only with segments "
                 f"of up to {_LONGEST_SEGMENT} bytes"
             )
 
 
 def _unless_set(group: dict[str, str], *prefixes: str) -> dict[str, str]:
     fields = [name.partition("_")[2] for name in group]
-    names = [f"UCX_{prefix}{field}" for prefix in ("", *prefixes) for field in fields]
-    return {} if any(name in os.environ for name in names) else group
+    names = [prefix + field for prefix in ("", *prefixes) for field in fields]
+    return {} if any(given(name) is not None for name in names) else group
 
 
 def _has_rdma() -> bool:
@@ -188,6 +212,7 @@ def load() -> ctypes.CDLL:
     library = _loaded_copy()
     if library is None:
         folder = _library_folder()
+        ucx_config.read_files(os.path.join(folder, _LIBRARIES[0]), None)
         try:
             with defaults_applied(_PROCESS_DEFAULTS | ({} if _has_rdma() else _WITHOUT_RDMA)):
                 library = [ctypes.CDLL(os.path.join(folder, name)) for name in _LIBRARIES][-1]
@@ -200,4 +225,14 @@ def load() -> ctypes.CDLL:
             f"UCX {major.value}.{minor.value} is loaded, but ucomm needs "
             f"{'.'.join(map(str, OLDEST_VERSION))} or later"
         )
+    for path in mapped_libraries("libucs.so")[:1]:
+        ucx_config.read_files(path, library)
     return library
+
+
+@functools.cache
+def _keep_segments_private() -> bool:
+    """Close the System V segments that UCX makes from now on to other users; False if it cannot."""
+    allocator = getattr(load(), "ucs_sysv_alloc", None)
+    address = allocator and ctypes.cast(allocator, ctypes.c_void_p).value
+    return bool(address and private_segments.make_private(address))

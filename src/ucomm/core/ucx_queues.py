@@ -1,17 +1,21 @@
 """Finds the shared-memory queues on which a new UCX worker receives, for ``mending``.
 
 UCX has no call for that. A queue counts only if all of it looks as those of UCX 1.19 to 1.22 do
-before their first use, so one of another layout is left alone.
+before their first use, so one of another layout is left alone. So are those of any other version,
+since ``mending`` also writes a number that is private to UCX, and that no layout reveals.
 """
 
+import ctypes
 import os
 import re
 import struct
 from collections.abc import Container
 from typing import NamedTuple
 
+from ucomm.core import ucx_library
 from ucomm.core.mappings import Segment, shared_segments
 
+_NEWEST_CHECKED = (1, 22)  # UCP_AM_ID_AM_SINGLE is 23 from `OLDEST_VERSION` to this
 _CONTROL = struct.Struct("=8xI124xi")  # the length of the wake-up socket's name, and the owner
 _LONGEST_SOCKET_NAME = 110
 _UNUSED_SLOT = re.compile(rb"\x01\0\0\0.{12}(.{12})", re.DOTALL)
@@ -30,9 +34,17 @@ class Queue(NamedTuple):
 
 def new_queues(earlier: Container[Segment]) -> list[Queue]:
     """This process's unused queues, outside the segments that were mapped ``earlier``."""
+    if _version() > _NEWEST_CHECKED:
+        return []
     places = [place for segment, place in shared_segments().items() if segment not in earlier]
     starts = {place.start for place in places}
     return [queue for place in places if (queue := _queue_at(place, starts))]
+
+
+def _version() -> tuple[int, int]:
+    numbers = [ctypes.c_uint() for _ in range(3)]
+    ucx_library.load().ucp_get_version(*map(ctypes.byref, numbers))
+    return numbers[0].value, numbers[1].value
 
 
 def _queue_at(place: range, starts: Container[int]) -> Queue | None:

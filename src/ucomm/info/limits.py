@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ucomm.bootstrap import cores
-from ucomm.core import supplies
+from ucomm.core import supplies, ucx_config
 from ucomm.info.ucx import Ucx
 
 _PEERS = 256  # a job of a size that anybody may grow to
@@ -77,7 +77,7 @@ def _of_cpus() -> Iterator[Limit]:
 
 
 def _of_settings(ucx: Ucx) -> Iterator[Limit]:
-    chosen = os.environ.get("UCX_TLS")
+    chosen = ucx_config.given("TLS")
     if chosen and not ucx.transports.keys() & {"sysv", "posix"}:
         yield Limit(
             f"UCX_TLS={chosen} rules out shared memory, so the ranks of a host will use the "
@@ -85,7 +85,7 @@ def _of_settings(ucx: Ucx) -> Iterator[Limit]:
             "Unset UCX_TLS, or allow sm in it.",
         )
     if not any(name.startswith(("tcp", *_RDMA_TRANSPORTS)) for name in ucx.transports):
-        settings = [name for name in ("UCX_TLS", "UCX_NET_DEVICES") if name in os.environ]
+        settings = [f"UCX_{name}" for name in ("TLS", "NET_DEVICES") if ucx_config.given(name)]
         yield Limit(
             "UCX has no network transport, so a job cannot span hosts.",
             f"Unset or correct {' and '.join(settings)}." if settings else "Bring up an interface.",

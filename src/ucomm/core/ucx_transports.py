@@ -1,0 +1,49 @@
+"""Values of ``UCX_TLS``: lists of the transports to use, or after ``^`` of those not to."""
+
+from collections.abc import Sequence
+
+SHARED_MEMORY = ("sysv", "posix")
+
+_ALL_SHARED_MEMORY = ("sm", "shm", "mm")
+_ALIASES = {
+    "sysv": _ALL_SHARED_MEMORY,
+    "posix": _ALL_SHARED_MEMORY,
+    "rc": ("ib", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5"),
+    "ud": ("ib", "ud_v", "ud_x", "ud_verbs", "ud_mlx5"),
+}
+
+
+def _parse(transports: str | None) -> tuple[bool, list[str]]:
+    """Whether it excludes, and its names."""
+    if transports is None or transports.strip() == "all":
+        return True, []
+    names = [name.strip().lstrip("\\") for name in transports.removeprefix("^").split(",")]
+    return transports.startswith("^"), names
+
+
+def allows(transports: str | None, kind: str) -> bool:
+    """Whether they include a kind: "tcp", "sysv", "posix", or InfiniBand's "rc" or "ud"."""
+    excludes, names = _parse(transports)
+    return excludes != any(name in names for name in (kind, *_ALIASES.get(kind, ())))
+
+
+def narrow(transports: str | None, *, one_host: bool, lacking: Sequence[str]) -> str | None:
+    """Leave out the ``lacking`` kinds of shared memory, and networks that one host can do without.
+
+    A list of transports to use is left as it is if no way to a peer would remain.
+    """
+    excludes, names = _parse(transports)
+    memory = [kind for kind in SHARED_MEMORY if allows(transports, kind) and kind not in lacking]
+    if excludes:
+        unwanted = [*lacking]
+        if one_host and memory:
+            unwanted = ["tcp", "ib", *lacking]
+        elif one_host and allows(transports, "tcp"):
+            unwanted = ["ib", "sm"]
+        return "^" + ",".join(dict.fromkeys(names + unwanted)) if unwanted else transports
+    if not (memory or any(allows(transports, kind) for kind in ("tcp", "rc", "ud"))):
+        return transports
+    kept = [name for name in names if not (name == "tcp" and one_host and memory)]
+    if any(allows(transports, kind) for kind in lacking):
+        kept = [name for name in kept if name not in (*SHARED_MEMORY, *_ALL_SHARED_MEMORY)] + memory
+    return transports if kept == names else ",".join(kept)
