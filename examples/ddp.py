@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 4 examples/ddp.py
     ucomm.run -n 4 examples/ddp.py
     ucomm.run -n 4 examples/ddp.py --backend gloo     # the same losses
+    ucomm.run -n 4 --gpus all examples/ddp.py --device cuda
 
 The network learns which of three spirals a point lies on.
 """
@@ -25,17 +26,17 @@ def make_spirals() -> tuple[torch.Tensor, torch.Tensor]:
     return 2 * radii[:, None] * torch.stack([angles.cos(), angles.sin()], dim=1), labels
 
 
-def train() -> None:
+def train(device: str) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)  # all ranks see the same batches, and take a share of each
-    points, labels = make_spirals()
+    points, labels = (tensor.to(device) for tensor in make_spirals())
     layers = nn.Linear(2, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()
-    model = DistributedDataParallel(nn.Sequential(*layers, nn.Linear(HIDDEN, SPIRALS)))
+    model = DistributedDataParallel(nn.Sequential(*layers, nn.Linear(HIDDEN, SPIRALS)).to(device))
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.5)
 
     for epoch in range(1, EPOCHS + 1):
-        total = torch.zeros(())
+        total = torch.zeros((), device=device)
         for batch in torch.randperm(POINTS).split(BATCH):
             mine = batch[rank::size]
             loss = nn.functional.cross_entropy(model(points[mine]), labels[mine], reduction="sum")
@@ -51,8 +52,10 @@ def train() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small network on all ranks.")
     parser.add_argument("--backend", default="ucomm")
-    dist.init_process_group(parser.parse_args().backend)
-    train()  # Gloo can hang if the model outlives the group
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    dist.init_process_group(options.backend)
+    train(options.device)  # Gloo can hang if the model outlives the group
     dist.destroy_process_group()
 
 

@@ -431,9 +431,9 @@ def test_timeouts_name_the_late_rank_and_leave_the_work_alive(on_torch):
 def test_training_has_gloos_losses(on_torch, kind):
     def compare(rank):
         before = sum(dist.group.WORLD.comm.counters().values())
-        ours = kind(rank, dist.group.WORLD)
+        ours = kind(rank, dist.group.WORLD, "cpu")
         assert sum(dist.group.WORLD.comm.counters().values()) > before
-        return ours, kind(rank, gloo())
+        return ours, kind(rank, gloo(), "cpu")
 
     for ours, expected in on_torch(compare):
         assert ours == pytest.approx(expected, rel=1e-4)

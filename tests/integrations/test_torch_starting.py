@@ -124,3 +124,33 @@ def test_installing_ucomm_changes_nothing_for_other_programs(python):
         print(dist.get_world_size())
     """
     assert python(code, env={"GLOO_SOCKET_IFNAME": "lo"}).succeed() == "gloo\n1\n"
+
+
+def test_a_device_id_is_accepted_also_by_later_groups_and_meshes(start):
+    code = """if True:
+        from unittest import mock
+        import torch, torch.distributed as dist
+        from torch.distributed.device_mesh import init_device_mesh
+
+        gpu = torch.device("cuda:0")
+        # PyTorch only checks that there is such a device; the tensors below are on the CPU.
+        with mock.patch.multiple(
+            torch.accelerator,
+            current_accelerator=lambda check_available=False: torch.device("cuda"),
+            device_count=lambda: 1,
+            is_available=lambda: True,
+        ):
+            dist.init_process_group("ucomm", device_id=gpu)
+            groups = [dist.group.WORLD, dist.new_group(), dist.new_group([0, 1], device_id=gpu)]
+            groups += init_device_mesh("cpu", (2, 1)).get_all_groups()
+        totals = []
+        for group in groups:
+            assert group.streams.given_device == gpu
+            x = torch.tensor(1)
+            dist.all_reduce(x, group=group)
+            dist.barrier(group)
+            totals.append(x.item())
+        assert totals == [2, 2, 2, 2, 1]
+        dist.destroy_process_group()
+    """
+    output_of(start("-m", "ucomm.run", "-n", 2, "-c", code))

@@ -6,6 +6,9 @@ import sys
 import cloudpickle
 import pytest
 
+from support import nccl
+from support.device_process import device_environment
+
 
 class _Later:
     def __init__(self, name):
@@ -22,7 +25,9 @@ _gloo = []
 
 
 def gloo():
-    """The same ranks on Gloo, to compare with."""
+    """The same ranks on Gloo, to compare with. All ranks make the first call together."""
+    if not _gloo:
+        _gloo.append(dist.new_group(backend="gloo"))
     return _gloo[0]
 
 
@@ -36,7 +41,19 @@ def values(rank, *shape, dtype="float32"):
 
 def _join(comm):
     dist.init_process_group("ucomm")
-    _gloo.append(dist.new_group(backend="gloo"))
+    gloo()
+
+
+def _join_sharing_a_gpu(comm):
+    from support.devices import use_device
+
+    use_device(0)
+    dist.init_process_group("ucomm", device_id=torch.device("cuda:0"))
+
+
+def _join_as_if_on_two_gpus(comm):
+    nccl.pose_as_host(comm.rank)
+    _join_sharing_a_gpu(comm)
 
 
 def _call(comm, function, args):
@@ -52,4 +69,22 @@ def on_torch(job):
         cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
         return joined.run(_call, function, args)
 
+    return run
+
+
+@pytest.fixture(scope="module", params=["cuda_ipc", "nccl"])
+def on_cuda(job, request):
+    """The same for two ranks with a GPU. ``on_cuda.route`` is the one that their tensors take."""
+    environment = device_environment() | {"GLOO_SOCKET_IFNAME": "lo"}
+    prepare = _join_sharing_a_gpu
+    if request.param == "nccl":
+        environment |= nccl.environment()
+        prepare = _join_as_if_on_two_gpus
+
+    def run(function, *args):
+        joined = job(2, environment=environment, prepare=prepare)
+        cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+        return joined.run(_call, function, args)
+
+    run.route = request.param
     return run

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.dlpack import to_dlpack
 
 from ucomm.core.dlpack import borrow_capsule
+from ucomm.integrations.torch.streams import GroupStreams
 
 _KINDS = dist.ReduceOp.RedOpType
 _OPERATORS = {
@@ -48,13 +49,24 @@ class Call:
     A group's methods take an options object, or some of a root, an operator and a timeout.
     """
 
-    __slots__ = ("blocking", "copies", "kind", "name", "root", "seconds")
+    __slots__ = (
+        "blocking",
+        "copies",
+        "device",
+        "has_host_tensor",
+        "kind",
+        "name",
+        "root",
+        "seconds",
+        "streams",
+    )
 
-    def __init__(
-        self, name: str, seconds: float | None, given: Sequence[Any], named: dict[str, Any]
-    ) -> None:
+    def __init__(self, name: str, group: Any, given: Sequence[Any], named: dict[str, Any]) -> None:
         self.name = name
-        self.seconds = seconds
+        self.seconds: float | None = group.seconds
+        self.streams: GroupStreams = group.streams
+        self.device: Any = None  # of the CUDA tensors, if there are any
+        self.has_host_tensor = False
         self.blocking = False
         self.root = 0
         self.kind: Any = _SUM
@@ -108,17 +120,39 @@ class Call:
             )
         return tensors
 
-    def input(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The elements in one row: PyTorch matches tensors by their number, not by shape."""
+    def input(self, tensor: torch.Tensor, is_copied: bool = False) -> torch.Tensor:
+        """The elements in one row: PyTorch matches tensors by their number, not by shape.
+
+        ``is_copied`` says that the caller will have PyTorch read them.
+        """
         if tensor.layout is not torch.strided:
             raise TypeError(f"{self.name} takes no sparse tensors; only all_reduce does")
         if type(tensor) is not torch.Tensor:
             tensor = self._unwrapped(tensor)
         if tensor.requires_grad:
             tensor = tensor.detach()
+        if tensor.is_cuda:
+            self.meet(tensor, is_copied or not tensor.is_contiguous())
+        else:
+            self.has_host_tensor = True
         if tensor.dim() != 1:
             tensor = tensor.reshape(-1)
         return tensor if tensor.dtype in _PLAIN_TYPES else tensor.contiguous().view(torch.uint8)
+
+    def meet(self, tensor: torch.Tensor, is_copied: bool) -> None:
+        """Note a CUDA tensor's device, before anything reads it."""
+        if self.device is None:
+            self.device = self.streams.device = tensor.device
+        elif tensor.device != self.device:
+            raise ValueError(f"{self.name}: the tensors are on {self.device} and {tensor.device}")
+        if self.streams.backlog:
+            self.streams.await_writers(tensor, is_copied)
+
+    def stream(self) -> Any:
+        """The current stream of the CUDA tensors' device."""
+        if self.has_host_tensor:
+            raise ValueError(f"{self.name}: the tensors are on {self.device} and cpu")
+        return torch.cuda.current_stream(self.device)
 
     def _unwrapped(self, tensor: Any) -> torch.Tensor:
         """A subclass that takes over PyTorch's dispatch may have no memory of its own."""
@@ -136,6 +170,8 @@ class Call:
         if tensor.layout is torch.strided and not tensor.is_contiguous():
             if tensor.dim() == 1 and tensor.dtype in _PLAIN_TYPES:
                 return self.input(tensor)
+            if tensor.is_cuda:
+                self.meet(tensor, is_copied=True)
             self.copies.append((tensor.detach(), tensor.detach().contiguous()))
             tensor = self.copies[-1][1]
         return self.input(tensor)

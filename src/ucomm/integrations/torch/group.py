@@ -12,7 +12,9 @@ from ucomm.comm.communicator import Comm
 from ucomm.comm.transfers import Status
 from ucomm.comm.wildcard import ANY, Wildcard
 from ucomm.core.errors import Error, MismatchError
+from ucomm.core.request import Request
 from ucomm.integrations.torch.arguments import Call, as_numpy
+from ucomm.integrations.torch.streams import GroupStreams, StreamWork
 from ucomm.integrations.torch.work import Completer, Finish, Work, backend_error
 
 Step = tuple[tuple[Any, ...], dict[str, Any]]
@@ -26,7 +28,8 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         super().__init__(comm.rank, comm.size)
         self.comm = comm
         self._store = store
-        self._seconds = seconds
+        self.seconds = seconds
+        self.streams = GroupStreams()
         self._completer = Completer()
         self._name = self._description = ""
 
@@ -41,6 +44,8 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         if finish is None and call.copies:
             finish = call.write_back
         try:
+            if call.device is not None:
+                return self._run_on_stream(call, collective, steps, outputs, finish)
             if not call.blocking:
                 start = getattr(self.comm, f"i{collective}")
                 requests = [start(*arguments, **named) for arguments, named in steps]
@@ -52,6 +57,45 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         except Error as error:
             raise backend_error(error) from error
         return Work(list(outputs))
+
+    def _run_on_stream(
+        self,
+        call: Call,
+        collective: str,
+        steps: Sequence[Step],
+        outputs: Sequence[Tensor],
+        finish: Finish | None,
+    ) -> Work:
+        stream = call.stream()
+        if not call.blocking:
+            start = getattr(self.comm, f"i{collective}")
+            requests = [start(*arguments, **named, stream=stream) for arguments, named in steps]
+            work = self._stream_work(call, stream, outputs, requests, finish, self._completer)
+            work.join_backlog()
+            return work
+        self.streams.await_backlog(call.seconds)  # which runs on another stream
+        run = getattr(self.comm, collective)
+        results = [
+            run(*arguments, **named, stream=stream, timeout=call.seconds)
+            for arguments, named in steps
+        ]
+        if finish is not None:
+            finish(results)
+        return StreamWork(self.streams, stream, list(outputs))
+
+    def _stream_work(
+        self,
+        call: Call,
+        stream: Any,
+        outputs: Sequence[Tensor],
+        requests: Sequence[Request[Any]],
+        finish: Finish | None = None,
+        completer: Completer | None = None,
+        status: Status | None = None,
+    ) -> StreamWork:
+        copies = [copy for _, copy in call.copies]
+        rest = call.seconds, finish, copies, completer, status
+        return StreamWork(self.streams, stream, list(outputs), requests, *rest)
 
     # Reductions
 
@@ -80,7 +124,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Reduce one tensor, dense or sparse, in place on every rank."""
-        call = Call("all_reduce", self._seconds, options, named)
+        call = Call("all_reduce", self, options, named)
         tensor = call.only(tensors)
         if tensor.is_sparse:
             return self._allreduce_sparse(call, tensor)
@@ -90,6 +134,8 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
         if call.operator([tensor]) not in ("sum", "lor"):
             raise ValueError("all_reduce: sparse tensors can only be summed")
+        if tensor.is_cuda:
+            call.meet(tensor, is_copied=True)
         own = tensor.detach().coalesce()
         kind = f"{own.dtype} of shape {tuple(own.shape)} with {own.sparse_dim()} sparse dimensions"
 
@@ -111,13 +157,13 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def allreduce_coalesced(self, tensors: list[Tensor], *options: Any, **named: Any) -> Work:
         """Reduce several tensors in place, fused into one collective."""
-        call = Call("all_reduce_coalesced", self._seconds, options, named)
+        call = Call("all_reduce_coalesced", self, options, named)
         flats = [call.output(tensor) for tensor in tensors]
         return self._reduce(call, "allreduce", [(flats, flats, {})], tensors)
 
     def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Reduce into the root's tensor, and leave the other ranks' as they are."""
-        call = Call("reduce", self._seconds, options, named)
+        call = Call("reduce", self, options, named)
         tensor = call.only(tensors)
         is_root = call.root == self.comm.rank
         flat = call.output(tensor) if is_root else call.input(tensor)
@@ -125,9 +171,9 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Reduce a list with a tensor for each rank, and give each rank its own."""
-        call = Call("reduce_scatter", self._seconds, options, named)
+        call = Call("reduce_scatter", self, options, named)
         output = call.only(outputs)
-        parts = [call.input(part) for part in call.parts(inputs, self.comm.size)]
+        parts = [call.input(part, is_copied=True) for part in call.parts(inputs, self.comm.size)]
         step = torch.cat(parts), call.output(output), {"counts": [len(part) for part in parts]}
         return self._reduce(call, "reduce_scatter", [step], [output])
 
@@ -141,7 +187,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """`reduce_scatter_single` for each pair of tensors, as one piece of work."""
-        call = Call("reduce_scatter_single", self._seconds, options, named)
+        call = Call("reduce_scatter_single", self, options, named)
         steps: list[tuple[Any, Any, dict[str, Any]]] = []
         for output, whole in zip(outputs, inputs, strict=True):
             call.require_shares(whole, output, self.comm.size)
@@ -151,8 +197,18 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     # Moving data
 
     def barrier(self, *options: Any, **named: Any) -> Work:
-        """The work ends when every rank has called this."""
-        return self._run(Call("barrier", self._seconds, options, named), "barrier", [((), {})], [])
+        """The work ends when every rank has called this, with its current stream drained."""
+        call = Call("barrier", self, options, named)
+        if (self.streams.device or self.streams.given_device) is None:
+            return self._run(call, "barrier", [((), {})], [])
+        self.streams.drain_current()
+        backlog = self.streams.backlog
+
+        def finish(results: object) -> None:
+            for work in backlog:  # the ranks have agreed on these, or they would not be here
+                work.await_gpu()
+
+        return self._run(call, "barrier", [((), {})], [], finish)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -162,7 +218,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Overwrite every rank's tensor with the root's."""
-        call = Call("broadcast", self._seconds, options, named)
+        call = Call("broadcast", self, options, named)
         tensor = call.only(tensors)
         flat = (
             call.input(tensor).contiguous() if call.root == self.comm.rank else call.output(tensor)
@@ -171,7 +227,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Fill a list with each rank's tensor. Their sizes may differ."""
-        call = Call("all_gather", self._seconds, options, named)
+        call = Call("all_gather", self, options, named)
         parts = call.parts(outputs, self.comm.size)
         step = (call.input(call.only(inputs)),), {"out": [call.output(part) for part in parts]}
         return self._run(call, "allgather", [step], parts)
@@ -180,7 +236,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """``outputs`` has a list like ``inputs`` for each rank."""
-        call = Call("all_gather_coalesced", self._seconds, options, named)
+        call = Call("all_gather_coalesced", self, options, named)
         if [len(row) for row in outputs] != [len(inputs)] * self.comm.size:
             raise ValueError(
                 f"all_gather_coalesced needs {self.comm.size} output lists of {len(inputs)} tensors"
@@ -199,7 +255,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """`all_gather_single` for each pair of tensors, as one piece of work."""
-        call = Call("all_gather_single", self._seconds, options, named)
+        call = Call("all_gather_single", self, options, named)
         steps = []
         for output, part in zip(outputs, inputs, strict=True):
             call.require_shares(output, part, self.comm.size)
@@ -208,7 +264,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def gather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Fill the root's list with each rank's tensor."""
-        call = Call("gather", self._seconds, options, named)
+        call = Call("gather", self, options, named)
         parts = call.parts(outputs, self.comm.size) if call.root == self.comm.rank else []
         out = [call.output(part) for part in parts] or None
         step = (call.input(call.only(inputs)), call.root), {"out": out}
@@ -216,7 +272,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Give each rank its tensor from the root's list."""
-        call = Call("scatter", self._seconds, options, named)
+        call = Call("scatter", self, options, named)
         output = call.only(outputs)
         parts = call.parts(inputs, self.comm.size) if call.root == self.comm.rank else []
         flats = [call.input(part) for part in parts] or None
@@ -227,7 +283,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """Send ``inputs[r]`` to rank r, and receive ``outputs[r]`` from it."""
-        call = Call("all_to_all", self._seconds, options, named)
+        call = Call("all_to_all", self, options, named)
         sent = [call.input(part) for part in call.parts(inputs, self.comm.size)]
         out = [call.output(part) for part in call.parts(outputs, self.comm.size)]
         return self._run(call, "alltoall", [((sent,), {"out": out})], outputs)
@@ -242,7 +298,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         **named: Any,
     ) -> Work:
         """Always ``alltoallv``, since one rank may give split sizes and another none."""
-        call = Call("all_to_all_single", self._seconds, options, named)
+        call = Call("all_to_all_single", self, options, named)
         sent, out = call.input(input), call.output(output)
         counts = call.counts(input, sent, input_split_sizes, self.comm.size)
         recv_counts = call.counts(output, out, output_split_sizes, self.comm.size)
@@ -260,29 +316,48 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
         """Start a send. Ranks are numbered within the group."""
-        call = Call("send", self._seconds, (), {})
-        try:
-            request = self.comm.isend(call.input(call.only(tensors)), dstRank, tag)
-        except Error as error:
-            raise backend_error(error) from error
-        return Work(tensors, [request], call.seconds)
+        call = Call("send", self, (), {})
+        sent = call.input(call.only(tensors))
+        return self._start_message(call, tensors, "isend", sent, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int | Wildcard, tag: int = 0) -> Work:
         """Start a receive, which a timeout does not cancel."""
-        call = Call("recv", self._seconds, (), {})
+        call = Call("recv", self, (), {})
         out, status = call.output(call.only(tensors)), Status()
+        return self._start_message(call, tensors, "irecv", srcRank, tag, out=out, status=status)
+
+    def _start_message(
+        self, call: Call, tensors: list[Tensor], name: str, *arguments: Any, **named: Any
+    ) -> Work:
+        start, status = getattr(self.comm, name), named.get("status")
+        finish = call.write_back if call.copies else None
         try:
-            request = self.comm.irecv(srcRank, tag, out=out, status=status)
+            if call.device is None:
+                request = start(*arguments, **named)
+                return Work(tensors, [request], call.seconds, finish, status=status)
+            stream = call.stream()
+            request = start(*arguments, **named, stream=stream)
         except Error as error:
             raise backend_error(error) from error
-        finish = call.write_back if call.copies else None
-        return Work(tensors, [request], call.seconds, finish, status=status)
+        return self._stream_work(call, stream, tensors, [request], finish, status=status)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         """Start a receive from any rank. The work's ``source_rank()`` says which it was."""
         return self.recv(tensors, ANY, tag)
 
     # What the base class would ask of a C++ backend
+
+    supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False
+
+    def _get_backend(self, device: Any) -> "ProcessGroupUcomm":
+        """The group is its own backend. This call is also all that it hears of a ``device_id``."""
+        if device.type == "cuda" and device.index is not None:
+            self.streams.given_device = device
+        return self
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        """FSDP then allocates its buffers itself."""
+        return False
 
     def getBackendName(self) -> str:
         """What ``name()`` gives."""
@@ -310,7 +385,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Limit the waits of later calls; zero is no limit."""
-        self._seconds = timeout.total_seconds() or None
+        self.seconds = timeout.total_seconds() or None
 
     def shutdown(self) -> None:
         """Pending work still completes."""

@@ -32,7 +32,10 @@ def create_group(description: Any) -> ProcessGroupUcomm:
             comm = _derive(world(), members or list(range(size)), description.group_id, seconds)
     except Error as error:
         raise backend_error(error) from error
-    return ProcessGroupUcomm(store, comm, seconds)
+    group = ProcessGroupUcomm(store, comm, seconds)
+    if members and isinstance(default, ProcessGroupUcomm):
+        group.streams.given_device = default.streams.given_device
+    return group
 
 
 def _derive(parent: Comm, members: list[int], name: str, seconds: float | None) -> Comm:

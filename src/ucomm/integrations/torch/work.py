@@ -70,13 +70,17 @@ class Work(dist.Work):
                 finish, self._finish = self._finish, None
                 if finish is not None:
                     finish(results)
-        except TimeoutError as error:
-            raise backend_error(error) from error
-        except Error as error:
-            self._error = backend_error(error)
-            self._error.__cause__ = error
         except Exception as error:
-            self._error = error
+            self._keep(error)
+
+    def _keep(self, error: Exception) -> None:
+        """A timeout is raised, since the calls go on. Any other error is the work's outcome."""
+        if isinstance(error, TimeoutError):
+            raise backend_error(error) from error
+        if isinstance(error, Error):
+            converted = backend_error(error)
+            converted.__cause__, error = error, converted
+        self._error = error
 
     def is_completed(self) -> bool:
         """Whether the calls have ended, well or badly. Does not wait."""
@@ -119,10 +123,9 @@ class Work(dist.Work):
             if self._future is not None:
                 return self._future
             # C++ callers see an error only if a callback raised it, not from ``set_exception``.
-            devices = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
-            trigger = torch.futures.Future(devices=devices)
+            trigger = torch.futures.Future(devices=self._devices())
             future = self._future = trigger.then(_unwrap)
-        if self.is_completed():
+        if self._can_fulfil():
             self._fulfil(trigger)
         elif self._completer is None or threading.current_thread() in _busy:
             # Messages end in any order, and a callback may wait for the future that it makes.
@@ -131,11 +134,20 @@ class Work(dist.Work):
             self._completer.add(self, trigger)
         return future
 
+    def _devices(self) -> list[Any]:
+        return []
+
+    def _can_fulfil(self) -> bool:
+        return self.is_completed()
+
+    def _await_in_background(self) -> None:
+        wait_all(self._requests, self._seconds)
+
     def see_through(self, trigger: Any) -> None:
         """In a background thread: wait, and then run the future's callbacks."""
         late = None
         try:
-            wait_all(self._requests, self._seconds)
+            self._await_in_background()
         except TimeoutError as error:
             late = backend_error(error)
         except Exception:
@@ -149,7 +161,10 @@ class Work(dist.Work):
     def _fulfil(self, trigger: Any, error: Exception | None = None) -> None:
         if error is None:
             self._await(None)
-        trigger.set_result(error or self._error or self._outputs)
+        self._set(trigger, error or self._error or self._outputs)
+
+    def _set(self, trigger: Any, outcome: Any) -> None:
+        trigger.set_result(outcome)
 
 
 def _unwrap(trigger: Any) -> Any:

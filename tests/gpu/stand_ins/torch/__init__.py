@@ -138,12 +138,15 @@ class Tensor(stand_in.DeviceArray):
         if not (self.is_cuda and source._ordinal == self._ordinal):
             return self._write(source._read())
         assert (source.shape, source.dtype) == (self.shape, self.dtype)
-        source = source.contiguous()
-        starts, nbytes = stand_in.runs_of(self._view)
+        runs = [stand_in.runs_of(tensor._view) for tensor in (self, source)]
+        nbytes = min(length for _, length in runs) or 1  # which divides the other
+        pieces = [
+            [start + at for start in starts for at in range(0, length, nbytes)]
+            for starts, length in runs
+        ]
         with stand_in.on_device(self._ordinal):
-            for index, start in enumerate(starts):
-                at = source._pointer + index * nbytes
-                stand_in.call("cuMemcpyDtoDAsync", start, at, nbytes, self._stream)
+            for to, start in zip(*pieces, strict=True):
+                stand_in.call("cuMemcpyDtoDAsync", to, start, nbytes, self._stream)
         return self
 
     def div_(self, divisor, *, rounding_mode=None):

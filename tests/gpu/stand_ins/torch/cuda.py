@@ -6,6 +6,7 @@ import stand_in
 from cuda.bindings import driver
 
 STREAMS_IN_A_POOL = 32
+CAPTURE_MODES = "global", "thread_local", "relaxed"
 
 _current = stand_in.CurrentStreams()
 _initialized = False
@@ -167,6 +168,7 @@ def stream(chosen):
             yield
     finally:
         _current.by_device[chosen.device_index] = previous
+        stand_in.primary_context(current_device())  # going back to a device starts it
 
 
 _on_stream = stream
@@ -198,7 +200,7 @@ class CUDAGraph:
         self._stream, self._memory = current_stream(), []
         if not self._stream.cuda_stream:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
-        mode = driver.CUstreamCaptureMode[f"CU_STREAM_CAPTURE_MODE_{capture_error_mode.upper()}"]
+        mode = driver.CUstreamCaptureMode(CAPTURE_MODES.index(capture_error_mode))
         _call(self._stream.device_index, "cuStreamBeginCapture", self._stream.cuda_stream, mode)
         _graphs_being_captured.append(self)
 

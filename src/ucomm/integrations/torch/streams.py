@@ -1,0 +1,248 @@
+"""Work on CUDA tensors, which follows the stream rules of PyTorch's NCCL backend.
+
+Waiting for such work holds up the host only until the ranks have agreed and the work is enqueued;
+it is the current stream that waits for the result. Whatever PyTorch has to do afterwards, such as
+copying into a strided tensor, runs on a stream of the group's own, whichever thread gets to it.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from ucomm.comm.transfers import Status
+from ucomm.core.conditions import wait_all
+from ucomm.core.request import Request
+from ucomm.integrations.torch.work import Completer, Finish, Work
+
+
+class GroupStreams:
+    """A group's own streams, and its asynchronous collectives that nobody has waited for yet.
+
+    ucomm keeps its calls in order, but does not see the copies that PyTorch makes around them.
+    The backlog orders those, so that a call may use an earlier one's result, as on NCCL.
+    """
+
+    def __init__(self) -> None:
+        self.device: Any = None  # the latest that the group has used
+        self.given_device: Any = None  # as ``device_id``
+        self.backlog: tuple[StreamWork, ...] = ()
+        self._own: dict[Any, Any] = {}
+        self._lock = threading.Lock()
+
+    def own(self, device: Any) -> Any:
+        """The group's stream on that device."""
+        if device not in self._own:
+            # PyTorch deals streams from two pools, and programs mostly use the other one.
+            self._own.setdefault(device, torch.cuda.Stream(device, priority=-1))
+        return self._own[device]
+
+    def add(self, work: "StreamWork") -> None:
+        """Append to the backlog, and let go of the works that have ended."""
+        for earlier in self.backlog:
+            if not earlier.is_completed():
+                break
+            self.drop_through(earlier)
+        work.follow([earlier for earlier in self.backlog if earlier.writes_back])
+        with self._lock:
+            self.backlog += (work,)
+
+    def drop_through(self, work: "StreamWork") -> None:
+        """Take a work out of the backlog, with all before it."""
+        with self._lock:
+            if work in self.backlog:
+                self.backlog = self.backlog[self.backlog.index(work) + 1 :]
+
+    def await_writers(self, tensor: torch.Tensor, is_copied: bool) -> None:
+        """Let the current stream wait for earlier results that ucomm's order would miss."""
+        for work in self.backlog:
+            if (is_copied or work.writes_back) and work.writes(tensor) and not _is_capturing():
+                work.wait()
+
+    def await_backlog(self, seconds: float | None) -> None:
+        """Let the current stream wait for all of the backlog. Each work keeps its own error."""
+        if (backlog := self.backlog) and not _is_capturing():
+            backlog[-1].order_current_stream(seconds)
+
+    def drain_current(self) -> None:
+        """Wait on the host for the current stream of the group's device."""
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream(self.given_device or self.device).synchronize()
+
+
+class StreamWork(Work):
+    """Calls that were started with ``stream=``. Without requests, they are on that stream."""
+
+    def __init__(
+        self,
+        streams: GroupStreams,
+        stream: Any,
+        outputs: list[torch.Tensor],
+        requests: Sequence[Request[Any]] = (),
+        seconds: float | None = None,
+        finish: Finish | None = None,
+        copies: Sequence[torch.Tensor] = (),
+        completer: Completer | None = None,
+        status: Status | None = None,
+    ) -> None:
+        super().__init__(outputs, requests, seconds, finish, completer, status)
+        self.writes_back = finish is not None
+        self._streams = streams
+        self._stream = stream
+        self._device = stream.device
+        self._own = streams.own(self._device)
+        self._copies = copies
+        self._earlier: Sequence[StreamWork] = ()
+        self._end: Any = None  # an event on the group's stream, if anything has to be done there
+        self._is_captured = bool(requests) and _is_capturing()
+
+    def join_backlog(self) -> None:
+        """Put an asynchronous collective behind the group's earlier ones."""
+        if not self._is_captured:
+            self._streams.add(self)
+        elif self.writes_back:  # the backlog would outlast the capture
+            self.wait()
+
+    def follow(self, earlier: Sequence["StreamWork"]) -> None:
+        """Count as ended only when these have, too."""
+        self._earlier = [work for work in earlier if work._error is None]
+
+    def writes(self, tensor: torch.Tensor) -> bool:
+        """Whether one of the results lies in the same storage."""
+        written = [part for output in self._outputs for part in _dense_parts(output)]
+        return not _storages(written).isdisjoint(_storages(_dense_parts(tensor)))
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Make the current stream wait. Only with a timeout does the host wait for the GPU."""
+        seconds = timeout.total_seconds() if timeout else self._seconds
+        self.order_current_stream(seconds)
+        if timeout:
+            self.await_gpu(seconds)
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def await_gpu(self, seconds: float | None = None) -> None:
+        """Wait on the host for the results, raising nothing but a timeout."""
+        seconds = seconds or self._seconds
+        with self._keeping_errors():
+            wait_all(self._requests, seconds)
+            if self._needs_own_stream():
+                self._settle(seconds).synchronize()
+        self._streams.drop_through(self)
+
+    def order_current_stream(self, seconds: float | None = None) -> None:
+        """Make the current stream wait for the results, raising nothing but a timeout."""
+        current = torch.cuda.current_stream(self._device)
+        if not self._requests:
+            if current.cuda_stream != self._stream.cuda_stream:
+                current.wait_stream(self._stream)
+            return
+        seconds = seconds or self._seconds
+        with self._keeping_errors():
+            if self._needs_own_stream():
+                current.wait_event(self._settle(seconds))
+                # The parts of a sparse result were allocated on the group's stream.
+                _keep_for(current, [output for output in self._outputs if output.is_sparse])
+            else:
+                for request in self._requests:
+                    request.wait(seconds, stream=current)
+        self._streams.drop_through(self)
+
+    def _needs_own_stream(self) -> bool:
+        # ``_settle`` sets the event before it forgets the earlier works.
+        return bool(self.writes_back or self._earlier or self._end or not self._requests)
+
+    def _settle(self, seconds: float | None) -> Any:
+        """Once the calls are enqueued, enqueue the rest behind them. Returns the event after it."""
+        if self._end is not None:
+            return self._end
+        if self._error is not None:
+            raise self._error
+        own = self._own
+        results = [request.wait(seconds, stream=own) for request in self._requests]
+        for work in self._earlier:  # on which the ranks have agreed before
+            work._await(None)
+        with self._lock, torch.cuda.stream(own):
+            if self._end is None:
+                if not self._requests:
+                    own.wait_stream(self._stream)
+                if self._finish is not None:
+                    _keep_for(own, [*self._outputs, *self._copies, *_tensors_in(results)])
+                    self._finish(results)
+                self._end = own.record_event()
+                self._finish, self._copies, self._earlier = None, (), ()
+        return self._end
+
+    def _await(self, seconds: float | None) -> None:
+        if self._error is None:
+            with self._keeping_errors():
+                self._settle(seconds)
+
+    def is_completed(self) -> bool:
+        """Whether the GPU has finished, or the calls have failed. Does not wait."""
+        if self._error is not None:
+            return True
+        if not all(request.test() for request in self._requests):
+            return False
+        if not self._needs_own_stream():
+            with self._keeping_errors():
+                wait_all(self._requests)
+            return True
+        self._await(None)
+        return self._error is not None or bool(self._end.query())
+
+    def _devices(self) -> list[Any]:
+        return [self._device]
+
+    def _can_fulfil(self) -> bool:
+        # Another thread must not touch a capture, and there the ranks have agreed already.
+        return self._is_captured or not self._requests or self._end is not None
+
+    def _await_in_background(self) -> None:
+        # Leaving a stream's block starts the device that the thread was on: for a new one, 0.
+        torch.cuda.set_device(self._device)
+        for request in self._requests:
+            request.wait(self._seconds, stream=self._own)
+
+    def _set(self, trigger: Any, outcome: Any) -> None:
+        """A future records an event on the current stream, if its value has a tensor there."""
+        with torch.cuda.stream(self._own):
+            trigger.set_result(outcome or [torch.empty((0,), device=self._device)])
+
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._keep(error)
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
+def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    return [getattr(tensor, "elem", tensor)]  # the result of a functional collective has one inside
+
+
+def _storages(tensors: Sequence[torch.Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+def _tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, list | tuple):
+        return [tensor for item in tree for tensor in _tensors_in(item)]
+    return [tree] if isinstance(tree, torch.Tensor) and tree.is_cuda else []
+
+
+def _keep_for(stream: Any, tensors: Sequence[torch.Tensor]) -> None:
+    """Once freed, their memory is not handed out again until the stream has finished with it."""
+    for tensor in tensors:
+        for part in _dense_parts(tensor):
+            part.detach().record_stream(stream)
