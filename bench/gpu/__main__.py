@@ -1,4 +1,4 @@
-"""Times a float32 allreduce of device arrays on 2 ranks, beside its peers and a plain copy."""
+"""Times calls with float32 device arrays on 2 ranks, beside ucomm's peers and a plain copy."""
 
 import argparse
 import json
@@ -7,11 +7,12 @@ import shutil
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from bench.gpu import limited, report
-from bench.gpu.libraries import LIBRARIES
-from bench.gpu.report import MIB, TARGET_BYTES, Result
+from bench.gpu.contenders import CONTENDERS
+from bench.gpu.report import SIZES, Result
 
 RANKS = 2
 JOB_SECONDS = 45
@@ -31,30 +32,36 @@ _FOR_MPI = {
 }
 
 
-def _measure(name: str, memory: str, sizes: list[int], seconds: float) -> Result:
+def _measure(name: str, memory: str, sizes: list[int], seconds: float) -> dict[str, Result]:
+    """The rows of one contender. If its job fails, that stands under the contender's name."""
     ranks = 1 if name == "copy" else RANKS
     launcher, defaults = [sys.executable, "-m", "ucomm.run", "-n", ranks], _ON_LOOPBACK
+    if name == "over-nccl":
+        launcher += ["-m", "bench.gpu.apart"]
     if name.startswith("mpi4py"):
         path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
         if not (mpiexec := shutil.which("mpiexec", path=path)):
-            return Result(absence="there is no mpiexec")
+            return {name: Result(absence="there is no mpiexec")}
         launcher, defaults = [mpiexec, "-n", ranks, sys.executable], _FOR_MPI
     with tempfile.TemporaryDirectory(prefix="ucomm-bench-") as folder:
         records = Path(folder, "results")
         records.touch()
         command = [*launcher, "-m", "bench.gpu.rank", folder, name, memory, ranks, *sizes]
         output, failure = limited.run(command, seconds, defaults | dict(os.environ))
-        result = Result(failure=failure)
+        results: dict[str, Result] = defaultdict(Result)
         for record in map(json.loads, records.read_text().splitlines()):
+            result = results[record["row"]]
             if "absent" in record:
                 result.absence = record["absent"]
                 continue
             result.samples[record["nbytes"]], result.version = record["samples"], record["version"]
+            result.has_own_size = record["alone"]
             if not record["right"]:
                 result.wrong.add(record["nbytes"])
     if failure:
+        results[name].failure = failure
         print(f"{name} printed:\n{output[-2000:]}", file=sys.stderr)
-    return result
+    return results
 
 
 def _bytes(text: str) -> int:
@@ -66,18 +73,18 @@ def _bytes(text: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     add = parser.add_argument
-    add("--contenders", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
-    add("--bytes", nargs="+", type=_bytes, default=[4096, MIB, TARGET_BYTES], help="array sizes")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add("--bytes", nargs="+", type=_bytes, default=SIZES, help="array sizes")
     add("--memory", choices=["cuda", "host"], default="cuda", help="host needs no GPU")
     add("--seconds", type=float, default=300, help="time limit for all contenders together")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
-    results = {}
+    results: dict[str, Result] = {}
     for name in options.contenders:
         seconds = min(JOB_SECONDS, deadline - time.monotonic() - limited.GRACE_SECONDS)
-        results[name] = _measure(name, options.memory, options.bytes, seconds)
-    print(f"A float32 allreduce on {RANKS} ranks, in {options.memory} memory\n")
-    print(*report.table(results, options.bytes), sep="\n")
+        results |= _measure(name, options.memory, options.bytes, seconds)
+    print(f"An allreduce unless named, of float32 on {RANKS} ranks, in {options.memory} memory\n")
+    print(*report.tables(results, options.bytes), sep="\n")
     if options.memory == "cuda":
         print(*report.targets(results), sep="\n")
     return int(any(result.failure or result.wrong for result in results.values()))

@@ -1,7 +1,7 @@
-"""Checks ucomm on a GPU: installs it, trains, runs the benchmark and the GPU tests, and sums up.
+"""Checks ucomm on a GPU: installs it, questions the driver, trains, times, tests, and sums up.
 
 Every stage runs even if an earlier one fails. The exit status is 0 if all of them pass; a missed
-speed target is reported, but is no failure.
+speed target is reported, but is no failure, nor is a driver that differs from the simulated one.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from bench.gpu import limited
+from bench.gpu import driver_answers, limited, running_tests
 from bench.gpu.limited import GRACE_SECONDS, ROOT
 
 SECONDS = 475
@@ -22,11 +22,20 @@ LOSS_TOLERANCE = 2e-6  # the example prints six decimals
 SHOWN_LINES = 60
 
 # In this order, each with the most seconds it may take. The tests get all that is left.
-STAGES = {"install": 240, "machine": 60, "train": 90, "benchmark": 120, "tests": math.inf}
+STAGES = {
+    "install": 240,
+    "machine": 60,
+    "driver": 45,
+    "train": 60,
+    "benchmark": 130,
+    "tests": math.inf,
+}
+
+_ON_TWO_RANKS = ["-m", "ucomm.run", "-n", 2, "--gpus", 0]  # which share the first GPU
 
 _PRINT_SIMULATOR_VARIABLES = """
-import json, support.device_process
-print(json.dumps(support.device_process.device_environment()))
+import json, support.device_process, support.nccl
+print(json.dumps(support.device_process.device_environment() | support.nccl.environment()))
 """
 
 
@@ -42,6 +51,7 @@ class Check:
         self._python: object = sys.executable
         self._variables = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         self._variables.pop("UCOMM_TEST_HARDWARE", None)
+        self._given_variables = dict(self._variables)
         self._left_out = ["two_gpus", "jax", "numba"]  # markers, until the machine is known
         self._deadline = 0.0
         self._output = ""
@@ -65,12 +75,19 @@ class Check:
         return passed, f"{stage:10}{'passed' if passed else 'FAILED'} {taken:4.0f} s  {summary}"
 
     def _run(self, *arguments: object, **variables: str) -> str:
+        return self._run_at_once([list(arguments)], **variables)[0]
+
+    def _run_at_once(self, commands: list[list[object]], **variables: str) -> list[str]:
+        """The interpreter's output for each list of arguments. All run to their end."""
         seconds = self._deadline - time.monotonic()
-        outcome = limited.run([self._python, *arguments], seconds, self._variables | variables)
-        self._output += outcome.output
-        if outcome.failure:
-            raise Failure(f"{outcome.failure}: {_cause(outcome.output)}".rstrip(": "))
-        return outcome.output
+        commands = [[self._python, *arguments] for arguments in commands]
+        outcomes = limited.run_at_once(commands, seconds, self._variables | variables)
+        failed = [outcome for outcome in outcomes if outcome.failure]
+        # The end of the output is what gets shown.
+        self._output += "".join(output for output, _ in sorted(outcomes, key=failed.__contains__))
+        if failed:
+            raise Failure("; ".join(f"{why}: {_cause(text)}".rstrip(": ") for text, why in failed))
+        return [outcome.output for outcome in outcomes]
 
     def install(self) -> str:
         wheels = ["--wheels", self._options.wheels] if self._options.wheels else []
@@ -94,21 +111,39 @@ class Check:
         for library in "cupy", "torch":
             if library in unusable:
                 raise Failure(f"{library} cannot use the GPU: {unusable[library]}")
-        return f"Python {facts['python']}; {', '.join(facts['gpus'])}"
+        if not facts["nccl"]:
+            raise Failure("there is no NCCL")
+        return f"Python {facts['python']}; NCCL {facts['nccl']}; {', '.join(facts['gpus'])}"
+
+    def driver(self) -> str:
+        try:
+            self._run(*_ON_TWO_RANKS, "-m", "bench.gpu.driver_questions")
+        finally:
+            answers = dict(re.findall(r"^\? (.*?): (.*)", self._output, re.MULTILINE))
+            differences = driver_answers.differences(answers) if answers else []
+            self.verdicts += differences
+        if not answers.keys() >= driver_answers.ASSUMED.keys():
+            raise Failure("some questions have no answer")
+        if differences and self._options.rehearse:
+            raise Failure("bench/gpu/driver_answers.py does not say what the simulator does")
+        return f"{len(differences)} of {len(driver_answers.ASSUMED)} answers differ"
 
     def train(self) -> str:
         example = ["examples/train.py", *["--epochs", "1"] * self._options.rehearse]
-        output = self._run(
-            "-m", "ucomm.run", "-n", 2, "--gpus", "all", *example, "--device", "cuda"
-        )
-        on_gpu, on_host = _losses(output), _losses(self._run(*example))
-        if "cuda." not in output:
-            raise Failure("no device memory has travelled")
-        if not on_gpu or len(on_gpu) != len(on_host):
-            raise Failure("the example did not print its losses")
-        if not all(abs(a - b) <= LOSS_TOLERANCE for a, b in zip(on_gpu, on_host, strict=True)):
-            raise Failure(f"the losses are {on_gpu}, but {on_host} on the host")
-        return "2 ranks with CuPy reach the losses of 1 with NumPy"
+        starts = {"cuda_ipc": _ON_TWO_RANKS, "nccl": [*_ON_TWO_RANKS, "-m", "bench.gpu.apart"]}
+        commands = [[*start, *example, "--device", "cuda"] for start in starts.values()]
+        *outputs, reference = self._run_at_once([*commands, example])
+        on_host = _losses(reference)
+        for route, output in zip(starts, outputs, strict=True):
+            taken = re.findall(r"^allreduce\.(\w+): \d+ calls", output, re.MULTILINE)
+            if taken != [route]:
+                raise Failure(f"the gradients went by {taken}, not by {route} alone")
+            on_gpu = _losses(output)
+            if not on_gpu or len(on_gpu) != len(on_host):
+                raise Failure("the example did not print its losses")
+            if not all(abs(a - b) <= LOSS_TOLERANCE for a, b in zip(on_gpu, on_host, strict=True)):
+                raise Failure(f"by {route} the losses are {on_gpu}, but {on_host} on the host")
+        return "by cuda_ipc and by nccl, 2 ranks with CuPy reach the losses of 1 with NumPy"
 
     def benchmark(self) -> str:
         sizes = ["--bytes", 1 << 20] if self._options.rehearse else []
@@ -121,14 +156,28 @@ class Check:
             problems = re.findall(r"^FAILED (.*)", self._output, re.MULTILINE)
             raise Failure("; ".join(problems) or "a result is wrong") from failure
         finally:
-            self.verdicts = re.findall(r"^(?:\||Skipped|Target).*", self._output, re.MULTILINE)
+            self.verdicts += re.findall(r"^(?:\||Skipped|Target).*", self._output, re.MULTILINE)
         return "every result is right"
 
     def tests(self) -> str:
         markers = " and not ".join(["gpu", "simulator", *self._left_out])
         hardware = {} if self._options.rehearse else {"UCOMM_TEST_HARDWARE": "1"}
-        options = ["-q", "--tb=short", "-m", markers, *(self._options.pytest or ["tests/gpu"])]
-        return f"{_last_line(self._run('-m', 'pytest', *options, **hardware))} ({markers})"
+        self._variables = self._given_variables  # each test chooses its own simulated parts
+        pytest = ["-m", "pytest", "-q", "--tb=short", "-m", markers, *self._options.pytest]
+        rounds: list[list[list[Path]]] = [[[]]]
+        if not self._options.pytest:
+            rounds = running_tests.rounds(ROOT / "tests/gpu", self._options.at_once)
+        problems = []
+        for processes in rounds:
+            try:
+                self._run_at_once([[*pytest, *files] for files in processes], **hardware)
+            except Failure as failure:
+                problems.append(str(failure))
+        self.verdicts += re.findall(r"^(?:FAILED|ERROR) tests/.*", self._output, re.MULTILINE)
+        if problems:
+            raise Failure("; ".join(problems))
+        counts = re.findall(r"^(\d+) passed", self._output, re.MULTILINE)
+        return f"{sum(map(int, counts))} passed ({markers})"
 
 
 def _last_line(output: str) -> str:
@@ -156,11 +205,15 @@ def _parse() -> argparse.Namespace:
     add("--skip", action="append", default=[], choices=[s for s in STAGES if s != "machine"])
     add("--logs", type=path, metavar="DIR", help="write each stage's whole output here")
     add("--seconds", type=float, default=SECONDS, help="the time limit (default: %(default)s)")
+    at_once = running_tests.default_at_once()
+    add("--at-once", type=int, default=at_once, metavar="N", help="processes that run the tests")
     add("--rehearse", action="store_true", help="use the simulated driver, and show no timings")
     add("pytest", nargs="*", help="after --, arguments for pytest in place of tests/gpu")
     options = parser.parse_args()
     if options.wheels and not options.wheels.is_dir():
         parser.error(f"there is no folder {options.wheels}")
+    if not 1 <= options.at_once <= running_tests.MOST_AT_ONCE:
+        parser.error(f"--at-once must be from 1 to {running_tests.MOST_AT_ONCE}")
     if options.logs:
         options.logs.mkdir(parents=True, exist_ok=True)
     return options

@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--wheels", type=Path)
-    parser.add_argument("--rehearse", action="store_true", help="leave out CuPy and PyTorch")
+    parser.add_argument("--rehearse", action="store_true", help="leave out CuPy, PyTorch and NCCL")
     options = parser.parse_args()
     folder, wheels = options.folder, options.wheels
     create(folder)
@@ -75,13 +75,17 @@ def main() -> None:
         [str(folder / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()]
     )
     needed = [*_cuda_requirements(), "torch", "cloudpickle>=3", *_FOR_TESTS]
+    # A PyTorch or a CUDA toolkit that did not come from pip has these under no such name.
+    wanted = [name for name in needed if name.startswith(("nvidia-nccl", "nvidia-cuda-runtime"))]
+    needed = [name for name in needed if name not in wanted]
     if options.rehearse:
-        needed = [name for name in needed if not name.startswith(("cupy", "torch"))]
+        needed, wanted = [name for name in needed if not name.startswith(("cupy", "torch"))], []
     if not pip_install(folder, wheels, "-r", ROOT / "requirements/build.txt", *needed):
         sys.exit("a package that the check needs is neither installed nor to be had")
     mpi = ["mpi4py"] if shutil.which("mpiexec") else ["mpi4py", "mpich"]
-    if not pip_install(folder, wheels, *mpi):
-        print(f"going on without {' and '.join(mpi)}")
+    for packages in filter(None, [wanted, mpi]):
+        if not pip_install(folder, wheels, *packages):
+            print(f"going on without {' and '.join(packages)}")
     if not pip_install(folder, wheels, "--no-build-isolation", "--no-deps", "-I", ROOT):
         sys.exit("ucomm does not build")
 

@@ -1,8 +1,11 @@
 """Each contender's allreduce. A call returns only once the device holds its result."""
 
 import ctypes
+import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 
@@ -13,12 +16,22 @@ class Absent(Exception):
     """Why a contender cannot run on this machine."""
 
 
+@functools.lru_cache(maxsize=16)
+def _values(count: int, rank: int, seed: int) -> Floats:
+    """Whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng([seed, rank]).integers(1, 1000, count, np.int16).astype(np.float32)
+
+
 class Library:
     """One rank's connection to the job, and its buffers for one size at a time."""
 
     rank: int
     size: int
     version: str
+    own_bytes = 0
+    """The row's one size, if it does not take the table's."""
+    own_calls = 0
+    """The calls in a sample, if their duration is not to decide."""
 
     def __init__(self, memory: Host, folder: Path) -> None:
         self.memory = memory
@@ -37,17 +50,32 @@ class Library:
         """What is timed."""
         raise NotImplementedError
 
-    def allocate(self, count: int) -> None:
+    def seconds(self, calls: int) -> float:
+        """The time for that many calls, until the device has finished them."""
+        return timeit(self.call, number=calls) + timeit(self.memory.finish, number=1)
+
+    def allocate(self, count: int) -> int:
+        """Make buffers for about that many items, and return the exact number."""
         self.x, self.out = self.memory.empty(count), self.memory.empty(count)
+        return count
+
+    def is_right(self, count: int, seed: int) -> bool:
+        """Make one call with new values, and compare every item."""
+        inputs = [_values(count, rank, seed) for rank in range(self.size)]
+        self.write_input(inputs[self.rank])
+        self.call()
+        return np.array_equal(self.read_result(), self.expected(inputs))
+
+    def expected(self, inputs: Sequence[Floats]) -> Floats:
+        """This rank's result, given every rank's input."""
+        return np.sum(inputs, axis=0)
 
     def write_input(self, values: Floats) -> None:
         self.memory.upload(self.x, values)
         self.memory.finish()
 
     def read_result(self) -> Floats:
-        values = np.empty(len(self.out), np.float32)
-        self.memory.download(self.out, values)
-        return values
+        return self.memory.read(self.out)
 
     def leave(self) -> None:
         """End the connection, if the library wants that."""
@@ -100,9 +128,9 @@ class Mpi(Library):
 class StagedMpi(Mpi):
     """Through a pinned buffer that is allocated beforehand, and reduced in place."""
 
-    def allocate(self, count: int) -> None:
-        super().allocate(count)
+    def allocate(self, count: int) -> int:
         self.staging = self.memory.empty_for_staging(count)
+        return super().allocate(count)
 
     def call(self) -> None:
         self.memory.download(self.x, self.staging)
@@ -130,6 +158,8 @@ class Gloo(Library):
     backend = "gloo"
 
     def join(self, folder: Path) -> None:
+        if self.memory.is_simulated:
+            raise Absent("it needs the real PyTorch")
         try:
             import torch
             import torch.distributed as group
@@ -145,7 +175,7 @@ class Gloo(Library):
         if self.memory.on_device:
             self.device = torch.device("cuda", self.rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
-        meeting = (folder / "meeting").as_uri()
+        meeting = (folder / f"meeting-{self.backend}").as_uri()
         group.init_process_group(self.backend, meeting, world_size=self.size, rank=self.rank)
 
     def maximum(self, value: float) -> float:
@@ -153,8 +183,9 @@ class Gloo(Library):
         self.group.all_reduce(tensor, op=self.group.ReduceOp.MAX)
         return tensor.item()
 
-    def allocate(self, count: int) -> None:
+    def allocate(self, count: int) -> int:
         self.x = self.torch.empty(count, dtype=self.torch.float32, device=self.device)
+        return count
 
     def write_input(self, values: Floats) -> None:
         self.x.copy_(self.torch.from_numpy(values))
@@ -178,13 +209,3 @@ class Nccl(Gloo):
         if not isinstance(self.memory, Cuda) or self.memory.device_count < 2:
             raise Absent("it needs a GPU for each of the 2 ranks")
         super().join(folder)
-
-
-LIBRARIES: dict[str, type[Library]] = {
-    "ucomm": Ucomm,
-    "copy": Copy,
-    "mpi4py-staged": StagedMpi,
-    "mpi4py-cuda": AwareMpi,
-    "gloo": Gloo,
-    "nccl": Nccl,
-}

@@ -23,6 +23,13 @@ def _gpu_names() -> list[str]:
     return [name.partition(b"\0")[0].decode() for name in names]
 
 
+def _nccl_version() -> int:
+    """Of the copy that ucomm would use; 0 without one."""
+    from ucomm.core.cuda import nccl
+
+    return nccl.version() if nccl.load() else 0
+
+
 def _why_unusable(library: str) -> str:
     try:
         module = importlib.import_module("numba.cuda" if library == "numba" else library)
@@ -43,6 +50,7 @@ def _why_unusable(library: str) -> str:
 def main() -> None:
     facts = {"python": platform.python_version(), "gpus": _gpu_names(), "simulated": is_simulated()}
     reasons = {library: _why_unusable(library) for library in ("cupy", "torch", "jax", "numba")}
+    facts["nccl"] = _nccl_version()
     print(json.dumps(facts | {"unusable": {name: why for name, why in reasons.items() if why}}))
 
 

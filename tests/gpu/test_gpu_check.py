@@ -38,27 +38,29 @@ def rehearse(*arguments, **variables):
 
 @pytest.mark.slow
 def test_a_rehearsal_on_one_gpu_passes_and_shows_no_timing(tmp_path):
+    from bench.gpu.contenders import CONTENDERS
+
     one_test = ["--", "tests/gpu/test_launching.py", "-k", "every_device"]
     status, summary, stages = rehearse("--logs", tmp_path, *one_test, CUDA_VISIBLE_DEVICES="0")
 
-    ran = ["machine", "train", "benchmark", "tests"]
+    ran = ["machine", "driver", "train", "benchmark", "tests"]
     assert stages == {"install": "skipped"} | dict.fromkeys(ran, "passed"), summary
     assert status == 0
-    measured = re.findall(r"^\| ([\w-]+).*\| right, not timed \|$", summary, re.MULTILINE)
-    assert measured == ["ucomm", "copy", "mpi4py-staged"]
-    assert re.findall(r"^Skipped (\S+): \w", summary, re.MULTILINE) == [
-        "mpi4py-cuda",
-        "gloo",
-        "nccl",
-    ]
-    assert len(re.findall(r"^Target .*: not measured$", summary, re.MULTILINE)) == 2
+    cells = re.findall(r"^\| ([^|(]+) .*\| right, not timed \|$", summary, re.MULTILINE)
+    skipped = re.findall(r"^Skipped ([^:]+): \w", summary, re.MULTILINE)
+    assert skipped == [*CONTENDERS["ddp"], "mpi4py-cuda", "gloo", "nccl"]
+    rows = [row for rows in CONTENDERS.values() for row in rows]
+    assert sorted(cells + skipped) == sorted(rows)
+    assert len(re.findall(r"^Target .*: not measured$", summary, re.MULTILINE)) == 7
     assert "(gpu and not simulator and not two_gpus)" in summary
-    assert "cuda.staged_bytes" in (tmp_path / "train.log").read_text()
+    assert "allreduce.nccl" in (tmp_path / "train.log").read_text()
 
 
 def test_the_check_goes_on_after_a_failing_stage():
     one_test = ["--", "tests/gpu/test_launching.py", "-k", "driver_that_does_not_load"]
-    status, summary, stages = rehearse("--skip", "benchmark", *one_test, CUDA_VISIBLE_DEVICES="")
+    status, summary, stages = rehearse(
+        "--skip=benchmark", "--skip=driver", *one_test, CUDA_VISIBLE_DEVICES=""
+    )
     assert status == 1
     assert [stages[name] for name in ("machine", "train", "tests")] == ["FAILED"] * 2 + ["passed"]
     assert "finds no GPU" in summary
@@ -73,6 +75,14 @@ def test_a_command_that_hangs_is_ended_with_its_children(state, eventually, monk
     assert failure == "still running after 1 s"
     eventually(lambda: not state(output))
     assert limited.run(command, 0, os.environ).failure == "no time was left"
+
+
+def test_commands_that_run_at_once_each_have_their_outcome():
+    from bench.gpu import limited
+
+    commands = [["sh", "-c", "echo first; exit 3"], ["echo", "second"]]
+    outcomes = limited.run_at_once(commands, LIMIT, os.environ)
+    assert outcomes == [("first\n", "exit status 3"), ("second\n", "")]
 
 
 def test_installing_uses_what_is_there_and_the_wheels_alone(tmp_path):
@@ -103,27 +113,56 @@ def test_installing_uses_what_is_there_and_the_wheels_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ucomm", "wrong", "verdicts"),
+    ("microseconds", "wrong", "verdicts"),
     [
-        (4.0, set(), ["met (10.00 times)", "met (4.00 times)"]),
-        (5.0, set(), ["MISSED (8.00 times)", "MISSED (5.00 times)"]),
-        (4.0, {4096}, ["not measured"] * 2),
+        (179, set(), ["met (179.0 µs)", "met (4.0 µs)"]),
+        (181, set(), ["MISSED (181.0 µs)", "MISSED (6.0 µs)"]),
+        (179, {4096}, ["not measured"] * 2),
     ],
 )
-def test_the_targets_compare_medians_of_right_results(ucomm, wrong, verdicts):
-    from bench.gpu.report import TARGET_BYTES, Result, targets
+def test_the_targets_take_medians_of_right_results(microseconds, wrong, verdicts):
+    from bench.gpu import report
 
-    seconds = {"ucomm": ucomm, "mpi4py-staged": 40.0, "copy": 1.0}
-    results = {name: Result({TARGET_BYTES: [0.5, each, 99.0]}) for name, each in seconds.items()}
-    results["ucomm"].wrong = wrong
-    assert [line.partition(": ")[2] for line in targets(results)] == verdicts
+    def result(nbytes, median):
+        return report.Result({nbytes: [1e-6, 1e-6 * median, 99.0]}, wrong)
+
+    results = {
+        report.BACK_TO_BACK: result(64 << 20, microseconds),
+        report.OVER_NCCL: result(4096, microseconds),
+        report.BARE_NCCL: result(4096, 175),
+    }
+    lines = [line.partition(": ")[2] for line in report.targets(results)]
+    assert [lines.pop(2), lines.pop()] == verdicts
+    assert lines == ["not measured"] * 5
 
 
 def test_the_benchmark_notices_a_stale_result(tmp_path):
-    from bench.gpu import libraries, memory, rank
+    from bench.gpu import libraries, memory
 
     library = libraries.Copy(memory.Host(), tmp_path)
     library.allocate(100)
-    assert rank.is_right(library, 100, seed=0)
+    assert library.is_right(100, seed=0)
     library.call = lambda: None
-    assert not rank.is_right(library, 100, seed=1)
+    assert not library.is_right(100, seed=1)
+
+
+def test_a_driver_that_answers_otherwise_is_reported():
+    from bench.gpu.driver_answers import ASSUMED, UNASKED, differences
+
+    answers = ASSUMED | {"closes that three opens allow": "1", "a time": "5 µs"}
+    answers["pool memory can be exported"] = UNASKED
+    del answers["freed memory has a buffer id"]
+    assert differences(answers) == [
+        "Differs, closes that three opens allow: 1; the simulator: 3",
+        "Differs, freed memory has a buffer id: no answer; the simulator: no",
+    ]
+
+
+def test_each_test_file_runs_once_and_none_beside_one_that_measures_free_memory(tmp_path):
+    from bench.gpu.running_tests import rounds
+
+    for size, name in enumerate("abc"):
+        (tmp_path / f"test_{name}.py").write_text("#" * size)
+    (tmp_path / "test_memory.py").write_text("Device().mem_info")
+    names = [[[file.stem[5:] for file in files] for files in each] for each in rounds(tmp_path, 2)]
+    assert names == [[["c", "a"], ["b"]], [["memory"]]]

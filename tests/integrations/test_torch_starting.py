@@ -154,3 +154,9 @@ def test_a_device_id_is_accepted_also_by_later_groups_and_meshes(start):
         dist.destroy_process_group()
     """
     output_of(start("-m", "ucomm.run", "-n", 2, "-c", code))
+
+
+def test_the_gpu_benchmarks_ddp_step_is_right_on_both_backends(start):
+    options = "--memory", "host", "--contenders", "ddp", "--bytes", 4096
+    output = output_of(start("-m", "bench.gpu", *options, cwd=EXAMPLE.parents[1]))
+    assert re.findall(r"DDP step on (\w+) .* 8 KiB \| \d", output) == ["ucomm", "Gloo"]
