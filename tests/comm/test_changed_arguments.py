@@ -44,3 +44,13 @@ def test_a_root_that_is_counted_up(native):
             for expected in range(3):
                 assert [root_of(root), root_of(root)] == [expected, expected]
                 root += 1
+
+
+@on_ranks(1, ["shm"])
+def test_a_halo_width_that_is_counted_up(comm):
+    cart, width = comm.cart([1], periods=True), Counter()
+    for _ in range(3):
+        width += 1
+        grid = np.pad(np.arange(1, 11 - 2 * width.value), width.value)
+        expected = np.pad(np.arange(1, 11 - 2 * width.value), width.value, "wrap")
+        assert cart.halo_exchange(grid, (width,)).tolist() == expected.tolist()

@@ -121,3 +121,10 @@ def test_other_subclasses_are_plain_data(comm):
         x = np.full((2, 2), 3.0).view(kind)
         assert_same(comm.allreduce(x, "prod"), np.full((2, 2), 9.0))
         assert comm.alltoall(x, out=x) is x
+
+
+def test_a_region_views_the_bare_memory_of_a_subclass():
+    x = np.arange(3.0)
+    region = ucomm.BufferRegion(x.view(Duration))
+    assert region.ptr == x.ctypes.data
+    assert_same(np.asarray(region), x)

@@ -4,6 +4,7 @@ import array
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -241,3 +242,11 @@ def test_handles_and_keys_refuse(python):
             handle.pack()
     """
     python(code).succeed()
+
+
+@on_ranks(1, ["shm"])
+def test_alloc_does_without_a_registration_that_fails(comm):
+    failing = mock.patch("ucomm.comm.allocation.Registration", side_effect=ucomm.TransportError)
+    with failing as registration:
+        assert_same(passed_on(comm, ucomm.alloc(5)), np.zeros(5))
+    assert registration.called

@@ -9,7 +9,7 @@ from typing import Any, Literal, SupportsIndex
 from numpy.typing import DTypeLike
 
 from ucomm.comm import exiting
-from ucomm.core.errors import ClosedError
+from ucomm.core.errors import ClosedError, TransportError
 from ucomm.core.memory import checked_shape, plain_dtype, zeroed_pages
 from ucomm.core.rma import Registration
 
@@ -35,7 +35,7 @@ def alloc(
     array = zeroed_pages(dims, plain)
     held = []
     for worker in exiting.workers() if math.prod(dims) else ():
-        with suppress(ClosedError):
+        with suppress(ClosedError, TransportError):  # as under a low `ulimit -l`
             held.append(Registration(worker, array.ctypes.data, array.nbytes))
     weakref.finalize(array.base, held.clear).atexit = False  # which every view keeps alive
     return array

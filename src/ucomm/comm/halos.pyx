@@ -148,9 +148,19 @@ cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
     return plan
 
 
+cdef inline bint is_exact(width) noexcept:
+    """Whether it can be a key as it is. A tensor may change, and 1.0 would pass for 1."""
+    if type(width) is not tuple:
+        return type(width) is int
+    for item in <tuple>width:
+        if type(item) is not int:
+            return False
+    return True
+
+
 cdef HaloPlan cached_plan(Team team, grid, dict plans, Buffer array, width, bint corners):
     cdef object view = array.array
-    if type(width) is not int and type(width) is not tuple:
+    if not is_exact(width):
         name = "halo_exchange: width"
         width = tuple(integers(name, width)) if np.iterable(width) else integer(name, width)
     key = (view.shape, view.strides, view.dtype, array.part.descriptor.dtype, width, corners,

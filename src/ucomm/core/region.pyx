@@ -15,6 +15,7 @@ import numpy as np
 from ucomm.core import arrays
 from ucomm.core.errors import ConfigError
 from ucomm.core.memory import checked_shape, zeroed_pages
+from ucomm.core.subclasses import plain_view
 
 cnp.import_array()
 
@@ -91,7 +92,8 @@ cdef dict interface_of(Buffer buffer):
 
 
 cdef Buffer parsed(obj, str call):
-    cdef Buffer buffer = as_buffer(obj._lend_to_ucomm() if type(obj) is BufferRegion else obj)
+    cdef Buffer buffer = as_buffer(
+        obj._lend_to_ucomm() if type(obj) is BufferRegion else plain_view(obj))
     if buffer is None:
         raise TypeError(f"{call}: a {type(obj).__name__} is no array of plain data")
     return buffer
