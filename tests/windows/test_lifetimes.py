@@ -178,3 +178,33 @@ def test_a_window_does_without_a_registration_that_fails(comm):
     window.fence()
     assert refusal.called and (window.get(np.empty(10**5, int), 1) == 1).all()
     window.free()
+
+
+def test_the_memory_goes_if_a_death_ends_the_last_barrier_on_some_ranks_only(ranks):
+    """Rank 2 signals only rank 0 before it stops, so that rank 1 alone is left waiting for it."""
+    code = """
+        import signal, weakref
+        comm.set_algorithm("barrier", "dissemination")
+        array, pids = np.ones(3), comm.allgather(os.getpid())
+        window, alive = comm.window(array), weakref.ref(array)
+        del array
+        window.fence()
+        if rank == 2:
+            comm.recv(0), comm.recv(1)
+            del window
+            os.kill(os.getpid(), signal.SIGSTOP)
+        comm.send(None, 2)
+        while open(f"/proc/{pids[2]}/stat").read().rpartition(")")[2].split()[0] != "T":
+            time.sleep(0.005)
+        try:
+            window.free()
+            os.kill(pids[2], signal.SIGKILL)
+        except ucomm.RankFailedError:
+            print("failed on", rank)
+        survivors = comm.shrink()
+        while alive() is not None:
+            time.sleep(0.01)
+        survivors.barrier()
+    """
+    job = ranks(3, code, "--keep-going").finish()
+    assert (job.returncode, job.out) == (0, "failed on 1\n"), job.err

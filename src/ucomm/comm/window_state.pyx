@@ -28,6 +28,7 @@ cdef class Closing(Request):
     """Ends the exposure once no rank can be in an access.
 
     The barrier shows that. If it fails, each rank that is still there says so by a message.
+    It may have succeeded on some of those, which learn of that from a second one.
     """
 
     cdef Exposure exposure
@@ -37,10 +38,7 @@ cdef class Closing(Request):
     cdef int resume(self, Request step) except -1:
         cdef int rank
         if self.awaited is None and step.operation.outcome != DONE:
-            self.awaited = [rank for rank in range(self.team.size) if self.is_there(rank)]
-            for rank in self.awaited:
-                with suppress(Error):
-                    start_sending(self.team, None, rank, FREED, "free").release_to_caller()
+            self.awaited = announce_freeing(self.team)
         while self.awaited and not self.team.queue.engine.leaving:
             rank = self.awaited.pop()
             with suppress(Error):  # it has gone meanwhile
@@ -50,8 +48,32 @@ cdef class Closing(Request):
             return 0  # which ends the receives unanswered
         return self.exposure.close()
 
-    cdef bint is_there(self, int rank) noexcept:
-        return rank != self.team.queue.rank and self.team.queue.peers[rank].absence == PENDING
+
+@cython.final
+cdef class Confirming(Request):
+    """Follows the second barrier, which no rank enters whose first has failed."""
+
+    cdef Team team
+    cdef Request first
+
+    cdef int resume(self, Request second) except -1:
+        if self.first.operation.outcome == DONE and second.operation.outcome != DONE:
+            announce_freeing(self.team)
+        return 0
+
+
+cdef list announce_freeing(Team team):
+    """Tell the other ranks that are still there, and return them."""
+    cdef int rank
+    cdef list ranks = [
+        rank for rank in range(team.queue.size)
+        if rank != team.queue.rank and team.queue.peers[rank].absence == PENDING]
+    for rank in ranks:
+        try:
+            start_sending(team, None, rank, FREED, "free").hold()
+        except Error:
+            pass  # it has gone meanwhile
+    return ranks
 
 
 @cython.final
@@ -78,6 +100,8 @@ cdef class WindowState:
 
     cdef Request start_freeing(self):
         cdef Closing closing
+        cdef Confirming confirming
+        cdef Request second
         if self.freeing is None:
             closing = Closing.__new__(Closing)
             closing.exposure, closing.team = self.exposure, self.team
@@ -88,6 +112,11 @@ cdef class WindowState:
             self.freeing = self.start_barrier(WINDOW_FREE)
             if not self.freeing.hold_for(closing):
                 closing.resume(self.freeing)
+            confirming = Confirming.__new__(Confirming)
+            confirming.team, confirming.first = self.team, self.freeing
+            second = self.start_barrier(WINDOW_FREE)
+            if not second.hold_for(confirming):
+                confirming.resume(second)
         return self.freeing
 
     cdef int await_device(self) except -1:
