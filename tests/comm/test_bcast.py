@@ -205,10 +205,9 @@ def test_misuse_is_refused_on_every_rank_and_leaves_the_communicator_working(job
         for x in (5, objects(2, 0)):
             with refused(TypeError, "out must be a writable array"):
                 comm.bcast(x, out=x)
-        if comm.rank == 0:
-            x = values((4,), 0)
-            with refused(ValueError, "overlaps"):
-                comm.bcast(x[1:], out=x[:-1])
+        x = values((4,), 0)
+        with refused(ValueError, "overlaps"):
+            comm.bcast(x[1:], comm.rank, out=x[:-1])
         return comm.bcast(comm.rank, 2)
 
     assert job(3).run(check) == [2, 2, 2]

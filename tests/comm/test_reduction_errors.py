@@ -113,11 +113,13 @@ def bad_calls(comm, memory):
 
 def refusals(comm):
     memory = np.arange(12.0)
-    if comm.rank == 1:  # alone, so anything sent would pair up with the call below
-        for error, text, bad_call in bad_calls(comm, memory):
-            with noting(text), pytest.raises(error, match=text):
-                bad_call()
-            assert_same(memory, np.arange(12.0))
+    for turn in range(comm.size):  # alone, so that a call which had started could not finish
+        if comm.rank == turn:
+            for error, text, bad_call in bad_calls(comm, memory):
+                with noting(text), pytest.raises(error, match=text):
+                    bad_call()
+                assert_same(memory, np.arange(12.0))
+        comm.sendrecv(None, dest=(comm.rank + 1) % 3, source=(comm.rank - 1) % 3)
     assert_same(comm.allreduce(memory), 3 * np.arange(12.0))
 
 

@@ -154,7 +154,7 @@ def test_an_out_that_does_not_fit_raises_wherever_it_is_passed(job, where):
 
 
 @on_a_few
-def test_the_root_may_try_again_after_misuse(job, where):
+def test_misuse_is_refused_on_the_root(job, where):
     def check(comm):
         size = comm.size
         x = values((2 * size,), 0)
@@ -170,9 +170,13 @@ def test_the_root_may_try_again_after_misuse(job, where):
             (ValueError, "overlaps", lambda: comm.scatter(x, out=x[1:3])),
             (ValueError, "part for rank 1", lambda: comm.scatter(np.split(x, size), out=x[2:4])),
         ]
-        for kind, pattern, call in mistakes if comm.rank == 0 else ():
-            with refused(kind, pattern):
-                call()
+        for kind, pattern, call in mistakes:
+            if comm.rank == 0:
+                with refused(kind, pattern):
+                    call()
+            else:  # which must refuse as many calls, for the next to match
+                with refused(ValueError, "root"):
+                    comm.scatter(root=size)
         same(comm.scatter(x), x[2 * comm.rank :][:2])
 
     job(*where).run(check)

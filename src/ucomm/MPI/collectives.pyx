@@ -26,6 +26,7 @@ from ucomm.core.errors import Error
 from ucomm.MPI import markers, ops
 from ucomm.MPI.errhandlers import report
 from ucomm.MPI.private_teams import private_state
+from ucomm.MPI.state import collective
 
 cdef object IN_PLACE = markers.IN_PLACE
 cdef Handle SUM = ops.SUM
@@ -214,126 +215,157 @@ cdef inline void hold(Buffer buffer, array) noexcept:
 cdef class Collectives(Handle):
     """The collectives on buffers that every communicator has."""
 
+    @collective
     def Barrier(self):
         """Wait until every rank has called this."""
         run(self, BARRIER, "Barrier", None, None)
 
+    @collective
     def barrier(self):
         """The same as ``Barrier``."""
         run(self, BARRIER, "barrier", None, None)
 
+    @collective
     def Ibarrier(self):
         """Start ``Barrier``, and return its Request."""
         return begin(self, BARRIER, "Ibarrier", None, None)
 
+    @collective
     def Bcast(self, buf, int root=0):
         """Copy the root's buffer into every other rank's."""
         run(self, BCAST, "Bcast", buf, buf, root)
 
+    @collective
     def Ibcast(self, buf, int root=0):
         """Start ``Bcast``, and return its Request."""
         return begin(self, BCAST, "Ibcast", buf, buf, root)
 
+    @collective
     def Gather(self, sendbuf, recvbuf, int root=0):
         """Collect a block from every rank in the root's ``recvbuf``."""
         run(self, GATHER, "Gather", sendbuf, recvbuf, root)
 
+    @collective
     def Igather(self, sendbuf, recvbuf, int root=0):
         """Start ``Gather``, and return its Request."""
         return begin(self, GATHER, "Igather", sendbuf, recvbuf, root)
 
+    @collective
     def Gatherv(self, sendbuf, recvbuf, int root=0):
         """Like ``Gather``, with a count and a displacement for each block."""
         run(self, GATHERV, "Gatherv", sendbuf, recvbuf, root)
 
+    @collective
     def Igatherv(self, sendbuf, recvbuf, int root=0):
         """Start ``Gatherv``, and return its Request."""
         return begin(self, GATHERV, "Igatherv", sendbuf, recvbuf, root)
 
+    @collective
     def Scatter(self, sendbuf, recvbuf, int root=0):
         """Give every rank its block of the root's ``sendbuf``."""
         run(self, SCATTER, "Scatter", sendbuf, recvbuf, root)
 
+    @collective
     def Iscatter(self, sendbuf, recvbuf, int root=0):
         """Start ``Scatter``, and return its Request."""
         return begin(self, SCATTER, "Iscatter", sendbuf, recvbuf, root)
 
+    @collective
     def Scatterv(self, sendbuf, recvbuf, int root=0):
         """Like ``Scatter``, with a count and a displacement for each block."""
         run(self, SCATTERV, "Scatterv", sendbuf, recvbuf, root)
 
+    @collective
     def Iscatterv(self, sendbuf, recvbuf, int root=0):
         """Start ``Scatterv``, and return its Request."""
         return begin(self, SCATTERV, "Iscatterv", sendbuf, recvbuf, root)
 
+    @collective
     def Allgather(self, sendbuf, recvbuf):
         """Collect a block from every rank, on every rank."""
         run(self, ALLGATHER, "Allgather", sendbuf, recvbuf)
 
+    @collective
     def Iallgather(self, sendbuf, recvbuf):
         """Start ``Allgather``, and return its Request."""
         return begin(self, ALLGATHER, "Iallgather", sendbuf, recvbuf)
 
+    @collective
     def Allgatherv(self, sendbuf, recvbuf):
         """Like ``Allgather``, with a count and a displacement for each block."""
         run(self, ALLGATHERV, "Allgatherv", sendbuf, recvbuf)
 
+    @collective
     def Iallgatherv(self, sendbuf, recvbuf):
         """Start ``Allgatherv``, and return its Request."""
         return begin(self, ALLGATHERV, "Iallgatherv", sendbuf, recvbuf)
 
+    @collective
     def Alltoall(self, sendbuf, recvbuf):
         """Send block r to rank r, and receive block r from it."""
         run(self, ALLTOALL, "Alltoall", sendbuf, recvbuf)
 
+    @collective
     def Ialltoall(self, sendbuf, recvbuf):
         """Start ``Alltoall``, and return its Request."""
         return begin(self, ALLTOALL, "Ialltoall", sendbuf, recvbuf)
 
+    @collective
     def Alltoallv(self, sendbuf, recvbuf):
         """Like ``Alltoall``, with a count and a displacement for each block."""
         run(self, ALLTOALLV, "Alltoallv", sendbuf, recvbuf)
 
+    @collective
     def Ialltoallv(self, sendbuf, recvbuf):
         """Start ``Alltoallv``, and return its Request."""
         return begin(self, ALLTOALLV, "Ialltoallv", sendbuf, recvbuf)
 
+    @collective
     def Alltoallw(self, sendbuf, recvbuf):
         """Like ``Alltoallv``, with a datatype for each block and displacements in bytes."""
         run(self, ALLTOALLW, "Alltoallw", sendbuf, recvbuf)
 
+    @collective
     def Ialltoallw(self, sendbuf, recvbuf):
         """Start ``Alltoallw``, and return its Request."""
         return begin(self, ALLTOALLW, "Ialltoallw", sendbuf, recvbuf)
 
+    @collective
     def Reduce(self, sendbuf, recvbuf, Handle op=SUM, int root=0):
         """Combine every rank's ``sendbuf`` in the root's ``recvbuf``."""
         run(self, REDUCE, "Reduce", sendbuf, recvbuf, root, op)
 
+    @collective
     def Ireduce(self, sendbuf, recvbuf, Handle op=SUM, int root=0):
         """Start ``Reduce``, and return its Request."""
         return begin(self, REDUCE, "Ireduce", sendbuf, recvbuf, root, op)
 
+    @collective
     def Allreduce(self, sendbuf, recvbuf, Handle op=SUM):
         """Combine every rank's ``sendbuf``, on every rank."""
         run(self, ALLREDUCE, "Allreduce", sendbuf, recvbuf, 0, op)
 
+    @collective
     def Iallreduce(self, sendbuf, recvbuf, Handle op=SUM):
         """Start ``Allreduce``, and return its Request."""
         return begin(self, ALLREDUCE, "Iallreduce", sendbuf, recvbuf, 0, op)
 
+    @collective
     def Reduce_scatter_block(self, sendbuf, recvbuf, Handle op=SUM):
         """Combine the buffers, and give each rank an equal share of the result."""
         run(self, REDUCE_SCATTER, "Reduce_scatter_block", sendbuf, recvbuf, 0, op, ...)
 
+    @collective
     def Ireduce_scatter_block(self, sendbuf, recvbuf, Handle op=SUM):
         """Start ``Reduce_scatter_block``, and return its Request."""
         return begin(self, REDUCE_SCATTER, "Ireduce_scatter_block", sendbuf, recvbuf, 0, op, ...)
 
+    @collective
     def Reduce_scatter(self, sendbuf, recvbuf, recvcounts=None, Handle op=SUM):
         """Combine the buffers, and give each rank its ``recvcounts[rank]`` items."""
         run(self, REDUCE_SCATTER, "Reduce_scatter", sendbuf, recvbuf, 0, op, recvcounts)
 
+    @collective
     def Ireduce_scatter(self, sendbuf, recvbuf, recvcounts=None, Handle op=SUM):
         """Start ``Reduce_scatter``, and return its Request."""
         return begin(self, REDUCE_SCATTER, "Ireduce_scatter", sendbuf, recvbuf, 0, op, recvcounts)
@@ -342,18 +374,22 @@ cdef class Collectives(Handle):
 cdef class Scans(Handle):
     """The collectives that only an intracommunicator has."""
 
+    @collective
     def Scan(self, sendbuf, recvbuf, Handle op=SUM):
         """Combine the buffers of the ranks up to and including this one."""
         run(self, SCAN, "Scan", sendbuf, recvbuf, 0, op)
 
+    @collective
     def Iscan(self, sendbuf, recvbuf, Handle op=SUM):
         """Start ``Scan``, and return its Request."""
         return begin(self, SCAN, "Iscan", sendbuf, recvbuf, 0, op)
 
+    @collective
     def Exscan(self, sendbuf, recvbuf, Handle op=SUM):
         """Combine the buffers of the ranks before this one."""
         run(self, EXSCAN, "Exscan", sendbuf, recvbuf, 0, op)
 
+    @collective
     def Iexscan(self, sendbuf, recvbuf, Handle op=SUM):
         """Start ``Exscan``, and return its Request."""
         return begin(self, EXSCAN, "Iexscan", sendbuf, recvbuf, 0, op)
@@ -362,42 +398,52 @@ cdef class Scans(Handle):
 cdef class NeighborCollectives(Handle):
     """The collectives along the edges of a topology."""
 
+    @collective
     def Neighbor_allgather(self, sendbuf, recvbuf):
         """Send a block to every destination, and receive one from each source."""
         run(self, NEIGHBOR_ALLGATHER, "Neighbor_allgather", sendbuf, recvbuf)
 
+    @collective
     def Ineighbor_allgather(self, sendbuf, recvbuf):
         """Start ``Neighbor_allgather``, and return its Request."""
         return begin(self, NEIGHBOR_ALLGATHER, "Ineighbor_allgather", sendbuf, recvbuf)
 
+    @collective
     def Neighbor_allgatherv(self, sendbuf, recvbuf):
         """Like ``Neighbor_allgather``, with a count and a displacement for each block."""
         run(self, NEIGHBOR_ALLGATHERV, "Neighbor_allgatherv", sendbuf, recvbuf)
 
+    @collective
     def Ineighbor_allgatherv(self, sendbuf, recvbuf):
         """Start ``Neighbor_allgatherv``, and return its Request."""
         return begin(self, NEIGHBOR_ALLGATHERV, "Ineighbor_allgatherv", sendbuf, recvbuf)
 
+    @collective
     def Neighbor_alltoall(self, sendbuf, recvbuf):
         """Send each destination its own block, and receive one from each source."""
         run(self, NEIGHBOR_ALLTOALL, "Neighbor_alltoall", sendbuf, recvbuf)
 
+    @collective
     def Ineighbor_alltoall(self, sendbuf, recvbuf):
         """Start ``Neighbor_alltoall``, and return its Request."""
         return begin(self, NEIGHBOR_ALLTOALL, "Ineighbor_alltoall", sendbuf, recvbuf)
 
+    @collective
     def Neighbor_alltoallv(self, sendbuf, recvbuf):
         """Like ``Neighbor_alltoall``, with a count and a displacement for each block."""
         run(self, NEIGHBOR_ALLTOALLV, "Neighbor_alltoallv", sendbuf, recvbuf)
 
+    @collective
     def Ineighbor_alltoallv(self, sendbuf, recvbuf):
         """Start ``Neighbor_alltoallv``, and return its Request."""
         return begin(self, NEIGHBOR_ALLTOALLV, "Ineighbor_alltoallv", sendbuf, recvbuf)
 
+    @collective
     def Neighbor_alltoallw(self, sendbuf, recvbuf):
         """Like ``Neighbor_alltoallv``, with a datatype for each block, and distances in bytes."""
         run(self, NEIGHBOR_ALLTOALLW, "Neighbor_alltoallw", sendbuf, recvbuf)
 
+    @collective
     def Ineighbor_alltoallw(self, sendbuf, recvbuf):
         """Start ``Neighbor_alltoallw``, and return its Request."""
         return begin(self, NEIGHBOR_ALLTOALLW, "Ineighbor_alltoallw", sendbuf, recvbuf)

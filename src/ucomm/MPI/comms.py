@@ -19,7 +19,7 @@ from ucomm.MPI.objects import ObjectCollectives
 from ucomm.MPI.persistent import PersistentCollectives
 from ucomm.MPI.recovery import Recovery
 from ucomm.MPI.requests import Request
-from ucomm.MPI.state import CommState
+from ucomm.MPI.state import CommState, collective
 
 predefined_attributes: dict[int, Any] = {
     constants.TAG_UB: constants._LARGEST_TAG,
@@ -143,6 +143,7 @@ class Comm(
         """The same as ``Dup``."""
         return Comm.Dup(self)
 
+    @collective
     @reported
     def Dup(self, info: Info | None = None) -> Self:
         """Return a communicator of the same ranks and topology, whose traffic is separate."""
@@ -154,6 +155,7 @@ class Comm(
         """Like ``Dup``, with other hints."""
         return Comm.Dup(self, info)
 
+    @collective
     @reported
     def Idup(self, info: Info | None = None) -> tuple[Self, Request]:
         """Start ``Dup``. The communicator can be used once the request has finished."""
@@ -172,6 +174,7 @@ class Comm(
         """Like ``Idup``, with other hints."""
         return Comm.Idup(self, info)
 
+    @collective
     @reported
     def Split(self, color: int = 0, key: int = 0) -> Any:
         """Return a communicator of the ranks with this color, by key; COMM_NULL for UNDEFINED."""
@@ -180,6 +183,7 @@ class Comm(
             raise errors.failure(ERR_ARG, f"Split: the color is {color}, but cannot be negative")
         return self._split("Split", None if color == UNDEFINED else color, key)
 
+    @collective
     @reported
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
         """Return a communicator of the ranks on this host; no finer resource is known."""
@@ -195,6 +199,7 @@ class Comm(
             raise errors.failure(ERR_ARG, f"Split_type: {split_type} is no type of split")
         return self._split("Split_type", team.hosts[team.rank] if by_host else None, key)
 
+    @collective
     @reported
     def Create(self, group: Group) -> Any:
         """Return a communicator of a group, or COMM_NULL outside it. Every rank must call this."""

@@ -22,6 +22,7 @@ from ucomm.MPI.errhandlers import reported
 from ucomm.MPI.errors import failure, text_of, whole_number
 from ucomm.MPI.info import INFO_NULL, Info, hints_of
 from ucomm.MPI.intercomms import intercomm_of, led_by
+from ucomm.MPI.state import collective
 
 if TYPE_CHECKING:
     from ucomm.bootstrap.doors import Channel
@@ -70,6 +71,7 @@ class Spawning(CommBasis):
 
     __slots__ = ()
 
+    @collective
     @reported
     def Spawn(
         self,
@@ -91,6 +93,7 @@ class Spawning(CommBasis):
             if errcodes is not None and codes:
                 errcodes[:] = codes[0]
 
+    @collective
     @reported
     def Spawn_multiple(
         self,
@@ -105,6 +108,7 @@ class Spawning(CommBasis):
         codes = [] if errcodes is None else errcodes
         return _spawn(self, "Spawn_multiple", root, codes, (command, args, maxprocs, info))
 
+    @collective
     @reported
     def Accept(self, port_name: str, info: Info = INFO_NULL, root: int = 0) -> "Intercomm":
         """Wait for a group to ``Connect`` to a port that the root has opened.
@@ -115,6 +119,7 @@ class Spawning(CommBasis):
 
         return _meet_at_port(self, "Accept", ports.admit, port_name, info, root)
 
+    @collective
     @reported
     def Connect(self, port_name: str, info: Info = INFO_NULL, root: int = 0) -> "Intercomm":
         """Wait until the group behind a port calls ``Accept``. ``info`` is as for that."""

@@ -8,7 +8,7 @@ from ucomm.MPI.errhandlers import Errhandler, reported
 from ucomm.MPI.errors import failure, whole_number
 from ucomm.MPI.groups import Group
 from ucomm.MPI.info import INFO_NULL, Info
-from ucomm.MPI.state import CommState
+from ucomm.MPI.state import CommState, collective
 
 if TYPE_CHECKING:
     from ucomm.comm.meeting import Union
@@ -20,6 +20,7 @@ class Bridging(CommBasis):
 
     __slots__ = ()
 
+    @collective
     @reported
     def Create_intercomm(
         self, local_leader: int, peer_comm: "Intracomm", remote_leader: int, tag: int = 0
@@ -76,6 +77,7 @@ class TwoGroups(CommBasis):
         state.hints, state.errhandler = union.hints, union.errhandler
         return cls._of(state)
 
+    @collective
     @reported
     def Merge(self, high: bool = False) -> "Intracomm":
         """Return one communicator of both groups. A group that passes ``high`` comes second."""

@@ -14,7 +14,7 @@ from ucomm.MPI.intercomms import Bridging, TwoGroups
 from ucomm.MPI.objects import ObjectScans
 from ucomm.MPI.persistent import PersistentScans
 from ucomm.MPI.shapes import AdjacentEdges, Cartesian, WholeGraph, dealt_edges
-from ucomm.MPI.state import CommState
+from ucomm.MPI.state import CommState, collective
 
 if TYPE_CHECKING:
     from ucomm.MPI.topologies import Cartcomm, Distgraphcomm, Graphcomm
@@ -69,16 +69,19 @@ class Intracomm(Comm, PersistentScans, ObjectScans, Bridging, Spawning):
             context = state.hidden.recv(ranks[0], key)
         return CommState(state.derive(ranks, context))
 
+    @collective
     @reported
     def Create_cart(self, dims: _Ints, periods: Any = None, reorder: bool = False) -> "Cartcomm":
         """Return the first ranks as a grid in C order; those left over get COMM_NULL."""
         return self._arrange("Create_cart", Cartesian(dims, periods))  # type: ignore[no-any-return]
 
+    @collective
     @reported
     def Create_graph(self, index: _Ints, edges: _Ints, reorder: bool = False) -> "Graphcomm":
         """Return the first ranks as a graph. ``index`` has where each one's ``edges`` end."""
         return self._arrange("Create_graph", WholeGraph(index, edges))  # type: ignore[no-any-return]
 
+    @collective
     @reported
     def Create_dist_graph_adjacent(
         self,
@@ -97,6 +100,7 @@ class Intracomm(Comm, PersistentScans, ObjectScans, Bridging, Spawning):
         made._state.hints = hints_of(info, call)
         return made
 
+    @collective
     @reported
     def Create_dist_graph(
         self,

@@ -10,4 +10,4 @@ cdef class Pickle:
 
 
 cdef Buffer pickled(obj, bint snapshot)
-cdef object unpickled(Part* part, destination)
+cdef object unpickled(Part* part, destination, bint keeps=*)

@@ -1,11 +1,10 @@
 """MPI.pickle, and the payloads of the lower-case calls."""
 
 cimport cython
-from cpython.bytes cimport PyBytes_FromStringAndSize
 
 from ucomm.core.buffer cimport Buffer
-from ucomm.core.part cimport AS_OBJECT, Part, describe_bytes, release_part
-from ucomm.core.payload cimport gather_pieces, take_payload
+from ucomm.core.part cimport AS_OBJECT, Part, describe_bytes
+from ucomm.core.payload cimport Arrival, arrival_of, copy_payload, gather_pieces, take_payload
 from ucomm.core.reduction cimport INT8, UINT8
 
 import os
@@ -131,12 +130,22 @@ cdef Buffer pickled(obj, bint snapshot):
     return payload
 
 
-cdef object unpickled(Part* part, destination):
-    """The object in a part that has arrived in new memory. Plain bytes are taken for a pickle."""
+cdef object unpickled(Part* part, destination, bint keeps=False):
+    """The object in a part that has arrived in new memory. Plain bytes are taken for a pickle.
+
+    The part still has its data after an interrupt, or if it ``keeps`` it.
+    """
     cdef bint is_object = part.descriptor.form == AS_OBJECT
     if part.descriptor.ndim != (not is_object) or part.residence != NULL or not (
             is_object or part.descriptor.dtype in (INT8, UINT8)):
-        return take_payload(part, destination)
-    text = PyBytes_FromStringAndSize(part.data, part.descriptor.nbytes)
-    release_part(part)
-    return shared.loader(text) if text else None
+        return copy_payload(part, destination) if keeps else take_payload(part, destination)
+    cdef Arrival arrival = arrival_of(part)
+    arrival.take_bytes()
+    try:
+        loaded = shared.loader(arrival.keeper) if arrival.keeper else None
+    except BaseException as error:
+        arrival.abort(error)
+        raise
+    if keeps:
+        arrival.put_back()
+    return loaded

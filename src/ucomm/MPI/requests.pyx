@@ -3,6 +3,7 @@
 from ucomm.comm.repeats cimport Call
 from ucomm.comm.transfers cimport PointToPoint, Posting
 from ucomm.core.engine cimport CANCELLED, PEER_LEFT, PENDING, is_pending
+from ucomm.core.interrupts cimport is_interrupt, raise_postponed
 from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport NEVER, UNSETTLED, Request as Native, before_returning
 from ucomm.core.system cimport sched_yield
@@ -128,14 +129,19 @@ cdef object conclude(Request request, Status status, bint retires):
     """The result of a request that has finished. Unless it only looks, this ends the request."""
     cdef Native native = active(request)
     hooks = hooks_of(native)
+    raise_postponed()
     try:
         result = None if native is None else native.outcome()
         if request.then is not None:
             then, request.then = request.then, None
             result = then(result)
         return None if request.has_no_result else result
-    except Error as error:
-        raise report(request.comm, error)
+    except BaseException as error:
+        if is_interrupt(error) and native is not None and native.settlement == UNSETTLED:
+            retires, hooks = False, None  # the next wait gets the result
+        if isinstance(error, Error):
+            raise report(request.comm, error)
+        raise
     finally:
         if status is not None:
             fill_status(status, native)
@@ -168,12 +174,27 @@ cdef list listed(requests):
     return items
 
 
+cdef int settle_all(list requests) except -1:
+    """Unpickle first, so that an interrupt finds no request ended whose result it would lose."""
+    cdef Native native
+    for request in requests:
+        native = active(<Request>request)
+        if native is not None and native.settlement == UNSETTLED:
+            try:
+                native.outcome()
+            except BaseException as error:
+                if is_interrupt(error):  # any other is raised again when it is concluded
+                    raise
+    return raise_postponed()
+
+
 cdef list conclude_all(list requests, statuses, bint retires):
     """All are concluded before an error is raised. Given statuses, those say which failed."""
     cdef Status status = None
     cdef list results = []
     cdef list failures = []
     cdef Py_ssize_t index
+    settle_all(requests)
     if isinstance(statuses, list):
         statuses.extend([Status() for _ in range(len(requests) - len(statuses))])
     for index in range(len(requests)):
@@ -237,7 +258,8 @@ cdef list finished_among(list requests, bint blocks):
         try:
             wait_any(awaited)
         except Exception as error:  # a request's own is raised again when it is concluded
-            if all([is_pending((<Native>each).operation) for each in awaited]):
+            if is_interrupt(error) or all([
+                    is_pending((<Native>each).operation) for each in awaited]):
                 raise report(first.comm, error)
 
 

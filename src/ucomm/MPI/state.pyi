@@ -1,11 +1,15 @@
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from ucomm.collectives.team import Team
 from ucomm.comm.communicator import Comm
 from ucomm.core.request import Request
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
 HIDDEN_BIT: int
+
+def collective(method: _Method, /) -> _Method: ...
 
 @final
 class CommState:

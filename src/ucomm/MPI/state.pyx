@@ -26,6 +26,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 
+from ucomm.collectives.refusals import counting_refusals
 from ucomm.collectives.team import snapshot
 from ucomm.comm.communicator import over
 from ucomm.comm.wildcard import ANY
@@ -125,6 +126,14 @@ cdef class CommState:
     def call_roll(self, str call, answer, conclusion):
         """A request for ``conclusion`` of the surviving ranks' answers."""
         return start_roll_call(self.team, call, answer, conclusion).release_to_caller()
+
+
+def _team_of(comm):
+    state = (<Handle>comm)._state if isinstance(comm, Handle) else None
+    return (<CommState>state).team if type(state) is CommState else None
+
+
+collective = counting_refusals(_team_of)
 
 
 cdef CommState checked_state(Handle comm, str call):

@@ -25,7 +25,7 @@ from ucomm.MPI.shapes import (
     require_ranks,
     with_proc_null,
 )
-from ucomm.MPI.state import CommState
+from ucomm.MPI.state import CommState, collective
 
 
 class Topocomm(Intracomm, PersistentNeighborCollectives, NeighborObjects):
@@ -134,6 +134,7 @@ class Cartcomm(Topocomm):
         source, dest = with_proc_null(grid.shift(int(direction), whole_number(disp)))
         return source, dest
 
+    @collective
     @reported
     def Sub(self, remain_dims: Sequence[bool]) -> "Cartcomm":
         """Return the grid through this rank along the axes that remain."""

@@ -8,6 +8,7 @@ from ucomm.comm.transfers cimport Posting, Send, Swap, finished_send, join, prep
 from ucomm.core.buffer cimport Buffer, as_buffer, dtype_text, require_intact
 from ucomm.core.engine cimport (
     ABANDONED, CANCELLED, DONE, complete, is_pending, lock, unlock_after_change)
+from ucomm.core.interrupts cimport is_interrupt
 from ucomm.core.messages cimport start_receive, start_send, withdraw_receive
 from ucomm.core.part cimport Descriptor, Part, release_part
 from ucomm.core.request cimport LENGTHY_BYTES, Request, note_destination
@@ -153,30 +154,14 @@ cdef Request send(CommState state, Buffer payload, int dest, int tag, int mode, 
 @cython.final
 cdef class Reception(Posting):
     cdef object settle(self):
-        cdef int64_t outcome = self.operation.outcome
-        cdef Buffer target = self.target
-        cdef Part start
+        try:
+            result = deliver(self)
+        except BaseException as error:
+            if not is_interrupt(error):
+                self.target = None
+            raise
         self.target = None
-        if outcome == CANCELLED and not self.worker.engine.leaving:
-            return None
-        if outcome == ABANDONED:
-            raise revocation(self.call)
-        if outcome != DONE:
-            raise self.error_for(outcome, self.rank if self.rank >= 0 else self.transfer.rank)
-        if target is None:
-            return unpickled(&self.part, self.destination)
-        cdef int source = self.state.group_ranks[self.transfer.rank]
-        if self.part.owns_data:
-            error = truncation(
-                self.call, source, target.part.descriptor.nbytes, &self.part.descriptor)
-            self.part.descriptor.nbytes = target.part.descriptor.nbytes
-            start = self.part
-            copy_packed(&target.part, &start)
-            release_part(&self.part)
-            raise error
-        require_intact(&self.part)
-        if types_clash(target.part.descriptor.dtype, &self.part.descriptor):
-            raise clash(self.call, source, target.part.descriptor.dtype, &self.part.descriptor)
+        return result
 
     cdef int stalled(self) except -1:
         if not self.state.is_revoked():
@@ -187,6 +172,33 @@ cdef class Reception(Posting):
         if not was_posted and self.call.endswith("robe"):
             raise revocation(self.call)
         return 0
+
+
+cdef object deliver(Reception request):
+    cdef int64_t outcome = request.operation.outcome
+    cdef Buffer target = request.target
+    cdef Part start
+    if outcome == CANCELLED and not request.worker.engine.leaving:
+        return None
+    if outcome == ABANDONED:
+        raise revocation(request.call)
+    if outcome != DONE:
+        raise request.error_for(
+            outcome, request.rank if request.rank >= 0 else request.transfer.rank)
+    if target is None:
+        return unpickled(&request.part, request.destination)
+    cdef int source = request.state.group_ranks[request.transfer.rank]
+    if request.part.owns_data:
+        error = truncation(
+            request.call, source, target.part.descriptor.nbytes, &request.part.descriptor)
+        request.part.descriptor.nbytes = target.part.descriptor.nbytes
+        start = request.part
+        copy_packed(&target.part, &start)
+        release_part(&request.part)
+        raise error
+    require_intact(&request.part)
+    if types_clash(target.part.descriptor.dtype, &request.part.descriptor):
+        raise clash(request.call, source, target.part.descriptor.dtype, &request.part.descriptor)
 
 
 cdef object truncation(str call, int source, int64_t room, const Descriptor* arrived):

@@ -20,6 +20,7 @@ from ucomm.MPI.intracomms import Intracomm
 from ucomm.MPI.markers import BOTTOM
 from ucomm.MPI.memory import ExportingHandle, buffer
 from ucomm.MPI.rma import Accesses
+from ucomm.MPI.state import collective
 from ucomm.MPI.window_state import WinState, exposable
 from ucomm.MPI.world import COMM_SELF
 
@@ -54,6 +55,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
     _null_name = "MPI_WIN_NULL"
 
     @classmethod
+    @collective
     def Create(
         cls, memory: Any, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
     ) -> Self:
@@ -62,6 +64,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         return cls._make("Win.Create", own, disp_unit, info, comm, "window", exposable(own))
 
     @classmethod
+    @collective
     def Allocate(
         cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
     ) -> Self:
@@ -69,6 +72,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         return cls._allocate("Win.Allocate", size, disp_unit, info, comm, shared=False)
 
     @classmethod
+    @collective
     def Allocate_shared(
         cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
     ) -> Self:
@@ -81,6 +85,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         return win
 
     @classmethod
+    @collective
     def Create_dynamic(cls, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Self:
         """Return a window without memory. Its displacements are addresses; see ``Attach``."""
         return cls._make("Win.Create_dynamic", buffer(), 1, info, comm, "dynamic_window")

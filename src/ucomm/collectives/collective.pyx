@@ -11,6 +11,7 @@ from ucomm.collectives.part_executor cimport advance_part_steps
 from ucomm.collectives.preludes cimport (
     await_operands, await_parts, keep_own_parts_on_device, vote_on_route)
 from ucomm.collectives.queue cimport Queue, Task, ask_peers, enqueue
+from ucomm.collectives.refusals cimport note_call
 from ucomm.collectives.revocations cimport revocation_error
 from ucomm.collectives.shm_exchange cimport advance_exchange
 from ucomm.collectives.shm_reduce cimport advance_direct, advance_sliced
@@ -55,6 +56,8 @@ cdef class Collective(Request):
         return 0
 
     cdef void submit(self, Task* before) noexcept:
+        if before == NULL and self.task.signature.kind != SETUP:
+            note_call(self.team)
         if self.lengthy:
             with nogil:
                 lock(self.task.queue.engine)
@@ -78,7 +81,10 @@ cdef class Collective(Request):
         return Request.finished(self)
 
     cdef int given_up(self) except -1:
-        self.team.given_up = self
+        if self.interrupted:
+            self.team.given_up = <void*>self
+        elif self.team.given_up == <void*>self:
+            self.team.given_up = NULL
         return 0
 
     cdef int stalled(self) except -1:

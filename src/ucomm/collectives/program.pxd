@@ -25,7 +25,7 @@ cdef Collective start_carefully(Collective request)
 cdef inline bint is_ready(Collective request) noexcept:
     """Whether the request can simply be planned and submitted."""
     return (
-        request.team.segment_state == SETTLED and request.team.given_up is None
+        request.team.segment_state == SETTLED and request.team.given_up == NULL
         and not request.team.queue.engine.leaving and not request.is_program)
 
 

@@ -14,15 +14,16 @@ from ucomm.collectives.queue cimport abandon, vacate
 from ucomm.collectives.revocations cimport revocation_error
 from ucomm.collectives.segments cimport (
     MAX_SEGMENTS, attach_segments, create_segment, release_segments)
-from ucomm.collectives.signature cimport NEIGHBOR_ALLTOALL, SETUP
+from ucomm.collectives.signature cimport NEIGHBOR_ALLTOALL, SETUP, kind_name
 from ucomm.collectives.team cimport BEING_SET_UP, SETTLED, UNTRIED, Team
 from ucomm.core.engine cimport DISAGREED, lock, unlock, unlock_after_change
+from ucomm.core.interrupts cimport despite_interrupt, is_interrupt, postpone
 from ucomm.core.part cimport describe_bytes
 from ucomm.core.request cimport NEVER, Request
 from ucomm.core.scope cimport Scope, take_scope
 from ucomm.core.worker cimport require_open
 
-from ucomm.core.errors import Error
+from ucomm.core.errors import ClosedError, Error
 from ucomm.core.supplies import shared_memory_remedy
 from ucomm.core.wording import name_ranks, warn
 
@@ -54,7 +55,7 @@ cdef class Program(Collective):
             while True:
                 step = next_step(self, step)
                 step.is_step = True
-                step.plan()
+                plan_step(step)
                 step.submit(&self.state)
                 if step.hold_for(self):
                     return 0
@@ -64,9 +65,18 @@ cdef class Program(Collective):
             self.failure = error
             if step is not None and step.operation.outcome == DISAGREED:
                 self.disputed = step.task.signature.sequence
-            if not isinstance(error, Exception) or (
+            if is_interrupt(error):
+                postpone(error)
+                self.failure = ClosedError(
+                    f"{kind_name(self.state.signature.kind)} was interrupted where it cannot go "
+                    "on, so the communicator is revoked")
+            if self.failure is not error or not isinstance(error, Exception) or (
                     step is not None and step.task.signature.sequence == 0):
                 revoke(self.team)  # the other ranks would wait for the steps left out
+            elif step is None:
+                lock(self.worker.engine)
+                self.state.refusals += 1
+                unlock(self.worker.engine)
         self.steps = self.subject = None
         return self.conclude()
 
@@ -85,9 +95,13 @@ cdef class Program(Collective):
         return self.value
 
 
+cdef int plan_step(Collective step) except -1:
+    return despite_interrupt(lambda: step.plan())
+
+
 cdef Collective next_step(Program program, Collective finished):
     try:
-        result = None if finished is None else finished.settle()
+        result = None if finished is None else despite_interrupt(lambda: finished.settle())
     except Exception as error:
         return program.steps.throw(error)
     return program.steps.send(result)
@@ -118,10 +132,9 @@ cdef Collective start_carefully(Collective request):
     cdef Team team = request.team
     cdef Collective setup, program
     require_open(team.worker)
-    if team.given_up is not None:
-        if team.given_up.interrupted:
-            revoke(team)  # or this call would pair up with the one the others are still in
-        team.given_up = None
+    if team.given_up != NULL:
+        revoke(team)  # or this call would pair up with the one the others are still in
+        team.given_up = NULL
     if team.segment_state == UNTRIED:
         team.segment_state = BEING_SET_UP
         setup = new_program(team, SETUP, -1, share_segments(team))
@@ -162,7 +175,7 @@ cdef Announcement announce(Team team, bytes text):
     cdef int size = team.queue.size
     cdef int rank
     request.open(team, SETUP, NEIGHBOR_ALLTOALL, size, size, -1)
-    request.algorithm = team.named(NEIGHBOR_ALLTOALL, "direct")
+    request.algorithm = despite_interrupt(lambda: team.named(NEIGHBOR_ALLTOALL, "direct"))
     request.state.by_occurrence = True
     request.keep(text)
     for rank in range(size):
@@ -199,7 +212,7 @@ def share_segments(Team team):
         if not shared:
             if all(offers):  # a segment may have gone with its rank, and then this raises
                 yield announce(team, b"")
-            warn_of_messages(team, offers, verdicts)
+            despite_interrupt(lambda: warn_of_messages(team, offers, verdicts))
     finally:
         if not shared:
             lock(team.worker.engine)

@@ -31,6 +31,7 @@ cdef struct Queue:  # a communicator's collectives, which run one at a time in c
     int64_t sequence
     int64_t moves  # changes while the first task gets on
     uint32_t history
+    uint32_t refusals  # of calls since the last task
     Link early_questions
     Revocation revocation
     int64_t* sleeping  # our flag in shared memory, if there is any
@@ -50,6 +51,7 @@ cdef struct Task:
     bint (*awaits)(const Task* task, int rank) noexcept nogil  # NULL unless only it can tell
     const void* steps  # of its schedule
     void* run  # its transfers, and the executor's state
+    uint32_t refusals  # of calls since the task before
     bint done
     bint asked
     bint leaked  # UCX may still use its memory

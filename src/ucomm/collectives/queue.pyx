@@ -11,7 +11,7 @@ from libc.string cimport memcpy, memset
 
 from ucomm.collectives.ballots cimport answer_ballots, close_box, decline_around, open_box
 from ucomm.collectives.signature cimport (
-    Signature, extend_history, hears_from_all, is_vote, may_agree)
+    SETUP, Signature, extend_history, hears_from_all, is_vote, may_agree)
 from ucomm.core.endpoints cimport post_control, reject
 from ucomm.core.engine cimport (
     ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Activity,
@@ -76,7 +76,7 @@ cdef void announce_sleep(Activity* activity) noexcept nogil:
 cdef inline void begin(Queue* queue, Task* task) noexcept nogil:
     queue.sequence += 1
     task.signature.sequence = queue.sequence
-    task.signature.history = queue.history
+    task.signature.history = queue.history + task.refusals
     queue.history = extend_history(&task.signature)
     queue.remembered[<size_t>queue.sequence % REMEMBERED] = task.signature
     if not is_empty(&queue.early_questions):
@@ -123,6 +123,10 @@ cdef bint advance_queue(Activity* activity) noexcept nogil:
 cdef void enqueue(Task* task, Task* before) noexcept nogil:
     """Add a task, last or ahead of the one that keeps its place, and start it if it is first."""
     cdef Queue* queue = task.queue
+    if before != NULL:
+        task.refusals, before.refusals = before.refusals, 0
+    elif task.signature.kind != SETUP:
+        task.refusals, queue.refusals = queue.refusals, 0
     insert_before(&queue.tasks if before == NULL else &before.place, &task.place)
     if queue.tasks.next == &task.place:
         advance_queue(&queue.activity)
@@ -131,6 +135,10 @@ cdef void enqueue(Task* task, Task* before) noexcept nogil:
 cdef void vacate(Task* task) noexcept nogil:
     """Finish a task that only kept a place."""
     cdef Queue* queue = task.queue
+    if task.place.next == &queue.tasks:  # no step has taken the refusals, if any are left
+        queue.refusals += task.refusals
+    else:
+        (<Task*>task.place.next).refusals += task.refusals
     detach(&task.place)
     complete(queue.engine, &task.operation, DONE)
     advance_queue(&queue.activity)

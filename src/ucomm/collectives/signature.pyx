@@ -62,4 +62,5 @@ cdef str difference_text(const Signature* first, const Signature* second):
         return "Their counts or dtypes differ."
     if first.op != second.op:
         return "They chose different algorithms; check reproducible= and UCOMM_ALGORITHMS."
-    return "They disagreed in an earlier collective, which neither had to wait for."
+    return ("They disagreed in an earlier collective, which neither had to wait for, or which "
+            "refused the arguments of only one of them.")

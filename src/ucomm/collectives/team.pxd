@@ -52,7 +52,8 @@ cdef class Team:
     cdef dict algorithms
     cdef list choices
     cdef list deferred
-    cdef Request given_up
+    cdef int64_t last_call  # its number among all teams' calls
+    cdef void* given_up  # identifies a request that is yet to be waited for, which keeps the team
     cdef dict testimony  # of the ranks, about the disagreement that has revoked the team
     cdef int shrinks
     cdef Request given_up_shrink

@@ -1,14 +1,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, final
-from weakref import WeakSet
 
+from ucomm.core.weak_sets import WeakMembers
 from ucomm.core.worker import Worker
 
 _T = TypeVar("_T")
 
-live_teams: WeakSet[Team]
+live_teams: WeakMembers[Team]
 
-def snapshot(members: WeakSet[_T]) -> list[_T]: ...
+def snapshot(members: Iterable[_T]) -> list[_T]: ...
 
 @final
 class Algorithm:

@@ -13,17 +13,16 @@ from ucomm.core.engine cimport Peer, lock, unlock
 from ucomm.core.request cimport NEVER
 from ucomm.core.worker cimport Worker, require_endpoint
 
-import weakref
-
 from ucomm.collectives import selection
 from ucomm.collectives.schedule import neighbor_schedule
+from ucomm.core.weak_sets import WeakMembers
 
 cdef enum:
     WINDOW_BYTES = 4194304  # of a reduction's data, per pass through its schedule
     GATHERED_BYTES = 33554432  # what a rank may hold of everybody's windows at once
     CACHED_SCHEDULES = 256  # per algorithm
 
-live_teams = weakref.WeakSet()
+live_teams = WeakMembers()
 
 
 def snapshot(members):
@@ -155,13 +154,14 @@ cdef class Team:
     cdef Algorithm named(self, int family, str name):
         cdef Algorithm algorithm = self.algorithms.get((family, name))
         if algorithm is None:
-            algorithm = self.algorithms[family, name] = Algorithm.__new__(Algorithm)
+            algorithm = Algorithm.__new__(Algorithm)
             algorithm.collective = kind_name(family)
             algorithm.name = name
             algorithm.number = selection.names(algorithm.collective).index(name)
             algorithm.schedules = {}
             if name.startswith("shm"):
                 algorithm.runner = BY_SHM_SLICES if name == "shm_sliced" else BY_SHM
+            self.algorithms[family, name] = algorithm  # last, since an interrupt may come between
         return algorithm
 
     cdef Choice list_choices(self, int family, bint ordered):

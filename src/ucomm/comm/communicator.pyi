@@ -24,6 +24,7 @@ _Op: TypeAlias = (
     | Callable[[Any, Any], Any]
 )
 
+def collective(method: _T, /) -> _T: ...
 def over(team: Team) -> Comm: ...
 
 # Where only some ranks get a result, `| Any` stands for the others' None, so that code under

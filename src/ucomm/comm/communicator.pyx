@@ -22,8 +22,11 @@ from ucomm.core.scope cimport Scope, new_scope
 from ucomm.core.worker cimport require_open
 
 from ucomm.collectives import selection
+from ucomm.collectives.refusals import counting_refusals
 from ucomm.comm.wildcard import ANY
 from ucomm.core.errors import ClosedError
+
+collective = counting_refusals(lambda comm: (<Comm>comm).team if isinstance(comm, Comm) else None)
 
 
 def over(Team team):
@@ -124,6 +127,7 @@ cdef class Comm:
 
     # Collectives
 
+    @collective
     def barrier(self, *, stream=None, timeout=None):
         """Return once every rank has called this. With ``stream``, the streams meet too."""
         cdef double deadline = deadline_of(timeout)
@@ -137,11 +141,13 @@ cdef class Comm:
         return repeats.run_first(
             new_reduction(team_of(self), BARRIER, -1, None, None), None, None, None, None, deadline)
 
+    @collective
     def ibarrier(self, *, stream=None):
         """Start ``barrier``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(new_reduction(team_of(self), BARRIER, -1, None, None)).release_to_caller()
 
+    @collective
     def bcast(self, x=None, root=0, *, out=None, stream=None, timeout=None):
         """Return the root's ``x`` on every rank. In place: ``bcast(x, out=x)`` everywhere."""
         cdef double deadline = deadline_of(timeout)
@@ -154,12 +160,14 @@ cdef class Comm:
             broadcast(team_of(self), x, root_of(self, root, "bcast"), out),
             x, out, None, root, deadline)
 
+    @collective
     def ibcast(self, x=None, root=0, *, out=None, stream=None):
         """Start ``bcast``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(broadcast(
             team_of(self), x, root_of(self, root, "bcast"), out)).release_to_caller()
 
+    @collective
     def allreduce(self, x, op="sum", *, out=None, bint reproducible=False, stream=None,
                   timeout=None):
         """Combine every rank's ``x``, and return the result on all of them.
@@ -179,12 +187,14 @@ cdef class Comm:
             reduction(team_of(self), ALLREDUCE, x, op, -1, out, reproducible),
             x, out, op, reproducible, deadline)
 
+    @collective
     def iallreduce(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``allreduce``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(reduction(
             team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).release_to_caller()
 
+    @collective
     def reduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, stream=None,
                timeout=None):
         """Like ``allreduce``, but only the root gets the result; the others get None."""
@@ -200,6 +210,7 @@ cdef class Comm:
                 team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible),
             x, out, op, option, deadline)
 
+    @collective
     def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, stream=None):
         """Start ``reduce``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -207,6 +218,7 @@ cdef class Comm:
             team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
         ).release_to_caller()
 
+    @collective
     def scan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None, timeout=None):
         """Combine the ``x`` of the ranks up to and including this one."""
         cdef double deadline = deadline_of(timeout)
@@ -219,12 +231,14 @@ cdef class Comm:
             reduction(team_of(self), SCAN, x, op, -1, out, reproducible),
             x, out, op, reproducible, deadline)
 
+    @collective
     def iscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``scan``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(reduction(
             team_of(self), SCAN, x, op, -1, out, reproducible)).release_to_caller()
 
+    @collective
     def exscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None, timeout=None):
         """Combine the ``x`` of the ranks before this one. Rank 0 gets None."""
         cdef double deadline = deadline_of(timeout)
@@ -237,12 +251,14 @@ cdef class Comm:
             reduction(team_of(self), EXSCAN, x, op, -1, out, reproducible),
             x, out, op, reproducible, deadline)
 
+    @collective
     def iexscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``exscan``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(reduction(
             team_of(self), EXSCAN, x, op, -1, out, reproducible)).release_to_caller()
 
+    @collective
     def reduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False,
                        stream=None, timeout=None):
         """Combine the arrays, and return this rank's ``counts[rank]`` rows of the result.
@@ -260,6 +276,7 @@ cdef class Comm:
             scattered_reduction(team_of(self), x, op, counts, out, reproducible),
             x, out, op, option, deadline)
 
+    @collective
     def ireduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False,
                         stream=None):
         """Start ``reduce_scatter``, and return its Request."""
@@ -267,6 +284,7 @@ cdef class Comm:
         return start(scattered_reduction(
             team_of(self), x, op, counts, out, reproducible)).release_to_caller()
 
+    @collective
     def allgather(self, x, *, out=None, stream=None, timeout=None):
         """Return a list of every rank's ``x``; or fill ``out``, stacked or concatenated."""
         cdef double deadline = deadline_of(timeout)
@@ -279,12 +297,14 @@ cdef class Comm:
             gathering(team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out),
             x, out, None, None, deadline)
 
+    @collective
     def iallgather(self, x, *, out=None, stream=None):
         """Start ``allgather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(gathering(
             team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out)).release_to_caller()
 
+    @collective
     def gather(self, x, root=0, *, out=None, stream=None, timeout=None):
         """Like ``allgather``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
@@ -297,6 +317,7 @@ cdef class Comm:
             gathering(team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out),
             x, out, None, root, deadline)
 
+    @collective
     def igather(self, x, root=0, *, out=None, stream=None):
         """Start ``gather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -304,6 +325,7 @@ cdef class Comm:
             team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out)
         ).release_to_caller()
 
+    @collective
     def allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Concatenate every rank's rows, and return ``(array, recv_counts)``.
 
@@ -320,6 +342,7 @@ cdef class Comm:
             row_gathering(team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out),
             x, out, None, option, deadline)
 
+    @collective
     def iallgatherv(self, x, *, recv_counts=None, out=None, stream=None):
         """Start ``allgatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -327,6 +350,7 @@ cdef class Comm:
             team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out)
         ).release_to_caller()
 
+    @collective
     def gatherv(self, x, root=0, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Like ``allgatherv``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
@@ -342,6 +366,7 @@ cdef class Comm:
                 recv_counts, out),
             x, out, None, option, deadline)
 
+    @collective
     def igatherv(self, x, root=0, *, recv_counts=None, out=None, stream=None):
         """Start ``gatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -349,6 +374,7 @@ cdef class Comm:
             team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts,
             out)).release_to_caller()
 
+    @collective
     def scatter(self, parts=None, root=0, *, out=None, stream=None, timeout=None):
         """Return this rank's item of the root's list, or its equal share of the root's rows."""
         cdef double deadline = deadline_of(timeout)
@@ -362,12 +388,14 @@ cdef class Comm:
             scattering(team_of(self), parts, root_of(self, root, "scatter"), out),
             x, out, None, root, deadline)
 
+    @collective
     def iscatter(self, parts=None, root=0, *, out=None, stream=None):
         """Start ``scatter``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(scattering(
             team_of(self), parts, root_of(self, root, "scatter"), out)).release_to_caller()
 
+    @collective
     def scatterv(self, x=None, counts=None, root=0, *, out=None, stream=None, timeout=None):
         """Return this rank's ``counts[rank]`` rows of the root's ``x``.
 
@@ -385,12 +413,14 @@ cdef class Comm:
             row_scattering(team_of(self), x, counts, root_of(self, root, "scatterv"), out),
             data, out, None, option, deadline)
 
+    @collective
     def iscatterv(self, x=None, counts=None, root=0, *, out=None, stream=None):
         """Start ``scatterv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(row_scattering(
             team_of(self), x, counts, root_of(self, root, "scatterv"), out)).release_to_caller()
 
+    @collective
     def alltoall(self, parts, *, out=None, stream=None, timeout=None):
         """Send part r to rank r, and return the parts received, in rank order.
 
@@ -405,11 +435,13 @@ cdef class Comm:
         return repeats.run_first(
             exchanging(team_of(self), ALLTOALL, None, parts, out), parts, out, None, None, deadline)
 
+    @collective
     def ialltoall(self, parts, *, out=None, stream=None):
         """Start ``alltoall``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(exchanging(team_of(self), ALLTOALL, None, parts, out)).release_to_caller()
 
+    @collective
     def alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Send the next ``counts[r]`` rows to rank r, and return ``(array, recv_counts)``.
 
@@ -426,12 +458,14 @@ cdef class Comm:
             row_exchanging(team_of(self), ALLTOALLV, None, x, counts, recv_counts, out),
             x, out, None, option, deadline)
 
+    @collective
     def ialltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
         """Start ``alltoallv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(row_exchanging(
             team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).release_to_caller()
 
+    @collective
     def alltoallw(self, send_views, recv_views, *, stream=None, timeout=None):
         """Copy ``send_views[r]`` into rank r's view for this rank; return the receive views.
 
@@ -448,6 +482,7 @@ cdef class Comm:
             view_exchanging(team_of(self), ALLTOALLW, None, send_views, recv_views),
             send_views, recv_views, key, None, deadline)
 
+    @collective
     def ialltoallw(self, send_views, recv_views, *, stream=None):
         """Start ``alltoallw``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -461,11 +496,13 @@ cdef class Comm:
         """The Group of this communicator's ranks."""
         return group_of(team_of(self))
 
+    @collective
     def dup(self, *, timeout=None):
         """Return a communicator of the same ranks and topology, whose traffic is separate."""
         cdef double deadline = deadline_of(timeout)
         return start(duplicating(team_of(self), self._like)).run(deadline)
 
+    @collective
     def idup(self):
         """Start ``dup``, and return its Request."""
         return start(duplicating(team_of(self), self._like)).release_to_caller()
@@ -473,6 +510,7 @@ cdef class Comm:
     def _like(self, team):
         return over(team)
 
+    @collective
     def split(self, color, key=0, *, timeout=None):
         """Return a communicator of the ranks with the same ``color``, in order of ``key``.
 
@@ -481,18 +519,22 @@ cdef class Comm:
         cdef double deadline = deadline_of(timeout)
         return start(splitting(team_of(self), color, key, over)).run(deadline)
 
+    @collective
     def isplit(self, color, key=0):
         """Start ``split``, and return its Request."""
         return start(splitting(team_of(self), color, key, over)).release_to_caller()
 
+    @collective
     def split_by_host(self, *, timeout=None):
         """Return a communicator of the ranks on this rank's host."""
         return self.split(team_of(self).hosts[self.rank], timeout=timeout)
 
+    @collective
     def isplit_by_host(self):
         """Start ``split_by_host``, and return its Request."""
         return self.isplit(team_of(self).hosts[self.rank])
 
+    @collective
     def create(self, group, *, timeout=None):
         """Return a communicator of a group, or None outside it. Every rank must call this.
 
@@ -501,24 +543,29 @@ cdef class Comm:
         cdef double deadline = deadline_of(timeout)
         return start(creating(team_of(self), group, over)).run(deadline)
 
+    @collective
     def icreate(self, group):
         """Start ``create``, and return its Request."""
         return start(creating(team_of(self), group, over)).release_to_caller()
 
+    @collective
     def cart(self, dims, periods=False, *, timeout=None):
         """Return these ranks as a grid, in C order. A zero in ``dims`` is filled in."""
         cdef double deadline = deadline_of(timeout)
         return start(topologies().making_cart(team_of(self), dims, periods)).run(deadline)
 
+    @collective
     def icart(self, dims, periods=False):
         """Start ``cart``, and return its Request."""
         return start(topologies().making_cart(team_of(self), dims, periods)).release_to_caller()
 
+    @collective
     def graph(self, sources, destinations, *, timeout=None):
         """Return these ranks as a directed graph. Each names its own edges, in and out."""
         cdef double deadline = deadline_of(timeout)
         return start(topologies().making_graph(team_of(self), sources, destinations)).run(deadline)
 
+    @collective
     def igraph(self, sources, destinations):
         """Start ``graph``, and return its Request."""
         return start(
@@ -531,11 +578,13 @@ cdef class Comm:
 
     # Windows
 
+    @collective
     def window(self, array, *, timeout=None):
         """Return a Window over every rank's ``array``, which may have any size, or be None."""
         cdef double deadline = deadline_of(timeout)
         return start(windows().making(team_of(self), array)).run(deadline)
 
+    @collective
     def allocate_window(self, shape, dtype=float, *, bint shared=False, timeout=None):
         """Return a Window over new arrays of zeros. Within a host, this is the fastest kind.
 
@@ -544,6 +593,7 @@ cdef class Comm:
         cdef double deadline = deadline_of(timeout)
         return start(windows().making_allocated(team_of(self), shape, dtype, shared)).run(deadline)
 
+    @collective
     def dynamic_window(self, *, timeout=None):
         """Return a Window without memory, to which each rank can ``attach`` arrays."""
         cdef double deadline = deadline_of(timeout)

@@ -19,9 +19,13 @@ cdef Collective deriving(Team team, int kind, claim, finish):
     ``derive(ranks)`` makes the team of those ranks. Each rank offers a context that nobody else
     can, and a new team takes its first member's.
     """
+    made = []  # so that settling again after an interrupt does not use the context twice
+
     def convert(offers):
         def derive(ranks):
-            return team.of_ranks(ranks, offers[ranks[0]][0])
+            if not made:
+                made.append(team.of_ranks(ranks, offers[ranks[0]][0]))
+            return made[0]
 
         return finish(derive, [claim for _, claim in offers])
 

@@ -13,10 +13,13 @@ from ucomm.comm.gathering cimport gather_payloads
 from ucomm.comm.window_state cimport WindowState
 from ucomm.core.buffer cimport Buffer, as_buffer, as_output, device_buffers, type_fingerprint
 from ucomm.core.exposure cimport Exposure
+from ucomm.core.interrupts cimport despite_interrupt
 from ucomm.core.part cimport is_plain_run
 from ucomm.core.sharing cimport SharedMemory
 from ucomm.core.site cimport Locks, Target, locks_bytes
 from ucomm.core.worker cimport require_endpoint
+
+import functools
 
 import numpy as np
 
@@ -61,7 +64,7 @@ cdef Collective exposing_nothing(Team team, wrap):
 
 
 cdef Collective telling_all(Team team, value):
-    return gather_payloads(team, WINDOW, ALLGATHER, value, -1)
+    return despite_interrupt(lambda: gather_payloads(team, WINDOW, ALLGATHER, value, -1))
 
 
 cdef bint talks_by_shared_memory(Team team) except -1:
@@ -86,8 +89,8 @@ def create(Team team, str flavor, spec, Buffer own, wrap):
     cdef WindowState state = WindowState.__new__(WindowState)
     cdef bint allocates = flavor in ("allocate", "shared")
     call = {"create": "window", "dynamic": "dynamic_window"}.get(flavor, "allocate_window")
-    offers = yield telling_all(
-        team, (team.job.new_context(), flavor, spec, allocates and talks_by_shared_memory(team)))
+    offers = yield telling_all(team, despite_interrupt(lambda: (
+        team.job.new_context(), flavor, spec, allocates and talks_by_shared_memory(team))))
     contexts, flavors, specs, could_be_direct = map(list, zip(*offers))
     for rank, theirs in enumerate(flavors):
         if theirs != flavors[0]:
@@ -109,7 +112,7 @@ def create(Team team, str flavor, spec, Buffer own, wrap):
     try:
         if allocates:
             own = as_buffer(state.views[team.queue.rank] if state.segment is not None else (
-                zeroed_pages(spec.shape, spec.dtype)))
+                despite_interrupt(lambda: zeroed_pages(spec.shape, spec.dtype))))
         key = expose(exposure, state, own, direct)
     except (MemoryError, errors.TransportError) as error:
         key = error
@@ -134,9 +137,9 @@ def create(Team team, str flavor, spec, Buffer own, wrap):
 def share_memory(Team team, list specs, WindowState state):
     """Give the state one segment for its host, unless some rank cannot. Returns their problems."""
     local = [rank for rank, host in enumerate(team.hosts) if host == team.hosts[team.queue.rank]]
-    offsets, nbytes = place_in_segment(
-        [specs[rank] for rank in local], len(local) * locks_bytes(len(local)),
-        adjoining=state.flavor == "shared")
+    offsets, nbytes = despite_interrupt(functools.partial(
+        place_in_segment, [specs[rank] for rank in local], len(local) * locks_bytes(len(local)),
+        adjoining=state.flavor == "shared"))
     segment = outcome = None
     try:
         if team.queue.rank == local[0]:
@@ -164,9 +167,10 @@ cdef bytes expose(Exposure exposure, WindowState state, Buffer own, bint direct)
     cdef Target* target
     cdef int size = exposure.site.size
     cdef int rank
+    sizes = despite_interrupt(lambda: [spec.nbytes for spec in state.specs])
     for rank, spec in enumerate(state.specs):
         target = &exposure.site.targets[rank]
-        target.nbytes, target.itemsize = spec.nbytes, spec.dtype.itemsize
+        target.nbytes, target.itemsize = sizes[rank], spec.dtype.itemsize
         target.dtype, target.fingerprint = spec.code, spec.fingerprint
         if direct:
             target.data = as_buffer(state.views[rank]).part.data

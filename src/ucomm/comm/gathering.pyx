@@ -15,7 +15,7 @@ from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, overlap, require_disjoint, same_memory, same_shape, same_type,
     type_name)
 from ucomm.core.part cimport Part
-from ucomm.core.payload cimport as_payload, copy_into, take_to_fill
+from ucomm.core.payload cimport as_payload, copy_into, take_for_host
 
 import numpy as np
 
@@ -67,21 +67,25 @@ cdef class Gathered(Exchange):
     cdef bint stacked
     cdef int64_t share  # the rows that each part is aimed at; negative if none is aimed
     cdef Buffer inside  # x, where it overlaps out and must turn out to be this rank's rows
+    cdef list pieces  # the first parts, while it is being settled
 
     cdef object settle(self):
-        cdef bint landed = self.share >= 0
+        cdef bint landed = self.share >= 0 and self.pieces is None
         cdef int index
         self.raise_failure()
         for index in range(self.state.receives):
             landed &= not incoming(self, index).owns_data
         if not landed:
-            pieces = [self.piece(index) for index in range(self.state.receives)]
+            pieces = self.pieces = self.pieces or []
+            for index in range(len(pieces), self.state.receives):
+                pieces.append(self.piece(index))
             try:
                 self.assemble(pieces)
             except MismatchError as error:
                 error.payload = pieces
                 raise
-        return self.target.result()
+        result, self.pieces = self.target.result(), None
+        return result
 
     cdef object place(self, int index, int64_t start, int64_t rows):
         return (index, ...) if self.stacked else slice(start, start + rows)
@@ -91,7 +95,7 @@ cdef class Gathered(Exchange):
         if part.peer == NOBODY:
             return None
         if part.owns_data:
-            return take_to_fill(part, self.destination, ())
+            return take_for_host(part, self.destination)
         return self.target.cut(self.place(index, index * self.share, self.share)).copy().result()
 
     cdef list lengths(self, list pieces):

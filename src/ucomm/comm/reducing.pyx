@@ -17,12 +17,14 @@ from ucomm.comm.results cimport Listing, guard, require_rows, require_total
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, device_buffers, overlap, require_disjoint, same_memory,
     same_shape, same_type, type_name)
+from ucomm.core.interrupts cimport despite_interrupt
 from ucomm.core.part cimport OPAQUE, Part
 from ucomm.core.payload cimport as_target, fill, fuse, gate_of
 from ucomm.core.reduction cimport BFLOAT16, FLOAT16, MEAN, SUM, op_suits
 from ucomm.core.system cimport mix
 
 import functools
+import itertools
 
 import numpy as np
 
@@ -209,6 +211,7 @@ cdef Listing gather_for(Team team, int kind, x, int code, int root):
     cdef Listing request = gather_payloads(
         team, kind, GATHER if kind == REDUCE else ALLGATHER, x, root)
     request.task.signature.op = code
+    request.may_change_items = code == FUNCTION_OP
     return request
 
 
@@ -238,7 +241,7 @@ cdef Collective object_reduction(Team team, int kind, x, op, int code, int root,
     return request
 
 
-cdef object fold_by_function(op, list payloads):
+cdef object fold_by_function(op, payloads):
     """The function may only queue its work, and on another stream than the result's reader has."""
     result = functools.reduce(op, payloads)
     cdef Buffer gate = gate_of(result)
@@ -251,7 +254,7 @@ def fold_payloads(call, op, count, out, payloads):
     if count == 0:
         return None
     if callable(op):
-        result = fold_by_function(op, payloads[:count])
+        result = fold_by_function(op, itertools.islice(payloads, count))
     else:
         result = values.fold(call, op, payloads[:count])
     return result if out is None else fill(out, result, call, True)
@@ -413,10 +416,11 @@ cdef Collective container_reduction(
 def reduce_leaves(Leaves leaves, order, list steps):
     for step in steps:
         gathered = yield step
-    return leaves.result(order, gathered)
+    return despite_interrupt(lambda: leaves.result(order, gathered))
 
 
 def compare_keys_first(Leaves leaves, names, comparison):
-    names.agree((yield comparison))
-    order, checksum = leaves.given.agreed_order()
-    return (yield from reduce_leaves(leaves, order, leaves.steps(order, checksum)))
+    despite_interrupt(functools.partial(names.agree, (yield comparison)))
+    order, checksum = despite_interrupt(leaves.given.agreed_order)
+    steps = despite_interrupt(lambda: leaves.steps(order, checksum))
+    return (yield from reduce_leaves(leaves, order, steps))

@@ -316,7 +316,7 @@ cdef class Repeats:
             bind(call, x, out)
             request.finish(deadline)
             if not has_landed(call):
-                return request.settle()
+                return request.run(deadline)
             bind(call, None, None)
         self.calls[place_of(kind, &arguments)] = call
         if call.counts is not None:
@@ -337,7 +337,7 @@ cdef class Repeats:
             return request.run(deadline)
         request.finish(deadline)
         landed = has_landed(call)
-        result = request.settle()
+        result = request.run(deadline)
         if type(result) is tuple and result[0] is out:
             call.counts = result[1][:]
         if landed and (result is out or call.counts is not None or call.exchange == NULL

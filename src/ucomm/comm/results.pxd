@@ -16,7 +16,9 @@ cdef class Single(Exchange):
 cdef class Listing(Exchange):
     cdef list outs  # what each incoming part is to fill; None for new payloads
     cdef list targets
+    cdef list items  # the results of the first parts, while it is being settled
     cdef object convert
+    cdef bint may_change_items  # `convert` may, so it gets an iterator of copies
     cdef bint none_is_empty  # an item of `outs` that is None takes nothing, not anything
 
 

@@ -16,15 +16,17 @@ from ucomm.comm.arguments cimport counts_argument
 from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, descriptor_text, device_buffers, device_error, same_memory,
     same_shape, same_type, type_name)
+from ucomm.core.interrupts cimport is_interrupt
 from ucomm.core.part cimport (
     AS_BYTES, AS_NUMPY, AS_OBJECT, OPAQUE, Descriptor, Part, copy_part, fits, release_part)
 from ucomm.core.payload cimport (
-    apart_from, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
+    apart_from, as_target, copy_payload, fill, gate_of, misfit, rows_of, take_for_host,
+    take_payload, take_to_fill)
 
 import numpy as np
 
 from ucomm.core import arrays
-from ucomm.core.errors import ShapeMismatchError
+from ucomm.core.errors import ClosedError, ShapeMismatchError
 
 cnp.import_array()
 
@@ -235,7 +237,7 @@ cdef object received(Exchange request, Part* part, out, Buffer target):
         return fill(out, take_to_fill(part, request.destination, out), call, True)
     error = misfit(call, &part.descriptor, &target.part.descriptor)
     if not part.descriptor.fingerprint:
-        error.payload = take_to_fill(part, request.destination, ())
+        error.payload = take_for_host(part, request.destination)
     raise error
 
 
@@ -310,11 +312,14 @@ cdef class Listing(Exchange):
         return self.convert is not None
 
     cdef object settle(self):
-        cdef list items = []
+        cdef list items = self.items or []
         cdef Part* part
         cdef int index
         self.raise_failure()
-        for index in range(self.state.receives):
+        if self.may_change_items:
+            return convert_copies(self) if self.state.receives else None
+        self.items = items
+        for index in range(len(items), self.state.receives):
             part = incoming(self, index)
             if self.outs is None:
                 items.append(None if part.peer == NOBODY else take_payload(part, self.destination))
@@ -326,11 +331,41 @@ cdef class Listing(Exchange):
                 items.append(received(self, part, self.outs[index], self.targets[index]))
         if self.state.receives == 0 and self.task.signature.root >= 0:
             return None
-        if self.convert is None:
-            return items
-        if self.source is None or self.source.resident is None:
-            return self.convert(items)
-        return device_buffers().call_on_device(self.source, self.convert, items)
+        result = items if self.convert is None else converted(self, items)
+        self.items = None
+        return result
+
+
+cdef inline object converted(Listing request, items):
+    if request.source is None or request.source.resident is None:
+        return request.convert(items)
+    return device_buffers().call_on_device(request.source, request.convert, items)
+
+
+def _copies(Listing request):
+    cdef int index
+    for index in range(request.state.receives):
+        yield copy_payload(incoming(request, index), request.destination)
+
+
+cdef object convert_copies(Listing request):
+    """So after an interrupt the conversion can start again from the parts as they came."""
+    cdef bint is_finished = True
+    cdef int index
+    try:
+        return converted(request, _copies(request))
+    except BaseException as error:
+        is_finished = not is_interrupt(error)
+        if not is_finished and any([
+                incoming(request, index).residence != NULL
+                for index in range(request.state.receives)]):
+            request.error = ClosedError(
+                f"{kind_name(request.task.signature.kind)}: op was interrupted, and may have "
+                "changed its operands on the device")
+        raise
+    finally:
+        for index in range(request.state.receives if is_finished else 0):
+            release_part(incoming(request, index))
 
 
 @cython.final

@@ -4,6 +4,7 @@ cimport cython
 
 from ucomm.collectives.team cimport Team
 from ucomm.core.engine cimport DONE, Operation, complete, lock, unlock_after_change
+from ucomm.core.interrupts cimport despite_interrupt
 from ucomm.core.request cimport Request
 from ucomm.core.worker cimport require_open
 
@@ -21,12 +22,15 @@ cdef class RollCall(Request):
 
     def conclude(self, answers):
         """Take each survivor's answer, by slot; or the reason why there are none."""
+        if self.answers is not None:  # an interrupt has had the roll called twice
+            return
         self.answers = answers
         lock(self.worker.engine)
         complete(self.worker.engine, &self.state, DONE)
         unlock_after_change(self.worker.engine)
 
     cdef object settle(self):
+        self.roll = None  # which refers back to this
         if isinstance(self.answers, Exception):
             raise self.answers
         return self.conclusion({
@@ -35,14 +39,15 @@ cdef class RollCall(Request):
 
     cdef int given_up(self) except -1:
         if self.call == "shrink":
-            self.team.given_up_shrink = self
+            self.team.given_up_shrink = self if self.interrupted else None
         return 0
 
     cdef list obstacles(self):
-        return [{"roll": self.roll.name, "team": self.team.slots}]
+        return None if self.roll is None else [{"roll": self.roll.name, "team": self.team.slots}]
 
     cdef str describe(self):
-        ranks = [rank for rank, slot in enumerate(self.team.slots) if slot in self.roll.missing]
+        missing = () if self.roll is None else self.roll.missing
+        ranks = [rank for rank, slot in enumerate(self.team.slots) if slot in missing]
         return f"{self.call}(), waiting for {name_ranks(ranks)}" if ranks else f"{self.call}()"
 
 
@@ -58,7 +63,8 @@ cdef Request start_roll_call(Team team, str call, answer, conclusion):
     team.shrinks += 1
     name = f"{call} {team.queue.context} {team.shrinks}"
     if max(team.slots) < team.job.size:
-        request.roll = team.job.watcher.call_roll(name, team.slots, answer, request.conclude)
+        request.roll = despite_interrupt(
+            lambda: team.job.watcher.call_roll(name, team.slots, answer, request.conclude))
     else:
         from ucomm.comm import consensus  # which needs communicators, as they need this module
 
@@ -74,6 +80,11 @@ cdef Request start_shrinking(Team team, wrap):
     if earlier is not None and earlier.interrupted:
         earlier.interrupted = False
         return earlier  # which is the one that the others take part in
-    return start_roll_call(
-        team, "shrink", team.job.new_context(),
-        lambda contexts: wrap(team.of_ranks(list(contexts), contexts[min(contexts)])))
+    made = []  # so that settling again after an interrupt does not use the context twice
+
+    def conclusion(contexts):
+        if not made:
+            made.append(team.of_ranks(list(contexts), contexts[min(contexts)]))
+        return wrap(made[0])
+
+    return start_roll_call(team, "shrink", team.job.new_context(), conclusion)

@@ -18,6 +18,7 @@ from ucomm.comm.results cimport (
     require_rows, require_total, rows_per_part)
 from ucomm.core.buffer cimport Buffer, device_error, overlap, same_memory
 from ucomm.core.engine cimport DONE
+from ucomm.core.interrupts cimport despite_interrupt
 from ucomm.core.part cimport Descriptor, Part, copy_part, describe_bytes, make_room
 from ucomm.core.payload cimport as_payload, as_target, gate_of
 
@@ -100,7 +101,7 @@ cdef class Opening(Exchange):
 def broadcast_by_size(Exchange request):
     """Only the root knows the size. A tree carries a small payload, or a large one's descriptor."""
     cdef Team team = request.team
-    cdef Algorithm large = choose(team, BCAST, INT64_MAX, False)
+    cdef Algorithm large = despite_interrupt(lambda: choose(team, BCAST, INT64_MAX, False))
     if not cuts_payload(large):
         return (yield request)
     cdef int root = request.task.signature.root
@@ -109,8 +110,8 @@ def broadcast_by_size(Exchange request):
     cdef Descriptor announced = part.descriptor
     cdef Opening opening = Opening.__new__(Opening)
     opening.open(team, BCAST, BCAST, is_root, not is_root, root)
-    opening.algorithm = team.named(
-        BCAST, "two_level" if large.name == "two_level_ring" else "binomial")
+    opening.algorithm = despite_interrupt(lambda: team.named(
+        BCAST, "two_level" if large.name == "two_level_ring" else "binomial"))
     opening.keep(request)
     opening.destination = request.destination
     opening.state.parts[0] = part[0]
@@ -145,7 +146,7 @@ def broadcast_by_size(Exchange request):
         if not copy_part(incoming(request, 0), part):
             raise device_error("bcast")
     request.operation.outcome = DONE
-    return request.settle()
+    return despite_interrupt(lambda: request.settle())
 
 
 cdef Single open_scatter(Team team, int kind, int root, out):

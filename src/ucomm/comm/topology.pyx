@@ -20,6 +20,7 @@ from ucomm.core.request cimport deadline_of
 
 from collections import Counter
 
+from ucomm.comm.communicator import collective
 from ucomm.comm.grid import Grid
 from ucomm.core.errors import MismatchError
 
@@ -43,6 +44,7 @@ cdef class Topology(Comm):
         """The ranks that parts go to, in order; None where a neighbour is missing."""
         return self.neighbors.destinations
 
+    @collective
     def neighbor_allgather(self, x, *, out=None, stream=None, timeout=None):
         """Send ``x`` to every destination, and return a part per source, as ``allgather`` does."""
         cdef double deadline = deadline_of(timeout)
@@ -56,6 +58,7 @@ cdef class Topology(Comm):
                 team_of(self), NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, x, -1, self.neighbors, out),
             x, out, None, None, deadline)
 
+    @collective
     def ineighbor_allgather(self, x, *, out=None, stream=None):
         """Start ``neighbor_allgather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -63,6 +66,7 @@ cdef class Topology(Comm):
             team_of(self), NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, x, -1, self.neighbors, out)
         ).release_to_caller()
 
+    @collective
     def neighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Like ``allgatherv``, with the rows of each source."""
         cdef double deadline = deadline_of(timeout)
@@ -78,6 +82,7 @@ cdef class Topology(Comm):
                 recv_counts, out),
             x, out, None, option, deadline)
 
+    @collective
     def ineighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None):
         """Start ``neighbor_allgatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -85,6 +90,7 @@ cdef class Topology(Comm):
             team_of(self), NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, x, -1, self.neighbors,
             recv_counts, out)).release_to_caller()
 
+    @collective
     def neighbor_alltoall(self, parts, *, out=None, stream=None, timeout=None):
         """Like ``alltoall``, with a part for each destination and a part from each source."""
         cdef double deadline = deadline_of(timeout)
@@ -97,12 +103,14 @@ cdef class Topology(Comm):
             exchanging(team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out),
             parts, out, None, None, deadline)
 
+    @collective
     def ineighbor_alltoall(self, parts, *, out=None, stream=None):
         """Start ``neighbor_alltoall``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(exchanging(
             team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).release_to_caller()
 
+    @collective
     def neighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None,
                            timeout=None):
         """Like ``alltoallv``, with a count for each destination and for each source."""
@@ -118,6 +126,7 @@ cdef class Topology(Comm):
                 team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out),
             x, out, None, option, deadline)
 
+    @collective
     def ineighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
         """Start ``neighbor_alltoallv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -125,6 +134,7 @@ cdef class Topology(Comm):
             team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
         ).release_to_caller()
 
+    @collective
     def neighbor_alltoallw(self, send_views, recv_views, *, stream=None, timeout=None):
         """Like ``alltoallw``, with a view for each destination and for each source."""
         cdef double deadline = deadline_of(timeout)
@@ -139,6 +149,7 @@ cdef class Topology(Comm):
                 team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views),
             send_views, recv_views, key, None, deadline)
 
+    @collective
     def ineighbor_alltoallw(self, send_views, recv_views, *, stream=None):
         """Start ``neighbor_alltoallw``, and return its Request."""
         _scope = collective_scope(self, stream, False)
@@ -173,11 +184,13 @@ cdef class Cart(Topology):
         """Return ``(source, dest)`` for moving data along an axis; None past an edge."""
         return self.grid.shift(axis, step)
 
+    @collective
     def sub(self, keep, *, timeout=None):
         """Return the grid through this rank along the axes for which ``keep`` is true."""
         cdef double deadline = deadline_of(timeout)
         return start(self.cutting(keep)).run(deadline)
 
+    @collective
     def isub(self, keep):
         """Start ``sub``, and return its Request."""
         return start(self.cutting(keep)).release_to_caller()
@@ -193,6 +206,7 @@ cdef class Cart(Topology):
 
         return deriving(team_of(self), CART, keep, finish)
 
+    @collective
     def halo_exchange(self, grid, width=1, *, bint corners=False, stream=None, timeout=None):
         """Fill, in place, the ghost cells at both ends of the first ``len(dims)`` axes.
 
@@ -204,6 +218,7 @@ cdef class Cart(Topology):
         return start(halo_exchanging(
             team_of(self), self.grid, self.halos, grid, width, corners)).run(deadline)
 
+    @collective
     def ihalo_exchange(self, grid, width=1, *, bint corners=False, stream=None):
         """Start ``halo_exchange``, and return its Request."""
         _scope = collective_scope(self, stream, False)

@@ -122,11 +122,13 @@ class Watcher:
         return Reporter(self.worker, self.rank, self._size)
 
     def _start(self) -> None:
-        if self._started.acquire(blocking=False):
+        if not self._started.locked():
             with suppress(RuntimeError):  # Python is shutting down
                 threading.Thread(target=self._run, name="ucomm-watcher", daemon=True).start()
 
     def _run(self) -> None:
+        if not self._started.acquire(blocking=False):  # here, where no interrupt can follow it
+            return
         poller = select.poll()
         poller.register(self.worker.watcher_fd, select.POLLIN)
         pause: float | None = None

@@ -28,15 +28,15 @@ from ucomm.core.site cimport (
 from ucomm.core.system cimport full_fence, now
 from ucomm.core.worker cimport require_open
 
-import weakref
 from contextlib import suppress
 
-from ucomm.collectives.team import snapshot
+from ucomm.collectives.refusals import counting_refusals
 from ucomm.comm import exiting
 from ucomm.comm.group import Group
 from ucomm.core.conditions import wait_all
 from ucomm.core.errors import ClosedError, Error, TimeoutError
 from ucomm.core.subclasses import plain_view
+from ucomm.core.weak_sets import WeakMembers
 
 cnp.import_array()
 
@@ -47,7 +47,15 @@ cdef enum:  # tags on the window's own communicator
     POSTED
     COMPLETED
 
-cdef object live_states = weakref.WeakSet()
+cdef object live_states = WeakMembers()
+
+
+def _team_of(window):
+    cdef WindowState state = (<Window>window).state if type(window) is Window else None
+    return None if state is None else state.team
+
+
+_collective = counting_refusals(_team_of)
 
 
 def making(Team team, array):
@@ -73,7 +81,7 @@ def window_of(WindowState state):
 def _free_all():
     """So a rank that has finished goes on serving its windows until the others have too."""
     cdef WindowState state
-    for state in snapshot(live_states):
+    for state in live_states:
         if state.freeing is None and not state.exposure.site.engine.leaving:
             with suppress(Error):
                 state.exposure.site.closing = True  # to daemon threads
@@ -438,6 +446,7 @@ cdef class Window:
         cdef WindowState state = state_of(self)
         flush(state, "flush", -1 if rank is None else target_rank(state, rank, "flush"), deadline)
 
+    @_collective
     def fence(self, *, bint last=False, timeout=None):
         """Complete all ranks' accesses, and open an epoch unless this is the ``last`` fence.
 

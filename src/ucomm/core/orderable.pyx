@@ -43,7 +43,7 @@ cdef class Orderable(Request):
         finally:
             self.ends_when_enqueued = False
         if self.stream == 0 or not self.hold():
-            return self.settle()
+            return Request.run(self, deadline)  # which has only to settle it
         try:
             return self.result_on(self.stream)
         finally:

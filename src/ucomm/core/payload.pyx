@@ -17,6 +17,7 @@ from ucomm.core.buffer cimport (
     Buffer, as_buffer, as_output, callers_memory, descriptor_text, device_buffers, device_error,
     numpy_type_of, present_array, present_on_device, require_intact, same_shape, same_type,
     type_name, uses_devices)
+from ucomm.core.interrupts cimport is_interrupt
 from ucomm.core.layout cimport block_layout, strided_layout
 from ucomm.core.part cimport (
     AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, MAX_DESCRIBED_DIMS, ON_DEVICE, Descriptor, Part,
@@ -133,7 +134,12 @@ cdef Buffer as_pickle(obj):
     else:
         if pickling is None:
             from ucomm.core import pickling  # cloudpickle is slow to import
-        text, buffers = pickling.dumps(obj, reduce_tensor, Buffer)
+        try:
+            text, buffers = pickling.dumps(obj, reduce_tensor, Buffer)
+        except BaseException as error:
+            if is_interrupt(error):
+                error.request = None  # nothing has been sent
+            raise
     cdef Buffer payload = Buffer.__new__(Buffer)
     payload.source = text
     describe_bytes(&payload.part, text, len(text))
@@ -213,13 +219,51 @@ cdef Buffer fuse(list buffers):
 
 # Receiving
 
-cdef cnp.ndarray adopt(Part* part, int ndim, const int64_t* shape, int numpy_type):
+@cython.final
+@cython.freelist(4)
+cdef class Arrival:
+    """A part on its way to the caller. Until it is there, an interrupt puts its bytes back."""
+
+    cdef int take_bytes(self) except -1:
+        """Make the part's data the ``keeper``, as ``bytes``."""
+        self.keeper = PyBytes_FromStringAndSize(self.part.data, self.part.descriptor.nbytes)
+        self.data = <bytes>self.keeper
+        release_part(self.part)
+        return 0
+
+    cdef int put_back(self) except -1:
+        """As a copy, since what was made of them may live on."""
+        if not self.part.owns_data:
+            self.part.data = allocate(self.part.descriptor.nbytes)
+            if self.part.data == NULL:
+                raise MemoryError()
+            memcpy(self.part.data, self.data, self.part.descriptor.nbytes)
+            self.part.owns_data = True
+        return 0
+
+    cdef int abort(self, error) except -1:
+        if is_interrupt(error):
+            self.put_back()
+            error.request = None  # until the request has put itself there
+        else:
+            release_part(self.part)
+        return 0
+
+
+cdef Arrival arrival_of(Part* part):
+    cdef Arrival arrival = Arrival.__new__(Arrival)
+    arrival.part = part
+    return arrival
+
+
+cdef cnp.ndarray adopt(Arrival arrival, int ndim, const int64_t* shape, int numpy_type):
     """An array that takes over the part's memory."""
     cdef Allocation owner = Allocation.__new__(Allocation)
-    owner.memory = part.data
-    part.owns_data = False
+    arrival.data = owner.memory = arrival.part.data
+    arrival.keeper = owner
+    arrival.part.owns_data = False
     cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(
-        ndim, <cnp.npy_intp*>shape, numpy_type, part.data)
+        ndim, <cnp.npy_intp*>shape, numpy_type, owner.memory)
     cnp.set_array_base(array, owner)
     return array
 
@@ -235,26 +279,26 @@ cdef bint shape_matches_size(const Descriptor* descriptor) noexcept:
     return nbytes == descriptor.nbytes
 
 
-cdef object take_payload(Part* part, destination):
-    """The payload of a part that was received into new memory."""
+cdef object rebuild(Arrival arrival, destination):
+    cdef Part* part = arrival.part
     cdef Descriptor* descriptor = &part.descriptor
     cdef cnp.ndarray array
     cdef Buffer room = None
     if part.residence != NULL:
         require_intact(part)
         room = device_buffers().buffer_of(<object>part.residence.owner)
-        release_part(part)
     if descriptor.form == AS_OBJECT and descriptor.flags & ON_DEVICE:
         if room is None:
-            room = as_buffer(adopt(part, 1, &descriptor.nbytes, cnp.NPY_UINT8))
+            room = as_buffer(adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8))
         return device_buffers().unpickle_pieces(room, descriptor.shape[0], destination)
     if descriptor.form == AS_OBJECT and descriptor.ndim:
-        return unpickle_pieces(
-            descriptor.shape[0], adopt(part, 1, &descriptor.nbytes, cnp.NPY_UINT8)[ALIGNMENT:])
+        array = adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8)
+        pieces = split(array[ALIGNMENT:], descriptor.shape[0])
+        arrival.keeper = array, pieces  # a piece that is dropped loses its pages
+        return pickle.loads(pieces[0], buffers=pieces[1:])
     if descriptor.form == AS_OBJECT or descriptor.form == AS_BYTES:
-        text = PyBytes_FromStringAndSize(part.data, descriptor.nbytes)
-        release_part(part)
-        return text if descriptor.form == AS_BYTES else pickle.loads(text)
+        arrival.take_bytes()
+        return arrival.keeper if descriptor.form == AS_BYTES else pickle.loads(arrival.keeper)
     if descriptor.fingerprint:
         raise TypeMismatchError(
             f"an array of {descriptor_text(descriptor)} arrived where another type was expected")
@@ -263,27 +307,54 @@ cdef object take_payload(Part* part, destination):
     if room is not None:
         return room.result()
     if descriptor.nbytes >= COPIED_BELOW:
-        array = adopt(part, descriptor.ndim, descriptor.shape, numpy_type_of(descriptor.dtype))
+        array = adopt(arrival, descriptor.ndim, descriptor.shape, numpy_type_of(descriptor.dtype))
     else:
         array = cnp.PyArray_EMPTY(
             descriptor.ndim, <cnp.npy_intp*>descriptor.shape, numpy_type_of(descriptor.dtype), 0)
         memcpy(array.data, part.data, descriptor.nbytes)
-        release_part(part)
     if descriptor.flags & ON_DEVICE:
         return present_on_device(array, descriptor, destination)
     return present_array(array, descriptor)
 
 
-cdef object take_to_fill(Part* part, destination, out):
-    """The same, to be copied into ``out``. For that the host will do, where no device can."""
-    cdef bint on_device = part.descriptor.flags & ON_DEVICE
+cdef Arrival load(Part* part, destination, out):
+    """Given an ``out`` without gaps to copy it into, the host will do where no device can."""
+    cdef Arrival arrival = arrival_of(part)
     try:
-        return take_payload(part, destination)
-    except Exception as error:
-        payload = getattr(error, "payload", None)
-        if not on_device or payload is None or any([leaf is None for leaf in leaves_of(out, 0)]):
+        arrival.value = rebuild(arrival, destination)
+    except BaseException as error:
+        arrival.value = getattr(error, "payload", None)
+        if out is None or arrival.value is None or not part.descriptor.flags & ON_DEVICE or any([
+                leaf is None for leaf in leaves_of(out, 0)]):
+            arrival.abort(error)
             raise
-        return payload
+    return arrival
+
+
+cdef object take_payload(Part* part, destination):
+    """The payload of a part that was received into new memory. After an interrupt it still is."""
+    payload = load(part, destination, None).value
+    release_part(part)
+    return payload
+
+
+cdef object copy_payload(Part* part, destination):
+    """The same, but the part keeps its data. Only data on a device is shared with the result."""
+    cdef Arrival arrival = load(part, destination, None)
+    arrival.put_back()
+    return arrival.value
+
+
+cdef object take_for_host(Part* part, destination):
+    """Like ``take_payload``, but the host will do where no device can."""
+    payload = load(part, destination, ()).value
+    release_part(part)
+    return payload
+
+
+cdef Arrival take_to_fill(Part* part, destination, out):
+    """The same as an ``Arrival``, which must go straight to ``fill``."""
+    return load(part, destination, out)
 
 
 cdef list leaves_of(tree, int depth):
@@ -360,7 +431,20 @@ cdef object rows_of(Buffer buffer, Py_ssize_t rows):
 
 
 cdef object fill(out, value, str call, bint exactly):
-    """Copy a received payload into ``out``. If it does not fit, the error keeps it."""
+    """Copy a payload or an ``Arrival`` into ``out``. If it does not fit, the error keeps it."""
+    if type(value) is not Arrival:
+        return fill_with(out, value, call, exactly)
+    cdef Arrival arrival = <Arrival>value
+    try:
+        result = fill_with(out, arrival.value, call, exactly)
+    except BaseException as error:
+        arrival.abort(error)
+        raise
+    release_part(arrival.part)
+    return result
+
+
+cdef object fill_with(out, value, str call, bint exactly):
     try:
         if not isinstance(out, (list, tuple, dict)) and not exactly:
             if subclasses.assigns_itself(out):

@@ -9,6 +9,8 @@ from ucomm.core.buffer cimport claim_room, device_error
 from ucomm.core.engine cimport (
     CANCELLED, DEVICE_FAILED, GARBLED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING,
     UNREACHABLE, Engine, Operation, Transfer, is_pending, lock, unlock, unlock_after_change)
+from ucomm.core.interrupts cimport (
+    is_interrupt, postpone, raise_at_next_bytecode, raise_postponed)
 from ucomm.core.links cimport detach, insert_before, is_empty
 from ucomm.core.part cimport Descriptor, Part
 from ucomm.core.progress cimport COLLECT, Wait, drive, spin_briefly, wait
@@ -67,6 +69,7 @@ def collect(Worker worker):
             operation.holder = NULL
             Py_DECREF(request)
             request.finished()
+    raise_at_next_bytecode()
 
 
 cdef int provide_rooms(Engine* engine) except -1:
@@ -96,6 +99,7 @@ cdef int tend_outstanding(Worker worker) except -1:
     collect(worker)
     if worker.engine.outstanding and worker.engine.helper_parked:
         worker.wake_helper(collect)
+        raise_at_next_bytecode()
     return 0
 
 
@@ -185,6 +189,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
     cdef int reason
     try:
         while True:
+            raise_postponed()
             if operation == NULL:
                 state.seen = load_acquire(state.watched)
                 if request.is_met():
@@ -205,6 +210,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
                 stall.attending = True
             if reason == COLLECT:
                 collect(worker)
+                raise_postponed()
             if operation != NULL and not is_pending(operation):
                 break
             PyErr_CheckSignals()
@@ -247,6 +253,38 @@ cdef object failure(str call, int64_t outcome, int rank):
     return errors.RankFailedError(f"{call}: rank {rank} {what}", [rank])
 
 
+cdef inline int note_waited_for(Request request) except -1:
+    if request.interrupted:
+        request.interrupted = False
+        request.given_up()
+    return 0
+
+
+cdef inline int end_call(Request request) except -1:
+    """An interrupt that comes this late names the request, whose result would be lost."""
+    try:
+        before_returning(request.worker)
+        raise_postponed()
+    except BaseException as error:
+        error.request = request
+        raise
+    return 0
+
+
+cdef inline object settle_now(Request request):
+    """After an interrupt it can be settled again, unless ``settle`` has set its ``error``."""
+    try:
+        return request.settle()
+    except BaseException as error:
+        if is_interrupt(error):
+            if request._takes_message and not hasattr(error, "request"):  # so it was not put back
+                request.error = errors.ClosedError(
+                    f"{request.describe()} was interrupted while it made its result")
+            request.settlement = UNSETTLED if request.error is None else SETTLED
+            error.request = request
+        raise
+
+
 cdef class Request:
     """An operation under way. It holds its buffers, and completes even if it is dropped.
 
@@ -287,17 +325,17 @@ cdef class Request:
         take_up(self)
         try:
             if handle and self.order_on(handle, deadline):
-                self.interrupted = False
+                note_waited_for(self)
                 return self.result
             if is_pending(self.operation) and (self.lengthy or self.worker.engine.leaving or (
                     not spin_briefly(self.worker.engine, &self.operation.outcome, PENDING))):
                 self.await_outcome(deadline)
         except BaseException as error:
             error.request = self
-            raise
-        finally:
             before_returning(self.worker)
-        self.interrupted = False
+            raise
+        end_call(self)
+        note_waited_for(self)
         return self.outcome()
 
     def test(self):
@@ -310,11 +348,12 @@ cdef class Request:
                 drive(self.worker.engine)
             if self.worker.engine.absences:
                 self.stalled()  # or a program that only polls would never hear of them
-            before_returning(self.worker)
+            end_call(self)
             if is_pending(self.operation):
                 return False
-        self.interrupted = False
+        note_waited_for(self)
         self.finished()
+        end_call(self)
         return True
 
     def cancel(self):
@@ -327,7 +366,10 @@ cdef class Request:
         return load_acquire(&self.operation.outcome) == CANCELLED
 
     cdef object settle(self):
-        """Return the result of the finished operation, or raise its error. Called once."""
+        """Return the result of the finished operation, or raise its error.
+
+        It is called once, and again after an interrupt.
+        """
         raise NotImplementedError
 
     cdef str describe(self):
@@ -347,6 +389,7 @@ cdef class Request:
         return False
 
     cdef int given_up(self) except -1:
+        """Called when ``interrupted`` has changed."""
         return 0
 
     cdef int stalled(self) except -1:
@@ -367,11 +410,14 @@ cdef class Request:
         if whole is not None:
             self.whole = None
             return whole.resume(self)
-        if self.settles_early and self.settlement == UNSETTLED:
+        for _ in range(2):  # `out` is to be filled even if nobody waits, so try again
+            if not self.settles_early or self.settlement != UNSETTLED:
+                break
             try:
                 self.outcome()
-            except Exception:
-                pass  # kept for whoever waits
+            except BaseException as error:
+                if is_interrupt(error):  # any other is kept for whoever waits
+                    postpone(error)
         return 0
 
     cdef bint hold(self) noexcept:
@@ -402,7 +448,7 @@ cdef class Request:
             self.origin_offset = PyFrame_GetLasti(frame)
         if not (is_pending(self.operation) and self.hold()):
             self.finished()
-        before_returning(self.worker)
+        end_call(self)
         return self
 
     cdef object run(self, double deadline):
@@ -410,12 +456,12 @@ cdef class Request:
         if is_pending(self.operation) and (self.lengthy or not spin_briefly(
                 self.worker.engine, &self.operation.outcome, PENDING)):
             return self.run_fully(deadline)
-        before_returning(self.worker)
-        return self.settle()
+        end_call(self)
+        return settle_now(self)
 
     cdef object run_fully(self, double deadline):
         self.finish(deadline)
-        return self.settle()
+        return settle_now(self)
 
     cdef int finish(self, double deadline) except -1:
         """Wait, in a blocking call. An exception gets the request, unless that is withdrawn."""
@@ -431,10 +477,9 @@ cdef class Request:
                 self.interrupted = True
                 self.given_up()
                 error.request = self
-            raise
-        finally:
             before_returning(self.worker)
-        return 0
+            raise
+        return end_call(self)
 
     cdef int await_outcome(self, double deadline) except -1:
         if is_pending(self.operation):
@@ -449,8 +494,10 @@ cdef class Request:
         if self.settlement == UNSETTLED:
             self.settlement = SETTLING
             try:
-                self.result = self.settle()
+                self.result = settle_now(self)
             except BaseException as error:
+                if is_interrupt(error):
+                    raise
                 self.error = error
                 if self.origin is not None:
                     error.add_note(f"The call was started at {self.started_at()}")

@@ -12,6 +12,7 @@ from ucomm.core.echoes cimport answer_echoes
 from ucomm.core.endpoints cimport (
     check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
 from ucomm.core.engine cimport Engine, Peer, lock, unlock, unlock_after_change
+from ucomm.core.interrupts cimport despite_interrupt
 from ucomm.core.lifelines cimport hold_lifelines
 from ucomm.core.links cimport make_empty, resize
 from ucomm.core.mending cimport keep_queues
@@ -269,13 +270,15 @@ cdef class Worker:
         unlock(self.engine)
         if parked and not self.helper_started:
             self.helper_started = True
-            self.helper = start_thread("ucomm-progress", self._help, (collect,))
+            start_helper(self, collect)
         elif parked:
             eventfd_write(self.engine.helper_fd, 1)
         return 0
 
-    def _help(self, collect):
-        cdef bint serving = True
+    def _help(self, collect, claim):
+        cdef bint serving = claim.acquire(blocking=False)
+        if serving:
+            self.helper = threading.current_thread()
         while serving:
             collect(self)
             with nogil:
@@ -310,6 +313,15 @@ cdef void find_devices(Engine* engine) noexcept:
         engine.moves_device_memory = attributes.memory_types >> ucp.UCS_MEMORY_TYPE_CUDA & 1
     if driver != NULL:
         (<void**>&engine.current_device)[0] = dlsym(driver, "cuCtxGetDevice")
+
+
+cdef int start_helper(Worker worker, collect) except -1:
+    """An interrupted start may or may not have made a thread, so the first to run takes the job."""
+    arguments = collect, threading.Lock()
+    thread = despite_interrupt(lambda: start_thread("ucomm-progress", worker._help, arguments))
+    if worker.helper is None:
+        worker.helper = thread
+    return 0
 
 
 cdef object start_thread(name, target, tuple args=()):

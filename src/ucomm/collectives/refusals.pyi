@@ -1,0 +1,13 @@
+from collections.abc import Callable
+from typing import Any, TypeVar, final
+
+from ucomm.collectives.team import Team
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+@final
+class CollectiveMethod:
+    def __get__(self, instance: object, owner: type | None = None, /) -> Callable[..., Any]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+def counting_refusals(team_of: Callable[[Any], Team | None]) -> Callable[[_Method], _Method]: ...
