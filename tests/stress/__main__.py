@@ -22,6 +22,9 @@ def parse_options():
     add("--seconds", type=float, help="start no job after this time")
     add("--kills", type=int, default=0, help="ranks killed in each job")
     add("--pauses", type=int, default=0, help="stops and sleeps in each job, of 2 ms to 4.5 s")
+    add(
+        "--interrupts", type=float, default=0, help="the share of calls with a Ctrl-C at a bytecode"
+    )
     add("--deadlocks", type=float, default=0.3, help="the share of jobs that end in a real one")
     add("--transport", choices=plans.TRANSPORTS, help="(default: each in turn)")
     add("--ranks", type=int, help="(default: random)")

@@ -358,8 +358,10 @@ def new_window(step, values):
     step.lane.calls += 1
     flavor = step.random.choice(("create", "allocate", "shared"))
     if flavor == "create":
-        return step.comm.window(step.copy(values))
-    window = step.comm.allocate_window(values.shape, values.dtype, shared=flavor == "shared")
+        return step.lane.invoke(step.comm.window, step.copy(values))
+    window = step.lane.invoke(
+        step.comm.allocate_window, values.shape, values.dtype, shared=flavor == "shared"
+    )
     window.array[...] = values
     return window
 
@@ -367,8 +369,8 @@ def new_window(step, values):
 def access(step, window, name, *arguments):
     step.lane.calls += 1
     if step.own.random() < 0.5:
-        return getattr(window, name)(*arguments)
-    return getattr(window, f"i{name}")(*arguments).wait()
+        return step.lane.invoke(getattr(window, name), *arguments)
+    return step.lane.invoke(step.lane.invoke(getattr(window, f"i{name}"), *arguments).wait)
 
 
 @mixed(1)

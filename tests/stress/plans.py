@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     events: list[Event]
     ends_in_deadlock: bool
     fault: str | None
+    interrupts: float  # the share of the first thread's calls
 
     @property
     def size(self):
@@ -68,5 +69,6 @@ def make_plan(seed, options):
         events.append(event(kind, draw.randrange(size), draw.randrange(rounds), seconds))
     ends_in_deadlock = draw.random() < options.deadlocks
     return Plan(
-        seed, transport, hosts, threads, rounds, steps, events, ends_in_deadlock, options.plant
-    )
+        seed, transport, hosts, threads, rounds, steps, events, ends_in_deadlock, options.plant,
+        options.interrupts,
+    )  # fmt: skip

@@ -19,7 +19,7 @@ import traceback
 from pathlib import Path
 
 import ucomm
-from stress import calls, faults
+from stress import calls, faults, interrupts
 from stress.steps import Lane, Step
 
 DERIVING_SHARE = 0.02
@@ -69,6 +69,7 @@ class Rank:
             Lane(self.world.dup(), f"{self.plan.seed} {index}", self.rank, host)
             for index in range(self.plan.threads)
         ]
+        lanes[0].interrupt_share = self.plan.interrupts  # only the main thread gets signals
         self.tell("joined", pid=os.getpid(), store=os.environ["UCOMM_STORE"],
                   token=os.environ["UCOMM_TOKEN"])  # fmt: skip
         self.world.shrink()  # nobody is killed before all have got here
@@ -87,7 +88,7 @@ class Rank:
                 self.tell("resources", figures=resources())
         if self.plan.ends_in_deadlock:
             self.deadlock(lanes[0].comms[0])
-        self.tell("finished")
+        self.tell("finished", interrupts=lanes[0].interrupts)
 
     def guarded(self, function, *arguments):
         try:
@@ -122,7 +123,7 @@ class Rank:
         if self.plan.has_kills:
             for collective in comm.algorithms():  # an error may have come before some ranks set one
                 comm.set_algorithm(collective, None)
-            lane.restart(comm.shrink())
+            lane.restart(lane.invoke(comm.shrink))
         members = self.members(lane.comms[0])[: -1 if self.lies(round) else None]
         self.tell("round", lane=index, round=round, members=members, steps=steps,
                   calls=lane.calls - calls_before)  # fmt: skip
@@ -166,6 +167,7 @@ def take_step(lane, shared):
 def main(plan, channel):
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.unraisablehook = interrupts.report_unraisable
     gc.freeze()  # which keeps the collections before each measurement short
     rank = Rank(plan, channel)
     rank.guarded(rank.run)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ucomm
+from stress.interrupts import Interrupter
 
 DTYPES = ("u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8")
 MOST_PENDING = 6
@@ -152,11 +153,11 @@ class Step:
         """Wait for a call in either way, and leave the checking to the caller."""
         if self.own.random() < 0.5:
             return self._invoke(name, arguments, {})
-        return self._invoke(f"i{name}", arguments, {}).wait()
+        return self.lane.invoke(self._invoke(f"i{name}", arguments, {}).wait)
 
     def _invoke(self, name, arguments, options):
         self.lane.calls += 1
-        return getattr(self.comm, name)(*arguments, **options)
+        return self.lane.invoke(getattr(self.comm, name), *arguments, **options)
 
     def check(self, name, result, expected, inputs=()):
         for array in inputs:
@@ -174,7 +175,8 @@ class Lane:
     def __init__(self, comm, seed, rank, host):
         self.own = random.Random(f"{seed} {rank}")
         self.host = host
-        self.steps = self.calls = 0
+        self.steps = self.calls = self.interrupts = self.interrupt_share = 0
+        self._timing = random.Random(f"{seed} {rank} interrupts")
         self.pending = []
         self.restart(comm)
 
@@ -185,13 +187,25 @@ class Lane:
         self.comms = [comm, None, None, None]
         self.current = None  # the group that an error's ranks would refer to, if that is known
 
+    def invoke(self, function, *arguments, **options):
+        """Make a call, perhaps with an interrupt. A first call runs thousands of bytecodes."""
+        if not self.interrupt_share or self._timing.random() >= self.interrupt_share:
+            return function(*arguments, **options)
+        interrupter = Interrupter(int(2 ** self._timing.uniform(0, 12)) - 1)
+        try:
+            return interrupter.call(
+                function, *arguments, returns_request=function.__name__[0] == "i", **options
+            )
+        finally:
+            self.interrupts += interrupter.has_fired
+
     def finish_some(self):
         while len(self.pending) > self.own.randint(0, MOST_PENDING):
             self._finish_one()
 
     def finish_all(self):
         self.current = None
-        results = ucomm.wait_all([each.request for each in self.pending])
+        results = self.invoke(ucomm.wait_all, [each.request for each in self.pending])
         for each, result in zip(self.pending, results, strict=True):
             each.step.check(each.name, result, each.expected, each.inputs)
         self.pending = []
@@ -200,7 +214,7 @@ class Lane:
         index, way = self.own.randrange(len(self.pending)), self.own.random()
         self.current = None
         if way < 0.3:
-            index, _ = ucomm.wait_any([each.request for each in self.pending])
+            index, _ = self.invoke(ucomm.wait_any, [each.request for each in self.pending])
         request, step, name, expected, inputs = self.pending.pop(index)
         self.current = step.group
         if way > 0.7 and not request.test():
@@ -208,4 +222,4 @@ class Lane:
                 request.wait(timeout=self.own.choice((0, 1e-4)))
             except ucomm.TimeoutError as error:
                 assert error.request is request
-        step.check(name, request.wait(), expected, inputs)
+        step.check(name, self.invoke(request.wait), expected, inputs)

@@ -222,7 +222,8 @@ class Supervisor:
     def _on_deadlock(self, rank, time):
         self.tally.counts["DeadlockErrors provoked"] += 1
 
-    def _on_finished(self, rank, time):
+    def _on_finished(self, rank, time, interrupts):
+        self.tally.counts["interrupts"] += interrupts
         self.finished.add(rank)
 
     # Afterwards

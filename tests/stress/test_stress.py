@@ -25,8 +25,10 @@ def stress(start):
 
 def test_random_programs_with_and_without_kills(stress):
     calm = stress("--seed 1 --jobs 3 --ranks 4 --rounds 8 --steps 50 --pauses 1 --fork")
+    hasty = stress("--seed 1 --jobs 3 --ranks 3 --rounds 2 --interrupts 0.5 --fork")
     deadly = stress("--seed 4 --jobs 3 --ranks 4 --kills 2")
     assert "3 jobs" in calm.succeed() and "Most growth" in calm.out
+    assert "3 jobs" in hasty.succeed() and " interrupts" in hasty.out
     assert "3 jobs" in deadly.succeed() and "From a kill to an error" in deadly.out
 
 
