@@ -4,7 +4,6 @@ from typing import Any, final
 from ucomm.collectives.collective import Collective, Exchange
 from ucomm.collectives.team import Team
 
-@final
 class Program(Collective): ...
 
 @final

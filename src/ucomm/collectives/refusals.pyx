@@ -112,4 +112,4 @@ cdef int review(Team team, error, int64_t calls_before) except -1:
 
 def counting_refusals(team_of):
     """Return the decorator for one API's collective methods."""
-    return functools.partial(CollectiveMethod, team_of)
+    return lambda method: CollectiveMethod(team_of, method)

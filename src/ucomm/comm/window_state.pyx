@@ -50,6 +50,7 @@ cdef class Closing(Request):
 
 
 @cython.final
+@cython.internal
 cdef class Confirming(Request):
     """Follows the second barrier, which no rank enters whose first has failed."""
 

@@ -11,6 +11,8 @@ cdef class WeakMembers:
 
     cdef set references
 
+    __module__ = __name__  # for its instances, which stubtest then knows to be imported
+
     def __cinit__(self):
         self.references = set()
 
