@@ -34,7 +34,7 @@ x = np.ones(128)
 for _ in range(4):
     comm.allreduce(x, out=x)
 try:
-    comm.allreduce(x, op="no such op") if rank == 0 else None  # never becomes a collective
+    comm.allreduce(x, op="no such op")  # never becomes a collective
 except ValueError:
     pass
 comm.bcast({"a": x, "b": [x]} if rank == 0 else None)

@@ -13,6 +13,7 @@ _SPARED = ("<frozen importlib", threading.__file__)
 def _is_in_with_statement(frame):
     """Python runs no signal handler between the end of a block and its ``__exit__``."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    linecache.clearcache()  # which would pass for a leak
     return line.lstrip().startswith("with ")
 
 
