@@ -1,5 +1,6 @@
 """Puts, gets and atomic operations move the right items, and refuse what they cannot."""
 
+import contextlib
 import threading
 
 import ml_dtypes
@@ -312,3 +313,18 @@ def test_a_dynamic_window_reaches_only_what_is_attached(comm):
             window.put(np.ones(1, int), other, at_small)
     assert_same(large, np.arange(100_000.0))
     assert small.tolist() == [0, 5, 0, 0]
+
+
+@on_ranks(2, ["shm"])
+def test_a_long_atomic_access_that_times_out_has_done_nothing(comm):
+    """The ranks compete for the target's guard, which each takes once for every 16 KiB."""
+    ones = np.ones(1 << 17, int)
+    with comm.allocate_window(len(ones), int) as window:
+        window.fence()
+        done = 0
+        while done < 300:
+            with contextlib.suppress(ucomm.TimeoutError):
+                window.accumulate(ones, 0, timeout=0)
+                done += 1
+        window.fence()
+        assert (window.get(np.empty_like(ones), 0) == 600).all()

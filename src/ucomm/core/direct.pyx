@@ -10,9 +10,11 @@ from libc.stdint cimport int64_t
 from ucomm.core.buffer cimport device_error
 from ucomm.core.engine cimport DONE, PENDING
 from ucomm.core.exposure cimport Exposure
+from ucomm.core.interrupts cimport is_interrupt, postpone, raise_at_next_bytecode
 from ucomm.core.layout cimport pack, unpack
 from ucomm.core.part cimport Part, copy_part, describe_bytes, write_part
-from ucomm.core.request cimport LENGTHY_BYTES, Request, before_returning, failure, wait_for
+from ucomm.core.request cimport (
+    LENGTHY_BYTES, NEVER, Request, before_returning, failure, wait_for)
 from ucomm.core.site cimport KEEP, SWAP_IF, Access, Target, combine, read_any
 from ucomm.core.system cimport load_acquire, relax, replace_zero_acquire
 
@@ -102,6 +104,7 @@ cdef int access_directly(Exposure exposure, int rank, Access* access, double dea
     cdef char* base = exposure.site.targets[rank].data + access.start
     cdef int64_t length
     cdef bint copied
+    interrupt = None
     if not access.atomic:
         with nogil:
             copied = copy_plainly(access, base)
@@ -110,10 +113,19 @@ cdef int access_directly(Exposure exposure, int rank, Access* access, double dea
         access.sent = access.nbytes
     while access.sent < access.nbytes:
         length = min(access.nbytes - access.sent, CHUNK_BYTES // access.itemsize * access.itemsize)
-        update_chunk(exposure, rank, access, length, deadline)
+        try:  # once it has begun it is finished, or calling again would apply a part twice
+            update_chunk(exposure, rank, access, length, NEVER if access.sent else deadline)
+        except BaseException as error:
+            if not access.sent or interrupt is not None or not is_interrupt(error):
+                raise
+            interrupt = error
+            continue
         access.sent += length
         if access.nbytes > LENGTHY_BYTES:
             with nogil:
                 relax()  # other threads' turn
     access.operation.outcome = DONE
+    if interrupt is not None:
+        postpone(interrupt)
+        raise_at_next_bytecode()
     return 0
