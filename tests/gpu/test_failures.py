@@ -183,10 +183,15 @@ def attempt(comm, name, x, out, failing=None, nth=0):
             simulator.fail(failing, UNKNOWN_ERROR, nth)
         try:
             request = operations(comm, x, out)[name]()
-        except FAILURES as error:  # nothing has been sent, so it can be repeated
+        except FAILURES as error:  # nothing has been sent, so a transfer can be repeated
             assert is_about(error, failing), error
             request = operations(comm, x, out)[name]()
+            if name not in ("message", "object"):
+                with pytest.raises(ucomm.MismatchError):
+                    request.wait(PATIENCE)
         outcome = request.wait(PATIENCE)
+    except ucomm.MismatchError as error:
+        outcome = error
     except FAILURES as error:
         outcome = error
         if getattr(error, "request", None) not in (None, request):
@@ -206,7 +211,10 @@ def every_failure(comm, name, places, count, calls=DRIVER_CALLS):
             team, out = comm.dup(), put(np.zeros_like(host), places[comm.rank])
             team.barrier()
             outcome, happened = attempt(team, name, x, out, failing, nth)
-            if isinstance(outcome, Exception):
+            if isinstance(outcome, ucomm.MismatchError):  # rank 0 alone has repeated a collective
+                assert "refused the arguments of only one" in str(outcome), (failing, nth, outcome)
+                assert happened or comm.rank
+            elif isinstance(outcome, Exception):
                 errors += 1
                 named = (
                     "failed on rank" in str(outcome) if comm.rank else is_about(outcome, failing)
