@@ -9,7 +9,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 HIDDEN_BIT: int
 
-def collective(method: _Method, /) -> _Method: ...
+def collective(method: _Method) -> _Method: ...
 
 @final
 class CommState:

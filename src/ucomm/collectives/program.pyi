@@ -1,9 +1,12 @@
 from collections.abc import Generator
 from typing import Any, final
 
+from typing_extensions import disjoint_base
+
 from ucomm.collectives.collective import Collective, Exchange
 from ucomm.collectives.team import Team
 
+@disjoint_base
 class Program(Collective): ...
 
 @final

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar, final
 
 from ucomm.collectives.team import Team
@@ -7,6 +8,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 @final
 class CollectiveMethod:
+    @property
+    def __code__(self) -> CodeType: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Callable[..., Any]: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
