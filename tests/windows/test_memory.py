@@ -2,7 +2,9 @@
 
 import array
 import gc
+import os
 import pickle
+import signal
 import weakref
 from unittest import mock
 
@@ -183,7 +185,7 @@ OWNER = """
     print(array[:4], array[-1])
 """
 USER = """
-    import os, sys, numpy as np, ucomm.core
+    import os, signal, sys, numpy as np, ucomm.core
     key = ucomm.core.RemoteKey(bytes.fromhex(sys.argv[1]))
     x = np.arange(500_000)
 """
@@ -221,6 +223,70 @@ def test_a_key_whose_owner_dies_raises(python, transport):
     owner.kill()
     owner.wait()
     assert "TransportError" in user.finish().err.splitlines()[-1]
+
+
+def test_a_closed_handle_refuses_its_keys(python, transport):
+    code = """
+        import numpy as np, ucomm.core
+        array = np.zeros(100_000)
+        with ucomm.core.MemoryHandle(array) as handle:
+            print(handle.pack().hex(), flush=True)
+            input()
+        ucomm.core.MemoryHandle(array).pack()  # the same memory, but another handle
+        print("closed", flush=True)
+        input()
+        print(array.min(), array.max())
+    """
+    owner = python(code, env=transport)
+    code = """
+    ones, out = np.ones(100_000), np.full(100_000, 5.0)
+    key.put(ones)
+    print("put", flush=True)
+    input()
+    for call in lambda: key.put(7 * ones), lambda: key.put(x[:1]), key.iget(out).wait:
+        try:
+            call()
+        except ucomm.ClosedError as error:
+            print("has been closed" in str(error))
+    print(out.min(), out.max())
+    """
+    user = python(USER + code, owner.read_until(b"\n").decode(), env=transport)
+    user.read_until(b"put\n")
+    os.write(owner.stdin.fileno(), b"\n")
+    owner.read_until(b"closed\n")
+    assert (user.finish(b"\n").out, user.err) == ("True\n" * 3 + "5.0 5.0\n", "")
+    assert (owner.finish(b"\n").out, owner.err) == ("1.0 1.0\n", "")
+
+
+@pytest.mark.parametrize("call", ["iput", "iget"])
+def test_an_owner_outlives_a_user_that_dies_amid_an_access(python, transport, call):
+    owner = python(OWNER, env=transport)
+    packed = owner.read_until(b"\n").decode()
+    code = f"""
+    key.get(x)
+    os.kill({owner.pid}, signal.SIGSTOP)
+    pending = [key.{call}(x) for _ in range(4)]
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert python(USER + code, packed, env=transport).wait() == -signal.SIGKILL
+    owner.send_signal(signal.SIGCONT)
+    assert python(USER + "    print(key.get(x)[-1])", packed, env=transport).succeed() == "499999\n"
+    assert (owner.finish(b"\n").out, owner.err) == ("[0 1 2 3] 499999\n", "")
+
+
+def test_handles_and_keys_take_the_memory_of_a_subclass(python):
+    code = """
+        import numpy as np, ucomm.core
+        class Metres(np.ndarray):
+            def __array_ufunc__(self, *arguments, **options):
+                return NotImplemented
+        array, out = np.zeros(3).view(Metres), np.zeros(3).view(Metres)
+        key = ucomm.core.RemoteKey(ucomm.core.MemoryHandle(array).pack())
+        key.put(np.arange(3.0).view(Metres))
+        key.put(np.empty(0), 24)
+        print(key.get(out) is out, out.tolist(), array.tolist())
+    """
+    assert python(code).succeed() == "True [0.0, 1.0, 2.0] [0.0, 1.0, 2.0]\n"
 
 
 def test_handles_and_keys_refuse(python):

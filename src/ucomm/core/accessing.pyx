@@ -11,6 +11,7 @@ from libc.string cimport memset, strncmp
 from ucomm.core.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PENDING, Peer, complete, is_pending, is_ready,
     note_event)
+from ucomm.core.lanes cimport can_register
 from ucomm.core.layout cimport contiguous_run
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
 from ucomm.core.part cimport Part, is_plain_run, write_part
@@ -117,7 +118,8 @@ cdef bint suits_rma(Site* site, Target* target, const Access* access) noexcept n
     cdef const Part* part = access.result if access.fetches else access.source
     if (access.nbytes < RMA_BYTES or access.sent or access.layout != NULL or access.atomic
             or target.packed_key == NULL or not is_plain_run(part)
-            or not has_native_rma(target.peer)):
+            or not site.has_rma or not has_native_rma(target.peer)
+            or not can_register(part.data, access.nbytes)):
         return False
     if target.remote.key == NULL and not open_remote(
             site.engine, &target.remote, target.peer.endpoint, target.packed_key):

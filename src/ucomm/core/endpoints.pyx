@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, strcmp, strncmp, strncpy
+from libc.string cimport memcpy
 
 from ucomm.core cimport ucp
 from ucomm.core.block_handles cimport handle_of
@@ -10,6 +10,7 @@ from ucomm.core.dialing cimport create_endpoint
 from ucomm.core.engine cimport (
     DEVICE_FAILED, DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer,
     Transfer, add_chore, complete, note_event)
+from ucomm.core.lanes cimport learn_transport, must_pack
 from ucomm.core.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
 from ucomm.core.part cimport Block, Part, is_plain_run, read_part, write_piece
@@ -30,7 +31,6 @@ cdef extern from "ucx_log.h" nogil:
 cdef enum:
     TINY = 80  # the most that a shared-memory queue element may hold
     LONG_QUEUE = 256  # sends
-    MOST_LANES = 64
 
 cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
     Link link  # in the peer's list, if it is a rendezvous
@@ -141,34 +141,6 @@ cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil:
 
 cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) noexcept nogil:
     mark_broken(<Peer*>peer, PEER_FAILED)
-
-
-cdef inline bint carries_device_memory(const char* transport) noexcept nogil:
-    """Over any other, UCX would stage it in small fragments, detecting the memory for each."""
-    return (strcmp(transport, "cuda_ipc") == 0 or strncmp(transport, "rc_", 3) == 0
-            or strncmp(transport, "dc_", 3) == 0 or strcmp(transport, "srd") == 0)
-
-
-cdef void learn_transport(Peer* peer) noexcept nogil:
-    cdef ucp.ucp_transport_entry_t[MOST_LANES] lanes  # the first is that of active messages
-    cdef ucp.ucp_ep_attr_t attributes
-    cdef unsigned lane
-    attributes.field_mask = ucp.UCP_EP_ATTR_FIELD_TRANSPORTS
-    attributes.transports.entries = lanes
-    attributes.transports.num_entries = MOST_LANES
-    attributes.transports.entry_size = sizeof(lanes[0])
-    if ucp.ucp_ep_query(peer.endpoint, &attributes) == ucp.UCS_OK:
-        if attributes.transports.num_entries:
-            strncpy(peer.transport, lanes[0].transport_name, sizeof(peer.transport) - 1)
-        for lane in range(attributes.transports.num_entries):
-            peer.takes_device_memory |= carries_device_memory(lanes[lane].transport_name)
-    peer.fragment = peer.engine.fragment
-    if strcmp(peer.transport, "tcp") == 0:
-        peer.fragment = max(peer.fragment, peer.engine.tcp_fragment)
-    elif strcmp(peer.transport, "sysv") == 0 or strcmp(peer.transport, "posix") == 0:
-        peer.fragment = max(peer.fragment, peer.engine.shm_fragment)
-        peer.shares_memory = True
-        strncpy(peer.transport, "shm", sizeof(peer.transport))
 
 
 cdef void connect(Peer* peer, const void* address) noexcept nogil:
@@ -351,7 +323,9 @@ cdef inline void* locate(
         add_relaxed(&device_requests, 1)
     # Through shared memory UCX would copy it anyway, and more slowly.
     cdef bint ours_to_copy = request.peer.shares_memory and request.length >= LONG_COPY_BYTES
-    if is_plain_run(part) and not ours_to_copy or request.length == 0 or request.on_device:
+    if request.length == 0 or request.on_device or (
+            is_plain_run(part) and not ours_to_copy and (request.fetching or not must_pack(
+                request.peer, part.data + request.offset, request.length, request.rendezvous))):
         count[0] = request.length
         return part.data + request.offset
     param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE

@@ -103,6 +103,7 @@ cdef class Exposure:
         self.attachments = {}
         self.kept = []
         site.engine = worker.engine
+        site.has_rma = worker.has_rma
         site.rank = rank
         site.size = len(slots)
         site.activity.advance = advance_site

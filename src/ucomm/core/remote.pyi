@@ -17,6 +17,9 @@ class MemoryHandle:
     def __exit__(self, *_: object) -> None: ...
 
 @final
+class Connection: ...
+
+@final
 class RemoteKey:
     def __init__(self, packed: Buffer) -> None: ...
     @property

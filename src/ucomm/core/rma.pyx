@@ -23,7 +23,10 @@ cdef void unregister(Mapping* mapping) noexcept nogil:
 
 @cython.final
 cdef class Registration:
-    """Memory that UCX knows, which must outlive this. A peer needs ``packed`` to reach it."""
+    """Memory that UCX knows, which must outlive this. A peer needs ``packed`` to reach it.
+
+    That is empty if the worker has no RMA.
+    """
 
     def __init__(self, Worker worker, size_t address, size_t nbytes):
         cdef Engine* engine = worker.engine
@@ -54,7 +57,8 @@ cdef class Registration:
         if key == NULL:
             require_open(worker)
         try:
-            self.packed = (<char*>&params.address)[:sizeof(uint64_t)] + (<char*>key)[:length]
+            start = (<char*>&params.address)[:sizeof(uint64_t)]
+            self.packed = start + (<char*>key)[:length] if worker.has_rma else b""
         finally:
             ucp.ucp_rkey_buffer_release(key)
 

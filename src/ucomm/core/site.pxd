@@ -136,6 +136,7 @@ cdef struct Site:
     int rank
     int size
     bint direct
+    bint has_rma  # its worker has
     bint closing  # this rank starts nothing more
     Target* targets
     Link busy_targets

@@ -38,6 +38,7 @@ _TCP_SIZES = {"TCP_TX_SEG_SIZE": "262144", "TCP_RX_SEG_SIZE": "262144"}
 _SHARED_MEMORY_SIZES = {"MM_SEG_SIZE": "33024", "MM_FIFO_SIZE": "64", "MM_RX_BUFS_GROW": "80"}
 _LONGEST_SEGMENT = 65535  # of shared memory, whose queue holds lengths in 16 bits
 
+_RC_SEGMENT = 8192  # UCX's default is no less
 _RC_RETRIES = 7  # UCX's default, and the most that InfiniBand allows
 _RC_TICK = 4.096e-6  # the seconds between them are this times a power of two
 
@@ -109,6 +110,22 @@ def interface_defaults(name: str, *, is_bridge: bool, is_ipv6: bool) -> dict[str
     if is_ipv6:
         defaults["TCP_AF_PRIO"] = "inet6,inet"
     return defaults
+
+
+def wants_rma(settings: Mapping[str, str]) -> bool:
+    """Whether a worker with these settings is to have UCX's put and get.
+
+    With them comes their emulation, which writes to any address that it is sent. So they are only
+    for a worker that uses RDMA and does not listen on TCP.
+    """
+    return "RC_TIMEOUT" in settings and not allows(settings.get("TLS"), "tcp")
+
+
+def rc_segment_size() -> int:
+    """The bytes that InfiniBand's RC and DC send in one piece; 0 if the user has changed that."""
+    prefixes = "", "IB_", "RC_", "RC_VERBS_", "RC_MLX5_", "DC_", "DC_MLX5_"
+    names = [f"{prefix}{field}" for prefix in prefixes for field in ("SEG_SIZE", "TM_ENABLE")]
+    return 0 if any(given(name) is not None for name in names) else _RC_SEGMENT
 
 
 def _rdma_ports() -> list[str]:

@@ -13,6 +13,7 @@ from ucomm.core.endpoints cimport (
     check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
 from ucomm.core.engine cimport Engine, Peer, lock, unlock, unlock_after_change
 from ucomm.core.interrupts cimport despite_interrupt
+from ucomm.core.lanes cimport limit_rc_fragment
 from ucomm.core.lifelines cimport hold_lifelines
 from ucomm.core.links cimport make_empty, resize
 from ucomm.core.mending cimport keep_queues
@@ -29,6 +30,7 @@ import hashlib
 import os
 import sys
 import threading
+import weakref
 from collections import Counter
 
 from ucomm.core import mappings, supplies, ucx_library, ucx_queues
@@ -41,6 +43,8 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
 
 cdef enum:
     SEGMENT_OVERHEAD = 128  # UCX's own headers
+
+cdef object workers_with_rma = weakref.WeakSet()
 
 
 @cython.final
@@ -73,6 +77,9 @@ cdef class Worker:
         engine.crowded = crowded
         engine.tcp_fragment = int(settings.get("TCP_TX_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         engine.shm_fragment = int(settings.get("MM_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
+        limit_rc_fragment(ucx_library.rc_segment_size() - SEGMENT_OVERHEAD)
+        if ucx_library.wants_rma(settings):
+            workers_with_rma.add(self)
         engine.helper_parked = True
         engine.helper_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
         engine.watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
@@ -106,9 +113,9 @@ cdef class Worker:
         check(ucp.ucp_config_read(NULL, NULL, &config), "read its settings")
         params.field_mask = ucp.UCP_PARAM_FIELD_FEATURES
         # Only with TAG does UCX insist on transports that can wake a sleeper.
-        params.features = (
-            ucp.UCP_FEATURE_AM | ucp.UCP_FEATURE_RMA | ucp.UCP_FEATURE_TAG
-            | ucp.UCP_FEATURE_WAKEUP)
+        params.features = ucp.UCP_FEATURE_AM | ucp.UCP_FEATURE_TAG | ucp.UCP_FEATURE_WAKEUP
+        if self.has_rma:
+            params.features |= ucp.UCP_FEATURE_RMA
         # With the headers' version instead, an older UCX would warn on every rank.
         major, minor = ucx_library.OLDEST_VERSION
         cdef ucp.ucs_status_t status = ucp_init_version(
@@ -152,6 +159,11 @@ cdef class Worker:
     @property
     def address(self):
         return (<char*>self.engine.address)[:self.engine.address_length]
+
+    @property
+    def has_rma(self):
+        """Whether UCX's put and get are enabled."""
+        return self in workers_with_rma
 
     @property
     def watcher_fd(self):
