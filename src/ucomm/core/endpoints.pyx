@@ -6,6 +6,7 @@ from libc.string cimport memcpy
 
 from ucomm.core cimport ucp
 from ucomm.core.block_handles cimport handle_of
+from ucomm.core.descriptors cimport report_lack_of_descriptors, secure_free_descriptors
 from ucomm.core.dialing cimport create_endpoint
 from ucomm.core.engine cimport (
     DEVICE_FAILED, DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer,
@@ -147,6 +148,7 @@ cdef void connect(Peer* peer, const void* address) noexcept nogil:
     cdef Engine* engine = peer.engine
     if peer.endpoint != NULL or peer.broken:
         return
+    cdef bint has_descriptors = secure_free_descriptors()
     start_catching()
     if create_endpoint(engine.worker, address, &peer.endpoint, on_endpoint_error, peer):
         learn_transport(peer)
@@ -154,6 +156,8 @@ cdef void connect(Peer* peer, const void* address) noexcept nogil:
                      engine.address, engine.address_length)
     else:
         mark_broken(peer, UNREACHABLE)
+        if not has_descriptors:
+            report_lack_of_descriptors()  # the error will only blame the peer
     stop_catching()
 
 

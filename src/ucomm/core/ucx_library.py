@@ -250,6 +250,10 @@ def load() -> ctypes.CDLL:
 @functools.cache
 def _keep_segments_private() -> bool:
     """Close the System V segments that UCX makes from now on to other users; False if it cannot."""
-    allocator = getattr(load(), "ucs_sysv_alloc", None)
-    address = allocator and ctypes.cast(allocator, ctypes.c_void_p).value
-    return bool(address and private_segments.make_private(address))
+    return private_segments.make_private(address_of("ucs_sysv_alloc"))
+
+
+def address_of(name: str) -> int:
+    """Where a function of UCX's is, which tells its library; 0 if it is missing."""
+    function = getattr(load(), name, None)
+    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0

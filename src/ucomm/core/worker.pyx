@@ -8,6 +8,7 @@ from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.unistd cimport close
 
 from ucomm.core cimport ucp
+from ucomm.core.descriptors cimport guard_descriptors, secure_free_descriptors
 from ucomm.core.echoes cimport answer_echoes
 from ucomm.core.endpoints cimport (
     check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
@@ -30,11 +31,11 @@ import hashlib
 import os
 import sys
 import threading
-import weakref
 from collections import Counter
 
 from ucomm.core import mappings, supplies, ucx_library, ucx_queues
 from ucomm.core.errors import ClosedError, ConfigError, TransportError
+from ucomm.core.weak_sets import WeakMembers
 
 cdef extern from "<ucp/api/ucp.h>" nogil:
     ucp.ucs_status_t ucp_init_version(
@@ -44,7 +45,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
 cdef enum:
     SEGMENT_OVERHEAD = 128  # UCX's own headers
 
-cdef object workers_with_rma = weakref.WeakSet()
+cdef object workers_with_rma = WeakMembers()
 
 
 @cython.final
@@ -86,6 +87,7 @@ cdef class Worker:
         if engine.helper_fd < 0 or engine.watcher_fd < 0:
             raise ConfigError("this process has no file descriptor left; raise `ulimit -n`")
         with ucx_library.defaults_applied(settings):  # which also keeps other workers waiting
+            guard_descriptors()
             earlier = mappings.shared_segments() if mends else None
             start_catching_log()
             try:
@@ -242,6 +244,10 @@ cdef class Worker:
                 raise TransportError(
                     f"cannot look up rank {peer.slot}: the connection to the job's store is lost")
             address = self.look_up(self.identities[peer.slot])
+        if not secure_free_descriptors():
+            raise ConfigError(
+                f"cannot connect to rank {self.identities[peer.slot][1]}: this process has used up "
+                f"its {os.sysconf('SC_OPEN_MAX')} file descriptors; raise `ulimit -n`")
         cdef const char* raw = address
         with nogil:
             lock(self.engine)

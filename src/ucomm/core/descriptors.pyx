@@ -1,0 +1,38 @@
+"""Keeps a lack of file descriptors from breaking UCX; see ``descriptors.h``."""
+
+from libc.stdint cimport uintptr_t
+
+from ucomm.core import ucx_library
+
+
+cdef extern from "redirection.h":
+    bint redirect(uintptr_t inside, const char* name, void* replacement)
+
+cdef extern from "descriptors.h" nogil:
+    bint secure_free "secure_free_descriptors"()
+    void report_lack "report_lack_of_descriptors"()
+    void keep_spare_descriptors()
+    int accept_or_refuse(...)
+    int open_with_room(...)
+
+cdef bint is_redirected = False
+
+
+cdef int guard_descriptors() except -1:
+    """Call before a worker is made. It takes effect for the whole process."""
+    global is_redirected
+    keep_spare_descriptors()
+    if not is_redirected:
+        is_redirected = True
+        redirect(ucx_library.address_of("ucs_socket_accept"), "accept", <void*>accept_or_refuse)
+        for function in "ucs_socket_accept", "uct_md_open":
+            redirect(ucx_library.address_of(function), "open", <void*>open_with_room)
+    return 0
+
+
+cdef bint secure_free_descriptors() noexcept nogil:
+    return secure_free()
+
+
+cdef void report_lack_of_descriptors() noexcept nogil:
+    report_lack()
