@@ -31,6 +31,7 @@ from ucomm.core.worker cimport Worker
 
 from ucomm.core import errors
 from ucomm.core.request import collect
+from ucomm.core.subclasses import plain_view
 
 cdef double SPIN_SECONDS = 25e-6  # in a receive, while answers keep coming
 cdef double PROMPT_SECONDS = 150e-6  # or sooner
@@ -66,7 +67,7 @@ cdef Buffer in_own_byte_order(Buffer buffer):
 
 cpdef Buffer raw_input(obj):
     """The bytes of an array, in C order."""
-    cdef Buffer buffer = obj if type(obj) is Buffer else as_buffer(obj)
+    cdef Buffer buffer = obj if type(obj) is Buffer else as_buffer(plain_view(obj))
     if buffer is None:
         raise TypeError(
             f"an endpoint sends the bytes of a buffer or array, and a {type(obj).__name__} has "
@@ -76,7 +77,9 @@ cpdef Buffer raw_input(obj):
 
 cpdef Buffer raw_output(obj):
     """The same, to be written."""
-    return obj if type(obj) is Buffer else in_own_byte_order(as_output(obj, "the buffer"))
+    if type(obj) is Buffer:
+        return obj
+    return in_own_byte_order(as_output(plain_view(obj), "the buffer"))
 
 
 def size_of(Buffer buffer not None):
