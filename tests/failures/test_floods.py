@@ -14,20 +14,13 @@ MEASURING = """
 @pytest.mark.slow
 @pytest.mark.parametrize("receiver", ["asleep", "waiting"])
 @pytest.mark.unsanitized
-def test_a_flood_ends_in_an_error_with_modest_memory_and_loses_nothing(ranks, receiver):
-    """The worst case: long keys, all the credit, and then as many waiting sends as may be."""
+def test_a_flood_takes_modest_memory_and_loses_nothing(ranks, receiver):
+    """The worst case: long keys, all the credit, and then tens of thousands of waiting sends."""
     code = f"""{MEASURING}
     key, data = "k" * 1024, np.arange(10**5)
-    def message(index):
-        return data[index : index + 125]
     if rank == 0:
-        sends = []
-        try:
-            while len(sends) < 10**5:
-                sends.append(comm.isend(message(len(sends)), 1, key))
-        except ucomm.TransportError as error:
-            assert "20000 sends wait for rank 1 to receive them" in str(error), error
-        assert 20_000 < len(sends) < 10**5
+        sends = [comm.isend(data[index : index + 125], 1, key) for index in range(90_000)]
+        assert not sends[-25_000].test()
         with connect() as store:
             store.set("sent", b"%d" % len(sends))
         comm.send(len(sends), 2)
@@ -50,7 +43,7 @@ def test_a_flood_ends_in_an_error_with_modest_memory_and_loses_nothing(ranks, re
     """
     growths = [float(line) for line in ranks(3, code).succeed().split()]
     print(growths)
-    assert len(growths) == 2 and max(growths) < 256
+    assert len(growths) == 2 and max(growths) * 1024 / 90_000 < 4.5, "KiB for each send"
 
 
 def test_a_hundred_thousand_small_sends_can_be_outstanding(ranks):

@@ -308,7 +308,7 @@ def test_the_snapshots_of_small_sends_are_bounded_by_the_credit(comm):
             with pytest.raises(ucomm.TimeoutError) as caught:
                 for sent in range(1, 100):  # noqa: B007
                     comm.send(x, 1, stream=stream, timeout=0.2)
-            assert 16 < sent <= 32
+            assert 16 < sent <= 45  # 11.25 MiB
             comm.send(sent, 1, "count")
             caught.value.request.wait()
         else:

@@ -26,11 +26,14 @@ from ucomm.core.request cimport (
     note_destination, wait_for)
 from ucomm.core.scope cimport Scope, current_scope
 from ucomm.core.system cimport mix
-from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, MAX_LABEL, MAX_WAITING_SENDS
+from ucomm.core.wire cimport ANY_VALUE, EAGER_CREDIT, EAGER_LIMIT, MAX_LABEL
 from ucomm.core.worker cimport require_endpoint, require_open
 
 from ucomm.comm import wildcard
 from ucomm.core import arrays, errors
+
+cdef enum:
+    CREDIT_ROUNDS = 64  # of progress; enough to read all that a shared-memory queue holds
 
 cdef object ANY = wildcard.ANY
 cdef object snapshots = None
@@ -128,12 +131,38 @@ cdef class PointToPoint(Orderable):
 
 cdef class Send(PointToPoint):
     cdef object settle(self):
+        cdef bint is_sent = self.operation.outcome == DONE or is_left_unreceived(self)
         self.payload = None
-        if self.operation.outcome != DONE:
+        if not is_sent:
             raise failure(self.call, self.operation.outcome, self.rank)
 
     cdef str describe(self):
         return f"{self.call} to rank {self.rank} with tag {self.tag!r}"
+
+
+cdef bint is_left_unreceived(Send send) noexcept:
+    """Whether a send to a rank that has finished succeeds, as it would have a moment earlier.
+
+    It uses credit all the same, so a loop that sends to that rank for ever still ends.
+    """
+    if send.operation.outcome != PEER_LEFT or send.payload is None:
+        return False
+    lock(send.worker.engine)
+    cdef bint eager = is_eager(&send.transfer)
+    if eager:
+        send.transfer.peer.credit -= credit_used(send.payload.part.descriptor.nbytes)
+        send.operation.outcome = DONE
+    unlock(send.worker.engine)
+    return eager
+
+
+cdef void hear_of_credit(const Transfer* send) noexcept nogil:
+    """A rank that only sends would never read the messages that return its credit."""
+    cdef int _
+    for _ in range(CREDIT_ROUNDS):
+        if not drive(send.peer.engine) or is_eager(send) or (
+                send.part.descriptor.nbytes > EAGER_LIMIT):
+            break
 
 
 cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, str call):
@@ -143,15 +172,9 @@ cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, s
     request.address(team, rank, tag, &payload.part, call)
     request.transfer.rank = team.queue.rank
     request.lengthy = payload.part.descriptor.nbytes > LENGTHY_BYTES
-    cdef Peer* peer = request.transfer.peer
-    if peer.credit < EAGER_CREDIT // 8 or peer.waiting_sends >= MAX_WAITING_SENDS:
+    if request.transfer.peer.credit < EAGER_CREDIT // 8:
         with nogil:
-            drive(team.worker.engine)  # a rank that only sends would never hear of returned credit
-        if (peer.waiting_sends >= MAX_WAITING_SENDS and peer.absence == PENDING
-                and not is_eager(&request.transfer)):
-            raise errors.TransportError(
-                f"{call}: {<int>MAX_WAITING_SENDS} sends wait for rank {rank} to receive them, "
-                "which is the limit. Nothing was sent; wait for earlier requests, and call again.")
+            hear_of_credit(&request.transfer)
     return request
 
 
@@ -529,8 +552,7 @@ cdef class SnapshotSend(Send):
 
     cdef void change_credit(self, int sign) noexcept:
         lock(self.worker.engine)
-        self.transfer.peer.credit += sign * credit_used(
-            self.payload.part.descriptor.nbytes, self.transfer.label_length)
+        self.transfer.peer.credit += sign * credit_used(self.payload.part.descriptor.nbytes)
         unlock(self.worker.engine)
 
     cdef int finished(self) except -1:

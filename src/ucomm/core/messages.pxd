@@ -44,14 +44,14 @@ cdef inline void prepare_transfer(
     transfer.request = NULL
 
 
-cdef inline int64_t credit_used(int64_t nbytes, size_t label_length) noexcept nogil:
-    return nbytes + label_length + MESSAGE_OVERHEAD
+cdef inline int64_t credit_used(int64_t nbytes) noexcept nogil:
+    return nbytes + MESSAGE_OVERHEAD
 
 
 cdef inline bint is_eager(const Transfer* send) noexcept nogil:
     """Whether the data would travel with its envelope."""
     cdef int64_t nbytes = send.part.descriptor.nbytes
-    cdef int64_t lacking = credit_used(nbytes, send.label_length) - send.peer.credit
+    cdef int64_t lacking = credit_used(nbytes) - send.peer.credit
     if send.synchronous:
         return False
     if lacking <= 0:
@@ -82,3 +82,5 @@ cdef void move_message(Engine* engine, Message* message, uint64_t context) noexc
 cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil
 cdef void drop_half_received(Peer* peer) noexcept nogil
 cdef void discard_unexpected(Engine* engine) noexcept nogil
+cdef void open_context(Engine* engine, uint64_t context) noexcept nogil
+cdef void close_context(Engine* engine, uint64_t context) noexcept nogil

@@ -3,6 +3,7 @@
 Messages match on context, source and tag, in the order sent. Small data travels with its
 envelope, in fragments that UCX never splits, so that envelopes cannot overtake each other. Large
 data, and any data once the sender's credit is used up, stays with the sender until it is matched.
+Any number of sends may wait so.
 Device data follows its envelope in a stream; see ``streams``.
 """
 
@@ -16,19 +17,22 @@ from ucomm.core.endpoints cimport (
 from ucomm.core.engine cimport (
     DEVICE_FAILED, DISAGREED, DONE, GARBLED, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer,
     add_chore, complete, note_event)
-from ucomm.core.links cimport Entry, Key, add_entry, find_entry, remove_entry, visit_entries
+from ucomm.core.links cimport (
+    Entry, Key, add_entry, find_entry, remove_entry, resize, visit_entries)
 from ucomm.core.part cimport (
     AS_OBJECT, DESCRIPTOR_HEAD, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, TAKES_BYTES, Descriptor,
     copy_descriptor, copy_part, descriptor_size, download_part, fits, has_device_data, make_room,
     read_part, write_part)
+from ucomm.core.unwanted cimport add_record, is_freed, remove_record, set_freed
 from ucomm.core.wire cimport (
-    ANY_VALUE, CHUNKS, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS, FRAGMENT,
-    MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, Envelope, Origin, StreamNotice,
-    stream_context)
+    ANY_VALUE, CHUNKS, CREDIT, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS,
+    FRAGMENT, MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, TWIN_BIT, Envelope, Origin,
+    StreamNotice, stream_context)
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
 
+cdef uint64_t ROLL_CALLS = 1ULL << 39  # the context that the teams of ``consensus`` take turns in
 cdef int64_t MAX_BYTES = 1 << 62  # so that sums of lengths cannot overflow
 
 
@@ -218,9 +222,15 @@ cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
 
 
 cdef inline void return_credit(const Message* message) noexcept nogil:
-    message.peer.owed += credit_used(message.descriptor.nbytes, message.label_length)
-    if message.peer.owed >= EAGER_CREDIT // 4:
-        add_chore(message.peer)
+    cdef Peer* peer = message.peer
+    peer.owed += credit_used(message.descriptor.nbytes)
+    if peer.owed < EAGER_CREDIT // 4:
+        return
+    if peer.endpoint == NULL:
+        add_chore(peer)
+    else:  # at once, since a receive that finds its message makes no progress afterwards
+        post_control(peer, CREDIT, peer.owed, NULL, 0)
+        peer.owed = 0
 
 
 cdef void discard(Engine* engine, const Message* message) noexcept nogil:
@@ -237,6 +247,7 @@ cdef void discard(Engine* engine, const Message* message) noexcept nogil:
 cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
     """Take a queued message unread. Unlike after `discard`, the peer's other sends go on."""
     if message.rendezvous != NULL:
+        message.peer.told += 1
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
     elif message.stream:
         discard(engine, message)
@@ -262,6 +273,105 @@ cdef void drop_half_received(Peer* peer) noexcept nogil:
         peer.filling_transfer = NULL
     if peer.filling_message != NULL:
         forget_message(peer.engine, <Message*>peer.filling_message)
+
+
+# Freed communicators
+
+cdef inline bint has_listener(Engine* engine, uint64_t context) noexcept nogil:
+    cdef Key key = Key(context & ~<uint64_t>1, 0, 0)
+    return find_entry(&engine.listeners, &key, NULL) != NULL
+
+
+cdef inline bint is_closed(Engine* engine, uint64_t context) noexcept nogil:
+    """A twin is made when first needed, so it is closed only once its communicator is freed."""
+    return is_freed(engine, context & ~TWIN_BIT) and not (
+        context & TWIN_BIT and has_listener(engine, context))
+
+
+cdef void drop_pushed_chunk(Engine* engine, const Message* message) noexcept nogil:
+    """The data of a small device message comes whether or not its envelope is matched."""
+    cdef Key key = Key(CHUNKS, message.stream, message.peer.slot)
+    cdef Entry* entry
+    if message.stream and is_pushed(message.descriptor.nbytes, message.from_device):
+        entry = find_entry(&engine.unexpected, &key, NULL)
+        if entry == NULL:
+            add_record(engine, key, sizeof(Entry))
+        else:
+            drop_message(engine, <Message*>entry.owner)
+
+
+cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcept nogil:
+    """Take a message unread if nothing can ever receive it, and say whether that was so."""
+    cdef Entry* record
+    if message.key.context == CHUNKS:
+        record = find_entry(&engine.listeners, &message.key, NULL) if message.key.tag else NULL
+        if record == NULL:
+            return False
+        remove_record(record, engine)
+    elif not is_closed(engine, message.key.context):
+        return False
+    if message.rendezvous != NULL:
+        message.peer.told += 1  # UCX acknowledges it when the handler returns
+    elif message.stream:
+        drop_pushed_chunk(engine, message)
+        discard(engine, message)
+    else:
+        return_credit(message)
+    return True
+
+
+cdef struct Collecting:
+    uint64_t context
+    Message* found  # linked through `sender`, which no collective's message has
+
+
+cdef void collect_message(Entry* entry, void* argument) noexcept nogil:
+    cdef Collecting* collecting = <Collecting*>argument
+    if entry.key.context == collecting.context:
+        (<Message*>entry.owner).sender = <Transfer*>collecting.found
+        collecting.found = <Message*>entry.owner
+
+
+cdef void drop_queued(Engine* engine, uint64_t context) noexcept nogil:
+    """Drop a communicator's unexpected messages, and those of its collectives."""
+    cdef Key anything = Key(context, ANY_VALUE, ANY_VALUE)
+    cdef Entry* entry = find_entry(&engine.unexpected, &anything, NULL)
+    cdef Collecting collecting = Collecting(context | 1, NULL)
+    cdef size_t width = engine.unexpected.width
+    cdef Message* message
+    while entry != NULL:
+        drop_pushed_chunk(engine, <Message*>entry.owner)
+        drop_message(engine, <Message*>entry.owner)
+        entry = find_entry(&engine.unexpected, &anything, NULL)
+    while width > 16 * (engine.unexpected.count + 1):
+        width //= 4
+    if width < engine.unexpected.width:
+        resize(&engine.unexpected, width)  # or an earlier flood would slow every search
+    visit_entries(&engine.unexpected, collect_message, &collecting)
+    while collecting.found != NULL:
+        message = collecting.found
+        collecting.found, message.sender = <Message*>message.sender, NULL
+        drop_pushed_chunk(engine, message)
+        drop_message(engine, message)
+
+
+cdef void open_context(Engine* engine, uint64_t context) noexcept nogil:
+    """Keep a communicator's messages again, if an interrupted call has made it once before."""
+    if not context & TWIN_BIT:
+        set_freed(engine, context, False)
+
+
+cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
+    """Drop a communicator's messages, now and as they arrive. Its listener must have gone."""
+    if engine.worker == NULL or engine.leaving:
+        return  # which discards them all
+    if context == ROLL_CALLS or has_listener(engine, context):
+        return  # another team has the context, or will have
+    if not context & TWIN_BIT:
+        set_freed(engine, context, True)
+        drop_queued(engine, context)
+    if is_closed(engine, context | TWIN_BIT):
+        drop_queued(engine, context | TWIN_BIT)
 
 
 # Arrival
@@ -348,6 +458,8 @@ cdef ucp.ucs_status_t on_envelope(
     cdef Transfer* receive = claim_receive(engine, &message)
     if receive != NULL:
         deliver(engine, receive, &message)
+    elif drop_on_arrival(engine, &message):
+        return ucp.UCS_OK
     else:
         kept = keep_message(engine, &message)
         if kept == NULL:
@@ -472,6 +584,17 @@ cdef Origin origin_of(const Transfer* transfer) noexcept nogil:
     return origin
 
 
+cdef inline size_t send_preface(Peer* peer, const char* header, size_t length) noexcept nogil:
+    """Send a header ahead of its envelope. Returns the length that the envelope's own keeps."""
+    post_control(peer, PREFACE, 0, header, length)
+    return sizeof(int32_t)
+
+
+cdef inline size_t fit_header(Peer* peer, const char* header, size_t length) noexcept nogil:
+    """As `send_preface`, if the header exceeds UCX's limit, which its release builds overrun."""
+    return length if <int64_t>length <= peer.engine.fragment else send_preface(peer, header, length)
+
+
 cdef void announce_stream(
         Engine* engine, Transfer* transfer, char* header, size_t header_length) noexcept nogil:
     """The envelope goes at once, so the message keeps its place while the device is busy."""
@@ -484,6 +607,7 @@ cdef void announce_stream(
         memcpy(header + header_length, &origin, sizeof(origin))
         header_length += sizeof(origin)
     (<Descriptor*>(header + sizeof(Envelope))).flags |= flags
+    header_length = fit_header(transfer.peer, header, header_length)
     post(transfer.peer, ENVELOPE, header, header_length, transfer, 0, 0, False)
     transfer.peer.streams_announced += 1
     engine.open_send_stream(transfer, transfer.peer.streams_announced, flags)
@@ -520,13 +644,13 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
     if has_device_data(transfer.part) and not transfer.exposed:
         announce_stream(engine, transfer, header, header_length)  # which will finish it
         return
+    header_length = fit_header(peer, header, header_length)
     if transfer.exposed or not is_eager(transfer):
-        if peer.waiting_sends >= FEW_WAITING_SENDS:
-            post_control(peer, PREFACE, 0, header, header_length)
-            header_length = sizeof(slot)
+        if peer.waiting_sends >= FEW_WAITING_SENDS and header_length > sizeof(slot):
+            header_length = send_preface(peer, header, header_length)
         post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
     else:
-        peer.credit -= credit_used(nbytes, transfer.label_length)
+        peer.credit -= credit_used(nbytes)
         offset = min(nbytes, max(0, peer.fragment - <int64_t>header_length))
         post(peer, ENVELOPE, header, header_length, transfer, 0, offset, False)
         while offset < nbytes:

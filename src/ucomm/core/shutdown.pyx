@@ -17,12 +17,13 @@ from ucomm.core.echoes cimport disown_echoes, stop_echoes
 from ucomm.core.endpoints cimport disconnect
 from ucomm.core.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
 from ucomm.core.lifelines cimport announce_parting, cut_lifelines, disown_lifelines
-from ucomm.core.links cimport detach, is_empty
+from ucomm.core.links cimport detach, is_empty, make_empty
 from ucomm.core.presence cimport announce_abort, begin_leaving, has_left
 from ucomm.core.progress cimport Wait, drive, wait
 from ucomm.core.store_line cimport cut_store_line, disown_store_line
 from ucomm.core.streams cimport Errand, abandon_delegations, refuse_unwanted_streams
 from ucomm.core.system cimport now
+from ucomm.core.unwanted cimport remove_records
 
 
 cdef extern from "<stdlib.h>" nogil:
@@ -72,6 +73,9 @@ cdef void destroy(Engine* engine) noexcept nogil:
     while not is_empty(&engine.mappings):
         mapping = <Mapping*>engine.mappings.next
         mapping.release(mapping)
+    # The farewells go first, or a peer that is just connecting would take this for a failure.
+    cut_lifelines(engine)
+    cut_store_line(engine)
     if engine.worker != NULL:
         for slot in range(engine.peer_count):
             disconnect(engine.peers[slot])
@@ -80,10 +84,9 @@ cdef void destroy(Engine* engine) noexcept nogil:
         ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
         ucp.ucp_worker_destroy(engine.worker)
         engine.worker = NULL
+    remove_records(engine)
     release_handles(engine)
     stop_echoes(engine)
-    cut_lifelines(engine)
-    cut_store_line(engine)
     if engine.strided:
         ucp.ucp_dt_destroy(engine.strided)
     if engine.context != NULL:
@@ -152,7 +155,35 @@ cdef void abort(Engine* engine) noexcept nogil:
     drive(engine)
 
 
+cdef void stop_using_ucx(Engine* engine) noexcept nogil:
+    """Make the engine look destroyed to the threads that outlive UCX's destructors.
+
+    Destroying it would wait for peers, which a failed rank must not.
+    """
+    cdef size_t index
+    cdef int slot
+    lock(engine)
+    if engine.worker != NULL:
+        engine.worker = NULL
+        engine.leaving = engine.helper_stopping = True
+        for slot in range(engine.peer_count):
+            engine.peers[slot].endpoint = NULL
+            engine.peers[slot].broken = True
+        for index in range(engine.unexpected.width):  # receiving one might call UCX
+            make_empty(&engine.unexpected.buckets[index])
+        engine.unexpected.count = 0
+    unlock(engine)
+
+
 cdef void at_exit(int status, void* _argument) noexcept nogil:
+    end_all(status)
+    cdef Engine* engine = newest
+    while engine != NULL:
+        stop_using_ucx(engine)
+        engine = engine.older
+
+
+cdef void end_all(int status) noexcept nogil:
     cdef Engine* engine
     cdef int staying = 2
     cdef double patience
@@ -206,4 +237,4 @@ def await_at_exit(int pid, bint counts):
 def end_engines(int status):
     """Do now what the exit handler would do for this exit status."""
     with nogil:
-        at_exit(status, NULL)
+        end_all(status)

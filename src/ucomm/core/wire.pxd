@@ -25,13 +25,14 @@ cdef enum:
     MAX_LABEL = 1024
     MAX_HEADER = 1152
     EAGER_LIMIT = 262144
-    EAGER_CREDIT = 8388608  # per pair of ranks
-    MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data and label
+    # Per pair of ranks. A receiver holds back up to a quarter before returning it. The rest covers
+    # the 8 MiB that may lie unreceived, and one more message.
+    EAGER_CREDIT = 11796480
+    MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data
     # An unmatched rendezvous with a long header would pin a segment of its receiver's shared
     # memory, and UCX crashes when that runs out. So beyond a few, the header goes ahead.
     FEW_WAITING_SENDS = 16
-    # Their number is limited too, and once there are many, small messages may overdraw instead.
-    MAX_WAITING_SENDS = 20000  # to one rank
+    # Once there are many, small messages may overdraw instead, which takes less memory.
     MANY_WAITING_SENDS = 1024
     OVERDRAWING_LIMIT = 2048
     OVERDRAFT = 67108864
@@ -39,6 +40,10 @@ cdef enum:
 
 cdef extern from "<stdint.h>":
     const uint64_t CHUNKS "UINT64_MAX"  # the context of streams' chunks, tagged by their number
+
+cdef extern from *:
+    # Set in the context of the hidden twin of an MPI communicator.
+    const uint64_t TWIN_BIT "(UINT64_C(1) << 40)"
 
 cdef enum:  # kinds of notice between the two ends of a stream
     NEVER_RECEIVED
