@@ -15,6 +15,7 @@ cdef struct Flight:
     Transfer transfer
     Part carrier  # of a span or a bundle
     int peer
+    bint sending
     const void* unpacks  # the step whose bundle this receives
 
 cdef struct Run:  # the transfers of a task's current round. Executors' states begin with one.

@@ -8,10 +8,17 @@ from ucomm.collectives.queue cimport Queue, Task, disagree, fail
 from ucomm.collectives.signature cimport Signature
 from ucomm.core.engine cimport (
     CANCELLED, DEVICE_FAILED, DISAGREED, DONE, GARBLED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED,
-    PENDING, is_pending)
+    PENDING, Activity, Engine, is_pending)
+from ucomm.core.links cimport detach, insert_before
 from ucomm.core.messages cimport (
     Message, find_message, prepare_transfer, start_receive, start_send, withdraw_receive)
 from ucomm.core.part cimport Part, release_part
+
+
+cdef struct Leftover:  # the sends of a halted task, whose memory stays for good
+    Activity activity
+    Engine* engine
+    const Run* run
 
 
 cdef Run* add_run(Task* task, size_t size, int most_flights) noexcept nogil:
@@ -47,6 +54,7 @@ cdef void launch(Task* task, Run* run, int peer, Part* part, int64_t tag,
     cdef Flight* flight = &run.flights[run.flying]
     run.flying += 1
     flight.peer = peer
+    flight.sending = sending
     prepare_transfer(&flight.transfer, queue.context | 1, tag, queue.peers[peer], part)
     flight.transfer.rank = queue.rank
     flight.transfer.request = task.request
@@ -93,15 +101,57 @@ cdef bint round_is_over(Task* task, Run* run) noexcept nogil:
     return over
 
 
+cdef bint has_pending(const Run* run, bint sending) noexcept nogil:
+    cdef int index
+    while run != NULL:
+        for index in range(run.landed, run.flying):
+            if run.flights[index].sending == sending and is_pending(
+                    &run.flights[index].transfer.operation):
+                return True
+        run = run.twin
+    return False
+
+
+cdef bint advance_leftover(Activity* activity) noexcept nogil:
+    cdef Leftover* leftover = <Leftover*>activity
+    if not leftover.engine.parting and has_pending(leftover.run, True):
+        return False
+    leftover.engine.outstanding -= 1
+    detach(&activity.link)
+    free(leftover)
+    return True
+
+
+cdef void keep_sending(Task* task) noexcept nogil:
+    """Have the progress thread serve a halted task's sends, whose receivers may wait in `halt`."""
+    cdef Engine* engine = task.queue.engine
+    cdef Leftover* leftover = <Leftover*>calloc(1, sizeof(Leftover))
+    if leftover != NULL:
+        leftover.activity.advance = advance_leftover
+        leftover.engine, leftover.run = engine, <Run*>task.run
+        insert_before(&engine.activities, &leftover.activity.link)
+        engine.outstanding += 1
+
+
 cdef void halt(Task* task) noexcept nogil:
+    """Withdraw a revoked task's receives, and clear `task.halt` once none can write any more.
+
+    UCX cannot cancel one that has matched. That ends when its data has come or its sender is gone.
+    """
     cdef Run* run = <Run*>task.run
     cdef int index
     while run != NULL:
         for index in range(run.landed, run.flying):
             withdraw_receive(task.queue.engine, &run.flights[index].transfer, CANCELLED)
-            task.leaked |= is_pending(&run.flights[index].transfer.operation)
         run = run.twin
-    if not task.leaked:
+    task.leaked = has_pending(<Run*>task.run, False)
+    if task.leaked:
+        return
+    task.halt = NULL
+    task.leaked = has_pending(<Run*>task.run, True)
+    if task.leaked:
+        keep_sending(task)
+    else:
         free_run(task)
 
 
