@@ -1,6 +1,7 @@
 """A rank in this process whose peers are all played by a bare UCX worker, which sends any bytes."""
 
 import ctypes
+import os
 import struct
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ GREETING, CREDIT, NOTICE, LEAVING, DISCARDING, CLOSED, ABORTING = range(7)
 
 _FEATURE_AM, _FIELD_FLAGS, _SEND_EAGER, _SEND_RENDEZVOUS = 1 << 6, 1 << 4, 1 << 1, 1 << 2
 _ERRORS_REPORTED = 1
+_KEY = os.urandom(16)
 _Handler = ctypes.CFUNCTYPE(ctypes.c_int8)
 
 
@@ -24,6 +26,7 @@ class Forger:
 
     def __init__(self, size):
         assert ucomm.Comm  # which loads UCX, as the following modules need
+        from ucomm.core.admission import open_with_key
         from ucomm.core.worker import Worker
 
         self._ucp = ucx_library.load()
@@ -34,8 +37,8 @@ class Forger:
             one_host=True, loopback_only=True, failure_seconds=60
         )
         with ucx_library.defaults_applied(settings):
-            address = self._open()
-        self._rank = Worker(lambda identity: address, settings, True, 60)
+            address = open_with_key(self._open, _KEY)
+        self._rank = Worker(lambda identity: address, settings, True, 60, key=_KEY)
         self._rank.add_job("forged", size, 0)
         self._kept.append(ctypes.create_string_buffer(self._rank.address))
         remote = _parameters("QPi", 0b11, ctypes.addressof(self._kept[-1]), _ERRORS_REPORTED)

@@ -20,6 +20,7 @@ from ucomm.aio.exceptions import ConnectionLost, EndpointClosed, UCXUnreachable
 from ucomm.aio.mailbox import LOCK, Bell
 from ucomm.aio.pipes import Pipe, advance
 from ucomm.bootstrap.address import keep_alive
+from ucomm.core.admission import without_key
 from ucomm.core.awaiting import pump_of, when_finished
 
 if TYPE_CHECKING:
@@ -71,10 +72,10 @@ class Link:
         """Raises UCXUnreachable if UCX cannot."""
         if self.other_side is not None:
             return
-        if not ucx_format.is_sound(address, self.pipe.worker.address):
+        if not ucx_format.is_sound(without_key(address), without_key(self.pipe.worker.address)):
             raise UCXUnreachable("the other side's UCX address is malformed")
         self.other_side = stamp, slot, address
-        if not self.pipe.connect(address, slot):
+        if not self.pipe.connect(self.pipe.worker.learn_key(address), slot):
             self.fail()
             raise UCXUnreachable(
                 "UCX has no transport to the other side; see UCX_TLS and UCX_NET_DEVICES"

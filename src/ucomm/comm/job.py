@@ -1,5 +1,6 @@
 """Joining a job."""
 
+import hmac
 import itertools
 import os
 import sys
@@ -18,7 +19,7 @@ from ucomm.bootstrap.connection import deadline_after, time_left
 from ucomm.bootstrap.environment import Membership, join_seconds, read_membership
 from ucomm.bootstrap.settings import asks_for_profile, warn_of_unknown
 from ucomm.bootstrap.store import Store
-from ucomm.bootstrap.wire import MAX_RANKS
+from ucomm.bootstrap.wire import MAX_RANKS, token_key
 from ucomm.collectives import selection
 from ucomm.collectives.team import Team
 from ucomm.comm import exiting, transports
@@ -28,6 +29,7 @@ from ucomm.comm.guests import Guests, Identity
 from ucomm.comm.rendezvous import Patience, Placement, Rendezvous
 from ucomm.comm.watcher import Watcher
 from ucomm.core import supplies
+from ucomm.core.admission import without_key
 from ucomm.core.errors import ConfigError, Error, TransportError
 from ucomm.core.shutdown import await_at_exit
 from ucomm.core.ucx_transports import allows
@@ -75,6 +77,7 @@ class Job:
                 placement.crowded[placement.hosts[rank]],
                 patience.failure,
                 mends=True,
+                key=None if self.store is None else _key_of(placement.job, self.store.token),
             )
             if not placement.mends:
                 self.worker.stop_mending()
@@ -84,7 +87,7 @@ class Job:
             exiting.watch(self.worker)
             self.worker.add_job(placement.job, len(placement.hosts), rank)
             self.guests = Guests(self.worker, addresses)
-            address = self.worker.address
+            address = without_key(self.worker.address)  # the other ranks derive it too
         finally:
             if rendezvous is not None:
                 rendezvous.publish_address(address)
@@ -122,6 +125,11 @@ class Job:
                     self._monitor.abort(status)
         finally:
             os._exit(status)
+
+
+def _key_of(job: str, token: str) -> bytes:
+    """The key by which a job's ranks admit each other's TCP connections."""
+    return hmac.digest(token_key(token), f"admission {job}".encode(), "sha256")[:16]
 
 
 def _address_of(

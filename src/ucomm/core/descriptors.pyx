@@ -30,6 +30,11 @@ cdef int guard_descriptors() except -1:
     return 0
 
 
+cdef void* guarded_accept() noexcept:
+    """What UCX calls in place of ``accept``."""
+    return <void*>accept_or_refuse
+
+
 cdef bint secure_free_descriptors() noexcept nogil:
     return secure_free()
 

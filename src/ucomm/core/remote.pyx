@@ -152,7 +152,8 @@ cdef Connection connection_to(Worker worker, bytes address):
     connection = Connection.__new__(Connection)
     connection.worker = worker
     cdef uint64_t number = int.from_bytes(os.urandom(8))
-    cdef const char* raw = address
+    cdef bytes bare = worker.learn_key(address)
+    cdef const char* raw = bare
     cdef bint opened
     with nogil:
         lock(worker.engine)

@@ -8,6 +8,7 @@ from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.unistd cimport close
 
 from ucomm.core cimport ucp
+from ucomm.core.admission cimport begin_listening, end_listening, forget_keys, take_key, with_key
 from ucomm.core.descriptors cimport guard_descriptors, secure_free_descriptors
 from ucomm.core.echoes cimport answer_echoes
 from ucomm.core.endpoints cimport (
@@ -35,6 +36,7 @@ from collections import Counter
 
 from ucomm.core import mappings, supplies, ucx_library, ucx_queues
 from ucomm.core.errors import ClosedError, ConfigError, TransportError
+from ucomm.core.ucx_transports import allows
 from ucomm.core.weak_sets import WeakMembers
 
 cdef extern from "<ucp/api/ucp.h>" nogil:
@@ -55,9 +57,13 @@ cdef class Worker:
     ``look_up`` gives the address of a peer, or after a short while None. ``on_stall`` is called
     when a wait has been added to ``stalls``. A worker that ``mends`` outlives a peer that dies
     while writing to it through shared memory, which is futile where it has only one such peer.
+    Over TCP it admits the workers that have its ``key``, which is random unless given, and those
+    whose keys it has learned.
     """
 
-    def __init__(self, look_up, settings, bint crowded, double failure_seconds, bint mends=False):
+    def __init__(
+            self, look_up, settings, bint crowded, double failure_seconds, bint mends=False,
+            bytes key=None):
         cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
         if engine == NULL or not (
                 resize(&engine.receives, 16) and resize(&engine.unexpected, 16)
@@ -89,8 +95,10 @@ cdef class Worker:
         with ucx_library.defaults_applied(settings):  # which also keeps other workers waiting
             guard_descriptors()
             earlier = mappings.shared_segments() if mends else None
-            start_catching_log()
             try:
+                if allows(settings.get("TLS"), "tcp"):
+                    begin_listening(engine, key or os.urandom(16))
+                start_catching_log()
                 self.open()
             except TransportError as error:
                 reason = stop_catching_log().decode(errors="replace")
@@ -101,6 +109,8 @@ cdef class Worker:
                 if "memory" in text or "shm" in text:
                     text += f". {supplies.shared_memory_remedy(1)}"
                 raise ConfigError(text) from None
+            finally:
+                end_listening()
             stop_catching_log()
             register_engine(engine)
             if mends:
@@ -150,6 +160,7 @@ cdef class Worker:
         for slot in range(engine.peer_count):
             free(engine.peers[slot].preface)
             free(engine.peers[slot])
+        forget_keys(engine)
         free(engine.peers)
         free(engine.queues)
         free(engine.receives.buckets)
@@ -160,7 +171,12 @@ cdef class Worker:
 
     @property
     def address(self):
-        return (<char*>self.engine.address)[:self.engine.address_length]
+        """What another worker needs to connect. It holds the key, if this one listens on TCP."""
+        return with_key(self.engine, (<char*>self.engine.address)[:self.engine.address_length])
+
+    def learn_key(self, bytes address):
+        """Be able to connect to the worker with this address, and admit it. Returns UCX's part."""
+        return take_key(self.engine, address)
 
     @property
     def has_rma(self):
@@ -248,6 +264,7 @@ cdef class Worker:
             raise ConfigError(
                 f"cannot connect to rank {self.identities[peer.slot][1]}: this process has used up "
                 f"its {os.sysconf('SC_OPEN_MAX')} file descriptors; raise `ulimit -n`")
+        address = take_key(self.engine, address)
         cdef const char* raw = address
         with nogil:
             lock(self.engine)

@@ -1,0 +1,160 @@
+"""Whose TCP connections a worker admits. All traffic stays on loopback or in namespaces."""
+
+import contextlib
+import ctypes
+import os
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+from support import forgery
+from support.networks import Network
+from support.processes import LIMIT
+
+import ucomm
+from ucomm.core import ucx_library
+
+PROOF_BYTES = 272
+
+
+def listening_ports():
+    sockets = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            sockets.add(os.readlink(f"/proc/self/fd/{name}"))
+    with open("/proc/self/net/tcp") as table:
+        rows = [line.split() for line in table]
+    return {int(r[1][-4:], 16) for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in sockets}
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    return ucx_library.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
+
+
+@pytest.fixture
+def rank(settings):
+    """Make one of two ranks, which takes its ``peer`` for the other's address."""
+    assert ucomm.Comm  # which loads UCX, as the following modules need
+    from ucomm.collectives.team import Team
+    from ucomm.comm.communicator import over
+    from ucomm.core.admission import without_key
+    from ucomm.core.worker import Worker
+
+    workers = []
+
+    def rank(index, key):
+        made, earlier = SimpleNamespace(), listening_ports()
+        worker = Worker(lambda _: made.peer, settings, True, 60, key=key * 16)
+        workers.append(worker)
+        worker.add_job("pair", 2, index)
+        job = SimpleNamespace(watcher=SimpleNamespace(hear_witnesses=lambda *_: {}))
+        made.comm = over(Team(job, worker, 0, range(2), index, [0, 1], {}))
+        made.address, made.bare_address = worker.address, without_key(worker.address)
+        (made.port,) = listening_ports() - earlier
+        return made
+
+    yield rank
+    for worker in workers:
+        worker.leave_soon()
+
+
+@pytest.mark.parametrize(("key", "told"), [(b"a", "bare_address"), (b"b", "address")])
+def test_a_key_that_either_has_of_the_other_admits_both_ways(rank, key, told):
+    first, second = rank(0, b"a"), rank(1, key)
+    second.peer, first.peer = getattr(first, told), second.bare_address
+    arrival, answer = first.comm.irecv(), second.comm.irecv()
+    second.comm.send("there", 0)
+    assert arrival.wait(LIMIT) == "there"
+    first.comm.send("back", 1)
+    assert answer.wait(LIMIT) == "back"
+
+
+def test_a_worker_with_another_key_is_not_heard(rank):
+    member, stranger = rank(0, b"a"), rank(1, b"b")
+    stranger.peer = member.bare_address
+    arrival = member.comm.irecv()
+    with pytest.raises(ucomm.RankFailedError):
+        stranger.comm.send("posing", 0)
+        stranger.comm.recv(0, timeout=5)
+    assert not arrival.test() and arrival.cancel()
+
+
+def await_hang_up(connection):
+    connection.settimeout(5)
+    with contextlib.suppress(ConnectionResetError):
+        while connection.recv(4096):
+            pass
+
+
+def test_a_false_listener_is_dropped_and_gains_nothing(rank):
+    member, caller = rank(0, b"a"), rank(1, b"a")
+    arrival = member.comm.irecv()
+    with socket.create_server(("127.0.0.1", 0)) as false:
+        ports = member.port, false.getsockname()[1]
+        head, _, tail = member.bare_address.rpartition(ports[0].to_bytes(2))
+        caller.peer = head + ports[1].to_bytes(2) + tail
+        answer = caller.comm.irecv(0)
+        with false.accept()[0] as call:
+            overheard = call.recv(4096)
+            call.sendall(bytes(16))
+            assert len(overheard) > PROOF_BYTES
+            await_hang_up(call)
+    with pytest.raises(ucomm.RankFailedError):
+        answer.wait(LIMIT)
+    for opening in overheard, overheard[PROOF_BYTES:].ljust(PROOF_BYTES, b"\0"):
+        with socket.create_connection(("127.0.0.1", member.port)) as call:
+            call.sendall(opening)
+            await_hang_up(call)
+    assert arrival.cancel()
+
+
+class BareWorker(forgery.Forger):
+    """A UCX worker of another library's, which counts the envelopes that it gets."""
+
+    def __init__(self):
+        self._ucp = ucx_library.load()
+        self._ucp.ucp_am_send_nbx.restype = ctypes.c_ssize_t
+        self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
+        self.heard = []
+        self._kept = [ctypes.CFUNCTYPE(ctypes.c_int8)(lambda: self.heard.append(1) or 0)]
+        self.address = ctypes.create_string_buffer(self._open())
+
+    def connect(self, other):
+        remote = forgery._parameters("QP", 1, ctypes.addressof(other.address))
+        self._call("ucp_ep_create", self._worker, remote, ctypes.byref(self._endpoint))
+
+    def destroy(self):
+        self._ucp.ucp_worker_destroy(self._worker)
+
+
+def test_other_users_of_ucx_in_the_process_need_no_key(rank, settings):
+    rank(0, b"a")
+    with ucx_library.defaults_applied(settings):
+        sender, receiver = BareWorker(), BareWorker()
+    sender.connect(receiver)
+    sender.send(forgery.ENVELOPE, b"header")
+    deadline = time.monotonic() + LIMIT
+    while not receiver.heard:
+        assert time.monotonic() < deadline
+        sender.progress()
+        receiver.progress()
+    sender.destroy()
+    receiver.destroy()
+
+
+def test_a_memory_handle_admits_its_key_from_another_host():
+    code = """
+        import ucomm.core
+        array = np.zeros(100_000)
+        handle = ucomm.core.MemoryHandle(array, network=True)
+        key = ucomm.core.RemoteKey(comm.allgather(handle.pack())[1 - rank])
+        key.put(np.full(100_000, rank + 1.0))
+        comm.barrier()
+        print(set(array.tolist()))
+    """
+    with Network(2) as network:
+        ranks = network.start_job([0, 1], code, limit=LIMIT)
+        assert [each.succeed() for each in ranks] == ["{2.0}\n", "{1.0}\n"]
