@@ -18,7 +18,7 @@ from ucomm.core.part cimport Part
 from ucomm.core.request cimport NEVER, Request
 from ucomm.core.scope cimport Scope
 
-from ucomm.collectives.cuda.protocol import run
+from ucomm.collectives.cuda.protocol import run_call
 
 
 @cython.final
@@ -155,7 +155,7 @@ def on_gpus(Collective request, Scope scope):
         return request
     cdef GpuCall call = GpuCall.__new__(GpuCall)
     cdef Work work = new_work(request.team, scope, device)
-    open_program(call, request.team, 0, -1, run(work, request))
+    open_program(call, request.team, 0, -1, run_call(work, request))
     call.state.signature = request.task.signature
     call.operation = &call.finishing
     call.work, call.completion = work, work.completion

@@ -41,7 +41,7 @@ cdef class Operands:
 
     cdef bint are_on_device(self) noexcept
     cdef int await_events(self) except -1
-    cdef void drop_events(self) noexcept
+    cdef void forget_events(self) noexcept
     cdef void count_in(self, Tally* tally) noexcept
     cdef void stage(self, int index) noexcept
     cdef void stage_nothing(self) noexcept

@@ -1,8 +1,8 @@
 """A collective's device arrays, as both GPU routes see them.
 
 An operand that a route cannot use where it lies is *staged*: copied through the arena. The arena is
-bounded, so all ranks then go through the call in the same number of *rounds*. A round of a reduction
-takes a window of the data, and one of an exchange takes an equal share of every part.
+bounded, so all ranks then go through the call in the same number of *rounds*. A round of a
+reduction takes a window of the data, and one of an exchange takes an equal share of every part.
 """
 
 cimport cython
@@ -130,7 +130,7 @@ cdef class Operands:
             await_events_of(self.items[index].part.residence, self.stream)
         return 0
 
-    cdef void drop_events(self) noexcept:
+    cdef void forget_events(self) noexcept:
         """The stream has taken over, so the host need not wait for them."""
         cdef int index
         for index in range(self.count):

@@ -13,8 +13,8 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from ucomm.collectives.ballots cimport (
-    DECLINE, QUERY, VERDICT, VOTE, Ballot, BallotBox, child_count, decline_around, first_child,
-    parent_of, post_ballot)
+    DECLINE, QUERY, RADIX, VERDICT, VOTE, Ballot, BallotBox, child_count, decline_around,
+    first_child, parent_of, post_ballot)
 from ucomm.collectives.collective cimport Collective, bind
 from ucomm.collectives.queue cimport Queue, Task, disagree, fail
 from ucomm.collectives.segments cimport has_reached
@@ -39,7 +39,8 @@ cdef inline char* data_of(const Ballot* ballot) noexcept nogil:
 cdef inline bint is_unheard(const VoteTask* task, int rank) noexcept nogil:
     """Whether this rank needs a ballot of that neighbour's, now or later."""
     cdef int child = rank - first_child(task.task.queue.rank)
-    return rank == parent_of(task.task.queue.rank) or (0 <= child < 32 and task.unheard >> child & 1)
+    return rank == parent_of(task.task.queue.rank) or (
+        0 <= child < RADIX and task.unheard >> child & 1)
 
 
 cdef inline int64_t last_offer(Queue* queue, int rank) noexcept nogil:

@@ -1,7 +1,7 @@
 """A block of the pool that stream-ordered calls copy data through, one call after another.
 
-Calls may be far ahead of the GPU, so they share a block for as long as any of them keeps it. A graph
-has its own, since it may be replayed at any time. Callers have the context current.
+Calls may be far ahead of the GPU, so they share a block for as long as any of them keeps it. A
+graph has its own, since it may be replayed at any time. Callers have the context current.
 """
 
 cimport cython

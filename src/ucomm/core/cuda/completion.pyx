@@ -15,7 +15,8 @@ from ucomm.core.engine cimport (
     DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, Activity, Operation, complete, lock,
     unlock_after_change)
 from ucomm.core.links cimport detach, insert_before
-from ucomm.core.request cimport Request, failure
+from ucomm.core.request cimport Request
+from ucomm.core.request cimport failure as request_failure
 from ucomm.core.system cimport load_acquire, store_release
 from ucomm.core.worker cimport Worker
 
@@ -38,7 +39,7 @@ cdef object error_of(str call, int64_t cause, int own_rank):
     cdef int rank = <int>cause
     if outcome == DEVICE_FAILED and rank != own_rank:
         outcome = PEER_DEVICE_FAILED
-    return failure(call, outcome, rank)
+    return request_failure(call, outcome, rank)
 
 
 cdef bint advance_poll(Activity* activity) noexcept nogil:

@@ -1,0 +1,71 @@
+"""One reduction or exchange on its way through the votes, and what its steps share."""
+
+cimport cython
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from ucomm.collectives.ballots cimport child_count, first_child, parent_of
+from ucomm.collectives.cuda.operands cimport Operands
+from ucomm.collectives.cuda.pauses cimport in_background
+from ucomm.collectives.cuda.vote cimport Tally, Vote, new_vote
+from ucomm.collectives.queue cimport Queue, fail, fail_from_next
+from ucomm.collectives.team cimport Team
+from ucomm.core.engine cimport lock, unlock_after_change
+from ucomm.core.worker cimport require_endpoint
+
+import functools
+
+
+@cython.final
+cdef class Attempt:
+    """The state of those votes on this rank."""
+
+
+cdef Vote cast_vote(Attempt attempt, bytes message):
+    cdef Team team = attempt.work.team
+    cdef Queue* queue = &team.queue
+    cdef int index
+    if attempt.vote is None and attempt.work.gpu.route < 0:
+        for index in range(child_count(queue.rank, queue.size)):
+            require_endpoint(team.worker, queue.peers[first_child(queue.rank) + index])
+        if queue.rank:
+            require_endpoint(team.worker, queue.peers[parent_of(queue.rank)])
+    attempt.vote = new_vote(team, &attempt.tally, message, attempt.vote is None)
+    return attempt.vote
+
+
+cdef int read_tally(Attempt attempt) except -1:
+    """After a vote that nobody has declined."""
+    attempt.tally = attempt.vote.state.tally
+    attempt.tally.signature = attempt.operands.request.task.signature
+    attempt.owes_verdict = attempt.work.team.queue.rank == 0
+    return 0
+
+
+cdef int announce(Attempt attempt, bytes message) except -1:
+    if attempt.owes_verdict:
+        attempt.vote.state.tally.flags = attempt.tally.flags
+        attempt.vote.announce(message)
+        attempt.owes_verdict = False
+    return 0
+
+
+cdef void clear_tally(Attempt attempt) noexcept:
+    memset(&attempt.tally, 0, sizeof(Tally))
+    attempt.tally.signature = attempt.operands.request.task.signature
+
+
+cdef int revoke(Team team, int64_t cause, bint from_current) except -1:
+    """End the communicator's collectives on all ranks. The cause is as ``as_failure`` makes it."""
+    lock(team.worker.engine)
+    (fail if from_current else fail_from_next)(&team.queue, cause >> 32, <int>cause)
+    unlock_after_change(team.worker.engine)
+    return 0
+
+
+def load_kernel(Operands operands):
+    """Loading waits for the whole device, so another thread does it."""
+    name = operands.kernel_name()
+    if name is not None and name not in operands.device.kernels:
+        yield in_background(
+            operands.request.team, functools.partial(operands.device.load_kernel, name))

@@ -1,0 +1,96 @@
+"""The steps of a collective on a shared GPU. The cdef functions need the context current."""
+
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.cuda.attempt cimport Attempt, announce, cast_vote, clear_tally, read_tally
+from ucomm.collectives.cuda.operands cimport Operands
+from ucomm.collectives.cuda.shared_gpu cimport lead_round, offer_of
+from ucomm.collectives.cuda.vote cimport ENQUEUED, UNABLE
+from ucomm.collectives.cuda.work cimport AT_DONE, ON_STREAM, Work
+from ucomm.collectives.queue cimport Queue
+from ucomm.collectives.signature cimport kind_name
+from ucomm.core.cuda.handoff cimport Handoff, follow, lead
+
+from ucomm.core import errors
+
+
+cdef bytes offer(Attempt attempt, int64_t round, int64_t rounds):
+    """Get ready for a round, and return the message for the leader."""
+    cdef Work work = attempt.work
+    cdef Queue* queue = &work.team.queue
+    attempt.operands.cut(round, rounds)
+    if attempt.operands.staged_bytes:
+        work.end = ON_STREAM
+        attempt.operands.copy_staged(False)
+    if queue.rank == 0:
+        return b""
+    attempt.handoff = follow(work.device, work.stream, work.in_graph, queue.rank, queue.peers[0], 0)
+    return attempt.handoff.offer(offer_of(attempt.operands, work.gpu.leader_is_local))
+
+
+cdef int lead_offers(Attempt attempt, int64_t round, int64_t rounds) except -1:
+    cdef Work work = attempt.work
+    cdef Handoff handoff = lead(
+        work.device, work.stream, work.in_graph, 0, work.team.queue.size - 1)
+    cdef bint is_enqueued = False
+    try:
+        is_enqueued = lead_round(attempt.operands, handoff, attempt.vote.messages(), round, rounds)
+    finally:
+        if is_enqueued:
+            work.completion.handoffs.append(handoff)
+            work.end = ON_STREAM
+        else:
+            handoff.release()
+    attempt.tally.flags |= ENQUEUED if is_enqueued else UNABLE
+    return 0
+
+
+cdef bint take_verdict(Attempt attempt) except -1:
+    """Returns whether the leader has enqueued the work. If not, this rank's offer is void."""
+    cdef Work work = attempt.work
+    cdef Handoff handoff = attempt.handoff
+    cdef bint is_enqueued = attempt.tally.flags & ENQUEUED
+    attempt.handoff = None
+    if handoff is not None and not is_enqueued:
+        handoff.release()
+    elif handoff is not None:
+        work.completion.handoffs.append(handoff)
+        work.end = AT_DONE
+        if work.stream_waits or attempt.operands.staged_bytes:
+            with work.device:
+                handoff.await_leader()
+    return is_enqueued
+
+
+def run_rounds(Attempt attempt):
+    """Some rank stages its data, so there is a handoff for each round."""
+    cdef Work work = attempt.work
+    cdef Operands operands = attempt.operands
+    cdef int64_t rounds = attempt.tally.rounds
+    cdef int64_t round
+    for round in range(rounds):
+        clear_tally(attempt)
+        with work.device:
+            if operands.staged_bytes and round == 0:
+                operands.arena.begin_use(work.stream)
+            message = offer(attempt, round, rounds)
+        yield cast_vote(attempt, message)
+        read_tally(attempt)
+        if attempt.owes_verdict:
+            with work.device:
+                lead_offers(attempt, round, rounds)
+            announce(attempt, b"")
+        is_enqueued = take_verdict(attempt)
+        if operands.staged_bytes:
+            with work.device:
+                work.end = ON_STREAM
+                if is_enqueued:
+                    operands.copy_staged(True)
+                operands.arena.end_use(work.stream)
+        if not is_enqueued and round:
+            raise errors.TransportError(
+                f"{kind_name(attempt.tally.signature.kind)}: rank 0 could not map the other ranks' "
+                "device memory")
+        if not is_enqueued:
+            return False
+    return True

@@ -1,0 +1,9 @@
+from collections.abc import Generator
+from typing import Any
+
+from ucomm.collectives.collective import Collective
+from ucomm.collectives.cuda.attempt import Attempt
+
+def new_nccl_id() -> bytes | None: ...
+def join_nccl(attempt: Attempt, nccl_id: bytes) -> Generator[Collective, Any, bool]: ...
+def run_over_nccl(attempt: Attempt) -> Generator[Collective, Any, bool]: ...
