@@ -89,7 +89,7 @@ def test_calls_that_move_data_are_one_launch_too(comm):
 def test_two_hundred_gradients_take_three_launches_and_no_copy(comm):
     gradients = {f"layer{index}": put(values(100 + index), "cupy") for index in range(200)}
     work, questions = warm_cost(comm, lambda: comm.allreduce(gradients, "mean", out=gradients))
-    assert work == handoff(comm, 3) and questions <= 2 * 200 + 20, (work, questions)
+    assert work == handoff(comm, 3) and questions <= 200 + 20, (work, questions)
 
 
 @on_device_ranks(2, ["direct"])

@@ -5,8 +5,9 @@ import time
 
 import numpy as np
 import pytest
-from support import simulator
+from support import nccl, simulator
 from support.device_calls import CALLS, Caller, check_calls
+from support.device_process import device_environment
 from support.devices import (
     LARGE,
     SMALL,
@@ -29,6 +30,7 @@ from support.gpu_routes import (
     stays_on_gpus,
     teams_for,
 )
+from support.jobs import TESTS
 from support.ranks import PATIENCE, eventually
 
 import ucomm
@@ -277,3 +279,28 @@ def test_idle_mappings_are_bounded(comm):
         raise AssertionError("the mappings are still open")
     del arrays, array
     free_bytes()
+
+
+@pytest.mark.simulator
+@on_device_ranks(2, ["nccl"])
+def test_a_freed_communicator_destroys_nccls(comm):
+    other = comm.dup()
+    other.allreduce(put(values(SMALL), "cupy"))
+    before = nccl.calls()
+    other.free()
+    eventually(lambda: "ncclCommDestroy" in nccl.calls() - before)
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("device", ["0", "rank"])
+def test_ranks_that_share_a_gpu_by_accident_are_told(launch, device):
+    code = f"""
+        import ucomm
+        from support.devices import *
+        use_device({device})
+        ucomm.world().allreduce(put(values(8), "cupy"))
+    """
+    environment = {"PYTHONPATH": str(TESTS)} | device_environment() | nccl.environment()
+    job = launch(2, code, "--gpus", "0,1", env=environment).finish()
+    told = "ranks 0 and 1 share one GPU, as their devices 0 and 1" in job.err
+    assert job.returncode == 0 and told == (device == "rank"), job.err

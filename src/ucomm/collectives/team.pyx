@@ -134,8 +134,11 @@ cdef class Team:
 
     cdef int finish_stream_work(self) except -1:
         """At exit, since other ranks' streams may wait for this one's."""
-        return 0 if self.outstanding is None or self.outstanding.has_raised else (
-            self.synchronize(NEVER))
+        if self.outstanding is not None and not self.outstanding.has_raised:
+            self.synchronize(NEVER)
+        if self.devices is not None:
+            self.devices.leave()
+        return 0
 
     cdef int count_route(self, int family, str name) except -1:
         """Count a call that took a GPU route, which is no choice of the table's."""

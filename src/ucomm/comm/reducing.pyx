@@ -30,7 +30,7 @@ import numpy as np
 
 from ucomm.comm import containers, values
 from ucomm.comm.keys import KeyNames
-from ucomm.core import subclasses
+from ucomm.core import arrays, subclasses
 from ucomm.core.reduction import OP_NAMES
 
 cnp.import_array()
@@ -73,6 +73,17 @@ cdef inline Buffer as_operand(x):
             subclasses.own_hooks(type(x))):
         return None
     return buffer
+
+
+cdef inline Buffer as_both(x, out):
+    """The input and output of a device array that is reduced in place; else None.
+
+    Parsing one asks its library and the driver, which costs too much to be done twice.
+    """
+    if out is not x or type(x) is cnp.ndarray or type(x) not in arrays.LIBRARY_OF_TYPE or (
+            subclasses.own_hooks(type(x)) or not arrays.is_on_device(x)):
+        return None
+    return as_output(x, "out")
 
 
 cdef inline int require_suitable(int kind, int op, Buffer input) except -1:
@@ -128,9 +139,9 @@ cdef Reduction array_reduction(
 
 cdef Collective reduction(Team team, int kind, x, op, int root, out, bint reproducible):
     cdef int code = op_code(op, kind)
-    cdef Buffer input = None if code == FUNCTION_OP else as_operand(x)
-    cdef Buffer output = None
     cdef bint gets_result = contributors(team, kind, root)
+    cdef Buffer output = as_both(x, out) if gets_result and code != FUNCTION_OP else None
+    cdef Buffer input = output if output is not None or code == FUNCTION_OP else as_operand(x)
     if input is None:
         if not gets_result:
             out = None
@@ -139,7 +150,7 @@ cdef Collective reduction(Team team, int kind, x, op, int root, out, bint reprod
                 container_reduction(team, kind, x, code, root, out, reproducible))
         return object_reduction(team, kind, x, op, code, root, out)
     require_suitable(kind, code, input)
-    if gets_result:
+    if gets_result and output is None:
         output = matching_output(kind, input, out)
         if out is not None and out is not x:
             require_same_or_apart(kind, input, output)
@@ -326,8 +337,12 @@ cdef class Leaves:
         self.inputs, self.outputs = [], []
         for path, leaf, target in zip(self.given.paths, self.given.leaves, self.wanted.leaves):
             try:
-                input = as_operand(leaf)
-                output = leaf_output(self.kind, self.code, leaf, input, target, has_out)
+                output = input = as_both(leaf, target) if has_out else None
+                if input is None:
+                    input = as_operand(leaf)
+                    output = leaf_output(self.kind, self.code, leaf, input, target, has_out)
+                else:
+                    require_suitable(self.kind, self.code, input)
             except (TypeError, ValueError, BufferError) as error:
                 error.args = (f"{error} (at {path})",)
                 raise

@@ -39,7 +39,6 @@ from ucomm.collectives.cuda.attempt import load_kernel
 from ucomm.collectives.cuda.ipc_steps import run_rounds
 from ucomm.collectives.cuda.nccl_steps import join_nccl, new_nccl_id, run_over_nccl
 from ucomm.core import errors
-from ucomm.core.cuda import nccl
 
 cdef int MESSAGES = routes.Route.MESSAGES
 cdef int CUDA_IPC = routes.Route.CUDA_IPC
@@ -251,12 +250,15 @@ def compare_gpus(Attempt attempt):
     cdef TeamGpu gpu = attempt.work.gpu
     cdef Queue* queue = &team.queue
     place = routes.place_of(
-        gpu.device.uuid, team.hosts[queue.rank], this_process(), gpu.device.has_flags)
+        gpu.device.uuid, team.hosts[queue.rank], gpu.device.gpu.ordinal, this_process(),
+        gpu.device.has_flags)
     clear_tally(attempt)
     verdict = yield cast_vote(attempt, pickle.dumps(place))
     read_tally(attempt)
     if queue.rank == 0:
-        route = routes.choose([*map(pickle.loads, attempt.vote.messages())])
+        places = [*map(pickle.loads, attempt.vote.messages())]
+        routes.warn_of_accidental_sharing(places)
+        route = routes.choose(places)
         verdict = pickle.dumps((route, place.process, new_nccl_id() if route == NCCL else None))
         announce(attempt, verdict)
     route, leader, nccl_id = pickle.loads(verdict)

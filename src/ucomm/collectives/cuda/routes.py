@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ucomm.core.cuda import nccl
+from ucomm.core.wording import warn
 
 MOST_SHARING = 128
 """Ranks of one GPU: a kernel folds no more inputs."""
@@ -25,13 +26,29 @@ class Place(NamedTuple):
 
     gpu: str
     """NCCL takes ranks with different ``NCCL_HOSTID`` to be on different hosts, and so do we."""
+    ordinal: int
     process: int
     has_flags: bool
 
 
-def place_of(uuid: bytes, host: int, process: int, has_flags: bool) -> Place:
+def place_of(uuid: bytes, host: int, ordinal: int, process: int, has_flags: bool) -> Place:
     """This rank's."""
-    return Place(f"{uuid.hex()} {host} {os.environ.get('NCCL_HOSTID', '')}", process, has_flags)
+    gpu = f"{uuid.hex()} {host} {os.environ.get('NCCL_HOSTID', '')}"
+    return Place(gpu, ordinal, process, has_flags)
+
+
+def warn_of_accidental_sharing(places: Sequence[Place]) -> None:
+    """Ranks that chose different numbers meant different GPUs, but ``--gpus`` rotates them."""
+    first: dict[str, int] = {}
+    for rank, place in enumerate(places):
+        other = first.setdefault(place.gpu, rank)
+        if places[other].ordinal != place.ordinal:
+            warn(
+                f"ranks {other} and {rank} share one GPU, as their devices {places[other].ordinal} "
+                f"and {place.ordinal}. With --gpus each rank's own GPU is its device 0, so select "
+                "that or none; set_device(comm.local_rank) is for jobs without --gpus."
+            )
+            return
 
 
 def choose(places: Sequence[Place]) -> Route:

@@ -1,7 +1,8 @@
 from typing import final
 
 @final
-class TeamGpu: ...
+class TeamGpu:
+    def leave(self) -> None: ...
 
 @final
 class Work: ...

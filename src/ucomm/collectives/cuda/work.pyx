@@ -23,6 +23,9 @@ from ucomm.core.scope cimport Scope
 import weakref
 from collections import deque
 
+from ucomm.collectives.cuda.routes import Route
+from ucomm.core.cuda.nccl_comm import await_destruction
+
 
 @cython.final
 @cython.no_gc_clear
@@ -36,6 +39,11 @@ cdef class TeamGpu:
                 if stream != NULL:
                     cuda.destroy_stream(stream)
             leave()
+
+    def leave(self):
+        """At exit. Any further call runs as on the host."""
+        self.route, self.nccl = Route.MESSAGES, None
+        await_destruction()
 
     cdef void* own_stream(self, bint in_graph) except NULL:
         if self.streams[in_graph] == NULL:

@@ -13,8 +13,7 @@ from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, new_completion
 from ucomm.core.cuda.copies cimport drop_events, queue_copy
 from ucomm.core.cuda.driver cimport (
-    NON_BLOCKING, NOT_READY, Device, Gpu, cuda, device_at, enter, leave, note_failure, pop, push,
-    require)
+    NON_BLOCKING, Device, Gpu, cuda, device_at, enter, leave, note_failure, require)
 from ucomm.core.cuda.flags cimport as_failure
 from ucomm.core.cuda.handoff cimport Handoff, follow, lead
 from ucomm.core.cuda.ipc cimport Offer, View, new_offer
@@ -31,13 +30,13 @@ from ucomm.core.wire cimport CUDA_FAILED, ENQUEUED, NO_HANDOFF, OFFERED
 
 from collections import defaultdict
 
-from cuda.bindings.driver import CUresult
-
 from ucomm.core.cuda import driver, housekeeping
+from ucomm.core.errors import TransportError
 
 cdef enum:
     STAGED_BYTES = 33554432  # of one handoff through a block
     MOST_IDLE_STREAMS = 64
+    UNKNOWN = 999  # as a status
 
 cdef enum:  # what a delegate waits for
     NEWS
@@ -46,37 +45,18 @@ cdef enum:  # what a delegate waits for
 
 cdef object idle_streams = defaultdict(list)  # by device
 cdef int64_t under_way = 0
-cdef dict failed_calls = {}  # their names, to which the driver's module keeps a pointer
 
 
 def look_for_faults():
-    """A fault would keep a flag from being written. Unlike other failures, it comes again."""
-    cdef Device device
-    cdef int status
-    for device in list(idle_streams) if under_way else ():
-        with nogil:
-            status = push(device.gpu)
-            if status == 0:
-                status = cuda.query_stream(device.gpu.stream)
-                pop()
-        if status not in (0, NOT_READY):
-            driver.look_for_faults()
+    """A fault would keep a flag from being written. Returns whether to look again."""
+    if under_way:
+        driver.look_for_faults()
     return under_way > 0
 
 
 cdef int require_queued(bint queued) except -1:
     if not queued:
         raise driver.latest_failure()
-    return 0
-
-
-cdef int note_error(error) except -1:
-    """Make a raised failure the latest, which is what a transfer's outcome is reported as."""
-    call, _, reason = str(error).partition(" failed: ")
-    if not (reason.startswith("CUDA_ERROR_") and hasattr(CUresult, reason)):
-        call, reason = f"a handoff, ended by {error!r},", "CUDA_ERROR_UNKNOWN"
-    cdef bytes name = failed_calls.setdefault(call, call.encode())
-    note_failure(int(getattr(CUresult, reason)), name)
     return 0
 
 
@@ -234,7 +214,8 @@ cdef class Delegate(Request):
         """As ``stop``, with a driver that may take no more work."""
         self.tell(CUDA_FAILED)
         self.ending = DEVICE_FAILED
-        note_error(error)
+        if not isinstance(error, (TransportError, MemoryError)):  # the driver has noted its own
+            note_failure(UNKNOWN, "an interrupted handoff")
         with nogil:
             if self.stream != NULL and enter(self.device.gpu):
                 cuda.finish_stream(self.stream)

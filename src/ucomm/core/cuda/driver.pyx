@@ -89,7 +89,7 @@ def latest_failure():
 
 
 cdef int require(int status, const char* call) except -1:
-    if status:
+    if not succeeds(status, call):
         raise error_for(call.decode(), status)
     return 0
 
@@ -215,19 +215,23 @@ cdef int current_ordinal() except -1:
         call("cuCtxGetDevice") if status else ordinal)
 
 
+cdef int ask_for_fault(const Gpu* gpu) noexcept nogil:
+    cdef int status = push(gpu)
+    if status == 0:
+        status = cuda.query_stream(gpu.idle_stream)
+        pop()
+    return 0 if status in (NOT_READY, DEINITIALIZED) else status
+
+
 def look_for_faults():
-    """Note the devices whose contexts a fault has ruined. Streams then answer with that."""
+    """Note the devices whose contexts a fault has ruined. Unlike other failures, it comes again."""
     cdef Device device
     cdef int status
     for device in list(devices.values()):
         if device.is_set_up and not device.gpu.faulted:
             with nogil:
-                status = push(device.gpu)
-                if status == 0:
-                    status = cuda.query_stream(device.gpu.idle_stream)
-                    pop()
-            if status not in (NOT_READY, DEINITIALIZED) and not succeeds(status, "cuStreamQuery"):
-                device.gpu.faulted = True
+                status = ask_for_fault(device.gpu) and ask_for_fault(device.gpu)
+            device.gpu.faulted = not succeeds(status, "cuStreamQuery")
 
 
 def counters():

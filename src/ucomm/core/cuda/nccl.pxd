@@ -50,6 +50,7 @@ cdef struct Calls:  # for code without the GIL; the names are in nccl.pyx, in th
     # It frees the streams at once, but returns only when every graph that captured one of the
     # communicator's calls has been destroyed.
     int (*abort)(void* comm) noexcept nogil
+    int (*destroy)(void* comm) noexcept nogil
 
 
 cdef Calls nccl

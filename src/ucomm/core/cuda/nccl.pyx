@@ -33,7 +33,7 @@ cdef struct SetUpCalls:
 cdef tuple CALL_NAMES = (
     "ncclAllReduce", "ncclReduce", "ncclReduceScatter", "ncclBroadcast", "ncclAllGather",
     "ncclSend", "ncclRecv", "ncclGroupStart", "ncclGroupEnd", "ncclCommGetAsyncError",
-    "ncclCommAbort")
+    "ncclCommAbort", "ncclCommDestroy")
 cdef tuple SET_UP_NAMES = (
     "ncclGetVersion", "ncclGetUniqueId", "ncclCommInitRankConfig", "ncclGetErrorString",
     "ncclGetLastError")

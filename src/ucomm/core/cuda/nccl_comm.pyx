@@ -21,6 +21,8 @@ from ucomm.core.system cimport compare_and_swap, load_acquire, now, sched_yield
 from ucomm.core.threads cimport start_native_thread
 from ucomm.core.worker cimport Worker
 
+import atexit
+
 
 cdef extern from "<pthread.h>" nogil:
     int pthread_mutex_trylock(pthread_mutex_t* mutex)
@@ -34,6 +36,9 @@ cdef enum:
 cdef double YIELD_SECONDS = 1e-3
 # NCCL may notice a death before ucomm does, but cannot say whose.
 cdef double SECONDS_TO_BLAME = 2
+cdef double SECONDS_TO_DESTROY = 2
+
+cdef int64_t being_destroyed = 0
 
 
 cdef void drop(NcclState* state) noexcept nogil:
@@ -60,6 +65,26 @@ cdef void* abort(void* argument) noexcept nogil:
         leave()
     drop(state)
     return NULL
+
+
+cdef void* destroy(void* argument) noexcept nogil:
+    """Unlike an abort, this lets NCCL's proxy thread send what the kernels have left with it."""
+    cdef NcclState* state = <NcclState*>argument
+    if enter(state.gpu):
+        nccl.destroy(state.handle)
+        leave()
+    drop(state)
+    __sync_add_and_fetch(&being_destroyed, -1)
+    return NULL
+
+
+@atexit.register
+def await_destruction():
+    """At exit, give the communicators that have been dropped a while to end in good order."""
+    cdef double deadline = now() + SECONDS_TO_DESTROY
+    with nogil:
+        while load_acquire(&being_destroyed) and now() < deadline:
+            usleep(500)
 
 
 cdef void start_abort(NcclState* state) noexcept nogil:
@@ -118,9 +143,12 @@ cdef class NcclComm:
     def __dealloc__(self):
         if self.state != NULL and not self.worker.engine.inherited:
             stop_watching(&self.state.watch)
-            if not self.state.failure and self.state.handle != NULL:
-                start_abort(self.state)  # its work has finished, since that keeps this object
-            drop(self.state)
+            if self.state.failure or self.state.handle == NULL:
+                drop(self.state)
+                return
+            __sync_add_and_fetch(&being_destroyed, 1)  # its work is over, since that keeps this
+            if not start_native_thread(destroy, self.state):
+                destroy(self.state)
 
     cdef int require(self, int status, str call) except -1:
         cdef bint is_explained = True

@@ -196,6 +196,16 @@ API int ncclCommAbort(Communicator *comm) {
     return SUCCESS;
 }
 
+API int ncclCommDestroy(Communicator *comm) {
+    TRY(count_call(__func__));
+    if (!comm) return SUCCESS;
+    TRY(check_alive(comm));
+    while (comm->is_joining || comm->is_launching || has_live_jobs(comm)) usleep(POLL_MICROSECONDS);
+    comm->is_aborted = true;
+    wake(comm);
+    return SUCCESS;
+}
+
 /* Takes one communicator's operations out of the group, in their order. */
 static Operation *extract(const Communicator *comm) {
     Operation *taken = NULL, **end = &taken;
