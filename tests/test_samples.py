@@ -78,6 +78,18 @@ SETTINGS = {
         environment=device_environment,
         marks=(pytest.mark.gpu,),
     ),
+    "docs/gpu.md#stream": Setting(
+        before="",
+        after="assert (x.get() == 0.5).all()",
+        environment=device_environment,
+        marks=(pytest.mark.gpu,),
+    ),
+    "docs/gpu.md#cuda-graphs": Setting(
+        before="",
+        after="assert (x.get() == 8).all()",
+        environment=device_environment,
+        marks=(pytest.mark.gpu,),
+    ),
     "docs/integrations.md#pytorch": Setting(
         before="import torch; model = torch.nn.Linear(1, 1, bias=False)",
         after="""

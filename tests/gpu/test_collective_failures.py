@@ -1,7 +1,9 @@
 """After a death or a fault no stream stays stuck, and the error names the rank that had it."""
 
+import contextlib
 import itertools
 import textwrap
+import time
 
 import numpy as np
 import pytest
@@ -117,6 +119,39 @@ def test_a_graph_may_outlive_a_rank_that_has_left(ranks):
             comm.synchronize()
     """
     ranks(2, code).succeed()
+
+
+def test_a_graph_that_is_replayed_after_a_rank_has_left_ends(ranks):
+    code = """
+        with stream:
+            stream.begin_capture()
+            comm.allreduce(x, out=y)
+            graph = stream.end_capture()
+        if rank == 1:
+            graph.launch(stream), stream.synchronize()
+            with pytest.raises(ucomm.RankFailedError, match="rank 0"):
+                comm.synchronize()
+    """
+    ranks(2, code).succeed()
+
+
+@on_device_ranks(2, ROUTES)
+def test_a_rank_that_gives_up_after_voting_leaves_no_stream_stuck(comm):
+    aside, x = comm.dup(), put(values(SMALL), "cupy")
+    comm.allreduce(x), aside.barrier()
+    if comm.rank:
+        with pytest.raises(ucomm.TimeoutError):
+            comm.allreduce(x, out=x, timeout=0.02)
+        aside.send(None, 0)
+        time.sleep(0.005)
+        with contextlib.suppress(ucomm.ClosedError):
+            comm.barrier()
+    else:
+        aside.recv(1)
+        with contextlib.suppress(ucomm.ClosedError):
+            assert_holds(comm.allreduce(x, out=x, timeout=PATIENCE), 2 * values(SMALL))
+    with pytest.raises(ucomm.ClosedError):
+        comm.barrier(timeout=PATIENCE)
 
 
 @pytest.mark.simulator

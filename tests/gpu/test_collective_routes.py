@@ -304,3 +304,26 @@ def test_ranks_that_share_a_gpu_by_accident_are_told(launch, device):
     job = launch(2, code, "--gpus", "0,1", env=environment).finish()
     told = "ranks 0 and 1 share one GPU, as their devices 0 and 1" in job.err
     assert job.returncode == 0 and told == (device == "rank"), job.err
+
+
+@pytest.mark.simulator
+@on_device_ranks(3, ["nccl"])
+def test_nccl_launches_in_the_order_of_the_calls_on_all_communicators(comm):
+    """The pair agrees on its call long before rank 2 makes the first."""
+    pair, x = comm.split(comm.rank < 2), put(values(SMALL, 0, np.int16), "cupy")
+    comm.allreduce(put(values(8), "cupy")), pair.allreduce(put(values(8), "cupy"))
+    time.sleep(0.3 * (comm.rank == 2))
+    first, second = comm.iallreduce(x, "bxor"), pair.iallreduce(x, "band")
+    second.wait()
+    assert comm.rank == 2 or comm.counters()["allreduce.nccl"] == 2
+    assert_holds([first.wait(), second.wait()], [values(SMALL, 0, np.int16)] * 2)
+
+
+@on_device_ranks(2, ["nccl"])
+def test_a_call_that_stays_pending_does_not_hold_up_other_communicators_for_ever(comm):
+    other, x = comm.dup(), put(values(SMALL, comm.rank), "cupy")
+    comm.allreduce(x), other.allreduce(x)
+    pending = None if comm.rank else comm.iallreduce(x)
+    for _ in range(20):
+        other.allreduce(x, timeout=PATIENCE)
+    assert_holds((pending or comm.iallreduce(x)).wait(), total(comm, SMALL))

@@ -1,6 +1,7 @@
 """Collectives that a stream orders, and in CUDA graphs."""
 
 import gc
+import time
 import weakref
 
 import numpy as np
@@ -10,6 +11,7 @@ from support.devices import (
     SMALL,
     Hold,
     assert_holds,
+    device_of,
     on_device_ranks,
     put,
     queue_copy,
@@ -164,6 +166,31 @@ def test_what_is_no_stream_is_refused(comm):
     assert_holds(comm.allreduce(x), total(comm, SMALL))
 
 
+@on_device_ranks(2, ROUTES)
+def test_synchronize_waits_for_a_call_that_is_not_enqueued_yet(comm):
+    stream, (x,) = new_stream(), finished(put(values(SMALL, comm.rank), "cupy"))
+    comm.allreduce(x)
+    time.sleep(0.1 * comm.rank)
+    comm.iallreduce(x, out=x, stream=stream)
+    comm.synchronize()
+    assert_holds(x, total(comm, SMALL))
+
+
+@pytest.mark.two_gpus
+@on_device_ranks(2, ["direct"])
+def test_a_call_without_arrays_takes_the_device_of_its_stream(comm):
+    import cupy
+
+    with cupy.cuda.Device(1):
+        stream, (x,) = new_stream(), finished(put(values(SMALL), "cupy"))
+    with stays_on_gpus(comm, 2):
+        comm.barrier(stream=stream)
+        result = comm.bcast(None if comm.rank else x, stream=stream)
+    comm.synchronize()
+    assert device_of(result) == 1
+    assert_holds(result, values(SMALL))
+
+
 # Graphs
 
 
@@ -204,6 +231,7 @@ def test_a_graph_works_on_new_data_each_time_between_other_calls(comm, place, pe
 
     stream = cupy.cuda.Stream.ptds if per_thread else new_stream()
     x, y = finished(*(put(values(SMALL), place) for _ in range(2)))
+    comm.allreduce(x, out=y)
     graph, _ = captured(stream, lambda: [comm.allreduce(x, out=y), comm.allreduce(y, out=y)])
     for step in range(4):
         (new,) = finished(put(values(SMALL, step + comm.rank), "cupy"))
@@ -228,6 +256,48 @@ def test_a_graph_keeps_its_mappings_for_as_long_as_it_exists(comm):
             assert_holds(kept(), total(comm, SMALL))
     del graph
     eventually(lambda: kept() is None)
+
+
+@on_device_ranks(2, ["direct"])
+def test_one_graph_does_not_set_the_flags_of_another(comm):
+    """The gather takes two votes, since its root has no memory for the parts at the first."""
+    first, second = new_stream(), new_stream()
+    final, x, y = finished(*(put(values(SMALL, seed), "cupy") for seed in (comm.rank, 7, 8)))
+    with first:
+        comm.gather(x)
+    gathering, _ = captured(first, lambda: comm.gather(x))
+    reducing, _ = captured(second, lambda: comm.allreduce(y, out=y))
+    gathering.launch(first)
+    first.synchronize()
+    with Hold(second.ptr, 0.1 * comm.rank), second:
+        queue_copy(y, final, second.ptr)
+        reducing.launch(second)
+        assert_holds(y, total(comm, SMALL))
+
+
+@on_device_ranks(2, ["direct"])
+def test_a_graph_leaves_pytorchs_tensors_to_pytorch(comm):
+    import torch
+
+    stream, x = torch.cuda.Stream(), put(values(SMALL, comm.rank), "torch")
+    comm.allreduce(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        addresses = {comm.allreduce(x).data_ptr() for _ in range(3)}
+    assert len(addresses) == 1, "a dropped result's memory was not used again"
+
+
+@on_device_ranks(2, ROUTES)
+def test_a_capture_cannot_wait_for_a_call_from_outside(comm):
+    stream, busy = new_stream(), new_stream()
+    (x,) = finished(put(values(SMALL, comm.rank), "cupy"))
+    comm.allreduce(x)
+    with Hold(busy.ptr):
+        request = comm.iallreduce(x, out=x, stream=busy)
+        with pytest.raises(BufferError, match="before the capture"):
+            captured(stream, lambda: request.wait(stream=stream))
+    comm.synchronize()
+    assert captured(stream, lambda: request.wait(stream=stream))[1] is x
 
 
 @on_device_ranks(2, ROUTES)

@@ -171,6 +171,22 @@ def test_odd_tensors_just_work(on_torch):
     on_torch(odd)
 
 
+def test_as_on_gloo_a_subclass_is_its_memory_and_autograd_sees_no_write(on_torch):
+    def write(rank):
+        class Tagged(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, *arguments, **options):
+                return super().__torch_function__(*arguments, **options)
+
+        for x in (torch.ones(3), torch.ones(3).as_subclass(Tagged)):
+            version = x._version
+            dist.all_reduce(x)
+            dist.broadcast(x, 0)
+            assert x.tolist() == [SIZE] * 3 and x._version == version
+
+    on_torch(write)
+
+
 @pytest.mark.parametrize("async_op", [False, True])
 def test_sparse_tensors_are_summed(on_torch, async_op):
     def total(rank):

@@ -1,7 +1,7 @@
 """The engine's side of a communicator: its ranks, its queue, and its choice of algorithms."""
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 
 from ucomm.collectives.queue cimport close_queue, open_queue
@@ -9,8 +9,8 @@ from ucomm.collectives.segments cimport release_segments
 from ucomm.collectives.shm cimport MAX_RANKS
 from ucomm.collectives.signature cimport FAMILIES, kind_name
 from ucomm.collectives.steps cimport CompiledSchedule
-from ucomm.core.engine cimport Peer, lock, unlock
-from ucomm.core.request cimport NEVER
+from ucomm.core.engine cimport PEER_LEFT, PENDING, Peer, lock, unlock
+from ucomm.core.request cimport NEVER, failure
 from ucomm.core.worker cimport Worker, require_endpoint
 
 from ucomm.collectives import selection
@@ -128,14 +128,22 @@ cdef class Team:
         return self.outstanding
 
     cdef int synchronize(self, double deadline) except -1:
+        cdef int64_t absence
+        cdef int rank
+        if self.devices is not None:
+            self.devices.await_enqueueing(deadline)
         if self.outstanding is not None:
             self.outstanding.synchronize(self.queue.rank, deadline)
+        for rank in range(self.queue.size if self.queue.engine.absences else 0):
+            absence = self.queue.peers[rank].absence
+            if absence != PENDING and absence != PEER_LEFT:
+                raise failure("synchronize", absence, rank)
         return 0
 
     cdef int finish_stream_work(self) except -1:
         """At exit, since other ranks' streams may wait for this one's."""
         if self.outstanding is not None and not self.outstanding.has_raised:
-            self.synchronize(NEVER)
+            self.outstanding.synchronize(self.queue.rank, NEVER)
         if self.devices is not None:
             self.devices.leave()
         return 0

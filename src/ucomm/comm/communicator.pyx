@@ -121,7 +121,7 @@ cdef class Comm:
     def synchronize(self, *, timeout=None):
         """Wait until the GPU has finished this communicator's calls that a stream orders.
 
-        Raises the error of any that has failed, as ``RankFailedError`` after a rank's death.
+        Raises the error of any that has failed, and ``RankFailedError`` if a rank has died.
         """
         team_of(self).synchronize(deadline_of(timeout))
 

@@ -9,16 +9,18 @@ cimport cython
 from ucomm.collectives.collective cimport Collective, Exchange, Reduction
 from ucomm.collectives.cuda.work cimport Work, new_work
 from ucomm.collectives.program cimport Program, open_program
+from ucomm.collectives.queue cimport Task
 from ucomm.collectives.signature cimport kind_name
 from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, error_of
-from ucomm.core.cuda.driver cimport Device, current_ordinal, device_at
+from ucomm.core.cuda.driver cimport Device, device_of_stream
 from ucomm.core.cuda.resident cimport Resident
 from ucomm.core.engine cimport DONE, Operation, complete, is_pending, lock, unlock_after_change
 from ucomm.core.part cimport Part
-from ucomm.core.request cimport NEVER, Request
+from ucomm.core.request cimport NEVER, Request, before_returning
 from ucomm.core.scope cimport Scope
 
 from ucomm.collectives.cuda.protocol import run_call
+from ucomm.core.cuda.library_streams import streams_for
 
 
 @cython.final
@@ -48,6 +50,10 @@ cdef class GpuCall(Program):
     cdef Operation finishing
     cdef Poll poll
 
+    cdef void submit(self, Task* before) noexcept:
+        self.work.gpu.last_call = self
+        Program.submit(self, before)
+
     cdef int conclude(self) except -1:
         cdef Completion completion = self.completion
         cdef Work work = self.work
@@ -62,6 +68,8 @@ cdef class GpuCall(Program):
             self.failure = self.failure or error
         (<Outstanding>self.team.stream_work()).add(completion)
         Program.conclude(self)
+        if work.gpu.last_call is self:
+            work.gpu.last_call = None
         work.pass_turn()
         if self.callers_stream or self.failure is not None:
             lock(self.worker.engine)
@@ -71,12 +79,19 @@ cdef class GpuCall(Program):
             completion.poll(&self.poll, self.operation)
         return 0
 
-    cdef bint order_on(self, size_t stream, double deadline) except -1:
+    def await_enqueueing(self, double deadline):
+        """Wait until the work is on the stream; or if the engine moves the data, until the end."""
         cdef Enqueueing wait
         if is_pending(&self.state.operation):
             wait = Enqueueing.__new__(Enqueueing)
             wait.call, wait.worker, wait.operation = self, self.worker, &self.state.operation
-            wait.await_outcome(deadline)
+            try:
+                wait.await_outcome(deadline)
+            finally:
+                before_returning(self.worker)
+
+    cdef bint order_on(self, size_t stream, double deadline) except -1:
+        self.await_enqueueing(deadline)
         if self.failure is not None or not self.stream_waits or not has_work(self.completion) or (
                 self.completion.is_released or self.completion.failure()):
             return False
@@ -143,7 +158,9 @@ cdef Device device_of(Collective request, Scope scope):
     for index in range(count):
         if parts[index].descriptor.nbytes:
             return None
-    return device_at(current_ordinal())
+    cdef Device device = device_of_stream(<void*>scope.stream)
+    request.destination = device.gpu.ordinal, streams_for(scope.stream, device.gpu.ordinal)
+    return device
 
 
 def on_gpus(Collective request, Scope scope):

@@ -63,12 +63,12 @@ cdef bint take_verdict(Attempt attempt) except -1:
 
 
 def run_rounds(Attempt attempt):
-    """Some rank stages its data, so there is a handoff for each round."""
+    """A handoff for each round, where the offers could not go with the first vote."""
     cdef Work work = attempt.work
     cdef Operands operands = attempt.operands
     cdef int64_t rounds = attempt.tally.rounds
     cdef int64_t round
-    for round in range(rounds):
+    for round in range(max(1, rounds)):
         clear_tally(attempt)
         with work.device:
             if operands.staged_bytes and round == 0:

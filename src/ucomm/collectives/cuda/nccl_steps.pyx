@@ -6,23 +6,26 @@ from libc.stdint cimport int64_t
 from ucomm.collectives.cuda.attempt cimport (
     Attempt, announce, cast_vote, clear_tally, read_tally, revoke)
 from ucomm.collectives.cuda.operands cimport Operands
-from ucomm.collectives.cuda.over_nccl cimport enqueue_phase, needs_kernel
+from ucomm.collectives.cuda.over_nccl cimport enqueue_phase
 from ucomm.collectives.cuda.pauses cimport in_background
 from ucomm.collectives.cuda.vote cimport UNABLE
 from ucomm.collectives.cuda.work cimport ON_STREAM, Work
 from ucomm.collectives.queue cimport Queue
 from ucomm.collectives.team cimport Team
-from ucomm.core.cuda.flags cimport as_failure
+from ucomm.core.cuda.flags cimport Flags, as_failure, give_back_flags, is_set, take_flags, write_flag
 from ucomm.core.cuda.nccl_comm cimport NcclComm, join
-from ucomm.core.engine cimport DEVICE_FAILED
-from ucomm.core.progress cimport drive
+from ucomm.core.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING
+from ucomm.core.system cimport now
 
-from ucomm.collectives.cuda.attempt import load_kernel
+import functools
+
+from ucomm.collectives.cuda.routes import Route
 from ucomm.core import errors
 from ucomm.core.cuda import nccl
 from ucomm.core.wording import warn
 
 cdef double LOOK_SECONDS = 0.1
+cdef double PATIENCE_SECONDS = 1
 
 
 def new_nccl_id():
@@ -57,28 +60,63 @@ def join_nccl(Attempt attempt, bytes nccl_id):
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class NcclWatch:
     """Passes failures between NCCL's communicator and ours, since NCCL tells no peer of one."""
 
     cdef Team team
     cdef NcclComm comm
+    cdef int64_t sequence  # of the vote that its work has followed
+    cdef Flags replaying  # whose READY a graph sets while it is within NCCL's kernels
+    cdef double deserted_since
 
     def __init__(self, Team team, NcclComm comm):
-        self.team, self.comm = team, comm
+        self.team, self.comm, self.sequence = team, comm, team.queue.sequence
+
+    def __dealloc__(self):
+        if self.replaying is not None:
+            give_back_flags(self.replaying)
 
     def look(self):
-        """The program may be waiting for a stream, so this listens for a revocation itself."""
         cdef Queue* queue = &self.team.queue
-        with nogil:
-            drive(queue.engine)
-        if queue.revocation.outcome == DEVICE_FAILED:
-            self.comm.abort(as_failure(DEVICE_FAILED, queue.revocation.ranks[0]))
+        if queue.revocation.outcome == DEVICE_FAILED or (
+                queue.revocation.outcome != PENDING and queue.revocation.sequence <= self.sequence):
+            self.comm.abort(as_failure(queue.revocation.outcome, queue.revocation.ranks[0]))
+        if self.replaying is not None and queue.engine.absences:
+            self.look_for_deserters()
         if not self.comm.look_for_errors():
             revoke(self.team, self.comm.state.failure, False)
+
+    cdef void look_for_deserters(self) noexcept:
+        """A replay that a rank has finished before leaving ends soon. Any other never does."""
+        cdef Queue* queue = &self.team.queue
+        cdef int rank
+        if not is_set(&self.replaying.slot.ready, 1):
+            self.deserted_since = 0
+            return
+        for rank in range(queue.size):
+            if queue.peers[rank].absence == PEER_LEFT:
+                self.deserted_since = self.deserted_since or now()
+                if now() > self.deserted_since + PATIENCE_SECONDS:
+                    self.comm.abort(as_failure(PEER_LEFT, rank))
 
     def wait(self):
         while not self.comm.wait(LOOK_SECONDS):
             self.look()
+
+
+def await_earlier_calls(Work work):
+    """NCCL needs one order of launches on all communicators, so take that of the thread's calls.
+
+    Ranks may also make their calls in different orders, so one that is not agreed soon is passed.
+    """
+    cdef Work earlier
+    for earlier in work.earlier:
+        if earlier.gpu.route != Route.CUDA_IPC and not earlier.is_passed.is_set():
+            yield in_background(
+                work.team, functools.partial(earlier.is_passed.wait, PATIENCE_SECONDS))
+            earlier.is_passed.set()
+    work.earlier = None
 
 
 def run_over_nccl(Attempt attempt):
@@ -89,11 +127,19 @@ def run_over_nccl(Attempt attempt):
     cdef int64_t round
     cdef int phase
     cdef bint goes_on
-    if needs_kernel(operands):
-        yield from load_kernel(operands)
+    cdef NcclWatch watch = NcclWatch(work.team, comm)
+    if work.earlier:
+        yield from await_earlier_calls(work)
     work.completion.outside_failure = &comm.state.failure
-    work.completion.watch = watch = NcclWatch(work.team, comm)
     work.end = ON_STREAM
+    if work.in_graph and work.completion.watch is not None:  # as in a container's second step
+        watch.replaying = (<NcclWatch>work.completion.watch).replaying
+        (<NcclWatch>work.completion.watch).replaying = None
+    work.completion.watch = watch
+    if work.in_graph:
+        with work.device:
+            watch.replaying = watch.replaying or take_flags(True)
+            write_flag(work.stream, &watch.replaying.on_device.ready, 1)
     for round in range(max(1, rounds)):
         operands.cut(round, rounds)
         phase, goes_on = 0, True
@@ -111,4 +157,7 @@ def run_over_nccl(Attempt attempt):
             with work.device:
                 operands.copy_staged(True)
                 operands.arena.end_use(work.stream)
+    if work.in_graph:
+        with work.device:
+            write_flag(work.stream, &watch.replaying.on_device.ready, 0)
     return True

@@ -14,7 +14,7 @@ from ucomm.collectives.cuda.attempt cimport (
     Attempt, announce, cast_vote, clear_tally, read_tally, revoke)
 from ucomm.collectives.cuda.ipc_steps cimport lead_offers, offer, take_verdict
 from ucomm.collectives.cuda.operands cimport Operands, operands_of
-from ucomm.collectives.cuda.over_nccl cimport plan_nccl
+from ucomm.collectives.cuda.over_nccl cimport needs_kernel, plan_nccl
 from ucomm.collectives.cuda.pauses cimport until_finished
 from ucomm.collectives.cuda.shared_gpu cimport choose_staged
 from ucomm.collectives.cuda.sizes cimport describing, make_room_for, restore_parts
@@ -91,7 +91,8 @@ def run_step(Work work, Collective request):
     cdef Attempt attempt = Attempt.__new__(Attempt)
     attempt.work = work
     attempt.operands = operands_of(subject, work.device, work.stream, work.in_graph)
-    work.completion.kept.append(subject)
+    if work.keeps_arrays:
+        work.completion.kept.append(subject)
     cdef bint is_enqueued = False
     try:
         work.await_arrays()
@@ -142,6 +143,8 @@ def fall_back(Attempt attempt):
     attempt.is_refused = work.in_graph and not (attempt.vote and attempt.vote.state.is_declined)
     refuse_capture(
         work, subject,
+        "some rank has no room in its pool of scratch memory, or cannot map another's arrays. "
+        "Destroy the graphs that are not needed" if attempt.tally.flags & UNABLE else
         "its data would have to pass through the host. Every rank must pass device arrays, and "
         "the ranks must share one GPU, or have one each and NCCL")
     if attempt.saved_parts is not None:
@@ -177,7 +180,7 @@ cdef bytes prepare_vote(Attempt attempt):
     if arena_bytes:
         operands.arena = work.take_arena(arena_bytes)
         tally.flags |= UNABLE if operands.arena is None else 0
-    if work.gpu.route == NCCL or tally.rounds:
+    if work.gpu.route == NCCL or tally.rounds or work.in_graph:  # which would replay a void offer
         return b""
     return offer(attempt, 0, 0)
 
@@ -198,6 +201,8 @@ def try_on_gpus(Attempt attempt):
     cdef Work work = attempt.work
     cdef Tally* tally = &attempt.tally
     while True:
+        if work.gpu.route == NCCL and needs_kernel(attempt.operands):
+            yield from load_kernel(attempt.operands)  # later, another rank's launch could block it
         with work.device:
             message = prepare_vote(attempt)
         if (yield cast_vote(attempt, message)) is None:
@@ -206,7 +211,7 @@ def try_on_gpus(Attempt attempt):
         if attempt.owes_verdict and work.gpu.route == CUDA_IPC and is_settled(tally):
             if attempt.operands.exchange == NULL:
                 yield from load_kernel(attempt.operands)
-            if not tally.rounds:
+            if not (tally.rounds or work.in_graph):
                 with work.device:
                     lead_offers(attempt, 0, 0)
         announce(attempt, b"")

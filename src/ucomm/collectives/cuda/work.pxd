@@ -27,6 +27,7 @@ cdef class TeamGpu:
     cdef object arena  # a weak reference
     cdef object waiting_calls  # pauses, each until the call before it is enqueued
     cdef bint is_enqueueing
+    cdef object last_call  # until it is enqueued
 
     cdef void* own_stream(self, bint in_graph) except NULL
 
@@ -44,6 +45,10 @@ cdef class Work:
     cdef bint stream_waits  # for all of the work, since the host may not
     cdef Py_ssize_t ordered_arrays  # how many of the scope's
     cdef list events  # that the stream has yet to wait for
+    cdef bint keeps_arrays
+    cdef object thread
+    cdef list earlier  # the thread's calls on other communicators that were not yet enqueued
+    cdef object is_passed  # an Event for when a nonblocking call is enqueued, or overtaken
     cdef int end
     cdef Completion completion
 

@@ -2,6 +2,7 @@ from typing import final
 
 @final
 class TeamGpu:
+    def await_enqueueing(self, deadline: float) -> None: ...
     def leave(self) -> None: ...
 
 @final

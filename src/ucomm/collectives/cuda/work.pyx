@@ -20,11 +20,15 @@ from ucomm.core.cuda.driver cimport (
 from ucomm.core.cuda.resident cimport Resident
 from ucomm.core.scope cimport Scope
 
+import threading
 import weakref
 from collections import deque
 
 from ucomm.collectives.cuda.routes import Route
 from ucomm.core.cuda.nccl_comm import await_destruction
+
+cdef int CUDA_IPC = Route.CUDA_IPC
+cdef dict latest_calls = {}  # of each communicator that may use NCCL, until it is enqueued
 
 
 @cython.final
@@ -39,6 +43,11 @@ cdef class TeamGpu:
                 if stream != NULL:
                     cuda.destroy_stream(stream)
             leave()
+
+    def await_enqueueing(self, double deadline):
+        """Wait until the calls that have been made are on their streams."""
+        if self.last_call is not None:
+            self.last_call.await_enqueueing(deadline)
 
     def leave(self):
         """At exit. Any further call runs as on the host."""
@@ -118,10 +127,17 @@ cdef class Work:
             pause = new_pause(self.team)
             self.gpu.waiting_calls.append(pause)
         self.gpu.is_enqueueing = True
+        if self.is_passed is not None:
+            latest_calls[self.gpu] = self
         return pause
 
     cdef int pass_turn(self) except -1:
         """All of the call's work is enqueued."""
+        self.earlier = None
+        if self.is_passed is not None:
+            self.is_passed.set()
+            if latest_calls.get(self.gpu) is self:
+                del latest_calls[self.gpu]
         self.gpu.is_enqueueing = bool(self.gpu.waiting_calls)
         return end_pause(self.gpu.waiting_calls.popleft()) if self.gpu.is_enqueueing else 0
 
@@ -159,6 +175,8 @@ cdef Work new_work(Team team, Scope scope, Device device):
     """On the calling thread, whose streams these are."""
     cdef Work work = Work.__new__(Work)
     cdef size_t stream = 0
+    cdef Resident resident
+    cdef Work other
     work.team, work.scope, work.device, work.gpu = team, scope, device, gpu_of(team, device)
     work.events = []
     cdef set streams = streams_of(work)
@@ -178,5 +196,15 @@ cdef Work new_work(Team team, Scope scope, Device device):
         record_events(work, streams)
     work.stream_waits = work.callers_stream or not scope.blocking
     work.completion = new_completion(team.worker, device, work.stream, team.queue.rank)
-    work.completion.kept.append(scope)
+    # PyTorch keeps a graph's memory itself, and reuses that of temporaries within it.
+    work.keeps_arrays = not (work.in_graph and all([
+        resident.is_tensor for resident in scope.residents or ()]) and scope.residents)
+    work.completion.kept.append(scope if work.keeps_arrays else team)
+    if work.gpu.route != CUDA_IPC:
+        work.thread = threading.get_ident()
+        work.earlier = [
+            other for other in latest_calls.values()
+            if other.thread == work.thread and other.gpu is not work.gpu
+            and other.team.worker is team.worker]
+        work.is_passed = None if scope.blocking else threading.Event()
     return work

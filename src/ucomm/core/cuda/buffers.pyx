@@ -96,7 +96,7 @@ cdef Buffer from_export(export, exporter, int library):
         require_addressable(view, exporter)
         find_bounds(view, &low, &high)
     cdef Resident resident = locate(exporter, low, high, export.streams)
-    resident.kept = export.owner
+    resident.kept, resident.is_tensor = export.owner, LIBRARIES[library] == "torch"
     return new_buffer(resident, exporter, view, dtype_code(view, bfloat16), library)
 
 

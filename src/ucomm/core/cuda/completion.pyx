@@ -8,13 +8,14 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
-from ucomm.core.cuda.driver cimport Device, cuda, enter, leave, new_event, require
+from ucomm.core.cuda.driver cimport Device, cuda, enter, is_capturing, leave, new_event, require
 from ucomm.core.cuda.flags cimport as_failure, give_back_flags, take_flags, write_flag
 from ucomm.core.cuda.handoff cimport Handoff
 from ucomm.core.engine cimport (
-    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, Activity, Operation, complete, lock,
-    unlock_after_change)
+    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, PEER_DEVICE_FAILED, Activity, Operation, complete,
+    lock, unlock_after_change)
 from ucomm.core.links cimport detach, insert_before
+from ucomm.core.progress cimport drive
 from ucomm.core.request cimport Request
 from ucomm.core.request cimport failure as request_failure
 from ucomm.core.system cimport load_acquire, store_release
@@ -25,6 +26,7 @@ from collections import deque
 from itertools import islice
 
 from ucomm.core.cuda import driver, housekeeping
+from ucomm.core.errors import ClosedError
 
 cdef enum:
     NO_DESTRUCTOR_SYNC = 1  # as a user object's flags
@@ -37,6 +39,8 @@ cdef object error_of(str call, int64_t cause, int own_rank):
     """The exception for what ``Completion.failure`` gives."""
     cdef int64_t outcome = cause >> 32
     cdef int rank = <int>cause
+    if outcome in (ABANDONED, DISAGREED):
+        return ClosedError(f"{call}: rank {rank} has revoked the communicator")
     if outcome == DEVICE_FAILED and rank != own_rank:
         outcome = PEER_DEVICE_FAILED
     return request_failure(call, outcome, rank)
@@ -73,7 +77,12 @@ cdef class Completion:
         if self.marker is not None:
             give_back_flags(self.marker)
         self.marker = take_flags(False)
-        write_flag(self.stream, &self.marker.on_device.ready, self.marker.ticket.value)
+        try:
+            write_flag(self.stream, &self.marker.on_device.ready, self.marker.ticket.value)
+        except Exception:
+            with nogil:  # or the work could still run after its call has raised
+                cuda.finish_stream(self.stream)
+            raise
         self.marker.is_written = True
         self.flag, self.value = &self.marker.slot.ready, self.marker.ticket.value
         return 0
@@ -111,8 +120,12 @@ cdef class Completion:
 
     cdef int order_before(self, void* stream) except -1:
         """Have a stream wait for the work. Unless it is the work's, ``record_event`` came first."""
-        if stream != self.stream and not self.is_released:
+        if stream != self.stream and not self.is_finished():
             with self.device:
+                if self.graph_is_gone == NULL and is_capturing(stream):
+                    raise BufferError(
+                        "a stream that is being captured cannot wait for a call from outside its "
+                        "CUDA graph; wait for the request before the capture")
                 require(cuda.wait_for_event(stream, self.event, 0), "cuStreamWaitEvent")
         return 0
 
@@ -216,10 +229,14 @@ cdef class Outstanding:
         """Release all that has finished. Returns whether anything is left."""
         cdef Completion completion
         if self.graphs or (self.pending and not (<Completion>self.pending[0]).is_finished()):
+            completion = (self.graphs or self.pending)[0]
+            with nogil:  # the program may be waiting for a stream, and so hear of no peer's leaving
+                drive(completion.worker.engine)
             driver.look_for_faults()
-            watches = [completion.watch for completion in [*self.pending, *self.graphs]]
-            for watch in islice(filter(None, watches), 1):
-                watch.look()
+            watches = filter(None, [completion.watch for completion in self.pending])
+            for watch in [*islice(watches, 1), *[completion.watch for completion in self.graphs]]:
+                if watch is not None:
+                    watch.look()
         for completion in [*self.pending, *self.graphs]:
             if completion.is_finished():
                 release(self, completion)

@@ -74,6 +74,7 @@ cdef struct Calls:  # for code without the GIL; the names are in driver.pyx, in 
     int (*create_user_object)(
         void** created, void* data, void (*destroy)(void*) noexcept nogil, unsigned references,
         unsigned flags) noexcept nogil
+    int (*context_of)(void* stream, void** context) noexcept nogil
     int (*give_to_graph)(
         void* graph, void* user_object, unsigned references, unsigned flags) noexcept nogil
 
@@ -113,6 +114,7 @@ cdef Calls cuda
 
 cdef Device device_at(int ordinal)
 cdef int current_ordinal() except -1
+cdef Device device_of_stream(void* stream)
 cdef bint note_failure(int status, const char* call) noexcept nogil
 cdef int require(int status, const char* call) except -1
 cdef bint is_capturing(void* stream) except -1

@@ -20,7 +20,7 @@ cdef tuple CALL_NAMES = (
     "cuThreadExchangeStreamCaptureMode", "cuStreamWaitValue64", "cuStreamWriteValue32",
     "cuMemHostRegister", "cuMemHostGetDevicePointer", "cuIpcGetMemHandle", "cuIpcOpenMemHandle",
     "cuIpcCloseMemHandle", "cuStreamGetCaptureInfo", "cuUserObjectCreate",
-    "cuGraphRetainUserObject")
+    "cuStreamGetCtx", "cuGraphRetainUserObject")
 # Loading a kernel waits for the whole device, so the common ones are loaded at once.
 cdef tuple COMMON_KERNELS = tuple([
     f"fold_{op}_{dtype}" for op in ("sum", "mean") for dtype in ("float32", "float16", "bfloat16")])
@@ -213,6 +213,20 @@ cdef int current_ordinal() except -1:
     status, ordinal = bindings.cuCtxGetDevice()
     return 0 if status == bindings.CUresult.CUDA_ERROR_INVALID_CONTEXT else int(
         call("cuCtxGetDevice") if status else ordinal)
+
+
+cdef Device device_of_stream(void* stream):
+    """A default stream is the current device's."""
+    cdef void* context
+    cdef int ordinal = current_ordinal()
+    if <size_t>stream > PER_THREAD_STREAM:
+        require(cuda.context_of(stream, &context), "cuStreamGetCtx")
+        require(cuda.push_context(context), "cuCtxPushCurrent")
+        try:
+            ordinal = current_ordinal()
+        finally:
+            cuda.pop_context(&context)
+    return device_at(ordinal)
 
 
 cdef int ask_for_fault(const Gpu* gpu) noexcept nogil:

@@ -186,8 +186,8 @@ cdef class Handoff:
         self.state.failure = self.failure()
         stop_watching(&self.state.watch)
         if self.flags is not None:
-            self.withdraw()
-            give_back_flags(self.flags)
+            if not (self.withdraw() and self.state.in_graph):  # or a replay might yet set READY
+                give_back_flags(self.flags)
             self.flags = None
         for offer in self.offers or ():
             offer.release()

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.dlpack import to_dlpack
 
+from ucomm.core.subclasses import plain_view
 from ucomm.core.dlpack import borrow_capsule
 from ucomm.integrations.torch.streams import GroupStreams
 
@@ -129,8 +130,7 @@ class Call:
             raise TypeError(f"{self.name} takes no sparse tensors; only all_reduce does")
         if type(tensor) is not torch.Tensor:
             tensor = self._unwrapped(tensor)
-        if tensor.requires_grad:
-            tensor = tensor.detach()
+        tensor = tensor.data  # as on Gloo, autograd is not told of a write
         if tensor.is_cuda:
             self.meet(tensor, is_copied or not tensor.is_contiguous())
         else:
@@ -163,7 +163,7 @@ class Call:
                 f"{self.name} takes plain tensors, not a {type(tensor).__name__}; "
                 "pass the one inside it, such as to_local()"
             )
-        return tensor
+        return plain_view(tensor)
 
     def output(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same, to be written. ``write_back`` completes that."""

@@ -163,6 +163,8 @@ class Tensor(stand_in.DeviceArray):
     def detach(self):
         return self._with(requires_grad=False)
 
+    data = property(detach)
+
     def requires_grad_(self, requires_grad=True):
         self.requires_grad = requires_grad
         return self
