@@ -283,8 +283,8 @@ def test_a_graph_leaves_pytorchs_tensors_to_pytorch(comm):
     comm.allreduce(x)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
-        addresses = {comm.allreduce(x).data_ptr() for _ in range(3)}
-    assert len(addresses) == 1, "a dropped result's memory was not used again"
+        result = weakref.ref(comm.allreduce(x))
+        assert result() is None, "PyTorch could not use a dropped result's memory again"
 
 
 @on_device_ranks(2, ROUTES)

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.device_process import DeviceProcess
+from support.kernel_arguments import MOST_FOLDS, fold_arguments, padded
 
 from ucomm.core.cuda import compiler
 from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
@@ -16,7 +17,6 @@ from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
 pytestmark = pytest.mark.gpu
 
 MOST_SOURCES, MOST_LOOPS, MOST_RUNS = 128, 40, 128
-MOST_FOLDS, MOST_ADDRESSES = 80, 384
 LAUNCHES = [(1, 1), (3, 5), (2, 256)]  # blocks, threads
 
 
@@ -67,10 +67,6 @@ def loaded(kernel):
     call("cuModuleUnload", module)
 
 
-def padded(values, length):
-    return [*values, *[0] * (length - len(values))]
-
-
 def noise(random, nbytes):
     return random.integers(0, 256, nbytes, np.uint8)
 
@@ -104,16 +100,6 @@ def operand(random, dtype, count):
         real, imaginary = random.normal(size=(2, (kinds > 1).sum()))
         values[kinds > 1] = real + 1j * imaginary if dtype.kind == "c" else real
     return values
-
-
-def fold_arguments(divisor, sources, targets, end_blocks, counts, addresses):
-    return struct.pack(
-        f"qiii{MOST_FOLDS}I{MOST_FOLDS}q{MOST_ADDRESSES}P",
-        *(divisor, sources, targets, len(counts)),
-        *padded(end_blocks, MOST_FOLDS),
-        *padded(counts, MOST_FOLDS),
-        *padded(addresses, MOST_ADDRESSES),
-    )
 
 
 def check_fold(launch, op, name, operands, offsets, target, divisor, blocks, threads):

@@ -12,7 +12,8 @@ from ucomm.collectives.cuda.vote cimport UNABLE
 from ucomm.collectives.cuda.work cimport ON_STREAM, Work
 from ucomm.collectives.queue cimport Queue
 from ucomm.collectives.team cimport Team
-from ucomm.core.cuda.flags cimport Flags, as_failure, give_back_flags, is_set, take_flags, write_flag
+from ucomm.core.cuda.flags cimport (
+    Flags, as_failure, give_back_flags, is_set, take_flags, write_flag)
 from ucomm.core.cuda.nccl_comm cimport NcclComm, join
 from ucomm.core.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING
 from ucomm.core.system cimport now

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from cuda.bindings import nvrtc
 from support import simulator
+from support.kernel_arguments import fold_arguments
 
 from .tools import (
     OK,
@@ -26,6 +27,7 @@ from .tools import (
 KERNELS = "copy_grid", "copy_runs", "fold_sum_float32"
 # Only the names matter to the simulator, and empty kernels compile at once.
 SOURCE = "".join(f'extern "C" __global__ void {name}() {{}}' for name in KERNELS)
+BLOCKS = 4
 
 images = {}
 
@@ -50,14 +52,14 @@ def kernel(name):
 def launch(function, arguments, stream=0, rows=1, threads=256):
     buffer = ctypes.create_string_buffer(arguments, 4096)
     pointers = (ctypes.c_void_p * 1)(ctypes.addressof(buffer))
-    shape = 4, rows, 1, threads, 1, 1
+    shape = BLOCKS, rows, 1, threads, 1, 1
     outcome = status.LaunchKernel(function, *shape, 0, stream, ctypes.addressof(pointers), 0)
     ctypes.memset(buffer, 0, 4096)
     return outcome
 
 
 def fold(target, count, *sources):
-    return struct.pack(f"Pqqi{len(sources)}P", target, count, 1, len(sources), *sources)
+    return fold_arguments(1, len(sources), 1, [BLOCKS], [count], [*sources, target])
 
 
 def run(name, arguments):
