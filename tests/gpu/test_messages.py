@@ -428,3 +428,21 @@ def global_mode():
     from cuda.bindings.driver import CUstreamCaptureMode
 
     return CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+
+
+@on_device_ranks(2, DIRECT, arrived=[True, False])
+def test_small_messages_on_a_freed_communicator_give_their_credit_back(comm, arrived):
+    x, short_lived = put(values(THROUGH_HOST // 4), "cupy"), comm.dup()
+    if comm.rank == 1 and not arrived:
+        short_lived.free()
+    comm.barrier()
+    for _ in range(30 if comm.rank == 0 else 0):
+        short_lived.send(x, 1)
+    comm.sendrecv(None, dest=1 - comm.rank, source=1 - comm.rank)
+    short_lived.free()
+    comm.sendrecv(None, dest=1 - comm.rank, source=1 - comm.rank)
+    for _ in range(30 if comm.rank == 0 else 0):
+        comm.send(bytes(THROUGH_HOST), 1, timeout=PATIENCE)
+    comm.barrier()
+    for _ in range(30 if comm.rank == 1 else 0):
+        comm.recv(0)

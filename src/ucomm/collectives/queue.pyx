@@ -18,6 +18,7 @@ from ucomm.core.engine cimport (
     Peer, complete, note_event)
 from ucomm.core.links cimport (
     Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
+from ucomm.core.messages cimport close_context, open_context
 from ucomm.core.part cimport Part, copy_part, make_room
 from ucomm.core.presence cimport Listener
 from ucomm.core.system cimport store_release
@@ -36,6 +37,7 @@ cdef struct Tombstone:  # answers for a revoked queue that is gone
 
 
 cdef void open_queue(Queue* queue) noexcept nogil:
+    open_context(queue.engine, queue.context)
     make_empty(&queue.tasks)
     make_empty(&queue.early_questions)
     queue.activity.advance = advance_queue
@@ -55,6 +57,7 @@ cdef void open_queue(Queue* queue) noexcept nogil:
 cdef void close_queue(Queue* queue) noexcept nogil:
     cdef Link* question
     remove_entry(&queue.engine.listeners, &queue.listener.entry)
+    close_context(queue.engine, queue.context)
     close_box(&queue.ballots)
     if queue.revocation.outcome != PENDING and queue.engine.worker != NULL:
         leave_tombstone(queue)
@@ -105,13 +108,13 @@ cdef bint advance_queue(Activity* activity) noexcept nogil:
         if not is_revoked(queue):
             moved |= task.advance(task)
         if not task.done:
-            if not is_revoked(queue):
+            if is_revoked(queue) and task.halt != NULL:
+                task.halt(task)  # which clears itself once nothing writes to the task's memory
+            if not is_revoked(queue) or task.halt != NULL:
                 queue.moves += moved
                 if activity.link.next == NULL:
                     insert_before(&queue.engine.activities, &activity.link)
                 return moved
-            if task.halt != NULL:
-                task.halt(task)
         detach(&task.place)
         complete(queue.engine, &task.operation, DONE if task.done else queue.revocation.outcome)
         moved = True
