@@ -47,3 +47,20 @@ def test_receives_from_it_stay_pending_until_a_wait_that_cannot_end(ranks):
     print("done")
     """
     assert ranks(3, PRELUDE + code).succeed() == "done\n"
+
+
+def test_sends_to_it_succeed_or_stay_pending_until_a_wait_that_cannot_end(ranks):
+    code = """
+    assert fails(lambda: world.Recv(room, 1))
+    large, status = np.ones(10**6), MPI.Status()
+    MPI.Attach_buffer(bytearray(2 * large.nbytes))
+    world.Bsend(large, 1)
+    requests = [world.Isend(large, 1), world.Issend(room, 1), world.Isend(room, 1)]
+    assert MPI.Request.Testsome(requests) == [2]
+    assert not any(request.Test() for request in requests[:2])
+    requests[0].Cancel()
+    assert requests[0].Test(status) and status.Is_cancelled()
+    assert fails(requests[1].Wait)
+    print("done")
+    """
+    assert ranks(2, PRELUDE + code).succeed() == "done\n"

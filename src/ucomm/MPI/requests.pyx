@@ -1,9 +1,10 @@
 """MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
 
 from ucomm.comm.repeats cimport Call
-from ucomm.comm.transfers cimport PointToPoint, Posting
+from ucomm.comm.transfers cimport PointToPoint, Posting, Send
 from ucomm.core.engine cimport CANCELLED, PEER_LEFT, PENDING, is_pending
 from ucomm.core.interrupts cimport is_interrupt, raise_postponed
+from ucomm.core.messages cimport is_eager
 from ucomm.core.progress cimport drive, spin_briefly
 from ucomm.core.request cimport NEVER, UNSETTLED, Request as Native, before_returning
 from ucomm.core.system cimport sched_yield
@@ -83,12 +84,15 @@ cdef int await_request(Request request) except -1:
 
 
 cdef inline bint awaits_finished_rank(Native native) noexcept:
-    """Whether this is a receive whose sender has ended normally.
+    """Whether this is a receive, or a send that needs one, whose peer has ended normally.
 
     In MPI it just stays pending, and may be polled or cancelled. Only a wait for it is an error.
     """
-    return (native.operation.outcome == PEER_LEFT and isinstance(native, Posting)
-            and not (<Posting>native).team.queue.engine.leaving)
+    if native.operation.outcome != PEER_LEFT or native.worker.engine.leaving:
+        return False
+    if isinstance(native, Send):  # it has no payload once it has raised
+        return (<Send>native).payload is None or not is_eager(&(<Send>native).transfer)
+    return isinstance(native, Posting)
 
 
 cdef inline bint is_over(Native native) noexcept:
@@ -254,7 +258,7 @@ cdef list finished_among(list requests, bint blocks):
         if done or not blocks:
             return done
         if not awaited:
-            return indices[:1]  # all their senders have finished, so the wait could never end
+            return indices[:1]  # all their peers have finished, so the wait could never end
         try:
             wait_any(awaited)
         except Exception as error:  # a request's own is raised again when it is concluded

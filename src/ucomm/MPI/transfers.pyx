@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.comm.transfers cimport Posting, Send, Swap, finished_send, join, prepare_send
 from ucomm.core.buffer cimport Buffer, as_buffer, dtype_text, require_intact
 from ucomm.core.engine cimport (
-    ABANDONED, CANCELLED, DONE, complete, is_pending, lock, unlock_after_change)
+    ABANDONED, CANCELLED, DONE, PEER_LEFT, PENDING, complete, is_pending, lock, unlock_after_change)
 from ucomm.core.interrupts cimport is_interrupt
 from ucomm.core.messages cimport start_receive, start_send, withdraw_receive
 from ucomm.core.part cimport Descriptor, Part, release_part
@@ -111,6 +111,11 @@ cdef object revocation(str call):
 
 @cython.final
 cdef class Sending(Send):
+    cdef object settle(self):
+        if self.operation.outcome != CANCELLED or self.worker.engine.parting:
+            return Send.settle(self)
+        self.payload = None  # its receiver had finished, so `Cancel` succeeded
+
     cdef int stalled(self) except -1:
         if self.state.is_revoked():
             raise revocation(self.call)
@@ -143,7 +148,7 @@ cdef Request send(CommState state, Buffer payload, int dest, int tag, int mode, 
     cdef Sending request = new_sending(state, payload, dest, tag, call)
     request.transfer.synchronous = mode == SYNCHRONOUS
     request.begin(start_send)
-    if mode == BUFFERED and is_pending(request.operation):
+    if mode == BUFFERED and request.operation.outcome in (PENDING, PEER_LEFT):
         request.release_to_caller()
         return with_nobody(state)
     return request
