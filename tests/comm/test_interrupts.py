@@ -41,6 +41,16 @@ def test_a_message_survives_an_interrupt_while_it_is_unpickled(comm):
 
 
 @on_ranks(2)
+def test_sendrecv_survives_an_interrupt_while_it_is_unpickled(comm):
+    other = 1 - comm.rank
+    for error in interruptions():
+        caught = interrupt_of(
+            error, lambda: comm.sendrecv(Loud(payload(comm.rank)), dest=other, source=other)
+        )
+        assert same(caught.request.wait(), payload(other))
+
+
+@on_ranks(2)
 def test_a_collective_survives_an_interrupt_while_it_is_unpickled(world):
     x, both = Loud(payload(world.rank)), [payload(0), payload(1)]
     for error in interruptions():

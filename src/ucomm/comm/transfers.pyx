@@ -12,6 +12,7 @@ from ucomm.core.buffer cimport Buffer, overlap, require_intact, same_memory
 from ucomm.core.engine cimport (
     CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete, is_pending,
     lock, unlock, unlock_after_change)
+from ucomm.core.interrupts cimport is_interrupt
 from ucomm.core.messages cimport (
     Message, credit_used, find_message, is_eager, move_message, prepare_transfer, start_receive,
     start_send, withdraw_receive)
@@ -440,7 +441,8 @@ cdef class Swap(Orderable):
         try:
             result = result_of(self.receive, stream)
         except Exception as error:
-            error.request = self.send if is_pending(self.send.operation) else None
+            if not is_interrupt(error):  # whose request still gives the result
+                error.request = self.send if is_pending(self.send.operation) else None
             raise
         try:
             result_of(self.send, stream)

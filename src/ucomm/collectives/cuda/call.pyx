@@ -24,6 +24,7 @@ from ucomm.core.cuda.library_streams import streams_for
 
 
 @cython.final
+@cython.internal
 cdef class Enqueueing(Request):
     """The wait until a call's work is on its stream."""
 

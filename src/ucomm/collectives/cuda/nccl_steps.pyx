@@ -62,6 +62,7 @@ def join_nccl(Attempt attempt, bytes nccl_id):
 
 @cython.final
 @cython.no_gc_clear
+@cython.internal
 cdef class NcclWatch:
     """Passes failures between NCCL's communicator and ours, since NCCL tells no peer of one."""
 

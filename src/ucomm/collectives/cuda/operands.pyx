@@ -23,7 +23,7 @@ from ucomm.core.part cimport (
 from ucomm.core.reduction cimport CLONGDOUBLE, LONGDOUBLE
 from ucomm.core.system cimport mix
 
-from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES
+from ucomm.core import reduction as reductions
 
 cdef enum:
     ALIGNMENT = 256  # in the arena
@@ -236,7 +236,8 @@ cdef class Operands:
                 or self.request.team.queue.size > UCOMM_MOST_SOURCES
                 or self.reduction.dtype in (LONGDOUBLE, CLONGDOUBLE)):
             return None
-        return f"fold_{OP_NAMES[self.reduction.op]}_{DTYPE_NAMES[self.reduction.dtype]}"
+        op = reductions.OP_NAMES[self.reduction.op]
+        return f"fold_{op}_{reductions.DTYPE_NAMES[self.reduction.dtype]}"
 
 
 cdef Operands operands_of(Collective request, Device device, void* stream, bint in_graph):

@@ -187,6 +187,7 @@ cdef Completion new_completion(Worker worker, Device device, void* stream, int r
 
 
 @cython.final
+@cython.internal
 cdef class Synchronization(Request):
     """The wait for one completion."""
 
