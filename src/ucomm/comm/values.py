@@ -7,19 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ucomm.core.arrays import Form, form_of
+from ucomm.core.arrays import is_torch_type
 from ucomm.core.errors import MismatchError
-
-
-def _is_tensor(value: object) -> bool:
-    return form_of(value) == Form.TORCH
 
 
 def _extreme(pick: Callable[[Any, Any], Any], of_arrays: np.ufunc) -> Callable[[Any, Any], Any]:
     def combine(first: Any, second: Any) -> Any:
         if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
             return of_arrays(first, second)
-        if _is_tensor(first):
+        if is_torch_type(type(first)):
             return getattr(first, of_arrays.__name__)(second)
         return second if second != second else pick(first, second)  # a NaN wins, first or second
 
@@ -62,14 +58,14 @@ def check(call: str, op: str, value: object) -> None:
 
 def _describe(value: Any) -> str:
     """What must be alike on all ranks. NumPy would broadcast arrays that are not."""
-    if isinstance(value, np.ndarray) or _is_tensor(value):
+    if isinstance(value, np.ndarray) or is_torch_type(type(value)):
         return f"an array of {value.dtype} of shape {tuple(value.shape)}"
     return "None" if value is None else "a value"
 
 
 def _operand(op: str, value: Any) -> Any:
     if op in ("land", "lor", "lxor"):
-        if _is_tensor(value):
+        if is_torch_type(type(value)):
             return value.bool()
         return value.astype(bool) if isinstance(value, np.ndarray) else bool(value)
     if isinstance(value, np.generic) and value.dtype.kind in ("biu" if op == "mean" else "b"):
@@ -81,7 +77,7 @@ def fold(call: str, op: str, values: Sequence[Any]) -> Any:
     """Reduce one value per rank by a named op, as Python would."""
     first = values[0]
     expected = _describe(first)
-    for rank, value in enumerate(values):
+    for rank, value in enumerate(values[1:], 1):
         if _describe(value) != expected:
             raise MismatchError(
                 f"{call}: rank 0 passed {expected}, but rank {rank} passed {_describe(value)}"

@@ -42,11 +42,17 @@ def _loaded_type(module: str, name: str) -> tuple[type, ...]:
     return () if found is None else (found,)
 
 
+@functools.lru_cache
+def is_torch_type(cls: type) -> bool:
+    """Whether this is PyTorch's tensor type, or a subclass of it."""
+    return issubclass(cls, _loaded_type("torch", "Tensor"))
+
+
 def form_of(exporter: object) -> Form:
     """The form of results that stand for this array. Unknown libraries get NumPy arrays."""
     if type(exporter) in _STANDARD_FORMS:
         return _STANDARD_FORMS[type(exporter)]
-    if isinstance(exporter, _loaded_type("torch", "Tensor")):
+    if is_torch_type(type(exporter)):
         return Form.TORCH
     if isinstance(exporter, _loaded_type("jax", "Array")):
         return Form.JAX
