@@ -56,7 +56,7 @@ def test_with_a_stream_no_collective_waits_for_the_gpu(comm, place, form):
     """Rank 1's stream is busy, and so no rank's result can be there yet."""
     stream, later, aside = new_stream(), new_stream(), comm.dup()
     for name, team in teams_for(comm).items():
-        if name not in ORDERED:
+        if name not in ORDERED or name.startswith("allreduce tree"):  # see the next test
             continue
         model = Caller(team, "host", 5)
         expected = CALLS[name](model)
@@ -75,6 +75,34 @@ def test_with_a_stream_no_collective_waits_for_the_gpu(comm, place, form):
                 assert_holds(caller.made, model.made)
             del result, call, caller
             team.synchronize()
+
+
+@on_device_ranks(3, ROUTES, place=["cupy", "strided", "async"], form=["blocking", "wait"])
+def test_with_a_stream_a_container_does_not_wait_for_the_gpu(comm, place, form):
+    """Its second dtype follows the first one's waits, behind which mapping new memory would block.
+
+    So both rounds use the same arrays.
+    """
+    stream, later, aside = new_stream(), new_stream(), comm.dup()
+    model, caller = Caller(comm, "host", 5), Caller(comm, place, 5)
+    expected = comm.allreduce(model.tree(model.x))
+    x, out = finished(caller.tree(caller.x), caller.tree(caller.out))
+    for seconds in (0, 10):
+        with Hold(stream.ptr, seconds if comm.rank == 1 else 0) as hold:
+            if form == "blocking":
+                result = comm.allreduce(x, out=out, stream=stream)
+            else:
+                request = comm.iallreduce(x, out=out, stream=stream)
+                result = request.wait(stream=later)
+            aside.barrier()
+            assert not (seconds and comm.rank == 1 and hold.is_over)
+        with stream if form == "blocking" else later:
+            assert_holds(result, expected)
+            for array in caller.made[-4:]:
+                array.fill(0)
+        comm.synchronize()
+        stream.synchronize()
+        later.synchronize()
 
 
 @on_device_ranks(2, ROUTES, kind=["cupy", "torch", "protocol", "per thread", "default"])

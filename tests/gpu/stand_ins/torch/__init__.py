@@ -71,7 +71,7 @@ class Tensor(stand_in.DeviceArray):
     def _empty(cls, *arguments):
         with cuda._allocating() as kept:
             tensor = super()._empty(*arguments)
-            kept.append(tensor)
+            kept.append(tensor._view)
         return tensor
 
     @classmethod
