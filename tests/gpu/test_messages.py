@@ -110,7 +110,7 @@ def test_the_driver_calls_of_a_warm_message(comm, sender, place, on_stream):
             gc.collect()
     expected = {
         "cuPointerGetAttributes": 1,
-        "cuStreamIsCapturing": 2 * on_stream,
+        "cuStreamIsCapturing": 3 * on_stream,
         "cuEventCreate": 1 + on_stream,
         "cuEventRecord": 1 + on_stream,
         "cuEventDestroy": 1,
