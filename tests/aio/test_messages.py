@@ -265,6 +265,15 @@ async def test_any_number_of_large_frames_may_wait_for_their_receive():
 
 
 @in_loop
+async def test_a_small_frame_does_not_keep_a_long_list_in_memory():
+    client, server = await pair()
+    sent = [pattern(4000, seed) for seed in range(200)]
+    _, frames = await asyncio.gather(client.send_multi(sent), server.recv_multi())
+    assert [frame.tobytes() for frame in frames] == [frame.tobytes() for frame in sent]
+    assert all(frame.flags.owndata for frame in frames)
+
+
+@in_loop
 async def test_only_the_limit_on_its_size_bounds_the_number_of_frames(monkeypatch):
     monkeypatch.setattr(frame_lists, "_FEW_FRAMES", 10)
     client, server = await pair(max_message_size=10_000)

@@ -24,6 +24,7 @@ from ucomm.core.buffer import Buffer
 
 _HEAD = struct.Struct("<qq")
 _PACKED_BELOW = 16 << 10
+_SHARED_BELOW = 64 << 10  # bytes of a header that its small frames may be views of
 _ALIGNMENT = 16
 _FEW_FRAMES = 1 << 20
 _BYTES_PER_FRAME = 256  # of Python's objects, which count towards the limit where there are more
@@ -90,6 +91,12 @@ def _read_header(turn: Turn, header: Any, limit: int) -> tuple[int, Sequence[int
     return serial, lengths, offsets
 
 
+def _packed_frame(header: Any, offset: int, length: int) -> Any:
+    """A copy, where keeping a view would keep much else."""
+    frame = header[offset : offset + length]
+    return frame if len(header) < _SHARED_BELOW else frame.copy()
+
+
 async def receive_frames(turn: Turn, room: Room, limit: int) -> list[Any]:
     """``room`` places the frames that travel by themselves."""
 
@@ -118,13 +125,14 @@ async def receive_frames(turn: Turn, room: Room, limit: int) -> list[Any]:
         for arrival in arrivals:
             await turn.land(arrival)
         apart = iter([turn.result_of(arrival, room) for arrival in arrivals])
+        frames = [
+            next(apart) if length < 0 else _packed_frame(header, offset, length)
+            for length, offset in zip(lengths, offsets, strict=False)
+        ]
         with LOCK:
             turn.mailbox.held.pop(key, None)
             turn.mailbox.let_go(turn.key)
-        return [
-            next(apart) if length < 0 else header[offset : offset + length]
-            for length, offset in zip(lengths, offsets, strict=False)
-        ]
+        return frames
 
 
 async def fill_from_stream(turn: Turn, target: Buffer, limit: int) -> None:
