@@ -55,6 +55,42 @@ def test_they_are_reduced_by_their_own_arithmetic(comm):
 
 
 @on_ranks(2, ["shm"])
+def test_a_unit_in_a_slot_is_kept(comm):
+    class Slotted(np.ndarray):
+        __slots__ = ("unit",)
+        __array_finalize__ = Duration.__array_finalize__
+
+        def __add__(self, other):
+            return Duration(seconds(self) + seconds(other), "s")
+
+    x = own(comm).view(Slotted)
+    assert passed_on(comm, x).unit == ("min" if comm.rank else "s")
+    assert seconds(comm.allreduce(x)).tolist() == [61, 122]
+
+
+@on_ranks(2, ["shm"])
+def test_a_subclass_of_a_numpy_scalar_keeps_its_class_and_arithmetic(comm):
+    for base in np.float64, np.float16, np.int32:
+
+        class Span(base):
+            def __add__(self, other):
+                return sum(float(x) * SECONDS[x.unit] for x in (self, other))
+
+        x = Span(1)
+        x.unit = "s" if comm.rank else "min"
+        arrived = passed_on(comm, x)
+        assert type(arrived).__name__ == "Span" and arrived.dtype == base
+        assert arrived.unit == ("min" if comm.rank else "s")
+        assert comm.allreduce(x) == 61
+        assert comm.allreduce([x], "mean") == [30.5]
+
+    class Count(np.int8):
+        pass
+
+    assert comm.allreduce(Count(100), "mean") == 100
+
+
+@on_ranks(2, ["shm"])
 def test_their_rows_are_scattered_with_their_unit(comm):
     x = own(comm)
     assert seconds(comm.scatter(x)).tolist() == [60 + 60 * comm.rank]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ucomm.core.arrays import is_torch_type
 from ucomm.core.errors import MismatchError
+from ucomm.core.subclasses import is_own_number
 
 
 def _extreme(pick: Callable[[Any, Any], Any], of_arrays: np.ufunc) -> Callable[[Any, Any], Any]:
@@ -42,6 +43,7 @@ def _is_half(value: object) -> bool:
         isinstance(value, (np.generic, np.ndarray))
         and value.dtype.itemsize == 2
         and value.dtype.name in ("float16", "bfloat16")
+        and not is_own_number(value)
     )
 
 
@@ -69,7 +71,8 @@ def _operand(op: str, value: Any) -> Any:
             return value.bool()
         return value.astype(bool) if isinstance(value, np.ndarray) else bool(value)
     if isinstance(value, np.generic) and value.dtype.kind in ("biu" if op == "mean" else "b"):
-        return value.item()  # NumPy's own sum would saturate or wrap
+        # NumPy's own sum would saturate or wrap
+        return value if is_own_number(value) else value.item()
     return value
 
 

@@ -54,15 +54,37 @@ def _reduce_array(array: NDArray[Any]) -> Any:
 def _drops_attributes(array: NDArray[Any]) -> bool:
     """Whether NumPy would pickle a subclass without what its arithmetic may depend on."""
     kind = type(array)
-    return bool(subclasses.own_hooks(kind) and getattr(array, "__dict__", None)) and all(
-        getattr(kind, name) is getattr(np.ndarray, name) for name in _PICKLING_METHODS
+    return bool(subclasses.own_hooks(kind) and object.__getstate__(array)) and _pickles_as(
+        kind, np.ndarray
     )
 
 
-def _load_subclass(kind: type[Any], array: NDArray[Any], attributes: dict[str, Any]) -> Any:
-    view = array.view(kind)
-    vars(view).update(attributes)
-    return view
+def _drops_class(number: np.number[Any]) -> bool:
+    """Whether NumPy would pickle a subclass of its scalars as a bare number."""
+    kind, base = type(number), number.dtype.type
+    return kind is not base and _pickles_as(kind, base)
+
+
+def _pickles_as(kind: type, base: type) -> bool:
+    return all(getattr(kind, name) is getattr(base, name) for name in _PICKLING_METHODS)
+
+
+def _with_attributes(obj: Any, state: Any) -> Any:
+    """``state`` is from ``object.__getstate__``."""
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(obj).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
+    return obj
+
+
+def _load_subclass(kind: type[Any], array: NDArray[Any], state: Any) -> Any:
+    return _with_attributes(array.view(kind), state)
+
+
+def _load_scalar(kind: type[Any], number: Any, state: Any) -> Any:
+    return _with_attributes(number.dtype.type.__new__(kind, number), state)
 
 
 def _find_in_script(name: str) -> object:
@@ -148,7 +170,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) in self.tensor_types:
             return self.reduce_tensor(obj)
         if isinstance(obj, np.ndarray) and _drops_attributes(obj):
-            return _load_subclass, (type(obj), np.asarray(obj), vars(obj))
+            return _load_subclass, (type(obj), np.asarray(obj), object.__getstate__(obj))
+        if isinstance(obj, np.number) and _drops_class(obj):
+            return _load_scalar, (type(obj), np.asarray(obj)[()], object.__getstate__(obj))
         if type(obj) is types.FunctionType and obj.__module__ == "__main__":
             return _reduce_script_method(obj) or super().reducer_override(obj)
         if obj is np.recarray:  # cloudpickle copies it unless numpy.rec has been imported

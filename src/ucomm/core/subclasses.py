@@ -50,6 +50,14 @@ def _find_hooks(kind: type) -> frozenset[str]:
 own_hooks: Callable[[Any], frozenset[str]] = functools.lru_cache(256)(_find_hooks)
 
 
+def is_own_number(obj: object) -> bool:
+    """Whether it is of a subclass of a NumPy scalar that changes arithmetic."""
+    if not isinstance(obj, np.number) or type(obj) is obj.dtype.type:
+        return False
+    kind, base = type(obj), obj.dtype.type
+    return any(getattr(kind, name, None) is not getattr(base, name, None) for name in _HOOKS)
+
+
 def is_masked(obj: object) -> bool:
     masked = sys.modules.get("numpy.ma")
     return masked is not None and isinstance(obj, masked.MaskedArray)
