@@ -4,6 +4,7 @@ import array as stdlib_array
 import enum
 import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -42,10 +43,12 @@ def _loaded_type(module: str, name: str) -> tuple[type, ...]:
     return () if found is None else (found,)
 
 
-@functools.lru_cache
-def is_torch_type(cls: type) -> bool:
+def _is_torch_type(cls: type) -> bool:
     """Whether this is PyTorch's tensor type, or a subclass of it."""
     return issubclass(cls, _loaded_type("torch", "Tensor"))
+
+
+is_torch_type: Callable[[Any], bool] = functools.lru_cache(_is_torch_type)
 
 
 def form_of(exporter: object) -> Form:
