@@ -1,5 +1,6 @@
 import gc
 import re
+import signal
 
 import pytest
 from support.jobs import JobPool
@@ -22,6 +23,14 @@ def job(job_pool):
     """``job(size, transport, hosts)`` gives a running Job, which tests share until one fails."""
     yield job_pool.get
     job_pool.shrink(MOST_IDLE_RANKS)
+
+
+@pytest.fixture(autouse=True)
+def signal_mask():
+    """The launcher's ``main`` blocks signals, which the processes of later tests would inherit."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    yield
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def pytest_collection_finish():

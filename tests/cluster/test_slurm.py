@@ -61,7 +61,10 @@ def test_rank_0_has_left_the_job_but_keeps_its_node_until_the_others_are_done(sr
                 comm.recv(0)
             except ucomm.RankFailedError:
                 time.sleep(1)
-                say(open(f"/proc/{first}/stat").read().rpartition(")")[2].split()[0])
+                state = "R"
+                while state == "R":  # as it is for a moment whenever it looks at the others
+                    state = open(f"/proc/{first}/stat").read().rpartition(")")[2].split()[0]
+                say(state)
     """
     assert srun("-N2 -n2", code).succeed() == "S\n"
 
