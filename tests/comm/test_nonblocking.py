@@ -1,11 +1,14 @@
 """Nonblocking collectives, and the progress thread that advances them."""
 
+import contextlib
 import random
 import threading
 import time
 from pathlib import Path
 
 import numpy as np
+import pytest
+from support.jobs import Job
 from support.ranks import LARGE, assert_same, eventually, noise, on_ranks
 
 import ucomm
@@ -60,7 +63,8 @@ def context_switches(thread):
 def is_still(thread):
     before = context_switches(thread)
     time.sleep(0.1)
-    return context_switches(thread) == before
+    status = Path(f"/proc/self/task/{thread.native_id}/status").read_text()
+    return "State:\tS" in status and context_switches(thread) == before  # not just short of a core
 
 
 @on_ranks(3)
@@ -132,8 +136,14 @@ def test_the_first_call_of_a_process_advances_in_the_background(tmp_path):
     assert ucomm.spawn(rank, n=2) == [[0, 2, 4]] * 2
 
 
-@on_ranks(2)
-def test_the_progress_thread_never_wakes_while_nothing_is_outstanding(comm):
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_the_progress_thread_never_wakes_while_nothing_is_outstanding(transport):
+    # In a shared job, collecting an earlier test's window or request would give the thread work.
+    with contextlib.closing(Job(2, transport)) as job:
+        job.run(make_only_blocking_calls)
+
+
+def make_only_blocking_calls(comm):
     other, x = 1 - comm.rank, np.arange(4.0)
     request = comm.irecv(other)
     comm.barrier()
