@@ -1,14 +1,12 @@
 """MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
 
 from ucomm.comm.repeats cimport Call
-from ucomm.comm.transfers cimport PointToPoint, Posting, Send
-from ucomm.core.engine cimport CANCELLED, PEER_LEFT, PENDING, is_pending
+from ucomm.comm.transfers cimport PointToPoint, awaits_finished_rank
+from ucomm.core.engine cimport CANCELLED, PENDING, is_pending
 from ucomm.core.interrupts cimport is_interrupt, raise_postponed
-from ucomm.core.messages cimport is_eager
-from ucomm.core.progress cimport drive, spin_briefly
+from ucomm.core.progress cimport spin_briefly
 from ucomm.core.request cimport NEVER, UNSETTLED, Request as Native, before_returning
 from ucomm.core.system cimport sched_yield
-from ucomm.core.worker cimport require_open
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.status cimport Status
 from ucomm.MPI.transfers cimport Promise, fill_status
@@ -83,28 +81,8 @@ cdef int await_request(Request request) except -1:
     return 0
 
 
-cdef inline bint awaits_finished_rank(Native native) noexcept:
-    """Whether this is a receive, or a send that needs one, whose peer has ended normally.
-
-    In MPI it just stays pending, and may be polled or cancelled. Only a wait for it is an error.
-    """
-    if native.operation.outcome != PEER_LEFT or native.worker.engine.leaving:
-        return False
-    if isinstance(native, Send):  # it has no payload once it has raised
-        return (<Send>native).payload is None or not is_eager(&(<Send>native).transfer)
-    return isinstance(native, Posting)
-
-
 cdef inline bint is_over(Native native) noexcept:
     return not (is_pending(native.operation) or awaits_finished_rank(native))
-
-
-cdef bint has_failed_peer(PointToPoint request) noexcept:
-    cdef int rank
-    for rank in range(request.team.remote_size):
-        if request.team.remote_peers[rank].absence not in (PENDING, PEER_LEFT):
-            return True
-    return False
 
 
 cdef bint has_finished(Request request) except -1:
@@ -115,15 +93,6 @@ cdef bint has_finished(Request request) except -1:
         if isinstance(native, PointToPoint) and (
                 (<PointToPoint>native).team.queue.revocation.outcome != PENDING):
             native.stalled()
-        if isinstance(native, Posting) and native.worker.engine.absences and (
-                not has_failed_peer(<Posting>native)):
-            require_open(native.worker)
-            native.worker.engine.waits += 1
-            with nogil:  # `test` would end a receive from anyone, which this rank may yet send
-                drive(native.worker.engine)
-            before_returning(native.worker)
-            if not is_over(native):
-                return False
         return native.test() and is_over(native)
     except Error as error:
         raise report(request.comm, error)

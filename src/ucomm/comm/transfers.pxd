@@ -51,6 +51,7 @@ cdef class Swap(Orderable):
 
 cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, str call)
 cdef Send finished_send(Send request, Team team, int rank, tag, str call)
+cdef bint awaits_finished_rank(Request request) noexcept
 cdef Swap join(Send send, Posting receive)
 cdef Request finish_swapping(Team team, dest, source, tag, out)
 cdef Request start_sending(Team team, x, dest, tag, str call)

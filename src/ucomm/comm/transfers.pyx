@@ -222,12 +222,37 @@ cdef int fatal_absence(Team team, int source, const char* excused) noexcept:
     return -1 if hope else left
 
 
+cdef bint awaits_finished_rank(Request request) noexcept:
+    """Whether this is a receive, or a send that needs one, whose peer has ended normally.
+
+    Such a receive just stays pending, and may be polled or cancelled. So does MPI's send. Only a
+    wait for it is an error.
+    """
+    if request.operation.outcome != PEER_LEFT or request.worker.engine.leaving:
+        return False
+    if isinstance(request, Send):  # it has no payload once it has raised
+        return (<Send>request).payload is None or not is_eager(&(<Send>request).transfer)
+    return isinstance(request, Posting)
+
+
 cdef class Posting(PointToPoint):
     """A receive, up to the moment when its part has arrived."""
 
     def __dealloc__(self):
         release_part(&self.part)
         free(self.transfer.matched_label)
+
+    def _awaits_finished_ranks(self):
+        cdef Engine* engine = self.worker.engine
+        cdef int absent = -1
+        if engine.absences and is_pending(self.operation) and not engine.inherited:
+            lock(engine)
+            if self.transfer.entry.link.next != NULL:  # from anyone, so this rank may yet send
+                absent = fatal_absence(self.team, self.rank, self.excused)
+            unlock(engine)
+        if absent >= 0:
+            return self.team.remote_peers[absent].absence == PEER_LEFT
+        return self.settlement == UNSETTLED and awaits_finished_rank(self)
 
     cdef object error_for(self, int64_t outcome, int rank):
         if outcome != PEER_LEFT or self.transfer.peer != NULL:

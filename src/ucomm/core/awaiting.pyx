@@ -281,7 +281,7 @@ cdef bint withdraw_for_now(Request request) except -1:
     request.blocking = False
     request.interrupted = request.withdraw()
     collect(request.worker)
-    return request.interrupted or request.cancel()
+    return request.interrupted or request._awaits_finished_ranks() or request.cancel()
 
 
 async def finish_despite_cancelling(Request request):

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from ucomm.core.engine cimport Engine, is_pending, lock, unlock_after_change
+from ucomm.core.engine cimport PEER_LEFT, Engine, is_pending, lock, unlock_after_change
 from ucomm.core.request cimport NEVER, Request, before_returning, deadline_of, wait_for
 from ucomm.core.streams cimport refuse_unwanted_streams
 from ucomm.core.worker cimport Worker, require_open
@@ -47,7 +47,8 @@ def wait_all(requests, timeout=None):
 def wait_any(requests, timeout=None):
     """Wait until one of the requests has finished, and return ``(index, result)``.
 
-    A finished request stays finished, so take it out of the list before the next call.
+    A finished request stays finished, so take it out of the list before the next call. A
+    receive from a rank that has ended normally raises only if none of the others can finish.
     """
     cdef double deadline = deadline_of(timeout)
     cdef list listed = checked(requests, "wait_any")
@@ -61,10 +62,18 @@ def wait_any(requests, timeout=None):
             require_open(condition.worker)
             if not wait_for(
                     condition, deadline, 1 if condition.has_one_worker else OTHER_WORKERS_SECONDS):
-                raise errors.TimeoutError(f"timed out in {condition.describe()}")
+                if condition.worker.engine.absences:
+                    condition.stalled()  # or short timeouts would hide an absence for ever
+                if not condition.is_met():
+                    raise errors.TimeoutError(f"timed out in {condition.describe()}")
         return condition.index, listed[condition.index].wait()
     finally:
         before_returning(condition.worker)
+
+
+cdef inline bint is_unanswered(Request request) except -1:
+    """Whether the engine has ended it only because its source has finished."""
+    return request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks()
 
 
 @cython.final
@@ -76,24 +85,29 @@ cdef class AnyOf(Request):
     cdef bint is_met(self) except -1:
         cdef Request request
         cdef Py_ssize_t index
+        cdef bint has_hope = False
         self.has_one_worker = True
         for index, request in enumerate(self.requests):
-            if not is_pending(request.operation):
+            if is_pending(request.operation):
+                has_hope = True
+            elif not is_unanswered(request):
                 self.index = index
                 return True
             self.has_one_worker &= request.worker is self.worker
-        return False
+        self.index = 0  # whose wait raises, if there is no hope
+        return not has_hope
 
     cdef int stalled(self) except -1:
         cdef Request request
-        for request in self.requests:
+        hopeful = [request for request in self.requests if not request._awaits_finished_ranks()]
+        for request in hopeful or self.requests:
             request.stalled()
         return 0
 
     cdef list obstacles(self):
         cdef Request request
-        each = [request.obstacles() for request in self.requests]
-        if None in each or not self.has_one_worker:
+        each = [request.obstacles() for request in self.requests if not is_unanswered(request)]
+        if not each or None in each or not self.has_one_worker:
             return None
         return [obstacle for obstacles in each for obstacle in obstacles]
 

@@ -260,6 +260,12 @@ cdef inline int note_waited_for(Request request) except -1:
     return 0
 
 
+cdef inline bint is_open(Request request) except -1:
+    """Whether the program sees it as pending, which outlasts the engine's work on it."""
+    return is_pending(request.operation) or (
+        request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks())
+
+
 cdef inline int end_call(Request request) except -1:
     """An interrupt that comes this late names the request, whose result would be lost."""
     try:
@@ -303,7 +309,7 @@ cdef class Request:
     def __repr__(self):
         if self.operation == NULL:
             return object.__repr__(self)
-        state = "pending" if is_pending(self.operation) else "finished"
+        state = "pending" if is_open(self) else "finished"
         return f"<ucomm.Request {self.describe()}, {state}>"
 
     def __reduce__(self):
@@ -339,17 +345,20 @@ cdef class Request:
         return self.outcome()
 
     def test(self):
-        """Whether the operation has finished, so that ``wait`` would return at once."""
+        """Whether the operation has finished, so that ``wait`` would return at once.
+
+        A receive from a rank that has ended normally stays pending, and can be cancelled.
+        """
         take_up(self)
-        if is_pending(self.operation):
+        if is_open(self):
             require_open(self.worker)
             self.worker.engine.waits += 1
             with nogil:
                 drive(self.worker.engine)
-            if self.worker.engine.absences:
-                self.stalled()  # or a program that only polls would never hear of them
+            if self.worker.engine.absences and not self._awaits_finished_ranks():
+                self.stalled()  # or a program that only polls would never hear of a failure
             end_call(self)
-            if is_pending(self.operation):
+            if is_open(self):
                 return False
         note_waited_for(self)
         self.finished()
@@ -363,7 +372,14 @@ cdef class Request:
             require_open(self.worker)
             self.withdraw()
             before_returning(self.worker)
+        if not is_pending(self.operation) and is_open(self):
+            self.operation.outcome = CANCELLED
+            self.finished()
         return load_acquire(&self.operation.outcome) == CANCELLED
+
+    def _awaits_finished_ranks(self):
+        """Whether only ranks that have ended normally could answer, and no wait has said so."""
+        return False
 
     cdef object settle(self):
         """Return the result of the finished operation, or raise its error.
@@ -411,7 +427,8 @@ cdef class Request:
             self.whole = None
             return whole.resume(self)
         for _ in range(2):  # `out` is to be filled even if nobody waits, so try again
-            if not self.settles_early or self.settlement != UNSETTLED:
+            if not self.settles_early or self.settlement != UNSETTLED or (
+                    self.operation.outcome == PEER_LEFT and is_open(self)):
                 break
             try:
                 self.outcome()

@@ -16,7 +16,7 @@ import torch
 from ucomm.comm.transfers import Status
 from ucomm.core.conditions import wait_all
 from ucomm.core.request import Request
-from ucomm.integrations.torch.work import Completer, Finish, Work
+from ucomm.integrations.torch.work import Completer, Finish, Work, have_ended
 
 
 class GroupStreams:
@@ -186,7 +186,7 @@ class StreamWork(Work):
         """Whether the GPU has finished, or the calls have failed. Does not wait."""
         if self._error is not None:
             return True
-        if not all(request.test() for request in self._requests):
+        if not have_ended(self._requests):
             return False
         if not self._needs_own_stream():
             with self._keeping_errors():

@@ -32,6 +32,11 @@ def backend_error(error: Error) -> Exception:
     return converted
 
 
+def have_ended(requests: Sequence[Request[Any]]) -> bool:
+    """PyTorch cannot cancel a receive, so one from a rank that has finished counts as failed."""
+    return all(request.test() or request._awaits_finished_ranks() for request in requests)
+
+
 class Work(dist.Work):
     """Requests that advance by themselves. Without any, it is finished."""
 
@@ -85,7 +90,7 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         """Whether the calls have ended, well or badly. Does not wait."""
         if self._error is None:
-            if not all(request.test() for request in self._requests):
+            if not have_ended(self._requests):
                 return False
             self._await(None)
         return True
