@@ -1,9 +1,22 @@
 """Messages that are left on a freed communicator keep neither memory nor credit."""
 
 import gc
+import weakref
 
 import numpy as np
-from support.ranks import FRAGMENTED, LARGE, PATIENCE, assert_same, front, noise, on_ranks
+import pytest
+from support.ranks import (
+    FRAGMENTED,
+    LARGE,
+    PATIENCE,
+    assert_same,
+    eventually,
+    front,
+    noise,
+    on_ranks,
+)
+
+import ucomm
 
 TURNS = 130  # of FRAGMENTED bytes, which is more than all the credit
 
@@ -78,3 +91,97 @@ def test_a_pending_receive_and_a_matched_probe_still_get_theirs(comm):
         comm.barrier()
         assert message.recv() == "probed"
         assert_same(request.wait(PATIENCE), np.arange(3))
+
+
+@on_ranks(2)
+def test_sends_that_neither_rank_receives_do_not_keep_each_other(comm):
+    _, world = front(comm)
+    other, arrays = 1 - comm.rank, []
+
+    def watched():
+        x = noise(LARGE)
+        arrays.append(weakref.ref(x))
+        return x
+
+    for _ in range(10):
+        native, short_lived = comm.dup(), world.Dup()
+        native.isend(watched(), other)
+        with pytest.raises(ucomm.TimeoutError):
+            native.send(watched(), other, timeout=0)
+        short_lived.Isend(watched(), other).Free()
+        short_lived.Issend(watched(), comm.rank).Free()
+        native.barrier()
+        native.free()
+        short_lived.Free()
+    gc.collect()  # the errors' tracebacks
+    comm.barrier()
+    eventually(
+        lambda: (
+            comm.probe(tag="none", block=False) or not any(array() is not None for array in arrays)
+        )
+    )
+    comm.barrier()
+
+
+@on_ranks(2)
+def test_finished_sends_that_are_kept_do_not_keep_them(comm):
+    _, world = front(comm)
+    other, x, kept = 1 - comm.rank, noise(FRAGMENTED), []
+    for _ in range(TURNS):
+        native, short_lived = comm.dup(), world.Dup()
+        for payload in x, x[:8]:
+            kept += native.isend(payload, other), short_lived.Isend(payload, other)
+        comm.sendrecv(None, dest=other, source=other)
+        native.free()
+        short_lived.Free()
+    assert_has_credit(comm)
+
+
+@on_ranks(2)
+def test_a_pending_send_is_still_delivered(comm):
+    _, world = front(comm)
+    native, short_lived, x = comm.dup(), world.Dup(), noise(LARGE)
+    if comm.rank == 0:
+        first, second = native.isend(x, 1), short_lived.Isend(x, 1)
+        native.free()
+        short_lived.Free()
+        gc.collect()
+        assert not (first.test() or second.Test())
+        with pytest.raises(ucomm.TimeoutError, match="isend to rank 1"):
+            first.wait(0.7)  # long enough to be reported as a stall
+        comm.barrier()
+        assert first.wait(PATIENCE) is None and second.Wait()
+    else:
+        comm.barrier()
+        room = np.empty_like(x)
+        assert_same(native.recv(0), x)
+        short_lived.Recv(room, 0)
+        assert_same(room, x)
+
+
+@on_ranks(2, ["shm"])
+def test_a_pending_send_still_hears_of_a_revocation(comm):
+    mpi, world = front(comm)
+    short_lived = world.Dup()
+    if comm.rank == 0:
+        request = short_lived.Isend(noise(LARGE), 1)
+        short_lived.Free()
+        comm.barrier()
+        with pytest.raises(mpi.Exception) as caught:
+            request.Wait()
+        assert caught.value.Get_error_class() == mpi.ERR_REVOKED
+    else:
+        comm.barrier()
+        short_lived.Revoke()
+    comm.barrier()
+
+
+@on_ranks(2, ["shm"])
+def test_a_pending_send_still_shows_in_a_deadlock(comm):
+    short_lived = comm.dup()
+    if comm.rank == 0:
+        request = short_lived.isend(noise(LARGE), 1)
+        short_lived.free()
+    with pytest.raises(ucomm.DeadlockError, match="isend to rank 1"):
+        request.wait() if comm.rank == 0 else comm.recv(0)
+    comm.barrier()

@@ -116,3 +116,16 @@ def test_a_rank_that_frees_its_communicator_and_lives_on_is_named(by_hand):
     waiting, living = by_hand(2, code)
     assert "RankFailedError: recv: rank 1 " in waiting.finish().err
     assert living.finish(b"\n").returncode == 0
+
+
+def test_a_send_keeps_a_rank_that_has_freed_its_communicator_in_the_job(by_hand):
+    code = """
+        if rank == 1:
+            request = comm.isend(np.arange(1e6), 0)
+            comm.free()
+            print(request.wait())
+        else:
+            time.sleep(0.3)
+            print(comm.recv(1)[-1])
+    """
+    assert [each.succeed() for each in by_hand(2, code)] == ["999999.0\n", "None\n"]

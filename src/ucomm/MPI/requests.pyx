@@ -1,7 +1,8 @@
 """MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
 
+from ucomm.collectives.team cimport Team
 from ucomm.comm.repeats cimport Call
-from ucomm.comm.transfers cimport PointToPoint, awaits_finished_rank
+from ucomm.comm.transfers cimport PointToPoint, Send, awaits_finished_rank
 from ucomm.core.engine cimport CANCELLED, PENDING, is_pending
 from ucomm.core.interrupts cimport is_interrupt, raise_postponed
 from ucomm.core.progress cimport spin_briefly
@@ -85,13 +86,17 @@ cdef inline bint is_over(Native native) noexcept:
     return not (is_pending(native.operation) or awaits_finished_rank(native))
 
 
+cdef inline bint may_be_revoked(PointToPoint request) except -1:
+    cdef Team team = (<Send>request).living_team() if isinstance(request, Send) else request.team
+    return team is None or team.queue.revocation.outcome != PENDING
+
+
 cdef bint has_finished(Request request) except -1:
     cdef Native native = active(request)
     if native is None or is_over(native):
         return True
     try:
-        if isinstance(native, PointToPoint) and (
-                (<PointToPoint>native).team.queue.revocation.outcome != PENDING):
+        if isinstance(native, PointToPoint) and may_be_revoked(<PointToPoint>native):
             native.stalled()
         return native.test() and is_over(native)
     except Error as error:

@@ -18,7 +18,9 @@ cdef enum:  # modes of sending
 
 @cython.final
 cdef class Sending(Send):
-    cdef CommState state
+    cdef CommState state  # None once its call has returned
+    cdef object weak_state
+    cdef object twin  # of its communicator, where word of a revocation lies even after `Free`
 
 
 @cython.final

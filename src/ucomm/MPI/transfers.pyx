@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.ref cimport PyObject
+from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.comm.transfers cimport Posting, Send, Swap, finished_send, join, prepare_send
@@ -9,7 +10,7 @@ from ucomm.core.buffer cimport Buffer, as_buffer, dtype_text, require_intact
 from ucomm.core.engine cimport (
     ABANDONED, CANCELLED, DONE, PEER_LEFT, PENDING, complete, is_pending, lock, unlock_after_change)
 from ucomm.core.interrupts cimport is_interrupt
-from ucomm.core.messages cimport start_receive, start_send, withdraw_receive
+from ucomm.core.messages cimport is_eager, start_receive, start_send, withdraw_receive
 from ucomm.core.part cimport Descriptor, Part, release_part
 from ucomm.core.request cimport LENGTHY_BYTES, Request, note_destination
 from ucomm.core.wire cimport EAGER_LIMIT
@@ -111,13 +112,24 @@ cdef object revocation(str call):
 
 @cython.final
 cdef class Sending(Send):
+    cdef int let_go(self) except -1:
+        if self.state is not None and is_pending(self.operation):
+            self.weak_state = PyWeakref_NewRef(self.state, None)
+        self.state = None
+        return Send.let_go(self)
+
     cdef object settle(self):
+        self.twin = None
         if self.operation.outcome != CANCELLED or self.worker.engine.parting:
             return Send.settle(self)
         self.payload = None  # its receiver had finished, so `Cancel` succeeded
 
     cdef int stalled(self) except -1:
-        if self.state.is_revoked():
+        cdef CommState state = self.state if self.weak_state is None else self.weak_state()
+        if state is not None:
+            if state.is_revoked():
+                raise revocation(self.call)
+        elif self.twin is not None and self.twin.probe(ANY, "revoke", block=False) is not None:
             raise revocation(self.call)
         return 0
 
@@ -133,9 +145,7 @@ cdef Sending new_sending(CommState state, Buffer payload, int dest, int tag, str
 
 cdef Request sent(CommState state, int dest, int tag, str call):
     """The request for a message that has gone without one."""
-    cdef Sending request = Sending.__new__(Sending)
-    request.state = state
-    return finished_send(request, state.team, dest, tag, call)
+    return finished_send(Sending.__new__(Sending), state.team, dest, tag, call)
 
 
 cdef Request send(CommState state, Buffer payload, int dest, int tag, int mode, str call):
@@ -147,6 +157,8 @@ cdef Request send(CommState state, Buffer payload, int dest, int tag, int mode, 
         payload = host_copy(payload)
     cdef Sending request = new_sending(state, payload, dest, tag, call)
     request.transfer.synchronous = mode == SYNCHRONOUS
+    if mode == SYNCHRONOUS or not is_eager(&request.transfer):
+        request.twin = state.hidden
     request.begin(start_send)
     if mode == BUFFERED and request.operation.outcome in (PENDING, PEER_LEFT):
         request.release_to_caller()

@@ -15,6 +15,7 @@ from contextlib import suppress
 from ucomm.bootstrap.interpreter import uncaught_exception
 from ucomm.collectives.program import wind_down
 from ucomm.collectives.team import live_teams, snapshot
+from ucomm.comm.watcher import Watcher
 from ucomm.core.conditions import finish_streams
 from ucomm.core.errors import Error
 from ucomm.core.inspection import has_large_transfers
@@ -25,6 +26,7 @@ from ucomm.core.worker import Worker
 _SECONDS_FOR_THREADS = 1.0
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 _failure_noted = False
 _last_calls: list[Callable[[], None]] = []
 
@@ -32,9 +34,10 @@ last_words: list[Callable[[Worker | None], None]] = []
 """Called however a rank ends, if Python gets to see it: with its worker, or with None for all."""
 
 
-def watch(worker: Worker) -> None:
+def watch(worker: Worker, watcher: Watcher) -> None:
     """See to it that the worker's messages are delivered before the process ends."""
     _workers.add(worker)
+    _watchers.add(watcher)
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         from multiprocessing.util import Finalize
@@ -70,11 +73,12 @@ def _finish_python_work() -> None:
     failing = _failure_noted or uncaught_exception() is not None
     for call in [] if failing else _last_calls:
         call()
-    watchers = set()
     sending = [] if failing else list(filter(has_large_transfers, workers()))
+    # A send may have outlived every team of its job.
+    watchers = {watcher for watcher in snapshot(_watchers) if watcher.worker in sending}
     for team in snapshot(live_teams):
         try:
-            if wind_down(team, failing) or team.worker in sending:
+            if wind_down(team, failing):
                 watchers.add(team.job.watcher)
         except Error as error:
             warn(f"gave up at exit on a collective that was never waited for: {error}")

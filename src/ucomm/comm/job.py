@@ -84,7 +84,7 @@ class Job:
             self.watcher = Watcher(self.worker, rank, self.size, self._monitor, patience.slow_wait)
             self.leave = weakref.finalize(self, _leave, self.watcher, rendezvous)
             self.leave.atexit = False
-            exiting.watch(self.worker)
+            exiting.watch(self.worker, self.watcher)
             self.worker.add_job(placement.job, len(placement.hosts), rank)
             self.guests = Guests(self.worker, addresses)
             address = without_key(self.worker.address)  # the other ranks derive it too

@@ -18,7 +18,7 @@ cdef class Status:
 
 cdef class PointToPoint(Orderable):
     cdef Transfer transfer
-    cdef Team team
+    cdef Team team  # None for a send whose call has returned
     cdef str call
     cdef int rank  # the peer's; negative for anyone
     cdef object tag
@@ -30,6 +30,13 @@ cdef class PointToPoint(Orderable):
 
 cdef class Send(PointToPoint):
     cdef Buffer payload
+    # What it keeps of its team
+    cdef object job  # so that the rank stays
+    cdef tuple slots
+    cdef object weak_team
+
+    cdef int let_go(self) except -1
+    cdef Team living_team(self)
 
 
 cdef class Posting(PointToPoint):

@@ -1,6 +1,7 @@
 """Point-to-point calls: their arguments, their requests and their results."""
 
 cimport cython
+from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
@@ -131,6 +132,51 @@ cdef class PointToPoint(Orderable):
 
 
 cdef class Send(PointToPoint):
+    """It outlives its call without its team, which keeps a freed communicator's messages.
+
+    Two ranks' unreceived sends would otherwise keep each other for good.
+    """
+
+    cdef int let_go(self) except -1:
+        if self.team is not None:
+            if is_pending(self.operation):
+                self.weak_team = PyWeakref_NewRef(self.team, None)
+            self.job, self.slots = self.team.job, self.team.slots
+            self.team = None
+        return 0
+
+    cdef Team living_team(self):
+        """For a pending send. None if its communicator is gone."""
+        return self.team if self.weak_team is None else self.weak_team()
+
+    cdef Request release_to_caller(self):
+        try:
+            return Request.release_to_caller(self)
+        finally:
+            self.let_go()
+
+    cdef int given_up(self) except -1:
+        return self.let_go()
+
+    cdef list obstacles(self):
+        if self.team is not None:
+            return PointToPoint.obstacles(self)
+        if not is_pending(self.operation):
+            return None
+        return [{"any": [self.transfer.peer.slot], "team": self.slots}]
+
+    cdef tuple ranks(self):
+        return self.transfer.rank, self.rank
+
+    cdef object result_on(self, size_t stream):
+        cdef Team team = self.living_team()
+        if team is not None:
+            self.work.order_before(stream, team.stream_work())
+            return None
+        from ucomm.core.cuda.completion import Outstanding
+
+        self.work.order_before(stream, Outstanding())  # which housekeeping keeps while it has work
+
     cdef object settle(self):
         cdef bint is_sent = self.operation.outcome == DONE or is_left_unreceived(self)
         self.payload = None
@@ -193,7 +239,7 @@ cdef Request start_sending(Team team, x, dest, tag, str call):
 
 cdef Send finished_send(Send request, Team team, int rank, tag, str call):
     """The request for a message that ``brief`` has sent."""
-    request.team, request.worker, request.rank, request.tag = team, team.worker, rank, tag
+    request.job, request.worker, request.rank, request.tag = team.job, team.worker, rank, tag
     request.call = call
     request.operation = &request.transfer.operation
     request.operation.outcome = DONE
