@@ -323,7 +323,7 @@ cdef int conclude_waiting(Meter meter, Call call, list awaited) except -1:
             continue
         is_in_vain = False
         learn_outcome(recorder, origin, each.request)
-        origin.end = call.end
+        origin.end = now_ns()  # it may have finished in the background since the call ended
         recorder.trace(origin)
         if each.was_pending and origin.waits_for_peer:
             peers.append(origin.peer)
