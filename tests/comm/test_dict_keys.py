@@ -3,7 +3,9 @@
 import dataclasses
 import enum
 from decimal import Decimal
+from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.ranks import on_ranks
@@ -62,3 +64,26 @@ def test_equal_keys_match_in_any_order_however_they_print(comm):
     assert (on_root is None) == (comm.rank != 1)
     for result in comm.allreduce(x), out, on_root or out:
         assert all(np.array_equal(result[key], 3 * value) for key, value in items)
+
+
+class Ratio(float):
+    pass
+
+
+@on_ranks(3, ["shm"])
+def test_equal_numbers_are_one_key_whatever_their_type(comm):
+    for keys in [
+        (Fraction(1, 2), 0.5, Decimal("0.50")),
+        (Decimal(1), 1, Fraction(1)),
+        (Decimal("1e30"), 10**30, Fraction(10**30)),
+        (Decimal("-inf"), -np.inf, np.longdouble("-inf")),
+        (Ratio(0.25), np.longdouble(0.25), ml_dtypes.bfloat16(0.25)),
+        (Fraction(1, 10), Decimal("0.1"), Decimal("0.10")),
+        (Fraction(10**400, 3),) * 3,
+        (Decimal("1e999999999"),) * 3,
+    ]:
+        key = keys[comm.rank]
+        assert comm.allreduce({key: 1, ("in", key): 2}) == {key: 3, ("in", key): 6}
+    for key, near in (Fraction(1, 3), 1 / 3), (Decimal("0.1"), 0.1), (Decimal(10**30), 1e30):
+        with pytest.raises(ucomm.MismatchError):
+            comm.dup().allreduce({key if comm.rank else near: 1})

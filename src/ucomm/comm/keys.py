@@ -1,7 +1,10 @@
 """Names for the keys of dicts, which are the same for equal keys and for no others."""
 
+import contextlib
 import io
+import math
 import pickle
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +13,9 @@ import numpy as np
 from ucomm.core.errors import MismatchError
 
 Classes = dict[tuple[str, str], type]
+
+_MAX_DIGITS = 4299  # Python prints no longer integer
+_LARGEST = 10 ** (_MAX_DIGITS + 1) - 1
 
 
 class _Pickler(pickle.Pickler):
@@ -46,6 +52,34 @@ def _compares_as(key: Any, base: Any) -> bool:
     return isinstance(key, base) and type(key).__eq__ is base.__eq__
 
 
+def _is_other_real(key: Any) -> bool:
+    """Whether it compares by value with ints and floats. A module not yet loaded made no key."""
+    return type(key) is np.longdouble or any(
+        module in sys.modules and _compares_as(key, getattr(sys.modules[module], name))
+        for module, name in (("fractions", "Fraction"), ("decimal", "Decimal"))
+    )
+
+
+def _builtin_equal(number: Any) -> Any:
+    """The int or float that equals the number; else the number itself."""
+    if hasattr(number, "adjusted") and number and abs(number.adjusted()) > _MAX_DIGITS:
+        return number  # a Decimal whose ratio could take hours to work out
+    try:
+        ratio = number.as_integer_ratio()
+    except OverflowError:
+        return math.copysign(math.inf, number)
+    except ValueError:  # a NaN
+        return number
+    if abs(ratio[0]) > _LARGEST:
+        return number
+    if ratio[1] == 1:
+        return ratio[0]
+    with contextlib.suppress(OverflowError):
+        if float(number).as_integer_ratio() == ratio:
+            return float(number)
+    return number
+
+
 class KeyNames:
     """The names of one call's keys.
 
@@ -62,18 +96,25 @@ class KeyNames:
         """The same text for 1, 1.0 and ``numpy.int64(1)``, in any process."""
         if type(key) is np.str_ or _compares_as(key, str):
             return str.__repr__(key)
-        if isinstance(key, np.generic) and key.dtype.kind in "biufcS":
+        if isinstance(key, np.generic) and (
+            key.dtype.kind in "biufcS" or key.dtype.name == "bfloat16"
+        ):
             key = key.item()
-        if _compares_as(key, complex) and not key.imag:
+        if (_compares_as(key, complex) or type(key) is np.clongdouble) and not key.imag:
             key = key.real
         if _compares_as(key, int) or (_compares_as(key, float) and key.is_integer()):
             return repr(int(key))
-        if key is None or type(key) in (float, bytes):
+        if key is None:
             return repr(key)
+        for base in float, bytes:
+            if _compares_as(key, base):
+                return base.__repr__(key)
         if _compares_as(key, tuple):
             return f"({', '.join(map(self.name, key))})"
         if _compares_as(key, frozenset):
             return f"{{{', '.join(sorted(map(self.name, key)))}}}"
+        if _is_other_real(key) and (plain := _builtin_equal(key)) is not key:
+            return self.name(plain)
         if key not in self.objects:
             self.objects[key] = f"<key {len(self.objects)}: {repr(key)!r}>"
         return self.objects[key]
