@@ -26,7 +26,7 @@ cnp.import_array()
 def outline(keys):
     """The order of the leaves, and the hash of the structure, for a length or a dict's keys."""
     tree = list(range(keys)) if type(keys) is int else {key: key for key in keys}
-    snapshot = containers.Snapshot("", tree, True, KeyNames(""))
+    snapshot = containers.Snapshot("", "sum", tree, True, KeyNames(""))
     return snapshot.leaves, snapshot.checksum
 
 

@@ -30,7 +30,7 @@ import numpy as np
 
 from ucomm.comm import containers, values
 from ucomm.comm.keys import KeyNames
-from ucomm.core import arrays, subclasses
+from ucomm.core import arrays, composites, subclasses
 from ucomm.core.reduction import OP_NAMES
 
 cnp.import_array()
@@ -145,7 +145,9 @@ cdef Collective reduction(Team team, int kind, x, op, int root, out, bint reprod
     if input is None:
         if not gets_result:
             out = None
-        if code != FUNCTION_OP and isinstance(x, containers.CONTAINERS):
+        if code != FUNCTION_OP and isinstance(x, composites.CONTAINERS) and (
+                type(x) is dict or type(x) is list
+                or not composites.is_one_value(type(x), OP_NAMES[code])):
             return flat_reduction(team, kind, x, code, root, out, reproducible) or (
                 container_reduction(team, kind, x, code, root, out, reproducible))
         return object_reduction(team, kind, x, op, code, root, out)
@@ -289,7 +291,9 @@ cdef object leaf_output(int kind, int code, leaf, Buffer input, target, bint has
             raise TypeError(f"{kind_name(kind)}: out has None where x has an array")
         return matching_output(kind, input, target) if has_target else None
     values.check(kind_name(kind), OP_NAMES[code], leaf)
-    if not has_target or (as_buffer(target) is None and not subclasses.is_filled_in_place(target)):
+    if not has_target or not (
+            as_buffer(target) is not None or subclasses.is_filled_in_place(target)
+            or isinstance(target, (list, tuple, dict))):
         return None
     require_fillable(kind_name(kind), leaf)
     buffer = as_target(target, "out")
@@ -385,7 +389,12 @@ cdef class Leaves:
             steps.append(gather_for(self.team, self.kind, others, self.code, self.root))
             late = [output for input, output in zip(self.inputs, self.outputs)
                     if input is None and type(output) is Buffer]
-            guard(steps[len(steps) - 1], fuse(late) if late else None)
+            gate = fuse(late) if late else None
+            if any([isinstance(output, (list, tuple, dict)) for output in self.outputs]):
+                gate = gate_of([
+                    target for input, target in zip(self.inputs, self.wanted.leaves)
+                    if input is None])
+            guard(steps[len(steps) - 1], gate)
         for step in steps:
             sign_container(step, hashed)
         return steps
@@ -412,9 +421,11 @@ cdef Collective container_reduction(
     leaves.team, leaves.kind, leaves.code, leaves.root = team, kind, code, root
     leaves.reproducible = reproducible
     names = KeyNames(call)
-    leaves.given = leaves.wanted = containers.Snapshot(call, x, out is not None, names)
+    leaves.given = leaves.wanted = containers.Snapshot(
+        call, OP_NAMES[code], x, out is not None, names)
     if out is not None and out is not x:
-        leaves.wanted = containers.Snapshot(call, out, True, names)
+        leaves.wanted = containers.Snapshot(
+            call, OP_NAMES[code], out, True, names, leaves.given)
         if leaves.wanted.outline != leaves.given.outline:
             raise ValueError(f"{call}: out must have the same keys and lengths as x")
     leaves.parse(out is not None)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ucomm.core.arrays import is_torch_type
+from ucomm.core.composites import CONTAINERS, own_operators, require_operator
 from ucomm.core.errors import MismatchError
 from ucomm.core.subclasses import is_own_number
 
@@ -18,6 +19,11 @@ def _extreme(pick: Callable[[Any, Any], Any], of_arrays: np.ufunc) -> Callable[[
             return of_arrays(first, second)
         if is_torch_type(type(first)):
             return getattr(first, of_arrays.__name__)(second)
+        if issubclass(type(first), CONTAINERS):
+            # Python would use the inherited one of < and >, where a class defines only the other.
+            low, high = (second, first) if pick is min else (first, second)
+            is_better = low < high if "__lt__" in own_operators(type(first)) else high > low
+            return second if is_better else first
         return second if second != second else pick(first, second)  # a NaN wins, first or second
 
     return combine
@@ -52,6 +58,8 @@ def check(call: str, op: str, value: object) -> None:
     if isinstance(value, np.ndarray):  # of a subclass, or of objects
         if value.dtype.kind in {"mean": "biu", "sum": "b"}.get(op, ""):
             raise TypeError(f"{call}: op {op!r} does not suit an array of {value.dtype}")
+    elif isinstance(value, CONTAINERS):
+        require_operator(call, op, type(value))
     elif (op in ("band", "bor", "bxor") and isinstance(value, (float, complex, np.inexact))) or (
         op in ("min", "max") and isinstance(value, (complex, np.complexfloating))
     ):

@@ -30,7 +30,7 @@ import struct
 
 import numpy as np
 
-from ucomm.core import arrays, subclasses
+from ucomm.core import arrays, composites, subclasses
 from ucomm.core.errors import ShapeMismatchError, TransportError, TypeMismatchError
 from ucomm.core.pieces import split
 
@@ -516,6 +516,15 @@ cdef object fill_container(out, value, str call, str name):
     if not isinstance(value, dict if keyed else (list, tuple)):
         raise TypeMismatchError(
             f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
+    cdef bint is_plain = type(out) is dict or type(out) is list or type(out) is tuple
+    cdef bint is_one_value = not is_plain and (
+        composites.has_arithmetic(type(out)) and composites.has_arithmetic(type(value)))
+    if is_one_value and type(out).__name__ != type(value).__name__:
+        raise TypeMismatchError(
+            f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
+    whole = value
+    if not is_plain:
+        value = in_order_of_fields(out, value, call, name)
     if out.keys() != value.keys() if keyed else len(out) != len(value):
         what = f"keys {list(value)}, but {name} has {list(out)}" if keyed else (
             f"{len(value)} items, but {name} has {len(out)}")
@@ -524,7 +533,21 @@ cdef object fill_container(out, value, str call, str name):
     items = [fill_item(out[key], value[key], call, f"{name}[{key!r}]") for key in keys]
     changed = [(key, item) for key, item in zip(keys, items) if item is not out[key]]
     if changed and isinstance(out, tuple):
-        return type(out)(*items) if hasattr(out, "_fields") else tuple(items)
-    for key, item in changed:
-        out[key] = item
+        out = composites.tuple_like(out, items)
+    else:
+        for key, item in changed:
+            out[key] = item
+    if is_one_value:
+        composites.take_attributes(out, whole)
     return out
+
+
+cdef object in_order_of_fields(out, value, str call, str name):
+    """The items of one named tuple as another has them. Anything else goes by position."""
+    wanted, given = composites.field_names(type(out)), composites.field_names(type(value))
+    if wanted is None or given is None or wanted == given:
+        return value
+    if sorted(wanted) != sorted(given):
+        raise ShapeMismatchError(
+            f"{call}: the data has fields {list(given)}, but {name} has {list(wanted)}")
+    return [value[given.index(field)] for field in wanted]

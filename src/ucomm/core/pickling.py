@@ -13,7 +13,8 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from ucomm.core import arrays, subclasses
+from ucomm.core import arrays, composites, subclasses
+from ucomm.core.errors import ShapeMismatchError
 
 _LARGEST_COPY = 65536  # bytes of a script's class, with the globals that its methods name
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
@@ -69,22 +70,45 @@ def _pickles_as(kind: type, base: type) -> bool:
     return all(getattr(kind, name) is getattr(base, name) for name in _PICKLING_METHODS)
 
 
-def _with_attributes(obj: Any, state: Any) -> Any:
-    """``state`` is from ``object.__getstate__``."""
-    attributes, slots = state if isinstance(state, tuple) else (state, {})
-    if attributes:
-        vars(obj).update(attributes)
-    for name, value in slots.items():
-        object.__setattr__(obj, name, value)
-    return obj
+def _has_default_pickle(kind: type) -> bool:
+    """Whether a tuple's class has fields or operators, and leaves its pickling to Python.
+
+    Python would pass the items to the receiver's constructor, which may have its fields in another
+    order, or take other arguments.
+    """
+    return bool(composites.field_names(kind) or composites.own_operators(kind)) and all(
+        getattr(kind, name, None) is getattr(tuple, name, None)
+        or getattr(getattr(kind, name), "__module__", None) == "collections"
+        for name in (*_PICKLING_METHODS, "__getstate__", "__getnewargs__", "__getnewargs_ex__")
+    )
+
+
+_travels_as_items: Callable[[Any], bool] = functools.lru_cache(256)(_has_default_pickle)
+
+
+def _reduce_tuple(obj: tuple[Any, ...]) -> Any:
+    arguments = type(obj), composites.field_names(type(obj)), *tuple.__iter__(obj)
+    return _load_tuple, arguments, object.__getstate__(obj)
+
+
+def _load_tuple(kind: type[Any], fields: tuple[str, ...] | None, *items: Any) -> Any:
+    own = composites.field_names(kind)
+    if own != fields:
+        if own is None or fields is None or sorted(own) != sorted(fields):
+            raise ShapeMismatchError(
+                f"a {kind.__name__} arrived with fields {list(fields or ())}, but this rank's "
+                f"class has {list(own or ())}"
+            )
+        items = tuple(items[fields.index(name)] for name in own)
+    return tuple.__new__(kind, items)
 
 
 def _load_subclass(kind: type[Any], array: NDArray[Any], state: Any) -> Any:
-    return _with_attributes(array.view(kind), state)
+    return composites.with_attributes(array.view(kind), state)
 
 
 def _load_scalar(kind: type[Any], number: Any, state: Any) -> Any:
-    return _with_attributes(number.dtype.type.__new__(kind, number), state)
+    return composites.with_attributes(number.dtype.type.__new__(kind, number), state)
 
 
 def _find_in_script(name: str) -> object:
@@ -173,6 +197,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load_subclass, (type(obj), np.asarray(obj), object.__getstate__(obj))
         if isinstance(obj, np.number) and _drops_class(obj):
             return _load_scalar, (type(obj), np.asarray(obj)[()], object.__getstate__(obj))
+        if issubclass(type(obj), tuple) and _travels_as_items(type(obj)):
+            return _reduce_tuple(obj)
         if type(obj) is types.FunctionType and obj.__module__ == "__main__":
             return _reduce_script_method(obj) or super().reducer_override(obj)
         if obj is np.recarray:  # cloudpickle copies it unless numpy.rec has been imported

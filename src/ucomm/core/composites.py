@@ -1,0 +1,103 @@
+"""Subclasses of lists, tuples and dicts that mean more than their items in order.
+
+A named tuple's items go by name, and a class with operators of its own is one value.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+CONTAINERS = (list, tuple, dict)
+
+_ARITHMETIC = frozenset(
+    f"__{prefix}{name}__" for name in ("add", "sub", "mul", "truediv") for prefix in ("", "r", "i")
+)
+_METHODS_OF_OP = {
+    "sum": ("__add__",),
+    "mean": ("__add__",),
+    "prod": ("__mul__",),
+    "min": ("__lt__", "__gt__"),
+    "max": ("__lt__", "__gt__"),
+    "land": ("__bool__",),
+    "lor": ("__bool__",),
+    "lxor": ("__bool__",),
+    "band": ("__and__",),
+    "bor": ("__or__",),
+    "bxor": ("__xor__",),
+}
+_METHODS = _ARITHMETIC.union(*_METHODS_OF_OP.values())
+# The operators of these join or compare collections. A Counter's would drop counts below 1.
+_PLAIN = frozenset(
+    [f"builtins.{name}" for name in ("list", "tuple", "dict", "object")]
+    + [f"collections.{name}" for name in ("OrderedDict", "defaultdict", "Counter")]
+    + ["torch.Size"]
+)
+
+
+def _find_operators(kind: type) -> frozenset[str]:
+    """The operators that a subclass of a container brings itself; none for other types."""
+    if not issubclass(kind, CONTAINERS):
+        return frozenset()
+    owners = {
+        name: f"{ancestor.__module__}.{ancestor.__name__}"
+        for ancestor in reversed(kind.__mro__)
+        for name in _METHODS.intersection(vars(ancestor))
+    }
+    return frozenset(name for name, owner in owners.items() if owner not in _PLAIN)
+
+
+own_operators: Callable[[Any], frozenset[str]] = functools.lru_cache(256)(_find_operators)
+
+
+def has_arithmetic(kind: type) -> bool:
+    return not _ARITHMETIC.isdisjoint(own_operators(kind))
+
+
+def is_one_value(kind: type, op: str) -> bool:
+    """Whether a container is reduced whole. An order or a ``|`` alone matters only to its op."""
+    own = own_operators(kind)
+    return bool(own) and (has_arithmetic(kind) or not own.isdisjoint(_METHODS_OF_OP[op]))
+
+
+def require_operator(call: str, op: str, kind: type) -> None:
+    """The operator that it inherits would concatenate, or compare the items as they stand."""
+    if has_arithmetic(kind) and own_operators(kind).isdisjoint(_METHODS_OF_OP[op]):
+        raise TypeError(
+            f"{call}: op {op!r} does not suit a {kind.__name__}, which has arithmetic of its own "
+            f"but no {' or '.join(_METHODS_OF_OP[op])}; define that, or pass its items in a plain "
+            "container"
+        )
+
+
+def _find_fields(kind: type) -> tuple[str, ...] | None:
+    """None unless it is a named tuple."""
+    fields = getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
+    return tuple(fields) if isinstance(fields, (tuple, list)) else None
+
+
+field_names: Callable[[Any], tuple[str, ...] | None] = functools.lru_cache(256)(_find_fields)
+
+
+def tuple_like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    kind = type(model)
+    if own_operators(kind):  # its constructor may take other arguments, or convert them
+        made = tuple.__new__(kind, items)
+        getattr(made, "__dict__", {}).update(getattr(model, "__dict__", {}))
+        return made
+    return kind(*items) if hasattr(model, "_fields") else tuple(items)
+
+
+def with_attributes(obj: Any, state: Any) -> Any:
+    """``state`` is from ``object.__getstate__``."""
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(obj).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
+    return obj
+
+
+def take_attributes(out: Any, value: Any) -> None:
+    """They may hold a unit, without which the items mean something else."""
+    if getattr(out, "__dict__", None) is not out:  # else they are the items
+        with_attributes(out, object.__getstate__(value))
