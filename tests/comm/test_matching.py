@@ -44,7 +44,7 @@ def test_order_holds_while_credit_runs_out_and_returns(comm):
     if comm.rank == 0:
         sends = [comm.isend(message(index), 1) for index in range(600)]
         comm.barrier()
-        assert not sends[-1].test(), "the credit was meant to run out"
+        assert not sends[-3].test(), "the credit was meant to run out for the larger ones"
         comm.barrier()
         sends += [comm.isend(message(index), 1) for index in range(600, 1200)]
         ucomm.wait_all(sends)

@@ -15,7 +15,8 @@ from ucomm.core.mending cimport has_gaps, mend_queues, ring_queues
 from ucomm.core.progress cimport drive
 from ucomm.core.sockets cimport (
     MSG_DONTWAIT, MSG_NOSIGNAL, SHUT_RDWR, SOCK_CLOEXEC, accept4, send, shutdown)
-from ucomm.core.system cimport POLLIN, pollfd, ppoll, store_release, timespec
+from ucomm.core.system cimport (
+    POLLIN, compare_and_swap, load_acquire, pollfd, ppoll, sched_yield, store_release, timespec)
 from ucomm.core.threads cimport start_native_thread
 
 
@@ -30,6 +31,11 @@ cdef enum:  # nanoseconds between rounds of progress for a parting peer
     SHORTEST_NAP = 200000
     LONGEST_NAP = 50000000
 
+cdef enum:  # the watcher's access to a peer, for which it takes no lock
+    ALLOWED
+    WRITING
+    ENDED
+
 cdef struct Loss:
     Engine* engine
     int slot
@@ -37,6 +43,7 @@ cdef struct Loss:
 
 cdef struct Watched:
     Peer* peer
+    int64_t access
     int slot
     bint parting
 
@@ -123,6 +130,20 @@ cdef void part_from(Engine* engine, int slot, int64_t absence) noexcept nogil:
     drive(engine)
 
 
+cdef void note_lost(Watched* watched) noexcept nogil:
+    """Without the lock, whose holder may be in CUDA, behind a stream that waits for this peer."""
+    if compare_and_swap(&watched.access, ALLOWED, WRITING):
+        store_release(&watched.peer.lost, PEER_FAILED)
+        store_release(&watched.access, ENDED)
+
+
+cdef void end_access(Watched* watched) noexcept nogil:
+    """The peer is freed with its worker, which the watcher may outlive."""
+    compare_and_swap(&watched.access, ALLOWED, ENDED)
+    while load_acquire(&watched.access) != ENDED:
+        sched_yield()
+
+
 cdef void hear(Lifelines* lifelines, int index) noexcept nogil:
     cdef int line = lifelines.lines[index].fd
     cdef char word = 0
@@ -130,8 +151,8 @@ cdef void hear(Lifelines* lifelines, int index) noexcept nogil:
     if word == PARTING:
         lifelines.peers[index].parting = True
         return
-    if word != FAREWELL:  # the lock's holder may be in CUDA, behind a stream that waits for it
-        store_release(&lifelines.peers[index].peer.lost, PEER_FAILED)
+    if word != FAREWELL:
+        note_lost(&lifelines.peers[index])
     mark_gone(lifelines.engine, lifelines.peers[index].slot,
               PEER_LEFT if word == FAREWELL else PEER_FAILED)
     lock(lifelines.engine)
@@ -201,6 +222,7 @@ cdef void cut_lifelines(Engine* engine) noexcept nogil:
             answer_backlog(lifelines.listener)
             lifelines.listener = -1
         for index in range(lifelines.count):
+            end_access(&lifelines.peers[index])
             if lifelines.shared:
                 say(lifelines.lines[index].fd, FAREWELL)
             shutdown(lifelines.lines[index].fd, SHUT_RDWR)
