@@ -151,7 +151,7 @@ cdef bint queue_copy(
 
 
 cdef inline bint finish_after(Gpu* gpu, bint queued) noexcept nogil:
-    return succeeds(cuda.finish_stream(gpu.stream), "cuStreamSynchronize") and queued
+    return pool.drain(gpu.stream) and queued
 
 
 cdef inline bint leave_after(bint done) noexcept nogil:

@@ -77,13 +77,21 @@ cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept no
     return block
 
 
+cdef bint drain(void* stream) noexcept nogil:
+    """Wait for a stream that works on scratch memory. False if that failed."""
+    if succeeds(cuda.finish_stream(stream), "cuStreamSynchronize"):
+        return True
+    cuda.finish_stream(stream)  # or its work could overwrite the next user's data
+    return False
+
+
 cdef void give_back(Block* block) noexcept nogil:
     """Its stream is idle, unless an operation has been cut short."""
     cdef Gpu* gpu = <Gpu*>block.residence.device
     if block.lost:
         return
     if enter(gpu):
-        succeeds(cuda.finish_stream(block.stream), "cuStreamSynchronize")
+        drain(block.stream)
         leave()
     pthread_mutex_lock(&gpu.pool_lock)
     block.next = gpu.free_blocks
