@@ -39,6 +39,7 @@ UNCOUNTED = {
     "cuCtxPopCurrent",
     "cuCtxPushCurrent",
     "cuEventQuery",
+    "cuIpcCloseMemHandle",  # of an earlier test's idle mapping, in the background
     "cuStreamQuery",
     "cuThreadExchangeStreamCaptureMode",
 }
@@ -121,7 +122,7 @@ def test_the_driver_calls_of_a_warm_message(comm, sender, place, on_stream):
         "cuMemcpyAsync" if place == "cupy" else "cuLaunchKernel": comm.rank == 0,
     }
     counts = {name: count for name, count in made.items() if name not in UNCOUNTED}
-    assert counts == {name: count for name, count in expected.items() if count}, counts
+    assert counts == {name: count for name, count in expected.items() if count}, str(counts)
 
 
 @pytest.mark.simulator
