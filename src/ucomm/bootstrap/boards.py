@@ -1,6 +1,5 @@
 """Places where rank 0 can leave a short text for the ranks of another launcher's job."""
 
-import hashlib
 import os
 import time
 from abc import ABC, abstractmethod
@@ -10,7 +9,7 @@ from typing import Any, ClassVar
 
 from ucomm.bootstrap import variables
 from ucomm.bootstrap.announcements import Announcement
-from ucomm.bootstrap.private_folders import make_private_folder
+from ucomm.bootstrap.private_folders import invitation_place
 from ucomm.core.errors import ConfigError
 
 KEY = "ucomm-invitation"
@@ -47,15 +46,10 @@ class PrivateFile(Board):
         marks = [os.environ.get(name, "") for name in member.launcher.job]
         if not any(marks):
             raise ConfigError("it has given no connection to itself, and no name for the job")
-        parent = os.path.expanduser("~/.ucomm")
         if member.is_one_host:
-            parent = "/tmp"  # since TMPDIR may differ by rank
             with suppress(OSError):  # containers may share the folder, but not their ports
                 marks += [os.uname().nodename, os.readlink("/proc/self/ns/net")]
-        parent = os.environ.get(variables.JOBS_DIR) or parent
-        self._folder = os.path.join(parent, f"ucomm-jobs-{os.getuid()}")
-        make_private_folder(self._folder, "invitations", variables.JOBS_DIR)
-        self._name = hashlib.sha256(os.fsencode("\0".join(marks))).hexdigest()[:32]
+        self._folder, self._name = invitation_place("\0".join(marks), member.is_one_host)
         self._path = os.path.join(self._folder, self._name)
         self.place = f"folder {self._folder}"
         self.advice += f", and see that folder; {variables.JOBS_DIR} moves it to one that all share"

@@ -1,8 +1,10 @@
 """Folders that no other user can read or write."""
 
+import hashlib
 import os
 import stat
 
+from ucomm.bootstrap import variables
 from ucomm.core.errors import ConfigError
 
 
@@ -18,3 +20,13 @@ def make_private_folder(folder: str, contents: str, variable: str) -> None:
         ) from None
     if status.st_uid != os.getuid() or status.st_mode & 0o77 or not stat.S_ISDIR(status.st_mode):
         raise ConfigError(f"{folder} is not private, so it cannot hold {contents}; {remedy}")
+
+
+def invitation_place(job: str, is_one_host: bool) -> tuple[str, str]:
+    """The private folder for invitations, which this makes, and the name of a job's file in it."""
+    # Not TMPDIR, which may differ by rank.
+    default = "/tmp" if is_one_host else os.path.expanduser("~/.ucomm")
+    parent = os.environ.get(variables.JOBS_DIR) or default
+    folder = os.path.join(parent, f"ucomm-jobs-{os.getuid()}")
+    make_private_folder(folder, "invitations", variables.JOBS_DIR)
+    return folder, hashlib.sha256(os.fsencode(job)).hexdigest()[:32]

@@ -1,11 +1,10 @@
 """The private file in which rank 0 leaves a job's token for the other ranks of its host."""
 
-import hashlib
 import os
 from contextlib import suppress
 
 from ucomm.bootstrap import variables
-from ucomm.bootstrap.private_folders import make_private_folder
+from ucomm.bootstrap.private_folders import invitation_place
 from ucomm.core.errors import ConfigError
 
 
@@ -13,10 +12,8 @@ class TokenFile:
     """It lies where ``ucomm.world()`` keeps its invitations. ``name`` need not be secret."""
 
     def __init__(self, name: str) -> None:
-        parent = os.environ.get(variables.JOBS_DIR) or "/tmp"  # since TMPDIR may differ by rank
-        self._folder = os.path.join(parent, f"ucomm-jobs-{os.getuid()}")
-        make_private_folder(self._folder, "invitations", variables.JOBS_DIR)
-        self._path = os.path.join(self._folder, hashlib.sha256(name.encode()).hexdigest()[:32])
+        self._folder, file_name = invitation_place(name, is_one_host=True)
+        self._path = os.path.join(self._folder, file_name)
 
     def write(self, token: str) -> None:
         """Make the file, which only its owner can read."""
