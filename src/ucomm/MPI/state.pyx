@@ -13,7 +13,8 @@ from ucomm.collectives.signature cimport (
     NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCATTER,
     SCATTERV)
 from ucomm.collectives.team cimport Team
-from ucomm.comm.communicator cimport Comm, team_of
+from ucomm.comm.communicator cimport Comm
+from ucomm.comm.message_comm cimport team_of
 from ucomm.comm.pattern cimport Neighbors, open_pattern
 from ucomm.comm.repeats cimport Repeats
 from ucomm.comm.results cimport address

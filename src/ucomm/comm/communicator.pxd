@@ -1,24 +1,15 @@
 from ucomm.collectives.team cimport Team
+from ucomm.comm.message_comm cimport MessageComm, team_of
 from ucomm.comm.repeats cimport Repeats
 from ucomm.core.scope cimport Scope, handle_of, new_scope
 
 
-cdef class Comm:
-    cdef Team team  # None once freed
+cdef class Comm(MessageComm):
     cdef Repeats repeats
-    cdef readonly int rank
-    cdef readonly int size
     cdef readonly int local_rank
     cdef object __weakref__
 
     cdef int adopt(self, Team team) except -1
-    cdef int refuse_use(self) except -1
-
-
-cdef inline Team team_of(Comm comm):
-    if comm.team is None:
-        comm.refuse_use()
-    return comm.team
 
 
 cdef inline Scope collective_scope(Comm comm, stream, bint blocking):

@@ -7,15 +7,13 @@ from typing_extensions import disjoint_base
 
 from ucomm.collectives.team import Team
 from ucomm.comm.group import Group
+from ucomm.comm.message_comm import MessageComm
 from ucomm.comm.topology import Cart, Graph
-from ucomm.comm.transfers import Status
-from ucomm.comm.wildcard import Wildcard
 from ucomm.comm.window import Window
 from ucomm.core.request import Request
 
 _T = TypeVar("_T")
 _Timeout: TypeAlias = float | None
-_Tag: TypeAlias = SupportsIndex | str
 _Color: TypeAlias = SupportsIndex | str | np.bool_
 _Counts: TypeAlias = Iterable[SupportsIndex]
 _Parts: TypeAlias = list[Any] | tuple[Any, ...]
@@ -30,113 +28,11 @@ def over(team: Team) -> Comm: ...
 # Where only some ranks get a result, `| Any` stands for the others' None, so that code under
 # `if comm.rank == root` needs no further check.
 @disjoint_base
-class Comm:
-    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
+class Comm(MessageComm):
     @property
     def local_rank(self) -> int: ...
     @property
     def group(self) -> Group: ...
-
-    # Messages
-    def send(
-        self,
-        x: object,
-        dest: SupportsIndex,
-        tag: _Tag = 0,
-        *,
-        stream: object = None,
-        timeout: _Timeout = None,
-    ) -> None: ...
-    def isend(
-        self, x: object, dest: SupportsIndex, tag: _Tag = 0, *, stream: object = None
-    ) -> Request[None]: ...
-    @overload
-    def recv(
-        self,
-        source: SupportsIndex | Wildcard = ...,
-        tag: _Tag | Wildcard = ...,
-        *,
-        out: None = None,
-        status: Status | None = None,
-        stream: object = None,
-        timeout: _Timeout = None,
-    ) -> Any: ...
-    @overload
-    def recv(
-        self,
-        source: SupportsIndex | Wildcard = ...,
-        tag: _Tag | Wildcard = ...,
-        *,
-        out: _T,
-        status: Status | None = None,
-        stream: object = None,
-        timeout: _Timeout = None,
-    ) -> _T: ...
-    @overload
-    def irecv(
-        self,
-        source: SupportsIndex | Wildcard = ...,
-        tag: _Tag | Wildcard = ...,
-        *,
-        out: None = None,
-        status: Status | None = None,
-        stream: object = None,
-    ) -> Request[Any]: ...
-    @overload
-    def irecv(
-        self,
-        source: SupportsIndex | Wildcard = ...,
-        tag: _Tag | Wildcard = ...,
-        *,
-        out: _T,
-        status: Status | None = None,
-        stream: object = None,
-    ) -> Request[_T]: ...
-    def sendrecv(
-        self,
-        x: object,
-        *,
-        dest: SupportsIndex | None,
-        source: SupportsIndex | Wildcard | None,
-        tag: _Tag = 0,
-        out: object = None,
-        status: Status | None = None,
-        stream: object = None,
-        timeout: _Timeout = None,
-    ) -> Any: ...
-    def isendrecv(
-        self,
-        x: object,
-        *,
-        dest: SupportsIndex | None,
-        source: SupportsIndex | Wildcard | None,
-        tag: _Tag = 0,
-        out: object = None,
-        status: Status | None = None,
-        stream: object = None,
-    ) -> Request[Any]: ...
-    @overload
-    def probe(
-        self,
-        source: SupportsIndex | Wildcard = ...,
-        tag: _Tag | Wildcard = ...,
-        *,
-        block: Literal[True] = True,
-        timeout: _Timeout = None,
-    ) -> Status: ...
-    @overload
-    def probe(
-        self,
-        source: SupportsIndex | Wildcard = ...,
-        tag: _Tag | Wildcard = ...,
-        *,
-        block: bool,
-        timeout: _Timeout = None,
-    ) -> Status | None: ...
     def synchronize(self, *, timeout: _Timeout = None) -> None: ...
 
     # Collectives

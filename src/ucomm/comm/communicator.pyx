@@ -7,24 +7,19 @@ from ucomm.collectives.signature cimport (
     GATHER, GATHERV, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport integer, rank_argument
-from ucomm.comm.brief cimport open_swap_briefly, receive_briefly, send_briefly
 from ucomm.comm.deriving cimport creating, duplicating, group_of, splitting
 from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
+from ucomm.comm.message_comm cimport MessageComm, team_of
 from ucomm.comm.reducing cimport reduction, scattered_reduction
 from ucomm.comm.repeats cimport Repeats, views_key
 from ucomm.comm.shrinking cimport start_shrinking
 from ucomm.comm.spreading cimport broadcast, row_scattering, scattering
-from ucomm.comm.transfers cimport (
-    finish_swapping, probe_for, start_receiving, start_sending, start_swapping)
 from ucomm.core.request cimport deadline_of
-from ucomm.core.scope cimport Scope, new_scope
 from ucomm.core.worker cimport require_open
 
 from ucomm.collectives import selection
 from ucomm.collectives.refusals import counting_refusals
-from ucomm.comm.wildcard import ANY
-from ucomm.core.errors import ClosedError
 
 collective = counting_refusals(lambda comm: (<Comm>comm).team if isinstance(comm, Comm) else None)
 
@@ -36,7 +31,7 @@ def over(Team team):
     return comm
 
 
-cdef class Comm:
+cdef class Comm(MessageComm):
     """An ordered set of ranks that exchange messages and call collectives together.
 
     ``rank`` is this one's number, ``size`` how many there are, and ``local_rank`` its number among
@@ -46,9 +41,6 @@ cdef class Comm:
     def __cinit__(self):
         self.repeats = Repeats()
 
-    def __init__(self):
-        raise TypeError("communicators come from ucomm.world(), ucomm.init() and comm.split()")
-
     cdef int adopt(self, Team team) except -1:
         self.team = team
         self.rank = team.queue.rank
@@ -56,67 +48,12 @@ cdef class Comm:
         self.local_rank = team.hosts[:self.rank].count(team.hosts[self.rank])
         return 0
 
-    cdef int refuse_use(self) except -1:
-        raise ClosedError("this communicator has been freed")
-
     def __repr__(self):
         freed = ", freed" if self.team is None else ""
         return f"<ucomm.{type(self).__name__}, rank {self.rank} of {self.size}{freed}>"
 
     def __reduce__(self):
         raise TypeError("a communicator cannot be pickled or copied; each rank has its own")
-
-    # Messages
-
-    def send(self, x, dest, tag=0, *, stream=None, timeout=None):
-        """Send ``x``, with an integer tag or a string key. Returns when ``x`` may be reused."""
-        cdef double deadline = deadline_of(timeout)
-        if stream is not None or not send_briefly(team_of(self), x, dest, tag):
-            _scope = message_scope(stream, True)
-            start_sending(team_of(self), x, dest, tag, "send").run(deadline)
-
-    def isend(self, x, dest, tag=0, *, stream=None):
-        """Start ``send``, and return its Request."""
-        _scope = message_scope(stream, False)
-        return start_sending(team_of(self), x, dest, tag, "isend").release_to_caller()
-
-    def recv(self, source=ANY, tag=ANY, *, out=None, status=None, stream=None, timeout=None):
-        """Return the oldest matching message, whatever its type and size.
-
-        With ``out``, fill and return that, or its filled prefix if it has more rows than arrive.
-        """
-        cdef double deadline = deadline_of(timeout)
-        if status is None and stream is None and receive_briefly(team_of(self), source, tag, out):
-            return out
-        _scope = message_scope(stream, True)
-        return start_receiving(team_of(self), source, tag, out, status, "recv").run(deadline)
-
-    def irecv(self, source=ANY, tag=ANY, *, out=None, status=None, stream=None):
-        """Start ``recv``, and return its Request."""
-        _scope = message_scope(stream, False)
-        return start_receiving(team_of(self), source, tag, out, status, "irecv").release_to_caller()
-
-    def sendrecv(self, x, *, dest, source, tag=0, out=None, status=None, stream=None,
-                 timeout=None):
-        """Send and receive at once. A peer may be None, meaning nobody; ``out`` may be ``x``."""
-        cdef double deadline = deadline_of(timeout)
-        cdef Team team = team_of(self)
-        if status is not None or stream is not None or not open_swap_briefly(
-                team, x, dest, source, tag, out):
-            _scope = message_scope(stream, True)
-            return start_swapping(team, x, dest, source, tag, out, status).run(deadline)
-        if receive_briefly(team, source, tag, out):
-            return out
-        return finish_swapping(team, dest, source, tag, out).run(deadline)
-
-    def isendrecv(self, x, *, dest, source, tag=0, out=None, status=None, stream=None):
-        """Start ``sendrecv``, and return its Request."""
-        _scope = message_scope(stream, False)
-        return start_swapping(team_of(self), x, dest, source, tag, out, status).release_to_caller()
-
-    def probe(self, source=ANY, tag=ANY, *, bint block=True, timeout=None):
-        """Return the Status of the message that ``recv`` would get; unless blocking, maybe None."""
-        return probe_for(team_of(self), source, tag, block, timeout)
 
     def synchronize(self, *, timeout=None):
         """Wait until the GPU has finished this communicator's calls that a stream orders.
@@ -659,10 +596,6 @@ cdef object windows():
     from ucomm.comm import window  # which would delay the start of every job
 
     return window
-
-
-cdef inline Scope message_scope(stream, bint blocking):
-    return None if stream is None else new_scope(stream, blocking)
 
 
 cdef inline int root_of(Comm comm, root, str call) except -1:

@@ -1,6 +1,7 @@
 """What the integrations need of a communicator, beyond its public methods."""
 
-from ucomm.comm.communicator cimport Comm, team_of
+from ucomm.comm.communicator cimport Comm
+from ucomm.comm.message_comm cimport team_of
 
 from ucomm.comm.communicator import over
 

@@ -9,10 +9,11 @@ from ucomm.collectives.signature cimport (
     NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW)
 from ucomm.collectives.team cimport Team
 from ucomm.comm.arguments cimport rank_argument
-from ucomm.comm.communicator cimport Comm, collective_scope, team_of
+from ucomm.comm.communicator cimport Comm, collective_scope
 from ucomm.comm.deriving cimport deriving
 from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
 from ucomm.comm.gathering cimport gathering, row_gathering
+from ucomm.comm.message_comm cimport team_of
 from ucomm.comm.halos cimport halo_exchanging
 from ucomm.comm.pattern cimport Neighbors
 from ucomm.comm.repeats cimport Repeats, views_key
