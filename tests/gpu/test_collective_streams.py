@@ -271,6 +271,36 @@ def test_a_graph_works_on_new_data_each_time_between_other_calls(comm, place, pe
     comm.synchronize()
 
 
+@on_device_ranks(2, ROUTES, holder=["graph", "stream"], per_thread=[False, True])
+def test_an_array_that_only_ucomm_holds_is_not_freed_during_a_capture(comm, holder, per_thread):
+    """Its allocator would free it on the stream that is captured, or on one that waits for that."""
+    import cupy
+
+    stream = cupy.cuda.Stream.ptds if per_thread else new_stream()
+    other, (y,) = new_stream(), finished(put(values(SMALL, comm.rank), "cupy"))
+    with cupy.cuda.Stream.null if per_thread else stream:
+        (x,) = finished(put(values(SMALL), "async"))
+    comm.allreduce(x, out=x)
+    holders = []
+    with Hold(other.ptr):
+        if holder == "graph":
+            holders.append(captured(stream, lambda: comm.allreduce(x, out=x))[0])  # noqa: F821
+        else:
+            comm.allreduce(x, out=x, stream=other)
+        kept = weakref.ref(x)
+        del x
+        stream.begin_capture()
+    with stream:
+        holders.clear()
+        time.sleep(0.3)  # for finished work to be released
+        comm.allreduce(y, out=y)
+        was_kept, graph = kept() is not None, stream.end_capture()
+        assert was_kept
+        graph.launch(stream)
+        assert_holds(y, total(comm, SMALL))
+    eventually(lambda: kept() is None)
+
+
 @pytest.mark.simulator
 @on_device_ranks(2, ["direct"])
 def test_a_graph_keeps_its_mappings_for_as_long_as_it_exists(comm):

@@ -240,7 +240,12 @@ cdef class Outstanding:
                     watch.look()
         for completion in [*self.pending, *self.graphs]:
             if completion.is_finished():
-                release(self, completion)
+                relaxed = enter(completion.device.gpu)  # or a cuMemFree could invalidate a capture
+                try:
+                    release(self, completion)
+                finally:
+                    if relaxed:
+                        leave()
             elif completion.graph_is_gone != NULL:
                 self.first_failure = self.first_failure or completion.failure()
         self.retire()

@@ -12,6 +12,7 @@ cdef class Resident:
     cdef object kept  # what must outlive the work on it
     cdef tuple streams
     cdef bint is_tensor
+    cdef bint is_stream_ordered  # from one of the driver's memory pools
     cdef bint defers  # no events are recorded for the streams yet, since a scope lists it
     cdef tuple latest  # (device, stream) of the last event
     cdef list queued  # (device, stream) of ucomm's own work on it

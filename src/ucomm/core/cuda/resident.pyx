@@ -8,6 +8,7 @@ from posix.unistd cimport close, pipe, write
 
 from ucomm.core.buffer cimport Buffer
 from ucomm.core.cuda.copies cimport drop_events, provide_work, wait_until_ready
+from ucomm.core.cuda.deferred_free cimport defer_free, free_deferred
 from ucomm.core.cuda.driver cimport (
     Device, cuda, current_ordinal, device_at, is_capturing, new_event, require)
 from ucomm.core.part cimport MOST_EVENTS, Backend, DeviceAllocation, Part, Residence
@@ -29,6 +30,7 @@ cdef enum:  # attributes of a pointer
     IS_LEGACY_IPC_CAPABLE = 10
     RANGE_START = 11
     RANGE_SIZE = 12
+    MEMPOOL_HANDLE = 17
 
 cdef enum:  # memory types
     UNKNOWN = 0
@@ -49,12 +51,15 @@ cdef void release(Residence* residence) noexcept nogil:
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Resident:
     """Owns the residence that the parts of one array, in one call, point to."""
 
     def __dealloc__(self):
         drop_events(&self.residence)
         free(self.residence.pieces)
+        if self.is_stream_ordered and self.kept is not None:
+            defer_free(self.device, self.kept)
 
     cdef int await_stream(self, Device device, size_t stream) except -1:
         """Have the engine wait for what is queued on the stream so far."""
@@ -145,9 +150,9 @@ cdef int claimed_ordinal(exporter) except -1:
 
 cdef Resident locate(exporter, char* low, char* high, tuple streams):
     """Ask the driver about the memory from ``low`` to ``high``, which may be none."""
-    cdef int[7] attributes = [
+    cdef int[8] attributes = [
         MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, RANGE_START, RANGE_SIZE,
-        BUFFER_ID]
+        BUFFER_ID, MEMPOOL_HANDLE]
     cdef unsigned kind = UNKNOWN
     cdef unsigned managed = 0
     cdef unsigned mappable = 0
@@ -155,10 +160,11 @@ cdef Resident locate(exporter, char* low, char* high, tuple streams):
     cdef char* start = NULL
     cdef size_t size = 0
     cdef uint64_t identity = 0
-    cdef void** values = [&kind, &managed, &ordinal, &mappable, &start, &size, &identity]
+    cdef void* pool = NULL
+    cdef void** values = [&kind, &managed, &ordinal, &mappable, &start, &size, &identity, &pool]
     driver.load()
     if low < high:
-        require(cuda.describe_pointer(7, attributes, values, low), "cuPointerGetAttributes")
+        require(cuda.describe_pointer(8, attributes, values, low), "cuPointerGetAttributes")
     cdef bint ordinary = kind == DEVICE and not managed
     if (managed or ordinary and mappable) and size and high > start + size:
         raise BufferError(
@@ -174,6 +180,9 @@ cdef Resident locate(exporter, char* low, char* high, tuple streams):
     resident.residence.pageable = resident.residence.mixed = kind == UNKNOWN and low < high
     resident.residence.allocation = DeviceAllocation(identity, start, size)
     resident.streams = streams
+    if pool != NULL:
+        resident.is_stream_ordered = True
+        free_deferred()
     resident.defers = True
     cdef Scope scope = current_scope()
     if scope is None:
