@@ -8,8 +8,8 @@ from ucomm.comm.recorder cimport ABSENT, Call
 from ucomm.core.request cimport Request as Native
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.requests cimport Request, Starter
-from ucomm.MPI.spans cimport Span
-from ucomm.MPI.specs cimport parse_blocks, parse_typed_vector, parse_vector
+from ucomm.MPI.spans cimport MessageSpec, VectorBlock, blocks_of
+from ucomm.MPI.specs cimport parse_message, parse_message_v, parse_message_w
 from ucomm.MPI.state cimport CommState
 from ucomm.MPI.status cimport Status
 from ucomm.MPI.typemap cimport TypeMap
@@ -114,21 +114,21 @@ cdef class HandleMeter(Meter):
 
 
 cdef int64_t described_bytes(spec, str call, comm, bint is_input) except -1:
-    cdef Span span
-    cdef TypeMap typemap
-    cdef int index
+    cdef MessageSpec message
     cdef int64_t total = 0
-    if "alltoall" not in call and ("reduce" in call or (
-            "scatter" if is_input else "gather") not in call):
-        span = parse_blocks(spec, False, 1)
-        return span.count * span.typemap.size
-    cdef int blocks = comm.outdegree if "neighbor" in call else comm._state.remote_size
-    if not call.endswith(("v", "w")):
-        span = parse_blocks(spec, False, blocks)
-        return blocks * span.count * span.typemap.size
-    span = parse_vector(spec, False, blocks) if call.endswith("v") else (
-        parse_typed_vector(spec, False, blocks))
-    for index in range(blocks):
-        typemap = span.typemap if span.typemaps is None else span.typemaps[index]
-        total += span.counts[index] * typemap.size
-    return total
+    cdef int index, blocks = 1
+    if "alltoall" in call or (
+            "reduce" not in call and ("scatter" if is_input else "gather") in call):
+        blocks = comm.outdegree if "neighbor" in call else comm._state.remote_size
+        if call.endswith(("v", "w")):
+            _owner = parse_message_v(&message, spec, False, blocks) if call.endswith("v") else (
+                parse_message_w(&message, spec, False, blocks))
+            for index in range(blocks):
+                total += block_bytes(blocks_of(&message) + index)
+            return total
+    _owner = parse_message(&message, spec, False, blocks)
+    return blocks * message.count * (<TypeMap>message.typemap).size
+
+
+cdef inline int64_t block_bytes(const VectorBlock* block) noexcept:
+    return block.count * (<TypeMap>block.typemap).size

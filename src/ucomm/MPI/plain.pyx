@@ -9,14 +9,10 @@ from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 
 from ucomm.comm.arguments cimport natural as natural_number
-from ucomm.core cimport reduction
-from ucomm.core.buffer cimport numpy_type_of
-from ucomm.core.part cimport AS_NUMPY, AS_OBJECT, TAKES_BYTES, Descriptor, Part, describe_bytes
+from ucomm.core.part cimport AS_NUMPY, TAKES_BYTES, Part, describe_bytes
 from ucomm.MPI.handles cimport Handle
 from ucomm.MPI.memory cimport buffer
 from ucomm.MPI.typemap cimport TypeMap
-
-import os
 
 import numpy as np
 
@@ -29,38 +25,16 @@ cdef enum:
 
 cdef object Datatype = datatypes.Datatype
 cdef PyObject* BY_NUMPY_TYPE[BUILTIN_TYPES]  # predefined typemaps, which are never freed
-cdef int[32] ITEM_BYTES
-cdef int[32] FAMILIES  # dtypes that may stand for each other share one; 0 goes with all
-cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"
 
 
 cdef int fill_tables() except -1:
     for letter in list("?bBhHiIlLqQefdgFDG"):
         datatype = datatypes._typedict[letter]
         BY_NUMPY_TYPE[<int>np.dtype(letter).num] = <PyObject*>(<Handle>datatype)._state
-    for code in range(reduction.CLONGDOUBLE + 1):
-        dtype = cnp.PyArray_DescrFromType(numpy_type_of(code))
-        ITEM_BYTES[code] = dtype.itemsize
-        width = dtype.itemsize // (1 + (dtype.kind == "c"))
-        FAMILIES[code] = 0 if width == 1 else width + 100 * (dtype.kind in "fc")
     return 0
 
 
 fill_tables()
-
-
-cdef bint types_clash(int expected, const Descriptor* arrived) noexcept:
-    """Whether numbers would be taken for another kind. Bytes and mixed types suit anything."""
-    if (expected == arrived.dtype or arrived.form == AS_OBJECT or arrived.nbytes == 0
-            or arrived.dtype > reduction.CLONGDOUBLE or not checks_types):
-        return False
-    return FAMILIES[expected] and FAMILIES[arrived.dtype] and (
-        FAMILIES[expected] != FAMILIES[arrived.dtype])
-
-
-cdef void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept:
-    dtype = reduction.UINT8 if dtype < 0 else dtype
-    describe_elements(part, data, nbytes, nbytes // ITEM_BYTES[dtype], dtype)
 
 
 cdef inline void describe_elements(
@@ -82,11 +56,6 @@ cdef inline PyObject* natural_type_of(PyObject* obj) noexcept:
             and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)):
         return NULL
     return BY_NUMPY_TYPE[number]
-
-
-cdef TypeMap natural_type(obj):
-    cdef PyObject* typemap = natural_type_of(<PyObject*>obj)
-    return None if typemap == NULL else <TypeMap>typemap
 
 
 cdef tuple fields_of(spec, bint lists_are_pairs):

@@ -1,9 +1,12 @@
-from typing import Any, final
+from typing import final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ucomm.MPI.typemap import TypeMap
+
+@final
+class MessageOwner: ...
 
 @final
 class Span:
@@ -14,10 +17,8 @@ class Span:
     @property
     def typemap(self) -> TypeMap: ...
     @property
-    def owner(self) -> Any: ...
-    @property
-    def on_device(self) -> bool: ...
-    @property
     def claims_device(self) -> bool: ...
+    @property
+    def typemaps(self) -> list[TypeMap] | None: ...
     def pack(self) -> NDArray[np.uint8]: ...
     def unpack(self, packed: NDArray[np.uint8]) -> None: ...

@@ -9,6 +9,8 @@ cdef class TypeMap:
     cdef readonly Layout layout  # of one item
     cdef readonly int64_t size
     cdef readonly int64_t extent
+    cdef int64_t true_low  # the displacements of an item's lowest byte, and of the one past its last
+    cdef int64_t true_high
     cdef readonly bint dense  # one run from displacement 0, and the extent is the size
     cdef readonly int dtype  # the engine's DType, if all elements share one; else -1
     cdef public bint committed  # false again once freed

@@ -18,6 +18,7 @@ cdef class TypeMap:
         self.layout = layout
         self.size = layout.nbytes
         self.extent = layout.extent
+        self.true_low, self.true_high = layout.true_bounds
         self.dense = layout.node == NULL and self.extent == self.size
         self.recipe = recipe
         self.name = name

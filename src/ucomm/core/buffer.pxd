@@ -26,6 +26,9 @@ cdef class Buffer:
     cdef object result(self)
 
 
+cdef object parse_buffer(Part* part, obj, str output)
+cdef Buffer buffer_of(const Part* part, owner)
+cdef object new_like(Part* result, const Part* model, owner)
 cdef bint describe_plain(Part* part, obj, bint writable) noexcept
 cdef Buffer as_buffer(obj)
 cdef Buffer as_output(obj, str name)
@@ -46,6 +49,35 @@ cdef object device_error(str call)
 cdef str type_name(Buffer buffer)
 cdef str dtype_text(int dtype)
 cdef str descriptor_text(const Descriptor* descriptor)
+
+
+# An owner is what `parse_buffer` returns: a plain NumPy array, or else a Buffer.
+
+cdef inline bint is_plain(owner) noexcept:
+    return type(owner) is cnp.ndarray
+
+
+cdef inline cnp.ndarray array_of(owner):
+    return <cnp.ndarray>owner if is_plain(owner) else (<Buffer>owner).array
+
+
+cdef inline object result_of(owner):
+    return owner if is_plain(owner) else (<Buffer>owner).result()
+
+
+cdef inline bint runs_overlap(const Part* first, const Part* second) noexcept nogil:
+    """Whether two contiguous parts share a byte. False if either has gaps."""
+    return first.layout == NULL and second.layout == NULL and (
+        max(first.data, second.data)
+        < min(first.data + first.descriptor.nbytes, second.data + second.descriptor.nbytes))
+
+
+cdef inline bint parts_overlap(
+        const Part* first, first_owner, const Part* second, second_owner) except -1:
+    """Whether two parsed arguments share a byte."""
+    if is_plain(first_owner) and is_plain(second_owner):
+        return runs_overlap(first, second)
+    return overlap(buffer_of(first, first_owner), buffer_of(second, second_owner))
 
 
 cdef inline int require_intact(const Part* part) except -1:

@@ -1,6 +1,7 @@
-"""The one buffer parser. NumPy arrays are read directly; other exporters become NumPy views.
+"""The buffer parser: describes any array argument in a C struct that the engine can use.
 
-That goes for device arrays too, whose views serve only to work out addresses.
+A contiguous NumPy array is described without allocating. Any other array gets a ``Buffer``, which
+holds a NumPy view of it. The view of a device array serves only to work out addresses.
 """
 
 cimport cython
@@ -175,15 +176,13 @@ cdef class Buffer:
 
     cdef Buffer new_like(self, int ndim, const int64_t* shape):
         """A new array of this type, whose result has this buffer's form."""
-        cdef cnp.dtype dtype = self.array.descr
         if self.resident is not None:
             return device_buffers().new_like(self, tuple([shape[axis] for axis in range(ndim)]))
         if has_own_meaning(self):
             raise TypeError(
                 f"the rows of a {type(self.source).__name__} mean more than their numbers, and "
                 "cannot be joined; pass whole parts, as to allgather, or a plain view")
-        Py_INCREF(dtype)  # the next call steals it
-        return sibling(self, PyArray_Empty(ndim, <const cnp.npy_intp*>shape, dtype, 0))
+        return sibling(self, new_array(ndim, shape, self.array.descr))
 
     cdef Buffer new_rows(self, int64_t rows):
         cdef int64_t[MAX_DIMS] shape
@@ -207,6 +206,11 @@ cdef class Buffer:
 
 cdef extern from "numpy/arrayobject.h":
     cnp.ndarray PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
+
+
+cdef inline cnp.ndarray new_array(int ndim, const int64_t* shape, cnp.dtype dtype):
+    Py_INCREF(dtype)  # the next call steals it
+    return PyArray_Empty(ndim, <const cnp.npy_intp*>shape, dtype, 0)
 
 
 cdef inline Buffer sibling(Buffer model, cnp.ndarray array):
@@ -275,18 +279,73 @@ cdef bint claim_room(Part* room, const Descriptor* descriptor, destination) exce
     return True
 
 
+# Parsing
+
+cdef object parse_buffer(Part* part, obj, str output):
+    """Describe an array in ``part``, and return its owner, which must outlive the part's use.
+
+    The owner is the array itself if that is plain, and a ``Buffer`` otherwise. For an array that
+    will be written, ``output`` is the argument's name. For an input it is None, and the result is
+    None if only a pickle can carry the object.
+    """
+    if describe_plain(part, obj, output is not None):
+        return obj
+    cdef Buffer buffer = parse_input(obj) if output is None else parse_output(obj, output)
+    if buffer is not None:
+        copy_description(part, &buffer.part)
+    return buffer
+
+
+cdef inline void copy_description(Part* target, const Part* source) noexcept:
+    cdef int peer = target.peer, position = target.position
+    target[0] = source[0]
+    target.peer, target.position = peer, position
+
+
+cdef Buffer buffer_of(const Part* part, owner):
+    """Return the ``Buffer`` of a parsed argument, making one for a plain array."""
+    return numpy_buffer(owner, part.descriptor.dtype) if is_plain(owner) else <Buffer>owner
+
+
 cdef Buffer as_buffer(obj):
-    """Parse an array. Returns None for anything that only a pickle can carry."""
+    """Parse an input into a ``Buffer``. Returns None for what only a pickle can carry."""
+    cdef Part part
+    return buffer_of(&part, parse_buffer(&part, obj, None))
+
+
+cdef Buffer as_output(obj, str name):
+    """Parse an array that will be written into a ``Buffer``. ``name`` is the argument's."""
+    cdef Part part
+    return buffer_of(&part, parse_buffer(&part, obj, name))
+
+
+cdef object new_like(Part* result, const Part* model, owner):
+    """Allocate an array like a parsed argument, describe it in ``result``, and return its owner."""
+    cdef cnp.ndarray array = array_of(owner)
     cdef Buffer buffer
+    if is_plain(owner):
+        array = new_array(array.ndim, <const int64_t*>array.shape, array.descr)
+        describe_array(result, array, AS_NUMPY, model.descriptor.dtype)
+        return array
+    buffer = (<Buffer>owner).new_like(array.ndim, <const int64_t*>array.shape)
+    copy_description(result, &buffer.part)
+    return buffer
+
+
+cdef inline Buffer numpy_buffer(obj, int dtype):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.array = <cnp.ndarray>obj
+    buffer.source = obj
+    buffer.describe(AS_NUMPY, dtype)
+    return buffer
+
+
+cdef Buffer parse_input(obj):
     cdef int dtype
     if type(obj) is cnp.ndarray:
         dtype = builtin_code(<cnp.ndarray>obj)
         if dtype != OPAQUE and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj):
-            buffer = Buffer.__new__(Buffer)
-            buffer.array = <cnp.ndarray>obj
-            buffer.source = obj
-            buffer.describe(AS_NUMPY, dtype)
-            return buffer
+            return numpy_buffer(obj, dtype)
     elif obj is None or type(obj) in (float, int, list, dict, tuple, str, bool, complex):
         return None
     return parse_slowly(obj, False)
@@ -319,7 +378,7 @@ cdef Buffer parse_slowly(obj, bint writable):
     buffer = Buffer.__new__(Buffer)
     if writable and (form == AS_JAX or not cnp.PyArray_ISWRITEABLE(array)):
         buffer.array = array
-        return buffer  # without a source, which tells as_output that it is read-only
+        return buffer  # without a source, which tells parse_output that it is read-only
     buffer.source = obj
     if not array.dtype.isnative:
         buffer.swapped = array
@@ -362,11 +421,10 @@ cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
     return None
 
 
-cdef Buffer as_output(obj, str name):
-    """Parse an array that will be written. ``name`` is what the caller knows it as."""
+cdef Buffer parse_output(obj, str name):
     cdef Buffer buffer
     if type(obj) is cnp.ndarray and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj):
-        buffer = as_buffer(obj)
+        buffer = parse_input(obj)
     else:
         buffer = parse_slowly(obj, True)
     if buffer is None:
