@@ -447,3 +447,16 @@ def test_small_messages_on_a_freed_communicator_give_their_credit_back(comm, arr
     comm.barrier()
     for _ in range(30 if comm.rank == 1 else 0):
         comm.recv(0)
+
+
+@on_device_ranks(2, arrived=[True, False])
+def test_a_large_send_to_a_freed_communicator_succeeds(comm, arrived):
+    x, short_lived = put(values(LARGE), "cupy"), comm.dup()
+    if comm.rank == 1 and not arrived:
+        short_lived.free()
+    comm.barrier()
+    request = short_lived.isend(x, 1) if comm.rank == 0 else None
+    comm.sendrecv(None, dest=1 - comm.rank, source=1 - comm.rank)
+    short_lived.free()
+    assert comm.rank == 1 or request.wait(PATIENCE) is None
+    comm.barrier()

@@ -87,6 +87,24 @@ def test_two_threads_are_ranks_and_pass_an_array_by_key(python, unused_address, 
     python(PRELUDE + textwrap.dedent(code), unused_address, env=environment()).succeed()
 
 
+def test_a_first_contact_may_be_a_large_send_to_a_freed_communicator(ranks):
+    code = """
+        from ucomm import MPI
+        comm = ucomm.world()
+        team = MPI.COMM_WORLD._state.derive([0, 1], 12345)  # unlike dup, this connects nobody
+        if rank == 0:
+            from ucomm.comm.communicator import over
+            request = over(team).isend(put(values(LARGE), "cupy"), 1)
+        del team
+        meet()
+        if rank == 0:
+            comm.send(request.wait(30), 1)
+        else:
+            assert "endpoints.shm" not in comm.counters() and comm.recv() is None
+    """
+    ranks(2, code).succeed()
+
+
 def test_a_job_on_the_host_makes_no_context(ranks):
     code = """
         comm = ucomm.world()

@@ -215,19 +215,19 @@ class Rendezvous:
         self.store.compare_and_set(_TURN, b"%d" % self.turn, b"%d" % (self.turn + 1))
         self.store.compare_and_set(self._key("outcome"), None, json.dumps(outcome).encode())
 
-    def hand_over_lifelines(self, placement: Placement) -> tuple[int, dict[int, int | None]]:
-        """Return our listener, and a line to each other rank on this host: None if it has gone."""
-        lines: dict[int, int | None] = {}
+    def hand_over_lifelines(self, placement: Placement) -> tuple[int, dict[int, int]]:
+        """Return our listener, and a line to each other rank on this host.
+
+        A rank that has gone already is left out, since only the store knows how it ended.
+        """
+        lines: dict[int, int] = {}
         for rank, host in enumerate(placement.hosts):
             if rank != self._rank and host == placement.hosts[self._rank]:
                 # Should descriptors or the backlog run out, UCX's own checks remain.
                 with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
                     line.setblocking(False)
-                    try:
-                        line.connect(self._lifeline(rank))
-                        lines[rank] = line.detach()
-                    except ConnectionRefusedError:
-                        lines[rank] = None
+                    line.connect(self._lifeline(rank))
+                    lines[rank] = line.detach()
         return self._listener.detach(), lines
 
     def publish_address(self, address: bytes) -> None:

@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
+from posix.unistd cimport sleep
 
 from ucomm.core cimport ucp
 from ucomm.core.block_handles cimport handle_of
@@ -10,12 +11,13 @@ from ucomm.core.descriptors cimport report_lack_of_descriptors, secure_free_desc
 from ucomm.core.dialing cimport create_endpoint
 from ucomm.core.engine cimport (
     DEVICE_FAILED, DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer,
-    Transfer, add_chore, complete, note_event)
+    Transfer, add_chore, complete, lock, note_event, unlock_after_change)
 from ucomm.core.lanes cimport learn_transport, must_pack
 from ucomm.core.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.links cimport Link, detach, insert_before, is_empty
 from ucomm.core.part cimport Block, Part, is_plain_run, read_part, write_piece
 from ucomm.core.system cimport add_relaxed
+from ucomm.core.threads cimport start_native_thread
 from ucomm.core.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 from ucomm.core.ucx_cuda cimport (
     device_requests, enter_ucx_cuda, leave_ucx_cuda, ucx_cuda_failures)
@@ -32,6 +34,11 @@ cdef extern from "ucx_log.h" nogil:
 cdef enum:
     TINY = 80  # the most that a shared-memory queue element may hold
     LONG_QUEUE = 256  # sends
+    SUSPICION_SECONDS = 1
+
+cdef struct Suspect:  # a peer may be freed with its worker, but an engine never is
+    Engine* engine
+    int slot
 
 cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
     Link link  # in the peer's list, if it is a rendezvous
@@ -130,8 +137,14 @@ cdef int create_strided_datatype(Engine* engine) except -1:
 # Connecting
 
 cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil:
+    cdef Transfer* send
     if peer.absence == PENDING:
         peer.absence = absence
+    while peer.parked_sends != NULL:
+        send = <Transfer*>peer.parked_sends
+        peer.parked_sends = send.next_parked
+        send.failure = peer.absence
+        finish_post(peer.engine, send)
     add_chore(peer)
 
 
@@ -140,8 +153,60 @@ cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil:
     mark_absent(peer, absence)
 
 
+cdef void mark_unreachable(Peer* peer, int64_t absence) noexcept nogil:
+    """Note that the transport to a peer has failed.
+
+    A peer that has never connected to us may just have ended normally. Only the store or a socket
+    to its process can tell, so they get a moment to do that before it counts as failed.
+    """
+    cdef Engine* engine = peer.engine
+    if peer.absence == PENDING and not peer.has_connected and (
+            engine.store_line >= 0 or engine.lifelines != NULL) and (
+            peer.suspicion != PENDING or start_suspicion_timer(peer)):
+        peer.suspicion = peer.suspicion or absence
+        peer.broken = True
+        peer.fragment = peer.fragment or engine.fragment  # sends are still cut into these
+        add_chore(peer)
+    else:
+        mark_broken(peer, absence)
+
+
+cdef bint start_suspicion_timer(Peer* peer) noexcept nogil:
+    cdef Suspect* suspect = <Suspect*>malloc(sizeof(Suspect))
+    if suspect != NULL:
+        suspect[0] = Suspect(peer.engine, peer.slot)
+        if start_native_thread(confirm_suspicion, suspect):
+            return True
+    free(suspect)
+    return False
+
+
+cdef void* confirm_suspicion(void* argument) noexcept nogil:
+    cdef Suspect suspect = (<Suspect*>argument)[0]
+    cdef Peer* peer
+    free(argument)
+    sleep(SUSPICION_SECONDS)
+    lock(suspect.engine)
+    if suspect.engine.worker != NULL:
+        peer = suspect.engine.peers[suspect.slot]
+        mark_absent(peer, peer.suspicion)
+    unlock_after_change(suspect.engine)
+    return NULL
+
+
+cdef void fail_transfer(Peer* peer, Transfer* transfer) noexcept nogil:
+    """Have a transfer on a broken endpoint end with the peer's state, once that is known."""
+    if peer.absence != PENDING:
+        transfer.failure = peer.absence
+    elif transfer.failure == PENDING:
+        transfer.failure = peer.suspicion
+        transfer.posts += 1
+        transfer.next_parked = <Transfer*>peer.parked_sends
+        peer.parked_sends = transfer
+
+
 cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) noexcept nogil:
-    mark_broken(<Peer*>peer, PEER_FAILED)
+    mark_unreachable(<Peer*>peer, PEER_FAILED)
 
 
 cdef void connect(Peer* peer, const void* address) noexcept nogil:
@@ -155,7 +220,7 @@ cdef void connect(Peer* peer, const void* address) noexcept nogil:
         post_control(peer, GREETING, checksum(engine.address, engine.address_length),
                      engine.address, engine.address_length)
     else:
-        mark_broken(peer, UNREACHABLE)
+        mark_unreachable(peer, UNREACHABLE)
         if not has_descriptors:
             report_lack_of_descriptors()  # the error will only blame the peer
     stop_catching()
@@ -224,9 +289,12 @@ cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
             failure = DEVICE_FAILED  # our own, and the endpoint is none the worse
     if not request.abandoned:
         if status != ucp.UCS_OK and failure == PENDING:
-            mark_broken(
-                request.peer, NO_MEMORY if status == ucp.UCS_ERR_NO_MEMORY else PEER_FAILED)
-            failure = request.peer.absence
+            if status == ucp.UCS_ERR_NO_MEMORY:
+                mark_broken(request.peer, NO_MEMORY)
+            else:
+                mark_unreachable(request.peer, PEER_FAILED)
+            if request.transfer != NULL:
+                fail_transfer(request.peer, request.transfer)
         account_for(request, failure)
     free(request)
 
@@ -389,7 +457,7 @@ cdef void post(
     cdef Post* request = NULL
     peer.told += 1
     if (not rendezvous and header_length + length <= TINY and part.layout == NULL
-            and peer.queued == 0
+            and peer.queued == 0 and not peer.broken
             and send_at_once(peer, kind, header, header_length, part.data + offset, length)):
         return
     # A small message that might have to queue is copied, so that its sender can go on.
@@ -399,7 +467,7 @@ cdef void post(
         request = begin_post(
             peer, NULL if copied else transfer, header_length + copied * length, rendezvous)
     if request == NULL:
-        transfer.failure = peer.absence
+        fail_transfer(peer, transfer)
         return
     peer.waiting_sends += rendezvous
     request.offset = offset

@@ -40,6 +40,8 @@ cdef struct Peer:
     int our_slot  # in its table
     int64_t absence  # PENDING while it is there; else what an operation on it ends with
     int64_t lost  # the same, set without the lock as soon as its connection has ended
+    int64_t suspicion  # the transport's error at first contact; see ``mark_unreachable``
+    void* parked_sends  # the transfers that have met that error, until ``absence`` is known
     int64_t credit  # bytes that we may still send ahead of their receives
     int64_t owed  # credit to give back
     int64_t fragment  # the most data that UCX sends in one piece
@@ -64,6 +66,7 @@ cdef struct Peer:
     bint shares_memory
     bint takes_device_memory  # UCX has a lane to it for that, and need not stage it
     bint broken  # UCX reported an error on the endpoint
+    bint has_connected  # to us, so it cannot leave without saying so
     bint absence_handled
     bint discarded  # it left without taking our large messages
     bint told_leaving
@@ -90,6 +93,7 @@ cdef struct Transfer:  # one send or receive
     int rank  # the sender's, in the communicator
     int posts  # UCX requests under way
     int64_t failure
+    Transfer* next_parked  # see ``Peer.parked_sends``
     uint64_t order  # of posting
     char* matched_label  # what a wildcard matched; the owner frees it
 
@@ -135,6 +139,7 @@ cdef struct Engine:
 
     Table receives
     Table unexpected
+    bint keeps_unwanted  # of those, because their senders have no endpoint yet; see ``drop_closed``
     int64_t wildcard_receives
     uint64_t receives_posted
 

@@ -10,7 +10,7 @@ from posix.unistd cimport close, read
 
 from ucomm.core.endpoints cimport disconnect, mark_absent, orphan_posts
 from ucomm.core.engine cimport (
-    PEER_FAILED, PEER_LEFT, UNREACHABLE, Engine, Peer, lock, unlock, unlock_after_change)
+    PEER_FAILED, PEER_LEFT, Engine, Peer, lock, unlock, unlock_after_change)
 from ucomm.core.mending cimport has_gaps, mend_queues, ring_queues
 from ucomm.core.progress cimport drive
 from ucomm.core.sockets cimport (
@@ -58,7 +58,7 @@ cdef struct Lifelines:  # guarded by the engine's lock
 
 
 cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
-    """Take over a listener or -1, and a descriptor by slot of each peer; None if it has gone."""
+    """Take over a listener or -1, and a descriptor by slot of each peer."""
     cdef Lifelines* lifelines = <Lifelines*>calloc(1, sizeof(Lifelines))
     cdef int count = len(lines)
     cdef pollfd* fds = <pollfd*>calloc(count, sizeof(pollfd) + sizeof(Watched))
@@ -71,9 +71,7 @@ cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
         NULL, engine, listener, listener < 0, count, fds, <Watched*>(fds + count))
     for index, (slot, line) in enumerate(lines.items()):
         lifelines.peers[index].peer, lifelines.peers[index].slot = engine.peers[<int>slot], slot
-        fds[index] = pollfd(-1 if line is None else line, POLLIN, 0)
-        if line is None:
-            mark_gone(engine, slot, UNREACHABLE)
+        fds[index] = pollfd(line, POLLIN, 0)
     lock(engine)
     lifelines.older = <Lifelines*>engine.lifelines
     engine.lifelines = lifelines

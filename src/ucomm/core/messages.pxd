@@ -82,5 +82,6 @@ cdef void move_message(Engine* engine, Message* message, uint64_t context) noexc
 cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil
 cdef void drop_half_received(Peer* peer) noexcept nogil
 cdef void discard_unexpected(Engine* engine) noexcept nogil
+cdef void drop_closed(Engine* engine) noexcept nogil
 cdef void open_context(Engine* engine, uint64_t context) noexcept nogil
 cdef void close_context(Engine* engine, uint64_t context) noexcept nogil

@@ -25,9 +25,9 @@ from ucomm.core.part cimport (
     read_part, write_part)
 from ucomm.core.unwanted cimport add_record, is_freed, remove_record, set_freed
 from ucomm.core.wire cimport (
-    ANY_VALUE, CHUNKS, CREDIT, DISCARDING, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS,
-    FRAGMENT, MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, TWIN_BIT, Envelope, Origin,
-    StreamNotice, stream_context)
+    ANY_VALUE, CHUNKS, CREDIT, DISCARDING, DROPPED, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE,
+    FEW_WAITING_SENDS, FRAGMENT, MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, TWIN_BIT,
+    Envelope, Origin, StreamNotice, stream_context)
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
@@ -233,15 +233,19 @@ cdef inline void return_credit(const Message* message) noexcept nogil:
         peer.owed = 0
 
 
+cdef void refuse_stream(const Message* message, int kind) noexcept nogil:
+    cdef StreamNotice notice = StreamNotice(kind, 0)
+    post_control(
+        message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream, True),
+        &notice, sizeof(notice))
+
+
 cdef void discard(Engine* engine, const Message* message) noexcept nogil:
-    cdef StreamNotice never = StreamNotice(NEVER_RECEIVED, 0)
     if message.rendezvous != NULL:
         post_control(message.peer, DISCARDING, 0, NULL, 0)
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
     elif message.stream:
-        post_control(
-            message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream, True),
-            &never, sizeof(never))
+        refuse_stream(message, NEVER_RECEIVED)
 
 
 cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
@@ -250,7 +254,7 @@ cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
         message.peer.told += 1
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
     elif message.stream:
-        discard(engine, message)
+        refuse_stream(message, DROPPED)
     else:
         return_credit(message)
     forget_message(engine, message)
@@ -312,9 +316,12 @@ cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcep
         return False
     if message.rendezvous != NULL:
         message.peer.told += 1  # UCX acknowledges it when the handler returns
+    elif message.stream and message.peer.endpoint == NULL and not message.peer.broken:
+        engine.keeps_unwanted = True
+        return False
     elif message.stream:
         drop_pushed_chunk(engine, message)
-        discard(engine, message)
+        refuse_stream(message, DROPPED)
     else:
         return_credit(message)
     return True
@@ -353,6 +360,24 @@ cdef void drop_queued(Engine* engine, uint64_t context) noexcept nogil:
         collecting.found, message.sender = <Message*>message.sender, NULL
         drop_pushed_chunk(engine, message)
         drop_message(engine, message)
+
+
+cdef void find_closed(Entry* entry, void* found) noexcept nogil:
+    cdef uint64_t context = entry.key.context
+    if context != CHUNKS and is_closed((<Message*>entry.owner).peer.engine, context):
+        (<uint64_t*>found)[0] = context & ~<uint64_t>1
+
+
+cdef void drop_closed(Engine* engine) noexcept nogil:
+    """Drop the messages that were kept only because their sender could not yet be answered."""
+    cdef uint64_t context
+    engine.keeps_unwanted = False
+    while True:
+        context = CHUNKS
+        visit_entries(&engine.unexpected, find_closed, &context)
+        if context == CHUNKS:
+            return
+        drop_queued(engine, context)
 
 
 cdef void open_context(Engine* engine, uint64_t context) noexcept nogil:

@@ -14,7 +14,7 @@ from ucomm.core.endpoints cimport (
 from ucomm.core.engine cimport (
     CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, add_chore, note_event)
 from ucomm.core.links cimport Entry, Key, detach, find_entry, is_empty
-from ucomm.core.messages cimport discard_unexpected, drop_half_received, end_receives
+from ucomm.core.messages cimport discard_unexpected, drop_closed, drop_half_received, end_receives
 from ucomm.core.wire cimport (
     ABORTING, CLOSED, CONTROL, CREDIT, DISCARDING, EAGER_CREDIT, GREETING, LEAVING, MAX_HEADER,
     NOTICE, PREFACE, Control, checksum)
@@ -59,6 +59,9 @@ cdef ucp.ucs_status_t on_control(
             peer.address = malloc(length)
             if peer.address != NULL:
                 memcpy(peer.address, data, length)
+        peer.has_connected = True
+        if peer.suspicion != PENDING:
+            mark_broken(peer, peer.suspicion)
         add_chore(peer)
     elif control.kind == CREDIT and 0 <= control.value <= EAGER_CREDIT - peer.credit:
         peer.credit += control.value
@@ -114,6 +117,8 @@ cdef void tend_peers(Engine* engine) noexcept nogil:
         peer = <Peer*>engine.chores.next
         detach(&peer.chore)
         tend(engine, peer)
+    if engine.keeps_unwanted:
+        drop_closed(engine)
     note_event(engine)
 
 

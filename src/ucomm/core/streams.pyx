@@ -38,8 +38,8 @@ from ucomm.core.part cimport (
 from ucomm.core.presence cimport Listener
 from ucomm.core.ucx_cuda cimport ucx_cuda_failures
 from ucomm.core.wire cimport (
-    CHUNKS, CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, ENQUEUED, NEVER_RECEIVED, NO_HANDOFF,
-    NOTICE, OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, StreamNotice, stream_context)
+    CHUNKS, CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, DROPPED, ENQUEUED, NEVER_RECEIVED,
+    NO_HANDOFF, NOTICE, OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, StreamNotice, stream_context)
 
 cdef enum:
     LANES = 3
@@ -200,6 +200,8 @@ cdef void on_notice(void* owner, Peer* _sender, const char* data, size_t length)
                 stream.stage = DELEGATE_WHEN_READY
             else:
                 decline(stream)
+    elif notice.kind == DROPPED:
+        stream.outcome = stream.outcome or DONE
     elif notice.kind == NEVER_RECEIVED or notice.value <= 0:
         note_failure(stream, PEER_LEFT)
     else:

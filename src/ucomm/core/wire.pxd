@@ -46,7 +46,8 @@ cdef extern from *:
     const uint64_t TWIN_BIT "(UINT64_C(1) << 40)"
 
 cdef enum:  # kinds of notice between the two ends of a stream
-    NEVER_RECEIVED
+    NEVER_RECEIVED  # the receiver is leaving, so the send fails
+    DROPPED  # the receiver has taken the message unread, so the send succeeds
     CHUNKS_ON_HOST  # the receiver's terms. Value: the most bytes of a chunk
     CHUNKS_ON_DEVICE
     CUDA_FAILED  # so chunks that are under way may never arrive
