@@ -6,7 +6,7 @@ import pytest
 from support.manual import PAGES, ROOT, anchors, links, prose
 
 import ucomm
-from ucomm.collectives import selection
+from ucomm.collectives.algorithms import selection
 
 REFERENCE = "api", "configuration", "errors", "windows"
 

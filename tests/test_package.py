@@ -129,7 +129,7 @@ def test_bootstrap_loads_only_the_standard_library(python):
         import ucomm.run, ucomm.bootstrap as package
         for module in pkgutil.iter_modules(package.__path__):
             importlib.import_module(f"ucomm.bootstrap.{module.name}")
-        assert "ucomm.bootstrap.server" in sys.modules
+        assert "ucomm.bootstrap.store.server" in sys.modules
         assert "libuc" not in open("/proc/self/maps").read()
         print({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
     """

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.short_jobs import JOIN
 
-from ucomm.bootstrap import settings
+from ucomm._util import env_registry
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs" / "configuration.md").read_text()
@@ -19,9 +19,9 @@ def warning(name, nearest):
 
 def test_the_table_has_every_setting_once():
     first_cells = re.findall(r"^\| (`[^|]*)\|", PAGE.partition("\n## Logging")[0], re.MULTILINE)
-    assert sorted(re.findall(NAME, " ".join(first_cells))) == sorted(settings.SETTINGS)
+    assert sorted(re.findall(NAME, " ".join(first_cells))) == sorted(env_registry.SETTINGS)
     own = re.search(r"\n\n([^|]*) are ucomm's own", PAGE)[1]
-    assert set(re.findall(NAME, own)) == settings.OWN
+    assert set(re.findall(NAME, own)) == env_registry.OWN
 
 
 def test_the_source_uses_just_the_known_variables():
@@ -29,7 +29,7 @@ def test_the_source_uses_just_the_known_variables():
     source = " ".join(path.read_text() for path in files)
     used = set(re.findall(f'"({NAME})"(?!\\()', source))  # a call is of one of C's macros
     used.update(re.findall(rf"\$\{{?({NAME})", (ROOT / "scripts" / "environment.sh").read_text()))
-    assert used == settings.SETTINGS | settings.OWN
+    assert used == env_registry.SETTINGS | env_registry.OWN
 
 
 def test_a_job_warns_once_of_a_misspelt_variable(launch):

@@ -174,7 +174,7 @@ def _patience(question: str, answer: str) -> float:
 
 
 def about_waiting_streams(lent: dict[str, Any]) -> Answers:
-    from ucomm.core.cuda import compiler
+    from ucomm.core.cuda import nvrtc
 
     stream, *others = (call("cuStreamCreate", 1) for _ in range(1 + STREAMS))
     flag, scratch, spare = int(call("cuMemHostAlloc", 64, 3)), allocate(), allocate()
@@ -184,7 +184,7 @@ def about_waiting_streams(lent: dict[str, Any]) -> Answers:
     major = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     source = 'extern "C" __global__ void nothing() {}'
-    image = compiler.compile_source(source, compiler.architecture_for((major, minor)))
+    image = nvrtc.compile_source(source, nvrtc.architecture_for((major, minor)))
     for each in stream, *others:
         call("cuMemsetD8Async", scratch, 0, 64, each)
     call("cuCtxSynchronize")

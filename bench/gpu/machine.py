@@ -12,9 +12,9 @@ def is_simulated() -> bool:
 
 
 def _gpu_names() -> list[str]:
-    from ucomm.core import ucx_library
+    from ucomm.core.ucx import loader
 
-    ucx_library.load()
+    loader.load()
     from ucomm.core.cuda import driver
 
     driver.load()  # its error says what is missing
@@ -25,7 +25,7 @@ def _gpu_names() -> list[str]:
 
 def _nccl_version() -> int:
     """Of the copy that ucomm would use; 0 without one."""
-    from ucomm.core.cuda import nccl
+    from ucomm.core.cuda.nccl import nccl
 
     return nccl.version() if nccl.load() else 0
 

@@ -20,7 +20,7 @@ class UcommOverNccl(OnStream):
 
     def join(self, folder: Path) -> None:
         super().join(folder)
-        from ucomm.core.cuda import nccl
+        from ucomm.core.cuda.nccl import nccl
 
         if not nccl.load():
             raise Absent("there is no NCCL")
@@ -49,7 +49,7 @@ class BareNccl(UcommOverNccl):
 
     def join(self, folder: Path) -> None:
         super().join(folder)
-        from ucomm.core.cuda import nccl
+        from ucomm.core.cuda.nccl import nccl
 
         self.memory.use_device_for(self.rank)
         self.nccl = ctypes.CDLL("libnccl.so.2")  # the copy that ucomm has loaded

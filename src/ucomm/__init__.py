@@ -5,7 +5,7 @@ Start with `world`, `init` or `spawn`. Importing this package loads and starts n
 PYTEST_DONT_REWRITE: pytest would warn of a plugin's package that was imported before it.
 """
 
-from ucomm.core import version as _version
+from ucomm._util import version as _version
 
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:
@@ -14,17 +14,13 @@ if TYPE_CHECKING:
     from ucomm import bootstrap as bootstrap
     from ucomm import core as core
     from ucomm import cuda as cuda
-    from ucomm.comm.allocation import alloc
     from ucomm.comm.communicator import Comm
-    from ucomm.comm.group import Group
-    from ucomm.comm.job import init, world
     from ucomm.comm.spawn import spawn
     from ucomm.comm.topology import Cart, Graph
-    from ucomm.comm.transfers import Status
-    from ucomm.comm.wildcard import ANY
     from ucomm.comm.window import Window
-    from ucomm.core.conditions import wait_all, wait_any
-    from ucomm.core.errors import (
+    from ucomm.core.worker.request import Request
+    from ucomm.core.worker.wait_any import wait_all, wait_any
+    from ucomm.errors import (
         ClosedError,
         ConfigError,
         DeadlockError,
@@ -34,8 +30,12 @@ if TYPE_CHECKING:
         TimeoutError,
         TransportError,
     )
-    from ucomm.core.region import BufferRegion
-    from ucomm.core.request import Request
+    from ucomm.runtime.alloc import alloc
+    from ucomm.runtime.group import Group
+    from ucomm.runtime.init import init, world
+    from ucomm.runtime.p2p.requests import Status
+    from ucomm.runtime.p2p.wildcard import ANY
+    from ucomm.runtime.region import BufferRegion
 
 __version__ = _version.VERSION
 
@@ -66,20 +66,20 @@ __all__ = [
 ]
 
 _NEEDING_UCX = {
-    "BufferRegion": "core.region",
+    "BufferRegion": "runtime.region",
     "Cart": "comm.topology",
     "Comm": "comm.communicator",
     "Graph": "comm.topology",
-    "Request": "core.request",
-    "Status": "comm.transfers",
+    "Request": "core.worker.request",
+    "Status": "runtime.p2p.requests",
     "Window": "comm.window",
-    "alloc": "comm.allocation",
-    "init": "comm.job",
-    "wait_all": "core.conditions",
-    "wait_any": "core.conditions",
-    "world": "comm.job",
+    "alloc": "runtime.alloc",
+    "init": "runtime.init",
+    "wait_all": "core.worker.wait_any",
+    "wait_any": "core.worker.wait_any",
+    "world": "runtime.init",
 }
-_PLAIN = {"ANY": "comm.wildcard", "Group": "comm.group", "spawn": "comm.spawn"}
+_PLAIN = {"ANY": "runtime.p2p.wildcard", "Group": "runtime.group", "spawn": "comm.spawn"}
 
 
 def __getattr__(name: str) -> object:
@@ -90,10 +90,10 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'ucomm' has no attribute {name!r}")
     if name in _NEEDING_UCX:
-        import_module("ucomm.core.ucx_library").load()
-    if name.startswith("wait_") and import_module("ucomm.bootstrap.settings").asks_for_profile():
-        import_module("ucomm.comm.profiling").install()  # or the caller would keep the plain one
-    module = _NEEDING_UCX.get(name) or _PLAIN.get(name, "core.errors")
+        import_module("ucomm.core.ucx.loader").load()
+    if name.startswith("wait_") and import_module("ucomm._util.env_registry").asks_for_profile():
+        import_module("ucomm.profiling.session").install()  # or the caller would keep the plain one
+    module = _NEEDING_UCX.get(name) or _PLAIN.get(name, "errors")
     value = globals()[name] = getattr(import_module(f"ucomm.{module}"), name)
     return value
 

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from ucomm import __version__
-from ucomm.core.errors import Error
+from ucomm.errors import Error
 
 
 def main(arguments: list[str] | None = None) -> int:

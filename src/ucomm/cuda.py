@@ -1,7 +1,7 @@
 """What this process can do with CUDA. Device arrays themselves go to the ordinary calls."""
 
-from ucomm.core import ucx_library
-from ucomm.core.errors import Error
+from ucomm.core.ucx import loader
+from ucomm.errors import Error
 
 __all__ = ["available"]
 
@@ -12,7 +12,7 @@ def available() -> bool:
     This makes no CUDA context. If it is False, passing a device array says what is missing.
     """
     try:
-        ucx_library.load()
+        loader.load()
         from ucomm.core.cuda import driver
 
         driver.load()

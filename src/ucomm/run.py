@@ -4,12 +4,12 @@ import os
 import sys
 
 from ucomm import dropin
-from ucomm.bootstrap import variables
-from ucomm.bootstrap.cores import BIND_POLICIES
-from ucomm.bootstrap.launcher import Launcher
-from ucomm.bootstrap.output import Sink
-from ucomm.bootstrap.plan import DEFAULT_GRACE_SECONDS, MAX_RANKS, Host, Plan, Program
-from ucomm.core.errors import Error
+from ucomm._util import env_vars as variables
+from ucomm.bootstrap.launcher.cpu_binding import BIND_POLICIES
+from ucomm.bootstrap.launcher.job import Launcher
+from ucomm.bootstrap.launcher.job_spec import DEFAULT_GRACE_SECONDS, MAX_RANKS, Host, Plan, Program
+from ucomm.bootstrap.launcher.output import Sink
+from ucomm.errors import Error
 
 _USAGE = "usage: ucomm.run -n N [options] (script.py | -m module | -c code) [arguments]"
 _HELP = f"""{_USAGE}
@@ -146,7 +146,7 @@ def _hosts(values: dict[str, str]) -> list[Host]:
         if stray := sorted(values.keys() & {"--ssh", "--python"}):
             raise _UsageError(f"{stray[0]} needs --hosts or --hostfile")
         return []
-    from ucomm.bootstrap.hosts import parse_hosts, read_hostfile
+    from ucomm.bootstrap.launcher.hostfile import parse_hosts, read_hostfile
 
     hosts = (parse_hosts if "--hosts" in values else read_hostfile)(values[ways[0]])
     slots = sum(host.slots for host in hosts)
@@ -156,8 +156,8 @@ def _hosts(values: dict[str, str]) -> list[Host]:
 
 
 def _node_launcher(plan: Plan, values: dict[str, str]) -> Launcher:
-    from ucomm.bootstrap.address import parse_address
-    from ucomm.bootstrap.node_launcher import NodeLauncher
+    from ucomm.bootstrap.launcher.node_launcher import NodeLauncher
+    from ucomm.bootstrap.store.address import parse_address
 
     if missing := [each for each in ("--nnodes", "--node-rank", "--store") if each not in values]:
         raise _UsageError(f"with a launcher on each host, give {' and '.join(missing)} too")
@@ -176,7 +176,7 @@ def _node_launcher(plan: Plan, values: dict[str, str]) -> Launcher:
 
 
 def _store(text: str) -> str:
-    from ucomm.bootstrap.address import parse_address
+    from ucomm.bootstrap.store.address import parse_address
 
     parse_address(text)
     return text

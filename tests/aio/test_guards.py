@@ -28,13 +28,14 @@ from support.endpoints import (
 from support.networks import require_namespaces
 
 from ucomm import aio
-from ucomm.aio import handshake, hub, listener, ucx_format
+from ucomm.aio import address_check, handshake, listener
+from ucomm.aio import context as hub
 from ucomm.aio.channel import Kind, context_of
-from ucomm.aio.link import Word
-from ucomm.aio.pipes import raw_input
-from ucomm.aio.settings import Reach, Settings
-from ucomm.bootstrap.wire import proof
-from ucomm.core import ucx_library
+from ucomm.aio.config import Reach, Settings
+from ucomm.aio.peer_connection import Word
+from ucomm.aio.transport import raw_input
+from ucomm.bootstrap.store.protocol import proof
+from ucomm.core.ucx import loader
 
 AS_BYTES, AS_OBJECT, OPAQUE, FOLLOWS = 3, 7, 255, 4
 PING, PONG = (struct.pack("<BQ", word, 0) for word in (Word.PING, Word.PONG))
@@ -45,12 +46,12 @@ class Stranger(forgery.Forger):
     """Goes through the handshake by hand, and then sends any envelope by a bare UCX worker."""
 
     def __init__(self):
-        self._ucp = ucx_library.load()
+        self._ucp = loader.load()
         self._ucp.ucp_am_send_nbx.restype = ctypes.c_ssize_t
         self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
         self._kept = [HeaderHandler(self._hear)]
         self.is_pinged = False
-        with ucx_library.defaults_applied(Settings()._defaults(Reach.HOST)):
+        with loader.defaults_applied(Settings()._defaults(Reach.HOST)):
             self.address = self._open()
 
     def _hear(self, _, header, length):
@@ -304,8 +305,10 @@ async def test_a_malformed_ucx_address_never_reaches_ucx(stranger):
 def test_each_format_of_ucx_address_is_sound_only_when_whole(options):
     workers = [Settings(options).new_worker(reach) for reach in (None, Reach.HOST)]
     for address in [worker.address for worker in workers]:
-        assert ucx_format.is_sound(address, address)
-        assert not any(ucx_format.is_sound(address[:cut], address) for cut in range(len(address)))
+        assert address_check.is_sound(address, address)
+        assert not any(
+            address_check.is_sound(address[:cut], address) for cut in range(len(address))
+        )
     for worker in workers:
         worker.leave()
 

@@ -11,7 +11,7 @@ from support.endpoints import EAGER, LARGE, SIZES, SMALL, in_loop, pair, pattern
 
 import ucomm
 from ucomm import aio
-from ucomm.aio import frames as frame_lists
+from ucomm.aio import multipart as frame_lists
 
 
 @pytest.fixture(autouse=True, params=["shm", "tcp"])

@@ -12,9 +12,10 @@ from support.endpoints import PRELUDE, accepting, in_loop, line_of
 from support.networks import Network, address, require_namespaces
 
 from ucomm import aio
-from ucomm.aio import handshake, hub, owners
-from ucomm.bootstrap import netlink
-from ucomm.bootstrap.wire import proof
+from ucomm._util import netlink
+from ucomm.aio import context, handshake
+from ucomm.aio import socket_owner as owners
+from ucomm.bootstrap.store.protocol import proof
 
 NOBODY = 65534
 
@@ -59,7 +60,7 @@ async def test_each_side_checks_the_other_before_ucx_starts(source, monkeypatch)
         writer.write(handshake.ANSWER.pack(bytes(16), ours, bytes(16), True))
         assert await reader.read(1) == handshake.FOREIGN
         writer.close()
-        assert accepted.empty() and not hub.get_hub().links
+        assert accepted.empty() and not context.get_hub().links
 
 
 def test_the_number_that_a_namespace_gives_all_outsiders_is_no_user(python):

@@ -30,7 +30,7 @@ from support.endpoints import (
 
 import ucomm
 from ucomm import aio
-from ucomm.aio import hub
+from ucomm.aio import context as hub
 
 on_routes = pytest.mark.parametrize("route", ROUTES)
 

@@ -5,15 +5,15 @@ import time
 
 import pytest
 
-from ucomm.bootstrap.environment import Membership, read_membership
-from ucomm.bootstrap.invitations import invited
-from ucomm.core.errors import ConfigError
+from ucomm.bootstrap.wireup.environment import Membership, read_membership
+from ucomm.bootstrap.wireup.store_exchange import invited
+from ucomm.errors import ConfigError
 
 BY_HAND = {"UCOMM_STORE": "[::1]:7", "UCOMM_RANK": "1", "UCOMM_SIZE": "3", "UCOMM_TOKEN": "t"}
 
 FAMILY = """
     import multiprocessing, os, subprocess, sys
-    from ucomm.bootstrap.environment import read_membership
+    from ucomm.bootstrap.wireup.environment import read_membership
 
     def report(who):
         membership = read_membership()
@@ -38,7 +38,7 @@ FAMILY = """
 
 SPAWNER = """
     import multiprocessing, os
-    from ucomm.bootstrap.environment import read_membership
+    from ucomm.bootstrap.wireup.environment import read_membership
 
     def report(variables):
         os.environ.update(variables)
@@ -145,7 +145,7 @@ def test_a_single_process_runs_alone(read, variables):
 
 @pytest.mark.parametrize("tasks", ["1", "2"])
 def test_a_task_of_srun_may_start_more_ranks_with_pytorchs_variables(python, tasks):
-    code = "from ucomm.bootstrap.environment import *; print(*read_membership()[1:])"
+    code = "from ucomm.bootstrap.wireup.environment import *; print(*read_membership()[1:])"
     task = ["sh", "-c", 'for r in 2 3; do RANK=$r WORLD_SIZE=4 "$@"; done; true', "task"]
     step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_PROCID": "0"}
     assert python(code, before=task, env=step).succeed() == "2 4\n3 4\n"
@@ -172,7 +172,7 @@ def test_children_of_a_rank_started_by_hand_run_alone(start, tmp_path):
 
 def test_a_rank_can_start_another_rank_by_hand(launch):
     code = f"""
-        show = "from ucomm.bootstrap.environment import *; print(read_membership().rank)"
+        show = "from ucomm.bootstrap.wireup.environment import *; print(read_membership().rank)"
         subprocess.run([sys.executable, "-c", show], env=os.environ | {BY_HAND})
     """
     assert launch(1, code).finish().out == "1\n"

@@ -75,7 +75,7 @@ def test_one_failure_ends_even_ranks_that_ignore_sigterm(launch, failure, status
 
 def test_the_cause_is_blamed_although_its_echo_exits_first(launch):
     code = """
-        from ucomm.core.errors import RankFailedError
+        from ucomm.errors import RankFailedError
         store = connect()
         if rank == 0:
             store.set("echo", b"%d" % os.getpid())
@@ -95,7 +95,7 @@ def test_the_cause_is_blamed_although_its_echo_exits_first(launch):
 def test_the_cause_is_blamed_although_it_is_slow_to_exit(launch):
     code = """
         import atexit
-        from ucomm.core.errors import RankFailedError
+        from ucomm.errors import RankFailedError
         store = connect()
         if rank == 0:
             store.get("failed")

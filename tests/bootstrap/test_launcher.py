@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from ucomm.bootstrap import cores
+from ucomm.bootstrap.launcher import cpu_binding
 from ucomm.run import main
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -86,7 +86,7 @@ def test_the_launcher_and_the_store_load_only_a_light_part_of_the_standard_libra
         before = set(sys.modules)
         import ucomm.run
         print(*set(sys.modules) - before)
-        import ucomm.bootstrap.environment, ucomm.bootstrap.store, ucomm.bootstrap.store_process
+        import ucomm.bootstrap.wireup.environment, ucomm.bootstrap.store.client, ucomm.bootstrap.store.daemon
         print(*{name.partition(".")[0] for name in set(sys.modules) - before})
         print(*sys.stdlib_module_names, "ucomm")
     """).finish()
@@ -109,7 +109,7 @@ def test_threads_are_divided_unless_the_user_set_them(launch):
     [(4, "", 4), (3, "max 100000", 5), (40, "", 1), (2, "400000 100000", 2), (2, "50 100", 1)],
 )
 def test_threads_follow_physical_cores_and_the_cpu_quota(size, quota, threads):
-    assert cores.threads_per_rank([[n, n + 16] for n in range(16)], size, quota) == threads
+    assert cpu_binding.threads_per_rank([[n, n + 16] for n in range(16)], size, quota) == threads
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_threads_follow_physical_cores_and_the_cpu_quota(size, quota, threads):
     ],
 )
 def test_ranks_get_whole_cores_before_they_share_one(size, shares):
-    assert cores.divide([[0, 4], [1, 5], [2, 6], [3]], size) == shares
+    assert cpu_binding.divide([[0, 4], [1, 5], [2, 6], [3]], size) == shares
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def placed(launch):
     """Start a job on two CPUs; return it and its ranks' CPUs. Only these jobs see its claims."""
     launcher = (
         f"import os, sys; os.sched_setaffinity(0, {CPUS[:2]}); import ucomm.run; "
-        f"ucomm.bootstrap.cores.CLAIM_PREFIX = 'test/{os.urandom(8).hex()}/'; "
+        f"ucomm.bootstrap.launcher.cpu_binding.CLAIM_PREFIX = 'test/{os.urandom(8).hex()}/'; "
         "sys.exit(ucomm.run.main())"
     )
 

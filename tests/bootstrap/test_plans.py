@@ -4,8 +4,8 @@
 def test_each_program_has_its_own_ranks_variables_and_directory(python, tmp_path):
     code = """
         import sys
-        from ucomm.bootstrap.launcher import Launcher
-        from ucomm.bootstrap.plan import Plan, Program
+        from ucomm.bootstrap.launcher.job import Launcher
+        from ucomm.bootstrap.launcher.job_spec import Plan, Program
 
         show = 'echo $UCOMM_RANK/$UCOMM_SIZE $UCOMM_APPNUM $0 $COLOUR "$(pwd)"'
         first = Program(["sh", "-c", show, "first"], 1)

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from ucomm.bootstrap.announcements import read_announcement
-from ucomm.bootstrap.boards import PrivateFile
+from ucomm.bootstrap.wireup.launcher_env import read_announcement
+from ucomm.bootstrap.wireup.oob import PrivateFile
 
 STEP = {
     "SLURM_CLUSTER_NAME": "first",
@@ -41,7 +41,7 @@ def place(python):
     """The rank and size that a process finds within a task of that step."""
 
     def place(step, variables, inside=""):
-        code = "from ucomm.bootstrap.environment import *; print((read_membership() or ())[1:3])"
+        code = "from ucomm.bootstrap.wireup.environment import *; print((read_membership() or ())[1:3])"
         task = ["sh", "-c", f'{inside} "$@"; exit $?', "task"]
         daemon = f"""exec -a 'slurmstepd: [8.{step}]' sh -c '"$@"; exit $?' - "$@" """
         return python(code, before=["bash", "-c", daemon, "-", *task], env=variables).succeed()
@@ -65,7 +65,7 @@ def test_a_launcher_within_the_batch_script_counts_though_it_says_what_the_submi
 
 
 def test_without_a_daemon_in_sight_a_step_larger_than_its_job_is_left_over(monkeypatch):
-    monkeypatch.setattr("ucomm.bootstrap.processes.ancestors", list)
+    monkeypatch.setattr("ucomm._util.processes.ancestors", list)
     monkeypatch.setattr("os.environ", STEP)
     assert read_announcement().size == 2
     monkeypatch.setattr("os.environ", STEP | {"SLURM_JOB_NUM_NODES": "1"})

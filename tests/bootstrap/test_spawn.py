@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from ucomm.comm.spawn import spawn
-from ucomm.core.errors import Error, RankFailedError, TimeoutError
+from ucomm.errors import Error, RankFailedError, TimeoutError
 
 LIMIT = 120
 

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ucomm.bootstrap import Store, wire
-from ucomm.core.errors import ClosedError, ConfigError, TimeoutError, TransportError
+from ucomm.bootstrap import Store
+from ucomm.bootstrap.store import protocol
+from ucomm.errors import ClosedError, ConfigError, TimeoutError, TransportError
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def arrivals(store, name, count):
     return int(str(caught.value).split("only ")[1].split()[0]) - 1
 
 
-@pytest.mark.parametrize("size", [0, 1, 70_000, wire.MAX_VALUE_BYTES])
+@pytest.mark.parametrize("size", [0, 1, 70_000, protocol.MAX_VALUE_BYTES])
 def test_values_come_back_whole(store, size):
     value = os.urandom(size)
     store.set("clé \0", value)
@@ -106,7 +107,7 @@ def test_a_barrier_forgets_callers_that_gave_up_or_left(store, pool, eventually)
         (lambda s: s.set("k", "text"), TypeError, "value is bytes"),
         (lambda s: s.set("k", 5), TypeError, "value is bytes"),
         (lambda s: s.set("k" * 5000, b""), ValueError, "at most 4096"),
-        (lambda s: s.set("k", bytes(wire.MAX_VALUE_BYTES + 1)), ValueError, "at most"),
+        (lambda s: s.set("k", bytes(protocol.MAX_VALUE_BYTES + 1)), ValueError, "at most"),
         (lambda s: s.add("k", 1.5), TypeError, "integer"),
         (lambda s: s.barrier("b", 0), ValueError, "positive"),
         (lambda s: s.get("k", timeout=-1), ValueError, "timeout"),
@@ -210,7 +211,7 @@ def test_a_forked_child_lets_go_of_the_sockets_and_the_parent_carries_on(python)
     done = python("""
         import os
         from ucomm.bootstrap import Store
-        from ucomm.core.errors import ClosedError
+        from ucomm.errors import ClosedError
         before = os.listdir("/proc/self/fd")
         with Store.serve() as store:
             if os.fork() == 0:

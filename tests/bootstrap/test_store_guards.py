@@ -9,22 +9,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ucomm.bootstrap import Store, server, wire
-from ucomm.bootstrap.address import bound_address, listen, parse_address
-from ucomm.bootstrap.table import Table
-from ucomm.core.errors import ConfigError, TimeoutError
+from ucomm.bootstrap import Store
+from ucomm.bootstrap.store import protocol, server
+from ucomm.bootstrap.store.address import bound_address, listen, parse_address
+from ucomm.bootstrap.store.kvs import Table
+from ucomm.errors import ConfigError, TimeoutError
 
-GREETING_BYTES = len(wire.MAGIC) + wire.NONCE_BYTES
+GREETING_BYTES = len(protocol.MAGIC) + protocol.NONCE_BYTES
 
 
 def connect(store):
     connection = socket.create_connection(parse_address(store.address), timeout=30)
-    return connection, connection.recv(GREETING_BYTES)[len(wire.MAGIC) :]
+    return connection, connection.recv(GREETING_BYTES)[len(protocol.MAGIC) :]
 
 
 def answer(store, challenge):
-    nonce = os.urandom(wire.NONCE_BYTES)
-    return nonce + wire.proof(store.token.encode(), b"client", challenge, nonce)
+    nonce = os.urandom(protocol.NONCE_BYTES)
+    return nonce + protocol.proof(store.token.encode(), b"client", challenge, nonce)
 
 
 def read_until_closed(connection):
@@ -37,8 +38,8 @@ def read_until_closed(connection):
 
 def test_requests_without_the_challenge_are_not_carried_out(store):
     connection, _ = connect(store)
-    connection.sendall(wire.pack_frame(wire.SET, [b"k", b"v"]) * 20)
-    assert read_until_closed(connection) in (wire.REFUSED, b"")
+    connection.sendall(protocol.pack_frame(protocol.SET, [b"k", b"v"]) * 20)
+    assert read_until_closed(connection) in (protocol.REFUSED, b"")
     assert store.delete("k") is False
 
 
@@ -47,26 +48,26 @@ def test_an_answer_to_one_challenge_does_not_fit_another(store):
     reply = answer(store, challenge)
     with first:
         first.sendall(reply)
-        assert first.recv(1) == wire.ADMITTED
+        assert first.recv(1) == protocol.ADMITTED
     second.sendall(reply)
-    assert read_until_closed(second) == wire.REFUSED
+    assert read_until_closed(second) == protocol.REFUSED
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        (wire.MAX_FRAME_BYTES + 1).to_bytes(4),
+        (protocol.MAX_FRAME_BYTES + 1).to_bytes(4),
         bytes(4),
-        wire.pack_frame(99),
-        wire.pack_frame(wire.SET, [b"only a key"]),
-        wire.pack_frame(wire.BARRIER, [b"b", b"many"]),
-        wire.pack_frame(wire.GET, [b"absent"]) * 2,
+        protocol.pack_frame(99),
+        protocol.pack_frame(protocol.SET, [b"only a key"]),
+        protocol.pack_frame(protocol.BARRIER, [b"b", b"many"]),
+        protocol.pack_frame(protocol.GET, [b"absent"]) * 2,
     ],
 )
 def test_a_bad_frame_ends_only_its_own_connection(store, data):
     connection, challenge = connect(store)
     connection.sendall(answer(store, challenge) + data)
-    assert len(read_until_closed(connection)) == 1 + wire.PROOF_BYTES
+    assert len(read_until_closed(connection)) == 1 + protocol.PROOF_BYTES
     store.set("absent", b"")
 
 
@@ -86,9 +87,11 @@ def test_silent_connections_are_limited_in_number_and_keep_nobody_out(store, mon
 
 
 def test_a_client_that_never_reads_is_not_heard_and_blocks_nobody(store, eventually):
-    store.set("large", bytes(wire.MAX_VALUE_BYTES))
+    store.set("large", bytes(protocol.MAX_VALUE_BYTES))
     connection, challenge = connect(store)
-    count_and_get = wire.pack_frame(wire.ADD, [b"n", b"1"]) + wire.pack_frame(wire.GET, [b"large"])
+    count_and_get = protocol.pack_frame(protocol.ADD, [b"n", b"1"]) + protocol.pack_frame(
+        protocol.GET, [b"large"]
+    )
     with connection:
         connection.sendall(answer(store, challenge) + count_and_get * 50)
         eventually(lambda: store.add("n", 0) > 0)
@@ -99,7 +102,11 @@ def test_a_client_that_never_reads_is_not_heard_and_blocks_nobody(store, eventua
     ("says", "kind", "text"),
     [
         (b"220 some other service\r\n", ConfigError, "not a ucomm store"),
-        (wire.MAGIC + bytes(16) + wire.ADMITTED + bytes(32), ConfigError, "could not prove"),
+        (
+            protocol.MAGIC + bytes(16) + protocol.ADMITTED + bytes(32),
+            ConfigError,
+            "could not prove",
+        ),
         (b"", TimeoutError, "no answer"),
     ],
 )
@@ -127,11 +134,11 @@ FRAMES = st.tuples(st.integers(0, 8), FIELDS)
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(st.lists(FRAMES), st.integers(1, 9))
 def test_frames_survive_being_cut_anywhere(frames, step):
-    data = b"".join(wire.pack_frame(*frame) for frame in frames)
+    data = b"".join(protocol.pack_frame(*frame) for frame in frames)
     buffer, taken = bytearray(), []
     for position in range(0, len(data), step):
         buffer += data[position : position + step]
-        while frame := wire.take_frame(buffer):
+        while frame := protocol.take_frame(buffer):
             taken.append(frame)
     assert (taken, buffer) == (frames, b"")
 
@@ -141,10 +148,10 @@ def test_frames_survive_being_cut_anywhere(frames, step):
 def test_damaged_requests_raise_nothing_but_protocol_errors(requests):
     table = Table(lambda client, reply: None)
     for client, frame, position, byte in requests:
-        data = bytearray(wire.pack_frame(*frame))
+        data = bytearray(protocol.pack_frame(*frame))
         data[position : position + 1] = [byte]
         try:
-            if request := wire.take_frame(data):
+            if request := protocol.take_frame(data):
                 table.handle(client, request)
-        except wire.ProtocolError:
+        except protocol.ProtocolError:
             table.withdraw(client)

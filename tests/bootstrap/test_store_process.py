@@ -6,10 +6,11 @@ import socket
 
 import pytest
 
-from ucomm.bootstrap import Store, store_process
-from ucomm.bootstrap.address import AddressInUseError, listen
-from ucomm.bootstrap.store_process import start_store_process
-from ucomm.core.errors import ConfigError
+from ucomm.bootstrap import Store
+from ucomm.bootstrap.store import daemon as store_process
+from ucomm.bootstrap.store.address import AddressInUseError, listen
+from ucomm.bootstrap.store.daemon import start_store_process
+from ucomm.errors import ConfigError
 
 
 def is_free(address):
@@ -25,7 +26,7 @@ def test_it_outlives_its_starter_and_ends_with_its_last_client(python, unused_ad
     starter = python(
         """
         import os, sys
-        from ucomm.bootstrap.store_process import start_store_process
+        from ucomm.bootstrap.store.daemon import start_store_process
         print(start_store_process(sys.argv[1], "token"), flush=True)
         try:
             os.wait()
@@ -76,7 +77,7 @@ def test_its_only_client_can_be_interrupted_and_carry_on(python):
     done = python("""
         import signal, time
         from ucomm.bootstrap import Store
-        from ucomm.bootstrap.store_process import start_store_process
+        from ucomm.bootstrap.store.daemon import start_store_process
         store = Store(start_store_process("127.0.0.1:0", "token"), "token")
         store.set("k", b"kept")
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -104,8 +105,8 @@ def test_it_waits_for_a_starter_that_others_have_overtaken(python, unused_addres
     code = f"""
         import sys, time
         from ucomm.bootstrap import Store
-        from ucomm.core import ucx_library
-        ucx_library.load()
+        from ucomm.core.ucx import loader
+        loader.load()
         import ucomm.{module} as starter
 
         def overtaken(address, token, timeout=None):

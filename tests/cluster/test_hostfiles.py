@@ -2,8 +2,8 @@
 
 import pytest
 
-from ucomm.bootstrap import hosts
-from ucomm.core.errors import ConfigError
+from ucomm.bootstrap.launcher import hostfile
+from ucomm.errors import ConfigError
 from ucomm.run import main
 
 
@@ -12,7 +12,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "hostfile"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return hosts.read_hostfile(str(path))
+        return hostfile.read_hostfile(str(path))
 
     return read
 
@@ -87,7 +87,7 @@ def test_a_bad_line_is_quoted_with_its_number(read, line, reason):
     ],
 )
 def test_ranks_fill_the_slots_in_order_and_then_spread_in_proportion(listed, size, layout):
-    assert hosts.deal(hosts.parse_hosts(listed), size) == layout
+    assert hostfile.deal(hostfile.parse_hosts(listed), size) == layout
 
 
 @pytest.mark.parametrize(

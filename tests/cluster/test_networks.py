@@ -7,10 +7,10 @@ import pytest
 from support.clusters import LAUNCHER, OWN_UCX, RING, RING_ON_TWO_HOSTS, lines
 from support.networks import obstacle_to_namespaces
 
-from ucomm.bootstrap import interfaces
-from ucomm.bootstrap.interfaces import Interface
-from ucomm.core import ucx_library
-from ucomm.core.errors import ConfigError
+from ucomm.bootstrap.wireup import interfaces
+from ucomm.bootstrap.wireup.interfaces import Interface
+from ucomm.core.ucx import loader as ucx_library
+from ucomm.errors import ConfigError
 
 CLUSTER = pytest.mark.cluster
 PRESENT = [
@@ -159,7 +159,7 @@ def test_a_host_without_the_named_interface_stops_the_job(launch):
 @CLUSTER
 def test_ranks_with_different_versions_stop_the_job(two_networks):
     job = {"UCOMM_STORE": "192.0.2.1:29400", "UCOMM_SIZE": "2", "UCOMM_TOKEN": "secret"}
-    codes = "join()", "import ucomm.core.version as own; own.VERSION = '9.9'; join()"
+    codes = "join()", "import ucomm._util.version as own; own.VERSION = '9.9'; join()"
     ranks = [
         two_networks.start(
             rank, sys.executable, two_networks.script(code), env=job | {"UCOMM_RANK": str(rank)}
@@ -174,8 +174,9 @@ def test_ranks_with_different_versions_stop_the_job(two_networks):
 def test_a_clusters_own_ucx_carries_a_job(launch):
     code = f"""
     import numpy as np
-    from ucomm.core import mappings, ucx_library
-    loaded = mappings.mapped_libraries("libuc")
+    from ucomm._util import proc_maps
+    from ucomm.core.ucx import loader as ucx_library
+    loaded = proc_maps.mapped_libraries("libuc")
     assert loaded and all(path.startswith({str(OWN_UCX.resolve())!r}) for path in loaded), loaded
     assert ucx_library._has_rdma_module()
     values = np.arange(1e6)

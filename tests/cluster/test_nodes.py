@@ -160,9 +160,9 @@ def test_waiting_ends_with_the_limit_or_a_signal(node, cluster):
 def test_a_signal_that_comes_as_the_store_starts_leaves_no_store(cluster, eventually):
     code = """
         from ucomm import run
-        from ucomm.bootstrap import store_process
-        start = store_process._start
-        store_process._start = lambda *a: (start(*a), signal.raise_signal(15))
+        from ucomm.bootstrap.store import daemon
+        start = daemon._start
+        daemon._start = lambda *a: (start(*a), signal.raise_signal(15))
         sys.exit(run.main("-n 1 --nnodes 2 --node-rank 0 --store 192.0.2.1:29400 -c 1".split()))
     """
     job = cluster.start(0, sys.executable, cluster.script(code), env={"UCOMM_TOKEN": "t"})

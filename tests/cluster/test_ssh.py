@@ -269,7 +269,7 @@ def test_another_interpreter_runs_the_ranks_only_if_its_version_is_the_same(laun
     shutil.copytree(Path(ucomm.__file__).parent, packages / "ucomm", ignore=lambda *_: ["cuda"])
     python = tmp_path / "bin/python"
     assert launch("say(sys.executable)", "--python", python).succeed() == f"{python}\n" * 2
-    version = packages / "ucomm/core/version.py"
+    version = packages / "ucomm/_util/version.py"
     version.write_text(version.read_text().replace(ucomm.__version__, "0.0.1.dev1"))
     line = last_line(launch("", "--python", python, hosts="host0,host2"))
     assert f"host host2: the Python at {python} has ucomm 0.0.1.dev1, but the launcher" in line

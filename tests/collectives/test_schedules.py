@@ -15,7 +15,7 @@ import pytest
 from support.schedule_checker import check
 
 from ucomm.collectives.algorithms import CATALOGUE, build
-from ucomm.collectives.schedule import Copy, Reduce
+from ucomm.collectives.algorithms.schedule import Copy, Reduce
 
 
 def log(count):

@@ -4,7 +4,7 @@ import pytest
 from support.schedule_checker import ScheduleError, check
 
 from ucomm.collectives.algorithms import build
-from ucomm.collectives.schedule import (
+from ucomm.collectives.algorithms.schedule import (
     INPUT,
     OUTPUT,
     Copy,

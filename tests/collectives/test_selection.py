@@ -2,7 +2,7 @@
 
 import pytest
 
-from ucomm.collectives.selection import Placement, by_size
+from ucomm.collectives.algorithms.selection import Placement, by_size
 
 
 @pytest.mark.parametrize("collective", ["bcast", "reduce"])

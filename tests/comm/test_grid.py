@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ucomm.comm.grid import Grid, Shift, Transfer
+from ucomm.runtime.cart import Grid, Shift, Transfer
 
 
 @pytest.mark.parametrize(

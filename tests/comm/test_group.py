@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ucomm.comm.group import Group
+from ucomm.runtime.group import Group
 
 
 def group(members, me="c"):

@@ -12,7 +12,7 @@ from support.ranks import FRAGMENTED, LARGE, PATIENCE, TINY, assert_same, noise,
 
 import ucomm
 from ucomm import ANY
-from ucomm.bootstrap.store_process import start_store_process
+from ucomm.bootstrap.store.daemon import start_store_process
 
 COLLIDING_KEYS = "4kmTdp31jBA", "iMliwc5TUJA"
 SIZES = [LARGE, TINY, FRAGMENTED, 0, LARGE, 300, FRAGMENTED, TINY, 8000, TINY]
@@ -172,7 +172,7 @@ def test_keys_are_exact(comm):
 
 @on_ranks(2)
 def test_keys_with_the_same_hash_stay_apart(comm):
-    from ucomm.comm.transfers import key_tag
+    from ucomm.runtime.p2p.requests import key_tag
 
     first, second = COLLIDING_KEYS
     assert key_tag(first.encode()) == key_tag(second.encode())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ucomm
-from ucomm.core import ucx_library
+from ucomm.core.ucx import loader as ucx_library
 
 UD_PACKET = 950  # what RoCE leaves at Ethernet's usual MTU
 
@@ -12,8 +12,8 @@ UD_PACKET = 950  # what RoCE leaves at Ethernet's usual MTU
 @pytest.fixture
 def plan():
     assert ucomm.Comm  # which loads UCX, as the following modules need
-    from ucomm.core.lanes import plan_send
-    from ucomm.core.worker import Worker
+    from ucomm.core.transport.lanes import plan_send
+    from ucomm.core.worker.worker import Worker
 
     settings = ucx_library.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
     worker = Worker(None, settings, False, 60)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from ucomm.core import layout as layouts
+from ucomm.core.datatype import layout as layouts
 
 MARGIN = 80
 BYTE, DOUBLE = layouts.run(1), layouts.run(8, 8)

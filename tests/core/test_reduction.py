@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.reference import UFUNCS
 
-from ucomm.core import reduction
+from ucomm.core.datatype import reduction
 
 OPS_BY_KIND = {
     "b": set(UFUNCS) - {"sum", "mean"},

@@ -13,7 +13,7 @@ from support.networks import Network
 from support.processes import LIMIT
 
 import ucomm
-from ucomm.core import ucx_library
+from ucomm.core.ucx import loader
 
 PROOF_BYTES = 272
 
@@ -31,17 +31,17 @@ def listening_ports():
 @pytest.fixture
 def settings(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
-    return ucx_library.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
+    return loader.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
 
 
 @pytest.fixture
 def rank(settings):
     """Make one of two ranks, which takes its ``peer`` for the other's address."""
     assert ucomm.Comm  # which loads UCX, as the following modules need
-    from ucomm.collectives.team import Team
+    from ucomm.collectives.tasks.team import Team
     from ucomm.comm.communicator import over
-    from ucomm.core.admission import without_key
-    from ucomm.core.worker import Worker
+    from ucomm.core.transport.admission import without_key
+    from ucomm.core.worker.worker import Worker
 
     workers = []
 
@@ -115,7 +115,7 @@ class BareWorker(forgery.Forger):
     """A UCX worker of another library's, which counts the envelopes that it gets."""
 
     def __init__(self):
-        self._ucp = ucx_library.load()
+        self._ucp = loader.load()
         self._ucp.ucp_am_send_nbx.restype = ctypes.c_ssize_t
         self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
         self.heard = []
@@ -132,7 +132,7 @@ class BareWorker(forgery.Forger):
 
 def test_other_users_of_ucx_in_the_process_need_no_key(rank, settings):
     rank(0, b"a")
-    with ucx_library.defaults_applied(settings):
+    with loader.defaults_applied(settings):
         sender, receiver = BareWorker(), BareWorker()
     sender.connect(receiver)
     sender.send(forgery.ENVELOPE, b"header")

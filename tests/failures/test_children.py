@@ -33,8 +33,8 @@ def test_workers_of_any_start_method_are_jobs_of_their_own(launch, transport):
 def test_forking_is_safe_while_other_threads_report_and_transfer(ranks):
     code = f"""{QUIET_FORKS}
     import threading
-    from ucomm.comm import watcher
-    watcher.report_interval = lambda size: 0.002  # so that forks meet the watcher at work
+    from ucomm.runtime import watchdog
+    watchdog.report_interval = lambda size: 0.002  # so that forks meet the watcher at work
     late, received = comm.dup(), []
     waiter = threading.Thread(target=lambda: received.append(late.recv(1 - rank)))
     waiter.start()

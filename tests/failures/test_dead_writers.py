@@ -245,8 +245,8 @@ def test_a_queue_works_although_its_first_writer_never_woke_the_reader(survivors
     code = """
         comm = ucomm.world()
         if rank == 1:
-            from ucomm.core import ucx_queues
-            queues = ucx_queues.new_queues(())
+            from ucomm.core.ucx import fifo_layout
+            queues = fifo_layout.new_queues(())
             assert [(queue.stride, queue.size) for queue in queues] == [(128, 64)] * 2
             for queue in queues:
                 ctypes.c_int64.from_address(queue.control).value = 1

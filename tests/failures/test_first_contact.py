@@ -9,13 +9,13 @@ PROGRAM = """
     import socket, sys, types
     import numpy as np, ucomm
     from ucomm import Comm
-    from ucomm.bootstrap import wire
-    from ucomm.collectives.team import Team
+    from ucomm.bootstrap.store import protocol as wire
+    from ucomm.collectives.tasks.team import Team
     from ucomm.comm.communicator import over
-    from ucomm.core import ucx_library
-    from ucomm.core.worker import Worker
+    from ucomm.core.ucx import loader
+    from ucomm.core.worker.worker import Worker
 
-    settings = ucx_library.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
+    settings = loader.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
     staying, leaving = [
         Worker(lambda identity: address, settings, True, 60, key=bytes(16)) for _ in range(2)]
     staying.add_job("job", 2, 0)

@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from ucomm.bootstrap import server, wire
-from ucomm.bootstrap.address import parse_address
-from ucomm.bootstrap.monitor import Monitor
+from ucomm.bootstrap.monitor.jobs import Monitor
+from ucomm.bootstrap.store import protocol, server
+from ucomm.bootstrap.store.address import parse_address
 
 SIZE = 4
 TEAM = list(range(SIZE))
@@ -59,19 +59,21 @@ def odd_request(rng):
     """It may pass for one of rank 2 or 3, but never for a well-formed abort."""
     rank = rng.choice([2, 3])
     documents = [
-        (wire.REPORT, report({"any": [5 - rank]})),
-        (wire.REPORT, report({"queue": "0"}, {"roll": "roll"}, queued=1)),
-        (wire.REPORT, report(queued=1) | {"parting": True, "waits": []}),
-        (wire.ROLL, {"name": "roll", "members": TEAM, "answer": 1, "last_try": False}),
+        (protocol.REPORT, report({"any": [5 - rank]})),
+        (protocol.REPORT, report({"queue": "0"}, {"roll": "roll"}, queued=1)),
+        (protocol.REPORT, report(queued=1) | {"parting": True, "waits": []}),
+        (protocol.ROLL, {"name": "roll", "members": TEAM, "answer": 1, "last_try": False}),
     ]
     code, document = rng.choice(documents)
-    data = bytearray(wire.pack_frame(code, [b"job", b"%d" % rank, damaged(document, rng)]))
+    data = bytearray(protocol.pack_frame(code, [b"job", b"%d" % rank, damaged(document, rng)]))
     if rng.random() < 0.1:
         data[rng.randrange(min(len(data), 16))] = rng.choice([0, 1, 8, 9, 10, 14, 99, 255])
     elif rng.random() < 0.2:
-        code = rng.choice([wire.ENROL, wire.START, wire.FAREWELL, wire.REPORT, wire.ROLL])
+        code = rng.choice(
+            [protocol.ENROL, protocol.START, protocol.FAREWELL, protocol.REPORT, protocol.ROLL]
+        )
         fields = [b"job", rng.choice(ODD_FIELDS[3:]), rng.choice(ODD_FIELDS)]
-        data = bytearray(wire.pack_frame(code, fields[: rng.choice([0, 1, 3, 3, 3])]))
+        data = bytearray(protocol.pack_frame(code, fields[: rng.choice([0, 1, 3, 3, 3])]))
     return data
 
 
@@ -84,20 +86,20 @@ class RunningJob:
         self.sent = {}
         self.monitor = Monitor(self.sent.__setitem__, lambda client, seconds: None)
         for rank in TEAM:
-            self.monitor.handle(rank, (wire.ENROL, [b"job", b"%d %d" % (rank, SIZE), b"86400"]))
-            self.monitor.handle(rank, (wire.START, []))
+            self.monitor.handle(rank, (protocol.ENROL, [b"job", b"%d %d" % (rank, SIZE), b"86400"]))
+            self.monitor.handle(rank, (protocol.START, []))
         self.sent.clear()
 
     def ask(self, rank, code, document):
         self.clock += 0.1
         self.monitor.handle("good", (code, [b"job", b"%d" % rank, json.dumps(document).encode()]))
-        return json.loads(wire.take_frame(bytearray(self.sent.pop("good")))[1][0])
+        return json.loads(protocol.take_frame(bytearray(self.sent.pop("good")))[1][0])
 
     def is_refused(self, data):
         try:
-            if request := wire.take_frame(bytearray(data)):
+            if request := protocol.take_frame(bytearray(data)):
                 self.monitor.handle("odd", request)
-        except wire.ProtocolError:
+        except protocol.ProtocolError:
             self.monitor.withdraw("odd")
             return True
         return False
@@ -112,22 +114,22 @@ def test_odd_requests_do_not_disturb_the_ranks_that_share_the_monitor(seed, monk
         for rank in 0, 1:
             waiting = report({"any": [1 - rank]})
             waiting["waits"][0]["serial"] = turn
-            job.ask(rank, wire.REPORT, waiting)
+            job.ask(rank, protocol.REPORT, waiting)
         deadlocked = set()
         for step in range(40):
             refusals += job.is_refused(odd_request(rng))
-            verdict = job.ask(step % 2, wire.REPORT, None)
+            verdict = job.ask(step % 2, protocol.REPORT, None)
             if verdict and verdict["kind"] == "deadlock" and verdict["serials"] == [turn]:
                 deadlocked.add(step % 2)
         for rank in 2, 3:  # what they were said to do may have put the verdict off
-            job.ask(rank, wire.REPORT, report() | {"waits": []})
+            job.ask(rank, protocol.REPORT, report() | {"waits": []})
         for step in range(12):
-            verdict = job.ask(step % 2, wire.REPORT, None)
+            verdict = job.ask(step % 2, protocol.REPORT, None)
             if verdict and verdict["kind"] == "deadlock":
                 deadlocked.add(step % 2)
         assert deadlocked == {0, 1}
         roll = {"name": "roll", "members": TEAM, "answer": 1, "last_try": True}
-        assert "answers" in job.ask(0, wire.ROLL, roll)
+        assert "answers" in job.ask(0, protocol.ROLL, roll)
     job.clock += 1
     job.monitor.flush_if_due()
     assert not job.sent.keys() & {0, 1}, "a bulletin went out"
@@ -138,21 +140,21 @@ def test_odd_requests_do_not_disturb_the_ranks_that_share_the_monitor(seed, monk
 @pytest.mark.parametrize(
     ("code", "fields"),
     [
-        (wire.ENROL, [b"job", b"1 4", b"60"]),
-        (wire.ENROL, [b"job", b"4 5", b"60"]),
-        (wire.ENROL, [b"other", b"0 2147483647", b"60"]),
-        (wire.ENROL, [b"other", b"0 1", b"nan"]),
-        (wire.ENROL, [bytes(wire.MAX_KEY_BYTES + 1), b"0 1", b"60"]),
-        (wire.ABORT, [b"job", b"4", b"1"]),
-        (wire.ABORT, [b"job", b"0", b"256"]),
-        (wire.ABORT, [b"other", b"0", b"1"]),
-        (wire.REPORT, [b"job", b"0", b"[" + b"[]," * 10**6 + b"0]"]),
+        (protocol.ENROL, [b"job", b"1 4", b"60"]),
+        (protocol.ENROL, [b"job", b"4 5", b"60"]),
+        (protocol.ENROL, [b"other", b"0 2147483647", b"60"]),
+        (protocol.ENROL, [b"other", b"0 1", b"nan"]),
+        (protocol.ENROL, [bytes(protocol.MAX_KEY_BYTES + 1), b"0 1", b"60"]),
+        (protocol.ABORT, [b"job", b"4", b"1"]),
+        (protocol.ABORT, [b"job", b"0", b"256"]),
+        (protocol.ABORT, [b"other", b"0", b"1"]),
+        (protocol.REPORT, [b"job", b"0", b"[" + b"[]," * 10**6 + b"0]"]),
     ],
     ids=range(9),
 )
 def test_a_request_out_of_bounds_is_refused_in_little_memory(code, fields, monkeypatch):
     job = RunningJob(monkeypatch)
-    data = wire.pack_frame(code, fields)
+    data = protocol.pack_frame(code, fields)
     tracemalloc.start()
     try:
         assert job.is_refused(data)
@@ -176,10 +178,10 @@ def test_a_job_goes_on_while_its_store_is_pestered(by_hand, unused_address):
     def connect(key=None):
         connection = socket.create_connection(parse_address(unused_address), timeout=30)
         stack.enter_context(connection)
-        greeting = connection.recv(len(wire.MAGIC) + wire.NONCE_BYTES, socket.MSG_WAITALL)
+        greeting = connection.recv(len(protocol.MAGIC) + protocol.NONCE_BYTES, socket.MSG_WAITALL)
         if key is not None:
-            nonces = greeting[len(wire.MAGIC) :], bytes(wire.NONCE_BYTES)
-            connection.sendall(nonces[1] + wire.proof(key, b"client", *nonces))
+            nonces = greeting[len(protocol.MAGIC) :], bytes(protocol.NONCE_BYTES)
+            connection.sendall(nonces[1] + protocol.proof(key, b"client", *nonces))
         return connection
 
     def send_and_await_end(connection, data):
@@ -190,12 +192,16 @@ def test_a_job_goes_on_while_its_store_is_pestered(by_hand, unused_address):
 
     garbage = random.Random(0).randbytes(1 << 20)
     with ExitStack() as stack:
-        assert connect(b"a guess").recv(100) == wire.REFUSED
+        assert connect(b"a guess").recv(100) == protocol.REFUSED
         send_and_await_end(connect(), garbage)
         send_and_await_end(connect(b"secret"), garbage)
         send_and_await_end(connect(b"secret"), b"\xff" * 4 + garbage)
-        send_and_await_end(connect(b"secret"), wire.pack_frame(wire.REPORT, [b"0", b"1", b"{}"]))
-        send_and_await_end(connect(b"secret"), wire.pack_frame(wire.ENROL, [b"0", b"1 3", b"9"]))
+        send_and_await_end(
+            connect(b"secret"), protocol.pack_frame(protocol.REPORT, [b"0", b"1", b"{}"])
+        )
+        send_and_await_end(
+            connect(b"secret"), protocol.pack_frame(protocol.ENROL, [b"0", b"1 3", b"9"])
+        )
         silent = [connect() for _ in range(server.MAX_STRANGERS + 20)]
         assert silent[0].recv(1) == b""
         for rank in ranks:

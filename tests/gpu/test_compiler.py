@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ucomm.core.cuda import compiler
-from ucomm.core.errors import ConfigError, TransportError
-from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
+from ucomm.core.cuda import nvrtc as compiler
+from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
+from ucomm.errors import ConfigError, TransportError
 
 pytestmark = pytest.mark.gpu
 
@@ -160,7 +160,7 @@ def test_errors_name_the_call_and_carry_the_log():
 def test_without_nvrtc_the_error_says_what_to_install():
     code = """if True:
         import sys
-        from ucomm.core.cuda import compiler
+        from ucomm.core.cuda import nvrtc as compiler
         assert "cuda.bindings" not in sys.modules
         sys.modules["cuda.bindings.nvrtc"] = None
         compiler.image("copy_runs", (8, 0))

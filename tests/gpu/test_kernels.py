@@ -11,8 +11,8 @@ import pytest
 from support.device_process import DeviceProcess
 from support.kernel_arguments import MOST_FOLDS, fold_arguments, padded
 
-from ucomm.core.cuda import compiler
-from ucomm.core.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
+from ucomm.core.cuda import nvrtc
+from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
 
 pytestmark = pytest.mark.gpu
 
@@ -49,7 +49,7 @@ def loaded(kernel):
         )
         for part in ("MAJOR", "MINOR")
     )
-    module = call("cuModuleLoadData", compiler.image(kernel, capability))
+    module = call("cuModuleLoadData", nvrtc.image(kernel, capability))
     function = call("cuModuleGetFunction", module, kernel.encode())
 
     def launch(memory, pack_arguments, grid, threads):

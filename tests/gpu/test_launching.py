@@ -7,7 +7,7 @@ from support import simulator
 from support.device_process import device_environment
 
 import ucomm
-from ucomm.bootstrap.gpus import sharing_variables
+from ucomm.bootstrap.launcher.gpu_binding import sharing_variables
 
 pytestmark = pytest.mark.gpu
 

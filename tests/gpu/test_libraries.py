@@ -11,9 +11,9 @@ import pytest
 from support.device_process import DeviceProcess
 from support.devices import LIBRARIES, DLPack, Interface, driver, get, put, use_device, values
 
-from ucomm.core import arrays
-from ucomm.core.cuda import libraries
-from ucomm.core.errors import ConfigError
+from ucomm.core.arrays import device_arrays
+from ucomm.core.arrays import host_arrays as arrays
+from ucomm.errors import ConfigError
 
 pytestmark = pytest.mark.gpu
 
@@ -34,7 +34,7 @@ def no_stream():
 def export_interface(writable=False, **changes):
     interface = {key: value for key, value in (VALID | changes).items() if value is not ...}
     exporter = types.SimpleNamespace(__cuda_array_interface__=interface)
-    return libraries.export(exporter, libraries.library_of(exporter), no_stream, writable)
+    return device_arrays.export(exporter, device_arrays.library_of(exporter), no_stream, writable)
 
 
 def test_an_interface_is_read():
@@ -85,10 +85,10 @@ def test_dlpack_is_asked_for_a_version_first():
         (lambda stream: stream, 77),
     ]:
         exporter = types.SimpleNamespace(__dlpack__=method)
-        exported = libraries.export(exporter, "cupy", lambda: 77, False)
+        exported = device_arrays.export(exporter, "cupy", lambda: 77, False)
         assert (exported.capsule, exported.streams, exported.owner) == (capsule, (77,), exporter)
     with pytest.raises(TypeError, match="has neither"):
-        libraries.export(object(), "cupy", lambda: 77, False)
+        device_arrays.export(object(), "cupy", lambda: 77, False)
 
 
 @pytest.mark.parametrize("library", NAMES)
@@ -96,7 +96,7 @@ def test_a_missing_library_is_named(monkeypatch, library):
     for module in (library, "numba.cuda"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ConfigError, match=f"of {library}: pip install"):
-        libraries.allocate(library, (1,), np.dtype("f4"), False, 0, None, no_stream)
+        device_arrays.allocate(library, (1,), np.dtype("f4"), False, 0, None, no_stream)
 
 
 def pointer_of(exported):
@@ -121,11 +121,11 @@ def allocations_can_be_written(library):
             wanted = np.arange(1, np.prod(shape) + 1).astype(dtype).reshape(shape)
             bfloat16 = dtype is ml_dtypes.bfloat16
             dtype = np.dtype(np.uint16 if bfloat16 else dtype)
-            array, exported = libraries.allocate(
+            array, exported = device_arrays.allocate(
                 library, shape, dtype, bfloat16, device, None, lambda ours=ours: ours
             )
-            assert libraries.library_of(array) == library
-            assert arrays.is_on_device(array) and libraries.can_be_sliced(array)
+            assert device_arrays.library_of(array) == library
+            assert arrays.is_on_device(array) and device_arrays.can_be_sliced(array)
             if exported.capsule is None:
                 assert exported[1:6] == (shape, None, dtype, bfloat16, False)
             if wanted.size:
@@ -142,7 +142,9 @@ def allocations_can_be_written(library):
             assert host.dtype == wanted.dtype and np.array_equal(host, wanted)
     use_device(0)
     with pytest.raises(MemoryError):
-        libraries.allocate(library, (1 << 20, 1 << 20), np.dtype("f4"), False, 0, None, lambda: 1)
+        device_arrays.allocate(
+            library, (1 << 20, 1 << 20), np.dtype("f4"), False, 0, None, lambda: 1
+        )
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -155,16 +157,18 @@ def streams_follow_the_caller():
     import torch
 
     def allocate(library, streams):
-        return libraries.allocate(library, (3,), np.dtype("f4"), False, 0, streams, no_stream)
+        return device_arrays.allocate(library, (3,), np.dtype("f4"), False, 0, streams, no_stream)
 
     use_device(0)
     cupy_stream, torch_stream = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()
     handles = {"cupy": cupy_stream.ptr, "torch": torch_stream.cuda_stream}
     made = {library: allocate(library, None)[0] for library in handles}
     with cupy_stream, torch.cuda.stream(torch_stream):
-        snapshot = libraries.current_streams(0)
+        snapshot = device_arrays.current_streams(0)
         for library, handle in handles.items():
-            assert libraries.export(made[library], library, no_stream, True).streams == (handle,)
+            assert device_arrays.export(made[library], library, no_stream, True).streams == (
+                handle,
+            )
             assert allocate(library, None)[1].streams == (handle,)
     with ThreadPoolExecutor(1) as other_thread:
         for library, handle in handles.items():
@@ -186,8 +190,8 @@ def naming(answer):
 
 def test_a_stream_is_read_by_either_form_of_the_protocol():
     for handle, expected in (0, 1), (1, 1), (2, 2), (np.uint64(77), 77):
-        assert libraries.stream_handle(naming((0, handle))) == expected
-        assert libraries.stream_handle(naming(lambda _, handle=handle: (0, handle))) == expected
+        assert device_arrays.stream_handle(naming((0, handle))) == expected
+        assert device_arrays.stream_handle(naming(lambda _, handle=handle: (0, handle))) == expected
 
 
 @pytest.mark.parametrize(
@@ -202,7 +206,7 @@ def test_a_stream_is_read_by_either_form_of_the_protocol():
 )
 def test_what_is_no_stream_is_refused(stream, cause):
     with pytest.raises(TypeError, match=cause):
-        libraries.stream_handle(stream)
+        device_arrays.stream_handle(stream)
 
 
 def streams_have_handles():
@@ -214,9 +218,9 @@ def streams_have_handles():
     ours, theirs, numbas = cupy.cuda.Stream(), torch.cuda.Stream(), cuda.stream()
     streams = [ours, theirs, numbas, cupy.cuda.Stream.ptds, cuda.per_thread_default_stream()]
     expected = [ours.ptr, theirs.cuda_stream, int(numbas), 2, 2]
-    assert list(map(libraries.stream_handle, streams)) == expected
+    assert list(map(device_arrays.stream_handle, streams)) == expected
     for default in cupy.cuda.Stream.null, torch.cuda.default_stream(), cuda.default_stream():
-        assert libraries.stream_handle(default) == 1
+        assert device_arrays.stream_handle(default) == 1
 
 
 @pytest.mark.numba
@@ -230,27 +234,27 @@ def a_given_stream_replaces_the_current_one(library):
     import cupy
 
     def allocate(streams):
-        return libraries.allocate(library, (777,), np.dtype("f4"), False, 0, streams, no_stream)
+        return device_arrays.allocate(library, (777,), np.dtype("f4"), False, 0, streams, no_stream)
 
     use_device(0)
     put(values(3), library)
     ours = int(driver("cuStreamCreate", 1))
     for handle in ours, 1, 2:
         with warnings.catch_warnings(action="error"):
-            array, exported = allocate(libraries.streams_for(handle, 0))
+            array, exported = allocate(device_arrays.streams_for(handle, 0))
         assert exported.streams == (handle,)
-        assert libraries.export(array, library, no_stream, False, ours).streams == (ours,)
+        assert device_arrays.export(array, library, no_stream, False, ours).streams == (ours,)
     assert cupy.cuda.get_current_stream().ptr == 0
-    per_thread = libraries.streams_for(2, 0)
+    per_thread = device_arrays.streams_for(2, 0)
     with ThreadPoolExecutor(1, initializer=use_device, initargs=[0]) as other_thread:
         assert other_thread.submit(allocate, per_thread).result()[1].streams == (1,)
     if library in ("cupy", "torch"):  # whose pools keep freed memory for its stream
-        freed = allocate(libraries.streams_for(ours, 0))[1].pointer
+        freed = allocate(device_arrays.streams_for(ours, 0))[1].pointer
         assert allocate(None)[1].pointer != freed
-        assert allocate(libraries.streams_for(ours, 0))[1].pointer == freed
+        assert allocate(device_arrays.streams_for(ours, 0))[1].pointer == freed
     for foreign in Interface, DLPack:
         exporter = foreign(put(values(3), "cupy"))
-        assert libraries.export(exporter, "cupy", no_stream, True, ours).streams == (ours,)
+        assert device_arrays.export(exporter, "cupy", no_stream, True, ours).streams == (ours,)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -266,7 +270,7 @@ def cupy_arrays_are_described_as_by_their_interface():
             exporter = Interface(view)
             exporter.dtype = view.dtype
             direct, general = (
-                libraries.export(x, "cupy", no_stream, True) for x in (view, exporter)
+                device_arrays.export(x, "cupy", no_stream, True) for x in (view, exporter)
             )
             assert direct[:8] == general[:8] and direct.owner is view
 
@@ -288,7 +292,7 @@ def usual_arrays_take_the_short_way():
     stream = torch.cuda.Stream()
     torch._C = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda _: stream.cuda_stream)
     made = {library: put(values(3), library) for library in ("cupy", "torch")}
-    assert list(map(libraries.library_of, made.values())) == list(made)
+    assert list(map(device_arrays.library_of, made.values())) == list(made)
     with (
         mock.patch.object(cupy.ndarray, "__cuda_array_interface__", property(refuse)),
         mock.patch.object(cupy.cuda.Stream, "use", refuse),
@@ -298,9 +302,11 @@ def usual_arrays_take_the_short_way():
     ):
         for (library, x), handle in zip(made.items(), [1, stream.cuda_stream], strict=True):
             assert arrays.is_on_device(x)
-            assert libraries.export(x, library, no_stream, True).streams == (handle,)
-            snapshot = libraries.current_streams(0)
-            new = libraries.allocate(library, (3,), np.dtype("f4"), False, 0, snapshot, no_stream)
+            assert device_arrays.export(x, library, no_stream, True).streams == (handle,)
+            snapshot = device_arrays.current_streams(0)
+            new = device_arrays.allocate(
+                library, (3,), np.dtype("f4"), False, 0, snapshot, no_stream
+            )
             assert new[1].streams == (handle,)
 
 
@@ -349,31 +355,31 @@ def views_are_described():
     host = np.arange(24, dtype=np.float32).reshape(4, 6)
     tensor = torch.from_numpy(host).to("cuda")
     for whole in (cupy.asarray(host), tensor.requires_grad_(), cuda.to_device(host)):
-        library = libraries.library_of(whole)
-        start = libraries.export(whole, library, no_stream, True).pointer
-        exported = libraries.export(whole[1:, ::2], library, no_stream, True)
+        library = device_arrays.library_of(whole)
+        start = device_arrays.export(whole, library, no_stream, True).pointer
+        exported = device_arrays.export(whole[1:, ::2], library, no_stream, True)
         assert exported[:7] == (start + 24, (3, 3), (24, 8), np.float32, False, False, (1,))
     assert arrays.is_on_device(torch.nn.Parameter(tensor))
     assert not any(map(arrays.is_on_device, [torch.from_numpy(host), host, None, tensor.shape]))
     with pytest.raises(BufferError, match="on cpu"):
-        libraries.export(torch.from_numpy(host), "torch", no_stream, False)
+        device_arrays.export(torch.from_numpy(host), "torch", no_stream, False)
 
     lazy = torch.from_numpy(np.array([1 + 2j])).to("cuda").conj()
-    resolved, seen = libraries.export(lazy, "torch", no_stream, False), np.zeros(1, complex)
+    resolved, seen = device_arrays.export(lazy, "torch", no_stream, False), np.zeros(1, complex)
     del lazy
     lazy = torch.from_numpy(np.array([3 + 4j])).to("cuda").conj()  # in any memory that is free
     driver("cuMemcpyDtoH", seen.ctypes.data, resolved.pointer, seen.nbytes)
     assert seen == 1 - 2j
     with pytest.raises(ValueError, match="lazily conjugated"):
-        libraries.export(lazy, "torch", no_stream, True)
+        device_arrays.export(lazy, "torch", no_stream, True)
 
     array, stream = cuda.to_device(host), cuda.stream()
-    bound = libraries.export(array.bind(stream), "numba", no_stream, True)
+    bound = device_arrays.export(array.bind(stream), "numba", no_stream, True)
     assert set(bound.streams) == {1, int(stream)}
     default = array.bind(cuda.default_stream())
-    assert libraries.export(default, "numba", no_stream, True).streams == (1,)
+    assert device_arrays.export(default, "numba", no_stream, True).streams == (1,)
     broadcast = type(array)((5, 6), (0, 4), host.dtype, gpu_data=array.gpu_data)
-    assert libraries.export(broadcast, "numba", no_stream, False).strides == (0, 4)
+    assert device_arrays.export(broadcast, "numba", no_stream, False).strides == (0, 4)
 
 
 @pytest.mark.numba
@@ -387,15 +393,15 @@ def jax_is_immutable_and_never_truncates():
     use_device(0)
     ours, host, seen = int(driver("cuStreamCreate", 1)), np.arange(6, dtype="f4"), np.zeros(6, "f4")
     array = jax.device_put(host)
-    exported = libraries.export(array, "jax", lambda: ours, False)
+    exported = device_arrays.export(array, "jax", lambda: ours, False)
     assert exported.read_only and exported.streams == (ours,)
     driver("cuMemcpyDtoHAsync", seen.ctypes.data, pointer_of(exported), seen.nbytes, ours)
     driver("cuStreamSynchronize", ours)
     assert np.array_equal(seen, host)
     with pytest.raises(ValueError, match="read-only JAX array"):
-        libraries.export(array, "jax", no_stream, True)
+        device_arrays.export(array, "jax", no_stream, True)
     with pytest.raises(TypeError, match="float64 down to float32"):
-        libraries.allocate("jax", (1,), np.dtype("f8"), False, 0, None, no_stream)
+        device_arrays.allocate("jax", (1,), np.dtype("f8"), False, 0, None, no_stream)
 
 
 @pytest.mark.jax
@@ -404,11 +410,11 @@ def test_jax_is_immutable_and_never_truncates(run):
 
 
 def a_snapshot_starts_nothing():
-    assert libraries.current_streams(0) == {}
+    assert device_arrays.current_streams(0) == {}
     assert not set(NAMES) & set(sys.modules)
     import torch
 
-    assert libraries.current_streams(0) == {}
+    assert device_arrays.current_streams(0) == {}
     assert not torch.cuda.is_initialized()
 
 

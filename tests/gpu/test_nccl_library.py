@@ -30,7 +30,7 @@ TABLE = [*TABLE.split(), "async_error", "abort"]
 
 def exported(name):
     """The address of something that nccl.pxd declares."""
-    from ucomm.core.cuda import nccl as module
+    from ucomm.core.cuda.nccl import nccl as module
 
     capsule, api = module.__pyx_capi__[name], ctypes.pythonapi
     label = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
@@ -50,7 +50,7 @@ def error_for(name, status):
 
 
 def unique_id():
-    from ucomm.core.cuda import nccl as module
+    from ucomm.core.cuda.nccl import nccl as module
 
     return module.unique_id()
 
@@ -139,7 +139,7 @@ def on_ranks(size, *cases):
 # ---- Finding the library ----
 
 SHOW = """
-    from ucomm.core.cuda import nccl
+    from ucomm.core.cuda.nccl import nccl
     print(nccl.load(), nccl.version())
     print(*{line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line})
 """

@@ -150,7 +150,7 @@ def test_a_function_that_workers_cannot_import_harms_none(job, monkeypatch, tmp_
 
 
 def test_another_version_on_the_workers_is_refused(make_job, monkeypatch):
-    monkeypatch.setattr("ucomm.core.version.VERSION", "0.0.1")
+    monkeypatch.setattr("ucomm._util.version.VERSION", "0.0.1")
     with pytest.raises(ucomm.ConfigError, match=r"worker tcp://\S+ has ucomm .*install 0\.0\.1"):
         make_job()
 

@@ -121,7 +121,7 @@ def test_each_ranks_failure_is_reported_causes_first(suite):
     assert (
         kind == "failure" and "Failed: rank 1: assert (1 * 7) == 0\nrank 2: assert (2 * 7)" in text
     )
-    assert "\nrank 0: ucomm.core.errors.RankFailedError: barrier" in text
+    assert "\nrank 0: ucomm.errors.RankFailedError: barrier" in text
     assert ">       assert comm.rank * 7 == 0" in text
     for rank in range(3):
         assert f"said by {rank}" in output and f"logged by {rank}" in output

@@ -306,7 +306,7 @@ def test_a_job_forms_on_a_store_that_holds_the_remains_of_failed_attempts(on_tor
 
 def test_within_a_host_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
     def form(rank):
-        from ucomm.comm.insides import job_of
+        from ucomm.comm.create_group import job_of
         from ucomm.integrations.torch.forming import form_job
 
         store = mock.Mock(wraps=dist.PrefixStore("private", dist.group.WORLD.get_group_store()))

@@ -44,7 +44,7 @@ def test_four_variables_make_a_job_whose_store_then_ends(by_hand, unused_address
 
 
 def test_under_the_launcher_no_rank_tries_to_start_a_store(launch):
-    code = "import ucomm; ucomm.world(); print('ucomm.bootstrap.store_process' in sys.modules)"
+    code = "import ucomm; ucomm.world(); print('ucomm.bootstrap.store.daemon' in sys.modules)"
     assert launch(2, code).succeed() == "False\nFalse\n"
 
 

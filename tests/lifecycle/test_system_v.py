@@ -5,7 +5,7 @@ import sys
 import pytest
 from support.networks import ISOLATED, require_namespaces
 
-from ucomm.bootstrap.this_host import share_segments_only
+from ucomm._util.host_id import share_segments_only
 
 MODES = """
     def modes():
@@ -42,7 +42,7 @@ def test_so_are_an_endpoints_with_a_ucx_that_was_loaded_before(python):
 
 def test_a_ucx_whose_segments_cannot_be_made_private_makes_none(launch):
     code = """
-    from ucomm.core import private_segments
+    from ucomm.core.ucx import private_segments
     private_segments.make_private = lambda _: False
     import ucomm
     comm = ucomm.world()

@@ -5,8 +5,10 @@ import os
 
 import pytest
 
-from ucomm.core import ucx_config, ucx_library, ucx_queues
-from ucomm.core.ucx_transports import narrow
+from ucomm.core.ucx import config as ucx_config
+from ucomm.core.ucx import fifo_layout
+from ucomm.core.ucx import loader as ucx_library
+from ucomm.core.ucx.tls import narrow
 
 SHOW_ROUTES = """
     import ucomm
@@ -80,8 +82,8 @@ UCX_KEEPALIVE_NUM_EPS=7
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "ucx.conf").write_text(text)
     code = """
-        from ucomm.aio.inquiries import current_settings
-        from ucomm.core.ucx_config import given
+        from ucomm.aio.ucx_info import current_settings
+        from ucomm.core.ucx.config import given
         names = "TLS MAX_RNDV_RAILS MAX_EAGER_RAILS KEEPALIVE_NUM_EPS MAX_RMA_RAILS".split()
         print(*map(given, names))
         print(*map(current_settings().get, names))
@@ -149,13 +151,13 @@ def test_a_device_that_ucx_does_not_use_changes_nothing(rdma_defaults, monkeypat
 
 
 def test_the_queues_of_a_ucx_that_was_not_checked_are_left_alone(python):
-    assert ucx_queues._version() <= ucx_queues._NEWEST_CHECKED, "check this UCX, and raise that"
+    assert fifo_layout._version() <= fifo_layout._NEWEST_CHECKED, "check this UCX, and raise that"
     code = """
         import ucomm
-        from ucomm.core import ucx_queues
+        from ucomm.core.ucx import fifo_layout
         ucomm.world()
-        print(len(ucx_queues.new_queues(())))
-        ucx_queues._version = lambda: (1, 23)
-        print(len(ucx_queues.new_queues(())))
+        print(len(fifo_layout.new_queues(())))
+        fifo_layout._version = lambda: (1, 23)
+        print(len(fifo_layout.new_queues(())))
     """
     assert python(code).succeed() == "2\n0\n"

@@ -61,7 +61,7 @@ def test_numbers_stand_for_objects_until_they_are_freed(comm):
 @on_one_rank
 def test_ucomms_errors_become_mpis_and_stay_their_own(comm):
     from ucomm import MPI
-    from ucomm.MPI.errors import translate
+    from ucomm.MPI._base.errors import translate
 
     codes = {
         ucomm.RankFailedError("gone", [2]): MPI.ERR_PROC_FAILED,

@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "profiling.md"
 LATE = """
 def be_late(late, waiting):
     import threading
-    from ucomm.comm.meters import under_way
+    from ucomm.profiling.wrappers import under_way
     def tell():
         while not under_way:
             time.sleep(0.001)

@@ -13,8 +13,8 @@ from support.clusters import LAUNCHER, Cluster
 from support.profiles import calls, events, report_of
 from support.short_jobs import JOIN
 
-from ucomm.bootstrap.profiles.clocks import Clocks, Reading
-from ucomm.bootstrap.profiles.timeline import open_trace
+from ucomm.profiling.report.clocks import Clocks, Reading
+from ucomm.profiling.report.timeline import open_trace
 
 ODD = '"}],\\ \n\0</script> é \U0001f600 %s {0}'
 

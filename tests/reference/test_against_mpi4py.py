@@ -9,7 +9,7 @@ from support.reference import on_jobs
 from support.reference_runs import compare
 from support.windows import KINDS
 
-from ucomm.collectives import selection
+from ucomm.collectives.algorithms import selection
 
 SIZES = (1, 2, 3, 4, 7)
 

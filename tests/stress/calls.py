@@ -11,7 +11,7 @@ import numpy as np
 
 import ucomm
 from stress.steps import same
-from ucomm.collectives import selection
+from ucomm.collectives.algorithms import selection
 
 MIX = []
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "bxor": np.bitwise_xor}

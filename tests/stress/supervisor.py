@@ -21,8 +21,8 @@ from pathlib import Path
 import ucomm
 from stress import leftovers, rank
 from stress.plans import FAILURE_SECONDS, Event
-from ucomm.bootstrap.monitor_client import ask_for_dumps
-from ucomm.bootstrap.stray_segments import remove_stray_segments
+from ucomm.bootstrap.launcher.shm_cleanup import remove_stray_segments
+from ucomm.bootstrap.store.monitor_client import ask_for_dumps
 
 # By how much the least of a job's last quarter may exceed the most of its second one.
 SLACK = {"descriptors": 1, "objects": 5000, "heap": 2 << 20}

@@ -16,8 +16,8 @@ import threading
 import time
 
 from ucomm.bootstrap import Store
-from ucomm.bootstrap.store_process import start_store_process
-from ucomm.comm import rendezvous
+from ucomm.bootstrap.store.daemon import start_store_process
+from ucomm.runtime import rendezvous
 
 RANKS_PER_HOST = 8
 _ADDRESS_BYTES = 300  # about what UCX's take

@@ -6,7 +6,7 @@ import struct
 from types import SimpleNamespace
 
 import ucomm
-from ucomm.core import ucx_library
+from ucomm.core.ucx import loader
 
 ENVELOPE, FRAGMENT, CONTROL = range(3)
 GREETING, CREDIT, NOTICE, LEAVING, DISCARDING, CLOSED, ABORTING = range(7)
@@ -26,17 +26,15 @@ class Forger:
 
     def __init__(self, size):
         assert ucomm.Comm  # which loads UCX, as the following modules need
-        from ucomm.core.admission import open_with_key
-        from ucomm.core.worker import Worker
+        from ucomm.core.transport.admission import open_with_key
+        from ucomm.core.worker.worker import Worker
 
-        self._ucp = ucx_library.load()
+        self._ucp = loader.load()
         self._ucp.ucp_am_send_nbx.restype = ctypes.c_ssize_t
         self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
         self._kept = [_Handler(lambda: 0)]
-        settings = ucx_library.worker_defaults(
-            one_host=True, loopback_only=True, failure_seconds=60
-        )
-        with ucx_library.defaults_applied(settings):
+        settings = loader.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
+        with loader.defaults_applied(settings):
             address = open_with_key(self._open, _KEY)
         self._rank = Worker(lambda identity: address, settings, True, 60, key=_KEY)
         self._rank.add_job("forged", size, 0)
@@ -46,7 +44,7 @@ class Forger:
         self.comm = self.comm_of(range(size), 0)
 
     def comm_of(self, slots, context):
-        from ucomm.collectives.team import Team
+        from ucomm.collectives.tasks.team import Team
         from ucomm.comm.communicator import over
 
         job = SimpleNamespace(watcher=SimpleNamespace(hear_witnesses=lambda *_: {}))

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from fractions import Fraction
 from typing import NamedTuple
 
-from ucomm.collectives.schedule import (
+from ucomm.collectives.algorithms.schedule import (
     INPUT,
     OUTPUT,
     Copy,

@@ -11,7 +11,7 @@ from support.reference import UFUNCS
 from support.windows import KINDS, on_windows
 
 import ucomm
-from ucomm.core.reduction import DTYPE_NAMES
+from ucomm.core.datatype.reduction import DTYPE_NAMES
 
 INDICES = [
     np.s_[:, 3],

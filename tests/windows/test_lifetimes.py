@@ -173,7 +173,9 @@ def test_survivors_are_served_until_all_have_let_go_and_then_the_memory_goes(ran
 
 @on_ranks(2)
 def test_a_window_does_without_a_registration_that_fails(comm):
-    with mock.patch("ucomm.core.rma.Registration", side_effect=ucomm.TransportError) as refusal:
+    with mock.patch(
+        "ucomm.core.rma.ucx_rma.Registration", side_effect=ucomm.TransportError
+    ) as refusal:
         window = comm.window(np.full(10**5, comm.rank))
     window.fence()
     assert refusal.called and (window.get(np.empty(10**5, int), 1) == 1).all()

@@ -312,7 +312,7 @@ def test_handles_and_keys_refuse(python):
 
 @on_ranks(1, ["shm"])
 def test_alloc_does_without_a_registration_that_fails(comm):
-    failing = mock.patch("ucomm.comm.allocation.Registration", side_effect=ucomm.TransportError)
+    failing = mock.patch("ucomm.runtime.alloc.Registration", side_effect=ucomm.TransportError)
     with failing as registration:
         assert_same(passed_on(comm, ucomm.alloc(5)), np.zeros(5))
     assert registration.called

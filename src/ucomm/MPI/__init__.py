@@ -5,7 +5,7 @@ from types import ModuleType as _Module
 from ucomm import collectives as _  # loads UCX, which the compiled modules need
 
 # isort: split
-from ucomm.MPI.addresses import (
+from ucomm.MPI._alloc_mem import (
     Aint_add,
     Aint_diff,
     Alloc_mem,
@@ -15,8 +15,55 @@ from ucomm.MPI.addresses import (
     _handleof,
     _sizeof,
 )
-from ucomm.MPI.buffering import Attach_buffer, Detach_buffer, Flush_buffer, Iflush_buffer
-from ucomm.MPI.comms import (
+from ucomm.MPI._base.buffer_constants import (
+    BOTTOM,
+    BUFFER_AUTOMATIC,
+    IN_PLACE,
+    BottomType,
+    BufferAutomaticType,
+    InPlaceType,
+)
+from ucomm.MPI._base.constants import *
+from ucomm.MPI._base.errhandlers import (
+    ERRHANDLER_NULL,
+    ERRORS_ABORT,
+    ERRORS_ARE_FATAL,
+    ERRORS_RETURN,
+    Errhandler,
+)
+from ucomm.MPI._base.errors import (
+    Add_error_class,
+    Add_error_code,
+    Add_error_string,
+    Exception,
+    Get_error_class,
+    Get_error_string,
+    Remove_error_class,
+    Remove_error_code,
+    Remove_error_string,
+)
+from ucomm.MPI._base.info import INFO_ENV, INFO_NULL, Info
+from ucomm.MPI._base.unimplemented import FILE_NULL, SESSION_NULL, File, Register_datarep, Session
+from ucomm.MPI._base.unimplemented import NoCFunctions as _NoCFunctions
+from ucomm.MPI._coll.ops import (
+    BAND,
+    BOR,
+    BXOR,
+    LAND,
+    LOR,
+    LXOR,
+    MAX,
+    MAXLOC,
+    MIN,
+    MINLOC,
+    NO_OP,
+    OP_NULL,
+    PROD,
+    REPLACE,
+    SUM,
+    Op,
+)
+from ucomm.MPI._comm.comm import (
     COMM_NULL,
     Comm,
     _comm_lock,
@@ -24,8 +71,13 @@ from ucomm.MPI.comms import (
     _commctx_inter,
     _commctx_intra,
 )
-from ucomm.MPI.constants import *
-from ucomm.MPI.datatypes import (
+from ucomm.MPI._comm.dpm import Close_port, Lookup_name, Open_port, Publish_name, Unpublish_name
+from ucomm.MPI._comm.group import GROUP_EMPTY, GROUP_NULL, Group
+from ucomm.MPI._comm.intracomm import Intercomm, Intracomm
+from ucomm.MPI._comm.topocomm import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
+from ucomm.MPI._comm.world import COMM_SELF, COMM_WORLD
+from ucomm.MPI._datatype.buffer import buffer
+from ucomm.MPI._datatype.datatypes import (
     AINT,
     BFLOAT16_T,
     BOOL,
@@ -126,8 +178,7 @@ from ucomm.MPI.datatypes import (
     _typedict_c,
     _typedict_f,
 )
-from ucomm.MPI.dynamic import Close_port, Lookup_name, Open_port, Publish_name, Unpublish_name
-from ucomm.MPI.environment import (
+from ucomm.MPI._environment import (
     Finalize,
     Get_abi_fortran_info,
     Get_abi_info,
@@ -148,65 +199,14 @@ from ucomm.MPI.environment import (
     _set_abort_status,
     get_vendor,
 )
-from ucomm.MPI.environment import start_at_import as _start_at_import
-from ucomm.MPI.errhandlers import (
-    ERRHANDLER_NULL,
-    ERRORS_ABORT,
-    ERRORS_ARE_FATAL,
-    ERRORS_RETURN,
-    Errhandler,
-)
-from ucomm.MPI.errors import (
-    Add_error_class,
-    Add_error_code,
-    Add_error_string,
-    Exception,
-    Get_error_class,
-    Get_error_string,
-    Remove_error_class,
-    Remove_error_code,
-    Remove_error_string,
-)
-from ucomm.MPI.generalized import Grequest
-from ucomm.MPI.groups import GROUP_EMPTY, GROUP_NULL, Group
-from ucomm.MPI.info import INFO_ENV, INFO_NULL, Info
-from ucomm.MPI.intracomms import Intercomm, Intracomm
-from ucomm.MPI.markers import (
-    BOTTOM,
-    BUFFER_AUTOMATIC,
-    IN_PLACE,
-    BottomType,
-    BufferAutomaticType,
-    InPlaceType,
-)
-from ucomm.MPI.memory import buffer
-from ucomm.MPI.messaging import MESSAGE_NO_PROC, MESSAGE_NULL, Message
-from ucomm.MPI.ops import (
-    BAND,
-    BOR,
-    BXOR,
-    LAND,
-    LOR,
-    LXOR,
-    MAX,
-    MAXLOC,
-    MIN,
-    MINLOC,
-    NO_OP,
-    OP_NULL,
-    PROD,
-    REPLACE,
-    SUM,
-    Op,
-)
-from ucomm.MPI.pickles import Pickle, pickle
-from ucomm.MPI.requests import REQUEST_NULL, Prequest, Request
-from ucomm.MPI.status import Status
-from ucomm.MPI.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
-from ucomm.MPI.unimplemented import FILE_NULL, SESSION_NULL, File, Register_datarep, Session
-from ucomm.MPI.unimplemented import NoCFunctions as _NoCFunctions
-from ucomm.MPI.windows import WIN_NULL, Win
-from ucomm.MPI.world import COMM_SELF, COMM_WORLD
+from ucomm.MPI._environment import start_at_import as _start_at_import
+from ucomm.MPI._p2p.bsend import Attach_buffer, Detach_buffer, Flush_buffer, Iflush_buffer
+from ucomm.MPI._p2p.calls import MESSAGE_NO_PROC, MESSAGE_NULL, Message
+from ucomm.MPI._p2p.grequest import Grequest
+from ucomm.MPI._p2p.pickling import Pickle, pickle
+from ucomm.MPI._p2p.requests import REQUEST_NULL, Prequest, Request
+from ucomm.MPI._p2p.status import Status
+from ucomm.MPI._rma.win import WIN_NULL, Win
 
 memory = buffer
 __pyx_capi__ = _NoCFunctions()

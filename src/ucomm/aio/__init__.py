@@ -1,11 +1,12 @@
 """Listeners and endpoints for asyncio, with the names of UCX-Py and UCXX."""
 
-from ucomm.bootstrap.settings import warn_of_unknown as _warn_of_unknown
-from ucomm.core import ucx_library as _ucx_library
+from ucomm._util.env_registry import warn_of_unknown as _warn_of_unknown
+from ucomm.core.ucx import loader as _ucx_library
 
 _warn_of_unknown()
 _ucx_library.load()  # the compiled modules cannot be imported without it
 
+from ucomm._util.version import VERSION as _VERSION
 from ucomm.aio import exceptions
 from ucomm.aio.addresses import UCXAddress, get_address
 from ucomm.aio.api import (
@@ -53,8 +54,7 @@ from ucomm.aio.exceptions import (
     UCXWarning,
 )
 from ucomm.aio.listener import Listener
-from ucomm.core.errors import ConfigError
-from ucomm.core.version import VERSION as _VERSION
+from ucomm.errors import ConfigError
 
 __version__ = _VERSION
 __ucx_version__ = ".".join(map(str, get_ucx_version()))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from ucomm.aio.exceptions import UCXConfigError
-from ucomm.bootstrap.address import LOOPBACK, is_loopback
+from ucomm.bootstrap.store.address import LOOPBACK, is_loopback
 
 WILDCARDS = ("", "0.0.0.0", "::")
 

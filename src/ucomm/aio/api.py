@@ -7,17 +7,17 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from ucomm.aio import addresses, handshake, inquiries
+from ucomm.aio import addresses, handshake, ucx_info
 from ucomm.aio.addresses import UCXAddress
 from ucomm.aio.channel import Kind, context_of, tag_number
+from ucomm.aio.config import Settings, size_limit, time_limit
+from ucomm.aio.context import get_hub
 from ucomm.aio.endpoint import Endpoint
 from ucomm.aio.exceptions import UCXConfigError
-from ucomm.aio.hub import get_hub
 from ucomm.aio.listener import Door, Handler, Listener, loop_to_come
-from ucomm.aio.mailbox import LOCK, Turn
-from ucomm.aio.pipes import raw_output
-from ucomm.aio.settings import Settings, size_limit, time_limit
-from ucomm.bootstrap.address import LOOPBACK
+from ucomm.aio.recv_queue import LOCK, Turn
+from ucomm.aio.transport import raw_output
+from ucomm.bootstrap.store.address import LOOPBACK
 
 _PROGRESS_MODES = (None, "blocking", "polling", "thread", "thread-polling")
 
@@ -108,7 +108,7 @@ def get_config() -> dict[str, str]:
 
 def get_ucx_version() -> tuple[int, int, int]:
     """Return the version of the UCX that is loaded."""
-    return inquiries.version()
+    return ucx_info.version()
 
 
 def get_active_transports() -> set[str]:

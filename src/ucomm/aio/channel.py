@@ -9,15 +9,15 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ucomm.aio.arrivals import host_bytes, look
 from ucomm.aio.exceptions import EndpointClosed, UCXError
-from ucomm.aio.mailbox import LOCK, Bell, Key, Mailbox
-from ucomm.aio.pipes import Pipe, Send
-from ucomm.core.awaiting import when_finished
-from ucomm.core.buffer import Buffer
+from ucomm.aio.probed_message import host_bytes, look
+from ucomm.aio.recv_queue import LOCK, Bell, Key, Mailbox
+from ucomm.aio.transport import Pipe, Send
+from ucomm.core.buffers.buffer import Buffer
+from ucomm.core.worker.asyncio_progress import when_finished
 
 if TYPE_CHECKING:
-    from ucomm.aio.link import Link
+    from ucomm.aio.peer_connection import Link
 
 NUMBER_BITS = 56
 KIND_BITS = 4

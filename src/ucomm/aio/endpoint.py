@@ -9,14 +9,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from ucomm.aio import frames, inquiries
-from ucomm.aio.arrivals import Arrival, host_bytes
+from ucomm.aio import multipart
+from ucomm.aio import ucx_info as inquiries
 from ucomm.aio.channel import Channel, Kind, context_of, tag_number
+from ucomm.aio.context import get_hub
 from ucomm.aio.exceptions import EndpointClosed, UCXError
-from ucomm.aio.hub import get_hub
-from ucomm.aio.mailbox import LOCK, Key, Receipt, Room, Turn
-from ucomm.aio.pipes import advance, raw_input, raw_output
-from ucomm.core.buffer import Buffer
+from ucomm.aio.probed_message import Arrival, host_bytes
+from ucomm.aio.recv_queue import LOCK, Key, Receipt, Room, Turn
+from ucomm.aio.transport import advance, raw_input, raw_output
+from ucomm.core.buffers.buffer import Buffer
 
 _uids = itertools.count(1)
 
@@ -173,7 +174,7 @@ class Endpoint:
 
     def _room(self, call: str, place: Room) -> Room:
         def room(arrival: Arrival) -> Buffer:
-            frames.check_size(call, arrival.nbytes, self.max_message_size)
+            multipart.check_size(call, arrival.nbytes, self.max_message_size)
             return place(arrival)
 
         return room
@@ -209,7 +210,7 @@ class Endpoint:
     ) -> None:
         """Send a list of host and device buffers as one message, for ``recv_multi``."""
         channel = self._ready() or await self._connect("send_multi")
-        messages = frames.messages_for(buffers, self._key(channel, tag, force_tag, True))
+        messages = multipart.messages_for(buffers, self._key(channel, tag, force_tag, True))
         if sends := channel.post("send_multi", messages):
             await channel.finish("send_multi", sends)
 
@@ -282,7 +283,7 @@ class Endpoint:
         """Receive what ``send_multi`` sent, as arrays of bytes, each on the host or the device."""
         channel = self._ready() or await self._connect("recv_multi")
         turn = self._turn("recv_multi", channel, self._key(channel, tag, force_tag, True))
-        received = await frames.receive_frames(turn, Arrival.new_bytes, self.max_message_size)
+        received = await multipart.receive_frames(turn, Arrival.new_bytes, self.max_message_size)
         self._count()
         return received
 
@@ -302,7 +303,7 @@ class Endpoint:
         channel = self._ready() or await self._connect("stream_recv")
         target = raw_output(buffer)
         turn = self._turn("stream_recv", channel, self._untagged(channel, Kind.STREAM))
-        await frames.fill_from_stream(turn, target, self.max_message_size)
+        await multipart.fill_from_stream(turn, target, self.max_message_size)
 
     # Probing
 

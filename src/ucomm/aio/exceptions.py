@@ -1,6 +1,6 @@
 """UCX-Py's and UCXX's exceptions. All but the warning derive from ``ucomm.Error``."""
 
-from ucomm.core import errors
+from ucomm import errors
 
 __all__ = [
     "UCXBaseException",

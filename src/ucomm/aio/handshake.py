@@ -24,6 +24,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ucomm.aio.channel import NUMBER_BITS, Channel
+from ucomm.aio.context import Hub
 from ucomm.aio.exceptions import (
     UCXConfigError,
     UCXError,
@@ -32,12 +33,11 @@ from ucomm.aio.exceptions import (
     UCXTimedOutError,
     UCXUnreachable,
 )
-from ucomm.aio.hub import Hub
-from ucomm.aio.link import Link
-from ucomm.aio.mailbox import LOCK, Bell
-from ucomm.aio.owners import is_own_user
-from ucomm.bootstrap.address import format_address, is_loopback
-from ucomm.bootstrap.wire import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
+from ucomm.aio.peer_connection import Link
+from ucomm.aio.recv_queue import LOCK, Bell
+from ucomm.aio.socket_owner import is_own_user
+from ucomm.bootstrap.store.address import format_address, is_loopback
+from ucomm.bootstrap.store.protocol import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 
 MAGIC = b"ucomm/a1"
 KEEP = b"k"  # the socket, as a lifeline

@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any, Self
 
 from ucomm.aio import handshake
+from ucomm.aio.context import Hub, logger
 from ucomm.aio.endpoint import Endpoint, Flag
 from ucomm.aio.exceptions import UCXConfigError, UCXError
-from ucomm.aio.hub import Hub, logger
-from ucomm.bootstrap.address import format_address
+from ucomm.bootstrap.store.address import format_address
 
 Handler = Callable[[Endpoint], object]
 

@@ -2,7 +2,7 @@
 
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:
-    from ucomm.bootstrap.store import Store
+    from ucomm.bootstrap.store.client import Store
 
 __all__ = ["Store"]
 
@@ -10,7 +10,7 @@ __all__ = ["Store"]
 def __getattr__(name: str) -> "type[Store]":
     if name != "Store":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ucomm.bootstrap.store import Store
+    from ucomm.bootstrap.store.client import Store
 
     return Store
 

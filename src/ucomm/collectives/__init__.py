@@ -1,5 +1,5 @@
 """Collective operations: schedules, their executor, and the shared-memory engine."""
 
-from ucomm.core import ucx_library
+from ucomm.core.ucx import loader
 
-ucx_library.load()  # the compiled modules from here up cannot be imported without it
+loader.load()  # the compiled modules from here up cannot be imported without it

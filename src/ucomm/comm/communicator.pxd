@@ -1,7 +1,7 @@
-from ucomm.collectives.team cimport Team
+from ucomm.collectives.calls.repeats cimport Repeats
+from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.message_comm cimport MessageComm, team_of
-from ucomm.comm.repeats cimport Repeats
-from ucomm.core.scope cimport Scope, handle_of, new_scope
+from ucomm.core.buffers.stream_scope cimport Scope, handle_of, new_scope
 
 
 cdef class Comm(MessageComm):

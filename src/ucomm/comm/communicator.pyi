@@ -5,12 +5,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 from typing_extensions import disjoint_base
 
-from ucomm.collectives.team import Team
-from ucomm.comm.group import Group
+from ucomm.collectives.tasks.team import Team
 from ucomm.comm.message_comm import MessageComm
 from ucomm.comm.topology import Cart, Graph
 from ucomm.comm.window import Window
-from ucomm.core.request import Request
+from ucomm.core.worker.request import Request
+from ucomm.runtime.group import Group
 
 _T = TypeVar("_T")
 _Timeout: TypeAlias = float | None

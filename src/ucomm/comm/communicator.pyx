@@ -1,25 +1,25 @@
 """The communicator. Each method checks its arguments, starts a request, and waits or returns it."""
 
-from ucomm.collectives.collective cimport new_reduction
-from ucomm.collectives.program cimport start
-from ucomm.collectives.signature cimport (
+from ucomm._util.arguments cimport integer, rank_argument
+from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     GATHER, GATHERV, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
-from ucomm.collectives.team cimport Team
-from ucomm.comm.arguments cimport integer, rank_argument
-from ucomm.comm.deriving cimport creating, duplicating, group_of, splitting
-from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
-from ucomm.comm.gathering cimport gathering, row_gathering
+from ucomm.collectives.calls.alltoall cimport exchanging, row_exchanging, view_exchanging
+from ucomm.collectives.calls.bcast_scatter cimport broadcast, row_scattering, scattering
+from ucomm.collectives.calls.gather cimport gathering, row_gathering
+from ucomm.collectives.calls.reduce cimport reduction, scattered_reduction
+from ucomm.collectives.calls.repeats cimport Repeats, views_key
+from ucomm.collectives.tasks.composite cimport start
+from ucomm.collectives.tasks.request cimport new_reduction
+from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.message_comm cimport MessageComm, team_of
-from ucomm.comm.reducing cimport reduction, scattered_reduction
-from ucomm.comm.repeats cimport Repeats, views_key
-from ucomm.comm.shrinking cimport start_shrinking
-from ucomm.comm.spreading cimport broadcast, row_scattering, scattering
-from ucomm.core.request cimport deadline_of
-from ucomm.core.worker cimport require_open
+from ucomm.core.worker.request cimport deadline_of
+from ucomm.core.worker.worker cimport require_open
+from ucomm.runtime.comm_create cimport creating, duplicating, group_of, splitting
+from ucomm.runtime.ulfm cimport start_shrinking
 
-from ucomm.collectives import selection
-from ucomm.collectives.refusals import counting_refusals
+from ucomm.collectives.algorithms import selection
+from ucomm.collectives.tasks.refusals import counting_refusals
 
 collective = counting_refusals(lambda comm: (<Comm>comm).team if isinstance(comm, Comm) else None)
 

@@ -1,4 +1,4 @@
-from ucomm.collectives.team cimport Team
+from ucomm.collectives.tasks.team cimport Team
 
 
 cdef class MessageComm:

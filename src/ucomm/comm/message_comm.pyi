@@ -2,9 +2,9 @@ from typing import Any, Literal, Never, SupportsIndex, TypeAlias, TypeVar, overl
 
 from typing_extensions import disjoint_base
 
-from ucomm.comm.transfers import Status
-from ucomm.comm.wildcard import Wildcard
-from ucomm.core.request import Request
+from ucomm.core.worker.request import Request
+from ucomm.runtime.p2p.requests import Status
+from ucomm.runtime.p2p.wildcard import Wildcard
 
 _T = TypeVar("_T")
 _Timeout: TypeAlias = float | None

@@ -1,14 +1,14 @@
 """The point-to-point methods of ``Comm``."""
 
-from ucomm.collectives.team cimport Team
-from ucomm.comm.brief cimport open_swap_briefly, receive_briefly, send_briefly
-from ucomm.comm.transfers cimport (
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.buffers.stream_scope cimport Scope, new_scope
+from ucomm.core.worker.request cimport deadline_of
+from ucomm.runtime.p2p.brief cimport open_swap_briefly, receive_briefly, send_briefly
+from ucomm.runtime.p2p.requests cimport (
     finish_swapping, probe_for, start_receiving, start_sending, start_swapping)
-from ucomm.core.request cimport deadline_of
-from ucomm.core.scope cimport Scope, new_scope
 
-from ucomm.comm.wildcard import ANY
-from ucomm.core.errors import ClosedError
+from ucomm.errors import ClosedError
+from ucomm.runtime.p2p.wildcard import ANY
 
 
 cdef class MessageComm:

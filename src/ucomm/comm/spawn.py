@@ -16,14 +16,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any, Literal, TypeVar
 
-from ucomm.bootstrap.blame import describe_status
-from ucomm.bootstrap.connection import deadline_after
-from ucomm.bootstrap.gpus import choose as choose_gpus
-from ucomm.bootstrap.interpreter import helper_command
-from ucomm.bootstrap.supervisor import Exit
-from ucomm.comm.spawned import Failure, dump, rank_command
-from ucomm.core.errors import Error, RankFailedError, TimeoutError
-from ucomm.core.wording import name_ranks
+from ucomm._util.format import name_ranks
+from ucomm._util.interpreter import helper_command
+from ucomm.bootstrap.launcher.gpu_binding import choose as choose_gpus
+from ucomm.bootstrap.launcher.root_cause import describe_status
+from ucomm.bootstrap.launcher.supervisor import Exit
+from ucomm.bootstrap.store.connection import deadline_after
+from ucomm.comm.spawn_main import Failure, dump, rank_command
+from ucomm.errors import Error, RankFailedError, TimeoutError
 
 Result = TypeVar("Result")
 
@@ -59,7 +59,7 @@ def spawn(
         dump((fn, tuple(args)), call, "the function or its arguments")
         call.flush()
         command = helper_command(
-            "ucomm.bootstrap.launcher",
+            "ucomm.bootstrap.launcher.job",
             *map(str, (os.getpid(), report.fileno(), size)),
             ",".join(devices),
             *rank_command(call.fileno(), [file.fileno() for file in results]),

@@ -3,11 +3,11 @@ from typing import Any, SupportsIndex, TypeVar, final, overload
 
 from typing_extensions import disjoint_base
 
-from ucomm.collectives.team import Team
+from ucomm.collectives.calls.peers import Neighbors
+from ucomm.collectives.tasks.team import Team
 from ucomm.comm.communicator import Comm, _Counts, _Parts, _Timeout
-from ucomm.comm.grid import Grid, Shift
-from ucomm.comm.pattern import Neighbors
-from ucomm.core.request import Request
+from ucomm.core.worker.request import Request
+from ucomm.runtime.cart import Grid, Shift
 
 _T = TypeVar("_T")
 

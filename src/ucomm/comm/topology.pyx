@@ -2,28 +2,28 @@
 
 cimport cython
 
-from ucomm.collectives.collective cimport Collective
-from ucomm.collectives.program cimport start
-from ucomm.collectives.signature cimport (
-    CART, GRAPH, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
-    NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW)
-from ucomm.collectives.team cimport Team
-from ucomm.comm.arguments cimport rank_argument
+from ucomm._util.arguments cimport rank_argument
+from ucomm.collectives.base.signature cimport (
+    CART, GRAPH, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
+    NEIGHBOR_ALLTOALLW)
+from ucomm.collectives.calls.alltoall cimport exchanging, row_exchanging, view_exchanging
+from ucomm.collectives.calls.gather cimport gathering, row_gathering
+from ucomm.collectives.calls.peers cimport Neighbors
+from ucomm.collectives.calls.repeats cimport Repeats, views_key
+from ucomm.collectives.tasks.composite cimport start
+from ucomm.collectives.tasks.request cimport Collective
+from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.communicator cimport Comm, collective_scope
-from ucomm.comm.deriving cimport deriving
-from ucomm.comm.exchanging cimport exchanging, row_exchanging, view_exchanging
-from ucomm.comm.gathering cimport gathering, row_gathering
+from ucomm.comm.halo cimport halo_exchanging
 from ucomm.comm.message_comm cimport team_of
-from ucomm.comm.halos cimport halo_exchanging
-from ucomm.comm.pattern cimport Neighbors
-from ucomm.comm.repeats cimport Repeats, views_key
-from ucomm.core.request cimport deadline_of
+from ucomm.core.worker.request cimport deadline_of
+from ucomm.runtime.comm_create cimport deriving
 
 from collections import Counter
 
 from ucomm.comm.communicator import collective
-from ucomm.comm.grid import Grid
-from ucomm.core.errors import MismatchError
+from ucomm.errors import MismatchError
+from ucomm.runtime.cart import Grid
 
 
 cdef class Topology(Comm):

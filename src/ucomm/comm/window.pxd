@@ -1,6 +1,6 @@
 cimport cython
 
-from ucomm.comm.window_state cimport WindowState
+from ucomm.runtime.rma.state cimport WindowState
 
 
 @cython.final

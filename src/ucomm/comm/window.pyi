@@ -4,11 +4,11 @@ from typing import Any, Literal, Never, Self, SupportsIndex, TypeAlias, TypeVar,
 
 from numpy.typing import NDArray
 
-from ucomm.collectives.collective import Collective
-from ucomm.collectives.team import Team
-from ucomm.comm.group import Group
-from ucomm.comm.window_state import WindowState
-from ucomm.core.request import Request
+from ucomm.collectives.tasks.request import Collective
+from ucomm.collectives.tasks.team import Team
+from ucomm.core.worker.request import Request
+from ucomm.runtime.group import Group
+from ucomm.runtime.rma.state import WindowState
 
 _T = TypeVar("_T")
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType

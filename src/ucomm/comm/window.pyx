@@ -5,38 +5,38 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memmove
 
-from ucomm.collectives.signature cimport FENCE
-from ucomm.collectives.team cimport Team
-from ucomm.comm.accesses cimport (
+from ucomm._util.arguments cimport natural, rank_argument
+from ucomm.collectives.base.signature cimport FENCE
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.buffers.buffer cimport Buffer, as_buffer, describe_plain
+from ucomm.core.datatype.reduction cimport op_suits
+from ucomm.core.datatype.view cimport OPAQUE, Part
+from ucomm.core.rma.shm cimport release_guard, take_guard
+from ucomm.core.rma.state cimport (
+    EXCLUSIVE, KEEP, REPLACE, SHARED, SWAP_IF, UNLOCKED, Site, Target, combine)
+from ucomm.core.rma.window cimport Attachment
+from ucomm.core.sys.system cimport full_fence, now
+from ucomm.core.transport.engine cimport PENDING
+from ucomm.core.worker.request cimport LENGTHY_BYTES, NEVER, deadline_of
+from ucomm.core.worker.worker cimport require_open
+from ucomm.runtime.comm_create cimport group_of
+from ucomm.runtime.p2p.requests cimport start_receiving, start_sending
+from ucomm.runtime.rma.create cimport allocating, exposable, exposing, exposing_nothing
+from ucomm.runtime.rma.ops cimport (
     cell_for, convert, is_number, op_argument, start_exchanging, start_fetching, start_getting,
     start_putting)
-from ucomm.comm.arguments cimport natural, rank_argument
-from ucomm.comm.deriving cimport group_of
-from ucomm.comm.epochs cimport acquire, flush, give_up_lock, release
-from ucomm.comm.exposing cimport allocating, exposable, exposing, exposing_nothing
-from ucomm.comm.transfers cimport start_receiving, start_sending
-from ucomm.comm.window_state cimport WindowState
-from ucomm.core.buffer cimport Buffer, as_buffer, describe_plain
-from ucomm.core.direct cimport release_guard, take_guard
-from ucomm.core.engine cimport PENDING
-from ucomm.core.exposure cimport Attachment
-from ucomm.core.part cimport OPAQUE, Part
-from ucomm.core.reduction cimport op_suits
-from ucomm.core.request cimport LENGTHY_BYTES, NEVER, deadline_of
-from ucomm.core.site cimport (
-    EXCLUSIVE, KEEP, REPLACE, SHARED, SWAP_IF, UNLOCKED, Site, Target, combine)
-from ucomm.core.system cimport full_fence, now
-from ucomm.core.worker cimport require_open
+from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.sync cimport acquire, flush, give_up_lock, release
 
 from contextlib import suppress
 
-from ucomm.collectives.refusals import counting_refusals
-from ucomm.comm import exiting
-from ucomm.comm.group import Group
-from ucomm.core.conditions import wait_all
-from ucomm.core.errors import ClosedError, Error, TimeoutError
-from ucomm.core.subclasses import plain_view
-from ucomm.core.weak_sets import WeakMembers
+from ucomm._util.weak_sets import WeakMembers
+from ucomm.collectives.tasks.refusals import counting_refusals
+from ucomm.core.arrays.subclasses import plain_view
+from ucomm.core.worker.wait_any import wait_all
+from ucomm.errors import ClosedError, Error, TimeoutError
+from ucomm.runtime import finalize
+from ucomm.runtime.group import Group
 
 cnp.import_array()
 
@@ -77,7 +77,7 @@ def window_of(WindowState state):
     return window
 
 
-@exiting.before_leaving
+@finalize.before_leaving
 def _free_all():
     """So a rank that has finished goes on serving its windows until the others have too."""
     cdef WindowState state

@@ -2,7 +2,7 @@
 
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:
-    from ucomm.core.remote import MemoryHandle, RemoteKey
+    from ucomm.core.rma.rkey import MemoryHandle, RemoteKey
 
 __all__ = ["MemoryHandle", "RemoteKey"]
 
@@ -10,9 +10,9 @@ __all__ = ["MemoryHandle", "RemoteKey"]
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'ucomm.core' has no attribute {name!r}")
-    from ucomm.core import ucx_library
+    from ucomm.core.ucx import loader
 
-    ucx_library.load()
-    from ucomm.core import remote
+    loader.load()
+    from ucomm.core.rma import rkey as remote
 
     return getattr(remote, name)

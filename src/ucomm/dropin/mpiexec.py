@@ -5,12 +5,13 @@ import re
 import sys
 
 from ucomm import __version__, dropin
-from ucomm.bootstrap import hosts, variables
-from ucomm.bootstrap.launcher import Launcher
-from ucomm.bootstrap.offspring import find_program
-from ucomm.bootstrap.output import Sink
-from ucomm.bootstrap.plan import MAX_RANKS, Host, Plan, Program
-from ucomm.core.errors import ConfigError
+from ucomm._util import env_vars as variables
+from ucomm.bootstrap.launcher import hostfile as hosts
+from ucomm.bootstrap.launcher.comm_spawn import find_program
+from ucomm.bootstrap.launcher.job import Launcher
+from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, Host, Plan, Program
+from ucomm.bootstrap.launcher.output import Sink
+from ucomm.errors import ConfigError
 
 _USAGE = "usage: mpiexec [options] program [arguments] [: [options] program [arguments]]..."
 _HELP = f"""{_USAGE}

@@ -6,10 +6,10 @@ import sys
 import textwrap
 from importlib import metadata
 
-from ucomm.bootstrap import cores
-from ucomm.core.errors import Error
-from ucomm.core.version import VERSION
-from ucomm.core.wording import aligned
+from ucomm._util.format import aligned
+from ucomm._util.version import VERSION
+from ucomm.bootstrap.launcher import cpu_binding
+from ucomm.errors import Error
 from ucomm.info import limits, ucx
 
 _PACKAGES = "numpy", "cloudpickle", "torch", "jax", "distributed", "cuda-bindings"
@@ -64,7 +64,7 @@ def _versions() -> list[tuple[str, str]]:
     ]
     for name in _PACKAGES:
         rows += [(name, found.version) for found in metadata.distributions(name=name)][:1]
-    usable = cores.allowed_cores()
+    usable = cpu_binding.allowed_cores()
     cpus = f"{sum(map(len, usable))} usable CPUs on {len(usable)} cores"
     return [*rows, ("Host", f"Linux {platform.release()}, {platform.machine()}, {cpus}")]
 

@@ -6,8 +6,8 @@ import resource
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ucomm.bootstrap import cores
-from ucomm.core import supplies, ucx_config
+from ucomm.bootstrap.launcher import cpu_binding
+from ucomm.core.ucx import config, resource_limits
 from ucomm.info.ucx import Ucx
 
 _PEERS = 256  # a job of a size that anybody may grow to
@@ -33,21 +33,21 @@ def find(ucx: Ucx | None, cuda_problem: str | None) -> list[Limit]:
 
 
 def _of_shared_memory(ranks: int) -> Iterator[Limit]:
-    room = supplies.measure_shared_memory()
+    room = resource_limits.measure_shared_memory()
     if max(room) < ranks:
         yield Limit(
             f"There is shared memory for only {max(room)} ranks. More will talk through the "
             "network stack, which is far slower.",
-            supplies.shared_memory_remedy(ranks),
+            resource_limits.shared_memory_remedy(ranks),
         )
 
 
 def _of_process(ranks: int) -> Iterator[Limit]:
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    if files < supplies.descriptors_for(_PEERS):
+    if files < resource_limits.descriptors_for(_PEERS):
         yield Limit(
             f"A process may open only {files} files, and a rank that talks to {_PEERS} others "
-            f"needs {supplies.descriptors_for(_PEERS)}.",
+            f"needs {resource_limits.descriptors_for(_PEERS)}.",
             "Raise the hard limit, `ulimit -Hn`: nofile in limits.conf, or Docker's --ulimit.",
         )
     tasks = resource.getrlimit(resource.RLIMIT_NPROC)[0]
@@ -67,7 +67,7 @@ def _of_cpus() -> Iterator[Limit]:
             "starts will take turns.",
             "Start it without taskset, or ask for more CPUs (Slurm: --cpus-per-task).",
         )
-    time, _, period = cores.read_quota().partition(" ")
+    time, _, period = cpu_binding.read_quota().partition(" ")
     if time.isdigit() and period.isdigit() and int(time) < allowed * int(period):
         yield Limit(
             f"The cgroup's quota is {int(time) / int(period):g} of the {allowed} CPUs. Waiting "
@@ -77,7 +77,7 @@ def _of_cpus() -> Iterator[Limit]:
 
 
 def _of_settings(ucx: Ucx) -> Iterator[Limit]:
-    chosen = ucx_config.given("TLS")
+    chosen = config.given("TLS")
     if chosen and not ucx.transports.keys() & {"sysv", "posix"}:
         yield Limit(
             f"UCX_TLS={chosen} rules out shared memory, so the ranks of a host will use the "
@@ -85,7 +85,7 @@ def _of_settings(ucx: Ucx) -> Iterator[Limit]:
             "Unset UCX_TLS, or allow sm in it.",
         )
     if not any(name.startswith(("tcp", *_RDMA_TRANSPORTS)) for name in ucx.transports):
-        settings = [f"UCX_{name}" for name in ("TLS", "NET_DEVICES") if ucx_config.given(name)]
+        settings = [f"UCX_{name}" for name in ("TLS", "NET_DEVICES") if config.given(name)]
         yield Limit(
             "UCX has no network transport, so a job cannot span hosts.",
             f"Unset or correct {' and '.join(settings)}." if settings else "Bring up an interface.",

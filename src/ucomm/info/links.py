@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ucomm.bootstrap.this_host import host_label
-from ucomm.core import ucx_library
-from ucomm.core.errors import ConfigError
-from ucomm.core.wording import aligned
+from ucomm._util.format import aligned
+from ucomm._util.host_id import host_label
+from ucomm.core.ucx import loader
+from ucomm.errors import ConfigError
 
 if TYPE_CHECKING:
     from ucomm.comm.communicator import Comm
@@ -25,8 +25,8 @@ _LEAST_SAMPLES = 3
 
 def report() -> tuple[str, int]:
     """On every rank. One pair measures at a time, and only rank 0 gets the text."""
-    ucx_library.load()
-    from ucomm.comm.job import world
+    loader.load()
+    from ucomm.runtime.init import world
 
     comm = world()
     if comm.size == 1:

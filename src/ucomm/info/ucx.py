@@ -6,9 +6,9 @@ import re
 import tempfile
 from typing import NamedTuple
 
-from ucomm.core import ucx_library
-from ucomm.core.errors import ConfigError
-from ucomm.core.mappings import mapped_libraries
+from ucomm._util.proc_maps import mapped_libraries
+from ucomm.core.ucx import loader
+from ucomm.errors import ConfigError
 
 _FIELD_FEATURES, _FEATURE_AM = 1, 1 << 6
 
@@ -28,7 +28,7 @@ class Ucx(NamedTuple):
 
 def describe() -> Ucx:
     """Raises ConfigError if UCX cannot be loaded or started."""
-    library = ucx_library.load()
+    library = loader.load()
     library.ucp_get_version_string.restype = ctypes.c_char_p
     path = mapped_libraries("libucp")[0]
     transports: dict[str, list[str]] = {}

@@ -12,11 +12,12 @@ import cloudpickle
 import distributed
 from distributed.comm import get_address_host
 
-from ucomm.bootstrap.connection import deadline_after, time_left
-from ucomm.comm.spawned import is_echo
-from ucomm.core import ucx_library, version
-from ucomm.core.errors import ClosedError, ConfigError, MismatchError, RankFailedError, TimeoutError
-from ucomm.core.wording import name_ranks
+from ucomm._util import version
+from ucomm._util.format import name_ranks
+from ucomm.bootstrap.store.connection import deadline_after, time_left
+from ucomm.comm.spawn_main import is_echo
+from ucomm.core.ucx import loader
+from ucomm.errors import ClosedError, ConfigError, MismatchError, RankFailedError, TimeoutError
 
 if TYPE_CHECKING:
     from ucomm.comm.communicator import Comm
@@ -257,25 +258,25 @@ def _version() -> str:
 
 
 def _announce(name: str) -> tuple[str, str]:
-    from ucomm.integrations import meeting
+    from ucomm.integrations import rendezvous
 
-    ucx_library.load()
+    loader.load()
     worker = distributed.get_worker()
     _ranks[name, worker.address] = None
     in_process = worker.scheduler.address.startswith("inproc:")
-    return meeting.whereabouts(
+    return rendezvous.whereabouts(
         "127.0.0.1" if in_process else get_address_host(worker.scheduler.address)
     )
 
 
 def _open_store(places: list[tuple[str, str]], token: str) -> str:
-    from ucomm.integrations import meeting
+    from ucomm.integrations import rendezvous
 
-    return meeting.open_store(places, token)
+    return rendezvous.open_store(places, token)
 
 
 def _join(name: str, store: str, rank: int, size: int, token: str, seconds: float | None) -> None:
-    from ucomm.comm.job import init
+    from ucomm.runtime.init import init
 
     key = name, distributed.get_worker().address
     distributed.secede()
@@ -287,7 +288,7 @@ def _join(name: str, store: str, rank: int, size: int, token: str, seconds: floa
 
 def _call(name: str, pickled: bytes, *arguments: Any) -> Any:
     from ucomm.comm.communicator import over
-    from ucomm.comm.insides import team_behind
+    from ucomm.comm.create_group import team_behind
 
     comm = _ranks.get((name, distributed.get_worker().address))
     if comm is None:
@@ -307,6 +308,6 @@ def _leave(name: str, dask_worker: Any) -> None:
     with _ranks_lock:
         comm = _ranks.pop((name, dask_worker.address), None)
     if comm is not None:
-        from ucomm.comm.insides import job_of
+        from ucomm.comm.create_group import job_of
 
         job_of(comm).leave()

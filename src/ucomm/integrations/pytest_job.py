@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
+from ucomm._util.format import name_ranks
 from ucomm.comm.spawn import spawn
-from ucomm.core.errors import Error, RankFailedError, TimeoutError
-from ucomm.core.wording import name_ranks
+from ucomm.errors import Error, RankFailedError, TimeoutError
 from ucomm.integrations import pytest_rank
 from ucomm.integrations.pytest_rank import Phase
 

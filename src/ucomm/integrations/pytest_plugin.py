@@ -36,10 +36,10 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def comm() -> Iterator["Comm"]:
     """A communicator of the test's ranks. Without ``@pytest.mark.ranks`` there is one."""
-    from ucomm.core import ucx_library
+    from ucomm.core.ucx import loader
 
-    ucx_library.load()
-    from ucomm.comm.job import world
+    loader.load()
+    from ucomm.runtime.init import world
 
     communicator = world().dup()
     yield communicator

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
-from ucomm.comm.spawned import is_echo
+from ucomm.comm.spawn_main import is_echo
 from ucomm.integrations.pytest_plugin import RANK_PLUGIN
 
 if TYPE_CHECKING:

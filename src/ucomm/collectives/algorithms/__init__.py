@@ -28,8 +28,8 @@ from ucomm.collectives.algorithms import (
     scan,
     scatter,
 )
-from ucomm.collectives.algorithms.plan import Plan
-from ucomm.collectives.schedule import Schedule
+from ucomm.collectives.algorithms.builder import Plan
+from ucomm.collectives.algorithms.schedule import Schedule
 
 __all__ = ["CATALOGUE", "build"]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from ucomm.collectives.algorithms import moving
-from ucomm.collectives.algorithms.plan import Parts, Plan
+from ucomm.collectives.algorithms import move_patterns
+from ucomm.collectives.algorithms.builder import Parts, Plan
 
 
 def bruck(plan: Plan) -> None:
@@ -12,7 +12,9 @@ def bruck(plan: Plan) -> None:
     Cost: log n rounds; traffic n - 1 parts.
     """
     parts_from = _number_parts(plan)
-    moving.bruck_allgather(plan, plan.everyone, lambda run: parts_from(plan.everyone.ranks(run)))
+    move_patterns.bruck_allgather(
+        plan, plan.everyone, lambda run: parts_from(plan.everyone.ranks(run))
+    )
 
 
 def ring(plan: Plan) -> None:
@@ -20,7 +22,7 @@ def ring(plan: Plan) -> None:
 
     Cost: n - 1 rounds; traffic n - 1 parts.
     """
-    moving.ring_allgather(plan, plan.everyone, _number_parts(plan))
+    move_patterns.ring_allgather(plan, plan.everyone, _number_parts(plan))
 
 
 def direct(plan: Plan) -> None:
@@ -29,7 +31,7 @@ def direct(plan: Plan) -> None:
     Cost: 1 round; traffic n - 1 parts.
     """
     parts_from = _number_parts(plan)
-    moving.all_pairs(
+    move_patterns.all_pairs(
         plan, plan.everyone, lambda _: (0,), lambda r: parts_from([r]), peers_per_round=plan.size
     )
 
@@ -46,10 +48,12 @@ def two_level(plan: Plan) -> None:
         held = set(local.ranks(subtree))
         return parts_from(rank for rank in range(plan.size) if rank not in held)
 
-    moving.up_tree(plan, local, lambda subtree: parts_from(local.ranks(subtree)))
+    move_patterns.up_tree(plan, local, lambda subtree: parts_from(local.ranks(subtree)))
     if leaders is not None:
-        moving.bruck_allgather(plan, leaders, lambda run: parts_from(levels.ranks_led_by(run)))
-    moving.down_tree(plan, local, missing_from)
+        move_patterns.bruck_allgather(
+            plan, leaders, lambda run: parts_from(levels.ranks_led_by(run))
+        )
+    move_patterns.down_tree(plan, local, missing_from)
 
 
 def _number_parts(plan: Plan) -> Callable[[Iterable[int]], Parts]:

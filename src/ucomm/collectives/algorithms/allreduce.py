@@ -1,10 +1,10 @@
 """Reductions whose result every rank gets."""
 
-from ucomm.collectives.algorithms import folding, moving
-from ucomm.collectives.algorithms.moving import only
-from ucomm.collectives.algorithms.plan import Plan, narrow
-from ucomm.collectives.algorithms.teams import Team
-from ucomm.collectives.schedule import OUTPUT, Span
+from ucomm.collectives.algorithms import move_patterns, reduce_patterns
+from ucomm.collectives.algorithms.builder import Plan, narrow
+from ucomm.collectives.algorithms.move_patterns import only
+from ucomm.collectives.algorithms.schedule import OUTPUT, Span
+from ucomm.collectives.algorithms.subgroups import Team
 
 
 def recursive_doubling(plan: Plan) -> None:
@@ -13,7 +13,7 @@ def recursive_doubling(plan: Plan) -> None:
     Ranks beyond a power of two hand their input to a neighbour, and get the result from it.
     Cost: log n rounds, one more unless n is a power of two; traffic log n.
     """
-    folding.doubling_allreduce(plan, plan.everyone, plan.cut(1))
+    reduce_patterns.doubling_allreduce(plan, plan.everyone, plan.cut(1))
 
 
 def halving_doubling(plan: Plan) -> None:
@@ -22,13 +22,17 @@ def halving_doubling(plan: Plan) -> None:
     Ranks beyond a power of two hand their input to a neighbour, and get the result from it.
     Cost: 2 log n rounds; traffic 2 (n - 1) / n, plus 1 unless n is a power of two.
     """
-    core = folding.Core(plan.everyone)
+    core = reduce_patterns.Core(plan.everyone)
     value = core.enter(plan, plan.cut(core.size))
     if (team := core.team) is not None:
-        plan.complete(folding.halving_reduce_scatter(plan, team, value, lambda members: members))
+        plan.complete(
+            reduce_patterns.halving_reduce_scatter(plan, team, value, lambda members: members)
+        )
         for distance in team.distances():
             partner = team.me ^ distance
-            ours, theirs = (folding.aligned_run(member, distance) for member in (team.me, partner))
+            ours, theirs = (
+                reduce_patterns.aligned_run(member, distance) for member in (team.me, partner)
+            )
             plan.send(team.rank(partner), narrow(_result(plan), ours))
             plan.receive(team.rank(partner), narrow(_result(plan), theirs))
             plan.wait()
@@ -48,8 +52,8 @@ def gather_fold(plan: Plan) -> None:
 
     Cost: 1 + log n rounds; traffic n - 1, with as much temporary memory.
     """
-    folding.ordered_reduce(plan, plan.cut(1))
-    moving.broadcast(plan, plan.everyone, _result(plan))
+    reduce_patterns.ordered_reduce(plan, plan.cut(1))
+    move_patterns.broadcast(plan, plan.everyone, _result(plan))
 
 
 def pairwise(plan: Plan) -> None:
@@ -57,10 +61,12 @@ def pairwise(plan: Plan) -> None:
 
     Cost: 2 ceil((n - 1) / 8) rounds; traffic 2 (n - 1) / n.
     """
-    folding.ordered_reduce_scatter(plan, plan.cut(plan.size))
+    reduce_patterns.ordered_reduce_scatter(plan, plan.cut(plan.size))
     result = _result(plan)
     ours = narrow(result, only(plan.rank))
-    moving.all_pairs(plan, plan.everyone, lambda _: ours, lambda rank: narrow(result, only(rank)))
+    move_patterns.all_pairs(
+        plan, plan.everyone, lambda _: ours, lambda rank: narrow(result, only(rank))
+    )
 
 
 def two_level(plan: Plan) -> None:
@@ -69,10 +75,10 @@ def two_level(plan: Plan) -> None:
     Cost: 2 log L + log H rounds, one more unless H is a power of two; traffic log L + log H.
     """
     _, local, leaders = plan.levels()
-    value = folding.tree_reduce(plan, local, plan.cut(1))
+    value = reduce_patterns.tree_reduce(plan, local, plan.cut(1))
     if leaders is not None:
-        folding.doubling_allreduce(plan, leaders, value)
-    moving.broadcast(plan, local, _result(plan))
+        reduce_patterns.doubling_allreduce(plan, leaders, value)
+    move_patterns.broadcast(plan, local, _result(plan))
 
 
 def two_level_ring(plan: Plan) -> None:
@@ -87,11 +93,11 @@ def two_level_ring(plan: Plan) -> None:
     result = _result(plan)
     if local.size > 1:
         _reduce_shares(plan, local, value)
-        moving.fan_in(plan, local, moving.shares_of(local, result))
+        move_patterns.fan_in(plan, local, move_patterns.shares_of(local, result))
         value = result
     if leaders is not None:
         _ring_allreduce(plan, leaders, value)
-    moving.scatter_then_allgather(plan, local, result)
+    move_patterns.scatter_then_allgather(plan, local, result)
 
 
 def _result(plan: Plan) -> Span:
@@ -99,11 +105,11 @@ def _result(plan: Plan) -> Span:
 
 
 def _reduce_shares(plan: Plan, team: Team, value: Span) -> list[Span]:
-    return folding.ring_reduce_scatter(
-        plan, team, value, lambda member: [moving.share(team, value.stop, only(member))]
+    return reduce_patterns.ring_reduce_scatter(
+        plan, team, value, lambda member: [move_patterns.share(team, value.stop, only(member))]
     )
 
 
 def _ring_allreduce(plan: Plan, team: Team, value: Span) -> None:
     plan.complete(*_reduce_shares(plan, team, value))
-    moving.ring_allgather(plan, team, moving.shares_of(team, _result(plan)))
+    move_patterns.ring_allgather(plan, team, move_patterns.shares_of(team, _result(plan)))

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from itertools import product
 
-from ucomm.collectives.algorithms import moving
-from ucomm.collectives.algorithms.plan import Parts, Plan
+from ucomm.collectives.algorithms import move_patterns
+from ucomm.collectives.algorithms.builder import Parts, Plan
 
 Route = tuple[int, int]
 """The rank that a part comes from, and the rank that it is bound for."""
@@ -16,7 +16,9 @@ def pairwise(plan: Plan) -> None:
     Cost: ceil((n - 1) / 8) rounds; traffic n - 1 parts.
     """
     plan.schedule.parts = 2 * plan.size
-    moving.all_pairs(plan, plan.everyone, lambda rank: (rank,), lambda rank: (plan.size + rank,))
+    move_patterns.all_pairs(
+        plan, plan.everyone, lambda rank: (rank,), lambda rank: (plan.size + rank,)
+    )
 
 
 def bruck(plan: Plan) -> None:
@@ -52,20 +54,22 @@ def two_level(plan: Plan) -> None:
         forwarded = elsewhere if receiver == local.head else []
         return parts_on(product([here[sender]], [here[receiver], *forwarded]))
 
-    moving.all_pairs(
+    move_patterns.all_pairs(
         plan,
         local,
         lambda member: within_host(local.me, member),
         lambda member: within_host(member, local.me),
     )
     if leaders is not None:
-        moving.all_pairs(
+        move_patterns.all_pairs(
             plan,
             leaders,
             lambda host: parts_on(product(here, groups[host])),
             lambda host: parts_on(product(groups[host], here)),
         )
-    moving.fan_out(plan, local, lambda members: parts_on(product(elsewhere, local.ranks(members))))
+    move_patterns.fan_out(
+        plan, local, lambda members: parts_on(product(elsewhere, local.ranks(members)))
+    )
 
 
 def _number_parts(plan: Plan) -> Callable[[Iterable[Route]], Parts]:

@@ -1,8 +1,8 @@
 """Barriers, made of empty messages."""
 
-from ucomm.collectives.algorithms.plan import Plan
-from ucomm.collectives.algorithms.teams import Team, tree_node
-from ucomm.collectives.schedule import INPUT, OUTPUT, Span
+from ucomm.collectives.algorithms.builder import Plan
+from ucomm.collectives.algorithms.schedule import INPUT, OUTPUT, Span
+from ucomm.collectives.algorithms.subgroups import Team, tree_node
 
 _SIGNAL = Span(INPUT, 0, 0)
 _NOWHERE = Span(OUTPUT, 0, 0)

@@ -1,8 +1,8 @@
 """Broadcasts. The trees move part 0; the other two work on spans."""
 
-from ucomm.collectives.algorithms import moving
-from ucomm.collectives.algorithms.plan import Plan
-from ucomm.collectives.schedule import OUTPUT, Span
+from ucomm.collectives.algorithms import move_patterns
+from ucomm.collectives.algorithms.builder import Plan
+from ucomm.collectives.algorithms.schedule import OUTPUT, Span
 
 
 def binomial(plan: Plan) -> None:
@@ -11,7 +11,7 @@ def binomial(plan: Plan) -> None:
     Cost: log n rounds; traffic log n.
     """
     plan.schedule.parts = 1
-    moving.broadcast(plan, plan.everyone, (0,))
+    move_patterns.broadcast(plan, plan.everyone, (0,))
 
 
 def scatter_allgather(plan: Plan) -> None:
@@ -19,7 +19,7 @@ def scatter_allgather(plan: Plan) -> None:
 
     Cost: log n + n - 1 rounds; traffic 2 (n - 1) / n.
     """
-    moving.scatter_then_allgather(plan, plan.everyone, _cut(plan, plan.size))
+    move_patterns.scatter_then_allgather(plan, plan.everyone, _cut(plan, plan.size))
 
 
 def two_level(plan: Plan) -> None:
@@ -30,8 +30,8 @@ def two_level(plan: Plan) -> None:
     plan.schedule.parts = 1
     _, local, leaders = plan.levels()
     if leaders is not None:
-        moving.broadcast(plan, leaders, (0,))
-    moving.broadcast(plan, local, (0,))
+        move_patterns.broadcast(plan, leaders, (0,))
+    move_patterns.broadcast(plan, local, (0,))
 
 
 def two_level_ring(plan: Plan) -> None:
@@ -43,8 +43,8 @@ def two_level_ring(plan: Plan) -> None:
     groups, local, leaders = plan.levels()
     whole = _cut(plan, plan.size + -plan.size % len(groups))
     if leaders is not None:
-        moving.scatter_then_allgather(plan, leaders, whole)
-    moving.scatter_then_allgather(plan, local, whole)
+        move_patterns.scatter_then_allgather(plan, leaders, whole)
+    move_patterns.scatter_then_allgather(plan, local, whole)
 
 
 def _cut(plan: Plan, slices: int) -> Span:

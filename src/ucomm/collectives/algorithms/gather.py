@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from ucomm.collectives.algorithms import moving
-from ucomm.collectives.algorithms.plan import Parts, Plan
+from ucomm.collectives.algorithms import move_patterns
+from ucomm.collectives.algorithms.builder import Parts, Plan
 
 
 def direct(plan: Plan) -> None:
@@ -11,7 +11,7 @@ def direct(plan: Plan) -> None:
 
     Cost: 1 round; traffic n - 1 parts.
     """
-    moving.fan_in(plan, plan.everyone, _number_parts(plan))
+    move_patterns.fan_in(plan, plan.everyone, _number_parts(plan))
 
 
 def binomial(plan: Plan) -> None:
@@ -19,7 +19,7 @@ def binomial(plan: Plan) -> None:
 
     Cost: log n rounds; traffic n - 1 parts.
     """
-    moving.up_tree(plan, plan.everyone, _number_parts(plan))
+    move_patterns.up_tree(plan, plan.everyone, _number_parts(plan))
 
 
 def two_level(plan: Plan) -> None:
@@ -29,9 +29,11 @@ def two_level(plan: Plan) -> None:
     """
     parts_from = _number_parts(plan)
     _, local, leaders = levels = plan.levels()
-    moving.up_tree(plan, local, lambda subtree: parts_from(local.ranks(subtree)))
+    move_patterns.up_tree(plan, local, lambda subtree: parts_from(local.ranks(subtree)))
     if leaders is not None:
-        moving.up_tree(plan, leaders, lambda subtree: parts_from(levels.ranks_led_by(subtree)))
+        move_patterns.up_tree(
+            plan, leaders, lambda subtree: parts_from(levels.ranks_led_by(subtree))
+        )
 
 
 def _number_parts(plan: Plan) -> Callable[[Iterable[int]], Parts]:

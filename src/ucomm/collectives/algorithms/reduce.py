@@ -1,8 +1,8 @@
 """Reductions whose result only the root gets."""
 
-from ucomm.collectives.algorithms import folding, moving
-from ucomm.collectives.algorithms.plan import Plan, Store
-from ucomm.collectives.schedule import Span
+from ucomm.collectives.algorithms import move_patterns, reduce_patterns
+from ucomm.collectives.algorithms.builder import Plan, Store
+from ucomm.collectives.algorithms.schedule import Span
 
 
 def binomial(plan: Plan) -> None:
@@ -10,7 +10,7 @@ def binomial(plan: Plan) -> None:
 
     Cost: log n rounds; traffic log n.
     """
-    total = folding.tree_reduce(plan, plan.everyone, _cut(plan, 1))
+    total = reduce_patterns.tree_reduce(plan, plan.everyone, _cut(plan, 1))
     if plan.rank == plan.root:
         plan.complete(total)
 
@@ -20,7 +20,7 @@ def gather_fold(plan: Plan) -> None:
 
     Cost: 1 round; traffic n - 1, with as much temporary memory.
     """
-    folding.ordered_reduce(plan, _cut(plan, 1))
+    reduce_patterns.ordered_reduce(plan, _cut(plan, 1))
 
 
 def pairwise(plan: Plan) -> None:
@@ -28,8 +28,8 @@ def pairwise(plan: Plan) -> None:
 
     Cost: ceil((n - 1) / 8) + 1 rounds; traffic 2 (n - 1) / n.
     """
-    folding.ordered_reduce_scatter(plan, _cut(plan, plan.size))
-    moving.fan_in(plan, plan.everyone, lambda ranks: plan.place(Store.RESULT, ranks))
+    reduce_patterns.ordered_reduce_scatter(plan, _cut(plan, plan.size))
+    move_patterns.fan_in(plan, plan.everyone, lambda ranks: plan.place(Store.RESULT, ranks))
 
 
 def two_level(plan: Plan) -> None:
@@ -38,9 +38,9 @@ def two_level(plan: Plan) -> None:
     Cost: log L + log H rounds; traffic log L + log H.
     """
     _, local, leaders = plan.levels()
-    total = folding.tree_reduce(plan, local, _cut(plan, 1))
+    total = reduce_patterns.tree_reduce(plan, local, _cut(plan, 1))
     if leaders is not None:
-        total = folding.tree_reduce(plan, leaders, total)
+        total = reduce_patterns.tree_reduce(plan, leaders, total)
     if plan.rank == plan.root:
         plan.complete(total)
 
@@ -51,11 +51,13 @@ def two_level_ring(plan: Plan) -> None:
     Cost: log L + H rounds; traffic log L + 2 (H - 1) / H.
     """
     groups, local, leaders = plan.levels()
-    total = folding.tree_reduce(plan, local, _cut(plan, len(groups)))
+    total = reduce_patterns.tree_reduce(plan, local, _cut(plan, len(groups)))
     if leaders is not None:
-        shares = folding.ring_reduce_scatter(plan, leaders, total, lambda one: [moving.only(one)])
+        shares = reduce_patterns.ring_reduce_scatter(
+            plan, leaders, total, lambda one: [move_patterns.only(one)]
+        )
         plan.complete(*shares)
-        moving.fan_in(plan, leaders, lambda members: plan.place(Store.RESULT, members))
+        move_patterns.fan_in(plan, leaders, lambda members: plan.place(Store.RESULT, members))
 
 
 def _cut(plan: Plan, slices: int) -> Span:

@@ -1,9 +1,9 @@
 """Reductions that leave slice r of the result on rank r. Costs are for slices of equal size."""
 
-from ucomm.collectives.algorithms import folding, moving
-from ucomm.collectives.algorithms.moving import only
-from ucomm.collectives.algorithms.plan import Plan, Store
-from ucomm.collectives.schedule import Span
+from ucomm.collectives.algorithms import move_patterns, reduce_patterns
+from ucomm.collectives.algorithms.builder import Plan, Store
+from ucomm.collectives.algorithms.move_patterns import only
+from ucomm.collectives.algorithms.schedule import Span
 
 
 def recursive_halving(plan: Plan) -> None:
@@ -13,14 +13,14 @@ def recursive_halving(plan: Plan) -> None:
     Cost: log n rounds and traffic (n - 1) / n if n is a power of two; otherwise one more round,
     and traffic less than 3.
     """
-    core = folding.Core(plan.everyone)
+    core = reduce_patterns.Core(plan.everyone)
 
     def slices_of(members: range) -> range:
         return range(core.first(members.start), core.first(members.stop))
 
     value = core.enter(plan, _cut(plan))
     if core.team is not None:
-        plan.complete(folding.halving_reduce_scatter(plan, core.team, value, slices_of))
+        plan.complete(reduce_patterns.halving_reduce_scatter(plan, core.team, value, slices_of))
     core.leave(plan, only(plan.rank | 1))  # The surplus rank of a pair is the odd one.
 
 
@@ -30,7 +30,9 @@ def ring(plan: Plan) -> None:
     Cost: n - 1 rounds; traffic (n - 1) / n.
     """
     data = _cut(plan)
-    plan.complete(*folding.ring_reduce_scatter(plan, plan.everyone, data, lambda r: [only(r)]))
+    plan.complete(
+        *reduce_patterns.ring_reduce_scatter(plan, plan.everyone, data, lambda r: [only(r)])
+    )
 
 
 def pairwise(plan: Plan) -> None:
@@ -38,7 +40,7 @@ def pairwise(plan: Plan) -> None:
 
     Cost: ceil((n - 1) / 8) rounds; traffic (n - 1) / n.
     """
-    folding.ordered_reduce_scatter(plan, _cut(plan))
+    reduce_patterns.ordered_reduce_scatter(plan, _cut(plan))
 
 
 def two_level(plan: Plan) -> None:
@@ -48,11 +50,13 @@ def two_level(plan: Plan) -> None:
     differ in size.
     """
     groups, local, leaders = plan.levels()
-    value = folding.tree_reduce(plan, local, _cut(plan))
+    value = reduce_patterns.tree_reduce(plan, local, _cut(plan))
     if leaders is not None:
-        totals = folding.ring_reduce_scatter(plan, leaders, value, lambda host: _runs(groups[host]))
+        totals = reduce_patterns.ring_reduce_scatter(
+            plan, leaders, value, lambda host: _runs(groups[host])
+        )
         plan.complete(*totals)
-    moving.fan_out(
+    move_patterns.fan_out(
         plan, local, lambda members: plan.place(Store.RESULT, only(*local.ranks(members)))
     )
 

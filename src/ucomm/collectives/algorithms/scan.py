@@ -1,10 +1,10 @@
 """Prefix reductions. Each algorithm serves both ``scan`` and ``exscan``."""
 
-from ucomm.collectives.algorithms import folding, moving
-from ucomm.collectives.algorithms.moving import only
-from ucomm.collectives.algorithms.plan import Plan, Store, extent, narrow
-from ucomm.collectives.algorithms.teams import Team, by_run
-from ucomm.collectives.schedule import OUTPUT, Span
+from ucomm.collectives.algorithms import move_patterns, reduce_patterns
+from ucomm.collectives.algorithms.builder import Plan, Store, extent, narrow
+from ucomm.collectives.algorithms.move_patterns import only
+from ucomm.collectives.algorithms.schedule import OUTPUT, Span
+from ucomm.collectives.algorithms.subgroups import Team, by_run
 
 
 def chain(plan: Plan) -> None:
@@ -16,7 +16,7 @@ def chain(plan: Plan) -> None:
     is_last, prefix = plan.rank == plan.size - 1, None
     if not _is_exclusive(plan):
         if plan.rank > 0:
-            total = folding.absorb(plan, plan.everyone, plan.rank - 1, data)
+            total = reduce_patterns.absorb(plan, plan.everyone, plan.rank - 1, data)
         prefix = total
     elif plan.rank > 0:
         prefix = plan.place(Store.RESULT if is_last else Store.PREFIX, extent(data))
@@ -53,8 +53,8 @@ def pairwise(plan: Plan) -> None:
     lag = int(_is_exclusive(plan))
     givers, takers = range(plan.size - lag), range(lag, plan.size)
     data, result = _cut(plan, plan.size), Span(OUTPUT, 0, plan.size)
-    slots = folding.operand_slots(plan, narrow(data, only(plan.rank)))
-    moving.all_pairs(
+    slots = reduce_patterns.operand_slots(plan, narrow(data, only(plan.rank)))
+    move_patterns.all_pairs(
         plan,
         plan.everyone,
         lambda rank: narrow(data, only(rank)) if plan.rank in givers else None,
@@ -64,7 +64,7 @@ def pairwise(plan: Plan) -> None:
     for rank in reversed(takers):
         target = narrow(result, only(rank)) if rank == plan.rank else slots[rank]
         plan.reduce(target, slots[: rank + 1 - lag], final=True)
-    moving.all_pairs(
+    move_patterns.all_pairs(
         plan,
         plan.everyone,
         lambda rank: slots[rank] if rank in takers else None,
@@ -91,7 +91,7 @@ def two_level(plan: Plan) -> None:
         _total_before(plan, leaders, total, Store.OFFSET)
     if local.rank(0) > 0:
         offset = plan.place(Store.OFFSET, extent(data))
-        moving.broadcast(plan, local, offset)
+        move_patterns.broadcast(plan, local, offset)
         prefix = offset if prefix is None else plan.fold(offset, prefix)
     _complete(plan, prefix)
 
@@ -115,7 +115,7 @@ def _total_through(plan: Plan, team: Team, value: Span) -> Span:
         if team.me + distance < team.size:
             plan.send(team.rank(team.me + distance), value)
         if team.me >= distance:
-            value = folding.absorb(plan, team, team.me - distance, value)
+            value = reduce_patterns.absorb(plan, team, team.me - distance, value)
         plan.wait()
     return value
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from ucomm.collectives.algorithms import moving
-from ucomm.collectives.algorithms.plan import Parts, Plan
+from ucomm.collectives.algorithms import move_patterns
+from ucomm.collectives.algorithms.builder import Parts, Plan
 
 
 def direct(plan: Plan) -> None:
@@ -11,7 +11,7 @@ def direct(plan: Plan) -> None:
 
     Cost: 1 round; traffic n - 1 parts.
     """
-    moving.fan_out(plan, plan.everyone, _number_parts(plan))
+    move_patterns.fan_out(plan, plan.everyone, _number_parts(plan))
 
 
 def binomial(plan: Plan) -> None:
@@ -19,7 +19,7 @@ def binomial(plan: Plan) -> None:
 
     Cost: log n rounds; traffic n - 1 parts.
     """
-    moving.down_tree(plan, plan.everyone, _number_parts(plan))
+    move_patterns.down_tree(plan, plan.everyone, _number_parts(plan))
 
 
 def two_level(plan: Plan) -> None:
@@ -30,8 +30,10 @@ def two_level(plan: Plan) -> None:
     parts_for = _number_parts(plan)
     _, local, leaders = levels = plan.levels()
     if leaders is not None:
-        moving.down_tree(plan, leaders, lambda subtree: parts_for(levels.ranks_led_by(subtree)))
-    moving.down_tree(plan, local, lambda subtree: parts_for(local.ranks(subtree)))
+        move_patterns.down_tree(
+            plan, leaders, lambda subtree: parts_for(levels.ranks_led_by(subtree))
+        )
+    move_patterns.down_tree(plan, local, lambda subtree: parts_for(local.ranks(subtree)))
 
 
 def _number_parts(plan: Plan) -> Callable[[Iterable[int]], Parts]:

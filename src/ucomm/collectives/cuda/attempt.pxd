@@ -2,9 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.cuda.operands cimport Operands
-from ucomm.collectives.cuda.vote cimport Tally, Vote
+from ucomm.collectives.cuda.route_agreement cimport Tally, Vote
 from ucomm.collectives.cuda.work cimport Work
-from ucomm.collectives.team cimport Team
+from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.cuda.handoff cimport Handoff
 
 

@@ -1,8 +1,8 @@
 from collections.abc import Generator
 from typing import Any, final
 
-from ucomm.collectives.collective import Collective
 from ucomm.collectives.cuda.operands import Operands
+from ucomm.collectives.tasks.request import Collective
 
 @final
 class Attempt: ...

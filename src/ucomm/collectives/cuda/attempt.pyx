@@ -4,14 +4,14 @@ cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ucomm.collectives.ballots cimport child_count, first_child, parent_of
+from ucomm.collectives.base.queue cimport Queue, fail, fail_from_next
+from ucomm.collectives.base.route_messages cimport child_count, first_child, parent_of
+from ucomm.collectives.cuda.local_waits cimport in_background
 from ucomm.collectives.cuda.operands cimport Operands
-from ucomm.collectives.cuda.pauses cimport in_background
-from ucomm.collectives.cuda.vote cimport Tally, Vote, new_vote
-from ucomm.collectives.queue cimport Queue, fail, fail_from_next
-from ucomm.collectives.team cimport Team
-from ucomm.core.engine cimport lock, unlock_after_change
-from ucomm.core.worker cimport require_endpoint
+from ucomm.collectives.cuda.route_agreement cimport Tally, Vote, new_vote
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.transport.engine cimport lock, unlock_after_change
+from ucomm.core.worker.worker cimport require_endpoint
 
 import functools
 

@@ -1,8 +1,8 @@
 from typing import final
 
-from ucomm.collectives.collective import Collective
-from ucomm.collectives.program import Program
-from ucomm.core.scope import Scope
+from ucomm.collectives.tasks.composite import Program
+from ucomm.collectives.tasks.request import Collective
+from ucomm.core.buffers.stream_scope import Scope
 
 @final
 class GpuCall(Program):

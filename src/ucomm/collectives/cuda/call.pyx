@@ -6,21 +6,22 @@ the stream. It is complete when the GPU has finished; or at once, if a stream or
 
 cimport cython
 
-from ucomm.collectives.collective cimport Collective, Exchange, Reduction
+from ucomm.collectives.base.queue cimport Task
+from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.cuda.work cimport Work, new_work
-from ucomm.collectives.program cimport Program, open_program
-from ucomm.collectives.queue cimport Task
-from ucomm.collectives.signature cimport kind_name
+from ucomm.collectives.tasks.composite cimport Program, open_program
+from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
+from ucomm.core.buffers.stream_scope cimport Scope
 from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, error_of
 from ucomm.core.cuda.driver cimport Device, device_of_stream
-from ucomm.core.cuda.resident cimport Resident
-from ucomm.core.engine cimport DONE, Operation, complete, is_pending, lock, unlock_after_change
-from ucomm.core.part cimport Part
-from ucomm.core.request cimport NEVER, Request, before_returning
-from ucomm.core.scope cimport Scope
+from ucomm.core.cuda.pointer_info cimport Resident
+from ucomm.core.datatype.view cimport Part
+from ucomm.core.transport.engine cimport (
+    DONE, Operation, complete, is_pending, lock, unlock_after_change)
+from ucomm.core.worker.request cimport NEVER, Request, before_returning
 
 from ucomm.collectives.cuda.protocol import run_call
-from ucomm.core.cuda.library_streams import streams_for
+from ucomm.core.arrays.streams import streams_for
 
 
 @cython.final

@@ -2,16 +2,16 @@
 
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.queue cimport Queue
+from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.cuda.attempt cimport Attempt, announce, cast_vote, clear_tally, read_tally
 from ucomm.collectives.cuda.operands cimport Operands
+from ucomm.collectives.cuda.route_agreement cimport ENQUEUED, UNABLE
 from ucomm.collectives.cuda.shared_gpu cimport lead_round, offer_of
-from ucomm.collectives.cuda.vote cimport ENQUEUED, UNABLE
 from ucomm.collectives.cuda.work cimport AT_DONE, ON_STREAM, Work
-from ucomm.collectives.queue cimport Queue
-from ucomm.collectives.signature cimport kind_name
 from ucomm.core.cuda.handoff cimport Handoff, follow, lead
 
-from ucomm.core import errors
+from ucomm import errors
 
 
 cdef bytes offer(Attempt attempt, int64_t round, int64_t rounds):

@@ -1,9 +1,9 @@
 from collections.abc import Generator
 from typing import Any
 
-from ucomm.collectives.collective import Collective
 from ucomm.collectives.cuda.attempt import Attempt
 from ucomm.collectives.cuda.work import Work
+from ucomm.collectives.tasks.request import Collective
 
 def new_nccl_id() -> bytes | None: ...
 def all_can(attempt: Attempt, can: bool) -> Generator[Collective, Any, bool]: ...

@@ -3,27 +3,27 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.queue cimport Queue
 from ucomm.collectives.cuda.attempt cimport (
     Attempt, announce, cast_vote, clear_tally, read_tally, revoke)
+from ucomm.collectives.cuda.local_waits cimport in_background
 from ucomm.collectives.cuda.operands cimport Operands
 from ucomm.collectives.cuda.over_nccl cimport enqueue_phase
-from ucomm.collectives.cuda.pauses cimport in_background
-from ucomm.collectives.cuda.vote cimport UNABLE
+from ucomm.collectives.cuda.route_agreement cimport UNABLE
 from ucomm.collectives.cuda.work cimport ON_STREAM, Work
-from ucomm.collectives.queue cimport Queue
-from ucomm.collectives.team cimport Team
+from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.cuda.flags cimport (
     Flags, as_failure, give_back_flags, is_set, take_flags, write_flag)
-from ucomm.core.cuda.nccl_comm cimport NcclComm, join
-from ucomm.core.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING
-from ucomm.core.system cimport now
+from ucomm.core.cuda.nccl.communicator cimport NcclComm, join
+from ucomm.core.sys.system cimport now
+from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING
 
 import functools
 
+from ucomm import errors
+from ucomm._util.format import warn
 from ucomm.collectives.cuda.routes import Route
-from ucomm.core import errors
-from ucomm.core.cuda import nccl
-from ucomm.core.wording import warn
+from ucomm.core.cuda.nccl import nccl
 
 cdef double LOOK_SECONDS = 0.1
 cdef double PATIENCE_SECONDS = 1

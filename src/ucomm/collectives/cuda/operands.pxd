@@ -1,12 +1,12 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.collective cimport Collective
-from ucomm.collectives.cuda.vote cimport Tally
-from ucomm.collectives.queue cimport NOBODY, ExchangeTask, ReduceTask
+from ucomm.collectives.base.queue cimport NOBODY, ExchangeTask, ReduceTask
+from ucomm.collectives.cuda.route_agreement cimport Tally
+from ucomm.collectives.tasks.request cimport Collective
 from ucomm.core.cuda.arena cimport Arena
 from ucomm.core.cuda.driver cimport Device
-from ucomm.core.part cimport Part
+from ucomm.core.datatype.view cimport Part
 
 
 cdef enum:  # a reduction's operands

@@ -9,21 +9,21 @@ cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t, uint64_t
 
-from ucomm.collectives.collective cimport Collective, Exchange, Reduction
-from ucomm.collectives.cuda.vote cimport NOT_ORDERED, ORDERED, UNSIZED, Tally
-from ucomm.collectives.queue cimport EVERYONE, NOBODY, ExchangeTask
-from ucomm.collectives.signature cimport BARRIER, EXSCAN, REDUCE, SCAN
-from ucomm.core.buffer cimport device_error
+from ucomm.collectives.base.queue cimport EVERYONE, NOBODY, ExchangeTask
+from ucomm.collectives.base.signature cimport BARRIER, EXSCAN, REDUCE, SCAN
+from ucomm.collectives.cuda.route_agreement cimport NOT_ORDERED, ORDERED, UNSIZED, Tally
+from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
+from ucomm.core.buffers.buffer cimport device_error
 from ucomm.core.cuda.arena cimport ARENA_BYTES
-from ucomm.core.cuda.copies cimport drop_events, queue_copy
+from ucomm.core.cuda.device_ops cimport drop_events, queue_copy
 from ucomm.core.cuda.driver cimport Device, Gpu, cuda, require
 from ucomm.core.cuda.launches cimport UCOMM_MOST_SOURCES
-from ucomm.core.part cimport (
+from ucomm.core.datatype.reduction cimport CLONGDOUBLE, LONGDOUBLE
+from ucomm.core.datatype.view cimport (
     AS_OBJECT, MAX_DESCRIBED_DIMS, TAKES_ANYTHING, Descriptor, Part, Residence)
-from ucomm.core.reduction cimport CLONGDOUBLE, LONGDOUBLE
-from ucomm.core.system cimport mix
+from ucomm.core.sys.system cimport mix
 
-from ucomm.core import reduction as reductions
+from ucomm.core.datatype import reduction as reductions
 
 cdef enum:
     ALIGNMENT = 256  # in the arena

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.cuda.operands cimport Operands
-from ucomm.collectives.cuda.vote cimport Tally
-from ucomm.core.cuda.nccl_comm cimport NcclComm
+from ucomm.collectives.cuda.route_agreement cimport Tally
+from ucomm.core.cuda.nccl.communicator cimport NcclComm
 
 
 cdef bint needs_kernel(Operands operands) noexcept

@@ -7,26 +7,26 @@ result to those that want it. That moves as many bytes as a ring would.
 
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.collective cimport Reduction
+from ucomm.collectives.base.queue cimport EVERYONE, ExchangeTask, own_source
+from ucomm.collectives.base.signature cimport (
+    ALLGATHER, ALLREDUCE, BARRIER, BCAST, EXSCAN, REDUCE_SCATTER, SCAN, kind_name)
 from ucomm.collectives.cuda.operands cimport (
     INPUT, OUTPUT, Operand, Operands, Stretch, address_of, common, has_data, length, share_of)
-from ucomm.collectives.cuda.vote cimport IRREGULAR, UNABLE, Tally
-from ucomm.collectives.queue cimport EVERYONE, ExchangeTask, own_source
-from ucomm.collectives.signature cimport (
-    ALLGATHER, ALLREDUCE, BARRIER, BCAST, EXSCAN, REDUCE_SCATTER, SCAN, kind_name)
-from ucomm.core.buffer cimport device_error
+from ucomm.collectives.cuda.route_agreement cimport IRREGULAR, UNABLE, Tally
+from ucomm.collectives.tasks.request cimport Reduction
+from ucomm.core.buffers.buffer cimport device_error
 from ucomm.core.cuda.arena cimport ARENA_BYTES
 from ucomm.core.cuda.launches cimport (
     UCOMM_MOST_SOURCES, CopyBatch, FoldBatch, add_fold, add_run, launch_copies, launch_folds,
     open_copies, open_folds)
-from ucomm.core.cuda.nccl cimport (
+from ucomm.core.cuda.nccl.communicator cimport NcclComm
+from ucomm.core.cuda.nccl.nccl cimport (
     NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT8, NCCL_INT32, NCCL_INT64, NCCL_MAX, NCCL_MIN,
     NCCL_PROD, NCCL_SUM, NCCL_UINT8, NCCL_UINT32, NCCL_UINT64, nccl)
-from ucomm.core.cuda.nccl_comm cimport NcclComm
-from ucomm.core.part cimport Part
-from ucomm.core.reduction cimport (
+from ucomm.core.datatype.reduction cimport (
     COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT8, INT32, INT64, MAX, MEAN, MIN, PROD, SUM, UINT8,
     UINT32, UINT64)
+from ucomm.core.datatype.view cimport Part
 
 cdef enum:
     SLICE_PADDING = 65536  # more than aligning every rank's slice can add

@@ -1,9 +1,9 @@
 from collections.abc import Generator
 from typing import Any
 
-from ucomm.collectives.collective import Collective
 from ucomm.collectives.cuda.attempt import Attempt
 from ucomm.collectives.cuda.work import Work
+from ucomm.collectives.tasks.request import Collective
 
 def run_call(work: Work, request: Collective) -> Generator[Collective, Any, Any]: ...
 def run_step(work: Work, request: Collective) -> Generator[Collective, Any, Any]: ...

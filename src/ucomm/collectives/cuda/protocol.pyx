@@ -9,36 +9,36 @@ part, all run the collective as on the host.
 
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.collective cimport Collective, Exchange
+from ucomm.collectives.base.queue cimport Queue
+from ucomm.collectives.base.signature cimport BARRIER, hears_from_all, kind_name
 from ucomm.collectives.cuda.attempt cimport (
     Attempt, announce, cast_vote, clear_tally, read_tally, revoke)
 from ucomm.collectives.cuda.ipc_steps cimport lead_offers, offer, take_verdict
+from ucomm.collectives.cuda.local_waits cimport until_finished
 from ucomm.collectives.cuda.operands cimport Operands, operands_of
 from ucomm.collectives.cuda.over_nccl cimport needs_kernel, plan_nccl
-from ucomm.collectives.cuda.pauses cimport until_finished
+from ucomm.collectives.cuda.route_agreement cimport (
+    IN_GRAPH, NEW_DEVICE, NOT_IN_GRAPH, NOT_ORDERED, ORDERED, UNABLE, UNSIZED, Tally)
 from ucomm.collectives.cuda.shared_gpu cimport choose_staged
 from ucomm.collectives.cuda.sizes cimport describing, make_room_for, restore_parts
-from ucomm.collectives.cuda.vote cimport (
-    IN_GRAPH, NEW_DEVICE, NOT_IN_GRAPH, NOT_ORDERED, ORDERED, UNABLE, UNSIZED, Tally)
 from ucomm.collectives.cuda.work cimport AT_DONE, NOWHERE, ON_STREAM, TeamGpu, Work
-from ucomm.collectives.program cimport Program
-from ucomm.collectives.queue cimport Queue
-from ucomm.collectives.signature cimport BARRIER, hears_from_all, kind_name
-from ucomm.collectives.team cimport Team
+from ucomm.collectives.tasks.composite cimport Program
+from ucomm.collectives.tasks.request cimport Collective, Exchange
+from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.cuda.completion cimport Outstanding, error_of
 from ucomm.core.cuda.flags cimport as_failure, this_process
 from ucomm.core.cuda.handoff cimport Handoff
-from ucomm.core.engine cimport ABANDONED, DEVICE_FAILED, DONE
-from ucomm.core.wire cimport EAGER_LIMIT
+from ucomm.core.transport.engine cimport ABANDONED, DEVICE_FAILED, DONE
+from ucomm.core.transport.protocol cimport EAGER_LIMIT
 
 import pickle
 from contextlib import suppress
 
+from ucomm import errors
 from ucomm.collectives.cuda import routes
 from ucomm.collectives.cuda.attempt import load_kernel
 from ucomm.collectives.cuda.ipc_steps import run_rounds
 from ucomm.collectives.cuda.nccl_steps import join_nccl, new_nccl_id, run_over_nccl
-from ucomm.core import errors
 
 cdef int MESSAGES = routes.Route.MESSAGES
 cdef int CUDA_IPC = routes.Route.CUDA_IPC

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ucomm.core.cuda import nccl
-from ucomm.core.wording import warn
+from ucomm._util.format import warn
+from ucomm.core.cuda.nccl import nccl
 
 MOST_SHARING = 128
 """Ranks of one GPU: a kernel folds no more inputs."""

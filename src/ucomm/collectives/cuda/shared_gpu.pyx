@@ -7,11 +7,11 @@ handoff, in which its kernels read and write every rank's arrays. They fold in r
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.queue cimport NOBODY, Queue
+from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, SCAN, kind_name
 from ucomm.collectives.cuda.operands cimport (
     INPUT, Operand, Operands, Stretch, common, has_data, length, share_of)
-from ucomm.collectives.queue cimport NOBODY, Queue
-from ucomm.collectives.signature cimport ALLREDUCE, EXSCAN, SCAN, kind_name
-from ucomm.core.buffer cimport device_error
+from ucomm.core.buffers.buffer cimport device_error
 from ucomm.core.cuda.completion cimport retire_everywhere
 from ucomm.core.cuda.flags cimport as_failure
 from ucomm.core.cuda.handoff cimport Handoff
@@ -19,8 +19,8 @@ from ucomm.core.cuda.ipc cimport Offer, View, new_offer
 from ucomm.core.cuda.launches cimport (
     UCOMM_MOST_SOURCES, CopyBatch, FoldBatch, add_copy, add_fold, launch_copies, launch_folds,
     open_copies, open_folds)
-from ucomm.core.engine cimport ABANDONED, DEVICE_FAILED
-from ucomm.core.part cimport Part, Residence
+from ucomm.core.datatype.view cimport Part, Residence
+from ucomm.core.transport.engine cimport ABANDONED, DEVICE_FAILED
 
 
 cdef struct Views:  # one rank's: its inputs, and then its outputs

@@ -1,4 +1,4 @@
-from ucomm.collectives.collective cimport Exchange
+from ucomm.collectives.tasks.request cimport Exchange
 
 
 cdef Exchange describing(Exchange request)

@@ -1,6 +1,6 @@
 from typing import final
 
-from ucomm.collectives.collective import Exchange
+from ucomm.collectives.tasks.request import Exchange
 
 @final
 class Descriptions(Exchange): ...

@@ -8,11 +8,11 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport Py_INCREF
 from libc.string cimport memcpy, memset
 
-from ucomm.collectives.collective cimport Exchange, incoming
-from ucomm.collectives.queue cimport NOBODY
-from ucomm.collectives.signature cimport SETUP
-from ucomm.core.buffer cimport Buffer, new_room
-from ucomm.core.part cimport (
+from ucomm.collectives.base.queue cimport NOBODY
+from ucomm.collectives.base.signature cimport SETUP
+from ucomm.collectives.tasks.request cimport Exchange, incoming
+from ucomm.core.buffers.buffer cimport Buffer, new_room
+from ucomm.core.datatype.view cimport (
     ON_DEVICE, Descriptor, Part, copy_descriptor, describe_bytes, fits, make_room, release_part,
     take_over)
 

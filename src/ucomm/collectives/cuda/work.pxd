@@ -1,13 +1,13 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.collective cimport Collective
-from ucomm.collectives.team cimport Team
+from ucomm.collectives.tasks.request cimport Collective
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.buffers.stream_scope cimport Scope
 from ucomm.core.cuda.arena cimport Arena
 from ucomm.core.cuda.completion cimport Completion
 from ucomm.core.cuda.driver cimport Device
-from ucomm.core.cuda.nccl_comm cimport NcclComm
-from ucomm.core.scope cimport Scope
+from ucomm.core.cuda.nccl.communicator cimport NcclComm
 
 
 cdef enum:  # where a call's work ends so far

@@ -10,22 +10,22 @@ Calls take turns to enqueue, or one's work would stand behind the next one's wai
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.collective cimport Collective
-from ucomm.collectives.cuda.pauses cimport end_pause, new_pause
-from ucomm.collectives.team cimport Team
+from ucomm.collectives.cuda.local_waits cimport end_pause, new_pause
+from ucomm.collectives.tasks.request cimport Collective
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.buffers.stream_scope cimport Scope
 from ucomm.core.cuda.arena cimport Arena, arena_for
 from ucomm.core.cuda.completion cimport new_completion
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, PER_THREAD_STREAM, Device, cuda, enter, is_capturing, leave, new_event, require)
-from ucomm.core.cuda.resident cimport Resident
-from ucomm.core.scope cimport Scope
+from ucomm.core.cuda.pointer_info cimport Resident
 
 import threading
 import weakref
 from collections import deque
 
 from ucomm.collectives.cuda.routes import Route
-from ucomm.core.cuda.nccl_comm import await_destruction
+from ucomm.core.cuda.nccl.communicator import await_destruction
 
 cdef int CUDA_IPC = Route.CUDA_IPC
 cdef dict latest_calls = {}  # of each communicator that may use NCCL, until it is enqueued

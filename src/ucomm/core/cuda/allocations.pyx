@@ -6,7 +6,8 @@ from ucomm.core.cuda.driver cimport Device, cuda, current_ordinal, device_at, re
 
 from sys import is_finalizing
 
-from ucomm.core.cuda import driver, libraries
+from ucomm.core.arrays import device_arrays
+from ucomm.core.cuda import driver
 
 
 @cython.final
@@ -35,7 +36,7 @@ cdef class DeviceBytes:
     @property
     def __cuda_array_interface__(self):
         """Whoever writes this memory does so through a view, most likely on the current stream."""
-        stream = libraries.current_streams(self.device.gpu.ordinal).get("cupy")
+        stream = device_arrays.current_streams(self.device.gpu.ordinal).get("cupy")
         return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1",
                 "data": (<size_t>self.data, False),
-                "stream": getattr(stream, "ptr", 0) or libraries.LEGACY_STREAM}
+                "stream": getattr(stream, "ptr", 0) or device_arrays.LEGACY_STREAM}

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.cuda.driver cimport Device
-from ucomm.core.part cimport Block
+from ucomm.core.datatype.view cimport Block
 
 
 cdef enum:

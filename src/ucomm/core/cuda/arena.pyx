@@ -10,8 +10,8 @@ from libc.string cimport memset
 
 from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.driver cimport Device, cuda, enter, leave, new_event, require
-from ucomm.core.cuda.resident cimport device_backend
-from ucomm.core.part cimport Residence
+from ucomm.core.cuda.pointer_info cimport device_backend
+from ucomm.core.datatype.view cimport Residence
 
 
 @cython.final

@@ -3,8 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from ucomm.core.buffer import Buffer
-from ucomm.core.cuda.resident import Resident
+from ucomm.core.buffers.buffer import Buffer
+from ucomm.core.cuda.pointer_info import Resident
 
 _Destination = tuple[int, dict[str, object]] | None
 _Shape = tuple[int, ...]

@@ -4,25 +4,25 @@ cimport numpy as cnp
 from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffer cimport (
+from ucomm.core.buffers.buffer cimport (
     Buffer, as_buffer, device_error, dtype_code, find_bounds, overlap, require_intact)
-from ucomm.core.cuda.copies cimport queue_copy, wait_until_ready
+from ucomm.core.buffers.dlpack cimport view_capsule
+from ucomm.core.buffers.numpy_view cimport view_at
+from ucomm.core.buffers.stream_scope cimport Scope, current_scope
+from ucomm.core.cuda.device_ops cimport queue_copy, wait_until_ready
 from ucomm.core.cuda.driver cimport Device, cuda, current_ordinal, device_at, require
-from ucomm.core.cuda.resident cimport Resident, join, locate
-from ucomm.core.dlpack cimport view_capsule
-from ucomm.core.part cimport (
+from ucomm.core.cuda.pointer_info cimport Resident, join, locate
+from ucomm.core.datatype.reduction cimport BFLOAT16
+from ucomm.core.datatype.view cimport (
     AS_NUMPY, AS_OBJECT, LIBRARY_SHIFT, ON_DEVICE, OPAQUE, Residence, copy_part)
-from ucomm.core.reduction cimport BFLOAT16
-from ucomm.core.scope cimport Scope, current_scope
-from ucomm.core.views cimport view_at
 
 import pickle
 
 import numpy as np
 
-from ucomm.core import arrays
-from ucomm.core.cuda import libraries
-from ucomm.core.errors import ConfigError
+from ucomm.core.arrays import host_arrays
+from ucomm.core.arrays import device_arrays
+from ucomm.errors import ConfigError
 
 cnp.import_array()
 
@@ -103,8 +103,8 @@ cdef Buffer from_export(export, exporter, int library):
 def parse(obj, bint writable):
     """The buffer of a device array. It has no source if it had to be writable and is not."""
     cdef Scope scope = current_scope()
-    library = libraries.library_of(obj)
-    export = libraries.export(
+    library = device_arrays.library_of(obj)
+    export = device_arrays.export(
         obj, library, lambda: device_at(obj.__dlpack_device__()[1]).consumer_stream(), writable,
         0 if scope is None else scope.stream)
     cdef Buffer buffer = from_export(export, obj, LIBRARIES.index(library))
@@ -119,7 +119,7 @@ cpdef Buffer new_array(int library, tuple shape, dtype, bint bfloat16, destinati
     cdef Device device = device_at(ordinal)
     cdef Buffer buffer
     with device:
-        array, export = libraries.allocate(
+        array, export = device_arrays.allocate(
             LIBRARIES[library], shape, dtype, bfloat16, ordinal, streams, device.consumer_stream)
         buffer = from_export(export, array, library)
     (<Resident>buffer.resident).model = array, buffer.array, buffer.part.descriptor.dtype, library
@@ -131,7 +131,7 @@ def zeros(tuple shape, dtype):
     cdef bint bfloat16 = dtype.name == "bfloat16"
     cdef int ordinal = current_ordinal()
     cdef Buffer buffer = new_array(
-        0, shape, dtype, bfloat16, (ordinal, libraries.current_streams(ordinal)))
+        0, shape, dtype, bfloat16, (ordinal, device_arrays.current_streams(ordinal)))
     buffer.resident.clear(<size_t>buffer.part.data, buffer.part.descriptor.nbytes)
     return finished(buffer)
 
@@ -239,7 +239,7 @@ def rebuild(piece, library, shape, dtype, bfloat16):
     memory, destination = piece
     if destination is ON_HOST:
         items = on_host(memory, 0, (<Buffer>memory).part.descriptor.nbytes)
-        return arrays.host_stand_in(items.view(dtype).reshape(shape), bfloat16)
+        return host_arrays.host_stand_in(items.view(dtype).reshape(shape), bfloat16)
     cdef Buffer array = new_array(library, shape, dtype, bfloat16, destination)
     fill(array, memory)
     return finished(array)

@@ -3,8 +3,8 @@ from libc.stdint cimport int64_t, uint32_t
 
 from ucomm.core.cuda.driver cimport Device, Gpu
 from ucomm.core.cuda.flags cimport Flags
-from ucomm.core.engine cimport Activity, Engine, Operation
-from ucomm.core.worker cimport Worker
+from ucomm.core.transport.engine cimport Activity, Engine, Operation
+from ucomm.core.worker.worker cimport Worker
 
 
 cdef struct Poll:  # completes an operation when a flag is set

@@ -11,22 +11,22 @@ from libc.stdlib cimport calloc, free
 from ucomm.core.cuda.driver cimport Device, cuda, enter, is_capturing, leave, new_event, require
 from ucomm.core.cuda.flags cimport as_failure, give_back_flags, take_flags, write_flag
 from ucomm.core.cuda.handoff cimport Handoff
-from ucomm.core.engine cimport (
+from ucomm.core.p2p.progress cimport drive
+from ucomm.core.sys.list cimport detach, insert_before
+from ucomm.core.sys.system cimport load_acquire, store_release
+from ucomm.core.transport.engine cimport (
     ABANDONED, DEVICE_FAILED, DISAGREED, DONE, PEER_DEVICE_FAILED, Activity, Operation, complete,
     lock, unlock_after_change)
-from ucomm.core.links cimport detach, insert_before
-from ucomm.core.progress cimport drive
-from ucomm.core.request cimport Request
-from ucomm.core.request cimport failure as request_failure
-from ucomm.core.system cimport load_acquire, store_release
-from ucomm.core.worker cimport Worker
+from ucomm.core.worker.request cimport Request
+from ucomm.core.worker.request cimport failure as request_failure
+from ucomm.core.worker.worker cimport Worker
 
 import weakref
 from collections import deque
 from itertools import islice
 
 from ucomm.core.cuda import driver, housekeeping
-from ucomm.core.errors import ClosedError
+from ucomm.errors import ClosedError
 
 cdef enum:
     NO_DESTRUCTOR_SYNC = 1  # as a user object's flags

@@ -7,8 +7,8 @@ the references wait for the main thread's next bytecode, or any thread's next ca
 
 from ucomm.core.cuda.driver cimport LEGACY_STREAM, Device, cuda, enter, leave
 
+from ucomm.core.arrays.streams import current_streams
 from ucomm.core.cuda import housekeeping
-from ucomm.core.cuda.library_streams import current_streams
 
 
 cdef extern from "Python.h":

@@ -3,7 +3,7 @@ from typing import final
 from typing_extensions import disjoint_base
 
 from ucomm.core.cuda.completion import Outstanding
-from ucomm.core.request import Request
+from ucomm.core.worker.request import Request
 
 @disjoint_base
 class Delegate(Request):

@@ -11,7 +11,7 @@ from libc.string cimport memcpy
 
 from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, new_completion
-from ucomm.core.cuda.copies cimport drop_events, queue_copy
+from ucomm.core.cuda.device_ops cimport drop_events, queue_copy
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, Device, Gpu, cuda, device_at, enter, leave, note_failure, require)
 from ucomm.core.cuda.flags cimport as_failure
@@ -19,19 +19,19 @@ from ucomm.core.cuda.handoff cimport Handoff, follow, lead
 from ucomm.core.cuda.ipc cimport Offer, View, new_offer
 from ucomm.core.cuda.launches cimport (
     CopyBatch, Strided, add_copy, describe_strided, launch_copies, open_copies)
-from ucomm.core.engine cimport (
-    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Operation, lock, note_event,
-    unlock, unlock_after_change)
-from ucomm.core.orderable cimport Orderable
-from ucomm.core.part cimport Block, Part
-from ucomm.core.request cimport Request
-from ucomm.core.streams cimport Delegation, end_delegation, tell_other_end
-from ucomm.core.wire cimport CUDA_FAILED, ENQUEUED, NO_HANDOFF, OFFERED
+from ucomm.core.datatype.view cimport Block, Part
+from ucomm.core.p2p.device_pipeline cimport Delegation, end_delegation, tell_other_end
+from ucomm.core.transport.engine cimport (
+    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Operation, lock, note_event, unlock,
+    unlock_after_change)
+from ucomm.core.transport.protocol cimport CUDA_FAILED, ENQUEUED, NO_HANDOFF, OFFERED
+from ucomm.core.worker.request cimport Request
+from ucomm.core.worker.stream_request cimport Orderable
 
 from collections import defaultdict
 
 from ucomm.core.cuda import driver, housekeeping
-from ucomm.core.errors import TransportError
+from ucomm.errors import TransportError
 
 cdef enum:
     STAGED_BYTES = 33554432  # of one handoff through a block

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from ucomm.core.part cimport Block
+from ucomm.core.datatype.view cimport Block
 
 
 cdef extern from "<pthread.h>" nogil:

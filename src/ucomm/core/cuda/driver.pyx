@@ -5,8 +5,8 @@ from libc.stdlib cimport calloc
 
 import threading
 
-from ucomm.core.cuda import compiler
-from ucomm.core.errors import ConfigError, TransportError
+from ucomm.core.cuda import nvrtc
+from ucomm.errors import ConfigError, TransportError
 
 cdef enum:
     API_VERSION = 12000
@@ -57,7 +57,7 @@ def load():
             f"or later; install one, and check CUDA_VISIBLE_DEVICES ({error})") from None
     if count == 0:
         raise ConfigError("the CUDA driver finds no GPU; check CUDA_VISIBLE_DEVICES")
-    compiler.require_nvrtc()
+    nvrtc.require_nvrtc()
     device_count = count
 
 
@@ -143,7 +143,7 @@ cdef class Device:
 
     cdef void* kernel(self, str name) except NULL:
         if name not in self.kernels:
-            image = compiler.image(name, self.capability)
+            image = nvrtc.image(name, self.capability)
             with self:
                 module = call("cuModuleLoadData", image)
                 self.kernels[name] = int(call("cuModuleGetFunction", module, name.encode()))

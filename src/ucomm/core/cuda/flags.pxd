@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
-from ucomm.core.system cimport load_acquire
+from ucomm.core.sys.system cimport load_acquire
 
 
 cdef struct Slot:  # one cache line. A stream writes only the low half of a flag.

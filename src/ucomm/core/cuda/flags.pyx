@@ -13,7 +13,7 @@ from libc.stdint cimport INT32_MAX, int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from ucomm.core.cuda.driver cimport PORTABLE_AND_MAPPED, cuda, require
-from ucomm.core.sharing cimport SharedMemory
+from ucomm.core.sys.shared_memory cimport SharedMemory
 
 import os
 import threading

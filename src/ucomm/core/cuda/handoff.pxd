@@ -5,7 +5,7 @@ from ucomm.core.cuda.driver cimport Device, Gpu
 from ucomm.core.cuda.flags cimport Flags, Slot
 from ucomm.core.cuda.ipc cimport Offer
 from ucomm.core.cuda.watchdog cimport Watch
-from ucomm.core.engine cimport Peer
+from ucomm.core.transport.engine cimport Peer
 
 
 cdef struct Partner:  # a follower, to the leader; or the leader, to a follower

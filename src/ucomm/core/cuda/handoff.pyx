@@ -24,8 +24,8 @@ from ucomm.core.cuda.flags cimport (
     Ticket, as_failure, find_slot, give_back_flags, is_set, take_flags, wait_for_flag, write_flag)
 from ucomm.core.cuda.ipc cimport Offer, open_offer
 from ucomm.core.cuda.watchdog cimport Watch, check_now, start_watching, stop_watching
-from ucomm.core.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, absence_of
-from ucomm.core.system cimport compare_and_swap, full_fence, load_acquire, store_release
+from ucomm.core.sys.system cimport compare_and_swap, full_fence, load_acquire, store_release
+from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, absence_of
 
 
 cdef inline void poison(int64_t* flag) noexcept nogil:

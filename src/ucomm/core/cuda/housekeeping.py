@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from ucomm.core.wording import warn
+from ucomm._util.format import warn
 
 _INTERVAL_SECONDS = 0.1
 

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.cuda.driver cimport Device, IpcHandle
 from ucomm.core.cuda.launches cimport Strided
-from ucomm.core.part cimport DeviceAllocation, Part, Residence
+from ucomm.core.datatype.view cimport DeviceAllocation, Part, Residence
 
 
 cdef struct View:  # one array, or a stretch of one

@@ -12,9 +12,9 @@ from libc.string cimport memcpy
 
 from ucomm.core.cuda.driver cimport Device, cuda, enter, leave
 from ucomm.core.cuda.launches cimport Strided, describe_run, describe_strided
-from ucomm.core.cuda.resident cimport describe_allocation
-from ucomm.core.part cimport DeviceAllocation, Part, Residence
-from ucomm.core.system cimport now
+from ucomm.core.cuda.pointer_info cimport describe_allocation
+from ucomm.core.datatype.view cimport DeviceAllocation, Part, Residence
+from ucomm.core.sys.system cimport now
 
 from ucomm.core.cuda import housekeeping
 

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from ucomm.core.cuda.driver cimport Gpu
-from ucomm.core.part cimport Part
+from ucomm.core.datatype.view cimport Part
 
 
 cdef extern from "cuda/kernels.h":

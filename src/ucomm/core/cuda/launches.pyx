@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ucomm.core.cuda.driver cimport Gpu, cuda, succeeds
-from ucomm.core.part cimport Part
+from ucomm.core.datatype.view cimport Part
 
 
 cdef extern from "kernels/layout.h":

@@ -3,12 +3,12 @@
 from libc.stdint cimport uint64_t
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 
-from ucomm.core cimport messages
 from ucomm.core.cuda.driver cimport Gpu
 from ucomm.core.cuda.flags cimport this_process
-from ucomm.core.part cimport Residence
-from ucomm.core.system cimport mix
-from ucomm.core.wire cimport Origin
+from ucomm.core.datatype.view cimport Residence
+from ucomm.core.p2p cimport matching
+from ucomm.core.sys.system cimport mix
+from ucomm.core.transport.protocol cimport Origin
 
 cdef enum:
     API_VERSION = 12000  # whose UUIDs tell the instances of one GPU apart
@@ -37,4 +37,4 @@ cdef void locate_origin(Origin* origin, const Residence* residence) noexcept nog
         origin.gpu, origin.process = hashes[ordinal], process
 
 
-messages.locate_origin = locate_origin
+matching.locate_origin = locate_origin

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from ucomm.core.part cimport Block, Residence
+from ucomm.core.datatype.view cimport Block, Residence
 
 
 cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept nogil

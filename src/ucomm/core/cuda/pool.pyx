@@ -8,8 +8,8 @@ from libc.stdlib cimport calloc, free
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, cuda, enter, leave, note_failure,
     pthread_mutex_lock, pthread_mutex_unlock, succeeds)
-from ucomm.core.part cimport Block, Residence
-from ucomm.core.ucx_cuda cimport watch_ucx_cuda
+from ucomm.core.datatype.view cimport Block, Residence
+from ucomm.core.ucx.cuda_calls cimport watch_ucx_cuda
 
 import ucomm.core.cuda.origins  # no-cython-lint; the engine needs it for any device array
 

@@ -1,8 +1,8 @@
 from typing import final
 
-from ucomm.core.buffer import Buffer
+from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.cuda.completion import Outstanding
-from ucomm.core.orderable import Orderable
+from ucomm.core.worker.stream_request import Orderable
 
 def check_stream(stream: int, outstanding: Outstanding | None, call: str, rank: int) -> None: ...
 

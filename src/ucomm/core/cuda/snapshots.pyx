@@ -2,11 +2,11 @@
 
 cimport cython
 
-from ucomm.core.buffer cimport Buffer
+from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, error_of, new_completion
 from ucomm.core.cuda.driver cimport is_capturing
-from ucomm.core.cuda.resident cimport Resident
-from ucomm.core.orderable cimport Orderable
+from ucomm.core.cuda.pointer_info cimport Resident
+from ucomm.core.worker.stream_request cimport Orderable
 
 from ucomm.core.cuda import driver
 

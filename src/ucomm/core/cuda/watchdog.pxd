@@ -1,4 +1,4 @@
-from ucomm.core.links cimport Link
+from ucomm.core.sys.list cimport Link
 
 
 cdef struct Watch:

@@ -7,8 +7,8 @@ needs neither of them, nor an engine's lock. It ends when there has been nothing
 from posix.unistd cimport usleep
 
 from ucomm.core.cuda.driver cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
-from ucomm.core.links cimport Link, detach, insert_before, is_empty, make_empty
-from ucomm.core.threads cimport start_native_thread
+from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty, make_empty
+from ucomm.core.sys.threads cimport start_native_thread
 
 cdef enum:
     INTERVAL_MICROSECONDS = 25000

@@ -1,7 +1,7 @@
 /* Long copies: through the cache, past it, and by whichever reaches another core sooner. */
 #include "layout.h"
 #include "layout_grid.h"
-#include "system.h"
+#include "sys/system.h"
 
 enum {
     LINE_BYTES = 64,

@@ -51,18 +51,18 @@ class _Plugins(dict[str, Any]):
 
 
 def _create_group(description: Any, options: object) -> object:
-    from ucomm.core import ucx_library
+    from ucomm.core.ucx import loader
 
-    ucx_library.load()
+    loader.load()
     from ucomm.integrations.torch.joining import create_group
 
     return create_group(description)
 
 
 def _meet_in_job(url: str, **options: Any) -> Iterator[Any]:
-    from ucomm.core import ucx_library
+    from ucomm.core.ucx import loader
 
-    ucx_library.load()
+    loader.load()
     from ucomm.integrations.torch.job_store import meet
 
     yield meet(url)

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.dlpack import to_dlpack
 
-from ucomm.core.dlpack import borrow_capsule
-from ucomm.core.subclasses import plain_view
+from ucomm.core.arrays.subclasses import plain_view
+from ucomm.core.buffers.dlpack import borrow_capsule
 from ucomm.integrations.torch.streams import GroupStreams
 
 _KINDS = dist.ReduceOp.RedOpType

@@ -13,14 +13,14 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from ucomm.bootstrap import variables
-from ucomm.bootstrap.connection import deadline_after, time_left
+from ucomm._util import env_vars
+from ucomm._util.format import name_ranks
+from ucomm.bootstrap.store.connection import deadline_after, time_left
 from ucomm.comm.communicator import Comm
-from ucomm.comm.job import init
-from ucomm.core.errors import ConfigError, Error, TimeoutError
-from ucomm.core.wording import name_ranks
-from ucomm.integrations import meeting
+from ucomm.errors import ConfigError, Error, TimeoutError
+from ucomm.integrations import rendezvous
 from ucomm.integrations.torch.token_file import TokenFile
+from ucomm.runtime.init import init
 
 _ROUND = "ucomm/round"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
@@ -29,8 +29,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
 def form_job(store: Any, host: str | None, rank: int, size: int, seconds: float | None) -> Comm:
     """``host`` is the store's, if it has one."""
     deadline = deadline_after(seconds)
-    place = meeting.whereabouts(host)
-    secret = os.environ.get(variables.TOKEN)  # which is never shown to PyTorch's open store
+    place = rendezvous.whereabouts(host)
+    secret = os.environ.get(env_vars.TOKEN)  # which is never shown to PyTorch's open store
     if rank == 0:
         return _lead(store, place, size, secret, deadline)
     name, invitation = _follow(store, place, rank, size, deadline)
@@ -38,7 +38,7 @@ def form_job(store: Any, host: str | None, rank: int, size: int, seconds: float 
         raise ConfigError(f"rank 0 could not form the group: {invitation['problem']}")
     token = TokenFile(name).read() if invitation["in_file"] else invitation["token"] or secret
     if not token:
-        raise ConfigError(f"rank 0 has {variables.TOKEN} set, so rank {rank} needs it too")
+        raise ConfigError(f"rank 0 has {env_vars.TOKEN} set, so rank {rank} needs it too")
     address = invitation["address"]
     return init(store=address, rank=rank, size=size, token=token, timeout=time_left(deadline))
 
@@ -56,7 +56,7 @@ def _lead(
         if not secret and len({host for host, _ in places}) == 1:
             file = TokenFile(name)
             file.write(token)
-        address = meeting.open_store(places, token)
+        address = rendezvous.open_store(places, token)
         shown = None if secret or file else token
         store.set(name, json.dumps({"address": address, "token": shown, "in_file": bool(file)}))
         return init(store=address, rank=0, size=size, token=token, timeout=time_left(deadline))

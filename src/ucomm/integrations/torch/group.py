@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ucomm.comm.communicator import Comm
-from ucomm.comm.transfers import Status
-from ucomm.comm.wildcard import ANY, Wildcard
-from ucomm.core.errors import Error, MismatchError
-from ucomm.core.request import Request
+from ucomm.core.worker.request import Request
+from ucomm.errors import Error, MismatchError
 from ucomm.integrations.torch.arguments import Call, as_numpy
 from ucomm.integrations.torch.streams import GroupStreams, StreamWork
 from ucomm.integrations.torch.work import Completer, Finish, Work, backend_error
+from ucomm.runtime.p2p.requests import Status
+from ucomm.runtime.p2p.wildcard import ANY, Wildcard
 
 Step = tuple[tuple[Any, ...], dict[str, Any]]
 """The arguments of one of the communicator's calls."""

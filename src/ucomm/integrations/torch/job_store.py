@@ -8,11 +8,11 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
-from ucomm.bootstrap.connection import deadline_after, time_left
-from ucomm.bootstrap.store import Store
-from ucomm.comm.insides import job_of
-from ucomm.comm.job import world
-from ucomm.core.errors import ConfigError, Error
+from ucomm.bootstrap.store.client import Store
+from ucomm.bootstrap.store.connection import deadline_after, time_left
+from ucomm.comm.create_group import job_of
+from ucomm.errors import ConfigError, Error
+from ucomm.runtime.init import world
 
 _stores: list["JobStore"] = []  # PyTorch keeps only their C++ halves alive
 

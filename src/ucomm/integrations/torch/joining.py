@@ -4,15 +4,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ucomm._util.format import look_past
 from ucomm.comm.communicator import Comm
-from ucomm.comm.insides import among, job_of
-from ucomm.comm.job import world
-from ucomm.core.errors import Error
-from ucomm.core.wording import look_past
+from ucomm.comm.create_group import among, job_of
+from ucomm.errors import Error
 from ucomm.integrations.torch.forming import form_job
 from ucomm.integrations.torch.group import ProcessGroupUcomm
 from ucomm.integrations.torch.job_store import JobStore
 from ucomm.integrations.torch.work import backend_error
+from ucomm.runtime.init import world
 
 look_past(dist.__file__)
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from ucomm.comm.transfers import Status
-from ucomm.core.conditions import wait_all
-from ucomm.core.request import Request
+from ucomm.core.worker.request import Request
+from ucomm.core.worker.wait_any import wait_all
 from ucomm.integrations.torch.work import Completer, Finish, Work, have_ended
+from ucomm.runtime.p2p.requests import Status
 
 
 class GroupStreams:

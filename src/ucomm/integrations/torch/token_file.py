@@ -3,9 +3,9 @@
 import os
 from contextlib import suppress
 
-from ucomm.bootstrap import variables
-from ucomm.bootstrap.private_folders import invitation_place
-from ucomm.core.errors import ConfigError
+from ucomm._util import env_vars
+from ucomm._util.session_dir import invitation_place
+from ucomm.errors import ConfigError
 
 
 class TokenFile:
@@ -31,7 +31,7 @@ class TokenFile:
         except OSError as error:
             raise ConfigError(
                 f"cannot read the job's token in folder {self._folder} ({error.strerror}); set "
-                f"{variables.JOBS_DIR} to a folder that all ranks see, or {variables.TOKEN} for all"
+                f"{env_vars.JOBS_DIR} to a folder that all ranks see, or {env_vars.TOKEN} for all"
             ) from None
 
     def remove(self) -> None:

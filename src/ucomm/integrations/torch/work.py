@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ucomm.comm.transfers import Status
-from ucomm.core.conditions import wait_all
-from ucomm.core.errors import Error, TimeoutError
-from ucomm.core.request import Request
+from ucomm.core.worker.request import Request
+from ucomm.core.worker.wait_any import wait_all
+from ucomm.errors import Error, TimeoutError
+from ucomm.runtime.p2p.requests import Status
 
 Finish = Callable[[list[Any]], None]
 """What is left to do with the calls' results, once they have all ended."""

@@ -1,0 +1,201 @@
+"""A communicator's state, and who exchanges with whom in each of its collectives.
+
+An intercommunicator is one team of both groups, in which only edges between the groups are used.
+"""
+
+cimport cython
+from libc.stdlib cimport calloc, free
+
+from ucomm.collectives.base.queue cimport EVERYONE, abandon
+from ucomm.collectives.base.signature cimport (
+    ALLGATHER, ALLTOALL, ALLTOALLV, ALLTOALLW, ALONG_EDGES, BCAST, GATHER, GATHERV,
+    NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCATTER,
+    SCATTERV)
+from ucomm.collectives.calls.peers cimport Neighbors, open_pattern
+from ucomm.collectives.calls.repeats cimport Repeats
+from ucomm.collectives.calls.results cimport address
+from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.comm.communicator cimport Comm
+from ucomm.comm.message_comm cimport team_of
+from ucomm.core.p2p.progress cimport drive
+from ucomm.core.transport.engine cimport PEER_LEFT, PENDING, lock, unlock_after_change
+from ucomm.MPI._base.handles cimport Handle
+from ucomm.runtime.ulfm cimport start_roll_call
+
+import weakref
+from collections import deque
+from contextlib import suppress
+
+from ucomm.collectives.tasks.refusals import counting_refusals
+from ucomm.collectives.tasks.team import snapshot
+from ucomm.comm.communicator import over
+from ucomm.errors import RankFailedError
+from ucomm.MPI._base import constants
+from ucomm.MPI._base.errors import failure
+from ucomm.runtime.p2p.wildcard import ANY
+
+HIDDEN_BIT = 1 << 39  # of a context
+
+
+@cython.final
+cdef class CommState:
+    """Made from a team or a ucomm.Comm; or from nothing, to ``adopt`` one later."""
+
+    def __init__(self, team=None, local_ranks=None, remote_ranks=None):
+        self.attributes = {}
+        self.errhandler = None
+        self.name = ""
+        self.hints = {}
+        self.topology = None
+        self.acknowledged = []
+        self.twin = None
+        self.private_states = weakref.WeakSet()  # of its persistent collectives
+        self.spare_teams = deque(maxlen=4)  # that those had
+        if team is not None:
+            self.adopt(team, local_ranks, remote_ranks)
+
+    def __dealloc__(self):
+        free(self.group_ranks)
+        free(self.excused)
+
+    def adopt(self, team, local_ranks=None, remote_ranks=None):
+        """An intercommunicator names its two groups' ranks in the team."""
+        self.native = over(team) if isinstance(team, Team) else team
+        self.team = team_of(<Comm?>self.native)
+        self.repeats = Repeats()
+        self.neighbors = getattr(self.native, "_neighbors", None)
+        self.group_ranks = <int*>calloc(self.team.queue.size, sizeof(int))
+        self.excused = <char*>calloc(self.team.queue.size, 1)
+        if self.group_ranks == NULL or self.excused == NULL:
+            raise MemoryError()
+        groups = [range(self.team.queue.size)]
+        if remote_ranks is not None:
+            groups = self.local_ranks, self.remote_ranks = tuple(local_ranks), tuple(remote_ranks)
+            self.neighbors = Neighbors(remote_ranks, remote_ranks, max(map(len, groups)))
+            for member in local_ranks:
+                self.excused[<int>member] = True
+        for group in groups:
+            for rank, member in enumerate(group):
+                self.group_ranks[<int>member] = rank
+        self.rank = self.group_ranks[self.team.queue.rank]
+        self.size, self.remote_size = len(groups[0]), len(groups[len(groups) - 1])
+        self.usable = True
+
+    def derive(self, ranks, context):
+        """The team of some of this team's ranks, under a context that they have agreed on."""
+        return self.team.of_ranks(list(ranks), context)
+
+    @property
+    def hidden(self):
+        """A ucomm.Comm of the whole team, for messages that the program must not see."""
+        if self.twin is None:
+            context = self.team.queue.context >> 1 | HIDDEN_BIT
+            self.twin = over(self.derive(range(self.team.queue.size), context))
+        return self.twin
+
+    def revoke(self):
+        """The message waits at ranks that do not have the communicator yet."""
+        if not self.revoked:
+            self.revoked = True
+            for rank in range(self.team.queue.size):
+                with suppress(RankFailedError):
+                    self.hidden.send(None, rank, "revoke")
+            for state in [self, *snapshot(self.private_states)]:
+                lock(self.team.queue.engine)
+                abandon(&(<CommState>state).team.queue)
+                unlock_after_change(self.team.queue.engine)
+
+    def is_revoked(self):
+        if not self.revoked and self.hidden.probe(ANY, "revoke", block=False) is not None:
+            self.revoke()  # for the ranks that the first one could not tell before it died
+        return self.revoked
+
+    def failed_ranks(self):
+        """The team's ranks that are known to have died."""
+        cdef int rank
+        with nogil:
+            drive(self.team.queue.engine)
+        return [
+            rank for rank in range(self.team.queue.size)
+            if self.team.queue.peers[rank].absence not in (PENDING, PEER_LEFT)]
+
+    def acknowledge(self, int rank):
+        self.acknowledged.append(rank)
+        self.excused[rank] = True
+
+    def call_roll(self, str call, answer, conclusion):
+        """A request for ``conclusion`` of the surviving ranks' answers."""
+        return start_roll_call(self.team, call, answer, conclusion).release_to_caller()
+
+
+def _team_of(comm):
+    state = (<Handle>comm)._state if isinstance(comm, Handle) else None
+    return (<CommState>state).team if type(state) is CommState else None
+
+
+collective = counting_refusals(_team_of)
+
+
+cdef CommState checked_state(Handle comm, str call):
+    cdef CommState state = comm._usable(call)
+    if state.is_revoked():
+        raise failure(constants.ERR_REVOKED, f"{call}: the communicator has been revoked")
+    return state
+
+
+cdef int refuse_rank(CommState state, int rank, str call, str name) except -1:
+    group = "communicator" if state.remote_ranks is None else "remote group"
+    raise failure(
+        constants.ERR_ROOT if name == "root" else constants.ERR_RANK,
+        f"{call}: {name} is {rank}, but the {group} has the ranks 0 to {state.remote_size - 1}")
+
+
+cdef int require_root(CommState state, int root, str call) except -1:
+    if state.remote_ranks is None or (root != ROOT and root != PROC_NULL):
+        team_rank(state, root, call, "root")
+    return 0
+
+
+cdef int open_exchange(Exchange request, CommState state, int kind, int root) except -1:
+    """Open the exchange of a kind of call. A reduction's gathers the operands that it needs."""
+    cdef Team team = state.team
+    cdef bint is_root = team.queue.rank == root
+    cdef int rank
+    if state.remote_ranks is not None:
+        return open_edges(request, team, kind, edges_across(state, kind, root))
+    if kind == NEIGHBOR_ALLTOALL or NEIGHBOR_ALLGATHER <= kind <= NEIGHBOR_ALLTOALLW:
+        return open_pattern(request, team, kind, NEIGHBOR_ALLTOALL, -1, state.neighbors)
+    if kind in (GATHER, GATHERV, REDUCE):
+        return open_pattern(request, team, kind, GATHER, root, None)
+    if kind in (ALLTOALL, ALLTOALLV, ALLTOALLW, REDUCE_SCATTER):
+        return open_pattern(request, team, kind, ALLTOALL, -1, None)
+    if kind == BCAST:
+        request.open(team, kind, BCAST, is_root, not is_root, root)
+        if is_root:
+            outgoing(request, 0).peer = EVERYONE
+        else:
+            address(incoming(request, 0), root, 0)
+    elif kind in (SCATTER, SCATTERV):
+        request.open(team, kind, SCATTER, is_root * team.queue.size, 1, root)
+        address(incoming(request, 0), root, team.queue.rank)
+        for rank in range(request.state.sends):
+            outgoing(request, rank).peer = rank
+    else:
+        open_pattern(request, team, kind, ALLGATHER, -1, None)
+    return 0
+
+
+cdef int open_edges(Exchange request, Team team, int kind, Neighbors edges) except -1:
+    return open_pattern(request, team, kind, NEIGHBOR_ALLTOALL, ALONG_EDGES, edges)
+
+
+cdef Neighbors edges_across(CommState state, int kind, int root):
+    if kind not in (BCAST, SCATTER, SCATTERV, GATHER, GATHERV, REDUCE):
+        return state.neighbors
+    many = state.remote_ranks if root == ROOT else ()
+    one = (state.remote_ranks[root],) if root >= 0 else ()
+    most = max(state.size, state.remote_size)
+    if kind in (BCAST, SCATTER, SCATTERV):
+        return Neighbors(many, one, most)
+    return Neighbors(one, many, most)

@@ -1,0 +1,119 @@
+"""Error handlers: what happens before an MPI.Exception is raised."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ucomm._util.format import log_error
+from ucomm.errors import Error
+from ucomm.MPI._base import errors
+from ucomm.MPI._base.constants import ERR_ARG, SUCCESS
+from ucomm.MPI._base.handles import Handle
+
+_Handle = TypeVar("_Handle", bound=Handle)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+@dataclass(eq=False)
+class Handler:
+    """An Errhandler's state."""
+
+    respond: Callable[[Any, errors.Exception], object]
+
+
+class Errhandler(Handle):
+    """What a communicator or window does about an error."""
+
+    __slots__ = ()
+
+    def Free(self) -> None:
+        """Make this handle null. Objects that use the handler go on using it."""
+        self._live("Free")
+        self._clear()
+
+
+def _abort(handle: object, error: errors.Exception) -> None:
+    from ucomm.runtime.init import world
+
+    log_error(f"fatal MPI error: {error}")
+    world().abort(error.Get_error_class() % 256 or 1)
+
+
+ERRHANDLER_NULL = Errhandler._constant("ERRHANDLER_NULL", None)
+ERRORS_RETURN = Errhandler._constant("ERRORS_RETURN", Handler(lambda handle, error: None))
+ERRORS_ABORT = Errhandler._constant("ERRORS_ABORT", Handler(_abort))
+ERRORS_ARE_FATAL = Errhandler._constant("ERRORS_ARE_FATAL", Handler(_abort))
+
+_default: Handler = ERRORS_RETURN._state
+
+
+def set_default(errhandler: Errhandler) -> None:
+    """Choose the handler of the objects that have none of their own."""
+    global _default
+    _default = errhandler._state
+
+
+def handler_of(handle: Handle | None) -> Handler:
+    """The handler in the state's ``errhandler``; the default if that is absent or None."""
+    return getattr(None if handle is None else handle._state, "errhandler", None) or _default
+
+
+def report(handle: Handle | None, error: BaseException) -> BaseException:
+    """Return what to raise. The handle's handler sees an MPI error, unless another has."""
+    if not isinstance(error, Error):
+        return error
+    translated = errors.translate(error)
+    if not vars(translated).get("_reported"):
+        vars(translated)["_reported"] = True
+        handler_of(handle).respond(handle, translated)
+    return translated
+
+
+def reported(
+    method: Callable[Concatenate[_Handle, _Arguments], _Result],
+) -> Callable[Concatenate[_Handle, _Arguments], _Result]:
+    """Pass a method's errors through `report`."""
+
+    @functools.wraps(method)
+    def wrapper(self: _Handle, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return method(self, *args, **kwargs)
+        except Error as error:
+            raised = report(self if isinstance(self, Handle) else None, error)
+            raise raised from raised.__cause__
+
+    return wrapper
+
+
+class Handling(Handle):
+    """The error-handler calls of a class whose state has an ``errhandler``."""
+
+    __slots__ = ()
+
+    @classmethod
+    def Create_errhandler(cls, errhandler_fn: Callable[[Any, int], None]) -> Errhandler:
+        """Return a handler that calls ``errhandler_fn(handle, code)`` before each error."""
+        if not callable(errhandler_fn):
+            raise TypeError(f"Create_errhandler: {errhandler_fn!r} is not callable")
+        return Errhandler._of(Handler(lambda handle, error: errhandler_fn(handle, int(error))))
+
+    def Get_errhandler(self) -> Errhandler:
+        """Return the error handler."""
+        self._live("Get_errhandler")
+        return Errhandler._of(handler_of(self))
+
+    @reported
+    def Set_errhandler(self, errhandler: Errhandler) -> None:
+        """Set the error handler."""
+        state = self._live("Set_errhandler")
+        state.errhandler = Errhandler._state_of(errhandler, "Set_errhandler")
+
+    def Call_errhandler(self, errorcode: int) -> None:
+        """Call the error handler. This raises nothing."""
+        self._live("Call_errhandler")
+        if operator.index(errorcode) < SUCCESS:
+            raise errors.failure(ERR_ARG, f"Call_errhandler: {errorcode} is no error code")
+        handler_of(self).respond(self, errors.Exception(errorcode))

@@ -1,0 +1,82 @@
+"""The parts of MPI that ucomm lacks. Their names exist, so that programs can probe for them."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ucomm.MPI._base.errors import not_implemented
+from ucomm.MPI._base.handles import Handle
+
+_HANDLING = "Get_errhandler Set_errhandler Call_errhandler Get_info"
+_FILE_METHODS = f"""{_HANDLING}
+    Close Set_size Preallocate Get_size Get_amode Get_group Set_info Set_view Get_view Seek
+    Get_position Get_byte_offset Seek_shared Get_position_shared Get_type_extent Set_atomicity
+    Get_atomicity Sync
+""" + " ".join(
+    f"{verb}{way}"
+    for verbs, ways in [
+        ("Read Write Iread Iwrite", " _all _at _at_all _shared"),
+        ("Read Write", "_ordered _ordered_begin _ordered_end _all_begin _all_end"),
+        ("Read Write", "_at_all_begin _at_all_end"),
+    ]
+    for verb in verbs.split()
+    for way in ways.split(" ")
+)
+_SESSION_METHODS = f"""{_HANDLING}
+    Finalize Get_num_psets Get_nth_pset Get_pset_info Create_group Attach_buffer Detach_buffer
+    Flush_buffer Iflush_buffer
+"""
+
+
+class Missing(Handle):
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class File(Missing):
+    """Parallel I/O. Every call raises NotImplementedError."""
+
+    __slots__ = ()
+
+
+class Session(Missing):
+    """MPI 4's sessions. Every call raises NotImplementedError."""
+
+    __slots__ = ()
+
+
+def _refusal(call: str, feature: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        """Raise NotImplementedError."""
+        raise not_implemented(call, feature)
+
+    return refuse
+
+
+def _furnish(kind: type, feature: str, methods: str, class_methods: str, properties: str) -> None:
+    wrappers: list[Callable[[Any], Any]] = [lambda method: method, classmethod, property]
+    for names, wrap in zip((methods, class_methods, properties), wrappers, strict=True):
+        for name in names.split():
+            setattr(kind, name, wrap(_refusal(f"{kind.__name__}.{name}", feature)))
+
+
+_IO = "parallel I/O; let each rank write its own file, or its own range of one"
+_FILE_PROPERTIES = "size amode group group_size group_rank info atomicity"
+_furnish(File, _IO, _FILE_METHODS, "Open Delete Create_errhandler", _FILE_PROPERTIES)
+_furnish(Session, "sessions; use COMM_WORLD", _SESSION_METHODS, "Init Create_errhandler", "")
+Register_datarep = _refusal("Register_datarep", _IO)
+
+FILE_NULL = File._constant("FILE_NULL", None)
+SESSION_NULL = Session._constant("SESSION_NULL", None)
+
+
+class NoCFunctions(dict[str, object]):
+    """Stands where mpi4py exports its C API."""
+
+    def __missing__(self, name: str) -> object:
+        raise ImportError(
+            f"ucomm.MPI has no {name}: C code cannot use ucomm's communicators, so this program "
+            "needs a real MPI library"
+        )

@@ -1,0 +1,1 @@
+"""MPI's collectives and reduction operations."""

@@ -1,0 +1,172 @@
+"""MPI.Op: reductions of Python objects and of packed items."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ucomm.core.datatype import layout
+from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
+from ucomm.MPI._base.constants import ERR_OP
+from ucomm.MPI._base.errors import failure
+from ucomm.MPI._base.handles import Handle
+from ucomm.MPI._datatype.buffer import buffer
+from ucomm.MPI._datatype.datatypes import Datatype
+from ucomm.MPI._datatype.predefined import ELEMENTS
+from ucomm.MPI._datatype.typemap import OpState, TypeMap
+
+Packed = NDArray[np.uint8]
+
+
+class Op(Handle):
+    """A reduction operation. Calling it combines two Python objects."""
+
+    __slots__ = ()
+
+    @classmethod
+    def Create(cls, function: Callable[[Any, Any, Any], Any], commute: bool = False) -> Self:
+        """Return an operation that calls ``function(x, y, datatype)``.
+
+        For buffers it must leave ``x op y`` in ``y``. For objects ``datatype`` is None, and it
+        must return the result.
+        """
+        if not callable(function):
+            raise TypeError(f"Op.Create: {function!r} is not callable")
+        return cls._of(OpState(function, bool(commute)))
+
+    def Free(self) -> None:
+        """Free an operation that was made by ``Create``."""
+        self._freeable("Free")
+        self._clear()
+
+    def Is_commutative(self) -> bool:
+        """Say whether the order of the operands is of no account."""
+        return bool(self._live("Is_commutative").commutative)
+
+    def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
+        """Leave ``inbuf op inoutbuf`` in ``inoutbuf``."""
+        from ucomm.MPI._datatype.msgspec import parse
+
+        state = self._live("Reduce_local")
+        left, right = parse(inbuf, False), parse(inoutbuf, True)
+        if left.count != right.count:
+            raise ValueError(f"Reduce_local: the counts {left.count} and {right.count} differ")
+        if left.typemap is not right.typemap:
+            raise ValueError("Reduce_local: the two buffers have different datatypes")
+        require_suitable(state, left.typemap)
+        operands = [np.array(left.pack()), np.array(right.pack())]
+        right.unpack(fold_packed(state, left.typemap, left.count, operands))
+
+    is_commutative = property(Is_commutative)
+
+    @property
+    def is_predefined(self) -> bool:
+        """Whether the operation is one of MPI's own, or null."""
+        return self._is_predefined()
+
+    def __call__(self, x: Any, y: Any, /) -> Any:
+        state = self._state
+        if state is None:
+            raise ValueError("cannot call OP_NULL")
+        return state.function(x, y) if state.name else state.function(x, y, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._is_predefined():
+            return super().__reduce__()
+        arguments = self._state.function, self._state.commutative
+        return type(self).Create, arguments, getattr(self, "__dict__", None) or None
+
+
+def require_suitable(state: OpState, typemap: TypeMap) -> None:
+    """Raise ERR_OP unless the operation is defined on the datatype."""
+    if state.code >= 0:
+        suits = state.engine_folds(typemap)
+    else:
+        suits = not state.name.endswith("LOC") or bool(typemap.base and typemap.base.members)
+    if not suits and typemap.size:
+        kind = "a datatype of mixed elements" if typemap.base is None else typemap.base.name
+        remedy = "a pair type such as DOUBLE_INT" if state.code < 0 else "Op.Create"
+        raise failure(ERR_OP, f"MPI.{state.name} is not defined on {kind}; use {remedy}")
+
+
+def fold_packed(state: OpState, typemap: TypeMap, count: int, operands: Sequence[Packed]) -> Packed:
+    """Fold packed items in the order given. Operands may be overwritten, and one returned."""
+    if len(operands) == 1 or not operands[0].size or state.name == "NO_OP":
+        return operands[0]
+    if state.name == "REPLACE":
+        return operands[-1]
+    require_suitable(state, typemap)
+    if state.code >= 0:
+        views = [operand.data for operand in operands]
+        fold_buffers(OP_NAMES[state.code], DTYPE_NAMES[typemap.dtype], views[0], views)
+        return operands[0]
+    if state.name:
+        return _fold_pairs(np.greater if state.name == "MAXLOC" else np.less, typemap, operands)
+    return _fold_by_user(state.function, typemap, count, operands)
+
+
+def _fold_pairs(better: np.ufunc, typemap: TypeMap, operands: Sequence[Packed]) -> Packed:
+    assert typemap.base is not None
+    value, index = (ELEMENTS[member].code for member, _ in typemap.base.members)
+    best, *others = (operand.view([("value", value), ("index", index)]) for operand in operands)
+    for other in others:
+        ties = (other["value"] == best["value"]) & (other["index"] < best["index"])
+        np.copyto(best, other, where=ties | better(other["value"], best["value"]))
+    return operands[0]
+
+
+def _fold_by_user(
+    function: Callable[..., Any], typemap: TypeMap, count: int, operands: Sequence[Packed]
+) -> Packed:
+    datatype = Datatype._of(typemap)
+    if typemap.dense:
+        for left, right in itertools.pairwise(operands):
+            function(buffer(left), buffer(right), datatype)
+        return operands[-1]
+    items = layout.contiguous(count, typemap.layout)
+    run = layout.run(items.nbytes)
+    origin, end = max(0, -items.true_bounds[0]), max(items.true_bounds[1], count * typemap.extent)
+    previous = None
+    for operand in operands:
+        spread = buffer.allocate(origin + max(end, 0), clear=True)
+        items.copy_from(spread, run, operand.data, run.nbytes, origin=origin)
+        if previous is not None:
+            function(previous[origin:], spread[origin:], datatype)
+        previous = spread
+    run.copy_from(operands[-1].data, items, spread, run.nbytes, source_origin=origin)
+    return operands[-1]
+
+
+def _extreme_pair(better: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def choose(x: Any, y: Any) -> tuple[Any, Any]:
+        (first, first_index), (second, second_index) = x, y
+        if better(second, first) or (not better(first, second) and second_index < first_index):
+            return second, second_index
+        return first, first_index
+
+    return choose
+
+
+def _predefined(name: str, function: Callable[[Any, Any], Any], commutative: bool = True) -> Op:
+    code = OP_NAMES.index(name.lower()) if name.lower() in OP_NAMES else -1
+    return Op._constant(name, OpState(function, commutative, name, code))
+
+
+OP_NULL = Op._constant("OP_NULL", None)
+MAX = _predefined("MAX", max)
+MIN = _predefined("MIN", min)
+SUM = _predefined("SUM", operator.add)
+PROD = _predefined("PROD", operator.mul)
+LAND = _predefined("LAND", lambda x, y: bool(x) & bool(y))
+LOR = _predefined("LOR", lambda x, y: bool(x) | bool(y))
+LXOR = _predefined("LXOR", lambda x, y: bool(x) != bool(y))
+BAND = _predefined("BAND", operator.and_)
+BOR = _predefined("BOR", operator.or_)
+BXOR = _predefined("BXOR", operator.xor)
+MAXLOC = _predefined("MAXLOC", _extreme_pair(operator.gt))
+MINLOC = _predefined("MINLOC", _extreme_pair(operator.lt))
+REPLACE = _predefined("REPLACE", lambda x, y: y, commutative=False)
+NO_OP = _predefined("NO_OP", lambda x, y: x, commutative=False)

@@ -1,0 +1,3 @@
+from ucomm.MPI._base.comm_state import CommState
+
+def private_state(state: CommState, call: str) -> CommState: ...

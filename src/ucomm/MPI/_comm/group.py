@@ -1,0 +1,140 @@
+"""MPI.Group."""
+
+import copy
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Self
+
+from ucomm.MPI._base import constants
+from ucomm.MPI._base.constants import ERR_ARG, ERR_RANK, PROC_NULL, UNDEFINED
+from ucomm.MPI._base.errors import failure, not_implemented, whole_number
+from ucomm.MPI._base.handles import Handle
+from ucomm.runtime.group import Group as Members
+
+_COMPARISONS = {
+    "identical": constants.IDENT,
+    "similar": constants.SIMILAR,
+    "unequal": constants.UNEQUAL,
+}
+
+
+class Group(Handle):
+    """An ordered set of processes. Its state is a ``ucomm.Group``."""
+
+    __slots__ = ()
+
+    @classmethod
+    def _over(cls, members: Members) -> Self:
+        """A handle with a state of its own, or else on GROUP_EMPTY."""
+        return cls._of(copy.copy(members) if members else GROUP_EMPTY._state)
+
+    def Get_size(self) -> int:
+        """Return the number of members."""
+        return len(self._live("Get_size"))
+
+    def Get_rank(self) -> int:
+        """Return the caller's rank, or UNDEFINED if it is no member."""
+        rank: int | None = self._live("Get_rank").rank
+        return UNDEFINED if rank is None else rank
+
+    size = property(Get_size)
+    rank = property(Get_rank)
+
+    def Translate_ranks(
+        self, ranks: Sequence[int] | None = None, group: "Group | None" = None
+    ) -> list[int]:
+        """Return the ranks in ``group`` of these members; UNDEFINED for those it lacks.
+
+        By default that is all members, and the group of COMM_WORLD.
+        """
+        call = "Translate_ranks"
+        members: Members = self._live(call)
+        if group is None:
+            from ucomm.MPI._comm.world import COMM_WORLD
+
+            group = COMM_WORLD.Get_group()
+        wanted = list(range(members.size) if ranks is None else map(operator.index, ranks))
+        real = _checked(call, members, {rank for rank in wanted if rank != PROC_NULL})
+        found = dict(zip(real, members.translate(real, Group._state_of(group, call)), strict=True))
+        translated = (found.get(rank, PROC_NULL) for rank in wanted)
+        return [UNDEFINED if rank is None else rank for rank in translated]
+
+    def Compare(self, group: "Group") -> int:
+        """Return IDENT, SIMILAR if only the order differs, or UNEQUAL."""
+        return _COMPARISONS[self._live("Compare").compare(Group._state_of(group, "Compare"))]
+
+    def Dup(self) -> Self:
+        """Return a group of the same members."""
+        return self._over(self._live("Dup"))
+
+    @classmethod
+    def Union(cls, group1: "Group", group2: "Group") -> Self:
+        """Return the members of ``group1``, followed by those that only ``group2`` has."""
+        return cls._over(Members.union(*_both("Union", group1, group2)))
+
+    @classmethod
+    def Intersection(cls, group1: "Group", group2: "Group") -> Self:
+        """Return the members of ``group1`` that are in ``group2``."""
+        return cls._over(Members.intersection(*_both("Intersection", group1, group2)))
+
+    Intersect = Intersection
+
+    @classmethod
+    def Difference(cls, group1: "Group", group2: "Group") -> Self:
+        """Return the members of ``group1`` that are not in ``group2``."""
+        return cls._over(Members.difference(*_both("Difference", group1, group2)))
+
+    def Incl(self, ranks: Iterable[int]) -> Self:
+        """Return the members with these ranks, in the order given."""
+        members = self._live("Incl")
+        return self._over(members.include(_checked("Incl", members, ranks)))
+
+    def Excl(self, ranks: Iterable[int]) -> Self:
+        """Return the members without these ranks."""
+        members = self._live("Excl")
+        return self._over(members.exclude(_checked("Excl", members, ranks)))
+
+    def Range_incl(self, ranks: Sequence[tuple[int, int, int]]) -> Self:
+        """Return the members in these ranges, each ``(first, last, stride)``."""
+        return self.Incl(_expand("Range_incl", ranks))
+
+    def Range_excl(self, ranks: Sequence[tuple[int, int, int]]) -> Self:
+        """Return the members outside these ranges, each ``(first, last, stride)``."""
+        return self.Excl(_expand("Range_excl", ranks))
+
+    @classmethod
+    def Create_from_session_pset(cls, session: Any, pset_name: str) -> NoReturn:
+        """Raise NotImplementedError: there are no sessions."""
+        raise not_implemented("Create_from_session_pset", "sessions")
+
+    def Free(self) -> None:
+        """Make this handle null."""
+        self._live("Free")
+        self._clear()
+
+
+def _both(call: str, first: Group, second: Group) -> tuple[Members, Members]:
+    return Group._state_of(first, call), Group._state_of(second, call)
+
+
+def _checked(call: str, members: Members, ranks: Iterable[int]) -> list[int]:
+    chosen: dict[int, None] = {}
+    for rank in map(operator.index, ranks):
+        if not 0 <= rank < members.size:
+            raise failure(ERR_RANK, f"{call}: a group of {members.size} has no rank {rank}")
+        if rank in chosen:
+            raise failure(ERR_RANK, f"{call}: rank {rank} is listed more than once")
+        chosen[rank] = None
+    return list(chosen)
+
+
+def _expand(call: str, ranges: Sequence[tuple[int, int, int]]) -> Iterable[int]:
+    for steps in ranges:
+        first, last, stride = map(whole_number, steps)
+        if stride == 0 or (last - first) * stride < 0:
+            raise failure(ERR_ARG, f"{call}: steps of {stride} do not lead from {first} to {last}")
+        yield from range(first, last + (1 if stride > 0 else -1), stride)
+
+
+GROUP_NULL = Group._constant("GROUP_NULL", None)
+GROUP_EMPTY = Group._constant("GROUP_EMPTY", Members((), None))

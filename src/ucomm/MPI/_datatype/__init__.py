@@ -1,0 +1,1 @@
+"""MPI's datatypes, and the buffer arguments that are described with them."""

@@ -1,0 +1,240 @@
+"""MPI.Datatype, and the predefined datatypes."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any, Self
+
+from ucomm.MPI._base.attributes import Attributes, Named
+from ucomm.MPI._base.errors import text_of
+from ucomm.MPI._base.handles import Handle
+from ucomm.MPI._datatype import predefined
+from ucomm.MPI._datatype.create import Constructors
+from ucomm.MPI._datatype.typemap import TypeMap
+
+
+class Datatype(Constructors, Attributes, Named):
+    """A sequence of basic elements, and where each lies in memory."""
+
+    __slots__ = ()
+    _null_name = "MPI_DATATYPE_NULL"
+
+    def Commit(self) -> Self:
+        """Make the type ready for communication, and return it."""
+        self._live("Commit").committed = True
+        return self
+
+    def Get_size(self) -> int:
+        """Return the bytes of data in one item."""
+        size: int = self._live("Get_size").size
+        return size
+
+    def Get_extent(self) -> tuple[int, int]:
+        """Return the lower bound, and the bytes from one item to the next."""
+        typemap: TypeMap = self._live("Get_extent")
+        return typemap.layout.lower_bound, typemap.extent
+
+    def Get_true_extent(self) -> tuple[int, int]:
+        """Return the displacement of the lowest byte of data, and the span of all of them."""
+        low, high = self._live("Get_true_extent").layout.true_bounds
+        return low, high - low
+
+    size = property(Get_size)
+    lb = property(lambda self: self.Get_extent()[0], doc="The lower bound.")
+    ub = property(lambda self: sum(self.Get_extent()), doc="The upper bound.")
+    true_lb = property(lambda self: self.Get_true_extent()[0], doc="Where the data starts.")
+    true_extent = property(lambda self: self.Get_true_extent()[1], doc="The span of the data.")
+    true_ub = property(lambda self: sum(self.Get_true_extent()), doc="Where the data ends.")
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the type is one of the module's constants."""
+        return self._state is None or self._state.recipe is None
+
+    def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Handle) -> int:
+        """Write the items of ``inbuf`` to ``outbuf`` at ``position``, and return their end."""
+        return int(_packing().pack(self, inbuf, outbuf, position))
+
+    def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Handle) -> int:
+        """Fill ``outbuf`` from ``inbuf`` at ``position``, and return the next position."""
+        return int(_packing().unpack(self, inbuf, position, outbuf))
+
+    def Pack_size(self, count: int, comm: Handle) -> int:
+        """Return the bytes that ``Pack`` takes for so many items."""
+        return int(_packing().pack_size(self, count))
+
+    def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
+        """Like ``Pack``, in the portable representation ``"external32"``."""
+        return int(_packing().pack_external(self, datarep, inbuf, outbuf, position))
+
+    def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
+        """Like ``Unpack``, from the portable representation ``"external32"``."""
+        return int(_packing().unpack_external(self, datarep, inbuf, position, outbuf))
+
+    def Pack_external_size(self, datarep: str, count: int) -> int:
+        """Return the bytes that ``Pack_external`` takes for so many items."""
+        return int(_packing().pack_external_size(self, datarep, count))
+
+    @classmethod
+    def fromcode(cls, code: str) -> "Datatype":
+        """Return the predefined type for a type code of NumPy or the struct module."""
+        datatype = _typedict.get(text_of("fromcode: code", code))
+        if datatype is None:
+            raise ValueError(f"fromcode: no datatype has the code {code!r}")
+        return datatype
+
+    def tocode(self) -> str:
+        """Return NumPy's type code of a basic type."""
+        code = _typecode(self)
+        if code is None:
+            raise ValueError(f"tocode: {self.name or 'a derived datatype'} has no type code")
+        return code
+
+    @property
+    def typechar(self) -> str:
+        """NumPy's character for the type; ``"V"`` unless it is basic."""
+        element = _element(self)
+        return element.char if element else "V" if self else ""
+
+    @property
+    def typestr(self) -> str:
+        """NumPy's kind and size of the type, such as ``"f8"``."""
+        element = _element(self)
+        return element.typestr if element else f"V{self.extent}" if self else ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.is_named:
+            return super().__reduce__()
+        return _rebuild, (type(self), *self.decode()), getattr(self, "__dict__", None) or None
+
+
+@functools.cache
+def _packing() -> ModuleType:
+    """It parses buffers, for which it needs this module first."""
+    return importlib.import_module("ucomm.MPI._datatype.packing")
+
+
+def _rebuild(
+    kind: type[Datatype], old: Datatype, combiner: str, params: dict[str, Any]
+) -> Datatype:
+    return kind._of(_datatype_create(old, combiner, params).Commit()._state)
+
+
+def _element(datatype: Datatype) -> predefined.Element | None:
+    typemap = datatype._state
+    while typemap is not None and typemap.recipe and typemap.recipe.combiner == "DUP":
+        typemap = typemap.recipe.typemaps[0]
+    return predefined.ELEMENTS.get(typemap)
+
+
+def _typecode(datatype: Datatype) -> str | None:
+    """NumPy's code of a basic type, or of a duplicate of one."""
+    element = _element(datatype)
+    return None if element is None else element.code
+
+
+def _typealign(datatype: Datatype) -> int | None:
+    """The alignment of a predefined type."""
+    return predefined.ALIGNMENTS.get(datatype._state)
+
+
+def _datatype_create(
+    datatype: Datatype, combiner: str, params: dict[str, Any], free: bool = False
+) -> Datatype:
+    """The inverse of ``decode``. With ``free``, the types that it is made from are freed."""
+    if combiner == "NAMED":
+        return Datatype(datatype)
+    made: Datatype = getattr(datatype, f"Create_{combiner.lower()}")(**params)
+    for ingredient in params.get("datatypes", [datatype]) if free else ():
+        ingredient.free()
+    return made
+
+
+def _datatype_decode(
+    datatype: Datatype, mark: bool = False
+) -> tuple[Datatype, str, dict[str, Any]]:
+    """The same as ``decode``."""
+    return datatype.decode()
+
+
+_handles = {
+    typemap: Datatype._constant(name, typemap) for name, typemap in predefined.TYPEMAPS.items()
+}
+
+
+def _predefined(name: str) -> Datatype:
+    return _handles[predefined.TYPEMAPS[name]]
+
+
+DATATYPE_NULL = Datatype._constant("DATATYPE_NULL", None)
+LOGICAL16 = INTEGER16 = COMPLEX4 = DATATYPE_NULL  # optional in MPI, and unknown to NumPy
+PACKED = _predefined("PACKED")
+BYTE = _predefined("BYTE")
+AINT = _predefined("AINT")
+OFFSET = _predefined("OFFSET")
+COUNT = _predefined("COUNT")
+CHAR = _predefined("CHAR")
+WCHAR = _predefined("WCHAR")
+SIGNED_CHAR = _predefined("SIGNED_CHAR")
+SHORT = SIGNED_SHORT = _predefined("SHORT")
+INT = SIGNED_INT = _predefined("INT")
+LONG = SIGNED_LONG = _predefined("LONG")
+LONG_LONG = SIGNED_LONG_LONG = _predefined("LONG_LONG")
+UNSIGNED_CHAR = _predefined("UNSIGNED_CHAR")
+UNSIGNED_SHORT = _predefined("UNSIGNED_SHORT")
+UNSIGNED = UNSIGNED_INT = _predefined("UNSIGNED")
+UNSIGNED_LONG = _predefined("UNSIGNED_LONG")
+UNSIGNED_LONG_LONG = _predefined("UNSIGNED_LONG_LONG")
+FLOAT = FLOAT32_T = _predefined("FLOAT")
+DOUBLE = FLOAT64_T = _predefined("DOUBLE")
+LONG_DOUBLE = _predefined("LONG_DOUBLE")
+C_BOOL = BOOL = _predefined("C_BOOL")
+INT8_T = SINT8_T = _predefined("INT8_T")
+INT16_T = SINT16_T = _predefined("INT16_T")
+INT32_T = SINT32_T = _predefined("INT32_T")
+INT64_T = SINT64_T = _predefined("INT64_T")
+UINT8_T = _predefined("UINT8_T")
+UINT16_T = _predefined("UINT16_T")
+UINT32_T = _predefined("UINT32_T")
+UINT64_T = _predefined("UINT64_T")
+FLOAT16_T = _predefined("FLOAT16_T")
+BFLOAT16_T = _predefined("BFLOAT16_T")
+C_FLOAT_COMPLEX = C_COMPLEX = _predefined("C_FLOAT_COMPLEX")
+C_DOUBLE_COMPLEX = _predefined("C_DOUBLE_COMPLEX")
+C_LONG_DOUBLE_COMPLEX = _predefined("C_LONG_DOUBLE_COMPLEX")
+CXX_BOOL = _predefined("CXX_BOOL")
+CXX_FLOAT_COMPLEX = _predefined("CXX_FLOAT_COMPLEX")
+CXX_DOUBLE_COMPLEX = _predefined("CXX_DOUBLE_COMPLEX")
+CXX_LONG_DOUBLE_COMPLEX = _predefined("CXX_LONG_DOUBLE_COMPLEX")
+SHORT_INT = _predefined("SHORT_INT")
+INT_INT = TWOINT = _predefined("2INT")
+LONG_INT = _predefined("LONG_INT")
+FLOAT_INT = _predefined("FLOAT_INT")
+DOUBLE_INT = _predefined("DOUBLE_INT")
+LONG_DOUBLE_INT = _predefined("LONG_DOUBLE_INT")
+CHARACTER = _predefined("CHARACTER")
+LOGICAL = F_BOOL = _predefined("LOGICAL")
+INTEGER = F_INT = _predefined("INTEGER")
+REAL = F_FLOAT = _predefined("REAL")
+DOUBLE_PRECISION = F_DOUBLE = _predefined("DOUBLE_PRECISION")
+COMPLEX = F_COMPLEX = F_FLOAT_COMPLEX = _predefined("COMPLEX")
+DOUBLE_COMPLEX = F_DOUBLE_COMPLEX = _predefined("DOUBLE_COMPLEX")
+LOGICAL1 = _predefined("LOGICAL1")
+LOGICAL2 = _predefined("LOGICAL2")
+LOGICAL4 = _predefined("LOGICAL4")
+LOGICAL8 = _predefined("LOGICAL8")
+INTEGER1 = _predefined("INTEGER1")
+INTEGER2 = _predefined("INTEGER2")
+INTEGER4 = _predefined("INTEGER4")
+INTEGER8 = _predefined("INTEGER8")
+REAL2 = _predefined("REAL2")
+REAL4 = _predefined("REAL4")
+REAL8 = _predefined("REAL8")
+REAL16 = _predefined("REAL16")
+COMPLEX8 = _predefined("COMPLEX8")
+COMPLEX16 = _predefined("COMPLEX16")
+COMPLEX32 = _predefined("COMPLEX32")
+
+_typedict = {code: _handles[typemap] for code, typemap in predefined.CODES.items()}
+_typedict_c = {code: _handles[typemap] for code, typemap in predefined.C_CODES.items()}
+_typedict_f = {code: _handles[typemap] for code, typemap in predefined.FORTRAN_CODES.items()}

@@ -1,0 +1,96 @@
+"""The layouts of derived datatypes, from their constructors' arguments."""
+
+import math
+from collections.abc import Callable
+
+from ucomm.core.datatype import layout
+from ucomm.core.datatype.layout import Layout
+from ucomm.MPI._base.constants import (
+    DISTRIBUTE_BLOCK,
+    DISTRIBUTE_CYCLIC,
+    DISTRIBUTE_DFLT_DARG,
+    DISTRIBUTE_NONE,
+    ORDER_C,
+    ORDER_FORTRAN,
+)
+
+
+def _axes_from_fastest(order: int, ndim: int) -> range:
+    if order not in (ORDER_C, ORDER_FORTRAN):
+        raise ValueError(f"the order is {order}, but must be ORDER_C or ORDER_FORTRAN")
+    if ndim == 0:
+        raise ValueError("an array needs at least one axis")
+    return range(ndim)[:: -1 if order == ORDER_C else 1]
+
+
+def _subarray(
+    item: Layout, sizes: list[int], subsizes: list[int], starts: list[int], order: int
+) -> Layout:
+    _axes_from_fastest(order, len(sizes))
+    return layout.subarray(sizes, subsizes, starts, item, "C" if order == ORDER_C else "F")
+
+
+def _darray(
+    item: Layout,
+    size: int,
+    rank: int,
+    gsizes: list[int],
+    distribs: list[int],
+    dargs: list[int],
+    psizes: list[int],
+    order: int,
+) -> Layout:
+    if not 0 <= rank < size or math.prod(psizes) != size or min(gsizes + psizes, default=1) < 1:
+        raise ValueError(f"rank {rank} of {size} has no share of {gsizes} on a grid of {psizes}")
+    for axis in _axes_from_fastest(order, len(gsizes)):
+        length, ranks = gsizes[axis], psizes[axis]
+        block = _block_length(distribs[axis], dargs[axis], length, ranks)
+        first = rank // math.prod(psizes[axis + 1 :]) % ranks * block
+        turns, rest = divmod(max(length - first, 0), block * ranks)
+        step = item.extent
+        whole = layout.vector(turns, block, block * ranks * step, item)
+        places = [first * step, (first + turns * block * ranks) * step]
+        share = layout.struct([1, min(rest, block)], places, [whole, item])
+        item = layout.resized(share, 0, length * step)
+    return item
+
+
+def _block_length(distribution: int, wanted: int, length: int, ranks: int) -> int:
+    least = -(-length // ranks) if distribution == DISTRIBUTE_BLOCK else 1
+    if distribution == DISTRIBUTE_NONE and ranks == 1:
+        return length
+    if distribution not in (DISTRIBUTE_BLOCK, DISTRIBUTE_CYCLIC):
+        raise ValueError(f"{distribution} is no way to distribute an axis over {ranks} ranks")
+    if wanted != DISTRIBUTE_DFLT_DARG and wanted < least:
+        raise ValueError(f"blocks of {wanted} on {ranks} ranks do not cover an axis of {length}")
+    return max(wanted, least)
+
+
+def _indexed(item: Layout, unit: int, lengths: list[int], displacements: list[int]) -> Layout:
+    return layout.indexed(lengths, [place * unit for place in displacements], item)
+
+
+BUILDERS: dict[str, Callable[..., Layout]] = {
+    "CONTIGUOUS": lambda item, count: layout.contiguous(count, item),
+    "VECTOR": lambda item, count, blocklength, stride: layout.vector(
+        count, blocklength, stride * item.extent, item
+    ),
+    "HVECTOR": lambda item, count, blocklength, stride: layout.vector(
+        count, blocklength, stride, item
+    ),
+    "INDEXED": lambda item, blocklengths, displacements: _indexed(
+        item, item.extent, blocklengths, displacements
+    ),
+    "HINDEXED": lambda item, blocklengths, displacements: _indexed(
+        item, 1, blocklengths, displacements
+    ),
+    "INDEXED_BLOCK": lambda item, blocklength, displacements: _indexed(
+        item, item.extent, [blocklength] * len(displacements), displacements
+    ),
+    "HINDEXED_BLOCK": lambda item, blocklength, displacements: _indexed(
+        item, 1, [blocklength] * len(displacements), displacements
+    ),
+    "SUBARRAY": _subarray,
+    "DARRAY": _darray,
+    "RESIZED": lambda item, lb, extent: layout.resized(item, lb, extent),
+}

@@ -1,0 +1,100 @@
+cimport cython
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t
+
+from ucomm.core.buffers.buffer cimport Buffer
+from ucomm.core.datatype.view cimport Descriptor, Part
+from ucomm.MPI._datatype.typemap cimport TypeMap
+
+
+cdef enum:
+    INLINE_BLOCKS = 16
+
+cdef struct VectorBlock:  # what a v- or w-collective exchanges with one rank
+    int64_t count
+    int64_t offset  # in bytes
+    PyObject* typemap
+
+# A parsed buffer argument. What it points to is predefined, or kept by the owner that the parser
+# returns with it: the array itself if that is plain, and otherwise a MessageOwner.
+cdef struct MessageSpec:
+    char* base  # where displacements count from
+    char* low  # the bounds of the buffer
+    char* high
+    int64_t count  # of the items in each block, unless it is a vector
+    PyObject* typemap
+    bint is_vector  # its blocks are listed below
+    bint has_block_types  # as in a w-collective
+    bint overreaches  # some items lie beyond the bounds
+    VectorBlock* many_blocks  # NULL if they fit in `few_blocks`
+    VectorBlock few_blocks[INLINE_BLOCKS]
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class MessageOwner:
+    cdef object obj  # what the caller passed as the memory
+    cdef bint writable
+    cdef bint is_absolute  # so only the driver knows whether it is on a device
+    cdef bint claims_device  # by the protocol that exported it
+    cdef bint has_view
+    cdef Py_buffer view
+    cdef object export  # keeps the memory of an array that has no buffer protocol
+    cdef Buffer device
+    cdef object typemaps  # the derived ones
+    cdef VectorBlock* blocks
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Span:
+    cdef MessageSpec message
+    cdef object owner
+    cdef readonly int64_t count
+    cdef readonly TypeMap typemap
+    cdef char* base
+    cdef char* low
+    cdef char* high
+    cdef bint overreaches
+
+    cdef int renew(self) except -1
+    cdef object describe(self, Part* part, int64_t offset, int64_t count, TypeMap typemap)
+    cdef object describe_block(self, Part* part, int index)
+    cdef Buffer items(self, int64_t first, int64_t count)
+    cdef int clip(self) except -1
+
+
+cdef TypeMap typemap_for(datatype)
+cdef object open_message(MessageSpec* message, obj, datatype, bint writable)
+cdef MessageOwner full_owner(owner)
+cdef bint renew(owner) except -1
+cdef int clip_count(MessageSpec* message, owner) except -1
+cdef object describe_at(
+    Part* part, MessageSpec* message, owner, int64_t offset, int64_t count, TypeMap typemap)
+cdef void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept
+cdef Buffer items_buffer(const Part* part, owner)
+cdef Span span_of(const MessageSpec* message, owner)
+cdef bint types_clash(int expected, const Descriptor* arrived) noexcept
+cdef object packed_copy(const Part* part)
+cdef int copy_packed(Part* target, const Part* source) except -1
+
+
+cdef inline VectorBlock* blocks_of(MessageSpec* message) noexcept:
+    return &message.few_blocks[0] if message.many_blocks == NULL else message.many_blocks
+
+
+cdef inline object describe_items(
+        Part* part, MessageSpec* message, owner, int64_t first, int64_t count):
+    """Describe ``count`` items from ``first`` on. Returns None, or one more object to keep."""
+    return describe_at(part, message, owner, first * (<TypeMap>message.typemap).extent, count,
+                       <TypeMap>message.typemap)
+
+
+cdef inline object describe_block(Part* part, MessageSpec* message, owner, int index):
+    """Describe one rank's block. Returns None, or one more object to keep."""
+    if not message.is_vector:
+        return describe_items(part, message, owner, index * message.count, message.count)
+    cdef VectorBlock* block = blocks_of(message) + index
+    return describe_at(part, message, owner, block.offset, block.count, <TypeMap>block.typemap)

@@ -1,0 +1,503 @@
+"""Finds the memory of an MPI buffer argument, and describes its items for the engine.
+
+The description is one-dimensional. Its dtype is that of the datatype's elements, or uint8 if they
+differ, so that sender and receiver need only agree on bytes and on the kind of number.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport (
+    PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_WRITABLE, PyBuffer_Release, PyObject_CheckBuffer,
+    PyObject_GetBuffer)
+from cpython.mem cimport PyMem_Free
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t
+
+from ucomm.core.buffers.buffer cimport (
+    Buffer, as_buffer, device_buffers, device_error, is_plain, numpy_type_of, require_intact)
+from ucomm.core.datatype cimport reduction
+from ucomm.core.datatype.layout cimport Layout
+from ucomm.core.datatype.view cimport (
+    AS_NUMPY, AS_OBJECT, TAKES_BYTES, Descriptor, Part, copy_part, describe_bytes, first_byte)
+from ucomm.MPI._base.handles cimport Handle
+from ucomm.MPI._datatype.buffer cimport buffer
+from ucomm.MPI._datatype.typemap cimport TypeMap
+
+import array as stdlib_array
+import os
+
+import numpy as np
+
+from ucomm.core.arrays import host_arrays
+from ucomm.core.arrays.subclasses import plain_view
+from ucomm.core.arrays.version_counters import note_write
+from ucomm.core.datatype import layout as layouts
+from ucomm.MPI._base import constants, buffer_constants
+from ucomm.MPI._base.errors import failure
+from ucomm.MPI._datatype import datatypes, exporters
+from ucomm.runtime import region
+
+cnp.import_array()
+
+cdef enum:
+    BUILTIN_TYPES = 24
+    DEVICE_LOOPS = 8  # what one kernel is asked to walk
+
+cdef object Datatype = datatypes.Datatype
+cdef object BufferRegion = region.BufferRegion
+cdef object BOTTOM = buffer_constants.BOTTOM
+cdef TypeMap BYTES = datatypes.BYTE._state
+cdef PyObject* BY_NUMPY_TYPE[BUILTIN_TYPES]  # predefined typemaps, which are never freed
+cdef int[32] ITEM_BYTES
+cdef int[32] FAMILIES  # dtypes that may stand for each other share one; 0 goes with all
+cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"
+
+
+# Datatypes
+
+cdef int fill_tables() except -1:
+    for letter in list("?bBhHiIlLqQefdgFDG"):
+        datatype = datatypes._typedict[letter]
+        BY_NUMPY_TYPE[<int>np.dtype(letter).num] = <PyObject*>(<Handle>datatype)._state
+    for code in range(reduction.CLONGDOUBLE + 1):
+        dtype = cnp.PyArray_DescrFromType(numpy_type_of(code))
+        ITEM_BYTES[code] = dtype.itemsize
+        width = dtype.itemsize // (1 + (dtype.kind == "c"))
+        FAMILIES[code] = 0 if width == 1 else width + 100 * (dtype.kind in "fc")
+    return 0
+
+
+fill_tables()
+
+
+cdef bint types_clash(int expected, const Descriptor* arrived) noexcept:
+    """Whether numbers would be taken for another kind. Bytes and mixed types suit anything."""
+    if (expected == arrived.dtype or arrived.form == AS_OBJECT or arrived.nbytes == 0
+            or arrived.dtype > reduction.CLONGDOUBLE or not checks_types):
+        return False
+    return FAMILIES[expected] and FAMILIES[arrived.dtype] and (
+        FAMILIES[expected] != FAMILIES[arrived.dtype])
+
+
+cdef TypeMap typemap_for(datatype):
+    """Return the state of a Datatype or of a type code such as "d". None for DATATYPE_NULL."""
+    if type(datatype) is not Datatype and not isinstance(datatype, Datatype):
+        if datatype not in datatypes._typedict:
+            raise KeyError(f"there is no MPI datatype for {datatype!r}; pass one with the buffer")
+        datatype = datatypes._typedict[datatype]
+    return <TypeMap>(<Handle>datatype)._state
+
+
+cdef inline PyObject* natural_type(obj) noexcept:
+    """Return the typemap of a contiguous NumPy array of native numbers, and NULL for the rest."""
+    if not is_plain(obj):
+        return NULL
+    cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>obj)
+    if not (0 <= number < BUILTIN_TYPES and cnp.PyArray_ISONESEGMENT(<cnp.ndarray>obj)
+            and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)):
+        return NULL
+    return BY_NUMPY_TYPE[number]
+
+
+# Finding the memory
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class MessageOwner:
+    """Keeps alive what a ``MessageSpec`` points to, where that is more than a plain array."""
+
+    def __dealloc__(self):
+        if self.has_view:
+            PyBuffer_Release(&self.view)
+        PyMem_Free(self.blocks)
+        self.export = None  # here a pending exception is safe from a deleter written in Python
+
+
+cdef MessageOwner full_owner(owner):
+    """Return the owner as a ``MessageOwner``, making one for a plain array."""
+    if not is_plain(owner):
+        return <MessageOwner>owner
+    cdef MessageOwner full = MessageOwner.__new__(MessageOwner)
+    full.obj = owner
+    return full
+
+
+cdef inline object memory_of(owner):
+    return owner if is_plain(owner) else (<MessageOwner>owner).obj
+
+
+cdef object open_message(MessageSpec* message, obj, datatype, bint writable):
+    """Fill in the bounds of the object's memory and the datatype, and return the owner.
+
+    Without a datatype, that of the object's own items is taken. The count is left to the caller.
+    """
+    cdef PyObject* typemap = natural_type(obj)
+    cdef int64_t nbytes
+    cdef int axis
+    if typemap != NULL and (not writable or cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj)):
+        nbytes = (<TypeMap>typemap).size
+        for axis in range((<cnp.ndarray>obj).ndim):
+            nbytes *= (<cnp.ndarray>obj).shape[axis]
+        set_bounds(message, (<cnp.ndarray>obj).data, nbytes)
+        owner = obj
+    elif type(obj) is buffer and is_plain((<buffer>obj).obj) and not (
+            writable and (<buffer>obj).view.readonly):
+        set_bounds(message, (<buffer>obj).view.buf, (<buffer>obj).view.len)
+        owner, typemap = (<buffer>obj).obj, <PyObject*>BYTES
+    else:
+        owner = MessageOwner.__new__(MessageOwner)
+        (<MessageOwner>owner).obj, (<MessageOwner>owner).writable = obj, writable
+        natural = open_object(message, <MessageOwner>owner, datatype is not None)
+        typemap = NULL if natural is None else <PyObject*>natural
+    message.is_vector = message.has_block_types = message.overreaches = False
+    if datatype is None and typemap != NULL:
+        message.typemap = typemap
+        return owner
+    cdef TypeMap given = typemap_for(datatype)
+    message.typemap = <PyObject*>given
+    if given is not None and given.base is not given:
+        owner = full_owner(owner)
+        (<MessageOwner>owner).typemaps = given
+    return owner
+
+
+cdef inline void set_bounds(MessageSpec* message, void* low, int64_t nbytes) noexcept:
+    message.base = message.low = <char*>low
+    message.high = <char*>low + nbytes
+
+
+cdef bint renew(owner) except -1:
+    """Prepare a parsed argument for another use, as by a persistent request.
+
+    Returns whether its items must be described again, which device memory needs in order to wait
+    for the work that has been queued on it since.
+    """
+    cdef MessageSpec unused
+    if is_plain(owner):
+        return False
+    cdef MessageOwner full = <MessageOwner>owner
+    if full.device is not None:
+        open_object(&unused, full, True)
+    elif full.writable:
+        count_write(full.obj)
+    return full.device is not None or full.is_absolute
+
+
+cdef int count_write(obj) except -1:
+    """Tell PyTorch's autograd that the object, if it is a tensor or a view of one, is written."""
+    while type(obj) is buffer:
+        obj = (<buffer>obj).obj
+    note_write(obj)
+    return 0
+
+
+cdef object open_object(MessageSpec* message, MessageOwner owner, bint typed):
+    """Find the memory of anything but a plain array. Unless ``typed``, return its typemap."""
+    natural = find_memory(message, owner, owner.obj, typed)
+    if owner.writable and (not owner.has_view or type(owner.obj) is buffer):
+        count_write(owner.obj)
+    return natural
+
+
+cdef object find_memory(MessageSpec* message, MessageOwner owner, obj, bint typed):
+    if obj is None or obj is BOTTOM:
+        set_bounds(message, NULL, 0)
+        owner.is_absolute = exporters.has_driver()
+        return None
+    if type(obj) is buffer and (<buffer>obj).on_device:
+        return open_device_bytes(message, owner, <buffer>obj)
+    if PyObject_CheckBuffer(obj) and not isinstance(obj, BufferRegion):
+        try:
+            return open_view(message, owner, obj, typed)
+        except (BufferError, TypeError, ValueError):
+            if isinstance(obj, cnp.ndarray):
+                exporters.require_usable(obj, obj, owner.writable)
+            if isinstance(obj, cnp.ndarray) or not exporters.is_exporter(obj):
+                raise
+    if not exporters.is_exporter(obj):
+        raise TypeError(
+            f"a buffer must be an array, bytes or the like, not {type(obj).__name__}; the "
+            "lower-case calls send any object")
+    return open_export(message, owner, obj)
+
+
+cdef object open_view(MessageSpec* message, MessageOwner owner, obj, bint typed):
+    """Find the memory by Python's buffer protocol."""
+    PyObject_GetBuffer(obj, &owner.view, (
+        PyBUF_ANY_CONTIGUOUS | owner.writable * PyBUF_WRITABLE | (not typed) * PyBUF_FORMAT))
+    owner.has_view = True
+    set_bounds(message, owner.view.buf, owner.view.len)
+    if type(obj) is buffer and (<buffer>obj).obj is None:  # it was made from an address
+        owner.is_absolute = exporters.has_driver()
+    if typed:
+        return None
+    code = "B" if owner.view.format == NULL else owner.view.format.decode()
+    if code[0] in "!<>" and code[0] != np.dtype(int).str[0]:
+        raise BufferError(
+            f"this {type(obj).__name__} has the format {code!r}, whose byte order is not native; "
+            "convert it, or name a datatype to send its bytes as they are")
+    return BYTES if code == "B" else typemap_for(code.lstrip("@<>"))
+
+
+cdef object open_device_bytes(MessageSpec* message, MessageOwner owner, buffer memory):
+    if owner.writable and memory.view.readonly:
+        raise BufferError("this MPI.buffer is read-only, but the call would write to it")
+    open_export(message, owner, memory.obj)
+    set_bounds(message, memory.view.buf, memory.view.len)
+    return BYTES
+
+
+cdef object open_export(MessageSpec* message, MessageOwner owner, obj):
+    """Find the memory by DLPack or the CUDA array interface."""
+    cdef Buffer parsed = None
+    cdef cnp.ndarray view
+    if isinstance(obj, (BufferRegion, *host_arrays.tensor_types())):
+        parsed = as_buffer(plain_view(obj))  # which knows these libraries' streams
+    if parsed is not None:
+        view, is_bfloat16 = parsed.array, parsed.part.descriptor.dtype == reduction.BFLOAT16
+        exporters.require_usable(view, obj, owner.writable)
+        if owner.writable and host_arrays.form_of(obj) == host_arrays.Form.JAX:
+            raise BufferError("a JAX array is read-only, but the call would write to it")
+        owner.export, owner.claims_device = parsed, parsed.resident is not None
+    else:
+        owner.export = exported = exporters.export(obj, owner.writable)
+        view, is_bfloat16 = exported.view, exported.is_bfloat16
+        owner.claims_device = exported.claims_device
+        if owner.claims_device and exporters.is_device_address(<size_t>view.data):
+            parsed = as_buffer(exporters.DeviceBytes(
+                <size_t>view.data, cnp.PyArray_NBYTES(view), exported.stream, exported))
+    owner.device = None if parsed is None or parsed.resident is None else parsed
+    set_bounds(message, view.data, cnp.PyArray_NBYTES(view))
+    if is_bfloat16:
+        return typemap_for(datatypes.BFLOAT16_T)
+    return BYTES if natural_type(view) == NULL else <TypeMap>natural_type(view)
+
+
+# Describing items
+
+cdef void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept:
+    """Describe contiguous memory as elements of a dtype, or as bytes if that is negative."""
+    dtype = reduction.UINT8 if dtype < 0 else dtype
+    describe_bytes(part, data, nbytes)
+    part.takes = TAKES_BYTES
+    part.descriptor.form = AS_NUMPY
+    part.descriptor.dtype = dtype
+    part.descriptor.ndim = 1
+    part.descriptor.shape[0] = nbytes // ITEM_BYTES[dtype]
+
+
+cdef object describe_at(
+        Part* part, MessageSpec* message, owner, int64_t offset, int64_t count, TypeMap typemap):
+    """Describe items from a byte offset on. Returns None, or one more object to keep."""
+    cdef Layout layout = None
+    if <double>count * typemap.size > 4e18:
+        raise failure(constants.ERR_COUNT, f"{count} items are more than any memory holds")
+    describe_run(part, message.base + offset, count * typemap.size, typemap.dtype)
+    if part.descriptor.nbytes == 0:
+        return None
+    if not typemap.dense:
+        layout = typemap.layout if count == 1 else layouts.contiguous(count, typemap.layout)
+        part.layout = layout.node
+    cdef int64_t last = (count - 1) * typemap.extent
+    cdef char* low = part.data + typemap.true_low + min(last, 0)
+    cdef char* high = part.data + typemap.true_high + max(last, 0)
+    if low < message.low or high > message.high:
+        message.overreaches = True
+        require_allocated(message, owner, low, high, count, typemap)
+    if is_plain(owner) or (
+            (<MessageOwner>owner).device is None and not (<MessageOwner>owner).is_absolute):
+        return layout
+    return place_on_device((<MessageOwner>owner).device, part, layout)
+
+
+cdef int clip_count(MessageSpec* message, owner) except -1:
+    """Lower a receive's count to what its allocation holds. MPI allows one that is too large."""
+    cdef int64_t size = (<TypeMap>message.typemap).size
+    if (<TypeMap>message.typemap).dense and (
+            <double>message.count * size > message.high - message.base):
+        bounds = allocation_of(memory_of(owner))
+        if bounds is not None:
+            message.count = min(message.count, (bounds[1] - <size_t>message.base) // size)
+    return 0
+
+
+cdef Buffer items_buffer(const Part* part, owner):
+    """Return a ``Buffer`` that holds a description of items, and keeps their owner alive."""
+    cdef Buffer items = Buffer.__new__(Buffer)
+    items.part = part[0]
+    items.source = owner
+    if part.residence != NULL:
+        items.resident = <object>part.residence.owner
+    return items
+
+
+cdef Span span_of(const MessageSpec* message, owner):
+    cdef Span span = Span.__new__(Span)
+    span.message, span.owner = message[0], owner
+    span.count, span.typemap = message.count, <TypeMap>message.typemap
+    span.base, span.low, span.high = message.base, message.low, message.high
+    return span
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Span:
+    """A parsed buffer argument as an object, for Python code: ``count`` items of ``typemap``."""
+
+    @property
+    def address(self):
+        return <size_t>self.message.base
+
+    @property
+    def claims_device(self):
+        return not is_plain(self.owner) and (<MessageOwner>self.owner).claims_device
+
+    @property
+    def typemaps(self):
+        """The derived ones of a w-collective; None for other calls."""
+        return (full_owner(self.owner).typemaps or []) if self.message.has_block_types else None
+
+    def pack(self):
+        """Return the items' bytes, one after another, as a new array."""
+        cdef Buffer items = self.items(0, self.count)
+        return packed_copy(&items.part)
+
+    def unpack(self, packed):
+        """Fill the first items from such bytes."""
+        cdef Buffer source = as_buffer(packed)
+        cdef Buffer items = self.items(0, self.count)
+        source.part.descriptor.nbytes = min(
+            source.part.descriptor.nbytes, items.part.descriptor.nbytes)
+        copy_packed(&items.part, &source.part)
+
+    cdef int renew(self) except -1:
+        return renew(self.owner)
+
+    cdef object describe(self, Part* part, int64_t offset, int64_t count, TypeMap typemap):
+        self.message.base = self.base
+        kept = describe_at(part, &self.message, self.owner, offset, count, typemap)
+        self.overreaches = self.message.overreaches
+        return kept
+
+    cdef object describe_block(self, Part* part, int index):
+        self.message.count = self.count
+        kept = describe_block(part, &self.message, self.owner, index)
+        self.overreaches = self.message.overreaches
+        return kept
+
+    cdef Buffer items(self, int64_t first, int64_t count):
+        cdef Part part
+        kept = self.describe(&part, first * self.typemap.extent, count, self.typemap)
+        return items_buffer(&part, self if kept is None else (self, kept))
+
+    cdef int clip(self) except -1:
+        clip_count(&self.message, self.owner)
+        self.count = self.message.count
+        return 0
+
+
+cdef object allocation_of(obj):
+    """The bounds of the memory that the object is a view of; None where they are not known."""
+    while isinstance(obj, cnp.ndarray) and obj.base is not None:
+        obj = obj.base
+    if type(obj) in (bytes, bytearray, stdlib_array.array):
+        obj = np.frombuffer(obj, np.uint8)
+    elif not (isinstance(obj, cnp.ndarray) and obj.flags.owndata):
+        return None
+    return <size_t>(<cnp.ndarray>obj).data, <size_t>(<cnp.ndarray>obj).data + obj.nbytes
+
+
+cdef bint has_addresses(TypeMap typemap) except -1:
+    """Whether it was built with distances in bytes, which may lead from one array to another."""
+    return typemap.recipe is not None and (
+        (typemap.recipe.combiner != "RESIZED" and bool(typemap.recipe.contents()[1]))
+        or any([has_addresses(member) for member in typemap.recipe.typemaps]))
+
+
+cdef int require_allocated(const MessageSpec* message, owner, char* low, char* high,
+                           int64_t count, TypeMap typemap) except -1:
+    """Refuse items that lie outside their buffer, unless the memory there may be the program's.
+
+    MPI sees only a buffer's address, so programs reach past a view, or to other arrays.
+    """
+    obj = memory_of(owner)
+    bounds = allocation_of(obj)
+    if obj is None or obj is BOTTOM:
+        if 0 <= <int64_t>low < 4096:
+            raise failure(
+                constants.ERR_BUFFER,
+                f"the buffer is {obj!r}, but its datatype holds no absolute addresses")
+    elif full_owner(owner).device is not None and not has_addresses(typemap):
+        as_buffer(exporters.DeviceBytes(<size_t>low, high - low, None, None))  # the driver knows
+    elif bounds is not None and (<size_t>low < bounds[0] or <size_t>high > bounds[1]) and not (
+            has_addresses(typemap)
+            or message.has_block_types and not bounds[0] <= <size_t>low <= bounds[1]):
+        raise failure(
+            constants.ERR_BUFFER,
+            f"{count} items of {typemap.name or 'the datatype'} take bytes {low - message.low} to "
+            f"{high - message.low} of a buffer of {message.high - message.low}; check the count "
+            "and the displacement")
+    return 0
+
+
+cdef object place_on_device(Buffer device, Part* part, Layout layout):
+    """A kernel walks a regular layout. An irregular one, or one of addresses, goes run by run."""
+    cdef Buffer piece
+    cdef int64_t done = 0
+    loops, blocks = (0, 0) if part.layout == NULL else layout.structure
+    if device is not None and blocks == 0 and loops <= DEVICE_LOOPS:
+        part.residence = device.part.residence
+        part.descriptor.flags = device.part.descriptor.flags
+        return layout, device
+    pieces = []
+    while done < part.descriptor.nbytes:
+        start, length = (0, part.descriptor.nbytes) if layout is None else layout.run_at(done)
+        address = <size_t>(part.data + <int64_t>start)
+        done += length
+        if device is None and not exporters.is_device_address(address):
+            if not pieces and not any_on_device(part, layout):
+                return layout
+            piece = Buffer.__new__(Buffer)
+        elif device is None:
+            piece = as_buffer(exporters.DeviceBytes(address, length, 1, None))
+        else:
+            piece = Buffer.__new__(Buffer)
+            piece.resident = device.resident
+        if piece.array is None:
+            describe_run(&piece.part, <char*><size_t>address, length, -1)
+            if device is not None:
+                piece.part.residence = device.part.residence
+                piece.part.descriptor.flags = device.part.descriptor.flags
+        pieces.append(piece)
+    piece = pieces[0] if len(pieces) == 1 else device_buffers().fuse(pieces)
+    part.data = first_byte(part)  # which tells it from other parts made of pieces
+    part.layout = NULL
+    part.residence = piece.part.residence
+    part.descriptor.flags = piece.part.descriptor.flags
+    return piece
+
+
+cdef bint any_on_device(const Part* part, Layout layout) except -1:
+    """Looks at both ends: a datatype's arrays are in one kind of memory, as in MPI libraries."""
+    return layout is not None and exporters.is_device_address(
+        <size_t>(part.data + <int64_t>layout.run_at(part.descriptor.nbytes - 1)[0]))
+
+
+cdef object packed_copy(const Part* part):
+    cdef cnp.ndarray packed = np.empty(part.descriptor.nbytes, np.uint8)
+    cdef Part target
+    describe_bytes(&target, packed.data, part.descriptor.nbytes)
+    copy_packed(&target, part)
+    return packed
+
+
+cdef int copy_packed(Part* target, const Part* source) except -1:
+    cdef bint copied = True
+    if source.descriptor.nbytes:
+        with nogil:
+            copied = copy_part(target, source)
+    if not copied:
+        raise device_error("copying a device array")
+    return require_intact(target)

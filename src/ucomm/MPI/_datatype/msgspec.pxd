@@ -1,0 +1,12 @@
+from ucomm.core.datatype.view cimport Part
+from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, Span
+
+
+cdef object parse_send(Part* part, spec)
+cdef object parse_receive(Part* part, spec)
+cdef object parse_message(MessageSpec* message, spec, bint writable, int blocks)
+cdef object parse_message_v(MessageSpec* message, spec, bint writable, int blocks)
+cdef object parse_message_w(MessageSpec* message, spec, bint writable, int blocks)
+cdef Span parse_blocks(spec, bint writable, int blocks)
+cdef Span parse_vector(spec, bint writable, int blocks)
+cdef Span parse_typed_vector(spec, bint writable, int blocks)

@@ -1,0 +1,3 @@
+from ucomm.MPI._datatype.msgbuffer import Span
+
+def parse(spec: object, writable: bool) -> Span: ...

@@ -1,0 +1,313 @@
+"""Parses the forms of an MPI buffer argument, such as ``[array, count, datatype]``.
+
+Each parser fills the caller's struct and returns the owner, which the caller keeps for as long as
+it uses the struct. Nothing is allocated for a plain array with a predefined datatype.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Malloc
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.object cimport Py_TYPE, PyObject_TypeCheck, PyTypeObject
+from cpython.ref cimport PyObject
+from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
+from libc.stdint cimport int32_t, int64_t
+
+from ucomm.core.datatype.view cimport Part
+from ucomm.MPI._datatype.msgbuffer cimport (
+    INLINE_BLOCKS, MessageOwner, MessageSpec, Span, VectorBlock, blocks_of, clip_count,
+    describe_items, full_owner, open_message, span_of, typemap_for)
+from ucomm.MPI._datatype.typemap cimport TypeMap
+
+from ucomm.MPI._base import constants, buffer_constants
+from ucomm.MPI._base.errors import failure
+from ucomm.MPI._datatype import datatypes
+
+cnp.import_array()
+
+cdef object BOTTOM = buffer_constants.BOTTOM
+cdef object BYTE = datatypes.BYTE
+cdef PyTypeObject* DATATYPE = Py_TYPE(BYTE)
+
+cdef struct Fields:  # of an argument, borrowed from it; None for what is left out
+    PyObject* memory
+    PyObject* count
+    PyObject* displacement
+    PyObject* datatype
+
+
+cdef inline Fields fields_of(spec, bint lists_are_pairs) except *:
+    """Split an argument. A tuple in the count's place is ``(count, displacement)``."""
+    cdef PyObject* none = <PyObject*>None
+    if type(spec) is cnp.ndarray or not isinstance(spec, (list, tuple)):
+        if spec is None or spec is BOTTOM:
+            raise TypeError(f"the buffer is {spec!r}, which needs a count and a datatype with it")
+        return Fields(<PyObject*>spec, none, none, none)
+    cdef Py_ssize_t length = PySequence_Fast_GET_SIZE(spec)
+    cdef PyObject** items = PySequence_Fast_ITEMS(spec)
+    if not 2 <= length <= 4:
+        raise ValueError(f"a buffer with its count and datatype is 2 to 4 items, not {length}")
+    if length == 4:
+        return Fields(items[0], items[1], items[2], items[3])
+    second = <object>items[1]
+    if length == 2 and (isinstance(second, str) or PyObject_TypeCheck(second, DATATYPE)):
+        return Fields(items[0], none, none, items[1])
+    cdef Fields fields = Fields(items[0], items[1], none, none)
+    if length == 3:
+        fields.datatype = items[2]
+    if isinstance(second, tuple) or (lists_are_pairs and isinstance(second, list)):
+        if PySequence_Fast_GET_SIZE(second) != 2:
+            raise ValueError(f"a count with its displacement is 2 items, not {len(second)}")
+        items = PySequence_Fast_ITEMS(second)
+        fields.count, fields.displacement = items[0], items[1]
+    return fields
+
+
+cdef inline int64_t integer_of(value) except? -1:
+    return value if type(value) is int else PyNumber_Index(value)
+
+
+cdef inline int require_committed(TypeMap typemap) except -1:
+    if typemap is None:
+        raise failure(constants.ERR_TYPE, "the buffer's datatype is DATATYPE_NULL")
+    if not typemap.committed:
+        raise failure(
+            constants.ERR_TYPE, "the buffer's datatype has been freed, or still needs Commit()")
+    return 0
+
+
+cdef inline int64_t extent_of(TypeMap typemap) except -1:
+    if typemap is None or typemap.extent <= 0:
+        what = "is null" if typemap is None else f"has the extent {typemap.extent}"
+        raise ValueError(f"items cannot be counted in a buffer whose datatype {what}")
+    return typemap.extent
+
+
+cdef inline int64_t items_in(const MessageSpec* message) except -1:
+    cdef int64_t nbytes = message.high - message.base
+    if nbytes == 0:
+        return 0
+    cdef int64_t extent = extent_of(<TypeMap>message.typemap)
+    if nbytes % extent:
+        raise ValueError(
+            f"the buffer's {nbytes} bytes are no whole number of items of {extent} bytes; check "
+            "the datatype, or pass a count")
+    return nbytes // extent
+
+
+# One count
+
+cdef object parse_send(Part* part, spec):
+    """Describe the buffer of a send in ``part``, and return its owner."""
+    cdef MessageSpec message
+    owner = parse_message(&message, spec, False, 1)
+    return describe_whole(part, &message, owner)
+
+
+cdef object parse_receive(Part* part, spec):
+    """Describe the buffer of a receive in ``part``, and return its owner."""
+    cdef MessageSpec message
+    owner = parse_message(&message, spec, True, 1)
+    clip_count(&message, owner)
+    return describe_whole(part, &message, owner)
+
+
+cdef inline object describe_whole(Part* part, MessageSpec* message, owner):
+    kept = describe_items(part, message, owner, 0, message.count)
+    return owner if kept is None else (owner, kept)
+
+
+cpdef Span parse(spec, bint writable):
+    """Parse a buffer argument into an object, for Python code."""
+    return parse_blocks(spec, writable, 1)
+
+
+cdef object parse_message(MessageSpec* message, spec, bint writable, int blocks):
+    """Parse an argument of equally long blocks, and return its owner. The count is of one block."""
+    cdef Fields fields = fields_of(spec, True)
+    memory, count = <object>fields.memory, <object>fields.count
+    displacement, datatype = <object>fields.displacement, <object>fields.datatype
+    owner = open_message(message, memory, datatype, writable)
+    if displacement is not None and PyNumber_Index(displacement):
+        displace(message, PyNumber_Index(displacement))
+    if count is not None:
+        message.count = integer_of(count)
+        if message.count < 0 or (message.count and memory is None):
+            raise ValueError(f"the count cannot be {count}{' without a buffer' * (count > 0)}")
+    else:
+        message.count = items_in(message)
+        if blocks > 1:
+            if message.count % blocks:
+                raise ValueError(
+                    f"the buffer's {message.count} items cannot be cut into {blocks} equal blocks")
+            message.count //= blocks
+    require_committed(<TypeMap>message.typemap)
+    return owner
+
+
+cdef int displace(MessageSpec* message, displacement) except -1:
+    cdef int64_t extent = extent_of(<TypeMap>message.typemap)
+    if not 0 < displacement * extent <= message.high - message.low:
+        raise ValueError(
+            f"the displacement {displacement} is outside the buffer's "
+            f"{(message.high - message.low) // extent} items")
+    message.base += <int64_t>displacement * extent
+    return 0
+
+
+# A count for each block
+
+cdef inline object make_vector(MessageSpec* message, owner, int blocks):
+    """Make room for the list of blocks, and return the owner, which may be a new one."""
+    message.is_vector, message.count, message.many_blocks = True, 0, NULL
+    if blocks <= INLINE_BLOCKS:
+        return owner
+    cdef MessageOwner full = full_owner(owner)
+    full.blocks = message.many_blocks = <VectorBlock*>PyMem_Malloc(blocks * sizeof(VectorBlock))
+    if full.blocks == NULL:
+        raise MemoryError()
+    return full
+
+
+cdef inline object sequence_of(values, int blocks, str name):
+    """Check that there is a value for each block, and return them in a form that ``[]`` reads."""
+    if len(values) != blocks:
+        raise ValueError(f"the call needs {blocks} {name}, but got {len(values)}")
+    if type(values) is list or type(values) is tuple or type(values) is cnp.ndarray:
+        return values
+    return list(values)
+
+
+@cython.boundscheck(True)
+cdef inline int64_t integer_at(values, Py_ssize_t index) except? -1:
+    cdef char* item
+    if type(values) is cnp.ndarray and cnp.PyArray_NDIM(<cnp.ndarray>values) == 1 and (
+            cnp.PyArray_ISBEHAVED_RO(<cnp.ndarray>values)):
+        item = <char*>cnp.PyArray_GETPTR1(<cnp.ndarray>values, index)
+        if cnp.PyArray_TYPE(<cnp.ndarray>values) == cnp.NPY_INT64:
+            return (<int64_t*>item)[0]
+        if cnp.PyArray_TYPE(<cnp.ndarray>values) == cnp.NPY_INT32:
+            return (<int32_t*>item)[0]
+    return integer_of(values[index])
+
+
+cdef inline int64_t checked_count(int64_t count) except -1:
+    if count < 0:
+        raise failure(constants.ERR_COUNT, f"the counts include {count}")
+    return count
+
+
+cdef int read_counts(VectorBlock* table, counts, int blocks) except -1:
+    cdef int index
+    counts = sequence_of(counts, blocks, "counts")
+    for index in range(blocks):
+        table[index].count = checked_count(integer_at(counts, index))
+    return 0
+
+
+cdef int read_displacements(VectorBlock* table, displacements, int blocks) except -1:
+    cdef int index
+    displacements = sequence_of(displacements, blocks, "displacements")
+    for index in range(blocks):
+        table[index].offset = integer_at(displacements, index)
+    return 0
+
+
+cdef inline bint is_one_number(value) except -1:
+    return PyIndex_Check(value) and not (
+        isinstance(value, cnp.ndarray) and cnp.PyArray_NDIM(<cnp.ndarray>value))
+
+
+cdef object parse_message_v(MessageSpec* message, spec, bint writable, int blocks):
+    """Parse the argument of a v-collective, which has a count and a displacement for each block."""
+    cdef Fields fields = fields_of(spec, False)
+    memory, counts = <object>fields.memory, <object>fields.count
+    displacements, datatype = <object>fields.displacement, <object>fields.datatype
+    owner = make_vector(message, open_message(message, memory, datatype, writable), blocks)
+    cdef VectorBlock* table = blocks_of(message)
+    cdef int64_t total
+    cdef int index
+    if counts is None:
+        total = items_in(message)
+        for index in range(blocks):
+            table[index].count = total // blocks + (index < total % blocks)
+    elif is_one_number(counts):
+        for index in range(blocks):
+            table[index].count = checked_count(integer_of(counts))
+    else:
+        read_counts(table, counts, blocks)
+    if displacements is None:
+        for index in range(blocks):
+            table[index].offset = index and table[index - 1].offset + table[index - 1].count
+    elif is_one_number(displacements):
+        for index in range(blocks):
+            table[index].offset = index * integer_of(displacements)
+    else:
+        read_displacements(table, displacements, blocks)
+    require_committed(<TypeMap>message.typemap)
+    for index in range(blocks):
+        table[index].offset *= (<TypeMap>message.typemap).extent
+        table[index].typemap = message.typemap
+    return owner
+
+
+@cython.boundscheck(True)
+cdef object parse_message_w(MessageSpec* message, spec, bint writable, int blocks):
+    """Parse the argument of a w-collective: a datatype for each block, displacements in bytes."""
+    cdef Fields fields
+    if not isinstance(spec, (list, tuple)):
+        raise TypeError(f"the buffer needs its datatypes with it, but is a {type(spec).__name__}")
+    if len(spec) == 2:
+        memory, counts, displacements, types = spec[0], None, None, spec[1]
+    else:
+        fields = fields_of(spec, True)
+        memory, counts = <object>fields.memory, <object>fields.count
+        displacements, types = <object>fields.displacement, <object>fields.datatype
+    if counts is None and displacements is None and memory is not BOTTOM:
+        counts, displacements = [1] * blocks, [0] * blocks
+    elif counts is None or displacements is None:
+        raise ValueError("the buffer needs both counts and displacements")
+    owner = make_vector(message, open_message(message, memory, BYTE, writable), blocks)
+    message.has_block_types = True
+    read_counts(blocks_of(message), counts, blocks)
+    read_displacements(blocks_of(message), displacements, blocks)
+    return read_datatypes(message, owner, sequence_of(types, blocks, "datatypes"), blocks)
+
+
+@cython.boundscheck(True)
+cdef object read_datatypes(MessageSpec* message, owner, types, int blocks):
+    """Give each block its typemap, and return the owner, which keeps the derived ones."""
+    cdef VectorBlock* table = blocks_of(message)
+    cdef TypeMap typemap
+    cdef list derived = None
+    cdef int index
+    for index in range(blocks):
+        typemap = typemap_for(types[index])
+        if table[index].count == 0:  # then any datatype will do, even a null one
+            typemap = <TypeMap>message.typemap
+        require_committed(typemap)
+        table[index].typemap = <PyObject*>typemap
+        if typemap.base is not typemap:
+            if derived is None:
+                owner = full_owner(owner)
+                (<MessageOwner>owner).typemaps = derived = []
+            derived.append(typemap)
+    return owner
+
+
+cdef Span parse_blocks(spec, bint writable, int blocks):
+    cdef MessageSpec message
+    owner = parse_message(&message, spec, writable, blocks)
+    return span_of(&message, owner)
+
+
+cdef Span parse_vector(spec, bint writable, int blocks):
+    cdef MessageSpec message
+    owner = parse_message_v(&message, spec, writable, blocks)
+    return span_of(&message, owner)
+
+
+cdef Span parse_typed_vector(spec, bint writable, int blocks):
+    cdef MessageSpec message
+    owner = parse_message_w(&message, spec, writable, blocks)
+    return span_of(&message, owner)

@@ -1,0 +1,1 @@
+"""MPI's point-to-point calls, requests and statuses."""

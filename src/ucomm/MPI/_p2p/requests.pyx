@@ -1,0 +1,476 @@
+"""MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
+
+from ucomm.collectives.calls.repeats cimport Call
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.p2p.progress cimport spin_briefly
+from ucomm.core.sys.interrupts cimport is_interrupt, raise_postponed
+from ucomm.core.sys.system cimport sched_yield
+from ucomm.core.transport.engine cimport CANCELLED, PENDING, is_pending
+from ucomm.core.worker.request cimport NEVER, UNSETTLED, Request as Native, before_returning
+from ucomm.MPI._base.handles cimport Handle
+from ucomm.MPI._p2p.status cimport Status
+from ucomm.MPI._p2p.transfers cimport Promise, fill_status
+from ucomm.runtime.p2p.requests cimport PointToPoint, Send, awaits_finished_rank
+
+from ucomm.core.worker.wait_any import wait_any
+from ucomm.errors import Error
+from ucomm.MPI._base import constants, errors
+from ucomm.MPI._base.errhandlers import report
+
+cdef object UNDEFINED = constants.UNDEFINED
+cdef bint has_numbered = False  # any request; until then there is no number to give up
+
+
+cdef class Starter:
+    """The state of a persistent request."""
+
+    cdef Native begin(self):
+        raise NotImplementedError
+
+
+cdef Request pending(Native native, Handle comm):
+    cdef Request request = Request.__new__(Request)
+    request._state = native.release_to_caller()
+    request.comm = comm
+    return request
+
+
+cdef Request pending_again(Native native, Call call, Handle comm):
+    """For a collective that ``repeats`` has started."""
+    cdef Request request = pending(native, comm)
+    request.call, request.has_no_result = call, True
+    return request
+
+
+cdef Request persistent(Starter starter, Handle comm):
+    cdef Request request = Prequest.__new__(Prequest)
+    request._state = starter
+    request.comm = comm
+    return request
+
+
+cdef inline Native active(Request request):
+    """None for a null request, or a persistent one between uses."""
+    if not isinstance(request._state, Native) and request._state is not None:
+        return (<Starter>request._state).active
+    return <Native>request._state
+
+
+cdef inline object hooks_of(Native native):
+    return (<Promise>native).hooks if type(native) is Promise else None
+
+
+cdef void let_others_run(Native request) noexcept:
+    """After a poll in vain: the rank that it is for may be waiting for this core."""
+    if request.worker.engine.crowded:
+        with nogil:
+            sched_yield()
+
+
+cdef int await_request(Request request) except -1:
+    cdef Native native = active(request)
+    if native is None or not is_pending(native.operation):
+        return 0
+    try:
+        if native.lengthy or not spin_briefly(
+                native.worker.engine, &native.operation.outcome, PENDING):
+            native.await_outcome(NEVER)
+    except Error as error:
+        raise report(request.comm, error)
+    finally:
+        before_returning(native.worker)
+    return 0
+
+
+cdef inline bint is_over(Native native) noexcept:
+    return not (is_pending(native.operation) or awaits_finished_rank(native))
+
+
+cdef inline bint may_be_revoked(PointToPoint request) except -1:
+    cdef Team team = (<Send>request).living_team() if isinstance(request, Send) else request.team
+    return team is None or team.queue.revocation.outcome != PENDING
+
+
+cdef bint has_finished(Request request) except -1:
+    cdef Native native = active(request)
+    if native is None or is_over(native):
+        return True
+    try:
+        if isinstance(native, PointToPoint) and may_be_revoked(<PointToPoint>native):
+            native.stalled()
+        return native.test() and is_over(native)
+    except Error as error:
+        raise report(request.comm, error)
+
+
+cdef object conclude(Request request, Status status, bint retires):
+    """The result of a request that has finished. Unless it only looks, this ends the request."""
+    cdef Native native = active(request)
+    hooks = hooks_of(native)
+    raise_postponed()
+    try:
+        result = None if native is None else native.outcome()
+        if request.then is not None:
+            then, request.then = request.then, None
+            result = then(result)
+        return None if request.has_no_result else result
+    except BaseException as error:
+        if is_interrupt(error) and native is not None and native.settlement == UNSETTLED:
+            retires, hooks = False, None  # the next wait gets the result
+        if isinstance(error, Error):
+            raise report(request.comm, error)
+        raise
+    finally:
+        if status is not None:
+            fill_status(status, native)
+            if native is None:
+                status.error = 0
+        if retires and native is not None:
+            native.interrupted = False
+            if native is request._state:
+                retire(request)
+            else:
+                (<Starter>request._state).active = None
+        if hooks is not None:
+            hooks.finish(Status() if status is None else status, retires)
+
+
+cdef inline int retire(Request request) except -1:
+    if has_numbered:
+        request._clear()
+    if request.call is not None:
+        request.call.give_back()
+    request._state = request.comm = request.call = None
+    return 0
+
+
+cdef list listed(requests):
+    cdef list items = list(requests)
+    for item in items:
+        if not isinstance(item, Request):
+            raise TypeError(f"expected MPI.Request objects, but got {item!r}")
+    return items
+
+
+cdef int settle_all(list requests) except -1:
+    """Unpickle first, so that an interrupt finds no request ended whose result it would lose."""
+    cdef Native native
+    for request in requests:
+        native = active(<Request>request)
+        if native is not None and native.settlement == UNSETTLED:
+            try:
+                native.outcome()
+            except BaseException as error:
+                if is_interrupt(error):  # any other is raised again when it is concluded
+                    raise
+    return raise_postponed()
+
+
+cdef list conclude_all(list requests, statuses, bint retires):
+    """All are concluded before an error is raised. Given statuses, those say which failed."""
+    cdef Status status = None
+    cdef list results = []
+    cdef list failures = []
+    cdef Py_ssize_t index
+    settle_all(requests)
+    if isinstance(statuses, list):
+        statuses.extend([Status() for _ in range(len(requests) - len(statuses))])
+    for index in range(len(requests)):
+        if statuses is not None:
+            status = statuses[index] if index < len(statuses) else None
+        try:
+            results.append(conclude(<Request>requests[index], status, retires))
+            code = 0
+        except errors.Exception as error:
+            failures.append(error)
+            code = error.Get_error_code()
+        if status is not None:
+            status.error = code
+    if failures and statuses is not None:
+        raise errors.failure(
+            constants.ERR_IN_STATUS,
+            f"{len(failures)} of the requests failed; the first: {failures[0]}") from failures[0]
+    if failures:
+        raise failures[0]
+    return results
+
+
+cdef list await_all(requests, statuses):
+    cdef list items = listed(requests)
+    for request in items:
+        await_request(<Request>request)
+    return conclude_all(items, statuses, True)
+
+
+cdef list poll_all(requests, statuses, bint retires):
+    cdef list items = listed(requests)
+    for request in items:
+        if not has_finished(<Request>request):
+            let_others_run(active(<Request>request))
+            return None
+    return conclude_all(items, statuses, retires)
+
+
+cdef list finished_among(list requests, bint blocks):
+    """The indices of the active requests that have finished; None if none is active."""
+    cdef Native native
+    cdef list natives = [active(<Request>request) for request in requests]
+    cdef list indices = [index for index, native in enumerate(natives) if native is not None]
+    if not indices:
+        return None
+    cdef Request first = <Request>requests[indices[0]]
+    has_finished(first)  # which drives the engine
+    native = <Native>natives[indices[0]]
+    for index in indices if native.worker.engine.absences else ():
+        has_finished(<Request>requests[index])
+    while True:
+        awaited = [
+            natives[index] for index in indices if is_pending((<Native>natives[index]).operation)]
+        done = [index for index in indices if is_over(<Native>natives[index])]
+        if not (done or blocks):
+            let_others_run(native)
+        if done or not blocks:
+            return done
+        if not awaited:
+            return indices[:1]  # all their peers have finished, so the wait could never end
+        try:
+            wait_any(awaited)
+        except Exception as error:  # a request's own is raised again when it is concluded
+            if is_interrupt(error) or all([
+                    is_pending((<Native>each).operation) for each in awaited]):
+                raise report(first.comm, error)
+
+
+cdef tuple take_any(requests, Status status, bint blocks, bint retires):
+    """``(index, flag, result)``"""
+    cdef list items = listed(requests)
+    cdef list done = finished_among(items, blocks)
+    if done is None:
+        return UNDEFINED, True, conclude(Request(), status, False)
+    if not done:
+        return UNDEFINED, False, None
+    return done[0], True, conclude(<Request>items[done[0]], status, retires)
+
+
+cdef tuple take_some(requests, statuses, bint blocks, bint retires):
+    """``(indices, results)``"""
+    cdef list items = listed(requests)
+    cdef list done = finished_among(items, blocks)
+    if done is None:
+        return None, None
+    return done, conclude_all([items[index] for index in done], statuses, retires)
+
+
+cdef bint poll(Request request) except -1:
+    if has_finished(request):
+        return True
+    let_others_run(active(request))
+    return False
+
+
+cdef class Request(Handle):
+    """An operation under way. The lower-case methods also return the objects received."""
+
+    @classmethod
+    def _over(cls, Native native not None, Handle comm=None, then=None):
+        """A handle on one of ucomm's own requests. ``then`` turns its result into this one's."""
+        cdef Request request = cls._of(native)
+        request.comm, request.then = comm, then
+        return request
+
+    def toint(self):
+        """Return the number that stands for the request in this process."""
+        global has_numbered
+        has_numbered = True
+        return Handle.toint(self)
+
+    def Wait(self, Status status=None):
+        """Wait until the operation has finished."""
+        await_request(self)
+        conclude(self, status, True)
+        return True
+
+    def wait(self, Status status=None):
+        """Wait until the operation has finished, and return the object received."""
+        await_request(self)
+        return conclude(self, status, True)
+
+    def Test(self, Status status=None):
+        """Return whether the operation has finished; if so, this acts as ``Wait``."""
+        return poll(self) and (conclude(self, status, True), True)[1]
+
+    def test(self, Status status=None):
+        """Return whether the operation has finished, and the object received."""
+        return (True, conclude(self, status, True)) if poll(self) else (False, None)
+
+    def Get_status(self, Status status=None):
+        """Like ``Test``, but the request stays as it is."""
+        return poll(self) and (conclude(self, status, False), True)[1]
+
+    def get_status(self, Status status=None):
+        """The same as ``Get_status``."""
+        return Request.Get_status(self, status)
+
+    @classmethod
+    def Waitany(cls, requests, Status status=None):
+        """Wait for one of the requests, and return its index; UNDEFINED if none is active."""
+        return take_any(requests, status, True, True)[0]
+
+    @classmethod
+    def waitany(cls, requests, Status status=None):
+        """Like ``Waitany``; return the index and the object."""
+        return take_any(requests, status, True, True)[::2]
+
+    @classmethod
+    def Testany(cls, requests, Status status=None):
+        """Return the index of a request that has finished, and whether there is one."""
+        return take_any(requests, status, False, True)[:2]
+
+    @classmethod
+    def testany(cls, requests, Status status=None):
+        """Like ``Testany``; also return the object."""
+        return take_any(requests, status, False, True)
+
+    @classmethod
+    def Get_status_any(cls, requests, Status status=None):
+        """Like ``Testany``, but the requests stay as they are."""
+        return take_any(requests, status, False, False)[:2]
+
+    @classmethod
+    def get_status_any(cls, requests, Status status=None):
+        """The same as ``Get_status_any``."""
+        return take_any(requests, status, False, False)[:2]
+
+    @classmethod
+    def Waitall(cls, requests, statuses=None):
+        """Wait for all the requests. A list of statuses is extended as needed."""
+        await_all(requests, statuses)
+        return True
+
+    @classmethod
+    def waitall(cls, requests, statuses=None):
+        """Like ``Waitall``; return the objects."""
+        return await_all(requests, statuses)
+
+    @classmethod
+    def Testall(cls, requests, statuses=None):
+        """Return whether all the requests have finished; if so, this acts as ``Waitall``."""
+        return poll_all(requests, statuses, True) is not None
+
+    @classmethod
+    def testall(cls, requests, statuses=None):
+        """Like ``Testall``; also return the objects, or None."""
+        results = poll_all(requests, statuses, True)
+        return results is not None, results
+
+    @classmethod
+    def Get_status_all(cls, requests, statuses=None):
+        """Like ``Testall``, but the requests stay as they are."""
+        return poll_all(requests, statuses, False) is not None
+
+    @classmethod
+    def get_status_all(cls, requests, statuses=None):
+        """The same as ``Get_status_all``."""
+        return poll_all(requests, statuses, False) is not None
+
+    @classmethod
+    def Waitsome(cls, requests, statuses=None):
+        """Wait for at least one request, and return the indices; None if none is active."""
+        return take_some(requests, statuses, True, True)[0]
+
+    @classmethod
+    def waitsome(cls, requests, statuses=None):
+        """Like ``Waitsome``; return the indices and the objects."""
+        return take_some(requests, statuses, True, True)
+
+    @classmethod
+    def Testsome(cls, requests, statuses=None):
+        """Like ``Waitsome``, without waiting."""
+        return take_some(requests, statuses, False, True)[0]
+
+    @classmethod
+    def testsome(cls, requests, statuses=None):
+        """Like ``waitsome``, without waiting."""
+        return take_some(requests, statuses, False, True)
+
+    @classmethod
+    def Get_status_some(cls, requests, statuses=None):
+        """Like ``Testsome``, but the requests stay as they are."""
+        return take_some(requests, statuses, False, False)[0]
+
+    @classmethod
+    def get_status_some(cls, requests, statuses=None):
+        """The same as ``Get_status_some``."""
+        return take_some(requests, statuses, False, False)[0]
+
+    def Cancel(self):
+        """Cancel a receive that nothing has matched yet. The request must still be waited for."""
+        self._live("Cancel")
+        cdef Native native = active(self)
+        if hooks_of(native) is not None:
+            hooks_of(native).cancel(not is_pending(native.operation))
+        elif native is not None and not native.cancel() and awaits_finished_rank(native):
+            native.operation.outcome = CANCELLED
+            native.settlement, native.error = UNSETTLED, None  # a Waitany may have looked at it
+
+    def cancel(self):
+        """The same as ``Cancel``."""
+        Request.Cancel(self)
+
+    def Free(self):
+        """Let go of the request. An operation that is under way still completes."""
+        self._live("Free")
+        hooks = hooks_of(active(self))
+        retire(self)
+        if hooks is not None:
+            hooks.release()
+
+
+cdef class Prequest(Request):
+    """A persistent request, which ``Start`` sets going as often as needed."""
+
+    def __cinit__(self, request=None):
+        if self._state is not None and not isinstance(self._state, Starter):
+            raise TypeError("expected a persistent request")
+
+    def Start(self):
+        """Start the operation, with what its buffers hold now."""
+        start(self)
+
+    @classmethod
+    def Startall(cls, requests):
+        """Start the requests, in order."""
+        for request in listed(requests):
+            start(<Request>request)
+
+    def Pready(self, partition):
+        """Not implemented: there is no partitioned communication."""
+        raise errors.not_implemented("Pready", "partitioned communication")
+
+    def Pready_range(self, partition_low, partition_high):
+        """Not implemented: there is no partitioned communication."""
+        raise errors.not_implemented("Pready_range", "partitioned communication")
+
+    def Pready_list(self, partitions):
+        """Not implemented: there is no partitioned communication."""
+        raise errors.not_implemented("Pready_list", "partitioned communication")
+
+    def Parrived(self, partition):
+        """Not implemented: there is no partitioned communication."""
+        raise errors.not_implemented("Parrived", "partitioned communication")
+
+
+cdef int start(Request request) except -1:
+    try:
+        if not isinstance(request._state, Starter):
+            raise errors.failure(constants.ERR_REQUEST, "Start: the request is not persistent")
+        if active(request) is not None:
+            raise errors.failure(
+                constants.ERR_REQUEST, "Start: the request is still active; wait for it first")
+        (<Starter>request._state).active = (<Starter>request._state).begin().release_to_caller()
+    except Error as error:
+        raise report(request.comm, error)
+    return 0
+
+
+REQUEST_NULL = Request._constant("REQUEST_NULL", None)

@@ -1,0 +1,309 @@
+"""MPI.Win: all but its quick calls, which are in ``rma.pyx``."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from ucomm.comm.communicator import Comm as NativeComm
+from ucomm.comm.window import Window
+from ucomm.errors import Error, TimeoutError
+from ucomm.MPI._base import constants
+from ucomm.MPI._base.attributes import Attributes, Named, delete_attributes
+from ucomm.MPI._base.buffer_constants import BOTTOM
+from ucomm.MPI._base.comm_state import collective
+from ucomm.MPI._base.constants import ERR_RMA_ATTACH, ERR_RMA_FLAVOR, ERR_RMA_SYNC, PROC_NULL
+from ucomm.MPI._base.errhandlers import Handling, report, reported
+from ucomm.MPI._base.errors import failure, whole_number
+from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
+from ucomm.MPI._comm.group import Group
+from ucomm.MPI._comm.intracomm import Intracomm
+from ucomm.MPI._comm.world import COMM_SELF
+from ucomm.MPI._datatype.buffer import ExportingHandle, buffer
+from ucomm.MPI._rma.calls import Accesses
+from ucomm.MPI._rma.state import WinState, exposable
+
+_FLAVORS = {
+    "create": constants.WIN_FLAVOR_CREATE,
+    "allocate": constants.WIN_FLAVOR_ALLOCATE,
+    "dynamic": constants.WIN_FLAVOR_DYNAMIC,
+    "shared": constants.WIN_FLAVOR_SHARED,
+}
+
+
+@contextmanager
+def _refusing_as(code: int) -> Iterator[None]:
+    """Give the native window's refusals an error class."""
+    try:
+        yield
+    except Error:
+        raise
+    except ValueError as error:
+        raise failure(code, str(error)) from None
+    except MemoryError as error:
+        raise failure(constants.ERR_NO_MEM, str(error)) from None
+
+
+class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
+    """Memory that the other ranks read and write without its rank's help.
+
+    Assertions and hints are accepted, and none is needed.
+    """
+
+    __slots__ = ()
+    _null_name = "MPI_WIN_NULL"
+
+    @classmethod
+    @collective
+    def Create(
+        cls, memory: Any, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
+    ) -> Self:
+        """Return a window over a contiguous buffer of each rank, which may be None or BOTTOM."""
+        own = buffer() if memory is None or memory is BOTTOM else buffer.frombuffer(memory)
+        return cls._make("Win.Create", own, disp_unit, info, comm, "window", exposable(own))
+
+    @classmethod
+    @collective
+    def Allocate(
+        cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
+    ) -> Self:
+        """Return a window over ``size`` new bytes of each rank. On one host it is the fastest."""
+        return cls._allocate("Win.Allocate", size, disp_unit, info, comm, shared=False)
+
+    @classmethod
+    @collective
+    def Allocate_shared(
+        cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
+    ) -> Self:
+        """Like ``Allocate``, for ranks of one host, whose parts adjoin. See ``Shared_query``."""
+        win = cls._allocate("Win.Allocate_shared", size, disp_unit, info, comm, shared=True)
+        if any(win._state.view_of(rank) is None for rank in range(win.group_size)):
+            win.Free()
+            text = "the ranks are on several hosts; use comm.Split_type(MPI.COMM_TYPE_SHARED)"
+            raise report(comm, failure(constants.ERR_RMA_SHARED, f"Win.Allocate_shared: {text}"))
+        return win
+
+    @classmethod
+    @collective
+    def Create_dynamic(cls, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Self:
+        """Return a window without memory. Its displacements are addresses; see ``Attach``."""
+        return cls._make("Win.Create_dynamic", buffer(), 1, info, comm, "dynamic_window")
+
+    @classmethod
+    def _allocate(
+        cls, call: str, size: int, disp_unit: int, info: Info, comm: Intracomm, shared: bool
+    ) -> Self:
+        if whole_number(size) < 0:
+            raise report(comm, failure(constants.ERR_SIZE, f"{call}: the size {size} is negative"))
+        arguments = whole_number(size), np.uint8
+        return cls._make(
+            call, None, disp_unit, info, comm, "allocate_window", *arguments, shared=shared
+        )
+
+    @classmethod
+    def _make(
+        cls,
+        call: str,
+        own: buffer | None,
+        disp_unit: int,
+        info: Info,
+        comm: Intracomm,
+        maker: str,
+        *arguments: object,
+        **options: object,
+    ) -> Self:
+        hints = hints_of(info, call)
+        try:
+            native: NativeComm = Intracomm._state_of(comm, call).native
+            units = native.allgather(whole_number(disp_unit))
+            if not 0 < min(units) <= max(units) < 2**31:
+                raise failure(constants.ERR_DISP, f"{call}: the ranks' disp_units are {units}")
+            with _refusing_as(constants.ERR_SIZE):
+                window: Window = getattr(native, maker)(*arguments, **options)
+        except Error as error:
+            raise report(comm, error) from None
+        return cls._of(WinState(window, buffer(window.array) if own is None else own, units, hints))
+
+    @reported
+    def Free(self) -> None:
+        """Complete this rank's accesses, and end the window once every rank has called this."""
+        state: WinState = self._live("Free")
+        delete_attributes(self)
+        with _refusing_as(ERR_RMA_SYNC):
+            state.native.free()
+        self._clear()
+        state.raise_failures()
+
+    # Its memory
+
+    def tomemory(self) -> buffer:
+        """Return this rank's memory. It outlives the window."""
+        state: WinState = self._live("tomemory")
+        return state.memory[:]
+
+    @reported
+    def Shared_query(self, rank: int) -> tuple[buffer, int]:
+        """Return a rank's memory, empty if it cannot be mapped, and its displacement unit.
+
+        PROC_NULL stands for the lowest rank that has any memory.
+        """
+        state: WinState = self._live("Shared_query")
+        if state.native.flavor == "dynamic":
+            raise failure(ERR_RMA_FLAVOR, "Shared_query: a dynamic window has no memory of its own")
+        if (rank := whole_number(rank)) == PROC_NULL:
+            rank = next((each for each in range(len(state.units)) if state.view_of(each)), 0)
+        if not 0 <= rank < len(state.units):
+            text = f"Shared_query: a window of {len(state.units)} ranks has no rank {rank}"
+            raise failure(constants.ERR_RANK, text)
+        view = state.view_of(rank)
+        return buffer() if view is None else view, state.units[rank]
+
+    @reported
+    def Attach(self, memory: Any) -> None:
+        """Expose a buffer in a dynamic window."""
+        self._change_attachment("Attach", memory)
+
+    @reported
+    def Detach(self, memory: Any) -> None:
+        """Stop exposing a buffer. Later accesses to it raise at their origin."""
+        self._change_attachment("Detach", memory)
+
+    def _change_attachment(self, call: str, memory: Any) -> None:
+        native = self._live(call).native
+        if native.flavor != "dynamic":
+            raise failure(ERR_RMA_FLAVOR, f"{call} needs a window from Win.Create_dynamic")
+        if (array := exposable(buffer.frombuffer(memory))) is not None:
+            with _refusing_as(ERR_RMA_ATTACH):
+                getattr(native, call.lower())(array)
+
+    # What it is
+
+    def _predefined_attributes(self) -> dict[int, Any]:
+        state: WinState = self._state
+        return {
+            constants.WIN_BASE: state.memory.address,
+            constants.WIN_SIZE: state.memory.nbytes,
+            constants.WIN_DISP_UNIT: state.units[state.rank],
+            constants.WIN_CREATE_FLAVOR: _FLAVORS[state.native.flavor],
+            constants.WIN_MODEL: constants.WIN_UNIFIED,
+        }
+
+    @property
+    def attrs(self) -> tuple[int, int, int]:
+        """The address, the size and the displacement unit of this rank's memory."""
+        keys = constants.WIN_BASE, constants.WIN_SIZE, constants.WIN_DISP_UNIT
+        base, size, unit = map(self.Get_attr, keys)
+        return base, size, unit
+
+    @property
+    def flavor(self) -> int:
+        """The WIN_FLAVOR constant of the call that made it."""
+        return int(self.Get_attr(constants.WIN_CREATE_FLAVOR))
+
+    @property
+    def model(self) -> int:
+        """WIN_UNIFIED: there is one copy of the memory."""
+        return int(self.Get_attr(constants.WIN_MODEL))
+
+    @reported
+    def Get_group(self) -> Group:
+        """Return the group of its ranks."""
+        return Group._over(self._live("Get_group").native.group)
+
+    group = property(Get_group)
+
+    @property
+    def group_size(self) -> int:
+        """The number of its ranks."""
+        return len(self._live("group_size").units)
+
+    @property
+    def group_rank(self) -> int:
+        """The caller's rank in it."""
+        return int(self._live("group_rank").rank)
+
+    def Get_info(self) -> Info:
+        """Return the hints that it was given."""
+        return Info.Create(self._live("Get_info").hints)
+
+    def Set_info(self, info: Info) -> None:
+        """Add hints."""
+        self._live("Set_info").hints.update(hints_of(info, "Set_info"))
+
+    info = property(Get_info, Set_info)
+
+    # Epochs
+
+    @reported
+    def Lock_all(self, assertion: int = 0) -> None:
+        """Wait for a shared lock on every rank's window."""
+        with _refusing_as(ERR_RMA_SYNC):
+            self._live("Lock_all").native.lock_all()
+
+    @reported
+    def Unlock_all(self) -> None:
+        """Complete all accesses, and give up the locks."""
+        state: WinState = self._live("Unlock_all")
+        with _refusing_as(ERR_RMA_SYNC):
+            state.native.unlock_all()
+        state.raise_failures()
+
+    @reported
+    def Flush_all(self) -> None:
+        """Wait until all of this rank's accesses are complete at their targets."""
+        state: WinState = self._live("Flush_all")
+        state.native.flush()
+        state.raise_failures()
+
+    def Flush_local_all(self) -> None:
+        """Wait until the buffers of all of this rank's accesses may be used."""
+        self.Flush_all()
+
+    @reported
+    def Fence(self, assertion: int = 0) -> None:
+        """Complete all ranks' accesses, and open an epoch unless MODE_NOSUCCEED says none comes."""
+        state: WinState = self._live("Fence")
+        with _refusing_as(ERR_RMA_SYNC):
+            state.native.fence(last=bool(whole_number(assertion) & constants.MODE_NOSUCCEED))
+        state.raise_failures()
+
+    @reported
+    def Post(self, group: Group, assertion: int = 0) -> None:
+        """Let a group ``Start`` an epoch on this rank, until ``Wait``."""
+        with _refusing_as(ERR_RMA_SYNC):
+            self._live("Post").native.post(Group._state_of(group, "Post"))
+
+    @reported
+    def Start(self, group: Group, assertion: int = 0) -> None:
+        """Open an epoch on a group, once each member has called ``Post``."""
+        with _refusing_as(ERR_RMA_SYNC):
+            self._live("Start").native.start(Group._state_of(group, "Start"))
+
+    @reported
+    def Complete(self) -> None:
+        """Complete the accesses since ``Start``, and end that epoch."""
+        state: WinState = self._live("Complete")
+        with _refusing_as(ERR_RMA_SYNC):
+            state.native.complete()
+        state.raise_failures()
+
+    @reported
+    def Wait(self) -> Literal[True]:
+        """Wait until the group that ``Post`` named has called ``Complete``."""
+        with _refusing_as(ERR_RMA_SYNC):
+            self._live("Wait").native.wait()
+        return True
+
+    @reported
+    def Test(self) -> bool:
+        """Like ``Wait``, but return False rather than wait."""
+        try:
+            with _refusing_as(ERR_RMA_SYNC):
+                self._live("Test").native.wait(timeout=0)
+        except TimeoutError:
+            return False
+        return True
+
+
+WIN_NULL = Win._constant("WIN_NULL", None)

@@ -1,6 +1,0 @@
-from typing import final
-
-from ucomm.comm.accesses import NoteRequest
-
-@final
-class Accessing(NoteRequest): ...

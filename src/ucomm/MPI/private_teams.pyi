@@ -1,3 +1,0 @@
-from ucomm.MPI.state import CommState
-
-def private_state(state: CommState, call: str) -> CommState: ...

@@ -1,3 +1,0 @@
-from ucomm.MPI.spans import Span
-
-def parse(spec: object, writable: bool) -> Span: ...

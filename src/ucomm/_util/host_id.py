@@ -1,0 +1,55 @@
+"""How this host is told from others."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ucomm._util import env_vars
+
+_FIRST_PIDS = "pid:[4026531836]"  # the kernel's fixed number for its own namespace
+
+
+def host_identity() -> str:
+    """Equal for processes that can share memory and wake each other. Needs no name service."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            marks = [file.read().strip()]
+        marks += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("ipc", "net", "pid")]
+    except OSError:
+        marks = [os.uname().nodename]
+    return " ".join([*marks, os.environ.get(env_vars.HOST, "")])
+
+
+def share_memory_only(identities: Iterable[str]) -> bool:
+    """Whether two of these hosts have their shared memory in common, but not their Unix sockets."""
+    networks: dict[tuple[str, str], str] = {}
+    for identity in identities:
+        match identity.split():
+            case [boot, memory, network, *_] if network.startswith("net:"):
+                if networks.setdefault((boot, memory), network) != network:
+                    return True
+    return False
+
+
+def share_segments_only(identities: Sequence[str]) -> list[int]:
+    """Which of these hosts have System V memory in common with one of other process ids.
+
+    UCX would use that memory between them, and fail on looking up the other's process.
+    """
+    spaces = {}
+    for host, identity in enumerate(identities):
+        match identity.split():
+            case [boot, memory, _, processes, *_] if processes.startswith("pid:"):
+                spaces[host] = (boot, memory), processes
+    counts = Counter(memory for memory, _ in set(spaces.values()))
+    return [host for host, (memory, _) in spaces.items() if counts[memory] > 1]
+
+
+def has_own_process_ids() -> bool:
+    """Whether this process is in a pid namespace below the machine's, as in a container."""
+    return any(mark.startswith("pid:") and mark != _FIRST_PIDS for mark in host_identity().split())
+
+
+def host_label() -> str:
+    """What a report calls this host."""
+    return os.environ.get(env_vars.HOST) or os.uname().nodename

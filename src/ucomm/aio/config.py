@@ -1,0 +1,193 @@
+"""The options of ``init``, and the UCX workers that are made with them."""
+
+import contextlib
+import enum
+import operator
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ucomm.aio import ucx_info
+from ucomm.aio.exceptions import UCXConfigError
+from ucomm.aio.transport import fit_out
+from ucomm.bootstrap.store.address import is_loopback
+from ucomm.bootstrap.wireup import interfaces
+from ucomm.bootstrap.wireup.interfaces import Interface
+from ucomm.core.ucx import config, loader, resource_limits
+from ucomm.core.ucx.tls import SHARED_MEMORY, allows
+from ucomm.core.worker.worker import Worker
+from ucomm.errors import ConfigError
+from ucomm.runtime.rendezvous import Patience
+
+MAX_MESSAGE_SIZE = 4 << 30
+CONNECT_SECONDS = 30.0
+
+_environment_lock = threading.RLock()
+
+
+class Reach(enum.Enum):
+    """Whom a worker serves that listens on no network's interface."""
+
+    HOST = enum.auto()
+    LOOPBACK = enum.auto()
+
+
+class Survey(NamedTuple):
+    """What a worker with every transport has said about itself."""
+
+    context: str
+    worker: str
+    moves_device_memory: bool
+
+
+def size_limit(value: Any, default: int) -> int:
+    """Check a ``max_message_size``."""
+    if value is None:
+        return default
+    with contextlib.suppress(TypeError):
+        if operator.index(value) >= 0 and not isinstance(value, bool):
+            return operator.index(value)
+    raise UCXConfigError(f"max_message_size is {value!r}, but must be a number of bytes")
+
+
+def time_limit(value: Any, default: float) -> float:
+    """Check a ``connect_timeout``."""
+    if value is None:
+        return default
+    if not (isinstance(value, int | float) and value > 0):
+        raise UCXConfigError(f"connect_timeout is {value!r}, but must be a number of seconds")
+    return float(value)
+
+
+class Settings:
+    """What ``init`` was given."""
+
+    def __init__(
+        self,
+        options: Mapping[str, object] | None = None,
+        env_takes_precedence: bool = False,
+        connect_timeout: float | None = None,
+        max_message_size: int | None = None,
+    ) -> None:
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"init: options must be a dict, not {options!r}")
+        self.connect_seconds = time_limit(connect_timeout, CONNECT_SECONDS)
+        self.max_message_size = size_limit(max_message_size, MAX_MESSAGE_SIZE)
+        self.failure_seconds = Patience.from_environment().failure
+        self._options = dict(_option(*item) for item in (options or {}).items())
+        for name in self._options if env_takes_precedence else ():
+            self._options[name] = os.environ.get(f"UCX_{name}", self._options[name])
+
+    def check(self) -> None:
+        """Raises ConfigError for an option that UCX does not know, or refuses."""
+        if not self._options:
+            return
+        Settings()._load_modules()  # which bring options of their own
+        for name, value in self._options.items():
+            if objection := ucx_info.objection_to(name, value):
+                raise UCXConfigError(f"init: option {name}={value!r}: {objection}")
+        try:
+            self.survey  # noqa: B018  # a transport reads its values only as it starts
+        except ConfigError as error:
+            given = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+            raise UCXConfigError(f"init: with {given}: {error}") from None
+
+    def _load_modules(self) -> None:
+        with contextlib.suppress(ConfigError):  # the options may override what is wrong
+            self.survey  # noqa: B018
+
+    @contextlib.contextmanager
+    def _applied(self) -> Iterator[None]:
+        with _environment_lock:
+            names = [f"UCX_{name}" for name in self._options]
+            before = {name: os.environ[name] for name in names if name in os.environ}
+            os.environ.update(zip(names, self._options.values(), strict=True))
+            try:
+                yield
+            finally:
+                for name in names:
+                    del os.environ[name]
+                os.environ.update(before)
+
+    def shared_memory(self) -> list[str]:
+        """The kinds that a new worker for this host would open. One is enough."""
+        with self._applied():
+            lacking = resource_limits.lacking_kinds([resource_limits.measure_shared_memory()] * 2)
+            chosen = config.given("TLS")
+        kinds = [kind for kind in SHARED_MEMORY if allows(chosen, kind) and kind not in lacking]
+        return kinds if chosen else kinds[:1]
+
+    def reach_for(self, own_ip: str, peer_ip: str) -> Reach | Interface:
+        """Where UCX is to listen for a peer whose handshake has these two ends."""
+        if is_loopback(own_ip):
+            return Reach.LOOPBACK
+        if interface := interfaces.carrying(own_ip, peer_ip):
+            return Reach.LOOPBACK if interface.name == "lo" else interface
+        with self._applied():
+            if config.given("NET_DEVICES") is not None:
+                return Reach.LOOPBACK  # which that setting overrides
+        raise UCXConfigError(
+            f"the interface that leads from {own_ip} to {peer_ip} has no address for UCX to listen "
+            "on; name another in UCX_NET_DEVICES"
+        )
+
+    def _defaults(self, reach: Reach | Interface | None) -> dict[str, str]:
+        kinds = self.shared_memory() if reach is Reach.HOST else () if reach else SHARED_MEMORY
+        defaults = loader.worker_defaults(
+            one_host=reach is Reach.HOST,
+            loopback_only=not isinstance(reach, Interface),
+            failure_seconds=self.failure_seconds,
+            lacking=[kind for kind in SHARED_MEMORY if kind not in kinds],
+        )
+        if isinstance(reach, Interface) and "TCP_CONN_NB" in defaults:
+            defaults |= loader.interface_defaults(
+                reach.name, is_bridge=reach.is_bridge, is_ipv6=":" in reach.ip
+            )
+        # Lifelines tell of a death sooner, and UCX's probes would wake an idle process.
+        return defaults | {"KEEPALIVE_INTERVAL": "inf"}
+
+    def new_worker(self, reach: Reach | Interface | None) -> Worker:
+        """Without a reach it has all transports, but keeps to loopback."""
+        crowded = os.cpu_count() == 1  # else a yield could cost the loop a whole time slice
+        with self._applied():
+            try:
+                worker = Worker(None, self._defaults(reach), crowded, self.failure_seconds)
+            except ConfigError as error:
+                raise UCXConfigError(*error.args) from None
+        fit_out(worker)
+        return worker
+
+    @cached_property
+    def survey(self) -> Survey:
+        worker = self.new_worker(None)
+        try:
+            return Survey(*ucx_info.describe(worker), ucx_info.moves_device_memory(worker))
+        finally:
+            worker.leave()
+
+    def active_transports(self) -> set[str]:
+        return set(re.findall(r"^#\s+resource\b.*\s(\w+)/\S+\s*$", self.survey.context, re.M))
+
+    def in_effect(self) -> dict[str, str]:
+        """Leaves out the transports and devices that only some workers go without."""
+        with self._applied():
+            defaults = self._defaults(None)
+            ours = {
+                name: config.given(name) or value
+                for name, value in defaults.items()
+                if name not in ("TLS", "NET_DEVICES")
+            }
+            return ucx_info.current_settings() | ours | self._options
+
+
+def _option(name: object, value: object) -> tuple[str, str]:
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Z][A-Z0-9_]*", name)):
+        raise UCXConfigError(f"init: {name!r} is no option of UCX; those look like 'TLS'")
+    if isinstance(value, bool):
+        value = "y" if value else "n"
+    if not (isinstance(value, str | int | float) and str(value).isprintable()):
+        raise UCXConfigError(f"init: option {name} is {value!r}, but must be text or a number")
+    return name.removeprefix("UCX_"), str(value)

@@ -1,0 +1,160 @@
+"""Receives that span several messages: lists of frames, and streams of bytes.
+
+A list is a header, and a message for each large or device frame. The header holds a serial number,
+the count, each frame's length (inverted if it travels by itself), and the small frames, aligned.
+It is sent last, so the others are there when it arrives.
+"""
+
+import itertools
+import os
+import random
+import struct
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ucomm.aio.channel import KIND_BITS, Kind, context_of
+from ucomm.aio.exceptions import ConnectionLost, UCXExceedsLimitError
+from ucomm.aio.probed_message import Arrival, finished, host_bytes
+from ucomm.aio.recv_queue import LOCK, Key, Room, Turn
+from ucomm.aio.transport import is_on_device, pack_into, raw_input, size_of
+from ucomm.core.buffers.buffer import Buffer
+
+_HEAD = struct.Struct("<qq")
+_PACKED_BELOW = 16 << 10
+_SHARED_BELOW = 64 << 10  # bytes of a header that its small frames may be views of
+_ALIGNMENT = 16
+_FEW_FRAMES = 1 << 20
+_BYTES_PER_FRAME = 256  # of Python's objects, which count towards the limit where there are more
+
+_random = random.Random()  # frames with forced tags share a context with other senders'
+os.register_at_fork(after_in_child=_random.seed)
+
+
+def check_size(call: str, nbytes: int, limit: int) -> None:
+    if nbytes > limit:
+        raise UCXExceedsLimitError(
+            f"{call}: the other side announces {nbytes} bytes, but max_message_size is {limit}. "
+            "Nothing was allocated, and the message is still there."
+        )
+
+
+def _offsets(lengths: Sequence[int]) -> list[int]:
+    """Where each frame lies in the header; and at last, its end."""
+    sizes = [_HEAD.size + 8 * len(lengths), *lengths]
+    return list(itertools.accumulate(max(size, 0) + _ALIGNMENT - 1 & -_ALIGNMENT for size in sizes))
+
+
+def _frame_key(key: Key, serial: int) -> Key:
+    return context_of(key[0] >> KIND_BITS, Kind.FRAME), serial
+
+
+def messages_for(frames: Sequence[Any], key: Key) -> list[tuple[int, int, Buffer]]:
+    if not isinstance(frames, list | tuple):
+        raise TypeError(f"send_multi takes a list or tuple of buffers, not {type(frames).__name__}")
+    buffers = [raw_input(frame) for frame in frames]
+    lengths = [
+        ~size if (size := size_of(buffer)) >= _PACKED_BELOW or is_on_device(buffer) else size
+        for buffer in buffers
+    ]
+    serial, offsets = _random.getrandbits(63), _offsets(lengths)
+    header = bytearray(offsets[-1])
+    struct.pack_into(f"<qq{len(lengths)}q", header, 0, serial, len(lengths), *lengths)
+    messages = []
+    for buffer, length, offset in zip(buffers, lengths, offsets, strict=False):
+        if length < 0:
+            messages.append((*_frame_key(key, serial), buffer))
+        else:
+            pack_into(header, offset, buffer)
+    return [*messages, (*key, raw_input(np.frombuffer(header, np.uint8)))]
+
+
+def _garbled(turn: Turn) -> ConnectionLost:
+    if turn.channel is not None:
+        turn.channel.release(abandon=True)
+    turn.mailbox.let_go(turn.key)
+    return ConnectionLost(f"{turn.call}: the other side has sent a garbled list of buffers")
+
+
+def _read_header(turn: Turn, header: Any, limit: int) -> tuple[int, Sequence[int], list[int]]:
+    serial, count = _HEAD.unpack_from(header) if len(header) >= _HEAD.size else (-1, 0)
+    if serial < 0 or not 0 <= count <= (len(header) - _HEAD.size) // 8:
+        raise _garbled(turn)
+    if count > _FEW_FRAMES:
+        check_size(turn.call, len(header) + count * _BYTES_PER_FRAME, limit)
+    lengths = struct.unpack_from(f"<{count}q", header, _HEAD.size)
+    offsets = _offsets(lengths)
+    if offsets[-1] != len(header):
+        raise _garbled(turn)
+    return serial, lengths, offsets
+
+
+def _packed_frame(header: Any, offset: int, length: int) -> Any:
+    """A copy, where keeping a view would keep much else."""
+    frame = header[offset : offset + length]
+    return frame if len(header) < _SHARED_BELOW else frame.copy()
+
+
+async def receive_frames(turn: Turn, room: Room, limit: int) -> list[Any]:
+    """``room`` places the frames that travel by themselves."""
+
+    def header_room(arrival: Arrival) -> Buffer:
+        check_size(turn.call, arrival.nbytes, limit)
+        return host_bytes(arrival.nbytes)
+
+    def frame_room(announced: int, arrival: Arrival) -> Buffer:
+        if arrival.nbytes != announced:
+            raise _garbled(turn)
+        return room(arrival)
+
+    with turn:
+        first = await turn.begin(0, header_room)
+        await turn.land(first)
+        header = first.result()
+        serial, lengths, offsets = _read_header(turn, header, limit)
+        key = _frame_key(turn.key, serial)
+        sizes = [~length for length in lengths if length < 0]
+        check_size(turn.call, first.nbytes + sum(sizes), limit)
+        arrivals = []
+        for index, size in enumerate(sizes):
+            if (arrival := turn.has_begun(key, index, partial(frame_room, size))) is None:
+                raise _garbled(turn)
+            arrivals.append(arrival)
+        for arrival in arrivals:
+            await turn.land(arrival)
+        apart = iter([turn.result_of(arrival, room) for arrival in arrivals])
+        frames = [
+            next(apart) if length < 0 else _packed_frame(header, offset, length)
+            for length, offset in zip(lengths, offsets, strict=False)
+        ]
+        with LOCK:
+            turn.mailbox.held.pop(key, None)
+            turn.mailbox.let_go(turn.key)
+        return frames
+
+
+async def fill_from_stream(turn: Turn, target: Buffer, limit: int) -> None:
+    """Nothing is consumed before there is enough. A message's ``consumed`` says how much is."""
+
+    def room(arrival: Arrival) -> Buffer:
+        check_size(turn.call, arrival.nbytes, limit)
+        return host_bytes(arrival.nbytes)
+
+    with turn:
+        wanted, gathered = size_of(target), 0
+        arrivals: list[Arrival] = []
+        while gathered < wanted:
+            arrivals.append(await turn.begin(len(arrivals), room))
+            await turn.land(arrivals[-1])
+            gathered += arrivals[-1].nbytes - arrivals[-1].consumed
+        offset = 0
+        for arrival in arrivals:
+            length = min(arrival.nbytes - arrival.consumed, wanted - offset)
+            arrival.copy_stretch(arrival.consumed, length, target, offset)
+            offset += length
+            arrival.consumed += length
+            if arrival.consumed == arrival.nbytes:
+                turn.mailbox.let_go(turn.key)
+        finished(target)

@@ -1,0 +1,242 @@
+"""A message that has arrived: what it announces, and moving its bytes to their place."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy, strcmp
+
+from ucomm.aio.transport cimport Passage, Pipe, raw_output
+from ucomm.core.buffers.buffer cimport Buffer, as_buffer, device_error, new_room, numpy_type_of
+from ucomm.core.datatype.layout cimport Layout, strided_layout
+from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
+from ucomm.core.datatype.view cimport (
+    AS_BYTEARRAY, AS_BYTES, AS_OBJECT, LIBRARY_SHIFT, MAX_DESCRIBED_DIMS, ON_DEVICE, OPAQUE,
+    Descriptor, Part, copy_part, read_part, write_part)
+from ucomm.core.p2p.matching cimport (
+    Message, drop_message, is_pushed, prepare_transfer, start_receive)
+from ucomm.core.transport.endpoint cimport reject
+from ucomm.core.transport.engine cimport (
+    PEER_FAILED, Engine, is_pending, lock, unlock, unlock_after_change)
+from ucomm.core.worker.request cimport LENGTHY_BYTES, note_destination
+
+import math
+import sys
+
+import numpy as np
+
+from ucomm.aio.exceptions import UCXMsgTruncated
+from ucomm.core.arrays import host_arrays
+from ucomm.errors import ConfigError
+
+cnp.import_array()
+
+cdef enum:
+    MOST_LABEL = 32
+
+cdef tuple DEVICE_MODULES = ("cupy", "torch", "jax", "numba.cuda")  # as a descriptor numbers them
+
+
+def look(Pipe pipe, uint64_t context, int64_t tag):
+    """The oldest message under this key, which stays queued; or None."""
+    cdef Engine* engine = pipe.worker.engine
+    cdef Message seen
+    cdef char[MOST_LABEL] label
+    lock(engine)
+    cdef Message* message = pipe.find(context, tag)
+    if message != NULL and (
+            message.descriptor.form == AS_OBJECT or message.label_length > MOST_LABEL):
+        reject(message.peer)  # no endpoint sends a pickle
+        unlock_after_change(engine)
+        return None
+    if message != NULL:
+        seen = message[0]
+        memcpy(label, message.label, message.label_length)
+    unlock(engine)
+    if message == NULL:
+        return None
+    cdef Arrival arrival = Arrival.__new__(Arrival)
+    arrival.bind(pipe)
+    arrival.context = context
+    arrival.tag = tag
+    arrival.offer = seen.descriptor
+    arrival.nbytes = seen.descriptor.nbytes
+    arrival.label = label[:seen.label_length]
+    arrival.needs_sender = seen.rendezvous != NULL or (
+        seen.stream and not is_pushed(arrival.nbytes, seen.from_device))
+    arrival.lengthy = arrival.nbytes > LENGTHY_BYTES
+    return arrival
+
+
+@cython.final
+cdef class Arrival(Passage):
+    """``needs_sender`` says that the data is still there. ``owner`` is for whoever starts it."""
+
+    cdef readonly int64_t nbytes
+    cdef readonly bytes label
+    cdef readonly bint needs_sender
+    cdef public object owner
+    cdef public int64_t consumed
+    cdef uint64_t context
+    cdef int64_t tag
+    cdef Descriptor offer
+    cdef Part part
+    cdef Buffer target
+    cdef Layout detour  # makes UCX pass the bytes through the engine, so that they can be diverted
+
+    @property
+    def is_from_device(self):
+        return self.offer.flags & ON_DEVICE != 0
+
+    @property
+    def can_be_diverted(self):
+        return not self.is_under_way or is_divertible(self)
+
+    cdef Message* find_again(self) noexcept:
+        cdef Message* message = self.pipe.find(self.context, self.tag)
+        if message == NULL or message.descriptor.nbytes != self.nbytes or (
+                message.descriptor.form == AS_OBJECT):
+            return NULL
+        return message
+
+    cpdef require_room(self, Buffer target):
+        if self.nbytes > target.part.descriptor.nbytes:
+            raise UCXMsgTruncated(
+                f"the message has {self.nbytes} bytes, but the buffer has room for "
+                f"{target.part.descriptor.nbytes}. The message is still there to be received.")
+
+    def start(self, Buffer target not None, bint is_lent):
+        """Have the bytes land at the start of a buffer. False if the message has gone since."""
+        cdef Engine* engine = self.worker.engine
+        self.require_room(target)
+        self.target = target
+        self.part = target.part
+        self.detour = strided_layout(0, NULL, NULL, self.nbytes) if is_lent else None
+        lock(engine)
+        cdef Message* message = self.find_again()
+        if message != NULL:
+            if is_lent and self.part.layout == NULL and self.part.residence == NULL and (
+                    message.stream or (message.rendezvous != NULL and is_copied_anyway(message))):
+                self.part.layout = self.detour.tree
+            self.part.descriptor = message.descriptor  # so that it fits, whatever the dtypes
+            prepare_transfer(&self.transfer, self.context, self.tag, message.peer, &self.part)
+            self.transfer.collective = False
+            start_receive(engine, &self.transfer)
+        unlock_after_change(engine)
+        if message != NULL and is_pending(self.operation):
+            self.hold()
+        return message != NULL
+
+    def drop(self):
+        """Take the message unread. Its sender cannot tell."""
+        cdef Engine* engine = self.worker.engine
+        lock(engine)
+        cdef Message* message = self.find_again()
+        cdef bint has_chunk = message != NULL and message.stream and not self.needs_sender
+        if message != NULL and not has_chunk:
+            drop_message(engine, message)
+            self.operation.outcome = PEER_FAILED
+        unlock_after_change(engine)
+        if has_chunk:
+            self.start(host_bytes(self.nbytes), False)
+        self.refused = True
+
+    def divert(self):
+        """Give the buffer back. What has landed, and what is yet to, goes to new memory."""
+        cdef Engine* engine = self.worker.engine
+        cdef Buffer own = host_bytes(self.nbytes)
+        if is_pending(self.operation) and not is_divertible(self):
+            self.refused = True
+            return
+        if self.part.residence != NULL and self.has_succeeded:
+            copy(&own.part, &self.part)
+        with nogil:
+            lock(engine)
+            if self.part.residence == NULL:
+                read_part(own.part.data, &self.part, 0, self.nbytes)
+            self.part.data = own.part.data
+            self.part.layout = NULL
+            self.part.residence = NULL
+            unlock(engine)
+        self.target = own
+
+    def result(self):
+        """The array that the message has landed in."""
+        return self.target.result()
+
+    def copy_to(self, Buffer target not None):
+        """Copy a message that has landed to the start of another buffer, and return its array."""
+        self.require_room(target)
+        copy(&target.part, &self.part)
+        return target.result()
+
+    def copy_stretch(self, int64_t start, int64_t nbytes, Buffer target not None, int64_t offset):
+        """The same for some of a message that has landed in one run of host memory."""
+        if not (0 <= start <= start + nbytes <= self.nbytes
+                and 0 <= offset <= target.part.descriptor.nbytes - nbytes
+                and self.part.layout == NULL and self.part.residence == NULL):
+            raise ValueError("the stretch lies outside the message or the buffer")
+        with nogil:
+            write_part(&target.part, offset, self.part.data + start, nbytes)
+
+    def new_bytes(self):
+        """A buffer of bytes for it, on the current device if that is where it comes from."""
+        cdef Descriptor wanted = self.offer
+        wanted.dtype = OPAQUE
+        return self.new_on_device(&wanted) or host_bytes(self.nbytes)
+
+    def new_array(self):
+        """The same with the sender's dtype and shape, where those are plain."""
+        cdef Descriptor wanted = self.offer
+        cdef int axis
+        if wanted.form in (AS_BYTES, AS_BYTEARRAY) and not self.is_from_device:
+            return raw_output(bytearray(self.nbytes))
+        if wanted.dtype > CLONGDOUBLE or wanted.fingerprint or wanted.ndim > MAX_DESCRIBED_DIMS:
+            return self.new_bytes()
+        dtype = cnp.PyArray_DescrFromType(numpy_type_of(wanted.dtype))
+        shape = [wanted.shape[axis] for axis in range(wanted.ndim)]
+        if (math.prod(shape) * dtype.itemsize != self.nbytes or min(shape, default=0) < 0
+                or math.prod(filter(None, shape)) >> 56):
+            return self.new_bytes()
+        return self.new_on_device(&wanted) or raw_output(
+            host_arrays.host_stand_in(np.empty(shape, dtype), wanted.dtype == BFLOAT16))
+
+    cdef Buffer new_on_device(self, Descriptor* wanted):
+        """A peer's word makes us import no library but CuPy."""
+        if not self.is_from_device:
+            return None
+        cdef int library = wanted.flags >> LIBRARY_SHIFT
+        if library >= len(DEVICE_MODULES) or DEVICE_MODULES[library] not in sys.modules:
+            wanted.flags = ON_DEVICE
+        try:
+            note_destination(self)
+            return new_room(wanted, self.destination)
+        except ConfigError:
+            return None
+
+
+cpdef Buffer host_bytes(int64_t nbytes):
+    return as_buffer(cnp.PyArray_EMPTY(1, <cnp.npy_intp*>&nbytes, cnp.NPY_UINT8, 0))
+
+
+def finished(Buffer buffer not None):
+    """Once a buffer has been written."""
+    buffer.result()
+
+
+cdef inline bint is_divertible(Arrival arrival) noexcept:
+    """Whether UCX has no address of the buffer."""
+    return arrival.part.residence == NULL and (
+        arrival.part.layout != NULL or not arrival.needs_sender)
+
+
+cdef inline bint is_copied_anyway(const Message* message) noexcept:
+    return message.peer.shares_memory or strcmp(message.peer.transport, "tcp") == 0
+
+
+cdef int copy(Part* target, const Part* source) except -1:
+    cdef bint done
+    with nogil:
+        done = copy_part(target, source)
+    if not done:
+        raise device_error("copying a message")
+    return 0

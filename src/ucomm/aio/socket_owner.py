@@ -1,0 +1,50 @@
+"""Who owns the other end of a TCP connection, by the kernel's table of this host's sockets."""
+
+import os
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ucomm._util import netlink
+
+_End = tuple[netlink.Address, int]
+
+_ESTABLISHED = 1
+_ALL_USERS = ["0", "0", str(2**32 - 1)]  # the uid_map of the first user namespace
+
+
+def is_own_user(places: Sequence[tuple[str, int]]) -> bool:
+    """Whether this user, in this network namespace, has the second of a connection's two ends."""
+    ours, theirs = ((netlink.plain_address(ip), port) for ip, port in places)
+    state, user, inode = netlink.tcp_socket(theirs, ours) or _scan(theirs, ours)
+    # A socket that its process has closed, or not yet accepted, is listed as root's.
+    return state == _ESTABLISHED and inode != 0 and user == os.geteuid() and not _is_anybody(user)
+
+
+def _scan(own: _End, peer: _End) -> tuple[int, int, int]:
+    """The slow way to `netlink.tcp_socket`, for kernels and sandboxes that lack it."""
+    for table in "tcp", "tcp6":
+        with suppress(OSError), open(f"/proc/thread-self/net/{table}") as rows:
+            for row in map(str.split, rows):
+                if row[1].endswith(f":{own[1]:04X}") and (_end(row[1]), _end(row[2])) == (
+                    own,
+                    peer,
+                ):
+                    return int(row[3], 16), int(row[7]), int(row[9])
+    return 0, 0, 0
+
+
+def _end(text: str) -> _End:
+    digits, _, port = text.partition(":")
+    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
+    return netlink.plain_address(struct.pack(f"={len(words)}I", *words)), int(port, 16)
+
+
+def _is_anybody(user: int) -> bool:
+    """Whether this is the number under which a user namespace shows all users outside it."""
+    try:
+        overflow = int(Path("/proc/sys/kernel/overflowuid").read_text())
+        return user == overflow and Path("/proc/self/uid_map").read_text().split() != _ALL_USERS
+    except OSError:  # a kernel without such namespaces
+        return False

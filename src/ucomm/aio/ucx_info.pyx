@@ -1,0 +1,95 @@
+"""What UCX says about its settings and resources."""
+
+from libc.stdio cimport FILE, fclose
+from libc.stdlib cimport free
+
+from ucomm.core.transport.endpoint cimport start_catching_log, stop_catching_log
+from ucomm.core.transport.engine cimport lock, unlock
+from ucomm.core.ucx cimport ucp
+from ucomm.core.worker.worker cimport Worker, require_open
+
+from ucomm.errors import ConfigError
+
+
+cdef extern from "<stdio.h>":
+    FILE* open_memstream(char** text, size_t* length)
+
+cdef extern from "<ucp/api/ucp.h>":
+    enum:
+        UCS_CONFIG_PRINT_CONFIG
+    void ucp_config_print(const ucp.ucp_config_t* config, FILE* stream, char* title, int flags)
+    void ucp_context_print_info(ucp.ucp_context_h context, FILE* stream)
+    void ucp_worker_print_info(ucp.ucp_worker_h worker, FILE* stream)
+
+
+cdef class Printout:
+    cdef FILE* stream
+    cdef char* text
+    cdef size_t length
+
+    def __cinit__(self):
+        self.stream = open_memstream(&self.text, &self.length)
+        if self.stream == NULL:
+            raise MemoryError()
+
+    def __dealloc__(self):
+        if self.stream != NULL:
+            fclose(self.stream)
+        free(self.text)
+
+    cdef str read(self):
+        fclose(self.stream)
+        self.stream = NULL
+        return self.text[:self.length].decode(errors="replace")
+
+
+cdef ucp.ucp_config_t* read_config() except NULL:
+    cdef ucp.ucp_config_t* config
+    start_catching_log()
+    cdef ucp.ucs_status_t status = ucp.ucp_config_read(NULL, NULL, &config)
+    reason = stop_catching_log().decode(errors="replace")
+    if status != ucp.UCS_OK:
+        raise ConfigError(f"UCX could not read its settings: {reason}")
+    return config
+
+
+def version():
+    cdef unsigned major, minor, release
+    ucp.ucp_get_version(&major, &minor, &release)
+    return major, minor, release
+
+
+def current_settings():
+    """Those of UCX's protocol layer, as the environment has them now."""
+    cdef Printout printout = Printout()
+    cdef ucp.ucp_config_t* config = read_config()
+    ucp_config_print(config, printout.stream, NULL, UCS_CONFIG_PRINT_CONFIG)
+    ucp.ucp_config_release(config)
+    lines = [line.partition("=") for line in printout.read().splitlines()]
+    return {name[4:]: value for name, _, value in lines if name.startswith("UCX_")}
+
+
+def objection_to(str name, str value):
+    """Why UCX refuses a setting; None if it does not. One of the whole process takes effect."""
+    cdef bytes raw_name = name.encode(), raw_value = value.encode()
+    cdef ucp.ucp_config_t* config = read_config()
+    start_catching_log()
+    cdef ucp.ucs_status_t status = ucp.ucp_config_modify(config, raw_name, raw_value)
+    reason = stop_catching_log().decode(errors="replace")
+    ucp.ucp_config_release(config)
+    return None if status == ucp.UCS_OK else reason or "this UCX has no such option to set"
+
+
+def describe(Worker worker):
+    """The printouts of a worker: of its context, and its own."""
+    cdef Printout context = Printout(), own = Printout()
+    require_open(worker)
+    lock(worker.engine)
+    ucp_context_print_info(worker.engine.context, context.stream)
+    ucp_worker_print_info(worker.engine.worker, own.stream)
+    unlock(worker.engine)
+    return context.read(), own.read()
+
+
+def moves_device_memory(Worker worker):
+    return bool(worker.engine.moves_device_memory)

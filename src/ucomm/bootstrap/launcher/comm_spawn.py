@@ -1,0 +1,69 @@
+"""The launcher of a job that a rank spawns. It is that rank's child, and ends with it."""
+
+import marshal
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from ucomm._util import processes
+from ucomm._util.interpreter import helper_command
+from ucomm.bootstrap.launcher.cpu_binding import usable_cpus
+from ucomm.bootstrap.launcher.job import Launcher
+from ucomm.bootstrap.launcher.job_spec import Plan, Program
+from ucomm.bootstrap.launcher.output import Sink
+from ucomm.errors import ConfigError
+
+
+def find_program(name: str, directory: str | None, more_path: str | None) -> str:
+    """Search as MPI's launchers do: the PATH, then the working directory. Raises ConfigError."""
+    import shutil
+
+    if directory is not None and not os.path.isdir(directory):
+        raise ConfigError(f"there is no working directory {directory!r}")
+    folders = [*filter(None, [directory]), os.curdir]
+    search_path = os.pathsep.join(filter(None, [more_path, *os.get_exec_path()]))
+    places = [os.path.abspath(os.path.join(folder, name)) for folder in folders]
+    on_path = None if os.sep in name else shutil.which(name, path=search_path)
+    if found := on_path or next(filter(shutil.which, places), None):
+        return os.path.abspath(found)
+    if any(map(os.path.isfile, places)):
+        raise ConfigError(f"{name!r} is not executable; to run a script, make Python the command")
+    raise ConfigError(f"there is no program {name!r}")
+
+
+def start(plan: Plan) -> int:
+    """Return the launcher's process id. It writes to this process's own output."""
+    import subprocess
+
+    programs = [vars(program) for program in plan.programs]
+    with open(os.memfd_create("ucomm-plan"), "w+b") as file:  # arguments would be public
+        marshal.dump((os.getpid(), usable_cpus(), programs, plan.variables, plan.keep_going), file)
+        file.seek(0)
+        launcher = subprocess.Popen(helper_command(__name__), stdin=file)
+    launcher.returncode = 0  # or subprocess would reap it, and its status be lost
+    return launcher.pid
+
+
+def main() -> None:
+    """Run the job that standard input describes."""
+    parent, cpus, programs, shared, keep_going = marshal.load(sys.stdin.buffer)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def end_if_orphaned(*_: object) -> None:
+        if os.getppid() != parent:  # the signal also comes when a mere thread of it ends
+            os.kill(launcher, signal.SIGTERM)
+
+    launcher = os.getpid()
+    signal.signal(signal.SIGRTMIN, end_if_orphaned)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGRTMIN])
+    processes.signal_when_parent_dies(signal.SIGRTMIN, parent)
+    with suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    programs = [Program(**fields) for fields in programs]
+    plan = Plan(programs, variables=shared, bind="none", keep_going=keep_going)
+    status, message = Launcher(plan).run()
+    if message and not message.startswith("job ended by"):
+        text = f"ucomm: in the spawned job of {programs[0].command[0]}, {message}\n"
+        Sink(2).write(text.encode(errors="replace"))
+    sys.exit(status)

@@ -1,0 +1,105 @@
+"""Divides the cores that a job may use among its ranks."""
+
+import _socket  # the socket module would delay the launcher
+import os
+
+from ucomm._util import env_vars
+
+BIND_POLICIES = ("auto", "core", "none")
+CLAIM_PREFIX = "ucomm/cpu/"
+
+Core = list[int]  # the CPU numbers of one physical core's hardware threads
+
+
+def allowed_cores() -> list[Core]:
+    """The physical cores that this process may run on, package by package."""
+    packages: dict[str, dict[str, Core]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        topology = f"/sys/devices/system/cpu/cpu{cpu}/topology"
+        package = packages.setdefault(_read(f"{topology}/physical_package_id"), {})
+        package.setdefault(_read(f"{topology}/thread_siblings_list") or str(cpu), []).append(cpu)
+    return [core for package in packages.values() for core in package.values()]
+
+
+def usable_cpus() -> set[int]:
+    """Those of the job's launcher, which may have bound this rank to only a few."""
+    cpus = os.sched_getaffinity(0)
+    try:
+        is_launched = env_vars.LAUNCHER_STORE in os.environ
+        return cpus | os.sched_getaffinity(os.getppid()) if is_launched else cpus
+    except OSError:
+        return cpus
+
+
+def divide(cores: list[Core], size: int) -> list[list[int]]:
+    """Give each rank its CPUs: whole cores if possible, else hardware threads, shared at worst."""
+    if size <= len(cores):
+        shares = _cut(list(range(len(cores))), size)
+        return [[cpu for index in share for cpu in cores[index]] for share in shares]
+    turns = [
+        (core, thread)
+        for thread in range(max(map(len, cores)))
+        for core in cores
+        if thread < len(core)
+    ]
+    if size > len(turns):
+        return [[core[thread]] for core, thread in (turns[r % len(turns)] for r in range(size))]
+    ranks_on = {core[0]: thread + 1 for core, thread in turns[:size]}
+    return [share for core in cores for share in _cut(core, ranks_on[core[0]])]
+
+
+def read_quota() -> str:
+    """The text of the container's cpu.max; empty if there is none."""
+    return _read("/sys/fs/cgroup/cpu.max")
+
+
+def threads_per_rank(cores: list[Core], size: int, quota: str) -> int:
+    """How many compute threads each rank gets; ``quota`` is the text of a cgroup's cpu.max."""
+    usable = len(cores)
+    allowed_time, _, period = quota.partition(" ")
+    if allowed_time.isdigit() and period.isdigit():
+        usable = min(usable, int(allowed_time) // int(period))
+    return max(usable // size, 1)
+
+
+class Placement:
+    """Where the ranks of a job run. Its claim on the cores lasts as long as this object."""
+
+    def __init__(self, size: int, policy: str) -> None:
+        cores = allowed_cores()
+        cpus = sorted(cpu for core in cores for cpu in core)
+        self.threads = threads_per_rank(cores, size, read_quota())
+        wanted = policy == "core" or (policy == "auto" and 1 < size <= len(cpus))
+        self._claims = _claim(cpus) if wanted else []
+        self._shares = divide(cores, size) if self._claims or policy == "core" else None
+
+    def bind(self, rank: int) -> None:
+        """Confine the calling process to the rank's share, if ranks are bound."""
+        if self._shares is not None:
+            os.sched_setaffinity(0, self._shares[rank])
+
+
+def _claim(cpus: list[int]) -> list[_socket.socket]:
+    """Claim all of ``cpus`` or none, by abstract socket names, which vanish with their holder."""
+    claims = []
+    try:
+        for cpu in cpus:
+            claims.append(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM))
+            claims[-1].bind(f"\0{CLAIM_PREFIX}{cpu}")
+    except OSError:
+        while claims:
+            claims.pop().close()
+    return claims
+
+
+def _cut(items: list[int], parts: int) -> list[list[int]]:
+    count = len(items)
+    return [items[count * part // parts : count * (part + 1) // parts] for part in range(parts)]
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode().strip()
+    except OSError:
+        return ""

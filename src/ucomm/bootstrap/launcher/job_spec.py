@@ -1,0 +1,96 @@
+"""What a launcher is asked to run, and where: ``Launcher(Plan([Program(command, 4)])).run()``.
+
+These are plain classes, because importing dataclasses or typing would delay every job.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ucomm.profiling.report.collector import Collector
+
+DEFAULT_GRACE_SECONDS = 3.0
+MAX_RANKS = 1 << 16
+
+
+class Program:
+    """A command that ``size`` consecutive ranks run. A bare name is looked up in their PATH."""
+
+    def __init__(
+        self,
+        command: list[str],
+        size: int,
+        variables: dict[str, str] | None = None,
+        directory: str | None = None,
+    ) -> None:
+        self.command = command
+        self.size = size
+        self.variables = variables or {}
+        self.directory = directory  # None is the launcher's
+
+
+class Host:
+    """A place for ``slots`` consecutive ranks, and for no more than ``most``."""
+
+    def __init__(self, name: str, slots: int = 1, most: int = MAX_RANKS) -> None:
+        self.name = name  # as ssh takes it, so perhaps with "user@"
+        self.slots = slots
+        self.most = most
+
+
+class Plan:
+    """A job. Its ranks are numbered through ``programs``, and fill ``hosts`` in order.
+
+    Without hosts, all run here. A host may be listed more than once. Every rank gets
+    ``variables``, on whichever host; those of its program take precedence.
+
+    ``gpus`` are this host's devices, as CUDA names them. With ``gpu_request`` instead, which is
+    "all" or numbers such as "0,2", each host finds its own. ``ssh`` is the command line that logs
+    in to other hosts, ``python`` runs ucomm there, and ``store`` is where the store listens.
+    """
+
+    def __init__(
+        self,
+        programs: list[Program],
+        *,
+        hosts: list[Host] | None = None,
+        variables: dict[str, str] | None = None,
+        label: bool = False,
+        bind: str = "auto",
+        grace: float = DEFAULT_GRACE_SECONDS,
+        gpus: list[str] | None = None,
+        gpu_request: str = "",
+        keep_going: bool = False,
+        ssh: str = "",
+        python: str = "",
+        store: str = "",
+    ) -> None:
+        self.programs = programs
+        self.hosts = hosts or []
+        self.variables = variables or {}
+        self.label = label
+        self.bind = bind
+        self.grace = grace
+        self.gpus = gpus or []
+        self.gpu_request = gpu_request
+        self.keep_going = keep_going
+        self.ssh = ssh
+        self.python = python
+        self.store = store
+        self.collector: Collector | None = None  # of a profile, to be run beside the store
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return sum(program.size for program in self.programs)
+
+    def program_index(self, rank: int) -> int:
+        """Which of the programs a rank runs."""
+        for index, program in enumerate(self.programs):
+            rank -= program.size
+            if rank < 0:
+                return index
+        raise IndexError("a rank beyond the job's size")
+
+    def visible_gpus(self, local_rank: int) -> str:
+        """The rank's own GPU comes first. CUDA IPC needs its peers' to be visible too."""
+        own = local_rank % len(self.gpus)
+        return ",".join(dict.fromkeys(self.gpus[own:] + self.gpus[:own]))

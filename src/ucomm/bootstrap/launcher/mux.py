@@ -1,0 +1,190 @@
+"""Carries messages and many byte streams over one pair of pipes, such as ssh's.
+
+A stream is read only while its receiver has room for it. So the pipes never stay full, and a
+stalled reader of output holds up no signal and no news of an exit.
+"""
+
+import json
+import os
+import select
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from ucomm.bootstrap.store import protocol
+
+INPUT = "input"  # the stream that ends in rank 0's standard input
+Interest = tuple[int, int, Callable[[], None]]  # a descriptor, poll's events, what to do then
+
+_MESSAGE, _DATA, _ROOM, _ALIVE = range(1, 5)
+_WINDOW_BYTES = 256 << 10
+_READ_BYTES = 1 << 16
+_BEATS_PER_LIMIT = 10
+_LONGEST_WAIT_SECONDS = 1.0
+
+
+def output_streams(rank: int, ends: tuple[int, int]) -> dict[str, int]:
+    """Name a rank's stdout and stderr, which may be one pipe."""
+    names = {end: f"{rank}/{number}" for number, end in enumerate(ends)}
+    return {name: end for end, name in names.items()}
+
+
+def attend(interests: Iterable[Interest], silence_seconds: float) -> None:
+    """Wait for some descriptors, though not past the next heartbeat, and serve the ready ones."""
+    poll = select.poll()
+    actions = {}
+    for descriptor, events, action in interests:
+        poll.register(descriptor, events)
+        actions[descriptor] = action
+    seconds = min(silence_seconds / _BEATS_PER_LIMIT, _LONGEST_WAIT_SECONDS)
+    for descriptor, _ in poll.poll(seconds * 1000):
+        actions[descriptor]()
+
+
+class Tunnel:
+    """One end. Messages are lists that JSON can hold, and they collect in ``inbox``."""
+
+    def __init__(self, incoming: int, outgoing: int, silence_seconds: float) -> None:
+        self.inbox: list[list[Any]] = []
+        self.is_open = True
+        self.silence_seconds = silence_seconds
+        self._incoming, self._outgoing = incoming, outgoing
+        self._received, self._unsent = bytearray(), bytearray()
+        self._sources: dict[str, tuple[int, Callable[[], bool]]] = {}
+        self._room: dict[str, int] = {}
+        self._sinks: dict[str, int] = {}
+        self._unwritten: dict[str, bytearray] = {}
+        self._ended: set[str] = set()
+        self._last_heard = self._last_beat = time.monotonic()
+        os.set_blocking(outgoing, False)
+
+    def add_source(
+        self, stream: str, source: int, may_read: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Send what can be read from a descriptor, which stays open."""
+        self._sources[stream] = source, may_read
+        self._room[stream] = _WINDOW_BYTES
+
+    def add_sink(self, stream: str, sink: int) -> None:
+        """Write a stream to a descriptor, and close that at the stream's end."""
+        os.set_blocking(sink, False)
+        self._sinks[stream] = sink
+
+    def send(self, *message: object) -> None:
+        """Queue a message."""
+        self._unsent += protocol.pack_frame(_MESSAGE, [json.dumps(message).encode()])
+
+    def deliver(self, stream: str, data: bytes) -> None:
+        """Queue data for a sink. Nothing stands for the stream's end."""
+        if stream in self._sinks:
+            self._unwritten.setdefault(stream, bytearray()).extend(data)
+            if not data:
+                self._ended.add(stream)
+
+    def drain_sources(self) -> bool:
+        """Send what the sources hold, without waiting for more. Returns whether that is done."""
+        for stream in list(self._sources):
+            os.set_blocking(self._sources[stream][0], False)
+            while stream in self._sources and self._room[stream] > 0:
+                self._read_source(stream)
+        return not self._sources
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether anything waits for the outgoing pipe."""
+        return bool(self._unsent)
+
+    @property
+    def has_unwritten(self) -> bool:
+        """Whether anything waits for a sink."""
+        return bool(self._unwritten)
+
+    def is_silent(self) -> bool:
+        """Whether the other end has missed all of its heartbeats."""
+        if time.monotonic() - self._last_heard <= self.silence_seconds:
+            return False
+        waiting = select.poll()  # it may be this process that was held up
+        waiting.register(self._incoming, select.POLLIN)
+        return not waiting.poll(0)
+
+    def interests(self) -> Iterator[Interest]:
+        """What to wait for next."""
+        for stream in list(self._unwritten):
+            yield self._sinks[stream], select.POLLOUT, partial(self._write_sink, stream)
+        if not self.is_open:
+            return
+        if time.monotonic() - self._last_beat >= self.silence_seconds / _BEATS_PER_LIMIT:
+            self._last_beat = time.monotonic()
+            self._unsent += protocol.pack_frame(_ALIVE)
+        yield self._incoming, select.POLLIN, self._receive
+        if self._unsent:
+            yield self._outgoing, select.POLLOUT, self._transmit
+        for stream, (source, may_read) in self._sources.items():
+            if self._room[stream] > 0 and may_read():
+                yield source, select.POLLIN, partial(self._read_source, stream)
+
+    def take(self, data: bytes) -> None:
+        """Handle bytes from the other end."""
+        self._last_heard = time.monotonic()
+        self._received += data
+        try:
+            while frame := protocol.take_frame(self._received):
+                self._handle(*frame)
+        except (protocol.ProtocolError, LookupError, ValueError):
+            self.is_open = False
+
+    def _handle(self, code: int, fields: list[bytes]) -> None:
+        if code == _MESSAGE:
+            self.inbox.append(json.loads(fields[0]))
+        elif code == _DATA:
+            self.deliver(fields[0].decode(), fields[1])
+        elif code == _ROOM:
+            self._room[fields[0].decode()] += int(fields[1])
+
+    def _receive(self) -> None:
+        if data := _read(self._incoming, _READ_BYTES):
+            self.take(data)
+        else:
+            self.is_open = False
+
+    def _transmit(self) -> None:
+        try:
+            del self._unsent[: os.write(self._outgoing, self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # the other end's last words may still be on their way
+
+    def _read_source(self, stream: str) -> None:
+        source, may_read = self._sources[stream]
+        if may_read():
+            data = _read(source, min(self._room[stream], _READ_BYTES))
+            self._room[stream] -= len(data)
+            self._unsent += protocol.pack_frame(_DATA, [stream.encode(), data])
+            if not data:
+                del self._sources[stream]
+
+    def _write_sink(self, stream: str) -> None:
+        pending = self._unwritten[stream]
+        try:
+            count = os.write(self._sinks[stream], pending)
+        except BlockingIOError:
+            return
+        except OSError:  # its reader has gone, so the source gets no more room
+            self._ended.add(stream)
+            pending.clear()
+        else:
+            del pending[:count]
+            self._unsent += protocol.pack_frame(_ROOM, [stream.encode(), b"%d" % count])
+        if not pending:
+            del self._unwritten[stream]
+            if stream in self._ended:
+                os.close(self._sinks.pop(stream))
+
+
+def _read(descriptor: int, count: int) -> bytes:
+    try:
+        return os.read(descriptor, count)
+    except OSError:
+        return b""

@@ -1,0 +1,183 @@
+"""How the launchers of a job meet at its store, when somebody else starts one on each host."""
+
+import json
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ucomm._util.format import name_ranks
+from ucomm._util.version import VERSION, describe_mismatch
+from ucomm.bootstrap.launcher.job_spec import MAX_RANKS
+from ucomm.bootstrap.launcher.supervisor import ENDING_SIGNALS
+from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.store.address import (
+    EVERYWHERE,
+    LOOPBACK,
+    AddressInUseError,
+    is_numeric,
+    parse_address,
+    resolve,
+)
+from ucomm.bootstrap.store.client import Store
+from ucomm.bootstrap.store.connection import deadline_after, time_left
+from ucomm.bootstrap.store.daemon import held_store_process
+from ucomm.bootstrap.store.monitor_client import MonitorClient
+from ucomm.bootstrap.wireup.environment import failure_seconds, join_seconds
+from ucomm.errors import ConfigError, Error, TimeoutError, TransportError
+
+_NOTICE_SECONDS = 10.0
+_RETRY_SECONDS = 0.25
+_LINGER_SECONDS = 1.0  # for nodes that are between two attempts to hear why the job has stopped
+_ANSWER_SECONDS = 5.0
+
+
+class Meeting:
+    """The dealings of launcher ``node`` of ``count`` with the store. ``say`` tells the user."""
+
+    store: Store
+    monitor: MonitorClient
+    line: socket.socket
+    """Brings bulletins about the other launchers."""
+
+    def __init__(
+        self, address: str, token: str, node: int, count: int, say: Callable[[str], None]
+    ) -> None:
+        self.name = f"node {node} on host {os.uname().nodename}"
+        self._address, self._token = address, token
+        self._node, self._count = node, count
+        self._say = say
+        self._seconds = join_seconds()
+        self._deadline = deadline_after(self._seconds)
+        self._own_store: Store | None = None
+
+    def attend(self, size: int) -> list[tuple[str, int]]:
+        """Wait for all nodes; return each one's host and number of ranks."""
+        silence = failure_seconds()
+        self._connect()
+        self.store._keep_alive(silence)
+        try:
+            self._introduce(size, silence)
+            roster = self._await_roster()
+        except ConfigError as error:
+            roster = str(error)
+            self.claim("roster", roster)  # a job that has formed already goes on
+        except KeyboardInterrupt:
+            self.claim("roster", f"{self.name} was told to stop")
+            raise
+        if isinstance(roster, str):
+            time.sleep(_LINGER_SECONDS if self._own_store else 0)
+            raise ConfigError(roster)
+        return list(roster)
+
+    def claim(self, name: str, value: object) -> Any:
+        """Set a key unless it is set, and return what it holds."""
+        return json.loads(self.store._claim(f"nodes/{name}", json.dumps(value).encode()))
+
+    def get(self, name: str, timeout: float | None = None) -> Any:
+        """Wait for a key's value."""
+        return json.loads(self.store.get(f"nodes/{name}", timeout=timeout))
+
+    def _peek(self, name: str) -> Any:
+        return json.loads(self.store._peek(f"nodes/{name}") or b"null")
+
+    def _connect(self) -> None:
+        notice = time.monotonic() + _NOTICE_SECONDS
+        while problem := self._try_to_connect():
+            if not time_left(self._deadline):
+                raise TimeoutError(f"{self.name} found no node 0 in {self._seconds:g} s: {problem}")
+            if time.monotonic() > notice:
+                notice = float("inf")
+                self._say(f"{self.name} is waiting for node 0: {problem}")
+            time.sleep(_RETRY_SECONDS)
+
+    def _try_to_connect(self) -> str:
+        """Returns what stands in the way for now."""
+        if self._node == 0 and self._own_store is None:
+            with _signals_put_off():  # a store that has had no client would wait for one
+                self._own_store = self._serve()
+        try:
+            resolve(self._address)
+        except ConfigError as error:  # a pod has no name until it runs
+            return str(error)
+        try:
+            self.store = Store(self._address, self._token, timeout=0)
+            if self._peek("verdict") is None:
+                return ""
+        except (TimeoutError, TransportError) as error:
+            return str(error).partition("; check")[0].replace(" in time", "")
+        except ConfigError as error:
+            raise ConfigError(f"{self.name} {error}") from None
+        self.store.close()
+        return f"an earlier job still uses the store at {self._address}"
+
+    def _serve(self) -> Store | None:
+        """Start the store and hold it open; None if another is there, to join or to outwait."""
+        host, port = parse_address(self._address)
+        # A name may lead to loopback here, or to an address that only forwards to this host.
+        exact = is_numeric(host) or host == "localhost"
+        listening = self._address if exact else f"{EVERYWHERE}:{port}"
+        try:
+            with held_store_process(listening, self._token):
+                return Store(self._address if exact else f"{LOOPBACK}:{port}", self._token)
+        except AddressInUseError:
+            return None
+        except ConfigError as error:
+            with suppress(Error), Store(self._address, self._token, timeout=_ANSWER_SECONDS):
+                return None  # this is a second node 0, as both will find
+            raise ConfigError(f"{self.name} {error}") from None
+
+    def _introduce(self, size: int, silence: float) -> None:
+        first, version, count = self.claim("first", [self.name, VERSION, self._count])
+        if version != VERSION:
+            raise ConfigError(describe_mismatch(first, version, self.name))
+        if count != self._count:
+            raise ConfigError(f"{first} has --nnodes {count}, but {self.name} has {self._count}")
+        host, nonce = os.uname().nodename, os.urandom(8).hex()
+        holder, _, held = self.claim(f"node/{self._node}", [host, size, nonce])
+        if held != nonce:
+            raise ConfigError(
+                f"--node-rank {self._node} was given twice, on host {holder} and on host {host}"
+            )
+        self.monitor = MonitorClient(self.store, protocol.LAUNCHERS, self._node)
+        self.monitor.enrol(self._count, silence, _ANSWER_SECONDS)
+        self.line = socket.socket(fileno=self.monitor.hand_over_line())
+        if self.store.add("nodes/present", 1) == self._count:
+            roster = [self._peek(f"node/{node}")[:2] for node in range(self._count)]
+            if sum(size for _, size in roster) > MAX_RANKS:
+                raise ConfigError(f"the nodes have more than {MAX_RANKS} ranks together")
+            self.claim("roster", roster)
+
+    def _await_roster(self) -> Any:
+        if (time_left(self._deadline) or 0) > _NOTICE_SECONDS:
+            with suppress(TimeoutError):
+                return self.get("roster", _NOTICE_SECONDS)
+            self._say(f"{self.name} is waiting for {self._missing()}")
+        with suppress(TimeoutError):
+            return self.get("roster", time_left(self._deadline))
+        raise ConfigError(f"{self.name} waited {self._seconds:g} s for {self._missing()}")
+
+    def _missing(self) -> str:
+        nodes = [node for node in range(self._count) if self._peek(f"node/{node}") is None]
+        return name_ranks(nodes).replace("rank", "node") if nodes else "the last node"
+
+
+@contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """Not by blocking them, which the store's process would inherit."""
+    come: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: come.append(number))
+        for number in ENDING_SIGNALS
+        if callable(signal.getsignal(number))
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if come:
+            signal.raise_signal(come[0])

@@ -1,0 +1,75 @@
+"""Tells the rank that made a job fail from those that failed because of it."""
+
+import re
+import signal
+
+from ucomm._util.format import name_ranks
+from ucomm.bootstrap.launcher.output import TRACEBACK_HEADER
+from ucomm.bootstrap.launcher.supervisor import Exit
+
+_ECHO = re.compile(rb"RankFailedError|has aborted the job")
+_MESSAGE_LINES = 8
+_MESSAGE_CHARACTERS = 200
+
+
+def describe_status(status: int) -> str:
+    """Put an exit status, or minus a signal's number, into words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        return f"was killed by signal {-status}"
+    hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
+    return f"was killed by {name} (signal {-status}){hint}"
+
+
+def explain(
+    exits: list[Exit], error_tails: dict[int, bytes], host_of: dict[int, str]
+) -> tuple[int, str]:
+    """Return the job's exit status and the reason for it, given that a rank has failed.
+
+    The order of exits alone would mislead: a failing rank tells its peers before it ends, and
+    the RankFailedError that they raise can end them sooner.
+    """
+
+    def innocence(failure: Exit) -> tuple[bool, bool, float]:
+        rank, status, time = failure
+        return bool(_ECHO.search(error_tails[rank])), status > 0, time
+
+    (rank, status, _), *others = sorted((each for each in exits if each[1] != 0), key=innocence)
+    reason = f"{_name(rank, host_of)} {describe_status(status)}"
+    if status == 1 and (exception := _final_exception(error_tails[rank])):
+        reason += f": {exception}"
+    is_echo = _ECHO.search(error_tails[rank])
+    if is_echo and (lingering := _raised_but_lingered(exits, error_tails, host_of)):
+        failed = name_ranks([rank, *(other[0] for other in others)])
+        return 1, f"{lingering} ({failed} also failed)"
+    if others:
+        reason += f" ({name_ranks([other[0] for other in others])} also failed)"
+    return status if status > 0 else 128 - status, reason
+
+
+def _name(rank: int, host_of: dict[int, str]) -> str:
+    return f"rank {rank} on host {host_of[rank]}" if host_of else f"rank {rank}"
+
+
+def _raised_but_lingered(
+    exits: list[Exit], error_tails: dict[int, bytes], host_of: dict[int, str]
+) -> str:
+    """Describe a rank that raised, but was so slow to exit that the supervisor had to end it."""
+    exited = {rank for rank, _, _ in exits}
+    for rank, tail in error_tails.items():
+        if rank not in exited and not _ECHO.search(tail) and (exception := _final_exception(tail)):
+            return f"{_name(rank, host_of)} raised {exception}"
+    return ""
+
+
+def _final_exception(tail: bytes) -> str:
+    """The exception's own line, if the output ends with a traceback."""
+    _, header, traceback = tail.rpartition(TRACEBACK_HEADER)
+    lines = [line for line in traceback.splitlines() if line and not line.startswith(b" ")]
+    if not header or not 0 < len(lines) <= _MESSAGE_LINES:
+        return ""
+    text = lines[0].decode(errors="replace")
+    return text if len(text) <= _MESSAGE_CHARACTERS else f"{text[:_MESSAGE_CHARACTERS]}..."

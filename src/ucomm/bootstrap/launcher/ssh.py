@@ -1,0 +1,157 @@
+"""Starts the agent on a host, and says why if that fails."""
+
+import os
+import select
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ucomm._util import env_vars
+from ucomm._util.version import VERSION, describe_mismatch
+from ucomm.bootstrap.launcher.job_spec import Plan
+from ucomm.bootstrap.launcher.mux import Interest, Tunnel
+from ucomm.bootstrap.launcher.root_cause import describe_status
+from ucomm.errors import ConfigError
+
+# The greeting comes after whatever a login script prints, and every version can give it.
+_GREETING = b"ucomm's agent, version "
+_PROGRAM = (
+    'import ucomm; print("\\nucomm\\x27s agent, version", ucomm.__version__, flush=True); '
+    "from ucomm.bootstrap.launcher.proxy import main; main()"
+)
+_NEEDED_TO_START = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
+_CONNECT_SECONDS = 10
+_TAIL_BYTES = 4096
+_QUOTED_LINES = 3
+_SSH_FAILED = 255
+_REMEDIES = {
+    "Permission denied": "ssh must be able to log in without a prompt, as with a key in ssh-agent",
+    "Host key verification failed": "log in once by hand, to check and accept the host's key",
+}
+
+
+def ssh_command(plan: Plan) -> list[str]:
+    """The words that go before a host and its command line."""
+    setting = plan.ssh or os.environ.get(env_vars.SSH, "")
+    try:
+        words = shlex.split(setting) or ["ssh"]
+    except ValueError as error:
+        raise ConfigError(f"the ssh command {setting!r} is not understood: {error}") from None
+    if os.path.basename(words[0]) == "ssh":  # of two values for an option, it takes the first
+        words += ["-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_CONNECT_SECONDS}"]
+    return words
+
+
+def _remote_line(python: str) -> str:
+    """It shows in process lists, so all else travels through the tunnel. Any shell can read it."""
+    settings = [
+        f"{name}={shlex.quote(':'.join(map(os.path.abspath, value.split(':'))))}"
+        for name in _NEEDED_TO_START
+        if (value := os.environ.get(name))
+    ]
+    script = " ".join([*settings, 'exec "$0" -P -c "$1"'])
+    return shlex.join(["exec", "/bin/sh", "-c", script, python, _PROGRAM])
+
+
+class Login:
+    """The agent of one host. ``ssh`` is None for this host, which needs no login."""
+
+    def __init__(
+        self, host: str, ssh: list[str] | None, plan: Plan, silence_seconds: float
+    ) -> None:
+        self.host = host
+        self.version: str | None = None
+        self._python = plan.python if ssh and plan.python else sys.executable
+        self._before_greeting = self._errors = b""
+        self._errors_ended = False
+        local = [self._python, "-P", "-c", _PROGRAM]
+        command = [*ssh, host, _remote_line(self._python)] if ssh else local
+        self._name = os.path.basename(command[0])
+        incoming, its_output = os.pipe()
+        its_input, self._outgoing = os.pipe()
+        self._error_pipe, its_errors = os.pipe()
+        self._incoming = incoming
+        os.set_blocking(self._error_pipe, False)
+        self.tunnel = Tunnel(incoming, self._outgoing, silence_seconds)
+        try:
+            self._process = subprocess.Popen(
+                command, stdin=its_input, stdout=its_output, stderr=its_errors
+            )
+        except (FileNotFoundError, PermissionError) as error:
+            raise ConfigError(
+                f"cannot run {command[0]!r} to reach host {host}: {error.strerror}; see --ssh"
+            ) from None
+        finally:
+            for descriptor in (its_input, its_output, its_errors):
+                os.close(descriptor)
+
+    def interests(self) -> Iterator[Interest]:
+        """What to wait for next."""
+        if not self._errors_ended:
+            yield self._error_pipe, select.POLLIN, self._read_errors
+        if self.version is None and self.tunnel.is_open:
+            yield self._incoming, select.POLLIN, self._read_greeting
+        else:
+            yield from self.tunnel.interests()
+
+    def hang_up(self) -> None:
+        """Make the agent end, and its ranks with it."""
+        self.tunnel.is_open = False
+        if self._outgoing >= 0:
+            os.close(self._outgoing)
+            self._outgoing = -1
+
+    def end(self, deadline: float) -> int:
+        """Hang up, and kill the connection if it lasts past the deadline. Returns its status."""
+        self.hang_up()
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(max(deadline - time.monotonic(), 0))
+        self._process.kill()
+        return self._process.wait()
+
+    def explain_end(self) -> str:
+        """Say why the tunnel has closed before its time."""
+        status = self.end(time.monotonic() + 1)
+        self._read_errors()
+        lines = self.last_words()
+        said = "; ".join(lines) or f"{self._name} {describe_status(status)}"
+        if self.version is not None:
+            return f"the connection has ended ({said})"
+        if status == _SSH_FAILED:
+            remedies = [remedy for sign, remedy in _REMEDIES.items() if sign in said]
+            return "; ".join([f"cannot log in ({said})", *remedies])
+        if status in (126, 127):
+            return f"cannot run Python at {self._python} ({said}); --python names another"
+        if lines and "No module named 'ucomm'" in lines[-1]:
+            return f"the Python at {self._python} lacks ucomm; install it, or see --python"
+        return f"cannot start ucomm ({said})"
+
+    def last_words(self) -> list[str]:
+        """The end of what the login has printed."""
+        text = (self._errors or self._before_greeting).decode(errors="replace")
+        return [line.strip() for line in text.splitlines() if line.strip()][-_QUOTED_LINES:]
+
+    def version_problem(self) -> str:
+        """What is wrong with the agent's version, if it has given one."""
+        if self.version is None or self.version == VERSION:
+            return ""
+        return describe_mismatch(f"the Python at {self._python}", self.version, "the launcher")
+
+    def _read_errors(self) -> None:
+        with suppress(BlockingIOError):
+            data = os.read(self._error_pipe, 1 << 16)
+            self._errors = (self._errors + data)[-_TAIL_BYTES:]
+            self._errors_ended = not data
+
+    def _read_greeting(self) -> None:
+        data = os.read(self._incoming, 1 << 16)
+        self.tunnel.is_open = bool(data)
+        seen = self._before_greeting + data
+        version, newline, rest = seen.partition(_GREETING)[2].partition(b"\n")
+        self._before_greeting = b"" if newline else seen[-_TAIL_BYTES:]
+        if newline:
+            self.version = version.decode(errors="replace").strip()
+            self.tunnel.take(rest)

@@ -1,0 +1,61 @@
+"""Runs a supervisor in a forked process, and hears how its ranks ended."""
+
+import marshal
+import os
+
+from ucomm._util import processes
+from ucomm.bootstrap.launcher.supervisor import Exit
+
+TYPE_CHECKING = False  # importing collections would delay the launcher
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class ForkedSupervisor:
+    """``work`` gets its parent's pid, and returns the exits or a problem.
+
+    ``report`` becomes readable as it ends.
+    """
+
+    def __init__(self, work: "Callable[[int], list[Exit] | str]", size: int) -> None:
+        self.report, report_end = os.pipe()
+        parent = os.getpid()
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                os.close(self.report)
+                try:
+                    outcome = work(parent)
+                except Exception as error:
+                    outcome = cannot_start(size, error)
+                with open(report_end, "wb") as file:
+                    marshal.dump(outcome, file)
+            finally:
+                os._exit(0)
+        os.close(report_end)
+
+    def tell(self, number: int) -> None:
+        """Send it a signal, unless it has ended."""
+        if pid := self._pid:
+            processes.send(pid, number)
+
+    def collect(self) -> tuple[list[Exit], str]:
+        """Wait for its end; return the exits, and its problem if it had one."""
+        with open(self.report, "rb") as file:
+            reported = file.read()
+        pid, self._pid = self._pid, 0
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status != 0 or not reported:
+            from ucomm.bootstrap.launcher.root_cause import describe_status
+
+            # Children in our own session are not the job's: a shell left them to us by exec.
+            processes.end_descendants(spare_session=os.getsid(0))
+            return [], f"the job's supervisor process {describe_status(status)}"
+        outcome = marshal.loads(reported)
+        return ([], outcome) if isinstance(outcome, str) else (outcome, "")
+
+
+def cannot_start(size: int, error: Exception) -> str:
+    """Put into words why no ranks could be started."""
+    hint = "; see the limits in 'ulimit -n' and 'ulimit -u'" if isinstance(error, OSError) else ""
+    return f"cannot run {size} ranks: {error}{hint}"

@@ -1,0 +1,1 @@
+"""The key-value store at which the ranks of a job find each other: client, server and protocol."""

@@ -1,0 +1,185 @@
+"""One authenticated connection from a client to a store."""
+
+import builtins
+import errno
+import hmac
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.store.address import SocketAddress, keep_alive
+from ucomm.errors import ConfigError, TimeoutError, TransportError
+
+_ATTEMPT_SECONDS = 5.0  # per address, so that a dead one does not hide the others
+_ANSWER_SECONDS = 1.0  # a live store gets this long to answer, however short the timeout
+_UNUSABLE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM, errno.EINVAL)
+_CANCEL = protocol.pack_frame(protocol.CANCEL)
+
+
+def deadline_after(timeout: float | None) -> float | None:
+    """Turn a timeout into a time on the monotonic clock; None is never."""
+    if timeout is None:
+        return None
+    if not hasattr(timeout, "__float__"):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
+    return time.monotonic() + float(timeout) if timeout < 1e9 else None
+
+
+def time_left(deadline: float | None) -> float | None:
+    """The timeout that ends at a deadline."""
+    return None if deadline is None else max(0.0, deadline - time.monotonic())
+
+
+def _at_least(deadline: float | None, seconds: float) -> float | None:
+    return None if deadline is None else max(deadline, time.monotonic() + seconds)
+
+
+class Connection:
+    """Carries one request at a time. Methods raise OSError when the socket fails or times out."""
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+        self._received = bytearray()
+        self.local_ip = ""
+
+    def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release this process's descriptor."""
+        if self._socket is not None:
+            self._socket.close()
+
+    def interrupt(self) -> None:
+        """End the connection, waking the thread that waits on it."""
+        if self._socket is not None:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def open(self, family: int, target: SocketAddress, key: bytes, deadline: float | None) -> None:
+        """Connect and exchange proofs. Raises ConfigError if the other side is not our store."""
+        self.close()
+        self._received.clear()
+        self._socket = socket.socket(family, socket.SOCK_STREAM)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        # Should this socket take the store's own port, the store can still listen there.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        deadline = _at_least(deadline, _ANSWER_SECONDS)
+        attempt_ends = time.monotonic() + _ATTEMPT_SECONDS
+        self._until(min(deadline or attempt_ends, attempt_ends)).connect(target)
+        if self._socket.getsockname() == self._socket.getpeername():
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+        self.local_ip = self._socket.getsockname()[0]
+        if self._read(len(protocol.MAGIC), deadline) != protocol.MAGIC:
+            raise ConfigError("what listens there is not a ucomm store")
+        nonces = self._read(protocol.NONCE_BYTES, deadline), os.urandom(protocol.NONCE_BYTES)
+        self._write(nonces[1] + protocol.proof(key, b"client", *nonces), deadline)
+        if self._read(1, deadline) != protocol.ADMITTED:
+            raise ConfigError("it refused the token; every rank of a job needs the same one")
+        expected = protocol.proof(key, b"server", *nonces)
+        if not hmac.compare_digest(self._read(protocol.PROOF_BYTES, deadline), expected):
+            raise ConfigError("it could not prove that it holds the token")
+
+    def exchange(self, request: bytes, deadline: float | None) -> protocol.Frame:
+        """Send a request and return its reply, which is CANCELLED if the deadline ended it.
+
+        The store decides between success and cancellation, so a barrier never counts a client
+        that gave up. After an exception the connection must not be used again.
+        """
+        self._write(request, _at_least(deadline, _ANSWER_SECONDS))
+        try:
+            return self._read_frame(deadline)
+        except builtins.TimeoutError:
+            if deadline is None:
+                raise
+        except BaseException:
+            with suppress(OSError):
+                self._write(_CANCEL, time.monotonic())
+            raise
+        deadline = _at_least(deadline, _ANSWER_SECONDS)
+        self._write(_CANCEL, deadline)
+        return self._read_frame(deadline)
+
+    def keep_alive(self, seconds: float) -> None:
+        """End the connection within so many seconds of the store's silence."""
+        keep_alive(self._until(None), seconds)
+
+    def detach(self, last_request: bytes) -> int:
+        """Send a request that has no reply, and give up the descriptor, which then blocks."""
+        self._write(last_request, None)
+        return self._until(None).detach()
+
+    def _until(self, deadline: float | None) -> socket.socket:
+        assert self._socket is not None
+        seconds = None if deadline is None else max(deadline - time.monotonic(), 1e-6)
+        self._socket.settimeout(seconds)
+        return self._socket
+
+    def _write(self, data: bytes, deadline: float | None) -> None:
+        self._until(deadline).sendall(data, socket.MSG_NOSIGNAL)
+
+    def _receive(self, deadline: float | None, most: int = 1 << 16) -> None:
+        data = self._until(deadline).recv(most)
+        if not data:
+            raise ConnectionResetError(errno.ECONNRESET, "the store closed the connection")
+        self._received += data
+
+    def _read(self, count: int, deadline: float | None) -> bytes:
+        while len(self._received) < count:  # and no more, since the socket may be detached
+            self._receive(deadline, count - len(self._received))
+        data = bytes(self._received[:count])
+        del self._received[:count]
+        return data
+
+    def _read_frame(self, deadline: float | None) -> protocol.Frame:
+        while (frame := protocol.take_frame(self._received)) is None:
+            self._receive(deadline)
+        return frame
+
+
+def connect_patiently(
+    address: str,
+    targets: list[tuple[int, SocketAddress]],
+    attempt: Callable[[int, SocketAddress], None],
+    deadline: float | None,
+    *,
+    await_start: bool,
+) -> tuple[int, SocketAddress]:
+    """Call ``attempt`` on each target in turn until it succeeds, and return that target.
+
+    A refused connection means "not yet" with ``await_start``, and "gone" without.
+    """
+    prefix = f"cannot join the store at {address!r}"
+    usable = list(targets)
+    pause = 0.002
+    while True:
+        for target in list(usable):
+            try:
+                attempt(*target)
+            except ConfigError as error:
+                raise ConfigError(f"{prefix}: {error}") from None
+            except OSError as error:
+                problem = error.strerror or "no answer"
+                gone = error.errno == errno.ECONNREFUSED and not await_start
+                if gone or error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise TransportError(f"{prefix}: {problem}") from None
+                no_ipv6 = error.errno == errno.ENETUNREACH and target[0] == socket.AF_INET6
+                if no_ipv6 or error.errno in _UNUSABLE:
+                    usable.remove(target)
+                if not usable:
+                    raise ConfigError(f"{prefix}: this host cannot reach it ({problem})") from None
+            else:
+                return target
+        left = pause if deadline is None else deadline - time.monotonic()
+        if left <= 0:
+            raise TimeoutError(
+                f"{prefix} in time ({problem}); check the address, and that rank 0 has started"
+            )
+        time.sleep(min(pause, left))
+        pause = min(pause * 1.5, 0.2)

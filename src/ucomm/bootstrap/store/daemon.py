@@ -1,0 +1,87 @@
+"""A store in a process of its own, for jobs that are started without the launcher."""
+
+import os
+import resource
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ucomm._util import processes
+from ucomm._util.interpreter import helper_command
+from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.store.address import bound_address, listen
+from ucomm.errors import ConfigError
+
+FIRST_CLIENT_SECONDS = 60.0
+_KEY_VARIABLE = "UCOMM_STORE_KEY"  # unlike its arguments, a process's environment is private
+
+
+def start_store_process(address: str, token: str, vacancy: int | None = None) -> str:
+    """Serve a store on ``address`` until its last client has gone; return the bound address.
+
+    The process is detached from the caller, so the other ranks keep their store if it dies. It
+    keeps a copy of the descriptor ``vacancy`` open until the last rank has left.
+    """
+    with held_store_process(address, token, vacancy) as bound:
+        return bound
+
+
+@contextmanager
+def held_store_process(address: str, token: str, vacancy: int | None = None) -> Iterator[str]:
+    """The same, but the store stays until the block ends.
+
+    Where others know the address, they could otherwise come and go before the caller connects.
+    """
+    hold, release = os.pipe()
+    try:
+        yield _start(address, token, [hold] if vacancy is None else [hold, vacancy])
+    finally:
+        os.write(release, b"+")  # closing would not do, if another thread has forked
+        os.close(release)
+        os.close(hold)
+
+
+def _start(address: str, token: str, kept: list[int]) -> str:
+    import subprocess  # only rank 0 pays for this import
+
+    key = protocol.token_key(token)
+    with listen(address) as listener:
+        try:
+            subprocess.run(
+                helper_command(__name__, str(FIRST_CLIENT_SECONDS), *map(str, kept)),
+                pass_fds=kept,
+                stdin=listener.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env={**os.environ, _KEY_VARIABLE: key.hex()},
+                start_new_session=True,
+                check=True,
+            )
+        except (OSError, subprocess.CalledProcessError) as error:
+            cause = error if isinstance(error, OSError) else error.stderr.decode(errors="replace")
+            raise ConfigError(f"cannot start a store process for {address!r}: {cause}") from None
+        return bound_address(listener)
+
+
+def main() -> None:
+    """Serve on the listening socket that is this process's standard input."""
+    from ucomm.bootstrap.store.server import StoreServer
+
+    processes.outlast_notices()
+    key = bytes.fromhex(os.environ[_KEY_VARIABLE])
+    listener = socket.socket(fileno=0)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.chdir("/")
+    if os.fork() == 0:  # the caller reaps the first process at once, and init reaps this one
+        os.dup2(1, 2)
+        server = StoreServer(listener, key)
+        seconds, hold, *vacancies = sys.argv[1:]
+        server.serve_until_readable(int(hold))
+        server.await_first_client(float(seconds))
+        for vacancy in vacancies:
+            server.serve_until_ranks_have_left()
+            os.close(int(vacancy))
+        server.serve_while_used()
+    os._exit(0)

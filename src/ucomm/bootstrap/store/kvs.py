@@ -1,0 +1,101 @@
+"""What a store holds, and what each request does to it. No input or output happens here."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from ucomm.bootstrap.store import protocol
+
+Client = TypeVar("Client", bound=Hashable)
+
+
+class Table(Generic[Client]):
+    """Values, and the clients that wait for a value or at a barrier."""
+
+    def __init__(self, reply: Callable[[Client, bytes], None]) -> None:
+        self._reply = reply
+        self._values: dict[bytes, bytes] = {}
+        # Queues are named by (request code, key); each maps its clients to their barrier count.
+        self._queues: dict[tuple[int, bytes], dict[Client, int]] = {}
+        self._queue_of: dict[Client, tuple[int, bytes]] = {}
+
+    def handle(self, client: Client, request: protocol.Frame) -> None:
+        """Carry out one request; its reply may come during a later one."""
+        if client in self._queue_of and request[0] != protocol.CANCEL:
+            raise protocol.ProtocolError("a request before the last one was answered")
+        match request:
+            case protocol.SET, [key, value]:
+                self._assign(key, value)
+                self._done(client)
+            case protocol.GET, [key] if key in self._values:
+                self._done(client, self._values[key])
+            case protocol.GET, [key]:
+                self._enqueue(client, (protocol.GET, key))
+            case protocol.ADD, [key, amount]:
+                self._add(client, key, amount)
+            case protocol.COMPARE_AND_SET, [key, value, *expected]:
+                if self._held(key) == expected:
+                    self._assign(key, value)
+                self._done(client, *self._held(key))
+            case protocol.DELETE, [key]:
+                self._done(client, *([] if self._values.pop(key, None) is None else [b""]))
+            case protocol.BARRIER, [name, count] if count.isdigit() and len(count) < 20:
+                self._arrive(client, name, int(count))
+            case protocol.CANCEL, []:
+                if waiting := self.withdraw(client):
+                    self._reply(client, protocol.pack_frame(protocol.CANCELLED, [b"%d" % waiting]))
+            case _:
+                raise protocol.ProtocolError("an unknown request")
+
+    def withdraw(self, client: Client) -> int:
+        """End a client's wait, if any. Returns how many waited there, itself included."""
+        name = self._queue_of.pop(client, None)
+        if name is None:
+            return 0
+        queue = self._queues[name]
+        del queue[client]
+        if not queue:
+            del self._queues[name]
+        return len(queue) + 1
+
+    def _held(self, key: bytes) -> list[bytes]:
+        return [self._values[key]] if key in self._values else []
+
+    def _assign(self, key: bytes, value: bytes) -> None:
+        self._values[key] = value
+        self._release((protocol.GET, key), value)
+
+    def _add(self, client: Client, key: bytes, amount: bytes) -> None:
+        try:
+            total = b"%d" % (int(self._values.get(key, b"0")) + int(amount))
+        except ValueError:
+            self._refuse(client, "the key holds something other than a decimal integer")
+        else:
+            self._assign(key, total)
+            self._done(client, total)
+
+    def _arrive(self, client: Client, name: bytes, count: int) -> None:
+        barrier = (protocol.BARRIER, name)
+        agreed = next(iter(self._queues.get(barrier, {}).values()), count)
+        if count != agreed:
+            self._refuse(client, f"count is {count}, but those already waiting gave {agreed}")
+            return
+        self._enqueue(client, barrier, count)
+        if len(self._queues[barrier]) >= count:
+            self._release(barrier)
+
+    def _enqueue(self, client: Client, name: tuple[int, bytes], count: int = 0) -> None:
+        self._queues.setdefault(name, {})[client] = count
+        self._queue_of[client] = name
+
+    def _release(self, name: tuple[int, bytes], *fields: bytes) -> None:
+        if name in self._queues:
+            frame = protocol.pack_frame(protocol.DONE, fields)
+            for client in self._queues.pop(name):
+                del self._queue_of[client]
+                self._reply(client, frame)
+
+    def _done(self, client: Client, *fields: bytes) -> None:
+        self._reply(client, protocol.pack_frame(protocol.DONE, fields))
+
+    def _refuse(self, client: Client, reason: str) -> None:
+        self._reply(client, protocol.pack_frame(protocol.INVALID, [reason.encode()]))

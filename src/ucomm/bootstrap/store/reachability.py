@@ -1,0 +1,33 @@
+"""Finds the address at which a store that listens on all of its host's can be reached."""
+
+from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.store.address import format_address, resolve
+from ucomm.bootstrap.store.connection import Connection, deadline_after
+from ucomm.errors import ConfigError, TransportError
+
+# An address that drops packets must not delay the next by much, but a busy store gets its time.
+_ROUND_SECONDS = (2.0, 30.0)
+
+
+def first_reachable(ips: list[str], port: int, token: str) -> str:
+    """The first address whose store proves that it holds the token. Raises TransportError."""
+    key = protocol.token_key(token)
+    untried = [format_address(ip, port) for ip in ips]
+    problems: dict[str, str] = {}
+    for seconds in _ROUND_SECONDS:
+        addresses, untried = untried, []
+        for address in addresses:
+            connection = Connection()
+            try:
+                connection.open(*resolve(address)[0], key, deadline_after(seconds))
+            except (TimeoutError, ConnectionResetError):
+                problems[address] = "no answer"
+                untried.append(address)
+            except (OSError, ConfigError) as error:
+                problems[address] = getattr(error, "strerror", None) or str(error)
+            else:
+                return address
+            finally:
+                connection.close()
+    tried = ", ".join(f"{address} ({problem})" for address, problem in problems.items())
+    raise TransportError(f"cannot reach the job's store at {tried}; is a firewall in the way?")

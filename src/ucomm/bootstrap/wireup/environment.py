@@ -1,0 +1,196 @@
+"""Reads from the environment which job this process belongs to."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+from ucomm._util import env_vars, processes
+from ucomm._util.format import warn
+from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.wireup import slurm
+from ucomm.bootstrap.wireup.launcher_env import (
+    LIKE_TORCHRUN,
+    Announcement,
+    number,
+    read_announcement,
+    refuse_unannounced,
+)
+from ucomm.errors import ConfigError
+
+_ALL_FOUR = f"{', '.join(env_vars.MEMBERSHIP[:-1])} and {env_vars.MEMBERSHIP[-1]}"
+
+
+class Membership(NamedTuple):
+    """A process's place in a job."""
+
+    store: str
+    rank: int
+    size: int
+    token: str
+
+
+def read_membership() -> Membership | Announcement | None:
+    """Return this process's place in a job, or None if it runs alone.
+
+    An announcement is a place in another launcher's job, whose store is yet to be found.
+    A child of a rank runs alone, although it inherits the rank's variables.
+    """
+    values = {name: os.environ[name] for name in env_vars.MEMBERSHIP if name in os.environ}
+    announced = read_announcement()
+    if not values.keys() & {env_vars.RANK, env_vars.SIZE}:
+        if announced is not None:
+            return _under_other_launcher(announced, values)
+        if not values:
+            if env_vars.OWNER not in os.environ:
+                refuse_unannounced()
+            return None
+    membership = _parse(values)
+    owner = os.environ.get(env_vars.OWNER, "")
+    this_process = env_vars.owner_value(membership.store, membership.rank, os.getpid())
+    if owner.startswith(env_vars.owner_value(membership.store, membership.rank, "")):
+        if owner != this_process and not _is_wrapped_by(_owners_pid()):
+            return None if announced is None else _under_other_launcher(announced, {})
+    elif ancestor := _python_ancestor_with(values):
+        warn(
+            f"running as a job of one, because {env_vars.RANK}={membership.rank} was inherited "
+            f"from Python process {ancestor}, which is taken to be that rank. If that process is "
+            f"only a wrapper, set the variables inside it: WRAPPER env {env_vars.RANK}=... python"
+        )
+        return None
+    os.environ[env_vars.OWNER] = this_process
+    return membership
+
+
+def _under_other_launcher(
+    member: Announcement, values: dict[str, str]
+) -> Membership | Announcement | None:
+    if member.size == 1 or _is_child_of_a_rank(member):
+        return None
+    if member.size > protocol.MAX_RANKS:
+        raise member.refusal(f"a job has at most {protocol.MAX_RANKS} ranks")
+    if not 0 <= member.rank < member.size:
+        given = os.environ.get(member.launcher.rank)
+        state = "is not set" if given is None else f"is {given!r}, which is no such rank"
+        raise ConfigError(
+            f"{member.launcher.size}={member.size} says that {member.launcher.name} started this "
+            f"process as one of {member.size} ranks, but {member.launcher.rank} {state}. Start the "
+            f"job with 'ucomm.run -n {member.size}'; to run alone, unset {member.launcher.size}."
+        )
+    for name in set(env_vars.MEMBERSHIP) - values.keys():
+        os.environ.pop(name, None)  # those of the rank that has started the launcher
+    os.environ[env_vars.OWNER] = env_vars.owner_value("-", member.rank, os.getpid())
+    if env_vars.STORE not in values:
+        return member
+    return _parse(values | {env_vars.RANK: str(member.rank), env_vars.SIZE: str(member.size)})
+
+
+def _is_child_of_a_rank(member: Announcement) -> bool:
+    """If a rank has itself run the launcher, then the announcement is news to that rank."""
+    owner = _owners_pid()
+    if owner in (-1, os.getpid()) or _is_outside_the_task(owner):
+        if "--multiprocessing-fork" in sys.orig_argv:
+            # The children of torch.multiprocessing.spawn often give themselves ranks.
+            is_own = processes.was_started_with(os.getpid(), member.settings) is False
+            return not (is_own and member.launcher == LIKE_TORCHRUN)
+        multiprocessing = sys.modules.get("multiprocessing")
+        return bool(multiprocessing and multiprocessing.parent_process())
+    if member.launcher == LIKE_TORCHRUN:
+        return True
+    return owner not in processes.ancestors() or (
+        processes.was_started_with(owner, member.settings) is not False
+    )
+
+
+def _is_outside_the_task(owner: int) -> bool:
+    """Whether that rank has called ``sbatch`` or ``srun``, which have passed on its variables."""
+    given = {env_vars.OWNER: os.environ[env_vars.OWNER]}
+    return owner not in processes.ancestors() and slurm.task_was_given(given)
+
+
+def seconds_from(variable: str, default: float, least: float) -> float:
+    """The number of seconds that a variable sets."""
+    text = os.environ.get(variable, "").strip()
+    try:
+        seconds = float(text or default)
+    except ValueError:
+        seconds = -1
+    if not least <= seconds <= protocol.MAX_FAILURE_SECONDS:
+        raise ConfigError(
+            f"{variable}={text!r} is not a number of seconds from {least:g} to "
+            f"{protocol.MAX_FAILURE_SECONDS}"
+        )
+    return seconds
+
+
+def failure_seconds() -> float:
+    """How long a host may be silent before it is taken for dead."""
+    return seconds_from(env_vars.FAILURE_TIMEOUT, 60, least=3)
+
+
+def slow_wait_seconds() -> float:
+    """How long a wait may last before it is logged."""
+    return seconds_from(env_vars.SLOW_WAIT, 60, least=1)
+
+
+def join_seconds() -> float:
+    """How long to wait for a job's store, and for its other launchers."""
+    return seconds_from(env_vars.JOIN_TIMEOUT, 300, least=1)
+
+
+def _parse(values: dict[str, str]) -> Membership:
+    from ucomm.bootstrap.store.address import parse_address
+
+    if missing := [name for name in env_vars.MEMBERSHIP if not values.get(name)]:
+        raise ConfigError(
+            f"no value for {', '.join(missing)}: set all of {_ALL_FOUR} to join a job, "
+            "or none of them to run alone"
+        )
+    try:
+        parse_address(values[env_vars.STORE])
+    except ConfigError as error:
+        raise ConfigError(f"{env_vars.STORE}: {error}") from None
+    rank, size = number(values[env_vars.RANK]), number(values[env_vars.SIZE])
+    if size < 1:
+        raise ConfigError(f"{env_vars.SIZE}={values[env_vars.SIZE]!r} is not a positive integer")
+    if not 0 <= rank < size:
+        raise ConfigError(
+            f"{env_vars.RANK}={values[env_vars.RANK]!r} is not an integer from 0 to {size - 1} "
+            f"({env_vars.SIZE} is {size})"
+        )
+    return Membership(values[env_vars.STORE], rank, size, values[env_vars.TOKEN])
+
+
+def _python_ancestor_with(values: dict[str, str]) -> int | None:
+    """Find a Python process above this one that was started with the same variables.
+
+    With variables set by hand, the first Python process to get them is the rank. Shells and
+    wrappers such as ``timeout`` only pass them on.
+    """
+    with suppress(OSError):  # gone, or another user's
+        for pid in processes.ancestors():
+            if not processes.was_started_with(pid, values):
+                return None
+            if _is_python(pid):
+                return pid
+    return None
+
+
+def _owners_pid() -> int:
+    return number(os.environ.get(env_vars.OWNER, "").rpartition("/")[2])
+
+
+def _is_wrapped_by(owner: int) -> bool:
+    """Whether the launcher started a shell script or the like, whose first Python this is."""
+    with suppress(OSError):
+        for pid in processes.ancestors():
+            if _is_python(pid) or pid == owner:
+                return not _is_python(pid)
+    return False
+
+
+def _is_python(pid: int) -> bool:
+    program = os.readlink(f"/proc/{pid}/exe")
+    return os.path.basename(program).startswith("python") or program == os.readlink(
+        "/proc/self/exe"
+    )

@@ -1,0 +1,120 @@
+"""This host's network interfaces, and which of them a job uses. Needs no name service."""
+
+import ctypes
+import fnmatch
+import ipaddress
+import os
+import socket
+import struct
+from contextlib import suppress
+from typing import NamedTuple
+
+from ucomm._util import env_vars, netlink
+from ucomm.bootstrap.store.address import is_loopback
+from ucomm.errors import ConfigError
+
+_UP_AND_RUNNING = 0x1 | 0x40
+_ADDRESS_BYTES: dict[int, slice] = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
+
+
+class Interface(NamedTuple):
+    """One address of an interface."""
+
+    name: str
+    ip: str
+    is_bridge: bool = False
+
+
+class _Entry(ctypes.Structure):
+    """The start of a ``struct ifaddrs``."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def list_interfaces() -> list[Interface]:
+    """The addresses of the interfaces that are up, but for IPv6's link-local ones."""
+    libc = ctypes.CDLL(None)
+    first = ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(first)) != 0:
+        return []
+    found = []
+    position = first.value
+    while position:
+        entry = _Entry.from_address(position)
+        position = entry.next
+        if not entry.address or entry.flags & _UP_AND_RUNNING != _UP_AND_RUNNING:
+            continue
+        (family,) = struct.unpack("H", ctypes.string_at(entry.address, 2))
+        if place := _ADDRESS_BYTES.get(family):
+            ip = socket.inet_ntop(family, ctypes.string_at(entry.address, place.stop)[place])
+            name = os.fsdecode(entry.name).partition(":")[0]  # an alias is "eth0:1"
+            if not ip.startswith("fe80:"):
+                found.append(Interface(name, ip, os.path.isdir(f"/sys/class/net/{name}/bridge")))
+    libc.freeifaddrs(first)
+    return found
+
+
+def offered_ips() -> list[str]:
+    """The addresses at which other hosts may reach this one, the likeliest first."""
+    interfaces = [each for each in list_interfaces() if not is_loopback(each.ip)]
+    interfaces.sort(key=lambda each: (each.is_bridge, ":" in each.ip))
+    return list(dict.fromkeys(each.ip for each in [*_wanted(interfaces), *interfaces]))
+
+
+def choose(own_ip: str, distant_ip: str) -> Interface | None:
+    """The interface for a rank's TCP traffic; None leaves the choice to UCX.
+
+    ``own_ip`` is the rank's end of its connection to the store. If that is on loopback, the route
+    to ``distant_ip``, which is another host's end, counts instead.
+    """
+    interfaces = sorted(list_interfaces(), key=lambda each: ":" in each.ip)
+    if setting := os.environ.get(env_vars.INTERFACE, "").strip():
+        if wanted := _wanted(interfaces):
+            return wanted[0]
+        present = ", ".join(f"{each.name} ({each.ip})" for each in interfaces)
+        raise ConfigError(
+            f"{env_vars.INTERFACE}={setting} matches no interface of host "
+            f"{os.uname().nodename}, which has {present}"
+        )
+    if is_loopback(own_ip):
+        own_ip = _own_ip_towards(distant_ip)
+    found = carrying(own_ip, distant_ip) if own_ip else None
+    return None if found is None or found.name == "lo" else found
+
+
+def carrying(own_ip: str, peer_ip: str) -> Interface | None:
+    """The interface of a connection between these addresses; None if UCX could not use it."""
+    interfaces = sorted(list_interfaces(), key=lambda each: ":" in each.ip)
+    own = netlink.plain_address(own_ip)
+    for each in interfaces:
+        if each.name != "lo" and netlink.plain_address(each.ip) == own:
+            return each
+    # A routed host may keep its address on "lo", which UCX offers to no other host.
+    name = netlink.interface_towards(netlink.plain_address(peer_ip)) if peer_ip else ""
+    return next((each for each in interfaces if each.name == name), None)
+
+
+def _wanted(interfaces: list[Interface]) -> list[Interface]:
+    """Those that the user's list of names, patterns and subnets matches, in its order."""
+    items = os.environ.get(env_vars.INTERFACE, "").replace(",", " ").split()
+    return [each for item in items for each in interfaces if _matches(each, item)]
+
+
+def _matches(interface: Interface, item: str) -> bool:
+    try:
+        return ipaddress.ip_address(interface.ip) in ipaddress.ip_network(item, strict=False)
+    except ValueError:
+        return fnmatch.fnmatchcase(interface.name, item)
+
+
+def _own_ip_towards(ip: str) -> str:
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((ip, 9))  # which only looks up the route, and sends nothing
+        return str(probe.getsockname()[0])
+    return ""

@@ -1,0 +1,172 @@
+"""What other launchers tell the processes that they start."""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ucomm._util import env_vars, processes
+from ucomm.bootstrap.wireup import slurm
+from ucomm.errors import ConfigError
+
+
+class Foreign(NamedTuple):
+    """A launcher, by the names of its variables."""
+
+    name: str
+    marker: str
+    """Only its ranks have this one."""
+    size: str
+    rank: str
+    ranks_here: str = ""
+    job: tuple[str, ...] = ()
+    """Together, these tell a job from the others that run at the same time."""
+
+
+_TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+# Not srun's own address and port, which differ between nodes.
+_SLURM_JOB = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST")
+
+TORCHRUN = Foreign(
+    "torchrun", "TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", _TORCH_JOB
+)
+OPEN_MPI = Foreign(
+    "Open MPI's mpiexec",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ("PMIX_NAMESPACE",),
+)
+PMI = Foreign(
+    "a PMI launcher (MPICH, Intel MPI or srun)", "PMI_FD", "PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"
+)
+SRUN = Foreign(
+    "srun", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "", _SLURM_JOB
+)
+# Programs set these themselves too, and operators on Kubernetes do.
+LIKE_TORCHRUN = TORCHRUN._replace(name="torchrun or its like", marker="RANK")
+
+# One launcher often starts another, and the innermost counts.
+_LAUNCHERS = (
+    TORCHRUN,
+    OPEN_MPI,
+    PMI,
+    Foreign(
+        "MVAPICH's launcher", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"
+    ),
+    SRUN,
+    SRUN._replace(marker="SLURM_STEP_ID", size="SLURM_NTASKS"),
+    PMI._replace(marker="PMI_SIZE"),
+    LIKE_TORCHRUN,
+)
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # batch scripts and salloc's shell: one process each
+
+
+class Announcement(NamedTuple):
+    """A process's place in another launcher's job."""
+
+    launcher: Foreign
+    rank: int
+    size: int
+
+    @property
+    def is_one_host(self) -> bool:
+        """Whether the job is known to have no ranks elsewhere."""
+        if self.launcher.ranks_here in os.environ:
+            return number(os.environ[self.launcher.ranks_here]) == self.size
+        in_slurm = os.environ.get("SLURM_STEP_NUM_TASKS") == str(self.size)
+        return in_slurm and os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The variables that say so."""
+        names = self.launcher.marker, self.launcher.size, self.launcher.rank, *self.launcher.job
+        return {name: os.environ[name] for name in names if name in os.environ}
+
+    def refusal(self, reason: str) -> ConfigError:
+        """The error for a job that cannot be joined."""
+        return ConfigError(
+            f"{self.launcher.size}={self.size} says that {self.launcher.name} started this process "
+            f"on host {os.uname().nodename} as one of {self.size} ranks, but ucomm cannot find the "
+            f"others: {reason}. Start the job with 'ucomm.run -n {self.size}', or give all ranks "
+            f"{env_vars.STORE} (a free port on rank 0's host) and a secret {env_vars.TOKEN}. "
+            f"To run alone on purpose, unset {self.launcher.size}."
+        )
+
+
+def number(text: str) -> int:
+    """The value of a short decimal number; -1 for anything else."""
+    text = text.strip()
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 10 else -1
+
+
+def read_announcement() -> Announcement | None:
+    """The innermost launcher's, if there is one. Its rank is -1 if it does not say."""
+    found = list(_announcements())
+    if found and found[-1].launcher == LIKE_TORCHRUN and _is_within(found[-1], found[0]):
+        return found[-1]
+    return found[0] if found else None
+
+
+def _is_within(inner: Announcement, outer: Announcement) -> bool:
+    """Whether a task has started several ranks, as under ``srun deepspeed``.
+
+    PyTorch's variables may as well have been exported before the other launcher started.
+    """
+    return inner.size > outer.size and any(
+        processes.was_started_with(pid, outer.settings)
+        and not processes.was_started_with(pid, inner.settings)
+        for pid in processes.ancestors()
+    )
+
+
+def _announcements() -> Iterator[Announcement]:
+    for launcher in _LAUNCHERS:
+        size = number(os.environ.get(launcher.size, ""))
+        marker = os.environ.get(launcher.marker)
+        is_step = launcher.marker != "SLURM_STEP_ID" or (
+            0 <= number(marker or "") < _FIRST_SPECIAL_SLURM_STEP
+        )
+        if size > 0 and marker is not None and is_step:
+            found = Announcement(launcher, number(os.environ.get(launcher.rank, "")), size)
+            if not _is_left_over(found):
+                yield found
+
+
+def _is_left_over(found: Announcement) -> bool:
+    """Whether it was meant for the process that has called ``sbatch`` or ``srun``."""
+    launcher, settings = found.launcher, found.settings
+    if launcher.job == _SLURM_JOB:
+        return slurm.is_in_batch_script()
+    if launcher.size == PMI.size:  # which srun sets too
+        is_connected = _is_socket(number(os.environ.get("PMI_FD", "")))
+        return not is_connected and slurm.is_in_batch_script() and slurm.task_was_given(settings)
+    if launcher == LIKE_TORCHRUN and TORCHRUN.marker not in os.environ:
+        return False  # users export these to their tasks on purpose
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # two runs may have all else in common
+        settings["TORCHELASTIC_ERROR_FILE"] = path
+    return slurm.task_was_given(settings)
+
+
+def _is_socket(descriptor: int) -> bool:
+    try:
+        return stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+    except (OSError, OverflowError):
+        return False
+
+
+def refuse_unannounced() -> None:
+    """Some launchers give a rank but no size."""
+    for name, is_several in (
+        ("PMI_ID", "PMI_PORT" in os.environ),
+        ("PMIX_RANK", number(os.environ.get("PMIX_RANK", "")) > 0),
+    ):
+        if is_several and name in os.environ:
+            if slurm.is_in_batch_script() and slurm.task_was_given({name: os.environ[name]}):
+                continue
+            raise ConfigError(
+                f"{name}={os.environ[name]} says that a launcher started this process as a rank, "
+                "but not how many there are, and each would run as a job of one. Use ucomm.run, "
+                f"or set {', '.join(env_vars.MEMBERSHIP)}. To run alone on purpose, unset {name}."
+            )

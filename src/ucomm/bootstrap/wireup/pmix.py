@@ -1,0 +1,110 @@
+"""The key-value exchange of Open MPI's launcher, and of ``srun --mpi=pmix``.
+
+Open MPI fails in a process that has used the PMIx library before it. So a helper process speaks
+for the rank, unless the library is running already.
+"""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from ucomm._util import processes
+from ucomm._util.interpreter import helper_command
+from ucomm._util.proc_maps import mapped_libraries
+from ucomm.bootstrap.wireup.oob import KEY, NOT_ALL_CAME, Board
+from ucomm.errors import ConfigError
+
+_STRING, _GLOBAL = 3, 3
+_NOTHING = None, ctypes.c_size_t(0)  # an empty array
+
+
+class _Process(ctypes.Structure):
+    """A ``pmix_proc_t``."""
+
+    _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
+
+
+class _Value(ctypes.Structure):
+    """A ``pmix_value_t`` that holds a string."""
+
+    _fields_ = (("type", ctypes.c_uint16), ("text", ctypes.c_char_p), ("rest", ctypes.c_char * 64))
+
+
+def find_library() -> str | None:
+    """The one that this process has, or else its launcher, or else the system."""
+    holders = [os.getpid(), *processes.ancestors()]
+    paths = [path for pid in holders for path in mapped_libraries("libpmix", pid)]
+    for path in [*paths, "libpmix.so.2"]:
+        with suppress(OSError):
+            if hasattr(ctypes.CDLL(path), "PMIx_Init"):
+                return path
+    return None
+
+
+class Pmix(Board):
+    """``path`` is the library's."""
+
+    place = "the launcher's PMIx exchange"
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def post(self, text: str, deadline: float) -> None:
+        self._exchange(text, deadline)
+
+    def read(self, deadline: float) -> str | None:
+        return self._exchange("", deadline)
+
+    def _exchange(self, text: str, deadline: float) -> str:
+        if ctypes.CDLL(self._path).PMIx_Initialized():
+            return _exchange(self._path, text)
+        try:
+            helper = subprocess.run(
+                helper_command(__name__, self._path),
+                input=text,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=max(deadline - time.monotonic(), 1),
+            )
+        except subprocess.TimeoutExpired:
+            raise ConfigError(NOT_ALL_CAME) from None
+        if helper.returncode != 0:
+            raise ConfigError(helper.stderr.strip().rpartition("\n")[2] or f"{self._path} crashed")
+        return helper.stdout.rpartition("\n")[2]
+
+
+def _exchange(path: str, text: str) -> str:
+    """Return rank 0's text."""
+    library = ctypes.CDLL(path, mode=os.RTLD_GLOBAL)
+    library.PMIx_Error_string.restype = ctypes.c_char_p
+
+    def call(name: str, *arguments: Any) -> None:
+        if status := getattr(library, f"PMIx_{name}")(*arguments):
+            raise ConfigError(f"PMIx_{name} gave {library.PMIx_Error_string(status).decode()}")
+
+    own = _Process()
+    call("Init", ctypes.byref(own), *_NOTHING)
+    if text:
+        call("Put", _GLOBAL, KEY.encode(), ctypes.byref(_Value(_STRING, text.encode())))
+        call("Commit")
+    call("Fence", *_NOTHING, *_NOTHING)
+    if not text:
+        first, value = _Process(own.namespace, 0), ctypes.POINTER(_Value)()
+        call("Get", ctypes.byref(first), KEY.encode(), *_NOTHING, ctypes.byref(value))
+        text = value.contents.text.decode() if value.contents.type == _STRING else ""
+    call("Fence", *_NOTHING, *_NOTHING)  # rank 0's data must stay until all have it
+    call("Finalize", *_NOTHING)
+    return text
+
+
+def main() -> None:
+    """Offer the text on standard input, if there is any, and print rank 0's."""
+    try:
+        print(f"\n{_exchange(sys.argv[1], sys.stdin.read())}", end="")
+    except ConfigError as error:
+        sys.exit(str(error))

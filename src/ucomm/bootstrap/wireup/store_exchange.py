@@ -1,0 +1,128 @@
+"""Brings the ranks that another launcher has started to one store.
+
+Rank 0 starts the store, and posts an invitation where only the job can read it: the port, a
+random token, and its host's addresses. A token that the user has set is not posted.
+"""
+
+import importlib.util
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ucomm._util import env_vars
+from ucomm._util.format import warn
+from ucomm.bootstrap.store.address import EVERYWHERE, LOOPBACK, is_numeric, parse_address
+from ucomm.bootstrap.store.client import Store
+from ucomm.bootstrap.store.connection import time_left
+from ucomm.bootstrap.store.daemon import start_store_process
+from ucomm.bootstrap.store.reachability import first_reachable
+from ucomm.bootstrap.wireup import pmix
+from ucomm.bootstrap.wireup.environment import slow_wait_seconds
+from ucomm.bootstrap.wireup.interfaces import offered_ips
+from ucomm.bootstrap.wireup.launcher_env import (
+    LIKE_TORCHRUN,
+    PMI,
+    SRUN,
+    TORCHRUN,
+    Announcement,
+    number,
+)
+from ucomm.bootstrap.wireup.oob import Board, PrivateFile, TorchStore
+from ucomm.bootstrap.wireup.pmi import Pmi
+from ucomm.errors import ConfigError, TransportError
+
+_MOST_ADDRESSES = 16  # PMI's values are short
+_OWN_TOKEN = "-"
+
+
+@contextmanager
+def invited(member: Announcement, deadline: float, vacancy: int | None) -> Iterator[Store]:
+    """Give a connection to the job's store. The invitation stands until the block ends.
+
+    ``vacancy`` is for `start_store_process`.
+    """
+    board = None
+    try:
+        try:
+            board = _choose_board(member, deadline)
+            if member.rank == 0:
+                store = _invite(board, member, deadline, vacancy)
+            else:
+                store = _accept(board, member, deadline)
+        except ConfigError as error:
+            raise member.refusal(str(error)) from None
+        yield store
+    finally:
+        if board is not None and member.rank == 0:
+            board.clear()
+
+
+def _choose_board(member: Announcement, deadline: float) -> Board:
+    if "SLURM_PTY_PORT" in os.environ and member.launcher == SRUN and _is_in_a_shell():
+        raise ConfigError("it was started from the shell of 'srun --pty', which only one task has")
+    if member.launcher in (TORCHRUN, LIKE_TORCHRUN):
+        if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+            raise ConfigError("MASTER_ADDR and MASTER_PORT are not set")
+        # PyTorch's store admits anybody, so it is used only where a file may not do.
+        if member.is_one_host or importlib.util.find_spec("torch") is None:
+            return PrivateFile(member)
+        return TorchStore(deadline)
+    if member.launcher == PMI:
+        return Pmi(deadline)
+    if "PMIX_NAMESPACE" in os.environ and (library := pmix.find_library()):
+        return pmix.Pmix(library)
+    return PrivateFile(member)
+
+
+def _is_in_a_shell() -> bool:
+    """An interactive one gives each command a process group, apart from the task's own."""
+    return os.isatty(2) and os.environ.get("SLURM_TASK_PID") != str(os.getpgrp())
+
+
+def _invite(board: Board, member: Announcement, deadline: float, vacancy: int | None) -> Store:
+    given = os.environ.get(env_vars.TOKEN)
+    token = given or os.urandom(16).hex()
+    ips = [] if member.is_one_host else offered_ips()[:_MOST_ADDRESSES]
+    address = start_store_process(f"{EVERYWHERE if ips else LOOPBACK}:0", token, vacancy)
+    port = parse_address(address)[1]
+    store = Store(f"{LOOPBACK}:{port}", token, timeout=time_left(deadline))
+    try:
+        board.post(",".join([str(port), _OWN_TOKEN if given else token, *ips]), deadline)
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def _accept(board: Board, member: Announcement, deadline: float) -> Store:
+    began, pause = time.monotonic(), 0.002
+    notice = began + slow_wait_seconds()
+    problem = f"rank 0 has left no invitation in {board.place}; {board.advice}"
+    while True:
+        if (text := board.read(deadline)) is not None:
+            try:
+                return _follow(text, deadline)
+            except TransportError as error:
+                if board.is_per_job:
+                    raise ConfigError(f"rank {member.rank} {error}") from None
+                problem = f"rank {member.rank} {error}"
+        if time.monotonic() > deadline:
+            raise ConfigError(f"after {time.monotonic() - began:.0f} s, {problem}")
+        if time.monotonic() > notice:
+            notice = float("inf")
+            warn(f"rank {member.rank} on host {os.uname().nodename} is still joining: {problem}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.25)
+
+
+def _follow(invitation: str, deadline: float) -> Store:
+    port, _, rest = invitation.partition(",")
+    token, *ips = rest.split(",")
+    if not (0 < number(port) < 1 << 16 and token and all(map(is_numeric, ips))):
+        raise TransportError("cannot read rank 0's invitation")
+    if token == _OWN_TOKEN and not (token := os.environ.get(env_vars.TOKEN, "")):
+        raise ConfigError(f"rank 0 has {env_vars.TOKEN} set, but this rank has not")
+    if ips == offered_ips()[:_MOST_ADDRESSES] or not ips:
+        ips = [LOOPBACK]  # so that the interface follows from where the other hosts are
+    return Store(first_reachable(ips, int(port), token), token, timeout=time_left(deadline))

@@ -1,0 +1,183 @@
+"""The one table that picks an algorithm, from facts that all ranks share.
+
+docs/performance.md says which thresholds are measured, and which follow from the stated costs.
+"""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ucomm.errors import ConfigError
+
+KIB = 1024
+UNLIMITED = 2**63 - 1
+"""Also the size of data whose size not all ranks know."""
+
+
+class Placement(enum.Flag):
+    """How a communicator's ranks lie."""
+
+    SHARED = enum.auto()
+    """On one host, with each other's segments mapped."""
+    FLAT = enum.auto()
+    """Each on a host of its own, or on one host without segments."""
+    NESTED = enum.auto()
+    """On several hosts, some of them sharing one."""
+
+
+class Rule(NamedTuple):
+    algorithm: str
+    where: Placement = Placement.FLAT | Placement.NESTED
+    up_to: int = UNLIMITED
+    """Bytes: of the whole array in a reduction or broadcast, of one part otherwise."""
+    max_ranks: int = UNLIMITED
+    max_hosts: int = UNLIMITED
+
+
+_SHARED, _NESTED = Placement.SHARED, Placement.NESTED
+
+_SCAN = (
+    Rule("shm_direct", _SHARED),
+    Rule("two_level", _NESTED, 256 * KIB),
+    Rule("chain", max_ranks=4),
+    Rule("recursive_doubling", up_to=256 * KIB),
+    Rule("pairwise"),
+)
+_ROOTED_PARTS = (
+    Rule("shm", _SHARED),
+    Rule("direct", max_ranks=16),
+    Rule("two_level", _NESTED),
+    Rule("binomial"),
+)
+
+TABLE: dict[str, tuple[Rule, ...]] = {
+    "barrier": (Rule("shm", _SHARED), Rule("two_level", _NESTED), Rule("dissemination")),
+    "allreduce": (
+        Rule("shm_direct", _SHARED, 16 * KIB, max_ranks=4),
+        Rule("shm_direct", _SHARED, 2 * KIB),
+        Rule("shm_sliced", _SHARED),
+        Rule("two_level", _NESTED, 128 * KIB),
+        Rule("two_level_ring", _NESTED),
+        Rule("recursive_doubling", up_to=128 * KIB),
+        Rule("halving_doubling", up_to=1024 * KIB),
+        Rule("ring", max_ranks=16),
+        Rule("halving_doubling"),
+        Rule("gather_fold", up_to=256 * KIB, max_ranks=8),
+        Rule("gather_fold", up_to=32 * KIB),
+        Rule("pairwise"),
+    ),
+    "reduce": (
+        Rule("shm_direct", _SHARED, max_ranks=2),
+        Rule("shm_direct", _SHARED, 256 * KIB, max_ranks=4),
+        Rule("shm_direct", _SHARED, 64 * KIB),
+        Rule("shm_sliced", _SHARED),
+        Rule("two_level", _NESTED, max_hosts=4),
+        Rule("two_level", _NESTED, 256 * KIB),
+        Rule("two_level_ring", _NESTED),
+        Rule("binomial", up_to=256 * KIB),
+        Rule("binomial", max_ranks=4),
+        Rule("gather_fold", up_to=256 * KIB, max_ranks=8),
+        Rule("gather_fold", up_to=32 * KIB),
+        Rule("pairwise"),
+    ),
+    "scan": _SCAN,
+    "exscan": _SCAN,
+    "reduce_scatter": (
+        Rule("shm_direct", _SHARED, 512),
+        Rule("shm_sliced", _SHARED),
+        Rule("two_level", _NESTED),
+        Rule("recursive_halving", up_to=512 * KIB),
+        Rule("ring"),
+        Rule("pairwise"),
+    ),
+    "bcast": (
+        Rule("shm", _SHARED),
+        Rule("two_level", _NESTED, max_hosts=4),
+        Rule("two_level", _NESTED, 512 * KIB),
+        Rule("two_level_ring", _NESTED),
+        Rule("binomial", max_ranks=4),
+        Rule("binomial", up_to=512 * KIB),
+        Rule("scatter_allgather"),
+    ),
+    "allgather": (
+        Rule("shm", _SHARED),
+        Rule("two_level", _NESTED),
+        Rule("ring", max_ranks=2),
+        Rule("bruck"),
+    ),
+    "gather": _ROOTED_PARTS,
+    "scatter": _ROOTED_PARTS,
+    "alltoall": (
+        Rule("shm", _SHARED),
+        Rule("pairwise", max_ranks=3),
+        Rule("two_level", _NESTED, 2 * KIB),
+        Rule("bruck", up_to=2 * KIB),
+        Rule("pairwise"),
+    ),
+    "neighbor_alltoall": (Rule("shm", _SHARED), Rule("direct")),
+}
+"""For each collective, the first rule that fits wins. Ordered reductions pass over the rest."""
+
+_ONLY_ON_REQUEST = {
+    "allgather": ("direct",),
+}
+_ORDERED = frozenset({"shm_direct", "shm_sliced", "gather_fold", "pairwise"})
+
+
+def names(collective: str) -> list[str]:
+    """All the algorithms of a collective."""
+    ruled = [rule.algorithm for rule in TABLE[collective]]
+    return list(dict.fromkeys([*ruled, *_ONLY_ON_REQUEST.get(collective, ())]))
+
+
+def check(collective: str, algorithm: str | None) -> None:
+    """Raise ValueError unless the collective exists and has this algorithm."""
+    if collective not in TABLE:
+        raise ValueError(
+            f"{collective!r} has no algorithms to choose; these do: {', '.join(TABLE)}"
+        )
+    if algorithm is not None and algorithm not in names(collective):
+        known = ", ".join(names(collective))
+        raise ValueError(f"{collective} has no algorithm {algorithm!r}; it has {known}")
+
+
+def parse_overrides(text: str) -> dict[str, str]:
+    """Read ``collective=algorithm`` pairs, separated by commas."""
+    overrides = {}
+    for pair in filter(None, map(str.strip, text.split(","))):
+        collective, _, algorithm = map(str.strip, pair.partition("="))
+        try:
+            check(collective, algorithm)
+        except ValueError as error:
+            raise ConfigError(f"UCOMM_ALGORITHMS has {pair!r}: {error}") from None
+        overrides[collective] = algorithm
+    return overrides
+
+
+def by_size(
+    collective: str,
+    placement: Placement,
+    hosts: Sequence[int],
+    ordered: bool,
+    forced: Mapping[str, str],
+) -> list[tuple[int, str]]:
+    """Return ``(up to how many bytes, algorithm)`` pairs; the first that fits is to be used.
+
+    ``hosts`` has the host of each rank. A forced algorithm is passed over where it cannot run, or
+    cannot give an ordered result.
+    """
+    size, host_count = len(hosts), len(set(hosts))
+
+    def usable(algorithm: str) -> bool:
+        if algorithm.startswith("shm") and placement is not Placement.SHARED:
+            return False
+        return not ordered or size <= 2 or algorithm in _ORDERED
+
+    if collective in forced and usable(forced[collective]):
+        return [(UNLIMITED, forced[collective])]
+    return [
+        (rule.up_to, rule.algorithm)
+        for rule in TABLE[collective]
+        if placement & rule.where and usable(rule.algorithm)
+        if size <= rule.max_ranks and host_count <= rule.max_hosts
+    ]

@@ -1,0 +1,1 @@
+"""What all collectives share: the queue of a communicator, signatures, and pending messages."""

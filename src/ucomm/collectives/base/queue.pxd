@@ -1,0 +1,112 @@
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+
+from ucomm.collectives.base.route_messages cimport BallotBox
+from ucomm.collectives.base.signature cimport Signature
+from ucomm.core.datatype.view cimport Part
+from ucomm.core.p2p.connection cimport Listener
+from ucomm.core.sys.list cimport Link
+from ucomm.core.transport.engine cimport Activity, Engine, Operation, Peer
+
+
+cdef enum:
+    REMEMBERED = 64  # signatures
+    EVERYONE = -2  # as the peer of an outgoing part
+    NOBODY = -1
+
+cdef struct Revocation:
+    int64_t outcome  # PENDING if this only asks whether the first signature is agreed
+    int64_t sequence  # of the first collective that it ends
+    int32_t ranks[2]
+    Signature signatures[2]
+
+cdef struct Queue:  # a communicator's collectives, which run one at a time in call order
+    Activity activity
+    Listener listener
+    Engine* engine
+    uint64_t context
+    int rank
+    int size
+    Peer** peers
+    Link tasks
+    int64_t sequence
+    int64_t moves  # changes while the first task gets on
+    uint32_t history
+    uint32_t refusals  # of calls since the last task
+    Link early_questions
+    Revocation revocation
+    int64_t* sleeping  # our flag in shared memory, if there is any
+    void* segments
+    BallotBox ballots
+    Signature remembered[REMEMBERED]
+
+cdef struct Task:
+    Link place
+    Operation operation
+    Queue* queue
+    void* request
+    Signature signature
+    bint (*advance)(Task* task) noexcept nogil  # NULL if it only keeps a place
+    bint (*proceed)(Task* task) noexcept nogil  # takes over once the devices are ready
+    void (*halt)(Task* task) noexcept nogil
+    bint (*awaits)(const Task* task, int rank) noexcept nogil  # NULL unless only it can tell
+    const void* steps  # of its schedule
+    void* run  # its transfers, and the executor's state
+    uint32_t refusals  # of calls since the task before
+    bint done
+    bint asked
+    bint leaked  # UCX may still use its memory
+
+cdef struct ReduceTask:
+    Task task
+    Part input
+    Part output
+    bint has_input
+    bint has_output
+    int op
+    int dtype
+    int64_t itemsize
+    int64_t count
+    const int64_t* cuts  # of reduce_scatter: where each rank's items start, and the end
+    void* kernel  # that folds on the device; NULL to work on the host
+    bint voted
+    bint detoured  # from shared memory to the steps, since some rank has a device array
+    # Progress on shared memory
+    bint announced
+    int checked
+    int64_t published
+    int64_t reduced
+    int64_t gathered
+    int next_peer
+
+cdef struct ExchangeTask:
+    Task task
+    Part* parts  # outgoing, incoming, then in transit
+    int sends
+    int receives
+    int capacity
+    const Part* gate  # device arrays that the result is for, which must be ready first
+    bint by_occurrence  # a position counts only the sender's parts for this rank
+    # Progress on shared memory
+    bint planned
+    bint announced
+    bint chunked
+    bint only_root
+    bint copied_own
+    int unread
+    int64_t* offsets  # of each part in its sender's stream; then how much of each is read
+    int64_t stream_bytes
+    int64_t published
+
+
+cdef void open_queue(Queue* queue) noexcept nogil
+cdef void close_queue(Queue* queue) noexcept nogil
+cdef void enqueue(Task* task, Task* before) noexcept nogil
+cdef void vacate(Task* task) noexcept nogil
+cdef void ask_peers(Queue* queue) noexcept nogil
+cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil
+cdef void fail_from_next(Queue* queue, int64_t outcome, int rank) noexcept nogil
+cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil
+cdef void abandon(Queue* queue) noexcept nogil
+cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil
+cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil
+cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil

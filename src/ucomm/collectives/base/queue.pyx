@@ -1,0 +1,327 @@
+"""Runs a communicator's collectives in call order, and revokes them. Callers hold the lock.
+
+A collective that cannot finish revokes the communicator: from its sequence number on, every
+collective ends with the same error. The revocation spreads over the endpoints that exist, which
+reaches every rank that waits, since a rank connects to those it waits for.
+"""
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+
+from ucomm.collectives.base.route_messages cimport (
+    answer_ballots, close_box, decline_around, open_box)
+from ucomm.collectives.base.signature cimport (
+    SETUP, Signature, extend_history, hears_from_all, is_vote, may_agree)
+from ucomm.core.datatype.view cimport Part, copy_part, make_room
+from ucomm.core.p2p.connection cimport Listener
+from ucomm.core.p2p.matching cimport close_context, open_context
+from ucomm.core.sys.list cimport (
+    Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
+from ucomm.core.sys.system cimport store_release
+from ucomm.core.transport.endpoint cimport post_control, reject
+from ucomm.core.transport.engine cimport (
+    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Activity,
+    Peer, complete, note_event)
+from ucomm.core.transport.protocol cimport NOTICE
+
+
+cdef struct Question:  # about a collective that this rank has not reached
+    Link link
+    int rank
+    Signature signature
+
+
+cdef struct Tombstone:  # answers for a revoked queue that is gone
+    Listener listener
+    Revocation revocation
+
+
+cdef void open_queue(Queue* queue) noexcept nogil:
+    open_context(queue.engine, queue.context)
+    make_empty(&queue.tasks)
+    make_empty(&queue.early_questions)
+    queue.activity.advance = advance_queue
+    queue.activity.announce_sleep = announce_sleep
+    queue.listener.entry.key = Key(queue.context, 0, 0)
+    queue.listener.entry.owner = queue
+    queue.listener.notify = on_notice
+    add_entry(&queue.engine.listeners, &queue.listener.entry)
+    queue.ballots.entry.key.context = queue.context
+    queue.ballots.engine, queue.ballots.peers = queue.engine, queue.peers
+    queue.ballots.rank, queue.ballots.size = queue.rank, queue.size
+    queue.ballots.sequence = &queue.sequence
+    queue.ballots.remembered, queue.ballots.remembered_count = queue.remembered, REMEMBERED
+    open_box(&queue.ballots)
+
+
+cdef void close_queue(Queue* queue) noexcept nogil:
+    cdef Link* question
+    remove_entry(&queue.engine.listeners, &queue.listener.entry)
+    close_context(queue.engine, queue.context)
+    close_box(&queue.ballots)
+    if queue.revocation.outcome != PENDING and queue.engine.worker != NULL:
+        leave_tombstone(queue)
+    if queue.activity.link.next != NULL:
+        detach(&queue.activity.link)
+    while not is_empty(&queue.early_questions):
+        question = queue.early_questions.next
+        detach(question)
+        free(question)
+
+
+cdef void announce_sleep(Activity* activity) noexcept nogil:
+    if (<Queue*>activity).sleeping != NULL:
+        store_release((<Queue*>activity).sleeping, 1)
+
+
+# Running
+
+cdef inline void begin(Queue* queue, Task* task) noexcept nogil:
+    queue.sequence += 1
+    task.signature.sequence = queue.sequence
+    task.signature.history = queue.history + task.refusals
+    queue.history = extend_history(&task.signature)
+    queue.remembered[<size_t>queue.sequence % REMEMBERED] = task.signature
+    if not is_empty(&queue.early_questions):
+        answer_early_questions(queue)
+    if not is_empty(&queue.ballots.waiting):
+        answer_ballots(&queue.ballots)
+    if queue.ballots.declines_unasked and not is_vote(&task.signature) and (
+            task.signature.root != -1 or not hears_from_all(task.signature.kind)):
+        decline_around(&queue.ballots)
+
+
+cdef inline bint is_revoked(const Queue* queue) noexcept nogil:
+    return queue.revocation.outcome != PENDING and queue.sequence >= queue.revocation.sequence
+
+
+cdef bint advance_queue(Activity* activity) noexcept nogil:
+    cdef Queue* queue = <Queue*>activity
+    cdef Task* task
+    cdef bint moved = False
+    while not is_empty(&queue.tasks):
+        task = <Task*>queue.tasks.next
+        if task.advance == NULL:
+            break
+        if task.signature.sequence == 0:
+            begin(queue, task)
+        if not is_revoked(queue):
+            moved |= task.advance(task)
+        if not task.done:
+            if is_revoked(queue) and task.halt != NULL:
+                task.halt(task)  # which clears itself once nothing writes to the task's memory
+            if not is_revoked(queue) or task.halt != NULL:
+                queue.moves += moved
+                if activity.link.next == NULL:
+                    insert_before(&queue.engine.activities, &activity.link)
+                return moved
+        detach(&task.place)
+        complete(queue.engine, &task.operation, DONE if task.done else queue.revocation.outcome)
+        moved = True
+    if activity.link.next != NULL:
+        detach(&activity.link)
+    return moved
+
+
+cdef void enqueue(Task* task, Task* before) noexcept nogil:
+    """Add a task, last or ahead of the one that keeps its place, and start it if it is first."""
+    cdef Queue* queue = task.queue
+    if before != NULL:
+        task.refusals, before.refusals = before.refusals, 0
+    elif task.signature.kind != SETUP:
+        task.refusals, queue.refusals = queue.refusals, 0
+    insert_before(&queue.tasks if before == NULL else &before.place, &task.place)
+    if queue.tasks.next == &task.place:
+        advance_queue(&queue.activity)
+
+
+cdef void vacate(Task* task) noexcept nogil:
+    """Finish a task that only kept a place."""
+    cdef Queue* queue = task.queue
+    if task.place.next == &queue.tasks:  # no step has taken the refusals, if any are left
+        queue.refusals += task.refusals
+    else:
+        (<Task*>task.place.next).refusals += task.refusals
+    detach(&task.place)
+    complete(queue.engine, &task.operation, DONE)
+    advance_queue(&queue.activity)
+
+
+cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil:
+    """The outgoing part for an incoming one that this rank sends to itself."""
+    cdef int source = target.position
+    cdef int skipped = 0
+    if exchange.by_occurrence:
+        for source in range(exchange.sends):
+            skipped += exchange.parts[source].peer == exchange.task.queue.rank
+            if skipped > target.position:
+                break
+    return &exchange.parts[source]
+
+
+cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil:
+    """Deliver what this rank sends to itself. False if that failed the queue."""
+    cdef Queue* queue = exchange.task.queue
+    cdef Part* target
+    cdef Part* source
+    cdef int index
+    for index in range(exchange.receives):
+        target = &exchange.parts[exchange.sends + index]
+        if target.peer != queue.rank:
+            continue
+        source = own_source(exchange, target)
+        if not (target.owns_data or make_room(target, &source.descriptor)):
+            fail(queue, NO_MEMORY, queue.rank)
+            return False
+        if not copy_part(target, source):
+            fail(queue, DEVICE_FAILED, queue.rank)
+            return False
+    return True
+
+
+# Revoking
+
+cdef void tell_peers(Queue* queue, const Revocation* notice) noexcept nogil:
+    cdef int rank
+    for rank in range(queue.size):
+        post_control(queue.peers[rank], NOTICE, queue.context, notice, sizeof(Revocation))
+
+
+cdef void revoke(Queue* queue, const Revocation* revocation) noexcept nogil:
+    if queue.revocation.outcome != PENDING and revocation.sequence >= queue.revocation.sequence:
+        return
+    queue.revocation = revocation[0]  # the earliest cause explains the most
+    note_event(queue.engine)
+    tell_peers(queue, &queue.revocation)
+
+
+cdef Revocation about_current(const Queue* queue, int64_t outcome, int rank) noexcept nogil:
+    cdef Revocation notice
+    memset(&notice, 0, sizeof(notice))
+    notice.outcome = outcome
+    notice.sequence = queue.sequence
+    notice.ranks[0] = rank
+    notice.signatures[0] = queue.remembered[<size_t>queue.sequence % REMEMBERED]
+    return notice
+
+
+cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil:
+    """End the current collective, and all later ones, because of the given rank."""
+    cdef Revocation revocation = about_current(queue, outcome, rank)
+    revoke(queue, &revocation)
+
+
+cdef void fail_from_next(Queue* queue, int64_t outcome, int rank) noexcept nogil:
+    """The same for the collectives that have not begun."""
+    cdef Revocation revocation = about_current(queue, outcome, rank)
+    revocation.sequence += 1
+    revoke(queue, &revocation)
+
+
+cdef void abandon(Queue* queue) noexcept nogil:
+    """End whatever has not finished, because this rank has given up on it."""
+    cdef Revocation revocation = about_current(queue, ABANDONED, queue.rank)
+    if is_empty(&queue.tasks) or (<Task*>queue.tasks.next).signature.sequence == 0:
+        revocation.sequence += 1
+    revoke(queue, &revocation)
+    advance_queue(&queue.activity)
+
+
+cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil:
+    """If there is one, end the collectives that have not begun, before any shows its signature."""
+    cdef int rank
+    for rank in range(queue.size):
+        if queue.peers[rank].absence not in (PENDING, PEER_LEFT):
+            fail_from_next(queue, queue.peers[rank].absence, rank)
+            return
+
+
+cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
+    cdef Revocation revocation = about_current(queue, DISAGREED, queue.rank)
+    cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
+    if ours.sequence == theirs.sequence:
+        revocation.signatures[0] = ours[0]
+        revocation.sequence = ours.sequence
+    revocation.ranks[1] = rank
+    revocation.signatures[1] = theirs[0]
+    revoke(queue, &revocation)
+
+
+# Ranks that disagree may all be waiting, so that no signature travels. Then one asks.
+
+cdef void ask_peers(Queue* queue) noexcept nogil:
+    cdef Task* task = <Task*>queue.tasks.next
+    cdef Revocation question = about_current(queue, PENDING, queue.rank)
+    if not is_empty(&queue.tasks) and task.signature.sequence and not task.asked:
+        task.asked = True
+        tell_peers(queue, &question)
+
+
+cdef void answer(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
+    cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
+    if ours.sequence == theirs.sequence and not may_agree(ours, theirs):
+        disagree(queue, rank, theirs)
+
+
+cdef void answer_early_questions(Queue* queue) noexcept nogil:
+    cdef Link* link = queue.early_questions.next
+    cdef Question* question
+    while link != &queue.early_questions:
+        question = <Question*>link
+        link = link.next
+        if question.signature.sequence <= queue.sequence:
+            answer(queue, question.rank, &question.signature)
+            detach(&question.link)
+            free(question)
+
+
+cdef bint read_notice(
+        const Queue* queue, Revocation* notice, const char* data, size_t length) noexcept nogil:
+    if length != sizeof(Revocation):
+        return False
+    memcpy(notice, data, length)
+    return (PENDING <= notice.outcome < OUTCOMES and notice.outcome != DONE
+            and notice.sequence >= 0
+            and 0 <= notice.ranks[0] < queue.size and 0 <= notice.ranks[1] < queue.size)
+
+
+cdef void on_notice(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
+    cdef Queue* queue = <Queue*>owner
+    cdef Revocation notice
+    cdef Question* question
+    if not read_notice(queue, &notice, data, length):
+        reject(sender)
+    elif notice.outcome != PENDING:
+        revoke(queue, &notice)
+    elif queue.revocation.outcome != PENDING:
+        post_control(sender, NOTICE, queue.context, &queue.revocation, sizeof(notice))
+    elif notice.sequence <= queue.sequence:
+        answer(queue, notice.ranks[0], &notice.signatures[0])
+    else:
+        question = <Question*>malloc(sizeof(Question))
+        if question != NULL:
+            question.rank = notice.ranks[0]
+            question.signature = notice.signatures[0]
+            insert_before(&queue.early_questions, &question.link)
+
+
+cdef void leave_tombstone(const Queue* queue) noexcept nogil:
+    """A rank that had no queue or endpoint yet has missed the revocation, and will ask."""
+    cdef Tombstone* tombstone = <Tombstone*>malloc(sizeof(Tombstone))
+    if tombstone != NULL:
+        tombstone.revocation = queue.revocation
+        tombstone.listener.entry.key = queue.listener.entry.key
+        tombstone.listener.entry.owner = tombstone
+        tombstone.listener.notify = on_late_notice
+        add_entry(&queue.engine.listeners, &tombstone.listener.entry)
+
+
+cdef void on_late_notice(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
+    cdef Tombstone* tombstone = <Tombstone*>owner
+    cdef Revocation notice
+    if length == sizeof(notice):
+        memcpy(&notice, data, sizeof(notice))
+        if notice.outcome == PENDING:
+            post_control(sender, NOTICE, tombstone.listener.entry.key.context,
+                         &tombstone.revocation, sizeof(notice))

@@ -1,0 +1,59 @@
+from libc.stdint cimport int32_t, int64_t, uint64_t
+
+from ucomm.collectives.base.signature cimport Signature
+from ucomm.core.sys.list cimport Entry, Link
+from ucomm.core.transport.engine cimport Engine, Peer
+
+
+cdef enum:  # kinds of ballot
+    QUERY  # to a child: the parent is voting
+    VOTE  # to the parent: the sender and all below it are
+    VERDICT  # to a child: all ranks are
+    DECLINE  # some rank is not
+
+cdef enum:
+    RADIX = 16  # of the tree of ranks
+
+cdef struct Heading:  # what a ballot's message starts with
+    uint64_t context
+    int64_t sequence
+    int32_t kind
+    int32_t rank
+
+cdef struct Ballot:  # its data follows it
+    Link link
+    Peer* sender
+    Heading heading
+    size_t length
+
+cdef struct BallotBox:  # a communicator's
+    Entry entry
+    Engine* engine
+    Link waiting
+    Peer** peers
+    int rank
+    int size
+    const int64_t* sequence  # of its current collective
+    const Signature* remembered
+    size_t remembered_count
+    bint declines_unasked  # where a rank that has moved on leaves no trace in shared memory
+
+
+cdef inline int parent_of(int rank) noexcept nogil:
+    return (rank - 1) // RADIX if rank else -1
+
+
+cdef inline int first_child(int rank) noexcept nogil:
+    return RADIX * rank + 1
+
+
+cdef inline int child_count(int rank, int size) noexcept nogil:
+    return max(0, min(<int>RADIX, size - first_child(rank)))
+
+
+cdef void open_box(BallotBox* box) noexcept nogil
+cdef void close_box(BallotBox* box) noexcept nogil
+cdef bint post_ballot(
+    BallotBox* box, int rank, int kind, const char* data, size_t length) noexcept nogil
+cdef void decline_around(BallotBox* box) noexcept nogil
+cdef void answer_ballots(BallotBox* box) noexcept nogil

@@ -1,0 +1,1 @@
+"""Turns the arguments of each collective call into a request, for both APIs."""

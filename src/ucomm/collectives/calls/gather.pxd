@@ -1,0 +1,10 @@
+from ucomm.collectives.calls.peers cimport Neighbors
+from ucomm.collectives.calls.results cimport Listing
+from ucomm.collectives.tasks.request cimport Collective
+from ucomm.collectives.tasks.team cimport Team
+
+
+cdef Listing gather_payloads(Team team, int kind, int family, x, int root)
+cdef Collective gathering(Team team, int kind, int family, x, int root, Neighbors neighbors, out)
+cdef Collective row_gathering(
+    Team team, int kind, int family, x, int root, Neighbors neighbors, recv_counts, out)

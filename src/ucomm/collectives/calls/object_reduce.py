@@ -1,0 +1,105 @@
+"""Reductions of numbers and other objects, which every rank folds for itself in rank order."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ucomm.core.arrays.host_arrays import is_torch_type
+from ucomm.core.arrays.subclasses import is_own_number
+from ucomm.core.buffers.containers import CONTAINERS, own_operators, require_operator
+from ucomm.errors import MismatchError
+
+
+def _extreme(pick: Callable[[Any, Any], Any], of_arrays: np.ufunc) -> Callable[[Any, Any], Any]:
+    def combine(first: Any, second: Any) -> Any:
+        if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+            return of_arrays(first, second)
+        if is_torch_type(type(first)):
+            return getattr(first, of_arrays.__name__)(second)
+        if issubclass(type(first), CONTAINERS):
+            # Python would use the inherited one of < and >, where a class defines only the other.
+            low, high = (second, first) if pick is min else (first, second)
+            is_better = low < high if "__lt__" in own_operators(type(first)) else high > low
+            return second if is_better else first
+        return second if second != second else pick(first, second)  # a NaN wins, first or second
+
+    return combine
+
+
+_COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "min": _extreme(min, np.minimum),
+    "max": _extreme(max, np.maximum),
+    "mean": operator.add,
+    "land": operator.and_,
+    "lor": operator.or_,
+    "lxor": operator.xor,
+    "band": operator.and_,
+    "bor": operator.or_,
+    "bxor": operator.xor,
+}
+
+
+def _is_half(value: object) -> bool:
+    return (
+        isinstance(value, (np.generic, np.ndarray))
+        and value.dtype.itemsize == 2
+        and value.dtype.name in ("float16", "bfloat16")
+        and not is_own_number(value)
+    )
+
+
+def check(call: str, op: str, value: object) -> None:
+    """Refuse what can be seen not to suit the op, before anything is sent."""
+    if isinstance(value, np.ndarray):  # of a subclass, or of objects
+        if value.dtype.kind in {"mean": "biu", "sum": "b"}.get(op, ""):
+            raise TypeError(f"{call}: op {op!r} does not suit an array of {value.dtype}")
+    elif isinstance(value, CONTAINERS):
+        require_operator(call, op, type(value))
+    elif (op in ("band", "bor", "bxor") and isinstance(value, (float, complex, np.inexact))) or (
+        op in ("min", "max") and isinstance(value, (complex, np.complexfloating))
+    ):
+        raise TypeError(f"{call}: op {op!r} does not suit a {type(value).__name__}")
+
+
+def _describe(value: Any) -> str:
+    """What must be alike on all ranks. NumPy would broadcast arrays that are not."""
+    if isinstance(value, np.ndarray) or is_torch_type(type(value)):
+        return f"an array of {value.dtype} of shape {tuple(value.shape)}"
+    return "None" if value is None else "a value"
+
+
+def _operand(op: str, value: Any) -> Any:
+    if op in ("land", "lor", "lxor"):
+        if is_torch_type(type(value)):
+            return value.bool()
+        return value.astype(bool) if isinstance(value, np.ndarray) else bool(value)
+    if isinstance(value, np.generic) and value.dtype.kind in ("biu" if op == "mean" else "b"):
+        # NumPy's own sum would saturate or wrap
+        return value if is_own_number(value) else value.item()
+    return value
+
+
+def fold(call: str, op: str, values: Sequence[Any]) -> Any:
+    """Reduce one value per rank by a named op, as Python would."""
+    first = values[0]
+    expected = _describe(first)
+    for rank, value in enumerate(values[1:], 1):
+        if _describe(value) != expected:
+            raise MismatchError(
+                f"{call}: rank 0 passed {expected}, but rank {rank} passed {_describe(value)}"
+            )
+    if first is None:
+        return None
+    operands = [_operand(op, value) for value in values]
+    if _is_half(first) and all(_is_half(item) and item.dtype == first.dtype for item in operands):
+        return fold(call, op, [value.astype(np.float32) for value in values]).astype(first.dtype)
+    try:
+        total = functools.reduce(_COMBINERS[op], operands)
+        return total / len(values) if op == "mean" else total
+    except TypeError as error:
+        raise TypeError(f"{call}: op {op!r} does not suit the values passed: {error}") from None

@@ -1,0 +1,75 @@
+"""Steps of a program that wait for something on this rank, and keep no thread meanwhile."""
+
+cimport cython
+
+from ucomm.collectives.base.queue cimport Task
+from ucomm.collectives.base.signature cimport SETUP
+from ucomm.collectives.tasks.request cimport Collective, bind
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.cuda.completion cimport Completion, Poll
+from ucomm.core.transport.engine cimport DONE, complete, lock, unlock_after_change
+
+import threading
+
+
+@cython.final
+cdef class Pause(Collective):
+    """A step that never enters the queue, so the ranks need not agree on it."""
+
+    cdef Task state
+    cdef Poll poll
+    cdef Completion completion
+    cdef object function
+    cdef object failure
+
+    cdef int plan(self) except -1:
+        if self.function is not None:
+            try:
+                threading.Thread(target=self.work, name="ucomm-cuda-set-up", daemon=True).start()
+            except RuntimeError:  # Python is shutting down
+                self.work()
+        return 0
+
+    cdef void submit(self, Task* before) noexcept:
+        if self.completion is not None:
+            self.completion.poll(&self.poll, self.operation)
+
+    def work(self):
+        """Call the function, and end the pause."""
+        try:
+            self.function()
+        except Exception as error:
+            self.failure = error
+        end_pause(self)
+
+    cdef object settle(self):
+        if self.failure is not None:
+            raise self.failure
+
+
+cdef int end_pause(Collective pause) except -1:
+    lock(pause.worker.engine)
+    complete(pause.worker.engine, pause.operation, DONE)
+    unlock_after_change(pause.worker.engine)
+    return 0
+
+
+cdef Collective new_pause(Team team):
+    """One that lasts until ``end_pause``."""
+    cdef Pause pause = Pause.__new__(Pause)
+    bind(pause, &pause.state, team, SETUP, -1)
+    pause.state.signature.sequence = -1  # a program takes 0 for a step that others wait for in vain
+    return pause
+
+
+cdef Collective until_finished(Team team, Completion completion):
+    cdef Pause pause = new_pause(team)
+    pause.completion = completion
+    return pause
+
+
+cdef Collective in_background(Team team, function):
+    """Call a function that may block, as loading a kernel does, on a thread of its own."""
+    cdef Pause pause = new_pause(team)
+    pause.function = function
+    return pause

@@ -1,0 +1,6 @@
+from typing import final
+
+from ucomm.collectives.tasks.request import Collective
+
+@final
+class Vote(Collective): ...

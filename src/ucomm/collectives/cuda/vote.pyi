@@ -1,6 +1,0 @@
-from typing import final
-
-from ucomm.collectives.collective import Collective
-
-@final
-class Vote(Collective): ...

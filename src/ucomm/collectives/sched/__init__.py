@@ -1,0 +1,1 @@
+"""Runs the schedules of ``algorithms`` with point-to-point messages."""

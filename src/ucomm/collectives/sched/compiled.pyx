@@ -1,0 +1,69 @@
+"""Schedules as the executors read them."""
+
+cimport cython
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+
+from ucomm.collectives.algorithms import schedule as schedules
+
+
+@cython.final
+cdef class CompiledSchedule:
+    """A schedule as C arrays. ``window_bytes`` of the data go through it at a time."""
+
+    def __init__(self, schedule, int64_t window_bytes):
+        kinds = (schedules.Send, schedules.Receive, schedules.Copy, schedules.Reduce,
+                 schedules.SendParts, schedules.ReceiveParts)
+        cdef Steps* code = &self.code
+        cdef list spans = [(0, start, stop) for start, stop in schedule.temporaries]
+        cdef list firsts = []
+        cdef Step* compiled
+        cdef int transfers
+        code.steps = <Step*>calloc(1 + sum(map(len, schedule.rounds)), sizeof(Step))
+        if code.steps == NULL:
+            raise MemoryError()
+        self.peers = set()
+        for steps in schedule.rounds:
+            transfers = 0
+            for step in steps:
+                compiled = &code.steps[code.step_count]
+                code.step_count += 1
+                compiled.kind = kinds.index(type(step))
+                firsts.append(len(spans))
+                if compiled.kind == COPY or compiled.kind == REDUCE:
+                    compiled.target = to_span(step.target)
+                    spans += [step.source] if compiled.kind == COPY else step.sources
+                    compiled.final = compiled.kind == REDUCE and step.final
+                else:
+                    compiled.peer = step.peer
+                    self.peers.add(step.peer)
+                    if compiled.kind == SEND or compiled.kind == RECEIVE:
+                        compiled.target = to_span(step.span)
+                    else:
+                        spans += [(part, 0, 0) for part in step.parts]
+                    transfers += 1 + len(spans) - firsts[len(firsts) - 1]
+                compiled.count = len(spans) - firsts[len(firsts) - 1]
+                code.most_operands = max(code.most_operands, compiled.count)
+            compiled.ends_round = True
+            code.most_transfers = max(code.most_transfers, transfers)
+
+        self.spans = <Span*>calloc(1 + len(spans), sizeof(Span))
+        if self.spans == NULL:
+            raise MemoryError()
+        for index, span in enumerate(spans):
+            self.spans[index] = to_span(span)
+        for index, first in enumerate(firsts):
+            code.steps[index].operands = self.spans + <Py_ssize_t>first
+        code.temporaries = self.spans
+        code.temporary_count = len(schedule.temporaries)
+        code.slices = schedule.slices
+        code.parts = schedule.parts
+        code.window_bytes = window_bytes
+
+    def __dealloc__(self):
+        free(self.code.steps)
+        free(self.spans)
+
+
+cdef Span to_span(span):
+    return Span(span[0], span[1], span[2])

@@ -1,0 +1,4 @@
+from ucomm.collectives.base.queue cimport Task
+
+
+cdef bint advance_part_steps(Task* task) noexcept nogil

@@ -1,0 +1,336 @@
+"""Runs a schedule that reduces spans, a round at a time, resumably and under the engine's lock.
+
+The schedule is repeated over windows of the data. On a device, copies and folds are only queued,
+and a transfer waits for them; so two runs take turns with the windows, and one's transfers overlap
+the other's kernels. Odd windows have a tag of their own, which lets each rank choose for itself.
+"""
+
+from libc.stdint cimport int64_t, intptr_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memmove
+
+from ucomm.collectives.base.pending cimport (
+    ODD_WINDOW_TAG, STEP_TAG, Flight, Run, add_run, free_run, launch, next_flight, round_is_over)
+from ucomm.collectives.base.queue cimport ReduceTask, Task, fail
+from ucomm.collectives.base.signature cimport EXSCAN, SCAN
+from ucomm.collectives.sched.compiled cimport COPY, RECEIVE, SEND, Span, Step, Steps
+from ucomm.core.datatype.reduction cimport fold
+from ucomm.core.datatype.view cimport (
+    Block, Part, Residence, describe_bytes, download_part, is_plain_run, is_shareable_run,
+    read_part, write_part)
+from ucomm.core.transport.engine cimport DEVICE_FAILED, NO_MEMORY, is_idle
+
+cdef enum:
+    INPUT = 0
+    OUTPUT = 1
+    DEVICE_WINDOW_BYTES = 16777216
+
+cdef enum:  # where a run stands in its window
+    UNOPENED
+    BETWEEN_ROUNDS
+    IN_ROUND
+    CLOSED
+
+cdef struct SpanRun:
+    Run run
+    const Steps* code
+    int stage
+    int next_step
+    int64_t window
+    int64_t window_step
+    int64_t windows
+    int64_t window_items  # of the whole data, or with cuts of each slice
+    int64_t* bounds  # of the window's slices, in bytes
+    intptr_t* origins  # where slice 0 would lie in each buffer; no pointer may go there
+    const void** sources
+    char* scratch
+    int64_t scratch_bytes
+    bint on_device
+    Block* block  # which then holds the scratch memory
+    bint busy  # its stream has work
+    bint stages_input
+    bint stages_output
+
+
+cdef void release_scratch(Run* base) noexcept nogil:
+    cdef SpanRun* run = <SpanRun*>base
+    if run.block == NULL:
+        free(run.scratch)
+    else:
+        run.block.residence.backend.give_back(run.block)
+    run.scratch = NULL
+    run.block = NULL
+
+
+cdef SpanRun* open_run(ReduceTask* task, int64_t window) noexcept nogil:
+    cdef const Steps* code = <const Steps*>task.task.steps
+    cdef SpanRun* run = <SpanRun*>add_run(
+        &task.task,
+        sizeof(SpanRun) + 8 * (code.slices + 1 + 2 + code.temporary_count + code.most_operands),
+        code.most_transfers)
+    if run == NULL:
+        return NULL
+    run.run.release = release_scratch
+    run.code = code
+    run.bounds = <int64_t*>(run + 1)
+    run.origins = <intptr_t*>(run.bounds + code.slices + 1)
+    run.sources = <const void**>(run.origins + 2 + code.temporary_count)
+    cdef int64_t longest = task.count
+    cdef int index
+    cdef int64_t window_bytes = DEVICE_WINDOW_BYTES if task.detoured else code.window_bytes
+    run.window_items = window_bytes // task.itemsize
+    if task.cuts != NULL:
+        run.window_items = max(1, run.window_items // code.slices)
+        longest = 0
+        for index in range(code.slices):
+            longest = max(longest, task.cuts[index + 1] - task.cuts[index])
+    run.windows = max(1, (longest + run.window_items - 1) // run.window_items)
+    run.window = window
+    run.on_device = task.kernel != NULL
+    run.window_step = 1 + run.on_device
+    return run
+
+
+cdef inline int64_t slice_start(
+        const ReduceTask* task, const SpanRun* run, int index) noexcept nogil:
+    """The offset in the input of a slice's share of the current window."""
+    cdef int64_t skipped = run.window * run.window_items
+    if task.cuts == NULL:
+        return skipped * task.itemsize + run.bounds[index]
+    return min(task.cuts[index] + skipped, task.cuts[index + 1]) * task.itemsize
+
+
+cdef inline int64_t output_offset(const ReduceTask* task, const SpanRun* run) noexcept nogil:
+    return run.window * run.window_items * task.itemsize
+
+
+cdef inline Span output_span(const ReduceTask* task, const SpanRun* run) noexcept nogil:
+    cdef int rank = task.task.queue.rank
+    return Span(OUTPUT, 0, run.code.slices) if task.cuts == NULL else Span(OUTPUT, rank, rank + 1)
+
+
+cdef inline char* address(const SpanRun* run, Span span) noexcept nogil:
+    return <char*>(run.origins[span.buffer] + run.bounds[span.start])
+
+
+cdef inline int64_t extent(const SpanRun* run, Span span) noexcept nogil:
+    return run.bounds[span.stop] - run.bounds[span.start]
+
+
+cdef void cut_window(const ReduceTask* task, SpanRun* run) noexcept nogil:
+    cdef int slices = run.code.slices
+    cdef int64_t skipped = run.window * run.window_items
+    cdef int64_t items = min(run.window_items, task.count - skipped)
+    cdef int index
+    for index in range(slices):
+        if task.cuts == NULL:
+            run.bounds[index + 1] = items * (index + 1) // slices * task.itemsize
+        else:
+            items = min(run.window_items, task.cuts[index + 1] - task.cuts[index] - skipped)
+            run.bounds[index + 1] = run.bounds[index] + max(0, items) * task.itemsize
+
+
+cdef int64_t place_buffers(const ReduceTask* task, SpanRun* run) noexcept nogil:
+    """Lay out the staged and temporary buffers in the scratch memory, and return its size."""
+    cdef int64_t used = 0
+    cdef Span span
+    cdef int buffer
+    run.origins[INPUT] = <intptr_t>task.input.data + slice_start(task, run, 0)
+    run.origins[OUTPUT] = (
+        <intptr_t>task.output.data + output_offset(task, run)
+        - run.bounds[output_span(task, run).start])
+    for buffer in range(2 + run.code.temporary_count):
+        if buffer > OUTPUT:
+            span = run.code.temporaries[buffer - 2]
+        elif buffer == INPUT and run.stages_input:
+            span = Span(INPUT, 0, run.code.slices)
+        elif buffer == OUTPUT and run.stages_output:
+            span = output_span(task, run)
+        else:
+            continue
+        run.origins[buffer] = <intptr_t>run.scratch + used - run.bounds[span.start]
+        used += (extent(run, span) + 63) & ~63
+    return used
+
+
+cdef inline bint serves_in_place(
+        const ReduceTask* task, const SpanRun* run, const Part* part) noexcept nogil:
+    if not run.on_device:
+        return is_plain_run(part)
+    return is_shareable_run(part) and <size_t>part.data % task.itemsize == 0
+
+
+cdef bint find_scratch(const ReduceTask* task, SpanRun* run) noexcept nogil:
+    cdef Residence* home = task.input.residence
+    run.stages_input = task.has_input and (
+        not serves_in_place(task, run, &task.input) or (task.cuts != NULL and run.windows > 1))
+    run.stages_output = task.has_output and not serves_in_place(task, run, &task.output)
+    cdef int64_t needed = place_buffers(task, run)
+    if run.scratch != NULL and needed <= run.scratch_bytes:
+        return True
+    release_scratch(&run.run)
+    if run.on_device:
+        run.block = home.backend.take_block(home, needed, False)
+        if run.block == NULL:
+            run.on_device = False  # slower, but it cannot wait for another collective's block
+            return find_scratch(task, run)
+    run.scratch = <char*>malloc(needed + 1) if run.block == NULL else run.block.memory
+    run.scratch_bytes = needed if run.block == NULL else run.block.size
+    place_buffers(task, run)
+    return run.scratch != NULL
+
+
+cdef inline void copy_on_device(
+        SpanRun* run, char* packed, const Part* part, int64_t offset, int64_t nbytes,
+        bint packs) noexcept nogil:
+    run.block.residence.backend.start_copy(run.block, packed, part, offset, nbytes, packs)
+    run.busy = True
+
+
+cdef bint open_window(ReduceTask* task, SpanRun* run) noexcept nogil:
+    cdef Span span
+    cdef int64_t start
+    cdef int index
+    cut_window(task, run)
+    if not find_scratch(task, run):
+        fail(task.task.queue, NO_MEMORY, task.task.queue.rank)
+        return False
+    for index in range(run.code.slices if run.stages_input else 0):
+        span = Span(INPUT, index, index + 1)
+        start = slice_start(task, run, index)
+        if extent(run, span) == 0:
+            continue
+        if run.on_device:
+            copy_on_device(run, address(run, span), &task.input, start, extent(run, span), True)
+        elif task.input.residence == NULL:
+            read_part(address(run, span), &task.input, start, extent(run, span))
+        elif not download_part(address(run, span), &task.input, start, extent(run, span)):
+            fail(task.task.queue, DEVICE_FAILED, task.task.queue.rank)
+            return False
+    run.next_step = 0
+    return True
+
+
+cdef void close_window(ReduceTask* task, SpanRun* run) noexcept nogil:
+    cdef Span span = output_span(task, run)
+    cdef int64_t start = output_offset(task, run)
+    if run.stages_output and extent(run, span):
+        if run.on_device:
+            copy_on_device(run, address(run, span), &task.output, start, extent(run, span), False)
+        else:
+            write_part(&task.output, start, address(run, span), extent(run, span))
+
+
+cdef inline bint has_caught_up(Task* task, SpanRun* run) noexcept nogil:
+    """Whether the device has done all that was queued on it, and done it well."""
+    run.busy = run.busy and not is_idle(task.queue.engine, run.block)
+    cdef const Residence* output = (<ReduceTask*>task).output.residence
+    # Either may also have failed in a copy from a peer's host.
+    if run.block != NULL and (run.block.residence.failed or (output != NULL and output.failed)):
+        fail(task.queue, DEVICE_FAILED, task.queue.rank)
+        return False
+    return not run.busy
+
+
+cdef inline int64_t divisor(const Task* task, const Step* step) noexcept nogil:
+    """A scan takes its mean by an ordered algorithm, where one step folds a whole prefix."""
+    if not step.final:
+        return 1
+    return step.count if task.signature.kind in (SCAN, EXSCAN) else task.queue.size
+
+
+cdef inline void describe_span(
+        Part* part, const ReduceTask* task, SpanRun* run, Span span) noexcept nogil:
+    describe_bytes(part, address(run, span), extent(run, span))
+    if not run.on_device:
+        return
+    if span.buffer == INPUT and not run.stages_input:
+        part.residence = task.input.residence
+    elif span.buffer == OUTPUT and not run.stages_output:
+        part.residence = task.output.residence
+    else:
+        part.residence = &run.block.residence
+
+
+cdef void take_step(ReduceTask* task, SpanRun* run, const Step* step) noexcept nogil:
+    cdef char* target = address(run, step.target)
+    cdef int64_t nbytes = extent(run, step.target)
+    cdef Flight* flight
+    cdef Part source
+    cdef int index
+    if step.kind == SEND or step.kind == RECEIVE:
+        flight = next_flight(&run.run)
+        describe_span(&flight.carrier, task, run, step.target)
+        launch(&task.task, &run.run, step.peer, &flight.carrier,
+               ODD_WINDOW_TAG if run.window & 1 else STEP_TAG, step.kind == SEND)
+    elif nbytes and step.kind == COPY:
+        describe_span(&source, task, run, step.operands[0])
+        if target != source.data and run.on_device:
+            copy_on_device(run, target, &source, 0, nbytes, True)
+        elif target != source.data:
+            memmove(target, source.data, nbytes)
+    elif nbytes:
+        for index in range(step.count):
+            run.sources[index] = address(run, step.operands[index])
+        if run.on_device:
+            run.block.residence.backend.start_fold(
+                run.block, task.kernel, target, run.sources, step.count, nbytes // task.itemsize,
+                task.itemsize, divisor(&task.task, step))
+            run.busy = True
+        else:
+            fold(task.op, task.dtype, target, NULL, run.sources, step.count,
+                 nbytes // task.itemsize, divisor(&task.task, step))
+
+
+cdef bint advance_run(ReduceTask* task, SpanRun* run) noexcept nogil:
+    """Go as far as possible within one window."""
+    cdef const Step* step
+    cdef bint moved = run.stage == UNOPENED
+    if run.stage == UNOPENED:
+        if not open_window(task, run):
+            return True
+        run.stage = BETWEEN_ROUNDS
+    while run.stage != CLOSED:
+        if run.stage == BETWEEN_ROUNDS:
+            if not round_is_over(&task.task, &run.run):
+                return moved
+            if run.next_step == run.code.step_count:
+                close_window(task, run)
+                run.stage = CLOSED
+                moved = True
+                break
+            run.stage = IN_ROUND
+        step = &run.code.steps[run.next_step]
+        if (step.kind == SEND or step.kind == RECEIVE) and not has_caught_up(&task.task, run):
+            return moved
+        take_step(task, run, step)
+        run.next_step += 1
+        run.stage = BETWEEN_ROUNDS if step.ends_round else IN_ROUND
+        moved = True
+    if not has_caught_up(&task.task, run):
+        return moved
+    run.window += run.window_step
+    run.stage = UNOPENED
+    return True
+
+
+cdef bint advance_span_steps(Task* base) noexcept nogil:
+    cdef ReduceTask* task = <ReduceTask*>base
+    cdef SpanRun* run = <SpanRun*>base.run
+    cdef bint moved = False
+    cdef bint done = True
+    if run == NULL:
+        run = open_run(task, 0)
+        if run != NULL and run.on_device and run.windows > 1:
+            run = open_run(task, 1)
+        if run == NULL:
+            return True
+    while run != NULL:
+        if run.window < run.windows:
+            moved |= advance_run(task, run)
+        done &= run.window >= run.windows
+        run = <SpanRun*>run.run.twin
+    if done:
+        base.done = True
+        free_run(base)
+    return moved

@@ -1,0 +1,311 @@
+# The shared-memory protocol. Every rank has one segment per communicator, which it alone writes
+# (but for the sleeping flag) and all others read.
+#
+# A collective publishes a cell: its signature, with small data beside it. Larger data goes in
+# chunks through a ring of slots. A writer reuses a cell once all ranks have finished the
+# collective that last used it, and a slot once the chunk's readers have consumed it. So a rank
+# that only writes, like the root of a broadcast, runs ahead. Data of a few KiB has a ring of
+# its own with many more slots, since where cores are short each full ring costs a task switch.
+#
+# Ordering, on Arm as on x86: data is written before a release store of its cell's sequence or of
+# `produced`, and read after an acquire load of that. Readers finish reading before a release
+# store of `consumed` or `finished`, which the writer acquires before it overwrites. A sleeper
+# stores its flag, fences, and looks again; a publisher stores, fences, and reads the flags. With
+# full fences on both sides, at least one of the two sees the other's store. Stores that go
+# past the cache are not ordered by a release store, so the code that makes them ends with a fence.
+
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from ucomm.collectives.base.queue cimport REMEMBERED, Queue, Task, disagree, fail
+from ucomm.collectives.base.signature cimport Signature, agree
+from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, Pace, pack_for_peer
+from ucomm.core.datatype.view cimport Part, read_part
+from ucomm.core.sys.system cimport (
+    exchange_acquire, full_fence, load_acquire, now, prefetch_for_writing, sched_getcpu,
+    store_release)
+from ucomm.core.transport.endpoint cimport post_control
+from ucomm.core.transport.engine cimport Mapping, Peer
+from ucomm.core.transport.protocol cimport CREDIT
+from ucomm.core.ucx.ucp cimport ucp_mem_h, ucp_rkey_h
+
+
+cdef extern from "sys/affinity.h" nogil:
+    void move_to_emptier_core(const int* cores, int ranks, int here)
+
+cdef enum:
+    MAX_RANKS = 256
+    CELLS = 64
+    RELEASE_BATCH = 16  # cells
+    CELL_BYTES = 1024
+    CELL_DATA = 984  # after the signature
+    SLOTS = 4
+    SLOT_BYTES = 131072
+    SHORT_SLOTS = 32
+    SHORT_SLOT_BYTES = 16384
+    # Large arrays begin just behind the start of a page, and a copy is up to 1.6 times slower
+    # where source and target lie nearly alike in their pages.
+    SLOT_SHIFT = 2048
+    WAITS_PER_CLOCK_READ = 16
+    CENSUSES_PER_SECOND = 1000
+
+cdef enum:  # the rings
+    INPUTS
+    SHARES  # of a sliced reduction's result
+    SHORT_INPUTS
+    RINGS
+
+cdef struct Counter:
+    int64_t value
+    char padding[120]  # neighbouring cache lines are fetched in pairs
+
+cdef struct Cell:
+    Signature signature
+    char data[CELL_DATA]
+
+cdef struct Segment:
+    char shift[SLOT_SHIFT]
+    char slots[2][SLOTS][SLOT_BYTES]
+    char short_slots[SHORT_SLOTS][SHORT_SLOT_BYTES]
+    Cell cells[CELLS]
+    Counter sleeping
+    Counter core  # where the rank last ran, if ranks outnumber cores
+    Counter finished  # the sequence number of the last collective
+    Counter released  # the same, up to a batch behind, so that polling it slows nobody
+    Counter votes[2]
+    Counter offered  # the sequence number of the last collective that it offered to run on its GPU
+    Counter produced[RINGS]  # chunks, ever
+    int64_t consumed[RINGS][MAX_RANKS]  # of each writer's chunks
+
+cdef struct Readers:
+    uint64_t words[MAX_RANKS >> 6]
+
+cdef struct Segments:  # this rank's private view of them all
+    Mapping mapping
+    Queue* queue
+    ucp_mem_h memory
+    Segment* own
+    Segment* of[MAX_RANKS]
+    ucp_rkey_h keys[MAX_RANKS]
+    int64_t all_finished  # a lower bound
+    int64_t released
+    int64_t cell_uses[CELLS]
+    int64_t produced[RINGS]
+    int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
+    Readers readers[RINGS][SHORT_SLOTS]
+    Pace pace
+    unsigned waits
+    double next_census
+    int ballot
+    int absences_seen
+    bint has_absentee
+    const void* sources[MAX_RANKS]
+    int64_t needed[MAX_RANKS]
+    char scratch[SLOT_BYTES]
+
+
+cdef inline Cell* cell_of(Segment* segment, const Task* task) noexcept nogil:
+    return &segment.cells[<size_t>task.signature.sequence % CELLS]
+
+
+cdef inline Cell* claim_cell(Segments* segments, const Task* task) noexcept nogil:
+    """Our cell for this collective; NULL while somebody may still read what it holds."""
+    cdef int64_t last_use = segments.cell_uses[<size_t>task.signature.sequence % CELLS]
+    cdef int64_t least = task.signature.sequence
+    cdef Segment* segment
+    cdef bint batched
+    cdef int rank
+    if last_use > segments.all_finished:
+        batched = last_use + RELEASE_BATCH <= segments.own.finished.value
+        for rank in range(segments.queue.size):
+            segment = segments.of[rank]
+            least = min(least, load_acquire(
+                &segment.released.value if batched else &segment.finished.value))
+        segments.all_finished = least
+        if last_use > least:
+            return NULL
+    return cell_of(segments.own, task)
+
+
+cdef inline void publish_cell(Segments* segments, const Task* task) noexcept nogil:
+    cdef Signature* signature = &cell_of(segments.own, task).signature
+    memcpy(<char*>signature + 8, <const char*>&task.signature + 8, sizeof(Signature) - 8)
+    store_release(&signature.sequence, task.signature.sequence)
+    segments.cell_uses[<size_t>task.signature.sequence % CELLS] = task.signature.sequence
+    # Take a coming cell back from its last readers now, rather than when it is written.
+    cdef char* coming = <char*>&segments.own.cells[<size_t>(task.signature.sequence + 2) % CELLS]
+    prefetch_for_writing(coming)
+    prefetch_for_writing(coming + 64)
+
+
+cdef inline void report_disagreement(
+        Segments* segments, const Task* task, int rank) noexcept nogil:
+    """Blame the earliest collective in which the rank's cell differs from our signature."""
+    cdef Signature theirs = cell_of(segments.of[rank], task).signature
+    cdef const Signature* earlier
+    cdef const Signature* ours
+    cdef int64_t sequence
+    for sequence in range(max(1, theirs.sequence - CELLS // 2), theirs.sequence):
+        earlier = &segments.of[rank].cells[<size_t>sequence % CELLS].signature
+        ours = &segments.queue.remembered[<size_t>sequence % REMEMBERED]
+        if load_acquire(&earlier.sequence) == sequence and not agree(earlier, ours):
+            theirs = earlier[0]
+            break
+    disagree(segments.queue, rank, &theirs)
+
+
+cdef inline Cell* agreed_cell(Segments* segments, const Task* task, int rank) noexcept nogil:
+    """The rank's cell, once it is there. NULL before, and after revoking for a disagreement."""
+    cdef Cell* cell = cell_of(segments.of[rank], task)
+    if load_acquire(&cell.signature.sequence) != task.signature.sequence:
+        return NULL
+    if agree(&cell.signature, &task.signature):
+        return cell
+    report_disagreement(segments, task, rank)
+    return NULL
+
+
+cdef inline int ring_for(int64_t nbytes) noexcept nogil:
+    return SHORT_INPUTS if nbytes <= SHORT_SLOT_BYTES else INPUTS
+
+
+cdef inline int64_t slot_count(int ring) noexcept nogil:
+    return SHORT_SLOTS if ring == SHORT_INPUTS else SLOTS
+
+
+cdef inline Readers* next_readers(Segments* segments, int ring) noexcept nogil:
+    return &segments.readers[ring][segments.produced[ring] & (slot_count(ring) - 1)]
+
+
+cdef inline char* chunk_of(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+    if ring == SHORT_INPUTS:
+        return segments.of[rank].short_slots[<size_t>chunk % SHORT_SLOTS]
+    return segments.of[rank].slots[ring][<size_t>chunk % SLOTS]
+
+
+cdef inline char* claim_slot(Segments* segments, int ring) noexcept nogil:
+    """The slot for our next chunk; NULL while a reader still needs the chunk in it."""
+    cdef int64_t chunk = segments.produced[ring]
+    cdef Readers* readers = next_readers(segments, ring)
+    cdef int own_rank = segments.queue.rank
+    cdef int64_t* seen
+    cdef int rank
+    for rank in range(segments.queue.size):
+        if readers.words[rank >> 6] >> (rank & 63) & 1 and rank != own_rank:
+            seen = &segments.consumed[ring][rank]
+            if seen[0] <= chunk - slot_count(ring):
+                seen[0] = load_acquire(&segments.of[rank].consumed[ring][own_rank])
+            if seen[0] <= chunk - slot_count(ring):
+                return NULL
+    memset(readers, 0, sizeof(Readers))
+    return chunk_of(segments, own_rank, ring, chunk)
+
+
+cdef inline void add_readers(Segments* segments, int ring, int first, int stop) noexcept nogil:
+    """Name ranks that will consume the chunk in the claimed slot."""
+    cdef Readers* readers = next_readers(segments, ring)
+    cdef int rank
+    for rank in range(first, stop):
+        readers.words[rank >> 6] |= <uint64_t>1 << (rank & 63)
+
+
+cdef inline void publish_chunk(Segments* segments, int ring) noexcept nogil:
+    segments.produced[ring] += 1
+    store_release(&segments.own.produced[ring].value, segments.produced[ring])
+
+
+cdef inline bint has_chunk(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+    return load_acquire(&segments.of[rank].produced[ring].value) > chunk
+
+
+cdef inline void consume_before(
+        Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+    store_release(&segments.own.consumed[ring][rank], chunk)
+
+
+cdef inline void fill_slot(
+        Segments* segments, char* slot, const Part* part, int64_t offset,
+        int64_t nbytes) noexcept nogil:
+    if nbytes < LONG_COPY_BYTES:
+        read_part(slot, part, offset, nbytes)
+    else:
+        pack_for_peer(&segments.pace, slot, part.data, part.layout, offset, nbytes)
+
+
+cdef inline void check_absentees(Segments* segments, const Task* task) noexcept nogil:
+    cdef Queue* queue = segments.queue
+    cdef Peer* peer
+    cdef int rank
+    if segments.absences_seen == queue.engine.absences and not segments.has_absentee:
+        return
+    segments.absences_seen = queue.engine.absences
+    for rank in range(queue.size):
+        peer = queue.peers[rank]
+        segments.has_absentee |= peer.absence_handled
+        if peer.absence_handled and (
+                load_acquire(&segments.of[rank].finished.value) < task.signature.sequence):
+            fail(queue, peer.absence, rank)
+            return
+
+
+cdef inline int64_t publish_core(Segments* segments) noexcept nogil:
+    cdef int64_t core = sched_getcpu()
+    if segments.own.core.value != core:
+        store_release(&segments.own.core.value, core)
+    return core
+
+
+cdef inline void spread_out(Segments* segments) noexcept nogil:
+    """Waking pulls ranks onto one core, where the kernel can leave them for seconds if they yield.
+
+    So the last rank on each core looks for an emptier one.
+    """
+    cdef int64_t core = publish_core(segments)
+    cdef int[MAX_RANKS] cores
+    cdef int here = 0
+    cdef int rank
+    segments.waits += 1
+    if segments.waits % WAITS_PER_CLOCK_READ or now() < segments.next_census:
+        return
+    segments.next_census = now() + 1.0 / <int>CENSUSES_PER_SECOND
+    for rank in range(segments.queue.size):
+        cores[rank] = load_acquire(&segments.of[rank].core.value)
+        here += cores[rank] == core
+        if cores[rank] == core and rank > segments.queue.rank:
+            return
+    move_to_emptier_core(cores, segments.queue.size, here)
+    publish_core(segments)
+
+
+cdef inline void consider_spinning(Segments* segments, const Task* task) noexcept nogil:
+    """For a collective of one step. Not yielding in vain halves the context switches."""
+    cdef int64_t core = publish_core(segments)
+    cdef int rank
+    for rank in range(segments.queue.size):
+        if load_acquire(&segments.of[rank].core.value) == core and (
+                load_acquire(&cell_of(segments.of[rank], task).signature.sequence)
+                != task.signature.sequence):
+            return
+    segments.queue.engine.core_is_idle = True
+
+
+cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept nogil:
+    """The end of every advance: wake those who may wait for what it has published."""
+    cdef int64_t* flag
+    cdef int rank
+    if task.done:
+        store_release(&segments.own.finished.value, task.signature.sequence)
+        if task.signature.sequence >= segments.released + RELEASE_BATCH:
+            segments.released = task.signature.sequence
+            store_release(&segments.own.released.value, segments.released)
+    elif not moved:
+        check_absentees(segments, task)
+        if segments.queue.engine.crowded:
+            spread_out(segments)
+        return False
+    full_fence()
+    for rank in range(segments.queue.size):
+        flag = &segments.of[rank].sleeping.value
+        if load_acquire(flag) and exchange_acquire(flag, 0):
+            post_control(segments.queue.peers[rank], CREDIT, 0, NULL, 0)  # any message wakes it
+    return True

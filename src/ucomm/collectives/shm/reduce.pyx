@@ -1,0 +1,382 @@
+"""Reductions on shared memory. Both forms fold the inputs in rank order, in one pass."""
+
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.base.queue cimport Queue, ReduceTask, Task
+from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN
+from ucomm.collectives.shm.protocol cimport (
+    CELL_DATA, INPUTS, SHARES, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of,
+    chunk_of, claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot,
+    has_chunk, publish_cell, publish_chunk, ring_for)
+from ucomm.core.datatype.layout cimport contiguous_run, pack_for_peer
+from ucomm.core.datatype.reduction cimport fold
+from ucomm.core.datatype.view cimport Part, read_part, write_part, write_piece
+
+cdef enum:
+    LOOKAHEAD = 3  # chunks
+    LONG_RUN = 2048  # bytes
+    FEW_RUNS = 8
+    SHORT_RUNS_AT_ONCE = 16384  # bytes
+
+cdef struct Ranks:
+    int first
+    int stop
+
+
+cdef inline int64_t first_chunk(
+        Segments* segments, const Task* task, int rank, int ring) noexcept nogil:
+    """Where data goes through the rings, the cell says at which chunks it starts."""
+    return (<int64_t*>cell_of(segments.of[rank], task).data)[ring]
+
+
+cdef inline char* in_one_piece(const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
+    cdef int64_t length
+    if part.residence != NULL:
+        return NULL
+    if part.layout == NULL:
+        return part.data + offset
+    cdef char* start = contiguous_run(part.data, part.layout, offset, &length)
+    return start if length >= nbytes else NULL
+
+
+cdef inline void fold_piece(
+        Segments* segments, ReduceTask* task, Ranks sources, int64_t input_offset,
+        int64_t output_offset, int64_t nbytes, char* share) noexcept nogil:
+    """Fold the peers' pieces in `segments.sources` with ours, into the output and the share.
+
+    Long runs of a layout are folded where they lie, and short ones a few KiB at a time.
+    """
+    cdef int64_t length, other
+    cdef int rank
+    while task.input.layout != NULL and task.has_output and nbytes > LONG_RUN:
+        contiguous_run(task.input.data, task.input.layout, input_offset, &length)
+        contiguous_run(task.output.data, task.output.layout, output_offset, &other)
+        length = min(length, other)
+        length = length - length % task.itemsize if length >= LONG_RUN else stretch_of_short_runs(
+            task, input_offset, nbytes)
+        if length >= nbytes:
+            break
+        fold_stretch(segments, task, sources, input_offset, output_offset, length, share)
+        for rank in range(sources.stop):
+            segments.sources[rank] = <char*>segments.sources[rank] + length
+        input_offset, output_offset = input_offset + length, output_offset + length
+        nbytes -= length
+        if share != NULL:
+            share += length
+    fold_stretch(segments, task, sources, input_offset, output_offset, nbytes, share)
+
+
+cdef inline int64_t stretch_of_short_runs(
+        const ReduceTask* task, int64_t offset, int64_t nbytes) noexcept nogil:
+    """Up to the next long run, if that is among the next few."""
+    cdef int64_t length, stretch = 0
+    cdef int _
+    for _ in range(FEW_RUNS):
+        contiguous_run(task.input.data, task.input.layout, offset + stretch, &length)
+        if stretch and length >= LONG_RUN and stretch % task.itemsize == 0:
+            return stretch
+        stretch += length
+        if stretch >= nbytes:
+            break
+    return max(stretch - stretch % task.itemsize, <int64_t>SHORT_RUNS_AT_ONCE)
+
+
+cdef inline void fold_stretch(
+        Segments* segments, ReduceTask* task, Ranks sources, int64_t input_offset,
+        int64_t output_offset, int64_t nbytes, char* share) noexcept nogil:
+    cdef int rank = segments.queue.rank
+    cdef char* direct = NULL
+    if nbytes == 0:
+        return
+    if rank < sources.stop:
+        segments.sources[rank] = in_one_piece(&task.input, input_offset, nbytes)
+        if segments.sources[rank] == NULL:
+            read_part(segments.scratch, &task.input, input_offset, nbytes)
+            segments.sources[rank] = segments.scratch
+    if task.has_output:
+        direct = in_one_piece(&task.output, output_offset, nbytes)
+    cdef char* target = &segments.scratch[0] if direct == NULL else direct
+    fold(task.op, task.dtype, target, NULL, segments.sources, sources.stop, nbytes // task.itemsize,
+         sources.stop)
+    if share != NULL:
+        pack_for_peer(&segments.pace, share, target, NULL, 0, nbytes)
+    if task.has_output and direct == NULL:
+        write_part(&task.output, output_offset, target, nbytes)
+
+
+cdef inline bint all_agree(Segments* segments, ReduceTask* task, int stop) noexcept nogil:
+    while task.checked < stop:
+        if task.checked != segments.queue.rank:
+            if agreed_cell(segments, &task.task, task.checked) == NULL:
+                return False
+        task.checked += 1
+    return True
+
+
+cdef inline bint find_inputs(
+        Segments* segments, ReduceTask* task, int ring, int stop, int64_t offset) noexcept nogil:
+    """Point the sources at this offset in the peers' next chunks, if those are all there."""
+    cdef int64_t chunk
+    cdef int rank
+    for rank in range(stop):
+        if rank != segments.queue.rank:
+            chunk = first_chunk(segments, &task.task, rank, ring) + task.reduced
+            # A cell is published after its first chunk.
+            if task.reduced and not has_chunk(segments, rank, ring, chunk):
+                return False
+            segments.sources[rank] = chunk_of(segments, rank, ring, chunk) + offset
+    return True
+
+
+cdef inline void consume_inputs(
+        Segments* segments, ReduceTask* task, int ring, int stop) noexcept nogil:
+    cdef int rank
+    task.reduced += 1
+    for rank in range(stop):
+        if rank != segments.queue.rank:
+            consume_before(segments, rank, ring,
+                           first_chunk(segments, &task.task, rank, ring) + task.reduced)
+
+
+cdef inline char* claim_input_slot(Segments* segments, ReduceTask* task, int ring) noexcept nogil:
+    if not task.announced and claim_cell(segments, &task.task) == NULL:
+        return NULL
+    return claim_slot(segments, ring)
+
+
+cdef inline void publish_input(Segments* segments, ReduceTask* task, int ring) noexcept nogil:
+    cdef int64_t* starts = <int64_t*>cell_of(segments.own, &task.task).data
+    publish_chunk(segments, ring)
+    task.published += 1
+    if not task.announced:
+        starts[ring] = segments.produced[ring] - 1
+        starts[SHARES] = segments.produced[SHARES]
+        publish_cell(segments, &task.task)
+        task.announced = True
+
+
+# shm_direct: every rank publishes its whole input, and whoever wants a result folds all it needs.
+# One synchronisation; a rank reads n times its result's size.
+
+cdef inline Ranks sources_of(const Queue* queue, const ReduceTask* task) noexcept nogil:
+    cdef int kind = task.task.signature.kind
+    if kind == SCAN or kind == EXSCAN:
+        return Ranks(0, queue.rank + (kind == SCAN))
+    return Ranks(0, queue.size if kind != REDUCE or task.has_output else 0)
+
+
+cdef inline Ranks readers_of(const Queue* queue, const ReduceTask* task) noexcept nogil:
+    cdef int kind = task.task.signature.kind
+    if kind == REDUCE:
+        return Ranks(task.task.signature.root, task.task.signature.root + (not task.has_output))
+    return Ranks(queue.rank + 1 if kind == SCAN or kind == EXSCAN else 0, queue.size)
+
+
+cdef inline void fold_wanted(
+        Segments* segments, ReduceTask* task, Ranks sources, int64_t start,
+        int64_t stop) noexcept nogil:
+    """Fold what this rank wants of the bytes from start to stop, at which the sources point."""
+    cdef int64_t origin = 0
+    cdef int rank = segments.queue.rank
+    cdef int source
+    if task.cuts != NULL:
+        origin = task.cuts[rank] * task.itemsize
+        stop = min(stop, task.cuts[rank + 1] * task.itemsize)
+        if origin > start:
+            for source in range(sources.stop):
+                segments.sources[source] = <char*>segments.sources[source] + origin - start
+            start = origin
+    if stop > start:
+        fold_piece(segments, task, sources, start, start - origin, stop - start, NULL)
+
+
+cdef inline bint advance_in_cells(
+        Segments* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
+    cdef Ranks sources = sources_of(segments.queue, task)
+    cdef bint moved = False
+    cdef Cell* cell
+    cdef int rank
+    if not task.announced:
+        cell = claim_cell(segments, &task.task)
+        if cell == NULL:
+            return False
+        read_part(cell.data, &task.input, 0, nbytes)
+        publish_cell(segments, &task.task)
+        task.announced = moved = True
+    if all_agree(segments, task, sources.stop):
+        if sources.stop:
+            for rank in range(sources.stop):
+                segments.sources[rank] = cell_of(segments.of[rank], &task.task).data
+            fold_wanted(segments, task, sources, 0, nbytes)
+        task.task.done = True
+    elif segments.queue.engine.crowded:
+        consider_spinning(segments, &task.task)
+    return moved
+
+
+cdef bint advance_in_chunks(Segments* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
+    cdef Ranks sources = sources_of(segments.queue, task)
+    cdef Ranks readers = readers_of(segments.queue, task)
+    cdef int64_t chunks = (nbytes + SLOT_BYTES - 1) // SLOT_BYTES
+    cdef int64_t start = task.published * SLOT_BYTES
+    cdef int ring = ring_for(nbytes)
+    cdef bint moved = False
+    cdef char* slot
+    if task.published < chunks and task.published < task.reduced + LOOKAHEAD:
+        slot = claim_input_slot(segments, task, ring)
+        if slot != NULL:
+            if readers.first < readers.stop:
+                fill_slot(segments, slot, &task.input, start, min(SLOT_BYTES, nbytes - start))
+            add_readers(segments, ring, readers.first, readers.stop)
+            publish_input(segments, task, ring)
+            moved = True
+    # In place, a chunk must be published before its result overwrites it.
+    if (task.reduced < task.published and all_agree(segments, task, sources.stop)
+            and find_inputs(segments, task, ring, sources.stop, 0)):
+        start = task.reduced * SLOT_BYTES
+        if sources.stop:
+            fold_wanted(segments, task, sources, start, min(start + SLOT_BYTES, nbytes))
+        consume_inputs(segments, task, ring, sources.stop)
+        moved = True
+    task.task.done = task.reduced == chunks
+    if segments.queue.engine.crowded and chunks == task.published == 1 and not task.task.done:
+        consider_spinning(segments, &task.task)
+    return moved
+
+
+cdef bint advance_direct(Task* base) noexcept nogil:
+    cdef ReduceTask* task = <ReduceTask*>base
+    cdef Segments* segments = <Segments*>base.queue.segments
+    cdef int64_t nbytes = task.count * task.itemsize
+    if nbytes <= CELL_DATA:
+        return conclude(segments, base, advance_in_cells(segments, task, nbytes))
+    return conclude(segments, base, advance_in_chunks(segments, task, nbytes))
+
+
+# shm_sliced: every rank owns a slice. Window by window it publishes its input for the others'
+# slices, folds its own straight out of their slots, publishes that share and collects theirs.
+# Two synchronisations per window, pipelined; a rank moves about twice the data, whatever n is.
+
+cdef struct Slicing:
+    int64_t share  # the most bytes of one slice in one window
+    int64_t windows
+    int64_t even  # the size of a slice, where there are no cuts
+
+
+cdef inline Slicing slice_up(const Queue* queue, const ReduceTask* task) noexcept nogil:
+    cdef Slicing slicing
+    cdef int rank
+    slicing.even = (task.count * task.itemsize + 64 * queue.size - 1) // (64 * queue.size) * 64
+    cdef int64_t longest = slicing.even
+    if task.cuts != NULL:
+        for rank in range(queue.size):
+            longest = max(longest, (task.cuts[rank + 1] - task.cuts[rank]) * task.itemsize)
+    slicing.share = min((longest + 63) // 64 * 64 or 64, SLOT_BYTES // (queue.size - 1) // 64 * 64)
+    slicing.windows = max(1, (longest + slicing.share - 1) // slicing.share)
+    return slicing
+
+
+cdef inline int64_t find_piece(
+        const ReduceTask* task, const Slicing* slicing, int rank, int64_t window,
+        int64_t* start) noexcept nogil:
+    """Set where the rank's piece of the window starts, and return its size."""
+    cdef int64_t stop
+    if task.cuts == NULL:
+        start[0] = rank * slicing.even
+        stop = min(start[0] + slicing.even, task.count * task.itemsize)
+    else:
+        start[0] = task.cuts[rank] * task.itemsize
+        stop = task.cuts[rank + 1] * task.itemsize
+    start[0] += window * slicing.share
+    return max(0, min(slicing.share, stop - start[0]))
+
+
+cdef inline bint publish_window(
+        Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
+    cdef Queue* queue = segments.queue
+    cdef char* slot = claim_input_slot(segments, task, INPUTS)
+    cdef int64_t start, nbytes
+    cdef int rank
+    if slot == NULL:
+        return False
+    for rank in range(queue.size):
+        if rank != queue.rank:
+            nbytes = find_piece(task, slicing, rank, task.published, &start)
+            if nbytes:
+                fill_slot(segments, slot, &task.input, start, nbytes)
+            slot += slicing.share
+    add_readers(segments, INPUTS, 0, queue.size)
+    publish_input(segments, task, INPUTS)
+    return True
+
+
+cdef inline bint fold_window(
+        Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
+    cdef Queue* queue = segments.queue
+    cdef Ranks readers = readers_of(queue, task)
+    cdef bint shares = task.task.signature.kind != REDUCE_SCATTER and readers.first < readers.stop
+    cdef char* share = NULL
+    cdef int64_t start
+    cdef int rank
+    if not (all_agree(segments, task, queue.size)
+            and find_inputs(segments, task, INPUTS, queue.size, queue.rank * slicing.share)):
+        return False
+    for rank in range(queue.rank):  # a writer leaves no gap for its own slice
+        segments.sources[rank] = <char*>segments.sources[rank] - slicing.share
+    if shares:
+        share = claim_slot(segments, SHARES)
+        if share == NULL:
+            return False
+    cdef int64_t nbytes = find_piece(task, slicing, queue.rank, task.reduced, &start)
+    fold_piece(segments, task, Ranks(0, queue.size), start,
+               start if task.cuts == NULL else task.reduced * slicing.share, nbytes, share)
+    if shares:
+        add_readers(segments, SHARES, readers.first, readers.stop)
+        publish_chunk(segments, SHARES)
+    consume_inputs(segments, task, INPUTS, queue.size)
+    return True
+
+
+cdef inline bint collect_window(
+        Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
+    cdef Queue* queue = segments.queue
+    cdef bint moved = False
+    cdef int64_t chunk, start, nbytes
+    cdef char* share
+    cdef int rank
+    while task.next_peer < queue.size - 1:
+        rank = (queue.rank + 1 + task.next_peer) % queue.size
+        chunk = first_chunk(segments, &task.task, rank, SHARES) + task.gathered
+        if not has_chunk(segments, rank, SHARES, chunk):
+            return moved
+        nbytes = find_piece(task, slicing, rank, task.gathered, &start)
+        share = chunk_of(segments, rank, SHARES, chunk)
+        if nbytes and task.output.data != task.input.data:
+            write_piece(&task.output, start, share, nbytes)
+        elif nbytes:  # in place, the lines are in the cache already
+            write_part(&task.output, start, share, nbytes)
+        consume_before(segments, rank, SHARES, chunk + 1)
+        task.next_peer += 1
+        moved = True
+    task.next_peer = 0
+    task.gathered += 1
+    return True
+
+
+cdef bint advance_sliced(Task* base) noexcept nogil:
+    cdef ReduceTask* task = <ReduceTask*>base
+    cdef Segments* segments = <Segments*>base.queue.segments
+    cdef Slicing slicing = slice_up(base.queue, task)
+    cdef bint collects = base.signature.kind == ALLREDUCE or (
+        base.signature.kind == REDUCE and task.has_output)
+    cdef bint moved = False
+    if task.published < slicing.windows and task.published < task.reduced + LOOKAHEAD:
+        moved |= publish_window(segments, task, &slicing)
+    if task.reduced < task.published:
+        moved |= fold_window(segments, task, &slicing)
+    if not collects:
+        task.gathered = task.reduced
+    elif task.gathered < task.reduced:
+        moved |= collect_window(segments, task, &slicing)
+    base.done = task.gathered == slicing.windows
+    return conclude(segments, base, moved)

@@ -1,0 +1,119 @@
+"""Maps a communicator's shared segments through UCX. Every step may fail without an error."""
+
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+
+from ucomm.collectives.base.queue cimport Queue, Task
+from ucomm.collectives.shm.protocol cimport SLOT_BYTES, Segment, Segments, cell_of
+from ucomm.core.sys.list cimport Link, detach, insert_before
+from ucomm.core.transport.endpoint cimport start_catching_log, stop_catching_log
+from ucomm.core.transport.engine cimport Mapping, lock, unlock
+from ucomm.core.ucx cimport ucp
+from ucomm.core.ucx.cuda_contexts cimport HiddenContexts, hide_cuda_contexts, restore_cuda_contexts
+
+
+cdef void release(Mapping* mapping) noexcept nogil:
+    cdef Segments* segments = <Segments*>mapping
+    cdef Queue* queue = segments.queue
+    cdef int rank
+    for rank in range(queue.size):
+        if segments.keys[rank] != NULL:
+            ucp.ucp_rkey_destroy(segments.keys[rank])
+    ucp.ucp_mem_unmap(queue.engine.context, segments.memory)
+    detach(&mapping.link)
+    queue.segments = queue.sleeping = NULL
+    free(segments)
+
+
+cdef void release_segments(Queue* queue) noexcept nogil:
+    """Peers keep their own mappings of our segment, so they need not have finished with it."""
+    if queue.segments != NULL:
+        release(<Mapping*>queue.segments)
+
+
+cdef Segments* map_segment(Queue* queue) noexcept nogil:
+    cdef ucp.ucp_mem_map_params_t params
+    cdef ucp.ucp_mem_attr_t attributes
+    cdef Link* link = queue.engine.mappings.next
+    cdef int count = 0
+    while link != &queue.engine.mappings:
+        link = link.next
+        count += 1
+    cdef Segments* segments = <Segments*>malloc(sizeof(Segments)) if count < MAX_SEGMENTS else NULL
+    if segments == NULL:
+        return NULL
+    memset(segments, 0, sizeof(Segments) - SLOT_BYTES)
+    params.field_mask = ucp.UCP_MEM_MAP_PARAM_FIELD_LENGTH | ucp.UCP_MEM_MAP_PARAM_FIELD_FLAGS
+    params.length = sizeof(Segment)
+    params.flags = ucp.UCP_MEM_MAP_ALLOCATE
+    if ucp.ucp_mem_map(queue.engine.context, &params, &segments.memory) != ucp.UCS_OK:
+        free(segments)
+        return NULL
+    attributes.field_mask = ucp.UCP_MEM_ATTR_FIELD_ADDRESS
+    ucp.ucp_mem_query(segments.memory, &attributes)
+    segments.own = segments.of[queue.rank] = <Segment*>attributes.address
+    memset(segments.own.cells, 0, <char*>(segments.own + 1) - <char*>segments.own.cells)
+    segments.queue = queue
+    segments.mapping.release = release
+    insert_before(&queue.engine.mappings, &segments.mapping.link)
+    queue.segments = segments
+    queue.sleeping = &segments.own.sleeping.value
+    return segments
+
+
+cdef bytes create_segment(Queue* queue):
+    """Map our segment, and return what a peer needs to reach it: nothing if that failed."""
+    cdef void* key = NULL
+    cdef size_t length = 0
+    cdef HiddenContexts hidden
+    hide_cuda_contexts(&hidden)
+    lock(queue.engine)
+    start_catching_log()
+    cdef Segments* segments = map_segment(queue)
+    if segments != NULL and ucp.ucp_rkey_pack(
+            queue.engine.context, segments.memory, &key, &length) != ucp.UCS_OK:
+        key = NULL
+    stop_catching_log()
+    unlock(queue.engine)
+    restore_cuda_contexts(&hidden)
+    if key == NULL:
+        return b""
+    try:
+        return (<char*>&segments.own)[:sizeof(uint64_t)] + (<char*>key)[:length]
+    finally:
+        ucp.ucp_rkey_buffer_release(key)
+
+
+cdef bint attach(Segments* segments, int rank, const char* offer) noexcept nogil:
+    cdef ucp.ucp_ep_h endpoint = segments.queue.peers[rank].endpoint
+    cdef uint64_t address
+    memcpy(&address, offer, sizeof(address))
+    if endpoint == NULL or ucp.ucp_ep_rkey_unpack(
+            endpoint, offer + sizeof(address), &segments.keys[rank]) != ucp.UCS_OK:
+        segments.keys[rank] = NULL
+        return False
+    return ucp.ucp_rkey_ptr(segments.keys[rank], address, <void**>&segments.of[rank]) == ucp.UCS_OK
+
+
+cdef bint attach_segments(Queue* queue, list offers) except -1:
+    """Map the peers' segments, given what each one's ``create_segment`` returned."""
+    cdef bint attached = all(offers)
+    cdef const char* offer
+    cdef int rank
+    for rank in range(queue.size):
+        if attached and rank != queue.rank:
+            offer = offers[rank]
+            lock(queue.engine)
+            start_catching_log()
+            attached = attach(<Segments*>queue.segments, rank, offer)
+            stop_catching_log()
+            unlock(queue.engine)
+    return attached
+
+
+cdef bint has_reached(Queue* queue, int rank, const Task* task) noexcept nogil:
+    """Whether the rank has shown any sign of being in this collective, or past it."""
+    cdef Segment* segment = (<Segments*>queue.segments).of[rank]
+    return max(segment.finished.value,
+               cell_of(segment, task).signature.sequence) >= task.signature.sequence

@@ -1,8 +1,0 @@
-from ucomm.collectives.queue cimport Task
-
-
-cdef enum:
-    MAX_SHM_PARTS = 2000  # so that a rank's directory fits one slot
-
-
-cdef bint advance_exchange(Task* task) noexcept nogil

@@ -1,5 +1,0 @@
-from ucomm.collectives.queue cimport Task
-
-
-cdef bint advance_direct(Task* task) noexcept nogil
-cdef bint advance_sliced(Task* task) noexcept nogil

@@ -1,4 +1,0 @@
-from ucomm.collectives.team cimport Team
-
-
-cdef list missing_ranks(Team team)

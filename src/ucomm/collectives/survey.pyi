@@ -1,5 +1,0 @@
-from typing import Any
-
-from ucomm.core.worker import Worker
-
-def queues_of(worker: Worker) -> dict[str, dict[str, Any]]: ...

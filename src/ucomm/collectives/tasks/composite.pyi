@@ -1,0 +1,17 @@
+from collections.abc import Generator
+from typing import Any, final
+
+from typing_extensions import disjoint_base
+
+from ucomm.collectives.tasks.request import Collective, Exchange
+from ucomm.collectives.tasks.team import Team
+
+@disjoint_base
+class Program(Collective): ...
+
+@final
+class Announcement(Exchange): ...
+
+def alone(request: Collective) -> Generator[Collective, Any, Any]: ...
+def share_segments(team: Team) -> Generator[Collective, Any]: ...
+def wind_down(team: Team, failing: bool) -> bool: ...

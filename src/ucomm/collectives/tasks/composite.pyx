@@ -1,0 +1,249 @@
+"""Collectives of several steps, and the set-up that comes before a team's first collective.
+
+A program is a generator that yields collectives and is sent their results. It keeps a place in
+the queue, and its steps go in ahead of that. Whichever thread collects a finished step runs the
+generator on, so a program advances while Python computes, too.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
+
+from ucomm.collectives.base.queue cimport abandon, vacate
+from ucomm.collectives.base.signature cimport NEIGHBOR_ALLTOALL, SETUP, kind_name
+from ucomm.collectives.shm.segment cimport (
+    MAX_SEGMENTS, attach_segments, create_segment, release_segments)
+from ucomm.collectives.tasks.errors cimport revocation_error
+from ucomm.collectives.tasks.request cimport (
+    Collective, Exchange, bind, incoming, outgoing, tasks_of)
+from ucomm.collectives.tasks.team cimport BEING_SET_UP, SETTLED, UNTRIED, Team
+from ucomm.core.buffers.stream_scope cimport Scope, take_scope
+from ucomm.core.datatype.view cimport describe_bytes
+from ucomm.core.sys.interrupts cimport despite_interrupt, is_interrupt, postpone
+from ucomm.core.transport.engine cimport DISAGREED, lock, unlock, unlock_after_change
+from ucomm.core.worker.request cimport NEVER, Request
+from ucomm.core.worker.worker cimport require_open
+
+from ucomm._util.format import name_ranks, warn
+from ucomm.core.ucx.resource_limits import shared_memory_remedy
+from ucomm.errors import ClosedError, Error
+
+cdef bint has_warned = False
+cdef object on_gpus = None
+
+
+cdef int open_program(Program program, Team team, int kind, int root, steps) except -1:
+    bind(program, &program.state, team, kind, root)
+    program.steps = steps
+    program.is_program = True
+    return 0
+
+
+cdef Program new_program(Team team, int kind, int root, steps):
+    cdef Program program = Program.__new__(Program)
+    open_program(program, team, kind, root, steps)
+    return program
+
+
+cdef class Program(Collective):
+    cdef bint has_device_data(self) except -1:
+        return self.subject is not None and self.subject.has_device_data()
+
+    cdef int resume(self, Request finished) except -1:
+        """Run on from a finished step, or with None from the start, until a step is pending."""
+        cdef Collective step = <Collective>finished
+        try:
+            while True:
+                step = next_step(self, step)
+                step.is_step = True
+                plan_step(step)
+                step.submit(&self.state)
+                if step.hold_for(self):
+                    return 0
+        except StopIteration as stop:
+            self.value = stop.value
+        except BaseException as error:
+            self.failure = error
+            if step is not None and step.operation.outcome == DISAGREED:
+                self.disputed = step.task.signature.sequence
+            if is_interrupt(error):
+                postpone(error)
+                self.failure = ClosedError(
+                    f"{kind_name(self.state.signature.kind)} was interrupted where it cannot go "
+                    "on, so the communicator is revoked")
+            if self.failure is not error or not isinstance(error, Exception) or (
+                    step is not None and step.task.signature.sequence == 0):
+                revoke(self.team)  # the other ranks would wait for the steps left out
+            elif step is None:
+                lock(self.worker.engine)
+                self.state.refusals += 1
+                unlock(self.worker.engine)
+        self.steps = self.subject = None
+        return self.conclude()
+
+    cdef int conclude(self) except -1:
+        """The generator has ended, so give up the place in the queue."""
+        lock(self.worker.engine)
+        vacate(&self.state)
+        unlock_after_change(self.worker.engine)
+        return 0
+
+    cdef object settle(self):
+        if self.disputed:
+            raise revocation_error(self.team, &self.state.signature, self.disputed, self)
+        if self.failure is not None:
+            raise self.failure
+        return self.value
+
+
+cdef int plan_step(Collective step) except -1:
+    return despite_interrupt(lambda: step.plan())
+
+
+cdef Collective next_step(Program program, Collective finished):
+    try:
+        result = None if finished is None else despite_interrupt(lambda: finished.settle())
+    except Exception as error:
+        return program.steps.throw(error)
+    return program.steps.send(result)
+
+
+cdef void revoke(Team team) noexcept:
+    lock(team.worker.engine)
+    abandon(&team.queue)
+    unlock_after_change(team.worker.engine)
+
+
+def alone(request):
+    return (yield request)
+
+
+cdef Collective consider_gpus(Collective request):
+    """Take the call's scope. Returns the request, or one that first tries it on the GPUs."""
+    global on_gpus
+    cdef Scope scope = take_scope()
+    if (scope is None or not (scope.stream or scope.residents)) and not request.has_device_data():
+        return request
+    if on_gpus is None:
+        from ucomm.collectives.cuda.call import on_gpus
+    return on_gpus(request, scope)
+
+
+cdef Collective start_carefully(Collective request):
+    cdef Team team = request.team
+    cdef Collective setup, program
+    require_open(team.worker)
+    if team.given_up != NULL:
+        revoke(team)  # or this call would pair up with the one the others are still in
+        team.given_up = NULL
+    if team.segment_state == UNTRIED:
+        team.segment_state = BEING_SET_UP
+        setup = new_program(team, SETUP, -1, share_segments(team))
+        setup.submit(NULL)
+        setup.hold()
+        setup.resume(None)
+    if not request.is_program:
+        if team.segment_state == SETTLED:
+            request.plan()
+            request.submit(NULL)
+            return request
+        program = new_program(team, 0, -1, alone(request))
+        program.task.signature = request.task.signature
+        request = program
+    request.submit(NULL)
+    if team.segment_state == SETTLED:
+        request.resume(None)
+    else:
+        team.deferred.append(request)
+    return request
+
+
+@cython.final
+cdef class Announcement(Exchange):
+    """Every rank tells every other some bytes, which also connects them all."""
+
+    cdef object settle(self):
+        cdef int rank
+        self.raise_failure()
+        return [
+            PyBytes_FromStringAndSize(
+                incoming(self, rank).data, incoming(self, rank).descriptor.nbytes)
+            for rank in range(self.state.receives)]
+
+
+cdef Announcement announce(Team team, bytes text):
+    cdef Announcement request = Announcement.__new__(Announcement)
+    cdef int size = team.queue.size
+    cdef int rank
+    request.open(team, SETUP, NEIGHBOR_ALLTOALL, size, size, -1)
+    request.algorithm = despite_interrupt(lambda: team.named(NEIGHBOR_ALLTOALL, "direct"))
+    request.state.by_occurrence = True
+    request.keep(text)
+    for rank in range(size):
+        describe_bytes(outgoing(request, rank), text, len(text))
+        outgoing(request, rank).peer = incoming(request, rank).peer = rank
+    return request
+
+
+cdef int warn_of_messages(Team team, list offers, list verdicts) except -1:
+    """Once, and not where the ranks are meant to talk over a network."""
+    global has_warned
+    cdef int rank
+    if has_warned or team.queue.rank or not all([
+            team.queue.peers[rank].shares_memory for rank in range(1, team.queue.size)]):
+        return 0
+    has_warned = True
+    failed = [rank for rank, said in enumerate(verdicts if all(offers) else offers) if not said]
+    warn(
+        f"a communicator's collectives use messages, which is slower: its {name_ranks(failed)} "
+        f"could not map shared memory. A rank has that for {<int>MAX_SEGMENTS} communicators at "
+        f"most, so free those that are not needed. {shared_memory_remedy(team.queue.size)}")
+    return 0
+
+
+def share_segments(Team team):
+    """Map each other's segments. If any rank cannot, all do without."""
+    cdef bint shared = False
+    try:
+        offers = yield announce(team, create_segment(&team.queue))
+        success = b"host" if team.worker.engine.current_device == NULL else b"cuda"
+        verdicts = yield announce(team, success if attach_segments(&team.queue, offers) else b"")
+        shared = all(verdicts)
+        team.votes = shared and b"cuda" in verdicts
+        if not shared:
+            if all(offers):  # a segment may have gone with its rank, and then this raises
+                yield announce(team, b"")
+            despite_interrupt(lambda: warn_of_messages(team, offers, verdicts))
+    finally:
+        if not shared:
+            lock(team.worker.engine)
+            release_segments(&team.queue)
+            unlock(team.worker.engine)
+        team.segment_state = SETTLED
+        while team.deferred:
+            (<Collective>team.deferred.pop(0)).resume(None)
+
+
+def wind_down(Team team, bint failing):
+    """At exit: drop the collectives that nobody will finish; finish those that need Python or CUDA.
+
+    The exit handler sees to the others, once both may be gone. Returns whether there are any.
+    """
+    cdef Collective request
+    if team.worker.engine.leaving:
+        return False
+    requests = [request for request in tasks_of(team)
+                if request.whole is None or request.whole.operation == NULL]  # or it is awaited
+    if failing or any([
+            request.interrupted or request.operation.holder == NULL for request in requests]):
+        if requests:
+            revoke(team)
+    for request in requests:
+        if (request.is_program or request.task.proceed != NULL) and not failing:
+            try:
+                request.await_outcome(NEVER)
+            except Error:
+                revoke(team)
+                raise
+    if not failing:
+        team.finish_stream_work()
+    return bool(tasks_of(team))

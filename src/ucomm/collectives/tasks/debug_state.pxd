@@ -1,0 +1,4 @@
+from ucomm.collectives.tasks.team cimport Team
+
+
+cdef list missing_ranks(Team team)

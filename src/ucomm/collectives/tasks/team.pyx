@@ -1,0 +1,217 @@
+"""The engine's side of a communicator: its ranks, its queue, and its choice of algorithms."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free, malloc
+
+from ucomm.collectives.base.queue cimport close_queue, open_queue
+from ucomm.collectives.base.signature cimport FAMILIES, kind_name
+from ucomm.collectives.sched.compiled cimport CompiledSchedule
+from ucomm.collectives.shm.protocol cimport MAX_RANKS
+from ucomm.collectives.shm.segment cimport release_segments
+from ucomm.core.transport.engine cimport PEER_LEFT, PENDING, Peer, lock, unlock
+from ucomm.core.worker.request cimport NEVER, failure
+from ucomm.core.worker.worker cimport Worker, require_endpoint
+
+from ucomm._util.weak_sets import WeakMembers
+from ucomm.collectives.algorithms import selection
+from ucomm.collectives.algorithms.schedule import neighbor_schedule
+
+cdef enum:
+    WINDOW_BYTES = 4194304  # of a reduction's data, per pass through its schedule
+    GATHERED_BYTES = 33554432  # what a rank may hold of everybody's windows at once
+    CACHED_SCHEDULES = 256  # per algorithm
+
+live_teams = WeakMembers()
+
+
+def snapshot(members):
+    """List a weak set that other threads may be adding to."""
+    while True:
+        try:
+            return list(members)
+        except RuntimeError:
+            pass
+
+
+@cython.final
+cdef class Algorithm:
+    """One algorithm of one collective, with the schedules built for it so far."""
+
+
+@cython.final
+cdef class Choice:
+    """A link in the chain of algorithms by size."""
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Team:
+    """The ranks in the worker's ``slots``, on ``hosts``, under a context that is never reused.
+
+    ``job`` is kept alive for as long as the team or any of its work is. Point-to-point ranks
+    refer to ``remote_slots``, by default the same ranks.
+    """
+
+    def __init__(self, job, Worker worker, uint64_t context, slots, int rank, hosts, forced,
+                 remote_slots=None):
+        self.job = job
+        self.worker = worker
+        self.slots = tuple(slots)
+        self.hosts = tuple(hosts)
+        self.forced = dict(forced)
+        self.algorithms = {}
+        self.choices = [None] * (2 * FAMILIES)
+        self.deferred = []
+        cdef int size = len(self.slots)
+        cdef tuple everyone = self.slots + tuple(remote_slots or ())
+        cdef Peer** peers = <Peer**>malloc(len(everyone) * sizeof(Peer*))
+        if peers == NULL:
+            raise MemoryError()
+        for index, slot in enumerate(everyone):
+            peers[index] = worker.engine.peers[<int>slot]
+        self.remote_peers = peers + size if remote_slots else peers
+        self.remote_size = len(remote_slots) if remote_slots else size
+        self.segment_state = UNTRIED if (
+            1 < size <= MAX_RANKS and len(set(self.hosts)) == 1) else SETTLED
+        self.queue.engine = worker.engine
+        self.queue.context = context << 1
+        self.queue.rank = rank
+        self.queue.size = size
+        self.queue.peers = peers
+        lock(worker.engine)
+        open_queue(&self.queue)
+        unlock(worker.engine)
+        live_teams.add(self)
+
+    def __dealloc__(self):
+        if self.queue.engine != NULL and not self.queue.engine.inherited:
+            lock(self.queue.engine)
+            close_queue(&self.queue)
+            release_segments(&self.queue)
+            unlock(self.queue.engine)
+        free(self.queue.peers)
+
+    @property
+    def rank(self):
+        return self.queue.rank
+
+    @property
+    def size(self):
+        return self.queue.size
+
+    @property
+    def may_share_memory(self):
+        return self.segment_state != SETTLED or self.queue.segments != NULL
+
+    def force(self, str collective, algorithm):
+        """Use this algorithm from now on; with None, the table's."""
+        selection.check(collective, algorithm)
+        if algorithm is None:
+            self.forced.pop(collective, None)
+        else:
+            self.forced[collective] = algorithm
+        self.choices = [None] * (2 * FAMILIES)
+
+    def calls(self):
+        """How often each algorithm has run."""
+        return {
+            f"{algorithm.collective}.{algorithm.name}": algorithm.calls
+            for algorithm in self.algorithms.values() if algorithm.calls}
+
+    cdef object stream_work(self):
+        """The ``Outstanding`` that keeps this team's calls until their streams have run them."""
+        if self.outstanding is None:
+            from ucomm.core.cuda.completion import Outstanding
+
+            self.outstanding = self.outstanding or Outstanding()  # importing lets other threads run
+        return self.outstanding
+
+    cdef int synchronize(self, double deadline) except -1:
+        cdef int64_t absence
+        cdef int rank
+        if self.devices is not None:
+            self.devices.await_enqueueing(deadline)
+        if self.outstanding is not None:
+            self.outstanding.synchronize(self.queue.rank, deadline)
+        for rank in range(self.queue.size if self.queue.engine.absences else 0):
+            absence = self.queue.peers[rank].absence
+            if absence != PENDING and absence != PEER_LEFT:
+                raise failure("synchronize", absence, rank)
+        return 0
+
+    cdef int finish_stream_work(self) except -1:
+        """At exit, since other ranks' streams may wait for this one's."""
+        if self.outstanding is not None and not self.outstanding.has_raised:
+            self.outstanding.synchronize(self.queue.rank, NEVER)
+        if self.devices is not None:
+            self.devices.leave()
+        return 0
+
+    cdef int count_route(self, int family, str name) except -1:
+        """Count a call that took a GPU route, which is no choice of the table's."""
+        cdef Algorithm route = self.algorithms.get((family, name))
+        if route is None:
+            route = self.algorithms[family, name] = Algorithm.__new__(Algorithm)
+            route.collective, route.name = kind_name(family), name
+        route.calls += 1
+        return 0
+
+    cdef Team of_ranks(self, ranks, context):
+        return Team(
+            self.job, self.worker, context, [self.slots[rank] for rank in ranks],
+            ranks.index(self.queue.rank), [self.hosts[rank] for rank in ranks], self.forced)
+
+    cdef Algorithm named(self, int family, str name):
+        cdef Algorithm algorithm = self.algorithms.get((family, name))
+        if algorithm is None:
+            algorithm = Algorithm.__new__(Algorithm)
+            algorithm.collective = kind_name(family)
+            algorithm.name = name
+            algorithm.number = selection.names(algorithm.collective).index(name)
+            algorithm.schedules = {}
+            if name.startswith("shm"):
+                algorithm.runner = BY_SHM_SLICES if name == "shm_sliced" else BY_SHM
+            self.algorithms[family, name] = algorithm  # last, since an interrupt may come between
+        return algorithm
+
+    cdef Choice list_choices(self, int family, bint ordered):
+        cdef Choice first = None
+        cdef Choice choice
+        if self.queue.segments != NULL:
+            placement = selection.Placement.SHARED
+        elif 1 < len(set(self.hosts)) < self.queue.size:
+            placement = selection.Placement.NESTED
+        else:
+            placement = selection.Placement.FLAT
+        for up_to, name in reversed(selection.by_size(
+                kind_name(family), placement, self.hosts, ordered, self.forced)):
+            choice = Choice.__new__(Choice)
+            choice.up_to = up_to
+            choice.algorithm = self.named(family, name)
+            choice.otherwise = first
+            first = choice
+        self.choices[2 * family + ordered] = first
+        return first
+
+    cdef CompiledSchedule schedule(self, Algorithm algorithm, key):
+        """``key`` is the root, or for neighbours the peers of the outgoing and incoming parts."""
+        cdef CompiledSchedule compiled = algorithm.schedules.get(key)
+        if compiled is not None:
+            return compiled
+        if isinstance(key, tuple):
+            steps = neighbor_schedule(self.queue.rank, *key)
+        else:
+            from ucomm.collectives.algorithms import build  # a job on one host may never need it
+
+            steps = build(algorithm.collective, algorithm.name, self.queue.rank, self.hosts, key)
+        window = WINDOW_BYTES
+        if algorithm.name == "gather_fold":
+            window = min(window, max(4096, GATHERED_BYTES // self.queue.size))
+        compiled = CompiledSchedule(steps, window)
+        for rank in compiled.peers:
+            require_endpoint(self.worker, self.queue.peers[<int>rank])
+        if len(algorithm.schedules) >= CACHED_SCHEDULES:
+            algorithm.schedules.clear()
+        algorithm.schedules[key] = compiled
+        return compiled

@@ -1,9 +1,0 @@
-from typing import final
-
-from ucomm.core.request import Request
-
-@final
-class Flushed(Request): ...
-
-@final
-class Granted(Request): ...

@@ -1,9 +1,0 @@
-from ucomm.collectives.collective cimport Collective
-from ucomm.collectives.team cimport Team
-from ucomm.core.buffer cimport Buffer
-
-
-cdef Buffer exposable(array, str call)
-cdef Collective exposing(Team team, array, wrap)
-cdef Collective allocating(Team team, shape, dtype, bint shared, wrap)
-cdef Collective exposing_nothing(Team team, wrap)

@@ -1,0 +1,204 @@
+"""Halo exchange. A stencil code exchanges the same faces at every step, so they are planned once.
+
+The two faces across the last axis take a few bytes of every row, and mostly share their cache
+lines. So one pass copies both into a staging array, and one pass copies both ghosts back.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+
+from ucomm.collectives.base.signature cimport HALO_EXCHANGE, NEIGHBOR_ALLTOALL
+from ucomm.collectives.calls.peers cimport Neighbors, open_pattern
+from ucomm.collectives.calls.results cimport aim, offer
+from ucomm.collectives.tasks.request cimport Collective, Exchange, incoming
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.buffers.buffer cimport Buffer, as_output, require_intact
+from ucomm.core.buffers.serialize cimport misfit
+from ucomm.core.datatype.layout cimport Layout, pack, strided_layout, unpack
+from ucomm.core.datatype.view cimport Part
+
+import numpy as np
+
+from ucomm.runtime.group import integer, integers
+
+cnp.import_array()
+
+cdef enum:
+    CACHED_PLANS = 32
+    CACHE_LINE = 64
+    MOST_STAGED = 4194304  # bytes of one face
+
+
+cdef inline void move_part(Part* part, const char* base) noexcept:
+    part.data = <char*>(<size_t>base + <size_t>part.data)  # as integers, since it may be negative
+
+
+@cython.final
+cdef class FacePair:
+    """Two faces of the array, interleaved row by row."""
+
+    cdef Layout layout
+    cdef int64_t offset
+
+
+@cython.final
+cdef class HaloPlan:
+    cdef Neighbors neighbors
+    cdef bytes parts  # with their data as offsets into the array, or into the staging array
+    cdef list layouts
+    cdef list ghosts  # the index of each face that is filled
+    cdef uint32_t detail  # of the signature
+    cdef FacePair sent  # None unless the last two transfers are staged
+    cdef FacePair received
+
+
+@cython.final
+cdef class Halo(Exchange):
+    cdef HaloPlan faces
+    cdef cnp.ndarray staging
+
+    cdef object settle(self):
+        cdef const Part* planned = <const Part*><const char*>self.faces.parts + self.state.sends
+        cdef FacePair pair = self.faces.received
+        cdef Part* part
+        cdef int index
+        self.raise_failure()
+        for index in range(self.state.receives):
+            part = incoming(self, index)
+            if part.owns_data:
+                raise misfit(f"halo_exchange, face from rank {part.peer}", &part.descriptor,
+                             &planned[index].descriptor)
+        require_intact(&self.target.part)
+        if pair is not None:
+            unpack(self.target.part.data + pair.offset, pair.layout.node, 0,
+                   self.staging.data + pair.layout.nbytes, pair.layout.nbytes)
+        if self.target.swapped is not None:  # the caller may have written the interior meanwhile
+            for face in self.faces.ghosts:
+                self.target.swapped[face] = self.target.array[face]
+        return self.target.source
+
+
+cdef bint is_worth_staging(Buffer array, list transfers, list widths, bint corners) except -1:
+    cdef int axis = len(widths) - 1
+    if corners or axis < 1 or not widths[axis] or len(transfers) < 2 or array.resident is not None:
+        return False
+    last = transfers[len(transfers) - 1]
+    cdef Buffer face = array.cut(last.send)
+    # With both neighbours there, the last two transfers are down and up this axis.
+    return (
+        last.send[axis] != last.receive[axis] and None not in (last.source, last.dest)
+        and 0 < widths[axis] * array.array.strides[axis] < CACHE_LINE
+        and 0 < face.part.descriptor.nbytes <= MOST_STAGED)
+
+
+cdef FacePair pair_up(Buffer array, int axis, first_index, second_index):
+    cdef Buffer first = array.cut(first_index)
+    cdef Buffer second = array.cut(second_index)
+    cdef cnp.ndarray shape = np.insert(np.shape(first.array), axis, 2)
+    cdef cnp.ndarray strides = np.insert(
+        (<object>array.array).strides, axis, second.part.data - first.part.data)
+    cdef FacePair pair = FacePair.__new__(FacePair)
+    pair.offset = first.part.data - array.part.data
+    pair.layout = strided_layout(
+        len(shape), <int64_t*>shape.data, <int64_t*>strides.data, cnp.PyArray_ITEMSIZE(array.array))
+    return pair
+
+
+cdef int add_face(HaloPlan plan, Exchange model, int index, bint sent, Buffer whole, key) except -1:
+    cdef Buffer face = whole.cut(key)
+    plan.layouts.append(face.layout)
+    face.part.data = <char*>(<size_t>face.part.data - <size_t>whole.part.data)
+    return offer(model, index, face) if sent else aim(model, index, face)
+
+
+cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
+    cdef list transfers = grid.halo_transfers(np.shape(array.array), width, corners)
+    cdef list widths = np.broadcast_to(width, len(grid.dims)).tolist()
+    cdef HaloPlan plan = HaloPlan.__new__(HaloPlan)
+    cdef Exchange model = Exchange.__new__(Exchange)
+    cdef int direct = len(transfers)
+    cdef int axis = len(widths) - 1
+    cdef Buffer staging
+    cdef cnp.ndarray shape
+    cdef int index
+    plan.neighbors = Neighbors(
+        [transfer.dest for transfer in transfers], [transfer.source for transfer in transfers],
+        3 ** len(grid.dims) if corners else 2 * len(grid.dims))
+    plan.layouts = []
+    plan.ghosts = [transfer.receive for transfer in transfers if transfer.source is not None]
+    plan.detail = hash((*widths, corners)) & 0xffffffff
+    open_pattern(model, team, HALO_EXCHANGE, NEIGHBOR_ALLTOALL, -1, plan.neighbors)
+    if array.array.ndim < 32 and is_worth_staging(array, transfers, widths, corners):
+        direct -= 2
+        down, up = transfers[direct], transfers[direct + 1]
+        plan.sent = pair_up(array, axis, down.send, up.send)
+        plan.received = pair_up(array, axis, down.receive, up.receive)
+        shape = np.insert(np.shape(array.array[down.send]), [0, axis], 2)
+        staging = array.new_like(len(shape), <int64_t*>shape.data)
+        for index in range(2):
+            place = tuple([slice(None) for _ in range(axis)] + [index])
+            add_face(plan, model, direct + index, True, staging, (0, *place))
+            add_face(plan, model, direct + index, False, staging, (1, *place))
+    for index in range(direct):
+        add_face(plan, model, index, True, array, transfers[index].send)
+        add_face(plan, model, index, False, array, transfers[index].receive)
+    plan.parts = (<char*>model.state.parts)[:model.state.capacity * sizeof(Part)]
+    return plan
+
+
+cdef inline bint is_exact(width) noexcept:
+    """Whether it can be a key as it is. A tensor may change, and 1.0 would pass for 1."""
+    if type(width) is not tuple:
+        return type(width) is int
+    for item in <tuple>width:
+        if type(item) is not int:
+            return False
+    return True
+
+
+cdef HaloPlan cached_plan(Team team, grid, dict plans, Buffer array, width, bint corners):
+    cdef object view = array.array
+    if not is_exact(width):
+        name = "halo_exchange: width"
+        width = tuple(integers(name, width)) if np.iterable(width) else integer(name, width)
+    key = (view.shape, view.strides, view.dtype, array.part.descriptor.dtype, width, corners,
+           array.part.descriptor.flags)
+    cdef HaloPlan plan = plans.get(key)
+    if plan is None:
+        if len(plans) >= CACHED_PLANS:
+            plans.clear()
+        plan = plans[key] = plan_halo(team, grid, array, width, corners)
+    return plan
+
+
+cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint corners):
+    cdef Buffer target = as_output(array, "grid")
+    cdef HaloPlan plan = cached_plan(team, grid, plans, target, width, corners)
+    cdef Halo request = Halo.__new__(Halo)
+    open_pattern(request, team, HALO_EXCHANGE, NEIGHBOR_ALLTOALL, -1, plan.neighbors)
+    request.faces = plan
+    request.target = target
+    request.settles_early = target.swapped is not None or plan.sent is not None
+    request.task.signature.detail = plan.detail
+    memcpy(request.state.parts, <const char*>plan.parts, len(plan.parts))
+
+    cdef int count = request.state.sends
+    cdef int direct = count
+    cdef cnp.npy_intp staged_bytes
+    if plan.sent is not None:
+        direct -= 2
+        staged_bytes = 2 * plan.sent.layout.nbytes
+        request.staging = cnp.PyArray_EMPTY(1, &staged_bytes, cnp.NPY_UINT8, 0)
+        pack(request.staging.data, target.part.data + plan.sent.offset, plan.sent.layout.node, 0,
+             plan.sent.layout.nbytes)
+    cdef char* base
+    cdef int index
+    for index in range(count):
+        base = target.part.data if index < direct else request.staging.data
+        move_part(&request.state.parts[index], base)
+        move_part(&request.state.parts[count + index], base)
+        request.state.parts[index].residence = target.part.residence
+        request.state.parts[count + index].residence = target.part.residence
+    return request

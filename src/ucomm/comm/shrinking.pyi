@@ -1,7 +1,0 @@
-from typing import Any, final
-
-from ucomm.core.request import Request
-
-@final
-class RollCall(Request):
-    def conclude(self, answers: dict[int, Any] | Exception) -> None: ...

@@ -1,0 +1,1 @@
+"""What ucomm knows of each array library. None is imported unless the program has done so."""

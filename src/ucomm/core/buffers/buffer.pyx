@@ -1,0 +1,579 @@
+"""The buffer parser: describes any array argument in a C struct that the engine can use.
+
+A contiguous NumPy array is described without allocating. Any other array gets a ``Buffer``, which
+holds a NumPy view of it. The view of a device array serves only to work out addresses.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t, uint32_t
+from libc.stdlib cimport llabs
+
+from ucomm.core.buffers.dlpack cimport export_capsule, view_capsule
+from ucomm.core.datatype cimport reduction
+from ucomm.core.datatype.layout cimport strided_layout
+from ucomm.core.datatype.view cimport (
+    AS_JAX, AS_NUMPY, AS_OBJECT, AS_TORCH, BYTE_SWAPPED, LIBRARY_SHIFT, MAX_DESCRIBED_DIMS, OPAQUE,
+    Descriptor, Part, copy_part, describe_bytes)
+
+import math
+import zlib
+
+import numpy as np
+
+from ucomm.core.arrays import host_arrays
+from ucomm.core.arrays.subclasses import own_hooks, plain_view
+from ucomm.core.arrays.version_counters import note_write
+from ucomm.core.datatype.reduction import DTYPE_NAMES
+
+cnp.import_array()
+
+cdef enum:
+    BUILTIN_TYPES = 24
+    MAX_DIMS = 64
+
+cdef unsigned char[BUILTIN_TYPES] DTYPE_CODES
+cdef int[32] NUMPY_TYPES
+cdef object cuda_buffers = None
+
+
+cdef int fill_type_tables() except -1:
+    for number in range(BUILTIN_TYPES):
+        DTYPE_CODES[number] = OPAQUE
+    for code, name in enumerate(DTYPE_NAMES):
+        NUMPY_TYPES[code] = np.dtype("uint16" if name == "bfloat16" else name).num
+        if name != "bfloat16":
+            DTYPE_CODES[NUMPY_TYPES[code]] = code
+    DTYPE_CODES[<int>cnp.NPY_LONGLONG] = reduction.INT64
+    DTYPE_CODES[<int>cnp.NPY_ULONGLONG] = reduction.UINT64
+    return 0
+
+
+fill_type_tables()
+
+
+cdef int numpy_type_of(int dtype) noexcept:
+    return NUMPY_TYPES[dtype]
+
+
+cdef bint uses_devices() noexcept:
+    return cuda_buffers is not None
+
+
+cdef object device_buffers():
+    """The module that deals with device arrays. It loads, or says what is missing, on first use."""
+    global cuda_buffers
+    if cuda_buffers is None:
+        from ucomm.core.cuda import buffers as cuda_buffers
+    return cuda_buffers
+
+
+cdef object device_error(str call):
+    from ucomm.core.cuda import driver
+
+    error = driver.latest_failure()
+    return type(error)(f"{call}: {error}")
+
+
+cdef inline int builtin_code(cnp.ndarray array) noexcept:
+    cdef int number = cnp.PyArray_TYPE(array)
+    return DTYPE_CODES[number] if 0 <= number < BUILTIN_TYPES else OPAQUE
+
+
+cdef int dtype_code(cnp.ndarray array, bint bfloat16) except -1:
+    cdef int dtype = builtin_code(array)
+    if bfloat16 or (dtype == OPAQUE and array.dtype.name == "bfloat16"):
+        return reduction.BFLOAT16
+    return dtype
+
+
+cdef inline void describe_array(Part* part, cnp.ndarray array, int form, int dtype) noexcept:
+    """Describe the array as if it were contiguous."""
+    cdef int64_t nbytes = cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    for axis in range(array.ndim):
+        nbytes *= array.shape[axis]
+        if axis < MAX_DESCRIBED_DIMS:
+            part.descriptor.shape[axis] = array.shape[axis]
+    describe_bytes(part, array.data, nbytes)
+    part.descriptor.form = form
+    part.descriptor.dtype = dtype
+    part.descriptor.ndim = array.ndim
+
+
+cdef bint describe_plain(Part* part, obj, bint writable) noexcept:
+    """Describe a contiguous NumPy array that needs no Buffer. False for anything else."""
+    if type(obj) is not cnp.ndarray:
+        return False
+    cdef int dtype = builtin_code(<cnp.ndarray>obj)
+    if (dtype == OPAQUE or cnp.PyArray_NDIM(<cnp.ndarray>obj) > MAX_DESCRIBED_DIMS
+            or not cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>obj)
+            or not cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)
+            or (writable and not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj))):
+        return False
+    describe_array(part, <cnp.ndarray>obj, AS_NUMPY, dtype)
+    return True
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Buffer:
+    """An array or a pickle, described for the engine."""
+
+    cdef int describe(self, int form, int dtype) except -1:
+        cdef int ndim = cnp.PyArray_NDIM(self.array)
+        describe_array(&self.part, self.array, form, dtype)
+        if dtype == OPAQUE or ndim > MAX_DESCRIBED_DIMS:
+            self.part.descriptor.fingerprint = fingerprint(self.array, dtype)
+        if not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
+            self.layout = strided_layout(
+                ndim, <const int64_t*>cnp.PyArray_DIMS(self.array),
+                <const int64_t*>cnp.PyArray_STRIDES(self.array), cnp.PyArray_ITEMSIZE(self.array))
+            self.part.layout = self.layout.node
+        return 0
+
+    cdef Buffer copy(self):
+        if self.resident is not None:
+            return device_buffers().copy(self)
+        return sibling(self, self.array.copy())
+
+    cdef Buffer cut(self, index):
+        """The buffer of ``array[index]``."""
+        cdef Buffer piece = sibling(self, self.array[index])
+        if has_own_meaning(self):
+            piece.source = self.source[index]
+        return piece
+
+    cdef object describe_rows(self, Part* part, int64_t start, int64_t stop):
+        """Describe a run of rows, or with a negative ``stop`` one row without its axis.
+
+        Returns what must be kept alive for the part, beside this buffer.
+        """
+        cdef Buffer piece
+        cdef int axis
+        if self.part.layout != NULL or self.part.descriptor.ndim > MAX_DESCRIBED_DIMS:
+            piece = self.cut((start, ...) if stop < 0 else slice(start, stop))
+            part[0] = piece.part
+            return piece
+        part[0] = self.part
+        cdef Descriptor* descriptor = &part.descriptor
+        cdef int64_t row_bytes = cnp.PyArray_ITEMSIZE(self.array)
+        for axis in range(1, descriptor.ndim):
+            row_bytes *= descriptor.shape[axis]
+        part.data += start * row_bytes
+        if stop < 0:
+            descriptor.ndim -= 1
+            for axis in range(descriptor.ndim):
+                descriptor.shape[axis] = descriptor.shape[axis + 1]
+            descriptor.nbytes = row_bytes
+        else:
+            descriptor.shape[0] = stop - start
+            descriptor.nbytes = (stop - start) * row_bytes
+        return None
+
+    cdef Buffer new_like(self, int ndim, const int64_t* shape):
+        """A new array of this type, whose result has this buffer's form."""
+        if self.resident is not None:
+            return device_buffers().new_like(self, tuple([shape[axis] for axis in range(ndim)]))
+        if has_own_meaning(self):
+            raise TypeError(
+                f"the rows of a {type(self.source).__name__} mean more than their numbers, and "
+                "cannot be joined; pass whole parts, as to allgather, or a plain view")
+        return sibling(self, new_array(ndim, shape, self.array.descr))
+
+    cdef Buffer new_rows(self, int64_t rows):
+        cdef int64_t[MAX_DIMS] shape
+        cdef int axis
+        for axis in range(1, self.array.ndim):
+            shape[axis] = self.array.shape[axis]
+        shape[0] = rows
+        return self.new_like(self.array.ndim, shape)
+
+    cdef object result(self):
+        """What the caller gets once the engine has written this buffer."""
+        if self.resident is not None:
+            require_intact(&self.part)
+            return device_buffers().finished(self)
+        if self.source is None:
+            return present_array(self.array, &self.part.descriptor)
+        if self.swapped is not None:
+            self.swapped[...] = self.array
+        return self.source
+
+
+cdef extern from "numpy/arrayobject.h":
+    cnp.ndarray PyArray_Empty(int ndim, const cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
+
+
+cdef inline cnp.ndarray new_array(int ndim, const int64_t* shape, cnp.dtype dtype):
+    Py_INCREF(dtype)  # the next call steals it
+    return PyArray_Empty(ndim, <const cnp.npy_intp*>shape, dtype, 0)
+
+
+cdef inline Buffer sibling(Buffer model, cnp.ndarray array):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.array = array
+    buffer.describe(model.part.descriptor.form, model.part.descriptor.dtype)
+    buffer.part.descriptor.flags = model.part.descriptor.flags
+    buffer.part.residence = model.part.residence
+    buffer.resident = model.resident
+    return buffer
+
+
+cdef uint32_t fingerprint(array, int dtype) except 0:
+    text = str(array.dtype) if dtype == OPAQUE else ""
+    return zlib.crc32(f"{text}{array.shape[MAX_DESCRIBED_DIMS:]}".encode()) | 1
+
+
+cdef uint32_t type_fingerprint(Buffer buffer) except? 0:
+    """What tells its dtype from others of the same code, whatever its shape."""
+    if buffer.part.descriptor.dtype != OPAQUE:
+        return 0
+    return zlib.crc32(str(buffer.array.dtype).encode()) | 1
+
+
+cdef object present_array(cnp.ndarray array, const Descriptor* descriptor):
+    cdef bint bfloat16 = descriptor.dtype == reduction.BFLOAT16
+    if descriptor.form == AS_NUMPY and not (bfloat16 or descriptor.flags & BYTE_SWAPPED):
+        return array
+    return host_arrays.present(array, descriptor.form, bfloat16, descriptor.flags & BYTE_SWAPPED != 0)
+
+
+cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination):
+    """The device array for data that has landed on the host. If there is none, the error has it."""
+    cdef Buffer source = as_buffer(array)
+    cdef Buffer room
+    try:
+        room = new_room(descriptor, destination)
+        with nogil:
+            copy_part(&room.part, &source.part)
+        return room.result()
+    except Exception as error:
+        error.payload = host_arrays.host_stand_in(array, descriptor.dtype == reduction.BFLOAT16)
+        raise
+
+
+cdef Buffer new_room(const Descriptor* descriptor, destination):
+    """A device array for what is described; one of bytes unless the descriptor says all."""
+    shape, dtype = (descriptor.nbytes,), reduction.UINT8
+    if descriptor.dtype != OPAQUE and not descriptor.fingerprint:
+        shape = tuple([descriptor.shape[axis] for axis in range(descriptor.ndim)])
+        dtype = descriptor.dtype
+    return device_buffers().new_array(
+        descriptor.flags >> LIBRARY_SHIFT, shape, cnp.PyArray_DescrFromType(NUMPY_TYPES[dtype]),
+        dtype == reduction.BFLOAT16, destination)
+
+
+cdef bint claim_room(Part* room, const Descriptor* descriptor, destination) except -1:
+    """The same for a part that will own it. Without room the data lands on the host."""
+    cdef Buffer buffer
+    try:
+        buffer = new_room(descriptor, destination)
+    except Exception:
+        return False  # whoever wants the data meets this error again
+    Py_INCREF(buffer.resident)
+    room[0] = buffer.part
+    return True
+
+
+# Parsing
+
+cdef object parse_buffer(Part* part, obj, str output):
+    """Describe an array in ``part``, and return its owner, which must outlive the part's use.
+
+    The owner is the array itself if that is plain, and a ``Buffer`` otherwise. For an array that
+    will be written, ``output`` is the argument's name. For an input it is None, and the result is
+    None if only a pickle can carry the object.
+    """
+    if describe_plain(part, obj, output is not None):
+        return obj
+    cdef Buffer buffer = parse_input(obj) if output is None else parse_output(obj, output)
+    if buffer is not None:
+        copy_description(part, &buffer.part)
+    return buffer
+
+
+cdef inline void copy_description(Part* target, const Part* source) noexcept:
+    cdef int peer = target.peer, position = target.position
+    target[0] = source[0]
+    target.peer, target.position = peer, position
+
+
+cdef Buffer buffer_of(const Part* part, owner):
+    """Return the ``Buffer`` of a parsed argument, making one for a plain array."""
+    return numpy_buffer(owner, part.descriptor.dtype) if is_plain(owner) else <Buffer>owner
+
+
+cdef Buffer as_buffer(obj):
+    """Parse an input into a ``Buffer``. Returns None for what only a pickle can carry."""
+    cdef Part part
+    return buffer_of(&part, parse_buffer(&part, obj, None))
+
+
+cdef Buffer as_output(obj, str name):
+    """Parse an array that will be written into a ``Buffer``. ``name`` is the argument's."""
+    cdef Part part
+    return buffer_of(&part, parse_buffer(&part, obj, name))
+
+
+cdef object new_like(Part* result, const Part* model, owner):
+    """Allocate an array like a parsed argument, describe it in ``result``, and return its owner."""
+    cdef cnp.ndarray array = array_of(owner)
+    cdef Buffer buffer
+    if is_plain(owner):
+        array = new_array(array.ndim, <const int64_t*>array.shape, array.descr)
+        describe_array(result, array, AS_NUMPY, model.descriptor.dtype)
+        return array
+    buffer = (<Buffer>owner).new_like(array.ndim, <const int64_t*>array.shape)
+    copy_description(result, &buffer.part)
+    return buffer
+
+
+cdef inline Buffer numpy_buffer(obj, int dtype):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.array = <cnp.ndarray>obj
+    buffer.source = obj
+    buffer.describe(AS_NUMPY, dtype)
+    return buffer
+
+
+cdef Buffer parse_input(obj):
+    cdef int dtype
+    if type(obj) is cnp.ndarray:
+        dtype = builtin_code(<cnp.ndarray>obj)
+        if dtype != OPAQUE and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj):
+            return numpy_buffer(obj, dtype)
+    elif obj is None or type(obj) in (float, int, list, dict, tuple, str, bool, complex):
+        return None
+    return parse_slowly(obj, False)
+
+
+cdef Buffer parse_slowly(obj, bint writable):
+    cdef cnp.ndarray array
+    cdef bint bfloat16 = False
+    cdef int form = AS_NUMPY
+    cdef Buffer buffer
+    if isinstance(obj, (np.generic, type)):
+        return None
+    if own_hooks(type(obj)):
+        return None if writable else parse_subclass(obj)
+    if hasattr(type(obj), "_lend_to_ucomm"):  # a BufferRegion, which counts its borrowers
+        buffer = parse_slowly(obj._lend_to_ucomm(), writable)
+        if buffer.source is not None:
+            buffer.source = obj
+        return buffer
+    if type(obj) is not cnp.ndarray and host_arrays.is_on_device(obj):
+        return device_buffers().parse(obj, writable)
+    if isinstance(obj, cnp.ndarray):
+        array = np.asarray(obj)
+    else:
+        form = host_arrays.form_of(obj)
+        array = view_exporter(obj, form, writable, &bfloat16)
+    if array is None or array.dtype.hasobject:
+        return None
+
+    buffer = Buffer.__new__(Buffer)
+    if writable and (form == AS_JAX or not cnp.PyArray_ISWRITEABLE(array)):
+        buffer.array = array
+        return buffer  # without a source, which tells parse_output that it is read-only
+    buffer.source = obj
+    if not array.dtype.isnative:
+        buffer.swapped = array
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    buffer.array = array
+    buffer.describe(form, dtype_code(array, bfloat16))
+    if buffer.swapped is not None:
+        buffer.part.descriptor.flags = BYTE_SWAPPED
+    return buffer
+
+
+cdef Buffer parse_subclass(obj):
+    """An array with its own meaning has bytes and rows, but a dtype that no plain array shares."""
+    view = plain_view(obj)
+    cdef Buffer buffer = None if view is obj or host_arrays.is_on_device(view) else as_buffer(view)
+    if buffer is not None:
+        buffer.source = obj
+        buffer.part.descriptor.dtype = OPAQUE
+        buffer.part.descriptor.fingerprint = fingerprint(buffer.array, OPAQUE)
+    return buffer
+
+
+cdef inline bint has_own_meaning(Buffer buffer) except -1:
+    return buffer.part.descriptor.dtype == OPAQUE and bool(own_hooks(type(buffer.source)))
+
+
+cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
+    if form == AS_TORCH:
+        capsule = host_arrays.torch_capsule(obj, writable)
+        return None if capsule is None else view_capsule(capsule, obj, bfloat16)
+    if form == AS_JAX and not host_arrays.jax_exports(obj):
+        return None
+    if hasattr(type(obj), "__dlpack__"):
+        return view_capsule(export_capsule(obj), obj, bfloat16)
+    if PyObject_CheckBuffer(obj):
+        try:
+            return np.asarray(memoryview(obj))
+        except ValueError as error:
+            raise BufferError(f"the buffer of this {type(obj).__name__}: {error}") from None
+    return None
+
+
+cdef Buffer parse_output(obj, str name):
+    cdef Buffer buffer
+    if type(obj) is cnp.ndarray and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj):
+        buffer = parse_input(obj)
+    else:
+        buffer = parse_slowly(obj, True)
+    if buffer is None:
+        kind = f"of dtype {obj.dtype}" if type(obj) is cnp.ndarray else f"a {type(obj).__name__}"
+        if own_hooks(type(obj)):
+            kind += ", whose items mean more than their numbers; use the result, or a plain view"
+        raise TypeError(f"{name} must be a writable array of plain data, but is {kind}")
+    if buffer.source is None:
+        raise ValueError(f"{name} is a read-only {type(obj).__name__}; pass a writable array")
+    if (buffer.layout is not None or buffer.swapped is not None) and overlaps_itself(buffer):
+        raise ValueError(f"{name} is a broadcast or window view, whose elements share memory")
+    if buffer.part.descriptor.form == AS_TORCH or buffer.resident is not None:
+        note_write(obj)
+    if (buffer.part.descriptor.dtype == OPAQUE and buffer.swapped is None
+            and bytes_in_fields(buffer.array.dtype) < cnp.PyArray_ITEMSIZE(buffer.array)):
+        if buffer.resident is not None:
+            raise TypeError(f"{name} is a device array of records with gaps between their fields")
+        return staged(buffer)  # the gaps may be fields that the view leaves out
+    return buffer
+
+
+cdef Py_ssize_t bytes_in_fields(dtype) except -1:
+    if dtype.subdtype is not None:
+        return bytes_in_fields(dtype.base) * math.prod(dtype.shape)
+    if dtype.names is None:
+        return dtype.itemsize
+    return sum([bytes_in_fields(dtype[name]) for name in dtype.names])
+
+
+cdef Buffer staged(Buffer output):
+    """A copy to be written in the output's place, which ``result`` assigns to the output."""
+    cdef Buffer copy = output.copy()
+    copy.source = output.source
+    copy.swapped = output.array
+    return copy
+
+
+# Overlap
+
+cdef void find_bounds(cnp.ndarray array, char** low, char** high) noexcept:
+    cdef int64_t reach
+    cdef int axis
+    low[0] = array.data
+    high[0] = array.data + cnp.PyArray_ITEMSIZE(array)
+    for axis in range(array.ndim):
+        reach = (array.shape[axis] - 1) * array.strides[axis]
+        (high if reach > 0 else low)[0] += reach
+
+
+cdef bint overlap(Buffer first, Buffer second) except -1:
+    """Exact: interleaved views that share no byte do not overlap."""
+    cdef char* low[2]
+    cdef char* high[2]
+    if not (first.part.descriptor.nbytes and second.part.descriptor.nbytes):
+        return False
+    cdef cnp.ndarray one = callers_memory(first)
+    cdef cnp.ndarray other = callers_memory(second)
+    find_bounds(one, &low[0], &high[0])
+    find_bounds(other, &low[1], &high[1])
+    return low[0] < high[1] and low[1] < high[0] and np.shares_memory(one, other)
+
+
+cdef bint has_nested_strides(cnp.ndarray array) noexcept:
+    """Whether each axis steps over all that the finer ones span, as in any slice or transpose."""
+    cdef int64_t span
+    cdef int axis, other
+    for axis in range(array.ndim):
+        span = cnp.PyArray_ITEMSIZE(array)
+        for other in range(array.ndim):
+            if other != axis and llabs(array.strides[other]) <= llabs(array.strides[axis]):
+                span += (array.shape[other] - 1) * llabs(array.strides[other])
+        if array.shape[axis] > 1 and llabs(array.strides[axis]) < span:
+            return False
+    return True
+
+
+cdef bint overlaps_itself(Buffer buffer) except -1:
+    if not buffer.part.descriptor.nbytes or has_nested_strides(callers_memory(buffer)):
+        return False
+    cdef object rest = callers_memory(buffer)
+    for _ in range(buffer.array.ndim):
+        if np.shares_memory(rest[:1], rest[1:]):
+            return True
+        rest = rest[0, ...]
+    return False
+
+
+cdef bint same_memory(const Part* first, Buffer first_owner, Buffer second) except -1:
+    """Whether a buffer is, item for item, a run of another buffer's rows or all of it."""
+    cdef cnp.ndarray whole = callers_memory(first_owner)
+    cdef cnp.ndarray other = callers_memory(second)
+    cdef int skipped = whole.ndim - other.ndim
+    cdef char* start = first.data
+    cdef int axis
+    if first_owner.swapped is not None and whole.ndim and first_owner.part.descriptor.nbytes:
+        start = whole.data + whole.strides[0] * (
+            (first.data - first_owner.part.data) // first_owner.array.strides[0])
+    elif first_owner.swapped is not None:
+        start = whole.data
+    if (start != other.data or first.descriptor.nbytes != second.part.descriptor.nbytes
+            or not 0 <= skipped <= 1):
+        return False
+    for axis in range(other.ndim):
+        if other.shape[axis] > 1 and other.strides[axis] != whole.strides[axis + skipped]:
+            return False
+    return True
+
+
+cdef int require_disjoint(list written, list read, str call) except -1:
+    """Refuse a written buffer that overlaps any other. Both lists hold ``(name, buffer)``."""
+    cdef char* low
+    cdef char* high
+    cdef Buffer buffer
+    cdef list spans = []
+    cdef list open_spans = []
+    for index, (name, buffer) in enumerate(written + read):
+        if buffer.part.descriptor.nbytes:
+            find_bounds(callers_memory(buffer), &low, &high)
+            spans.append((<size_t>low, <size_t>high, index, name, buffer))
+    spans.sort()
+    for span in spans:
+        open_spans = [earlier for earlier in open_spans if earlier[1] > span[0]]
+        for earlier in open_spans:
+            if min(earlier[2], span[2]) < len(written) and overlap(earlier[4], span[4]):
+                raise ValueError(f"{call}: {earlier[3]} and {span[3]} overlap in memory")
+        open_spans.append(span)
+    return 0
+
+
+# Messages
+
+cdef str type_name(Buffer buffer):
+    if has_own_meaning(buffer):
+        return f"{buffer.array.dtype} in a {type(buffer.source).__name__}"
+    if buffer.part.descriptor.dtype == OPAQUE:
+        return str(buffer.array.dtype)
+    return dtype_text(buffer.part.descriptor.dtype)
+
+
+cdef str dtype_text(int dtype):
+    return DTYPE_NAMES[dtype] if dtype < len(DTYPE_NAMES) else "a non-numeric dtype"
+
+
+cdef str descriptor_text(const Descriptor* descriptor):
+    if descriptor.form == AS_OBJECT:
+        return "an object"
+    shape = tuple([
+        descriptor.shape[axis] for axis in range(min(descriptor.ndim, MAX_DESCRIBED_DIMS))])
+    text = str(shape)
+    if descriptor.ndim > MAX_DESCRIBED_DIMS:
+        text = text.replace(")", ", ...)")
+    return f"{dtype_text(descriptor.dtype)} of shape {text}, {descriptor.nbytes} bytes"

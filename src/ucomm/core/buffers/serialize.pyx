@@ -1,0 +1,554 @@
+"""From any payload to a part, and back.
+
+An array whose descriptor says all about it travels bare. Anything else is pickled with protocol 5:
+the stream is the lengths of its pieces, the pickle, and then each out-of-band buffer, aligned,
+read from where it lies. A device array's length is stored inverted, and no padding follows it. With
+one of those, the whole stream counts as device data. Without, it is wrapped in a few opcodes that
+make it a pickle itself, since an MPI program may receive it as bytes and call ``pickle.loads``.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from ucomm.core.buffers.buffer cimport (
+    Buffer, as_buffer, as_output, callers_memory, descriptor_text, device_buffers, device_error,
+    numpy_type_of, present_array, present_on_device, require_intact, same_shape, same_type,
+    type_name, uses_devices)
+from ucomm.core.datatype.layout cimport block_layout, strided_layout
+from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
+from ucomm.core.datatype.view cimport (
+    AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, MAX_DESCRIBED_DIMS, ON_DEVICE, Descriptor, Part,
+    allocate, copy_part, deallocate, describe_bytes, release_part)
+from ucomm.core.sys.interrupts cimport is_interrupt
+
+import array as stdlib_array
+import pickle
+import struct
+
+import numpy as np
+
+from ucomm.core.arrays import host_arrays, subclasses
+from ucomm.core.buffers import containers
+from ucomm.core.buffers.pickle_buffers import split
+from ucomm.errors import ShapeMismatchError, TransportError, TypeMismatchError
+
+cnp.import_array()
+
+cdef enum:
+    ALIGNMENT = 64
+    MAX_NESTING = 500
+    PLAIN_ITEMS = 200  # beyond, starting cloudpickle no longer matters
+    COPIED_BELOW = 1024  # a small array is quicker to copy than to give an owner
+
+cdef char[ALIGNMENT] PADDING
+cdef bytes CALL_OPCODES = (b"\x80\x05cucomm.core.payload\nunpickle_pieces\n" + 6 * b"N0")
+cdef bytes FINAL_OPCODES = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
+cdef int[32] ITEM_BYTES
+cdef object pickling = None
+cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
+
+cdef int code
+for code in range(CLONGDOUBLE + 1):
+    ITEM_BYTES[code] = cnp.PyArray_DescrFromType(numpy_type_of(code)).itemsize
+
+
+@cython.final
+cdef class Allocation:
+    """Owns memory that the engine allocated for a message."""
+
+    cdef char* memory
+
+    def __dealloc__(self):
+        deallocate(self.memory)
+
+
+cdef inline int64_t padding_after(int64_t offset) noexcept:
+    return -offset & (ALIGNMENT - 1)
+
+
+# Sending
+
+cdef Buffer as_payload(obj):
+    cdef Buffer buffer = as_buffer(obj)
+    if buffer is None:
+        return as_pickle(obj)
+    if type(obj) is cnp.ndarray and not buffer.part.descriptor.fingerprint:
+        return buffer
+    if buffer.resident is not None:
+        return as_pickle(buffer) if buffer.part.descriptor.fingerprint else buffer
+    if type(obj) not in PLAIN_TYPES and isinstance(obj, PLAIN_TYPES):
+        return as_pickle(obj)  # which keeps the subclass
+    if not buffer.part.descriptor.fingerprint:
+        return buffer
+    if buffer.part.descriptor.form == AS_NUMPY or type(obj) is memoryview:
+        obj = callers_memory(buffer)
+    return as_pickle(obj)
+
+
+def reduce_tensor(tensor):
+    cdef Buffer buffer = tensor if type(tensor) is Buffer else as_buffer(tensor)
+    if buffer is None:
+        is_torch = host_arrays.form_of(tensor) == AS_TORCH
+        return host_arrays.reduce_unknown_dtype(tensor) if is_torch else NotImplemented
+    if buffer.resident is not None:
+        return device_buffers().reduce(buffer, pickling.out_of_band(buffer))
+    cdef Descriptor* descriptor = &buffer.part.descriptor
+    return host_arrays.present, (buffer.array, descriptor.form, descriptor.dtype == BFLOAT16, False)
+
+
+cdef Buffer apart_from(Buffer payload, Buffer target):
+    """A pickle that may be read while the target is written: a copy, if it refers to that."""
+    if payload.resident is not None:
+        return device_buffers().pickle_apart_from(payload, target)
+    if payload.layout is None or not any([
+            np.may_share_memory(piece, callers_memory(target)) for piece in payload.source]):
+        return payload
+    cdef Buffer copy = Buffer.__new__(Buffer)
+    gather_pieces(copy, [piece.copy() for piece in payload.source[1:]])
+    copy.part.descriptor.form = AS_OBJECT
+    copy.part.descriptor.dtype = payload.part.descriptor.dtype
+    return copy
+
+
+cdef bint is_plain_data(obj, int* budget) except -1:
+    budget[0] -= 1
+    if obj is None or type(obj) in (float, int, bool, complex, str):
+        return True
+    if type(obj) not in (list, tuple, dict) or len(obj) > budget[0]:
+        return False
+    for item in obj.items() if type(obj) is dict else obj:
+        if not is_plain_data(item, budget):
+            return False
+    return True
+
+
+cdef Buffer as_pickle(obj):
+    global pickling
+    cdef bytes text
+    cdef list buffers = None
+    cdef int budget = PLAIN_ITEMS
+    if is_plain_data(obj, &budget):
+        text = pickle.dumps(obj, 5)
+    else:
+        if pickling is None:
+            from ucomm.core.buffers import pickling  # cloudpickle is slow to import
+        try:
+            text, buffers = pickling.dumps(obj, reduce_tensor, Buffer)
+        except BaseException as error:
+            if is_interrupt(error):
+                error.request = None  # nothing has been sent
+            raise
+    cdef Buffer payload = Buffer.__new__(Buffer)
+    payload.source = text
+    describe_bytes(&payload.part, text, len(text))
+    payload.part.descriptor.form = AS_OBJECT
+    if buffers and Buffer in map(type, buffers):
+        return device_buffers().gather_pieces([np.frombuffer(text, np.uint8), *buffers])
+    if buffers:
+        gather_pieces(payload, [np.frombuffer(text, np.uint8), *buffers])
+    return payload
+
+
+cdef int gather_pieces(Buffer payload, list pieces) except -1:
+    """Give the payload a layout over these arrays, and their number as its one dimension."""
+    cdef Py_ssize_t count = len(pieces)
+    cdef cnp.ndarray piece
+    cdef list sizes = [cnp.PyArray_NBYTES(piece) for piece in pieces]
+    cdef int64_t nbytes = sum([size + padding_after(size) for size in [8 * count, *sizes]])
+    opening = struct.pack(
+        f"<50sciBQ{count}q", CALL_OPCODES, pickle.BININT, count, pickle.BYTEARRAY8[0], nbytes,
+        *sizes)
+    pieces = [np.frombuffer(opening, np.uint8), *pieces]
+    cdef Py_ssize_t blocks = 2 * len(pieces) + 1
+    cdef Allocation scratch = Allocation.__new__(Allocation)
+    scratch.memory = allocate(2 * blocks * sizeof(int64_t))
+    if scratch.memory == NULL:
+        raise MemoryError()
+    cdef int64_t* addresses = <int64_t*>scratch.memory
+    cdef int64_t* lengths = addresses + blocks
+    cdef list children = [None] * blocks
+    cdef Py_ssize_t block
+    for block in range(0, blocks - 1, 2):
+        piece = pieces[block // 2]
+        addresses[block] = <int64_t>piece.data
+        lengths[block] = cnp.PyArray_NBYTES(piece)
+        if not cnp.PyArray_IS_C_CONTIGUOUS(piece):
+            children[block] = strided_layout(
+                piece.ndim, <const int64_t*>piece.shape, <const int64_t*>piece.strides,
+                cnp.PyArray_ITEMSIZE(piece))
+        addresses[block + 1] = <int64_t>&PADDING[0]
+        lengths[block + 1] = padding_after(lengths[block])
+    addresses[blocks - 1] = <int64_t><char*>FINAL_OPCODES
+    lengths[blocks - 1] = len(FINAL_OPCODES)
+    payload.source = pieces
+    payload.layout = block_layout(blocks, addresses, lengths, children)
+    payload.part.data = NULL
+    payload.part.layout = payload.layout.node
+    payload.part.descriptor.nbytes = payload.layout.nbytes
+    payload.part.descriptor.ndim = 1
+    payload.part.descriptor.shape[0] = count
+    return 0
+
+
+cdef Buffer fuse(list buffers):
+    """One buffer of the items of arrays of one dtype, read and written where they lie."""
+    cdef Py_ssize_t count = len(buffers)
+    cdef cnp.ndarray table = np.empty((2, count), np.int64)
+    cdef int64_t* addresses = <int64_t*>table.data
+    cdef int64_t* lengths = addresses + count
+    cdef Buffer fused = Buffer.__new__(Buffer)
+    cdef Buffer buffer
+    cdef list children = []
+    cdef Py_ssize_t index
+    for index in range(count):
+        buffer = <Buffer>buffers[index]
+        if buffer.resident is not None:
+            return device_buffers().fuse(buffers)
+        addresses[index] = <int64_t>buffer.part.data
+        lengths[index] = buffer.part.descriptor.nbytes
+        children.append(buffer.layout)
+    fused.source = buffers
+    fused.layout = block_layout(count, addresses, lengths, children)
+    fused.part.layout = fused.layout.node
+    fused.part.descriptor.nbytes = fused.layout.nbytes
+    fused.part.descriptor.dtype = (<Buffer>buffers[0]).part.descriptor.dtype
+    return fused
+
+
+# Receiving
+
+@cython.final
+@cython.freelist(4)
+cdef class Arrival:
+    """A part on its way to the caller. Until it is there, an interrupt puts its bytes back."""
+
+    cdef int take_bytes(self) except -1:
+        """Make the part's data the ``keeper``, as ``bytes``."""
+        self.keeper = PyBytes_FromStringAndSize(self.part.data, self.part.descriptor.nbytes)
+        self.data = <bytes>self.keeper
+        release_part(self.part)
+        return 0
+
+    cdef int put_back(self) except -1:
+        """As a copy, since what was made of them may live on."""
+        if not self.part.owns_data:
+            self.part.data = allocate(self.part.descriptor.nbytes)
+            if self.part.data == NULL:
+                raise MemoryError()
+            memcpy(self.part.data, self.data, self.part.descriptor.nbytes)
+            self.part.owns_data = True
+        return 0
+
+    cdef int abort(self, error) except -1:
+        if is_interrupt(error):
+            self.put_back()
+            error.request = None  # until the request has put itself there
+        else:
+            release_part(self.part)
+        return 0
+
+
+cdef Arrival arrival_of(Part* part):
+    cdef Arrival arrival = Arrival.__new__(Arrival)
+    arrival.part = part
+    return arrival
+
+
+cdef cnp.ndarray adopt(Arrival arrival, int ndim, const int64_t* shape, int numpy_type):
+    """An array that takes over the part's memory."""
+    cdef Allocation owner = Allocation.__new__(Allocation)
+    arrival.data = owner.memory = arrival.part.data
+    arrival.keeper = owner
+    arrival.part.owns_data = False
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(
+        ndim, <cnp.npy_intp*>shape, numpy_type, owner.memory)
+    cnp.set_array_base(array, owner)
+    return array
+
+
+cdef bint shape_matches_size(const Descriptor* descriptor) noexcept:
+    """A descriptor comes from a peer, and an array built on a wrong one would overrun."""
+    cdef int axis
+    if descriptor.dtype > CLONGDOUBLE or descriptor.ndim > MAX_DESCRIBED_DIMS:
+        return False
+    cdef double nbytes = ITEM_BYTES[descriptor.dtype]  # exact for any real size; cannot wrap
+    for axis in range(descriptor.ndim):
+        nbytes *= descriptor.shape[axis]
+    return nbytes == descriptor.nbytes
+
+
+cdef object rebuild(Arrival arrival, destination):
+    cdef Part* part = arrival.part
+    cdef Descriptor* descriptor = &part.descriptor
+    cdef cnp.ndarray array
+    cdef Buffer room = None
+    if part.residence != NULL:
+        require_intact(part)
+        room = device_buffers().buffer_of(<object>part.residence.owner)
+    if descriptor.form == AS_OBJECT and descriptor.flags & ON_DEVICE:
+        if room is None:
+            room = as_buffer(adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8))
+        return device_buffers().unpickle_pieces(room, descriptor.shape[0], destination)
+    if descriptor.form == AS_OBJECT and descriptor.ndim:
+        array = adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8)
+        pieces = split(array[ALIGNMENT:], descriptor.shape[0])
+        arrival.keeper = array, pieces  # a piece that is dropped loses its pages
+        return pickle.loads(pieces[0], buffers=pieces[1:])
+    if descriptor.form == AS_OBJECT or descriptor.form == AS_BYTES:
+        arrival.take_bytes()
+        return arrival.keeper if descriptor.form == AS_BYTES else pickle.loads(arrival.keeper)
+    if descriptor.fingerprint:
+        raise TypeMismatchError(
+            f"an array of {descriptor_text(descriptor)} arrived where another type was expected")
+    if not shape_matches_size(descriptor):
+        raise TransportError(f"a garbled message arrived: {descriptor_text(descriptor)}")
+    if room is not None:
+        return room.result()
+    if descriptor.nbytes >= COPIED_BELOW:
+        array = adopt(arrival, descriptor.ndim, descriptor.shape, numpy_type_of(descriptor.dtype))
+    else:
+        array = cnp.PyArray_EMPTY(
+            descriptor.ndim, <cnp.npy_intp*>descriptor.shape, numpy_type_of(descriptor.dtype), 0)
+        memcpy(array.data, part.data, descriptor.nbytes)
+    if descriptor.flags & ON_DEVICE:
+        return present_on_device(array, descriptor, destination)
+    return present_array(array, descriptor)
+
+
+cdef Arrival load(Part* part, destination, out):
+    """Given an ``out`` without gaps to copy it into, the host will do where no device can."""
+    cdef Arrival arrival = arrival_of(part)
+    try:
+        arrival.value = rebuild(arrival, destination)
+    except BaseException as error:
+        arrival.value = getattr(error, "payload", None)
+        if out is None or arrival.value is None or not part.descriptor.flags & ON_DEVICE or any([
+                leaf is None for leaf in leaves_of(out, 0)]):
+            arrival.abort(error)
+            raise
+    return arrival
+
+
+cdef object take_payload(Part* part, destination):
+    """The payload of a part that was received into new memory. After an interrupt it still is."""
+    payload = load(part, destination, None).value
+    release_part(part)
+    return payload
+
+
+cdef object copy_payload(Part* part, destination):
+    """The same, but the part keeps its data. Only data on a device is shared with the result."""
+    cdef Arrival arrival = load(part, destination, None)
+    arrival.put_back()
+    return arrival.value
+
+
+cdef object take_for_host(Part* part, destination):
+    """Like ``take_payload``, but the host will do where no device can."""
+    payload = load(part, destination, ()).value
+    release_part(part)
+    return payload
+
+
+cdef Arrival take_to_fill(Part* part, destination, out):
+    """The same as an ``Arrival``, which must go straight to ``fill``."""
+    return load(part, destination, out)
+
+
+cdef list leaves_of(tree, int depth):
+    if not isinstance(tree, (list, tuple, dict)) or depth > MAX_NESTING:
+        return [tree]
+    return [
+        leaf for item in (tree.values() if isinstance(tree, dict) else tree)
+        for leaf in leaves_of(item, depth + 1)]
+
+
+cdef inline bint is_device_leaf(leaf) except -1:
+    return not isinstance(leaf, type) and type(leaf) is not cnp.ndarray and (
+        not subclasses.own_hooks(type(leaf)) and host_arrays.is_on_device(leaf))
+
+
+cdef Buffer gate_of(tree):
+    """A buffer that is ready when all the device arrays in a tree are; None if there is none.
+
+    ``fill`` may run later and on another thread, where the caller's streams are not current.
+    """
+    if tree is None or not uses_devices():
+        return None
+    buffers = [as_buffer(leaf) for leaf in leaves_of(tree, 0) if is_device_leaf(leaf)]
+    return device_buffers().fuse(buffers) if buffers else None
+
+
+def unpickle_pieces(int64_t count, data):
+    pieces = split(np.frombuffer(data, np.uint8), count)
+    return pickle.loads(pieces[0], buffers=pieces[1:])
+
+
+cdef Buffer as_target(out, str name):
+    """The buffer to receive into; None where the payload must arrive first, for ``fill``."""
+    if type(out) is not cnp.ndarray and isinstance(out, (list, tuple, dict)):
+        check_leaves(out, name, 0)
+        return None
+    if isinstance(out, cnp.ndarray) and type(out) is not cnp.ndarray and (
+            subclasses.assigns_itself(out)):
+        as_output(np.asarray(out), name)
+        return None
+    return as_output(out, name)
+
+
+cdef int check_leaves(out, str name, int depth) except -1:
+    if depth > MAX_NESTING:
+        raise ValueError(f"out contains itself, or is nested more than {MAX_NESTING} deep")
+    for key, item in out.items() if isinstance(out, dict) else enumerate(out):
+        if isinstance(item, (list, tuple, dict)):
+            check_leaves(item, f"{name}[{key!r}]", depth + 1)
+        elif as_buffer(item) is not None or subclasses.is_filled_in_place(item):
+            as_target(item, f"{name}[{key!r}]")
+    return 0
+
+
+cdef object misfit(str call, const Descriptor* offer, const Descriptor* room):
+    kind = ShapeMismatchError if offer.dtype == room.dtype else TypeMismatchError
+    return kind(
+        f"{call}: the data is {descriptor_text(offer)}, but its place is {descriptor_text(room)}")
+
+
+cdef object rows_of(Buffer buffer, Py_ssize_t rows):
+    """The result of a buffer of which only the first rows were written."""
+    result = buffer.result()
+    if buffer.array.ndim == 0 or rows == buffer.array.shape[0]:
+        return result
+    if buffer.resident is not None:
+        return result[:rows] if host_arrays.device_libraries().can_be_sliced(result) else (
+            buffer.cut(slice(rows)).result())
+    if isinstance(result, cnp.ndarray) or buffer.part.descriptor.form == AS_TORCH:
+        return result[:rows]
+    if buffer.part.descriptor.form == AS_NUMPY:
+        return callers_memory(buffer)[:rows]
+    return memoryview(result)[:rows]
+
+
+cdef object fill(out, value, str call, bint exactly):
+    """Copy a payload or an ``Arrival`` into ``out``. If it does not fit, the error keeps it."""
+    if type(value) is not Arrival:
+        return fill_with(out, value, call, exactly)
+    cdef Arrival arrival = <Arrival>value
+    try:
+        result = fill_with(out, arrival.value, call, exactly)
+    except BaseException as error:
+        arrival.abort(error)
+        raise
+    release_part(arrival.part)
+    return result
+
+
+cdef object fill_with(out, value, str call, bint exactly):
+    try:
+        if not isinstance(out, (list, tuple, dict)) and not exactly:
+            if subclasses.assigns_itself(out):
+                return assign(out, value, call, "out", False)
+            target = as_output(out, "out")
+            return rows_of(target, copy_into(target, value, call, "out", False))
+        return fill_item(out, value, call, "out")
+    except (TypeMismatchError, ShapeMismatchError) as error:
+        error.payload = value
+        raise
+
+
+cdef object fill_item(out, value, str call, str name):
+    if isinstance(out, (list, tuple, dict)):
+        return fill_container(out, value, call, name)
+    if type(out) is not cnp.ndarray and subclasses.assigns_itself(out):
+        return assign(out, value, call, name, True)
+    if as_buffer(out) is None:
+        return value
+    cdef Buffer target = as_output(out, name)
+    copy_into(target, value, call, name, True)
+    return target.result()
+
+
+cdef object assign(out, value, str call, str name, bint exactly):
+    """Fill an array subclass by its own assignment, which may convert units."""
+    cdef Buffer target = as_buffer(np.asarray(out))
+    cdef Py_ssize_t rows = rows_filled(
+        target, parse_value(subclasses.plain_view(value)), value, call, name, exactly)
+    place = out if out.ndim == 0 or rows == len(out) else out[:rows]
+    place[...] = value if np.shape(value) == place.shape else np.reshape(value, place.shape)
+    return place
+
+
+cdef inline Buffer parse_value(value):
+    return as_buffer(np.asarray(value) if isinstance(value, np.generic) else value)
+
+
+cdef Py_ssize_t copy_into(Buffer target, value, str call, str name, bint exactly) except -1:
+    """Copy an array by the rules of ``fits``, and return how many rows that filled."""
+    cdef Buffer source = parse_value(value)
+    cdef Py_ssize_t rows = rows_filled(target, source, value, call, name, exactly)
+    if not copy_part(&target.part, &source.part):
+        raise device_error(call)
+    return rows
+
+
+cdef Py_ssize_t rows_filled(
+        Buffer target, Buffer source, value, str call, str name, bint exactly) except -1:
+    if source is None:
+        raise TypeMismatchError(
+            f"{call}: the data is a {type(value).__name__}, but {name} is an array")
+    if not same_type(target, source):
+        raise TypeMismatchError(
+            f"{call}: the data has dtype {type_name(source)}, but {name} has {type_name(target)}")
+    cdef bint flat = target.array.ndim == 1 and not (exactly and source.array.ndim)
+    cdef Py_ssize_t room = target.array.shape[0] if target.array.ndim else 1
+    cdef Py_ssize_t rows = len(source.array) if source.array.ndim and not flat else (
+        cnp.PyArray_SIZE(source.array))
+    if not (flat or same_shape(target, source, 1)) or rows > room or (exactly and rows < room):
+        raise ShapeMismatchError(
+            f"{call}: the data has shape {np.shape(source.array)}, "
+            f"but {name} has {np.shape(target.array)}")
+    return rows
+
+
+cdef object fill_container(out, value, str call, str name):
+    cdef bint keyed = isinstance(out, dict)
+    if not isinstance(value, dict if keyed else (list, tuple)):
+        raise TypeMismatchError(
+            f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
+    cdef bint is_plain = type(out) is dict or type(out) is list or type(out) is tuple
+    cdef bint is_one_value = not is_plain and (
+        containers.has_arithmetic(type(out)) and containers.has_arithmetic(type(value)))
+    if is_one_value and type(out).__name__ != type(value).__name__:
+        raise TypeMismatchError(
+            f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
+    whole = value
+    if not is_plain:
+        value = in_order_of_fields(out, value, call, name)
+    if out.keys() != value.keys() if keyed else len(out) != len(value):
+        what = f"keys {list(value)}, but {name} has {list(out)}" if keyed else (
+            f"{len(value)} items, but {name} has {len(out)}")
+        raise ShapeMismatchError(f"{call}: the data has {what}")
+    keys = list(out) if keyed else range(len(out))
+    items = [fill_item(out[key], value[key], call, f"{name}[{key!r}]") for key in keys]
+    changed = [(key, item) for key, item in zip(keys, items) if item is not out[key]]
+    if changed and isinstance(out, tuple):
+        out = containers.tuple_like(out, items)
+    else:
+        for key, item in changed:
+            out[key] = item
+    if is_one_value:
+        containers.take_attributes(out, whole)
+    return out
+
+
+cdef object in_order_of_fields(out, value, str call, str name):
+    """The items of one named tuple as another has them. Anything else goes by position."""
+    wanted, given = containers.field_names(type(out)), containers.field_names(type(value))
+    if wanted is None or given is None or wanted == given:
+        return value
+    if sorted(wanted) != sorted(given):
+        raise ShapeMismatchError(
+            f"{call}: the data has fields {list(given)}, but {name} has {list(wanted)}")
+    return [value[given.index(field)] for field in wanted]

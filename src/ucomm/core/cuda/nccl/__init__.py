@@ -1,0 +1,1 @@
+"""NCCL, loaded if it is installed."""

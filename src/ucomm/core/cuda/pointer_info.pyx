@@ -1,0 +1,232 @@
+"""Where a device array lives, as the driver tells it, and what work on it must be waited for."""
+
+cimport cython
+from cpython.ref cimport Py_DECREF
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free, malloc
+from posix.unistd cimport close, pipe, write
+
+from ucomm.core.buffers.buffer cimport Buffer
+from ucomm.core.buffers.stream_scope cimport Scope, current_scope, destination_on
+from ucomm.core.cuda.deferred_free cimport defer_free, free_deferred
+from ucomm.core.cuda.device_ops cimport drop_events, provide_work, wait_until_ready
+from ucomm.core.cuda.driver cimport (
+    Device, cuda, current_ordinal, device_at, is_capturing, new_event, require)
+from ucomm.core.datatype.view cimport MOST_EVENTS, Backend, DeviceAllocation, Part, Residence
+
+from ucomm.core.cuda import driver
+from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES
+
+
+cdef extern from "cuda/kernels.h":
+    enum:
+        UCOMM_MOST_SOURCES
+
+cdef enum:  # attributes of a pointer
+    MEMORY_TYPE = 2
+    BUFFER_ID = 7
+    IS_MANAGED = 8
+    DEVICE_ORDINAL = 9
+    IS_LEGACY_IPC_CAPABLE = 10
+    RANGE_START = 11
+    RANGE_SIZE = 12
+    MEMPOOL_HANDLE = 17
+
+cdef enum:  # memory types
+    UNKNOWN = 0
+    DEVICE = 2
+
+cdef Backend backend
+provide_work(&backend)
+backend.release = release
+
+
+cdef const Backend* device_backend() noexcept:
+    return &backend
+
+
+cdef void release(Residence* residence) noexcept nogil:
+    with gil:
+        Py_DECREF(<object>residence.owner)
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Resident:
+    """Owns the residence that the parts of one array, in one call, point to."""
+
+    def __dealloc__(self):
+        drop_events(&self.residence)
+        free(self.residence.pieces)
+        if self.is_stream_ordered and self.kept is not None:
+            defer_free(self.device, self.kept)
+
+    cdef int await_stream(self, Device device, size_t stream) except -1:
+        """Have the engine wait for what is queued on the stream so far."""
+        cdef Residence* residence = &self.residence
+        if residence.event_count and self.latest == (device, stream):  # which its event can cover
+            with device:
+                return require(cuda.record_event(
+                    residence.events[residence.event_count - 1], <void*>stream), "cuEventRecord")
+        if residence.event_count == MOST_EVENTS:
+            with nogil:
+                wait_until_ready(residence)
+        with device:
+            if is_capturing(<void*>stream):
+                raise BufferError(
+                    "this call cannot be captured in a CUDA graph; only the collectives of a "
+                    "ucomm.Comm can, on device arrays that the host need not read")
+            residence.events[residence.event_count] = new_event(<void*>stream)
+            residence.event_count += 1
+            self.latest = device, stream
+        return 0
+
+    cpdef record_events(self):
+        """Record the events that a scope has deferred."""
+        if self.defers:
+            self.defers = False
+            for stream in self.streams:
+                self.await_stream(self.device, stream)
+
+    cdef size_t own_stream(self) except 0:
+        """The stream on which a new array may be written at once."""
+        self.queued = [(self.device, self.streams[0])]
+        return self.streams[0]
+
+    def follow(self, Resident other):
+        """Also wait for the copies that ucomm has queued into another array."""
+        for device, stream in other.queued:
+            if not (self.defers and device is self.device and stream in self.streams):
+                self.await_stream(device, stream)
+
+    def clear(self, size_t address, size_t nbytes):
+        """Zero a stretch of a new array."""
+        if nbytes:
+            with self.device:
+                require(cuda.set_bytes(<void*>address, 0, nbytes, <void*>self.own_stream()),
+                        "cuMemsetD8Async")
+            self.follow(self)
+
+    def destination(self):
+        """The device and streams for results that go with this array."""
+        if self.landing is None:
+            self.landing = destination_on(self.device.gpu.ordinal)
+        return self.landing
+
+    @property
+    def ordinal(self):
+        return self.device.gpu.ordinal
+
+    def fold_kernel(self, int op, int dtype, int source_count):
+        """The kernel's handle; 0 where only the host can fold this."""
+        name = DTYPE_NAMES[dtype]
+        if "longdouble" in name or source_count > UCOMM_MOST_SOURCES:
+            return 0
+        return <size_t>self.device.kernel(f"fold_{OP_NAMES[op]}_{name}")
+
+
+cdef int describe_allocation(DeviceAllocation* allocation, const char* pointer) except -1:
+    cdef int[3] attributes = [BUFFER_ID, RANGE_START, RANGE_SIZE]
+    cdef void** values = [&allocation.identity, &allocation.start, &allocation.nbytes]
+    return require(cuda.describe_pointer(3, attributes, values, pointer), "cuPointerGetAttributes")
+
+
+cdef Resident new_resident(Device device):
+    cdef Resident resident = Resident.__new__(Resident)
+    resident.device = device
+    resident.queued = []
+    resident.residence.backend = &backend
+    resident.residence.owner = <void*>resident
+    resident.residence.device = device.gpu
+    return resident
+
+
+cdef int claimed_ordinal(exporter) except -1:
+    """For memory that has no device of its own."""
+    if hasattr(exporter, "__dlpack_device__"):
+        return exporter.__dlpack_device__()[1]
+    return current_ordinal()
+
+
+cdef Resident locate(exporter, char* low, char* high, tuple streams):
+    """Ask the driver about the memory from ``low`` to ``high``, which may be none."""
+    cdef int[8] attributes = [
+        MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, RANGE_START, RANGE_SIZE,
+        BUFFER_ID, MEMPOOL_HANDLE]
+    cdef unsigned kind = UNKNOWN
+    cdef unsigned managed = 0
+    cdef unsigned mappable = 0
+    cdef int ordinal = -1
+    cdef char* start = NULL
+    cdef size_t size = 0
+    cdef uint64_t identity = 0
+    cdef void* pool = NULL
+    cdef void** values = [&kind, &managed, &ordinal, &mappable, &start, &size, &identity, &pool]
+    driver.load()
+    if low < high:
+        require(cuda.describe_pointer(8, attributes, values, low), "cuPointerGetAttributes")
+    cdef bint ordinary = kind == DEVICE and not managed
+    if (managed or ordinary and mappable) and size and high > start + size:
+        raise BufferError(
+            f"this {type(exporter).__name__} reaches {high - start - size} bytes past the end of "
+            "its device allocation; check its shape and strides")
+    if kind == UNKNOWN and low < high and not is_mapped(low, high):
+        raise BufferError(
+            f"this {type(exporter).__name__} points to memory that the CUDA driver does not know; "
+            "has it been freed?")
+    cdef Resident resident = new_resident(
+        device_at(ordinal if ordinary else claimed_ordinal(exporter)))
+    resident.residence.shareable = ordinary and mappable
+    resident.residence.pageable = resident.residence.mixed = kind == UNKNOWN and low < high
+    resident.residence.allocation = DeviceAllocation(identity, start, size)
+    resident.streams = streams
+    if pool != NULL:
+        resident.is_stream_ordered = True
+        free_deferred()
+    resident.defers = True
+    cdef Scope scope = current_scope()
+    if scope is None:
+        resident.record_events()
+    elif scope.residents is None:
+        scope.residents = [resident]
+    else:
+        scope.residents.append(resident)
+    return resident
+
+
+cdef bint is_mapped(char* low, char* high) noexcept:
+    """Whether the processor can read both ends. The kernel finds that out without a fault."""
+    cdef int[2] ends
+    if pipe(ends) != 0:
+        return False
+    cdef bint readable = write(ends[1], low, 1) == 1 and write(ends[1], high - 1, 1) == 1
+    close(ends[0])
+    close(ends[1])
+    return readable
+
+
+cdef Resident join(list buffers, int64_t* nbytes):
+    """The residence of these buffers' bytes, one after another. One at least is on a device."""
+    cdef Buffer buffer
+    cdef list residents = [buffer.resident for buffer in buffers if buffer.resident is not None]
+    cdef Resident resident = new_resident((<Resident>residents[0]).device)
+    cdef Residence* residence = &resident.residence
+    cdef Py_ssize_t count = len(buffers)
+    resident.kept = buffers
+    residence.pieces = <Part*>malloc(count * (sizeof(Part) + sizeof(int64_t)))
+    if residence.pieces == NULL:
+        raise MemoryError()
+    residence.ends = <int64_t*>(residence.pieces + count)
+    nbytes[0] = 0
+    for buffer in buffers:
+        nbytes[0] += buffer.part.descriptor.nbytes
+        residence.pieces[residence.piece_count] = buffer.part
+        residence.ends[residence.piece_count] = nbytes[0]
+        residence.piece_count += 1
+        if buffer.resident is None:
+            residence.mixed |= buffer.part.layout != NULL
+        else:
+            resident.queued += (<Resident>buffer.resident).queued
+            residence.mixed |= (
+                buffer.part.residence.mixed or buffer.part.residence.device != residence.device)
+    return resident

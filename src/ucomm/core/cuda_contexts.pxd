@@ -1,5 +1,0 @@
-cdef extern from "cuda_contexts.h" nogil:
-    ctypedef struct HiddenContexts:
-        pass
-    void hide_cuda_contexts(HiddenContexts* hidden)
-    void restore_cuda_contexts(HiddenContexts* hidden)

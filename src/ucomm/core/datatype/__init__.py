@@ -1,0 +1,1 @@
+"""Describes typed memory, and packs and reduces it."""

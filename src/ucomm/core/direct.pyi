@@ -1,6 +1,0 @@
-from typing import final
-
-from ucomm.core.request import Request
-
-@final
-class GuardTaken(Request): ...

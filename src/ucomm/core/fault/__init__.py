@@ -1,0 +1,1 @@
+"""Detects that a peer or the store has failed, and shuts an engine down."""

@@ -1,0 +1,240 @@
+"""The end of an engine: on request, at the process's exit, and in a forked child.
+
+Leaving happens in a C exit handler, after Python has finished, because only there is the exit
+status known: a rank that succeeded waits until its messages have arrived, and one that failed
+must not wait at all.
+"""
+
+from libc.errno cimport EINTR, errno
+from libc.stdio cimport fflush
+from libc.stdlib cimport free, malloc
+from posix.unistd cimport _exit
+from posix.wait cimport WEXITSTATUS, WIFEXITED, WNOHANG, WTERMSIG, waitpid
+
+from ucomm.core.fault.peer_monitor cimport announce_parting, cut_lifelines, disown_lifelines
+from ucomm.core.fault.store_events cimport cut_store_line, disown_store_line
+from ucomm.core.p2p.connection cimport announce_abort, begin_leaving, has_left
+from ucomm.core.p2p.device_pipeline cimport Errand, abandon_delegations, refuse_unwanted_streams
+from ucomm.core.p2p.discard cimport remove_records
+from ucomm.core.p2p.progress cimport Wait, drive, wait
+from ucomm.core.sys.list cimport detach, is_empty, make_empty
+from ucomm.core.sys.system cimport now
+from ucomm.core.transport.endpoint cimport disconnect
+from ucomm.core.transport.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
+from ucomm.core.transport.mem_handles cimport release_handles
+from ucomm.core.transport.quiesce cimport disown_echoes, stop_echoes
+from ucomm.core.ucx cimport ucp
+
+
+cdef extern from "<stdlib.h>" nogil:
+    int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
+
+cdef struct Child:  # the launcher of a spawned job
+    Child* older
+    int pid
+    bint counts  # its failure is this process's
+
+cdef Engine* newest = NULL
+cdef Child* children = NULL
+cdef int childrens_status = 0
+
+
+cdef void register_engine(Engine* engine) noexcept:
+    """Engines are never freed, so that the exit handler can walk them without a lock."""
+    global newest
+    if newest == NULL:
+        on_exit(at_exit, NULL)
+        pthread_atfork(NULL, NULL, in_forked_child)
+    engine.older = newest
+    newest = engine
+
+
+cdef void in_forked_child() noexcept nogil:
+    global children, childrens_status
+    cdef Engine* engine = newest
+    children, childrens_status = NULL, 0
+    while engine != NULL:
+        # The shared memory and sockets behind these are still the parent's.
+        engine.worker = NULL
+        engine.inherited = engine.leaving = engine.helper_stopping = True
+        engine.locked = engine.contenders = 0
+        disown_echoes(engine)
+        disown_lifelines(engine)
+        disown_store_line(engine)
+        engine = engine.older
+
+
+cdef void destroy(Engine* engine) noexcept nogil:
+    cdef Mapping* mapping
+    cdef int slot
+    while not is_empty(&engine.mappings):
+        mapping = <Mapping*>engine.mappings.next
+        mapping.release(mapping)
+    # The farewells go first, or a peer that is just connecting would take this for a failure.
+    cut_lifelines(engine)
+    cut_store_line(engine)
+    if engine.worker != NULL:
+        for slot in range(engine.peer_count):
+            disconnect(engine.peers[slot])
+        while engine.closing:
+            ucp.ucp_worker_progress(engine.worker)
+        ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
+        ucp.ucp_worker_destroy(engine.worker)
+        engine.worker = NULL
+    remove_records(engine)
+    release_handles(engine)
+    stop_echoes(engine)
+    if engine.strided:
+        ucp.ucp_dt_destroy(engine.strided)
+    if engine.context != NULL:
+        ucp.ucp_cleanup(engine.context)
+
+
+cdef void abandon_peers(Engine* engine) noexcept nogil:
+    """Without the store, nothing would say that a peer's host is gone."""
+    cdef int slot
+    engine.giving_up = True
+    for slot in range(engine.peer_count):
+        disconnect(engine.peers[slot])
+
+
+cdef void begin_parting(Engine* engine) noexcept nogil:
+    if not engine.parting:
+        engine.parting = True
+        engine.parting_since = now()
+
+
+cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
+    """Take the next step of leaving, or wait a while to. Returns whether the engine is gone."""
+    drive(engine)  # to hear the greetings of peers that wait for us
+    lock(engine)
+    cdef Wait state = Wait(&engine.events, engine.events, now() + patience, 0, False)
+    while not is_empty(&engine.finished):
+        detach(engine.finished.next)  # the process is ending, and nobody will collect them
+    begin_parting(engine)
+    if engine.worker != NULL:
+        abandon_delegations(engine)
+        refuse_unwanted_streams(engine)
+    if engine.worker != NULL and engine.store_lost and (
+            now() - engine.parting_since > engine.failure_seconds):
+        abandon_peers(engine)
+    if engine.worker != NULL and (is_empty(&engine.activities) or engine.giving_up):
+        if not engine.leaving:
+            begin_leaving(engine)
+            announce_parting(engine)
+        if has_left(engine):
+            destroy(engine)
+    cdef bint gone = engine.worker == NULL
+    unlock_after_change(engine)
+    if not gone:
+        wait(engine, &state)
+    return gone
+
+
+cdef void leave(Engine* engine) noexcept nogil:
+    cdef Errand* errand = <Errand*>engine.handoffs
+    lock(engine)
+    begin_parting(engine)  # so no more streams are delegated
+    cdef bint has_delegates = engine.worker != NULL and errand.claimed
+    unlock_after_change(engine)
+    if has_delegates:
+        with gil:
+            (<object>errand.owner).await_delegates()
+    while not try_leaving(engine, 1):
+        pass
+
+
+cdef void abort(Engine* engine) noexcept nogil:
+    lock(engine)
+    if engine.worker != NULL:
+        announce_abort(engine)
+    unlock(engine)
+    drive(engine)
+
+
+cdef void stop_using_ucx(Engine* engine) noexcept nogil:
+    """Make the engine look destroyed to the threads that outlive UCX's destructors.
+
+    Destroying it would wait for peers, which a failed rank must not.
+    """
+    cdef size_t index
+    cdef int slot
+    lock(engine)
+    if engine.worker != NULL:
+        engine.worker = NULL
+        engine.leaving = engine.helper_stopping = True
+        for slot in range(engine.peer_count):
+            engine.peers[slot].endpoint = NULL
+            engine.peers[slot].broken = True
+        for index in range(engine.unexpected.width):  # receiving one might call UCX
+            make_empty(&engine.unexpected.buckets[index])
+        engine.unexpected.count = 0
+    unlock(engine)
+
+
+cdef void at_exit(int status, void* _argument) noexcept nogil:
+    end_all(status)
+    cdef Engine* engine = newest
+    while engine != NULL:
+        stop_using_ucx(engine)
+        engine = engine.older
+
+
+cdef void end_all(int status) noexcept nogil:
+    cdef Engine* engine
+    cdef int staying = 2
+    cdef double patience
+    while staying:
+        patience = 1 if staying == 1 else 1e-3  # ranks in one process wait for each other
+        staying = 0
+        engine = newest
+        while engine != NULL:
+            if engine.worker != NULL:
+                if status & 0xff:
+                    abort(engine)
+                else:
+                    staying += not try_leaving(engine, patience)
+            engine = engine.older
+    if not status & 0xff:
+        reap_children(0)
+        if childrens_status:
+            fflush(NULL)
+            _exit(childrens_status)
+
+
+cdef void reap_children(int options) noexcept nogil:
+    global childrens_status
+    cdef Child** place = &children
+    cdef Child* child
+    cdef int status, ended
+    while place[0] != NULL:
+        child = place[0]
+        ended = waitpid(child.pid, &status, options)
+        if ended == 0:
+            place = &child.older
+        elif ended > 0 or errno != EINTR:
+            if ended > 0 and child.counts and not childrens_status:
+                childrens_status = (
+                    WEXITSTATUS(status) if WIFEXITED(status) else 128 + WTERMSIG(status))
+            place[0] = child.older
+            free(child)
+
+
+def await_at_exit(int pid, bint counts):
+    """A successful exit waits for this child; and if it ``counts``, takes its status."""
+    global children
+    cdef Child* child = <Child*>malloc(sizeof(Child))
+    if child == NULL:
+        raise MemoryError()
+    child[0] = Child(children, pid, counts)
+    children = child
+    reap_children(WNOHANG)
+
+
+def end_engines(int status):
+    """Do now what the exit handler would do for this exit status."""
+    with nogil:
+        end_all(status)

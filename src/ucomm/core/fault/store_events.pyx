@@ -1,0 +1,94 @@
+"""A rank's end of the connection on which the store tells it of the job's fate.
+
+The kernel keeps the connection alive and a native thread reads it, so neither needs the GIL.
+``bootstrap/store/protocol.py`` describes what travels on it.
+"""
+
+from libc.stdint cimport int32_t
+from posix.unistd cimport _exit, close
+
+from ucomm.core.fault.peer_monitor cimport mark_gone
+from ucomm.core.sys.sockets cimport (
+    MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR, recv, send, shutdown)
+from ucomm.core.sys.system cimport POLLIN, eventfd_write, pollfd, ppoll, timespec
+from ucomm.core.sys.threads cimport start_native_thread
+from ucomm.core.transport.engine cimport (
+    PEER_FAILED, PEER_LEFT, Engine, lock, unlock, unlock_after_change)
+
+
+cdef extern from "<stdio.h>" nogil:
+    int dprintf(int fd, const char* text, ...)
+
+cdef enum:
+    LEFT = 1
+    FAILED
+    ABORTED
+    DUMP
+    GIVE_UP
+
+cdef struct Bulletin:
+    int32_t kind
+    int32_t rank
+    int32_t value
+
+cdef const char* FAREWELL = b"\0\0\0\1\x0a"
+
+
+cdef void hold_store_line(Engine* engine, int line) noexcept nogil:
+    engine.store_line = line
+    start_native_thread(read_bulletins, engine)
+
+
+cdef void ask_for_dump(Engine* engine, int rank) noexcept nogil:
+    cdef pollfd line = pollfd(engine.store_line, POLLIN, 0)
+    cdef timespec patience = timespec(1, 0)
+    lock(engine)
+    engine.dump_wanted = True
+    if engine.worker != NULL:
+        eventfd_write(engine.watcher_fd, 1)
+    unlock(engine)
+    if engine.parting:
+        dprintf(2, "ucomm: rank %d has finished, and waits for its last transfers\n", rank)
+    elif ppoll(&line, 1, &patience, NULL) == 0 and engine.dump_wanted:
+        dprintf(2, "ucomm: rank %d is in a call that holds the GIL; its stack will follow\n", rank)
+
+
+cdef void obey(Engine* engine, const Bulletin* bulletin) noexcept nogil:
+    if bulletin.kind == ABORTED:
+        dprintf(2, "ucomm: ending, because rank %d has aborted the job\n", bulletin.rank)
+        _exit(bulletin.value)
+    elif bulletin.kind == DUMP:
+        ask_for_dump(engine, bulletin.rank)
+    elif bulletin.kind == GIVE_UP:
+        dprintf(2, "ucomm: rank %d has finished, and gives up a collective that it never waited "
+                "for: the others cannot join it\n", bulletin.rank)
+        engine.giving_up = True
+    elif 0 <= bulletin.rank < engine.peer_count:
+        mark_gone(engine, bulletin.rank, PEER_LEFT if bulletin.kind == LEFT else PEER_FAILED)
+
+
+cdef void* read_bulletins(void* argument) noexcept nogil:
+    cdef Engine* engine = <Engine*>argument
+    cdef Bulletin bulletin
+    while recv(engine.store_line, &bulletin, sizeof(bulletin), MSG_WAITALL) == sizeof(bulletin):
+        obey(engine, &bulletin)
+    lock(engine)
+    close(engine.store_line)
+    engine.store_line = -1
+    engine.store_lost = True
+    unlock_after_change(engine)
+    return NULL
+
+
+cdef void cut_store_line(Engine* engine) noexcept nogil:
+    """Tell the store that this rank has left in good order, and let the thread end."""
+    if engine.store_line >= 0:
+        send(engine.store_line, FAREWELL, 5, MSG_NOSIGNAL | MSG_DONTWAIT)
+        shutdown(engine.store_line, SHUT_RDWR)
+
+
+cdef void disown_store_line(Engine* engine) noexcept nogil:
+    """In a forked child; or the parent would seem to live as long as the child does."""
+    if engine.store_line >= 0:
+        close(engine.store_line)
+        engine.store_line = -1

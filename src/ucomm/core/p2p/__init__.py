@@ -1,0 +1,1 @@
+"""Point-to-point messages: matching, the eager and rendezvous protocols, and the progress loop."""

@@ -1,0 +1,151 @@
+"""How peers greet each other, return credit and part. Callers hold the engine's lock.
+
+A rank leaves without a job-wide barrier. It tells each connected peer LEAVING, which ends that
+peer's receives from it. Each side says CLOSED once it has nothing in flight with the other. When
+the rank has heard CLOSED from all, everything it sent has arrived, and it may go.
+"""
+
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
+
+from ucomm.core.p2p.matching cimport (
+    discard_unexpected, drop_closed, drop_half_received, end_receives)
+from ucomm.core.sys.list cimport Entry, Key, detach, find_entry, is_empty
+from ucomm.core.transport.endpoint cimport (
+    connect, disconnect, mark_absent, mark_broken, post_control, reject, sender_of, set_handler)
+from ucomm.core.transport.engine cimport (
+    CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, add_chore, note_event)
+from ucomm.core.transport.protocol cimport (
+    ABORTING, CLOSED, CONTROL, CREDIT, DISCARDING, EAGER_CREDIT, GREETING, LEAVING, MAX_HEADER,
+    NOTICE, PREFACE, Control, checksum)
+from ucomm.core.ucx cimport ucp
+
+
+cdef void pass_on_notice(
+        Peer* sender, Control* control, const char* data, size_t length) noexcept nogil:
+    cdef Key key = Key(control.value, 0, 0)
+    cdef Entry* entry = find_entry(&sender.engine.listeners, &key, NULL)
+    if entry != NULL:
+        (<Listener*>entry).notify(entry.owner, sender, data, length)
+
+
+cdef void keep_preface(Peer* peer, const void* header, size_t length) noexcept nogil:
+    if not sizeof(peer.slot) <= length <= MAX_HEADER or sender_of(
+            peer.engine, header, length) != peer:
+        reject(peer)
+        return
+    if peer.preface == NULL:
+        peer.preface = <char*>malloc(MAX_HEADER)
+    if peer.preface == NULL:
+        mark_broken(peer, NO_MEMORY)
+    else:
+        memcpy(peer.preface, header, length)
+        peer.preface_length = length
+
+
+cdef ucp.ucs_status_t on_control(
+        void* argument, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    cdef Engine* engine = <Engine*>argument
+    cdef Control control
+    cdef Peer* peer = sender_of(engine, header, header_length)
+    if peer == NULL:
+        return ucp.UCS_OK
+    if header_length != sizeof(control) or param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:
+        reject(peer)
+        return ucp.UCS_OK
+    memcpy(&control, header, sizeof(control))
+    if control.kind == GREETING and length and control.value == checksum(data, length):
+        if peer.endpoint == NULL and peer.address == NULL:
+            peer.address = malloc(length)
+            if peer.address != NULL:
+                memcpy(peer.address, data, length)
+        peer.has_connected = True
+        if peer.suspicion != PENDING:
+            mark_broken(peer, peer.suspicion)
+        add_chore(peer)
+    elif control.kind == CREDIT and 0 <= control.value <= EAGER_CREDIT - peer.credit:
+        peer.credit += control.value
+    elif control.kind == NOTICE:
+        peer.heard += 1
+        pass_on_notice(peer, &control, <const char*>data, length)
+    elif control.kind == PREFACE:
+        keep_preface(peer, data, length)
+    elif control.kind == DISCARDING:
+        peer.discarded = True
+    elif control.kind == ABORTING:
+        mark_broken(peer, PEER_FAILED)
+    elif control.kind == LEAVING or control.kind == CLOSED:
+        peer.closed |= control.kind == CLOSED
+        mark_absent(peer, PEER_LEFT)
+    else:
+        reject(peer)
+    return ucp.UCS_OK
+
+
+cdef int install_control_handler(Engine* engine) except -1:
+    return set_handler(engine, CONTROL, on_control)
+
+
+cdef void tend(Engine* engine, Peer* peer) noexcept nogil:
+    if peer.address != NULL:
+        connect(peer, peer.address)
+        free(peer.address)
+        peer.address = NULL
+    if peer.owed >= EAGER_CREDIT // 4:
+        post_control(peer, CREDIT, peer.owed, NULL, 0)
+        peer.owed = 0
+    if peer.broken:
+        disconnect(peer)
+        drop_half_received(peer)
+    if peer.absence != PENDING and not peer.absence_handled:
+        peer.absence_handled = True
+        engine.absences += 1
+        end_receives(engine, peer, peer.absence)
+    if peer.endpoint == NULL:
+        return
+    if engine.leaving and not peer.told_leaving:
+        peer.told_leaving = True
+        post_control(peer, LEAVING, 0, NULL, 0)
+    if (engine.leaving or peer.closed) and peer.in_flight == 0 and not peer.told_closed:
+        post_control(peer, CLOSED, 0, NULL, 0)
+        peer.told_closed = True
+
+
+cdef void tend_peers(Engine* engine) noexcept nogil:
+    cdef Peer* peer
+    while not is_empty(&engine.chores):
+        peer = <Peer*>engine.chores.next
+        detach(&peer.chore)
+        tend(engine, peer)
+    if engine.keeps_unwanted:
+        drop_closed(engine)
+    note_event(engine)
+
+
+cdef void begin_leaving(Engine* engine) noexcept nogil:
+    cdef int slot
+    engine.leaving = True
+    end_receives(engine, NULL, CANCELLED)
+    discard_unexpected(engine)
+    for slot in range(engine.peer_count):
+        add_chore(engine.peers[slot])
+
+
+cdef bint has_left(Engine* engine) noexcept nogil:
+    cdef Peer* peer
+    cdef int slot
+    if engine.unexpected.count:
+        discard_unexpected(engine)
+    for slot in range(engine.peer_count):
+        peer = engine.peers[slot]
+        if peer.endpoint != NULL and not (peer.closed and peer.told_closed and not peer.in_flight):
+            return False
+    return is_empty(&engine.chores)
+
+
+cdef void announce_abort(Engine* engine) noexcept nogil:
+    """Spare the peers the wait for UCX to notice. Nothing is waited for, so it may not arrive."""
+    cdef int slot
+    for slot in range(engine.peer_count):
+        post_control(engine.peers[slot], ABORTING, 0, NULL, 0)

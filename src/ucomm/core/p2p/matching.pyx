@@ -1,0 +1,685 @@
+"""Sending, matching and receiving. Callers hold the engine's lock.
+
+Messages match on context, source and tag, in the order sent. Small data travels with its
+envelope, in fragments that UCX never splits, so that envelopes cannot overtake each other. Large
+data, and any data once the sender's credit is used up, stays with the sender until it is matched.
+Any number of sends may wait so.
+Device data follows its envelope in a stream; see ``streams``.
+"""
+
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcmp, memcpy
+
+from ucomm.core.datatype.view cimport (
+    AS_OBJECT, DESCRIPTOR_HEAD, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, TAKES_BYTES, Descriptor,
+    copy_descriptor, copy_part, descriptor_size, download_part, fits, has_device_data, make_room,
+    read_part, write_part)
+from ucomm.core.p2p.discard cimport add_record, is_freed, remove_record, set_freed
+from ucomm.core.sys.list cimport (
+    Entry, Key, add_entry, find_entry, remove_entry, resize, visit_entries)
+from ucomm.core.transport.endpoint cimport (
+    fetch, finish_post, mark_broken, post, post_control, reject, sender_of, set_handler)
+from ucomm.core.transport.engine cimport (
+    DEVICE_FAILED, DISAGREED, DONE, GARBLED, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer,
+    add_chore, complete, note_event)
+from ucomm.core.transport.protocol cimport (
+    ANY_VALUE, CHUNKS, CREDIT, DISCARDING, DROPPED, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE,
+    FEW_WAITING_SENDS, FRAGMENT, MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, TWIN_BIT,
+    Envelope, Origin, StreamNotice, stream_context)
+from ucomm.core.ucx cimport ucp
+
+cdef enum:
+    PATTERNS = 4  # of receive that can match a message: each wildcard or not
+
+cdef uint64_t ROLL_CALLS = 1ULL << 39  # the context that the teams of ``consensus`` take turns in
+cdef int64_t MAX_BYTES = 1 << 62  # so that sums of lengths cannot overflow
+
+
+cdef inline Key pattern(const Key* key, int index) noexcept nogil:
+    return Key(
+        key.context,
+        <int64_t>ANY_VALUE if index & 1 else key.tag,
+        <int64_t>ANY_VALUE if index & 2 else key.source)
+
+
+cdef inline int pattern_count(const Key* key) noexcept nogil:
+    return 1 if key.context & 1 else PATTERNS  # collectives use no wildcards
+
+
+cdef inline bint has_wildcard(const Key* key) noexcept nogil:
+    return key.tag == ANY_VALUE or key.source == ANY_VALUE
+
+
+cdef inline bint brings_data(const Message* message) noexcept nogil:
+    return message.rendezvous == NULL and not message.stream
+
+
+cdef inline bint same_label(const Transfer* receive, const Message* message) noexcept nogil:
+    return receive.label_length == message.label_length and (
+        message.label_length == 0
+        or memcmp(receive.label, message.label, message.label_length) == 0)
+
+
+cdef inline bint key_matches(const Transfer* receive, const Message* message) noexcept nogil:
+    """Two string keys may share a hash, so their text decides."""
+    return receive.entry.key.tag >= ANY_VALUE or same_label(receive, message)
+
+
+# Posted receives
+
+cdef inline void unpost(Engine* engine, Transfer* receive) noexcept nogil:
+    remove_entry(&engine.receives, &receive.entry)
+    engine.wildcard_receives -= has_wildcard(&receive.entry.key)
+
+
+cdef inline Transfer* find_receive(Engine* engine, const Message* message) noexcept nogil:
+    cdef Transfer* oldest = NULL
+    cdef Entry* entry
+    cdef Key key
+    cdef int index
+    for index in range(pattern_count(&message.key) if engine.wildcard_receives else 1):
+        key = pattern(&message.key, index)
+        entry = find_entry(&engine.receives, &key, NULL)
+        while entry != NULL and not key_matches(<Transfer*>entry.owner, message):
+            entry = find_entry(&engine.receives, &key, entry)
+        if entry != NULL and (oldest == NULL or (<Transfer*>entry.owner).order < oldest.order):
+            oldest = <Transfer*>entry.owner
+    return oldest
+
+
+cdef inline bint keep_label(Transfer* receive, const Message* message) noexcept nogil:
+    """Keep the string key that a wildcard has matched. False when memory has run out."""
+    if receive.entry.key.tag == ANY_VALUE and message.key.tag < ANY_VALUE:
+        receive.matched_label = <char*>malloc(message.label_length + 1)
+        if receive.matched_label == NULL:
+            return False
+        memcpy(receive.matched_label, message.label, message.label_length)
+        receive.label = receive.matched_label
+        receive.label_length = message.label_length
+    return True
+
+
+cdef inline bint accept(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
+    """Make the receive ready for the message's data, or end it with the reason why not."""
+    cdef int64_t refusal = PENDING
+    receive.rank = message.rank
+    if receive.collective:
+        if not same_label(receive, message):
+            refusal = DISAGREED
+        elif (message.key.context == CHUNKS
+              and message.descriptor.nbytes > receive.part.descriptor.nbytes):
+            refusal = GARBLED  # or a chunk could claim any amount of memory
+    elif receive.only_at_once:
+        if (not brings_data(message) or not fits(receive.part, &message.descriptor)
+                or message.descriptor.nbytes > message.arrived):
+            refusal = MISFIT
+    elif not keep_label(receive, message):
+        refusal = NO_MEMORY
+    elif not (fits(receive.part, &message.descriptor) or receive.part.takes == TAKES_ANYTHING
+              or receive.part.takes == TAKES_BYTES or message.descriptor.form == AS_OBJECT):
+        copy_descriptor(&receive.part.descriptor, &message.descriptor)
+        refusal = MISFIT
+    if refusal == PENDING and not (message.stream or make_room(receive.part, &message.descriptor)):
+        refusal = NO_MEMORY
+    receive.peer = message.peer
+    receive.entry.key.tag = message.key.tag
+    if refusal != PENDING:
+        complete(engine, &receive.operation, refusal)
+    return refusal == PENDING
+
+
+cdef inline Transfer* claim_receive(Engine* engine, const Message* message) noexcept nogil:
+    cdef Transfer* receive
+    while True:
+        receive = find_receive(engine, message)
+        if receive == NULL:
+            return NULL
+        unpost(engine, receive)
+        if accept(engine, receive, message):
+            return receive
+
+
+cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil:
+    """End a receive that nothing has matched yet, and say whether it was one."""
+    if transfer.entry.link.next == NULL:
+        return False
+    unpost(engine, transfer)
+    complete(engine, &transfer.operation, outcome)
+    return True
+
+
+cdef struct Ending:
+    Engine* engine
+    Peer* peer
+    int64_t outcome
+
+
+cdef void end_receive(Entry* entry, void* argument) noexcept nogil:
+    cdef Ending* ending = <Ending*>argument
+    if ending.peer == NULL or (<Transfer*>entry.owner).peer == ending.peer:
+        withdraw_receive(ending.engine, <Transfer*>entry.owner, ending.outcome)
+
+
+cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil:
+    """End the unmatched receives from one peer, or with NULL all of them."""
+    cdef Ending ending = Ending(engine, peer, outcome)
+    visit_entries(&engine.receives, end_receive, &ending)
+
+
+# Unexpected messages
+
+cdef Message* keep_message(Engine* engine, const Message* message) noexcept nogil:
+    """Queue a copy of the message, with room for its data."""
+    cdef int index
+    cdef int entries = pattern_count(&message.key)
+    cdef int64_t nbytes = message.descriptor.nbytes if brings_data(message) else 0
+    cdef Message* kept = <Message*>malloc(
+        sizeof(Message) + entries * sizeof(Entry) + nbytes + message.label_length)
+    if kept == NULL:
+        return NULL
+    kept[0] = message[0]
+    kept.sender = NULL
+    kept.entries = <Entry*>(kept + 1)
+    kept.data = <char*>(kept.entries + entries)
+    kept.label = kept.data + nbytes
+    if message.label_length:
+        memcpy(kept.data + nbytes, message.label, message.label_length)
+    for index in range(entries):
+        kept.entries[index].key = pattern(&message.key, index)
+        kept.entries[index].owner = kept
+        add_entry(&engine.unexpected, &kept.entries[index])
+    note_event(engine)
+    return kept
+
+
+cdef void forget_message(Engine* engine, Message* message) noexcept nogil:
+    cdef int index
+    for index in range(pattern_count(&message.key)):
+        remove_entry(&engine.unexpected, &message.entries[index])
+    if message.peer.filling_message == message:
+        message.peer.filling_message = NULL
+    if message.sender != NULL:
+        complete(engine, &message.sender.operation, DONE)
+    free(message)
+
+
+cdef void move_message(Engine* engine, Message* message, uint64_t context) noexcept nogil:
+    """From now on, only a receive in this other point-to-point context matches it."""
+    cdef int index
+    message.key.context = context
+    for index in range(PATTERNS):
+        remove_entry(&engine.unexpected, &message.entries[index])
+        message.entries[index].key.context = context
+        add_entry(&engine.unexpected, &message.entries[index])
+
+
+cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
+    cdef Entry* entry = find_entry(&engine.unexpected, &receive.entry.key, NULL)
+    while entry != NULL and not key_matches(receive, <Message*>entry.owner):
+        entry = find_entry(&engine.unexpected, &receive.entry.key, entry)
+    return NULL if entry == NULL else <Message*>entry.owner
+
+
+cdef inline void return_credit(const Message* message) noexcept nogil:
+    cdef Peer* peer = message.peer
+    peer.owed += credit_used(message.descriptor.nbytes)
+    if peer.owed < EAGER_CREDIT // 4:
+        return
+    if peer.endpoint == NULL:
+        add_chore(peer)
+    else:  # at once, since a receive that finds its message makes no progress afterwards
+        post_control(peer, CREDIT, peer.owed, NULL, 0)
+        peer.owed = 0
+
+
+cdef void refuse_stream(const Message* message, int kind) noexcept nogil:
+    cdef StreamNotice notice = StreamNotice(kind, 0)
+    post_control(
+        message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream, True),
+        &notice, sizeof(notice))
+
+
+cdef void discard(Engine* engine, const Message* message) noexcept nogil:
+    if message.rendezvous != NULL:
+        post_control(message.peer, DISCARDING, 0, NULL, 0)
+        ucp.ucp_am_data_release(engine.worker, message.rendezvous)
+    elif message.stream:
+        refuse_stream(message, NEVER_RECEIVED)
+
+
+cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
+    """Take a queued message unread. Unlike after `discard`, the peer's other sends go on."""
+    if message.rendezvous != NULL:
+        message.peer.told += 1
+        ucp.ucp_am_data_release(engine.worker, message.rendezvous)
+    elif message.stream:
+        refuse_stream(message, DROPPED)
+    else:
+        return_credit(message)
+    forget_message(engine, message)
+
+
+cdef void discard_unexpected(Engine* engine) noexcept nogil:
+    cdef size_t index
+    cdef Message* message
+    for index in range(engine.unexpected.width):
+        while engine.unexpected.buckets[index].next != &engine.unexpected.buckets[index]:
+            message = <Message*>(<Entry*>engine.unexpected.buckets[index].next).owner
+            discard(engine, message)
+            forget_message(engine, message)
+
+
+cdef void drop_half_received(Peer* peer) noexcept nogil:
+    """The rest of the peer's latest message will never come."""
+    if peer.filling_transfer != NULL:
+        complete(peer.engine, &(<Transfer*>peer.filling_transfer).operation, peer.absence)
+        peer.filling_transfer = NULL
+    if peer.filling_message != NULL:
+        forget_message(peer.engine, <Message*>peer.filling_message)
+
+
+# Freed communicators
+
+cdef inline bint has_listener(Engine* engine, uint64_t context) noexcept nogil:
+    cdef Key key = Key(context & ~<uint64_t>1, 0, 0)
+    return find_entry(&engine.listeners, &key, NULL) != NULL
+
+
+cdef inline bint is_closed(Engine* engine, uint64_t context) noexcept nogil:
+    """A twin is made when first needed, so it is closed only once its communicator is freed."""
+    return is_freed(engine, context & ~TWIN_BIT) and not (
+        context & TWIN_BIT and has_listener(engine, context))
+
+
+cdef void drop_pushed_chunk(Engine* engine, const Message* message) noexcept nogil:
+    """The data of a small device message comes whether or not its envelope is matched."""
+    cdef Key key = Key(CHUNKS, message.stream, message.peer.slot)
+    cdef Entry* entry
+    if message.stream and is_pushed(message.descriptor.nbytes, message.from_device):
+        entry = find_entry(&engine.unexpected, &key, NULL)
+        if entry == NULL:
+            add_record(engine, key, sizeof(Entry))
+        else:
+            drop_message(engine, <Message*>entry.owner)
+
+
+cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcept nogil:
+    """Take a message unread if nothing can ever receive it, and say whether that was so."""
+    cdef Entry* record
+    if message.key.context == CHUNKS:
+        record = find_entry(&engine.listeners, &message.key, NULL) if message.key.tag else NULL
+        if record == NULL:
+            return False
+        remove_record(record, engine)
+    elif not is_closed(engine, message.key.context):
+        return False
+    if message.rendezvous != NULL:
+        message.peer.told += 1  # UCX acknowledges it when the handler returns
+    elif message.stream and message.peer.endpoint == NULL and not message.peer.broken:
+        engine.keeps_unwanted = True
+        return False
+    elif message.stream:
+        drop_pushed_chunk(engine, message)
+        refuse_stream(message, DROPPED)
+    else:
+        return_credit(message)
+    return True
+
+
+cdef struct Collecting:
+    uint64_t context
+    Message* found  # linked through `sender`, which no collective's message has
+
+
+cdef void collect_message(Entry* entry, void* argument) noexcept nogil:
+    cdef Collecting* collecting = <Collecting*>argument
+    if entry.key.context == collecting.context:
+        (<Message*>entry.owner).sender = <Transfer*>collecting.found
+        collecting.found = <Message*>entry.owner
+
+
+cdef void drop_queued(Engine* engine, uint64_t context) noexcept nogil:
+    """Drop a communicator's unexpected messages, and those of its collectives."""
+    cdef Key anything = Key(context, ANY_VALUE, ANY_VALUE)
+    cdef Entry* entry = find_entry(&engine.unexpected, &anything, NULL)
+    cdef Collecting collecting = Collecting(context | 1, NULL)
+    cdef size_t width = engine.unexpected.width
+    cdef Message* message
+    while entry != NULL:
+        drop_pushed_chunk(engine, <Message*>entry.owner)
+        drop_message(engine, <Message*>entry.owner)
+        entry = find_entry(&engine.unexpected, &anything, NULL)
+    while width > 16 * (engine.unexpected.count + 1):
+        width //= 4
+    if width < engine.unexpected.width:
+        resize(&engine.unexpected, width)  # or an earlier flood would slow every search
+    visit_entries(&engine.unexpected, collect_message, &collecting)
+    while collecting.found != NULL:
+        message = collecting.found
+        collecting.found, message.sender = <Message*>message.sender, NULL
+        drop_pushed_chunk(engine, message)
+        drop_message(engine, message)
+
+
+cdef void find_closed(Entry* entry, void* found) noexcept nogil:
+    cdef uint64_t context = entry.key.context
+    if context != CHUNKS and is_closed((<Message*>entry.owner).peer.engine, context):
+        (<uint64_t*>found)[0] = context & ~<uint64_t>1
+
+
+cdef void drop_closed(Engine* engine) noexcept nogil:
+    """Drop the messages that were kept only because their sender could not yet be answered."""
+    cdef uint64_t context
+    engine.keeps_unwanted = False
+    while True:
+        context = CHUNKS
+        visit_entries(&engine.unexpected, find_closed, &context)
+        if context == CHUNKS:
+            return
+        drop_queued(engine, context)
+
+
+cdef void open_context(Engine* engine, uint64_t context) noexcept nogil:
+    """Keep a communicator's messages again, if an interrupted call has made it once before."""
+    if not context & TWIN_BIT:
+        set_freed(engine, context, False)
+
+
+cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
+    """Drop a communicator's messages, now and as they arrive. Its listener must have gone."""
+    if engine.worker == NULL or engine.leaving:
+        return  # which discards them all
+    if context == ROLL_CALLS or has_listener(engine, context):
+        return  # another team has the context, or will have
+    if not context & TWIN_BIT:
+        set_freed(engine, context, True)
+        drop_queued(engine, context)
+    if is_closed(engine, context | TWIN_BIT):
+        drop_queued(engine, context | TWIN_BIT)
+
+
+# Arrival
+
+cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
+    if message.stream or receive.gate != NULL or (
+            receive.part.residence != NULL and not receive.exposed):
+        engine.open_receive_stream(receive, message)
+        return
+    if message.rendezvous != NULL:
+        fetch(message.peer, message.rendezvous, receive)
+        return
+    write_part(receive.part, 0, message.data, message.arrived)
+    return_credit(message)
+    if message.arrived == message.descriptor.nbytes:
+        complete(engine, &receive.operation, DONE)
+    else:
+        message.peer.filling_transfer = receive
+
+
+cdef inline bint read_header(Message* message, const char* header, size_t length) noexcept nogil:
+    """False unless it holds an envelope, a whole descriptor and a label of a length allowed."""
+    cdef Envelope envelope
+    cdef size_t used = sizeof(envelope) + DESCRIPTOR_HEAD
+    if length < used:
+        return False
+    memcpy(&envelope, header, sizeof(envelope))
+    memcpy(&message.descriptor, header + sizeof(envelope), DESCRIPTOR_HEAD)
+    used = sizeof(envelope) + descriptor_size(&message.descriptor)
+    if message.descriptor.flags & FROM_DEVICE:
+        if length < used + sizeof(Origin):
+            return False
+        length -= sizeof(Origin)
+        memcpy(&message.origin, header + length, sizeof(Origin))
+    if not used <= length <= used + MAX_LABEL:
+        return False
+    memcpy(&message.descriptor, header + sizeof(envelope), used - sizeof(envelope))  # unaligned
+    message.key = Key(envelope.context, envelope.tag, envelope.slot)
+    message.rank = envelope.rank
+    message.label = header + used
+    message.label_length = length - used
+    return envelope.rank >= 0 and (envelope.tag != ANY_VALUE or envelope.context & 1)
+
+
+cdef inline bint lengths_agree(const Message* message) noexcept nogil:
+    cdef int64_t nbytes = message.descriptor.nbytes
+    if message.descriptor.flags & FOLLOWS:
+        return message.rendezvous == NULL and message.arrived == 0 and 0 < nbytes < MAX_BYTES
+    if message.rendezvous != NULL:
+        return message.arrived == nbytes
+    return message.arrived <= nbytes <= EAGER_LIMIT
+
+
+cdef ucp.ucs_status_t on_envelope(
+        void* argument, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    cdef Engine* engine = <Engine*>argument
+    cdef Message message
+    cdef Message* kept
+    message.peer = sender_of(engine, header, header_length)
+    if message.peer == NULL:
+        return ucp.UCS_OK
+    message.peer.heard += 1
+    message.data = <char*>data
+    message.rendezvous = data if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV else NULL
+    message.arrived = length
+    if message.peer.preface_length:
+        header, header_length = message.peer.preface, message.peer.preface_length
+        message.peer.preface_length = 0
+    if message.peer.unfilled or not (
+            read_header(&message, <const char*>header, header_length) and lengths_agree(&message)):
+        reject(message.peer)
+        return ucp.UCS_OK
+    message.peer.filled = length
+    message.stream = 0
+    if message.descriptor.flags & FOLLOWS:
+        message.peer.streams_heard += 1
+        message.stream = message.peer.streams_heard
+        message.from_device = message.descriptor.flags & FROM_DEVICE
+        message.descriptor.flags &= ~(FOLLOWS | FROM_DEVICE)
+    else:
+        message.peer.unfilled = message.descriptor.nbytes - message.arrived
+
+    cdef Transfer* receive = claim_receive(engine, &message)
+    if receive != NULL:
+        deliver(engine, receive, &message)
+    elif drop_on_arrival(engine, &message):
+        return ucp.UCS_OK
+    else:
+        kept = keep_message(engine, &message)
+        if kept == NULL:
+            mark_broken(message.peer, NO_MEMORY)  # it must not look as if this was never sent
+            return ucp.UCS_OK
+        if brings_data(&message):
+            memcpy(kept.data, data, length)
+            if <int64_t>length < message.descriptor.nbytes:
+                message.peer.filling_message = kept
+    return ucp.UCS_OK if message.rendezvous == NULL else ucp.UCS_INPROGRESS
+
+
+cdef ucp.ucs_status_t on_fragment(
+        void* argument, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    cdef Engine* engine = <Engine*>argument
+    cdef Peer* peer = sender_of(engine, header, header_length)
+    if peer == NULL:
+        return ucp.UCS_OK
+    if length > <size_t>peer.unfilled or param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:
+        reject(peer)
+        return ucp.UCS_OK
+    cdef Transfer* receive = <Transfer*>peer.filling_transfer
+    cdef Message* message = <Message*>peer.filling_message
+    cdef int64_t offset = peer.filled
+    peer.heard += 1
+    peer.filled += length
+    peer.unfilled -= length
+    if receive != NULL:
+        write_part(receive.part, offset, <const char*>data, length)
+        if peer.unfilled == 0:
+            peer.filling_transfer = NULL
+            complete(engine, &receive.operation, DONE)
+    elif message != NULL:
+        memcpy(message.data + offset, data, length)
+        message.arrived = peer.filled
+        if peer.unfilled == 0:
+            peer.filling_message = NULL
+    return ucp.UCS_OK
+
+
+cdef int install_message_handlers(Engine* engine) except -1:
+    set_handler(engine, ENVELOPE, on_envelope)
+    return set_handler(engine, FRAGMENT, on_fragment)
+
+
+# Starting transfers
+
+cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil:
+    cdef Message* message = find_message(engine, transfer)
+    cdef Peer* peer = transfer.peer
+    if message != NULL:
+        if accept(engine, transfer, message):
+            deliver(engine, transfer, message)
+            forget_message(engine, message)
+    elif peer != NULL and peer.absence_handled:
+        complete(engine, &transfer.operation, peer.absence)
+    else:
+        engine.receives_posted += 1
+        transfer.order = engine.receives_posted
+        engine.wildcard_receives += has_wildcard(&transfer.entry.key)
+        add_entry(&engine.receives, &transfer.entry)
+
+
+cdef Transfer* own_receive(Engine* engine, const Transfer* send) noexcept nogil:
+    """The receive that a send to this rank itself would meet first, or NULL."""
+    cdef Message message
+    message.key = send.entry.key
+    message.label = send.label
+    message.label_length = send.label_length
+    return find_receive(engine, &message)
+
+
+cdef inline bint loops_through_device(Engine* engine, const Transfer* send) noexcept nogil:
+    cdef Transfer* receive = own_receive(engine, send)
+    return send.part.residence != NULL or (receive != NULL and receive.gate != NULL)
+
+
+cdef void send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
+    """Only a synchronous send waits for the receive, which may be this thread's next call."""
+    cdef int64_t outcome = copy_to_self(engine, transfer)
+    if outcome != PENDING:
+        complete(engine, &transfer.operation, outcome)
+
+
+cdef inline int64_t copy_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
+    cdef Message message
+    message.key = transfer.entry.key
+    message.peer = transfer.peer
+    message.rank = transfer.rank
+    message.descriptor = transfer.part.descriptor
+    message.label = transfer.label
+    message.label_length = transfer.label_length
+    message.rendezvous = NULL
+    message.stream = 0
+    message.arrived = message.descriptor.nbytes
+    cdef Transfer* receive = claim_receive(engine, &message)
+    cdef int64_t outcome
+    if receive != NULL:
+        outcome = DONE if copy_part(receive.part, transfer.part) else DEVICE_FAILED
+        complete(engine, &receive.operation, outcome)
+        return outcome
+    cdef Message* kept = keep_message(engine, &message)
+    if kept == NULL:
+        return NO_MEMORY
+    if transfer.part.residence == NULL:
+        read_part(kept.data, transfer.part, 0, message.descriptor.nbytes)
+    elif not download_part(kept.data, transfer.part, 0, message.descriptor.nbytes):
+        forget_message(engine, kept)
+        return DEVICE_FAILED
+    if transfer.synchronous:
+        kept.sender = transfer
+    return PENDING if transfer.synchronous else DONE
+
+
+cdef Origin origin_of(const Transfer* transfer) noexcept nogil:
+    """For a transfer whose part is on a device."""
+    cdef Origin origin = Origin(
+        0, 0, transfer.ordered and transfer.part.descriptor.form != AS_OBJECT)
+    if transfer.request != NULL and transfer.peer.shares_memory:
+        locate_origin(&origin, transfer.part.residence)
+    return origin
+
+
+cdef inline size_t send_preface(Peer* peer, const char* header, size_t length) noexcept nogil:
+    """Send a header ahead of its envelope. Returns the length that the envelope's own keeps."""
+    post_control(peer, PREFACE, 0, header, length)
+    return sizeof(int32_t)
+
+
+cdef inline size_t fit_header(Peer* peer, const char* header, size_t length) noexcept nogil:
+    """As `send_preface`, if the header exceeds UCX's limit, which its release builds overrun."""
+    return length if <int64_t>length <= peer.engine.fragment else send_preface(peer, header, length)
+
+
+cdef void announce_stream(
+        Engine* engine, Transfer* transfer, char* header, size_t header_length) noexcept nogil:
+    """The envelope goes at once, so the message keeps its place while the device is busy."""
+    cdef int flags = FOLLOWS
+    cdef Origin origin
+    if engine.moves_device_memory and not transfer.part.residence.mixed and (
+            transfer.part.descriptor.nbytes > EAGER_LIMIT or transfer.stays_on_device):
+        flags |= FROM_DEVICE
+        origin = origin_of(transfer)
+        memcpy(header + header_length, &origin, sizeof(origin))
+        header_length += sizeof(origin)
+    (<Descriptor*>(header + sizeof(Envelope))).flags |= flags
+    header_length = fit_header(transfer.peer, header, header_length)
+    post(transfer.peer, ENVELOPE, header, header_length, transfer, 0, 0, False)
+    transfer.peer.streams_announced += 1
+    engine.open_send_stream(transfer, transfer.peer.streams_announced, flags)
+
+
+cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
+    cdef Peer* peer = transfer.peer
+    cdef int64_t nbytes = transfer.part.descriptor.nbytes
+    cdef Envelope[MAX_HEADER >> 4] storage  # aligned, and more than enough
+    cdef char* header = <char*>storage
+    cdef int32_t slot = peer.our_slot
+    cdef int64_t offset, length
+    if peer.absence != PENDING:
+        complete(engine, &transfer.operation, peer.absence)
+        return
+    if transfer.entry.key.context != CHUNKS:
+        peer.messages_sent += 1
+        peer.bytes_sent += nbytes
+    if peer == engine.own_peer:
+        if engine.waiting_loops or loops_through_device(engine, transfer):
+            engine.open_send_stream(transfer, 0, 0)
+        else:
+            send_to_self(engine, transfer)
+        return
+
+    storage[0] = Envelope(slot, transfer.rank, transfer.entry.key.context, transfer.entry.key.tag)
+    cdef size_t header_length = sizeof(Envelope) + copy_descriptor(
+        header + sizeof(Envelope), &transfer.part.descriptor)
+    if transfer.label_length:
+        memcpy(header + header_length, transfer.label, transfer.label_length)
+        header_length += transfer.label_length
+
+    transfer.posts = 1  # so that it cannot complete between fragments
+    if has_device_data(transfer.part) and not transfer.exposed:
+        announce_stream(engine, transfer, header, header_length)  # which will finish it
+        return
+    header_length = fit_header(peer, header, header_length)
+    if transfer.exposed or not is_eager(transfer):
+        if peer.waiting_sends >= FEW_WAITING_SENDS and header_length > sizeof(slot):
+            header_length = send_preface(peer, header, header_length)
+        post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
+    else:
+        peer.credit -= credit_used(nbytes)
+        offset = min(nbytes, max(0, peer.fragment - <int64_t>header_length))
+        post(peer, ENVELOPE, header, header_length, transfer, 0, offset, False)
+        while offset < nbytes:
+            length = min(nbytes - offset, peer.fragment - <int64_t>sizeof(slot))
+            post(peer, FRAGMENT, <char*>&slot, sizeof(slot), transfer, offset, length, False)
+            offset += length
+    finish_post(engine, transfer)

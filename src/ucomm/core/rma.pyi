@@ -1,9 +1,0 @@
-from typing import final
-
-from ucomm.core.worker import Worker
-
-@final
-class Registration:
-    def __init__(self, worker: Worker, address: int, nbytes: int) -> None: ...
-    @property
-    def packed(self) -> bytes: ...

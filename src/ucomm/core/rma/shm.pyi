@@ -1,0 +1,6 @@
+from typing import final
+
+from ucomm.core.worker.request import Request
+
+@final
+class GuardTaken(Request): ...

@@ -1,0 +1,40 @@
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.core.transport.engine cimport Engine, Mapping, Operation
+from ucomm.core.ucx.ucp cimport ucp_ep_h, ucp_mem_h, ucp_rkey_h
+from ucomm.core.worker.worker cimport Worker
+
+
+cdef struct Registered:
+    Mapping mapping
+    Engine* engine
+    ucp_mem_h memory
+
+cdef struct RemoteMemory:
+    Mapping mapping
+    ucp_rkey_h key  # NULL unless it is open
+    uint64_t address
+
+cdef struct Rma:  # one put or get of UCX's
+    Operation operation
+    Engine* engine
+    int requests
+    bint failed
+    bint orphaned
+
+
+@cython.final
+cdef class Registration:
+    cdef Registered state
+    cdef Worker worker
+    cdef readonly bytes packed
+
+
+cdef bint open_remote(
+    Engine* engine, RemoteMemory* remote, ucp_ep_h endpoint, const char* packed) noexcept nogil
+cdef void close_remote(Mapping* remote) noexcept nogil
+cdef Rma* start_rma(
+    Engine* engine, ucp_ep_h endpoint, const RemoteMemory* remote, int64_t offset, char* data,
+    int64_t nbytes, bint writes) noexcept nogil
+cdef void release_rma(Rma* rma) noexcept nogil

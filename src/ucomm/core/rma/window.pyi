@@ -1,0 +1,11 @@
+from collections.abc import Sequence
+from typing import final
+
+from ucomm.core.worker.worker import Worker
+
+@final
+class Attachment: ...
+
+@final
+class Exposure:
+    def __init__(self, worker: Worker, context: int, slots: Sequence[int], rank: int) -> None: ...

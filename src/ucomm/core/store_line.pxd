@@ -1,6 +1,0 @@
-from ucomm.core.engine cimport Engine
-
-
-cdef void hold_store_line(Engine* engine, int line) noexcept nogil
-cdef void cut_store_line(Engine* engine) noexcept nogil
-cdef void disown_store_line(Engine* engine) noexcept nogil

@@ -1,0 +1,1 @@
+"""The operating system as the engine uses it: atomics, lists, threads, sockets, shared memory."""

@@ -1,0 +1,40 @@
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef extern from "sys/system.h" nogil:
+    int64_t load_acquire(const int64_t* source)
+    void store_release(int64_t* target, int64_t value)
+    int64_t exchange_acquire(int64_t* target, int64_t value)
+    bint replace_zero_acquire(int64_t* target, int64_t value)
+    bint compare_and_swap(int64_t* target, int64_t expected, int64_t value)
+    void add_relaxed(int64_t* target, int64_t amount)
+    void full_fence()
+    void prefetch(const void* address)
+    void prefetch_for_writing(const void* address)
+    void relax()
+    double now()
+    uint64_t mix(uint64_t hash, uint64_t value)
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+    int sched_getcpu()
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    enum:
+        EFD_CLOEXEC
+        EFD_NONBLOCK
+    int eventfd(unsigned initial, int flags)
+    int eventfd_read(int fd, uint64_t* value)
+    int eventfd_write(int fd, uint64_t value)
+
+cdef extern from "<poll.h>" nogil:
+    enum:
+        POLLIN
+    struct pollfd:
+        int fd
+        short events
+        short revents
+    struct timespec:
+        long tv_sec
+        long tv_nsec
+    int ppoll(pollfd* fds, unsigned long count, const timespec* timeout, const void* signals)

@@ -1,0 +1,50 @@
+from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memcpy
+
+from ucomm.core.transport.engine cimport GARBLED, Engine, Peer, Transfer
+from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucs_status_t
+
+
+cdef enum:
+    ALWAYS_COPIED = 4096  # an eager send of so many bytes, in one piece, never waits
+
+
+cdef void start_catching_log() noexcept nogil
+cdef const char* stop_catching_log() noexcept nogil
+cdef int check(ucs_status_t status, str action) except -1
+cdef int create_strided_datatype(Engine* engine) except -1
+cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handler) except -1
+
+cdef void connect(Peer* peer, const void* address) noexcept nogil
+cdef void disconnect(Peer* peer) noexcept nogil
+cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil
+cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil
+
+cdef void post(
+    Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
+    int64_t offset, int64_t length, bint rendezvous) noexcept nogil
+cdef void post_control(
+    Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil
+cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
+cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil
+cdef void orphan_posts(Peer* peer) noexcept nogil
+cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil
+cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
+
+
+cdef inline Peer* sender_of(Engine* engine, const void* header, size_t length) noexcept nogil:
+    """The peer whose slot a header starts with. NULL if there is none to listen to."""
+    cdef int32_t slot
+    if length < sizeof(slot):
+        return NULL
+    memcpy(&slot, header, sizeof(slot))
+    if not 0 <= slot < engine.peer_count:
+        return NULL
+    cdef Peer* peer = engine.peers[slot]
+    return NULL if peer == engine.own_peer or peer.absence == GARBLED else peer
+
+
+cdef inline void reject(Peer* peer) noexcept nogil:
+    """Fail a peer for a bad header. Nothing that follows it can be made sense of."""
+    peer.absence = GARBLED
+    mark_broken(peer, GARBLED)

@@ -1,0 +1,516 @@
+"""Endpoints, and the UCX requests that move bytes over them. Callers hold the engine's lock."""
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
+from posix.unistd cimport sleep
+
+from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, pack_for_peer
+from ucomm.core.datatype.view cimport Block, Part, is_plain_run, read_part, write_piece
+from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty
+from ucomm.core.sys.system cimport add_relaxed
+from ucomm.core.sys.threads cimport start_native_thread
+from ucomm.core.transport.endpoint_params cimport create_endpoint
+from ucomm.core.transport.engine cimport (
+    DEVICE_FAILED, DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer,
+    Transfer, add_chore, complete, lock, note_event, unlock_after_change)
+from ucomm.core.transport.lanes cimport learn_transport, must_pack
+from ucomm.core.transport.mem_handles cimport handle_of
+from ucomm.core.transport.protocol cimport CONTROL, GREETING, NOTICE, Control, checksum
+from ucomm.core.ucx cimport ucp
+from ucomm.core.ucx.cuda_calls cimport (
+    device_requests, enter_ucx_cuda, leave_ucx_cuda, ucx_cuda_failures)
+from ucomm.core.ucx.fd_reserve cimport report_lack_of_descriptors, secure_free_descriptors
+from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucs_status_t
+
+from ucomm.errors import TransportError
+
+
+cdef extern from "ucx/log.h" nogil:
+    void install_log_catcher()
+    void start_catching "start_catching_log"()
+    const char* stop_catching "stop_catching_log"()
+
+cdef enum:
+    TINY = 80  # the most that a shared-memory queue element may hold
+    LONG_QUEUE = 256  # sends
+    SUSPICION_SECONDS = 1
+
+cdef struct Suspect:  # a peer may be freed with its worker, but an engine never is
+    Engine* engine
+    int slot
+
+cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
+    Link link  # in the peer's list, if it is a rendezvous
+    Peer* peer
+    Transfer* transfer  # NULL if nobody waits for it
+    int64_t offset
+    int64_t length
+    bint rendezvous
+    bint fetching
+    bint on_device
+    bint abandoned  # it has ended here, though not for UCX
+    int64_t earlier_failures  # of UCX's CUDA calls
+    const char* copy  # of its data, where UCX is to pack that
+
+
+install_log_catcher()
+
+
+cdef void start_catching_log() noexcept nogil:
+    start_catching()
+
+
+cdef const char* stop_catching_log() noexcept nogil:
+    return stop_catching()
+
+
+cdef int check(ucs_status_t status, str action) except -1:
+    if status != ucp.UCS_OK:
+        raise TransportError(f"UCX could not {action}: {ucp.ucs_status_string(status).decode()}")
+    return 0
+
+
+cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handler) except -1:
+    cdef ucp.ucp_am_handler_param_t param
+    param.field_mask = (
+        ucp.UCP_AM_HANDLER_PARAM_FIELD_ID | ucp.UCP_AM_HANDLER_PARAM_FIELD_CB
+        | ucp.UCP_AM_HANDLER_PARAM_FIELD_ARG)
+    param.id = kind
+    param.cb = handler
+    param.arg = engine
+    return check(ucp.ucp_worker_set_am_recv_handler(engine.worker, &param), "set a handler")
+
+
+# A UCX datatype that packs a part's layout straight into the transport's buffers.
+
+cdef void* start_pack(void* _context, const void* request, size_t _count) noexcept nogil:
+    return <void*>request
+
+
+cdef void* start_unpack(void* _context, void* request, size_t _count) noexcept nogil:
+    return request
+
+
+cdef size_t packed_size(void* state) noexcept nogil:
+    return (<Post*>state).length
+
+
+cdef size_t pack_piece(void* state, size_t offset, void* target, size_t room) noexcept nogil:
+    cdef Post* request = <Post*>state
+    cdef size_t length = min(room, <size_t>request.length - offset)
+    if request.transfer == NULL:
+        if request.copy != NULL:  # else it is an orphan
+            memcpy(target, request.copy + offset, length)
+        return length
+    cdef const Part* part = request.transfer.part
+    offset += request.offset
+    if request.peer.shares_memory:
+        pack_for_peer(&request.peer.pace, <char*>target, part.data, part.layout, offset, length)
+    else:
+        read_part(<char*>target, part, offset, length)
+    return length
+
+
+cdef ucs_status_t unpack_piece(
+        void* state, size_t offset, const void* source, size_t length) noexcept nogil:
+    if (<Post*>state).transfer != NULL:  # else it is an orphan
+        write_piece((<Post*>state).transfer.part, offset, <const char*>source, length)
+    return ucp.UCS_OK
+
+
+cdef void finish_packing(void* _state) noexcept nogil:
+    pass
+
+
+cdef int create_strided_datatype(Engine* engine) except -1:
+    cdef ucp.ucp_generic_dt_ops_t ops
+    ops.start_pack = start_pack
+    ops.start_unpack = start_unpack
+    ops.packed_size = packed_size
+    ops.pack = pack_piece
+    ops.unpack = unpack_piece
+    ops.finish = finish_packing
+    return check(ucp.ucp_dt_create_generic(&ops, NULL, &engine.strided), "create a datatype")
+
+
+# Connecting
+
+cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil:
+    cdef Transfer* send
+    if peer.absence == PENDING:
+        peer.absence = absence
+    while peer.parked_sends != NULL:
+        send = <Transfer*>peer.parked_sends
+        peer.parked_sends = send.next_parked
+        send.failure = peer.absence
+        finish_post(peer.engine, send)
+    add_chore(peer)
+
+
+cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil:
+    peer.broken = True
+    mark_absent(peer, absence)
+
+
+cdef void mark_unreachable(Peer* peer, int64_t absence) noexcept nogil:
+    """Note that the transport to a peer has failed.
+
+    A peer that has never connected to us may just have ended normally. Only the store or a socket
+    to its process can tell, so they get a moment to do that before it counts as failed.
+    """
+    cdef Engine* engine = peer.engine
+    if peer.absence == PENDING and not peer.has_connected and (
+            engine.store_line >= 0 or engine.lifelines != NULL) and (
+            peer.suspicion != PENDING or start_suspicion_timer(peer)):
+        peer.suspicion = peer.suspicion or absence
+        peer.broken = True
+        peer.fragment = peer.fragment or engine.fragment  # sends are still cut into these
+        add_chore(peer)
+    else:
+        mark_broken(peer, absence)
+
+
+cdef bint start_suspicion_timer(Peer* peer) noexcept nogil:
+    cdef Suspect* suspect = <Suspect*>malloc(sizeof(Suspect))
+    if suspect != NULL:
+        suspect[0] = Suspect(peer.engine, peer.slot)
+        if start_native_thread(confirm_suspicion, suspect):
+            return True
+    free(suspect)
+    return False
+
+
+cdef void* confirm_suspicion(void* argument) noexcept nogil:
+    cdef Suspect suspect = (<Suspect*>argument)[0]
+    cdef Peer* peer
+    free(argument)
+    sleep(SUSPICION_SECONDS)
+    lock(suspect.engine)
+    if suspect.engine.worker != NULL:
+        peer = suspect.engine.peers[suspect.slot]
+        mark_absent(peer, peer.suspicion)
+    unlock_after_change(suspect.engine)
+    return NULL
+
+
+cdef void fail_transfer(Peer* peer, Transfer* transfer) noexcept nogil:
+    """Have a transfer on a broken endpoint end with the peer's state, once that is known."""
+    if peer.absence != PENDING:
+        transfer.failure = peer.absence
+    elif transfer.failure == PENDING:
+        transfer.failure = peer.suspicion
+        transfer.posts += 1
+        transfer.next_parked = <Transfer*>peer.parked_sends
+        peer.parked_sends = transfer
+
+
+cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) noexcept nogil:
+    mark_unreachable(<Peer*>peer, PEER_FAILED)
+
+
+cdef void connect(Peer* peer, const void* address) noexcept nogil:
+    cdef Engine* engine = peer.engine
+    if peer.endpoint != NULL or peer.broken:
+        return
+    cdef bint has_descriptors = secure_free_descriptors()
+    start_catching()
+    if create_endpoint(engine.worker, address, &peer.endpoint, on_endpoint_error, peer):
+        learn_transport(peer)
+        post_control(peer, GREETING, checksum(engine.address, engine.address_length),
+                     engine.address, engine.address_length)
+    else:
+        mark_unreachable(peer, UNREACHABLE)
+        if not has_descriptors:
+            report_lack_of_descriptors()  # the error will only blame the peer
+    stop_catching()
+
+
+cdef void on_closed(void* request, ucs_status_t _status, void* engine) noexcept nogil:
+    (<Engine*>engine).closing -= 1
+    ucp.ucp_request_free(request)
+
+
+cdef void disconnect(Peer* peer) noexcept nogil:
+    """Close the endpoint at once; UCX then fails the requests that are still on it."""
+    cdef ucp.ucp_request_param_t param
+    cdef ucp.ucp_ep_h endpoint = peer.endpoint
+    peer.broken = True
+    if endpoint == NULL:
+        return
+    peer.endpoint = NULL
+    param.op_attr_mask = (
+        ucp.UCP_OP_ATTR_FIELD_FLAGS | ucp.UCP_OP_ATTR_FIELD_CALLBACK
+        | ucp.UCP_OP_ATTR_FIELD_USER_DATA)
+    param.flags = ucp.UCP_EP_CLOSE_FLAG_FORCE
+    param.cb.send = on_closed
+    param.user_data = peer.engine
+    cdef void* request = ucp.ucp_ep_close_nbx(endpoint, &param)
+    if request != NULL and not ucp.UCS_PTR_IS_ERR(request):
+        peer.engine.closing += 1
+
+
+# Moving bytes
+
+cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
+    transfer.posts -= 1
+    if transfer.posts == 0:
+        complete(engine, &transfer.operation, transfer.failure or DONE)
+
+
+cdef Post* begin_post(
+        Peer* peer, Transfer* transfer, size_t trailing, bint rendezvous) noexcept nogil:
+    cdef Post* request = <Post*>malloc(sizeof(Post) + trailing)
+    if request == NULL:
+        mark_broken(peer, NO_MEMORY)  # a gap in the stream cannot be repaired
+        return NULL
+    request.peer = peer
+    request.transfer = transfer
+    request.rendezvous = rendezvous
+    request.fetching = request.on_device = request.abandoned = False
+    request.copy = NULL
+    request.link.next = NULL
+    if rendezvous:
+        insert_before(&peer.rendezvous, &request.link)
+    peer.in_flight += 1
+    peer.queued += not rendezvous
+    if transfer == NULL:
+        peer.engine.outstanding += 1
+    else:
+        transfer.posts += 1
+    return request
+
+
+cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
+    cdef int64_t failure = PENDING
+    if request.on_device:
+        add_relaxed(&device_requests, -1)
+        if status != ucp.UCS_OK and request.earlier_failures != ucx_cuda_failures:
+            failure = DEVICE_FAILED  # our own, and the endpoint is none the worse
+    if not request.abandoned:
+        if status != ucp.UCS_OK and failure == PENDING:
+            if status == ucp.UCS_ERR_NO_MEMORY:
+                mark_broken(request.peer, NO_MEMORY)
+            else:
+                mark_unreachable(request.peer, PEER_FAILED)
+            if request.transfer != NULL:
+                fail_transfer(request.peer, request.transfer)
+        account_for(request, failure)
+    free(request)
+
+
+cdef inline void account_for(Post* request, int64_t failure) noexcept nogil:
+    cdef Peer* peer = request.peer
+    if request.link.next != NULL:
+        detach(&request.link)
+    peer.in_flight -= 1
+    peer.queued -= not request.rendezvous
+    if request.rendezvous and not request.fetching:
+        peer.heard += 1
+        peer.waiting_sends -= 1
+    if peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
+        add_chore(peer)
+    if request.transfer == NULL:
+        peer.engine.outstanding -= not request.rendezvous  # an orphan was never counted
+        note_event(peer.engine)
+    else:
+        if failure != PENDING:
+            request.transfer.failure = failure
+        finish_post(peer.engine, request.transfer)
+
+
+cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil:
+    """End a chunk's rendezvous, if it has one, which a CUDA failure at either end may have stalled.
+
+    UCX still points at its block, which is therefore lost.
+    """
+    cdef Link* link = transfer.peer.rendezvous.next
+    while link != &transfer.peer.rendezvous and (<Post*>link).transfer != transfer:
+        link = link.next
+    if link == &transfer.peer.rendezvous:
+        return
+    if (<Post*>link).on_device:
+        (<Block*>transfer.part.residence).lost = True
+    account_for(<Post*>link, outcome)
+    (<Post*>link).abandoned = True
+    (<Post*>link).transfer = NULL
+
+
+cdef void orphan_posts(Peer* peer) noexcept nogil:
+    """Fail the rendezvous of a disconnected peer, which UCX never does if its queue is full.
+
+    UCX still points at the buffers, so the peer must be gone and all that it sent must be read.
+    """
+    cdef Post* request
+    while not is_empty(&peer.rendezvous):
+        request = <Post*>peer.rendezvous.next
+        detach(&request.link)
+        request.transfer.failure = peer.absence
+        finish_post(peer.engine, request.transfer)
+        request.transfer = NULL
+
+
+cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
+    """Of the peer's large messages that have matched. Each counts as one byte at least."""
+    cdef const Link* link = peer.rendezvous.next
+    cdef int64_t total = 0
+    while link != &peer.rendezvous:
+        if (<Post*>link).fetching:
+            total += max(1, (<Post*>link).length)
+        link = link.next
+    return total
+
+
+cdef void on_sent(void* handle, ucs_status_t status, void* data) noexcept nogil:
+    cdef Post* request = <Post*>data
+    if request.link.next != NULL and request.peer.discarded:
+        request.transfer.failure = PEER_LEFT
+    end_post(request, status)
+    ucp.ucp_request_free(handle)
+
+
+cdef void on_fetched(void* handle, ucs_status_t status, size_t _length, void* data) noexcept nogil:
+    end_post(<Post*>data, status)
+    ucp.ucp_request_free(handle)
+
+
+cdef inline void prepare(ucp.ucp_request_param_t* param, Post* request) noexcept nogil:
+    param.op_attr_mask = (
+        ucp.UCP_OP_ATTR_FIELD_CALLBACK | ucp.UCP_OP_ATTR_FIELD_USER_DATA
+        | ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+    param.memory_type = ucp.UCS_MEMORY_TYPE_HOST
+    param.user_data = request
+
+
+cdef inline void* locate(
+        ucp.ucp_request_param_t* param, Post* request, size_t* count) noexcept nogil:
+    """Tell UCX where the request's stretch of its transfer's part lies."""
+    cdef Part* part = request.transfer.part
+    if request.transfer.exposed and part.residence != NULL:  # unless the chunk did not fit
+        param.memory_type = ucp.UCS_MEMORY_TYPE_CUDA
+        param.memh = handle_of(request.peer.engine, <Block*>part.residence)
+        param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_MEMH
+        request.on_device = True
+        request.earlier_failures = ucx_cuda_failures
+        add_relaxed(&device_requests, 1)
+    # Through shared memory UCX would copy it anyway, and more slowly.
+    cdef bint ours_to_copy = request.peer.shares_memory and request.length >= LONG_COPY_BYTES
+    if request.length == 0 or request.on_device or (
+            is_plain_run(part) and not ours_to_copy and (request.fetching or not must_pack(
+                request.peer, part.data + request.offset, request.length, request.rendezvous))):
+        count[0] = request.length
+        return part.data + request.offset
+    param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE
+    param.datatype = request.peer.engine.strided
+    count[0] = 1
+    return request
+
+
+cdef inline void end_if_immediate(Post* request, void* handle) noexcept nogil:
+    if handle == NULL or ucp.UCS_PTR_IS_ERR(handle):
+        end_post(request, ucp.UCS_PTR_STATUS(handle))
+
+
+cdef void send_post(
+        Post* request, unsigned kind, const void* header, size_t header_length) noexcept nogil:
+    cdef ucp.ucp_request_param_t param
+    cdef char* kept_header = <char*>(request + 1)
+    cdef void* data = kept_header + header_length
+    cdef size_t count = request.length
+    memcpy(kept_header, header, header_length)
+    prepare(&param, request)
+    param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_FLAGS
+    param.flags = ucp.UCP_AM_SEND_FLAG_RNDV if request.rendezvous else ucp.UCP_AM_SEND_FLAG_EAGER
+    param.cb.send = on_sent
+    if request.transfer != NULL:
+        data = locate(&param, request, &count)
+    elif request.peer.queued > LONG_QUEUE and count:
+        # To send straight from the copy, UCX would hold 8 KiB for the header while it is queued.
+        param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE
+        param.datatype = request.peer.engine.strided
+        request.copy = <const char*>data
+        data = request
+        count = 1
+    cdef bint on_device = request.on_device
+    cdef int mode = enter_ucx_cuda() if on_device else 0
+    end_if_immediate(request, ucp.ucp_am_send_nbx(
+        request.peer.endpoint, kind, kept_header, header_length, data, count, &param))
+    if on_device:
+        leave_ucx_cuda(mode)
+
+
+cdef inline bint send_at_once(
+        Peer* peer, unsigned kind, const char* header, size_t header_length, const char* data,
+        size_t length) noexcept nogil:
+    cdef ucp.ucp_request_param_t param
+    param.op_attr_mask = ucp.UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE
+    param.memory_type = ucp.UCS_MEMORY_TYPE_HOST
+    return ucp.ucp_am_send_nbx(
+        peer.endpoint, kind, header, header_length, data, length, &param) == NULL
+
+
+cdef void post(
+        Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
+        int64_t offset, int64_t length, bint rendezvous) noexcept nogil:
+    """Send a stretch of the transfer's part. The transfer counts the request, if one is needed."""
+    cdef Part* part = transfer.part
+    cdef Post* request = NULL
+    peer.told += 1
+    if (not rendezvous and header_length + length <= TINY and part.layout == NULL
+            and peer.queued == 0 and not peer.broken
+            and send_at_once(peer, kind, header, header_length, part.data + offset, length)):
+        return
+    # A small message that might have to queue is copied, so that its sender can go on.
+    cdef bint copied = not rendezvous and length == part.descriptor.nbytes and (
+        length <= ALWAYS_COPIED or peer.queued > 0)
+    if not peer.broken:
+        request = begin_post(
+            peer, NULL if copied else transfer, header_length + copied * length, rendezvous)
+    if request == NULL:
+        fail_transfer(peer, transfer)
+        return
+    peer.waiting_sends += rendezvous
+    request.offset = offset
+    request.length = length
+    if copied and length:
+        read_part(<char*>(request + 1) + header_length, part, 0, length)
+    send_post(request, kind, header, header_length)
+
+
+cdef void post_control(
+        Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil:
+    """Send a control message, unless the peer cannot or need not hear it."""
+    cdef Control control = Control(peer.our_slot, kind, value)
+    if peer.endpoint == NULL or peer.broken or peer.told_closed:
+        return
+    peer.told += kind == NOTICE
+    cdef Post* request = begin_post(peer, NULL, sizeof(control) + length, False)
+    if request != NULL:
+        request.length = length
+        if length:
+            memcpy(<char*>(request + 1) + sizeof(control), data, length)
+        send_post(request, CONTROL, &control, sizeof(control))
+
+
+cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
+    """Bring a rendezvous message's data into the transfer's part, and then complete it."""
+    cdef ucp.ucp_request_param_t param
+    cdef size_t count
+    cdef Post* request = NULL if peer.broken else begin_post(peer, transfer, 0, True)
+    if request == NULL:
+        ucp.ucp_am_data_release(peer.engine.worker, rendezvous)
+        complete(peer.engine, &transfer.operation, peer.absence)
+        return
+    peer.told += 1
+    request.fetching = True
+    request.offset = 0
+    request.length = transfer.part.descriptor.nbytes
+    prepare(&param, request)
+    param.cb.recv_am = on_fetched
+    cdef void* data = locate(&param, request, &count)
+    cdef bint on_device = request.on_device
+    cdef int mode = enter_ucx_cuda() if on_device else 0
+    end_if_immediate(
+        request, ucp.ucp_am_recv_data_nbx(peer.engine.worker, rendezvous, data, count, &param))
+    if on_device:
+        leave_ucx_cuda(mode)

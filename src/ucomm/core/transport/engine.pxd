@@ -1,0 +1,250 @@
+# The state of one rank's engine. All of it is guarded by the engine's lock, whose holder never
+# takes the GIL; so a thread may wait for the lock with or without the GIL.
+
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.core.datatype.layout cimport Pace
+from ucomm.core.datatype.view cimport Block, Part
+from ucomm.core.sys.list cimport Entry, Link, Table, detach, insert_before, is_empty
+from ucomm.core.sys.system cimport (
+    add_relaxed, eventfd_write, exchange_acquire, load_acquire, sched_yield, store_release)
+from ucomm.core.ucx.ucp cimport ucp_context_h, ucp_datatype_t, ucp_ep_h, ucp_worker_h
+
+
+cdef enum:  # outcomes
+    PENDING
+    DONE
+    CANCELLED
+    MISFIT  # the matching message does not fit; it stays queued
+    DISAGREED  # the matching message has another signature; it stays queued
+    PEER_LEFT
+    PEER_FAILED
+    UNREACHABLE
+    NO_MEMORY
+    ABANDONED
+    DEVICE_FAILED
+    PEER_DEVICE_FAILED
+    GARBLED  # the peer has sent what no rank sends
+    OUTCOMES  # how many there are
+
+cdef struct Operation:
+    Link link  # in the engine's held list, and then in its finished one
+    int64_t outcome
+    void* holder  # a request that the engine keeps alive until this has finished
+
+cdef struct Peer:
+    Link chore  # in the engine's list of peers to tend
+    Engine* engine
+    ucp_ep_h endpoint
+    int slot  # in our table
+    int our_slot  # in its table
+    int64_t absence  # PENDING while it is there; else what an operation on it ends with
+    int64_t lost  # the same, set without the lock as soon as its connection has ended
+    int64_t suspicion  # the transport's error at first contact; see ``mark_unreachable``
+    void* parked_sends  # the transfers that have met that error, until ``absence`` is known
+    int64_t credit  # bytes that we may still send ahead of their receives
+    int64_t owed  # credit to give back
+    int64_t fragment  # the most data that UCX sends in one piece
+    int64_t queued  # sends that wait for the transport
+    int64_t in_flight  # those, and rendezvous in both directions
+    Link rendezvous  # the requests of the latter
+    int64_t waiting_sends  # those of them that are ours to send
+    int64_t messages_sent
+    int64_t bytes_sent
+    int64_t told  # what could end a wait of its own: data, notices, taking its large messages
+    int64_t heard  # the same from it. Its `told` equals this when nothing is on the way.
+    int64_t streams_announced  # to it
+    int64_t streams_heard  # from it
+    void* address  # from its greeting, until we connect
+    char* preface  # room for a header that has come ahead of its envelope
+    size_t preface_length
+    void* filling_transfer  # where its next fragment goes: a receive,
+    void* filling_message  # or an unexpected message; neither if it is discarded
+    int64_t filled
+    int64_t unfilled  # bytes of its latest message that fragments have yet to bring
+    Pace pace  # of our writes into its shared memory
+    bint shares_memory
+    bint takes_device_memory  # UCX has a lane to it for that, and need not stage it
+    bint broken  # UCX reported an error on the endpoint
+    bint has_connected  # to us, so it cannot leave without saying so
+    bint absence_handled
+    bint discarded  # it left without taking our large messages
+    bint told_leaving
+    bint told_closed
+    bint closed
+    char transport[16]
+    uint64_t echo_name  # see ``echoes``
+
+cdef struct Transfer:  # one send or receive
+    Operation operation
+    Entry entry  # what it matches
+    Part* part
+    Peer* peer  # NULL for a receive from anyone
+    const char* label  # a string key, or a collective's signature
+    size_t label_length
+    bint collective
+    bint only_at_once  # refuse a message that would leave the receive pending
+    bint exposed  # UCX gets the part's device address, which lies in a block of the pool
+    bint ordered  # its call has a stream, and must not wait for a device
+    bint stays_on_device  # however small it is
+    bint synchronous  # a send of host data that finishes only once a receive has matched it
+    const Part* gate  # of a receive: device arrays that its data is for, which must be ready first
+    void* request  # it knows where new device arrays belong; may be NULL for a send
+    int rank  # the sender's, in the communicator
+    int posts  # UCX requests under way
+    int64_t failure
+    Transfer* next_parked  # see ``Peer.parked_sends``
+    uint64_t order  # of posting
+    char* matched_label  # what a wildcard matched; the owner frees it
+
+cdef struct Activity:  # work that needs polling beside UCX
+    Link link
+    bint (*advance)(Activity* activity) noexcept nogil  # whether anything happened
+    void (*announce_sleep)(Activity* activity) noexcept nogil  # may be NULL
+
+cdef struct Mapping:  # registered memory, which must go before the worker does
+    Link link
+    void (*release)(Mapping* mapping) noexcept nogil
+
+cdef struct Sleeper:
+    Link link
+    int fd
+
+cdef struct Engine:
+    Engine* older  # in the list of all this process has made
+    int64_t locked
+    int64_t contenders
+    ucp_context_h context
+    ucp_worker_h worker  # NULL once destroyed
+    ucp_datatype_t strided
+    int event_fd
+    void* address
+    size_t address_length
+    int64_t fragment
+    int64_t tcp_fragment  # where we set the segment size, and so know it
+    int64_t shm_fragment
+    bint crowded  # ranks outnumber cores
+    bint core_is_idle  # yet the ranks on this core wait for the same thing, so yielding is futile
+    bint parting  # Python has finished with this rank
+    double parting_since
+    bint leaving
+    bint inherited  # by a forked child
+
+    Peer** peers
+    int peer_count
+    Peer* own_peer
+    int absences  # how many peers have left or failed
+    int closing  # endpoints
+    Link chores
+
+    Table receives
+    Table unexpected
+    bint keeps_unwanted  # of those, because their senders have no endpoint yet; see ``drop_closed``
+    int64_t wildcard_receives
+    uint64_t receives_posted
+
+    bint moves_device_memory  # UCX does
+    bint polls_device  # in this round of progress; a device wakes no sleeper
+    int (*current_device)(int* ordinal) noexcept nogil  # NULL where there is no CUDA driver
+    void (*open_send_stream)(Transfer* send, int64_t number, int flags) noexcept nogil
+    void (*open_receive_stream)(Transfer* receive, const void* message) noexcept nogil
+    int64_t streams
+    int64_t waiting_loops  # those of them that are sends to this rank itself
+    int64_t device_bytes_sent
+    void* block_handles
+    void* handoffs  # see ``streams``
+    Operation errand  # among the finished while a stream needs a new device array
+
+    Link activities
+    Table listeners  # of notices, by context
+    Link mappings
+    void* lifelines
+
+    int store_line  # -1 if there is none
+    bint store_lost
+    double failure_seconds
+    int watcher_fd  # wakes the watcher's thread
+    bint dump_wanted
+    bint giving_up  # on the collectives that are left at exit
+
+    int64_t events  # changes with every arrival and completion
+    int64_t outstanding  # work that must go on though nobody may be waiting for it
+    Link held  # operations, while they are pending
+    Link finished  # held operations, for a thread with the GIL to collect
+    Link sleepers
+
+    int64_t waiters  # application threads in the wait loop
+    int64_t waits  # how often one has entered it
+    bint helper_parked
+    bint helper_stopping
+    int helper_fd
+
+    void* queues  # UCX's of shared memory, where they are to be mended
+    int queue_count
+    int echo_listener  # -1 if there is none
+
+
+cdef inline void lock(Engine* engine) noexcept nogil:
+    if exchange_acquire(&engine.locked, 1):
+        add_relaxed(&engine.contenders, 1)
+        while exchange_acquire(&engine.locked, 1):
+            sched_yield()
+        add_relaxed(&engine.contenders, -1)
+
+
+cdef inline void unlock(Engine* engine) noexcept nogil:
+    store_release(&engine.locked, 0)
+
+
+cdef inline void unlock_after_change(Engine* engine) noexcept nogil:
+    """Unlock, and have sleeping threads look again: the change may be what they wait for."""
+    cdef Sleeper* sleeper
+    while not is_empty(&engine.sleepers):
+        sleeper = <Sleeper*>engine.sleepers.next
+        detach(&sleeper.link)
+        eventfd_write(sleeper.fd, 1)
+    unlock(engine)
+
+
+cdef inline bint is_pending(const Operation* operation) noexcept nogil:
+    return load_acquire(&operation.outcome) == PENDING
+
+
+cdef inline int64_t absence_of(const Peer* peer) noexcept nogil:
+    """For a thread that cannot wait for the lock."""
+    return load_acquire(&peer.absence) or load_acquire(&peer.lost)
+
+
+cdef inline void note_event(Engine* engine) noexcept nogil:
+    store_release(&engine.events, engine.events + 1)
+
+
+cdef inline void complete(Engine* engine, Operation* operation, int64_t outcome) noexcept nogil:
+    """Unless it is held, the operation's memory may be freed from here on."""
+    if operation.holder != NULL:
+        detach(&operation.link)
+        insert_before(&engine.finished, &operation.link)
+        engine.outstanding -= 1
+    store_release(&operation.outcome, outcome)
+    note_event(engine)
+
+
+cdef inline void add_chore(Peer* peer) noexcept nogil:
+    """Have the peer tended after this round of progress, outside UCX's callbacks."""
+    if peer.chore.next == NULL:
+        insert_before(&peer.engine.chores, &peer.chore)
+
+
+cdef inline bint is_ready(Engine* engine, const Part* part) noexcept nogil:
+    """Whether the work that its owner had queued on the part's device has finished."""
+    if part == NULL or part.residence == NULL or part.residence.backend.is_ready(part.residence):
+        return True
+    engine.polls_device = True
+    return False
+
+
+cdef inline bint is_idle(Engine* engine, Block* block) noexcept nogil:
+    if block == NULL or block.residence.backend.is_idle(block):
+        return True
+    engine.polls_device = True
+    return False

@@ -1,0 +1,166 @@
+"""Frees a rank's shared-memory queues after a writer has died in mid-message.
+
+All ranks of a machine write to the same queue of a receiver: each claims a slot, fills it, and
+marks it as written. UCX reads in order, and would wait at a dead writer's slot for ever. A slot
+does not say who has claimed it, and a living writer may take any time. So a gap is closed, with an
+empty message, only once every peer has echoed. Callers do not hold the engine's lock.
+"""
+
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc
+from posix.unistd cimport close
+
+from ucomm.core.sys.sockets cimport (
+    AF_UNIX, MSG_DONTWAIT, SOCK_CLOEXEC, SOCK_DGRAM, sendto, sockaddr, socket)
+from ucomm.core.sys.system cimport full_fence, load_acquire
+from ucomm.core.transport.engine cimport Engine, lock, unlock, unlock_after_change
+from ucomm.core.transport.protocol cimport CONTROL
+from ucomm.core.transport.quiesce cimport await_echo
+
+
+cdef struct QueueControl:  # UCX's layout, which ``ucx_queues`` has checked
+    int64_t claimed  # slots, ever. The highest bit asks the next writer to ring.
+    uint32_t bell_length
+    char bell[116]  # the address of the socket that wakes the reader
+    int64_t released  # slots; the reader may be further on
+
+cdef packed struct Slot:  # UCX's too
+    uint8_t flags
+    uint8_t protocol
+    uint16_t length
+    char buffer[24]
+    uint16_t handler  # here begins a message that lies in the slot itself
+    uint16_t message_flags
+    uint32_t header_length
+
+cdef enum:
+    ODD_LAP = 1  # flags
+    IN_THE_SLOT = 2
+    WHOLE_ACTIVE_MESSAGE = 23  # a protocol
+    EMPTY_MESSAGE_BYTES = 8
+
+cdef struct Queue:
+    QueueControl* control
+    char* slots
+    int64_t stride
+    int64_t size
+
+cdef struct Stretch:  # the slots that had been claimed at some moment
+    Engine* engine
+    Queue* queue
+    int64_t end
+
+
+cdef int keep_queues(Engine* engine, list queues) except -1:
+    """Take what ``ucx_queues`` has found."""
+    cdef Queue* kept = <Queue*>calloc(len(queues) + 1, sizeof(Queue))
+    cdef int index
+    if kept == NULL:
+        raise MemoryError()
+    for index, (control, slots, stride, size) in enumerate(queues):
+        kept[index] = Queue(<QueueControl*><size_t>control, <char*><size_t>slots, stride, size)
+    engine.queues = kept
+    engine.queue_count = len(queues)
+    return 0
+
+
+cdef Stretch claimed_by_now(Engine* engine, int index) noexcept nogil:
+    cdef Stretch stretch = Stretch(engine, <Queue*>engine.queues + index, 0)
+    lock(engine)
+    if engine.worker != NULL and index < engine.queue_count:
+        stretch.end = load_acquire(&stretch.queue.control.claimed) & INT64_MAX
+    unlock(engine)
+    return stretch
+
+
+cdef inline Slot* slot_at(const Queue* queue, int64_t number) noexcept nogil:
+    return <Slot*>(queue.slots + number % queue.size * queue.stride)
+
+
+cdef inline uint8_t lap_flag(const Queue* queue, int64_t number) noexcept nogil:
+    return ODD_LAP if number & queue.size else 0
+
+
+cdef int64_t first_gap(const Stretch* stretch) noexcept nogil:
+    """Its number, or -1. Under the lock no slot is released, so none is used again."""
+    cdef Queue* queue = stretch.queue
+    cdef int64_t number
+    if stretch.engine.worker != NULL:
+        for number in range(queue.control.released, stretch.end):
+            if slot_at(queue, number).flags & ODD_LAP != lap_flag(queue, number):
+                return number
+    return -1
+
+
+cdef bint has_gap(void* argument) noexcept nogil:
+    cdef Stretch* stretch = <Stretch*>argument
+    lock(stretch.engine)
+    cdef bint found = first_gap(stretch) >= 0
+    unlock(stretch.engine)
+    return found
+
+
+cdef bint has_gaps(Engine* engine) noexcept nogil:
+    """Whether a claimed slot is still unwritten. Mostly its writer is alive and about to finish."""
+    cdef Stretch stretch
+    cdef int index
+    for index in range(engine.queue_count):
+        stretch = claimed_by_now(engine, index)
+        if has_gap(&stretch):
+            return True
+    return False
+
+
+cdef bint is_abandoned(Stretch* stretch) noexcept nogil:
+    """Ranks write only under their locks, so a gap that outlasts their echoes is none of theirs."""
+    cdef Engine* engine = stretch.engine
+    cdef uint64_t name
+    cdef int slot
+    for slot in range(engine.peer_count):
+        lock(engine)
+        name = 0 if engine.worker == NULL else engine.peers[slot].echo_name
+        unlock(engine)
+        if not await_echo(name, has_gap, stretch):
+            return False
+    return True
+
+
+cdef void close_gaps(const Stretch* stretch) noexcept nogil:
+    cdef Slot* slot
+    lock(stretch.engine)
+    cdef int64_t number = first_gap(stretch)
+    while number >= 0:
+        slot = slot_at(stretch.queue, number)
+        slot.protocol = WHOLE_ACTIVE_MESSAGE
+        slot.length = EMPTY_MESSAGE_BYTES
+        slot.handler = CONTROL  # which ignores a message that names no sender
+        slot.message_flags = slot.header_length = 0
+        full_fence()
+        slot.flags = IN_THE_SLOT | lap_flag(stretch.queue, number)
+        number = first_gap(stretch)
+    unlock_after_change(stretch.engine)
+
+
+cdef void mend_queues(Engine* engine) noexcept nogil:
+    """Return when all that has been claimed by now can be read."""
+    cdef Stretch stretch
+    cdef int index
+    for index in range(engine.queue_count):
+        stretch = claimed_by_now(engine, index)
+        if is_abandoned(&stretch):
+            close_gaps(&stretch)
+
+
+cdef void ring_queues(Engine* engine) noexcept nogil:
+    """UCX ignores an unused queue until its first writer rings, who may have died before that."""
+    cdef QueueControl* control
+    cdef int index
+    if engine.queue_count == 0:
+        return
+    cdef int ringer = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0)
+    lock(engine)
+    for index in range(0 if engine.worker == NULL else engine.queue_count):
+        control = (<Queue*>engine.queues)[index].control
+        sendto(ringer, b"", 1, MSG_DONTWAIT, <sockaddr*>control.bell, control.bell_length)
+    unlock(engine)
+    close(ringer)

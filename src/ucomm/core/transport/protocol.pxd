@@ -1,0 +1,91 @@
+# What ranks send each other, as UCX active messages. Both ends have the same byte order.
+# A receiver checks every length, and fails a peer whose header breaks these rules.
+
+from libc.stdint cimport int32_t, int64_t, uint64_t
+
+from ucomm.core.sys.system cimport mix
+
+
+cdef enum:  # active message ids
+    ENVELOPE  # header: Envelope, descriptor, label; data: the first fragment, or a rendezvous
+    FRAGMENT  # header: the sender's slot; data: the next bytes of its latest message
+    CONTROL  # header: Control; data: depends on the kind
+
+cdef enum:  # kinds of control message
+    GREETING  # comes first; data: the sender's address; value: its checksum
+    CREDIT  # value: bytes
+    NOTICE  # value: a context; data: for that context's listener
+    LEAVING  # no envelope follows
+    DISCARDING  # a rendezvous is about to be acknowledged unread
+    CLOSED  # nothing at all follows
+    ABORTING  # the process is ending with an error
+    PREFACE  # data: the header of the next envelope, whose own is only the sender's slot
+
+cdef enum:
+    MAX_LABEL = 1024
+    MAX_HEADER = 1152
+    EAGER_LIMIT = 262144
+    # Per pair of ranks. A receiver holds back up to a quarter before returning it. The rest covers
+    # the 8 MiB that may lie unreceived, and one more message.
+    EAGER_CREDIT = 11796480
+    MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data
+    # An unmatched rendezvous with a long header would pin a segment of its receiver's shared
+    # memory, and UCX crashes when that runs out. So beyond a few, the header goes ahead.
+    FEW_WAITING_SENDS = 16
+    # Once there are many, small messages may overdraw instead, which takes less memory.
+    MANY_WAITING_SENDS = 1024
+    OVERDRAWING_LIMIT = 2048
+    OVERDRAFT = 67108864
+    ANY_VALUE = -1  # as a source or tag. String keys have hashes below it as their tags.
+
+cdef extern from "<stdint.h>":
+    const uint64_t CHUNKS "UINT64_MAX"  # the context of streams' chunks, tagged by their number
+
+cdef extern from *:
+    # Set in the context of the hidden twin of an MPI communicator.
+    const uint64_t TWIN_BIT "(UINT64_C(1) << 40)"
+
+cdef enum:  # kinds of notice between the two ends of a stream
+    NEVER_RECEIVED  # the receiver is leaving, so the send fails
+    DROPPED  # the receiver has taken the message unread, so the send succeeds
+    CHUNKS_ON_HOST  # the receiver's terms. Value: the most bytes of a chunk
+    CHUNKS_ON_DEVICE
+    CUDA_FAILED  # so chunks that are under way may never arrive
+    RECEIVER_LEADS  # its terms are a handoff. Data: its Origin
+    SENDER_LEADS
+    NO_HANDOFF  # from the sender. A receiver declines by naming chunks after all.
+    OFFERED  # by the follower. Value: where the stretch starts; data: as ``cuda/handoff`` makes it
+    ENQUEUED  # the leader's answer
+
+cdef struct StreamNotice:
+    int64_t kind
+    int64_t value
+
+cdef struct Origin:  # of one end of a stream. It ends the header of an envelope with FROM_DEVICE.
+    uint64_t gpu  # a hash of its UUID; 0 if this end takes no handoff
+    uint64_t process
+    int64_t ordered  # its call has a CUDA stream
+
+cdef struct Envelope:
+    int32_t slot
+    int32_t rank
+    uint64_t context  # odd for collectives
+    int64_t tag
+
+cdef struct Control:
+    int32_t slot
+    int32_t kind
+    int64_t value
+
+
+cdef inline int64_t checksum(const void* data, size_t length) noexcept nogil:
+    cdef uint64_t hashed = length
+    cdef size_t index
+    for index in range(length):
+        hashed = mix(hashed, (<const unsigned char*>data)[index] + 1)
+    return <int64_t>hashed
+
+
+cdef inline uint64_t stream_context(int others_slot, int64_t number, bint sending) noexcept nogil:
+    """Where one end of a stream listens to the other. No communicator's context has bit 63."""
+    return <uint64_t>(2 + sending) << 62 | <uint64_t>others_slot << 40 | number

@@ -1,0 +1,5 @@
+cdef extern from "ucx/cuda_contexts.h" nogil:
+    ctypedef struct HiddenContexts:
+        pass
+    void hide_cuda_contexts(HiddenContexts* hidden)
+    void restore_cuda_contexts(HiddenContexts* hidden)

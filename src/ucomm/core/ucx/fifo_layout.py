@@ -1,0 +1,77 @@
+"""Finds the shared-memory queues on which a new UCX worker receives, for ``mending``.
+
+UCX has no call for that. A queue counts only if all of it looks as those of UCX 1.19 to 1.22 do
+before their first use, so one of another layout is left alone. So are those of any other version,
+since ``mending`` also writes a number that is private to UCX, and that no layout reveals.
+"""
+
+import ctypes
+import os
+import re
+import struct
+from collections.abc import Container
+from typing import NamedTuple
+
+from ucomm._util.proc_maps import Segment, shared_segments
+from ucomm.core.ucx import loader
+
+_NEWEST_CHECKED = (1, 22)  # UCP_AM_ID_AM_SINGLE is 23 from `OLDEST_VERSION` to this
+_CONTROL = struct.Struct("=8xI124xi")  # the length of the wake-up socket's name, and the owner
+_LONGEST_SOCKET_NAME = 110
+_UNUSED_SLOT = re.compile(rb"\x01\0\0\0.{12}(.{12})", re.DOTALL)
+_BUFFER = struct.Struct("=IQ")  # a slot's own: the offset in its segment, and the address
+_SHORTEST_SLOT = 36  # that holds an empty message
+
+
+class Queue(NamedTuple):
+    """The addresses of a queue's control block and first slot, and the slots' size and number."""
+
+    control: int
+    slots: int
+    stride: int
+    size: int
+
+
+def new_queues(earlier: Container[Segment]) -> list[Queue]:
+    """This process's unused queues, outside the segments that were mapped ``earlier``."""
+    if _version() > _NEWEST_CHECKED:
+        return []
+    places = [place for segment, place in shared_segments().items() if segment not in earlier]
+    starts = {place.start for place in places}
+    return [queue for place in places if (queue := _queue_at(place, starts))]
+
+
+def _version() -> tuple[int, int]:
+    numbers = [ctypes.c_uint() for _ in range(3)]
+    loader.load().ucp_get_version(*map(ctypes.byref, numbers))
+    return numbers[0].value, numbers[1].value
+
+
+def _queue_at(place: range, starts: Container[int]) -> Queue | None:
+    control = _read(place[: _CONTROL.size])
+    if len(control) < _CONTROL.size:
+        return None
+    name_length, owner = _CONTROL.unpack(control)
+    if owner != os.getpid() or not 0 < name_length <= _LONGEST_SOCKET_NAME:
+        return None
+    slots = []
+    for slot in _UNUSED_SLOT.finditer(_read(place), _CONTROL.size):
+        offset, address = _BUFFER.unpack(slot[1])
+        if address - offset not in starts:
+            return None
+        slots.append(place.start + slot.start())
+    if len(slots) < 2 or len(slots).bit_count() != 1:
+        return None
+    stride = slots[1] - slots[0]
+    if stride < _SHORTEST_SLOT or slots != list(range(slots[0], slots[-1] + 1, stride)):
+        return None
+    return Queue(place.start, slots[0], stride, len(slots))
+
+
+def _read(place: range) -> bytes:
+    """Through the kernel, since another thread may just have unmapped a segment of its own."""
+    try:
+        with open("/proc/self/mem", "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), len(place), place.start)
+    except OSError:
+        return b""

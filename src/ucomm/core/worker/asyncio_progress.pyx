@@ -1,0 +1,333 @@
+"""Waiting for requests in an event loop, which sleeps on the descriptors that a thread would."""
+
+cimport cython
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.stdint cimport int64_t, uint64_t
+from posix.fcntl cimport fcntl
+from posix.unistd cimport close
+
+from ucomm.core.p2p.progress cimport Wait, drive, join_sleepers, leave_sleepers, nap_seconds, wait
+from ucomm.core.sys.list cimport is_empty
+from ucomm.core.sys.system cimport (
+    EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_read, load_acquire, now)
+from ucomm.core.transport.engine cimport Engine, Sleeper, is_pending
+from ucomm.core.worker.request cimport Request, Stall, before_returning
+from ucomm.core.worker.worker cimport Worker, require_open
+
+import weakref
+from asyncio import CancelledError, current_task, get_running_loop
+from asyncio.events import _get_running_loop
+from contextlib import suppress
+
+from ucomm.core.worker.request import attend, collect
+
+
+cdef extern from "<fcntl.h>":
+    enum:
+        F_DUPFD_CLOEXEC
+
+cdef double SLICE_SECONDS = 5e-6  # of polling, between two turns of the loop
+cdef double STREAK_SECONDS = 250e-6  # of it, while a long transfer keeps moving
+cdef double LINGER_SECONDS = 60e-6  # of such turns after any news, since waking costs more
+cdef double BLOCKED_SECONDS = 1e-3  # of them before napping, where nothing would wake the loop
+cdef double STALL_SECONDS = 0.5
+
+cdef object pumps = weakref.WeakValueDictionary()  # their loops own them
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Pump:
+    """Drives one engine from one loop.
+
+    It stops once nothing is awaited, unless it is ``resident``, and when the engine has gone.
+    """
+
+    cdef Worker worker
+    cdef readonly object loop
+    cdef public bint resident
+    cdef Sleeper sleeper
+    cdef int event_fd  # a copy, so that the engine may close its own at any time
+    cdef set futures
+    cdef int lengthy  # how many of them are for long transfers
+    cdef int64_t events
+    cdef double news_time
+    cdef bint is_due
+    cdef bint is_napping
+    cdef bint stopped
+    cdef object __weakref__
+
+    def __cinit__(self):
+        self.event_fd = self.sleeper.fd = -1
+
+    def __dealloc__(self):
+        if self.sleeper.link.next != NULL and not self.worker.engine.inherited:
+            leave_sleepers(self.worker.engine, &self.sleeper)
+        self.close_descriptors()
+
+    cdef void close_descriptors(self) noexcept:
+        if self.event_fd >= 0:
+            close(self.event_fd)
+        if self.sleeper.fd >= 0:
+            close(self.sleeper.fd)
+        self.event_fd = self.sleeper.fd = -1
+
+    cdef int start(self, Worker worker, loop) except -1:
+        self.worker = worker
+        self.loop = loop
+        self.futures = set()
+        self.event_fd = fcntl(worker.engine.event_fd, F_DUPFD_CLOEXEC, 0)
+        self.sleeper.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        if self.event_fd < 0 or self.sleeper.fd < 0:
+            PyErr_SetFromErrno(OSError)
+        loop.add_reader(self.event_fd, self._on_arrival)
+        loop.add_reader(self.sleeper.fd, self._on_change)
+        self.news_time = now()
+        return self.come_again()
+
+    cdef int stop(self) except -1:
+        self.stopped = True
+        pumps.pop((id(self.loop), id(self.worker)), None)
+        self.loop.remove_reader(self.event_fd)
+        self.loop.remove_reader(self.sleeper.fd)
+        self.close_descriptors()
+        for future in self.futures:
+            wake(future)
+        return 0
+
+    cdef int come_again(self) except -1:
+        if not self.is_due:
+            self.is_due = True
+            self.loop.call_soon(self._on_turn)
+        return 0
+
+    def _on_arrival(self):
+        if not self.is_due:
+            self.step()
+
+    def _on_change(self):
+        cdef uint64_t count
+        eventfd_read(self.sleeper.fd, &count)
+        self._on_arrival()
+
+    def _on_turn(self):
+        self.is_due = False
+        self.step()
+
+    def _after_nap(self):
+        self.is_napping = False
+        self._on_arrival()
+
+    cdef int step(self) except -1:
+        if self.stopped:
+            return 0
+        if not self.worker.engine.inherited:
+            leave_sleepers(self.worker.engine, &self.sleeper)
+        try:
+            self.poll()
+            collect(self.worker)
+        finally:
+            self.plan()
+        return 0
+
+    cdef void poll(self) noexcept:
+        cdef Engine* engine = self.worker.engine
+        cdef double began = now()
+        cdef Wait state = Wait(&engine.events, self.events, began + SLICE_SECONDS, began, False)
+        cdef bint moved = False
+        engine.waits += 1
+        if self.lengthy:
+            with nogil:
+                moved = keep_driving(engine, began)
+                if not moved and is_empty(&engine.finished):
+                    wait(engine, &state)
+        elif self.futures:
+            wait(engine, &state)
+        else:
+            moved = drive(engine)
+        # The wait loop starts its idle time afresh whenever bytes have moved.
+        if moved or state.idle_since != began or load_acquire(&engine.events) != self.events:
+            self.events = load_acquire(&engine.events)
+            self.news_time = now()
+
+    cdef int plan(self) except -1:
+        cdef Engine* engine = self.worker.engine
+        cdef Wait state = Wait(&engine.events, self.events, 0, 1, False)
+        cdef double idle = now() - self.news_time
+        if engine.worker == NULL:
+            return self.stop()
+        if idle < LINGER_SECONDS and not engine.crowded:
+            return self.come_again()
+        if not (self.resident or self.futures):
+            return self.stop()
+        if join_sleepers(engine, &state, &self.sleeper):
+            return 0
+        if state.idle_since == 0:
+            self.news_time = now()
+        if idle < BLOCKED_SECONDS or state.idle_since == 0:
+            return self.come_again()
+        if not self.is_napping:
+            self.is_napping = True
+            self.loop.call_later(nap_seconds(idle), self._after_nap)
+        return 0
+
+    def watch(self, Request request, future):
+        """Wake the future when the request has finished. ``forget`` must follow."""
+        self.futures.add(future)
+        self.lengthy += request.lengthy
+        if self.stopped or not when_finished(request, future):
+            wake(future)
+        elif self.sleeper.link.next == NULL:
+            self.come_again()
+
+    def forget(self, Request request, future):
+        self.futures.discard(future)
+        self.lengthy -= request.lengthy
+        cdef Waiter waiter = request.whole if type(request.whole) is Waiter else None
+        if waiter is not None and future in waiter.listeners:
+            waiter.listeners.remove(future)
+        if not (self.futures or self.resident or self.stopped or self.loop.is_closed()):
+            self.come_again()  # in order to stop
+
+
+cdef bint keep_driving(Engine* engine, double began) noexcept nogil:
+    """Returns whether anything happened."""
+    if not drive(engine):
+        return False
+    cdef double time = now(), last_move = time
+    while (is_empty(&engine.finished) and not engine.crowded
+           and time < min(last_move + SLICE_SECONDS, began + STREAK_SECONDS)):
+        if drive(engine):
+            last_move = now()
+        time = now()
+    return True
+
+
+cpdef Pump pump_of(Worker worker, loop):
+    """Call it from the loop's own thread."""
+    key = id(loop), id(worker)
+    cdef Pump pump = pumps.get(key)
+    if pump is None:
+        require_open(worker)
+        pump = Pump.__new__(Pump)
+        pump.start(worker, loop)
+        pumps[key] = pump
+    return pump
+
+
+cpdef wake(future):
+    """Finish a future that may be finished already, or belong to another thread's loop."""
+    if future.done():
+        return
+    loop = future.get_loop()
+    if loop is _get_running_loop():
+        future.set_result(None)
+    else:
+        with suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(wake, future)
+
+
+@cython.final
+cdef class Waiter(Request):
+    """Stands where a request's whole would, and tells its listeners of the end."""
+
+    cdef list listeners  # futures and functions
+
+    cdef int resume(self, Request step) except -1:
+        try:
+            step.whole = self.whole
+            if not is_withdrawn(step):
+                step.finished()
+        finally:
+            for listener in self.listeners:
+                listener() if callable(listener) else wake(listener)
+        return 0
+
+
+cpdef bint when_finished(Request request, listener) except -1:
+    """Have a future woken, or a function called in any thread. False if it has finished already."""
+    cdef Waiter waiter = Waiter.__new__(Waiter)
+    waiter.listeners = [listener]
+    if type(request.whole) is Waiter:
+        (<Waiter>request.whole).listeners.append(listener)
+        return is_pending(request.operation)
+    waiter.whole = request.whole
+    return request.hold_for(waiter)
+
+
+cdef inline bint is_withdrawn(Request request) except -1:
+    return request.interrupted and request._takes_message and not request.blocking
+
+
+async def result_of(Request request):
+    """The body of ``await request``."""
+    try:
+        await finish(request)
+    except CancelledError:
+        if not (request._takes_message and is_last_hope(request)):
+            raise
+        if withdraw_for_now(request):
+            raise
+        await finish_despite_cancelling(request)
+    return request.wait()
+
+
+cdef bint is_last_hope(Request request) except -1:
+    """Whether nobody else awaits it."""
+    return type(request.whole) is not Waiter or not (<Waiter>request.whole).listeners
+
+
+cdef bint withdraw_for_now(Request request) except -1:
+    """The next receive gets the message, even if that is this request, waited for again."""
+    request.blocking = False
+    request.interrupted = request.withdraw()
+    collect(request.worker)
+    return request.interrupted or request._awaits_finished_ranks() or request.cancel()
+
+
+async def finish_despite_cancelling(Request request):
+    """A message that has matched cannot be put back. So it is returned, and the cancelling waits
+    until the task next pauses.
+    """
+    task = current_task()
+    while is_pending(request.operation):
+        with suppress(CancelledError):
+            await finish(request)
+    task.get_loop().call_soon(cancel_again, task)
+
+
+def cancel_again(task):
+    if task.cancelling() and not task.done():  # else it was a timeout, whose block has ended
+        task.cancel()
+        task.uncancel()
+
+
+async def finish(Request request):
+    """Wait, and meanwhile heed the reports of failures as a blocking wait does."""
+    cdef Worker worker = request.worker
+    cdef double began = now()
+    cdef Stall stall = None
+    try:
+        while is_pending(request.operation):
+            require_open(worker)
+            if worker.engine.absences:
+                request.stalled()
+            loop = get_running_loop()
+            future = loop.create_future()
+            pump = pump_of(worker, loop)
+            timer = loop.call_later(STALL_SECONDS, wake, future)
+            pump.watch(request, future)
+            try:
+                await future
+            finally:
+                timer.cancel()
+                pump.forget(request, future)
+            if is_pending(request.operation) and now() - began >= STALL_SECONDS / 2:
+                stall = attend(request, stall, began)
+    except Exception as error:
+        error.request = request
+        raise
+    finally:
+        if stall is not None:
+            worker.stalls.remove(stall)
+        before_returning(worker)

@@ -1,0 +1,97 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from ucomm.core.buffers.stream_scope cimport destination_on
+from ucomm.core.sys.list cimport is_empty
+from ucomm.core.transport.engine cimport Engine, Operation
+from ucomm.core.worker.worker cimport Worker
+
+
+cdef enum:
+    LENGTHY_BYTES = 65536
+
+cdef enum:
+    UNSETTLED
+    SETTLING
+    SETTLED
+
+
+cdef class Request:
+    cdef Worker worker
+    cdef Operation* operation  # NULL for a mere condition, which provides `is_met`
+    cdef Request whole  # what this is a step of, while it is pending
+    cdef object destination  # of the device arrays that it receives; None for the default
+    cdef object result
+    cdef object error
+    cdef int settlement
+    cdef bint settles_early  # because settling may write to the caller's `out`
+    cdef bint lengthy  # so the GIL must not be kept while it moves
+    cdef bint blocking  # the call that made it waits for it
+    cdef bint interrupted  # a blocking call gave up on it
+    cdef object origin  # the code that started it, if that did not wait
+    cdef int origin_offset
+
+    # What subclasses provide
+    cdef object settle(self)
+    cdef str describe(self)
+    cdef list obstacles(self)
+    cdef bint is_met(self) except -1
+    cdef bint withdraw(self) except -1
+    cdef int given_up(self) except -1
+    cdef int stalled(self) except -1
+    cdef int resume(self, Request step) except -1
+    cdef int finished(self) except -1
+    cdef bint order_on(self, size_t stream, double deadline) except -1
+
+    cdef bint hold(self) noexcept
+    cdef bint hold_for(self, Request whole) noexcept
+    cdef Request release_to_caller(self)
+    cdef object run(self, double deadline)
+    cdef object run_fully(self, double deadline)
+    cdef int finish(self, double deadline) except -1
+    cdef int await_outcome(self, double deadline) except -1
+    cdef object outcome(self)
+    cdef str started_at(self)
+
+
+@cython.final
+cdef class Stall:
+    cdef readonly Request request
+    cdef readonly object thread
+    cdef readonly int64_t serial
+    cdef readonly double began
+    cdef readonly bint timed
+    cdef readonly bint attending
+    cdef readonly object verdict
+    cdef public bint released
+    cdef public bint logged
+
+
+cdef double deadline_after(timeout) except -1
+cdef bint wait_for(Request request, double deadline, double longest_nap=*) except -1
+cdef int tend_outstanding(Worker worker) except -1
+cdef object failure(str call, int64_t outcome, int rank)
+
+cdef extern from "<math.h>":
+    const double NEVER "HUGE_VAL"
+
+
+cdef inline double deadline_of(timeout) except -1:
+    return NEVER if timeout is None else deadline_after(timeout)
+
+
+cdef inline int note_destination(Request request) except -1:
+    """The current device and streams are those of the calling thread, at the time of the call."""
+    cdef Engine* engine = request.worker.engine
+    cdef int ordinal
+    if engine.current_device != NULL and engine.current_device(&ordinal) == 0:
+        request.destination = destination_on(ordinal)
+    return 0
+
+
+cdef inline int before_returning(Worker worker) except -1:
+    """Every call ends with this, so that nothing is left without a thread to drive it."""
+    cdef Engine* engine = worker.engine
+    if (engine.outstanding and engine.helper_parked) or not is_empty(&engine.finished):
+        tend_outstanding(worker)
+    return 0

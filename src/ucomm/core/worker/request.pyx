@@ -1,0 +1,531 @@
+"""Requests, and waiting for them from Python."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport int64_t
+
+from ucomm.core.buffers.buffer cimport claim_room, device_error
+from ucomm.core.buffers.stream_scope cimport handle_of
+from ucomm.core.datatype.view cimport Descriptor, Part
+from ucomm.core.p2p.device_pipeline cimport next_without_room, provide_room
+from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, spin_briefly, wait
+from ucomm.core.sys.interrupts cimport (
+    is_interrupt, postpone, raise_at_next_bytecode, raise_postponed)
+from ucomm.core.sys.list cimport detach, insert_before, is_empty
+from ucomm.core.sys.system cimport load_acquire, now
+from ucomm.core.transport.engine cimport (
+    CANCELLED, DEVICE_FAILED, GARBLED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING,
+    UNREACHABLE, Engine, Operation, Transfer, is_pending, lock, unlock, unlock_after_change)
+from ucomm.core.worker.worker cimport Worker, require_open
+
+import types
+from _thread import get_ident
+from time import sleep
+
+from ucomm import errors
+
+
+cdef extern from "Python.h":
+    ctypedef struct PyFrameObject:
+        pass
+    PyFrameObject* PyEval_GetFrame()
+    object frame_code "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
+    int PyFrame_GetLasti(PyFrameObject* frame)
+
+# A signal that another thread took, or that came just before the sleep, does not end the sleep.
+cdef double SIGNAL_SECONDS = 0.1
+cdef double STALL_SECONDS = 0.5
+
+cdef int64_t stalls_made = 0
+
+
+cdef double deadline_after(timeout) except -1:
+    cdef double seconds
+    try:
+        seconds = timeout
+    except TypeError:
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}") from None
+    if not seconds >= 0:
+        raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
+    return now() + seconds
+
+
+def collect(Worker worker):
+    """Let go of the held requests that have finished."""
+    cdef Engine* engine = worker.engine
+    cdef Operation* operation
+    cdef Request request
+    while not is_empty(&engine.finished):
+        lock(engine)
+        operation = NULL if is_empty(&engine.finished) else <Operation*>engine.finished.next
+        if operation != NULL:
+            detach(&operation.link)
+        unlock(engine)
+        if operation == &engine.errand:
+            provide_rooms(engine)
+        elif operation != NULL:
+            request = <Request>operation.holder
+            operation.holder = NULL
+            Py_DECREF(request)
+            request.finished()
+    raise_at_next_bytecode()
+
+
+cdef int provide_rooms(Engine* engine) except -1:
+    """Have their libraries allocate the device arrays that are about to arrive."""
+    cdef Descriptor wanted
+    cdef Transfer* receive
+    cdef Part room
+    cdef bint claimed
+    while True:
+        lock(engine)
+        receive = next_without_room(engine, &wanted)
+        unlock(engine)
+        if receive == NULL:
+            return 0
+        claimed = False
+        try:
+            claimed = claim_room(&room, &wanted, (<Request>receive.request).destination)
+        finally:
+            lock(engine)
+            provide_room(engine, receive, &room if claimed else NULL)
+            unlock_after_change(engine)
+
+
+cdef int tend_outstanding(Worker worker) except -1:
+    if worker.engine.inherited:
+        return 0
+    collect(worker)
+    if worker.engine.outstanding and worker.engine.helper_parked:
+        worker.wake_helper(collect)
+        raise_at_next_bytecode()
+    return 0
+
+
+@cython.final
+cdef class Stall:
+    """A thread's wait that has lasted long enough to be worth watching.
+
+    ``attending`` says that the thread runs other code meanwhile, such as a signal handler. The
+    wait raises ``verdict`` once ``released`` is set.
+    """
+
+    def condemn(self, verdict):
+        """A blocking receive is cancelled now, before a rank that was released sooner can send."""
+        self.verdict = verdict
+        if self.request.blocking:
+            self.request.withdraw()
+
+
+cdef Stall new_stall(Request request, double began, double deadline):
+    global stalls_made
+    cdef Stall stall = Stall.__new__(Stall)
+    stalls_made += 1
+    stall.serial = stalls_made
+    stall.request = request
+    stall.thread = get_ident()
+    stall.began = began
+    stall.timed = deadline != NEVER
+    stall.attending = True
+    return stall
+
+
+cdef int review(Stall stall, double time) except -1:
+    cdef Engine* engine = stall.request.worker.engine
+    if stall.released:
+        raise stall.verdict
+    if engine.store_lost and time - stall.began >= engine.failure_seconds:
+        raise errors.TransportError(
+            f"{stall.request.describe()}: no answer in {engine.failure_seconds:g} s, and the "
+            "connection to the job's store is lost. The store has ended, or the network has "
+            "split; UCOMM_FAILURE_TIMEOUT sets how long to wait then.")
+    return 0
+
+
+def attend(Request request, Stall stall, double began):
+    """Take a look at a long wait that blocks no thread. Returns its stall, or raises a verdict."""
+    stall = look_into(request, stall, began, began)  # as if timed, since other tasks may yet act
+    stall.attending = False
+    review(stall, now())
+    return stall
+
+
+cdef Stall look_into(Request request, Stall stall, double began, double deadline):
+    request.stalled()
+    if stall is None:
+        stall = new_stall(request, began, deadline)
+        request.worker.stalls.append(stall)
+        if request.worker.on_stall is not None:
+            request.worker.on_stall()
+    return stall
+
+
+cdef inline int take_up(Request request) except -1:
+    """Post a receive again that the cancelling of an ``await`` has withdrawn."""
+    if request.interrupted and request.operation.outcome == CANCELLED:
+        request.interrupted = False
+        request.resume(None)
+    return 0
+
+
+def take_up_all(list requests):
+    for request in requests:
+        take_up(request)
+
+
+cdef bint wait_for(Request request, double deadline, double longest_nap=1) except -1:
+    """Every wait from Python. False if the deadline comes first."""
+    cdef Worker worker = request.worker
+    cdef Operation* operation = request.operation
+    cdef Wait state = Wait(&worker.engine.events, PENDING, 0, 0, False)
+    if operation != NULL:
+        state.watched = &operation.outcome
+    cdef double began = now()
+    cdef double time = began
+    cdef double next_look = began + STALL_SECONDS
+    cdef Stall stall = None
+    cdef bint late = False
+    cdef int reason
+    try:
+        while True:
+            raise_postponed()
+            if operation == NULL:
+                state.seen = load_acquire(state.watched)
+                if request.is_met():
+                    break
+            if late:
+                if operation == NULL or not worker.engine.absences:
+                    return False
+                request.stalled()  # or short timeouts would hide an absence for ever
+                if is_pending(operation):
+                    return False
+                break
+            state.until = min(deadline, time + min(longest_nap, SIGNAL_SECONDS))
+            if stall is not None:
+                stall.attending = False
+            with nogil:
+                reason = wait(worker.engine, &state)
+            if stall is not None:
+                stall.attending = True
+            if reason == COLLECT:
+                collect(worker)
+                raise_postponed()
+            if operation != NULL and not is_pending(operation):
+                break
+            PyErr_CheckSignals()
+            require_open(worker)
+            time = now()
+            late = time >= deadline
+            if time >= next_look:
+                next_look = time + STALL_SECONDS
+                stall = look_into(request, stall, began, deadline)
+            if stall is not None:
+                review(stall, time)
+    finally:
+        if stall is not None:
+            worker.stalls.remove(stall)
+    if stall is not None and stall.verdict is not None:
+        while not stall.released:
+            sleep(0.01)
+        raise stall.verdict
+    return True
+
+
+cdef object failure(str call, int64_t outcome, int rank):
+    """The exception for an operation that a peer's absence or a lack of memory has ended."""
+    if outcome == NO_MEMORY:
+        return MemoryError(f"{call}: there is not enough memory for a message of rank {rank}")
+    if outcome == DEVICE_FAILED:
+        return device_error(call)
+    if outcome == PEER_DEVICE_FAILED:
+        return errors.TransportError(f"{call}: a CUDA call has failed on rank {rank}")
+    if outcome == CANCELLED:
+        return errors.ClosedError(f"{call} was cancelled, because this rank has left its job")
+    if outcome == PEER_LEFT:
+        what = "has finished and left the job; check that the ranks make matching calls"
+    elif outcome == GARBLED:
+        what = "has sent a garbled message; check that all ranks run the same version of ucomm"
+    elif outcome == UNREACHABLE:
+        what = "cannot be reached: it has ended, or UCX has no transport to it (see UCX_TLS)"
+    else:
+        what = "has failed, or the connection to it is lost; its own output may say why"
+    return errors.RankFailedError(f"{call}: rank {rank} {what}", [rank])
+
+
+cdef inline int note_waited_for(Request request) except -1:
+    if request.interrupted:
+        request.interrupted = False
+        request.given_up()
+    return 0
+
+
+cdef inline bint is_open(Request request) except -1:
+    """Whether the program sees it as pending, which outlasts the engine's work on it."""
+    return is_pending(request.operation) or (
+        request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks())
+
+
+cdef inline int end_call(Request request) except -1:
+    """An interrupt that comes this late names the request, whose result would be lost."""
+    try:
+        before_returning(request.worker)
+        raise_postponed()
+    except BaseException as error:
+        error.request = request
+        raise
+    return 0
+
+
+cdef inline object settle_now(Request request):
+    """After an interrupt it can be settled again, unless ``settle`` has set its ``error``."""
+    try:
+        return request.settle()
+    except BaseException as error:
+        if is_interrupt(error):
+            if request._takes_message and not hasattr(error, "request"):  # so it was not put back
+                request.error = errors.ClosedError(
+                    f"{request.describe()} was interrupted while it made its result")
+            request.settlement = UNSETTLED if request.error is None else SETTLED
+            error.request = request
+        raise
+
+
+cdef class Request:
+    """An operation under way. It holds its buffers, and completes even if it is dropped.
+
+    ``await request`` gives what ``wait`` does, and lets the event loop run meanwhile.
+    """
+
+    _takes_message = False  # such a request is posted again by ``resume``
+
+    def __init__(self):
+        raise TypeError("requests come from calls such as comm.isend and comm.iallreduce")
+
+    @classmethod
+    def __class_getitem__(cls, result_type):
+        return types.GenericAlias(cls, result_type)
+
+    def __repr__(self):
+        if self.operation == NULL:
+            return object.__repr__(self)
+        state = "pending" if is_open(self) else "finished"
+        return f"<ucomm.Request {self.describe()}, {state}>"
+
+    def __reduce__(self):
+        raise TypeError("a request cannot be pickled or copied")
+
+    def __await__(self):
+        from ucomm.core.worker.asyncio_progress import result_of  # asyncio is slow to import
+
+        take_up(self)
+        return result_of(self).__await__()
+
+    def wait(self, timeout=None, *, stream=None):
+        """Wait for the operation and return its result. This can be repeated.
+
+        With a CUDA ``stream``, only that waits for the GPU, and the result is ready for it alone.
+        """
+        cdef double deadline = deadline_of(timeout)
+        cdef size_t handle = 0 if stream is None else handle_of(stream)
+        take_up(self)
+        try:
+            if handle and self.order_on(handle, deadline):
+                note_waited_for(self)
+                return self.result
+            if is_pending(self.operation) and (self.lengthy or self.worker.engine.leaving or (
+                    not spin_briefly(self.worker.engine, &self.operation.outcome, PENDING))):
+                self.await_outcome(deadline)
+        except BaseException as error:
+            error.request = self
+            before_returning(self.worker)
+            raise
+        end_call(self)
+        note_waited_for(self)
+        return self.outcome()
+
+    def test(self):
+        """Whether the operation has finished, so that ``wait`` would return at once.
+
+        A receive from a rank that has ended normally stays pending, and can be cancelled.
+        """
+        take_up(self)
+        if is_open(self):
+            require_open(self.worker)
+            self.worker.engine.waits += 1
+            with nogil:
+                drive(self.worker.engine)
+            if self.worker.engine.absences and not self._awaits_finished_ranks():
+                self.stalled()  # or a program that only polls would never hear of a failure
+            end_call(self)
+            if is_open(self):
+                return False
+        note_waited_for(self)
+        self.finished()
+        end_call(self)
+        return True
+
+    def cancel(self):
+        """Cancel a receive that nothing has matched yet, and return whether that succeeded."""
+        take_up(self)
+        if is_pending(self.operation):
+            require_open(self.worker)
+            self.withdraw()
+            before_returning(self.worker)
+        if not is_pending(self.operation) and is_open(self):
+            self.operation.outcome = CANCELLED
+            self.finished()
+        return load_acquire(&self.operation.outcome) == CANCELLED
+
+    def _awaits_finished_ranks(self):
+        """Whether only ranks that have ended normally could answer, and no wait has said so."""
+        return False
+
+    cdef object settle(self):
+        """Return the result of the finished operation, or raise its error.
+
+        It is called once, and again after an interrupt.
+        """
+        raise NotImplementedError
+
+    cdef str describe(self):
+        raise NotImplementedError
+
+    cdef list obstacles(self):
+        """What the wait is for: it ends when any of these gives way. None if it is under way.
+
+        ``bootstrap/monitor/wait_graph.py`` has the kinds of obstacle.
+        """
+        return None
+
+    cdef bint is_met(self) except -1:
+        raise NotImplementedError
+
+    cdef bint withdraw(self) except -1:
+        return False
+
+    cdef int given_up(self) except -1:
+        """Called when ``interrupted`` has changed."""
+        return 0
+
+    cdef int stalled(self) except -1:
+        return 0
+
+    cdef int resume(self, Request step) except -1:
+        return 0
+
+    cdef bint order_on(self, size_t stream, double deadline) except -1:
+        """Wait until the work is enqueued, have the stream wait for it, and set ``result``.
+
+        False if the host must wait for the whole operation instead.
+        """
+        return False
+
+    cdef int finished(self) except -1:
+        cdef Request whole = self.whole
+        if whole is not None:
+            self.whole = None
+            return whole.resume(self)
+        for _ in range(2):  # `out` is to be filled even if nobody waits, so try again
+            if not self.settles_early or self.settlement != UNSETTLED or (
+                    self.operation.outcome == PEER_LEFT and is_open(self)):
+                break
+            try:
+                self.outcome()
+            except BaseException as error:
+                if is_interrupt(error):  # any other is kept for whoever waits
+                    postpone(error)
+        return 0
+
+    cdef bint hold(self) noexcept:
+        """Keep the request alive until it has finished. False if it has already."""
+        cdef Engine* engine = self.worker.engine
+        lock(engine)
+        cdef bint pending = is_pending(self.operation)
+        if pending and self.operation.holder == NULL:
+            Py_INCREF(self)
+            self.operation.holder = <void*>self
+            insert_before(&engine.held, &self.operation.link)
+            engine.outstanding += 1
+        unlock(engine)
+        return pending
+
+    cdef bint hold_for(self, Request whole) noexcept:
+        """Have ``whole`` resumed when this has finished. False if it has already."""
+        if not (is_pending(self.operation) and self.hold()):
+            return False
+        self.whole = whole  # in time, since collecting takes the GIL
+        return True
+
+    cdef Request release_to_caller(self):
+        """The end of every nonblocking call."""
+        cdef PyFrameObject* frame = PyEval_GetFrame()
+        if frame != NULL:
+            self.origin = frame_code(frame)
+            self.origin_offset = PyFrame_GetLasti(frame)
+        if not (is_pending(self.operation) and self.hold()):
+            self.finished()
+        end_call(self)
+        return self
+
+    cdef object run(self, double deadline):
+        """The end of every blocking call."""
+        if is_pending(self.operation) and (self.lengthy or not spin_briefly(
+                self.worker.engine, &self.operation.outcome, PENDING)):
+            return self.run_fully(deadline)
+        end_call(self)
+        return settle_now(self)
+
+    cdef object run_fully(self, double deadline):
+        self.finish(deadline)
+        return settle_now(self)
+
+    cdef int finish(self, double deadline) except -1:
+        """Wait, in a blocking call. An exception gets the request, unless that is withdrawn."""
+        self.blocking = True
+        try:
+            self.await_outcome(deadline)
+            PyErr_CheckSignals()  # or the interpreter would raise as the result is returned
+        except BaseException as error:
+            error.request = None
+            if not (self.worker.engine.inherited or self.withdraw()
+                    or self.operation.outcome == CANCELLED):
+                self.hold()
+                self.interrupted = True
+                self.given_up()
+                error.request = self
+            before_returning(self.worker)
+            raise
+        return end_call(self)
+
+    cdef int await_outcome(self, double deadline) except -1:
+        if is_pending(self.operation):
+            require_open(self.worker)
+            if not wait_for(self, deadline):
+                raise errors.TimeoutError(f"timed out in {self.describe()}")
+        return 0
+
+    cdef object outcome(self):
+        while self.settlement == SETTLING:
+            sleep(1e-4)  # another thread is unpickling the result
+        if self.settlement == UNSETTLED:
+            self.settlement = SETTLING
+            try:
+                self.result = settle_now(self)
+            except BaseException as error:
+                if is_interrupt(error):
+                    raise
+                self.error = error
+                if self.origin is not None:
+                    error.add_note(f"The call was started at {self.started_at()}")
+            self.settlement = SETTLED
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+    cdef str started_at(self):
+        """The source line of a nonblocking call; empty for any other."""
+        for start, end, line in () if self.origin is None else self.origin.co_lines():
+            if start <= self.origin_offset < end:
+                return f"{self.origin.co_filename}:{line}"
+        return ""

@@ -1,0 +1,13 @@
+from typing import Any, final
+
+from typing_extensions import TypeVar, disjoint_base
+
+from ucomm.core.worker.request import Request
+
+_Result_co = TypeVar("_Result_co", covariant=True, default=Any)
+
+@disjoint_base
+class Orderable(Request[_Result_co]): ...
+
+@final
+class Enqueued(Request): ...

@@ -1,0 +1,86 @@
+"""Requests that a CUDA stream can wait for in place of the host."""
+
+cimport cython
+
+from ucomm.core.transport.engine cimport is_pending
+from ucomm.core.worker.request cimport Request, before_returning, wait_for
+from ucomm.core.worker.worker cimport require_open
+
+from ucomm import errors
+
+
+cdef class Orderable(Request):
+    """Its operation stays pending until the GPU has finished, whoever has stopped waiting."""
+
+    cdef tuple ranks(self):
+        """This rank and its peer, for errors to name."""
+        raise NotImplementedError
+
+    cdef bint is_enqueued(self) except -1:
+        """Whether ``result_on`` can be called."""
+        return False
+
+    cdef object result_on(self, size_t stream):
+        """Have the stream wait for the work, and return the result that is then ready for it."""
+        raise NotImplementedError
+
+    cdef bint order_on(self, size_t stream, double deadline) except -1:
+        await_enqueueing(self, deadline)
+        if not is_pending(self.operation):
+            return False
+        self.result = self.result_on(stream)
+        return True
+
+    cdef int await_outcome(self, double deadline) except -1:
+        if self.ends_when_enqueued:
+            return await_enqueueing(self, deadline)
+        return Request.await_outcome(self, deadline)
+
+    cdef object run_fully(self, double deadline):
+        self.ends_when_enqueued = self.stream != 0
+        try:
+            self.finish(deadline)
+        finally:
+            self.ends_when_enqueued = False
+        if self.stream == 0 or not self.hold():
+            return Request.run(self, deadline)  # which has only to settle it
+        try:
+            return self.result_on(self.stream)
+        finally:
+            before_returning(self.worker)
+
+
+@cython.final
+cdef class Enqueued(Request):
+    """The condition that a request has finished, or has only a GPU left to wait for."""
+
+    cdef Orderable request
+
+    cdef bint is_met(self) except -1:
+        if self.worker.engine.absences:
+            self.request.stalled()  # or short timeouts would hide an absence for ever
+        return not is_pending(self.request.operation) or self.request.is_enqueued()
+
+    cdef int stalled(self) except -1:
+        return self.request.stalled()
+
+    cdef bint withdraw(self) except -1:
+        return self.request.withdraw()
+
+    cdef list obstacles(self):
+        return self.request.obstacles() if is_pending(self.request.operation) else None
+
+    cdef str describe(self):
+        return self.request.describe()
+
+
+cdef int await_enqueueing(Orderable request, double deadline) except -1:
+    cdef Enqueued condition = Enqueued.__new__(Enqueued)
+    condition.worker, condition.request = request.worker, request
+    condition.blocking = request.blocking
+    condition.origin, condition.origin_offset = request.origin, request.origin_offset
+    if not condition.is_met():
+        require_open(request.worker)
+        if not wait_for(condition, deadline):
+            raise errors.TimeoutError(f"timed out in {request.describe()}")
+    return 0

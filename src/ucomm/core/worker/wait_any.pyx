@@ -1,0 +1,139 @@
+"""Waits for something other than one request."""
+
+cimport cython
+
+from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_streams
+from ucomm.core.transport.engine cimport PEER_LEFT, Engine, is_pending, lock, unlock_after_change
+from ucomm.core.worker.request cimport NEVER, Request, before_returning, deadline_of, wait_for
+from ucomm.core.worker.worker cimport Worker, require_open
+
+from ucomm import errors
+from ucomm.core.worker.request import take_up_all
+
+cdef double OTHER_WORKERS_SECONDS = 1e-3  # their progress threads drive them, and wake nobody here
+
+
+cdef list checked(requests, str call):
+    if isinstance(requests, Request):
+        raise TypeError(f"{call} takes a list of requests; for one, call its wait()")
+    cdef list listed = list(requests)
+    for index, request in enumerate(listed):
+        if not isinstance(request, Request):
+            raise TypeError(f"{call}: item {index} is {request!r}, not a ucomm.Request")
+    take_up_all(listed)
+    return listed
+
+
+def wait_all(requests, timeout=None):
+    """Wait for all the requests, and return their results in order.
+
+    If some fail, the rest are still waited for, and then the first one's error is raised.
+    """
+    cdef double deadline = deadline_of(timeout)
+    cdef list listed = checked(requests, "wait_all")
+    cdef Request request
+    for request in listed:
+        if is_pending(request.operation):
+            try:
+                request.await_outcome(deadline)
+            except BaseException as error:
+                error.request = request
+                raise
+            finally:
+                before_returning(request.worker)
+    return [request.wait() for request in listed]
+
+
+def wait_any(requests, timeout=None):
+    """Wait until one of the requests has finished, and return ``(index, result)``.
+
+    A finished request stays finished, so take it out of the list before the next call. A
+    receive from a rank that has ended normally raises only if none of the others can finish.
+    """
+    cdef double deadline = deadline_of(timeout)
+    cdef list listed = checked(requests, "wait_any")
+    if not listed:
+        raise ValueError("wait_any needs at least one request")
+    cdef AnyOf condition = AnyOf.__new__(AnyOf)
+    condition.requests = listed
+    condition.worker = (<Request>listed[0]).worker
+    try:
+        if not condition.is_met():
+            require_open(condition.worker)
+            if not wait_for(
+                    condition, deadline, 1 if condition.has_one_worker else OTHER_WORKERS_SECONDS):
+                if condition.worker.engine.absences:
+                    condition.stalled()  # or short timeouts would hide an absence for ever
+                if not condition.is_met():
+                    raise errors.TimeoutError(f"timed out in {condition.describe()}")
+        return condition.index, listed[condition.index].wait()
+    finally:
+        before_returning(condition.worker)
+
+
+cdef inline bint is_unanswered(Request request) except -1:
+    """Whether the engine has ended it only because its source has finished."""
+    return request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks()
+
+
+@cython.final
+cdef class AnyOf(Request):
+    cdef list requests
+    cdef Py_ssize_t index
+    cdef bint has_one_worker
+
+    cdef bint is_met(self) except -1:
+        cdef Request request
+        cdef Py_ssize_t index
+        cdef bint has_hope = False
+        self.has_one_worker = True
+        for index, request in enumerate(self.requests):
+            if is_pending(request.operation):
+                has_hope = True
+            elif not is_unanswered(request):
+                self.index = index
+                return True
+            self.has_one_worker &= request.worker is self.worker
+        self.index = 0  # whose wait raises, if there is no hope
+        return not has_hope
+
+    cdef int stalled(self) except -1:
+        cdef Request request
+        hopeful = [request for request in self.requests if not request._awaits_finished_ranks()]
+        for request in hopeful or self.requests:
+            request.stalled()
+        return 0
+
+    cdef list obstacles(self):
+        cdef Request request
+        each = [request.obstacles() for request in self.requests if not is_unanswered(request)]
+        if not each or None in each or not self.has_one_worker:
+            return None
+        return [obstacle for obstacles in each for obstacle in obstacles]
+
+    cdef str describe(self):
+        cdef Request request
+        waiting = "; ".join([request.describe() for request in self.requests[:8]])
+        return f"wait_any, with these pending: {waiting}"
+
+
+@cython.final
+cdef class NoStreams(Request):
+    cdef bint is_met(self) except -1:
+        cdef Engine* engine = self.worker.engine
+        if engine.leaving:
+            return True
+        lock(engine)
+        refuse_unwanted_streams(engine)
+        unlock_after_change(engine)
+        return not engine.streams
+
+    cdef str describe(self):
+        return "its exit, with device arrays still to be delivered"
+
+
+def finish_streams(Worker worker):
+    """At exit. CUDA may be gone by the time that the exit handler runs."""
+    cdef NoStreams condition = NoStreams.__new__(NoStreams)
+    condition.worker = worker
+    wait_for(condition, NEVER)

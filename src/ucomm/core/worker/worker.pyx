@@ -1,0 +1,370 @@
+"""One rank's UCX context and worker, its table of peers, and its progress thread."""
+
+cimport cython
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memcpy, strcpy
+from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
+from posix.unistd cimport close
+
+from ucomm.core.fault.finalize cimport destroy, leave, register_engine
+from ucomm.core.fault.peer_monitor cimport hold_lifelines
+from ucomm.core.fault.store_events cimport hold_store_line
+from ucomm.core.p2p.connection cimport install_control_handler
+from ucomm.core.p2p.device_pipeline cimport install_streams
+from ucomm.core.p2p.matching cimport install_message_handlers
+from ucomm.core.p2p.progress cimport serve
+from ucomm.core.sys.interrupts cimport despite_interrupt
+from ucomm.core.sys.list cimport make_empty, resize
+from ucomm.core.sys.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
+from ucomm.core.transport.admission cimport (
+    begin_listening, end_listening, forget_keys, take_key, with_key)
+from ucomm.core.transport.endpoint cimport (
+    check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
+from ucomm.core.transport.engine cimport Engine, Peer, lock, unlock, unlock_after_change
+from ucomm.core.transport.fifo_repair cimport keep_queues
+from ucomm.core.transport.lanes cimport limit_rc_fragment
+from ucomm.core.transport.protocol cimport EAGER_CREDIT
+from ucomm.core.transport.quiesce cimport answer_echoes
+from ucomm.core.ucx cimport ucp
+from ucomm.core.ucx.fd_reserve cimport guard_descriptors, secure_free_descriptors
+
+import hashlib
+import os
+import sys
+import threading
+from collections import Counter
+
+from ucomm._util import proc_maps
+from ucomm._util.weak_sets import WeakMembers
+from ucomm.core.ucx import resource_limits, loader, fifo_layout
+from ucomm.core.ucx.tls import allows
+from ucomm.errors import ClosedError, ConfigError, TransportError
+
+cdef extern from "<ucp/api/ucp.h>" nogil:
+    ucp.ucs_status_t ucp_init_version(
+        unsigned major, unsigned minor, const ucp.ucp_params_t* params, ucp.ucp_config_t* config,
+        ucp.ucp_context_h* context)
+
+cdef enum:
+    SEGMENT_OVERHEAD = 128  # UCX's own headers
+
+cdef object workers_with_rma = WeakMembers()
+
+
+@cython.final
+cdef class Worker:
+    """A rank's engine. A peer is ``(job, index)``.
+
+    ``look_up`` gives the address of a peer, or after a short while None. ``on_stall`` is called
+    when a wait has been added to ``stalls``. A worker that ``mends`` outlives a peer that dies
+    while writing to it through shared memory, which is futile where it has only one such peer.
+    Over TCP it admits the workers that have its ``key``, which is random unless given, and those
+    whose keys it has learned.
+    """
+
+    def __init__(
+            self, look_up, settings, bint crowded, double failure_seconds, bint mends=False,
+            bytes key=None):
+        cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
+        if engine == NULL or not (
+                resize(&engine.receives, 16) and resize(&engine.unexpected, 16)
+                and resize(&engine.listeners, 16)):
+            raise MemoryError()
+        self.engine = engine
+        self.look_up = look_up
+        self.identities = []
+        self.stalls = []
+        engine.store_line = engine.echo_listener = -1
+        engine.failure_seconds = failure_seconds
+        make_empty(&engine.chores)
+        make_empty(&engine.activities)
+        make_empty(&engine.mappings)
+        make_empty(&engine.held)
+        make_empty(&engine.finished)
+        make_empty(&engine.sleepers)
+        engine.crowded = crowded
+        engine.tcp_fragment = int(settings.get("TCP_TX_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
+        engine.shm_fragment = int(settings.get("MM_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
+        limit_rc_fragment(loader.rc_segment_size() - SEGMENT_OVERHEAD)
+        if loader.wants_rma(settings):
+            workers_with_rma.add(self)
+        engine.helper_parked = True
+        engine.helper_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        engine.watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        if engine.helper_fd < 0 or engine.watcher_fd < 0:
+            raise ConfigError("this process has no file descriptor left; raise `ulimit -n`")
+        with loader.defaults_applied(settings):  # which also keeps other workers waiting
+            guard_descriptors()
+            earlier = proc_maps.shared_segments() if mends else None
+            try:
+                if allows(settings.get("TLS"), "tcp"):
+                    begin_listening(engine, key or os.urandom(16))
+                start_catching_log()
+                self.open()
+            except TransportError as error:
+                reason = stop_catching_log().decode(errors="replace")
+                destroy(engine)
+                given = " ".join(f"{k}={v}" for k, v in os.environ.items() if k[:4] == "UCX_")
+                text = f"{error}{reason and '; '}{reason}"
+                text += given and f"; the environment has {given}"
+                if "memory" in text or "shm" in text:
+                    text += f". {resource_limits.shared_memory_remedy(1)}"
+                raise ConfigError(text) from None
+            finally:
+                end_listening()
+            stop_catching_log()
+            register_engine(engine)
+            if mends:
+                keep_queues(engine, fifo_layout.new_queues(earlier))
+
+    cdef int open(self) except -1:
+        cdef Engine* engine = self.engine
+        cdef ucp.ucp_config_t* config
+        cdef ucp.ucp_params_t params
+        cdef ucp.ucp_worker_params_t worker_params
+        cdef ucp.ucp_worker_attr_t attributes
+        check(ucp.ucp_config_read(NULL, NULL, &config), "read its settings")
+        params.field_mask = ucp.UCP_PARAM_FIELD_FEATURES
+        # Only with TAG does UCX insist on transports that can wake a sleeper.
+        params.features = ucp.UCP_FEATURE_AM | ucp.UCP_FEATURE_TAG | ucp.UCP_FEATURE_WAKEUP
+        if self.has_rma:
+            params.features |= ucp.UCP_FEATURE_RMA
+        # With the headers' version instead, an older UCX would warn on every rank.
+        major, minor = loader.OLDEST_VERSION
+        cdef ucp.ucs_status_t status = ucp_init_version(
+            major, minor, &params, config, &engine.context)
+        ucp.ucp_config_release(config)
+        check(status, "start")
+        find_devices(engine)
+
+        worker_params.field_mask = ucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE
+        worker_params.thread_mode = ucp.UCS_THREAD_MODE_SERIALIZED
+        check(ucp.ucp_worker_create(engine.context, &worker_params, &engine.worker),
+              "create a worker")
+        attributes.field_mask = (
+            ucp.UCP_WORKER_ATTR_FIELD_ADDRESS | ucp.UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER)
+        check(ucp.ucp_worker_query(engine.worker, &attributes), "give the worker's address")
+        engine.address = attributes.address
+        engine.address_length = attributes.address_length
+        engine.fragment = attributes.max_am_header  # what fits one segment of every transport
+        check(ucp.ucp_worker_get_efd(engine.worker, &engine.event_fd), "set up wake-ups")
+        create_strided_datatype(engine)
+        install_message_handlers(engine)
+        install_streams(engine)
+        return install_control_handler(engine)
+
+    def __dealloc__(self):
+        cdef Engine* engine = self.engine
+        cdef int slot
+        if engine == NULL or engine.worker != NULL or engine.inherited:
+            return  # the exit handler still needs all of it
+        for slot in range(engine.peer_count):
+            free(engine.peers[slot].preface)
+            free(engine.peers[slot])
+        forget_keys(engine)
+        free(engine.peers)
+        free(engine.queues)
+        free(engine.receives.buckets)
+        free(engine.unexpected.buckets)
+        free(engine.listeners.buckets)
+        close(engine.helper_fd)
+        close(engine.watcher_fd)
+
+    @property
+    def address(self):
+        """What another worker needs to connect. It holds the key, if this one listens on TCP."""
+        return with_key(self.engine, (<char*>self.engine.address)[:self.engine.address_length])
+
+    def learn_key(self, bytes address):
+        """Be able to connect to the worker with this address, and admit it. Returns UCX's part."""
+        return take_key(self.engine, address)
+
+    @property
+    def has_rma(self):
+        """Whether UCX's put and get are enabled."""
+        return self in workers_with_rma
+
+    @property
+    def watcher_fd(self):
+        """An eventfd for the thread that watches ``stalls``. A request for a dump writes to it."""
+        return self.engine.watcher_fd
+
+    @property
+    def store_lost(self):
+        return bool(self.engine.store_lost)
+
+    def add_job(self, job, int size, int our_slot):
+        """Add the ranks of a job, which have us at ``our_slot``. The first job is our own."""
+        cdef Engine* engine = self.engine
+        cdef int first = engine.peer_count
+        cdef Peer* peer
+        cdef bytes echo_names = hashlib.shake_128(job.encode()).digest(size * sizeof(uint64_t))
+        cdef const uint64_t* names = <const uint64_t*><const char*>echo_names
+        lock(engine)
+        cdef Peer** peers = <Peer**>realloc(engine.peers, (first + size) * sizeof(Peer*))
+        if peers != NULL:
+            engine.peers = peers
+        while peers != NULL and engine.peer_count < first + size:
+            peer = <Peer*>calloc(1, sizeof(Peer))
+            if peer == NULL:
+                break
+            peer.engine = engine
+            peer.slot = engine.peer_count
+            peer.our_slot = our_slot
+            peer.credit = EAGER_CREDIT
+            memcpy(&peer.echo_name, &names[peer.slot - first], sizeof(uint64_t))
+            make_empty(&peer.rendezvous)
+            peers[peer.slot] = peer
+            engine.peer_count += 1
+        unlock(engine)
+        if engine.peer_count < first + size:
+            raise MemoryError()
+        if first == 0:
+            engine.own_peer = peers[our_slot]
+            strcpy(engine.own_peer.transport, "self")
+            if engine.queues != NULL:  # it mends, and so do its peers
+                answer_echoes(engine)
+        self.identities += [(job, index) for index in range(size)]
+
+    def introduce(self, int slot, int our_slot):
+        """Say where a peer has us, if the ranks of its job differ in that."""
+        if not 0 <= slot < self.engine.peer_count:
+            raise IndexError(f"there is no slot {slot}")
+        lock(self.engine)
+        self.engine.peers[slot].our_slot = our_slot
+        unlock(self.engine)
+
+    def stop_mending(self):
+        """Some peer could write to this rank's queues, but not hear a call for its echo."""
+        lock(self.engine)
+        self.engine.queue_count = 0
+        unlock(self.engine)
+
+    def note_crowding(self):
+        """With the ranks of another job, there are now more than cores."""
+        self.engine.crowded = True
+
+    def watch_neighbors(self, int listener, dict lines):
+        """Start watching the other ranks of this host, or of another job; see ``lifelines``."""
+        hold_lifelines(self.engine, listener, lines)
+
+    def watch_store(self, int line):
+        """Take over the connection on which the store names the ranks that are gone."""
+        hold_store_line(self.engine, line)
+
+    cdef int reach(self, Peer* peer) except -1:
+        cdef bytes address = None
+        while address is None:
+            if peer.broken:
+                return 0
+            if self.engine.store_lost:
+                raise TransportError(
+                    f"cannot look up rank {peer.slot}: the connection to the job's store is lost")
+            address = self.look_up(self.identities[peer.slot])
+        if not secure_free_descriptors():
+            raise ConfigError(
+                f"cannot connect to rank {self.identities[peer.slot][1]}: this process has used up "
+                f"its {os.sysconf('SC_OPEN_MAX')} file descriptors; raise `ulimit -n`")
+        address = take_key(self.engine, address)
+        cdef const char* raw = address
+        with nogil:
+            lock(self.engine)
+            if not self.engine.leaving:
+                connect(peer, raw)
+            unlock_after_change(self.engine)
+        return require_open(self)
+
+    cdef int refuse_use(self) except -1:
+        if self.engine.inherited:
+            raise ClosedError(
+                "this communicator belongs to the parent process, and a forked child cannot use "
+                "it; have the child hand its results to the parent")
+        raise ClosedError("this rank has left its job")
+
+    def traffic(self):
+        """Count the endpoints of each transport, and the messages and bytes sent by it."""
+        cdef Peer* peer
+        cdef int slot
+        counts = Counter()
+        for slot in range(self.engine.peer_count):
+            peer = self.engine.peers[slot]
+            name = (<char*>peer.transport).decode()
+            counts[f"endpoints.{name}"] += peer.endpoint != NULL
+            counts[f"messages.{name}"] += peer.messages_sent
+            counts[f"bytes.{name}"] += peer.bytes_sent
+        counts["cuda.direct_bytes"] = self.engine.device_bytes_sent
+        driver = sys.modules.get("ucomm.core.cuda.driver")
+        if driver is not None:
+            counts.update(driver.counters())
+        return dict(+counts)
+
+    cdef int wake_helper(self, collect) except -1:
+        """Have the progress thread look after outstanding work, calling ``collect(self)``."""
+        lock(self.engine)
+        cdef bint parked = self.engine.helper_parked and not self.engine.helper_stopping
+        self.engine.helper_parked = False
+        unlock(self.engine)
+        if parked and not self.helper_started:
+            self.helper_started = True
+            start_helper(self, collect)
+        elif parked:
+            eventfd_write(self.engine.helper_fd, 1)
+        return 0
+
+    def _help(self, collect, claim):
+        cdef bint serving = claim.acquire(blocking=False)
+        if serving:
+            self.helper = threading.current_thread()
+        while serving:
+            collect(self)
+            with nogil:
+                serving = serve(self.engine)
+
+    def stop_helper(self):
+        """Stop the progress thread for good; calls still work, since each drives the engine."""
+        self.engine.helper_stopping = True
+        if self.helper_started and not self.engine.inherited:
+            eventfd_write(self.engine.helper_fd, 1)
+            if self.helper is not None:
+                self.helper.join()
+
+    def leave_soon(self):
+        """Leave the job in the background. The process's exit waits for it."""
+        if not self.engine.inherited:
+            start_thread("ucomm-leave", self.leave)
+
+    def leave(self):
+        """Deliver what was sent, part from the peers, and release UCX."""
+        self.stop_helper()
+        with nogil:
+            leave(self.engine)
+
+
+cdef void find_devices(Engine* engine) noexcept:
+    """This makes no CUDA context, and needs none of the packages that device arrays do."""
+    cdef ucp.ucp_context_attr_t attributes
+    cdef void* driver = dlopen("libcuda.so.1", RTLD_LAZY)
+    attributes.field_mask = ucp.UCP_ATTR_FIELD_MEMORY_TYPES
+    if ucp.ucp_context_query(engine.context, &attributes) == ucp.UCS_OK:
+        engine.moves_device_memory = attributes.memory_types >> ucp.UCS_MEMORY_TYPE_CUDA & 1
+    if driver != NULL:
+        (<void**>&engine.current_device)[0] = dlsym(driver, "cuCtxGetDevice")
+
+
+cdef int start_helper(Worker worker, collect) except -1:
+    """An interrupted start may or may not have made a thread, so the first to run takes the job."""
+    arguments = collect, threading.Lock()
+    thread = despite_interrupt(lambda: start_thread("ucomm-progress", worker._help, arguments))
+    if worker.helper is None:
+        worker.helper = thread
+    return 0
+
+
+cdef object start_thread(name, target, tuple args=()):
+    thread = threading.Thread(name=name, target=target, args=args, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None  # Python is shutting down, and the exit handler does the rest
+    return thread

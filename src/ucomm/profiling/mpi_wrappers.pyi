@@ -1,0 +1,10 @@
+from ucomm.MPI._base.buffer_constants import IN_PLACE as IN_PLACE
+from ucomm.profiling.wrappers import Meter
+
+COMM_CALLS: dict[str, str]
+REQUEST_CALLS: dict[str, str]
+WINDOW_CALLS: dict[str, str]
+
+def install() -> None: ...
+
+class HandleMeter(Meter): ...

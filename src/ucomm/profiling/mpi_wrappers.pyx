@@ -1,0 +1,134 @@
+"""Has ``profiling/wrappers.pyx`` time the calls of this package too."""
+
+from libc.stdint cimport int64_t
+
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.worker.request cimport Request as Native
+from ucomm.MPI._base.comm_state cimport CommState
+from ucomm.MPI._base.handles cimport Handle
+from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, VectorBlock, blocks_of
+from ucomm.MPI._datatype.msgspec cimport parse_message, parse_message_v, parse_message_w
+from ucomm.MPI._datatype.typemap cimport TypeMap
+from ucomm.MPI._p2p.requests cimport Request, Starter
+from ucomm.MPI._p2p.status cimport Status
+from ucomm.MPI._rma.state cimport WinState
+from ucomm.profiling.recorder cimport ABSENT, Call
+from ucomm.profiling.wrappers cimport RECEIVE, Meter, size_of
+
+from ucomm.MPI._base.buffer_constants import IN_PLACE
+from ucomm.MPI._comm.intracomm import Intercomm, Intracomm
+from ucomm.MPI._comm.topocomm import Cartcomm, Distgraphcomm, Graphcomm
+from ucomm.MPI._comm.world import COMM_WORLD
+from ucomm.MPI._p2p.calls import Message
+from ucomm.MPI._p2p.requests import Prequest
+from ucomm.MPI._rma.win import Win
+from ucomm.profiling.session import put_meters
+
+# The kind of a call is that of the first pattern that its name matches, whatever the case.
+COMM_CALLS = {
+    "preparation": r"\w+_init",
+    "poll": r"im?probe",
+    "receive": r"i?recv|m?probe|i?sendrecv(_replace)?",
+    "message": r"i?[sbr]?send",
+    "collective": (
+        r"i?(barrier|bcast|(neighbor_)?(all)?(gather|scatter|toall)[vw]?|(all)?reduce|(ex)?scan"
+        r"|reduce_scatter(_block)?|dup(_with_info)?)|clone|split(_type)?|sub|merge"
+        r"|create(_cart|_graph|_dist_graph(_adjacent)?)?"),
+    "other": (
+        r"create_(group|intercomm)|i?agree|i?shrink|spawn(_multiple)?|accept|connect|disconnect"),
+}
+REQUEST_CALLS = {
+    "wait": r"wait\w*",
+    "test": r"(test|get_status)\w*",
+    "start": r"start\w*",
+}
+WINDOW_CALLS = {
+    "collective": r"create(_dynamic)?|allocate(_shared)?|fence|free",
+    "poll": r"test",
+    "other": (
+        r"r?(put|get|(get_)?accumulate)|fetch_and_op|compare_and_swap|((un)?lock|flush)\w*"
+        r"|sync|post|start|complete|wait"),
+}
+
+
+def install():
+    """Put the meters in place."""
+    put_meters([Intercomm, Cartcomm, Graphcomm, Distgraphcomm, Intracomm], COMM_CALLS, HandleMeter)
+    put_meters([Message], {"receive": r"i?recv"}, HandleMeter, "Message.")
+    put_meters([Prequest], REQUEST_CALLS, HandleMeter)
+    put_meters([Win], WINDOW_CALLS, HandleMeter, "Win.")
+
+
+cdef class HandleMeter(Meter):
+    """For the methods of handles, whose buffers may come with counts and datatypes."""
+
+    cdef Team team_of(self, subject):
+        if isinstance(subject, Request):
+            subject = (<Request>subject).comm
+        elif subject is None or isinstance(subject, Message):
+            subject = COMM_WORLD if self.name.startswith("Message.") else None
+        state = (<Handle>subject)._state if isinstance(subject, Handle) else None
+        if isinstance(state, WinState):
+            return (<WinState>state).inner.team
+        return (<CommState>state).team if isinstance(state, CommState) else None
+
+    cdef int64_t rank_in_team(self, subject, int64_t rank) except? -2:
+        state = (<Handle>subject)._state
+        if isinstance(state, WinState):
+            return rank
+        if not isinstance(state, CommState) or not 0 <= rank < (<CommState>state).remote_size:
+            return ABSENT
+        ranks = (<CommState>state).remote_ranks
+        return rank if ranks is None else ranks[rank]
+
+    cdef Native request_of(self, handle):
+        if not isinstance(handle, Request):
+            return None
+        state = (<Request>handle)._state
+        return (<Starter>state).active if isinstance(state, Starter) else state
+
+    cdef object key_of(self, handle):
+        return id((<Request>handle)._state) if isinstance(handle, Request) else None
+
+    cdef int64_t bytes_passed(self, tuple args, dict kwargs) except -2:
+        spec = self.payload.of(args, kwargs)
+        if self.payload.name in ("obj", "sendobj"):
+            return ABSENT if spec is None else size_of(spec)
+        if (self.kind == RECEIVE and "endrecv" not in self.name) or self.name == "Recv_init":
+            return ABSENT
+        cdef bint is_input = spec is not None and spec is not IN_PLACE
+        if not is_input:
+            spec = self.output.of(args, kwargs)
+        if not isinstance(spec, (list, tuple)):
+            return size_of(spec)
+        try:
+            return described_bytes(spec, self.name.lower().removesuffix("_init"), args[0], is_input)
+        except Exception:  # the call will refuse it, or ignores it on this rank
+            return 0
+
+    cdef object new_status(self, Call call):
+        return Status()
+
+    cdef int64_t bytes_received(self, result, status) except -1:
+        return size_of(result) if status is None else max(0, (<Status>status).count)
+
+
+cdef int64_t described_bytes(spec, str call, comm, bint is_input) except -1:
+    cdef MessageSpec message
+    cdef int64_t total = 0
+    cdef int index, blocks = 1
+    if "alltoall" in call or (
+            "reduce" not in call and ("scatter" if is_input else "gather") in call):
+        blocks = comm.outdegree if "neighbor" in call else comm._state.remote_size
+        if call.endswith(("v", "w")):
+            _owner = parse_message_v(&message, spec, False, blocks) if call.endswith("v") else (
+                parse_message_w(&message, spec, False, blocks))
+            for index in range(blocks):
+                total += block_bytes(blocks_of(&message) + index)
+            return total
+    _owner = parse_message(&message, spec, False, blocks)
+    return blocks * message.count * (<TypeMap>message.typemap).size
+
+
+cdef inline int64_t block_bytes(const VectorBlock* block) noexcept:
+    return block.count * (<TypeMap>block.typemap).size

@@ -1,0 +1,19 @@
+from typing import Any, final
+
+from ucomm.profiling.report.records import MOST_CHARACTERS as MOST_CHARACTERS
+
+@final
+class Row: ...
+
+@final
+class Ledger: ...
+
+@final
+class Call: ...
+
+@final
+class Recorder:
+    def __init__(self, size: int, room: int) -> None: ...
+    @property
+    def is_behind(self) -> bool: ...
+    def take(self, under_way: list[Call]) -> dict[str, Any]: ...

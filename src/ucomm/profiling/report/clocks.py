@@ -1,0 +1,83 @@
+"""Puts the ranks' times on the clock of the store's host.
+
+A rank asks the store for the time. The answer was given at some point during the round trip, so
+the shortest trip gives the best offset, and half of it bounds the error.
+"""
+
+import functools
+import os
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.store.client import Store
+
+_DRIFT = 2e-5  # between two hosts' clocks, which makes an old reading worth less
+_ANSWER_SECONDS = 5.0
+
+
+class Reading(NamedTuple):
+    clock: str
+    offset: int
+    """What to add to this clock's nanoseconds."""
+    error: int
+    moment: int
+
+    def error_at(self, moment: int) -> int:
+        return self.error and self.error + int(abs(moment - self.moment) * _DRIFT)
+
+
+@functools.cache
+def clock_name() -> str:
+    """The same in the processes of one running kernel that shift its clock alike."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            name = file.read()
+    except OSError:
+        return os.urandom(16).hex()
+    with suppress(OSError), open("/proc/self/timens_offsets") as file:
+        name += file.read()
+    return " ".join(name.split())
+
+
+def own_reading() -> Reading:
+    """For a process that has the store's clock, or no store."""
+    return Reading(clock_name(), 0, 0, 0)
+
+
+def read(store: Store, attempts: int) -> Reading:
+    """Compare this process's clock with the store's."""
+    own, readings = own_reading(), []
+    for _ in range(attempts):
+        before = time.monotonic_ns()
+        name, theirs = store._exchange(
+            "a request for the time", protocol.CLOCK, [], _ANSWER_SECONDS
+        )[1]
+        after = time.monotonic_ns()
+        if name.decode() == own.clock:
+            return own
+        middle = (before + after) // 2
+        readings.append(Reading(own.clock, int(theirs) - middle, after - middle, middle))
+    return min(readings, key=lambda reading: reading.error)
+
+
+class Clocks:
+    """The best reading of each clock. A host's ranks share one, so they agree exactly."""
+
+    def __init__(self) -> None:
+        self.worst_error = 0
+        self._best: dict[str, Reading] = {}
+
+    def offset(self, reading: Reading) -> int:
+        """Consider a new reading, and return the offset of its clock."""
+        best = self._best.setdefault(reading.clock, reading)
+        if reading.error < best.error_at(reading.moment):
+            best = self._best[reading.clock] = reading
+        self.worst_error = max(self.worst_error, best.error_at(reading.moment))
+        return best.offset
+
+    @property
+    def tolerance(self) -> int:
+        """By how much two ranks' times may now disagree."""
+        return 2 * max((reading.error for reading in self._best.values()), default=0)

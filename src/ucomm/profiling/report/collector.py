@@ -1,0 +1,126 @@
+"""Takes the ranks' batches out of the store: for a launcher, or in a process of its own."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ucomm._util.interpreter import helper_command
+from ucomm._util.processes import outlast_notices
+from ucomm.bootstrap.store.client import Store
+from ucomm.bootstrap.store.monitor_client import ranks_present
+from ucomm.errors import ConfigError, Error, TimeoutError
+from ucomm.profiling.report import records
+from ucomm.profiling.report.options import Wishes
+from ucomm.profiling.report.profile import Profile
+from ucomm.profiling.report.timeline import open_trace
+
+_PAUSE_SECONDS = 0.1
+_ANSWER_SECONDS = 30.0
+
+
+def _collect(store: Store, turn: int, profile: Profile, is_over: Callable[[], bool]) -> None:
+    """``is_over`` also sets the pace."""
+    taken = [0] * profile.size
+
+    def take_one(rank: int) -> bool:
+        key = records.key(turn, rank, taken[rank])
+        try:
+            profile.add(store.get(key, timeout=0))
+        except TimeoutError:
+            return False
+        store.delete(key, timeout=_ANSWER_SECONDS)
+        taken[rank] = store.add(records.key(turn, rank, "taken"), 1, timeout=_ANSWER_SECONDS)
+        return True
+
+    ended = False
+    while not ended:
+        ended = is_over()
+        ranks = list(range(profile.size))
+        while ranks:
+            ranks = list(filter(take_one, ranks))
+
+
+class Collector:
+    """A launcher's. One process calls `start` and `finish`; that or its parent calls `report`."""
+
+    def __init__(self, wishes: Wishes) -> None:
+        self._stats = wishes.stats
+        self._trace = open_trace(wishes.trace) if wishes.trace else None
+        self._report = os.memfd_create("ucomm-profile")
+        self._ended = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, address: str, token: str, size: int) -> None:
+        """Begin to collect from the job's store."""
+        arguments = address, token, Profile(size, self._stats, self._trace)
+        self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Take what is left, once the ranks have ended and while the store is still there."""
+        self._ended.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def report(self) -> bytes:
+        """What to tell the user."""
+        return os.pread(self._report, os.fstat(self._report).st_size, 0)
+
+    def _run(self, address: str, token: str, profile: Profile) -> None:
+        with suppress(Error), Store(address, token) as store:  # the report says who is missing
+            _collect(store, 0, profile, lambda: self._ended.wait(_PAUSE_SECONDS))
+        os.write(self._report, profile.conclude().encode(errors="replace"))
+
+
+def start_process(store: Store, turn: int, size: int, wishes: Wishes) -> int:
+    """Collect in a process that ends with the job's last rank; return its id.
+
+    It reports to the caller's standard error.
+    """
+    import subprocess
+
+    trace = open_trace(wishes.trace) if wishes.trace else None
+    order = [store._numeric_address(), store.token, turn, size, wishes.stats, trace]
+    descriptors = [trace[0]] if trace else []
+    try:
+        process = subprocess.Popen(
+            helper_command(__name__),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        assert process.stdin is not None and process.stdout is not None
+        with process.stdout:
+            with process.stdin:
+                process.stdin.write(json.dumps(order).encode())  # arguments would be public
+            process.stdout.read(1)  # once it is connected, the store stays for it
+    except OSError as error:
+        raise ConfigError(f"cannot start the process that collects the profile: {error}") from None
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+    process.returncode = 0  # the caller's exit handler reaps it
+    return process.pid
+
+
+def main() -> None:
+    """Collect for the job that standard input describes."""
+    address, token, turn, size, stats, trace = json.load(sys.stdin)
+    profile = Profile(size, stats, trace)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when the ranks have
+    outlast_notices()
+
+    def is_over() -> bool:
+        time.sleep(_PAUSE_SECONDS)
+        return not ranks_present(store, str(turn))
+
+    with suppress(Error), Store(address, token) as store:
+        os.write(1, b"+")
+        _collect(store, turn, profile, is_over)
+    os.write(2, profile.conclude().encode(errors="replace"))

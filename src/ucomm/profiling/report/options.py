@@ -1,0 +1,37 @@
+"""What the environment asks for."""
+
+import os
+from typing import NamedTuple, Self
+
+from ucomm._util import env_vars
+from ucomm.errors import ConfigError
+
+DEFAULT_LIMIT = 250_000
+HIGHEST_LIMIT = 100_000_000
+
+
+class Wishes(NamedTuple):
+    stats: bool
+    trace: str
+    """A path, or nothing."""
+    limit: int
+    """Of each rank's events in the trace."""
+    nvtx: bool
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        limit = os.environ.get(env_vars.TRACE_LIMIT, "").strip() or str(DEFAULT_LIMIT)
+        if not (limit.isdecimal() and len(limit) < 12 and 1 <= int(limit) <= HIGHEST_LIMIT):
+            raise ConfigError(
+                f"{env_vars.TRACE_LIMIT} is {limit!r}, but must be a whole number from 1 to "
+                f"{HIGHEST_LIMIT}"
+            )
+        trace = os.environ.get(env_vars.TRACE, "")
+        return cls(_switch(env_vars.STATS), trace, int(limit), _switch(env_vars.NVTX))
+
+
+def _switch(name: str) -> bool:
+    value = os.environ.get(name, "").strip()
+    if value not in ("", "0", "1"):
+        raise ConfigError(f"{name} is {value!r}, but must be 1 or 0")
+    return value == "1"

@@ -1,0 +1,1 @@
+"""Dynamic process management: spawning jobs, and connecting to them."""

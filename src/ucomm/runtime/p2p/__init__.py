@@ -1,0 +1,1 @@
+"""The requests of sends, receives and probes, for both APIs."""

@@ -1,0 +1,250 @@
+"""How the ranks of a job meet at its store and learn where each other are."""
+
+import hmac
+import itertools
+import json
+import os
+import socket
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Never
+
+from ucomm._util.format import name_ranks, warn
+from ucomm._util.host_id import host_identity, share_memory_only, share_segments_only
+from ucomm._util.version import VERSION, describe_mismatch
+from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.store.address import is_loopback
+from ucomm.bootstrap.store.client import Store
+from ucomm.bootstrap.store.connection import time_left
+from ucomm.bootstrap.store.monitor_client import MonitorClient
+from ucomm.bootstrap.wireup.environment import failure_seconds, slow_wait_seconds
+from ucomm.core.ucx.resource_limits import SharedMemory, lacking_kinds, measure_shared_memory
+from ucomm.errors import ConfigError, Error, RankFailedError, TimeoutError
+
+_TURN = "ucomm/turn"
+_LOOK_UP_SECONDS = 0.25
+_WITHDRAWAL_SECONDS = 1
+
+
+class Placement(NamedTuple):
+    """What all ranks agree on before any starts UCX."""
+
+    job: str
+    """A name that no other job has."""
+    hosts: list[int]
+    """A host number for each rank."""
+    crowded: list[bool]
+    """For each host, whether its ranks outnumber their cores."""
+    lacking: list[list[str]]
+    """For each host, the kinds of shared memory that have no room for its ranks."""
+    distant_ip: str = ""
+    """The address of some rank that reaches the store over a network, if any does."""
+    mends: bool = True
+    """Whether a rank can ask all who may write to its shared memory if they are alive."""
+    without_system_v: Sequence[int] = ()
+    """The hosts that must not use that memory, since UCX would take others for their own."""
+
+    def pack(self) -> str:
+        """Every rank fetches this, so regular placements take little room at any size."""
+        steps = [after - before for before, after in itertools.pairwise([0, *self.hosts])]
+        return zlib.compress(json.dumps(self._replace(hosts=steps)).encode()).hex()
+
+    @classmethod
+    def unpack(cls, packed: str) -> "Placement":
+        """The inverse of `pack`."""
+        placement = cls(*json.loads(zlib.decompress(bytes.fromhex(packed))))
+        return placement._replace(hosts=list(itertools.accumulate(placement.hosts)))
+
+
+class Patience(NamedTuple):
+    """The seconds until a silent host is taken for dead, and until a wait is logged."""
+
+    failure: float
+    slow_wait: float
+
+    @classmethod
+    def from_environment(cls) -> "Patience":
+        """Raises ConfigError for a bad setting."""
+        return cls(failure_seconds(), slow_wait_seconds())
+
+
+class Rendezvous:
+    """One rank's dealings with the store. Jobs may use one store in turn.
+
+    Each rank claims its number, and the last to do so publishes the turn's outcome: a placement,
+    or why there can be none.
+    """
+
+    def __init__(self, store: Store, rank: int, size: int, deadline: float | None) -> None:
+        self.store = store
+        self._rank = rank
+        self._size = size
+        self._deadline = deadline
+        self.turn = store.add(_TURN, 0, timeout=time_left(deadline))
+        self.monitor = MonitorClient(store, str(self.turn), rank)
+        self._name = f"rank {rank} on host {os.uname().nodename}"
+        self._salt = ""
+        self._listener = socket.socket(socket.AF_UNIX)
+
+    def close(self) -> None:
+        """Let go of the store, and of the lifeline unless it was handed over."""
+        self._listener.close()
+        self.store.close()
+
+    def _key(self, name: str) -> str:
+        return f"ucomm/{self.turn}/{name}"
+
+    def _peek(self, name: str) -> bytes | None:
+        return self.store._peek(self._key(name))
+
+    def agree_on_placement(self, patience: Patience) -> Placement:
+        """Wait for all ranks. After a timeout or an interrupt, this rank may come again."""
+        self.store._keep_alive(patience.failure)
+        self._compare_with_first()
+        self._claim_rank(patience.failure)
+        try:
+            self._listener.setblocking(False)
+            self._listener.bind(self._lifeline(self._rank))
+            self._listener.listen(65535)
+            if self.store.add(self._key("present"), 1) >= self._size:
+                self._place_ranks()
+            outcome = json.loads(self._await_outcome(patience.slow_wait))
+        except TimeoutError:
+            text = f"timed out {self._describe_wait()}"
+            self._withdraw()
+            raise TimeoutError(text) from None
+        except BaseException:
+            self._withdraw()
+            raise
+        if "absent" in outcome:  # from the launcher
+            raise RankFailedError(
+                f"rank {outcome['absent']} has finished without joining the job; "
+                "every rank must call ucomm.world()",
+                [outcome["absent"]],
+            )
+        if "problem" in outcome:
+            raise ConfigError(outcome["problem"])
+        return Placement.unpack(outcome["placement"])
+
+    def _await_outcome(self, slow_seconds: float) -> bytes:
+        left = time_left(self._deadline)
+        if left is None or left > slow_seconds:
+            with suppress(TimeoutError):
+                return self.store.get(self._key("outcome"), timeout=slow_seconds)
+            warn(f"rank {self._rank} has spent {slow_seconds:g} s {self._describe_wait()}")
+        return self.store.get(self._key("outcome"), timeout=time_left(self._deadline))
+
+    def _describe_wait(self) -> str:
+        missing = [rank for rank in range(self._size) if not self._peek(f"rank/{rank}")]
+        return (
+            f"joining the job of {self._size} at {self.store.address}, "
+            f"waiting for {name_ranks(missing) if missing else 'its last rank'}"
+        )
+
+    def _lifeline(self, rank: int) -> str:
+        """The abstract Unix socket that is open while a rank is in the job. Nobody can guess it."""
+        seed = f"lifeline {self._salt} {rank}".encode()
+        return (
+            f"\0ucomm-{hmac.digest(protocol.token_key(self.store.token), seed, 'sha256')[:8].hex()}"
+        )
+
+    def _claim(self, name: str, ours: list[Any]) -> list[Any]:
+        """Return what the first rank to come here left."""
+        return list(json.loads(self.store._claim(self._key(name), json.dumps(ours).encode())))
+
+    def _stop_job(self, problem: str) -> Never:
+        self._conclude({"problem": problem})
+        raise ConfigError(problem)
+
+    def _compare_with_first(self) -> None:
+        # Every version must be able to read this key.
+        version, first, self._salt = self._claim(
+            "version", [VERSION, self._name, os.urandom(8).hex()]
+        )
+        if version != VERSION:
+            self._stop_job(describe_mismatch(first, version, self._name))
+        first, size = self._claim("size", [self._name, self._size])
+        if size != self._size:
+            self._stop_job(
+                f"the ranks at {self.store.address} disagree about the job's size: "
+                f"{first} was given {size}, but {self._name} was given {self._size}"
+            )
+
+    def _claim_rank(self, silence_seconds: float) -> None:
+        claimant = f"process {os.getpid()} on host {os.uname().nodename}"
+        cores = sorted(os.sched_getaffinity(0))
+        facts = [host_identity(), cores, measure_shared_memory(), self.store.local_ip]
+        nonce = os.urandom(8).hex()  # threads of one process have all else in common
+        holder, held, *_ = self._claim(f"rank/{self._rank}", [claimant, nonce, *facts])
+        if held != nonce:
+            self._stop_job(
+                f"rank {self._rank} has come to the job at {self.store.address} twice, as {holder} "
+                f"and as {claimant}; give every process its own rank"
+            )
+        self.monitor.enrol(self._size, silence_seconds, time_left(self._deadline))
+
+    def _withdraw(self) -> None:
+        with suppress(Error):
+            self.store.delete(self._key(f"rank/{self._rank}"), timeout=_WITHDRAWAL_SECONDS)
+            if self.store.add(self._key("present"), -1, timeout=_WITHDRAWAL_SECONDS) == 0:
+                self.store.delete(self._key("size"), timeout=_WITHDRAWAL_SECONDS)
+
+    def _place_ranks(self) -> None:
+        numbers: dict[str, int] = {}
+        cores: dict[int, set[int]] = {}
+        rooms: dict[int, list[SharedMemory]] = {}
+        hosts, distant_ip = [], ""
+        for rank in range(self._size):
+            facts = self._peek(f"rank/{rank}")
+            if facts is None:
+                return  # it has just withdrawn
+            _, _, identity, allowed, room, ip = json.loads(facts)
+            hosts.append(numbers.setdefault(identity, len(numbers)))
+            cores.setdefault(hosts[-1], set()).update(allowed)
+            rooms.setdefault(hosts[-1], []).append(SharedMemory(*room))
+            distant_ip = distant_ip if is_loopback(ip) else ip
+        crowded = [len(rooms[host]) > len(allowed) for host, allowed in cores.items()]
+        lacking = [lacking_kinds(room) for room in rooms.values()]
+        mends = not share_memory_only(numbers)
+        apart = share_segments_only(list(numbers))
+        job = os.urandom(8).hex()
+        placement = Placement(job, hosts, crowded, lacking, distant_ip, mends, apart)
+        self._conclude({"placement": placement.pack()})
+
+    def _conclude(self, outcome: dict[str, object]) -> None:
+        # The turn ends first, so that a rank that joins again at once is in the next one.
+        self.store.compare_and_set(_TURN, b"%d" % self.turn, b"%d" % (self.turn + 1))
+        self.store.compare_and_set(self._key("outcome"), None, json.dumps(outcome).encode())
+
+    def hand_over_lifelines(self, placement: Placement) -> tuple[int, dict[int, int]]:
+        """Return our listener, and a line to each other rank on this host.
+
+        A rank that has gone already is left out, since only the store knows how it ended.
+        """
+        lines: dict[int, int] = {}
+        for rank, host in enumerate(placement.hosts):
+            if rank != self._rank and host == placement.hosts[self._rank]:
+                # Should descriptors or the backlog run out, UCX's own checks remain.
+                with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
+                    line.setblocking(False)
+                    line.connect(self._lifeline(rank))
+                    lines[rank] = line.detach()
+        return self._listener.detach(), lines
+
+    def publish_address(self, address: bytes) -> None:
+        """Say where this rank's worker is; nothing, if it could not start one."""
+        self.store.set(self._key(f"address/{self._rank}"), address)
+
+    def address_of(self, identity: tuple[str, int]) -> bytes | None:
+        """The worker address of a rank, or None if it is slow to publish one."""
+        rank = identity[1]
+        try:
+            address = self.store.get(self._key(f"address/{rank}"), timeout=_LOOK_UP_SECONDS)
+        except TimeoutError:
+            return None
+        if not address:
+            raise RankFailedError(
+                f"rank {rank} could not start UCX; its output may say why", [rank]
+            )
+        return address

@@ -1,0 +1,1 @@
+"""Creates windows, and starts and synchronizes accesses to them, for both APIs."""

@@ -1,0 +1,194 @@
+"""Makes a window: the ranks learn of each other's arrays, and agree how to reach them.
+
+``wrap`` turns the finished state into a window.
+"""
+
+from libc.string cimport strcmp
+
+from ucomm.collectives.base.signature cimport ALLGATHER, WINDOW
+from ucomm.collectives.calls.gather cimport gather_payloads
+from ucomm.collectives.tasks.composite cimport new_program
+from ucomm.collectives.tasks.request cimport Collective
+from ucomm.collectives.tasks.team cimport SETTLED, Team
+from ucomm.core.buffers.buffer cimport (
+    Buffer, as_buffer, as_output, device_buffers, type_fingerprint)
+from ucomm.core.datatype.view cimport is_plain_run
+from ucomm.core.rma.state cimport Locks, Target, locks_bytes
+from ucomm.core.rma.window cimport Exposure
+from ucomm.core.sys.interrupts cimport despite_interrupt
+from ucomm.core.sys.shared_memory cimport SharedMemory
+from ucomm.core.worker.worker cimport require_endpoint
+from ucomm.runtime.rma.state cimport WindowState
+
+import functools
+
+import numpy as np
+
+from ucomm import errors
+from ucomm.core.arrays.subclasses import plain_view
+from ucomm.core.buffers.alloc import checked_shape, plain_dtype, zeroed_pages
+from ucomm.core.rma import ucx_rma
+from ucomm.runtime.rma.info import Spec, place_in_segment
+
+
+cdef Buffer exposable(array, str call):
+    cdef Buffer buffer = as_output(plain_view(array), f"{call}: the array")
+    buffer.source = array
+    if buffer.swapped is not None:
+        raise ValueError(
+            f"{call}: other ranks cannot reach an array in a foreign byte order, or records with "
+            "gaps between their fields; pass a plain copy")
+    if buffer.resident is not None:
+        device_buffers().wait_for(buffer)
+    return buffer
+
+
+cdef object spec_of(Buffer buffer, shape):
+    return Spec(shape, buffer.array.dtype, buffer.part.descriptor.dtype, type_fingerprint(buffer))
+
+
+cdef Collective exposing(Team team, array, wrap):
+    cdef Buffer own = exposable(np.empty(0, np.uint8) if array is None else array, "window")
+    spec = spec_of(own, (<object>own.array).shape)
+    return new_program(team, WINDOW, -1, create(team, "create", spec, own, wrap))
+
+
+cdef Collective allocating(Team team, shape, dtype, bint shared, wrap):
+    dtype = plain_dtype("allocate_window", dtype)
+    spec = spec_of(as_buffer(np.empty(0, dtype)), checked_shape("allocate_window", shape, dtype))
+    flavor = "shared" if shared else "allocate"
+    return new_program(team, WINDOW, -1, create(team, flavor, spec, None, wrap))
+
+
+cdef Collective exposing_nothing(Team team, wrap):
+    spec = spec_of(as_buffer(np.empty(0, np.uint8)), (0,))
+    return new_program(team, WINDOW, -1, create(team, "dynamic", spec, None, wrap))
+
+
+cdef Collective telling_all(Team team, value):
+    return despite_interrupt(lambda: gather_payloads(team, WINDOW, ALLGATHER, value, -1))
+
+
+cdef bint talks_by_shared_memory(Team team) except -1:
+    cdef int rank
+    if len(set(team.hosts)) > 1:
+        return False
+    for rank in range(team.queue.size):
+        require_endpoint(team.worker, team.queue.peers[rank])
+        if rank != team.queue.rank and strcmp(team.queue.peers[rank].transport, "shm") != 0:
+            return False
+    return True
+
+
+cdef int raise_first_problem(list outcomes, str call) except -1:
+    for rank, outcome in enumerate(outcomes):
+        if isinstance(outcome, Exception):
+            raise type(outcome)(f"{call}: on rank {rank}: {outcome}")
+    return 0
+
+
+def create(Team team, str flavor, spec, Buffer own, wrap):
+    cdef WindowState state = WindowState.__new__(WindowState)
+    cdef bint allocates = flavor in ("allocate", "shared")
+    call = {"create": "window", "dynamic": "dynamic_window"}.get(flavor, "allocate_window")
+    offers = yield telling_all(team, despite_interrupt(lambda: (
+        team.job.new_context(), flavor, spec, allocates and talks_by_shared_memory(team))))
+    contexts, flavors, specs, could_be_direct = map(list, zip(*offers))
+    for rank, theirs in enumerate(flavors):
+        if theirs != flavors[0]:
+            raise errors.MismatchError(
+                f"{call}: rank 0 makes a window of flavor {flavors[0]!r}, but rank {rank} one of "
+                f"flavor {theirs!r}")
+    state.flavor, state.specs, state.cells = flavor, specs, [None] * len(specs)
+    state.dynamic = flavor == "dynamic"
+    state.team = team.of_ranks(range(team.queue.size), contexts[0])
+    state.team.segment_state = SETTLED  # so that its last barrier needs no Python at exit
+
+    if flavor == "shared" or all(could_be_direct):
+        problems = yield from share_memory(team, specs, state)
+        if flavor == "shared":
+            raise_first_problem(problems, call)
+    cdef bint direct = all(could_be_direct) and state.segment is not None
+    cdef Exposure exposure = Exposure(
+        team.worker, state.team.queue.context | 1, team.slots, team.queue.rank)
+    try:
+        if allocates:
+            own = as_buffer(state.views[team.queue.rank] if state.segment is not None else (
+                despite_interrupt(lambda: zeroed_pages(spec.shape, spec.dtype))))
+        key = expose(exposure, state, own, direct)
+    except (MemoryError, errors.TransportError) as error:
+        key = error
+    try:
+        keys = yield telling_all(team, key)
+        raise_first_problem(keys, call)
+    except errors.RankFailedError:
+        state.exposure = exposure  # others may have their windows, and are served until they free
+        state.let_go()
+        raise
+    except BaseException:
+        exposure.close()
+        raise
+    exposure.kept.append(keys)
+    for rank, key in enumerate(keys):
+        if key and rank != team.queue.rank:
+            exposure.site.targets[<int>rank].packed_key = <bytes>key
+    state.exposure = exposure
+    return wrap(state)
+
+
+def share_memory(Team team, list specs, WindowState state):
+    """Give the state one segment for its host, unless some rank cannot. Returns their problems."""
+    local = [rank for rank, host in enumerate(team.hosts) if host == team.hosts[team.queue.rank]]
+    offsets, nbytes = despite_interrupt(functools.partial(
+        place_in_segment, [specs[rank] for rank in local], len(local) * locks_bytes(len(local)),
+        adjoining=state.flavor == "shared"))
+    segment = outcome = None
+    try:
+        if team.queue.rank == local[0]:
+            segment = SharedMemory(nbytes)
+            outcome = segment.identity
+    except (MemoryError, OverflowError) as error:
+        outcome = MemoryError(str(error))
+    outcome = (yield telling_all(team, outcome))[local[0]]
+    try:
+        if segment is None and not isinstance(outcome, Exception):
+            segment = SharedMemory(nbytes, outcome)
+    except MemoryError as error:
+        outcome = error
+    outcomes = yield telling_all(team, outcome)
+    if not any([isinstance(outcome, Exception) for outcome in outcomes]):
+        state.segment = segment
+        state.views = [None] * len(specs)
+        for rank, offset in zip(local, offsets):
+            state.views[rank] = np.ndarray(specs[rank].shape, specs[rank].dtype, segment, offset)
+    return outcomes
+
+
+cdef bytes expose(Exposure exposure, WindowState state, Buffer own, bint direct):
+    """Returns the key for UCX's RMA, which is empty where that does not apply."""
+    cdef Target* target
+    cdef int size = exposure.site.size
+    cdef int rank
+    sizes = despite_interrupt(lambda: [spec.nbytes for spec in state.specs])
+    for rank, spec in enumerate(state.specs):
+        target = &exposure.site.targets[rank]
+        target.nbytes, target.itemsize = sizes[rank], spec.dtype.itemsize
+        target.dtype, target.fingerprint = spec.code, spec.fingerprint
+        if direct:
+            target.data = as_buffer(state.views[rank]).part.data
+            target.locks = <Locks*>((<SharedMemory>state.segment).data + rank * locks_bytes(size))
+    state.own = own
+    exposure.kept.append(state.team)  # and with it the job
+    if own is not None:
+        exposure.attach(own, 0)
+    exposure.open(direct)
+    if own is None or direct or size == 1 or not (
+            is_plain_run(&own.part) and own.part.descriptor.nbytes):
+        return b""
+    try:
+        registration = ucx_rma.Registration(
+            exposure.worker, <size_t>own.part.data, own.part.descriptor.nbytes)
+    except (MemoryError, errors.TransportError):  # as under a low `ulimit -l`
+        return b""
+    exposure.kept.append(registration)
+    return registration.packed

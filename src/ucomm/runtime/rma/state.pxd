@@ -1,0 +1,26 @@
+cimport cython
+
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.buffers.buffer cimport Buffer
+from ucomm.core.rma.window cimport Exposure
+from ucomm.core.worker.request cimport Request
+
+
+@cython.final
+cdef class WindowState:
+    cdef Team team  # the window's own
+    cdef Exposure exposure
+    cdef str flavor
+    cdef Buffer own  # None if the window is dynamic
+    cdef list specs  # of each rank's array
+    cdef object segment  # the memory of this host's ranks, if they share it
+    cdef list views  # of it, by rank
+    cdef list cells  # by rank: a 0-d array of its dtype, made on first use, to convert numbers in
+    cdef bint dynamic
+    cdef bint fenced
+    cdef Request freeing
+    cdef object __weakref__
+
+    cdef Request start_barrier(self, int kind)
+    cdef Request start_freeing(self)
+    cdef int await_device(self) except -1

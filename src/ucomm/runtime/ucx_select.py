@@ -1,0 +1,96 @@
+"""Chooses a rank's transports and network interface, from where the job's ranks are."""
+
+import os
+
+from ucomm._util import env_vars
+from ucomm._util.format import inform, warn
+from ucomm._util.host_id import has_own_process_ids
+from ucomm.bootstrap.store.address import format_address, is_loopback, is_wildcard, listen
+from ucomm.bootstrap.store.client import Store
+from ucomm.core.ucx import config, loader, resource_limits, tls
+from ucomm.errors import ConfigError
+from ucomm.runtime.rendezvous import Placement
+
+
+def choose(
+    store: Store | None, placement: Placement, rank: int, failure_seconds: float
+) -> tuple[str, dict[str, str]]:
+    """The rank's address, which is empty if it uses no network, and its worker's settings."""
+    lacking = _unusable_memory(placement, placement.hosts[rank])
+    _heed_lack(placement, rank, lacking)
+    ip, distant_ip = _network_ends(store, placement)
+    settings = loader.worker_defaults(
+        one_host=not ip,
+        loopback_only=not distant_ip,
+        failure_seconds=failure_seconds,
+        lacking=lacking,
+    )
+    if ip:
+        ip, chosen = _choose_interface(rank, ip, distant_ip, settings)
+        settings |= chosen
+    return ip, settings
+
+
+def _unusable_memory(placement: Placement, host: int) -> list[str]:
+    lacking = placement.lacking[host]
+    # A job that is yet to connect may be in a container that shares this one's System V memory.
+    may_meet_such = bool(os.environ.get(env_vars.REACHABLE_AT)) and has_own_process_ids()
+    if host in placement.without_system_v or (may_meet_such and not lacking):
+        return list(dict.fromkeys(["sysv", *lacking]))
+    return lacking
+
+
+def _network_ends(store: Store | None, placement: Placement) -> tuple[str, str]:
+    """This rank's address, if it uses a network; and one beyond loopback, if there is any."""
+    if store is not None and len(placement.crowded) > 1:
+        return store.local_ip, placement.distant_ip
+    if not (host := os.environ.get(env_vars.REACHABLE_AT, "").strip()):
+        return "", ""
+    try:
+        with listen(format_address(host, 0)) as trial:
+            ip = trial.getsockname()[0]
+    except ConfigError:
+        ip = "::"
+    if is_wildcard(ip):
+        raise ConfigError(f"{env_vars.REACHABLE_AT}={host!r} is not an address of this host")
+    return ip, "" if is_loopback(ip) else ip
+
+
+def _choose_interface(
+    rank: int, own_ip: str, distant_ip: str, settings: dict[str, str]
+) -> tuple[str, dict[str, str]]:
+    """Its address and settings. Left alone, UCX would also try interfaces that lead nowhere."""
+    if not (distant_ip or os.environ.get(env_vars.INTERFACE)):
+        return own_ip, {}
+    from ucomm.bootstrap.wireup import interfaces
+
+    chosen = interfaces.choose(own_ip, distant_ip)
+    uses_tcp = "TCP_CONN_NB" in settings
+    if chosen is None or not uses_tcp or config.given("NET_DEVICES") is not None:
+        return own_ip if chosen is None else chosen.ip, {}
+    inform(f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})")
+    return chosen.ip, loader.interface_defaults(
+        chosen.name, is_bridge=chosen.is_bridge, is_ipv6=":" in chosen.ip
+    )
+
+
+def _heed_lack(placement: Placement, rank: int, lacking: list[str]) -> None:
+    """One rank speaks for its host. Without /dev/shm alone, nothing is lost."""
+    host = placement.hosts[rank]
+    short, ranks = placement.lacking[host], placement.hosts.count(host)
+    chosen = config.given("TLS")
+    usable = set((chosen or "").split(",")) - {"self", "cma", *short}
+    if len(short) == 2:
+        usable -= {"sm", "shm", "mm"}
+    if ranks > 1 and short and not usable:
+        raise ConfigError(
+            f"UCX_TLS={chosen} allows only shared memory, which this host is short of. "
+            f"{resource_limits.shared_memory_remedy(ranks)}"
+        )
+    is_affected = short and "sysv" in lacking and tls.allows(chosen, "sysv")
+    if ranks > 1 and rank == placement.hosts.index(host) and is_affected:
+        route = "the network stack, which is slower" if "posix" in lacking else "/dev/shm"
+        warn(
+            f"the host of rank {rank} is short of shared memory, so its {ranks} ranks talk "
+            f"through {route}. {resource_limits.shared_memory_remedy(ranks)}"
+        )

@@ -1,0 +1,186 @@
+"""Describes what a rank waits for: to the store, and to its user."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from ucomm._util.format import source_line
+from ucomm.collectives.tasks.debug_state import queues_of
+from ucomm.core.worker import debug_state
+from ucomm.core.worker.request import Stall
+from ucomm.core.worker.worker import Worker
+from ucomm.errors import DeadlockError, RankFailedError
+from ucomm.runtime import finalize
+
+_LISTED_REQUESTS = 20
+_LISTED_RANKS = 8
+_PASSIVE_THREADS = ("ucomm-watcher", "ucomm-store", "ucomm-leave", "ucomm-profile")
+
+
+class Reporter:
+    """``bootstrap/monitor/wait_graph.py`` says what a report holds.
+
+    The store knows only the job's own ``size`` ranks. A wait that another job could end is
+    reported as one that may end by itself.
+    """
+
+    def __init__(self, worker: Worker, rank: int, size: int) -> None:
+        self._worker = worker
+        self._rank = rank
+        self._size = size
+
+    def report(self) -> dict[str, Any]:
+        """The rank's state, with no waits if it has none that has stalled."""
+        busy = debug_state.is_busy(self._worker)
+        frames = _other_frames()
+        helper = self._worker.helper
+        busy |= helper is not None and _runs_python(frames.get(helper.ident or 0))
+        stalls = _waiting_threads(self._worker)
+        waits = [
+            {
+                "serial": stall.serial,
+                "text": self.text_of(stall),
+                "obstacles": None if busy else self._obstacles_of(stall),
+            }
+            for stall in stalls.values()
+        ]
+        doubt, companions = self._other_threads(frames, stalls)
+        return self._state() | {"waits": waits, "doubt": doubt, "companions": companions}
+
+    def parting_report(self) -> dict[str, Any]:
+        """The rank's state once its program has ended."""
+        receives = debug_state.has_receives(self._worker)
+        return self._state() | {"parting": True, "receives": receives}
+
+    def text_of(self, stall: Stall) -> str:
+        """The call and its source line."""
+        text = debug_state.describe(stall.request)
+        obstacles = debug_state.obstacles_of(stall.request)
+        team = obstacles[0]["team"] if obstacles else range(self._size)
+        if not self._is_own(team):
+            text += ", on a communicator of several jobs"
+        elif list(team) != list(range(self._size)):
+            listed = ", ".join(map(str, team[:_LISTED_RANKS]))
+            more = ", ..." * (len(team) > _LISTED_RANKS)
+            text += f", on a communicator of the job's ranks [{listed}{more}]"
+        return f"{text}, at {source_line(_other_frames().get(stall.thread))}"
+
+    def error_for(self, stall: Stall, verdict: dict[str, Any]) -> Exception:
+        """The exception that a verdict stands for."""
+        if verdict["kind"] == "deadlock":
+            return DeadlockError(verdict["text"])
+        obstacles = debug_state.obstacles_of(stall.request)
+        team = obstacles[0]["team"] if obstacles else ()
+        failed = [rank for rank, slot in enumerate(team) if slot in verdict["failed"]]
+        return RankFailedError(f"{debug_state.describe(stall.request)}: {verdict['text']}", failed)
+
+    def dump_if_asked(self) -> None:
+        """Print the threads' stacks and the pending operations, in one write."""
+        if not debug_state.take_dump_request(self._worker):
+            return
+        lines = [f"ucomm: rank {self._rank} of {self._size}, process {os.getpid()}"]
+        stalls = {stall.thread: stall for stall in list(self._worker.stalls)}
+        names = _thread_names()
+        for thread, frame in reversed(_other_frames().items()):
+            name = names.get(thread, str(thread))
+            if name in _PASSIVE_THREADS or (name == "ucomm-progress" and not _runs_python(frame)):
+                continue
+            lines.append(f"  thread {name!r}")
+            if stall := stalls.get(thread):
+                seconds = time.monotonic() - stall.began
+                lines[-1] += f" has waited {seconds:.0f} s in {self.text_of(stall)}"
+            lines += [f"  {line}" for line in "".join(traceback.format_stack(frame)).splitlines()]
+        pending = debug_state.pending_requests(self._worker)
+        lines += [f"  pending: {debug_state.describe(each)}" for each in pending[:_LISTED_REQUESTS]]
+        if len(pending) > _LISTED_REQUESTS:
+            lines.append(f"  and {len(pending) - _LISTED_REQUESTS} more pending")
+        with suppress(OSError):
+            os.write(2, "\n".join([*lines, ""]).encode(errors="backslashreplace"))
+
+    def _is_own(self, slots: Sequence[int]) -> bool:
+        return max(slots, default=0) < self._size
+
+    def _obstacles_of(self, stall: Stall) -> list[dict[str, Any]] | None:
+        obstacles = debug_state.obstacles_of(stall.request)
+        return obstacles if all(self._is_own(each["team"]) for each in obstacles or ()) else None
+
+    def _state(self) -> dict[str, Any]:
+        queues = queues_of(self._worker).items()
+        traffic = debug_state.traffic_by_peer(self._worker).items()
+        return {
+            "waits": [],
+            "doubt": "",
+            "companions": [],
+            "parting": False,
+            "queues": {name: each for name, each in queues if self._is_own(each.get("team", ()))},
+            "traffic": {slot: counts for slot, counts in traffic if slot < self._size},
+        }
+
+    def _other_threads(
+        self, frames: dict[int, FrameType], stalls: dict[int, Stall]
+    ) -> tuple[str, list[int]]:
+        """Why this process may yet act, and the other ranks that its threads wait as."""
+        waiting = dict(stalls)
+        companions = []
+        job = self._worker.identities[0][0]
+        for worker in finalize.workers():
+            if worker is not self._worker and worker.identities[:1] == [(job, 0)]:
+                theirs = _waiting_threads(worker)
+                waiting |= theirs
+                companions += [debug_state.own_slot(worker)] * bool(theirs)
+        if any(stall.timed for stall in waiting.values()):
+            return "a wait has a timeout", companions
+        if callable(signal.getsignal(signal.SIGALRM)) and signal.getitimer(signal.ITIMER_REAL)[0]:
+            return "an alarm is set", companions
+        names = _thread_names()
+        for thread, frame in frames.items():
+            name = names.get(thread, str(thread))
+            if not (
+                thread in waiting
+                or name in _PASSIVE_THREADS
+                or (name == "ucomm-progress" and not _runs_python(frame))
+                or _joins_a_thread(frame, frames)
+            ):
+                return f"thread {name!r} may yet act", companions
+        return "", companions
+
+
+def _other_frames() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # a cycle, which would keep the program's variables alive
+    return frames
+
+
+def _waiting_threads(worker: Worker) -> dict[int, Stall]:
+    innermost = {stall.thread: stall for stall in list(worker.stalls)}
+    return {thread: stall for thread, stall in innermost.items() if not stall.attending}
+
+
+def _thread_names() -> dict[int | None, str]:
+    return {thread.ident: thread.name for thread in threading.enumerate()}
+
+
+def _runs_python(frame: FrameType | None) -> bool:
+    """Whether a thread whose target is compiled has called back into Python."""
+    return frame is not None and frame.f_code is not threading.Thread.run.__code__
+
+
+def _joins_a_thread(frame: FrameType, frames: dict[int, FrameType]) -> bool:
+    """Such a thread can do nothing before another one does."""
+    if frame.f_code.co_filename != threading.Thread.run.__code__.co_filename:
+        return False
+    if frame.f_code.co_name == "_shutdown":
+        main = threading.main_thread()
+        return any(not each.daemon and each is not main for each in threading.enumerate())
+    if frame.f_code.co_name == "_wait_for_tstate_lock" and frame.f_back is not None:
+        frame = frame.f_back
+    if frame.f_code is not threading.Thread.join.__code__:
+        return False
+    return frame.f_locals["timeout"] is None and frame.f_locals["self"].ident in frames
