@@ -55,5 +55,5 @@ add_custom_target(cythonize
 file(GLOB REDUCTION_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/reduce*.c")
 file(GLOB LAYOUT_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/layout*.c")
 set_source_files_properties(${REDUCTION_KERNELS} ${LAYOUT_KERNELS} PROPERTIES COMPILE_OPTIONS -O3)
-target_sources(ucomm_core_reduction PRIVATE ${REDUCTION_KERNELS})
-target_sources(ucomm_core_layout PRIVATE ${LAYOUT_KERNELS})
+target_sources(ucomm_core_datatype_reduction PRIVATE ${REDUCTION_KERNELS})
+target_sources(ucomm_core_datatype_layout PRIVATE ${LAYOUT_KERNELS})

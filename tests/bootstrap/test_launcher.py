@@ -86,7 +86,8 @@ def test_the_launcher_and_the_store_load_only_a_light_part_of_the_standard_libra
         before = set(sys.modules)
         import ucomm.run
         print(*set(sys.modules) - before)
-        import ucomm.bootstrap.wireup.environment, ucomm.bootstrap.store.client, ucomm.bootstrap.store.daemon
+        import ucomm.bootstrap.wireup.environment, ucomm.bootstrap.store.client
+        import ucomm.bootstrap.store.daemon
         print(*{name.partition(".")[0] for name in set(sys.modules) - before})
         print(*sys.stdlib_module_names, "ucomm")
     """).finish()

@@ -41,7 +41,8 @@ def place(python):
     """The rank and size that a process finds within a task of that step."""
 
     def place(step, variables, inside=""):
-        code = "from ucomm.bootstrap.wireup.environment import *; print((read_membership() or ())[1:3])"
+        code = "from ucomm.bootstrap.wireup.environment import *\n"
+        code += "print((read_membership() or ())[1:3])"
         task = ["sh", "-c", f'{inside} "$@"; exit $?', "task"]
         daemon = f"""exec -a 'slurmstepd: [8.{step}]' sh -c '"$@"; exit $?' - "$@" """
         return python(code, before=["bash", "-c", daemon, "-", *task], env=variables).succeed()

@@ -1,4 +1,4 @@
-"""Joining two groups in an intercommunicator, and merging them. ``ucomm.runtime.dpm.intercomm`` says how."""
+"""Joining two groups in an intercommunicator, and merging them."""
 
 from typing import TYPE_CHECKING, Any, Self
 

@@ -10,7 +10,7 @@ Then each request gets one reply. Either is a frame: its length, a one-byte code
 that each start with their own length. Lengths take four bytes, big-endian.
 
 A rank also keeps one connection as its *line*: it sends ENROL, then START, and FAREWELL when it
-leaves. After START the store sends bulletins, which ``core/fault/store_events.pyx`` reads: a kind, a rank
+leaves. After START the store sends bulletins (see ``store_events.pyx``): a kind, a rank
 and a value, in four bytes each, little-endian.
 """
 

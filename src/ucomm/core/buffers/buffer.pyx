@@ -239,7 +239,8 @@ cdef object present_array(cnp.ndarray array, const Descriptor* descriptor):
     cdef bint bfloat16 = descriptor.dtype == reduction.BFLOAT16
     if descriptor.form == AS_NUMPY and not (bfloat16 or descriptor.flags & BYTE_SWAPPED):
         return array
-    return host_arrays.present(array, descriptor.form, bfloat16, descriptor.flags & BYTE_SWAPPED != 0)
+    return host_arrays.present(
+        array, descriptor.form, bfloat16, descriptor.flags & BYTE_SWAPPED != 0)
 
 
 cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination):

@@ -73,5 +73,6 @@ cdef Scope take_scope():
 cdef object destination_on(int ordinal):
     """The device and the streams on which this thread's call is to allocate its results."""
     if innermost != NULL and (<Scope>innermost).stream:
-        return ordinal, host_arrays.device_libraries().streams_for((<Scope>innermost).stream, ordinal)
+        return ordinal, host_arrays.device_libraries().streams_for(
+            (<Scope>innermost).stream, ordinal)
     return ordinal, host_arrays.device_libraries().current_streams(ordinal)

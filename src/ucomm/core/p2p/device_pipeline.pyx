@@ -738,7 +738,7 @@ cdef bint advance_receiving(Activity* activity) noexcept nogil:
 
 
 cdef int install_streams(Engine* engine) except -1:
-    from ucomm.core.worker.device_work import new_errand  # which needs requests, and they this module
+    from ucomm.core.worker.device_work import new_errand  # which needs this module
 
     engine.handoffs = <void*><size_t>new_errand(<size_t>engine)
     engine.open_send_stream = open_send_stream
