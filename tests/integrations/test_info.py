@@ -53,7 +53,7 @@ def test_real_limits_come_with_their_remedies(start):
 def test_limits_of_hardware_that_is_not_here(monkeypatch):
     devices = {"/sys/class/infiniband/*": ["/mlx5_0"], "/dev/nvidia[0-9]*": ["/dev/nvidia0"]}
     monkeypatch.setattr(limits.glob, "glob", devices.get)
-    monkeypatch.setattr(limits.cores, "read_quota", lambda: "50000 100000")
+    monkeypatch.setattr(limits.cpu_binding, "read_quota", lambda: "50000 100000")
     monkeypatch.setattr(limits.resource, "getrlimit", lambda _: (65536, 65536))
     plain = {"tcp": ["lo"], "sysv": ["memory"]}
 

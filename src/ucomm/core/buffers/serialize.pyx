@@ -44,7 +44,7 @@ cdef enum:
     COPIED_BELOW = 1024  # a small array is quicker to copy than to give an owner
 
 cdef char[ALIGNMENT] PADDING
-cdef bytes CALL_OPCODES = (b"\x80\x05cucomm.core.payload\nunpickle_pieces\n" + 6 * b"N0")
+cdef bytes CALL_OPCODES = b"\x80\x05cucomm.core.buffers.serialize\nunpickle_pieces\nN0"  # 50 bytes
 cdef bytes FINAL_OPCODES = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
 cdef int[32] ITEM_BYTES
 cdef object pickling = None
