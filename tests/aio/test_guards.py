@@ -52,7 +52,7 @@ class Stranger(forgery.Forger):
         self._kept = [HeaderHandler(self._hear)]
         self.is_pinged = False
         with loader.defaults_applied(Settings()._defaults(Reach.HOST)):
-            self.address = self._open()
+            self.address = bytes(forgery.SECRET_BYTES) + self._open()
 
     def _hear(self, _, header, length):
         self.is_pinged |= ctypes.string_at(header, length).endswith(PING)
@@ -72,7 +72,9 @@ class Stranger(forgery.Forger):
     async def enter(self, port):
         self.is_pinged = False
         await self.knock(port, self.address)
-        self._kept.append(ctypes.create_string_buffer(self.listeners_address))
+        self._kept.append(
+            ctypes.create_string_buffer(self.listeners_address[forgery.SECRET_BYTES :])
+        )
         remote = forgery._parameters("QPi", 0b11, ctypes.addressof(self._kept[-1]), 1)
         self._call("ucp_ep_create", self._worker, remote, ctypes.byref(self._endpoint))
         self._keep_going()
@@ -290,7 +292,8 @@ async def test_a_garbled_list_of_frames_ends_its_endpoint(words):
 @in_loop
 async def test_a_malformed_ucx_address_never_reaches_ucx(stranger):
     good = stranger.address
-    bad = [b"", good[:1], good[:20], good[:-1], good + b"\0", b"\x2f" + good[1:], b"\xff" * 4000]
+    bad = [b"", good[:1], good[:20], good[:-1], good + b"\0", b"\xff" * 4000]
+    bad.append(good[:16] + b"\x2f" + good[17:])  # UCX's part follows the worker's secret
     async with accepting() as (door, accepted):
         for address in [*bad, *(pattern(len(good), seed).tobytes() for seed in range(5))]:
             await stranger.knock(door.port, address)
@@ -303,8 +306,10 @@ async def test_a_malformed_ucx_address_never_reaches_ucx(stranger):
     "options", [{}, {"ADDRESS_VERSION": "v2"}, {"ADDRESS_DEBUG_INFO": "y"}, {"UNIFIED_MODE": "y"}]
 )
 def test_each_format_of_ucx_address_is_sound_only_when_whole(options):
+    from ucomm.core.transport.admission import ucx_address
+
     workers = [Settings(options).new_worker(reach) for reach in (None, Reach.HOST)]
-    for address in [worker.address for worker in workers]:
+    for address in [ucx_address(worker.address) for worker in workers]:
         assert address_check.is_sound(address, address)
         assert not any(
             address_check.is_sound(address[:cut], address) for cut in range(len(address))

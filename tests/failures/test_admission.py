@@ -1,4 +1,4 @@
-"""Whose TCP connections a worker admits. All traffic stays on loopback or in namespaces."""
+"""Whom a worker hears. All traffic stays on loopback or in namespaces."""
 
 import contextlib
 import ctypes
@@ -8,12 +8,14 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from support import forgery
+from support import forgery, garbling
+from support.jobs import TESTS
 from support.networks import Network
 from support.processes import LIMIT
 
 import ucomm
 from ucomm.core.ucx import loader
+from ucomm.core.ucx.tls import allows_network, narrow
 
 PROOF_BYTES = 272
 
@@ -158,3 +160,61 @@ def test_a_memory_handle_admits_its_key_from_another_host():
     with Network(2) as network:
         ranks = network.start_job([0, 1], code, limit=LIMIT)
         assert [each.succeed() for each in ranks] == ["{2.0}\n", "{1.0}\n"]
+
+
+@pytest.mark.parametrize("transports", ["tcp", "sysv,tcp"])
+def test_a_stranger_that_the_transport_admits_is_not_heard(python, transports):
+    """Shared memory stands in for RDMA, which proves no key either."""
+    code = "from failures.test_admission import pose_as_ranks; pose_as_ranks()"
+    assert python(code, env={"UCX_TLS": transports, "PYTHONPATH": str(TESTS)}).succeed() == "kept\n"
+
+
+def pose_as_ranks():
+    target = garbling.Target(4, one_host=False)
+    forger, comm = target.forger, target.comm
+    assert f"endpoints.{'shm' if 'sysv' in os.environ['UCX_TLS'] else 'tcp'}" in comm.counters()
+    (_, greeting), password = forger.heard[0], forger.password
+    assert len(password) == 8 and forger.secret not in greeting and password not in greeting
+    posted = comm.irecv(2)
+    messages = [message for case in garbling.well_formed(2) for message in case]
+    messages += [garbling.control(2, forgery.ABORTING), (forgery.ENVELOPE, b"", b"")]
+    near = [password[:k] + bytes([password[k] ^ 1]) + password[k + 1 :] for k in range(8)]
+    for forger.password in b"", bytes(8), password[:4], password + b"\0", *near:
+        for message in messages:
+            forger.send(*message)
+    forger.password = password
+    target.deliver([])
+    assert not posted.test() and comm.probe(block=False) is None
+    target.deliver([(forgery.ENVELOPE, garbling.envelope(2, 4), b"kept")])
+    print(target.finish(posted).tobytes().decode(), flush=True)
+    os._exit(0)  # the rank's peers would never answer its leaving
+
+
+@pytest.mark.parametrize("transports", [None, "rc,sm", "ud", "srd", "^tcp", "^tcp,rc,ud", "^ib"])
+def test_any_network_calls_for_a_password(transports):
+    assert allows_network(transports)
+
+
+def test_a_job_in_shared_memory_needs_no_password():
+    for given in None, "^cuda", "sm,self,cuda_copy", "tcp,posix":
+        assert not allows_network(narrow(given, one_host=True, lacking=()))
+
+
+def test_a_job_on_a_network_and_one_on_none_hear_each_other(launch):
+    code = """
+        if "UCOMM_PARENT" in os.environ:
+            del os.environ["UCOMM_REACHABLE_AT"]
+        from ucomm import MPI
+        parent = MPI.Comm.Get_parent()
+        bridge = parent or MPI.COMM_WORLD.Spawn(sys.executable, [__file__], 1)
+        comm = bridge.Merge(bool(parent)).to_ucomm()
+        from ucomm.comm.create_group import job_of
+        has_secret = any(job_of(comm).worker.address[:16])
+        for size in 1, 100_000, 1_000_000:
+            other = 1 - comm.rank
+            assert comm.sendrecv(bytes(size), dest=other, source=other) == bytes(size)
+        everyone = comm.gather(has_secret)
+        if not parent:
+            print(everyone)
+    """
+    assert launch(1, code, env={"UCOMM_REACHABLE_AT": "127.0.0.1"}).succeed() == "[True, False]\n"

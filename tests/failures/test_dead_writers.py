@@ -261,3 +261,84 @@ def test_a_queue_works_although_its_first_writer_never_woke_the_reader(survivors
             print(comm.recv(2))
     """
     assert survivors(3, code) == ["hello"]
+
+
+# Memory handles. Their chunks are copied before they are sent, so a gap is made by hand.
+
+HANDLES = """
+import ucomm.core
+from ucomm.core.ucx import fifo_layout
+
+def own_queue():
+    "Returns the handle that opens it too. One kind of shared memory is in use."
+    handle = ucomm.core.MemoryHandle(np.zeros_like(DATA))
+    (queue,) = fifo_layout.new_queues(())
+    return handle, ctypes.c_int64.from_address(queue.control)
+
+def leave_gap(claimed):
+    "As a writer does that is killed once it has claimed a slot. Nobody else may be writing."
+    claimed.value = (claimed.value & (1 << 63) - 1) + 1
+"""
+
+
+@pytest.mark.parametrize("blocked", ["the owner's queue", "an unused queue", "the user's queue"])
+def test_remote_keys_go_on_after_a_writer_has_died(launch, blocked):
+    code = f"""
+        handle, claimed = own_queue()
+        comm = ucomm.world()
+        packed = comm.bcast(handle.pack() if rank == 0 else None)
+        if rank == 0 and {blocked == "an unused queue"}:
+            leave_gap(claimed)
+        comm.barrier()
+        if rank == 1:
+            key = ucomm.core.RemoteKey(packed)
+            key.put(DATA, timeout=20)
+        comm.barrier()
+        if rank == {int(blocked == "the user's queue")}:
+            leave_gap(claimed)
+        comm.barrier()
+        for number in range(30 * rank):
+            key.put(DATA + number, timeout=20)
+            assert np.array_equal(key.get(np.empty_like(DATA), timeout=20), DATA + number)
+        comm.barrier()
+    """
+    launch(2, PRELUDE + HANDLES + textwrap.dedent(code), env={"UCX_TLS": "sysv,self"}).succeed()
+
+
+def test_a_gap_is_kept_for_as_long_as_a_key_user_is_paused(launch):
+    code = """
+        handle, claimed = own_queue()
+        comm = ucomm.world()
+        pids = acquaint(comm)
+        key = ucomm.core.RemoteKey(comm.bcast(handle.pack() if rank == 0 else None))
+        key.put(DATA, timeout=20)
+        comm.barrier()
+        if rank == 0:
+            os.kill(pids[1], signal.SIGSTOP)
+            while status(pids[1], "State") != "T":
+                time.sleep(0.005)
+            leave_gap(claimed)
+            request = key.iput(DATA)
+            time.sleep(1)  # ample for taking the slot by mistake
+            print(request.test())
+            os.kill(pids[1], signal.SIGCONT)
+            request.wait(20)
+        comm.barrier()
+    """
+    job = launch(2, PRELUDE + HANDLES + textwrap.dedent(code), env={"UCX_TLS": "sysv"})
+    assert job.succeed() == "False\n"
+
+
+def test_a_key_in_another_network_namespace_leaves_shared_memory_alone(tmp_path):
+    code = """
+        import ucomm.core
+        near, far = (ucomm.core.MemoryHandle(DATA, network=each) for each in (False, True))
+        near, far = comm.allgather([near.pack(), far.pack()])[1 - rank]
+        with raises(ucomm.TransportError, "lacks network=True"):
+            ucomm.core.RemoteKey(near).get(np.empty_like(DATA), timeout=20)
+        print(np.array_equal(ucomm.core.RemoteKey(far).get(np.empty_like(DATA), timeout=20), DATA))
+        comm.barrier()
+    """
+    with Network(2, sharing_memory=True) as network:
+        ranks = network.start_job([0, 1], inline(code, tmp_path), limit=60)
+        assert [each.succeed() for each in ranks] == ["True\n"] * 2

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import time
 from types import SimpleNamespace
 
 import ucomm
@@ -14,7 +15,8 @@ GREETING, CREDIT, NOTICE, LEAVING, DISCARDING, CLOSED, ABORTING = range(7)
 _FEATURE_AM, _FIELD_FLAGS, _SEND_EAGER, _SEND_RENDEZVOUS = 1 << 6, 1 << 4, 1 << 1, 1 << 2
 _ERRORS_REPORTED = 1
 _KEY = os.urandom(16)
-_Handler = ctypes.CFUNCTYPE(ctypes.c_int8)
+SECRET_BYTES, PASSWORD_BYTES = 16, 8
+_Handler = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p, *[ctypes.c_void_p, ctypes.c_size_t] * 2)
 
 
 def _parameters(layout, *values):
@@ -22,26 +24,46 @@ def _parameters(layout, *values):
 
 
 class Forger:
-    """``comm`` is rank 0 of ``size``. The forger is each of the others."""
+    """``comm`` is rank 0 of ``size``. The forger is each of the others.
 
-    def __init__(self, size):
+    It ends its headers with ``password``, and keeps the headers and data that it gets in ``heard``.
+    """
+
+    password = b""
+
+    def __init__(self, size, one_host=True):
         assert ucomm.Comm  # which loads UCX, as the following modules need
-        from ucomm.core.transport.admission import open_with_key
+        from ucomm.core.transport.admission import open_with_key, ucx_address
         from ucomm.core.worker.worker import Worker
 
         self._ucp = loader.load()
         self._ucp.ucp_am_send_nbx.restype = ctypes.c_ssize_t
         self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
-        self._kept = [_Handler(lambda: 0)]
-        settings = loader.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
+        self._kept, self.heard = [_Handler(self._hear)], []
+        settings = loader.worker_defaults(one_host=one_host, loopback_only=True, failure_seconds=60)
         with loader.defaults_applied(settings):
             address = open_with_key(self._open, _KEY)
-        self._rank = Worker(lambda identity: address, settings, True, 60, key=_KEY)
+        self._rank = Worker(lambda identity: self.secret + address, settings, True, 60, key=_KEY)
+        self.secret = self._rank.address[:SECRET_BYTES]  # the forger claims the same
         self._rank.add_job("forged", size, 0)
-        self._kept.append(ctypes.create_string_buffer(self._rank.address))
+        self._kept.append(ctypes.create_string_buffer(ucx_address(self._rank.address)))
         remote = _parameters("QPi", 0b11, ctypes.addressof(self._kept[-1]), _ERRORS_REPORTED)
         self._call("ucp_ep_create", self._worker, remote, ctypes.byref(self._endpoint))
         self.comm = self.comm_of(range(size), 0)
+        if any(self.secret):
+            self._overhear_password()
+
+    def _hear(self, _, header, header_length, data, length):
+        self.heard.append((ctypes.string_at(header, header_length), ctypes.string_at(data, length)))
+        return 0
+
+    def _overhear_password(self):
+        request, deadline = self.comm.irecv(1), time.monotonic() + 30  # which greets that peer
+        while not self.heard:
+            assert time.monotonic() < deadline and not request.test()
+            self.progress()
+        assert request.cancel()
+        self.password = self.heard[0][0][-PASSWORD_BYTES:]
 
     def comm_of(self, slots, context):
         from ucomm.collectives.tasks.team import Team
@@ -51,6 +73,7 @@ class Forger:
         return over(Team(job, self._rank, context, slots, 0, slots, {}))
 
     def send(self, kind, header, data=b"", rendezvous=False):
+        header += self.password
         self._kept += header, data
         flags = _parameters("II", _FIELD_FLAGS, _SEND_RENDEZVOUS if rendezvous else _SEND_EAGER)
         sizes = ctypes.c_size_t(len(header)), ctypes.c_size_t(len(data))
@@ -70,9 +93,9 @@ class Forger:
         features = _parameters("QQ", 1, _FEATURE_AM)
         self._call("ucp_init_version", 1, 19, features, None, ctypes.byref(context))
         self._call("ucp_worker_create", context, _parameters("Q", 0), ctypes.byref(self._worker))
-        ignore = ctypes.cast(self._kept[0], ctypes.c_void_p).value
+        hear = ctypes.cast(self._kept[0], ctypes.c_void_p).value
         for kind in ENVELOPE, FRAGMENT, CONTROL:
-            handler = _parameters("QIIP", 0b101, kind, 0, ignore)
+            handler = _parameters("QIIP", 0b101, kind, 0, hear)
             self._call("ucp_worker_set_am_recv_handler", self._worker, handler)
         self._call("ucp_worker_get_address", self._worker, *map(ctypes.byref, (address, length)))
         return ctypes.string_at(address, length.value)

@@ -96,8 +96,8 @@ def damage(message, rng):
 
 
 class Target:
-    def __init__(self, size):
-        self.forger = Forger(size)
+    def __init__(self, size, one_host=True):
+        self.forger = Forger(size, one_host)
         self.comm = self.forger.comm
         self.deliver([])  # so that the forger's own endpoint is paired with the witness's
 

@@ -20,7 +20,7 @@ from ucomm.aio.probed_message import host_bytes, look
 from ucomm.aio.recv_queue import LOCK, Bell
 from ucomm.aio.transport import Pipe, advance
 from ucomm.bootstrap.store.address import keep_alive
-from ucomm.core.transport.admission import without_key
+from ucomm.core.transport.admission import ucx_address
 from ucomm.core.worker.asyncio_progress import pump_of, when_finished
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Link:
         """Raises UCXUnreachable if UCX cannot."""
         if self.other_side is not None:
             return
-        if not address_check.is_sound(without_key(address), without_key(self.pipe.worker.address)):
+        if not address_check.is_sound(ucx_address(address), ucx_address(self.pipe.worker.address)):
             raise UCXUnreachable("the other side's UCX address is malformed")
         self.other_side = stamp, slot, address
         if not self.pipe.connect(self.pipe.worker.learn_key(address), slot):

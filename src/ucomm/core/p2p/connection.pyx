@@ -12,7 +12,8 @@ from ucomm.core.p2p.matching cimport (
     discard_unexpected, drop_closed, drop_half_received, end_receives)
 from ucomm.core.sys.list cimport Entry, Key, detach, find_entry, is_empty
 from ucomm.core.transport.endpoint cimport (
-    connect, disconnect, mark_absent, mark_broken, post_control, reject, sender_of, set_handler)
+    connect_back, disconnect, mark_absent, mark_broken, post_control, reject, sender_of,
+    set_handler)
 from ucomm.core.transport.engine cimport (
     CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, add_chore, note_event)
 from ucomm.core.transport.protocol cimport (
@@ -55,7 +56,8 @@ cdef ucp.ucs_status_t on_control(
         reject(peer)
         return ucp.UCS_OK
     memcpy(&control, header, sizeof(control))
-    if control.kind == GREETING and length and control.value == checksum(data, length):
+    if control.kind == GREETING and length > sizeof(engine.secret) and (
+            control.value == checksum(data, length)):
         if peer.endpoint == NULL and peer.address == NULL:
             peer.address = malloc(length)
             if peer.address != NULL:
@@ -89,7 +91,7 @@ cdef int install_control_handler(Engine* engine) except -1:
 
 cdef void tend(Engine* engine, Peer* peer) noexcept nogil:
     if peer.address != NULL:
-        connect(peer, peer.address)
+        connect_back(peer)
         free(peer.address)
         peer.address = NULL
     if peer.owed >= EAGER_CREDIT // 4:

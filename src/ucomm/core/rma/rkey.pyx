@@ -1,6 +1,6 @@
 """Put and get between any processes, with no job or communicator.
 
-A process has a worker of its own for this, and a second one if it uses the network.
+A process has a worker of its own for this, and further ones if it uses the network.
 """
 
 cimport cython
@@ -15,6 +15,7 @@ from ucomm.core.rma.rkey_protocol cimport (
     start_access, start_serving)
 from ucomm.core.sys.list cimport detach
 from ucomm.core.transport.engine cimport DONE, MISFIT, Engine, lock, unlock, unlock_after_change
+from ucomm.core.transport.fifo_repair cimport mend_without_peers
 from ucomm.core.worker.request cimport Request, before_returning, deadline_of
 from ucomm.core.worker.worker cimport Worker, require_open
 
@@ -26,10 +27,13 @@ import zlib
 
 from ucomm import errors
 from ucomm.core.arrays.subclasses import plain_view
+from ucomm.core.transport.admission import ucx_address
 from ucomm.core.ucx import loader
+from ucomm.core.ucx.tls import SHARED_MEMORY
 
-cdef object HEAD = struct.Struct("<8sI?qQq")  # mark, checksum, network, size, id; then the address
-cdef bytes MARK = b"ucomm/k2"
+# A mark, a checksum, network, size, id and network namespace. The worker's address follows.
+cdef object HEAD = struct.Struct("<8sI?qQqQ")
+cdef bytes MARK = b"ucomm/k3"
 cdef double FAILURE_SECONDS = 60
 
 cdef dict workers = {}
@@ -38,14 +42,23 @@ cdef dict connections = {}  # by worker and the owner's address
 cdef object workers_lock = threading.Lock()
 
 
-cdef Worker own_worker(bint network):
+cdef uint64_t network_namespace():
+    try:
+        return os.stat("/proc/self/ns/net").st_ino
+    except OSError:
+        return 0
+
+
+cdef Worker own_worker(bint network, bint shares_memory=True):
     cdef Worker worker
     with workers_lock:
-        key = os.getpid(), network
+        key = os.getpid(), network, shares_memory
         if key not in workers:
             settings = loader.worker_defaults(
-                one_host=not network, loopback_only=False, failure_seconds=FAILURE_SECONDS)
-            worker = Worker(None, settings, False, FAILURE_SECONDS)
+                one_host=not network, loopback_only=False, failure_seconds=FAILURE_SECONDS,
+                lacking=() if shares_memory else SHARED_MEMORY)
+            worker = Worker(None, settings, False, FAILURE_SECONDS, mends=True)
+            mend_without_peers(worker.engine)
             install_access_handlers(worker.engine)
             atexit.register(worker.stop_helper)
             workers[key] = worker
@@ -107,7 +120,8 @@ cdef class MemoryHandle:
             start_serving(self.worker.engine, &self.served, self.identity)
             unlock(self.worker.engine)
         keep_serving(self.worker)
-        head = HEAD.pack(b"", 0, self.network, self.nbytes, self.identity.high, self.identity.low)
+        head = HEAD.pack(b"", 0, self.network, self.nbytes, self.identity.high, self.identity.low,
+                         network_namespace())
         rest = head[12:] + self.worker.address
         return MARK + zlib.crc32(rest).to_bytes(4, "little") + rest
 
@@ -153,7 +167,7 @@ cdef Connection connection_to(Worker worker, bytes address):
     connection = Connection.__new__(Connection)
     connection.worker = worker
     cdef uint64_t number = int.from_bytes(os.urandom(8))
-    cdef bytes bare = worker.learn_key(address)
+    cdef bytes bare = ucx_address(worker.learn_key(address))
     cdef const char* raw = bare
     cdef bint opened
     with nogil:
@@ -163,7 +177,7 @@ cdef Connection connection_to(Worker worker, bytes address):
     if not opened:
         raise errors.TransportError(
             "the process that packed this key cannot be reached: it has ended, or is on "
-            "another host and its MemoryHandle lacks network=True")
+            "another host or container network and its MemoryHandle lacks network=True")
     connections[worker, address] = connection
     return connection
 
@@ -186,8 +200,10 @@ cdef class RemoteKey:
             raise TypeError("a RemoteKey cannot be given another handle")
         if len(text) <= HEAD.size or HEAD.unpack_from(text)[:2] != (MARK, zlib.crc32(text[12:])):
             raise ValueError("RemoteKey needs the bytes that MemoryHandle.pack returned, unchanged")
-        network, self.nbytes, self.handle.high, self.handle.low = HEAD.unpack_from(text)[2:]
-        cdef Worker worker = own_worker(network)
+        network, self.nbytes, self.handle.high, self.handle.low, namespace = (
+            HEAD.unpack_from(text)[2:])
+        # Between namespaces a process could neither wake the other, nor tell that it is alive.
+        cdef Worker worker = own_worker(network, namespace == network_namespace())
         require_open(worker)
         self.connection = connection_to(worker, text[HEAD.size:])
 

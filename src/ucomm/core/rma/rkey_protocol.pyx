@@ -12,7 +12,8 @@ from libc.string cimport memcpy
 from ucomm.core.sys.list cimport (
     Entry, Key, Link, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
     remove_entry)
-from ucomm.core.transport.endpoint cimport set_handler, start_catching_log, stop_catching_log
+from ucomm.core.transport.endpoint cimport (
+    set_unchecked_handler, start_catching_log, stop_catching_log)
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
     DONE, MISFIT, PEER_FAILED, Activity, Engine, Mapping, complete)
@@ -270,5 +271,6 @@ cdef void close_route(Route* route) noexcept nogil:
 
 
 cdef int install_access_handlers(Engine* engine) except -1:
-    set_handler(engine, ACCESS, on_access)
-    return set_handler(engine, ANSWER, on_answer)
+    """A handle's id and a route's number are random, and serve in place of a password."""
+    set_unchecked_handler(engine, ACCESS, on_access, engine)
+    return set_unchecked_handler(engine, ANSWER, on_answer, engine)

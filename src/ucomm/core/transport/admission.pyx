@@ -1,11 +1,13 @@
 """The keys by which workers admit each other's TCP connections; see ``admission.h``.
 
-The address of a worker that listens on TCP ends with its key, and so is a secret.
+A worker's address is its secret (see ``passwords``), UCX's address, and then its key if it listens
+on TCP. So it must not reach a stranger.
 """
 
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport malloc
 
+from ucomm.core.passwords cimport SECRET_BYTES
 from ucomm.core.transport.engine cimport Engine
 from ucomm.core.ucx.fd_reserve cimport guard_descriptors, guarded_accept
 
@@ -75,7 +77,7 @@ def open_with_key(open_worker, bytes key):
 
 
 cdef bytes with_key(Engine* engine, bytes address):
-    """UCX's address, and then the engine's key if it has one."""
+    """The address, and then the engine's key if it has one."""
     lock_keyrings()
     cdef Keyring* ring = keyring_of(engine)
     unlock_keyrings()
@@ -83,14 +85,19 @@ cdef bytes with_key(Engine* engine, bytes address):
 
 
 def without_key(bytes address):
-    """UCX's part of a worker's address."""
+    """A worker's address, for those who have its key already."""
     if address[:-KEY_BYTES].endswith(MARK):
         return address[:-KEY_BYTES - len(MARK)]
     return address
 
 
+def ucx_address(bytes address):
+    """UCX's part of a worker's address."""
+    return without_key(address)[SECRET_BYTES:]
+
+
 cdef bytes take_key(Engine* engine, bytes address):
-    """Learn the key in another worker's address, if there is one. Returns UCX's part."""
+    """Learn the key in another worker's address, if there is one. Returns the rest."""
     cdef bytes bare = without_key(address)
     if len(bare) == len(address):
         return address

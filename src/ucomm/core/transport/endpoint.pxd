@@ -14,8 +14,11 @@ cdef const char* stop_catching_log() noexcept nogil
 cdef int check(ucs_status_t status, str action) except -1
 cdef int create_strided_datatype(Engine* engine) except -1
 cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handler) except -1
+cdef int set_unchecked_handler(
+    Engine* engine, unsigned kind, ucp_am_recv_callback_t handler, void* argument) except -1
 
 cdef void connect(Peer* peer, const void* address) noexcept nogil
+cdef void connect_back(Peer* peer) noexcept nogil
 cdef void disconnect(Peer* peer) noexcept nogil
 cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil
 cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil

@@ -1,19 +1,21 @@
 """Endpoints, and the UCX requests that move bytes over them. Callers hold the engine's lock."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 from posix.unistd cimport sleep
 
 from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.datatype.view cimport Block, Part, is_plain_run, read_part, write_piece
+from ucomm.core.passwords cimport PASSWORD_BYTES, SECRET_BYTES, masked, password_of
 from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport add_relaxed
 from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
-    DEVICE_FAILED, DONE, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine, Peer,
-    Transfer, add_chore, complete, lock, note_event, unlock_after_change)
+    DEVICE_FAILED, DONE, MOST_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE,
+    Engine, Handler, Peer, Secret, Transfer, add_chore, complete, lock, note_event,
+    unlock_after_change)
 from ucomm.core.transport.lanes cimport learn_transport, must_pack
 from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.protocol cimport CONTROL, GREETING, NOTICE, Control, checksum
@@ -40,7 +42,7 @@ cdef struct Suspect:  # a peer may be freed with its worker, but an engine never
     Engine* engine
     int slot
 
-cdef struct Post:  # one UCX request; its header, and perhaps a copy of its data, follow it
+cdef struct Post:  # one UCX request; its header, a password and perhaps its data follow it
     Link link  # in the peer's list, if it is a rendezvous
     Peer* peer
     Transfer* transfer  # NULL if nobody waits for it
@@ -71,14 +73,41 @@ cdef int check(ucs_status_t status, str action) except -1:
     return 0
 
 
+cdef ucs_status_t check_password(
+        void* argument, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    """Drop a stranger's message, and hand on any other without its password."""
+    cdef const Handler* handler = <const Handler*>argument
+    cdef uint64_t password
+    if header_length < <size_t>PASSWORD_BYTES:
+        return ucp.UCS_OK
+    header_length -= PASSWORD_BYTES
+    memcpy(&password, <const char*>header + header_length, PASSWORD_BYTES)
+    if password != handler.engine.password:
+        return ucp.UCS_OK
+    return handler.call(handler.engine, header, header_length, data, length, param)
+
+
 cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handler) except -1:
+    """Have the peers' active messages of one id handled. The handler is given the engine."""
+    if kind >= <unsigned>MOST_HANDLERS:
+        raise ValueError(f"an engine has no room for a handler of id {kind}")
+    if engine.password == 0:
+        return set_unchecked_handler(engine, kind, handler, engine)
+    engine.handlers[kind] = Handler(engine, handler)
+    return set_unchecked_handler(engine, kind, check_password, &engine.handlers[kind])
+
+
+cdef int set_unchecked_handler(
+        Engine* engine, unsigned kind, ucp_am_recv_callback_t handler, void* argument) except -1:
+    """For a handler that hears anybody, and so must itself tell strangers apart."""
     cdef ucp.ucp_am_handler_param_t param
     param.field_mask = (
         ucp.UCP_AM_HANDLER_PARAM_FIELD_ID | ucp.UCP_AM_HANDLER_PARAM_FIELD_CB
         | ucp.UCP_AM_HANDLER_PARAM_FIELD_ARG)
     param.id = kind
     param.cb = handler
-    param.arg = engine
+    param.arg = argument
     return check(ucp.ucp_worker_set_am_recv_handler(engine.worker, &param), "set a handler")
 
 
@@ -209,16 +238,39 @@ cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) 
     mark_unreachable(<Peer*>peer, PEER_FAILED)
 
 
-cdef void connect(Peer* peer, const void* address) noexcept nogil:
+cdef void greet(Peer* peer, Secret peers_secret) noexcept nogil:
     cdef Engine* engine = peer.engine
+    cdef size_t length = SECRET_BYTES + engine.address_length
+    cdef Secret* address = <Secret*>malloc(length)
+    if address == NULL:
+        mark_broken(peer, NO_MEMORY)
+        return
+    address[0] = masked(engine.secret, peers_secret, peer.our_slot)
+    memcpy(address + 1, engine.address, engine.address_length)
+    post_control(peer, GREETING, checksum(address, length), address, length)
+    free(address)
+
+
+cdef void connect_back(Peer* peer) noexcept nogil:
+    """Connect to the address that came in the peer's greeting."""
+    cdef Secret* secret = <Secret*>peer.address
+    secret[0] = masked(secret[0], peer.engine.secret, peer.slot)
+    connect(peer, peer.address)
+
+
+cdef void connect(Peer* peer, const void* address) noexcept nogil:
+    """The address is a worker's secret, and then UCX's."""
+    cdef Secret secret
     if peer.endpoint != NULL or peer.broken:
         return
+    memcpy(&secret, address, SECRET_BYTES)
+    peer.password = password_of(secret)
     cdef bint has_descriptors = secure_free_descriptors()
     start_catching()
-    if create_endpoint(engine.worker, address, &peer.endpoint, on_endpoint_error, peer):
+    if create_endpoint(peer.engine.worker, <const char*>address + SECRET_BYTES, &peer.endpoint,
+                       on_endpoint_error, peer):
         learn_transport(peer)
-        post_control(peer, GREETING, checksum(engine.address, engine.address_length),
-                     engine.address, engine.address_length)
+        greet(peer, secret)
     else:
         mark_unreachable(peer, UNREACHABLE)
         if not has_descriptors:
@@ -260,7 +312,7 @@ cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
 
 cdef Post* begin_post(
         Peer* peer, Transfer* transfer, size_t trailing, bint rendezvous) noexcept nogil:
-    cdef Post* request = <Post*>malloc(sizeof(Post) + trailing)
+    cdef Post* request = <Post*>malloc(sizeof(Post) + PASSWORD_BYTES + trailing)
     if request == NULL:
         mark_broken(peer, NO_MEMORY)  # a gap in the stream cannot be repaired
         return NULL
@@ -411,13 +463,29 @@ cdef inline void end_if_immediate(Post* request, void* handle) noexcept nogil:
         end_post(request, ucp.UCS_PTR_STATUS(handle))
 
 
+cdef inline char* copied_data(Post* request, size_t header_length) noexcept nogil:
+    return <char*>(request + 1) + header_length + PASSWORD_BYTES
+
+
+cdef inline size_t add_password(
+        const Peer* peer, char* target, const void* header, size_t length) noexcept nogil:
+    """Copy a header, and append the password that the peer asks for. Returns the new length."""
+    memcpy(target, header, length)
+    memcpy(target + length, &peer.password, PASSWORD_BYTES)
+    return length + password_length(peer)
+
+
+cdef inline size_t password_length(const Peer* peer) noexcept nogil:
+    return PASSWORD_BYTES if peer.password else 0
+
+
 cdef void send_post(
         Post* request, unsigned kind, const void* header, size_t header_length) noexcept nogil:
     cdef ucp.ucp_request_param_t param
     cdef char* kept_header = <char*>(request + 1)
-    cdef void* data = kept_header + header_length
+    cdef void* data = copied_data(request, header_length)
     cdef size_t count = request.length
-    memcpy(kept_header, header, header_length)
+    header_length = add_password(request.peer, kept_header, header, header_length)
     prepare(&param, request)
     param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_FLAGS
     param.flags = ucp.UCP_AM_SEND_FLAG_RNDV if request.rendezvous else ucp.UCP_AM_SEND_FLAG_EAGER
@@ -443,6 +511,10 @@ cdef inline bint send_at_once(
         Peer* peer, unsigned kind, const char* header, size_t header_length, const char* data,
         size_t length) noexcept nogil:
     cdef ucp.ucp_request_param_t param
+    cdef char[TINY] with_password
+    if peer.password:
+        header_length = add_password(peer, with_password, header, header_length)
+        header = with_password
     param.op_attr_mask = ucp.UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE
     param.memory_type = ucp.UCS_MEMORY_TYPE_HOST
     return ucp.ucp_am_send_nbx(
@@ -456,8 +528,8 @@ cdef void post(
     cdef Part* part = transfer.part
     cdef Post* request = NULL
     peer.told += 1
-    if (not rendezvous and header_length + length <= TINY and part.layout == NULL
-            and peer.queued == 0 and not peer.broken
+    if (not rendezvous and header_length + password_length(peer) + length <= TINY
+            and part.layout == NULL and peer.queued == 0 and not peer.broken
             and send_at_once(peer, kind, header, header_length, part.data + offset, length)):
         return
     # A small message that might have to queue is copied, so that its sender can go on.
@@ -473,7 +545,7 @@ cdef void post(
     request.offset = offset
     request.length = length
     if copied and length:
-        read_part(<char*>(request + 1) + header_length, part, 0, length)
+        read_part(copied_data(request, header_length), part, 0, length)
     send_post(request, kind, header, header_length)
 
 
@@ -488,7 +560,7 @@ cdef void post_control(
     if request != NULL:
         request.length = length
         if length:
-            memcpy(<char*>(request + 1) + sizeof(control), data, length)
+            memcpy(copied_data(request, sizeof(control)), data, length)
         send_post(request, CONTROL, &control, sizeof(control))
 
 

@@ -8,7 +8,8 @@ from ucomm.core.datatype.view cimport Block, Part
 from ucomm.core.sys.list cimport Entry, Link, Table, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport (
     add_relaxed, eventfd_write, exchange_acquire, load_acquire, sched_yield, store_release)
-from ucomm.core.ucx.ucp cimport ucp_context_h, ucp_datatype_t, ucp_ep_h, ucp_worker_h
+from ucomm.core.ucx.ucp cimport (
+    ucp_am_recv_callback_t, ucp_context_h, ucp_datatype_t, ucp_ep_h, ucp_worker_h)
 
 
 cdef enum:  # outcomes
@@ -32,12 +33,24 @@ cdef struct Operation:
     int64_t outcome
     void* holder  # a request that the engine keeps alive until this has finished
 
+cdef enum:
+    MOST_HANDLERS = 8
+
+cdef struct Secret:  # see ``passwords``
+    uint64_t low
+    uint64_t high
+
+cdef struct Handler:  # of the active messages with one id, once their password is checked
+    Engine* engine
+    ucp_am_recv_callback_t call
+
 cdef struct Peer:
     Link chore  # in the engine's list of peers to tend
     Engine* engine
     ucp_ep_h endpoint
     int slot  # in our table
     int our_slot  # in its table
+    uint64_t password  # that it asks for; 0 if none
     int64_t absence  # PENDING while it is there; else what an operation on it ends with
     int64_t lost  # the same, set without the lock as soon as its connection has ended
     int64_t suspicion  # the transport's error at first contact; see ``mark_unreachable``
@@ -120,6 +133,9 @@ cdef struct Engine:
     int event_fd
     void* address
     size_t address_length
+    Secret secret
+    uint64_t password  # that we ask for; 0 if none
+    Handler handlers[MOST_HANDLERS]
     int64_t fragment
     int64_t tcp_fragment  # where we set the segment size, and so know it
     int64_t shm_fragment

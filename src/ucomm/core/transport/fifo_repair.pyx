@@ -8,14 +8,19 @@ empty message, only once every peer has echoed. Callers do not hold the engine's
 
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc
-from posix.unistd cimport close
+from posix.unistd cimport close, geteuid, usleep
 
 from ucomm.core.sys.sockets cimport (
     AF_UNIX, MSG_DONTWAIT, SOCK_CLOEXEC, SOCK_DGRAM, sendto, sockaddr, socket)
 from ucomm.core.sys.system cimport full_fence, load_acquire
+from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.engine cimport Engine, lock, unlock, unlock_after_change
 from ucomm.core.transport.protocol cimport CONTROL
-from ucomm.core.transport.quiesce cimport await_echo
+from ucomm.core.transport.quiesce cimport answer_echoes, await_echo, await_echoes
+
+import os
+
+from ucomm.errors import ConfigError
 
 
 cdef struct QueueControl:  # UCX's layout, which ``ucx_queues`` has checked
@@ -38,6 +43,7 @@ cdef enum:
     IN_THE_SLOT = 2
     WHOLE_ACTIVE_MESSAGE = 23  # a protocol
     EMPTY_MESSAGE_BYTES = 8
+    POLL_MICROSECONDS = 250000
 
 cdef struct Queue:
     QueueControl* control
@@ -164,3 +170,38 @@ cdef void ring_queues(Engine* engine) noexcept nogil:
         sendto(ringer, b"", 1, MSG_DONTWAIT, <sockaddr*>control.bell, control.bell_length)
     unlock(engine)
     close(ringer)
+
+
+# Engines that know no peers, as those of memory handles. Nothing tells them of a death, or who
+# writes to them. So they poll for gaps, and call all engines of their kind that this user has.
+
+cdef uint32_t FAMILY = 0x6b657973 ^ geteuid()  # the upper half of their names
+
+
+cdef int mend_without_peers(Engine* engine) except -1:
+    """Start answering calls, and a thread that mends the engine's queues while it lasts."""
+    answer_echoes(engine, <uint64_t>FAMILY << 32 | <uint64_t>int.from_bytes(os.urandom(4)))
+    if engine.queue_count and not start_native_thread(poll_queues, engine):
+        raise ConfigError("this process cannot start another thread; raise `ulimit -u`")
+    return 0
+
+
+cdef void* poll_queues(void* argument) noexcept nogil:
+    cdef Engine* engine = <Engine*>argument
+    cdef Stretch stretch
+    cdef int64_t claimed, claimed_earlier = 0
+    cdef int index
+    while engine.worker != NULL:
+        claimed = 0
+        for index in range(engine.queue_count):
+            stretch = claimed_by_now(engine, index)
+            claimed += stretch.end
+            usleep(POLL_MICROSECONDS)
+            # Twice, since the kernel's list may skip a socket if another closes meanwhile.
+            if has_gap(&stretch) and await_echoes(FAMILY, has_gap, &stretch) and await_echoes(
+                    FAMILY, has_gap, &stretch):
+                close_gaps(&stretch)
+        if claimed != claimed_earlier:
+            ring_queues(engine)  # in place of a writer that died before it could
+        claimed_earlier = claimed
+    return NULL

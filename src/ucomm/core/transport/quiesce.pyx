@@ -6,8 +6,9 @@ refused; so the proof holds only where all writers are in this one.
 """
 
 from libc.errno cimport ECONNREFUSED, EINVAL, errno
-from libc.stdint cimport uint64_t
-from libc.stdio cimport snprintf
+from libc.stdint cimport uint32_t, uint64_t
+from libc.stdio cimport FILE, fclose, ferror, fgets, fopen, snprintf, sscanf
+from libc.string cimport strstr
 from posix.unistd cimport close
 
 from ucomm.core.sys.sockets cimport (
@@ -33,10 +34,10 @@ cdef unsigned write_address(sockaddr_un* address, uint64_t name) noexcept nogil:
         &address.sun_path[1], 32, "ucomm-echo-%016llx", <unsigned long long>name)
 
 
-cdef int answer_echoes(Engine* engine) except -1:
+cdef int answer_echoes(Engine* engine, uint64_t name) except -1:
     """Before the engine's first endpoint, or the others would take it for no writer."""
     cdef sockaddr_un address
-    cdef unsigned length = write_address(&address, engine.own_peer.echo_name)
+    cdef unsigned length = write_address(&address, name)
     cdef int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)
     cdef int error
     if listener < 0 or bind(listener, <sockaddr*>&address, length) or listen(listener, SOMAXCONN):
@@ -108,4 +109,23 @@ cdef bint await_echo(
             line.fd = -1
     if line.fd >= 0:
         close(line.fd)
+    return echoed
+
+
+cdef bint await_echoes(
+        uint32_t family, bint (*is_wanted)(void*) noexcept nogil, void* argument) noexcept nogil:
+    """As `await_echo`, for every name in the kernel's list whose upper half is ``family``."""
+    cdef char[512] row
+    cdef const char* path
+    cdef unsigned long long name
+    cdef bint echoed = True
+    cdef FILE* table = fopen("/proc/net/unix", "re")
+    if table == NULL:
+        return False
+    while echoed and fgets(row, sizeof(row), table) != NULL:
+        path = strstr(row, " @ucomm-echo-")
+        if path != NULL and sscanf(path, " @ucomm-echo-%llx", &name) == 1 and name >> 32 == family:
+            echoed = await_echo(name, is_wanted, argument)
+    echoed = echoed and not ferror(table)
+    fclose(table)
     return echoed

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 SHARED_MEMORY = ("sysv", "posix")
 
 _ALL_SHARED_MEMORY = ("sm", "shm", "mm")
+_WITHIN_A_HOST = (*SHARED_MEMORY, *_ALL_SHARED_MEMORY, "self", "cma", "knem", "xpmem", "gdr_copy")
 _ALIASES = {
     "sysv": _ALL_SHARED_MEMORY,
     "posix": _ALL_SHARED_MEMORY,
@@ -25,6 +26,14 @@ def allows(transports: str | None, kind: str) -> bool:
     """Whether they include a kind: "tcp", "sysv", "posix", or InfiniBand's "rc" or "ud"."""
     excludes, names = _parse(transports)
     return excludes != any(name in names for name in (kind, *_ALIASES.get(kind, ())))
+
+
+def allows_network(transports: str | None) -> bool:
+    """Whether they may reach another host. A transport that is not known here counts as one."""
+    excludes, names = _parse(transports)
+    if excludes:
+        return not ("tcp" in names and "ib" in names)
+    return not all(name in _WITHIN_A_HOST or name.startswith(("cuda", "rocm")) for name in names)
 
 
 def narrow(transports: str | None, *, one_host: bool, lacking: Sequence[str]) -> str | None:

@@ -14,6 +14,7 @@ from ucomm.core.p2p.connection cimport install_control_handler
 from ucomm.core.p2p.device_pipeline cimport install_streams
 from ucomm.core.p2p.matching cimport install_message_handlers
 from ucomm.core.p2p.progress cimport serve
+from ucomm.core.passwords cimport PASSWORD_BYTES, SECRET_BYTES, password_of
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.list cimport make_empty, resize
 from ucomm.core.sys.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
@@ -31,6 +32,7 @@ from ucomm.core.ucx.fd_reserve cimport guard_descriptors, secure_free_descriptor
 
 import hashlib
 import os
+import struct
 import sys
 import threading
 from collections import Counter
@@ -38,7 +40,7 @@ from collections import Counter
 from ucomm._util import proc_maps
 from ucomm._util.weak_sets import WeakMembers
 from ucomm.core.ucx import resource_limits, loader, fifo_layout
-from ucomm.core.ucx.tls import allows
+from ucomm.core.ucx.tls import allows, allows_network
 from ucomm.errors import ClosedError, ConfigError, TransportError
 
 cdef extern from "<ucp/api/ucp.h>" nogil:
@@ -47,7 +49,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         ucp.ucp_context_h* context)
 
 cdef enum:
-    SEGMENT_OVERHEAD = 128  # UCX's own headers
+    SEGMENT_OVERHEAD = 128  # UCX's own headers, and a password
 
 cdef object workers_with_rma = WeakMembers()
 
@@ -60,7 +62,7 @@ cdef class Worker:
     when a wait has been added to ``stalls``. A worker that ``mends`` outlives a peer that dies
     while writing to it through shared memory, which is futile where it has only one such peer.
     Over TCP it admits the workers that have its ``key``, which is random unless given, and those
-    whose keys it has learned.
+    whose keys it has learned. Over any network it hears only those who have its ``address``.
     """
 
     def __init__(
@@ -84,6 +86,9 @@ cdef class Worker:
         make_empty(&engine.finished)
         make_empty(&engine.sleepers)
         engine.crowded = crowded
+        if allows_network(settings.get("TLS")):
+            engine.secret.low, engine.secret.high = struct.unpack("QQ", os.urandom(SECRET_BYTES))
+            engine.password = password_of(engine.secret)
         engine.tcp_fragment = int(settings.get("TCP_TX_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         engine.shm_fragment = int(settings.get("MM_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         limit_rc_fragment(loader.rc_segment_size() - SEGMENT_OVERHEAD)
@@ -147,7 +152,8 @@ cdef class Worker:
         check(ucp.ucp_worker_query(engine.worker, &attributes), "give the worker's address")
         engine.address = attributes.address
         engine.address_length = attributes.address_length
-        engine.fragment = attributes.max_am_header  # what fits one segment of every transport
+        # What fits one segment of every transport.
+        engine.fragment = attributes.max_am_header - PASSWORD_BYTES
         check(ucp.ucp_worker_get_efd(engine.worker, &engine.event_fd), "set up wake-ups")
         create_strided_datatype(engine)
         install_message_handlers(engine)
@@ -173,11 +179,13 @@ cdef class Worker:
 
     @property
     def address(self):
-        """What another worker needs to connect. It holds the key, if this one listens on TCP."""
-        return with_key(self.engine, (<char*>self.engine.address)[:self.engine.address_length])
+        """What another worker needs to connect. It holds this one's secret and key, if any."""
+        cdef bytes secret = (<char*>&self.engine.secret)[:SECRET_BYTES]
+        return with_key(
+            self.engine, secret + (<char*>self.engine.address)[:self.engine.address_length])
 
     def learn_key(self, bytes address):
-        """Be able to connect to the worker with this address, and admit it. Returns UCX's part."""
+        """Be able to connect to the worker with this address, and admit it. Returns it keyless."""
         return take_key(self.engine, address)
 
     @property
@@ -224,7 +232,7 @@ cdef class Worker:
             engine.own_peer = peers[our_slot]
             strcpy(engine.own_peer.transport, "self")
             if engine.queues != NULL:  # it mends, and so do its peers
-                answer_echoes(engine)
+                answer_echoes(engine, engine.own_peer.echo_name)
         self.identities += [(job, index) for index in range(size)]
 
     def introduce(self, int slot, int our_slot):
