@@ -150,8 +150,6 @@ def test_torchrun_makes_one_job_across_hosts_beside_pytorchs_own(cluster, torchr
         dist.all_reduce(total := torch.ones(1))
         assert total.item() == 2
         dist.destroy_process_group()
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    assert not store.check(["ucomm-invitation"])
     """
     script = cluster.script(before + RING + after)
     flags = "--nnodes=2", f"--master-addr={address(1)}"
@@ -160,17 +158,21 @@ def test_torchrun_makes_one_job_across_hosts_beside_pytorchs_own(cluster, torchr
 
 
 @CLUSTER
-def test_pytorchs_variables_alone_make_one_job_and_a_given_token_is_not_posted(cluster):
+@pytest.mark.parametrize("token", [{}, {"UCOMM_TOKEN": "mine"}], ids=["random", "given"])
+def test_pytorchs_variables_alone_make_one_job_whose_token_is_not_posted(cluster, token):
     job = {"MASTER_ADDR": address(1), "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
-    job |= {"UCOMM_TOKEN": "mine", "UCOMM_JOBS_DIR": "/run"}
+    job |= token | {"UCOMM_JOBS_DIR": "/run"}
     look = """
     import torch.distributed as dist
+    from ucomm.comm.create_group import job_of
     store = next(dist.rendezvous("env://"))[0]
-    assert store.get("ucomm-invitation").split(b",")[1] == b"-"
+    posted = b"".join(map(store.get, store.list_keys()))
+    assert len(posted) > 512 and job_of(comm).store.token.encode() not in posted
+    comm.barrier()
     """
     job["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # PyTorch minds that no name resolves
-    first = cluster.start(1, sys.executable, cluster.script(RING), env=job | {"RANK": "0"})
-    second = cluster.start(2, sys.executable, cluster.script(look + RING), env=job | {"RANK": "1"})
+    first = cluster.start(1, sys.executable, cluster.script(RING + look), env=job | {"RANK": "0"})
+    second = cluster.start(2, sys.executable, cluster.script(RING + look), env=job | {"RANK": "1"})
     assert (first.succeed(), second.succeed()) == ("0 host1 0 3 tcp\n", "1 host2 0 3 tcp\n")
 
 

@@ -304,29 +304,38 @@ def test_a_job_forms_on_a_store_that_holds_the_remains_of_failed_attempts(on_tor
     assert on_torch(restart) == [[3, 3]] * SIZE
 
 
-def test_within_a_host_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
+def test_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
     def form(rank):
         from ucomm.comm.create_group import job_of
         from ucomm.integrations.torch.forming import form_job
 
         store = mock.Mock(wraps=dist.PrefixStore("private", dist.group.WORLD.get_group_store()))
-        with mock.patch.dict(os.environ, UCOMM_JOBS_DIR=str(tmp_path)):
+        with mock.patch.dict(os.environ, UCOMM_JOBS_DIR=str(tmp_path / str(rank))):
             del os.environ["UCOMM_TOKEN"]
             comm = form_job(store, None, rank, SIZE, 60)
         assert store.set.called and job_of(comm).store.token not in str(store.mock_calls)
         return comm.allreduce(rank)
 
     assert on_torch(form) == [3] * SIZE
-    (folder,) = tmp_path.iterdir()
-    assert folder.stat().st_mode & 0o777 == 0o700 and not list(folder.iterdir())
 
 
-def test_a_rank_that_does_not_see_the_tokens_file_is_told_what_to_set(tmp_path, monkeypatch):
-    from ucomm.integrations.torch.token_file import TokenFile
+def test_the_ranks_of_a_launcher_on_one_host_must_prove_the_users_secret(on_torch, tmp_path):
+    def form(rank):
+        from ucomm.integrations.torch.forming import form_job
 
-    monkeypatch.setenv("UCOMM_JOBS_DIR", str(tmp_path))
-    with pytest.raises(ucomm.ConfigError, match=r"set UCOMM_JOBS_DIR .* or UCOMM_TOKEN"):
-        TokenFile("a round").read()
+        store = dist.PrefixStore("one host", dist.group.WORLD.get_group_store())
+        server = mock.Mock(host="127.0.0.1", port=1)
+        given = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "UCOMM_JOBS_DIR": str(tmp_path)}
+        with mock.patch.dict(os.environ, given, WORLD_SIZE="3", LOCAL_WORLD_SIZE="3"):
+            del os.environ["UCOMM_TOKEN"]
+            total = form_job(store, server, rank, SIZE, 60).allreduce(rank)
+            if rank == 2:
+                os.environ["UCOMM_JOBS_DIR"] = str(tmp_path / "another user's")
+            with pytest.raises(ucomm.ConfigError, match="rank 2 has not proven the secret"):
+                form_job(store, server, rank, SIZE, 60)
+        return total
+
+    assert on_torch(form) == [3] * SIZE
 
 
 def test_a_groups_own_methods_take_their_short_forms(on_torch):

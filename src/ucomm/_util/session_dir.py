@@ -3,9 +3,15 @@
 import hashlib
 import os
 import stat
+from contextlib import suppress
 
 from ucomm._util import env_vars
 from ucomm.errors import ConfigError
+
+SHARED_FILE_SYSTEMS = {"afs", "beegfs", "ceph", "gpfs", "lustre", "nfs", "nfs4", "panfs", "wekafs"}
+SHARED_FILE_SYSTEMS |= {"fuse.ceph-fuse", "fuse.glusterfs"}
+_SECRET = "secret"
+_SECRET_BYTES = 32
 
 
 def make_private_folder(folder: str, contents: str, variable: str) -> None:
@@ -22,11 +28,63 @@ def make_private_folder(folder: str, contents: str, variable: str) -> None:
         raise ConfigError(f"{folder} is not private, so it cannot hold {contents}; {remedy}")
 
 
-def invitation_place(job: str, is_one_host: bool) -> tuple[str, str]:
-    """The private folder for invitations, which this makes, and the name of a job's file in it."""
+def jobs_folder(is_one_host: bool) -> str:
+    """The private folder in which the ranks of a job leave things for each other. This makes it."""
     # Not TMPDIR, which may differ by rank.
     default = "/tmp" if is_one_host else os.path.expanduser("~/.ucomm")
     parent = os.environ.get(env_vars.JOBS_DIR) or default
     folder = os.path.join(parent, f"ucomm-jobs-{os.getuid()}")
     make_private_folder(folder, "invitations", env_vars.JOBS_DIR)
-    return folder, hashlib.sha256(os.fsencode(job)).hexdigest()[:32]
+    return folder
+
+
+def invitation_place(job: str, is_one_host: bool) -> tuple[str, str]:
+    """The folder for invitations, and the name of a job's file in it."""
+    return jobs_folder(is_one_host), hashlib.sha256(os.fsencode(job)).hexdigest()[:32]
+
+
+def create_private_file(path: str, contents: bytes) -> None:
+    """Write a new file that only its owner can read."""
+    with open(path, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def users_secret(folder: str) -> bytes:
+    """The random bytes that a private folder keeps for all jobs. The first caller makes them."""
+    path = os.path.join(folder, _SECRET)
+    draft = f"{path}.{os.urandom(8).hex()}"
+    try:
+        if _SECRET not in os.listdir(folder):  # NFS would remember a failed open
+            create_private_file(draft, os.urandom(_SECRET_BYTES))
+            with suppress(FileExistsError):
+                os.link(draft, path)  # of ranks that race, one wins
+        with open(path, "rb") as file:
+            secret = file.read()
+    except OSError as error:
+        raise ConfigError(f"cannot keep a secret in folder {folder}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+    if len(secret) != _SECRET_BYTES:
+        raise ConfigError(f"{path} is damaged; remove it")
+    return secret
+
+
+def is_on_shared_file_system(folder: str) -> bool:
+    """Whether it lies on a network file system, and so is presumably the same on other hosts."""
+    return file_system_of(folder) in SHARED_FILE_SYSTEMS
+
+
+def file_system_of(path: str) -> str:
+    """The type of the innermost mount that holds the path; empty if that is unknown."""
+    path, kind = os.path.realpath(path), ""
+    with suppress(OSError), open("/proc/self/mounts", "rb") as mounts:
+        deepest = ""
+        for row in mounts:
+            fields = [field.decode("unicode_escape").encode("latin-1") for field in row.split()[:3]]
+            place = os.fsdecode(fields[1]).rstrip("/") + "/"
+            if f"{path}/".startswith(place) and len(place) >= len(deepest):
+                deepest, kind = place, os.fsdecode(fields[2])
+    return kind

@@ -3,14 +3,15 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ucomm._util import env_vars
-from ucomm._util.session_dir import invitation_place
+from ucomm._util.session_dir import create_private_file, invitation_place
 from ucomm.bootstrap.wireup.launcher_env import Announcement
-from ucomm.errors import ConfigError
+from ucomm.errors import ConfigError, TimeoutError
 
 KEY = "ucomm-invitation"
 NOT_ALL_CAME = "not all ranks have called ucomm.world() in time"
@@ -24,6 +25,8 @@ class Board(ABC):
     advice = "every rank must call ucomm.world()"
     is_per_job = True
     """If not, what is read may be left over from an earlier job."""
+    is_open = False
+    """Whether strangers can write to it."""
 
     @abstractmethod
     def post(self, text: str, deadline: float) -> None:
@@ -57,8 +60,7 @@ class PrivateFile(Board):
     def post(self, text: str, deadline: float) -> None:
         draft = f"{self._path}.{os.urandom(4).hex()}"
         try:
-            with open(draft, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(text)
+            create_private_file(draft, text.encode())
             os.rename(draft, self._path)
         except OSError as error:
             raise ConfigError(f"cannot write to {self.place}: {error.strerror}") from None
@@ -76,39 +78,52 @@ class PrivateFile(Board):
 
 
 class TorchStore(Board):
-    """The store of torchrun, which outlasts its workers' restarts."""
+    """The store of torchrun, where rank 0 awaits the others and encrypts the text for each."""
 
-    is_per_job = False
+    is_open = True
+    _problem = "it has stopped waiting"
     _kept: ClassVar[list[object]] = []  # rank 0 may be its server, which PyTorch will want too
 
-    def __init__(self, deadline: float) -> None:
+    def __init__(self, member: Announcement, deadline: float) -> None:
         self.place = "PyTorch's store at {MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
         import torch.distributed
 
+        from ucomm.bootstrap.torch_rounds import Follower, Leader
+
         try:
             timeout = timedelta(seconds=max(deadline - time.monotonic(), 1))
-            meeting = torch.distributed.rendezvous("env://", timeout=timeout)
-            self._store: Any = next(meeting)[0]
-            self._kept.append(self._store)
+            store = next(torch.distributed.rendezvous("env://", timeout=timeout))[0]
+            self._kept.append(store)
+            if member.rank == 0:
+                self._leader = Leader(store, member.size, is_one_host=False)
+            else:
+                self._follower = Follower(store, member.rank, member.size, is_one_host=False)
         except (RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise ConfigError(f"cannot use {self.place} ({reason})") from None
 
     def post(self, text: str, deadline: float) -> None:
-        self._ask("set", KEY, text)
+        try:
+            with self._store_errors():
+                self._leader.gather(deadline)
+                self._leader.invite(text)
+        except ConfigError as error:
+            self._problem = str(error)
+            raise
 
     def read(self, deadline: float) -> str | None:
-        # Unlike get(), this neither waits nor fails if the key has just been deleted.
-        held = bytes(self._ask("compare_set", KEY, "-", "-")).decode(errors="replace")
-        return None if held == "-" else held
+        with self._store_errors():
+            return self._follower.poll()
 
     def clear(self) -> None:
-        with suppress(ConfigError):
-            self._ask("delete_key", KEY)
+        self._leader.close(self._problem)
 
-    def _ask(self, method: str, *arguments: str) -> Any:
+    @contextmanager
+    def _store_errors(self) -> Iterator[None]:
         try:
-            return getattr(self._store, method)(*arguments)
+            yield
+        except TimeoutError as error:
+            raise ConfigError(f"{NOT_ALL_CAME} ({error})") from None
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
             raise ConfigError(f"lost {self.place} ({reason})") from None

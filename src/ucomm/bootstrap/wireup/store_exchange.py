@@ -33,7 +33,7 @@ from ucomm.bootstrap.wireup.pmi import Pmi
 from ucomm.errors import ConfigError, TransportError
 
 _MOST_ADDRESSES = 16  # PMI's values are short
-_OWN_TOKEN = "-"
+OWN_TOKEN = "-"  # is posted in place of one that the user has set
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def _choose_board(member: Announcement, deadline: float) -> Board:
         # PyTorch's store admits anybody, so it is used only where a file may not do.
         if member.is_one_host or importlib.util.find_spec("torch") is None:
             return PrivateFile(member)
-        return TorchStore(deadline)
+        return TorchStore(member, deadline)
     if member.launcher == PMI:
         return Pmi(deadline)
     if "PMIX_NAMESPACE" in os.environ and (library := pmix.find_library()):
@@ -88,7 +88,7 @@ def _invite(board: Board, member: Announcement, deadline: float, vacancy: int | 
     port = parse_address(address)[1]
     store = Store(f"{LOOPBACK}:{port}", token, timeout=time_left(deadline))
     try:
-        board.post(",".join([str(port), _OWN_TOKEN if given else token, *ips]), deadline)
+        board.post(",".join([str(port), OWN_TOKEN if given else token, *ips]), deadline)
     except BaseException:
         store.close()
         raise
@@ -102,7 +102,7 @@ def _accept(board: Board, member: Announcement, deadline: float) -> Store:
     while True:
         if (text := board.read(deadline)) is not None:
             try:
-                return _follow(text, deadline)
+                return _follow(text, board, deadline)
             except TransportError as error:
                 if board.is_per_job:
                     raise ConfigError(f"rank {member.rank} {error}") from None
@@ -116,13 +116,24 @@ def _accept(board: Board, member: Announcement, deadline: float) -> Store:
         pause = min(pause * 1.5, 0.25)
 
 
-def _follow(invitation: str, deadline: float) -> Store:
+def token_to_use(posted: str, *, may_be_forged: bool) -> str:
+    """The job's token, given what rank 0 has posted for it."""
+    given = os.environ.get(env_vars.TOKEN)
+    if posted == OWN_TOKEN:
+        if not given:
+            raise ConfigError(f"rank 0 has {env_vars.TOKEN} set, but this rank has not")
+        return given
+    if given and may_be_forged:
+        raise ConfigError(f"this rank has {env_vars.TOKEN} set, but rank 0 has not")
+    return posted
+
+
+def _follow(invitation: str, board: Board, deadline: float) -> Store:
     port, _, rest = invitation.partition(",")
     token, *ips = rest.split(",")
     if not (0 < number(port) < 1 << 16 and token and all(map(is_numeric, ips))):
         raise TransportError("cannot read rank 0's invitation")
-    if token == _OWN_TOKEN and not (token := os.environ.get(env_vars.TOKEN, "")):
-        raise ConfigError(f"rank 0 has {env_vars.TOKEN} set, but this rank has not")
+    token = token_to_use(token, may_be_forged=board.is_open)
     if ips == offered_ips()[:_MOST_ADDRESSES] or not ips:
         ips = [LOOPBACK]  # so that the interface follows from where the other hosts are
     return Store(first_reachable(ips, int(port), token), token, timeout=time_left(deadline))

@@ -27,7 +27,7 @@ def create_group(description: Any) -> ProcessGroupUcomm:
         if members and isinstance(default, ProcessGroupUcomm):
             comm = _derive(default.comm, members, description.group_id, seconds)
         elif not isinstance(_innermost(store), JobStore):
-            comm = form_job(store, getattr(_innermost(store), "host", None), rank, size, seconds)
+            comm = form_job(store, _innermost(store), rank, size, seconds)
         else:
             comm = _derive(world(), members or list(range(size)), description.group_id, seconds)
     except Error as error:
