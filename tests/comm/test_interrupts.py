@@ -1,7 +1,10 @@
 """An interrupt at any bytecode loses no result, and leaves nothing half made."""
 
 import gc
+import math
+import sys
 import weakref
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -144,3 +147,57 @@ def test_a_call_that_was_given_up_keeps_nothing_once_it_is_waited_for(world):
             eventually(lambda alive=alive: not any(each() is not None for each in alive))
     finally:
         gc.enable()
+
+
+class TwoInterrupts(Interrupter):
+    """The second comes at the next call of one of ucomm's Python functions."""
+
+    def _profile(self, frame, event, _argument):
+        if event == "call" and self.has_fired and frame.f_globals["__name__"].startswith("ucomm."):
+            raise KeyboardInterrupt
+
+    def call(self, function, *arguments):
+        try:
+            try:
+                sys.setprofile(self._profile)
+                return super().call(function, *arguments)
+            finally:
+                sys.setprofile(None)
+        except KeyboardInterrupt as error:
+            request = getattr(error, "request", None)
+        return function(*arguments) if request is None else request.wait()
+
+
+def outcome_of(call, *arguments):
+    try:
+        return call(*arguments)
+    except ucomm.ClosedError as error:
+        assert "revoked" in str(error)
+        return None
+
+
+@on_ranks(3)
+def test_a_second_interrupt_leaves_the_right_result_or_revokes_on_all_ranks(world):
+    ones, revocations = np.ones(100_000), 0
+    tree = {"a": ones, "b": 1, Fraction(1, 3): np.ones(3, int)}
+    for name, x, expected in (
+        ("allreduce", ones, 3 * ones),
+        ("allreduce", tree, {key: 3 * leaf for key, leaf in tree.items()}),
+        ("bcast", tree, tree),
+        ("allgather", Loud(7), [7] * 3),
+    ):
+        bytecodes, has_fired = 0, True
+        while has_fired:
+            comm = world.dup()
+            interrupts = TwoInterrupts(bytecodes if world.rank == 1 else math.inf)
+            result = outcome_of(interrupts.call, getattr(comm, name), x)
+            assert result is None or same(result, expected)
+            totals = world.allgather((result is None, outcome_of(comm.allreduce, 1)))
+            is_revoked = any(has_raised for has_raised, _ in totals)
+            assert [total for _, total in totals] == [None if is_revoked else 3] * 3
+            if is_revoked:
+                revocations += 1
+                assert same(getattr(comm.shrink(), name)(x), expected)
+            has_fired = world.allreduce(interrupts.has_fired, "lor")
+            bytecodes += 11 + bytecodes // 4
+    assert revocations
