@@ -306,6 +306,39 @@ def test_ranks_that_share_a_gpu_by_accident_are_told(launch, device):
     assert job.returncode == 0 and told == (device == "rank"), job.err
 
 
+@pytest.mark.two_gpus
+@pytest.mark.parametrize(
+    ("code", "gpus", "told"),
+    [
+        ("use_device(rank); ucomm.world()", ["--gpus", "0,1"], "uses its device 1"),
+        ("ucomm.world(); use_device(rank)", ["--gpus", "0,1"], "uses its device 1"),
+        ("ucomm.world(); use_device(rank); end_abruptly()", ["--gpus", "0,1"], "uses its device 1"),
+        ("ucomm.world(); use_device(0); use_device(1)", ["--gpus", "0,1"], None),
+        ("ucomm.world(); use_device(rank)", [], None),
+        ("ucomm.world(); rank and see_only(1); use_device(0)", [], "has changed CUDA_VISIBLE"),
+        ("see_only(rank); ucomm.world(); use_device(0)", [], None),
+    ],
+)
+def test_a_rank_on_another_gpu_than_it_meant_is_told_with_no_collective(launch, code, gpus, told):
+    code = f"""
+        import threading, ucomm
+        from support.devices import *
+        def see_only(gpu):
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu)
+        def end_abruptly():
+            for thread in threading.enumerate():
+                if thread.name == "ucomm-gpu-check":
+                    thread.join()
+            meet()
+            os._exit(0)
+        {code}
+    """
+    job = launch(2, code, *gpus, env={"PYTHONPATH": str(TESTS)} | device_environment()).finish()
+    assert job.returncode == 0, job.err
+    warnings = [line for line in job.err.splitlines() if line.startswith("ucomm:")]
+    assert [line.startswith(f"ucomm: rank 1 {told}") for line in warnings] == [True] * bool(told)
+
+
 @pytest.mark.simulator
 @on_device_ranks(3, ["nccl"])
 def test_nccl_launches_in_the_order_of_the_calls_on_all_communicators(comm):

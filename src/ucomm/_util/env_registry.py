@@ -18,7 +18,7 @@ SETTINGS = _named(
 )
 """Those in the table of docs/configuration.md."""
 
-OWN = _named("COLLECTED LAUNCHER_STORE MPIEXEC_PYTHON OWNER PARENT STORE_KEY WARNED")
+OWN = _named("COLLECTED LAUNCHER_STORE MPIEXEC_PYTHON OWNER PARENT ROTATED_GPUS STORE_KEY WARNED")
 """Those that ucomm's processes set for each other."""
 
 OF_THE_TESTS = _named("SIMULATOR_NVLINKS TEST_HARDWARE")

@@ -49,6 +49,9 @@ HOST = "UCOMM_HOST"
 # The GPUs that a process sees.
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
+# The same, where --gpus has put them in another order than for the host's first rank.
+ROTATED_GPUS = "UCOMM_ROTATED_GPUS"
+
 # What to record of the calls. See profiles/wishes.py.
 STATS = "UCOMM_STATS"
 TRACE = "UCOMM_TRACE"

@@ -15,6 +15,7 @@ from typing import Never
 from ucomm._util import env_vars
 from ucomm._util.env_registry import asks_for_profile, warn_of_unknown
 from ucomm._util.format import calling_line, warn
+from ucomm.bootstrap.gpu_check import watch_first_context
 from ucomm.bootstrap.store.address import AddressInUseError, parse_address
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.connection import deadline_after, time_left
@@ -247,6 +248,8 @@ def world() -> Comm:
                 _secure_descriptors(member.rank, member.size)
                 with _outstaying_the_others(member) as vacancy:
                     _world = _join_as(member, vacancy)
+                if member.size > 1:
+                    watch_first_context(member.rank)
         return _world
 
 

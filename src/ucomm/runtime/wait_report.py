@@ -21,7 +21,13 @@ from ucomm.runtime import finalize
 
 _LISTED_REQUESTS = 20
 _LISTED_RANKS = 8
-_PASSIVE_THREADS = ("ucomm-watcher", "ucomm-store", "ucomm-leave", "ucomm-profile")
+_PASSIVE_THREADS = (
+    "ucomm-watcher",
+    "ucomm-store",
+    "ucomm-leave",
+    "ucomm-profile",
+    "ucomm-gpu-check",
+)
 
 
 class Reporter:

@@ -153,7 +153,9 @@ class Supervisor:
             environment[env_vars.RANK] = str(rank)
             environment[env_vars.OWNER] = env_vars.owner_value(self._store, rank, os.getpid())
             if self._plan.gpus:
-                environment[env_vars.VISIBLE_GPUS] = self._plan.visible_gpus(local_rank)
+                visible = environment[env_vars.VISIBLE_GPUS] = self._plan.visible_gpus(local_rank)
+                if visible != self._plan.visible_gpus(0):
+                    environment[env_vars.ROTATED_GPUS] = visible
                 from ucomm.bootstrap.launcher.gpu_binding import (
                     sharing_variables,  # which is slow to import
                 )
