@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ucomm import ConfigError
-from ucomm._util import session_dir as private_folders
-from ucomm.bootstrap.torch_rounds import Follower, Leader
+from ucomm._util import session_dir
 from ucomm.bootstrap.wireup.store_exchange import token_to_use
+from ucomm.bootstrap.wireup.torch_rounds import Follower, Leader
 
 TEXT = "the job's token"
 
@@ -36,12 +36,12 @@ def at_home(store, tmp_path, monkeypatch):
     """Make a rank of two, with a home of the given name."""
     monkeypatch.delenv("UCOMM_TOKEN", raising=False)
     monkeypatch.delenv("UCOMM_JOBS_DIR", raising=False)
-    monkeypatch.setattr(private_folders, "SHARED_FILE_SYSTEMS", set())
+    monkeypatch.setattr(session_dir, "SHARED_FILE_SYSTEMS", set())
 
     def at_home(name, rank, is_shared=False):
         monkeypatch.setenv("HOME", str(tmp_path / name))
-        kinds = {private_folders.file_system_of(str(tmp_path))} if is_shared else set()
-        monkeypatch.setattr(private_folders, "SHARED_FILE_SYSTEMS", kinds)
+        kinds = {session_dir.file_system_of(str(tmp_path))} if is_shared else set()
+        monkeypatch.setattr(session_dir, "SHARED_FILE_SYSTEMS", kinds)
         return Follower(store, rank, 2, False) if rank else Leader(store, 2, False)
 
     return at_home
@@ -129,11 +129,11 @@ def test_a_malformed_answer_is_named(at_home, store, answer):
 
 def test_ranks_that_race_make_one_private_secret(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        secrets = set(pool.map(private_folders.users_secret, [str(tmp_path)] * 8))
+        secrets = set(pool.map(session_dir.users_secret, [str(tmp_path)] * 8))
     (file,) = tmp_path.iterdir()
     assert secrets == {file.read_bytes()} and file.stat().st_mode & 0o777 == 0o600
 
 
 def test_the_innermost_mount_tells_the_file_system():
-    assert private_folders.file_system_of("/proc/self/fd") == "proc"
-    assert private_folders.file_system_of("/procession") == private_folders.file_system_of("/")
+    assert session_dir.file_system_of("/proc/self/fd") == "proc"
+    assert session_dir.file_system_of("/procession") == session_dir.file_system_of("/")

@@ -15,7 +15,6 @@ from typing import Never
 from ucomm._util import env_vars
 from ucomm._util.env_registry import asks_for_profile, warn_of_unknown
 from ucomm._util.format import calling_line, warn
-from ucomm.bootstrap.gpu_check import watch_first_context
 from ucomm.bootstrap.store.address import AddressInUseError, parse_address
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.connection import deadline_after, time_left
@@ -32,6 +31,7 @@ from ucomm.core.ucx.tls import allows
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import ConfigError, Error, TransportError
 from ucomm.runtime import finalize, ucx_select
+from ucomm.runtime.gpu_check import watch_first_context
 from ucomm.runtime.group import integer
 from ucomm.runtime.remote_procs import Guests, Identity
 from ucomm.runtime.rendezvous import Patience, Placement, Rendezvous

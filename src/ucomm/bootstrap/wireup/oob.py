@@ -88,7 +88,7 @@ class TorchStore(Board):
         self.place = "PyTorch's store at {MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
         import torch.distributed
 
-        from ucomm.bootstrap.torch_rounds import Follower, Leader
+        from ucomm.bootstrap.wireup.torch_rounds import Follower, Leader
 
         try:
             timeout = timedelta(seconds=max(deadline - time.monotonic(), 1))

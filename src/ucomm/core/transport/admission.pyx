@@ -7,8 +7,8 @@ on TCP. So it must not reach a stranger.
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport malloc
 
-from ucomm.core.passwords cimport SECRET_BYTES
 from ucomm.core.transport.engine cimport Engine
+from ucomm.core.transport.passwords cimport SECRET_BYTES
 from ucomm.core.ucx.fd_reserve cimport guard_descriptors, guarded_accept
 
 from ucomm.core.ucx import loader

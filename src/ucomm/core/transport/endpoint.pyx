@@ -7,7 +7,6 @@ from posix.unistd cimport sleep
 
 from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.datatype.view cimport Block, Part, is_plain_run, read_part, write_piece
-from ucomm.core.passwords cimport PASSWORD_BYTES, SECRET_BYTES, masked, password_of
 from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport add_relaxed
 from ucomm.core.sys.threads cimport start_native_thread
@@ -18,6 +17,7 @@ from ucomm.core.transport.engine cimport (
     unlock_after_change)
 from ucomm.core.transport.lanes cimport learn_transport, must_pack
 from ucomm.core.transport.mem_handles cimport handle_of
+from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, masked, password_of
 from ucomm.core.transport.protocol cimport CONTROL, GREETING, NOTICE, Control, checksum
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_calls cimport (

@@ -14,7 +14,6 @@ from ucomm.core.p2p.connection cimport install_control_handler
 from ucomm.core.p2p.device_pipeline cimport install_streams
 from ucomm.core.p2p.matching cimport install_message_handlers
 from ucomm.core.p2p.progress cimport serve
-from ucomm.core.passwords cimport PASSWORD_BYTES, SECRET_BYTES, password_of
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.list cimport make_empty, resize
 from ucomm.core.sys.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
@@ -25,6 +24,7 @@ from ucomm.core.transport.endpoint cimport (
 from ucomm.core.transport.engine cimport Engine, Peer, lock, unlock, unlock_after_change
 from ucomm.core.transport.fifo_repair cimport keep_queues
 from ucomm.core.transport.lanes cimport limit_rc_fragment
+from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, password_of
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
 from ucomm.core.transport.quiesce cimport answer_echoes
 from ucomm.core.ucx cimport ucp
