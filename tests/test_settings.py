@@ -21,7 +21,7 @@ def test_the_table_has_every_setting_once():
     first_cells = re.findall(r"^\| (`[^|]*)\|", PAGE.partition("\n## Logging")[0], re.MULTILINE)
     assert sorted(re.findall(NAME, " ".join(first_cells))) == sorted(env_registry.SETTINGS)
     own = re.search(r"\n\n([^|]*) are ucomm's own", PAGE)[1]
-    assert set(re.findall(NAME, own)) == env_registry.OWN
+    assert set(re.findall(NAME, own)) == env_registry.INTERNAL
 
 
 def test_the_source_uses_just_the_known_variables():
@@ -29,7 +29,7 @@ def test_the_source_uses_just_the_known_variables():
     source = " ".join(path.read_text() for path in files)
     used = set(re.findall(f'"({NAME})"(?!\\()', source))  # a call is of one of C's macros
     used.update(re.findall(rf"\$\{{?({NAME})", (ROOT / "scripts" / "environment.sh").read_text()))
-    assert used == env_registry.SETTINGS | env_registry.OWN
+    assert used == env_registry.SETTINGS | env_registry.INTERNAL
 
 
 def test_a_job_warns_once_of_a_misspelt_variable(launch):

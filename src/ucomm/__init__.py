@@ -91,7 +91,10 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'ucomm' has no attribute {name!r}")
     if name in _NEEDING_UCX:
         import_module("ucomm.core.ucx.loader").load()
-    if name.startswith("wait_") and import_module("ucomm._util.env_registry").asks_for_profile():
+    if (
+        name.startswith("wait_")
+        and import_module("ucomm._util.env_registry").is_profiling_requested()
+    ):
         import_module("ucomm.profiling.session").install()  # or the caller would keep the plain one
     module = _NEEDING_UCX.get(name) or _PLAIN.get(name, "errors")
     value = globals()[name] = getattr(import_module(f"ucomm.{module}"), name)

@@ -4,10 +4,16 @@ import os
 import sys
 
 from ucomm import dropin
-from ucomm._util import env_vars as variables
+from ucomm._util import env_vars
 from ucomm.bootstrap.launcher.cpu_binding import BIND_POLICIES
 from ucomm.bootstrap.launcher.job import Launcher
-from ucomm.bootstrap.launcher.job_spec import DEFAULT_GRACE_SECONDS, MAX_RANKS, Host, Plan, Program
+from ucomm.bootstrap.launcher.job_spec import (
+    DEFAULT_GRACE_SECONDS,
+    MAX_RANKS,
+    AppContext,
+    Host,
+    JobSpec,
+)
 from ucomm.bootstrap.launcher.output import Sink
 from ucomm.errors import Error
 
@@ -99,13 +105,13 @@ def _parse(arguments: list[str]) -> Launcher | None:
             given |= _variable(value if equals else rest.pop(0))
         else:
             values[option] = value if equals else rest.pop(0)
-    plan = _plan(values, given, rest)
+    spec = _spec(values, given, rest)
     if values.keys() & {"--nnodes", "--node-rank"}:
-        return _node_launcher(plan, values)
-    return Launcher(plan)
+        return _node_launcher(spec, values)
+    return Launcher(spec)
 
 
-def _plan(values: dict[str, str], given: dict[str, str], program: list[str]) -> Plan:
+def _spec(values: dict[str, str], given: dict[str, str], program: list[str]) -> JobSpec:
     bind = values.get("--bind", "auto")
     if bind not in BIND_POLICIES:
         raise _UsageError(f"--bind is one of {', '.join(BIND_POLICIES)}, not {bind!r}")
@@ -115,14 +121,14 @@ def _plan(values: dict[str, str], given: dict[str, str], program: list[str]) -> 
     size = _count("-n", values.get("-n", str(sum(host.slots for host in hosts))), 1, MAX_RANKS)
     grace = _grace(values.get("--grace", str(DEFAULT_GRACE_SECONDS)))
     if "--interface" in values:
-        given[variables.INTERFACE] = values["--interface"]
+        given[env_vars.INTERFACE] = values["--interface"]
     if "--stats" in values:
-        given[variables.STATS] = "1"
+        given[env_vars.STATS] = "1"
     if "--trace" in values:
-        given[variables.TRACE] = _trace(values["--trace"])
+        given[env_vars.TRACE] = _trace(values["--trace"])
     os.environ.update(given)  # some are settings of the launcher's too
-    return Plan(
-        [Program(_command(program), size)],
+    return JobSpec(
+        [AppContext(_command(program), size)],
         hosts=hosts,
         variables=given | (dropin.variables() if "--mpi4py" in values else {}),
         label="--label" in values,
@@ -155,7 +161,7 @@ def _hosts(values: dict[str, str]) -> list[Host]:
     return hosts
 
 
-def _node_launcher(plan: Plan, values: dict[str, str]) -> Launcher:
+def _node_launcher(spec: JobSpec, values: dict[str, str]) -> Launcher:
     from ucomm.bootstrap.launcher.node_launcher import NodeLauncher
     from ucomm.bootstrap.store.address import parse_address
 
@@ -163,16 +169,16 @@ def _node_launcher(plan: Plan, values: dict[str, str]) -> Launcher:
         raise _UsageError(f"with a launcher on each host, give {' and '.join(missing)} too")
     count = _count("--nnodes", values["--nnodes"], 1, MAX_RANKS)
     node = _count("--node-rank", values["--node-rank"], 0, count - 1)
-    if parse_address(plan.store)[1] == 0:
+    if parse_address(spec.store)[1] == 0:
         raise _UsageError("--store needs a fixed port, at which the other nodes can find it")
     if count == 1:
-        return Launcher(plan)
-    if not (token := os.environ.get(variables.TOKEN)):
+        return Launcher(spec)
+    if not (token := os.environ.get(env_vars.TOKEN)):
         raise _UsageError(
-            f"set {variables.TOKEN} to the same secret on every node, such as the output of "
+            f"set {env_vars.TOKEN} to the same secret on every node, such as the output of "
             "'openssl rand -hex 16'; it keeps strangers out of the job"
         )
-    return NodeLauncher(plan, node, count, token)
+    return NodeLauncher(spec, node, count, token)
 
 
 def _store(text: str) -> str:

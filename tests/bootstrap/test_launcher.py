@@ -132,7 +132,7 @@ def placed(launch):
     """Start a job on two CPUs; return it and its ranks' CPUs. Only these jobs see its claims."""
     launcher = (
         f"import os, sys; os.sched_setaffinity(0, {CPUS[:2]}); import ucomm.run; "
-        f"ucomm.bootstrap.launcher.cpu_binding.CLAIM_PREFIX = 'test/{os.urandom(8).hex()}/'; "
+        f"ucomm.bootstrap.launcher.cpu_binding.RESERVATION_PREFIX = 'test/{os.urandom(8).hex()}/'; "
         "sys.exit(ucomm.run.main())"
     )
 

@@ -5,12 +5,12 @@ def test_each_program_has_its_own_ranks_variables_and_directory(python, tmp_path
     code = """
         import sys
         from ucomm.bootstrap.launcher.job import Launcher
-        from ucomm.bootstrap.launcher.job_spec import Plan, Program
+        from ucomm.bootstrap.launcher.job_spec import JobSpec, AppContext
 
         show = 'echo $UCOMM_RANK/$UCOMM_SIZE $UCOMM_APPNUM $0 $COLOUR "$(pwd)"'
-        first = Program(["sh", "-c", show, "first"], 1)
-        second = Program(["sh", "-c", show, "second"], 2, {"COLOUR": "red"}, "/")
-        sys.exit(Launcher(Plan([first, second], variables={"COLOUR": "blue"})).run()[0])
+        first = AppContext(["sh", "-c", show, "first"], 1)
+        second = AppContext(["sh", "-c", show, "second"], 2, {"COLOUR": "red"}, "/")
+        sys.exit(Launcher(JobSpec([first, second], variables={"COLOUR": "blue"})).run()[0])
     """
     assert sorted(python(code, cwd=tmp_path).succeed().splitlines()) == [
         f"0/3 0 first blue {tmp_path}",

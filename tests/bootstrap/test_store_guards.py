@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ucomm.bootstrap import Store
 from ucomm.bootstrap.store import protocol, server
 from ucomm.bootstrap.store.address import bound_address, listen, parse_address
-from ucomm.bootstrap.store.kvs import Table
+from ucomm.bootstrap.store.kvs import KeyValueTable
 from ucomm.errors import ConfigError, TimeoutError
 
 GREETING_BYTES = len(protocol.MAGIC) + protocol.NONCE_BYTES
@@ -77,7 +77,7 @@ def test_a_silent_connection_is_dropped(store, monkeypatch):
 
 
 def test_silent_connections_are_limited_in_number_and_keep_nobody_out(store, monkeypatch):
-    monkeypatch.setattr(server, "MAX_STRANGERS", 5)
+    monkeypatch.setattr(server, "MAX_UNAUTHENTICATED", 5)
     monkeypatch.setattr(server, "HANDSHAKE_SECONDS", 600)
     with ExitStack() as stack:
         silent = [stack.enter_context(connect(store)[0]) for _ in range(20)]
@@ -146,7 +146,7 @@ def test_frames_survive_being_cut_anywhere(frames, step):
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(st.lists(st.tuples(st.integers(0, 2), FRAMES, st.integers(0, 60), st.integers(0, 255))))
 def test_damaged_requests_raise_nothing_but_protocol_errors(requests):
-    table = Table(lambda client, reply: None)
+    table = KeyValueTable(lambda client, reply: None)
     for client, frame, position, byte in requests:
         data = bytearray(protocol.pack_frame(*frame))
         data[position : position + 1] = [byte]
@@ -154,4 +154,4 @@ def test_damaged_requests_raise_nothing_but_protocol_errors(requests):
             if request := protocol.take_frame(data):
                 table.handle(client, request)
         except protocol.ProtocolError:
-            table.withdraw(client)
+            table.cancel(client)

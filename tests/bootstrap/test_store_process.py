@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from ucomm.bootstrap import Store
-from ucomm.bootstrap.store import daemon as store_process
+from ucomm.bootstrap.store import daemon
 from ucomm.bootstrap.store.address import AddressInUseError, listen
 from ucomm.bootstrap.store.daemon import start_store_process
 from ucomm.errors import ConfigError
@@ -53,7 +53,7 @@ def test_it_outlives_its_starter_and_ends_with_its_last_client(python, unused_ad
 
 
 def test_it_gives_up_if_nobody_comes(monkeypatch, eventually):
-    monkeypatch.setattr(store_process, "FIRST_CLIENT_SECONDS", 0.1)
+    monkeypatch.setattr(daemon, "FIRST_CLIENT_SECONDS", 0.1)
     address = start_store_process("127.0.0.1:0", "token")
     eventually(lambda: is_free(address))
 

@@ -87,7 +87,7 @@ def test_a_bad_line_is_quoted_with_its_number(read, line, reason):
     ],
 )
 def test_ranks_fill_the_slots_in_order_and_then_spread_in_proportion(listed, size, layout):
-    assert hostfile.deal(hostfile.parse_hosts(listed), size) == layout
+    assert hostfile.map_ranks(hostfile.parse_hosts(listed), size) == layout
 
 
 @pytest.mark.parametrize(

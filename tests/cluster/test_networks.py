@@ -31,9 +31,14 @@ def mocked(monkeypatch):
 
 
 def test_bridges_are_offered_last_and_loopback_never(mocked):
-    assert interfaces.offered_ips() == ["192.0.2.5", "198.51.100.5", "2001:db8::5", "203.0.113.1"]
+    assert interfaces.advertised_ips() == [
+        "192.0.2.5",
+        "198.51.100.5",
+        "2001:db8::5",
+        "203.0.113.1",
+    ]
     mocked.setenv("UCOMM_INTERFACE", "ib0")
-    assert interfaces.offered_ips()[0] == "198.51.100.5"
+    assert interfaces.advertised_ips()[0] == "198.51.100.5"
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_the_token_is_on_no_command_line(launch, real_cluster):
     token, again = job.read_until(b"\n", 2).decode().split()
     commands = [line for host in range(3) for line in real_cluster.processes_on(host).values()]
     assert token == again and len(token) == 32
-    assert sum("bootstrap.agent" in line for line in commands) >= 4
+    assert sum("bootstrap.launcher.proxy" in line for line in commands) >= 4
     assert not any(token in line for line in commands)
     job.succeed()
 

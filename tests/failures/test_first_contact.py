@@ -30,7 +30,7 @@ PROGRAM = """
     for _ in range(100):
         requests[0].test()
     if sys.argv[1] != "nothing":
-        store.sendall(wire.pack_bulletin(getattr(wire, sys.argv[1]), 1))
+        store.sendall(wire.pack_event(getattr(wire, sys.argv[1]), 1))
     for request in requests:
         try:
             print(request.wait())

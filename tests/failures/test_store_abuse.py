@@ -25,16 +25,16 @@ ODD_FIELDS = [b"", b"job", b"0", b"3", b"-1", b"256", b"nan", b"9" * 5000, b"[" 
 ODD_FIELDS += [b"0 4", b"1 5", b"0 2147483647", b"null", b"{}", b"[" + b"[]," * 10**6 + b"0]"]
 
 
-def report(*obstacles, queued=0):
+def report(*edges, queued=0):
     queue = {"sequence": 1, "queued": queued}
     if queued:
         queue |= {"moves": 0, "needs": [2, 3], "awaits": [2, 3], "team": TEAM}
-    obstacles = [obstacle | {"team": TEAM} for obstacle in obstacles]
+    edges = [edge | {"team": TEAM} for edge in edges]
     return {
-        "waits": [{"serial": 1, "text": "a call", "obstacles": obstacles}],
-        "doubt": "",
-        "companions": [],
-        "parting": False,
+        "waits": [{"serial": 1, "text": "a call", "edges": edges}],
+        "uncertainty": "",
+        "same_process": [],
+        "finalizing": False,
         "receives": False,
         "queues": {"0": queue},
         "traffic": {"2": [0, 0, 0], "3": [0, 0, 0]},
@@ -60,9 +60,9 @@ def odd_request(rng):
     rank = rng.choice([2, 3])
     documents = [
         (protocol.REPORT, report({"any": [5 - rank]})),
-        (protocol.REPORT, report({"queue": "0"}, {"roll": "roll"}, queued=1)),
-        (protocol.REPORT, report(queued=1) | {"parting": True, "waits": []}),
-        (protocol.ROLL, {"name": "roll", "members": TEAM, "answer": 1, "last_try": False}),
+        (protocol.REPORT, report({"queue": "0"}, {"agreement": "agreement"}, queued=1)),
+        (protocol.REPORT, report(queued=1) | {"finalizing": True, "waits": []}),
+        (protocol.AGREE, {"name": "agreement", "members": TEAM, "value": 1, "last_try": False}),
     ]
     code, document = rng.choice(documents)
     data = bytearray(protocol.pack_frame(code, [b"job", b"%d" % rank, damaged(document, rng)]))
@@ -70,7 +70,13 @@ def odd_request(rng):
         data[rng.randrange(min(len(data), 16))] = rng.choice([0, 1, 8, 9, 10, 14, 99, 255])
     elif rng.random() < 0.2:
         code = rng.choice(
-            [protocol.ENROL, protocol.START, protocol.FAREWELL, protocol.REPORT, protocol.ROLL]
+            [
+                protocol.REGISTER,
+                protocol.SUBSCRIBE,
+                protocol.DEREGISTER,
+                protocol.REPORT,
+                protocol.AGREE,
+            ]
         )
         fields = [b"job", rng.choice(ODD_FIELDS[3:]), rng.choice(ODD_FIELDS)]
         data = bytearray(protocol.pack_frame(code, fields[: rng.choice([0, 1, 3, 3, 3])]))
@@ -86,8 +92,10 @@ class RunningJob:
         self.sent = {}
         self.monitor = Monitor(self.sent.__setitem__, lambda client, seconds: None)
         for rank in TEAM:
-            self.monitor.handle(rank, (protocol.ENROL, [b"job", b"%d %d" % (rank, SIZE), b"86400"]))
-            self.monitor.handle(rank, (protocol.START, []))
+            self.monitor.handle(
+                rank, (protocol.REGISTER, [b"job", b"%d %d" % (rank, SIZE), b"86400"])
+            )
+            self.monitor.handle(rank, (protocol.SUBSCRIBE, []))
         self.sent.clear()
 
     def ask(self, rank, code, document):
@@ -100,7 +108,7 @@ class RunningJob:
             if request := protocol.take_frame(bytearray(data)):
                 self.monitor.handle("odd", request)
         except protocol.ProtocolError:
-            self.monitor.withdraw("odd")
+            self.monitor.disconnect("odd")
             return True
         return False
 
@@ -118,33 +126,33 @@ def test_odd_requests_do_not_disturb_the_ranks_that_share_the_monitor(seed, monk
         deadlocked = set()
         for step in range(40):
             refusals += job.is_refused(odd_request(rng))
-            verdict = job.ask(step % 2, protocol.REPORT, None)
-            if verdict and verdict["kind"] == "deadlock" and verdict["serials"] == [turn]:
+            result = job.ask(step % 2, protocol.REPORT, None)
+            if result and result["kind"] == "deadlock" and result["serials"] == [turn]:
                 deadlocked.add(step % 2)
         for rank in 2, 3:  # what they were said to do may have put the verdict off
             job.ask(rank, protocol.REPORT, report() | {"waits": []})
         for step in range(12):
-            verdict = job.ask(step % 2, protocol.REPORT, None)
-            if verdict and verdict["kind"] == "deadlock":
+            result = job.ask(step % 2, protocol.REPORT, None)
+            if result and result["kind"] == "deadlock":
                 deadlocked.add(step % 2)
         assert deadlocked == {0, 1}
-        roll = {"name": "roll", "members": TEAM, "answer": 1, "last_try": True}
-        assert "answers" in job.ask(0, protocol.ROLL, roll)
+        agreement = {"name": "agreement", "members": TEAM, "value": 1, "last_try": True}
+        assert "values" in job.ask(0, protocol.AGREE, agreement)
     job.clock += 1
     job.monitor.flush_if_due()
     assert not job.sent.keys() & {0, 1}, "a bulletin went out"
-    assert all(job.monitor.is_line(rank) for rank in TEAM)
+    assert all(job.monitor.is_registered(rank) for rank in TEAM)
     assert 800 < refusals < 1600
 
 
 @pytest.mark.parametrize(
     ("code", "fields"),
     [
-        (protocol.ENROL, [b"job", b"1 4", b"60"]),
-        (protocol.ENROL, [b"job", b"4 5", b"60"]),
-        (protocol.ENROL, [b"other", b"0 2147483647", b"60"]),
-        (protocol.ENROL, [b"other", b"0 1", b"nan"]),
-        (protocol.ENROL, [bytes(protocol.MAX_KEY_BYTES + 1), b"0 1", b"60"]),
+        (protocol.REGISTER, [b"job", b"1 4", b"60"]),
+        (protocol.REGISTER, [b"job", b"4 5", b"60"]),
+        (protocol.REGISTER, [b"other", b"0 2147483647", b"60"]),
+        (protocol.REGISTER, [b"other", b"0 1", b"nan"]),
+        (protocol.REGISTER, [bytes(protocol.MAX_KEY_BYTES + 1), b"0 1", b"60"]),
         (protocol.ABORT, [b"job", b"4", b"1"]),
         (protocol.ABORT, [b"job", b"0", b"256"]),
         (protocol.ABORT, [b"other", b"0", b"1"]),
@@ -161,7 +169,7 @@ def test_a_request_out_of_bounds_is_refused_in_little_memory(code, fields, monke
         assert tracemalloc.get_traced_memory()[1] < 4 * len(data) + 2**21
     finally:
         tracemalloc.stop()
-    assert not job.sent and all(job.monitor.is_line(rank) for rank in TEAM)
+    assert not job.sent and all(job.monitor.is_registered(rank) for rank in TEAM)
 
 
 def test_a_job_goes_on_while_its_store_is_pestered(by_hand, unused_address):
@@ -200,9 +208,9 @@ def test_a_job_goes_on_while_its_store_is_pestered(by_hand, unused_address):
             connect(b"secret"), protocol.pack_frame(protocol.REPORT, [b"0", b"1", b"{}"])
         )
         send_and_await_end(
-            connect(b"secret"), protocol.pack_frame(protocol.ENROL, [b"0", b"1 3", b"9"])
+            connect(b"secret"), protocol.pack_frame(protocol.REGISTER, [b"0", b"1 3", b"9"])
         )
-        silent = [connect() for _ in range(server.MAX_STRANGERS + 20)]
+        silent = [connect() for _ in range(server.MAX_UNAUTHENTICATED + 20)]
         assert silent[0].recv(1) == b""
         for rank in ranks:
             rank.stdin.write(b"\n")

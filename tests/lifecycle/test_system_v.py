@@ -5,7 +5,7 @@ import sys
 import pytest
 from support.networks import ISOLATED, require_namespaces
 
-from ucomm._util.host_id import share_segments_only
+from ucomm._util.host_id import share_ipc_across_pid_namespaces
 
 MODES = """
     def modes():
@@ -61,7 +61,7 @@ def test_just_the_hosts_that_differ_within_one_ipc_namespace_do_without():
         "second ipc:[1] net:[1] pid:[4] ",
         "a-name ",
     ]
-    assert share_segments_only(hosts) == [0, 1]
+    assert share_ipc_across_pid_namespaces(hosts) == [0, 1]
 
 
 @pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "sm,tcp,self"}])

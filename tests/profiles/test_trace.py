@@ -13,7 +13,7 @@ from support.clusters import LAUNCHER, Cluster
 from support.profiles import calls, events, report_of
 from support.short_jobs import JOIN
 
-from ucomm.profiling.report.clocks import Clocks, Reading
+from ucomm.profiling.report.clocks import ClockOffsets, ClockSample
 from ucomm.profiling.report.timeline import open_trace
 
 ODD = '"}],\\ \n\0</script> é \U0001f600 %s {0}'
@@ -84,10 +84,10 @@ def test_hosts_with_different_clocks_share_one_timeline():
 
 
 def test_an_exact_reading_gives_way_to_a_later_one_as_clocks_drift():
-    clocks = Clocks()
-    assert clocks.offset(Reading("other", 500, 10_000, 0)) == 500
-    assert clocks.offset(Reading("other", 900, 30_000, 10**8)) == 500
-    assert clocks.offset(Reading("other", 700, 30_000, 10**10)) == 700
+    clocks = ClockOffsets()
+    assert clocks.offset(ClockSample("other", 500, 10_000, 0)) == 500
+    assert clocks.offset(ClockSample("other", 900, 30_000, 10**8)) == 500
+    assert clocks.offset(ClockSample("other", 700, 30_000, 10**10)) == 700
 
 
 def test_events_beyond_the_limit_are_only_counted(launch, path):

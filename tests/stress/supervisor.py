@@ -21,8 +21,8 @@ from pathlib import Path
 import ucomm
 from stress import leftovers, rank
 from stress.plans import FAILURE_SECONDS, Event
-from ucomm.bootstrap.launcher.shm_cleanup import remove_stray_segments
-from ucomm.bootstrap.store.monitor_client import ask_for_dumps
+from ucomm.bootstrap.launcher.shm_cleanup import remove_leaked_segments
+from ucomm.bootstrap.store.monitor_client import request_dumps
 
 # By how much the least of a job's last quarter may exceed the most of its second one.
 SLACK = {"descriptors": 1, "objects": 5000, "heap": 2 << 20}
@@ -85,7 +85,7 @@ class Supervisor:
                 if orphans := leftovers.end_orphans(patience=min(self.patience, 10)):
                     raise Failure(f"orphan processes: {orphans}")
                 if self.fork:  # this process stands in for the launcher
-                    remove_stray_segments({self.pids[rank] for rank in self.killed}, self.began)
+                    remove_leaked_segments({self.pids[rank] for rank in self.killed}, self.began)
                 if segments := leftovers.remove_segments(self.pids.values()):
                     raise Failure(f"orphan segments (process, bytes): {segments}")
                 self._check_output(output.read_text(errors="replace"))
@@ -246,5 +246,5 @@ class Supervisor:
     def _ask_for_dumps(self):
         if self.store is not None:
             with suppress(ucomm.Error), ucomm.bootstrap.Store(*self.store, timeout=0.5) as store:
-                ask_for_dumps(store)
+                request_dumps(store)
                 time.sleep(0.5)

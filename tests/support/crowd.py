@@ -43,7 +43,7 @@ def measure(size):
         placement = meeting.agree_on_placement(rendezvous.Patience(600, 600))
         assert placement.hosts[rank] == rank // RANKS_PER_HOST and len(placement.hosts) == size
         meeting.publish_address(b"%*d" % (_ADDRESS_BYTES, rank))
-        line = meeting.monitor.hand_over_line()
+        line = meeting.monitor.detach_liveness_socket()
         published.wait()  # or how often a look-up is repeated would depend on the machine's load
         while (found := meeting.address_of((placement.job, (rank + 1) % size))) is None:
             pass

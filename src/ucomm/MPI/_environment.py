@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from ucomm._util.env_registry import asks_for_profile
+from ucomm._util.env_registry import is_profiling_requested
 from ucomm.errors import ClosedError, RankFailedError
 from ucomm.MPI._base import errhandlers
 from ucomm.MPI._base.attributes import delete_attributes
@@ -43,7 +43,7 @@ def start_at_import() -> None:
     errhandlers.set_default(handlers.get(option("errors", None), errhandlers.ERRORS_RETURN))
     automatic, finalize = bool(option("initialize", True)), option("finalize", None)
     _finalize_at_exit = automatic if finalize is None else bool(finalize)
-    if asks_for_profile():
+    if is_profiling_requested():
         from ucomm.profiling import mpi_wrappers
 
         mpi_wrappers.install()

@@ -18,13 +18,15 @@ SETTINGS = _named(
 )
 """Those in the table of docs/configuration.md."""
 
-OWN = _named("COLLECTED LAUNCHER_STORE MPIEXEC_PYTHON OWNER PARENT ROTATED_GPUS STORE_KEY WARNED")
+INTERNAL = _named(
+    "COLLECTED LAUNCHER_STORE MPIEXEC_PYTHON OWNER PARENT ROTATED_GPUS STORE_KEY WARNED"
+)
 """Those that ucomm's processes set for each other."""
 
-OF_THE_TESTS = _named("SIMULATOR_NVLINKS TEST_HARDWARE")
+TEST_ONLY = _named("SIMULATOR_NVLINKS TEST_HARDWARE")
 
 
-def asks_for_profile() -> bool:
+def is_profiling_requested() -> bool:
     """Whether any calls are to be timed."""
     switches = (os.environ.get(name, "").strip() for name in (env_vars.STATS, env_vars.NVTX))
     return bool(os.environ.get(env_vars.TRACE)) or any(each not in ("", "0") for each in switches)
@@ -34,7 +36,9 @@ def warn_of_unknown() -> None:
     """Warn once of each such variable; the processes that this one starts then keep quiet."""
     warned = set(os.environ.get(env_vars.WARNED, "").split())
     names = {name for name in os.environ if name.upper().startswith(_PREFIX)}
-    unknown = {name for name in names - SETTINGS - OWN - OF_THE_TESTS if ascii(name) not in warned}
+    unknown = {
+        name for name in names - SETTINGS - INTERNAL - TEST_ONLY if ascii(name) not in warned
+    }
     if not unknown:
         return
     from difflib import get_close_matches

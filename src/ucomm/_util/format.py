@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 
 _LISTED_RANKS = 16
-_go_betweens: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
+_skipped_packages: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -29,15 +29,15 @@ def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
     ]
 
 
-def look_past(package_file: str) -> None:
+def skip_package_frames(package_file: str) -> None:
     """Have source lines name the callers of this package, which calls ucomm for them."""
-    global _go_betweens
-    _go_betweens += (os.path.dirname(package_file) + os.sep,)
+    global _skipped_packages
+    _skipped_packages += (os.path.dirname(package_file) + os.sep,)
 
 
 def source_line(frame: FrameType | None) -> str:
     """The innermost line outside ucomm, from this frame up."""
-    while frame is not None and frame.f_code.co_filename.startswith(_go_betweens):
+    while frame is not None and frame.f_code.co_filename.startswith(_skipped_packages):
         frame = frame.f_back
     return "its exit" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -61,7 +61,7 @@ def log_error(text: str) -> None:
     logging.getLogger("ucomm").error("ucomm: %s", text)
 
 
-def inform(text: str) -> None:
+def log_info(text: str) -> None:
     """Log what only a program that has set up logging can want to see."""
     if logging := sys.modules.get("logging"):
         logging.getLogger("ucomm").info("ucomm: %s", text)

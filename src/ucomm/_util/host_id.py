@@ -6,21 +6,21 @@ from collections.abc import Iterable, Sequence
 
 from ucomm._util import env_vars
 
-_FIRST_PIDS = "pid:[4026531836]"  # the kernel's fixed number for its own namespace
+_ROOT_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's fixed number for its own namespace
 
 
 def host_identity() -> str:
     """Equal for processes that can share memory and wake each other. Needs no name service."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
-            marks = [file.read().strip()]
-        marks += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("ipc", "net", "pid")]
+            parts = [file.read().strip()]
+        parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("ipc", "net", "pid")]
     except OSError:
-        marks = [os.uname().nodename]
-    return " ".join([*marks, os.environ.get(env_vars.HOST, "")])
+        parts = [os.uname().nodename]
+    return " ".join([*parts, os.environ.get(env_vars.HOST, "")])
 
 
-def share_memory_only(identities: Iterable[str]) -> bool:
+def share_ipc_across_net_namespaces(identities: Iterable[str]) -> bool:
     """Whether two of these hosts have their shared memory in common, but not their Unix sockets."""
     networks: dict[tuple[str, str], str] = {}
     for identity in identities:
@@ -31,7 +31,7 @@ def share_memory_only(identities: Iterable[str]) -> bool:
     return False
 
 
-def share_segments_only(identities: Sequence[str]) -> list[int]:
+def share_ipc_across_pid_namespaces(identities: Sequence[str]) -> list[int]:
     """Which of these hosts have System V memory in common with one of other process ids.
 
     UCX would use that memory between them, and fail on looking up the other's process.
@@ -45,9 +45,11 @@ def share_segments_only(identities: Sequence[str]) -> list[int]:
     return [host for host, (memory, _) in spaces.items() if counts[memory] > 1]
 
 
-def has_own_process_ids() -> bool:
+def is_in_pid_namespace() -> bool:
     """Whether this process is in a pid namespace below the machine's, as in a container."""
-    return any(mark.startswith("pid:") and mark != _FIRST_PIDS for mark in host_identity().split())
+    return any(
+        part.startswith("pid:") and part != _ROOT_PID_NAMESPACE for part in host_identity().split()
+    )
 
 
 def host_label() -> str:

@@ -29,23 +29,23 @@ def _family(address: Address) -> int:
     return socket.AF_INET if address.version == 4 else socket.AF_INET6
 
 
-def _ask(protocol: int, kind: int, question: bytes) -> bytes:
+def _query(protocol: int, kind: int, request: bytes) -> bytes:
     """The body of the answer, which the kernel gives within the call; empty if there is none."""
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, protocol) as kernel:
-            kernel.send(_HEADER.pack(_HEADER.size + len(question), kind, _REQUEST, 0, 0) + question)
-            answer, (sender, _) = kernel.recvfrom(8192, socket.MSG_DONTWAIT)
+            kernel.send(_HEADER.pack(_HEADER.size + len(request), kind, _REQUEST, 0, 0) + request)
+            reply, (sender, _) = kernel.recvfrom(8192, socket.MSG_DONTWAIT)
     except OSError:
         return b""
-    length, kind, *_ = _HEADER.unpack_from(answer)
-    return b"" if sender or kind == _ERROR else answer[_HEADER.size : length]
+    length, kind, *_ = _HEADER.unpack_from(reply)
+    return b"" if sender or kind == _ERROR else reply[_HEADER.size : length]
 
 
 def interface_towards(address: Address) -> str:
     """The name of the interface by which packets to that address leave; empty if unknown."""
-    question = _ROUTE.pack(_family(address), address.max_prefixlen)
-    question += _ATTRIBUTE.pack(_ATTRIBUTE.size + len(address.packed), _DESTINATION)
-    attributes = _ask(_ROUTES, _GET_ROUTE, question + address.packed)[_ROUTE.size :]
+    request = _ROUTE.pack(_family(address), address.max_prefixlen)
+    request += _ATTRIBUTE.pack(_ATTRIBUTE.size + len(address.packed), _DESTINATION)
+    attributes = _query(_ROUTES, _GET_ROUTE, request + address.packed)[_ROUTE.size :]
     while attributes:
         length, kind = _ATTRIBUTE.unpack_from(attributes)
         if kind == _OUTPUT_INTERFACE:
@@ -57,6 +57,6 @@ def interface_towards(address: Address) -> str:
 def tcp_socket(own: tuple[Address, int], peer: tuple[Address, int]) -> tuple[int, int, int] | None:
     """The state, user and inode of the socket with these ends, or of a listener at ``own``."""
     ends = own[1], peer[1], own[0].packed, peer[0].packed
-    question = _SOCKET_QUERY.pack(_family(own[0]), socket.IPPROTO_TCP, 0xFFFFFFFF, *ends, -1)
-    answer = _ask(_SOCKETS, _GET_SOCKET, question)
-    return _SOCKET_REPLY.unpack_from(answer) if answer else None
+    request = _SOCKET_QUERY.pack(_family(own[0]), socket.IPPROTO_TCP, 0xFFFFFFFF, *ends, -1)
+    reply = _query(_SOCKETS, _GET_SOCKET, request)
+    return _SOCKET_REPLY.unpack_from(reply) if reply else None

@@ -10,7 +10,7 @@ TYPE_CHECKING = False  # importing collections would delay the launcher
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
+CHECKPOINT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 """The signals by which batch systems ask for a checkpoint."""
 
 _PR_SET_PDEATHSIG = 1
@@ -46,7 +46,7 @@ def ancestors() -> list[int]:
     """This process's parent, that one's parent, and so on."""
     found = [os.getppid()]
     while stat := _read(found[-1], "stat"):
-        found.append(_Row(stat).parent)
+        found.append(_ProcStat(stat).parent)
     return [pid for pid in found if pid > 0]
 
 
@@ -65,7 +65,7 @@ def command_line(pid: int) -> bytes:
 def is_in_foreground(pid: int) -> bool:
     """Whether a process may read its terminal, as far as a shell's job control goes."""
     stat = _read(pid, "stat")
-    return bool(stat) and (row := _Row(stat)).foreground_group in (row.group, -1)
+    return bool(stat) and (row := _ProcStat(stat)).foreground_group in (row.group, -1)
 
 
 def send(pid: int, number: int) -> bool:
@@ -82,20 +82,23 @@ def send_to_handlers(roots: set[int], number: int) -> None:
 
     So a program in a wrapper script hears it, and the workers that a rank has forked do not.
     """
-    table: dict[int, _Row] = {}
+    table: dict[int, _ProcStat] = {}
     while roots:
         for pid in set(roots):
             caught = _read(pid, "status").partition(b"\nSigCgt:")[2].split()
             if caught and int(caught[0], 16) >> number - 1 & 1:
                 send(pid, number)
                 roots = roots - {pid}
-        table = table or (_table() if roots else {})
+        table = table or (_process_table() if roots else {})
         roots = {pid for pid, row in table.items() if row.parent in roots}
 
 
-def outlast_notices() -> None:
-    """Keep `NOTICES` from ending a helper. Batch systems send them to all of a job's processes."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+def block_checkpoint_signals() -> None:
+    """Block `CHECKPOINT_SIGNALS`, so that they do not kill a helper process.
+
+    Batch systems send them to every process of a job, not only to the ranks.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, CHECKPOINT_SIGNALS)
 
 
 def reap() -> list[tuple[int, int]]:
@@ -114,13 +117,13 @@ def end_descendants(*, spare_session: int | None = None) -> None:
 
     def remaining() -> set[int]:
         reap()
-        table = {pid: row for pid, row in _table().items() if row.session != spare_session}
+        table = {pid: row for pid, row in _process_table().items() if row.session != spare_session}
         return _with_descendants({os.getpid()}, table) - {os.getpid()}
 
-    _end(remaining)
+    _terminate(remaining)
 
 
-def end_orphans(*, groups: set[int], marks: set[bytes]) -> None:
+def end_orphans(*, groups: set[int], variables: set[bytes]) -> None:
     """End what some dead children left behind, and nothing else. Reaps nothing.
 
     Their orphans are known by process group or, if they left it, by an inherited ``NAME=value``.
@@ -128,31 +131,31 @@ def end_orphans(*, groups: set[int], marks: set[bytes]) -> None:
     found: set[int] = set()
 
     def remaining() -> set[int]:
-        table = _table()
+        table = _process_table()
         found.intersection_update(table)
         for pid in _with_descendants({os.getpid()}, table) - {os.getpid()}:
-            if table[pid].group in groups or marks & set(_read(pid, "environ").split(b"\0")):
+            if table[pid].group in groups or variables & set(_read(pid, "environ").split(b"\0")):
                 found.add(pid)
         found.update(_with_descendants(found, table))
         return {pid for pid in found if not table[pid].is_dead}
 
-    _end(remaining)
+    _terminate(remaining)
 
 
-def _end(find: "Callable[[], set[int]]") -> None:
+def _terminate(find: "Callable[[], set[int]]") -> None:
     """Signal the processes that ``find`` returns until there are none.
 
     SIGTERM comes first so that janitors, such as multiprocessing's resource tracker, can remove
     the shared segments that the job left.
     """
     started = time.monotonic()
-    warned: set[int] = set()
+    terminated: set[int] = set()
     while (waited := time.monotonic() - started) < _KILL_SECONDS:
         remaining = find()
         if waited < _TERMINATE_SECONDS:
-            for pid in remaining - warned:
+            for pid in remaining - terminated:
                 send(pid, signal.SIGTERM)
-            warned |= remaining
+            terminated |= remaining
         else:
             remaining = {pid for pid in remaining if send(pid, signal.SIGKILL)}
         if not remaining:
@@ -160,7 +163,7 @@ def _end(find: "Callable[[], set[int]]") -> None:
         time.sleep(0.005)
 
 
-class _Row:
+class _ProcStat:
     """What /proc/PID/stat says."""
 
     def __init__(self, stat: bytes) -> None:
@@ -170,7 +173,7 @@ class _Row:
         self.is_dead = fields[0] in b"ZX" and fields[17] == b"1"  # else some thread lives on
 
 
-def _table() -> dict[int, _Row]:
+def _process_table() -> dict[int, _ProcStat]:
     """Every process by its pid; or none, if this one has no children."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -179,17 +182,17 @@ def _table() -> dict[int, _Row]:
     except OSError:
         return {}  # no children, which is the usual case
     pids = map(int, filter(str.isdigit, os.listdir("/proc")))
-    return {pid: _Row(stat) for pid in pids if (stat := _read(pid, "stat"))}
+    return {pid: _ProcStat(stat) for pid in pids if (stat := _read(pid, "stat"))}
 
 
-def _with_descendants(roots: set[int], table: dict[int, _Row]) -> set[int]:
+def _with_descendants(roots: set[int], table: dict[int, _ProcStat]) -> set[int]:
     children: dict[int, list[int]] = {}
     for pid, row in table.items():
         children.setdefault(row.parent, []).append(pid)
-    family = list(roots)
-    for pid in family:
-        family += children.pop(pid, [])
-    return set(family)
+    found = list(roots)
+    for pid in found:
+        found += children.pop(pid, [])
+    return set(found)
 
 
 def _read(pid: int, name: str) -> bytes:

@@ -124,7 +124,7 @@ class Settings:
         """Where UCX is to listen for a peer whose handshake has these two ends."""
         if is_loopback(own_ip):
             return Reach.LOOPBACK
-        if interface := interfaces.carrying(own_ip, peer_ip):
+        if interface := interfaces.for_connection(own_ip, peer_ip):
             return Reach.LOOPBACK if interface.name == "lo" else interface
         with self._applied():
             if config.given("NET_DEVICES") is not None:

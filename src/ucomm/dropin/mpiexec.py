@@ -5,11 +5,11 @@ import re
 import sys
 
 from ucomm import __version__, dropin
-from ucomm._util import env_vars as variables
-from ucomm.bootstrap.launcher import hostfile as hosts
+from ucomm._util import env_vars
+from ucomm.bootstrap.launcher import hostfile
 from ucomm.bootstrap.launcher.comm_spawn import find_program
 from ucomm.bootstrap.launcher.job import Launcher
-from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, Host, Plan, Program
+from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, AppContext, Host, JobSpec
 from ucomm.bootstrap.launcher.output import Sink
 from ucomm.errors import ConfigError
 
@@ -102,18 +102,20 @@ class _Segment:
             self.options[meaning] = values[0] if values else ""
 
     def own_hosts(self, per_host: int | None) -> list[Host]:
-        found = hosts.read_hostfile(self.options["hostfile"]) if "hostfile" in self.options else []
-        found = hosts.parse_hosts(self.options["hosts"]) if "hosts" in self.options else found
+        found = (
+            hostfile.read_hostfile(self.options["hostfile"]) if "hostfile" in self.options else []
+        )
+        found = hostfile.parse_hosts(self.options["hosts"]) if "hosts" in self.options else found
         return [Host(host.name, per_host) for host in found] if per_host else found
 
-    def program(self, default_size: int) -> Program:
+    def program(self, default_size: int) -> AppContext:
         if not self.command:
             raise ConfigError(f"there is no program to run\n{_USAGE}")
         directory = self.options.get("directory")
         name, *arguments = self.command
         path = find_program(name, directory, self.options.get("path"))
         size = _count("-n", self.options["size"]) if "size" in self.options else default_size
-        return Program([path, *arguments], size, self.variables, directory)
+        return AppContext([path, *arguments], size, self.variables, directory)
 
 
 def main(arguments: list[str]) -> int:
@@ -123,8 +125,8 @@ def main(arguments: list[str]) -> int:
         if "help" in segments[0].options or "version" in segments[0].options:
             print(_HELP if "help" in segments[0].options else f"mpiexec (ucomm) {__version__}")
             return 0
-        os.environ.pop(variables.PARENT, None)
-        status, message = Launcher(_plan(segments)).run()
+        os.environ.pop(env_vars.PARENT, None)
+        status, message = Launcher(_spec(segments)).run()
     except ConfigError as error:
         status, message = 2, str(error)
     if message:
@@ -142,7 +144,7 @@ def _split(arguments: list[str]) -> list[list[str]]:
     return segments
 
 
-def _plan(segments: list[_Segment]) -> Plan:
+def _spec(segments: list[_Segment]) -> JobSpec:
     options = {name: value for each in reversed(segments) for name, value in each.options.items()}
     if mapped := re.match(r"ppr:(\d+):node", options.get("mapping", "")):
         options.setdefault("per host", mapped[1])
@@ -157,16 +159,16 @@ def _plan(segments: list[_Segment]) -> Plan:
         places = [
             Host(name, len(ranks))
             for program, own in zip(programs, lists, strict=True)
-            for name, ranks in hosts.deal(own or [Host("localhost")], program.size).items()
+            for name, ranks in hostfile.map_ranks(own or [Host("localhost")], program.size).items()
         ]
     shared = {name: value for each in segments for name, value in each.shared_variables.items()}
     if "universe" in options:
-        shared[variables.UNIVERSE_SIZE] = str(_count("-usize", options["universe"]))
+        shared[env_vars.UNIVERSE_SIZE] = str(_count("-usize", options["universe"]))
     if "interface" in options:
-        shared[variables.INTERFACE] = options["interface"]
+        shared[env_vars.INTERFACE] = options["interface"]
     for program in programs:  # which may have been given a PYTHONPATH or PATH of their own
         program.variables |= dropin.variables({**os.environ, **shared, **program.variables})
-    plan = Plan(
+    spec = JobSpec(
         programs,
         hosts=places,
         variables={"PYTHONUNBUFFERED": "1", **shared},
@@ -174,8 +176,8 @@ def _plan(segments: list[_Segment]) -> Plan:
         bind={"": "auto", "none": "none"}.get(options.get("binding", ""), "core"),
         keep_going="keep going" in options or options.get("tolerance", "no") != "no",
     )
-    _count("the job", str(plan.size))
-    return plan
+    _count("the job", str(spec.size))
+    return spec
 
 
 def _count(what: str, text: str) -> int:

@@ -30,4 +30,4 @@ def _own_ip_towards(ip: str | None) -> str:
     if ip is not None and is_loopback(ip):
         return LOOPBACK
     chosen = None if ip is None else interfaces.choose(LOOPBACK, ip)
-    return chosen.ip if chosen else [*interfaces.offered_ips(), LOOPBACK][0]
+    return chosen.ip if chosen else [*interfaces.advertised_ips(), LOOPBACK][0]

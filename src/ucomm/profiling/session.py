@@ -22,7 +22,7 @@ from ucomm.errors import Error
 from ucomm.profiling import wrappers
 from ucomm.profiling.recorder import Recorder
 from ucomm.profiling.report import clocks, records
-from ucomm.profiling.report.options import Wishes
+from ucomm.profiling.report.options import ProfileOptions
 from ucomm.runtime import finalize
 
 # The kind of a call is that of the first pattern that its name matches, whatever the case.
@@ -63,7 +63,7 @@ def put_meters(
 @functools.cache
 def install() -> None:
     """Put the meters in place."""
-    if Wishes.from_environment().nvtx:
+    if ProfileOptions.from_environment().nvtx:
         _use_nvtx()
     put_meters([Cart], _COMM_CALLS)
     put_meters([Window], _WINDOW_CALLS, prefix="window.")
@@ -87,7 +87,7 @@ def begin(worker: Worker, rank: int, size: int, store: Store | None, turn: int) 
     """Have the calls of a rank that has just joined recorded."""
     with _installing:
         install()
-    wishes = Wishes.from_environment()
+    wishes = ProfileOptions.from_environment()
     is_a_ranks_child = store is None and env_vars.OWNER in os.environ
     if (wishes.stats or wishes.trace) and not is_a_ranks_child:
         correspondent = Correspondent(worker, rank, size, wishes)
@@ -105,13 +105,13 @@ def end(worker: Worker | None = None) -> None:
 class Correspondent:
     """Sends one rank's records four times a second, so that little is lost if it is killed."""
 
-    def __init__(self, worker: Worker, rank: int, size: int, wishes: Wishes) -> None:
+    def __init__(self, worker: Worker, rank: int, size: int, wishes: ProfileOptions) -> None:
         self.worker = worker
         self._rank, self._size, self._wishes = rank, size, wishes
         self._recorder = Recorder(size, wishes.limit if wishes.trace else 0)
         self._store: Store | None = None
         self._turn = self._sent = self._taken = self._joined = 0
-        self._reading = clocks.own_reading()
+        self._reading = clocks.local_sample()
         self._lock = threading.RLock()  # the garbage collector may call `end` in any thread
         self._is_sending = self._is_closed = False
         self._ended = threading.Event()
@@ -131,7 +131,7 @@ class Correspondent:
 
             await_at_exit(start_process(store, turn, self._size, self._wishes), False)
         self._store, self._turn = store, turn
-        self._reading = clocks.read(store, _FIRST_READINGS)
+        self._reading = clocks.sample(store, _FIRST_READINGS)
 
     def start(self) -> None:
         self._joined = time.monotonic_ns()
@@ -168,16 +168,16 @@ class Correspondent:
                     self._close()
 
     def _has_room(self) -> bool:
-        if self._store is not None and self._sent - self._taken >= records.MOST_IN_STORE:
+        if self._store is not None and self._sent - self._taken >= records.MAX_BATCHES_IN_STORE:
             key = records.key(self._turn, self._rank, "taken")
             self._taken = self._store.add(key, 0, timeout=_ANSWER_SECONDS)
-        return self._store is None or self._sent - self._taken < records.MOST_IN_STORE
+        return self._store is None or self._sent - self._taken < records.MAX_BATCHES_IN_STORE
 
     def _send_all(self) -> bool:
         """Returns whether that was the last report."""
         is_last = self._ended.is_set()
         if self._store is not None and self._reading.error and self._sent:
-            self._reading = clocks.read(self._store, _LATER_READINGS)
+            self._reading = clocks.sample(self._store, _LATER_READINGS)
         while self._recorder.is_behind:
             self._send(False)
             if not (is_last or self._has_room()):
@@ -206,7 +206,7 @@ class Correspondent:
         _correspondents.discard(self)
         if self._store is None:
             with suppress(OSError):
-                os.write(2, self._profile.conclude().encode(errors="replace"))
+                os.write(2, self._profile.finish().encode(errors="replace"))
 
 
 def _forget() -> None:

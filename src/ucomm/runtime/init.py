@@ -13,7 +13,7 @@ from functools import partial
 from typing import Never
 
 from ucomm._util import env_vars
-from ucomm._util.env_registry import asks_for_profile, warn_of_unknown
+from ucomm._util.env_registry import is_profiling_requested, warn_of_unknown
 from ucomm._util.format import calling_line, warn
 from ucomm.bootstrap.store.address import AddressInUseError, parse_address
 from ucomm.bootstrap.store.client import Store
@@ -95,7 +95,7 @@ class Job:
         if rendezvous is not None and placement.hosts.count(placement.hosts[rank]) > 1:
             self.worker.watch_neighbors(*rendezvous.hand_over_lifelines(placement))
         if self._monitor is not None:
-            self.worker.watch_store(self._monitor.hand_over_line())
+            self.worker.watch_store(self._monitor.detach_liveness_socket())
 
     def new_context(self) -> int:
         """A context that no rank has used or will use."""
@@ -167,7 +167,7 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
             rendezvous = Rendezvous(store, rank, size, deadline)
             placement = rendezvous.agree_on_placement(patience)
         job = Job(rank, placement, rendezvous, patience)
-        if asks_for_profile():
+        if is_profiling_requested():
             from ucomm.profiling import session
 
             session.begin(job.worker, rank, size, store, rendezvous.turn if rendezvous else 0)

@@ -11,7 +11,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Never
 
 from ucomm._util.format import name_ranks, warn
-from ucomm._util.host_id import host_identity, share_memory_only, share_segments_only
+from ucomm._util.host_id import (
+    host_identity,
+    share_ipc_across_net_namespaces,
+    share_ipc_across_pid_namespaces,
+)
 from ucomm._util.version import VERSION, describe_mismatch
 from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.store.address import is_loopback
@@ -151,7 +155,7 @@ class Rendezvous:
 
     def _claim(self, name: str, ours: list[Any]) -> list[Any]:
         """Return what the first rank to come here left."""
-        return list(json.loads(self.store._claim(self._key(name), json.dumps(ours).encode())))
+        return list(json.loads(self.store._setdefault(self._key(name), json.dumps(ours).encode())))
 
     def _stop_job(self, problem: str) -> Never:
         self._conclude({"problem": problem})
@@ -182,7 +186,7 @@ class Rendezvous:
                 f"rank {self._rank} has come to the job at {self.store.address} twice, as {holder} "
                 f"and as {claimant}; give every process its own rank"
             )
-        self.monitor.enrol(self._size, silence_seconds, time_left(self._deadline))
+        self.monitor.register(self._size, silence_seconds, time_left(self._deadline))
 
     def _withdraw(self) -> None:
         with suppress(Error):
@@ -206,8 +210,8 @@ class Rendezvous:
             distant_ip = distant_ip if is_loopback(ip) else ip
         crowded = [len(rooms[host]) > len(allowed) for host, allowed in cores.items()]
         lacking = [lacking_kinds(room) for room in rooms.values()]
-        mends = not share_memory_only(numbers)
-        apart = share_segments_only(list(numbers))
+        mends = not share_ipc_across_net_namespaces(numbers)
+        apart = share_ipc_across_pid_namespaces(list(numbers))
         job = os.urandom(8).hex()
         placement = Placement(job, hosts, crowded, lacking, distant_ip, mends, apart)
         self._conclude({"placement": placement.pack()})

@@ -3,8 +3,8 @@
 import os
 
 from ucomm._util import env_vars
-from ucomm._util.format import inform, warn
-from ucomm._util.host_id import has_own_process_ids
+from ucomm._util.format import log_info, warn
+from ucomm._util.host_id import is_in_pid_namespace
 from ucomm.bootstrap.store.address import format_address, is_loopback, is_wildcard, listen
 from ucomm.bootstrap.store.client import Store
 from ucomm.core.ucx import config, loader, resource_limits, tls
@@ -34,7 +34,7 @@ def choose(
 def _unusable_memory(placement: Placement, host: int) -> list[str]:
     lacking = placement.lacking[host]
     # A job that is yet to connect may be in a container that shares this one's System V memory.
-    may_meet_such = bool(os.environ.get(env_vars.REACHABLE_AT)) and has_own_process_ids()
+    may_meet_such = bool(os.environ.get(env_vars.REACHABLE_AT)) and is_in_pid_namespace()
     if host in placement.without_system_v or (may_meet_such and not lacking):
         return list(dict.fromkeys(["sysv", *lacking]))
     return lacking
@@ -68,7 +68,9 @@ def _choose_interface(
     uses_tcp = "TCP_CONN_NB" in settings
     if chosen is None or not uses_tcp or config.given("NET_DEVICES") is not None:
         return own_ip if chosen is None else chosen.ip, {}
-    inform(f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})")
+    log_info(
+        f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})"
+    )
     return chosen.ip, loader.interface_defaults(
         chosen.name, is_bridge=chosen.is_bridge, is_ipv6=":" in chosen.ip
     )

@@ -43,7 +43,9 @@ cdef class RollCall(Request):
         return 0
 
     cdef list obstacles(self):
-        return None if self.roll is None else [{"roll": self.roll.name, "team": self.team.slots}]
+        if self.roll is None:
+            return None
+        return [{"agreement": self.roll.name, "team": self.team.slots}]
 
     cdef str describe(self):
         missing = () if self.roll is None else self.roll.missing

@@ -53,17 +53,17 @@ class Reporter:
             {
                 "serial": stall.serial,
                 "text": self.text_of(stall),
-                "obstacles": None if busy else self._obstacles_of(stall),
+                "edges": None if busy else self._obstacles_of(stall),
             }
             for stall in stalls.values()
         ]
         doubt, companions = self._other_threads(frames, stalls)
-        return self._state() | {"waits": waits, "doubt": doubt, "companions": companions}
+        return self._state() | {"waits": waits, "uncertainty": doubt, "same_process": companions}
 
     def parting_report(self) -> dict[str, Any]:
         """The rank's state once its program has ended."""
         receives = debug_state.has_receives(self._worker)
-        return self._state() | {"parting": True, "receives": receives}
+        return self._state() | {"finalizing": True, "receives": receives}
 
     def text_of(self, stall: Stall) -> str:
         """The call and its source line."""
@@ -122,9 +122,9 @@ class Reporter:
         traffic = debug_state.traffic_by_peer(self._worker).items()
         return {
             "waits": [],
-            "doubt": "",
-            "companions": [],
-            "parting": False,
+            "uncertainty": "",
+            "same_process": [],
+            "finalizing": False,
             "queues": {name: each for name, each in queues if self._is_own(each.get("team", ()))},
             "traffic": {slot: counts for slot, counts in traffic if slot < self._size},
         }

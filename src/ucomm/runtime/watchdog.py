@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ucomm import errors
 from ucomm._util.format import warn
-from ucomm.bootstrap.store.monitor_client import MonitorClient, OwnMonitor
+from ucomm.bootstrap.store.monitor_client import LocalMonitor, MonitorClient
 from ucomm.bootstrap.store.protocol import report_interval
 from ucomm.core.worker import debug_state
 from ucomm.core.worker.worker import Worker
@@ -35,7 +35,7 @@ class Roll:
         self.name = name
         self.missing: Sequence[int] = ()
         self.conclude = conclude
-        self.arguments = {"name": name, "members": members, "answer": answer, "last_try": False}
+        self.arguments = {"name": name, "members": members, "value": answer, "last_try": False}
 
 
 class Watcher:
@@ -113,8 +113,8 @@ class Watcher:
                 self._client.report(self._reporter.parting_report())
 
     @cached_property
-    def _monitor(self) -> MonitorClient | OwnMonitor:
-        return self._client or OwnMonitor()
+    def _monitor(self) -> MonitorClient | LocalMonitor:
+        return self._client or LocalMonitor()
 
     @cached_property
     def _reporter(self) -> "Reporter":
@@ -199,7 +199,7 @@ class Watcher:
         if verdict["kind"] == "warning":
             warn(verdict["text"])
             return
-        if verdict["kind"] == "greet":
+        if verdict["kind"] == "connect":
             for slot in verdict["ranks"]:
                 debug_state.greet(self.worker, slot)
             return
@@ -222,11 +222,11 @@ class Watcher:
         last_try = False
         with suppress(errors.Error):
             while not self.worker.store_lost:
-                reply = self._monitor.answer_roll(
-                    name=name, members=members, answer=answer, last_try=last_try
+                reply = self._monitor.agree(
+                    name=name, members=members, value=answer, last_try=last_try
                 )
-                if "answers" in reply:
-                    return dict(reply["answers"])
+                if "values" in reply:
+                    return dict(reply["values"])
                 patience = _WITNESS_SECONDS if set(vital).isdisjoint(reply["missing"]) else limit
                 last_try = time.monotonic() - began + pause >= patience
                 time.sleep(pause)
@@ -247,13 +247,15 @@ class Watcher:
                 "who is left"
             )
         try:
-            reply = self._monitor.answer_roll(**roll.arguments)
+            reply = self._monitor.agree(**roll.arguments)
         except errors.Error:
             return None  # the rank's line tells whether the store is lost for good
         roll.missing = reply["missing"]
         if roll.missing:
             return None
-        present = {rank: answer for rank, answer in reply["answers"] if rank not in reply["gone"]}
+        present = {
+            rank: answer for rank, answer in reply["values"] if rank not in reply["departed"]
+        }
         cut_off = _cut_off({rank: dict(lost) for rank, (_, lost) in present.items()})
         if self.rank not in present or self.rank in cut_off:
             return errors.TransportError(

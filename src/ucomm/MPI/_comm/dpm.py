@@ -25,8 +25,8 @@ from ucomm.MPI._comm.intercomm import intercomm_of, led_by
 from ucomm.runtime.init import world
 
 if TYPE_CHECKING:
-    from ucomm.bootstrap.launcher.job_spec import Plan
-    from ucomm.bootstrap.wireup.ports import Channel
+    from ucomm.bootstrap.launcher.job_spec import JobSpec
+    from ucomm.bootstrap.wireup.ports import JsonSocket
     from ucomm.MPI._comm.intracomm import Intercomm
 
 Path: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
@@ -123,15 +123,15 @@ class Spawning(CommBasis):
     @reported
     def Connect(self, port_name: str, info: Info = INFO_NULL, root: int = 0) -> "Intercomm":
         """Wait until the group behind a port calls ``Accept``. ``info`` is as for that."""
-        from ucomm.bootstrap.wireup.ports import knock
+        from ucomm.bootstrap.wireup.ports import connect_to_port
 
-        return _meet_at_port(self, "Connect", knock, port_name, info, root)
+        return _meet_at_port(self, "Connect", connect_to_port, port_name, info, root)
 
 
 def _meet_at_port(
     comm: CommBasis,
     call: str,
-    reach: Callable[[str, float | None], "Channel"],
+    reach: Callable[[str, float | None], "JsonSocket"],
     port_name: str,
     info: Info,
     root: int,
@@ -142,7 +142,7 @@ def _meet_at_port(
     root = whole_number(root)
     team = led_by(comm, call, "root", root).team
 
-    def open_channel(_: ExitStack) -> "Channel":
+    def open_channel(_: ExitStack) -> "JsonSocket":
         seconds = hints_of(info, call).get("timeout")
         try:
             deadline = deadline_after(None if seconds is None else float(seconds))
@@ -165,10 +165,10 @@ def _spawn(
 
     root = whole_number(root)
     team = led_by(comm, call, "root", root).team
-    plans: list[Plan] = []
+    plans: list[JobSpec] = []
 
     def make_plan() -> list[int]:
-        plans.append(_plan(call, *arguments))
+        plans.append(_spec(call, *arguments))
         return [program.size for program in plans[0].programs]
 
     with _failing_as(ERR_SPAWN, call):
@@ -181,8 +181,8 @@ def _spawn(
     return intercomm_of(union, comm)
 
 
-def _plan(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "Plan":
-    from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, Plan, Program
+def _spec(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "JobSpec":
+    from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, AppContext, JobSpec
 
     if isinstance(commands, str | bytes | os.PathLike):
         raise ValueError(f"{call}: command must be a sequence of programs, not {commands!r}")
@@ -194,7 +194,7 @@ def _plan(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "Pl
             raise ValueError(f"{call}: {name} has {len(values)} items for {len(commands)} commands")
         return list(values)
 
-    plan = Plan([])
+    spec = JobSpec([])
     for command, arguments, size, info in zip(
         commands,
         each("args", args, isinstance(args, str | bytes)),
@@ -212,15 +212,15 @@ def _plan(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "Pl
         if "path" in hints:
             settings.setdefault("PATH", os.pathsep.join([hints["path"], *os.get_exec_path()]))
         size = 1 if size is None else whole_number(size)
-        if size < 1 or plan.size + size > MAX_RANKS:
+        if size < 1 or spec.size + size > MAX_RANKS:
             text = f"{call}: maxprocs is {size}, but a job has from 1 to {MAX_RANKS} processes"
             raise failure(constants.ERR_ARG, text)
         _require_this_host(call, hints.get("host", ""))
-        plan.programs.append(Program(words, size, settings, hints.get("wdir")))
-        plan.keep_going |= hints.get("ucomm_keep_going", "").lower() in ("true", "1", "yes")
+        spec.programs.append(AppContext(words, size, settings, hints.get("wdir")))
+        spec.keep_going |= hints.get("ucomm_keep_going", "").lower() in ("true", "1", "yes")
     if not commands:
         raise failure(constants.ERR_ARG, f"{call}: there is no command")
-    return plan
+    return spec
 
 
 def _require_this_host(call: str, text: str) -> None:
@@ -228,7 +228,7 @@ def _require_this_host(call: str, text: str) -> None:
         from ucomm.bootstrap.launcher import hostfile
 
         names = [host.name for host in hostfile.parse_hosts(text)]
-        if others := set(names) - hostfile.own_names(names):
+        if others := set(names) - hostfile.local_names(names):
             remedy = "processes start on the root's host, so choose a root there"
             raise failure(ERR_SPAWN, f"{call}: info names the host {min(others)!r}, but {remedy}")
 

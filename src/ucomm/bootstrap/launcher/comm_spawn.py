@@ -10,7 +10,7 @@ from ucomm._util import processes
 from ucomm._util.interpreter import helper_command
 from ucomm.bootstrap.launcher.cpu_binding import usable_cpus
 from ucomm.bootstrap.launcher.job import Launcher
-from ucomm.bootstrap.launcher.job_spec import Plan, Program
+from ucomm.bootstrap.launcher.job_spec import AppContext, JobSpec
 from ucomm.bootstrap.launcher.output import Sink
 from ucomm.errors import ConfigError
 
@@ -32,13 +32,13 @@ def find_program(name: str, directory: str | None, more_path: str | None) -> str
     raise ConfigError(f"there is no program {name!r}")
 
 
-def start(plan: Plan) -> int:
+def start(spec: JobSpec) -> int:
     """Return the launcher's process id. It writes to this process's own output."""
     import subprocess
 
-    programs = [vars(program) for program in plan.programs]
+    programs = [vars(program) for program in spec.programs]
     with open(os.memfd_create("ucomm-plan"), "w+b") as file:  # arguments would be public
-        marshal.dump((os.getpid(), usable_cpus(), programs, plan.variables, plan.keep_going), file)
+        marshal.dump((os.getpid(), usable_cpus(), programs, spec.variables, spec.keep_going), file)
         file.seek(0)
         launcher = subprocess.Popen(helper_command(__name__), stdin=file)
     launcher.returncode = 0  # or subprocess would reap it, and its status be lost
@@ -60,9 +60,9 @@ def main() -> None:
     processes.signal_when_parent_dies(signal.SIGRTMIN, parent)
     with suppress(OSError):
         os.sched_setaffinity(0, cpus)
-    programs = [Program(**fields) for fields in programs]
-    plan = Plan(programs, variables=shared, bind="none", keep_going=keep_going)
-    status, message = Launcher(plan).run()
+    programs = [AppContext(**fields) for fields in programs]
+    spec = JobSpec(programs, variables=shared, bind="none", keep_going=keep_going)
+    status, message = Launcher(spec).run()
     if message and not message.startswith("job ended by"):
         text = f"ucomm: in the spawned job of {programs[0].command[0]}, {message}\n"
         Sink(2).write(text.encode(errors="replace"))

@@ -6,7 +6,7 @@ import os
 from ucomm._util import env_vars
 
 BIND_POLICIES = ("auto", "core", "none")
-CLAIM_PREFIX = "ucomm/cpu/"
+RESERVATION_PREFIX = "ucomm/cpu/"
 
 Core = list[int]  # the CPU numbers of one physical core's hardware threads
 
@@ -34,18 +34,18 @@ def usable_cpus() -> set[int]:
 def divide(cores: list[Core], size: int) -> list[list[int]]:
     """Give each rank its CPUs: whole cores if possible, else hardware threads, shared at worst."""
     if size <= len(cores):
-        shares = _cut(list(range(len(cores))), size)
-        return [[cpu for index in share for cpu in cores[index]] for share in shares]
-    turns = [
+        cpu_sets = _partition(list(range(len(cores))), size)
+        return [[cpu for index in cpu_set for cpu in cores[index]] for cpu_set in cpu_sets]
+    threads = [
         (core, thread)
         for thread in range(max(map(len, cores)))
         for core in cores
         if thread < len(core)
     ]
-    if size > len(turns):
-        return [[core[thread]] for core, thread in (turns[r % len(turns)] for r in range(size))]
-    ranks_on = {core[0]: thread + 1 for core, thread in turns[:size]}
-    return [share for core in cores for share in _cut(core, ranks_on[core[0]])]
+    if size > len(threads):
+        return [[core[thread]] for core, thread in (threads[r % len(threads)] for r in range(size))]
+    ranks_on = {core[0]: thread + 1 for core, thread in threads[:size]}
+    return [cpu_set for core in cores for cpu_set in _partition(core, ranks_on[core[0]])]
 
 
 def read_quota() -> str:
@@ -62,7 +62,7 @@ def threads_per_rank(cores: list[Core], size: int, quota: str) -> int:
     return max(usable // size, 1)
 
 
-class Placement:
+class CpuBinding:
     """Where the ranks of a job run. Its claim on the cores lasts as long as this object."""
 
     def __init__(self, size: int, policy: str) -> None:
@@ -70,29 +70,29 @@ class Placement:
         cpus = sorted(cpu for core in cores for cpu in core)
         self.threads = threads_per_rank(cores, size, read_quota())
         wanted = policy == "core" or (policy == "auto" and 1 < size <= len(cpus))
-        self._claims = _claim(cpus) if wanted else []
-        self._shares = divide(cores, size) if self._claims or policy == "core" else None
+        self._reservations = _reserve(cpus) if wanted else []
+        self._cpu_sets = divide(cores, size) if self._reservations or policy == "core" else None
 
     def bind(self, rank: int) -> None:
         """Confine the calling process to the rank's share, if ranks are bound."""
-        if self._shares is not None:
-            os.sched_setaffinity(0, self._shares[rank])
+        if self._cpu_sets is not None:
+            os.sched_setaffinity(0, self._cpu_sets[rank])
 
 
-def _claim(cpus: list[int]) -> list[_socket.socket]:
+def _reserve(cpus: list[int]) -> list[_socket.socket]:
     """Claim all of ``cpus`` or none, by abstract socket names, which vanish with their holder."""
-    claims = []
+    reservations = []
     try:
         for cpu in cpus:
-            claims.append(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM))
-            claims[-1].bind(f"\0{CLAIM_PREFIX}{cpu}")
+            reservations.append(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM))
+            reservations[-1].bind(f"\0{RESERVATION_PREFIX}{cpu}")
     except OSError:
-        while claims:
-            claims.pop().close()
-    return claims
+        while reservations:
+            reservations.pop().close()
+    return reservations
 
 
-def _cut(items: list[int], parts: int) -> list[list[int]]:
+def _partition(items: list[int], parts: int) -> list[list[int]]:
     count = len(items)
     return [items[count * part // parts : count * (part + 1) // parts] for part in range(parts)]
 

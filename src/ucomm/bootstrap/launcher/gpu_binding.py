@@ -37,7 +37,7 @@ def choose(numbers: Sequence[int] | None, seconds: float | None = None) -> list[
     return names if numbers is None else [names[number] for number in numbers]
 
 
-def choose_as_asked(request: str) -> list[str]:
+def choose_for_option(request: str) -> list[str]:
     """As `choose`, for the value of ``--gpus``."""
     try:
         return choose(None if request == "all" else list(map(int, request.split(","))))

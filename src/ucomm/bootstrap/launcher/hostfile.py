@@ -11,17 +11,17 @@ from ucomm.bootstrap.store.address import is_loopback
 from ucomm.bootstrap.wireup.interfaces import list_interfaces
 from ucomm.errors import ConfigError
 
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 _QUOTED_CHARACTERS = 100
 _FORMS = "write 'host', 'host:4' or 'host slots=4'"
 _USER = re.compile(r"\w[\w.@\\$-]*")
 _NAME = re.compile(r"\w[\w.-]*")
 _SETTINGS = {
     **dict.fromkeys(["slots", "slot", "count", "cpu", "cpus"], "slots"),
-    **dict.fromkeys(["max_slots", "slots_max", "max_count", "max_cpu"], "most"),
+    **dict.fromkeys(["max_slots", "slots_max", "max_count", "max_cpu"], "max_slots"),
     **dict.fromkeys(["user", "username", "user_name"], "user"),
 }
-_FOREIGN_SETTINGS = {
+_UNSUPPORTED_SETTINGS = {
     "binding": "use --bind",
     "ifhn": "use --interface",
     "port": "put it in ~/.ssh/config, or use --ssh 'ssh -p PORT'",
@@ -45,11 +45,11 @@ def read_hostfile(path: str) -> list[Host]:
     """Read a file with a host on each line. Raises ConfigError."""
     try:
         with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read hostfile {path!r}: {error.strerror}") from None
-    if len(data) > _MOST_BYTES:
-        raise ConfigError(f"hostfile {path!r} is larger than {_MOST_BYTES >> 20} MiB")
+    if len(data) > _MAX_BYTES:
+        raise ConfigError(f"hostfile {path!r} is larger than {_MAX_BYTES >> 20} MiB")
     text = data.decode(json.detect_encoding(data), errors="replace")
     hosts = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
@@ -63,44 +63,44 @@ def read_hostfile(path: str) -> list[Host]:
     return hosts
 
 
-def deal(hosts: list[Host], size: int) -> dict[str, list[int]]:
+def map_ranks(hosts: list[Host], size: int) -> dict[str, list[int]]:
     """The ranks of each host that gets any. Those beyond the slots are spread in proportion."""
     counts, left = [0] * len(hosts), size
     for index, host in enumerate(hosts):
         counts[index] = min(host.slots, left)
         left -= counts[index]
     while left:
-        with_room = [i for i, host in enumerate(hosts) if host.slots and counts[i] < host.most]
-        if not with_room:
+        not_full = [i for i, host in enumerate(hosts) if host.slots and counts[i] < host.max_slots]
+        if not not_full:
             raise ConfigError(f"the hosts have room for only {size - left} of {size} ranks")
-        total = sum(hosts[index].slots for index in with_room)
-        for index in with_room:
+        total = sum(hosts[index].slots for index in not_full)
+        for index in not_full:
             host = hosts[index]
-            extra = min(math.ceil(left * host.slots / total), host.most - counts[index])
+            extra = min(math.ceil(left * host.slots / total), host.max_slots - counts[index])
             counts[index] += extra
             left -= extra
             total -= host.slots
-    layout: dict[str, list[int]] = {}
+    rank_map: dict[str, list[int]] = {}
     first = 0
     for host, count in zip(hosts, counts, strict=True):
         if count:
-            layout.setdefault(host.name, []).extend(range(first, first + count))
+            rank_map.setdefault(host.name, []).extend(range(first, first + count))
         first += count
-    return layout
+    return rank_map
 
 
-def own_names(names: list[str]) -> set[str]:
+def local_names(names: list[str]) -> set[str]:
     """Those that plainly mean this host, and so need no login. Asks no name service."""
     own = os.uname().nodename.lower()
     known = {"localhost", own, own.partition(".")[0], *(each.ip for each in list_interfaces())}
     return {name for name in names if name.lower() in known or _is_loopback_address(name)}
 
 
-def merge(layout: dict[str, list[int]], aliases: set[str]) -> dict[str, list[int]]:
+def merge_aliases(rank_map: dict[str, list[int]], aliases: set[str]) -> dict[str, list[int]]:
     """Give the ranks of several names for one host to the first of them."""
-    first = next((name for name in layout if name in aliases), "")
+    first = next((name for name in rank_map if name in aliases), "")
     merged: dict[str, list[int]] = {}
-    for name, ranks in layout.items():
+    for name, ranks in rank_map.items():
         merged.setdefault(first if name in aliases else name, []).extend(ranks)
     return {name: sorted(ranks) for name, ranks in merged.items()}
 
@@ -119,14 +119,14 @@ def _as_ip(text: str) -> str | None:
 def _parse_host(entry: str) -> Host:
     entry = re.sub(r" ?= ?", "=", " ".join(entry.split()))
     first, *words = entry.split()
-    user, _, place = first.rpartition("@")
-    name, fields = _split_name(place)
+    user, _, location = first.rpartition("@")
+    name, fields = _split_name(location)
     given = {"user": user} if user else {}
     for field in filter(None, [*fields, *words]):
         key, equals, value = field.partition("=") if "=" in field else ("slots", "", field)
         key = key.lower().replace("-", "_")
-        if key in _FOREIGN_SETTINGS:
-            raise ValueError(f"ucomm does not take {key}= here; {_FOREIGN_SETTINGS[key]}")
+        if key in _UNSUPPORTED_SETTINGS:
+            raise ValueError(f"ucomm does not take {key}= here; {_UNSUPPORTED_SETTINGS[key]}")
         if key not in _SETTINGS or not (equals or value.lstrip("+-")[:1].isdigit()):
             raise ValueError(f"{_quote(field)} is not understood; {_FORMS}")
         if given.setdefault(_SETTINGS[key], value) != value:
@@ -135,23 +135,23 @@ def _parse_host(entry: str) -> Host:
         if not _USER.fullmatch(given["user"]):
             raise ValueError(f"{_quote(given['user'])} is no user name")
         name = f"{given['user']}@{name}"
-    slots = _count(given.get("slots", given.get("most", "1")))
-    most = _count(given.get("most", str(MAX_RANKS)))
-    if slots > most:
+    slots = _count(given.get("slots", given.get("max_slots", "1")))
+    max_slots = _count(given.get("max_slots", str(MAX_RANKS)))
+    if slots > max_slots:
         raise ValueError("slots is above max_slots")
-    return Host(name, slots, most)
+    return Host(name, slots, max_slots)
 
 
-def _split_name(place: str) -> tuple[str, list[str]]:
+def _split_name(location: str) -> tuple[str, list[str]]:
     """Part a host from the fields that follow it after colons."""
-    if ip := _as_ip(place):
+    if ip := _as_ip(location):
         return ip, []
-    if bracketed := re.fullmatch(r"\[([^]]*)\](?::(.*))?", place):
+    if bracketed := re.fullmatch(r"\[([^]]*)\](?::(.*))?", location):
         if ip := _as_ip(bracketed[1]):
             return ip, (bracketed[2] or "").split(":")
-    elif "::" in place or place.count(":") > 6:
+    elif "::" in location or location.count(":") > 6:
         raise ValueError("an IPv6 address with a count is written '[address]:4'")
-    name, *fields = place.split(":")
+    name, *fields = location.split(":")
     if not _NAME.fullmatch(name) or len(name) > 253:
         raise ValueError(f"{_quote(name)} is no host name or address; {_FORMS}")
     return name, fields

@@ -1,6 +1,7 @@
-"""What a launcher is asked to run, and where: ``Launcher(Plan([Program(command, 4)])).run()``.
+"""The description of a job: its programs, hosts and launch options.
 
-These are plain classes, because importing dataclasses or typing would delay every job.
+To run one: ``Launcher(JobSpec([AppContext(command, 4)])).run()``. These are plain classes, because
+importing dataclasses or typing would delay every job.
 """
 
 TYPE_CHECKING = False
@@ -11,7 +12,7 @@ DEFAULT_GRACE_SECONDS = 3.0
 MAX_RANKS = 1 << 16
 
 
-class Program:
+class AppContext:
     """A command that ``size`` consecutive ranks run. A bare name is looked up in their PATH."""
 
     def __init__(
@@ -28,15 +29,15 @@ class Program:
 
 
 class Host:
-    """A place for ``slots`` consecutive ranks, and for no more than ``most``."""
+    """A place for ``slots`` consecutive ranks, and for no more than ``max_slots``."""
 
-    def __init__(self, name: str, slots: int = 1, most: int = MAX_RANKS) -> None:
+    def __init__(self, name: str, slots: int = 1, max_slots: int = MAX_RANKS) -> None:
         self.name = name  # as ssh takes it, so perhaps with "user@"
         self.slots = slots
-        self.most = most
+        self.max_slots = max_slots
 
 
-class Plan:
+class JobSpec:
     """A job. Its ranks are numbered through ``programs``, and fill ``hosts`` in order.
 
     Without hosts, all run here. A host may be listed more than once. Every rank gets
@@ -49,7 +50,7 @@ class Plan:
 
     def __init__(
         self,
-        programs: list[Program],
+        programs: list[AppContext],
         *,
         hosts: list[Host] | None = None,
         variables: dict[str, str] | None = None,

@@ -15,12 +15,12 @@ from typing import Any
 from ucomm.bootstrap.store import protocol
 
 INPUT = "input"  # the stream that ends in rank 0's standard input
-Interest = tuple[int, int, Callable[[], None]]  # a descriptor, poll's events, what to do then
+PollEntry = tuple[int, int, Callable[[], None]]  # a descriptor, poll's events, what to do then
 
-_MESSAGE, _DATA, _ROOM, _ALIVE = range(1, 5)
+_MESSAGE, _DATA, _CREDIT, _HEARTBEAT = range(1, 5)
 _WINDOW_BYTES = 256 << 10
 _READ_BYTES = 1 << 16
-_BEATS_PER_LIMIT = 10
+_HEARTBEATS_PER_TIMEOUT = 10
 _LONGEST_WAIT_SECONDS = 1.0
 
 
@@ -30,33 +30,33 @@ def output_streams(rank: int, ends: tuple[int, int]) -> dict[str, int]:
     return {name: end for end, name in names.items()}
 
 
-def attend(interests: Iterable[Interest], silence_seconds: float) -> None:
+def poll_once(poll_entries: Iterable[PollEntry], failure_timeout: float) -> None:
     """Wait for some descriptors, though not past the next heartbeat, and serve the ready ones."""
     poll = select.poll()
     actions = {}
-    for descriptor, events, action in interests:
+    for descriptor, events, action in poll_entries:
         poll.register(descriptor, events)
         actions[descriptor] = action
-    seconds = min(silence_seconds / _BEATS_PER_LIMIT, _LONGEST_WAIT_SECONDS)
+    seconds = min(failure_timeout / _HEARTBEATS_PER_TIMEOUT, _LONGEST_WAIT_SECONDS)
     for descriptor, _ in poll.poll(seconds * 1000):
         actions[descriptor]()
 
 
-class Tunnel:
+class Multiplexer:
     """One end. Messages are lists that JSON can hold, and they collect in ``inbox``."""
 
-    def __init__(self, incoming: int, outgoing: int, silence_seconds: float) -> None:
+    def __init__(self, incoming: int, outgoing: int, failure_timeout: float) -> None:
         self.inbox: list[list[Any]] = []
         self.is_open = True
-        self.silence_seconds = silence_seconds
+        self.failure_timeout = failure_timeout
         self._incoming, self._outgoing = incoming, outgoing
         self._received, self._unsent = bytearray(), bytearray()
         self._sources: dict[str, tuple[int, Callable[[], bool]]] = {}
-        self._room: dict[str, int] = {}
+        self._credit: dict[str, int] = {}
         self._sinks: dict[str, int] = {}
         self._unwritten: dict[str, bytearray] = {}
         self._ended: set[str] = set()
-        self._last_heard = self._last_beat = time.monotonic()
+        self._last_received = self._last_heartbeat = time.monotonic()
         os.set_blocking(outgoing, False)
 
     def add_source(
@@ -64,7 +64,7 @@ class Tunnel:
     ) -> None:
         """Send what can be read from a descriptor, which stays open."""
         self._sources[stream] = source, may_read
-        self._room[stream] = _WINDOW_BYTES
+        self._credit[stream] = _WINDOW_BYTES
 
     def add_sink(self, stream: str, sink: int) -> None:
         """Write a stream to a descriptor, and close that at the stream's end."""
@@ -86,7 +86,7 @@ class Tunnel:
         """Send what the sources hold, without waiting for more. Returns whether that is done."""
         for stream in list(self._sources):
             os.set_blocking(self._sources[stream][0], False)
-            while stream in self._sources and self._room[stream] > 0:
+            while stream in self._sources and self._credit[stream] > 0:
                 self._read_source(stream)
         return not self._sources
 
@@ -100,33 +100,36 @@ class Tunnel:
         """Whether anything waits for a sink."""
         return bool(self._unwritten)
 
-    def is_silent(self) -> bool:
+    def has_timed_out(self) -> bool:
         """Whether the other end has missed all of its heartbeats."""
-        if time.monotonic() - self._last_heard <= self.silence_seconds:
+        if time.monotonic() - self._last_received <= self.failure_timeout:
             return False
         waiting = select.poll()  # it may be this process that was held up
         waiting.register(self._incoming, select.POLLIN)
         return not waiting.poll(0)
 
-    def interests(self) -> Iterator[Interest]:
+    def poll_entries(self) -> Iterator[PollEntry]:
         """What to wait for next."""
         for stream in list(self._unwritten):
             yield self._sinks[stream], select.POLLOUT, partial(self._write_sink, stream)
         if not self.is_open:
             return
-        if time.monotonic() - self._last_beat >= self.silence_seconds / _BEATS_PER_LIMIT:
-            self._last_beat = time.monotonic()
-            self._unsent += protocol.pack_frame(_ALIVE)
+        if (
+            time.monotonic() - self._last_heartbeat
+            >= self.failure_timeout / _HEARTBEATS_PER_TIMEOUT
+        ):
+            self._last_heartbeat = time.monotonic()
+            self._unsent += protocol.pack_frame(_HEARTBEAT)
         yield self._incoming, select.POLLIN, self._receive
         if self._unsent:
             yield self._outgoing, select.POLLOUT, self._transmit
         for stream, (source, may_read) in self._sources.items():
-            if self._room[stream] > 0 and may_read():
+            if self._credit[stream] > 0 and may_read():
                 yield source, select.POLLIN, partial(self._read_source, stream)
 
-    def take(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> None:
         """Handle bytes from the other end."""
-        self._last_heard = time.monotonic()
+        self._last_received = time.monotonic()
         self._received += data
         try:
             while frame := protocol.take_frame(self._received):
@@ -139,12 +142,12 @@ class Tunnel:
             self.inbox.append(json.loads(fields[0]))
         elif code == _DATA:
             self.deliver(fields[0].decode(), fields[1])
-        elif code == _ROOM:
-            self._room[fields[0].decode()] += int(fields[1])
+        elif code == _CREDIT:
+            self._credit[fields[0].decode()] += int(fields[1])
 
     def _receive(self) -> None:
         if data := _read(self._incoming, _READ_BYTES):
-            self.take(data)
+            self.feed(data)
         else:
             self.is_open = False
 
@@ -159,8 +162,8 @@ class Tunnel:
     def _read_source(self, stream: str) -> None:
         source, may_read = self._sources[stream]
         if may_read():
-            data = _read(source, min(self._room[stream], _READ_BYTES))
-            self._room[stream] -= len(data)
+            data = _read(source, min(self._credit[stream], _READ_BYTES))
+            self._credit[stream] -= len(data)
             self._unsent += protocol.pack_frame(_DATA, [stream.encode(), data])
             if not data:
                 del self._sources[stream]
@@ -176,7 +179,7 @@ class Tunnel:
             pending.clear()
         else:
             del pending[:count]
-            self._unsent += protocol.pack_frame(_ROOM, [stream.encode(), b"%d" % count])
+            self._unsent += protocol.pack_frame(_CREDIT, [stream.encode(), b"%d" % count])
         if not pending:
             del self._unwritten[stream]
             if stream in self._ended:

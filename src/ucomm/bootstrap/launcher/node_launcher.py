@@ -13,16 +13,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ucomm._util import processes
-from ucomm.bootstrap.launcher.job import Launcher, ended_by, heeded_signals
-from ucomm.bootstrap.launcher.job_spec import Plan
-from ucomm.bootstrap.launcher.node_rendezvous import Meeting
-from ucomm.bootstrap.launcher.output import Relay, Sink
-from ucomm.bootstrap.launcher.supervisor import ENDING_SIGNALS, FAILED_ELSEWHERE, Exit, Share
+from ucomm.bootstrap.launcher.job import Launcher, ended_by, signals_to_handle
+from ucomm.bootstrap.launcher.job_spec import JobSpec
+from ucomm.bootstrap.launcher.node_rendezvous import NodeRendezvous
+from ucomm.bootstrap.launcher.output import OutputForwarder, Sink
+from ucomm.bootstrap.launcher.supervisor import (
+    FAILED_ELSEWHERE,
+    TERMINATION_SIGNALS,
+    Exit,
+    NodeRanks,
+)
 from ucomm.bootstrap.store import protocol
 from ucomm.errors import Error
 
 _TAIL_BYTES = 8192
-_PARTING_SECONDS = 2.0
+_LINGER_SECONDS = 2.0
 
 
 class _Signalled(KeyboardInterrupt):
@@ -32,126 +37,128 @@ class _Signalled(KeyboardInterrupt):
 class NodeLauncher(Launcher):
     """Launcher ``node`` of ``count``. The plan has one program, sized for this host."""
 
-    def __init__(self, plan: Plan, node: int, count: int, token: str) -> None:
-        super().__init__(plan)
+    def __init__(self, spec: JobSpec, node: int, count: int, token: str) -> None:
+        super().__init__(spec)
         self._node, self._count, self._token = node, count, token
         self._nodes: list[tuple[str, range]] = []  # each one's host and ranks
-        self._others_gone = threading.Event()
+        self._others_departed = threading.Event()
         self._store_lost = False
 
     def run(self) -> tuple[int, str]:
         """Meet the others, and then run the job to its end."""
-        processes.outlast_notices()
+        processes.block_checkpoint_signals()
         try:
             with _interruptible():
-                self._meeting = Meeting(
-                    self._plan.store, self._token, self._node, self._count, _say
+                self._rendezvous = NodeRendezvous(
+                    self._spec.store, self._token, self._node, self._count, _notify
                 )
-                roster = self._meeting.attend(self._plan.size)
+                node_table = self._rendezvous.join(self._spec.size)
         except _Signalled as stop:
             return ended_by(stop.args[0])
         except Error as error:
             return 1, str(error)
-        ends = itertools.accumulate(size for _, size in roster)
-        for (host, size), end in zip(roster, ends, strict=True):
+        ends = itertools.accumulate(size for _, size in node_table)
+        for (host, size), end in zip(node_table, ends, strict=True):
             self._nodes.append((host, range(end - size, end)))
         self._host_of = {rank: host for host, ranks in self._nodes for rank in ranks}
-        self._plan.programs[0].size = len(self._host_of)
+        self._spec.programs[0].size = len(self._host_of)
         ranks = list(self._nodes[self._node][1])
-        self._share = Share(ranks, self._meeting.store._numeric_address(), self._token)
+        self._node_ranks = NodeRanks(ranks, self._rendezvous.store._numeric_address(), self._token)
         return super().run()
 
     def _after_start(self) -> None:
-        threading.Thread(target=self._watch, daemon=True).start()
-        if self._plan.collector and self._share:
-            self._plan.collector.start(self._share.store, self._token, self._plan.size)
+        threading.Thread(target=self._watch_events, daemon=True).start()
+        if self._spec.collector and self._node_ranks:
+            self._spec.collector.start(self._node_ranks.store, self._token, self._spec.size)
 
-    def _watch(self) -> None:
+    def _watch_events(self) -> None:
         """End this host's ranks when the job has failed elsewhere."""
         others = set(range(self._count)) - {self._node}
         with suppress(OSError, Error):
             while others:
-                bulletin = self._meeting.line.recv(protocol.BULLETIN_BYTES, socket.MSG_WAITALL)
-                if len(bulletin) < protocol.BULLETIN_BYTES:
+                event = self._rendezvous.events.recv(protocol.EVENT_BYTES, socket.MSG_WAITALL)
+                if len(event) < protocol.EVENT_BYTES:
                     break
-                kind, node, _ = protocol.unpack_bulletin(bulletin)
+                kind, node, _ = protocol.unpack_event(event)
                 if kind == protocol.FAILED:
                     others.discard(node)
                 if kind == protocol.ABORTED or (
                     kind == protocol.FAILED and self._is_fatal_loss(node)
                 ):
-                    self._tell_supervisor(FAILED_ELSEWHERE)
+                    self._signal_supervisor(FAILED_ELSEWHERE)
         if others:
             self._store_lost = True
-            self._tell_supervisor(FAILED_ELSEWHERE)
-        self._others_gone.set()
+            self._signal_supervisor(FAILED_ELSEWHERE)
+        self._others_departed.set()
 
     def _is_fatal_loss(self, node: int) -> bool:
         """Leave a result for a launcher that has gone, should it have left none itself."""
         host, ranks = self._nodes[node]
         lost = f"lost the launcher of node {node} on host {host}"
-        bearable = self._plan.keep_going and node != 0
-        exits = [(rank, -signal.SIGHUP, time.time()) for rank in ranks if bearable]
-        result = {"exits": exits, "tails": {}, "problem": "" if bearable else lost}
-        problem = self._meeting.claim(f"result/{node}", result)["problem"]
+        is_tolerated = self._spec.keep_going and node != 0
+        exits = [(rank, -signal.SIGHUP, time.time()) for rank in ranks if is_tolerated]
+        result = {"exits": exits, "tails": {}, "problem": "" if is_tolerated else lost}
+        problem = self._rendezvous.setdefault(f"result/{node}", result)["problem"]
         if node == 0:
-            self._meeting.claim("verdict", [1, problem or lost])
+            self._rendezvous.setdefault("status", [1, problem or lost])
         return bool(problem) or node == 0
 
-    def _conclude(self, relay: Relay, problem: str) -> tuple[int, str]:
-        own_status, own_message = super()._conclude(relay, problem)
-        has_own_cause = bool(problem or relay.error) or self._signal is not None
+    def _final_status(self, forwarder: OutputForwarder, problem: str) -> tuple[int, str]:
+        own_status, own_message = super()._final_status(forwarder, problem)
+        has_own_cause = bool(problem or forwarder.error) or self._signal is not None
         try:
-            self._publish(relay, (own_message or "its output was closed") if has_own_cause else "")
+            self._publish(
+                forwarder, (own_message or "its output was closed") if has_own_cause else ""
+            )
             if has_own_cause:
                 return own_status, own_message
             with _interruptible():
-                return self._await_verdict()
+                return self._await_job_status()
         except _Signalled as stop:
             return ended_by(stop.args[0])
         except Error:
             if has_own_cause or (self._has_failed() and not self._store_lost):
                 return own_status, own_message
-            return 1, f"lost the job's store at {self._plan.store}, on host {self._nodes[0][0]}"
+            return 1, f"lost the job's store at {self._spec.store}, on host {self._nodes[0][0]}"
 
     def _has_failed(self) -> bool:
         return any(status != 0 for _, status, _ in self.exits)
 
-    def _publish(self, relay: Relay, problem: str) -> None:
+    def _publish(self, forwarder: OutputForwarder, problem: str) -> None:
         """Leave this node's result in the store, and end the job if that calls for it."""
         was_ended = len(self.exits) < len(self._nodes[self._node][1])
-        tails = relay.error_tails() if self._has_failed() or was_ended else {}
+        tails = forwarder.error_tails() if self._has_failed() or was_ended else {}
         offset = time.time() - time.monotonic()
         result = {
-            "exits": [(rank, status, moment + offset) for rank, status, moment in self.exits],
+            "exits": [(rank, status, when + offset) for rank, status, when in self.exits],
             "tails": {rank: tail[-_TAIL_BYTES:].decode("latin-1") for rank, tail in tails.items()},
-            "problem": problem and f"{self._meeting.name}: {problem}",
+            "problem": problem and f"{self._rendezvous.name}: {problem}",
         }
-        self._meeting.claim(f"result/{self._node}", result)
-        if problem or was_ended or (self._has_failed() and not self._plan.keep_going):
-            self._meeting.monitor.abort(1)
+        self._rendezvous.setdefault(f"result/{self._node}", result)
+        if problem or was_ended or (self._has_failed() and not self._spec.keep_going):
+            self._rendezvous.monitor.abort(1)
 
-    def _await_verdict(self) -> tuple[int, str]:
+    def _await_job_status(self) -> tuple[int, str]:
         if self._node == 0:
-            self._meeting.claim("verdict", self._judge_all())
-        status, message = self._meeting.get("verdict")
+            self._rendezvous.setdefault("status", self._status_of_all_nodes())
+        status, message = self._rendezvous.get("status")
         if self._node == 0:  # in a container, the store ends with this process
-            self._others_gone.wait(_PARTING_SECONDS)
+            self._others_departed.wait(_LINGER_SECONDS)
         return status, message
 
-    def _judge_all(self) -> tuple[int, str]:
+    def _status_of_all_nodes(self) -> tuple[int, str]:
         exits: list[Exit] = []
         tails = dict.fromkeys(self._host_of, b"")
         problems: list[str] = []
         for node in range(self._count):
-            result = self._meeting.get(f"result/{node}")
+            result = self._rendezvous.get(f"result/{node}")
             exits += map(tuple, result["exits"])
             tails |= {int(rank): tail.encode("latin-1") for rank, tail in result["tails"].items()}
             problems += filter(None, [result["problem"]])
-        return (1, problems[0]) if problems else self._judge(exits, tails, None)
+        return (1, problems[0]) if problems else self._status_from_exits(exits, tails, None)
 
 
-def _say(text: str) -> None:
+def _notify(text: str) -> None:
     Sink(2).write(f"ucomm.run: {text}\n".encode(errors="replace"))
 
 
@@ -162,7 +169,9 @@ def _interruptible() -> Iterator[None]:
     def stop(number: int, frame: object) -> None:
         raise _Signalled(number)
 
-    before = {number: signal.signal(number, stop) for number in heeded_signals(ENDING_SIGNALS)}
+    before = {
+        number: signal.signal(number, stop) for number in signals_to_handle(TERMINATION_SIGNALS)
+    }
     try:
         yield
     finally:

@@ -12,10 +12,10 @@ from typing import Any
 from ucomm._util.format import name_ranks
 from ucomm._util.version import VERSION, describe_mismatch
 from ucomm.bootstrap.launcher.job_spec import MAX_RANKS
-from ucomm.bootstrap.launcher.supervisor import ENDING_SIGNALS
+from ucomm.bootstrap.launcher.supervisor import TERMINATION_SIGNALS
 from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.store.address import (
-    EVERYWHERE,
+    ANY_HOST,
     LOOPBACK,
     AddressInUseError,
     is_numeric,
@@ -29,53 +29,53 @@ from ucomm.bootstrap.store.monitor_client import MonitorClient
 from ucomm.bootstrap.wireup.environment import failure_seconds, join_seconds
 from ucomm.errors import ConfigError, Error, TimeoutError, TransportError
 
-_NOTICE_SECONDS = 10.0
+_WARNING_SECONDS = 10.0
 _RETRY_SECONDS = 0.25
 _LINGER_SECONDS = 1.0  # for nodes that are between two attempts to hear why the job has stopped
-_ANSWER_SECONDS = 5.0
+_REPLY_SECONDS = 5.0
 
 
-class Meeting:
-    """The dealings of launcher ``node`` of ``count`` with the store. ``say`` tells the user."""
+class NodeRendezvous:
+    """The dealings of launcher ``node`` of ``count`` with the store. ``notify`` tells the user."""
 
     store: Store
     monitor: MonitorClient
-    line: socket.socket
+    events: socket.socket
     """Brings bulletins about the other launchers."""
 
     def __init__(
-        self, address: str, token: str, node: int, count: int, say: Callable[[str], None]
+        self, address: str, token: str, node: int, count: int, notify: Callable[[str], None]
     ) -> None:
         self.name = f"node {node} on host {os.uname().nodename}"
         self._address, self._token = address, token
         self._node, self._count = node, count
-        self._say = say
+        self._notify = notify
         self._seconds = join_seconds()
         self._deadline = deadline_after(self._seconds)
         self._own_store: Store | None = None
 
-    def attend(self, size: int) -> list[tuple[str, int]]:
+    def join(self, size: int) -> list[tuple[str, int]]:
         """Wait for all nodes; return each one's host and number of ranks."""
-        silence = failure_seconds()
+        failure_timeout = failure_seconds()
         self._connect()
-        self.store._keep_alive(silence)
+        self.store._keep_alive(failure_timeout)
         try:
-            self._introduce(size, silence)
-            roster = self._await_roster()
+            self._register(size, failure_timeout)
+            node_table = self._await_node_table()
         except ConfigError as error:
-            roster = str(error)
-            self.claim("roster", roster)  # a job that has formed already goes on
+            node_table = str(error)
+            self.setdefault("table", node_table)  # a job that has formed already goes on
         except KeyboardInterrupt:
-            self.claim("roster", f"{self.name} was told to stop")
+            self.setdefault("table", f"{self.name} was told to stop")
             raise
-        if isinstance(roster, str):
+        if isinstance(node_table, str):
             time.sleep(_LINGER_SECONDS if self._own_store else 0)
-            raise ConfigError(roster)
-        return list(roster)
+            raise ConfigError(node_table)
+        return list(node_table)
 
-    def claim(self, name: str, value: object) -> Any:
+    def setdefault(self, name: str, value: object) -> Any:
         """Set a key unless it is set, and return what it holds."""
-        return json.loads(self.store._claim(f"nodes/{name}", json.dumps(value).encode()))
+        return json.loads(self.store._setdefault(f"nodes/{name}", json.dumps(value).encode()))
 
     def get(self, name: str, timeout: float | None = None) -> Any:
         """Wait for a key's value."""
@@ -85,19 +85,19 @@ class Meeting:
         return json.loads(self.store._peek(f"nodes/{name}") or b"null")
 
     def _connect(self) -> None:
-        notice = time.monotonic() + _NOTICE_SECONDS
+        warn_at = time.monotonic() + _WARNING_SECONDS
         while problem := self._try_to_connect():
             if not time_left(self._deadline):
                 raise TimeoutError(f"{self.name} found no node 0 in {self._seconds:g} s: {problem}")
-            if time.monotonic() > notice:
-                notice = float("inf")
-                self._say(f"{self.name} is waiting for node 0: {problem}")
+            if time.monotonic() > warn_at:
+                warn_at = float("inf")
+                self._notify(f"{self.name} is waiting for node 0: {problem}")
             time.sleep(_RETRY_SECONDS)
 
     def _try_to_connect(self) -> str:
         """Returns what stands in the way for now."""
         if self._node == 0 and self._own_store is None:
-            with _signals_put_off():  # a store that has had no client would wait for one
+            with _deferred_signals():  # a store that has had no client would wait for one
                 self._own_store = self._serve()
         try:
             resolve(self._address)
@@ -105,7 +105,7 @@ class Meeting:
             return str(error)
         try:
             self.store = Store(self._address, self._token, timeout=0)
-            if self._peek("verdict") is None:
+            if self._peek("status") is None:
                 return ""
         except (TimeoutError, TransportError) as error:
             return str(error).partition("; check")[0].replace(" in time", "")
@@ -119,45 +119,45 @@ class Meeting:
         host, port = parse_address(self._address)
         # A name may lead to loopback here, or to an address that only forwards to this host.
         exact = is_numeric(host) or host == "localhost"
-        listening = self._address if exact else f"{EVERYWHERE}:{port}"
+        listening = self._address if exact else f"{ANY_HOST}:{port}"
         try:
             with held_store_process(listening, self._token):
                 return Store(self._address if exact else f"{LOOPBACK}:{port}", self._token)
         except AddressInUseError:
             return None
         except ConfigError as error:
-            with suppress(Error), Store(self._address, self._token, timeout=_ANSWER_SECONDS):
+            with suppress(Error), Store(self._address, self._token, timeout=_REPLY_SECONDS):
                 return None  # this is a second node 0, as both will find
             raise ConfigError(f"{self.name} {error}") from None
 
-    def _introduce(self, size: int, silence: float) -> None:
-        first, version, count = self.claim("first", [self.name, VERSION, self._count])
+    def _register(self, size: int, failure_timeout: float) -> None:
+        first, version, count = self.setdefault("first", [self.name, VERSION, self._count])
         if version != VERSION:
             raise ConfigError(describe_mismatch(first, version, self.name))
         if count != self._count:
             raise ConfigError(f"{first} has --nnodes {count}, but {self.name} has {self._count}")
         host, nonce = os.uname().nodename, os.urandom(8).hex()
-        holder, _, held = self.claim(f"node/{self._node}", [host, size, nonce])
-        if held != nonce:
+        first_host, _, first_nonce = self.setdefault(f"node/{self._node}", [host, size, nonce])
+        if first_nonce != nonce:
             raise ConfigError(
-                f"--node-rank {self._node} was given twice, on host {holder} and on host {host}"
+                f"--node-rank {self._node} was given twice, on host {first_host} and on host {host}"
             )
         self.monitor = MonitorClient(self.store, protocol.LAUNCHERS, self._node)
-        self.monitor.enrol(self._count, silence, _ANSWER_SECONDS)
-        self.line = socket.socket(fileno=self.monitor.hand_over_line())
+        self.monitor.register(self._count, failure_timeout, _REPLY_SECONDS)
+        self.events = socket.socket(fileno=self.monitor.detach_liveness_socket())
         if self.store.add("nodes/present", 1) == self._count:
-            roster = [self._peek(f"node/{node}")[:2] for node in range(self._count)]
-            if sum(size for _, size in roster) > MAX_RANKS:
+            node_table = [self._peek(f"node/{node}")[:2] for node in range(self._count)]
+            if sum(size for _, size in node_table) > MAX_RANKS:
                 raise ConfigError(f"the nodes have more than {MAX_RANKS} ranks together")
-            self.claim("roster", roster)
+            self.setdefault("table", node_table)
 
-    def _await_roster(self) -> Any:
-        if (time_left(self._deadline) or 0) > _NOTICE_SECONDS:
+    def _await_node_table(self) -> Any:
+        if (time_left(self._deadline) or 0) > _WARNING_SECONDS:
             with suppress(TimeoutError):
-                return self.get("roster", _NOTICE_SECONDS)
-            self._say(f"{self.name} is waiting for {self._missing()}")
+                return self.get("table", _WARNING_SECONDS)
+            self._notify(f"{self.name} is waiting for {self._missing()}")
         with suppress(TimeoutError):
-            return self.get("roster", time_left(self._deadline))
+            return self.get("table", time_left(self._deadline))
         raise ConfigError(f"{self.name} waited {self._seconds:g} s for {self._missing()}")
 
     def _missing(self) -> str:
@@ -166,12 +166,12 @@ class Meeting:
 
 
 @contextmanager
-def _signals_put_off() -> Iterator[None]:
+def _deferred_signals() -> Iterator[None]:
     """Not by blocking them, which the store's process would inherit."""
-    come: list[int] = []
+    received: list[int] = []
     handlers = {
-        number: signal.signal(number, lambda number, _: come.append(number))
-        for number in ENDING_SIGNALS
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in TERMINATION_SIGNALS
         if callable(signal.getsignal(number))
     }
     try:
@@ -179,5 +179,5 @@ def _signals_put_off() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        if come:
-            signal.raise_signal(come[0])
+        if received:
+            signal.raise_signal(received[0])

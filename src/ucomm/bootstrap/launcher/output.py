@@ -66,19 +66,19 @@ class Stream:
         self.ended = False
         self._label = label
         self._pending = bytearray()
-        self._whole = 0  # how much of _pending is complete lines
+        self._complete_bytes = 0  # how much of _pending is complete lines
         self._in_traceback = False
-        self._waiting_since = self._last_heard = 0.0
+        self._waiting_since = self._last_received = 0.0
 
     def feed(self, data: bytes) -> None:
         """Take what was read from the pipe; nothing means that it has ended."""
         self.ended = not data
-        self._last_heard = self.sink.now()
+        self._last_received = self.sink.now()
         if not self._pending:
-            self._waiting_since = self._last_heard
+            self._waiting_since = self._last_received
         searched = max(len(self._pending) - len(TRACEBACK_HEADER), 0)
         self._pending += data
-        self._whole = self._pending.rfind(b"\n", searched) + 1 or self._whole
+        self._complete_bytes = self._pending.rfind(b"\n", searched) + 1 or self._complete_bytes
         if self.carries_errors:
             self.tail = (self.tail + data)[-_READ_BYTES:]
             self._in_traceback |= self._pending.find(TRACEBACK_HEADER, searched) >= 0
@@ -95,24 +95,24 @@ class Stream:
         if self.ended:
             due = 0.0
         elif self._in_traceback:  # Python writes one in many pieces
-            due = self._last_heard + _TRACEBACK_QUIET_SECONDS
+            due = self._last_received + _TRACEBACK_QUIET_SECONDS
             due = min(due, self._waiting_since + _HOLD_SECONDS)
-        elif self._whole or writer is self:
+        elif self._complete_bytes or writer is self:
             due = 0.0
         else:
             due = self._waiting_since + _UNFINISHED_SECONDS
         if writer is None or writer is self or writer.ended:
             return due
-        if self._whole or self.ended or self.rank == 0:  # rank 0 may be asking for input
+        if self._complete_bytes or self.ended or self.rank == 0:  # rank 0 may be asking for input
             return max(due, self.sink.line_began + _HOLD_SECONDS)
         return None
 
     def flush(self) -> None:
         """Write the complete lines, or else the unfinished one."""
-        count = self._whole or len(self._pending)
+        count = self._complete_bytes or len(self._pending)
         data = bytes(self._pending[:count])
         del self._pending[:count]
-        self._whole, self._in_traceback = 0, False
+        self._complete_bytes, self._in_traceback = 0, False
         self._waiting_since = self.sink.now()
         if self._label:
             data = data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
@@ -124,14 +124,14 @@ class Stream:
         self.sink.writer = None if data.endswith(b"\n") else self
 
 
-class Relay:
+class OutputForwarder:
     """Owns the pipes from the ranks, and copies them to this process's stdout and stderr."""
 
     def __init__(self, ranks: "Iterable[int]", size: int, *, label: bool) -> None:
         self.stdout = Sink(1)
         # With one destination a rank gets one pipe, which keeps its output and errors in order.
         self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(2)
-        self.rank_ends: list[tuple[int, int]] = []
+        self.write_ends: list[tuple[int, int]] = []
         self._streams: dict[int, Stream] = {}
         self._waiting: dict[Stream, None] = {}  # those with something to write, in turn
         self._poll = select.poll()
@@ -140,16 +140,16 @@ class Relay:
             output = self._open_pipe(rank, self.stdout, prefix)
             shared = self.stderr is self.stdout
             errors = output if shared else self._open_pipe(rank, self.stderr, prefix)
-            self.rank_ends.append((output, errors))
+            self.write_ends.append((output, errors))
 
     @property
     def error(self) -> OSError | None:
         """Why output is being dropped, if it is."""
         return self.stdout.error or self.stderr.error
 
-    def close_rank_ends(self) -> None:
+    def close_write_ends(self) -> None:
         """Close the pipes' writing ends in this process."""
-        for descriptor in {end for ends in self.rank_ends for end in ends}:
+        for descriptor in {end for ends in self.write_ends for end in ends}:
             os.close(descriptor)
 
     def copy_until(self, descriptor: int, *, or_error: bool) -> None:
@@ -180,11 +180,11 @@ class Relay:
         return {each.rank: each.tail for each in self._streams.values() if each.carries_errors}
 
     def _open_pipe(self, rank: int, sink: Sink, label: bytes) -> int:
-        source, rank_end = os.pipe()
+        source, write_end = os.pipe()
         os.set_blocking(source, False)
         self._streams[source] = Stream(rank, sink, label, carries_errors=sink is self.stderr)
         self._poll.register(source, select.POLLIN)
-        return rank_end
+        return write_end
 
     def _read(self, source: int) -> None:
         try:

@@ -7,7 +7,7 @@ from ucomm._util.format import name_ranks
 from ucomm.bootstrap.launcher.output import TRACEBACK_HEADER
 from ucomm.bootstrap.launcher.supervisor import Exit
 
-_ECHO = re.compile(rb"RankFailedError|has aborted the job")
+_SECONDARY_FAILURE = re.compile(rb"RankFailedError|has aborted the job")
 _MESSAGE_LINES = 8
 _MESSAGE_CHARACTERS = 200
 
@@ -24,7 +24,7 @@ def describe_status(status: int) -> str:
     return f"was killed by {name} (signal {-status}){hint}"
 
 
-def explain(
+def find_root_cause(
     exits: list[Exit], error_tails: dict[int, bytes], host_of: dict[int, str]
 ) -> tuple[int, str]:
     """Return the job's exit status and the reason for it, given that a rank has failed.
@@ -33,18 +33,20 @@ def explain(
     the RankFailedError that they raise can end them sooner.
     """
 
-    def innocence(failure: Exit) -> tuple[bool, bool, float]:
+    def likelihood_order(failure: Exit) -> tuple[bool, bool, float]:
         rank, status, time = failure
-        return bool(_ECHO.search(error_tails[rank])), status > 0, time
+        return bool(_SECONDARY_FAILURE.search(error_tails[rank])), status > 0, time
 
-    (rank, status, _), *others = sorted((each for each in exits if each[1] != 0), key=innocence)
+    (rank, status, _), *others = sorted(
+        (each for each in exits if each[1] != 0), key=likelihood_order
+    )
     reason = f"{_name(rank, host_of)} {describe_status(status)}"
     if status == 1 and (exception := _final_exception(error_tails[rank])):
         reason += f": {exception}"
-    is_echo = _ECHO.search(error_tails[rank])
-    if is_echo and (lingering := _raised_but_lingered(exits, error_tails, host_of)):
+    is_secondary = _SECONDARY_FAILURE.search(error_tails[rank])
+    if is_secondary and (killed := _raised_but_was_killed(exits, error_tails, host_of)):
         failed = name_ranks([rank, *(other[0] for other in others)])
-        return 1, f"{lingering} ({failed} also failed)"
+        return 1, f"{killed} ({failed} also failed)"
     if others:
         reason += f" ({name_ranks([other[0] for other in others])} also failed)"
     return status if status > 0 else 128 - status, reason
@@ -54,13 +56,17 @@ def _name(rank: int, host_of: dict[int, str]) -> str:
     return f"rank {rank} on host {host_of[rank]}" if host_of else f"rank {rank}"
 
 
-def _raised_but_lingered(
+def _raised_but_was_killed(
     exits: list[Exit], error_tails: dict[int, bytes], host_of: dict[int, str]
 ) -> str:
     """Describe a rank that raised, but was so slow to exit that the supervisor had to end it."""
     exited = {rank for rank, _, _ in exits}
     for rank, tail in error_tails.items():
-        if rank not in exited and not _ECHO.search(tail) and (exception := _final_exception(tail)):
+        if (
+            rank not in exited
+            and not _SECONDARY_FAILURE.search(tail)
+            and (exception := _final_exception(tail))
+        ):
             return f"{_name(rank, host_of)} raised {exception}"
     return ""
 

@@ -10,7 +10,7 @@ _MODE = 700  # of all that ucomm and its UCX make, in octal digits; marked ones 
 _IPC_RMID = 0
 
 
-def remove_stray_segments(dead: set[int], since: float) -> None:
+def remove_leaked_segments(dead: set[int], since: float) -> None:
     """Only those without a key, a user or any data, which these pids made from that time on."""
     if not dead:
         return

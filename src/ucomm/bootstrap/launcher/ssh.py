@@ -11,15 +11,15 @@ from contextlib import suppress
 
 from ucomm._util import env_vars
 from ucomm._util.version import VERSION, describe_mismatch
-from ucomm.bootstrap.launcher.job_spec import Plan
-from ucomm.bootstrap.launcher.mux import Interest, Tunnel
+from ucomm.bootstrap.launcher.job_spec import JobSpec
+from ucomm.bootstrap.launcher.mux import Multiplexer, PollEntry
 from ucomm.bootstrap.launcher.root_cause import describe_status
 from ucomm.errors import ConfigError
 
 # The greeting comes after whatever a login script prints, and every version can give it.
-_GREETING = b"ucomm's agent, version "
+_BANNER = b"ucomm proxy, version "
 _PROGRAM = (
-    'import ucomm; print("\\nucomm\\x27s agent, version", ucomm.__version__, flush=True); '
+    'import ucomm; print("\\nucomm proxy, version", ucomm.__version__, flush=True); '
     "from ucomm.bootstrap.launcher.proxy import main; main()"
 )
 _NEEDED_TO_START = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
@@ -33,9 +33,9 @@ _REMEDIES = {
 }
 
 
-def ssh_command(plan: Plan) -> list[str]:
+def ssh_command(spec: JobSpec) -> list[str]:
     """The words that go before a host and its command line."""
-    setting = plan.ssh or os.environ.get(env_vars.SSH, "")
+    setting = spec.ssh or os.environ.get(env_vars.SSH, "")
     try:
         words = shlex.split(setting) or ["ssh"]
     except ValueError as error:
@@ -45,7 +45,7 @@ def ssh_command(plan: Plan) -> list[str]:
     return words
 
 
-def _remote_line(python: str) -> str:
+def _remote_command(python: str) -> str:
     """It shows in process lists, so all else travels through the tunnel. Any shell can read it."""
     settings = [
         f"{name}={shlex.quote(':'.join(map(os.path.abspath, value.split(':'))))}"
@@ -56,26 +56,26 @@ def _remote_line(python: str) -> str:
     return shlex.join(["exec", "/bin/sh", "-c", script, python, _PROGRAM])
 
 
-class Login:
+class SshSession:
     """The agent of one host. ``ssh`` is None for this host, which needs no login."""
 
     def __init__(
-        self, host: str, ssh: list[str] | None, plan: Plan, silence_seconds: float
+        self, host: str, ssh: list[str] | None, spec: JobSpec, failure_timeout: float
     ) -> None:
         self.host = host
         self.version: str | None = None
-        self._python = plan.python if ssh and plan.python else sys.executable
-        self._before_greeting = self._errors = b""
+        self._python = spec.python if ssh and spec.python else sys.executable
+        self._before_banner = self._errors = b""
         self._errors_ended = False
         local = [self._python, "-P", "-c", _PROGRAM]
-        command = [*ssh, host, _remote_line(self._python)] if ssh else local
+        command = [*ssh, host, _remote_command(self._python)] if ssh else local
         self._name = os.path.basename(command[0])
         incoming, its_output = os.pipe()
         its_input, self._outgoing = os.pipe()
         self._error_pipe, its_errors = os.pipe()
         self._incoming = incoming
         os.set_blocking(self._error_pipe, False)
-        self.tunnel = Tunnel(incoming, self._outgoing, silence_seconds)
+        self.mux = Multiplexer(incoming, self._outgoing, failure_timeout)
         try:
             self._process = subprocess.Popen(
                 command, stdin=its_input, stdout=its_output, stderr=its_errors
@@ -88,25 +88,25 @@ class Login:
             for descriptor in (its_input, its_output, its_errors):
                 os.close(descriptor)
 
-    def interests(self) -> Iterator[Interest]:
+    def poll_entries(self) -> Iterator[PollEntry]:
         """What to wait for next."""
         if not self._errors_ended:
             yield self._error_pipe, select.POLLIN, self._read_errors
-        if self.version is None and self.tunnel.is_open:
-            yield self._incoming, select.POLLIN, self._read_greeting
+        if self.version is None and self.mux.is_open:
+            yield self._incoming, select.POLLIN, self._read_banner
         else:
-            yield from self.tunnel.interests()
+            yield from self.mux.poll_entries()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Make the agent end, and its ranks with it."""
-        self.tunnel.is_open = False
+        self.mux.is_open = False
         if self._outgoing >= 0:
             os.close(self._outgoing)
             self._outgoing = -1
 
     def end(self, deadline: float) -> int:
         """Hang up, and kill the connection if it lasts past the deadline. Returns its status."""
-        self.hang_up()
+        self.disconnect()
         with suppress(subprocess.TimeoutExpired):
             return self._process.wait(max(deadline - time.monotonic(), 0))
         self._process.kill()
@@ -116,22 +116,22 @@ class Login:
         """Say why the tunnel has closed before its time."""
         status = self.end(time.monotonic() + 1)
         self._read_errors()
-        lines = self.last_words()
-        said = "; ".join(lines) or f"{self._name} {describe_status(status)}"
+        lines = self.last_output()
+        output = "; ".join(lines) or f"{self._name} {describe_status(status)}"
         if self.version is not None:
-            return f"the connection has ended ({said})"
+            return f"the connection has ended ({output})"
         if status == _SSH_FAILED:
-            remedies = [remedy for sign, remedy in _REMEDIES.items() if sign in said]
-            return "; ".join([f"cannot log in ({said})", *remedies])
+            remedies = [remedy for symptom, remedy in _REMEDIES.items() if symptom in output]
+            return "; ".join([f"cannot log in ({output})", *remedies])
         if status in (126, 127):
-            return f"cannot run Python at {self._python} ({said}); --python names another"
+            return f"cannot run Python at {self._python} ({output}); --python names another"
         if lines and "No module named 'ucomm'" in lines[-1]:
             return f"the Python at {self._python} lacks ucomm; install it, or see --python"
-        return f"cannot start ucomm ({said})"
+        return f"cannot start ucomm ({output})"
 
-    def last_words(self) -> list[str]:
+    def last_output(self) -> list[str]:
         """The end of what the login has printed."""
-        text = (self._errors or self._before_greeting).decode(errors="replace")
+        text = (self._errors or self._before_banner).decode(errors="replace")
         return [line.strip() for line in text.splitlines() if line.strip()][-_QUOTED_LINES:]
 
     def version_problem(self) -> str:
@@ -146,12 +146,12 @@ class Login:
             self._errors = (self._errors + data)[-_TAIL_BYTES:]
             self._errors_ended = not data
 
-    def _read_greeting(self) -> None:
+    def _read_banner(self) -> None:
         data = os.read(self._incoming, 1 << 16)
-        self.tunnel.is_open = bool(data)
-        seen = self._before_greeting + data
-        version, newline, rest = seen.partition(_GREETING)[2].partition(b"\n")
-        self._before_greeting = b"" if newline else seen[-_TAIL_BYTES:]
+        self.mux.is_open = bool(data)
+        seen = self._before_banner + data
+        version, newline, rest = seen.partition(_BANNER)[2].partition(b"\n")
+        self._before_banner = b"" if newline else seen[-_TAIL_BYTES:]
         if newline:
             self.version = version.decode(errors="replace").strip()
-            self.tunnel.take(rest)
+            self.mux.feed(rest)

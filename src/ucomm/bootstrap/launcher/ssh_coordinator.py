@@ -14,57 +14,57 @@ from typing import Any
 
 from ucomm._util import env_vars, processes
 from ucomm._util.format import name_ranks
-from ucomm.bootstrap.launcher.job_spec import Plan
-from ucomm.bootstrap.launcher.mux import INPUT, attend, output_streams
-from ucomm.bootstrap.launcher.ssh import Login, ssh_command
+from ucomm.bootstrap.launcher.job_spec import JobSpec
+from ucomm.bootstrap.launcher.mux import INPUT, output_streams, poll_once
+from ucomm.bootstrap.launcher.ssh import SshSession, ssh_command
 from ucomm.bootstrap.launcher.supervisor import (
-    ENDING_SIGNALS,
     FAILED_ELSEWHERE,
+    TERMINATION_SIGNALS,
     WATCHED_SIGNALS,
     Exit,
-    request_dumps,
+    dump_ranks,
     serve_store,
 )
-from ucomm.bootstrap.store.address import EVERYWHERE, LOOPBACK, is_wildcard, listen
+from ucomm.bootstrap.store.address import ANY_HOST, LOOPBACK, is_wildcard, listen
 from ucomm.bootstrap.wireup.environment import failure_seconds
-from ucomm.bootstrap.wireup.interfaces import offered_ips
+from ucomm.bootstrap.wireup.interfaces import advertised_ips
 from ucomm.errors import Error
 
 _START_SECONDS = 180.0  # for a login, and for a driver to list its GPUs
-_HANG_UP_SECONDS = 2.0
-_CARRIED_NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
-_CARRIED_PREFIXES = ("UCOMM_", "UCX_", "PYTHON", "OMP_")
-_OWN_TO_A_HOST = (env_vars.HOST, env_vars.SSH)
+_DISCONNECT_SECONDS = 2.0
+_FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
+_FORWARDED_PREFIXES = ("UCOMM_", "UCX_", "PYTHON", "OMP_")
+_NEVER_FORWARDED = (env_vars.HOST, env_vars.SSH)
 
 
-class _Host:
-    def __init__(self, login: Login, ranks: list[int]) -> None:
-        self.login = login
-        self.tunnel = login.tunnel
+class _HostState:
+    def __init__(self, session: SshSession, ranks: list[int]) -> None:
+        self.session = session
+        self.mux = session.mux
         self.running = set(ranks)
         self.is_ready = self.is_done = False
 
 
-class Conductor:
+class SshCoordinator:
     """Runs one job. `WATCHED_SIGNALS` must be blocked in the calling process.
 
-    ``layout`` has each host's ranks, and ``own`` those of its names that mean this host.
+    ``rank_map`` has each host's ranks, and ``local_names`` those of its names that mean this host.
     """
 
     def __init__(
-        self, plan: Plan, launcher: int, layout: dict[str, list[int]], own: set[str]
+        self, spec: JobSpec, launcher: int, rank_map: dict[str, list[int]], local_names: set[str]
     ) -> None:
-        self._plan = plan
+        self._spec = spec
         self._launcher = launcher
-        self._layout = layout
-        self._own = own
-        self._hosts: list[_Host] = []
+        self._rank_map = rank_map
+        self._local_names = local_names
+        self._hosts: list[_HostState] = []
         self._exits: list[Exit] = []
         self._problem = ""
-        self._started = self._ending = self._given_up = False
+        self._started = self._ending = self._is_aborted = False
         self._token = os.urandom(16).hex()
         self._store = ""
-        self._silence_seconds = 0.0
+        self._failure_timeout = 0.0
 
     def run(self, outputs: list[tuple[int, int]]) -> list[Exit] | str:
         """List the ranks that ended by themselves, or say what went wrong otherwise."""
@@ -72,159 +72,161 @@ class Conductor:
         processes.signal_when_parent_dies(signal.SIGCHLD, self._launcher)  # only to wake us
         signals = _signal_pipe()
         try:
-            self._log_in(outputs)
+            self._start_proxies(outputs)
             deadline = time.monotonic() + _START_SECONDS
             while self._has_work() and os.getppid() == self._launcher:
-                interests = [each for host in self._hosts for each in host.login.interests()]
-                interests.append((signals, select.POLLIN, lambda: self._pass_on(signals)))
-                attend(interests, self._silence_seconds)
+                poll_entries = [
+                    each for host in self._hosts for each in host.session.poll_entries()
+                ]
+                poll_entries.append((signals, select.POLLIN, lambda: self._forward_signal(signals)))
+                poll_once(poll_entries, self._failure_timeout)
                 for host in self._hosts:
-                    self._hear(host)
+                    self._handle_messages(host)
                 if not self._started:
                     self._start_if_ready(deadline)
         except Error as error:
             self._problem = str(error)
         finally:
             for host in self._hosts:
-                host.login.hang_up()
-            deadline = time.monotonic() + _HANG_UP_SECONDS
+                host.session.disconnect()
+            deadline = time.monotonic() + _DISCONNECT_SECONDS
             for host in self._hosts:
-                host.login.end(deadline if host.running and self._started else 0)
+                host.session.end(deadline if host.running and self._started else 0)
         return self._problem or self._exits
 
     def _has_work(self) -> bool:
-        unfinished = any(not host.is_done or host.tunnel.has_unwritten for host in self._hosts)
-        return unfinished and not self._given_up
+        unfinished = any(not host.is_done or host.mux.has_unwritten for host in self._hosts)
+        return unfinished and not self._is_aborted
 
-    def _log_in(self, outputs: list[tuple[int, int]]) -> None:
-        self._silence_seconds = failure_seconds()
-        ssh = ssh_command(self._plan)
-        listener = listen(self._plan.store or f"{EVERYWHERE}:0")
+    def _start_proxies(self, outputs: list[tuple[int, int]]) -> None:
+        self._failure_timeout = failure_seconds()
+        ssh = ssh_command(self._spec)
+        listener = listen(self._spec.store or f"{ANY_HOST}:0")
         ip, port = listener.getsockname()[:2]
-        own_ip = LOOPBACK if is_wildcard(ip) else ip
-        self._store = f"[{own_ip}]:{port}"
-        order = self._order(merged=outputs[0][0] == outputs[0][1]) | {"store_port": port}
-        offered = (offered_ips() if is_wildcard(ip) else []) or [own_ip]
+        local_ip = LOOPBACK if is_wildcard(ip) else ip
+        self._store = f"[{local_ip}]:{port}"
+        request = self._launch_request(merged=outputs[0][0] == outputs[0][1]) | {"store_port": port}
+        advertised = (advertised_ips() if is_wildcard(ip) else []) or [local_ip]
         threading.Thread(
             target=serve_store, args=(listener.detach(), self._token), daemon=True
         ).start()
-        if self._plan.collector:
-            self._plan.collector.start(self._store, self._token, self._plan.size)
-        for name, ranks in self._layout.items():
-            is_own = name in self._own
-            login = Login(name, None if is_own else ssh, self._plan, self._silence_seconds)
-            self._hosts.append(_Host(login, ranks))
-            ips = [own_ip] if is_own else offered
-            login.tunnel.send("order", order | {"ranks": ranks, "store_ips": ips})
+        if self._spec.collector:
+            self._spec.collector.start(self._store, self._token, self._spec.size)
+        for name, ranks in self._rank_map.items():
+            is_local = name in self._local_names
+            session = SshSession(name, None if is_local else ssh, self._spec, self._failure_timeout)
+            self._hosts.append(_HostState(session, ranks))
+            ips = [local_ip] if is_local else advertised
+            session.mux.send("launch", request | {"ranks": ranks, "store_ips": ips})
             for rank in ranks:
                 for stream, sink in output_streams(rank, outputs[rank]).items():
-                    login.tunnel.add_sink(stream, sink)
+                    session.mux.add_sink(stream, sink)
 
-    def _order(self, *, merged: bool) -> dict[str, Any]:
-        carried = {
+    def _launch_request(self, *, merged: bool) -> dict[str, Any]:
+        forwarded = {
             name: value
             for name, value in os.environ.items()
-            if (name in _CARRIED_NAMES or name.startswith(_CARRIED_PREFIXES))
-            and name not in _OWN_TO_A_HOST
+            if (name in _FORWARDED_NAMES or name.startswith(_FORWARDED_PREFIXES))
+            and name not in _NEVER_FORWARDED
         }
-        carried |= self._plan.variables
+        forwarded |= self._spec.variables
         settings = ("variables", "bind", "grace", "gpu_request", "keep_going")
         return {
-            "programs": [vars(program) for program in self._plan.programs],
-            "settings": {name: getattr(self._plan, name) for name in settings},
-            "variables": carried,
+            "programs": [vars(program) for program in self._spec.programs],
+            "settings": {name: getattr(self._spec, name) for name in settings},
+            "variables": forwarded,
             "directory": _working_directory(),
             "python": sys.executable,
             "merged": merged,
-            "silence_seconds": self._silence_seconds,
-            "keep_order": env_vars.INTERFACE in carried,
+            "failure_timeout": self._failure_timeout,
+            "keep_order": env_vars.INTERFACE in forwarded,
             "token": self._token,
         }
 
     def _start_if_ready(self, deadline: float) -> None:
         late = [host for host in self._hosts if not host.is_ready]
         if late and time.monotonic() > deadline:
-            said = "".join(f"; {line}" for line in late[0].login.last_words())
-            self._fail(late[0], f"not ready after {_START_SECONDS:g} s{said}")
-        if not late and not self._given_up:
+            output = "".join(f"; {line}" for line in late[0].session.last_output())
+            self._fail(late[0], f"not ready after {_START_SECONDS:g} s{output}")
+        if not late and not self._is_aborted:
             self._started = True
             for host in self._hosts:
-                host.tunnel.send("start")
+                host.mux.send("start")
                 if 0 in host.running:
-                    host.tunnel.add_source(INPUT, 0, self._may_read_input)
+                    host.mux.add_source(INPUT, 0, self._may_read_input)
 
     def _may_read_input(self) -> bool:
         """What is typed while the job is suspended or in the background belongs to the shell."""
         return not os.isatty(0) or processes.is_in_foreground(self._launcher)
 
-    def _hear(self, host: _Host) -> None:
-        if problem := host.login.version_problem():
+    def _handle_messages(self, host: _HostState) -> None:
+        if problem := host.session.version_problem():
             self._fail(host, problem)
-        while host.tunnel.inbox and not host.is_done:
-            match host.tunnel.inbox.pop(0):
+        while host.mux.inbox and not host.is_done:
+            match host.mux.inbox.pop(0):
                 case ["ready"]:
                     host.is_ready = True
                 case ["exit", rank, status]:
-                    self._note_exit(host, rank, status)
+                    self._record_exit(host, rank, status)
                 case ["finished", problem]:
                     if host.running and not (problem or self._ending):
                         problem = "the job's supervisor process was told to end it"
                     host.is_done = True
                     host.running.clear()
-                    host.login.hang_up()
+                    host.session.disconnect()
                     if problem:
                         self._fail(host, problem)
         if host.is_done:
             return
-        if not host.tunnel.is_open:
-            self._lose(host, host.login.explain_end())
-        elif host.is_ready and host.tunnel.is_silent():
-            host.login.end(0)
-            limit = f"{env_vars.FAILURE_TIMEOUT} is {self._silence_seconds:g} s"
-            self._lose(host, f"it has stopped answering ({limit})")
+        if not host.mux.is_open:
+            self._on_host_lost(host, host.session.explain_end())
+        elif host.is_ready and host.mux.has_timed_out():
+            host.session.end(0)
+            limit = f"{env_vars.FAILURE_TIMEOUT} is {self._failure_timeout:g} s"
+            self._on_host_lost(host, f"it has stopped answering ({limit})")
 
-    def _note_exit(self, host: _Host, rank: int, status: int) -> None:
+    def _record_exit(self, host: _HostState, rank: int, status: int) -> None:
         host.running.discard(rank)
         self._exits.append((rank, status, time.monotonic()))
-        if status != 0 and not self._plan.keep_going:
+        if status != 0 and not self._spec.keep_going:
             self._end_job()
 
-    def _lose(self, host: _Host, reason: str) -> None:
+    def _on_host_lost(self, host: _HostState, reason: str) -> None:
         host.is_done = True
         lost = sorted(host.running)
-        if self._started and lost and self._plan.keep_going and not self._ending:
-            notice = f"ucomm.run: lost {name_ranks(lost)} on host {host.login.host}: {reason}\n"
-            host.tunnel.deliver(f"{lost[0]}/1", notice.encode(errors="replace"))
+        if self._started and lost and self._spec.keep_going and not self._ending:
+            notice = f"ucomm.run: lost {name_ranks(lost)} on host {host.session.host}: {reason}\n"
+            host.mux.deliver(f"{lost[0]}/1", notice.encode(errors="replace"))
             for rank in lost:
-                self._note_exit(host, rank, -signal.SIGHUP)
+                self._record_exit(host, rank, -signal.SIGHUP)
         elif lost:
             self._fail(host, reason)
 
-    def _fail(self, host: _Host, reason: str) -> None:
-        self._problem = self._problem or f"host {host.login.host}: {reason}"
+    def _fail(self, host: _HostState, reason: str) -> None:
+        self._problem = self._problem or f"host {host.session.host}: {reason}"
         self._end_job()
 
     def _end_job(self) -> None:
         if not self._ending:
             self._signal_hosts(FAILED_ELSEWHERE)
         self._ending = True
-        self._given_up = not self._started
+        self._is_aborted = not self._started
 
     def _signal_hosts(self, number: int) -> None:
         for host in self._hosts if self._started else ():
-            host.tunnel.send("signal", number)
+            host.mux.send("signal", number)
 
-    def _pass_on(self, signals: int) -> None:
+    def _forward_signal(self, signals: int) -> None:
         for number in os.read(signals, 256):
             if number == signal.SIGUSR1:
                 running = {rank for host in self._hosts for rank in host.running}
                 arguments = self._store, self._token, running
-                threading.Thread(target=request_dumps, args=arguments, daemon=True).start()
+                threading.Thread(target=dump_ranks, args=arguments, daemon=True).start()
             if number != signal.SIGCHLD:
                 self._signal_hosts(number)
-            if number in ENDING_SIGNALS:
+            if number in TERMINATION_SIGNALS:
                 self._ending = True
-                self._given_up = not self._started
+                self._is_aborted = not self._started
 
 
 def _signal_pipe() -> int:
@@ -239,6 +241,6 @@ def _signal_pipe() -> int:
 
 def _working_directory() -> str:
     """As the user spells it, since links to a shared folder may lead elsewhere on each host."""
-    spelled = os.environ.get("PWD", "")
-    is_valid = os.path.isabs(spelled) and os.path.isdir(spelled) and os.path.samefile(spelled, ".")
-    return spelled if is_valid else os.getcwd()
+    logical = os.environ.get("PWD", "")
+    is_valid = os.path.isabs(logical) and os.path.isdir(logical) and os.path.samefile(logical, ".")
+    return logical if is_valid else os.getcwd()

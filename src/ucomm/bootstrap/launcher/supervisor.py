@@ -11,37 +11,37 @@ import signal
 import time
 
 from ucomm._util import env_vars, processes
-from ucomm.bootstrap.launcher.cpu_binding import Placement
-from ucomm.bootstrap.launcher.job_spec import Plan
-from ucomm.bootstrap.launcher.shm_cleanup import remove_stray_segments
+from ucomm.bootstrap.launcher.cpu_binding import CpuBinding
+from ucomm.bootstrap.launcher.job_spec import JobSpec
+from ucomm.bootstrap.launcher.shm_cleanup import remove_leaked_segments
 
 TYPE_CHECKING = False  # importing collections would delay the launcher
 if TYPE_CHECKING:
     from collections.abc import Callable
 
 FAILED_ELSEWHERE = signal.SIGRTMIN + 1  # tells a supervisor that the job has failed on another host
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+TERMINATION_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 WATCHED_SIGNALS = (
-    *ENDING_SIGNALS,
+    *TERMINATION_SIGNALS,
     signal.SIGCHLD,
     signal.SIGTSTP,
     signal.SIGCONT,
-    *processes.NOTICES,
+    *processes.CHECKPOINT_SIGNALS,
     FAILED_ELSEWHERE,
 )
 
 # After a failure the others get a moment to end by themselves: the rank at fault may still be
 # on its way out, behind the peers that it has already told.
-_SETTLE_SECONDS = 0.5
+_SELF_EXIT_SECONDS = 0.5
 _TERMINATE_SECONDS = 0.5
-_ABSENCE_SECONDS = 0.25  # most jobs are over by then, and need not pay for telling the store
+_EARLY_EXIT_SECONDS = 0.25  # most jobs are over by then, and need not pay for telling the store
 _STORE_SECONDS = 2.0
 _REPEAT_SECONDS = 0.3  # timeout(1) and others signal a process and then its group
 
 Exit = tuple[int, int, float]  # rank, exit status or minus the signal, monotonic time
 
 
-class Share:
+class NodeRanks:
     """One host's ranks in a job whose store is served elsewhere."""
 
     def __init__(self, ranks: list[int], store: str, token: str) -> None:
@@ -59,25 +59,25 @@ class Supervisor:
 
     def __init__(
         self,
-        plan: Plan,
+        spec: JobSpec,
         launcher: int,
-        share: Share | None = None,
+        node_ranks: NodeRanks | None = None,
         on_exit: "Callable[[int, int], object] | None" = None,
     ) -> None:
-        self._plan = plan
+        self._spec = spec
         self._launcher = launcher
-        self._is_alone = share is None
-        self._ranks = list(range(plan.size)) if share is None else share.ranks
+        self._serves_store = node_ranks is None
+        self._ranks = list(range(spec.size)) if node_ranks is None else node_ranks.ranks
         self._on_exit = on_exit or (lambda rank, status: None)
-        self._asks_for_dumps = on_exit is None
-        self._placement = Placement(len(self._ranks), plan.bind)
+        self._requests_dumps = on_exit is None
+        self._binding = CpuBinding(len(self._ranks), spec.bind)
         self._running: dict[int, int] = {}  # rank by pid
         self._exits: list[Exit] = []
         self._ending = False  # once we signal the ranks, how they end is no news
         self._signalled_at: float | None = None
         self._next_signals: list[tuple[float, int]] = []
-        self._store, self._token = (share.store, share.token) if share else ("", "")
-        self._absence_reported = False
+        self._store, self._token = (node_ranks.store, node_ranks.token) if node_ranks else ("", "")
+        self._early_exit_reported = False
         self._began = time.time()
 
     def run(self, outputs: list[tuple[int, int]]) -> list[Exit]:
@@ -92,9 +92,9 @@ class Supervisor:
         finally:
             self._signal_ranks(signal.SIGKILL)
             processes.end_descendants()
-            remove_stray_segments(set(self._running), self._began)
-        if not (self._is_alone or self._running or self._next_signals or self._ending):
-            self._report_absence()
+            remove_leaked_segments(set(self._running), self._began)
+        if not (self._serves_store or self._running or self._next_signals or self._ending):
+            self._report_early_exit()
         return self._exits
 
     def _listen(self) -> _socket.socket:
@@ -106,32 +106,32 @@ class Supervisor:
         return listener
 
     def _start(self, outputs: list[tuple[int, int]]) -> None:
-        listener = self._listen() if self._is_alone else None
+        listener = self._listen() if self._serves_store else None
         environment = {
             **os.environ,
-            **self._plan.variables,
+            **self._spec.variables,
             env_vars.STORE: self._store,
             env_vars.LAUNCHER_STORE: self._store,
-            env_vars.SIZE: str(self._plan.size),
+            env_vars.SIZE: str(self._spec.size),
             env_vars.TOKEN: self._token,
         }
         # OpenBLAS, MKL, BLIS and PyTorch all fall back on this one, so a user's own settings win.
-        if self._plan.size > 1 and not environment.get("OMP_NUM_THREADS"):
-            environment["OMP_NUM_THREADS"] = str(self._placement.threads)
+        if self._spec.size > 1 and not environment.get("OMP_NUM_THREADS"):
+            environment["OMP_NUM_THREADS"] = str(self._binding.threads)
         supervisor = os.getpid()
         for local_rank, output in enumerate(outputs):
             pid = os.fork()
             if pid == 0:
-                self._become_rank(local_rank, output, environment, supervisor)
+                self._exec_rank(local_rank, output, environment, supervisor)
             self._running[pid] = self._ranks[local_rank]
             for descriptor in set(output):
                 os.close(descriptor)
         if listener is not None:
             _thread.start_new_thread(serve_store, (listener.detach(), self._token))
-            if self._plan.collector:
-                self._plan.collector.start(self._store, self._token, self._plan.size)
+            if self._spec.collector:
+                self._spec.collector.start(self._store, self._token, self._spec.size)
 
-    def _become_rank(
+    def _exec_rank(
         self, local_rank: int, output: tuple[int, int], environment: dict[str, str], supervisor: int
     ) -> None:
         rank = self._ranks[local_rank]
@@ -142,9 +142,9 @@ class Supervisor:
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.setpgid(0, 0)
             processes.signal_when_parent_dies(signal.SIGKILL, supervisor)
-            self._placement.bind(local_rank)
-            index = self._plan.program_index(rank)
-            program = self._plan.programs[index]
+            self._binding.bind(local_rank)
+            index = self._spec.program_index(rank)
+            program = self._spec.programs[index]
             environment |= program.variables
             if program.directory is not None:
                 os.chdir(program.directory)
@@ -152,16 +152,16 @@ class Supervisor:
             environment[env_vars.APPNUM] = str(index)
             environment[env_vars.RANK] = str(rank)
             environment[env_vars.OWNER] = env_vars.owner_value(self._store, rank, os.getpid())
-            if self._plan.gpus:
-                visible = environment[env_vars.VISIBLE_GPUS] = self._plan.visible_gpus(local_rank)
-                if visible != self._plan.visible_gpus(0):
+            if self._spec.gpus:
+                visible = environment[env_vars.VISIBLE_GPUS] = self._spec.visible_gpus(local_rank)
+                if visible != self._spec.visible_gpus(0):
                     environment[env_vars.ROTATED_GPUS] = visible
                 from ucomm.bootstrap.launcher.gpu_binding import (
                     sharing_variables,  # which is slow to import
                 )
 
                 size = len(self._ranks)
-                environment |= sharing_variables(self._plan.gpus, local_rank, size, environment)
+                environment |= sharing_variables(self._spec.gpus, local_rank, size, environment)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -175,20 +175,20 @@ class Supervisor:
         if self._next_signals:
             seconds = max(self._next_signals[0][0] - time.monotonic(), 0)
             received = signal.sigtimedwait(WATCHED_SIGNALS, seconds)
-        elif self._exits and not self._absence_reported:
-            received = signal.sigtimedwait(WATCHED_SIGNALS, _ABSENCE_SECONDS)
+        elif self._exits and not self._early_exit_reported:
+            received = signal.sigtimedwait(WATCHED_SIGNALS, _EARLY_EXIT_SECONDS)
             if received is None:
-                self._absence_reported = True
-                _thread.start_new_thread(self._report_absence, ())
+                self._early_exit_reported = True
+                _thread.start_new_thread(self._report_early_exit, ())
         else:
             received = signal.sigwaitinfo(WATCHED_SIGNALS)
         self._reap()
         if received is not None and received.si_signo != signal.SIGCHLD:
-            self._pass_on(received.si_signo)
+            self._forward_signal(received.si_signo)
         if self._next_signals and self._next_signals[0][0] <= time.monotonic():
             self._end_ranks(self._next_signals.pop(0)[1])
 
-    def _report_absence(self) -> None:
+    def _report_early_exit(self) -> None:
         """Fail those who wait for a finished rank to join. If all did join, nothing changes."""
         from contextlib import suppress
 
@@ -210,36 +210,36 @@ class Supervisor:
                 continue
             self._exits.append((rank, status, time.monotonic()))
             self._on_exit(rank, status)
-            if status != 0 and self._plan.keep_going:
+            if status != 0 and self._spec.keep_going:
                 lost[pid] = f"{env_vars.OWNER}={env_vars.owner_value(self._store, rank, pid)}"
             elif status != 0:
                 self._end_after_failure()
-        remove_stray_segments(failed, self._began)
+        remove_leaked_segments(failed, self._began)
         if lost and self._running:
-            processes.end_orphans(groups=set(lost), marks=set(map(os.fsencode, lost.values())))
+            processes.end_orphans(groups=set(lost), variables=set(map(os.fsencode, lost.values())))
 
     def _end_after_failure(self) -> None:
         if not self._next_signals:
-            settled = time.monotonic() + _SETTLE_SECONDS
+            terminate_at = time.monotonic() + _SELF_EXIT_SECONDS
             self._next_signals = [
-                (settled, signal.SIGTERM),
-                (settled + _TERMINATE_SECONDS, signal.SIGKILL),
+                (terminate_at, signal.SIGTERM),
+                (terminate_at + _TERMINATE_SECONDS, signal.SIGKILL),
             ]
 
-    def _pass_on(self, number: int) -> None:
+    def _forward_signal(self, number: int) -> None:
         now = time.monotonic()
-        if number in processes.NOTICES:
+        if number in processes.CHECKPOINT_SIGNALS:
             processes.send_to_handlers(set(self._running), number)
-            if number == signal.SIGUSR1 and self._asks_for_dumps:
+            if number == signal.SIGUSR1 and self._requests_dumps:
                 running = set(self._running.values())
-                _thread.start_new_thread(request_dumps, (self._store, self._token, running))
+                _thread.start_new_thread(dump_ranks, (self._store, self._token, running))
         elif number == FAILED_ELSEWHERE:
             self._end_after_failure()
-        elif number not in ENDING_SIGNALS:
+        elif number not in TERMINATION_SIGNALS:
             self._signal_ranks(signal.SIGSTOP if number == signal.SIGTSTP else number)
         elif self._signalled_at is None:
             self._signalled_at = now
-            self._next_signals = [(now + self._plan.grace, signal.SIGKILL)]
+            self._next_signals = [(now + self._spec.grace, signal.SIGKILL)]
             self._end_ranks(number)
         elif number == signal.SIGINT and now - self._signalled_at > _REPEAT_SECONDS:
             self._end_ranks(signal.SIGKILL)
@@ -256,14 +256,14 @@ class Supervisor:
             processes.send(-pid if to_group else pid, number)
 
 
-def request_dumps(address: str, token: str, running: set[int]) -> None:
+def dump_ranks(address: str, token: str, running: set[int]) -> None:
     """Have the ranks show what they are doing. It may write, so give it a thread of its own."""
     from ucomm._util.format import name_ranks
     from ucomm.bootstrap.store.client import Store
-    from ucomm.bootstrap.store.monitor_client import ask_for_dumps
+    from ucomm.bootstrap.store.monitor_client import request_dumps
 
     with Store(address, token) as store:
-        outside = running - ask_for_dumps(store)
+        outside = running - request_dumps(store)
     if outside:
         os.write(2, f"ucomm.run: running, but not in the job: {name_ranks(outside)}\n".encode())
 

@@ -34,7 +34,7 @@ class ForkedSupervisor:
                 os._exit(0)
         os.close(report_end)
 
-    def tell(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         """Send it a signal, unless it has ended."""
         if pid := self._pid:
             processes.send(pid, number)

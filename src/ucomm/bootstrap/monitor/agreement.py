@@ -3,53 +3,63 @@
 from collections.abc import Mapping
 from typing import Any
 
-_KEPT = 256  # beyond those that some member has yet to read
+_MAX_KEPT = 256  # beyond those that some member has yet to read
 
 
-class _Roll:
+class _Agreement:
     def __init__(self, members: list[int]) -> None:
         self.members = members
-        self.answers: dict[int, Any] = {}
-        self.gone: list[int] | None = None  # fixed when the last member has answered or gone
+        self.values: dict[int, Any] = {}
+        self.departed: list[int] | None = None  # fixed when the last member has answered or gone
         self.readers: set[int] = set()
 
 
-class Rolls:
-    """The roll calls of one job, whose absent ranks are the keys of ``gone``."""
+class Agreements:
+    """The roll calls of one job, whose absent ranks are the keys of ``departed``."""
 
-    def __init__(self, gone: Mapping[int, int]) -> None:
-        self._gone = gone
-        self._rolls: dict[str, _Roll] = {}
+    def __init__(self, departed: Mapping[int, int]) -> None:
+        self._departed = departed
+        self._agreements: dict[str, _Agreement] = {}
 
-    def answer(
-        self, rank: int, name: str, members: list[int], answer: Any, last_try: bool
+    def contribute(
+        self, rank: int, name: str, members: list[int], value: Any, last_try: bool
     ) -> dict[str, Any]:
         """Members ask again until none is ``missing``, and then all get the same reply."""
-        if name not in self._rolls:
+        if name not in self._agreements:
             self._forget_old()
-            self._rolls[name] = _Roll([int(member) for member in members])
-        roll = self._rolls[name]
-        if roll.gone is None:
-            roll.answers[rank] = answer
+            self._agreements[name] = _Agreement([int(member) for member in members])
+        agreement = self._agreements[name]
+        if agreement.departed is None:
+            agreement.values[rank] = value
         missing = self.missing(name)
         if missing and not last_try:
             return {"missing": missing}
         if not missing:
-            roll.readers.add(rank)
-            if roll.gone is None:
-                roll.gone = [member for member in roll.members if member in self._gone]
-        return {"missing": missing, "answers": list(roll.answers.items()), "gone": roll.gone}
+            agreement.readers.add(rank)
+            if agreement.departed is None:
+                agreement.departed = [
+                    member for member in agreement.members if member in self._departed
+                ]
+        return {
+            "missing": missing,
+            "values": list(agreement.values.items()),
+            "departed": agreement.departed,
+        }
 
     def missing(self, name: str) -> list[int]:
         """The members that are still there and have not answered."""
-        roll = self._rolls.get(name)
-        members = [] if roll is None or roll.gone is not None else roll.members
+        agreement = self._agreements.get(name)
+        members = [] if agreement is None or agreement.departed is not None else agreement.members
         return [
-            rank for rank in members if roll and rank not in roll.answers and rank not in self._gone
+            rank
+            for rank in members
+            if agreement and rank not in agreement.values and rank not in self._departed
         ]
 
     def _forget_old(self) -> None:
         """An open roll can go too, since those who wait for it repeat their answers."""
-        for name, roll in list(self._rolls.items())[:-_KEPT]:
-            if roll.gone is None or roll.readers | self._gone.keys() >= set(roll.members):
-                del self._rolls[name]
+        for name, agreement in list(self._agreements.items())[:-_MAX_KEPT]:
+            if agreement.departed is None or agreement.readers | self._departed.keys() >= set(
+                agreement.members
+            ):
+                del self._agreements[name]

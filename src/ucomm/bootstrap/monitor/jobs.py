@@ -1,7 +1,7 @@
 """What the store knows of the jobs that use it. No input or output happens here.
 
 Each rank enrols a connection as its line. When that closes, the rank is gone, and the others are
-told. Ranks whose waits have stalled send reports, and get a verdict back; see ``inquiry``.
+told. Ranks whose waits have stalled send reports, and get a verdict back; see ``detector``.
 """
 
 import time
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from ucomm.bootstrap.store import protocol
 
 if TYPE_CHECKING:
-    from ucomm.bootstrap.monitor.deadlock_detector import Inquiry
+    from ucomm.bootstrap.monitor.deadlock_detector import DeadlockDetector
 
 Client = TypeVar("Client", bound=Hashable)
 
@@ -25,58 +25,64 @@ class _Job(Generic[Client]):
         self.size = 0
         self.started = False
         self.failure_seconds = 0.0
-        self.lines: dict[int, Client] = {}
-        self.listening: dict[int, Client] = {}  # the lines that have started
-        self.gone: dict[int, int] = {}  # LEFT or FAILED, by rank
-        self.untold: list[int] = []
-        self.inquiry: Inquiry | None = None
+        self.sockets: dict[int, Client] = {}
+        self.subscribers: dict[int, Client] = {}  # the lines that have started
+        self.departed: dict[int, int] = {}  # LEFT or FAILED, by rank
+        self.unannounced: list[int] = []
+        self.detector: DeadlockDetector | None = None
 
-    def absences(self, ranks: list[int]) -> bytes:
+    def departure_events(self, ranks: list[int]) -> bytes:
         return b"".join(
-            protocol.pack_bulletin(self.gone[rank], rank) for rank in ranks if rank in self.gone
+            protocol.pack_event(self.departed[rank], rank)
+            for rank in ranks
+            if rank in self.departed
         )
 
 
 class Monitor(Generic[Client]):
-    """``watch(client, seconds)`` must see to it that a silent host's line closes in that time."""
+    """Tracks the ranks of every job that uses a store, and answers their monitor requests.
+
+    ``send(client, data)`` writes to a connection. ``keep_alive(client, seconds)`` must make the
+    connection close within that time if its host stops answering.
+    """
 
     def __init__(
-        self, send: Callable[[Client, bytes], None], watch: Callable[[Client, float], None]
+        self, send: Callable[[Client, bytes], None], keep_alive: Callable[[Client, float], None]
     ) -> None:
         self.next_flush: float | None = None
         self._had_ranks = False
         self._send = send
-        self._watch = watch
+        self._keep_alive = keep_alive
         self._jobs: dict[bytes, _Job[Client]] = {}
-        self._enrolled: dict[Client, tuple[bytes, int]] = {}
+        self._registered: dict[Client, tuple[bytes, int]] = {}
 
-    def is_deserted(self) -> bool:
+    def have_all_ranks_departed(self) -> bool:
         """Whether there have been ranks, and all have gone."""
-        return self._had_ranks and not self._enrolled
+        return self._had_ranks and not self._registered
 
-    def is_line(self, client: Client) -> bool:
+    def is_registered(self, client: Client) -> bool:
         """Whether a rank has enrolled this connection."""
-        return client in self._enrolled
+        return client in self._registered
 
     def handle(self, client: Client, request: protocol.Frame) -> None:
         """Carry out one request."""
         try:
-            reply = self._carry_out(client, request)
+            reply = self._dispatch(client, request)
         except _MALFORMED as error:
             raise protocol.ProtocolError(f"a malformed request: {error!r}") from None
         if reply is not None:
             self._send(client, protocol.pack_frame(protocol.DONE, reply))
 
-    def withdraw(self, client: Client, how: int = protocol.FAILED) -> None:
+    def disconnect(self, client: Client, state: int = protocol.FAILED) -> None:
         """Note that a connection has ended."""
-        if client not in self._enrolled:
+        if client not in self._registered:
             return
-        name, rank = self._enrolled.pop(client)
+        name, rank = self._registered.pop(client)
         job = self._jobs[name]
-        del job.lines[rank]
-        job.listening.pop(rank, None)
-        self._note_absence(job, rank, how)
-        if not job.lines and len(job.gone) >= job.size:
+        del job.sockets[rank]
+        job.subscribers.pop(rank, None)
+        self._mark_departed(job, rank, state)
+        if not job.sockets and len(job.departed) >= job.size:
             del self._jobs[name]
 
     def flush_if_due(self) -> None:
@@ -84,112 +90,116 @@ class Monitor(Generic[Client]):
         if self.next_flush is not None and time.monotonic() >= self.next_flush:
             self.next_flush = None
             for job in self._jobs.values():
-                news, job.untold = job.absences(job.untold), []
-                for rank, line in job.listening.items() if news else ():
-                    if rank not in job.gone:
-                        self._send(line, news)
+                events, job.unannounced = job.departure_events(job.unannounced), []
+                for rank, socket in job.subscribers.items() if events else ():
+                    if rank not in job.departed:
+                        self._send(socket, events)
 
-    def _carry_out(self, client: Client, request: protocol.Frame) -> list[bytes] | None:
+    def _dispatch(self, client: Client, request: protocol.Frame) -> list[bytes] | None:
         match request:
-            case protocol.ENROL, [name, numbers, seconds] if client not in self._enrolled:
+            case protocol.REGISTER, [name, numbers, seconds] if client not in self._registered:
                 rank, size = map(int, numbers.split())
-                self._enrol(client, name, rank, size, float(seconds))
+                self._register(client, name, rank, size, float(seconds))
                 return []
-            case protocol.START, []:
-                name, rank = self._enrolled[client]
+            case protocol.SUBSCRIBE, []:
+                name, rank = self._registered[client]
                 job = self._jobs[name]
                 job.started = True
-                job.listening[rank] = client
-                if job.gone:
-                    self._send(client, job.absences(list(job.gone)))
+                job.subscribers[rank] = client
+                if job.departed:
+                    self._send(client, job.departure_events(list(job.departed)))
                 return None
-            case protocol.FAREWELL, []:
-                self.withdraw(client, protocol.LEFT)
+            case protocol.DEREGISTER, []:
+                self.disconnect(client, protocol.LEFT)
                 return None
             case protocol.ABORT, [name, rank_text, code] if 0 <= int(code) <= 255:
                 if not 0 <= int(rank_text) < self._jobs[name].size:
                     raise ValueError("a rank out of range")
-                order = protocol.pack_bulletin(protocol.ABORTED, int(rank_text), int(code))
-                for rank, line in self._jobs[name].listening.items():
+                event = protocol.pack_event(protocol.ABORTED, int(rank_text), int(code))
+                for rank, socket in self._jobs[name].subscribers.items():
                     if rank != int(rank_text):
-                        self._send(line, order)
+                        self._send(socket, event)
                 return []
             case protocol.DUMP, []:
-                return [b" ".join(b"%d" % rank for rank in self._ask_for_dumps())]
-            case protocol.PRESENT, [name]:
-                return [b"%d" % (len(self._jobs[name].lines) if name in self._jobs else 0)]
+                return [b" ".join(b"%d" % rank for rank in self._request_dumps())]
+            case protocol.COUNT_LIVE, [name]:
+                return [b"%d" % (len(self._jobs[name].sockets) if name in self._jobs else 0)]
             case protocol.CLOCK, []:
                 from ucomm.profiling.report.clocks import clock_name
 
                 return [clock_name().encode(), b"%d" % time.monotonic_ns()]
-            case protocol.REPORT | protocol.ROLL as code, [name, rank_text, document]:
-                return [self._consult(self._jobs[name], code, int(rank_text), document)]
+            case protocol.REPORT | protocol.AGREE as code, [name, rank_text, encoded]:
+                return [self._run_detector(self._jobs[name], code, int(rank_text), encoded)]
         raise protocol.ProtocolError("an unknown request")
 
-    def _enrol(self, client: Client, name: bytes, rank: int, size: int, seconds: float) -> None:
+    def _register(self, client: Client, name: bytes, rank: int, size: int, seconds: float) -> None:
         if not (
             0 <= rank < size <= protocol.MAX_RANKS and 0 < seconds <= protocol.MAX_FAILURE_SECONDS
         ):
             raise ValueError("a rank, size or limit out of range")
         if len(name) > protocol.MAX_KEY_BYTES:
             raise ValueError("a job's name that is too long")
-        self._watch(client, seconds)
+        self._keep_alive(client, seconds)
         job = self._jobs.setdefault(name, _Job())
-        if job.started and (size != job.size or rank in job.listening):
+        if job.started and (size != job.size or rank in job.subscribers):
             raise ValueError("a rank that does not belong to the running job")
-        if rank in job.lines:  # it has withdrawn and come again
-            del self._enrolled[job.lines[rank]]
+        if rank in job.sockets:  # it has withdrawn and come again
+            del self._registered[job.sockets[rank]]
         if not job.started:
             job.size, job.failure_seconds = size, seconds
-        job.lines[rank] = client
-        job.gone.pop(rank, None)
-        self._enrolled[client] = name, rank
+        job.sockets[rank] = client
+        job.departed.pop(rank, None)
+        self._registered[client] = name, rank
         self._had_ranks = True
 
-    def _note_absence(self, job: _Job[Client], rank: int, how: int) -> None:
-        if rank not in job.gone:
-            job.gone[rank] = how
-            job.untold.append(rank)
+    def _mark_departed(self, job: _Job[Client], rank: int, state: int) -> None:
+        if rank not in job.departed:
+            job.departed[rank] = state
+            job.unannounced.append(rank)
             self.next_flush = self.next_flush or time.monotonic() + _BATCH_SECONDS
 
-    def _ask_for_dumps(self) -> list[int]:
+    def _request_dumps(self) -> list[int]:
         asked = []
         for name, job in self._jobs.items():
-            for rank, line in job.listening.items() if name != protocol.LAUNCHERS.encode() else ():
-                self._send(line, protocol.pack_bulletin(protocol.DUMP_WANTED, rank))
+            for rank, socket in (
+                job.subscribers.items() if name != protocol.LAUNCHERS.encode() else ()
+            ):
+                self._send(socket, protocol.pack_event(protocol.DUMP_WANTED, rank))
                 asked.append(rank)
         return asked
 
-    def _consult(self, job: _Job[Client], code: int, rank: int, document: bytes) -> bytes:
+    def _run_detector(self, job: _Job[Client], code: int, rank: int, encoded: bytes) -> bytes:
         import json  # most jobs never get here, and these would delay their start
 
-        from ucomm.bootstrap.monitor.deadlock_detector import Inquiry
-        from ucomm.bootstrap.monitor.schema import Documents
+        from ucomm.bootstrap.monitor.deadlock_detector import DeadlockDetector
+        from ucomm.bootstrap.monitor.schema import Validator
 
         if not 0 <= rank < job.size:
             raise ValueError("a rank out of range")
-        documents = Documents(job.size)
-        content = (documents.read_roll if code == protocol.ROLL else documents.read_report)(
-            document
+        validator = Validator(job.size)
+        content = (validator.read_agreement if code == protocol.AGREE else validator.read_report)(
+            encoded
         )
-        inquiry = job.inquiry = job.inquiry or Inquiry(job.size, job.failure_seconds, job.gone)
-        if code == protocol.ROLL:
-            return json.dumps(inquiry.rolls.answer(rank, **content)).encode()
-        verdict = inquiry.hear(rank, content)
-        while inquiry.cut_off:
-            self._expel(job, inquiry.cut_off.pop())
-        while inquiry.giving_up:
-            parting = inquiry.giving_up.pop()
-            if parting in job.listening:
+        detector = job.detector = job.detector or DeadlockDetector(
+            job.size, job.failure_seconds, job.departed
+        )
+        if code == protocol.AGREE:
+            return json.dumps(detector.agreements.contribute(rank, **content)).encode()
+        result = detector.add_report(rank, content)
+        while detector.unreachable:
+            self._evict(job, detector.unreachable.pop())
+        while detector.must_give_up:
+            finalizing = detector.must_give_up.pop()
+            if finalizing in job.subscribers:
                 self._send(
-                    job.listening[parting], protocol.pack_bulletin(protocol.GIVE_UP, parting)
+                    job.subscribers[finalizing], protocol.pack_event(protocol.GIVE_UP, finalizing)
                 )
-        return json.dumps(verdict).encode()
+        return json.dumps(result).encode()
 
-    def _expel(self, job: _Job[Client], rank: int) -> None:
+    def _evict(self, job: _Job[Client], rank: int) -> None:
         """Take a live rank for dead, and have it take all others so."""
-        self._note_absence(job, rank, protocol.FAILED)
-        if rank in job.listening:
+        self._mark_departed(job, rank, protocol.FAILED)
+        if rank in job.subscribers:
             others = (other for other in range(job.size) if other != rank)
-            news = b"".join(protocol.pack_bulletin(protocol.FAILED, other) for other in others)
-            self._send(job.listening[rank], news)
+            events = b"".join(protocol.pack_event(protocol.FAILED, other) for other in others)
+            self._send(job.subscribers[rank], events)

@@ -7,31 +7,31 @@ must be found on arrival. ``deadlocks`` says what a report means.
 import json
 from typing import Any
 
-_MOST_BYTES = 2 << 20
-_MORE_BYTES_PER_RANK = 256
-_DEEPEST_ANSWER = 8
+_MAX_BYTES = 2 << 20
+_EXTRA_BYTES_PER_RANK = 256
+_MAX_VALUE_DEPTH = 8
 
 
-class Documents:
+class Validator:
     """Those of a job of some size. Every method raises ValueError, TypeError or LookupError."""
 
     def __init__(self, size: int) -> None:
         self._size = size
 
-    def read_report(self, document: bytes) -> Any:
+    def read_report(self, encoded: bytes) -> Any:
         """A report, or None for the same again."""
-        report = self._parse(document)
+        report = self._parse(encoded)
         if report is None:
             return None
-        _typed(report["doubt"], str)
-        self._ranks(report["companions"])
-        if _typed(report["parting"], bool):
+        _typed(report["uncertainty"], str)
+        self._ranks(report["same_process"])
+        if _typed(report["finalizing"], bool):
             _typed(report["receives"], bool)
         for wait in _typed(report["waits"], list):
             _count(wait["serial"])
             _typed(wait["text"], str)
-            for obstacle in () if wait["obstacles"] is None else _typed(wait["obstacles"], list):
-                self._obstacle(obstacle)
+            for edge in () if wait["edges"] is None else _typed(wait["edges"], list):
+                self._edge(edge)
         for queue in _typed(report["queues"], dict).values():
             self._queue(_typed(queue, dict))
         for peer, counts in _typed(report["traffic"], dict).items():
@@ -40,32 +40,32 @@ class Documents:
                 raise ValueError("traffic that is not three counts")
         return report
 
-    def read_roll(self, document: bytes) -> Any:
-        """The arguments of `Rolls.answer`."""
-        roll = self._parse(document)
-        _typed(roll["name"], str)
-        _typed(roll["last_try"], bool)
-        self._ranks(roll["members"])
-        _require_shallow(roll["answer"])
-        return roll
+    def read_agreement(self, encoded: bytes) -> Any:
+        """The arguments of `Agreements.value`."""
+        agreement = self._parse(encoded)
+        _typed(agreement["name"], str)
+        _typed(agreement["last_try"], bool)
+        self._ranks(agreement["members"])
+        _require_shallow(agreement["value"])
+        return agreement
 
-    def _parse(self, document: bytes) -> Any:
-        if len(document) > _MOST_BYTES + _MORE_BYTES_PER_RANK * self._size:
-            raise ValueError(f"a document of {len(document)} bytes")
-        return json.loads(document)
+    def _parse(self, encoded: bytes) -> Any:
+        if len(encoded) > _MAX_BYTES + _EXTRA_BYTES_PER_RANK * self._size:
+            raise ValueError(f"a document of {len(encoded)} bytes")
+        return json.loads(encoded)
 
     def _ranks(self, ranks: object) -> None:
         if any(_count(rank) >= self._size for rank in _typed(ranks, list)):
             raise ValueError("a rank out of range")
 
-    def _obstacle(self, obstacle: object) -> None:
-        fields = _typed(obstacle, dict)
+    def _edge(self, edge: object) -> None:
+        fields = _typed(edge, dict)
         self._ranks(fields["team"])
         if "any" in fields:
             self._ranks(fields["any"])
-        elif "roll" not in fields and "queue" not in fields:
+        elif "agreement" not in fields and "queue" not in fields:
             raise ValueError("an obstacle of no known kind")
-        for name in fields.keys() & {"roll", "queue"}:
+        for name in fields.keys() & {"agreement", "queue"}:
             _typed(fields[name], str)
 
     def _queue(self, queue: dict[str, Any]) -> None:
@@ -90,7 +90,7 @@ def _count(value: object) -> int:
 
 def _require_shallow(value: object, depth: int = 0) -> None:
     """Or writing it out for another rank could exceed the recursion limit."""
-    if depth > _DEEPEST_ANSWER:
+    if depth > _MAX_VALUE_DEPTH:
         raise ValueError("an answer that is nested too deeply")
     if isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:

@@ -2,7 +2,7 @@
 
 A report is a dict, in which ranks have their numbers in the job:
 
-    waits       one for each waiting thread: ``serial``, ``text``, ``obstacles``
+    waits       one for each waiting thread: ``serial``, ``text``, ``edges``
     doubt       why the rank might yet act by itself; empty if it cannot
     companions  ranks whose threads wait in the same process
     traffic     by peer: ``[told, heard, bytes being fetched]``; None if the rank knows it is gone
@@ -12,7 +12,7 @@ A report is a dict, in which ranks have their numbers in the job:
     receives    if parting: whether receives are pending too
 
 A wait ends when any of its obstacles gives way, and has none while its data moves. An obstacle is
-a message to or from ``any`` of some ranks, the collectives of a ``queue``, or a ``roll`` call.
+a message to or from ``any`` of some ranks, the collectives of a ``queue``, or a ``agreement`` call.
 Each names its ``team``.
 """
 
@@ -30,8 +30,8 @@ def traffic(report: Report, peer: int) -> Any:
     return report["traffic"].get(str(peer), _NO_TRAFFIC)
 
 
-class Snapshot:
-    """``missing_from(roll)`` lists those who have yet to answer a roll call."""
+class WaitGraph:
+    """``missing_from(agreement)`` lists those who have yet to answer a roll call."""
 
     def __init__(
         self, reports: dict[int, Report], missing_from: Callable[[str], list[int]], *, certain: bool
@@ -39,8 +39,8 @@ class Snapshot:
         self._reports = reports
         self._missing_from = missing_from
         self._certain = certain
-        self._stuck = {
-            rank for rank, report in reports.items() if not (certain and report["doubt"])
+        self._blocked = {
+            rank for rank, report in reports.items() if not (certain and report["uncertainty"])
         }
 
     def cycles(self) -> Blockers:
@@ -51,13 +51,13 @@ class Snapshot:
         """
         blockers: Blockers = {}
         count = -1
-        while count != len(self._stuck):
-            count = len(self._stuck)
-            for rank in list(self._stuck):
+        while count != len(self._blocked):
+            count = len(self._blocked)
+            for rank in list(self._blocked):
                 blockers[rank] = self._blockers_of(rank)
                 if not blockers[rank]:
-                    self._stuck.remove(rank)
-        involved = self._stuck
+                    self._blocked.remove(rank)
+        involved = self._blocked
         while (awaited := set().union(*(blockers[rank] for rank in involved))) != involved:
             involved = awaited
         return {rank: blockers[rank] for rank in sorted(involved)}
@@ -65,7 +65,7 @@ class Snapshot:
     def _blockers_of(self, rank: int) -> set[int]:
         """Empty if the rank is free."""
         report = self._reports[rank]
-        if report["parting"]:
+        if report["finalizing"]:
             return {
                 other
                 for context, queue in report["queues"].items()
@@ -73,35 +73,37 @@ class Snapshot:
                 for other in queue.get("team", ())
                 if self._will_never_call(other, context, _last_called(queue))
             }
-        companions = set(report["companions"] if self._certain else ())
-        if not companions <= self._stuck or not all(wait["obstacles"] for wait in report["waits"]):
+        same_process = set(report["same_process"] if self._certain else ())
+        if not same_process <= self._blocked or not all(wait["edges"] for wait in report["waits"]):
             return set()
-        each = [self._behind(rank, item) for wait in report["waits"] for item in wait["obstacles"]]
-        return companions.union(*each) if all(each) else set()
+        each = [
+            self._edge_blockers(rank, item) for wait in report["waits"] for item in wait["edges"]
+        ]
+        return same_process.union(*each) if all(each) else set()
 
-    def _behind(self, rank: int, obstacle: dict[str, Any]) -> set[int]:
+    def _edge_blockers(self, rank: int, edge: dict[str, Any]) -> set[int]:
         """The stuck ranks that keep an obstacle in place; none if it may give way."""
-        if "any" in obstacle:
-            ranks = obstacle["any"]
-            return set(ranks) if self._are_silent(rank, ranks) else set()
-        if "roll" in obstacle:
-            return self._stuck.intersection(self._missing_from(obstacle["roll"]))
-        context = obstacle["queue"]
+        if "any" in edge:
+            ranks = edge["any"]
+            return set(ranks) if self._are_quiescent(rank, ranks) else set()
+        if "agreement" in edge:
+            return self._blocked.intersection(self._missing_from(edge["agreement"]))
+        context = edge["queue"]
         queue = self._reports[rank]["queues"].get(context, {})
         return {
             other
             for other in queue.get("needs", ())
             if self._will_never_call(other, context, queue["sequence"])
-        } or self._behind_collective(rank, context)
+        } or self._collective_blockers(rank, context)
 
     def _will_never_call(self, rank: int, context: str, sequence: int) -> bool:
         """A rank that lacks the communicator may have finished the call and freed it."""
-        queue = self._reports[rank]["queues"].get(context) if rank in self._stuck else None
-        if queue is None or (queue["queued"] and not self._reports[rank]["parting"]):
+        queue = self._reports[rank]["queues"].get(context) if rank in self._blocked else None
+        if queue is None or (queue["queued"] and not self._reports[rank]["finalizing"]):
             return False
         return _last_called(queue) < sequence
 
-    def _behind_collective(self, rank: int, context: str) -> set[int]:
+    def _collective_blockers(self, rank: int, context: str) -> set[int]:
         """Follow the collective's messages: stuck ranks still pass on what free ones send."""
         own = self._reports[rank]["queues"].get(context, {})
         if "awaits" not in own:
@@ -113,27 +115,27 @@ class Snapshot:
             queue = report["queues"].get(context, {"queued": 0})
             if not queue["queued"]:
                 continue
-            if report["parting"] or "awaits" not in queue:  # it works on, unseen
+            if report["finalizing"] or "awaits" not in queue:  # it works on, unseen
                 return set()
-            if not self._are_silent(current, queue["awaits"]):
+            if not self._are_quiescent(current, queue["awaits"]):
                 return set()
             unvisited += set(queue["awaits"]) - reached
             reached.update(queue["awaits"])
         return reached - {rank}
 
-    def _are_silent(self, rank: int, others: Iterable[int]) -> bool:
+    def _are_quiescent(self, rank: int, others: Iterable[int]) -> bool:
         """Whether the others are stuck, with nothing on its way between them and the rank."""
         for other in others:
-            if other not in self._stuck:
+            if other not in self._blocked:
                 return False
-            ours = traffic(self._reports[rank], other)
-            theirs = traffic(self._reports[other], rank)
-            if ours is None or theirs is None or ours[2] or theirs[2]:
+            local = traffic(self._reports[rank], other)
+            remote = traffic(self._reports[other], rank)
+            if local is None or remote is None or local[2] or remote[2]:
                 return False
-            if self._reports[other]["parting"]:  # whose counts are old
-                if ours[1] < theirs[0] or self._reports[other]["receives"]:
+            if self._reports[other]["finalizing"]:  # whose counts are old
+                if local[1] < remote[0] or self._reports[other]["receives"]:
                     return False
-            elif (ours[0], ours[1]) != (theirs[1], theirs[0]):
+            elif (local[0], local[1]) != (remote[1], remote[0]):
                 return False
         return True
 
@@ -142,7 +144,7 @@ def _last_called(queue: dict[str, Any]) -> int:
     return int(queue["sequence"] + max(queue["queued"] - 1, 0))
 
 
-def a_cycle(blockers: Blockers) -> list[int]:
+def find_cycle(blockers: Blockers) -> list[int]:
     """One of the cycles, with its first rank again at the end."""
     path = [min(blockers)]
     while path[-1] not in path[:-1]:

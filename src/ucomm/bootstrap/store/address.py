@@ -9,7 +9,7 @@ from ucomm.errors import ConfigError
 
 SocketAddress = tuple[Any, ...]
 LOOPBACK = "127.0.0.1"
-EVERYWHERE = "*"  # as a host to listen on: all of this one's addresses, of both families
+ANY_HOST = "*"  # as a host to listen on: all of this one's addresses, of both families
 
 
 class AddressInUseError(ConfigError):
@@ -79,8 +79,8 @@ def listen(address: str) -> socket.socket:
     """Listen on ``address``; port 0 picks a free one."""
     problem = ""
     host, port = parse_address(address)
-    both = host == EVERYWHERE and socket.has_dualstack_ipv6()
-    if host == EVERYWHERE:
+    both = host == ANY_HOST and socket.has_dualstack_ipv6()
+    if host == ANY_HOST:
         host = "::" if both else "0.0.0.0"
     for family, target in resolve(format_address(host, port)):
         try:
@@ -99,11 +99,11 @@ def listen(address: str) -> socket.socket:
 def keep_alive(connection: socket.socket, seconds: float) -> None:
     """Have the kernel end a connection within so many seconds of the other host's silence."""
     probe_interval = min(max(1, int(seconds / 10)), 3600)
-    patience = max(seconds - 2 * probe_interval, seconds / 2)
+    user_timeout = max(seconds - 2 * probe_interval, seconds / 2)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_interval)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_interval)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(user_timeout * 1000))
 
 
 def bound_address(listener: socket.socket) -> str:

@@ -16,7 +16,7 @@ from ucomm.bootstrap.store.address import (
     listen,
     resolve,
 )
-from ucomm.bootstrap.store.connection import Connection, connect_patiently, deadline_after
+from ucomm.bootstrap.store.connection import Connection, connect_with_retry, deadline_after
 from ucomm.errors import ClosedError, ConfigError, TimeoutError, TransportError
 
 
@@ -48,14 +48,14 @@ class Store:
         self._idle: list[Connection] = []
         self._busy: list[Connection] = []
         # Left mid-call. Kept open until replaced, since a store may exit with its last client.
-        self._spoiled: list[Connection] = []
-        self._lines: list[Connection] = []  # enrolled, and not yet handed over
-        self._closed_because = ""
+        self._abandoned: list[Connection] = []
+        self._liveness: list[Connection] = []  # enrolled, and not yet handed over
+        self._closed_reason = ""
         self._failure_seconds: float | None = None
         self._stop_server: Callable[[], None] | None = None
-        self._forget_server: Callable[[], None] | None = None
+        self._close_server_sockets: Callable[[], None] | None = None
         _stores.add(self)
-        connection = self._acquire(deadline, await_start=True)
+        connection = self._acquire(deadline, wait_for_server=True)
         self.local_ip = connection.local_ip
         self._release(connection, self._idle)
 
@@ -86,12 +86,12 @@ class Store:
         except BaseException:
             stop()
             raise
-        store._stop_server, store._forget_server = stop, server.close
+        store._stop_server, store._close_server_sockets = stop, server.close
         return store
 
     def set(self, key: str, value: bytes, *, timeout: float | None = None) -> None:
         """Store ``value`` under ``key``, waking those who wait for it."""
-        self._call("set", protocol.SET, key, [_checked(value)], timeout)
+        self._call("set", protocol.SET, key, [_check_value(value)], timeout)
 
     def get(self, key: str, *, timeout: float | None = None) -> bytes:
         """Return the value of ``key``, waiting until it has one."""
@@ -110,9 +110,13 @@ class Store:
 
         None stands for no value, both as ``expected`` and as the result.
         """
-        fields = [_checked(value)] if expected is None else [_checked(value), _checked(expected)]
-        held = self._call("compare_and_set", protocol.COMPARE_AND_SET, key, fields, timeout)
-        return held[0] if held else None
+        fields = (
+            [_check_value(value)]
+            if expected is None
+            else [_check_value(value), _check_value(expected)]
+        )
+        current = self._call("compare_and_set", protocol.COMPARE_AND_SET, key, fields, timeout)
+        return current[0] if current else None
 
     def delete(self, key: str, *, timeout: float | None = None) -> bool:
         """Remove ``key``; return whether it had a value."""
@@ -130,10 +134,10 @@ class Store:
     def close(self) -> None:
         """Disconnect. Calls that wait in other threads raise ClosedError."""
         with self._lock:
-            self._closed_because = self._closed_because or "was closed"
+            self._closed_reason = self._closed_reason or "was closed"
             for connection in self._busy:
                 connection.interrupt()  # its own thread closes it
-            _close_all(self._idle, self._spoiled, self._lines)
+            _close_all(self._idle, self._abandoned, self._liveness)
             stop_server, self._stop_server = self._stop_server, None
         if stop_server:
             stop_server()
@@ -145,7 +149,7 @@ class Store:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Store at {self.address}{', closed' if self._closed_because else ''}>"
+        return f"<Store at {self.address}{', closed' if self._closed_reason else ''}>"
 
     def __reduce__(self) -> str:
         raise TypeError("a Store cannot be pickled; pass its address and token instead")
@@ -154,7 +158,7 @@ class Store:
         """The value of ``key``, or None; without waiting for one."""
         return self.compare_and_set(key, b"", b"")
 
-    def _claim(self, key: str, value: bytes) -> bytes:
+    def _setdefault(self, key: str, value: bytes) -> bytes:
         """Set ``key`` unless it has a value, and return what it holds."""
         return self.compare_and_set(key, None, value) or value
 
@@ -173,7 +177,7 @@ class Store:
         self, method: str, code: int, key: str, fields: list[bytes], timeout: float | None
     ) -> list[bytes]:
         call = f"{method}({key!r}) on the store at {self.address}"
-        outcome, reply = self._exchange(call, code, [_encoded(key), *fields], timeout)
+        outcome, reply = self._request(call, code, [_encode_key(key), *fields], timeout)
         if outcome == protocol.INVALID:
             raise ValueError(f"{call}: {reply[0].decode()}")
         if outcome == protocol.CANCELLED:
@@ -183,7 +187,7 @@ class Store:
             raise TimeoutError(f"{call} timed out after {timeout} s: {state}")
         return reply
 
-    def _exchange(
+    def _request(
         self,
         call: str,
         code: int,
@@ -194,9 +198,9 @@ class Store:
         """With ``keep_in``, the connection goes there afterwards, and is not used again."""
         deadline = deadline_after(timeout)
         connection = self._acquire(deadline)
-        destination = self._spoiled
+        destination = self._abandoned
         try:
-            reply = connection.exchange(protocol.pack_frame(code, fields), deadline)
+            reply = connection.request(protocol.pack_frame(code, fields), deadline)
             destination = self._idle if keep_in is None else keep_in
         except (OSError, protocol.ProtocolError) as error:
             self._check_open()
@@ -209,7 +213,7 @@ class Store:
             self._release(connection, destination)
         return reply
 
-    def _acquire(self, deadline: float | None, *, await_start: bool = False) -> Connection:
+    def _acquire(self, deadline: float | None, *, wait_for_server: bool = False) -> Connection:
         with self._lock:
             self._check_open()
             reused = bool(self._idle)
@@ -226,37 +230,37 @@ class Store:
             self._check_open()
 
         try:
-            reached = connect_patiently(
-                self.address, self._targets, attempt, deadline, await_start=await_start
+            reached = connect_with_retry(
+                self.address, self._targets, attempt, deadline, wait_for_server=wait_for_server
             )
         except BaseException:
             self._release(connection, None)
             raise
         with self._lock:
             self._targets = [reached]
-            _close_all(self._spoiled)
+            _close_all(self._abandoned)
         return connection
 
     def _release(self, connection: Connection, destination: list[Connection] | None) -> None:
         with self._lock:
             self._busy.remove(connection)
-            if destination is None or self._closed_because:
+            if destination is None or self._closed_reason:
                 connection.close()
             else:
                 destination.append(connection)
 
     def _check_open(self) -> None:
-        if self._closed_because:
-            raise ClosedError(f"this Store for {self.address} {self._closed_because}")
+        if self._closed_reason:
+            raise ClosedError(f"this Store for {self.address} {self._closed_reason}")
 
-    def _disown(self) -> None:
+    def _close_after_fork(self) -> None:
         """In a forked child: let go of the sockets without disturbing the parent's use of them."""
         self._lock = RLock()
-        self._closed_because = "belongs to the parent process; make a new one after a fork"
+        self._closed_reason = "belongs to the parent process; make a new one after a fork"
         self._stop_server = None
-        _close_all(self._idle, self._spoiled, self._lines, list(self._busy))
-        if self._forget_server:
-            self._forget_server()
+        _close_all(self._idle, self._abandoned, self._liveness, list(self._busy))
+        if self._close_server_sockets:
+            self._close_server_sockets()
 
 
 def _close_all(*groups: list[Connection]) -> None:
@@ -265,7 +269,7 @@ def _close_all(*groups: list[Connection]) -> None:
             group.pop().close()
 
 
-def _encoded(key: str) -> bytes:
+def _encode_key(key: str) -> bytes:
     if not isinstance(key, str):
         raise TypeError(f"a store key is a string, not {type(key).__name__}")
     encoded = key.encode(errors="surrogatepass")
@@ -276,7 +280,7 @@ def _encoded(key: str) -> bytes:
     return encoded
 
 
-def _checked(value: bytes) -> bytes:
+def _check_value(value: bytes) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(f"a store value is bytes, not {type(value).__name__}")
     size = memoryview(value).nbytes
@@ -285,10 +289,10 @@ def _checked(value: bytes) -> bytes:
     return bytes(value)
 
 
-def _disown_all() -> None:
+def _close_all_after_fork() -> None:
     for store in list(_stores):
-        store._disown()
+        store._close_after_fork()
 
 
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_close_all_after_fork)

@@ -14,7 +14,7 @@ from ucomm.bootstrap.store.address import SocketAddress, keep_alive
 from ucomm.errors import ConfigError, TimeoutError, TransportError
 
 _ATTEMPT_SECONDS = 5.0  # per address, so that a dead one does not hide the others
-_ANSWER_SECONDS = 1.0  # a live store gets this long to answer, however short the timeout
+_REPLY_SECONDS = 1.0  # a live store gets this long to answer, however short the timeout
 _UNUSABLE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM, errno.EINVAL)
 _CANCEL = protocol.pack_frame(protocol.CANCEL)
 
@@ -70,9 +70,9 @@ class Connection:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         # Should this socket take the store's own port, the store can still listen there.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        deadline = _at_least(deadline, _ANSWER_SECONDS)
+        deadline = _at_least(deadline, _REPLY_SECONDS)
         attempt_ends = time.monotonic() + _ATTEMPT_SECONDS
-        self._until(min(deadline or attempt_ends, attempt_ends)).connect(target)
+        self._socket_until(min(deadline or attempt_ends, attempt_ends)).connect(target)
         if self._socket.getsockname() == self._socket.getpeername():
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
         self.local_ip = self._socket.getsockname()[0]
@@ -86,13 +86,13 @@ class Connection:
         if not hmac.compare_digest(self._read(protocol.PROOF_BYTES, deadline), expected):
             raise ConfigError("it could not prove that it holds the token")
 
-    def exchange(self, request: bytes, deadline: float | None) -> protocol.Frame:
+    def request(self, frame: bytes, deadline: float | None) -> protocol.Frame:
         """Send a request and return its reply, which is CANCELLED if the deadline ended it.
 
         The store decides between success and cancellation, so a barrier never counts a client
         that gave up. After an exception the connection must not be used again.
         """
-        self._write(request, _at_least(deadline, _ANSWER_SECONDS))
+        self._write(frame, _at_least(deadline, _REPLY_SECONDS))
         try:
             return self._read_frame(deadline)
         except builtins.TimeoutError:
@@ -102,30 +102,30 @@ class Connection:
             with suppress(OSError):
                 self._write(_CANCEL, time.monotonic())
             raise
-        deadline = _at_least(deadline, _ANSWER_SECONDS)
+        deadline = _at_least(deadline, _REPLY_SECONDS)
         self._write(_CANCEL, deadline)
         return self._read_frame(deadline)
 
     def keep_alive(self, seconds: float) -> None:
         """End the connection within so many seconds of the store's silence."""
-        keep_alive(self._until(None), seconds)
+        keep_alive(self._socket_until(None), seconds)
 
-    def detach(self, last_request: bytes) -> int:
+    def detach(self, last_frame: bytes) -> int:
         """Send a request that has no reply, and give up the descriptor, which then blocks."""
-        self._write(last_request, None)
-        return self._until(None).detach()
+        self._write(last_frame, None)
+        return self._socket_until(None).detach()
 
-    def _until(self, deadline: float | None) -> socket.socket:
+    def _socket_until(self, deadline: float | None) -> socket.socket:
         assert self._socket is not None
         seconds = None if deadline is None else max(deadline - time.monotonic(), 1e-6)
         self._socket.settimeout(seconds)
         return self._socket
 
     def _write(self, data: bytes, deadline: float | None) -> None:
-        self._until(deadline).sendall(data, socket.MSG_NOSIGNAL)
+        self._socket_until(deadline).sendall(data, socket.MSG_NOSIGNAL)
 
     def _receive(self, deadline: float | None, most: int = 1 << 16) -> None:
-        data = self._until(deadline).recv(most)
+        data = self._socket_until(deadline).recv(most)
         if not data:
             raise ConnectionResetError(errno.ECONNRESET, "the store closed the connection")
         self._received += data
@@ -143,21 +143,21 @@ class Connection:
         return frame
 
 
-def connect_patiently(
+def connect_with_retry(
     address: str,
     targets: list[tuple[int, SocketAddress]],
     attempt: Callable[[int, SocketAddress], None],
     deadline: float | None,
     *,
-    await_start: bool,
+    wait_for_server: bool,
 ) -> tuple[int, SocketAddress]:
     """Call ``attempt`` on each target in turn until it succeeds, and return that target.
 
-    A refused connection means "not yet" with ``await_start``, and "gone" without.
+    A refused connection means "not yet" with ``wait_for_server``, and "gone" without.
     """
     prefix = f"cannot join the store at {address!r}"
     usable = list(targets)
-    pause = 0.002
+    delay = 0.002
     while True:
         for target in list(usable):
             try:
@@ -166,8 +166,8 @@ def connect_patiently(
                 raise ConfigError(f"{prefix}: {error}") from None
             except OSError as error:
                 problem = error.strerror or "no answer"
-                gone = error.errno == errno.ECONNREFUSED and not await_start
-                if gone or error.errno in (errno.EMFILE, errno.ENFILE):
+                is_down = error.errno == errno.ECONNREFUSED and not wait_for_server
+                if is_down or error.errno in (errno.EMFILE, errno.ENFILE):
                     raise TransportError(f"{prefix}: {problem}") from None
                 no_ipv6 = error.errno == errno.ENETUNREACH and target[0] == socket.AF_INET6
                 if no_ipv6 or error.errno in _UNUSABLE:
@@ -176,10 +176,10 @@ def connect_patiently(
                     raise ConfigError(f"{prefix}: this host cannot reach it ({problem})") from None
             else:
                 return target
-        left = pause if deadline is None else deadline - time.monotonic()
+        left = delay if deadline is None else deadline - time.monotonic()
         if left <= 0:
             raise TimeoutError(
                 f"{prefix} in time ({problem}); check the address, and that rank 0 has started"
             )
-        time.sleep(min(pause, left))
-        pause = min(pause * 1.5, 0.2)
+        time.sleep(min(delay, left))
+        delay = min(delay * 1.5, 0.2)

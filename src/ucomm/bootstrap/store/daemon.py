@@ -17,40 +17,40 @@ FIRST_CLIENT_SECONDS = 60.0
 _KEY_VARIABLE = "UCOMM_STORE_KEY"  # unlike its arguments, a process's environment is private
 
 
-def start_store_process(address: str, token: str, vacancy: int | None = None) -> str:
+def start_store_process(address: str, token: str, ranks_done_fd: int | None = None) -> str:
     """Serve a store on ``address`` until its last client has gone; return the bound address.
 
     The process is detached from the caller, so the other ranks keep their store if it dies. It
-    keeps a copy of the descriptor ``vacancy`` open until the last rank has left.
+    keeps a copy of the descriptor ``ranks_done_fd`` open until the last rank has left.
     """
-    with held_store_process(address, token, vacancy) as bound:
+    with held_store_process(address, token, ranks_done_fd) as bound:
         return bound
 
 
 @contextmanager
-def held_store_process(address: str, token: str, vacancy: int | None = None) -> Iterator[str]:
+def held_store_process(address: str, token: str, ranks_done_fd: int | None = None) -> Iterator[str]:
     """The same, but the store stays until the block ends.
 
     Where others know the address, they could otherwise come and go before the caller connects.
     """
     hold, release = os.pipe()
     try:
-        yield _start(address, token, [hold] if vacancy is None else [hold, vacancy])
+        yield _start(address, token, [hold] if ranks_done_fd is None else [hold, ranks_done_fd])
     finally:
         os.write(release, b"+")  # closing would not do, if another thread has forked
         os.close(release)
         os.close(hold)
 
 
-def _start(address: str, token: str, kept: list[int]) -> str:
+def _start(address: str, token: str, inherited: list[int]) -> str:
     import subprocess  # only rank 0 pays for this import
 
     key = protocol.token_key(token)
     with listen(address) as listener:
         try:
             subprocess.run(
-                helper_command(__name__, str(FIRST_CLIENT_SECONDS), *map(str, kept)),
-                pass_fds=kept,
+                helper_command(__name__, str(FIRST_CLIENT_SECONDS), *map(str, inherited)),
+                pass_fds=inherited,
                 stdin=listener.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -68,20 +68,20 @@ def main() -> None:
     """Serve on the listening socket that is this process's standard input."""
     from ucomm.bootstrap.store.server import StoreServer
 
-    processes.outlast_notices()
+    processes.block_checkpoint_signals()
     key = bytes.fromhex(os.environ[_KEY_VARIABLE])
     listener = socket.socket(fileno=0)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     os.chdir("/")
     if os.fork() == 0:  # the caller reaps the first process at once, and init reaps this one
         os.dup2(1, 2)
         server = StoreServer(listener, key)
-        seconds, hold, *vacancies = sys.argv[1:]
+        seconds, hold, *ranks_done_fds = sys.argv[1:]
         server.serve_until_readable(int(hold))
         server.await_first_client(float(seconds))
-        for vacancy in vacancies:
+        for ranks_done_fd in ranks_done_fds:
             server.serve_until_ranks_have_left()
-            os.close(int(vacancy))
+            os.close(int(ranks_done_fd))
         server.serve_while_used()
     os._exit(0)

@@ -8,7 +8,7 @@ from ucomm.bootstrap.store import protocol
 Client = TypeVar("Client", bound=Hashable)
 
 
-class Table(Generic[Client]):
+class KeyValueTable(Generic[Client]):
     """Values, and the clients that wait for a value or at a barrier."""
 
     def __init__(self, reply: Callable[[Client, bytes], None]) -> None:
@@ -25,28 +25,28 @@ class Table(Generic[Client]):
         match request:
             case protocol.SET, [key, value]:
                 self._assign(key, value)
-                self._done(client)
+                self._reply_done(client)
             case protocol.GET, [key] if key in self._values:
-                self._done(client, self._values[key])
+                self._reply_done(client, self._values[key])
             case protocol.GET, [key]:
                 self._enqueue(client, (protocol.GET, key))
             case protocol.ADD, [key, amount]:
                 self._add(client, key, amount)
             case protocol.COMPARE_AND_SET, [key, value, *expected]:
-                if self._held(key) == expected:
+                if self._lookup(key) == expected:
                     self._assign(key, value)
-                self._done(client, *self._held(key))
+                self._reply_done(client, *self._lookup(key))
             case protocol.DELETE, [key]:
-                self._done(client, *([] if self._values.pop(key, None) is None else [b""]))
+                self._reply_done(client, *([] if self._values.pop(key, None) is None else [b""]))
             case protocol.BARRIER, [name, count] if count.isdigit() and len(count) < 20:
-                self._arrive(client, name, int(count))
+                self._enter_barrier(client, name, int(count))
             case protocol.CANCEL, []:
-                if waiting := self.withdraw(client):
+                if waiting := self.cancel(client):
                     self._reply(client, protocol.pack_frame(protocol.CANCELLED, [b"%d" % waiting]))
             case _:
                 raise protocol.ProtocolError("an unknown request")
 
-    def withdraw(self, client: Client) -> int:
+    def cancel(self, client: Client) -> int:
         """End a client's wait, if any. Returns how many waited there, itself included."""
         name = self._queue_of.pop(client, None)
         if name is None:
@@ -57,45 +57,45 @@ class Table(Generic[Client]):
             del self._queues[name]
         return len(queue) + 1
 
-    def _held(self, key: bytes) -> list[bytes]:
+    def _lookup(self, key: bytes) -> list[bytes]:
         return [self._values[key]] if key in self._values else []
 
     def _assign(self, key: bytes, value: bytes) -> None:
         self._values[key] = value
-        self._release((protocol.GET, key), value)
+        self._wake((protocol.GET, key), value)
 
     def _add(self, client: Client, key: bytes, amount: bytes) -> None:
         try:
             total = b"%d" % (int(self._values.get(key, b"0")) + int(amount))
         except ValueError:
-            self._refuse(client, "the key holds something other than a decimal integer")
+            self._reject(client, "the key holds something other than a decimal integer")
         else:
             self._assign(key, total)
-            self._done(client, total)
+            self._reply_done(client, total)
 
-    def _arrive(self, client: Client, name: bytes, count: int) -> None:
+    def _enter_barrier(self, client: Client, name: bytes, count: int) -> None:
         barrier = (protocol.BARRIER, name)
         agreed = next(iter(self._queues.get(barrier, {}).values()), count)
         if count != agreed:
-            self._refuse(client, f"count is {count}, but those already waiting gave {agreed}")
+            self._reject(client, f"count is {count}, but those already waiting gave {agreed}")
             return
         self._enqueue(client, barrier, count)
         if len(self._queues[barrier]) >= count:
-            self._release(barrier)
+            self._wake(barrier)
 
     def _enqueue(self, client: Client, name: tuple[int, bytes], count: int = 0) -> None:
         self._queues.setdefault(name, {})[client] = count
         self._queue_of[client] = name
 
-    def _release(self, name: tuple[int, bytes], *fields: bytes) -> None:
+    def _wake(self, name: tuple[int, bytes], *fields: bytes) -> None:
         if name in self._queues:
             frame = protocol.pack_frame(protocol.DONE, fields)
             for client in self._queues.pop(name):
                 del self._queue_of[client]
                 self._reply(client, frame)
 
-    def _done(self, client: Client, *fields: bytes) -> None:
+    def _reply_done(self, client: Client, *fields: bytes) -> None:
         self._reply(client, protocol.pack_frame(protocol.DONE, fields))
 
-    def _refuse(self, client: Client, reason: str) -> None:
+    def _reject(self, client: Client, reason: str) -> None:
         self._reply(client, protocol.pack_frame(protocol.INVALID, [reason.encode()]))

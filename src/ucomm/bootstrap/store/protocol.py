@@ -35,13 +35,13 @@ _LENGTH_BYTES = 4
 # Requests. CANCEL has no reply of its own: it makes a waiting request answer CANCELLED.
 SET, GET, ADD, COMPARE_AND_SET, DELETE, BARRIER, CANCEL = range(1, 8)
 # Requests to the monitor. START and FAREWELL have no reply.
-ENROL, START, FAREWELL, REPORT, ROLL, ABORT, DUMP, PRESENT, CLOCK = range(8, 17)
-MONITOR_REQUESTS = range(ENROL, CLOCK + 1)
+REGISTER, SUBSCRIBE, DEREGISTER, REPORT, AGREE, ABORT, DUMP, COUNT_LIVE, CLOCK = range(8, 17)
+MONITOR_REQUESTS = range(REGISTER, CLOCK + 1)
 # Replies.
 DONE, CANCELLED, INVALID = range(128, 131)
 # Bulletins.
 LEFT, FAILED, ABORTED, DUMP_WANTED, GIVE_UP = range(1, 6)
-BULLETIN_BYTES = 12
+EVENT_BYTES = 12
 
 LAUNCHERS = "launchers"  # the job that the launchers of a job's hosts enrol as
 
@@ -74,14 +74,14 @@ def pack_frame(code: int, fields: Sequence[bytes] = ()) -> bytes:
     return b"".join([sum(map(len, parts)).to_bytes(_LENGTH_BYTES), *parts])
 
 
-def pack_bulletin(kind: int, rank: int, value: int = 0) -> bytes:
+def pack_event(kind: int, rank: int, value: int = 0) -> bytes:
     """Encode what the store sends on a line."""
     return b"".join(number.to_bytes(4, "little") for number in (kind, rank, value))
 
 
-def unpack_bulletin(bulletin: bytes) -> list[int]:
-    """The inverse of `pack_bulletin`."""
-    return [int.from_bytes(bulletin[at : at + 4], "little") for at in (0, 4, 8)]
+def unpack_event(event: bytes) -> list[int]:
+    """The inverse of `pack_event`."""
+    return [int.from_bytes(event[at : at + 4], "little") for at in (0, 4, 8)]
 
 
 def take_frame(buffer: bytearray) -> Frame | None:

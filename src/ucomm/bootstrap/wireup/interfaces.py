@@ -25,7 +25,7 @@ class Interface(NamedTuple):
     is_bridge: bool = False
 
 
-class _Entry(ctypes.Structure):
+class _Ifaddrs(ctypes.Structure):
     """The start of a ``struct ifaddrs``."""
 
     _fields_ = (
@@ -45,13 +45,13 @@ def list_interfaces() -> list[Interface]:
     found = []
     position = first.value
     while position:
-        entry = _Entry.from_address(position)
+        entry = _Ifaddrs.from_address(position)
         position = entry.next
         if not entry.address or entry.flags & _UP_AND_RUNNING != _UP_AND_RUNNING:
             continue
         (family,) = struct.unpack("H", ctypes.string_at(entry.address, 2))
-        if place := _ADDRESS_BYTES.get(family):
-            ip = socket.inet_ntop(family, ctypes.string_at(entry.address, place.stop)[place])
+        if ip_bytes := _ADDRESS_BYTES.get(family):
+            ip = socket.inet_ntop(family, ctypes.string_at(entry.address, ip_bytes.stop)[ip_bytes])
             name = os.fsdecode(entry.name).partition(":")[0]  # an alias is "eth0:1"
             if not ip.startswith("fe80:"):
                 found.append(Interface(name, ip, os.path.isdir(f"/sys/class/net/{name}/bridge")))
@@ -59,35 +59,35 @@ def list_interfaces() -> list[Interface]:
     return found
 
 
-def offered_ips() -> list[str]:
+def advertised_ips() -> list[str]:
     """The addresses at which other hosts may reach this one, the likeliest first."""
     interfaces = [each for each in list_interfaces() if not is_loopback(each.ip)]
     interfaces.sort(key=lambda each: (each.is_bridge, ":" in each.ip))
-    return list(dict.fromkeys(each.ip for each in [*_wanted(interfaces), *interfaces]))
+    return list(dict.fromkeys(each.ip for each in [*_requested(interfaces), *interfaces]))
 
 
-def choose(own_ip: str, distant_ip: str) -> Interface | None:
+def choose(own_ip: str, remote_ip: str) -> Interface | None:
     """The interface for a rank's TCP traffic; None leaves the choice to UCX.
 
     ``own_ip`` is the rank's end of its connection to the store. If that is on loopback, the route
-    to ``distant_ip``, which is another host's end, counts instead.
+    to ``remote_ip``, which is another host's end, counts instead.
     """
     interfaces = sorted(list_interfaces(), key=lambda each: ":" in each.ip)
     if setting := os.environ.get(env_vars.INTERFACE, "").strip():
-        if wanted := _wanted(interfaces):
-            return wanted[0]
+        if requested := _requested(interfaces):
+            return requested[0]
         present = ", ".join(f"{each.name} ({each.ip})" for each in interfaces)
         raise ConfigError(
             f"{env_vars.INTERFACE}={setting} matches no interface of host "
             f"{os.uname().nodename}, which has {present}"
         )
     if is_loopback(own_ip):
-        own_ip = _own_ip_towards(distant_ip)
-    found = carrying(own_ip, distant_ip) if own_ip else None
+        own_ip = _own_ip_towards(remote_ip)
+    found = for_connection(own_ip, remote_ip) if own_ip else None
     return None if found is None or found.name == "lo" else found
 
 
-def carrying(own_ip: str, peer_ip: str) -> Interface | None:
+def for_connection(own_ip: str, peer_ip: str) -> Interface | None:
     """The interface of a connection between these addresses; None if UCX could not use it."""
     interfaces = sorted(list_interfaces(), key=lambda each: ":" in each.ip)
     own = netlink.plain_address(own_ip)
@@ -99,7 +99,7 @@ def carrying(own_ip: str, peer_ip: str) -> Interface | None:
     return next((each for each in interfaces if each.name == name), None)
 
 
-def _wanted(interfaces: list[Interface]) -> list[Interface]:
+def _requested(interfaces: list[Interface]) -> list[Interface]:
     """Those that the user's list of names, patterns and subnets matches, in its order."""
     items = os.environ.get(env_vars.INTERFACE, "").replace(",", " ").split()
     return [each for item in items for each in interfaces if _matches(each, item)]

@@ -13,18 +13,18 @@ from contextlib import suppress
 from ucomm._util import env_vars
 from ucomm._util.session_dir import make_private_folder
 
-_held: dict[str, int] = {}  # descriptors, by path
+_locked_files: dict[str, int] = {}  # descriptors, by path
 
 
 def publish(service: str, port: str, family: str) -> None:
     """``family`` names a job together with those that it spawns."""
     list(_entries(""))  # which sweeps
     path = os.path.join(_folder(), f"{_prefix(service)}{family}-{os.urandom(4).hex()}")
-    descriptor = os.open(draft := f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    descriptor = os.open(temporary := f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     os.write(descriptor, port.encode())
-    os.rename(draft, path)
-    _held[path] = descriptor
+    os.rename(temporary, path)
+    _locked_files[path] = descriptor
 
 
 def look_up(service: str, family: str, *, anywhere: bool) -> str | None:
@@ -34,14 +34,14 @@ def look_up(service: str, family: str, *, anywhere: bool) -> str | None:
     return found[-1] if found else None
 
 
-def withdraw(service: str, port: str) -> bool:
+def unpublish(service: str, port: str) -> bool:
     """Whether there was such an entry."""
     paths = [path for path, published in _entries(_prefix(service)) if published == port]
     for path in paths:
         with suppress(FileNotFoundError):
             os.unlink(path)
-        if path in _held:
-            os.close(_held.pop(path))
+        if path in _locked_files:
+            os.close(_locked_files.pop(path))
     return bool(paths)
 
 

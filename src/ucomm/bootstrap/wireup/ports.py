@@ -22,38 +22,40 @@ from ucomm.bootstrap.store.address import (
     listen,
     resolve,
 )
-from ucomm.bootstrap.store.connection import Connection, connect_patiently, time_left
-from ucomm.bootstrap.store.server import StoreServer, _Peer
+from ucomm.bootstrap.store.connection import Connection, connect_with_retry, time_left
+from ucomm.bootstrap.store.server import ClientSocket, StoreServer
 from ucomm.errors import ClosedError, ConfigError, TimeoutError, TransportError
 
 _SCHEME = "ucomm://"
-_LOOK_SECONDS = 0.05
-_GREETING = b"ucomm/m\n"
+_POLL_SECONDS = 0.05
+_MAGIC = b"ucomm/m\n"
 _LENGTH_BYTES = 4
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 
 
-class Door(StoreServer):
-    """Listens on an address of this host. Callers wait in the backlog until `admit` is called."""
+class Port(StoreServer):
+    """Listens on an address of this host. Callers wait in the backlog until `accept` is called."""
 
     def __init__(self, ip: str) -> None:
         secret = os.urandom(16).hex()
         listener = listen(format_address(ip, 0))
         super().__init__(listener, protocol.token_key(secret))
         self.name = f"{_SCHEME}{bound_address(listener)}/{secret}"
-        self._admitted: list[socket.socket] = []
-        self._turn = threading.RLock()
+        self._accepted: list[socket.socket] = []
+        self._lock = threading.RLock()
 
-    def admit(self, deadline: float | None, check: Callable[[], None] = lambda: None) -> "Channel":
+    def accept(
+        self, deadline: float | None, check: Callable[[], None] = lambda: None
+    ) -> "JsonSocket":
         """Wait for a caller that has the name. ``check`` may raise, and is called now and then."""
         while True:
-            with self._turn:
+            with self._lock:
                 if self._stopped:
                     raise ClosedError("the port was closed")
-                if not self._admitted:
-                    self._step(time.monotonic() + _LOOK_SECONDS)
-                if self._admitted:
-                    return Channel(self._admitted.pop(0))
+                if not self._accepted:
+                    self._poll_once(time.monotonic() + _POLL_SECONDS)
+                if self._accepted:
+                    return JsonSocket(self._accepted.pop(0))
             check()
             if deadline is not None and time.monotonic() >= deadline:
                 raise TimeoutError("nobody has connected in time")
@@ -61,19 +63,19 @@ class Door(StoreServer):
     def close(self) -> None:
         """Turn away those who wait. A forked child's copy of the listener goes too."""
         self.stop()
-        with self._turn:
+        with self._lock:
             super().close()
-            while self._admitted:
-                self._admitted.pop().close()
+            while self._accepted:
+                self._accepted.pop().close()
 
-    def _examine(self, peer: _Peer) -> None:
-        super()._examine(peer)
-        if peer.socket.fileno() >= 0:
-            self._admitted.append(peer.socket.dup())
-            self._drop(peer)
+    def _authenticate(self, client: ClientSocket) -> None:
+        super()._authenticate(client)
+        if client.socket.fileno() >= 0:
+            self._accepted.append(client.socket.dup())
+            self._drop(client)
 
 
-def knock(name: str, deadline: float | None) -> "Channel":
+def connect_to_port(name: str, deadline: float | None) -> "JsonSocket":
     """Wait to be admitted. Raises ConfigError or TransportError if there is no such door."""
     address, _, secret = name.removeprefix(_SCHEME).rpartition("/")
     if not (name.startswith(_SCHEME) and address and secret):
@@ -84,31 +86,31 @@ def knock(name: str, deadline: float | None) -> "Channel":
         connection.open(family, target, protocol.token_key(secret), deadline)
 
     try:
-        connect_patiently(address, resolve(address), attempt, deadline, await_start=False)
+        connect_with_retry(address, resolve(address), attempt, deadline, wait_for_server=False)
     except TimeoutError:
         raise TimeoutError(f"nobody has accepted in time at {address}") from None
     except (ConfigError, TransportError) as error:
         cause = str(error).rpartition(": ")[2].partition(";")[0]
         raise TransportError(f"no port of that name is open at {address} ({cause})") from None
-    return Channel(socket.socket(fileno=connection.detach(b"")))
+    return JsonSocket(socket.socket(fileno=connection.detach(b"")))
 
 
-class Channel:
+class JsonSocket:
     """Carries JSON over a connection, which it owns. It reads not a byte beyond a message."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
 
-    def __enter__(self) -> "Channel":
+    def __enter__(self) -> "JsonSocket":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.socket.close()
 
-    def exchange(self, ours: object, deadline: float | None = None) -> Any:
+    def exchange(self, message: object, deadline: float | None = None) -> Any:
         """Send a message while receiving one. Raises TransportError if the other end is gone."""
-        body = json.dumps(ours).encode()
-        unsent = memoryview(_GREETING + len(body).to_bytes(_LENGTH_BYTES) + body)
+        body = json.dumps(message).encode()
+        unsent = memoryview(_MAGIC + len(body).to_bytes(_LENGTH_BYTES) + body)
         received = bytearray()
         try:
             while (missing := _missing_from(received)) or unsent:
@@ -121,7 +123,7 @@ class Channel:
                     if missing and not (data := self.socket.recv(missing, socket.MSG_DONTWAIT)):
                         raise TransportError("the other side has closed the connection")
                     received += data if missing else b""
-            return json.loads(received[len(_GREETING) + _LENGTH_BYTES :])
+            return json.loads(received[len(_MAGIC) + _LENGTH_BYTES :])
         except TimeoutError:
             raise
         except (OSError, ValueError) as error:
@@ -137,8 +139,8 @@ class Channel:
 
 def _missing_from(received: bytearray) -> int:
     """How many more bytes surely belong to a message."""
-    header = len(_GREETING) + _LENGTH_BYTES
-    length = int.from_bytes(received[len(_GREETING) : header]) if len(received) >= header else 0
-    if not _GREETING.startswith(received[: len(_GREETING)]) or length > _MOST_BYTES:
+    header = len(_MAGIC) + _LENGTH_BYTES
+    length = int.from_bytes(received[len(_MAGIC) : header]) if len(received) >= header else 0
+    if not _MAGIC.startswith(received[: len(_MAGIC)]) or length > _MAX_BYTES:
         raise ValueError("what comes from there is not from ucomm")
     return header + length - len(received)

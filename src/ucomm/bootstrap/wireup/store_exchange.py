@@ -12,14 +12,14 @@ from contextlib import contextmanager
 
 from ucomm._util import env_vars
 from ucomm._util.format import warn
-from ucomm.bootstrap.store.address import EVERYWHERE, LOOPBACK, is_numeric, parse_address
+from ucomm.bootstrap.store.address import ANY_HOST, LOOPBACK, is_numeric, parse_address
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.connection import time_left
 from ucomm.bootstrap.store.daemon import start_store_process
 from ucomm.bootstrap.store.reachability import first_reachable
 from ucomm.bootstrap.wireup import pmix
 from ucomm.bootstrap.wireup.environment import slow_wait_seconds
-from ucomm.bootstrap.wireup.interfaces import offered_ips
+from ucomm.bootstrap.wireup.interfaces import advertised_ips
 from ucomm.bootstrap.wireup.launcher_env import (
     LIKE_TORCHRUN,
     PMI,
@@ -83,8 +83,8 @@ def _is_in_a_shell() -> bool:
 def _invite(board: Board, member: Announcement, deadline: float, vacancy: int | None) -> Store:
     given = os.environ.get(env_vars.TOKEN)
     token = given or os.urandom(16).hex()
-    ips = [] if member.is_one_host else offered_ips()[:_MOST_ADDRESSES]
-    address = start_store_process(f"{EVERYWHERE if ips else LOOPBACK}:0", token, vacancy)
+    ips = [] if member.is_one_host else advertised_ips()[:_MOST_ADDRESSES]
+    address = start_store_process(f"{ANY_HOST if ips else LOOPBACK}:0", token, vacancy)
     port = parse_address(address)[1]
     store = Store(f"{LOOPBACK}:{port}", token, timeout=time_left(deadline))
     try:
@@ -134,6 +134,6 @@ def _follow(invitation: str, board: Board, deadline: float) -> Store:
     if not (0 < number(port) < 1 << 16 and token and all(map(is_numeric, ips))):
         raise TransportError("cannot read rank 0's invitation")
     token = token_to_use(token, may_be_forged=board.is_open)
-    if ips == offered_ips()[:_MOST_ADDRESSES] or not ips:
+    if ips == advertised_ips()[:_MOST_ADDRESSES] or not ips:
         ips = [LOOPBACK]  # so that the interface follows from where the other hosts are
     return Store(first_reachable(ips, int(port), token), token, timeout=time_left(deadline))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ucomm._util.format import look_past
+from ucomm._util.format import skip_package_frames
 from ucomm.comm.communicator import Comm
 from ucomm.comm.create_group import among, job_of
 from ucomm.errors import Error
@@ -14,7 +14,7 @@ from ucomm.integrations.torch.job_store import JobStore
 from ucomm.integrations.torch.work import backend_error
 from ucomm.runtime.init import world
 
-look_past(dist.__file__)
+skip_package_frames(dist.__file__)
 
 
 def create_group(description: Any) -> ProcessGroupUcomm:

@@ -14,18 +14,18 @@ from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.store.client import Store
 
 _DRIFT = 2e-5  # between two hosts' clocks, which makes an old reading worth less
-_ANSWER_SECONDS = 5.0
+_REPLY_SECONDS = 5.0
 
 
-class Reading(NamedTuple):
+class ClockSample(NamedTuple):
     clock: str
     offset: int
     """What to add to this clock's nanoseconds."""
     error: int
-    moment: int
+    timestamp: int
 
-    def error_at(self, moment: int) -> int:
-        return self.error and self.error + int(abs(moment - self.moment) * _DRIFT)
+    def error_at(self, timestamp: int) -> int:
+        return self.error and self.error + int(abs(timestamp - self.timestamp) * _DRIFT)
 
 
 @functools.cache
@@ -41,43 +41,43 @@ def clock_name() -> str:
     return " ".join(name.split())
 
 
-def own_reading() -> Reading:
+def local_sample() -> ClockSample:
     """For a process that has the store's clock, or no store."""
-    return Reading(clock_name(), 0, 0, 0)
+    return ClockSample(clock_name(), 0, 0, 0)
 
 
-def read(store: Store, attempts: int) -> Reading:
+def sample(store: Store, attempts: int) -> ClockSample:
     """Compare this process's clock with the store's."""
-    own, readings = own_reading(), []
+    own, samples = local_sample(), []
     for _ in range(attempts):
         before = time.monotonic_ns()
-        name, theirs = store._exchange(
-            "a request for the time", protocol.CLOCK, [], _ANSWER_SECONDS
-        )[1]
+        name, remote = store._request("a request for the time", protocol.CLOCK, [], _REPLY_SECONDS)[
+            1
+        ]
         after = time.monotonic_ns()
         if name.decode() == own.clock:
             return own
         middle = (before + after) // 2
-        readings.append(Reading(own.clock, int(theirs) - middle, after - middle, middle))
-    return min(readings, key=lambda reading: reading.error)
+        samples.append(ClockSample(own.clock, int(remote) - middle, after - middle, middle))
+    return min(samples, key=lambda sample: sample.error)
 
 
-class Clocks:
+class ClockOffsets:
     """The best reading of each clock. A host's ranks share one, so they agree exactly."""
 
     def __init__(self) -> None:
         self.worst_error = 0
-        self._best: dict[str, Reading] = {}
+        self._best: dict[str, ClockSample] = {}
 
-    def offset(self, reading: Reading) -> int:
+    def offset(self, sample: ClockSample) -> int:
         """Consider a new reading, and return the offset of its clock."""
-        best = self._best.setdefault(reading.clock, reading)
-        if reading.error < best.error_at(reading.moment):
-            best = self._best[reading.clock] = reading
-        self.worst_error = max(self.worst_error, best.error_at(reading.moment))
+        best = self._best.setdefault(sample.clock, sample)
+        if sample.error < best.error_at(sample.timestamp):
+            best = self._best[sample.clock] = sample
+        self.worst_error = max(self.worst_error, best.error_at(sample.timestamp))
         return best.offset
 
     @property
     def tolerance(self) -> int:
         """By how much two ranks' times may now disagree."""
-        return 2 * max((reading.error for reading in self._best.values()), default=0)
+        return 2 * max((sample.error for sample in self._best.values()), default=0)

@@ -10,36 +10,38 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ucomm._util.interpreter import helper_command
-from ucomm._util.processes import outlast_notices
+from ucomm._util.processes import block_checkpoint_signals
 from ucomm.bootstrap.store.client import Store
-from ucomm.bootstrap.store.monitor_client import ranks_present
+from ucomm.bootstrap.store.monitor_client import count_live_ranks
 from ucomm.errors import ConfigError, Error, TimeoutError
 from ucomm.profiling.report import records
-from ucomm.profiling.report.options import Wishes
+from ucomm.profiling.report.options import ProfileOptions
 from ucomm.profiling.report.profile import Profile
 from ucomm.profiling.report.timeline import open_trace
 
-_PAUSE_SECONDS = 0.1
-_ANSWER_SECONDS = 30.0
+_POLL_SECONDS = 0.1
+_REPLY_SECONDS = 30.0
 
 
-def _collect(store: Store, turn: int, profile: Profile, is_over: Callable[[], bool]) -> None:
-    """``is_over`` also sets the pace."""
+def _collect(
+    store: Store, job_number: int, profile: Profile, wait_and_check_end: Callable[[], bool]
+) -> None:
+    """``wait_and_check_end`` also sets the pace."""
     taken = [0] * profile.size
 
     def take_one(rank: int) -> bool:
-        key = records.key(turn, rank, taken[rank])
+        key = records.key(job_number, rank, taken[rank])
         try:
             profile.add(store.get(key, timeout=0))
         except TimeoutError:
             return False
-        store.delete(key, timeout=_ANSWER_SECONDS)
-        taken[rank] = store.add(records.key(turn, rank, "taken"), 1, timeout=_ANSWER_SECONDS)
+        store.delete(key, timeout=_REPLY_SECONDS)
+        taken[rank] = store.add(records.key(job_number, rank, "taken"), 1, timeout=_REPLY_SECONDS)
         return True
 
     ended = False
     while not ended:
-        ended = is_over()
+        ended = wait_and_check_end()
         ranks = list(range(profile.size))
         while ranks:
             ranks = list(filter(take_one, ranks))
@@ -48,9 +50,9 @@ def _collect(store: Store, turn: int, profile: Profile, is_over: Callable[[], bo
 class Collector:
     """A launcher's. One process calls `start` and `finish`; that or its parent calls `report`."""
 
-    def __init__(self, wishes: Wishes) -> None:
-        self._stats = wishes.stats
-        self._trace = open_trace(wishes.trace) if wishes.trace else None
+    def __init__(self, options: ProfileOptions) -> None:
+        self._stats = options.stats
+        self._trace = open_trace(options.trace) if options.trace else None
         self._report = os.memfd_create("ucomm-profile")
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
@@ -73,19 +75,19 @@ class Collector:
 
     def _run(self, address: str, token: str, profile: Profile) -> None:
         with suppress(Error), Store(address, token) as store:  # the report says who is missing
-            _collect(store, 0, profile, lambda: self._ended.wait(_PAUSE_SECONDS))
-        os.write(self._report, profile.conclude().encode(errors="replace"))
+            _collect(store, 0, profile, lambda: self._ended.wait(_POLL_SECONDS))
+        os.write(self._report, profile.finish().encode(errors="replace"))
 
 
-def start_process(store: Store, turn: int, size: int, wishes: Wishes) -> int:
+def start_process(store: Store, job_number: int, size: int, options: ProfileOptions) -> int:
     """Collect in a process that ends with the job's last rank; return its id.
 
     It reports to the caller's standard error.
     """
     import subprocess
 
-    trace = open_trace(wishes.trace) if wishes.trace else None
-    order = [store._numeric_address(), store.token, turn, size, wishes.stats, trace]
+    trace = open_trace(options.trace) if options.trace else None
+    arguments = [store._numeric_address(), store.token, job_number, size, options.stats, trace]
     descriptors = [trace[0]] if trace else []
     try:
         process = subprocess.Popen(
@@ -98,7 +100,7 @@ def start_process(store: Store, turn: int, size: int, wishes: Wishes) -> int:
         assert process.stdin is not None and process.stdout is not None
         with process.stdout:
             with process.stdin:
-                process.stdin.write(json.dumps(order).encode())  # arguments would be public
+                process.stdin.write(json.dumps(arguments).encode())  # arguments would be public
             process.stdout.read(1)  # once it is connected, the store stays for it
     except OSError as error:
         raise ConfigError(f"cannot start the process that collects the profile: {error}") from None
@@ -111,16 +113,16 @@ def start_process(store: Store, turn: int, size: int, wishes: Wishes) -> int:
 
 def main() -> None:
     """Collect for the job that standard input describes."""
-    address, token, turn, size, stats, trace = json.load(sys.stdin)
+    address, token, job_number, size, stats, trace = json.load(sys.stdin)
     profile = Profile(size, stats, trace)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when the ranks have
-    outlast_notices()
+    block_checkpoint_signals()
 
-    def is_over() -> bool:
-        time.sleep(_PAUSE_SECONDS)
-        return not ranks_present(store, str(turn))
+    def wait_and_check_end() -> bool:
+        time.sleep(_POLL_SECONDS)
+        return not count_live_ranks(store, str(job_number))
 
     with suppress(Error), Store(address, token) as store:
         os.write(1, b"+")
-        _collect(store, turn, profile, is_over)
-    os.write(2, profile.conclude().encode(errors="replace"))
+        _collect(store, job_number, profile, wait_and_check_end)
+    os.write(2, profile.finish().encode(errors="replace"))

@@ -7,10 +7,10 @@ from ucomm._util import env_vars
 from ucomm.errors import ConfigError
 
 DEFAULT_LIMIT = 250_000
-HIGHEST_LIMIT = 100_000_000
+MAX_LIMIT = 100_000_000
 
 
-class Wishes(NamedTuple):
+class ProfileOptions(NamedTuple):
     stats: bool
     trace: str
     """A path, or nothing."""
@@ -21,10 +21,10 @@ class Wishes(NamedTuple):
     @classmethod
     def from_environment(cls) -> Self:
         limit = os.environ.get(env_vars.TRACE_LIMIT, "").strip() or str(DEFAULT_LIMIT)
-        if not (limit.isdecimal() and len(limit) < 12 and 1 <= int(limit) <= HIGHEST_LIMIT):
+        if not (limit.isdecimal() and len(limit) < 12 and 1 <= int(limit) <= MAX_LIMIT):
             raise ConfigError(
                 f"{env_vars.TRACE_LIMIT} is {limit!r}, but must be a whole number from 1 to "
-                f"{HIGHEST_LIMIT}"
+                f"{MAX_LIMIT}"
             )
         trace = os.environ.get(env_vars.TRACE, "")
         return cls(_switch(env_vars.STATS), trace, int(limit), _switch(env_vars.NVTX))

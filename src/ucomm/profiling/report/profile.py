@@ -5,12 +5,18 @@ from collections import Counter
 
 from ucomm._util import env_vars
 from ucomm._util.format import name_ranks
-from ucomm.profiling.report import records as batches
-from ucomm.profiling.report.clocks import Clocks, Reading
-from ucomm.profiling.report.records import ABSENT, Batch, Event, Wait, records
+from ucomm.profiling.report.clocks import ClockOffsets, ClockSample
+from ucomm.profiling.report.records import (
+    ABSENT,
+    Batch,
+    Event,
+    Wait,
+    unpack_integers,
+    unpack_records,
+)
 from ucomm.profiling.report.summary import duration, summarize
 from ucomm.profiling.report.timeline import Timeline
-from ucomm.profiling.report.wait_analysis import Stay, Waiting
+from ucomm.profiling.report.wait_analysis import Interval, WaitAnalysis
 
 
 class Profile:
@@ -21,37 +27,39 @@ class Profile:
         self._stats = stats
         self._timeline = Timeline(trace[0]) if trace else None
         self._path = trace[1] if trace else ""
-        self._clocks = Clocks()
-        self._waiting = Waiting(size)
+        self._clocks = ClockOffsets()
+        self._wait_analysis = WaitAnalysis(size)
         self._latest: dict[int, Batch] = {}
 
     def add(self, encoded: bytes) -> None:
         """Take a rank's next batch."""
         batch = json.loads(encoded)
-        offset = batch["offset"] = self._clocks.offset(Reading(*batch["clock"]))
+        offset = batch["offset"] = self._clocks.offset(ClockSample(*batch["clock"]))
         rank = batch["rank"]
         if self._timeline:
             self._timeline.add(batch, offset)
         for context, members, first, arrivals, waits in batch["teams"] if self._stats else ():
-            stays = [
-                Stay(rank, batch["rows"][row][0], ordinal, start + offset, end + offset, failed > 0)
-                for ordinal, start, end, row, failed in records(Wait, waits)
+            intervals = [
+                Interval(
+                    rank, batch["rows"][row][0], ordinal, start + offset, end + offset, failed > 0
+                )
+                for ordinal, start, end, row, failed in unpack_records(Wait, waits)
             ]
-            moments = batches.integers(arrivals)
-            self._waiting.add(rank, context, members, first, moments, offset, stays)
-        self._waiting.settle(self._clocks.tolerance)
+            timestamps = unpack_integers(arrivals)
+            self._wait_analysis.add(rank, context, members, first, timestamps, offset, intervals)
+        self._wait_analysis.analyze(self._clocks.tolerance)
         del batch["events"], batch["teams"]
         self._latest[rank] = batch
 
-    def conclude(self) -> str:
+    def finish(self) -> str:
         """End the trace, and return what to tell the user."""
         lines = self._table() if self._stats and self._latest else []
-        lines += self._ends()
+        lines += self._missing_ranks()
         if self._timeline:
             for batch in self._latest.values():
                 self._timeline.end_rank(batch, batch["offset"])
             self._timeline.close()
-            lines += self._about_trace(self._timeline)
+            lines += self._trace_summary(self._timeline)
         if error := self._clocks.worst_error:
             lines.append(f"ucomm: the hosts' clocks are aligned to within {duration(2 * error)}")
         return "".join(f"{line}\n" for line in lines)
@@ -60,7 +68,7 @@ class Profile:
         in_messages: Counter[int] = Counter()
         for rank, batch in self._latest.items():
             in_messages.update({peer: time for peer, time in batch["waited"] if peer != rank})
-            unfinished = records(Event, batch["unfinished"])
+            unfinished = unpack_records(Event, batch["unfinished"])
             for event, (peer, context, ordinal) in zip(unfinished, batch["awaited"], strict=True):
                 row, time = batch["rows"][event.row], batch["moment"] - event.start
                 row[2:] = row[2] + 1, row[3], row[4] + time, max(row[5], time)
@@ -68,15 +76,15 @@ class Profile:
                     in_messages[peer] += time
                 elif context is not None:
                     start = event.start + batch["offset"]
-                    stay = Stay(rank, row[0], ordinal, start, start + time, True)
-                    self._waiting.add_unfinished(context, stay)
-        self._waiting.settle(self._clocks.tolerance, is_final=True)
-        lines = summarize(self._latest, self._waiting.caused, in_messages)
+                    interval = Interval(rank, row[0], ordinal, start, start + time, True)
+                    self._wait_analysis.add_unfinished(context, interval)
+        self._wait_analysis.analyze(self._clocks.tolerance, is_final=True)
+        lines = summarize(self._latest, self._wait_analysis.charged, in_messages)
         if unmatched := sum(batch["unmatched"] for batch in self._latest.values()):
             lines.append(f"{unmatched:,} calls came too fast to tell who was waited for.")
         return lines
 
-    def _ends(self) -> list[str]:
+    def _missing_ranks(self) -> list[str]:
         """What is missing, and where the ranks were that did not reach their end."""
         if not self._latest:
             return ["ucomm: there is no profile, since no rank has reported joining the job"]
@@ -85,13 +93,13 @@ class Profile:
             if (batch := self._latest.get(rank)) is None:
                 places.setdefault("never reported", []).append(rank)
             elif not batch["last"]:
-                rows = {event.row for event in records(Event, batch["unfinished"])}
+                rows = {event.row for event in unpack_records(Event, batch["unfinished"])}
                 calls = " and ".join(sorted(batch["rows"][row][0] for row in rows))
                 place = f"in {calls}" if calls else "outside ucomm"
                 places.setdefault(f"ended with no last report; last seen {place}", []).append(rank)
         return [f"ucomm: {name_ranks(ranks)} {place}" for place, ranks in places.items()]
 
-    def _about_trace(self, timeline: Timeline) -> list[str]:
+    def _trace_summary(self, timeline: Timeline) -> list[str]:
         if timeline.problem:
             return [f"ucomm: the trace in {self._path!r} is cut short: {timeline.problem}"]
         lines = [f"ucomm: wrote {timeline.events:,} events to {self._path!r}, for ui.perfetto.dev"]

@@ -4,7 +4,7 @@ Times are nanoseconds on the rank's monotonic clock, and -1 stands for no value.
 
 ``rank``, ``host``, ``clock``
     Who sends it; ``clock`` is a `clocks.Reading`.
-``joined``, ``moment``, ``last``
+``joined``, ``timestamp``, ``last``
     When the rank joined, when it made the batch, and whether no other will follow.
 ``rows``
     The totals so far: name, algorithm, calls, bytes, time, longest time.
@@ -30,7 +30,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 PERIOD_SECONDS = 0.25
-MOST_IN_STORE = 8  # batches of one rank
+MAX_BATCHES_IN_STORE = 8  # batches of one rank
 MOST_CHARACTERS = 100  # of a tag or a thread's name
 ABSENT = -1
 
@@ -63,19 +63,19 @@ class Wait(NamedTuple):
     failed: int
 
 
-def key(turn: int, rank: int, name: int | str) -> str:
+def key(job_number: int, rank: int, name: int | str) -> str:
     """The store's key for a rank's batch of that number, or for a count."""
-    return f"ucomm/{turn}/profile/{rank}/{name}"
+    return f"ucomm/{job_number}/profile/{rank}/{name}"
 
 
 def encode(batch: Batch) -> bytes:
     return json.dumps(batch, default=lambda numbers: base64.b64encode(numbers).decode()).encode()
 
 
-def integers(text: str) -> "array[int]":
+def unpack_integers(text: str) -> "array[int]":
     return array("q", base64.b64decode(text))
 
 
-def records(kind: type[_Record], text: str) -> Iterator[_Record]:
+def unpack_records(kind: type[_Record], text: str) -> Iterator[_Record]:
     make: Callable[[Any], _Record] = kind._make
-    return map(make, zip(*[iter(integers(text))] * len(kind._fields), strict=True))
+    return map(make, zip(*[iter(unpack_integers(text))] * len(kind._fields), strict=True))

@@ -10,17 +10,17 @@ _LISTED_RANKS = 16
 
 
 def summarize(
-    latest: Mapping[int, Batch], caused: Mapping[int, Counter[str]], in_messages: Counter[int]
+    latest: Mapping[int, Batch], charged: Mapping[int, Counter[str]], in_messages: Counter[int]
 ) -> list[str]:
     """Its lines, from each rank's last batch and the waiting that each rank has caused."""
     in_calls = {rank: sum(row[4] for row in batch["rows"]) for rank, batch in latest.items()}
-    lives = [batch["moment"] - batch["joined"] for batch in latest.values()]
-    share = sum(in_calls.values()) / max(sum(lives), 1)
+    lifetimes = [batch["moment"] - batch["joined"] for batch in latest.values()]
+    share = sum(in_calls.values()) / max(sum(lifetimes), 1)
     ranks = f"{len(latest)} rank{'s' * (len(latest) > 1)}"
-    lines = [f"ucomm: {ranks} for {duration(max(lives))}, {share:.0%} of it in these calls:"]
+    lines = [f"ucomm: {ranks} for {duration(max(lifetimes))}, {share:.0%} of it in these calls:"]
     lines += _calls(latest)
-    if len(latest.keys() | caused.keys() | in_messages.keys()) > 1:
-        lines += ["", *_ranks(in_calls, caused, in_messages)]
+    if len(latest.keys() | charged.keys() | in_messages.keys()) > 1:
+        lines += ["", *_ranks(in_calls, charged, in_messages)]
     return lines
 
 
@@ -41,10 +41,10 @@ def _calls(latest: Mapping[int, Batch]) -> list[str]:
 
 
 def _ranks(
-    in_calls: dict[int, int], caused: Mapping[int, Counter[str]], in_messages: Counter[int]
+    in_calls: dict[int, int], charged: Mapping[int, Counter[str]], in_messages: Counter[int]
 ) -> list[str]:
-    everyone = sorted(in_calls.keys() | caused.keys() | in_messages.keys())
-    in_collectives = {rank: sum(caused.get(rank, {}).values()) for rank in everyone}
+    everyone = sorted(in_calls.keys() | charged.keys() | in_messages.keys())
+    in_collectives = {rank: sum(charged.get(rank, {}).values()) for rank in everyone}
     everyone.sort(key=lambda rank: -in_collectives[rank] - in_messages[rank])
     table = [["rank", "in calls", "waited for in collectives", "in messages"]]
     for rank in sorted(everyone[:_LISTED_RANKS]):
@@ -55,7 +55,7 @@ def _ranks(
         lines.append(f"The other {len(everyone) - _LISTED_RANKS} ranks were waited for less.")
     worst = everyone[0]
     if time := in_collectives[worst] + in_messages[worst]:
-        places = caused.get(worst, Counter()) + Counter(messages=in_messages[worst])
+        places = charged.get(worst, Counter()) + Counter(messages=in_messages[worst])
         lines.append(
             f"The others waited longest for rank {worst}: {duration(time)} in all, "
             f"most of it in {places.most_common(1)[0][0]}."

@@ -9,7 +9,7 @@ import stat
 from contextlib import suppress
 
 from ucomm.errors import ConfigError
-from ucomm.profiling.report.records import ABSENT, Batch, Event, records
+from ucomm.profiling.report.records import ABSENT, Batch, Event, unpack_records
 
 _END = b"\n]\n"
 _FIRST_TRACK = 1 << 21  # above all the processes' numbers, since viewers have one space for both
@@ -54,21 +54,21 @@ class Timeline:
         self.events = 0
         self.problem = ""
         self._descriptor = descriptor
-        self._is_plain = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        self._is_regular_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
         self._length = 0
         self._tracks: dict[tuple[int, int], int] = {}  # by rank and thread
-        self._ends: dict[int, int] = {}  # of the last event on each track
+        self._track_ends: dict[int, int] = {}  # of the last event on each track
         self._named: set[int] = set()
         self._serials = itertools.count()
 
     def add(self, batch: Batch, offset: int) -> None:
         """Write a batch's events."""
-        lines = self._introduce(batch)
-        self._write(lines + self._describe(batch, "events", offset))
+        lines = self._metadata(batch)
+        self._write(lines + self._format_events(batch, "events", offset))
 
     def end_rank(self, batch: Batch, offset: int) -> None:
         """Write what a rank's last batch says of its end."""
-        lines = self._describe(batch, "unfinished", offset)
+        lines = self._format_events(batch, "unfinished", offset)
         text = "left" if batch["last"] else "last heard from"
         if batch["dropped"]:
             text += f"; {batch['dropped']} events beyond the limit are left out"
@@ -79,48 +79,52 @@ class Timeline:
     def close(self) -> None:
         if not self._length:
             self._write([""])
-        if not self._is_plain:
+        if not self._is_regular_file:
             with suppress(OSError):
                 os.write(self._descriptor, _END)
         os.close(self._descriptor)
 
-    def _introduce(self, batch: Batch) -> list[str]:
-        rank, facts = batch["rank"], []
+    def _metadata(self, batch: Batch) -> list[str]:
+        rank, args = batch["rank"], []
         if rank not in self._named:
             self._named.add(rank)
             title = f"rank {rank} on {batch['host']}"
-            facts.append((0, "process_name", {"name": _well_formed(title)}))
-            facts.append((0, "process_sort_index", {"sort_index": rank}))
+            args.append((0, "process_name", {"name": _well_formed(title)}))
+            args.append((0, "process_sort_index", {"sort_index": rank}))
         for thread, name in enumerate(batch["threads"]):
             if (rank, thread) not in self._tracks:
                 track = self._tracks[rank, thread] = _FIRST_TRACK + len(self._tracks)
-                facts.append((track, "thread_name", {"name": _well_formed(name)}))
+                args.append((track, "thread_name", {"name": _well_formed(name)}))
         return [
-            json.dumps({"ph": "M", "pid": rank + 1, "tid": track, "name": name, "args": fact})
-            for track, name, fact in facts
+            json.dumps({"ph": "M", "pid": rank + 1, "tid": track, "name": name, "args": arg})
+            for track, name, arg in args
         ]
 
-    def _describe(self, batch: Batch, part: str, offset: int) -> list[str]:
+    def _format_events(self, batch: Batch, part: str, offset: int) -> list[str]:
         rank, lines = batch["rank"], []
         names = [f'"pid":{rank + 1},"name":{json.dumps(row[0])}' for row in batch["rows"]]
         algorithms = [row[1] and f',"algorithm":{json.dumps(row[1])}' for row in batch["rows"]]
         texts = [json.dumps(_well_formed(text)) for text in batch["texts"]]
-        for event in records(Event, batch[part]):
-            facts = f'"bytes":{max(event.nbytes, 0)}{algorithms[event.row]}{_facts(event, texts)}'
+        for event in unpack_records(Event, batch[part]):
+            args = (
+                f'"bytes":{max(event.nbytes, 0)}{algorithms[event.row]}{_format_args(event, texts)}'
+            )
             start, end = event.start + offset, event.end + offset
             if part == "unfinished":
-                facts, end = f'{facts},"unfinished":true', batch["moment"] + offset
+                args, end = f'{args},"unfinished":true', batch["moment"] + offset
             if event.thread == ABSENT:
                 span = f'{names[event.row]},"cat":"request","id2":{{"local":{next(self._serials)}}}'
-                lines.append(f'{{"ph":"b",{span},"ts":{_microseconds(start)},"args":{{{facts}}}}}')
+                lines.append(f'{{"ph":"b",{span},"ts":{_microseconds(start)},"args":{{{args}}}}}')
                 lines.append(f'{{"ph":"e",{span},"ts":{_microseconds(end)}}}')
             else:
                 track = self._tracks[rank, event.thread]
-                start = max(start, self._ends.get(track, start))  # should the offset have changed
-                end = self._ends[track] = max(start, end)
+                start = max(
+                    start, self._track_ends.get(track, start)
+                )  # should the offset have changed
+                end = self._track_ends[track] = max(start, end)
                 lines.append(
                     f'{{"ph":"X",{names[event.row]},"tid":{track},"ts":{_microseconds(start)},'
-                    f'"dur":{_microseconds(end - start)},"args":{{{facts}}}}}'
+                    f'"dur":{_microseconds(end - start)},"args":{{{args}}}}}'
                 )
             self.events += 1
         return lines
@@ -129,12 +133,12 @@ class Timeline:
         if self.problem or not lines:
             return
         text = ((",\n" if self._length else "[\n") + ",\n".join(lines)).encode()
-        rest = memoryview(text + _END * self._is_plain)
+        rest = memoryview(text + _END * self._is_regular_file)
         try:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
             self._length += len(text)
-            if self._is_plain:
+            if self._is_regular_file:
                 os.lseek(self._descriptor, self._length, os.SEEK_SET)
         except OSError as error:
             self.problem = error.strerror or str(error)
@@ -143,19 +147,19 @@ class Timeline:
                 os.pwrite(self._descriptor, _END if self._length else b"[]", self._length)
 
 
-def _facts(event: Event, texts: list[str]) -> str:
-    facts = ""
+def _format_args(event: Event, texts: list[str]) -> str:
+    args = ""
     if event.context != ABSENT:
-        facts += f',"comm":"{event.context:x}"' if event.context else ',"comm":"world"'
+        args += f',"comm":"{event.context:x}"' if event.context else ',"comm":"world"'
     if event.ordinal != ABSENT:
-        facts += f',"collective":{event.ordinal}'
+        args += f',"collective":{event.ordinal}'
     if event.peer != ABSENT:
-        facts += f',"peer":{event.peer}'
+        args += f',"peer":{event.peer}'
     if event.tag != ABSENT:
-        facts += f',"tag":{event.tag if event.tag >= 0 else texts[-2 - event.tag]}'
+        args += f',"tag":{event.tag if event.tag >= 0 else texts[-2 - event.tag]}'
     if event.error != ABSENT:
-        facts += f',"error":{texts[event.error]}'
-    return facts
+        args += f',"error":{texts[event.error]}'
+    return args
 
 
 def _microseconds(nanoseconds: int) -> str:

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 _KEPT_ARRIVALS = 1 << 20  # of one rank at one communicator
 _KEPT_BEHIND = 1 << 14  # once all have reported them, for requests that are waited for later
-_KEPT_STAYS = 1 << 17
+_KEPT_INTERVALS = 1 << 17
 _KEPT_TEAMS = 4096
 
 
-class Stay(NamedTuple):
+class Interval(NamedTuple):
     rank: int
     call: str
     ordinal: int
@@ -34,11 +34,11 @@ class _Arrivals:
         self.runs: list[tuple[array[int], int]] = []
         self.count = 0
 
-    def add(self, first: int, moments: "array[int]", offset: int) -> None:
-        if moments:
+    def add(self, first: int, timestamps: "array[int]", offset: int) -> None:
+        if timestamps:
             self.firsts.append(first)
-            self.runs.append((moments, offset))
-        self.count = first + len(moments)
+            self.runs.append((timestamps, offset))
+        self.count = first + len(timestamps)
         self.forget_before(self.count - _KEPT_ARRIVALS)
 
     def forget_before(self, ordinal: int) -> None:
@@ -47,27 +47,27 @@ class _Arrivals:
 
     def at(self, ordinal: int) -> int | None:
         if (run := bisect_right(self.firsts, ordinal) - 1) >= 0:
-            moments, offset = self.runs[run]
-            if ordinal - self.firsts[run] < len(moments):
-                return moments[ordinal - self.firsts[run]] + offset
+            timestamps, offset = self.runs[run]
+            if ordinal - self.firsts[run] < len(timestamps):
+                return timestamps[ordinal - self.firsts[run]] + offset
         return None
 
 
 class _Team:
     def __init__(self, members: Sequence[int]) -> None:
         self.arrivals = {rank: _Arrivals() for rank in members}
-        self.stays: deque[Stay] = deque(maxlen=_KEPT_STAYS)
+        self.intervals: deque[Interval] = deque(maxlen=_KEPT_INTERVALS)
 
-    def order_at(self, ordinal: int) -> list[tuple[int, int]]:
-        moments = ((arrivals.at(ordinal), rank) for rank, arrivals in self.arrivals.items())
-        return sorted((moment, rank) for moment, rank in moments if moment is not None)
+    def arrival_order(self, ordinal: int) -> list[tuple[int, int]]:
+        timestamps = ((arrivals.at(ordinal), rank) for rank, arrivals in self.arrivals.items())
+        return sorted((timestamp, rank) for timestamp, rank in timestamps if timestamp is not None)
 
 
-class Waiting:
-    """``caused`` has, by rank and call, the nanoseconds that the others waited for that rank."""
+class WaitAnalysis:
+    """``charged`` has, by rank and call, the nanoseconds that the others waited for that rank."""
 
     def __init__(self, size: int) -> None:
-        self.caused: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self.charged: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self._size = size
         self._teams: dict[tuple[int, int], _Team] = {}  # the most recently used come last
         self._changed: set[_Team] = set()
@@ -78,49 +78,51 @@ class Waiting:
         context: int,
         members: list[int] | None,
         first: int,
-        moments: "array[int]",
+        timestamps: "array[int]",
         offset: int,
-        stays: list[Stay],
+        intervals: list[Interval],
     ) -> None:
         """Take a rank's news of one communicator."""
         name = context, min(members or [0])  # the parts of a split may share a context
         team = self._teams.pop(name, None) or _Team(members or range(self._size))
         self._teams[name] = team
-        team.arrivals[rank].add(first, moments, offset)
-        team.stays.extend(stays)
+        team.arrivals[rank].add(first, timestamps, offset)
+        team.intervals.extend(intervals)
         self._changed.add(team)
         if len(self._teams) > _KEPT_TEAMS:
             del self._teams[next(iter(self._teams))]
 
-    def add_unfinished(self, context: int, stay: Stay) -> None:
+    def add_unfinished(self, context: int, interval: Interval) -> None:
         """Take a stay that was still going on at the rank's last report."""
         for (each, _), team in self._teams.items():
-            if each == context and stay.rank in team.arrivals:
-                team.stays.append(stay)
+            if each == context and interval.rank in team.arrivals:
+                team.intervals.append(interval)
 
-    def settle(self, tolerance: int, *, is_final: bool = False) -> None:
+    def analyze(self, tolerance: int, *, is_final: bool = False) -> None:
         """Judge the stays for which all arrivals are known; in the end, all of them."""
         for team in self._teams.values() if is_final else self._changed:
             known = min(arrivals.count for arrivals in team.arrivals.values())
             orders: dict[int, list[tuple[int, int]]] = {}
-            for _ in range(len(team.stays)):
-                stay = team.stays.popleft()
-                if stay.ordinal >= known and not is_final:
-                    team.stays.append(stay)
-                elif stay.ordinal >= known and stay.failed:
-                    absent = (r for r, each in team.arrivals.items() if each.count <= stay.ordinal)
-                    self._blame(min(absent), stay, stay.end)
+            for _ in range(len(team.intervals)):
+                interval = team.intervals.popleft()
+                if interval.ordinal >= known and not is_final:
+                    team.intervals.append(interval)
+                elif interval.ordinal >= known and interval.failed:
+                    absent = (
+                        r for r, each in team.arrivals.items() if each.count <= interval.ordinal
+                    )
+                    self._charge(min(absent), interval, interval.end)
                 else:
-                    if stay.ordinal not in orders:
-                        orders[stay.ordinal] = team.order_at(stay.ordinal)
-                    order = orders[stay.ordinal]
-                    if come := bisect_right(order, (stay.end + tolerance, self._size)):
-                        moment, rank = order[come - 1]
-                        self._blame(rank, stay, min(moment, stay.end))
+                    if interval.ordinal not in orders:
+                        orders[interval.ordinal] = team.arrival_order(interval.ordinal)
+                    order = orders[interval.ordinal]
+                    if arrived := bisect_right(order, (interval.end + tolerance, self._size)):
+                        timestamp, rank = order[arrived - 1]
+                        self._charge(rank, interval, min(timestamp, interval.end))
             for arrivals in team.arrivals.values():
                 arrivals.forget_before(known - _KEPT_BEHIND)
         self._changed.clear()
 
-    def _blame(self, rank: int, stay: Stay, until: int) -> None:
-        if rank != stay.rank and until > stay.start:
-            self.caused[rank][stay.call] += until - stay.start
+    def _charge(self, rank: int, interval: Interval, until: int) -> None:
+        if rank != interval.rank and until > interval.start:
+            self.charged[rank][interval.call] += until - interval.start

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from ucomm.bootstrap.store.address import LOOPBACK
-from ucomm.bootstrap.wireup.ports import Channel, Door
+from ucomm.bootstrap.wireup.ports import JsonSocket, Port
 from ucomm.collectives.tasks.team import Team
 from ucomm.errors import ConfigError
 from ucomm.runtime.dpm.intercomm import Union, lead, meet
 from ucomm.runtime.init import Job
 
-_open_ports: dict[str, Door] = {}
+_open_ports: dict[str, Port] = {}
 
 
 def open_port(job: Job) -> str:
     """Return the port's name, which is all that it takes to connect."""
-    door = Door(job.ip or LOOPBACK)
+    door = Port(job.ip or LOOPBACK)
     _open_ports[door.name] = door
     return door.name
 
@@ -29,21 +29,21 @@ def close_port(name: str) -> None:
     _open_ports.pop(name, None)
 
 
-def admit(name: str, deadline: float | None) -> Channel:
+def admit(name: str, deadline: float | None) -> JsonSocket:
     """Wait for the next caller at a port."""
-    return _door_of(name).admit(deadline)
+    return _door_of(name).accept(deadline)
 
 
-def _door_of(name: str) -> Door:
+def _door_of(name: str) -> Port:
     if name not in _open_ports:
         raise ConfigError("this process has no open port of that name")
     return _open_ports[name]
 
 
-def meet_through(team: Team, root: int, reach: Callable[[ExitStack], Channel]) -> Union:
+def meet_through(team: Team, root: int, reach: Callable[[ExitStack], JsonSocket]) -> Union:
     """Meet the group at the other end of the channel that the root's ``reach`` returns."""
     with ExitStack() as stack:
-        channels: list[Channel] = []
+        channels: list[JsonSocket] = []
 
         def open_channel() -> None:
             channels.append(stack.enter_context(reach(stack)))
@@ -58,6 +58,6 @@ def join(team: Team, descriptor: int) -> Union:
         raise OSError("that is not a socket")
     blocking = os.get_blocking(descriptor)
     try:
-        return meet_through(team, 0, lambda _: Channel(socket.socket(fileno=os.dup(descriptor))))
+        return meet_through(team, 0, lambda _: JsonSocket(socket.socket(fileno=os.dup(descriptor))))
     finally:
         os.set_blocking(descriptor, blocking)  # which socket.setdefaulttimeout would change

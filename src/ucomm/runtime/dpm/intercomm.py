@@ -12,11 +12,11 @@ from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 from ucomm._util import env_vars
-from ucomm._util.host_id import host_identity, share_memory_only
+from ucomm._util.host_id import host_identity, share_ipc_across_net_namespaces
 from ucomm._util.version import VERSION
 from ucomm.bootstrap.store.address import LOOPBACK, is_loopback, keep_alive
 from ucomm.bootstrap.store.connection import deadline_after
-from ucomm.bootstrap.wireup.ports import Door, knock
+from ucomm.bootstrap.wireup.ports import Port, connect_to_port
 from ucomm.collectives.tasks.team import Team
 from ucomm.comm.communicator import over
 from ucomm.errors import ConfigError, Error, MismatchError, TransportError
@@ -96,7 +96,7 @@ def meet(team: Team, leader: int, swap: Swap) -> Union:
     everyone = ours + theirs if is_first else theirs + ours
     if len({each.job for each in everyone}) > 1:
         _require_routes(ours, theirs)
-        if share_memory_only(each.host for each in everyone):
+        if share_ipc_across_net_namespaces(each.host for each in everyone):
             team.worker.stop_mending()
         _introduce(team, everyone, theirs, is_first, tell_all)
     start = 0 if is_first else len(theirs)
@@ -163,7 +163,7 @@ def _introduce(
                 ]
             elif strangers:
                 is_near = all(card.host == host_identity() for card in strangers.values())
-                door = stack.enter_context(closing(Door(LOOPBACK if is_near else job.ip)))
+                door = stack.enter_context(closing(Port(LOOPBACK if is_near else job.ip)))
                 own["door"] = door.name
         except (Error, OSError) as error:
             message = error
@@ -177,9 +177,11 @@ def _introduce(
         try:
             if admits:
                 calls = [None for reply in replies if team.rank in reply["wanted"]]
-                channels = (door.admit(deadline) for _ in calls)
+                channels = (door.accept(deadline) for _ in calls)
             else:
-                channels = (knock(replies[r]["door"], deadline) for r in ours[team.rank]["wanted"])
+                channels = (
+                    connect_to_port(replies[r]["door"], deadline) for r in ours[team.rank]["wanted"]
+                )
             for channel in channels:
                 stack.enter_context(channel)
                 lines[tuple(channel.exchange(job.identity, deadline))] = channel.socket

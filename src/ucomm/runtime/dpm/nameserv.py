@@ -25,7 +25,7 @@ def unpublish(job: Job, service: str, port: str) -> bool:
     is_stored = _stored(job, service) == port
     if is_stored and job.store is not None:
         job.store.delete(_key(job, service))
-    return nameserv.withdraw(service, port) or is_stored
+    return nameserv.unpublish(service, port) or is_stored
 
 
 def _stored(job: Job, service: str, expected: bytes | None = b"", port: str = "") -> str | None:

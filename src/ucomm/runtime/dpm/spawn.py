@@ -8,10 +8,10 @@ from typing import Any
 
 from ucomm._util import env_vars
 from ucomm.bootstrap.launcher import comm_spawn
-from ucomm.bootstrap.launcher.job_spec import Plan
+from ucomm.bootstrap.launcher.job_spec import JobSpec
 from ucomm.bootstrap.launcher.root_cause import describe_status
 from ucomm.bootstrap.store.address import LOOPBACK
-from ucomm.bootstrap.wireup.ports import Channel, Door, knock
+from ucomm.bootstrap.wireup.ports import JsonSocket, Port, connect_to_port
 from ucomm.collectives.tasks.team import Team
 from ucomm.core.fault import finalize
 from ucomm.errors import RankFailedError
@@ -22,16 +22,16 @@ from ucomm.runtime.init import Job
 _families: dict[str, str] = {}  # by spawned job: the job that its line began with
 
 
-def start_children(job: Job, plan: Plan, stack: ExitStack) -> Channel:
+def start_children(job: Job, spec: JobSpec, stack: ExitStack) -> JsonSocket:
     """Run a job, and wait until it has called `meet_parents`. An error in ``stack`` ends it."""
-    for program in plan.programs:
+    for program in spec.programs:
         path = program.variables.get("PATH")
         program.command[0] = comm_spawn.find_program(program.command[0], program.directory, path)
-    door = stack.enter_context(closing(Door(LOOPBACK)))
-    plan.variables |= {env_vars.PARENT: f"{family_of(job)} {door.name}", "PYTHONUNBUFFERED": "1"}
+    door = stack.enter_context(closing(Port(LOOPBACK)))
+    spec.variables |= {env_vars.PARENT: f"{family_of(job)} {door.name}", "PYTHONUNBUFFERED": "1"}
     if job.ip:
-        plan.variables[env_vars.REACHABLE_AT] = job.ip
-    launcher = comm_spawn.start(plan)
+        spec.variables[env_vars.REACHABLE_AT] = job.ip
+    launcher = comm_spawn.start(spec)
     is_reaped = False
 
     def require_running() -> None:
@@ -49,12 +49,12 @@ def start_children(job: Job, plan: Plan, stack: ExitStack) -> Channel:
         if kind is not None and not is_reaped:
             os.kill(launcher, signal.SIGTERM)
         if not is_reaped:
-            finalize.await_at_exit(launcher, kind is None and not plan.keep_going)
+            finalize.await_at_exit(launcher, kind is None and not spec.keep_going)
 
     stack.push(settle)
-    if not plan.keep_going:
+    if not spec.keep_going:
         _end_job_with_failing_threads(job)
-    return door.admit(None, require_running)
+    return door.accept(None, require_running)
 
 
 def meet_parents(world: Team) -> Union | None:
@@ -63,7 +63,7 @@ def meet_parents(world: Team) -> Union | None:
     if not name or world.job.store is None:  # a rank's own child has its variables, but no job
         return None
     _families[world.job.identity[0]] = family
-    return meet_through(world, 0, lambda _: knock(name, None))
+    return meet_through(world, 0, lambda _: connect_to_port(name, None))
 
 
 def _end_job_with_failing_threads(job: Job) -> None:
