@@ -5,18 +5,18 @@ import time
 
 import pytest
 
-from ucomm.bootstrap.wireup.environment import Membership, read_membership
-from ucomm.bootstrap.wireup.store_exchange import invited
+from ucomm.bootstrap.wireup.environment import RankInfo, read_rank_info
+from ucomm.bootstrap.wireup.store_exchange import connect_to_store
 from ucomm.errors import ConfigError
 
 BY_HAND = {"UCOMM_STORE": "[::1]:7", "UCOMM_RANK": "1", "UCOMM_SIZE": "3", "UCOMM_TOKEN": "t"}
 
 FAMILY = """
     import multiprocessing, os, subprocess, sys
-    from ucomm.bootstrap.wireup.environment import read_membership
+    from ucomm.bootstrap.wireup.environment import read_rank_info
 
     def report(who):
-        membership = read_membership()
+        membership = read_rank_info()
         print(who, membership and membership.rank, flush=True)
 
     def start_children():
@@ -38,11 +38,11 @@ FAMILY = """
 
 SPAWNER = """
     import multiprocessing, os
-    from ucomm.bootstrap.wireup.environment import read_membership
+    from ucomm.bootstrap.wireup.environment import read_rank_info
 
     def report(variables):
         os.environ.update(variables)
-        membership = read_membership()
+        membership = read_rank_info()
         print(membership and membership[1:], flush=True)
 
     if __name__ == "__main__":
@@ -59,13 +59,13 @@ SPAWNER = """
 def read(monkeypatch):
     def read(**variables):
         monkeypatch.setattr(os, "environ", variables)
-        return read_membership()
+        return read_rank_info()
 
     return read
 
 
 def test_variables_set_by_hand_are_read_and_outrank_a_foreign_launcher(read):
-    assert read(**BY_HAND, PMI_SIZE="4") == Membership("[::1]:7", 1, 3, "t")
+    assert read(**BY_HAND, PMI_SIZE="4") == RankInfo("[::1]:7", 1, 3, "t")
 
 
 @pytest.mark.parametrize("name", BY_HAND)
@@ -103,7 +103,7 @@ OTHER_STEP = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
 def test_the_innermost_foreign_launcher_gives_the_rank(read, launcher, variables):
     member = read(**variables)
     assert launcher in member.launcher.name and (member.rank, member.size) == (2, 4)
-    assert read(**variables, UCOMM_STORE="a:1", UCOMM_TOKEN="t") == Membership("a:1", 2, 4, "t")
+    assert read(**variables, UCOMM_STORE="a:1", UCOMM_TOKEN="t") == RankInfo("a:1", 2, 4, "t")
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_the_innermost_foreign_launcher_gives_the_rank(read, launcher, variables
 def test_a_foreign_launchers_ranks_that_cannot_meet_say_why(read, variables, reason):
     with (
         pytest.raises(ConfigError, match=f"{reason}.*ucomm.run"),
-        invited(read(**variables), time.monotonic() + 1, None),
+        connect_to_store(read(**variables), time.monotonic() + 1, None),
     ):
         pass
 
@@ -145,7 +145,7 @@ def test_a_single_process_runs_alone(read, variables):
 
 @pytest.mark.parametrize("tasks", ["1", "2"])
 def test_a_task_of_srun_may_start_more_ranks_with_pytorchs_variables(python, tasks):
-    code = "from ucomm.bootstrap.wireup.environment import *; print(*read_membership()[1:])"
+    code = "from ucomm.bootstrap.wireup.environment import *; print(*read_rank_info()[1:])"
     task = ["sh", "-c", 'for r in 2 3; do RANK=$r WORLD_SIZE=4 "$@"; done; true', "task"]
     step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_PROCID": "0"}
     assert python(code, before=task, env=step).succeed() == "2 4\n3 4\n"
@@ -172,7 +172,7 @@ def test_children_of_a_rank_started_by_hand_run_alone(start, tmp_path):
 
 def test_a_rank_can_start_another_rank_by_hand(launch):
     code = f"""
-        show = "from ucomm.bootstrap.wireup.environment import *; print(read_membership().rank)"
+        show = "from ucomm.bootstrap.wireup.environment import *; print(read_rank_info().rank)"
         subprocess.run([sys.executable, "-c", show], env=os.environ | {BY_HAND})
     """
     assert launch(1, code).finish().out == "1\n"

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ucomm.bootstrap.wireup.launcher_env import read_announcement
+from ucomm.bootstrap.wireup.launcher_env import detect_launcher
 from ucomm.bootstrap.wireup.oob import PrivateFile
 
 STEP = {
@@ -42,7 +42,7 @@ def place(python):
 
     def place(step, variables, inside=""):
         code = "from ucomm.bootstrap.wireup.environment import *\n"
-        code += "print((read_membership() or ())[1:3])"
+        code += "print((read_rank_info() or ())[1:3])"
         task = ["sh", "-c", f'{inside} "$@"; exit $?', "task"]
         daemon = f"""exec -a 'slurmstepd: [8.{step}]' sh -c '"$@"; exit $?' - "$@" """
         return python(code, before=["bash", "-c", daemon, "-", *task], env=variables).succeed()
@@ -68,9 +68,9 @@ def test_a_launcher_within_the_batch_script_counts_though_it_says_what_the_submi
 def test_without_a_daemon_in_sight_a_step_larger_than_its_job_is_left_over(monkeypatch):
     monkeypatch.setattr("ucomm._util.processes.ancestors", list)
     monkeypatch.setattr("os.environ", STEP)
-    assert read_announcement().size == 2
+    assert detect_launcher().size == 2
     monkeypatch.setattr("os.environ", STEP | {"SLURM_JOB_NUM_NODES": "1"})
-    assert read_announcement() is None
+    assert detect_launcher() is None
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,9 @@ def test_without_a_daemon_in_sight_a_step_larger_than_its_job_is_left_over(monke
     ],
 )
 def test_just_the_nodes_of_one_step_share_a_file(monkeypatch, tmp_path, difference, invitation):
-    def board(variables):
+    def oob(variables):
         monkeypatch.setattr("os.environ", variables | {"UCOMM_JOBS_DIR": str(tmp_path)})
-        return PrivateFile(read_announcement())
+        return PrivateFile(detect_launcher())
 
-    board(STEP).post("come", time.monotonic())
-    assert board(STEP | difference).read(time.monotonic()) == invitation
+    oob(STEP).put("come", time.monotonic())
+    assert oob(STEP | difference).get(time.monotonic()) == invitation

@@ -96,8 +96,11 @@ def test_its_only_client_can_be_interrupted_and_carry_on(python):
 @pytest.mark.parametrize(
     ("module", "call"),
     [
-        ("bootstrap.node_meeting", "starter.Meeting(address, 'token', 0, 2, print)._serve()"),
-        ("comm.job", "starter._open_store(address, 'token', True, None)"),
+        (
+            "bootstrap.launcher.node_rendezvous",
+            "starter.NodeRendezvous(address, 'token', 0, 2, print)._serve()",
+        ),
+        ("runtime.init", "starter._open_store(address, 'token', True, None)"),
     ],
     ids=["node", "rank"],
 )

@@ -129,7 +129,7 @@ def test_a_malformed_answer_is_named(at_home, store, answer):
 
 def test_ranks_that_race_make_one_private_secret(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        secrets = set(pool.map(session_dir.users_secret, [str(tmp_path)] * 8))
+        secrets = set(pool.map(session_dir.user_secret, [str(tmp_path)] * 8))
     (file,) = tmp_path.iterdir()
     assert secrets == {file.read_bytes()} and file.stat().st_mode & 0o777 == 0o600
 

@@ -4,12 +4,12 @@ STORE = "UCOMM_STORE"
 RANK = "UCOMM_RANK"
 SIZE = "UCOMM_SIZE"
 TOKEN = "UCOMM_TOKEN"
-MEMBERSHIP = (STORE, RANK, SIZE, TOKEN)
+RANK_VARIABLES = (STORE, RANK, SIZE, TOKEN)
 
 # Which of the launcher's programs a rank runs, counted from 0.
 APPNUM = "UCOMM_APPNUM"
 
-# Children inherit the four of MEMBERSHIP, so this one says which process they are meant for.
+# Children inherit the four of RANK_VARIABLES, so this one says which process they are meant for.
 OWNER = "UCOMM_OWNER"
 
 # The address of the launcher's own store, which rank 0 therefore need not start.

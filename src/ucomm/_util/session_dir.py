@@ -38,7 +38,7 @@ def jobs_folder(is_one_host: bool) -> str:
     return folder
 
 
-def invitation_place(job: str, is_one_host: bool) -> tuple[str, str]:
+def invitation_file(job: str, is_one_host: bool) -> tuple[str, str]:
     """The folder for invitations, and the name of a job's file in it."""
     return jobs_folder(is_one_host), hashlib.sha256(os.fsencode(job)).hexdigest()[:32]
 
@@ -51,22 +51,22 @@ def create_private_file(path: str, contents: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def users_secret(folder: str) -> bytes:
+def user_secret(folder: str) -> bytes:
     """The random bytes that a private folder keeps for all jobs. The first caller makes them."""
     path = os.path.join(folder, _SECRET)
-    draft = f"{path}.{os.urandom(8).hex()}"
+    temporary = f"{path}.{os.urandom(8).hex()}"
     try:
         if _SECRET not in os.listdir(folder):  # NFS would remember a failed open
-            create_private_file(draft, os.urandom(_SECRET_BYTES))
+            create_private_file(temporary, os.urandom(_SECRET_BYTES))
             with suppress(FileExistsError):
-                os.link(draft, path)  # of ranks that race, one wins
+                os.link(temporary, path)  # of ranks that race, one wins
         with open(path, "rb") as file:
             secret = file.read()
     except OSError as error:
         raise ConfigError(f"cannot keep a secret in folder {folder}: {error.strerror}") from None
     finally:
         with suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)
     if len(secret) != _SECRET_BYTES:
         raise ConfigError(f"{path} is damaged; remove it")
     return secret
@@ -84,7 +84,7 @@ def file_system_of(path: str) -> str:
         deepest = ""
         for row in mounts:
             fields = [field.decode("unicode_escape").encode("latin-1") for field in row.split()[:3]]
-            place = os.fsdecode(fields[1]).rstrip("/") + "/"
-            if f"{path}/".startswith(place) and len(place) >= len(deepest):
-                deepest, kind = place, os.fsdecode(fields[2])
+            mount_point = os.fsdecode(fields[1]).rstrip("/") + "/"
+            if f"{path}/".startswith(mount_point) and len(mount_point) >= len(deepest):
+                deepest, kind = mount_point, os.fsdecode(fields[2])
     return kind

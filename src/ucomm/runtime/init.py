@@ -19,8 +19,8 @@ from ucomm.bootstrap.store.address import AddressInUseError, parse_address
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.connection import deadline_after, time_left
 from ucomm.bootstrap.store.protocol import MAX_RANKS, token_key
-from ucomm.bootstrap.wireup.environment import Membership, join_seconds, read_membership
-from ucomm.bootstrap.wireup.launcher_env import Announcement, number
+from ucomm.bootstrap.wireup.environment import RankInfo, join_seconds, read_rank_info
+from ucomm.bootstrap.wireup.launcher_env import ExternalRankInfo, number
 from ucomm.collectives.algorithms import selection
 from ucomm.collectives.tasks.team import Team
 from ucomm.comm.communicator import Comm, over
@@ -198,19 +198,19 @@ def _open_store(
     return Store(address, token, timeout=time_left(deadline))
 
 
-def _join_as(member: Membership | Announcement, vacancy: int | None) -> Comm:
+def _join_as(member: RankInfo | ExternalRankInfo, vacancy: int | None) -> Comm:
     deadline = time.monotonic() + join_seconds()
-    if isinstance(member, Membership):
+    if isinstance(member, RankInfo):
         store = _open_store(member.store, member.token, member.rank == 0, deadline, vacancy)
         return _join(store, member.rank, member.size, None)
-    from ucomm.bootstrap.wireup.store_exchange import invited
+    from ucomm.bootstrap.wireup.store_exchange import connect_to_store
 
-    with invited(member, deadline, vacancy) as store:
+    with connect_to_store(member, deadline, vacancy) as store:
         return _join(store, member.rank, member.size, deadline)
 
 
 @contextmanager
-def _outstaying_the_others(member: Membership | Announcement) -> Iterator[int | None]:
+def _outstaying_the_others(member: RankInfo | ExternalRankInfo) -> Iterator[int | None]:
     """Slurm ends all of a host's processes with its last task, and so would end rank 0's store.
 
     So rank 0's exit waits for a child, which waits for the store to close the descriptor given.
@@ -240,7 +240,7 @@ def world() -> Comm:
     with _world_lock:
         if _world is None:
             warn_of_unknown()
-            member = read_membership()
+            member = read_rank_info()
             if member is None:
                 _secure_descriptors(0, 1)
                 _world = _join(None, 0, 1, None)

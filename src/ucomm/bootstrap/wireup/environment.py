@@ -11,17 +11,19 @@ from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.wireup import slurm
 from ucomm.bootstrap.wireup.launcher_env import (
     LIKE_TORCHRUN,
-    Announcement,
+    ExternalRankInfo,
+    check_unsupported_launcher,
+    detect_launcher,
     number,
-    read_announcement,
-    refuse_unannounced,
 )
 from ucomm.errors import ConfigError
 
-_ALL_FOUR = f"{', '.join(env_vars.MEMBERSHIP[:-1])} and {env_vars.MEMBERSHIP[-1]}"
+_RANK_VARIABLE_NAMES = (
+    f"{', '.join(env_vars.RANK_VARIABLES[:-1])} and {env_vars.RANK_VARIABLES[-1]}"
+)
 
 
-class Membership(NamedTuple):
+class RankInfo(NamedTuple):
     """A process's place in a job."""
 
     store: str
@@ -30,75 +32,75 @@ class Membership(NamedTuple):
     token: str
 
 
-def read_membership() -> Membership | Announcement | None:
+def read_rank_info() -> RankInfo | ExternalRankInfo | None:
     """Return this process's place in a job, or None if it runs alone.
 
     An announcement is a place in another launcher's job, whose store is yet to be found.
     A child of a rank runs alone, although it inherits the rank's variables.
     """
-    values = {name: os.environ[name] for name in env_vars.MEMBERSHIP if name in os.environ}
-    announced = read_announcement()
+    values = {name: os.environ[name] for name in env_vars.RANK_VARIABLES if name in os.environ}
+    external = detect_launcher()
     if not values.keys() & {env_vars.RANK, env_vars.SIZE}:
-        if announced is not None:
-            return _under_other_launcher(announced, values)
+        if external is not None:
+            return _under_other_launcher(external, values)
         if not values:
             if env_vars.OWNER not in os.environ:
-                refuse_unannounced()
+                check_unsupported_launcher()
             return None
-    membership = _parse(values)
+    info = _parse(values)
     owner = os.environ.get(env_vars.OWNER, "")
-    this_process = env_vars.owner_value(membership.store, membership.rank, os.getpid())
-    if owner.startswith(env_vars.owner_value(membership.store, membership.rank, "")):
-        if owner != this_process and not _is_wrapped_by(_owners_pid()):
-            return None if announced is None else _under_other_launcher(announced, {})
+    this_process = env_vars.owner_value(info.store, info.rank, os.getpid())
+    if owner.startswith(env_vars.owner_value(info.store, info.rank, "")):
+        if owner != this_process and not _is_wrapped_by(_owner_pid()):
+            return None if external is None else _under_other_launcher(external, {})
     elif ancestor := _python_ancestor_with(values):
         warn(
-            f"running as a job of one, because {env_vars.RANK}={membership.rank} was inherited "
+            f"running as a job of one, because {env_vars.RANK}={info.rank} was inherited "
             f"from Python process {ancestor}, which is taken to be that rank. If that process is "
             f"only a wrapper, set the variables inside it: WRAPPER env {env_vars.RANK}=... python"
         )
         return None
     os.environ[env_vars.OWNER] = this_process
-    return membership
+    return info
 
 
 def _under_other_launcher(
-    member: Announcement, values: dict[str, str]
-) -> Membership | Announcement | None:
-    if member.size == 1 or _is_child_of_a_rank(member):
+    info: ExternalRankInfo, values: dict[str, str]
+) -> RankInfo | ExternalRankInfo | None:
+    if info.size == 1 or _is_child_of_a_rank(info):
         return None
-    if member.size > protocol.MAX_RANKS:
-        raise member.refusal(f"a job has at most {protocol.MAX_RANKS} ranks")
-    if not 0 <= member.rank < member.size:
-        given = os.environ.get(member.launcher.rank)
+    if info.size > protocol.MAX_RANKS:
+        raise info.join_error(f"a job has at most {protocol.MAX_RANKS} ranks")
+    if not 0 <= info.rank < info.size:
+        given = os.environ.get(info.launcher.rank)
         state = "is not set" if given is None else f"is {given!r}, which is no such rank"
         raise ConfigError(
-            f"{member.launcher.size}={member.size} says that {member.launcher.name} started this "
-            f"process as one of {member.size} ranks, but {member.launcher.rank} {state}. Start the "
-            f"job with 'ucomm.run -n {member.size}'; to run alone, unset {member.launcher.size}."
+            f"{info.launcher.size}={info.size} says that {info.launcher.name} started this "
+            f"process as one of {info.size} ranks, but {info.launcher.rank} {state}. Start the "
+            f"job with 'ucomm.run -n {info.size}'; to run alone, unset {info.launcher.size}."
         )
-    for name in set(env_vars.MEMBERSHIP) - values.keys():
+    for name in set(env_vars.RANK_VARIABLES) - values.keys():
         os.environ.pop(name, None)  # those of the rank that has started the launcher
-    os.environ[env_vars.OWNER] = env_vars.owner_value("-", member.rank, os.getpid())
+    os.environ[env_vars.OWNER] = env_vars.owner_value("-", info.rank, os.getpid())
     if env_vars.STORE not in values:
-        return member
-    return _parse(values | {env_vars.RANK: str(member.rank), env_vars.SIZE: str(member.size)})
+        return info
+    return _parse(values | {env_vars.RANK: str(info.rank), env_vars.SIZE: str(info.size)})
 
 
-def _is_child_of_a_rank(member: Announcement) -> bool:
+def _is_child_of_a_rank(info: ExternalRankInfo) -> bool:
     """If a rank has itself run the launcher, then the announcement is news to that rank."""
-    owner = _owners_pid()
+    owner = _owner_pid()
     if owner in (-1, os.getpid()) or _is_outside_the_task(owner):
         if "--multiprocessing-fork" in sys.orig_argv:
             # The children of torch.multiprocessing.spawn often give themselves ranks.
-            is_own = processes.was_started_with(os.getpid(), member.settings) is False
-            return not (is_own and member.launcher == LIKE_TORCHRUN)
+            is_own = processes.was_started_with(os.getpid(), info.settings) is False
+            return not (is_own and info.launcher == LIKE_TORCHRUN)
         multiprocessing = sys.modules.get("multiprocessing")
         return bool(multiprocessing and multiprocessing.parent_process())
-    if member.launcher == LIKE_TORCHRUN:
+    if info.launcher == LIKE_TORCHRUN:
         return True
     return owner not in processes.ancestors() or (
-        processes.was_started_with(owner, member.settings) is not False
+        processes.was_started_with(owner, info.settings) is not False
     )
 
 
@@ -138,12 +140,12 @@ def join_seconds() -> float:
     return seconds_from(env_vars.JOIN_TIMEOUT, 300, least=1)
 
 
-def _parse(values: dict[str, str]) -> Membership:
+def _parse(values: dict[str, str]) -> RankInfo:
     from ucomm.bootstrap.store.address import parse_address
 
-    if missing := [name for name in env_vars.MEMBERSHIP if not values.get(name)]:
+    if missing := [name for name in env_vars.RANK_VARIABLES if not values.get(name)]:
         raise ConfigError(
-            f"no value for {', '.join(missing)}: set all of {_ALL_FOUR} to join a job, "
+            f"no value for {', '.join(missing)}: set all of {_RANK_VARIABLE_NAMES} to join a job, "
             "or none of them to run alone"
         )
     try:
@@ -158,7 +160,7 @@ def _parse(values: dict[str, str]) -> Membership:
             f"{env_vars.RANK}={values[env_vars.RANK]!r} is not an integer from 0 to {size - 1} "
             f"({env_vars.SIZE} is {size})"
         )
-    return Membership(values[env_vars.STORE], rank, size, values[env_vars.TOKEN])
+    return RankInfo(values[env_vars.STORE], rank, size, values[env_vars.TOKEN])
 
 
 def _python_ancestor_with(values: dict[str, str]) -> int | None:
@@ -176,7 +178,7 @@ def _python_ancestor_with(values: dict[str, str]) -> int | None:
     return None
 
 
-def _owners_pid() -> int:
+def _owner_pid() -> int:
     return number(os.environ.get(env_vars.OWNER, "").rpartition("/")[2])
 
 

@@ -13,7 +13,7 @@ import secrets
 from contextlib import suppress
 
 from ucomm._util import env_vars
-from ucomm._util.session_dir import is_on_shared_file_system, jobs_folder, users_secret
+from ucomm._util.session_dir import is_on_shared_file_system, jobs_folder, user_secret
 from ucomm.errors import ConfigError
 
 # The group ffdhe2048 of RFC 7919, whose generator is 2.
@@ -44,7 +44,7 @@ class KeyExchange:
         if not os.environ.get(env_vars.TOKEN):
             with suppress(*(() if is_one_host else (ConfigError,))):  # a home may be read-only
                 folder = jobs_folder(is_one_host)
-                self._secret = users_secret(folder)
+                self._secret = user_secret(folder)
                 if is_one_host or is_on_shared_file_system(folder):
                     self._common_folder = folder
 

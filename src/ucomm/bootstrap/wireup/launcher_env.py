@@ -10,7 +10,7 @@ from ucomm.bootstrap.wireup import slurm
 from ucomm.errors import ConfigError
 
 
-class Foreign(NamedTuple):
+class LauncherVars(NamedTuple):
     """A launcher, by the names of its variables."""
 
     name: str
@@ -18,7 +18,7 @@ class Foreign(NamedTuple):
     """Only its ranks have this one."""
     size: str
     rank: str
-    ranks_here: str = ""
+    local_size: str = ""
     job: tuple[str, ...] = ()
     """Together, these tell a job from the others that run at the same time."""
 
@@ -27,10 +27,10 @@ _TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 # Not srun's own address and port, which differ between nodes.
 _SLURM_JOB = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST")
 
-TORCHRUN = Foreign(
+TORCHRUN = LauncherVars(
     "torchrun", "TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", _TORCH_JOB
 )
-OPEN_MPI = Foreign(
+OPEN_MPI = LauncherVars(
     "Open MPI's mpiexec",
     "OMPI_COMM_WORLD_SIZE",
     "OMPI_COMM_WORLD_SIZE",
@@ -38,10 +38,10 @@ OPEN_MPI = Foreign(
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     ("PMIX_NAMESPACE",),
 )
-PMI = Foreign(
+PMI = LauncherVars(
     "a PMI launcher (MPICH, Intel MPI or srun)", "PMI_FD", "PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"
 )
-SRUN = Foreign(
+SRUN = LauncherVars(
     "srun", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "", _SLURM_JOB
 )
 # Programs set these themselves too, and operators on Kubernetes do.
@@ -52,7 +52,7 @@ _LAUNCHERS = (
     TORCHRUN,
     OPEN_MPI,
     PMI,
-    Foreign(
+    LauncherVars(
         "MVAPICH's launcher", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"
     ),
     SRUN,
@@ -63,18 +63,18 @@ _LAUNCHERS = (
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # batch scripts and salloc's shell: one process each
 
 
-class Announcement(NamedTuple):
+class ExternalRankInfo(NamedTuple):
     """A process's place in another launcher's job."""
 
-    launcher: Foreign
+    launcher: LauncherVars
     rank: int
     size: int
 
     @property
     def is_one_host(self) -> bool:
         """Whether the job is known to have no ranks elsewhere."""
-        if self.launcher.ranks_here in os.environ:
-            return number(os.environ[self.launcher.ranks_here]) == self.size
+        if self.launcher.local_size in os.environ:
+            return number(os.environ[self.launcher.local_size]) == self.size
         in_slurm = os.environ.get("SLURM_STEP_NUM_TASKS") == str(self.size)
         return in_slurm and os.environ.get("SLURM_STEP_NUM_NODES") == "1"
 
@@ -84,7 +84,7 @@ class Announcement(NamedTuple):
         names = self.launcher.marker, self.launcher.size, self.launcher.rank, *self.launcher.job
         return {name: os.environ[name] for name in names if name in os.environ}
 
-    def refusal(self, reason: str) -> ConfigError:
+    def join_error(self, reason: str) -> ConfigError:
         """The error for a job that cannot be joined."""
         return ConfigError(
             f"{self.launcher.size}={self.size} says that {self.launcher.name} started this process "
@@ -101,15 +101,15 @@ def number(text: str) -> int:
     return int(text) if text.isascii() and text.isdigit() and len(text) <= 10 else -1
 
 
-def read_announcement() -> Announcement | None:
+def detect_launcher() -> ExternalRankInfo | None:
     """The innermost launcher's, if there is one. Its rank is -1 if it does not say."""
-    found = list(_announcements())
+    found = list(_detect_all())
     if found and found[-1].launcher == LIKE_TORCHRUN and _is_within(found[-1], found[0]):
         return found[-1]
     return found[0] if found else None
 
 
-def _is_within(inner: Announcement, outer: Announcement) -> bool:
+def _is_within(inner: ExternalRankInfo, outer: ExternalRankInfo) -> bool:
     """Whether a task has started several ranks, as under ``srun deepspeed``.
 
     PyTorch's variables may as well have been exported before the other launcher started.
@@ -121,7 +121,7 @@ def _is_within(inner: Announcement, outer: Announcement) -> bool:
     )
 
 
-def _announcements() -> Iterator[Announcement]:
+def _detect_all() -> Iterator[ExternalRankInfo]:
     for launcher in _LAUNCHERS:
         size = number(os.environ.get(launcher.size, ""))
         marker = os.environ.get(launcher.marker)
@@ -129,12 +129,12 @@ def _announcements() -> Iterator[Announcement]:
             0 <= number(marker or "") < _FIRST_SPECIAL_SLURM_STEP
         )
         if size > 0 and marker is not None and is_step:
-            found = Announcement(launcher, number(os.environ.get(launcher.rank, "")), size)
-            if not _is_left_over(found):
+            found = ExternalRankInfo(launcher, number(os.environ.get(launcher.rank, "")), size)
+            if not _is_inherited(found):
                 yield found
 
 
-def _is_left_over(found: Announcement) -> bool:
+def _is_inherited(found: ExternalRankInfo) -> bool:
     """Whether it was meant for the process that has called ``sbatch`` or ``srun``."""
     launcher, settings = found.launcher, found.settings
     if launcher.job == _SLURM_JOB:
@@ -156,7 +156,7 @@ def _is_socket(descriptor: int) -> bool:
         return False
 
 
-def refuse_unannounced() -> None:
+def check_unsupported_launcher() -> None:
     """Some launchers give a rank but no size."""
     for name, is_several in (
         ("PMI_ID", "PMI_PORT" in os.environ),
@@ -168,5 +168,5 @@ def refuse_unannounced() -> None:
             raise ConfigError(
                 f"{name}={os.environ[name]} says that a launcher started this process as a rank, "
                 "but not how many there are, and each would run as a job of one. Use ucomm.run, "
-                f"or set {', '.join(env_vars.MEMBERSHIP)}. To run alone on purpose, unset {name}."
+                f"or set {', '.join(env_vars.RANK_VARIABLES)}. To run alone on purpose, unset {name}."
             )

@@ -9,63 +9,63 @@ from datetime import timedelta
 from typing import ClassVar
 
 from ucomm._util import env_vars
-from ucomm._util.session_dir import create_private_file, invitation_place
-from ucomm.bootstrap.wireup.launcher_env import Announcement
+from ucomm._util.session_dir import create_private_file, invitation_file
+from ucomm.bootstrap.wireup.launcher_env import ExternalRankInfo
 from ucomm.errors import ConfigError, TimeoutError
 
 KEY = "ucomm-invitation"
-NOT_ALL_CAME = "not all ranks have called ucomm.world() in time"
+NOT_ALL_JOINED = "not all ranks have called ucomm.world() in time"
 
 
-class Board(ABC):
+class OobExchange(ABC):
     """Rank 0 posts, and the others read. Methods raise ConfigError, which gives only a reason."""
 
-    place: str
+    location: str
     """For messages: where the text is."""
     advice = "every rank must call ucomm.world()"
     is_per_job = True
     """If not, what is read may be left over from an earlier job."""
-    is_open = False
+    is_public = False
     """Whether strangers can write to it."""
 
     @abstractmethod
-    def post(self, text: str, deadline: float) -> None:
+    def put(self, text: str, deadline: float) -> None:
         """Leave the text, which has no spaces."""
 
     @abstractmethod
-    def read(self, deadline: float) -> str | None:
+    def get(self, deadline: float) -> str | None:
         """The text, or None if it is not there yet."""
 
     def clear(self) -> None:  # noqa: B027
         """Take the text down, once all have read it."""
 
 
-class PrivateFile(Board):
+class PrivateFile(OobExchange):
     """A file that only this user can read, in a folder that all ranks see."""
 
     is_per_job = False
 
-    def __init__(self, member: Announcement) -> None:
-        marks = [os.environ.get(name, "") for name in member.launcher.job]
-        if not any(marks):
+    def __init__(self, info: ExternalRankInfo) -> None:
+        job_id = [os.environ.get(name, "") for name in info.launcher.job]
+        if not any(job_id):
             raise ConfigError("it has given no connection to itself, and no name for the job")
-        if member.is_one_host:
+        if info.is_one_host:
             with suppress(OSError):  # containers may share the folder, but not their ports
-                marks += [os.uname().nodename, os.readlink("/proc/self/ns/net")]
-        self._folder, self._name = invitation_place("\0".join(marks), member.is_one_host)
+                job_id += [os.uname().nodename, os.readlink("/proc/self/ns/net")]
+        self._folder, self._name = invitation_file("\0".join(job_id), info.is_one_host)
         self._path = os.path.join(self._folder, self._name)
-        self.place = f"folder {self._folder}"
+        self.location = f"folder {self._folder}"
         self.advice += f", and see that folder; {env_vars.JOBS_DIR} moves it to one that all share"
 
-    def post(self, text: str, deadline: float) -> None:
-        draft = f"{self._path}.{os.urandom(4).hex()}"
+    def put(self, text: str, deadline: float) -> None:
+        temporary = f"{self._path}.{os.urandom(4).hex()}"
         try:
-            create_private_file(draft, text.encode())
-            os.rename(draft, self._path)
+            create_private_file(temporary, text.encode())
+            os.rename(temporary, self._path)
         except OSError as error:
-            raise ConfigError(f"cannot write to {self.place}: {error.strerror}") from None
+            raise ConfigError(f"cannot write to {self.location}: {error.strerror}") from None
 
-    def read(self, deadline: float) -> str | None:
+    def get(self, deadline: float) -> str | None:
         with suppress(OSError):
             if self._name in os.listdir(self._folder):  # NFS would remember a failed open
                 with open(self._path, errors="replace") as file:
@@ -77,15 +77,15 @@ class PrivateFile(Board):
             os.unlink(self._path)
 
 
-class TorchStore(Board):
+class TorchStore(OobExchange):
     """The store of torchrun, where rank 0 awaits the others and encrypts the text for each."""
 
-    is_open = True
+    is_public = True
     _problem = "it has stopped waiting"
     _kept: ClassVar[list[object]] = []  # rank 0 may be its server, which PyTorch will want too
 
-    def __init__(self, member: Announcement, deadline: float) -> None:
-        self.place = "PyTorch's store at {MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
+    def __init__(self, info: ExternalRankInfo, deadline: float) -> None:
+        self.location = "PyTorch's store at {MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
         import torch.distributed
 
         from ucomm.bootstrap.wireup.torch_rounds import Follower, Leader
@@ -94,15 +94,15 @@ class TorchStore(Board):
             timeout = timedelta(seconds=max(deadline - time.monotonic(), 1))
             store = next(torch.distributed.rendezvous("env://", timeout=timeout))[0]
             self._kept.append(store)
-            if member.rank == 0:
-                self._leader = Leader(store, member.size, is_one_host=False)
+            if info.rank == 0:
+                self._leader = Leader(store, info.size, is_one_host=False)
             else:
-                self._follower = Follower(store, member.rank, member.size, is_one_host=False)
+                self._follower = Follower(store, info.rank, info.size, is_one_host=False)
         except (RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
-            raise ConfigError(f"cannot use {self.place} ({reason})") from None
+            raise ConfigError(f"cannot use {self.location} ({reason})") from None
 
-    def post(self, text: str, deadline: float) -> None:
+    def put(self, text: str, deadline: float) -> None:
         try:
             with self._store_errors():
                 self._leader.gather(deadline)
@@ -111,7 +111,7 @@ class TorchStore(Board):
             self._problem = str(error)
             raise
 
-    def read(self, deadline: float) -> str | None:
+    def get(self, deadline: float) -> str | None:
         with self._store_errors():
             return self._follower.poll()
 
@@ -123,7 +123,7 @@ class TorchStore(Board):
         try:
             yield
         except TimeoutError as error:
-            raise ConfigError(f"{NOT_ALL_CAME} ({error})") from None
+            raise ConfigError(f"{NOT_ALL_JOINED} ({error})") from None
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
-            raise ConfigError(f"lost {self.place} ({reason})") from None
+            raise ConfigError(f"lost {self.location} ({reason})") from None

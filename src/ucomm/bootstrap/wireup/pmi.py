@@ -12,10 +12,10 @@ from contextlib import suppress
 from ucomm._util.interpreter import uncaught_exception
 from ucomm._util.proc_maps import mapped_libraries
 from ucomm.bootstrap.wireup.launcher_env import PMI, number
-from ucomm.bootstrap.wireup.oob import KEY, NOT_ALL_CAME, Board
+from ucomm.bootstrap.wireup.oob import KEY, NOT_ALL_JOINED, OobExchange
 from ucomm.errors import ConfigError
 
-_FAREWELL_SECONDS = 5.0
+_FINALIZE_SECONDS = 5.0
 
 # Descriptor 3 ends with the rank. The question lets the launcher pass on the rank's output first.
 _ABORT_AFTER_EXIT = "read end <&3; echo cmd=get_my_kvsname; read reply; echo cmd=abort exitcode=1"
@@ -31,13 +31,13 @@ def _mpi_has_started() -> bool:
     return False
 
 
-class Pmi(Board):
+class Pmi(OobExchange):
     """Version 1 of the protocol, on the socket that the launcher has left open in this process.
 
     An MPI library may use that too, before or after ucomm.
     """
 
-    place = "the launcher's PMI exchange"
+    location = "the launcher's PMI exchange"
 
     def __init__(self, deadline: float) -> None:
         try:
@@ -53,25 +53,25 @@ class Pmi(Board):
                 "a wrapper or a container may have closed it"
             ) from None
         if not _mpi_has_started():
-            self._ask("init pmi_version=1 pmi_subversion=1", deadline)
+            self._request("init pmi_version=1 pmi_subversion=1", deadline)
             atexit.register(self._finalize, os.getpid())  # after that, MPI could not start
-        self._space = self._ask("get_my_kvsname", deadline).get("kvsname", "")
+        self._kvs_name = self._request("get_my_kvsname", deadline).get("kvsname", "")
 
-    def post(self, text: str, deadline: float) -> None:
-        self._ask(f"put kvsname={self._space} key={KEY} value={text}", deadline)
-        self._ask("barrier_in", deadline)
+    def put(self, text: str, deadline: float) -> None:
+        self._request(f"put kvsname={self._kvs_name} key={KEY} value={text}", deadline)
+        self._request("barrier_in", deadline)
 
-    def read(self, deadline: float) -> str | None:
-        self._ask("barrier_in", deadline)
-        return self._ask(f"get kvsname={self._space} key={KEY}", deadline).get("value", "")
+    def get(self, deadline: float) -> str | None:
+        self._request("barrier_in", deadline)
+        return self._request(f"get kvsname={self._kvs_name} key={KEY}", deadline).get("value", "")
 
     def _finalize(self, pid: int) -> None:
         if os.getpid() != pid or _mpi_has_started():
             return
         with suppress(ConfigError, OSError):
             if uncaught_exception() is None:
-                self._ask("finalize", time.monotonic() + _FAREWELL_SECONDS)
-            elif PMI.ranks_here in os.environ:  # which srun does not set
+                self._request("finalize", time.monotonic() + _FINALIZE_SECONDS)
+            elif PMI.local_size in os.environ:  # which srun does not set
                 self._abort_after_exit()
 
     def _abort_after_exit(self) -> None:
@@ -85,7 +85,7 @@ class Pmi(Board):
         actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(sources, (0, 1, 3), strict=True)]
         os.posix_spawn("/bin/sh", ["sh", "-c", _ABORT_AFTER_EXIT], {}, file_actions=actions)
 
-    def _ask(self, command: str, deadline: float) -> dict[str, str]:
+    def _request(self, command: str, deadline: float) -> dict[str, str]:
         name = command.partition(" ")[0]
         line = b""
         try:
@@ -95,7 +95,7 @@ class Pmi(Board):
             while not line.endswith(b"\n"):
                 if not waiting.poll(max(deadline - time.monotonic(), 1) * 1000):
                     silent = f"the launcher does not answer PMI's {name}"
-                    raise ConfigError(NOT_ALL_CAME if name == "barrier_in" else silent)
+                    raise ConfigError(NOT_ALL_JOINED if name == "barrier_in" else silent)
                 if not (data := self._socket.recv(4096)):
                     raise ConfigError("the launcher has closed its PMI connection")
                 line += data

@@ -15,20 +15,20 @@ from typing import Any
 from ucomm._util import processes
 from ucomm._util.interpreter import helper_command
 from ucomm._util.proc_maps import mapped_libraries
-from ucomm.bootstrap.wireup.oob import KEY, NOT_ALL_CAME, Board
+from ucomm.bootstrap.wireup.oob import KEY, NOT_ALL_JOINED, OobExchange
 from ucomm.errors import ConfigError
 
 _STRING, _GLOBAL = 3, 3
-_NOTHING = None, ctypes.c_size_t(0)  # an empty array
+_EMPTY_ARRAY = None, ctypes.c_size_t(0)  # an empty array
 
 
-class _Process(ctypes.Structure):
+class _PmixProc(ctypes.Structure):
     """A ``pmix_proc_t``."""
 
     _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
 
 
-class _Value(ctypes.Structure):
+class _PmixValue(ctypes.Structure):
     """A ``pmix_value_t`` that holds a string."""
 
     _fields_ = (("type", ctypes.c_uint16), ("text", ctypes.c_char_p), ("rest", ctypes.c_char * 64))
@@ -45,18 +45,18 @@ def find_library() -> str | None:
     return None
 
 
-class Pmix(Board):
+class Pmix(OobExchange):
     """``path`` is the library's."""
 
-    place = "the launcher's PMIx exchange"
+    location = "the launcher's PMIx exchange"
 
     def __init__(self, path: str) -> None:
         self._path = path
 
-    def post(self, text: str, deadline: float) -> None:
+    def put(self, text: str, deadline: float) -> None:
         self._exchange(text, deadline)
 
-    def read(self, deadline: float) -> str | None:
+    def get(self, deadline: float) -> str | None:
         return self._exchange("", deadline)
 
     def _exchange(self, text: str, deadline: float) -> str:
@@ -72,7 +72,7 @@ class Pmix(Board):
                 timeout=max(deadline - time.monotonic(), 1),
             )
         except subprocess.TimeoutExpired:
-            raise ConfigError(NOT_ALL_CAME) from None
+            raise ConfigError(NOT_ALL_JOINED) from None
         if helper.returncode != 0:
             raise ConfigError(helper.stderr.strip().rpartition("\n")[2] or f"{self._path} crashed")
         return helper.stdout.rpartition("\n")[2]
@@ -87,18 +87,18 @@ def _exchange(path: str, text: str) -> str:
         if status := getattr(library, f"PMIx_{name}")(*arguments):
             raise ConfigError(f"PMIx_{name} gave {library.PMIx_Error_string(status).decode()}")
 
-    own = _Process()
-    call("Init", ctypes.byref(own), *_NOTHING)
+    own = _PmixProc()
+    call("Init", ctypes.byref(own), *_EMPTY_ARRAY)
     if text:
-        call("Put", _GLOBAL, KEY.encode(), ctypes.byref(_Value(_STRING, text.encode())))
+        call("Put", _GLOBAL, KEY.encode(), ctypes.byref(_PmixValue(_STRING, text.encode())))
         call("Commit")
-    call("Fence", *_NOTHING, *_NOTHING)
+    call("Fence", *_EMPTY_ARRAY, *_EMPTY_ARRAY)
     if not text:
-        first, value = _Process(own.namespace, 0), ctypes.POINTER(_Value)()
-        call("Get", ctypes.byref(first), KEY.encode(), *_NOTHING, ctypes.byref(value))
+        first, value = _PmixProc(own.namespace, 0), ctypes.POINTER(_PmixValue)()
+        call("Get", ctypes.byref(first), KEY.encode(), *_EMPTY_ARRAY, ctypes.byref(value))
         text = value.contents.text.decode() if value.contents.type == _STRING else ""
-    call("Fence", *_NOTHING, *_NOTHING)  # rank 0's data must stay until all have it
-    call("Finalize", *_NOTHING)
+    call("Fence", *_EMPTY_ARRAY, *_EMPTY_ARRAY)  # rank 0's data must stay until all have it
+    call("Finalize", *_EMPTY_ARRAY)
     return text
 
 

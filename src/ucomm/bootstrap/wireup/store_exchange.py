@@ -25,54 +25,56 @@ from ucomm.bootstrap.wireup.launcher_env import (
     PMI,
     SRUN,
     TORCHRUN,
-    Announcement,
+    ExternalRankInfo,
     number,
 )
-from ucomm.bootstrap.wireup.oob import Board, PrivateFile, TorchStore
+from ucomm.bootstrap.wireup.oob import OobExchange, PrivateFile, TorchStore
 from ucomm.bootstrap.wireup.pmi import Pmi
 from ucomm.errors import ConfigError, TransportError
 
-_MOST_ADDRESSES = 16  # PMI's values are short
+_MAX_ADDRESSES = 16  # PMI's values are short
 OWN_TOKEN = "-"  # is posted in place of one that the user has set
 
 
 @contextmanager
-def invited(member: Announcement, deadline: float, vacancy: int | None) -> Iterator[Store]:
+def connect_to_store(
+    info: ExternalRankInfo, deadline: float, ranks_done_fd: int | None
+) -> Iterator[Store]:
     """Give a connection to the job's store. The invitation stands until the block ends.
 
-    ``vacancy`` is for `start_store_process`.
+    ``ranks_done_fd`` is for `start_store_process`.
     """
-    board = None
+    oob = None
     try:
         try:
-            board = _choose_board(member, deadline)
-            if member.rank == 0:
-                store = _invite(board, member, deadline, vacancy)
+            oob = _choose_oob(info, deadline)
+            if info.rank == 0:
+                store = _start_store_and_invite(oob, info, deadline, ranks_done_fd)
             else:
-                store = _accept(board, member, deadline)
+                store = _await_invitation(oob, info, deadline)
         except ConfigError as error:
-            raise member.refusal(str(error)) from None
+            raise info.join_error(str(error)) from None
         yield store
     finally:
-        if board is not None and member.rank == 0:
-            board.clear()
+        if oob is not None and info.rank == 0:
+            oob.clear()
 
 
-def _choose_board(member: Announcement, deadline: float) -> Board:
-    if "SLURM_PTY_PORT" in os.environ and member.launcher == SRUN and _is_in_a_shell():
+def _choose_oob(info: ExternalRankInfo, deadline: float) -> OobExchange:
+    if "SLURM_PTY_PORT" in os.environ and info.launcher == SRUN and _is_in_a_shell():
         raise ConfigError("it was started from the shell of 'srun --pty', which only one task has")
-    if member.launcher in (TORCHRUN, LIKE_TORCHRUN):
+    if info.launcher in (TORCHRUN, LIKE_TORCHRUN):
         if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
             raise ConfigError("MASTER_ADDR and MASTER_PORT are not set")
         # PyTorch's store admits anybody, so it is used only where a file may not do.
-        if member.is_one_host or importlib.util.find_spec("torch") is None:
-            return PrivateFile(member)
-        return TorchStore(member, deadline)
-    if member.launcher == PMI:
+        if info.is_one_host or importlib.util.find_spec("torch") is None:
+            return PrivateFile(info)
+        return TorchStore(info, deadline)
+    if info.launcher == PMI:
         return Pmi(deadline)
     if "PMIX_NAMESPACE" in os.environ and (library := pmix.find_library()):
         return pmix.Pmix(library)
-    return PrivateFile(member)
+    return PrivateFile(info)
 
 
 def _is_in_a_shell() -> bool:
@@ -80,40 +82,42 @@ def _is_in_a_shell() -> bool:
     return os.isatty(2) and os.environ.get("SLURM_TASK_PID") != str(os.getpgrp())
 
 
-def _invite(board: Board, member: Announcement, deadline: float, vacancy: int | None) -> Store:
+def _start_store_and_invite(
+    oob: OobExchange, info: ExternalRankInfo, deadline: float, ranks_done_fd: int | None
+) -> Store:
     given = os.environ.get(env_vars.TOKEN)
     token = given or os.urandom(16).hex()
-    ips = [] if member.is_one_host else advertised_ips()[:_MOST_ADDRESSES]
-    address = start_store_process(f"{ANY_HOST if ips else LOOPBACK}:0", token, vacancy)
+    ips = [] if info.is_one_host else advertised_ips()[:_MAX_ADDRESSES]
+    address = start_store_process(f"{ANY_HOST if ips else LOOPBACK}:0", token, ranks_done_fd)
     port = parse_address(address)[1]
     store = Store(f"{LOOPBACK}:{port}", token, timeout=time_left(deadline))
     try:
-        board.post(",".join([str(port), OWN_TOKEN if given else token, *ips]), deadline)
+        oob.put(",".join([str(port), OWN_TOKEN if given else token, *ips]), deadline)
     except BaseException:
         store.close()
         raise
     return store
 
 
-def _accept(board: Board, member: Announcement, deadline: float) -> Store:
-    began, pause = time.monotonic(), 0.002
-    notice = began + slow_wait_seconds()
-    problem = f"rank 0 has left no invitation in {board.place}; {board.advice}"
+def _await_invitation(oob: OobExchange, info: ExternalRankInfo, deadline: float) -> Store:
+    began, delay = time.monotonic(), 0.002
+    warn_at = began + slow_wait_seconds()
+    problem = f"rank 0 has left no invitation in {oob.location}; {oob.advice}"
     while True:
-        if (text := board.read(deadline)) is not None:
+        if (text := oob.get(deadline)) is not None:
             try:
-                return _follow(text, board, deadline)
+                return _use_invitation(text, oob, deadline)
             except TransportError as error:
-                if board.is_per_job:
-                    raise ConfigError(f"rank {member.rank} {error}") from None
-                problem = f"rank {member.rank} {error}"
+                if oob.is_per_job:
+                    raise ConfigError(f"rank {info.rank} {error}") from None
+                problem = f"rank {info.rank} {error}"
         if time.monotonic() > deadline:
             raise ConfigError(f"after {time.monotonic() - began:.0f} s, {problem}")
-        if time.monotonic() > notice:
-            notice = float("inf")
-            warn(f"rank {member.rank} on host {os.uname().nodename} is still joining: {problem}")
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.25)
+        if time.monotonic() > warn_at:
+            warn_at = float("inf")
+            warn(f"rank {info.rank} on host {os.uname().nodename} is still joining: {problem}")
+        time.sleep(delay)
+        delay = min(delay * 1.5, 0.25)
 
 
 def token_to_use(posted: str, *, may_be_forged: bool) -> str:
@@ -128,12 +132,12 @@ def token_to_use(posted: str, *, may_be_forged: bool) -> str:
     return posted
 
 
-def _follow(invitation: str, board: Board, deadline: float) -> Store:
+def _use_invitation(invitation: str, oob: OobExchange, deadline: float) -> Store:
     port, _, rest = invitation.partition(",")
     token, *ips = rest.split(",")
     if not (0 < number(port) < 1 << 16 and token and all(map(is_numeric, ips))):
         raise TransportError("cannot read rank 0's invitation")
-    token = token_to_use(token, may_be_forged=board.is_open)
-    if ips == advertised_ips()[:_MOST_ADDRESSES] or not ips:
+    token = token_to_use(token, may_be_forged=oob.is_public)
+    if ips == advertised_ips()[:_MAX_ADDRESSES] or not ips:
         ips = [LOOPBACK]  # so that the interface follows from where the other hosts are
     return Store(first_reachable(ips, int(port), token), token, timeout=time_left(deadline))

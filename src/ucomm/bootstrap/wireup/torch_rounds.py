@@ -42,7 +42,7 @@ class Leader:
                 self._store.wait(list(keys.values()), limit)
         except RuntimeError as error:
             if missing := [rank for rank, key in keys.items() if not self._store.check([key])]:
-                raise _late(self._size, missing) from error
+                raise _timeout_error(self._size, missing) from error
         notes = []
         for rank, key in keys.items():
             try:
@@ -100,8 +100,8 @@ class Follower:
         """The error that names the ranks for which the round waits."""
         ranks = range(1, self._size if self.answered else 0)
         absent = [rank for rank in ranks if not self._store.check([f"{self.answered}/{rank}"])]
-        return _late(self._size, absent or [0])
+        return _timeout_error(self._size, absent or [0])
 
 
-def _late(size: int, ranks: list[int]) -> TimeoutError:
+def _timeout_error(size: int, ranks: list[int]) -> TimeoutError:
     return TimeoutError(f"timed out forming a group of {size}, waiting for {name_ranks(ranks)}")
