@@ -28,13 +28,13 @@ from support.endpoints import (
 from support.networks import require_namespaces
 
 from ucomm import aio
+from ucomm._util.auth import proof
 from ucomm.aio import address_check, handshake, listener
 from ucomm.aio import context as hub
 from ucomm.aio.channel import Kind, context_of
 from ucomm.aio.config import Reach, Settings
 from ucomm.aio.peer_connection import Word
 from ucomm.aio.transport import raw_input
-from ucomm.bootstrap.store.protocol import proof
 from ucomm.core.ucx import loader
 
 AS_BYTES, AS_OBJECT, OPAQUE, FOLLOWS = 3, 7, 255, 4

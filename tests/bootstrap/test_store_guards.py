@@ -9,13 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ucomm._util import auth
+from ucomm._util.framing import ProtocolError, pack_frame, take_frame
 from ucomm.bootstrap import Store
 from ucomm.bootstrap.store import protocol, server
 from ucomm.bootstrap.store.address import bound_address, listen, parse_address
 from ucomm.bootstrap.store.kvs import KeyValueTable
 from ucomm.errors import ConfigError, TimeoutError
 
-GREETING_BYTES = len(protocol.MAGIC) + protocol.NONCE_BYTES
+GREETING_BYTES = len(protocol.MAGIC) + auth.NONCE_BYTES
 
 
 def connect(store):
@@ -24,8 +26,8 @@ def connect(store):
 
 
 def answer(store, challenge):
-    nonce = os.urandom(protocol.NONCE_BYTES)
-    return nonce + protocol.proof(store.token.encode(), b"client", challenge, nonce)
+    nonce = os.urandom(auth.NONCE_BYTES)
+    return nonce + auth.proof(store.token.encode(), b"client", challenge, nonce)
 
 
 def read_until_closed(connection):
@@ -38,8 +40,8 @@ def read_until_closed(connection):
 
 def test_requests_without_the_challenge_are_not_carried_out(store):
     connection, _ = connect(store)
-    connection.sendall(protocol.pack_frame(protocol.SET, [b"k", b"v"]) * 20)
-    assert read_until_closed(connection) in (protocol.REFUSED, b"")
+    connection.sendall(pack_frame(protocol.SET, [b"k", b"v"]) * 20)
+    assert read_until_closed(connection) in (auth.REFUSED, b"")
     assert store.delete("k") is False
 
 
@@ -48,9 +50,9 @@ def test_an_answer_to_one_challenge_does_not_fit_another(store):
     reply = answer(store, challenge)
     with first:
         first.sendall(reply)
-        assert first.recv(1) == protocol.ADMITTED
+        assert first.recv(1) == auth.ACCEPTED
     second.sendall(reply)
-    assert read_until_closed(second) == protocol.REFUSED
+    assert read_until_closed(second) == auth.REFUSED
 
 
 @pytest.mark.parametrize(
@@ -58,16 +60,16 @@ def test_an_answer_to_one_challenge_does_not_fit_another(store):
     [
         (protocol.MAX_FRAME_BYTES + 1).to_bytes(4),
         bytes(4),
-        protocol.pack_frame(99),
-        protocol.pack_frame(protocol.SET, [b"only a key"]),
-        protocol.pack_frame(protocol.BARRIER, [b"b", b"many"]),
-        protocol.pack_frame(protocol.GET, [b"absent"]) * 2,
+        pack_frame(99),
+        pack_frame(protocol.SET, [b"only a key"]),
+        pack_frame(protocol.BARRIER, [b"b", b"many"]),
+        pack_frame(protocol.GET, [b"absent"]) * 2,
     ],
 )
 def test_a_bad_frame_ends_only_its_own_connection(store, data):
     connection, challenge = connect(store)
     connection.sendall(answer(store, challenge) + data)
-    assert len(read_until_closed(connection)) == 1 + protocol.PROOF_BYTES
+    assert len(read_until_closed(connection)) == 1 + auth.PROOF_BYTES
     store.set("absent", b"")
 
 
@@ -89,9 +91,7 @@ def test_silent_connections_are_limited_in_number_and_keep_nobody_out(store, mon
 def test_a_client_that_never_reads_is_not_heard_and_blocks_nobody(store, eventually):
     store.set("large", bytes(protocol.MAX_VALUE_BYTES))
     connection, challenge = connect(store)
-    count_and_get = protocol.pack_frame(protocol.ADD, [b"n", b"1"]) + protocol.pack_frame(
-        protocol.GET, [b"large"]
-    )
+    count_and_get = pack_frame(protocol.ADD, [b"n", b"1"]) + pack_frame(protocol.GET, [b"large"])
     with connection:
         connection.sendall(answer(store, challenge) + count_and_get * 50)
         eventually(lambda: store.add("n", 0) > 0)
@@ -103,7 +103,7 @@ def test_a_client_that_never_reads_is_not_heard_and_blocks_nobody(store, eventua
     [
         (b"220 some other service\r\n", ConfigError, "not a ucomm store"),
         (
-            protocol.MAGIC + bytes(16) + protocol.ADMITTED + bytes(32),
+            protocol.MAGIC + bytes(16) + auth.ACCEPTED + bytes(32),
             ConfigError,
             "could not prove",
         ),
@@ -134,11 +134,11 @@ FRAMES = st.tuples(st.integers(0, 8), FIELDS)
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(st.lists(FRAMES), st.integers(1, 9))
 def test_frames_survive_being_cut_anywhere(frames, step):
-    data = b"".join(protocol.pack_frame(*frame) for frame in frames)
+    data = b"".join(pack_frame(*frame) for frame in frames)
     buffer, taken = bytearray(), []
     for position in range(0, len(data), step):
         buffer += data[position : position + step]
-        while frame := protocol.take_frame(buffer):
+        while frame := take_frame(buffer, protocol.MAX_FRAME_BYTES):
             taken.append(frame)
     assert (taken, buffer) == (frames, b"")
 
@@ -148,10 +148,10 @@ def test_frames_survive_being_cut_anywhere(frames, step):
 def test_damaged_requests_raise_nothing_but_protocol_errors(requests):
     table = KeyValueTable(lambda client, reply: None)
     for client, frame, position, byte in requests:
-        data = bytearray(protocol.pack_frame(*frame))
+        data = bytearray(pack_frame(*frame))
         data[position : position + 1] = [byte]
         try:
-            if request := protocol.take_frame(data):
+            if request := take_frame(data, protocol.MAX_FRAME_BYTES):
                 table.handle(client, request)
-        except protocol.ProtocolError:
+        except ProtocolError:
             table.cancel(client)

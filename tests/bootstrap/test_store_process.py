@@ -98,7 +98,7 @@ def test_its_only_client_can_be_interrupted_and_carry_on(python):
     [
         (
             "bootstrap.launcher.node_rendezvous",
-            "starter.NodeRendezvous(address, 'token', 0, 2, print)._serve()",
+            "starter.NodeRendezvous(address, 'token', 0, 2)._serve()",
         ),
         ("runtime.init", "starter._open_store(address, 'token', True, None)"),
     ],

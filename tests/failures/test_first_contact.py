@@ -9,7 +9,7 @@ PROGRAM = """
     import socket, sys, types
     import numpy as np, ucomm
     from ucomm import Comm
-    from ucomm.bootstrap.store import protocol as wire
+    from ucomm.bootstrap.monitor import protocol
     from ucomm.collectives.tasks.team import Team
     from ucomm.comm.communicator import over
     from ucomm.core.ucx import loader
@@ -30,7 +30,7 @@ PROGRAM = """
     for _ in range(100):
         requests[0].test()
     if sys.argv[1] != "nothing":
-        store.sendall(wire.pack_event(getattr(wire, sys.argv[1]), 1))
+        store.sendall(protocol.pack_event(getattr(protocol, sys.argv[1]), 1))
     for request in requests:
         try:
             print(request.wait())

@@ -10,9 +10,13 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from ucomm._util import auth
+from ucomm._util.framing import ProtocolError, pack_frame, take_frame
+from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.monitor.jobs import Monitor
-from ucomm.bootstrap.store import protocol, server
+from ucomm.bootstrap.store import server
 from ucomm.bootstrap.store.address import parse_address
+from ucomm.bootstrap.store.protocol import MAGIC, MAX_FRAME_BYTES
 
 SIZE = 4
 TEAM = list(range(SIZE))
@@ -65,7 +69,7 @@ def odd_request(rng):
         (protocol.AGREE, {"name": "agreement", "members": TEAM, "value": 1, "last_try": False}),
     ]
     code, document = rng.choice(documents)
-    data = bytearray(protocol.pack_frame(code, [b"job", b"%d" % rank, damaged(document, rng)]))
+    data = bytearray(pack_frame(code, [b"job", b"%d" % rank, damaged(document, rng)]))
     if rng.random() < 0.1:
         data[rng.randrange(min(len(data), 16))] = rng.choice([0, 1, 8, 9, 10, 14, 99, 255])
     elif rng.random() < 0.2:
@@ -79,7 +83,7 @@ def odd_request(rng):
             ]
         )
         fields = [b"job", rng.choice(ODD_FIELDS[3:]), rng.choice(ODD_FIELDS)]
-        data = bytearray(protocol.pack_frame(code, fields[: rng.choice([0, 1, 3, 3, 3])]))
+        data = bytearray(pack_frame(code, fields[: rng.choice([0, 1, 3, 3, 3])]))
     return data
 
 
@@ -100,14 +104,14 @@ class RunningJob:
 
     def ask(self, rank, code, document):
         self.clock += 0.1
-        self.monitor.handle("good", (code, [b"job", b"%d" % rank, json.dumps(document).encode()]))
-        return json.loads(protocol.take_frame(bytearray(self.sent.pop("good")))[1][0])
+        request = code, [b"job", b"%d" % rank, json.dumps(document).encode()]
+        return json.loads(self.monitor.handle("good", request)[0])
 
     def is_refused(self, data):
         try:
-            if request := protocol.take_frame(bytearray(data)):
+            if request := take_frame(bytearray(data), MAX_FRAME_BYTES):
                 self.monitor.handle("odd", request)
-        except protocol.ProtocolError:
+        except ProtocolError:
             self.monitor.disconnect("odd")
             return True
         return False
@@ -140,7 +144,7 @@ def test_odd_requests_do_not_disturb_the_ranks_that_share_the_monitor(seed, monk
         assert "values" in job.ask(0, protocol.AGREE, agreement)
     job.clock += 1
     job.monitor.flush_if_due()
-    assert not job.sent.keys() & {0, 1}, "a bulletin went out"
+    assert not job.sent.keys() & {0, 1}, "an event went out"
     assert all(job.monitor.is_registered(rank) for rank in TEAM)
     assert 800 < refusals < 1600
 
@@ -152,7 +156,7 @@ def test_odd_requests_do_not_disturb_the_ranks_that_share_the_monitor(seed, monk
         (protocol.REGISTER, [b"job", b"4 5", b"60"]),
         (protocol.REGISTER, [b"other", b"0 2147483647", b"60"]),
         (protocol.REGISTER, [b"other", b"0 1", b"nan"]),
-        (protocol.REGISTER, [bytes(protocol.MAX_KEY_BYTES + 1), b"0 1", b"60"]),
+        (protocol.REGISTER, [bytes(protocol.MAX_JOB_NAME_BYTES + 1), b"0 1", b"60"]),
         (protocol.ABORT, [b"job", b"4", b"1"]),
         (protocol.ABORT, [b"job", b"0", b"256"]),
         (protocol.ABORT, [b"other", b"0", b"1"]),
@@ -162,7 +166,7 @@ def test_odd_requests_do_not_disturb_the_ranks_that_share_the_monitor(seed, monk
 )
 def test_a_request_out_of_bounds_is_refused_in_little_memory(code, fields, monkeypatch):
     job = RunningJob(monkeypatch)
-    data = protocol.pack_frame(code, fields)
+    data = pack_frame(code, fields)
     tracemalloc.start()
     try:
         assert job.is_refused(data)
@@ -186,10 +190,10 @@ def test_a_job_goes_on_while_its_store_is_pestered(by_hand, unused_address):
     def connect(key=None):
         connection = socket.create_connection(parse_address(unused_address), timeout=30)
         stack.enter_context(connection)
-        greeting = connection.recv(len(protocol.MAGIC) + protocol.NONCE_BYTES, socket.MSG_WAITALL)
+        greeting = connection.recv(len(MAGIC) + auth.NONCE_BYTES, socket.MSG_WAITALL)
         if key is not None:
-            nonces = greeting[len(protocol.MAGIC) :], bytes(protocol.NONCE_BYTES)
-            connection.sendall(nonces[1] + protocol.proof(key, b"client", *nonces))
+            nonces = greeting[len(MAGIC) :], bytes(auth.NONCE_BYTES)
+            connection.sendall(nonces[1] + auth.proof(key, b"client", *nonces))
         return connection
 
     def send_and_await_end(connection, data):
@@ -200,16 +204,12 @@ def test_a_job_goes_on_while_its_store_is_pestered(by_hand, unused_address):
 
     garbage = random.Random(0).randbytes(1 << 20)
     with ExitStack() as stack:
-        assert connect(b"a guess").recv(100) == protocol.REFUSED
+        assert connect(b"a guess").recv(100) == auth.REFUSED
         send_and_await_end(connect(), garbage)
         send_and_await_end(connect(b"secret"), garbage)
         send_and_await_end(connect(b"secret"), b"\xff" * 4 + garbage)
-        send_and_await_end(
-            connect(b"secret"), protocol.pack_frame(protocol.REPORT, [b"0", b"1", b"{}"])
-        )
-        send_and_await_end(
-            connect(b"secret"), protocol.pack_frame(protocol.REGISTER, [b"0", b"1 3", b"9"])
-        )
+        send_and_await_end(connect(b"secret"), pack_frame(protocol.REPORT, [b"0", b"1", b"{}"]))
+        send_and_await_end(connect(b"secret"), pack_frame(protocol.REGISTER, [b"0", b"1 3", b"9"]))
         silent = [connect() for _ in range(server.MAX_UNAUTHENTICATED + 20)]
         assert silent[0].recv(1) == b""
         for rank in ranks:

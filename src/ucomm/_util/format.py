@@ -17,6 +17,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {listed}{rest}"
 
 
+def parse_natural(text: str) -> int:
+    """The value of a decimal number of at most ten digits; -1 for any other text."""
+    text = text.strip()
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 10 else -1
+
+
 def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
     """The lines of a table. Columns after the first ``left`` are aligned on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

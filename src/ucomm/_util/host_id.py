@@ -1,8 +1,10 @@
 """How this host is told from others."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from ucomm._util import env_vars
 
@@ -12,8 +14,7 @@ _ROOT_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's fixed number for its ow
 def host_identity() -> str:
     """Equal for processes that can share memory and wake each other. Needs no name service."""
     try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            parts = [file.read().strip()]
+        parts = [_boot_id()]
         parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("ipc", "net", "pid")]
     except OSError:
         parts = [os.uname().nodename]
@@ -55,3 +56,23 @@ def is_in_pid_namespace() -> bool:
 def host_label() -> str:
     """What a report calls this host."""
     return os.environ.get(env_vars.HOST) or os.uname().nodename
+
+
+@functools.cache
+def clock_name() -> str:
+    """A string that is equal for processes whose monotonic clocks agree.
+
+    Those are the processes of one running kernel that have the same time namespace offsets.
+    """
+    try:
+        name = _boot_id()
+    except OSError:
+        return os.urandom(16).hex()
+    with suppress(OSError), open("/proc/self/timens_offsets") as file:
+        name += f" {file.read()}"
+    return " ".join(name.split())
+
+
+def _boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()

@@ -2,7 +2,7 @@
 
     listener: MAGIC, nonce, its identity, a digest of its host
     client:   nonce, proof, its identity, whether they share the host
-    listener: ADMITTED, proof, offer        (or REFUSED, FOREIGN or UNABLE)
+    listener: ACCEPTED, proof, offer        (or REFUSED, FOREIGN or UNABLE)
     client:   offer
               (on a new link, a ping and its answer through UCX)
     listener: KEEP, DONE, AGAIN or UNABLE
@@ -23,6 +23,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ucomm._util.auth import ACCEPTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 from ucomm.aio.channel import NUMBER_BITS, Channel
 from ucomm.aio.context import Hub
 from ucomm.aio.exceptions import (
@@ -37,7 +38,6 @@ from ucomm.aio.peer_connection import Link
 from ucomm.aio.recv_queue import LOCK, Bell
 from ucomm.aio.socket_owner import is_own_user
 from ucomm.bootstrap.store.address import format_address, is_loopback
-from ucomm.bootstrap.store.protocol import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 
 MAGIC = b"ucomm/a1"
 KEEP = b"k"  # the socket, as a lifeline
@@ -164,7 +164,7 @@ async def admit(line: Line, key: bytes, peer_name: str) -> Channel:
             number = 1 + secrets.randbelow((1 << NUMBER_BITS) - 1)
             channel = link.channels[number] = Channel(link, number, peer_name)
             try:
-                opening = ADMITTED + proof(key, b"aio listener", nonce, theirs)
+                opening = ACCEPTED + proof(key, b"aio listener", nonce, theirs)
                 await line.write(opening + _offer(link, number))
                 offer = await line.read_offer()
                 await _wire_up(line, link, offer)
@@ -292,7 +292,7 @@ async def _ask(line: Line, key: bytes, peer_name: str) -> Channel | None:
         raise UCXUnreachable("the listener could not start UCX; its log says why")
     if verdict == FOREIGN:
         raise UCXRejectedError(_NEEDS_TOKEN)
-    if verdict != ADMITTED:
+    if verdict != ACCEPTED:
         raise UCXRejectedError("the listener has refused us; both sides need the same token")
     expected = proof(key, b"aio listener", theirs, nonce)
     if not hmac.compare_digest(await line.read(PROOF_BYTES), expected):

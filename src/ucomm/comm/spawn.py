@@ -18,10 +18,10 @@ from typing import IO, Any, Literal, TypeVar
 
 from ucomm._util.format import name_ranks
 from ucomm._util.interpreter import helper_command
+from ucomm._util.timeouts import deadline_after
 from ucomm.bootstrap.launcher.gpu_binding import choose as choose_gpus
 from ucomm.bootstrap.launcher.root_cause import describe_status
 from ucomm.bootstrap.launcher.supervisor import Exit
-from ucomm.bootstrap.store.connection import deadline_after
 from ucomm.comm.spawn_main import Failure, dump, rank_command
 from ucomm.errors import Error, RankFailedError, TimeoutError
 

@@ -6,11 +6,12 @@ import sys
 
 from ucomm import __version__, dropin
 from ucomm._util import env_vars
+from ucomm._util.format import parse_natural
 from ucomm.bootstrap.launcher import hostfile
 from ucomm.bootstrap.launcher.comm_spawn import find_program
 from ucomm.bootstrap.launcher.job import Launcher
 from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, AppContext, Host, JobSpec
-from ucomm.bootstrap.launcher.output import Sink
+from ucomm.bootstrap.launcher.output import print_error
 from ucomm.errors import ConfigError
 
 _USAGE = "usage: mpiexec [options] program [arguments] [: [options] program [arguments]]..."
@@ -130,7 +131,7 @@ def main(arguments: list[str]) -> int:
     except ConfigError as error:
         status, message = 2, str(error)
     if message:
-        Sink(2).write(f"mpiexec: {message}\n".encode(errors="replace"))
+        print_error(f"mpiexec: {message}")
     return status
 
 
@@ -181,7 +182,7 @@ def _spec(segments: list[_Segment]) -> JobSpec:
 
 
 def _count(what: str, text: str) -> int:
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_RANKS):
+    if not 1 <= parse_natural(text) <= MAX_RANKS:
         raise ConfigError(f"{what} needs a number of ranks from 1 to {MAX_RANKS}, not {text!r}")
     return int(text)
 

@@ -14,7 +14,7 @@ from distributed.comm import get_address_host
 
 from ucomm._util import version
 from ucomm._util.format import name_ranks
-from ucomm.bootstrap.store.connection import deadline_after, time_left
+from ucomm._util.timeouts import deadline_after, time_left
 from ucomm.comm.spawn_main import is_echo
 from ucomm.core.ucx import loader
 from ucomm.errors import ClosedError, ConfigError, MismatchError, RankFailedError, TimeoutError

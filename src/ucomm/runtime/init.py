@@ -13,14 +13,15 @@ from functools import partial
 from typing import Never
 
 from ucomm._util import env_vars
+from ucomm._util.auth import token_key
 from ucomm._util.env_registry import is_profiling_requested, warn_of_unknown
-from ucomm._util.format import calling_line, warn
+from ucomm._util.format import calling_line, parse_natural, warn
+from ucomm._util.timeouts import deadline_after, join_seconds, time_left
+from ucomm.bootstrap.monitor.protocol import MAX_RANKS
 from ucomm.bootstrap.store.address import AddressInUseError, parse_address
 from ucomm.bootstrap.store.client import Store
-from ucomm.bootstrap.store.connection import deadline_after, time_left
-from ucomm.bootstrap.store.protocol import MAX_RANKS, token_key
-from ucomm.bootstrap.wireup.environment import RankInfo, join_seconds, read_rank_info
-from ucomm.bootstrap.wireup.launcher_env import ExternalRankInfo, number
+from ucomm.bootstrap.wireup.environment import RankInfo, read_rank_info
+from ucomm.bootstrap.wireup.launcher_env import ExternalRankInfo
 from ucomm.collectives.algorithms import selection
 from ucomm.collectives.tasks.team import Team
 from ucomm.comm.communicator import Comm, over
@@ -215,7 +216,7 @@ def _outstaying_the_others(member: RankInfo | ExternalRankInfo) -> Iterator[int 
 
     So rank 0's exit waits for a child, which waits for the store to close the descriptor given.
     """
-    is_in_step = number(os.environ.get("SLURM_STEP_NUM_NODES", "")) > 1
+    is_in_step = parse_natural(os.environ.get("SLURM_STEP_NUM_NODES", "")) > 1
     if member.rank != 0 or not is_in_step or env_vars.LAUNCHER_STORE in os.environ:
         yield None
         return

@@ -10,19 +10,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Never
 
+from ucomm._util.auth import token_key
 from ucomm._util.format import name_ranks, warn
 from ucomm._util.host_id import (
     host_identity,
     share_ipc_across_net_namespaces,
     share_ipc_across_pid_namespaces,
 )
+from ucomm._util.timeouts import failure_seconds, slow_wait_seconds, time_left
 from ucomm._util.version import VERSION, describe_mismatch
-from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.store.address import is_loopback
 from ucomm.bootstrap.store.client import Store
-from ucomm.bootstrap.store.connection import time_left
 from ucomm.bootstrap.store.monitor_client import MonitorClient
-from ucomm.bootstrap.wireup.environment import failure_seconds, slow_wait_seconds
 from ucomm.core.ucx.resource_limits import SharedMemory, lacking_kinds, measure_shared_memory
 from ucomm.errors import ConfigError, Error, RankFailedError, TimeoutError
 
@@ -149,9 +148,7 @@ class Rendezvous:
     def _lifeline(self, rank: int) -> str:
         """The abstract Unix socket that is open while a rank is in the job. Nobody can guess it."""
         seed = f"lifeline {self._salt} {rank}".encode()
-        return (
-            f"\0ucomm-{hmac.digest(protocol.token_key(self.store.token), seed, 'sha256')[:8].hex()}"
-        )
+        return f"\0ucomm-{hmac.digest(token_key(self.store.token), seed, 'sha256')[:8].hex()}"
 
     def _claim(self, name: str, ours: list[Any]) -> list[Any]:
         """Return what the first rank to come here left."""

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from ucomm import errors
 from ucomm._util.format import warn
+from ucomm.bootstrap.monitor.protocol import report_interval
 from ucomm.bootstrap.store.monitor_client import LocalMonitor, MonitorClient
-from ucomm.bootstrap.store.protocol import report_interval
 from ucomm.core.worker import debug_state
 from ucomm.core.worker.worker import Worker
 

@@ -10,8 +10,8 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ucomm._util import env_vars
+from ucomm._util.timeouts import deadline_after
 from ucomm.bootstrap.launcher.cpu_binding import usable_cpus
-from ucomm.bootstrap.store.connection import deadline_after
 from ucomm.comm.create_group import job_of, team_behind
 from ucomm.errors import ClosedError, Error, RankFailedError
 from ucomm.MPI._base import constants, errors

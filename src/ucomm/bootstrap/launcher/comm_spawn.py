@@ -11,7 +11,7 @@ from ucomm._util.interpreter import helper_command
 from ucomm.bootstrap.launcher.cpu_binding import usable_cpus
 from ucomm.bootstrap.launcher.job import Launcher
 from ucomm.bootstrap.launcher.job_spec import AppContext, JobSpec
-from ucomm.bootstrap.launcher.output import Sink
+from ucomm.bootstrap.launcher.output import print_error
 from ucomm.errors import ConfigError
 
 
@@ -64,6 +64,5 @@ def main() -> None:
     spec = JobSpec(programs, variables=shared, bind="none", keep_going=keep_going)
     status, message = Launcher(spec).run()
     if message and not message.startswith("job ended by"):
-        text = f"ucomm: in the spawned job of {programs[0].command[0]}, {message}\n"
-        Sink(2).write(text.encode(errors="replace"))
+        print_error(f"ucomm: in the spawned job of {programs[0].command[0]}, {message}")
     sys.exit(status)

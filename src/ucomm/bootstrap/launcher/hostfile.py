@@ -6,6 +6,7 @@ import math
 import os
 import re
 
+from ucomm._util.format import parse_natural
 from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, Host
 from ucomm.bootstrap.store.address import is_loopback
 from ucomm.bootstrap.wireup.interfaces import list_interfaces
@@ -158,7 +159,7 @@ def _split_name(location: str) -> tuple[str, list[str]]:
 
 
 def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= MAX_RANKS):
+    if not 0 <= parse_natural(text) <= MAX_RANKS:
         raise ValueError(f"a number of slots is from 0 to {MAX_RANKS}, not {_quote(text)}")
     return int(text)
 

@@ -20,7 +20,11 @@ from ucomm.bootstrap.launcher.supervisor import (
     NodeRanks,
     Supervisor,
 )
-from ucomm.bootstrap.launcher.supervisor_process import ForkedSupervisor, cannot_start
+from ucomm.bootstrap.launcher.supervisor_process import (
+    ForkedSupervisor,
+    cannot_start,
+    prepare_to_supervise,
+)
 from ucomm.errors import Error
 
 _DRAIN_SECONDS = 3.0  # after a signal's grace period, how long a stalled reader may keep us
@@ -53,10 +57,7 @@ class Launcher:
         except KeyboardInterrupt:  # a driver can take seconds to list its GPUs
             return ended_by(signal.SIGINT)
         ranks = range(self._spec.size) if self._node_ranks is None else self._node_ranks.ranks
-        processes.allow_files(len(ranks))
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, statuses would be lost
-        signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED_SIGNALS)
-        processes.adopt_orphans()
+        prepare_to_supervise(len(ranks))
         try:
             forwarder = OutputForwarder(ranks, self._spec.size, label=self._spec.label)
             self._supervisor = ForkedSupervisor(

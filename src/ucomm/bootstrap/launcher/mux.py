@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from ucomm.bootstrap.store import protocol
+from ucomm._util.framing import ProtocolError, pack_frame, take_frame
 
 INPUT = "input"  # the stream that ends in rank 0's standard input
 PollEntry = tuple[int, int, Callable[[], None]]  # a descriptor, poll's events, what to do then
@@ -20,6 +20,7 @@ PollEntry = tuple[int, int, Callable[[], None]]  # a descriptor, poll's events, 
 _MESSAGE, _DATA, _CREDIT, _HEARTBEAT = range(1, 5)
 _WINDOW_BYTES = 256 << 10
 _READ_BYTES = 1 << 16
+_MAX_FRAME_BYTES = 32 << 20
 _HEARTBEATS_PER_TIMEOUT = 10
 _LONGEST_WAIT_SECONDS = 1.0
 
@@ -73,7 +74,7 @@ class Multiplexer:
 
     def send(self, *message: object) -> None:
         """Queue a message."""
-        self._unsent += protocol.pack_frame(_MESSAGE, [json.dumps(message).encode()])
+        self._unsent += pack_frame(_MESSAGE, [json.dumps(message).encode()])
 
     def deliver(self, stream: str, data: bytes) -> None:
         """Queue data for a sink. Nothing stands for the stream's end."""
@@ -119,7 +120,7 @@ class Multiplexer:
             >= self.failure_timeout / _HEARTBEATS_PER_TIMEOUT
         ):
             self._last_heartbeat = time.monotonic()
-            self._unsent += protocol.pack_frame(_HEARTBEAT)
+            self._unsent += pack_frame(_HEARTBEAT)
         yield self._incoming, select.POLLIN, self._receive
         if self._unsent:
             yield self._outgoing, select.POLLOUT, self._transmit
@@ -132,9 +133,9 @@ class Multiplexer:
         self._last_received = time.monotonic()
         self._received += data
         try:
-            while frame := protocol.take_frame(self._received):
+            while frame := take_frame(self._received, _MAX_FRAME_BYTES):
                 self._handle(*frame)
-        except (protocol.ProtocolError, LookupError, ValueError):
+        except (ProtocolError, LookupError, ValueError):
             self.is_open = False
 
     def _handle(self, code: int, fields: list[bytes]) -> None:
@@ -164,7 +165,7 @@ class Multiplexer:
         if may_read():
             data = _read(source, min(self._credit[stream], _READ_BYTES))
             self._credit[stream] -= len(data)
-            self._unsent += protocol.pack_frame(_DATA, [stream.encode(), data])
+            self._unsent += pack_frame(_DATA, [stream.encode(), data])
             if not data:
                 del self._sources[stream]
 
@@ -179,7 +180,7 @@ class Multiplexer:
             pending.clear()
         else:
             del pending[:count]
-            self._unsent += protocol.pack_frame(_CREDIT, [stream.encode(), b"%d" % count])
+            self._unsent += pack_frame(_CREDIT, [stream.encode(), b"%d" % count])
         if not pending:
             del self._unwritten[stream]
             if stream in self._ended:

@@ -16,14 +16,14 @@ from ucomm._util import processes
 from ucomm.bootstrap.launcher.job import Launcher, ended_by, signals_to_handle
 from ucomm.bootstrap.launcher.job_spec import JobSpec
 from ucomm.bootstrap.launcher.node_rendezvous import NodeRendezvous
-from ucomm.bootstrap.launcher.output import OutputForwarder, Sink
+from ucomm.bootstrap.launcher.output import OutputForwarder
 from ucomm.bootstrap.launcher.supervisor import (
     FAILED_ELSEWHERE,
     TERMINATION_SIGNALS,
     Exit,
     NodeRanks,
 )
-from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.monitor import protocol
 from ucomm.errors import Error
 
 _TAIL_BYTES = 8192
@@ -50,7 +50,7 @@ class NodeLauncher(Launcher):
         try:
             with _interruptible():
                 self._rendezvous = NodeRendezvous(
-                    self._spec.store, self._token, self._node, self._count, _notify
+                    self._spec.store, self._token, self._node, self._count
                 )
                 node_table = self._rendezvous.join(self._spec.size)
         except _Signalled as stop:
@@ -76,10 +76,10 @@ class NodeLauncher(Launcher):
         others = set(range(self._count)) - {self._node}
         with suppress(OSError, Error):
             while others:
-                event = self._rendezvous.events.recv(protocol.EVENT_BYTES, socket.MSG_WAITALL)
-                if len(event) < protocol.EVENT_BYTES:
+                event = self._rendezvous.events.recv(protocol.EVENT.size, socket.MSG_WAITALL)
+                if len(event) < protocol.EVENT.size:
                     break
-                kind, node, _ = protocol.unpack_event(event)
+                kind, node, _ = protocol.EVENT.unpack(event)
                 if kind == protocol.FAILED:
                     others.discard(node)
                 if kind == protocol.ABORTED or (
@@ -156,10 +156,6 @@ class NodeLauncher(Launcher):
             tails |= {int(rank): tail.encode("latin-1") for rank, tail in result["tails"].items()}
             problems += filter(None, [result["problem"]])
         return (1, problems[0]) if problems else self._status_from_exits(exits, tails, None)
-
-
-def _notify(text: str) -> None:
-    Sink(2).write(f"ucomm.run: {text}\n".encode(errors="replace"))
 
 
 @contextmanager

@@ -5,15 +5,17 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from ucomm._util.format import name_ranks
+from ucomm._util.timeouts import deadline_after, failure_seconds, join_seconds, time_left
 from ucomm._util.version import VERSION, describe_mismatch
 from ucomm.bootstrap.launcher.job_spec import MAX_RANKS
+from ucomm.bootstrap.launcher.output import print_error
 from ucomm.bootstrap.launcher.supervisor import TERMINATION_SIGNALS
-from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.store.address import (
     ANY_HOST,
     LOOPBACK,
@@ -23,10 +25,8 @@ from ucomm.bootstrap.store.address import (
     resolve,
 )
 from ucomm.bootstrap.store.client import Store
-from ucomm.bootstrap.store.connection import deadline_after, time_left
 from ucomm.bootstrap.store.daemon import held_store_process
 from ucomm.bootstrap.store.monitor_client import MonitorClient
-from ucomm.bootstrap.wireup.environment import failure_seconds, join_seconds
 from ucomm.errors import ConfigError, Error, TimeoutError, TransportError
 
 _WARNING_SECONDS = 10.0
@@ -43,13 +43,10 @@ class NodeRendezvous:
     events: socket.socket
     """Brings bulletins about the other launchers."""
 
-    def __init__(
-        self, address: str, token: str, node: int, count: int, notify: Callable[[str], None]
-    ) -> None:
+    def __init__(self, address: str, token: str, node: int, count: int) -> None:
         self.name = f"node {node} on host {os.uname().nodename}"
         self._address, self._token = address, token
         self._node, self._count = node, count
-        self._notify = notify
         self._seconds = join_seconds()
         self._deadline = deadline_after(self._seconds)
         self._own_store: Store | None = None
@@ -91,7 +88,7 @@ class NodeRendezvous:
                 raise TimeoutError(f"{self.name} found no node 0 in {self._seconds:g} s: {problem}")
             if time.monotonic() > warn_at:
                 warn_at = float("inf")
-                self._notify(f"{self.name} is waiting for node 0: {problem}")
+                print_error(f"ucomm.run: {self.name} is waiting for node 0: {problem}")
             time.sleep(_RETRY_SECONDS)
 
     def _try_to_connect(self) -> str:
@@ -155,7 +152,7 @@ class NodeRendezvous:
         if (time_left(self._deadline) or 0) > _WARNING_SECONDS:
             with suppress(TimeoutError):
                 return self.get("table", _WARNING_SECONDS)
-            self._notify(f"{self.name} is waiting for {self._missing()}")
+            print_error(f"ucomm.run: {self.name} is waiting for {self._missing()}")
         with suppress(TimeoutError):
             return self.get("table", time_left(self._deadline))
         raise ConfigError(f"{self.name} waited {self._seconds:g} s for {self._missing()}")

@@ -55,6 +55,11 @@ class Sink:
             self.writer = None
 
 
+def print_error(message: str) -> None:
+    """Write one of the launcher's own messages to stderr, which may be closed or nonblocking."""
+    Sink(2).write(f"{message}\n".encode(errors="replace"))
+
+
 class Stream:
     """What one rank writes to one pipe."""
 

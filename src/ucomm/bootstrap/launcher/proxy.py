@@ -17,12 +17,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ucomm._util import processes
+from ucomm._util.timeouts import MAX_SETTING_SECONDS
 from ucomm.bootstrap.launcher import gpu_binding
 from ucomm.bootstrap.launcher.job_spec import AppContext, JobSpec
 from ucomm.bootstrap.launcher.mux import INPUT, Multiplexer, PollEntry, output_streams, poll_once
 from ucomm.bootstrap.launcher.supervisor import WATCHED_SIGNALS, Exit, NodeRanks, Supervisor
-from ucomm.bootstrap.launcher.supervisor_process import ForkedSupervisor, cannot_start
-from ucomm.bootstrap.store import protocol
+from ucomm.bootstrap.launcher.supervisor_process import (
+    ForkedSupervisor,
+    cannot_start,
+    prepare_to_supervise,
+)
 from ucomm.bootstrap.store.reachability import first_reachable
 from ucomm.errors import ConfigError, Error
 
@@ -32,7 +36,7 @@ _EXIT = struct.Struct("ii")  # rank, status
 class _Proxy:
     def __init__(self) -> None:
         self._ends = os.dup(0), os.dup(1)
-        self._mux = Multiplexer(*self._ends, protocol.MAX_FAILURE_SECONDS)
+        self._mux = Multiplexer(*self._ends, MAX_SETTING_SECONDS)
         self._supervisor: ForkedSupervisor | None = None
         self._problem: str | None = None  # set once the ranks have ended
         os.dup2(2, 1)
@@ -92,7 +96,7 @@ class _Proxy:
         merged: bool,
         on_exit: Callable[[int, int], object],
     ) -> ForkedSupervisor:
-        processes.allow_files(len(node_ranks.ranks))
+        prepare_to_supervise(len(node_ranks.ranks))
         outputs = []
         for rank in node_ranks.ranks:
             output = os.pipe()
@@ -109,9 +113,6 @@ class _Proxy:
                 os.close(descriptor)
             return Supervisor(spec, parent, node_ranks, on_exit).run(outputs)
 
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED_SIGNALS)
-        processes.adopt_orphans()
         supervisor = ForkedSupervisor(work, len(node_ranks.ranks))
         signal.pthread_sigmask(
             signal.SIG_UNBLOCK, set(WATCHED_SIGNALS) - set(processes.CHECKPOINT_SIGNALS)

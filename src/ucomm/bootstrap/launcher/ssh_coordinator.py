@@ -14,6 +14,7 @@ from typing import Any
 
 from ucomm._util import env_vars, processes
 from ucomm._util.format import name_ranks
+from ucomm._util.timeouts import failure_seconds
 from ucomm.bootstrap.launcher.job_spec import JobSpec
 from ucomm.bootstrap.launcher.mux import INPUT, output_streams, poll_once
 from ucomm.bootstrap.launcher.ssh import SshSession, ssh_command
@@ -26,7 +27,6 @@ from ucomm.bootstrap.launcher.supervisor import (
     serve_store,
 )
 from ucomm.bootstrap.store.address import ANY_HOST, LOOPBACK, is_wildcard, listen
-from ucomm.bootstrap.wireup.environment import failure_seconds
 from ucomm.bootstrap.wireup.interfaces import advertised_ips
 from ucomm.errors import Error
 

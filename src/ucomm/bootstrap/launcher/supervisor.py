@@ -11,6 +11,7 @@ import signal
 import time
 
 from ucomm._util import env_vars, processes
+from ucomm._util.auth import token_key
 from ucomm.bootstrap.launcher.cpu_binding import CpuBinding
 from ucomm.bootstrap.launcher.job_spec import JobSpec
 from ucomm.bootstrap.launcher.shm_cleanup import remove_leaked_segments
@@ -273,10 +274,9 @@ def serve_store(descriptor: int, token: str) -> None:
     # Imported here, while the ranks' interpreters start.
     import socket
 
-    from ucomm.bootstrap.store import protocol
     from ucomm.bootstrap.store.server import StoreServer
 
-    server = StoreServer(socket.socket(fileno=descriptor), protocol.token_key(token))
+    server = StoreServer(socket.socket(fileno=descriptor), token_key(token))
     try:
         server.serve()
     finally:

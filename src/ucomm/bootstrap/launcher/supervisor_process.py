@@ -2,13 +2,26 @@
 
 import marshal
 import os
+import signal
 
 from ucomm._util import processes
-from ucomm.bootstrap.launcher.supervisor import Exit
+from ucomm.bootstrap.launcher.supervisor import WATCHED_SIGNALS, Exit
 
 TYPE_CHECKING = False  # importing collections would delay the launcher
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+
+def prepare_to_supervise(size: int) -> None:
+    """Set this process up to open the pipes of ``size`` ranks, and to fork their supervisor.
+
+    The supervisor inherits the blocked signals, so it misses none. Should it be killed, this
+    process inherits the ranks' descendants, and can end them.
+    """
+    processes.allow_files(size)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, statuses would be lost
+    signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED_SIGNALS)
+    processes.adopt_orphans()
 
 
 class ForkedSupervisor:

@@ -11,9 +11,9 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 from ucomm._util.format import name_ranks
+from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.monitor.agreement import Agreements
 from ucomm.bootstrap.monitor.wait_graph import Blockers, Report, WaitGraph, find_cycle, traffic
-from ucomm.bootstrap.store import protocol
 
 _FRESH_INTERVALS = 12  # an older report's rank is paused, or busy under the GIL
 _WARNING_DELAY_SECONDS = 2.5  # before a cycle that may yet be broken is logged

@@ -8,7 +8,10 @@ import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from ucomm.bootstrap.store import protocol
+from ucomm._util.framing import Frame, ProtocolError
+from ucomm._util.host_id import clock_name
+from ucomm._util.timeouts import MAX_SETTING_SECONDS
+from ucomm.bootstrap.monitor import protocol
 
 if TYPE_CHECKING:
     from ucomm.bootstrap.monitor.deadlock_detector import DeadlockDetector
@@ -64,14 +67,12 @@ class Monitor(Generic[Client]):
         """Whether a rank has enrolled this connection."""
         return client in self._registered
 
-    def handle(self, client: Client, request: protocol.Frame) -> None:
+    def handle(self, client: Client, request: Frame) -> list[bytes] | None:
         """Carry out one request."""
         try:
-            reply = self._dispatch(client, request)
+            return self._dispatch(client, request)
         except _MALFORMED as error:
-            raise protocol.ProtocolError(f"a malformed request: {error!r}") from None
-        if reply is not None:
-            self._send(client, protocol.pack_frame(protocol.DONE, reply))
+            raise ProtocolError(f"a malformed request: {error!r}") from None
 
     def disconnect(self, client: Client, state: int = protocol.FAILED) -> None:
         """Note that a connection has ended."""
@@ -95,7 +96,7 @@ class Monitor(Generic[Client]):
                     if rank not in job.departed:
                         self._send(socket, events)
 
-    def _dispatch(self, client: Client, request: protocol.Frame) -> list[bytes] | None:
+    def _dispatch(self, client: Client, request: Frame) -> list[bytes] | None:
         match request:
             case protocol.REGISTER, [name, numbers, seconds] if client not in self._registered:
                 rank, size = map(int, numbers.split())
@@ -125,19 +126,15 @@ class Monitor(Generic[Client]):
             case protocol.COUNT_LIVE, [name]:
                 return [b"%d" % (len(self._jobs[name].sockets) if name in self._jobs else 0)]
             case protocol.CLOCK, []:
-                from ucomm.profiling.report.clocks import clock_name
-
                 return [clock_name().encode(), b"%d" % time.monotonic_ns()]
             case protocol.REPORT | protocol.AGREE as code, [name, rank_text, encoded]:
                 return [self._run_detector(self._jobs[name], code, int(rank_text), encoded)]
-        raise protocol.ProtocolError("an unknown request")
+        raise ProtocolError("an unknown request")
 
     def _register(self, client: Client, name: bytes, rank: int, size: int, seconds: float) -> None:
-        if not (
-            0 <= rank < size <= protocol.MAX_RANKS and 0 < seconds <= protocol.MAX_FAILURE_SECONDS
-        ):
+        if not (0 <= rank < size <= protocol.MAX_RANKS and 0 < seconds <= MAX_SETTING_SECONDS):
             raise ValueError("a rank, size or limit out of range")
-        if len(name) > protocol.MAX_KEY_BYTES:
+        if len(name) > protocol.MAX_JOB_NAME_BYTES:
             raise ValueError("a job's name that is too long")
         self._keep_alive(client, seconds)
         job = self._jobs.setdefault(name, _Job())

@@ -8,6 +8,9 @@ from _thread import RLock
 from collections.abc import Callable
 from typing import Self
 
+from ucomm._util.auth import token_key
+from ucomm._util.framing import Frame, ProtocolError, pack_frame
+from ucomm._util.timeouts import deadline_after
 from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.store.address import (
     SocketAddress,
@@ -16,7 +19,7 @@ from ucomm.bootstrap.store.address import (
     listen,
     resolve,
 )
-from ucomm.bootstrap.store.connection import Connection, connect_with_retry, deadline_after
+from ucomm.bootstrap.store.connection import Connection, connect_with_retry
 from ucomm.errors import ClosedError, ConfigError, TimeoutError, TransportError
 
 
@@ -37,7 +40,7 @@ class Store:
 
     def __init__(self, address: str, token: str, *, timeout: float | None = 60) -> None:
         deadline = deadline_after(timeout)
-        self._key = protocol.token_key(token)
+        self._key = token_key(token)
         self._targets = resolve(address)
         if self._targets[0][1][1] == 0:
             raise ConfigError(f"store address {address!r} needs the port that the store listens on")
@@ -71,7 +74,7 @@ class Store:
         from ucomm.bootstrap.store.server import StoreServer
 
         token = os.urandom(16).hex() if token is None else token
-        key = protocol.token_key(token)
+        key = token_key(token)
         listener = listen(address)
         server = StoreServer(listener, key)
         thread = threading.Thread(target=server.serve, name="ucomm-store", daemon=True)
@@ -194,15 +197,15 @@ class Store:
         fields: list[bytes],
         timeout: float | None,
         keep_in: list[Connection] | None = None,
-    ) -> protocol.Frame:
+    ) -> Frame:
         """With ``keep_in``, the connection goes there afterwards, and is not used again."""
         deadline = deadline_after(timeout)
         connection = self._acquire(deadline)
         destination = self._abandoned
         try:
-            reply = connection.request(protocol.pack_frame(code, fields), deadline)
+            reply = connection.request(pack_frame(code, fields), deadline)
             destination = self._idle if keep_in is None else keep_in
-        except (OSError, protocol.ProtocolError) as error:
+        except (OSError, ProtocolError) as error:
             self._check_open()
             if isinstance(error, builtins.TimeoutError) and error.errno is None:
                 if deadline is None:

@@ -2,13 +2,13 @@
 
 import builtins
 import errno
-import hmac
-import os
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from ucomm._util import auth
+from ucomm._util.framing import Frame, pack_frame, take_frame
 from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.store.address import SocketAddress, keep_alive
 from ucomm.errors import ConfigError, TimeoutError, TransportError
@@ -16,23 +16,7 @@ from ucomm.errors import ConfigError, TimeoutError, TransportError
 _ATTEMPT_SECONDS = 5.0  # per address, so that a dead one does not hide the others
 _REPLY_SECONDS = 1.0  # a live store gets this long to answer, however short the timeout
 _UNUSABLE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM, errno.EINVAL)
-_CANCEL = protocol.pack_frame(protocol.CANCEL)
-
-
-def deadline_after(timeout: float | None) -> float | None:
-    """Turn a timeout into a time on the monotonic clock; None is never."""
-    if timeout is None:
-        return None
-    if not hasattr(timeout, "__float__"):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not timeout >= 0:
-        raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
-    return time.monotonic() + float(timeout) if timeout < 1e9 else None
-
-
-def time_left(deadline: float | None) -> float | None:
-    """The timeout that ends at a deadline."""
-    return None if deadline is None else max(0.0, deadline - time.monotonic())
+_CANCEL = pack_frame(protocol.CANCEL)
 
 
 def _at_least(deadline: float | None, seconds: float) -> float | None:
@@ -78,15 +62,15 @@ class Connection:
         self.local_ip = self._socket.getsockname()[0]
         if self._read(len(protocol.MAGIC), deadline) != protocol.MAGIC:
             raise ConfigError("what listens there is not a ucomm store")
-        nonces = self._read(protocol.NONCE_BYTES, deadline), os.urandom(protocol.NONCE_BYTES)
-        self._write(nonces[1] + protocol.proof(key, b"client", *nonces), deadline)
-        if self._read(1, deadline) != protocol.ADMITTED:
+        challenge = auth.Challenge(key, is_server=False)
+        server_nonce = self._read(auth.NONCE_BYTES, deadline)
+        self._write(challenge.nonce + challenge.prove(server_nonce), deadline)
+        if self._read(1, deadline) != auth.ACCEPTED:
             raise ConfigError("it refused the token; every rank of a job needs the same one")
-        expected = protocol.proof(key, b"server", *nonces)
-        if not hmac.compare_digest(self._read(protocol.PROOF_BYTES, deadline), expected):
+        if not challenge.verify(server_nonce, self._read(auth.PROOF_BYTES, deadline)):
             raise ConfigError("it could not prove that it holds the token")
 
-    def request(self, frame: bytes, deadline: float | None) -> protocol.Frame:
+    def request(self, frame: bytes, deadline: float | None) -> Frame:
         """Send a request and return its reply, which is CANCELLED if the deadline ended it.
 
         The store decides between success and cancellation, so a barrier never counts a client
@@ -137,8 +121,8 @@ class Connection:
         del self._received[:count]
         return data
 
-    def _read_frame(self, deadline: float | None) -> protocol.Frame:
-        while (frame := protocol.take_frame(self._received)) is None:
+    def _read_frame(self, deadline: float | None) -> Frame:
+        while (frame := take_frame(self._received, protocol.MAX_FRAME_BYTES)) is None:
             self._receive(deadline)
         return frame
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ucomm._util import processes
+from ucomm._util.auth import token_key
 from ucomm._util.interpreter import helper_command
-from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.store.address import bound_address, listen
 from ucomm.errors import ConfigError
 
@@ -45,7 +45,7 @@ def held_store_process(address: str, token: str, ranks_done_fd: int | None = Non
 def _start(address: str, token: str, inherited: list[int]) -> str:
     import subprocess  # only rank 0 pays for this import
 
-    key = protocol.token_key(token)
+    key = token_key(token)
     with listen(address) as listener:
         try:
             subprocess.run(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from ucomm._util.framing import Frame, ProtocolError, pack_frame
 from ucomm.bootstrap.store import protocol
 
 Client = TypeVar("Client", bound=Hashable)
@@ -18,10 +19,10 @@ class KeyValueTable(Generic[Client]):
         self._queues: dict[tuple[int, bytes], dict[Client, int]] = {}
         self._queue_of: dict[Client, tuple[int, bytes]] = {}
 
-    def handle(self, client: Client, request: protocol.Frame) -> None:
+    def handle(self, client: Client, request: Frame) -> None:
         """Carry out one request; its reply may come during a later one."""
         if client in self._queue_of and request[0] != protocol.CANCEL:
-            raise protocol.ProtocolError("a request before the last one was answered")
+            raise ProtocolError("a request before the last one was answered")
         match request:
             case protocol.SET, [key, value]:
                 self._assign(key, value)
@@ -42,9 +43,9 @@ class KeyValueTable(Generic[Client]):
                 self._enter_barrier(client, name, int(count))
             case protocol.CANCEL, []:
                 if waiting := self.cancel(client):
-                    self._reply(client, protocol.pack_frame(protocol.CANCELLED, [b"%d" % waiting]))
+                    self._reply(client, pack_frame(protocol.CANCELLED, [b"%d" % waiting]))
             case _:
-                raise protocol.ProtocolError("an unknown request")
+                raise ProtocolError("an unknown request")
 
     def cancel(self, client: Client) -> int:
         """End a client's wait, if any. Returns how many waited there, itself included."""
@@ -89,13 +90,13 @@ class KeyValueTable(Generic[Client]):
 
     def _wake(self, name: tuple[int, bytes], *fields: bytes) -> None:
         if name in self._queues:
-            frame = protocol.pack_frame(protocol.DONE, fields)
+            frame = pack_frame(protocol.DONE, fields)
             for client in self._queues.pop(name):
                 del self._queue_of[client]
                 self._reply(client, frame)
 
     def _reply_done(self, client: Client, *fields: bytes) -> None:
-        self._reply(client, protocol.pack_frame(protocol.DONE, fields))
+        self._reply(client, pack_frame(protocol.DONE, fields))
 
     def _reject(self, client: Client, reason: str) -> None:
-        self._reply(client, protocol.pack_frame(protocol.INVALID, [reason.encode()]))
+        self._reply(client, pack_frame(protocol.INVALID, [reason.encode()]))

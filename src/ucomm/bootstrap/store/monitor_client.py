@@ -3,7 +3,9 @@
 import json
 from typing import Any
 
-from ucomm.bootstrap.store import protocol
+from ucomm._util.framing import pack_frame
+from ucomm._util.timeouts import MAX_SETTING_SECONDS
+from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.store.client import Store
 
 _REPLY_SECONDS = 5.0
@@ -26,7 +28,7 @@ class MonitorClient:
 
     def detach_liveness_socket(self) -> int:
         """Start the bulletins, and return the descriptor that they arrive on."""
-        return self._store._liveness.pop().detach(protocol.pack_frame(protocol.SUBSCRIBE))
+        return self._store._liveness.pop().detach(pack_frame(protocol.SUBSCRIBE))
 
     def report(self, report: dict[str, Any] | None) -> Any:
         """See `DeadlockDetector.add_report`."""
@@ -55,7 +57,7 @@ class LocalMonitor:
     def __init__(self) -> None:
         from ucomm.bootstrap.monitor.deadlock_detector import DeadlockDetector
 
-        self._detector = DeadlockDetector(1, protocol.MAX_FAILURE_SECONDS, {})
+        self._detector = DeadlockDetector(1, MAX_SETTING_SECONDS, {})
 
     def report(self, report: dict[str, Any] | None) -> Any:
         """See `DeadlockDetector.add_report`."""

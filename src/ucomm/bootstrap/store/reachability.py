@@ -1,8 +1,9 @@
 """Finds the address at which a store that listens on all of its host's can be reached."""
 
-from ucomm.bootstrap.store import protocol
+from ucomm._util.auth import token_key
+from ucomm._util.timeouts import deadline_after
 from ucomm.bootstrap.store.address import format_address, resolve
-from ucomm.bootstrap.store.connection import Connection, deadline_after
+from ucomm.bootstrap.store.connection import Connection
 from ucomm.errors import ConfigError, TransportError
 
 # An address that drops packets must not delay the next by much, but a busy store gets its time.
@@ -11,7 +12,7 @@ _ROUND_SECONDS = (2.0, 30.0)
 
 def first_reachable(ips: list[str], port: int, token: str) -> str:
     """The first address whose store proves that it holds the token. Raises TransportError."""
-    key = protocol.token_key(token)
+    key = token_key(token)
     untried = [format_address(ip, port) for ip in ips]
     problems: dict[str, str] = {}
     for seconds in _ROUND_SECONDS:

@@ -1,21 +1,22 @@
 """The store's server: one thread, non-blocking sockets."""
 
 import errno
-import hmac
-import os
 import select
 import socket
 import time
 from contextlib import suppress
 
+from ucomm._util import auth
+from ucomm._util.framing import ProtocolError, pack_frame, take_frame
 from ucomm.bootstrap.monitor.jobs import Monitor
+from ucomm.bootstrap.monitor.protocol import MONITOR_REQUESTS
 from ucomm.bootstrap.store import protocol
 from ucomm.bootstrap.store.address import keep_alive
 from ucomm.bootstrap.store.kvs import KeyValueTable
 
 HANDSHAKE_SECONDS = 10.0
 MAX_UNAUTHENTICATED = 512
-_RESPONSE_BYTES = protocol.NONCE_BYTES + protocol.PROOF_BYTES
+_RESPONSE_BYTES = auth.NONCE_BYTES + auth.PROOF_BYTES
 _READ_BYTES = 1 << 16
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _HOST_IS_SILENT = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
@@ -25,10 +26,10 @@ _SILENT_HOST_SECONDS = 3
 class ClientSocket:
     """One accepted connection."""
 
-    def __init__(self, connection: socket.socket, host: str) -> None:
+    def __init__(self, connection: socket.socket, host: str, key: bytes) -> None:
         self.socket = connection
         self.host = host
-        self.nonce = os.urandom(protocol.NONCE_BYTES)
+        self.challenge = auth.Challenge(key, is_server=True)
         self.received = bytearray()
         self.unsent = memoryview(b"")
 
@@ -128,10 +129,12 @@ class StoreServer:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        client = self._clients[connection.fileno()] = ClientSocket(connection, address[0])
+        client = self._clients[connection.fileno()] = ClientSocket(
+            connection, address[0], self._key
+        )
         self._unauthenticated[client] = time.monotonic() + HANDSHAKE_SECONDS
         self._epoll.register(connection, select.EPOLLIN)
-        self._send(client, protocol.MAGIC + client.nonce)
+        self._send(client, protocol.MAGIC + client.challenge.nonce)
 
     def _free_descriptor(self) -> None:
         if self._unauthenticated:
@@ -156,12 +159,16 @@ class StoreServer:
             else:
                 self._receive(client, _READ_BYTES)
             # A client that does not read its replies is not heard, which bounds its memory.
-            while not client.unsent and (request := protocol.take_frame(client.received)):
-                handler = self._monitor if request[0] in protocol.MONITOR_REQUESTS else self._table
-                handler.handle(client, request)
+            while not client.unsent and (
+                request := take_frame(client.received, protocol.MAX_FRAME_BYTES)
+            ):
+                if request[0] not in MONITOR_REQUESTS:
+                    self._table.handle(client, request)
+                elif (reply := self._monitor.handle(client, request)) is not None:
+                    self._send(client, pack_frame(protocol.DONE, reply))
         except BlockingIOError:
             pass
-        except (OSError, EOFError, protocol.ProtocolError) as error:
+        except (OSError, EOFError, ProtocolError) as error:
             self._drop(client)
             if getattr(error, "errno", None) in _HOST_IS_SILENT:
                 self._probe_host(client.host)
@@ -179,16 +186,20 @@ class StoreServer:
         client.received += data
 
     def _authenticate(self, client: ClientSocket) -> None:
-        nonces = client.nonce, bytes(client.received[: protocol.NONCE_BYTES])
-        expected = protocol.proof(self._key, b"client", *nonces)
-        if not hmac.compare_digest(client.received[protocol.NONCE_BYTES :], expected):
-            self._send(client, protocol.REFUSED)
+        response = bytes(client.received)
+        nonce, proof = response[: auth.NONCE_BYTES], response[auth.NONCE_BYTES :]
+        if not client.challenge.verify(nonce, proof):
+            self._send(client, auth.REFUSED)
             self._drop(client)
             return
         client.received.clear()
         del self._unauthenticated[client]
         self._had_client = True
-        self._send(client, protocol.ADMITTED + protocol.proof(self._key, b"server", *nonces))
+        self._send(client, auth.ACCEPTED + client.challenge.prove(nonce))
+        self._on_authenticated(client)
+
+    def _on_authenticated(self, client: ClientSocket) -> None:
+        """A hook for subclasses, called once a client has proved that it holds the token."""
 
     def _send(self, client: ClientSocket, data: bytes) -> None:
         if client.unsent:

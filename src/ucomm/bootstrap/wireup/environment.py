@@ -6,15 +6,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ucomm._util import env_vars, processes
-from ucomm._util.format import warn
-from ucomm.bootstrap.store import protocol
+from ucomm._util.format import parse_natural, warn
+from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.wireup import slurm
 from ucomm.bootstrap.wireup.launcher_env import (
     LIKE_TORCHRUN,
     ExternalRankInfo,
     check_unsupported_launcher,
     detect_launcher,
-    number,
 )
 from ucomm.errors import ConfigError
 
@@ -110,36 +109,6 @@ def _is_outside_the_task(owner: int) -> bool:
     return owner not in processes.ancestors() and slurm.task_was_given(given)
 
 
-def seconds_from(variable: str, default: float, least: float) -> float:
-    """The number of seconds that a variable sets."""
-    text = os.environ.get(variable, "").strip()
-    try:
-        seconds = float(text or default)
-    except ValueError:
-        seconds = -1
-    if not least <= seconds <= protocol.MAX_FAILURE_SECONDS:
-        raise ConfigError(
-            f"{variable}={text!r} is not a number of seconds from {least:g} to "
-            f"{protocol.MAX_FAILURE_SECONDS}"
-        )
-    return seconds
-
-
-def failure_seconds() -> float:
-    """How long a host may be silent before it is taken for dead."""
-    return seconds_from(env_vars.FAILURE_TIMEOUT, 60, least=3)
-
-
-def slow_wait_seconds() -> float:
-    """How long a wait may last before it is logged."""
-    return seconds_from(env_vars.SLOW_WAIT, 60, least=1)
-
-
-def join_seconds() -> float:
-    """How long to wait for a job's store, and for its other launchers."""
-    return seconds_from(env_vars.JOIN_TIMEOUT, 300, least=1)
-
-
 def _parse(values: dict[str, str]) -> RankInfo:
     from ucomm.bootstrap.store.address import parse_address
 
@@ -152,7 +121,7 @@ def _parse(values: dict[str, str]) -> RankInfo:
         parse_address(values[env_vars.STORE])
     except ConfigError as error:
         raise ConfigError(f"{env_vars.STORE}: {error}") from None
-    rank, size = number(values[env_vars.RANK]), number(values[env_vars.SIZE])
+    rank, size = parse_natural(values[env_vars.RANK]), parse_natural(values[env_vars.SIZE])
     if size < 1:
         raise ConfigError(f"{env_vars.SIZE}={values[env_vars.SIZE]!r} is not a positive integer")
     if not 0 <= rank < size:
@@ -179,7 +148,7 @@ def _python_ancestor_with(values: dict[str, str]) -> int | None:
 
 
 def _owner_pid() -> int:
-    return number(os.environ.get(env_vars.OWNER, "").rpartition("/")[2])
+    return parse_natural(os.environ.get(env_vars.OWNER, "").rpartition("/")[2])
 
 
 def _is_wrapped_by(owner: int) -> bool:

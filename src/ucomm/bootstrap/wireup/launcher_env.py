@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ucomm._util import env_vars, processes
+from ucomm._util.format import parse_natural
 from ucomm.bootstrap.wireup import slurm
 from ucomm.errors import ConfigError
 
@@ -74,7 +75,7 @@ class ExternalRankInfo(NamedTuple):
     def is_one_host(self) -> bool:
         """Whether the job is known to have no ranks elsewhere."""
         if self.launcher.local_size in os.environ:
-            return number(os.environ[self.launcher.local_size]) == self.size
+            return parse_natural(os.environ[self.launcher.local_size]) == self.size
         in_slurm = os.environ.get("SLURM_STEP_NUM_TASKS") == str(self.size)
         return in_slurm and os.environ.get("SLURM_STEP_NUM_NODES") == "1"
 
@@ -93,12 +94,6 @@ class ExternalRankInfo(NamedTuple):
             f"{env_vars.STORE} (a free port on rank 0's host) and a secret {env_vars.TOKEN}. "
             f"To run alone on purpose, unset {self.launcher.size}."
         )
-
-
-def number(text: str) -> int:
-    """The value of a short decimal number; -1 for anything else."""
-    text = text.strip()
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= 10 else -1
 
 
 def detect_launcher() -> ExternalRankInfo | None:
@@ -123,13 +118,15 @@ def _is_within(inner: ExternalRankInfo, outer: ExternalRankInfo) -> bool:
 
 def _detect_all() -> Iterator[ExternalRankInfo]:
     for launcher in _LAUNCHERS:
-        size = number(os.environ.get(launcher.size, ""))
+        size = parse_natural(os.environ.get(launcher.size, ""))
         marker = os.environ.get(launcher.marker)
         is_step = launcher.marker != "SLURM_STEP_ID" or (
-            0 <= number(marker or "") < _FIRST_SPECIAL_SLURM_STEP
+            0 <= parse_natural(marker or "") < _FIRST_SPECIAL_SLURM_STEP
         )
         if size > 0 and marker is not None and is_step:
-            found = ExternalRankInfo(launcher, number(os.environ.get(launcher.rank, "")), size)
+            found = ExternalRankInfo(
+                launcher, parse_natural(os.environ.get(launcher.rank, "")), size
+            )
             if not _is_inherited(found):
                 yield found
 
@@ -140,7 +137,7 @@ def _is_inherited(found: ExternalRankInfo) -> bool:
     if launcher.job == _SLURM_JOB:
         return slurm.is_in_batch_script()
     if launcher.size == PMI.size:  # which srun sets too
-        is_connected = _is_socket(number(os.environ.get("PMI_FD", "")))
+        is_connected = _is_socket(parse_natural(os.environ.get("PMI_FD", "")))
         return not is_connected and slurm.is_in_batch_script() and slurm.task_was_given(settings)
     if launcher == LIKE_TORCHRUN and TORCHRUN.marker not in os.environ:
         return False  # users export these to their tasks on purpose
@@ -160,7 +157,7 @@ def check_unsupported_launcher() -> None:
     """Some launchers give a rank but no size."""
     for name, is_several in (
         ("PMI_ID", "PMI_PORT" in os.environ),
-        ("PMIX_RANK", number(os.environ.get("PMIX_RANK", "")) > 0),
+        ("PMIX_RANK", parse_natural(os.environ.get("PMIX_RANK", "")) > 0),
     ):
         if is_several and name in os.environ:
             if slurm.is_in_batch_script() and slurm.task_was_given({name: os.environ[name]}):
@@ -168,5 +165,6 @@ def check_unsupported_launcher() -> None:
             raise ConfigError(
                 f"{name}={os.environ[name]} says that a launcher started this process as a rank, "
                 "but not how many there are, and each would run as a job of one. Use ucomm.run, "
-                f"or set {', '.join(env_vars.RANK_VARIABLES)}. To run alone on purpose, unset {name}."
+                f"or set {', '.join(env_vars.RANK_VARIABLES)}. "
+                f"To run alone on purpose, unset {name}."
             )

@@ -9,9 +9,10 @@ import socket
 import time
 from contextlib import suppress
 
+from ucomm._util.format import parse_natural
 from ucomm._util.interpreter import uncaught_exception
 from ucomm._util.proc_maps import mapped_libraries
-from ucomm.bootstrap.wireup.launcher_env import PMI, number
+from ucomm.bootstrap.wireup.launcher_env import PMI
 from ucomm.bootstrap.wireup.oob import KEY, NOT_ALL_JOINED, OobExchange
 from ucomm.errors import ConfigError
 
@@ -41,7 +42,7 @@ class Pmi(OobExchange):
 
     def __init__(self, deadline: float) -> None:
         try:
-            descriptor = os.dup(number(os.environ["PMI_FD"]))
+            descriptor = os.dup(parse_natural(os.environ["PMI_FD"]))
             try:
                 self._socket = socket.socket(fileno=descriptor)
             except OSError:

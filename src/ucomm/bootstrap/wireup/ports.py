@@ -14,7 +14,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ucomm.bootstrap.store import protocol
+from ucomm._util.auth import token_key
+from ucomm._util.framing import ProtocolError, frame_size, pack_frame, take_frame
+from ucomm._util.timeouts import time_left
 from ucomm.bootstrap.store.address import (
     SocketAddress,
     bound_address,
@@ -22,15 +24,16 @@ from ucomm.bootstrap.store.address import (
     listen,
     resolve,
 )
-from ucomm.bootstrap.store.connection import Connection, connect_with_retry, time_left
+from ucomm.bootstrap.store.connection import Connection, connect_with_retry
 from ucomm.bootstrap.store.server import ClientSocket, StoreServer
 from ucomm.errors import ClosedError, ConfigError, TimeoutError, TransportError
 
 _SCHEME = "ucomm://"
 _POLL_SECONDS = 0.05
 _MAGIC = b"ucomm/m\n"
-_LENGTH_BYTES = 4
+_JSON = 1  # the only frame code
 _MAX_BYTES = 256 << 20
+_NOT_UCOMM = "what comes from there is not from ucomm"
 
 
 class Port(StoreServer):
@@ -39,7 +42,7 @@ class Port(StoreServer):
     def __init__(self, ip: str) -> None:
         secret = os.urandom(16).hex()
         listener = listen(format_address(ip, 0))
-        super().__init__(listener, protocol.token_key(secret))
+        super().__init__(listener, token_key(secret))
         self.name = f"{_SCHEME}{bound_address(listener)}/{secret}"
         self._accepted: list[socket.socket] = []
         self._lock = threading.RLock()
@@ -68,11 +71,9 @@ class Port(StoreServer):
             while self._accepted:
                 self._accepted.pop().close()
 
-    def _authenticate(self, client: ClientSocket) -> None:
-        super()._authenticate(client)
-        if client.socket.fileno() >= 0:
-            self._accepted.append(client.socket.dup())
-            self._drop(client)
+    def _on_authenticated(self, client: ClientSocket) -> None:
+        self._accepted.append(client.socket.dup())
+        self._drop(client)
 
 
 def connect_to_port(name: str, deadline: float | None) -> "JsonSocket":
@@ -83,7 +84,7 @@ def connect_to_port(name: str, deadline: float | None) -> "JsonSocket":
     connection = Connection()
 
     def attempt(family: int, target: SocketAddress) -> None:
-        connection.open(family, target, protocol.token_key(secret), deadline)
+        connection.open(family, target, token_key(secret), deadline)
 
     try:
         connect_with_retry(address, resolve(address), attempt, deadline, wait_for_server=False)
@@ -109,8 +110,7 @@ class JsonSocket:
 
     def exchange(self, message: object, deadline: float | None = None) -> Any:
         """Send a message while receiving one. Raises TransportError if the other end is gone."""
-        body = json.dumps(message).encode()
-        unsent = memoryview(_MAGIC + len(body).to_bytes(_LENGTH_BYTES) + body)
+        unsent = memoryview(_MAGIC + pack_frame(_JSON, [json.dumps(message).encode()]))
         received = bytearray()
         try:
             while (missing := _missing_from(received)) or unsent:
@@ -123,10 +123,13 @@ class JsonSocket:
                     if missing and not (data := self.socket.recv(missing, socket.MSG_DONTWAIT)):
                         raise TransportError("the other side has closed the connection")
                     received += data if missing else b""
-            return json.loads(received[len(_MAGIC) + _LENGTH_BYTES :])
+            match take_frame(received[len(_MAGIC) :], _MAX_BYTES):
+                case code, [body] if code == _JSON:
+                    return json.loads(body)
+            raise ProtocolError(_NOT_UCOMM)
         except TimeoutError:
             raise
-        except (OSError, ValueError) as error:
+        except (OSError, ProtocolError, ValueError) as error:
             raise TransportError(f"the connection to the other side has failed: {error}") from None
 
     def _await(self, events: int, deadline: float | None) -> None:
@@ -139,8 +142,7 @@ class JsonSocket:
 
 def _missing_from(received: bytearray) -> int:
     """How many more bytes surely belong to a message."""
-    header = len(_MAGIC) + _LENGTH_BYTES
-    length = int.from_bytes(received[len(_MAGIC) : header]) if len(received) >= header else 0
-    if not _MAGIC.startswith(received[: len(_MAGIC)]) or length > _MAX_BYTES:
-        raise ValueError("what comes from there is not from ucomm")
-    return header + length - len(received)
+    if not _MAGIC.startswith(received[: len(_MAGIC)]):
+        raise ProtocolError(_NOT_UCOMM)
+    header = received[len(_MAGIC) : 2 * len(_MAGIC)]  # enough for the length, and cheap to copy
+    return len(_MAGIC) + frame_size(header, _MAX_BYTES) - len(received)

@@ -11,23 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ucomm._util import env_vars
-from ucomm._util.format import warn
+from ucomm._util.format import parse_natural, warn
+from ucomm._util.timeouts import slow_wait_seconds, time_left
 from ucomm.bootstrap.store.address import ANY_HOST, LOOPBACK, is_numeric, parse_address
 from ucomm.bootstrap.store.client import Store
-from ucomm.bootstrap.store.connection import time_left
 from ucomm.bootstrap.store.daemon import start_store_process
 from ucomm.bootstrap.store.reachability import first_reachable
 from ucomm.bootstrap.wireup import pmix
-from ucomm.bootstrap.wireup.environment import slow_wait_seconds
 from ucomm.bootstrap.wireup.interfaces import advertised_ips
-from ucomm.bootstrap.wireup.launcher_env import (
-    LIKE_TORCHRUN,
-    PMI,
-    SRUN,
-    TORCHRUN,
-    ExternalRankInfo,
-    number,
-)
+from ucomm.bootstrap.wireup.launcher_env import LIKE_TORCHRUN, PMI, SRUN, TORCHRUN, ExternalRankInfo
 from ucomm.bootstrap.wireup.oob import OobExchange, PrivateFile, TorchStore
 from ucomm.bootstrap.wireup.pmi import Pmi
 from ucomm.errors import ConfigError, TransportError
@@ -135,7 +127,7 @@ def token_to_use(posted: str, *, may_be_forged: bool) -> str:
 def _use_invitation(invitation: str, oob: OobExchange, deadline: float) -> Store:
     port, _, rest = invitation.partition(",")
     token, *ips = rest.split(",")
-    if not (0 < number(port) < 1 << 16 and token and all(map(is_numeric, ips))):
+    if not (0 < parse_natural(port) < 1 << 16 and token and all(map(is_numeric, ips))):
         raise TransportError("cannot read rank 0's invitation")
     token = token_to_use(token, may_be_forged=oob.is_public)
     if ips == advertised_ips()[:_MAX_ADDRESSES] or not ips:

@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 from ucomm._util.format import name_ranks
-from ucomm.bootstrap.store.connection import time_left
+from ucomm._util.timeouts import time_left
 from ucomm.bootstrap.wireup.key_exchange import KeyExchange
 from ucomm.errors import ConfigError, TimeoutError
 

@@ -24,6 +24,7 @@ from _thread import get_ident
 from time import sleep
 
 from ucomm import errors
+from ucomm._util.timeouts import check_timeout
 
 
 cdef extern from "Python.h":
@@ -45,10 +46,8 @@ cdef double deadline_after(timeout) except -1:
     try:
         seconds = timeout
     except TypeError:
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}") from None
-    if not seconds >= 0:
-        raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
-    return now() + seconds
+        seconds = -1
+    return now() + (seconds if seconds >= 0 else <double>check_timeout(timeout))  # which raises
 
 
 def collect(Worker worker):

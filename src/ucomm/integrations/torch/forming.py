@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from ucomm._util import env_vars
-from ucomm.bootstrap.store.connection import deadline_after, time_left
+from ucomm._util.timeouts import deadline_after, time_left
 from ucomm.bootstrap.wireup.launcher_env import TORCHRUN
 from ucomm.bootstrap.wireup.store_exchange import OWN_TOKEN, token_to_use
 from ucomm.bootstrap.wireup.torch_rounds import Follower, Leader

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
+from ucomm._util.timeouts import deadline_after, time_left
 from ucomm.bootstrap.store.client import Store
-from ucomm.bootstrap.store.connection import deadline_after, time_left
 from ucomm.comm.create_group import job_of
 from ucomm.errors import ConfigError, Error
 from ucomm.runtime.init import world

@@ -4,13 +4,11 @@ A rank asks the store for the time. The answer was given at some point during th
 the shortest trip gives the best offset, and half of it bounds the error.
 """
 
-import functools
-import os
 import time
-from contextlib import suppress
 from typing import NamedTuple
 
-from ucomm.bootstrap.store import protocol
+from ucomm._util.host_id import clock_name
+from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.store.client import Store
 
 _DRIFT = 2e-5  # between two hosts' clocks, which makes an old reading worth less
@@ -26,19 +24,6 @@ class ClockSample(NamedTuple):
 
     def error_at(self, timestamp: int) -> int:
         return self.error and self.error + int(abs(timestamp - self.timestamp) * _DRIFT)
-
-
-@functools.cache
-def clock_name() -> str:
-    """The same in the processes of one running kernel that shift its clock alike."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            name = file.read()
-    except OSError:
-        return os.urandom(16).hex()
-    with suppress(OSError), open("/proc/self/timens_offsets") as file:
-        name += file.read()
-    return " ".join(name.split())
 
 
 def local_sample() -> ClockSample:

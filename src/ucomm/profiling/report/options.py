@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple, Self
 
 from ucomm._util import env_vars
+from ucomm._util.format import parse_natural
 from ucomm.errors import ConfigError
 
 DEFAULT_LIMIT = 250_000
@@ -21,7 +22,7 @@ class ProfileOptions(NamedTuple):
     @classmethod
     def from_environment(cls) -> Self:
         limit = os.environ.get(env_vars.TRACE_LIMIT, "").strip() or str(DEFAULT_LIMIT)
-        if not (limit.isdecimal() and len(limit) < 12 and 1 <= int(limit) <= MAX_LIMIT):
+        if not 1 <= parse_natural(limit) <= MAX_LIMIT:
             raise ConfigError(
                 f"{env_vars.TRACE_LIMIT} is {limit!r}, but must be a whole number from 1 to "
                 f"{MAX_LIMIT}"

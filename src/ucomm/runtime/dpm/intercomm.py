@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from ucomm._util import env_vars
 from ucomm._util.host_id import host_identity, share_ipc_across_net_namespaces
+from ucomm._util.timeouts import deadline_after
 from ucomm._util.version import VERSION
 from ucomm.bootstrap.store.address import LOOPBACK, is_loopback, keep_alive
-from ucomm.bootstrap.store.connection import deadline_after
 from ucomm.bootstrap.wireup.ports import Port, connect_to_port
 from ucomm.collectives.tasks.team import Team
 from ucomm.comm.communicator import over
