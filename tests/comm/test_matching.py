@@ -172,7 +172,7 @@ def test_keys_are_exact(comm):
 
 @on_ranks(2)
 def test_keys_with_the_same_hash_stay_apart(comm):
-    from ucomm.runtime.p2p.requests import key_tag
+    from ucomm.runtime.p2p.payloads import key_tag
 
     first, second = COLLIDING_KEYS
     assert key_tag(first.encode()) == key_tag(second.encode())

@@ -137,6 +137,54 @@ def test_finished_sends_that_are_kept_do_not_keep_them(comm):
     assert_has_credit(comm)
 
 
+def kept_receive(native, short_lived, other):
+    requests = [native.irecv(other, 1), native.irecv(other, 1, out=np.empty(1))]
+    cancelled, handle = native.irecv(other, 2), short_lived.Irecv(np.empty(1), other, 1)
+    for _ in requests:
+        native.send(np.ones(1), other, 1)
+    short_lived.Send(np.ones(1), other, 1)
+    eventually(lambda: all(request.test() for request in requests) and cancelled.cancel())
+    eventually(lambda: handle._state.test())  # any call on the handle would take the result
+    return requests, cancelled, handle
+
+
+def kept_sendrecv(native, short_lived, other):
+    request = native.isendrecv(np.ones(1), dest=other, source=other, tag=1)
+    handle = short_lived.Isendrecv(np.ones(1), other, 1, np.empty(1), other, 1)
+    eventually(lambda: request.test() and handle.Get_status())
+    return request, handle
+
+
+def kept_sendrecv_whose_send_is_pending(native, short_lived, other):
+    """Each rank receives from itself, and sends what the other never receives."""
+    native.send(None, native.rank, 1)
+    short_lived.Send(np.ones(1), native.rank, 1)
+    return (
+        native.isendrecv(noise(LARGE), dest=other, source=native.rank, tag=1),
+        short_lived.Isendrecv(noise(LARGE), other, 1, np.empty(1), native.rank, 1),
+    )
+
+
+def outlive_their_communicators(comm, start):
+    _, world = front(comm)
+    native, short_lived = comm.dup(), world.Dup()
+    teams = [weakref.ref(each._state.team) for each in (front(native)[1], short_lived)]
+    kept = start(native, short_lived, 1 - comm.rank)
+    comm.barrier()
+    native.free()
+    short_lived.Free()
+    gc.collect()
+    assert kept and [team() for team in teams] == [None, None]
+    comm.barrier()
+
+
+@pytest.mark.parametrize(
+    "start", [kept_receive, kept_sendrecv, kept_sendrecv_whose_send_is_pending]
+)
+def test_requests_that_await_no_message_do_not_keep_the_communicator(job, start):
+    job(2, "shm").run(outlive_their_communicators, start, limit=2 * PATIENCE)
+
+
 @on_ranks(2)
 def test_a_pending_send_is_still_delivered(comm):
     _, world = front(comm)

@@ -1,4 +1,4 @@
-"""A receive from a rank that has ended normally stays pending, until a wait that cannot end."""
+"""What needs a rank that has ended normally stays pending, until a wait that cannot end."""
 
 import textwrap
 
@@ -64,6 +64,38 @@ def test_a_wait_that_cannot_end_raises(ranks):
         print("done")
     """
     assert ranks(2, after_rank_1(code)).succeed() == "done\n"
+
+
+def test_sends_and_sendrecvs_that_need_it_stay_pending_too(ranks):
+    code = """
+        if rank == 2:
+            for _ in range(3):
+                comm.send("answer", 0)
+            comm.recv(0)
+            sys.exit()
+        large = np.ones(10**6)
+
+        def start():
+            return [
+                comm.isend(large, 1),
+                comm.isendrecv(room, dest=1, source=1),
+                comm.isendrecv(large, dest=1, source=1, out=large),
+                comm.isendrecv(large, dest=1, source=2),
+            ]
+
+        comm.probe(2)
+        for request in start():
+            assert not request.test() and "pending" in repr(request)
+            assert fails(request.wait) and request.test() and not request.cancel()
+        requests, small = start(), comm.isend(room, 1)
+        assert small.test() and ucomm.wait_any([*requests, small]) == (4, None)
+        assert all(request.cancel() and request.test() for request in requests)
+        assert ucomm.wait_all(requests) == [None, None, None, "answer"]
+        assert fails(ucomm.wait_any, start())
+        comm.send(None, 2)
+        print("done")
+    """
+    assert ranks(3, after_rank_1(code)).succeed() == "done\n"
 
 
 def test_a_receive_from_anyone_outlasts_all_the_others(ranks):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -459,4 +460,19 @@ def test_a_large_send_to_a_freed_communicator_succeeds(comm, arrived):
     comm.sendrecv(None, dest=1 - comm.rank, source=1 - comm.rank)
     short_lived.free()
     assert comm.rank == 1 or request.wait(PATIENCE) is None
+    comm.barrier()
+
+
+@on_device_ranks(2, DIRECT)
+def test_a_send_of_a_snapshot_does_not_keep_its_freed_communicator(comm):
+    from ucomm.comm.create_group import team_behind
+
+    x, short_lived = ready(values(SMALL)), comm.dup()
+    team = weakref.ref(team_behind(short_lived))
+    with new_stream() as stream:
+        short_lived.send(x, 1 - comm.rank, stream=stream)  # which nobody receives
+        short_lived.free()
+        gc.collect()
+        assert team() is None
+        stream.synchronize()
     comm.barrier()

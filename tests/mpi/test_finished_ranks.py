@@ -61,6 +61,10 @@ def test_sends_to_it_succeed_or_stay_pending_until_a_wait_that_cannot_end(ranks)
     requests[0].Cancel()
     assert requests[0].Test(status) and status.Is_cancelled()
     assert fails(requests[1].Wait)
+    both = [world.Isendrecv(room, 1, 0, np.zeros(1), 1) for _ in range(2)]
+    assert not any(request.Test() for request in both)
+    both[0].Cancel()
+    assert both[0].Test(status) and status.Is_cancelled() and fails(both[1].Wait)
     print("done")
     """
     assert ranks(2, PRELUDE + code).succeed() == "done\n"

@@ -11,9 +11,8 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 from posix.unistd cimport close
 
-from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output, describe_plain
-from ucomm.core.datatype.view cimport (
-    AS_OBJECT, BYTE_SWAPPED, TAKES_ANYTHING, Part, describe_bytes, read_part)
+from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output, is_plain, parse_buffer
+from ucomm.core.datatype.view cimport AS_OBJECT, BYTE_SWAPPED, Part, describe_bytes, read_part
 from ucomm.core.fault.peer_monitor cimport mark_gone
 from ucomm.core.p2p.matching cimport (
     Message, drop_message, find_message, is_eager, prepare_transfer, start_receive, start_send,
@@ -98,14 +97,15 @@ def is_on_device(Buffer buffer not None):
     return buffer.resident is not None
 
 
-cdef inline bint describe_quickly(Part* part, obj, bint writable) noexcept:
+cdef inline bint describe_quickly(Part* part, obj, bint writable) except -1:
     """For use within one call, since nothing stops a bytearray from moving."""
     if type(obj) is bytearray:
         describe_bytes(part, PyByteArray_AS_STRING(obj), len(<bytearray>obj))
     elif type(obj) is bytes and not writable:
         describe_bytes(part, <bytes>obj, len(<bytes>obj))
     else:
-        return describe_plain(part, obj, writable)
+        return is_plain(obj) and is_plain(
+            parse_buffer(part, obj, "the buffer" if writable else None))
     return True
 
 
@@ -160,8 +160,6 @@ cdef class Send(Passage):
 @cython.final
 cdef class Lookout(Passage):
     """Finishes when a message is there, or the peer is not. It takes nothing."""
-
-    cdef Part nowhere
 
     def recall(self):
         if is_pending(self.operation) and not self.worker.engine.inherited:
@@ -374,10 +372,9 @@ cdef class Pipe:
         if self.severed:
             lookout.operation.outcome = PEER_FAILED
             return lookout
-        lookout.nowhere.takes = TAKES_ANYTHING
-        prepare_transfer(&lookout.transfer, context, tag, self.peer, &lookout.nowhere)
+        prepare_transfer(&lookout.transfer, context, tag, self.peer, NULL)
         lookout.transfer.collective = False
-        lookout.transfer.only_at_once = True  # so it refuses whatever comes
+        lookout.transfer.is_probe = True
         lock(self.worker.engine)
         start_receive(self.worker.engine, &lookout.transfer)
         unlock(self.worker.engine)

@@ -20,7 +20,7 @@ from ucomm.core.transport.engine cimport PENDING
 from ucomm.core.worker.request cimport LENGTHY_BYTES, NEVER, deadline_of
 from ucomm.core.worker.worker cimport require_open
 from ucomm.runtime.comm_create cimport group_of
-from ucomm.runtime.p2p.requests cimport start_receiving, start_sending
+from ucomm.runtime.p2p.payloads cimport start_receiving, start_sending
 from ucomm.runtime.rma.create cimport allocating, exposable, exposing, exposing_nothing
 from ucomm.runtime.rma.ops cimport (
     cell_for, convert, is_number, op_argument, start_exchanging, start_fetching, start_getting,

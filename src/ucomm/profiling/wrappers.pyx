@@ -15,9 +15,10 @@ from ucomm.comm.communicator cimport Comm
 from ucomm.comm.window cimport Window
 from ucomm.core.sys.list cimport is_empty
 from ucomm.core.transport.engine cimport DONE, is_pending
+from ucomm.core.worker.message_task cimport MessageTask
 from ucomm.core.worker.request cimport Request
 from ucomm.profiling.recorder cimport ABSENT, REQUESTS, Call, Recorder, now_ns
-from ucomm.runtime.p2p.requests cimport PointToPoint, Posting, Status, Swap
+from ucomm.runtime.p2p.requests cimport RecvRequest, SendRecvRequest, Status
 
 import functools
 import itertools
@@ -180,7 +181,7 @@ cdef class Meter:
         return ABSENT if payload is None else size_of(payload)
 
     cdef object new_status(self, Call call):
-        """None where a receive can do without, since a status would bar its shortcut."""
+        """Return a status to learn the source from, or None if the call names that."""
         return Status() if call.peer == ABSENT else None
 
     cdef int64_t bytes_received(self, result, status) except -1:
@@ -340,13 +341,16 @@ cdef int conclude_waiting(Meter meter, Call call, list awaited) except -1:
 
 cdef int learn_outcome(Recorder recorder, Call origin, Request request) except -1:
     """The source and the size of what has arrived."""
-    cdef Request step = (<Swap>request).receive if isinstance(request, Swap) else request
-    cdef bint has_arrived = isinstance(step, Posting) and step.operation.outcome == DONE
-    if has_arrived and origin.peer == ABSENT:
-        origin.peer = in_job(recorder, (<Posting>step).team, (<PointToPoint>step).transfer.rank)
+    cdef Request step = (
+        (<SendRecvRequest>request).receive if type(request) is SendRecvRequest else request)
+    cdef const MessageTask* received = NULL
+    if isinstance(step, RecvRequest) and step.operation.outcome == DONE:
+        received = (<RecvRequest>step).task
+        if origin.peer == ABSENT and received.transfer.peer.slot < recorder.size:
+            origin.peer = received.transfer.peer.slot
     if origin.nbytes == ABSENT:
         origin.nbytes = (
-            (<Posting>step).part.descriptor.nbytes if has_arrived else size_of(request.result))
+            size_of(request.result) if received == NULL else received.part.descriptor.nbytes)
         recorder.count_bytes(origin)
     return 0
 

@@ -1,25 +1,26 @@
 """A communicator's point-to-point calls, and MPI.Message."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 
-from ucomm.core.buffers.buffer cimport Buffer
+from ucomm.core.buffers.buffer cimport Buffer, runs_overlap
 from ucomm.core.datatype.view cimport Part
-from ucomm.core.worker.request cimport NEVER, Request as Native
+from ucomm.core.worker.message_task cimport (
+    MessageArgs, MessageTask, release_task, run_without_request)
+from ucomm.core.worker.request cimport NEVER, Request as Native, before_returning
 from ucomm.MPI._base.comm_state cimport (
     ANY_SOURCE, ANY_TAG, PROC_NULL, CommState, state_of, team_rank)
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._datatype.msgbuffer cimport Span
-from ucomm.MPI._datatype.msgspec cimport parse_blocks
-from ucomm.MPI._datatype.plain cimport describe_flat, runs_overlap, types_clash
+from ucomm.MPI._datatype.msgbuffer cimport (
+    MessageSpec, clip_count, describe_items, renew, types_clash)
+from ucomm.MPI._datatype.msgspec cimport parse_message, parse_receive, parse_send
 from ucomm.MPI._p2p.pickling cimport pickled
 from ucomm.MPI._p2p.requests cimport Starter, let_others_run, pending, persistent
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.MPI._p2p.transfers cimport (
-    BUFFERED, STANDARD, SYNCHRONOUS, Reception, clash, fill_status, host_copy, incoming_items,
-    new_reception, outgoing_items, receive, send, sent, set_status, swap)
-from ucomm.runtime.p2p.brief cimport can_swap_briefly, receive_part_briefly, send_part_briefly
-from ucomm.runtime.p2p.requests cimport Status as Found, look_for
+    BUFFERED, STANDARD, SYNCHRONOUS, SendMode, address_receive, address_send, copy_to_host,
+    fill_status, new_receive, new_send, set_status, start_send, with_nobody)
+from ucomm.runtime.p2p.requests cimport RecvRequest, Status as Found, post_requests, probe
 
 import warnings
 
@@ -27,16 +28,17 @@ from ucomm.errors import Error
 from ucomm.MPI._base.errhandlers import report
 from ucomm.MPI._base.errors import not_implemented
 
-cdef enum:  # manners of a call
+cdef enum:  # the flags of a call
     BLOCKING = 0
     IMMEDIATE = 1
     OBJECT = 2
 
-cdef uint64_t matches = 0
+cdef uint64_t match_count = 0
 
 
-cdef object finish(Native request, Handle comm, int manner, Status status):
-    if manner & IMMEDIATE:
+cdef object finish(Native request, Handle comm, int flags, Status status):
+    """Return the handle of a nonblocking call, or wait for a blocking one's result."""
+    if flags & IMMEDIATE:
         return pending(request, comm)
     if status is None:
         return request.run(NEVER)
@@ -46,87 +48,100 @@ cdef object finish(Native request, Handle comm, int manner, Status status):
         fill_status(status, request)
 
 
-cdef object sending(Handle comm, str call, int manner, int mode, data, int dest, int tag):
+cdef inline object parse_data(Part* part, data, int flags):
+    """Describe what is to be sent, and return its owner."""
+    if not flags & OBJECT:
+        return parse_send(part, data)
+    cdef Buffer payload = pickled(data, flags & IMMEDIATE)
+    part[0] = payload.part
+    return payload
+
+
+cdef inline bint end_receive(CommState state, const MessageArgs* args, Status status) noexcept:
+    """End a receive that has succeeded without a request. False if it needs one, to raise."""
+    cdef MessageTask* task = args.posted
+    if args.part.descriptor.dtype != task.part.descriptor.dtype and types_clash(
+            args.part.descriptor.dtype, &task.part.descriptor):
+        return False
+    if status is not None:
+        set_status(status, state.group_ranks[task.transfer.rank], task.transfer.entry.key.tag,
+                   task.part.descriptor.nbytes)
+    release_task(task)
+    return True
+
+
+cdef object send(Handle comm, str call, int flags, SendMode mode, data, int dest, int tag):
     cdef CommState state
-    cdef Buffer payload = None
-    cdef Part part
+    cdef MessageArgs args
     try:
         state = state_of(comm, call)
-        if not manner & OBJECT:
-            if (mode == STANDARD and tag >= 0 and state.remote_ranks is None
-                    and describe_flat(&part, data, False) != NULL
-                    and send_part_briefly(state.team, &part, dest, tag)):
-                return None if manner == BLOCKING else pending(sent(state, dest, tag, call), comm)
-            payload = outgoing_items(data, dest)
-        elif dest != PROC_NULL:
-            payload = pickled(data, manner & IMMEDIATE)
-        return finish(send(state, payload, dest, tag, mode, call), comm, manner, None)
+        if dest == PROC_NULL:
+            return finish(with_nobody(state), comm, flags, None)
+        _owner = address_send(
+            &args, state, parse_data(&args.part, data, flags), dest, tag, mode, call)
+        if not flags & IMMEDIATE and run_without_request(&args, NULL):
+            release_task(args.posted)
+            before_returning(state.team.worker)
+            return None
+        return finish(start_send(state, &args, mode, call), comm, flags, None)
     except Error as error:
         raise report(comm, error)
 
 
-cdef object receiving(Handle comm, str call, int manner, buf, int source, int tag, Status status):
+cdef object receive(Handle comm, str call, int flags, buf, int source, int tag, Status status):
     cdef CommState state
-    cdef Part part
-    cdef int64_t found_tag = tag
-    cdef int expected
+    cdef MessageArgs args
     try:
         state = state_of(comm, call)
-        if manner == BLOCKING and tag >= ANY_TAG and state.remote_ranks is None and (
-                describe_flat(&part, buf, True) != NULL):
-            expected = part.descriptor.dtype
-            if receive_part_briefly(state.team, &part, source, &found_tag):
-                if status is not None:
-                    set_status(status, source, found_tag, part.descriptor.nbytes)
-                if expected != part.descriptor.dtype and types_clash(expected, &part.descriptor):
-                    raise clash(call, source, expected, &part.descriptor)
-                return None
-        target = None if manner & OBJECT else incoming_items(buf, source)
-        return finish(receive(state, target, source, tag, call), comm, manner, status)
+        if source == PROC_NULL:
+            return finish(with_nobody(state), comm, flags, status)
+        owner = None if flags & OBJECT else parse_receive(&args.part, buf)
+        address_receive(&args, state, owner, source, tag, call)
+        if not flags & IMMEDIATE and run_without_request(&args, NULL) and end_receive(
+                state, &args, status):
+            before_returning(state.team.worker)
+            return None
+        return finish(post_requests(None, new_receive(state, &args, call)), comm, flags, status)
     except Error as error:
         raise report(comm, error)
 
 
-cdef inline bint opens_briefly(CommState state, data, int dest, int tag, buf, int source) except -1:
-    """Send the message of a ``Sendrecv``, if that is quick and its receive is in order."""
-    cdef Part part, room
-    return (
-        tag >= 0 and state.remote_ranks is None and describe_flat(&part, data, False) != NULL
-        and describe_flat(&room, buf, True) != NULL
-        and can_swap_briefly(state.team, &part, &room, source)
-        and send_part_briefly(state.team, &part, dest, tag))
-
-
-cdef object swapping(Handle comm, str call, int manner, data, int dest, int sendtag, buf,
+cdef object sendrecv(Handle comm, str call, int flags, data, int dest, int sendtag, buf,
                      int source, int recvtag, Status status):
     cdef CommState state
-    cdef Buffer payload = None
-    cdef Buffer target = None
+    cdef MessageArgs outgoing, incoming
+    if dest == PROC_NULL:
+        return receive(comm, call, flags, buf, source, recvtag, status)
+    if source == PROC_NULL:
+        if status is not None:
+            set_status(status, PROC_NULL, ANY_TAG, 0)
+        return send(comm, call, flags, STANDARD, data, dest, sendtag)
     try:
         state = state_of(comm, call)
-        if manner == BLOCKING and recvtag >= ANY_TAG and opens_briefly(
-                state, data, dest, sendtag, buf, source):
-            return receiving(comm, call, manner, buf, source, recvtag, status)
-        if not manner & OBJECT:
-            payload = outgoing_items(data, dest)
-            target = incoming_items(buf, source)
-            if payload is not None and target is not None and (
-                    data is buf or runs_overlap(&payload.part, &target.part)):
-                payload = host_copy(payload)
-        elif dest != PROC_NULL:
-            payload = pickled(data, False)
+        payload = parse_data(&outgoing.part, data, flags)
+        target = None if flags & OBJECT else parse_receive(&incoming.part, buf)
+        if target is not None and (data is buf or runs_overlap(&outgoing.part, &incoming.part)):
+            payload = copy_to_host(&outgoing.part)
+        address_receive(&incoming, state, target, source, recvtag, call)
+        address_send(&outgoing, state, payload, dest, sendtag, STANDARD, call)
+        if not flags & IMMEDIATE and run_without_request(&outgoing, &incoming) and end_receive(
+                state, &incoming, status):
+            release_task(outgoing.posted)
+            before_returning(state.team.worker)
+            return None
         return finish(
-            swap(state, payload, dest, sendtag, target, source, recvtag, call), comm, manner,
-            status)
+            post_requests(new_send(state, &outgoing, call), new_receive(state, &incoming, call)),
+            comm, flags, status)
     except Error as error:
         raise report(comm, error)
 
 
-cdef object probing(Handle comm, str call, bint blocks, kind, int source, int tag, Status status):
-    """Given a ``kind`` of Message, return one of those or None; else whether a message waits."""
-    global matches
+cdef object probe_for(Handle comm, str call, bint blocks, kind, int source, int tag, Status status):
+    """Return whether a message waits; or, given a ``kind`` of Message, one of those or None."""
+    global match_count
     cdef CommState state
-    cdef Reception pattern
+    cdef MessageArgs args
+    cdef RecvRequest pattern
     cdef Found found
     cdef Match match = Match.__new__(Match)
     try:
@@ -136,10 +151,11 @@ cdef object probing(Handle comm, str call, bint blocks, kind, int source, int ta
                 set_status(status, PROC_NULL, ANY_TAG, 0)
             return True if kind is None else kind._of(NOBODY)
         if kind is not None:
-            matches += 1
-            match.context = <uint64_t>1 << 63 | matches << 1  # which no communicator has
-        pattern = new_reception(state, None, source, tag, call)
-        found = look_for(pattern, blocks, NEVER, match.context)
+            match_count += 1
+            match.context = <uint64_t>1 << 63 | match_count << 1  # which no communicator has
+        address_receive(&args, state, None, source, tag, call)
+        pattern = new_receive(state, &args, call)
+        found = probe(pattern, blocks, NEVER, match.context)
     except Error as error:
         raise report(comm, error)
     if found is None:
@@ -155,38 +171,56 @@ cdef object probing(Handle comm, str call, bint blocks, kind, int source, int ta
 
 @cython.final
 @cython.internal
-cdef class Repeated(Starter):
-    """A persistent send, or with a negative mode a receive."""
+cdef class PersistentP2p(Starter):
+    """The state of a persistent send or receive, whose buffer is parsed only once."""
 
     cdef CommState state
-    cdef Span span
-    cdef int rank, tag, mode
+    cdef MessageSpec message
+    cdef object owner
+    cdef Part part
+    cdef object part_owner
+    cdef bint is_receive
+    cdef SendMode mode
+    cdef int rank, tag
     cdef str call
 
+    cdef int describe_buffer(self) except -1:
+        self.part_owner = self.owner, describe_items(
+            &self.part, &self.message, self.owner, 0, self.message.count)
+        return 0
+
     cdef Native begin(self):
-        cdef Buffer items = None
-        if self.span is not None:
-            self.span.renew()
-            items = self.span.items(0, self.span.count)
-        if self.mode < 0:
-            return receive(self.state, items, self.rank, self.tag, self.call)
-        return send(self.state, items, self.rank, self.tag, self.mode, self.call)
+        cdef MessageArgs args
+        if self.rank == PROC_NULL:
+            return with_nobody(self.state)
+        if renew(self.owner):
+            self.describe_buffer()
+        args.part = self.part
+        if self.is_receive:
+            address_receive(&args, self.state, self.part_owner, self.rank, self.tag, self.call)
+            return post_requests(None, new_receive(self.state, &args, self.call))
+        _owner = address_send(
+            &args, self.state, self.part_owner, self.rank, self.tag, self.mode, self.call)
+        return start_send(self.state, &args, self.mode, self.call)
 
 
-cdef object repeating(Handle comm, str call, int mode, buf, int rank, int tag):
-    cdef Repeated starter = Repeated.__new__(Repeated)
+cdef object init_persistent(
+        Handle comm, str call, buf, int rank, int tag, SendMode mode, bint is_receive=False):
+    cdef PersistentP2p operation = PersistentP2p.__new__(PersistentP2p)
+    operation.rank, operation.tag, operation.call = rank, tag, call
+    operation.mode, operation.is_receive = mode, is_receive
     try:
-        starter.state = state_of(comm, call)
+        operation.state = state_of(comm, call)
         if rank != PROC_NULL:
-            starter.span = parse_blocks(buf, mode < 0, 1)
-            if mode < 0:
-                starter.span.clip()
-            if mode >= 0 or rank != ANY_SOURCE:
-                team_rank(starter.state, rank, call, "source" if mode < 0 else "dest")
+            operation.owner = parse_message(&operation.message, buf, is_receive, 1)
+            if is_receive:
+                clip_count(&operation.message, operation.owner)
+            operation.describe_buffer()
+            if not is_receive or rank != ANY_SOURCE:
+                team_rank(operation.state, rank, call, "source" if is_receive else "dest")
     except Error as error:
         raise report(comm, error)
-    starter.rank, starter.tag, starter.mode, starter.call = rank, tag, mode, call
-    return persistent(starter, comm)
+    return persistent(operation, comm)
 
 
 cdef class Messaging(Handle):
@@ -194,87 +228,87 @@ cdef class Messaging(Handle):
 
     def Send(self, buf, int dest, int tag=0):
         """Send a buffer. Returns when it may be reused, so this may wait for the receive."""
-        sending(self, "Send", BLOCKING, STANDARD, buf, dest, tag)
+        send(self, "Send", BLOCKING, STANDARD, buf, dest, tag)
 
     def Ssend(self, buf, int dest, int tag=0):
         """Send a buffer, and wait until a receive has matched it."""
-        sending(self, "Ssend", BLOCKING, SYNCHRONOUS, buf, dest, tag)
+        send(self, "Ssend", BLOCKING, SYNCHRONOUS, buf, dest, tag)
 
     def Bsend(self, buf, int dest, int tag=0):
         """Send a copy of a buffer, without waiting."""
-        sending(self, "Bsend", BLOCKING, BUFFERED, buf, dest, tag)
+        send(self, "Bsend", BLOCKING, BUFFERED, buf, dest, tag)
 
     def Rsend(self, buf, int dest, int tag=0):
         """The same as ``Send``."""
-        sending(self, "Rsend", BLOCKING, STANDARD, buf, dest, tag)
+        send(self, "Rsend", BLOCKING, STANDARD, buf, dest, tag)
 
     def Isend(self, buf, int dest, int tag=0):
         """Start ``Send``, and return its Request."""
-        return sending(self, "Isend", IMMEDIATE, STANDARD, buf, dest, tag)
+        return send(self, "Isend", IMMEDIATE, STANDARD, buf, dest, tag)
 
     def Issend(self, buf, int dest, int tag=0):
         """Start ``Ssend``, and return its Request."""
-        return sending(self, "Issend", IMMEDIATE, SYNCHRONOUS, buf, dest, tag)
+        return send(self, "Issend", IMMEDIATE, SYNCHRONOUS, buf, dest, tag)
 
     def Ibsend(self, buf, int dest, int tag=0):
         """Do ``Bsend``, and return a Request that has finished."""
-        return sending(self, "Ibsend", IMMEDIATE, BUFFERED, buf, dest, tag)
+        return send(self, "Ibsend", IMMEDIATE, BUFFERED, buf, dest, tag)
 
     def Irsend(self, buf, int dest, int tag=0):
         """The same as ``Isend``."""
-        return sending(self, "Irsend", IMMEDIATE, STANDARD, buf, dest, tag)
+        return send(self, "Irsend", IMMEDIATE, STANDARD, buf, dest, tag)
 
     def Recv(self, buf, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Receive the oldest matching message into a buffer, which may be larger."""
-        receiving(self, "Recv", BLOCKING, buf, source, tag, status)
+        receive(self, "Recv", BLOCKING, buf, source, tag, status)
 
     def Irecv(self, buf, int source=ANY_SOURCE, int tag=ANY_TAG):
         """Start ``Recv``, and return its Request."""
-        return receiving(self, "Irecv", IMMEDIATE, buf, source, tag, None)
+        return receive(self, "Irecv", IMMEDIATE, buf, source, tag, None)
 
     def Sendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE,
                  int recvtag=ANY_TAG, Status status=None):
         """Send and receive at once."""
-        swapping(
+        sendrecv(
             self, "Sendrecv", BLOCKING, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
 
     def Isendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE,
                   int recvtag=ANY_TAG):
         """Start ``Sendrecv``, and return its Request."""
-        return swapping(
+        return sendrecv(
             self, "Isendrecv", IMMEDIATE, sendbuf, dest, sendtag, recvbuf, source, recvtag, None)
 
     def Sendrecv_replace(self, buf, int dest, int sendtag=0, int source=ANY_SOURCE,
                          int recvtag=ANY_TAG, Status status=None):
         """Send a buffer, and receive into the same one."""
-        swapping(
+        sendrecv(
             self, "Sendrecv_replace", BLOCKING, buf, dest, sendtag, buf, source, recvtag, status)
 
     def Isendrecv_replace(self, buf, int dest, int sendtag=0, int source=ANY_SOURCE,
                           int recvtag=ANY_TAG):
         """Start ``Sendrecv_replace``, and return its Request."""
-        return swapping(
+        return sendrecv(
             self, "Isendrecv_replace", IMMEDIATE, buf, dest, sendtag, buf, source, recvtag, None)
 
     def Send_init(self, buf, int dest, int tag=0):
         """Return a persistent request for ``Send``."""
-        return repeating(self, "Send_init", STANDARD, buf, dest, tag)
+        return init_persistent(self, "Send_init", buf, dest, tag, STANDARD)
 
     def Ssend_init(self, buf, int dest, int tag=0):
         """Return a persistent request for ``Ssend``."""
-        return repeating(self, "Ssend_init", SYNCHRONOUS, buf, dest, tag)
+        return init_persistent(self, "Ssend_init", buf, dest, tag, SYNCHRONOUS)
 
     def Bsend_init(self, buf, int dest, int tag=0):
         """Return a persistent request for ``Bsend``."""
-        return repeating(self, "Bsend_init", BUFFERED, buf, dest, tag)
+        return init_persistent(self, "Bsend_init", buf, dest, tag, BUFFERED)
 
     def Rsend_init(self, buf, int dest, int tag=0):
         """The same as ``Send_init``."""
-        return repeating(self, "Rsend_init", STANDARD, buf, dest, tag)
+        return init_persistent(self, "Rsend_init", buf, dest, tag, STANDARD)
 
     def Recv_init(self, buf, int source=ANY_SOURCE, int tag=ANY_TAG):
         """Return a persistent request for ``Recv``."""
-        return repeating(self, "Recv_init", -1, buf, source, tag)
+        return init_persistent(self, "Recv_init", buf, source, tag, STANDARD, True)
 
     def Psend_init(self, buf, partitions, dest, tag=0, info=None):
         """Not implemented: there is no partitioned communication."""
@@ -286,77 +320,77 @@ cdef class Messaging(Handle):
 
     def Probe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Wait until ``Recv`` would find a message, and describe it in ``status``."""
-        return probing(self, "Probe", True, None, source, tag, status)
+        return probe_for(self, "Probe", True, None, source, tag, status)
 
     def Iprobe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Return whether ``Recv`` would find a message now."""
-        return probing(self, "Iprobe", False, None, source, tag, status)
+        return probe_for(self, "Iprobe", False, None, source, tag, status)
 
     def Mprobe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Wait for a message, and return it as a Message that no other receive can take."""
-        return probing(self, "Mprobe", True, Message, source, tag, status)
+        return probe_for(self, "Mprobe", True, Message, source, tag, status)
 
     def Improbe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Like ``Mprobe``, but return None if no message waits."""
-        return probing(self, "Improbe", False, Message, source, tag, status)
+        return probe_for(self, "Improbe", False, Message, source, tag, status)
 
     # Objects
 
     def send(self, obj, int dest, int tag=0):
         """Send any object that can be pickled."""
-        sending(self, "send", OBJECT, STANDARD, obj, dest, tag)
+        send(self, "send", OBJECT, STANDARD, obj, dest, tag)
 
     def ssend(self, obj, int dest, int tag=0):
         """Send an object, and wait until a receive has matched it."""
-        sending(self, "ssend", OBJECT, SYNCHRONOUS, obj, dest, tag)
+        send(self, "ssend", OBJECT, SYNCHRONOUS, obj, dest, tag)
 
     def bsend(self, obj, int dest, int tag=0):
         """Send an object, without waiting."""
-        sending(self, "bsend", OBJECT, BUFFERED, obj, dest, tag)
+        send(self, "bsend", OBJECT, BUFFERED, obj, dest, tag)
 
     def isend(self, obj, int dest, int tag=0):
         """Start ``send``, and return its Request. The object may be changed at once."""
-        return sending(self, "isend", OBJECT | IMMEDIATE, STANDARD, obj, dest, tag)
+        return send(self, "isend", OBJECT | IMMEDIATE, STANDARD, obj, dest, tag)
 
     def issend(self, obj, int dest, int tag=0):
         """Start ``ssend``, and return its Request."""
-        return sending(self, "issend", OBJECT | IMMEDIATE, SYNCHRONOUS, obj, dest, tag)
+        return send(self, "issend", OBJECT | IMMEDIATE, SYNCHRONOUS, obj, dest, tag)
 
     def ibsend(self, obj, int dest, int tag=0):
         """Do ``bsend``, and return a Request that has finished."""
-        return sending(self, "ibsend", OBJECT | IMMEDIATE, BUFFERED, obj, dest, tag)
+        return send(self, "ibsend", OBJECT | IMMEDIATE, BUFFERED, obj, dest, tag)
 
     def recv(self, buf=None, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Return the oldest matching object, whatever its size. ``buf`` is not needed."""
         if buf is not None:
             warnings.warn("recv ignores its buf argument; leave it out", UserWarning)
-        return receiving(self, "recv", OBJECT, None, source, tag, status)
+        return receive(self, "recv", OBJECT, None, source, tag, status)
 
     def irecv(self, buf=None, int source=ANY_SOURCE, int tag=ANY_TAG):
         """Start ``recv``, and return its Request."""
-        return receiving(self, "irecv", OBJECT | IMMEDIATE, None, source, tag, None)
+        return receive(self, "irecv", OBJECT | IMMEDIATE, None, source, tag, None)
 
     def sendrecv(self, sendobj, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE,
                  int recvtag=ANY_TAG, Status status=None):
         """Send one object, and return another."""
-        return swapping(
+        return sendrecv(
             self, "sendrecv", OBJECT, sendobj, dest, sendtag, None, source, recvtag, status)
 
     def probe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """The same as ``Probe``."""
-        return probing(self, "probe", True, None, source, tag, status)
+        return probe_for(self, "probe", True, None, source, tag, status)
 
     def iprobe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """The same as ``Iprobe``."""
-        return probing(self, "iprobe", False, None, source, tag, status)
+        return probe_for(self, "iprobe", False, None, source, tag, status)
 
     def mprobe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """The same as ``Mprobe``."""
-        return probing(self, "mprobe", True, Message, source, tag, status)
+        return probe_for(self, "mprobe", True, Message, source, tag, status)
 
     def improbe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """The same as ``Improbe``."""
-        return probing(self, "improbe", False, Message, source, tag, status)
+        return probe_for(self, "improbe", False, Message, source, tag, status)
 
 
 # Matched probes
@@ -373,22 +407,25 @@ cdef class Match:
 cdef Match NOBODY = Match()
 
 
-cdef object collecting(Handle message, str call, int manner, buf, Status status):
+cdef object receive_matched(Handle message, str call, int flags, buf, Status status):
     cdef Match match = message._live(call)
-    cdef CommState state = match.state
-    cdef int source = PROC_NULL if match is NOBODY else match.source
+    cdef MessageArgs args
+    cdef RecvRequest request
     if match is NOBODY:
         from ucomm.MPI._comm.world import COMM_SELF
 
-        state = COMM_SELF._usable(call)
-    elif state is None:
+        message._clear()
+        return finish(with_nobody(COMM_SELF._usable(call)), None, flags, status)
+    if match.state is None:
         Message()._live(call)  # a copy of the handle has received it
     try:
-        target = None if manner & OBJECT else incoming_items(buf, source)
-        request = receive(state, target, source, ANY_TAG, call, match.context)
+        owner = None if flags & OBJECT else parse_receive(&args.part, buf)
+        address_receive(&args, match.state, owner, match.source, ANY_TAG, call)
+        args.context = match.context
+        request = new_receive(match.state, &args, call)
         match.state = None
         message._clear()
-        return finish(request, match.comm, manner, status)
+        return finish(post_requests(None, request), match.comm, flags, status)
     except Error as error:
         raise report(match.comm, error)
 
@@ -400,41 +437,41 @@ cdef class Message(Handle):
     def Probe(cls, Messaging comm not None, int source=ANY_SOURCE, int tag=ANY_TAG,
               Status status=None):
         """The same as ``comm.Mprobe``."""
-        return probing(comm, "Mprobe", True, cls, source, tag, status)
+        return probe_for(comm, "Mprobe", True, cls, source, tag, status)
 
     @classmethod
     def Iprobe(cls, Messaging comm not None, int source=ANY_SOURCE, int tag=ANY_TAG,
                Status status=None):
         """The same as ``comm.Improbe``."""
-        return probing(comm, "Improbe", False, cls, source, tag, status)
+        return probe_for(comm, "Improbe", False, cls, source, tag, status)
 
     @classmethod
     def probe(cls, Messaging comm not None, int source=ANY_SOURCE, int tag=ANY_TAG,
               Status status=None):
         """The same as ``comm.mprobe``."""
-        return probing(comm, "mprobe", True, cls, source, tag, status)
+        return probe_for(comm, "mprobe", True, cls, source, tag, status)
 
     @classmethod
     def iprobe(cls, Messaging comm not None, int source=ANY_SOURCE, int tag=ANY_TAG,
                Status status=None):
         """The same as ``comm.improbe``."""
-        return probing(comm, "improbe", False, cls, source, tag, status)
+        return probe_for(comm, "improbe", False, cls, source, tag, status)
 
     def Recv(self, buf, Status status=None):
         """Receive the message into a buffer."""
-        collecting(self, "Recv", BLOCKING, buf, status)
+        receive_matched(self, "Recv", BLOCKING, buf, status)
 
     def Irecv(self, buf):
         """Start ``Recv``, and return its Request."""
-        return collecting(self, "Irecv", IMMEDIATE, buf, None)
+        return receive_matched(self, "Irecv", IMMEDIATE, buf, None)
 
     def recv(self, Status status=None):
         """Return the message's object."""
-        return collecting(self, "recv", OBJECT, None, status)
+        return receive_matched(self, "recv", OBJECT, None, status)
 
     def irecv(self):
         """Start ``recv``, and return its Request."""
-        return collecting(self, "irecv", OBJECT | IMMEDIATE, None, None)
+        return receive_matched(self, "irecv", OBJECT | IMMEDIATE, None, None)
 
     def free(self):
         """Make the handle null, if it stands for no real message."""

@@ -1,18 +1,17 @@
 """MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
 
 from ucomm.collectives.calls.repeats cimport Call
-from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.sys.interrupts cimport is_interrupt, raise_postponed
 from ucomm.core.sys.system cimport sched_yield
-from ucomm.core.transport.engine cimport CANCELLED, PENDING, is_pending
-from ucomm.core.worker.request cimport NEVER, UNSETTLED, Request as Native, before_returning
+from ucomm.core.transport.engine cimport PENDING, is_pending
+from ucomm.core.worker.request cimport (
+    NEVER, UNSETTLED, Request as Native, before_returning, is_open)
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._p2p.status cimport Status
-from ucomm.MPI._p2p.transfers cimport Promise, fill_status
-from ucomm.runtime.p2p.requests cimport PointToPoint, Send, awaits_finished_rank
+from ucomm.MPI._p2p.transfers cimport Promise, check_revocation, fill_status
 
-from ucomm.core.worker.wait_any import wait_any
+from ucomm.core.worker.wait_any import await_any
 from ucomm.errors import Error
 from ucomm.MPI._base import constants, errors
 from ucomm.MPI._base.errhandlers import report
@@ -82,23 +81,13 @@ cdef int await_request(Request request) except -1:
     return 0
 
 
-cdef inline bint is_over(Native native) noexcept:
-    return not (is_pending(native.operation) or awaits_finished_rank(native))
-
-
-cdef inline bint may_be_revoked(PointToPoint request) except -1:
-    cdef Team team = (<Send>request).living_team() if isinstance(request, Send) else request.team
-    return team is None or team.queue.revocation.outcome != PENDING
-
-
 cdef bint has_finished(Request request) except -1:
     cdef Native native = active(request)
-    if native is None or is_over(native):
+    if native is None or not is_open(native):
         return True
     try:
-        if isinstance(native, PointToPoint) and may_be_revoked(<PointToPoint>native):
-            native.stalled()
-        return native.test() and is_over(native)
+        check_revocation(native)
+        return native.test()
     except Error as error:
         raise report(request.comm, error)
 
@@ -223,22 +212,18 @@ cdef list finished_among(list requests, bint blocks):
     native = <Native>natives[indices[0]]
     for index in indices if native.worker.engine.absences else ():
         has_finished(<Request>requests[index])
-    while True:
-        awaited = [
-            natives[index] for index in indices if is_pending((<Native>natives[index]).operation)]
-        done = [index for index in indices if is_over(<Native>natives[index])]
-        if not (done or blocks):
-            let_others_run(native)
-        if done or not blocks:
-            return done
-        if not awaited:
-            return indices[:1]  # all their peers have finished, so the wait could never end
-        try:
-            wait_any(awaited)
-        except Exception as error:  # a request's own is raised again when it is concluded
-            if is_interrupt(error) or all([
-                    is_pending((<Native>each).operation) for each in awaited]):
-                raise report(first.comm, error)
+    done = [index for index in indices if not is_open(<Native>natives[index])]
+    if done:
+        return done
+    if not blocks:
+        let_others_run(native)
+        return done
+    try:
+        await_any([natives[index] for index in indices], NEVER)
+    except Error as error:
+        raise report(first.comm, error)
+    # If all their peers have finished, the first one raises that.
+    return [index for index in indices if not is_open(<Native>natives[index])] or indices[:1]
 
 
 cdef tuple take_any(requests, Status status, bint blocks, bint retires):
@@ -409,9 +394,8 @@ cdef class Request(Handle):
         cdef Native native = active(self)
         if hooks_of(native) is not None:
             hooks_of(native).cancel(not is_pending(native.operation))
-        elif native is not None and not native.cancel() and awaits_finished_rank(native):
-            native.operation.outcome = CANCELLED
-            native.settlement, native.error = UNSETTLED, None  # a Waitany may have looked at it
+        elif native is not None:
+            native.cancel()
 
     def cancel(self):
         """The same as ``Cancel``."""

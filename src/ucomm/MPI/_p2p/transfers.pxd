@@ -1,32 +1,23 @@
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.datatype.view cimport Descriptor
+from ucomm.core.datatype.view cimport Descriptor, Part
 from ucomm.core.transport.engine cimport Operation
+from ucomm.core.transport.protocol cimport EAGER_LIMIT
+from ucomm.core.worker.message_task cimport RECEIVE, SEND, SYNCHRONOUS_SEND, MessageArgs
 from ucomm.core.worker.request cimport Request
-from ucomm.MPI._base.comm_state cimport CommState
+from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG, CommState, team_rank
 from ucomm.MPI._p2p.status cimport Status
-from ucomm.runtime.p2p.requests cimport Posting, Send, Swap
+from ucomm.runtime.p2p.requests cimport RecvRequest, SendRequest, address_message
 
 
-cdef enum:  # modes of sending
+cdef enum SendMode:
     STANDARD
     SYNCHRONOUS
     BUFFERED
-
-
-@cython.final
-cdef class Sending(Send):
-    cdef CommState state  # None once its call has returned
-    cdef object weak_state
-    cdef object twin  # of its communicator, where word of a revocation lies even after `Free`
-
-
-@cython.final
-cdef class Reception(Posting):
-    cdef CommState state
-    cdef Buffer target  # None for an object
 
 
 @cython.final
@@ -39,16 +30,13 @@ cdef class Promise(Request):
 
 cpdef Promise promise(CommState state, hooks=*)
 cdef Promise with_nobody(CommState state)
-cdef Buffer outgoing_items(spec, int dest)
-cdef Buffer incoming_items(spec, int source)
+cdef object copy_to_host(Part* part)
 cdef Buffer host_copy(Buffer items)
-cdef Request sent(CommState state, int dest, int tag, str call)
-cdef Request send(CommState state, Buffer payload, int dest, int tag, int mode, str call)
-cdef Reception new_reception(CommState state, Buffer target, int source, int tag, str call)
-cdef Request receive(CommState state, Buffer target, int source, int tag, str call,
-                     uint64_t context=*)
-cdef Request swap(CommState state, Buffer payload, int dest, int sendtag, Buffer target,
-                  int source, int recvtag, str call)
+cdef int refuse_tag(int tag, str call) except -1
+cdef SendRequest new_send(CommState state, const MessageArgs* args, str call)
+cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call)
+cdef Request start_send(CommState state, const MessageArgs* args, SendMode mode, str call)
+cdef int check_revocation(Request request) except -1
 cdef object clash(str call, int source, int expected, const Descriptor* arrived)
 cdef object truncation(str call, int source, int64_t room, const Descriptor* arrived)
 cdef void fill_status(Status status, Request request) noexcept
@@ -59,3 +47,30 @@ cdef inline void set_status(Status status, int source, int64_t tag, int64_t coun
     status.tag = <int>tag if 0 <= tag <= 0x7fffffff else -1  # ucomm's own API has further tags
     status.count = count
     status.cancelled = False
+
+
+cdef inline object address_send(
+        MessageArgs* args, CommState state, owner, int dest, int tag, SendMode mode, str call):
+    """Complete a send's arguments, whose part is parsed. Returns the owner to keep."""
+    if tag < 0:
+        refuse_tag(tag, call)
+    cdef int rank = team_rank(state, dest, call, "dest")
+    # Small device arrays, and those for this rank, would not wait for their receive.
+    if mode == BUFFERED or (mode == SYNCHRONOUS and args.part.residence != NULL and (
+            args.part.descriptor.nbytes <= EAGER_LIMIT or dest == state.rank)):
+        owner = copy_to_host(&args.part)
+    args.owner = <PyObject*>owner
+    address_message(args, SYNCHRONOUS_SEND if mode == SYNCHRONOUS else SEND, state.team, rank, tag)
+    return owner
+
+
+cdef inline int address_receive(
+        MessageArgs* args, CommState state, owner, int source, int tag, str call) except -1:
+    """Complete a receive's arguments. Without an owner it is for an object, and has no part yet."""
+    cdef int rank = -1 if source == ANY_SOURCE else team_rank(state, source, call, "source")
+    if tag < ANY_TAG:
+        refuse_tag(tag, call)
+    if owner is None:
+        memset(&args.part, 0, sizeof(Part))
+    args.owner = NULL if owner is None else <PyObject*>owner
+    return address_message(args, RECEIVE, state.team, rank, tag)

@@ -2,7 +2,7 @@ from typing import Any, final
 
 from ucomm.core.worker.request import Request
 from ucomm.MPI._base.comm_state import CommState
-from ucomm.runtime.p2p.requests import Posting, Send
+from ucomm.runtime.p2p.requests import RecvRequest, SendRequest
 
 @final
 class Promise(Request[Any]):
@@ -13,9 +13,9 @@ class Promise(Request[Any]):
     def fulfil(self, value: object = None) -> None: ...
 
 @final
-class Sending(Send): ...
+class RevocableSendRequest(SendRequest): ...
 
 @final
-class Reception(Posting): ...
+class MpiRecvRequest(RecvRequest): ...
 
 def promise(state: CommState, hooks: object = None) -> Promise: ...

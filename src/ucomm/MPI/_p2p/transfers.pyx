@@ -1,31 +1,24 @@
-"""The engine's requests for MPI's messages."""
+"""MPI's side of the send and receive requests: revocation, truncation, type checks and statuses."""
 
 cimport cython
-from cpython.ref cimport PyObject
 from cpython.weakref cimport PyWeakref_NewRef
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.buffer cimport Buffer, as_buffer, dtype_text, require_intact
-from ucomm.core.datatype.view cimport Descriptor, Part, release_part
-from ucomm.core.p2p.matching cimport is_eager, start_receive, start_send, withdraw_receive
-from ucomm.core.sys.interrupts cimport is_interrupt
+from ucomm.core.buffers.buffer cimport Buffer, dtype_text, parse_buffer, require_intact
+from ucomm.core.datatype.view cimport TAKES_ANYTHING, Descriptor, Part, release_part
 from ucomm.core.transport.engine cimport (
     ABANDONED, CANCELLED, DONE, PEER_LEFT, PENDING, complete, is_pending, lock, unlock_after_change)
-from ucomm.core.transport.protocol cimport EAGER_LIMIT
-from ucomm.core.worker.request cimport LENGTHY_BYTES, Request, note_destination
-from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommState, team_rank
-from ucomm.MPI._datatype.msgbuffer cimport Span, copy_packed, packed_copy
-from ucomm.MPI._datatype.msgspec cimport parse_blocks
-from ucomm.MPI._datatype.plain cimport describe_flat, types_clash
+from ucomm.core.worker.message_task cimport MessageArgs, drop_owner, waits_for_receive
+from ucomm.core.worker.request cimport Request, note_destination
+from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommState
+from ucomm.MPI._datatype.msgbuffer cimport copy_packed, items_buffer, packed_copy, types_clash
 from ucomm.MPI._p2p.pickling cimport unpickled
 from ucomm.MPI._p2p.status cimport Status
-from ucomm.runtime.p2p.requests cimport Posting, Send, Swap, finished_send, join, prepare_send
+from ucomm.runtime.p2p.requests cimport RecvRequest, SendRecvRequest, SendRequest, post_requests
 
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
-from ucomm.runtime.p2p import wildcard
-
-cdef object ANY = wildcard.ANY
+from ucomm.runtime.p2p.wildcard import ANY
 
 
 @cython.final
@@ -65,157 +58,137 @@ cdef Promise with_nobody(CommState state):
     return request
 
 
-cdef inline Buffer flat_items(spec, bint writable):
-    cdef Buffer items = Buffer.__new__(Buffer)
-    cdef PyObject* array = describe_flat(&items.part, spec, writable)
-    if array == NULL:
-        return None
-    items.source = <object>array
-    return items
-
-
-cdef Buffer outgoing_items(spec, int dest):
-    cdef Buffer items = None if dest == PROC_NULL else flat_items(spec, False)
-    if dest == PROC_NULL or items is not None:
-        return items
-    cdef Span span = parse_blocks(spec, False, 1)
-    return span.items(0, span.count)
-
-
-cdef Buffer incoming_items(spec, int source):
-    cdef Buffer items = None if source == PROC_NULL else flat_items(spec, True)
-    if source == PROC_NULL or items is not None:
-        return items
-    cdef Span span = parse_blocks(spec, True, 1)
-    span.clip()
-    return span.items(0, span.count)
+cdef object copy_to_host(Part* part):
+    """Make the part describe a packed copy of its items in host memory, and return its owner."""
+    cdef Descriptor descriptor = part.descriptor
+    owner = parse_buffer(part, packed_copy(part), None)
+    part.descriptor = descriptor
+    part.descriptor.flags = 0
+    return owner
 
 
 cdef Buffer host_copy(Buffer items):
     if items is None:
         return None
-    cdef Buffer copy = as_buffer(packed_copy(&items.part))
-    copy.part.descriptor = items.part.descriptor
-    copy.part.descriptor.flags = 0
-    return copy
+    cdef Part part = items.part
+    return items_buffer(&part, copy_to_host(&part))
 
 
 cdef int refuse_tag(int tag, str call) except -1:
     raise failure(constants.ERR_TAG, f"{call}: the tag is {tag}, but tags cannot be negative")
 
 
-cdef object revocation(str call):
+cdef object revoked_error(str call):
     return failure(constants.ERR_REVOKED, f"{call}: the communicator has been revoked")
 
 
-# Sending
-
 @cython.final
-cdef class Sending(Send):
-    cdef int let_go(self) except -1:
-        if self.state is not None and is_pending(self.operation):
-            self.weak_state = PyWeakref_NewRef(self.state, None)
-        self.state = None
-        return Send.let_go(self)
+cdef class RevocableSendRequest(SendRequest):
+    """A send that waits for its receive, and so must hear of a revocation."""
 
-    cdef object settle(self):
-        self.twin = None
-        if self.operation.outcome != CANCELLED or self.worker.engine.parting:
-            return Send.settle(self)
-        self.payload = None  # its receiver had finished, so `Cancel` succeeded
+    cdef object weak_state
+    cdef object internal_comm  # on which word of a revocation arrives, even after ``Free``
 
-    cdef int stalled(self) except -1:
-        cdef CommState state = self.state if self.weak_state is None else self.weak_state()
-        if state is not None:
-            if state.is_revoked():
-                raise revocation(self.call)
-        elif self.twin is not None and self.twin.probe(ANY, "revoke", block=False) is not None:
-            raise revocation(self.call)
-        return 0
+    cdef object revocation(self):
+        cdef CommState state = self.weak_state()
+        if state.is_revoked() if state is not None else (
+                self.internal_comm.probe(ANY, "revoke", block=False) is not None):
+            return revoked_error(self.call)
+        return None
 
 
-cdef Sending new_sending(CommState state, Buffer payload, int dest, int tag, str call):
-    cdef Sending request = Sending.__new__(Sending)
-    if tag < 0:
-        refuse_tag(tag, call)
-    request.state = state
-    prepare_send(request, state.team, payload, team_rank(state, dest, call, "dest"), tag, call)
+cdef SendRequest new_send(CommState state, const MessageArgs* args, str call):
+    cdef SendRequest request
+    if args.posted == NULL and (waits_for_receive(args) or args.part.residence != NULL):
+        request = RevocableSendRequest.__new__(RevocableSendRequest)
+        (<RevocableSendRequest>request).weak_state = PyWeakref_NewRef(state, None)
+        (<RevocableSendRequest>request).internal_comm = state.hidden
+    else:
+        request = SendRequest.__new__(SendRequest)
+    request.bind(state.team, args, call)
     return request
 
 
-cdef Request sent(CommState state, int dest, int tag, str call):
-    """The request for a message that has gone without one."""
-    return finished_send(Sending.__new__(Sending), state.team, dest, tag, call)
-
-
-cdef Request send(CommState state, Buffer payload, int dest, int tag, int mode, str call):
-    if dest == PROC_NULL:
-        return with_nobody(state)
-    # Small device arrays, and those for this rank, would not wait for their receive.
-    if mode == BUFFERED or (mode == SYNCHRONOUS and payload.resident is not None and (
-            payload.part.descriptor.nbytes <= EAGER_LIMIT or dest == state.rank)):
-        payload = host_copy(payload)
-    cdef Sending request = new_sending(state, payload, dest, tag, call)
-    request.transfer.synchronous = mode == SYNCHRONOUS
-    if mode == SYNCHRONOUS or not is_eager(&request.transfer):
-        request.twin = state.hidden
-    request.begin(start_send)
+cdef Request start_send(CommState state, const MessageArgs* args, SendMode mode, str call):
+    """Post a send. A buffered one goes on in the background, so its request has finished."""
+    cdef Request request = post_requests(new_send(state, args, call), None)
     if mode == BUFFERED and request.operation.outcome in (PENDING, PEER_LEFT):
         request.release_to_caller()
         return with_nobody(state)
     return request
 
 
-# Receiving
-
 @cython.final
-cdef class Reception(Posting):
-    cdef object settle(self):
-        try:
-            result = deliver(self)
-        except BaseException as error:
-            if not is_interrupt(error):
-                self.target = None
-            raise
-        self.target = None
-        return result
+cdef class MpiRecvRequest(RecvRequest):
+    """A receive into an MPI buffer, or of a pickled object."""
 
-    cdef int stalled(self) except -1:
-        if not self.state.is_revoked():
-            return Posting.stalled(self)
-        lock(self.worker.engine)
-        cdef bint was_posted = withdraw_receive(self.worker.engine, &self.transfer, ABANDONED)
-        unlock_after_change(self.worker.engine)
-        if not was_posted and self.call.endswith("robe"):
-            raise revocation(self.call)
+    cdef CommState state  # None once it has finished
+    cdef int source  # from then on: the sender's rank in its group
+
+    cdef int release_team(self) except -1:
+        self.source = self.state.group_ranks[self.task.transfer.rank]
+        self.state, self.excused = None, NULL
+        return RecvRequest.release_team(self)
+
+    cdef object revocation(self):
+        return revoked_error(self.call) if self.state is not None and (
+            self.state.is_revoked()) else None
+
+    cdef object error_for(self, int64_t outcome, int rank):
+        if outcome == ABANDONED:
+            return revoked_error(self.call)
+        return RecvRequest.error_for(self, outcome, rank)
+
+    cdef object settle(self):
+        cdef bint has_message = self.has_message(self.operation.outcome)
+        if self.args.part.takes == TAKES_ANYTHING:
+            return unpickled(&self.task.part, self.destination) if has_message else None
+        try:
+            if has_message:
+                self.check_message()
+        finally:
+            drop_owner(self.task)
+
+    cdef int check_message(self) except -1:
+        """Raise if it is too long, after filling the buffer; or if it has another type."""
+        cdef Part* message = &self.task.part
+        cdef Descriptor* expected = &self.args.part.descriptor
+        if message.owns_data:
+            error = truncation(self.call, self.source, expected.nbytes, &message.descriptor)
+            message.descriptor.nbytes = expected.nbytes
+            copy_packed(&self.args.part, message)
+            release_part(message)
+            raise error
+        require_intact(message)
+        if types_clash(expected.dtype, &message.descriptor):
+            raise clash(self.call, self.source, expected.dtype, &message.descriptor)
         return 0
 
 
-cdef object deliver(Reception request):
-    cdef int64_t outcome = request.operation.outcome
-    cdef Buffer target = request.target
-    cdef Part start
-    if outcome == CANCELLED and not request.worker.engine.leaving:
-        return None
-    if outcome == ABANDONED:
-        raise revocation(request.call)
-    if outcome != DONE:
-        raise request.error_for(
-            outcome, request.rank if request.rank >= 0 else request.transfer.rank)
-    if target is None:
-        return unpickled(&request.part, request.destination)
-    cdef int source = request.state.group_ranks[request.transfer.rank]
-    if request.part.owns_data:
-        error = truncation(
-            request.call, source, target.part.descriptor.nbytes, &request.part.descriptor)
-        request.part.descriptor.nbytes = target.part.descriptor.nbytes
-        start = request.part
-        copy_packed(&target.part, &start)
-        release_part(&request.part)
-        raise error
-    require_intact(&request.part)
-    if types_clash(target.part.descriptor.dtype, &request.part.descriptor):
-        raise clash(request.call, source, target.part.descriptor.dtype, &request.part.descriptor)
+cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call):
+    cdef MpiRecvRequest request = MpiRecvRequest.__new__(MpiRecvRequest)
+    request.state, request.excused = state, state.excused
+    request.bind(state.team, args, call)
+    if args.owner == NULL or args.part.residence != NULL:
+        note_destination(request)
+        request.task.transfer.gate = NULL if args.owner == NULL else &request.args.part
+    return request
+
+
+cdef int check_revocation(Request request) except -1:
+    """Have a pending send or receive heed a revocation, for a program that only polls."""
+    cdef CommState state
+    if type(request) is SendRecvRequest:
+        request = (<SendRecvRequest>request).receive
+    if type(request) is MpiRecvRequest:
+        state = (<MpiRecvRequest>request).state
+    elif type(request) is RevocableSendRequest:
+        state = (<RevocableSendRequest>request).weak_state()
+    else:
+        return 0
+    if state is None or state.team.queue.revocation.outcome != PENDING:
+        request.stalled()
+    return 0
 
 
 cdef object truncation(str call, int source, int64_t room, const Descriptor* arrived):
@@ -233,62 +206,21 @@ cdef object clash(str call, int source, int expected, const Descriptor* arrived)
         "as they are; UCOMM_MPI_TYPE_CHECK=0 turns this check off.")
 
 
-cdef Reception new_reception(CommState state, Buffer target, int source, int tag, str call):
-    cdef Reception request = Reception.__new__(Reception)
-    cdef int rank = -1 if source == ANY_SOURCE else team_rank(state, source, call, "source")
-    if tag < ANY_TAG:
-        refuse_tag(tag, call)
-    request.state = state
-    request.excused = state.excused
-    if target is not None:
-        request.target = target
-        request.part = target.part
-        request.lengthy = target.part.descriptor.nbytes > LENGTHY_BYTES
-    request.address(state.team, rank, ANY if tag == ANY_TAG else tag, &request.part, call)
-    request.transfer.request = <void*>request
-    if target is None or target.resident is not None:
-        note_destination(request)
-        request.transfer.gate = NULL if target is None else &target.part
-    return request
-
-
-cdef Request receive(CommState state, Buffer target, int source, int tag, str call,
-                     uint64_t context=0):
-    """``context`` is where a matched probe has put the message."""
-    if source == PROC_NULL:
-        return with_nobody(state)
-    cdef Reception request = new_reception(state, target, source, tag, call)
-    if context:
-        request.transfer.entry.key.context = context
-    request.begin(start_receive)
-    return request
-
-
-cdef Request swap(CommState state, Buffer payload, int dest, int sendtag, Buffer target,
-                  int source, int recvtag, str call):
-    if dest == PROC_NULL:
-        return receive(state, target, source, recvtag, call)
-    if source == PROC_NULL:
-        return send(state, payload, dest, sendtag, STANDARD, call)
-    cdef Reception reception = new_reception(state, target, source, recvtag, call)
-    cdef Swap both = join(new_sending(state, payload, dest, sendtag, call), reception)
-    both.send.begin(start_send)
-    both.receive.begin(start_receive)
-    return both
-
-
 cdef void fill_status(Status status, Request request) noexcept:
-    """For a request that has finished, or for None."""
-    cdef Reception reception
-    if type(request) is Swap:
-        request = (<Swap>request).receive
-    if type(request) is Reception and request.operation.outcome == DONE:
-        reception = <Reception>request
-        set_status(status, reception.state.group_ranks[reception.transfer.rank],
-                   reception.transfer.entry.key.tag, reception.part.descriptor.nbytes)
+    """Describe a request that has finished, or None, in a status."""
+    cdef MpiRecvRequest receive
+    if type(request) is SendRecvRequest:
+        request = (<SendRecvRequest>request).receive
+    if type(request) is MpiRecvRequest and request.operation.outcome == DONE:
+        receive = <MpiRecvRequest>request
+        if receive.state is not None:
+            receive.release_team()
+        set_status(status, receive.source, receive.task.transfer.entry.key.tag,
+                   receive.task.part.descriptor.nbytes)
     elif type(request) is Promise:
         set_status(status, (<Promise>request).source, ANY_TAG, 0)
     else:
         # A send has no source. Where it is half of a Sendrecv, the other half's is PROC_NULL.
-        set_status(status, PROC_NULL if type(request) is Sending else ANY_SOURCE, ANY_TAG, 0)
+        set_status(
+            status, PROC_NULL if isinstance(request, SendRequest) else ANY_SOURCE, ANY_TAG, 0)
         status.cancelled = request is not None and request.operation.outcome == CANCELLED

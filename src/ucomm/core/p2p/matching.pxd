@@ -35,7 +35,7 @@ cdef inline void prepare_transfer(
     transfer.peer = peer
     transfer.label_length = 0
     transfer.collective = context & 1
-    transfer.only_at_once = transfer.exposed = transfer.stays_on_device = False
+    transfer.is_probe = transfer.exposed = transfer.stays_on_device = False
     transfer.synchronous = transfer.ordered = False
     transfer.posts = 0
     transfer.failure = PENDING
@@ -48,16 +48,17 @@ cdef inline int64_t credit_used(int64_t nbytes) noexcept nogil:
     return nbytes + MESSAGE_OVERHEAD
 
 
-cdef inline bint is_eager(const Transfer* send) noexcept nogil:
-    """Whether the data would travel with its envelope."""
-    cdef int64_t nbytes = send.part.descriptor.nbytes
-    cdef int64_t lacking = credit_used(nbytes) - send.peer.credit
-    if send.synchronous:
-        return False
+cdef inline bint may_send_eagerly(const Peer* peer, int64_t nbytes) noexcept nogil:
+    """Whether so many bytes would travel with their envelope."""
+    cdef int64_t lacking = credit_used(nbytes) - peer.credit
     if lacking <= 0:
         return nbytes <= EAGER_LIMIT
     return (nbytes <= OVERDRAWING_LIMIT and lacking <= OVERDRAFT
-            and send.peer.waiting_sends >= MANY_WAITING_SENDS)
+            and peer.waiting_sends >= MANY_WAITING_SENDS)
+
+
+cdef inline bint is_eager(const Transfer* send) noexcept nogil:
+    return not send.synchronous and may_send_eagerly(send.peer, send.part.descriptor.nbytes)
 
 
 cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:

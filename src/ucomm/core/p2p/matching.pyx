@@ -110,10 +110,8 @@ cdef inline bint accept(Engine* engine, Transfer* receive, const Message* messag
         elif (message.key.context == CHUNKS
               and message.descriptor.nbytes > receive.part.descriptor.nbytes):
             refusal = GARBLED  # or a chunk could claim any amount of memory
-    elif receive.only_at_once:
-        if (not brings_data(message) or not fits(receive.part, &message.descriptor)
-                or message.descriptor.nbytes > message.arrived):
-            refusal = MISFIT
+    elif receive.is_probe:
+        refusal = MISFIT
     elif not keep_label(receive, message):
         refusal = NO_MEMORY
     elif not (fits(receive.part, &message.descriptor) or receive.part.takes == TAKES_ANYTHING

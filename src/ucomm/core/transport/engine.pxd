@@ -96,7 +96,7 @@ cdef struct Transfer:  # one send or receive
     const char* label  # a string key, or a collective's signature
     size_t label_length
     bint collective
-    bint only_at_once  # refuse a message that would leave the receive pending
+    bint is_probe  # a receive that ends when a message matches, and leaves that queued
     bint exposed  # UCX gets the part's device address, which lies in a block of the pool
     bint ordered  # its call has a stream, and must not wait for a device
     bint stays_on_device  # however small it is

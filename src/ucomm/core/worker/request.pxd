@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.stream_scope cimport destination_on
 from ucomm.core.sys.list cimport is_empty
-from ucomm.core.transport.engine cimport Engine, Operation
+from ucomm.core.transport.engine cimport PEER_LEFT, Engine, Operation, is_pending
 from ucomm.core.worker.worker cimport Worker
 
 
@@ -37,6 +37,8 @@ cdef class Request:
     cdef list obstacles(self)
     cdef bint is_met(self) except -1
     cdef bint withdraw(self) except -1
+    cpdef bint _awaits_finished_ranks(self) except -1
+    cdef int cancel_unanswered(self) except -1
     cdef int given_up(self) except -1
     cdef int stalled(self) except -1
     cdef int resume(self, Request step) except -1
@@ -78,6 +80,12 @@ cdef extern from "<math.h>":
 
 cdef inline double deadline_of(timeout) except -1:
     return NEVER if timeout is None else deadline_after(timeout)
+
+
+cdef inline bint is_open(Request request) except -1:
+    """Whether the program sees a request as pending, which can outlast the engine's work on it."""
+    return is_pending(request.operation) or (
+        request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks())
 
 
 cdef inline int note_destination(Request request) except -1:

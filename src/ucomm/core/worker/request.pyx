@@ -11,7 +11,7 @@ from ucomm.core.datatype.view cimport Descriptor, Part
 from ucomm.core.p2p.device_pipeline cimport next_without_room, provide_room
 from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, spin_briefly, wait
 from ucomm.core.sys.interrupts cimport (
-    is_interrupt, postpone, raise_at_next_bytecode, raise_postponed)
+    despite_interrupt, is_interrupt, raise_at_next_bytecode, raise_postponed)
 from ucomm.core.sys.list cimport detach, insert_before, is_empty
 from ucomm.core.sys.system cimport load_acquire, now
 from ucomm.core.transport.engine cimport (
@@ -85,7 +85,8 @@ cdef int provide_rooms(Engine* engine) except -1:
             return 0
         claimed = False
         try:
-            claimed = claim_room(&room, &wanted, (<Request>receive.request).destination)
+            claimed = claim_room(&room, &wanted, None if receive.request == NULL else (
+                (<Request>receive.request).destination))
         finally:
             lock(engine)
             provide_room(engine, receive, &room if claimed else NULL)
@@ -259,12 +260,6 @@ cdef inline int note_waited_for(Request request) except -1:
     return 0
 
 
-cdef inline bint is_open(Request request) except -1:
-    """Whether the program sees it as pending, which outlasts the engine's work on it."""
-    return is_pending(request.operation) or (
-        request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks())
-
-
 cdef inline int end_call(Request request) except -1:
     """An interrupt that comes this late names the request, whose result would be lost."""
     try:
@@ -346,7 +341,7 @@ cdef class Request:
     def test(self):
         """Whether the operation has finished, so that ``wait`` would return at once.
 
-        A receive from a rank that has ended normally stays pending, and can be cancelled.
+        One that needs a rank which has ended normally stays pending, and can be cancelled.
         """
         take_up(self)
         if is_open(self):
@@ -365,20 +360,34 @@ cdef class Request:
         return True
 
     def cancel(self):
-        """Cancel a receive that nothing has matched yet, and return whether that succeeded."""
+        """Cancel a receive that nothing has matched yet, and return whether that succeeded.
+
+        A send that waits for a rank which has ended normally can be cancelled too.
+        """
         take_up(self)
         if is_pending(self.operation):
             require_open(self.worker)
             self.withdraw()
             before_returning(self.worker)
         if not is_pending(self.operation) and is_open(self):
-            self.operation.outcome = CANCELLED
-            self.finished()
+            self.cancel_unanswered()
         return load_acquire(&self.operation.outcome) == CANCELLED
 
-    def _awaits_finished_ranks(self):
+    cpdef bint _awaits_finished_ranks(self) except -1:
         """Whether only ranks that have ended normally could answer, and no wait has said so."""
         return False
+
+    cdef int cancel_unanswered(self) except -1:
+        """Cancel an operation that the engine has ended because its peer has finished."""
+        self.operation.outcome = CANCELLED
+        return self.finished()
+
+    def _settle_early(self):
+        try:
+            self.outcome()
+        except BaseException as error:
+            if is_interrupt(error):  # any other is kept for whoever waits
+                raise
 
     cdef object settle(self):
         """Return the result of the finished operation, or raise its error.
@@ -425,15 +434,8 @@ cdef class Request:
         if whole is not None:
             self.whole = None
             return whole.resume(self)
-        for _ in range(2):  # `out` is to be filled even if nobody waits, so try again
-            if not self.settles_early or self.settlement != UNSETTLED or (
-                    self.operation.outcome == PEER_LEFT and is_open(self)):
-                break
-            try:
-                self.outcome()
-            except BaseException as error:
-                if is_interrupt(error):  # any other is kept for whoever waits
-                    postpone(error)
+        if self.settles_early and self.settlement == UNSETTLED and not is_open(self):
+            despite_interrupt(self._settle_early)  # `out` is to be filled even if nobody waits
         return 0
 
     cdef bint hold(self) noexcept:

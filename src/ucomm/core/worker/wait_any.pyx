@@ -54,9 +54,18 @@ def wait_any(requests, timeout=None):
     cdef list listed = checked(requests, "wait_any")
     if not listed:
         raise ValueError("wait_any needs at least one request")
+    index = await_any(listed, deadline)
+    return index, listed[index].wait()
+
+
+def await_any(list requests, double deadline):
+    """Return the index of a request that has finished, without taking its result.
+
+    If none ever can, because their peers have finished, that is 0.
+    """
     cdef AnyOf condition = AnyOf.__new__(AnyOf)
-    condition.requests = listed
-    condition.worker = (<Request>listed[0]).worker
+    condition.requests = requests
+    condition.worker = (<Request>requests[0]).worker
     try:
         if not condition.is_met():
             require_open(condition.worker)
@@ -66,7 +75,7 @@ def wait_any(requests, timeout=None):
                     condition.stalled()  # or short timeouts would hide an absence for ever
                 if not condition.is_met():
                     raise errors.TimeoutError(f"timed out in {condition.describe()}")
-        return condition.index, listed[condition.index].wait()
+        return condition.index
     finally:
         before_returning(condition.worker)
 

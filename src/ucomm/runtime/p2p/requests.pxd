@@ -2,11 +2,12 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.datatype.view cimport Part
-from ucomm.core.transport.engine cimport Engine, Operation, Transfer
+from ucomm.core.transport.engine cimport Operation
+from ucomm.core.worker.message_task cimport (
+    RECEIVE, MessageArgs, MessageKind, MessageTask, prepare_to_send)
 from ucomm.core.worker.request cimport Request
 from ucomm.core.worker.stream_request cimport Orderable
+from ucomm.core.worker.worker cimport require_endpoint, require_open
 
 
 @cython.final
@@ -16,53 +17,63 @@ cdef class Status:
     cdef readonly object nbytes
 
 
-cdef class PointToPoint(Orderable):
-    cdef Transfer transfer
-    cdef Team team  # None for a send whose call has returned
+cdef class MessageRequest(Orderable):
+    cdef MessageArgs args  # as they were given; the task has the owner
+    cdef MessageTask* task
     cdef str call
-    cdef int rank  # the peer's; negative for anyone
-    cdef object tag
-    cdef bytes key
+    cdef object job  # which the rank does not leave while it has a request
 
-    cdef int address(self, Team team, int rank, tag, Part* part, str call) except -1
-    cdef void begin(self, void (*action)(Engine*, Transfer*) noexcept nogil) noexcept
-
-
-cdef class Send(PointToPoint):
-    cdef Buffer payload
-    # What it keeps of its team
-    cdef object job  # so that the rank stays
-    cdef tuple slots
-    cdef object weak_team
-
-    cdef int let_go(self) except -1
+    cdef int bind(self, Team team, const MessageArgs* args, str call) except -1
+    cdef void post(self) noexcept
     cdef Team living_team(self)
+    cdef object revocation(self)
 
 
-cdef class Posting(PointToPoint):
-    cdef Part part
-    cdef const char* excused  # by rank: failures that do not end a receive from anyone; or NULL
+cdef class SendRequest(MessageRequest):
+    cdef tuple slots  # of its team
+    cdef object weak_team  # None unless the data is on a device
+    cdef bint is_undelivered  # it needed a receive from a rank that has finished
 
+    cdef void account_for_finished_peer(self) noexcept
+
+
+cdef class RecvRequest(MessageRequest):
+    cdef Team team  # None once it has finished
+    cdef const char* excused  # by rank: failures that do not end a receive from any; or NULL
+
+    cdef int release_team(self) except -1
+    cdef bint has_message(self, int64_t outcome) except -1
     cdef object error_for(self, int64_t outcome, int rank)
 
 
 @cython.final
-cdef class Swap(Orderable):
+cdef class SendRecvRequest(Orderable):
     cdef Operation joint
-    cdef Send send
-    cdef Posting receive
+    cdef SendRequest send
+    cdef RecvRequest receive
 
-    cdef bint spin_for(self, Request step) noexcept
     cdef object settle_on(self, size_t stream)
 
 
-cdef Send prepare_send(Send request, Team team, Buffer payload, int rank, tag, str call)
-cdef Send finished_send(Send request, Team team, int rank, tag, str call)
-cdef bint awaits_finished_rank(Request request) noexcept
-cdef Swap join(Send send, Posting receive)
-cdef Request finish_swapping(Team team, dest, source, tag, out)
-cdef Request start_sending(Team team, x, dest, tag, str call)
-cdef Request start_receiving(Team team, source, tag, out, status, str call)
-cdef Request start_swapping(Team team, x, dest, source, tag, out, status)
-cdef Status probe_for(Team team, source, tag, bint block, timeout)
-cdef Status look_for(Posting pattern, bint block, double deadline, uint64_t new_context)
+cdef Request post_requests(SendRequest send, RecvRequest receive)
+cdef Status probe(RecvRequest pattern, bint block, double deadline, uint64_t new_context)
+cdef object tag_of(int64_t number, const char* key, size_t length)
+
+
+cdef inline int address_message(
+        MessageArgs* args, MessageKind kind, Team team, int rank, int64_t tag) except -1:
+    """Fill in all the arguments but the part, which must be there already, and its owner.
+
+    ``rank`` is the peer's in the team, and negative for any. This connects to it if need be.
+    """
+    args.kind, args.rank, args.tag = kind, rank, tag
+    args.engine, args.context = team.queue.engine, team.queue.context
+    args.own_rank = team.queue.rank
+    args.key, args.posted, args.peer = NULL, NULL, NULL
+    require_open(team.worker)
+    if rank >= 0:
+        args.peer = team.remote_peers[rank]
+        require_endpoint(team.worker, args.peer)
+    if kind != RECEIVE:
+        prepare_to_send(args.peer, args.part.descriptor.nbytes)
+    return 0

@@ -12,7 +12,7 @@ from ucomm.core.rma.window cimport Attachment, Exposure
 from ucomm.core.sys.system cimport full_fence
 from ucomm.core.transport.engine cimport DONE, PENDING, lock, unlock_after_change
 from ucomm.core.worker.request cimport Request
-from ucomm.runtime.p2p.requests cimport start_receiving, start_sending
+from ucomm.runtime.p2p.payloads cimport start_receiving, start_sending
 
 from contextlib import suppress
 from sys import is_finalizing

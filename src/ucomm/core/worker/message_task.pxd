@@ -1,0 +1,153 @@
+from cpython.ref cimport Py_XDECREF, Py_XINCREF, PyObject
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free
+
+from ucomm.core.datatype.view cimport TAKES_ANYTHING, Part, release_part
+from ucomm.core.p2p.matching cimport may_send_eagerly, prepare_transfer, start_receive, start_send
+from ucomm.core.p2p.progress cimport spin_briefly
+from ucomm.core.transport.engine cimport (
+    DONE, PENDING, Engine, Peer, Transfer, is_pending, lock, unlock_after_change)
+from ucomm.core.transport.protocol cimport EAGER_CREDIT
+from ucomm.core.worker.request cimport LENGTHY_BYTES
+
+
+cdef enum:
+    MAX_FREE_TASKS = 4096
+
+cdef enum MessageKind:
+    RECEIVE
+    SEND
+    SYNCHRONOUS_SEND  # which finishes only once a receive has matched it
+
+cdef struct MessageTask:  # one send or receive under way
+    Transfer transfer
+    Part part  # of a receive: describes the message once one has matched
+    Engine* engine
+    PyObject* owner  # of the part's memory
+    PyObject* key
+    MessageKind kind
+    bint is_posted
+    MessageTask* next_free
+
+cdef struct MessageArgs:  # the checked arguments of a send or receive
+    Part part
+    PyObject* owner  # borrowed, as is the key
+    PyObject* key  # the bytes of a string key; NULL for an integer tag
+    Engine* engine
+    Peer* peer  # NULL for a receive from any rank
+    uint64_t context
+    int64_t tag
+    int rank  # the peer's; negative for any
+    int own_rank
+    MessageKind kind
+    MessageTask* posted  # by `run_without_request`; else NULL
+
+
+cdef MessageTask* free_tasks
+cdef int free_task_count
+
+cdef MessageTask* allocate_task() except NULL
+cdef void poll_for_credit(Peer* peer, int64_t nbytes) noexcept nogil
+
+
+cdef inline MessageTask* new_task(const MessageArgs* args) except NULL:
+    """Take a task from the pool and initialize it. It refers to the owner and the key."""
+    global free_tasks, free_task_count
+    cdef MessageTask* task = free_tasks
+    if task == NULL:
+        task = allocate_task()
+    else:
+        free_tasks = task.next_free
+        free_task_count -= 1
+    task.part = args.part
+    task.engine, task.kind, task.is_posted = args.engine, args.kind, False
+    task.owner, task.key = args.owner, args.key
+    Py_XINCREF(task.owner)
+    prepare_transfer(&task.transfer, args.context, args.tag, args.peer, &task.part)
+    task.transfer.rank = args.own_rank
+    task.transfer.synchronous = args.kind == SYNCHRONOUS_SEND
+    if task.key != NULL:
+        Py_XINCREF(task.key)
+        task.transfer.label = <bytes>task.key
+        task.transfer.label_length = len(<bytes>task.key)
+    return task
+
+
+cdef inline void drop_owner(MessageTask* task) noexcept:
+    """Stop referring to the memory of a task that has finished."""
+    cdef PyObject* owner = task.owner
+    task.owner = NULL
+    Py_XDECREF(owner)
+
+
+cdef inline void release_task(MessageTask* task) noexcept:
+    """Return a task to the pool. One that the engine still uses is leaked, with its memory."""
+    global free_tasks, free_task_count
+    if task == NULL or (task.is_posted and is_pending(&task.transfer.operation)):
+        return
+    release_part(&task.part)
+    drop_owner(task)
+    Py_XDECREF(task.key)
+    if task.transfer.matched_label != NULL:
+        free(task.transfer.matched_label)
+    if free_task_count == MAX_FREE_TASKS:
+        free(task)
+    else:
+        task.next_free, free_tasks = free_tasks, task
+        free_task_count += 1
+
+
+cdef inline void post_task(MessageTask* task) noexcept nogil:
+    """Hand a task to the engine, which may finish it at once."""
+    task.is_posted = True
+    lock(task.engine)
+    if task.kind == RECEIVE:
+        start_receive(task.engine, &task.transfer)
+    else:
+        start_send(task.engine, &task.transfer)
+    unlock_after_change(task.engine)
+
+
+cdef inline void prepare_to_send(Peer* peer, int64_t nbytes) noexcept:
+    """Poll if credit or room is short. A rank that only sends would never hear of more."""
+    if peer.queued or peer.credit < EAGER_CREDIT // 8:
+        with nogil:
+            poll_for_credit(peer, nbytes)
+
+
+cdef inline bint waits_for_receive(const MessageArgs* send) noexcept:
+    return send.kind == SYNCHRONOUS_SEND or not may_send_eagerly(
+        send.peer, send.part.descriptor.nbytes)
+
+
+cdef inline bint needs_request(const MessageArgs* args) noexcept:
+    """Whether a task has to have its request before it is posted.
+
+    The request tells the engine about devices and where to allocate, and can wait without the GIL.
+    """
+    return args.part.residence != NULL or args.part.descriptor.nbytes > LENGTHY_BYTES or (
+        args.part.takes == TAKES_ANYTHING if args.kind == RECEIVE else waits_for_receive(args))
+
+
+cdef inline bint spin_for_success(MessageTask* task) noexcept:
+    if is_pending(&task.transfer.operation):
+        spin_briefly(task.engine, &task.transfer.operation.outcome, PENDING)
+    return not is_pending(&task.transfer.operation) and (
+        task.transfer.operation.outcome == DONE and not task.part.owns_data)
+
+
+cdef inline bint run_without_request(MessageArgs* first, MessageArgs* second) except -1:
+    """Post the tasks of a blocking call, and spin briefly. ``second`` may be NULL.
+
+    Returns whether all have succeeded, with the data in the caller's memory. The caller then
+    releases each ``posted`` task. Otherwise it makes requests, which take over those that exist.
+    """
+    if needs_request(first) or (second != NULL and needs_request(second)):
+        return False
+    first.posted = new_task(first)
+    if second != NULL:
+        second.posted = new_task(second)
+    post_task(first.posted)
+    if second != NULL:
+        post_task(second.posted)
+    return (second == NULL or spin_for_success(second.posted)) and spin_for_success(first.posted)

@@ -1,0 +1,403 @@
+"""The messages of ucomm's own API, which carry any payload: their arguments and their results.
+
+A ``parse_`` function fills a ``MessageArgs``, and returns what must be kept while that is in use.
+"""
+
+cimport cython
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memset
+
+from ucomm._util.arguments cimport integer, natural, rank_argument
+from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.buffers.buffer cimport (
+    Buffer, array_of, buffer_of, is_plain, overlap, parse_buffer, require_intact, result_of,
+    runs_overlap, same_memory)
+from ucomm.core.buffers.serialize cimport (
+    apart_from, as_payload, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
+from ucomm.core.buffers.stream_scope cimport Scope, new_scope
+from ucomm.core.datatype.view cimport AS_OBJECT, OPAQUE, TAKES_PREFIX, Descriptor, Part
+from ucomm.core.sys.system cimport mix
+from ucomm.core.transport.engine cimport DONE, MISFIT, PENDING
+from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_LABEL
+from ucomm.core.worker.message_task cimport (
+    RECEIVE, SEND, MessageArgs, MessageKind, MessageTask, drop_owner, release_task,
+    run_without_request)
+from ucomm.core.worker.request cimport (
+    SETTLING, UNSETTLED, Request, before_returning, note_destination)
+from ucomm.core.worker.worker cimport require_open
+from ucomm.runtime.p2p.requests cimport (
+    RecvRequest, SendRecvRequest, SendRequest, Status, address_message, post_requests, probe,
+    tag_of)
+
+from ucomm.core.arrays import host_arrays
+from ucomm.runtime.p2p import wildcard
+
+cdef object ANY = wildcard.ANY
+cdef object on_stream = None
+
+
+# Arguments
+
+cpdef int64_t key_tag(bytes key) noexcept:
+    """Return the tag that a string key travels under. Keys that share one differ in their text."""
+    cdef uint64_t hashed = 0
+    cdef unsigned char byte
+    for byte in key:
+        hashed = mix(hashed, byte + 1)
+    return -2 - <int64_t>(hashed >> 2)
+
+
+cdef bytes encoded_key(tag, str call):
+    cdef bytes key = tag.encode("utf-8", "surrogatepass")
+    if len(key) > MAX_LABEL:
+        raise ValueError(f"{call}: a key can have {MAX_LABEL} bytes, but this has {len(key)}")
+    return key
+
+
+cdef int64_t integer_tag(tag, MessageKind kind, str call) except? -2:
+    if tag is ANY and kind != RECEIVE:
+        raise TypeError(f"{call}: a message needs a tag; ANY is only for receiving")
+    cdef int64_t number = ANY_VALUE if tag is ANY else integer(
+        tag, call, "tag, unless it is a string,")
+    if number < 0 and tag is not ANY:
+        raise ValueError(f"{call}: tag is {number}, but tags cannot be negative")
+    return number
+
+
+cdef inline object parse_envelope(
+        MessageArgs* args, MessageKind kind, Team team, int rank, tag, owner, str call):
+    cdef int64_t number = natural(tag)
+    cdef bytes key
+    args.owner = NULL if owner is None else <PyObject*>owner
+    if number >= 0 or not isinstance(tag, str):
+        address_message(args, kind, team, rank, number if number >= 0 else integer_tag(
+            tag, kind, call))
+        return owner
+    key = encoded_key(tag, call)
+    address_message(args, kind, team, rank, key_tag(key))
+    args.key = <PyObject*>key
+    return owner, key
+
+
+cdef inline int peer_rank(Team team, value, str call, str name) except -1:
+    cdef int64_t rank = natural(value)
+    return rank if 0 <= rank < team.remote_size else rank_argument(
+        value, team.remote_size, call, name)
+
+
+cdef inline object parse_payload(Part* part, x):
+    owner = parse_buffer(part, x, None) if is_plain(x) else None
+    if owner is None or part.descriptor.fingerprint:
+        owner = as_payload(x)
+        part[0] = (<Buffer>owner).part
+    return owner
+
+
+cdef inline object parse_send(MessageArgs* args, Team team, x, dest, tag, str call):
+    cdef int rank = peer_rank(team, dest, call, "dest")
+    return parse_envelope(args, SEND, team, rank, tag, parse_payload(&args.part, x), call)
+
+
+cdef inline object parse_receive(MessageArgs* args, Team team, source, tag, out, status, str call):
+    """The part has no memory if there is no ``out``, or that is filled only after the arrival."""
+    cdef int rank = -1 if source is ANY else peer_rank(team, source, call, "source")
+    require_status(status, call)
+    if is_plain(out):
+        owner = parse_buffer(&args.part, out, "out")
+    else:
+        owner = None if out is None else as_target(out, "out")
+        if owner is not None:
+            args.part = (<Buffer>owner).part
+    if owner is None:
+        memset(&args.part, 0, sizeof(Part))
+    else:
+        args.part.takes = TAKES_PREFIX
+    return parse_envelope(args, RECEIVE, team, rank, tag, owner, call)
+
+
+cdef inline int require_status(status, str call) except -1:
+    if status is not None and type(status) is not Status:
+        raise TypeError(f"{call}: status must be a ucomm.Status, not {status!r}")
+    return 0
+
+
+cdef inline object copy_if_overwritten(MessageArgs* send, const MessageArgs* receive):
+    """Have a send read a copy if the receive would overwrite its data. Returns that, or None."""
+    if receive.owner == NULL or (
+            is_plain(<object>send.owner) and is_plain(<object>receive.owner)
+            and not runs_overlap(&send.part, &receive.part)):
+        return None
+    cdef Buffer payload = buffer_of(&send.part, <object>send.owner)
+    cdef Buffer target = buffer_of(&receive.part, <object>receive.owner)
+    cdef Buffer copy = payload
+    if payload.array is None:
+        copy = apart_from(payload, target)
+    elif overlap(payload, target):
+        if not same_memory(&payload.part, payload, target):
+            raise ValueError("sendrecv: x and out overlap in memory without being the same")
+        copy = payload.copy()
+    if copy is payload:
+        return None
+    if copy.resident is not None and target.resident is not None:
+        target.resident.follow(copy.resident)  # the copy is only queued
+    send.part, send.owner = copy.part, <PyObject*>copy
+    return copy
+
+
+cdef inline Scope open_scope(Team team, stream, bint blocking, str call):
+    """Return the scope to parse a call with a CUDA stream in; None for a call without."""
+    global on_stream
+    if stream is None:
+        return None
+    cdef Scope scope = new_scope(stream, blocking)
+    if on_stream is None:
+        from ucomm.runtime.p2p import on_stream
+    on_stream.check_stream(scope, team, call)
+    return scope
+
+
+# Results
+
+cdef inline int fill_status(Status status, const MessageTask* task) except -1:
+    if status is not None:
+        status.source, status.nbytes = task.transfer.rank, task.part.descriptor.nbytes
+        status.tag = tag_of(
+            task.transfer.entry.key.tag, task.transfer.label, task.transfer.label_length)
+    return 0
+
+
+cdef inline object received_part_of(owner, const Part* whole, const Descriptor* message):
+    """Return ``out``, or its prefix that the message has filled."""
+    if message.nbytes == whole.descriptor.nbytes and message.nbytes:
+        return result_of(owner)
+    cdef Buffer target = buffer_of(whole, owner)
+    if target.array.ndim == 1:
+        return rows_of(target, message.nbytes // target.array.itemsize)
+    return rows_of(target, message.shape[0])
+
+
+@cython.final
+cdef class PayloadRecvRequest(RecvRequest):
+    """A receive whose result is the payload, or the ``out`` that it has filled."""
+
+    cdef Buffer gate  # the device arrays of ``out``
+    cdef object out
+    cdef Status status
+    cdef bint has_result  # which a stream was given before the data had arrived
+
+    _takes_message = True
+
+    cdef int finished(self) except -1:
+        if self.status is None and not self.task.part.owns_data and is_plain(self.out) and (
+                self.task.owner == <PyObject*>self.out):
+            self.settles_early = False  # there is nothing left to write
+        return RecvRequest.finished(self)
+
+    cdef bint is_enqueued(self) except -1:
+        """It is not if the result takes a further copy, or the host has to read the data."""
+        cdef const Part* part = &self.task.part
+        if self.work is None or self.settlement != UNSETTLED:
+            return False
+        if self.has_result:
+            return True
+        if part.descriptor.form == AS_OBJECT or part.owns_data:
+            return part.descriptor.form != AS_OBJECT and self.out is None
+        return (part.descriptor.nbytes == self.args.part.descriptor.nbytes
+                or host_arrays.device_libraries().can_be_sliced(self.out))
+
+    cdef object result_on(self, size_t stream):
+        RecvRequest.result_on(self, stream)
+        if self.settlement != UNSETTLED:  # by another thread, meanwhile
+            return self.outcome()
+        if not self.has_result:
+            self.settlement = SETTLING
+            try:
+                self.result, self.has_result = self.settle_as(DONE), True
+            finally:
+                self.settlement = UNSETTLED
+        return self.result
+
+    cdef object settle(self):
+        if self.has_result and self.has_message(self.operation.outcome):
+            return self.result
+        return self.settle_as(self.operation.outcome)
+
+    cdef object settle_as(self, int64_t outcome):
+        cdef Part* part = &self.task.part
+        owner = None if self.task.owner == NULL else <object>self.task.owner
+        drop_owner(self.task)  # or a kept request would stop a bytearray or mmap from changing size
+        if not self.has_message(outcome):
+            return None
+        fill_status(self.status, self.task)
+        if outcome == MISFIT:
+            raise self.mismatch(owner)
+        if not part.owns_data:
+            return received_part_of(owner, &self.args.part, &part.descriptor)
+        if self.gate is not None:
+            require_intact(&self.gate.part)
+        try:
+            value = take_payload(part, self.destination) if self.out is None else (
+                take_to_fill(part, self.destination, self.out))
+        except Exception as error:
+            error.add_note(
+                f"{self.source_text()}: the message arrived, but could not be rebuilt here")
+            raise
+        return value if self.out is None else fill(self.out, value, self.source_text(), False)
+
+    cdef int resume(self, Request step) except -1:
+        require_open(self.worker)
+        self.operation.outcome = PENDING
+        self.post()
+        if not self.hold():
+            self.finished()
+        return before_returning(self.worker)
+
+    cdef str source_text(self):
+        return f"{self.call} from rank {self.task.transfer.rank}"
+
+    cdef object mismatch(self, owner):
+        cdef const Descriptor* expected = &self.args.part.descriptor
+        error = misfit(self.source_text(), &self.task.part.descriptor, expected)
+        dtype = f", with dtype {array_of(owner).dtype}" * (expected.dtype == OPAQUE)
+        error.args = (f"{error}{dtype}. The message is still there to be received.",)
+        return error
+
+
+cdef inline object end_receive(const MessageArgs* args, status):
+    """Return the result of a receive that has succeeded without a request."""
+    try:
+        fill_status(<Status>status, args.posted)
+        return received_part_of(<object>args.owner, &args.part, &args.posted.part.descriptor)
+    finally:
+        release_task(args.posted)
+
+
+# Requests
+
+cdef inline SendRequest new_send(Team team, const MessageArgs* args, str call):
+    cdef SendRequest request = SendRequest.__new__(SendRequest)
+    request.bind(team, args, call)
+    return request
+
+
+cdef RecvRequest new_receive(Team team, const MessageArgs* args, out, status, str call):
+    cdef PayloadRecvRequest request = PayloadRecvRequest.__new__(PayloadRecvRequest)
+    request.bind(team, args, call)
+    request.out, request.status = out, <Status>status
+    request.settles_early = status is not None or out is not None
+    if args.owner == NULL or args.part.residence != NULL:
+        note_destination(request)
+        request.gate = gate_of(out) if args.owner == NULL else <Buffer>args.owner
+        request.task.transfer.gate = NULL if request.gate is None else &request.gate.part
+    return request
+
+
+cdef inline Request start(Scope scope, SendRequest send, RecvRequest receive, bint is_copy=False):
+    if scope is None:
+        return post_requests(send, receive)
+    return on_stream.start_on_stream(scope, send, receive, is_copy)
+
+
+# The calls
+
+cdef int send_payload(Team team, x, dest, tag, stream, double deadline, str call) except -1:
+    cdef MessageArgs args
+    cdef Scope scope = open_scope(team, stream, True, call)
+    _kept = parse_send(&args, team, x, dest, tag, call)
+    if scope is None and run_without_request(&args, NULL):
+        release_task(args.posted)
+        return before_returning(team.worker)
+    start(scope, new_send(team, &args, call), None).run(deadline)
+    return 0
+
+
+cdef Request start_sending(Team team, x, dest, tag, str call, stream=None):
+    cdef MessageArgs args
+    cdef Scope scope = open_scope(team, stream, False, call)
+    _kept = parse_send(&args, team, x, dest, tag, call)
+    return start(scope, new_send(team, &args, call), None)
+
+
+cdef object receive_payload(Team team, source, tag, out, status, stream, double deadline, str call):
+    cdef MessageArgs args
+    cdef Scope scope = open_scope(team, stream, True, call)
+    _kept = parse_receive(&args, team, source, tag, out, status, call)
+    if scope is None and args.owner == <PyObject*>out and run_without_request(&args, NULL):
+        result = end_receive(&args, status)
+        before_returning(team.worker)
+        return result
+    return start(scope, None, new_receive(team, &args, out, status, call)).run(deadline)
+
+
+cdef Request start_receiving(Team team, source, tag, out, status, str call, stream=None):
+    cdef MessageArgs args
+    cdef Scope scope = open_scope(team, stream, False, call)
+    _kept = parse_receive(&args, team, source, tag, out, status, call)
+    return start(scope, None, new_receive(team, &args, out, status, call))
+
+
+cdef object sendrecv_payload(Team team, x, dest, source, tag, out, status, stream, double deadline):
+    cdef MessageArgs send, receive
+    cdef str call = "sendrecv"
+    if source is None:
+        clear_status(status)
+        if dest is None:
+            return with_nobody(team, stream).run(deadline)
+        send_payload(team, x, dest, tag, stream, deadline, call)
+        return None
+    if dest is None:
+        return receive_payload(team, source, tag, out, status, stream, deadline, call)
+    cdef Scope scope = open_scope(team, stream, True, call)
+    _target = parse_receive(&receive, team, source, tag, out, status, call)
+    _payload = parse_send(&send, team, x, dest, tag, call)
+    copy = copy_if_overwritten(&send, &receive)
+    if scope is None and receive.owner == <PyObject*>out and run_without_request(&send, &receive):
+        release_task(send.posted)
+        result = end_receive(&receive, status)
+        before_returning(team.worker)
+        return result
+    return start(scope, new_send(team, &send, call), new_receive(team, &receive, out, status, call),
+                 copy is not None).run(deadline)
+
+
+cdef Request start_sendrecv(Team team, x, dest, source, tag, out, status, stream):
+    cdef MessageArgs send, receive
+    cdef str call = "sendrecv"
+    if source is None:
+        clear_status(status)
+        return with_nobody(team, stream) if dest is None else start_sending(
+            team, x, dest, tag, call, stream)
+    if dest is None:
+        return start_receiving(team, source, tag, out, status, call, stream)
+    cdef Scope scope = open_scope(team, stream, False, call)
+    _target = parse_receive(&receive, team, source, tag, out, status, call)
+    _payload = parse_send(&send, team, x, dest, tag, call)
+    copy = copy_if_overwritten(&send, &receive)
+    return start(scope, new_send(team, &send, call), new_receive(team, &receive, out, status, call),
+                 copy is not None)
+
+
+cdef int clear_status(status) except -1:
+    require_status(status, "sendrecv")
+    if status is not None:
+        (<Status>status).source = (<Status>status).tag = None
+        (<Status>status).nbytes = 0
+    return 0
+
+
+cdef Request with_nobody(Team team, stream):
+    """Return the request of a ``sendrecv`` that has neither peer."""
+    cdef SendRecvRequest request = SendRecvRequest.__new__(SendRecvRequest)
+    open_scope(team, stream, False, "sendrecv")  # which checks the stream
+    require_open(team.worker)
+    request.worker, request.operation = team.worker, &request.joint
+    return request
+
+
+cdef Status probe_payload(Team team, source, tag, bint block, double deadline):
+    cdef MessageArgs args
+    cdef RecvRequest pattern = RecvRequest.__new__(RecvRequest)
+    _key = parse_receive(&args, team, source, tag, None, None, "probe")
+    pattern.bind(team, &args, "probe")
+    return probe(pattern, block, deadline, 0)
