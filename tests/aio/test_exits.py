@@ -101,12 +101,12 @@ async def test_giving_up_on_a_receiver_is_a_failure(sender):
 @in_loop
 async def test_interrupting_the_wait_is_a_failure(sender):
     ending = """
-from ucomm.aio.context import Hub
+from ucomm.aio.context import ApplicationContext
 def interrupt(_):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.raise_signal(signal.SIGINT)
 run()
-Hub.progress = interrupt
+ApplicationContext.progress = interrupt
 """
     process, _ = await sender(SMALL_SENDS, ending)
     tell_to_send(process)

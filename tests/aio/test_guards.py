@@ -28,17 +28,15 @@ from support.endpoints import (
 from support.networks import require_namespaces
 
 from ucomm import aio
-from ucomm._util.auth import proof
-from ucomm.aio import address_check, handshake, listener
-from ucomm.aio import context as hub
+from ucomm.aio import address_check, context, handshake, listener
 from ucomm.aio.channel import Kind, context_of
-from ucomm.aio.config import Reach, Settings
-from ucomm.aio.peer_connection import Word
+from ucomm.aio.config import Scope, Settings
+from ucomm.aio.peer_connection import ControlKind
 from ucomm.aio.transport import raw_input
 from ucomm.core.ucx import loader
 
 AS_BYTES, AS_OBJECT, OPAQUE, FOLLOWS = 3, 7, 255, 4
-PING, PONG = (struct.pack("<BQ", word, 0) for word in (Word.PING, Word.PONG))
+PING, PONG = (struct.pack("<BQ", word, 0) for word in (ControlKind.PING, ControlKind.PONG))
 HeaderHandler = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
@@ -51,7 +49,7 @@ class Stranger(forgery.Forger):
         self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
         self._kept = [HeaderHandler(self._hear)]
         self.is_pinged = False
-        with loader.defaults_applied(Settings()._defaults(Reach.HOST)):
+        with loader.defaults_applied(Settings()._defaults(Scope.HOST)):
             self.address = bytes(forgery.SECRET_BYTES) + self._open()
 
     def _hear(self, _, header, length):
@@ -61,13 +59,13 @@ class Stranger(forgery.Forger):
     async def knock(self, port, address):
         """Go as far as the offer."""
         self.reader, self.writer = await asyncio.open_connection("127.0.0.1", port)
-        nonce = handshake.GREETING.unpack(await self.reader.readexactly(handshake.GREETING.size))[1]
+        nonce = handshake.HELLO.unpack(await self.reader.readexactly(handshake.HELLO.size))[1]
         ours = proof(b"", b"aio client", nonce, bytes(16))
-        self.writer.write(handshake.ANSWER.pack(bytes(16), ours, os.urandom(16), True))
-        offer = (await self.reader.readexactly(33 + handshake.OFFER.size))[33:]
-        _, _, self.slot, self.channel, length = handshake.OFFER.unpack(offer)
+        self.writer.write(handshake.RESPONSE.pack(bytes(16), ours, os.urandom(16), True))
+        offer = (await self.reader.readexactly(33 + handshake.CONNECT_INFO.size))[33:]
+        _, _, self.slot, self.channel, length = handshake.CONNECT_INFO.unpack(offer)
         self.listeners_address = await self.reader.readexactly(length)
-        self.writer.write(handshake.OFFER.pack(True, bytes(8), 1, 1, len(address)) + address)
+        self.writer.write(handshake.CONNECT_INFO.pack(True, bytes(8), 1, 1, len(address)) + address)
 
     async def enter(self, port):
         self.is_pinged = False
@@ -110,7 +108,7 @@ async def test_another_token_is_refused_before_ucx_starts(ours, theirs):
     async with accepting(token=ours) as (door, accepted):
         with pytest.raises(aio.UCXRejectedError, match="same token"):
             await aio.create_endpoint(door.ip, door.port, token=theirs)
-        assert accepted.empty() and not hub.get_hub().links
+        assert accepted.empty() and not context.get_app_context().connections
         await aio.create_endpoint(door.ip, door.port, token=ours)
 
 
@@ -168,7 +166,7 @@ async def test_garbage_and_silence_do_not_keep_clients_out(monkeypatch):
 async def test_a_silent_client_is_dropped_in_time():
     async with accepting(connect_timeout=0.05) as (door, _):
         reader, writer = await asyncio.open_connection(door.ip, door.port)
-        assert len(await reader.read()) == handshake.GREETING.size
+        assert len(await reader.read()) == handshake.HELLO.size
         writer.close()
 
 
@@ -282,8 +280,8 @@ async def test_a_shape_that_belies_the_size_gives_plain_bytes(stranger):
 @in_loop
 async def test_a_garbled_list_of_frames_ends_its_endpoint(words):
     client, server = await pair()
-    key = context_of(client._made.number, Kind.MULTI), 0
-    client._made.post("garbling", [(*key, raw_input(np.array(words, "i8")))])
+    key = context_of(client._channel.number, Kind.MULTI), 0
+    client._channel.post("garbling", [(*key, raw_input(np.array(words, "i8")))])
     with pytest.raises(aio.UCXConnectionReset, match="garbled list"):
         await server.recv_multi()
     assert server.closed
@@ -299,7 +297,7 @@ async def test_a_malformed_ucx_address_never_reaches_ucx(stranger):
             await stranger.knock(door.port, address)
             assert await stranger.reader.read(1) == handshake.UNABLE
             stranger.writer.close()
-        assert accepted.empty() and not hub.get_hub().links
+        assert accepted.empty() and not context.get_app_context().connections
 
 
 @pytest.mark.parametrize(
@@ -308,11 +306,11 @@ async def test_a_malformed_ucx_address_never_reaches_ucx(stranger):
 def test_each_format_of_ucx_address_is_sound_only_when_whole(options):
     from ucomm.core.transport.admission import ucx_address
 
-    workers = [Settings(options).new_worker(reach) for reach in (None, Reach.HOST)]
+    workers = [Settings(options).new_worker(scope) for scope in (None, Scope.HOST)]
     for address in [ucx_address(worker.address) for worker in workers]:
-        assert address_check.is_sound(address, address)
+        assert address_check.is_valid(address, address)
         assert not any(
-            address_check.is_sound(address[:cut], address) for cut in range(len(address))
+            address_check.is_valid(address[:cut], address) for cut in range(len(address))
         )
     for worker in workers:
         worker.leave()

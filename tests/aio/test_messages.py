@@ -11,7 +11,7 @@ from support.endpoints import EAGER, LARGE, SIZES, SMALL, in_loop, pair, pattern
 
 import ucomm
 from ucomm import aio
-from ucomm.aio import multipart as frame_lists
+from ucomm.aio import multipart
 
 
 @pytest.fixture(autouse=True, params=["shm", "tcp"])
@@ -275,7 +275,7 @@ async def test_a_small_frame_does_not_keep_a_long_list_in_memory():
 
 @in_loop
 async def test_only_the_limit_on_its_size_bounds_the_number_of_frames(monkeypatch):
-    monkeypatch.setattr(frame_lists, "_FEW_FRAMES", 10)
+    monkeypatch.setattr(multipart, "_FEW_FRAMES", 10)
     client, server = await pair(max_message_size=10_000)
     await client.send_multi([b""] * 100)
     with pytest.raises(aio.UCXExceedsLimitError, match="max_message_size is 10000"):

@@ -13,9 +13,8 @@ from support.networks import Network, address, require_namespaces
 
 from ucomm import aio
 from ucomm._util import netlink
-from ucomm._util.auth import proof
-from ucomm.aio import context, handshake
-from ucomm.aio import socket_owner as owners
+from ucomm.aio import context, handshake, socket_owner
+from ucomm.bootstrap.store.protocol import proof
 
 NOBODY = 65534
 
@@ -29,7 +28,7 @@ def source(request, monkeypatch):
     if request.param == "table":
         monkeypatch.setattr(netlink, "tcp_socket", lambda *_: None)
     else:
-        monkeypatch.setattr(owners, "_scan", lambda *_: (0, 0, 0))
+        monkeypatch.setattr(socket_owner, "_scan", lambda *_: (0, 0, 0))
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::ffff:127.0.0.1", "::1"])
@@ -40,11 +39,11 @@ def test_only_an_open_socket_has_an_owner(source, host, linger):
         client = socket.create_connection((host.removeprefix("::ffff:"), server.getsockname()[1]))
         with client, server.accept()[0] as accepted:
             ends = places(accepted)
-            assert owners.is_own_user(ends) and owners.is_own_user(places(client))
-            assert not owners.is_own_user([(host, 1), ends[0]])  # where only our listener is
+            assert socket_owner.is_own_user(ends) and socket_owner.is_own_user(places(client))
+            assert not socket_owner.is_own_user([(host, 1), ends[0]])  # where only our listener is
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", linger, 0))
             client.close()
-            assert not owners.is_own_user(ends)
+            assert not socket_owner.is_own_user(ends)
 
 
 @in_loop
@@ -55,12 +54,12 @@ async def test_each_side_checks_the_other_before_ucx_starts(source, monkeypatch)
         with pytest.raises(aio.UCXRejectedError, match=r"one user on one host.*UCOMM_AIO_TOKEN"):
             await aio.create_endpoint(door.ip, door.port)
         reader, writer = await asyncio.open_connection(door.ip, door.port)
-        nonce = handshake.GREETING.unpack(await reader.readexactly(handshake.GREETING.size))[1]
+        nonce = handshake.HELLO.unpack(await reader.readexactly(handshake.HELLO.size))[1]
         ours = proof(b"", b"aio client", nonce, bytes(16))
-        writer.write(handshake.ANSWER.pack(bytes(16), ours, bytes(16), True))
+        writer.write(handshake.RESPONSE.pack(bytes(16), ours, bytes(16), True))
         assert await reader.read(1) == handshake.FOREIGN
         writer.close()
-        assert accepted.empty() and not context.get_hub().links
+        assert accepted.empty() and not context.get_app_context().connections
 
 
 def test_the_number_that_a_namespace_gives_all_outsiders_is_no_user(python):

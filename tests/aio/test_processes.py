@@ -30,7 +30,7 @@ from support.endpoints import (
 
 import ucomm
 from ucomm import aio
-from ucomm.aio import context as hub
+from ucomm.aio import context
 
 on_routes = pytest.mark.parametrize("route", ROUTES)
 
@@ -125,11 +125,11 @@ async def test_2000_connections_in_turn_leave_nothing_behind(python):
 @on_routes
 @in_loop
 async def test_processes_that_come_and_go_leave_nothing_behind(python, route, monkeypatch):
-    monkeypatch.setattr(hub, "_QUARANTINE_SECONDS", 0)
+    monkeypatch.setattr(context, "_QUARANTINE_SECONDS", 0)
 
     async def echo(endpoint):
         await endpoint.send(await endpoint.recv_future())
-        slots.add(endpoint._made.pipe.slot)
+        slots.add(endpoint._channel.pipe.slot)
         await endpoint.recv_obj()
 
     slots = set()
@@ -151,7 +151,7 @@ for visits in 2, 30:
     usage = []
     for _ in range(2):
         await line_of(process)
-        await until(lambda: not hub.get_hub().links)
+        await until(lambda: not context.get_app_context().connections)
         await asyncio.sleep(0.01)
         usage.append((descriptors(), Path("/proc/self/maps").read_text().count("SYSV")))
         os.write(process.stdin.fileno(), b"\n")
@@ -281,7 +281,7 @@ async def test_what_a_process_sent_is_received_after_its_exit(python, route, end
         body = f"for seed in range(30): await endpoint.send(pattern({EAGER}, seed))\n{ending}"
         await succeed(client(python, listener.port, body, route))
         endpoint = await accepted.get()
-    await until(lambda: not hub.get_hub().links)
+    await until(lambda: not context.get_app_context().connections)
     for seed in range(30):
         assert await endpoint.recv_obj() == pattern(EAGER, seed).tobytes()
     with pytest.raises(aio.UCXCanceled):

@@ -1,10 +1,10 @@
 """Listeners and endpoints for asyncio, with the names of UCX-Py and UCXX."""
 
 from ucomm._util.env_registry import warn_of_unknown as _warn_of_unknown
-from ucomm.core.ucx import loader as _ucx_library
+from ucomm.core.ucx import loader as _loader
 
 _warn_of_unknown()
-_ucx_library.load()  # the compiled modules cannot be imported without it
+_loader.load()  # the compiled modules cannot be imported without it
 
 from ucomm._util.version import VERSION as _VERSION
 from ucomm.aio import exceptions

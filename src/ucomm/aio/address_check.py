@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 
-def is_sound(address: bytes, own: bytes) -> bool:
+def is_valid(address: bytes, own: bytes) -> bool:
     """Whether UCX can be given this address, which it reads without knowing its length.
 
     It must end where its fields do, and describe each transport that we have as fully as we do.
@@ -24,13 +24,13 @@ def _transports(address: bytes) -> list[tuple[bytes, int, int]] | None:
     """The name's checksum, and the lengths of its two addresses, for each; None if malformed."""
     data = iter(address)
     try:
-        found = _walk(data)
+        found = _parse(data)
     except (StopIteration, ValueError):
         return None
     return found if next(data, None) is None else None
 
 
-def _walk(data: Iterator[int]) -> list[tuple[bytes, int, int]]:
+def _parse(data: Iterator[int]) -> list[tuple[bytes, int, int]]:
     """Follows versions 1 and 2 of UCX's format, which it keeps compatible between releases."""
 
     def take(count: int) -> bytes:

@@ -11,17 +11,17 @@ from ucomm.aio import addresses, handshake, ucx_info
 from ucomm.aio.addresses import UCXAddress
 from ucomm.aio.channel import Kind, context_of, tag_number
 from ucomm.aio.config import Settings, size_limit, time_limit
-from ucomm.aio.context import get_hub
+from ucomm.aio.context import get_app_context
 from ucomm.aio.endpoint import Endpoint
 from ucomm.aio.exceptions import UCXConfigError
-from ucomm.aio.listener import Door, Handler, Listener, loop_to_come
-from ucomm.aio.recv_queue import LOCK, Turn
+from ucomm.aio.listener import Handler, Listener, ListenSocket, current_or_default_loop
+from ucomm.aio.recv_queue import LOCK, RecvTicket
 from ucomm.aio.transport import raw_output
 from ucomm.bootstrap.store.address import LOOPBACK
 
 _PROGRESS_MODES = (None, "blocking", "polling", "thread", "thread-polling")
 
-_own_door: Door | None = None
+_own_listener: ListenSocket | None = None
 _own_token = b""
 
 
@@ -43,13 +43,13 @@ def init(
     """
     if not isinstance(progress_mode, bool) and progress_mode not in _PROGRESS_MODES:
         raise UCXConfigError(f"init: progress_mode is {progress_mode!r}, which is none of UCXX's")
-    hub = get_hub()
+    app = get_app_context()
     with LOCK:
-        if hub.chosen is not None:
+        if app.chosen is not None:
             raise RuntimeError("ucomm.aio is in use already; call reset() before init()")
         settings = Settings(options, env_takes_precedence, connect_timeout, max_message_size)
         settings.check()
-        hub.chosen = settings
+        app.chosen = settings
 
 
 def reset() -> None:
@@ -57,25 +57,25 @@ def reset() -> None:
 
     It first delivers what was sent, and raises UCXConnectionReset at the end if it could not.
     """
-    get_hub().reset()
+    get_app_context().reset()
 
 
 def progress() -> bool:
     """Drive UCX once, and return whether anything happened. A running loop does this itself."""
     if (loop := _get_running_loop()) is not None:
-        get_hub().attend(loop)
-    return get_hub().progress()
+        get_app_context().attach(loop)
+    return get_app_context().progress()
 
 
 def continuous_ucx_progress(event_loop: asyncio.AbstractEventLoop | None = None) -> None:
     """Have a loop serve the listeners and endpoints. Any other call in the loop does so too."""
-    loop = event_loop or loop_to_come()
+    loop = event_loop or current_or_default_loop()
     if loop is None:
         raise RuntimeError("continuous_ucx_progress needs an event loop, and this thread has none")
     if loop is _get_running_loop():
-        get_hub().attend(loop)
+        get_app_context().attach(loop)
     else:
-        loop.call_soon_threadsafe(get_hub().attend, loop)
+        loop.call_soon_threadsafe(get_app_context().attach, loop)
 
 
 def stop_notifier_thread() -> None:
@@ -88,17 +88,17 @@ def fence() -> None:
 
 async def flush() -> None:
     """``Endpoint.flush`` for every endpoint of the process."""
-    hub = get_hub()
-    hub.attend(asyncio.get_running_loop())
-    for link in list(hub.links.values()):
-        for channel in list(link.channels.values()):
-            await channel.await_sends()
-        await link.confirm()
+    app = get_app_context()
+    app.attach(asyncio.get_running_loop())
+    for connection in list(app.connections.values()):
+        for channel in list(connection.channels.values()):
+            await channel.wait_for_sends()
+        await connection.wait_delivered()
 
 
 def _current_settings() -> Settings:
     """Asking does not stop ``init`` from being called later."""
-    return get_hub().chosen or Settings()
+    return get_app_context().chosen or Settings()
 
 
 def get_config() -> dict[str, str]:
@@ -118,12 +118,12 @@ def get_active_transports() -> set[str]:
 
 def get_ucp_context_info() -> str:
     """Return UCX's description of its memory domains and transports, with TCP kept to loopback."""
-    return _current_settings().survey.context
+    return _current_settings().info.context
 
 
 def get_ucp_worker_info() -> str:
     """Return UCX's description of a worker with those transports."""
-    return _current_settings().survey.worker
+    return _current_settings().info.worker
 
 
 def register_am_allocator(allocator: Callable[[int], Any], allocator_type: str) -> None:
@@ -132,26 +132,26 @@ def register_am_allocator(allocator: Callable[[int], Any], allocator_type: str) 
         raise ValueError(f"allocator_type is {allocator_type!r}, but must be 'host' or 'cuda'")
     if not callable(allocator):
         raise TypeError(f"an allocator is a function of a size, not {allocator!r}")
-    get_hub().allocators[allocator_type] = allocator
+    get_app_context().allocators[allocator_type] = allocator
 
 
-def _open_door(
+def _listen(
     handler: Handler,
     host: str | None,
     port: int,
     key: bytes,
     connect_timeout: float | None = None,
     max_message_size: int | None = None,
-) -> Door:
-    hub = get_hub()
-    place = addresses.default_host() if host is None else addresses.checked_host(host), port
+) -> ListenSocket:
+    app = get_app_context()
+    address = addresses.default_host() if host is None else addresses.checked_host(host), port
     with LOCK:
-        seconds = time_limit(connect_timeout, hub.settings.connect_seconds)
-        limit = size_limit(max_message_size, hub.settings.max_message_size)
-        door = Door(hub, handler, place, key, seconds, limit)
-    if (loop := loop_to_come()) is not None:
+        seconds = time_limit(connect_timeout, app.settings.connect_seconds)
+        limit = size_limit(max_message_size, app.settings.max_message_size)
+        listener = ListenSocket(app, handler, address, key, seconds, limit)
+    if (loop := current_or_default_loop()) is not None:
         continuous_ucx_progress(loop)
-    return door
+    return listener
 
 
 def create_listener(
@@ -173,8 +173,8 @@ def create_listener(
     if not callable(callback_func):
         raise TypeError(f"create_listener needs a function to call, not {callback_func!r}")
     number, key = addresses.checked_port(port or 0), addresses.checked_token(token)
-    return Listener._of(
-        _open_door(callback_func, host, number, key, connect_timeout, max_message_size)
+    return Listener._create(
+        _listen(callback_func, host, number, key, connect_timeout, max_message_size)
     )
 
 
@@ -188,16 +188,16 @@ def get_endpoint(
     max_message_size: int | None = None,
 ) -> Endpoint:
     """Return an endpoint at once. It connects on first use, or when it is awaited."""
-    hub = get_hub()
-    dial = partial(
-        handshake.dial,
-        hub,
+    app = get_app_context()
+    connect = partial(
+        handshake.connect,
+        app,
         addresses.checked_host(ip_address) or LOOPBACK,
         addresses.checked_port(port),
         addresses.checked_token(token),
-        time_limit(connect_timeout, hub.settings.connect_seconds),
+        time_limit(connect_timeout, app.settings.connect_seconds),
     )
-    return Endpoint._over(dial, size_limit(max_message_size, hub.settings.max_message_size))
+    return Endpoint._create(connect, size_limit(max_message_size, app.settings.max_message_size))
 
 
 async def create_endpoint(
@@ -213,8 +213,8 @@ async def create_endpoint(
     lazy = get_endpoint(
         ip_address, port, True, connect_timeout, token=token, max_message_size=max_message_size
     )
-    assert lazy._dial is not None
-    return Endpoint._over(await lazy._dial(), lazy.max_message_size)
+    assert lazy._connector is not None
+    return Endpoint._create(await lazy._connector(), lazy.max_message_size)
 
 
 def _keep_open(endpoint: Endpoint) -> None:
@@ -226,16 +226,16 @@ def get_worker_address() -> UCXAddress:
 
     From now on the process listens where a listener would by default, for holders of the address.
     """
-    global _own_door, _own_token
+    global _own_listener, _own_token
     with LOCK:
-        if _own_door is None or _own_door.socket.fileno() < 0:
+        if _own_listener is None or _own_listener.socket.fileno() < 0:
             _own_token = os.urandom(32)
-            _own_door = _open_door(_keep_open, None, 0, _own_token)
+            _own_listener = _listen(_keep_open, None, 0, _own_token)
         elif (loop := _get_running_loop()) is not None:
-            get_hub().attend(loop)
-        is_everywhere = _own_door.ip in addresses.WILDCARDS
-        host = addresses.get_address() if is_everywhere else _own_door.ip
-        return addresses.pack_worker_address(host, _own_door.port, _own_token)
+            get_app_context().attach(loop)
+        is_everywhere = _own_listener.ip in addresses.WILDCARDS
+        host = addresses.get_address() if is_everywhere else _own_listener.ip
+        return addresses.pack_worker_address(host, _own_listener.port, _own_token)
 
 
 def get_ucx_address_from_buffer(buffer: Any) -> UCXAddress:
@@ -255,7 +255,7 @@ async def create_endpoint_from_worker_address(
 
 async def recv(buffer: Any, tag: Any) -> int:
     """``Endpoint.recv`` for a message with a forced tag, from any process."""
-    hub, target = get_hub(), raw_output(buffer)
+    app, target = get_app_context(), raw_output(buffer)
     key = context_of(0, Kind.TAGGED), tag_number(tag)
-    hub.attend(asyncio.get_running_loop())
-    return await Turn("recv", hub.forced, key, None).receive_into(target)
+    app.attach(asyncio.get_running_loop())
+    return await RecvTicket("recv", app.forced, key, None).receive_into(target)

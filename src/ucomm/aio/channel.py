@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from ucomm.aio.exceptions import EndpointClosed, UCXError
 from ucomm.aio.probed_message import host_bytes, look
-from ucomm.aio.recv_queue import LOCK, Bell, Key, Mailbox
+from ucomm.aio.recv_queue import LOCK, Key, RecvQueue, Waiter
 from ucomm.aio.transport import Pipe, Send
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.worker.asyncio_progress import when_finished
 
 if TYPE_CHECKING:
-    from ucomm.aio.peer_connection import Link
+    from ucomm.aio.peer_connection import PeerConnection
 
 NUMBER_BITS = 56
 KIND_BITS = 4
@@ -69,7 +69,7 @@ def _plain_tag(tag: Any) -> object:
         ) from None
 
 
-def salvage(pipe: Pipe, key: Key, mailbox: Mailbox, *, keep_losses: bool) -> None:
+def _rescue_message(pipe: Pipe, key: Key, queue: RecvQueue, *, keep_losses: bool) -> None:
     """Take the next message from a sender that will not help any more."""
     if (arrival := look(pipe, *key)) is None:
         return
@@ -78,59 +78,61 @@ def salvage(pipe: Pipe, key: Key, mailbox: Mailbox, *, keep_losses: bool) -> Non
     else:
         arrival.start(host_bytes(arrival.nbytes), False)
     if keep_losses or not arrival.needs_sender:
-        mailbox.hold(key, arrival)
+        queue.add_matched(key, arrival)
 
 
-class Channel(Mailbox):
-    """It has an ``ending`` once nothing more will come, and ``is_released`` once we have closed it.
+class Channel(RecvQueue):
+    """It has an ``end_reason`` once nothing more will come, and ``is_released`` once we have closed it.
 
     In between, what has arrived can still be received.
     """
 
-    def __init__(self, link: "Link", number: int, peer_name: str) -> None:
-        super().__init__([link.pipe])
-        self.link = link
-        self.pipe = link.pipe
+    def __init__(self, connection: "PeerConnection", number: int, peer_name: str) -> None:
+        super().__init__([connection.pipe])
+        self.connection = connection
+        self.pipe = connection.pipe
         self.number = number
         self.peer_name = peer_name
         self.transport = ""
-        self.places: tuple[tuple[str, int], ...] = ()  # of the handshake's socket: ours, theirs
+        self.socket_addresses: tuple[
+            tuple[str, int], ...
+        ] = ()  # of the handshake's socket: ours, theirs
         self.plain = context_of(number, Kind.PLAIN)
-        self.ending: tuple[type[UCXError], str] | None = None
+        self.end_reason: tuple[type[UCXError], str] | None = None
         self.is_released = False
         self.must_deliver = False  # `Endpoint.close` has promised that, for the sends under way
-        self.bells: set[Bell] = set()
+        self.waiters: set[Waiter] = set()
         self.sends: dict[Send, bool] = {}  # those under way, and whether their tags are forced
         self._on_end: tuple[AbstractEventLoop | None, Callable[[], object]] | None = None
 
     def error(self, call: str) -> UCXError:
-        assert self.ending is not None
-        return self.ending[0](f"{call}: {self.ending[1]}")
+        assert self.end_reason is not None
+        return self.end_reason[0](f"{call}: {self.end_reason[1]}")
 
     def end(self, kind: type[UCXError], reason: str) -> None:
         """Only the first reason counts."""
-        if self.ending is None:
-            self.ending = kind, reason
-        for bell in self.bells:
-            bell.ring()
+        if self.end_reason is None:
+            self.end_reason = kind, reason
+        for waiter in self.waiters:
+            waiter.notify()
         on_end, self._on_end = self._on_end, None
         if on_end is not None:
-            self.link.hub.call_soon(*on_end)
+            self.connection.app.call_soon(*on_end)
 
     def call_at_end(self, loop: AbstractEventLoop | None, callback: Callable[[], object]) -> None:
         with LOCK:
             self._on_end = loop, callback
-            if self.ending is not None:
-                self.end(*self.ending)
+            if self.end_reason is not None:
+                self.end(*self.end_reason)
 
     # Sending
 
     def post(self, call: str, messages: Sequence[tuple[int, int, Buffer]]) -> list[Send]:
         """Start the sends. Returns those that have not succeeded at once."""
         with LOCK:
-            if self.ending is not None:
+            if self.end_reason is not None:
                 raise self.error(call)
-            self.link.is_flushed = False
+            self.connection.is_flushed = False
             unfinished = []
             for context, tag, payload in messages:
                 send = self.pipe.send(context, tag, payload)
@@ -145,74 +147,74 @@ class Channel(Mailbox):
             self.sends.pop(send, None)
             self._retire_if_idle()
 
-    async def _outlast(self, sends: Sequence[Send]) -> None:
-        bell = Bell()
+    async def _wait_for(self, sends: Sequence[Send]) -> None:
+        waiter = Waiter()
         with LOCK:
-            self.bells.add(bell)
+            self.waiters.add(waiter)
         try:
             for send in sends:
                 while send.is_under_way:
-                    await bell.pause([send])
+                    await waiter.wait([send])
         finally:
             with LOCK:
-                self.bells.discard(bell)
+                self.waiters.discard(waiter)
 
-    async def await_sends(self) -> None:
+    async def wait_for_sends(self) -> None:
         """Those that are under way now."""
-        await self._outlast(list(self.sends))
+        await self._wait_for(list(self.sends))
 
     async def flush(self) -> None:
         await self.finish("flush", list(self.sends))
-        if not await self.link.confirm():
+        if not await self.connection.wait_delivered():
             raise self._send_error("flush")
 
     async def finish(self, call: str, sends: Sequence[Send]) -> None:
         if sends:
             sends[0].hurry()
-        await self._outlast(sends)
+        await self._wait_for(sends)
         for send in sends:
             if not send.has_succeeded:
-                self.link.heed_news()
+                self.connection.process_events()
                 raise send.fault(call) or self._send_error(call)
 
     def _send_error(self, call: str) -> UCXError:
         with LOCK:
-            if self.ending is None:
-                self.link.fail()
+            if self.end_reason is None:
+                self.connection.fail()
             return self.error(call)
 
     # Ending
 
-    def release(self, *, abandon: bool) -> None:
-        """Close our end. With ``abandon``, unfinished sends fail; else they go on."""
+    def release(self, *, abort: bool) -> None:
+        """Close our end. With ``abort``, unfinished sends fail; else they go on."""
         with LOCK:
-            abandoned = [send for send in self.sends if abandon and send.is_under_way]
-            for send in abandoned:
+            aborted = [send for send in self.sends if abort and send.is_under_way]
+            for send in aborted:
                 send.refused = True
-            if abandoned or not self.is_released:
-                self.link.tell_closed(self.number, bool(abandoned))
+            if aborted or not self.is_released:
+                self.connection.send_closed(self.number, bool(aborted))
             if not self.is_released:
                 self.is_released = True
-                self.held.clear()
-                if self.ending is not None and self.ending[0] is EndpointClosed:
-                    self.ending = None
+                self.matched.clear()
+                if self.end_reason is not None and self.end_reason[0] is EndpointClosed:
+                    self.end_reason = None
             self.end(EndpointClosed, "the endpoint has been closed")
             self._retire_if_idle()
 
     def _retire_if_idle(self) -> None:
         if self.is_released and not self.sends:
             with suppress(KeyError):
-                del self.link.channels[self.number]
+                del self.connection.channels[self.number]
 
-    def hear_closing(self, has_abandoned: bool) -> None:
+    def on_peer_closed(self, has_aborted: bool) -> None:
         """The other end will take no more. It may have given up sends of its own."""
         for send, is_forced in self.sends.items():
             send.refused |= send.is_under_way and not is_forced
-        if has_abandoned and not self.is_released:
-            for held in self.held.values():
-                for arrival in held:
+        if has_aborted and not self.is_released:
+            for matched in self.matched.values():
+                for arrival in matched:
                     arrival.refused |= arrival.needs_sender and arrival.owner is not None
             for key in self.pipe.queued_keys():
                 if key[0] >> KIND_BITS == self.number:
-                    salvage(self.pipe, key, self, keep_losses=True)
+                    _rescue_message(self.pipe, key, self, keep_losses=True)
         self.end(EndpointClosed, f"the other end, {self.peer_name}, has closed the connection")

@@ -28,14 +28,14 @@ CONNECT_SECONDS = 30.0
 _environment_lock = threading.RLock()
 
 
-class Reach(enum.Enum):
+class Scope(enum.Enum):
     """Whom a worker serves that listens on no network's interface."""
 
     HOST = enum.auto()
     LOOPBACK = enum.auto()
 
 
-class Survey(NamedTuple):
+class UcxInfo(NamedTuple):
     """What a worker with every transport has said about itself."""
 
     context: str
@@ -87,17 +87,17 @@ class Settings:
             return
         Settings()._load_modules()  # which bring options of their own
         for name, value in self._options.items():
-            if objection := ucx_info.objection_to(name, value):
-                raise UCXConfigError(f"init: option {name}={value!r}: {objection}")
+            if problem := ucx_info.option_error(name, value):
+                raise UCXConfigError(f"init: option {name}={value!r}: {problem}")
         try:
-            self.survey  # noqa: B018  # a transport reads its values only as it starts
+            self.info  # noqa: B018  # a transport reads its values only as it starts
         except ConfigError as error:
             given = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
             raise UCXConfigError(f"init: with {given}: {error}") from None
 
     def _load_modules(self) -> None:
         with contextlib.suppress(ConfigError):  # the options may override what is wrong
-            self.survey  # noqa: B018
+            self.info  # noqa: B018
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
@@ -120,56 +120,56 @@ class Settings:
         kinds = [kind for kind in SHARED_MEMORY if allows(chosen, kind) and kind not in lacking]
         return kinds if chosen else kinds[:1]
 
-    def reach_for(self, own_ip: str, peer_ip: str) -> Reach | Interface:
+    def scope_for(self, own_ip: str, peer_ip: str) -> Scope | Interface:
         """Where UCX is to listen for a peer whose handshake has these two ends."""
         if is_loopback(own_ip):
-            return Reach.LOOPBACK
+            return Scope.LOOPBACK
         if interface := interfaces.for_connection(own_ip, peer_ip):
-            return Reach.LOOPBACK if interface.name == "lo" else interface
+            return Scope.LOOPBACK if interface.name == "lo" else interface
         with self._applied():
             if config.given("NET_DEVICES") is not None:
-                return Reach.LOOPBACK  # which that setting overrides
+                return Scope.LOOPBACK  # which that setting overrides
         raise UCXConfigError(
             f"the interface that leads from {own_ip} to {peer_ip} has no address for UCX to listen "
             "on; name another in UCX_NET_DEVICES"
         )
 
-    def _defaults(self, reach: Reach | Interface | None) -> dict[str, str]:
-        kinds = self.shared_memory() if reach is Reach.HOST else () if reach else SHARED_MEMORY
+    def _defaults(self, scope: Scope | Interface | None) -> dict[str, str]:
+        kinds = self.shared_memory() if scope is Scope.HOST else () if scope else SHARED_MEMORY
         defaults = loader.worker_defaults(
-            one_host=reach is Reach.HOST,
-            loopback_only=not isinstance(reach, Interface),
+            one_host=scope is Scope.HOST,
+            loopback_only=not isinstance(scope, Interface),
             failure_seconds=self.failure_seconds,
             lacking=[kind for kind in SHARED_MEMORY if kind not in kinds],
         )
-        if isinstance(reach, Interface) and "TCP_CONN_NB" in defaults:
+        if isinstance(scope, Interface) and "TCP_CONN_NB" in defaults:
             defaults |= loader.interface_defaults(
-                reach.name, is_bridge=reach.is_bridge, is_ipv6=":" in reach.ip
+                scope.name, is_bridge=scope.is_bridge, is_ipv6=":" in scope.ip
             )
         # Lifelines tell of a death sooner, and UCX's probes would wake an idle process.
         return defaults | {"KEEPALIVE_INTERVAL": "inf"}
 
-    def new_worker(self, reach: Reach | Interface | None) -> Worker:
+    def new_worker(self, scope: Scope | Interface | None) -> Worker:
         """Without a reach it has all transports, but keeps to loopback."""
-        crowded = os.cpu_count() == 1  # else a yield could cost the loop a whole time slice
+        oversubscribed = os.cpu_count() == 1  # else a yield could cost the loop a whole time slice
         with self._applied():
             try:
-                worker = Worker(None, self._defaults(reach), crowded, self.failure_seconds)
+                worker = Worker(None, self._defaults(scope), oversubscribed, self.failure_seconds)
             except ConfigError as error:
                 raise UCXConfigError(*error.args) from None
         fit_out(worker)
         return worker
 
     @cached_property
-    def survey(self) -> Survey:
+    def info(self) -> UcxInfo:
         worker = self.new_worker(None)
         try:
-            return Survey(*ucx_info.describe(worker), ucx_info.moves_device_memory(worker))
+            return UcxInfo(*ucx_info.describe(worker), ucx_info.moves_device_memory(worker))
         finally:
             worker.leave()
 
     def active_transports(self) -> set[str]:
-        return set(re.findall(r"^#\s+resource\b.*\s(\w+)/\S+\s*$", self.survey.context, re.M))
+        return set(re.findall(r"^#\s+resource\b.*\s(\w+)/\S+\s*$", self.info.context, re.M))
 
     def in_effect(self) -> dict[str, str]:
         """Leaves out the transports and devices that only some workers go without."""

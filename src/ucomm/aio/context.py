@@ -20,11 +20,11 @@ from logging import getLogger
 from ucomm._util.format import warn
 from ucomm._util.host_id import host_identity
 from ucomm._util.interpreter import uncaught_exception
-from ucomm.aio.config import Reach, Settings
+from ucomm.aio.config import Scope, Settings
 from ucomm.aio.exceptions import ConnectionLost, UCXConfigError
 from ucomm.aio.exit_status import fail_at_exit
-from ucomm.aio.peer_connection import Link
-from ucomm.aio.recv_queue import LOCK, Bell, Mailbox
+from ucomm.aio.peer_connection import PeerConnection
+from ucomm.aio.recv_queue import LOCK, RecvQueue, Waiter
 from ucomm.aio.transport import Pipe, advance
 from ucomm.bootstrap.wireup.interfaces import Interface
 from ucomm.core.worker.worker import Worker
@@ -35,25 +35,25 @@ _QUARANTINE_SECONDS = 60.0  # until a slot is used again, so that no stray messa
 logger = getLogger("ucomm")
 
 
-class Hub:
+class ApplicationContext:
     """``forced`` is the mailbox of the forced tags, from every link."""
 
     def __init__(self) -> None:
-        self.forced = Mailbox([])
-        self.links: dict[bytes, Link] = {}
+        self.forced = RecvQueue([])
+        self.connections: dict[bytes, PeerConnection] = {}
         self.closers: set[Callable[[], None]] = set()  # of listeners
         self.allocators: dict[str, Callable[[int], object]] = {}
         self.identity = os.urandom(16)
         self.host = f"{host_identity()} {os.geteuid()}"
         self.chosen: Settings | None = None
         self.is_forked = False
-        self._shared: dict[Reach | Interface, tuple[Worker, deque[tuple[float, Pipe]]]] = {}
+        self._shared: dict[Scope | Interface, tuple[Worker, deque[tuple[float, Pipe]]]] = {}
         self._loops: weakref.WeakSet[AbstractEventLoop] = weakref.WeakSet()
         self._watched: dict[int, tuple[socket.socket, Callable[[], None]]] = {}
-        self._chores: deque[Callable[[], object]] = deque()
+        self._deferred: deque[Callable[[], object]] = deque()
         self._epoll = select.epoll()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._epoll.register(self._bell, select.EPOLLIN)
+        self._wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._epoll.register(self._wakeup_fd, select.EPOLLIN)
 
     @property
     def settings(self) -> Settings:
@@ -63,14 +63,14 @@ class Hub:
 
     # Loops
 
-    def attend(self, loop: AbstractEventLoop) -> None:
+    def attach(self, loop: AbstractEventLoop) -> None:
         """Have a loop watch the sockets, and drive the links that there are."""
         with LOCK:
             if loop not in self._loops:
                 self._loops.add(loop)
                 loop.add_reader(self._epoll.fileno(), self.poll)
-                for link in self.links.values():
-                    link.attend(loop)
+                for connection in self.connections.values():
+                    connection.attach(loop)
 
     def call_soon(self, loop: AbstractEventLoop | None, callback: Callable[[], object]) -> None:
         """Call the program back: in its loop, or if that has ended, in whichever runs."""
@@ -81,72 +81,74 @@ class Hub:
                     return
         self.defer(callback)
 
-    def defer(self, chore: Callable[[], object]) -> None:
+    def defer(self, work: Callable[[], object]) -> None:
         """Safe in ``__del__``, which may run in the middle of anything."""
-        if self._bell >= 0:
-            self._chores.append(chore)
-            os.eventfd_write(self._bell, 1)
+        if self._wakeup_fd >= 0:
+            self._deferred.append(work)
+            os.eventfd_write(self._wakeup_fd, 1)
 
-    def watch(self, connection: socket.socket, on_readable: Callable[[], None]) -> None:
-        self._watched[connection.fileno()] = connection, on_readable
-        self._epoll.register(connection, select.EPOLLIN)
+    def watch(self, sock: socket.socket, on_readable: Callable[[], None]) -> None:
+        self._watched[sock.fileno()] = sock, on_readable
+        self._epoll.register(sock, select.EPOLLIN)
 
-    def discard(self, connection: socket.socket) -> None:
+    def discard(self, sock: socket.socket) -> None:
         """Close a socket, watched or not."""
-        if self._watched.pop(connection.fileno(), None):
-            self._epoll.unregister(connection)
-        connection.close()
+        if self._watched.pop(sock.fileno(), None):
+            self._epoll.unregister(sock)
+        sock.close()
 
     def poll(self) -> None:
         with LOCK:
             for descriptor, _ in self._epoll.poll(0):
-                if descriptor == self._bell:
-                    os.eventfd_read(self._bell)
+                if descriptor == self._wakeup_fd:
+                    os.eventfd_read(self._wakeup_fd)
                 elif watched := self._watched.get(descriptor):
                     watched[1]()
-        self._do_chores()
+        self._run_deferred()
 
-    def _do_chores(self) -> None:
-        while self._chores:
+    def _run_deferred(self) -> None:
+        while self._deferred:
             try:
                 with suppress(IndexError):  # another thread has taken the last
-                    self._chores.popleft()()
+                    self._deferred.popleft()()
             except Exception:
                 logger.exception("ucomm: a close callback has raised")
 
     def progress(self) -> bool:
         """One round, without a loop. Returns whether any link had news."""
         self.poll()
-        workers = {link.pipe.worker for link in list(self.links.values())}
+        workers = {connection.pipe.worker for connection in list(self.connections.values())}
         return any([advance(worker) for worker in workers])
 
     # Links
 
-    def new_link(self, name: bytes, shares_host: bool, own_ip: str, peer_ip: str) -> Link:
+    def new_connection(
+        self, name: bytes, shares_host: bool, own_ip: str, peer_ip: str
+    ) -> PeerConnection:
         """A process on this host gets a worker of its own.
 
         A writer that is killed in mid-message blocks UCX's shared-memory queue for good, so no
         other peer may depend on that queue.
         """
         if shares_host:
-            pipe = Pipe(self.settings.new_worker(Reach.HOST))
+            pipe = Pipe(self.settings.new_worker(Scope.HOST))
             pipe.is_local = name.startswith(self.identity)
         else:
-            pipe = self._shared_pipe(self.settings.reach_for(own_ip, peer_ip))
-        link = self.links[name] = Link(self, name, pipe, shares_host)
+            pipe = self._shared_pipe(self.settings.scope_for(own_ip, peer_ip))
+        connection = self.connections[name] = PeerConnection(self, name, pipe, shares_host)
         self.forced.pipes.append(pipe)
-        self.forced.ring()
-        return link
+        self.forced.notify()
+        return connection
 
-    def _shared_pipe(self, reach: Reach | Interface) -> Pipe:
+    def _shared_pipe(self, scope: Scope | Interface) -> Pipe:
         if self.is_forked:
             raise UCXConfigError(
                 "this process was forked from one that uses UCX, so it can connect only within "
                 "its host; use multiprocessing's 'spawn' method, or fork earlier"
             )
-        if reach not in self._shared:
-            self._shared[reach] = self.settings.new_worker(reach), deque()
-        worker, retired = self._shared[reach]
+        if scope not in self._shared:
+            self._shared[scope] = self.settings.new_worker(scope), deque()
+        worker, retired = self._shared[scope]
         if not retired or time.monotonic() < retired[0][0] + _QUARANTINE_SECONDS:
             return Pipe(worker)
         old = retired.popleft()[1]
@@ -155,15 +157,15 @@ class Hub:
             retired.append((time.monotonic(), old))
         return pipe
 
-    def retire(self, link: Link) -> None:
-        del self.links[link.name]
-        self.forced.pipes.remove(link.pipe)
-        self.forced.ring()
-        if link.shares_host:
-            link.pipe.worker.leave()
+    def retire(self, connection: PeerConnection) -> None:
+        del self.connections[connection.name]
+        self.forced.pipes.remove(connection.pipe)
+        self.forced.notify()
+        if connection.shares_host:
+            connection.pipe.worker.leave()
         for worker, retired in self._shared.values():
-            if worker is link.pipe.worker:
-                retired.append((time.monotonic(), link.pipe))
+            if worker is connection.pipe.worker:
+                retired.append((time.monotonic(), connection.pipe))
 
     # Endings
 
@@ -173,22 +175,27 @@ class Hub:
         A receiver that takes nothing for as long as a silent host may is given up, since it may be
         waiting for this process to end.
         """
-        self._do_chores()
+        self._run_deferred()
         with LOCK:
-            owing = {
-                link: link.ping(Bell()) if link.needs_ping else 0 for link in self.links.values()
+            undelivered = {
+                connection: connection.ping(Waiter()) if connection.needs_ping else 0
+                for connection in self.connections.values()
             }
-        if not owing:
+        if not undelivered:
             return ""
-        patience = self.settings.failure_seconds
-        patience = min(patience, _FAILING_SECONDS) if is_failing else patience
-        last_move = time.monotonic()
-        while owing := {link: pings for link, pings in owing.items() if link.owes(pings)}:
-            if any([advance(link.pipe.worker) for link in owing]):
-                last_move = time.monotonic()
-            elif time.monotonic() > last_move + patience:
+        timeout = self.settings.failure_seconds
+        timeout = min(timeout, _FAILING_SECONDS) if is_failing else timeout
+        last_progress = time.monotonic()
+        while undelivered := {
+            connection: pings
+            for connection, pings in undelivered.items()
+            if connection.has_undelivered(pings)
+        }:
+            if any([advance(connection.pipe.worker) for connection in undelivered]):
+                last_progress = time.monotonic()
+            elif time.monotonic() > last_progress + timeout:
                 return (
-                    f"messages may be lost: their receiver has taken none for {patience:g} s "
+                    f"messages may be lost: their receiver has taken none for {timeout:g} s "
                     "(UCOMM_FAILURE_TIMEOUT)"
                 )
             else:
@@ -201,18 +208,18 @@ class Hub:
         with LOCK:
             for close in list(self.closers):
                 close()
-            for link in list(self.links.values()):
-                for channel in list(link.channels.values()):
+            for connection in list(self.connections.values()):
+                for channel in list(connection.channels.values()):
                     if not channel.must_deliver:
-                        channel.release(abandon=True)
+                        channel.release(abort=True)
         loss = self.deliver()
         with LOCK:
-            for link in list(self.links.values()):
-                link.fail()
+            for connection in list(self.connections.values()):
+                connection.fail()
             for worker, _ in self._shared.values():
                 worker.leave()
             self._shared.clear()
-            self.forced.held.clear()
+            self.forced.matched.clear()
             self.allocators.clear()
             self.identity = os.urandom(16)
             self.host = f"{host_identity()} {os.geteuid()}"
@@ -222,38 +229,38 @@ class Hub:
 
     def disown(self) -> None:
         """In a forked child; or the parent would seem to live as long as the child does."""
-        for connection, _ in self._watched.values():
-            connection.close()
+        for sock, _ in self._watched.values():
+            sock.close()
         self._watched.clear()
         self._epoll.close()
-        os.close(self._bell)
-        self._bell = -1
-        for link in self.links.values():
-            link.disown()
+        os.close(self._wakeup_fd)
+        self._wakeup_fd = -1
+        for connection in self.connections.values():
+            connection.disown()
 
 
-_hub: Hub | None = None
+_app: ApplicationContext | None = None
 _is_forked = False
 
 
-def get_hub() -> Hub:
-    global _hub
+def get_app_context() -> ApplicationContext:
+    global _app
     with LOCK:
-        if _hub is None:
-            _hub = Hub()
-            _hub.is_forked = _is_forked
+        if _app is None:
+            _app = ApplicationContext()
+            _app.is_forked = _is_forked
             multiprocessing = sys.modules.get("multiprocessing")
             if multiprocessing is not None and multiprocessing.parent_process() is not None:
                 from multiprocessing.util import Finalize
 
                 Finalize(None, _deliver_before_hard_exit, exitpriority=0)
-        return _hub
+        return _app
 
 
 def _deliver(fail: Callable[[], object], *, is_failing: bool) -> None:
     is_delivered = False
     try:
-        if _hub is not None and (loss := _hub.deliver(is_failing=is_failing)):
+        if _app is not None and (loss := _app.deliver(is_failing=is_failing)):
             warn(loss)
         else:
             is_delivered = True
@@ -283,12 +290,12 @@ def _deliver_before_hard_exit() -> None:
 
 
 def _forget_parent() -> None:
-    global _hub, _is_forked
+    global _app, _is_forked
     LOCK._at_fork_reinit()  # type: ignore[attr-defined]
-    if _hub is not None:
-        _is_forked |= bool(_hub._shared)
-        _hub.disown()
-        _hub = None
+    if _app is not None:
+        _is_forked |= bool(_app._shared)
+        _app.disown()
+        _app = None
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -9,13 +9,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from ucomm.aio import multipart
-from ucomm.aio import ucx_info as inquiries
+from ucomm.aio import multipart, ucx_info
 from ucomm.aio.channel import Channel, Kind, context_of, tag_number
-from ucomm.aio.context import get_hub
+from ucomm.aio.context import get_app_context
 from ucomm.aio.exceptions import EndpointClosed, UCXError
 from ucomm.aio.probed_message import Arrival, host_bytes
-from ucomm.aio.recv_queue import LOCK, Key, Receipt, Room, Turn
+from ucomm.aio.recv_queue import LOCK, GetBuffer, Key, RecvTask, RecvTicket
 from ucomm.aio.transport import advance, raw_input, raw_output
 from ucomm.core.buffers.buffer import Buffer
 
@@ -64,12 +63,12 @@ class Endpoint:
     receive allocates. ``uid`` is a number that no other endpoint of this process has.
     """
 
-    _channel: Channel | None = None  # from when operations may use it without queueing up
-    _made: Channel | None = None
-    _dial: Callable[[], Awaitable[Channel]] | None = None
+    _ready_channel: Channel | None = None  # from when operations may use it without queueing up
+    _channel: Channel | None = None
+    _connector: Callable[[], Awaitable[Channel]] | None = None
     _failure: tuple[type[UCXError], str] | None = None  # of one that never connected
-    _gate: asyncio.Lock | None = None
-    _at_gate = 0
+    _connect_lock: asyncio.Lock | None = None
+    _connect_waiters = 0
     _on_end: tuple[asyncio.AbstractEventLoop | None, Callable[[], object]] | None = None
     _forces_tags = False
     _receives = 0
@@ -81,22 +80,22 @@ class Endpoint:
         raise TypeError("endpoints come from create_endpoint, get_endpoint and listeners")
 
     @classmethod
-    def _over(cls, way: Channel | Callable[[], Awaitable[Channel]], limit: int) -> Self:
+    def _create(cls, source: Channel | Callable[[], Awaitable[Channel]], limit: int) -> Self:
         endpoint = cls.__new__(cls)
         endpoint.uid = next(_uids)
         endpoint.max_message_size = limit
-        if isinstance(way, Channel):
-            endpoint._channel = endpoint._made = way
+        if isinstance(source, Channel):
+            endpoint._ready_channel = endpoint._channel = source
         else:
-            endpoint._dial = way
+            endpoint._connector = source
         return endpoint
 
     def __del__(self) -> None:
-        if self._made is not None and not self._made.is_released:
-            self._made.link.hub.defer(partial(self._made.release, abandon=False))
+        if self._channel is not None and not self._channel.is_released:
+            self._channel.connection.app.defer(partial(self._channel.release, abort=False))
 
     def __repr__(self) -> str:
-        peer = "not connected" if self._made is None else f"to {self._made.peer_name}"
+        peer = "not connected" if self._channel is None else f"to {self._channel.peer_name}"
         return f"<ucomm.aio.Endpoint {self.uid}, {peer}{', closed' if self.closed else ''}>"
 
     def __reduce__(self) -> str:
@@ -114,34 +113,34 @@ class Endpoint:
 
     async def _connect(self, call: str) -> Channel:
         """Operations pass in the order in which they came."""
-        if self._channel is None:
-            if self._gate is None or not self._at_gate:
-                self._gate = asyncio.Lock()
-            self._at_gate += 1
+        if self._ready_channel is None:
+            if self._connect_lock is None or not self._connect_waiters:
+                self._connect_lock = asyncio.Lock()
+            self._connect_waiters += 1
             try:
-                async with self._gate:
-                    await self._connect_alone()
+                async with self._connect_lock:
+                    await self._connect_once()
             finally:
-                self._at_gate -= 1
-                if not self._at_gate:
-                    self._channel = self._made
-        if self._made is None:
+                self._connect_waiters -= 1
+                if not self._connect_waiters:
+                    self._ready_channel = self._channel
+        if self._channel is None:
             assert self._failure is not None
             raise self._failure[0](f"{call}: {self._failure[1]}")
-        self._made.link.attend(get_running_loop())
-        return self._made
+        self._channel.connection.attach(get_running_loop())
+        return self._channel
 
-    async def _connect_alone(self) -> None:
-        if self._made is None and self._failure is None and self._dial is not None:
+    async def _connect_once(self) -> None:
+        if self._channel is None and self._failure is None and self._connector is not None:
             try:
-                channel = await self._dial()
+                channel = await self._connector()
             except UCXError as error:
                 self._fail(type(error), str(error))
                 return
             if self._failure is not None:  # aborted meanwhile
-                channel.release(abandon=True)
+                channel.release(abort=True)
                 return
-            self._made = channel
+            self._channel = channel
             if self._on_end is not None:
                 channel.call_at_end(*self._on_end)
 
@@ -149,12 +148,12 @@ class Endpoint:
         if self._failure is None:
             self._failure = kind, reason
             if self._on_end is not None:
-                get_hub().call_soon(*self._on_end)
+                get_app_context().call_soon(*self._on_end)
 
     def _ready(self) -> Channel | None:
         """The channel, unless `_connect` has something to do first."""
-        channel = self._channel
-        return channel if channel and channel.link.loop is get_running_loop() else None
+        channel = self._ready_channel
+        return channel if channel and channel.connection.loop is get_running_loop() else None
 
     def _key(self, channel: Channel, tag: Any, force_tag: bool, is_multi: bool = False) -> Key:
         number = 0 if self._forces_tags or (force_tag and tag is not None) else channel.number
@@ -168,21 +167,21 @@ class Endpoint:
             raise ValueError("an endpoint from a worker address carries only tagged messages")
         return context_of(channel.number, kind), 0
 
-    def _turn(self, call: str, channel: Channel, key: Key) -> Turn:
+    def _ticket(self, call: str, channel: Channel, key: Key) -> RecvTicket:
         is_own = key[0] | 15 == channel.plain | 15
-        return Turn(call, channel if is_own else channel.link.hub.forced, key, channel)
+        return RecvTicket(call, channel if is_own else channel.connection.app.forced, key, channel)
 
-    def _room(self, call: str, place: Room) -> Room:
-        def room(arrival: Arrival) -> Buffer:
+    def _with_size_limit(self, call: str, allocate: GetBuffer) -> GetBuffer:
+        def get_buffer(arrival: Arrival) -> Buffer:
             multipart.check_size(call, arrival.nbytes, self.max_message_size)
-            return place(arrival)
+            return allocate(arrival)
 
-        return room
+        return get_buffer
 
-    def _count(self, result: Any = None) -> Any:
+    def _count_receive(self, result: Any = None) -> Any:
         self._receives += 1
-        if self._receives == self._last_receive and self._made is not None:
-            self._made.release(abandon=False)
+        if self._receives == self._last_receive and self._channel is not None:
+            self._channel.release(abort=False)
         return result
 
     # Sending
@@ -195,8 +194,8 @@ class Endpoint:
         channel = self._ready() or await self._connect("send")
         is_plain = tag is None and not self._forces_tags
         context, number = (channel.plain, 0) if is_plain else self._key(channel, tag, force_tag)
-        channel.link.is_flushed = False
-        if channel.ending is None and channel.pipe.send_at_once(context, number, buffer):
+        channel.connection.is_flushed = False
+        if channel.end_reason is None and channel.pipe.send_at_once(context, number, buffer):
             return
         if sends := channel.post("send", [(context, number, raw_input(buffer))]):
             await channel.finish("send", sends)
@@ -241,13 +240,13 @@ class Endpoint:
             force_tag
             or self._forces_tags
             or channel.is_released
-            or key in channel.lines
-            or key in channel.held
+            or key in channel.tickets
+            or key in channel.matched
             or (nbytes := channel.pipe.receive_at_once(*key, buffer)) < 0
         ):
             target = raw_output(buffer)
-            nbytes = await self._turn("recv", channel, key).receive_into(target)
-        self._count()
+            nbytes = await self._ticket("recv", channel, key).receive_into(target)
+        self._count_receive()
         return nbytes
 
     def recv_future(self, tag: Any = None, force_tag: bool = False) -> Future[Any]:
@@ -256,54 +255,65 @@ class Endpoint:
         The result is a bytearray where bytes were sent, and else an array like the sender's.
         """
         call = "recv_future"
-        room = self._room(call, Arrival.new_array)
-        loop, channel, turn = get_running_loop(), self._channel, None
+        get_buffer = self._with_size_limit(call, Arrival.new_array)
+        loop, channel, ticket = get_running_loop(), self._ready_channel, None
         if channel is not None:  # then it takes its place now, ahead of later receives
-            channel.link.attend(loop)
-            turn = self._turn(call, channel, self._key(channel, tag, force_tag))
-        task = Receipt(self._receive_new(call, room, tag, force_tag, turn), loop=loop)
-        if turn is not None:
-            task.add_done_callback(turn.__exit__)  # even if it never starts
+            channel.connection.attach(loop)
+            ticket = self._ticket(call, channel, self._key(channel, tag, force_tag))
+        task = RecvTask(self._receive_new(call, get_buffer, tag, force_tag, ticket), loop=loop)
+        if ticket is not None:
+            task.add_done_callback(ticket.__exit__)  # even if it never starts
         return task
 
     async def _receive_new(
-        self, call: str, room: Room, tag: Any, force_tag: bool, turn: Turn | None = None
+        self,
+        call: str,
+        get_buffer: GetBuffer,
+        tag: Any,
+        force_tag: bool,
+        ticket: RecvTicket | None = None,
     ) -> Any:
-        if turn is None:
+        if ticket is None:
             channel = self._ready() or await self._connect(call)
-            turn = self._turn(call, channel, self._key(channel, tag, force_tag))
-        return self._count(await turn.receive(room))
+            ticket = self._ticket(call, channel, self._key(channel, tag, force_tag))
+        return self._count_receive(await ticket.receive(get_buffer))
 
     async def recv_obj(self, tag: Any = None, allocator: Callable[[int], Any] = bytearray) -> Any:
         """Receive a message of any size into ``allocator(nbytes)``, and return that."""
-        room = self._room("recv_obj", lambda arrival: raw_output(allocator(arrival.nbytes)))
-        return await self._receive_new("recv_obj", room, tag, False)
+        get_buffer = self._with_size_limit(
+            "recv_obj", lambda arrival: raw_output(allocator(arrival.nbytes))
+        )
+        return await self._receive_new("recv_obj", get_buffer, tag, False)
 
     async def recv_multi(self, tag: Any = None, force_tag: bool = False) -> list[Any]:
         """Receive what ``send_multi`` sent, as arrays of bytes, each on the host or the device."""
         channel = self._ready() or await self._connect("recv_multi")
-        turn = self._turn("recv_multi", channel, self._key(channel, tag, force_tag, True))
-        received = await multipart.receive_frames(turn, Arrival.new_bytes, self.max_message_size)
-        self._count()
+        ticket = self._ticket("recv_multi", channel, self._key(channel, tag, force_tag, True))
+        received = await multipart.receive_frames(ticket, Arrival.new_bytes, self.max_message_size)
+        self._count_receive()
         return received
 
     async def am_recv(self) -> Any:
         """Receive an active message, as an array of bytes or what a registered allocator makes."""
         channel = self._ready() or await self._connect("am_recv")
 
-        def place(arrival: Arrival) -> Buffer:
-            allocate = channel.link.hub.allocators.get("cuda" if arrival.is_from_device else "host")
-            return arrival.new_bytes() if allocate is None else raw_output(allocate(arrival.nbytes))
+        def allocate(arrival: Arrival) -> Buffer:
+            allocator = channel.connection.app.allocators.get(
+                "cuda" if arrival.is_from_device else "host"
+            )
+            return (
+                arrival.new_bytes() if allocator is None else raw_output(allocator(arrival.nbytes))
+            )
 
-        turn = self._turn("am_recv", channel, self._untagged(channel, Kind.ACTIVE))
-        return self._count(await turn.receive(self._room("am_recv", place)))
+        ticket = self._ticket("am_recv", channel, self._untagged(channel, Kind.ACTIVE))
+        return self._count_receive(await ticket.receive(self._with_size_limit("am_recv", allocate)))
 
     async def stream_recv(self, buffer: Any) -> None:
         """Fill the whole buffer from the endpoint's stream, however its bytes were sent."""
         channel = self._ready() or await self._connect("stream_recv")
         target = raw_output(buffer)
-        turn = self._turn("stream_recv", channel, self._untagged(channel, Kind.STREAM))
-        await multipart.fill_from_stream(turn, target, self.max_message_size)
+        ticket = self._ticket("stream_recv", channel, self._untagged(channel, Kind.STREAM))
+        await multipart.fill_from_stream(ticket, target, self.max_message_size)
 
     # Probing
 
@@ -314,19 +324,19 @@ class Endpoint:
 
         With ``remove``, only ``recv_with_handle`` can have it from then on.
         """
-        if (channel := self._made) is None:
+        if (channel := self._channel) is None:
             return TagProbeResult(None, tag, False)
         arrival = self._probe("tag_probe", channel, self._key(channel, tag, force_tag), remove)
         return TagProbeResult(arrival, tag, remove)
 
     def am_probe(self) -> bool:
         """Say, without waiting, whether an active message waits."""
-        return (channel := self._made) is not None and bool(
+        return (channel := self._channel) is not None and bool(
             self._probe("am_probe", channel, self._untagged(channel, Kind.ACTIVE), False)
         )
 
     def _has_frames(self) -> bool:
-        channel = self._made
+        channel = self._channel
         with LOCK:
             return bool(
                 channel
@@ -336,13 +346,15 @@ class Endpoint:
 
     def _probe(self, call: str, channel: Channel, key: Key, remove: bool) -> Arrival | None:
         advance(channel.pipe.worker)
-        with LOCK, self._turn(call, channel, key) as turn:
-            if channel.is_released or len(turn.mailbox.lines[key]) > 1:
+        with LOCK, self._ticket(call, channel, key) as ticket:
+            if channel.is_released or len(ticket.queue.tickets[key]) > 1:
                 return None
             if not remove:
-                return turn.mailbox.peek(key)
-            arrival = turn.has_begun(key, 0, self._room(call, lambda new: host_bytes(new.nbytes)))
-            turn.mailbox.let_go(key)
+                return ticket.queue.peek(key)
+            arrival = ticket.try_match(
+                key, 0, self._with_size_limit(call, lambda new: host_bytes(new.nbytes))
+            )
+            ticket.queue.pop_matched(key)
             return arrival
 
     async def recv_with_handle(self, buffer: Any, probe_result: TagProbeResult) -> None:
@@ -351,11 +363,11 @@ class Endpoint:
         if arrival is None:
             raise ValueError("recv_with_handle needs an unused match of tag_probe(remove=True)")
         channel, target = await self._connect("recv_with_handle"), raw_output(buffer)
-        with Turn("recv_with_handle", channel, (0, id(arrival)), channel) as turn:
-            await turn.land(arrival)
+        with RecvTicket("recv_with_handle", channel, (0, id(arrival)), channel) as ticket:
+            await ticket.wait_complete(arrival)
             arrival.copy_to(target)
         probe_result.handle = None
-        self._count()
+        self._count_receive()
 
     # Ending
 
@@ -368,7 +380,7 @@ class Endpoint:
         return Flag(self._has_ended)
 
     def _has_ended(self) -> bool:
-        return (self._failure if self._made is None else self._made.ending) is not None
+        return (self._failure if self._channel is None else self._channel.end_reason) is not None
 
     @property
     def alive(self) -> bool:
@@ -378,18 +390,20 @@ class Endpoint:
     @property
     def transport(self) -> str:
         """What carries its messages, such as "shm" or "tcp"; empty before it has connected."""
-        return "" if self._made is None else self._made.transport
+        return "" if self._channel is None else self._channel.transport
 
     def ucx_info(self) -> str:
         """Describe the connection, and the UCX worker that carries it."""
         with LOCK:
-            if self._made is None or self._made.pipe.severed:
+            if self._channel is None or self._channel.pipe.severed:
                 return repr(self)
-            return f"{self!r} by {self.transport}\n{inquiries.describe(self._made.pipe.worker)[1]}"
+            return (
+                f"{self!r} by {self.transport}\n{ucx_info.describe(self._channel.pipe.worker)[1]}"
+            )
 
     def cuda_support(self) -> bool:
         """Whether UCX moves device memory. Otherwise device buffers go by way of the host."""
-        return get_hub().settings.survey.moves_device_memory
+        return get_app_context().settings.info.moves_device_memory
 
     async def flush(self) -> None:
         """Wait until all that was sent so far is in the other process, or sure to get there."""
@@ -406,29 +420,29 @@ class Endpoint:
         """
         try:
             await asyncio.sleep(0)  # for tasks that were started in order to send
-            if self._at_gate:
+            if self._connect_waiters:
                 with suppress(UCXError):
                     await self._connect("close")
         finally:
-            self._release(abandon=False)
-        if (channel := self._made) is not None:
+            self._release(abort=False)
+        if (channel := self._channel) is not None:
             channel.must_deliver = True
-            channel.link.attend(get_running_loop())
+            channel.connection.attach(get_running_loop())
             with suppress(TimeoutError, UCXError):
                 async with asyncio.timeout(period * max_attempts / 1e9):
                     await channel.flush()
             if channel.pipe.has_backlog:
-                await channel.link.confirm()
+                await channel.connection.wait_delivered()
 
     def abort(self, period: int = 10**10, max_attempts: int = 1) -> None:
         """Close the endpoint at once, and fail its unfinished sends. The arguments are ignored."""
-        self._release(abandon=True)
+        self._release(abort=True)
 
-    def _release(self, *, abandon: bool) -> None:
-        if self._made is None:
+    def _release(self, *, abort: bool) -> None:
+        if self._channel is None:
             self._fail(EndpointClosed, "the endpoint has been closed")
         else:
-            self._made.release(abandon=abandon)
+            self._channel.release(abort=abort)
 
     def close_after_n_recv(self, n: int, count_from_ep_creation: bool = False) -> None:
         """Close the endpoint once ``n`` more receives have finished, or ``n`` in all."""
@@ -439,7 +453,7 @@ class Endpoint:
             raise UCXError(f"cannot close after receive {last}, since {self._receives} are done")
         self._last_receive = last
         if last == self._receives:
-            self._release(abandon=False)
+            self._release(abort=False)
 
     def set_close_callback(
         self,
@@ -452,8 +466,8 @@ class Endpoint:
             _get_running_loop(),
             partial(callback_func, *cb_args or (), **cb_kwargs or {}),
         )
-        if self._made is not None:
-            self._made.call_at_end(*self._on_end)
+        if self._channel is not None:
+            self._channel.call_at_end(*self._on_end)
             self._on_end = None
         elif self._failure is not None:
-            get_hub().call_soon(*self._on_end)
+            get_app_context().call_soon(*self._on_end)

@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 from ucomm._util.auth import ACCEPTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 from ucomm.aio.channel import NUMBER_BITS, Channel
-from ucomm.aio.context import Hub
+from ucomm.aio.context import ApplicationContext
 from ucomm.aio.exceptions import (
     UCXConfigError,
     UCXError,
@@ -34,8 +34,8 @@ from ucomm.aio.exceptions import (
     UCXTimedOutError,
     UCXUnreachable,
 )
-from ucomm.aio.peer_connection import Link
-from ucomm.aio.recv_queue import LOCK, Bell
+from ucomm.aio.peer_connection import PeerConnection
+from ucomm.aio.recv_queue import LOCK, Waiter
 from ucomm.aio.socket_owner import is_own_user
 from ucomm.bootstrap.store.address import format_address, is_loopback
 
@@ -46,9 +46,9 @@ AGAIN = b"a"  # the listener had a link that the client has lost
 UNABLE = b"u"
 FOREIGN = b"f"  # there is no token, and the client is not known to be the same user
 
-GREETING = struct.Struct(f"<8s{NONCE_BYTES}s16s16s")
-ANSWER = struct.Struct(f"<{NONCE_BYTES}s{PROOF_BYTES}s16s?")
-OFFER = struct.Struct("<?8siQH")  # and then an address of that length
+HELLO = struct.Struct(f"<8s{NONCE_BYTES}s16s16s")
+RESPONSE = struct.Struct(f"<{NONCE_BYTES}s{PROOF_BYTES}s16s?")
+CONNECT_INFO = struct.Struct("<?8siQH")  # and then an address of that length
 
 _ATTEMPTS = 3
 _NEEDS_TOKEN = (
@@ -57,29 +57,29 @@ _NEEDS_TOKEN = (
 )
 
 
-class Offer(NamedTuple):
+class ConnectInfo(NamedTuple):
     shares_host: bool
-    stamp: bytes
+    instance_id: bytes
     slot: int
     channel: int
     address: bytes
 
 
-class Line:
+class HandshakeSocket:
     """The socket of a handshake. It is closed at the end, unless a link has adopted it."""
 
-    def __init__(self, hub: Hub, connection: socket.socket) -> None:
-        self.hub = hub
-        self.socket = connection
-        self.is_adopted = False
-        self.places: tuple[tuple[str, int], ...] = ()
+    def __init__(self, app: ApplicationContext, sock: socket.socket) -> None:
+        self.app = app
+        self.socket = sock
+        self.is_kept = False
+        self.socket_addresses: tuple[tuple[str, int], ...] = ()
         self.loop = asyncio.get_running_loop()
 
-    def note_places(self) -> None:
-        self.places = self.socket.getsockname()[:2], self.socket.getpeername()[:2]
+    def record_addresses(self) -> None:
+        self.socket_addresses = self.socket.getsockname()[:2], self.socket.getpeername()[:2]
 
     def close(self) -> None:
-        if not self.is_adopted:
+        if not self.is_kept:
             self.socket.close()
 
     async def write(self, data: bytes) -> None:
@@ -93,141 +93,156 @@ class Line:
             data += piece
         return data
 
-    async def read_offer(self) -> Offer:
-        shares_host, stamp, slot, channel, length = OFFER.unpack(await self.read(OFFER.size))
+    async def read_info(self) -> ConnectInfo:
+        shares_host, instance_id, slot, channel, length = CONNECT_INFO.unpack(
+            await self.read(CONNECT_INFO.size)
+        )
         if slot < 0 or not 0 < channel < 1 << NUMBER_BITS:
             raise UCXRejectedError("the other side's offer is malformed")
-        return Offer(shares_host, stamp, slot, channel, await self.read(length))
+        return ConnectInfo(shares_host, instance_id, slot, channel, await self.read(length))
 
-    def name_of(self, identity: bytes, role: bytes) -> bytes:
+    def connection_name(self, identity: bytes, role: bytes) -> bytes:
         """A process that connects to itself has a link for each end."""
-        return identity + role if identity == self.hub.identity else identity
+        return identity + role if identity == self.app.identity else identity
 
     @contextmanager
-    def link_to(self, name: bytes, shares_host: bool) -> Iterator[Link]:
+    def connection_to(self, name: bytes, shares_host: bool) -> Iterator[PeerConnection]:
         """The link, which lasts at least as long as the block, unless it breaks."""
         with LOCK:
-            link = self.hub.links.get(name) or self.hub.new_link(
-                name, shares_host, self.places[0][0], self.places[1][0]
+            connection = self.app.connections.get(name) or self.app.new_connection(
+                name, shares_host, self.socket_addresses[0][0], self.socket_addresses[1][0]
             )
-            link.handshakes += 1
+            connection.handshakes += 1
         try:
-            link.attend(self.loop)
-            yield link
+            connection.attach(self.loop)
+            yield connection
         finally:
             with LOCK:
-                link.handshakes -= 1
-                link.end_if_loose()
+                connection.handshakes -= 1
+                connection.fail_if_unmonitored()
 
-    def describe(self, channel: Channel) -> None:
+    def annotate(self, channel: Channel) -> None:
         channel.transport = channel.pipe.transport
-        channel.places = self.places
+        channel.socket_addresses = self.socket_addresses
 
-    def hand_to(self, link: Link, *, accepted: bool) -> None:
+    def keep_for_liveness(self, connection: PeerConnection, *, accepted: bool) -> None:
         with LOCK:
-            if not link.pipe.severed:
-                link.adopt(self.socket, accepted=accepted)
-                self.is_adopted = True
+            if not connection.pipe.severed:
+                connection.add_liveness_socket(self.socket, accepted=accepted)
+                self.is_kept = True
 
 
-def _host_digest(hub: Hub, nonce: bytes) -> bytes:
-    facts = f"{hub.host} {hub.settings.shared_memory()[:1]}"
+def _host_digest(app: ApplicationContext, nonce: bytes) -> bytes:
+    facts = f"{app.host} {app.settings.shared_memory()[:1]}"
     return hashlib.blake2b(os.fsencode(facts), key=nonce, digest_size=16).digest()
 
 
-def _offer(link: Link, channel: int) -> bytes:
-    address = link.pipe.worker.address
-    return OFFER.pack(link.shares_host, link.stamp, link.pipe.slot, channel, len(address)) + address
-
-
-def _is_stale(link: Link, offer: Offer) -> bool:
-    """Whether the other side has made a new link since this one."""
-    return link.shares_host != offer.shares_host or link.other_side not in (
-        None,
-        (offer.stamp, offer.slot, offer.address),
+def _pack_info(connection: PeerConnection, channel: int) -> bytes:
+    address = connection.pipe.worker.address
+    return (
+        CONNECT_INFO.pack(
+            connection.shares_host,
+            connection.instance_id,
+            connection.pipe.slot,
+            channel,
+            len(address),
+        )
+        + address
     )
 
 
-async def admit(line: Line, key: bytes, peer_name: str) -> Channel:
+def _is_stale(connection: PeerConnection, info: ConnectInfo) -> bool:
+    """Whether the other side has made a new link since this one."""
+    return connection.shares_host != info.shares_host or connection.remote not in (
+        None,
+        (info.instance_id, info.slot, info.address),
+    )
+
+
+async def accept(sock: HandshakeSocket, key: bytes, peer_name: str) -> Channel:
     """The listener's part. Raises OSError or UCXError unless it ends in a channel."""
-    hub, nonce = line.hub, os.urandom(NONCE_BYTES)
-    await line.write(GREETING.pack(MAGIC, nonce, hub.identity, _host_digest(hub, nonce)))
-    theirs, given, identity, shares_host = ANSWER.unpack(await line.read(ANSWER.size))
+    app, nonce = sock.app, os.urandom(NONCE_BYTES)
+    await sock.write(HELLO.pack(MAGIC, nonce, app.identity, _host_digest(app, nonce)))
+    theirs, given, identity, shares_host = RESPONSE.unpack(await sock.read(RESPONSE.size))
     if not hmac.compare_digest(given, proof(key, b"aio client", nonce, theirs)):
-        await line.write(REFUSED)
+        await sock.write(REFUSED)
         raise UCXRejectedError("it has another token")
-    if not (key or is_own_user(line.places)):
-        await line.write(FOREIGN)
+    if not (key or is_own_user(sock.socket_addresses)):
+        await sock.write(FOREIGN)
         raise UCXRejectedError(_NEEDS_TOKEN)
     try:
-        with line.link_to(line.name_of(identity, b"client"), shares_host) as link:
+        with sock.connection_to(
+            sock.connection_name(identity, b"client"), shares_host
+        ) as connection:
             number = 1 + secrets.randbelow((1 << NUMBER_BITS) - 1)
-            channel = link.channels[number] = Channel(link, number, peer_name)
+            channel = connection.channels[number] = Channel(connection, number, peer_name)
             try:
-                opening = ACCEPTED + proof(key, b"aio listener", nonce, theirs)
-                await line.write(opening + _offer(link, number))
-                offer = await line.read_offer()
-                await _wire_up(line, link, offer)
-                _conclude(line, link, offer)
-                line.describe(channel)
+                opening = ADMITTED + proof(key, b"aio listener", nonce, theirs)
+                await sock.write(opening + _pack_info(connection, number))
+                info = await sock.read_info()
+                await _wire_up(sock, connection, info)
+                _finish_accept(sock, connection, info)
+                sock.annotate(channel)
             except BaseException:
-                channel.release(abandon=True)
+                channel.release(abort=True)
                 raise
             return channel
     except (UCXUnreachable, UCXConfigError):
-        await line.write(UNABLE)
+        await sock.write(UNABLE)
         raise
 
 
-async def _wire_up(line: Line, link: Link, offer: Offer) -> None:
+async def _wire_up(sock: HandshakeSocket, connection: PeerConnection, info: ConnectInfo) -> None:
     """UCX holds back a new link's sends until both sides have run. Later, a loop may be blocked."""
-    bell, hang_ups = Bell(), []
+    waiter, hang_ups = Waiter(), []
 
-    def hear_hang_up() -> None:  # the client has no more to say
+    def on_hang_up() -> None:  # the client has no more to say
         hang_ups.append(ConnectionResetError("the other side has hung up"))
-        bell.ring()
+        waiter.notify()
 
     with LOCK:
-        if link.pings_answered or link.pipe.severed or _is_stale(link, offer):
+        if connection.pings_answered or connection.pipe.severed or _is_stale(connection, info):
             return
-        link.connect(offer.stamp, offer.slot, offer.address)
-        link.ping(bell)
-    line.loop.add_reader(line.socket, hear_hang_up)
+        connection.connect(info.instance_id, info.slot, info.address)
+        connection.ping(waiter)
+    sock.loop.add_reader(sock.socket, on_hang_up)
     try:
-        while not (link.pings_answered or link.pipe.severed or hang_ups):
-            await bell.pause()
+        while not (connection.pings_answered or connection.pipe.severed or hang_ups):
+            await waiter.wait()
     finally:
-        line.loop.remove_reader(line.socket)
+        sock.loop.remove_reader(sock.socket)
     if hang_ups:
         raise hang_ups[0]
 
 
-def _conclude(line: Line, link: Link, offer: Offer) -> None:
+def _finish_accept(sock: HandshakeSocket, connection: PeerConnection, info: ConnectInfo) -> None:
     """Never pauses, so that no handshake is left half concluded."""
     with LOCK:
-        if link.pipe.severed or _is_stale(link, offer):
-            link.fail()
-            line.socket.send(AGAIN, socket.MSG_NOSIGNAL)
+        if connection.pipe.severed or _is_stale(connection, info):
+            connection.fail()
+            sock.socket.send(AGAIN, socket.MSG_NOSIGNAL)
             raise UCXNotConnected("its link is not the one that we had")
-        needs_lifeline = True not in link.lifelines.values()
-        line.socket.send(KEEP if needs_lifeline else DONE, socket.MSG_NOSIGNAL)
-        if needs_lifeline:
-            line.hand_to(link, accepted=True)
+        needs_socket = True not in connection.liveness_sockets.values()
+        sock.socket.send(KEEP if needs_socket else DONE, socket.MSG_NOSIGNAL)
+        if needs_socket:
+            sock.keep_for_liveness(connection, accepted=True)
 
 
-async def dial(hub: Hub, host: str, port: int, key: bytes, seconds: float) -> Channel:
+async def connect(
+    app: ApplicationContext, host: str, port: int, key: bytes, seconds: float
+) -> Channel:
     """Connect to a listener."""
     name = format_address(host, port)
-    hub.attend(asyncio.get_running_loop())
+    app.attach(asyncio.get_running_loop())
     try:
         async with asyncio.timeout(seconds):
             for _ in range(_ATTEMPTS):
-                line = await _reach(hub, host, port)
+                sock = await _open_socket(app, host, port)
                 try:
-                    if channel := await _ask(line, key, name):
+                    if channel := await _run_client(sock, key, name):
                         return channel
                 finally:
-                    line.close()
+                    sock.close()
             raise UCXNotConnected("the link to it keeps breaking")
     except UCXError as error:
         raise type(error)(f"cannot connect to {name}: {error}") from None
@@ -241,7 +256,7 @@ async def dial(hub: Hub, host: str, port: int, key: bytes, seconds: float) -> Ch
         raise UCXNotConnected(f"cannot connect to {name}: {error.strerror or error}") from None
 
 
-async def _reach(hub: Hub, host: str, port: int) -> Line:
+async def _open_socket(app: ApplicationContext, host: str, port: int) -> HandshakeSocket:
     loop = asyncio.get_running_loop()
     try:
         try:
@@ -252,14 +267,14 @@ async def _reach(hub: Hub, host: str, port: int) -> Line:
         raise UCXUnreachable(f"the name cannot be resolved ({error})") from None
     problem = ""
     for family, kind, _, _, target in sorted(found, key=lambda entry: entry[0]):
-        line = Line(hub, socket.socket(family, kind))
+        sock = HandshakeSocket(app, socket.socket(family, kind))
         try:
-            prepare(line.socket)
-            await loop.sock_connect(line.socket, target)
-            line.note_places()
-            return line
+            configure_socket(sock.socket)
+            await loop.sock_connect(sock.socket, target)
+            sock.record_addresses()
+            return sock
         except BaseException as error:
-            line.close()
+            sock.close()
             if not isinstance(error, OSError):
                 raise
             problem = os.strerror(error.errno) if error.errno else str(error)
@@ -268,62 +283,62 @@ async def _reach(hub: Hub, host: str, port: int) -> Line:
     raise UCXUnreachable(problem)
 
 
-def prepare(connection: socket.socket) -> None:
-    connection.setblocking(False)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def configure_socket(sock: socket.socket) -> None:
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-async def _ask(line: Line, key: bytes, peer_name: str) -> Channel | None:
+async def _run_client(sock: HandshakeSocket, key: bytes, peer_name: str) -> Channel | None:
     """The client's part. None if it is to be tried again."""
-    hub, nonce = line.hub, os.urandom(NONCE_BYTES)
-    if await line.read(len(MAGIC)) != MAGIC:
+    app, nonce = sock.app, os.urandom(NONCE_BYTES)
+    if await sock.read(len(MAGIC)) != MAGIC:
         raise UCXRejectedError("what listens there is no ucomm listener of this version")
-    _, theirs, identity, digest = GREETING.unpack(
-        MAGIC + await line.read(GREETING.size - len(MAGIC))
-    )
-    if not (key or is_own_user(line.places)):
+    _, theirs, identity, digest = HELLO.unpack(MAGIC + await sock.read(HELLO.size - len(MAGIC)))
+    if not (key or is_own_user(sock.socket_addresses)):
         raise UCXRejectedError(_NEEDS_TOKEN)
-    name = line.name_of(identity, b"listener")
-    known = hub.links.get(name)
-    shares_host = known.shares_host if known else digest == _host_digest(hub, theirs)
+    name = sock.connection_name(identity, b"listener")
+    known = app.connections.get(name)
+    shares_host = known.shares_host if known else digest == _host_digest(app, theirs)
     ours = proof(key, b"aio client", theirs, nonce)
-    await line.write(ANSWER.pack(nonce, ours, hub.identity, shares_host))
-    if (verdict := await line.read(1)) == UNABLE:
+    await sock.write(RESPONSE.pack(nonce, ours, app.identity, shares_host))
+    if (reply := await sock.read(1)) == UNABLE:
         raise UCXUnreachable("the listener could not start UCX; its log says why")
-    if verdict == FOREIGN:
+    if reply == FOREIGN:
         raise UCXRejectedError(_NEEDS_TOKEN)
-    if verdict != ACCEPTED:
+    if reply != ADMITTED:
         raise UCXRejectedError("the listener has refused us; both sides need the same token")
     expected = proof(key, b"aio listener", theirs, nonce)
-    if not hmac.compare_digest(await line.read(PROOF_BYTES), expected):
+    if not hmac.compare_digest(await sock.read(PROOF_BYTES), expected):
         raise UCXRejectedError("the listener could not prove that it holds the token")
-    offer = await line.read_offer()
+    info = await sock.read_info()
     with LOCK:
-        if (known := hub.links.get(name)) and _is_stale(known, offer):
+        if (known := app.connections.get(name)) and _is_stale(known, info):
             known.fail()
-    with line.link_to(name, offer.shares_host) as link:
-        return await _accept_offer(line, link, offer, peer_name)
+    with sock.connection_to(name, info.shares_host) as connection:
+        return await _open_channel(sock, connection, info, peer_name)
 
 
-async def _accept_offer(line: Line, link: Link, offer: Offer, peer_name: str) -> Channel | None:
+async def _open_channel(
+    sock: HandshakeSocket, connection: PeerConnection, info: ConnectInfo, peer_name: str
+) -> Channel | None:
     with LOCK:
-        if offer.channel in link.channels:
+        if info.channel in connection.channels:
             raise UCXRejectedError("the other side's offer is malformed")
-        link.connect(offer.stamp, offer.slot, offer.address)
-        channel = link.channels[offer.channel] = Channel(link, offer.channel, peer_name)
-        line.describe(channel)
-    verdict = None
+        connection.connect(info.instance_id, info.slot, info.address)
+        channel = connection.channels[info.channel] = Channel(connection, info.channel, peer_name)
+        sock.annotate(channel)
+    reply = None
     try:
-        await line.write(_offer(link, offer.channel))
-        verdict = await line.read(1)
+        await sock.write(_pack_info(connection, info.channel))
+        reply = await sock.read(1)
     except asyncio.CancelledError:
-        line.hand_to(link, accepted=False)  # the listener may be keeping it
+        sock.keep_for_liveness(connection, accepted=False)  # the listener may be keeping it
         raise
     finally:
-        if verdict not in (KEEP, DONE):
-            channel.release(abandon=True)
-    if verdict == UNABLE:
+        if reply not in (KEEP, DONE):
+            channel.release(abort=True)
+    if reply == UNABLE:
         raise UCXUnreachable("its UCX has no transport to us; see UCX_TLS and UCX_NET_DEVICES")
-    if verdict == KEEP:
-        line.hand_to(link, accepted=False)
-    return channel if verdict in (KEEP, DONE) else None
+    if reply == KEEP:
+        sock.keep_for_liveness(connection, accepted=False)
+    return channel if reply in (KEEP, DONE) else None

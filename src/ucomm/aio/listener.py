@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Self
 
 from ucomm.aio import handshake
-from ucomm.aio.context import Hub, logger
+from ucomm.aio.context import ApplicationContext, logger
 from ucomm.aio.endpoint import Endpoint, Flag
 from ucomm.aio.exceptions import UCXConfigError, UCXError
 from ucomm.bootstrap.store.address import format_address
@@ -22,7 +22,7 @@ from ucomm.bootstrap.store.address import format_address
 Handler = Callable[[Endpoint], object]
 
 MAX_HANDSHAKES = 4096
-_ACCEPTS_PER_TURN = 64
+_ACCEPTS_PER_POLL = 64
 
 _tasks: set[Task[None]] = set()  # a loop keeps only weak references to them
 
@@ -38,100 +38,100 @@ def _bind(host: str, port: int) -> socket.socket:
         raise UCXConfigError(f"cannot listen on {format_address(host, port)}: {problem}") from error
 
 
-class Door:
+class ListenSocket:
     """A listening socket. Its handlers run in ``loop``, or once that has ended, in any other."""
 
     def __init__(
         self,
-        hub: Hub,
+        app: ApplicationContext,
         handler: Handler,
-        place: tuple[str, int],
+        address: tuple[str, int],
         key: bytes,
         seconds: float,
         max_message_size: int,
     ) -> None:
-        self.socket = _bind(*place)
+        self.socket = _bind(*address)
         self.socket.setblocking(False)
         self.ip, self.port = self.socket.getsockname()[:2]
         self.loop = _get_running_loop()
         self.active_clients = 0
-        self._hub = hub
+        self._app = app
         self._handler = handler
         self._key = key
         self._seconds = seconds
         self._max_message_size = max_message_size
         self._handshakes: dict[socket.socket, None] = {}  # oldest first
-        self._spare = open(os.devnull, "rb", 0)  # noqa: SIM115
-        hub.closers.add(self.close)
-        hub.watch(self.socket, self._accept)
+        self._spare_file = open(os.devnull, "rb", 0)  # noqa: SIM115
+        app.closers.add(self.close)
+        app.watch(self.socket, self._accept)
 
     def close(self) -> None:
-        self._hub.closers.discard(self.close)
-        self._hub.discard(self.socket)
-        self._spare.close()
+        self._app.closers.discard(self.close)
+        self._app.discard(self.socket)
+        self._spare_file.close()
 
     def _accept(self) -> None:
         if self.loop is None or self.loop.is_closed():
             self.loop = _get_running_loop()
-        for _ in range(0 if self.loop is None else _ACCEPTS_PER_TURN):
+        for _ in range(0 if self.loop is None else _ACCEPTS_PER_POLL):
             try:
-                connection, peer = self.socket.accept()
+                accepted, peer = self.socket.accept()
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
-                    self._turn_away()
+                    self._refuse_one()
                 return
             if len(self._handshakes) >= MAX_HANDSHAKES:
                 oldest = next(iter(self._handshakes))
                 del self._handshakes[oldest]
                 with suppress(OSError):
                     oldest.shutdown(socket.SHUT_RDWR)
-            self._handshakes[connection] = None
-            self._hub.call_soon(self.loop, partial(self._start, connection, peer))
+            self._handshakes[accepted] = None
+            self._app.call_soon(self.loop, partial(self._start, accepted, peer))
 
-    def _turn_away(self) -> None:
+    def _refuse_one(self) -> None:
         """Or the waiting connection would keep the loop spinning."""
         logger.warning("ucomm: no file descriptor is left for a client; raise `ulimit -n`")
-        self._spare.close()
+        self._spare_file.close()
         with suppress(OSError):
             self.socket.accept()[0].close()
         with suppress(OSError):
-            self._spare = open(os.devnull, "rb", 0)  # noqa: SIM115
+            self._spare_file = open(os.devnull, "rb", 0)  # noqa: SIM115
 
-    def _start(self, connection: socket.socket, peer: tuple[Any, ...]) -> None:
-        line = handshake.Line(self._hub, connection)
-        task = line.loop.create_task(self._serve(line, peer[:2]))
+    def _start(self, accepted: socket.socket, peer: tuple[Any, ...]) -> None:
+        sock = handshake.HandshakeSocket(self._app, accepted)
+        task = sock.loop.create_task(self._serve(sock, peer[:2]))
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
-        task.add_done_callback(lambda _: self._dismiss(line))  # even if it never starts
+        task.add_done_callback(lambda _: self._end_handshake(sock))  # even if it never starts
 
-    def _dismiss(self, line: handshake.Line) -> None:
-        self._handshakes.pop(line.socket, None)
-        line.close()
+    def _end_handshake(self, sock: handshake.HandshakeSocket) -> None:
+        self._handshakes.pop(sock.socket, None)
+        sock.close()
 
-    async def _serve(self, line: handshake.Line, peer: tuple[str, int]) -> None:
+    async def _serve(self, sock: handshake.HandshakeSocket, peer: tuple[str, int]) -> None:
         name = format_address(*peer)
         try:
-            handshake.prepare(line.socket)
-            line.note_places()
+            handshake.configure_socket(sock.socket)
+            sock.record_addresses()
             async with asyncio.timeout(self._seconds):
-                channel = await handshake.admit(line, self._key, name)
+                channel = await handshake.accept(sock, self._key, name)
         except (OSError, UCXError) as error:
             log = logger.warning if isinstance(error, UCXConfigError) else logger.info
             log("ucomm: turned away the client at %s: %s", name, str(error) or "it is too slow")
             return
         finally:
-            self._dismiss(line)
-        endpoint = Endpoint._over(channel, self._max_message_size)
+            self._end_handshake(sock)
+        endpoint = Endpoint._create(channel, self._max_message_size)
         self.active_clients += 1
         try:
             outcome = self._handler(endpoint)
             if inspect.isawaitable(outcome):
                 await outcome
         except Exception as error:
-            is_hang_up = channel.ending is not None and isinstance(error, channel.ending[0])
+            is_hang_up = channel.end_reason is not None and isinstance(error, channel.end_reason[0])
             log = logger.info if is_hang_up else logger.error
             log("ucomm: the handler of the client at %s has raised", name, exc_info=True)
-            channel.release(abandon=False)
+            channel.release(abort=False)
         finally:
             self.active_clients -= 1
 
@@ -139,15 +139,15 @@ class Door:
 class Listener:
     """Accepts connections until it is closed or dropped. Their endpoints outlive it."""
 
-    _door: Door | None = None
+    _listen_socket: ListenSocket | None = None
 
     def __init__(self) -> None:
         raise TypeError("listeners come from create_listener")
 
     @classmethod
-    def _of(cls, door: Door) -> Self:
+    def _create(cls, listen_socket: ListenSocket) -> Self:
         listener = cls.__new__(cls)
-        listener._door = door
+        listener._listen_socket = listen_socket
         return listener
 
     def __del__(self) -> None:
@@ -173,9 +173,9 @@ class Listener:
         self.close()
 
     @property
-    def _state(self) -> Door:
-        assert self._door is not None
-        return self._door
+    def _state(self) -> ListenSocket:
+        assert self._listen_socket is not None
+        return self._listen_socket
 
     @property
     def ip(self) -> str:
@@ -199,11 +199,11 @@ class Listener:
 
     def close(self) -> None:
         """Stop listening."""
-        if self._door is not None:
-            self._door.close()
+        if self._listen_socket is not None:
+            self._listen_socket.close()
 
 
-def loop_to_come() -> AbstractEventLoop | None:
+def current_or_default_loop() -> AbstractEventLoop | None:
     """The running loop, or else the one that ``get_event_loop`` would hand the program."""
     if loop := _get_running_loop():
         return loop

@@ -18,7 +18,7 @@ import numpy as np
 from ucomm.aio.channel import KIND_BITS, Kind, context_of
 from ucomm.aio.exceptions import ConnectionLost, UCXExceedsLimitError
 from ucomm.aio.probed_message import Arrival, finished, host_bytes
-from ucomm.aio.recv_queue import LOCK, Key, Room, Turn
+from ucomm.aio.recv_queue import LOCK, GetBuffer, Key, RecvTicket
 from ucomm.aio.transport import is_on_device, pack_into, raw_input, size_of
 from ucomm.core.buffers.buffer import Buffer
 
@@ -71,23 +71,25 @@ def messages_for(frames: Sequence[Any], key: Key) -> list[tuple[int, int, Buffer
     return [*messages, (*key, raw_input(np.frombuffer(header, np.uint8)))]
 
 
-def _garbled(turn: Turn) -> ConnectionLost:
-    if turn.channel is not None:
-        turn.channel.release(abandon=True)
-    turn.mailbox.let_go(turn.key)
-    return ConnectionLost(f"{turn.call}: the other side has sent a garbled list of buffers")
+def _protocol_error(ticket: RecvTicket) -> ConnectionLost:
+    if ticket.channel is not None:
+        ticket.channel.release(abort=True)
+    ticket.queue.pop_matched(ticket.key)
+    return ConnectionLost(f"{ticket.call}: the other side has sent a garbled list of buffers")
 
 
-def _read_header(turn: Turn, header: Any, limit: int) -> tuple[int, Sequence[int], list[int]]:
+def _read_header(
+    ticket: RecvTicket, header: Any, limit: int
+) -> tuple[int, Sequence[int], list[int]]:
     serial, count = _HEAD.unpack_from(header) if len(header) >= _HEAD.size else (-1, 0)
     if serial < 0 or not 0 <= count <= (len(header) - _HEAD.size) // 8:
-        raise _garbled(turn)
+        raise _protocol_error(ticket)
     if count > _FEW_FRAMES:
-        check_size(turn.call, len(header) + count * _BYTES_PER_FRAME, limit)
+        check_size(ticket.call, len(header) + count * _BYTES_PER_FRAME, limit)
     lengths = struct.unpack_from(f"<{count}q", header, _HEAD.size)
     offsets = _offsets(lengths)
     if offsets[-1] != len(header):
-        raise _garbled(turn)
+        raise _protocol_error(ticket)
     return serial, lengths, offsets
 
 
@@ -97,57 +99,57 @@ def _packed_frame(header: Any, offset: int, length: int) -> Any:
     return frame if len(header) < _SHARED_BELOW else frame.copy()
 
 
-async def receive_frames(turn: Turn, room: Room, limit: int) -> list[Any]:
-    """``room`` places the frames that travel by themselves."""
+async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) -> list[Any]:
+    """``get_buffer`` places the frames that travel by themselves."""
 
-    def header_room(arrival: Arrival) -> Buffer:
-        check_size(turn.call, arrival.nbytes, limit)
+    def header_buffer(arrival: Arrival) -> Buffer:
+        check_size(ticket.call, arrival.nbytes, limit)
         return host_bytes(arrival.nbytes)
 
-    def frame_room(announced: int, arrival: Arrival) -> Buffer:
+    def frame_buffer(announced: int, arrival: Arrival) -> Buffer:
         if arrival.nbytes != announced:
-            raise _garbled(turn)
-        return room(arrival)
+            raise _protocol_error(ticket)
+        return get_buffer(arrival)
 
-    with turn:
-        first = await turn.begin(0, header_room)
-        await turn.land(first)
+    with ticket:
+        first = await ticket.match(0, header_buffer)
+        await ticket.wait_complete(first)
         header = first.result()
-        serial, lengths, offsets = _read_header(turn, header, limit)
-        key = _frame_key(turn.key, serial)
+        serial, lengths, offsets = _read_header(ticket, header, limit)
+        key = _frame_key(ticket.key, serial)
         sizes = [~length for length in lengths if length < 0]
-        check_size(turn.call, first.nbytes + sum(sizes), limit)
+        check_size(ticket.call, first.nbytes + sum(sizes), limit)
         arrivals = []
         for index, size in enumerate(sizes):
-            if (arrival := turn.has_begun(key, index, partial(frame_room, size))) is None:
-                raise _garbled(turn)
+            if (arrival := ticket.try_match(key, index, partial(frame_buffer, size))) is None:
+                raise _protocol_error(ticket)
             arrivals.append(arrival)
         for arrival in arrivals:
-            await turn.land(arrival)
-        apart = iter([turn.result_of(arrival, room) for arrival in arrivals])
+            await ticket.wait_complete(arrival)
+        separate = iter([ticket.result_of(arrival, get_buffer) for arrival in arrivals])
         frames = [
-            next(apart) if length < 0 else _packed_frame(header, offset, length)
+            next(separate) if length < 0 else _packed_frame(header, offset, length)
             for length, offset in zip(lengths, offsets, strict=False)
         ]
         with LOCK:
-            turn.mailbox.held.pop(key, None)
-            turn.mailbox.let_go(turn.key)
+            ticket.queue.matched.pop(key, None)
+            ticket.queue.pop_matched(ticket.key)
         return frames
 
 
-async def fill_from_stream(turn: Turn, target: Buffer, limit: int) -> None:
+async def fill_from_stream(ticket: RecvTicket, target: Buffer, limit: int) -> None:
     """Nothing is consumed before there is enough. A message's ``consumed`` says how much is."""
 
-    def room(arrival: Arrival) -> Buffer:
-        check_size(turn.call, arrival.nbytes, limit)
+    def get_buffer(arrival: Arrival) -> Buffer:
+        check_size(ticket.call, arrival.nbytes, limit)
         return host_bytes(arrival.nbytes)
 
-    with turn:
+    with ticket:
         wanted, gathered = size_of(target), 0
         arrivals: list[Arrival] = []
         while gathered < wanted:
-            arrivals.append(await turn.begin(len(arrivals), room))
-            await turn.land(arrivals[-1])
+            arrivals.append(await ticket.match(len(arrivals), get_buffer))
+            await ticket.wait_complete(arrivals[-1])
             gathered += arrivals[-1].nbytes - arrivals[-1].consumed
         offset = 0
         for arrival in arrivals:
@@ -156,5 +158,5 @@ async def fill_from_stream(turn: Turn, target: Buffer, limit: int) -> None:
             offset += length
             arrival.consumed += length
             if arrival.consumed == arrival.nbytes:
-                turn.mailbox.let_go(turn.key)
+                ticket.queue.pop_matched(ticket.key)
         finished(target)

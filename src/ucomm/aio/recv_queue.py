@@ -23,27 +23,27 @@ if TYPE_CHECKING:
     from ucomm.aio.channel import Channel
 
 Key = tuple[int, int]  # a context and a tag
-Room = Callable[[Arrival], Buffer]
+GetBuffer = Callable[[Arrival], Buffer]
 
 LOCK = threading.RLock()
 """Guards every mailbox, channel and link, since any thread's loop may hear their news."""
 
 
-class Bell:
+class Waiter:
     """What one operation sleeps on. It rings for any change that the operation must look at."""
 
-    __slots__ = "_future", "_has_rung"
+    __slots__ = "_future", "_is_notified"
 
     def __init__(self) -> None:
-        self._has_rung = False
+        self._is_notified = False
         self._future: Future[None] | None = None
 
-    def ring(self) -> None:
-        self._has_rung = True
+    def notify(self) -> None:
+        self._is_notified = True
         if (future := self._future) is not None:
             wake(future)
 
-    async def pause(self, passages: Sequence[Passage] = ()) -> None:
+    async def wait(self, passages: Sequence[Passage] = ()) -> None:
         """Until it rings, or one of these has finished."""
         loop = get_running_loop()
         future = self._future = loop.create_future()
@@ -57,17 +57,17 @@ class Bell:
                 pump.resident = True
                 pump.watch(passage, future)
                 watched.append((pump, passage))
-            if not self._has_rung:
+            if not self._is_notified:
                 await future
                 for passage in passages:
                     passage.pipe.note_turn()
         finally:
-            self._has_rung = False
+            self._is_notified = False
             for pump, passage in watched:
                 pump.forget(passage, future)
 
 
-class Receipt(Task[Any]):
+class RecvTask(Task[Any]):
     """A receive that runs by itself.
 
     Its awaiter may be cancelled between its end and the awaiter's next step. Then the message is
@@ -85,17 +85,17 @@ class Receipt(Task[Any]):
             return self.result()
 
 
-class Mailbox:
-    """The messages of some pipes. ``held`` has those that have left the engine's queue."""
+class RecvQueue:
+    """The messages of some pipes. ``matched`` has those that have left the engine's queue."""
 
     def __init__(self, pipes: list[Pipe]) -> None:
         self.pipes = pipes
-        self.held: dict[Key, deque[Arrival]] = {}
-        self.lines: dict[Key, deque[Turn]] = {}
+        self.matched: dict[Key, deque[Arrival]] = {}
+        self.tickets: dict[Key, deque[RecvTicket]] = {}
 
-    def ring(self) -> None:
-        for line in self.lines.values():
-            line[0].ring()
+    def notify(self) -> None:
+        for waiting in self.tickets.values():
+            waiting[0].notify()
 
     def look(self, key: Key) -> Arrival | None:
         """The next message in the engine. A pipe that has had one goes last, to be fair."""
@@ -106,40 +106,40 @@ class Mailbox:
         return None
 
     def peek(self, key: Key) -> Arrival | None:
-        return self.held[key][0] if key in self.held else self.look(key)
+        return self.matched[key][0] if key in self.matched else self.look(key)
 
-    def hold(self, key: Key, arrival: Arrival) -> None:
-        self.held.setdefault(key, deque()).append(arrival)
+    def add_matched(self, key: Key, arrival: Arrival) -> None:
+        self.matched.setdefault(key, deque()).append(arrival)
 
-    def let_go(self, key: Key) -> None:
+    def pop_matched(self, key: Key) -> None:
         """Forget the first message that is held."""
         with LOCK:
-            if held := self.held.get(key):
-                held.popleft()
-                if not held:
-                    del self.held[key]
+            if matched := self.matched.get(key):
+                matched.popleft()
+                if not matched:
+                    del self.matched[key]
 
 
-class Turn(Bell):
+class RecvTicket(Waiter):
     """One receive's place in the line for a key, which it keeps until its block ends.
 
     The end of ``channel`` ends the wait for a message.
     """
 
-    __slots__ = "_began", "_has_paused", "call", "channel", "key", "mailbox"
+    __slots__ = "_began", "_has_waited", "call", "channel", "key", "queue"
 
-    def __init__(self, call: str, mailbox: Mailbox, key: Key, channel: "Channel | None") -> None:
+    def __init__(self, call: str, queue: RecvQueue, key: Key, channel: "Channel | None") -> None:
         super().__init__()
         self.call = call
-        self.mailbox = mailbox
+        self.queue = queue
         self.key = key
         self.channel = channel
         self._began = monotonic()
-        self._has_paused = False
+        self._has_waited = False
         with LOCK:
-            mailbox.lines.setdefault(key, deque()).append(self)
+            queue.tickets.setdefault(key, deque()).append(self)
             if channel is not None:
-                channel.bells.add(self)
+                channel.waiters.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -147,90 +147,94 @@ class Turn(Bell):
     def __exit__(self, *_: object) -> None:
         with LOCK:
             if self.channel is not None:
-                self.channel.bells.discard(self)
-            line = self.mailbox.lines.get(self.key)
-            if line and self in line:
-                line.remove(self)
-                if line:
-                    line[0].ring()
+                self.channel.waiters.discard(self)
+            waiting = self.queue.tickets.get(self.key)
+            if waiting and self in waiting:
+                waiting.remove(self)
+                if waiting:
+                    waiting[0].notify()
                 else:
-                    del self.mailbox.lines[self.key]
+                    del self.queue.tickets[self.key]
 
-    def has_begun(self, key: Key, index: int, room: Room, is_lent: bool = False) -> Arrival | None:
-        """The message at that index, given ``room(message)`` unless it has a place already."""
+    def try_match(
+        self, key: Key, index: int, get_buffer: GetBuffer, is_user_buffer: bool = False
+    ) -> Arrival | None:
+        """The message at that index, given ``get_buffer(message)`` unless it has a place already."""
         with LOCK:
-            held = self.mailbox.held.get(key, ())
-            if index < len(held):
-                return held[index]
-            while (arrival := self.mailbox.look(key)) is not None:
-                if arrival.start(room(arrival), is_lent):
+            matched = self.queue.matched.get(key, ())
+            if index < len(matched):
+                return matched[index]
+            while (arrival := self.queue.look(key)) is not None:
+                if arrival.start(get_buffer(arrival), is_user_buffer):
                     arrival.owner = self
-                    self.mailbox.hold(key, arrival)
+                    self.queue.add_matched(key, arrival)
                     return arrival
         return None
 
-    async def begin(self, index: int, room: Room, is_lent: bool = False) -> Arrival:
-        """Wait for our turn, and for `has_begun`."""
+    async def match(
+        self, index: int, get_buffer: GetBuffer, is_user_buffer: bool = False
+    ) -> Arrival:
+        """Wait for our turn, and for `try_match`."""
         while True:
             with LOCK:
                 self.require_open()
-                is_first = self.mailbox.lines[self.key][0] is self
+                is_first = self.queue.tickets[self.key][0] is self
                 arrival = None
-                if is_first and (self._has_paused or not self._is_overdue()):
-                    if not self._has_paused and self.mailbox is self.channel:
-                        self._expect(index)
-                    arrival = self.has_begun(self.key, index, room, is_lent)
+                if is_first and (self._has_waited or not self._is_overdue()):
+                    if not self._has_waited and self.queue is self.channel:
+                        self._spin_if_next(index)
+                    arrival = self.try_match(self.key, index, get_buffer, is_user_buffer)
                     if arrival is not None:
-                        if self._has_paused:
+                        if self._has_waited:
                             arrival.pipe.note_pause(self._began)
                         return arrival
-                    self._require_hope()
-                pipes = self.mailbox.pipes if is_first else ()
+                    self._require_not_ended()
+                pipes = self.queue.pipes if is_first else ()
                 lookouts = [pipe.lookout(*self.key) for pipe in pipes if not pipe.is_broken]
             try:
-                if is_first and self._is_waiting_already(index):
+                if is_first and self._can_proceed(index):
                     await sleep(0)
                 else:
-                    await self.pause(lookouts)
+                    await self.wait(lookouts)
             finally:
                 for lookout in lookouts:
                     lookout.recall()
-            self._has_paused = True
+            self._has_waited = True
 
-    def _expect(self, index: int) -> None:
-        if index == len(self.mailbox.held.get(self.key, ())):
-            self.mailbox.pipes[0].expect(*self.key)
+    def _spin_if_next(self, index: int) -> None:
+        if index == len(self.queue.matched.get(self.key, ())):
+            self.queue.pipes[0].expect(*self.key)
 
     def _is_overdue(self) -> bool:
-        return bool(self.mailbox.pipes) and self.mailbox.pipes[-1].is_overdue
+        return bool(self.queue.pipes) and self.queue.pipes[-1].is_overdue
 
-    def _is_waiting_already(self, index: int) -> bool:
+    def _can_proceed(self, index: int) -> bool:
         """Whether we were only kept from a message, or from the end, for the loop's sake."""
-        return not self._has_paused and (
-            index < len(self.mailbox.held.get(self.key, ()))
-            or (self.channel is not None and self.channel.ending is not None)
-            or any(look(pipe, *self.key) for pipe in list(self.mailbox.pipes))
+        return not self._has_waited and (
+            index < len(self.queue.matched.get(self.key, ()))
+            or (self.channel is not None and self.channel.end_reason is not None)
+            or any(look(pipe, *self.key) for pipe in list(self.queue.pipes))
         )
 
     def require_open(self) -> None:
         if self.channel is not None and self.channel.is_released:
             raise self.channel.error(self.call)
 
-    def _require_hope(self) -> None:
-        if self.channel is not None and self.channel.ending is not None:
+    def _require_not_ended(self) -> None:
+        if self.channel is not None and self.channel.end_reason is not None:
             raise self.channel.error(self.call)
 
-    async def land(self, arrival: Arrival) -> None:
+    async def wait_complete(self, arrival: Arrival) -> None:
         """Wait for all of a message that has begun. Raises if it is lost."""
         arrival.hurry()
         while arrival.is_under_way:
             self.require_open()
-            await self.pause([arrival])
+            await self.wait([arrival])
         self.require_open()
         if not arrival.has_succeeded:
-            raise self.loss(arrival)
+            raise self.lost_error(arrival)
 
-    def loss(self, arrival: Arrival) -> BaseException:
+    def lost_error(self, arrival: Arrival) -> BaseException:
         if fault := arrival.fault(self.call):
             return fault
         return ConnectionLost(
@@ -242,36 +246,36 @@ class Turn(Bell):
         """An ordinary receive into the caller's buffer. Returns the size of the message."""
         sizes = []
 
-        def room(arrival: Arrival) -> Buffer:
+        def get_buffer(arrival: Arrival) -> Buffer:
             sizes.append(arrival.nbytes)
             return target
 
-        await self.receive(room, is_lent=True)
+        await self.receive(get_buffer, is_user_buffer=True)
         return sizes[-1]
 
-    async def receive(self, room: Room, is_lent: bool = False) -> Any:
-        """The whole of an ordinary receive. With ``is_lent``, the room is the caller's buffer."""
+    async def receive(self, get_buffer: GetBuffer, is_user_buffer: bool = False) -> Any:
+        """The whole of an ordinary receive. With ``is_user_buffer``, the room is the caller's buffer."""
         with self:
-            arrival = await self.begin(0, room, is_lent)
+            arrival = await self.match(0, get_buffer, is_user_buffer)
             try:
-                await self.land(arrival)
+                await self.wait_complete(arrival)
             except BaseException as error:
-                if is_lent and arrival.owner is self:
+                if is_user_buffer and arrival.owner is self:
                     if not isinstance(error, GeneratorExit):
-                        await self._outlast(arrival)
+                        await self._wait_until_redirectable(arrival)
                     arrival.divert()
                 if isinstance(error, Exception) and not arrival.is_under_way:
-                    self.mailbox.let_go(self.key)
+                    self.queue.pop_matched(self.key)
                 raise
-            result = self.result_of(arrival, room)
-            self.mailbox.let_go(self.key)
+            result = self.result_of(arrival, get_buffer)
+            self.queue.pop_matched(self.key)
             return result
 
-    def result_of(self, arrival: Arrival, room: Room) -> Any:
-        return arrival.result() if arrival.owner is self else arrival.copy_to(room(arrival))
+    def result_of(self, arrival: Arrival, get_buffer: GetBuffer) -> Any:
+        return arrival.result() if arrival.owner is self else arrival.copy_to(get_buffer(arrival))
 
-    async def _outlast(self, arrival: Arrival) -> None:
+    async def _wait_until_redirectable(self, arrival: Arrival) -> None:
         """Where UCX has a buffer's address, the caller gets it back only after the transfer."""
         while not arrival.can_be_diverted:
             with suppress(CancelledError):
-                await self.pause([arrival])
+                await self.wait([arrival])

@@ -8,26 +8,31 @@ from pathlib import Path
 
 from ucomm._util import netlink
 
-_End = tuple[netlink.Address, int]
+_SocketAddress = tuple[netlink.Address, int]
 
 _ESTABLISHED = 1
 _ALL_USERS = ["0", "0", str(2**32 - 1)]  # the uid_map of the first user namespace
 
 
-def is_own_user(places: Sequence[tuple[str, int]]) -> bool:
+def is_own_user(addresses: Sequence[tuple[str, int]]) -> bool:
     """Whether this user, in this network namespace, has the second of a connection's two ends."""
-    ours, theirs = ((netlink.plain_address(ip), port) for ip, port in places)
+    ours, theirs = ((netlink.plain_address(ip), port) for ip, port in addresses)
     state, user, inode = netlink.tcp_socket(theirs, ours) or _scan(theirs, ours)
     # A socket that its process has closed, or not yet accepted, is listed as root's.
-    return state == _ESTABLISHED and inode != 0 and user == os.geteuid() and not _is_anybody(user)
+    return (
+        state == _ESTABLISHED and inode != 0 and user == os.geteuid() and not _is_overflow_uid(user)
+    )
 
 
-def _scan(own: _End, peer: _End) -> tuple[int, int, int]:
+def _scan(own: _SocketAddress, peer: _SocketAddress) -> tuple[int, int, int]:
     """The slow way to `netlink.tcp_socket`, for kernels and sandboxes that lack it."""
     for table in "tcp", "tcp6":
         with suppress(OSError), open(f"/proc/thread-self/net/{table}") as rows:
             for row in map(str.split, rows):
-                if row[1].endswith(f":{own[1]:04X}") and (_end(row[1]), _end(row[2])) == (
+                if row[1].endswith(f":{own[1]:04X}") and (
+                    _parse_address(row[1]),
+                    _parse_address(row[2]),
+                ) == (
                     own,
                     peer,
                 ):
@@ -35,13 +40,13 @@ def _scan(own: _End, peer: _End) -> tuple[int, int, int]:
     return 0, 0, 0
 
 
-def _end(text: str) -> _End:
+def _parse_address(text: str) -> _SocketAddress:
     digits, _, port = text.partition(":")
     words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
     return netlink.plain_address(struct.pack(f"={len(words)}I", *words)), int(port, 16)
 
 
-def _is_anybody(user: int) -> bool:
+def _is_overflow_uid(user: int) -> bool:
     """Whether this is the number under which a user namespace shows all users outside it."""
     try:
         overflow = int(Path("/proc/sys/kernel/overflowuid").read_text())

@@ -22,7 +22,7 @@ cdef extern from "<ucp/api/ucp.h>":
     void ucp_worker_print_info(ucp.ucp_worker_h worker, FILE* stream)
 
 
-cdef class Printout:
+cdef class MemStream:
     cdef FILE* stream
     cdef char* text
     cdef size_t length
@@ -61,15 +61,15 @@ def version():
 
 def current_settings():
     """Those of UCX's protocol layer, as the environment has them now."""
-    cdef Printout printout = Printout()
+    cdef MemStream output = MemStream()
     cdef ucp.ucp_config_t* config = read_config()
-    ucp_config_print(config, printout.stream, NULL, UCS_CONFIG_PRINT_CONFIG)
+    ucp_config_print(config, output.stream, NULL, UCS_CONFIG_PRINT_CONFIG)
     ucp.ucp_config_release(config)
-    lines = [line.partition("=") for line in printout.read().splitlines()]
+    lines = [line.partition("=") for line in output.read().splitlines()]
     return {name[4:]: value for name, _, value in lines if name.startswith("UCX_")}
 
 
-def objection_to(str name, str value):
+def option_error(str name, str value):
     """Why UCX refuses a setting; None if it does not. One of the whole process takes effect."""
     cdef bytes raw_name = name.encode(), raw_value = value.encode()
     cdef ucp.ucp_config_t* config = read_config()
@@ -82,7 +82,7 @@ def objection_to(str name, str value):
 
 def describe(Worker worker):
     """The printouts of a worker: of its context, and its own."""
-    cdef Printout context = Printout(), own = Printout()
+    cdef MemStream context = MemStream(), own = MemStream()
     require_open(worker)
     lock(worker.engine)
     ucp_context_print_info(worker.engine.context, context.stream)

@@ -54,8 +54,8 @@ class UcommComm(Comm):
 
     def __init__(self, endpoint: aio.Endpoint, peer_address: str | None, deserialize: bool) -> None:
         super().__init__(deserialize=deserialize)
-        assert endpoint._made is not None
-        ours, theirs = endpoint._made.places
+        assert endpoint._channel is not None
+        ours, theirs = endpoint._channel.socket_addresses
         self._endpoint = endpoint
         self._local_addr: str = _PREFIX + unparse_host_port(*ours)
         self._peer_addr: str = _PREFIX + (peer_address or unparse_host_port(*theirs))
