@@ -29,9 +29,9 @@ from support.networks import require_namespaces
 
 from ucomm import aio
 from ucomm.aio import address_check, context, handshake, listener
-from ucomm.aio.channel import Kind, context_of
 from ucomm.aio.config import Scope, Settings
 from ucomm.aio.peer_connection import ControlKind
+from ucomm.aio.tags import Kind, context_of
 from ucomm.aio.transport import raw_input
 from ucomm.core.ucx import loader
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from ucomm.aio import addresses, handshake, ucx_info
 from ucomm.aio.addresses import UCXAddress
-from ucomm.aio.channel import Kind, context_of, tag_number
 from ucomm.aio.config import Settings, size_limit, time_limit
 from ucomm.aio.context import get_app_context
 from ucomm.aio.endpoint import Endpoint
 from ucomm.aio.exceptions import UCXConfigError
 from ucomm.aio.listener import Handler, Listener, ListenSocket, current_or_default_loop
 from ucomm.aio.recv_queue import LOCK, RecvTicket
+from ucomm.aio.tags import Kind, context_of, tag_number
 from ucomm.aio.transport import raw_output
 from ucomm.bootstrap.store.address import LOOPBACK
 
@@ -63,7 +63,7 @@ def reset() -> None:
 def progress() -> bool:
     """Drive UCX once, and return whether anything happened. A running loop does this itself."""
     if (loop := _get_running_loop()) is not None:
-        get_app_context().attach(loop)
+        get_app_context().poller.attach(loop)
     return get_app_context().progress()
 
 
@@ -73,9 +73,9 @@ def continuous_ucx_progress(event_loop: asyncio.AbstractEventLoop | None = None)
     if loop is None:
         raise RuntimeError("continuous_ucx_progress needs an event loop, and this thread has none")
     if loop is _get_running_loop():
-        get_app_context().attach(loop)
+        get_app_context().poller.attach(loop)
     else:
-        loop.call_soon_threadsafe(get_app_context().attach, loop)
+        loop.call_soon_threadsafe(get_app_context().poller.attach, loop)
 
 
 def stop_notifier_thread() -> None:
@@ -89,7 +89,7 @@ def fence() -> None:
 async def flush() -> None:
     """``Endpoint.flush`` for every endpoint of the process."""
     app = get_app_context()
-    app.attach(asyncio.get_running_loop())
+    app.poller.attach(asyncio.get_running_loop())
     for connection in list(app.connections.values()):
         for channel in list(connection.channels.values()):
             await channel.wait_for_sends()
@@ -232,7 +232,7 @@ def get_worker_address() -> UCXAddress:
             _own_token = os.urandom(32)
             _own_listener = _listen(_keep_open, None, 0, _own_token)
         elif (loop := _get_running_loop()) is not None:
-            get_app_context().attach(loop)
+            get_app_context().poller.attach(loop)
         is_everywhere = _own_listener.ip in addresses.WILDCARDS
         host = addresses.get_address() if is_everywhere else _own_listener.ip
         return addresses.pack_worker_address(host, _own_listener.port, _own_token)
@@ -257,5 +257,5 @@ async def recv(buffer: Any, tag: Any) -> int:
     """``Endpoint.recv`` for a message with a forced tag, from any process."""
     app, target = get_app_context(), raw_output(buffer)
     key = context_of(0, Kind.TAGGED), tag_number(tag)
-    app.attach(asyncio.get_running_loop())
+    app.poller.attach(asyncio.get_running_loop())
     return await RecvTicket("recv", app.forced, key, None).receive_into(target)

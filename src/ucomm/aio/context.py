@@ -5,17 +5,12 @@ All sockets lie in one epoll set, so a loop needs one reader to take over from a
 
 import atexit
 import os
-import select
-import socket
 import sys
 import time
-import weakref
 from asyncio import AbstractEventLoop
-from asyncio.events import _get_running_loop
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from logging import getLogger
 
 from ucomm._util.format import warn
 from ucomm._util.host_id import host_identity
@@ -24,6 +19,7 @@ from ucomm.aio.config import Scope, Settings
 from ucomm.aio.exceptions import ConnectionLost, UCXConfigError
 from ucomm.aio.exit_status import fail_at_exit
 from ucomm.aio.peer_connection import PeerConnection
+from ucomm.aio.poller import Poller
 from ucomm.aio.recv_queue import LOCK, RecvQueue, Waiter
 from ucomm.aio.transport import Pipe, advance
 from ucomm.bootstrap.wireup.interfaces import Interface
@@ -31,8 +27,6 @@ from ucomm.core.worker.worker import Worker
 
 _FAILING_SECONDS = 10.0  # the most that a process which has raised waits for a silent receiver
 _QUARANTINE_SECONDS = 60.0  # until a slot is used again, so that no stray message finds it
-
-logger = getLogger("ucomm")
 
 
 class ApplicationContext:
@@ -43,17 +37,15 @@ class ApplicationContext:
         self.connections: dict[bytes, PeerConnection] = {}
         self.closers: set[Callable[[], None]] = set()  # of listeners
         self.allocators: dict[str, Callable[[int], object]] = {}
-        self.identity = os.urandom(16)
-        self.host = f"{host_identity()} {os.geteuid()}"
+        self._new_identity()
         self.chosen: Settings | None = None
         self.is_forked = False
         self._shared: dict[Scope | Interface, tuple[Worker, deque[tuple[float, Pipe]]]] = {}
-        self._loops: weakref.WeakSet[AbstractEventLoop] = weakref.WeakSet()
-        self._watched: dict[int, tuple[socket.socket, Callable[[], None]]] = {}
-        self._deferred: deque[Callable[[], object]] = deque()
-        self._epoll = select.epoll()
-        self._wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._epoll.register(self._wakeup_fd, select.EPOLLIN)
+        self.poller = Poller(self._attach_connections)
+
+    def _new_identity(self) -> None:
+        self.identity = os.urandom(16)
+        self.host = f"{host_identity()} {os.geteuid()}"
 
     @property
     def settings(self) -> Settings:
@@ -61,62 +53,13 @@ class ApplicationContext:
             self.chosen = Settings()
         return self.chosen
 
-    # Loops
-
-    def attach(self, loop: AbstractEventLoop) -> None:
-        """Have a loop watch the sockets, and drive the links that there are."""
-        with LOCK:
-            if loop not in self._loops:
-                self._loops.add(loop)
-                loop.add_reader(self._epoll.fileno(), self.poll)
-                for connection in self.connections.values():
-                    connection.attach(loop)
-
-    def call_soon(self, loop: AbstractEventLoop | None, callback: Callable[[], object]) -> None:
-        """Call the program back: in its loop, or if that has ended, in whichever runs."""
-        for candidate in loop, _get_running_loop():
-            if candidate is not None:
-                with suppress(RuntimeError):  # it is closed
-                    candidate.call_soon_threadsafe(callback)
-                    return
-        self.defer(callback)
-
-    def defer(self, work: Callable[[], object]) -> None:
-        """Safe in ``__del__``, which may run in the middle of anything."""
-        if self._wakeup_fd >= 0:
-            self._deferred.append(work)
-            os.eventfd_write(self._wakeup_fd, 1)
-
-    def watch(self, sock: socket.socket, on_readable: Callable[[], None]) -> None:
-        self._watched[sock.fileno()] = sock, on_readable
-        self._epoll.register(sock, select.EPOLLIN)
-
-    def discard(self, sock: socket.socket) -> None:
-        """Close a socket, watched or not."""
-        if self._watched.pop(sock.fileno(), None):
-            self._epoll.unregister(sock)
-        sock.close()
-
-    def poll(self) -> None:
-        with LOCK:
-            for descriptor, _ in self._epoll.poll(0):
-                if descriptor == self._wakeup_fd:
-                    os.eventfd_read(self._wakeup_fd)
-                elif watched := self._watched.get(descriptor):
-                    watched[1]()
-        self._run_deferred()
-
-    def _run_deferred(self) -> None:
-        while self._deferred:
-            try:
-                with suppress(IndexError):  # another thread has taken the last
-                    self._deferred.popleft()()
-            except Exception:
-                logger.exception("ucomm: a close callback has raised")
+    def _attach_connections(self, loop: AbstractEventLoop) -> None:
+        for connection in self.connections.values():
+            connection.attach(loop)
 
     def progress(self) -> bool:
         """One round, without a loop. Returns whether any link had news."""
-        self.poll()
+        self.poller.poll()
         workers = {connection.pipe.worker for connection in list(self.connections.values())}
         return any([advance(worker) for worker in workers])
 
@@ -130,12 +73,21 @@ class ApplicationContext:
         A writer that is killed in mid-message blocks UCX's shared-memory queue for good, so no
         other peer may depend on that queue.
         """
+        is_to_itself = name.startswith(self.identity)
         if shares_host:
             pipe = Pipe(self.settings.new_worker(Scope.HOST))
-            pipe.is_local = name.startswith(self.identity)
+            pipe.is_local = is_to_itself
         else:
             pipe = self._shared_pipe(self.settings.scope_for(own_ip, peer_ip))
-        connection = self.connections[name] = PeerConnection(self, name, pipe, shares_host)
+        connection = self.connections[name] = PeerConnection(
+            name,
+            pipe,
+            self.poller,
+            self.forced,
+            shares_host=shares_host,
+            is_to_itself=is_to_itself,
+            on_failure=self._retire,
+        )
         self.forced.pipes.append(pipe)
         self.forced.notify()
         return connection
@@ -157,7 +109,7 @@ class ApplicationContext:
             retired.append((time.monotonic(), old))
         return pipe
 
-    def retire(self, connection: PeerConnection) -> None:
+    def _retire(self, connection: PeerConnection) -> None:
         del self.connections[connection.name]
         self.forced.pipes.remove(connection.pipe)
         self.forced.notify()
@@ -175,7 +127,7 @@ class ApplicationContext:
         A receiver that takes nothing for as long as a silent host may is given up, since it may be
         waiting for this process to end.
         """
-        self._run_deferred()
+        self.poller.run_deferred()
         with LOCK:
             undelivered = {
                 connection: connection.ping(Waiter()) if connection.needs_ping else 0
@@ -221,20 +173,14 @@ class ApplicationContext:
             self._shared.clear()
             self.forced.matched.clear()
             self.allocators.clear()
-            self.identity = os.urandom(16)
-            self.host = f"{host_identity()} {os.geteuid()}"
+            self._new_identity()
             self.chosen = None
         if loss:
             raise ConnectionLost(f"reset: {loss}")
 
     def disown(self) -> None:
         """In a forked child; or the parent would seem to live as long as the child does."""
-        for sock, _ in self._watched.values():
-            sock.close()
-        self._watched.clear()
-        self._epoll.close()
-        os.close(self._wakeup_fd)
-        self._wakeup_fd = -1
+        self.poller.disown()
         for connection in self.connections.values():
             connection.disown()
 

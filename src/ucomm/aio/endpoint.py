@@ -10,11 +10,12 @@ from functools import partial
 from typing import Any, Self
 
 from ucomm.aio import multipart, ucx_info
-from ucomm.aio.channel import Channel, Kind, context_of, tag_number
 from ucomm.aio.context import get_app_context
 from ucomm.aio.exceptions import EndpointClosed, UCXError
-from ucomm.aio.probed_message import Arrival, host_bytes
-from ucomm.aio.recv_queue import LOCK, GetBuffer, Key, RecvTask, RecvTicket
+from ucomm.aio.peer_connection import Channel
+from ucomm.aio.probed_message import Arrival
+from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTask, RecvTicket
+from ucomm.aio.tags import Key, Kind, channel_of, context_of, tag_number
 from ucomm.aio.transport import advance, raw_input, raw_output
 from ucomm.core.buffers.buffer import Buffer
 
@@ -92,7 +93,7 @@ class Endpoint:
 
     def __del__(self) -> None:
         if self._channel is not None and not self._channel.is_released:
-            self._channel.connection.app.defer(partial(self._channel.release, abort=False))
+            self._channel.connection.poller.defer(partial(self._channel.release, abort=False))
 
     def __repr__(self) -> str:
         peer = "not connected" if self._channel is None else f"to {self._channel.peer_name}"
@@ -148,7 +149,7 @@ class Endpoint:
         if self._failure is None:
             self._failure = kind, reason
             if self._on_end is not None:
-                get_app_context().call_soon(*self._on_end)
+                get_app_context().poller.call_soon(*self._on_end)
 
     def _ready(self) -> Channel | None:
         """The channel, unless `_connect` has something to do first."""
@@ -168,15 +169,8 @@ class Endpoint:
         return context_of(channel.number, kind), 0
 
     def _ticket(self, call: str, channel: Channel, key: Key) -> RecvTicket:
-        is_own = key[0] | 15 == channel.plain | 15
-        return RecvTicket(call, channel if is_own else channel.connection.app.forced, key, channel)
-
-    def _with_size_limit(self, call: str, allocate: GetBuffer) -> GetBuffer:
-        def get_buffer(arrival: Arrival) -> Buffer:
-            multipart.check_size(call, arrival.nbytes, self.max_message_size)
-            return allocate(arrival)
-
-        return get_buffer
+        is_own = channel_of(key[0]) == channel.number
+        return RecvTicket(call, channel if is_own else channel.connection.forced, key, channel)
 
     def _count_receive(self, result: Any = None) -> Any:
         self._receives += 1
@@ -255,7 +249,7 @@ class Endpoint:
         The result is a bytearray where bytes were sent, and else an array like the sender's.
         """
         call = "recv_future"
-        get_buffer = self._with_size_limit(call, Arrival.new_array)
+        get_buffer = multipart.with_size_limit(call, self.max_message_size, Arrival.new_array)
         loop, channel, ticket = get_running_loop(), self._ready_channel, None
         if channel is not None:  # then it takes its place now, ahead of later receives
             channel.connection.attach(loop)
@@ -280,8 +274,8 @@ class Endpoint:
 
     async def recv_obj(self, tag: Any = None, allocator: Callable[[int], Any] = bytearray) -> Any:
         """Receive a message of any size into ``allocator(nbytes)``, and return that."""
-        get_buffer = self._with_size_limit(
-            "recv_obj", lambda arrival: raw_output(allocator(arrival.nbytes))
+        get_buffer = multipart.with_size_limit(
+            "recv_obj", self.max_message_size, lambda arrival: raw_output(allocator(arrival.nbytes))
         )
         return await self._receive_new("recv_obj", get_buffer, tag, False)
 
@@ -298,7 +292,7 @@ class Endpoint:
         channel = self._ready() or await self._connect("am_recv")
 
         def allocate(arrival: Arrival) -> Buffer:
-            allocator = channel.connection.app.allocators.get(
+            allocator = get_app_context().allocators.get(
                 "cuda" if arrival.is_from_device else "host"
             )
             return (
@@ -306,7 +300,11 @@ class Endpoint:
             )
 
         ticket = self._ticket("am_recv", channel, self._untagged(channel, Kind.ACTIVE))
-        return self._count_receive(await ticket.receive(self._with_size_limit("am_recv", allocate)))
+        return self._count_receive(
+            await ticket.receive(
+                multipart.with_size_limit("am_recv", self.max_message_size, allocate)
+            )
+        )
 
     async def stream_recv(self, buffer: Any) -> None:
         """Fill the whole buffer from the endpoint's stream, however its bytes were sent."""
@@ -352,7 +350,7 @@ class Endpoint:
             if not remove:
                 return ticket.queue.peek(key)
             arrival = ticket.try_match(
-                key, 0, self._with_size_limit(call, lambda new: host_bytes(new.nbytes))
+                key, 0, multipart.with_size_limit(call, self.max_message_size)
             )
             ticket.queue.pop_matched(key)
             return arrival
@@ -470,4 +468,4 @@ class Endpoint:
             self._channel.call_at_end(*self._on_end)
             self._on_end = None
         elif self._failure is not None:
-            get_app_context().call_soon(*self._on_end)
+            get_app_context().poller.call_soon(*self._on_end)

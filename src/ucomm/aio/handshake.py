@@ -23,8 +23,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ucomm._util.auth import ACCEPTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
-from ucomm.aio.channel import NUMBER_BITS, Channel
 from ucomm.aio.context import ApplicationContext
 from ucomm.aio.exceptions import (
     UCXConfigError,
@@ -34,10 +32,12 @@ from ucomm.aio.exceptions import (
     UCXTimedOutError,
     UCXUnreachable,
 )
-from ucomm.aio.peer_connection import PeerConnection
+from ucomm.aio.peer_connection import Channel, PeerConnection
 from ucomm.aio.recv_queue import LOCK, Waiter
 from ucomm.aio.socket_owner import is_own_user
-from ucomm.bootstrap.store.address import format_address, is_loopback
+from ucomm.aio.tags import NUMBER_BITS
+from ucomm.bootstrap.store.address import format_address, is_loopback, keep_alive
+from ucomm.bootstrap.store.protocol import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 
 MAGIC = b"ucomm/a1"
 KEEP = b"k"  # the socket, as a lifeline
@@ -128,6 +128,7 @@ class HandshakeSocket:
     def keep_for_liveness(self, connection: PeerConnection, *, accepted: bool) -> None:
         with LOCK:
             if not connection.pipe.severed:
+                keep_alive(self.socket, self.app.settings.failure_seconds)
                 connection.add_liveness_socket(self.socket, accepted=accepted)
                 self.is_kept = True
 
@@ -233,7 +234,7 @@ async def connect(
 ) -> Channel:
     """Connect to a listener."""
     name = format_address(host, port)
-    app.attach(asyncio.get_running_loop())
+    app.poller.attach(asyncio.get_running_loop())
     try:
         async with asyncio.timeout(seconds):
             for _ in range(_ATTEMPTS):

@@ -14,9 +14,10 @@ from functools import partial
 from typing import Any, Self
 
 from ucomm.aio import handshake
-from ucomm.aio.context import ApplicationContext, logger
+from ucomm.aio.context import ApplicationContext
 from ucomm.aio.endpoint import Endpoint, Flag
 from ucomm.aio.exceptions import UCXConfigError, UCXError
+from ucomm.aio.poller import logger
 from ucomm.bootstrap.store.address import format_address
 
 Handler = Callable[[Endpoint], object]
@@ -63,11 +64,11 @@ class ListenSocket:
         self._handshakes: dict[socket.socket, None] = {}  # oldest first
         self._spare_file = open(os.devnull, "rb", 0)  # noqa: SIM115
         app.closers.add(self.close)
-        app.watch(self.socket, self._accept)
+        app.poller.watch(self.socket, self._accept)
 
     def close(self) -> None:
         self._app.closers.discard(self.close)
-        self._app.discard(self.socket)
+        self._app.poller.discard(self.socket)
         self._spare_file.close()
 
     def _accept(self) -> None:
@@ -86,7 +87,7 @@ class ListenSocket:
                 with suppress(OSError):
                     oldest.shutdown(socket.SHUT_RDWR)
             self._handshakes[accepted] = None
-            self._app.call_soon(self.loop, partial(self._start, accepted, peer))
+            self._app.poller.call_soon(self.loop, partial(self._start, accepted, peer))
 
     def _refuse_one(self) -> None:
         """Or the waiting connection would keep the loop spinning."""

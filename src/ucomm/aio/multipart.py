@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from ucomm.aio.channel import KIND_BITS, Kind, context_of
 from ucomm.aio.exceptions import ConnectionLost, UCXExceedsLimitError
+from ucomm.aio.peer_connection import Channel
 from ucomm.aio.probed_message import Arrival, finished, host_bytes
-from ucomm.aio.recv_queue import LOCK, GetBuffer, Key, RecvTicket
+from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTicket
+from ucomm.aio.tags import Key, Kind, channel_of, context_of
 from ucomm.aio.transport import is_on_device, pack_into, raw_input, size_of
 from ucomm.core.buffers.buffer import Buffer
 
@@ -33,12 +34,22 @@ _random = random.Random()  # frames with forced tags share a context with other 
 os.register_at_fork(after_in_child=_random.seed)
 
 
-def check_size(call: str, nbytes: int, limit: int) -> None:
+def _check_size(call: str, nbytes: int, limit: int) -> None:
     if nbytes > limit:
         raise UCXExceedsLimitError(
             f"{call}: the other side announces {nbytes} bytes, but max_message_size is {limit}. "
             "Nothing was allocated, and the message is still there."
         )
+
+
+def with_size_limit(call: str, limit: int, allocate: GetBuffer | None = None) -> GetBuffer:
+    """Wrap ``allocate``, by default one of host bytes, so that it refuses too large a message."""
+
+    def get_buffer(arrival: Arrival) -> Buffer:
+        _check_size(call, arrival.nbytes, limit)
+        return host_bytes(arrival.nbytes) if allocate is None else allocate(arrival)
+
+    return get_buffer
 
 
 def _offsets(lengths: Sequence[int]) -> list[int]:
@@ -48,7 +59,7 @@ def _offsets(lengths: Sequence[int]) -> list[int]:
 
 
 def _frame_key(key: Key, serial: int) -> Key:
-    return context_of(key[0] >> KIND_BITS, Kind.FRAME), serial
+    return context_of(channel_of(key[0]), Kind.FRAME), serial
 
 
 def messages_for(frames: Sequence[Any], key: Key) -> list[tuple[int, int, Buffer]]:
@@ -72,7 +83,7 @@ def messages_for(frames: Sequence[Any], key: Key) -> list[tuple[int, int, Buffer
 
 
 def _protocol_error(ticket: RecvTicket) -> ConnectionLost:
-    if ticket.channel is not None:
+    if isinstance(ticket.channel, Channel):
         ticket.channel.release(abort=True)
     ticket.queue.pop_matched(ticket.key)
     return ConnectionLost(f"{ticket.call}: the other side has sent a garbled list of buffers")
@@ -85,7 +96,7 @@ def _read_header(
     if serial < 0 or not 0 <= count <= (len(header) - _HEAD.size) // 8:
         raise _protocol_error(ticket)
     if count > _FEW_FRAMES:
-        check_size(ticket.call, len(header) + count * _BYTES_PER_FRAME, limit)
+        _check_size(ticket.call, len(header) + count * _BYTES_PER_FRAME, limit)
     lengths = struct.unpack_from(f"<{count}q", header, _HEAD.size)
     offsets = _offsets(lengths)
     if offsets[-1] != len(header):
@@ -102,23 +113,19 @@ def _packed_frame(header: Any, offset: int, length: int) -> Any:
 async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) -> list[Any]:
     """``get_buffer`` places the frames that travel by themselves."""
 
-    def header_buffer(arrival: Arrival) -> Buffer:
-        check_size(ticket.call, arrival.nbytes, limit)
-        return host_bytes(arrival.nbytes)
-
     def frame_buffer(announced: int, arrival: Arrival) -> Buffer:
         if arrival.nbytes != announced:
             raise _protocol_error(ticket)
         return get_buffer(arrival)
 
     with ticket:
-        first = await ticket.match(0, header_buffer)
+        first = await ticket.match(0, with_size_limit(ticket.call, limit))
         await ticket.wait_complete(first)
         header = first.result()
         serial, lengths, offsets = _read_header(ticket, header, limit)
         key = _frame_key(ticket.key, serial)
         sizes = [~length for length in lengths if length < 0]
-        check_size(ticket.call, first.nbytes + sum(sizes), limit)
+        _check_size(ticket.call, first.nbytes + sum(sizes), limit)
         arrivals = []
         for index, size in enumerate(sizes):
             if (arrival := ticket.try_match(key, index, partial(frame_buffer, size))) is None:
@@ -140,15 +147,11 @@ async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) 
 async def fill_from_stream(ticket: RecvTicket, target: Buffer, limit: int) -> None:
     """Nothing is consumed before there is enough. A message's ``consumed`` says how much is."""
 
-    def get_buffer(arrival: Arrival) -> Buffer:
-        check_size(ticket.call, arrival.nbytes, limit)
-        return host_bytes(arrival.nbytes)
-
     with ticket:
         wanted, gathered = size_of(target), 0
         arrivals: list[Arrival] = []
         while gathered < wanted:
-            arrivals.append(await ticket.match(len(arrivals), get_buffer))
+            arrivals.append(await ticket.match(len(arrivals), with_size_limit(ticket.call, limit)))
             await ticket.wait_complete(arrivals[-1])
             gathered += arrivals[-1].nbytes - arrivals[-1].consumed
         offset = 0

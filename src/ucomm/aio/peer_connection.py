@@ -10,21 +10,20 @@ import socket
 import struct
 from asyncio import AbstractEventLoop
 from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ucomm.aio import address_check
-from ucomm.aio.channel import KIND_BITS, Channel, Kind, _rescue_message, context_of
-from ucomm.aio.exceptions import ConnectionLost, EndpointClosed, UCXUnreachable
+from ucomm.aio.exceptions import ConnectionLost, EndpointClosed, UCXError, UCXUnreachable
+from ucomm.aio.poller import Poller
 from ucomm.aio.probed_message import host_bytes, look
-from ucomm.aio.recv_queue import LOCK, Waiter
-from ucomm.aio.transport import Pipe, advance
-from ucomm.bootstrap.store.address import keep_alive
+from ucomm.aio.recv_queue import LOCK, EndpointQueue, RecvQueue, Waiter
+from ucomm.aio.tags import Key, Kind, channel_of, context_of
+from ucomm.aio.transport import Pipe, Send, advance
+from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.transport.admission import ucx_address
 from ucomm.core.worker.asyncio_progress import pump_of, when_finished
-
-if TYPE_CHECKING:
-    from ucomm.aio.context import ApplicationContext
 
 _CONTROL_KEY = context_of(0, Kind.CONTROL), 0
 _CONTROL_MESSAGE = struct.Struct("<BQ")  # travels as the label of an empty message
@@ -46,9 +45,20 @@ class PeerConnection:
     """``instance_id`` tells it from any earlier link between the same two processes."""
 
     def __init__(
-        self, app: "ApplicationContext", name: bytes, pipe: Pipe, shares_host: bool
+        self,
+        name: bytes,
+        pipe: Pipe,
+        poller: Poller,
+        forced: RecvQueue,
+        *,
+        shares_host: bool,
+        is_to_itself: bool,
+        on_failure: Callable[["PeerConnection"], None],
     ) -> None:
-        self.app = app
+        self.poller = poller
+        self.forced = forced
+        self._is_to_itself = is_to_itself
+        self._on_failure = on_failure
         self.name = name
         self.pipe = pipe
         self.shares_host = shares_host
@@ -66,7 +76,7 @@ class PeerConnection:
         """Have this loop, the running one, drive the link from now on."""
         with LOCK:
             if not self.pipe.severed:
-                self.app.attach(loop)
+                self.poller.attach(loop)
                 pump_of(self.pipe.worker, loop).resident = True
             self.loop = loop
 
@@ -119,9 +129,8 @@ class PeerConnection:
 
     def has_undelivered(self, pings: int) -> bool:
         """Whether the end of this process could lose what was sent before so many pings."""
-        is_to_itself = self.name.startswith(self.app.identity)
         with LOCK:
-            return not (self.pipe.severed or is_to_itself) and (
+            return not (self.pipe.severed or self._is_to_itself) and (
                 (self.needs_ping and self.pings_answered < pings)
                 or any(
                     send.is_under_way
@@ -167,15 +176,14 @@ class PeerConnection:
     def _drop_messages(self, number: int) -> None:
         """Only now, since a sender takes a dropped message for a delivered one."""
         for key in self.pipe.queued_keys():
-            if key[0] >> KIND_BITS == number and (arrival := look(self.pipe, *key)):
+            if channel_of(key[0]) == number and (arrival := look(self.pipe, *key)):
                 arrival.drop()
 
     # Lifelines
 
     def add_liveness_socket(self, sock: socket.socket, *, accepted: bool) -> None:
-        keep_alive(sock, self.app.settings.failure_seconds)
         self.liveness_sockets[sock] = accepted
-        self.app.watch(sock, partial(self._on_socket_readable, sock))
+        self.poller.watch(sock, partial(self._on_socket_readable, sock))
 
     def _on_socket_readable(self, sock: socket.socket) -> None:
         try:
@@ -185,7 +193,7 @@ class PeerConnection:
             return
         except OSError:
             pass
-        self.app.discard(sock)
+        self.poller.discard(sock)
         self.liveness_sockets.pop(sock, None)
         self.fail_if_unmonitored()
 
@@ -211,9 +219,9 @@ class PeerConnection:
         self.pipe.sever()
         self._receive_control()
         for key in self.pipe.queued_keys():
-            number = key[0] >> KIND_BITS
+            number = channel_of(key[0])
             if number == 0:
-                _rescue_message(self.pipe, key, self.app.forced, keep_losses=False)
+                _rescue_message(self.pipe, key, self.forced, keep_losses=False)
             elif (channel := self.channels.get(number)) and not channel.is_released:
                 _rescue_message(self.pipe, key, channel, keep_losses=True)
         for _ in range(_DRAIN_ROUNDS):
@@ -229,7 +237,151 @@ class PeerConnection:
         while self._pings:
             self._pings.popleft().notify()
         for sock in self.liveness_sockets:
-            self.app.discard(sock)
+            self.poller.discard(sock)
         self.liveness_sockets.clear()
         self.loop = None
-        self.app.retire(self)
+        self._on_failure(self)
+
+
+def _rescue_message(pipe: Pipe, key: Key, queue: RecvQueue, *, keep_losses: bool) -> None:
+    """Take the next message from a sender that will not help any more."""
+    if (arrival := look(pipe, *key)) is None:
+        return
+    if arrival.needs_sender:
+        arrival.drop()
+    else:
+        arrival.start(host_bytes(arrival.nbytes), False)
+    if keep_losses or not arrival.needs_sender:
+        queue.add_matched(key, arrival)
+
+
+class Channel(EndpointQueue):
+    """It has an ``end_reason`` once nothing more will come, and ``is_released`` once we have closed it.
+
+    In between, what has arrived can still be received.
+    """
+
+    def __init__(self, connection: PeerConnection, number: int, peer_name: str) -> None:
+        super().__init__(connection.pipe)
+        self.connection = connection
+        self.pipe = connection.pipe
+        self.number = number
+        self.peer_name = peer_name
+        self.transport = ""
+        self.socket_addresses: tuple[
+            tuple[str, int], ...
+        ] = ()  # of the handshake's socket: ours, theirs
+        self.plain = context_of(number, Kind.PLAIN)
+        self.must_deliver = False  # `Endpoint.close` has promised that, for the sends under way
+        self.sends: dict[Send, bool] = {}  # those under way, and whether their tags are forced
+        self._on_end: tuple[AbstractEventLoop | None, Callable[[], object]] | None = None
+
+    def end(self, kind: type[UCXError], reason: str) -> None:
+        """Only the first reason counts."""
+        if self.end_reason is None:
+            self.end_reason = kind, reason
+        for waiter in self.waiters:
+            waiter.notify()
+        on_end, self._on_end = self._on_end, None
+        if on_end is not None:
+            self.connection.poller.call_soon(*on_end)
+
+    def call_at_end(self, loop: AbstractEventLoop | None, callback: Callable[[], object]) -> None:
+        with LOCK:
+            self._on_end = loop, callback
+            if self.end_reason is not None:
+                self.end(*self.end_reason)
+
+    # Sending
+
+    def post(self, call: str, messages: Sequence[tuple[int, int, Buffer]]) -> list[Send]:
+        """Start the sends. Returns those that have not succeeded at once."""
+        with LOCK:
+            if self.end_reason is not None:
+                raise self.error(call)
+            self.connection.is_flushed = False
+            unfinished = []
+            for context, tag, payload in messages:
+                send = self.pipe.send(context, tag, payload)
+                if not send.has_succeeded:
+                    unfinished.append(send)
+                    if when_finished(send, partial(self._forget_send, send)):
+                        self.sends[send] = channel_of(context) == 0
+            return unfinished
+
+    def _forget_send(self, send: Send) -> None:
+        with LOCK:
+            self.sends.pop(send, None)
+            self._retire_if_idle()
+
+    async def _wait_for(self, sends: Sequence[Send]) -> None:
+        waiter = Waiter()
+        with LOCK:
+            self.waiters.add(waiter)
+        try:
+            for send in sends:
+                while send.is_under_way:
+                    await waiter.wait([send])
+        finally:
+            with LOCK:
+                self.waiters.discard(waiter)
+
+    async def wait_for_sends(self) -> None:
+        """Those that are under way now."""
+        await self._wait_for(list(self.sends))
+
+    async def flush(self) -> None:
+        await self.finish("flush", list(self.sends))
+        if not await self.connection.wait_delivered():
+            raise self._send_error("flush")
+
+    async def finish(self, call: str, sends: Sequence[Send]) -> None:
+        if sends:
+            sends[0].hurry()
+        await self._wait_for(sends)
+        for send in sends:
+            if not send.has_succeeded:
+                self.connection.process_events()
+                raise send.fault(call) or self._send_error(call)
+
+    def _send_error(self, call: str) -> UCXError:
+        with LOCK:
+            if self.end_reason is None:
+                self.connection.fail()
+            return self.error(call)
+
+    # Ending
+
+    def release(self, *, abort: bool) -> None:
+        """Close our end. With ``abort``, unfinished sends fail; else they go on."""
+        with LOCK:
+            aborted = [send for send in self.sends if abort and send.is_under_way]
+            for send in aborted:
+                send.refused = True
+            if aborted or not self.is_released:
+                self.connection.send_closed(self.number, bool(aborted))
+            if not self.is_released:
+                self.is_released = True
+                self.matched.clear()
+                if self.end_reason is not None and self.end_reason[0] is EndpointClosed:
+                    self.end_reason = None
+            self.end(EndpointClosed, "the endpoint has been closed")
+            self._retire_if_idle()
+
+    def _retire_if_idle(self) -> None:
+        if self.is_released and not self.sends:
+            with suppress(KeyError):
+                del self.connection.channels[self.number]
+
+    def on_peer_closed(self, has_aborted: bool) -> None:
+        """The other end will take no more. It may have given up sends of its own."""
+        for send, is_forced in self.sends.items():
+            send.refused |= send.is_under_way and not is_forced
+        if has_aborted and not self.is_released:
+            for matched in self.matched.values():
+                for arrival in matched:
+                    arrival.refused |= arrival.needs_sender and arrival.owner is not None
+            for key in self.pipe.queued_keys():
+                if channel_of(key[0]) == self.number:
+                    _rescue_message(self.pipe, key, self, keep_losses=True)
+        self.end(EndpointClosed, f"the other end, {self.peer_name}, has closed the connection")

@@ -10,19 +10,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from ucomm.aio.exceptions import ConnectionLost
+from ucomm.aio.exceptions import ConnectionLost, UCXError
 from ucomm.aio.probed_message import Arrival, look
+from ucomm.aio.tags import Key
 from ucomm.aio.transport import Passage, Pipe
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.worker.asyncio_progress import cancel_again, pump_of, wake
 from ucomm.errors import ClosedError
 
-if TYPE_CHECKING:
-    from ucomm.aio.channel import Channel
-
-Key = tuple[int, int]  # a context and a tag
 GetBuffer = Callable[[Arrival], Buffer]
 
 LOCK = threading.RLock()
@@ -120,6 +117,18 @@ class RecvQueue:
                     del self.matched[key]
 
 
+class EndpointQueue(RecvQueue):
+    def __init__(self, pipe: Pipe) -> None:
+        super().__init__([pipe])
+        self.end_reason: tuple[type[UCXError], str] | None = None
+        self.is_released = False
+        self.waiters: set[Waiter] = set()  # notified when the endpoint ends
+
+    def error(self, call: str) -> UCXError:
+        assert self.end_reason is not None
+        return self.end_reason[0](f"{call}: {self.end_reason[1]}")
+
+
 class RecvTicket(Waiter):
     """One receive's place in the line for a key, which it keeps until its block ends.
 
@@ -128,7 +137,9 @@ class RecvTicket(Waiter):
 
     __slots__ = "_began", "_has_waited", "call", "channel", "key", "queue"
 
-    def __init__(self, call: str, queue: RecvQueue, key: Key, channel: "Channel | None") -> None:
+    def __init__(
+        self, call: str, queue: RecvQueue, key: Key, channel: EndpointQueue | None
+    ) -> None:
         super().__init__()
         self.call = call
         self.queue = queue

@@ -6,7 +6,8 @@ Dask finds this by an entry point. A message is one ``send_multi``, whose device
 import logging
 import os
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from distributed.comm.addressing import parse_host_port, unparse_host_port
@@ -72,15 +73,20 @@ class UcommComm(Comm):
     def extra_info(self) -> dict[str, Any]:
         return {"transport": self._endpoint.transport}
 
-    async def read(self, deserializers: Any = None) -> Any:
+    @contextmanager
+    def _aborting_on_error(self) -> Iterator[None]:
+        """Abort after any failure, as TCP does, or the pool's next user would get our answer."""
         try:
-            frames = await self._endpoint.recv_multi()
-        except aio.UCXError as error:
+            yield
+        except BaseException as error:
             self.abort()
-            raise CommClosedError(f"in {self!r}: {error}") from error
-        except BaseException:  # as with TCP, since the answer would reach the pool's next user
-            self.abort()
+            if isinstance(error, aio.UCXError):
+                raise CommClosedError(f"in {self!r}: {error}") from error
             raise
+
+    async def read(self, deserializers: Any = None) -> Any:
+        with self._aborting_on_error():
+            frames = await self._endpoint.recv_multi()
         try:
             return await from_frames(
                 [_as_frame(frame) for frame in frames],
@@ -109,14 +115,8 @@ class UcommComm(Comm):
             # The receiver would have to copy the pieces of a frame together again.
             frame_split_size=_COMPRESSIBLE_BYTES if compresses else sys.maxsize,
         )
-        try:
+        with self._aborting_on_error():
             await self._endpoint.send_multi(frames)
-        except aio.UCXError as error:
-            self.abort()
-            raise CommClosedError(f"in {self!r}: {error}") from error
-        except BaseException:
-            self.abort()
-            raise
         return sum(map(nbytes, frames))
 
     async def close(self) -> None:
