@@ -28,7 +28,7 @@ from support.endpoints import (
 from support.networks import require_namespaces
 
 from ucomm import aio
-from ucomm.aio import address_check, context, handshake, listener
+from ucomm.aio import address_check, context, handshake
 from ucomm.aio.config import Scope, Settings
 from ucomm.aio.peer_connection import ControlKind
 from ucomm.aio.tags import Kind, context_of
@@ -57,13 +57,13 @@ class Stranger(forgery.Forger):
         return 0
 
     async def knock(self, port, address):
-        """Go as far as the offer."""
+        """Run the handshake up to the exchange of ConnectInfo."""
         self.reader, self.writer = await asyncio.open_connection("127.0.0.1", port)
         nonce = handshake.HELLO.unpack(await self.reader.readexactly(handshake.HELLO.size))[1]
         ours = proof(b"", b"aio client", nonce, bytes(16))
         self.writer.write(handshake.RESPONSE.pack(bytes(16), ours, os.urandom(16), True))
-        offer = (await self.reader.readexactly(33 + handshake.CONNECT_INFO.size))[33:]
-        _, _, self.slot, self.channel, length = handshake.CONNECT_INFO.unpack(offer)
+        info = (await self.reader.readexactly(33 + handshake.CONNECT_INFO.size))[33:]
+        _, _, self.slot, self.channel, length = handshake.CONNECT_INFO.unpack(info)
         self.listeners_address = await self.reader.readexactly(length)
         self.writer.write(handshake.CONNECT_INFO.pack(True, bytes(8), 1, 1, len(address)) + address)
 
@@ -105,11 +105,11 @@ def stranger():
 @pytest.mark.parametrize(("ours", "theirs"), [("a", "b"), ("a", None), (None, "a")])
 @in_loop
 async def test_another_token_is_refused_before_ucx_starts(ours, theirs):
-    async with accepting(token=ours) as (door, accepted):
+    async with accepting(token=ours) as (listener, accepted):
         with pytest.raises(aio.UCXRejectedError, match="same token"):
-            await aio.create_endpoint(door.ip, door.port, token=theirs)
+            await aio.create_endpoint(listener.ip, listener.port, token=theirs)
         assert accepted.empty() and not context.get_app_context().connections
-        await aio.create_endpoint(door.ip, door.port, token=ours)
+        await aio.create_endpoint(listener.ip, listener.port, token=ours)
 
 
 @in_loop
@@ -118,11 +118,11 @@ async def test_the_environment_gives_the_token_and_the_host(monkeypatch):
     assert aio.get_address() == aio.get_address("lo") == "127.0.0.1"
     monkeypatch.setenv("UCOMM_AIO_TOKEN", "secret")
     monkeypatch.setenv("UCOMM_AIO_HOST", "127.0.0.3")
-    async with accepting() as (door, _):
-        assert door.ip == aio.get_address() == "127.0.0.3"
-        await aio.create_endpoint(door.ip, door.port, token=b"secret")
+    async with accepting() as (listener, _):
+        assert listener.ip == aio.get_address() == "127.0.0.3"
+        await aio.create_endpoint(listener.ip, listener.port, token=b"secret")
         with pytest.raises(aio.UCXRejectedError):
-            await aio.create_endpoint(door.ip, door.port, token="other")
+            await aio.create_endpoint(listener.ip, listener.port, token="other")
 
 
 @pytest.mark.parametrize(
@@ -148,14 +148,14 @@ async def test_a_false_listener_is_refused(greeting, text):
 
 @in_loop
 async def test_garbage_and_silence_do_not_keep_clients_out(monkeypatch):
-    monkeypatch.setattr(listener, "MAX_HANDSHAKES", 8)
-    async with accepting(token="secret") as (door, accepted):
+    monkeypatch.setattr("ucomm.aio.listener.MAX_HANDSHAKES", 8)
+    async with accepting(token="secret") as (listener, accepted):
         before = descriptors()
-        strangers = [socket.create_connection((door.ip, door.port)) for _ in range(40)]
+        strangers = [socket.create_connection((listener.ip, listener.port)) for _ in range(40)]
         for seed, each in enumerate(strangers[::2]):
             each.sendall(pattern(10 * seed, seed))
         await until(lambda: 40 < descriptors() - before <= 48)
-        await aio.create_endpoint(door.ip, door.port, token="secret")
+        await aio.create_endpoint(listener.ip, listener.port, token="secret")
         await accepted.get()
         assert accepted.empty()
         for each in strangers:
@@ -164,8 +164,8 @@ async def test_garbage_and_silence_do_not_keep_clients_out(monkeypatch):
 
 @in_loop
 async def test_a_silent_client_is_dropped_in_time():
-    async with accepting(connect_timeout=0.05) as (door, _):
-        reader, writer = await asyncio.open_connection(door.ip, door.port)
+    async with accepting(connect_timeout=0.05) as (listener, _):
+        reader, writer = await asyncio.open_connection(listener.ip, listener.port)
         assert len(await reader.read()) == handshake.HELLO.size
         writer.close()
 
@@ -228,8 +228,8 @@ async def test_a_size_above_the_limit_is_refused_before_allocating():
 
 @in_loop
 async def test_the_default_limit_refuses_an_empty_claim_of_a_petabyte(stranger):
-    async with accepting() as (door, accepted):
-        await stranger.enter(door.port)
+    async with accepting() as (listener, accepted):
+        await stranger.enter(listener.port)
         endpoint = await accepted.get()
     stranger.announce(AS_BYTES, 1 << 50, flags=FOLLOWS)
     with pytest.raises(aio.UCXExceedsLimitError, match=f"{1 << 50} bytes.* is {4 << 30}"):
@@ -246,8 +246,8 @@ class Trap:
 @in_loop
 async def test_a_message_that_calls_itself_a_pickle_ends_only_its_link(stranger, receive):
     client, server = await pair()
-    async with accepting() as (door, accepted):
-        await stranger.enter(door.port)
+    async with accepting() as (listener, accepted):
+        await stranger.enter(listener.port)
         endpoint = await accepted.get()
     trap = pickle.dumps(Trap())
     stranger.announce(AS_BYTES, len(trap), trap)
@@ -263,8 +263,8 @@ async def test_a_message_that_calls_itself_a_pickle_ends_only_its_link(stranger,
 
 @in_loop
 async def test_a_shape_that_belies_the_size_gives_plain_bytes(stranger):
-    async with accepting() as (door, accepted):
-        await stranger.enter(door.port)
+    async with accepting() as (listener, accepted):
+        await stranger.enter(listener.port)
         endpoint = await accepted.get()
     for dtype, shape in (1, (1 << 40,)), (1, (-2, -4)), (200, (8,)), (1, (1 << 62, 1 << 62)):
         stranger.announce(0, 8, bytes(range(8)), dtype=dtype, shape=shape)
@@ -278,11 +278,11 @@ async def test_a_shape_that_belies_the_size_gives_plain_bytes(stranger):
     "words", [[], [1], [1, 1 << 40], [1, -1], [-1, 0], [1, 1, 1 << 60, 0], [1, 1, -1, 0], [1, 0, 0]]
 )
 @in_loop
-async def test_a_garbled_list_of_frames_ends_its_endpoint(words):
+async def test_a_malformed_list_of_frames_ends_its_endpoint(words):
     client, server = await pair()
     key = context_of(client._channel.number, Kind.MULTI), 0
     client._channel.post("garbling", [(*key, raw_input(np.array(words, "i8")))])
-    with pytest.raises(aio.UCXConnectionReset, match="garbled list"):
+    with pytest.raises(aio.UCXConnectionReset, match="malformed list"):
         await server.recv_multi()
     assert server.closed
 
@@ -292,9 +292,9 @@ async def test_a_malformed_ucx_address_never_reaches_ucx(stranger):
     good = stranger.address
     bad = [b"", good[:1], good[:20], good[:-1], good + b"\0", b"\xff" * 4000]
     bad.append(good[:16] + b"\x2f" + good[17:])  # UCX's part follows the worker's secret
-    async with accepting() as (door, accepted):
+    async with accepting() as (listener, accepted):
         for address in [*bad, *(pattern(len(good), seed).tobytes() for seed in range(5))]:
-            await stranger.knock(door.port, address)
+            await stranger.knock(listener.port, address)
             assert await stranger.reader.read(1) == handshake.UNABLE
             stranger.writer.close()
         assert accepted.empty() and not context.get_app_context().connections

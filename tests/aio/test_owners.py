@@ -50,10 +50,10 @@ def test_only_an_open_socket_has_an_owner(source, host, linger):
 async def test_each_side_checks_the_other_before_ucx_starts(source, monkeypatch):
     other = os.geteuid() + 1
     monkeypatch.setattr(os, "geteuid", lambda: other)
-    async with accepting() as (door, accepted):
+    async with accepting() as (listener, accepted):
         with pytest.raises(aio.UCXRejectedError, match=r"one user on one host.*UCOMM_AIO_TOKEN"):
-            await aio.create_endpoint(door.ip, door.port)
-        reader, writer = await asyncio.open_connection(door.ip, door.port)
+            await aio.create_endpoint(listener.ip, listener.port)
+        reader, writer = await asyncio.open_connection(listener.ip, listener.port)
         nonce = handshake.HELLO.unpack(await reader.readexactly(handshake.HELLO.size))[1]
         ours = proof(b"", b"aio client", nonce, bytes(16))
         writer.write(handshake.RESPONSE.pack(bytes(16), ours, bytes(16), True))

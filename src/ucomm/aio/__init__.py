@@ -1,4 +1,9 @@
-"""Listeners and endpoints for asyncio, with the names of UCX-Py and UCXX."""
+"""Listeners and endpoints for asyncio, with the API of UCX-Py and UCXX; see docs/asyncio.md.
+
+An ``Endpoint`` is one ``Channel`` of the ``PeerConnection`` between two processes, which sends
+through a ``PeerTransport``. ``handshake`` sets those up, ``recv_queue`` matches receives to
+messages, and ``context`` holds the state of the process. None of this belongs to a job.
+"""
 
 from ucomm._util.env_registry import warn_of_unknown as _warn_of_unknown
 from ucomm.core.ucx import loader as _loader

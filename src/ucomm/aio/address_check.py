@@ -1,13 +1,14 @@
-"""Checks the address of a stranger's UCX worker, before UCX reads it."""
+"""Validates a peer's UCX worker address, because UCX parses one without knowing its length."""
 
 from collections.abc import Iterator
 from itertools import islice
 
 
 def is_valid(address: bytes, own: bytes) -> bool:
-    """Whether UCX can be given this address, which it reads without knowing its length.
+    """Return whether it is safe to hand ``address`` to UCX.
 
-    It must end where its fields do, and describe each transport that we have as fully as we do.
+    It must end where its fields end, and for each transport that we also have, its device and
+    interface addresses must be at least as long as those in ``own``.
     """
     ours = _transports(own)
     if ours is None:  # UCX_UNIFIED_MODE, or a later format
@@ -21,7 +22,7 @@ def is_valid(address: bytes, own: bytes) -> bool:
 
 
 def _transports(address: bytes) -> list[tuple[bytes, int, int]] | None:
-    """The name's checksum, and the lengths of its two addresses, for each; None if malformed."""
+    """List each transport's name checksum and its two address lengths; None if malformed."""
     data = iter(address)
     try:
         found = _parse(data)
@@ -31,7 +32,7 @@ def _transports(address: bytes) -> list[tuple[bytes, int, int]] | None:
 
 
 def _parse(data: Iterator[int]) -> list[tuple[bytes, int, int]]:
-    """Follows versions 1 and 2 of UCX's format, which it keeps compatible between releases."""
+    """Parse versions 1 and 2 of UCX's address format, which is stable between releases."""
 
     def take(count: int) -> bytes:
         if len(taken := bytes(islice(data, count))) < count:

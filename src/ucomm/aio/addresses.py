@@ -1,4 +1,4 @@
-"""Where listeners are, and the addresses that processes hand each other."""
+"""Hosts, ports and tokens of listeners, and the worker address that packs all three."""
 
 import fcntl
 import ipaddress
@@ -16,12 +16,12 @@ from ucomm.bootstrap.store.address import LOOPBACK, is_loopback
 WILDCARDS = ("", "0.0.0.0", "::")
 
 _SIOCGIFADDR = 0x8915
-_MARK = b"ucomm/w1"
-_WORKER_ADDRESS = struct.Struct("<8sH32s46s")  # mark, port, token, numeric host; then a checksum
+_MAGIC = b"ucomm/w1"
+_WORKER_ADDRESS = struct.Struct("<8sH32s46s")  # magic, port, token, numeric host; then a checksum
 
 
 def default_host() -> str:
-    """Where a listener listens unless it is told."""
+    """Return the address that a listener binds when it is given none."""
     if host := os.environ.get("UCOMM_AIO_HOST"):
         return host
     name = os.environ.get("UCXPY_IFNAME")
@@ -78,7 +78,7 @@ def checked_port(port: Any) -> int:
 
 
 def checked_token(token: Any) -> bytes:
-    """The key for a handshake; empty without a token."""
+    """Return the handshake's key: the token or else UCOMM_AIO_TOKEN; empty without either."""
     token = os.environ.get("UCOMM_AIO_TOKEN") or None if token is None else token
     if not isinstance(token, str | bytes | None):
         raise TypeError(f"a token is a string, not a {type(token).__name__}")
@@ -88,14 +88,17 @@ def checked_token(token: Any) -> bytes:
 
 
 class UCXAddress(bytes):
-    """How to reach a process: bytes that can be pickled or sent. Whoever has them is admitted."""
+    """A process's address, as bytes that can be pickled or sent.
+
+    It contains a token, so whoever has it can connect.
+    """
 
     __slots__ = ()
 
     def __new__(cls, buffer: Any) -> Self:
         data = bytes(memoryview(buffer))
         body, checksum = data[:-4], int.from_bytes(data[-4:], "little")
-        if len(body) != _WORKER_ADDRESS.size or body[:8] != _MARK or zlib.crc32(body) != checksum:
+        if len(body) != _WORKER_ADDRESS.size or body[:8] != _MAGIC or zlib.crc32(body) != checksum:
             raise ValueError("a worker address must be what get_worker_address returned, unchanged")
         return super().__new__(cls, data)
 
@@ -107,12 +110,12 @@ class UCXAddress(bytes):
 
     @property
     def length(self) -> int:
-        """Its size in bytes, which is the same for all."""
+        """The size in bytes, which is the same for every address."""
         return len(self)
 
 
 def pack_worker_address(host: str, port: int, token: bytes) -> UCXAddress:
-    body = _WORKER_ADDRESS.pack(_MARK, port, token, host.encode())
+    body = _WORKER_ADDRESS.pack(_MAGIC, port, token, host.encode())
     return UCXAddress(body + zlib.crc32(body).to_bytes(4, "little"))
 
 

@@ -87,7 +87,7 @@ def fence() -> None:
 
 
 async def flush() -> None:
-    """``Endpoint.flush`` for every endpoint of the process."""
+    """Call ``Endpoint.flush`` on every endpoint of the process."""
     app = get_app_context()
     app.poller.attach(asyncio.get_running_loop())
     for connection in list(app.connections.values()):
@@ -97,7 +97,7 @@ async def flush() -> None:
 
 
 def _current_settings() -> Settings:
-    """Asking does not stop ``init`` from being called later."""
+    """Return the settings without fixing them, so that ``init`` can still be called."""
     return get_app_context().chosen or Settings()
 
 
@@ -224,7 +224,7 @@ def _keep_open(endpoint: Endpoint) -> None:
 def get_worker_address() -> UCXAddress:
     """Return the address at which other processes can send this one messages with forced tags.
 
-    From now on the process listens where a listener would by default, for holders of the address.
+    The first call starts a listener on the default host, which admits only holders of the address.
     """
     global _own_listener, _own_token
     with LOCK:
@@ -239,7 +239,7 @@ def get_worker_address() -> UCXAddress:
 
 
 def get_ucx_address_from_buffer(buffer: Any) -> UCXAddress:
-    """Return the worker address whose bytes these are. Raises ValueError if they are none."""
+    """Rebuild a worker address from its bytes. Raises ValueError if they are not one."""
     return UCXAddress(buffer)
 
 
@@ -254,7 +254,7 @@ async def create_endpoint_from_worker_address(
 
 
 async def recv(buffer: Any, tag: Any) -> int:
-    """``Endpoint.recv`` for a message with a forced tag, from any process."""
+    """Receive a message with a forced tag from any process, as ``Endpoint.recv`` does."""
     app, target = get_app_context(), raw_output(buffer)
     key = context_of(0, Kind.TAGGED), tag_number(tag)
     app.poller.attach(asyncio.get_running_loop())

@@ -1,4 +1,4 @@
-"""The options of ``init``, and the UCX workers that are made with them."""
+"""The options of ``init``, and the creation of UCX workers with them."""
 
 import contextlib
 import enum
@@ -29,14 +29,14 @@ _environment_lock = threading.RLock()
 
 
 class Scope(enum.Enum):
-    """Whom a worker serves that listens on no network's interface."""
+    """The peers that a worker serves, when it listens on no network interface."""
 
-    HOST = enum.auto()
-    LOOPBACK = enum.auto()
+    HOST = enum.auto()  # by shared memory
+    LOOPBACK = enum.auto()  # by TCP
 
 
 class UcxInfo(NamedTuple):
-    """What a worker with every transport has said about itself."""
+    """UCX's description of a context and worker that have every transport."""
 
     context: str
     worker: str
@@ -44,7 +44,7 @@ class UcxInfo(NamedTuple):
 
 
 def size_limit(value: Any, default: int) -> int:
-    """Check a ``max_message_size``."""
+    """Return a valid ``max_message_size``, or the default for None."""
     if value is None:
         return default
     with contextlib.suppress(TypeError):
@@ -54,7 +54,7 @@ def size_limit(value: Any, default: int) -> int:
 
 
 def time_limit(value: Any, default: float) -> float:
-    """Check a ``connect_timeout``."""
+    """Return a valid ``connect_timeout``, or the default for None."""
     if value is None:
         return default
     if not (isinstance(value, int | float) and value > 0):
@@ -63,7 +63,7 @@ def time_limit(value: Any, default: float) -> float:
 
 
 class Settings:
-    """What ``init`` was given."""
+    """The arguments of ``init``, validated, and a factory of workers that follow them."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Settings:
             self._options[name] = os.environ.get(f"UCX_{name}", self._options[name])
 
     def check(self) -> None:
-        """Raises ConfigError for an option that UCX does not know, or refuses."""
+        """Raise ConfigError for an option that UCX does not know, or refuses."""
         if not self._options:
             return
         Settings()._load_modules()  # which bring options of their own
@@ -101,6 +101,7 @@ class Settings:
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
+        """Put the options in the environment, where UCX reads them, for the block."""
         with _environment_lock:
             names = [f"UCX_{name}" for name in self._options]
             before = {name: os.environ[name] for name in names if name in os.environ}
@@ -113,7 +114,10 @@ class Settings:
                 os.environ.update(before)
 
     def shared_memory(self) -> list[str]:
-        """The kinds that a new worker for this host would open. One is enough."""
+        """List the shared-memory transports for a worker of this host.
+
+        That is only the first usable one, unless the user has set UCX_TLS.
+        """
         with self._applied():
             lacking = resource_limits.lacking_kinds([resource_limits.measure_shared_memory()] * 2)
             chosen = config.given("TLS")
@@ -121,7 +125,7 @@ class Settings:
         return kinds if chosen else kinds[:1]
 
     def scope_for(self, own_ip: str, peer_ip: str) -> Scope | Interface:
-        """Where UCX is to listen for a peer whose handshake has these two ends."""
+        """Choose where UCX listens for a peer, from the two ends of the handshake's socket."""
         if is_loopback(own_ip):
             return Scope.LOOPBACK
         if interface := interfaces.for_connection(own_ip, peer_ip):
@@ -146,11 +150,11 @@ class Settings:
             defaults |= loader.interface_defaults(
                 scope.name, is_bridge=scope.is_bridge, is_ipv6=":" in scope.ip
             )
-        # Lifelines tell of a death sooner, and UCX's probes would wake an idle process.
+        # Liveness sockets report a death sooner, and UCX's probes would wake an idle process.
         return defaults | {"KEEPALIVE_INTERVAL": "inf"}
 
     def new_worker(self, scope: Scope | Interface | None) -> Worker:
-        """Without a reach it has all transports, but keeps to loopback."""
+        """Create a worker. With no scope it has every transport, but listens only on loopback."""
         oversubscribed = os.cpu_count() == 1  # else a yield could cost the loop a whole time slice
         with self._applied():
             try:
@@ -162,6 +166,7 @@ class Settings:
 
     @cached_property
     def info(self) -> UcxInfo:
+        """Start a temporary worker, and return what UCX reports about it."""
         worker = self.new_worker(None)
         try:
             return UcxInfo(*ucx_info.describe(worker), ucx_info.moves_device_memory(worker))
@@ -172,7 +177,7 @@ class Settings:
         return set(re.findall(r"^#\s+resource\b.*\s(\w+)/\S+\s*$", self.info.context, re.M))
 
     def in_effect(self) -> dict[str, str]:
-        """Leaves out the transports and devices that only some workers go without."""
+        """Return UCX's options, without our defaults for TLS and NET_DEVICES, which vary."""
         with self._applied():
             defaults = self._defaults(None)
             ours = {

@@ -1,7 +1,4 @@
-"""The process's links and sockets, which outlive any one event loop.
-
-All sockets lie in one epoll set, so a loop needs one reader to take over from an earlier one.
-"""
+"""The process-wide state of ``ucomm.aio``, and its handling of exit and fork."""
 
 import atexit
 import os
@@ -26,11 +23,14 @@ from ucomm.bootstrap.wireup.interfaces import Interface
 from ucomm.core.worker.worker import Worker
 
 _FAILING_SECONDS = 10.0  # the most that a process which has raised waits for a silent receiver
-_QUARANTINE_SECONDS = 60.0  # until a slot is used again, so that no stray message finds it
+_QUARANTINE_SECONDS = 60.0  # before a peer index is reused, so that no stray message finds it
 
 
 class ApplicationContext:
-    """``forced`` is the mailbox of the forced tags, from every link."""
+    """The process's settings, listeners, UCX workers, and connections to other processes.
+
+    It outlives any one event loop. ``forced`` queues the messages with forced tags, from all peers.
+    """
 
     def __init__(self) -> None:
         self.forced = RecvQueue([])
@@ -49,6 +49,7 @@ class ApplicationContext:
 
     @property
     def settings(self) -> Settings:
+        """The settings of ``init``. Reading them first fixes the defaults instead."""
         if self.chosen is None:
             self.chosen = Settings()
         return self.chosen
@@ -58,20 +59,20 @@ class ApplicationContext:
             connection.attach(loop)
 
     def progress(self) -> bool:
-        """One round, without a loop. Returns whether any link had news."""
+        """Poll the sockets and workers once, without a loop. Return whether UCX made progress."""
         self.poller.poll()
         workers = {connection.pipe.worker for connection in list(self.connections.values())}
         return any([advance(worker) for worker in workers])
 
-    # Links
+    # Connections
 
     def new_connection(
         self, name: bytes, shares_host: bool, own_ip: str, peer_ip: str
     ) -> PeerConnection:
-        """A process on this host gets a worker of its own.
+        """Create and register the connection to a process.
 
-        A writer that is killed in mid-message blocks UCX's shared-memory queue for good, so no
-        other peer may depend on that queue.
+        A peer on this host gets a worker of its own. A writer that is killed in mid-message blocks
+        UCX's shared-memory queue for good, so no other peer may depend on that queue.
         """
         is_to_itself = name.startswith(self.identity)
         if shares_host:
@@ -110,6 +111,7 @@ class ApplicationContext:
         return pipe
 
     def _retire(self, connection: PeerConnection) -> None:
+        """Forget a connection that has failed, and free its worker or its peer index."""
         del self.connections[connection.name]
         self.forced.pipes.remove(connection.pipe)
         self.forced.notify()
@@ -119,13 +121,13 @@ class ApplicationContext:
             if worker is connection.pipe.worker:
                 retired.append((time.monotonic(), connection.pipe))
 
-    # Endings
+    # Shutting down
 
     def deliver(self, *, is_failing: bool = False) -> str:
-        """Wait until what was sent no longer depends on this process. Returns why not, if not.
+        """Wait until no sent message depends on this process. Return "", or why that failed.
 
-        A receiver that takes nothing for as long as a silent host may is given up, since it may be
-        waiting for this process to end.
+        A receiver that takes nothing for UCOMM_FAILURE_TIMEOUT is given up, since it may be waiting
+        for this process to end.
         """
         self.poller.run_deferred()
         with LOCK:
@@ -156,7 +158,7 @@ class ApplicationContext:
         return ""
 
     def reset(self) -> None:
-        """Close everything, and become another process as far as peers can tell."""
+        """Close everything and take a new identity, so that peers see a new process."""
         with LOCK:
             for close in list(self.closers):
                 close()
@@ -179,7 +181,7 @@ class ApplicationContext:
             raise ConnectionLost(f"reset: {loss}")
 
     def disown(self) -> None:
-        """In a forked child; or the parent would seem to live as long as the child does."""
+        """Give up the parent's sockets and connections, in a forked child."""
         self.poller.disown()
         for connection in self.connections.values():
             connection.disown()
@@ -190,6 +192,7 @@ _is_forked = False
 
 
 def get_app_context() -> ApplicationContext:
+    """Return the process's context, creating it on first use."""
     global _app
     with LOCK:
         if _app is None:
@@ -204,6 +207,7 @@ def get_app_context() -> ApplicationContext:
 
 
 def _deliver(fail: Callable[[], object], *, is_failing: bool) -> None:
+    """Deliver pending messages at exit. On a loss call ``fail``, unless failing already."""
     is_delivered = False
     try:
         if _app is not None and (loss := _app.deliver(is_failing=is_failing)):
@@ -221,7 +225,7 @@ def _deliver_at_exit() -> None:
 
 
 def _deliver_before_hard_exit() -> None:
-    """A multiprocessing child ends by ``os._exit``, which runs no exit handler."""
+    """Deliver in a multiprocessing child, which ends by ``os._exit`` and so skips ``atexit``."""
     from multiprocessing.util import Finalize
 
     def fail() -> None:

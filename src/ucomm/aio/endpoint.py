@@ -1,4 +1,4 @@
-"""Endpoints."""
+"""``Endpoint``, the public API of one end of a connection."""
 
 import asyncio
 import itertools
@@ -23,7 +23,7 @@ _uids = itertools.count(1)
 
 
 class Flag(int):
-    """A truth value that can also be called, since UCX-Py has a method where UCXX has none."""
+    """A truth value that can also be called: ``closed`` is a method in UCX-Py, a property in UCXX."""
 
     _ask: Callable[[], bool]
 
@@ -43,8 +43,10 @@ class Flag(int):
 
 
 class TagProbeResult:
-    """True if a message waits (``matched``). It has so many bytes (``length``), and the tag that
-    was asked for (``sender_tag``). ``handle`` is None unless the probe has removed it.
+    """The result of ``tag_probe``, which is true if a message is waiting.
+
+    ``matched`` says the same. ``length`` is the message's size in bytes, and ``sender_tag`` the tag
+    that was asked for. ``handle`` is None unless the probe has removed the message.
     """
 
     def __init__(self, arrival: Arrival | None, tag: Any, is_removed: bool) -> None:
@@ -64,10 +66,10 @@ class Endpoint:
     receive allocates. ``uid`` is a number that no other endpoint of this process has.
     """
 
-    _ready_channel: Channel | None = None  # from when operations may use it without queueing up
+    _ready_channel: Channel | None = None  # `_channel`, once no operation waits in `_connect`
     _channel: Channel | None = None
     _connector: Callable[[], Awaitable[Channel]] | None = None
-    _failure: tuple[type[UCXError], str] | None = None  # of one that never connected
+    _failure: tuple[type[UCXError], str] | None = None  # why it never connected
     _connect_lock: asyncio.Lock | None = None
     _connect_waiters = 0
     _on_end: tuple[asyncio.AbstractEventLoop | None, Callable[[], object]] | None = None
@@ -113,7 +115,7 @@ class Endpoint:
         await self.close()
 
     async def _connect(self, call: str) -> Channel:
-        """Operations pass in the order in which they came."""
+        """Connect if need be, and return the channel. Callers resume in the order of their calls."""
         if self._ready_channel is None:
             if self._connect_lock is None or not self._connect_waiters:
                 self._connect_lock = asyncio.Lock()
@@ -152,7 +154,7 @@ class Endpoint:
                 get_app_context().poller.call_soon(*self._on_end)
 
     def _ready(self) -> Channel | None:
-        """The channel, unless `_connect` has something to do first."""
+        """Return the channel if it can be used at once, or None if `_connect` must run first."""
         channel = self._ready_channel
         return channel if channel and channel.connection.loop is get_running_loop() else None
 
@@ -169,6 +171,7 @@ class Endpoint:
         return context_of(channel.number, kind), 0
 
     def _ticket(self, call: str, channel: Channel, key: Key) -> RecvTicket:
+        """Queue a receive: on the channel, or for a forced tag on the process's own queue."""
         is_own = channel_of(key[0]) == channel.number
         return RecvTicket(call, channel if is_own else channel.connection.forced, key, channel)
 
@@ -318,9 +321,9 @@ class Endpoint:
     def tag_probe(
         self, tag: Any = None, force_tag: bool = False, remove: bool = False
     ) -> TagProbeResult:
-        """Say, without waiting, whether a message waits that no receive is taking.
+        """Report, without waiting, whether a message is there that no receive is taking.
 
-        With ``remove``, only ``recv_with_handle`` can have it from then on.
+        With ``remove``, only ``recv_with_handle`` can receive it from then on.
         """
         if (channel := self._channel) is None:
             return TagProbeResult(None, tag, False)
@@ -328,7 +331,7 @@ class Endpoint:
         return TagProbeResult(arrival, tag, remove)
 
     def am_probe(self) -> bool:
-        """Say, without waiting, whether an active message waits."""
+        """Return, without waiting, whether an active message is there."""
         return (channel := self._channel) is not None and bool(
             self._probe("am_probe", channel, self._untagged(channel, Kind.ACTIVE), False)
         )
@@ -367,7 +370,7 @@ class Endpoint:
         probe_result.handle = None
         self._count_receive()
 
-    # Ending
+    # Closing
 
     @property
     def closed(self) -> Flag:
@@ -387,7 +390,7 @@ class Endpoint:
 
     @property
     def transport(self) -> str:
-        """What carries its messages, such as "shm" or "tcp"; empty before it has connected."""
+        """The UCX transport in use, such as "shm" or "tcp"; empty until it has connected."""
         return "" if self._channel is None else self._channel.transport
 
     def ucx_info(self) -> str:
@@ -400,7 +403,7 @@ class Endpoint:
             )
 
     def cuda_support(self) -> bool:
-        """Whether UCX moves device memory. Otherwise device buffers go by way of the host."""
+        """Return whether UCX moves device memory. If not, it is staged through the host."""
         return get_app_context().settings.info.moves_device_memory
 
     async def flush(self) -> None:

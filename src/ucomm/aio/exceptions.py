@@ -85,7 +85,8 @@ UCXNotConnectedError = UCXNotConnected
 UCXUnreachableError = UCXUnreachable
 
 
-# Whether an operation starts before or after the end is chance, so both get the same error.
+# These are also UCXCanceled, because timing alone decides whether an operation starts before or
+# after the endpoint ends, and a program must be able to catch both cases alike.
 
 
 class EndpointClosed(UCXCloseError, UCXCanceled):

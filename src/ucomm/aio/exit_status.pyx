@@ -1,4 +1,4 @@
-"""A way for a handler of Python's ``atexit`` to make the process fail."""
+"""Lets an ``atexit`` handler make the process fail, which Python itself does not allow."""
 
 from libc.stdio cimport fflush
 from posix.unistd cimport _exit

@@ -1,15 +1,15 @@
-"""How an endpoint comes about, over a TCP connection::
+"""The handshake that creates an endpoint, over a TCP socket::
 
     listener: MAGIC, nonce, its identity, a digest of its host
     client:   nonce, proof, its identity, whether they share the host
-    listener: ACCEPTED, proof, offer        (or REFUSED, FOREIGN or UNABLE)
-    client:   offer
-              (on a new link, a ping and its answer through UCX)
+    listener: ADMITTED, proof, ConnectInfo        (or REFUSED, FOREIGN or UNABLE)
+    client:   ConnectInfo
+              (on a new connection, a ping and its answer through UCX)
     listener: KEEP, DONE, AGAIN or UNABLE
 
-The proofs are those of the store. Without a token their key is empty, and each side asks its kernel
-whether the other is the same user. Nothing of UCX's starts, or is told, before that. An offer names
-a link's end and the new channel.
+Each side proves that it has the token, as at the store. Without a token the key is empty, and each
+side asks its kernel whether the other is the same user. No UCX worker starts, and no UCX address
+is sent, before those checks have passed.
 """
 
 import asyncio
@@ -40,10 +40,10 @@ from ucomm.bootstrap.store.address import format_address, is_loopback, keep_aliv
 from ucomm.bootstrap.store.protocol import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 
 MAGIC = b"ucomm/a1"
-KEEP = b"k"  # the socket, as a lifeline
-DONE = b"d"
-AGAIN = b"a"  # the listener had a link that the client has lost
-UNABLE = b"u"
+KEEP = b"k"  # connected; keep this socket as a liveness socket
+DONE = b"d"  # connected; close this socket
+AGAIN = b"a"  # the listener had a connection that the client has lost
+UNABLE = b"u"  # UCX cannot start, or has no transport
 FOREIGN = b"f"  # there is no token, and the client is not known to be the same user
 
 HELLO = struct.Struct(f"<8s{NONCE_BYTES}s16s16s")
@@ -58,6 +58,8 @@ _NEEDS_TOKEN = (
 
 
 class ConnectInfo(NamedTuple):
+    """What each side sends about its end of the connection, and the new channel's number."""
+
     shares_host: bool
     instance_id: bytes
     slot: int
@@ -66,7 +68,7 @@ class ConnectInfo(NamedTuple):
 
 
 class HandshakeSocket:
-    """The socket of a handshake. It is closed at the end, unless a link has adopted it."""
+    """The TCP socket of one handshake. It is closed afterwards, unless kept as a liveness socket."""
 
     def __init__(self, app: ApplicationContext, sock: socket.socket) -> None:
         self.app = app
@@ -98,16 +100,16 @@ class HandshakeSocket:
             await self.read(CONNECT_INFO.size)
         )
         if slot < 0 or not 0 < channel < 1 << NUMBER_BITS:
-            raise UCXRejectedError("the other side's offer is malformed")
+            raise UCXRejectedError("the other side's connection info is malformed")
         return ConnectInfo(shares_host, instance_id, slot, channel, await self.read(length))
 
     def connection_name(self, identity: bytes, role: bytes) -> bytes:
-        """A process that connects to itself has a link for each end."""
+        """Return the key of the connection to a process. A process's own has one for each end."""
         return identity + role if identity == self.app.identity else identity
 
     @contextmanager
     def connection_to(self, name: bytes, shares_host: bool) -> Iterator[PeerConnection]:
-        """The link, which lasts at least as long as the block, unless it breaks."""
+        """Find or create a connection, and keep it open during the block, unless it breaks."""
         with LOCK:
             connection = self.app.connections.get(name) or self.app.new_connection(
                 name, shares_host, self.socket_addresses[0][0], self.socket_addresses[1][0]
@@ -134,6 +136,7 @@ class HandshakeSocket:
 
 
 def _host_digest(app: ApplicationContext, nonce: bytes) -> bytes:
+    """Hash the host, the user and the shared-memory transport, which must all match to use it."""
     facts = f"{app.host} {app.settings.shared_memory()[:1]}"
     return hashlib.blake2b(os.fsencode(facts), key=nonce, digest_size=16).digest()
 
@@ -153,7 +156,7 @@ def _pack_info(connection: PeerConnection, channel: int) -> bytes:
 
 
 def _is_stale(connection: PeerConnection, info: ConnectInfo) -> bool:
-    """Whether the other side has made a new link since this one."""
+    """Return whether the other side has replaced this connection with a new one."""
     return connection.shares_host != info.shares_host or connection.remote not in (
         None,
         (info.instance_id, info.slot, info.address),
@@ -161,7 +164,7 @@ def _is_stale(connection: PeerConnection, info: ConnectInfo) -> bool:
 
 
 async def accept(sock: HandshakeSocket, key: bytes, peer_name: str) -> Channel:
-    """The listener's part. Raises OSError or UCXError unless it ends in a channel."""
+    """Run the listener's side, and return the new channel. Raises OSError or UCXError."""
     app, nonce = sock.app, os.urandom(NONCE_BYTES)
     await sock.write(HELLO.pack(MAGIC, nonce, app.identity, _host_digest(app, nonce)))
     theirs, given, identity, shares_host = RESPONSE.unpack(await sock.read(RESPONSE.size))
@@ -194,7 +197,11 @@ async def accept(sock: HandshakeSocket, key: bytes, peer_name: str) -> Channel:
 
 
 async def _wire_up(sock: HandshakeSocket, connection: PeerConnection, info: ConnectInfo) -> None:
-    """UCX holds back a new link's sends until both sides have run. Later, a loop may be blocked."""
+    """Connect a new connection's UCX endpoint, and wait for the answer to a ping.
+
+    UCX holds back sends until both sides have made progress. Doing that now means that a later send
+    does not depend on a loop that may be blocked.
+    """
     waiter, hang_ups = Waiter(), []
 
     def on_hang_up() -> None:  # the client has no more to say
@@ -217,12 +224,12 @@ async def _wire_up(sock: HandshakeSocket, connection: PeerConnection, info: Conn
 
 
 def _finish_accept(sock: HandshakeSocket, connection: PeerConnection, info: ConnectInfo) -> None:
-    """Never pauses, so that no handshake is left half concluded."""
+    """Send the final reply. This never awaits, so it cannot be cancelled halfway."""
     with LOCK:
         if connection.pipe.severed or _is_stale(connection, info):
             connection.fail()
             sock.socket.send(AGAIN, socket.MSG_NOSIGNAL)
-            raise UCXNotConnected("its link is not the one that we had")
+            raise UCXNotConnected("its connection is not the one that we had")
         needs_socket = True not in connection.liveness_sockets.values()
         sock.socket.send(KEEP if needs_socket else DONE, socket.MSG_NOSIGNAL)
         if needs_socket:
@@ -232,7 +239,7 @@ def _finish_accept(sock: HandshakeSocket, connection: PeerConnection, info: Conn
 async def connect(
     app: ApplicationContext, host: str, port: int, key: bytes, seconds: float
 ) -> Channel:
-    """Connect to a listener."""
+    """Connect to a listener, and return the new channel."""
     name = format_address(host, port)
     app.poller.attach(asyncio.get_running_loop())
     try:
@@ -244,7 +251,7 @@ async def connect(
                         return channel
                 finally:
                     sock.close()
-            raise UCXNotConnected("the link to it keeps breaking")
+            raise UCXNotConnected("the connection to it keeps breaking")
     except UCXError as error:
         raise type(error)(f"cannot connect to {name}: {error}") from None
     except TimeoutError:
@@ -290,7 +297,7 @@ def configure_socket(sock: socket.socket) -> None:
 
 
 async def _run_client(sock: HandshakeSocket, key: bytes, peer_name: str) -> Channel | None:
-    """The client's part. None if it is to be tried again."""
+    """Run the client's side. Return the new channel, or None to try again."""
     app, nonce = sock.app, os.urandom(NONCE_BYTES)
     if await sock.read(len(MAGIC)) != MAGIC:
         raise UCXRejectedError("what listens there is no ucomm listener of this version")
@@ -324,7 +331,7 @@ async def _open_channel(
 ) -> Channel | None:
     with LOCK:
         if info.channel in connection.channels:
-            raise UCXRejectedError("the other side's offer is malformed")
+            raise UCXRejectedError("the other side's connection info is malformed")
         connection.connect(info.instance_id, info.slot, info.address)
         channel = connection.channels[info.channel] = Channel(connection, info.channel, peer_name)
         sock.annotate(channel)

@@ -1,4 +1,4 @@
-"""Listeners."""
+"""``Listener``, and the socket behind it that accepts clients and runs their handlers."""
 
 import asyncio
 import errno
@@ -40,7 +40,11 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class ListenSocket:
-    """A listening socket. Its handlers run in ``loop``, or once that has ended, in any other."""
+    """A listening socket that runs the handshake, and then the user's handler, for each client.
+
+    Both run in ``loop`` or, once that is closed, in any other. This is apart from ``Listener`` so
+    that dropping a listener closes it, although the poller refers to its socket.
+    """
 
     def __init__(
         self,
@@ -90,7 +94,7 @@ class ListenSocket:
             self._app.poller.call_soon(self.loop, partial(self._start, accepted, peer))
 
     def _refuse_one(self) -> None:
-        """Or the waiting connection would keep the loop spinning."""
+        """Accept and close a client with the spare descriptor, or it would keep the loop busy."""
         logger.warning("ucomm: no file descriptor is left for a client; raise `ulimit -n`")
         self._spare_file.close()
         with suppress(OSError):
@@ -138,7 +142,7 @@ class ListenSocket:
 
 
 class Listener:
-    """Accepts connections until it is closed or dropped. Their endpoints outlive it."""
+    """Accepts connections until it is closed or dropped. Its endpoints outlive it."""
 
     _listen_socket: ListenSocket | None = None
 
@@ -205,7 +209,7 @@ class Listener:
 
 
 def current_or_default_loop() -> AbstractEventLoop | None:
-    """The running loop, or else the one that ``get_event_loop`` would hand the program."""
+    """Return the running loop, or else the one that ``get_event_loop`` would return."""
     if loop := _get_running_loop():
         return loop
     with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):

@@ -1,8 +1,8 @@
-"""Receives that span several messages: lists of frames, and streams of bytes.
+"""Transfers that take several messages: ``send_multi``'s lists of frames, and byte streams.
 
 A list is a header, and a message for each large or device frame. The header holds a serial number,
-the count, each frame's length (inverted if it travels by itself), and the small frames, aligned.
-It is sent last, so the others are there when it arrives.
+the count, each frame's length (inverted if it is sent separately), and the small frames, aligned.
+It is sent last, so the other frames are there when it arrives.
 """
 
 import itertools
@@ -53,7 +53,7 @@ def with_size_limit(call: str, limit: int, allocate: GetBuffer | None = None) ->
 
 
 def _offsets(lengths: Sequence[int]) -> list[int]:
-    """Where each frame lies in the header; and at last, its end."""
+    """Return each frame's offset in the header, followed by the header's size."""
     sizes = [_HEAD.size + 8 * len(lengths), *lengths]
     return list(itertools.accumulate(max(size, 0) + _ALIGNMENT - 1 & -_ALIGNMENT for size in sizes))
 
@@ -63,6 +63,7 @@ def _frame_key(key: Key, serial: int) -> Key:
 
 
 def messages_for(frames: Sequence[Any], key: Key) -> list[tuple[int, int, Buffer]]:
+    """Return the context id, tag and buffer of each message that carries a list of frames."""
     if not isinstance(frames, list | tuple):
         raise TypeError(f"send_multi takes a list or tuple of buffers, not {type(frames).__name__}")
     buffers = [raw_input(frame) for frame in frames]
@@ -83,10 +84,11 @@ def messages_for(frames: Sequence[Any], key: Key) -> list[tuple[int, int, Buffer
 
 
 def _protocol_error(ticket: RecvTicket) -> ConnectionLost:
+    """Abort the endpoint that has sent a malformed header, and return the error to raise."""
     if isinstance(ticket.channel, Channel):
         ticket.channel.release(abort=True)
     ticket.queue.pop_matched(ticket.key)
-    return ConnectionLost(f"{ticket.call}: the other side has sent a garbled list of buffers")
+    return ConnectionLost(f"{ticket.call}: the other side has sent a malformed list of buffers")
 
 
 def _read_header(
@@ -105,13 +107,13 @@ def _read_header(
 
 
 def _packed_frame(header: Any, offset: int, length: int) -> Any:
-    """A copy, where keeping a view would keep much else."""
+    """Return a frame of the header: a view, or a copy if a view would pin a large header."""
     frame = header[offset : offset + length]
     return frame if len(header) < _SHARED_BELOW else frame.copy()
 
 
 async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) -> list[Any]:
-    """``get_buffer`` places the frames that travel by themselves."""
+    """Receive a list of frames. ``get_buffer`` allocates those that are sent separately."""
 
     def frame_buffer(announced: int, arrival: Arrival) -> Buffer:
         if arrival.nbytes != announced:
@@ -145,7 +147,11 @@ async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) 
 
 
 async def fill_from_stream(ticket: RecvTicket, target: Buffer, limit: int) -> None:
-    """Nothing is consumed before there is enough. A message's ``consumed`` says how much is."""
+    """Fill ``target`` from a byte stream.
+
+    Nothing is consumed until enough has arrived, so cancelling loses no bytes. A message that is
+    partly read stays queued, and ``consumed`` says how far.
+    """
 
     with ticket:
         wanted, gathered = size_of(target), 0

@@ -1,7 +1,7 @@
-"""What two processes share, however many endpoints join them: a pipe and a lifeline.
+"""The connection between two processes, and the channels that share it: one for each endpoint.
 
-A link lasts as long as both processes do, so that connecting again costs UCX nothing. Its lifeline
-is an idle socket, left over from a handshake, that hangs up when the other process is gone.
+A connection lasts as long as both processes do, so a further endpoint costs UCX nothing. It keeps
+an idle TCP socket from a handshake, its liveness socket, which hangs up when the peer dies.
 """
 
 import enum
@@ -26,15 +26,15 @@ from ucomm.core.transport.admission import ucx_address
 from ucomm.core.worker.asyncio_progress import pump_of, when_finished
 
 _CONTROL_KEY = context_of(0, Kind.CONTROL), 0
-_CONTROL_MESSAGE = struct.Struct("<BQ")  # travels as the label of an empty message
+_CONTROL_MESSAGE = struct.Struct("<BQ")  # travels as the key of an empty message
 _NOTHING = host_bytes(0)
 _DRAIN_ROUNDS = 100
 
 
 class ControlKind(enum.IntEnum):
-    """What links tell each other. Words keep their place among the data."""
+    """The kinds of control message. They are ordered with the data."""
 
-    CLOSED = 1  # a channel
+    CLOSED = 1  # the channel with this number is closed
     ABORTED = 2  # the same, with sends unfinished
     CLOSE_ACK = 3  # the answer to either: nothing more comes on that channel
     PING = 4
@@ -42,7 +42,11 @@ class ControlKind(enum.IntEnum):
 
 
 class PeerConnection:
-    """``instance_id`` tells it from any earlier link between the same two processes."""
+    """All that this process has to one other: a UCX transport, liveness sockets and channels.
+
+    ``instance_id`` tells it from any earlier connection between the same two processes. ``forced``
+    is the process's queue for forced tags.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class PeerConnection:
         self.pipe = pipe
         self.shares_host = shares_host
         self.instance_id = os.urandom(8)
-        self.remote: tuple[bytes, int, bytes] | None = None  # its stamp, slot and address
+        self.remote: tuple[bytes, int, bytes] | None = None  # instance id, peer index, address
         self.channels: dict[int, Channel] = {}
         self.liveness_sockets: dict[socket.socket, bool] = {}  # and whether we accepted it
         self.handshakes = 0
@@ -73,7 +77,7 @@ class PeerConnection:
         self._pings_sent = self.pings_answered = 0
 
     def attach(self, loop: AbstractEventLoop) -> None:
-        """Have this loop, the running one, drive the link from now on."""
+        """Have the running loop drive this connection from now on."""
         with LOCK:
             if not self.pipe.severed:
                 self.poller.attach(loop)
@@ -81,7 +85,7 @@ class PeerConnection:
             self.loop = loop
 
     def connect(self, instance_id: bytes, slot: int, address: bytes) -> None:
-        """Raises UCXUnreachable if UCX cannot."""
+        """Connect to the peer's UCX worker, unless done already. Raises UCXUnreachable."""
         if self.remote is not None:
             return
         if not address_check.is_valid(ucx_address(address), ucx_address(self.pipe.worker.address)):
@@ -94,7 +98,7 @@ class PeerConnection:
             )
         self._watch_control()
 
-    # Words
+    # Control messages
 
     def _send_control(self, kind: ControlKind, number: int) -> None:
         if self.remote is not None:
@@ -104,7 +108,7 @@ class PeerConnection:
         self._send_control(ControlKind.ABORTED if has_aborted else ControlKind.CLOSED, number)
 
     def ping(self, waiter: Waiter) -> int:
-        """When so many pings are answered, all that was sent so far is in the other process."""
+        """Send a ping and return its number. Its answer shows that all before it has arrived."""
         with LOCK:
             self.is_flushed = True
             self._pings.append(waiter)
@@ -113,7 +117,7 @@ class PeerConnection:
             return self._pings_sent
 
     async def wait_delivered(self) -> bool:
-        """Wait until what was sent no longer depends on this process. False if the link fails."""
+        """Wait until no sent message depends on this process. Return False on failure."""
         waiter = Waiter()
         count = self.ping(waiter) if self.needs_ping else 0
         while self.pings_answered < count and not self.pipe.severed:
@@ -122,13 +126,16 @@ class PeerConnection:
 
     @property
     def needs_ping(self) -> bool:
-        """What is in shared memory outlives its sender. What is in a socket may not."""
+        """Whether only a ping can show that all sent messages will arrive.
+
+        Data in shared memory outlives its sender, but data in a socket may not.
+        """
         if self.pipe.severed or self.pipe.transport == "shm":
             return self.pipe.has_backlog
         return not self.is_flushed or bool(self._pings)
 
     def has_undelivered(self, pings: int) -> bool:
-        """Whether the end of this process could lose what was sent before so many pings."""
+        """Return whether exiting now could lose messages sent before ping number ``pings``."""
         with LOCK:
             return not (self.pipe.severed or self._is_to_itself) and (
                 (self.needs_ping and self.pings_answered < pings)
@@ -141,6 +148,7 @@ class PeerConnection:
             )
 
     def _watch_control(self) -> None:
+        """Handle the control messages that are there, and arrange to be called for the next."""
         with LOCK:
             while not self.pipe.severed:
                 self.process_events()
@@ -150,6 +158,7 @@ class PeerConnection:
                     return
 
     def process_events(self) -> None:
+        """Handle the control messages that have arrived, and fail if the transport has."""
         with LOCK:
             self._receive_control()
             if self.pipe.is_broken:
@@ -174,12 +183,16 @@ class PeerConnection:
                 self._pings.popleft().notify()
 
     def _drop_messages(self, number: int) -> None:
-        """Only now, since a sender takes a dropped message for a delivered one."""
+        """Drop a closed channel's unreceived messages.
+
+        This waits for CLOSE_ACK, because until then the sender would take a dropped message for a
+        delivered one.
+        """
         for key in self.pipe.queued_keys():
             if channel_of(key[0]) == number and (arrival := look(self.pipe, *key)):
                 arrival.drop()
 
-    # Lifelines
+    # Liveness
 
     def add_liveness_socket(self, sock: socket.socket, *, accepted: bool) -> None:
         self.liveness_sockets[sock] = accepted
@@ -198,11 +211,12 @@ class PeerConnection:
         self.fail_if_unmonitored()
 
     def fail_if_unmonitored(self) -> None:
+        """Fail once no liveness socket is left, and no handshake may bring one."""
         if not (self.liveness_sockets or self.handshakes):
             self.fail()
 
     def disown(self) -> None:
-        """In a forked child, which must not touch the parent's queues."""
+        """Close every channel in a forked child, without touching the parent's queues."""
         self.pipe.disown()
         self.loop = None
         for channel in self.channels.values():
@@ -213,7 +227,7 @@ class PeerConnection:
             channel.is_released = True
 
     def fail(self) -> None:
-        """End every channel, and free the pipe. Whole messages stay to be received."""
+        """End every channel and free the transport. Complete messages can still be received."""
         if self.pipe.severed:
             return
         self.pipe.sever()
@@ -244,7 +258,11 @@ class PeerConnection:
 
 
 def _rescue_message(pipe: Pipe, key: Key, queue: RecvQueue, *, keep_losses: bool) -> None:
-    """Take the next message from a sender that will not help any more."""
+    """Move the next message out of the engine, when its sender will send no more of it.
+
+    One whose data is still with the sender is lost. With ``keep_losses`` it is queued all the same,
+    so that its receive reports the loss.
+    """
     if (arrival := look(pipe, *key)) is None:
         return
     if arrival.needs_sender:
@@ -256,10 +274,7 @@ def _rescue_message(pipe: Pipe, key: Key, queue: RecvQueue, *, keep_losses: bool
 
 
 class Channel(EndpointQueue):
-    """It has an ``end_reason`` once nothing more will come, and ``is_released`` once we have closed it.
-
-    In between, what has arrived can still be received.
-    """
+    """One endpoint's share of a connection: a range of context ids, and the sends under way."""
 
     def __init__(self, connection: PeerConnection, number: int, peer_name: str) -> None:
         super().__init__(connection.pipe)
@@ -268,16 +283,14 @@ class Channel(EndpointQueue):
         self.number = number
         self.peer_name = peer_name
         self.transport = ""
-        self.socket_addresses: tuple[
-            tuple[str, int], ...
-        ] = ()  # of the handshake's socket: ours, theirs
+        self.socket_addresses: tuple[tuple[str, int], ...] = ()  # the handshake's: ours, theirs
         self.plain = context_of(number, Kind.PLAIN)
-        self.must_deliver = False  # `Endpoint.close` has promised that, for the sends under way
+        self.must_deliver = False  # set by `Endpoint.close`: exit waits for the sends
         self.sends: dict[Send, bool] = {}  # those under way, and whether their tags are forced
         self._on_end: tuple[AbstractEventLoop | None, Callable[[], object]] | None = None
 
     def end(self, kind: type[UCXError], reason: str) -> None:
-        """Only the first reason counts."""
+        """Mark the channel as ended, wake its waiters, and call back. The first reason counts."""
         if self.end_reason is None:
             self.end_reason = kind, reason
         for waiter in self.waiters:
@@ -295,7 +308,7 @@ class Channel(EndpointQueue):
     # Sending
 
     def post(self, call: str, messages: Sequence[tuple[int, int, Buffer]]) -> list[Send]:
-        """Start the sends. Returns those that have not succeeded at once."""
+        """Start the sends, and return those that have not succeeded at once."""
         with LOCK:
             if self.end_reason is not None:
                 raise self.error(call)
@@ -327,7 +340,7 @@ class Channel(EndpointQueue):
                 self.waiters.discard(waiter)
 
     async def wait_for_sends(self) -> None:
-        """Those that are under way now."""
+        """Wait for the sends that are under way now, whatever their outcome."""
         await self._wait_for(list(self.sends))
 
     async def flush(self) -> None:
@@ -336,6 +349,7 @@ class Channel(EndpointQueue):
             raise self._send_error("flush")
 
     async def finish(self, call: str, sends: Sequence[Send]) -> None:
+        """Wait for these sends, and raise if one has failed."""
         if sends:
             sends[0].hurry()
         await self._wait_for(sends)
@@ -350,10 +364,10 @@ class Channel(EndpointQueue):
                 self.connection.fail()
             return self.error(call)
 
-    # Ending
+    # Closing
 
     def release(self, *, abort: bool) -> None:
-        """Close our end. With ``abort``, unfinished sends fail; else they go on."""
+        """Close our end. With ``abort``, unfinished sends fail; otherwise they go on."""
         with LOCK:
             aborted = [send for send in self.sends if abort and send.is_under_way]
             for send in aborted:
@@ -374,7 +388,7 @@ class Channel(EndpointQueue):
                 del self.connection.channels[self.number]
 
     def on_peer_closed(self, has_aborted: bool) -> None:
-        """The other end will take no more. It may have given up sends of its own."""
+        """Fail our sends to an end that has closed; and if it aborted, its unfinished ones."""
         for send, is_forced in self.sends.items():
             send.refused |= send.is_under_way and not is_forced
         if has_aborted and not self.is_released:

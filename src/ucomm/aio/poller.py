@@ -1,4 +1,4 @@
-"""Poller."""
+"""Watches sockets and runs callbacks, in whichever event loop is running."""
 
 import os
 import select
@@ -17,6 +17,12 @@ logger = getLogger("ucomm")
 
 
 class Poller:
+    """An epoll set of the process's listening and liveness sockets, and a queue of deferred work.
+
+    The sockets outlive any one event loop. Since they are in one set, a new loop takes them all
+    over by adding a single reader.
+    """
+
     def __init__(self, on_new_loop: Callable[[AbstractEventLoop], None]) -> None:
         self._on_new_loop = on_new_loop
         self._loops: weakref.WeakSet[AbstractEventLoop] = weakref.WeakSet()
@@ -27,7 +33,7 @@ class Poller:
         self._epoll.register(self._wakeup_fd, select.EPOLLIN)
 
     def attach(self, loop: AbstractEventLoop) -> None:
-        """Have a loop watch the sockets, and drive the links that there are."""
+        """Have a loop watch the sockets. The first time, call ``on_new_loop`` with it."""
         with LOCK:
             if loop not in self._loops:
                 self._loops.add(loop)
@@ -35,7 +41,7 @@ class Poller:
                 self._on_new_loop(loop)
 
     def call_soon(self, loop: AbstractEventLoop | None, callback: Callable[[], object]) -> None:
-        """Call the program back: in its loop, or if that has ended, in whichever runs."""
+        """Schedule a user's callback in its loop or, if that is closed, in whichever runs."""
         for candidate in loop, _get_running_loop():
             if candidate is not None:
                 with suppress(RuntimeError):  # it is closed
@@ -44,7 +50,7 @@ class Poller:
         self.defer(callback)
 
     def defer(self, work: Callable[[], object]) -> None:
-        """Safe in ``__del__``, which may run in the middle of anything."""
+        """Queue work for the next poll. This takes no lock, so ``__del__`` may call it."""
         if self._wakeup_fd >= 0:
             self._deferred.append(work)
             os.eventfd_write(self._wakeup_fd, 1)
@@ -60,6 +66,7 @@ class Poller:
         sock.close()
 
     def poll(self) -> None:
+        """Call the handlers of the readable sockets, and then run the deferred work."""
         with LOCK:
             for descriptor, _ in self._epoll.poll(0):
                 if descriptor == self._wakeup_fd:
@@ -77,6 +84,7 @@ class Poller:
                 logger.exception("ucomm: a close callback has raised")
 
     def disown(self) -> None:
+        """Close the descriptors in a forked child, which would hide the parent's death."""
         for sock, _ in self._watched.values():
             sock.close()
         self._watched.clear()

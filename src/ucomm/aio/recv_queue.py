@@ -1,7 +1,8 @@
-"""Receiving: turns among the receives of one key, and the messages that have begun to land.
+"""Matches receives to messages, in order, so that cancelling a receive loses nothing.
 
-A message leaves its mailbox only in the step in which a receive returns it. So a receive can be
-cancelled at any pause, and the next one goes on from there.
+Each receive takes a ticket for its key. The first ticket takes the next message from the engine,
+and gives it a buffer. The message leaves the queue only in the step in which a receive returns it.
+So if a receive is cancelled, the next one continues with the same message.
 """
 
 import threading
@@ -23,11 +24,11 @@ from ucomm.errors import ClosedError
 GetBuffer = Callable[[Arrival], Buffer]
 
 LOCK = threading.RLock()
-"""Guards every mailbox, channel and link, since any thread's loop may hear their news."""
+"""Guards every queue, channel and connection, since any thread's loop may handle their events."""
 
 
 class Waiter:
-    """What one operation sleeps on. It rings for any change that the operation must look at."""
+    """An event that one operation sleeps on, and that any thread may notify."""
 
     __slots__ = "_future", "_is_notified"
 
@@ -41,7 +42,7 @@ class Waiter:
             wake(future)
 
     async def wait(self, passages: Sequence[Passage] = ()) -> None:
-        """Until it rings, or one of these has finished."""
+        """Sleep until notified, or until one of these requests has finished."""
         loop = get_running_loop()
         future = self._future = loop.create_future()
         watched = []
@@ -49,7 +50,7 @@ class Waiter:
             for passage in passages:
                 try:
                     pump = pump_of(passage.pipe.worker, loop)
-                except ClosedError:  # another thread is ending the link
+                except ClosedError:  # another thread is closing the connection
                     return await sleep(0)
                 pump.resident = True
                 pump.watch(passage, future)
@@ -65,10 +66,10 @@ class Waiter:
 
 
 class RecvTask(Task[Any]):
-    """A receive that runs by itself.
+    """The task behind ``recv_future``, which does not lose its message to a late cancellation.
 
-    Its awaiter may be cancelled between its end and the awaiter's next step. Then the message is
-    returned, and the cancelling waits until the awaiter next pauses.
+    Its awaiter may be cancelled after the task has finished, but before it resumes. It then gets
+    the message, and is cancelled again at its next ``await``.
     """
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -83,7 +84,11 @@ class RecvTask(Task[Any]):
 
 
 class RecvQueue:
-    """The messages of some pipes. ``matched`` has those that have left the engine's queue."""
+    """The waiting receives and the matched messages of some transports, by key.
+
+    ``tickets`` has the receives, oldest first. ``matched`` has the messages that have left the
+    engine's queue, but that no receive has returned yet.
+    """
 
     def __init__(self, pipes: list[Pipe]) -> None:
         self.pipes = pipes
@@ -95,7 +100,7 @@ class RecvQueue:
             waiting[0].notify()
 
     def look(self, key: Key) -> Arrival | None:
-        """The next message in the engine. A pipe that has had one goes last, to be fair."""
+        """Return the next message in the engine. Transports take turns, to be fair."""
         for index, pipe in enumerate(self.pipes):
             if (arrival := look(pipe, *key)) is not None:
                 self.pipes.append(self.pipes.pop(index))
@@ -109,7 +114,7 @@ class RecvQueue:
         self.matched.setdefault(key, deque()).append(arrival)
 
     def pop_matched(self, key: Key) -> None:
-        """Forget the first message that is held."""
+        """Forget the first matched message."""
         with LOCK:
             if matched := self.matched.get(key):
                 matched.popleft()
@@ -118,6 +123,12 @@ class RecvQueue:
 
 
 class EndpointQueue(RecvQueue):
+    """The receive queue of one endpoint, which can end.
+
+    ``end_reason`` is set once nothing more will arrive, and ``is_released`` once we have closed the
+    endpoint ourselves. Between the two, what has arrived can still be received.
+    """
+
     def __init__(self, pipe: Pipe) -> None:
         super().__init__([pipe])
         self.end_reason: tuple[type[UCXError], str] | None = None
@@ -130,9 +141,9 @@ class EndpointQueue(RecvQueue):
 
 
 class RecvTicket(Waiter):
-    """One receive's place in the line for a key, which it keeps until its block ends.
+    """One receive's place in the queue for a key, held until its ``with`` block ends.
 
-    The end of ``channel`` ends the wait for a message.
+    If ``channel`` ends, the receive stops waiting for a message, and raises.
     """
 
     __slots__ = "_began", "_has_waited", "call", "channel", "key", "queue"
@@ -170,7 +181,10 @@ class RecvTicket(Waiter):
     def try_match(
         self, key: Key, index: int, get_buffer: GetBuffer, is_user_buffer: bool = False
     ) -> Arrival | None:
-        """The message at that index, given ``get_buffer(message)`` unless it has a place already."""
+        """Return matched message number ``index``, or None if it has not arrived.
+
+        A message that is new starts to be received into ``get_buffer(message)``.
+        """
         with LOCK:
             matched = self.queue.matched.get(key, ())
             if index < len(matched):
@@ -185,7 +199,7 @@ class RecvTicket(Waiter):
     async def match(
         self, index: int, get_buffer: GetBuffer, is_user_buffer: bool = False
     ) -> Arrival:
-        """Wait for our turn, and for `try_match`."""
+        """Wait until this ticket is the first, and `try_match` has a message."""
         while True:
             with LOCK:
                 self.require_open()
@@ -217,10 +231,11 @@ class RecvTicket(Waiter):
             self.queue.pipes[0].expect(*self.key)
 
     def _is_overdue(self) -> bool:
+        """Return whether the loop must get to run before another message is taken."""
         return bool(self.queue.pipes) and self.queue.pipes[-1].is_overdue
 
     def _can_proceed(self, index: int) -> bool:
-        """Whether we were only kept from a message, or from the end, for the loop's sake."""
+        """Return whether a message or the end is there, and we only yield to let the loop run."""
         return not self._has_waited and (
             index < len(self.queue.matched.get(self.key, ()))
             or (self.channel is not None and self.channel.end_reason is not None)
@@ -236,7 +251,7 @@ class RecvTicket(Waiter):
             raise self.channel.error(self.call)
 
     async def wait_complete(self, arrival: Arrival) -> None:
-        """Wait for all of a message that has begun. Raises if it is lost."""
+        """Wait for all the data of a matched message. Raises if it is lost."""
         arrival.hurry()
         while arrival.is_under_way:
             self.require_open()
@@ -254,7 +269,7 @@ class RecvTicket(Waiter):
         )
 
     async def receive_into(self, target: Buffer) -> int:
-        """An ordinary receive into the caller's buffer. Returns the size of the message."""
+        """Receive one message into the user's buffer, and return its size."""
         sizes = []
 
         def get_buffer(arrival: Arrival) -> Buffer:
@@ -265,7 +280,11 @@ class RecvTicket(Waiter):
         return sizes[-1]
 
     async def receive(self, get_buffer: GetBuffer, is_user_buffer: bool = False) -> Any:
-        """The whole of an ordinary receive. With ``is_user_buffer``, the room is the caller's buffer."""
+        """Receive one message, and return the array that holds it.
+
+        ``is_user_buffer`` says that ``get_buffer`` returns the user's own memory, which must not be
+        written after this call has raised.
+        """
         with self:
             arrival = await self.match(0, get_buffer, is_user_buffer)
             try:
@@ -283,10 +302,11 @@ class RecvTicket(Waiter):
             return result
 
     def result_of(self, arrival: Arrival, get_buffer: GetBuffer) -> Any:
+        """Return the message's array; a copy of it if a cancelled receive gave it its buffer."""
         return arrival.result() if arrival.owner is self else arrival.copy_to(get_buffer(arrival))
 
     async def _wait_until_redirectable(self, arrival: Arrival) -> None:
-        """Where UCX has a buffer's address, the caller gets it back only after the transfer."""
+        """Wait, despite cancellation, for as long as UCX may write to the user's buffer."""
         while not arrival.can_be_diverted:
             with suppress(CancelledError):
                 await self.wait([arrival])

@@ -1,4 +1,4 @@
-"""Who owns the other end of a TCP connection, by the kernel's table of this host's sockets."""
+"""Finds the owner of a TCP connection's other end, in the kernel's table of local sockets."""
 
 import os
 import struct
@@ -15,7 +15,7 @@ _ALL_USERS = ["0", "0", str(2**32 - 1)]  # the uid_map of the first user namespa
 
 
 def is_own_user(addresses: Sequence[tuple[str, int]]) -> bool:
-    """Whether this user, in this network namespace, has the second of a connection's two ends."""
+    """Return whether the second end belongs to this user, in this network namespace."""
     ours, theirs = ((netlink.plain_address(ip), port) for ip, port in addresses)
     state, user, inode = netlink.tcp_socket(theirs, ours) or _scan(theirs, ours)
     # A socket that its process has closed, or not yet accepted, is listed as root's.
@@ -25,7 +25,7 @@ def is_own_user(addresses: Sequence[tuple[str, int]]) -> bool:
 
 
 def _scan(own: _SocketAddress, peer: _SocketAddress) -> tuple[int, int, int]:
-    """The slow way to `netlink.tcp_socket`, for kernels and sandboxes that lack it."""
+    """Do `netlink.tcp_socket` by reading /proc, for kernels and sandboxes that lack it."""
     for table in "tcp", "tcp6":
         with suppress(OSError), open(f"/proc/thread-self/net/{table}") as rows:
             for row in map(str.split, rows):
@@ -47,7 +47,7 @@ def _parse_address(text: str) -> _SocketAddress:
 
 
 def _is_overflow_uid(user: int) -> bool:
-    """Whether this is the number under which a user namespace shows all users outside it."""
+    """Return whether this is the uid that a user namespace shows for all users outside it."""
     try:
         overflow = int(Path("/proc/sys/kernel/overflowuid").read_text())
         return user == overflow and Path("/proc/self/uid_map").read_text().split() != _ALL_USERS

@@ -1,4 +1,9 @@
-"""Tags."""
+"""Maps an endpoint's messages to the engine's matching keys.
+
+A key is a context id and a tag. The context id is a channel's number followed by four bits for the
+kind of message. Channel 0 stands for the whole process: it has the forced tags and the control
+messages.
+"""
 
 import enum
 import hashlib
@@ -12,7 +17,7 @@ KIND_BITS = 4
 
 
 class Kind(enum.IntEnum):
-    """Messages of different kinds never match. A context is a channel's number and a kind."""
+    """The kind of a message. Kinds never match each other. Values are odd, as context ids must be."""
 
     PLAIN = 1
     TAGGED = 3
@@ -25,7 +30,7 @@ class Kind(enum.IntEnum):
 
 
 def context_of(number: int, kind: Kind) -> int:
-    """Channel 0 is the process's own, for forced tags."""
+    """Return the context id of one kind of message on a channel."""
     return number << KIND_BITS | kind
 
 
@@ -35,7 +40,11 @@ def channel_of(context: int) -> int:
 
 
 def tag_number(tag: Any) -> int:
-    """The same in every process, unlike ``hash``. Tags that are no small integer get 62 bits."""
+    """Return the engine's tag for a user's tag.
+
+    An integer from 0 to 2**63 - 1 stands for itself. Any other tag is hashed to a negative number
+    of 62 bits, which unlike ``hash`` is the same in every process.
+    """
     if type(tag) is int and 0 <= tag < 1 << 63:
         return tag
     plain = _plain_tag(tag)

@@ -1,4 +1,4 @@
-"""What UCX says about its settings and resources."""
+"""Queries UCX for its version, settings and resources."""
 
 from libc.stdio cimport FILE, fclose
 from libc.stdlib cimport free
@@ -23,6 +23,8 @@ cdef extern from "<ucp/api/ucp.h>":
 
 
 cdef class MemStream:
+    """A C stream in memory, to capture what UCX prints."""
+
     cdef FILE* stream
     cdef char* text
     cdef size_t length
@@ -60,7 +62,7 @@ def version():
 
 
 def current_settings():
-    """Those of UCX's protocol layer, as the environment has them now."""
+    """Return the settings of UCX's protocol layer, as the environment has them now."""
     cdef MemStream output = MemStream()
     cdef ucp.ucp_config_t* config = read_config()
     ucp_config_print(config, output.stream, NULL, UCS_CONFIG_PRINT_CONFIG)
@@ -70,7 +72,7 @@ def current_settings():
 
 
 def option_error(str name, str value):
-    """Why UCX refuses a setting; None if it does not. One of the whole process takes effect."""
+    """Return why UCX refuses a setting, or None. A process-wide setting also takes effect."""
     cdef bytes raw_name = name.encode(), raw_value = value.encode()
     cdef ucp.ucp_config_t* config = read_config()
     start_catching_log()
@@ -81,7 +83,7 @@ def option_error(str name, str value):
 
 
 def describe(Worker worker):
-    """The printouts of a worker: of its context, and its own."""
+    """Return UCX's descriptions of a worker's context, and of the worker."""
     cdef MemStream context = MemStream(), own = MemStream()
     require_open(worker)
     lock(worker.engine)
