@@ -11,7 +11,7 @@ MODULES = ["", ".MPI", ".aio", ".aio.exceptions", ".bootstrap", ".core", ".cuda"
 INTEGRATIONS = ["dask", "torch"]
 # Other systems find these by entry points, and hand them to their users.
 HANDED_OUT = {
-    "ucomm.integrations.pytest_plugin": ["comm"],
+    "ucomm.integrations.pytest.plugin": ["comm"],
     "ucomm.integrations.dask_comm": [
         "UcommBackend",
         "UcommComm",

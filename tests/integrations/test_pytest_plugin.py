@@ -169,7 +169,7 @@ def test_other_projects_load_nothing_and_keep_their_own_comm(tmp_path):
 
         def test_theirs(comm):
             assert comm == "theirs" and "numpy" not in sys.modules
-            assert "ucomm.integrations.pytest_plugin" in sys.modules
+            assert "ucomm.integrations.pytest.plugin" in sys.modules
             assert sys.modules.keys().isdisjoint(["ucomm.bootstrap", "ucomm.comm", "cloudpickle"])
 
         @pytest.mark.ranks(2, timeout=0.5)

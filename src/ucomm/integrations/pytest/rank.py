@@ -1,6 +1,6 @@
-"""What each rank of a test runs: pytest, with the user's options, on that one test.
+"""Runs pytest on one rank, with the user's options, for a single test.
 
-A rank writes into its folder as it goes, so that what it had to say outlasts a crash.
+The rank writes its results to its folder as it goes, so that they survive a crash.
 """
 
 import faulthandler
@@ -12,18 +12,24 @@ import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ucomm.comm.spawn_main import is_echo
-from ucomm.integrations.pytest_plugin import RANK_PLUGIN
+from ucomm.integrations.pytest.protocol import (
+    OUTPUT,
+    PHASES,
+    PYTEST_OUTPUT,
+    RANK_PLUGIN,
+    STACKS,
+    WARNINGS,
+    Phase,
+    names_of,
+)
 
 if TYPE_CHECKING:
     from ucomm.comm.communicator import Comm
-
-PHASES, WARNINGS = "phases", "warnings"  # a line of JSON for each
-OUTPUT, PYTEST_OUTPUT, STACKS = "output", "pytest", "stacks"
 
 # Sharing out tests, talking to the user and writing reports are left to the first pytest.
 _OPTIONS: dict[str, object] = {
@@ -49,28 +55,10 @@ _OPTIONS: dict[str, object] = {
 }
 
 
-class Phase(NamedTuple):
-    """How a rank's setup, call or teardown went."""
-
-    when: str
-    outcome: str  # passed, failed, skipped or xfailed
-    summary: str
-    details: str = ""
-    is_echo: bool = False  # of another rank's failure
-    log: str = ""
-
-
-def names_of(item: pytest.Item) -> list[str]:
-    """What identifies a test within its file. xdist changes node ids."""
-    chain = item.listchain()
-    file = max(index for index, node in enumerate(chain) if isinstance(node, pytest.File))
-    return [node.name for node in chain[file + 1 :]]
-
-
-def main(
+def run_on_rank(
     comm: "Comm", folder: Path, directory: Path, arguments: list[str], path: Path, names: list[str]
 ) -> None:
-    """Run the test. Failing is no reason to raise, which would end the other ranks too soon."""
+    """Run the test. A failure is recorded, not raised, which would end the other ranks too soon."""
     folder /= str(comm.rank)
     os.chdir(directory)
     _redirect_output(folder / PYTEST_OUTPUT)
@@ -93,6 +81,8 @@ def _redirect_output(path: Path) -> None:
 
 
 class _OneTest:
+    """The plugin in a rank's pytest, which selects the test and records its outcome."""
+
     __name__ = RANK_PLUGIN
 
     def __init__(self, folder: Path, path: Path, names: list[str], stacks: int) -> None:
@@ -110,14 +100,14 @@ class _OneTest:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
-        """Other plugins may mark the test, but not deselect it."""
+        """Keep only our test. Other plugins may mark it, but not deselect it."""
         collected = list(items)
         result = yield
         items[:] = [item for item in [*items, *collected] if names_of(item) == self._names][:1]
         return result
 
     @contextmanager
-    def _as_the_test(self) -> Iterator[None]:
+    def _capturing_test_output(self) -> Iterator[None]:
         _redirect_output(self._folder / OUTPUT)
         try:
             yield
@@ -127,7 +117,7 @@ class _OneTest:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, Any, Any]:
         faulthandler.enable(self._stacks, all_threads=False)
-        with self._as_the_test():
+        with self._capturing_test_output():
             return (yield)
 
     pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
@@ -155,7 +145,7 @@ class _OneTest:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self) -> tuple[str, str, str]:
-        """No letter, which for a subtest would end up in the test's own output."""
+        """Print no status letter, which for a subtest would end up in the test's own output."""
         return "", "", ""
 
     def _record(self, name: str, fields: tuple[object, ...]) -> None:

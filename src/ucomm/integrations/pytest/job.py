@@ -1,4 +1,4 @@
-"""Runs one test as a job, and makes one outcome of its ranks' outcomes."""
+"""Runs one test as a job, and combines its ranks' outcomes into one."""
 
 import builtins
 import json
@@ -12,47 +12,48 @@ import pytest
 from ucomm._util.format import name_ranks
 from ucomm.comm.spawn import spawn
 from ucomm.errors import Error, RankFailedError, TimeoutError
-from ucomm.integrations import pytest_rank
-from ucomm.integrations.pytest_rank import Phase
+from ucomm.integrations.pytest import protocol
+from ucomm.integrations.pytest.protocol import Phase
+from ucomm.integrations.pytest.rank import run_on_rank
 
 _EARLY = " before the function returned"  # in the words of spawn
 
 
-class _Record:
-    """What a rank has left in its folder."""
+class _RankResult:
+    """The outcomes, warnings and output that a rank has written to its folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.phases = [Phase(*fields) for fields in _records(folder / pytest_rank.PHASES)]
-        self.warnings = _records(folder / pytest_rank.WARNINGS)
-        self.output = _read(folder / pytest_rank.OUTPUT)
-        self.pytest_output = _read(folder / pytest_rank.PYTEST_OUTPUT)
-        self.stack = _without_pytest(_read(folder / pytest_rank.STACKS))
+        self.phases = [Phase(*fields) for fields in _read_json_lines(folder / protocol.PHASES)]
+        self.warnings = _read_json_lines(folder / protocol.WARNINGS)
+        self.output = _read(folder / protocol.OUTPUT)
+        self.pytest_output = _read(folder / protocol.PYTEST_OUTPUT)
+        self.stack = _without_pytest(_read(folder / protocol.STACKS))
         self.finished = any(phase.when == "teardown" for phase in self.phases)
 
 
 def run_test(item: pytest.Item, size: int, seconds: float | None) -> None:
-    """Return if the test passes; else fail, skip or xfail as pytest's own tests do."""
+    """Run a test on ``size`` ranks. Return if it passes; else fail, skip or xfail."""
     invocation = item.config.invocation_params
-    test = invocation.dir, list(map(str, invocation.args)), item.path, pytest_rank.names_of(item)
-    ending = None
+    test = invocation.dir, list(map(str, invocation.args)), item.path, protocol.names_of(item)
+    job_error = None
     with tempfile.TemporaryDirectory(prefix="ucomm-test-", ignore_cleanup_errors=True) as name:
         folders = [Path(name, str(rank)) for rank in range(size)]
         for folder in folders:
             folder.mkdir()
         try:
-            spawn(pytest_rank.main, size, (Path(name), *test), timeout=seconds)
+            spawn(run_on_rank, size, (Path(name), *test), timeout=seconds)
         except Error as error:
-            ending = error
+            job_error = error
         finally:  # also when another plugin's time limit ends the test
-            records = [_Record(folder) for folder in folders]
-            _show_output(item, records)
-    _pass_on_warnings(item, records)
-    _conclude(records, ending, seconds)
+            results = [_RankResult(folder) for folder in folders]
+            _show_output(item, results)
+    _pass_on_warnings(item, results)
+    _raise_outcome(results, job_error, seconds)
 
 
-def _pass_on_warnings(item: pytest.Item, records: list[_Record]) -> None:
-    """They have been through the user's filters already."""
-    for text, kind, *place in dict.fromkeys(each for record in records for each in record.warnings):
+def _pass_on_warnings(item: pytest.Item, results: list[_RankResult]) -> None:
+    """Report the ranks' warnings once each. The user's filters have been applied already."""
+    for text, kind, *place in dict.fromkeys(each for result in results for each in result.warnings):
         warning = warnings.WarningMessage(text, getattr(builtins, kind), *place)
         details = {"when": "runtest", "nodeid": item.nodeid, "location": None}
         item.ihook.pytest_warning_recorded.call_historic(
@@ -60,24 +61,26 @@ def _pass_on_warnings(item: pytest.Item, records: list[_Record]) -> None:
         )
 
 
-def _show_output(item: pytest.Item, records: list[_Record]) -> None:
-    for rank, record in enumerate(records):
-        log = "".join(phase.log for phase in record.phases)
+def _show_output(item: pytest.Item, results: list[_RankResult]) -> None:
+    for rank, result in enumerate(results):
+        log = "".join(phase.log for phase in result.phases)
         if item.config.getoption("capture", None) == "no":
-            print(*(f"[{rank}] {line}\n" for line in record.output.splitlines()), sep="", end="")
-        elif record.output:
-            item.add_report_section("call", f"stdout and stderr of rank {rank} in", record.output)
+            print(*(f"[{rank}] {line}\n" for line in result.output.splitlines()), sep="", end="")
+        elif result.output:
+            item.add_report_section("call", f"stdout and stderr of rank {rank} in", result.output)
         if log:
             item.add_report_section("call", f"log of rank {rank} in", log)
 
 
-def _conclude(records: list[_Record], ending: Error | None, seconds: float | None) -> None:
-    phases = [(rank, phase) for rank, record in enumerate(records) for phase in record.phases]
+def _raise_outcome(
+    results: list[_RankResult], job_error: Error | None, seconds: float | None
+) -> None:
+    phases = [(rank, phase) for rank, result in enumerate(results) for phase in result.phases]
     failures = [(rank, phase) for rank, phase in phases if phase.outcome == "failed"]
-    failures += _unfinished(records, ending, seconds)
+    failures += _unfinished(results, job_error, seconds)
     expected = [phase for _, phase in phases if phase.outcome == "xfailed"]
     skips = {rank: phase for rank, phase in phases if phase.outcome == "skipped"}
-    if expected and all(phase.is_echo for _, phase in failures):
+    if expected and all(phase.is_secondary for _, phase in failures):
         pytest.xfail(expected[0].summary)
     if failures:
         pytest.fail(_report(failures, skips), pytrace=False)
@@ -87,37 +90,39 @@ def _conclude(records: list[_Record], ending: Error | None, seconds: float | Non
 
 
 def _unfinished(
-    records: list[_Record], ending: Error | None, seconds: float | None
+    results: list[_RankResult], job_error: Error | None, seconds: float | None
 ) -> list[tuple[int, Phase]]:
-    """The failures that ranks could not report themselves."""
-    cause = str(ending).removeprefix("ucomm.spawn: ")
-    culprits = ending.ranks if isinstance(ending, RankFailedError) else ()
+    """List the failures that ranks could not report themselves, such as crashes and timeouts."""
+    cause = str(job_error).removeprefix("ucomm.spawn: ")
+    failed_ranks = job_error.ranks if isinstance(job_error, RankFailedError) else ()
     failures = []
-    for rank, record in enumerate(records):
-        details, echo = record.stack, False
-        if rank in culprits:
+    for rank, result in enumerate(results):
+        details, is_secondary = result.stack, False
+        if rank in failed_ranks:
             summary = cause.removeprefix(f"rank {rank} ").removesuffix(_EARLY)
-        elif record.finished:
+        elif result.finished:
             continue
-        elif isinstance(ending, TimeoutError):
+        elif isinstance(job_error, TimeoutError):
             summary = f"timed out after {seconds:g} s"
-            echo = any(phase.outcome == "failed" for other in records for phase in other.phases)
-        elif ending is not None:
-            summary, echo = ("did not finish", True) if culprits else (cause, False)
+            is_secondary = any(
+                phase.outcome == "failed" for other in results for phase in other.phases
+            )
+        elif job_error is not None:
+            summary, is_secondary = ("did not finish", True) if failed_ranks else (cause, False)
         else:
-            summary, details = "did not run the test", record.pytest_output
-        failures.append((rank, Phase("call", "failed", summary, details, echo)))
-    if ending is not None and not failures:
-        failures.append((0, Phase("exit", "failed", cause, records[0].stack)))
+            summary, details = "did not run the test", result.pytest_output
+        failures.append((rank, Phase("call", "failed", summary, details, is_secondary)))
+    if job_error is not None and not failures:
+        failures.append((0, Phase("exit", "failed", cause, results[0].stack)))
     return failures
 
 
 def _report(failures: list[tuple[int, Phase]], skips: dict[int, Phase]) -> str:
-    """Causes come before their echoes, and ranks that say the same say it together."""
+    """Format the failures: root causes first, and identical ones merged."""
 
     def order(failure: tuple[int, Phase]) -> tuple[bool, bool, int]:
         rank, phase = failure
-        return phase.is_echo, phase.summary.startswith("ucomm."), rank
+        return phase.is_secondary, phase.summary.startswith("ucomm."), rank
 
     def who(ranks: list[int], phase: Phase) -> str:
         return name_ranks(ranks) + ("" if phase.when == "call" else f" in {phase.when}")
@@ -139,14 +144,14 @@ def _report(failures: list[tuple[int, Phase]], skips: dict[int, Phase]) -> str:
 
 
 def _without_pytest(stack: str) -> str:
-    """A stack lists the newest frame first. Those from pytest's on say nothing about the test."""
+    """Cut pytest's own frames off a stack, which lists the newest frame first."""
     lines = stack.splitlines()
     ends = [index for index, line in enumerate(lines) if "/_pytest/" in line]
     return "\n".join(lines[: ends[0]] if ends else lines)
 
 
-def _records(path: Path) -> list[tuple[Any, ...]]:
-    """A killed rank may leave half a line."""
+def _read_json_lines(path: Path) -> list[tuple[Any, ...]]:
+    """Parse the complete lines of a file. A killed rank may have left half of one."""
     return [tuple(json.loads(line)) for line in _read(path).split("\n")[:-1]]
 
 

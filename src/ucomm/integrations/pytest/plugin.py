@@ -1,6 +1,6 @@
-"""``@pytest.mark.ranks(3)`` and the ``comm`` fixture.
+"""The hooks and the fixture that pytest loads: ``@pytest.mark.ranks(3)`` and ``comm``.
 
-pytest loads this wherever ucomm is installed, so it imports nothing more until a test asks.
+pytest loads this wherever ucomm is installed, so the rest is imported only when a test needs it.
 """
 
 import functools
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ucomm.integrations.pytest.protocol import RANK_PLUGIN
+
 if TYPE_CHECKING:
     from ucomm.comm.communicator import Comm
 
-RANK_PLUGIN = "ucomm-rank"  # the name of the plugin that only a rank's pytest has
 _SIZE = "_ucomm_size"
 _USAGE = "ranks takes numbers of ranks and a timeout in seconds, as in ranks(2, 3, timeout=60)"
 
@@ -56,7 +57,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    """Leave the test and its fixtures to the ranks. Marks and other plugins work here as ever."""
+    """Replace a marked test by a job that runs it. Its fixtures then run only on the ranks."""
     marker = item.get_closest_marker("ranks")
     if marker is not None and not item.config.pluginmanager.has_plugin(RANK_PLUGIN):
         vars(item).update(
@@ -67,7 +68,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def _run_on_ranks(item: pytest.Item, marker: pytest.Mark) -> None:
-    from ucomm.integrations.pytest_job import run_test
+    from ucomm.integrations.pytest.job import run_test
 
     if not marker.args or marker.kwargs.keys() - {"timeout"}:
         pytest.fail(_USAGE, pytrace=False)
