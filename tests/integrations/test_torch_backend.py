@@ -283,7 +283,7 @@ def test_subgroups_work_side_by_side_and_only_members_need_make_them(on_torch):
 
 def test_a_job_forms_on_a_store_that_holds_the_remains_of_failed_attempts(on_torch):
     def restart(rank):
-        from ucomm.integrations.torch.forming import form_job
+        from ucomm.integrations.torch.bootstrap import form_job
 
         store = dist.PrefixStore("restart", dist.group.WORLD.get_group_store())
         for alone in 1, 0:
@@ -307,7 +307,7 @@ def test_a_job_forms_on_a_store_that_holds_the_remains_of_failed_attempts(on_tor
 def test_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
     def form(rank):
         from ucomm.comm.create_group import job_of
-        from ucomm.integrations.torch.forming import form_job
+        from ucomm.integrations.torch.bootstrap import form_job
 
         store = mock.Mock(wraps=dist.PrefixStore("private", dist.group.WORLD.get_group_store()))
         with mock.patch.dict(os.environ, UCOMM_JOBS_DIR=str(tmp_path / str(rank))):
@@ -321,7 +321,7 @@ def test_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
 
 def test_the_ranks_of_a_launcher_on_one_host_must_prove_the_users_secret(on_torch, tmp_path):
     def form(rank):
-        from ucomm.integrations.torch.forming import form_job
+        from ucomm.integrations.torch.bootstrap import form_job
 
         store = dist.PrefixStore("one host", dist.group.WORLD.get_group_store())
         server = mock.Mock(host="127.0.0.1", port=1)

@@ -23,7 +23,7 @@ _uids = itertools.count(1)
 
 
 class Flag(int):
-    """A truth value that can also be called: ``closed`` is a method in UCX-Py, a property in UCXX."""
+    """A truth value that is callable too: UCX-Py has methods where UCXX has properties."""
 
     _ask: Callable[[], bool]
 
@@ -115,7 +115,7 @@ class Endpoint:
         await self.close()
 
     async def _connect(self, call: str) -> Channel:
-        """Connect if need be, and return the channel. Callers resume in the order of their calls."""
+        """Connect if need be, and return the channel. Callers resume in the order they came."""
         if self._ready_channel is None:
             if self._connect_lock is None or not self._connect_waiters:
                 self._connect_lock = asyncio.Lock()

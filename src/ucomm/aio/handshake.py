@@ -68,7 +68,7 @@ class ConnectInfo(NamedTuple):
 
 
 class HandshakeSocket:
-    """The TCP socket of one handshake. It is closed afterwards, unless kept as a liveness socket."""
+    """The TCP socket of one handshake: closed afterwards, or kept as a liveness socket."""
 
     def __init__(self, app: ApplicationContext, sock: socket.socket) -> None:
         self.app = app

@@ -17,7 +17,7 @@ KIND_BITS = 4
 
 
 class Kind(enum.IntEnum):
-    """The kind of a message. Kinds never match each other. Values are odd, as context ids must be."""
+    """The kind of a message. Kinds never match each other. Context ids must be odd."""
 
     PLAIN = 1
     TAGGED = 3

@@ -18,7 +18,7 @@ _WIDTH = 100
 
 
 def report() -> tuple[str, int]:
-    """The text, and an exit status that is 1 if no job could start."""
+    """Return the text, and an exit status that is 1 if no job could start."""
     library, problems = None, []
     try:
         library = ucx.describe()
@@ -53,7 +53,7 @@ def _limit(limit: limits.Limit) -> str:
             break_on_hyphens=False,
         )
         + "\n"
-        for indent, text in (("  - ", limit.harm), ("    Remedy: ", limit.remedy))
+        for indent, text in (("  - ", limit.problem), ("    Remedy: ", limit.remedy))
     )
 
 
@@ -107,7 +107,7 @@ def _cuda(library: ucx.Ucx | None, problem: str | None) -> list[tuple[str, str]]
 
 
 def _settings() -> list[tuple[str, str]]:
-    """People paste this into reports, so it shows no secret."""
+    """List the variables that are set, hiding secrets, since people paste this into reports."""
     return [
         (name, "(hidden)" if name.endswith(_SECRETS) else ascii(value)[1:-1])
         for name, value in sorted(os.environ.items())

@@ -17,14 +17,14 @@ _RDMA_TRANSPORTS = ("rc_", "ud_", "dc_", "srd")
 
 
 class Limit(NamedTuple):
-    """What will go wrong, and how to keep it from doing so."""
+    """A problem that a job would meet, and its remedy."""
 
-    harm: str
+    problem: str
     remedy: str
 
 
 def find(ucx: Ucx | None, cuda_problem: str | None) -> list[Limit]:
-    """For a job with a rank on each CPU. ``ucx`` is None if it could not be started."""
+    """List the problems for a job with a rank on each CPU. ``ucx`` is None if it cannot start."""
     ranks = max(len(os.sched_getaffinity(0)), 2)
     limits = [*_of_shared_memory(ranks), *_of_process(ranks), *_of_cpus()]
     if ucx is not None:
@@ -33,10 +33,10 @@ def find(ucx: Ucx | None, cuda_problem: str | None) -> list[Limit]:
 
 
 def _of_shared_memory(ranks: int) -> Iterator[Limit]:
-    room = resource_limits.measure_shared_memory()
-    if max(room) < ranks:
+    capacity = resource_limits.measure_shared_memory()
+    if max(capacity) < ranks:
         yield Limit(
-            f"There is shared memory for only {max(room)} ranks. More will talk through the "
+            f"There is shared memory for only {max(capacity)} ranks. More will talk through the "
             "network stack, which is far slower.",
             resource_limits.shared_memory_remedy(ranks),
         )

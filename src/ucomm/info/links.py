@@ -24,7 +24,7 @@ _LEAST_SAMPLES = 3
 
 
 def report() -> tuple[str, int]:
-    """On every rank. One pair measures at a time, and only rank 0 gets the text."""
+    """Measure one pair of ranks at a time. Every rank calls this; only rank 0 gets text."""
     loader.load()
     from ucomm.runtime.init import world
 
@@ -52,7 +52,7 @@ def report() -> tuple[str, int]:
 
 
 def _pairs(size: int) -> list[tuple[int, int]]:
-    """A ring takes in every rank and host, in time that grows no faster than the job."""
+    """List all pairs of a small job, or a ring, which covers a large one in linear time."""
     if size <= _ALL_PAIRS_UP_TO:
         return list(itertools.combinations(range(size), 2))
     return [(rank, (rank + 1) % size) for rank in range(size)]
@@ -68,7 +68,9 @@ def _measure(comm: "Comm", peer: int, leads: bool) -> tuple[str, float, float]:
 
 
 def _one_way_seconds(comm: "Comm", peer: int, leads: bool, nbytes: int, trips: int) -> float:
-    """The median of half round trips. The first sample warms up, and the leader ends the rest."""
+    """Return the median half round trip. The first sample warms up; the leader decides when to
+    stop.
+    """
     message = np.ones(nbytes, np.uint8)
     samples: list[float] = []
     more = True

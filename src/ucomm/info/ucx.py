@@ -22,12 +22,12 @@ class Ucx(NamedTuple):
     """The devices of each transport, as far as the user's settings allow them."""
 
     def has_module(self, name: str) -> bool:
-        """Whether it was built with these transports, usable here or not."""
+        """Return whether UCX was built with this module, usable here or not."""
         return os.path.exists(os.path.join(os.path.dirname(self.path), f"ucx/libuct_{name}.so.0"))
 
 
 def describe() -> Ucx:
-    """Raises ConfigError if UCX cannot be loaded or started."""
+    """Load UCX and describe it. Raises ConfigError if it cannot be loaded or started."""
     library = loader.load()
     library.ucp_get_version_string.restype = ctypes.c_char_p
     path = mapped_libraries("libucp")[0]
@@ -38,7 +38,7 @@ def describe() -> Ucx:
 
 
 def _context_listing(library: ctypes.CDLL) -> str:
-    """A context has no worker, so it listens on nothing."""
+    """Return UCX's description of a new context, which has no worker and so opens no port."""
     version = [ctypes.c_uint() for _ in range(3)]
     library.ucp_get_version(*map(ctypes.byref, version))
     parameters = (ctypes.c_uint64 * 32)(_FIELD_FEATURES, _FEATURE_AM)  # the rest is not read

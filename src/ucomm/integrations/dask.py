@@ -26,9 +26,9 @@ __all__ = ["Job"]
 
 Result = TypeVar("Result")
 
-_ROLL_CALL_SECONDS = 0.25  # between looks at which workers are still there
-_CAUSE_SECONDS = 5.0  # how long the echo of a failure waits for the failure itself
-_PARTING_SECONDS = 30.0
+_POLL_SECONDS = 0.25  # between checks of which workers are still there
+_CAUSE_SECONDS = 5.0  # how long to wait for the root cause, after a secondary failure
+_LEAVE_SECONDS = 30.0
 _PRIORITY = 1 << 30  # ranks wait for each other, so they go before queued tasks
 
 
@@ -105,7 +105,7 @@ class Job:
     def close(self) -> None:
         """Have the workers leave the job. Leaving a ``with`` block does this too."""
         self._closed = True
-        self._dissolve()
+        self._leave_all()
 
     def __enter__(self) -> Self:
         return self
@@ -119,8 +119,8 @@ class Job:
     def _form(self, deadline: float | None) -> None:
         name = self._name = os.urandom(8).hex()
         what, token = "forming a Job", os.urandom(16).hex()
-        places = self._on_ranks(what, _announce, [(name,)] * self.size, deadline)
-        [store] = self._on_ranks(what, _open_store, [(places, token)], deadline)
+        locations = self._on_ranks(what, _locate, [(name,)] * self.size, deadline)
+        [store] = self._on_ranks(what, _open_store, [(locations, token)], deadline)
         seconds = time_left(deadline)
         calls = [(name, store, rank, self.size, token, seconds) for rank in range(self.size)]
         self._on_ranks(what, _join, calls, deadline)
@@ -132,7 +132,7 @@ class Job:
         calls: Sequence[tuple[Any, ...]],
         deadline: float | None,
     ) -> list[Any]:
-        """Run a task on the first so many ranks. Unless all succeed, the communicator ends."""
+        """Run a task on one rank for each of ``calls``. If any fails, all leave the job."""
         futures: list[distributed.Future[Any]] = []
         try:
             for worker, call in zip(self._workers, calls, strict=False):
@@ -148,11 +148,12 @@ class Job:
         except BaseException:
             with suppress(Exception):  # the cluster may be gone
                 self._client.cancel(futures)
-            self._dissolve()
+            self._leave_all()
             raise
 
     def _await(self, what: str, futures: list[Any], deadline: float | None) -> None:
-        first_echo = None
+        """Wait for the futures. Raise a rank's own error in preference to those that it caused."""
+        first_failure = None
         while True:
             pending = [future for future in futures if not future.done()]
             failures = [
@@ -161,16 +162,19 @@ class Job:
                 if future not in pending and (error := _error_of(future)) is not None
             ]
             if failures:
-                echo, rank, error = min(failures)
-                first_echo = first_echo or time.monotonic()
-                if not (echo and pending) or time.monotonic() - first_echo > _CAUSE_SECONDS:
+                is_secondary, rank, error = min(failures)
+                first_failure = first_failure or time.monotonic()
+                if (
+                    not (is_secondary and pending)
+                    or time.monotonic() - first_failure > _CAUSE_SECONDS
+                ):
                     self._require_workers(what)
                     error.add_note(f"{what}: raised on rank {rank}, {self._workers[rank]}")
                     raise error
             if not pending:
                 return
             try:
-                distributed.wait(pending, _ROLL_CALL_SECONDS, return_when="FIRST_COMPLETED")
+                distributed.wait(pending, _POLL_SECONDS, return_when="FIRST_COMPLETED")
             except distributed.TimeoutError:
                 self._require_workers(what)
                 if deadline is not None and time.monotonic() >= deadline:
@@ -178,7 +182,7 @@ class Job:
                     raise TimeoutError(f"{what} timed out, waiting for {late}") from None
 
     def _result(self, what: str, future: Any, deadline: float | None) -> Any:
-        """Dask would wait for ever to compute a result again whose worker has gone."""
+        """Fetch a result in short tries, since Dask would wait for ever if its worker had gone."""
         seconds = 1.0
         while True:
             with suppress(distributed.TimeoutError):
@@ -198,7 +202,7 @@ class Job:
                 lost,
             )
 
-    def _dissolve(self) -> None:
+    def _leave_all(self) -> None:
         name, self._name = self._name, None
         if name is not None and self._client.status == "running":
             # Unlike a task, this reaches a worker whose threads are all busy.
@@ -209,7 +213,7 @@ class Job:
                         name,
                         workers=present,
                         on_error="ignore",
-                        callback_timeout=_PARTING_SECONDS,
+                        callback_timeout=_LEAVE_SECONDS,
                     )
 
 
@@ -232,7 +236,7 @@ def _choose_workers(client: distributed.Client, wanted: Any) -> tuple[str, ...]:
 
 
 def _require_same_ucomm(client: distributed.Client, workers: Sequence[str]) -> None:
-    """Not by a task, which would shut down a worker that lacks ucomm."""
+    """Check the workers' versions. A task won't do: it would shut down a worker without ucomm."""
     for worker, found in client.run(_version, workers=list(workers), on_error="return").items():
         if found != version.VERSION:
             has = f"ucomm {found}" if isinstance(found, str) else f"no ucomm that works ({found!r})"
@@ -257,22 +261,22 @@ def _version() -> str:
     return version.VERSION
 
 
-def _announce(name: str) -> tuple[str, str]:
+def _locate(name: str) -> tuple[str, str]:
     from ucomm.integrations import rendezvous
 
     loader.load()
     worker = distributed.get_worker()
     _ranks[name, worker.address] = None
     in_process = worker.scheduler.address.startswith("inproc:")
-    return rendezvous.whereabouts(
+    return rendezvous.locate(
         "127.0.0.1" if in_process else get_address_host(worker.scheduler.address)
     )
 
 
-def _open_store(places: list[tuple[str, str]], token: str) -> str:
+def _open_store(locations: list[tuple[str, str]], token: str) -> str:
     from ucomm.integrations import rendezvous
 
-    return rendezvous.open_store(places, token)
+    return rendezvous.open_store(locations, token)
 
 
 def _join(name: str, store: str, rank: int, size: int, token: str, seconds: float | None) -> None:

@@ -1,6 +1,7 @@
-"""Dask's communications over ``ucomm.aio``, for addresses that start with ``ucomm://``.
+"""A Dask communication backend over ``ucomm.aio``, for addresses that start with ``ucomm://``.
 
-Dask finds this by an entry point. A message is one ``send_multi``, whose device frames stay so.
+Dask finds it by an entry point. Each message is one ``send_multi``, so device frames stay on the
+device.
 """
 
 import logging
@@ -41,7 +42,10 @@ def _refuse_encryption(address: str, connection_args: dict[str, Any]) -> None:
 
 
 def _host_to_bind(given: str) -> str | None:
-    """None is aio's default. For Dask, no host means all interfaces, which only a token serves."""
+    """Return the host to listen on, or None for aio's default.
+
+    To Dask an empty host means all interfaces, which is of use only with a token.
+    """
     serves_others = os.environ.get("UCOMM_AIO_TOKEN") and not os.environ.get("UCOMM_AIO_HOST")
     return given if given or serves_others else None
 
@@ -126,12 +130,12 @@ class UcommComm(Comm):
         self._endpoint.abort()
 
     def closed(self) -> bool:
-        """Not while the other side's last messages are still to be read."""
+        """Return whether it is closed, and the other side's last messages have been read."""
         return bool(self._endpoint.closed) and not self._endpoint._has_frames()
 
 
 class UcommConnector(Connector):
-    """Makes connections."""
+    """Connects to a ``UcommListener``."""
 
     async def connect(self, address: str, deserialize: bool = True, **options: Any) -> UcommComm:
         _refuse_encryption(address, options)
@@ -146,7 +150,7 @@ class UcommConnector(Connector):
 
 
 class UcommListener(BaseListener):
-    """Listens where Dask says; without a host or a token, on loopback."""
+    """Listens at the address that Dask gives; without a host or a token, on loopback."""
 
     prefix = _PREFIX
 
@@ -200,7 +204,7 @@ class UcommListener(BaseListener):
         await self.comm_handler(comm)
 
     def get_host_port(self) -> tuple[str, int]:
-        """The address that was bound, once started."""
+        """Return the address that ``start`` has bound."""
         if self.bound_address is None:
             raise ValueError("this listener has not been started")
         return self.bound_address
@@ -216,7 +220,7 @@ class UcommListener(BaseListener):
 
 
 class UcommBackend(BaseTCPBackend):
-    """Its addresses are a host and a port, as TCP's are."""
+    """The backend that Dask loads. Its addresses are a host and a port, like TCP's."""
 
     _connector_class = UcommConnector
     _listener_class = UcommListener

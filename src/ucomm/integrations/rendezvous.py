@@ -1,4 +1,4 @@
-"""Places a job's store, for ranks that another system has started and lets talk to each other."""
+"""Chooses the address of a job's store, when Dask or PyTorch has started the ranks."""
 
 from collections.abc import Sequence
 
@@ -8,21 +8,21 @@ from ucomm.bootstrap.store.daemon import start_store_process
 from ucomm.bootstrap.wireup import interfaces
 
 
-def whereabouts(known_host: str | None) -> tuple[str, str]:
-    """This rank's host, and its address on the way to a host that all ranks reach, if any."""
+def locate(known_host: str | None) -> tuple[str, str]:
+    """Return this host's identity, and its IP address on the route to a host that all reach."""
     ip = None if known_host is None else resolve(format_address(known_host, 0))[0][1][0]
     return host_identity(), _own_ip_towards(ip)
 
 
 def open_store(ranks: Sequence[tuple[str, str]], token: str) -> str:
-    """On rank 0, given everybody's whereabouts: start the store, and return its address.
+    """Start the store on rank 0, given each rank's `locate`, and return its address.
 
-    Rank 0's own address may be loopback, so the way to another host decides.
+    Rank 0's own address may be loopback, so the route to another rank's host decides.
     """
     own_host, own_ip = ranks[0]
-    elsewhere = [ip for host, ip in ranks if host != own_host]
-    distant = next((ip for ip in elsewhere if not is_loopback(ip)), own_ip)
-    ip = _own_ip_towards(distant) if elsewhere else LOOPBACK
+    other_ips = [ip for host, ip in ranks if host != own_host]
+    remote_ip = next((ip for ip in other_ips if not is_loopback(ip)), own_ip)
+    ip = _own_ip_towards(remote_ip) if other_ips else LOOPBACK
     return start_store_process(format_address(ip, 0), token)
 
 

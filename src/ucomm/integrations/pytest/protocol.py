@@ -23,7 +23,7 @@ class Phase(NamedTuple):
 
 
 def names_of(item: pytest.Item) -> list[str]:
-    """Return the names that identify a test within its file. Node ids won't do: xdist changes them."""
+    """Return the names that identify a test in its file. xdist changes node ids."""
     chain = item.listchain()
     file = max(index for index, node in enumerate(chain) if isinstance(node, pytest.File))
     return [node.name for node in chain[file + 1 :]]

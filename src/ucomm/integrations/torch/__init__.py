@@ -23,28 +23,31 @@ def register() -> None:
         return
     if "ucomm" in distributed.Backend.backend_list:
         return
-    from torch.distributed.rendezvous import _rendezvous_handlers as handlers
+    from torch.distributed.env_rendezvous import _rendezvous_handlers as handlers
 
     distributed.Backend.register_backend(
         "ucomm", _create_group, extended_api=True, devices=["cpu", "cuda"]
     )
     if type(getattr(distributed.Backend, "_plugins", None)) is dict:
         distributed.Backend._plugins = _Plugins(distributed.Backend._plugins)
-    distributed.register_rendezvous_handler("ucomm", _meet_in_job)
+    distributed.register_rendezvous_handler("ucomm", _job_rendezvous)
     from_variables = handlers["env"]
 
-    def meet(url: str, **options: Any) -> Iterator[Any]:
+    def env_rendezvous(url: str, **options: Any) -> Iterator[Any]:
         # Without MASTER_ADDR, PyTorch's own way could only raise.
         in_job = os.environ.get("UCOMM_STORE") and not os.environ.get("MASTER_ADDR")
-        meeting: Iterator[Any] = (_meet_in_job if in_job else from_variables)(url, **options)
-        return meeting
+        results: Iterator[Any] = (_job_rendezvous if in_job else from_variables)(url, **options)
+        return results
 
     if "UCOMM_STORE" in os.environ:
-        handlers["env"] = meet
+        handlers["env"] = env_rendezvous
 
 
 class _Plugins(dict[str, Any]):
-    """Once it lists any plugin, PyTorch gives a group such as "cpu:gloo" no default backend."""
+    """PyTorch's table of backend plugins, with ucomm hidden from ``keys()``.
+
+    Once that lists any plugin, PyTorch gives a group such as "cpu:gloo" no default backend.
+    """
 
     def keys(self) -> Any:
         return {name: None for name in self if name != "UCOMM"}.keys()
@@ -54,15 +57,15 @@ def _create_group(description: Any, options: object) -> object:
     from ucomm.core.ucx import loader
 
     loader.load()
-    from ucomm.integrations.torch.joining import create_group
+    from ucomm.integrations.torch.create_group import create_group
 
     return create_group(description)
 
 
-def _meet_in_job(url: str, **options: Any) -> Iterator[Any]:
+def _job_rendezvous(url: str, **options: Any) -> Iterator[Any]:
     from ucomm.core.ucx import loader
 
     loader.load()
-    from ucomm.integrations.torch.job_store import meet
+    from ucomm.integrations.torch.job_store import join_job
 
-    yield meet(url)
+    yield join_job(url)

@@ -35,17 +35,17 @@ _PLAIN_TYPES = frozenset(
 
 
 def as_numpy(tensor: torch.Tensor) -> Any:
-    """A view that lets a repeated call skip its set-up; or the tensor, if NumPy cannot show it.
+    """Return a NumPy view of a CPU tensor, which ucomm parses fastest; else the tensor itself.
 
-    ``tensor.numpy()`` would forbid resizing the tensor's storage for ever, which FSDP does.
+    ``tensor.numpy()`` won't do: it forbids resizing the tensor's storage for ever, which FSDP does.
     """
     if tensor.is_cpu and tensor.dtype in _COMMON_TYPES and not tensor.is_neg():
         return borrow_capsule(to_dlpack(tensor), tensor)[0]
     return tensor
 
 
-class Call:
-    """One call's options, and the tensors that stand in for strided ones while it runs.
+class CallArgs:
+    """The parsed options of one call, and its contiguous copies of strided outputs.
 
     A group's methods take an options object, or some of a root, an operator and a timeout.
     """
@@ -93,7 +93,7 @@ class Call:
                 raise TypeError(f"{name}: {option!r} is no options object, root, op or timeout")
 
     def operator(self, tensors: Sequence[torch.Tensor]) -> str:
-        """ucomm's name for the reduction of these."""
+        """Return ucomm's name for the call's ReduceOp on these tensors."""
         kind = _SUM if self.kind == _SUM else getattr(self.kind, "op", self.kind)  # which is slow
         name = "sum" if kind is _SUM else _OPERATORS.get(kind)
         if name is None:
@@ -104,15 +104,15 @@ class Call:
         return "lor" if name == "sum" and dtypes == {torch.bool} else name
 
     def only(self, tensors: Any) -> Any:
-        """The one item of a list that once had one for each of a process's GPUs."""
+        """Unwrap a list of one item. PyTorch's API once had an item for each GPU of a process."""
         if isinstance(tensors, torch.Tensor):
             return tensors
         if len(tensors) != 1:
             raise ValueError(f"{self.name} takes one tensor for each process, not {len(tensors)}")
         return tensors[0]
 
-    def parts(self, tensors: Sequence[Any], size: int) -> Sequence[torch.Tensor]:
-        """A tensor for each rank, given as a list or as a list of that list."""
+    def per_rank(self, tensors: Sequence[Any], size: int) -> Sequence[torch.Tensor]:
+        """Return a list with a tensor for each rank, unwrapping a list of that list."""
         if tensors and not isinstance(tensors[0], torch.Tensor):
             tensors = self.only(tensors)
         if len(tensors) != size:
@@ -122,9 +122,9 @@ class Call:
         return tensors
 
     def input(self, tensor: torch.Tensor, is_copied: bool = False) -> torch.Tensor:
-        """The elements in one row: PyTorch matches tensors by their number, not by shape.
+        """Return a flat view of a tensor, since PyTorch matches tensors by size, not by shape.
 
-        ``is_copied`` says that the caller will have PyTorch read them.
+        ``is_copied`` says that the caller will have PyTorch read it.
         """
         if tensor.layout is not torch.strided:
             raise TypeError(f"{self.name} takes no sparse tensors; only all_reduce does")
@@ -132,30 +132,30 @@ class Call:
             tensor = self._unwrapped(tensor)
         tensor = tensor.data  # as on Gloo, autograd is not told of a write
         if tensor.is_cuda:
-            self.meet(tensor, is_copied or not tensor.is_contiguous())
+            self.note_device(tensor, is_copied or not tensor.is_contiguous())
         else:
             self.has_host_tensor = True
         if tensor.dim() != 1:
             tensor = tensor.reshape(-1)
         return tensor if tensor.dtype in _PLAIN_TYPES else tensor.contiguous().view(torch.uint8)
 
-    def meet(self, tensor: torch.Tensor, is_copied: bool) -> None:
-        """Note a CUDA tensor's device, before anything reads it."""
+    def note_device(self, tensor: torch.Tensor, is_copied: bool) -> None:
+        """Record a CUDA tensor's device, and wait for earlier calls that write to the tensor."""
         if self.device is None:
             self.device = self.streams.device = tensor.device
         elif tensor.device != self.device:
             raise ValueError(f"{self.name}: the tensors are on {self.device} and {tensor.device}")
-        if self.streams.backlog:
+        if self.streams.pending:
             self.streams.await_writers(tensor, is_copied)
 
     def stream(self) -> Any:
-        """The current stream of the CUDA tensors' device."""
+        """Return the current stream of the CUDA tensors' device."""
         if self.has_host_tensor:
             raise ValueError(f"{self.name}: the tensors are on {self.device} and cpu")
         return torch.cuda.current_stream(self.device)
 
     def _unwrapped(self, tensor: Any) -> torch.Tensor:
-        """A subclass that takes over PyTorch's dispatch may have no memory of its own."""
+        """Return a subclass's plain tensor. One with its own dispatch may have no memory."""
         if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
             return tensor.trigger_wait()
         if tensor._python_dispatch:
@@ -166,12 +166,12 @@ class Call:
         return plain_view(tensor)
 
     def output(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The same, to be written. ``write_back`` completes that."""
+        """Return a flat view to be written. If that takes a copy, `write_back` must follow."""
         if tensor.layout is torch.strided and not tensor.is_contiguous():
             if tensor.dim() == 1 and tensor.dtype in _PLAIN_TYPES:
                 return self.input(tensor)
             if tensor.is_cuda:
-                self.meet(tensor, is_copied=True)
+                self.note_device(tensor, is_copied=True)
             self.copies.append((tensor.detach(), tensor.detach().contiguous()))
             tensor = self.copies[-1][1]
         return self.input(tensor)
@@ -182,18 +182,18 @@ class Call:
             for tensor, copy in self.copies:
                 tensor.copy_(copy)
 
-    def require_shares(self, whole: torch.Tensor, part: torch.Tensor, size: int) -> None:
-        """Raise unless ``whole`` holds exactly ``size`` tensors like ``part``."""
-        if whole.dtype != part.dtype:
-            raise TypeError(f"{self.name}: the tensors are of {whole.dtype} and {part.dtype}")
-        if whole.numel() != size * part.numel():
+    def require_multiple(self, whole: torch.Tensor, block: torch.Tensor, size: int) -> None:
+        """Raise unless ``whole`` holds exactly ``size`` tensors like ``block``."""
+        if whole.dtype != block.dtype:
+            raise TypeError(f"{self.name}: the tensors are of {whole.dtype} and {block.dtype}")
+        if whole.numel() != size * block.numel():
             raise ValueError(
-                f"{self.name}: one tensor has {part.numel()} elements, so with {size} ranks the "
-                f"other needs {size * part.numel()}, not {whole.numel()}"
+                f"{self.name}: one tensor has {block.numel()} elements, so with {size} ranks the "
+                f"other needs {size * block.numel()}, not {whole.numel()}"
             )
 
     def counts(self, tensor: torch.Tensor, flat: torch.Tensor, rows: Any, size: int) -> list[int]:
-        """How much of ``flat`` goes with each rank, given its rows; without any, equal shares."""
+        """Convert each rank's number of rows to elements of ``flat``. No rows mean equal shares."""
         length = tensor.shape[0] if tensor.dim() else 1
         if not len(rows):
             if length % size:

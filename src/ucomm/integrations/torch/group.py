@@ -11,9 +11,9 @@ from torch import Tensor
 from ucomm.comm.communicator import Comm
 from ucomm.core.worker.request import Request
 from ucomm.errors import Error, MismatchError
-from ucomm.integrations.torch.arguments import Call, as_numpy
+from ucomm.integrations.torch.arguments import CallArgs, as_numpy
 from ucomm.integrations.torch.streams import GroupStreams, StreamWork
-from ucomm.integrations.torch.work import Completer, Finish, Work, backend_error
+from ucomm.integrations.torch.work import Finish, FutureThread, Work, backend_error
 from ucomm.runtime.p2p.requests import Status
 from ucomm.runtime.p2p.wildcard import ANY, Wildcard
 
@@ -22,7 +22,10 @@ Step = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ProcessGroupUcomm(dist.ProcessGroup):
-    """The names and arguments are PyTorch's. Its C++ code calls some of these too."""
+    """A ``ProcessGroup`` over a ucomm communicator.
+
+    The names and arguments are PyTorch's, whose C++ code calls some of these methods too.
+    """
 
     def __init__(self, store: Any, comm: Comm, seconds: float | None) -> None:
         super().__init__(comm.rank, comm.size)
@@ -30,17 +33,18 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self._store = store
         self.seconds = seconds
         self.streams = GroupStreams()
-        self._completer = Completer()
+        self._future_thread = FutureThread()
         self._name = self._description = ""
 
     def _run(
         self,
-        call: Call,
+        call: CallArgs,
         collective: str,
         steps: Sequence[Step],
         outputs: Sequence[Tensor],
         finish: Finish | None = None,
     ) -> Work:
+        """Call one of the communicator's collectives once for each step, and return the work."""
         if finish is None and call.copies:
             finish = call.write_back
         try:
@@ -49,7 +53,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
             if not call.blocking:
                 start = getattr(self.comm, f"i{collective}")
                 requests = [start(*arguments, **named) for arguments, named in steps]
-                return Work(list(outputs), requests, call.seconds, finish, self._completer)
+                return Work(list(outputs), requests, call.seconds, finish, self._future_thread)
             run = getattr(self.comm, collective)
             results = [run(*arguments, **named, timeout=call.seconds) for arguments, named in steps]
             if finish is not None:
@@ -60,7 +64,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def _run_on_stream(
         self,
-        call: Call,
+        call: CallArgs,
         collective: str,
         steps: Sequence[Step],
         outputs: Sequence[Tensor],
@@ -70,10 +74,10 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         if not call.blocking:
             start = getattr(self.comm, f"i{collective}")
             requests = [start(*arguments, **named, stream=stream) for arguments, named in steps]
-            work = self._stream_work(call, stream, outputs, requests, finish, self._completer)
-            work.join_backlog()
+            work = self._stream_work(call, stream, outputs, requests, finish, self._future_thread)
+            work.add_to_pending()
             return work
-        self.streams.await_backlog(call.seconds)  # which runs on another stream
+        self.streams.await_pending(call.seconds)  # which runs on another stream
         run = getattr(self.comm, collective)
         results = [
             run(*arguments, **named, stream=stream, timeout=call.seconds)
@@ -85,29 +89,29 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def _stream_work(
         self,
-        call: Call,
+        call: CallArgs,
         stream: Any,
         outputs: Sequence[Tensor],
         requests: Sequence[Request[Any]],
         finish: Finish | None = None,
-        completer: Completer | None = None,
+        future_thread: FutureThread | None = None,
         status: Status | None = None,
     ) -> StreamWork:
         copies = [copy for _, copy in call.copies]
-        rest = call.seconds, finish, copies, completer, status
+        rest = call.seconds, finish, copies, future_thread, status
         return StreamWork(self.streams, stream, list(outputs), requests, *rest)
 
     # Reductions
 
     def _reduce(
         self,
-        call: Call,
+        call: CallArgs,
         collective: str,
         steps: Sequence[tuple[Any, Any, dict[str, Any]]],
         outputs: Sequence[Tensor],
         has_result: bool = True,
     ) -> Work:
-        """Each step is the data, its ``out``, and further arguments."""
+        """Run a reduction. Each step is the data, its ``out``, and further arguments."""
         operator = call.operator(outputs)
         finish = None
         if operator == "mean" and not all(_is_inexact(tensor) for tensor in outputs):
@@ -124,18 +128,18 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Reduce one tensor, dense or sparse, in place on every rank."""
-        call = Call("all_reduce", self, options, named)
+        call = CallArgs("all_reduce", self, options, named)
         tensor = call.only(tensors)
         if tensor.is_sparse:
             return self._allreduce_sparse(call, tensor)
         flat = as_numpy(call.output(tensor))
         return self._reduce(call, "allreduce", [(flat, flat, {})], [tensor])
 
-    def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
+    def _allreduce_sparse(self, call: CallArgs, tensor: Tensor) -> Work:
         if call.operator([tensor]) not in ("sum", "lor"):
             raise ValueError("all_reduce: sparse tensors can only be summed")
         if tensor.is_cuda:
-            call.meet(tensor, is_copied=True)
+            call.note_device(tensor, is_copied=True)
         own = tensor.detach().coalesce()
         kind = f"{own.dtype} of shape {tuple(own.shape)} with {own.sparse_dim()} sparse dimensions"
 
@@ -157,13 +161,13 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def allreduce_coalesced(self, tensors: list[Tensor], *options: Any, **named: Any) -> Work:
         """Reduce several tensors in place, fused into one collective."""
-        call = Call("all_reduce_coalesced", self, options, named)
+        call = CallArgs("all_reduce_coalesced", self, options, named)
         flats = [call.output(tensor) for tensor in tensors]
         return self._reduce(call, "allreduce", [(flats, flats, {})], tensors)
 
     def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Reduce into the root's tensor, and leave the other ranks' as they are."""
-        call = Call("reduce", self, options, named)
+        call = CallArgs("reduce", self, options, named)
         tensor = call.only(tensors)
         is_root = call.root == self.comm.rank
         flat = call.output(tensor) if is_root else call.input(tensor)
@@ -171,10 +175,12 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Reduce a list with a tensor for each rank, and give each rank its own."""
-        call = Call("reduce_scatter", self, options, named)
+        call = CallArgs("reduce_scatter", self, options, named)
         output = call.only(outputs)
-        parts = [call.input(part, is_copied=True) for part in call.parts(inputs, self.comm.size)]
-        step = torch.cat(parts), call.output(output), {"counts": [len(part) for part in parts]}
+        blocks = [
+            call.input(block, is_copied=True) for block in call.per_rank(inputs, self.comm.size)
+        ]
+        step = torch.cat(blocks), call.output(output), {"counts": [len(block) for block in blocks]}
         return self._reduce(call, "reduce_scatter", [step], [output])
 
     def reduce_scatter_single(
@@ -187,25 +193,25 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """`reduce_scatter_single` for each pair of tensors, as one piece of work."""
-        call = Call("reduce_scatter_single", self, options, named)
+        call = CallArgs("reduce_scatter_single", self, options, named)
         steps: list[tuple[Any, Any, dict[str, Any]]] = []
         for output, whole in zip(outputs, inputs, strict=True):
-            call.require_shares(whole, output, self.comm.size)
+            call.require_multiple(whole, output, self.comm.size)
             steps.append((call.input(whole), call.output(output), {}))
         return self._reduce(call, "reduce_scatter", steps, outputs)
 
     # Moving data
 
     def barrier(self, *options: Any, **named: Any) -> Work:
-        """The work ends when every rank has called this, with its current stream drained."""
-        call = Call("barrier", self, options, named)
+        """Wait until every rank has called this, and has drained its current stream."""
+        call = CallArgs("barrier", self, options, named)
         if (self.streams.device or self.streams.given_device) is None:
             return self._run(call, "barrier", [((), {})], [])
         self.streams.drain_current()
-        backlog = self.streams.backlog
+        pending = self.streams.pending
 
         def finish(results: object) -> None:
-            for work in backlog:  # the ranks have agreed on these, or they would not be here
+            for work in pending:  # the ranks have agreed on these, or they would not be here
                 work.await_gpu()
 
         return self._run(call, "barrier", [((), {})], [], finish)
@@ -213,12 +219,12 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Any barrier that times out names the ranks that it was waiting for."""
+        """Run a plain barrier, whose timeout already names the ranks that it waits for."""
         self.barrier(timeout).wait()
 
     def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Overwrite every rank's tensor with the root's."""
-        call = Call("broadcast", self, options, named)
+        call = CallArgs("broadcast", self, options, named)
         tensor = call.only(tensors)
         flat = (
             call.input(tensor).contiguous() if call.root == self.comm.rank else call.output(tensor)
@@ -227,16 +233,16 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Fill a list with each rank's tensor. Their sizes may differ."""
-        call = Call("all_gather", self, options, named)
-        parts = call.parts(outputs, self.comm.size)
-        step = (call.input(call.only(inputs)),), {"out": [call.output(part) for part in parts]}
-        return self._run(call, "allgather", [step], parts)
+        call = CallArgs("all_gather", self, options, named)
+        blocks = call.per_rank(outputs, self.comm.size)
+        step = (call.input(call.only(inputs)),), {"out": [call.output(block) for block in blocks]}
+        return self._run(call, "allgather", [step], blocks)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
-        """``outputs`` has a list like ``inputs`` for each rank."""
-        call = Call("all_gather_coalesced", self, options, named)
+        """Gather several tensors. ``outputs`` has a list like ``inputs`` for each rank."""
+        call = CallArgs("all_gather_coalesced", self, options, named)
         if [len(row) for row in outputs] != [len(inputs)] * self.comm.size:
             raise ValueError(
                 f"all_gather_coalesced needs {self.comm.size} output lists of {len(inputs)} tensors"
@@ -245,7 +251,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
             ((call.input(tensor),), {"out": [call.output(row[index]) for row in outputs]})
             for index, tensor in enumerate(inputs)
         ]
-        return self._run(call, "allgather", steps, [part for row in outputs for part in row])
+        return self._run(call, "allgather", steps, [block for row in outputs for block in row])
 
     def all_gather_single(self, output: Tensor, input: Tensor, *options: Any, **named: Any) -> Work:
         """Fill ``output`` with the ranks' inputs, end to end."""
@@ -255,27 +261,27 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """`all_gather_single` for each pair of tensors, as one piece of work."""
-        call = Call("all_gather_single", self, options, named)
+        call = CallArgs("all_gather_single", self, options, named)
         steps = []
-        for output, part in zip(outputs, inputs, strict=True):
-            call.require_shares(output, part, self.comm.size)
-            steps.append(((call.input(part),), {"out": call.output(output)}))
+        for output, block in zip(outputs, inputs, strict=True):
+            call.require_multiple(output, block, self.comm.size)
+            steps.append(((call.input(block),), {"out": call.output(output)}))
         return self._run(call, "allgather", steps, outputs)
 
     def gather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Fill the root's list with each rank's tensor."""
-        call = Call("gather", self, options, named)
-        parts = call.parts(outputs, self.comm.size) if call.root == self.comm.rank else []
-        out = [call.output(part) for part in parts] or None
+        call = CallArgs("gather", self, options, named)
+        blocks = call.per_rank(outputs, self.comm.size) if call.root == self.comm.rank else []
+        out = [call.output(block) for block in blocks] or None
         step = (call.input(call.only(inputs)), call.root), {"out": out}
-        return self._run(call, "gather", [step], parts)
+        return self._run(call, "gather", [step], blocks)
 
     def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Give each rank its tensor from the root's list."""
-        call = Call("scatter", self, options, named)
+        call = CallArgs("scatter", self, options, named)
         output = call.only(outputs)
-        parts = call.parts(inputs, self.comm.size) if call.root == self.comm.rank else []
-        flats = [call.input(part) for part in parts] or None
+        blocks = call.per_rank(inputs, self.comm.size) if call.root == self.comm.rank else []
+        flats = [call.input(block) for block in blocks] or None
         step = (flats, call.root), {"out": call.output(output)}
         return self._run(call, "scatter", [step], [output])
 
@@ -283,9 +289,9 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """Send ``inputs[r]`` to rank r, and receive ``outputs[r]`` from it."""
-        call = Call("all_to_all", self, options, named)
-        sent = [call.input(part) for part in call.parts(inputs, self.comm.size)]
-        out = [call.output(part) for part in call.parts(outputs, self.comm.size)]
+        call = CallArgs("all_to_all", self, options, named)
+        sent = [call.input(block) for block in call.per_rank(inputs, self.comm.size)]
+        out = [call.output(block) for block in call.per_rank(outputs, self.comm.size)]
         return self._run(call, "alltoall", [((sent,), {"out": out})], outputs)
 
     def all_to_all_single(
@@ -297,8 +303,8 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         *options: Any,
         **named: Any,
     ) -> Work:
-        """Always ``alltoallv``, since one rank may give split sizes and another none."""
-        call = Call("all_to_all_single", self, options, named)
+        """Exchange rows. This is always ``alltoallv``, since only some ranks may give sizes."""
+        call = CallArgs("all_to_all_single", self, options, named)
         sent, out = call.input(input), call.output(output)
         counts = call.counts(input, sent, input_split_sizes, self.comm.size)
         recv_counts = call.counts(output, out, output_split_sizes, self.comm.size)
@@ -316,18 +322,18 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
         """Start a send. Ranks are numbered within the group."""
-        call = Call("send", self, (), {})
+        call = CallArgs("send", self, (), {})
         sent = call.input(call.only(tensors))
         return self._start_message(call, tensors, "isend", sent, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int | Wildcard, tag: int = 0) -> Work:
         """Start a receive, which a timeout does not cancel."""
-        call = Call("recv", self, (), {})
+        call = CallArgs("recv", self, (), {})
         out, status = call.output(call.only(tensors)), Status()
         return self._start_message(call, tensors, "irecv", srcRank, tag, out=out, status=status)
 
     def _start_message(
-        self, call: Call, tensors: list[Tensor], name: str, *arguments: Any, **named: Any
+        self, call: CallArgs, tensors: list[Tensor], name: str, *arguments: Any, **named: Any
     ) -> Work:
         start, status = getattr(self.comm, name), named.get("status")
         finish = call.write_back if call.copies else None
@@ -350,17 +356,17 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False
 
     def _get_backend(self, device: Any) -> "ProcessGroupUcomm":
-        """The group is its own backend. This call is also all that it hears of a ``device_id``."""
+        """Return the group itself. This call is also its only way to learn of a ``device_id``."""
         if device.type == "cuda" and device.index is not None:
             self.streams.given_device = device
         return self
 
     def supports_tensor_alloc(self, device: Any) -> bool:
-        """FSDP then allocates its buffers itself."""
+        """Return False, so that FSDP allocates its buffers itself."""
         return False
 
     def getBackendName(self) -> str:
-        """What ``name()`` gives."""
+        """Return the backend's name, for ``name()``."""
         return "ucomm"
 
     def getGroupName(self) -> str:
@@ -368,15 +374,15 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._name
 
     def setGroupName(self, name: str) -> None:
-        """PyTorch calls this as it registers the group."""
+        """Store the name under which PyTorch registers the group."""
         self._name = name
 
     def getGroupDesc(self) -> str:
-        """What ``group_desc`` gives."""
+        """Return the description, for ``group_desc``."""
         return self._description
 
     def setGroupDesc(self, description: str) -> None:
-        """PyTorch passes on the ``group_desc`` of ``new_group``."""
+        """Store the ``group_desc`` that ``new_group`` was given."""
         self._description = description
 
     def get_group_store(self) -> Any:
@@ -388,7 +394,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self.seconds = timeout.total_seconds() or None
 
     def shutdown(self) -> None:
-        """Pending work still completes."""
+        """Free the communicator. Pending work still completes."""
         self.comm.free()
 
     abort = shutdown

@@ -1,4 +1,4 @@
-"""A ucomm job's store in PyTorch's form, for programs that PyTorch's launchers did not start."""
+"""Presents a ucomm job's store to PyTorch, for programs that its launchers did not start."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from ucomm.runtime.init import world
 _stores: list["JobStore"] = []  # PyTorch keeps only their C++ halves alive
 
 
-def meet(url: str) -> tuple["JobStore", int, int]:
+def join_job(url: str) -> tuple["JobStore", int, int]:
     """Join the job, and return a store with this rank and the job's size."""
     comm = world()
     given = dict(parse_qsl(urlparse(url).query))
@@ -28,7 +28,7 @@ def meet(url: str) -> tuple["JobStore", int, int]:
                 f"{comm.rank} of a job of {comm.size}. Leave {name} out, or set MASTER_ADDR and "
                 "MASTER_PORT to form another job"
             )
-    # A prefix for each meeting keeps a later group from finding an earlier one's keys.
+    # A prefix for each rendezvous keeps a later group from finding an earlier one's keys.
     prefix = comm.bcast(f"torch/{os.urandom(8).hex()}/")
     _stores.append(JobStore(job_of(comm).store or Store.serve(), prefix))
     return _stores[-1], comm.rank, comm.size
@@ -47,7 +47,7 @@ def _store_errors() -> Iterator[None]:
 
 
 class JobStore(dist.Store):
-    """Enough of PyTorch's interface for its backends to start on."""
+    """A ``dist.Store`` on ucomm's store, with the methods that backends need to start."""
 
     def __init__(self, store: Store, prefix: str) -> None:
         super().__init__()
@@ -71,14 +71,14 @@ class JobStore(dist.Store):
 
     @_store_errors()
     def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
-        """To PyTorch, an empty ``expected`` stands for no value."""
+        """Set a key if it has the expected value, or is unset and that is empty."""
         expected = _as_bytes(expected)
         held = self._store.compare_and_set(self._prefix + key, expected or None, _as_bytes(desired))
         return expected if held is None else held
 
     @_store_errors()
     def delete_key(self, key: str) -> bool:
-        """Returns whether the key was there."""
+        """Delete a key, and return whether it was there."""
         return self._store.delete(self._prefix + key)
 
     @_store_errors()

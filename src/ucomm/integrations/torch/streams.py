@@ -1,8 +1,8 @@
-"""Work on CUDA tensors, which follows the stream rules of PyTorch's NCCL backend.
+"""The ``Work`` of calls on CUDA tensors, which follows the stream rules of PyTorch's NCCL backend.
 
-Waiting for such work holds up the host only until the ranks have agreed and the work is enqueued;
-it is the current stream that waits for the result. Whatever PyTorch has to do afterwards, such as
-copying into a strided tensor, runs on a stream of the group's own, whichever thread gets to it.
+Waiting for it blocks the host only until the ranks have agreed and the work is enqueued. It is the
+current stream that waits for the result. What PyTorch has to do afterwards, such as copying into a
+strided tensor, runs on a stream of the group's own, from whichever thread gets to it.
 """
 
 import threading
@@ -15,7 +15,7 @@ import torch
 
 from ucomm.core.worker.request import Request
 from ucomm.core.worker.wait_any import wait_all
-from ucomm.integrations.torch.work import Completer, Finish, Work, have_ended
+from ucomm.integrations.torch.work import Finish, FutureThread, Work, have_ended
 from ucomm.runtime.p2p.requests import Status
 
 
@@ -23,49 +23,49 @@ class GroupStreams:
     """A group's own streams, and its asynchronous collectives that nobody has waited for yet.
 
     ucomm keeps its calls in order, but does not see the copies that PyTorch makes around them.
-    The backlog orders those, so that a call may use an earlier one's result, as on NCCL.
+    ``pending`` orders those, so that a call may use an earlier one's result, as on NCCL.
     """
 
     def __init__(self) -> None:
         self.device: Any = None  # the latest that the group has used
         self.given_device: Any = None  # as ``device_id``
-        self.backlog: tuple[StreamWork, ...] = ()
-        self._own: dict[Any, Any] = {}
+        self.pending: tuple[StreamWork, ...] = ()
+        self._by_device: dict[Any, Any] = {}
         self._lock = threading.Lock()
 
     def own(self, device: Any) -> Any:
-        """The group's stream on that device."""
-        if device not in self._own:
+        """Return the group's stream on that device."""
+        if device not in self._by_device:
             # PyTorch deals streams from two pools, and programs mostly use the other one.
-            self._own.setdefault(device, torch.cuda.Stream(device, priority=-1))
-        return self._own[device]
+            self._by_device.setdefault(device, torch.cuda.Stream(device, priority=-1))
+        return self._by_device[device]
 
     def add(self, work: "StreamWork") -> None:
-        """Append to the backlog, and let go of the works that have ended."""
-        for earlier in self.backlog:
+        """Append a work to ``pending``, and drop those that have ended."""
+        for earlier in self.pending:
             if not earlier.is_completed():
                 break
             self.drop_through(earlier)
-        work.follow([earlier for earlier in self.backlog if earlier.writes_back])
+        work.follow([earlier for earlier in self.pending if earlier.writes_back])
         with self._lock:
-            self.backlog += (work,)
+            self.pending += (work,)
 
     def drop_through(self, work: "StreamWork") -> None:
-        """Take a work out of the backlog, with all before it."""
+        """Remove a work from ``pending``, with all before it."""
         with self._lock:
-            if work in self.backlog:
-                self.backlog = self.backlog[self.backlog.index(work) + 1 :]
+            if work in self.pending:
+                self.pending = self.pending[self.pending.index(work) + 1 :]
 
     def await_writers(self, tensor: torch.Tensor, is_copied: bool) -> None:
-        """Let the current stream wait for earlier results that ucomm's order would miss."""
-        for work in self.backlog:
+        """Make the current stream wait for pending writes to a tensor that ucomm cannot see."""
+        for work in self.pending:
             if (is_copied or work.writes_back) and work.writes(tensor) and not _is_capturing():
                 work.wait()
 
-    def await_backlog(self, seconds: float | None) -> None:
-        """Let the current stream wait for all of the backlog. Each work keeps its own error."""
-        if (backlog := self.backlog) and not _is_capturing():
-            backlog[-1].order_current_stream(seconds)
+    def await_pending(self, seconds: float | None) -> None:
+        """Make the current stream wait for all pending work. Each keeps its own error."""
+        if (pending := self.pending) and not _is_capturing():
+            pending[-1].order_current_stream(seconds)
 
     def drain_current(self) -> None:
         """Wait on the host for the current stream of the group's device."""
@@ -74,7 +74,7 @@ class GroupStreams:
 
 
 class StreamWork(Work):
-    """Calls that were started with ``stream=``. Without requests, they are on that stream."""
+    """The work of calls with ``stream=``. Without requests, they are enqueued on it already."""
 
     def __init__(
         self,
@@ -85,33 +85,33 @@ class StreamWork(Work):
         seconds: float | None = None,
         finish: Finish | None = None,
         copies: Sequence[torch.Tensor] = (),
-        completer: Completer | None = None,
+        future_thread: FutureThread | None = None,
         status: Status | None = None,
     ) -> None:
-        super().__init__(outputs, requests, seconds, finish, completer, status)
+        super().__init__(outputs, requests, seconds, finish, future_thread, status)
         self.writes_back = finish is not None
         self._streams = streams
         self._stream = stream
         self._device = stream.device
-        self._own = streams.own(self._device)
+        self._own_stream = streams.own(self._device)
         self._copies = copies
         self._earlier: Sequence[StreamWork] = ()
         self._end: Any = None  # an event on the group's stream, if anything has to be done there
         self._is_captured = bool(requests) and _is_capturing()
 
-    def join_backlog(self) -> None:
+    def add_to_pending(self) -> None:
         """Put an asynchronous collective behind the group's earlier ones."""
         if not self._is_captured:
             self._streams.add(self)
-        elif self.writes_back:  # the backlog would outlast the capture
+        elif self.writes_back:  # the pending list would outlast the capture
             self.wait()
 
     def follow(self, earlier: Sequence["StreamWork"]) -> None:
-        """Count as ended only when these have, too."""
+        """Make this work count as ended only when these have ended too."""
         self._earlier = [work for work in earlier if work._error is None]
 
     def writes(self, tensor: torch.Tensor) -> bool:
-        """Whether one of the results lies in the same storage."""
+        """Return whether one of the outputs shares the tensor's storage."""
         written = [part for output in self._outputs for part in _dense_parts(output)]
         return not _storages(written).isdisjoint(_storages(_dense_parts(tensor)))
 
@@ -128,10 +128,10 @@ class StreamWork(Work):
     def await_gpu(self, seconds: float | None = None) -> None:
         """Wait on the host for the results, raising nothing but a timeout."""
         seconds = seconds or self._seconds
-        with self._keeping_errors():
+        with self._recording_errors():
             wait_all(self._requests, seconds)
             if self._needs_own_stream():
-                self._settle(seconds).synchronize()
+                self._finalize(seconds).synchronize()
         self._streams.drop_through(self)
 
     def order_current_stream(self, seconds: float | None = None) -> None:
@@ -142,27 +142,27 @@ class StreamWork(Work):
                 current.wait_stream(self._stream)
             return
         seconds = seconds or self._seconds
-        with self._keeping_errors():
+        with self._recording_errors():
             if self._needs_own_stream():
-                current.wait_event(self._settle(seconds))
+                current.wait_event(self._finalize(seconds))
                 # The parts of a sparse result were allocated on the group's stream.
-                _keep_for(current, [output for output in self._outputs if output.is_sparse])
+                _record_stream(current, [output for output in self._outputs if output.is_sparse])
             else:
                 for request in self._requests:
                     request.wait(seconds, stream=current)
         self._streams.drop_through(self)
 
     def _needs_own_stream(self) -> bool:
-        # ``_settle`` sets the event before it forgets the earlier works.
+        # ``_finalize`` sets the event before it forgets the earlier works.
         return bool(self.writes_back or self._earlier or self._end or not self._requests)
 
-    def _settle(self, seconds: float | None) -> Any:
-        """Once the calls are enqueued, enqueue the rest behind them. Returns the event after it."""
+    def _finalize(self, seconds: float | None) -> Any:
+        """Enqueue ``finish`` behind the calls, on the group's stream. Return the event after it."""
         if self._end is not None:
             return self._end
         if self._error is not None:
             raise self._error
-        own = self._own
+        own = self._own_stream
         results = [request.wait(seconds, stream=own) for request in self._requests]
         for work in self._earlier:  # on which the ranks have agreed before
             work._await(None)
@@ -171,7 +171,7 @@ class StreamWork(Work):
                 if not self._requests:
                     own.wait_stream(self._stream)
                 if self._finish is not None:
-                    _keep_for(own, [*self._outputs, *self._copies, *_tensors_in(results)])
+                    _record_stream(own, [*self._outputs, *self._copies, *_tensors_in(results)])
                     self._finish(results)
                 self._end = own.record_event()
                 self._finish, self._copies, self._earlier = None, (), ()
@@ -179,8 +179,8 @@ class StreamWork(Work):
 
     def _await(self, seconds: float | None) -> None:
         if self._error is None:
-            with self._keeping_errors():
-                self._settle(seconds)
+            with self._recording_errors():
+                self._finalize(seconds)
 
     def is_completed(self) -> bool:
         """Whether the GPU has finished, or the calls have failed. Does not wait."""
@@ -189,7 +189,7 @@ class StreamWork(Work):
         if not have_ended(self._requests):
             return False
         if not self._needs_own_stream():
-            with self._keeping_errors():
+            with self._recording_errors():
                 wait_all(self._requests)
             return True
         self._await(None)
@@ -206,19 +206,19 @@ class StreamWork(Work):
         # Leaving a stream's block starts the device that the thread was on: for a new one, 0.
         torch.cuda.set_device(self._device)
         for request in self._requests:
-            request.wait(self._seconds, stream=self._own)
+            request.wait(self._seconds, stream=self._own_stream)
 
     def _set(self, trigger: Any, outcome: Any) -> None:
-        """A future records an event on the current stream, if its value has a tensor there."""
-        with torch.cuda.stream(self._own):
+        """Complete a future. It records an event only if its value has a tensor on the device."""
+        with torch.cuda.stream(self._own_stream):
             trigger.set_result(outcome or [torch.empty((0,), device=self._device)])
 
     @contextmanager
-    def _keeping_errors(self) -> Iterator[None]:
+    def _recording_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._keep(error)
+            self._record_error(error)
 
 
 def _is_capturing() -> bool:
@@ -241,8 +241,8 @@ def _tensors_in(tree: Any) -> list[torch.Tensor]:
     return [tree] if isinstance(tree, torch.Tensor) and tree.is_cuda else []
 
 
-def _keep_for(stream: Any, tensors: Sequence[torch.Tensor]) -> None:
-    """Once freed, their memory is not handed out again until the stream has finished with it."""
+def _record_stream(stream: Any, tensors: Sequence[torch.Tensor]) -> None:
+    """Keep PyTorch from reusing the tensors' memory until the stream has finished with it."""
     for tensor in tensors:
         for part in _dense_parts(tensor):
             part.detach().record_stream(stream)

@@ -27,18 +27,21 @@ _exiting = False
 
 
 def backend_error(error: Error) -> Exception:
-    """Programs written for Gloo catch RuntimeError."""
+    """Convert ucomm's error to PyTorch's, since programs written for Gloo catch RuntimeError."""
     converted: Exception = dist.DistBackendError(f"ucomm.{type(error).__name__}: {error}")
     return converted
 
 
 def have_ended(requests: Sequence[Request[Any]]) -> bool:
-    """PyTorch cannot cancel a receive, so one from a rank that has finished counts as failed."""
+    """Return whether all have finished or failed.
+
+    A receive from a rank that has left counts as failed, because PyTorch cannot cancel it.
+    """
     return all(request.test() or request._awaits_finished_ranks() for request in requests)
 
 
 class Work(dist.Work):
-    """Requests that advance by themselves. Without any, it is finished."""
+    """PyTorch's handle on ucomm requests, which progress by themselves. With none, it is done."""
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Work(dist.Work):
         requests: Sequence[Request[Any]] = (),
         seconds: float | None = None,
         finish: Finish | None = None,
-        completer: "Completer | None" = None,
+        future_thread: "FutureThread | None" = None,
         status: Status | None = None,
     ) -> None:
         super().__init__()
@@ -54,14 +57,14 @@ class Work(dist.Work):
         self._requests = requests
         self._seconds = seconds
         self._finish = finish
-        self._completer = completer
+        self._future_thread = future_thread
         self._status = status
         self._error: Exception | None = None
         self._future: Any = None
         self._lock = threading.Lock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """After a timeout the calls go on, and can be waited for again."""
+        """Wait for the calls. After a timeout they go on, and can be waited for again."""
         if self._requests:
             self._await(timeout.total_seconds() if timeout else self._seconds)
         if self._error is not None:
@@ -76,10 +79,10 @@ class Work(dist.Work):
                 if finish is not None:
                     finish(results)
         except Exception as error:
-            self._keep(error)
+            self._record_error(error)
 
-    def _keep(self, error: Exception) -> None:
-        """A timeout is raised, since the calls go on. Any other error is the work's outcome."""
+    def _record_error(self, error: Exception) -> None:
+        """Store an error as the work's outcome. Raise a timeout instead, since the calls go on."""
         if isinstance(error, TimeoutError):
             raise backend_error(error) from error
         if isinstance(error, Error):
@@ -123,7 +126,7 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        """A future of the tensors that are written. It completes with nobody waiting."""
+        """Return a future of the outputs, which completes even if nobody waits."""
         with self._lock:
             if self._future is not None:
                 return self._future
@@ -132,11 +135,11 @@ class Work(dist.Work):
             future = self._future = trigger.then(_unwrap)
         if self._can_fulfil():
             self._fulfil(trigger)
-        elif self._completer is None or threading.current_thread() in _busy:
+        elif self._future_thread is None or threading.current_thread() in _busy:
             # Messages end in any order, and a callback may wait for the future that it makes.
-            _start_thread(self.see_through, trigger)
+            _start_thread(self.complete_future, trigger)
         else:
-            self._completer.add(self, trigger)
+            self._future_thread.add(self, trigger)
         return future
 
     def _devices(self) -> list[Any]:
@@ -148,8 +151,8 @@ class Work(dist.Work):
     def _await_in_background(self) -> None:
         wait_all(self._requests, self._seconds)
 
-    def see_through(self, trigger: Any) -> None:
-        """In a background thread: wait, and then run the future's callbacks."""
+    def complete_future(self, trigger: Any) -> None:
+        """Wait for the calls and run the future's callbacks, in a background thread."""
         late = None
         try:
             self._await_in_background()
@@ -179,8 +182,8 @@ def _unwrap(trigger: Any) -> Any:
     return outcome
 
 
-class Completer:
-    """Completes the futures of one group's collectives, in the order that those end in."""
+class FutureThread:
+    """A thread that completes the futures of one group's collectives, in the order of the calls."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[tuple[Work, Any] | None] = queue.SimpleQueue()
@@ -198,7 +201,7 @@ class Completer:
 
 def _serve(works: queue.SimpleQueue[tuple[Work, Any] | None]) -> None:
     while (item := works.get()) is not None:
-        item[0].see_through(item[1])
+        item[0].complete_future(item[1])
         del item
         _busy.discard(threading.current_thread())
 
@@ -218,7 +221,10 @@ def _start_thread(function: Callable[..., None], *arguments: Any) -> None:
 
 @atexit.register
 def _keep_threads_out_of_pytorch() -> None:
-    """Python ends a daemon thread where it next takes the GIL, and in C++ that aborts."""
+    """Stop the threads from entering PyTorch at exit, and wait for those inside.
+
+    Python ends a daemon thread when it next takes the GIL, and inside C++ code that aborts.
+    """
     global _exiting
     _exiting = True
     deadline = time.monotonic() + _SECONDS_FOR_CALLBACKS

@@ -1,4 +1,4 @@
-"""Finds the communicator for a new process group."""
+"""Creates a process group, and the communicator behind it."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ucomm._util.format import skip_package_frames
 from ucomm.comm.communicator import Comm
 from ucomm.comm.create_group import among, job_of
 from ucomm.errors import Error
-from ucomm.integrations.torch.forming import form_job
+from ucomm.integrations.torch.bootstrap import form_job
 from ucomm.integrations.torch.group import ProcessGroupUcomm
 from ucomm.integrations.torch.job_store import JobStore
 from ucomm.integrations.torch.work import backend_error
@@ -18,7 +18,10 @@ skip_package_frames(dist.__file__)
 
 
 def create_group(description: Any) -> ProcessGroupUcomm:
-    """Only the group's members call this, so no collective of a wider one will do."""
+    """Create the group that PyTorch describes.
+
+    Only its members call this, so it cannot use a collective of a wider group.
+    """
     store, rank, size = description.store, description.group_rank, description.group_size
     members = list(description.global_ranks_in_group)  # empty for the default group
     seconds = description.timeout.total_seconds() or None
@@ -39,6 +42,7 @@ def create_group(description: Any) -> ProcessGroupUcomm:
 
 
 def _derive(parent: Comm, members: list[int], name: str, seconds: float | None) -> Comm:
+    """Create a communicator of ``members``. The first picks its context id and sends it round."""
     key = f"ucomm/torch/{name}"  # PyTorch's own tags are integers
     if parent.rank != members[0]:
         return among(parent, members, parent.recv(members[0], key, timeout=seconds))

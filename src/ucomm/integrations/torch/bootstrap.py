@@ -1,6 +1,6 @@
-"""Forms a job through PyTorch's store.
+"""Forms a ucomm job among ranks that share only PyTorch's store.
 
-The ranks tell rank 0 their whereabouts, and rank 0 starts a ucomm store and invites them to it.
+Each rank sends its location to rank 0, which starts a ucomm store and sends back its address.
 """
 
 import os
@@ -21,32 +21,32 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
 
 
 def form_job(store: Any, server: Any, rank: int, size: int, seconds: float | None) -> Comm:
-    """``server`` is the innermost store, which may have a host and a port."""
+    """Join a new job. ``server`` is the innermost store, which may have a host and a port."""
     deadline = deadline_after(seconds)
-    place = rendezvous.whereabouts(getattr(server, "host", None))
+    location = rendezvous.locate(getattr(server, "host", None))
     is_one_host = _serves_one_host(server)
     if rank == 0:
-        return _lead(Leader(store, size, is_one_host), place, size, deadline)
-    follower = Follower(store, rank, size, is_one_host, note=",".join(place))
+        return _lead(Leader(store, size, is_one_host), location, size, deadline)
+    follower = Follower(store, rank, size, is_one_host, note=",".join(location))
     address, _, posted = _await_invitation(follower, deadline).partition(",")
     token = token_to_use(posted, may_be_forged=True)
     return init(store=address, rank=rank, size=size, token=token, timeout=time_left(deadline))
 
 
 def _serves_one_host(server: Any) -> bool:
-    """Whether it is the store of a launcher that says that all of its ranks are here."""
-    given = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", TORCHRUN.local_size)]
+    """Return whether this is the store of a launcher whose ranks are all on this host."""
+    given = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", TORCHRUN.ranks_here)]
     host, port = getattr(server, "host", ""), getattr(server, "port", "")
     return given == [host, str(port), os.environ.get(TORCHRUN.size, "")]
 
 
-def _lead(leader: Leader, place: tuple[str, str], size: int, deadline: float | None) -> Comm:
+def _lead(leader: Leader, location: tuple[str, str], size: int, deadline: float | None) -> Comm:
     given = os.environ.get(env_vars.TOKEN)
     token = given or os.urandom(16).hex()
     problem = "it has stopped waiting"
     try:
         others = [note.rpartition(",")[::2] for note in leader.gather(deadline)]
-        address = rendezvous.open_store([place, *others], token)
+        address = rendezvous.open_store([location, *others], token)
         leader.invite(f"{address},{OWN_TOKEN if given else token}")
         return init(store=address, rank=0, size=size, token=token, timeout=time_left(deadline))
     except Error as error:
