@@ -18,6 +18,7 @@ from support.networks import ISOLATED
 from support.short_jobs import JOIN
 
 ERRORS = ROOT / "docs" / "errors.md"  # whose samples fail on purpose
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 AT_A_PROMPT = "-c", "import sys; exec(open(sys.argv[1]).read())"  # no file for children to import
 
 
@@ -138,6 +139,12 @@ SETTINGS = {
     ),
     "docs/launching.md#the-store": Setting(before="", command=()),
     "docs/mpi4py.md#switching": Setting(before=""),
+    "docs/tutorial.md#a-gpu-array": Setting(
+        before="",
+        after="assert isinstance(total, cupy.ndarray) and (total.get() == 2).all()",
+        environment=device_environment,
+        marks=(pytest.mark.gpu,),
+    ),
     "docs/windows.md#windows-and-memory": Setting(
         after="assert sorted(comm.allgather(ticket)) == [0, 1]"
     ),
@@ -149,6 +156,18 @@ SETTINGS = {
 }
 
 
+def find_sessions():
+    """The code and the session of each section of the tutorial that shows its output."""
+    return {
+        f"docs/tutorial.md#{code.anchor}": (code.text, session.text)
+        for code, session in itertools.pairwise(blocks(TUTORIAL))
+        if (code.language, session.language) == ("python", "console")
+    }
+
+
+SESSIONS = find_sessions()
+
+
 def find_samples():
     samples = {}
     for page in PAGES:
@@ -156,7 +175,7 @@ def find_samples():
             if language in ("python", "py") and page != ERRORS:
                 section = f"{page.relative_to(ROOT)}#{anchor}"
                 samples[section] = samples.get(section, "") + text
-    return samples
+    return {section: text for section, text in samples.items() if section not in SESSIONS}
 
 
 SAMPLES = find_samples()
@@ -188,6 +207,16 @@ def test_the_readmes_example_prints_what_it_shows(start, tmp_path):
     ranks, name, shown = session.groups()
     (tmp_path / name).write_text(code)
     assert start(*on_ranks(ranks), tmp_path / name).succeed() == shown
+
+
+@pytest.mark.parametrize("section", SESSIONS)
+def test_the_tutorial_prints_what_it_shows(section, start, tmp_path):
+    code, session = SESSIONS[section]
+    command, _, shown = session.partition("\n")
+    _, launcher, *options, name = command.split()
+    (tmp_path / name).write_text(code)
+    printed = start("-m", launcher, *options, tmp_path / name).succeed()
+    assert printed.replace(f"{tmp_path}/", "") == shown
 
 
 def test_the_errors_print_as_shown(start, tmp_path):
