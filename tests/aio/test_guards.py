@@ -28,6 +28,7 @@ from support.endpoints import (
 from support.networks import require_namespaces
 
 from ucomm import aio
+from ucomm._util.auth import proof
 from ucomm.aio import address_check, context, handshake
 from ucomm.aio.config import Scope, Settings
 from ucomm.aio.peer_connection import ControlKind

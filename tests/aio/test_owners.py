@@ -13,8 +13,8 @@ from support.networks import Network, address, require_namespaces
 
 from ucomm import aio
 from ucomm._util import netlink
+from ucomm._util.auth import proof
 from ucomm.aio import context, handshake, socket_owner
-from ucomm.bootstrap.store.protocol import proof
 
 NOBODY = 65534
 

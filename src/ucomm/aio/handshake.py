@@ -2,7 +2,7 @@
 
     listener: MAGIC, nonce, its identity, a digest of its host
     client:   nonce, proof, its identity, whether they share the host
-    listener: ADMITTED, proof, ConnectInfo        (or REFUSED, FOREIGN or UNABLE)
+    listener: ACCEPTED, proof, ConnectInfo        (or REFUSED, FOREIGN or UNABLE)
     client:   ConnectInfo
               (on a new connection, a ping and its answer through UCX)
     listener: KEEP, DONE, AGAIN or UNABLE
@@ -14,7 +14,6 @@ is sent, before those checks have passed.
 
 import asyncio
 import hashlib
-import hmac
 import os
 import secrets
 import socket
@@ -23,6 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ucomm._util.auth import ACCEPTED, NONCE_BYTES, PROOF_BYTES, REFUSED, Challenge
 from ucomm.aio.context import ApplicationContext
 from ucomm.aio.exceptions import (
     UCXConfigError,
@@ -37,7 +37,6 @@ from ucomm.aio.recv_queue import LOCK, Waiter
 from ucomm.aio.socket_owner import is_own_user
 from ucomm.aio.tags import NUMBER_BITS
 from ucomm.bootstrap.store.address import format_address, is_loopback, keep_alive
-from ucomm.bootstrap.store.protocol import ADMITTED, NONCE_BYTES, PROOF_BYTES, REFUSED, proof
 
 MAGIC = b"ucomm/a1"
 KEEP = b"k"  # connected; keep this socket as a liveness socket
@@ -50,6 +49,7 @@ HELLO = struct.Struct(f"<8s{NONCE_BYTES}s16s16s")
 RESPONSE = struct.Struct(f"<{NONCE_BYTES}s{PROOF_BYTES}s16s?")
 CONNECT_INFO = struct.Struct("<?8siQH")  # and then an address of that length
 
+_ROLES = b"aio listener", b"aio client"
 _ATTEMPTS = 3
 _NEEDS_TOKEN = (
     "without a token, only processes of one user on one host can connect; give both sides the "
@@ -165,10 +165,11 @@ def _is_stale(connection: PeerConnection, info: ConnectInfo) -> bool:
 
 async def accept(sock: HandshakeSocket, key: bytes, peer_name: str) -> Channel:
     """Run the listener's side, and return the new channel. Raises OSError or UCXError."""
-    app, nonce = sock.app, os.urandom(NONCE_BYTES)
+    app, challenge = sock.app, Challenge(key, is_server=True, roles=_ROLES)
+    nonce = challenge.nonce
     await sock.write(HELLO.pack(MAGIC, nonce, app.identity, _host_digest(app, nonce)))
     theirs, given, identity, shares_host = RESPONSE.unpack(await sock.read(RESPONSE.size))
-    if not hmac.compare_digest(given, proof(key, b"aio client", nonce, theirs)):
+    if not challenge.verify(theirs, given):
         await sock.write(REFUSED)
         raise UCXRejectedError("it has another token")
     if not (key or is_own_user(sock.socket_addresses)):
@@ -181,8 +182,9 @@ async def accept(sock: HandshakeSocket, key: bytes, peer_name: str) -> Channel:
             number = 1 + secrets.randbelow((1 << NUMBER_BITS) - 1)
             channel = connection.channels[number] = Channel(connection, number, peer_name)
             try:
-                opening = ADMITTED + proof(key, b"aio listener", nonce, theirs)
-                await sock.write(opening + _pack_info(connection, number))
+                await sock.write(
+                    ACCEPTED + challenge.prove(theirs) + _pack_info(connection, number)
+                )
                 info = await sock.read_info()
                 await _wire_up(sock, connection, info)
                 _finish_accept(sock, connection, info)
@@ -298,7 +300,7 @@ def configure_socket(sock: socket.socket) -> None:
 
 async def _run_client(sock: HandshakeSocket, key: bytes, peer_name: str) -> Channel | None:
     """Run the client's side. Return the new channel, or None to try again."""
-    app, nonce = sock.app, os.urandom(NONCE_BYTES)
+    app, challenge = sock.app, Challenge(key, is_server=False, roles=_ROLES)
     if await sock.read(len(MAGIC)) != MAGIC:
         raise UCXRejectedError("what listens there is no ucomm listener of this version")
     _, theirs, identity, digest = HELLO.unpack(MAGIC + await sock.read(HELLO.size - len(MAGIC)))
@@ -307,16 +309,16 @@ async def _run_client(sock: HandshakeSocket, key: bytes, peer_name: str) -> Chan
     name = sock.connection_name(identity, b"listener")
     known = app.connections.get(name)
     shares_host = known.shares_host if known else digest == _host_digest(app, theirs)
-    ours = proof(key, b"aio client", theirs, nonce)
-    await sock.write(RESPONSE.pack(nonce, ours, app.identity, shares_host))
+    await sock.write(
+        RESPONSE.pack(challenge.nonce, challenge.prove(theirs), app.identity, shares_host)
+    )
     if (reply := await sock.read(1)) == UNABLE:
         raise UCXUnreachable("the listener could not start UCX; its log says why")
     if reply == FOREIGN:
         raise UCXRejectedError(_NEEDS_TOKEN)
-    if reply != ADMITTED:
+    if reply != ACCEPTED:
         raise UCXRejectedError("the listener has refused us; both sides need the same token")
-    expected = proof(key, b"aio listener", theirs, nonce)
-    if not hmac.compare_digest(await sock.read(PROOF_BYTES), expected):
+    if not challenge.verify(theirs, await sock.read(PROOF_BYTES)):
         raise UCXRejectedError("the listener could not prove that it holds the token")
     info = await sock.read_info()
     with LOCK:

@@ -35,7 +35,7 @@ def form_job(store: Any, server: Any, rank: int, size: int, seconds: float | Non
 
 def _serves_one_host(server: Any) -> bool:
     """Return whether this is the store of a launcher whose ranks are all on this host."""
-    given = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", TORCHRUN.ranks_here)]
+    given = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", TORCHRUN.local_size)]
     host, port = getattr(server, "host", ""), getattr(server, "port", "")
     return given == [host, str(port), os.environ.get(TORCHRUN.size, "")]
 
