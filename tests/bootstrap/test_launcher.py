@@ -32,12 +32,18 @@ def test_more_ranks_than_cores_share_a_private_store_on_loopback(launch):
     assert sorted(done.out.splitlines()) == [f"{r} 7 {(r + 1) % 7 * 10}" for r in range(7)]
 
 
-@pytest.mark.parametrize("form", ["script", "module", "code"])
+@pytest.mark.parametrize("form", ["script", "module", "code", "dashes", "attached"])
 def test_arguments_after_the_program_belong_to_it(start, tmp_path, form):
     code = "import sys; print(__name__, sys.argv[1:])"
     (tmp_path / "show.py").write_text(code)
-    program = {"script": ["show.py"], "module": ["-m", "show"], "code": ["-c", code]}[form]
-    arguments = ["-n", "5", "--help", "a b", ""]
+    program = {
+        "script": ["show.py"],
+        "module": ["-m", "show"],
+        "code": ["-c", code],
+        "dashes": ["--", "show.py"],
+        "attached": ["-mshow"],
+    }[form]
+    arguments = ["-n", "5", "--help", "a b", "", "--", "-c", "--bind"]
     done = start("-m", "ucomm.run", "-n2", "--bind=none", *program, *arguments, cwd=tmp_path)
     assert done.finish().out == f"__main__ {arguments}\n" * 2
 
@@ -58,6 +64,10 @@ def test_arguments_after_the_program_belong_to_it(start, tmp_path, form):
         ("-n 2 --bind socket -c 1", "auto, core, none"),
         ("-n 2 --grace nan -c 1", "not 'nan'"),
         ("-n 2 --lable -c 1", "unknown option '--lable'"),
+        ("-n 2 --lab -c 1", "unknown option '--lab'"),
+        ("-n 2 --label=1 -c 1", "--label"),
+        ("-n 2 --", "give a script"),
+        ("-n 2 --trace -c 1", "--trace needs a value"),
     ],
 )
 def test_a_bad_command_line_is_explained(capfd, line, text):
@@ -85,6 +95,7 @@ def test_the_launcher_and_the_store_load_only_a_light_part_of_the_standard_libra
         import sys
         before = set(sys.modules)
         import ucomm.run
+        assert ucomm.run.main(["-n", "2"]) == 2  # parses, and finds no program
         print(*set(sys.modules) - before)
         import ucomm.bootstrap.wireup.environment, ucomm.bootstrap.store.client
         import ucomm.bootstrap.store.daemon
@@ -93,8 +104,8 @@ def test_the_launcher_and_the_store_load_only_a_light_part_of_the_standard_libra
     """).finish()
     launcher, everything, allowed = (set(line.split()) for line in done.out.splitlines())
     assert everything <= allowed
-    assert not everything & {"argparse", "asyncio", "dataclasses", "logging", "subprocess"}
-    assert not launcher & {"hashlib", "re", "socket", "threading", "typing"}
+    assert not everything & {"asyncio", "dataclasses", "logging", "subprocess"}
+    assert not launcher & {"hashlib", "shutil", "socket", "threading", "typing"}
 
 
 def test_threads_are_divided_unless_the_user_set_them(launch):

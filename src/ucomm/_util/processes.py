@@ -5,10 +5,7 @@ import os
 import resource
 import signal
 import time
-
-TYPE_CHECKING = False  # importing collections would delay the launcher
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from collections.abc import Callable
 
 CHECKPOINT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 """The signals by which batch systems ask for a checkpoint."""
@@ -142,7 +139,7 @@ def end_orphans(*, groups: set[int], variables: set[bytes]) -> None:
     _terminate(remaining)
 
 
-def _terminate(find: "Callable[[], set[int]]") -> None:
+def _terminate(find: Callable[[], set[int]]) -> None:
     """Signal the processes that ``find`` returns until there are none.
 
     SIGTERM comes first so that janitors, such as multiprocessing's resource tracker, can remove

@@ -5,15 +5,12 @@ All of it travels in the environment, and so reaches every process that the prog
 
 import os
 import sys
-
-TYPE_CHECKING = False  # importing collections would delay the launcher
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from collections.abc import Mapping
 
 PYTHON = "UCOMM_MPIEXEC_PYTHON"  # which bin/mpiexec runs the launcher with
 
 
-def variables(inherited: "Mapping[str, str]" = os.environ) -> dict[str, str]:
+def variables(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The variables that lead ``mpi4py.MPI`` to ``ucomm.MPI``, and ``mpiexec`` to our launcher."""
     here = os.path.dirname(os.path.abspath(__file__))
     return {

@@ -7,10 +7,7 @@ wait, and then other ranks' lines queue until it ends. Only if that takes long i
 import os
 import select
 import time
-
-TYPE_CHECKING = False  # importing collections would delay the launcher
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from collections.abc import Iterable
 
 TRACEBACK_HEADER = b"Traceback (most recent call last):\n"
 
@@ -132,7 +129,7 @@ class Stream:
 class OutputForwarder:
     """Owns the pipes from the ranks, and copies them to this process's stdout and stderr."""
 
-    def __init__(self, ranks: "Iterable[int]", size: int, *, label: bool) -> None:
+    def __init__(self, ranks: Iterable[int], size: int, *, label: bool) -> None:
         self.stdout = Sink(1)
         # With one destination a rank gets one pipe, which keeps its output and errors in order.
         self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(2)

@@ -9,16 +9,12 @@ import _thread
 import os
 import signal
 import time
+from collections.abc import Callable
 
 from ucomm._util import env_vars, processes
-from ucomm._util.auth import token_key
 from ucomm.bootstrap.launcher.cpu_binding import CpuBinding
 from ucomm.bootstrap.launcher.job_spec import JobSpec
 from ucomm.bootstrap.launcher.shm_cleanup import remove_leaked_segments
-
-TYPE_CHECKING = False  # importing collections would delay the launcher
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 FAILED_ELSEWHERE = signal.SIGRTMIN + 1  # tells a supervisor that the job has failed on another host
 TERMINATION_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -63,7 +59,7 @@ class Supervisor:
         spec: JobSpec,
         launcher: int,
         node_ranks: NodeRanks | None = None,
-        on_exit: "Callable[[int, int], object] | None" = None,
+        on_exit: Callable[[int, int], object] | None = None,
     ) -> None:
         self._spec = spec
         self._launcher = launcher
@@ -157,9 +153,8 @@ class Supervisor:
                 visible = environment[env_vars.VISIBLE_GPUS] = self._spec.visible_gpus(local_rank)
                 if visible != self._spec.visible_gpus(0):
                     environment[env_vars.ROTATED_GPUS] = visible
-                from ucomm.bootstrap.launcher.gpu_binding import (
-                    sharing_variables,  # which is slow to import
-                )
+                # Imported here, since it is slow to import and most jobs have no GPUs.
+                from ucomm.bootstrap.launcher.gpu_binding import sharing_variables
 
                 size = len(self._ranks)
                 environment |= sharing_variables(self._spec.gpus, local_rank, size, environment)
@@ -274,6 +269,7 @@ def serve_store(descriptor: int, token: str) -> None:
     # Imported here, while the ranks' interpreters start.
     import socket
 
+    from ucomm._util.auth import token_key
     from ucomm.bootstrap.store.server import StoreServer
 
     server = StoreServer(socket.socket(fileno=descriptor), token_key(token))

@@ -3,13 +3,10 @@
 import marshal
 import os
 import signal
+from collections.abc import Callable
 
 from ucomm._util import processes
 from ucomm.bootstrap.launcher.supervisor import WATCHED_SIGNALS, Exit
-
-TYPE_CHECKING = False  # importing collections would delay the launcher
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 
 def prepare_to_supervise(size: int) -> None:
@@ -30,7 +27,7 @@ class ForkedSupervisor:
     ``report`` becomes readable as it ends.
     """
 
-    def __init__(self, work: "Callable[[int], list[Exit] | str]", size: int) -> None:
+    def __init__(self, work: Callable[[int], list[Exit] | str], size: int) -> None:
         self.report, report_end = os.pipe()
         parent = os.getpid()
         self._pid = os.fork()
