@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ucomm import core as core
     from ucomm import cuda as cuda
     from ucomm.comm.communicator import Comm
+    from ucomm.comm.join import init, world
     from ucomm.comm.spawn import spawn
     from ucomm.comm.topology import Cart, Graph
     from ucomm.comm.window import Window
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     )
     from ucomm.runtime.alloc import alloc
     from ucomm.runtime.group import Group
-    from ucomm.runtime.init import init, world
     from ucomm.runtime.p2p.requests import Status
     from ucomm.runtime.p2p.wildcard import ANY
     from ucomm.runtime.region import BufferRegion
@@ -74,10 +74,10 @@ _NEEDING_UCX = {
     "Status": "runtime.p2p.requests",
     "Window": "comm.window",
     "alloc": "runtime.alloc",
-    "init": "runtime.init",
+    "init": "comm.join",
     "wait_all": "core.worker.wait_any",
     "wait_any": "core.worker.wait_any",
-    "world": "runtime.init",
+    "world": "comm.join",
 }
 _PLAIN = {"ANY": "runtime.p2p.wildcard", "Group": "runtime.group", "spawn": "comm.spawn"}
 

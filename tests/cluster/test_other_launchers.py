@@ -164,10 +164,9 @@ def test_pytorchs_variables_alone_make_one_job_whose_token_is_not_posted(cluster
     job |= token | {"UCOMM_JOBS_DIR": "/run"}
     look = """
     import torch.distributed as dist
-    from ucomm.comm.create_group import job_of
     store = next(dist.rendezvous("env://"))[0]
     posted = b"".join(map(store.get, store.list_keys()))
-    assert len(posted) > 512 and job_of(comm).store.token.encode() not in posted
+    assert len(posted) > 512 and comm._team.job.store.token.encode() not in posted
     comm.barrier()
     """
     job["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # PyTorch minds that no name resolves

@@ -48,9 +48,7 @@ def progress_threads():
 
 def progress_thread_of(comm):
     """A shared job may have others, of engines that earlier tests have started."""
-    from ucomm.comm.create_group import team_behind
-
-    thread = team_behind(comm).worker.helper
+    thread = comm._team.worker.helper
     assert thread in progress_threads()
     return thread
 

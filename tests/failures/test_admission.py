@@ -208,8 +208,7 @@ def test_a_job_on_a_network_and_one_on_none_hear_each_other(launch):
         parent = MPI.Comm.Get_parent()
         bridge = parent or MPI.COMM_WORLD.Spawn(sys.executable, [__file__], 1)
         comm = bridge.Merge(bool(parent)).to_ucomm()
-        from ucomm.comm.create_group import job_of
-        has_secret = any(job_of(comm).worker.address[:16])
+        has_secret = any(comm._team.job.worker.address[:16])
         for size in 1, 100_000, 1_000_000:
             other = 1 - comm.rank
             assert comm.sendrecv(bytes(size), dest=other, source=other) == bytes(size)

@@ -465,10 +465,8 @@ def test_a_large_send_to_a_freed_communicator_succeeds(comm, arrived):
 
 @on_device_ranks(2, DIRECT)
 def test_a_send_of_a_snapshot_does_not_keep_its_freed_communicator(comm):
-    from ucomm.comm.create_group import team_behind
-
     x, short_lived = ready(values(SMALL)), comm.dup()
-    team = weakref.ref(team_behind(short_lived))
+    team = weakref.ref(short_lived._team)
     with new_stream() as stream:
         short_lived.send(x, 1 - comm.rank, stream=stream)  # which nobody receives
         short_lived.free()

@@ -339,11 +339,10 @@ def test_a_fault_during_a_message_is_blamed_on_the_rank_that_had_it(ranks, victi
     assert job.out.count("blamed") == 2, job.err
 
 
-@pytest.mark.parametrize("leaving", ["pass", "comm.free()", "job_of(comm).leave()"])
+@pytest.mark.parametrize("leaving", ["pass", "comm.free()", "comm._team.job.leave()"])
 def test_messages_on_a_stream_are_delivered_when_their_sender_ends(ranks, leaving):
     code = f"""
         import cupy
-        from ucomm.comm.create_group import job_of
         comm = ucomm.world().dup()
         xs = [put(values(count, rank), "cupy") for count in (SMALL, LARGE)]
         stream = cupy.cuda.Stream(non_blocking=True)

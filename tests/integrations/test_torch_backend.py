@@ -306,14 +306,13 @@ def test_a_job_forms_on_a_store_that_holds_the_remains_of_failed_attempts(on_tor
 
 def test_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
     def form(rank):
-        from ucomm.comm.create_group import job_of
         from ucomm.integrations.torch.bootstrap import form_job
 
         store = mock.Mock(wraps=dist.PrefixStore("private", dist.group.WORLD.get_group_store()))
         with mock.patch.dict(os.environ, UCOMM_JOBS_DIR=str(tmp_path / str(rank))):
             del os.environ["UCOMM_TOKEN"]
             comm = form_job(store, None, rank, SIZE, 60)
-        assert store.set.called and job_of(comm).store.token not in str(store.mock_calls)
+        assert store.set.called and comm._team.job.store.token not in str(store.mock_calls)
         return comm.allreduce(rank)
 
     assert on_torch(form) == [3] * SIZE

@@ -63,19 +63,22 @@ from ucomm.MPI._coll.ops import (
     SUM,
     Op,
 )
-from ucomm.MPI._comm.comm import (
+from ucomm.MPI._comm.classes import (
     COMM_NULL,
+    COMM_SELF,
+    COMM_WORLD,
+    Cartcomm,
     Comm,
-    _comm_lock,
-    _comm_lock_table,
-    _commctx_inter,
-    _commctx_intra,
+    Distgraphcomm,
+    Graphcomm,
+    Intercomm,
+    Intracomm,
+    Topocomm,
 )
+from ucomm.MPI._comm.commctx import _comm_lock, _comm_lock_table, _commctx_inter, _commctx_intra
 from ucomm.MPI._comm.dpm import Close_port, Lookup_name, Open_port, Publish_name, Unpublish_name
 from ucomm.MPI._comm.group import GROUP_EMPTY, GROUP_NULL, Group
-from ucomm.MPI._comm.intracomm import Intercomm, Intracomm
-from ucomm.MPI._comm.topocomm import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
-from ucomm.MPI._comm.world import COMM_SELF, COMM_WORLD
+from ucomm.MPI._comm.topo import Compute_dims
 from ucomm.MPI._datatype.buffer import buffer
 from ucomm.MPI._datatype.datatypes import (
     AINT,

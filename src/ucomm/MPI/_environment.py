@@ -15,9 +15,12 @@ from ucomm.MPI._base.attributes import delete_attributes
 from ucomm.MPI._base.constants import ERR_OTHER, SUBVERSION, THREAD_MULTIPLE, VERSION
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._base.info import INFO_ENV, INFO_NULL, Info
-from ucomm.MPI._comm.world import COMM_SELF, COMM_WORLD, join
-from ucomm.runtime import finalize as exiting
-from ucomm.runtime.init import world
+from ucomm.MPI._base.world import SELF, WORLD
+from ucomm.MPI._comm import dpm
+from ucomm.MPI._comm.classes import COMM_SELF, COMM_WORLD, adopt_parent, predefined_attributes
+from ucomm.runtime import finalize, team_calls
+from ucomm.runtime.comm_create import subteam
+from ucomm.runtime.init import world_team
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on", "y"), True)
 _WORDS |= dict.fromkeys(("0", "false", "no", "off", "n"), False)
@@ -41,8 +44,8 @@ def start_at_import() -> None:
     global _finalize_at_exit
     handlers = {"abort": errhandlers.ERRORS_ABORT, "fatal": errhandlers.ERRORS_ARE_FATAL}
     errhandlers.set_default(handlers.get(option("errors", None), errhandlers.ERRORS_RETURN))
-    automatic, finalize = bool(option("initialize", True)), option("finalize", None)
-    _finalize_at_exit = automatic if finalize is None else bool(finalize)
+    automatic, finalizes = bool(option("initialize", True)), option("finalize", None)
+    _finalize_at_exit = automatic if finalizes is None else bool(finalizes)
     if is_profiling_requested():
         from ucomm.profiling import mpi_wrappers
 
@@ -56,9 +59,20 @@ def Init() -> None:
     global _main_thread, _process
     if _main_thread is not None:
         raise failure(ERR_OTHER, "Init: MPI has been initialized; ask Is_initialized() first")
-    join()
+    if not WORLD.usable:
+        _join_job()
     INFO_ENV["maxprocs"] = str(COMM_WORLD.Get_size())
     _main_thread, _process = threading.get_ident(), os.getpid()
+
+
+def _join_job() -> None:
+    """Give COMM_WORLD and COMM_SELF their teams, and connect to the job that spawned this one."""
+    team = world_team()
+    WORLD.adopt(team)
+    SELF.adopt(subteam(team, [team.rank], team.job.contexts.new()))
+    predefined_attributes.update(dpm.job_attributes())
+    if parent := dpm.connect_to_parent():
+        adopt_parent(parent)
 
 
 def Init_thread(required: int = THREAD_MULTIPLE) -> int:
@@ -74,7 +88,7 @@ def Finalize() -> None:
         raise failure(ERR_OTHER, f"Finalize: MPI {state}")
     _finish()
     with suppress(RankFailedError, ClosedError):  # a rank may end without this call
-        world().barrier()
+        team_calls.barrier(WORLD.team)
 
 
 def _finish() -> None:
@@ -88,7 +102,7 @@ def _is_running() -> bool:
     return _process == os.getpid() and not _finalized
 
 
-@exiting.before_leaving
+@finalize.before_leaving
 def _finish_at_exit() -> None:
     if _finalize_at_exit and _is_running():
         _finish()
@@ -97,7 +111,7 @@ def _finish_at_exit() -> None:
 @atexit.register
 def _abort_at_exit() -> None:
     if _abort_status and _is_running():
-        world().abort(_abort_status % 256 or 1)
+        team_calls.abort(WORLD.team, _abort_status % 256 or 1)
 
 
 def _set_abort_status(status: int) -> None:

@@ -15,11 +15,10 @@ from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.message_comm cimport MessageComm, team_of
 from ucomm.core.worker.request cimport deadline_of
 from ucomm.core.worker.worker cimport require_open
-from ucomm.runtime.comm_create cimport creating, duplicating, group_of, splitting
-from ucomm.runtime.ulfm cimport start_shrinking
 
 from ucomm.collectives.algorithms import selection
 from ucomm.collectives.tasks.refusals import counting_refusals
+from ucomm.runtime.comm_create import group_of, init_create, init_dup, init_split
 
 collective = counting_refusals(lambda comm: (<Comm>comm).team if isinstance(comm, Comm) else None)
 
@@ -437,12 +436,17 @@ cdef class Comm(MessageComm):
     def dup(self, *, timeout=None):
         """Return a communicator of the same ranks and topology, whose traffic is separate."""
         cdef double deadline = deadline_of(timeout)
-        return start(duplicating(team_of(self), self._like)).run(deadline)
+        return start(init_dup(team_of(self), self._like)).run(deadline)
 
     @collective
     def idup(self):
         """Start ``dup``, and return its Request."""
-        return start(duplicating(team_of(self), self._like)).release_to_caller()
+        return start(init_dup(team_of(self), self._like)).release_to_caller()
+
+    @property
+    def _team(self):
+        """The team, for the integrations and for conversion to MPI."""
+        return team_of(self)
 
     def _like(self, team):
         return over(team)
@@ -454,12 +458,12 @@ cdef class Comm(MessageComm):
         Equal keys keep the ranks' order. A rank whose color is None gets None.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(splitting(team_of(self), color, key, over)).run(deadline)
+        return start(init_split(team_of(self), color, key, over)).run(deadline)
 
     @collective
     def isplit(self, color, key=0):
         """Start ``split``, and return its Request."""
-        return start(splitting(team_of(self), color, key, over)).release_to_caller()
+        return start(init_split(team_of(self), color, key, over)).release_to_caller()
 
     @collective
     def split_by_host(self, *, timeout=None):
@@ -478,35 +482,35 @@ cdef class Comm(MessageComm):
         Ranks may pass different groups if those are disjoint.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(creating(team_of(self), group, over)).run(deadline)
+        return start(init_create(team_of(self), group, over)).run(deadline)
 
     @collective
     def icreate(self, group):
         """Start ``create``, and return its Request."""
-        return start(creating(team_of(self), group, over)).release_to_caller()
+        return start(init_create(team_of(self), group, over)).release_to_caller()
 
     @collective
     def cart(self, dims, periods=False, *, timeout=None):
         """Return these ranks as a grid, in C order. A zero in ``dims`` is filled in."""
         cdef double deadline = deadline_of(timeout)
-        return start(topologies().making_cart(team_of(self), dims, periods)).run(deadline)
+        return start(topologies().init_cart(team_of(self), dims, periods)).run(deadline)
 
     @collective
     def icart(self, dims, periods=False):
         """Start ``cart``, and return its Request."""
-        return start(topologies().making_cart(team_of(self), dims, periods)).release_to_caller()
+        return start(topologies().init_cart(team_of(self), dims, periods)).release_to_caller()
 
     @collective
     def graph(self, sources, destinations, *, timeout=None):
         """Return these ranks as a directed graph. Each names its own edges, in and out."""
         cdef double deadline = deadline_of(timeout)
-        return start(topologies().making_graph(team_of(self), sources, destinations)).run(deadline)
+        return start(topologies().init_graph(team_of(self), sources, destinations)).run(deadline)
 
     @collective
     def igraph(self, sources, destinations):
         """Start ``graph``, and return its Request."""
         return start(
-            topologies().making_graph(team_of(self), sources, destinations)).release_to_caller()
+            topologies().init_graph(team_of(self), sources, destinations)).release_to_caller()
 
     def free(self):
         """Let go of the communicator, as dropping it does. Pending requests still complete."""
@@ -543,12 +547,11 @@ cdef class Comm(MessageComm):
 
         They keep their order, and all get the same ranks, even if another dies meanwhile.
         """
-        cdef double deadline = deadline_of(timeout)
-        return start_shrinking(team_of(self), over).run(deadline)
+        return ulfm().shrink(team_of(self), over, timeout)
 
     def ishrink(self):
         """Start ``shrink``, and return its Request."""
-        return start_shrinking(team_of(self), over).release_to_caller()
+        return ulfm().ishrink(team_of(self), over)
 
     def abort(self, code=1):
         """End every process of the job at once, with ``code`` as the exit status."""
@@ -590,6 +593,12 @@ cdef object topologies():
     from ucomm.comm import topology  # whose classes derive from Comm
 
     return topology
+
+
+cdef object ulfm():
+    from ucomm.runtime import ulfm  # which only a job that outlives a failure needs
+
+    return ulfm
 
 
 cdef object windows():

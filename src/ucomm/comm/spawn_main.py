@@ -66,7 +66,7 @@ def main(call_file: int, result_files: list[int]) -> None:
 
 
 def _call(call_file: int) -> Any:
-    from ucomm.runtime.init import world
+    from ucomm.comm.join import world
 
     comm = world()  # first, so that no rank waits to join for one that is slow to import
     with mmap.mmap(call_file, 0, access=mmap.ACCESS_READ) as pickled:

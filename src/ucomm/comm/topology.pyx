@@ -4,7 +4,7 @@ cimport cython
 
 from ucomm._util.arguments cimport rank_argument
 from ucomm.collectives.base.signature cimport (
-    CART, GRAPH, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
+    NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
     NEIGHBOR_ALLTOALLW)
 from ucomm.collectives.calls.alltoall cimport exchanging, row_exchanging, view_exchanging
 from ucomm.collectives.calls.gather cimport gathering, row_gathering
@@ -17,23 +17,22 @@ from ucomm.comm.communicator cimport Comm, collective_scope
 from ucomm.comm.halo cimport halo_exchanging
 from ucomm.comm.message_comm cimport team_of
 from ucomm.core.worker.request cimport deadline_of
-from ucomm.runtime.comm_create cimport deriving
-
-from collections import Counter
 
 from ucomm.comm.communicator import collective
 from ucomm.errors import MismatchError
 from ucomm.runtime.cart import Grid
+from ucomm.runtime.comm_create import init_topology
+from ucomm.runtime.topology import CartTopo, DistGraphTopo
 
 
 cdef class Topology(Comm):
     """A communicator in which each rank sends to its destinations and receives from its sources."""
 
     cdef Neighbors neighbors
+    cdef readonly object _topo
 
-    @property
-    def _neighbors(self):
-        return self.neighbors
+    def _like(self, team):
+        return topology_of(team, self._topo)
 
     @property
     def sources(self):
@@ -189,23 +188,15 @@ cdef class Cart(Topology):
     def sub(self, keep, *, timeout=None):
         """Return the grid through this rank along the axes for which ``keep`` is true."""
         cdef double deadline = deadline_of(timeout)
-        return start(self.cutting(keep)).run(deadline)
+        return start(self.init_sub(keep)).run(deadline)
 
     @collective
     def isub(self, keep):
         """Start ``sub``, and return its Request."""
-        return start(self.cutting(keep)).release_to_caller()
+        return start(self.init_sub(keep)).release_to_caller()
 
-    cdef Collective cutting(self, keep):
-        keep = self.grid.flags("sub: keep", keep)
-        ranks, dims, periods = self.grid.sub(keep)
-        grid = Grid(len(ranks), ranks.index(self.rank), dims, periods)
-
-        def finish(derive, claims):
-            require_same("sub", "keep", claims)
-            return new_cart(derive(ranks), grid)
-
-        return deriving(team_of(self), CART, keep, finish)
+    cdef Collective init_sub(self, keep):
+        return init_topology(team_of(self), "sub", self._topo.sub(self.rank, keep), topology_of)
 
     @collective
     def halo_exchange(self, grid, width=1, *, bint corners=False, stream=None, timeout=None):
@@ -226,53 +217,38 @@ cdef class Cart(Topology):
         return start(halo_exchanging(
             team_of(self), self.grid, self.halos, grid, width, corners)).release_to_caller()
 
-    def _like(self, team):
-        return new_cart(team, self.grid)
-
 
 @cython.final
 cdef class Graph(Topology):
     """Ranks joined by directed edges, which may repeat or loop back."""
 
-    def _like(self, team):
-        return new_graph(team, self.neighbors)
+
+def topology_of(Team team, topo):
+    """Return the Cart or the Graph of a team and its ``Topo``."""
+    cdef Topology comm
+    if topo.flaw:
+        raise MismatchError(topo.flaw)
+    if topo.grid is None:
+        comm = Graph.__new__(Graph)
+    else:
+        comm = Cart.__new__(Cart)
+        (<Cart>comm).grid, (<Cart>comm).halos = topo.grid, {}
+    comm.adopt(team)
+    comm._topo, comm.neighbors = topo, topo.neighbors
+    return comm
 
 
-cpdef Cart new_cart(Team team, grid):
-    cdef Cart cart = Cart.__new__(Cart)
-    cart.adopt(team)
-    cart.grid = grid
-    cart.halos = {}
-    # What a rank sends down arrives from above, which matters when one rank is both neighbours.
-    crossed = [place ^ 1 for place in range(len(grid.neighbors))]
-    cart.neighbors = Neighbors(grid.neighbors, grid.neighbors, len(grid.neighbors), crossed)
-    return cart
+def init_cart(Team team, dims, periods):
+    """Return the collective of ``Comm.cart``."""
+    topo = CartTopo(Grid(team.size, team.rank, dims, periods))
+    return init_topology(team, "cart", topo, topology_of)
 
 
-cpdef Graph new_graph(Team team, Neighbors neighbors):
-    cdef Graph graph = Graph.__new__(Graph)
-    graph.adopt(team)
-    graph.neighbors = neighbors
-    return graph
-
-
-cpdef int require_same(str call, str name, list claims) except -1:
-    for rank, claim in enumerate(claims):
-        if claim != claims[0]:
-            raise MismatchError(
-                f"{call}: rank 0 passed {name} {claims[0]}, but rank {rank} passed {claim}; "
-                "every rank must pass the same")
-    return 0
-
-
-def making_cart(Team team, dims, periods):
-    grid = Grid(team.size, team.rank, dims, periods)
-
-    def finish(derive, claims):
-        require_same("cart", "dims and periods", claims)
-        return new_cart(derive(range(team.size)), grid)
-
-    return deriving(team, CART, (grid.dims, grid.periods), finish)
+def init_graph(Team team, sources, destinations):
+    """Return the collective of ``Comm.graph``."""
+    sources = edge_list(sources, team.size, "sources")
+    topo = DistGraphTopo(team.size, sources, edge_list(destinations, team.size, "destinations"))
+    return init_topology(team, "graph", topo, topology_of)
 
 
 cdef list edge_list(ranks, int size, str name):
@@ -283,29 +259,3 @@ cdef list edge_list(ranks, int size, str name):
     return [
         None if rank is None else rank_argument(rank, size, "graph", f"an entry of {name}")
         for rank in ranks]
-
-
-cpdef int require_matching_edges(list claims) except -1:
-    sent = Counter([
-        (rank, dest) for rank, (_, ends) in enumerate(claims) for dest in ends if dest is not None])
-    expected = Counter([
-        (source, rank) for rank, (ends, _) in enumerate(claims) for source in ends
-        if source is not None])
-    for source, dest in (sent - expected) + (expected - sent):
-        raise MismatchError(
-            f"graph: rank {source} lists {sent[source, dest]} edges to rank {dest}, but rank "
-            f"{dest} lists {expected[source, dest]} from rank {source}; both ends must list "
-            "every edge")
-    return 0
-
-
-def making_graph(Team team, sources, destinations):
-    sources = edge_list(sources, team.size, "sources")
-    destinations = edge_list(destinations, team.size, "destinations")
-
-    def finish(derive, claims):
-        require_matching_edges(claims)
-        max_degree = max([len(ends) for _, ends in claims])
-        return new_graph(derive(range(team.size)), Neighbors(destinations, sources, max_degree))
-
-    return deriving(team, GRAPH, (sources, destinations), finish)

@@ -26,7 +26,7 @@ _LEAST_SAMPLES = 3
 def report() -> tuple[str, int]:
     """Measure one pair of ranks at a time. Every rank calls this; only rank 0 gets text."""
     loader.load()
-    from ucomm.runtime.init import world
+    from ucomm.comm.join import world
 
     comm = world()
     if comm.size == 1:

@@ -280,7 +280,7 @@ def _open_store(locations: list[tuple[str, str]], token: str) -> str:
 
 
 def _join(name: str, store: str, rank: int, size: int, token: str, seconds: float | None) -> None:
-    from ucomm.runtime.init import init
+    from ucomm.comm.join import init
 
     key = name, distributed.get_worker().address
     distributed.secede()
@@ -292,14 +292,13 @@ def _join(name: str, store: str, rank: int, size: int, token: str, seconds: floa
 
 def _call(name: str, pickled: bytes, *arguments: Any) -> Any:
     from ucomm.comm.communicator import over
-    from ucomm.comm.create_group import team_behind
 
     comm = _ranks.get((name, distributed.get_worker().address))
     if comm is None:
         raise RankFailedError("this worker has left the job")
     fn = pickle.loads(pickled)
     distributed.secede()  # or waiting ranks could starve the tasks that the others wait for
-    result = fn(over(team_behind(comm)), *arguments)  # a handle of its own, which it may free
+    result = fn(over(comm._team), *arguments)  # a handle of its own, which it may free
     try:
         comm.barrier()  # a worker lives on, so nothing else would end a collective that it skipped
     except MismatchError as error:
@@ -312,6 +311,4 @@ def _leave(name: str, dask_worker: Any) -> None:
     with _ranks_lock:
         comm = _ranks.pop((name, dask_worker.address), None)
     if comm is not None:
-        from ucomm.comm.create_group import job_of
-
-        job_of(comm).leave()
+        comm._team.job.leave()

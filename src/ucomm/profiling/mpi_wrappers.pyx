@@ -16,9 +16,8 @@ from ucomm.profiling.recorder cimport ABSENT, Call
 from ucomm.profiling.wrappers cimport RECEIVE, Meter, size_of
 
 from ucomm.MPI._base.buffer_constants import IN_PLACE
-from ucomm.MPI._comm.intracomm import Intercomm, Intracomm
-from ucomm.MPI._comm.topocomm import Cartcomm, Distgraphcomm, Graphcomm
-from ucomm.MPI._comm.world import COMM_WORLD
+from ucomm.MPI._comm.classes import (
+    COMM_WORLD, Cartcomm, Distgraphcomm, Graphcomm, Intercomm, Intracomm)
 from ucomm.MPI._p2p.calls import Message
 from ucomm.MPI._p2p.requests import Prequest
 from ucomm.MPI._rma.win import Win

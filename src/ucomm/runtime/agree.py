@@ -11,15 +11,13 @@ from contextlib import suppress
 from typing import Any
 
 from ucomm.collectives.tasks.team import Team
-from ucomm.comm.communicator import over
 from ucomm.errors import RankFailedError
+from ucomm.runtime import team_calls
 from ucomm.runtime.watchdog import Roll
-
-CONTEXT = 1 << 38  # which no job offers. Roll calls share it, and differ in their messages' keys.
 
 
 def call_roll(team: Team, name: str, answer: object, conclude: Callable[[Any], None]) -> Roll:
-    """Like `Watcher.call_roll`, for a team under `CONTEXT`."""
+    """Like `Watcher.call_roll`, for a team under ``AGREEMENT_CONTEXT``."""
 
     def attend() -> None:
         try:
@@ -34,18 +32,17 @@ def call_roll(team: Team, name: str, answer: object, conclude: Callable[[Any], N
 
 
 def _agree(team: Team, key: str, answer: object) -> dict[int, Any]:
-    comm = over(team)
     answers = {}
     for rank in range(team.size):
         with suppress(RankFailedError):
-            comm.send(answer, rank, key)
+            team_calls.send(team, answer, rank, key)
     for rank in range(team.size):
         with suppress(RankFailedError):
-            answers[rank] = comm.recv(rank, key)
+            answers[rank] = team_calls.recv(team, rank, key)
     for rank in range(team.rank):
         with suppress(RankFailedError):
-            answers = comm.recv(rank, key)
+            answers = team_calls.recv(team, rank, key)
     for rank in range(team.rank + 1, team.size):
         with suppress(RankFailedError):
-            comm.send(answers, rank, key)
+            team_calls.send(team, answers, rank, key)
     return answers

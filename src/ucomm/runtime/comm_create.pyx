@@ -1,7 +1,12 @@
-"""Makes new teams out of an old one. ``wrap`` turns a team into its communicator."""
+"""Makes new teams from an existing one, for both APIs.
+
+The members of a new team must agree on its context id. Each ``init_`` function returns a
+collective that does so, not yet started. Its result is ``wrap(new_team)``, by which an API makes
+its own kind of communicator, or None on a rank that is left out.
+"""
 
 from ucomm._util.arguments cimport integer
-from ucomm.collectives.base.signature cimport ALLGATHER, CREATE, DUP, SPLIT
+from ucomm.collectives.base.signature cimport ALLGATHER, CART, CREATE, DUP, GRAPH, SPLIT
 from ucomm.collectives.calls.gather cimport gather_payloads
 from ucomm.collectives.calls.results cimport Listing
 from ucomm.collectives.tasks.request cimport Collective
@@ -10,54 +15,50 @@ from ucomm.collectives.tasks.team cimport Team
 import numpy as np
 
 from ucomm.errors import MismatchError
+from ucomm.runtime.contexts import INTERNAL_BIT
 from ucomm.runtime.group import Group
 
 
-cdef Collective deriving(Team team, int kind, claim, finish):
-    """Gather every rank's claim. The result is ``finish(derive, claims)``.
+cdef Collective init_subteam(Team team, int kind, argument, choose_ranks, wrap):
+    """Gather every rank's ``argument``, from which ``choose_ranks`` lists the new team's members.
 
-    ``derive(ranks)`` makes the team of those ranks. Each rank offers a context that nobody else
-    can, and a new team takes its first member's.
+    Each rank offers a context id that no other can, and a new team takes its first member's.
     """
-    made = []  # so that settling again after an interrupt does not use the context twice
+    made = []  # so that finalizing again after an interrupt does not use the id twice
 
     def convert(offers):
-        def derive(ranks):
-            if not made:
-                made.append(team.of_ranks(ranks, offers[ranks[0]][0]))
-            return made[0]
-
-        return finish(derive, [claim for _, claim in offers])
+        ranks = choose_ranks([argument for _, argument in offers])
+        if team.rank not in ranks:
+            return None
+        if not made:
+            made.append(team.of_ranks(ranks, offers[ranks[0]][0]))
+        return wrap(made[0])
 
     cdef Listing request = gather_payloads(
-        team, kind, ALLGATHER, (team.job.new_context(), claim), -1)
+        team, kind, ALLGATHER, (team.job.contexts.new(), argument), -1)
     request.convert = convert
     return request
 
 
-cdef Collective duplicating(Team team, wrap):
-    return deriving(team, DUP, None, lambda derive, _: wrap(derive(range(team.size))))
+def init_dup(Team team, wrap):
+    """Return the collective that makes a team of the same ranks."""
+    return init_subteam(team, DUP, None, lambda _: range(team.size), wrap)
 
 
-cdef Collective splitting(Team team, color, key, wrap):
+def init_split(Team team, color, key, wrap):
+    """Return the collective that makes a team of each color but None, in order of ``key``."""
     if color is not None and not isinstance(color, (str, bool, np.bool_)):
         color = integer(color, "split", "color")
 
-    def finish(derive, claims):
-        if color is None:
-            return None
-        members = [(claim[1], rank) for rank, claim in enumerate(claims) if claim[0] == color]
-        return wrap(derive([rank for _, rank in sorted(members)]))
+    def choose_ranks(passed):
+        members = [(each[1], rank) for rank, each in enumerate(passed) if each[0] == color]
+        return () if color is None else [rank for _, rank in sorted(members)]
 
-    return deriving(team, SPLIT, (color, integer(key, "split", "key")), finish)
+    return init_subteam(team, SPLIT, (color, integer(key, "split", "key")), choose_ranks, wrap)
 
 
-cdef object group_of(Team team):
-    identities = team.worker.identities
-    return Group([identities[slot] for slot in team.slots], identities[team.slots[team.rank]])
-
-
-cdef Collective creating(Team team, group, wrap):
+def init_create(Team team, group, wrap):
+    """Return the collective that makes a team of a group. Ranks may pass disjoint groups."""
     if not isinstance(group, Group):
         raise TypeError(f"create: group must be a ucomm.Group, not {group!r}")
     ranks = group.translate(range(group.size), group_of(team))
@@ -65,12 +66,55 @@ cdef Collective creating(Team team, group, wrap):
         raise ValueError(
             f"create: rank {ranks.index(None)} of the group is not in the communicator")
 
-    def finish(derive, claims):
+    def choose_ranks(passed):
         for rank in ranks:
-            if claims[rank] != ranks:
+            if passed[rank] != ranks:
                 raise MismatchError(
                     f"create: rank {team.rank} passed the group of ranks {ranks}, but its member "
-                    f"{rank} passed {claims[rank]}")
-        return wrap(derive(ranks)) if team.rank in ranks else None
+                    f"{rank} passed {passed[rank]}")
+        return ranks
 
-    return deriving(team, CREATE, ranks, finish)
+    return init_subteam(team, CREATE, ranks, choose_ranks, wrap)
+
+
+def init_topology(Team team, str call, topo, wrap):
+    """Return the collective that makes the team of a ``Topo``. ``wrap`` gets both."""
+
+    def choose_ranks(passed):
+        topo.connect(call, team.rank, passed)
+        return topo.ranks
+
+    kind = GRAPH if topo.grid is None else CART
+    return init_subteam(team, kind, topo.argument, choose_ranks, lambda made: wrap(made, topo))
+
+
+def create_group(Team team not None, ranks, str key, timeout=None, Team via=None):
+    """Return the team of ``ranks``, which alone call this, as in MPI_Comm_create_group.
+
+    The first sends the others a context id under ``key``, on ``via`` if that is given.
+    """
+    from ucomm.runtime import team_calls  # which most programs never need
+
+    if team.rank == ranks[0]:
+        context = team.job.contexts.new()
+        for rank in ranks[1:]:
+            team_calls.send(via or team, context, rank, key, timeout)
+    else:
+        context = team_calls.recv(via or team, ranks[0], key, timeout)
+    return team.of_ranks(ranks, context)
+
+
+def subteam(Team team not None, ranks, context):
+    """Return the team of some of a team's ranks, under a context id that they have agreed on."""
+    return team.of_ranks(ranks, context)
+
+
+def internal_team(Team team not None):
+    """Return a team of the same ranks, for messages that the program must not see."""
+    return team.of_ranks(range(team.size), team.queue.context >> 1 | INTERNAL_BIT)
+
+
+cpdef object group_of(Team team):
+    """Return the Group of a team's ranks."""
+    identities = team.worker.identities
+    return Group([identities[slot] for slot in team.slots], identities[team.slots[team.rank]])

@@ -1,7 +1,6 @@
 """Joining a job."""
 
 import hmac
-import itertools
 import os
 import sys
 import threading
@@ -10,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from typing import Never
 
 from ucomm._util import env_vars
@@ -24,27 +24,24 @@ from ucomm.bootstrap.wireup.environment import RankInfo, read_rank_info
 from ucomm.bootstrap.wireup.launcher_env import ExternalRankInfo
 from ucomm.collectives.algorithms import selection
 from ucomm.collectives.tasks.team import Team
-from ucomm.comm.communicator import Comm, over
 from ucomm.core.fault.finalize import await_at_exit
 from ucomm.core.transport.admission import without_key
 from ucomm.core.ucx import resource_limits
 from ucomm.core.ucx.tls import allows
 from ucomm.core.worker.worker import Worker
-from ucomm.errors import ConfigError, Error, TransportError
+from ucomm.errors import ClosedError, ConfigError, Error, TransportError
 from ucomm.runtime import finalize, ucx_select
+from ucomm.runtime.contexts import ContextIds
 from ucomm.runtime.gpu_check import watch_first_context
 from ucomm.runtime.group import integer
 from ucomm.runtime.remote_procs import Guests, Identity
 from ucomm.runtime.rendezvous import Patience, Placement, Rendezvous
 from ucomm.runtime.watchdog import Watcher
 
-_CONTEXTS_PER_RANK = 2**40
-_SHARED_CONTEXTS = 2**61
 _STORE_ATTEMPTS = 3
-_JOIN_SECONDS = 300
 
 _process_token = os.urandom(16).hex()
-_world: Comm | None = None
+_world: weakref.ref[Team] | None = None  # the communicators keep it, and so the job
 _world_lock = threading.Lock()
 _forked_from_rank = False
 
@@ -60,7 +57,7 @@ class Job:
         self.size = len(placement.hosts)
         self.patience = patience
         self._monitor = None if rendezvous is None else rendezvous.monitor
-        self._contexts = itertools.count(rank * _CONTEXTS_PER_RANK + 1)
+        self.contexts = ContextIds(rank)
         self.store = None if rendezvous is None else rendezvous.store
         addresses: dict[Identity, bytes] = {}
         address = b""
@@ -97,19 +94,6 @@ class Job:
             self.worker.watch_neighbors(*rendezvous.hand_over_lifelines(placement))
         if self._monitor is not None:
             self.worker.watch_store(self._monitor.detach_liveness_socket())
-
-    def new_context(self) -> int:
-        """A context that no rank has used or will use."""
-        return next(self._contexts)
-
-    def share_contexts(self) -> None:
-        """From now on, offer contexts that the ranks of other jobs will not use either.
-
-        They count on from 59 random bits, and leave the highest bit of the count clear as before.
-        """
-        if self.new_context() < _SHARED_CONTEXTS:
-            start = int.from_bytes(os.urandom(8)) % _SHARED_CONTEXTS
-            self._contexts = itertools.count(_SHARED_CONTEXTS + (start & ~(3 << 38)))
 
     def abort(self, status: int, reason: str = "") -> Never:
         """End the other ranks' processes, and then this one."""
@@ -156,7 +140,7 @@ def _leave(watcher: Watcher, rendezvous: Rendezvous | None) -> None:
         rendezvous.close()
 
 
-def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> Comm:
+def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> Team:
     rendezvous = None
     try:
         forced = selection.parse_overrides(os.environ.get("UCOMM_ALGORITHMS", ""))
@@ -169,14 +153,13 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
             placement = rendezvous.agree_on_placement(patience)
         job = Job(rank, placement, rendezvous, patience)
         if is_profiling_requested():
-            from ucomm.profiling import session
-
+            session = import_module("ucomm.profiling.session")  # which is above both APIs
             session.begin(job.worker, rank, size, store, rendezvous.turn if rendezvous else 0)
     except BaseException:
         if opened := rendezvous or store:
             opened.close()
         raise
-    return over(Team(job, job.worker, 0, range(size), rank, placement.hosts, forced))
+    return Team(job, job.worker, 0, range(size), rank, placement.hosts, forced)
 
 
 def _open_store(
@@ -199,7 +182,7 @@ def _open_store(
     return Store(address, token, timeout=time_left(deadline))
 
 
-def _join_as(member: RankInfo | ExternalRankInfo, vacancy: int | None) -> Comm:
+def _join_as(member: RankInfo | ExternalRankInfo, vacancy: int | None) -> Team:
     deadline = time.monotonic() + join_seconds()
     if isinstance(member, RankInfo):
         store = _open_store(member.store, member.token, member.rank == 0, deadline, vacancy)
@@ -232,42 +215,35 @@ def _outstaying_the_others(member: RankInfo | ExternalRankInfo) -> Iterator[int 
         os.close(vacancy)
 
 
-def world() -> Comm:
-    """Return the communicator of all ranks, joining the job on the first call.
+def _join_from_environment() -> Team:
+    warn_of_unknown()
+    member = read_rank_info()
+    if member is None:
+        _secure_descriptors(0, 1)
+        team = _join(None, 0, 1, None)
+    else:
+        _secure_descriptors(member.rank, member.size)
+        with _outstaying_the_others(member) as vacancy:
+            team = _join_as(member, vacancy)
+        if member.size > 1:
+            watch_first_context(member.rank)
+    return team
 
-    Without a launcher, that is a job of one rank.
-    """
+
+def world_team() -> Team:
+    """Return the team of all ranks that the launcher has started, joining on the first call."""
     global _world
     with _world_lock:
         if _world is None:
-            warn_of_unknown()
-            member = read_rank_info()
-            if member is None:
-                _secure_descriptors(0, 1)
-                _world = _join(None, 0, 1, None)
-            else:
-                _secure_descriptors(member.rank, member.size)
-                with _outstaying_the_others(member) as vacancy:
-                    _world = _join_as(member, vacancy)
-                if member.size > 1:
-                    watch_first_context(member.rank)
-        return _world
+            _world = weakref.ref(team := _join_from_environment())
+            return team
+        if (joined := _world()) is None:
+            raise ClosedError("this communicator has been freed")
+        return joined
 
 
-def init(
-    *,
-    store: str,
-    rank: int,
-    size: int,
-    token: str | None = None,
-    timeout: float | None = _JOIN_SECONDS,
-) -> Comm:
-    """Join a job that is started by hand, and return the communicator of all its ranks.
-
-    Rank 0 starts the store at ``store`` (``"host:port"``), unless one with this token is there.
-    ``token`` is the job's secret. It defaults to ``UCOMM_TOKEN``, or else to one that only this
-    process's threads know. Raises TimeoutError if some rank has not come in ``timeout`` seconds.
-    """
+def join_at(store: str, rank: int, size: int, token: str | None, timeout: float | None) -> Team:
+    """Join a job that is started by hand, and return its team. ``ucomm.init`` has the details."""
     rank, size = integer("init: rank", rank), integer("init: size", size)
     if not 0 <= rank < size:
         raise ValueError(f"init: rank is {rank} and size is {size}, but 0 <= rank < size must hold")

@@ -18,7 +18,6 @@ cdef enum:  # as in constants.py
 @cython.final
 cdef class CommState:
     cdef readonly Team team
-    cdef readonly object native
     cdef readonly int rank
     cdef readonly int size
     cdef readonly int remote_size  # of the group that messages go to

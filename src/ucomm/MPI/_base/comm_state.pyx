@@ -6,7 +6,7 @@ An intercommunicator is one team of both groups, in which only edges between the
 cimport cython
 from libc.stdlib cimport calloc, free
 
-from ucomm.collectives.base.queue cimport EVERYONE, abandon
+from ucomm.collectives.base.queue cimport EVERYONE
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLTOALL, ALLTOALLV, ALLTOALLW, ALONG_EDGES, BCAST, GATHER, GATHERV,
     NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCATTER,
@@ -16,40 +16,31 @@ from ucomm.collectives.calls.repeats cimport Repeats
 from ucomm.collectives.calls.results cimport address
 from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.comm.communicator cimport Comm
-from ucomm.comm.message_comm cimport team_of
-from ucomm.core.p2p.progress cimport drive
-from ucomm.core.transport.engine cimport PEER_LEFT, PENDING, lock, unlock_after_change
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.runtime.ulfm cimport start_roll_call
 
 import weakref
 from collections import deque
-from contextlib import suppress
 
 from ucomm.collectives.tasks.refusals import counting_refusals
 from ucomm.collectives.tasks.team import snapshot
-from ucomm.comm.communicator import over
-from ucomm.errors import RankFailedError
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
-from ucomm.runtime.p2p.wildcard import ANY
-
-HIDDEN_BIT = 1 << 39  # of a context
+from ucomm.runtime import ulfm
+from ucomm.runtime.comm_create import internal_team
 
 
 @cython.final
 cdef class CommState:
-    """Made from a team or a ucomm.Comm; or from nothing, to ``adopt`` one later."""
+    """What the handles on one communicator share. Made without a team, it can ``adopt`` one."""
 
-    def __init__(self, team=None, local_ranks=None, remote_ranks=None):
+    def __init__(self, team=None, local_ranks=None, remote_ranks=None, topology=None):
         self.attributes = {}
         self.errhandler = None
         self.name = ""
         self.hints = {}
-        self.topology = None
+        self.topology = topology
         self.acknowledged = []
-        self.twin = None
+        self._internal = None
         self.private_states = weakref.WeakSet()  # of its persistent collectives
         self.spare_teams = deque(maxlen=4)  # that those had
         if team is not None:
@@ -59,12 +50,11 @@ cdef class CommState:
         free(self.group_ranks)
         free(self.excused)
 
-    def adopt(self, team, local_ranks=None, remote_ranks=None):
+    def adopt(self, Team team not None, local_ranks=None, remote_ranks=None):
         """An intercommunicator names its two groups' ranks in the team."""
-        self.native = over(team) if isinstance(team, Team) else team
-        self.team = team_of(<Comm?>self.native)
+        self.team = team
         self.repeats = Repeats()
-        self.neighbors = getattr(self.native, "_neighbors", None)
+        self.neighbors = None if self.topology is None else self.topology.neighbors
         self.group_ranks = <int*>calloc(self.team.queue.size, sizeof(int))
         self.excused = <char*>calloc(self.team.queue.size, 1)
         if self.group_ranks == NULL or self.excused == NULL:
@@ -82,51 +72,30 @@ cdef class CommState:
         self.size, self.remote_size = len(groups[0]), len(groups[len(groups) - 1])
         self.usable = True
 
-    def derive(self, ranks, context):
-        """The team of some of this team's ranks, under a context that they have agreed on."""
-        return self.team.of_ranks(list(ranks), context)
-
     @property
-    def hidden(self):
-        """A ucomm.Comm of the whole team, for messages that the program must not see."""
-        if self.twin is None:
-            context = self.team.queue.context >> 1 | HIDDEN_BIT
-            self.twin = over(self.derive(range(self.team.queue.size), context))
-        return self.twin
+    def internal(self):
+        """A team of the same ranks, for messages that the program must not see."""
+        if self._internal is None:
+            self._internal = internal_team(self.team)
+        return self._internal
 
     def revoke(self):
-        """The message waits at ranks that do not have the communicator yet."""
+        """Revoke the communicator on every rank, with its persistent collectives."""
         if not self.revoked:
             self.revoked = True
-            for rank in range(self.team.queue.size):
-                with suppress(RankFailedError):
-                    self.hidden.send(None, rank, "revoke")
-            for state in [self, *snapshot(self.private_states)]:
-                lock(self.team.queue.engine)
-                abandon(&(<CommState>state).team.queue)
-                unlock_after_change(self.team.queue.engine)
+            states = [self, *snapshot(self.private_states)]
+            ulfm.revoke(self.internal, [state.team for state in states])
 
     def is_revoked(self):
-        if not self.revoked and self.hidden.probe(ANY, "revoke", block=False) is not None:
+        """Say whether any rank is known to have revoked the communicator."""
+        if not self.revoked and ulfm.is_revoked(self.internal):
             self.revoke()  # for the ranks that the first one could not tell before it died
         return self.revoked
 
-    def failed_ranks(self):
-        """The team's ranks that are known to have died."""
-        cdef int rank
-        with nogil:
-            drive(self.team.queue.engine)
-        return [
-            rank for rank in range(self.team.queue.size)
-            if self.team.queue.peers[rank].absence not in (PENDING, PEER_LEFT)]
-
     def acknowledge(self, int rank):
+        """Let receives from any source go on despite the failure of a rank of the team."""
         self.acknowledged.append(rank)
         self.excused[rank] = True
-
-    def call_roll(self, str call, answer, conclusion):
-        """A request for ``conclusion`` of the surviving ranks' answers."""
-        return start_roll_call(self.team, call, answer, conclusion).release_to_caller()
 
 
 def _team_of(comm):

@@ -11,6 +11,8 @@ from ucomm.errors import Error
 from ucomm.MPI._base import errors
 from ucomm.MPI._base.constants import ERR_ARG, SUCCESS
 from ucomm.MPI._base.handles import Handle
+from ucomm.runtime import team_calls
+from ucomm.runtime.init import world_team
 
 _Handle = TypeVar("_Handle", bound=Handle)
 _Arguments = ParamSpec("_Arguments")
@@ -36,10 +38,8 @@ class Errhandler(Handle):
 
 
 def _abort(handle: object, error: errors.Exception) -> None:
-    from ucomm.runtime.init import world
-
     log_error(f"fatal MPI error: {error}")
-    world().abort(error.Get_error_class() % 256 or 1)
+    team_calls.abort(world_team(), error.Get_error_class() % 256 or 1)
 
 
 ERRHANDLER_NULL = Errhandler._constant("ERRHANDLER_NULL", None)

@@ -36,6 +36,7 @@ import numpy as np
 from ucomm.MPI._base import constants, buffer_constants
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._coll import ops
+from ucomm.runtime import team_calls
 
 cdef object IN_PLACE = buffer_constants.IN_PLACE
 
@@ -154,7 +155,7 @@ cdef int64_t read_cuts(Plan planned, counts, int64_t total) except -1:
     """Returns this rank's count."""
     cdef CommState state = planned.state
     if counts is None and planned.source is not None and state.remote_ranks is None:
-        counts = state.native.allgather(planned.target.count)
+        counts = team_calls.allgather(state.team, planned.target.count)
     counts = [PyNumber_Index(count) for count in counts]
     if len(counts) != state.size or min(counts) < 0 or sum(counts) != total:
         raise ValueError(

@@ -48,7 +48,7 @@ cdef Team agree_on_team(CommState state, str call):
     cdef Team parent = state.team
     cdef Team team
     cdef dict idle = idle_teams(state)
-    offer = parent.job.new_context(), call, len(with_segments) < MOST_SEGMENTS, tuple(idle)
+    offer = parent.job.contexts.new(), call, len(with_segments) < MOST_SEGMENTS, tuple(idle)
     contexts, calls, have_room, spares = zip(
         *start(gather_payloads(parent, DUP, ALLGATHER, offer, -1)).run(NEVER))
     for rank, theirs in enumerate(calls):

@@ -1,146 +1,86 @@
-"""MPI's dynamic processes: spawning, ports and published names.
+"""MPI's dynamic process management: intercommunicators, spawning, ports and published names.
 
-The modules of ``ucomm.comm`` that do the work are imported on first use, as few programs need them.
+This parses MPI's arguments and gives errors their classes. ``runtime/dpm`` does the work, and is
+imported on first use, as few programs need it.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ucomm._util import env_vars
 from ucomm._util.timeouts import deadline_after
 from ucomm.bootstrap.launcher.cpu_binding import usable_cpus
-from ucomm.comm.create_group import job_of, team_behind
-from ucomm.errors import ClosedError, Error, RankFailedError
+from ucomm.errors import Error
 from ucomm.MPI._base import constants, errors
-from ucomm.MPI._base.comm_state import collective
+from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.constants import ERR_NAME, ERR_PORT, ERR_SERVICE, ERR_SPAWN, SUCCESS
-from ucomm.MPI._base.errhandlers import reported
 from ucomm.MPI._base.errors import failure, text_of, whole_number
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
-from ucomm.MPI._comm.base import CommBasis
-from ucomm.MPI._comm.intercomm import intercomm_of, led_by
-from ucomm.runtime.init import world
+from ucomm.runtime.init import world_team
 
 if TYPE_CHECKING:
     from ucomm.bootstrap.launcher.job_spec import JobSpec
     from ucomm.bootstrap.wireup.ports import JsonSocket
-    from ucomm.MPI._comm.intracomm import Intercomm
 
 Path: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
 
-_parent: "Intercomm | None" = None
+
+def leader_argument(call: str, state: CommState, name: str, value: object) -> int:
+    """Return the argument that names a root or a leader, which must be one of the ranks."""
+    rank = whole_number(value)
+    if not 0 <= rank < state.size:
+        raise failure(
+            constants.ERR_ROOT if name == "root" else constants.ERR_RANK,
+            f"{call}: {name} is {rank}, but the communicator has the ranks 0 to {state.size - 1}",
+        )
+    return rank
 
 
-class Connected(CommBasis):
-    """The calls of every communicator that concern other jobs."""
+def create_intercomm(state: CommState, leader: int, exchange: Callable[[Any], Any]) -> CommState:
+    """Return an intercommunicator to the group whose leader ``exchange`` talks to."""
+    from ucomm.runtime.dpm.intercomm import meet
 
-    __slots__ = ()
-
-    @classmethod
-    def Get_parent(cls) -> "Intercomm":
-        """Return the intercommunicator to the group that spawned this job, or a null one."""
-        global _parent
-        if _parent is None or not (_parent and _parent._state.usable):
-            _parent = intercomm_of(None, None)
-        return _parent
-
-    @reported
-    def Disconnect(self) -> None:
-        """Wait until all ranks have called this or are gone, and free the communicator."""
-        self._usable("Disconnect")
-        state = self._freeable("Disconnect")
-        with suppress(RankFailedError, ClosedError):
-            state.native.barrier()
-        self.Free()  # type: ignore[attr-defined]
-
-    @classmethod
-    def Join(cls, fd: int) -> "Intercomm":
-        """Return an intercommunicator to the process at the other end of a connected socket."""
-        from ucomm.MPI._comm.world import COMM_SELF
-        from ucomm.runtime.dpm import connect
-
-        with _failing_as(constants.ERR_OTHER, f"Join through descriptor {fd}"):
-            return intercomm_of(connect.join(COMM_SELF._state.team, whole_number(fd)), None)
+    leader = leader_argument("Create_intercomm", state, "local_leader", leader)
+    return CommState(*meet(state.team, leader, exchange))
 
 
-class Spawning(CommBasis):
-    """The calls by which an intracommunicator meets another job."""
+def join(state: CommState, fd: int) -> CommState:
+    """Return an intercommunicator to the process at the other end of a socket."""
+    from ucomm.runtime.dpm import connect
 
-    __slots__ = ()
+    with _failing_as(constants.ERR_OTHER, f"Join through descriptor {fd}"):
+        return CommState(*connect.join(state.team, whole_number(fd)))
 
-    @collective
-    @reported
-    def Spawn(
-        self,
-        command: Path,
-        args: Sequence[str] | None = None,
-        maxprocs: int = 1,
-        info: Info = INFO_NULL,
-        root: int = 0,
-        errcodes: list[int] | None = None,
-    ) -> "Intercomm":
-        """Start ``maxprocs`` processes on the root's host, and return an intercommunicator.
 
-        Only the root's arguments count. ``errcodes`` gets a code for each process.
-        """
-        codes: list[list[int]] = []
-        try:
-            return _spawn(self, "Spawn", root, codes, ([command], [args], [maxprocs], [info]))
-        finally:
-            if errcodes is not None and codes:
-                errcodes[:] = codes[0]
+def comm_accept(state: CommState, port_name: str, info: Info, root: int) -> CommState:
+    """Return an intercommunicator to the next group that connects to the root's port."""
+    from ucomm.runtime.dpm import connect
 
-    @collective
-    @reported
-    def Spawn_multiple(
-        self,
-        command: Sequence[Path],
-        args: Sequence[Sequence[str]] | None = None,
-        maxprocs: Sequence[int] | None = None,
-        info: Sequence[Info] | Info = INFO_NULL,
-        root: int = 0,
-        errcodes: list[list[int]] | None = None,
-    ) -> "Intercomm":
-        """Like ``Spawn``, for several programs that share one COMM_WORLD."""
-        codes = [] if errcodes is None else errcodes
-        return _spawn(self, "Spawn_multiple", root, codes, (command, args, maxprocs, info))
+    return _meet_at_port("Accept", state, connect.admit, port_name, info, root)
 
-    @collective
-    @reported
-    def Accept(self, port_name: str, info: Info = INFO_NULL, root: int = 0) -> "Intercomm":
-        """Wait for a group to ``Connect`` to a port that the root has opened.
 
-        The key "timeout" of ``info`` limits the wait, in seconds.
-        """
-        from ucomm.runtime.dpm import connect
+def comm_connect(state: CommState, port_name: str, info: Info, root: int) -> CommState:
+    """Return an intercommunicator to the group that has opened a port."""
+    from ucomm.bootstrap.wireup.ports import connect_to_port
 
-        return _meet_at_port(self, "Accept", connect.admit, port_name, info, root)
-
-    @collective
-    @reported
-    def Connect(self, port_name: str, info: Info = INFO_NULL, root: int = 0) -> "Intercomm":
-        """Wait until the group behind a port calls ``Accept``. ``info`` is as for that."""
-        from ucomm.bootstrap.wireup.ports import connect_to_port
-
-        return _meet_at_port(self, "Connect", connect_to_port, port_name, info, root)
+    return _meet_at_port("Connect", state, connect_to_port, port_name, info, root)
 
 
 def _meet_at_port(
-    comm: CommBasis,
     call: str,
+    state: CommState,
     reach: Callable[[str, float | None], "JsonSocket"],
     port_name: str,
     info: Info,
     root: int,
-) -> "Intercomm":
+) -> CommState:
     from ucomm.bootstrap.store.address import keep_alive
     from ucomm.runtime.dpm import connect
 
-    root = whole_number(root)
-    team = led_by(comm, call, "root", root).team
+    team, root = state.team, leader_argument(call, state, "root", root)
 
     def open_channel(_: ExitStack) -> "JsonSocket":
         seconds = hints_of(info, call).get("timeout")
@@ -154,17 +94,18 @@ def _meet_at_port(
         return channel
 
     with _failing_as(ERR_PORT, call):
-        return intercomm_of(connect.meet_through(team, root, open_channel), comm)
+        return CommState(*connect.meet_through(team, root, open_channel))
 
 
-def _spawn(
-    comm: CommBasis, call: str, root: int, errcodes: list[list[int]], arguments: tuple[Any, ...]
-) -> "Intercomm":
-    from ucomm.runtime.dpm import connect, spawn
+def spawn(
+    call: str, state: CommState, root: int, errcodes: list[list[int]], arguments: tuple[Any, ...]
+) -> CommState:
+    """Start a job as the root's ``arguments`` say, and return an intercommunicator to it."""
+    from ucomm.runtime.dpm import connect
     from ucomm.runtime.dpm.intercomm import lead
+    from ucomm.runtime.dpm.spawn import start_children
 
-    root = whole_number(root)
-    team = led_by(comm, call, "root", root).team
+    team, root = state.team, leader_argument(call, state, "root", root)
     plans: list[JobSpec] = []
 
     def make_plan() -> list[int]:
@@ -175,10 +116,10 @@ def _spawn(
         sizes = lead(team, root, make_plan)
         errcodes[:] = [[ERR_SPAWN] * size for size in sizes]
         union = connect.meet_through(
-            team, root, lambda stack: spawn.start_children(team.job, plans[0], stack)
+            team, root, lambda stack: start_children(team.job, plans[0], stack)
         )
     errcodes[:] = [[SUCCESS] * size for size in sizes]
-    return intercomm_of(union, comm)
+    return CommState(*union)
 
 
 def _spec(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "JobSpec":
@@ -243,21 +184,20 @@ def _failing_as(code: int, call: str) -> Iterator[None]:
         raise failure(code, f"{call}: {error}") from error
 
 
-def meet_parents() -> None:
-    """As MPI is initialized. The parents' Spawn waits for this."""
-    global _parent
-    if env_vars.PARENT in os.environ:
-        from ucomm.runtime.dpm import spawn
+def connect_to_parent() -> CommState | None:
+    """Return an intercommunicator to the group that spawned this job, whose Spawn waits for it."""
+    if env_vars.PARENT not in os.environ:
+        return None
+    from ucomm.runtime.dpm.spawn import meet_parents
 
-        with _failing_as(ERR_SPAWN, "Init: cannot meet the processes that spawned this one"):
-            if union := spawn.meet_parents(team_behind(world())):
-                _parent = intercomm_of(union, None)
-                _parent.Set_name("MPI_COMM_PARENT")
+    with _failing_as(ERR_SPAWN, "Init: cannot meet the processes that spawned this one"):
+        union = meet_parents(world_team())
+    return None if union is None else CommState(*union)
 
 
 def job_attributes() -> dict[int, int]:
     """APPNUM and UNIVERSE_SIZE."""
-    job = job_of(world())
+    job = world_team().job
     chosen = os.environ.get(env_vars.UNIVERSE_SIZE, "")
     appnum = os.environ.get(env_vars.APPNUM, "") if job.store else ""
     universe = int(chosen) if chosen.isdecimal() else len(usable_cpus())
@@ -272,7 +212,7 @@ def Open_port(info: Info = INFO_NULL) -> str:
     from ucomm.runtime.dpm import connect
 
     with _failing_as(ERR_PORT, "Open_port"):
-        return connect.open_port(job_of(world()))
+        return connect.open_port(world_team().job)
 
 
 def Close_port(port_name: str) -> None:
@@ -289,7 +229,7 @@ def Publish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> N
 
     service, port = _texts("Publish_name", service_name, port_name)
     with _failing_as(ERR_SERVICE, "Publish_name"):
-        if not nameserv.publish(job_of(world()), service, port):
+        if not nameserv.publish(world_team().job, service, port):
             raise failure(ERR_SERVICE, f"Publish_name: this job has published {service!r} already")
 
 
@@ -299,7 +239,7 @@ def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NULL) ->
 
     service, port = _texts("Unpublish_name", service_name, port_name)
     with _failing_as(ERR_SERVICE, "Unpublish_name"):
-        if not nameserv.unpublish(job_of(world()), service, port):
+        if not nameserv.unpublish(world_team().job, service, port):
             raise failure(ERR_SERVICE, f"Unpublish_name: {service!r} is no name of that port")
 
 
@@ -309,7 +249,7 @@ def Lookup_name(service_name: str, info: Info = INFO_NULL) -> str:
 
     service = text_of("Lookup_name: service_name", service_name)
     with _failing_as(ERR_NAME, "Lookup_name"):
-        port = nameserv.look_up(job_of(world()), service)
+        port = nameserv.look_up(world_team().job, service)
     if port is None:
         raise failure(ERR_NAME, f"Lookup_name: nobody has published {service!r}")
     return port

@@ -6,9 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
 
 from ucomm.MPI._base import constants
+from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.constants import ERR_ARG, ERR_RANK, PROC_NULL, UNDEFINED
 from ucomm.MPI._base.errors import failure, not_implemented, whole_number
 from ucomm.MPI._base.handles import Handle
+from ucomm.MPI._base.world import WORLD, require_usable
+from ucomm.runtime.comm_create import group_of
 from ucomm.runtime.group import Group as Members
 
 _COMPARISONS = {
@@ -50,9 +53,7 @@ class Group(Handle):
         call = "Translate_ranks"
         members: Members = self._live(call)
         if group is None:
-            from ucomm.MPI._comm.world import COMM_WORLD
-
-            group = COMM_WORLD.Get_group()
+            group = group_of_ranks(require_usable(WORLD, call), None)
         wanted = list(range(members.size) if ranks is None else map(operator.index, ranks))
         real = _checked(call, members, {rank for rank in wanted if rank != PROC_NULL})
         found = dict(zip(real, members.translate(real, Group._state_of(group, call)), strict=True))
@@ -111,6 +112,12 @@ class Group(Handle):
         """Make this handle null."""
         self._live("Free")
         self._clear()
+
+
+def group_of_ranks(state: CommState, ranks: Sequence[int] | None) -> Group:
+    """Return the group of these ranks of a communicator's team; with None, of all."""
+    members = group_of(state.team)
+    return Group._over(members if ranks is None else members.include(ranks))
 
 
 def _both(call: str, first: Group, second: Group) -> tuple[Members, Members]:

@@ -7,6 +7,8 @@ from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.MPI._base.handles cimport Handle
 
+from ucomm.MPI._base.handles import constant_named
+
 
 @cython.final
 cdef class TypeMap:
@@ -81,9 +83,7 @@ cpdef TypeMap typemap_of(datatype, str call):
     """The state of an argument that must be a Datatype, and not null."""
     if isinstance(datatype, Handle) and type((<Handle>datatype)._state) is TypeMap:
         return <TypeMap>(<Handle>datatype)._state
-    from ucomm.MPI._datatype.datatypes import Datatype
-
-    return Datatype._state_of(datatype, call)
+    return type(constant_named("DATATYPE_NULL"))._state_of(datatype, call)  # which raises
 
 
 cdef inherit(TypeMap typemap, list members):

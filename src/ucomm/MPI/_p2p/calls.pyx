@@ -27,6 +27,7 @@ import warnings
 from ucomm.errors import Error
 from ucomm.MPI._base.errhandlers import report
 from ucomm.MPI._base.errors import not_implemented
+from ucomm.MPI._base.world import self_state
 
 cdef enum:  # the flags of a call
     BLOCKING = 0
@@ -412,10 +413,8 @@ cdef object receive_matched(Handle message, str call, int flags, buf, Status sta
     cdef MessageArgs args
     cdef RecvRequest request
     if match is NOBODY:
-        from ucomm.MPI._comm.world import COMM_SELF
-
         message._clear()
-        return finish(with_nobody(COMM_SELF._usable(call)), None, flags, status)
+        return finish(with_nobody(self_state(call)), None, flags, status)
     if match.state is None:
         Message()._live(call)  # a copy of the handle has received it
     try:

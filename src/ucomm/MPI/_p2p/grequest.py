@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ucomm.MPI._base import errors
 from ucomm.MPI._base.constants import ERR_OTHER, ERR_REQUEST
-from ucomm.MPI._comm import world
+from ucomm.MPI._base.world import self_state
 from ucomm.MPI._p2p.requests import Request
 from ucomm.MPI._p2p.status import Status
 from ucomm.MPI._p2p.transfers import promise
@@ -77,7 +77,7 @@ class Grequest(Request):
         """
         callbacks = {"query": query_fn, "free": free_fn, "cancel": cancel_fn}
         hooks = Hooks(callbacks, tuple(args or ()), dict(kwargs or {}))
-        return cls._over(promise(world.COMM_SELF._usable("Start"), hooks))
+        return cls._over(promise(self_state("Start"), hooks))
 
     def Complete(self) -> None:
         """Say that the work is done."""

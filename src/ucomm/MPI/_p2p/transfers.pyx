@@ -18,7 +18,7 @@ from ucomm.runtime.p2p.requests cimport RecvRequest, SendRecvRequest, SendReques
 
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
-from ucomm.runtime.p2p.wildcard import ANY
+from ucomm.runtime.ulfm import is_revoked
 
 
 @cython.final
@@ -87,12 +87,11 @@ cdef class RevocableSendRequest(SendRequest):
     """A send that waits for its receive, and so must hear of a revocation."""
 
     cdef object weak_state
-    cdef object internal_comm  # on which word of a revocation arrives, even after ``Free``
+    cdef object internal_team  # on which word of a revocation arrives, even after ``Free``
 
     cdef object revocation(self):
         cdef CommState state = self.weak_state()
-        if state.is_revoked() if state is not None else (
-                self.internal_comm.probe(ANY, "revoke", block=False) is not None):
+        if state.is_revoked() if state is not None else is_revoked(self.internal_team):
             return revoked_error(self.call)
         return None
 
@@ -102,7 +101,7 @@ cdef SendRequest new_send(CommState state, const MessageArgs* args, str call):
     if args.posted == NULL and (waits_for_receive(args) or args.part.residence != NULL):
         request = RevocableSendRequest.__new__(RevocableSendRequest)
         (<RevocableSendRequest>request).weak_state = PyWeakref_NewRef(state, None)
-        (<RevocableSendRequest>request).internal_comm = state.hidden
+        (<RevocableSendRequest>request).internal_team = state.internal
     else:
         request = SendRequest.__new__(SendRequest)
     request.bind(state.team, args, call)

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ucomm.comm.communicator import Comm as NativeComm
+from ucomm.comm.communicator import over
 from ucomm.comm.window import Window
 from ucomm.errors import Error, TimeoutError
 from ucomm.MPI._base import constants
@@ -17,9 +17,8 @@ from ucomm.MPI._base.constants import ERR_RMA_ATTACH, ERR_RMA_FLAVOR, ERR_RMA_SY
 from ucomm.MPI._base.errhandlers import Handling, report, reported
 from ucomm.MPI._base.errors import failure, whole_number
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
+from ucomm.MPI._comm.classes import COMM_SELF, Intracomm
 from ucomm.MPI._comm.group import Group
-from ucomm.MPI._comm.intracomm import Intracomm
-from ucomm.MPI._comm.world import COMM_SELF
 from ucomm.MPI._datatype.buffer import ExportingHandle, buffer
 from ucomm.MPI._rma.calls import Accesses
 from ucomm.MPI._rma.state import WinState, exposable
@@ -115,7 +114,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
     ) -> Self:
         hints = hints_of(info, call)
         try:
-            native: NativeComm = Intracomm._state_of(comm, call).native
+            native = over(Intracomm._state_of(comm, call).team)
             units = native.allgather(whole_number(disp_unit))
             if not 0 < min(units) <= max(units) < 2**31:
                 raise failure(constants.ERR_DISP, f"{call}: the ranks' disp_units are {units}")

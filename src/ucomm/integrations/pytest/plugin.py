@@ -40,7 +40,7 @@ def comm() -> Iterator["Comm"]:
     from ucomm.core.ucx import loader
 
     loader.load()
-    from ucomm.runtime.init import world
+    from ucomm.comm.join import world
 
     communicator = world().dup()
     yield communicator

@@ -13,9 +13,9 @@ from ucomm.bootstrap.wireup.launcher_env import TORCHRUN
 from ucomm.bootstrap.wireup.store_exchange import OWN_TOKEN, token_to_use
 from ucomm.bootstrap.wireup.torch_rounds import Follower, Leader
 from ucomm.comm.communicator import Comm
+from ucomm.comm.join import init
 from ucomm.errors import Error
 from ucomm.integrations import rendezvous
-from ucomm.runtime.init import init
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch.distributed as dist
 
 from ucomm._util.format import skip_package_frames
-from ucomm.comm.communicator import Comm
-from ucomm.comm.create_group import among, job_of
+from ucomm.comm.communicator import Comm, over
+from ucomm.comm.join import world
 from ucomm.errors import Error
 from ucomm.integrations.torch.bootstrap import form_job
 from ucomm.integrations.torch.group import ProcessGroupUcomm
 from ucomm.integrations.torch.job_store import JobStore
 from ucomm.integrations.torch.work import backend_error
-from ucomm.runtime.init import world
+from ucomm.runtime import comm_create
 
 skip_package_frames(dist.__file__)
 
@@ -44,12 +44,7 @@ def create_group(description: Any) -> ProcessGroupUcomm:
 def _derive(parent: Comm, members: list[int], name: str, seconds: float | None) -> Comm:
     """Create a communicator of ``members``. The first picks its context id and sends it round."""
     key = f"ucomm/torch/{name}"  # PyTorch's own tags are integers
-    if parent.rank != members[0]:
-        return among(parent, members, parent.recv(members[0], key, timeout=seconds))
-    context = job_of(parent).new_context()
-    for member in members[1:]:
-        parent.send(context, member, key, timeout=seconds)
-    return among(parent, members, context)
+    return over(comm_create.create_group(parent._team, members, key, seconds))
 
 
 def _innermost(store: Any) -> Any:

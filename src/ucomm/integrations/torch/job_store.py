@@ -10,9 +10,8 @@ import torch.distributed as dist
 
 from ucomm._util.timeouts import deadline_after, time_left
 from ucomm.bootstrap.store.client import Store
-from ucomm.comm.create_group import job_of
+from ucomm.comm.join import world
 from ucomm.errors import ConfigError, Error
-from ucomm.runtime.init import world
 
 _stores: list["JobStore"] = []  # PyTorch keeps only their C++ halves alive
 
@@ -30,7 +29,7 @@ def join_job(url: str) -> tuple["JobStore", int, int]:
             )
     # A prefix for each rendezvous keeps a later group from finding an earlier one's keys.
     prefix = comm.bcast(f"torch/{os.urandom(8).hex()}/")
-    _stores.append(JobStore(job_of(comm).store or Store.serve(), prefix))
+    _stores.append(JobStore(comm._team.job.store or Store.serve(), prefix))
     return _stores[-1], comm.rank, comm.size
 
 

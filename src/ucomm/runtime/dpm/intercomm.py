@@ -18,8 +18,8 @@ from ucomm._util.version import VERSION
 from ucomm.bootstrap.store.address import LOOPBACK, is_loopback, keep_alive
 from ucomm.bootstrap.wireup.ports import Port, connect_to_port
 from ucomm.collectives.tasks.team import Team
-from ucomm.comm.communicator import over
 from ucomm.errors import ConfigError, Error, MismatchError, TransportError
+from ucomm.runtime import team_calls
 from ucomm.runtime.remote_procs import Identity
 
 Swap = Callable[[Any], Any]  # sends something like JSON to the other leader, and returns its own
@@ -56,7 +56,7 @@ def lead(team: Team, leader: int, act: Callable[[], Any]) -> Any:
             outcome = act(), None
         except Exception as error:
             outcome = None, error
-    told = over(team).bcast(outcome, leader)
+    told = team_calls.bcast(team, outcome, leader)
     result, problem = outcome if team.rank == leader else told  # a copy has no traceback
     try:
         if problem is not None:
@@ -73,12 +73,12 @@ def meet(team: Team, leader: int, swap: Swap) -> Union:
     def tell_all(message: object) -> tuple[list[Any], list[Any]]:
         """Both groups' messages by rank. An error in place of one is raised on all ranks."""
         try:
-            ours = over(team).gather(message, leader)
+            ours = team_calls.gather(team, message, leader)
         except Error as error:
             ours = [error]
         return tuple(lead(team, leader, lambda: _swap_all(swap, ours)))
 
-    job.share_contexts()
+    job.contexts.randomize()
     card = _Card(
         job.identity[0],
         job.identity[1],
@@ -86,7 +86,7 @@ def meet(team: Team, leader: int, swap: Swap) -> Union:
         host_identity(),
         sorted(os.sched_getaffinity(0)),
         job.ip,
-        job.new_context(),
+        job.contexts.new(),
         team.forced,
     )
     ours, theirs = ([_Card(*each) for each in cards] for cards in tell_all(tuple(card)))

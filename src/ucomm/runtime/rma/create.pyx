@@ -92,7 +92,7 @@ def create(Team team, str flavor, spec, Buffer own, wrap):
     cdef bint allocates = flavor in ("allocate", "shared")
     call = {"create": "window", "dynamic": "dynamic_window"}.get(flavor, "allocate_window")
     offers = yield telling_all(team, despite_interrupt(lambda: (
-        team.job.new_context(), flavor, spec, allocates and talks_by_shared_memory(team))))
+        team.job.contexts.new(), flavor, spec, allocates and talks_by_shared_memory(team))))
     contexts, flavors, specs, could_be_direct = map(list, zip(*offers))
     for rank, theirs in enumerate(flavors):
         if theirs != flavors[0]:

@@ -1,0 +1,132 @@
+"""Makes the states of new communicators. None stands for COMM_NULL.
+
+The runtime makes the teams. This adds MPI's error classes, and intercommunicators: one team of both
+groups, with a list of each group's ranks in it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ucomm.collectives.tasks.team import Team
+from ucomm.MPI._base import constants
+from ucomm.MPI._base.comm_state import CommState
+from ucomm.MPI._base.constants import ERR_ARG, ERR_GROUP, UNDEFINED
+from ucomm.MPI._base.errors import failure
+from ucomm.MPI._base.info import Info, hints_of
+from ucomm.MPI._comm.group import Group, group_of_ranks
+from ucomm.runtime import comm_create, team_calls
+from ucomm.runtime.topology import Topo
+
+_BY_RESOURCE = (constants.COMM_TYPE_HW_GUIDED, constants.COMM_TYPE_RESOURCE_GUIDED)
+_RESOURCE_KEY, _HOST_RESOURCES = "mpi_hw_resource_type", ("mpi_shared_memory", "host", "node")
+
+
+def adopt_subset(new: CommState, old: CommState, team: Team) -> None:
+    """Give ``new`` a team of ranks of ``old``. Those of an intercommunicator keep their groups."""
+    if old.local_ranks is None or old.remote_ranks is None:
+        return new.adopt(team)
+    ranks = {slot: rank for rank, slot in enumerate(team.slots)}
+    local, remote = (
+        [ranks[old.team.slots[rank]] for rank in group if old.team.slots[rank] in ranks]
+        for group in (old.local_ranks, old.remote_ranks)
+    )
+    return new.adopt(team, local, remote)
+
+
+def dup(state: CommState) -> CommState:
+    """Return a state of the same ranks and groups, without the topology."""
+    team = team_calls.run(comm_create.init_dup(state.team, lambda team: team))
+    return CommState(team, state.local_ranks, state.remote_ranks)
+
+
+def split_team(team: Team, color: int | None, key: int) -> CommState | None:
+    """Return an intracommunicator of a team's ranks with this color, in order of ``key``."""
+    return team_calls.run(comm_create.init_split(team, color, key, CommState))
+
+
+def split(state: CommState, color: int | None, key: int) -> CommState | None:
+    """Like `split_team`. An intercommunicator gives another, if both groups have the color."""
+    if state.local_ranks is None or state.remote_ranks is None:
+        return split_team(state.team, color, key)
+    colors, keys = zip(*team_calls.allgather(state.team, (color, key)), strict=True)
+    local, remote = (
+        sorted((rank for rank in group if colors[rank] == color), key=keys.__getitem__)
+        for group in (state.local_ranks, state.remote_ranks)
+    )
+    new_ranks = {rank: new for new, rank in enumerate(sorted(local + remote))}
+
+    def wrap(team: Team) -> CommState:
+        return CommState(team, *([new_ranks[rank] for rank in group] for group in (local, remote)))
+
+    return team_calls.run(comm_create.init_split(state.team, color if remote else None, 0, wrap))
+
+
+def color_of_type(team: Team, split_type: int, info: Info) -> int | None:
+    """Return this rank's color in ``Split_type``: its host, or None for any finer resource."""
+    resource = hints_of(info, "Split_type").get(_RESOURCE_KEY, "").lower()
+    if split_type == constants.COMM_TYPE_HW_UNGUIDED:
+        by_host = len(set(team.hosts)) > 1
+        if by_host and info:
+            info.Set(_RESOURCE_KEY, "host")
+    elif split_type in _BY_RESOURCE:
+        by_host = resource in _HOST_RESOURCES
+    elif not (by_host := split_type == constants.COMM_TYPE_SHARED) and split_type != UNDEFINED:
+        raise failure(ERR_ARG, f"Split_type: {split_type} is no type of split")
+    return team.hosts[team.rank] if by_host else None
+
+
+def create(state: CommState, group: Group) -> CommState | None:
+    """Return the state for a group. Every rank calls this."""
+    ranks = _ranks_of("Create", state, group)
+    if state.remote_ranks is not None:
+        return split(state, 0 if state.rank in ranks else None, group.Get_rank())
+    members = comm_create.group_of(state.team).include(ranks)
+    return team_calls.run(comm_create.init_create(state.team, members, CommState))
+
+
+def create_group(call: str, state: CommState, group: Group, key: str) -> CommState | None:
+    """Return the state for a group. Only its members call this."""
+    ranks = _ranks_of(call, state, group)
+    if state.rank not in ranks:
+        return None
+    return CommState(comm_create.create_group(state.team, ranks, key, via=state.internal))
+
+
+def create_topology(call: str, state: CommState, topo: Topo) -> CommState | None:
+    """Return the state for the ranks of a topology."""
+
+    def wrap(team: Team, topo: Topo) -> CommState:
+        return CommState(team, topology=topo)
+
+    return team_calls.run(comm_create.init_topology(state.team, call, topo, wrap))
+
+
+def join_groups(call: str, local: Group, remote: Group) -> Group:
+    """Return the union of an intercommunicator's groups, in the same order on both sides."""
+    both = Group.Union(local, remote)
+    if local.rank == UNDEFINED or not remote.size:
+        raise failure(ERR_GROUP, f"{call}: the caller's group comes first")
+    if both.size != local.size + remote.size:
+        raise failure(ERR_GROUP, f"{call}: the groups must be disjoint")
+    return both.Incl(sorted(range(both.size), key=both.Translate_ranks().__getitem__))
+
+
+def merge(state: CommState, high: bool) -> CommState:
+    """Return an intracommunicator of both groups. The one that passes ``high`` comes second."""
+    team = state.team
+    highs, contexts = zip(*team_calls.allgather(team, (high, team.job.contexts.new())), strict=True)
+    groups: Sequence[Any] = state.local_ranks, state.remote_ranks
+    if any(len({highs[rank] for rank in group}) > 1 for group in groups):
+        raise failure(constants.ERR_NOT_SAME, "Merge: the ranks of a group disagree on high")
+    first, second = sorted(groups, key=lambda group: (highs[group[0]], group[0]))
+    return CommState(comm_create.subteam(team, [*first, *second], contexts[0]))
+
+
+def _ranks_of(call: str, state: CommState, group: Group) -> list[int]:
+    """The ranks that a group's members have in a communicator's local group."""
+    Group._state_of(group, call)
+    ranks = group.Translate_ranks(None, group_of_ranks(state, state.local_ranks))
+    if UNDEFINED in ranks:
+        text = f"{call}: rank {ranks.index(UNDEFINED)} of the group is not in the communicator"
+        raise failure(ERR_GROUP, text)
+    return ranks
