@@ -1,1 +1,1 @@
-"""Helpers that know nothing of communication: settings, formatting, and facts about the host."""
+"""Helpers that every layer may use: settings, timeouts, framing, messages and host facts."""

@@ -1,4 +1,4 @@
-"""Every variable whose name starts with ``UCOMM_``, and the warning about any other."""
+"""The list of all ``UCOMM_`` environment variables, and the warning about misspelled ones."""
 
 import os
 
@@ -27,13 +27,16 @@ TEST_ONLY = _named("SIMULATOR_NVLINKS TEST_HARDWARE")
 
 
 def is_profiling_requested() -> bool:
-    """Whether any calls are to be timed."""
+    """Whether the environment asks for statistics, a trace or NVTX ranges."""
     switches = (os.environ.get(name, "").strip() for name in (env_vars.STATS, env_vars.NVTX))
     return bool(os.environ.get(env_vars.TRACE)) or any(each not in ("", "0") for each in switches)
 
 
 def warn_of_unknown() -> None:
-    """Warn once of each such variable; the processes that this one starts then keep quiet."""
+    """Warn about each unknown ``UCOMM_`` variable, and suggest the nearest known one.
+
+    The names are noted in the environment, so that child processes do not repeat the warning.
+    """
     warned = set(os.environ.get(env_vars.WARNED, "").split())
     names = {name for name in os.environ if name.upper().startswith(_PREFIX)}
     unknown = {

@@ -1,4 +1,4 @@
-"""The environment variables through which a process learns its rank and its settings."""
+"""The names of the environment variables that give a process its rank and its settings."""
 
 STORE = "UCOMM_STORE"
 RANK = "UCOMM_RANK"
@@ -9,7 +9,7 @@ RANK_VARIABLES = (STORE, RANK, SIZE, TOKEN)
 # Which of the launcher's programs a rank runs, counted from 0.
 APPNUM = "UCOMM_APPNUM"
 
-# Children inherit the four of RANK_VARIABLES, so this one says which process they are meant for.
+# Children inherit RANK_VARIABLES, so this one says which process they are meant for.
 OWNER = "UCOMM_OWNER"
 
 # The address of the launcher's own store, which rank 0 therefore need not start.
@@ -52,13 +52,13 @@ VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # The same, where --gpus has put them in another order than for the host's first rank.
 ROTATED_GPUS = "UCOMM_ROTATED_GPUS"
 
-# What to record of the calls. See profiles/wishes.py.
+# What to record of the calls. See profiling/report/options.py.
 STATS = "UCOMM_STATS"
 TRACE = "UCOMM_TRACE"
 TRACE_LIMIT = "UCOMM_TRACE_LIMIT"
 NVTX = "UCOMM_NVTX"
 
-# Set if the launcher collects the profile, which rank 0 therefore need not see to.
+# Set if the launcher collects the profile, so that rank 0 need not start a collector.
 COLLECTED = "UCOMM_COLLECTED"
 
 # The unknown variables that have been warned of.
@@ -69,5 +69,5 @@ FIRST_OUTCOME_KEY = "ucomm/0/outcome"
 
 
 def owner_value(store: str, rank: int, pid: int | str) -> str:
-    """The value of OWNER that gives a rank of the job at ``store`` to process ``pid``."""
+    """The value of OWNER that assigns a rank of the job at ``store`` to process ``pid``."""
     return f"{store}/{rank}/{pid}"

@@ -1,4 +1,4 @@
-"""Pieces of error messages and reports, and the way that warnings are given."""
+"""Text helpers: rank lists, tables, numbers, the caller's source line, and logging."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ _skipped_packages: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """For example "rank 2" or "ranks 0, 3"."""
+    """Format a list of ranks for a message, as in "rank 2" or "ranks 0, 3"."""
     ordered = sorted(ranks)
     listed = ", ".join(map(str, ordered[:_LISTED_RANKS]))
     rest = f" and {len(ordered) - _LISTED_RANKS} more" if len(ordered) > _LISTED_RANKS else ""
@@ -24,7 +24,7 @@ def parse_natural(text: str) -> int:
 
 
 def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
-    """The lines of a table. Columns after the first ``left`` are aligned on the right."""
+    """Format rows as the lines of a table. Columns after the first ``left`` are right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(
@@ -36,20 +36,20 @@ def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
 
 
 def skip_package_frames(package_file: str) -> None:
-    """Have source lines name the callers of this package, which calls ucomm for them."""
+    """Make `source_line` skip a package that calls ucomm for the program, as PyTorch does."""
     global _skipped_packages
     _skipped_packages += (os.path.dirname(package_file) + os.sep,)
 
 
 def source_line(frame: FrameType | None) -> str:
-    """The innermost line outside ucomm, from this frame up."""
+    """The ``file:line`` of the innermost frame outside ucomm, starting at ``frame``."""
     while frame is not None and frame.f_code.co_filename.startswith(_skipped_packages):
         frame = frame.f_back
     return "its exit" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def calling_line() -> str:
-    """The line of the program that has called ucomm, in this thread."""
+    """The ``file:line`` at which this thread's program has called ucomm."""
     return source_line(sys._getframe())
 
 
@@ -61,13 +61,13 @@ def warn(text: str) -> None:
 
 
 def log_error(text: str) -> None:
-    """Like `warn`, for what ends the job."""
+    """Log an error that ends the job. Like a warning, it goes to standard error by default."""
     import logging
 
     logging.getLogger("ucomm").error("ucomm: %s", text)
 
 
 def log_info(text: str) -> None:
-    """Log what only a program that has set up logging can want to see."""
+    """Log at level INFO. If the program has not imported logging, nobody listens, so do nothing."""
     if logging := sys.modules.get("logging"):
         logging.getLogger("ucomm").info("ucomm: %s", text)

@@ -1,4 +1,4 @@
-"""How this host is told from others."""
+"""Identifies this host and its Linux namespaces, to decide which ranks can share memory."""
 
 import functools
 import os
@@ -12,7 +12,11 @@ _ROOT_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's fixed number for its ow
 
 
 def host_identity() -> str:
-    """Equal for processes that can share memory and wake each other. Needs no name service."""
+    """A string that is equal for processes that can share memory and wake each other.
+
+    It consists of the kernel's boot id, the IPC, network and pid namespaces, and ``UCOMM_HOST``. So
+    containers on one machine may count as separate hosts. No name service is asked.
+    """
     try:
         parts = [_boot_id()]
         parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("ipc", "net", "pid")]
@@ -22,7 +26,10 @@ def host_identity() -> str:
 
 
 def share_ipc_across_net_namespaces(identities: Iterable[str]) -> bool:
-    """Whether two of these hosts have their shared memory in common, but not their Unix sockets."""
+    """Whether two of these hosts share an IPC namespace, but not a network namespace.
+
+    They can then share memory, but cannot reach each other's abstract Unix sockets.
+    """
     networks: dict[tuple[str, str], str] = {}
     for identity in identities:
         match identity.split():
@@ -33,9 +40,9 @@ def share_ipc_across_net_namespaces(identities: Iterable[str]) -> bool:
 
 
 def share_ipc_across_pid_namespaces(identities: Sequence[str]) -> list[int]:
-    """Which of these hosts have System V memory in common with one of other process ids.
+    """The indices of the hosts that share an IPC namespace with one in another pid namespace.
 
-    UCX would use that memory between them, and fail on looking up the other's process.
+    UCX would use System V memory between them, and then fail to look up the other's process.
     """
     spaces = {}
     for host, identity in enumerate(identities):
@@ -54,7 +61,7 @@ def is_in_pid_namespace() -> bool:
 
 
 def host_label() -> str:
-    """What a report calls this host."""
+    """The name of this host in reports: ``UCOMM_HOST``, or else its host name."""
     return os.environ.get(env_vars.HOST) or os.uname().nodename
 
 

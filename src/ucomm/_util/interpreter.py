@@ -1,11 +1,14 @@
-"""The Python interpreter: how to start another as a helper, and how this one is ending."""
+"""Starts helper processes with this Python, and tells whether the program ends with an error."""
 
 import os
 import sys
 
 
 def helper_command(module: str, *arguments: str) -> list[str]:
-    """A command that calls ``main()`` of a bootstrap module, skipping site-packages for speed."""
+    """The command that calls ``main()`` of a module in a new Python process.
+
+    It skips site-packages for speed, so the module may use only the standard library.
+    """
     root = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
     program = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
     return [sys.executable, "-S", "-P", "-c", program, *arguments]

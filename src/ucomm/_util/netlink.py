@@ -1,4 +1,4 @@
-"""Questions to the kernel about its routes and sockets. Nothing is sent over any network."""
+"""Netlink queries for the kernel's routes and TCP sockets. Nothing is sent over any network."""
 
 import ipaddress
 import socket
@@ -20,7 +20,7 @@ _SOCKET_REPLY = struct.Struct("=xB62xII")  # state, user, inode
 
 
 def plain_address(ip: str | bytes) -> Address:
-    """A numeric address without its scope, and as IPv4 if it is a mapped one."""
+    """Parse a numeric address. Its scope is dropped, and an IPv4-mapped one becomes IPv4."""
     address = ipaddress.ip_address(ip.partition("%")[0] if isinstance(ip, str) else ip)
     return getattr(address, "ipv4_mapped", None) or address
 
@@ -30,7 +30,10 @@ def _family(address: Address) -> int:
 
 
 def _query(protocol: int, kind: int, request: bytes) -> bytes:
-    """The body of the answer, which the kernel gives within the call; empty if there is none."""
+    """Send a netlink request, and return its reply's body; empty on any failure.
+
+    The kernel replies within the send call, so this never waits.
+    """
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, protocol) as kernel:
             kernel.send(_HEADER.pack(_HEADER.size + len(request), kind, _REQUEST, 0, 0) + request)

@@ -1,4 +1,4 @@
-"""What a process has mapped: shared libraries, and UCX's shared memory."""
+"""Reads /proc/PID/maps, to find loaded libraries and UCX's shared memory segments."""
 
 import os
 
@@ -7,13 +7,16 @@ Segment = tuple[bytes, ...]
 
 
 def mapped_libraries(prefix: str, pid: int | str = "self") -> list[str]:
-    """The paths of those whose name starts with ``prefix``; none for another user's process."""
+    """The paths of a process's loaded libraries whose file name starts with ``prefix``.
+
+    The list is empty for another user's process.
+    """
     paths = [os.fsdecode(line.split(maxsplit=5)[-1]) for line in _lines(pid)]
     return [path for path in dict.fromkeys(paths) if os.path.basename(path).startswith(prefix)]
 
 
 def shared_segments() -> dict[Segment, range]:
-    """The addresses of this process's segments that may be UCX's."""
+    """The address ranges of this process's shared memory segments that may be UCX's."""
     segments = {}
     for line in _lines("self"):
         if b" rw-s " in line and (b"/SYSV" in line or b"/ucx_shm_" in line):

@@ -1,4 +1,4 @@
-"""Linux's means of making sure that no process outlives a job."""
+"""Linux process control, with which the launcher makes sure that no process outlives its job."""
 
 import ctypes
 import os
@@ -27,12 +27,15 @@ def signal_when_parent_dies(number: int, parent: int) -> None:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of each descendant whose own parent dies, so that none can slip away."""
+    """Become a subreaper: the parent of each descendant whose own parent dies.
+
+    No descendant can then escape `end_descendants` by daemonizing.
+    """
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def allow_files(ranks: int) -> None:
-    """Raise this process's limit on descriptors to what running so many ranks takes."""
+    """Raise this process's soft limit on open files to what so many ranks need."""
     count = 8 * ranks + (os.cpu_count() or 1) + 256
     allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     if allowed < count:
@@ -48,7 +51,7 @@ def ancestors() -> list[int]:
 
 
 def was_started_with(pid: int, settings: dict[str, str]) -> bool | None:
-    """Whether a process had these variables from the start; None if it is gone, or not ours."""
+    """Whether a process was started with these variables; None if it is gone or another user's."""
     wanted = {os.fsencode(f"{name}={value}") for name, value in settings.items()}
     environment = _read(pid, "environ")
     return wanted <= set(environment.split(b"\0")) if environment else None
@@ -75,9 +78,10 @@ def send(pid: int, number: int) -> bool:
 
 
 def send_to_handlers(roots: set[int], number: int) -> None:
-    """Signal these children if they have a handler; else their nearest descendants that have.
+    """Signal each of these children that handles the signal, or else its nearest such descendants.
 
-    So a program in a wrapper script hears it, and the workers that a rank has forked do not.
+    So the signal reaches a program inside a wrapper script, but not the workers that a rank has
+    forked.
     """
     table: dict[int, _ProcStat] = {}
     while roots:
@@ -110,7 +114,10 @@ def reap() -> list[tuple[int, int]]:
 
 
 def end_descendants(*, spare_session: int | None = None) -> None:
-    """End and reap everything below a process that has called `adopt_orphans`."""
+    """Kill and reap all descendants of a process that has called `adopt_orphans`.
+
+    Processes in the session ``spare_session`` are left alone.
+    """
 
     def remaining() -> set[int]:
         reap()
@@ -121,9 +128,10 @@ def end_descendants(*, spare_session: int | None = None) -> None:
 
 
 def end_orphans(*, groups: set[int], variables: set[bytes]) -> None:
-    """End what some dead children left behind, and nothing else. Reaps nothing.
+    """Kill the processes that some dead children have left behind, and no others.
 
-    Their orphans are known by process group or, if they left it, by an inherited ``NAME=value``.
+    An orphan is recognized by its process group or, if it has left that, by an inherited
+    ``NAME=value`` among ``variables``. Nothing is reaped.
     """
     found: set[int] = set()
 
@@ -140,10 +148,10 @@ def end_orphans(*, groups: set[int], variables: set[bytes]) -> None:
 
 
 def _terminate(find: Callable[[], set[int]]) -> None:
-    """Signal the processes that ``find`` returns until there are none.
+    """Signal the processes that ``find`` returns, until there are none.
 
-    SIGTERM comes first so that janitors, such as multiprocessing's resource tracker, can remove
-    the shared segments that the job left.
+    SIGTERM comes before SIGKILL, so that cleanup processes, such as multiprocessing's resource
+    tracker, can remove the job's shared memory segments.
     """
     started = time.monotonic()
     terminated: set[int] = set()
@@ -161,7 +169,7 @@ def _terminate(find: Callable[[], set[int]]) -> None:
 
 
 class _ProcStat:
-    """What /proc/PID/stat says."""
+    """The fields of /proc/PID/stat that this module needs."""
 
     def __init__(self, stat: bytes) -> None:
         fields = stat.rpartition(b")")[2].split()
@@ -171,7 +179,7 @@ class _ProcStat:
 
 
 def _process_table() -> dict[int, _ProcStat]:
-    """Every process by its pid; or none, if this one has no children."""
+    """The status of every process, by pid. It is empty, for speed, if this one has no children."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         if os.readlink("/proc/self") != str(os.getpid()):

@@ -1,4 +1,4 @@
-"""Folders that no other user can read or write."""
+"""Per-user private folders and files, through which processes pass secrets to each other."""
 
 import hashlib
 import os
@@ -15,7 +15,10 @@ _SECRET_BYTES = 32
 
 
 def make_private_folder(folder: str, contents: str, variable: str) -> None:
-    """Make it, or check the one that is there. ``variable`` is how the user moves it."""
+    """Create a folder that only this user can access, or check that the existing one is so.
+
+    Error messages name its ``contents``, and the ``variable`` by which the user can move it.
+    """
     remedy = f"set {variable} to a folder of your own"
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
@@ -29,7 +32,7 @@ def make_private_folder(folder: str, contents: str, variable: str) -> None:
 
 
 def jobs_folder(is_one_host: bool) -> str:
-    """The private folder in which the ranks of a job leave things for each other. This makes it."""
+    """Create and return the private folder in which ranks leave files for each other."""
     # Not TMPDIR, which may differ by rank.
     default = "/tmp" if is_one_host else os.path.expanduser("~/.ucomm")
     parent = os.environ.get(env_vars.JOBS_DIR) or default
@@ -39,7 +42,7 @@ def jobs_folder(is_one_host: bool) -> str:
 
 
 def invitation_file(job: str, is_one_host: bool) -> tuple[str, str]:
-    """The folder for invitations, and the name of a job's file in it."""
+    """The folder and the file name at which rank 0 leaves a job's store address and token."""
     return jobs_folder(is_one_host), hashlib.sha256(os.fsencode(job)).hexdigest()[:32]
 
 
@@ -52,7 +55,7 @@ def create_private_file(path: str, contents: bytes) -> None:
 
 
 def user_secret(folder: str) -> bytes:
-    """The random bytes that a private folder keeps for all jobs. The first caller makes them."""
+    """Return the secret that a private folder holds for all jobs. The first call creates it."""
     path = os.path.join(folder, _SECRET)
     temporary = f"{path}.{os.urandom(8).hex()}"
     try:
@@ -73,7 +76,7 @@ def user_secret(folder: str) -> bytes:
 
 
 def is_on_shared_file_system(folder: str) -> bool:
-    """Whether it lies on a network file system, and so is presumably the same on other hosts."""
+    """Whether a folder is on a network file system, and so presumably the same on other hosts."""
     return file_system_of(folder) in SHARED_FILE_SYSTEMS
 
 

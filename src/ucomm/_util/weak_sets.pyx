@@ -1,4 +1,4 @@
-"""Weak sets that run no Python code, so no interrupt or other thread can come between."""
+"""A weak set that runs no Python code, so no signal handler or other thread can interrupt it."""
 
 cimport cython
 
@@ -7,7 +7,7 @@ from _weakref import ref
 
 @cython.final
 cdef class WeakMembers:
-    """A set that does not keep its members alive. Iterating gives those of that moment."""
+    """A set that does not keep its members alive. Iteration is over a snapshot."""
 
     cdef set references
 

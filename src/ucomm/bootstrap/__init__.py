@@ -1,4 +1,9 @@
-"""How ranks are started and find each other. Uses the standard library only."""
+"""Starts a job's ranks and lets them find each other, as Hydra and PMI do for MPICH.
+
+From the bottom up: ``monitor`` tracks failures and deadlocks, ``store`` is the key-value server
+that hosts it, ``wireup`` leads a process to its job's store, and ``launcher`` starts the processes.
+They need only the standard library, so launchers start quickly and never load UCX.
+"""
 
 TYPE_CHECKING = False  # importing typing would delay the launcher
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
-"""What ``ucomm.run --mpi4py`` does, so that a program written for mpi4py needs no edit.
+"""Implements ``ucomm.run --mpi4py``, which runs a program written for mpi4py without edits.
 
-All of it travels in the environment, and so reaches every process that the program starts.
+It works through PYTHONPATH (``site/sitecustomize.py``) and PATH (``bin/mpiexec``), so it also
+reaches every process that the program starts.
 """
 
 import os
@@ -11,7 +12,7 @@ PYTHON = "UCOMM_MPIEXEC_PYTHON"  # which bin/mpiexec runs the launcher with
 
 
 def variables(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """The variables that lead ``mpi4py.MPI`` to ``ucomm.MPI``, and ``mpiexec`` to our launcher."""
+    """The variables that redirect ``mpi4py.MPI`` to ``ucomm.MPI``, and ``mpiexec`` to ucomm's."""
     here = os.path.dirname(os.path.abspath(__file__))
     return {
         "PYTHONPATH": _first(os.path.join(here, "site"), inherited.get("PYTHONPATH", "")),
@@ -21,5 +22,6 @@ def variables(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 
 def _first(folder: str, search_path: str) -> str:
+    """Return a search path with ``folder`` moved or added to its front."""
     others = [each for each in search_path.split(os.pathsep) if each != folder and search_path]
     return os.pathsep.join([folder, *others])

@@ -1,4 +1,8 @@
-"""The launcher behind a command line that was written for Open MPI's or MPICH's ``mpiexec``."""
+"""ucomm's ``mpiexec``: runs a command line that was written for Open MPI's or MPICH's launcher.
+
+It parses by hand, because argparse cannot take these options: they have one dash or two, and start
+anew after each colon.
+"""
 
 import os
 import re
@@ -63,7 +67,7 @@ _OPTIONS = {
 
 
 class _Segment:
-    """The options and the command between two colons."""
+    """The options and the command of one app context, between two colons."""
 
     def __init__(self, words: list[str]) -> None:
         self.options: dict[str, str] = {}
@@ -77,6 +81,7 @@ class _Segment:
             self._take(word)
 
     def _take(self, word: str) -> None:
+        """Consume one option and its values from the front of ``command``."""
         spelling, equals, attached = word.lstrip("-").partition("=")
         if joined := re.fullmatch(r"-np?(\d+)", word):
             spelling, equals, attached = "n", "=", joined[1]
@@ -103,6 +108,7 @@ class _Segment:
             self.options[meaning] = values[0] if values else ""
 
     def own_hosts(self, per_host: int | None) -> list[Host]:
+        """The hosts that this segment lists. ``per_host`` overrides their slots."""
         found = (
             hostfile.read_hostfile(self.options["hostfile"]) if "hostfile" in self.options else []
         )
@@ -110,6 +116,7 @@ class _Segment:
         return [Host(host.name, per_host) for host in found] if per_host else found
 
     def program(self, default_size: int) -> AppContext:
+        """This segment's program, with its command found and its number of ranks decided."""
         if not self.command:
             raise ConfigError(f"there is no program to run\n{_USAGE}")
         directory = self.options.get("directory")
@@ -146,6 +153,7 @@ def _split(arguments: list[str]) -> list[list[str]]:
 
 
 def _spec(segments: list[_Segment]) -> JobSpec:
+    """Combine the segments into one job. For a job-wide option, the first segment wins."""
     options = {name: value for each in reversed(segments) for name, value in each.options.items()}
     if mapped := re.match(r"ppr:(\d+):node", options.get("mapping", "")):
         options.setdefault("per host", mapped[1])

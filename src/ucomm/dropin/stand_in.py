@@ -1,4 +1,4 @@
-"""Stands in for the package ``mpi4py`` where that is not installed. Its only module is ``MPI``."""
+"""A substitute for the package ``mpi4py`` where that is missing. Its one module is ``MPI``."""
 
 import sys
 
@@ -7,7 +7,7 @@ __all__ = ["MPI"]  # noqa: F822
 
 
 class Rc:
-    """Options that count if they are set before ``MPI`` is imported. Calling it sets several."""
+    """``mpi4py.rc``: options that apply if set before ``MPI`` is imported. A call sets several."""
 
     initialize = True
     threads = True

@@ -1,4 +1,4 @@
-"""The launcher of a job that a rank spawns. It is that rank's child, and ends with it."""
+"""Launches the job of MPI_Comm_spawn. Its launcher is the root rank's child, and ends with it."""
 
 import marshal
 import os
@@ -16,7 +16,10 @@ from ucomm.errors import ConfigError
 
 
 def find_program(name: str, directory: str | None, more_path: str | None) -> str:
-    """Search as MPI's launchers do: the PATH, then the working directory. Raises ConfigError."""
+    """Return the absolute path of an executable, or raise ConfigError.
+
+    Like MPI's launchers, it searches the PATH, and then the working directory.
+    """
     import shutil
 
     if directory is not None and not os.path.isdir(directory):
@@ -33,7 +36,7 @@ def find_program(name: str, directory: str | None, more_path: str | None) -> str
 
 
 def start(spec: JobSpec) -> int:
-    """Return the launcher's process id. It writes to this process's own output."""
+    """Start a launcher for the job, and return its pid. It shares this process's output."""
     import subprocess
 
     programs = [vars(program) for program in spec.programs]
@@ -46,7 +49,7 @@ def start(spec: JobSpec) -> int:
 
 
 def main() -> None:
-    """Run the job that standard input describes."""
+    """The launcher process. It runs the job that its standard input describes."""
     parent, cpus, programs, shared, keep_going = marshal.load(sys.stdin.buffer)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 

@@ -1,4 +1,4 @@
-"""Divides the cores that a job may use among its ranks."""
+"""Binds ranks to CPU cores (``--bind``), and chooses their number of compute threads."""
 
 import _socket  # the socket module would delay the launcher
 import os
@@ -22,7 +22,7 @@ def allowed_cores() -> list[Core]:
 
 
 def usable_cpus() -> set[int]:
-    """Those of the job's launcher, which may have bound this rank to only a few."""
+    """The CPUs that the whole job may use, of which this rank may be bound to only a few."""
     cpus = os.sched_getaffinity(0)
     try:
         is_launched = env_vars.LAUNCHER_STORE in os.environ
@@ -32,7 +32,10 @@ def usable_cpus() -> set[int]:
 
 
 def divide(cores: list[Core], size: int) -> list[list[int]]:
-    """Give each rank its CPUs: whole cores if possible, else hardware threads, shared at worst."""
+    """Return each rank's CPUs: whole cores if there are enough, else hardware threads.
+
+    With more ranks than hardware threads, ranks share those.
+    """
     if size <= len(cores):
         cpu_sets = _partition(list(range(len(cores))), size)
         return [[cpu for index in cpu_set for cpu in cores[index]] for cpu_set in cpu_sets]
@@ -49,7 +52,7 @@ def divide(cores: list[Core], size: int) -> list[list[int]]:
 
 
 def read_quota() -> str:
-    """The text of the container's cpu.max; empty if there is none."""
+    """Return the text of the cgroup's cpu.max; empty if there is none."""
     return _read("/sys/fs/cgroup/cpu.max")
 
 
@@ -63,7 +66,11 @@ def threads_per_rank(cores: list[Core], size: int, quota: str) -> int:
 
 
 class CpuBinding:
-    """Where the ranks of a job run. Its claim on the cores lasts as long as this object."""
+    """The CPUs of each rank of a job on this host, and their number of ``threads``.
+
+    It reserves the CPUs for as long as it lives. A second job then leaves its ranks unbound under
+    the policy "auto", so that two jobs do not pile up on the same cores.
+    """
 
     def __init__(self, size: int, policy: str) -> None:
         cores = allowed_cores()
@@ -74,13 +81,16 @@ class CpuBinding:
         self._cpu_sets = divide(cores, size) if self._reservations or policy == "core" else None
 
     def bind(self, rank: int) -> None:
-        """Confine the calling process to the rank's share, if ranks are bound."""
+        """Bind the calling process to a local rank's CPUs, if this job binds its ranks."""
         if self._cpu_sets is not None:
             os.sched_setaffinity(0, self._cpu_sets[rank])
 
 
 def _reserve(cpus: list[int]) -> list[_socket.socket]:
-    """Claim all of ``cpus`` or none, by abstract socket names, which vanish with their holder."""
+    """Reserve all of ``cpus`` among ucomm's launchers, or none.
+
+    A reservation is an abstract Unix socket, whose name the kernel frees when its holder dies.
+    """
     reservations = []
     try:
         for cpu in cpus:

@@ -1,4 +1,4 @@
-"""Decides which GPU each rank of a job gets."""
+"""Assigns GPUs to ranks (``--gpus``), by means of CUDA_VISIBLE_DEVICES."""
 
 import ctypes
 import os
@@ -20,7 +20,10 @@ _JAX_MEMORY_SETTINGS = (
 
 
 def choose(numbers: Sequence[int] | None, seconds: float | None = None) -> list[str]:
-    """Name GPUs as CUDA_VISIBLE_DEVICES does. ``numbers`` count those visible; None means all."""
+    """Return the names that CUDA_VISIBLE_DEVICES uses for some of the visible GPUs.
+
+    ``numbers`` are indices among the visible GPUs, and None means all of them.
+    """
     count = _count(_DRIVER_SECONDS if seconds is None else min(seconds, _DRIVER_SECONDS))
     setting = os.environ.get(VISIBLE_GPUS)
     restriction = "" if setting is None else f" with {VISIBLE_GPUS}={setting!r}"
@@ -38,7 +41,7 @@ def choose(numbers: Sequence[int] | None, seconds: float | None = None) -> list[
 
 
 def choose_for_option(request: str) -> list[str]:
-    """As `choose`, for the value of ``--gpus``."""
+    """Call `choose` for the value of ``--gpus``, and name that option in errors."""
     try:
         return choose(None if request == "all" else list(map(int, request.split(","))))
     except Error as error:
@@ -48,7 +51,11 @@ def choose_for_option(request: str) -> list[str]:
 def sharing_variables(
     gpus: Sequence[str], local_rank: int, local_size: int, environment: Mapping[str, str]
 ) -> dict[str, str]:
-    """What a rank needs if it shares its GPU, of which JAX would take three quarters at once."""
+    """The variables for a rank that shares its GPU with another.
+
+    They stop JAX from preallocating three quarters of its memory, unless the user has a setting for
+    that.
+    """
     dealt = [gpus[rank % len(gpus)] for rank in range(local_size)]
     is_shared = dealt.count(dealt[local_rank]) > 1
     has_chosen = any(name in environment for name in _JAX_MEMORY_SETTINGS)
@@ -56,7 +63,10 @@ def sharing_variables(
 
 
 def _count(seconds: float) -> int:
-    """Another process asks, since a driver that has started neither forks nor rereads its list."""
+    """Return the number of visible GPUs, which a child process gets from the driver.
+
+    Once initialized, the driver neither survives a fork nor reads CUDA_VISIBLE_DEVICES again.
+    """
     try:
         answer = subprocess.run(
             helper_command(__name__),
@@ -75,7 +85,7 @@ def _count(seconds: float) -> int:
 
 
 def main() -> None:
-    """Print the number of visible GPUs, or why it is unknown."""
+    """The child process. It prints the number of visible GPUs, or why that is unknown."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Reads lists of hosts, as they are written for Open MPI and MPICH, and deals ranks to them."""
+"""Parses host lists and hostfiles in Open MPI's and MPICH's formats, and maps ranks to hosts."""
 
 import ipaddress
 import json
@@ -65,7 +65,10 @@ def read_hostfile(path: str) -> list[Host]:
 
 
 def map_ranks(hosts: list[Host], size: int) -> dict[str, list[int]]:
-    """The ranks of each host that gets any. Those beyond the slots are spread in proportion."""
+    """Map ranks to hosts by slot, and return the ranks of each host that gets any.
+
+    Ranks beyond the slots are spread in proportion to the slots, up to each host's ``max_slots``.
+    """
     counts, left = [0] * len(hosts), size
     for index, host in enumerate(hosts):
         counts[index] = min(host.slots, left)
@@ -91,14 +94,14 @@ def map_ranks(hosts: list[Host], size: int) -> dict[str, list[int]]:
 
 
 def local_names(names: list[str]) -> set[str]:
-    """Those that plainly mean this host, and so need no login. Asks no name service."""
+    """The names that clearly mean this host, and so need no ssh. No name service is asked."""
     own = os.uname().nodename.lower()
     known = {"localhost", own, own.partition(".")[0], *(each.ip for each in list_interfaces())}
     return {name for name in names if name.lower() in known or _is_loopback_address(name)}
 
 
 def merge_aliases(rank_map: dict[str, list[int]], aliases: set[str]) -> dict[str, list[int]]:
-    """Give the ranks of several names for one host to the first of them."""
+    """Merge the ranks of several names for one host under the first of those names."""
     first = next((name for name in rank_map if name in aliases), "")
     merged: dict[str, list[int]] = {}
     for name, ranks in rank_map.items():
@@ -118,6 +121,7 @@ def _as_ip(text: str) -> str | None:
 
 
 def _parse_host(entry: str) -> Host:
+    """Parse one entry, such as ``user@host:4`` or ``host slots=4``. Raises ValueError."""
     entry = re.sub(r" ?= ?", "=", " ".join(entry.split()))
     first, *words = entry.split()
     user, _, location = first.rpartition("@")
@@ -144,7 +148,7 @@ def _parse_host(entry: str) -> Host:
 
 
 def _split_name(location: str) -> tuple[str, list[str]]:
-    """Part a host from the fields that follow it after colons."""
+    """Split ``host:field:field`` into the host, which may be an IPv6 address, and the fields."""
     if ip := _as_ip(location):
         return ip, []
     if bracketed := re.fullmatch(r"\[([^]]*)\](?::(.*))?", location):

@@ -1,8 +1,8 @@
-"""Runs a job.
+"""`Launcher`, the process that the user starts to run a job.
 
-The launcher faces the user: it relays output, and passes signals to the supervisor that it
-forks, whose children are the ranks. If either of the two is killed, the other ends the job.
-In a job that spans hosts, a conductor takes the supervisor's place.
+The launcher forwards the ranks' output, and passes signals on to a supervisor that it forks. The
+ranks are the supervisor's children. There are two processes so that if either is killed, the other
+can end the job. In a job over ssh, an `SshCoordinator` takes the supervisor's place.
 """
 
 import marshal
@@ -27,7 +27,7 @@ from ucomm.bootstrap.launcher.supervisor_process import (
 )
 from ucomm.errors import Error
 
-_DRAIN_SECONDS = 3.0  # after a signal's grace period, how long a stalled reader may keep us
+_DRAIN_SECONDS = 3.0  # after a signal's grace period, how long blocked output may keep us
 
 
 class Launcher:
@@ -90,7 +90,7 @@ class Launcher:
         return status, message
 
     def _map_ranks(self) -> None:
-        """Find out whether any ranks run elsewhere; if not, find this host's GPUs."""
+        """Map the ranks to hosts. If all run on this host, also choose their GPUs."""
         if self._spec.hosts:
             from ucomm.bootstrap.launcher import hostfile
 
@@ -105,7 +105,7 @@ class Launcher:
             self._spec.gpus = gpu_binding.choose_for_option(self._spec.gpu_request)
 
     def _prepare_profile(self) -> None:
-        """Of several launchers, rank 0's collects."""
+        """Create the profile's collector if one is wanted, in the launcher that has rank 0."""
         os.environ.pop(env_vars.COLLECTED, None)  # an outer launcher's
         if env_registry.is_profiling_requested() and (
             self._node_ranks is None or 0 in self._node_ranks.ranks
@@ -119,6 +119,7 @@ class Launcher:
                 self._spec.variables[env_vars.COLLECTED] = "1"
 
     def _supervise(self, launcher: int, outputs: list[tuple[int, int]]) -> list[Exit] | str:
+        """The body of the forked process: run the ranks, and return their exits or a problem."""
         try:
             if not self._rank_map:
                 return Supervisor(self._spec, launcher, self._node_ranks).run(outputs)
@@ -132,7 +133,7 @@ class Launcher:
                 self._spec.collector.finish()  # the store ends with this process
 
     def _after_start(self) -> None:
-        """A hook for what must not be running when the supervisor is forked."""
+        """A hook for subclasses to start threads, which must not exist before the fork."""
 
     def _handle_signals(self) -> None:
         for number in signals_to_handle((*TERMINATION_SIGNALS, signal.SIGTSTP)):
@@ -147,6 +148,7 @@ class Launcher:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED_SIGNALS)
 
     def _on_termination_signal(self, number: int, frame: object) -> None:
+        """Pass the signal on, and set a timer that ends the launcher if its output blocks."""
         self._signal_supervisor(number)
         if self._signal is None:
             self._signal = number
@@ -154,6 +156,7 @@ class Launcher:
             signal.setitimer(signal.ITIMER_REAL, self._spec.grace + _DRAIN_SECONDS)
 
     def _on_suspend_signal(self, number: int, frame: object) -> None:
+        """Handle Ctrl-Z: stop the ranks and then this process, and resume them when it resumes."""
         self._signal_supervisor(signal.SIGTSTP)
         signal.signal(signal.SIGTSTP, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTSTP)  # returns when the shell continues us
@@ -165,6 +168,7 @@ class Launcher:
             self._supervisor.send_signal(number)
 
     def _final_status(self, forwarder: OutputForwarder, problem: str) -> tuple[int, str]:
+        """Return the launcher's exit status and message, once the ranks have ended."""
         if self._signal is not None:
             return ended_by(self._signal)
         if problem:
@@ -174,6 +178,7 @@ class Launcher:
     def _status_from_exits(
         self, exits: list[Exit], tails: dict[int, bytes], output_error: OSError | None
     ) -> tuple[int, str]:
+        """Derive the job's status and message from its ranks' exits and error output."""
         failures = ""
         if any(status != 0 for _, status, _ in exits):
             from ucomm.bootstrap.launcher.root_cause import find_root_cause
@@ -192,17 +197,20 @@ class Launcher:
 
 
 def ended_by(number: int) -> tuple[int, str]:
-    """The exit status and message for a signal."""
+    """The exit status and message of a job that a signal has ended."""
     return 128 + number, f"job ended by {signal.Signals(number).name}"
 
 
 def signals_to_handle(numbers: tuple[int, ...]) -> list[int]:
-    """Honour nohup. SIGINT differs: shells ignore it for any job that they start with "&"."""
+    """Those of the signals that are not being ignored, as SIGHUP is under nohup.
+
+    SIGINT is always included, because shells ignore it for any job that they start with "&".
+    """
     return [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN or n == signal.SIGINT]
 
 
 def _open_standard_files() -> None:
-    """Fill closed standard descriptors, or a pipe would get one's number."""
+    """Open /dev/null on any closed standard descriptor, so that no pipe gets its number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

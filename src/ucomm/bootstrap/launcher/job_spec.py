@@ -13,7 +13,10 @@ MAX_RANKS = 1 << 16
 
 
 class AppContext:
-    """A command that ``size`` consecutive ranks run. A bare name is looked up in their PATH."""
+    """A command that ``size`` consecutive ranks run: one program of an MPMD job.
+
+    A command without a slash is looked up in the ranks' PATH.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,7 @@ class AppContext:
 
 
 class Host:
-    """A place for ``slots`` consecutive ranks, and for no more than ``max_slots``."""
+    """A host with room for ``slots`` consecutive ranks, or ``max_slots`` if oversubscribed."""
 
     def __init__(self, name: str, slots: int = 1, max_slots: int = MAX_RANKS) -> None:
         self.name = name  # as ssh takes it, so perhaps with "user@"
@@ -38,10 +41,11 @@ class Host:
 
 
 class JobSpec:
-    """A job. Its ranks are numbered through ``programs``, and fill ``hosts`` in order.
+    """Everything that a launcher needs to know of a job.
 
-    Without hosts, all run here. A host may be listed more than once. Every rank gets
-    ``variables``, on whichever host; those of its program take precedence.
+    The ranks are numbered through ``programs``, and fill ``hosts`` in order. Without hosts, all run
+    here. A host may be listed more than once. Every rank gets ``variables``, but those of its
+    program take precedence.
 
     ``gpus`` are this host's devices, as CUDA names them. With ``gpu_request`` instead, which is
     "all" or numbers such as "0,2", each host finds its own. ``ssh`` is the command line that logs
@@ -76,7 +80,7 @@ class JobSpec:
         self.ssh = ssh
         self.python = python
         self.store = store
-        self.collector: Collector | None = None  # of a profile, to be run beside the store
+        self.collector: Collector | None = None  # runs in the process that serves the store
 
     @property
     def size(self) -> int:
@@ -84,7 +88,7 @@ class JobSpec:
         return sum(program.size for program in self.programs)
 
     def program_index(self, rank: int) -> int:
-        """Which of the programs a rank runs."""
+        """The index of the program that a rank runs, which is its MPI_APPNUM."""
         for index, program in enumerate(self.programs):
             rank -= program.size
             if rank < 0:
@@ -92,6 +96,9 @@ class JobSpec:
         raise IndexError("a rank beyond the job's size")
 
     def visible_gpus(self, local_rank: int) -> str:
-        """The rank's own GPU comes first. CUDA IPC needs its peers' to be visible too."""
+        """The CUDA_VISIBLE_DEVICES of a rank: its own GPU, and then the others.
+
+        The others stay visible because CUDA IPC needs them.
+        """
         own = local_rank % len(self.gpus)
         return ",".join(dict.fromkeys(self.gpus[own:] + self.gpus[:own]))

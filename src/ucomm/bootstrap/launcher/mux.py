@@ -1,7 +1,8 @@
-"""Carries messages and many byte streams over one pair of pipes, such as ssh's.
+"""Multiplexes control messages and many byte streams over one pair of pipes, such as ssh's.
 
-A stream is read only while its receiver has room for it. So the pipes never stay full, and a
-stalled reader of output holds up no signal and no news of an exit.
+Each stream has credit-based flow control: its source is read only while the receiver has room. The
+pipes therefore never stay full, so a slow reader of output delays no signal and no report of an
+exit. Both ends send heartbeats, to notice a dead host.
 """
 
 import json
@@ -26,13 +27,13 @@ _LONGEST_WAIT_SECONDS = 1.0
 
 
 def output_streams(rank: int, ends: tuple[int, int]) -> dict[str, int]:
-    """Name a rank's stdout and stderr, which may be one pipe."""
+    """Map stream names to a rank's stdout and stderr descriptors. A shared pipe gets one name."""
     names = {end: f"{rank}/{number}" for number, end in enumerate(ends)}
     return {name: end for end, name in names.items()}
 
 
 def poll_once(poll_entries: Iterable[PollEntry], failure_timeout: float) -> None:
-    """Wait for some descriptors, though not past the next heartbeat, and serve the ready ones."""
+    """Wait until a descriptor is ready or a heartbeat is due, and run the ready ones' actions."""
     poll = select.poll()
     actions = {}
     for descriptor, events, action in poll_entries:
@@ -44,7 +45,10 @@ def poll_once(poll_entries: Iterable[PollEntry], failure_timeout: float) -> None
 
 
 class Multiplexer:
-    """One end. Messages are lists that JSON can hold, and they collect in ``inbox``."""
+    """One end of a multiplexed connection. Received messages, which are lists, go to ``inbox``.
+
+    It does nothing by itself: pass its `poll_entries` to `poll_once` in a loop.
+    """
 
     def __init__(self, incoming: int, outgoing: int, failure_timeout: float) -> None:
         self.inbox: list[list[Any]] = []
@@ -63,7 +67,7 @@ class Multiplexer:
     def add_source(
         self, stream: str, source: int, may_read: Callable[[], bool] = lambda: True
     ) -> None:
-        """Send what can be read from a descriptor, which stays open."""
+        """Forward a descriptor's data as a stream, while ``may_read()``. It is not closed."""
         self._sources[stream] = source, may_read
         self._credit[stream] = _WINDOW_BYTES
 
@@ -73,18 +77,18 @@ class Multiplexer:
         self._sinks[stream] = sink
 
     def send(self, *message: object) -> None:
-        """Queue a message."""
+        """Queue a control message, whose items must be fit for JSON."""
         self._unsent += pack_frame(_MESSAGE, [json.dumps(message).encode()])
 
     def deliver(self, stream: str, data: bytes) -> None:
-        """Queue data for a sink. Nothing stands for the stream's end."""
+        """Queue data for a stream's sink. Empty data means the end of the stream."""
         if stream in self._sinks:
             self._unwritten.setdefault(stream, bytearray()).extend(data)
             if not data:
                 self._ended.add(stream)
 
     def drain_sources(self) -> bool:
-        """Send what the sources hold, without waiting for more. Returns whether that is done."""
+        """Queue what the sources hold now, as credit allows. Returns whether all are drained."""
         for stream in list(self._sources):
             os.set_blocking(self._sources[stream][0], False)
             while stream in self._sources and self._credit[stream] > 0:
@@ -102,7 +106,7 @@ class Multiplexer:
         return bool(self._unwritten)
 
     def has_timed_out(self) -> bool:
-        """Whether the other end has missed all of its heartbeats."""
+        """Whether nothing, not even a heartbeat, has arrived within the failure timeout."""
         if time.monotonic() - self._last_received <= self.failure_timeout:
             return False
         waiting = select.poll()  # it may be this process that was held up
@@ -110,7 +114,7 @@ class Multiplexer:
         return not waiting.poll(0)
 
     def poll_entries(self) -> Iterator[PollEntry]:
-        """What to wait for next."""
+        """Yield the descriptors to wait for next, and queue a heartbeat if one is due."""
         for stream in list(self._unwritten):
             yield self._sinks[stream], select.POLLOUT, partial(self._write_sink, stream)
         if not self.is_open:
@@ -129,7 +133,7 @@ class Multiplexer:
                 yield source, select.POLLIN, partial(self._read_source, stream)
 
     def feed(self, data: bytes) -> None:
-        """Handle bytes from the other end."""
+        """Handle bytes received from the other end. A protocol error closes the connection."""
         self._last_received = time.monotonic()
         self._received += data
         try:
@@ -158,7 +162,7 @@ class Multiplexer:
         except BlockingIOError:
             pass
         except OSError:
-            self._unsent.clear()  # the other end's last words may still be on their way
+            self._unsent.clear()  # but go on reading, since its last messages may still come
 
     def _read_source(self, stream: str) -> None:
         source, may_read = self._sources[stream]
@@ -175,7 +179,7 @@ class Multiplexer:
             count = os.write(self._sinks[stream], pending)
         except BlockingIOError:
             return
-        except OSError:  # its reader has gone, so the source gets no more room
+        except OSError:  # its reader has gone, so the source gets no more credit
             self._ended.add(stream)
             pending.clear()
         else:

@@ -1,7 +1,7 @@
-"""A launcher that runs one host's part of a job, beside one on each of the other hosts.
+"""The launcher for one node of a job with ``--nnodes``, where the user starts one on each host.
 
-Each holds a line to the store's monitor, as ranks do, and so hears when another gives up or is
-lost. Node 0 collects their results, and all end with its verdict.
+The launchers register with the store's monitor, as ranks do, and so learn when another aborts or
+dies. Node 0 collects their results, and all exit with the status that it derives.
 """
 
 import itertools
@@ -31,11 +31,11 @@ _LINGER_SECONDS = 2.0
 
 
 class _Signalled(KeyboardInterrupt):
-    """A signal that ends the job has come while no rank was running."""
+    """A termination signal has arrived while no rank was running."""
 
 
 class NodeLauncher(Launcher):
-    """Launcher ``node`` of ``count``. The plan has one program, sized for this host."""
+    """Launcher number ``node`` of ``count``. ``spec`` has one program, with this host's size."""
 
     def __init__(self, spec: JobSpec, node: int, count: int, token: str) -> None:
         super().__init__(spec)
@@ -45,7 +45,7 @@ class NodeLauncher(Launcher):
         self._store_lost = False
 
     def run(self) -> tuple[int, str]:
-        """Meet the others, and then run the job to its end."""
+        """Wait for the other nodes, and then run this node's ranks to the job's end."""
         processes.block_checkpoint_signals()
         try:
             with _interruptible():
@@ -72,7 +72,7 @@ class NodeLauncher(Launcher):
             self._spec.collector.start(self._node_ranks.store, self._token, self._spec.size)
 
     def _watch_events(self) -> None:
-        """End this host's ranks when the job has failed elsewhere."""
+        """A thread that reads the monitor's events, and ends the local ranks if the job fails."""
         others = set(range(self._count)) - {self._node}
         with suppress(OSError, Error):
             while others:
@@ -92,7 +92,11 @@ class NodeLauncher(Launcher):
         self._others_departed.set()
 
     def _is_fatal_loss(self, node: int) -> bool:
-        """Leave a result for a launcher that has gone, should it have left none itself."""
+        """Return whether a launcher's departure ends the job.
+
+        If that launcher has stored no result, this stores one in its place, so that nobody waits
+        for it.
+        """
         host, ranks = self._nodes[node]
         lost = f"lost the launcher of node {node} on host {host}"
         is_tolerated = self._spec.keep_going and node != 0
@@ -125,7 +129,7 @@ class NodeLauncher(Launcher):
         return any(status != 0 for _, status, _ in self.exits)
 
     def _publish(self, forwarder: OutputForwarder, problem: str) -> None:
-        """Leave this node's result in the store, and end the job if that calls for it."""
+        """Put this node's result in the store, and abort the other nodes if the job has failed."""
         was_ended = len(self.exits) < len(self._nodes[self._node][1])
         tails = forwarder.error_tails() if self._has_failed() or was_ended else {}
         offset = time.time() - time.monotonic()
@@ -139,6 +143,7 @@ class NodeLauncher(Launcher):
             self._rendezvous.monitor.abort(1)
 
     def _await_job_status(self) -> tuple[int, str]:
+        """Return the whole job's status and message, which node 0 derives and stores."""
         if self._node == 0:
             self._rendezvous.setdefault("status", self._status_of_all_nodes())
         status, message = self._rendezvous.get("status")
@@ -160,7 +165,10 @@ class NodeLauncher(Launcher):
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Have the signals that end a job raise. A container's first process would ignore them."""
+    """Make termination signals raise `_Signalled` within the block.
+
+    They need a handler, because the first process of a container would otherwise ignore them.
+    """
 
     def stop(number: int, frame: object) -> None:
         raise _Signalled(number)

@@ -1,4 +1,8 @@
-"""How the launchers of a job meet at its store, when somebody else starts one on each host."""
+"""How the launchers of a job with ``--nnodes`` find each other and number their ranks.
+
+Node 0 starts the store. Each node stores its host and number of ranks, and the last to arrive
+publishes the table of all. A node that finds an error publishes its text instead.
+"""
 
 import json
 import os
@@ -31,17 +35,17 @@ from ucomm.errors import ConfigError, Error, TimeoutError, TransportError
 
 _WARNING_SECONDS = 10.0
 _RETRY_SECONDS = 0.25
-_LINGER_SECONDS = 1.0  # for nodes that are between two attempts to hear why the job has stopped
+_LINGER_SECONDS = 1.0  # lets nodes that are between two attempts learn why the job has stopped
 _REPLY_SECONDS = 5.0
 
 
 class NodeRendezvous:
-    """The dealings of launcher ``node`` of ``count`` with the store. ``notify`` tells the user."""
+    """The connection of launcher ``node`` of ``count`` to the store, and its keys there."""
 
     store: Store
     monitor: MonitorClient
     events: socket.socket
-    """Brings bulletins about the other launchers."""
+    """The liveness socket, on which the monitor's events about the other launchers arrive."""
 
     def __init__(self, address: str, token: str, node: int, count: int) -> None:
         self.name = f"node {node} on host {os.uname().nodename}"
@@ -52,7 +56,7 @@ class NodeRendezvous:
         self._own_store: Store | None = None
 
     def join(self, size: int) -> list[tuple[str, int]]:
-        """Wait for all nodes; return each one's host and number of ranks."""
+        """Wait for all nodes, and return each one's host and number of ranks."""
         failure_timeout = failure_seconds()
         self._connect()
         self.store._keep_alive(failure_timeout)
@@ -71,7 +75,7 @@ class NodeRendezvous:
         return list(node_table)
 
     def setdefault(self, name: str, value: object) -> Any:
-        """Set a key unless it is set, and return what it holds."""
+        """Set a key to a JSON value unless it has one, and return the value that it then has."""
         return json.loads(self.store._setdefault(f"nodes/{name}", json.dumps(value).encode()))
 
     def get(self, name: str, timeout: float | None = None) -> Any:
@@ -92,7 +96,7 @@ class NodeRendezvous:
             time.sleep(_RETRY_SECONDS)
 
     def _try_to_connect(self) -> str:
-        """Returns what stands in the way for now."""
+        """Make one attempt to connect. Returns why to try again, or "" on success."""
         if self._node == 0 and self._own_store is None:
             with _deferred_signals():  # a store that has had no client would wait for one
                 self._own_store = self._serve()
@@ -112,7 +116,11 @@ class NodeRendezvous:
         return f"an earlier job still uses the store at {self._address}"
 
     def _serve(self) -> Store | None:
-        """Start the store and hold it open; None if another is there, to join or to outwait."""
+        """On node 0: start the store and connect to it; None if the port already has a store.
+
+        That one belongs to a second node 0, which is reported later, or to an earlier job, which
+        will end.
+        """
         host, port = parse_address(self._address)
         # A name may lead to loopback here, or to an address that only forwards to this host.
         exact = is_numeric(host) or host == "localhost"
@@ -128,6 +136,7 @@ class NodeRendezvous:
             raise ConfigError(f"{self.name} {error}") from None
 
     def _register(self, size: int, failure_timeout: float) -> None:
+        """Add this node to the store, and check that it agrees with the others."""
         first, version, count = self.setdefault("first", [self.name, VERSION, self._count])
         if version != VERSION:
             raise ConfigError(describe_mismatch(first, version, self.name))
@@ -164,7 +173,10 @@ class NodeRendezvous:
 
 @contextmanager
 def _deferred_signals() -> Iterator[None]:
-    """Not by blocking them, which the store's process would inherit."""
+    """Delay termination signals until the block ends.
+
+    This swaps the handlers, because the store's process would inherit a signal mask.
+    """
     received: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: received.append(number))

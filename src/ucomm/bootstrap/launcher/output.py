@@ -1,7 +1,7 @@
-"""Merges the ranks' output without mixing their lines.
+"""Forwards the ranks' stdout and stderr without mixing their lines (Open MPI's IOF).
 
-Complete lines pass at once. An unfinished one (a prompt, a progress bar) is shown after a short
-wait, and then other ranks' lines queue until it ends. Only if that takes long is it broken.
+Complete lines pass at once. An unfinished line, such as a prompt or a progress bar, is shown after
+a short wait, and then other ranks' lines queue until it ends. It is broken only if that takes long.
 """
 
 import os
@@ -19,7 +19,7 @@ _READ_BYTES = 1 << 16
 
 
 class Sink:
-    """One of the launcher's own output files."""
+    """The launcher's own stdout or stderr, which the ranks' streams share."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -29,7 +29,10 @@ class Sink:
         self._blocked_seconds = 0.0
 
     def now(self) -> float:
-        """A clock that stops while a slow reader blocks us, which is no fault of a rank's."""
+        """The time on a clock that stops while `write` is blocked.
+
+        A slow reader is no fault of a rank, so it must not make that rank's line time out.
+        """
         return time.monotonic() - self._blocked_seconds
 
     def write(self, data: bytes) -> None:
@@ -46,7 +49,7 @@ class Sink:
         self._blocked_seconds += time.monotonic() - began
 
     def break_line(self) -> None:
-        """Make sure that what follows starts a line."""
+        """End the unfinished line, if there is one."""
         if self.writer is not None:
             self.write(b"\n")
             self.writer = None
@@ -58,7 +61,7 @@ def print_error(message: str) -> None:
 
 
 class Stream:
-    """What one rank writes to one pipe."""
+    """Buffers one rank's stdout or stderr, and decides when to write it to the sink."""
 
     def __init__(self, rank: int, sink: Sink, label: bytes, *, carries_errors: bool) -> None:
         self.rank = rank
@@ -73,7 +76,7 @@ class Stream:
         self._waiting_since = self._last_received = 0.0
 
     def feed(self, data: bytes) -> None:
-        """Take what was read from the pipe; nothing means that it has ended."""
+        """Add data that was read from the pipe. Empty data means that the pipe has closed."""
         self.ended = not data
         self._last_received = self.sink.now()
         if not self._pending:
@@ -90,7 +93,7 @@ class Stream:
         return not self._pending
 
     def due(self) -> float | None:
-        """When, on the sink's clock, to write next; None if that depends on more input."""
+        """When to call `flush`, on the sink's clock; None if that depends on more input."""
         if len(self._pending) > _HOLD_BYTES:
             return 0.0
         writer = self.sink.writer
@@ -127,7 +130,10 @@ class Stream:
 
 
 class OutputForwarder:
-    """Owns the pipes from the ranks, and copies them to this process's stdout and stderr."""
+    """Owns the pipes from the ranks, and copies them to this process's stdout and stderr.
+
+    ``write_ends`` has each rank's stdout and stderr descriptors.
+    """
 
     def __init__(self, ranks: Iterable[int], size: int, *, label: bool) -> None:
         self.stdout = Sink(1)

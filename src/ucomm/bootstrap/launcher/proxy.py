@@ -1,11 +1,12 @@
-"""What runs on each host of a job that was started with a list of hosts.
+"""The process that ssh starts on each host, like Hydra's proxy or Open MPI's prted.
 
-It speaks to the `SshCoordinator` through a `Multiplexer` on its standard input and output:
+It runs a `Supervisor` for the host's ranks. It exchanges these messages with the `SshCoordinator`,
+through a `Multiplexer` on its standard input and output:
 
-    conductor: order, start, then signal...
-    agent:     ready, exit..., finished
+    coordinator: launch, start, then signal...
+    proxy:       ready, exit..., finished
 
-When the tunnel closes or falls silent, the agent exits, and its supervisor kills the ranks.
+If the connection closes or times out, the proxy exits, and its supervisor kills the ranks.
 """
 
 import os
@@ -34,6 +35,8 @@ _EXIT = struct.Struct("ii")  # rank, status
 
 
 class _Proxy:
+    """The proxy's event loop. It moves its pipes off descriptors 0 and 1, to keep prints out."""
+
     def __init__(self) -> None:
         self._ends = os.dup(0), os.dup(1)
         self._mux = Multiplexer(*self._ends, MAX_SETTING_SECONDS)
@@ -71,6 +74,7 @@ class _Proxy:
         return self._mux.inbox.pop(0)
 
     def _supervise(self, spec: JobSpec, node_ranks: NodeRanks, *, merged: bool) -> None:
+        """Run the ranks to their end, and forward their exits one way and signals the other."""
         exits, exits_end = os.pipe()
         supervisor = self._start(
             spec, node_ranks, merged, lambda *exit: os.write(exits_end, _EXIT.pack(*exit))
@@ -96,6 +100,7 @@ class _Proxy:
         merged: bool,
         on_exit: Callable[[int, int], object],
     ) -> ForkedSupervisor:
+        """Create the ranks' pipes, attach them to the multiplexer, and fork the supervisor."""
         prepare_to_supervise(len(node_ranks.ranks))
         outputs = []
         for rank in node_ranks.ranks:
@@ -123,7 +128,10 @@ class _Proxy:
 
 
 def _prepare(request: dict[str, Any]) -> tuple[JobSpec, NodeRanks]:
-    """Do all that can fail, before any host starts its ranks."""
+    """Apply a launch request: variables, working directory, GPUs and the route to the store.
+
+    These can fail, so every host does them before any host starts its ranks.
+    """
     os.environ.update(request["variables"])
     programs = [AppContext(**fields) for fields in request["programs"]]
     for program in programs:
@@ -152,6 +160,6 @@ def _prepare(request: dict[str, Any]) -> tuple[JobSpec, NodeRanks]:
 
 
 def main() -> None:
-    """Serve the conductor that is at the other end of standard input and output."""
+    """Run the proxy, for the coordinator at the other end of standard input and output."""
     processes.block_checkpoint_signals()
     _Proxy().run()

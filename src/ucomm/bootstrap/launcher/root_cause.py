@@ -1,4 +1,4 @@
-"""Tells the rank that made a job fail from those that failed because of it."""
+"""Finds the rank that made a job fail, among those that then failed because of it."""
 
 import re
 import signal
@@ -13,7 +13,7 @@ _MESSAGE_CHARACTERS = 200
 
 
 def describe_status(status: int) -> str:
-    """Put an exit status, or minus a signal's number, into words."""
+    """Describe an exit status, or minus a signal's number, as in "exited with status 1"."""
     if status >= 0:
         return f"exited with status {status}"
     try:
@@ -27,10 +27,11 @@ def describe_status(status: int) -> str:
 def find_root_cause(
     exits: list[Exit], error_tails: dict[int, bytes], host_of: dict[int, str]
 ) -> tuple[int, str]:
-    """Return the job's exit status and the reason for it, given that a rank has failed.
+    """Return the exit status of a job in which a rank has failed, and a message naming that rank.
 
-    The order of exits alone would mislead: a failing rank tells its peers before it ends, and
-    the RankFailedError that they raise can end them sooner.
+    The order of exits alone would mislead: a failing rank notifies its peers before it exits, and
+    the RankFailedError that they raise can end them sooner. So ranks that report such an error are
+    considered last, and ranks that a signal has killed are considered first.
     """
 
     def likelihood_order(failure: Exit) -> tuple[bool, bool, float]:

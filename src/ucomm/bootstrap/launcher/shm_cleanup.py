@@ -1,7 +1,7 @@
-"""Removes the System V segments that killed ranks were just making.
+"""Removes the System V shared memory segments that killed ranks have leaked.
 
-A segment is marked for removal two calls after it is made. One whose maker dies in between would
-stay until the machine restarts.
+A segment is marked for removal two system calls after it is created. If its creator dies in
+between, it would stay until the machine restarts.
 """
 
 import ctypes
@@ -11,7 +11,11 @@ _IPC_RMID = 0
 
 
 def remove_leaked_segments(dead: set[int], since: float) -> None:
-    """Only those without a key, a user or any data, which these pids made from that time on."""
+    """Remove the segments that the ``dead`` pids have created from the time ``since`` on.
+
+    To spare the program's own segments, only those with no key, no attachment and no data are
+    removed.
+    """
     if not dead:
         return
     try:

@@ -1,4 +1,4 @@
-"""Starts the agent on a host, and says why if that fails."""
+"""Starts the proxy on one host through ssh, and explains why if that fails."""
 
 import os
 import select
@@ -16,7 +16,7 @@ from ucomm.bootstrap.launcher.mux import Multiplexer, PollEntry
 from ucomm.bootstrap.launcher.root_cause import describe_status
 from ucomm.errors import ConfigError
 
-# The greeting comes after whatever a login script prints, and every version can give it.
+# The banner marks the end of a login script's output. It needs only what every version has.
 _BANNER = b"ucomm proxy, version "
 _PROGRAM = (
     'import ucomm; print("\\nucomm proxy, version", ucomm.__version__, flush=True); '
@@ -34,7 +34,7 @@ _REMEDIES = {
 
 
 def ssh_command(spec: JobSpec) -> list[str]:
-    """The words that go before a host and its command line."""
+    """The ssh command and its options, to be followed by a host and a remote command."""
     setting = spec.ssh or os.environ.get(env_vars.SSH, "")
     try:
         words = shlex.split(setting) or ["ssh"]
@@ -46,7 +46,10 @@ def ssh_command(spec: JobSpec) -> list[str]:
 
 
 def _remote_command(python: str) -> str:
-    """It shows in process lists, so all else travels through the tunnel. Any shell can read it."""
+    """The command line that starts the proxy, in a form that any login shell understands.
+
+    It is visible in process lists, so the token and all other settings go through the pipe.
+    """
     settings = [
         f"{name}={shlex.quote(':'.join(map(os.path.abspath, value.split(':'))))}"
         for name in _NEEDED_TO_START
@@ -57,7 +60,10 @@ def _remote_command(python: str) -> str:
 
 
 class SshSession:
-    """The agent of one host. ``ssh`` is None for this host, which needs no login."""
+    """The ssh process that runs one host's proxy, and the `Multiplexer` on its pipes.
+
+    ``ssh`` is None for the launcher's own host, whose proxy is started directly.
+    """
 
     def __init__(
         self, host: str, ssh: list[str] | None, spec: JobSpec, failure_timeout: float
@@ -89,7 +95,7 @@ class SshSession:
                 os.close(descriptor)
 
     def poll_entries(self) -> Iterator[PollEntry]:
-        """What to wait for next."""
+        """Yield the descriptors to wait for next."""
         if not self._errors_ended:
             yield self._error_pipe, select.POLLIN, self._read_errors
         if self.version is None and self.mux.is_open:
@@ -98,14 +104,14 @@ class SshSession:
             yield from self.mux.poll_entries()
 
     def disconnect(self) -> None:
-        """Make the agent end, and its ranks with it."""
+        """Close the proxy's input, which ends it and its ranks."""
         self.mux.is_open = False
         if self._outgoing >= 0:
             os.close(self._outgoing)
             self._outgoing = -1
 
     def end(self, deadline: float) -> int:
-        """Hang up, and kill the connection if it lasts past the deadline. Returns its status."""
+        """Disconnect, kill ssh if it still runs at the deadline, and return its exit status."""
         self.disconnect()
         with suppress(subprocess.TimeoutExpired):
             return self._process.wait(max(deadline - time.monotonic(), 0))
@@ -113,7 +119,7 @@ class SshSession:
         return self._process.wait()
 
     def explain_end(self) -> str:
-        """Say why the tunnel has closed before its time."""
+        """Explain why the connection has closed early, with a remedy if one is known."""
         status = self.end(time.monotonic() + 1)
         self._read_errors()
         lines = self.last_output()
@@ -130,12 +136,12 @@ class SshSession:
         return f"cannot start ucomm ({output})"
 
     def last_output(self) -> list[str]:
-        """The end of what the login has printed."""
+        """The last lines that ssh or the remote shell has printed."""
         text = (self._errors or self._before_banner).decode(errors="replace")
         return [line.strip() for line in text.splitlines() if line.strip()][-_QUOTED_LINES:]
 
     def version_problem(self) -> str:
-        """What is wrong with the agent's version, if it has given one."""
+        """An error message if the proxy has reported another version of ucomm; else empty."""
         if self.version is None or self.version == VERSION:
             return ""
         return describe_mismatch(f"the Python at {self._python}", self.version, "the launcher")
@@ -147,6 +153,7 @@ class SshSession:
             self._errors_ended = not data
 
     def _read_banner(self) -> None:
+        """Skip the login's output up to the proxy's banner, and read the version from that."""
         data = os.read(self._incoming, 1 << 16)
         self.mux.is_open = bool(data)
         seen = self._before_banner + data

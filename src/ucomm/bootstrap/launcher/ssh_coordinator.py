@@ -1,7 +1,8 @@
-"""Takes the supervisor's place in a job that spans hosts.
+"""Runs a job on several hosts over ssh, in the place of the launcher's supervisor.
 
-It serves the store, and has an agent on each host run a supervisor there. The ranks' output ends
-up in the launcher's pipes, and signals go the other way, so the launcher sees no difference.
+It serves the store, and starts a proxy on each host, which runs a supervisor there. It writes the
+ranks' output to the launcher's pipes and forwards signals to the hosts, so the launcher works as it
+does for one host.
 """
 
 import os
@@ -38,6 +39,8 @@ _NEVER_FORWARDED = (env_vars.HOST, env_vars.SSH)
 
 
 class _HostState:
+    """One host's session, and which of its ranks are still running."""
+
     def __init__(self, session: SshSession, ranks: list[int]) -> None:
         self.session = session
         self.mux = session.mux
@@ -46,9 +49,9 @@ class _HostState:
 
 
 class SshCoordinator:
-    """Runs one job. `WATCHED_SIGNALS` must be blocked in the calling process.
+    """Runs one job over ssh. `WATCHED_SIGNALS` must be blocked in the calling process.
 
-    ``rank_map`` has each host's ranks, and ``local_names`` those of its names that mean this host.
+    ``rank_map`` has each host's ranks, and ``local_names`` are the names in it that mean this host.
     """
 
     def __init__(
@@ -67,7 +70,7 @@ class SshCoordinator:
         self._failure_timeout = 0.0
 
     def run(self, outputs: list[tuple[int, int]]) -> list[Exit] | str:
-        """List the ranks that ended by themselves, or say what went wrong otherwise."""
+        """Run the job. Returns the ranks that ended by themselves, or an error message."""
         os.setsid()
         processes.signal_when_parent_dies(signal.SIGCHLD, self._launcher)  # only to wake us
         signals = _signal_pipe()
@@ -99,6 +102,7 @@ class SshCoordinator:
         return unfinished and not self._is_aborted
 
     def _start_proxies(self, outputs: list[tuple[int, int]]) -> None:
+        """Start the store and every host's proxy, and send each its launch request."""
         self._failure_timeout = failure_seconds()
         ssh = ssh_command(self._spec)
         listener = listen(self._spec.store or f"{ANY_HOST}:0")
@@ -123,6 +127,7 @@ class SshCoordinator:
                     session.mux.add_sink(stream, sink)
 
     def _launch_request(self, *, merged: bool) -> dict[str, Any]:
+        """The part of the launch request that is the same for all hosts."""
         forwarded = {
             name: value
             for name, value in os.environ.items()
@@ -144,6 +149,7 @@ class SshCoordinator:
         }
 
     def _start_if_ready(self, deadline: float) -> None:
+        """Tell all hosts to start their ranks, once every one has reported ready."""
         late = [host for host in self._hosts if not host.is_ready]
         if late and time.monotonic() > deadline:
             output = "".join(f"; {line}" for line in late[0].session.last_output())
@@ -156,10 +162,14 @@ class SshCoordinator:
                     host.mux.add_source(INPUT, 0, self._may_read_input)
 
     def _may_read_input(self) -> bool:
-        """What is typed while the job is suspended or in the background belongs to the shell."""
+        """Whether to forward standard input to rank 0 now.
+
+        What is typed while the job is suspended or in the background belongs to the shell.
+        """
         return not os.isatty(0) or processes.is_in_foreground(self._launcher)
 
     def _handle_messages(self, host: _HostState) -> None:
+        """Handle a proxy's messages, and notice if its connection has closed or timed out."""
         if problem := host.session.version_problem():
             self._fail(host, problem)
         while host.mux.inbox and not host.is_done:
@@ -192,6 +202,7 @@ class SshCoordinator:
             self._end_job()
 
     def _on_host_lost(self, host: _HostState, reason: str) -> None:
+        """Fail the job, or with ``--keep-going`` count the host's ranks as killed by SIGHUP."""
         host.is_done = True
         lost = sorted(host.running)
         if self._started and lost and self._spec.keep_going and not self._ending:
@@ -240,7 +251,10 @@ def _signal_pipe() -> int:
 
 
 def _working_directory() -> str:
-    """As the user spells it, since links to a shared folder may lead elsewhere on each host."""
+    """The working directory with its symbolic links unresolved, as the shell shows it.
+
+    A link to a shared folder may have a different target on each host.
+    """
     logical = os.environ.get("PWD", "")
     is_valid = os.path.isabs(logical) and os.path.isdir(logical) and os.path.samefile(logical, ".")
     return logical if is_valid else os.getcwd()

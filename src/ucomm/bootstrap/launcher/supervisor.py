@@ -1,7 +1,8 @@
-"""The process that starts a job's ranks, serves their store, and ends them together.
+"""The supervisor: the parent of a host's ranks, which starts them and ends them together.
 
-It has a session of its own, so a terminal's signals reach the ranks only through the launcher,
-and so only once. Its main thread writes no output, so a stalled reader cannot stall it.
+For a job on one host it also serves the store. It has a session of its own, so a terminal's signals
+reach the ranks only through the launcher, and only once. Its main thread writes no output, so a
+slow reader cannot block it.
 """
 
 import _socket  # the socket module would delay the ranks' start
@@ -39,7 +40,7 @@ Exit = tuple[int, int, float]  # rank, exit status or minus the signal, monotoni
 
 
 class NodeRanks:
-    """One host's ranks in a job whose store is served elsewhere."""
+    """The ranks that one host runs of a larger job, and that job's store and token."""
 
     def __init__(self, ranks: list[int], store: str, token: str) -> None:
         self.ranks = ranks
@@ -48,10 +49,11 @@ class NodeRanks:
 
 
 class Supervisor:
-    """Runs one job, or a share of it. `WATCHED_SIGNALS` must be blocked in the calling process.
+    """Runs all ranks of a job, or its ``node_ranks``.
 
-    ``on_exit`` hears the rank and status of each exit at once. Where there is one, its listener
-    asks for the dumps of the whole job.
+    `WATCHED_SIGNALS` must be blocked in the calling process. A proxy passes ``on_exit``, which is
+    called at once with each exit's rank and status. Its coordinator then requests the dumps for
+    SIGUSR1, so that each rank is asked only once.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class Supervisor:
         self._binding = CpuBinding(len(self._ranks), spec.bind)
         self._running: dict[int, int] = {}  # rank by pid
         self._exits: list[Exit] = []
-        self._ending = False  # once we signal the ranks, how they end is no news
+        self._ending = False  # once we have signalled the ranks, their exits are not recorded
         self._signalled_at: float | None = None
         self._next_signals: list[tuple[float, int]] = []
         self._store, self._token = (node_ranks.store, node_ranks.token) if node_ranks else ("", "")
@@ -131,6 +133,7 @@ class Supervisor:
     def _exec_rank(
         self, local_rank: int, output: tuple[int, int], environment: dict[str, str], supervisor: int
     ) -> None:
+        """In a forked child: set up a rank's files, CPUs and environment, and exec it."""
         rank = self._ranks[local_rank]
         try:
             os.dup2(output[0], 1)
@@ -168,6 +171,7 @@ class Supervisor:
             os._exit(127)
 
     def _wait(self) -> None:
+        """Wait for one signal or timer, and handle it."""
         if self._next_signals:
             seconds = max(self._next_signals[0][0] - time.monotonic(), 0)
             received = signal.sigtimedwait(WATCHED_SIGNALS, seconds)
@@ -185,7 +189,10 @@ class Supervisor:
             self._end_ranks(self._next_signals.pop(0)[1])
 
     def _report_early_exit(self) -> None:
-        """Fail those who wait for a finished rank to join. If all did join, nothing changes."""
+        """Tell the store that a rank has exited, so that ranks that wait for it to join fail.
+
+        This changes nothing if all ranks did join.
+        """
         from contextlib import suppress
 
         from ucomm.bootstrap.store.client import Store
@@ -196,6 +203,7 @@ class Supervisor:
             store.compare_and_set(env_vars.FIRST_OUTCOME_KEY, None, outcome, timeout=_STORE_SECONDS)
 
     def _reap(self) -> None:
+        """Record the ranks that have exited, and clean up or end the job after a failure."""
         lost: dict[int, str] = {}
         failed = set()
         for pid, status in processes.reap():
@@ -215,6 +223,7 @@ class Supervisor:
             processes.end_orphans(groups=set(lost), variables=set(map(os.fsencode, lost.values())))
 
     def _end_after_failure(self) -> None:
+        """Schedule SIGTERM and then SIGKILL for the remaining ranks."""
         if not self._next_signals:
             terminate_at = time.monotonic() + _SELF_EXIT_SECONDS
             self._next_signals = [
@@ -223,6 +232,7 @@ class Supervisor:
             ]
 
     def _forward_signal(self, number: int) -> None:
+        """Pass a signal on to the ranks. A second Ctrl-C kills them without the grace period."""
         now = time.monotonic()
         if number in processes.CHECKPOINT_SIGNALS:
             processes.send_to_handlers(set(self._running), number)
@@ -253,7 +263,10 @@ class Supervisor:
 
 
 def dump_ranks(address: str, token: str, running: set[int]) -> None:
-    """Have the ranks show what they are doing. It may write, so give it a thread of its own."""
+    """Make the ranks print what they are doing, and name those that have not joined the job.
+
+    It may block on its output, so run it in a thread of its own.
+    """
     from ucomm._util.format import name_ranks
     from ucomm.bootstrap.store.client import Store
     from ucomm.bootstrap.store.monitor_client import request_dumps
@@ -265,7 +278,7 @@ def dump_ranks(address: str, token: str, running: set[int]) -> None:
 
 
 def serve_store(descriptor: int, token: str) -> None:
-    """Serve on a listening socket for as long as this process lives."""
+    """Serve the store on a listening socket, for as long as this process lives."""
     # Imported here, while the ranks' interpreters start.
     import socket
 

@@ -1,4 +1,4 @@
-"""Runs a supervisor in a forked process, and hears how its ranks ended."""
+"""Forks the supervisor's process, and collects from it how the ranks have ended."""
 
 import marshal
 import os
@@ -22,9 +22,10 @@ def prepare_to_supervise(size: int) -> None:
 
 
 class ForkedSupervisor:
-    """``work`` gets its parent's pid, and returns the exits or a problem.
+    """A forked process that runs ``work``, and sends its result back through a pipe.
 
-    ``report`` becomes readable as it ends.
+    ``work`` gets the parent's pid, and returns the ranks' exits or an error message. The descriptor
+    ``report`` becomes readable when the process ends.
     """
 
     def __init__(self, work: Callable[[int], list[Exit] | str], size: int) -> None:
@@ -45,12 +46,12 @@ class ForkedSupervisor:
         os.close(report_end)
 
     def send_signal(self, number: int) -> None:
-        """Send it a signal, unless it has ended."""
+        """Send the process a signal, unless it has been collected."""
         if pid := self._pid:
             processes.send(pid, number)
 
     def collect(self) -> tuple[list[Exit], str]:
-        """Wait for its end; return the exits, and its problem if it had one."""
+        """Wait for the process. Returns the ranks' exits, and an error message or ""."""
         with open(self.report, "rb") as file:
             reported = file.read()
         pid, self._pid = self._pid, 0
@@ -66,6 +67,6 @@ class ForkedSupervisor:
 
 
 def cannot_start(size: int, error: Exception) -> str:
-    """Put into words why no ranks could be started."""
+    """The message for an error that kept the ranks from starting."""
     hint = "; see the limits in 'ulimit -n' and 'ulimit -u'" if isinstance(error, OSError) else ""
     return f"cannot run {size} ranks: {error}{hint}"

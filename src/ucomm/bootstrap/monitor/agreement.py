@@ -1,4 +1,8 @@
-"""Roll calls: each member gives an answer, and learns those of the others."""
+"""Fault-tolerant agreement, as in ULFM's MPI_Comm_agree, with the store as the arbiter.
+
+Each member contributes a value. Once every member has contributed, left or failed, the result is
+fixed, so all survivors learn the same values and the same list of departed ranks.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,15 +11,17 @@ _MAX_KEPT = 256  # beyond those that some member has yet to read
 
 
 class _Agreement:
+    """The state of one agreement."""
+
     def __init__(self, members: list[int]) -> None:
         self.members = members
         self.values: dict[int, Any] = {}
-        self.departed: list[int] | None = None  # fixed when the last member has answered or gone
+        self.departed: list[int] | None = None  # set when the result is fixed
         self.readers: set[int] = set()
 
 
 class Agreements:
-    """The roll calls of one job, whose absent ranks are the keys of ``departed``."""
+    """The agreements of one job, by name. The keys of ``departed`` are its left or failed ranks."""
 
     def __init__(self, departed: Mapping[int, int]) -> None:
         self._departed = departed
@@ -24,7 +30,12 @@ class Agreements:
     def contribute(
         self, rank: int, name: str, members: list[int], value: Any, last_try: bool
     ) -> dict[str, Any]:
-        """Members ask again until none is ``missing``, and then all get the same reply."""
+        """Record a rank's value, and return the agreement's state.
+
+        While the reply lists ``missing`` members, it has nothing else, and the rank asks again.
+        After that, every member gets the same ``values`` and ``departed``. With ``last_try``, a
+        rank that will wait no longer gets the values so far.
+        """
         if name not in self._agreements:
             self._forget_old()
             self._agreements[name] = _Agreement([int(member) for member in members])
@@ -47,7 +58,7 @@ class Agreements:
         }
 
     def missing(self, name: str) -> list[int]:
-        """The members that are still there and have not answered."""
+        """The live members that have not contributed yet."""
         agreement = self._agreements.get(name)
         members = [] if agreement is None or agreement.departed is not None else agreement.members
         return [
@@ -57,7 +68,10 @@ class Agreements:
         ]
 
     def _forget_old(self) -> None:
-        """An open roll can go too, since those who wait for it repeat their answers."""
+        """Drop old agreements, except the decided ones that a live member has yet to read.
+
+        An undecided one can go, because its waiting members keep sending their values.
+        """
         for name, agreement in list(self._agreements.items())[:-_MAX_KEPT]:
             if agreement.departed is None or agreement.readers | self._departed.keys() >= set(
                 agreement.members

@@ -1,8 +1,9 @@
-"""Turns the reports of a job's stalled ranks into verdicts.
+"""Detects deadlocks from the periodic wait reports of a job's blocked ranks.
 
-Reports are made at different times, so one set of them proves nothing. A cycle counts once every
-rank in it has made a new report, after the cycle was first seen, and no count has changed. Then
-there was a moment at which all of them waited, with nothing on its way.
+The reports are made at different times, so a cycle in one set of them proves nothing. A cycle is
+confirmed once every rank in it has made a new report after the cycle was first seen, and no message
+count has changed. Then there was a moment at which all of them waited with nothing in flight.
+The same reports also reveal two live ranks that cannot reach each other.
 """
 
 import time
@@ -15,31 +16,42 @@ from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.monitor.agreement import Agreements
 from ucomm.bootstrap.monitor.wait_graph import Blockers, Report, WaitGraph, find_cycle, traffic
 
-_FRESH_INTERVALS = 12  # an older report's rank is paused, or busy under the GIL
+_FRESH_INTERVALS = 12  # older reports are ignored: the rank is stopped, or holds the GIL
 _WARNING_DELAY_SECONDS = 2.5  # before a cycle that may yet be broken is logged
 _WARNED_RANKS = 4
 _LISTED_RANKS = 16
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
 
-Waits = dict[int, list[int]]  # their serials, by rank
+Waits = dict[int, list[int]]  # the serial numbers of waits, by rank
 
 
 class _CandidateCycle(NamedTuple):
+    """A cycle that awaits confirmation, with each rank's number of reports when it was found."""
+
     fingerprint: object
     since: float
     report_counts: Counter[int]
 
 
 class DeadlockDetector:
-    """One job's stalled ranks. The keys of ``departed`` are its absent ones."""
+    """Holds the latest wait report of each rank of a job, and decides what to tell the ranks.
+
+    ``departed`` is the monitor's table of left and failed ranks. A *result* for a rank is a dict
+    whose ``kind`` is one of these:
+
+        deadlock  its waits can never end, and must raise DeadlockError
+        failed    its waits keep a shrink from ending, and must raise RankFailedError
+        warning   it is in a cycle that another thread or a timeout may still break
+        connect   it waits for finalizing ranks, and must connect to learn that they are leaving
+    """
 
     def __init__(self, size: int, failure_seconds: float, departed: dict[int, int]) -> None:
-        self._finalizing: dict[int, int] = {}  # parting ranks, which will answer no roll call
+        self._finalizing: dict[int, int] = {}  # these will join no agreement
         self.agreements = Agreements(ChainMap(departed, self._finalizing))
         self.unreachable: set[int] = set()
-        """Ranks that cannot reach a peer, for the monitor to expel."""
+        """Ranks that cannot reach a peer, for the monitor to evict."""
         self.must_give_up: set[int] = set()
-        """Parting ranks whose collectives can never finish, for the monitor to tell."""
+        """Finalizing ranks whose collectives can never finish, for the monitor to tell."""
         self._interval = protocol.report_interval(size)
         self._failure_seconds = failure_seconds
         self._departed = departed
@@ -55,7 +67,10 @@ class DeadlockDetector:
         self._undelivered: dict[tuple[int, int], tuple[object, float]] = {}
 
     def add_report(self, rank: int, report: Report | None) -> dict[str, Any] | None:
-        """Take a rank's report, or None for the same again. Return any verdict on its waits."""
+        """Record a rank's report, and return a result for that rank if there is one.
+
+        A report of None means that nothing has changed since the last.
+        """
         now = time.monotonic()
         self._reported_at[rank] = now
         self._report_counts[rank] += 1
@@ -77,7 +92,10 @@ class DeadlockDetector:
         return self._results.pop(rank, None) or self._connect_hint(rank)
 
     def _connect_hint(self, rank: int) -> dict[str, Any] | None:
-        """A parting rank says so only to the peers that are connected to it."""
+        """The ``connect`` result, if the rank waits for unconnected ranks that are finalizing.
+
+        A finalizing rank notifies only its connected peers, so the wait would otherwise never end.
+        """
         report = self._reports.get(rank)
         unconnected = [
             other
@@ -88,6 +106,11 @@ class DeadlockDetector:
         return {"kind": "connect", "ranks": unconnected} if unconnected else None
 
     def _check(self, now: float) -> None:
+        """Look for cycles in the recent reports, and resolve one that is confirmed.
+
+        The first pass counts only ranks that cannot proceed by themselves, and may find a deadlock.
+        If it finds no cycle, the second counts all blocked ranks, and may find cause for a warning.
+        """
         oldest = now - _FRESH_INTERVALS * self._interval
         reports = {
             rank: report
@@ -121,7 +144,7 @@ class DeadlockDetector:
     def _resolve(
         self, reports: dict[int, Report], blockers: Blockers, certain: bool, age: float
     ) -> bool:
-        """False while it is too early to say anything."""
+        """Publish the result for a confirmed cycle; False if it is too early for a warning."""
         finalizing = {rank for rank in blockers if reports[rank]["finalizing"]}
         shrinking = {
             rank: failed
@@ -154,7 +177,11 @@ class DeadlockDetector:
     def _waits_blocking_shrink(
         self, reports: dict[int, Report], blockers: Blockers, shrinking: Container[int]
     ) -> Waits:
-        """The waits that most likely keep a shrink from ending. The rest may get their turn."""
+        """Choose the waits to fail, so that their ranks can join a pending shrink.
+
+        Waits on a communicator with a failed rank come first, and among those the waits of ranks
+        that are not in the shrink yet. If that does not help, a later check chooses the next group.
+        """
         by_priority: dict[tuple[bool, bool], Waits] = {}
         for rank in blockers:
             for wait in reports[rank]["waits"]:
@@ -169,13 +196,17 @@ class DeadlockDetector:
         return [rank for rank in ranks if self._departed.get(rank) == protocol.FAILED]
 
     def _publish(self, waits: Waits, kind: str, text: str, failed: list[int] | None = None) -> None:
+        """Keep a result for each rank of ``waits``, to be returned with its next report."""
         self._result_count += 1
         result = {"kind": kind, "text": text, "ranks": list(waits), "failed": failed}
         for rank, serials in waits.items():
             self._results[rank] = result | {"number": self._result_count, "serials": serials}
 
     def _find_broken_connections(self, reports: dict[int, Report], now: float) -> None:
-        """Two waiting ranks that both reach the store, but whose messages never arrive."""
+        """Find pairs of blocked ranks that reach the store, but whose messages do not arrive.
+
+        If nothing arrives for the failure timeout, the higher rank is marked as unreachable.
+        """
         undelivered = {}
         for sender, report in reports.items():
             for name, local in () if report["finalizing"] else report["traffic"].items():
@@ -206,7 +237,7 @@ def _edges(report: Report) -> list[dict[str, Any]]:
 
 
 def _fingerprint(reports: dict[int, Report], blockers: Blockers) -> object:
-    """All that must not change. Traffic with other ranks may."""
+    """The state that must not change while a cycle is confirmed. Other ranks' traffic may."""
     return [
         (
             rank,
@@ -220,7 +251,7 @@ def _fingerprint(reports: dict[int, Report], blockers: Blockers) -> object:
 
 
 def _in_the_same_collectives(reports: dict[int, Report], blockers: Blockers) -> set[int]:
-    """Ranks outside the cycle, whose collective would be abandoned by those in it."""
+    """The ranks outside a cycle that wait in a collective which ranks of the cycle will abandon."""
 
     def calls(report: Report) -> set[tuple[str, int]]:
         contexts = {edge.get("queue") for edge in _edges(report)}
@@ -238,6 +269,7 @@ def _in_the_same_collectives(reports: dict[int, Report], blockers: Blockers) -> 
 
 
 def _waits_text(reports: dict[int, Report], blockers: Blockers) -> list[str]:
+    """The lines of a message that show a cycle, and the call that each of its ranks is in."""
     cycle = find_cycle(blockers)
     shown = list(dict.fromkeys([*cycle, *blockers]))[:_LISTED_RANKS]
     arrows = " -> ".join(map(str, cycle[: _LISTED_RANKS + 1]))

@@ -1,7 +1,8 @@
-"""What the store knows of the jobs that use it. No input or output happens here.
+"""The monitor: tracks which ranks of each job are alive, and tells the others of every change.
 
-Each rank enrols a connection as its line. When that closes, the rank is gone, and the others are
-told. Ranks whose waits have stalled send reports, and get a verdict back; see ``detector``.
+Each rank registers one connection as its liveness socket. When that closes, the rank has left or
+failed, and the others get an event. Wait reports go to the job's `DeadlockDetector`. The store's
+server does the I/O.
 """
 
 import time
@@ -18,23 +19,26 @@ if TYPE_CHECKING:
 
 Client = TypeVar("Client", bound=Hashable)
 
-# Ranks mostly leave together, and one write can then carry many bulletins.
+# Ranks mostly leave together, and one write can then carry many events.
 _BATCH_SECONDS = 0.05
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class _Job(Generic[Client]):
+    """What the monitor knows of one job."""
+
     def __init__(self) -> None:
         self.size = 0
         self.started = False
         self.failure_seconds = 0.0
         self.sockets: dict[int, Client] = {}
-        self.subscribers: dict[int, Client] = {}  # the lines that have started
+        self.subscribers: dict[int, Client] = {}  # the sockets that get events
         self.departed: dict[int, int] = {}  # LEFT or FAILED, by rank
         self.unannounced: list[int] = []
         self.detector: DeadlockDetector | None = None
 
     def departure_events(self, ranks: list[int]) -> bytes:
+        """The encoded LEFT or FAILED events for those of the ranks that have departed."""
         return b"".join(
             protocol.pack_event(self.departed[rank], rank)
             for rank in ranks
@@ -60,22 +64,25 @@ class Monitor(Generic[Client]):
         self._registered: dict[Client, tuple[bytes, int]] = {}
 
     def have_all_ranks_departed(self) -> bool:
-        """Whether there have been ranks, and all have gone."""
+        """Whether ranks have registered, and all have since left or failed."""
         return self._had_ranks and not self._registered
 
     def is_registered(self, client: Client) -> bool:
-        """Whether a rank has enrolled this connection."""
+        """Whether this connection is a rank's liveness socket."""
         return client in self._registered
 
     def handle(self, client: Client, request: Frame) -> list[bytes] | None:
-        """Carry out one request."""
+        """Carry out one request, and return the fields of its reply; None if it has no reply.
+
+        Raises ProtocolError for a malformed request, which ends only that client's connection.
+        """
         try:
             return self._dispatch(client, request)
         except _MALFORMED as error:
             raise ProtocolError(f"a malformed request: {error!r}") from None
 
     def disconnect(self, client: Client, state: int = protocol.FAILED) -> None:
-        """Note that a connection has ended."""
+        """Handle the end of a connection. If it was a liveness socket, its rank gets ``state``."""
         if client not in self._registered:
             return
         name, rank = self._registered.pop(client)
@@ -87,7 +94,7 @@ class Monitor(Generic[Client]):
             del self._jobs[name]
 
     def flush_if_due(self) -> None:
-        """Tell the ranks who has gone, if `next_flush` has come."""
+        """Send the batched events about departed ranks, if the time in ``next_flush`` has come."""
         if self.next_flush is not None and time.monotonic() >= self.next_flush:
             self.next_flush = None
             for job in self._jobs.values():
@@ -140,7 +147,7 @@ class Monitor(Generic[Client]):
         job = self._jobs.setdefault(name, _Job())
         if job.started and (size != job.size or rank in job.subscribers):
             raise ValueError("a rank that does not belong to the running job")
-        if rank in job.sockets:  # it has withdrawn and come again
+        if rank in job.sockets:  # it gave up joining, and is trying again
             del self._registered[job.sockets[rank]]
         if not job.started:
             job.size, job.failure_seconds = size, seconds
@@ -166,6 +173,7 @@ class Monitor(Generic[Client]):
         return asked
 
     def _run_detector(self, job: _Job[Client], code: int, rank: int, encoded: bytes) -> bytes:
+        """Validate a REPORT or AGREE request, pass it to the detector, and encode the reply."""
         import json  # most jobs never get here, and these would delay their start
 
         from ucomm.bootstrap.monitor.deadlock_detector import DeadlockDetector
@@ -194,7 +202,7 @@ class Monitor(Generic[Client]):
         return json.dumps(result).encode()
 
     def _evict(self, job: _Job[Client], rank: int) -> None:
-        """Take a live rank for dead, and have it take all others so."""
+        """Declare a live but unreachable rank failed, and tell it that all others have failed."""
         self._mark_departed(job, rank, protocol.FAILED)
         if rank in job.subscribers:
             others = (other for other in range(job.size) if other != rank)

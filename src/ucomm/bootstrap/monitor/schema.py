@@ -1,7 +1,8 @@
-"""Checks the JSON that ranks send to the monitor.
+"""Validates the JSON of wait reports and agreements as it reaches the monitor.
 
-The monitor keeps it, and reads it again while it answers other ranks. So what is wrong with it
-must be found on arrival. ``deadlocks`` says what a report means.
+The monitor keeps these documents, and reads them again while it serves other ranks. A malformed one
+must therefore be rejected on arrival, or it would make their requests fail. ``wait_graph.py``
+describes a report.
 """
 
 import json
@@ -13,13 +14,16 @@ _MAX_VALUE_DEPTH = 8
 
 
 class Validator:
-    """Those of a job of some size. Every method raises ValueError, TypeError or LookupError."""
+    """Parses and checks documents for a job of ``size`` ranks.
+
+    Its methods raise ValueError, TypeError or LookupError for a malformed one.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
 
     def read_report(self, encoded: bytes) -> Any:
-        """A report, or None for the same again."""
+        """Return a checked wait report, or None if it stands for "unchanged"."""
         report = self._parse(encoded)
         if report is None:
             return None
@@ -41,7 +45,7 @@ class Validator:
         return report
 
     def read_agreement(self, encoded: bytes) -> Any:
-        """The arguments of `Agreements.value`."""
+        """Return the checked arguments of `Agreements.contribute`."""
         agreement = self._parse(encoded)
         _typed(agreement["name"], str)
         _typed(agreement["last_try"], bool)
@@ -64,7 +68,7 @@ class Validator:
         if "any" in fields:
             self._ranks(fields["any"])
         elif "agreement" not in fields and "queue" not in fields:
-            raise ValueError("an obstacle of no known kind")
+            raise ValueError("an edge of no known kind")
         for name in fields.keys() & {"agreement", "queue"}:
             _typed(fields[name], str)
 
@@ -89,7 +93,7 @@ def _count(value: object) -> int:
 
 
 def _require_shallow(value: object, depth: int = 0) -> None:
-    """Or writing it out for another rank could exceed the recursion limit."""
+    """Reject deep nesting, which could exceed the recursion limit when it is encoded again."""
     if depth > _MAX_VALUE_DEPTH:
         raise ValueError("an answer that is nested too deeply")
     if isinstance(value, list | dict):

@@ -1,19 +1,20 @@
-"""Finds the ranks that wait for each other, in one set of reports.
+"""The wait-for graph of a job's blocked ranks, and the search for cycles in it.
 
-A report is a dict, in which ranks have their numbers in the job:
+It is built from one *wait report* per rank. That is a dict, in which ranks are world ranks:
 
-    waits       one for each waiting thread: ``serial``, ``text``, ``edges``
-    doubt       why the rank might yet act by itself; empty if it cannot
-    companions  ranks whose threads wait in the same process
-    traffic     by peer: ``[told, heard, bytes being fetched]``; None if the rank knows it is gone
-    queues      by communicator: the ``sequence`` number of the last collective begun, and how many
-                are ``queued``. While one runs, also ``moves``, ``needs``, ``awaits`` and ``team``
-    parting     the program has ended, with collectives or large sends that it never waited for
-    receives    if parting: whether receives are pending too
+    waits         one per blocked thread: a ``serial`` number, a ``text`` and its ``edges``
+    uncertainty   why the rank may still proceed by itself, such as a timeout; else empty
+    same_process  other ranks that are blocked in threads of the same process
+    traffic       by peer: ``[sent, received, bytes being fetched]``; None if it has departed
+    queues        by communicator: the ``sequence`` number of the last collective begun, and how
+                  many are ``queued``. While one runs, also its count of ``moves``, the ranks whose
+                  call it ``needs``, the ranks that it ``awaits`` right now, and its ``team``
+    finalizing    the program has ended, with collectives or large sends still pending
+    receives      if finalizing: whether receives are pending too
 
-A wait ends when any of its obstacles gives way, and has none while its data moves. An obstacle is
-a message to or from ``any`` of some ranks, the collectives of a ``queue``, or a ``agreement`` call.
-Each names its ``team``.
+A wait ends when any one of its edges is satisfied, and has no edges while its data moves. An edge
+is a message to or from ``any`` of some ranks, the collectives of a ``queue``, or an ``agreement``.
+Each edge also lists the ranks of its communicator, as ``team``.
 """
 
 from collections.abc import Callable, Iterable
@@ -26,12 +27,16 @@ _NO_TRAFFIC = (0, 0, 0)
 
 
 def traffic(report: Report, peer: int) -> Any:
-    """A report's counts for one peer."""
+    """A report's ``[sent, received, bytes being fetched]`` for one peer, or None."""
     return report["traffic"].get(str(peer), _NO_TRAFFIC)
 
 
 class WaitGraph:
-    """``missing_from(agreement)`` lists those who have yet to answer a roll call."""
+    """The wait-for graph of one set of reports.
+
+    ``missing_from(name)`` lists the ranks that an agreement still waits for. With ``certain``, a
+    rank that may proceed by itself counts as running.
+    """
 
     def __init__(
         self, reports: dict[int, Report], missing_from: Callable[[str], list[int]], *, certain: bool
@@ -44,10 +49,11 @@ class WaitGraph:
         }
 
     def cycles(self) -> Blockers:
-        """The ranks that hold each other up for good, each with those that hold it up.
+        """Return the ranks that block each other, each with the ranks that it waits for.
 
-        All waiting ranks start out as stuck. One is set free when a free rank, or a message on
-        its way, could end a wait of its own. Ranks that merely wait for the rest are left out.
+        All waiting ranks start out as blocked. A rank is removed if a running rank, or a message in
+        flight, could end one of its waits. Ranks that wait for a cycle but are not part of one are
+        left out of the result.
         """
         blockers: Blockers = {}
         count = -1
@@ -63,7 +69,7 @@ class WaitGraph:
         return {rank: blockers[rank] for rank in sorted(involved)}
 
     def _blockers_of(self, rank: int) -> set[int]:
-        """Empty if the rank is free."""
+        """The blocked ranks that a rank waits for; empty if it can proceed."""
         report = self._reports[rank]
         if report["finalizing"]:
             return {
@@ -82,7 +88,7 @@ class WaitGraph:
         return same_process.union(*each) if all(each) else set()
 
     def _edge_blockers(self, rank: int, edge: dict[str, Any]) -> set[int]:
-        """The stuck ranks that keep an obstacle in place; none if it may give way."""
+        """The blocked ranks that keep an edge unsatisfied; empty if it may yet be satisfied."""
         if "any" in edge:
             ranks = edge["any"]
             return set(ranks) if self._are_quiescent(rank, ranks) else set()
@@ -97,14 +103,22 @@ class WaitGraph:
         } or self._collective_blockers(rank, context)
 
     def _will_never_call(self, rank: int, context: str, sequence: int) -> bool:
-        """A rank that lacks the communicator may have finished the call and freed it."""
+        """Whether a blocked rank has not called collective number ``sequence`` of a communicator.
+
+        This is False for a rank without that communicator, which may have finished the call and
+        freed it.
+        """
         queue = self._reports[rank]["queues"].get(context) if rank in self._blocked else None
         if queue is None or (queue["queued"] and not self._reports[rank]["finalizing"]):
             return False
         return _last_called(queue) < sequence
 
     def _collective_blockers(self, rank: int, context: str) -> set[int]:
-        """Follow the collective's messages: stuck ranks still pass on what free ones send."""
+        """The ranks that a running collective depends on, directly or not, if all are blocked.
+
+        The whole chain matters, because a blocked rank still forwards what a running rank sends to
+        it.
+        """
         own = self._reports[rank]["queues"].get(context, {})
         if "awaits" not in own:
             return set()
@@ -115,7 +129,7 @@ class WaitGraph:
             queue = report["queues"].get(context, {"queued": 0})
             if not queue["queued"]:
                 continue
-            if report["finalizing"] or "awaits" not in queue:  # it works on, unseen
+            if report["finalizing"] or "awaits" not in queue:  # it may still progress
                 return set()
             if not self._are_quiescent(current, queue["awaits"]):
                 return set()
@@ -124,7 +138,7 @@ class WaitGraph:
         return reached - {rank}
 
     def _are_quiescent(self, rank: int, others: Iterable[int]) -> bool:
-        """Whether the others are stuck, with nothing on its way between them and the rank."""
+        """Whether the others are all blocked, with no message in flight to or from the rank."""
         for other in others:
             if other not in self._blocked:
                 return False
@@ -132,7 +146,7 @@ class WaitGraph:
             remote = traffic(self._reports[other], rank)
             if local is None or remote is None or local[2] or remote[2]:
                 return False
-            if self._reports[other]["finalizing"]:  # whose counts are old
+            if self._reports[other]["finalizing"]:  # its counts are no longer updated
                 if local[1] < remote[0] or self._reports[other]["receives"]:
                     return False
             elif (local[0], local[1]) != (remote[1], remote[0]):
@@ -141,11 +155,12 @@ class WaitGraph:
 
 
 def _last_called(queue: dict[str, Any]) -> int:
+    """The sequence number of the last collective that a rank has called, begun or not."""
     return int(queue["sequence"] + max(queue["queued"] - 1, 0))
 
 
 def find_cycle(blockers: Blockers) -> list[int]:
-    """One of the cycles, with its first rank again at the end."""
+    """Return one cycle, with its first rank repeated at the end."""
     path = [min(blockers)]
     while path[-1] not in path[:-1]:
         ahead = blockers[path[-1]]

@@ -1,1 +1,1 @@
-"""The key-value store at which the ranks of a job find each other: client, server and protocol."""
+"""The job's key-value store, through which ranks exchange addresses (PMI's KVS)."""

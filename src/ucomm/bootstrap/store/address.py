@@ -1,4 +1,4 @@
-"""Store addresses: parsing, resolving and listening."""
+"""TCP addresses of the form ``host:port``: parsing, resolving, listening and keepalive."""
 
 import errno
 import socket
@@ -9,7 +9,7 @@ from ucomm.errors import ConfigError
 
 SocketAddress = tuple[Any, ...]
 LOOPBACK = "127.0.0.1"
-ANY_HOST = "*"  # as a host to listen on: all of this one's addresses, of both families
+ANY_HOST = "*"  # as the host to listen on: every interface, with IPv4 and IPv6
 
 
 class AddressInUseError(ConfigError):
@@ -38,17 +38,17 @@ def format_address(host: str, port: int) -> str:
 
 
 def is_loopback(ip: str) -> bool:
-    """Whether a numeric address leads only to this host."""
+    """Whether a numeric address is a loopback address."""
     return ip == "::1" or ip.removeprefix("::ffff:").startswith("127.")
 
 
 def is_wildcard(ip: str) -> bool:
-    """Whether a listener with this address is reached at all of its host's."""
+    """Whether a listener with this address accepts connections on every interface."""
     return ip in ("0.0.0.0", "::")
 
 
 def is_numeric(host: str) -> bool:
-    """Whether a host is given by its address."""
+    """Whether ``host`` is an IP address, as opposed to a name."""
     return _family_of(host) is not None
 
 
@@ -61,7 +61,10 @@ def _family_of(host: str) -> int | None:
 
 
 def resolve(address: str) -> list[tuple[int, SocketAddress]]:
-    """List (family, socket address) pairs, IPv4 first. A numeric host needs no name service."""
+    """Return an address's (family, socket address) pairs, IPv4 first.
+
+    A numeric host is not looked up, so a job on one host works without a name service.
+    """
     host, port = parse_address(address)
     if family := _family_of(host):
         return [(family, (host, port))]
@@ -97,7 +100,11 @@ def listen(address: str) -> socket.socket:
 
 
 def keep_alive(connection: socket.socket, seconds: float) -> None:
-    """Have the kernel end a connection within so many seconds of the other host's silence."""
+    """Turn on TCP keepalive, so that the connection fails within ``seconds`` if its peer dies.
+
+    The kernel sends the probes and answers them, so a busy or stopped process still counts as
+    alive.
+    """
     probe_interval = min(max(1, int(seconds / 10)), 3600)
     user_timeout = max(seconds - 2 * probe_interval, seconds / 2)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -1,4 +1,8 @@
-"""The client of the rendezvous store."""
+"""`Store`, the client of the key-value store.
+
+Its methods with an underscore are for ucomm's own modules. They are private only because the class
+is part of the public API.
+"""
 
 import builtins
 import operator
@@ -50,9 +54,9 @@ class Store:
         self._lock = RLock()
         self._idle: list[Connection] = []
         self._busy: list[Connection] = []
-        # Left mid-call. Kept open until replaced, since a store may exit with its last client.
+        # Interrupted mid-call. Open until replaced, since a store may exit with its last client.
         self._abandoned: list[Connection] = []
-        self._liveness: list[Connection] = []  # enrolled, and not yet handed over
+        self._liveness: list[Connection] = []  # liveness sockets, until they are detached
         self._closed_reason = ""
         self._failure_seconds: float | None = None
         self._stop_server: Callable[[], None] | None = None
@@ -158,19 +162,19 @@ class Store:
         raise TypeError("a Store cannot be pickled; pass its address and token instead")
 
     def _peek(self, key: str) -> bytes | None:
-        """The value of ``key``, or None; without waiting for one."""
+        """Return the value of ``key`` without waiting; None if it has none."""
         return self.compare_and_set(key, b"", b"")
 
     def _setdefault(self, key: str, value: bytes) -> bytes:
-        """Set ``key`` unless it has a value, and return what it holds."""
+        """Set ``key`` unless it has a value, and return the value that it then has."""
         return self.compare_and_set(key, None, value) or value
 
     def _numeric_address(self) -> str:
-        """Where the store was reached."""
+        """The IP address and port at which the store was reached."""
         return format_address(*self._targets[0][1][:2])
 
     def _keep_alive(self, seconds: float) -> None:
-        """From now on, have calls fail within so many seconds of the store's host going silent."""
+        """Make later calls fail within ``seconds`` if the store's host stops answering."""
         with self._lock:
             self._failure_seconds = seconds
             for connection in self._idle:
@@ -179,6 +183,7 @@ class Store:
     def _call(
         self, method: str, code: int, key: str, fields: list[bytes], timeout: float | None
     ) -> list[bytes]:
+        """Make a key-value request. Returns the reply's fields, or raises its error."""
         call = f"{method}({key!r}) on the store at {self.address}"
         outcome, reply = self._request(call, code, [_encode_key(key), *fields], timeout)
         if outcome == protocol.INVALID:
@@ -198,7 +203,11 @@ class Store:
         timeout: float | None,
         keep_in: list[Connection] | None = None,
     ) -> Frame:
-        """With ``keep_in``, the connection goes there afterwards, and is not used again."""
+        """Send one request on a pooled connection, and return the reply.
+
+        ``call`` describes it in error messages. With ``keep_in``, the connection goes to that list
+        afterwards, and not back to the pool.
+        """
         deadline = deadline_after(timeout)
         connection = self._acquire(deadline)
         destination = self._abandoned
@@ -217,6 +226,7 @@ class Store:
         return reply
 
     def _acquire(self, deadline: float | None, *, wait_for_server: bool = False) -> Connection:
+        """Take an idle connection from the pool, or open a new one."""
         with self._lock:
             self._check_open()
             reused = bool(self._idle)
@@ -245,6 +255,7 @@ class Store:
         return connection
 
     def _release(self, connection: Connection, destination: list[Connection] | None) -> None:
+        """Put a busy connection in ``destination``, or close it if that is None."""
         with self._lock:
             self._busy.remove(connection)
             if destination is None or self._closed_reason:
@@ -257,7 +268,7 @@ class Store:
             raise ClosedError(f"this Store for {self.address} {self._closed_reason}")
 
     def _close_after_fork(self) -> None:
-        """In a forked child: let go of the sockets without disturbing the parent's use of them."""
+        """Close a forked child's copies of the sockets. The parent's connections stay usable."""
         self._lock = RLock()
         self._closed_reason = "belongs to the parent process; make a new one after a fork"
         self._stop_server = None

@@ -1,4 +1,4 @@
-"""One authenticated connection from a client to a store."""
+"""A client's authenticated TCP connection to a store or a port, and its retry loop."""
 
 import builtins
 import errno
@@ -20,11 +20,15 @@ _CANCEL = pack_frame(protocol.CANCEL)
 
 
 def _at_least(deadline: float | None, seconds: float) -> float | None:
+    """Move a deadline, if need be, to ``seconds`` from now."""
     return None if deadline is None else max(deadline, time.monotonic() + seconds)
 
 
 class Connection:
-    """Carries one request at a time. Methods raise OSError when the socket fails or times out."""
+    """A blocking client socket that carries one request at a time.
+
+    Methods raise OSError when the socket fails or times out.
+    """
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
@@ -40,24 +44,24 @@ class Connection:
             self._socket.close()
 
     def interrupt(self) -> None:
-        """End the connection, waking the thread that waits on it."""
+        """Shut the connection down from another thread, which wakes the thread that waits on it."""
         if self._socket is not None:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def open(self, family: int, target: SocketAddress, key: bytes, deadline: float | None) -> None:
-        """Connect and exchange proofs. Raises ConfigError if the other side is not our store."""
+        """Connect and authenticate. Raises ConfigError if the server is not the expected one."""
         self.close()
         self._received.clear()
         self._socket = socket.socket(family, socket.SOCK_STREAM)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        # Should this socket take the store's own port, the store can still listen there.
+        # The kernel may give this socket the store's port. The store must still be able to bind it.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         deadline = _at_least(deadline, _REPLY_SECONDS)
         attempt_ends = time.monotonic() + _ATTEMPT_SECONDS
         self._socket_until(min(deadline or attempt_ends, attempt_ends)).connect(target)
-        if self._socket.getsockname() == self._socket.getpeername():
+        if self._socket.getsockname() == self._socket.getpeername():  # connected to itself
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
         self.local_ip = self._socket.getsockname()[0]
         if self._read(len(protocol.MAGIC), deadline) != protocol.MAGIC:
@@ -71,10 +75,10 @@ class Connection:
             raise ConfigError("it could not prove that it holds the token")
 
     def request(self, frame: bytes, deadline: float | None) -> Frame:
-        """Send a request and return its reply, which is CANCELLED if the deadline ended it.
+        """Send a request and return its reply, which is CANCELLED if the deadline has passed.
 
-        The store decides between success and cancellation, so a barrier never counts a client
-        that gave up. After an exception the connection must not be used again.
+        The store decides between success and cancellation, so a barrier never counts a client that
+        gave up. After an exception the connection must not be used again.
         """
         self._write(frame, _at_least(deadline, _REPLY_SECONDS))
         try:
@@ -91,15 +95,16 @@ class Connection:
         return self._read_frame(deadline)
 
     def keep_alive(self, seconds: float) -> None:
-        """End the connection within so many seconds of the store's silence."""
+        """Make the connection fail within ``seconds`` if the store's host stops answering."""
         keep_alive(self._socket_until(None), seconds)
 
     def detach(self, last_frame: bytes) -> int:
-        """Send a request that has no reply, and give up the descriptor, which then blocks."""
+        """Send a frame that has no reply, and give the caller the descriptor, which blocks."""
         self._write(last_frame, None)
         return self._socket_until(None).detach()
 
     def _socket_until(self, deadline: float | None) -> socket.socket:
+        """Return the socket, with its timeout set to end at the deadline."""
         assert self._socket is not None
         seconds = None if deadline is None else max(deadline - time.monotonic(), 1e-6)
         self._socket.settimeout(seconds)
@@ -115,7 +120,7 @@ class Connection:
         self._received += data
 
     def _read(self, count: int, deadline: float | None) -> bytes:
-        while len(self._received) < count:  # and no more, since the socket may be detached
+        while len(self._received) < count:  # no read-ahead: the socket may be detached
             self._receive(deadline, count - len(self._received))
         data = bytes(self._received[:count])
         del self._received[:count]
@@ -135,9 +140,10 @@ def connect_with_retry(
     *,
     wait_for_server: bool,
 ) -> tuple[int, SocketAddress]:
-    """Call ``attempt`` on each target in turn until it succeeds, and return that target.
+    """Call ``attempt`` on each target in turn, with backoff, and return the first that works.
 
-    A refused connection means "not yet" with ``wait_for_server``, and "gone" without.
+    With ``wait_for_server``, a refused connection means that the server has not started yet.
+    Without, it means that the server has exited, and raises TransportError.
     """
     prefix = f"cannot join the store at {address!r}"
     usable = list(targets)

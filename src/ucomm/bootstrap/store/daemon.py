@@ -1,4 +1,8 @@
-"""A store in a process of its own, for jobs that are started without the launcher."""
+"""Runs a store as a detached process, for jobs that ucomm's launcher has not started.
+
+Rank 0 starts it. It is no thread of rank 0, because the other ranks need the store if that rank
+dies.
+"""
 
 import os
 import resource
@@ -18,10 +22,10 @@ _KEY_VARIABLE = "UCOMM_STORE_KEY"  # unlike its arguments, a process's environme
 
 
 def start_store_process(address: str, token: str, ranks_done_fd: int | None = None) -> str:
-    """Serve a store on ``address`` until its last client has gone; return the bound address.
+    """Start a store process on ``address``, and return the address that it is bound to.
 
-    The process is detached from the caller, so the other ranks keep their store if it dies. It
-    keeps a copy of the descriptor ``ranks_done_fd`` open until the last rank has left.
+    It exits when its last client has disconnected. It holds a copy of ``ranks_done_fd`` open until
+    the last rank has left, so the caller can wait for that on the pipe's other end.
     """
     with held_store_process(address, token, ranks_done_fd) as bound:
         return bound
@@ -29,9 +33,10 @@ def start_store_process(address: str, token: str, ranks_done_fd: int | None = No
 
 @contextmanager
 def held_store_process(address: str, token: str, ranks_done_fd: int | None = None) -> Iterator[str]:
-    """The same, but the store stays until the block ends.
+    """Like `start_store_process`, but the store stays at least until the block ends.
 
-    Where others know the address, they could otherwise come and go before the caller connects.
+    If others know the address, they could otherwise connect and leave, and so end the store, before
+    the caller has connected.
     """
     hold, release = os.pipe()
     try:
@@ -65,7 +70,7 @@ def _start(address: str, token: str, inherited: list[int]) -> str:
 
 
 def main() -> None:
-    """Serve on the listening socket that is this process's standard input."""
+    """The store process. Its standard input is the listening socket."""
     from ucomm.bootstrap.store.server import StoreServer
 
     processes.block_checkpoint_signals()

@@ -1,4 +1,4 @@
-"""What a store holds, and what each request does to it. No input or output happens here."""
+"""The store's key-value table and barriers. The server does the I/O."""
 
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -10,7 +10,10 @@ Client = TypeVar("Client", bound=Hashable)
 
 
 class KeyValueTable(Generic[Client]):
-    """Values, and the clients that wait for a value or at a barrier."""
+    """The stored values, and the clients that are blocked on a key or in a barrier.
+
+    It sends an encoded reply by calling ``reply(client, frame)``.
+    """
 
     def __init__(self, reply: Callable[[Client, bytes], None]) -> None:
         self._reply = reply
@@ -20,7 +23,7 @@ class KeyValueTable(Generic[Client]):
         self._queue_of: dict[Client, tuple[int, bytes]] = {}
 
     def handle(self, client: Client, request: Frame) -> None:
-        """Carry out one request; its reply may come during a later one."""
+        """Carry out one request. If the request must wait, a later one triggers its reply."""
         if client in self._queue_of and request[0] != protocol.CANCEL:
             raise ProtocolError("a request before the last one was answered")
         match request:
@@ -48,7 +51,10 @@ class KeyValueTable(Generic[Client]):
                 raise ProtocolError("an unknown request")
 
     def cancel(self, client: Client) -> int:
-        """End a client's wait, if any. Returns how many waited there, itself included."""
+        """Remove a client from the queue that it waits in, and return that queue's former length.
+
+        Returns 0 if the client was not waiting.
+        """
         name = self._queue_of.pop(client, None)
         if name is None:
             return 0
@@ -59,6 +65,7 @@ class KeyValueTable(Generic[Client]):
         return len(queue) + 1
 
     def _lookup(self, key: bytes) -> list[bytes]:
+        """The key's value as a list of reply fields, which is empty if there is no value."""
         return [self._values[key]] if key in self._values else []
 
     def _assign(self, key: bytes, value: bytes) -> None:
@@ -89,6 +96,7 @@ class KeyValueTable(Generic[Client]):
         self._queue_of[client] = name
 
     def _wake(self, name: tuple[int, bytes], *fields: bytes) -> None:
+        """Reply to all clients in a queue, and remove it."""
         if name in self._queues:
             frame = pack_frame(protocol.DONE, fields)
             for client in self._queues.pop(name):

@@ -1,4 +1,4 @@
-"""How ranks and the launcher speak to the store's monitor."""
+"""The client side of the monitor's requests, which travel on a `Store`'s connections."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ _REPLY_SECONDS = 5.0
 
 
 class MonitorClient:
-    """One rank's side. Its methods raise ucomm's errors when the store does not answer."""
+    """One rank's handle on the monitor. Methods raise ucomm's errors if it does not answer."""
 
     def __init__(self, store: Store, job: str, rank: int) -> None:
         self._store = store
@@ -20,26 +20,26 @@ class MonitorClient:
         self._rank = b"%d" % rank
 
     def register(self, size: int, failure_seconds: float, timeout: float | None) -> None:
-        """Open the rank's line. From now on the store notices when the rank is gone."""
+        """Open the rank's liveness socket. From now on, the store notices if the rank dies."""
         fields = [self._job, b"%s %d" % (self._rank, size), b"%f" % failure_seconds]
         self._store._request(
             self._description, protocol.REGISTER, fields, timeout, self._store._liveness
         )
 
     def detach_liveness_socket(self) -> int:
-        """Start the bulletins, and return the descriptor that they arrive on."""
+        """Subscribe to the monitor's events, and return the descriptor that they arrive on."""
         return self._store._liveness.pop().detach(pack_frame(protocol.SUBSCRIBE))
 
     def report(self, report: dict[str, Any] | None) -> Any:
-        """See `DeadlockDetector.add_report`."""
+        """Send a wait report, and return the result; see `DeadlockDetector.add_report`."""
         return json.loads(self._send(protocol.REPORT, json.dumps(report).encode())[0])
 
     def agree(self, **arguments: object) -> Any:
-        """See `Agreements.value`."""
+        """Contribute to an agreement, and return its state; see `Agreements.contribute`."""
         return json.loads(self._send(protocol.AGREE, json.dumps(arguments).encode())[0])
 
     def abort(self, code: int) -> None:
-        """Have every other rank exit with this status."""
+        """Make every other rank exit with this status, as MPI_Abort does."""
         self._send(protocol.ABORT, b"%d" % code)
 
     @property
@@ -52,7 +52,10 @@ class MonitorClient:
 
 
 class LocalMonitor:
-    """Stands in for the store's monitor in a job of one, which can still wait for itself."""
+    """An in-process `MonitorClient` for a job of one rank, which has no store.
+
+    Such a rank can still deadlock, by waiting for a message from itself.
+    """
 
     def __init__(self) -> None:
         from ucomm.bootstrap.monitor.deadlock_detector import DeadlockDetector
@@ -60,22 +63,22 @@ class LocalMonitor:
         self._detector = DeadlockDetector(1, MAX_SETTING_SECONDS, {})
 
     def report(self, report: dict[str, Any] | None) -> Any:
-        """See `DeadlockDetector.add_report`."""
+        """Check a wait report, and return the result; see `DeadlockDetector.add_report`."""
         return self._detector.add_report(0, json.loads(json.dumps(report)))
 
     def agree(self, **arguments: Any) -> Any:
-        """See `Agreements.value`."""
+        """Contribute to an agreement, and return its state; see `Agreements.contribute`."""
         return self._detector.agreements.contribute(0, **arguments)
 
 
 def request_dumps(store: Store) -> set[int]:
-    """Have every rank that has joined print its state, and return those ranks."""
+    """Make every rank that has joined print its stacks and pending calls; return those ranks."""
     reply = store._request("a request for dumps", protocol.DUMP, [], _REPLY_SECONDS)[1]
     return set(map(int, reply[0].split()))
 
 
 def count_live_ranks(store: Store, job: str) -> int:
-    """How many of a job's ranks have neither left nor failed."""
+    """Return how many of a job's ranks have registered, and have neither left nor failed."""
     fields = [job.encode()]
     return int(
         store._request("a count of ranks", protocol.COUNT_LIVE, fields, 6 * _REPLY_SECONDS)[1][0]

@@ -1,4 +1,4 @@
-"""Finds the address at which a store that listens on all of its host's can be reached."""
+"""Finds which of its host's IP addresses a store can be reached at from this host."""
 
 from ucomm._util.auth import token_key
 from ucomm._util.timeouts import deadline_after
@@ -11,7 +11,11 @@ _ROUND_SECONDS = (2.0, 30.0)
 
 
 def first_reachable(ips: list[str], port: int, token: str) -> str:
-    """The first address whose store proves that it holds the token. Raises TransportError."""
+    """Return the first address at which a store proves that it holds the token.
+
+    The proof matters because a private address may lead to another machine from here. Raises
+    TransportError if there is none.
+    """
     key = token_key(token)
     untried = [format_address(ip, port) for ip in ips]
     problems: dict[str, str] = {}

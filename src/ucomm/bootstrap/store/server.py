@@ -1,4 +1,4 @@
-"""The store's server: one thread, non-blocking sockets."""
+"""The store's server: a single-threaded epoll loop over nonblocking sockets."""
 
 import errno
 import select
@@ -24,7 +24,7 @@ _SILENT_HOST_SECONDS = 3
 
 
 class ClientSocket:
-    """One accepted connection."""
+    """One accepted connection, with its challenge and its buffers."""
 
     def __init__(self, connection: socket.socket, host: str, key: bytes) -> None:
         self.socket = connection
@@ -35,7 +35,12 @@ class ClientSocket:
 
 
 class StoreServer:
-    """Serves a `KeyValueTable` and a `Monitor` to the clients that prove they hold the token."""
+    """Serves a `KeyValueTable` and a `Monitor` to the clients that hold the token.
+
+    Unauthenticated connections are limited in number and in time, so they cannot exhaust it. The
+    methods that start with ``serve`` and `await_first_client` run the same loop, up to different
+    ends.
+    """
 
     def __init__(self, listener: socket.socket, key: bytes) -> None:
         self._listener = listener
@@ -45,9 +50,7 @@ class StoreServer:
             self._send, lambda client, seconds: keep_alive(client.socket, seconds)
         )
         self._clients: dict[int, ClientSocket] = {}
-        self._unauthenticated: dict[
-            ClientSocket, float
-        ] = {}  # unproven, with deadlines, oldest first
+        self._unauthenticated: dict[ClientSocket, float] = {}  # deadlines, oldest first
         self._had_client = False
         self._stopped = False
         self._epoll = select.epoll()
@@ -76,7 +79,7 @@ class StoreServer:
             self._poll_once(deadline)
 
     def serve_until_ranks_have_left(self) -> None:
-        """Serve until ranks have enrolled and all gone again, or no client is left."""
+        """Serve until all registered ranks have left or failed, or no client remains."""
         while (
             len(self._clients) > len(self._unauthenticated)
             and not self._monitor.have_all_ranks_departed()
@@ -96,13 +99,14 @@ class StoreServer:
             self._listener.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Release this process's descriptors. In a forked child that leaves the parent's alone."""
+        """Close this process's descriptors. In a forked child, the parent's stay usable."""
         self._listener.close()
         self._epoll.close()
         for client in self._clients.values():
             client.socket.close()
 
     def _poll_once(self, deadline: float | None) -> None:
+        """Wait for sockets until the deadline, serve the ready ones, and run the timers."""
         oldest = next(iter(self._unauthenticated.values()), None)
         limits = deadline, oldest, self._monitor.next_flush
         wake = min((limit for limit in limits if limit is not None), default=None)
@@ -137,12 +141,14 @@ class StoreServer:
         self._send(client, protocol.MAGIC + client.challenge.nonce)
 
     def _free_descriptor(self) -> None:
+        """Drop the oldest unauthenticated connection, after accept has run out of resources."""
         if self._unauthenticated:
             self._drop(next(iter(self._unauthenticated)))
         else:
             time.sleep(0.01)  # the listener stays readable; do not spin on it
 
     def _serve_client(self, client: ClientSocket) -> None:
+        """Send a client its pending output, or else read its input and handle it."""
         try:
             if client.unsent:
                 client.unsent = client.unsent[
@@ -158,7 +164,7 @@ class StoreServer:
                 return
             else:
                 self._receive(client, _READ_BYTES)
-            # A client that does not read its replies is not heard, which bounds its memory.
+            # A client that does not read its replies is not served, which bounds its memory.
             while not client.unsent and (
                 request := take_frame(client.received, protocol.MAX_FRAME_BYTES)
             ):
@@ -174,7 +180,11 @@ class StoreServer:
                 self._probe_host(client.host)
 
     def _probe_host(self, host: str) -> None:
-        """Or a vanished host's other connections would keep the store running for hours."""
+        """Shorten the keepalive of all connections from a host that has stopped answering.
+
+        Otherwise its idle connections would keep the store running for hours. Liveness sockets keep
+        the limit that their job has chosen.
+        """
         for client in self._clients.values():
             if client.host == host and not self._monitor.is_registered(client):
                 keep_alive(client.socket, _SILENT_HOST_SECONDS)
@@ -186,6 +196,7 @@ class StoreServer:
         client.received += data
 
     def _authenticate(self, client: ClientSocket) -> None:
+        """Check a client's complete response to the challenge, and accept or drop the client."""
         response = bytes(client.received)
         nonce, proof = response[: auth.NONCE_BYTES], response[auth.NONCE_BYTES :]
         if not client.challenge.verify(nonce, proof):
@@ -202,6 +213,7 @@ class StoreServer:
         """A hook for subclasses, called once a client has proved that it holds the token."""
 
     def _send(self, client: ClientSocket, data: bytes) -> None:
+        """Send without blocking, and buffer what does not fit."""
         if client.unsent:
             client.unsent = memoryview(bytes(client.unsent) + data)
             return

@@ -1,1 +1,4 @@
-"""How a process learns its rank and its store from whichever launcher started it."""
+"""Wire-up: how a process learns its rank and finds its store, under whichever launcher.
+
+Also the ports and published names by which separate jobs find each other.
+"""

@@ -1,4 +1,8 @@
-"""Reads from the environment which job this process belongs to."""
+"""Reads this process's rank, its job's size and its store from the environment.
+
+Child processes inherit a rank's variables, so most of this module is about telling the rank from
+its children. ``UCOMM_OWNER`` names the process that the variables are meant for.
+"""
 
 import os
 import sys
@@ -23,7 +27,7 @@ _RANK_VARIABLE_NAMES = (
 
 
 class RankInfo(NamedTuple):
-    """A process's place in a job."""
+    """A process's rank in a job whose store and token are known."""
 
     store: str
     rank: int
@@ -32,10 +36,10 @@ class RankInfo(NamedTuple):
 
 
 def read_rank_info() -> RankInfo | ExternalRankInfo | None:
-    """Return this process's place in a job, or None if it runs alone.
+    """Return this process's rank in a job, or None if it runs alone.
 
-    An announcement is a place in another launcher's job, whose store is yet to be found.
-    A child of a rank runs alone, although it inherits the rank's variables.
+    An `ExternalRankInfo` means that another launcher has started the job, whose store has yet to be
+    found. A child of a rank runs alone, although it inherits the rank's variables.
     """
     values = {name: os.environ[name] for name in env_vars.RANK_VARIABLES if name in os.environ}
     external = detect_launcher()
@@ -66,6 +70,10 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
 def _under_other_launcher(
     info: ExternalRankInfo, values: dict[str, str]
 ) -> RankInfo | ExternalRankInfo | None:
+    """Check the rank that another launcher has given, and claim it for this process.
+
+    ``values`` are those of ucomm's own variables that are set. They may name a store.
+    """
     if info.size == 1 or _is_child_of_a_rank(info):
         return None
     if info.size > protocol.MAX_RANKS:
@@ -87,7 +95,10 @@ def _under_other_launcher(
 
 
 def _is_child_of_a_rank(info: ExternalRankInfo) -> bool:
-    """If a rank has itself run the launcher, then the announcement is news to that rank."""
+    """Whether this process has only inherited the launcher's variables from a rank.
+
+    That is not so if a rank has itself run a launcher, because the rank then lacked these values.
+    """
     owner = _owner_pid()
     if owner in (-1, os.getpid()) or _is_outside_the_task(owner):
         if "--multiprocessing-fork" in sys.orig_argv:
@@ -104,12 +115,16 @@ def _is_child_of_a_rank(info: ExternalRankInfo) -> bool:
 
 
 def _is_outside_the_task(owner: int) -> bool:
-    """Whether that rank has called ``sbatch`` or ``srun``, which have passed on its variables."""
+    """Whether the owner has submitted this Slurm task, with ``sbatch`` or ``srun``.
+
+    Both pass on their caller's variables, which then do not apply to the task.
+    """
     given = {env_vars.OWNER: os.environ[env_vars.OWNER]}
     return owner not in processes.ancestors() and slurm.task_was_given(given)
 
 
 def _parse(values: dict[str, str]) -> RankInfo:
+    """Check ucomm's four rank variables, and return their values. Raises ConfigError."""
     from ucomm.bootstrap.store.address import parse_address
 
     if missing := [name for name in env_vars.RANK_VARIABLES if not values.get(name)]:
@@ -152,7 +167,7 @@ def _owner_pid() -> int:
 
 
 def _is_wrapped_by(owner: int) -> bool:
-    """Whether the launcher started a shell script or the like, whose first Python this is."""
+    """Whether the owner is a wrapper, such as a shell script, and this is its first Python."""
     with suppress(OSError):
         for pid in processes.ancestors():
             if _is_python(pid) or pid == owner:

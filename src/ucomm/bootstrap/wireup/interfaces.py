@@ -1,4 +1,7 @@
-"""This host's network interfaces, and which of them a job uses. Needs no name service."""
+"""Lists this host's network interfaces, and chooses the one for a job's TCP traffic.
+
+``UCOMM_INTERFACE`` overrides the choice. Nothing here needs a name service.
+"""
 
 import ctypes
 import fnmatch
@@ -18,7 +21,7 @@ _ADDRESS_BYTES: dict[int, slice] = {socket.AF_INET: slice(4, 8), socket.AF_INET6
 
 
 class Interface(NamedTuple):
-    """One address of an interface."""
+    """One IP address of a network interface."""
 
     name: str
     ip: str
@@ -37,7 +40,7 @@ class _Ifaddrs(ctypes.Structure):
 
 
 def list_interfaces() -> list[Interface]:
-    """The addresses of the interfaces that are up, but for IPv6's link-local ones."""
+    """The addresses of the interfaces that are up, except IPv6 link-local addresses."""
     libc = ctypes.CDLL(None)
     first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)) != 0:
@@ -60,17 +63,17 @@ def list_interfaces() -> list[Interface]:
 
 
 def advertised_ips() -> list[str]:
-    """The addresses at which other hosts may reach this one, the likeliest first."""
+    """The addresses at which other hosts may reach this one, the most likely first."""
     interfaces = [each for each in list_interfaces() if not is_loopback(each.ip)]
     interfaces.sort(key=lambda each: (each.is_bridge, ":" in each.ip))
     return list(dict.fromkeys(each.ip for each in [*_requested(interfaces), *interfaces]))
 
 
 def choose(own_ip: str, remote_ip: str) -> Interface | None:
-    """The interface for a rank's TCP traffic; None leaves the choice to UCX.
+    """Choose the interface for a rank's TCP traffic; None leaves the choice to UCX.
 
-    ``own_ip`` is the rank's end of its connection to the store. If that is on loopback, the route
-    to ``remote_ip``, which is another host's end, counts instead.
+    ``own_ip`` is the rank's end of its connection to the store, which is known to work. If that is
+    on loopback, the route to ``remote_ip``, an address of another host in the job, decides instead.
     """
     interfaces = sorted(list_interfaces(), key=lambda each: ":" in each.ip)
     if setting := os.environ.get(env_vars.INTERFACE, "").strip():
@@ -88,7 +91,7 @@ def choose(own_ip: str, remote_ip: str) -> Interface | None:
 
 
 def for_connection(own_ip: str, peer_ip: str) -> Interface | None:
-    """The interface of a connection between these addresses; None if UCX could not use it."""
+    """The interface of a connection between two addresses; None if UCX could not use it."""
     interfaces = sorted(list_interfaces(), key=lambda each: ":" in each.ip)
     own = netlink.plain_address(own_ip)
     for each in interfaces:
@@ -100,7 +103,7 @@ def for_connection(own_ip: str, peer_ip: str) -> Interface | None:
 
 
 def _requested(interfaces: list[Interface]) -> list[Interface]:
-    """Those that the user's list of names, patterns and subnets matches, in its order."""
+    """The interfaces that match ``UCOMM_INTERFACE``'s names, patterns and subnets, in order."""
     items = os.environ.get(env_vars.INTERFACE, "").replace(",", " ").split()
     return [each for item in items for each in interfaces if _matches(each, item)]
 
@@ -113,6 +116,7 @@ def _matches(interface: Interface, item: str) -> bool:
 
 
 def _own_ip_towards(ip: str) -> str:
+    """The source address that this host would use to reach ``ip``; empty if there is no route."""
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((ip, 9))  # which only looks up the route, and sends nothing

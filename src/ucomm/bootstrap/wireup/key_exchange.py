@@ -1,8 +1,8 @@
-"""Sends a short text from rank 0 to each other rank over a channel that strangers can use too.
+"""Encrypts rank 0's invitation for each other rank, over a channel that anybody can use.
 
-Diffie-Hellman keeps it from those who read. Only a common secret can keep out those who write, so
-each side also signs with one from the user's private folder. A rank demands that signature if the
-others can be expected to see its folder. It decides that by itself, since whatever the channel says
+A Diffie-Hellman exchange protects against readers. Only a shared secret protects against writers,
+so each side also signs with one from the user's private folder. A rank requires that signature if
+the others can be expected to see its folder. It decides that locally, since anything on the channel
 may be forged.
 """
 
@@ -31,9 +31,9 @@ _EXPONENT_BITS = 256
 
 
 class KeyExchange:
-    """One rank's side. Methods raise ConfigError, which gives only a reason.
+    """One rank's side of the exchange. Methods raise ConfigError with only a reason.
 
-    With ``UCOMM_TOKEN`` set the text holds no secret, and no signature is made or demanded.
+    With ``UCOMM_TOKEN`` set, the text holds no secret, and no signature is made or required.
     """
 
     def __init__(self, is_one_host: bool) -> None:
@@ -49,7 +49,7 @@ class KeyExchange:
                     self._common_folder = folder
 
     def request(self, rank: int) -> bytes:
-        """What this rank sends to rank 0."""
+        """Return the signed public key that this rank sends to rank 0."""
         return self._signed(f"from {rank}", self._public_key)
 
     def encrypt(self, text: str, rank: int, request: bytes) -> bytes:

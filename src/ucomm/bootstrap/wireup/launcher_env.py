@@ -1,4 +1,4 @@
-"""What other launchers tell the processes that they start."""
+"""Recognizes other launchers (mpiexec, srun, torchrun) by the variables that they set."""
 
 import os
 import stat
@@ -12,16 +12,16 @@ from ucomm.errors import ConfigError
 
 
 class LauncherVars(NamedTuple):
-    """A launcher, by the names of its variables."""
+    """The names of the environment variables that one launcher sets for its ranks."""
 
     name: str
     marker: str
-    """Only its ranks have this one."""
+    """The variable that shows that this launcher has started the process."""
     size: str
     rank: str
     local_size: str = ""
     job: tuple[str, ...] = ()
-    """Together, these tell a job from the others that run at the same time."""
+    """The variables that together identify a job among those that run at the same time."""
 
 
 _TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
@@ -65,7 +65,7 @@ _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # batch scripts and salloc's shell: one 
 
 
 class ExternalRankInfo(NamedTuple):
-    """A process's place in another launcher's job."""
+    """A process's rank in a job that another launcher has started."""
 
     launcher: LauncherVars
     rank: int
@@ -73,7 +73,7 @@ class ExternalRankInfo(NamedTuple):
 
     @property
     def is_one_host(self) -> bool:
-        """Whether the job is known to have no ranks elsewhere."""
+        """Whether all ranks of the job are known to run on this host."""
         if self.launcher.local_size in os.environ:
             return parse_natural(os.environ[self.launcher.local_size]) == self.size
         in_slurm = os.environ.get("SLURM_STEP_NUM_TASKS") == str(self.size)
@@ -81,12 +81,12 @@ class ExternalRankInfo(NamedTuple):
 
     @property
     def settings(self) -> dict[str, str]:
-        """The variables that say so."""
+        """The launcher's variables, with their values in this process."""
         names = self.launcher.marker, self.launcher.size, self.launcher.rank, *self.launcher.job
         return {name: os.environ[name] for name in names if name in os.environ}
 
     def join_error(self, reason: str) -> ConfigError:
-        """The error for a job that cannot be joined."""
+        """The error for a job that cannot be joined, with the ways around it."""
         return ConfigError(
             f"{self.launcher.size}={self.size} says that {self.launcher.name} started this process "
             f"on host {os.uname().nodename} as one of {self.size} ranks, but ucomm cannot find the "
@@ -97,7 +97,10 @@ class ExternalRankInfo(NamedTuple):
 
 
 def detect_launcher() -> ExternalRankInfo | None:
-    """The innermost launcher's, if there is one. Its rank is -1 if it does not say."""
+    """Return the rank that the innermost launcher has given this process, if there is one.
+
+    The rank is -1 if the launcher has set only a size.
+    """
     found = list(_detect_all())
     if found and found[-1].launcher == LIKE_TORCHRUN and _is_within(found[-1], found[0]):
         return found[-1]
@@ -105,9 +108,10 @@ def detect_launcher() -> ExternalRankInfo | None:
 
 
 def _is_within(inner: ExternalRankInfo, outer: ExternalRankInfo) -> bool:
-    """Whether a task has started several ranks, as under ``srun deepspeed``.
+    """Whether a task of the outer launcher has started the inner ranks, as in ``srun deepspeed``.
 
-    PyTorch's variables may as well have been exported before the other launcher started.
+    The variables alone do not tell, since PyTorch's may have been exported before the outer
+    launcher ran.
     """
     return inner.size > outer.size and any(
         processes.was_started_with(pid, outer.settings)
@@ -117,6 +121,7 @@ def _is_within(inner: ExternalRankInfo, outer: ExternalRankInfo) -> bool:
 
 
 def _detect_all() -> Iterator[ExternalRankInfo]:
+    """Yield the rank from each launcher whose variables are set, in the order of `_LAUNCHERS`."""
     for launcher in _LAUNCHERS:
         size = parse_natural(os.environ.get(launcher.size, ""))
         marker = os.environ.get(launcher.marker)
@@ -132,7 +137,7 @@ def _detect_all() -> Iterator[ExternalRankInfo]:
 
 
 def _is_inherited(found: ExternalRankInfo) -> bool:
-    """Whether it was meant for the process that has called ``sbatch`` or ``srun``."""
+    """Whether a launcher's variables were meant for the process that ran ``sbatch`` or ``srun``."""
     launcher, settings = found.launcher, found.settings
     if launcher.job == _SLURM_JOB:
         return slurm.is_in_batch_script()
@@ -154,7 +159,10 @@ def _is_socket(descriptor: int) -> bool:
 
 
 def check_unsupported_launcher() -> None:
-    """Some launchers give a rank but no size."""
+    """Raise ConfigError if a launcher has given this process a rank, but no job size.
+
+    Each rank would otherwise run silently as a job of one.
+    """
     for name, is_several in (
         ("PMI_ID", "PMI_PORT" in os.environ),
         ("PMIX_RANK", parse_natural(os.environ.get("PMIX_RANK", "")) > 0),

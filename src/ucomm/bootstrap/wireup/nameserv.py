@@ -1,7 +1,7 @@
-"""Published names, for all jobs of one user that see the same folder.
+"""The name service behind MPI_Publish_name, for all jobs of one user that see the same folder.
 
-Each is a file that holds a port's name. Its publisher keeps it locked, so it ends with that
-process. Jobs that run side by side may publish the same name, and each finds its own first.
+Each entry is a file that holds a port's name. Its publisher keeps it locked, so an unlocked file is
+stale. Concurrent jobs may publish the same service name, and each finds its own first.
 """
 
 import fcntl
@@ -17,8 +17,8 @@ _locked_files: dict[str, int] = {}  # descriptors, by path
 
 
 def publish(service: str, port: str, family: str) -> None:
-    """``family`` names a job together with those that it spawns."""
-    list(_entries(""))  # which sweeps
+    """Publish a port under a service name. ``family`` identifies a job and those that it spawns."""
+    list(_entries(""))  # deletes the stale entries
     path = os.path.join(_folder(), f"{_prefix(service)}{family}-{os.urandom(4).hex()}")
     descriptor = os.open(temporary := f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -28,14 +28,17 @@ def publish(service: str, port: str, family: str) -> None:
 
 
 def look_up(service: str, family: str, *, anywhere: bool) -> str | None:
-    """The family's own port; failing that and ``anywhere``, the one published last."""
+    """Return the port that this family has published for a service, or None.
+
+    With ``anywhere``, fall back on the latest port that any job has published.
+    """
     own = [port for _, port in _entries(_prefix(service) + family)]
     found = own or [port for _, port in (_entries(_prefix(service)) if anywhere else ())]
     return found[-1] if found else None
 
 
 def unpublish(service: str, port: str) -> bool:
-    """Whether there was such an entry."""
+    """Remove a service's entry for this port, and return whether there was one."""
     paths = [path for path, published in _entries(_prefix(service)) if published == port]
     for path in paths:
         with suppress(FileNotFoundError):
@@ -50,7 +53,7 @@ def _prefix(service: str) -> str:
 
 
 def _entries(prefix: str) -> Iterator[tuple[str, str]]:
-    """Paths and ports, oldest first. Entries whose publishers are gone are removed."""
+    """Yield the live entries as (path, port), oldest first, and delete the stale ones."""
     folder = _folder()
     found = []
     for name in os.listdir(folder):
@@ -66,7 +69,7 @@ def _entries(prefix: str) -> Iterator[tuple[str, str]]:
 
 
 def _folder() -> str:
-    """Not under TMPDIR, which batch systems give each job its own of."""
+    """Create and return the folder of entries. It ignores TMPDIR, which may differ by job."""
     parent = os.environ.get(env_vars.NAMES_DIR) or "/tmp"
     folder = os.path.join(parent, f"ucomm-names-{os.getuid()}")
     make_private_folder(folder, "names", env_vars.NAMES_DIR)

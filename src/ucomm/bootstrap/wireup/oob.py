@@ -1,4 +1,8 @@
-"""Places where rank 0 can leave a short text for the ranks of another launcher's job."""
+"""Out-of-band exchanges, by which rank 0 passes one short text to the other ranks.
+
+They serve jobs that another launcher has started, before the ranks have a store. ``pmi.py`` and
+``pmix.py`` have two more, and ``store_exchange.py`` chooses among them.
+"""
 
 import os
 import time
@@ -18,30 +22,33 @@ NOT_ALL_JOINED = "not all ranks have called ucomm.world() in time"
 
 
 class OobExchange(ABC):
-    """Rank 0 posts, and the others read. Methods raise ConfigError, which gives only a reason."""
+    """The interface of an exchange: rank 0 calls `put`, and the other ranks poll `get`.
+
+    Methods raise ConfigError with only a reason, to which the caller adds the context.
+    """
 
     location: str
     """For messages: where the text is."""
     advice = "every rank must call ucomm.world()"
     is_per_job = True
-    """If not, what is read may be left over from an earlier job."""
+    """Whether it is private to this job. If not, the text may be left over from an earlier one."""
     is_public = False
-    """Whether strangers can write to it."""
+    """Whether other users can write to it."""
 
     @abstractmethod
     def put(self, text: str, deadline: float) -> None:
-        """Leave the text, which has no spaces."""
+        """On rank 0: publish the text, which has no spaces."""
 
     @abstractmethod
     def get(self, deadline: float) -> str | None:
-        """The text, or None if it is not there yet."""
+        """On the other ranks: return the text, or None if it is not there yet."""
 
     def clear(self) -> None:  # noqa: B027
-        """Take the text down, once all have read it."""
+        """On rank 0: remove the text, once all ranks have read it."""
 
 
 class PrivateFile(OobExchange):
-    """A file that only this user can read, in a folder that all ranks see."""
+    """An exchange through a file that only this user can read, in a folder that all ranks see."""
 
     is_per_job = False
 
@@ -78,7 +85,7 @@ class PrivateFile(OobExchange):
 
 
 class TorchStore(OobExchange):
-    """The store of torchrun, where rank 0 awaits the others and encrypts the text for each."""
+    """An exchange through torchrun's TCPStore. Anybody can read that, so the text is encrypted."""
 
     is_public = True
     _problem = "it has stopped waiting"

@@ -1,4 +1,4 @@
-"""The key-value exchange of MPICH's launcher, and of ``srun --mpi=pmi2``."""
+"""A PMI-1 client, for the key-value exchange of MPICH's Hydra and of ``srun --mpi=pmi2``."""
 
 import atexit
 import ctypes
@@ -18,11 +18,12 @@ from ucomm.errors import ConfigError
 
 _FINALIZE_SECONDS = 5.0
 
-# Descriptor 3 ends with the rank. The question lets the launcher pass on the rank's output first.
+# Descriptor 3 closes when the rank exits. The round trip lets Hydra forward its output first.
 _ABORT_AFTER_EXIT = "read end <&3; echo cmd=get_my_kvsname; read reply; echo cmd=abort exitcode=1"
 
 
 def _mpi_has_started() -> bool:
+    """Whether an MPI library in this process has been initialized, and so owns the PMI session."""
     for path in mapped_libraries("libmpi"):
         with suppress(OSError, AttributeError):
             flag = ctypes.c_int(0)
@@ -33,9 +34,9 @@ def _mpi_has_started() -> bool:
 
 
 class Pmi(OobExchange):
-    """Version 1 of the protocol, on the socket that the launcher has left open in this process.
+    """An exchange by the PMI-1 wire protocol, on the socket that the launcher passes as PMI_FD.
 
-    An MPI library may use that too, before or after ucomm.
+    An MPI library in this process may use the same socket, before or after ucomm.
     """
 
     location = "the launcher's PMI exchange"
@@ -67,6 +68,7 @@ class Pmi(OobExchange):
         return self._request(f"get kvsname={self._kvs_name} key={KEY}", deadline).get("value", "")
 
     def _finalize(self, pid: int) -> None:
+        """At exit: end the PMI session, or abort the job if the rank ends with an exception."""
         if os.getpid() != pid or _mpi_has_started():
             return
         with suppress(ConfigError, OSError):
@@ -76,9 +78,10 @@ class Pmi(OobExchange):
                 self._abort_after_exit()
 
     def _abort_after_exit(self) -> None:
-        """MPICH's launcher ends nobody if it reaps a rank before it sees its socket close.
+        """Start a child process that sends PMI's abort once this rank has exited.
 
-        A child sends the abort, so that the rank's other exit handlers still run.
+        Hydra needs the abort, because it ends no other rank if it reaps this one before it sees its
+        socket close. Sending it later lets the rank's other exit handlers run.
         """
         end, _open_until_exit = os.pipe()
         end = fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 4)  # it may have been 0 or 1
@@ -87,6 +90,7 @@ class Pmi(OobExchange):
         os.posix_spawn("/bin/sh", ["sh", "-c", _ABORT_AFTER_EXIT], {}, file_actions=actions)
 
     def _request(self, command: str, deadline: float) -> dict[str, str]:
+        """Send one PMI command, and return the fields of its reply."""
         name = command.partition(" ")[0]
         line = b""
         try:

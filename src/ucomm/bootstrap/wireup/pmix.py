@@ -1,7 +1,7 @@
-"""The key-value exchange of Open MPI's launcher, and of ``srun --mpi=pmix``.
+"""A PMIx client, for the key-value exchange of Open MPI's mpiexec and of ``srun --mpi=pmix``.
 
-Open MPI fails in a process that has used the PMIx library before it. So a helper process speaks
-for the rank, unless the library is running already.
+Open MPI fails to initialize in a process that has already used the PMIx library. So a child process
+makes the calls for the rank, unless the library is initialized already.
 """
 
 import ctypes
@@ -35,7 +35,7 @@ class _PmixValue(ctypes.Structure):
 
 
 def find_library() -> str | None:
-    """The one that this process has, or else its launcher, or else the system."""
+    """The path of libpmix: the one that this process or its launcher has, or the system's."""
     holders = [os.getpid(), *processes.ancestors()]
     paths = [path for pid in holders for path in mapped_libraries("libpmix", pid)]
     for path in [*paths, "libpmix.so.2"]:
@@ -46,7 +46,7 @@ def find_library() -> str | None:
 
 
 class Pmix(OobExchange):
-    """``path`` is the library's."""
+    """An exchange through the PMIx library at ``path``."""
 
     location = "the launcher's PMIx exchange"
 
@@ -103,7 +103,7 @@ def _exchange(path: str, text: str) -> str:
 
 
 def main() -> None:
-    """Offer the text on standard input, if there is any, and print rank 0's."""
+    """The child process. It puts the text on its standard input, if any, and prints rank 0's."""
     try:
         print(f"\n{_exchange(sys.argv[1], sys.stdin.read())}", end="")
     except ConfigError as error:

@@ -1,7 +1,7 @@
-"""Connections between the processes of different jobs.
+"""Ports, as in MPI_Open_port: authenticated TCP connections between the ranks of different jobs.
 
-A door listens like a store and admits like one, by a challenge. Its name holds its address and
-its secret, so whoever has the name may come in, and nobody else is listened to.
+A port's name holds its address and a random secret. Connections are authenticated as at a store, so
+only a process that was given the name can connect.
 """
 
 import json
@@ -37,7 +37,11 @@ _NOT_UCOMM = "what comes from there is not from ucomm"
 
 
 class Port(StoreServer):
-    """Listens on an address of this host. Callers wait in the backlog until `accept` is called."""
+    """A listening port on one of this host's addresses. ``name`` is what a client needs.
+
+    It reuses the store's server for the handshake, and takes each socket away as soon as it is
+    authenticated. Clients wait in the listen backlog until `accept` is called.
+    """
 
     def __init__(self, ip: str) -> None:
         secret = os.urandom(16).hex()
@@ -50,7 +54,7 @@ class Port(StoreServer):
     def accept(
         self, deadline: float | None, check: Callable[[], None] = lambda: None
     ) -> "JsonSocket":
-        """Wait for a caller that has the name. ``check`` may raise, and is called now and then."""
+        """Wait for an authenticated client. ``check`` is called periodically, and may raise."""
         while True:
             with self._lock:
                 if self._stopped:
@@ -64,7 +68,7 @@ class Port(StoreServer):
                 raise TimeoutError("nobody has connected in time")
 
     def close(self) -> None:
-        """Turn away those who wait. A forked child's copy of the listener goes too."""
+        """Close the port and its waiting connections. That also ends a forked child's listener."""
         self.stop()
         with self._lock:
             super().close()
@@ -77,7 +81,10 @@ class Port(StoreServer):
 
 
 def connect_to_port(name: str, deadline: float | None) -> "JsonSocket":
-    """Wait to be admitted. Raises ConfigError or TransportError if there is no such door."""
+    """Connect to a port, and wait until its owner accepts.
+
+    Raises ConfigError for a malformed name, and TransportError if no such port is open.
+    """
     address, _, secret = name.removeprefix(_SCHEME).rpartition("/")
     if not (name.startswith(_SCHEME) and address and secret):
         raise ConfigError("that is not the name of a port; pass on what Open_port returned")
@@ -97,7 +104,11 @@ def connect_to_port(name: str, deadline: float | None) -> "JsonSocket":
 
 
 class JsonSocket:
-    """Carries JSON over a connection, which it owns. It reads not a byte beyond a message."""
+    """Exchanges JSON messages over a socket, which it owns.
+
+    It never reads beyond a message, because with MPI_Comm_join the program goes on using the
+    socket.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -141,7 +152,7 @@ class JsonSocket:
 
 
 def _missing_from(received: bytearray) -> int:
-    """How many more bytes surely belong to a message."""
+    """How many more bytes are known to belong to the message that is being received."""
     if not _MAGIC.startswith(received[: len(_MAGIC)]):
         raise ProtocolError(_NOT_UCOMM)
     header = received[len(_MAGIC) : 2 * len(_MAGIC)]  # enough for the length, and cheap to copy

@@ -1,7 +1,7 @@
-"""Which of Slurm's tasks a process belongs to.
+"""Finds the Slurm task that this process belongs to, from its ancestors in /proc.
 
-``sbatch`` and ``srun`` pass on their caller's whole environment, so the variables alone cannot
-tell a rank from a job that a rank has submitted.
+``sbatch`` and ``srun`` pass on their caller's whole environment, so the variables alone cannot tell
+a rank from a job that a rank has submitted.
 """
 
 import itertools
@@ -13,7 +13,7 @@ _DAEMON_TITLE = b"slurmstepd: ["  # and then "JOB.STEP]"
 
 
 def _own_task() -> tuple[int, bytes] | None:
-    """The process that Slurm has started, and its daemon's title; None if they are not seen."""
+    """The pid of the task that Slurm has started, and its slurmstepd's title; None if not found."""
     for child, parent in itertools.pairwise([os.getpid(), *processes.ancestors()]):
         if (title := processes.command_line(parent)).startswith(_DAEMON_TITLE):
             return child, title

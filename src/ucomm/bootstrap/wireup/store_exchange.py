@@ -1,7 +1,8 @@
-"""Brings the ranks that another launcher has started to one store.
+"""Connects the ranks that another launcher has started to one store.
 
-Rank 0 starts the store, and posts an invitation where only the job can read it: the port, a
-random token, and its host's addresses. A token that the user has set is not posted.
+Rank 0 starts the store, and sends the others an *invitation* through an `OobExchange`. That is a
+line with the store's port, a random token and its host's addresses. A token that the user has set
+is never sent.
 """
 
 import importlib.util
@@ -25,16 +26,16 @@ from ucomm.bootstrap.wireup.pmi import Pmi
 from ucomm.errors import ConfigError, TransportError
 
 _MAX_ADDRESSES = 16  # PMI's values are short
-OWN_TOKEN = "-"  # is posted in place of one that the user has set
+OWN_TOKEN = "-"  # sent in place of a token that the user has set
 
 
 @contextmanager
 def connect_to_store(
     info: ExternalRankInfo, deadline: float, ranks_done_fd: int | None
 ) -> Iterator[Store]:
-    """Give a connection to the job's store. The invitation stands until the block ends.
+    """Yield a connection to the job's store. Rank 0 removes its invitation when the block ends.
 
-    ``ranks_done_fd`` is for `start_store_process`.
+    ``ranks_done_fd`` is passed to `start_store_process`.
     """
     oob = None
     try:
@@ -53,6 +54,7 @@ def connect_to_store(
 
 
 def _choose_oob(info: ExternalRankInfo, deadline: float) -> OobExchange:
+    """Choose the out-of-band exchange that this launcher offers."""
     if "SLURM_PTY_PORT" in os.environ and info.launcher == SRUN and _is_in_a_shell():
         raise ConfigError("it was started from the shell of 'srun --pty', which only one task has")
     if info.launcher in (TORCHRUN, LIKE_TORCHRUN):
@@ -70,13 +72,14 @@ def _choose_oob(info: ExternalRankInfo, deadline: float) -> OobExchange:
 
 
 def _is_in_a_shell() -> bool:
-    """An interactive one gives each command a process group, apart from the task's own."""
+    """Whether an interactive shell has started this process, in a process group of its own."""
     return os.isatty(2) and os.environ.get("SLURM_TASK_PID") != str(os.getpgrp())
 
 
 def _start_store_and_invite(
     oob: OobExchange, info: ExternalRankInfo, deadline: float, ranks_done_fd: int | None
 ) -> Store:
+    """On rank 0: start the store, connect to it, and publish the invitation."""
     given = os.environ.get(env_vars.TOKEN)
     token = given or os.urandom(16).hex()
     ips = [] if info.is_one_host else advertised_ips()[:_MAX_ADDRESSES]
@@ -92,6 +95,7 @@ def _start_store_and_invite(
 
 
 def _await_invitation(oob: OobExchange, info: ExternalRankInfo, deadline: float) -> Store:
+    """On the other ranks: poll for an invitation that works, and return the connection."""
     began, delay = time.monotonic(), 0.002
     warn_at = began + slow_wait_seconds()
     problem = f"rank 0 has left no invitation in {oob.location}; {oob.advice}"
@@ -113,7 +117,7 @@ def _await_invitation(oob: OobExchange, info: ExternalRankInfo, deadline: float)
 
 
 def token_to_use(posted: str, *, may_be_forged: bool) -> str:
-    """The job's token, given what rank 0 has posted for it."""
+    """Return the job's token, given the token field of rank 0's invitation."""
     given = os.environ.get(env_vars.TOKEN)
     if posted == OWN_TOKEN:
         if not given:
@@ -125,6 +129,7 @@ def token_to_use(posted: str, *, may_be_forged: bool) -> str:
 
 
 def _use_invitation(invitation: str, oob: OobExchange, deadline: float) -> Store:
+    """Connect to the store that an invitation describes. Raises TransportError if it is stale."""
     port, _, rest = invitation.partition(",")
     token, *ips = rest.split(",")
     if not (0 < parse_natural(port) < 1 << 16 and token and all(map(is_numeric, ips))):

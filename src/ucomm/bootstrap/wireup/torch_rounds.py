@@ -22,7 +22,7 @@ _INVITED = b"invited"  # the outcome of a round, unless that is rank 0's problem
 
 
 class Leader:
-    """Rank 0's side of a new round."""
+    """Rank 0's side of the exchange. Creating one opens a new round."""
 
     def __init__(self, store: Any, size: int, is_one_host: bool) -> None:
         self._store = store
@@ -33,7 +33,7 @@ class Leader:
         store.set(_ROUND, self._name)
 
     def gather(self, deadline: float | None) -> list[str]:
-        """Wait for all answers, and return their notes, from rank 1 on."""
+        """Wait for every other rank's answer, and return their notes, from rank 1 on."""
         keys = {rank: f"{self._name}/{rank}" for rank in range(1, self._size)}
         seconds = time_left(deadline)
         try:
@@ -56,7 +56,7 @@ class Leader:
         return notes
 
     def invite(self, text: str) -> None:
-        """Give the text to those who have answered."""
+        """Send the text, encrypted, to each rank that has answered."""
         for rank, request in self._requests.items():
             reply = self._exchange.encrypt(text, rank, request)
             self._store.set(f"{self._name}/{rank}/reply", reply)
@@ -69,7 +69,7 @@ class Leader:
 
 
 class Follower:
-    """The side of another rank, which answers every open round with its ``note``."""
+    """Another rank's side of the exchange. It answers every open round, with its ``note``."""
 
     def __init__(self, store: Any, rank: int, size: int, is_one_host: bool, note: str = "") -> None:
         self._store = store
@@ -81,7 +81,10 @@ class Follower:
         """The name of the latest round that it has answered."""
 
     def poll(self) -> str | None:
-        """Rank 0's text, or None for now. The store can wait for a key, but not for a change."""
+        """Return rank 0's text, or None if it is not there yet.
+
+        This polls, because PyTorch's store can wait for a key to appear, but not for it to change.
+        """
         store = self._store
         if self.answered and store.check([self.answered]):
             outcome, key = bytes(store.get(self.answered)), f"{self.answered}/{self._rank}/reply"

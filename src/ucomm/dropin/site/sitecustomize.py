@@ -1,6 +1,7 @@
-"""Python runs this as it starts, in every process under ``ucomm.run --mpi4py``.
+"""Import hooks that redirect mpi4py to ucomm, in every process under ``ucomm.run --mpi4py``.
 
-That may be another Python, which lacks ucomm. So nothing is imported until it is needed.
+Python runs this file at start-up. That may be another Python, which lacks ucomm, so nothing is
+imported until it is needed.
 """
 
 import os
@@ -17,7 +18,7 @@ _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "lib-dynload")
 
 
 class _Redirect:
-    """Finds ``mpi4py.MPI`` before any other finder can, and loads ``ucomm.MPI`` in its place."""
+    """An import hook that goes first, and loads ``ucomm.MPI`` when ``mpi4py.MPI`` is imported."""
 
     def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
         return ModuleSpec(name, self) if name == "mpi4py.MPI" else None  # type: ignore[arg-type]
@@ -38,7 +39,7 @@ class _Redirect:
 
 
 class _StandIn:
-    """Finds ``mpi4py`` if no other finder has."""
+    """An import hook that goes last, and loads ``stand_in.py`` if mpi4py is not installed."""
 
     def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
         if name != "mpi4py":
@@ -50,7 +51,10 @@ class _StandIn:
 
 
 def _uses_mpi(path: str) -> bool:
-    """Loads the library as Python is about to, but does not run the module's own start."""
+    """Whether an extension module is linked against an MPI library.
+
+    This loads the shared library, as Python is about to, but does not initialize the module.
+    """
     import ctypes
 
     try:
@@ -60,6 +64,7 @@ def _uses_mpi(path: str) -> bool:
 
 
 def _refuse_real_mpi() -> None:
+    """Make the import of an extension module fail if it is linked against an MPI library."""
     create_module = ExtensionFileLoader.create_module
 
     def checked(loader: ExtensionFileLoader, spec: ModuleSpec) -> "ModuleType":
@@ -81,7 +86,7 @@ def _refuse_real_mpi() -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
-    """Python runs only the first that it finds."""
+    """Run the ``sitecustomize`` that this one shadows, since Python runs only the first."""
     path = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     spec = PathFinder.find_spec(__name__, path)
     if spec is not None and spec.loader is not None:

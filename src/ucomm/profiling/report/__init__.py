@@ -1,5 +1,6 @@
-"""Gathers the ranks' records of their calls into a table and a timeline; see docs/profiling.md.
+"""Merges the ranks' call records into the ``--stats`` table and the ``--trace`` timeline.
 
-Ranks leave batches in the job's store. A collector takes them out, beside the store if a launcher
-was asked for the profile, and otherwise in a process that rank 0 starts.
+Each rank puts batches of records in the job's store, and a collector takes them out. The collector
+is a thread of the launcher if that was asked for the profile, and otherwise a process that rank 0
+starts. See docs/profiling.md.
 """

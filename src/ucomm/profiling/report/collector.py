@@ -1,4 +1,4 @@
-"""Takes the ranks' batches out of the store: for a launcher, or in a process of its own."""
+"""The collector, which moves the ranks' batches from the store into a `Profile`."""
 
 import json
 import os
@@ -26,7 +26,10 @@ _REPLY_SECONDS = 30.0
 def _collect(
     store: Store, job_number: int, profile: Profile, wait_and_check_end: Callable[[], bool]
 ) -> None:
-    """``wait_and_check_end`` also sets the pace."""
+    """Take batches from the store until the job has ended.
+
+    ``wait_and_check_end`` sleeps between rounds, and returns True once no more batches will come.
+    """
     taken = [0] * profile.size
 
     def take_one(rank: int) -> bool:
@@ -48,7 +51,11 @@ def _collect(
 
 
 class Collector:
-    """A launcher's. One process calls `start` and `finish`; that or its parent calls `report`."""
+    """The collector as a thread of the launcher.
+
+    The process that serves the store calls `start` and `finish`. The report goes into a memory
+    file, so the parent that forked that process can call `report`.
+    """
 
     def __init__(self, options: ProfileOptions) -> None:
         self._stats = options.stats
@@ -64,13 +71,13 @@ class Collector:
         self._thread.start()
 
     def finish(self) -> None:
-        """Take what is left, once the ranks have ended and while the store is still there."""
+        """Collect the remaining batches. Call it after the ranks end, but before the store does."""
         self._ended.set()
         if self._thread is not None:
             self._thread.join()
 
     def report(self) -> bytes:
-        """What to tell the user."""
+        """The text to show to the user."""
         return os.pread(self._report, os.fstat(self._report).st_size, 0)
 
     def _run(self, address: str, token: str, profile: Profile) -> None:
@@ -80,9 +87,9 @@ class Collector:
 
 
 def start_process(store: Store, job_number: int, size: int, options: ProfileOptions) -> int:
-    """Collect in a process that ends with the job's last rank; return its id.
+    """Start a collector process that ends after the job's last rank, and return its pid.
 
-    It reports to the caller's standard error.
+    It prints its report to the caller's standard error.
     """
     import subprocess
 
@@ -112,7 +119,7 @@ def start_process(store: Store, job_number: int, size: int, options: ProfileOpti
 
 
 def main() -> None:
-    """Collect for the job that standard input describes."""
+    """The collector process. Its standard input describes the job."""
     address, token, job_number, size, stats, trace = json.load(sys.stdin)
     profile = Profile(size, stats, trace)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when the ranks have

@@ -1,4 +1,4 @@
-"""What the environment asks for."""
+"""Reads the profiling options from the environment."""
 
 import os
 from typing import NamedTuple, Self
@@ -12,15 +12,18 @@ MAX_LIMIT = 100_000_000
 
 
 class ProfileOptions(NamedTuple):
+    """What to record: the table, a trace, NVTX ranges, or several of them."""
+
     stats: bool
     trace: str
-    """A path, or nothing."""
+    """The trace file's path; empty for no trace."""
     limit: int
-    """Of each rank's events in the trace."""
+    """The most events that one rank may have in the trace."""
     nvtx: bool
 
     @classmethod
     def from_environment(cls) -> Self:
+        """Read the options. Raises ConfigError for a bad value."""
         limit = os.environ.get(env_vars.TRACE_LIMIT, "").strip() or str(DEFAULT_LIMIT)
         if not 1 <= parse_natural(limit) <= MAX_LIMIT:
             raise ConfigError(

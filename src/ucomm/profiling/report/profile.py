@@ -1,4 +1,4 @@
-"""A job's profile, put together from its ranks' batches."""
+"""`Profile`, which merges the batches of all ranks into a job's table and trace."""
 
 import json
 from collections import Counter
@@ -20,7 +20,7 @@ from ucomm.profiling.report.wait_analysis import Interval, WaitAnalysis
 
 
 class Profile:
-    """``trace`` is what `open_trace` returned, if there is to be one."""
+    """Accumulates a job's batches. ``trace`` is the result of `open_trace`, or None."""
 
     def __init__(self, size: int, stats: bool, trace: tuple[int, str] | None) -> None:
         self.size = size
@@ -52,7 +52,7 @@ class Profile:
         self._latest[rank] = batch
 
     def finish(self) -> str:
-        """End the trace, and return what to tell the user."""
+        """Close the trace, and return the text to show to the user."""
         lines = self._table() if self._stats and self._latest else []
         lines += self._missing_ranks()
         if self._timeline:
@@ -65,6 +65,7 @@ class Profile:
         return "".join(f"{line}\n" for line in lines)
 
     def _table(self) -> list[str]:
+        """The ``--stats`` table. An unfinished call counts up to its rank's last batch."""
         in_messages: Counter[int] = Counter()
         for rank, batch in self._latest.items():
             in_messages.update({peer: time for peer, time in batch["waited"] if peer != rank})
@@ -85,7 +86,7 @@ class Profile:
         return lines
 
     def _missing_ranks(self) -> list[str]:
-        """What is missing, and where the ranks were that did not reach their end."""
+        """Lines that name the ranks without a final batch, and where they were last seen."""
         if not self._latest:
             return ["ucomm: there is no profile, since no rank has reported joining the job"]
         places: dict[str, list[int]] = {}

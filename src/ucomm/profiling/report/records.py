@@ -1,10 +1,11 @@
-"""What a rank sends to the collector: a JSON object, with arrays of 64-bit integers in base64.
+"""The format of a batch, which is what a rank sends to the collector four times a second.
 
-Times are nanoseconds on the rank's monotonic clock, and -1 stands for no value.
+A batch is a JSON object, with arrays of 64-bit integers in base64. Times are nanoseconds on the
+rank's monotonic clock, and -1 stands for no value.
 
 ``rank``, ``host``, ``clock``
     Who sends it; ``clock`` is a `clocks.Reading`.
-``joined``, ``timestamp``, ``last``
+``joined``, ``moment``, ``last``
     When the rank joined, when it made the batch, and whether no other will follow.
 ``rows``
     The totals so far: name, algorithm, calls, bytes, time, longest time.
@@ -30,7 +31,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 PERIOD_SECONDS = 0.25
-MAX_BATCHES_IN_STORE = 8  # batches of one rank
+MAX_BATCHES_IN_STORE = 8  # for each rank
 MOST_CHARACTERS = 100  # of a tag or a thread's name
 ABSENT = -1
 
@@ -39,6 +40,8 @@ _Record = TypeVar("_Record", "Event", "Wait")
 
 
 class Event(NamedTuple):
+    """One call or request in the trace. ``row`` indexes the batch's ``rows``."""
+
     row: int
     thread: int
     """ABSENT if it spans a request, from its start until a call found it finished."""
@@ -49,12 +52,12 @@ class Event(NamedTuple):
     context: int
     ordinal: int
     tag: int
-    """From -2 downwards: a text."""
+    """A string tag is an index into the batch's ``texts``, counted from -2 downwards."""
     error: int
 
 
 class Wait(NamedTuple):
-    """A stay in a collective, or in a call that waits for one."""
+    """The time that a rank has spent in a collective, or in a call that waits for one."""
 
     ordinal: int
     start: int
@@ -64,18 +67,21 @@ class Wait(NamedTuple):
 
 
 def key(job_number: int, rank: int, name: int | str) -> str:
-    """The store's key for a rank's batch of that number, or for a count."""
+    """The store's key for a rank's batch number ``name``, or for a counter of that name."""
     return f"ucomm/{job_number}/profile/{rank}/{name}"
 
 
 def encode(batch: Batch) -> bytes:
+    """Encode a batch as JSON, with its arrays in base64."""
     return json.dumps(batch, default=lambda numbers: base64.b64encode(numbers).decode()).encode()
 
 
 def unpack_integers(text: str) -> "array[int]":
+    """Decode one of a batch's arrays."""
     return array("q", base64.b64decode(text))
 
 
 def unpack_records(kind: type[_Record], text: str) -> Iterator[_Record]:
+    """Decode one of a batch's arrays as consecutive records of this kind."""
     make: Callable[[Any], _Record] = kind._make
     return map(make, zip(*[iter(unpack_integers(text))] * len(kind._fields), strict=True))

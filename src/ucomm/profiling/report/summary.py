@@ -1,4 +1,4 @@
-"""The table that ``--stats`` prints."""
+"""Formats the table that ``--stats`` prints."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +12,11 @@ _LISTED_RANKS = 16
 def summarize(
     latest: Mapping[int, Batch], charged: Mapping[int, Counter[str]], in_messages: Counter[int]
 ) -> list[str]:
-    """Its lines, from each rank's last batch and the waiting that each rank has caused."""
+    """Return the table's lines.
+
+    ``latest`` has each rank's last batch. ``charged`` and ``in_messages`` have the time that others
+    waited for each rank, in collectives and in point-to-point calls.
+    """
     in_calls = {rank: sum(row[4] for row in batch["rows"]) for rank, batch in latest.items()}
     lifetimes = [batch["moment"] - batch["joined"] for batch in latest.values()]
     share = sum(in_calls.values()) / max(sum(lifetimes), 1)
@@ -25,6 +29,7 @@ def summarize(
 
 
 def _calls(latest: Mapping[int, Batch]) -> list[str]:
+    """The part of the table with a row for each call and algorithm, summed over the ranks."""
     totals: dict[tuple[str, str], list[int]] = {}
     for batch in latest.values():
         for name, algorithm, calls, nbytes, time, longest in batch["rows"]:
@@ -43,6 +48,7 @@ def _calls(latest: Mapping[int, Batch]) -> list[str]:
 def _ranks(
     in_calls: dict[int, int], charged: Mapping[int, Counter[str]], in_messages: Counter[int]
 ) -> list[str]:
+    """The part of the table with a row for each of the ranks that were waited for most."""
     everyone = sorted(in_calls.keys() | charged.keys() | in_messages.keys())
     in_collectives = {rank: sum(charged.get(rank, {}).values()) for rank in everyone}
     everyone.sort(key=lambda rank: -in_collectives[rank] - in_messages[rank])
@@ -64,7 +70,7 @@ def _ranks(
 
 
 def duration(nanoseconds: int) -> str:
-    """For example "1.25 ms"."""
+    """Format a time for the table, as in "1.25 ms"."""
     return _scaled(nanoseconds, 1000, ("ns", "us", "ms", "s")) if nanoseconds else "0"
 
 

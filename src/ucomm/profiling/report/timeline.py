@@ -1,4 +1,4 @@
-"""Writes the trace, in the JSON array form of the Trace Event Format, as the batches come."""
+"""Writes the ``--trace`` file as batches arrive, in the Trace Event Format (JSON array form)."""
 
 import errno
 import fcntl
@@ -16,7 +16,10 @@ _FIRST_TRACK = 1 << 21  # above all the processes' numbers, since viewers have o
 
 
 def open_trace(path: str) -> tuple[int, str]:
-    """Return a descriptor and its path, which is another if a running job has this one."""
+    """Open and lock the trace file, and return its descriptor and path.
+
+    If a running job has locked that file, this process's pid is added to the name.
+    """
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o666)
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -34,7 +37,10 @@ def open_trace(path: str) -> tuple[int, str]:
 
 
 def _is_replaceable(path: str) -> bool:
-    """If --trace's value was left out, the path is that of the user's program."""
+    """Whether a file is empty or an earlier trace.
+
+    If the value of ``--trace`` was left out, the path is that of the user's program.
+    """
     with open(path, "rb") as file:
         return file.read(3) in (b"", b"[]", b"[\n{", b"[\n\n")
 
@@ -48,7 +54,10 @@ def _lock(descriptor: int) -> bool:
 
 
 class Timeline:
-    """A plain file is whole JSON after every batch, so it survives the end of its writer."""
+    """The writer of a trace file.
+
+    A regular file is valid JSON after every batch, so it stays usable if the writer is killed.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.events = 0
@@ -67,7 +76,7 @@ class Timeline:
         self._write(lines + self._format_events(batch, "events", offset))
 
     def end_rank(self, batch: Batch, offset: int) -> None:
-        """Write what a rank's last batch says of its end."""
+        """Write a rank's unfinished calls, and a marker at the time of its last batch."""
         lines = self._format_events(batch, "unfinished", offset)
         text = "left" if batch["last"] else "last heard from"
         if batch["dropped"]:
@@ -85,6 +94,7 @@ class Timeline:
         os.close(self._descriptor)
 
     def _metadata(self, batch: Batch) -> list[str]:
+        """The events that name a batch's process and threads, the first time that each is seen."""
         rank, args = batch["rank"], []
         if rank not in self._named:
             self._named.add(rank)
@@ -101,6 +111,7 @@ class Timeline:
         ]
 
     def _format_events(self, batch: Batch, part: str, offset: int) -> list[str]:
+        """The trace's lines for a batch's "events" or "unfinished" calls."""
         rank, lines = batch["rank"], []
         names = [f'"pid":{rank + 1},"name":{json.dumps(row[0])}' for row in batch["rows"]]
         algorithms = [row[1] and f',"algorithm":{json.dumps(row[1])}' for row in batch["rows"]]

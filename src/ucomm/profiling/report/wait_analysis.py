@@ -1,8 +1,10 @@
-"""Finds whom the ranks waited for in collectives.
+"""Works out which ranks the others waited for in collectives.
 
-A rank's time in a collective, until the last arrival during its stay, is laid to the rank that
-arrived then. So the root of a broadcast waits for nobody, and moving the data is nobody's fault.
-If the stay failed or never ended, all of it is laid to the first rank that never came.
+Wait time is charged to the latest arrival. If rank 0 enters an allreduce at 1 s and rank 3 enters
+last, at 4 s, then rank 3 is charged 3 s of rank 0's time. Ranks that enter after rank 0 has left
+are not charged, so the root of a broadcast waits for nobody. Nor is anybody charged for moving the
+data. If a call failed or never ended, all of its time is charged to the lowest rank that never
+arrived.
 """
 
 from array import array
@@ -18,6 +20,8 @@ _KEPT_TEAMS = 4096
 
 
 class Interval(NamedTuple):
+    """The time that one rank has spent in collective number ``ordinal`` of a communicator."""
+
     rank: int
     call: str
     ordinal: int
@@ -27,7 +31,10 @@ class Interval(NamedTuple):
 
 
 class _Arrivals:
-    """One rank's, in runs. Most are never looked at, so their offsets are added only then."""
+    """The times at which one rank entered a communicator's collectives, in one run per batch.
+
+    Most are never looked at, so a run's clock offset is added only on lookup.
+    """
 
     def __init__(self) -> None:
         self.firsts: list[int] = []
@@ -54,17 +61,23 @@ class _Arrivals:
 
 
 class _Team:
+    """One communicator's arrivals, and its intervals that have not been charged yet."""
+
     def __init__(self, members: Sequence[int]) -> None:
         self.arrivals = {rank: _Arrivals() for rank in members}
         self.intervals: deque[Interval] = deque(maxlen=_KEPT_INTERVALS)
 
     def arrival_order(self, ordinal: int) -> list[tuple[int, int]]:
+        """The known arrivals at one collective, as (time, rank), earliest first."""
         timestamps = ((arrivals.at(ordinal), rank) for rank, arrivals in self.arrivals.items())
         return sorted((timestamp, rank) for timestamp, rank in timestamps if timestamp is not None)
 
 
 class WaitAnalysis:
-    """``charged`` has, by rank and call, the nanoseconds that the others waited for that rank."""
+    """Matches the ranks' arrivals at each collective, and adds up the wait time.
+
+    ``charged`` has, by rank and call, the nanoseconds that the others have waited for that rank.
+    """
 
     def __init__(self, size: int) -> None:
         self.charged: defaultdict[int, Counter[str]] = defaultdict(Counter)
@@ -82,7 +95,7 @@ class WaitAnalysis:
         offset: int,
         intervals: list[Interval],
     ) -> None:
-        """Take a rank's news of one communicator."""
+        """Add a rank's new arrivals and intervals on one communicator."""
         name = context, min(members or [0])  # the parts of a split may share a context
         team = self._teams.pop(name, None) or _Team(members or range(self._size))
         self._teams[name] = team
@@ -93,13 +106,13 @@ class WaitAnalysis:
             del self._teams[next(iter(self._teams))]
 
     def add_unfinished(self, context: int, interval: Interval) -> None:
-        """Take a stay that was still going on at the rank's last report."""
+        """Add an interval that had not ended at the rank's last batch."""
         for (each, _), team in self._teams.items():
             if each == context and interval.rank in team.arrivals:
                 team.intervals.append(interval)
 
     def analyze(self, tolerance: int, *, is_final: bool = False) -> None:
-        """Judge the stays for which all arrivals are known; in the end, all of them."""
+        """Charge the intervals whose arrivals are all known; with ``is_final``, all intervals."""
         for team in self._teams.values() if is_final else self._changed:
             known = min(arrivals.count for arrivals in team.arrivals.values())
             orders: dict[int, list[tuple[int, int]]] = {}
