@@ -16,8 +16,8 @@ FAMILY = """
     from ucomm.bootstrap.wireup.environment import read_rank_info
 
     def report(who):
-        membership = read_rank_info()
-        print(who, membership and membership.rank, flush=True)
+        info = read_rank_info()
+        print(who, info and info.rank, flush=True)
 
     def start_children():
         subprocess.run(["sh", "-c", '"$0" "$1" child; true', sys.executable, __file__])
@@ -42,8 +42,8 @@ SPAWNER = """
 
     def report(variables):
         os.environ.update(variables)
-        membership = read_rank_info()
-        print(membership and membership[1:], flush=True)
+        info = read_rank_info()
+        print(info and info[1:], flush=True)
 
     if __name__ == "__main__":
         place = {"RANK": "1", "WORLD_SIZE": "2"}

@@ -9,7 +9,7 @@ from support.networks import obstacle_to_namespaces
 
 from ucomm.bootstrap.wireup import interfaces
 from ucomm.bootstrap.wireup.interfaces import Interface
-from ucomm.core.ucx import loader as ucx_library
+from ucomm.core.ucx import loader
 from ucomm.errors import ConfigError
 
 CLUSTER = pytest.mark.cluster
@@ -72,15 +72,15 @@ def test_active_rdma_ports_stay_in_play_if_ucx_can_use_them(monkeypatch, tmp_pat
     for port, state in ("mlx5_0/ports/1", "4: ACTIVE"), ("mlx5_1/ports/1", "1: DOWN"):
         (tmp_path / port).mkdir(parents=True)
         (tmp_path / port / "state").write_text(f"{state}\n")
-    ucx_library.load()
-    monkeypatch.setattr(ucx_library, "_RDMA_DEVICES", str(tmp_path))
-    monkeypatch.setattr(ucx_library, "_RDMA_ACCESS", str(tmp_path))
+    loader.load()
+    monkeypatch.setattr(loader, "_RDMA_DEVICES", str(tmp_path))
+    monkeypatch.setattr(loader, "_RDMA_ACCESS", str(tmp_path))
 
     def devices():
-        return ucx_library.interface_defaults("eno1", is_bridge=False, is_ipv6=False)
+        return loader.interface_defaults("eno1", is_bridge=False, is_ipv6=False)
 
     assert devices() == {"NET_DEVICES": "eno1"}  # the wheel has no verbs
-    monkeypatch.setattr(ucx_library, "_has_rdma_module", lambda: True)
+    monkeypatch.setattr(loader, "_has_rdma_module", lambda: True)
     assert devices() == {"NET_DEVICES": "eno1,mlx5_0:1"}
 
 
@@ -180,10 +180,10 @@ def test_a_clusters_own_ucx_carries_a_job(launch):
     code = f"""
     import numpy as np
     from ucomm._util import proc_maps
-    from ucomm.core.ucx import loader as ucx_library
+    from ucomm.core.ucx import loader
     loaded = proc_maps.mapped_libraries("libuc")
     assert loaded and all(path.startswith({str(OWN_UCX.resolve())!r}) for path in loaded), loaded
-    assert ucx_library._has_rdma_module()
+    assert loader._has_rdma_module()
     values = np.arange(1e6)
     assert np.array_equal(comm.allreduce(values * comm.rank), values * 6)
     assert np.array_equal(comm.split_by_host().allreduce(values), values * 2)

@@ -163,9 +163,9 @@ def _spec(segments: list[_Segment]) -> JobSpec:
         segment.program(sum(host.slots for host in own) or per_host or 1)
         for segment, own in zip(segments, lists, strict=True)
     ]
-    places = lists[0]
+    hosts = lists[0]
     if any(lists[1:]):  # each program has hosts of its own
-        places = [
+        hosts = [
             Host(name, len(ranks))
             for program, own in zip(programs, lists, strict=True)
             for name, ranks in hostfile.map_ranks(own or [Host("localhost")], program.size).items()
@@ -179,7 +179,7 @@ def _spec(segments: list[_Segment]) -> JobSpec:
         program.variables |= dropin.variables({**os.environ, **shared, **program.variables})
     spec = JobSpec(
         programs,
-        hosts=places,
+        hosts=hosts,
         variables={"PYTHONUNBUFFERED": "1", **shared},
         label="label" in options,
         bind={"": "auto", "none": "none"}.get(options.get("binding", ""), "core"),

@@ -17,7 +17,7 @@ from ucomm._util.auth import token_key
 from ucomm._util.env_registry import is_profiling_requested, warn_of_unknown
 from ucomm._util.format import calling_line, parse_natural, warn
 from ucomm._util.timeouts import deadline_after, join_seconds, time_left
-from ucomm.bootstrap.monitor.protocol import MAX_RANKS
+from ucomm.bootstrap.monitor.protocol import MAX_JOB_SIZE
 from ucomm.bootstrap.store.address import AddressInUseError, parse_address
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.wireup.environment import RankInfo, read_rank_info
@@ -247,8 +247,8 @@ def join_at(store: str, rank: int, size: int, token: str | None, timeout: float 
     rank, size = integer("init: rank", rank), integer("init: size", size)
     if not 0 <= rank < size:
         raise ValueError(f"init: rank is {rank} and size is {size}, but 0 <= rank < size must hold")
-    if size > MAX_RANKS:
-        raise ValueError(f"init: size is {size}, but a job has at most {MAX_RANKS} ranks")
+    if size > MAX_JOB_SIZE:
+        raise ValueError(f"init: size is {size}, but a job has at most {MAX_JOB_SIZE} ranks")
     if parse_address(store)[1] == 0 and size > 1:
         raise ConfigError(f"init: store is {store!r}, but the other ranks need a fixed port")
     deadline = deadline_after(timeout)

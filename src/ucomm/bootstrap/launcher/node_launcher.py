@@ -9,13 +9,12 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 from ucomm._util import processes
 from ucomm.bootstrap.launcher.job import Launcher, ended_by, signals_to_handle
 from ucomm.bootstrap.launcher.job_spec import JobSpec
-from ucomm.bootstrap.launcher.node_rendezvous import NodeRendezvous
+from ucomm.bootstrap.launcher.node_rendezvous import NodeRendezvous, signal_handler
 from ucomm.bootstrap.launcher.output import OutputForwarder
 from ucomm.bootstrap.launcher.supervisor import (
     FAILED_ELSEWHERE,
@@ -163,8 +162,7 @@ class NodeLauncher(Launcher):
         return (1, problems[0]) if problems else self._status_from_exits(exits, tails, None)
 
 
-@contextmanager
-def _interruptible() -> Iterator[None]:
+def _interruptible() -> AbstractContextManager[None]:
     """Make termination signals raise `_Signalled` within the block.
 
     They need a handler, because the first process of a container would otherwise ignore them.
@@ -173,11 +171,4 @@ def _interruptible() -> Iterator[None]:
     def stop(number: int, frame: object) -> None:
         raise _Signalled(number)
 
-    before = {
-        number: signal.signal(number, stop) for number in signals_to_handle(TERMINATION_SIGNALS)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    return signal_handler(signals_to_handle(TERMINATION_SIGNALS), stop)

@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -178,15 +178,23 @@ def _deferred_signals() -> Iterator[None]:
     This swaps the handlers, because the store's process would inherit a signal mask.
     """
     received: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in TERMINATION_SIGNALS
-        if callable(signal.getsignal(number))
-    }
+    handled = [number for number in TERMINATION_SIGNALS if callable(signal.getsignal(number))]
+    try:
+        with signal_handler(handled, lambda number, _: received.append(number)):
+            yield
+    finally:
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextmanager
+def signal_handler(
+    numbers: Sequence[int], handler: Callable[[int, object], None]
+) -> Iterator[None]:
+    """Install a handler for some signals, and restore their former ones when the block ends."""
+    former = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if received:
-            signal.raise_signal(received[0])
+        for number, each in former.items():
+            signal.signal(number, each)

@@ -28,7 +28,7 @@ from ucomm.bootstrap.launcher.supervisor_process import (
     cannot_start,
     prepare_to_supervise,
 )
-from ucomm.bootstrap.store.reachability import first_reachable
+from ucomm.bootstrap.store.connection import first_reachable
 from ucomm.errors import ConfigError, Error
 
 _EXIT = struct.Struct("ii")  # rank, status

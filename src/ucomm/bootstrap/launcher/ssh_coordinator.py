@@ -78,11 +78,9 @@ class SshCoordinator:
             self._start_proxies(outputs)
             deadline = time.monotonic() + _START_SECONDS
             while self._has_work() and os.getppid() == self._launcher:
-                poll_entries = [
-                    each for host in self._hosts for each in host.session.poll_entries()
-                ]
-                poll_entries.append((signals, select.POLLIN, lambda: self._forward_signal(signals)))
-                poll_once(poll_entries, self._failure_timeout)
+                entries = [each for host in self._hosts for each in host.session.poll_entries()]
+                entries.append((signals, select.POLLIN, lambda: self._forward_signal(signals)))
+                poll_once(entries, self._failure_timeout)
                 for host in self._hosts:
                     self._handle_messages(host)
                 if not self._started:

@@ -3,6 +3,7 @@
 The reports are made at different times, so a cycle in one set of them proves nothing. A cycle is
 confirmed once every rank in it has made a new report after the cycle was first seen, and no message
 count has changed. Then there was a moment at which all of them waited with nothing in flight.
+
 The same reports also reveal two live ranks that cannot reach each other.
 """
 
@@ -14,7 +15,14 @@ from typing import Any, NamedTuple
 from ucomm._util.format import name_ranks
 from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.monitor.agreement import Agreements
-from ucomm.bootstrap.monitor.wait_graph import Blockers, Report, WaitGraph, find_cycle, traffic
+from ucomm.bootstrap.monitor.wait_graph import (
+    Blockers,
+    Report,
+    Traffic,
+    WaitGraph,
+    find_cycle,
+    traffic,
+)
 
 _FRESH_INTERVALS = 12  # older reports are ignored: the rank is stopped, or holds the GIL
 _WARNING_DELAY_SECONDS = 2.5  # before a cycle that may yet be broken is logged
@@ -64,7 +72,7 @@ class DeadlockDetector:
         self._last_warning = ""
         self._results: dict[int, dict[str, Any]] = {}
         self._result_count = 0
-        self._undelivered: dict[tuple[int, int], tuple[object, float]] = {}
+        self._undelivered: dict[tuple[int, int], tuple[tuple[int, int], float]] = {}
 
     def add_report(self, rank: int, report: Report | None) -> dict[str, Any] | None:
         """Record a rank's report, and return a result for that rank if there is one.
@@ -209,20 +217,22 @@ class DeadlockDetector:
         """
         undelivered = {}
         for sender, report in reports.items():
-            for name, local in () if report["finalizing"] else report["traffic"].items():
-                receiver = int(name)
+            for receiver in () if report["finalizing"] else map(int, report["traffic"]):
+                local = traffic(report, receiver)
                 if local is None or receiver not in reports or reports[receiver]["finalizing"]:
                     continue
                 remote = traffic(reports[receiver], sender)
                 if remote is None:  # only its end of the connection has failed
-                    remote = 0, -1, 0
-                if local[0] <= remote[1] and not remote[2]:
+                    remote = Traffic(sent=0, received=-1, fetching=0)
+                if local.sent <= remote.received and not remote.fetching:
                     continue
+                progress = remote.received, remote.fetching
                 earlier, since = self._undelivered.get((sender, receiver), (None, now))
-                if earlier != remote[1:]:
+                if earlier != progress:
                     since = now
-                undelivered[sender, receiver] = remote[1:], since
-                allowed = self._failure_seconds + (local[2] + remote[2]) / _SLOWEST_BYTES_PER_SECOND
+                undelivered[sender, receiver] = progress, since
+                in_transfer = local.fetching + remote.fetching
+                allowed = self._failure_seconds + in_transfer / _SLOWEST_BYTES_PER_SECOND
                 if min(self._reported_at[sender], self._reported_at[receiver]) - since > allowed:
                     self.unreachable.add(max(sender, receiver))
         self._undelivered = undelivered

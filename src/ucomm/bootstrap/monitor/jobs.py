@@ -139,7 +139,7 @@ class Monitor(Generic[Client]):
         raise ProtocolError("an unknown request")
 
     def _register(self, client: Client, name: bytes, rank: int, size: int, seconds: float) -> None:
-        if not (0 <= rank < size <= protocol.MAX_RANKS and 0 < seconds <= MAX_SETTING_SECONDS):
+        if not (0 <= rank < size <= protocol.MAX_JOB_SIZE and 0 < seconds <= MAX_SETTING_SECONDS):
             raise ValueError("a rank, size or limit out of range")
         if len(name) > protocol.MAX_JOB_NAME_BYTES:
             raise ValueError("a job's name that is too long")
@@ -165,11 +165,10 @@ class Monitor(Generic[Client]):
     def _request_dumps(self) -> list[int]:
         asked = []
         for name, job in self._jobs.items():
-            for rank, socket in (
-                job.subscribers.items() if name != protocol.LAUNCHERS.encode() else ()
-            ):
-                self._send(socket, protocol.pack_event(protocol.DUMP_WANTED, rank))
-                asked.append(rank)
+            if name != protocol.LAUNCHERS.encode():
+                for rank, socket in job.subscribers.items():
+                    self._send(socket, protocol.pack_event(protocol.DUMP_WANTED, rank))
+                    asked.append(rank)
         return asked
 
     def _run_detector(self, job: _Job[Client], code: int, rank: int, encoded: bytes) -> bytes:
@@ -182,15 +181,13 @@ class Monitor(Generic[Client]):
         if not 0 <= rank < job.size:
             raise ValueError("a rank out of range")
         validator = Validator(job.size)
-        content = (validator.read_agreement if code == protocol.AGREE else validator.read_report)(
-            encoded
-        )
-        detector = job.detector = job.detector or DeadlockDetector(
-            job.size, job.failure_seconds, job.departed
-        )
+        if job.detector is None:
+            job.detector = DeadlockDetector(job.size, job.failure_seconds, job.departed)
+        detector = job.detector
         if code == protocol.AGREE:
-            return json.dumps(detector.agreements.contribute(rank, **content)).encode()
-        result = detector.add_report(rank, content)
+            arguments = validator.read_agreement(encoded)
+            return json.dumps(detector.agreements.contribute(rank, **arguments)).encode()
+        result = detector.add_report(rank, validator.read_report(encoded))
         while detector.unreachable:
             self._evict(job, detector.unreachable.pop())
         while detector.must_give_up:

@@ -16,7 +16,7 @@ MONITOR_REQUESTS = range(REGISTER, CLOCK + 1)
 LEFT, FAILED, ABORTED, DUMP_WANTED, GIVE_UP = range(1, 6)
 EVENT = struct.Struct("<III")  # kind, rank, value
 
-MAX_RANKS = 1 << 20
+MAX_JOB_SIZE = 1 << 20
 MAX_JOB_NAME_BYTES = 4096
 LAUNCHERS = "launchers"  # the job name under which per-host launchers register, like ranks
 

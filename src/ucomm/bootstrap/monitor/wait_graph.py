@@ -5,7 +5,7 @@ It is built from one *wait report* per rank. That is a dict, in which ranks are 
     waits         one per blocked thread: a ``serial`` number, a ``text`` and its ``edges``
     uncertainty   why the rank may still proceed by itself, such as a timeout; else empty
     same_process  other ranks that are blocked in threads of the same process
-    traffic       by peer: ``[sent, received, bytes being fetched]``; None if it has departed
+    traffic       by peer: the three counts of `Traffic`; None if it has departed
     queues        by communicator: the ``sequence`` number of the last collective begun, and how
                   many are ``queued``. While one runs, also its count of ``moves``, the ranks whose
                   call it ``needs``, the ranks that it ``awaits`` right now, and its ``team``
@@ -18,17 +18,25 @@ Each edge also lists the ranks of its communicator, as ``team``.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 Report = dict[str, Any]
 Blockers = dict[int, set[int]]
 
-_NO_TRAFFIC = (0, 0, 0)
+
+class Traffic(NamedTuple):
+    """A rank's counts for one peer, of the events that could end a wait."""
+
+    sent: int
+    received: int
+    fetching: int
+    """The bytes of rendezvous transfers in progress."""
 
 
-def traffic(report: Report, peer: int) -> Any:
-    """A report's ``[sent, received, bytes being fetched]`` for one peer, or None."""
-    return report["traffic"].get(str(peer), _NO_TRAFFIC)
+def traffic(report: Report, peer: int) -> Traffic | None:
+    """A report's counts for one peer; None if the rank knows that the peer has departed."""
+    counts = report["traffic"].get(str(peer), (0, 0, 0))
+    return None if counts is None else Traffic(*counts)
 
 
 class WaitGraph:
@@ -144,12 +152,12 @@ class WaitGraph:
                 return False
             local = traffic(self._reports[rank], other)
             remote = traffic(self._reports[other], rank)
-            if local is None or remote is None or local[2] or remote[2]:
+            if local is None or remote is None or local.fetching or remote.fetching:
                 return False
             if self._reports[other]["finalizing"]:  # its counts are no longer updated
-                if local[1] < remote[0] or self._reports[other]["receives"]:
+                if local.received < remote.sent or self._reports[other]["receives"]:
                     return False
-            elif (local[0], local[1]) != (remote[1], remote[0]):
+            elif (local.sent, local.received) != (remote.received, remote.sent):
                 return False
         return True
 

@@ -1,4 +1,4 @@
-"""A client's authenticated TCP connection to a store or a port, and its retry loop."""
+"""A client's authenticated TCP connection to a store or a port, and the loops that open one."""
 
 import builtins
 import errno
@@ -9,12 +9,15 @@ from contextlib import suppress
 
 from ucomm._util import auth
 from ucomm._util.framing import Frame, pack_frame, take_frame
+from ucomm._util.timeouts import deadline_after
 from ucomm.bootstrap.store import protocol
-from ucomm.bootstrap.store.address import SocketAddress, keep_alive
+from ucomm.bootstrap.store.address import SocketAddress, format_address, keep_alive, resolve
 from ucomm.errors import ConfigError, TimeoutError, TransportError
 
 _ATTEMPT_SECONDS = 5.0  # per address, so that a dead one does not hide the others
 _REPLY_SECONDS = 1.0  # a live store gets this long to answer, however short the timeout
+# An address that drops packets must not delay the next by much, but a busy store gets its time.
+_PROBE_SECONDS = (2.0, 30.0)
 _UNUSABLE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM, errno.EINVAL)
 _CANCEL = pack_frame(protocol.CANCEL)
 
@@ -173,3 +176,31 @@ def connect_with_retry(
             )
         time.sleep(min(delay, left))
         delay = min(delay * 1.5, 0.2)
+
+
+def first_reachable(ips: list[str], port: int, token: str) -> str:
+    """Return the first of a host's addresses at which a store proves that it holds the token.
+
+    The proof matters because a private address may lead to another machine from here. Raises
+    TransportError if there is none.
+    """
+    key = auth.token_key(token)
+    untried = [format_address(ip, port) for ip in ips]
+    problems: dict[str, str] = {}
+    for seconds in _PROBE_SECONDS:
+        addresses, untried = untried, []
+        for address in addresses:
+            connection = Connection()
+            try:
+                connection.open(*resolve(address)[0], key, deadline_after(seconds))
+            except (builtins.TimeoutError, ConnectionResetError):
+                problems[address] = "no answer"
+                untried.append(address)
+            except (OSError, ConfigError) as error:
+                problems[address] = getattr(error, "strerror", None) or str(error)
+            else:
+                return address
+            finally:
+                connection.close()
+    tried = ", ".join(f"{address} ({problem})" for address, problem in problems.items())
+    raise TransportError(f"cannot reach the job's store at {tried}; is a firewall in the way?")

@@ -76,8 +76,8 @@ def _under_other_launcher(
     """
     if info.size == 1 or _is_child_of_a_rank(info):
         return None
-    if info.size > protocol.MAX_RANKS:
-        raise info.join_error(f"a job has at most {protocol.MAX_RANKS} ranks")
+    if info.size > protocol.MAX_JOB_SIZE:
+        raise info.join_error(f"a job has at most {protocol.MAX_JOB_SIZE} ranks")
     if not 0 <= info.rank < info.size:
         given = os.environ.get(info.launcher.rank)
         state = "is not set" if given is None else f"is {given!r}, which is no such rank"

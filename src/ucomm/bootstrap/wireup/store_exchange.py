@@ -16,8 +16,8 @@ from ucomm._util.format import parse_natural, warn
 from ucomm._util.timeouts import slow_wait_seconds, time_left
 from ucomm.bootstrap.store.address import ANY_HOST, LOOPBACK, is_numeric, parse_address
 from ucomm.bootstrap.store.client import Store
+from ucomm.bootstrap.store.connection import first_reachable
 from ucomm.bootstrap.store.daemon import start_store_process
-from ucomm.bootstrap.store.reachability import first_reachable
 from ucomm.bootstrap.wireup import pmix
 from ucomm.bootstrap.wireup.interfaces import advertised_ips
 from ucomm.bootstrap.wireup.launcher_env import LIKE_TORCHRUN, PMI, SRUN, TORCHRUN, ExternalRankInfo

@@ -2,8 +2,8 @@
 
 Rank 0 opens a round, each other rank answers, and rank 0 replies to each. The store may still hold
 the rounds of a destroyed group, or of the processes that torchrun has restarted. So each round has
-a random name, and a rank accepts only a reply that came after its own answer. The store admits
-anybody, so the replies are encrypted; see ``key_exchange``.
+a random name, and a rank accepts only a reply that came after its own answer. Anybody can read
+the store, so the replies are encrypted; see ``key_exchange``.
 """
 
 import json
