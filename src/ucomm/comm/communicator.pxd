@@ -1,11 +1,9 @@
-from ucomm.collectives.calls.repeats cimport Repeats
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.message_comm cimport MessageComm, team_of
 from ucomm.core.buffers.stream_scope cimport Scope, handle_of, new_scope
 
 
 cdef class Comm(MessageComm):
-    cdef Repeats repeats
     cdef readonly int local_rank
     cdef object __weakref__
 

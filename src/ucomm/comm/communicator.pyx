@@ -2,15 +2,14 @@
 
 from ucomm._util.arguments cimport integer, rank_argument
 from ucomm.collectives.base.signature cimport (
-    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
-    GATHER, GATHERV, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
-from ucomm.collectives.calls.alltoall cimport exchanging, row_exchanging, view_exchanging
-from ucomm.collectives.calls.bcast_scatter cimport broadcast, row_scattering, scattering
-from ucomm.collectives.calls.gather cimport gathering, row_gathering
-from ucomm.collectives.calls.reduce cimport reduction, scattered_reduction
-from ucomm.collectives.calls.repeats cimport Repeats, views_key
+    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, EXSCAN, GATHER,
+    GATHERV, REDUCE, SCAN)
+from ucomm.collectives.calls.alltoall cimport init_alltoall, init_alltoallv, init_alltoallw
+from ucomm.collectives.calls.bcast_scatter cimport init_bcast, init_scatter, init_scatterv
+from ucomm.collectives.calls.gather cimport init_gather, init_gatherv
+from ucomm.collectives.calls.reduce cimport init_reduce, init_reduce_scatter
 from ucomm.collectives.tasks.composite cimport start
-from ucomm.collectives.tasks.request cimport new_reduction
+from ucomm.collectives.tasks.request cimport init_barrier
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.message_comm cimport MessageComm, team_of
 from ucomm.core.worker.request cimport deadline_of
@@ -36,9 +35,6 @@ cdef class Comm(MessageComm):
     ``rank`` is this one's number, ``size`` how many there are, and ``local_rank`` its number among
     those on its host. Get one from ``ucomm.world``, ``ucomm.init`` or ``ucomm.spawn``.
     """
-
-    def __cinit__(self):
-        self.repeats = Repeats()
 
     cdef int adopt(self, Team team) except -1:
         self.team = team
@@ -67,40 +63,27 @@ cdef class Comm(MessageComm):
     def barrier(self, *, stream=None, timeout=None):
         """Return once every rank has called this. With ``stream``, the streams meet too."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        if stream is not None:
-            _scope = collective_scope(self, stream, True)
-            return start(new_reduction(team_of(self), BARRIER, -1, None, None)).run(deadline)
-        result = repeats.run_again(BARRIER, None, None, None, None, deadline)
-        if result is not repeats:
-            return result
-        return repeats.run_first(
-            new_reduction(team_of(self), BARRIER, -1, None, None), None, None, None, None, deadline)
+        _scope = collective_scope(self, stream, True)
+        return start(init_barrier(team_of(self), BARRIER)).run(deadline)
 
     @collective
     def ibarrier(self, *, stream=None):
         """Start ``barrier``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(new_reduction(team_of(self), BARRIER, -1, None, None)).release_to_caller()
+        return start(init_barrier(team_of(self), BARRIER)).release_to_caller()
 
     @collective
     def bcast(self, x=None, root=0, *, out=None, stream=None, timeout=None):
         """Return the root's ``x`` on every rank. In place: ``bcast(x, out=x)`` everywhere."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(BCAST, x, out, None, root, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            broadcast(team_of(self), x, root_of(self, root, "bcast"), out),
-            x, out, None, root, deadline)
+        return start(init_bcast(team_of(self), x, root_of(self, root, "bcast"), out)).run(deadline)
 
     @collective
     def ibcast(self, x=None, root=0, *, out=None, stream=None):
         """Start ``bcast``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(broadcast(
+        return start(init_bcast(
             team_of(self), x, root_of(self, root, "bcast"), out)).release_to_caller()
 
     @collective
@@ -114,20 +97,15 @@ cdef class Comm(MessageComm):
         ``reproducible``, the bits depend on neither the size of ``x`` nor where the ranks run.
         """
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(ALLREDUCE, x, out, op, reproducible, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            reduction(team_of(self), ALLREDUCE, x, op, -1, out, reproducible),
-            x, out, op, reproducible, deadline)
+        return start(init_reduce(
+            team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).run(deadline)
 
     @collective
     def iallreduce(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``allreduce``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(reduction(
+        return start(init_reduce(
             team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).release_to_caller()
 
     @collective
@@ -135,22 +113,16 @@ cdef class Comm(MessageComm):
                timeout=None):
         """Like ``allreduce``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        option = [root] if reproducible else root
-        result = repeats.run_again(REDUCE, x, out, op, option, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            reduction(
-                team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible),
-            x, out, op, option, deadline)
+        return start(init_reduce(
+            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
+        ).run(deadline)
 
     @collective
     def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, stream=None):
         """Start ``reduce``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(reduction(
+        return start(init_reduce(
             team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
         ).release_to_caller()
 
@@ -158,40 +130,28 @@ cdef class Comm(MessageComm):
     def scan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None, timeout=None):
         """Combine the ``x`` of the ranks up to and including this one."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(SCAN, x, out, op, reproducible, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            reduction(team_of(self), SCAN, x, op, -1, out, reproducible),
-            x, out, op, reproducible, deadline)
+        return start(init_reduce(team_of(self), SCAN, x, op, -1, out, reproducible)).run(deadline)
 
     @collective
     def iscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``scan``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(reduction(
+        return start(init_reduce(
             team_of(self), SCAN, x, op, -1, out, reproducible)).release_to_caller()
 
     @collective
     def exscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None, timeout=None):
         """Combine the ``x`` of the ranks before this one. Rank 0 gets None."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(EXSCAN, x, out, op, reproducible, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            reduction(team_of(self), EXSCAN, x, op, -1, out, reproducible),
-            x, out, op, reproducible, deadline)
+        return start(init_reduce(team_of(self), EXSCAN, x, op, -1, out, reproducible)).run(deadline)
 
     @collective
     def iexscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``exscan``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(reduction(
+        return start(init_reduce(
             team_of(self), EXSCAN, x, op, -1, out, reproducible)).release_to_caller()
 
     @collective
@@ -202,64 +162,45 @@ cdef class Comm(MessageComm):
         Without ``counts``, the rows are cut as ``numpy.array_split`` cuts them.
         """
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        option = reproducible if counts is None else [reproducible, counts]
-        result = repeats.run_again(REDUCE_SCATTER, x, out, op, option, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            scattered_reduction(team_of(self), x, op, counts, out, reproducible),
-            x, out, op, option, deadline)
+        return start(init_reduce_scatter(
+            team_of(self), x, op, counts, out, reproducible)).run(deadline)
 
     @collective
     def ireduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False,
                         stream=None):
         """Start ``reduce_scatter``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(scattered_reduction(
+        return start(init_reduce_scatter(
             team_of(self), x, op, counts, out, reproducible)).release_to_caller()
 
     @collective
     def allgather(self, x, *, out=None, stream=None, timeout=None):
         """Return a list of every rank's ``x``; or fill ``out``, stacked or concatenated."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(ALLGATHER, x, out, None, None, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            gathering(team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out),
-            x, out, None, None, deadline)
+        return start(init_gather(team_of(self), ALLGATHER, x, -1, None, out)).run(deadline)
 
     @collective
     def iallgather(self, x, *, out=None, stream=None):
         """Start ``allgather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(gathering(
-            team_of(self), ALLGATHER, ALLGATHER, x, -1, None, out)).release_to_caller()
+        return start(init_gather(team_of(self), ALLGATHER, x, -1, None, out)).release_to_caller()
 
     @collective
     def gather(self, x, root=0, *, out=None, stream=None, timeout=None):
         """Like ``allgather``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(GATHER, x, out, None, root, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            gathering(team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out),
-            x, out, None, root, deadline)
+        return start(init_gather(
+            team_of(self), GATHER, x, root_of(self, root, "gather"), None, out)).run(deadline)
 
     @collective
     def igather(self, x, root=0, *, out=None, stream=None):
         """Start ``gather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(gathering(
-            team_of(self), GATHER, GATHER, x, root_of(self, root, "gather"), None, out)
-        ).release_to_caller()
+        return start(init_gather(
+            team_of(self), GATHER, x, root_of(self, root, "gather"), None, out)).release_to_caller()
 
     @collective
     def allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
@@ -268,67 +209,47 @@ cdef class Comm(MessageComm):
         Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
         """
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        option = [recv_counts]
-        result = repeats.run_again(ALLGATHERV, x, out, None, option, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            row_gathering(team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out),
-            x, out, None, option, deadline)
+        return start(init_gatherv(
+            team_of(self), ALLGATHERV, x, -1, None, recv_counts, out)).run(deadline)
 
     @collective
     def iallgatherv(self, x, *, recv_counts=None, out=None, stream=None):
         """Start ``allgatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(row_gathering(
-            team_of(self), ALLGATHERV, ALLGATHER, x, -1, None, recv_counts, out)
-        ).release_to_caller()
+        return start(init_gatherv(
+            team_of(self), ALLGATHERV, x, -1, None, recv_counts, out)).release_to_caller()
 
     @collective
     def gatherv(self, x, root=0, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Like ``allgatherv``, but only the root gets the result; the others get None."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        option = [root, recv_counts]
-        result = repeats.run_again(GATHERV, x, out, None, option, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            row_gathering(
-                team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None,
-                recv_counts, out),
-            x, out, None, option, deadline)
+        return start(init_gatherv(
+            team_of(self), GATHERV, x, root_of(self, root, "gatherv"), None, recv_counts, out)
+        ).run(deadline)
 
     @collective
     def igatherv(self, x, root=0, *, recv_counts=None, out=None, stream=None):
         """Start ``gatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(row_gathering(
-            team_of(self), GATHERV, GATHER, x, root_of(self, root, "gatherv"), None, recv_counts,
-            out)).release_to_caller()
+        return start(init_gatherv(
+            team_of(self), GATHERV, x, root_of(self, root, "gatherv"), None, recv_counts, out)
+        ).release_to_caller()
 
     @collective
     def scatter(self, parts=None, root=0, *, out=None, stream=None, timeout=None):
         """Return this rank's item of the root's list, or its equal share of the root's rows."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        x = out if parts is None and root != self.rank else parts
-        result = repeats.run_again(SCATTER, x, out, None, root, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            scattering(team_of(self), parts, root_of(self, root, "scatter"), out),
-            x, out, None, root, deadline)
+        return start(init_scatter(
+            team_of(self), parts, root_of(self, root, "scatter"), out)).run(deadline)
 
     @collective
     def iscatter(self, parts=None, root=0, *, out=None, stream=None):
         """Start ``scatter``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(scattering(
+        return start(init_scatter(
             team_of(self), parts, root_of(self, root, "scatter"), out)).release_to_caller()
 
     @collective
@@ -338,22 +259,15 @@ cdef class Comm(MessageComm):
         Only the root's ``counts`` matter. Without them, rows are cut as by ``numpy.array_split``.
         """
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        option = [root, counts]
-        data = out if x is None and root != self.rank else x
-        result = repeats.run_again(SCATTERV, data, out, None, option, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            row_scattering(team_of(self), x, counts, root_of(self, root, "scatterv"), out),
-            data, out, None, option, deadline)
+        return start(init_scatterv(
+            team_of(self), x, counts, root_of(self, root, "scatterv"), out)).run(deadline)
 
     @collective
     def iscatterv(self, x=None, counts=None, root=0, *, out=None, stream=None):
         """Start ``scatterv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(row_scattering(
+        return start(init_scatterv(
             team_of(self), x, counts, root_of(self, root, "scatterv"), out)).release_to_caller()
 
     @collective
@@ -363,19 +277,14 @@ cdef class Comm(MessageComm):
         ``parts`` is a list, or an array that is cut evenly along axis 0; the result is the same.
         """
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(ALLTOALL, parts, out, None, None, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            exchanging(team_of(self), ALLTOALL, None, parts, out), parts, out, None, None, deadline)
+        return start(init_alltoall(team_of(self), ALLTOALL, None, parts, out)).run(deadline)
 
     @collective
     def ialltoall(self, parts, *, out=None, stream=None):
         """Start ``alltoall``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(exchanging(team_of(self), ALLTOALL, None, parts, out)).release_to_caller()
+        return start(init_alltoall(team_of(self), ALLTOALL, None, parts, out)).release_to_caller()
 
     @collective
     def alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None, timeout=None):
@@ -384,21 +293,15 @@ cdef class Comm(MessageComm):
         Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
         """
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        option = [counts, recv_counts]
-        result = repeats.run_again(ALLTOALLV, x, out, None, option, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            row_exchanging(team_of(self), ALLTOALLV, None, x, counts, recv_counts, out),
-            x, out, None, option, deadline)
+        return start(init_alltoallv(
+            team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).run(deadline)
 
     @collective
     def ialltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
         """Start ``alltoallv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(row_exchanging(
+        return start(init_alltoallv(
             team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).release_to_caller()
 
     @collective
@@ -408,21 +311,15 @@ cdef class Comm(MessageComm):
         Each view is an array with its own dtype, strides and address, or None for nothing.
         """
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        key = views_key(send_views, recv_views)
-        result = repeats.run_again(ALLTOALLW, send_views, recv_views, key, None, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            view_exchanging(team_of(self), ALLTOALLW, None, send_views, recv_views),
-            send_views, recv_views, key, None, deadline)
+        return start(init_alltoallw(
+            team_of(self), ALLTOALLW, None, send_views, recv_views)).run(deadline)
 
     @collective
     def ialltoallw(self, send_views, recv_views, *, stream=None):
         """Start ``alltoallw``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(view_exchanging(
+        return start(init_alltoallw(
             team_of(self), ALLTOALLW, None, send_views, recv_views)).release_to_caller()
 
     # Groups and new communicators
@@ -515,7 +412,6 @@ cdef class Comm(MessageComm):
     def free(self):
         """Let go of the communicator, as dropping it does. Pending requests still complete."""
         self.team = None
-        self.repeats = Repeats()
 
     # Windows
 

@@ -2,4 +2,4 @@ from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
 
 
-cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint corners)
+cdef Collective init_halo_exchange(Team team, grid, dict plans, array, width, bint corners)

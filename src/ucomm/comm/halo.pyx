@@ -1,4 +1,6 @@
-"""Halo exchange. A stencil code exchanges the same faces at every step, so they are planned once.
+"""The halo exchange, which fills the ghost cells of a grid from its neighbours.
+
+A stencil code exchanges the same faces at every step, so they are planned once for each shape.
 
 The two faces across the last axis take a few bytes of every row, and mostly share their cache
 lines. So one pass copies both into a staging array, and one pass copies both ghosts back.
@@ -9,10 +11,11 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
 
-from ucomm.collectives.base.signature cimport HALO_EXCHANGE, NEIGHBOR_ALLTOALL
-from ucomm.collectives.calls.peers cimport Neighbors, open_pattern
-from ucomm.collectives.calls.results cimport aim, offer
-from ucomm.collectives.tasks.request cimport Collective, Exchange, incoming
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
+from ucomm.collectives.base.signature cimport HALO_EXCHANGE
+from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
+from ucomm.collectives.tasks.request cimport (
+    Collective, Exchange, copy_view, incoming, outgoing, release_blocks)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport Buffer, as_output, require_intact
 from ucomm.core.buffers.serialize cimport misfit
@@ -45,6 +48,8 @@ cdef class FacePair:
 
 @cython.final
 cdef class HaloPlan:
+    """The blocks of a halo exchange, for any array of one shape, dtype and strides."""
+
     cdef Neighbors neighbors
     cdef bytes parts  # with their data as offsets into the array, or into the staging array
     cdef list layouts
@@ -56,12 +61,15 @@ cdef class HaloPlan:
 
 @cython.final
 cdef class Halo(Exchange):
+    """The task of one halo exchange."""
+
     cdef HaloPlan faces
     cdef cnp.ndarray staging
 
     cdef object settle(self):
         cdef const Part* planned = <const Part*><const char*>self.faces.parts + self.state.sends
         cdef FacePair pair = self.faces.received
+        cdef Buffer grid = <Buffer>self.target
         cdef Part* part
         cdef int index
         self.raise_failure()
@@ -70,14 +78,17 @@ cdef class Halo(Exchange):
             if part.owns_data:
                 raise misfit(f"halo_exchange, face from rank {part.peer}", &part.descriptor,
                              &planned[index].descriptor)
-        require_intact(&self.target.part)
+        require_intact(&grid.part)
         if pair is not None:
-            unpack(self.target.part.data + pair.offset, pair.layout.node, 0,
+            unpack(grid.part.data + pair.offset, pair.layout.node, 0,
                    self.staging.data + pair.layout.nbytes, pair.layout.nbytes)
-        if self.target.swapped is not None:  # the caller may have written the interior meanwhile
+        if grid.swapped is not None:  # the caller may have written the interior meanwhile
             for face in self.faces.ghosts:
-                self.target.swapped[face] = self.target.array[face]
-        return self.target.source
+                grid.swapped[face] = grid.array[face]
+        return grid.source
+
+
+cdef FreeList halos = new_free_list(Halo, release_blocks)
 
 
 cdef bint is_worth_staging(Buffer array, list transfers, list widths, bint corners) except -1:
@@ -110,7 +121,8 @@ cdef int add_face(HaloPlan plan, Exchange model, int index, bint sent, Buffer wh
     cdef Buffer face = whole.cut(key)
     plan.layouts.append(face.layout)
     face.part.data = <char*>(<size_t>face.part.data - <size_t>whole.part.data)
-    return offer(model, index, face) if sent else aim(model, index, face)
+    copy_view(outgoing(model, index) if sent else incoming(model, index), &face.part)
+    return 0
 
 
 cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
@@ -129,7 +141,7 @@ cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
     plan.layouts = []
     plan.ghosts = [transfer.receive for transfer in transfers if transfer.source is not None]
     plan.detail = hash((*widths, corners)) & 0xffffffff
-    open_pattern(model, team, HALO_EXCHANGE, NEIGHBOR_ALLTOALL, -1, plan.neighbors)
+    open_exchange(model, team, HALO_EXCHANGE, -1, plan.neighbors)
     if array.array.ndim < 32 and is_worth_staging(array, transfers, widths, corners):
         direct -= 2
         down, up = transfers[direct], transfers[direct + 1]
@@ -173,11 +185,12 @@ cdef HaloPlan cached_plan(Team team, grid, dict plans, Buffer array, width, bint
     return plan
 
 
-cdef Collective halo_exchanging(Team team, grid, dict plans, array, width, bint corners):
+cdef Collective init_halo_exchange(Team team, grid, dict plans, array, width, bint corners):
+    """Return the task of ``halo_exchange``. ``plans`` holds the communicator's recent ones."""
     cdef Buffer target = as_output(array, "grid")
     cdef HaloPlan plan = cached_plan(team, grid, plans, target, width, corners)
-    cdef Halo request = Halo.__new__(Halo)
-    open_pattern(request, team, HALO_EXCHANGE, NEIGHBOR_ALLTOALL, -1, plan.neighbors)
+    cdef Halo request = <Halo>take_from(halos)
+    open_exchange(request, team, HALO_EXCHANGE, -1, plan.neighbors)
     request.faces = plan
     request.target = target
     request.settles_early = target.swapped is not None or plan.sent is not None

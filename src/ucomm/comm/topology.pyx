@@ -6,15 +6,14 @@ from ucomm._util.arguments cimport rank_argument
 from ucomm.collectives.base.signature cimport (
     NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
     NEIGHBOR_ALLTOALLW)
-from ucomm.collectives.calls.alltoall cimport exchanging, row_exchanging, view_exchanging
-from ucomm.collectives.calls.gather cimport gathering, row_gathering
+from ucomm.collectives.calls.alltoall cimport init_alltoall, init_alltoallv, init_alltoallw
+from ucomm.collectives.calls.gather cimport init_gather, init_gatherv
 from ucomm.collectives.calls.peers cimport Neighbors
-from ucomm.collectives.calls.repeats cimport Repeats, views_key
 from ucomm.collectives.tasks.composite cimport start
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.communicator cimport Comm, collective_scope
-from ucomm.comm.halo cimport halo_exchanging
+from ucomm.comm.halo cimport init_halo_exchange
 from ucomm.comm.message_comm cimport team_of
 from ucomm.core.worker.request cimport deadline_of
 
@@ -48,66 +47,47 @@ cdef class Topology(Comm):
     def neighbor_allgather(self, x, *, out=None, stream=None, timeout=None):
         """Send ``x`` to every destination, and return a part per source, as ``allgather`` does."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(NEIGHBOR_ALLGATHER, x, out, None, None, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            gathering(
-                team_of(self), NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, x, -1, self.neighbors, out),
-            x, out, None, None, deadline)
+        return start(init_gather(
+            team_of(self), NEIGHBOR_ALLGATHER, x, -1, self.neighbors, out)).run(deadline)
 
     @collective
     def ineighbor_allgather(self, x, *, out=None, stream=None):
         """Start ``neighbor_allgather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(gathering(
-            team_of(self), NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, x, -1, self.neighbors, out)
-        ).release_to_caller()
+        return start(init_gather(
+            team_of(self), NEIGHBOR_ALLGATHER, x, -1, self.neighbors, out)).release_to_caller()
 
     @collective
     def neighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Like ``allgatherv``, with the rows of each source."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        option = [recv_counts]
-        result = repeats.run_again(NEIGHBOR_ALLGATHERV, x, out, None, option, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            row_gathering(
-                team_of(self), NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, x, -1, self.neighbors,
-                recv_counts, out),
-            x, out, None, option, deadline)
+        return start(init_gatherv(
+            team_of(self), NEIGHBOR_ALLGATHERV, x, -1, self.neighbors, recv_counts, out)
+        ).run(deadline)
 
     @collective
     def ineighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None):
         """Start ``neighbor_allgatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(row_gathering(
-            team_of(self), NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, x, -1, self.neighbors,
-            recv_counts, out)).release_to_caller()
+        return start(init_gatherv(
+            team_of(self), NEIGHBOR_ALLGATHERV, x, -1, self.neighbors, recv_counts, out)
+        ).release_to_caller()
 
     @collective
     def neighbor_alltoall(self, parts, *, out=None, stream=None, timeout=None):
         """Like ``alltoall``, with a part for each destination and a part from each source."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        result = repeats.run_again(NEIGHBOR_ALLTOALL, parts, out, None, None, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            exchanging(team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out),
-            parts, out, None, None, deadline)
+        return start(init_alltoall(
+            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).run(deadline)
 
     @collective
     def ineighbor_alltoall(self, parts, *, out=None, stream=None):
         """Start ``neighbor_alltoall``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(exchanging(
+        return start(init_alltoall(
             team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).release_to_caller()
 
     @collective
@@ -115,22 +95,16 @@ cdef class Topology(Comm):
                            timeout=None):
         """Like ``alltoallv``, with a count for each destination and for each source."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        option = [counts, recv_counts]
-        result = repeats.run_again(NEIGHBOR_ALLTOALLV, x, out, None, option, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            row_exchanging(
-                team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out),
-            x, out, None, option, deadline)
+        return start(init_alltoallv(
+            team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
+        ).run(deadline)
 
     @collective
     def ineighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
         """Start ``neighbor_alltoallv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(row_exchanging(
+        return start(init_alltoallv(
             team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
         ).release_to_caller()
 
@@ -138,22 +112,16 @@ cdef class Topology(Comm):
     def neighbor_alltoallw(self, send_views, recv_views, *, stream=None, timeout=None):
         """Like ``alltoallw``, with a view for each destination and for each source."""
         cdef double deadline = deadline_of(timeout)
-        cdef Repeats repeats = self.repeats
-        key = views_key(send_views, recv_views)
-        result = repeats.run_again(NEIGHBOR_ALLTOALLW, send_views, recv_views, key, None, deadline)
-        if result is not repeats:
-            return result
         _scope = collective_scope(self, stream, True)
-        return repeats.run_first(
-            view_exchanging(
-                team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views),
-            send_views, recv_views, key, None, deadline)
+        return start(init_alltoallw(
+            team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views)
+        ).run(deadline)
 
     @collective
     def ineighbor_alltoallw(self, send_views, recv_views, *, stream=None):
         """Start ``neighbor_alltoallw``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(view_exchanging(
+        return start(init_alltoallw(
             team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views)
         ).release_to_caller()
 
@@ -207,14 +175,14 @@ cdef class Cart(Topology):
         """
         cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(halo_exchanging(
+        return start(init_halo_exchange(
             team_of(self), self.grid, self.halos, grid, width, corners)).run(deadline)
 
     @collective
     def ihalo_exchange(self, grid, width=1, *, bint corners=False, stream=None):
         """Start ``halo_exchange``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(halo_exchanging(
+        return start(init_halo_exchange(
             team_of(self), self.grid, self.halos, grid, width, corners)).release_to_caller()
 
 

@@ -5,11 +5,11 @@ The runtime and ``ucomm.MPI`` use these for their own bookkeeping, so that neith
 """
 
 from ucomm.collectives.base.signature cimport ALLGATHER, ALLTOALL, BARRIER, GATHER
-from ucomm.collectives.calls.alltoall cimport exchanging
-from ucomm.collectives.calls.bcast_scatter cimport broadcast
-from ucomm.collectives.calls.gather cimport gathering
+from ucomm.collectives.calls.alltoall cimport init_alltoall
+from ucomm.collectives.calls.bcast_scatter cimport init_bcast
+from ucomm.collectives.calls.gather cimport init_gather
 from ucomm.collectives.tasks.composite cimport start
-from ucomm.collectives.tasks.request cimport Collective, new_reduction
+from ucomm.collectives.tasks.request cimport Collective, init_barrier
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.worker.request cimport NEVER, deadline_of
 from ucomm.core.worker.worker cimport require_open
@@ -51,27 +51,27 @@ def post(Collective request not None):
 
 def barrier(Team team not None):
     """Return once every rank has called this."""
-    run(new_reduction(team, BARRIER, -1, None, None))
+    run(init_barrier(team, BARRIER))
 
 
 def bcast(Team team not None, obj, int root):
     """Return the root's object."""
-    return run(broadcast(team, obj, root, None))
+    return run(init_bcast(team, obj, root, None))
 
 
 def gather(Team team not None, obj, int root):
     """Return a list of every rank's object on the root, and None elsewhere."""
-    return run(gathering(team, GATHER, GATHER, obj, root, None, None))
+    return run(init_gather(team, GATHER, obj, root, None, None))
 
 
 def allgather(Team team not None, obj):
     """Return a list of every rank's object."""
-    return run(gathering(team, ALLGATHER, ALLGATHER, obj, -1, None, None))
+    return run(init_gather(team, ALLGATHER, obj, -1, None, None))
 
 
 def alltoall(Team team not None, list objs):
     """Send ``objs[r]`` to rank r, and return the objects received, in rank order."""
-    return run(exchanging(team, ALLTOALL, None, objs, None))
+    return run(init_alltoall(team, ALLTOALL, None, objs, None))
 
 
 def abort(Team team not None, int status):

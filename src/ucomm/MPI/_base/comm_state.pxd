@@ -1,7 +1,7 @@
 cimport cython
 
-from ucomm.collectives.calls.peers cimport Neighbors
-from ucomm.collectives.calls.repeats cimport Repeats
+from ucomm.collectives.base.signature cimport ALONG_EDGES, NEIGHBOR_ALLTOALL
+from ucomm.collectives.calls.peers cimport Neighbors, family_of, has_root, open_exchange
 from ucomm.collectives.tasks.request cimport Exchange
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.transport.engine cimport PENDING
@@ -27,7 +27,6 @@ cdef class CommState:
     cdef public bint revoked
     cdef int* group_ranks  # by the team's rank
     cdef char* excused  # the same: whose absence does not end a receive from anyone
-    cdef Repeats repeats
     cdef Neighbors neighbors  # of a topology, or all of the remote group
     cdef dict __dict__
     cdef object __weakref__
@@ -36,8 +35,7 @@ cdef class CommState:
 cdef CommState checked_state(Handle comm, str call)
 cdef int refuse_rank(CommState state, int rank, str call, str name) except -1
 cdef int require_root(CommState state, int root, str call) except -1
-cdef int open_exchange(Exchange request, CommState state, int kind, int root) except -1
-cdef int open_edges(Exchange request, Team team, int kind, Neighbors edges) except -1
+cdef Neighbors edges_across(CommState state, int kind, int root)
 
 
 cdef inline CommState state_of(Handle comm, str call):
@@ -52,3 +50,13 @@ cdef inline int team_rank(CommState state, int rank, str call, str name) except 
     if not 0 <= rank < state.remote_size:
         refuse_rank(state, rank, call, name)
     return rank if state.remote_ranks is None else state.remote_ranks[rank]
+
+
+cdef inline int open_blocks(Exchange request, CommState state, int kind, int root) except -1:
+    """As ``open_exchange``, for any kind of communicator and with MPI's values of ``root``."""
+    if state.remote_ranks is not None:
+        return open_exchange(
+            request, state.team, kind, ALONG_EDGES, edges_across(state, kind, root))
+    return open_exchange(
+        request, state.team, kind, root if has_root(kind) else -1,
+        state.neighbors if family_of(kind) == NEIGHBOR_ALLTOALL else None)

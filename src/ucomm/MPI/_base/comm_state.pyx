@@ -1,4 +1,4 @@
-"""A communicator's state, and who exchanges with whom in each of its collectives.
+"""The state that an MPI communicator's handles share.
 
 An intercommunicator is one team of both groups, in which only edges between the groups are used.
 """
@@ -6,15 +6,8 @@ An intercommunicator is one team of both groups, in which only edges between the
 cimport cython
 from libc.stdlib cimport calloc, free
 
-from ucomm.collectives.base.queue cimport EVERYONE
-from ucomm.collectives.base.signature cimport (
-    ALLGATHER, ALLTOALL, ALLTOALLV, ALLTOALLW, ALONG_EDGES, BCAST, GATHER, GATHERV,
-    NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCATTER,
-    SCATTERV)
-from ucomm.collectives.calls.peers cimport Neighbors, open_pattern
-from ucomm.collectives.calls.repeats cimport Repeats
-from ucomm.collectives.calls.results cimport address
-from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
+from ucomm.collectives.base.signature cimport GATHER
+from ucomm.collectives.calls.peers cimport Neighbors, family_of, has_root
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.MPI._base.handles cimport Handle
 
@@ -53,7 +46,6 @@ cdef class CommState:
     def adopt(self, Team team not None, local_ranks=None, remote_ranks=None):
         """An intercommunicator names its two groups' ranks in the team."""
         self.team = team
-        self.repeats = Repeats()
         self.neighbors = None if self.topology is None else self.topology.neighbors
         self.group_ranks = <int*>calloc(self.team.queue.size, sizeof(int))
         self.excused = <char*>calloc(self.team.queue.size, 1)
@@ -126,45 +118,11 @@ cdef int require_root(CommState state, int root, str call) except -1:
     return 0
 
 
-cdef int open_exchange(Exchange request, CommState state, int kind, int root) except -1:
-    """Open the exchange of a kind of call. A reduction's gathers the operands that it needs."""
-    cdef Team team = state.team
-    cdef bint is_root = team.queue.rank == root
-    cdef int rank
-    if state.remote_ranks is not None:
-        return open_edges(request, team, kind, edges_across(state, kind, root))
-    if kind == NEIGHBOR_ALLTOALL or NEIGHBOR_ALLGATHER <= kind <= NEIGHBOR_ALLTOALLW:
-        return open_pattern(request, team, kind, NEIGHBOR_ALLTOALL, -1, state.neighbors)
-    if kind in (GATHER, GATHERV, REDUCE):
-        return open_pattern(request, team, kind, GATHER, root, None)
-    if kind in (ALLTOALL, ALLTOALLV, ALLTOALLW, REDUCE_SCATTER):
-        return open_pattern(request, team, kind, ALLTOALL, -1, None)
-    if kind == BCAST:
-        request.open(team, kind, BCAST, is_root, not is_root, root)
-        if is_root:
-            outgoing(request, 0).peer = EVERYONE
-        else:
-            address(incoming(request, 0), root, 0)
-    elif kind in (SCATTER, SCATTERV):
-        request.open(team, kind, SCATTER, is_root * team.queue.size, 1, root)
-        address(incoming(request, 0), root, team.queue.rank)
-        for rank in range(request.state.sends):
-            outgoing(request, rank).peer = rank
-    else:
-        open_pattern(request, team, kind, ALLGATHER, -1, None)
-    return 0
-
-
-cdef int open_edges(Exchange request, Team team, int kind, Neighbors edges) except -1:
-    return open_pattern(request, team, kind, NEIGHBOR_ALLTOALL, ALONG_EDGES, edges)
-
-
 cdef Neighbors edges_across(CommState state, int kind, int root):
-    if kind not in (BCAST, SCATTER, SCATTERV, GATHER, GATHERV, REDUCE):
+    """The edges between the two groups of an intercommunicator that a collective uses."""
+    if not has_root(kind):
         return state.neighbors
     many = state.remote_ranks if root == ROOT else ()
     one = (state.remote_ranks[root],) if root >= 0 else ()
     most = max(state.size, state.remote_size)
-    if kind in (BCAST, SCATTER, SCATTERV):
-        return Neighbors(many, one, most)
-    return Neighbors(one, many, most)
+    return Neighbors(one, many, most) if family_of(kind) == GATHER else Neighbors(many, one, most)

@@ -1,39 +1,39 @@
-"""A collective's parsed arguments, and the engine's request for each use of them."""
+"""Parses the arguments of a collective on buffers, and initialises the engine's task from them."""
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.number cimport PyNumber_Index
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 
+from ucomm._util.arguments cimport natural
+from ucomm.collectives.base.displacements cimport (
+    Displacements, count_at, even_displacements, new_displacements, total_of)
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     FUNCTION_OP, GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
     NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
-from ucomm.collectives.calls.bcast_scatter cimport routed_by_size
-from ucomm.collectives.calls.reduce cimport array_reduction
-from ucomm.collectives.calls.results cimport Listing, offer
-from ucomm.collectives.tasks.composite cimport new_program, start
+from ucomm.collectives.calls.peers cimport family_of, has_root, operand_count
+from ucomm.collectives.calls.results cimport Listing, new_listing
+from ucomm.collectives.calls.sized_bcast cimport sized_bcast
+from ucomm.collectives.tasks.composite cimport new_program
 from ucomm.collectives.tasks.request cimport (
-    Collective, Exchange, Reduction, incoming, new_reduction, outgoing)
-from ucomm.core.buffers.buffer cimport Buffer, as_buffer, require_intact
+    CollArgs, Collective, Exchange, follow_device, incoming, init_barrier, init_reduction, outgoing,
+    release_blocks)
+from ucomm.core.buffers.buffer cimport Buffer, as_buffer, parse_buffer, require_intact, runs_overlap
 from ucomm.core.datatype.view cimport Part
-from ucomm.core.sys.system cimport mix
-from ucomm.core.worker.request cimport Request
-from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_exchange, require_root
+from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._datatype.msgbuffer cimport Span, packed_copy
-from ucomm.MPI._datatype.msgspec cimport parse_blocks, parse_typed_vector, parse_vector
-from ucomm.MPI._datatype.plain cimport runs_overlap, types_clash
+from ucomm.MPI._datatype.msgbuffer cimport (
+    MessageSpec, describe_block, describe_items, packed_copy, span_of, types_clash)
+from ucomm.MPI._datatype.msgspec cimport parse_message, parse_message_v, parse_message_w
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap
-from ucomm.MPI._p2p.requests cimport Starter
-from ucomm.MPI._p2p.transfers cimport clash, host_copy, truncation
-
-import itertools
+from ucomm.MPI._p2p.transfers cimport clash, truncation
 
 import numpy as np
 
-from ucomm.MPI._base import constants, buffer_constants
+from ucomm.MPI._base import buffer_constants, constants
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._coll import ops
 from ucomm.runtime import team_calls
@@ -41,7 +41,7 @@ from ucomm.runtime import team_calls
 cdef object IN_PLACE = buffer_constants.IN_PLACE
 
 cdef enum:
-    GATHERED_BYTES = 65536  # of all ranks' operands; beyond, each rank folds only a share
+    GATHERED_BYTES = 65536  # of all ranks' operands; beyond, each rank reduces only a share
 
 
 cdef inline bint reduces(int kind) noexcept:
@@ -59,45 +59,54 @@ cdef inline bint receives_one_block(int kind) noexcept:
 
 # Parsing
 
-cdef Plan plan(CommState state, int kind, str call, sendbuf, recvbuf, int root, Handle op, counts):
-    """``counts`` is Reduce_scatter's; ``...`` stands for equal ones."""
-    cdef Plan planned = Plan.__new__(Plan)
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class ParsedCall:
+    """A collective's checked arguments. A persistent request keeps them for each ``Start``."""
+
+
+cdef ParsedCall parse_call(
+        CommState state, int kind, str name, sendbuf, recvbuf, int root, Handle op, counts):
+    """Check and parse the arguments. ``counts`` is Reduce_scatter's; ``...`` means equal ones."""
+    cdef ParsedCall call = ParsedCall.__new__(ParsedCall)
     cdef bint is_inter = state.remote_ranks is not None
     cdef bint is_root = root == (ROOT if is_inter else state.rank)
     cdef bint is_leaf = root >= 0 and (is_inter or not is_root or kind != BCAST)
     cdef bint sends = True, receives = True
-    planned.state, planned.kind, planned.call, planned.root = state, kind, call, root
-    if kind in (BCAST, SCATTER, SCATTERV, GATHER, GATHERV, REDUCE):
-        require_root(state, root, call)
+    call.state, call.kind, call.name, call.root = state, kind, name, root
+    if has_root(kind):
+        require_root(state, root, name)
         sends, receives = (is_root, is_leaf) if receives_one_block(kind) else (is_leaf, is_root)
-    cdef bint allows_in_place = sends and receives and not is_inter and not (
-        kind == NEIGHBOR_ALLTOALL or kind >= NEIGHBOR_ALLGATHER)
+    cdef bint allows_in_place = (
+        sends and receives and not is_inter and family_of(kind) != NEIGHBOR_ALLTOALL)
     if allows_in_place and receives_one_block(kind):
         receives = recvbuf is not IN_PLACE and recvbuf is not None
     elif allows_in_place:
         sends = sendbuf is not IN_PLACE and sendbuf is not None
     if (sends and sendbuf is IN_PLACE) or (receives and recvbuf is IN_PLACE):
-        raise TypeError(f"{call}: this rank cannot pass MPI.IN_PLACE there; pass a buffer")
+        raise TypeError(f"{name}: this rank cannot pass MPI.IN_PLACE there; pass a buffer")
     if reduces(kind):
-        parse_reduction(planned, sendbuf, sends, recvbuf, receives, op, counts)
+        parse_reduction(call, sendbuf, sends, recvbuf, receives, op, counts)
     elif kind != BARRIER:
-        parse_exchange(planned, sendbuf, sends, recvbuf, receives)
-    return planned
+        parse_exchange(call, sendbuf, sends, recvbuf, receives)
+    return call
 
 
-cdef int parse_exchange(Plan planned, sendbuf, bint sends, recvbuf, bint receives) except -1:
-    cdef CommState state = planned.state
-    cdef int kind = planned.kind
-    cdef int outdegree = state.remote_size, indegree = state.remote_size
-    if kind == NEIGHBOR_ALLTOALL or kind >= NEIGHBOR_ALLGATHER:
-        require_neighbors(state, planned.call)
-        outdegree, indegree = state.neighbors.outdegree, state.neighbors.indegree
+cdef inline int parse_exchange(
+        ParsedCall call, sendbuf, bint sends, recvbuf, bint receives) except -1:
+    cdef int kind = call.kind
+    cdef int outdegree = call.state.remote_size, indegree = call.state.remote_size
+    if family_of(kind) == NEIGHBOR_ALLTOALL:
+        require_neighbors(call.state, call.name)
+        outdegree, indegree = call.state.neighbors.outdegree, call.state.neighbors.indegree
     if sends:
-        planned.source = parse_blocks(sendbuf, False, 1) if sends_one_block(kind) else (
-            parse_many(kind, sendbuf, False, outdegree))
+        call.source = parse_message(&call.send, sendbuf, False, 1) if sends_one_block(kind) else (
+            parse_blocks(&call.send, kind, sendbuf, False, outdegree))
     if receives:
-        planned.target = parse_blocks(recvbuf, True, 1) if receives_one_block(kind) else (
-            parse_many(kind, recvbuf, True, indegree))
+        call.target = (
+            parse_message(&call.receive, recvbuf, True, 1) if receives_one_block(kind)
+            else parse_blocks(&call.receive, kind, recvbuf, True, indegree))
     return 0
 
 
@@ -109,39 +118,46 @@ cpdef int require_neighbors(CommState state, str call) except -1:
     return 0
 
 
-cdef inline Span parse_many(int kind, spec, bint writable, int blocks):
+cdef inline object parse_blocks(MessageSpec* message, int kind, spec, bint writable, int blocks):
     if kind in (ALLTOALLW, NEIGHBOR_ALLTOALLW):
-        return parse_typed_vector(spec, writable, blocks)
+        return parse_message_w(message, spec, writable, blocks)
     if kind in (ALLGATHERV, GATHERV, SCATTERV, ALLTOALLV, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALLV):
-        return parse_vector(spec, writable, blocks)
-    return parse_blocks(spec, writable, blocks)
+        return parse_message_v(message, spec, writable, blocks)
+    return parse_message(message, spec, writable, blocks)
 
 
-cdef int parse_reduction(Plan planned, sendbuf, bint sends, recvbuf, bint receives, Handle op,
-                         counts) except -1:
-    cdef int size = planned.state.size
-    cdef int blocks = size if counts is Ellipsis else 1
-    cdef Span source = parse_blocks(sendbuf, False, blocks) if sends else None
-    cdef Span target = parse_blocks(recvbuf, True, 1 if sends else blocks) if receives else None
-    cdef Span operand = source if sends else target
-    planned.source, planned.target = source, target
-    planned.op = op._state if op is not None and type(op._state) is OpState else (
-        ops.Op._state_of(op, planned.call))
-    if operand is None:
+cdef inline MessageSpec* operand_of(ParsedCall call) noexcept:
+    """The buffer that a reduction reads, which in place is the one that it writes."""
+    return &call.receive if call.source is None else &call.send
+
+
+cdef inline int parse_reduction(
+        ParsedCall call, sendbuf, bint sends, recvbuf, bint receives, Handle op, counts) except -1:
+    cdef int blocks = call.state.size if counts is Ellipsis else 1
+    if sends:
+        call.source = parse_message(&call.send, sendbuf, False, blocks)
+    if receives:
+        call.target = parse_message(&call.receive, recvbuf, True, 1 if sends else blocks)
+    call.op = <OpState>op._state if op is not None and type(op._state) is OpState else (
+        ops.Op._state_of(op, call.name))
+    if not (sends or receives):
         return 0
-    if not planned.op.engine_folds(operand.typemap):
-        ops.require_suitable(planned.op, operand.typemap)
+    cdef MessageSpec* operand = operand_of(call)
+    if not call.op.engine_folds(<TypeMap>operand.typemap):
+        ops.require_suitable(call.op, <TypeMap>operand.typemap)
     cdef int64_t wanted = operand.count
     if counts is Ellipsis:
-        planned.cuts = [rank * operand.count for rank in range(size + 1)]
-        operand.count *= size
-    elif planned.kind == REDUCE_SCATTER:
-        wanted = read_cuts(planned, counts, operand.count)
-    if sends and receives and not is_same_type(source.typemap, target.typemap):
-        raise ValueError(f"{planned.call}: the two buffers have different datatypes")
-    if sends and receives and target.count != wanted:
+        operand.count *= blocks
+        call.displacements = even_displacements(operand.count, blocks)
+    elif call.kind == REDUCE_SCATTER:
+        call.displacements = parse_recvcounts(call, counts, operand.count)
+        wanted = count_at(call.displacements, call.state.rank)
+    if sends and receives and not is_same_type(
+            <TypeMap>call.send.typemap, <TypeMap>call.receive.typemap):
+        raise ValueError(f"{call.name}: the two buffers have different datatypes")
+    if sends and receives and call.receive.count != wanted:
         raise ValueError(
-            f"{planned.call}: the result has {wanted} items, but its buffer has {target.count}")
+            f"{call.name}: the result has {wanted} items, but its buffer has {call.receive.count}")
     return 0
 
 
@@ -151,247 +167,254 @@ cdef inline bint is_same_type(TypeMap first, TypeMap second) noexcept:
         and first.dtype == second.dtype >= 0)
 
 
-cdef int64_t read_cuts(Plan planned, counts, int64_t total) except -1:
-    """Returns this rank's count."""
-    cdef CommState state = planned.state
-    if counts is None and planned.source is not None and state.remote_ranks is None:
-        counts = team_calls.allgather(state.team, planned.target.count)
-    counts = [PyNumber_Index(count) for count in counts]
-    if len(counts) != state.size or min(counts) < 0 or sum(counts) != total:
+cdef Displacements parse_recvcounts(ParsedCall call, counts, int64_t total):
+    """Parse Reduce_scatter's counts. If there are none, ask each rank what its buffer holds."""
+    cdef int size = call.state.size
+    if counts is None and call.source is not None and call.state.remote_ranks is None:
+        counts = team_calls.allgather(call.state.team, call.receive.count)
+    cdef list listed = [count if type(count) is int else PyNumber_Index(count) for count in counts]
+    cdef Displacements displacements = new_displacements(size)
+    cdef bint is_valid = len(listed) == size
+    cdef int64_t count_of_rank
+    cdef int rank
+    for rank in range(size if is_valid else 0):
+        count_of_rank = natural(listed[rank])
+        is_valid &= 0 <= count_of_rank <= total - displacements.values[rank]
+        displacements.values[rank + 1] = displacements.values[rank] + is_valid * count_of_rank
+    if not is_valid or total_of(displacements) != total:
         raise ValueError(
-            f"{planned.call}: recvcounts must be {state.size} counts that add up to the {total} "
-            f"items sent, but is {counts}")
-    planned.cuts = [0, *itertools.accumulate(counts)]
-    return counts[state.rank]
+            f"{call.name}: recvcounts must be {size} counts that add up to the {total} items sent, "
+            f"but is {listed}")
+    return displacements
 
 
-@cython.final
-cdef class Plan(Starter):
-    cdef Request begin(self):
-        if self.source is not None:
-            self.source.renew()
-        if self.target is not None:
-            self.target.renew()
-        return start(self.build())
-
-    cdef Collective build(self):
-        cdef Span operand = self.target if self.source is None else self.source
-        cdef bint is_inter = self.state.remote_ranks is not None
-        if self.kind == BARRIER:
-            return new_reduction(self.state.team, BARRIER, -1, None, None)
-        if self.op is None:
-            return moving(self)
-        if not is_inter and self.op.engine_folds(operand.typemap):
-            return reducing(self, operand)
-        return new_program(self.state.team, self.kind, -1, folding(
-            self, operand, None if is_inter and self.source is None else operand.pack()))
+cdef Collective init_task(ParsedCall call):
+    """Return the task that carries out the call once, on what its buffers hold now."""
+    if call.kind == BARRIER:
+        return init_barrier(call.state.team, BARRIER)
+    if call.op is None:
+        return init_exchange(call)
+    cdef MessageSpec* operand = operand_of(call)
+    cdef bint is_inter = call.state.remote_ranks is not None
+    if not is_inter and call.op.engine_folds(<TypeMap>operand.typemap):
+        return init_kernel_reduction(call)
+    packed = None if is_inter and call.source is None else span_of(
+        operand, call.target if call.source is None else call.source).pack()
+    return new_program(call.state.team, call.kind, -1, reduce_packed(call, packed))
 
 
 # Calls that only move data
 
-cdef struct Room:
+cdef struct Capacity:  # what the caller has provided for an incoming block
     int64_t nbytes
     int dtype
 
 
-@cython.final
-cdef class Blocks(Exchange):
-    """A block may be shorter than its room, as MPI libraries allow, except in a broadcast."""
+cdef void release_capacities(request) noexcept:
+    PyMem_Free((<BufferExchange>request).capacities)
+    release_blocks(request)
 
-    cdef str call
+
+@cython.final
+cdef class BufferExchange(Exchange):
+    """An exchange between MPI buffers.
+
+    A block may be shorter than its capacity, as MPI libraries allow, except in a broadcast.
+    """
+
+    cdef str name
     cdef CommState comm
-    cdef Room* rooms
+    cdef Capacity* capacities
 
     def __dealloc__(self):
-        PyMem_Free(self.rooms)
+        PyMem_Free(self.capacities)
 
     cdef object settle(self):
-        cdef Part* part
+        cdef const Capacity* capacity
+        cdef Part* block
         cdef int index
         self.raise_failure()
         for index in range(self.state.receives):
-            part = incoming(self, index)
-            if part.peer == NOBODY:
+            block, capacity = incoming(self, index), &self.capacities[index]
+            if block.peer == NOBODY:
                 continue
-            if part.owns_data:
-                raise truncation(self.call, self.comm.group_ranks[part.peer],
-                                 self.rooms[index].nbytes, &part.descriptor)
-            require_intact(part)
-            if types_clash(self.rooms[index].dtype, &part.descriptor):
-                raise clash(self.call, self.comm.group_ranks[part.peer], self.rooms[index].dtype,
-                            &part.descriptor)
-            if self.task.signature.kind == BCAST and (
-                    part.descriptor.nbytes < self.rooms[index].nbytes):
+            if block.owns_data:
+                raise truncation(
+                    self.name, self.comm.group_ranks[block.peer], capacity.nbytes,
+                    &block.descriptor)
+            require_intact(block)
+            if capacity.dtype != block.descriptor.dtype and types_clash(
+                    capacity.dtype, &block.descriptor):
+                raise clash(
+                    self.name, self.comm.group_ranks[block.peer], capacity.dtype, &block.descriptor)
+            if self.task.signature.kind == BCAST and block.descriptor.nbytes < capacity.nbytes:
                 raise failure(
                     constants.ERR_OTHER,
-                    f"{self.call}: the root sent {part.descriptor.nbytes} bytes, but this rank "
-                    f"expects {self.rooms[index].nbytes}; every rank must pass the same count")
-        return None if self.target is None else self.target.array  # which `repeats` looks for
+                    f"{self.name}: the root sent {block.descriptor.nbytes} bytes, but this rank "
+                    f"expects {capacity.nbytes}; every rank must pass the same count")
 
 
-cdef inline int place(Blocks request, Part* part, Span span, int block) except -1:
-    if part.peer != NOBODY:
-        request.keep(span.describe_block(part, block))
-        if part.residence != NULL and request.destination is None:
-            request.destination = (<object>part.residence.owner).destination()
-    return 0
+cdef FreeList exchanges = new_free_list(BufferExchange, release_capacities)
 
 
-cdef Collective moving(Plan planned):
-    cdef Blocks request = Blocks.__new__(Blocks)
-    cdef int kind = planned.kind
-    cdef int rank = planned.state.rank
-    cdef Span source = planned.source, target = planned.target
-    cdef Part* part
+cdef inline int set_block(
+        Exchange request, Part* block, MessageSpec* message, owner, int index) except -1:
+    """Make one block of a buffer argument the memory of one of the request's blocks."""
+    if block.peer == NOBODY:
+        return 0
+    kept = describe_block(block, message, owner, index)
+    if kept is not None:
+        request.keep(kept)
+    return follow_device(request, block) if request.destination is None else 0
+
+
+cdef inline Collective init_exchange(ParsedCall call):
+    cdef BufferExchange request = <BufferExchange>take_from(exchanges)
+    cdef MessageSpec* send = &call.send
+    cdef MessageSpec* receive = &call.receive
+    cdef bint one_for_all = sends_one_block(call.kind)
+    cdef int rank = call.state.rank
+    cdef Part* block
     cdef int index
-    open_exchange(request, planned.state, kind, planned.root)
-    request.call, request.comm = planned.call, planned.state
-    request.keep(planned)
-    request.rooms = <Room*>PyMem_Malloc(request.state.receives * sizeof(Room) + 1)
-    if request.rooms == NULL:
+    open_blocks(request, call.state, call.kind, call.root)
+    request.name, request.comm = call.name, call.state
+    request.source, request.target = call.source, call.target
+    request.capacities = <Capacity*>PyMem_Malloc(request.state.receives * sizeof(Capacity) + 1)
+    if request.capacities == NULL:
         raise MemoryError()
-    if kind == ALLTOALL and source is not None and source.base == target.base and (
-            source.typemap is target.typemap):
-        source = None  # MPI forbids this way of saying IN_PLACE, but programs use it
-    cdef bint shares_memory = source is not None and target is not None and (
-        source.low < target.high and target.low < source.high)
+    # MPI forbids passing one buffer twice as a way of saying IN_PLACE, but programs do it.
+    cdef bint in_place = call.source is None or (
+        call.kind == ALLTOALL and send.base == receive.base and send.typemap == receive.typemap)
+    cdef bint shares_memory = (
+        call.target is not None and send.low < receive.high and receive.low < send.high)
     for index in range(request.state.receives):
-        part = incoming(request, index)
-        if target is None:
-            place(request, part, source, rank)
+        block = incoming(request, index)
+        if call.target is None:
+            set_block(request, block, send, call.source, rank)
         else:
-            place(request, part, target, index)
-        request.rooms[index] = Room(part.descriptor.nbytes, part.descriptor.dtype)
+            set_block(request, block, receive, call.target, index)
+        request.capacities[index] = Capacity(block.descriptor.nbytes, block.descriptor.dtype)
     for index in range(request.state.sends):
-        part = outgoing(request, index)
-        if source is not None:
-            place(request, part, source, 0 if sends_one_block(kind) else index)
-            if shares_memory and is_overwritten(request, part, sends_one_block(kind)):
-                send_copy(request, part)
-        elif sends_one_block(kind):
-            place(request, part, target, rank)
+        block = outgoing(request, index)
+        if in_place:
+            set_block(request, block, receive, call.target, rank if one_for_all else index)
+            if not one_for_all and index != rank:
+                request.keep(copy_to_host(block))
         else:
-            place(request, part, target, index)
-            if index != rank:
-                send_copy(request, part)
-    if kind == ALLTOALL:
+            set_block(request, block, send, call.source, 0 if one_for_all else index)
+            if shares_memory and is_overwritten(request, block, one_for_all):
+                request.keep(copy_to_host(block))
+    if call.kind == ALLTOALL:
         request.part_bytes = outgoing(request, 0).descriptor.nbytes
-    return routed_by_size(request) if request.family == BCAST else request
+    return sized_bcast(request) if request.family == BCAST else request
 
 
-cdef bint is_overwritten(Blocks request, const Part* part, bint is_only_block) noexcept:
+cdef bint is_overwritten(Exchange request, const Part* block, bint is_only_block) noexcept:
     """Whether another block would arrive where this one lies. MPI forbids that too."""
     cdef int rank = request.team.queue.rank
-    cdef const Part* room
+    cdef const Part* other
     cdef int index
-    for index in range(request.state.receives if part.peer != NOBODY else 0):
-        room = incoming(request, index)
-        if room.peer != NOBODY and runs_overlap(part, room) and not (
-                room.peer == rank and room.data == part.data
-                and (is_only_block or part.peer == rank)):
+    for index in range(request.state.receives if block.peer != NOBODY else 0):
+        other = incoming(request, index)
+        if other.peer != NOBODY and runs_overlap(block, other) and not (
+                other.peer == rank and other.data == block.data
+                and (is_only_block or block.peer == rank)):
             return True
     return False
 
 
-cdef int send_copy(Blocks request, Part* part) except -1:
-    cdef Buffer copy = as_buffer(packed_copy(part))
-    part.data, part.layout, part.residence, part.descriptor.flags = copy.part.data, NULL, NULL, 0
-    return request.keep(copy)
+cdef Buffer copy_to_host(Part* view):
+    """Point a view at a packed copy of its data, and return the copy's owner."""
+    cdef Buffer copy = as_buffer(packed_copy(view))
+    view.data, view.layout, view.residence, view.descriptor.flags = copy.part.data, NULL, NULL, 0
+    return copy
 
 
 # Reductions
 
-cdef inline int require_apart(Plan planned, const Part* input, const Part* output) except -1:
-    if input.data != output.data and runs_overlap(input, output):
-        raise failure(
-            constants.ERR_BUFFER, f"{planned.call}: the two buffers overlap; use MPI.IN_PLACE")
-    return 0
+cdef inline object describe_first(Part* view, MessageSpec* message, owner, int64_t count):
+    """Describe the first items of a buffer argument, and return all that the view needs."""
+    kept = describe_items(view, message, owner, 0, count)
+    return owner if kept is None else (owner, kept)
 
 
-cdef Reduction reducing(Plan planned, Span operand):
-    cdef int rank = planned.state.rank
-    cdef Buffer input = operand.items(0, operand.count)
-    cdef Buffer output = None
-    cdef int64_t elements = input.part.descriptor.shape[0]
-    if planned.cuts is not None:
-        output = planned.target.items(0, planned.cuts[rank + 1] - planned.cuts[rank])
-        if operand.low < planned.target.high and planned.target.low < operand.high:
-            input = host_copy(input)  # the result would overwrite the first ranks' shares
-    elif planned.target is not None and (planned.kind != EXSCAN or rank):
-        output = planned.target.items(0, operand.count)
-        require_apart(planned, &input.part, &output.part)
-    cdef Reduction request = array_reduction(
-        planned.state.team, planned.kind, planned.op.code,
-        planned.root if planned.kind == REDUCE else -1, input, output,
-        input.part.descriptor.nbytes // elements if elements else 1, False)
-    request.task.signature.ndim, request.task.signature.count = 1, elements
-    if planned.cuts is not None:
-        cut_into_shares(request, planned.cuts, elements // max(1, operand.count))
-    return request
+cdef inline Collective init_kernel_reduction(ParsedCall call):
+    cdef MessageSpec* operand = operand_of(call)
+    cdef CollArgs args
+    args.kind, args.op = call.kind, call.op.code
+    args.root = call.root if call.kind == REDUCE else -1
+    args.reproducible = args.returns_output = False
+    input = describe_first(
+        &args.input, operand, call.target if call.source is None else call.source, operand.count)
+    output = None
+    if call.displacements is not None:
+        output = describe_first(
+            &args.output, &call.receive, call.target, count_at(call.displacements, call.state.rank))
+        if operand.low < call.receive.high and call.receive.low < operand.high:
+            input = copy_to_host(&args.input)  # the result would overwrite the first ranks' shares
+    elif call.target is not None and (call.kind != EXSCAN or call.state.rank):
+        output = describe_first(&args.output, &call.receive, call.target, operand.count)
+        if args.input.data != args.output.data and runs_overlap(&args.input, &args.output):
+            raise failure(
+                constants.ERR_BUFFER, f"{call.name}: the two buffers overlap; use MPI.IN_PLACE")
+    cdef int64_t elements = args.input.descriptor.shape[0]
+    args.itemsize = args.input.descriptor.nbytes // elements if elements else 1
+    return init_reduction(call.state.team, &args, input, output, call.displacements)
 
 
-cdef int cut_into_shares(Reduction request, list cuts, int64_t item_elements) except -1:
-    cdef uint64_t hashed = 0
-    cdef Buffer table = as_buffer(np.array(cuts, np.int64))
-    cdef int64_t* bounds = <int64_t*>table.part.data
+cdef Listing exchange_packed(ParsedCall call, int kind, list blocks, int64_t nbytes):
+    """Return an exchange of packed operands. A single block goes to every destination."""
+    cdef Listing request = new_listing()
     cdef int index
-    for index in range(len(cuts)):
-        bounds[index] *= item_elements
-        hashed = mix(hashed, bounds[index] + 1)
-    request.task.signature.detail = hashed
-    request.cuts = table
-    request.state.cuts = bounds
-    return 0
-
-
-cdef Listing trading(Plan planned, int kind, list parts, int64_t nbytes):
-    """An exchange of packed operands. One part stands for all that go out."""
-    cdef Listing request = Listing.__new__(Listing)
-    cdef int index
-    open_exchange(request, planned.state, kind, planned.root)
+    open_blocks(request, call.state, kind, call.root)
     request.task.signature.op = FUNCTION_OP
-    request.task.signature.detail = nbytes if planned.state.remote_ranks is None else 0
+    request.task.signature.detail = nbytes if call.state.remote_ranks is None else 0
     for index in range(request.state.sends):
-        payload = as_buffer(parts[index % len(parts)])
-        request.keep(payload)
-        offer(request, index, payload)
+        request.keep(parse_buffer(outgoing(request, index), blocks[index % len(blocks)], None))
     return request
 
 
-def folding(Plan planned, Span operand, packed):
-    """For what the engine has no kernel for, and between two groups."""
-    cdef CommState state = planned.state
-    cdef int kind = planned.kind
-    cdef int64_t count = 0 if operand is None else operand.count
-    cdef int64_t item_bytes = 0 if operand is None else operand.typemap.size
-    cdef int64_t nbytes = count * item_bytes
-    cuts, rank, size = planned.cuts, state.rank, state.size
-    if state.remote_ranks is None and (kind == REDUCE_SCATTER or (
+def reduce_packed(ParsedCall call, packed):
+    """The steps of a reduction that the engine has no kernel for, or that joins two groups."""
+    cdef MessageSpec* operand = operand_of(call)
+    cdef Displacements shares = call.displacements
+    cdef int kind = call.kind, rank = call.state.rank, size = call.state.size
+    cdef bint is_inter = call.state.remote_ranks is not None
+    cdef int64_t item_bytes = 0 if operand.typemap == NULL else (<TypeMap>operand.typemap).size
+    cdef int64_t nbytes = operand.count * item_bytes
+    if not is_inter and (kind == REDUCE_SCATTER or (
             kind == ALLREDUCE and size > 2 and size * nbytes > GATHERED_BYTES)):
-        cuts = cuts or [count * index // size for index in range(size + 1)]
-        shares = [
-            packed[low * item_bytes:high * item_bytes] for low, high in itertools.pairwise(cuts)]
-        operands = yield trading(planned, REDUCE_SCATTER, shares, nbytes)
-        result = fold(planned, operand, cuts[rank + 1] - cuts[rank], operands)
+        shares = shares or even_displacements(operand.count, size)
+        operands = yield exchange_packed(
+            call, REDUCE_SCATTER, split_packed(packed, shares, item_bytes), nbytes)
+        result = combine_packed(call, count_at(shares, rank), operands)
         if kind == ALLREDUCE:
-            result = np.concatenate((yield trading(planned, ALLREDUCE, [result], nbytes)))
+            result = np.concatenate((yield exchange_packed(call, ALLREDUCE, [result], nbytes)))
     else:
-        operands = yield trading(planned, kind, [packed], nbytes)
-        if kind == SCAN or kind == EXSCAN:
-            operands = operands[:rank + (kind == SCAN)]
+        operands = yield exchange_packed(call, kind, [packed], nbytes)
+        if not is_inter:
+            operands = (operands or [])[:operand_count(call.state.team, kind, call.root)]
         if not operands:
             return
-        result = fold(planned, operand, count, operands)
-        if cuts is not None:
-            result = result[cuts[rank] * item_bytes:cuts[rank + 1] * item_bytes]
-    planned.target.unpack(result)
+        result = combine_packed(call, operand.count, operands)
+        if shares is not None:
+            result = split_packed(result, shares, item_bytes)[rank]
+    span_of(&call.receive, call.target).unpack(result)
 
 
-cdef object fold(Plan planned, Span operand, int64_t count, list operands):
+cdef list split_packed(packed, Displacements shares, int64_t item_bytes):
+    cdef int index
+    return [
+        packed[shares.values[index] * item_bytes:shares.values[index + 1] * item_bytes]
+        for index in range(shares.count)]
+
+
+cdef object combine_packed(ParsedCall call, int64_t count, list operands):
+    cdef TypeMap typemap = <TypeMap>operand_of(call).typemap
     for rank, packed in enumerate(operands):
-        if packed.nbytes != count * operand.typemap.size:
+        if packed.nbytes != count * typemap.size:
             raise failure(
                 constants.ERR_NOT_SAME,
-                f"{planned.call}: rank {rank} passed {packed.nbytes} bytes where this one expects "
-                f"{count * operand.typemap.size}; every rank must pass the same count and datatype")
-    return ops.fold_packed(planned.op, operand.typemap, count, operands)
+                f"{call.name}: rank {rank} passed {packed.nbytes} bytes where this one expects "
+                f"{count * typemap.size}; every rank must pass the same count and datatype")
+    return ops.fold_packed(call.op, typemap, count, operands)

@@ -1,216 +1,77 @@
-"""The blocking and nonblocking collectives on buffers."""
+"""The blocking, nonblocking and persistent collectives on buffers."""
 
-cimport numpy as cnp
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cpython.ref cimport PyObject
+cimport cython
 
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
     NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
-from ucomm.collectives.calls.repeats cimport Call
-from ucomm.collectives.tasks.composite cimport is_ready, start
-from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
-from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.datatype.layout cimport Layout
-from ucomm.core.worker.request cimport NEVER
-from ucomm.MPI._base.comm_state cimport CommState, state_of
+from ucomm.collectives.tasks.composite cimport start
+from ucomm.core.worker.request cimport NEVER, Request as Native
+from ucomm.MPI._base.comm_state cimport state_of
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._coll.args cimport Plan, plan
-from ucomm.MPI._datatype.msgbuffer cimport Span
-from ucomm.MPI._datatype.plain cimport Block, plain_array, plain_typed_vector, plain_vector
-from ucomm.MPI._p2p.requests cimport pending, pending_again, persistent
+from ucomm.MPI._coll.args cimport ParsedCall, init_task, parse_call
+from ucomm.MPI._datatype.msgbuffer cimport renew
+from ucomm.MPI._p2p.requests cimport Starter, pending, persistent
 
 from ucomm.collectives.base.signature import KIND_NAMES
 from ucomm.errors import Error
-from ucomm.MPI._base import buffer_constants
 from ucomm.MPI._base.comm_state import collective
 from ucomm.MPI._base.errhandlers import report
 from ucomm.MPI._coll import ops
 from ucomm.MPI._coll.private_teams import private_state
 
-cdef object IN_PLACE = buffer_constants.IN_PLACE
 cdef Handle SUM = ops.SUM
 
-cdef struct Arrays:
-    PyObject* x
-    PyObject* out
 
-
-cdef object begin(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0, Handle op=None,
-                  counts=None):
-    cdef CommState state
-    cdef Plan planned
-    cdef Collective request
-    cdef Arrays arrays
-    cdef Call again
-    try:
-        state = state_of(comm, call)
-        detail = detail_for(kind, op)
-        option = find_arrays(&arrays, state, kind, sendbuf, recvbuf, root, counts, detail)
-        if option is not None:
-            x, out = <object>arrays.x, <object>arrays.out
-            again = state.repeats.start_again(kind, x, out, detail, option)
-            if again is not None:
-                return pending_again(again.request, again, comm)
-        planned = plan(state, kind, call, sendbuf, recvbuf, root, op, counts)
-        request = planned.build()
-        if option is None or not is_ready(request):
-            return pending(start(request), comm)
-        on_arrays(request, planned, x, out)
-        return pending_again(
-            request, state.repeats.start_first(request, x, out, detail, option), comm)
-    except Error as error:
-        raise report(comm, error)
-
-
-def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None, counts=None):
-    """The persistent request for the collective of this name."""
-    cdef int kind = KIND_NAMES.index(name.lower().removesuffix("_block"))
-    cdef Plan planned
-    call = f"{name}_init"
-    try:
-        planned = plan(state_of(comm, call), kind, call, sendbuf, recvbuf, root, op, counts)
-        planned.state = private_state(planned.state, call)
-        return persistent(planned, comm)
-    except Error as error:
-        raise report(comm, error)
-
-
-cdef int run(Handle comm, int kind, str call, sendbuf, recvbuf, int root=0, Handle op=None,
+cdef int run(Handle comm, int kind, str name, sendbuf, recvbuf, int root=0, Handle op=None,
              counts=None) except -1:
-    cdef CommState state
-    cdef Plan planned
-    cdef Arrays arrays
+    """Carry out a blocking collective."""
     try:
-        state = state_of(comm, call)
-        detail = detail_for(kind, op)
-        option = find_arrays(&arrays, state, kind, sendbuf, recvbuf, root, counts, detail)
-        if option is not None:
-            x, out = <object>arrays.x, <object>arrays.out
-            if state.repeats.run_again(kind, x, out, detail, option, NEVER) is not state.repeats:
-                return 0
-        planned = plan(state, kind, call, sendbuf, recvbuf, root, op, counts)
-        if option is None:
-            start(planned.build()).run(NEVER)
-        else:
-            state.repeats.run_first(
-                on_arrays(planned.build(), planned, x, out), x, out, detail, option, NEVER)
+        start(init_task(parse_call(
+            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts))).run(NEVER)
     except Error as error:
         raise report(comm, error)
     return 0
 
 
-cdef inline bint is_vector(int kind) noexcept:
-    return kind in (
-        ALLGATHERV, GATHERV, SCATTERV, ALLTOALLV, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALLV)
+cdef object begin(Handle comm, int kind, str name, sendbuf, recvbuf, int root=0, Handle op=None,
+                  counts=None):
+    """Start a nonblocking collective, and return its request."""
+    try:
+        return pending(start(init_task(parse_call(
+            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts))), comm)
+    except Error as error:
+        raise report(comm, error)
 
 
-cdef inline object detail_for(int kind, Handle op):
-    """The operation, or a table for ``find_arrays`` to fill with counts."""
-    return op._state if op is not None else [] if is_vector(kind) else None
+def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None, counts=None):
+    """Return the persistent request for the collective of this name."""
+    cdef int kind = KIND_NAMES.index(name.lower().removesuffix("_block"))
+    cdef PersistentCollective starter = PersistentCollective.__new__(PersistentCollective)
+    name = f"{name}_init"
+    try:
+        starter.call = parse_call(
+            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts)
+        starter.call.state = private_state(starter.call.state, name)
+        return persistent(starter, comm)
+    except Error as error:
+        raise report(comm, error)
 
 
-cdef inline object find_arrays(Arrays* arrays, CommState state, int kind, sendbuf, recvbuf,
-                               int root, counts, table):
-    """Find the arrays by which ``repeats`` can know the call, and return what else it must compare.
+@cython.final
+@cython.internal
+cdef class PersistentCollective(Starter):
+    """The state of a persistent request: arguments that were parsed once."""
 
-    An array that stands alone is given twice. None if the arguments are not that plain.
-    """
-    if state.remote_ranks is not None:
-        return None
-    if kind == ALLTOALLW:
-        return find_typed_arrays(arrays, sendbuf, state.size, recvbuf, state.size)
-    if kind == NEIGHBOR_ALLTOALLW:
-        return None if state.neighbors is None else find_typed_arrays(
-            arrays, sendbuf, state.neighbors.outdegree, recvbuf, state.neighbors.indegree)
-    if not find_untyped_arrays(arrays, state, kind, sendbuf, recvbuf, root, counts, table):
-        return None
-    return counts if kind == REDUCE_SCATTER else root
+    cdef ParsedCall call
 
-
-cdef bytes find_typed_arrays(Arrays* arrays, sendbuf, int outdegree, recvbuf, int indegree):
-    cdef bytes key = PyBytes_FromStringAndSize(NULL, (outdegree + indegree) * sizeof(Block))
-    cdef Block* table = <Block*>PyBytes_AS_STRING(key)
-    arrays.x = plain_typed_vector(sendbuf, outdegree, table)
-    arrays.out = plain_typed_vector(recvbuf, indegree, table + outdegree)
-    return None if arrays.x == NULL or arrays.out == NULL or arrays.x == arrays.out else key
-
-
-cdef inline bint find_untyped_arrays(Arrays* arrays, CommState state, int kind, sendbuf, recvbuf,
-                                     int root, counts, table) except -1:
-    cdef int outdegree = 1, indegree = 1
-    cdef bint sends = sendbuf is not IN_PLACE, receives = True
-    cdef bint sends_vector = kind in (SCATTERV, ALLTOALLV, NEIGHBOR_ALLTOALLV)
-    arrays.x = arrays.out = <PyObject*>None
-    if kind in (ALLREDUCE, SCAN, EXSCAN):
-        pass
-    elif kind == BARRIER:
-        return True
-    elif kind == REDUCE:
-        receives = root == state.rank
-    elif kind == BCAST:
-        sends = False
-    elif kind in (ALLGATHER, ALLGATHERV, GATHER, GATHERV):
-        indegree, receives = state.size, kind in (ALLGATHER, ALLGATHERV) or root == state.rank
-    elif not sends:
-        return False
-    elif kind in (SCATTER, SCATTERV):
-        outdegree, sends, receives = state.size, root == state.rank, recvbuf is not IN_PLACE
-    elif kind in (ALLTOALL, ALLTOALLV):
-        outdegree = indegree = state.size
-    elif counts is Ellipsis:
-        outdegree = state.size
-    elif kind == REDUCE_SCATTER:
-        if type(counts) is not list:
-            return False
-    elif state.neighbors is None:
-        return False
-    else:
-        outdegree = state.neighbors.outdegree if kind == NEIGHBOR_ALLTOALL else 1
-        indegree = state.neighbors.indegree
-    if sends:
-        arrays.x = plain_vector(sendbuf, table) if sends_vector else plain_array(sendbuf, outdegree)
-    if receives and is_vector(kind) and kind != SCATTERV:
-        arrays.out = plain_vector(recvbuf, table)
-    elif receives:
-        arrays.out = plain_array(recvbuf, indegree)
-    if arrays.x == NULL or arrays.out == NULL or arrays.x == arrays.out:
-        return False
-    if not sends:
-        arrays.x = arrays.out
-    elif not receives and kind != REDUCE:
-        arrays.out = arrays.x
-    return True
-
-
-cdef Collective on_arrays(Collective request, Plan planned, x, out):
-    """Have the request hold the arrays themselves, which ``repeats`` can swap for others."""
-    cdef Exchange exchange
-    if type(request) is Reduction:
-        hold((<Reduction>request).input, x)
-        hold((<Reduction>request).output, out)
-    elif isinstance(request, Exchange) and stays_within(planned.source) and (
-            stays_within(planned.target)) and all([
-                kept is planned or type(kept) is Layout for kept in (<Exchange>request).kept]):
-        exchange = <Exchange>request
-        exchange.source, exchange.target = Buffer.__new__(Buffer), Buffer.__new__(Buffer)
-        hold(exchange.source, x)
-        hold(exchange.target, out)
-        exchange.kept.remove(planned)
-        if planned.source is not None and planned.source.typemaps is not None:
-            exchange.kept += [  # whose addresses are in the call's key
-                typemap.layout for typemap in planned.source.typemaps + planned.target.typemaps]
-    return request
-
-
-cdef inline bint stays_within(Span span) noexcept:
-    return span is None or not span.overreaches
-
-
-cdef inline void hold(Buffer buffer, array) noexcept:
-    if buffer is not None and buffer.array is None:  # or else it is a copy
-        buffer.source = buffer.array = <cnp.ndarray>array
+    cdef Native begin(self):
+        if self.call.source is not None:
+            renew(self.call.source)
+        if self.call.target is not None:
+            renew(self.call.target)
+        return start(init_task(self.call))
 
 
 cdef class Collectives(Handle):

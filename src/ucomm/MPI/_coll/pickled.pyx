@@ -4,27 +4,26 @@ cimport cython
 
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport (
-    ALLGATHER, ALLREDUCE, ALLTOALL, BCAST, EXSCAN, FUNCTION_OP, GATHER, NEIGHBOR_ALLGATHER,
-    NEIGHBOR_ALLTOALL, REDUCE, SCAN, SCATTER, kind_name)
-from ucomm.collectives.calls.bcast_scatter cimport routed_by_size
-from ucomm.collectives.calls.peers cimport Neighbors
-from ucomm.collectives.calls.results cimport offer
+    ALLGATHER, ALLREDUCE, ALLTOALL, ALONG_EDGES, BCAST, EXSCAN, FUNCTION_OP, GATHER,
+    NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, REDUCE, SCAN, SCATTER, kind_name)
+from ucomm.collectives.calls.peers cimport Neighbors, open_exchange, operand_count
+from ucomm.collectives.calls.sized_bcast cimport sized_bcast
 from ucomm.collectives.tasks.composite cimport start
 from ucomm.collectives.tasks.refusals cimport count_refusal
-from ucomm.collectives.tasks.request cimport Exchange, incoming
+from ucomm.collectives.tasks.request cimport Exchange, incoming, set_outgoing
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.datatype.view cimport Part, copy_part, make_room, release_part
 from ucomm.core.sys.interrupts cimport is_interrupt
 from ucomm.core.worker.request cimport NEVER
-from ucomm.MPI._base.comm_state cimport CommState, open_edges, open_exchange, require_root, state_of
+from ucomm.MPI._base.comm_state cimport CommState, open_blocks, require_root, state_of
 from ucomm.MPI._base.handles cimport Handle
+from ucomm.MPI._coll.args cimport require_neighbors
 from ucomm.MPI._p2p.pickling cimport pickled, unpickled
 
 from ucomm.errors import Error
 from ucomm.MPI._base.comm_state import collective
 from ucomm.MPI._base.errhandlers import report
 from ucomm.MPI._coll import ops
-from ucomm.MPI._coll.args import require_neighbors
 
 cdef enum:
     GATHERING_RANKS = 4  # among more, a reduction goes up a tree, which holds fewer objects at once
@@ -86,10 +85,10 @@ cdef object carry(Parcels request, objects, bint one_for_all):
         if payload is None or not one_for_all:
             payload = pickled(objects if one_for_all else objects[index], False)
             request.keep(payload)
-        offer(request, index, payload)
+        set_outgoing(request, index, &payload.part)
     if request.family != BCAST:
         return start(request).run(NEVER)
-    return start(routed_by_size(request)).run(NEVER)
+    return start(sized_bcast(request)).run(NEVER)
 
 
 cdef object copy_of(Buffer payload):
@@ -111,10 +110,10 @@ cdef object exchange(Handle comm, int kind, objects, int root=0, op=None):
         require_root(state, root, call)
         if kind == NEIGHBOR_ALLGATHER or kind == NEIGHBOR_ALLTOALL:
             require_neighbors(state, call)
-        open_exchange(request, state, kind, root)
+        open_blocks(request, state, kind, root)
         request.op, request.operands = op, request.state.receives
-        if kind == SCAN or kind == EXSCAN:
-            request.operands = state.rank + (kind == SCAN)
+        if state.remote_ranks is None:
+            request.operands = operand_count(state.team, kind, root)
         return carry(request, objects, kind not in (SCATTER, ALLTOALL, NEIGHBOR_ALLTOALL))
     except Error as error:
         raise report(comm, error)
@@ -123,7 +122,7 @@ cdef object exchange(Handle comm, int kind, objects, int root=0, op=None):
 cdef list pass_on(CommState state, int kind, obj, int dest, int source):
     """One round of a reduction. A rank that is out of range stands for nobody."""
     cdef Parcels request = Parcels.__new__(Parcels)
-    open_edges(request, state.team, kind, Neighbors(
+    open_exchange(request, state.team, kind, ALONG_EDGES, Neighbors(
         (dest,) * (0 <= dest < state.size), (source,) * (0 <= source < state.size), 1))
     request.task.signature.op = FUNCTION_OP
     return carry(request, obj, True)

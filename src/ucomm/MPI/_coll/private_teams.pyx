@@ -4,10 +4,10 @@ A team's collectives match in the order in which they start. Persistent ones mat
 which they were made, and ranks may start them in any order, so they cannot share a team.
 """
 
-from ucomm.collectives.base.signature cimport ALLGATHER, BARRIER, DUP, SETUP
+from ucomm.collectives.base.signature cimport ALLGATHER, DUP, SETUP
 from ucomm.collectives.calls.gather cimport gather_payloads
 from ucomm.collectives.tasks.composite cimport start
-from ucomm.collectives.tasks.request cimport Collective, new_reduction
+from ucomm.collectives.tasks.request cimport init_barrier
 from ucomm.collectives.tasks.team cimport SETTLED, Team
 from ucomm.core.sys.list cimport is_empty
 from ucomm.core.transport.engine cimport PENDING
@@ -36,14 +36,6 @@ cdef dict idle_teams(CommState state):
     return idle
 
 
-cdef int map_segments(Team team) except -1:
-    """A team's first collective does that, and the first ``Start`` should be like any other."""
-    cdef Collective barrier = new_reduction(team, SETUP, -1, None, None)
-    barrier.family = BARRIER
-    start(barrier).run(NEVER)
-    return 0
-
-
 cdef Team agree_on_team(CommState state, str call):
     cdef Team parent = state.team
     cdef Team team
@@ -65,7 +57,7 @@ cdef Team agree_on_team(CommState state, str call):
     team = parent.of_ranks(range(parent.queue.size), contexts[0])
     if team.segment_state != SETTLED and all(have_room):
         with_segments.add(team)
-        map_segments(team)
+        start(init_barrier(team, SETUP)).run(NEVER)  # so that no Start has to map the segments
     else:
         team.segment_state = SETTLED  # so it uses messages
     return team

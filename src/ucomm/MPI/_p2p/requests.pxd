@@ -1,4 +1,3 @@
-from ucomm.collectives.calls.repeats cimport Call
 from ucomm.core.worker.request cimport Request as Native
 from ucomm.MPI._base.handles cimport Handle
 
@@ -6,8 +5,6 @@ from ucomm.MPI._base.handles cimport Handle
 cdef class Request(Handle):
     cdef Handle comm  # whose error handler applies
     cdef object then  # gets the result, once
-    cdef bint has_no_result  # though the engine's request has
-    cdef Call call  # to give back at the end
 
 
 cdef class Starter:
@@ -17,6 +14,5 @@ cdef class Starter:
 
 
 cdef Request pending(Native native, Handle comm)
-cdef Request pending_again(Native native, Call call, Handle comm)
 cdef Request persistent(Starter starter, Handle comm)
 cdef void let_others_run(Native request) noexcept

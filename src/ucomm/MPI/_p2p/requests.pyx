@@ -1,6 +1,5 @@
 """MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
 
-from ucomm.collectives.calls.repeats cimport Call
 from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.sys.interrupts cimport is_interrupt, raise_postponed
 from ucomm.core.sys.system cimport sched_yield
@@ -31,13 +30,6 @@ cdef Request pending(Native native, Handle comm):
     cdef Request request = Request.__new__(Request)
     request._state = native.release_to_caller()
     request.comm = comm
-    return request
-
-
-cdef Request pending_again(Native native, Call call, Handle comm):
-    """For a collective that ``repeats`` has started."""
-    cdef Request request = pending(native, comm)
-    request.call, request.has_no_result = call, True
     return request
 
 
@@ -102,7 +94,7 @@ cdef object conclude(Request request, Status status, bint retires):
         if request.then is not None:
             then, request.then = request.then, None
             result = then(result)
-        return None if request.has_no_result else result
+        return result
     except BaseException as error:
         if is_interrupt(error) and native is not None and native.settlement == UNSETTLED:
             retires, hooks = False, None  # the next wait gets the result
@@ -127,9 +119,7 @@ cdef object conclude(Request request, Status status, bint retires):
 cdef inline int retire(Request request) except -1:
     if has_numbered:
         request._clear()
-    if request.call is not None:
-        request.call.give_back()
-    request._state = request.comm = request.call = None
+    request._state = request.comm = None
     return 0
 
 

@@ -11,6 +11,10 @@ cdef enum:  # tags
     LARGE_PART_TAG = 2
     FIRST_ENTRY_TAG = 3  # of the parts that follow a directory in shared memory
 
+cdef enum:  # directions of a transfer, as bits
+    SENDS = 1
+    RECEIVES = 2
+
 cdef struct Flight:
     Transfer transfer
     Part carrier  # of a span or a bundle
@@ -37,5 +41,5 @@ cdef Run* add_run(Task* task, size_t size, int most_flights) noexcept nogil
 cdef void launch(Task* task, Run* run, int peer, Part* part, int64_t tag,
                  bint sending) noexcept nogil
 cdef bint round_is_over(Task* task, Run* run) noexcept nogil
-cdef bint run_awaits(const Task* task, int rank) noexcept nogil
+cdef bint has_pending(const Run* run, int directions, int peer) noexcept nogil
 cdef void free_run(Task* task) noexcept nogil

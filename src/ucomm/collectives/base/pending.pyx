@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from ucomm.collectives.base.queue cimport Queue, Task, disagree, fail
+from ucomm.collectives.base.queue cimport EVERYONE, Queue, Task, disagree, fail
 from ucomm.collectives.base.signature cimport Signature
 from ucomm.core.datatype.view cimport Part, release_part
 from ucomm.core.p2p.matching cimport (
@@ -101,12 +101,15 @@ cdef bint round_is_over(Task* task, Run* run) noexcept nogil:
     return over
 
 
-cdef bint has_pending(const Run* run, bint sending) noexcept nogil:
+cdef bint has_pending(const Run* run, int directions, int peer) noexcept nogil:
+    """Whether a transfer in one of these directions is unfinished. ``peer`` may be EVERYONE."""
+    cdef const Flight* flight
     cdef int index
     while run != NULL:
         for index in range(run.landed, run.flying):
-            if run.flights[index].sending == sending and is_pending(
-                    &run.flights[index].transfer.operation):
+            flight = &run.flights[index]
+            if directions & (SENDS if flight.sending else RECEIVES) and (
+                    peer in (EVERYONE, flight.peer)) and is_pending(&flight.transfer.operation):
                 return True
         run = run.twin
     return False
@@ -114,7 +117,7 @@ cdef bint has_pending(const Run* run, bint sending) noexcept nogil:
 
 cdef bint advance_leftover(Activity* activity) noexcept nogil:
     cdef Leftover* leftover = <Leftover*>activity
-    if not leftover.engine.parting and has_pending(leftover.run, True):
+    if not leftover.engine.parting and has_pending(leftover.run, SENDS, EVERYONE):
         return False
     leftover.engine.outstanding -= 1
     detach(&activity.link)
@@ -144,24 +147,12 @@ cdef void halt(Task* task) noexcept nogil:
         for index in range(run.landed, run.flying):
             withdraw_receive(task.queue.engine, &run.flights[index].transfer, CANCELLED)
         run = run.twin
-    task.leaked = has_pending(<Run*>task.run, False)
+    task.leaked = has_pending(<Run*>task.run, RECEIVES, EVERYONE)
     if task.leaked:
         return
     task.halt = NULL
-    task.leaked = has_pending(<Run*>task.run, True)
+    task.leaked = has_pending(<Run*>task.run, SENDS, EVERYONE)
     if task.leaked:
         keep_sending(task)
     else:
         free_run(task)
-
-
-cdef bint run_awaits(const Task* task, int rank) noexcept nogil:
-    cdef Run* run = <Run*>task.run
-    cdef int index
-    while run != NULL:
-        for index in range(run.landed, run.flying):
-            if run.flights[index].peer == rank and is_pending(
-                    &run.flights[index].transfer.operation):
-                return True
-        run = run.twin
-    return False

@@ -11,10 +11,11 @@ KIND_NAMES = (
     "neighbor_alltoallw", "halo_exchange", "dup", "split", "create", "cart", "graph",
     "window", "fence", "the window's free", "its first collective",
 )
+cdef tuple kind_names = KIND_NAMES
 
 
 cdef str kind_name(int kind):
-    return KIND_NAMES[kind] if kind < len(KIND_NAMES) else "an unknown call"
+    return <str>kind_names[kind] if kind < len(kind_names) else "an unknown call"
 
 
 cdef str shape_text(const Signature* signature):

@@ -1,8 +1,7 @@
-from ucomm.collectives.tasks.request cimport Collective, Exchange
+from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
 
 
-cdef Collective broadcast(Team team, x, int root, out)
-cdef Collective routed_by_size(Exchange request)
-cdef Collective scattering(Team team, parts, int root, out)
-cdef Collective row_scattering(Team team, x, counts, int root, out)
+cdef Collective init_bcast(Team team, x, int root, out)
+cdef Collective init_scatter(Team team, parts, int root, out)
+cdef Collective init_scatterv(Team team, x, counts, int root, out)

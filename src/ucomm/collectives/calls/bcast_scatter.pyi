@@ -1,10 +1,1 @@
-from collections.abc import Generator
-from typing import Any, final
-
-from ucomm.collectives.calls.results import Single
-from ucomm.collectives.tasks.request import Collective, Exchange
-
-@final
-class Opening(Exchange): ...
-
-def broadcast_by_size(request: Single) -> Generator[Collective, Any, Any]: ...
+# Nothing here is visible from Python; see bcast_scatter.pxd.

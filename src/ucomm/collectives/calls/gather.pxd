@@ -5,6 +5,6 @@ from ucomm.collectives.tasks.team cimport Team
 
 
 cdef Listing gather_payloads(Team team, int kind, int family, x, int root)
-cdef Collective gathering(Team team, int kind, int family, x, int root, Neighbors neighbors, out)
-cdef Collective row_gathering(
-    Team team, int kind, int family, x, int root, Neighbors neighbors, recv_counts, out)
+cdef Collective init_gather(Team team, int kind, x, int root, Neighbors neighbors, out)
+cdef Collective init_gatherv(
+    Team team, int kind, x, int root, Neighbors neighbors, recv_counts, out)

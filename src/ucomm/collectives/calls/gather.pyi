@@ -1,6 +1,6 @@
 from typing import final
 
-from ucomm.collectives.tasks.request import Exchange
+from ucomm.collectives.calls.results import ArrayExchange
 
 @final
-class Gathered(Exchange): ...
+class Gathered(ArrayExchange): ...

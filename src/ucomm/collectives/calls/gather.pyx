@@ -1,81 +1,105 @@
-"""The calls in which every rank contributes one payload: the gathers and allgathers."""
+"""The gathers and allgathers: the calls in which every rank contributes one payload."""
 
 cimport cython
+cimport numpy as cnp
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
-from ucomm.collectives.base.signature cimport GATHER, kind_name
-from ucomm.collectives.calls.peers cimport Neighbors, open_pattern
+from ucomm.collectives.base.signature cimport kind_name
+from ucomm.collectives.calls.array_args cimport (
+    have_same_shape, holds_objects, is_array, is_same_array, is_same_rows, may_overlap,
+    parse_object_rows, parse_payload, parse_rows, require_same_type, to_buffer, view_buffer)
+from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.calls.results cimport (
-    Listing, Rows, aim_at_rows, aim_list, apart_from_outs, call_from, expect_objects, expect_rows,
-    guard, holds_objects, object_rows, offer, require_own_rows, require_rows, sign_rows)
-from ucomm.collectives.tasks.request cimport Collective, Exchange, incoming
+    ArrayExchange, Listing, Rows, apart_from_outs, call_from, expect_objects, expect_rows,
+    new_concatenation, new_listing, receive_into_list, receive_rows, require_own_rows, sign_rows,
+    wait_for_target)
+from ucomm.collectives.tasks.request cimport Collective, incoming, release_blocks, set_outgoing
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, as_output, overlap, require_disjoint, same_memory, same_shape, same_type,
+    Buffer, array_of, as_buffer, parse_buffer, parts_overlap, require_disjoint, result_of,
     type_name)
-from ucomm.core.buffers.serialize cimport as_payload, copy_into, take_for_host
+from ucomm.core.buffers.serialize cimport copy_into, take_for_host
 from ucomm.core.datatype.view cimport Part
 
 import numpy as np
 
 from ucomm.errors import MismatchError, ShapeMismatchError, TypeMismatchError
 
+cnp.import_array()
 
-cdef inline int contribute(Exchange request, Buffer payload) except -1:
+
+cdef inline int send_source(ArrayExchange request, source) except -1:
+    """Send all of the source, which ``source_view`` describes, to every destination."""
     cdef int index
-    request.source = payload
+    request.source = source
     for index in range(request.state.sends):
-        offer(request, index, payload)
+        set_outgoing(request, index, &request.source_view)
     return 0
 
 
+cdef inline bint gets_result(Team team, int root) noexcept:
+    return root < 0 or root == team.queue.rank
+
+
 cdef Listing gather_payloads(Team team, int kind, int family, x, int root):
-    cdef Listing request = Listing.__new__(Listing)
-    open_pattern(request, team, kind, family, root, None)
-    contribute(request, as_payload(x))
+    """Return the task of a GATHER or ALLGATHER into a list, within a call of another kind."""
+    cdef Listing request = init_gather(team, family, x, root, None, None)
+    request.task.signature.kind = kind
     return request
 
 
-cdef Collective gathering(Team team, int kind, int family, x, int root, Neighbors neighbors, out):
-    if family == GATHER and team.queue.rank != root:
+cdef Collective init_gather(Team team, int kind, x, int root, Neighbors neighbors, out):
+    """Return the task of ``gather``, ``allgather`` or ``neighbor_allgather``."""
+    if not gets_result(team, root):
         out = None
     if out is not None and not isinstance(out, (list, tuple)):
-        return gathering_into_array(team, kind, family, x, root, neighbors, out)
-    cdef Listing request = Listing.__new__(Listing)
-    cdef Buffer target
-    open_pattern(request, team, kind, family, root, neighbors)
-    contribute(request, as_payload(x))
+        return gather_into_array(team, kind, x, root, neighbors, out)
+    cdef Listing request = new_listing()
+    open_exchange(request, team, kind, root, neighbors)
+    send_source(request, parse_payload(&request.source_view, x))
     if out is not None:
-        aim_list(request, out, "out")
-        if request.source.array is None:
-            contribute(request, apart_from_outs(request, request.source))
-        written = [
-            (f"out[{index}]", target) for index, target in enumerate(request.targets)
-            if target is not None]
-        target = request.targets[team.queue.rank] if neighbors is None else None
-        in_place = request.source.array is None or (
-            target is not None and same_memory(&target.part, target, request.source))
-        require_disjoint(written, [] if in_place else [("x", request.source)], kind_name(kind))
+        receive_into_list(request, out, "out")
+        if may_overlap(request.targets, [request.source]):
+            check_overlaps(request)
     return request
+
+
+cdef int check_overlaps(Listing request) except -1:
+    """Refuse items of ``out`` that overlap each other, or ``x`` without being this rank's."""
+    own = request.targets[request.team.queue.rank] if request.neighbors is None else None
+    cdef list read = []
+    if not is_array(request.source):
+        send_source(request, view_buffer(
+            &request.source_view, apart_from_outs(request, <Buffer>request.source)))
+    elif own is None or not is_same_array(own, request.source):
+        read.append(("x", to_buffer(request.source)))
+    written = [
+        (f"out[{index}]", to_buffer(target)) for index, target in enumerate(request.targets)
+        if target is not None]
+    return require_disjoint(written, read, kind_name(request.task.signature.kind))
 
 
 @cython.final
-cdef class Gathered(Exchange):
-    """The parts, stacked or concatenated in ``out``. They land in place if equally long."""
+cdef class Gathered(ArrayExchange):
+    """A gather whose blocks are stacked or concatenated in ``out``.
+
+    Blocks of equal length are received in place. Others are copied there once all have arrived.
+    """
 
     cdef bint stacked
-    cdef int64_t share  # the rows that each part is aimed at; negative if none is aimed
-    cdef Buffer inside  # x, where it overlaps out and must turn out to be this rank's rows
-    cdef list pieces  # the first parts, while it is being settled
+    cdef int64_t share  # the rows that each block is given; negative if none is given any
+    cdef object inside  # x, where it overlaps out and must turn out to be this rank's rows
+    cdef list pieces  # the first blocks, while it is being finalized
 
     cdef object settle(self):
-        cdef bint landed = self.share >= 0 and self.pieces is None
+        cdef bint in_place = self.share >= 0 and self.pieces is None
         cdef int index
         self.raise_failure()
         for index in range(self.state.receives):
-            landed &= not incoming(self, index).owns_data
-        if not landed:
+            in_place &= not incoming(self, index).owns_data
+        if not in_place:
             pieces = self.pieces = self.pieces or []
             for index in range(len(pieces), self.state.receives):
                 pieces.append(self.piece(index))
@@ -84,22 +108,23 @@ cdef class Gathered(Exchange):
             except MismatchError as error:
                 error.payload = pieces
                 raise
-        result, self.pieces = self.target.result(), None
+        result, self.pieces = result_of(self.target), None
         return result
 
-    cdef object place(self, int index, int64_t start, int64_t rows):
-        return (index, ...) if self.stacked else slice(start, start + rows)
+    cdef Buffer rows_for(self, int index, int64_t start, int64_t rows):
+        return to_buffer(self.target).cut(
+            (index, ...) if self.stacked else slice(start, start + rows))
 
     cdef object piece(self, int index):
-        cdef Part* part = incoming(self, index)
-        if part.peer == NOBODY:
+        cdef Part* block = incoming(self, index)
+        if block.peer == NOBODY:
             return None
-        if part.owns_data:
-            return take_for_host(part, self.destination)
-        return self.target.cut(self.place(index, index * self.share, self.share)).copy().result()
+        if block.owns_data:
+            return take_for_host(block, self.destination)
+        return self.rows_for(index, index * self.share, self.share).copy().result()
 
     cdef list lengths(self, list pieces):
-        """A missing neighbour keeps its share of ``out`` only if the other parts fill theirs."""
+        """A missing neighbour keeps its share of ``out`` only if the other blocks fill theirs."""
         cdef list lengths = []
         cdef Buffer array
         for index, piece in enumerate(pieces):
@@ -115,10 +140,10 @@ cdef class Gathered(Exchange):
         cdef list lengths = self.lengths(pieces)
         cdef int64_t start = sum(lengths[:self.team.queue.rank])
         cdef int index
-        if sum(lengths) != self.target.array.shape[0]:
+        if sum(lengths) != self.target_view.descriptor.shape[0]:
             raise ShapeMismatchError(
                 f"{kind_name(self.task.signature.kind)}: {sum(lengths)} rows arrived, but out has "
-                f"{self.target.array.shape[0]}")
+                f"{self.target_view.descriptor.shape[0]}")
         if self.inside is not None:
             require_own_rows(self, self.inside, start, start + lengths[self.team.queue.rank])
         start = 0
@@ -126,15 +151,18 @@ cdef class Gathered(Exchange):
             if incoming(self, index).peer != NOBODY:
                 call = call_from(self, incoming(self, index))
                 if isinstance(piece, (int, float, complex, np.generic)):
-                    piece = as_item(piece, self.target, call)
-                copy_into(self.target.cut(self.place(index, start, lengths[index])), piece, call,
+                    piece = as_item(piece, to_buffer(self.target), call)
+                copy_into(self.rows_for(index, start, lengths[index]), piece, call,
                           "its place in out", True)
             start += lengths[index]
         return 0
 
 
+cdef FreeList array_gathers = new_free_list(Gathered, release_blocks)
+
+
 cdef object as_item(number, Buffer target, str call):
-    """A gathered number as an array of the target's dtype, if NumPy would promote it to that."""
+    """Return a number as an array of the target's dtype, if NumPy would promote it to that."""
     dtype = target.array.dtype
     try:
         if np.result_type(number.dtype if isinstance(number, np.generic) else number,
@@ -147,87 +175,91 @@ cdef object as_item(number, Buffer target, str call):
         f"{type_name(target)} cannot hold")
 
 
-cdef Collective gathering_into_array(
-        Team team, int kind, int family, x, int root, Neighbors neighbors, out):
-    cdef Gathered request = Gathered.__new__(Gathered)
-    open_pattern(request, team, kind, family, root, neighbors)
-    contribute(request, as_payload(x))
-    cdef Buffer target = as_output(out, "out")
-    cdef Buffer array = request.source if request.source.array is not None else as_buffer(x)
+cdef Collective gather_into_array(Team team, int kind, x, int root, Neighbors neighbors, out):
+    cdef Gathered request = <Gathered>take_from(array_gathers)
+    open_exchange(request, team, kind, root, neighbors)
+    send_source(request, parse_payload(&request.source_view, x))
+    cdef Part* out_view = &request.target_view
+    request.target = target = parse_buffer(out_view, out, "out")
+    wait_for_target(request)
+    cdef Part unpickled
+    cdef Part* view = &request.source_view if is_array(request.source) else &unpickled
+    array = parse_buffer(view, x, None) if view == &unpickled else request.source
     cdef int count = request.state.receives
-    cdef int ndim = 0 if array is None else array.array.ndim
-    request.target = target
-    guard(request, target)
-    request.stacked = target.array.ndim == ndim + 1
+    cdef int ndim = 0 if array is None else view.descriptor.ndim
+    request.stacked = out_view.descriptor.ndim == ndim + 1
     request.settles_early = True
-    if array is not None and not same_type(array, target):
-        raise TypeError(
-            f"{kind_name(kind)}: x has dtype {type_name(array)}, but out has {type_name(target)}")
+    if array is not None:
+        require_same_type(kind, view, array, out_view, target)
     if not (is_stack(target, array, count) if request.stacked else (
-            ndim and same_shape(array, target, 1))):
+            ndim and have_same_shape(array, target, 1))):
         raise ValueError(
-            f"{kind_name(kind)}: out has shape {np.shape(target.array)}, which is neither {count} "
-            "stacked nor any concatenated parts of shape "
-            f"{() if array is None else np.shape(array.array)}")
-    cdef int64_t share = target.array.shape[0] // max(1, count)
+            f"{kind_name(kind)}: out has shape {np.shape(array_of(target))}, which is neither "
+            f"{count} stacked nor any concatenated parts of shape "
+            f"{() if array is None else np.shape(array_of(array))}")
+    cdef int64_t rows = out_view.descriptor.shape[0]
+    cdef int64_t share = rows // max(1, count)
     cdef int index
-    request.share = share if share * count == target.array.shape[0] and (
-        request.stacked or neighbors is not None or share == array.array.shape[0]) else -1
-    if array is not None and overlap(array, target):
+    request.share = share if share * count == rows and (
+        request.stacked or neighbors is not None or share == view.descriptor.shape[0]) else -1
+    if array is not None and parts_overlap(view, array, out_view, target):
         check_in_place(request, array)
     for index in range(count if request.share >= 0 else 0):
-        aim_at_rows(request, index, index * share, -1 if request.stacked else (index + 1) * share)
+        receive_rows(request, index, index * share, -1 if request.stacked else (index + 1) * share)
     return request
 
 
-cdef int check_in_place(Gathered request, Buffer x) except -1:
-    """Among concatenated parts, this rank's place may show only when the others have arrived."""
+cdef int check_in_place(Gathered request, x) except -1:
+    """Check that ``x`` is this rank's rows; or note it, if only the others' lengths can tell."""
     cdef int64_t start = request.team.queue.rank * request.share
-    cdef Part rows
-    if request.stacked or request.pattern is not None:
+    if request.stacked or request.neighbors is not None:
         return require_own_rows(request, x, start, -1)
     request.inside = x
-    if request.share >= 0:
-        request.target.describe_rows(&rows, start, start + request.share)
-        if not same_memory(&rows, request.target, x):
-            request.share = -1
+    if request.share >= 0 and not is_same_rows(x, request.target, start, start + request.share):
+        request.share = -1
     return 0
 
 
-cdef inline bint is_stack(Buffer target, Buffer array, int count) noexcept:
+cdef inline bint is_stack(target, source, int count) except -1:
+    """Whether the target, which has one more axis, is ``count`` arrays like the source."""
+    cdef cnp.ndarray stack = array_of(target)
     cdef int axis
-    for axis in range(target.array.ndim - 1):
-        if target.array.shape[axis + 1] != array.array.shape[axis]:
+    for axis in range(stack.ndim - 1):
+        if stack.shape[axis + 1] != array_of(source).shape[axis]:
             return False
-    return target.array.shape[0] == count
+    return stack.shape[0] == count
 
 
-cdef Collective row_gathering(
-        Team team, int kind, int family, x, int root, Neighbors neighbors, recv_counts, out):
+cdef Collective init_gatherv(
+        Team team, int kind, x, int root, Neighbors neighbors, recv_counts, out):
+    """Return the task of ``gatherv``, ``allgatherv`` or ``neighbor_allgatherv``."""
     if holds_objects(x):
-        return object_gathering(team, kind, family, x, root, neighbors, recv_counts, out)
-    cdef Rows request = Rows.__new__(Rows)
-    cdef int rank = team.queue.rank
-    open_pattern(request, team, kind, family, root, neighbors)
-    contribute(request, require_rows(x, kind_name(kind)))
-    sign_rows(request, request.source)
+        return gather_object_rows(team, kind, x, root, neighbors, recv_counts, out)
+    cdef Rows request = new_concatenation()
+    open_exchange(request, team, kind, root, neighbors)
+    send_source(request, parse_rows(&request.source_view, x, kind_name(kind)))
+    sign_rows(request, &request.source_view, request.source)
     request.returns_counts = True
-    if family == GATHER and rank != root:
+    if not gets_result(team, root):
         return request
     expect_rows(request, recv_counts, out)
-    request.in_place = out is not None and overlap(request.source, request.target)
+    request.in_place = out is not None and parts_overlap(
+        &request.source_view, request.source, &request.target_view, request.target)
     if request.in_place and neighbors is not None:
         raise ValueError(f"{kind_name(kind)}: x and out overlap in memory")
+    cdef const int64_t* own
     if request.in_place and request.laid_out:
-        require_own_rows(request, request.source, request.cuts[rank], request.cuts[rank + 1])
+        own = request.displacements.values + team.queue.rank
+        require_own_rows(request, request.source, own[0], own[1])
     return request
 
 
-cdef Collective object_gathering(
-        Team team, int kind, int family, x, int root, Neighbors neighbors, recv_counts, out):
-    cdef Buffer array = object_rows(x, kind_name(kind))
-    cdef Listing request = gathering(team, kind, family, x, root, neighbors, None)
-    sign_rows(request, array)
-    if family != GATHER or team.queue.rank == root:
+cdef Collective gather_object_rows(
+        Team team, int kind, x, int root, Neighbors neighbors, recv_counts, out):
+    cdef Part view
+    cdef Buffer array = parse_object_rows(&view, x, kind_name(kind))
+    cdef Listing request = init_gather(team, kind, x, root, neighbors, None)
+    sign_rows(request, &view, array)
+    if gets_result(team, root):
         expect_objects(request, array, recv_counts, out)
     return request

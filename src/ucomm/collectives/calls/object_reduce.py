@@ -1,4 +1,4 @@
-"""Reductions of numbers and other objects, which every rank folds for itself in rank order."""
+"""Reduces numbers and other objects by a named op. Each rank does that itself, in rank order."""
 
 import functools
 import operator
@@ -84,7 +84,7 @@ def _operand(op: str, value: Any) -> Any:
     return value
 
 
-def fold(call: str, op: str, values: Sequence[Any]) -> Any:
+def reduce(call: str, op: str, values: Sequence[Any]) -> Any:
     """Reduce one value per rank by a named op, as Python would."""
     first = values[0]
     expected = _describe(first)
@@ -97,7 +97,7 @@ def fold(call: str, op: str, values: Sequence[Any]) -> Any:
         return None
     operands = [_operand(op, value) for value in values]
     if _is_half(first) and all(_is_half(item) and item.dtype == first.dtype for item in operands):
-        return fold(call, op, [value.astype(np.float32) for value in values]).astype(first.dtype)
+        return reduce(call, op, [value.astype(np.float32) for value in values]).astype(first.dtype)
     try:
         total = functools.reduce(_COMBINERS[op], operands)
         return total / len(values) if op == "mean" else total

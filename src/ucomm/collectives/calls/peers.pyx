@@ -1,22 +1,22 @@
-"""Who sends a part to whom, in each family of exchanges."""
+"""Who sends a block to whom, in each collective that moves data."""
 
 cimport cython
 from libc.stdlib cimport free, malloc
 
 from ucomm.collectives.base.queue cimport EVERYONE, NOBODY
-from ucomm.collectives.base.signature cimport ALLGATHER, ALLTOALL, GATHER
-from ucomm.collectives.calls.results cimport address
+from ucomm.collectives.base.signature cimport ALLTOALL, BCAST, GATHER, NEIGHBOR_ALLTOALL, SCATTER
 from ucomm.collectives.shm.move cimport MAX_SHM_PARTS
 from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.datatype.view cimport Part
 
 
 @cython.final
 cdef class Neighbors:
-    """A rank's edges, where None is nobody.
+    """The ranks that this one sends to and receives from in a neighbourhood collective.
 
-    Between two ranks, the k-th part sent is the k-th received, going through the sources in
-    ``matching_order``. ``max_degree`` is over all ranks.
+    None stands for nobody. Between two ranks, the k-th block sent is the k-th received, going
+    through the sources in ``matching_order``. ``max_degree`` is over all ranks.
     """
 
     def __init__(self, destinations, sources, max_degree, matching_order=None):
@@ -34,43 +34,76 @@ cdef class Neighbors:
         for index, rank in enumerate(self.destinations):
             self.peers[index] = NOBODY if rank is None else rank
         seen = {}
-        for index, place in enumerate(matching_order or range(self.indegree)):
-            rank = self.sources[place]
+        for index, edge in enumerate(matching_order or range(self.indegree)):
+            rank = self.sources[edge]
             self.peers[self.outdegree + index] = NOBODY if rank is None else rank
             self.positions[index] = seen[rank] = seen.get(rank, -1) + 1
-            self.order[<int>place] = index
+            self.order[<int>edge] = index
 
     def __dealloc__(self):
         free(self.peers)
 
 
-cdef int open_pattern(
-        Exchange request, Team team, int kind, int family, int root,
-        Neighbors neighbors) except -1:
-    """Open a gather, an allgather, an alltoall or an exchange with neighbours."""
+cdef inline void set_source(Part* block, int peer, int position) noexcept:
+    block.peer = peer
+    block.position = position
+
+
+cdef int open_exchange(
+        Exchange request, Team team, int kind, int root, Neighbors neighbors) except -1:
+    """Give a new request its table of blocks, each with its peer and as yet no memory.
+
+    With ``neighbors``, the blocks travel along those edges, whatever the kind of call.
+    """
+    if neighbors is not None:
+        return open_edges(request, team, kind, root, neighbors)
+    cdef int family = family_of(kind)
     cdef int size = team.queue.size
     cdef int rank = team.queue.rank
     cdef int index
-    if family == ALLGATHER or family == GATHER:
-        request.open(
-            team, kind, family, 1, size if family == ALLGATHER or rank == root else 0, root)
-        outgoing(request, 0).peer = EVERYONE if family == ALLGATHER else root
-        for index in range(request.state.receives):
-            address(incoming(request, index), index, 0)
+    if family == BCAST:
+        open_bcast(request, team, root, False)
+    elif family == SCATTER:
+        request.open(team, kind, family, size if rank == root else 0, 1, root)
+        for index in range(request.state.sends):
+            outgoing(request, index).peer = index
+        set_source(incoming(request, 0), root, rank)
     elif family == ALLTOALL:
         request.open(team, kind, family, size, size, root)
         for index in range(size):
             outgoing(request, index).peer = index
-            address(incoming(request, index), index, rank)
+            set_source(incoming(request, index), index, rank)
     else:
-        request.open(team, kind, family, neighbors.outdegree, neighbors.indegree, root)
-        request.state.by_occurrence = True
-        request.fits_directory = neighbors.fits_directory
-        for index in range(neighbors.outdegree):
-            outgoing(request, index).peer = neighbors.peers[index]
-        for index in range(neighbors.indegree):
-            address(incoming(request, index), neighbors.peers[neighbors.outdegree + index],
-                    neighbors.positions[index])
-        request.pattern = neighbors
-        request.order = neighbors.order
+        request.open(team, kind, family, 1, 0 if family == GATHER and rank != root else size, root)
+        outgoing(request, 0).peer = root if family == GATHER else EVERYONE
+        for index in range(request.state.receives):
+            set_source(incoming(request, index), index, 0)
+    return 0
+
+
+cdef int open_bcast(Exchange request, Team team, int root, bint root_receives) except -1:
+    """As ``open_exchange``, for a broadcast whose root may want a copy too."""
+    cdef bint is_root = team.queue.rank == root
+    request.open(team, BCAST, BCAST, is_root, root_receives or not is_root, root)
+    if is_root:
+        outgoing(request, 0).peer = EVERYONE
+    if request.state.receives:
+        set_source(incoming(request, 0), root, 0)
+    return 0
+
+
+cdef int open_edges(Exchange request, Team team, int kind, int root, Neighbors neighbors) except -1:
+    cdef int outdegree = neighbors.outdegree
+    cdef int index
+    request.open(team, kind, NEIGHBOR_ALLTOALL, outdegree, neighbors.indegree, root)
+    request.state.by_occurrence = True
+    request.fits_directory = neighbors.fits_directory
+    for index in range(outdegree):
+        outgoing(request, index).peer = neighbors.peers[index]
+    for index in range(neighbors.indegree):
+        set_source(
+            incoming(request, index), neighbors.peers[outdegree + index],
+            neighbors.positions[index])
+    request.neighbors = neighbors
+    request.order = neighbors.order
     return 0

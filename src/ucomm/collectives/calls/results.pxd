@@ -1,62 +1,78 @@
 cimport cython
-cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.tasks.request cimport Exchange
+from ucomm.collectives.base.displacements cimport Displacements
+from ucomm.collectives.calls.array_args cimport describe_rows
+from ucomm.collectives.tasks.request cimport Exchange, follow_device, incoming, outgoing
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.datatype.view cimport Part
 
 
+cdef class ArrayExchange(Exchange):
+    cdef Part source_view  # all of `source`
+    cdef Part target_view
+
+
 @cython.final
-cdef class Single(Exchange):
+cdef class Single(ArrayExchange):
     cdef object out
 
 
 @cython.final
-cdef class Listing(Exchange):
-    cdef list outs  # what each incoming part is to fill; None for new payloads
-    cdef list targets
-    cdef list items  # the results of the first parts, while it is being settled
+cdef class Listing(ArrayExchange):
+    cdef list outs  # what each incoming block is to fill; None for new payloads
+    cdef list targets  # their owners
+    cdef list items  # the results of the first blocks, while it is being finalized
     cdef object convert
     cdef bint may_change_items  # `convert` may, so it gets an iterator of copies
     cdef bint none_is_empty  # an item of `outs` that is None takes nothing, not anything
 
 
 @cython.final
-cdef class Rows(Exchange):
-    cdef cnp.ndarray cuts  # None while the counts are unknown
+cdef class Rows(ArrayExchange):
+    cdef Displacements displacements  # None while the counts are unknown, or if all are equal
     cdef bint returns_counts
-    cdef bint laid_out
+    cdef bint laid_out  # each incoming block has its rows of the target
     cdef bint guessed  # the layout was, so it gives way to what arrives
     cdef bint in_place  # the source overlaps the target, and must turn out to be this rank's rows
 
-
-cdef inline void address(Part* part, int peer, int position) noexcept:
-    part.peer = peer
-    part.position = position
+    cdef bint gets_result(self) noexcept
 
 
-cdef inline bint holds_objects(x) except -1:
-    return type(x) is cnp.ndarray and (
-        cnp.PyArray_TYPE(<cnp.ndarray>x) >= cnp.NPY_OBJECT and x.dtype.hasobject)
-
-
-cdef Buffer require_rows(x, str call)
-cdef Buffer object_rows(x, str call)
-cdef int require_total(int64_t total, Buffer array, str call) except -1
-cdef int require_part_count(parts, int count, str call, str name) except -1
-cdef int64_t rows_per_part(Buffer array, int count, str call) except -1
-cdef int offer(Exchange request, int index, Buffer payload) except -1
-cdef int offer_rows(Exchange request, int index, int64_t start, int64_t stop) except -1
-cdef int guard(Exchange request, Buffer gate) except -1
-cdef int sign_rows(Exchange request, Buffer array) except -1
-cdef Buffer rows_output(Exchange request, out)
-cdef int clear(Exchange request, int index) except -1
+cdef Single new_single()
+cdef Listing new_listing()
+cdef Rows new_concatenation()
+cdef int wait_for_device(Exchange request, Buffer outputs) except -1
+cdef int sign_rows(Exchange request, const Part* view, owner) except -1
+cdef int parse_rows_output(Rows request, out) except -1
+cdef int zero_block(ArrayExchange request, int index) except -1
 cdef int expect_rows(Rows request, recv_counts, out) except -1
 cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1
-cdef int require_own_rows(Exchange request, Buffer x, int64_t start, int64_t stop) except -1
-cdef str call_from(Exchange request, const Part* part)
-cdef int aim(Exchange request, int index, Buffer target) except -1
-cdef int aim_at_rows(Exchange request, int index, int64_t start, int64_t stop) except -1
-cdef int aim_list(Listing request, out, str name) except -1
+cdef int require_own_rows(ArrayExchange request, x, int64_t start, int64_t stop) except -1
+cdef str call_from(Exchange request, const Part* block)
+cdef int receive_into_list(Listing request, out, str name) except -1
 cdef Buffer apart_from_outs(Listing request, Buffer pickled)
+
+
+cdef inline int send_rows(ArrayExchange request, int index, int64_t start, int64_t stop) except -1:
+    """Make rows of the source an outgoing block."""
+    kept = describe_rows(
+        outgoing(request, index), &request.source_view, request.source, start, stop)
+    if kept is not None:
+        request.keep(kept)
+    return follow_device(request, &request.source_view)
+
+
+cdef inline int receive_rows(
+        ArrayExchange request, int index, int64_t start, int64_t stop) except -1:
+    """Have an incoming block received into rows of the target, as in ``describe_rows``."""
+    kept = describe_rows(
+        incoming(request, index), &request.target_view, request.target, start, stop)
+    return 0 if kept is None else request.keep(kept)
+
+
+cdef inline int wait_for_target(ArrayExchange request) except -1:
+    """If the target is on a device, start only when it is ready, since finalizing may write it."""
+    if request.target_view.residence != NULL:
+        request.state.gate = &request.target_view
+    return 0

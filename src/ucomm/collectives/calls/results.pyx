@@ -1,7 +1,7 @@
-"""What becomes of an exchange's incoming parts: one payload, a list, or the rows of one array.
+"""Turns an exchange's incoming blocks into a result: one payload, a list, or one array's rows.
 
-A part that fits the memory given for it lands there. Any other arrives in new memory, so the
-collective itself always finishes, and the misfit is this rank's error alone.
+A block that fits the memory given for it is received there. Any other arrives in new memory, so the
+collective itself always finishes, and a mismatch is this rank's error alone.
 """
 
 cimport cython
@@ -9,18 +9,22 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ucomm._util.arguments cimport counts_argument
+from ucomm.collectives.base.displacements cimport (
+    Displacements, count_at, counts_of, new_displacements, total_of)
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport ANY_ROWS, Signature, kind_name, sign_shape
-from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
+from ucomm.collectives.calls.array_args cimport (
+    describe_rows, have_same_shape, is_same_rows, is_staged, new_rows, parse_counts, parse_target,
+    require_item_count, require_same_type, to_buffer)
+from ucomm.collectives.tasks.request cimport Exchange, incoming, release_blocks
 from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, as_output, descriptor_text, device_buffers, device_error, same_memory,
-    same_shape, same_type, type_name)
+    Buffer, array_of, descriptor_text, device_buffers, device_error, parse_buffer, result_of)
 from ucomm.core.buffers.serialize cimport (
-    apart_from, as_target, copy_payload, fill, gate_of, misfit, rows_of, take_for_host,
-    take_payload, take_to_fill)
+    apart_from, copy_payload, fill, gate_of, misfit, rows_of, take_for_host, take_payload,
+    take_to_fill)
 from ucomm.core.datatype.view cimport (
-    AS_BYTES, AS_NUMPY, AS_OBJECT, OPAQUE, Descriptor, Part, copy_part, fits, release_part)
+    AS_BYTES, AS_OBJECT, Descriptor, Part, copy_part, fits, release_part)
 from ucomm.core.sys.interrupts cimport is_interrupt
 
 import numpy as np
@@ -31,234 +35,43 @@ from ucomm.errors import ClosedError, ShapeMismatchError
 cnp.import_array()
 
 
-cdef Buffer require_rows(x, str call):
-    cdef Buffer array = as_buffer(x)
-    if array is None:
-        kind = f"an array of {x.dtype}" if type(x) is cnp.ndarray else f"a {type(x).__name__}"
-        raise TypeError(f"{call} cuts an array of plain data along axis 0, but got {kind}")
-    return with_axes(array, call)
+cdef class ArrayExchange(Exchange):
+    """An exchange whose blocks may be rows of one source array and of one target array."""
 
 
-cdef Buffer object_rows(x, str call):
-    """An array of objects, to be measured and cut. Only pickles of its rows may travel."""
-    cdef Buffer array = Buffer.__new__(Buffer)
-    array.array = x
-    array.describe(AS_NUMPY, OPAQUE)
-    return with_axes(array, call)
-
-
-cdef inline Buffer with_axes(Buffer array, str call):
-    if array.array.ndim == 0:
-        raise ValueError(f"{call} cuts an array along axis 0, but this one has no axes")
-    return array
-
-
-cdef int require_total(int64_t total, Buffer array, str call) except -1:
-    if total != array.array.shape[0]:
-        raise ValueError(
-            f"{call}: the counts add up to {total}, but x has {array.array.shape[0]} rows")
+cdef int wait_for_device(Exchange request, Buffer outputs) except -1:
+    """Start only when these device arrays are ready, since finalizing may write them."""
+    if outputs is not None and outputs.resident is not None:
+        request.keep(outputs)
+        request.state.gate = &outputs.part
     return 0
 
 
-cdef int require_part_count(parts, int count, str call, str name) except -1:
-    if not isinstance(parts, (list, tuple)):
-        raise TypeError(f"{call}: {name} must be a list, not a {type(parts).__name__}")
-    if len(parts) != count:
-        raise ValueError(f"{call}: {name} must have {count} items, but has {len(parts)}")
-    return 0
+cdef str call_from(Exchange request, const Part* block):
+    return f"{kind_name(request.task.signature.kind)}, part from rank {block.peer}"
 
 
-cdef int64_t rows_per_part(Buffer array, int count, str call) except -1:
-    cdef int64_t rows = array.array.shape[0]
-    if rows % count if count else rows:
-        raise ValueError(
-            f"{call}: {rows} rows cannot be cut into {count} equal parts; {call}v takes counts")
-    return rows // count if count else 0
+# One payload
 
-
-cdef int offer(Exchange request, int index, Buffer payload) except -1:
-    """Fill in an outgoing part. It keeps its peer, and the caller keeps the payload."""
-    cdef Part* part = outgoing(request, index)
-    cdef int peer = part.peer
-    part[0] = payload.part
-    part.peer = peer
-    if payload.resident is not None:
-        request.destination = payload.resident.destination()
-    return 0
-
-
-cdef int offer_rows(Exchange request, int index, int64_t start, int64_t stop) except -1:
-    """The same for rows of the request's source."""
-    cdef Part* part = outgoing(request, index)
-    cdef int peer = part.peer
-    request.keep(request.source.describe_rows(part, start, stop))
-    part.peer = peer
-    if request.source.resident is not None:
-        request.destination = request.source.resident.destination()
-    return 0
-
-
-cdef int guard(Exchange request, Buffer gate) except -1:
-    """Start only when the device arrays are ready that ``settle`` may write."""
-    if gate is not None and gate.resident is not None:
-        request.keep(gate)
-        request.state.gate = &gate.part
-    return 0
-
-
-cdef int sign_rows(Exchange request, Buffer array) except -1:
-    """Have the ranks agree on the type and shape of a row."""
-    cdef Signature* signature = &request.task.signature
-    signature.dtype = array.part.descriptor.dtype
-    signature.detail = array.part.descriptor.fingerprint
-    sign_shape(signature, array.array.ndim, <int64_t*>array.array.shape)
-    signature.count = ANY_ROWS
-    return 0
-
-
-cdef Buffer rows_output(Exchange request, out):
-    """Parse an ``out`` that takes rows like those of the request's source."""
-    cdef Buffer target = as_output(out, "out")
-    if not same_type(request.source, target):
-        raise TypeError(
-            f"{kind_name(request.task.signature.kind)}: x has dtype {type_name(request.source)}, "
-            f"but out has {type_name(target)}")
-    if not same_shape(request.source, target, 1):
-        raise ValueError(
-            f"{kind_name(request.task.signature.kind)}: x has shape "
-            f"{np.shape(request.source.array)} and out {np.shape(target.array)}; they must agree "
-            "after axis 0")
-    request.settles_early = target.swapped is not None
-    guard(request, target)
-    return target
-
-
-cdef int clear(Exchange request, int index) except -1:
-    """Zero the place, in a new array, of a part that nobody sends."""
-    cdef Part* part = incoming(request, index)
-    if part.residence == NULL:
-        memset(part.data, 0, part.descriptor.nbytes)
-    else:
-        request.target.resident.clear(<size_t>part.data, part.descriptor.nbytes)
-    return 0
-
-
-cdef int expect_rows(Rows request, recv_counts, out) except -1:
-    """Set up the receiving side of a call that returns ``(array, recv_counts)``."""
-    cdef str call = kind_name(request.task.signature.kind)
-    cdef int count = request.state.receives
-    cdef int index
-    if out is not None:
-        request.target = rows_output(request, out)
-    if recv_counts is None:
-        request.settles_early = out is not None
-        return 0
-    request.cuts = counts_argument(recv_counts, count, call, "recv_counts")
-    cdef int64_t* cuts = <int64_t*>request.cuts.data
+cdef object received(Exchange request, Part* block, out, target):
+    """Return the result of one incoming block. ``out`` is None, or what it must fill exactly."""
+    if not block.owns_data:
+        return result_of(target)
     if out is None:
-        request.target = request.source.new_rows(cuts[count])
-    elif request.target.array.shape[0] < cuts[count]:
-        raise ValueError(
-            f"{call}: recv_counts add up to {cuts[count]}, but out has only "
-            f"{request.target.array.shape[0]} rows")
-    for index in range(count):
-        aim_at_rows(request, index, cuts[index], cuts[index + 1])
-        if out is None and incoming(request, index).peer == NOBODY:
-            clear(request, index)
-    request.laid_out = True
-    return 0
-
-
-cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1:
-    """The same for an array of objects."""
-    cdef str call = kind_name(request.task.signature.kind)
-    if out is not None:
-        raise TypeError(f"{call}: an array of {array.array.dtype} takes no out; use the result")
-    expected = None if recv_counts is None else np.diff(
-        counts_argument(recv_counts, request.state.receives, call, "recv_counts")).tolist()
-
-    def join(pieces):
-        for index, piece in enumerate(pieces):
-            if piece is None:
-                pieces[index] = array.new_rows(expected[index] if expected else 0).array
-        counts = list(map(len, pieces))
-        if expected is not None and counts != expected:
-            raise ShapeMismatchError(
-                f"{call}: recv_counts is {expected}, but {counts} rows arrived")
-        return np.concatenate([array.array[:0], *pieces]), counts
-
-    request.convert = join
-    return 0
-
-
-cdef int require_own_rows(Exchange request, Buffer x, int64_t start, int64_t stop) except -1:
-    """An ``x`` that overlaps the target must be exactly the rows that it is gathered into."""
-    cdef Part rows
-    if request.pattern is None:
-        request.target.describe_rows(&rows, start, stop)
-        if same_memory(&rows, request.target, x):
-            return 0
-    raise ValueError(
-        f"{kind_name(request.task.signature.kind)}: x overlaps out without being this rank's part")
-
-
-cdef int aim(Exchange request, int index, Buffer target) except -1:
-    """Have an incoming part land in the buffer. It keeps its peer and position."""
-    cdef Part* part = incoming(request, index)
-    cdef int peer = part.peer
-    cdef int position = part.position
-    part[0] = target.part
-    address(part, peer, position)
-    return 0
-
-
-cdef int aim_at_rows(Exchange request, int index, int64_t start, int64_t stop) except -1:
-    """The same for rows of the request's target, as in ``Buffer.describe_rows``."""
-    cdef Part* part = incoming(request, index)
-    cdef int peer = part.peer
-    cdef int position = part.position
-    request.keep(request.target.describe_rows(part, start, stop))
-    address(part, peer, position)
-    return 0
-
-
-cdef str call_from(Exchange request, const Part* part):
-    return f"{kind_name(request.task.signature.kind)}, part from rank {part.peer}"
-
-
-cdef object received(Exchange request, Part* part, out, Buffer target):
-    """The result of one incoming part. ``out`` is None, or what it must fill exactly."""
-    if not part.owns_data:
-        return target.result()
-    if out is None:
-        return take_payload(part, request.destination)
-    cdef str call = call_from(request, part)
-    if target is None or part.descriptor.form == AS_OBJECT:
-        return fill(out, take_to_fill(part, request.destination, out), call, True)
-    error = misfit(call, &part.descriptor, &target.part.descriptor)
-    if not part.descriptor.fingerprint:
-        error.payload = take_for_host(part, request.destination)
+        return take_payload(block, request.destination)
+    cdef str call = call_from(request, block)
+    if target is None or block.descriptor.form == AS_OBJECT:
+        return fill(out, take_to_fill(block, request.destination, out), call, True)
+    cdef Buffer buffer = to_buffer(target)
+    error = misfit(call, &block.descriptor, &buffer.part.descriptor)
+    if not block.descriptor.fingerprint:
+        error.payload = take_for_host(block, request.destination)
     raise error
 
 
-cdef object received_view(Exchange request, Part* part, Buffer view):
-    """None, at either end, stands for any view without data."""
-    if not (part.descriptor.nbytes or view is not None and view.part.descriptor.nbytes):
-        return None if view is None else view.result()
-    if view is None:
-        raise ShapeMismatchError(
-            f"{call_from(request, part)}: the data is {descriptor_text(&part.descriptor)}, but "
-            "the view for it is None")
-    if part.descriptor.form == AS_BYTES and not part.descriptor.nbytes:
-        raise ShapeMismatchError(
-            f"{call_from(request, part)}: nothing was sent, but the view for it is "
-            f"{descriptor_text(&view.part.descriptor)}")
-    return received(request, part, view.source, view)
-
-
 @cython.final
-cdef class Single(Exchange):
-    """At most one part comes in."""
+cdef class Single(ArrayExchange):
+    """An exchange in which at most one block comes in, which is the result."""
 
     cdef bint reads_parts(self) except -1:
         return self.out is not None and Exchange.reads_parts(self)
@@ -270,38 +83,64 @@ cdef class Single(Exchange):
         return received(self, incoming(self, 0), self.out, self.target)
 
 
-cdef int aim_list(Listing request, out, str name) except -1:
-    """Have each incoming part fill its item of ``out``."""
-    cdef Buffer target
-    cdef list late = []
+cdef FreeList singles = new_free_list(Single, release_blocks)
+
+
+cdef Single new_single():
+    return <Single>take_from(singles)
+
+
+# A list
+
+cdef int receive_into_list(Listing request, out, str name) except -1:
+    """Have each incoming block fill its item of ``out``."""
+    cdef list filled_later = None
     cdef int index
-    require_part_count(out, request.state.receives, kind_name(request.task.signature.kind), name)
+    require_item_count(out, request.state.receives, kind_name(request.task.signature.kind), name)
     request.outs = list(out)
-    request.targets = []
+    request.targets = request.outs[:]
     request.settles_early = True
     for index in range(request.state.receives):
         item = request.outs[index]
-        target = None if item is None else as_target(item, name)
-        request.targets.append(target)
-        if target is not None:
-            aim(request, index, target)
-        elif item is not None:
-            late.append(item)
-    return guard(request, gate_of(late))
+        if item is not None:
+            target = request.targets[index] = parse_target(incoming(request, index), item, name)
+            if target is None:
+                filled_later = filled_later or []
+                filled_later.append(item)
+    return 0 if filled_later is None else wait_for_device(request, gate_of(filled_later))
 
 
 cdef Buffer apart_from_outs(Listing request, Buffer pickled):
-    """A pickle reads its arrays where they lie, so it is copied if a part may land in one."""
+    """Copy a pickle if a block may be received into one of its arrays, which it reads in place."""
     cdef Buffer target
-    for target in request.targets:
+    for owner in request.targets:
+        target = to_buffer(owner)
         if target is not None and not target.part.descriptor.fingerprint:
             pickled = apart_from(pickled, target)
     return pickled
 
 
+cdef object received_view(Exchange request, Part* block, owner):
+    """As ``received``, for a view of ``alltoallw``. None, at either end, is a view without data."""
+    if not block.owns_data and owner is not None:
+        return result_of(owner)
+    cdef Buffer view = to_buffer(owner)
+    if not (block.descriptor.nbytes or view is not None and view.part.descriptor.nbytes):
+        return None if view is None else view.result()
+    if view is None:
+        raise ShapeMismatchError(
+            f"{call_from(request, block)}: the data is {descriptor_text(&block.descriptor)}, but "
+            "the view for it is None")
+    if block.descriptor.form == AS_BYTES and not block.descriptor.nbytes:
+        raise ShapeMismatchError(
+            f"{call_from(request, block)}: nothing was sent, but the view for it is "
+            f"{descriptor_text(&view.part.descriptor)}")
+    return received(request, block, view.source, view)
+
+
 @cython.final
-cdef class Listing(Exchange):
-    """A list with an item per incoming part, or what ``convert`` makes of that list."""
+cdef class Listing(ArrayExchange):
+    """An exchange whose result is a list of the incoming blocks, or ``convert`` of that list."""
 
     cdef bint reads_parts(self) except -1:
         cdef int index
@@ -313,22 +152,22 @@ cdef class Listing(Exchange):
 
     cdef object settle(self):
         cdef list items = self.items or []
-        cdef Part* part
+        cdef Part* block
         cdef int index
         self.raise_failure()
         if self.may_change_items:
             return convert_copies(self) if self.state.receives else None
         self.items = items
         for index in range(len(items), self.state.receives):
-            part = incoming(self, index)
+            block = incoming(self, index)
             if self.outs is None:
-                items.append(None if part.peer == NOBODY else take_payload(part, self.destination))
-            elif part.peer == NOBODY:
+                items.append(None if block.peer == NOBODY else take_payload(block, self.destination))
+            elif block.peer == NOBODY:
                 items.append(self.outs[index])
             elif self.none_is_empty:
-                items.append(received_view(self, part, self.targets[index]))
+                items.append(received_view(self, block, self.targets[index]))
             else:
-                items.append(received(self, part, self.outs[index], self.targets[index]))
+                items.append(received(self, block, self.outs[index], self.targets[index]))
         if self.state.receives == 0 and self.task.signature.root >= 0:
             return None
         result = items if self.convert is None else converted(self, items)
@@ -336,8 +175,15 @@ cdef class Listing(Exchange):
         return result
 
 
+cdef FreeList listings = new_free_list(Listing, release_blocks)
+
+
+cdef Listing new_listing():
+    return <Listing>take_from(listings)
+
+
 cdef inline object converted(Listing request, items):
-    if request.source is None or request.source.resident is None:
+    if request.source_view.residence == NULL:
         return request.convert(items)
     return device_buffers().call_on_device(request.source, request.convert, items)
 
@@ -349,7 +195,7 @@ def _copies(Listing request):
 
 
 cdef object convert_copies(Listing request):
-    """So after an interrupt the conversion can start again from the parts as they came."""
+    """Convert copies of the blocks, so that after an interrupt it can start again."""
     cdef bint is_finished = True
     cdef int index
     try:
@@ -368,38 +214,141 @@ cdef object convert_copies(Listing request):
             release_part(incoming(request, index))
 
 
+cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1:
+    """As ``expect_rows``, for an array of objects."""
+    cdef str call = kind_name(request.task.signature.kind)
+    if out is not None:
+        raise TypeError(f"{call}: an array of {array.array.dtype} takes no out; use the result")
+    expected = None if recv_counts is None else counts_of(
+        parse_counts(recv_counts, request.state.receives, call, "recv_counts"))
+
+    def join(pieces):
+        for index, piece in enumerate(pieces):
+            if piece is None:
+                pieces[index] = array.new_rows(expected[index] if expected else 0).array
+        counts = list(map(len, pieces))
+        if expected is not None and counts != expected:
+            raise ShapeMismatchError(
+                f"{call}: recv_counts is {expected}, but {counts} rows arrived")
+        return np.concatenate([array.array[:0], *pieces]), counts
+
+    request.convert = join
+    return 0
+
+
+# The rows of one array
+
+cdef int sign_rows(Exchange request, const Part* view, owner) except -1:
+    """Put the dtype and shape of the array's rows in the signature, so that all ranks agree."""
+    cdef Signature* signature = &request.task.signature
+    cdef cnp.ndarray array = array_of(owner)
+    signature.dtype = view.descriptor.dtype
+    signature.detail = view.descriptor.fingerprint
+    sign_shape(signature, array.ndim, <int64_t*>array.shape)
+    signature.count = ANY_ROWS
+    return 0
+
+
+cdef int parse_rows_output(Rows request, out) except -1:
+    """Make ``out`` the target. Its rows must be like those of the source."""
+    cdef int kind = request.task.signature.kind
+    request.target = parse_buffer(&request.target_view, out, "out")
+    require_same_type(
+        kind, &request.source_view, request.source, &request.target_view, request.target)
+    if not have_same_shape(request.source, request.target, 1):
+        raise ValueError(
+            f"{kind_name(kind)}: x has shape {np.shape(array_of(request.source))} and out "
+            f"{np.shape(array_of(request.target))}; they must agree after axis 0")
+    request.settles_early = is_staged(request.target)
+    return wait_for_target(request)
+
+
+cdef int zero_block(ArrayExchange request, int index) except -1:
+    """Zero the rows, in a new array, of a block that nobody sends."""
+    cdef Part* block = incoming(request, index)
+    if block.residence == NULL:
+        memset(block.data, 0, block.descriptor.nbytes)
+    else:
+        (<Buffer>request.target).resident.clear(<size_t>block.data, block.descriptor.nbytes)
+    return 0
+
+
+cdef int expect_rows(Rows request, recv_counts, out) except -1:
+    """Set up the receiving side of a call that returns ``(array, recv_counts)``."""
+    cdef str call = kind_name(request.task.signature.kind)
+    cdef int index
+    if out is not None:
+        parse_rows_output(request, out)
+    if recv_counts is None:
+        request.settles_early = out is not None
+        return 0
+    cdef Displacements displacements = parse_counts(
+        recv_counts, request.state.receives, call, "recv_counts")
+    if not lay_out_rows(request, displacements):
+        raise ValueError(
+            f"{call}: recv_counts add up to {total_of(displacements)}, but out has only "
+            f"{request.target_view.descriptor.shape[0]} rows")
+    for index in range(request.state.receives if out is None else 0):
+        if incoming(request, index).peer == NOBODY:
+            zero_block(request, index)
+    return 0
+
+
+cdef bint lay_out_rows(Rows request, Displacements displacements) except -1:
+    """Give each incoming block its rows of the target, or of a new one. False if it is short."""
+    cdef const int64_t* starts = displacements.values
+    cdef int index
+    if request.target is None:
+        request.target = new_rows(&request.target_view, request.source, total_of(displacements))
+    elif request.target_view.descriptor.shape[0] < total_of(displacements):
+        return False
+    for index in range(request.state.receives):
+        receive_rows(request, index, starts[index], starts[index + 1])
+    request.displacements, request.laid_out = displacements, True
+    return True
+
+
+cdef int require_own_rows(ArrayExchange request, x, int64_t start, int64_t stop) except -1:
+    """Check that an ``x`` that overlaps the target is exactly the rows it is gathered into."""
+    if request.neighbors is None and is_same_rows(x, request.target, start, stop):
+        return 0
+    raise ValueError(
+        f"{kind_name(request.task.signature.kind)}: x overlaps out without being this rank's part")
+
+
+cdef inline int64_t rows_in(const Descriptor* descriptor) noexcept:
+    return descriptor.shape[0] if descriptor.ndim else 0
+
+
 @cython.final
-cdef class Rows(Exchange):
-    """The incoming parts, one after another along axis 0 of the target."""
+cdef class Rows(ArrayExchange):
+    """An exchange whose result is the incoming blocks, concatenated along axis 0."""
+
+    cdef bint gets_result(self) noexcept:
+        return self.state.receives or self.task.signature.root < 0
 
     cdef int lay_out(self, const Descriptor* arriving) except -1:
-        cdef int count = self.state.receives
+        cdef Displacements displacements = new_displacements(self.state.receives)
         cdef int index
-        if self.laid_out or self.in_place or (count == 0 and self.task.signature.root >= 0):
-            return 0
-        cuts = np.cumsum([0] + [
-            arriving[index].shape[0] if arriving[index].ndim else 0 for index in range(count)])
-        if self.target is None:
-            self.target = self.source.new_rows(cuts[count])
-        elif self.target.array.shape[0] < cuts[count]:
-            return 0
-        for index in range(count):
-            aim_at_rows(self, index, cuts[index], cuts[index + 1])
-        self.cuts, self.laid_out = cuts, True
+        for index in range(self.state.receives):
+            displacements.values[index + 1] = (
+                displacements.values[index] + rows_in(&arriving[index]))
+        if self.gets_result() and not (self.laid_out or self.in_place):
+            lay_out_rows(self, displacements)
         return 0
 
     cdef bint reads_parts(self) except -1:
-        if self.state.receives == 0 and self.task.signature.root >= 0:
+        if not self.gets_result():
             return False
         return not self.laid_out or Exchange.reads_parts(self) or (
-            self.returns_counts and self.target.resident is not None  # whose prefix may be a copy
-            and self.cuts[self.state.receives] < self.target.array.shape[0]
-            and not host_arrays.device_libraries().can_be_sliced(self.target.source))
+            self.returns_counts and self.target_view.residence != NULL  # its prefix may be a copy
+            and total_of(self.displacements) < self.target_view.descriptor.shape[0]
+            and not host_arrays.device_libraries().can_be_sliced((<Buffer>self.target).source))
 
     cdef object settle(self):
         cdef int index
         self.raise_failure()
-        if self.state.receives == 0 and self.task.signature.root >= 0:
+        if not self.gets_result():
             return None
         if not self.laid_out:
             concatenate(self)
@@ -407,59 +356,68 @@ cdef class Rows(Exchange):
             if not incoming(self, index).owns_data:
                 continue
             if not self.guessed:
-                raise misplaced(self, index)
-            self.keep(self.target)  # which holds the parts that did fit
+                raise wrong_row_count(self, index)
+            self.keep(self.target)  # which holds the blocks that did fit
             self.target = None
             concatenate(self)
         if not self.returns_counts:
-            return self.target.result()
-        cdef int64_t* cuts = <int64_t*>self.cuts.data
-        return rows_of(self.target, cuts[self.state.receives]), [
-            cuts[index + 1] - cuts[index] for index in range(self.state.receives)]
+            return result_of(self.target)
+        cdef int64_t rows = total_of(self.displacements)
+        if rows < self.target_view.descriptor.shape[0]:
+            return rows_of(to_buffer(self.target), rows), counts_of(self.displacements)
+        return result_of(self.target), counts_of(self.displacements)
+
+
+cdef FreeList concatenations = new_free_list(Rows, release_blocks)
+
+
+cdef Rows new_concatenation():
+    return <Rows>take_from(concatenations)
 
 
 cdef int concatenate(Rows request) except -1:
-    """The parts arrived before their sizes were known; move them into the target."""
+    """Copy blocks that arrived before their sizes were known into the target."""
     cdef int count = request.state.receives
     cdef Part rows
-    cdef Part* part
+    cdef Part* block
     cdef int index
-    request.cuts = np.zeros(count + 1, np.int64)
-    cdef int64_t* cuts = <int64_t*>request.cuts.data
+    request.displacements = new_displacements(count)
+    cdef int64_t* starts = request.displacements.values
     for index in range(count):
-        part = incoming(request, index)
-        cuts[index + 1] = cuts[index] + (part.descriptor.shape[0] if part.descriptor.ndim else 0)
-    cdef Buffer out = request.target
-    cdef bint too_short = out is not None and out.array.shape[0] < cuts[count]
-    if out is None or too_short:
-        request.target = request.source.new_rows(cuts[count])
+        starts[index + 1] = starts[index] + rows_in(&incoming(request, index).descriptor)
+    cdef int64_t capacity = request.target_view.descriptor.shape[0]
+    cdef bint too_short = request.target is not None and capacity < starts[count]
+    if request.target is None or too_short:
+        request.target = new_rows(&request.target_view, request.source, starts[count])
     elif request.in_place:
         index = request.team.queue.rank
-        require_own_rows(request, request.source, cuts[index], cuts[index + 1])
+        require_own_rows(request, request.source, starts[index], starts[index + 1])
     for index in range(count):
-        part = incoming(request, index)
-        if part.descriptor.ndim:
-            _layout = request.target.describe_rows(&rows, cuts[index], cuts[index + 1])
-            if not fits(&rows, &part.descriptor):
-                raise misfit(call_from(request, part), &part.descriptor, &rows.descriptor)
-            if not copy_part(&rows, part):
-                raise device_error(call_from(request, part))
-            release_part(part)
+        block = incoming(request, index)
+        if block.descriptor.ndim:
+            _layout = describe_rows(
+                &rows, &request.target_view, request.target, starts[index], starts[index + 1])
+            if not fits(&rows, &block.descriptor):
+                raise misfit(call_from(request, block), &block.descriptor, &rows.descriptor)
+            if not copy_part(&rows, block):
+                raise device_error(call_from(request, block))
+            release_part(block)
     if too_short:
         error = ShapeMismatchError(
-            f"{kind_name(request.task.signature.kind)}: {cuts[count]} rows arrived, but out has "
-            f"only {out.array.shape[0]}")
-        error.payload = request.target.result()
+            f"{kind_name(request.task.signature.kind)}: {starts[count]} rows arrived, but out has "
+            f"only {capacity}")
+        error.payload = result_of(request.target)
         raise error
     return 0
 
 
-cdef object misplaced(Rows request, int index):
-    """The error for a part that did not fit the rows given for it."""
-    cdef Part* part = incoming(request, index)
-    cdef int64_t rows = request.target.array.shape[0] // request.state.receives
+cdef object wrong_row_count(Rows request, int index):
+    """Return the error for a block that did not fit the rows given for it."""
+    cdef Part* block = incoming(request, index)
     if request.returns_counts:
-        rows = request.cuts[index + 1] - request.cuts[index]
-    given = f"recv_counts[{index}] is" if request.returns_counts else "its share of out is"
+        given = f"recv_counts[{index}] is {count_at(request.displacements, index)}"
+    else:
+        share = request.target_view.descriptor.shape[0] // request.state.receives
+        given = f"its share of out is {share}"
     return ShapeMismatchError(
-        f"{call_from(request, part)}: {part.descriptor.shape[0]} rows arrived, but {given} {rows}")
+        f"{call_from(request, block)}: {block.descriptor.shape[0]} rows arrived, but {given}")

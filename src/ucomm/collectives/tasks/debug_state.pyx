@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.pending cimport run_awaits
+from ucomm.collectives.base.pending cimport RECEIVES, SENDS, Run, has_pending
 from ucomm.collectives.base.queue cimport Queue, Task
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALONG_EDGES, ANY_PAYLOAD, BARRIER, BCAST,
@@ -34,7 +34,7 @@ cdef list missing_ranks(Team team):
         task = running_task(queue)
         missing = rank != queue.rank and task != NULL and (
             task.awaits(task, rank) if task.awaits != NULL
-            else run_awaits(task, rank) if task.run != NULL
+            else has_pending(<Run*>task.run, SENDS | RECEIVES, rank) if task.run != NULL
             else queue.segments != NULL and not has_reached(queue, rank, task))
         unlock(queue.engine)
         if missing:

@@ -1,13 +1,25 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.displacements cimport Displacements
 from ucomm.collectives.base.queue cimport ExchangeTask, ReduceTask, Task
 from ucomm.collectives.base.signature cimport ANY_PAYLOAD, NO_OP
 from ucomm.collectives.sched.compiled cimport CompiledSchedule
 from ucomm.collectives.tasks.team cimport Algorithm, Team
-from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.datatype.view cimport Descriptor, Part
 from ucomm.core.worker.request cimport Request
+
+
+# The arguments of a reduction, as either API passes them to `init_reduction`.
+cdef struct CollArgs:
+    int kind
+    int op
+    int root  # -1 if the call has none
+    bint reproducible  # combine the operands in rank order
+    bint returns_output  # as the request's result
+    int64_t itemsize
+    Part input
+    Part output  # unused on a rank that gets no result
 
 
 cdef class Collective(Request):
@@ -28,22 +40,24 @@ cdef class Collective(Request):
 @cython.final
 cdef class Reduction(Collective):
     cdef ReduceTask state
-    cdef Buffer input
-    cdef Buffer output
-    cdef object cuts
+    cdef object input  # the owners of the two buffers
+    cdef object output
+    cdef bint returns_output
+    cdef object value  # its result otherwise
     cdef bint ordered
-    cdef Algorithm detour
+    cdef Displacements displacements
+    cdef Algorithm fallback  # for when some rank's data is on a device
 
 
 cdef class Exchange(Collective):
     cdef ExchangeTask state
     cdef int64_t part_bytes  # where all ranks know it
     cdef bint fits_directory
-    cdef Buffer source
-    cdef Buffer target
-    cdef list kept
-    cdef object pattern
-    cdef const int* order  # where each incoming part lies among the others, unless in turn
+    cdef object source  # the owners of the buffers that the blocks are cut from; or None
+    cdef object target
+    cdef list kept  # whatever else the blocks need
+    cdef object neighbors
+    cdef const int* order  # where each incoming block lies among the others, unless in turn
 
     cdef int open(self, Team team, int kind, int family, int sends, int receives,
                   int root) except -1
@@ -75,5 +89,29 @@ cdef inline Part* incoming(Exchange exchange, int index) noexcept:
         exchange.state.sends + (index if exchange.order == NULL else exchange.order[index])]
 
 
-cdef Reduction new_reduction(Team team, int kind, int root, Buffer input, Buffer output)
+cdef inline int follow_device(Exchange request, const Part* view) except -1:
+    """If the view is on a device, have new arrays allocated on that one."""
+    if view.residence != NULL:
+        request.destination = (<object>view.residence.owner).destination()
+    return 0
+
+
+cdef inline void copy_view(Part* block, const Part* view) noexcept:
+    """Give a block its memory. It keeps its peer and position."""
+    cdef int peer = block.peer, position = block.position
+    block[0] = view[0]
+    block.peer, block.position = peer, position
+
+
+cdef inline int set_outgoing(Exchange request, int index, const Part* view) except -1:
+    """Give an outgoing block its data. The caller keeps the view's owner alive."""
+    copy_view(outgoing(request, index), view)
+    return follow_device(request, view)
+
+
+cdef Reduction new_reduction(Team team, int kind, int root)
+cdef Reduction init_barrier(Team team, int kind)
+cdef Reduction init_reduction(
+    Team team, const CollArgs* args, input, output, Displacements displacements)
+cdef void release_blocks(request) noexcept
 cdef list tasks_of(Team team)

@@ -1,14 +1,21 @@
-"""The two kinds of collective that the engine runs: reductions and exchanges of parts."""
+"""The two kinds of task that the engine runs: reductions, and exchanges that only move data.
+
+An API initialises a task from a call's arguments, and ``start`` then plans it and queues it.
+"""
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport INT64_MAX
 from libc.string cimport memset
 
+from ucomm.collectives.base.displacements cimport Displacements, hash_of, scaled, total_of
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.pending cimport free_run
-from ucomm.collectives.base.queue cimport Queue, Task, ask_peers, enqueue
-from ucomm.collectives.base.signature cimport BCAST, NEIGHBOR_ALLTOALL, SETUP, signature_text
+from ucomm.collectives.base.queue cimport ExchangeTask, Queue, ReduceTask, Task, ask_peers, enqueue
+from ucomm.collectives.base.signature cimport (
+    BARRIER, BCAST, EXSCAN, NEIGHBOR_ALLTOALL, SCAN, SETUP, sign_shape, signature_text)
 from ucomm.collectives.sched.move_executor cimport advance_part_steps
 from ucomm.collectives.sched.reduce_executor cimport advance_span_steps
 from ucomm.collectives.shm.move cimport advance_exchange
@@ -19,8 +26,9 @@ from ucomm.collectives.tasks.device_sync cimport (
 from ucomm.collectives.tasks.errors cimport revocation_error
 from ucomm.collectives.tasks.refusals cimport note_call
 from ucomm.collectives.tasks.team cimport BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team, choose
-from ucomm.core.buffers.buffer cimport Buffer, require_intact
-from ucomm.core.datatype.view cimport Descriptor, Part, Residence, release_part
+from ucomm.core.buffers.buffer cimport Buffer, is_plain, require_intact, result_of
+from ucomm.core.datatype.reduction cimport BFLOAT16, FLOAT16, MEAN
+from ucomm.core.datatype.view cimport MAX_DESCRIBED_DIMS, Descriptor, Part, Residence, release_part
 from ucomm.core.sys.list cimport Link
 from ucomm.core.transport.engine cimport DONE, lock, unlock, unlock_after_change
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
@@ -114,30 +122,18 @@ cdef inline void record_choice(Collective request) noexcept:
     request.task.signature.op |= request.algorithm.number << 4
 
 
-cdef Reduction new_reduction(Team team, int kind, int root, Buffer input, Buffer output):
-    """Either buffer may be None. The caller fills in the op, the dtype and the count."""
-    cdef Reduction request = Reduction.__new__(Reduction)
-    bind(request, &request.state.task, team, kind, root)
-    request.state.itemsize = 1
-    if input is not None:
-        request.input = input
-        request.state.input = input.part
-        request.state.has_input = True
-    if output is not None:
-        request.output = output
-        request.state.output = output.part
-        request.state.has_output = True
-        request.settles_early = output.swapped is not None
-    return request
+cdef void release_scratch(request) noexcept:
+    release_part(&(<Reduction>request).state.input)
+    if (<Reduction>request).state.task.run != NULL:
+        free_run(&(<Reduction>request).state.task)
 
 
 @cython.final
 cdef class Reduction(Collective):
-    """Works on spans of one array: the reductions, the barrier, and a large broadcast."""
+    """A task on ranges of one array: a reduction, the barrier, or a large broadcast."""
 
     def __dealloc__(self):
-        release_part(&self.state.input)
-        free_run(&self.state.task)
+        release_scratch(self)
 
     cdef bint has_device_data(self) except -1:
         return self.state.input.residence != NULL or self.state.output.residence != NULL
@@ -155,8 +151,8 @@ cdef class Reduction(Collective):
         else:
             self.task.advance = advance_direct
         if self.team.votes and nbytes > EAGER_LIMIT and self.algorithm.runner != BY_SCHEDULE:
-            self.detour = self.team.named(self.family, "pairwise")  # folds in the same order
-            plan_steps(self, self.detour, max(0, self.task.signature.root))
+            self.fallback = self.team.named(self.family, "pairwise")  # which keeps rank order too
+            plan_steps(self, self.fallback, max(0, self.task.signature.root))
             add_prelude(self.task, vote_on_route)
         elif self.has_device_data():
             add_prelude(self.task, await_operands)
@@ -168,10 +164,60 @@ cdef class Reduction(Collective):
     cdef object settle(self):
         if self.state.detoured:
             self.algorithm.calls -= 1
-            self.detour.calls += 1
+            self.fallback.calls += 1
         self.raise_failure()
         require_intact(&self.state.output)
-        return None if self.output is None or self.output.array is None else self.output.result()
+        return result_of(self.output) if self.returns_output else self.value
+
+
+cdef FreeList reductions = new_free_list(Reduction, release_scratch)
+
+
+cdef Reduction new_reduction(Team team, int kind, int root):
+    """Return a task without buffers, which counts in bytes."""
+    cdef Reduction request = <Reduction>take_from(reductions)
+    bind(request, &request.state.task, team, kind, root)
+    request.state.itemsize = 1
+    return request
+
+
+cdef Reduction init_barrier(Team team, int kind):
+    """Return a barrier's task. ``kind`` is the call that its signature names."""
+    cdef Reduction request = new_reduction(team, kind, -1)
+    request.family = BARRIER
+    return request
+
+
+cdef Reduction init_reduction(
+        Team team, const CollArgs* args, input, output, Displacements displacements):
+    """Return the task of a reduction that a kernel can do.
+
+    ``input`` and ``output`` own the buffers; ``output`` is None on a rank that gets no result.
+    ``displacements`` is a reduce-scatter's, in any unit that divides the input evenly.
+    """
+    cdef Reduction request = new_reduction(team, args.kind, args.root)
+    cdef ReduceTask* task = &request.state
+    cdef const Descriptor* array = &args.input.descriptor
+    task.op = task.task.signature.op = args.op
+    task.dtype = task.task.signature.dtype = array.dtype
+    task.itemsize, task.count = args.itemsize, array.nbytes // args.itemsize
+    sign_shape(&task.task.signature, min(<int>array.ndim, <int>MAX_DESCRIBED_DIMS), array.shape)
+    task.task.signature.ndim = array.ndim
+    task.task.signature.shape ^= array.fingerprint  # of any further axes
+    # The 16-bit floats may be rounded only once, and a prefix has its own divisor.
+    request.ordered = args.reproducible or array.dtype == FLOAT16 or array.dtype == BFLOAT16 or (
+        args.op == MEAN and (args.kind == SCAN or args.kind == EXSCAN))
+    request.input, task.input, task.has_input = input, args.input, True
+    if output is not None:
+        request.output, task.output, task.has_output = output, args.output, True
+        if args.returns_output:
+            request.returns_output = True
+            request.settles_early = not is_plain(output) and (<Buffer>output).swapped is not None
+    if displacements is not None:
+        request.displacements = scaled(displacements, task.count // max(1, total_of(displacements)))
+        task.cuts = request.displacements.values
+        task.task.signature.detail = hash_of(request.displacements if task.count else displacements)
+    return request
 
 
 cdef inline int plan_steps(Collective request, Algorithm algorithm, key) except -1:
@@ -186,31 +232,42 @@ cdef inline void add_prelude(Task* task, bint (*prelude)(Task*) noexcept nogil) 
 
 
 cdef int plan_kernel(Reduction request) except -1:
-    """Fold on the input's device, unless UCX or the kernel could not reach all the data."""
+    """Reduce on the input's device, unless UCX or the kernel could not reach all the data."""
     cdef Residence* home = request.state.input.residence
     cdef Part* output = &request.state.output
     if not request.worker.engine.moves_device_memory or home.mixed or not (
             output.layout == NULL if output.residence == NULL
             else output.residence.device == home.device and not output.residence.mixed):
         return 0
-    request.state.kernel = <void*><size_t>request.input.resident.fold_kernel(
+    request.state.kernel = <void*><size_t>(<object>home.owner).fold_kernel(
         request.state.op, request.state.dtype, request.schedule.code.most_operands)
     return 0
 
 
+cdef void release_blocks(request) noexcept:
+    """Free an exchange's table of blocks, and the memory that the engine has allocated for them."""
+    cdef ExchangeTask* task = &(<Exchange>request).state
+    cdef int index
+    for index in range(task.sends, task.capacity):
+        release_part(&task.parts[index])
+    PyMem_Free(task.parts)
+    if task.task.run != NULL:
+        free_run(&task.task)
+
+
 cdef class Exchange(Collective):
-    """Moves parts between ranks. Subclasses turn the incoming ones into a result."""
+    """A task that moves blocks between ranks. Subclasses turn the incoming ones into a result.
+
+    Each block is a buffer view with a peer. ``open_exchange`` lists the peers, and the API then
+    gives each block its memory. An incoming block that gets none is received into new memory.
+    """
 
     def __dealloc__(self):
-        cdef int index
-        for index in range(self.state.sends, self.state.capacity):
-            release_part(&self.state.parts[index])
-        PyMem_Free(self.state.parts)
-        free_run(&self.state.task)
+        release_blocks(self)
 
     cdef int open(self, Team team, int kind, int family, int sends, int receives,
                   int root) except -1:
-        """Make room for the parts. Incoming ones start out taking anything."""
+        """Allocate the table of blocks, which start out without peers or memory."""
         cdef size_t part_bytes = (sends + receives) * sizeof(Part)
         bind(self, &self.state.task, team, kind, root)
         self.family = family
@@ -234,7 +291,7 @@ cdef class Exchange(Collective):
         return 0
 
     cdef int lay_out(self, const Descriptor* arriving) except -1:
-        """Aim the incoming parts, if their sizes were all that was missing. They come in order."""
+        """Give the incoming blocks their memory, now that their sizes are known."""
         return 0
 
     cdef bint reads_parts(self) except -1:
@@ -271,13 +328,22 @@ cdef class Exchange(Collective):
         return 0
 
 
+cdef bytes packed_peers(const ExchangeTask* task):
+    """The key of a neighbourhood's schedule: the outdegree and each block's peer, as C ints."""
+    cdef bytes key = PyBytes_FromStringAndSize(NULL, (1 + task.capacity) * sizeof(int))
+    cdef int* values = <int*><char*>key
+    cdef int index
+    values[0] = task.sends
+    for index in range(task.capacity):
+        values[1 + index] = task.parts[index].peer
+    return key
+
+
 cdef int plan_schedule(Exchange exchange) except -1:
     cdef ExchangeTask* state = &exchange.state
     cdef Part* parts
-    cdef int index
     if exchange.family == NEIGHBOR_ALLTOALL:
-        peers = tuple([state.parts[index].peer for index in range(state.capacity)])
-        key = peers[:state.sends], peers[state.sends:]
+        key = packed_peers(state)
     else:
         key = max(0, state.task.signature.root)
     plan_steps(exchange, exchange.algorithm, key)

@@ -195,12 +195,13 @@ cdef class Team:
         return first
 
     cdef CompiledSchedule schedule(self, Algorithm algorithm, key):
-        """``key`` is the root, or for neighbours the peers of the outgoing and incoming parts."""
+        """Return the algorithm's schedule. ``key`` is the root, or else ``packed_peers``."""
         cdef CompiledSchedule compiled = algorithm.schedules.get(key)
         if compiled is not None:
             return compiled
-        if isinstance(key, tuple):
-            steps = neighbor_schedule(self.queue.rank, *key)
+        if isinstance(key, bytes):
+            outdegree, *peers = memoryview(key).cast("i")
+            steps = neighbor_schedule(self.queue.rank, peers[:outdegree], peers[outdegree:])
         else:
             from ucomm.collectives.algorithms import build  # a job on one host may never need it
 

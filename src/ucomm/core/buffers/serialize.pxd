@@ -21,7 +21,7 @@ cdef Arrival arrival_of(Part* part)
 cdef Buffer as_payload(obj)
 cdef int gather_pieces(Buffer payload, list pieces) except -1
 cdef Buffer apart_from(Buffer payload, Buffer target)
-cdef Buffer fuse(list buffers)
+cdef Buffer fuse(list owners)
 cdef Buffer as_target(out, str name)
 cdef object take_payload(Part* part, destination)
 cdef object copy_payload(Part* part, destination)

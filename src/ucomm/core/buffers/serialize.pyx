@@ -14,9 +14,9 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, as_output, callers_memory, descriptor_text, device_buffers, device_error,
-    numpy_type_of, present_array, present_on_device, require_intact, same_shape, same_type,
-    type_name, uses_devices)
+    Buffer, array_of, as_buffer, as_output, callers_memory, descriptor_text, device_buffers,
+    device_error, is_plain, numpy_type_of, present_array, present_on_device, require_intact,
+    same_shape, same_type, type_name, uses_devices)
 from ucomm.core.datatype.layout cimport block_layout, strided_layout
 from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
 from ucomm.core.datatype.view cimport (
@@ -193,28 +193,31 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
     return 0
 
 
-cdef Buffer fuse(list buffers):
-    """One buffer of the items of arrays of one dtype, read and written where they lie."""
-    cdef Py_ssize_t count = len(buffers)
-    cdef cnp.ndarray table = np.empty((2, count), np.int64)
-    cdef int64_t* addresses = <int64_t*>table.data
+cdef Buffer fuse(list owners):
+    """One buffer of the items of parsed arrays of one dtype, read and written where they lie."""
+    cdef Py_ssize_t count = len(owners)
+    cdef bytes table = PyBytes_FromStringAndSize(NULL, 2 * count * sizeof(int64_t))
+    cdef int64_t* addresses = <int64_t*><char*>table
     cdef int64_t* lengths = addresses + count
     cdef Buffer fused = Buffer.__new__(Buffer)
-    cdef Buffer buffer
-    cdef list children = []
+    cdef list children = None
+    cdef cnp.ndarray array
     cdef Py_ssize_t index
     for index in range(count):
-        buffer = <Buffer>buffers[index]
-        if buffer.resident is not None:
-            return device_buffers().fuse(buffers)
-        addresses[index] = <int64_t>buffer.part.data
-        lengths[index] = buffer.part.descriptor.nbytes
-        children.append(buffer.layout)
-    fused.source = buffers
+        owner = owners[index]
+        array = array_of(owner)
+        addresses[index], lengths[index] = <int64_t>array.data, cnp.PyArray_NBYTES(array)
+        if is_plain(owner):
+            continue
+        if (<Buffer>owner).resident is not None:
+            return device_buffers().fuse(
+                [as_buffer(each) if is_plain(each) else each for each in owners])
+        children = children or [None] * count
+        children[index] = (<Buffer>owner).layout
+    fused.source = owners
     fused.layout = block_layout(count, addresses, lengths, children)
     fused.part.layout = fused.layout.node
     fused.part.descriptor.nbytes = fused.layout.nbytes
-    fused.part.descriptor.dtype = (<Buffer>buffers[0]).part.descriptor.dtype
     return fused
 
 
@@ -517,14 +520,14 @@ cdef object fill_container(out, value, str call, str name):
     if not isinstance(value, dict if keyed else (list, tuple)):
         raise TypeMismatchError(
             f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
-    cdef bint is_plain = type(out) is dict or type(out) is list or type(out) is tuple
-    cdef bint is_one_value = not is_plain and (
+    cdef bint has_plain_type = type(out) is dict or type(out) is list or type(out) is tuple
+    cdef bint is_one_value = not has_plain_type and (
         containers.has_arithmetic(type(out)) and containers.has_arithmetic(type(value)))
     if is_one_value and type(out).__name__ != type(value).__name__:
         raise TypeMismatchError(
             f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
     whole = value
-    if not is_plain:
+    if not has_plain_type:
         value = in_order_of_fields(out, value, call, name)
     if out.keys() != value.keys() if keyed else len(out) != len(value):
         what = f"keys {list(value)}, but {name} has {list(out)}" if keyed else (

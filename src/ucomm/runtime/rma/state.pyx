@@ -3,9 +3,9 @@
 cimport cython
 
 from ucomm.collectives.base.queue cimport revoke_for_failed_rank
-from ucomm.collectives.base.signature cimport BARRIER, WINDOW_FREE
+from ucomm.collectives.base.signature cimport WINDOW_FREE
 from ucomm.collectives.tasks.composite cimport start
-from ucomm.collectives.tasks.request cimport Collective, new_reduction
+from ucomm.collectives.tasks.request cimport Collective, init_barrier
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport as_buffer, device_buffers
 from ucomm.core.rma.window cimport Attachment, Exposure
@@ -94,8 +94,7 @@ cdef class WindowState:
                 pass  # the job is broken, and the next call says so
 
     cdef Request start_barrier(self, int kind):
-        cdef Collective barrier = new_reduction(self.team, kind, -1, None, None)
-        barrier.family = BARRIER
+        cdef Collective barrier = init_barrier(self.team, kind)
         full_fence()
         return start(barrier)
 

@@ -1,3 +1,0 @@
-from typing import Any
-
-def outline(keys: int | tuple[str, ...]) -> tuple[list[Any], int]: ...

@@ -1,0 +1,4 @@
+from ucomm.collectives.tasks.request cimport Collective, Exchange
+
+
+cdef Collective sized_bcast(Exchange request)
