@@ -23,7 +23,7 @@ def register() -> None:
         return
     if "ucomm" in distributed.Backend.backend_list:
         return
-    from torch.distributed.env_rendezvous import _rendezvous_handlers as handlers
+    from torch.distributed.rendezvous import _rendezvous_handlers as handlers
 
     distributed.Backend.register_backend(
         "ucomm", _create_group, extended_api=True, devices=["cpu", "cuda"]
