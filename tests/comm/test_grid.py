@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ucomm.runtime.cart import Grid, Shift, Transfer
+from ucomm.runtime.cart import Grid, HaloTransfer, Shift
 
 
 @pytest.mark.parametrize(
@@ -134,8 +134,8 @@ def test_corners_are_filled_only_on_request(corners, after):
 
 def test_transfers_at_the_edge_of_a_grid():
     assert Grid(2, 0, (2, 1), False).halo_transfers((10, 7, 3), (2, 1), True) == [
-        Transfer(dest=None, source=1, send=np.s_[2:4, 1:6], receive=np.s_[8:10, 1:6]),
-        Transfer(dest=1, source=None, send=np.s_[6:8, 1:6], receive=np.s_[0:2, 1:6]),
+        HaloTransfer(dest=None, source=1, send=np.s_[2:4, 1:6], receive=np.s_[8:10, 1:6]),
+        HaloTransfer(dest=1, source=None, send=np.s_[6:8, 1:6], receive=np.s_[0:2, 1:6]),
     ]
 
 

@@ -52,7 +52,7 @@ def rank(settings):
         worker = Worker(lambda _: made.peer, settings, True, 60, key=key * 16)
         workers.append(worker)
         worker.add_job("pair", 2, index)
-        job = SimpleNamespace(watcher=SimpleNamespace(hear_witnesses=lambda *_: {}))
+        job = SimpleNamespace(watchdog=SimpleNamespace(gather_answers=lambda *_: {}))
         made.comm = over(Team(job, worker, 0, range(2), index, [0, 1], {}))
         made.address, made.bare_address = worker.address, without_key(worker.address)
         (made.port,) = listening_ports() - earlier

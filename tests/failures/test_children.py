@@ -34,7 +34,7 @@ def test_forking_is_safe_while_other_threads_report_and_transfer(ranks):
     code = f"""{QUIET_FORKS}
     import threading
     from ucomm.runtime import watchdog
-    watchdog.report_interval = lambda size: 0.002  # so that forks meet the watcher at work
+    watchdog.report_interval = lambda size: 0.002  # so that forks meet the watchdog at work
     late, received = comm.dup(), []
     waiter = threading.Thread(target=lambda: received.append(late.recv(1 - rank)))
     waiter.start()

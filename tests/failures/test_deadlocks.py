@@ -154,7 +154,7 @@ def test_every_rank_of_a_cycle_says_so_before_the_job_ends(launch):
     assert "DeadlockError: ranks wait for each other" in job.err.splitlines()[-1]
 
 
-def test_the_watcher_outlives_an_exception(python):
+def test_the_watchdog_outlives_an_exception(python):
     code = """
         import logging, ucomm
         comm = ucomm.world()

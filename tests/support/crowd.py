@@ -40,12 +40,12 @@ def measure(size):
     def join(rank):
         own.rank = rank
         meeting = rendezvous.Rendezvous(Store(address, "token"), rank, size, time.monotonic() + 240)
-        placement = meeting.agree_on_placement(rendezvous.Patience(600, 600))
-        assert placement.hosts[rank] == rank // RANKS_PER_HOST and len(placement.hosts) == size
+        job_map = meeting.agree_on_map(rendezvous.Timeouts(600, 600))
+        assert job_map.hosts[rank] == rank // RANKS_PER_HOST and len(job_map.hosts) == size
         meeting.publish_address(b"%*d" % (_ADDRESS_BYTES, rank))
         line = meeting.monitor.detach_liveness_socket()
         published.wait()  # or how often a look-up is repeated would depend on the machine's load
-        while (found := meeting.address_of((placement.job, (rank + 1) % size))) is None:
+        while (found := meeting.address_of((job_map.job, (rank + 1) % size))) is None:
             pass
         assert int(found) == (rank + 1) % size
         joined[rank] = meeting, line

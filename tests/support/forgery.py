@@ -69,7 +69,7 @@ class Forger:
         from ucomm.collectives.tasks.team import Team
         from ucomm.comm.communicator import over
 
-        job = SimpleNamespace(watcher=SimpleNamespace(hear_witnesses=lambda *_: {}))
+        job = SimpleNamespace(watchdog=SimpleNamespace(gather_answers=lambda *_: {}))
         return over(Team(job, self._rank, context, slots, 0, slots, {}))
 
     def send(self, kind, header, data=b"", rendezvous=False):

@@ -20,7 +20,7 @@ from ucomm.core.ucx import config, loader, resource_limits
 from ucomm.core.ucx.tls import SHARED_MEMORY, allows
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import ConfigError
-from ucomm.runtime.rendezvous import Patience
+from ucomm.runtime.rendezvous import Timeouts
 
 MAX_MESSAGE_SIZE = 4 << 30
 CONNECT_SECONDS = 30.0
@@ -76,7 +76,7 @@ class Settings:
             raise TypeError(f"init: options must be a dict, not {options!r}")
         self.connect_seconds = time_limit(connect_timeout, CONNECT_SECONDS)
         self.max_message_size = size_limit(max_message_size, MAX_MESSAGE_SIZE)
-        self.failure_seconds = Patience.from_environment().failure
+        self.failure_seconds = Timeouts.from_environment().failure
         self._options = dict(_option(*item) for item in (options or {}).items())
         for name in self._options if env_takes_precedence else ():
             self._options[name] = os.environ.get(f"UCX_{name}", self._options[name])

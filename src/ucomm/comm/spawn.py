@@ -1,4 +1,7 @@
-"""Runs a function as a job, from any Python program."""
+"""``ucomm.spawn``: runs a function on every rank of a new job, from any Python program.
+
+The call and the results pass through temporary files. ``spawn_main`` is what the ranks run.
+"""
 
 import codecs
 import locale
@@ -67,8 +70,8 @@ def spawn(
         status, in_time = _run(command, [call, report, *results], deadline)
         report.seek(0)
         reported = report.read()
-        silence = f"its launcher {describe_status(status)}"
-        exits, message = marshal.loads(reported) if reported else ([], silence)
+        no_report = f"its launcher {describe_status(status)}"
+        exits, message = marshal.loads(reported) if reported else ([], no_report)
         if failure := _first_failure(exits, results):
             raise failure
         if status != 0 and not in_time:
@@ -164,9 +167,9 @@ def _copy_output(pipes: selectors.BaseSelector, deadline: float | None) -> bool:
 
 
 def _first_failure(exits: list[Exit], results: Sequence[IO[bytes]]) -> BaseException | None:
-    """The exception for the rank that failed first, not counting echoes of another's failure.
+    """Return the exception of the rank that failed first, not counting those it caused.
 
-    Leaves each file at its result.
+    This leaves each file positioned at its result.
     """
     ended = {rank: (status, moment) for rank, status, moment in exits}
     first_failed_exit = min((moment for _, status, moment in exits if status != 0), default=0.0)
@@ -180,7 +183,7 @@ def _first_failure(exits: list[Exit], results: Sequence[IO[bytes]]) -> BaseExcep
         if isinstance(record, Failure):
             # A rank that the launcher had to end counts only if it had raised before that.
             if rank in ended or record.time < first_failed_exit:
-                failures.append((record.is_echo, record.time, rank, record))
+                failures.append((record.is_secondary, record.time, rank, record))
         elif rank in ended and (record is False or ended[rank][0] != 0):
             status, moment = ended[rank]
             failures.append((False, moment, rank, status))
@@ -188,12 +191,13 @@ def _first_failure(exits: list[Exit], results: Sequence[IO[bytes]]) -> BaseExcep
         return None
     *_, rank, cause = min(failures)
     if isinstance(cause, Failure):
-        return _revived(rank, cause)
+        return _exception_of(rank, cause)
     early = " before the function returned" if cause == 0 else ""
     return RankFailedError(f"ucomm.spawn: rank {rank} {describe_status(cause)}{early}", [rank])
 
 
-def _revived(rank: int, failure: Failure) -> BaseException:
+def _exception_of(rank: int, failure: Failure) -> BaseException:
+    """Rebuild a rank's exception, with its traceback as the cause."""
     error: BaseException = Error(
         f"ucomm.spawn: rank {rank} raised an exception that cannot be pickled: {failure.summary}"
     )

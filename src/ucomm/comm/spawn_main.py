@@ -25,7 +25,7 @@ _LINGER_SECONDS = 1
 class Failure(NamedTuple):
     """An exception that ended a rank."""
 
-    is_echo: bool  # caused by another rank's failure
+    is_secondary: bool  # caused by another rank's failure
     time: float
     summary: str
     traceback: str
@@ -55,10 +55,10 @@ def main(call_file: int, result_files: list[int]) -> None:
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        with _rewritten(own_file) as file:
+        with _open_emptied(own_file) as file:
             pickle.dump(_describe(error), file)
-        if exiting := sys.modules.get("ucomm.runtime.finalize"):  # else UCX could not be loaded
-            exiting.note_failure()
+        if finalize := sys.modules.get("ucomm.runtime.finalize"):  # else UCX could not be loaded
+            finalize.mark_failing()
         # A thread that never ends would keep this process, and so the whole job, alive.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_LINGER_SECONDS)
@@ -79,14 +79,14 @@ def _call(call_file: int) -> Any:
     return fn(comm, *args)
 
 
-def _rewritten(descriptor: int) -> IO[bytes]:
+def _open_emptied(descriptor: int) -> IO[bytes]:
     os.ftruncate(descriptor, 0)
     os.lseek(descriptor, 0, os.SEEK_SET)
     return open(descriptor, "wb", closefd=False)
 
 
 def _write_result(descriptor: int, result: object) -> None:
-    with _rewritten(descriptor) as file:
+    with _open_emptied(descriptor) as file:
         pickle.dump(None, file)
         dump(result, file, "the function's result")
 
@@ -105,11 +105,11 @@ def _describe(error: BaseException) -> Failure:
     now = time.monotonic()
     report = traceback.TracebackException.from_exception(error)
     summary = "".join(report.format_exception_only()).strip()
-    return Failure(is_echo(error), now, summary, "".join(report.format()), _pickled(error))
+    return Failure(is_secondary(error), now, summary, "".join(report.format()), _pickled(error))
 
 
-def is_echo(error: BaseException | None) -> bool:
-    """Whether another rank's failure has caused this exception."""
+def is_secondary(error: BaseException | None) -> bool:
+    """Say whether another rank's failure has caused this exception."""
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, RankFailedError):
@@ -120,6 +120,7 @@ def is_echo(error: BaseException | None) -> bool:
 
 
 def _pickled(error: BaseException) -> bytes | None:
+    """Pickle an exception in a form that is known to load again; None if there is none."""
     for form in (error, _WithoutInit(error)):
         with suppress(Exception):
             pickled: bytes = cloudpickle.dumps(form)

@@ -15,7 +15,7 @@ from distributed.comm import get_address_host
 from ucomm._util import version
 from ucomm._util.format import name_ranks
 from ucomm._util.timeouts import deadline_after, time_left
-from ucomm.comm.spawn_main import is_echo
+from ucomm.comm.spawn_main import is_secondary
 from ucomm.core.ucx import loader
 from ucomm.errors import ClosedError, ConfigError, MismatchError, RankFailedError, TimeoutError
 
@@ -157,7 +157,7 @@ class Job:
         while True:
             pending = [future for future in futures if not future.done()]
             failures = [
-                (is_echo(error), rank, error)
+                (is_secondary(error), rank, error)
                 for rank, future in enumerate(futures)
                 if future not in pending and (error := _error_of(future)) is not None
             ]

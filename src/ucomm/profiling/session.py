@@ -215,5 +215,5 @@ def _forget() -> None:
 
 
 _installing = threading.Lock()
-finalize.last_words.append(end)
+finalize.exit_hooks.append(end)
 os.register_at_fork(after_in_child=_forget)

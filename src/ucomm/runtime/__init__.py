@@ -1,1 +1,1 @@
-"""What both APIs share above the collectives: joining and leaving a job, groups, and new teams."""
+"""What both APIs stand on: joining and leaving a job, making teams, and surviving failures."""

@@ -1,6 +1,6 @@
-"""A roll call by messages, for ranks of several jobs, which have no store in common.
+"""Agreement by messages, for ranks of several jobs, which have no store in common.
 
-Every rank tells all others its answer. Ranks may then differ about one that died meanwhile, so
+Every rank sends its answer to all others. Ranks may then differ about one that died meanwhile, so
 each in turn passes its list on to the higher ranks, which take it for their own. Once a rank that
 survives has had its turn, all higher ones hold the same list; and the lower ones are dead.
 """
@@ -13,22 +13,24 @@ from typing import Any
 from ucomm.collectives.tasks.team import Team
 from ucomm.errors import RankFailedError
 from ucomm.runtime import team_calls
-from ucomm.runtime.watchdog import Roll
+from ucomm.runtime.watchdog import Agreement
 
 
-def call_roll(team: Team, name: str, answer: object, conclude: Callable[[Any], None]) -> Roll:
-    """Like `Watcher.call_roll`, for a team under ``AGREEMENT_CONTEXT``."""
+def start_agreement(
+    team: Team, name: str, answer: object, deliver: Callable[[Any], None]
+) -> Agreement:
+    """Like `Watchdog.start_agreement`, for a team under ``AGREEMENT_CONTEXT``."""
 
-    def attend() -> None:
+    def run() -> None:
         try:
             answers = _agree(team, name, answer)
         except Exception as error:
-            conclude(error)
+            deliver(error)
         else:
-            conclude({team.slots[rank]: each for rank, each in answers.items()})
+            deliver({team.slots[rank]: each for rank, each in answers.items()})
 
-    threading.Thread(target=attend, name="ucomm-roll-call", daemon=True).start()
-    return Roll(name, team.slots, answer, conclude)
+    threading.Thread(target=run, name="ucomm-agreement", daemon=True).start()
+    return Agreement(name, team.slots, answer, deliver)
 
 
 def _agree(team: Team, key: str, answer: object) -> dict[int, Any]:

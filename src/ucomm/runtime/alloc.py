@@ -1,4 +1,4 @@
-"""Arrays that are ready for the fastest transfers."""
+"""``ucomm.alloc``: arrays in memory that is aligned and registered with UCX."""
 
 import math
 import weakref

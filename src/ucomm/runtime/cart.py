@@ -17,7 +17,7 @@ class Shift(NamedTuple):
     dest: int | None
 
 
-class Transfer(NamedTuple):
+class HaloTransfer(NamedTuple):
     """Cells that move one way: ``send`` goes to ``dest``, ``receive`` comes from ``source``."""
 
     dest: int | None
@@ -76,7 +76,7 @@ class Grid:
 
     def halo_transfers(
         self, shape: Sequence[int], width: int | Sequence[int], corners: bool
-    ) -> list[Transfer]:
+    ) -> list[HaloTransfer]:
         """List the transfers that fill the ghost cells of a local array; all can run at once.
 
         Every rank lists the directions in the same order, so the k-th send from one rank to
@@ -89,7 +89,7 @@ class Grid:
             source, dest = self._shift_by(direction)
             if source is not None or dest is not None:
                 send, receive = zip(*map(_halo_slices, shape, widths, direction), strict=True)
-                transfers.append(Transfer(dest, source, send, receive))
+                transfers.append(HaloTransfer(dest, source, send, receive))
         return transfers
 
     def _halo_widths(self, shape: Sequence[int], width: int | Sequence[int]) -> list[int]:

@@ -1,6 +1,6 @@
-"""What must happen while Python still runs, when a rank's process ends.
+"""The part of a rank's exit that needs Python: it finishes pending collectives and calls hooks.
 
-The rest is in ``core/fault/finalize.pyx``.
+``core/fault/finalize.pyx`` disconnects afterwards, in a C exit handler.
 """
 
 import atexit
@@ -21,23 +21,23 @@ from ucomm.core.worker.debug_state import has_large_transfers
 from ucomm.core.worker.wait_any import finish_streams
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import Error
-from ucomm.runtime.watchdog import Watcher
+from ucomm.runtime.watchdog import Watchdog
 
 _SECONDS_FOR_THREADS = 1.0
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
-_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
-_failure_noted = False
-_last_calls: list[Callable[[], None]] = []
+_watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+_is_failing = False
+_final_calls: list[Callable[[], None]] = []
 
-last_words: list[Callable[[Worker | None], None]] = []
+exit_hooks: list[Callable[[Worker | None], None]] = []
 """Called however a rank ends, if Python gets to see it: with its worker, or with None for all."""
 
 
-def watch(worker: Worker, watcher: Watcher) -> None:
-    """See to it that the worker's messages are delivered before the process ends."""
+def register(worker: Worker, watchdog: Watchdog) -> None:
+    """Have a rank's messages delivered before the process ends."""
     _workers.add(worker)
-    _watchers.add(watcher)
+    _watchdogs.add(watchdog)
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         from multiprocessing.util import Finalize
@@ -46,61 +46,62 @@ def watch(worker: Worker, watcher: Watcher) -> None:
 
 
 def workers() -> list[Worker]:
-    """Those of the ranks that are running in this process."""
+    """List the workers of the ranks that are running in this process."""
     return snapshot(_workers)
 
 
 def before_leaving(call: Callable[[], None]) -> Callable[[], None]:
     """Have a function called at a successful exit, while it can still start collectives."""
-    _last_calls.append(call)
+    _final_calls.append(call)
     return call
 
 
-def say_last_words(worker: Worker | None = None) -> None:
-    """Call those of `last_words`."""
-    for call in last_words:
+def run_exit_hooks(worker: Worker | None = None) -> None:
+    """Call the `exit_hooks`, for one rank or for all in this process."""
+    for call in exit_hooks:
         call(worker)
 
 
-def note_failure() -> None:
+def mark_failing() -> None:
     """Say that the process is about to exit with an error, so that it waits for no collective."""
-    global _failure_noted
-    _failure_noted = True
+    global _is_failing
+    _is_failing = True
 
 
 @atexit.register
 def _finish_python_work() -> None:
-    failing = _failure_noted or uncaught_exception() is not None
-    for call in [] if failing else _last_calls:
+    """Finish what the program has left pending, unless it is exiting with an error."""
+    failing = _is_failing or uncaught_exception() is not None
+    for call in [] if failing else _final_calls:
         call()
     sending = [] if failing else list(filter(has_large_transfers, workers()))
     # A send may have outlived every team of its job.
-    watchers = {watcher for watcher in snapshot(_watchers) if watcher.worker in sending}
+    watchdogs = {watchdog for watchdog in snapshot(_watchdogs) if watchdog.worker in sending}
     for team in snapshot(live_teams):
         try:
             if wind_down(team, failing):
-                watchers.add(team.job.watcher)
+                watchdogs.add(team.job.watchdog)
         except Error as error:
             warn(f"gave up at exit on a collective that was never waited for: {error}")
     for worker in [] if failing else workers():
         with suppress(Error):  # the receivers get errors of their own
             finish_streams(worker)
-    for watcher in watchers:
-        watcher.part()
+    for watchdog in watchdogs:
+        watchdog.send_final_report()
     for worker in workers():
         worker.stop_helper()
-    say_last_words()
+    run_exit_hooks()
 
 
 def _leave_before_hard_exit() -> None:
-    """A multiprocessing child ends by ``os._exit``, which runs no exit handler."""
+    """Leave the job in a multiprocessing child, whose ``os._exit`` runs no exit handler."""
     error = sys.exception()
     if error is None or (isinstance(error, SystemExit) and not error.code):
         threading._shutdown()  # type: ignore[attr-defined]  # its threads may still be ranks
         _finish_python_work()
         end_engines(0)
     else:
-        say_last_words()
+        run_exit_hooks()
         end_engines(1)
         _limit_lingering_threads()
 
@@ -121,9 +122,10 @@ def _limit_lingering_threads() -> None:
 
 
 def _before_waiting_for_threads() -> None:
+    """Run before the interpreter joins its threads, which a failed rank must not wait long for."""
     error = uncaught_exception()
-    in_company = any(len(worker.identities) > 1 for worker in workers())
-    if in_company and error is not None and not isinstance(error, KeyboardInterrupt):
+    has_peers = any(len(worker.identities) > 1 for worker in workers())
+    if has_peers and error is not None and not isinstance(error, KeyboardInterrupt):
         _limit_lingering_threads()
 
 

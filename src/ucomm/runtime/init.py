@@ -1,4 +1,4 @@
-"""Joining a job."""
+"""Joining a job: register with its store, start the engine, and make the team of all ranks."""
 
 import hmac
 import os
@@ -34,9 +34,9 @@ from ucomm.runtime import finalize, ucx_select
 from ucomm.runtime.contexts import ContextIds
 from ucomm.runtime.gpu_check import watch_first_context
 from ucomm.runtime.group import integer
-from ucomm.runtime.remote_procs import Guests, Identity
-from ucomm.runtime.rendezvous import Patience, Placement, Rendezvous
-from ucomm.runtime.watchdog import Watcher
+from ucomm.runtime.remote_procs import Identity, RemoteProcs
+from ucomm.runtime.rendezvous import JobMap, Rendezvous, Timeouts
+from ucomm.runtime.watchdog import Watchdog
 
 _STORE_ATTEMPTS = 3
 
@@ -47,25 +47,29 @@ _forked_from_rank = False
 
 
 class Job:
-    """One rank's membership. It ends when its last communicator and request are gone."""
+    """One rank's part in a job: its worker, watchdog and connection to the store.
+
+    Every team refers to it. The rank leaves the job when the last is freed and its requests are
+    done, or when ``leave`` is called.
+    """
 
     def __init__(
-        self, rank: int, placement: Placement, rendezvous: Rendezvous | None, patience: Patience
+        self, rank: int, job_map: JobMap, rendezvous: Rendezvous | None, timeouts: Timeouts
     ) -> None:
         self._rank = rank
-        self.identity = placement.job, rank
-        self.size = len(placement.hosts)
-        self.patience = patience
+        self.identity = job_map.job, rank
+        self.size = len(job_map.hosts)
+        self.timeouts = timeouts
         self._monitor = None if rendezvous is None else rendezvous.monitor
         self.contexts = ContextIds(rank)
         self.store = None if rendezvous is None else rendezvous.store
         addresses: dict[Identity, bytes] = {}
         address = b""
         try:
-            self.ip, settings = ucx_select.choose(self.store, placement, rank, patience.failure)
+            self.ip, settings = ucx_select.choose(self.store, job_map, rank, timeouts.failure)
             # Connecting over a network needs UCX's own thread, which a fork leaves behind.
             networked = any(allows(settings.get("TLS"), kind) for kind in ("tcp", "rc", "ud"))
-            if _forked_from_rank and len(placement.hosts) > 1 and networked:
+            if _forked_from_rank and len(job_map.hosts) > 1 and networked:
                 raise ConfigError(
                     "this process was forked from a rank, so it can join only a job on one host, "
                     "in shared memory; use multiprocessing's 'spawn' method, or fork earlier"
@@ -73,25 +77,27 @@ class Job:
             self.worker = Worker(
                 partial(_address_of, addresses, rendezvous),
                 settings,
-                placement.crowded[placement.hosts[rank]],
-                patience.failure,
+                job_map.oversubscribed[job_map.hosts[rank]],
+                timeouts.failure,
                 mends=True,
-                key=None if self.store is None else _key_of(placement.job, self.store.token),
+                key=None if self.store is None else _admission_key(job_map.job, self.store.token),
             )
-            if not placement.mends:
+            if not job_map.repairs_queues:
                 self.worker.stop_mending()
-            self.watcher = Watcher(self.worker, rank, self.size, self._monitor, patience.slow_wait)
-            self.leave = weakref.finalize(self, _leave, self.watcher, rendezvous)
+            self.watchdog = Watchdog(
+                self.worker, rank, self.size, self._monitor, timeouts.slow_wait
+            )
+            self.leave = weakref.finalize(self, _leave, self.watchdog, rendezvous)
             self.leave.atexit = False
-            finalize.watch(self.worker, self.watcher)
-            self.worker.add_job(placement.job, len(placement.hosts), rank)
-            self.guests = Guests(self.worker, addresses)
+            finalize.register(self.worker, self.watchdog)
+            self.worker.add_job(job_map.job, len(job_map.hosts), rank)
+            self.remote_procs = RemoteProcs(self.worker, addresses)
             address = without_key(self.worker.address)  # the other ranks derive it too
         finally:
             if rendezvous is not None:
                 rendezvous.publish_address(address)
-        if rendezvous is not None and placement.hosts.count(placement.hosts[rank]) > 1:
-            self.worker.watch_neighbors(*rendezvous.hand_over_lifelines(placement))
+        if rendezvous is not None and job_map.hosts.count(job_map.hosts[rank]) > 1:
+            self.worker.watch_neighbors(*rendezvous.detach_liveness_sockets(job_map))
         if self._monitor is not None:
             self.worker.watch_store(self._monitor.detach_liveness_socket())
 
@@ -105,7 +111,7 @@ class Job:
                 reason = reason or f"called abort({status}) at {calling_line()}"
                 os.write(2, os.fsencode(f"ucomm: rank {self._rank} {reason}\n"))
             if not self.worker.store_lost:
-                finalize.say_last_words()
+                finalize.run_exit_hooks()
             if self._monitor is not None and not self.worker.store_lost:
                 with suppress(Error):  # the others then find this rank dead
                     self._monitor.abort(status)
@@ -113,16 +119,17 @@ class Job:
             os._exit(status)
 
 
-def _key_of(job: str, token: str) -> bytes:
+def _admission_key(job: str, token: str) -> bytes:
     """The key by which a job's ranks admit each other's TCP connections."""
     return hmac.digest(token_key(token), f"admission {job}".encode(), "sha256")[:16]
 
 
 def _address_of(
-    of_guests: dict[Identity, bytes], rendezvous: Rendezvous | None, identity: Identity
+    remote_addresses: dict[Identity, bytes], rendezvous: Rendezvous | None, identity: Identity
 ) -> bytes | None:
-    if identity in of_guests or rendezvous is None:
-        return of_guests.get(identity)
+    """The UCX address of a peer of any job, or None if it is not known yet."""
+    if identity in remote_addresses or rendezvous is None:
+        return remote_addresses.get(identity)
     return rendezvous.address_of(identity)
 
 
@@ -132,26 +139,28 @@ def _secure_descriptors(rank: int, size: int) -> None:
         warn(warning)
 
 
-def _leave(watcher: Watcher, rendezvous: Rendezvous | None) -> None:
-    finalize.say_last_words(watcher.worker)
-    watcher.stop()
-    watcher.worker.leave_soon()
+def _leave(watchdog: Watchdog, rendezvous: Rendezvous | None) -> None:
+    """Stop the watchdog, and have the engine disconnect in the background."""
+    finalize.run_exit_hooks(watchdog.worker)
+    watchdog.stop()
+    watchdog.worker.leave_soon()
     if rendezvous is not None:
         rendezvous.close()
 
 
 def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> Team:
+    """Register with a store, or without one form a job of one rank; return the job's team."""
     rendezvous = None
     try:
         forced = selection.parse_overrides(os.environ.get("UCOMM_ALGORITHMS", ""))
-        patience = Patience.from_environment()
+        timeouts = Timeouts.from_environment()
         if store is None:
             lacking = resource_limits.lacking_kinds([resource_limits.measure_shared_memory()])
-            placement = Placement(os.urandom(8).hex(), [0], [False], [lacking])
+            job_map = JobMap(os.urandom(8).hex(), [0], [False], [lacking])
         else:
             rendezvous = Rendezvous(store, rank, size, deadline)
-            placement = rendezvous.agree_on_placement(patience)
-        job = Job(rank, placement, rendezvous, patience)
+            job_map = rendezvous.agree_on_map(timeouts)
+        job = Job(rank, job_map, rendezvous, timeouts)
         if is_profiling_requested():
             session = import_module("ucomm.profiling.session")  # which is above both APIs
             session.begin(job.worker, rank, size, store, rendezvous.turn if rendezvous else 0)
@@ -159,19 +168,19 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
         if opened := rendezvous or store:
             opened.close()
         raise
-    return Team(job, job.worker, 0, range(size), rank, placement.hosts, forced)
+    return Team(job, job.worker, 0, range(size), rank, job_map.hosts, forced)
 
 
 def _open_store(
-    address: str, token: str, serve: bool, deadline: float | None, vacancy: int | None = None
+    address: str, token: str, serve: bool, deadline: float | None, ranks_done_fd: int | None = None
 ) -> Store:
-    """Connect; with ``serve``, first start a store unless this job's is there already."""
+    """Connect to a store. With ``serve``, first start it unless this job's is there already."""
     serve = serve and address != os.environ.get(env_vars.LAUNCHER_STORE)
     for attempt in range(_STORE_ATTEMPTS if serve else 0):
         from ucomm.bootstrap.store.daemon import held_store_process
 
         try:
-            with held_store_process(address, token, vacancy) as bound:
+            with held_store_process(address, token, ranks_done_fd) as bound:
                 return Store(bound, token, timeout=time_left(deadline))
         except AddressInUseError as in_use:
             try:
@@ -182,51 +191,53 @@ def _open_store(
     return Store(address, token, timeout=time_left(deadline))
 
 
-def _join_as(member: RankInfo | ExternalRankInfo, vacancy: int | None) -> Team:
+def _join_as(info: RankInfo | ExternalRankInfo, ranks_done_fd: int | None) -> Team:
+    """Join as the rank that a launcher has named."""
     deadline = time.monotonic() + join_seconds()
-    if isinstance(member, RankInfo):
-        store = _open_store(member.store, member.token, member.rank == 0, deadline, vacancy)
-        return _join(store, member.rank, member.size, None)
+    if isinstance(info, RankInfo):
+        store = _open_store(info.store, info.token, info.rank == 0, deadline, ranks_done_fd)
+        return _join(store, info.rank, info.size, None)
     from ucomm.bootstrap.wireup.store_exchange import connect_to_store
 
-    with connect_to_store(member, deadline, vacancy) as store:
-        return _join(store, member.rank, member.size, deadline)
+    with connect_to_store(info, deadline, ranks_done_fd) as store:
+        return _join(store, info.rank, info.size, deadline)
 
 
 @contextmanager
-def _outstaying_the_others(member: RankInfo | ExternalRankInfo) -> Iterator[int | None]:
-    """Slurm ends all of a host's processes with its last task, and so would end rank 0's store.
+def _keep_store_alive_under_slurm(info: RankInfo | ExternalRankInfo) -> Iterator[int | None]:
+    """Make rank 0's exit wait for its store. Yields a descriptor for the store to close.
 
-    So rank 0's exit waits for a child, which waits for the store to close the descriptor given.
+    Slurm ends all of a host's processes with its last task, which would end the store while other
+    hosts need it. So rank 0 waits for a child, which waits for that descriptor to close.
     """
     is_in_step = parse_natural(os.environ.get("SLURM_STEP_NUM_NODES", "")) > 1
-    if member.rank != 0 or not is_in_step or env_vars.LAUNCHER_STORE in os.environ:
+    if info.rank != 0 or not is_in_step or env_vars.LAUNCHER_STORE in os.environ:
         yield None
         return
-    waiting_end, vacancy = os.pipe()
+    waiting_end, ranks_done_fd = os.pipe()
     try:
-        yield vacancy
+        yield ranks_done_fd
         actions = [(os.POSIX_SPAWN_DUP2, waiting_end, 0)]
         command = ["sh", "-c", "trap '' USR1 USR2; read end"]  # checkpoints must not end it
         child = os.posix_spawn("/bin/sh", command, {}, file_actions=actions)
         await_at_exit(child, False)
     finally:
         os.close(waiting_end)
-        os.close(vacancy)
+        os.close(ranks_done_fd)
 
 
 def _join_from_environment() -> Team:
     warn_of_unknown()
-    member = read_rank_info()
-    if member is None:
+    info = read_rank_info()
+    if info is None:
         _secure_descriptors(0, 1)
         team = _join(None, 0, 1, None)
     else:
-        _secure_descriptors(member.rank, member.size)
-        with _outstaying_the_others(member) as vacancy:
-            team = _join_as(member, vacancy)
-        if member.size > 1:
-            watch_first_context(member.rank)
+        _secure_descriptors(info.rank, info.size)
+        with _keep_store_alive_under_slurm(info) as ranks_done_fd:
+            team = _join_as(info, ranks_done_fd)
+        if info.size > 1:
+            watch_first_context(info.rank)
     return team
 
 

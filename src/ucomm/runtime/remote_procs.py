@@ -1,4 +1,4 @@
-"""The processes of other jobs that a rank has met."""
+"""Adds the processes of other jobs to a rank's table of peers."""
 
 import socket
 import threading
@@ -7,48 +7,54 @@ from collections.abc import Mapping
 from ucomm.core.ucx import resource_limits
 from ucomm.core.worker.worker import Worker
 
-Identity = tuple[str, int]
+Identity = tuple[str, int]  # a job's name, and a rank in it
 
 
-class Guests:
-    """A job's ranks take consecutive slots, from when the first of them is met.
+class RemoteProcs:
+    """The processes of other jobs that a rank knows.
 
-    ``addresses`` gets those that are introduced, and ``watched`` holds those that have had a line.
+    All ranks of a job get consecutive peer indices when the first of them is added. ``addresses``
+    gets the UCX address of each that is introduced, and ``watched`` holds those that have had a
+    liveness socket.
     """
 
     def __init__(self, worker: Worker, addresses: dict[Identity, bytes]) -> None:
         self._worker = worker
         self._lock = threading.Lock()
-        self._first_slots = {worker.identities[0][0]: 0}
+        self._first_indices = {worker.identities[0][0]: 0}
         self._addresses = addresses
         self.watched: set[Identity] = set()
 
-    def make_room(self, sizes: Mapping[str, int], peers: int) -> dict[str, int]:
-        """Return the first slot of each of these jobs, of which ``peers`` ranks will be met."""
+    def reserve_indices(self, sizes: Mapping[str, int], peers: int) -> dict[str, int]:
+        """Return the first peer index of each job, and make sure of descriptors for ``peers``."""
         resource_limits.secure_descriptors(peers)
         with self._lock:
             for job, size in sizes.items():
-                if job not in self._first_slots:
+                if job not in self._first_indices:
                     first = len(self._worker.identities)
                     self._worker.add_job(job, size, -1)
-                    self._first_slots[job] = first
-        return {job: self._first_slots[job] for job in sizes}
+                    self._first_indices[job] = first
+        return {job: self._first_indices[job] for job in sizes}
 
-    def slot_of(self, identity: Identity) -> int:
-        """Where a process, of whichever job, is in the worker's table."""
-        return self._first_slots[identity[0]] + identity[1]
+    def index_of(self, identity: Identity) -> int:
+        """Return the peer index of a process of any job."""
+        return self._first_indices[identity[0]] + identity[1]
 
-    def introduce(self, identity: Identity, address: bytes, our_slot: int) -> None:
-        """From now on the process may be talked to."""
-        self._worker.introduce(self.slot_of(identity), our_slot)
+    def introduce(self, identity: Identity, address: bytes, our_index: int) -> None:
+        """Make a process reachable. ``our_index`` is this rank's peer index in that one's table."""
+        self._worker.introduce(self.index_of(identity), our_index)
         self._addresses[identity] = address
 
-    def watch(self, lines: Mapping[Identity, socket.socket]) -> None:
-        """Take over a connection to each of these, which ends when that process does."""
-        for line in lines.values():
-            line.setblocking(True)
-        if lines:
-            self.watched.update(lines)
+    def watch(self, sockets: Mapping[Identity, socket.socket]) -> None:
+        """Take over a liveness socket to each of these processes, which closes when the process ends."""
+        for connection in sockets.values():
+            connection.setblocking(True)
+        if sockets:
+            self.watched.update(sockets)
             self._worker.watch_neighbors(
-                -1, {self.slot_of(identity): line.detach() for identity, line in lines.items()}
+                -1,
+                {
+                    self.index_of(identity): connection.detach()
+                    for identity, connection in sockets.items()
+                },
             )

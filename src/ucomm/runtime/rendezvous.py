@@ -1,4 +1,7 @@
-"""How the ranks of a job meet at its store and learn where each other are."""
+"""The first step of joining: ranks register with the store, and learn where the others run.
+
+They then publish their UCX addresses there, for peers to look up on first use.
+"""
 
 import hmac
 import itertools
@@ -27,55 +30,55 @@ from ucomm.errors import ConfigError, Error, RankFailedError, TimeoutError
 
 _TURN = "ucomm/turn"
 _LOOK_UP_SECONDS = 0.25
-_WITHDRAWAL_SECONDS = 1
+_RELEASE_SECONDS = 1
 
 
-class Placement(NamedTuple):
-    """What all ranks agree on before any starts UCX."""
+class JobMap(NamedTuple):
+    """Each rank's host, and facts about the hosts. The ranks agree on it before UCX starts."""
 
     job: str
     """A name that no other job has."""
     hosts: list[int]
     """A host number for each rank."""
-    crowded: list[bool]
+    oversubscribed: list[bool]
     """For each host, whether its ranks outnumber their cores."""
     lacking: list[list[str]]
     """For each host, the kinds of shared memory that have no room for its ranks."""
     distant_ip: str = ""
     """The address of some rank that reaches the store over a network, if any does."""
-    mends: bool = True
-    """Whether a rank can ask all who may write to its shared memory if they are alive."""
+    repairs_queues: bool = True
+    """Whether ranks may repair their shared-memory queues: they can reach all writers."""
     without_system_v: Sequence[int] = ()
-    """The hosts that must not use that memory, since UCX would take others for their own."""
+    """The hosts that must not use System V memory, since UCX would mistake others' for theirs."""
 
     def pack(self) -> str:
-        """Every rank fetches this, so regular placements take little room at any size."""
+        """Return the map as text. Every rank fetches it, so regular maps stay small at any size."""
         steps = [after - before for before, after in itertools.pairwise([0, *self.hosts])]
         return zlib.compress(json.dumps(self._replace(hosts=steps)).encode()).hex()
 
     @classmethod
-    def unpack(cls, packed: str) -> "Placement":
+    def unpack(cls, packed: str) -> "JobMap":
         """The inverse of `pack`."""
-        placement = cls(*json.loads(zlib.decompress(bytes.fromhex(packed))))
-        return placement._replace(hosts=list(itertools.accumulate(placement.hosts)))
+        job_map = cls(*json.loads(zlib.decompress(bytes.fromhex(packed))))
+        return job_map._replace(hosts=list(itertools.accumulate(job_map.hosts)))
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     """The seconds until a silent host is taken for dead, and until a wait is logged."""
 
     failure: float
     slow_wait: float
 
     @classmethod
-    def from_environment(cls) -> "Patience":
+    def from_environment(cls) -> "Timeouts":
         """Raises ConfigError for a bad setting."""
         return cls(failure_seconds(), slow_wait_seconds())
 
 
 class Rendezvous:
-    """One rank's dealings with the store. Jobs may use one store in turn.
+    """One rank's registration with the store. Jobs may use one store in turn.
 
-    Each rank claims its number, and the last to do so publishes the turn's outcome: a placement,
+    Each rank claims its number, and the last to do so publishes the turn's outcome: the `JobMap`,
     or why there can be none.
     """
 
@@ -91,7 +94,7 @@ class Rendezvous:
         self._listener = socket.socket(socket.AF_UNIX)
 
     def close(self) -> None:
-        """Let go of the store, and of the lifeline unless it was handed over."""
+        """Close the store's connection, and the liveness listener unless it has been detached."""
         self._listener.close()
         self.store.close()
 
@@ -101,24 +104,24 @@ class Rendezvous:
     def _peek(self, name: str) -> bytes | None:
         return self.store._peek(self._key(name))
 
-    def agree_on_placement(self, patience: Patience) -> Placement:
-        """Wait for all ranks. After a timeout or an interrupt, this rank may come again."""
-        self.store._keep_alive(patience.failure)
+    def agree_on_map(self, timeouts: Timeouts) -> JobMap:
+        """Wait for all ranks, and return the map. After a timeout or an interrupt, try again."""
+        self.store._keep_alive(timeouts.failure)
         self._compare_with_first()
-        self._claim_rank(patience.failure)
+        self._claim_rank(timeouts.failure)
         try:
             self._listener.setblocking(False)
-            self._listener.bind(self._lifeline(self._rank))
+            self._listener.bind(self._liveness_address(self._rank))
             self._listener.listen(65535)
             if self.store.add(self._key("present"), 1) >= self._size:
-                self._place_ranks()
-            outcome = json.loads(self._await_outcome(patience.slow_wait))
+                self._publish_map()
+            outcome = json.loads(self._await_outcome(timeouts.slow_wait))
         except TimeoutError:
             text = f"timed out {self._describe_wait()}"
-            self._withdraw()
+            self._release_rank()
             raise TimeoutError(text) from None
         except BaseException:
-            self._withdraw()
+            self._release_rank()
             raise
         if "absent" in outcome:  # from the launcher
             raise RankFailedError(
@@ -128,7 +131,7 @@ class Rendezvous:
             )
         if "problem" in outcome:
             raise ConfigError(outcome["problem"])
-        return Placement.unpack(outcome["placement"])
+        return JobMap.unpack(outcome["job_map"])
 
     def _await_outcome(self, slow_seconds: float) -> bytes:
         left = time_left(self._deadline)
@@ -145,20 +148,22 @@ class Rendezvous:
             f"waiting for {name_ranks(missing) if missing else 'its last rank'}"
         )
 
-    def _lifeline(self, rank: int) -> str:
+    def _liveness_address(self, rank: int) -> str:
         """The abstract Unix socket that is open while a rank is in the job. Nobody can guess it."""
         seed = f"lifeline {self._salt} {rank}".encode()
         return f"\0ucomm-{hmac.digest(token_key(self.store.token), seed, 'sha256')[:8].hex()}"
 
     def _claim(self, name: str, ours: list[Any]) -> list[Any]:
-        """Return what the first rank to come here left."""
+        """Store a value unless another rank has, and return the one that is stored."""
         return list(json.loads(self.store._setdefault(self._key(name), json.dumps(ours).encode())))
 
     def _stop_job(self, problem: str) -> Never:
-        self._conclude({"problem": problem})
+        """Raise ConfigError, here and on every rank that is joining."""
+        self._publish_outcome({"problem": problem})
         raise ConfigError(problem)
 
     def _compare_with_first(self) -> None:
+        """Check that this rank has the same version and job size as the first to arrive."""
         # Every version must be able to read this key.
         version, first, self._salt = self._claim(
             "version", [VERSION, self._name, os.urandom(8).hex()]
@@ -172,7 +177,8 @@ class Rendezvous:
                 f"{first} was given {size}, but {self._name} was given {self._size}"
             )
 
-    def _claim_rank(self, silence_seconds: float) -> None:
+    def _claim_rank(self, timeout: float) -> None:
+        """Store facts about this rank under its number, and register with the monitor."""
         claimant = f"process {os.getpid()} on host {os.uname().nodename}"
         cores = sorted(os.sched_getaffinity(0))
         facts = [host_identity(), cores, measure_shared_memory(), self.store.local_ip]
@@ -183,58 +189,60 @@ class Rendezvous:
                 f"rank {self._rank} has come to the job at {self.store.address} twice, as {holder} "
                 f"and as {claimant}; give every process its own rank"
             )
-        self.monitor.register(self._size, silence_seconds, time_left(self._deadline))
+        self.monitor.register(self._size, timeout, time_left(self._deadline))
 
-    def _withdraw(self) -> None:
+    def _release_rank(self) -> None:
+        """Undo `_claim_rank`, so that this rank can try again."""
         with suppress(Error):
-            self.store.delete(self._key(f"rank/{self._rank}"), timeout=_WITHDRAWAL_SECONDS)
-            if self.store.add(self._key("present"), -1, timeout=_WITHDRAWAL_SECONDS) == 0:
-                self.store.delete(self._key("size"), timeout=_WITHDRAWAL_SECONDS)
+            self.store.delete(self._key(f"rank/{self._rank}"), timeout=_RELEASE_SECONDS)
+            if self.store.add(self._key("present"), -1, timeout=_RELEASE_SECONDS) == 0:
+                self.store.delete(self._key("size"), timeout=_RELEASE_SECONDS)
 
-    def _place_ranks(self) -> None:
+    def _publish_map(self) -> None:
+        """Build the map from all ranks' facts. The last rank to arrive calls this."""
         numbers: dict[str, int] = {}
         cores: dict[int, set[int]] = {}
-        rooms: dict[int, list[SharedMemory]] = {}
+        capacities: dict[int, list[SharedMemory]] = {}
         hosts, distant_ip = [], ""
         for rank in range(self._size):
             facts = self._peek(f"rank/{rank}")
             if facts is None:
-                return  # it has just withdrawn
-            _, _, identity, allowed, room, ip = json.loads(facts)
+                return  # it has just given up
+            _, _, identity, allowed, capacity, ip = json.loads(facts)
             hosts.append(numbers.setdefault(identity, len(numbers)))
             cores.setdefault(hosts[-1], set()).update(allowed)
-            rooms.setdefault(hosts[-1], []).append(SharedMemory(*room))
+            capacities.setdefault(hosts[-1], []).append(SharedMemory(*capacity))
             distant_ip = distant_ip if is_loopback(ip) else ip
-        crowded = [len(rooms[host]) > len(allowed) for host, allowed in cores.items()]
-        lacking = [lacking_kinds(room) for room in rooms.values()]
-        mends = not share_ipc_across_net_namespaces(numbers)
+        oversubscribed = [len(capacities[host]) > len(allowed) for host, allowed in cores.items()]
+        lacking = [lacking_kinds(capacity) for capacity in capacities.values()]
+        repairs_queues = not share_ipc_across_net_namespaces(numbers)
         apart = share_ipc_across_pid_namespaces(list(numbers))
         job = os.urandom(8).hex()
-        placement = Placement(job, hosts, crowded, lacking, distant_ip, mends, apart)
-        self._conclude({"placement": placement.pack()})
+        job_map = JobMap(job, hosts, oversubscribed, lacking, distant_ip, repairs_queues, apart)
+        self._publish_outcome({"job_map": job_map.pack()})
 
-    def _conclude(self, outcome: dict[str, object]) -> None:
+    def _publish_outcome(self, outcome: dict[str, object]) -> None:
         # The turn ends first, so that a rank that joins again at once is in the next one.
         self.store.compare_and_set(_TURN, b"%d" % self.turn, b"%d" % (self.turn + 1))
         self.store.compare_and_set(self._key("outcome"), None, json.dumps(outcome).encode())
 
-    def hand_over_lifelines(self, placement: Placement) -> tuple[int, dict[int, int]]:
-        """Return our listener, and a line to each other rank on this host.
+    def detach_liveness_sockets(self, job_map: JobMap) -> tuple[int, dict[int, int]]:
+        """Return the descriptors of our listener, and of a socket to each other rank on this host.
 
-        A rank that has gone already is left out, since only the store knows how it ended.
+        A rank that has ended already is left out, since only the store knows how it ended.
         """
-        lines: dict[int, int] = {}
-        for rank, host in enumerate(placement.hosts):
-            if rank != self._rank and host == placement.hosts[self._rank]:
+        sockets: dict[int, int] = {}
+        for rank, host in enumerate(job_map.hosts):
+            if rank != self._rank and host == job_map.hosts[self._rank]:
                 # Should descriptors or the backlog run out, UCX's own checks remain.
-                with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
-                    line.setblocking(False)
-                    line.connect(self._lifeline(rank))
-                    lines[rank] = line.detach()
-        return self._listener.detach(), lines
+                with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+                    connection.setblocking(False)
+                    connection.connect(self._liveness_address(rank))
+                    sockets[rank] = connection.detach()
+        return self._listener.detach(), sockets
 
     def publish_address(self, address: bytes) -> None:
-        """Say where this rank's worker is; nothing, if it could not start one."""
+        """Store this rank's UCX address. An empty one says that it could not start UCX."""
         self.store.set(self._key(f"address/{self._rank}"), address)
 
     def address_of(self, identity: tuple[str, int]) -> bytes | None:

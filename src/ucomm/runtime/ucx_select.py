@@ -9,16 +9,16 @@ from ucomm.bootstrap.store.address import format_address, is_loopback, is_wildca
 from ucomm.bootstrap.store.client import Store
 from ucomm.core.ucx import config, loader, resource_limits, tls
 from ucomm.errors import ConfigError
-from ucomm.runtime.rendezvous import Placement
+from ucomm.runtime.rendezvous import JobMap
 
 
 def choose(
-    store: Store | None, placement: Placement, rank: int, failure_seconds: float
+    store: Store | None, job_map: JobMap, rank: int, failure_seconds: float
 ) -> tuple[str, dict[str, str]]:
-    """The rank's address, which is empty if it uses no network, and its worker's settings."""
-    lacking = _unusable_memory(placement, placement.hosts[rank])
-    _heed_lack(placement, rank, lacking)
-    ip, distant_ip = _network_ends(store, placement)
+    """Return the rank's IP address, which is empty if it uses no network, and its UCX settings."""
+    lacking = _unusable_memory(job_map, job_map.hosts[rank])
+    _report_shortage(job_map, rank, lacking)
+    ip, distant_ip = _network_ends(store, job_map)
     settings = loader.worker_defaults(
         one_host=not ip,
         loopback_only=not distant_ip,
@@ -31,19 +31,20 @@ def choose(
     return ip, settings
 
 
-def _unusable_memory(placement: Placement, host: int) -> list[str]:
-    lacking = placement.lacking[host]
+def _unusable_memory(job_map: JobMap, host: int) -> list[str]:
+    """The kinds of shared memory that UCX must not use on a host."""
+    lacking = job_map.lacking[host]
     # A job that is yet to connect may be in a container that shares this one's System V memory.
-    may_meet_such = bool(os.environ.get(env_vars.REACHABLE_AT)) and is_in_pid_namespace()
-    if host in placement.without_system_v or (may_meet_such and not lacking):
+    may_share_ipc = bool(os.environ.get(env_vars.REACHABLE_AT)) and is_in_pid_namespace()
+    if host in job_map.without_system_v or (may_share_ipc and not lacking):
         return list(dict.fromkeys(["sysv", *lacking]))
     return lacking
 
 
-def _network_ends(store: Store | None, placement: Placement) -> tuple[str, str]:
+def _network_ends(store: Store | None, job_map: JobMap) -> tuple[str, str]:
     """This rank's address, if it uses a network; and one beyond loopback, if there is any."""
-    if store is not None and len(placement.crowded) > 1:
-        return store.local_ip, placement.distant_ip
+    if store is not None and len(job_map.oversubscribed) > 1:
+        return store.local_ip, job_map.distant_ip
     if not (host := os.environ.get(env_vars.REACHABLE_AT, "").strip()):
         return "", ""
     try:
@@ -59,7 +60,10 @@ def _network_ends(store: Store | None, placement: Placement) -> tuple[str, str]:
 def _choose_interface(
     rank: int, own_ip: str, distant_ip: str, settings: dict[str, str]
 ) -> tuple[str, dict[str, str]]:
-    """Its address and settings. Left alone, UCX would also try interfaces that lead nowhere."""
+    """Return the IP address and the settings of the one interface to use.
+
+    Left alone, UCX would also try interfaces that lead nowhere.
+    """
     if not (distant_ip or os.environ.get(env_vars.INTERFACE)):
         return own_ip, {}
     from ucomm.bootstrap.wireup import interfaces
@@ -76,10 +80,13 @@ def _choose_interface(
     )
 
 
-def _heed_lack(placement: Placement, rank: int, lacking: list[str]) -> None:
-    """One rank speaks for its host. Without /dev/shm alone, nothing is lost."""
-    host = placement.hosts[rank]
-    short, ranks = placement.lacking[host], placement.hosts.count(host)
+def _report_shortage(job_map: JobMap, rank: int, lacking: list[str]) -> None:
+    """Raise or warn if the host is short of shared memory.
+
+    One rank warns for its host. If only /dev/shm is short, nothing is lost.
+    """
+    host = job_map.hosts[rank]
+    short, ranks = job_map.lacking[host], job_map.hosts.count(host)
     chosen = config.given("TLS")
     usable = set((chosen or "").split(",")) - {"self", "cma", *short}
     if len(short) == 2:
@@ -90,7 +97,7 @@ def _heed_lack(placement: Placement, rank: int, lacking: list[str]) -> None:
             f"{resource_limits.shared_memory_remedy(ranks)}"
         )
     is_affected = short and "sysv" in lacking and tls.allows(chosen, "sysv")
-    if ranks > 1 and rank == placement.hosts.index(host) and is_affected:
+    if ranks > 1 and rank == job_map.hosts.index(host) and is_affected:
         route = "the network stack, which is slower" if "posix" in lacking else "/dev/shm"
         warn(
             f"the host of rank {rank} is short of shared memory, so its {ranks} ranks talk "

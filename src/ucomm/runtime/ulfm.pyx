@@ -50,8 +50,8 @@ cdef class AgreeRequest(Request):
         if isinstance(self.answers, Exception):
             raise self.answers
         return self.conclude({
-            rank: self.answers[slot]
-            for rank, slot in enumerate(self.team.slots) if slot in self.answers})
+            rank: self.answers[peer]
+            for rank, peer in enumerate(self.team.slots) if peer in self.answers})
 
     cdef int given_up(self) except -1:
         if self.call == "shrink":
@@ -65,7 +65,7 @@ cdef class AgreeRequest(Request):
 
     cdef str describe(self):
         missing = () if self.agreement is None else self.agreement.missing
-        ranks = [rank for rank, slot in enumerate(self.team.slots) if slot in missing]
+        ranks = [rank for rank, peer in enumerate(self.team.slots) if peer in missing]
         return f"{self.call}(), waiting for {name_ranks(ranks)}" if ranks else f"{self.call}()"
 
 
@@ -81,9 +81,9 @@ cdef Request start_agreement(Team team, str call, answer, conclude):
     name = f"{call} {team.queue.context} {team.shrinks}"
     if max(team.slots) < team.job.size:
         request.agreement = despite_interrupt(
-            lambda: team.job.watcher.call_roll(name, team.slots, answer, request.deliver))
+            lambda: team.job.watchdog.start_agreement(name, team.slots, answer, request.deliver))
     else:
-        request.agreement = agree.call_roll(
+        request.agreement = agree.start_agreement(
             team.of_ranks(range(team.queue.size), AGREEMENT_CONTEXT), name, answer, request.deliver)
     return request
 

@@ -1,4 +1,4 @@
-"""Describes what a rank waits for: to the store, and to its user."""
+"""Describes what a rank waits for: to the deadlock detector, in errors, and on SIGUSR1."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ from ucomm.runtime import finalize
 _LISTED_REQUESTS = 20
 _LISTED_RANKS = 8
 _PASSIVE_THREADS = (
-    "ucomm-watcher",
+    "ucomm-watchdog",
     "ucomm-store",
     "ucomm-leave",
     "ucomm-profile",
@@ -30,10 +30,10 @@ _PASSIVE_THREADS = (
 )
 
 
-class Reporter:
-    """``bootstrap/monitor/wait_graph.py`` says what a report holds.
+class WaitReporter:
+    """Writes one rank's reports, in the format that ``bootstrap/monitor/wait_graph.py`` describes.
 
-    The store knows only the job's own ``size`` ranks. A wait that another job could end is
+    The store knows only the job's own ``size`` ranks. So a wait that another job could end is
     reported as one that may end by itself.
     """
 
@@ -43,65 +43,69 @@ class Reporter:
         self._size = size
 
     def report(self) -> dict[str, Any]:
-        """The rank's state, with no waits if it has none that has stalled."""
+        """Return the rank's state, with an entry for each thread whose wait is blocked."""
         busy = debug_state.is_busy(self._worker)
         frames = _other_frames()
-        helper = self._worker.helper
-        busy |= helper is not None and _runs_python(frames.get(helper.ident or 0))
-        stalls = _waiting_threads(self._worker)
-        waits = [
+        progress_thread = self._worker.helper
+        busy |= progress_thread is not None and _runs_python(frames.get(progress_thread.ident or 0))
+        waits = _waiting_threads(self._worker)
+        described = [
             {
-                "serial": stall.serial,
-                "text": self.text_of(stall),
-                "edges": None if busy else self._obstacles_of(stall),
+                "serial": wait.serial,
+                "text": self.text_of(wait),
+                "edges": None if busy else self._edges_of(wait),
             }
-            for stall in stalls.values()
+            for wait in waits.values()
         ]
-        doubt, companions = self._other_threads(frames, stalls)
-        return self._state() | {"waits": waits, "uncertainty": doubt, "same_process": companions}
+        uncertainty, same_process = self._other_threads(frames, waits)
+        return self._state() | {
+            "waits": described,
+            "uncertainty": uncertainty,
+            "same_process": same_process,
+        }
 
-    def parting_report(self) -> dict[str, Any]:
-        """The rank's state once its program has ended."""
+    def final_report(self) -> dict[str, Any]:
+        """Return the rank's state once its program has ended."""
         receives = debug_state.has_receives(self._worker)
         return self._state() | {"finalizing": True, "receives": receives}
 
-    def text_of(self, stall: Stall) -> str:
-        """The call and its source line."""
-        text = debug_state.describe(stall.request)
-        obstacles = debug_state.obstacles_of(stall.request)
-        team = obstacles[0]["team"] if obstacles else range(self._size)
+    def text_of(self, wait: Stall) -> str:
+        """Describe a blocked wait: its call, its communicator and its source line."""
+        text = debug_state.describe(wait.request)
+        edges = debug_state.obstacles_of(wait.request)
+        team = edges[0]["team"] if edges else range(self._size)
         if not self._is_own(team):
             text += ", on a communicator of several jobs"
         elif list(team) != list(range(self._size)):
             listed = ", ".join(map(str, team[:_LISTED_RANKS]))
             more = ", ..." * (len(team) > _LISTED_RANKS)
             text += f", on a communicator of the job's ranks [{listed}{more}]"
-        return f"{text}, at {source_line(_other_frames().get(stall.thread))}"
+        return f"{text}, at {source_line(_other_frames().get(wait.thread))}"
 
-    def error_for(self, stall: Stall, verdict: dict[str, Any]) -> Exception:
-        """The exception that a verdict stands for."""
-        if verdict["kind"] == "deadlock":
-            return DeadlockError(verdict["text"])
-        obstacles = debug_state.obstacles_of(stall.request)
-        team = obstacles[0]["team"] if obstacles else ()
-        failed = [rank for rank, slot in enumerate(team) if slot in verdict["failed"]]
-        return RankFailedError(f"{debug_state.describe(stall.request)}: {verdict['text']}", failed)
+    def error_for(self, wait: Stall, result: dict[str, Any]) -> Exception:
+        """Return the exception that a result of the deadlock detector raises in a wait."""
+        if result["kind"] == "deadlock":
+            return DeadlockError(result["text"])
+        edges = debug_state.obstacles_of(wait.request)
+        team = edges[0]["team"] if edges else ()
+        failed = [rank for rank, peer in enumerate(team) if peer in result["failed"]]
+        return RankFailedError(f"{debug_state.describe(wait.request)}: {result['text']}", failed)
 
     def dump_if_asked(self) -> None:
         """Print the threads' stacks and the pending operations, in one write."""
         if not debug_state.take_dump_request(self._worker):
             return
         lines = [f"ucomm: rank {self._rank} of {self._size}, process {os.getpid()}"]
-        stalls = {stall.thread: stall for stall in list(self._worker.stalls)}
+        waits = {wait.thread: wait for wait in list(self._worker.stalls)}
         names = _thread_names()
         for thread, frame in reversed(_other_frames().items()):
             name = names.get(thread, str(thread))
             if name in _PASSIVE_THREADS or (name == "ucomm-progress" and not _runs_python(frame)):
                 continue
             lines.append(f"  thread {name!r}")
-            if stall := stalls.get(thread):
-                seconds = time.monotonic() - stall.began
-                lines[-1] += f" has waited {seconds:.0f} s in {self.text_of(stall)}"
+            if wait := waits.get(thread):
+                seconds = time.monotonic() - wait.began
+                lines[-1] += f" has waited {seconds:.0f} s in {self.text_of(wait)}"
             lines += [f"  {line}" for line in "".join(traceback.format_stack(frame)).splitlines()]
         pending = debug_state.pending_requests(self._worker)
         lines += [f"  pending: {debug_state.describe(each)}" for each in pending[:_LISTED_REQUESTS]]
@@ -110,12 +114,14 @@ class Reporter:
         with suppress(OSError):
             os.write(2, "\n".join([*lines, ""]).encode(errors="backslashreplace"))
 
-    def _is_own(self, slots: Sequence[int]) -> bool:
-        return max(slots, default=0) < self._size
+    def _is_own(self, peers: Sequence[int]) -> bool:
+        """Whether all these peers are ranks of this job."""
+        return max(peers, default=0) < self._size
 
-    def _obstacles_of(self, stall: Stall) -> list[dict[str, Any]] | None:
-        obstacles = debug_state.obstacles_of(stall.request)
-        return obstacles if all(self._is_own(each["team"]) for each in obstacles or ()) else None
+    def _edges_of(self, wait: Stall) -> list[dict[str, Any]] | None:
+        """The wait's edges in the wait-for graph; None if it may end by itself."""
+        edges = debug_state.obstacles_of(wait.request)
+        return edges if all(self._is_own(each["team"]) for each in edges or ()) else None
 
     def _state(self) -> dict[str, Any]:
         queues = queues_of(self._worker).items()
@@ -126,25 +132,25 @@ class Reporter:
             "same_process": [],
             "finalizing": False,
             "queues": {name: each for name, each in queues if self._is_own(each.get("team", ()))},
-            "traffic": {slot: counts for slot, counts in traffic if slot < self._size},
+            "traffic": {peer: counts for peer, counts in traffic if peer < self._size},
         }
 
     def _other_threads(
-        self, frames: dict[int, FrameType], stalls: dict[int, Stall]
+        self, frames: dict[int, FrameType], waits: dict[int, Stall]
     ) -> tuple[str, list[int]]:
-        """Why this process may yet act, and the other ranks that its threads wait as."""
-        waiting = dict(stalls)
-        companions = []
+        """Return why this process may still act, or "", and its other ranks that are blocked."""
+        waiting = dict(waits)
+        same_process = []
         job = self._worker.identities[0][0]
         for worker in finalize.workers():
             if worker is not self._worker and worker.identities[:1] == [(job, 0)]:
                 theirs = _waiting_threads(worker)
                 waiting |= theirs
-                companions += [debug_state.own_slot(worker)] * bool(theirs)
-        if any(stall.timed for stall in waiting.values()):
-            return "a wait has a timeout", companions
+                same_process += [debug_state.own_slot(worker)] * bool(theirs)
+        if any(wait.timed for wait in waiting.values()):
+            return "a wait has a timeout", same_process
         if callable(signal.getsignal(signal.SIGALRM)) and signal.getitimer(signal.ITIMER_REAL)[0]:
-            return "an alarm is set", companions
+            return "an alarm is set", same_process
         names = _thread_names()
         for thread, frame in frames.items():
             name = names.get(thread, str(thread))
@@ -154,8 +160,8 @@ class Reporter:
                 or (name == "ucomm-progress" and not _runs_python(frame))
                 or _joins_a_thread(frame, frames)
             ):
-                return f"thread {name!r} may yet act", companions
-        return "", companions
+                return f"thread {name!r} may yet act", same_process
+        return "", same_process
 
 
 def _other_frames() -> dict[int, FrameType]:
@@ -165,8 +171,9 @@ def _other_frames() -> dict[int, FrameType]:
 
 
 def _waiting_threads(worker: Worker) -> dict[int, Stall]:
-    innermost = {stall.thread: stall for stall in list(worker.stalls)}
-    return {thread: stall for thread, stall in innermost.items() if not stall.attending}
+    """Each thread's innermost blocked wait, unless the thread is doing deferred work in it."""
+    innermost = {wait.thread: wait for wait in list(worker.stalls)}
+    return {thread: wait for thread, wait in innermost.items() if not wait.attending}
 
 
 def _thread_names() -> dict[int | None, str]:
@@ -179,7 +186,7 @@ def _runs_python(frame: FrameType | None) -> bool:
 
 
 def _joins_a_thread(frame: FrameType, frames: dict[int, FrameType]) -> bool:
-    """Such a thread can do nothing before another one does."""
+    """Whether a thread only waits for another to end, and so cannot act before that one does."""
     if frame.f_code.co_filename != threading.Thread.run.__code__.co_filename:
         return False
     if frame.f_code.co_name == "_shutdown":

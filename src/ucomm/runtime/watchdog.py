@@ -1,4 +1,8 @@
-"""A rank's thread that sleeps until a wait stalls, and then takes it up with the store."""
+"""The watchdog: a thread of each rank that talks to the store's monitor, off the fast path.
+
+It sleeps until a wait has been blocked for half a second. Then it reports what the rank waits for,
+and raises the deadlock errors that the monitor finds. It also carries out agreements.
+"""
 
 import os
 import select
@@ -18,30 +22,30 @@ from ucomm.core.worker import debug_state
 from ucomm.core.worker.worker import Worker
 
 if TYPE_CHECKING:
-    from ucomm.runtime.wait_report import Reporter
+    from ucomm.runtime.wait_report import WaitReporter
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between answers to a roll call
-_WITNESS_SECONDS = 0.25  # how long an error waits for the ranks that it could do without,
-_CULPRIT_SECONDS = 1.0  # and for those that it is about
-_VERDICT_SECONDS = 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between polls of an agreement
+_OPTIONAL_SECONDS = 0.25  # how long an error waits for the ranks that it could do without,
+_REQUIRED_SECONDS = 1.0  # and for those that it is about
+_DEADLOCK_SECONDS = 2.0
 
 
-class Roll:
-    """A roll call that the watcher follows until it is complete."""
+class Agreement:
+    """An agreement that this rank has joined. ``missing`` lists the peers yet to answer."""
 
     def __init__(
-        self, name: str, members: Sequence[int], answer: object, conclude: Callable[[Any], None]
+        self, name: str, members: Sequence[int], answer: object, deliver: Callable[[Any], None]
     ) -> None:
         self.name = name
         self.missing: Sequence[int] = ()
-        self.conclude = conclude
+        self.deliver = deliver
         self.arguments = {"name": name, "members": members, "value": answer, "last_try": False}
 
 
-class Watcher:
-    """Without a client, the job has one rank and no store.
+class Watchdog:
+    """One rank's watchdog. Without a ``client``, the job has one rank and no store.
 
-    Slots from ``size`` on are ranks of other jobs, of which the store knows nothing.
+    Peer indices from ``size`` on are ranks of other jobs, of which the store knows nothing.
     """
 
     def __init__(
@@ -59,18 +63,18 @@ class Watcher:
         self._slow_seconds = slow_seconds
         self._started = threading.Lock()
         self._reporting = threading.Lock()
-        self._stopped = self._parted = False
-        self._rolls: list[Roll] = []
-        self._absent_before: set[int] = set()  # at the last roll call
+        self._stopped = self._is_finalizing = False
+        self._agreements: list[Agreement] = []
+        self._lost_before: set[int] = set()  # at the last agreement
         self._last_report: dict[str, Any] | None = None
         self._store_has_report = False
-        self._complaints: set[type] = set()
+        self._logged_errors: set[type] = set()
         worker.on_stall = self.wake
         if client is not None:  # which may ask for a dump at any time
             self._start()
 
     def wake(self) -> None:
-        """Have the thread look at the rank."""
+        """Wake the thread, starting it if need be."""
         self._start()
         os.eventfd_write(self.worker.watcher_fd, 1)
 
@@ -80,52 +84,56 @@ class Watcher:
         self.worker.on_stall = None
         os.eventfd_write(self.worker.watcher_fd, 1)
 
-    def call_roll(
-        self, name: str, members: Sequence[int], answer: object, conclude: Callable[[Any], None]
-    ) -> Roll:
-        """Once all members have answered or gone, pass on the answers of those who are there.
+    def start_agreement(
+        self, name: str, members: Sequence[int], answer: object, deliver: Callable[[Any], None]
+    ) -> Agreement:
+        """Join an agreement, which ends when every member has answered, left or failed.
 
-        ``conclude`` gets an exception instead if this rank is cut off.
+        The thread then calls ``deliver`` with the survivors' answers by peer index, or with an
+        exception if this rank is cut off from the others.
         """
         for _ in range(2):  # UCX sees a broken connection in one round, and says so in the next
             debug_state.is_busy(self.worker)
         traffic = debug_state.traffic_by_peer(self.worker)
-        absent = {slot for slot, counts in traffic.items() if counts is None}
-        lost = [(slot, slot in self._absent_before) for slot in members if slot in absent]
-        self._absent_before = absent
-        roll = Roll(name, members, [answer, lost], conclude)
-        self._rolls.append(roll)
+        lost_now = {peer for peer, counts in traffic.items() if counts is None}
+        lost = [(peer, peer in self._lost_before) for peer in members if peer in lost_now]
+        self._lost_before = lost_now
+        agreement = Agreement(name, members, [answer, lost], deliver)
+        self._agreements.append(agreement)
         self.wake()
-        return roll
+        return agreement
 
-    def hear_witnesses(
-        self, name: str, members: Sequence[int], answer: object, culprits: Sequence[int]
+    def gather_answers(
+        self, name: str, members: Sequence[int], answer: object, required: Sequence[int]
     ) -> dict[int, Any]:
-        """Answer a roll call, and return the answers that come in good time."""
-        members = [slot for slot in members if slot < self._size]
-        return self._attend_roll(name, members, answer, culprits, _CULPRIT_SECONDS)
+        """Swap answers with the members, for an error message; return those that come in time.
 
-    def part(self) -> None:
-        """At exit: leave word of the work that only the exit handler will wait for."""
+        It waits longer for the ``required`` ranks than for the rest.
+        """
+        members = [peer for peer in members if peer < self._size]
+        return self._await_agreement(name, members, answer, required, _REQUIRED_SECONDS)
+
+    def send_final_report(self) -> None:
+        """Report the work still pending at exit, which only the C exit handler will wait for."""
         with self._reporting, suppress(errors.Error):
-            self._parted = True
+            self._is_finalizing = True
             if not self._stopped and not self.worker.store_lost and self._client is not None:
-                self._client.report(self._reporter.parting_report())
+                self._client.report(self._reporter.final_report())
 
     @cached_property
     def _monitor(self) -> MonitorClient | LocalMonitor:
         return self._client or LocalMonitor()
 
     @cached_property
-    def _reporter(self) -> "Reporter":
-        from ucomm.runtime.wait_report import Reporter  # most jobs never need it
+    def _reporter(self) -> "WaitReporter":
+        from ucomm.runtime.wait_report import WaitReporter  # most jobs never need it
 
-        return Reporter(self.worker, self.rank, self._size)
+        return WaitReporter(self.worker, self.rank, self._size)
 
     def _start(self) -> None:
         if not self._started.locked():
             with suppress(RuntimeError):  # Python is shutting down
-                threading.Thread(target=self._run, name="ucomm-watcher", daemon=True).start()
+                threading.Thread(target=self._run, name="ucomm-watchdog", daemon=True).start()
 
     def _run(self) -> None:
         if not self._started.acquire(blocking=False):  # here, where no interrupt can follow it
@@ -134,14 +142,14 @@ class Watcher:
         poller.register(self.worker.watcher_fd, select.POLLIN)
         pause: float | None = None
         next_report = 0.0
-        roll_pause = _FIRST_PAUSE
+        retry_pause = _FIRST_PAUSE
         while True:
             if poller.poll(None if pause is None else 1000 * pause):
                 os.eventfd_read(self.worker.watcher_fd)
-                roll_pause = _FIRST_PAUSE
+                retry_pause = _FIRST_PAUSE
             if self._stopped:
                 return
-            self._attempt(self._follow_rolls)
+            self._attempt(self._poll_agreements)
             self._attempt(lambda: self._reporter.dump_if_asked())
             if time.monotonic() >= next_report:
                 self._attempt(self._log_slow_waits)
@@ -149,37 +157,41 @@ class Watcher:
                     self._attempt(self._report)
                 next_report = time.monotonic() + report_interval(self._size)
             pause = None
-            if self._rolls:
-                pause = roll_pause = min(1.5 * roll_pause, _LONGEST_PAUSE)
+            if self._agreements:
+                pause = retry_pause = min(1.5 * retry_pause, _LONGEST_PAUSE)
             elif self.worker.stalls or self._last_report is not None:
                 pause = max(next_report - time.monotonic(), 0)
 
-    def _attempt(self, duty: Callable[[], None]) -> None:
-        """Without this thread, shrink would hang and no deadlock would be found."""
+    def _attempt(self, step: Callable[[], None]) -> None:
+        """Run one step, and survive its errors.
+
+        Without this thread, shrink would hang and no deadlock would be found.
+        """
         try:
-            duty()
+            step()
         except errors.Error:
-            pass  # the rank's line tells whether the store is lost for good
+            pass  # the liveness socket tells whether the store is lost for good
         except Exception as error:
-            if type(error) not in self._complaints:
-                self._complaints.add(type(error))
+            if type(error) not in self._logged_errors:
+                self._logged_errors.add(type(error))
                 with suppress(Exception):  # not by logging, which may be what has raised
-                    text = f"ucomm: the watcher of rank {self.rank} met {error!r}, and goes on\n"
+                    text = f"ucomm: the watchdog of rank {self.rank} met {error!r}, and goes on\n"
                     sys.stderr.write(text)
 
     def _log_slow_waits(self) -> None:
-        for stall in list(self.worker.stalls):
-            if not stall.logged and time.monotonic() - stall.began >= self._slow_seconds:
-                stall.logged = True
+        for wait in list(self.worker.stalls):
+            if not wait.logged and time.monotonic() - wait.began >= self._slow_seconds:
+                wait.logged = True
                 warn(
                     f"rank {self.rank} has waited {self._slow_seconds:g} s in "
-                    f"{self._reporter.text_of(stall)}. It goes on waiting."
+                    f"{self._reporter.text_of(wait)}. It goes on waiting."
                 )
 
     def _report(self) -> None:
+        """Send the monitor this rank's blocked waits, and apply any result that it returns."""
         main = threading.main_thread().ident
-        if self._parted and all(stall.thread != main for stall in list(self.worker.stalls)):
-            self._last_report = None  # the parting report stands
+        if self._is_finalizing and all(wait.thread != main for wait in list(self.worker.stalls)):
+            self._last_report = None  # the final report stands
             return
         if self.worker.store_lost or not (self.worker.stalls or self._last_report):
             self._last_report = None
@@ -188,35 +200,44 @@ class Watcher:
         is_repeat = self._store_has_report and report == self._last_report
         self._store_has_report = False
         self._last_report = report
-        verdict = self._monitor.report(None if is_repeat else report)
+        result = self._monitor.report(None if is_repeat else report)
         self._store_has_report = True
         if not report["waits"]:
             self._last_report = None
-        if verdict is not None:
-            self._carry_out(verdict)
+        if result is not None:
+            self._apply_result(result)
 
-    def _carry_out(self, verdict: dict[str, Any]) -> None:
-        if verdict["kind"] == "warning":
-            warn(verdict["text"])
+    def _apply_result(self, result: dict[str, Any]) -> None:
+        """Act on a result of the deadlock detector: warn, connect to peers, or fail some waits."""
+        if result["kind"] == "warning":
+            warn(result["text"])
             return
-        if verdict["kind"] == "connect":
-            for slot in verdict["ranks"]:
-                debug_state.greet(self.worker, slot)
+        if result["kind"] == "connect":
+            for peer in result["ranks"]:
+                debug_state.greet(self.worker, peer)
             return
-        stalls = [stall for stall in list(self.worker.stalls) if stall.serial in verdict["serials"]]
-        ranks = verdict["ranks"]
+        waits = [wait for wait in list(self.worker.stalls) if wait.serial in result["serials"]]
+        ranks = result["ranks"]
         try:
-            for stall in stalls:
-                stall.condemn(self._reporter.error_for(stall, verdict))
+            for wait in waits:
+                wait.condemn(self._reporter.error_for(wait, result))
             # Were one rank to raise and exit at once, the others would learn only of its exit.
-            self._attend_roll(f"verdict {verdict['number']}", ranks, None, ranks, _VERDICT_SECONDS)
+            self._await_agreement(
+                f"verdict {result['number']}", ranks, None, ranks, _DEADLOCK_SECONDS
+            )
         finally:
-            for stall in stalls:
-                stall.released = stall.verdict is not None
+            for wait in waits:
+                wait.released = wait.verdict is not None
 
-    def _attend_roll(
-        self, name: str, members: Sequence[int], answer: object, vital: Sequence[int], limit: float
+    def _await_agreement(
+        self,
+        name: str,
+        members: Sequence[int],
+        answer: object,
+        required: Sequence[int],
+        limit: float,
     ) -> dict[int, Any]:
+        """Join an agreement, and wait up to ``limit`` seconds for the ``required`` answers."""
         began = time.monotonic()
         pause = _FIRST_PAUSE
         last_try = False
@@ -227,31 +248,32 @@ class Watcher:
                 )
                 if "values" in reply:
                     return dict(reply["values"])
-                patience = _WITNESS_SECONDS if set(vital).isdisjoint(reply["missing"]) else limit
-                last_try = time.monotonic() - began + pause >= patience
+                allowed = _OPTIONAL_SECONDS if set(required).isdisjoint(reply["missing"]) else limit
+                last_try = time.monotonic() - began + pause >= allowed
                 time.sleep(pause)
                 pause = min(1.5 * pause, _LONGEST_PAUSE)
         return {}
 
-    def _follow_rolls(self) -> None:
-        for roll in list(self._rolls):
-            outcome = self._outcome_of(roll)
+    def _poll_agreements(self) -> None:
+        for agreement in list(self._agreements):
+            outcome = self._outcome_of(agreement)
             if outcome is not None:
-                self._rolls.remove(roll)
-                roll.conclude(outcome)
+                self._agreements.remove(agreement)
+                agreement.deliver(outcome)
 
-    def _outcome_of(self, roll: Roll) -> dict[int, Any] | Exception | None:
+    def _outcome_of(self, agreement: Agreement) -> dict[int, Any] | Exception | None:
+        """Ask the monitor about an agreement. None means that it is not complete yet."""
         if self.worker.store_lost:
             return errors.TransportError(
                 "shrink: the connection to the job's store is lost, so this rank cannot learn "
                 "who is left"
             )
         try:
-            reply = self._monitor.agree(**roll.arguments)
+            reply = self._monitor.agree(**agreement.arguments)
         except errors.Error:
-            return None  # the rank's line tells whether the store is lost for good
-        roll.missing = reply["missing"]
-        if roll.missing:
+            return None  # the liveness socket tells whether the store is lost for good
+        agreement.missing = reply["missing"]
+        if agreement.missing:
             return None
         present = {
             rank: answer for rank, answer in reply["values"] if rank not in reply["departed"]
@@ -265,14 +287,19 @@ class Watcher:
 
 
 def _cut_off(lost: dict[int, dict[int, bool]]) -> set[int]:
-    """The higher of each two ranks that are there, but whose connection has failed for good.
+    """Return the higher of each two live ranks whose connection has failed for good.
 
-    Each rank names the peers that it has lost, and whether it had at its last roll call. One
-    side's fresh word is not enough, since the peer may have died just after answering.
+    Each rank lists the peers that it has lost, and whether it had lost them by its previous
+    agreement. A new loss that only one side reports is not enough, since the peer may have died
+    just after answering.
     """
     ranks: set[int] = set()
     for rank, peers in sorted(lost.items()):
-        for peer, long_ago in sorted(peers.items()):
-            if peer in lost and (long_ago or rank in lost[peer]) and ranks.isdisjoint((rank, peer)):
+        for peer, lost_before in sorted(peers.items()):
+            if (
+                peer in lost
+                and (lost_before or rank in lost[peer])
+                and ranks.isdisjoint((rank, peer))
+            ):
                 ranks.add(max(rank, peer))
     return ranks

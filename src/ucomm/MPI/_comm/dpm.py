@@ -41,10 +41,10 @@ def leader_argument(call: str, state: CommState, name: str, value: object) -> in
 
 def create_intercomm(state: CommState, leader: int, exchange: Callable[[Any], Any]) -> CommState:
     """Return an intercommunicator to the group whose leader ``exchange`` talks to."""
-    from ucomm.runtime.dpm.intercomm import meet
+    from ucomm.runtime.dpm.intercomm import connect_groups
 
     leader = leader_argument("Create_intercomm", state, "local_leader", leader)
-    return CommState(*meet(state.team, leader, exchange))
+    return CommState(*connect_groups(state.team, leader, exchange))
 
 
 def join(state: CommState, fd: int) -> CommState:
@@ -59,20 +59,20 @@ def comm_accept(state: CommState, port_name: str, info: Info, root: int) -> Comm
     """Return an intercommunicator to the next group that connects to the root's port."""
     from ucomm.runtime.dpm import connect
 
-    return _meet_at_port("Accept", state, connect.admit, port_name, info, root)
+    return _connect_at_port("Accept", state, connect.accept, port_name, info, root)
 
 
 def comm_connect(state: CommState, port_name: str, info: Info, root: int) -> CommState:
     """Return an intercommunicator to the group that has opened a port."""
     from ucomm.bootstrap.wireup.ports import connect_to_port
 
-    return _meet_at_port("Connect", state, connect_to_port, port_name, info, root)
+    return _connect_at_port("Connect", state, connect_to_port, port_name, info, root)
 
 
-def _meet_at_port(
+def _connect_at_port(
     call: str,
     state: CommState,
-    reach: Callable[[str, float | None], "JsonSocket"],
+    open_socket: Callable[[str, float | None], "JsonSocket"],
     port_name: str,
     info: Info,
     root: int,
@@ -82,19 +82,19 @@ def _meet_at_port(
 
     team, root = state.team, leader_argument(call, state, "root", root)
 
-    def open_channel(_: ExitStack) -> "JsonSocket":
+    def open_connection(_: ExitStack) -> "JsonSocket":
         seconds = hints_of(info, call).get("timeout")
         try:
             deadline = deadline_after(None if seconds is None else float(seconds))
         except ValueError:
             text = f"{call}: the timeout {seconds!r} is not a number of seconds"
             raise failure(constants.ERR_INFO_VALUE, text) from None
-        channel = reach(text_of(f"{call}: port_name", port_name), deadline)
-        keep_alive(channel.socket, team.job.patience.failure)
-        return channel
+        connection = open_socket(text_of(f"{call}: port_name", port_name), deadline)
+        keep_alive(connection.socket, team.job.timeouts.failure)
+        return connection
 
     with _failing_as(ERR_PORT, call):
-        return CommState(*connect.meet_through(team, root, open_channel))
+        return CommState(*connect.connect_through(team, root, open_connection))
 
 
 def spawn(
@@ -102,27 +102,27 @@ def spawn(
 ) -> CommState:
     """Start a job as the root's ``arguments`` say, and return an intercommunicator to it."""
     from ucomm.runtime.dpm import connect
-    from ucomm.runtime.dpm.intercomm import lead
+    from ucomm.runtime.dpm.intercomm import run_on_leader
     from ucomm.runtime.dpm.spawn import start_children
 
     team, root = state.team, leader_argument(call, state, "root", root)
-    plans: list[JobSpec] = []
+    specs: list[JobSpec] = []
 
-    def make_plan() -> list[int]:
-        plans.append(_spec(call, *arguments))
-        return [program.size for program in plans[0].programs]
+    def make_spec() -> list[int]:
+        specs.append(_job_spec(call, *arguments))
+        return [program.size for program in specs[0].programs]
 
     with _failing_as(ERR_SPAWN, call):
-        sizes = lead(team, root, make_plan)
+        sizes = run_on_leader(team, root, make_spec)
         errcodes[:] = [[ERR_SPAWN] * size for size in sizes]
-        union = connect.meet_through(
-            team, root, lambda stack: start_children(team.job, plans[0], stack)
+        merged = connect.connect_through(
+            team, root, lambda stack: start_children(team.job, specs[0], stack)
         )
     errcodes[:] = [[SUCCESS] * size for size in sizes]
-    return CommState(*union)
+    return CommState(*merged)
 
 
-def _spec(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "JobSpec":
+def _job_spec(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "JobSpec":
     from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, AppContext, JobSpec
 
     if isinstance(commands, str | bytes | os.PathLike):
@@ -188,11 +188,11 @@ def connect_to_parent() -> CommState | None:
     """Return an intercommunicator to the group that spawned this job, whose Spawn waits for it."""
     if env_vars.PARENT not in os.environ:
         return None
-    from ucomm.runtime.dpm.spawn import meet_parents
+    from ucomm.runtime.dpm.spawn import connect_to_parents
 
     with _failing_as(ERR_SPAWN, "Init: cannot meet the processes that spawned this one"):
-        union = meet_parents(world_team())
-    return None if union is None else CommState(*union)
+        merged = connect_to_parents(world_team())
+    return None if merged is None else CommState(*merged)
 
 
 def job_attributes() -> dict[int, int]:

@@ -54,7 +54,7 @@ cdef dict hear_witnesses(Team team, const Revocation* cause, int64_t sequence, R
     if text and sequence == cause.sequence:
         text += f" at {witness.started_at() or calling_line()}"
     before_returning(team.worker)  # so that the news travels on meanwhile
-    answers = team.job.watcher.hear_witnesses(
+    answers = team.job.watchdog.gather_answers(
         f"mismatch {team.queue.context} {cause.sequence}", team.slots, text,
         [team.slots[cause.ranks[0]], team.slots[cause.ranks[1]]])
     return {rank: answers[slot] for rank, slot in enumerate(team.slots) if answers.get(slot)}

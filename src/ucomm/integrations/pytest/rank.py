@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ucomm.comm.spawn_main import is_echo
+from ucomm.comm.spawn_main import is_secondary
 from ucomm.integrations.pytest.protocol import (
     OUTPUT,
     PHASES,
@@ -165,4 +165,4 @@ def _describe(call: pytest.CallInfo[None], report: pytest.TestReport) -> Phase:
     if report.skipped:
         return Phase(call.when, "skipped", str(error))
     summary = call.excinfo.exconly(tryshort=True).strip().partition("\n")[0]
-    return Phase(call.when, "failed", summary, report.longreprtext, is_echo(error))
+    return Phase(call.when, "failed", summary, report.longreprtext, is_secondary(error))

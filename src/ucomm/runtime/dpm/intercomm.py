@@ -1,8 +1,8 @@
-"""Makes one team of two groups, whose leaders can talk. The groups may be of different jobs.
+"""Makes one team of two groups whose leaders can talk. The groups may be of different jobs.
 
-In each round the leaders collect a message from their members, swap them, and hand them out.
-One round is enough within a job. Strangers need three: to learn of each other, to learn where each
-has put the other in its table, and to know that all are ready to be talked to.
+In each round the leaders gather a message from their members, exchange the lists, and broadcast
+them. One round is enough within a job. Different jobs need three: to learn each other's processes,
+to learn the UCX addresses and peer indices, and to know that all are ready for messages.
 """
 
 import os
@@ -22,10 +22,11 @@ from ucomm.errors import ConfigError, Error, MismatchError, TransportError
 from ucomm.runtime import team_calls
 from ucomm.runtime.remote_procs import Identity
 
-Swap = Callable[[Any], Any]  # sends something like JSON to the other leader, and returns its own
+LeaderExchange = Callable[[Any], Any]
+"""Sends the other leader a value that JSON can hold, and returns the one that it sends."""
 
 
-class Union(NamedTuple):
+class MergedGroups(NamedTuple):
     """A team of two groups, in the same order on both sides, and each group's ranks in it."""
 
     team: Team
@@ -33,7 +34,9 @@ class Union(NamedTuple):
     remote: tuple[int, ...]
 
 
-class _Card(NamedTuple):
+class _ProcInfo(NamedTuple):
+    """What a process tells the members of both groups about itself."""
+
     job: str
     rank: int
     job_size: int
@@ -48,7 +51,7 @@ class _Card(NamedTuple):
         return self.job, self.rank
 
 
-def lead(team: Team, leader: int, act: Callable[[], Any]) -> Any:
+def run_on_leader(team: Team, leader: int, act: Callable[[], Any]) -> Any:
     """Have the leader act, and give every rank its result, or its exception."""
     outcome: tuple[Any, Exception | None] = None, None
     if team.rank == leader:
@@ -56,30 +59,30 @@ def lead(team: Team, leader: int, act: Callable[[], Any]) -> Any:
             outcome = act(), None
         except Exception as error:
             outcome = None, error
-    told = team_calls.bcast(team, outcome, leader)
-    result, problem = outcome if team.rank == leader else told  # a copy has no traceback
+    received = team_calls.bcast(team, outcome, leader)
+    result, problem = outcome if team.rank == leader else received  # a copy has no traceback
     try:
         if problem is not None:
             raise problem
     finally:
-        del problem, outcome, told  # a cycle through the traceback would keep the team alive
+        del problem, outcome, received  # a cycle through the traceback would keep the team alive
     return result
 
 
-def meet(team: Team, leader: int, swap: Swap) -> Union:
-    """Every rank of both teams calls this. Only the leaders' ``swap`` is used."""
+def connect_groups(team: Team, leader: int, exchange: LeaderExchange) -> MergedGroups:
+    """Return the team of both groups. All their ranks call this; only leaders use ``exchange``."""
     job = team.job
 
-    def tell_all(message: object) -> tuple[list[Any], list[Any]]:
-        """Both groups' messages by rank. An error in place of one is raised on all ranks."""
+    def exchange_all(message: object) -> tuple[list[Any], list[Any]]:
+        """One round: both groups' messages by rank. An error in place of one raises everywhere."""
         try:
             ours = team_calls.gather(team, message, leader)
         except Error as error:
             ours = [error]
-        return tuple(lead(team, leader, lambda: _swap_all(swap, ours)))
+        return tuple(run_on_leader(team, leader, lambda: _exchange_lists(exchange, ours)))
 
     job.contexts.randomize()
-    card = _Card(
+    proc = _ProcInfo(
         job.identity[0],
         job.identity[1],
         job.size,
@@ -89,7 +92,7 @@ def meet(team: Team, leader: int, swap: Swap) -> Union:
         job.contexts.new(),
         team.forced,
     )
-    ours, theirs = ([_Card(*each) for each in cards] for cards in tell_all(tuple(card)))
+    ours, theirs = ([_ProcInfo(*each) for each in procs] for procs in exchange_all(tuple(proc)))
     if {each.identity for each in ours} & {each.identity for each in theirs}:
         raise MismatchError("the two groups have a process in common, but must be disjoint")
     is_first = ours[0].identity < theirs[0].identity
@@ -98,27 +101,28 @@ def meet(team: Team, leader: int, swap: Swap) -> Union:
         _require_routes(ours, theirs)
         if share_ipc_across_net_namespaces(each.host for each in everyone):
             team.worker.stop_mending()
-        _introduce(team, everyone, theirs, is_first, tell_all)
+        _connect_foreign(team, everyone, theirs, is_first, exchange_all)
     start = 0 if is_first else len(theirs)
     local = range(start, start + len(ours))
     hosts: dict[str, int] = {}
-    union = Team(
+    merged = Team(
         job,
         team.worker,
         everyone[0].context,
-        [job.guests.slot_of(each.identity) for each in everyone],
+        [job.remote_procs.index_of(each.identity) for each in everyone],
         local[team.rank],
         [hosts.setdefault(each.host, len(hosts)) for each in everyone],
         everyone[0].forced,
     )
-    return Union(
-        union, tuple(local), tuple(rank for rank in range(union.size) if rank not in local)
+    return MergedGroups(
+        merged, tuple(local), tuple(rank for rank in range(merged.size) if rank not in local)
     )
 
 
-def _swap_all(swap: Swap, ours: list[Any]) -> tuple[list[Any], list[Any]]:
+def _exchange_lists(exchange: LeaderExchange, ours: list[Any]) -> tuple[list[Any], list[Any]]:
+    """On a leader: send its group's messages, or their error, and return both groups' lists."""
     problem = next((each for each in ours if isinstance(each, Exception)), None)
-    version, theirs = swap([VERSION, ours if problem is None else str(problem)])
+    version, theirs = exchange([VERSION, ours if problem is None else str(problem)])
     if problem is not None:
         raise problem
     if version != VERSION:
@@ -128,9 +132,11 @@ def _swap_all(swap: Swap, ours: list[Any]) -> tuple[list[Any], list[Any]]:
     return ours, theirs
 
 
-def _require_routes(ours: list[_Card], theirs: list[_Card]) -> None:
-    def places(cards: list[_Card]) -> set[tuple[str, str, bool]]:
-        return {(each.job, each.host, bool(each.ip)) for each in cards}
+def _require_routes(ours: list[_ProcInfo], theirs: list[_ProcInfo]) -> None:
+    """Raise if two processes are on different hosts, and either's job uses no network."""
+
+    def places(procs: list[_ProcInfo]) -> set[tuple[str, str, bool]]:
+        return {(each.job, each.host, bool(each.ip)) for each in procs}
 
     for job, host, networked in places(ours):
         for other_job, other_host, other_networked in places(theirs):
@@ -141,56 +147,62 @@ def _require_routes(ours: list[_Card], theirs: list[_Card]) -> None:
                 )
 
 
-def _introduce(
+def _connect_foreign(
     team: Team,
-    everyone: list[_Card],
-    theirs: list[_Card],
-    admits: bool,
-    tell_all: Callable[[object], tuple[list[Any], list[Any]]],
+    everyone: list[_ProcInfo],
+    theirs: list[_ProcInfo],
+    accepts: bool,
+    exchange_all: Callable[[object], tuple[list[Any], list[Any]]],
 ) -> None:
-    """Each two strangers get a line, which tells either of the other's end. One group admits."""
-    job, guests = team.job, team.job.guests
-    strangers = {rank: card for rank, card in enumerate(theirs) if card.job != job.identity[0]}
-    lines: dict[Identity, socket.socket] = {}
+    """Add the other group's processes of other jobs as peers: the second and third rounds.
+
+    Each such pair also gets a liveness socket, which tells either of the other's end. The ranks of
+    one group accept those, and the others connect.
+    """
+    job, remote_procs = team.job, team.job.remote_procs
+    foreign = {rank: proc for rank, proc in enumerate(theirs) if proc.job != job.identity[0]}
+    sockets: dict[Identity, socket.socket] = {}
     message: object
     with ExitStack() as stack:
         try:
-            slots = guests.make_room({each.job: each.job_size for each in everyone}, len(everyone))
-            message = own = {"address": team.worker.address.hex(), "slots": slots}
-            if not admits:
+            indices = remote_procs.reserve_indices(
+                {each.job: each.job_size for each in everyone}, len(everyone)
+            )
+            message = own = {"address": team.worker.address.hex(), "indices": indices}
+            if not accepts:
                 own["wanted"] = [
-                    r for r, c in strangers.items() if c.identity not in guests.watched
+                    r for r, c in foreign.items() if c.identity not in remote_procs.watched
                 ]
-            elif strangers:
-                is_near = all(card.host == host_identity() for card in strangers.values())
-                door = stack.enter_context(closing(Port(LOOPBACK if is_near else job.ip)))
-                own["door"] = door.name
+            elif foreign:
+                is_local = all(proc.host == host_identity() for proc in foreign.values())
+                port = stack.enter_context(closing(Port(LOOPBACK if is_local else job.ip)))
+                own["port"] = port.name
         except (Error, OSError) as error:
             message = error
-        ours, replies = tell_all(message)
-        for rank, card in strangers.items():
-            our_slot = replies[rank]["slots"][job.identity[0]] + job.identity[1]
+        ours, replies = exchange_all(message)
+        for rank, proc in foreign.items():
+            our_index = replies[rank]["indices"][job.identity[0]] + job.identity[1]
             address = bytes.fromhex(replies[rank]["address"])
-            guests.introduce(card.identity, address, our_slot)
-        deadline = deadline_after(job.patience.failure)
+            remote_procs.introduce(proc.identity, address, our_index)
+        deadline = deadline_after(job.timeouts.failure)
         message = None
         try:
-            if admits:
-                calls = [None for reply in replies if team.rank in reply["wanted"]]
-                channels = (door.accept(deadline) for _ in calls)
+            if accepts:
+                callers = [None for reply in replies if team.rank in reply["wanted"]]
+                connections = (port.accept(deadline) for _ in callers)
             else:
-                channels = (
-                    connect_to_port(replies[r]["door"], deadline) for r in ours[team.rank]["wanted"]
+                connections = (
+                    connect_to_port(replies[r]["port"], deadline) for r in ours[team.rank]["wanted"]
                 )
-            for channel in channels:
-                stack.enter_context(channel)
-                lines[tuple(channel.exchange(job.identity, deadline))] = channel.socket
-                if not is_loopback(channel.socket.getpeername()[0]):
-                    keep_alive(channel.socket, job.patience.failure)
+            for connection in connections:
+                stack.enter_context(connection)
+                sockets[tuple(connection.exchange(job.identity, deadline))] = connection.socket
+                if not is_loopback(connection.socket.getpeername()[0]):
+                    keep_alive(connection.socket, job.timeouts.failure)
         except (Error, OSError) as error:
             message = TransportError(f"a process of the other group cannot be reached: {error}")
-        guests.watch(lines)
-    neighbors = [card for card in everyone if card.host == host_identity()]
-    if len(neighbors) > len({cpu for card in neighbors for cpu in card.cpus}):
+        remote_procs.watch(sockets)
+    on_host = [proc for proc in everyone if proc.host == host_identity()]
+    if len(on_host) > len({cpu for proc in on_host for cpu in proc.cpus}):
         team.worker.note_crowding()
-    tell_all(message)
+    exchange_all(message)

@@ -1,4 +1,4 @@
-"""Spawning a job, and meeting it as its parents."""
+"""Both sides of MPI_Comm_spawn: the parents start a launcher, and its ranks connect back."""
 
 import os
 import signal
@@ -15,20 +15,23 @@ from ucomm.bootstrap.wireup.ports import JsonSocket, Port, connect_to_port
 from ucomm.collectives.tasks.team import Team
 from ucomm.core.fault import finalize
 from ucomm.errors import RankFailedError
-from ucomm.runtime.dpm.connect import meet_through
-from ucomm.runtime.dpm.intercomm import Union
+from ucomm.runtime.dpm.connect import connect_through
+from ucomm.runtime.dpm.intercomm import MergedGroups
 from ucomm.runtime.init import Job
 
-_families: dict[str, str] = {}  # by spawned job: the job that its line began with
+_root_jobs: dict[str, str] = {}  # by the name of a spawned job
 
 
 def start_children(job: Job, spec: JobSpec, stack: ExitStack) -> JsonSocket:
-    """Run a job, and wait until it has called `meet_parents`. An error in ``stack`` ends it."""
+    """Start a job, and return the socket on which it calls `connect_to_parents`.
+
+    If ``stack`` is left by an exception, the job is ended.
+    """
     for program in spec.programs:
         path = program.variables.get("PATH")
         program.command[0] = comm_spawn.find_program(program.command[0], program.directory, path)
-    door = stack.enter_context(closing(Port(LOOPBACK)))
-    spec.variables |= {env_vars.PARENT: f"{family_of(job)} {door.name}", "PYTHONUNBUFFERED": "1"}
+    port = stack.enter_context(closing(Port(LOOPBACK)))
+    spec.variables |= {env_vars.PARENT: f"{root_job_of(job)} {port.name}", "PYTHONUNBUFFERED": "1"}
     if job.ip:
         spec.variables[env_vars.REACHABLE_AT] = job.ip
     launcher = comm_spawn.start(spec)
@@ -45,29 +48,32 @@ def start_children(job: Job, spec: JobSpec, stack: ExitStack) -> JsonSocket:
             how = describe_status(os.waitstatus_to_exitcode(status))
             raise RankFailedError(f"the new job {how} before all its processes had initialized MPI")
 
-    def settle(kind: type[BaseException] | None, *_: object) -> None:
+    def clean_up(kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None and not is_reaped:
             os.kill(launcher, signal.SIGTERM)
         if not is_reaped:
             finalize.await_at_exit(launcher, kind is None and not spec.keep_going)
 
-    stack.push(settle)
+    stack.push(clean_up)
     if not spec.keep_going:
         _end_job_with_failing_threads(job)
-    return door.accept(None, require_running)
+    return port.accept(None, require_running)
 
 
-def meet_parents(world: Team) -> Union | None:
-    """Meet the group that spawned this job, if one did."""
-    family, _, name = os.environ.pop(env_vars.PARENT, "").partition(" ")
+def connect_to_parents(world: Team) -> MergedGroups | None:
+    """Connect to the group that spawned this job, if one did."""
+    root_job, _, name = os.environ.pop(env_vars.PARENT, "").partition(" ")
     if not name or world.job.store is None:  # a rank's own child has its variables, but no job
         return None
-    _families[world.job.identity[0]] = family
-    return meet_through(world, 0, lambda _: connect_to_port(name, None))
+    _root_jobs[world.job.identity[0]] = root_job
+    return connect_through(world, 0, lambda _: connect_to_port(name, None))
 
 
 def _end_job_with_failing_threads(job: Job) -> None:
-    """Or a pool's manager thread would die of a worker's death, and leave its futures pending."""
+    """Abort the job if any thread dies of a RankFailedError.
+
+    Otherwise a pool's manager thread would die with a worker, and leave its futures pending.
+    """
     previous = threading.excepthook
 
     def hook(details: Any) -> None:
@@ -79,6 +85,6 @@ def _end_job_with_failing_threads(job: Job) -> None:
         threading.excepthook = hook
 
 
-def family_of(job: Job) -> str:
-    """What a job has in common with its parents, its children and theirs."""
-    return _families.get(job.identity[0], job.identity[0])
+def root_job_of(job: Job) -> str:
+    """Return the name of the job's first ancestor, which all jobs spawned from that one share."""
+    return _root_jobs.get(job.identity[0], job.identity[0])
