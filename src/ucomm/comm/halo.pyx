@@ -24,7 +24,7 @@ from ucomm.core.datatype.view cimport Part
 
 import numpy as np
 
-from ucomm.runtime.group import integer, integers
+from ucomm._util.arguments import as_integer, as_integers
 
 cnp.import_array()
 
@@ -173,8 +173,8 @@ cdef inline bint is_exact(width) noexcept:
 cdef HaloPlan cached_plan(Team team, grid, dict plans, Buffer array, width, bint corners):
     cdef object view = array.array
     if not is_exact(width):
-        name = "halo_exchange: width"
-        width = tuple(integers(name, width)) if np.iterable(width) else integer(name, width)
+        width = tuple(as_integers(width, "halo_exchange", "width")) if np.iterable(width) else (
+            as_integer(width, "halo_exchange", "width"))
     key = (view.shape, view.strides, view.dtype, array.part.descriptor.dtype, width, corners,
            array.part.descriptor.flags)
     cdef HaloPlan plan = plans.get(key)

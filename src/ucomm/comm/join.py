@@ -4,7 +4,7 @@ import os
 import threading
 
 from ucomm.comm.communicator import Comm, over
-from ucomm.runtime.init import join_at, world_team
+from ucomm.runtime.init import join_at, release_world, world_team
 
 _JOIN_SECONDS = 300
 
@@ -21,6 +21,7 @@ def world() -> Comm:
     with _world_lock:
         if _world is None:
             _world = over(world_team())
+            release_world()
         return _world
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ucomm.runtime.group import integer, integers
+from ucomm._util.arguments import as_integer, as_integers
 
 
 class Shift(NamedTuple):
@@ -38,7 +38,7 @@ class Grid:
     ) -> None:
         if not 0 <= rank < size:
             raise ValueError(f"cart: rank {rank} is out of range for {size} ranks")
-        self.dims = _fill_dims(size, integers("cart: dims", _repeat_single(dims, 1)))
+        self.dims = _fill_dims(size, list(as_integers(_repeat_single(dims, 1), "cart", "dims")))
         self.periods = self.flags("cart: periods", _repeat_single(periods, len(self.dims)))
         self.coords = tuple(
             rank // prod(self.dims[axis + 1 :]) % length for axis, length in enumerate(self.dims)
@@ -50,7 +50,7 @@ class Grid:
 
     def rank_at(self, coords: Sequence[int]) -> int | None:
         """Return the rank at ``coords``, which wrap on periodic axes; None past an edge."""
-        position = integers("coords", coords)
+        position = list(as_integers(coords, "cart", "coords"))
         self._check_one_per_axis("coords", position)
         for coord, length, periodic in zip(position, self.dims, self.periods, strict=True):
             if not periodic and not 0 <= coord < length:
@@ -59,7 +59,7 @@ class Grid:
 
     def shift(self, axis: int, step: int = 1) -> Shift:
         """Return the ranks ``step`` behind and ``step`` ahead along an axis."""
-        axis, step = integer("shift: axis", axis), integer("shift: step", step)
+        axis, step = as_integer(axis, "shift", "axis"), as_integer(step, "shift", "step")
         if not 0 <= axis < len(self.dims):
             raise ValueError(f"shift: axis {axis} is out of range for a grid with dims {self.dims}")
         return self._shift_by([step if other == axis else 0 for other in range(len(self.dims))])
@@ -93,7 +93,7 @@ class Grid:
         return transfers
 
     def _halo_widths(self, shape: Sequence[int], width: int | Sequence[int]) -> list[int]:
-        widths = integers("halo_exchange: width", _repeat_single(width, len(self.dims)))
+        widths = list(as_integers(_repeat_single(width, len(self.dims)), "halo_exchange", "width"))
         self._check_one_per_axis("halo_exchange: width", widths)
         if len(shape) < len(self.dims):
             raise ValueError(

@@ -1,11 +1,9 @@
 """Groups: ordered sets of ranks, from which communicators are made."""
 
-import operator
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
-from typing import Literal, SupportsIndex, cast
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Literal, SupportsIndex
 
-import numpy as np
+from ucomm._util.arguments import as_integers
 
 
 class Group:
@@ -60,7 +58,8 @@ class Group:
     def translate(self, ranks: Iterable[SupportsIndex], other: "Group") -> list[int | None]:
         """Return the ranks that these members have in ``other``; None for those it lacks."""
         _check_group("translate", other)
-        return [other._ranks.get(self._members[rank]) for rank in self._parse("translate", ranks)]
+        checked = checked_ranks("translate", ranks, self.size)
+        return [other._ranks.get(self._members[rank]) for rank in checked]
 
     def compare(self, other: "Group") -> Literal["identical", "similar", "unequal"]:
         """Say whether the groups are the same, differ only in order, or differ in members."""
@@ -85,36 +84,27 @@ class Group:
         return Group(members, self._me)
 
     def _select(self, call: str, ranks: Iterable[SupportsIndex]) -> "Group":
-        chosen: dict[int, Hashable] = {}
-        for rank in self._parse(call, ranks):
-            if rank in chosen:
-                raise ValueError(f"{call}: rank {rank} is listed more than once")
-            chosen[rank] = self._members[rank]
-        return self._with(list(chosen.values()))
-
-    def _parse(self, call: str, ranks: Iterable[SupportsIndex]) -> list[int]:
-        parsed = integers(f"{call}: ranks", ranks)
-        for rank in parsed:
-            if rank < 0:
-                raise ValueError(f"{call}: rank {rank} is negative; ranks count from 0")
-            if rank >= self.size:
-                raise ValueError(f"{call}: rank {rank} is out of range for a group of {self.size}")
-        return parsed
+        return self._with([self._members[rank] for rank in distinct_ranks(call, ranks, self.size)])
 
 
-def integer(name: str, value: object) -> int:
-    """Return an argument as an int. A bool is refused, since it is likely part of a mask."""
-    if not isinstance(value, bool):
-        with suppress(TypeError):
-            return operator.index(cast(SupportsIndex, value))
-    raise TypeError(f"{name} must be an integer, not {value!r}")
+def checked_ranks(call: str, ranks: object, size: int) -> Iterator[int]:
+    """Yield the ranks of an argument, and raise at the first that a group of ``size`` lacks."""
+    for rank in as_integers(ranks, call, "ranks"):
+        if rank < 0:
+            raise ValueError(f"{call}: rank {rank} is negative; ranks count from 0")
+        if rank >= size:
+            raise ValueError(f"{call}: rank {rank} is out of range for a group of {size}")
+        yield rank
 
 
-def integers(name: str, values: object) -> list[int]:
-    """Return an argument as a list of ints."""
-    if not np.iterable(values):
-        raise TypeError(f"{name} must be a sequence of integers, not {values!r}")
-    return [integer(f"{name}[{index}]", value) for index, value in enumerate(values)]
+def distinct_ranks(call: str, ranks: object, size: int) -> list[int]:
+    """List the `checked_ranks`, none of which may come twice."""
+    chosen: dict[int, None] = {}
+    for rank in checked_ranks(call, ranks, size):
+        if rank in chosen:
+            raise ValueError(f"{call}: rank {rank} is listed more than once")
+        chosen[rank] = None
+    return list(chosen)
 
 
 def _check_group(call: str, other: object) -> None:

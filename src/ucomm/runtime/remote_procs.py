@@ -46,7 +46,7 @@ class RemoteProcs:
         self._addresses[identity] = address
 
     def watch(self, sockets: Mapping[Identity, socket.socket]) -> None:
-        """Take over a liveness socket to each of these processes, which closes when the process ends."""
+        """Take over a liveness socket to each of these processes, which closes when it ends."""
         for connection in sockets.values():
             connection.setblocking(True)
         if sockets:

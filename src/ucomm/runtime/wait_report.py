@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -17,7 +17,6 @@ from ucomm.core.worker import debug_state
 from ucomm.core.worker.request import Stall
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import DeadlockError, RankFailedError
-from ucomm.runtime import finalize
 
 _LISTED_REQUESTS = 20
 _LISTED_RANKS = 8
@@ -37,10 +36,13 @@ class WaitReporter:
     reported as one that may end by itself.
     """
 
-    def __init__(self, worker: Worker, rank: int, size: int) -> None:
+    def __init__(
+        self, worker: Worker, rank: int, size: int, local_workers: Callable[[], list[Worker]]
+    ) -> None:
         self._worker = worker
         self._rank = rank
         self._size = size
+        self._local_workers = local_workers
 
     def report(self) -> dict[str, Any]:
         """Return the rank's state, with an entry for each thread whose wait is blocked."""
@@ -142,7 +144,7 @@ class WaitReporter:
         waiting = dict(waits)
         same_process = []
         job = self._worker.identities[0][0]
-        for worker in finalize.workers():
+        for worker in self._local_workers():
             if worker is not self._worker and worker.identities[:1] == [(job, 0)]:
                 theirs = _waiting_threads(worker)
                 waiting |= theirs
@@ -171,7 +173,7 @@ def _other_frames() -> dict[int, FrameType]:
 
 
 def _waiting_threads(worker: Worker) -> dict[int, Stall]:
-    """Each thread's innermost blocked wait, unless the thread is doing deferred work in it."""
+    """Each thread's innermost blocked wait, unless it runs other code, such as a signal handler."""
     innermost = {wait.thread: wait for wait in list(worker.stalls)}
     return {thread: wait for thread, wait in innermost.items() if not wait.attending}
 

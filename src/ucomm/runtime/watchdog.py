@@ -46,6 +46,7 @@ class Watchdog:
     """One rank's watchdog. Without a ``client``, the job has one rank and no store.
 
     Peer indices from ``size`` on are ranks of other jobs, of which the store knows nothing.
+    ``local_workers`` lists the workers of all ranks in this process.
     """
 
     def __init__(
@@ -55,12 +56,14 @@ class Watchdog:
         size: int,
         client: MonitorClient | None,
         slow_seconds: float,
+        local_workers: Callable[[], list[Worker]],
     ) -> None:
         self.worker = worker
         self.rank = rank
         self._size = size
         self._client = client
         self._slow_seconds = slow_seconds
+        self._local_workers = local_workers
         self._started = threading.Lock()
         self._reporting = threading.Lock()
         self._stopped = self._is_finalizing = False
@@ -128,7 +131,7 @@ class Watchdog:
     def _reporter(self) -> "WaitReporter":
         from ucomm.runtime.wait_report import WaitReporter  # most jobs never need it
 
-        return WaitReporter(self.worker, self.rank, self._size)
+        return WaitReporter(self.worker, self.rank, self._size, self._local_workers)
 
     def _start(self) -> None:
         if not self._started.locked():

@@ -563,8 +563,8 @@ class Intercomm(Comm):
         """Return an intercommunicator of two groups within COMM_WORLD. Their members call this."""
         both = create.join_groups("Create_from_groups", local_group, remote_group)
         union = Intracomm.Create_from_group(both, f"of two {stringtag}", info, errhandler)._state
-        ranks = (group.Translate_ranks(None, both) for group in (local_group, remote_group))
-        state = CommState(union.team, *ranks)
+        local, remote = (group.Translate_ranks(None, both) for group in (local_group, remote_group))
+        state = CommState(union.team, local, remote)
         state.hints, state.errhandler = union.hints, union.errhandler
         return cls._of(state)
 

@@ -56,7 +56,7 @@ def split(state: CommState, color: int | None, key: int) -> CommState | None:
     new_ranks = {rank: new for new, rank in enumerate(sorted(local + remote))}
 
     def wrap(team: Team) -> CommState:
-        return CommState(team, *([new_ranks[rank] for rank in group] for group in (local, remote)))
+        return CommState(team, [new_ranks[r] for r in local], [new_ranks[r] for r in remote])
 
     return team_calls.run(comm_create.init_split(state.team, color if remote else None, 0, wrap))
 

@@ -12,7 +12,8 @@ from ucomm.MPI._base.errors import failure, not_implemented, whole_number
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._base.world import WORLD, require_usable
 from ucomm.runtime.comm_create import group_of
-from ucomm.runtime.group import Group as Members
+from ucomm.runtime.group import Group as NativeGroup
+from ucomm.runtime.group import distinct_ranks
 
 _COMPARISONS = {
     "identical": constants.IDENT,
@@ -27,7 +28,7 @@ class Group(Handle):
     __slots__ = ()
 
     @classmethod
-    def _over(cls, members: Members) -> Self:
+    def _over(cls, members: NativeGroup) -> Self:
         """A handle with a state of its own, or else on GROUP_EMPTY."""
         return cls._of(copy.copy(members) if members else GROUP_EMPTY._state)
 
@@ -51,7 +52,7 @@ class Group(Handle):
         By default that is all members, and the group of COMM_WORLD.
         """
         call = "Translate_ranks"
-        members: Members = self._live(call)
+        members: NativeGroup = self._live(call)
         if group is None:
             group = group_of_ranks(require_usable(WORLD, call), None)
         wanted = list(range(members.size) if ranks is None else map(operator.index, ranks))
@@ -71,19 +72,19 @@ class Group(Handle):
     @classmethod
     def Union(cls, group1: "Group", group2: "Group") -> Self:
         """Return the members of ``group1``, followed by those that only ``group2`` has."""
-        return cls._over(Members.union(*_both("Union", group1, group2)))
+        return cls._over(NativeGroup.union(*_both("Union", group1, group2)))
 
     @classmethod
     def Intersection(cls, group1: "Group", group2: "Group") -> Self:
         """Return the members of ``group1`` that are in ``group2``."""
-        return cls._over(Members.intersection(*_both("Intersection", group1, group2)))
+        return cls._over(NativeGroup.intersection(*_both("Intersection", group1, group2)))
 
     Intersect = Intersection
 
     @classmethod
     def Difference(cls, group1: "Group", group2: "Group") -> Self:
         """Return the members of ``group1`` that are not in ``group2``."""
-        return cls._over(Members.difference(*_both("Difference", group1, group2)))
+        return cls._over(NativeGroup.difference(*_both("Difference", group1, group2)))
 
     def Incl(self, ranks: Iterable[int]) -> Self:
         """Return the members with these ranks, in the order given."""
@@ -120,19 +121,16 @@ def group_of_ranks(state: CommState, ranks: Sequence[int] | None) -> Group:
     return Group._over(members if ranks is None else members.include(ranks))
 
 
-def _both(call: str, first: Group, second: Group) -> tuple[Members, Members]:
+def _both(call: str, first: Group, second: Group) -> tuple[NativeGroup, NativeGroup]:
     return Group._state_of(first, call), Group._state_of(second, call)
 
 
-def _checked(call: str, members: Members, ranks: Iterable[int]) -> list[int]:
-    chosen: dict[int, None] = {}
-    for rank in map(operator.index, ranks):
-        if not 0 <= rank < members.size:
-            raise failure(ERR_RANK, f"{call}: a group of {members.size} has no rank {rank}")
-        if rank in chosen:
-            raise failure(ERR_RANK, f"{call}: rank {rank} is listed more than once")
-        chosen[rank] = None
-    return list(chosen)
+def _checked(call: str, members: NativeGroup, ranks: Iterable[int]) -> list[int]:
+    """List distinct ranks of a group, or raise ERR_RANK."""
+    try:
+        return distinct_ranks(call, map(operator.index, ranks), members.size)
+    except ValueError as error:
+        raise failure(ERR_RANK, str(error)) from None
 
 
 def _expand(call: str, ranges: Sequence[tuple[int, int, int]]) -> Iterable[int]:
@@ -144,4 +142,4 @@ def _expand(call: str, ranges: Sequence[tuple[int, int, int]]) -> Iterable[int]:
 
 
 GROUP_NULL = Group._constant("GROUP_NULL", None)
-GROUP_EMPTY = Group._constant("GROUP_EMPTY", Members((), None))
+GROUP_EMPTY = Group._constant("GROUP_EMPTY", NativeGroup((), None))

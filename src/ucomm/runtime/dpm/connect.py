@@ -11,7 +11,7 @@ from ucomm.bootstrap.wireup.ports import JsonSocket, Port
 from ucomm.collectives.tasks.team import Team
 from ucomm.errors import ConfigError
 from ucomm.runtime.dpm.intercomm import MergedGroups, connect_groups, run_on_leader
-from ucomm.runtime.init import Job
+from ucomm.runtime.job import Job
 
 _open_ports: dict[str, Port] = {}
 

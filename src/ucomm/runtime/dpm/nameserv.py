@@ -2,7 +2,7 @@
 
 from ucomm.bootstrap.wireup import nameserv
 from ucomm.runtime.dpm.spawn import root_job_of
-from ucomm.runtime.init import Job
+from ucomm.runtime.job import Job
 
 
 def publish(job: Job, service: str, port: str) -> bool:

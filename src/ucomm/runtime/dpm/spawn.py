@@ -17,7 +17,7 @@ from ucomm.core.fault import finalize
 from ucomm.errors import RankFailedError
 from ucomm.runtime.dpm.connect import connect_through
 from ucomm.runtime.dpm.intercomm import MergedGroups
-from ucomm.runtime.init import Job
+from ucomm.runtime.job import Job
 
 _root_jobs: dict[str, str] = {}  # by the name of a spawned job
 
