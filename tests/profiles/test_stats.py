@@ -13,9 +13,9 @@ PAGE = Path(__file__).parents[2] / "docs" / "profiling.md"
 LATE = """
 def be_late(late, waiting):
     import threading
-    from ucomm.profiling.wrappers import under_way
+    from ucomm.profiling.wrappers import active_calls
     def tell():
-        while not under_way:
+        while not active_calls:
             time.sleep(0.001)
         connect().set(f"late {late}", b"")
     if rank == waiting:

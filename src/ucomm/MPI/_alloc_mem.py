@@ -1,4 +1,4 @@
-"""Addresses, and memory that lives until it is freed."""
+"""``Alloc_mem`` and ``Free_mem``, address arithmetic, and the addresses of handles."""
 
 import ctypes
 from typing import Any
@@ -17,7 +17,7 @@ from ucomm.MPI._p2p.status import Status
 _PAGE_BYTES = 4096
 
 _allocated: dict[int, NDArray[Any]] = {}  # by address
-_cells: dict[int, ctypes.c_int64] = {}  # by the number that each holds
+_handle_storage: dict[int, ctypes.c_int64] = {}  # by the number that each holds
 
 
 def Get_address(location: Any) -> int:
@@ -84,4 +84,4 @@ def _addressof(arg: Any) -> int:
     number = _handleof(arg)
     if isinstance(arg, Status):
         return number
-    return ctypes.addressof(_cells.setdefault(number, ctypes.c_int64(number)))
+    return ctypes.addressof(_handle_storage.setdefault(number, ctypes.c_int64(number)))

@@ -1,4 +1,4 @@
-"""Starting and ending MPI, and what it says of itself."""
+"""MPI's environment: ``Init`` and ``Finalize``, versions, thread levels and timers."""
 
 import atexit
 import os
@@ -22,29 +22,29 @@ from ucomm.runtime import finalize, team_calls
 from ucomm.runtime.comm_create import subteam
 from ucomm.runtime.init import world_team
 
-_WORDS = dict.fromkeys(("1", "true", "yes", "on", "y"), True)
-_WORDS |= dict.fromkeys(("0", "false", "no", "off", "n"), False)
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on", "y"), True)
+_BOOLEANS |= dict.fromkeys(("0", "false", "no", "off", "n"), False)
 
 _main_thread: int | None = None  # the one that initialized
-_process = 0  # which a forked child does not finalize for
+_pid = 0  # which a forked child does not finalize for
 _finalized = False
 _finalize_at_exit = False
 _abort_status = 0
 
 
-def option(name: str, default: Any) -> Any:
+def _rc_option(name: str, default: Any) -> Any:
     """A setting from ``MPI4PY_RC_<NAME>``, or else from ``mpi4py.rc`` if that is loaded."""
     settings = getattr(sys.modules.get("mpi4py"), "rc", None)
     value = os.environ.get(f"MPI4PY_RC_{name.upper()}") or getattr(settings, name, default)
-    return _WORDS.get(value.lower(), value.lower()) if isinstance(value, str) else value
+    return _BOOLEANS.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
 def start_at_import() -> None:
     """Initialize, unless the settings leave that to the program."""
     global _finalize_at_exit
     handlers = {"abort": errhandlers.ERRORS_ABORT, "fatal": errhandlers.ERRORS_ARE_FATAL}
-    errhandlers.set_default(handlers.get(option("errors", None), errhandlers.ERRORS_RETURN))
-    automatic, finalizes = bool(option("initialize", True)), option("finalize", None)
+    errhandlers.set_default(handlers.get(_rc_option("errors", None), errhandlers.ERRORS_RETURN))
+    automatic, finalizes = bool(_rc_option("initialize", True)), _rc_option("finalize", None)
     _finalize_at_exit = automatic if finalizes is None else bool(finalizes)
     if is_profiling_requested():
         from ucomm.profiling import mpi_wrappers
@@ -56,13 +56,13 @@ def start_at_import() -> None:
 
 def Init() -> None:
     """Join the job. Importing this module does so, unless ``mpi4py.rc.initialize`` is false."""
-    global _main_thread, _process
+    global _main_thread, _pid
     if _main_thread is not None:
         raise failure(ERR_OTHER, "Init: MPI has been initialized; ask Is_initialized() first")
     if not WORLD.usable:
         _join_job()
     INFO_ENV["maxprocs"] = str(COMM_WORLD.Get_size())
-    _main_thread, _process = threading.get_ident(), os.getpid()
+    _main_thread, _pid = threading.get_ident(), os.getpid()
 
 
 def _join_job() -> None:
@@ -86,12 +86,13 @@ def Finalize() -> None:
     if _finalized or _main_thread is None:
         state = "has been finalized" if _finalized else "has not been initialized"
         raise failure(ERR_OTHER, f"Finalize: MPI {state}")
-    _finish()
+    _finalize_locally()
     with suppress(RankFailedError, ClosedError):  # a rank may end without this call
         team_calls.barrier(WORLD.team)
 
 
-def _finish() -> None:
+def _finalize_locally() -> None:
+    """The part of ``Finalize`` that waits for no other rank, and so can run at exit."""
     global _finalized
     delete_attributes(COMM_SELF)
     delete_attributes(COMM_WORLD)
@@ -99,13 +100,13 @@ def _finish() -> None:
 
 
 def _is_running() -> bool:
-    return _process == os.getpid() and not _finalized
+    return _pid == os.getpid() and not _finalized
 
 
 @finalize.before_leaving
 def _finish_at_exit() -> None:
     if _finalize_at_exit and _is_running():
-        _finish()
+        _finalize_locally()
 
 
 @atexit.register

@@ -1,5 +1,5 @@
 from ucomm.MPI._base.buffer_constants import IN_PLACE as IN_PLACE
-from ucomm.profiling.wrappers import Meter
+from ucomm.profiling.wrappers import ProfiledCall
 
 COMM_CALLS: dict[str, str]
 REQUEST_CALLS: dict[str, str]
@@ -7,4 +7,4 @@ WINDOW_CALLS: dict[str, str]
 
 def install() -> None: ...
 
-class HandleMeter(Meter): ...
+class ProfiledMpiCall(ProfiledCall): ...

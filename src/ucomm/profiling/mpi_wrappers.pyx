@@ -1,9 +1,9 @@
-"""Has ``profiling/wrappers.pyx`` time the calls of this package too."""
+"""Extends ``profiling/wrappers.pyx`` to the calls of ``ucomm.MPI``."""
 
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.worker.request cimport Request as Native
+from ucomm.core.worker.request cimport Request as NativeRequest
 from ucomm.MPI._base.comm_state cimport CommState
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, VectorBlock, blocks_of
@@ -12,16 +12,15 @@ from ucomm.MPI._datatype.typemap cimport TypeMap
 from ucomm.MPI._p2p.requests cimport Request, Starter
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.MPI._rma.state cimport WinState
-from ucomm.profiling.recorder cimport ABSENT, Call
-from ucomm.profiling.wrappers cimport RECEIVE, Meter, size_of
+from ucomm.profiling.recorder cimport ABSENT, CallRecord
+from ucomm.profiling.wrappers cimport RECEIVE, ProfiledCall, size_of
 
 from ucomm.MPI._base.buffer_constants import IN_PLACE
-from ucomm.MPI._comm.classes import (
-    COMM_WORLD, Cartcomm, Distgraphcomm, Graphcomm, Intercomm, Intracomm)
+from ucomm.MPI._comm.classes import COMM_WORLD, Cartcomm, Distgraphcomm, Graphcomm, Intercomm
 from ucomm.MPI._p2p.calls import Message
 from ucomm.MPI._p2p.requests import Prequest
 from ucomm.MPI._rma.win import Win
-from ucomm.profiling.session import put_meters
+from ucomm.profiling.session import wrap_methods
 
 # The kind of a call is that of the first pattern that its name matches, whatever the case.
 COMM_CALLS = {
@@ -51,15 +50,15 @@ WINDOW_CALLS = {
 
 
 def install():
-    """Put the meters in place."""
-    put_meters([Intercomm, Cartcomm, Graphcomm, Distgraphcomm, Intracomm], COMM_CALLS, HandleMeter)
-    put_meters([Message], {"receive": r"i?recv"}, HandleMeter, "Message.")
-    put_meters([Prequest], REQUEST_CALLS, HandleMeter)
-    put_meters([Win], WINDOW_CALLS, HandleMeter, "Win.")
+    """Replace the methods of MPI's classes by wrappers that time them."""
+    wrap_methods([Intercomm, Cartcomm, Graphcomm, Distgraphcomm], COMM_CALLS, ProfiledMpiCall)
+    wrap_methods([Message], {"receive": r"i?recv"}, ProfiledMpiCall, "Message.")
+    wrap_methods([Prequest], REQUEST_CALLS, ProfiledMpiCall)
+    wrap_methods([Win], WINDOW_CALLS, ProfiledMpiCall, "Win.")
 
 
-cdef class HandleMeter(Meter):
-    """For the methods of handles, whose buffers may come with counts and datatypes."""
+cdef class ProfiledMpiCall(ProfiledCall):
+    """Wraps a method of an MPI handle, whose buffers may come with counts and datatypes."""
 
     cdef Team team_of(self, subject):
         if isinstance(subject, Request):
@@ -80,7 +79,7 @@ cdef class HandleMeter(Meter):
         ranks = (<CommState>state).remote_ranks
         return rank if ranks is None else ranks[rank]
 
-    cdef Native request_of(self, handle):
+    cdef NativeRequest request_of(self, handle):
         if not isinstance(handle, Request):
             return None
         state = (<Request>handle)._state
@@ -105,7 +104,7 @@ cdef class HandleMeter(Meter):
         except Exception:  # the call will refuse it, or ignores it on this rank
             return 0
 
-    cdef object new_status(self, Call call):
+    cdef object new_status(self, CallRecord call):
         return Status()
 
     cdef int64_t bytes_received(self, result, status) except -1:
@@ -113,6 +112,7 @@ cdef class HandleMeter(Meter):
 
 
 cdef int64_t described_bytes(spec, str call, comm, bint is_input) except -1:
+    """The bytes that a buffer argument of the form ``[buffer, counts, ...]`` describes."""
     cdef MessageSpec message
     cdef int64_t total = 0
     cdef int index, blocks = 1

@@ -1,4 +1,7 @@
-"""A rank's part in a profile. This is imported only if one was asked for."""
+"""Starts and ends a rank's profile: wraps the public methods, and uploads the records.
+
+This is imported only if a profile was asked for, so no call pays for it otherwise.
+"""
 
 import functools
 import os
@@ -15,7 +18,7 @@ from ucomm.bootstrap.store.client import Store
 from ucomm.comm.topology import Cart
 from ucomm.comm.window import Window
 from ucomm.core.fault.finalize import await_at_exit
-from ucomm.core.worker import wait_any as conditions
+from ucomm.core.worker import wait_any
 from ucomm.core.worker.request import Request
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import Error
@@ -37,16 +40,16 @@ _WINDOW_CALLS = {
     "collective": r"fence|free",
     "other": r"(?!shared_array|attach|detach)[a-z]\w+",
 }
-_FIRST_READINGS, _LATER_READINGS = 16, 3
-_ANSWER_SECONDS = 10.0
+_FIRST_SAMPLES, _LATER_SAMPLES = 16, 3
+_STORE_SECONDS = 10.0
 
-_correspondents: set["Correspondent"] = set()
+_uploaders: set["Uploader"] = set()
 
 
-def put_meters(
+def wrap_methods(
     classes: Iterable[type],
     kinds: Mapping[str, str],
-    meter: type[wrappers.Meter] = wrappers.Meter,
+    wrapper: type[wrappers.ProfiledCall] = wrappers.ProfiledCall,
     prefix: str = "",
 ) -> None:
     """Time the methods, of these classes and their bases, whose names match one of ``kinds``."""
@@ -56,91 +59,94 @@ def put_meters(
             function = value.__func__ if isinstance(value, classmethod) else value
             kind = next((kind for kind in kinds if patterns[kind].fullmatch(name)), None)
             if kind is not None and hasattr(function, "__code__"):
-                timed = meter(function, prefix + name, kind)
+                timed = wrapper(function, prefix + name, kind)
                 wrappers.replace(cls, name, timed if function is value else classmethod(timed))
 
 
 @functools.cache
 def install() -> None:
-    """Put the meters in place."""
+    """Replace the methods of ucomm's own API by wrappers that time them."""
     if ProfileOptions.from_environment().nvtx:
         _use_nvtx()
-    put_meters([Cart], _COMM_CALLS)
-    put_meters([Window], _WINDOW_CALLS, prefix="window.")
-    put_meters([Request], {"wait": "wait", "test": "test"})
+    wrap_methods([Cart], _COMM_CALLS)
+    wrap_methods([Window], _WINDOW_CALLS, prefix="window.")
+    wrap_methods([Request], {"wait": "wait", "test": "test"})
     for name in "wait_all", "wait_any":
-        setattr(conditions, name, wrappers.Meter(getattr(conditions, name), name, "wait"))
+        setattr(wait_any, name, wrappers.ProfiledCall(getattr(wait_any, name), name, "wait"))
 
 
 def _use_nvtx() -> None:
+    """Have the wrappers open an NVTX range around each call."""
     try:
         import nvtx
     except ImportError:
         warn(f"{env_vars.NVTX} asks for NVTX ranges, but there are none without: pip install nvtx")
     else:
-        wrappers.ranges += [
+        wrappers.nvtx_ranges += [
             functools.partial(each, domain="ucomm") for each in (nvtx.push_range, nvtx.pop_range)
         ]
 
 
 def begin(worker: Worker, rank: int, size: int, store: Store | None, turn: int) -> None:
-    """Have the calls of a rank that has just joined recorded."""
+    """Start to record the calls of a rank that has just joined."""
     with _installing:
         install()
-    wishes = ProfileOptions.from_environment()
+    options = ProfileOptions.from_environment()
     is_a_ranks_child = store is None and env_vars.OWNER in os.environ
-    if (wishes.stats or wishes.trace) and not is_a_ranks_child:
-        correspondent = Correspondent(worker, rank, size, wishes)
-        correspondent.connect(store, turn)
-        correspondent.start()
+    if (options.stats or options.trace) and not is_a_ranks_child:
+        uploader = Uploader(worker, rank, size, options)
+        uploader.connect(store, turn)
+        uploader.start()
 
 
 def end(worker: Worker | None = None) -> None:
     """Send the last report of a rank, or of all in this process."""
-    for correspondent in list(_correspondents):
-        if worker in (None, correspondent.worker):
-            correspondent.end()
+    for uploader in list(_uploaders):
+        if worker in (None, uploader.worker):
+            uploader.end()
 
 
-class Correspondent:
-    """Sends one rank's records four times a second, so that little is lost if it is killed."""
+class Uploader:
+    """Puts a rank's records in the store four times a second, so that a kill loses little."""
 
-    def __init__(self, worker: Worker, rank: int, size: int, wishes: ProfileOptions) -> None:
+    def __init__(self, worker: Worker, rank: int, size: int, options: ProfileOptions) -> None:
         self.worker = worker
-        self._rank, self._size, self._wishes = rank, size, wishes
-        self._recorder = Recorder(size, wishes.limit if wishes.trace else 0)
+        self._rank, self._size, self._options = rank, size, options
+        self._recorder = Recorder(size, options.limit if options.trace else 0)
         self._store: Store | None = None
         self._turn = self._sent = self._taken = self._joined = 0
-        self._reading = clocks.local_sample()
+        self._clock = clocks.local_sample()
         self._lock = threading.RLock()  # the garbage collector may call `end` in any thread
         self._is_sending = self._is_closed = False
         self._ended = threading.Event()
 
     def connect(self, store: Store | None, turn: int) -> None:
-        """See to it that somebody collects. A job without a store does that itself."""
+        """Start the collector unless the launcher runs one. A job without a store is its own."""
         if store is None:
             from ucomm.profiling.report.profile import Profile
             from ucomm.profiling.report.timeline import open_trace
 
-            trace = open_trace(self._wishes.trace) if self._wishes.trace else None
-            self._profile = Profile(1, self._wishes.stats, trace)
+            trace = open_trace(self._options.trace) if self._options.trace else None
+            self._profile = Profile(1, self._options.stats, trace)
             return
         is_launchers = turn == 0 and store.address == os.environ.get(env_vars.LAUNCHER_STORE)
         if self._rank == 0 and not (is_launchers and os.environ.get(env_vars.COLLECTED)):
             from ucomm.profiling.report.collector import start_process
 
-            await_at_exit(start_process(store, turn, self._size, self._wishes), False)
+            await_at_exit(start_process(store, turn, self._size, self._options), False)
         self._store, self._turn = store, turn
-        self._reading = clocks.sample(store, _FIRST_READINGS)
+        self._clock = clocks.sample(store, _FIRST_SAMPLES)
 
     def start(self) -> None:
+        """Start recording, and the thread that uploads."""
         self._joined = time.monotonic_ns()
         self._report()
         wrappers.recorders[self.worker] = self._recorder
-        _correspondents.add(self)
+        _uploaders.add(self)
         threading.Thread(target=self._run, name="ucomm-profile", daemon=True).start()
 
     def end(self) -> None:
+        """Upload the last batch."""
         self._ended.set()
         self._report()
 
@@ -149,13 +155,14 @@ class Correspondent:
             self._report()
 
     def _report(self) -> None:
+        """Upload what is new, unless an upload is in progress or the last one is done."""
         with self._lock:
             if self._is_sending or self._is_closed:
                 return
             self._is_sending = True
             is_last = False
             try:
-                if self._ended.is_set() or self._has_room():
+                if self._ended.is_set() or self._store_has_space():
                     is_last = self._send_all()
                 if self._ended.is_set() and not is_last:
                     self._send_all()
@@ -167,29 +174,30 @@ class Correspondent:
                 if self._ended.is_set():
                     self._close()
 
-    def _has_room(self) -> bool:
+    def _store_has_space(self) -> bool:
+        """Whether the collector has kept up, so that another batch may be stored."""
         if self._store is not None and self._sent - self._taken >= records.MAX_BATCHES_IN_STORE:
             key = records.key(self._turn, self._rank, "taken")
-            self._taken = self._store.add(key, 0, timeout=_ANSWER_SECONDS)
+            self._taken = self._store.add(key, 0, timeout=_STORE_SECONDS)
         return self._store is None or self._sent - self._taken < records.MAX_BATCHES_IN_STORE
 
     def _send_all(self) -> bool:
-        """Returns whether that was the last report."""
+        """Upload the full batches and the current one. Return whether that was the last."""
         is_last = self._ended.is_set()
-        if self._store is not None and self._reading.error and self._sent:
-            self._reading = clocks.sample(self._store, _LATER_READINGS)
+        if self._store is not None and self._clock.error and self._sent:
+            self._clock = clocks.sample(self._store, _LATER_SAMPLES)
         while self._recorder.is_behind:
             self._send(False)
-            if not (is_last or self._has_room()):
+            if not (is_last or self._store_has_space()):
                 return False
         self._send(is_last)
         return is_last
 
     def _send(self, is_last: bool) -> None:
-        batch = self._recorder.take(list(wrappers.under_way.values())) | {
+        batch = self._recorder.take(list(wrappers.active_calls.values())) | {
             "rank": self._rank,
             "host": host_label(),
-            "clock": self._reading,
+            "clock": self._clock,
             "joined": self._joined,
             "last": is_last,
         }
@@ -197,20 +205,20 @@ class Correspondent:
             self._profile.add(records.encode(batch))
         else:
             key = records.key(self._turn, self._rank, self._sent)
-            self._store.set(key, records.encode(batch), timeout=_ANSWER_SECONDS)
+            self._store.set(key, records.encode(batch), timeout=_STORE_SECONDS)
         self._sent += 1
 
     def _close(self) -> None:
         self._is_closed = True
         wrappers.recorders.pop(self.worker, None)
-        _correspondents.discard(self)
+        _uploaders.discard(self)
         if self._store is None:
             with suppress(OSError):
                 os.write(2, self._profile.finish().encode(errors="replace"))
 
 
 def _forget() -> None:
-    _correspondents.clear()
+    _uploaders.clear()
     wrappers.recorders.clear()
 
 

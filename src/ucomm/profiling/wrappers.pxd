@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.worker.request cimport Request
-from ucomm.profiling.recorder cimport Call
+from ucomm.profiling.recorder cimport CallRecord
 
 
 cdef enum:  # kinds of call, as in KINDS
@@ -24,7 +24,7 @@ cdef class Parameter:
     cdef object of(self, tuple args, dict kwargs)
 
 
-cdef class Meter:
+cdef class ProfiledCall:
     cdef object function
     cdef str name
     cdef int kind
@@ -37,7 +37,7 @@ cdef class Meter:
     cdef Request request_of(self, handle)
     cdef object key_of(self, handle)
     cdef int64_t bytes_passed(self, tuple args, dict kwargs) except -2
-    cdef object new_status(self, Call call)
+    cdef object new_status(self, CallRecord call)
     cdef int64_t bytes_received(self, result, status) except -1
 
 

@@ -4,11 +4,11 @@ from typing import Any, final
 from typing_extensions import disjoint_base
 
 from ucomm.core.worker.worker import Worker
-from ucomm.profiling.recorder import Call, Recorder
+from ucomm.profiling.recorder import CallRecord, Recorder
 
 recorders: dict[Worker, Recorder]
-under_way: dict[int, Call]
-ranges: list[Callable[..., None]]
+active_calls: dict[int, CallRecord]
+nvtx_ranges: list[Callable[..., None]]
 
 def replace(cls: type, name: str, value: object) -> None: ...
 
@@ -17,10 +17,10 @@ class Parameter:
     def __init__(self, function: Callable[..., Any], names: str) -> None: ...
 
 @disjoint_base
-class Meter:
+class ProfiledCall:
     def __init__(self, function: Callable[..., Any], name: str, kind: str) -> None: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 @final
-class Awaited: ...
+class AwaitedRequest: ...

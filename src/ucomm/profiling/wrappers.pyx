@@ -1,4 +1,4 @@
-"""Stand-ins for the public calls, which time them. Unless asked for, none is in place.
+"""The wrappers that time the public calls. They are installed only if a profile is asked for.
 
 They are compiled, so they add no frame to the source lines that errors and warnings name.
 """
@@ -17,7 +17,7 @@ from ucomm.core.sys.list cimport is_empty
 from ucomm.core.transport.engine cimport DONE, is_pending
 from ucomm.core.worker.message_task cimport MessageTask
 from ucomm.core.worker.request cimport Request
-from ucomm.profiling.recorder cimport ABSENT, REQUESTS, Call, Recorder, now_ns
+from ucomm.profiling.recorder cimport ABSENT, REQUESTS, CallRecord, Recorder, now_ns
 from ucomm.runtime.p2p.requests cimport RecvRequest, SendRecvRequest, Status
 
 import functools
@@ -33,20 +33,20 @@ cdef extern from "Python.h":
     object PyMethod_New(function, instance)
 
 cdef enum:
-    MOST_ITEMS = 10000  # that are looked at, to find the size of a payload
-    MOST_DEPTH = 16
-    MOST_ORIGINS = 100000
-    MOST_NAMES = 3
+    MAX_ITEMS = 10000  # that are looked at, to find the size of a payload
+    MAX_DEPTH = 16
+    MAX_ORIGINS = 100000
+    MAX_NAMES = 3
 
 cdef list KINDS = "other collective message receive poll wait test preparation start".split()
 
 recorders = {}  # by worker
-under_way = {}  # each thread's outermost call
-ranges = []  # functions that open and close a range of NVTX, if that was asked for
+active_calls = {}  # each thread's outermost call
+nvtx_ranges = []  # functions that open and close a range of NVTX, if that was asked for
 
 cdef dict RECORDERS = recorders
-cdef dict UNDER_WAY = under_way
-cdef list RANGES = ranges
+cdef dict ACTIVE_CALLS = active_calls
+cdef list NVTX_RANGES = nvtx_ranges
 
 
 def replace(type cls, str name, value):
@@ -56,7 +56,7 @@ def replace(type cls, str name, value):
 
 
 cdef class Parameter:
-    """The first of some ``names`` that a function has."""
+    """Finds an argument in a call: that for the first of ``names`` which the function has."""
 
     def __init__(self, function, str names):
         code = function.__code__
@@ -75,8 +75,12 @@ cdef class Parameter:
         return kwargs.get(self.name) if kwargs else None
 
 
-cdef class Meter:
-    """Calls ``function``, and records that under ``name``. Its parameters' names say the rest."""
+cdef class ProfiledCall:
+    """Wraps ``function``, and records each call of it under ``name``.
+
+    The names of its parameters tell which argument is the payload, the peer and so on. Calls that
+    it makes in turn are not recorded.
+    """
 
     def __init__(self, function, str name, str kind):
         functools.update_wrapper(self, function)
@@ -97,9 +101,9 @@ cdef class Meter:
 
     def __call__(self, *args, **kwargs):
         thread = PyThread_get_thread_ident()
-        if thread in UNDER_WAY:
+        if thread in ACTIVE_CALLS:
             return self.function(*args, **kwargs)
-        cdef Call call = Call.__new__(Call)
+        cdef CallRecord call = CallRecord.__new__(CallRecord)
         cdef Team team = None
         cdef list awaited = None
         cdef int64_t sequence = 0
@@ -125,37 +129,38 @@ cdef class Meter:
                 if status is None:
                     status = self.new_status(call)
                     args = with_argument(self.status, status, args, kwargs)
-        if RANGES:
-            RANGES[0](self.name)
-        UNDER_WAY[thread] = call
+        if NVTX_RANGES:
+            NVTX_RANGES[0](self.name)
+        ACTIVE_CALLS[thread] = call
         try:
             call.start = now_ns()
             if self.kind == COLLECTIVE and call.recorder is not None:
-                call.ordinal = call.recorder.arrive(call.ledger, call.start)
+                call.ordinal = call.recorder.log_arrival(call.log, call.start)
             result = self.function(*args, **kwargs)
             return result
         except BaseException as error:
             call.error = type(error).__name__
             if call.ordinal != ABSENT and team.queue.sequence == sequence and (
                     is_empty(&team.queue.tasks) or isinstance(error, (TypeError, ValueError))):
-                call.recorder.withdraw_arrival(call.ledger)
+                call.recorder.cancel_arrival(call.log)
                 call.ordinal = ABSENT
             raise
         finally:
             call.end = now_ns()
-            del UNDER_WAY[thread]
-            if RANGES:
-                RANGES[1]()
+            del ACTIVE_CALLS[thread]
+            if NVTX_RANGES:
+                NVTX_RANGES[1]()
             if call.recorder is None:
                 pass
             elif awaited is None:
-                conclude(self, call, team, subject, result, status)
+                record_call(self, call, team, subject, result, status)
             elif self.kind == START:
-                conclude_starting(self, call, awaited)
+                record_start(self, call, awaited)
             else:
-                conclude_waiting(self, call, awaited)
+                record_wait(self, call, awaited)
 
     cdef Team team_of(self, subject):
+        """The team of the object that the method is called on, or None."""
         if isinstance(subject, Comm):
             return (<Comm>subject).team
         if isinstance(subject, Window) and (<Window>subject).state is not None:
@@ -170,17 +175,17 @@ cdef class Meter:
         return handle if isinstance(handle, Request) else None
 
     cdef object key_of(self, handle):
-        """What names a persistent request."""
+        """The key under which a persistent request's record is kept."""
         return None
 
     cdef int64_t bytes_passed(self, tuple args, dict kwargs) except -2:
-        """ABSENT if only what arrives can tell."""
+        """The size of the call's payload; ABSENT if it is not known until it is received."""
         payload = self.payload.of(args, kwargs)
         if payload is None and self.kind != RECEIVE:
             payload = self.output.of(args, kwargs)
         return ABSENT if payload is None else size_of(payload)
 
-    cdef object new_status(self, Call call):
+    cdef object new_status(self, CallRecord call):
         """Return a status to learn the source from, or None if the call names that."""
         return Status() if call.peer == ABSENT else None
 
@@ -189,113 +194,121 @@ cdef class Meter:
 
 
 cdef tuple with_argument(Parameter parameter, value, tuple args, dict kwargs):
+    """Replace one argument of a call, and return the positional ones."""
     if 0 <= parameter.position < len(args):
         return args[:parameter.position] + (value,) + args[parameter.position + 1:]
     kwargs[parameter.name] = value
     return args
 
 
-cdef int64_t in_job(Recorder recorder, Team team, int64_t rank) noexcept:
+cdef int64_t rank_in_job(Recorder recorder, Team team, int64_t rank) noexcept:
     if not 0 <= rank < team.remote_size or team.remote_peers[rank].slot >= recorder.size:
         return ABSENT
     return team.remote_peers[rank].slot
 
 
-cdef int64_t peer_of(Meter meter, Call call, Team team, subject, rank) except? -2:
+cdef int64_t peer_of(ProfiledCall method, CallRecord call, Team team, subject, rank) except? -2:
     if rank is None:
         return ABSENT
     try:
-        return in_job(call.recorder, team, meter.rank_in_team(subject, operator.index(rank)))
+        return rank_in_job(call.recorder, team, method.rank_in_team(subject, operator.index(rank)))
     except (TypeError, OverflowError):  # a wildcard, or what the call will refuse
         return ABSENT
 
 
-cdef int describe(Meter meter, Call call, Team team, subject, tuple args, dict kwargs) except -1:
-    call.ledger = call.recorder.ledger_of(team)
-    call.peer = peer_of(meter, call, team, subject, meter.peer.of(args, kwargs))
-    call.tag = meter.tag.of(args, kwargs)
-    call.waits_for_peer = meter.kind in (MESSAGE, RECEIVE)
-    if meter.payload.name or meter.output.name or meter.name.endswith("recv"):
-        call.nbytes = meter.bytes_passed(args, kwargs)
-    if meter.kind == COLLECTIVE:
-        call.ledger.algorithms_run(team)
+cdef int describe(
+        ProfiledCall method, CallRecord call, Team team, subject, tuple args, dict kwargs) except -1:
+    """Fill in a record from the call's arguments, before it runs."""
+    call.log = call.recorder.log_of(team)
+    call.peer = peer_of(method, call, team, subject, method.peer.of(args, kwargs))
+    call.tag = method.tag.of(args, kwargs)
+    call.waits_for_peer = method.kind in (MESSAGE, RECEIVE)
+    if method.payload.name or method.output.name or method.name.endswith("recv"):
+        call.nbytes = method.bytes_passed(args, kwargs)
+    if method.kind == COLLECTIVE:
+        call.log.algorithms_run(team)
     return 0
 
 
-cdef int conclude(Meter meter, Call call, Team team, subject, result, status) except -1:
+cdef int record_call(
+        ProfiledCall method, CallRecord call, Team team, subject, result, status) except -1:
+    """Record a call that has returned or raised. If it started a request, remember that."""
     cdef Recorder recorder = call.recorder
-    cdef Request request = meter.request_of(result)
-    cdef Call origin
-    if meter.kind == COLLECTIVE:
-        call.algorithm = call.ledger.algorithms_run(team)
+    cdef Request request = method.request_of(result)
+    cdef CallRecord origin
+    if method.kind == COLLECTIVE:
+        call.algorithm = call.log.algorithms_run(team)
     if call.error is not None:
         call.nbytes = 0
-    elif request is not None or meter.kind == PREPARATION:
-        origin = successor(call)
-        keep(recorder, id(request) if request is not None else meter.key_of(result), origin)
+    elif request is not None or method.kind == PREPARATION:
+        origin = request_record(call)
+        remember_origin(recorder, method.key_of(result) if request is None else id(request), origin)
         if call.nbytes == ABSENT or request is None:
             call.nbytes = 0
         call.waits_for_peer = False
     else:
         if call.nbytes == ABSENT:
-            call.nbytes = meter.bytes_received(result, status)
+            call.nbytes = method.bytes_received(result, status)
         if status is not None:
-            call.peer = peer_of(meter, call, team, subject, status.source)
+            call.peer = peer_of(method, call, team, subject, status.source)
             call.tag = status.tag
     recorder.count(call)
-    if meter.kind != POLL or result or call.error is not None:
+    if method.kind != POLL or result or call.error is not None:
         recorder.trace(call)
     return 0
 
 
 # Requests
 
-cdef Call successor(Call call):
-    """What stands for the request that a call has started."""
-    cdef Call origin = Call.__new__(Call)
-    origin.name, origin.algorithm, origin.ledger = call.name, call.algorithm, call.ledger
+cdef CallRecord request_record(CallRecord call):
+    """Return the record of the request that a call has started."""
+    cdef CallRecord origin = CallRecord.__new__(CallRecord)
+    origin.name, origin.algorithm, origin.log = call.name, call.algorithm, call.log
     origin.start, origin.nbytes, origin.ordinal = call.start, call.nbytes, call.ordinal
     origin.peer, origin.tag, origin.waits_for_peer = call.peer, call.tag, call.waits_for_peer
     origin.thread = REQUESTS
     return origin
 
 
-cdef int keep(Recorder recorder, key, Call origin) except -1:
-    if len(recorder.origins) >= MOST_ORIGINS:  # most are of requests that were dropped
-        recorder.origins = dict(itertools.islice(recorder.origins.items(), MOST_ORIGINS // 2, None))
+cdef int remember_origin(Recorder recorder, key, CallRecord origin) except -1:
+    """Keep a request's record until a wait or a test finds the request finished."""
+    if len(recorder.origins) >= MAX_ORIGINS:  # most are of requests that were dropped
+        recorder.origins = dict(itertools.islice(recorder.origins.items(), MAX_ORIGINS // 2, None))
     recorder.origins[key] = origin
     return 0
 
 
 @cython.final
 @cython.freelist(8)
-cdef class Awaited:
+cdef class AwaitedRequest:
+    """A request that was passed to a wait or a test, with its record."""
+
     cdef Request request
-    cdef Call origin
+    cdef CallRecord origin
     cdef bint was_pending
 
 
-cdef list begin_waiting(Meter meter, Call call, subject):
-    """List the requests whose beginnings are known; or those that are to be started."""
+cdef list begin_waiting(ProfiledCall method, CallRecord call, subject):
+    """List the awaited requests that have records; for ``Start``, the handles to be started."""
     cdef list found = []
     cdef set names = set()
     cdef Request request
-    cdef Awaited each
+    cdef AwaitedRequest each
     handles = subject if isinstance(subject, (list, tuple, set, VALUES)) else (subject,)
-    if meter.kind == START:
+    if method.kind == START:
         for handle in handles:
-            if call.recorder is None and (team := meter.team_of(handle)) is not None:
+            if call.recorder is None and (team := method.team_of(handle)) is not None:
                 call.recorder = RECORDERS.get(team.worker)
         return list(handles)
     for handle in handles:
-        request = meter.request_of(handle)
+        request = method.request_of(handle)
         if request is None or request.worker is None:
             continue
         if call.recorder is None:
             call.recorder = RECORDERS.get(request.worker)
         if call.recorder is None or (origin := call.recorder.origins.get(id(request))) is None:
             continue
-        each = Awaited.__new__(Awaited)
+        each = AwaitedRequest.__new__(AwaitedRequest)
         each.request, each.origin = request, origin
         each.was_pending = is_pending(request.operation)
         found.append(each)
@@ -306,41 +319,42 @@ cdef list begin_waiting(Meter meter, Call call, subject):
         elif each.was_pending and each.origin.waits_for_peer and call.peer == ABSENT:
             call.peer, call.waits_for_peer = each.origin.peer, True
     if names:
-        listed = ", ".join(sorted(names)) if len(names) <= MOST_NAMES else "several kinds"
+        listed = ", ".join(sorted(names)) if len(names) <= MAX_NAMES else "several kinds"
         call.name = f"{call.name} ({listed})"
     return found
 
 
-cdef int conclude_waiting(Meter meter, Call call, list awaited) except -1:
+cdef int record_wait(ProfiledCall method, CallRecord call, list awaited) except -1:
+    """Record a wait or a test, and the requests that it found finished."""
     cdef Recorder recorder = call.recorder
-    cdef Awaited each
-    cdef Call origin
+    cdef AwaitedRequest each
+    cdef CallRecord origin
     cdef list peers = []
-    cdef bint is_in_vain = meter.kind == TEST and call.error is None
+    cdef bint found_nothing = method.kind == TEST and call.error is None
     for each in awaited:
         origin = each.origin
         if is_pending(each.request.operation) or (
                 recorder.origins.pop(id(each.request), None) is None):
             continue
-        is_in_vain = False
-        learn_outcome(recorder, origin, each.request)
+        found_nothing = False
+        record_received(recorder, origin, each.request)
         origin.end = now_ns()  # it may have finished in the background since the call ended
         recorder.trace(origin)
         if each.was_pending and origin.waits_for_peer:
             peers.append(origin.peer)
     if peers and call.awaited is None:
         for peer in peers:
-            recorder.note_waiting(peer, (call.end - call.start) // len(peers))
+            recorder.count_waiting(peer, (call.end - call.start) // len(peers))
     call.waits_for_peer &= not peers and call.error is not None
     call.peer = peers[0] if len(set(peers)) == 1 else call.peer if call.waits_for_peer else ABSENT
     recorder.count(call)
-    if not is_in_vain:
+    if not found_nothing:
         recorder.trace(call)
     return 0
 
 
-cdef int learn_outcome(Recorder recorder, Call origin, Request request) except -1:
-    """The source and the size of what has arrived."""
+cdef int record_received(Recorder recorder, CallRecord origin, Request request) except -1:
+    """Add the source and the size of what a request has received to its record."""
     cdef Request step = (
         (<SendRecvRequest>request).receive if type(request) is SendRecvRequest else request)
     cdef const MessageTask* received = NULL
@@ -355,22 +369,23 @@ cdef int learn_outcome(Recorder recorder, Call origin, Request request) except -
     return 0
 
 
-cdef int conclude_starting(Meter meter, Call call, list handles) except -1:
+cdef int record_start(ProfiledCall method, CallRecord call, list handles) except -1:
+    """Record a ``Start``, and begin a record for each persistent request that it started."""
     cdef Recorder recorder = call.recorder
     cdef Request request
-    cdef Call origin
+    cdef CallRecord origin
     for handle in handles if call.error is None else ():
-        request, prepared = meter.request_of(handle), recorder.origins.get(meter.key_of(handle))
+        request, prepared = method.request_of(handle), recorder.origins.get(method.key_of(handle))
         if request is None or prepared is None:
             continue
-        origin = successor(prepared)
+        origin = request_record(prepared)
         origin.start = call.start
         if isinstance(request, Collective):
-            origin.ordinal = recorder.arrive(origin.ledger, call.start)
-            origin.algorithm = origin.ledger.algorithms_run((<Collective>request).team)
+            origin.ordinal = recorder.log_arrival(origin.log, call.start)
+            origin.algorithm = origin.log.algorithms_run((<Collective>request).team)
         if origin.nbytes != ABSENT:
             recorder.count_bytes(origin)
-        keep(recorder, id(request), origin)
+        remember_origin(recorder, id(request), origin)
     recorder.count(call)
     return recorder.trace(call)
 
@@ -382,7 +397,7 @@ cdef type VALUES = type({}.values())
 
 cdef int64_t size_of(payload) except -1:
     """The bytes of the arrays, strings and numbers in a payload, found without pickling it."""
-    cdef int budget = MOST_ITEMS
+    cdef int budget = MAX_ITEMS
     try:
         return size_within(payload, &budget, 0)
     except Exception:  # a payload's own attribute, which the call may well have no use for
@@ -393,7 +408,7 @@ cdef int64_t size_within(payload, int* budget, int depth) except -1:
     cdef int64_t total = 0
     cdef Py_ssize_t seen = 0
     budget[0] -= 1
-    if payload is None or depth > MOST_DEPTH:
+    if payload is None or depth > MAX_DEPTH:
         return 0
     if type(payload) in (int, float, bool):
         return 8

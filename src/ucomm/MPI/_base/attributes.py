@@ -104,7 +104,7 @@ class Named(Handle):
 
 
 def copy_attributes(old: Handle, new: Handle) -> None:
-    """Give a duplicate the attributes that their keys' callbacks say."""
+    """Copy attributes to a duplicate, as each key's copy callback decides."""
     for keyval, (key, value) in list(old._state.attributes.items()):
         if key.copy is not True:
             value = _call("copy", key.copy, old, keyval, value) if key.copy else NotImplemented
@@ -135,6 +135,7 @@ def _delete(handle: Handle, keyval: int) -> None:
 
 
 def _call(purpose: str, callback: Callback, handle: Handle, keyval: int, value: Any) -> Any:
+    """Run a key's callback. As in mpi4py, its exception is printed and becomes ERR_OTHER."""
     try:
         return callback(handle, keyval, value)
     except errors.Exception:

@@ -1,11 +1,11 @@
-"""The constants that stand in for a buffer."""
+"""BOTTOM, IN_PLACE and BUFFER_AUTOMATIC: the constants that are passed in place of a buffer."""
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport intptr_t
 
 
-cdef class Marker:
+cdef class BufferConstant:
     """An empty buffer at a special address."""
 
     cdef intptr_t address
@@ -34,7 +34,7 @@ cdef class Marker:
 
 
 @cython.final
-cdef class BottomType(Marker):
+cdef class BottomType(BufferConstant):
     """The type of BOTTOM, the base of datatypes that hold absolute addresses."""
 
     def __cinit__(self):
@@ -45,7 +45,7 @@ cdef class BottomType(Marker):
 
 
 @cython.final
-cdef class InPlaceType(Marker):
+cdef class InPlaceType(BufferConstant):
     """The type of IN_PLACE, with which a collective reads and writes the same buffer."""
 
     def __cinit__(self):
@@ -53,7 +53,7 @@ cdef class InPlaceType(Marker):
 
 
 @cython.final
-cdef class BufferAutomaticType(Marker):
+cdef class BufferAutomaticType(BufferConstant):
     """The type of BUFFER_AUTOMATIC, which lets buffered sends take what memory they need."""
 
     def __cinit__(self):

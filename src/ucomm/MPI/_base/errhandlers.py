@@ -20,10 +20,10 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(eq=False)
-class Handler:
-    """An Errhandler's state."""
+class ErrhandlerState:
+    """What an Errhandler refers to: a function of the handle and the exception."""
 
-    respond: Callable[[Any, errors.Exception], object]
+    function: Callable[[Any, errors.Exception], object]
 
 
 class Errhandler(Handle):
@@ -43,11 +43,11 @@ def _abort(handle: object, error: errors.Exception) -> None:
 
 
 ERRHANDLER_NULL = Errhandler._constant("ERRHANDLER_NULL", None)
-ERRORS_RETURN = Errhandler._constant("ERRORS_RETURN", Handler(lambda handle, error: None))
-ERRORS_ABORT = Errhandler._constant("ERRORS_ABORT", Handler(_abort))
-ERRORS_ARE_FATAL = Errhandler._constant("ERRORS_ARE_FATAL", Handler(_abort))
+ERRORS_RETURN = Errhandler._constant("ERRORS_RETURN", ErrhandlerState(lambda handle, error: None))
+ERRORS_ABORT = Errhandler._constant("ERRORS_ABORT", ErrhandlerState(_abort))
+ERRORS_ARE_FATAL = Errhandler._constant("ERRORS_ARE_FATAL", ErrhandlerState(_abort))
 
-_default: Handler = ERRORS_RETURN._state
+_default: ErrhandlerState = ERRORS_RETURN._state
 
 
 def set_default(errhandler: Errhandler) -> None:
@@ -56,26 +56,26 @@ def set_default(errhandler: Errhandler) -> None:
     _default = errhandler._state
 
 
-def handler_of(handle: Handle | None) -> Handler:
-    """The handler in the state's ``errhandler``; the default if that is absent or None."""
+def handler_of(handle: Handle | None) -> ErrhandlerState:
+    """Return the handle's own error handler, or else the default one."""
     return getattr(None if handle is None else handle._state, "errhandler", None) or _default
 
 
 def report(handle: Handle | None, error: BaseException) -> BaseException:
-    """Return what to raise. The handle's handler sees an MPI error, unless another has."""
+    """Translate an error, call the handle's error handler once for it, and return what to raise."""
     if not isinstance(error, Error):
         return error
     translated = errors.translate(error)
     if not vars(translated).get("_reported"):
         vars(translated)["_reported"] = True
-        handler_of(handle).respond(handle, translated)
+        handler_of(handle).function(handle, translated)
     return translated
 
 
 def reported(
     method: Callable[Concatenate[_Handle, _Arguments], _Result],
 ) -> Callable[Concatenate[_Handle, _Arguments], _Result]:
-    """Pass a method's errors through `report`."""
+    """Decorate a method so that its errors go through `report`."""
 
     @functools.wraps(method)
     def wrapper(self: _Handle, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -98,7 +98,9 @@ class Handling(Handle):
         """Return a handler that calls ``errhandler_fn(handle, code)`` before each error."""
         if not callable(errhandler_fn):
             raise TypeError(f"Create_errhandler: {errhandler_fn!r} is not callable")
-        return Errhandler._of(Handler(lambda handle, error: errhandler_fn(handle, int(error))))
+        return Errhandler._of(
+            ErrhandlerState(lambda handle, error: errhandler_fn(handle, int(error)))
+        )
 
     def Get_errhandler(self) -> Errhandler:
         """Return the error handler."""
@@ -116,4 +118,4 @@ class Handling(Handle):
         self._live("Call_errhandler")
         if operator.index(errorcode) < SUCCESS:
             raise errors.failure(ERR_ARG, f"Call_errhandler: {errorcode} is no error code")
-        handler_of(self).respond(self, errors.Exception(errorcode))
+        handler_of(self).function(self, errors.Exception(errorcode))

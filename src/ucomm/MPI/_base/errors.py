@@ -86,44 +86,52 @@ class Exception(native.Error, RuntimeError):
         return f"MPI.Exception({self._code})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (self._native_class or type(self), self.args), super().__reduce__()[2]
+        return (
+            _new_exception,
+            (self._native_class or type(self), self.args),
+            super().__reduce__()[2],
+        )
 
 
 def failure(code: int, text: str) -> Exception:
-    """An exception of that class, whose text names the call, the cause and the remedy."""
+    """Return an MPI.Exception with a code, and a text that names the call and the cause."""
     error = Exception(code)
     error.args = (text,)
     return error
 
 
 def translate(error: native.Error) -> Exception:
-    """The same error as an MPI.Exception, which is still of its own class too."""
+    """Return one of ucomm's errors as an MPI.Exception that is still of its own class too."""
     if isinstance(error, Exception):
         return error
-    twin = _blank(type(error), error.args)
-    vars(twin).update(vars(error))
-    twin._code = next(code for kind, code in _CODES_OF_NATIVE.items() if isinstance(error, kind))
-    twin.__cause__, twin.__suppress_context__ = error.__cause__, True
-    return twin.with_traceback(error.__traceback__)
+    translated = _new_exception(type(error), error.args)
+    vars(translated).update(vars(error))
+    translated._code = next(
+        code for kind, code in _CODES_OF_NATIVE.items() if isinstance(error, kind)
+    )
+    translated.__cause__, translated.__suppress_context__ = error.__cause__, True
+    return translated.with_traceback(error.__traceback__)
 
 
 def not_implemented(call: str, feature: str) -> NotImplementedError:
-    """What the calls of a missing feature raise."""
+    """Return the error that the calls of a missing feature raise."""
     return NotImplementedError(f"{call}: ucomm.MPI does not have {feature}")
 
 
 @functools.cache
-def _twin_class(kind: type[native.Error]) -> type[Exception]:
+def _mpi_class_of(kind: type[native.Error]) -> type[Exception]:
+    """The class that derives from both MPI.Exception and one of ucomm's error classes."""
     if issubclass(kind, Exception):
         return kind
     bases = (Exception,) if kind is native.Error else (Exception, kind)
     return type(kind.__name__, bases, {"_native_class": kind, "__module__": kind.__module__})
 
 
-def _blank(kind: type[native.Error], args: tuple[Any, ...]) -> Exception:
-    twin = _twin_class(kind)  # type: ignore[arg-type]
-    allocator = OSError if issubclass(twin, OSError) else builtins.Exception
-    error: Exception = allocator.__new__(twin)
+def _new_exception(kind: type[native.Error], args: tuple[Any, ...]) -> Exception:
+    """Make an instance of `_mpi_class_of` without ``__init__``, whose arguments differ by class."""
+    translated = _mpi_class_of(kind)  # type: ignore[arg-type]
+    allocator = OSError if issubclass(translated, OSError) else builtins.Exception
+    error: Exception = allocator.__new__(translated)
     error.args = args
     return error
 
@@ -185,12 +193,12 @@ def Remove_error_class(errorclass: int) -> None:
 
 
 def last_used_code() -> int:
-    """The value of the attribute LASTUSEDCODE."""
+    """Return the value of the attribute LASTUSEDCODE."""
     return max([ERR_LASTCODE, *_added_classes.values()])
 
 
 def text_of(what: str, value: object) -> str:
-    """An argument that may be given as str or as bytes."""
+    """Return an argument that may be given as str or as bytes, as a str."""
     if isinstance(value, bytes):
         return value.decode()
     if not isinstance(value, str):
@@ -199,7 +207,7 @@ def text_of(what: str, value: object) -> str:
 
 
 def whole_number(value: Any) -> int:
-    """An integer argument. As in mpi4py, any other number is cut to one."""
+    """Return an integer argument. As in mpi4py, any other number is truncated to one."""
     return int(value) if hasattr(value, "__int__") else operator.index(value)
 
 

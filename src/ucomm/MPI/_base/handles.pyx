@@ -1,6 +1,6 @@
-"""What all of MPI's objects have in common: they are handles on a state that copies share.
+"""The base class of MPI's objects. Each is a handle on a state that its copies share.
 
-A class whose null constant is registered heads a family, such as Comm with its subclasses.
+A class that has a null constant is the head of a family, such as Comm with its subclasses.
 """
 
 import copyreg
@@ -36,13 +36,14 @@ cdef class Handle:
 
     @classmethod
     def _of(cls, state):
+        """Return a new handle on a state; with None, a null one."""
         cdef Handle handle = cls.__new__(cls)
         handle._state = state
         return handle
 
     @classmethod
     def _constant(cls, str name, state):
-        """Make a predefined handle. With None for its state, that makes `cls` a family's head."""
+        """Return a predefined handle. With None for its state, ``cls`` becomes a family's head."""
         handle = by_name[name] = cls._of(state)
         names[id(handle)] = name
         if state is None:
@@ -79,10 +80,11 @@ cdef class Handle:
         return state
 
     def _is_predefined(self):
+        """Whether the handle is null, or refers to a constant's state."""
         return self._state is None or id(self._state) in by_state
 
     def _clear(self):
-        """Become null, unless this is a constant, and give up the state's number."""
+        """Make this handle null, unless it is a constant, and release the state's number."""
         if numbers and id(self._state) in numbers and id(self._state) not in by_state:
             del numbered[numbers.pop(id(self._state))]
         if id(self) not in names:
@@ -162,10 +164,12 @@ cdef class Handle:
 
 
 def constant_named(str name):
+    """Return the predefined handle of that name, which is how one is unpickled."""
     return by_name[name]
 
 
 cdef object family_of(kind):
+    """The nearest base class that has a null constant."""
     for base in kind.__mro__:
         if base in nulls:
             return base
@@ -173,9 +177,11 @@ cdef object family_of(kind):
 
 
 cdef bint is_own(kind) except -1:
+    """Whether a class is one of this package's, rather than a program's subclass."""
     return kind.__module__.startswith("ucomm.MPI")
 
 
 cdef object error_class(family):
+    """The error class for a bad handle of a family, such as ERR_COMM."""
     name = family.__name__
     return getattr(constants, ERROR_NAMES.get(name, f"ERR_{name.upper()}"), constants.ERR_ARG)

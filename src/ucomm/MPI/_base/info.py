@@ -139,13 +139,14 @@ class Info(Handle):
 
 
 def hints_of(info: Info | None, call: str) -> dict[str, str]:
-    """A copy of what an ``info`` argument holds. None and INFO_NULL hold nothing."""
+    """Return a copy of what an ``info`` argument holds. None and INFO_NULL hold nothing."""
     if info is not None and not isinstance(info, Info):
         raise TypeError(f"{call}: expected MPI.Info, not {type(info).__name__}")
     return {} if info is None else dict(info._hints())
 
 
 def _describe_start(args: Sequence[str]) -> dict[str, str]:
+    """The keys of INFO_ENV for a command line."""
     words = [os.fsdecode(word) for word in args]
     described = {
         "command": "".join(words[:1]),

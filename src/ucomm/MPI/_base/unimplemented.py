@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from ucomm.MPI._base.errors import not_implemented
 from ucomm.MPI._base.handles import Handle
 
-_HANDLING = "Get_errhandler Set_errhandler Call_errhandler Get_info"
-_FILE_METHODS = f"""{_HANDLING}
+_COMMON_METHODS = "Get_errhandler Set_errhandler Call_errhandler Get_info"
+_FILE_METHODS = f"""{_COMMON_METHODS}
     Close Set_size Preallocate Get_size Get_amode Get_group Set_info Set_view Get_view Seek
     Get_position Get_byte_offset Seek_shared Get_position_shared Get_type_extent Set_atomicity
     Get_atomicity Sync
@@ -21,13 +21,15 @@ _FILE_METHODS = f"""{_HANDLING}
     for verb in verbs.split()
     for way in ways.split(" ")
 )
-_SESSION_METHODS = f"""{_HANDLING}
+_SESSION_METHODS = f"""{_COMMON_METHODS}
     Finalize Get_num_psets Get_nth_pset Get_pset_info Create_group Attach_buffer Detach_buffer
     Flush_buffer Iflush_buffer
 """
 
 
-class Missing(Handle):
+class Unimplemented(Handle):
+    """A handle whose class gets its methods from `_add_methods`."""
+
     __slots__ = ()
 
     if TYPE_CHECKING:
@@ -35,45 +37,50 @@ class Missing(Handle):
         def __getattr__(self, name: str) -> Any: ...
 
 
-class File(Missing):
+class File(Unimplemented):
     """Parallel I/O. Every call raises NotImplementedError."""
 
     __slots__ = ()
 
 
-class Session(Missing):
+class Session(Unimplemented):
     """MPI 4's sessions. Every call raises NotImplementedError."""
 
     __slots__ = ()
 
 
-def _refusal(call: str, feature: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
+def _raiser(call: str, feature: str) -> Callable[..., NoReturn]:
+    """Return a function that raises NotImplementedError for a call."""
+
+    def raise_not_implemented(*args: object, **kwargs: object) -> NoReturn:
         """Raise NotImplementedError."""
         raise not_implemented(call, feature)
 
-    return refuse
+    return raise_not_implemented
 
 
-def _furnish(kind: type, feature: str, methods: str, class_methods: str, properties: str) -> None:
+def _add_methods(
+    kind: type, feature: str, methods: str, class_methods: str, properties: str
+) -> None:
+    """Give a class methods and properties of these names, all of which raise."""
     wrappers: list[Callable[[Any], Any]] = [lambda method: method, classmethod, property]
     for names, wrap in zip((methods, class_methods, properties), wrappers, strict=True):
         for name in names.split():
-            setattr(kind, name, wrap(_refusal(f"{kind.__name__}.{name}", feature)))
+            setattr(kind, name, wrap(_raiser(f"{kind.__name__}.{name}", feature)))
 
 
 _IO = "parallel I/O; let each rank write its own file, or its own range of one"
 _FILE_PROPERTIES = "size amode group group_size group_rank info atomicity"
-_furnish(File, _IO, _FILE_METHODS, "Open Delete Create_errhandler", _FILE_PROPERTIES)
-_furnish(Session, "sessions; use COMM_WORLD", _SESSION_METHODS, "Init Create_errhandler", "")
-Register_datarep = _refusal("Register_datarep", _IO)
+_add_methods(File, _IO, _FILE_METHODS, "Open Delete Create_errhandler", _FILE_PROPERTIES)
+_add_methods(Session, "sessions; use COMM_WORLD", _SESSION_METHODS, "Init Create_errhandler", "")
+Register_datarep = _raiser("Register_datarep", _IO)
 
 FILE_NULL = File._constant("FILE_NULL", None)
 SESSION_NULL = Session._constant("SESSION_NULL", None)
 
 
 class NoCFunctions(dict[str, object]):
-    """Stands where mpi4py exports its C API."""
+    """An empty ``__pyx_capi__``, which tells C extensions of mpi4py why they cannot load."""
 
     def __missing__(self, name: str) -> object:
         raise ImportError(

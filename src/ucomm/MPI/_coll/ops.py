@@ -1,4 +1,4 @@
-"""MPI.Op: reductions of Python objects and of packed items."""
+"""MPI.Op, the predefined operations, and reduction of items for which the engine has no kernel."""
 
 import itertools
 import operator
@@ -15,7 +15,7 @@ from ucomm.MPI._base.errors import failure
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._datatype.buffer import buffer
 from ucomm.MPI._datatype.datatypes import Datatype
-from ucomm.MPI._datatype.predefined import ELEMENTS
+from ucomm.MPI._datatype.predefined import BASIC_TYPES
 from ucomm.MPI._datatype.typemap import OpState, TypeMap
 
 Packed = NDArray[np.uint8]
@@ -93,7 +93,7 @@ def require_suitable(state: OpState, typemap: TypeMap) -> None:
 
 
 def fold_packed(state: OpState, typemap: TypeMap, count: int, operands: Sequence[Packed]) -> Packed:
-    """Fold packed items in the order given. Operands may be overwritten, and one returned."""
+    """Reduce packed items in the order given. Operands may be overwritten, and one returned."""
     if len(operands) == 1 or not operands[0].size or state.name == "NO_OP":
         return operands[0]
     if state.name == "REPLACE":
@@ -104,13 +104,14 @@ def fold_packed(state: OpState, typemap: TypeMap, count: int, operands: Sequence
         fold_buffers(OP_NAMES[state.code], DTYPE_NAMES[typemap.dtype], views[0], views)
         return operands[0]
     if state.name:
-        return _fold_pairs(np.greater if state.name == "MAXLOC" else np.less, typemap, operands)
-    return _fold_by_user(state.function, typemap, count, operands)
+        return _reduce_pairs(np.greater if state.name == "MAXLOC" else np.less, typemap, operands)
+    return _reduce_by_user(state.function, typemap, count, operands)
 
 
-def _fold_pairs(better: np.ufunc, typemap: TypeMap, operands: Sequence[Packed]) -> Packed:
+def _reduce_pairs(better: np.ufunc, typemap: TypeMap, operands: Sequence[Packed]) -> Packed:
+    """MINLOC or MAXLOC. Of equal values, the one with the lower index wins."""
     assert typemap.base is not None
-    value, index = (ELEMENTS[member].code for member, _ in typemap.base.members)
+    value, index = (BASIC_TYPES[member].code for member, _ in typemap.base.members)
     best, *others = (operand.view([("value", value), ("index", index)]) for operand in operands)
     for other in others:
         ties = (other["value"] == best["value"]) & (other["index"] < best["index"])
@@ -118,9 +119,10 @@ def _fold_pairs(better: np.ufunc, typemap: TypeMap, operands: Sequence[Packed]) 
     return operands[0]
 
 
-def _fold_by_user(
+def _reduce_by_user(
     function: Callable[..., Any], typemap: TypeMap, count: int, operands: Sequence[Packed]
 ) -> Packed:
+    """Call a user's function, which expects the items laid out as their datatype says."""
     datatype = Datatype._of(typemap)
     if typemap.dense:
         for left, right in itertools.pairwise(operands):
@@ -131,16 +133,18 @@ def _fold_by_user(
     origin, end = max(0, -items.true_bounds[0]), max(items.true_bounds[1], count * typemap.extent)
     previous = None
     for operand in operands:
-        spread = buffer.allocate(origin + max(end, 0), clear=True)
-        items.copy_from(spread, run, operand.data, run.nbytes, origin=origin)
+        unpacked = buffer.allocate(origin + max(end, 0), clear=True)
+        items.copy_from(unpacked, run, operand.data, run.nbytes, origin=origin)
         if previous is not None:
-            function(previous[origin:], spread[origin:], datatype)
-        previous = spread
-    run.copy_from(operands[-1].data, items, spread, run.nbytes, source_origin=origin)
+            function(previous[origin:], unpacked[origin:], datatype)
+        previous = unpacked
+    run.copy_from(operands[-1].data, items, unpacked, run.nbytes, source_origin=origin)
     return operands[-1]
 
 
 def _extreme_pair(better: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Return MINLOC's or MAXLOC's function of two Python pairs."""
+
     def choose(x: Any, y: Any) -> tuple[Any, Any]:
         (first, first_index), (second, second_index) = x, y
         if better(second, first) or (not better(first, second) and second_index < first_index):

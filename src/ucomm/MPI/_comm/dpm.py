@@ -77,6 +77,7 @@ def _connect_at_port(
     info: Info,
     root: int,
 ) -> CommState:
+    """Connect to the group at the other end of the socket that the root's ``open_socket`` gives."""
     from ucomm.bootstrap.store.address import keep_alive
     from ucomm.runtime.dpm import connect
 
@@ -123,6 +124,7 @@ def spawn(
 
 
 def _job_spec(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) -> "JobSpec":
+    """Parse the arguments of ``Spawn_multiple`` into the launcher's description of a job."""
     from ucomm.bootstrap.launcher.job_spec import MAX_RANKS, AppContext, JobSpec
 
     if isinstance(commands, str | bytes | os.PathLike):
@@ -165,6 +167,7 @@ def _job_spec(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) ->
 
 
 def _require_this_host(call: str, text: str) -> None:
+    """Refuse a "host" hint that names any host but this one."""
     if text:
         from ucomm.bootstrap.launcher import hostfile
 
@@ -176,6 +179,7 @@ def _require_this_host(call: str, text: str) -> None:
 
 @contextmanager
 def _failing_as(code: int, call: str) -> Iterator[None]:
+    """Give ucomm's and the system's errors an MPI error class."""
     try:
         yield
     except errors.Exception:
@@ -196,7 +200,7 @@ def connect_to_parent() -> CommState | None:
 
 
 def job_attributes() -> dict[int, int]:
-    """APPNUM and UNIVERSE_SIZE."""
+    """Return the predefined attributes APPNUM and UNIVERSE_SIZE."""
     job = world_team().job
     chosen = os.environ.get(env_vars.UNIVERSE_SIZE, "")
     appnum = os.environ.get(env_vars.APPNUM, "") if job.store else ""
@@ -234,7 +238,7 @@ def Publish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> N
 
 
 def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> None:
-    """Withdraw a published name."""
+    """Remove a published name."""
     from ucomm.runtime.dpm import nameserv
 
     service, port = _texts("Unpublish_name", service_name, port_name)

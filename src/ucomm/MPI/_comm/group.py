@@ -1,4 +1,4 @@
-"""MPI.Group."""
+"""MPI.Group: a handle on the runtime's Group, with MPI's constants and error classes."""
 
 import copy
 import operator
@@ -134,6 +134,7 @@ def _checked(call: str, members: NativeGroup, ranks: Iterable[int]) -> list[int]
 
 
 def _expand(call: str, ranges: Sequence[tuple[int, int, int]]) -> Iterable[int]:
+    """Yield the ranks of ``(first, last, stride)`` ranges."""
     for steps in ranges:
         first, last, stride = map(whole_number, steps)
         if stride == 0 or (last - first) * stride < 0:

@@ -1,4 +1,4 @@
-"""How derived datatypes are put together, and taken apart again."""
+"""Builds derived datatypes, and keeps their constructors' arguments for ``Get_contents``."""
 
 cimport cython
 from cpython.number cimport PyNumber_Index
@@ -9,25 +9,25 @@ from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import numpy as np
 
-from ucomm.core.datatype import layout as layouts
+from ucomm.core.datatype import layout
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.attributes import copy_attributes, delete_attributes
 from ucomm.MPI._base.errors import failure, whole_number
-from ucomm.MPI._datatype import layouts as builders
+from ucomm.MPI._datatype.layouts import BUILDERS
 
-cdef set LISTS = {
+cdef set SEQUENCES = {
     "blocklengths", "displacements", "sizes", "subsizes", "starts", "gsizes", "distribs", "dargs",
     "psizes"}
-cdef set IN_BYTES = {"HVECTOR", "HINDEXED", "HINDEXED_BLOCK", "STRUCT", "RESIZED"}
-cdef set DISTANCES = {"stride", "displacements", "lb", "extent"}
+cdef set COMBINERS_IN_BYTES = {"HVECTOR", "HINDEXED", "HINDEXED_BLOCK", "STRUCT", "RESIZED"}
+cdef set ADDRESS_ARGUMENTS = {"stride", "displacements", "lb", "extent"}
 cdef dict COMBINERS = {
     name.removeprefix("COMBINER_"): code
     for name, code in vars(constants).items() if name.startswith("COMBINER_")}
 
 
 @cython.final
-cdef class Recipe:
-    """The constructor's call that made a datatype: its integer arguments, and its datatypes."""
+cdef class TypeContents:
+    """The arguments of the call that made a datatype: its integers and its datatypes."""
 
     cdef readonly str combiner
     cdef readonly dict numbers
@@ -36,54 +36,56 @@ cdef class Recipe:
     def __cinit__(self, str combiner, dict numbers, list typemaps):
         self.combiner, self.numbers, self.typemaps = combiner, numbers, typemaps
 
-    def contents(self):
-        """The integers and the addresses, in the order of MPI_Type_get_contents."""
+    def flatten(self):
+        """Return the integers and the addresses, in the order of MPI_Type_get_contents."""
         integers, addresses, length = [], [], None
         for name, value in self.numbers.items():
-            is_address = self.combiner in IN_BYTES and name in DISTANCES
-            (addresses if is_address else integers).extend(value if name in LISTS else [value])
-            if name in LISTS:
+            is_address = self.combiner in COMBINERS_IN_BYTES and name in ADDRESS_ARGUMENTS
+            (addresses if is_address else integers).extend(value if name in SEQUENCES else [value])
+            if name in SEQUENCES:
                 length = len(value)
         if length is not None:
             integers.insert(2 if self.combiner == "DARRAY" else 0, length)
         return integers, addresses
 
 
-cdef Recipe NAMED = Recipe("NAMED", {}, [])
+cdef TypeContents NAMED = TypeContents("NAMED", {}, [])
 
 
 cpdef TypeMap derive(str combiner, list typemaps, dict arguments):
     """Build a datatype from the arguments of the constructor ``Create_<combiner>``."""
     cdef TypeMap member
     cdef Layout built
-    cdef dict numbers = {name: parse(combiner, name, value) for name, value in arguments.items()}
-    cdef dict lengths = {name: len(value) for name, value in numbers.items() if name in LISTS}
+    cdef dict numbers = {
+        name: parse_argument(combiner, name, value) for name, value in arguments.items()}
+    cdef dict lengths = {name: len(value) for name, value in numbers.items() if name in SEQUENCES}
     if combiner == "STRUCT":
         lengths["datatypes"] = len(typemaps)
     if lengths and len(set(lengths.values())) > 1:
         raise ValueError(f"Create_{combiner.lower()}: the sequences differ in length: {lengths}")
     try:
         if combiner == "STRUCT":
-            counts, places = numbers.values()
-            built = layouts.struct(counts, places, [member.layout for member in typemaps])
+            counts, offsets = numbers.values()
+            built = layout.struct(counts, offsets, [member.layout for member in typemaps])
             members = list(zip(typemaps, counts))
         else:
             member = typemaps[0]
-            built = builders.BUILDERS[combiner](member.layout, **numbers)
+            built = BUILDERS[combiner](member.layout, **numbers)
             members = [(member, built.nbytes // max(member.size, 1))]
     except (ValueError, OverflowError) as error:
         raise failure(constants.ERR_ARG, f"Create_{combiner.lower()}: {error}") from None
-    return TypeMap.__new__(TypeMap, built, members, Recipe(combiner, numbers, typemaps))
+    return TypeMap.__new__(TypeMap, built, members, TypeContents(combiner, numbers, typemaps))
 
 
-cdef object parse(str combiner, str name, value):
+cdef object parse_argument(str combiner, str name, value):
+    """Return a constructor's argument as an int, or as a list of ints."""
     try:
-        if name in LISTS:
+        if name in SEQUENCES:
             items = value.tolist() if isinstance(value, np.ndarray) else value
             return [PyNumber_Index(item) for item in items]
         parsed = value if type(value) is int else whole_number(value)
     except TypeError:
-        expected = "a sequence of integers" if name in LISTS else "an integer"
+        expected = "a sequence of integers" if name in SEQUENCES else "an integer"
         raise TypeError(
             f"Create_{combiner.lower()}: {name} must be {expected}, not {value!r:.80}") from None
     if name == "count" and parsed < 0:
@@ -96,8 +98,8 @@ cdef inline TypeMap state_of(Handle datatype, str call):
     return <TypeMap>(datatype._live(call) if datatype._state is None else datatype._state)
 
 
-cdef inline Recipe recipe_of(Handle datatype, str call):
-    return state_of(datatype, call).recipe or NAMED
+cdef inline TypeContents contents_of(Handle datatype, str call):
+    return state_of(datatype, call).contents or NAMED
 
 
 cdef inline Handle handle_like(Handle model, TypeMap typemap):
@@ -106,22 +108,25 @@ cdef inline Handle handle_like(Handle model, TypeMap typemap):
     return handle
 
 
-cdef TypeMap twin_of(TypeMap typemap, recipe):
-    cdef TypeMap twin = TypeMap.__new__(TypeMap, typemap.layout, ((typemap, 1),), recipe)
-    twin.committed = typemap.committed
-    return twin
+cdef TypeMap duplicate_of(TypeMap typemap, contents):
+    cdef TypeMap copy = TypeMap.__new__(TypeMap, typemap.layout, ((typemap, 1),), contents)
+    copy.committed = typemap.committed
+    return copy
 
 
-cdef list ingredients(Handle datatype, Recipe recipe):
-    """Each derived one is a new datatype, which can be freed on its own."""
-    cdef TypeMap part
+cdef list member_types(Handle datatype, TypeContents contents):
+    """Return handles on the types that one is made of. Each derived one is a new duplicate.
+
+    As MPI requires, the caller can free those without harm to the originals.
+    """
+    cdef TypeMap each
     return [
-        handle_like(datatype, part if part.base is part else twin_of(part, part.recipe))
-        for part in recipe.typemaps]
+        handle_like(datatype, each if each.base is each else duplicate_of(each, each.contents))
+        for each in contents.typemaps]
 
 
-cdef class Derivable(Handle):
-    """The calls of a Datatype that programs make for every type they build."""
+cdef class DatatypeBase(Handle):
+    """The methods of Datatype that are compiled, since programs call them for every new type."""
 
     def _derive(self, str combiner, **arguments):
         typemap = self._state or self._live(f"Create_{combiner.lower()}")
@@ -133,10 +138,10 @@ cdef class Derivable(Handle):
     def Dup(self):
         """Return a duplicate, with the attributes that their keys pass on."""
         cdef TypeMap typemap = state_of(self, "Dup")
-        twin = handle_like(self, twin_of(typemap, Recipe("DUP", {}, [typemap])))
+        copy = handle_like(self, duplicate_of(typemap, TypeContents("DUP", {}, [typemap])))
         if typemap.attributes:
-            copy_attributes(self, twin)
-        return twin
+            copy_attributes(self, copy)
+        return copy
 
     Create_dup = Dup
 
@@ -152,29 +157,31 @@ cdef class Derivable(Handle):
 
     def Get_envelope(self):
         """Return the lengths of the four lists of ``Get_contents``, and the combiner."""
-        cdef Recipe recipe = recipe_of(self, "Get_envelope")
-        integers, addresses = recipe.contents()
-        return len(integers), len(addresses), 0, len(recipe.typemaps), COMBINERS[recipe.combiner]
+        cdef TypeContents contents = contents_of(self, "Get_envelope")
+        integers, addresses = contents.flatten()
+        combiner = COMBINERS[contents.combiner]
+        return len(integers), len(addresses), 0, len(contents.typemaps), combiner
 
     def Get_contents(self):
         """Return the integers, addresses, large counts (none) and datatypes that made the type."""
-        cdef Recipe recipe = recipe_of(self, "Get_contents")
-        if recipe is NAMED:
+        cdef TypeContents contents = contents_of(self, "Get_contents")
+        if contents is NAMED:
             raise failure(
                 constants.ERR_TYPE, f"Get_contents: {self._state.name} is not made of other types")
-        return *recipe.contents(), [], ingredients(self, recipe)
+        return *contents.flatten(), [], member_types(self, contents)
 
     def decode(self):
         """Return the type that this was made from, the combiner's name, and its arguments."""
-        cdef Recipe recipe = recipe_of(self, "decode")
-        if recipe is NAMED:
+        cdef TypeContents contents = contents_of(self, "decode")
+        if contents is NAMED:
             return self, "NAMED", {}
         arguments = {
-            name: list(value) if name in LISTS else value for name, value in recipe.numbers.items()}
-        cdef list datatypes = ingredients(self, recipe)
-        if recipe.combiner == "STRUCT":
+            name: list(value) if name in SEQUENCES else value
+            for name, value in contents.numbers.items()}
+        cdef list datatypes = member_types(self, contents)
+        if contents.combiner == "STRUCT":
             arguments["datatypes"], datatypes = datatypes, []
-        return datatypes[0] if datatypes else handle_like(self, None), recipe.combiner, arguments
+        return datatypes[0] if datatypes else handle_like(self, None), contents.combiner, arguments
 
     @property
     def envelope(self):
@@ -189,7 +196,7 @@ cdef class Derivable(Handle):
     @property
     def combiner(self):
         """The COMBINER constant of the call that made the type."""
-        return COMBINERS[recipe_of(self, "combiner").combiner]
+        return COMBINERS[contents_of(self, "combiner").combiner]
 
     @property
     def extent(self):

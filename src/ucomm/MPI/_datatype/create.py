@@ -1,4 +1,4 @@
-"""A datatype's calls that make other datatypes."""
+"""The ``Create_`` methods of MPI.Datatype."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ from ucomm.MPI._base import constants
 from ucomm.MPI._base.constants import ERR_ARG, ORDER_C, UNDEFINED
 from ucomm.MPI._base.errors import failure, whole_number
 from ucomm.MPI._base.handles import Handle
-from ucomm.MPI._datatype.contents import Derivable, Recipe, derive
-from ucomm.MPI._datatype.predefined import ELEMENTS, PAIRS, TYPEMAPS, add_like
+from ucomm.MPI._datatype.contents import DatatypeBase, TypeContents, derive
+from ucomm.MPI._datatype.predefined import BASIC_TYPES, PAIRS, TYPEMAPS, add_basic_like
 from ucomm.MPI._datatype.typemap import TypeMap, typemap_of
 
 _TYPE_CLASSES = {
@@ -28,8 +28,11 @@ _FORTRAN_KINDS = {
 }
 
 
-class Constructors(Derivable):
-    """Strides and displacements count this type's extents; in the calls with an h, bytes."""
+class Constructors(DatatypeBase):
+    """The methods that make a datatype from another.
+
+    Strides and displacements count this type's extents; in the methods with an h, bytes.
+    """
 
     __slots__ = ()
 
@@ -134,13 +137,14 @@ class Constructors(Derivable):
 def _fortran_type(combiner: str, **wanted: int) -> TypeMap:
     """The smallest Fortran number with ``p`` decimal digits and a range of 10 to the ``r``."""
     for name in _FORTRAN_KINDS[combiner] if set(wanted.values()) != {UNDEFINED} else ():
-        offered = _digits_and_range(ELEMENTS[TYPEMAPS[name]].code)
+        offered = _digits_and_range(BASIC_TYPES[TYPEMAPS[name]].code)
         if all(wanted[key] <= offered[key] for key in wanted):
-            return add_like(TYPEMAPS[name], combiner, Recipe(combiner, wanted, []))
+            return add_basic_like(TYPEMAPS[name], combiner, TypeContents(combiner, wanted, []))
     raise failure(ERR_ARG, f"Create_{combiner.lower()}: no type has {wanted}")
 
 
 def _digits_and_range(code: str) -> dict[str, int]:
+    """The decimal precision ``p`` and exponent range ``r`` of a NumPy type code."""
     if code.startswith("i"):
         return {"r": int(math.log10(np.iinfo(code).max))}
     limits = np.finfo(code)

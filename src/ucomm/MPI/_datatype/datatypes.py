@@ -49,7 +49,7 @@ class Datatype(Constructors, Attributes, Named):
     @property
     def is_named(self) -> bool:
         """Whether the type is one of the module's constants."""
-        return self._state is None or self._state.recipe is None
+        return self._state is None or self._state.contents is None
 
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Handle) -> int:
         """Write the items of ``inbuf`` to ``outbuf`` at ``position``, and return their end."""
@@ -93,14 +93,14 @@ class Datatype(Constructors, Attributes, Named):
     @property
     def typechar(self) -> str:
         """NumPy's character for the type; ``"V"`` unless it is basic."""
-        element = _element(self)
-        return element.char if element else "V" if self else ""
+        basic = _basic_type(self)
+        return basic.char if basic else "V" if self else ""
 
     @property
     def typestr(self) -> str:
         """NumPy's kind and size of the type, such as ``"f8"``."""
-        element = _element(self)
-        return element.typestr if element else f"V{self.extent}" if self else ""
+        basic = _basic_type(self)
+        return basic.typestr if basic else f"V{self.extent}" if self else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.is_named:
@@ -117,20 +117,22 @@ def _packing() -> ModuleType:
 def _rebuild(
     kind: type[Datatype], old: Datatype, combiner: str, params: dict[str, Any]
 ) -> Datatype:
+    """Unpickle a derived datatype from what ``decode`` gave."""
     return kind._of(_datatype_create(old, combiner, params).Commit()._state)
 
 
-def _element(datatype: Datatype) -> predefined.Element | None:
+def _basic_type(datatype: Datatype) -> predefined.BasicType | None:
+    """The basic type that a datatype is, or is a duplicate of; else None."""
     typemap = datatype._state
-    while typemap is not None and typemap.recipe and typemap.recipe.combiner == "DUP":
-        typemap = typemap.recipe.typemaps[0]
-    return predefined.ELEMENTS.get(typemap)
+    while typemap is not None and typemap.contents and typemap.contents.combiner == "DUP":
+        typemap = typemap.contents.typemaps[0]
+    return predefined.BASIC_TYPES.get(typemap)
 
 
 def _typecode(datatype: Datatype) -> str | None:
     """NumPy's code of a basic type, or of a duplicate of one."""
-    element = _element(datatype)
-    return None if element is None else element.code
+    basic = _basic_type(datatype)
+    return None if basic is None else basic.code
 
 
 def _typealign(datatype: Datatype) -> int | None:
@@ -145,8 +147,8 @@ def _datatype_create(
     if combiner == "NAMED":
         return Datatype(datatype)
     made: Datatype = getattr(datatype, f"Create_{combiner.lower()}")(**params)
-    for ingredient in params.get("datatypes", [datatype]) if free else ():
-        ingredient.free()
+    for member in params.get("datatypes", [datatype]) if free else ():
+        member.free()
     return made
 
 

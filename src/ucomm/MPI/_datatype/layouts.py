@@ -1,4 +1,4 @@
-"""The layouts of derived datatypes, from their constructors' arguments."""
+"""Builds the layout of a derived datatype. `BUILDERS` has a function for each combiner."""
 
 import math
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from ucomm.MPI._base.constants import (
 
 
 def _axes_from_fastest(order: int, ndim: int) -> range:
+    """The axes of an array in C or Fortran order, starting with the contiguous one."""
     if order not in (ORDER_C, ORDER_FORTRAN):
         raise ValueError(f"the order is {order}, but must be ORDER_C or ORDER_FORTRAN")
     if ndim == 0:
@@ -40,22 +41,24 @@ def _darray(
     psizes: list[int],
     order: int,
 ) -> Layout:
+    """One rank's items of a distributed array: on each axis, whole cycles and a last block."""
     if not 0 <= rank < size or math.prod(psizes) != size or min(gsizes + psizes, default=1) < 1:
         raise ValueError(f"rank {rank} of {size} has no share of {gsizes} on a grid of {psizes}")
     for axis in _axes_from_fastest(order, len(gsizes)):
         length, ranks = gsizes[axis], psizes[axis]
         block = _block_length(distribs[axis], dargs[axis], length, ranks)
         first = rank // math.prod(psizes[axis + 1 :]) % ranks * block
-        turns, rest = divmod(max(length - first, 0), block * ranks)
+        cycles, rest = divmod(max(length - first, 0), block * ranks)
         step = item.extent
-        whole = layout.vector(turns, block, block * ranks * step, item)
-        places = [first * step, (first + turns * block * ranks) * step]
-        share = layout.struct([1, min(rest, block)], places, [whole, item])
-        item = layout.resized(share, 0, length * step)
+        whole = layout.vector(cycles, block, block * ranks * step, item)
+        offsets = [first * step, (first + cycles * block * ranks) * step]
+        local = layout.struct([1, min(rest, block)], offsets, [whole, item])
+        item = layout.resized(local, 0, length * step)
     return item
 
 
 def _block_length(distribution: int, wanted: int, length: int, ranks: int) -> int:
+    """How many consecutive items of an axis go to one rank."""
     least = -(-length // ranks) if distribution == DISTRIBUTE_BLOCK else 1
     if distribution == DISTRIBUTE_NONE and ranks == 1:
         return length
@@ -67,7 +70,7 @@ def _block_length(distribution: int, wanted: int, length: int, ranks: int) -> in
 
 
 def _indexed(item: Layout, unit: int, lengths: list[int], displacements: list[int]) -> Layout:
-    return layout.indexed(lengths, [place * unit for place in displacements], item)
+    return layout.indexed(lengths, [offset * unit for offset in displacements], item)
 
 
 BUILDERS: dict[str, Callable[..., Layout]] = {

@@ -411,9 +411,9 @@ cdef object allocation_of(obj):
 
 cdef bint has_addresses(TypeMap typemap) except -1:
     """Whether it was built with distances in bytes, which may lead from one array to another."""
-    return typemap.recipe is not None and (
-        (typemap.recipe.combiner != "RESIZED" and bool(typemap.recipe.contents()[1]))
-        or any([has_addresses(member) for member in typemap.recipe.typemaps]))
+    return typemap.contents is not None and (
+        (typemap.contents.combiner != "RESIZED" and bool(typemap.contents.flatten()[1]))
+        or any([has_addresses(member) for member in typemap.contents.typemaps]))
 
 
 cdef int require_allocated(const MessageSpec* message, owner, char* low, char* high,

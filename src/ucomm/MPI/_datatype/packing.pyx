@@ -81,7 +81,7 @@ def pack_size(Handle datatype, int64_t count):
 def pack_external(Handle datatype, datarep, inbuf, outbuf, int64_t position):
     call = require_external32("Pack_external", datarep)
     cdef Span items = items_of(datatype, call, inbuf, False)
-    packed = external32.convert(items.typemap, items.pack(), outward=True)
+    packed = external32.convert(items.typemap, items.pack(), to_external=True)
     stretch_of(call, outbuf, position, packed.size, True).unpack(packed)
     return position + packed.size
 
@@ -91,7 +91,7 @@ def unpack_external(Handle datatype, datarep, inbuf, int64_t position, outbuf):
     cdef Span items = items_of(datatype, call, outbuf, True)
     nbytes = size_of(call, items.count, external32.size_of(items.typemap))
     packed = stretch_of(call, inbuf, position, nbytes, False).pack()
-    items.unpack(external32.convert(items.typemap, packed, outward=False))
+    items.unpack(external32.convert(items.typemap, packed, to_external=False))
     return position + nbytes
 
 

@@ -9,8 +9,8 @@ from ucomm.core.datatype.reduction import DTYPE_NAMES
 from ucomm.MPI._datatype.typemap import TypeMap
 
 
-class Element(NamedTuple):
-    """What a basic type is to NumPy, and its size in MPI's portable representation."""
+class BasicType(NamedTuple):
+    """A basic datatype's names in NumPy, and its size in the representation external32."""
 
     code: str
     char: str
@@ -19,7 +19,7 @@ class Element(NamedTuple):
 
 
 TYPEMAPS: dict[str, TypeMap] = {}  # by name, without "MPI_"
-ELEMENTS: dict[TypeMap, Element] = {}
+BASIC_TYPES: dict[TypeMap, BasicType] = {}
 ALIGNMENTS: dict[TypeMap, int] = {}
 PAIRS: dict[tuple[TypeMap, TypeMap], TypeMap] = {}  # by value and index
 
@@ -36,19 +36,26 @@ _BASIC = """
     LOGICAL1=i1 LOGICAL2=i2 LOGICAL4=i4 LOGICAL8=i8 INTEGER1=i1 INTEGER2=i2 INTEGER4=i4 INTEGER8=i8
     REAL2=f2 REAL4=f4 REAL8=f8 REAL16=f16 COMPLEX8=c8 COMPLEX16=c16 COMPLEX32=c32
 """
-_ENGINE_NAMES = {"c": "int8", "U": "int32", "g": "longdouble", "G": "clongdouble", "E": "bfloat16"}
+_DTYPE_NAMES_BY_CHAR = {
+    "c": "int8",
+    "U": "int32",
+    "g": "longdouble",
+    "G": "clongdouble",
+    "E": "bfloat16",
+}
 
 
 def _add_basic(name: str, code: str, external_size: str = "") -> None:
+    """Define a basic type from an entry of `_BASIC`."""
     dtype = np.dtype({"U": "U1", "E": "u2"}.get(code, code))
     char = code if len(code) == 1 else dtype.char
     typemap = TYPEMAPS[name] = TypeMap(
         layout.run(dtype.itemsize, dtype.alignment),
         name=f"MPI_{name}",
-        dtype=DTYPE_NAMES.index(_ENGINE_NAMES.get(char) or dtype.name),
+        dtype=DTYPE_NAMES.index(_DTYPE_NAMES_BY_CHAR.get(char) or dtype.name),
     )
     typestr = "V2" if code == "E" else dtype.str[1:]
-    ELEMENTS[typemap] = Element(code, char, typestr, int(external_size or dtype.itemsize))
+    BASIC_TYPES[typemap] = BasicType(code, char, typestr, int(external_size or dtype.itemsize))
     ALIGNMENTS[typemap] = dtype.alignment
 
 
@@ -61,14 +68,15 @@ def _add_pair(name: str, value: TypeMap, index: TypeMap) -> TypeMap:
     return pair
 
 
-def add_like(model: TypeMap, name: str, recipe: object) -> TypeMap:
+def add_basic_like(model: TypeMap, name: str, contents: object) -> TypeMap:
     """Define another basic type with the same representation."""
-    twin = TypeMap(model.layout, (), recipe, f"MPI_{name}", model.dtype)
-    ELEMENTS[twin], ALIGNMENTS[twin] = ELEMENTS[model], ALIGNMENTS[model]
-    return twin
+    copy = TypeMap(model.layout, (), contents, f"MPI_{name}", model.dtype)
+    BASIC_TYPES[copy], ALIGNMENTS[copy] = BASIC_TYPES[model], ALIGNMENTS[model]
+    return copy
 
 
 def _by_code(table: str) -> dict[str, TypeMap]:
+    """Parse a table whose entries are type codes, ``=`` and a predefined type's name."""
     entries = (entry.split("=") for entry in table.split())
     return {code: TYPEMAPS[name] for codes, name in entries for code in codes.split(",")}
 

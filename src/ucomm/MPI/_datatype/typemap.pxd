@@ -9,7 +9,7 @@ cdef class TypeMap:
     cdef readonly Layout layout  # of one item
     cdef readonly int64_t size
     cdef readonly int64_t extent
-    cdef int64_t true_low  # the displacements of an item's lowest byte, and of the one past its last
+    cdef int64_t true_low  # displacements of an item's lowest byte, and of the one past its last
     cdef int64_t true_high
     cdef readonly bint dense  # one run from displacement 0, and the extent is the size
     cdef readonly int dtype  # the engine's DType, if all elements share one; else -1
@@ -18,7 +18,7 @@ cdef class TypeMap:
     cdef readonly tuple members  # (TypeMap, count) in packed order; empty for an element
     cdef readonly int64_t elements
     cdef readonly TypeMap base  # the one predefined type that it consists of, or None
-    cdef readonly object recipe
+    cdef readonly object contents
     cdef readonly dict attributes
 
 

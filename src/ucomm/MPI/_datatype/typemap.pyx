@@ -1,4 +1,4 @@
-"""The states of datatypes and of operations."""
+"""The states behind MPI.Datatype and MPI.Op, which the compiled calls read directly."""
 
 cimport cython
 from libc.stdint cimport int64_t
@@ -12,9 +12,9 @@ from ucomm.MPI._base.handles import constant_named
 
 @cython.final
 cdef class TypeMap:
-    """Where a datatype's bytes lie, and what they mean. One with a name is predefined."""
+    """A datatype's layout in memory, and the types of its elements. A named one is predefined."""
 
-    def __cinit__(self, Layout layout not None, members=(), recipe=None, name="", int dtype=-1):
+    def __cinit__(self, Layout layout not None, members=(), contents=None, name="", int dtype=-1):
         cdef TypeMap member
         cdef int64_t count
         self.layout = layout
@@ -22,7 +22,7 @@ cdef class TypeMap:
         self.extent = layout.extent
         self.true_low, self.true_high = layout.true_bounds
         self.dense = layout.node == NULL and self.extent == self.size
-        self.recipe = recipe
+        self.contents = contents
         self.name = name
         self.committed = bool(name)
         self.attributes = {}
@@ -76,6 +76,7 @@ cdef class OpState:
         self.code = code
 
     cpdef bint engine_folds(self, TypeMap typemap) except -1:
+        """Whether the engine has a kernel for this operation on a datatype."""
         return op_suits(self.code, typemap.dtype)
 
 
@@ -87,6 +88,7 @@ cpdef TypeMap typemap_of(datatype, str call):
 
 
 cdef inherit(TypeMap typemap, list members):
+    """Give a derived type its members' dtype and base type, where all have the same."""
     cdef TypeMap member, first = members[0]
     typemap.dtype, typemap.base = first.dtype, first.base
     for member in members:

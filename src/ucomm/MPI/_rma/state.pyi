@@ -1,12 +1,12 @@
 from typing import Any, Self, final
 
 from ucomm.comm.window import Window
-from ucomm.MPI._base.errhandlers import Handler
+from ucomm.MPI._base.errhandlers import ErrhandlerState
 from ucomm.MPI._datatype.buffer import buffer
 
 @final
 class WinState:
-    errhandler: Handler | None
+    errhandler: ErrhandlerState | None
     name: str
     def __new__(
         cls, native: Window, memory: buffer, units: list[int], hints: dict[str, str]
