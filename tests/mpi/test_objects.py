@@ -203,3 +203,33 @@ def test_one_rank_ends_the_job(launch, ending, status, text):
     """
     finished = launch(2, code).finish()
     assert finished.returncode == status and text in finished.err
+
+
+def test_windows_and_the_other_api_load_on_first_use(python):
+    saved = python("import pickle; from ucomm import MPI; print(pickle.dumps(MPI.WIN_NULL).hex())")
+    code = f"""
+        import pickle, sys
+        from ucomm import MPI
+
+        def loaded(*parts):
+            return [name for name in sys.modules if "ucomm" in name and any(map(name.count, parts))]
+
+        MPI.COMM_WORLD.Dup().Split().Create_cart([1]).Sub([True]).Shrink().Barrier()
+        assert loaded("ucomm.comm", "rma.", "runtime.dpm") == [] and "Win" in dir(MPI)
+        assert pickle.loads(bytes.fromhex({saved.succeed().strip()!r})) is MPI.WIN_NULL
+        MPI.Win.Allocate(8).Free()
+        assert loaded("rma.")
+    """
+    python(code).succeed()
+
+
+def test_a_port_opened_before_init_does_not_leave_the_job(python):
+    code = """
+        import os
+        os.environ["MPI4PY_RC_INITIALIZE"] = "0"
+        from ucomm import MPI
+        MPI.Close_port(MPI.Open_port())
+        MPI.Init()
+        print(MPI.COMM_WORLD.allreduce(2))
+    """
+    assert python(code).succeed() == "2\n"

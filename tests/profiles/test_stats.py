@@ -133,17 +133,17 @@ def test_ranks_without_the_launcher_report_once(python, unused_address):
     assert report_of(ranks[1]) == ""
 
 
-def test_every_call_that_communicates_has_a_meter_but_only_on_request(python):
+def test_every_call_that_communicates_is_timed_but_only_on_request(python):
     code = """
         import sys, ucomm
         from ucomm import MPI
         def plain(cls):
             methods = {name: getattr(cls, name) for name in dir(cls) if name[0] != "_"}
             kinds = {name: type(getattr(m, "__func__", m)).__name__ for name, m in methods.items()}
-            return [n for n in methods if callable(methods[n]) and "Meter" not in kinds[n]]
+            return [n for n in methods if callable(methods[n]) and "Profiled" not in kinds[n]]
         print(*plain(ucomm.Cart), "|", *plain(ucomm.Window), "|", *plain(ucomm.Request))
         print(*plain(MPI.Cartcomm))
-        print(*[name for name in sys.modules if "meters" in name or "profil" in name])
+        print(*[name for name in sys.modules if "profil" in name])
     """
     off, on = python(code, env={"UCOMM_STATS": "0"}), python(code, env={"UCOMM_STATS": "1"})
     native, mpi, modules = off.succeed().split("\n")[:3]

@@ -1,5 +1,6 @@
 """mpi4py's API on ucomm's engine. ``docs/mpi4py.md`` lists the differences."""
 
+import typing as _typing
 from types import ModuleType as _Module
 
 from ucomm import collectives as _  # loads UCX, which the compiled modules need
@@ -209,7 +210,9 @@ from ucomm.MPI._p2p.grequest import Grequest
 from ucomm.MPI._p2p.pickling import Pickle, pickle
 from ucomm.MPI._p2p.requests import REQUEST_NULL, Prequest, Request
 from ucomm.MPI._p2p.status import Status
-from ucomm.MPI._rma.win import WIN_NULL, Win
+
+if _typing.TYPE_CHECKING:
+    from ucomm.MPI._rma.win import WIN_NULL, Win
 
 memory = buffer
 __pyx_capi__ = _NoCFunctions()
@@ -217,5 +220,21 @@ __pyx_capi__ = _NoCFunctions()
 __all__ = [
     name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _Module)
 ]
+__all__ += ["WIN_NULL", "Win"]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Load windows on first use: they take many extension modules, and most programs need none."""
+    if name not in ("WIN_NULL", "Win"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ucomm.MPI._rma import win
+
+    globals().update(WIN_NULL=win.WIN_NULL, Win=win.Win)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 _start_at_import()

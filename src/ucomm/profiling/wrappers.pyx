@@ -217,7 +217,8 @@ cdef int64_t peer_of(ProfiledCall method, CallRecord call, Team team, subject, r
 
 
 cdef int describe(
-        ProfiledCall method, CallRecord call, Team team, subject, tuple args, dict kwargs) except -1:
+        ProfiledCall method, CallRecord call, Team team, subject, tuple args,
+        dict kwargs) except -1:
     """Fill in a record from the call's arguments, before it runs."""
     call.log = call.recorder.log_of(team)
     call.peer = peer_of(method, call, team, subject, method.peer.of(args, kwargs))

@@ -5,6 +5,7 @@ A class that has a null constant is the head of a family, such as Comm with its 
 
 import copyreg
 import itertools
+import sys
 
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
@@ -165,6 +166,8 @@ cdef class Handle:
 
 def constant_named(str name):
     """Return the predefined handle of that name, which is how one is unpickled."""
+    if name not in by_name:
+        getattr(sys.modules["ucomm.MPI"], name)  # which loads the windows
     return by_name[name]
 
 
