@@ -1,4 +1,4 @@
-"""The streams of the call whose arguments this thread is parsing.
+"""Tracks the CUDA stream and the device arrays of the call that this thread is parsing.
 
 Outside a scope, parsing a device array records an event on each of its streams, for the engine to
 wait for. Within one it only lists the array, since a call that is ordered on a stream needs no
@@ -44,12 +44,12 @@ cdef class Scope:
 
 
 cdef size_t handle_of(stream) except 0:
-    """The driver's handle for a user's ``stream=``."""
+    """Return the driver's handle for a user's ``stream=``."""
     return host_arrays.device_libraries().stream_handle(stream)
 
 
 cdef Scope new_scope(stream, bint blocking):
-    """An open scope, for a call that has this ``stream=`` and is or is not blocking."""
+    """Open a scope for a call that has this ``stream=``."""
     cdef Scope scope = Scope.__new__(Scope)
     if stream is not None:
         scope.stream, scope.stream_object = handle_of(stream), stream
@@ -71,7 +71,7 @@ cdef Scope take_scope():
 
 
 cdef object destination_on(int ordinal):
-    """The device and the streams on which this thread's call is to allocate its results."""
+    """Return the device and the streams on which this thread's call allocates its results."""
     if innermost != NULL and (<Scope>innermost).stream:
         return ordinal, host_arrays.device_libraries().streams_for(
             (<Scope>innermost).stream, ordinal)

@@ -20,7 +20,8 @@ from ucomm.core.cuda.ipc cimport Offer, View, new_offer
 from ucomm.core.cuda.launches cimport (
     CopyBatch, Strided, add_copy, describe_strided, launch_copies, open_copies)
 from ucomm.core.datatype.view cimport Block, Part
-from ucomm.core.p2p.device_pipeline cimport Delegation, end_delegation, tell_other_end
+from ucomm.core.p2p.delegation cimport end_delegation, tell_other_end
+from ucomm.core.p2p.pipeline_state cimport Delegation
 from ucomm.core.transport.engine cimport (
     DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Operation, lock, note_event, unlock,
     unlock_after_change)

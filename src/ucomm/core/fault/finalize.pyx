@@ -1,4 +1,4 @@
-"""The end of an engine: on request, at the process's exit, and in a forked child.
+"""Shuts an engine down: on request, at the process's exit, and in a forked child.
 
 Leaving happens in a C exit handler, after Python has finished, because only there is the exit
 status known: a rank that succeeded waits until its messages have arrived, and one that failed
@@ -14,8 +14,10 @@ from posix.wait cimport WEXITSTATUS, WIFEXITED, WNOHANG, WTERMSIG, waitpid
 from ucomm.core.fault.peer_monitor cimport announce_parting, cut_lifelines, disown_lifelines
 from ucomm.core.fault.store_events cimport cut_store_line, disown_store_line
 from ucomm.core.p2p.connection cimport announce_abort, begin_leaving, has_left
-from ucomm.core.p2p.device_pipeline cimport Errand, abandon_delegations, refuse_unwanted_streams
+from ucomm.core.p2p.delegation cimport abandon_delegations
+from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_streams
 from ucomm.core.p2p.discard cimport remove_records
+from ucomm.core.p2p.pipeline_state cimport DelegateStarter
 from ucomm.core.p2p.progress cimport Wait, drive, wait
 from ucomm.core.sys.list cimport detach, is_empty, make_empty
 from ucomm.core.sys.system cimport now
@@ -39,11 +41,11 @@ cdef struct Child:  # the launcher of a spawned job
 
 cdef Engine* newest = NULL
 cdef Child* children = NULL
-cdef int childrens_status = 0
+cdef int child_status = 0
 
 
 cdef void register_engine(Engine* engine) noexcept:
-    """Engines are never freed, so that the exit handler can walk them without a lock."""
+    """List an engine for the exit handler. Engines are never freed, so that needs no lock."""
     global newest
     if newest == NULL:
         on_exit(at_exit, NULL)
@@ -53,9 +55,9 @@ cdef void register_engine(Engine* engine) noexcept:
 
 
 cdef void in_forked_child() noexcept nogil:
-    global children, childrens_status
+    global children, child_status
     cdef Engine* engine = newest
-    children, childrens_status = NULL, 0
+    children, child_status = NULL, 0
     while engine != NULL:
         # The shared memory and sockets behind these are still the parent's.
         engine.worker = NULL
@@ -68,12 +70,13 @@ cdef void in_forked_child() noexcept nogil:
 
 
 cdef void destroy(Engine* engine) noexcept nogil:
+    """Release the engine's UCX resources, once nothing is in flight."""
     cdef Mapping* mapping
     cdef int slot
     while not is_empty(&engine.mappings):
         mapping = <Mapping*>engine.mappings.next
         mapping.release(mapping)
-    # The farewells go first, or a peer that is just connecting would take this for a failure.
+    # Announce the normal exit first, or a peer that is just connecting would see a failure.
     cut_lifelines(engine)
     cut_store_line(engine)
     if engine.worker != NULL:
@@ -94,7 +97,7 @@ cdef void destroy(Engine* engine) noexcept nogil:
 
 
 cdef void abandon_peers(Engine* engine) noexcept nogil:
-    """Without the store, nothing would say that a peer's host is gone."""
+    """Disconnect from all peers. Without the store, nothing would say that a host is gone."""
     cdef int slot
     engine.giving_up = True
     for slot in range(engine.peer_count):
@@ -107,11 +110,11 @@ cdef void begin_parting(Engine* engine) noexcept nogil:
         engine.parting_since = now()
 
 
-cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
+cdef bint try_leaving(Engine* engine, double timeout) noexcept nogil:
     """Take the next step of leaving, or wait a while to. Returns whether the engine is gone."""
-    drive(engine)  # to hear the greetings of peers that wait for us
+    drive(engine)  # to read the connect messages of peers that wait for us
     lock(engine)
-    cdef Wait state = Wait(&engine.events, engine.events, now() + patience, 0, False)
+    cdef Wait state = Wait(&engine.events, engine.events, now() + timeout, 0, False)
     while not is_empty(&engine.finished):
         detach(engine.finished.next)  # the process is ending, and nobody will collect them
     begin_parting(engine)
@@ -135,14 +138,15 @@ cdef bint try_leaving(Engine* engine, double patience) noexcept nogil:
 
 
 cdef void leave(Engine* engine) noexcept nogil:
-    cdef Errand* errand = <Errand*>engine.handoffs
+    """Disconnect in good order, and destroy the engine."""
+    cdef DelegateStarter* starter = <DelegateStarter*>engine.handoffs
     lock(engine)
-    begin_parting(engine)  # so no more streams are delegated
-    cdef bint has_delegates = engine.worker != NULL and errand.claimed
+    begin_parting(engine)  # so no more pipelines are delegated
+    cdef bint has_delegates = engine.worker != NULL and starter.claimed
     unlock_after_change(engine)
     if has_delegates:
         with gil:
-            (<object>errand.owner).await_delegates()
+            (<object>starter.owner).await_delegates()
     while not try_leaving(engine, 1):
         pass
 
@@ -184,29 +188,30 @@ cdef void at_exit(int status, void* _argument) noexcept nogil:
 
 
 cdef void end_all(int status) noexcept nogil:
+    """Have every engine leave, or after a failure only tell its peers."""
     cdef Engine* engine
-    cdef int staying = 2
-    cdef double patience
-    while staying:
-        patience = 1 if staying == 1 else 1e-3  # ranks in one process wait for each other
-        staying = 0
+    cdef int remaining = 2
+    cdef double timeout
+    while remaining:
+        timeout = 1 if remaining == 1 else 1e-3  # ranks in one process wait for each other
+        remaining = 0
         engine = newest
         while engine != NULL:
             if engine.worker != NULL:
                 if status & 0xff:
                     abort(engine)
                 else:
-                    staying += not try_leaving(engine, patience)
+                    remaining += not try_leaving(engine, timeout)
             engine = engine.older
     if not status & 0xff:
         reap_children(0)
-        if childrens_status:
+        if child_status:
             fflush(NULL)
-            _exit(childrens_status)
+            _exit(child_status)
 
 
 cdef void reap_children(int options) noexcept nogil:
-    global childrens_status
+    global child_status
     cdef Child** place = &children
     cdef Child* child
     cdef int status, ended
@@ -216,15 +221,15 @@ cdef void reap_children(int options) noexcept nogil:
         if ended == 0:
             place = &child.older
         elif ended > 0 or errno != EINTR:
-            if ended > 0 and child.counts and not childrens_status:
-                childrens_status = (
+            if ended > 0 and child.counts and not child_status:
+                child_status = (
                     WEXITSTATUS(status) if WIFEXITED(status) else 128 + WTERMSIG(status))
             place[0] = child.older
             free(child)
 
 
 def await_at_exit(int pid, bint counts):
-    """A successful exit waits for this child; and if it ``counts``, takes its status."""
+    """Have a successful exit wait for this child; and if it ``counts``, take its status."""
     global children
     cdef Child* child = <Child*>malloc(sizeof(Child))
     if child == NULL:

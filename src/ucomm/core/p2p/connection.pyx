@@ -1,8 +1,9 @@
-"""How peers greet each other, return credit and part. Callers hold the engine's lock.
+"""Handles control messages: connecting, returning credit and disconnecting.
 
 A rank leaves without a job-wide barrier. It tells each connected peer LEAVING, which ends that
 peer's receives from it. Each side says CLOSED once it has nothing in flight with the other. When
-the rank has heard CLOSED from all, everything it sent has arrived, and it may go.
+the rank has had CLOSED from all, everything it sent has arrived, and it may go. Callers hold the
+engine's lock.
 """
 
 from libc.stdlib cimport free, malloc
@@ -22,15 +23,17 @@ from ucomm.core.transport.protocol cimport (
 from ucomm.core.ucx cimport ucp
 
 
-cdef void pass_on_notice(
+cdef void dispatch_notice(
         Peer* sender, Control* control, const char* data, size_t length) noexcept nogil:
+    """Pass a control message to the listener of its context, if there is one."""
     cdef Key key = Key(control.value, 0, 0)
     cdef Entry* entry = find_entry(&sender.engine.listeners, &key, NULL)
     if entry != NULL:
         (<Listener*>entry).notify(entry.owner, sender, data, length)
 
 
-cdef void keep_preface(Peer* peer, const void* header, size_t length) noexcept nogil:
+cdef void keep_detached_header(Peer* peer, const void* header, size_t length) noexcept nogil:
+    """Keep the header of the peer's next envelope, which has come ahead of that."""
     if not sizeof(peer.slot) <= length <= MAX_HEADER or sender_of(
             peer.engine, header, length) != peer:
         reject(peer)
@@ -70,9 +73,9 @@ cdef ucp.ucs_status_t on_control(
         peer.credit += control.value
     elif control.kind == NOTICE:
         peer.heard += 1
-        pass_on_notice(peer, &control, <const char*>data, length)
+        dispatch_notice(peer, &control, <const char*>data, length)
     elif control.kind == PREFACE:
-        keep_preface(peer, data, length)
+        keep_detached_header(peer, data, length)
     elif control.kind == DISCARDING:
         peer.discarded = True
     elif control.kind == ABORTING:
@@ -89,7 +92,8 @@ cdef int install_control_handler(Engine* engine) except -1:
     return set_handler(engine, CONTROL, on_control)
 
 
-cdef void tend(Engine* engine, Peer* peer) noexcept nogil:
+cdef void run_deferred_work(Engine* engine, Peer* peer) noexcept nogil:
+    """Do for one peer what UCX's callbacks must not: connect, disconnect, end receives."""
     if peer.address != NULL:
         connect_back(peer)
         free(peer.address)
@@ -115,17 +119,19 @@ cdef void tend(Engine* engine, Peer* peer) noexcept nogil:
 
 
 cdef void tend_peers(Engine* engine) noexcept nogil:
+    """Run the deferred work of every peer that has some."""
     cdef Peer* peer
     while not is_empty(&engine.chores):
         peer = <Peer*>engine.chores.next
         detach(&peer.chore)
-        tend(engine, peer)
+        run_deferred_work(engine, peer)
     if engine.keeps_unwanted:
         drop_closed(engine)
     note_event(engine)
 
 
 cdef void begin_leaving(Engine* engine) noexcept nogil:
+    """Stop receiving, and start the disconnect protocol with every connected peer."""
     cdef int slot
     engine.leaving = True
     end_receives(engine, NULL, CANCELLED)
@@ -135,6 +141,7 @@ cdef void begin_leaving(Engine* engine) noexcept nogil:
 
 
 cdef bint has_left(Engine* engine) noexcept nogil:
+    """Whether every connected peer has confirmed that nothing is in flight."""
     cdef Peer* peer
     cdef int slot
     if engine.unexpected.count:
@@ -147,7 +154,7 @@ cdef bint has_left(Engine* engine) noexcept nogil:
 
 
 cdef void announce_abort(Engine* engine) noexcept nogil:
-    """Spare the peers the wait for UCX to notice. Nothing is waited for, so it may not arrive."""
+    """Tell the peers that this rank has failed, sooner than UCX would. It may not arrive."""
     cdef int slot
     for slot in range(engine.peer_count):
         post_control(engine.peers[slot], ABORTING, 0, NULL, 0)

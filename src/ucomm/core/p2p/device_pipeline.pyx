@@ -1,184 +1,99 @@
-"""Moves a message from or to device memory. Callers hold the engine's lock.
+"""Moves a message from or to device memory, in a pipeline of chunks.
 
 The envelope is sent and matched like any other. The data follows in chunks, which are ordinary
 messages, once the work that its owner had queued on the device has finished. Several chunks are
 under way at once, so that packing, moving and unpacking overlap.
 
-Small data is pushed through host memory. For the rest the receiver names the terms: how long a
-chunk may be, and whether it should stay in device memory. An empty chunk says that the sender's
-device has failed. Chunks on a device lie in blocks of the pool; see ``block_handles``.
+Small data is pushed through host memory. For the rest the receiver sends a clear-to-send, which
+says how long a chunk may be, and whether it should stay in device memory. An empty chunk says that
+the sender's device has failed. Chunks on a device lie in blocks of the pool; see ``mem_handles``.
 
-Ranks that share a GPU, or a host if either call has a CUDA stream, need no chunks: the receiver
-names a handoff as its terms. That takes the GIL, so both ends are *delegated* to
-``cuda/delegates``, and come back for chunks if either declines. A receive with a CUDA stream also
-delegates the upload of data that has come through host memory.
-
-A message to this rank itself has no chunks. It waits until both its ends are ready to be copied.
+Ranks that share a GPU, or a host if either call has a CUDA stream, need no chunks; see
+``delegation``. Nor does a message to this rank itself. Callers hold the engine's lock.
 """
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 
 from ucomm.core.datatype.view cimport (
-    AS_OBJECT, FROM_DEVICE, TAKES_BYTES, Block, Descriptor, Part, Residence, allocate, deallocate,
+    AS_OBJECT, FROM_DEVICE, TAKES_BYTES, Block, Descriptor, Part, Residence, allocate,
     describe_bytes, download_part, fits, is_plain_run, make_room, release_part, take_over,
     write_part)
-from ucomm.core.p2p.connection cimport Listener
+from ucomm.core.p2p.delegation cimport (
+    advance_delegating, decline, is_delegating, is_one_array, keep_for_delegate, plan_handoff)
 from ucomm.core.p2p.matching cimport (
     Message, deliver, discard, discard_unexpected, is_pushed, origin_of, own_receive,
     prepare_transfer, send_to_self, start_receive, start_send, withdraw_receive)
-from ucomm.core.sys.list cimport Key, Link, add_entry, detach, insert_before, remove_entry
-from ucomm.core.transport.endpoint cimport (
-    abandon_post, fetch, finish_post, mark_absent, mark_broken, post_control)
+from ucomm.core.p2p.pipeline_state cimport (
+    BUFFER_IS_COMING, DELEGATE_WHEN_READY, HAS_BUFFER, NOT_DELEGATED, STAGES, UNDECIDED,
+    WANTS_BUFFER, WANTS_DELEGATE, Pipeline, Stage, arrays_are_ready, close_pipeline,
+    finish_pipeline, note_failure, pipeline_at, send_control)
+from ucomm.core.sys.list cimport Key, Link, add_entry, insert_before, make_empty
+from ucomm.core.transport.endpoint cimport abandon_post, fetch, finish_post, mark_absent
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Activity,
-    Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready, note_event)
+    Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready)
 from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.protocol cimport (
     CHUNKS, CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, DROPPED, ENQUEUED, NEVER_RECEIVED,
-    NO_HANDOFF, NOTICE, OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, StreamNotice, stream_context)
+    NO_HANDOFF, OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, StreamNotice, stream_context)
 from ucomm.core.ucx.cuda_calls cimport ucx_cuda_failures
 
 cdef enum:
-    LANES = 3
     CHUNK_BYTES = 4194304
-    MOST_UPLOADED = 67108864  # on a CUDA stream; that takes pinned memory for all of it
-    LONGEST_NOTICE = 1024
-
-cdef enum:  # how a receiving stream stands for memory
-    HAS_ROOM
-    WANTS_ROOM
-    ROOM_IS_COMING
-
-cdef enum:  # how a stream stands for being delegated
-    UNDECIDED
-    DELEGATE_WHEN_READY
-    WANTS_DELEGATE
-    DELEGATED
-    NOT_DELEGATED
-
-cdef struct Lane:  # carries every LANES-th chunk
-    Transfer transfer
-    Part chunk
-    Block* block
-    char* bounce  # host memory, where no block can be had
-    bint in_place  # the chunk is a stretch of the part itself
-
-cdef struct Stream:
-    Activity activity
-    Delegation delegation  # see ``stream_of``
-    int stage
-    Listener listener
-    Engine* engine
-    Peer* peer
-    Transfer* whole
-    int64_t number
-    bint sending
-    int64_t chunk_bytes  # 0 until the terms are settled
-    bint on_device  # the chunks are
-    int64_t earlier_failures  # of UCX's CUDA calls
-    bint peer_has_failed
-    Descriptor offer
-    bint from_device
-    int room
-    void* rendezvous
-    int64_t outcome  # of a failure
-    int64_t chunks  # cut short by a failure
-    int64_t started  # each of these three counts chunks, and follows the one before
-    int64_t passed
-    int64_t retired
-    Lane lanes[LANES]
+    MAX_UPLOADED_BYTES = 67108864  # on a CUDA stream; that takes pinned memory for all of it
 
 
-cdef Stream* open_stream(
-        Transfer* whole, int64_t number, bint (*advance)(Activity*) noexcept nogil) noexcept nogil:
-    cdef Stream* stream = <Stream*>calloc(1, sizeof(Stream))
-    if stream == NULL:
-        whole.peer.broken = True  # or the peer would wait for ever
-        mark_absent(whole.peer, NO_MEMORY)
+cdef Pipeline* open_pipeline(
+        Transfer* transfer, int64_t number,
+        bint (*advance)(Activity*) noexcept nogil) noexcept nogil:
+    """Start a pipeline for a transfer. NULL when memory has run out, which fails the peer."""
+    cdef Pipeline* pipeline = <Pipeline*>calloc(1, sizeof(Pipeline))
+    if pipeline == NULL:
+        transfer.peer.broken = True  # or the peer would wait for ever
+        mark_absent(transfer.peer, NO_MEMORY)
         return NULL
-    stream.engine = whole.peer.engine
-    stream.peer = whole.peer
-    stream.whole = stream.delegation.transfer = whole
-    stream.number = number
-    stream.sending = stream.delegation.sending = advance == advance_sending
-    stream.activity.advance = advance
-    insert_before(&stream.engine.activities, &stream.activity.link)
-    stream.engine.streams += 1
-    return stream
+    pipeline.engine = transfer.peer.engine
+    pipeline.peer = transfer.peer
+    pipeline.transfer = pipeline.delegation.transfer = transfer
+    pipeline.delegation.pipeline = pipeline
+    pipeline.number = number
+    pipeline.sending = pipeline.delegation.sending = advance == advance_sending
+    pipeline.activity.advance = advance
+    insert_before(&pipeline.engine.activities, &pipeline.activity.link)
+    insert_before(&pipeline.engine.pipelines, &pipeline.sibling)
+    pipeline.engine.streams += 1
+    return pipeline
 
 
-cdef void close_stream(Stream* stream) noexcept nogil:
-    cdef Lane* lane
-    cdef int index
-    for index in range(LANES):
-        lane = &stream.lanes[index]
-        deallocate(lane.bounce)
-        if lane.block != NULL:
-            lane.block.residence.backend.give_back(lane.block)
-    if stream.listener.entry.link.next != NULL:
-        remove_entry(&stream.engine.listeners, &stream.listener.entry)
-    detach(&stream.activity.link)
-    stream.engine.streams -= 1
-    free(stream.delegation.data)
-    free(stream)
+cdef inline Stage* stage_of(Pipeline* pipeline, int64_t chunk) noexcept nogil:
+    return &pipeline.stages[chunk % STAGES]
 
 
-cdef void finish_stream(Stream* stream) noexcept nogil:
-    cdef Engine* engine = stream.engine
-    cdef Transfer* whole = stream.whole
-    cdef int64_t outcome = stream.outcome
-    cdef bint sending = stream.sending
-    close_stream(stream)
-    if sending:
-        whole.failure = whole.failure or outcome
-        finish_post(engine, whole)
-    else:
-        complete(engine, &whole.operation, outcome or DONE)
+cdef inline void set_chunking(
+        Pipeline* pipeline, int64_t chunk_bytes, bint on_device) noexcept nogil:
+    """Fix the size and the memory of the chunks, as the clear-to-send names them."""
+    pipeline.chunk_bytes = chunk_bytes
+    pipeline.on_device = on_device
+    pipeline.earlier_failures = ucx_cuda_failures
+    pipeline.chunks = (pipeline.transfer.part.descriptor.nbytes + chunk_bytes - 1) // chunk_bytes
 
 
-cdef inline void note_failure(Stream* stream, int64_t outcome) noexcept nogil:
-    if stream.outcome == PENDING:
-        stream.outcome = outcome
-
-
-cdef inline Lane* lane_of(Stream* stream, int64_t chunk) noexcept nogil:
-    return &stream.lanes[chunk % LANES]
-
-
-cdef inline void settle_terms(Stream* stream, int64_t chunk_bytes, bint on_device) noexcept nogil:
-    stream.chunk_bytes = chunk_bytes
-    stream.on_device = on_device
-    stream.earlier_failures = ucx_cuda_failures
-    stream.chunks = (stream.whole.part.descriptor.nbytes + chunk_bytes - 1) // chunk_bytes
-
-
-cdef void listen(Stream* stream) noexcept nogil:
-    if stream.listener.entry.link.next != NULL:
+cdef void listen(Pipeline* pipeline) noexcept nogil:
+    """Start taking the control messages of the other end."""
+    if pipeline.listener.entry.link.next != NULL:
         return
-    stream.listener.entry.key = Key(
-        stream_context(stream.peer.slot, stream.number, stream.sending), 0, 0)
-    stream.listener.entry.owner = stream
-    stream.listener.notify = on_notice
-    add_entry(&stream.engine.listeners, &stream.listener.entry)
+    pipeline.listener.entry.key = Key(
+        stream_context(pipeline.peer.slot, pipeline.number, pipeline.sending), 0, 0)
+    pipeline.listener.entry.owner = pipeline
+    pipeline.listener.notify = on_control
+    add_entry(&pipeline.engine.listeners, &pipeline.listener.entry)
 
 
-cdef void tell(
-        Stream* stream, int kind, int64_t value, const void* data=NULL,
-        size_t length=0) noexcept nogil:
-    cdef StreamNotice[LONGEST_NOTICE >> 4] notice
-    notice[0] = StreamNotice(kind, value)
-    if length:
-        memcpy(&notice[1], data, length)
-    post_control(
-        stream.peer, NOTICE,
-        stream_context(stream.peer.our_slot, stream.number, not stream.sending), notice,
-        sizeof(StreamNotice) + length)
-
-
-cdef void on_notice(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
-    cdef Stream* stream = <Stream*>owner
+cdef void on_control(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
+    """Handle a control message from the other end."""
+    cdef Pipeline* pipeline = <Pipeline*>owner
     cdef StreamNotice notice
     if length < sizeof(notice):
         return
@@ -186,259 +101,124 @@ cdef void on_notice(void* owner, Peer* _sender, const char* data, size_t length)
     data += sizeof(notice)
     length -= sizeof(notice)
     if notice.kind == CUDA_FAILED:
-        stream.peer_has_failed = True
-        pass_on(stream, CUDA_FAILED, 0, NULL, 0)
+        pipeline.peer_has_failed = True
+        keep_for_delegate(pipeline, CUDA_FAILED, 0, NULL, 0)
     elif notice.kind in (NO_HANDOFF, OFFERED, ENQUEUED):
-        pass_on(stream, notice.kind, notice.value, data, length)
-    elif not stream.sending or stream.chunk_bytes:
+        keep_for_delegate(pipeline, notice.kind, notice.value, data, length)
+    elif not pipeline.sending or pipeline.chunk_bytes:
         return
     elif notice.kind in (RECEIVER_LEADS, SENDER_LEADS):
-        if stream.stage == UNDECIDED and length == sizeof(Origin):
-            memcpy(&stream.delegation.other, data, length)
-            if plan_handoff(stream, notice.kind == SENDER_LEADS):
-                stream.stage = DELEGATE_WHEN_READY
+        if pipeline.state == UNDECIDED and length == sizeof(Origin):
+            memcpy(&pipeline.delegation.other, data, length)
+            if plan_handoff(pipeline, notice.kind == SENDER_LEADS):
+                pipeline.state = DELEGATE_WHEN_READY
             else:
-                decline(stream)
+                decline(pipeline)
     elif notice.kind == DROPPED:
-        stream.outcome = stream.outcome or DONE
+        pipeline.outcome = pipeline.outcome or DONE
     elif notice.kind == NEVER_RECEIVED or notice.value <= 0:
-        note_failure(stream, PEER_LEFT)
+        note_failure(pipeline, PEER_LEFT)
     else:
-        settle_terms(
-            stream, min(notice.value, <int64_t>CHUNK_BYTES), notice.kind == CHUNKS_ON_DEVICE)
-        pass_on(stream, NO_HANDOFF, 0, NULL, 0)
+        set_chunking(
+            pipeline, min(notice.value, <int64_t>CHUNK_BYTES), notice.kind == CHUNKS_ON_DEVICE)
+        keep_for_delegate(pipeline, NO_HANDOFF, 0, NULL, 0)
 
 
 cdef Block* block_around(const Part* part) noexcept nogil:
-    """The block of the pool that a part lies in, or NULL."""
+    """Return the block of the pool that a part lies in, or NULL."""
     return <Block*>part.residence if part.residence != NULL and part.residence.pooled else NULL
 
 
-cdef inline bint is_stalled(const Stream* stream) noexcept nogil:
+cdef inline bint is_stalled(const Pipeline* pipeline) noexcept nogil:
     """Whether a CUDA call has failed within UCX, which tells the other end nothing of that."""
-    return stream.peer_has_failed or (
-        stream.on_device and stream.earlier_failures != ucx_cuda_failures)
+    return pipeline.peer_has_failed or (
+        pipeline.on_device and pipeline.earlier_failures != ucx_cuda_failures)
 
 
-cdef void cut_short(Stream* stream) noexcept nogil:
-    """Give up the chunks of a stalled stream."""
-    cdef Lane* lane
+cdef void abandon_chunks(Pipeline* pipeline) noexcept nogil:
+    """Give up the chunks of a stalled pipeline."""
+    cdef Stage* stage
     cdef int64_t chunk
-    if not stream.peer_has_failed:
-        tell(stream, CUDA_FAILED, 0)
-    note_failure(stream, PEER_DEVICE_FAILED if stream.peer_has_failed else DEVICE_FAILED)
-    stream.peer_has_failed = stream.on_device = False
-    if stream.sending:
-        stream.started = stream.passed
-    for chunk in range(stream.retired, stream.started):
-        lane = lane_of(stream, chunk)
-        if not withdraw_receive(stream.engine, &lane.transfer, CANCELLED):
-            abandon_post(&lane.transfer, stream.outcome)
-    stream.chunks = stream.started
+    if not pipeline.peer_has_failed:
+        send_control(pipeline, CUDA_FAILED, 0)
+    note_failure(pipeline, PEER_DEVICE_FAILED if pipeline.peer_has_failed else DEVICE_FAILED)
+    pipeline.peer_has_failed = pipeline.on_device = False
+    if pipeline.sending:
+        pipeline.started = pipeline.passed
+    for chunk in range(pipeline.retired, pipeline.started):
+        stage = stage_of(pipeline, chunk)
+        if not withdraw_receive(pipeline.engine, &stage.transfer, CANCELLED):
+            abandon_post(&stage.transfer, pipeline.outcome)
+    pipeline.chunks = pipeline.started
 
 
-cdef Block* take_registered_block(Engine* engine, Residence* home, int64_t nbytes) noexcept nogil:
-    cdef Block* block = home.backend.take_block(home, nbytes, False)
+cdef Block* take_registered_block(
+        Engine* engine, Residence* residence, int64_t nbytes) noexcept nogil:
+    cdef Block* block = residence.backend.take_block(residence, nbytes, False)
     if block != NULL and handle_of(engine, block) == NULL:
-        home.backend.give_back(block)
+        residence.backend.give_back(block)
         return NULL
     return block
 
 
-cdef bint place_chunk(Stream* stream, Lane* lane, int64_t offset) noexcept nogil:
+cdef bint place_chunk(Pipeline* pipeline, Stage* stage, int64_t offset) noexcept nogil:
     """Find the memory that a chunk travels from or to. False when there is none."""
-    cdef Part* part = stream.whole.part
-    cdef int64_t nbytes = min(stream.chunk_bytes, part.descriptor.nbytes - offset)
-    prepare_transfer(&lane.transfer, CHUNKS, stream.number, stream.peer, &lane.chunk)
-    describe_bytes(&lane.chunk, part.data + offset, nbytes)
-    cdef Block* around = block_around(part) if stream.on_device else NULL
-    lane.in_place = is_plain_run(part) or (
-        around != NULL and handle_of(stream.engine, around) != NULL)
-    if lane.in_place:
-        lane.chunk.residence = part.residence
+    cdef Part* part = pipeline.transfer.part
+    cdef int64_t nbytes = min(pipeline.chunk_bytes, part.descriptor.nbytes - offset)
+    prepare_transfer(&stage.transfer, CHUNKS, pipeline.number, pipeline.peer, &stage.chunk)
+    describe_bytes(&stage.chunk, part.data + offset, nbytes)
+    cdef Block* block = block_around(part) if pipeline.on_device else NULL
+    stage.in_place = is_plain_run(part) or (
+        block != NULL and handle_of(pipeline.engine, block) != NULL)
+    if stage.in_place:
+        stage.chunk.residence = part.residence
     else:
-        if lane.block == NULL and lane.bounce == NULL:
-            if stream.on_device:
-                lane.block = take_registered_block(stream.engine, part.residence, nbytes)
-            if lane.block == NULL and part.residence != NULL:
-                lane.block = part.residence.backend.take_block(part.residence, nbytes, True)
-            if lane.block == NULL:
-                lane.bounce = allocate(nbytes)
-        lane.chunk.data = lane.bounce if lane.block == NULL else lane.block.memory
-        if lane.block != NULL and not lane.block.pinned:
-            lane.chunk.residence = &lane.block.residence
-    lane.transfer.exposed = lane.chunk.residence != NULL
-    return lane.chunk.data != NULL
+        if stage.block == NULL and stage.bounce == NULL:
+            if pipeline.on_device:
+                stage.block = take_registered_block(pipeline.engine, part.residence, nbytes)
+            if stage.block == NULL and part.residence != NULL:
+                stage.block = part.residence.backend.take_block(part.residence, nbytes, True)
+            if stage.block == NULL:
+                stage.bounce = allocate(nbytes)
+        stage.chunk.data = stage.bounce if stage.block == NULL else stage.block.memory
+        if stage.block != NULL and not stage.block.pinned:
+            stage.chunk.residence = &stage.block.residence
+    stage.transfer.exposed = stage.chunk.residence != NULL
+    return stage.chunk.data != NULL
 
 
-cdef inline bint has_failed(const Stream* stream, const Lane* lane) noexcept nogil:
-    return (stream.whole.part.residence != NULL and stream.whole.part.residence.failed) or (
-        lane.block != NULL and lane.block.residence.failed)
-
-
-# Delegating
-
-cdef inline Stream* stream_of(Delegation* delegation) noexcept nogil:
-    return <Stream*>(<Activity*>delegation - 1)
-
-
-cdef inline Stream* as_stream(Link* link) noexcept nogil:
-    """NULL for another kind of activity, or a message to this rank itself."""
-    cdef Activity* activity = <Activity*>link
-    if (activity.advance == advance_sending or activity.advance == advance_receiving
-            or activity.advance == advance_uploading):
-        return <Stream*>link
-    return NULL
-
-
-cdef inline bint may_land(Engine* engine, const Transfer* transfer) noexcept nogil:
-    return is_ready(engine, transfer.part) and is_ready(engine, transfer.gate)
-
-
-cdef inline bint is_one_array(const Transfer* transfer) noexcept nogil:
-    """Whether the events of one device array are all that the transfer has to wait for."""
-    cdef const Residence* residence = transfer.part.residence
-    return (residence != NULL and residence.piece_count == 0 and not residence.mixed
-            and transfer.part.descriptor.form != AS_OBJECT
-            and (transfer.gate == NULL or transfer.gate.residence == residence))
-
-
-cdef bint plan_handoff(Stream* stream, bint leads) noexcept nogil:
-    """False if the two ends do not suit one."""
-    cdef Delegation* delegation = &stream.delegation
-    cdef Origin own = origin_of(stream.whole)
-    delegation.leads = leads
-    delegation.shares_gpu = own.gpu == delegation.other.gpu
-    delegation.shares_process = own.process == delegation.other.process
-    return own.gpu and delegation.other.gpu and (
-        delegation.shares_gpu or delegation.shares_process or own.ordered
-        or delegation.other.ordered)
-
-
-cdef void pass_on(
-        Stream* stream, int kind, int64_t value, const char* data, size_t length) noexcept nogil:
-    """Keep a notice for the delegate."""
-    cdef Delegation* delegation = &stream.delegation
-    free(delegation.data)
-    delegation.data = NULL
-    if length:
-        delegation.data = <char*>malloc(length)
-        if delegation.data == NULL:
-            mark_broken(stream.peer, NO_MEMORY)
-            return
-        memcpy(delegation.data, data, length)
-    delegation.news, delegation.value = kind, value
-
-
-cdef void decline(Stream* stream) noexcept nogil:
-    stream.stage = NOT_DELEGATED
-    if stream.sending and not stream.chunk_bytes:
-        tell(stream, NO_HANDOFF, 0)
-
-
-cdef inline bint is_delegating(const Stream* stream) noexcept nogil:
-    return UNDECIDED < stream.stage < NOT_DELEGATED
-
-
-cdef bint advance_delegating(Stream* stream) noexcept nogil:
-    cdef Engine* engine = stream.engine
-    cdef Delegation* delegation = &stream.delegation
-    cdef Errand* errand = <Errand*>engine.handoffs
-    cdef bint is_alone = stream.peer.absence_handled and delegation.landed == NULL
-    if stream.stage == DELEGATED:
-        if delegation.waiter == NULL or not (delegation.news or is_alone):
-            return False
-        complete(engine, delegation.waiter, DONE)
-        delegation.waiter = NULL
-        return True
-    if engine.parting or is_alone or delegation.news in (NO_HANDOFF, CUDA_FAILED):
-        decline(stream)
-        return True
-    # A stream that waits for a flag may hold up the driver, so it waits long only if asked to.
-    if stream.stage == DELEGATE_WHEN_READY and (
-            ((stream.whole.ordered or delegation.other.ordered) and is_one_array(stream.whole))
-            or may_land(engine, stream.whole)):
-        stream.stage = WANTS_DELEGATE
-    if stream.stage != WANTS_DELEGATE or errand.is_due:
-        return False
-    errand.is_due = True
-    insert_before(&engine.finished, &errand.operation.link)
-    return True
-
-
-cdef Delegation* claim_delegation(Engine* engine) noexcept nogil:
-    """One that wants a delegate, or NULL. ``end_delegation`` must follow."""
-    cdef Link* link = engine.activities.next
-    while link != &engine.activities and not engine.parting:
-        if as_stream(link) != NULL and (<Stream*>link).stage == WANTS_DELEGATE:
-            (<Stream*>link).stage = DELEGATED
-            (<Errand*>engine.handoffs).claimed += 1
-            return &(<Stream*>link).delegation
-        link = link.next
-    return NULL
-
-
-cdef void tell_other_end(
-        Delegation* delegation, int kind, int64_t value, const char* data,
-        size_t length) noexcept nogil:
-    if delegation.landed == NULL and stream_of(delegation).engine.worker != NULL:
-        tell(stream_of(delegation), kind, value, data, length)
-
-
-cdef void end_delegation(Delegation* delegation, int64_t outcome) noexcept nogil:
-    """With PENDING, the stream moves the data itself after all."""
-    cdef Stream* stream = stream_of(delegation)
-    cdef Engine* engine = stream.engine
-    (<Errand*>engine.handoffs).claimed -= 1
-    note_event(engine)
-    if stream.activity.link.next == NULL:
-        return  # it was abandoned
-    if outcome == PENDING:
-        decline(stream)
-        return
-    if stream.sending and outcome == DONE:
-        engine.device_bytes_sent += stream.whole.part.descriptor.nbytes
-    elif outcome != DONE:
-        note_failure(stream, outcome)
-    finish_stream(stream)
-
-
-cdef void abandon_delegations(Engine* engine) noexcept nogil:
-    """Nothing will run their delegates any more."""
-    cdef Link* link = engine.activities.next
-    cdef Stream* stream
-    while link != &engine.activities:
-        stream = as_stream(link)
-        link = link.next
-        if stream != NULL and stream.stage == DELEGATED:
-            detach(&stream.activity.link)
-            mark_broken(stream.peer, CANCELLED)
+cdef inline bint has_failed(const Pipeline* pipeline, const Stage* stage) noexcept nogil:
+    cdef const Residence* residence = pipeline.transfer.part.residence
+    return (residence != NULL and residence.failed) or (
+        stage.block != NULL and stage.block.residence.failed)
 
 
 # Sending
 
 cdef void open_send_stream(Transfer* send, int64_t number, int flags) noexcept nogil:
     cdef Engine* engine = send.peer.engine
-    cdef bint loops = send.peer == engine.own_peer
-    cdef Stream* stream = open_stream(send, number, advance_looping if loops else advance_sending)
-    send.posts += loops
-    if stream == NULL:
+    cdef bint is_self_send = send.peer == engine.own_peer
+    cdef Pipeline* pipeline = open_pipeline(
+        send, number, advance_self_send if is_self_send else advance_sending)
+    send.posts += is_self_send
+    if pipeline == NULL:
         send.failure = NO_MEMORY
         finish_post(engine, send)
-    elif loops:
+    elif is_self_send:
         engine.waiting_loops += 1
     elif is_pushed(send.part.descriptor.nbytes, flags & FROM_DEVICE):
-        settle_terms(stream, send.part.descriptor.nbytes, False)
+        set_chunking(pipeline, send.part.descriptor.nbytes, False)
     else:
-        listen(stream)
+        listen(pipeline)
 
 
-cdef bint advance_looping(Activity* activity) noexcept nogil:
-    cdef Stream* stream = <Stream*>activity
-    cdef Engine* engine = stream.engine
-    cdef Transfer* send = stream.whole
+cdef bint advance_self_send(Activity* activity) noexcept nogil:
+    """Copy a message to this rank itself, once both of its ends are ready."""
+    cdef Pipeline* pipeline = <Pipeline*>activity
+    cdef Engine* engine = pipeline.engine
+    cdef Transfer* send = pipeline.transfer
     cdef Link* link = engine.activities.next
-    while (<Activity*>link).advance != advance_looping:
+    while (<Activity*>link).advance != advance_self_send:
         link = link.next
     if link != &activity.link or not is_ready(engine, send.part):  # they go in order
         return False
@@ -446,77 +226,82 @@ cdef bint advance_looping(Activity* activity) noexcept nogil:
     if receive != NULL and not is_ready(engine, receive.gate):
         return False
     engine.waiting_loops -= 1
-    close_stream(stream)
+    close_pipeline(pipeline)
     send_to_self(engine, send)
     return True
 
 
-cdef void pack_chunk(Stream* stream) noexcept nogil:
-    cdef Lane* lane = lane_of(stream, stream.started)
-    cdef Part* part = stream.whole.part
-    cdef int64_t offset = stream.started * stream.chunk_bytes
-    stream.started += 1
-    if not place_chunk(stream, lane, offset):
-        note_failure(stream, NO_MEMORY)
-    elif lane.block != NULL:
+cdef void pack_chunk(Pipeline* pipeline) noexcept nogil:
+    cdef Stage* stage = stage_of(pipeline, pipeline.started)
+    cdef Part* part = pipeline.transfer.part
+    cdef int64_t offset = pipeline.started * pipeline.chunk_bytes
+    pipeline.started += 1
+    if not place_chunk(pipeline, stage, offset):
+        note_failure(pipeline, NO_MEMORY)
+    elif stage.block != NULL:
         part.residence.backend.start_copy(
-            lane.block, lane.chunk.data, part, offset, lane.chunk.descriptor.nbytes, True)
-    elif not (lane.in_place
-              or download_part(lane.chunk.data, part, offset, lane.chunk.descriptor.nbytes)):
-        note_failure(stream, DEVICE_FAILED)
+            stage.block, stage.chunk.data, part, offset, stage.chunk.descriptor.nbytes, True)
+    elif not (stage.in_place
+              or download_part(stage.chunk.data, part, offset, stage.chunk.descriptor.nbytes)):
+        note_failure(pipeline, DEVICE_FAILED)
 
 
-cdef void send_chunk(Stream* stream) noexcept nogil:
-    cdef Lane* lane = lane_of(stream, stream.passed)
-    stream.passed += 1
-    if has_failed(stream, lane):
-        note_failure(stream, DEVICE_FAILED)
-    if stream.outcome != PENDING:
-        stream.chunks = stream.started = stream.passed
-        describe_bytes(&lane.chunk, NULL, 0)
-        lane.transfer.exposed = False
-    stream.engine.device_bytes_sent += lane.transfer.exposed * lane.chunk.descriptor.nbytes
-    start_send(stream.engine, &lane.transfer)
+cdef void send_chunk(Pipeline* pipeline) noexcept nogil:
+    cdef Stage* stage = stage_of(pipeline, pipeline.passed)
+    pipeline.passed += 1
+    if has_failed(pipeline, stage):
+        note_failure(pipeline, DEVICE_FAILED)
+    if pipeline.outcome != PENDING:
+        pipeline.chunks = pipeline.started = pipeline.passed
+        describe_bytes(&stage.chunk, NULL, 0)
+        stage.transfer.exposed = False
+    pipeline.engine.device_bytes_sent += stage.transfer.exposed * stage.chunk.descriptor.nbytes
+    start_send(pipeline.engine, &stage.transfer)
 
 
 cdef bint advance_sending(Activity* activity) noexcept nogil:
-    cdef Stream* stream = <Stream*>activity
-    cdef Engine* engine = stream.engine
-    cdef Transfer* whole = stream.whole
-    cdef int64_t before = stream.started + stream.passed + stream.retired
-    cdef Lane* lane
-    if is_delegating(stream):
-        return advance_delegating(stream)
-    if stream.chunk_bytes == 0:
-        if stream.peer_has_failed:
-            cut_short(stream)
-        if stream.peer.absence_handled:
-            note_failure(stream, stream.peer.absence)
-        if stream.outcome == PENDING:
+    """Pack, send and retire the chunks that are due. Returns whether anything happened."""
+    cdef Pipeline* pipeline = <Pipeline*>activity
+    cdef Engine* engine = pipeline.engine
+    cdef Transfer* transfer = pipeline.transfer
+    cdef int64_t before = pipeline.started + pipeline.passed + pipeline.retired
+    cdef Stage* stage
+    if is_delegating(pipeline):
+        return advance_delegating(pipeline)
+    if pipeline.chunk_bytes == 0:
+        if pipeline.peer_has_failed:
+            abandon_chunks(pipeline)
+        if pipeline.peer.absence_handled:
+            note_failure(pipeline, pipeline.peer.absence)
+        if pipeline.outcome == PENDING:
             return False
-    elif is_stalled(stream):
-        cut_short(stream)
-    elif stream.started == 0 and not is_ready(engine, whole.part):
+    elif is_stalled(pipeline):
+        abandon_chunks(pipeline)
+    elif pipeline.started == 0 and not is_ready(engine, transfer.part):
         return False
-    while stream.started < min(stream.chunks, stream.retired + LANES):
-        pack_chunk(stream)
-    while stream.passed < stream.started and is_idle(engine, lane_of(stream, stream.passed).block):
-        send_chunk(stream)
-    while stream.retired < stream.passed:
-        lane = lane_of(stream, stream.retired)
-        if is_pending(&lane.transfer.operation):
+    while pipeline.started < min(pipeline.chunks, pipeline.retired + STAGES):
+        pack_chunk(pipeline)
+    while pipeline.passed < pipeline.started and is_idle(
+            engine, stage_of(pipeline, pipeline.passed).block):
+        send_chunk(pipeline)
+    while pipeline.retired < pipeline.passed:
+        stage = stage_of(pipeline, pipeline.retired)
+        if is_pending(&stage.transfer.operation):
             break
-        if lane.transfer.operation.outcome != DONE:
-            note_failure(stream, lane.transfer.operation.outcome)
-        stream.retired += 1
-    if stream.retired < stream.chunks or is_stalled(stream):
-        return stream.started + stream.passed + stream.retired != before
-    finish_stream(stream)
+        if stage.transfer.operation.outcome != DONE:
+            note_failure(pipeline, stage.transfer.operation.outcome)
+        pipeline.retired += 1
+    if pipeline.retired < pipeline.chunks or is_stalled(pipeline):
+        return pipeline.started + pipeline.passed + pipeline.retired != before
+    finish_pipeline(pipeline)
     return True
 
 
 cdef void refuse_unwanted_streams(Engine* engine) noexcept nogil:
-    """For a rank that will receive nothing more. Two such may be waiting for each other's terms."""
+    """Discard the unexpected messages of a rank that will receive nothing more.
+
+    Two such ranks may each be waiting for the other's clear-to-send.
+    """
     cdef Link* link = engine.activities.next
     while link != &engine.activities:
         if (<Activity*>link).advance != advance_sending:
@@ -534,213 +319,223 @@ cdef inline bint is_uploaded_on_stream(
     return (receive.ordered and not (message.stream and message.from_device)
             and (message.stream or receive.part.residence != NULL)
             and (receive.part.residence != NULL or not fits(receive.part, &message.descriptor))
-            and message.descriptor.form != AS_OBJECT and message.descriptor.nbytes <= MOST_UPLOADED)
+            and message.descriptor.form != AS_OBJECT
+            and message.descriptor.nbytes <= MAX_UPLOADED_BYTES)
 
 
 cdef void open_receive_stream(Transfer* receive, const void* matched) noexcept nogil:
-    """Take over a receive that has matched a stream, or any message if it is into a device."""
+    """Take over a receive that has matched a device message, or whose buffer is on a device."""
     cdef const Message* message = <const Message*>matched
     cdef Engine* engine = message.peer.engine
     cdef bint on_stream = is_uploaded_on_stream(receive, message)
     cdef bint in_chunks = message.stream and not on_stream
-    cdef Stream* stream = open_stream(
+    cdef Pipeline* pipeline = open_pipeline(
         receive, message.stream, advance_receiving if in_chunks else advance_uploading)
-    cdef Lane* lane
-    if stream == NULL:
+    cdef Stage* stage
+    if pipeline == NULL:
         discard(engine, message)
         complete(engine, &receive.operation, NO_MEMORY)
         return
-    stream.stage = UNDECIDED if on_stream or in_chunks else NOT_DELEGATED
+    pipeline.state = UNDECIDED if on_stream or in_chunks else NOT_DELEGATED
     if message.stream:
-        stream.offer = message.descriptor
-        stream.from_device = message.from_device
+        pipeline.offer = message.descriptor
+        pipeline.from_device = message.from_device
         if message.from_device:
-            stream.delegation.other = message.origin
+            pipeline.delegation.other = message.origin
         if (message.from_device or on_stream) and not fits(receive.part, &message.descriptor):
-            stream.room = WANTS_ROOM
+            pipeline.buffer_state = WANTS_BUFFER
         elif not make_room(receive.part, &message.descriptor):
-            note_failure(stream, NO_MEMORY)
+            note_failure(pipeline, NO_MEMORY)
     if in_chunks:
         return
     if message.rendezvous != NULL and not on_stream:
-        stream.rendezvous = message.rendezvous
+        pipeline.rendezvous = message.rendezvous
         return
-    lane = &stream.lanes[0]
-    lane.bounce = allocate(message.descriptor.nbytes)
-    describe_bytes(&lane.chunk, lane.bounce, message.descriptor.nbytes)
-    lane.chunk.takes = TAKES_BYTES
-    prepare_transfer(&lane.transfer, CHUNKS, 0, message.peer, &lane.chunk)
-    if lane.bounce == NULL:
+    stage = &pipeline.stages[0]
+    stage.bounce = allocate(message.descriptor.nbytes)
+    describe_bytes(&stage.chunk, stage.bounce, message.descriptor.nbytes)
+    stage.chunk.takes = TAKES_BYTES
+    prepare_transfer(&stage.transfer, CHUNKS, 0, message.peer, &stage.chunk)
+    if stage.bounce == NULL:
         discard(engine, message)
-        lane.transfer.operation.outcome = NO_MEMORY
+        stage.transfer.operation.outcome = NO_MEMORY
     else:
-        deliver(engine, &lane.transfer, message)
+        deliver(engine, &stage.transfer, message)
 
 
-cdef bint ask_for_room(Stream* stream) noexcept nogil:
-    """For a stream that has none yet. Returns whether anything happened."""
-    cdef Engine* engine = stream.engine
-    if stream.room == WANTS_ROOM and engine.parting:
-        take_room(stream, NULL)
+cdef bint ask_for_buffer(Pipeline* pipeline) noexcept nogil:
+    """Have a thread with the GIL allocate the device array. Returns whether anything happened."""
+    cdef Engine* engine = pipeline.engine
+    if pipeline.buffer_state == WANTS_BUFFER and engine.parting:
+        take_buffer(pipeline, NULL)
         return True
-    if stream.room == WANTS_ROOM and engine.errand.link.next == NULL:
+    if pipeline.buffer_state == WANTS_BUFFER and engine.errand.link.next == NULL:
         insert_before(&engine.finished, &engine.errand.link)
         return True
     return False
 
 
 cdef bint advance_uploading(Activity* activity) noexcept nogil:
-    """A message in host memory waits until the receive's device is ready, or is delegated."""
-    cdef Stream* stream = <Stream*>activity
-    cdef Engine* engine = stream.engine
-    cdef Transfer* whole = stream.whole
-    cdef Lane* lane = &stream.lanes[0]
-    cdef int64_t outcome = lane.transfer.operation.outcome
-    if stream.room != HAS_ROOM:
-        return ask_for_room(stream)
-    if stream.rendezvous == NULL and outcome == PENDING:
+    """Copy a message from host memory once the receive's device is ready, or delegate that."""
+    cdef Pipeline* pipeline = <Pipeline*>activity
+    cdef Engine* engine = pipeline.engine
+    cdef Transfer* transfer = pipeline.transfer
+    cdef Stage* stage = &pipeline.stages[0]
+    cdef int64_t outcome = stage.transfer.operation.outcome
+    if pipeline.buffer_state != HAS_BUFFER:
+        return ask_for_buffer(pipeline)
+    if pipeline.rendezvous == NULL and outcome == PENDING:
         return False
-    if stream.stage == UNDECIDED:
-        stream.delegation.landed = lane.bounce
-        stream.stage = WANTS_DELEGATE if outcome == DONE and is_one_array(whole) else NOT_DELEGATED
-    if is_delegating(stream):
-        return advance_delegating(stream)
-    if not may_land(engine, whole):
+    if pipeline.state == UNDECIDED:
+        pipeline.delegation.landed = stage.bounce
+        pipeline.state = (
+            WANTS_DELEGATE if outcome == DONE and is_one_array(transfer) else NOT_DELEGATED)
+    if is_delegating(pipeline):
+        return advance_delegating(pipeline)
+    if not arrays_are_ready(engine, transfer):
         return False
-    if stream.rendezvous != NULL:
-        fetch(stream.peer, stream.rendezvous, whole)
-        close_stream(stream)
+    if pipeline.rendezvous != NULL:
+        fetch(pipeline.peer, pipeline.rendezvous, transfer)
+        close_pipeline(pipeline)
         return True
     if outcome != DONE:
-        note_failure(stream, outcome)
-    elif stream.outcome == PENDING:
-        write_part(whole.part, 0, lane.bounce, lane.chunk.descriptor.nbytes)
-    finish_stream(stream)
+        note_failure(pipeline, outcome)
+    elif pipeline.outcome == PENDING:
+        write_part(transfer.part, 0, stage.bounce, stage.chunk.descriptor.nbytes)
+    finish_pipeline(pipeline)
     return True
 
 
-cdef Transfer* next_without_room(Engine* engine, Descriptor* wanted) noexcept nogil:
-    """A receive that needs a new device array. The caller must go on to ``provide_room``."""
-    cdef Link* link = engine.activities.next
-    while link != &engine.activities:
-        if as_stream(link) != NULL and (<Stream*>link).room == WANTS_ROOM:
-            (<Stream*>link).room = ROOM_IS_COMING
-            wanted[0] = (<Stream*>link).offer
-            return (<Stream*>link).whole
+cdef Transfer* next_without_buffer(Engine* engine, Descriptor* wanted) noexcept nogil:
+    """Return a receive that needs a new device array, or NULL. ``provide_buffer`` must follow."""
+    cdef Link* link = engine.pipelines.next
+    while link != &engine.pipelines:
+        if pipeline_at(link).buffer_state == WANTS_BUFFER:
+            pipeline_at(link).buffer_state = BUFFER_IS_COMING
+            wanted[0] = pipeline_at(link).offer
+            return pipeline_at(link).transfer
         link = link.next
     return NULL
 
 
-cdef void take_room(Stream* stream, const Part* room) noexcept nogil:
-    cdef Part* part = stream.whole.part
-    stream.room = HAS_ROOM
-    if room != NULL:
-        take_over(part, room, &stream.offer)
-    elif not make_room(part, &stream.offer):
-        note_failure(stream, NO_MEMORY)
+cdef void take_buffer(Pipeline* pipeline, const Part* buffer) noexcept nogil:
+    cdef Part* part = pipeline.transfer.part
+    pipeline.buffer_state = HAS_BUFFER
+    if buffer != NULL:
+        take_over(part, buffer, &pipeline.offer)
+    elif not make_room(part, &pipeline.offer):
+        note_failure(pipeline, NO_MEMORY)
 
 
-cdef void provide_room(Engine* engine, Transfer* receive, const Part* room) noexcept nogil:
-    """With NULL, the data lands in host memory, so that it is not lost."""
-    cdef Link* link = engine.activities.next
-    while as_stream(link) == NULL or (<Stream*>link).whole != receive:
+cdef void provide_buffer(Engine* engine, Transfer* receive, const Part* buffer) noexcept nogil:
+    """Give a receive its new array. With NULL the data goes to host memory, and is not lost."""
+    cdef Link* link = engine.pipelines.next
+    while pipeline_at(link).transfer != receive:
         link = link.next
-    take_room(<Stream*>link, room)
+    take_buffer(pipeline_at(link), buffer)
 
 
-cdef void consider_handoff(Stream* stream) noexcept nogil:
-    """One rank leads whichever way the data goes, so that the GPU need not switch processes."""
-    cdef const Residence* residence = stream.whole.part.residence
-    cdef bint leads = stream.engine.own_peer.slot < stream.peer.slot
+cdef void consider_handoff(Pipeline* pipeline) noexcept nogil:
+    """Propose a handoff, if both ends suit one.
+
+    One rank leads whichever way the data goes, so that the GPU need not switch processes.
+    """
+    cdef const Residence* residence = pipeline.transfer.part.residence
+    cdef bint leads = pipeline.engine.own_peer.slot < pipeline.peer.slot
     cdef Origin own
-    stream.stage = NOT_DELEGATED
-    if (stream.from_device and stream.outcome == PENDING and not stream.engine.parting
-            and residence != NULL and not residence.mixed and plan_handoff(stream, leads)):
-        stream.stage = DELEGATE_WHEN_READY
-        own = origin_of(stream.whole)
-        listen(stream)
-        tell(stream, RECEIVER_LEADS if leads else SENDER_LEADS, 0, &own, sizeof(own))
+    pipeline.state = NOT_DELEGATED
+    if (pipeline.from_device and pipeline.outcome == PENDING and not pipeline.engine.parting
+            and residence != NULL and not residence.mixed and plan_handoff(pipeline, leads)):
+        pipeline.state = DELEGATE_WHEN_READY
+        own = origin_of(pipeline.transfer)
+        listen(pipeline)
+        send_control(pipeline, RECEIVER_LEADS if leads else SENDER_LEADS, 0, &own, sizeof(own))
 
 
-cdef void name_terms(Stream* stream) noexcept nogil:
-    cdef Part* part = stream.whole.part
+cdef void send_clear_to_send(Pipeline* pipeline) noexcept nogil:
+    """Tell the sender how to cut the data into chunks."""
+    cdef Part* part = pipeline.transfer.part
     cdef bint on_device = (
-        stream.from_device and stream.peer.takes_device_memory and part.residence != NULL
+        pipeline.from_device and pipeline.peer.takes_device_memory and part.residence != NULL
         and not part.residence.mixed)
-    if stream.outcome == PENDING:
-        settle_terms(stream, min(part.descriptor.nbytes, CHUNK_BYTES), on_device)
-    if not is_pushed(stream.offer.nbytes, stream.from_device):
-        listen(stream)
-        tell(stream, CHUNKS_ON_DEVICE if on_device else CHUNKS_ON_HOST, stream.chunk_bytes)
+    if pipeline.outcome == PENDING:
+        set_chunking(pipeline, min(part.descriptor.nbytes, CHUNK_BYTES), on_device)
+    if not is_pushed(pipeline.offer.nbytes, pipeline.from_device):
+        listen(pipeline)
+        send_control(
+            pipeline, CHUNKS_ON_DEVICE if on_device else CHUNKS_ON_HOST, pipeline.chunk_bytes)
 
 
-cdef void expect_chunk(Stream* stream) noexcept nogil:
-    cdef Lane* lane = lane_of(stream, stream.started)
-    if not place_chunk(stream, lane, stream.started * stream.chunk_bytes):
-        stream.peer.broken = True  # nothing else would stop the sender
-        mark_absent(stream.peer, NO_MEMORY)
-        lane.transfer.operation.outcome = NO_MEMORY
+cdef void expect_chunk(Pipeline* pipeline) noexcept nogil:
+    cdef Stage* stage = stage_of(pipeline, pipeline.started)
+    if not place_chunk(pipeline, stage, pipeline.started * pipeline.chunk_bytes):
+        pipeline.peer.broken = True  # nothing else would stop the sender
+        mark_absent(pipeline.peer, NO_MEMORY)
+        stage.transfer.operation.outcome = NO_MEMORY
     else:
-        start_receive(stream.engine, &lane.transfer)
-    stream.started += 1
+        start_receive(pipeline.engine, &stage.transfer)
+    pipeline.started += 1
 
 
-cdef void unpack_chunk(Stream* stream) noexcept nogil:
-    cdef Lane* lane = lane_of(stream, stream.passed)
-    cdef Part* part = stream.whole.part
-    cdef int64_t offset = stream.passed * stream.chunk_bytes
-    cdef int64_t outcome = lane.transfer.operation.outcome
+cdef void unpack_chunk(Pipeline* pipeline) noexcept nogil:
+    cdef Stage* stage = stage_of(pipeline, pipeline.passed)
+    cdef Part* part = pipeline.transfer.part
+    cdef int64_t offset = pipeline.passed * pipeline.chunk_bytes
+    cdef int64_t outcome = stage.transfer.operation.outcome
     cdef int64_t later
-    stream.passed += 1
-    if outcome != DONE or lane.chunk.owns_data:  # an empty chunk does not fit
-        note_failure(stream, PEER_DEVICE_FAILED if outcome == DONE else outcome)
-        release_part(&lane.chunk)
-        stream.chunks = stream.started
-        for later in range(stream.passed, stream.started):
-            withdraw_receive(stream.engine, &lane_of(stream, later).transfer, CANCELLED)
-    elif lane.block != NULL:
+    pipeline.passed += 1
+    if outcome != DONE or stage.chunk.owns_data:  # an empty chunk does not fit
+        note_failure(pipeline, PEER_DEVICE_FAILED if outcome == DONE else outcome)
+        release_part(&stage.chunk)
+        pipeline.chunks = pipeline.started
+        for later in range(pipeline.passed, pipeline.started):
+            withdraw_receive(pipeline.engine, &stage_of(pipeline, later).transfer, CANCELLED)
+    elif stage.block != NULL:
         part.residence.backend.start_copy(
-            lane.block, lane.chunk.data, part, offset, lane.chunk.descriptor.nbytes, False)
-    elif not lane.in_place:
-        write_part(part, offset, lane.chunk.data, lane.chunk.descriptor.nbytes)
+            stage.block, stage.chunk.data, part, offset, stage.chunk.descriptor.nbytes, False)
+    elif not stage.in_place:
+        write_part(part, offset, stage.chunk.data, stage.chunk.descriptor.nbytes)
 
 
 cdef bint advance_receiving(Activity* activity) noexcept nogil:
-    cdef Stream* stream = <Stream*>activity
-    cdef Engine* engine = stream.engine
-    cdef Transfer* whole = stream.whole
-    cdef int64_t before = stream.started + stream.passed + stream.retired
-    if stream.room != HAS_ROOM:
-        return ask_for_room(stream)
-    if stream.stage == UNDECIDED:
-        consider_handoff(stream)
-    if is_delegating(stream):
-        return advance_delegating(stream)
-    if stream.chunk_bytes == 0:
-        if not may_land(engine, whole):
+    """Post, unpack and retire the chunks that are due. Returns whether anything happened."""
+    cdef Pipeline* pipeline = <Pipeline*>activity
+    cdef Engine* engine = pipeline.engine
+    cdef Transfer* transfer = pipeline.transfer
+    cdef int64_t before = pipeline.started + pipeline.passed + pipeline.retired
+    if pipeline.buffer_state != HAS_BUFFER:
+        return ask_for_buffer(pipeline)
+    if pipeline.state == UNDECIDED:
+        consider_handoff(pipeline)
+    if is_delegating(pipeline):
+        return advance_delegating(pipeline)
+    if pipeline.chunk_bytes == 0:
+        if not arrays_are_ready(engine, transfer):
             return False
-        name_terms(stream)
-    elif is_stalled(stream):
-        cut_short(stream)
-    while stream.started < min(stream.chunks, stream.retired + LANES):
-        expect_chunk(stream)
-    while stream.passed < stream.started and not is_pending(
-            &lane_of(stream, stream.passed).transfer.operation):
-        unpack_chunk(stream)
-    while stream.retired < stream.passed and is_idle(engine, lane_of(stream, stream.retired).block):
-        if has_failed(stream, lane_of(stream, stream.retired)):
-            note_failure(stream, DEVICE_FAILED)
-        stream.retired += 1
-    if stream.retired < stream.chunks or is_stalled(stream):
-        return stream.started + stream.passed + stream.retired != before
-    finish_stream(stream)
+        send_clear_to_send(pipeline)
+    elif is_stalled(pipeline):
+        abandon_chunks(pipeline)
+    while pipeline.started < min(pipeline.chunks, pipeline.retired + STAGES):
+        expect_chunk(pipeline)
+    while pipeline.passed < pipeline.started and not is_pending(
+            &stage_of(pipeline, pipeline.passed).transfer.operation):
+        unpack_chunk(pipeline)
+    while pipeline.retired < pipeline.passed and is_idle(
+            engine, stage_of(pipeline, pipeline.retired).block):
+        if has_failed(pipeline, stage_of(pipeline, pipeline.retired)):
+            note_failure(pipeline, DEVICE_FAILED)
+        pipeline.retired += 1
+    if pipeline.retired < pipeline.chunks or is_stalled(pipeline):
+        return pipeline.started + pipeline.passed + pipeline.retired != before
+    finish_pipeline(pipeline)
     return True
 
 
-cdef int install_streams(Engine* engine) except -1:
-    from ucomm.core.worker.device_work import new_errand  # which needs this module
+cdef int install_pipelines(Engine* engine) except -1:
+    from ucomm.core.worker.device_work import new_starter  # which needs this module
 
-    engine.handoffs = <void*><size_t>new_errand(<size_t>engine)
+    engine.handoffs = <void*><size_t>new_starter(<size_t>engine)
+    make_empty(&engine.pipelines)
     engine.open_send_stream = open_send_stream
     engine.open_receive_stream = open_receive_stream
     return 0

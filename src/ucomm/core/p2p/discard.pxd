@@ -1,5 +1,6 @@
-# The record of the messages that nothing will ever receive: those on a freed communicator, and
-# the chunks of such a message. It lies in the table of listeners, under the context of chunks.
+# Records which messages nothing will ever receive, so that they can be dropped on arrival: those
+# on a freed communicator, and the chunks of such a message. The records lie in the table of
+# listeners, under the context of chunks.
 
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
@@ -19,7 +20,7 @@ cdef struct Page:  # A rank numbers its contexts consecutively, so many share a 
 
 
 cdef inline Entry* add_record(Engine* engine, Key key, size_t size) noexcept nogil:
-    """NULL when memory has run out. The messages are then kept."""
+    """Add an empty record. NULL when memory has run out; the messages are then kept."""
     cdef Entry* entry = <Entry*>calloc(1, size)
     if entry != NULL:
         entry.key = key
@@ -38,6 +39,7 @@ cdef inline void remove_records(Engine* engine) noexcept nogil:
 
 
 cdef inline uint64_t* word_of(Engine* engine, uint64_t context, bint adds) noexcept nogil:
+    """Return the word that holds a context's bit; NULL if its page is missing."""
     cdef Key key = Key(CHUNKS, 1 + context // PAGE_SPAN, -1)
     cdef Entry* entry = find_entry(&engine.listeners, &key, NULL)
     if entry == NULL and adds:

@@ -17,8 +17,8 @@ cdef struct Message:  # one that has arrived
     char* data
     int64_t arrived  # bytes of the data, so far
     void* rendezvous  # UCX's handle for data that is still with the sender
-    int64_t stream  # or else the number of the stream that brings the data; 0 if none does
-    bint from_device  # that stream can
+    int64_t stream  # or else the number of the pipeline that brings the data; 0 if none does
+    bint from_device  # that pipeline can send from device memory
     Origin origin  # if so
     Transfer* sender  # a synchronous send of this rank's own, which waits for the match
     Entry* entries  # in the table of unexpected messages
@@ -62,7 +62,7 @@ cdef inline bint is_eager(const Transfer* send) noexcept nogil:
 
 
 cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:
-    """Whether a stream is one message that is sent without waiting for the receive."""
+    """Whether a device message's data is sent as one chunk, without waiting for the receive."""
     return nbytes <= EAGER_LIMIT and not from_device
 
 

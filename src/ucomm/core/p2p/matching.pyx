@@ -1,10 +1,10 @@
-"""Sending, matching and receiving. Callers hold the engine's lock.
+"""Sends messages, matches them with receives, and delivers them.
 
-Messages match on context, source and tag, in the order sent. Small data travels with its
+Messages match on context, source and tag, in the order sent. Small data goes eagerly, with its
 envelope, in fragments that UCX never splits, so that envelopes cannot overtake each other. Large
-data, and any data once the sender's credit is used up, stays with the sender until it is matched.
-Any number of sends may wait so.
-Device data follows its envelope in a stream; see ``streams``.
+data, and any data once the sender's credit is used up, goes by rendezvous: it stays with the sender
+until it is matched. Any number of sends may wait so. Device data follows its envelope in a
+pipeline; see ``device_pipeline``. Callers hold the engine's lock.
 """
 
 from libc.stdint cimport int32_t, int64_t, uint64_t
@@ -37,6 +37,7 @@ cdef int64_t MAX_BYTES = 1 << 62  # so that sums of lengths cannot overflow
 
 
 cdef inline Key pattern(const Key* key, int index) noexcept nogil:
+    """Return one of the keys under which a receive can match a message: each wildcard or not."""
     return Key(
         key.context,
         <int64_t>ANY_VALUE if index & 1 else key.tag,
@@ -51,19 +52,19 @@ cdef inline bint has_wildcard(const Key* key) noexcept nogil:
     return key.tag == ANY_VALUE or key.source == ANY_VALUE
 
 
-cdef inline bint brings_data(const Message* message) noexcept nogil:
+cdef inline bint is_eager_message(const Message* message) noexcept nogil:
     return message.rendezvous == NULL and not message.stream
 
 
-cdef inline bint same_label(const Transfer* receive, const Message* message) noexcept nogil:
+cdef inline bint same_key(const Transfer* receive, const Message* message) noexcept nogil:
     return receive.label_length == message.label_length and (
         message.label_length == 0
         or memcmp(receive.label, message.label, message.label_length) == 0)
 
 
 cdef inline bint key_matches(const Transfer* receive, const Message* message) noexcept nogil:
-    """Two string keys may share a hash, so their text decides."""
-    return receive.entry.key.tag >= ANY_VALUE or same_label(receive, message)
+    """Whether the string keys are equal, if there are any. Two may share a hash."""
+    return receive.entry.key.tag >= ANY_VALUE or same_key(receive, message)
 
 
 # Posted receives
@@ -73,7 +74,8 @@ cdef inline void unpost(Engine* engine, Transfer* receive) noexcept nogil:
     engine.wildcard_receives -= has_wildcard(&receive.entry.key)
 
 
-cdef inline Transfer* find_receive(Engine* engine, const Message* message) noexcept nogil:
+cdef inline Transfer* find_posted_receive(Engine* engine, const Message* message) noexcept nogil:
+    """Return the oldest posted receive that matches the message, or NULL."""
     cdef Transfer* oldest = NULL
     cdef Entry* entry
     cdef Key key
@@ -88,7 +90,7 @@ cdef inline Transfer* find_receive(Engine* engine, const Message* message) noexc
     return oldest
 
 
-cdef inline bint keep_label(Transfer* receive, const Message* message) noexcept nogil:
+cdef inline bint copy_matched_key(Transfer* receive, const Message* message) noexcept nogil:
     """Keep the string key that a wildcard has matched. False when memory has run out."""
     if receive.entry.key.tag == ANY_VALUE and message.key.tag < ANY_VALUE:
         receive.matched_label = <char*>malloc(message.label_length + 1)
@@ -102,35 +104,36 @@ cdef inline bint keep_label(Transfer* receive, const Message* message) noexcept 
 
 cdef inline bint accept(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
     """Make the receive ready for the message's data, or end it with the reason why not."""
-    cdef int64_t refusal = PENDING
+    cdef int64_t error = PENDING
     receive.rank = message.rank
     if receive.collective:
-        if not same_label(receive, message):
-            refusal = DISAGREED
+        if not same_key(receive, message):
+            error = DISAGREED
         elif (message.key.context == CHUNKS
               and message.descriptor.nbytes > receive.part.descriptor.nbytes):
-            refusal = GARBLED  # or a chunk could claim any amount of memory
+            error = GARBLED  # or a chunk could claim any amount of memory
     elif receive.is_probe:
-        refusal = MISFIT
-    elif not keep_label(receive, message):
-        refusal = NO_MEMORY
+        error = MISFIT
+    elif not copy_matched_key(receive, message):
+        error = NO_MEMORY
     elif not (fits(receive.part, &message.descriptor) or receive.part.takes == TAKES_ANYTHING
               or receive.part.takes == TAKES_BYTES or message.descriptor.form == AS_OBJECT):
         copy_descriptor(&receive.part.descriptor, &message.descriptor)
-        refusal = MISFIT
-    if refusal == PENDING and not (message.stream or make_room(receive.part, &message.descriptor)):
-        refusal = NO_MEMORY
+        error = MISFIT
+    if error == PENDING and not (message.stream or make_room(receive.part, &message.descriptor)):
+        error = NO_MEMORY
     receive.peer = message.peer
     receive.entry.key.tag = message.key.tag
-    if refusal != PENDING:
-        complete(engine, &receive.operation, refusal)
-    return refusal == PENDING
+    if error != PENDING:
+        complete(engine, &receive.operation, error)
+    return error == PENDING
 
 
-cdef inline Transfer* claim_receive(Engine* engine, const Message* message) noexcept nogil:
+cdef inline Transfer* match_posted_receive(Engine* engine, const Message* message) noexcept nogil:
+    """Take the receive that is to get the message, or NULL. Those that cannot take it end."""
     cdef Transfer* receive
     while True:
-        receive = find_receive(engine, message)
+        receive = find_posted_receive(engine, message)
         if receive == NULL:
             return NULL
         unpost(engine, receive)
@@ -147,51 +150,51 @@ cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) 
     return True
 
 
-cdef struct Ending:
+cdef struct CancelFilter:
     Engine* engine
     Peer* peer
     int64_t outcome
 
 
-cdef void end_receive(Entry* entry, void* argument) noexcept nogil:
-    cdef Ending* ending = <Ending*>argument
-    if ending.peer == NULL or (<Transfer*>entry.owner).peer == ending.peer:
-        withdraw_receive(ending.engine, <Transfer*>entry.owner, ending.outcome)
+cdef void cancel_if_from_peer(Entry* entry, void* argument) noexcept nogil:
+    cdef CancelFilter* cancel = <CancelFilter*>argument
+    if cancel.peer == NULL or (<Transfer*>entry.owner).peer == cancel.peer:
+        withdraw_receive(cancel.engine, <Transfer*>entry.owner, cancel.outcome)
 
 
 cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil:
     """End the unmatched receives from one peer, or with NULL all of them."""
-    cdef Ending ending = Ending(engine, peer, outcome)
-    visit_entries(&engine.receives, end_receive, &ending)
+    cdef CancelFilter cancel = CancelFilter(engine, peer, outcome)
+    visit_entries(&engine.receives, cancel_if_from_peer, &cancel)
 
 
 # Unexpected messages
 
-cdef Message* keep_message(Engine* engine, const Message* message) noexcept nogil:
-    """Queue a copy of the message, with room for its data."""
+cdef Message* queue_unexpected(Engine* engine, const Message* message) noexcept nogil:
+    """Put a copy of the message in the unexpected queue, with memory for its data."""
     cdef int index
     cdef int entries = pattern_count(&message.key)
-    cdef int64_t nbytes = message.descriptor.nbytes if brings_data(message) else 0
-    cdef Message* kept = <Message*>malloc(
+    cdef int64_t nbytes = message.descriptor.nbytes if is_eager_message(message) else 0
+    cdef Message* queued = <Message*>malloc(
         sizeof(Message) + entries * sizeof(Entry) + nbytes + message.label_length)
-    if kept == NULL:
+    if queued == NULL:
         return NULL
-    kept[0] = message[0]
-    kept.sender = NULL
-    kept.entries = <Entry*>(kept + 1)
-    kept.data = <char*>(kept.entries + entries)
-    kept.label = kept.data + nbytes
+    queued[0] = message[0]
+    queued.sender = NULL
+    queued.entries = <Entry*>(queued + 1)
+    queued.data = <char*>(queued.entries + entries)
+    queued.label = queued.data + nbytes
     if message.label_length:
-        memcpy(kept.data + nbytes, message.label, message.label_length)
+        memcpy(queued.data + nbytes, message.label, message.label_length)
     for index in range(entries):
-        kept.entries[index].key = pattern(&message.key, index)
-        kept.entries[index].owner = kept
-        add_entry(&engine.unexpected, &kept.entries[index])
+        queued.entries[index].key = pattern(&message.key, index)
+        queued.entries[index].owner = queued
+        add_entry(&engine.unexpected, &queued.entries[index])
     note_event(engine)
-    return kept
+    return queued
 
 
-cdef void forget_message(Engine* engine, Message* message) noexcept nogil:
+cdef void remove_unexpected(Engine* engine, Message* message) noexcept nogil:
     cdef int index
     for index in range(pattern_count(&message.key)):
         remove_entry(&engine.unexpected, &message.entries[index])
@@ -203,7 +206,7 @@ cdef void forget_message(Engine* engine, Message* message) noexcept nogil:
 
 
 cdef void move_message(Engine* engine, Message* message, uint64_t context) noexcept nogil:
-    """From now on, only a receive in this other point-to-point context matches it."""
+    """Move an unexpected message to another context, as a matched probe does."""
     cdef int index
     message.key.context = context
     for index in range(PATTERNS):
@@ -213,6 +216,7 @@ cdef void move_message(Engine* engine, Message* message, uint64_t context) noexc
 
 
 cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
+    """Return the oldest unexpected message that the receive matches, or NULL."""
     cdef Entry* entry = find_entry(&engine.unexpected, &receive.entry.key, NULL)
     while entry != NULL and not key_matches(receive, <Message*>entry.owner):
         entry = find_entry(&engine.unexpected, &receive.entry.key, entry)
@@ -220,6 +224,7 @@ cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
 
 
 cdef inline void return_credit(const Message* message) noexcept nogil:
+    """Note that an eager message has been consumed, and tell its sender once enough is due."""
     cdef Peer* peer = message.peer
     peer.owed += credit_used(message.descriptor.nbytes)
     if peer.owed < EAGER_CREDIT // 4:
@@ -231,7 +236,8 @@ cdef inline void return_credit(const Message* message) noexcept nogil:
         peer.owed = 0
 
 
-cdef void refuse_stream(const Message* message, int kind) noexcept nogil:
+cdef void refuse_pipeline(const Message* message, int kind) noexcept nogil:
+    """Tell the sender of a device message that no clear-to-send will come, and why."""
     cdef StreamNotice notice = StreamNotice(kind, 0)
     post_control(
         message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream, True),
@@ -239,23 +245,24 @@ cdef void refuse_stream(const Message* message, int kind) noexcept nogil:
 
 
 cdef void discard(Engine* engine, const Message* message) noexcept nogil:
+    """Refuse a message because this rank cannot receive any more, which fails its send."""
     if message.rendezvous != NULL:
         post_control(message.peer, DISCARDING, 0, NULL, 0)
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
     elif message.stream:
-        refuse_stream(message, NEVER_RECEIVED)
+        refuse_pipeline(message, NEVER_RECEIVED)
 
 
 cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
-    """Take a queued message unread. Unlike after `discard`, the peer's other sends go on."""
+    """Take an unexpected message unread. Unlike after ``discard``, its send succeeds."""
     if message.rendezvous != NULL:
         message.peer.told += 1
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
     elif message.stream:
-        refuse_stream(message, DROPPED)
+        refuse_pipeline(message, DROPPED)
     else:
         return_credit(message)
-    forget_message(engine, message)
+    remove_unexpected(engine, message)
 
 
 cdef void discard_unexpected(Engine* engine) noexcept nogil:
@@ -265,16 +272,16 @@ cdef void discard_unexpected(Engine* engine) noexcept nogil:
         while engine.unexpected.buckets[index].next != &engine.unexpected.buckets[index]:
             message = <Message*>(<Entry*>engine.unexpected.buckets[index].next).owner
             discard(engine, message)
-            forget_message(engine, message)
+            remove_unexpected(engine, message)
 
 
 cdef void drop_half_received(Peer* peer) noexcept nogil:
-    """The rest of the peer's latest message will never come."""
+    """Give up the message of a peer whose remaining fragments will never come."""
     if peer.filling_transfer != NULL:
         complete(peer.engine, &(<Transfer*>peer.filling_transfer).operation, peer.absence)
         peer.filling_transfer = NULL
     if peer.filling_message != NULL:
-        forget_message(peer.engine, <Message*>peer.filling_message)
+        remove_unexpected(peer.engine, <Message*>peer.filling_message)
 
 
 # Freed communicators
@@ -285,13 +292,16 @@ cdef inline bint has_listener(Engine* engine, uint64_t context) noexcept nogil:
 
 
 cdef inline bint is_closed(Engine* engine, uint64_t context) noexcept nogil:
-    """A twin is made when first needed, so it is closed only once its communicator is freed."""
+    """Whether a context's communicator has been freed.
+
+    An internal context is opened when first needed, so it counts only once its parent is freed.
+    """
     return is_freed(engine, context & ~TWIN_BIT) and not (
         context & TWIN_BIT and has_listener(engine, context))
 
 
 cdef void drop_pushed_chunk(Engine* engine, const Message* message) noexcept nogil:
-    """The data of a small device message comes whether or not its envelope is matched."""
+    """Drop the data of a small device message, which comes whether or not that is matched."""
     cdef Key key = Key(CHUNKS, message.stream, message.peer.slot)
     cdef Entry* entry
     if message.stream and is_pushed(message.descriptor.nbytes, message.from_device):
@@ -319,29 +329,29 @@ cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcep
         return False
     elif message.stream:
         drop_pushed_chunk(engine, message)
-        refuse_stream(message, DROPPED)
+        refuse_pipeline(message, DROPPED)
     else:
         return_credit(message)
     return True
 
 
-cdef struct Collecting:
+cdef struct MessageSearch:
     uint64_t context
     Message* found  # linked through `sender`, which no collective's message has
 
 
 cdef void collect_message(Entry* entry, void* argument) noexcept nogil:
-    cdef Collecting* collecting = <Collecting*>argument
-    if entry.key.context == collecting.context:
-        (<Message*>entry.owner).sender = <Transfer*>collecting.found
-        collecting.found = <Message*>entry.owner
+    cdef MessageSearch* search = <MessageSearch*>argument
+    if entry.key.context == search.context:
+        (<Message*>entry.owner).sender = <Transfer*>search.found
+        search.found = <Message*>entry.owner
 
 
 cdef void drop_queued(Engine* engine, uint64_t context) noexcept nogil:
     """Drop a communicator's unexpected messages, and those of its collectives."""
     cdef Key anything = Key(context, ANY_VALUE, ANY_VALUE)
     cdef Entry* entry = find_entry(&engine.unexpected, &anything, NULL)
-    cdef Collecting collecting = Collecting(context | 1, NULL)
+    cdef MessageSearch search = MessageSearch(context | 1, NULL)
     cdef size_t width = engine.unexpected.width
     cdef Message* message
     while entry != NULL:
@@ -352,10 +362,10 @@ cdef void drop_queued(Engine* engine, uint64_t context) noexcept nogil:
         width //= 4
     if width < engine.unexpected.width:
         resize(&engine.unexpected, width)  # or an earlier flood would slow every search
-    visit_entries(&engine.unexpected, collect_message, &collecting)
-    while collecting.found != NULL:
-        message = collecting.found
-        collecting.found, message.sender = <Message*>message.sender, NULL
+    visit_entries(&engine.unexpected, collect_message, &search)
+    while search.found != NULL:
+        message = search.found
+        search.found, message.sender = <Message*>message.sender, NULL
         drop_pushed_chunk(engine, message)
         drop_message(engine, message)
 
@@ -400,6 +410,7 @@ cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
 # Arrival
 
 cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
+    """Move a matched message's data into the receive, or start doing so."""
     if message.stream or receive.gate != NULL or (
             receive.part.residence != NULL and not receive.exposed):
         engine.open_receive_stream(receive, message)
@@ -416,7 +427,7 @@ cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noe
 
 
 cdef inline bint read_header(Message* message, const char* header, size_t length) noexcept nogil:
-    """False unless it holds an envelope, a whole descriptor and a label of a length allowed."""
+    """Parse an envelope, a descriptor and a key. False if their lengths break the protocol."""
     cdef Envelope envelope
     cdef size_t used = sizeof(envelope) + DESCRIPTOR_HEAD
     if length < used:
@@ -451,9 +462,10 @@ cdef inline bint lengths_agree(const Message* message) noexcept nogil:
 cdef ucp.ucs_status_t on_envelope(
         void* argument, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    """Handle the start of a message: deliver it, drop it, or queue it as unexpected."""
     cdef Engine* engine = <Engine*>argument
     cdef Message message
-    cdef Message* kept
+    cdef Message* queued
     message.peer = sender_of(engine, header, header_length)
     if message.peer == NULL:
         return ucp.UCS_OK
@@ -478,26 +490,27 @@ cdef ucp.ucs_status_t on_envelope(
     else:
         message.peer.unfilled = message.descriptor.nbytes - message.arrived
 
-    cdef Transfer* receive = claim_receive(engine, &message)
+    cdef Transfer* receive = match_posted_receive(engine, &message)
     if receive != NULL:
         deliver(engine, receive, &message)
     elif drop_on_arrival(engine, &message):
         return ucp.UCS_OK
     else:
-        kept = keep_message(engine, &message)
-        if kept == NULL:
+        queued = queue_unexpected(engine, &message)
+        if queued == NULL:
             mark_broken(message.peer, NO_MEMORY)  # it must not look as if this was never sent
             return ucp.UCS_OK
-        if brings_data(&message):
-            memcpy(kept.data, data, length)
+        if is_eager_message(&message):
+            memcpy(queued.data, data, length)
             if <int64_t>length < message.descriptor.nbytes:
-                message.peer.filling_message = kept
+                message.peer.filling_message = queued
     return ucp.UCS_OK if message.rendezvous == NULL else ucp.UCS_INPROGRESS
 
 
 cdef ucp.ucs_status_t on_fragment(
         void* argument, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    """Handle the next bytes of a peer's latest eager message."""
     cdef Engine* engine = <Engine*>argument
     cdef Peer* peer = sender_of(engine, header, header_length)
     if peer == NULL:
@@ -532,12 +545,13 @@ cdef int install_message_handlers(Engine* engine) except -1:
 # Starting transfers
 
 cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil:
+    """Match a receive with an unexpected message, or else post it."""
     cdef Message* message = find_message(engine, transfer)
     cdef Peer* peer = transfer.peer
     if message != NULL:
         if accept(engine, transfer, message):
             deliver(engine, transfer, message)
-            forget_message(engine, message)
+            remove_unexpected(engine, message)
     elif peer != NULL and peer.absence_handled:
         complete(engine, &transfer.operation, peer.absence)
     else:
@@ -548,21 +562,24 @@ cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil:
 
 
 cdef Transfer* own_receive(Engine* engine, const Transfer* send) noexcept nogil:
-    """The receive that a send to this rank itself would meet first, or NULL."""
+    """Return the receive that a send to this rank itself would match, or NULL."""
     cdef Message message
     message.key = send.entry.key
     message.label = send.label
     message.label_length = send.label_length
-    return find_receive(engine, &message)
+    return find_posted_receive(engine, &message)
 
 
-cdef inline bint loops_through_device(Engine* engine, const Transfer* send) noexcept nogil:
+cdef inline bint self_send_uses_device(Engine* engine, const Transfer* send) noexcept nogil:
     cdef Transfer* receive = own_receive(engine, send)
     return send.part.residence != NULL or (receive != NULL and receive.gate != NULL)
 
 
 cdef void send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
-    """Only a synchronous send waits for the receive, which may be this thread's next call."""
+    """Copy a message to this rank itself.
+
+    Only a synchronous send waits for the receive, which may be this thread's next call.
+    """
     cdef int64_t outcome = copy_to_self(engine, transfer)
     if outcome != PENDING:
         complete(engine, &transfer.operation, outcome)
@@ -579,27 +596,27 @@ cdef inline int64_t copy_to_self(Engine* engine, Transfer* transfer) noexcept no
     message.rendezvous = NULL
     message.stream = 0
     message.arrived = message.descriptor.nbytes
-    cdef Transfer* receive = claim_receive(engine, &message)
+    cdef Transfer* receive = match_posted_receive(engine, &message)
     cdef int64_t outcome
     if receive != NULL:
         outcome = DONE if copy_part(receive.part, transfer.part) else DEVICE_FAILED
         complete(engine, &receive.operation, outcome)
         return outcome
-    cdef Message* kept = keep_message(engine, &message)
-    if kept == NULL:
+    cdef Message* queued = queue_unexpected(engine, &message)
+    if queued == NULL:
         return NO_MEMORY
     if transfer.part.residence == NULL:
-        read_part(kept.data, transfer.part, 0, message.descriptor.nbytes)
-    elif not download_part(kept.data, transfer.part, 0, message.descriptor.nbytes):
-        forget_message(engine, kept)
+        read_part(queued.data, transfer.part, 0, message.descriptor.nbytes)
+    elif not download_part(queued.data, transfer.part, 0, message.descriptor.nbytes):
+        remove_unexpected(engine, queued)
         return DEVICE_FAILED
     if transfer.synchronous:
-        kept.sender = transfer
+        queued.sender = transfer
     return PENDING if transfer.synchronous else DONE
 
 
 cdef Origin origin_of(const Transfer* transfer) noexcept nogil:
-    """For a transfer whose part is on a device."""
+    """Describe this end of a device message, so that both ends can plan a handoff."""
     cdef Origin origin = Origin(
         0, 0, transfer.ordered and transfer.part.descriptor.form != AS_OBJECT)
     if transfer.request != NULL and transfer.peer.shares_memory:
@@ -607,20 +624,23 @@ cdef Origin origin_of(const Transfer* transfer) noexcept nogil:
     return origin
 
 
-cdef inline size_t send_preface(Peer* peer, const char* header, size_t length) noexcept nogil:
+cdef inline size_t send_detached_header(
+        Peer* peer, const char* header, size_t length) noexcept nogil:
     """Send a header ahead of its envelope. Returns the length that the envelope's own keeps."""
     post_control(peer, PREFACE, 0, header, length)
     return sizeof(int32_t)
 
 
 cdef inline size_t fit_header(Peer* peer, const char* header, size_t length) noexcept nogil:
-    """As `send_preface`, if the header exceeds UCX's limit, which its release builds overrun."""
-    return length if <int64_t>length <= peer.engine.fragment else send_preface(peer, header, length)
+    """Detach a header that exceeds UCX's limit, which its release builds would overrun."""
+    if <int64_t>length <= peer.engine.fragment:
+        return length
+    return send_detached_header(peer, header, length)
 
 
-cdef void announce_stream(
+cdef void send_device_envelope(
         Engine* engine, Transfer* transfer, char* header, size_t header_length) noexcept nogil:
-    """The envelope goes at once, so the message keeps its place while the device is busy."""
+    """Send a device message's envelope at once, so that it keeps its place in the order."""
     cdef int flags = FOLLOWS
     cdef Origin origin
     if engine.moves_device_memory and not transfer.part.residence.mixed and (
@@ -637,6 +657,7 @@ cdef void announce_stream(
 
 
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
+    """Send a message: to this rank itself, through a pipeline, by rendezvous or eagerly."""
     cdef Peer* peer = transfer.peer
     cdef int64_t nbytes = transfer.part.descriptor.nbytes
     cdef Envelope[MAX_HEADER >> 4] storage  # aligned, and more than enough
@@ -650,7 +671,7 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         peer.messages_sent += 1
         peer.bytes_sent += nbytes
     if peer == engine.own_peer:
-        if engine.waiting_loops or loops_through_device(engine, transfer):
+        if engine.waiting_loops or self_send_uses_device(engine, transfer):
             engine.open_send_stream(transfer, 0, 0)
         else:
             send_to_self(engine, transfer)
@@ -665,12 +686,12 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
 
     transfer.posts = 1  # so that it cannot complete between fragments
     if has_device_data(transfer.part) and not transfer.exposed:
-        announce_stream(engine, transfer, header, header_length)  # which will finish it
+        send_device_envelope(engine, transfer, header, header_length)  # which will finish it
         return
     header_length = fit_header(peer, header, header_length)
     if transfer.exposed or not is_eager(transfer):
         if peer.waiting_sends >= FEW_WAITING_SENDS and header_length > sizeof(slot):
-            header_length = send_preface(peer, header, header_length)
+            header_length = send_detached_header(peer, header, header_length)
         post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
     else:
         peer.credit -= credit_used(nbytes)

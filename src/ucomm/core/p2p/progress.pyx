@@ -25,7 +25,7 @@ cdef double BLOCKED_NAP_SECONDS = 400e-6
 cdef double LONGEST_NAP_SECONDS = 10e-3
 
 
-cdef inline bint advance_activities(Engine* engine) noexcept nogil:
+cdef inline bint run_progress_hooks(Engine* engine) noexcept nogil:
     cdef Link* link = engine.activities.next
     cdef Activity* activity
     cdef bint moved = False
@@ -42,11 +42,11 @@ cdef inline bint progress(Engine* engine) noexcept nogil:
     if not is_empty(&engine.chores):
         tend_peers(engine)
         moved = True
-    return advance_activities(engine) | moved
+    return run_progress_hooks(engine) | moved
 
 
 cdef bint drive(Engine* engine) noexcept nogil:
-    """One round of progress on everything. Returns whether anything happened."""
+    """Make one round of progress on everything. Returns whether anything happened."""
     lock(engine)
     cdef int64_t events = engine.events
     if engine.worker != NULL and (progress(engine) or engine.events != events):
@@ -61,9 +61,10 @@ cdef inline bint must_yield(const Engine* engine) noexcept nogil:
 
 
 cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noexcept:
-    """Wait so briefly that no clock or signal needs a look. Returns whether the value changed.
+    """Spin for a few microseconds until a value changes, and return whether it has.
 
-    The GIL is kept, unless the core is given to another rank.
+    That is too short to need a look at the clock or at signals. The GIL is kept, unless the core
+    is given to another rank.
     """
     cdef int yields = 0
     cdef int _
@@ -84,7 +85,10 @@ cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noe
 
 
 cdef bint sleep_on(int first_fd, int second_fd, double seconds) noexcept nogil:
-    """False after a signal. Negative descriptors are ignored; negative seconds mean no limit."""
+    """Sleep until a descriptor is readable. False after a signal.
+
+    Negative descriptors are ignored, and negative seconds mean no limit.
+    """
     cdef pollfd[2] fds
     cdef timespec limit
     fds[0] = pollfd(first_fd, POLLIN, 0)
@@ -94,7 +98,7 @@ cdef bint sleep_on(int first_fd, int second_fd, double seconds) noexcept nogil:
     return ppoll(fds, 2, NULL if seconds < 0 else &limit, NULL) >= 0
 
 
-cdef bint fall_asleep(Engine* engine, Wait* state) noexcept nogil:
+cdef bint arm_worker(Engine* engine, Wait* state) noexcept nogil:
     """Ask to be woken through UCX's descriptor, under the lock. False if there is work to do.
 
     Writing shared memory wakes nobody, so a sleeper announces itself, fences and looks again.
@@ -112,9 +116,9 @@ cdef bint fall_asleep(Engine* engine, Wait* state) noexcept nogil:
 
 
 cdef bint join_sleepers(Engine* engine, Wait* state, Sleeper* sleeper) noexcept nogil:
-    """From here on, news makes UCX's descriptor or the sleeper's readable. False if it has come."""
+    """Prepare to sleep on UCX's descriptor and the sleeper's. False if an event has come."""
     lock(engine)
-    if (engine.worker != NULL and fall_asleep(engine, state)
+    if (engine.worker != NULL and arm_worker(engine, state)
             and load_acquire(state.watched) == state.seen and is_empty(&engine.finished)):
         insert_before(&engine.sleepers, &sleeper.link)
         unlock(engine)
@@ -131,15 +135,16 @@ cdef void leave_sleepers(Engine* engine, Sleeper* sleeper) noexcept nogil:
 
 
 cdef double nap_seconds(double idle) noexcept nogil:
-    """There is no wake-up for a device's work, nor for room in a peer's full queue.
+    """Return how long to sleep when nothing will wake the thread.
 
-    The queue of a dead peer stays full for good, so naps grow with the wait.
+    That is so for a device's work, and for space in a peer's full queue. The queue of a dead peer
+    stays full for good, so the time grows with the wait.
     """
     return min(idle / 8, max(BLOCKED_NAP_SECONDS, idle / 64), LONGEST_NAP_SECONDS)
 
 
 cdef bint sleep(Engine* engine, Wait* state, double seconds) noexcept nogil:
-    """Returns whether the thread slept on UCX's descriptor. A signal ends the wait."""
+    """Sleep until an event, a signal or the time limit. Returns whether UCX could be armed."""
     cdef Sleeper sleeper
     sleeper.fd = engine.helper_fd if state.background else eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
     if sleeper.fd < 0:
@@ -161,18 +166,19 @@ cdef inline void clear(int fd) noexcept nogil:
     eventfd_read(fd, &count)
 
 
-cdef int wait_until_news(Engine* engine, Wait* state) noexcept nogil:
+cdef int wait_for_event(Engine* engine, Wait* state) noexcept nogil:
+    """Spin, then yield, then sleep, until the watched value changes or the caller is needed."""
     cdef unsigned spins = 0
-    cdef int refusals = 0
-    cdef unsigned futile_spins = 0
+    cdef int failed_arms = 0
+    cdef unsigned idle_spins = 0
     cdef double time, idle
     while True:
         if drive(engine):
             state.idle_since = 0
-            refusals = futile_spins = 0
+            failed_arms = idle_spins = 0
         elif engine.crowded and not state.background:
-            futile_spins += 1
-            if must_yield(engine) or futile_spins > BRIEF_SPINS:
+            idle_spins += 1
+            if must_yield(engine) or idle_spins > BRIEF_SPINS:
                 sched_yield()
         if load_acquire(state.watched) != state.seen:
             return CHANGED
@@ -198,8 +204,8 @@ cdef int wait_until_news(Engine* engine, Wait* state) noexcept nogil:
         if idle < YIELD_SECONDS and not state.background:
             sched_yield()
             continue
-        refusals = 0 if sleep(engine, state, state.until - time) else refusals + 1
-        if refusals > 2:
+        failed_arms = 0 if sleep(engine, state, state.until - time) else failed_arms + 1
+        if failed_arms > 2:
             sleep_on(-1, -1, nap_seconds(idle))
         spins = SPINS_PER_CLOCK_READ - 1
 
@@ -208,7 +214,7 @@ cdef int wait(Engine* engine, Wait* state) noexcept nogil:
     """Drive the engine until there is something for the caller to look at."""
     add_relaxed(&engine.waiters, 1)
     engine.waits += 1
-    cdef int reason = wait_until_news(engine, state)
+    cdef int reason = wait_for_event(engine, state)
     add_relaxed(&engine.waiters, -1)
     full_fence()  # see `serve`
     return reason
@@ -232,7 +238,7 @@ cdef bint serve(Engine* engine) noexcept nogil:
                 return True
             state.seen = load_acquire(&engine.events)
             state.until = now() + 3600
-            wait_until_news(engine, &state)
+            wait_for_event(engine, &state)
         else:
             sleep_on(engine.helper_fd, -1, NAP_SECONDS)
             clear(engine.helper_fd)

@@ -1,5 +1,6 @@
-# The state of one rank's engine. All of it is guarded by the engine's lock, whose holder never
-# takes the GIL; so a thread may wait for the lock with or without the GIL.
+# The state of one rank's engine: its UCX worker, its peers, and its queues of messages.
+# One lock guards all of it. Its holder never takes the GIL, so a thread may wait for the lock with
+# or without the GIL.
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -12,7 +13,7 @@ from ucomm.core.ucx.ucp cimport (
     ucp_am_recv_callback_t, ucp_context_h, ucp_datatype_t, ucp_ep_h, ucp_worker_h)
 
 
-cdef enum:  # outcomes
+cdef enum:  # how an operation ends
     PENDING
     DONE
     CANCELLED
@@ -22,13 +23,13 @@ cdef enum:  # outcomes
     PEER_FAILED
     UNREACHABLE
     NO_MEMORY
-    ABANDONED
+    ABANDONED  # its communicator has been revoked
     DEVICE_FAILED
     PEER_DEVICE_FAILED
-    GARBLED  # the peer has sent what no rank sends
+    GARBLED  # the peer has broken the protocol
     OUTCOMES  # how many there are
 
-cdef struct Operation:
+cdef struct Operation:  # the completion of one piece of work, which waits watch
     Link link  # in the engine's held list, and then in its finished one
     int64_t outcome
     void* holder  # a request that the engine keeps alive until this has finished
@@ -44,8 +45,8 @@ cdef struct Handler:  # of the active messages with one id, once their password 
     Engine* engine
     ucp_am_recv_callback_t call
 
-cdef struct Peer:
-    Link chore  # in the engine's list of peers to tend
+cdef struct Peer:  # another process, or this one
+    Link chore  # in the engine's list of peers with deferred work
     Engine* engine
     ucp_ep_h endpoint
     int slot  # in our table
@@ -56,7 +57,7 @@ cdef struct Peer:
     int64_t suspicion  # the transport's error at first contact; see ``mark_unreachable``
     void* parked_sends  # the transfers that have met that error, until ``absence`` is known
     int64_t credit  # bytes that we may still send ahead of their receives
-    int64_t owed  # credit to give back
+    int64_t owed  # credit that is due to it
     int64_t fragment  # the most data that UCX sends in one piece
     int64_t queued  # sends that wait for the transport
     int64_t in_flight  # those, and rendezvous in both directions
@@ -64,12 +65,14 @@ cdef struct Peer:
     int64_t waiting_sends  # those of them that are ours to send
     int64_t messages_sent
     int64_t bytes_sent
-    int64_t told  # what could end a wait of its own: data, notices, taking its large messages
-    int64_t heard  # the same from it. Its `told` equals this when nothing is on the way.
-    int64_t streams_announced  # to it
-    int64_t streams_heard  # from it
-    void* address  # from its greeting, until we connect
-    char* preface  # room for a header that has come ahead of its envelope
+    # Events that could unblock the other side: messages, control messages and rendezvous fetches.
+    # The deadlock detector compares one side's count with the other's, to see if any is in flight.
+    int64_t told  # sent to it
+    int64_t heard  # received from it
+    int64_t streams_announced  # device messages sent to it, which numbers them
+    int64_t streams_heard  # received from it
+    void* address  # from its connect message, until we connect
+    char* preface  # a detached header, which has come ahead of its envelope
     size_t preface_length
     void* filling_transfer  # where its next fragment goes: a receive,
     void* filling_message  # or an unexpected message; neither if it is discarded
@@ -86,7 +89,7 @@ cdef struct Peer:
     bint told_closed
     bint closed
     char transport[16]
-    uint64_t echo_name  # see ``echoes``
+    uint64_t echo_name  # see ``fifo_repair``
 
 cdef struct Transfer:  # one send or receive
     Operation operation
@@ -110,7 +113,7 @@ cdef struct Transfer:  # one send or receive
     uint64_t order  # of posting
     char* matched_label  # what a wildcard matched; the owner frees it
 
-cdef struct Activity:  # work that needs polling beside UCX
+cdef struct Activity:  # a progress hook: work that needs polling beside UCX
     Link link
     bint (*advance)(Activity* activity) noexcept nogil  # whether anything happened
     void (*announce_sleep)(Activity* activity) noexcept nogil  # may be NULL
@@ -119,7 +122,7 @@ cdef struct Mapping:  # registered memory, which must go before the worker does
     Link link
     void (*release)(Mapping* mapping) noexcept nogil
 
-cdef struct Sleeper:
+cdef struct Sleeper:  # a thread that sleeps in the wait loop, and the eventfd that wakes it
     Link link
     int fd
 
@@ -153,7 +156,7 @@ cdef struct Engine:
     int closing  # endpoints
     Link chores
 
-    Table receives
+    Table receives  # posted
     Table unexpected
     bint keeps_unwanted  # of those, because their senders have no endpoint yet; see ``drop_closed``
     int64_t wildcard_receives
@@ -164,12 +167,15 @@ cdef struct Engine:
     int (*current_device)(int* ordinal) noexcept nogil  # NULL where there is no CUDA driver
     void (*open_send_stream)(Transfer* send, int64_t number, int flags) noexcept nogil
     void (*open_receive_stream)(Transfer* receive, const void* message) noexcept nogil
-    int64_t streams
+    Link pipelines  # of the device messages under way
+    int64_t streams  # how many of those there are
     int64_t waiting_loops  # those of them that are sends to this rank itself
     int64_t device_bytes_sent
     void* block_handles
-    void* handoffs  # see ``streams``
-    Operation errand  # among the finished while a stream needs a new device array
+    void* handoffs  # a ``DelegateStarter``; see ``delegation``
+    # A dummy completion. The engine cannot allocate a device array without the GIL, so it puts
+    # this among the finished to have a Python thread do that.
+    Operation errand
 
     Link activities
     Table listeners  # of notices, by context
@@ -191,11 +197,11 @@ cdef struct Engine:
 
     int64_t waiters  # application threads in the wait loop
     int64_t waits  # how often one has entered it
-    bint helper_parked
+    bint helper_parked  # the progress thread sleeps until it is woken
     bint helper_stopping
     int helper_fd
 
-    void* queues  # UCX's of shared memory, where they are to be mended
+    void* queues  # UCX's of shared memory, where they are to be repaired
     int queue_count
     int echo_listener  # -1 if there is none
 
@@ -227,7 +233,7 @@ cdef inline bint is_pending(const Operation* operation) noexcept nogil:
 
 
 cdef inline int64_t absence_of(const Peer* peer) noexcept nogil:
-    """For a thread that cannot wait for the lock."""
+    """Return the peer's state, for a thread that cannot wait for the lock."""
     return load_acquire(&peer.absence) or load_acquire(&peer.lost)
 
 
@@ -236,7 +242,7 @@ cdef inline void note_event(Engine* engine) noexcept nogil:
 
 
 cdef inline void complete(Engine* engine, Operation* operation, int64_t outcome) noexcept nogil:
-    """Unless it is held, the operation's memory may be freed from here on."""
+    """End an operation. Unless it is held, its memory may be freed from here on."""
     if operation.holder != NULL:
         detach(&operation.link)
         insert_before(&engine.finished, &operation.link)
@@ -246,7 +252,7 @@ cdef inline void complete(Engine* engine, Operation* operation, int64_t outcome)
 
 
 cdef inline void add_chore(Peer* peer) noexcept nogil:
-    """Have the peer tended after this round of progress, outside UCX's callbacks."""
+    """Have the peer's deferred work run after this round of progress, outside UCX's callbacks."""
     if peer.chore.next == NULL:
         insert_before(&peer.engine.chores, &peer.chore)
 

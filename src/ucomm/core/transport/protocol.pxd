@@ -12,7 +12,7 @@ cdef enum:  # active message ids
     CONTROL  # header: Control; data: depends on the kind
 
 cdef enum:  # kinds of control message
-    GREETING  # comes first; data: the sender's address; value: its checksum
+    GREETING  # connects, and comes first; data: the sender's address; value: its checksum
     CREDIT  # value: bytes
     NOTICE  # value: a context; data: for that context's listener
     LEAVING  # no envelope follows
@@ -39,19 +39,19 @@ cdef enum:
     ANY_VALUE = -1  # as a source or tag. String keys have hashes below it as their tags.
 
 cdef extern from "<stdint.h>":
-    const uint64_t CHUNKS "UINT64_MAX"  # the context of streams' chunks, tagged by their number
+    const uint64_t CHUNKS "UINT64_MAX"  # the context of pipelines' chunks, tagged by their number
 
 cdef extern from *:
-    # Set in the context of the hidden twin of an MPI communicator.
+    # Set in the internal context of an MPI communicator.
     const uint64_t TWIN_BIT "(UINT64_C(1) << 40)"
 
-cdef enum:  # kinds of notice between the two ends of a stream
+cdef enum:  # kinds of control message between the two ends of a pipeline
     NEVER_RECEIVED  # the receiver is leaving, so the send fails
     DROPPED  # the receiver has taken the message unread, so the send succeeds
-    CHUNKS_ON_HOST  # the receiver's terms. Value: the most bytes of a chunk
+    CHUNKS_ON_HOST  # a clear-to-send. Value: the most bytes of a chunk
     CHUNKS_ON_DEVICE
     CUDA_FAILED  # so chunks that are under way may never arrive
-    RECEIVER_LEADS  # its terms are a handoff. Data: its Origin
+    RECEIVER_LEADS  # the receiver proposes a handoff. Data: its Origin
     SENDER_LEADS
     NO_HANDOFF  # from the sender. A receiver declines by naming chunks after all.
     OFFERED  # by the follower. Value: where the stretch starts; data: as ``cuda/handoff`` makes it
@@ -61,7 +61,7 @@ cdef struct StreamNotice:
     int64_t kind
     int64_t value
 
-cdef struct Origin:  # of one end of a stream. It ends the header of an envelope with FROM_DEVICE.
+cdef struct Origin:  # of one end of a pipeline. It ends an envelope's header with FROM_DEVICE.
     uint64_t gpu  # a hash of its UUID; 0 if this end takes no handoff
     uint64_t process
     int64_t ordered  # its call has a CUDA stream
@@ -87,5 +87,5 @@ cdef inline int64_t checksum(const void* data, size_t length) noexcept nogil:
 
 
 cdef inline uint64_t stream_context(int others_slot, int64_t number, bint sending) noexcept nogil:
-    """Where one end of a stream listens to the other. No communicator's context has bit 63."""
+    """Return where one end of a pipeline listens. No communicator's context has bit 63."""
     return <uint64_t>(2 + sending) << 62 | <uint64_t>others_slot << 40 | number

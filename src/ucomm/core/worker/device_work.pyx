@@ -1,9 +1,10 @@
-"""The errand that gives an engine's streams their delegates; see ``streams``."""
+"""Starts the delegates of an engine's device messages; see ``p2p/delegation.pxd``."""
 
 cimport cython
 from cpython.ref cimport Py_INCREF
 
-from ucomm.core.p2p.device_pipeline cimport Delegation, Errand, claim_delegation, end_delegation
+from ucomm.core.p2p.delegation cimport claim_delegation, end_delegation
+from ucomm.core.p2p.pipeline_state cimport DelegateStarter, Delegation
 from ucomm.core.transport.engine cimport PENDING, Engine, lock, unlock, unlock_after_change
 from ucomm.core.worker.request cimport NEVER, Request, wait_for
 
@@ -14,9 +15,9 @@ cdef object start_delegate = None
 
 @cython.final
 cdef class Delegating(Request):
-    """What ``collect`` finds among the finished requests while a stream wants a delegate."""
+    """A dummy request, which the engine lists as finished when a pipeline wants a delegate."""
 
-    cdef Errand errand
+    cdef DelegateStarter starter
     cdef Engine* engine
     cdef object latest_worker  # a weak reference, since this lasts as long as the engine
 
@@ -36,8 +37,8 @@ cdef class Delegating(Request):
     cdef void prepare(self) noexcept:
         Py_INCREF(self)  # for `collect` to give up
         lock(self.engine)
-        self.errand.operation.holder = <void*>self
-        self.errand.is_due = False
+        self.starter.operation.holder = <void*>self
+        self.starter.is_due = False
         unlock_after_change(self.engine)
 
     cdef int delegate(self, Delegation* delegation) except -1:
@@ -55,28 +56,28 @@ cdef class Delegating(Request):
         return 0
 
     def await_delegates(self):
-        """Before a rank leaves, since nothing is collected from then on."""
+        """Wait for the running delegates. A rank that leaves collects no requests afterwards."""
         cdef NoDelegates condition = NoDelegates.__new__(NoDelegates)
-        condition.worker, condition.errand = self.latest_worker(), &self.errand
+        condition.worker, condition.starter = self.latest_worker(), &self.starter
         wait_for(condition, NEVER)
 
 
 @cython.final
 cdef class NoDelegates(Request):
-    cdef const Errand* errand
+    cdef const DelegateStarter* starter
 
     cdef bint is_met(self) except -1:
-        return not self.errand.claimed
+        return not self.starter.claimed
 
     cdef str describe(self):
         return "its leaving, with device arrays still being copied"
 
 
-def new_errand(size_t engine):
-    """The address of an ``Errand`` for this engine. Like that, it is never freed."""
+def new_starter(size_t engine):
+    """Return the address of a new ``DelegateStarter``. Like its engine, it is never freed."""
     cdef Delegating delegating = Delegating.__new__(Delegating)
     delegating.engine = <Engine*>engine
-    delegating.errand.owner = <void*>delegating
+    delegating.starter.owner = <void*>delegating
     Py_INCREF(delegating)
     delegating.prepare()
-    return <size_t>&delegating.errand
+    return <size_t>&delegating.starter

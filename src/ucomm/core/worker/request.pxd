@@ -8,9 +8,9 @@ from ucomm.core.worker.worker cimport Worker
 
 
 cdef enum:
-    LENGTHY_BYTES = 65536
+    LENGTHY_BYTES = 65536  # more are moved without the GIL
 
-cdef enum:
+cdef enum:  # whether a request's result has been made
     UNSETTLED
     SETTLING
     SETTLED
@@ -89,7 +89,7 @@ cdef inline bint is_open(Request request) except -1:
 
 
 cdef inline int note_destination(Request request) except -1:
-    """The current device and streams are those of the calling thread, at the time of the call."""
+    """Note the calling thread's current device and streams, for the arrays that will arrive."""
     cdef Engine* engine = request.worker.engine
     cdef int ordinal
     if engine.current_device != NULL and engine.current_device(&ordinal) == 0:
@@ -98,7 +98,7 @@ cdef inline int note_destination(Request request) except -1:
 
 
 cdef inline int before_returning(Worker worker) except -1:
-    """Every call ends with this, so that nothing is left without a thread to drive it."""
+    """Leave no work without a thread to drive it. Every call ends with this."""
     cdef Engine* engine = worker.engine
     if (engine.outstanding and engine.helper_parked) or not is_empty(&engine.finished):
         tend_outstanding(worker)

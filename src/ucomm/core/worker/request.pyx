@@ -1,4 +1,8 @@
-"""Requests, and waiting for them from Python."""
+"""The base class of all requests, and the loop in which Python waits for one.
+
+A request wraps an operation of the engine. Once that has finished, ``settle`` makes its result, or
+raises its error. The engine holds a pending request that nobody waits for, and ``collect`` lets go.
+"""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -8,7 +12,7 @@ from libc.stdint cimport int64_t
 from ucomm.core.buffers.buffer cimport claim_room, device_error
 from ucomm.core.buffers.stream_scope cimport handle_of
 from ucomm.core.datatype.view cimport Descriptor, Part
-from ucomm.core.p2p.device_pipeline cimport next_without_room, provide_room
+from ucomm.core.p2p.device_pipeline cimport next_without_buffer, provide_buffer
 from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, spin_briefly, wait
 from ucomm.core.sys.interrupts cimport (
     despite_interrupt, is_interrupt, raise_at_next_bytecode, raise_postponed)
@@ -38,7 +42,7 @@ cdef extern from "Python.h":
 cdef double SIGNAL_SECONDS = 0.1
 cdef double STALL_SECONDS = 0.5
 
-cdef int64_t stalls_made = 0
+cdef int64_t stall_count = 0
 
 
 cdef double deadline_after(timeout) except -1:
@@ -51,7 +55,7 @@ cdef double deadline_after(timeout) except -1:
 
 
 def collect(Worker worker):
-    """Let go of the held requests that have finished."""
+    """Call ``finished`` on the held requests that have finished, and let go of them."""
     cdef Engine* engine = worker.engine
     cdef Operation* operation
     cdef Request request
@@ -62,7 +66,7 @@ def collect(Worker worker):
             detach(&operation.link)
         unlock(engine)
         if operation == &engine.errand:
-            provide_rooms(engine)
+            provide_buffers(engine)
         elif operation != NULL:
             request = <Request>operation.holder
             operation.holder = NULL
@@ -71,29 +75,30 @@ def collect(Worker worker):
     raise_at_next_bytecode()
 
 
-cdef int provide_rooms(Engine* engine) except -1:
-    """Have their libraries allocate the device arrays that are about to arrive."""
+cdef int provide_buffers(Engine* engine) except -1:
+    """Allocate the device arrays for the messages that are about to arrive."""
     cdef Descriptor wanted
     cdef Transfer* receive
-    cdef Part room
-    cdef bint claimed
+    cdef Part buffer
+    cdef bint is_allocated
     while True:
         lock(engine)
-        receive = next_without_room(engine, &wanted)
+        receive = next_without_buffer(engine, &wanted)
         unlock(engine)
         if receive == NULL:
             return 0
-        claimed = False
+        is_allocated = False
         try:
-            claimed = claim_room(&room, &wanted, None if receive.request == NULL else (
+            is_allocated = claim_room(&buffer, &wanted, None if receive.request == NULL else (
                 (<Request>receive.request).destination))
         finally:
             lock(engine)
-            provide_room(engine, receive, &room if claimed else NULL)
+            provide_buffer(engine, receive, &buffer if is_allocated else NULL)
             unlock_after_change(engine)
 
 
 cdef int tend_outstanding(Worker worker) except -1:
+    """Collect finished requests, and wake the progress thread if work is left."""
     if worker.engine.inherited:
         return 0
     collect(worker)
@@ -105,24 +110,27 @@ cdef int tend_outstanding(Worker worker) except -1:
 
 @cython.final
 cdef class Stall:
-    """A thread's wait that has lasted long enough to be worth watching.
+    """A wait that has lasted long enough for the deadlock detector to look at it.
 
     ``attending`` says that the thread runs other code meanwhile, such as a signal handler. The
     wait raises ``verdict`` once ``released`` is set.
     """
 
     def condemn(self, verdict):
-        """A blocking receive is cancelled now, before a rank that was released sooner can send."""
+        """Give the wait a deadlock error to raise.
+
+        A blocking receive is cancelled now, before a rank that was released sooner can send.
+        """
         self.verdict = verdict
         if self.request.blocking:
             self.request.withdraw()
 
 
 cdef Stall new_stall(Request request, double began, double deadline):
-    global stalls_made
+    global stall_count
     cdef Stall stall = Stall.__new__(Stall)
-    stalls_made += 1
-    stall.serial = stalls_made
+    stall_count += 1
+    stall.serial = stall_count
     stall.request = request
     stall.thread = get_ident()
     stall.began = began
@@ -131,7 +139,7 @@ cdef Stall new_stall(Request request, double began, double deadline):
     return stall
 
 
-cdef int review(Stall stall, double time) except -1:
+cdef int raise_if_failed(Stall stall, double time) except -1:
     cdef Engine* engine = stall.request.worker.engine
     if stall.released:
         raise stall.verdict
@@ -144,14 +152,15 @@ cdef int review(Stall stall, double time) except -1:
 
 
 def attend(Request request, Stall stall, double began):
-    """Take a look at a long wait that blocks no thread. Returns its stall, or raises a verdict."""
-    stall = look_into(request, stall, began, began)  # as if timed, since other tasks may yet act
+    """Check a long wait that blocks no thread. Returns its stall, or raises its deadlock error."""
+    stall = check_long_wait(request, stall, began, began)  # timed, as other tasks may yet act
     stall.attending = False
-    review(stall, now())
+    raise_if_failed(stall, now())
     return stall
 
 
-cdef Stall look_into(Request request, Stall stall, double began, double deadline):
+cdef Stall check_long_wait(Request request, Stall stall, double began, double deadline):
+    """Have the request look for failed peers, and show the wait to the deadlock detector."""
     request.stalled()
     if stall is None:
         stall = new_stall(request, began, deadline)
@@ -161,7 +170,7 @@ cdef Stall look_into(Request request, Stall stall, double began, double deadline
     return stall
 
 
-cdef inline int take_up(Request request) except -1:
+cdef inline int repost_if_withdrawn(Request request) except -1:
     """Post a receive again that the cancelling of an ``await`` has withdrawn."""
     if request.interrupted and request.operation.outcome == CANCELLED:
         request.interrupted = False
@@ -171,11 +180,14 @@ cdef inline int take_up(Request request) except -1:
 
 def take_up_all(list requests):
     for request in requests:
-        take_up(request)
+        repost_if_withdrawn(request)
 
 
 cdef bint wait_for(Request request, double deadline, double longest_nap=1) except -1:
-    """Every wait from Python. False if the deadline comes first."""
+    """Wait until a request has finished or its condition is met. False if the deadline passes.
+
+    Every wait from Python goes through this, which handles signals, failures and deadlocks.
+    """
     cdef Worker worker = request.worker
     cdef Operation* operation = request.operation
     cdef Wait state = Wait(&worker.engine.events, PENDING, 0, 0, False)
@@ -183,7 +195,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
         state.watched = &operation.outcome
     cdef double began = now()
     cdef double time = began
-    cdef double next_look = began + STALL_SECONDS
+    cdef double next_check = began + STALL_SECONDS
     cdef Stall stall = None
     cdef bint late = False
     cdef int reason
@@ -217,11 +229,11 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
             require_open(worker)
             time = now()
             late = time >= deadline
-            if time >= next_look:
-                next_look = time + STALL_SECONDS
-                stall = look_into(request, stall, began, deadline)
+            if time >= next_check:
+                next_check = time + STALL_SECONDS
+                stall = check_long_wait(request, stall, began, deadline)
             if stall is not None:
-                review(stall, time)
+                raise_if_failed(stall, time)
     finally:
         if stall is not None:
             worker.stalls.remove(stall)
@@ -233,7 +245,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
 
 
 cdef object failure(str call, int64_t outcome, int rank):
-    """The exception for an operation that a peer's absence or a lack of memory has ended."""
+    """Return the exception for an operation that has ended with this outcome."""
     if outcome == NO_MEMORY:
         return MemoryError(f"{call}: there is not enough memory for a message of rank {rank}")
     if outcome == DEVICE_FAILED:
@@ -261,7 +273,7 @@ cdef inline int note_waited_for(Request request) except -1:
 
 
 cdef inline int end_call(Request request) except -1:
-    """An interrupt that comes this late names the request, whose result would be lost."""
+    """Do what ends every call. An interrupt names the request, whose result would be lost."""
     try:
         before_returning(request.worker)
         raise_postponed()
@@ -272,7 +284,7 @@ cdef inline int end_call(Request request) except -1:
 
 
 cdef inline object settle_now(Request request):
-    """After an interrupt it can be settled again, unless ``settle`` has set its ``error``."""
+    """Call ``settle``. After an interrupt it can be called again, unless the message is lost."""
     try:
         return request.settle()
     except BaseException as error:
@@ -312,7 +324,7 @@ cdef class Request:
     def __await__(self):
         from ucomm.core.worker.asyncio_progress import result_of  # asyncio is slow to import
 
-        take_up(self)
+        repost_if_withdrawn(self)
         return result_of(self).__await__()
 
     def wait(self, timeout=None, *, stream=None):
@@ -322,7 +334,7 @@ cdef class Request:
         """
         cdef double deadline = deadline_of(timeout)
         cdef size_t handle = 0 if stream is None else handle_of(stream)
-        take_up(self)
+        repost_if_withdrawn(self)
         try:
             if handle and self.order_on(handle, deadline):
                 note_waited_for(self)
@@ -343,7 +355,7 @@ cdef class Request:
 
         One that needs a rank which has ended normally stays pending, and can be cancelled.
         """
-        take_up(self)
+        repost_if_withdrawn(self)
         if is_open(self):
             require_open(self.worker)
             self.worker.engine.waits += 1
@@ -364,7 +376,7 @@ cdef class Request:
 
         A send that waits for a rank which has ended normally can be cancelled too.
         """
-        take_up(self)
+        repost_if_withdrawn(self)
         if is_pending(self.operation):
             require_open(self.worker)
             self.withdraw()
@@ -400,16 +412,18 @@ cdef class Request:
         raise NotImplementedError
 
     cdef list obstacles(self):
-        """What the wait is for: it ends when any of these gives way. None if it is under way.
+        """Return the wait-for edges, of which any could end the wait. None if it is under way.
 
-        ``bootstrap/monitor/wait_graph.py`` has the kinds of obstacle.
+        ``bootstrap/monitor/wait_graph.py`` has the kinds of edge.
         """
         return None
 
     cdef bint is_met(self) except -1:
+        """Whether the wait is over, for a request that is a mere condition."""
         raise NotImplementedError
 
     cdef bint withdraw(self) except -1:
+        """Cancel the operation if that is still possible, and return whether it was."""
         return False
 
     cdef int given_up(self) except -1:
@@ -417,9 +431,11 @@ cdef class Request:
         return 0
 
     cdef int stalled(self) except -1:
+        """Look for failed peers, and end the operation if need be. Long waits and polls call it."""
         return 0
 
     cdef int resume(self, Request step) except -1:
+        """Go on after a step has finished, or with None after the request was withdrawn."""
         return 0
 
     cdef bint order_on(self, size_t stream, double deadline) except -1:
@@ -430,6 +446,7 @@ cdef class Request:
         return False
 
     cdef int finished(self) except -1:
+        """Resume the request that this is a step of, or else fill the caller's ``out``."""
         cdef Request whole = self.whole
         if whole is not None:
             self.whole = None
@@ -459,7 +476,7 @@ cdef class Request:
         return True
 
     cdef Request release_to_caller(self):
-        """The end of every nonblocking call."""
+        """End a nonblocking call: note its source line, and have the engine hold the request."""
         cdef PyFrameObject* frame = PyEval_GetFrame()
         if frame != NULL:
             self.origin = frame_code(frame)
@@ -470,7 +487,7 @@ cdef class Request:
         return self
 
     cdef object run(self, double deadline):
-        """The end of every blocking call."""
+        """End a blocking call: spin, wait if need be, and return the result."""
         if is_pending(self.operation) and (self.lengthy or not spin_briefly(
                 self.worker.engine, &self.operation.outcome, PENDING)):
             return self.run_fully(deadline)
@@ -507,6 +524,7 @@ cdef class Request:
         return 0
 
     cdef object outcome(self):
+        """Return the result of a finished operation, or raise its error, as often as asked."""
         while self.settlement == SETTLING:
             sleep(1e-4)  # another thread is unpickling the result
         if self.settlement == UNSETTLED:
@@ -525,7 +543,7 @@ cdef class Request:
         return self.result
 
     cdef str started_at(self):
-        """The source line of a nonblocking call; empty for any other."""
+        """Return the source line of a nonblocking call; empty for any other."""
         for start, end, line in () if self.origin is None else self.origin.co_lines():
             if start <= self.origin_offset < end:
                 return f"{self.origin.co_filename}:{line}"

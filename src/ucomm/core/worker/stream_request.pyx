@@ -10,10 +10,13 @@ from ucomm import errors
 
 
 cdef class Orderable(Request):
-    """Its operation stays pending until the GPU has finished, whoever has stopped waiting."""
+    """A request whose work on the GPU a CUDA stream can wait for.
+
+    Its operation stays pending until the GPU has finished, even if the host has stopped waiting.
+    """
 
     cdef tuple ranks(self):
-        """This rank and its peer, for errors to name."""
+        """Return this rank and its peer, for errors to name."""
         raise NotImplementedError
 
     cdef bint is_enqueued(self) except -1:

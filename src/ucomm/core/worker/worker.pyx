@@ -11,7 +11,7 @@ from ucomm.core.fault.finalize cimport destroy, leave, register_engine
 from ucomm.core.fault.peer_monitor cimport hold_lifelines
 from ucomm.core.fault.store_events cimport hold_store_line
 from ucomm.core.p2p.connection cimport install_control_handler
-from ucomm.core.p2p.device_pipeline cimport install_streams
+from ucomm.core.p2p.device_pipeline cimport install_pipelines
 from ucomm.core.p2p.matching cimport install_message_handlers
 from ucomm.core.p2p.progress cimport serve
 from ucomm.core.sys.interrupts cimport despite_interrupt
@@ -157,7 +157,7 @@ cdef class Worker:
         check(ucp.ucp_worker_get_efd(engine.worker, &engine.event_fd), "set up wake-ups")
         create_strided_datatype(engine)
         install_message_handlers(engine)
-        install_streams(engine)
+        install_pipelines(engine)
         return install_control_handler(engine)
 
     def __dealloc__(self):
