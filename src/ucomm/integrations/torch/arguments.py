@@ -149,7 +149,9 @@ class CallArgs:
             self.streams.await_writers(tensor, is_copied)
 
     def stream(self) -> Any:
-        """Return the current stream of the CUDA tensors' device."""
+        """Return the current stream of the CUDA tensors' device; None if there are none."""
+        if self.device is None:
+            return None
         if self.has_host_tensor:
             raise ValueError(f"{self.name}: the tensors are on {self.device} and cpu")
         return torch.cuda.current_stream(self.device)

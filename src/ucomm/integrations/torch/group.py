@@ -48,58 +48,44 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         if finish is None and call.copies:
             finish = call.write_back
         try:
-            if call.device is not None:
-                return self._run_on_stream(call, collective, steps, outputs, finish)
+            stream = call.stream()
             if not call.blocking:
                 start = getattr(self.comm, f"i{collective}")
-                requests = [start(*arguments, **named) for arguments, named in steps]
-                return Work(list(outputs), requests, call.seconds, finish, self._future_thread)
+                requests = [start(*given, **named, stream=stream) for given, named in steps]
+                work = self._work(call, stream, outputs, requests, finish, self._future_thread)
+                if isinstance(work, StreamWork):
+                    work.add_to_pending()
+                return work
+            if stream is not None:
+                self.streams.await_pending(call.seconds)  # which runs on another stream
             run = getattr(self.comm, collective)
-            results = [run(*arguments, **named, timeout=call.seconds) for arguments, named in steps]
+            results = [
+                run(*given, **named, stream=stream, timeout=call.seconds) for given, named in steps
+            ]
             if finish is not None:
                 finish(results)
         except Error as error:
             raise backend_error(error) from error
-        return Work(list(outputs))
-
-    def _run_on_stream(
-        self,
-        call: CallArgs,
-        collective: str,
-        steps: Sequence[Step],
-        outputs: Sequence[Tensor],
-        finish: Finish | None,
-    ) -> Work:
-        stream = call.stream()
-        if not call.blocking:
-            start = getattr(self.comm, f"i{collective}")
-            requests = [start(*arguments, **named, stream=stream) for arguments, named in steps]
-            work = self._stream_work(call, stream, outputs, requests, finish, self._future_thread)
-            work.add_to_pending()
-            return work
-        self.streams.await_pending(call.seconds)  # which runs on another stream
-        run = getattr(self.comm, collective)
-        results = [
-            run(*arguments, **named, stream=stream, timeout=call.seconds)
-            for arguments, named in steps
-        ]
-        if finish is not None:
-            finish(results)
+        if stream is None:
+            return Work(list(outputs))
         return StreamWork(self.streams, stream, list(outputs))
 
-    def _stream_work(
+    def _work(
         self,
         call: CallArgs,
         stream: Any,
         outputs: Sequence[Tensor],
         requests: Sequence[Request[Any]],
-        finish: Finish | None = None,
+        finish: Finish | None,
         future_thread: FutureThread | None = None,
         status: Status | None = None,
-    ) -> StreamWork:
+    ) -> Work:
+        """Wrap requests that have started, on the CPU or on a stream."""
+        common = list(outputs), requests, call.seconds, finish
+        if stream is None:
+            return Work(*common, future_thread, status)
         copies = [copy for _, copy in call.copies]
-        rest = call.seconds, finish, copies, future_thread, status
-        return StreamWork(self.streams, stream, list(outputs), requests, *rest)
+        return StreamWork(self.streams, stream, *common, copies, future_thread, status)
 
     # Reductions
 
@@ -338,14 +324,11 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         start, status = getattr(self.comm, name), named.get("status")
         finish = call.write_back if call.copies else None
         try:
-            if call.device is None:
-                request = start(*arguments, **named)
-                return Work(tensors, [request], call.seconds, finish, status=status)
             stream = call.stream()
             request = start(*arguments, **named, stream=stream)
         except Error as error:
             raise backend_error(error) from error
-        return self._stream_work(call, stream, tensors, [request], finish, status=status)
+        return self._work(call, stream, tensors, [request], finish, status=status)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         """Start a receive from any rank. The work's ``source_rank()`` says which it was."""
