@@ -1,6 +1,7 @@
 """MPI-style communication for Python, built directly on UCX.
 
-Start with `world`, `init` or `spawn`. Importing this package loads and starts nothing.
+Start with `world`, `init` or `spawn`. Importing this package loads and starts nothing: each name is
+imported on first use.
 
 PYTEST_DONT_REWRITE: pytest would warn of a plugin's package that was imported before it.
 """
@@ -14,10 +15,9 @@ if TYPE_CHECKING:
     from ucomm import bootstrap as bootstrap
     from ucomm import core as core
     from ucomm import cuda as cuda
-    from ucomm.comm.communicator import Comm
+    from ucomm.comm.communicator import Cart, Comm, Graph
     from ucomm.comm.join import init, world
     from ucomm.comm.spawn import spawn
-    from ucomm.comm.topology import Cart, Graph
     from ucomm.comm.window import Window
     from ucomm.core.worker.request import Request
     from ucomm.core.worker.wait_any import wait_all, wait_any
@@ -65,11 +65,12 @@ __all__ = [
     "world",
 ]
 
+# The module of each name. Those of the first table need UCX to be loaded before them.
 _NEEDING_UCX = {
     "BufferRegion": "runtime.region",
-    "Cart": "comm.topology",
+    "Cart": "comm.communicator",
     "Comm": "comm.communicator",
-    "Graph": "comm.topology",
+    "Graph": "comm.communicator",
     "Request": "core.worker.request",
     "Status": "runtime.p2p.requests",
     "Window": "comm.window",
@@ -79,7 +80,7 @@ _NEEDING_UCX = {
     "wait_any": "core.worker.wait_any",
     "world": "comm.join",
 }
-_PLAIN = {"ANY": "runtime.p2p.wildcard", "Group": "runtime.group", "spawn": "comm.spawn"}
+_WITHOUT_UCX = {"ANY": "runtime.p2p.wildcard", "Group": "runtime.group", "spawn": "comm.spawn"}
 
 
 def __getattr__(name: str) -> object:
@@ -96,7 +97,7 @@ def __getattr__(name: str) -> object:
         and import_module("ucomm._util.env_registry").is_profiling_requested()
     ):
         import_module("ucomm.profiling.session").install()  # or the caller would keep the plain one
-    module = _NEEDING_UCX.get(name) or _PLAIN.get(name, "errors")
+    module = _NEEDING_UCX.get(name) or _WITHOUT_UCX.get(name, "errors")
     value = globals()[name] = getattr(import_module(f"ucomm.{module}"), name)
     return value
 

@@ -3,8 +3,7 @@
 This is the one module that knows both APIs. ``MPI.Comm.to_ucomm`` and ``from_ucomm`` load it.
 """
 
-from ucomm.comm.communicator import Comm, over
-from ucomm.comm.topology import Topology, topology_of
+from ucomm.comm.communicator import Comm, Topology, over, topology_of
 from ucomm.MPI._base.comm_state import CommState
 
 

@@ -239,7 +239,11 @@ def test_topologies_survive_conversion(native):
     assert type(line) is MPI.Cartcomm and line.Shift(1, 1) == (MPI.PROC_NULL,) * 2
     graph = MPI.Comm.from_ucomm(native.graph([(comm.rank - 1) % 3], [(comm.rank + 1) % 3]))
     assert graph.neighbor_alltoall([comm.rank]) == graph.inedges
+    star = MPI.Comm.from_ucomm(comm.Create_graph([2, 3, 4], [1, 2, 0, 0]).to_ucomm().dup())
+    assert star.Get_topo() == ([2, 3, 4], [1, 2, 0, 0])
+    assert star.neighbor_allgather(comm.rank) == [[1, 2], [0], [0]][comm.rank]
     lopsided = comm.Create_dist_graph_adjacent([], [0])
+    assert type(lopsided.to_ucomm()) is ucomm.Comm
     with refused(MPI.ERR_TOPOLOGY, "both ends must list"):
         lopsided.neighbor_allgather(None)
     with pytest.raises(ucomm.MismatchError, match="every rank must pass the same"):

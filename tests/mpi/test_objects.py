@@ -233,3 +233,17 @@ def test_a_port_opened_before_init_does_not_leave_the_job(python):
         print(MPI.COMM_WORLD.allreduce(2))
     """
     assert python(code).succeed() == "2\n"
+
+
+@pytest.mark.parametrize("uses_mpi", [False, True])
+def test_the_world_lasts_as_long_as_either_api_holds_it(python, uses_mpi):
+    code = f"""
+        import gc, weakref, ucomm
+        team = weakref.ref(ucomm.world()._team)
+        if {uses_mpi}:
+            assert ucomm.MPI.COMM_WORLD.to_ucomm()._team is team()
+        ucomm.world().free()
+        gc.collect()
+        print(team() is not None and ucomm.MPI.COMM_WORLD.allreduce(2))
+    """
+    assert python(code).succeed() == ("2\n" if uses_mpi else "False\n")

@@ -1,23 +1,33 @@
-"""The communicator. Each method checks its arguments, starts a request, and waits or returns it."""
+"""``ucomm.Comm``, and its subclasses ``Cart`` and ``Graph``, whose ranks have neighbours.
+
+Each method checks its arguments, starts a request, and waits for it or returns it. The classes are
+in one module because each has methods that return the others.
+"""
+
+cimport cython
 
 from ucomm._util.arguments cimport integer, rank_argument
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, EXSCAN, GATHER,
-    GATHERV, REDUCE, SCAN)
+    GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
+    NEIGHBOR_ALLTOALLW, REDUCE, SCAN)
 from ucomm.collectives.calls.alltoall cimport init_alltoall, init_alltoallv, init_alltoallw
 from ucomm.collectives.calls.bcast_scatter cimport init_bcast, init_scatter, init_scatterv
 from ucomm.collectives.calls.gather cimport init_gather, init_gatherv
+from ucomm.collectives.calls.peers cimport Neighbors
 from ucomm.collectives.calls.reduce cimport init_reduce, init_reduce_scatter
 from ucomm.collectives.tasks.composite cimport start
-from ucomm.collectives.tasks.request cimport init_barrier
+from ucomm.collectives.tasks.request cimport Collective, init_barrier
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.message_comm cimport MessageComm, team_of
+from ucomm.core.buffers.stream_scope cimport Scope, handle_of, new_scope
 from ucomm.core.worker.request cimport deadline_of
 from ucomm.core.worker.worker cimport require_open
 
 from ucomm.collectives.algorithms import selection
 from ucomm.collectives.tasks.refusals import counting_refusals
-from ucomm.runtime.comm_create import group_of, init_create, init_dup, init_split
+from ucomm.errors import MismatchError
+from ucomm.runtime.comm_create import group_of, init_create, init_dup, init_split, init_topology
 
 collective = counting_refusals(lambda comm: (<Comm>comm).team if isinstance(comm, Comm) else None)
 
@@ -390,24 +400,23 @@ cdef class Comm(MessageComm):
     def cart(self, dims, periods=False, *, timeout=None):
         """Return these ranks as a grid, in C order. A zero in ``dims`` is filled in."""
         cdef double deadline = deadline_of(timeout)
-        return start(topologies().init_cart(team_of(self), dims, periods)).run(deadline)
+        return start(init_cart(team_of(self), dims, periods)).run(deadline)
 
     @collective
     def icart(self, dims, periods=False):
         """Start ``cart``, and return its Request."""
-        return start(topologies().init_cart(team_of(self), dims, periods)).release_to_caller()
+        return start(init_cart(team_of(self), dims, periods)).release_to_caller()
 
     @collective
     def graph(self, sources, destinations, *, timeout=None):
         """Return these ranks as a directed graph. Each names its own edges, in and out."""
         cdef double deadline = deadline_of(timeout)
-        return start(topologies().init_graph(team_of(self), sources, destinations)).run(deadline)
+        return start(init_graph(team_of(self), sources, destinations)).run(deadline)
 
     @collective
     def igraph(self, sources, destinations):
         """Start ``graph``, and return its Request."""
-        return start(
-            topologies().init_graph(team_of(self), sources, destinations)).release_to_caller()
+        return start(init_graph(team_of(self), sources, destinations)).release_to_caller()
 
     def free(self):
         """Let go of the communicator, as dropping it does. Pending requests still complete."""
@@ -485,10 +494,216 @@ cdef class Comm(MessageComm):
         return team_of(self).calls() | team_of(self).worker.traffic()
 
 
-cdef object topologies():
-    from ucomm.comm import topology  # whose classes derive from Comm
+cdef class Topology(Comm):
+    """A communicator in which each rank sends to its destinations and receives from its sources."""
 
-    return topology
+    cdef Neighbors neighbors
+    cdef readonly object _topo
+
+    def _like(self, team):
+        return topology_of(team, self._topo)
+
+    @property
+    def sources(self):
+        """The ranks that parts come from, in order; None where a neighbour is missing."""
+        return self.neighbors.sources
+
+    @property
+    def destinations(self):
+        """The ranks that parts go to, in order; None where a neighbour is missing."""
+        return self.neighbors.destinations
+
+    @collective
+    def neighbor_allgather(self, x, *, out=None, stream=None, timeout=None):
+        """Send ``x`` to every destination, and return a part per source, as ``allgather`` does."""
+        cdef double deadline = deadline_of(timeout)
+        _scope = collective_scope(self, stream, True)
+        return start(init_gather(
+            team_of(self), NEIGHBOR_ALLGATHER, x, -1, self.neighbors, out)).run(deadline)
+
+    @collective
+    def ineighbor_allgather(self, x, *, out=None, stream=None):
+        """Start ``neighbor_allgather``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
+        return start(init_gather(
+            team_of(self), NEIGHBOR_ALLGATHER, x, -1, self.neighbors, out)).release_to_caller()
+
+    @collective
+    def neighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
+        """Like ``allgatherv``, with the rows of each source."""
+        cdef double deadline = deadline_of(timeout)
+        _scope = collective_scope(self, stream, True)
+        return start(init_gatherv(
+            team_of(self), NEIGHBOR_ALLGATHERV, x, -1, self.neighbors, recv_counts, out)
+        ).run(deadline)
+
+    @collective
+    def ineighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None):
+        """Start ``neighbor_allgatherv``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
+        return start(init_gatherv(
+            team_of(self), NEIGHBOR_ALLGATHERV, x, -1, self.neighbors, recv_counts, out)
+        ).release_to_caller()
+
+    @collective
+    def neighbor_alltoall(self, parts, *, out=None, stream=None, timeout=None):
+        """Like ``alltoall``, with a part for each destination and a part from each source."""
+        cdef double deadline = deadline_of(timeout)
+        _scope = collective_scope(self, stream, True)
+        return start(init_alltoall(
+            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).run(deadline)
+
+    @collective
+    def ineighbor_alltoall(self, parts, *, out=None, stream=None):
+        """Start ``neighbor_alltoall``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
+        return start(init_alltoall(
+            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).release_to_caller()
+
+    @collective
+    def neighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None,
+                           timeout=None):
+        """Like ``alltoallv``, with a count for each destination and for each source."""
+        cdef double deadline = deadline_of(timeout)
+        _scope = collective_scope(self, stream, True)
+        return start(init_alltoallv(
+            team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
+        ).run(deadline)
+
+    @collective
+    def ineighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
+        """Start ``neighbor_alltoallv``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
+        return start(init_alltoallv(
+            team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
+        ).release_to_caller()
+
+    @collective
+    def neighbor_alltoallw(self, send_views, recv_views, *, stream=None, timeout=None):
+        """Like ``alltoallw``, with a view for each destination and for each source."""
+        cdef double deadline = deadline_of(timeout)
+        _scope = collective_scope(self, stream, True)
+        return start(init_alltoallw(
+            team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views)
+        ).run(deadline)
+
+    @collective
+    def ineighbor_alltoallw(self, send_views, recv_views, *, stream=None):
+        """Start ``neighbor_alltoallw``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
+        return start(init_alltoallw(
+            team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views)
+        ).release_to_caller()
+
+
+@cython.final
+cdef class Cart(Topology):
+    """Ranks on a grid. The neighbours are, for each axis, one step down and then one step up."""
+
+    cdef object grid
+    cdef dict halo_plans
+    cdef object init_halo_exchange  # kept here, so that only a job with a grid loads its module
+
+    @property
+    def dims(self):
+        """The number of ranks along each axis."""
+        return self.grid.dims
+
+    @property
+    def periods(self):
+        """Whether each axis wraps around."""
+        return self.grid.periods
+
+    @property
+    def coords(self):
+        """This rank's position."""
+        return self.grid.coords
+
+    def shift(self, axis, step=1):
+        """Return ``(source, dest)`` for moving data along an axis; None past an edge."""
+        return self.grid.shift(axis, step)
+
+    @collective
+    def sub(self, keep, *, timeout=None):
+        """Return the grid through this rank along the axes for which ``keep`` is true."""
+        cdef double deadline = deadline_of(timeout)
+        return start(self.init_sub(keep)).run(deadline)
+
+    @collective
+    def isub(self, keep):
+        """Start ``sub``, and return its Request."""
+        return start(self.init_sub(keep)).release_to_caller()
+
+    cdef Collective init_sub(self, keep):
+        return init_topology(team_of(self), "sub", self._topo.sub(self.rank, keep), topology_of)
+
+    @collective
+    def halo_exchange(self, grid, width=1, *, bint corners=False, stream=None, timeout=None):
+        """Fill, in place, the ghost cells at both ends of the first ``len(dims)`` axes.
+
+        ``width`` is one number or one per axis. Cells beyond an edge that is not periodic are left
+        alone, and so are the corners unless asked for. Returns ``grid``.
+        """
+        cdef double deadline = deadline_of(timeout)
+        _scope = collective_scope(self, stream, True)
+        return start(self.init_halo_exchange(
+            team_of(self), self.grid, self.halo_plans, grid, width, corners)).run(deadline)
+
+    @collective
+    def ihalo_exchange(self, grid, width=1, *, bint corners=False, stream=None):
+        """Start ``halo_exchange``, and return its Request."""
+        _scope = collective_scope(self, stream, False)
+        return start(self.init_halo_exchange(
+            team_of(self), self.grid, self.halo_plans, grid, width, corners)).release_to_caller()
+
+
+@cython.final
+cdef class Graph(Topology):
+    """Ranks joined by directed edges, which may repeat or loop back."""
+
+
+def topology_of(Team team, topo):
+    """Return the Cart or the Graph of a team and its ``Topo``."""
+    cdef Topology comm
+    cdef Cart cart
+    if topo.flaw:
+        raise MismatchError(topo.flaw)
+    if topo.grid is None:
+        comm = Graph.__new__(Graph)
+    else:
+        from ucomm.comm.halo import init_halo_exchange
+
+        comm = cart = Cart.__new__(Cart)
+        cart.grid, cart.halo_plans, cart.init_halo_exchange = topo.grid, {}, init_halo_exchange
+    comm.adopt(team)
+    comm._topo, comm.neighbors = topo, topo.neighbors
+    return comm
+
+
+cdef Collective init_cart(Team team, dims, periods):
+    from ucomm.runtime.cart import Grid
+    from ucomm.runtime.topology import CartTopo
+
+    topo = CartTopo(Grid(team.size, team.rank, dims, periods))
+    return init_topology(team, "cart", topo, topology_of)
+
+
+cdef Collective init_graph(Team team, sources, destinations):
+    from ucomm.runtime.topology import DistGraphTopo
+
+    sources = edge_list(sources, team.size, "sources")
+    topo = DistGraphTopo(team.size, sources, edge_list(destinations, team.size, "destinations"))
+    return init_topology(team, "graph", topo, topology_of)
+
+
+cdef list edge_list(ranks, int size, str name):
+    try:
+        ranks = list(ranks)
+    except TypeError:
+        raise TypeError(f"graph: {name} must be a sequence of ranks, not {ranks!r}") from None
+    return [
+        None if rank is None else rank_argument(rank, size, "graph", f"an entry of {name}")
+        for rank in ranks]
 
 
 cdef object ulfm():
@@ -505,3 +720,12 @@ cdef object windows():
 
 cdef inline int root_of(Comm comm, root, str call) except -1:
     return rank_argument(root, comm.size, call, "root")
+
+
+cdef inline Scope collective_scope(Comm comm, stream, bint blocking):
+    """The scope to parse a collective's arguments in. Keep it until the request has started."""
+    if team_of(comm).queue.engine.current_device != NULL:
+        return new_scope(stream, blocking)
+    if stream is not None:
+        handle_of(stream)  # which is checked, though there is no GPU
+    return None

@@ -1,6 +1,8 @@
-from typing import final
+from typing import Any, final
 
 from ucomm.collectives.tasks.request import Exchange
+from ucomm.collectives.tasks.team import Team
+from ucomm.runtime.cart import Grid
 
 @final
 class FacePair: ...
@@ -10,3 +12,7 @@ class HaloPlan: ...
 
 @final
 class Halo(Exchange): ...
+
+def init_halo_exchange(
+    team: Team, grid: Grid, plans: dict[Any, HaloPlan], array: object, width: object, corners: bool
+) -> Halo: ...

@@ -15,7 +15,7 @@ from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.signature cimport HALO_EXCHANGE
 from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.tasks.request cimport (
-    Collective, Exchange, copy_view, incoming, outgoing, release_blocks)
+    Exchange, copy_view, incoming, outgoing, release_blocks)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport Buffer, as_output, require_intact
 from ucomm.core.buffers.serialize cimport misfit
@@ -185,7 +185,7 @@ cdef HaloPlan cached_plan(Team team, grid, dict plans, Buffer array, width, bint
     return plan
 
 
-cdef Collective init_halo_exchange(Team team, grid, dict plans, array, width, bint corners):
+def init_halo_exchange(Team team not None, grid, dict plans, array, width, bint corners):
     """Return the task of ``halo_exchange``. ``plans`` holds the communicator's recent ones."""
     cdef Buffer target = as_output(array, "grid")
     cdef HaloPlan plan = cached_plan(team, grid, plans, target, width, corners)

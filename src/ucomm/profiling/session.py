@@ -15,7 +15,7 @@ from ucomm._util import env_vars
 from ucomm._util.format import warn
 from ucomm._util.host_id import host_label
 from ucomm.bootstrap.store.client import Store
-from ucomm.comm.topology import Cart
+from ucomm.comm.communicator import Cart
 from ucomm.comm.window import Window
 from ucomm.core.fault.finalize import await_at_exit
 from ucomm.core.worker import wait_any

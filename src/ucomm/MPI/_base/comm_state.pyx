@@ -99,10 +99,7 @@ collective = counting_refusals(_team_of)
 
 
 cdef CommState checked_state(Handle comm, str call):
-    cdef CommState state = comm._usable(call)
-    if state.is_revoked():
-        raise failure(constants.ERR_REVOKED, f"{call}: the communicator has been revoked")
-    return state
+    return comm._unrevoked(call)
 
 
 cdef int refuse_rank(CommState state, int rank, str call, str name) except -1:
