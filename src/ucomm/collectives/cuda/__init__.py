@@ -1,1 +1,4 @@
-"""Collectives that stay on the GPUs: by CUDA IPC where ranks share one, and else over NCCL."""
+"""Collectives that keep their data on the GPUs: by CUDA IPC if ranks share one, else over NCCL.
+
+``call`` has the request, and ``protocol`` the steps that it goes through.
+"""

@@ -12,13 +12,13 @@ from ucomm.core.cuda.handoff cimport Handoff
 cdef class Attempt:
     cdef Work work
     cdef Operands operands
-    cdef Tally tally  # this rank's, and after a vote everybody's
-    cdef Vote vote  # the last
-    cdef bint owes_verdict
-    cdef Handoff handoff  # that this rank has offered, while the verdict is out
-    cdef bytes saved_parts  # once the incoming parts have memory
-    cdef bint is_unable
-    cdef bint is_refused  # with an error that leaves no other rank in the middle of the call
+    cdef Tally tally  # this rank's summary, and after an agreement that of all ranks
+    cdef Vote vote  # the latest agreement; None before the first
+    cdef bint owes_verdict  # this is rank 0, and the others await the result
+    cdef Handoff handoff  # that this rank has offered, until the result arrives
+    cdef bytes saved_parts  # the receive buffers as they were before `allocate_receives`
+    cdef bint is_unable  # this rank could not get device memory for them
+    cdef bint is_refused  # its error leaves no rank in mid-call, so nothing is revoked
 
 
 cdef void clear_tally(Attempt attempt) noexcept

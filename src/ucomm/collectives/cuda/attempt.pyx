@@ -1,4 +1,4 @@
-"""One reduction or exchange on its way through the votes, and what its steps share."""
+"""The state of one attempt to run a collective on the GPUs, and the steps that all routes share."""
 
 cimport cython
 from libc.stdint cimport int64_t
@@ -18,10 +18,14 @@ import functools
 
 @cython.final
 cdef class Attempt:
-    """The state of those votes on this rank."""
+    """One rank's attempt to run a reduction or a data movement on the GPUs."""
 
 
 cdef Vote cast_vote(Attempt attempt, bytes message):
+    """Return the request for a route agreement on the attempt's summary, to be yielded.
+
+    ``message`` goes to rank 0.
+    """
     cdef Team team = attempt.work.team
     cdef Queue* queue = &team.queue
     cdef int index
@@ -35,7 +39,7 @@ cdef Vote cast_vote(Attempt attempt, bytes message):
 
 
 cdef int read_tally(Attempt attempt) except -1:
-    """After a vote that nobody has declined."""
+    """Adopt the combined summary, after an agreement that no rank has declined."""
     attempt.tally = attempt.vote.state.tally
     attempt.tally.signature = attempt.operands.request.task.signature
     attempt.owes_verdict = attempt.work.team.queue.rank == 0
@@ -43,6 +47,7 @@ cdef int read_tally(Attempt attempt) except -1:
 
 
 cdef int announce(Attempt attempt, bytes message) except -1:
+    """On rank 0, send the agreement's result and a message to all. Elsewhere, do nothing."""
     if attempt.owes_verdict:
         attempt.vote.state.tally.flags = attempt.tally.flags
         attempt.vote.announce(message)
@@ -51,12 +56,16 @@ cdef int announce(Attempt attempt, bytes message) except -1:
 
 
 cdef void clear_tally(Attempt attempt) noexcept:
+    """Reset this rank's summary for a new agreement."""
     memset(&attempt.tally, 0, sizeof(Tally))
     attempt.tally.signature = attempt.operands.request.task.signature
 
 
 cdef int revoke(Team team, int64_t cause, bint from_current) except -1:
-    """End the communicator's collectives on all ranks. The cause is as ``as_failure`` makes it."""
+    """Revoke the communicator's collectives on all ranks, with this failure code.
+
+    ``from_current`` includes the collective that is running, and otherwise it starts with the next.
+    """
     lock(team.worker.engine)
     (fail if from_current else fail_from_next)(&team.queue, cause >> 32, <int>cause)
     unlock_after_change(team.worker.engine)
@@ -64,7 +73,7 @@ cdef int revoke(Team team, int64_t cause, bint from_current) except -1:
 
 
 def load_kernel(Operands operands):
-    """Loading waits for the whole device, so another thread does it."""
+    """Step: load the reduction kernel, on another thread since that waits for the whole device."""
     name = operands.kernel_name()
     if name is not None and name not in operands.device.kernels:
         yield in_background(

@@ -1,7 +1,8 @@
 """The request of a collective on device arrays.
 
-It leaves its communicator's queue once its work is enqueued, so that later calls can follow it onto
-the stream. It is complete when the GPU has finished; or at once, if a stream orders it.
+It leaves its communicator's queue as soon as its work is enqueued, so that later calls can follow
+it onto the stream. It completes when the GPU has finished; or at once, if the caller's stream waits
+for the work instead of the host.
 """
 
 cimport cython
@@ -27,7 +28,7 @@ from ucomm.core.arrays.streams import streams_for
 @cython.final
 @cython.internal
 cdef class Enqueueing(Request):
-    """The wait until a call's work is on its stream."""
+    """A request that finishes when a call's work is all enqueued."""
 
     cdef GpuCall call
 
@@ -43,13 +44,13 @@ cdef class Enqueueing(Request):
 
 @cython.final
 cdef class GpuCall(Program):
-    """A collective that tries the GPU routes."""
+    """A collective that tries the GPU routes, and falls back to the host's algorithm."""
 
-    cdef Work work
+    cdef Work work  # None once everything is enqueued
     cdef Completion completion
-    cdef size_t callers_stream
+    cdef size_t callers_stream  # this and the next are copied from `work`
     cdef bint stream_waits
-    cdef Operation finishing
+    cdef Operation finishing  # the end of the GPU work; `state.operation` ends with enqueueing
     cdef Poll poll
 
     cdef void submit(self, Task* before) noexcept:
@@ -57,6 +58,7 @@ cdef class GpuCall(Program):
         Program.submit(self, before)
 
     cdef int conclude(self) except -1:
+        """After the last step: let the next call enqueue, and arrange for this one to complete."""
         cdef Completion completion = self.completion
         cdef Work work = self.work
         self.work = None
@@ -82,7 +84,7 @@ cdef class GpuCall(Program):
         return 0
 
     def await_enqueueing(self, double deadline):
-        """Wait until the work is on the stream; or if the engine moves the data, until the end."""
+        """Wait until the work is enqueued; after a fallback to the host, until it has finished."""
         cdef Enqueueing wait
         if is_pending(&self.state.operation):
             wait = Enqueueing.__new__(Enqueueing)
@@ -141,7 +143,10 @@ cdef inline bint has_work(Completion completion) noexcept:
 
 
 cdef Device device_of(Collective request, Scope scope):
-    """That of the call's first array. None if it has none, and no use for a stream."""
+    """Return the device of the call's first device array; None if the call belongs on the host.
+
+    A rank without any data uses the device of its ``stream=``.
+    """
     cdef Part* parts
     cdef int count, index
     if scope.residents:
@@ -166,7 +171,7 @@ cdef Device device_of(Collective request, Scope scope):
 
 
 def on_gpus(Collective request, Scope scope):
-    """The request to start in this one's place. ``scope`` is the call's, if it has one."""
+    """Wrap a collective in a ``GpuCall``, unless it has only host data. ``scope`` may be None."""
     if scope is None:
         scope = Scope.__new__(Scope)
     cdef Device device = device_of(request, scope)

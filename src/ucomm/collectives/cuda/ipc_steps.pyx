@@ -15,7 +15,7 @@ from ucomm import errors
 
 
 cdef bytes offer(Attempt attempt, int64_t round, int64_t rounds):
-    """Get ready for a round, and return the message for the leader."""
+    """Stage this round's inputs. A follower also starts a handoff, and returns its message."""
     cdef Work work = attempt.work
     cdef Queue* queue = &work.team.queue
     attempt.operands.cut(round, rounds)
@@ -29,6 +29,7 @@ cdef bytes offer(Attempt attempt, int64_t round, int64_t rounds):
 
 
 cdef int lead_offers(Attempt attempt, int64_t round, int64_t rounds) except -1:
+    """On rank 0: enqueue a round's work on all ranks' offers, and note in the summary if it did."""
     cdef Work work = attempt.work
     cdef Handoff handoff = lead(
         work.device, work.stream, work.in_graph, 0, work.team.queue.size - 1)
@@ -46,7 +47,10 @@ cdef int lead_offers(Attempt attempt, int64_t round, int64_t rounds) except -1:
 
 
 cdef bint take_verdict(Attempt attempt) except -1:
-    """Returns whether the leader has enqueued the work. If not, this rank's offer is void."""
+    """Act on the agreement's result, and return whether the leader has enqueued the work.
+
+    If it has not, this rank's offer is released.
+    """
     cdef Work work = attempt.work
     cdef Handoff handoff = attempt.handoff
     cdef bint is_enqueued = attempt.tally.flags & ENQUEUED
@@ -63,7 +67,10 @@ cdef bint take_verdict(Attempt attempt) except -1:
 
 
 def run_rounds(Attempt attempt):
-    """A handoff for each round, where the offers could not go with the first vote."""
+    """Steps: run one agreement and handoff per round, and return whether the work is enqueued.
+
+    This is for calls whose offers could not go with the first agreement: staged or captured ones.
+    """
     cdef Work work = attempt.work
     cdef Operands operands = attempt.operands
     cdef int64_t rounds = attempt.tally.rounds

@@ -14,13 +14,16 @@ import threading
 
 @cython.final
 cdef class Pause(Collective):
-    """A step that never enters the queue, so the ranks need not agree on it."""
+    """A step of a collective that waits for something on this rank, without blocking a thread.
+
+    It never enters the communicator's queue, so the other ranks need not have the same step.
+    """
 
     cdef Task state
     cdef Poll poll
-    cdef Completion completion
-    cdef object function
-    cdef object failure
+    cdef Completion completion  # to wait for, or None
+    cdef object function  # to call on another thread, or None
+    cdef object failure  # what that raised
 
     cdef int plan(self) except -1:
         if self.function is not None:
@@ -35,7 +38,7 @@ cdef class Pause(Collective):
             self.completion.poll(&self.poll, self.operation)
 
     def work(self):
-        """Call the function, and end the pause."""
+        """Thread body: call the function, and end the wait."""
         try:
             self.function()
         except Exception as error:
@@ -55,21 +58,22 @@ cdef int end_pause(Collective pause) except -1:
 
 
 cdef Collective new_pause(Team team):
-    """One that lasts until ``end_pause``."""
+    """Return a step that lasts until ``end_local_wait``."""
     cdef Pause pause = Pause.__new__(Pause)
     bind(pause, &pause.state, team, SETUP, -1)
-    pause.state.signature.sequence = -1  # a program takes 0 for a step that others wait for in vain
+    pause.state.signature.sequence = -1  # 0 would mean a step that failed before it was queued
     return pause
 
 
 cdef Collective until_finished(Team team, Completion completion):
+    """Return a step that lasts until the GPU has finished this work."""
     cdef Pause pause = new_pause(team)
     pause.completion = completion
     return pause
 
 
 cdef Collective in_background(Team team, function):
-    """Call a function that may block, as loading a kernel does, on a thread of its own."""
+    """Return a step that calls a blocking function on a thread of its own."""
     cdef Pause pause = new_pause(team)
     pause.function = function
     return pause

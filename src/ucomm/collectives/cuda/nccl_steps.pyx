@@ -25,12 +25,12 @@ from ucomm._util.format import warn
 from ucomm.collectives.cuda.routes import Route
 from ucomm.core.cuda.nccl import nccl
 
-cdef double LOOK_SECONDS = 0.1
-cdef double PATIENCE_SECONDS = 1
+cdef double LOOK_SECONDS = 0.1  # between checks for failures, while NCCL is busy
+cdef double PATIENCE_SECONDS = 1  # to wait for an earlier call, or for a replay to end
 
 
 def new_nccl_id():
-    """None, with a warning, if NCCL cannot start."""
+    """Return the id for a new NCCL communicator; None, with a warning, if NCCL cannot start."""
     try:
         return nccl.unique_id()
     except errors.Error as error:
@@ -39,6 +39,7 @@ def new_nccl_id():
 
 
 def all_can(Attempt attempt, bint can):
+    """Step: return whether ``can`` is true on all ranks."""
     clear_tally(attempt)
     attempt.tally.flags = 0 if can else UNABLE
     yield cast_vote(attempt, b"")
@@ -48,7 +49,7 @@ def all_can(Attempt attempt, bint can):
 
 
 def join_nccl(Attempt attempt, bytes nccl_id):
-    """Returns whether all ranks have NCCL, and so have joined."""
+    """Steps: create the NCCL communicator. Returns False if some rank has no NCCL."""
     cdef Team team = attempt.work.team
     cdef NcclComm comm
     if not (yield from all_can(attempt, nccl.load())):
@@ -64,13 +65,13 @@ def join_nccl(Attempt attempt, bytes nccl_id):
 @cython.no_gc_clear
 @cython.internal
 cdef class NcclWatch:
-    """Passes failures between NCCL's communicator and ours, since NCCL tells no peer of one."""
+    """Passes failures between the NCCL communicator and ours, since NCCL tells no peer of one."""
 
     cdef Team team
     cdef NcclComm comm
-    cdef int64_t sequence  # of the vote that its work has followed
-    cdef Flags replaying  # whose READY a graph sets while it is within NCCL's kernels
-    cdef double deserted_since
+    cdef int64_t sequence  # of the agreement that preceded the work
+    cdef Flags replaying  # a graph keeps its READY set while it runs NCCL's kernels
+    cdef double deserted_since  # when a replay was first seen running after a rank had left
 
     def __init__(self, Team team, NcclComm comm):
         self.team, self.comm, self.sequence = team, comm, team.queue.sequence
@@ -80,6 +81,7 @@ cdef class NcclWatch:
             give_back_flags(self.replaying)
 
     def look(self):
+        """Abort NCCL if our communicator is revoked, and revoke ours if NCCL has failed."""
         cdef Queue* queue = &self.team.queue
         if queue.revocation.outcome == DEVICE_FAILED or (
                 queue.revocation.outcome != PENDING and queue.revocation.sequence <= self.sequence):
@@ -90,7 +92,10 @@ cdef class NcclWatch:
             revoke(self.team, self.comm.state.failure, False)
 
     cdef void look_for_deserters(self) noexcept:
-        """A replay that a rank has finished before leaving ends soon. Any other never does."""
+        """Abort a graph replay that keeps running after a rank has left.
+
+        If that rank took part in the replay, it ends soon. Otherwise it never would.
+        """
         cdef Queue* queue = &self.team.queue
         cdef int rank
         if not is_set(&self.replaying.slot.ready, 1):
@@ -108,9 +113,11 @@ cdef class NcclWatch:
 
 
 def await_earlier_calls(Work work):
-    """NCCL needs one order of launches on all communicators, so take that of the thread's calls.
+    """Steps: wait until this thread's earlier calls on other communicators are enqueued.
 
-    Ranks may also make their calls in different orders, so one that is not agreed soon is passed.
+    NCCL can deadlock unless all ranks launch on their communicators in the same order, so launches
+    follow the order of the calls. But ranks may also make nonblocking calls in different orders, so
+    a call that is not enqueued within a second is overtaken.
     """
     cdef Work earlier
     for earlier in work.earlier:
@@ -122,6 +129,7 @@ def await_earlier_calls(Work work):
 
 
 def run_over_nccl(Attempt attempt):
+    """Steps: enqueue the collective with NCCL, round by round."""
     cdef Work work = attempt.work
     cdef Operands operands = attempt.operands
     cdef NcclComm comm = work.gpu.nccl

@@ -9,34 +9,36 @@ from ucomm.core.cuda.driver cimport Device
 from ucomm.core.datatype.view cimport Part
 
 
-cdef enum:  # a reduction's operands
+cdef enum:  # the indices of a reduction's operands
     INPUT
     OUTPUT
 
-cdef struct Stretch:  # of a part's packed bytes
+# A half-open range of byte offsets into an array's packed form.
+cdef struct Stretch:
     int64_t start
     int64_t stop
 
+# One input or output array of a collective.
 cdef struct Operand:
     Part* part
     bint is_output
     bint is_staged
-    Stretch stretch  # what the current round works on
-    char* staged  # where that lies in the arena
+    Stretch stretch  # the range that the current round works on
+    char* staged  # the address of that range in the staging buffer
 
 
 @cython.final
 cdef class Operands:
     cdef Collective request
-    cdef ReduceTask* reduction  # one of these two is NULL
+    cdef ReduceTask* reduction  # exactly one of this and `exchange` is set
     cdef ExchangeTask* exchange
     cdef Device device
     cdef void* stream
     cdef bint in_graph
-    cdef Operand* items  # an exchange's parts, or a reduction's input and output
+    cdef Operand* items  # the blocks to send and receive, or a reduction's input and output
     cdef int count
-    cdef int64_t staged_bytes
-    cdef int64_t window_bytes  # of a reduction's input, in each round
+    cdef int64_t staged_bytes  # the total size of the staged operands
+    cdef int64_t window_bytes  # how much of a reduction's input each round covers
     cdef Arena arena
 
     cdef bint are_on_device(self) noexcept
@@ -63,6 +65,7 @@ cdef inline int64_t length(Stretch stretch) noexcept:
 
 
 cdef inline Stretch common(Stretch first, Stretch second) noexcept:
+    """Return the intersection of two ranges."""
     cdef int64_t start = max(first.start, second.start)
     return Stretch(start, max(start, min(first.stop, second.stop)))
 
@@ -73,5 +76,5 @@ cdef inline bint has_data(Operands operands, int index) noexcept:
 
 
 cdef inline char* address_of(const Operand* operand) noexcept:
-    """Of the current round's stretch, for an operand that is one run or is staged."""
+    """Return the address of this round's range, for an operand that is contiguous or staged."""
     return operand.staged if operand.is_staged else operand.part.data + operand.stretch.start

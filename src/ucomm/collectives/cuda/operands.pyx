@@ -1,8 +1,9 @@
-"""A collective's device arrays, as both GPU routes see them.
+"""The device arrays of a collective, as the CUDA IPC and NCCL routes use them.
 
-An operand that a route cannot use where it lies is *staged*: copied through the arena. The arena is
-bounded, so all ranks then go through the call in the same number of *rounds*. A round of a
-reduction takes a window of the data, and one of an exchange takes an equal share of every part.
+An operand that a route cannot use where it lies is *staged*: copied through a staging buffer. That
+buffer is bounded, so a large call then takes several *rounds*, the same number on all ranks. A
+round of a reduction covers one segment of the data. A round of a data movement covers an equal
+fraction of every block.
 """
 
 cimport cython
@@ -26,7 +27,7 @@ from ucomm.core.sys.system cimport mix
 from ucomm.core.datatype import reduction as reductions
 
 cdef enum:
-    ALIGNMENT = 256  # in the arena
+    ALIGNMENT = 256  # of each operand in the staging buffer
 
 
 cdef inline int64_t aligned(int64_t nbytes) noexcept:
@@ -34,12 +35,13 @@ cdef inline int64_t aligned(int64_t nbytes) noexcept:
 
 
 cdef Stretch share_of(int64_t nbytes, int64_t round, int64_t rounds) noexcept:
-    """One of so many nearly equal stretches, which start at aligned offsets."""
+    """Split ``nbytes`` into ``rounds`` nearly equal, aligned ranges, and return one of them."""
     cdef int64_t share = aligned((nbytes + rounds - 1) // rounds)
     return Stretch(min(nbytes, round * share), min(nbytes, (round + 1) * share))
 
 
 cdef bint is_on(const Part* part, const Gpu* gpu) noexcept:
+    """Whether all of the data is array items in memory that this GPU's kernels can access."""
     cdef const Residence* residence = part.residence
     cdef int index
     if part.descriptor.nbytes == 0:
@@ -72,6 +74,7 @@ cdef void drop_events_of(Residence* residence) noexcept:
 
 
 cdef uint64_t hash_edge(int source, int target, int turn, const Descriptor* data) noexcept:
+    """Hash one block's sender, receiver and descriptor. ``turn`` tells apart a pair's blocks."""
     cdef uint64_t hashed = mix(mix(mix(source + 1, target), turn), data.nbytes)
     cdef int axis
     hashed = mix(hashed, <uint64_t>data.fingerprint << 16 | data.dtype << 8 | data.ndim)
@@ -81,8 +84,10 @@ cdef uint64_t hash_edge(int source, int target, int turn, const Descriptor* data
 
 
 cdef void count_parts(const ExchangeTask* task, Tally* tally) noexcept:
-    """Each part is added at its sender and subtracted at its receiver, so that if all fit their
-    places exactly, the checksum over all ranks is 0.
+    """Add this rank's blocks to the summary's checksum.
+
+    A block's hash is added by its sender and subtracted by its receiver. So the sum over all ranks
+    is 0 if every block exactly fits its receive buffer.
     """
     cdef int own = task.task.queue.rank
     cdef const Part* part
@@ -107,7 +112,7 @@ cdef void count_parts(const ExchangeTask* task, Tally* tally) noexcept:
 
 @cython.final
 cdef class Operands:
-    """The arrays of one reduction or exchange, and the stream that works on them."""
+    """The arrays of one reduction or data movement, and the stream that works on them."""
 
     def __dealloc__(self):
         PyMem_Free(self.items)
@@ -124,19 +129,20 @@ cdef class Operands:
             self.reduction.dtype not in (LONGDOUBLE, CLONGDOUBLE))
 
     cdef int await_events(self) except -1:
-        """Have the stream wait for the events of arrays that were parsed outside a scope."""
+        """Make the stream wait for the events of arrays that were parsed outside a scope."""
         cdef int index
         for index in range(self.count):
             await_events_of(self.items[index].part.residence, self.stream)
         return 0
 
     cdef void forget_events(self) noexcept:
-        """The stream has taken over, so the host need not wait for them."""
+        """Drop the arrays' events. The stream has waited for them, so the host need not."""
         cdef int index
         for index in range(self.count):
             drop_events_of(self.items[index].part.residence)
 
     cdef void count_in(self, Tally* tally) noexcept:
+        """Add to the summary what the ranks must compare: block sizes, or the reduction order."""
         if self.exchange != NULL:
             count_parts(self.exchange, tally)
         else:
@@ -155,7 +161,7 @@ cdef class Operands:
         self.staged_bytes += self.items[index].part.descriptor.nbytes
 
     cdef int64_t rounds(self) noexcept:
-        """How many this rank needs; 0 if it stages nothing."""
+        """Return the number of rounds that this rank needs; 0 if it stages nothing."""
         if self.staged_bytes == 0:
             return 0
         if self.exchange == NULL:
@@ -164,7 +170,7 @@ cdef class Operands:
             ARENA_BYTES - 2 * ALIGNMENT * <int64_t>self.count, <int64_t>ARENA_BYTES // 2) + 1
 
     cdef int64_t arena_bytes(self) noexcept:
-        """A reduction works in place there."""
+        """Return the size of staging buffer needed. A reduction's input and output share it."""
         if self.staged_bytes == 0:
             return 0
         if self.exchange == NULL:
@@ -172,7 +178,8 @@ cdef class Operands:
         return self.staged_bytes // self.rounds() + 2 * ALIGNMENT * self.count
 
     cdef void cut(self, int64_t round, int64_t rounds) noexcept:
-        """Set every operand's stretch for a round. With 0 rounds, that is all of it."""
+        """Set each operand's byte range and staging address for a round. 0 rounds means all data.
+        """
         cdef char* place = NULL if self.arena is None else self.arena.block.memory
         cdef Operand* item
         cdef Stretch window, wanted
@@ -197,7 +204,7 @@ cdef class Operands:
         self.items[OUTPUT].staged = place + (window.start - self.items[INPUT].stretch.start)
 
     cdef int copy_staged(self, bint outputs) except -1:
-        """Enqueue the round's copies of inputs into the arena, or of outputs out of it."""
+        """Enqueue this round's copies: of inputs to the staging buffer, or of outputs from it."""
         cdef Operand* item
         cdef bint queued = True
         cdef int index
@@ -215,7 +222,7 @@ cdef class Operands:
     # Reductions
 
     cdef int contributors(self, int rank) noexcept:
-        """How many ranks' inputs, from rank 0 on, make up that rank's result."""
+        """Return how many ranks, from rank 0 on, contribute to that rank's result."""
         cdef int kind = self.request.family
         if kind == SCAN or kind == EXSCAN:
             return rank + (kind == SCAN)
@@ -223,7 +230,7 @@ cdef class Operands:
             kind != REDUCE or rank == self.request.task.signature.root) else 0
 
     cdef Stretch wanted_by(self, int rank) noexcept:
-        """The stretch of the reduced data that is that rank's result."""
+        """Return the byte range of the reduced data that is that rank's result."""
         cdef int64_t itemsize = self.reduction.itemsize
         if self.reduction.cuts != NULL:
             return Stretch(
@@ -231,7 +238,7 @@ cdef class Operands:
         return Stretch(0, self.reduction.count * itemsize if self.contributors(rank) else 0)
 
     cdef str kernel_name(self):
-        """None if there is nothing to fold, or more ranks than a kernel takes."""
+        """Return the reduction kernel's name; None if none is needed, or none can do it."""
         if (self.exchange != NULL or self.reduction.count == 0 or not self.reduction.has_input
                 or self.request.team.queue.size > UCOMM_MOST_SOURCES
                 or self.reduction.dtype in (LONGDOUBLE, CLONGDOUBLE)):

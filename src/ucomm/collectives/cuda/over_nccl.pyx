@@ -1,8 +1,10 @@
-"""Collectives of ranks that each have a GPU of their own, over NCCL. The context is current.
+"""The NCCL route, for ranks that each have a GPU of their own.
 
-NCCL reduces where that gives the documented result. Otherwise it only moves the data: each rank
-gathers one slice of everybody's input, folds it in rank order with ucomm's kernel, and sends the
-result to those that want it. That moves as many bytes as a ring would.
+NCCL does the reduction where that gives the result that ucomm documents. Otherwise it only moves
+the data: each rank gathers one slice of all inputs, reduces it in rank order with ucomm's kernel,
+and sends the result to the ranks that need it. That moves as many bytes as a ring would.
+
+The cdef functions need the context to be current.
 """
 
 from libc.stdint cimport int64_t
@@ -21,25 +23,27 @@ from ucomm.core.cuda.launches cimport (
     open_copies, open_folds)
 from ucomm.core.cuda.nccl.communicator cimport NcclComm
 from ucomm.core.cuda.nccl.nccl cimport (
-    NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT8, NCCL_INT32, NCCL_INT64, NCCL_MAX, NCCL_MIN,
-    NCCL_PROD, NCCL_SUM, NCCL_UINT8, NCCL_UINT32, NCCL_UINT64, nccl)
+    NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT32, NCCL_INT64, NCCL_INT8, NCCL_MAX, NCCL_MIN,
+    NCCL_PROD, NCCL_SUM, NCCL_UINT32, NCCL_UINT64, NCCL_UINT8, nccl)
 from ucomm.core.datatype.reduction cimport (
-    COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT8, INT32, INT64, MAX, MEAN, MIN, PROD, SUM, UINT8,
-    UINT32, UINT64)
+    COMPLEX128, COMPLEX64, FLOAT32, FLOAT64, INT32, INT64, INT8, MAX, MEAN, MIN, PROD, SUM, UINT32,
+    UINT64, UINT8)
 from ucomm.core.datatype.view cimport Part
 
 cdef enum:
     SLICE_PADDING = 65536  # more than aligning every rank's slice can add
 
-cdef struct Native:  # a reduction in NCCL's terms
+# A reduction as arguments for NCCL.
+cdef struct Native:
     int dtype  # negative if NCCL cannot do it
     int op
-    int64_t itemsize
+    int64_t itemsize  # of NCCL's dtype, so half that of a complex number
 
-cdef struct Group:  # NCCL's calls that are launched together
+# An open ncclGroupStart, whose calls are launched together.
+cdef struct Group:
     void* comm
     void* stream
-    int status  # the first that was not 0
+    int status  # the first error of its calls, or 0
 
 cdef dict DTYPES = {
     INT8: NCCL_INT8, UINT8: NCCL_UINT8, INT32: NCCL_INT32, UINT32: NCCL_UINT32, INT64: NCCL_INT64,
@@ -49,8 +53,11 @@ cdef dict OPS = {SUM: NCCL_SUM, PROD: NCCL_PROD, MIN: NCCL_MIN, MAX: NCCL_MAX, M
 
 
 cdef Native as_native(Operands operands) noexcept:
-    """NCCL rounds 16-bit floats at every step, its minimum and maximum pass over a NaN, and its
-    mean multiplies each input by 1/n, which is exact only for a power of two.
+    """Translate a reduction for NCCL, if NCCL would give the documented result.
+
+    It would not for 16-bit floats, which it rounds at every step; for the minimum or maximum of
+    floats, where it ignores NaN; or for a mean, unless n is a power of two, since it multiplies
+    each input by 1/n.
     """
     cdef int size = operands.request.team.queue.size
     cdef int dtype = operands.reduction.dtype
@@ -65,11 +72,12 @@ cdef Native as_native(Operands operands) noexcept:
 
 
 cdef bint needs_kernel(Operands operands) noexcept:
+    """Whether this is a reduction that ucomm's kernel must do."""
     return operands.exchange == NULL and operands.reduction.count and as_native(operands).dtype < 0
 
 
 cdef bint lies_in_rank_order(const ExchangeTask* task) noexcept:
-    """Whether an allgather's parts are equally long, and follow each other in memory."""
+    """Whether an allgather's receive blocks are of equal size and adjacent, as NCCL needs."""
     cdef const Part* parts = task.parts + 1
     cdef int64_t nbytes = task.parts[0].descriptor.nbytes
     cdef int rank
@@ -81,7 +89,10 @@ cdef bint lies_in_rank_order(const ExchangeTask* task) noexcept:
 
 
 cdef int64_t plan_nccl(Operands operands, Tally* tally) except -1:
-    """Stage what is not one run, and fill in the tally. Returns the bytes of arena needed."""
+    """Mark noncontiguous operands for staging, and fill in the summary.
+
+    Returns the size of the staging buffer that the call needs.
+    """
     cdef const Part* part
     cdef int64_t total
     cdef int index
@@ -122,6 +133,7 @@ cdef inline void receive(Group* group, char* data, int64_t nbytes, int peer) noe
 # Reductions
 
 cdef void reduce_natively(Group* group, Operands operands, bint is_whole) noexcept:
+    """Enqueue NCCL's own reduction. ``is_whole`` says that the round covers all the data."""
     cdef Native native = as_native(operands)
     cdef Stretch window = operands.items[INPUT].stretch
     cdef char* source = address_of(&operands.items[INPUT])
@@ -150,7 +162,7 @@ cdef void reduce_natively(Group* group, Operands operands, bint is_whole) noexce
 
 
 cdef inline Stretch slice_of(Operands operands, int rank) noexcept:
-    """The stretch of the round's window that a rank folds."""
+    """Return the byte range of this round's input that a rank reduces."""
     cdef Stretch window = operands.items[INPUT].stretch
     cdef Stretch share = share_of(length(window), rank, operands.request.team.queue.size)
     return Stretch(window.start + share.start, window.start + share.stop)
@@ -161,7 +173,7 @@ cdef inline char* input_at(Operands operands, int64_t offset) noexcept:
 
 
 cdef inline char* scratch_for(Operands operands, int rank) noexcept:
-    """Where that rank's input to our slice lands, and later the result for it."""
+    """Return the scratch memory for that rank's input to our slice, and later for its result."""
     cdef int64_t room = (length(slice_of(operands, 0)) + 255) & ~255
     return operands.arena.block.memory + operands.arena_bytes() + rank * room
 
@@ -171,6 +183,7 @@ cdef inline char* result_for(Operands operands, int rank) noexcept:
 
 
 cdef void gather_slices(Group* group, Operands operands) noexcept:
+    """Send each rank its slice of our input, and receive our slice of theirs."""
     cdef int own = operands.request.team.queue.rank
     cdef Stretch theirs
     cdef int rank
@@ -182,7 +195,7 @@ cdef void gather_slices(Group* group, Operands operands) noexcept:
 
 
 cdef int fold_slice(Operands operands) except -1:
-    """A scan goes from the last rank down, since each result overwrites that rank's input."""
+    """Reduce our slice. A scan starts at the last rank, since each result overwrites an input."""
     cdef int size = operands.request.team.queue.size
     cdef int own = operands.request.team.queue.rank
     cdef bint is_scan = operands.request.family in (SCAN, EXSCAN)
@@ -207,6 +220,7 @@ cdef int fold_slice(Operands operands) except -1:
 
 
 cdef void spread_slices(Group* group, Operands operands) noexcept:
+    """Send the reduced slices to the ranks whose results they are part of."""
     cdef int own = operands.request.team.queue.rank
     cdef Stretch ours = slice_of(operands, own)
     cdef Stretch wanted = common(operands.items[INPUT].stretch, operands.wanted_by(own))
@@ -220,10 +234,10 @@ cdef void spread_slices(Group* group, Operands operands) noexcept:
                 length(piece), rank)
 
 
-# Exchanges
+# Data movement
 
 cdef void broadcast_parts(Group* group, Operands operands, bint is_regular) noexcept:
-    """A broadcast, or an allgather as one from each rank."""
+    """Enqueue a broadcast or an allgather. An irregular allgather is a broadcast by each rank."""
     cdef ExchangeTask* task = operands.exchange
     cdef char* source = address_of(operands.items) if task.sends else NULL
     cdef Operand* item
@@ -242,7 +256,10 @@ cdef void broadcast_parts(Group* group, Operands operands, bint is_regular) noex
 
 
 cdef void swap_parts(Group* group, Operands operands) noexcept:
-    """Between two ranks, NCCL matches sends and receives in order, as neighbours' parts do."""
+    """Enqueue a send or receive for each block.
+
+    NCCL matches those of two ranks in order, which is what neighbour collectives require.
+    """
     cdef Operand* item
     cdef int index
     for index in range(operands.count):
@@ -255,6 +272,7 @@ cdef void swap_parts(Group* group, Operands operands) noexcept:
 
 
 cdef int copy_own_parts(Operands operands) except -1:
+    """Enqueue the copies of the blocks that this rank sends to itself."""
     cdef ExchangeTask* task = operands.exchange
     cdef Operand* item
     cdef char* source
@@ -274,7 +292,11 @@ cdef int copy_own_parts(Operands operands) except -1:
 
 
 cdef bint enqueue_phase(Operands operands, NcclComm comm, const Tally* tally, int phase) except -1:
-    """Launch one group of the round's calls. Returns whether another phase follows."""
+    """Launch one NCCL group of the current round.
+
+    Returns whether another phase follows. Only a reduction with ucomm's kernel has two: one before
+    the kernel, and one after.
+    """
     cdef int family = operands.request.family
     cdef bint folds = needs_kernel(operands)
     cdef bint broadcasts = operands.exchange != NULL and family in (BCAST, ALLGATHER)

@@ -1,10 +1,10 @@
-"""The steps of a collective on device arrays, as generators for a program.
+"""The steps of a collective on device arrays, written as generators that yield requests.
 
-The ranks vote, so signatures are compared before any work is enqueued. In the usual case one vote
-is all: where ranks share a GPU their offers go with it, and rank 0 enqueues the work before its
-verdict. Otherwise the tally tells every rank alike what is missing, and they vote again once it is
-there: which route their GPUs allow, or memory for parts of unknown size. If a rank cannot take
-part, all run the collective as on the host.
+Every call starts with a route agreement, so signatures are compared before any work is enqueued.
+Usually one agreement is enough: ranks that share a GPU send their IPC offers with it, and rank 0
+enqueues the work before it sends the result. Otherwise the combined summary tells all ranks what is
+missing: the choice of a route, or receive buffers for blocks of unknown size. They supply that and
+agree again. If any rank cannot take part, all fall back to the host's algorithm.
 """
 
 from libc.stdint cimport int64_t
@@ -46,12 +46,16 @@ cdef int NCCL = routes.Route.NCCL
 
 
 cdef inline Collective subject_of(Collective request):
+    """Return the single collective that a request wraps; None if it has several steps."""
     return (<Program>request).subject if request.is_program else request
 
 
 cdef bint is_willing(Work work, Operands operands) except -1:
-    """Whether to vote. Without shared memory, a rank that has finished its side of a rooted call
-    on the host would answer only in its next call, unless it knows that the others vote.
+    """Whether this rank should propose a GPU route.
+
+    It must not if the agreement could stall. A rank with host arrays may finish its side of a
+    rooted call without hearing from us. Unless shared memory shows that, or the rank knows to
+    decline unasked, it would answer only in its next call.
     """
     cdef Team team = work.team
     cdef Collective request = operands.request
@@ -64,7 +68,7 @@ cdef bint is_willing(Work work, Operands operands) except -1:
 
 
 def run_call(Work work, Collective request):
-    """Run a call, and return its result. A program of reductions tries each step on the GPUs."""
+    """Steps: run a whole call, and return its result. Each step of a composite tries the GPUs."""
     cdef Outstanding outstanding = work.team.stream_work()
     cdef Program program
     turn = work.take_turn()
@@ -87,6 +91,7 @@ def run_call(Work work, Collective request):
 
 
 def run_step(Work work, Collective request):
+    """Steps: run one reduction or data movement, on the GPUs if possible, and return its result."""
     cdef Collective subject = subject_of(request)
     cdef Attempt attempt = Attempt.__new__(Attempt)
     attempt.work = work
@@ -116,6 +121,7 @@ def run_step(Work work, Collective request):
 
 
 cdef int refuse_capture(Work work, Collective request, str reason) except -1:
+    """Raise BufferError with this reason if the call is being captured in a CUDA graph."""
     if work.in_graph:
         call = kind_name(request.task.signature.kind)
         raise BufferError(f"{call} cannot be captured in a CUDA graph: {reason}")
@@ -123,7 +129,7 @@ cdef int refuse_capture(Work work, Collective request, str reason) except -1:
 
 
 def finish_work(Work work, Collective request):
-    """Wait for the GPU, since the host is to go on with the data."""
+    """Step: wait for the GPU, because the host is about to use the data."""
     refuse_capture(work, request, "the host would have to read what arrives. Pass arrays that fit")
     work.mark_end()
     yield until_finished(work.team, work.completion)
@@ -133,13 +139,13 @@ def finish_work(Work work, Collective request):
 
 
 def fall_back(Attempt attempt):
-    """Get ready to run the collective as on the host."""
+    """Steps: prepare to run the host's algorithm on the device arrays."""
     cdef Work work = attempt.work
     cdef Operands operands = attempt.operands
     cdef Collective subject = operands.request
     if operands.exchange != NULL and operands.exchange.gate == NULL and not (
             subject.has_device_data() or attempt.vote is not None):
-        return  # as for a container's numbers, which its arrays need not wait for
+        return  # host data, such as a container's scalars, need not wait for any stream
     attempt.is_refused = work.in_graph and not (attempt.vote and attempt.vote.state.is_declined)
     refuse_capture(
         work, subject,
@@ -159,7 +165,7 @@ def fall_back(Attempt attempt):
 
 
 cdef bytes prepare_vote(Attempt attempt):
-    """Fill in this rank's tally, and return its message. The context is current."""
+    """Fill in this rank's summary, and return its IPC offer or b"". The context must be current."""
     cdef Work work = attempt.work
     cdef Operands operands = attempt.operands
     cdef Tally* tally = &attempt.tally
@@ -180,24 +186,26 @@ cdef bytes prepare_vote(Attempt attempt):
     if arena_bytes:
         operands.arena = work.take_arena(arena_bytes)
         tally.flags |= UNABLE if operands.arena is None else 0
-    if work.gpu.route == NCCL or tally.rounds or work.in_graph:  # which would replay a void offer
+    # a graph would replay a refused offer
+    if work.gpu.route == NCCL or tally.rounds or work.in_graph:
         return b""
     return offer(attempt, 0, 0)
 
 
 cdef bint is_settled(const Tally* tally) noexcept:
-    """Whether the ranks have all that they need, and are making one kind of call."""
+    """Whether the work can be enqueued: no rank lacks anything, and their calls are alike."""
     return not (
         tally.checksum or tally.flags & (NEW_DEVICE | UNABLE | UNSIZED)
         or is_split(tally, IN_GRAPH | NOT_IN_GRAPH) or is_split(tally, ORDERED | NOT_ORDERED))
 
 
 cdef inline bint is_split(const Tally* tally, unsigned pair) noexcept:
+    """Whether the ranks disagree, by setting both of a pair of opposite flags."""
     return tally.flags & pair == pair
 
 
 def try_on_gpus(Attempt attempt):
-    """Returns whether the work is enqueued."""
+    """Steps: agree on a route, and enqueue the work. Returns False to fall back to the host."""
     cdef Work work = attempt.work
     cdef Tally* tally = &attempt.tally
     while True:
@@ -235,6 +243,7 @@ def try_on_gpus(Attempt attempt):
 
 
 def find_room(Attempt attempt):
+    """Steps: exchange the blocks' descriptors, and allocate receive buffers that fit them."""
     cdef Work work = attempt.work
     cdef Exchange request = attempt.operands.request
     described = describing(request)
@@ -250,7 +259,7 @@ def find_room(Attempt attempt):
 
 
 def compare_gpus(Attempt attempt):
-    """Choose the route, and make NCCL's communicator if it is that."""
+    """Steps: choose the communicator's route from its ranks' GPUs, and set up NCCL if needed."""
     cdef Team team = attempt.work.team
     cdef TeamGpu gpu = attempt.work.gpu
     cdef Queue* queue = &team.queue
@@ -275,7 +284,8 @@ def compare_gpus(Attempt attempt):
 
 
 def clean_up(Attempt attempt, error):
-    """The call has failed. Tell the others, and let nothing write to the arrays after it raises."""
+    """Steps after an error: tell the other ranks, and wait until no GPU work can write the arrays.
+    """
     cdef Work work = attempt.work
     cdef Handoff handoff = attempt.handoff
     cdef bint is_launching = work.completion.watch is not None  # as the others are, for NCCL

@@ -9,35 +9,37 @@ from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.sys.list cimport Link
 
 
-cdef enum:  # what some rank says of its call
-    NEW_DEVICE = 1  # the ranks have not compared their GPUs since it began to use this one
-    UNABLE = 2
-    UNSIZED = 4  # it has no memory yet for an incoming part
-    IN_GRAPH = 8
+cdef enum:  # the flags of a summary, each of which says that for some rank...
+    NEW_DEVICE = 1  # no route has been chosen since it began to use this GPU
+    UNABLE = 2  # the GPU route is impossible
+    UNSIZED = 4  # an incoming block has no receive buffer yet
+    IN_GRAPH = 8  # the call is being captured in a CUDA graph
     NOT_IN_GRAPH = 16
-    ORDERED = 32
+    ORDERED = 32  # the reduction must be in rank order
     NOT_ORDERED = 64
-    IRREGULAR = 128  # its parts do not lie as NCCL's allgather needs
-    ENQUEUED = 256  # only in the verdict: the leader has enqueued the work
+    IRREGULAR = 128  # the blocks do not lie as ncclAllGather needs
+    ENQUEUED = 256  # (only in the result) the leader has enqueued the work
 
-cdef struct Tally:  # of a rank and all below it in the tree
+# What the ranks must know of each other's calls, combined over a subtree.
+cdef struct Tally:
     Signature signature
-    uint64_t checksum  # the sum
-    int64_t rounds  # the most
-    uint32_t flags  # of any
+    uint64_t checksum  # summed; 0 if all blocks fit their receive buffers
+    int64_t rounds  # the most that any rank needs
+    uint32_t flags  # ORed
     uint32_t unused
 
+# The state of an agreement in the communicator's queue.
 cdef struct VoteTask:
     Task task
     Tally tally
-    bint is_first  # of its call, so that ranks with host arrays may decline it
+    bint is_first  # of its call; only that one can be declined
     bint has_begun
-    bint has_voted
+    bint has_voted  # the subtree's summary is complete, and sent to the parent
     bint is_declined
-    uint32_t unheard  # a bit for each child
-    Link votes  # the children's
-    Ballot* verdict
-    const char* message
+    uint32_t unheard  # a bit for each child that has yet to report
+    Link votes  # the messages of those that have
+    Ballot* verdict  # the parent's message with the result; NULL until it arrives
+    const char* message  # this rank's, for rank 0
     size_t message_length
 
 

@@ -1,10 +1,12 @@
-"""The vote on a collective's GPU route, which also compares the ranks' signatures.
+"""The agreement on whether a collective runs on the GPUs, which also compares the signatures.
 
-Tallies go up a tree to rank 0, each with a message of every rank's. There the vote ends early, so
-that rank 0 can act before it announces the verdict, which goes down again with its message.
+It is a reduction to rank 0 along a tree, followed by a broadcast. Each rank contributes a summary,
+which is combined on the way, and a message, which is gathered. On rank 0 the request finishes
+between the two halves, so that it can act on the messages before it broadcasts the result.
 
-A vote has its call's place in the sequence of collectives. If a rank declines, the others give that
-place back, and run the algorithm that it is already in.
+An agreement takes its call's sequence number. A rank with host arrays does not take part, and
+*declines* instead (see ``base.route_messages``). The others then give the number back, and join the
+host's algorithm, which that rank is already running.
 """
 
 cimport cython
@@ -28,7 +30,8 @@ from ucomm.core.transport.engine cimport (
 from ucomm.core.worker.request cimport failure
 
 
-cdef struct Record:  # before each rank's message in a vote
+# Precedes each rank's message on the way up the tree.
+cdef struct Record:
     int32_t rank
     int32_t length
 
@@ -38,17 +41,19 @@ cdef inline char* data_of(const Ballot* ballot) noexcept nogil:
 
 
 cdef inline bint is_unheard(const VoteTask* task, int rank) noexcept nogil:
-    """Whether this rank needs a ballot of that neighbour's, now or later."""
+    """Whether this rank still expects a message from that neighbour in the tree."""
     cdef int child = rank - first_child(task.task.queue.rank)
     return rank == parent_of(task.task.queue.rank) or (
         0 <= child < RADIX and task.unheard >> child & 1)
 
 
 cdef inline int64_t last_offer(Queue* queue, int rank) noexcept nogil:
+    """Return the sequence number of the last agreement that a rank on this host has entered."""
     return load_acquire(&(<Segments*>queue.segments).of[rank].offered.value)
 
 
 cdef bint awaits(const Task* base, int rank) noexcept nogil:
+    """Whether the task is waiting for that rank, for deadlock reports."""
     cdef const VoteTask* task = <const VoteTask*>base
     if base.queue.segments != NULL:
         return last_offer(base.queue, rank) < base.signature.sequence and (
@@ -57,6 +62,7 @@ cdef bint awaits(const Task* base, int rank) noexcept nogil:
 
 
 cdef void count(VoteTask* task, Ballot* ballot) noexcept nogil:
+    """Check a child's signature, and combine its summary with ours."""
     cdef Queue* queue = task.task.queue
     cdef const Tally* theirs = <const Tally*>data_of(ballot)
     insert_before(&task.votes, &ballot.link)
@@ -70,6 +76,7 @@ cdef void count(VoteTask* task, Ballot* ballot) noexcept nogil:
 
 
 cdef bint read_ballots(VoteTask* task) noexcept nogil:
+    """Handle the messages that have arrived for this agreement. Returns whether there were any."""
     cdef Queue* queue = task.task.queue
     cdef Link* link = queue.ballots.waiting.next
     cdef Ballot* ballot
@@ -99,7 +106,7 @@ cdef bint read_ballots(VoteTask* task) noexcept nogil:
 
 
 cdef void look_at_neighbor(VoteTask* task, int rank) noexcept nogil:
-    """One that has gone, or has finished the call on the host, will send no ballot."""
+    """End the wait for a neighbour that has left, failed, or run the call on the host."""
     cdef Queue* queue = task.task.queue
     cdef Peer* peer = queue.peers[rank]
     if task.is_first and queue.segments != NULL and has_reached(queue, rank, &task.task) and (
@@ -112,6 +119,7 @@ cdef void look_at_neighbor(VoteTask* task, int rank) noexcept nogil:
 
 
 cdef bint send_vote(VoteTask* task) noexcept nogil:
+    """Send the parent this subtree's summary and messages. False if memory has run out."""
     cdef Queue* queue = task.task.queue
     cdef Record record = Record(queue.rank, task.message_length)
     cdef size_t length = sizeof(Tally) + sizeof(Record) + task.message_length
@@ -139,6 +147,7 @@ cdef bint send_vote(VoteTask* task) noexcept nogil:
 
 cdef void tell_children(
         Queue* queue, uint32_t chosen, int kind, const char* data, size_t length) noexcept nogil:
+    """Send a message to the children whose bits are set in ``chosen``."""
     cdef BallotBox* box = &queue.ballots
     cdef int index
     for index in range(child_count(queue.rank, queue.size)):
@@ -148,6 +157,7 @@ cdef void tell_children(
 
 
 cdef bint advance_vote(Task* base) noexcept nogil:
+    """Make what progress is possible, and return whether there was any."""
     cdef VoteTask* task = <VoteTask*>base
     cdef Queue* queue = base.queue
     cdef bint moved = read_ballots(task) or not task.has_begun
@@ -183,8 +193,10 @@ cdef bint advance_vote(Task* base) noexcept nogil:
 
 @cython.final
 cdef class Vote(Collective):
-    """Its result is None if a rank has declined. Otherwise ``state.tally`` is everybody's, and the
-    result is the verdict's message; on rank 0 that is empty, and ``announce`` must follow.
+    """The request of one agreement.
+
+    Its result is None if a rank has declined. Otherwise ``state.summary`` covers all ranks, and the
+    result is rank 0's message. On rank 0 itself it is empty, and ``broadcast_result`` must follow.
     """
 
     def __dealloc__(self):
@@ -206,7 +218,7 @@ cdef class Vote(Collective):
         return data_of(verdict)[sizeof(Tally):verdict.length]
 
     cdef list messages(self):
-        """On rank 0: every rank's."""
+        """On rank 0: return the ranks' messages, in rank order."""
         cdef list messages = [self.message] * self.team.queue.size
         cdef Link* link = self.state.votes.next
         cdef Record record
@@ -226,7 +238,7 @@ cdef class Vote(Collective):
         return messages
 
     cdef int announce(self, bytes message) except -1:
-        """On rank 0: send the verdict, which is the tally as it is now, and this message."""
+        """On rank 0: send all ranks the summary as it is now, and this message."""
         cdef bytes verdict = (<char*>&self.state.tally)[:sizeof(Tally)] + message
         lock(self.worker.engine)
         tell_children(self.task.queue, ~0u, VERDICT, verdict, len(verdict))
@@ -235,7 +247,7 @@ cdef class Vote(Collective):
 
 
 cdef Vote new_vote(Team team, const Tally* tally, bytes message, bint is_first):
-    """This rank's vote, on the call whose signature the tally has."""
+    """Create the request of an agreement, for the call whose signature is in the summary."""
     cdef Vote vote = Vote.__new__(Vote)
     cdef VoteTask* task = &vote.state
     bind(vote, &task.task, team, tally.signature.kind, tally.signature.root)

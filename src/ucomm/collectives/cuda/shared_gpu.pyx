@@ -1,7 +1,10 @@
-"""Collectives of ranks that share a GPU. Callers have the context current.
+"""The CUDA IPC route, for ranks that all share one GPU.
 
-The GPU runs one process at a time, and switching costs more than most calls. So rank 0 leads a
-handoff, in which its kernels read and write every rank's arrays. They fold in rank order.
+A GPU runs one process at a time, and switching between them costs more than most collectives. So
+rank 0 leads a handoff (see ``core.cuda.handoff``), in which its kernels read and write every rank's
+arrays. Reductions are always in rank order.
+
+The cdef functions need the context to be current.
 """
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -23,12 +26,14 @@ from ucomm.core.datatype.view cimport Part, Residence
 from ucomm.core.transport.engine cimport ABANDONED, DEVICE_FAILED
 
 
-cdef struct Views:  # one rank's: its inputs, and then its outputs
+# The views in one rank's offer: inputs up to `outputs`, and outputs up to `end`.
+cdef struct Views:
     const View* inputs
     const View* outputs
     const View* end
 
-cdef struct Cursor:  # a place in a list of runs
+# A byte position in a list of contiguous views.
+cdef struct Cursor:
     const View* run
     int64_t offset
 
@@ -36,7 +41,7 @@ cdef struct Cursor:  # a place in a list of runs
 # Every rank
 
 cdef bint are_runs(Offer offer, const Part* part, int64_t itemsize) except -1:
-    """Whether a fold can work on the part where it lies."""
+    """Whether a reduction kernel can use the data in place: contiguous, aligned and mappable."""
     cdef int index
     if part.descriptor.nbytes == 0:
         return True
@@ -49,7 +54,7 @@ cdef bint are_runs(Offer offer, const Part* part, int64_t itemsize) except -1:
 
 
 cdef int choose_staged(Operands operands, bint is_local) except -1:
-    """Stage what the leader cannot reach. ``is_local`` says that it is in this process."""
+    """Mark for staging what the leader cannot access. ``is_local``: it is in this process."""
     cdef Offer offer = new_offer(operands.device, is_local)
     cdef const Part* part
     cdef int index
@@ -64,6 +69,7 @@ cdef int choose_staged(Operands operands, bint is_local) except -1:
 
 
 cdef int add_runs(Offer offer, const Part* part, Stretch stretch, bint is_output) except -1:
+    """Add a byte range to the offer, as one view for each array of a concatenation."""
     cdef Residence* residence = part.residence
     cdef int64_t start = 0
     cdef Stretch piece
@@ -80,7 +86,7 @@ cdef int add_runs(Offer offer, const Part* part, Stretch stretch, bint is_output
 
 
 cdef Offer offer_of(Operands operands, bint is_local):
-    """This rank's views for the round: the runs of a reduction, or one for each part."""
+    """Return this rank's offer for the round: a reduction's ranges, or one view for each block."""
     cdef Offer offer = new_offer(operands.device, is_local)
     cdef Operand* item
     cdef View* view
@@ -99,7 +105,7 @@ cdef Offer offer_of(Operands operands, bint is_local):
         view.is_output = item.is_output
         if operands.exchange != NULL:
             view.peer, view.position = item.part.peer, item.part.position
-            if item.is_staged:  # as if the whole part lay around its stretch
+            if item.is_staged:  # as if the whole block lay around the staged range
                 view.strided.base -= item.stretch.start
                 view.nbytes = view.strided.run_bytes = item.part.descriptor.nbytes
     return offer
@@ -116,9 +122,10 @@ cdef inline void skip(Cursor* cursor, int64_t nbytes, const View* end) noexcept 
 
 cdef bint fold_stretch(FoldBatch* batch, const Views* ranks, int first_target, int64_t start,
                        int64_t nbytes) noexcept nogil:
-    """Fold from this offset in the inputs into the outputs of the batch's number of ranks.
+    """Reduce ``nbytes`` of the inputs, from ``start``, into the outputs from ``first_target`` on.
 
-    Each fold ends where the first of their runs does.
+    The ranks' data may be split into views at different places, so the work is cut at each of
+    those.
     """
     cdef int sources = batch.arguments.source_count
     cdef int count = sources + batch.arguments.target_count
@@ -148,7 +155,7 @@ cdef bint fold_stretch(FoldBatch* batch, const Views* ranks, int first_target, i
 
 
 cdef bint fold(Operands operands, const Views* ranks) except -1:
-    """A scan goes from the last rank down, since a result may overwrite its rank's input."""
+    """Enqueue the round's reduction. A scan starts at the last rank, as it may work in place."""
     cdef int size = operands.request.team.queue.size
     cdef int kind = operands.request.family
     cdef int targets = size if kind == ALLREDUCE else 1
@@ -181,6 +188,10 @@ cdef bint fold(Operands operands, const Views* ranks) except -1:
 
 cdef const View* source_of(
         const Views* sender, int rank, int position, bint by_occurrence) noexcept:
+    """Find the sender's view for a receive block of ``rank``.
+
+    ``position`` counts all its blocks, or with ``by_occurrence`` only those for that rank.
+    """
     cdef const View* view = sender.inputs
     if not by_occurrence:
         return view + position
@@ -193,6 +204,7 @@ cdef const View* source_of(
 
 
 cdef bint copy(Operands operands, const Views* ranks, int64_t round, int64_t rounds) except -1:
+    """Enqueue the round's copies into every rank's receive blocks."""
     cdef const View* source
     cdef const View* target
     cdef Stretch stretch
@@ -217,6 +229,7 @@ cdef bint copy(Operands operands, const Views* ranks, int64_t round, int64_t rou
 
 
 cdef int enqueue(Operands operands, list offers, int64_t round, int64_t rounds) except -1:
+    """Enqueue the round's kernels on the opened offers of all ranks."""
     cdef Views* ranks = <Views*>PyMem_Malloc(len(offers) * sizeof(Views))
     cdef Offer offer
     cdef int rank
@@ -237,7 +250,7 @@ cdef int enqueue(Operands operands, list offers, int64_t round, int64_t rounds) 
 
 cdef bint lead_round(Operands operands, Handoff handoff, list messages, int64_t round,
                      int64_t rounds) except -1:
-    """Enqueue the work on what the ranks' messages offer. False if that cannot be reached."""
+    """Map the ranks' offers, and enqueue the round's work. False if they cannot be used."""
     cdef Queue* queue = &operands.request.team.queue
     cdef list offers = [offer_of(operands, True)]
     cdef int rank

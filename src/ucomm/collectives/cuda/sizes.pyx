@@ -19,16 +19,16 @@ from ucomm.core.datatype.view cimport (
 
 @cython.final
 cdef class Descriptions(Exchange):
-    """Each incoming part lands in a descriptor of the table."""
+    """A data movement on the host that sends each block's descriptor in place of its data."""
 
-    cdef bytes table
+    cdef bytes table  # a descriptor for each outgoing block, and then for each incoming one
 
     cdef object settle(self):
         self.raise_failure()
 
 
 cdef Exchange describing(Exchange request):
-    """The exchange of the request's descriptors."""
+    """Return the request that exchanges the descriptors of this request's blocks."""
     cdef Descriptions step = Descriptions.__new__(Descriptions)
     cdef int sends = request.state.sends
     cdef Part* original
@@ -50,10 +50,10 @@ cdef Exchange describing(Exchange request):
 
 
 cdef bytes make_room_for(Exchange request, Exchange described):
-    """Give new arrays to the parts that do not fit. Returns what ``restore_parts`` needs.
+    """Allocate device arrays for the incoming blocks that fit no receive buffer.
 
-    If an array cannot be had, none is given, and the result is None. The other route then meets the
-    same lack, and lands the data on the host.
+    Returns what ``restore_receives`` needs. If an allocation fails, nothing changes and the result
+    is None. The host's algorithm then fails to allocate likewise, and receives into host memory.
     """
     cdef Descriptor* table = <Descriptor*><char*>(<Descriptions>described).table
     cdef Descriptor* arriving = table + request.state.sends
@@ -85,7 +85,7 @@ cdef bytes make_room_for(Exchange request, Exchange described):
 
 
 cdef void restore_parts(Exchange request, bytes saved) noexcept:
-    """Undo ``make_room_for``, since the call takes the other route after all."""
+    """Undo ``allocate_receives``, because the call falls back to the host after all."""
     cdef Part* parts = request.state.parts + request.state.sends
     cdef int index
     for index in range(request.state.receives):

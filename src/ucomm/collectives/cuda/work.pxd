@@ -10,24 +10,24 @@ from ucomm.core.cuda.driver cimport Device
 from ucomm.core.cuda.nccl.communicator cimport NcclComm
 
 
-cdef enum:  # where a call's work ends so far
-    NOWHERE
-    AT_DONE  # with the leader's, in this rank's last handoff
-    ON_STREAM
+cdef enum:  # where the work ends that was enqueued since the last `mark_end`
+    NOWHERE  # there is none
+    AT_DONE  # at the leader's DONE, in this rank's last handoff
+    ON_STREAM  # at the present end of the stream
 
 
 @cython.final
 @cython.no_gc_clear
 cdef class TeamGpu:
     cdef Device device
-    cdef int route  # negative until the ranks have compared their GPUs
-    cdef bint leader_is_local
+    cdef int route  # a `Route`; negative until the ranks have compared their GPUs
+    cdef bint leader_is_local  # rank 0 is in this process
     cdef NcclComm nccl
-    cdef void* streams[2]  # for ordinary calls, and for a capture
-    cdef object arena  # a weak reference
-    cdef object waiting_calls  # pauses, each until the call before it is enqueued
-    cdef bint is_enqueueing
-    cdef object last_call  # until it is enqueued
+    cdef void* streams[2]  # its own: for ordinary calls, and for graph captures
+    cdef object arena  # a weak reference to the last staging buffer
+    cdef object waiting_calls  # a LocalWait for each call that awaits its turn
+    cdef bint is_enqueueing  # some call has the turn
+    cdef object last_call  # the latest GpuCall, until it is enqueued
 
     cdef void* own_stream(self, bint in_graph) except NULL
 
@@ -40,16 +40,16 @@ cdef class Work:
     cdef Scope scope
     cdef Device device
     cdef void* stream
-    cdef size_t callers_stream  # which is to wait for the work, when that is enqueued; or 0
-    cdef bint in_graph
-    cdef bint stream_waits  # for all of the work, since the host may not
-    cdef Py_ssize_t ordered_arrays  # how many of the scope's
+    cdef size_t callers_stream  # is made to wait for the work, instead of the host; or 0
+    cdef bint in_graph  # the call is being captured in a CUDA graph
+    cdef bint stream_waits  # `stream` must be ordered after all the work, as the host may not wait
+    cdef Py_ssize_t ordered_arrays  # how many of the scope's arrays `streams_of` has seen
     cdef list events  # that the stream has yet to wait for
-    cdef bint keeps_arrays
-    cdef object thread
-    cdef list earlier  # the thread's calls on other communicators that were not yet enqueued
-    cdef object is_passed  # an Event for when a nonblocking call is enqueued, or overtaken
-    cdef int end
+    cdef bint keeps_arrays  # the completion must keep them alive
+    cdef object thread  # that made the call
+    cdef list earlier  # that thread's calls on other communicators that were not yet enqueued
+    cdef object is_passed  # an Event, set when a nonblocking call is enqueued or overtaken
+    cdef int end  # NOWHERE, AT_DONE or ON_STREAM
     cdef Completion completion
 
     cdef int note_arrays(self) except -1

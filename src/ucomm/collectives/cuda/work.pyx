@@ -1,10 +1,11 @@
-"""The stream that one collective call works on, and how it is ordered with the caller's.
+"""Chooses the stream that a collective runs on, and orders it with the caller's streams.
 
-A blocking call works on the caller's stream, and so does any call in a graph capture. A nonblocking
-call works on the communicator's own, which first waits for the caller's. So does a call on a
+A blocking call runs on the caller's stream, and so does any call in a graph capture. A nonblocking
+call runs on the communicator's own stream, which first waits for the caller's. So does a call on a
 per-thread default stream, since another thread may be the one to enqueue its work.
 
-Calls take turns to enqueue, or one's work would stand behind the next one's wait for its inputs.
+A communicator's calls enqueue one at a time. Otherwise one call's work could end up behind the next
+call's wait for its inputs.
 """
 
 cimport cython
@@ -28,13 +29,13 @@ from ucomm.collectives.cuda.routes import Route
 from ucomm.core.cuda.nccl.communicator import await_destruction
 
 cdef int CUDA_IPC = Route.CUDA_IPC
-cdef dict latest_calls = {}  # of each communicator that may use NCCL, until it is enqueued
+cdef dict latest_calls = {}  # the last call not yet enqueued, by TeamGpu, where NCCL may be used
 
 
 @cython.final
 @cython.no_gc_clear
 cdef class TeamGpu:
-    """What a communicator keeps for its collectives on one of this rank's devices."""
+    """A communicator's state for collectives on one of this rank's devices."""
 
     def __dealloc__(self):
         cdef void* stream
@@ -45,22 +46,24 @@ cdef class TeamGpu:
             leave()
 
     def await_enqueueing(self, double deadline):
-        """Wait until the calls that have been made are on their streams."""
+        """Wait until all calls made so far are enqueued."""
         if self.last_call is not None:
             self.last_call.await_enqueueing(deadline)
 
     def leave(self):
-        """At exit. Any further call runs as on the host."""
+        """Destroy the NCCL communicator at exit. Any later call uses the host's algorithms."""
         self.route, self.nccl = Route.MESSAGES, None
         await_destruction()
 
     cdef void* own_stream(self, bint in_graph) except NULL:
+        """Return the communicator's own stream, which is created on first use."""
         if self.streams[in_graph] == NULL:
             require(cuda.create_stream(&self.streams[in_graph], NON_BLOCKING), "cuStreamCreate")
         return self.streams[in_graph]
 
 
 cdef TeamGpu gpu_of(Team team, Device device):
+    """Return the team's state for this device. A change of device starts afresh."""
     cdef TeamGpu gpu = team.devices
     if gpu is None or gpu.device is not device:
         gpu = team.devices = TeamGpu.__new__(TeamGpu)
@@ -69,7 +72,10 @@ cdef TeamGpu gpu_of(Team team, Device device):
 
 
 cdef set streams_of(Work work):
-    """Those of the arrays that have come since the last time. Other devices' get events."""
+    """Return the streams of the arrays that the scope has listed since the last call.
+
+    Arrays on other devices record events instead.
+    """
     cdef Resident resident
     cdef set streams = set()
     cdef list residents = work.scope.residents or []
@@ -83,7 +89,7 @@ cdef set streams_of(Work work):
 
 
 cdef int record_events(Work work, set streams) except -1:
-    """A graph cannot wait for a stream outside its capture."""
+    """Record events for the work to wait for, except across the border of a graph capture."""
     cdef size_t stream
     for stream in streams:
         if <void*>stream != work.stream and work.in_graph == is_capturing(<void*>stream):
@@ -94,7 +100,7 @@ cdef int record_events(Work work, set streams) except -1:
 @cython.final
 @cython.no_gc_clear
 cdef class Work:
-    """One call's stream, and the completion of what is enqueued on it."""
+    """The GPU work of one collective call: its stream, what that waits for, and its completion."""
 
     def __dealloc__(self):
         if self.events and enter(self.device.gpu):
@@ -103,13 +109,13 @@ cdef class Work:
             leave()
 
     cdef int note_arrays(self) except -1:
-        """For arrays that were allocated after the call began."""
+        """Record events for the arrays that were allocated after the call began."""
         with self.device:
             record_events(self, streams_of(self))
         return 0
 
     cdef int await_arrays(self) except -1:
-        """Have the stream wait for the work that was queued on the arrays' streams."""
+        """Make the stream wait for the work that was queued on the arrays' streams."""
         cdef void* event
         cdef int status
         while self.events:
@@ -121,7 +127,7 @@ cdef class Work:
         return 0
 
     cdef Collective take_turn(self):
-        """The pause until the calls before this one are enqueued; None if they are."""
+        """Return a step that waits until earlier calls are enqueued; None if they are already."""
         cdef Collective pause = None
         if self.gpu.is_enqueueing:
             pause = new_pause(self.team)
@@ -132,7 +138,7 @@ cdef class Work:
         return pause
 
     cdef int pass_turn(self) except -1:
-        """All of the call's work is enqueued."""
+        """Let the next call enqueue, now that this one has."""
         self.earlier = None
         if self.is_passed is not None:
             self.is_passed.set()
@@ -142,7 +148,7 @@ cdef class Work:
         return end_pause(self.gpu.waiting_calls.popleft()) if self.gpu.is_enqueueing else 0
 
     cdef int hand_back_arrays(self) except -1:
-        """The engine is to move the data, so give the arrays events for it to wait for."""
+        """Record events on the arrays for the engine, which is to move the data after all."""
         cdef Resident resident
         for resident in self.scope.residents or ():
             if resident.defers:
@@ -151,7 +157,7 @@ cdef class Work:
         return 0
 
     cdef Arena take_arena(self, int64_t nbytes):
-        """None if the pool has no block. The context is current."""
+        """Return a staging buffer; None if the pool is exhausted. The context must be current."""
         cdef Arena arena = arena_for(
             self.gpu.arena and self.gpu.arena(), self.device, nbytes, self.stream, self.in_graph)
         if arena is not None:
@@ -160,7 +166,7 @@ cdef class Work:
         return arena
 
     cdef int mark_end(self) except -1:
-        """Let the completion know where the work ends so far."""
+        """Tell the completion where the work that is enqueued so far ends."""
         if self.end == AT_DONE and not self.in_graph:
             self.completion.end_at_done()
         elif self.end != NOWHERE:
@@ -172,7 +178,7 @@ cdef class Work:
 
 
 cdef Work new_work(Team team, Scope scope, Device device):
-    """On the calling thread, whose streams these are."""
+    """Choose the call's stream. It must run on the calling thread, for its default streams."""
     cdef Work work = Work.__new__(Work)
     cdef size_t stream = 0
     cdef Resident resident

@@ -1,1 +1,4 @@
-"""Device arrays, through the CUDA driver API. Nothing here is imported until one turns up."""
+"""The CUDA back end: device arrays, through the driver API.
+
+Nothing here is imported until the first device array turns up, so a job without one needs no CUDA.
+"""

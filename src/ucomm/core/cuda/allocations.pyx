@@ -12,7 +12,7 @@ from ucomm.core.cuda import driver
 
 @cython.final
 cdef class DeviceBytes:
-    """Zeros on the current device."""
+    """Zeroed memory on the current device that belongs to no array library."""
 
     cdef Device device
     cdef char* data
@@ -35,7 +35,7 @@ cdef class DeviceBytes:
 
     @property
     def __cuda_array_interface__(self):
-        """Whoever writes this memory does so through a view, most likely on the current stream."""
+        """Describe the memory, with CuPy's current stream as the one most likely to write it."""
         stream = device_arrays.current_streams(self.device.gpu.ordinal).get("cupy")
         return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1",
                 "data": (<size_t>self.data, False),

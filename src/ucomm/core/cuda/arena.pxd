@@ -6,7 +6,7 @@ from ucomm.core.datatype.view cimport Block
 
 
 cdef enum:
-    ARENA_BYTES = 67108864  # the most that a call asks for
+    ARENA_BYTES = 67108864  # the largest staging buffer; larger calls go in rounds
 
 
 @cython.final
@@ -14,9 +14,9 @@ cdef enum:
 cdef class Arena:
     cdef Device device
     cdef Block* block
-    cdef void* event  # for the end of its last use
-    cdef void* last_stream
-    cdef uint64_t capture
+    cdef void* event  # recorded at the end of the last use
+    cdef void* last_stream  # on which that was
+    cdef uint64_t capture  # the id of the graph capture that it belongs to, or 0
     cdef object __weakref__
 
     cdef int begin_use(self, void* stream) except -1

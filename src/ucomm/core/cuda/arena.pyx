@@ -17,7 +17,12 @@ from ucomm.core.datatype.view cimport Residence
 @cython.final
 @cython.no_gc_clear
 cdef class Arena:
-    """Keep it until the work that uses it has finished."""
+    """A pool block through which collectives copy data that cannot be used where it lies.
+
+    The host may be many calls ahead of the GPU, so consecutive calls share one buffer, and an event
+    orders their uses. A CUDA graph gets a buffer of its own, since it may be replayed at any time.
+    Keep the object until the work that uses it has finished.
+    """
 
     def __dealloc__(self):
         if self.event != NULL and enter(self.device.gpu):
@@ -27,11 +32,13 @@ cdef class Arena:
             pool.give_back(self.block)
 
     cdef int begin_use(self, void* stream) except -1:
+        """Make the stream wait for the previous use of the buffer."""
         if self.event != NULL and stream != self.last_stream:
             require(cuda.wait_for_event(stream, self.event, 0), "cuStreamWaitEvent")
         return 0
 
     cdef int end_use(self, void* stream) except -1:
+        """Record that this use ends with the work now on the stream."""
         if self.event != NULL:
             require(cuda.record_event(self.event, stream), "cuEventRecord")
         else:
@@ -41,7 +48,8 @@ cdef class Arena:
 
 
 cdef Arena arena_for(Arena last, Device device, int64_t nbytes, void* stream, bint in_graph):
-    """The last arena if it will do, or else a new one. None if the pool has no block."""
+    """Return ``last`` if it suits this call, or else a new buffer; None if the pool is exhausted.
+    """
     cdef uint64_t capture = 0
     cdef int status
     if in_graph:

@@ -1,4 +1,8 @@
-"""Buffers of device arrays: parsed, allocated, copied, fused, and inside pickles."""
+"""Device arrays as ``Buffer`` objects: parsing, allocating, copying, concatenating and pickling.
+
+This is the device half of ``core.buffers``. A device buffer's ``array`` is a NumPy array with the
+device address, which serves for shapes and strides and must never be read.
+"""
 
 cimport numpy as cnp
 from libc.math cimport fabs
@@ -31,15 +35,16 @@ cdef extern from "cuda/kernels.h":
         UCOMM_MOST_LOOPS
 
 cdef enum:
-    ALIGNMENT = 64  # of a pickle's pieces
+    ALIGNMENT = 64  # of the host pieces in a pickle
 
+# indexed by the library number in a descriptor's flags
 cdef tuple LIBRARIES = ("cupy", "torch", "jax", "numba")
-cdef object ON_HOST = object()  # as a destination
+cdef object ON_HOST = object()  # as a destination: unpickle device arrays as host arrays
 cdef object PADDING = np.zeros(ALIGNMENT, np.uint8)
 
 
 cdef cnp.ndarray view_of(export, exporter, bint* bfloat16):
-    """A NumPy array with the device array's address, for its arithmetic alone."""
+    """Return a NumPy array with the address, dtype, shape and strides of an exported array."""
     cdef cnp.npy_intp[UCOMM_MOST_LOOPS] shape, strides
     cdef cnp.ndarray view = None
     cdef int ndim, axis
@@ -75,7 +80,7 @@ cdef Buffer new_buffer(Resident resident, source, cnp.ndarray view, int dtype, i
 
 
 cdef int require_addressable(cnp.ndarray view, exporter) except -1:
-    """Bounds that wrap around would pass every check."""
+    """Reject an array whose bounds overflow, since they would pass every later range check."""
     cdef double span = 0
     cdef int axis
     for axis in range(view.ndim):
@@ -88,6 +93,7 @@ cdef int require_addressable(cnp.ndarray view, exporter) except -1:
 
 
 cdef Buffer from_export(export, exporter, int library):
+    """Build the buffer of an exported array, and ask the driver where its memory is."""
     cdef bint bfloat16 = False
     cdef cnp.ndarray view = view_of(export, exporter, &bfloat16)
     cdef char* low = NULL
@@ -101,7 +107,10 @@ cdef Buffer from_export(export, exporter, int library):
 
 
 def parse(obj, bint writable):
-    """The buffer of a device array. It has no source if it had to be writable and is not."""
+    """Return the buffer of a device array.
+
+    Its ``source`` is None if the array had to be writable and is not; the caller raises for that.
+    """
     cdef Scope scope = current_scope()
     library = device_arrays.library_of(obj)
     export = device_arrays.export(
@@ -114,7 +123,10 @@ def parse(obj, bint writable):
 
 
 cpdef Buffer new_array(int library, tuple shape, dtype, bint bfloat16, destination):
-    """Have a library allocate. ``destination`` is an ordinal and its streams, or None."""
+    """Allocate an array with one of the array libraries, and return its buffer.
+
+    ``destination`` is a device ordinal and each library's stream there, or None for device 0.
+    """
     ordinal, streams = destination or (0, None)
     cdef Device device = device_at(ordinal)
     cdef Buffer buffer
@@ -127,7 +139,7 @@ cpdef Buffer new_array(int library, tuple shape, dtype, bint bfloat16, destinati
 
 
 def zeros(tuple shape, dtype):
-    """A CuPy array on the current device, ready for any stream."""
+    """Return a zeroed CuPy array on the current device, ready for use on any stream."""
     cdef bint bfloat16 = dtype.name == "bfloat16"
     cdef int ordinal = current_ordinal()
     cdef Buffer buffer = new_array(
@@ -137,19 +149,23 @@ def zeros(tuple shape, dtype):
 
 
 def buffer_of(Resident resident):
-    """The buffer that ``new_array`` returned, again."""
+    """Rebuild the buffer that ``new_array`` returned, from its memory."""
     array, view, dtype, library = resident.model
     return new_buffer(resident, array, view, dtype, library)
 
 
 cpdef Buffer new_like(Buffer model, tuple shape):
+    """Allocate an array of this shape, with the library, dtype and device of ``model``."""
     return new_array(
         model.part.descriptor.flags >> LIBRARY_SHIFT, shape, model.array.dtype,
         model.part.descriptor.dtype == BFLOAT16, model.resident.destination())
 
 
 cpdef Buffer copy(Buffer original):
-    """The copying is only queued, behind the owner's work."""
+    """Return a contiguous copy of a device buffer.
+
+    The copy is only enqueued, after the work on the original's streams.
+    """
     cdef Buffer new = new_like(original, (<object>original.array).shape)
     cdef Resident resident = new.resident
     cdef Residence* source = original.part.residence
@@ -173,12 +189,13 @@ cpdef Buffer copy(Buffer original):
 
 
 cdef int record_events() except -1:
-    """The host is about to wait for arrays, which a scope may only have listed."""
+    """Record the events that the current scope has deferred, as the host is about to wait."""
     cdef Scope scope = current_scope()
     return 0 if scope is None else scope.record_events()
 
 
 cdef int fill(Buffer target, Buffer source) except -1:
+    """Copy ``source`` into ``target``, and wait for the copy."""
     cdef bint done
     record_events()
     with nogil:
@@ -189,7 +206,10 @@ cdef int fill(Buffer target, Buffer source) except -1:
 
 
 def finished(Buffer buffer):
-    """The library's array for a buffer, ready for any stream. A mere cut of one is copied."""
+    """Wait for the work on a buffer, and return its library's array, ready for any stream.
+
+    A slice of a buffer has no such array, so it is copied into a new one.
+    """
     if buffer.source is None:
         buffer = copy(buffer)
     wait_for(buffer)
@@ -197,13 +217,17 @@ def finished(Buffer buffer):
 
 
 def call_on_device(Buffer model, function, argument):
-    """On the progress thread, a user's function would find the first device current."""
+    """Call a user's function with the device of ``model`` current.
+
+    It may run on the progress thread, where device 0 would be current otherwise.
+    """
     cdef Resident resident = model.resident
     with resident.device:
         return function(argument)
 
 
 cpdef wait_for(Buffer buffer):
+    """Block until the work queued on a buffer has finished, and raise if it failed."""
     record_events()
     with nogil:
         wait_until_ready(buffer.part.residence)
@@ -211,7 +235,7 @@ cpdef wait_for(Buffer buffer):
 
 
 cpdef Buffer fuse(list buffers):
-    """One buffer of the bytes of several, of which one at least is on a device."""
+    """Return one buffer that concatenates several without copying. At least one is on a device."""
     cdef Buffer fused = Buffer.__new__(Buffer)
     cdef Buffer buffer
     cdef Resident resident = join(buffers, &fused.part.descriptor.nbytes)
@@ -226,16 +250,17 @@ cpdef Buffer fuse(list buffers):
     return fused
 
 
-# Pickles, in the format that ``payload`` describes
+# Pickles that hold device arrays, in the format that ``core.buffers.serialize`` describes
 
 def reduce(Buffer buffer, memory):
-    """How a device array is pickled, given what stands for its items."""
+    """Return the ``__reduce__`` value of a device array, whose out-of-band buffer is ``memory``."""
     return rebuild, (
         memory, buffer.part.descriptor.flags >> LIBRARY_SHIFT, (<object>buffer.array).shape,
         buffer.array.dtype, buffer.part.descriptor.dtype == BFLOAT16)
 
 
 def rebuild(piece, library, shape, dtype, bfloat16):
+    """Unpickle a device array: allocate it at the destination, and copy its items in."""
     memory, destination = piece
     if destination is ON_HOST:
         items = on_host(memory, 0, (<Buffer>memory).part.descriptor.nbytes)
@@ -246,6 +271,7 @@ def rebuild(piece, library, shape, dtype, bfloat16):
 
 
 cdef Buffer as_object(list buffers, Py_ssize_t count):
+    """Concatenate buffers into the payload of a pickled object of ``count`` pieces."""
     cdef Buffer payload = fuse(buffers)
     payload.part.descriptor.form = AS_OBJECT
     payload.part.descriptor.dtype = OPAQUE
@@ -255,7 +281,10 @@ cdef Buffer as_object(list buffers, Py_ssize_t count):
 
 
 def gather_pieces(list pieces):
-    """The payload of a pickle's pieces, which are NumPy arrays or the buffers of device arrays."""
+    """Return the payload for a pickle's pieces, which are NumPy arrays or device buffers.
+
+    It starts with a table of their lengths, in which a device piece's is complemented.
+    """
     cdef Buffer buffer
     cdef list buffers = [
         piece if type(piece) is Buffer
@@ -266,14 +295,14 @@ def gather_pieces(list pieces):
     cdef list padded = []
     for buffer in [as_buffer(np.array(lengths, np.int64)), *buffers]:
         padded.append(buffer)
-        # Between device arrays, a copy from the host would cost more than all the rest.
+        # Device pieces get no padding, since copying it from the host would dominate the cost.
         if buffer.resident is None:
             padded.append(as_buffer(PADDING[:-buffer.part.descriptor.nbytes & (ALIGNMENT - 1)]))
     return as_object(padded, len(pieces))
 
 
 def pickle_apart_from(Buffer payload, Buffer target):
-    """The payload, with copies in place of the pieces that overlap the target."""
+    """Return the payload, with copies in place of the pieces that overlap ``target``."""
     cdef Buffer piece
     pieces = [piece.copy() if overlap(piece, target) else piece for piece in payload.source]
     return payload if pieces == payload.source else as_object(
@@ -281,13 +310,18 @@ def pickle_apart_from(Buffer payload, Buffer target):
 
 
 cdef object on_host(Buffer stream, int64_t offset, int64_t length):
+    """Download a byte range of a received payload into a new NumPy array."""
     array = np.empty(length, np.uint8)
     fill(as_buffer(array), stream.cut(slice(offset, offset + length)))
     return array
 
 
 def unpickle_pieces(Buffer stream, int64_t count, destination):
-    """If its device arrays cannot be made, the error has the object with host arrays."""
+    """Unpickle an object from a payload in device memory.
+
+    If its device arrays cannot be allocated, the error's ``payload`` has the object with host
+    arrays, so the message is not lost.
+    """
     try:
         return load_pieces(stream, count, destination)
     except (ConfigError, MemoryError) as error:

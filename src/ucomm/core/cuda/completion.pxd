@@ -7,32 +7,33 @@ from ucomm.core.transport.engine cimport Activity, Engine, Operation
 from ucomm.core.worker.worker cimport Worker
 
 
-cdef struct Poll:  # completes an operation when a flag is set
+# A progress hook that completes an operation when a stream has written a flag.
+cdef struct Poll:
     Activity activity
     Engine* engine
     Operation* operation
     const Gpu* gpu
     const int64_t* flag
-    uint32_t value
+    uint32_t value  # the flag is set once it is at least this
 
 
 @cython.final
 cdef class Completion:
     cdef Worker worker
     cdef Device device
-    cdef int rank
+    cdef int rank  # this process's, for error messages
     cdef void* stream
-    cdef void* event
-    cdef Flags marker
-    cdef const int64_t* flag  # NULL while nothing is enqueued
+    cdef void* event  # at the end of the work, for other streams; NULL until needed
+    cdef Flags marker  # the flags that `end_at_marker` took
+    cdef const int64_t* flag  # reaches `value` at the end; NULL while nothing is enqueued
     cdef uint32_t value
-    cdef list handoffs
-    cdef list kept  # until the work has finished
-    cdef const int64_t* outside_failure  # where something else that the work needs notes its own
-    cdef object watch  # whose `look()` keeps that up to date
-    cdef int64_t* graph_is_gone  # NULL unless the work is in a graph
+    cdef list handoffs  # that are part of the work
+    cdef list kept  # objects that must outlive the work
+    cdef const int64_t* outside_failure  # the failure code of the NCCL communicator, or NULL
+    cdef object watch  # its NcclMonitor, whose `check_health()` updates that code
+    cdef int64_t* graph_is_gone  # set when the graph is destroyed; NULL outside a graph
     cdef bint is_released
-    cdef int64_t final_failure
+    cdef int64_t final_failure  # the failure code at the time of release
 
     cdef int end_at_marker(self) except -1
     cdef int end_at_done(self) except -1
@@ -47,10 +48,10 @@ cdef class Completion:
 
 @cython.final
 cdef class Outstanding:
-    cdef object pending
-    cdef list graphs
-    cdef int64_t first_failure
-    cdef readonly bint has_raised  # that failure
+    cdef object pending  # a deque of completions, oldest first
+    cdef list graphs  # the completions of captured calls
+    cdef int64_t first_failure  # a failure code, or 0
+    cdef readonly bint has_raised  # the program has seen that failure
     cdef object __weakref__
 
     cdef int add(self, Completion completion) except -1

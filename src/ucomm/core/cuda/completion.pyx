@@ -1,7 +1,8 @@
-"""The end of work that a call has enqueued on a stream, and what is kept until then.
+"""Tracks work that a call has enqueued on a stream, and keeps its resources until it finishes.
 
-The host learns of it from a flag, so looking costs no driver call. A fault would keep the flag from
-being written; the housekeeping thread asks the driver about that.
+The stream ends the work by writing a flag in host memory, so testing for completion costs no driver
+call. After a sticky CUDA error the flag is never written, so the housekeeping thread asks the
+driver about those.
 """
 
 cimport cython
@@ -29,14 +30,14 @@ from ucomm.core.cuda import driver, housekeeping
 from ucomm.errors import ClosedError
 
 cdef enum:
-    NO_DESTRUCTOR_SYNC = 1  # as a user object's flags
-    MOVE = 1  # as those for giving it to a graph
+    NO_DESTRUCTOR_SYNC = 1  # CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+    MOVE = 1  # CU_GRAPH_USER_OBJECT_MOVE
 
-cdef object everyones = weakref.WeakValueDictionary()
+cdef object everyones = weakref.WeakValueDictionary()  # all completion queues of the process, by id
 
 
 cdef object error_of(str call, int64_t cause, int own_rank):
-    """The exception for what ``Completion.failure`` gives."""
+    """Return the exception for a failure code from ``failure_code``."""
     cdef int64_t outcome = cause >> 32
     cdef int rank = <int>cause
     if outcome in (ABANDONED, DISAGREED):
@@ -47,6 +48,7 @@ cdef object error_of(str call, int64_t cause, int own_rank):
 
 
 cdef bint advance_poll(Activity* activity) noexcept nogil:
+    """Progress hook: complete the operation once its flag is set or the device has faulted."""
     cdef Poll* poll = <Poll*>activity
     if load_acquire(poll.flag) < poll.value and not load_acquire(&poll.gpu.faulted):
         poll.engine.polls_device = True
@@ -57,14 +59,16 @@ cdef bint advance_poll(Activity* activity) noexcept nogil:
 
 
 cdef void note_end_of_graph(void* flag) noexcept nogil:
+    """Called by the driver when the graph is destroyed."""
     store_release(<int64_t*>flag, True)
 
 
 @cython.final
 cdef class Completion:
-    """One call's work on a stream. It is given to an ``Outstanding``, which releases it.
+    """The work that one call has enqueued on a stream, and the resources that it needs.
 
-    The ``end_`` methods say where the work ends so far, with the context current.
+    As it enqueues, the caller marks the end of the work with one of the ``end_`` methods, with the
+    context current. Then it adds this to a ``CompletionQueue``, which releases it when it is done.
     """
 
     def __dealloc__(self):
@@ -73,7 +77,7 @@ cdef class Completion:
             leave()
 
     cdef int end_at_marker(self) except -1:
-        """It ends with what is on the stream now."""
+        """End the work after what is on the stream now, by having the stream write a flag."""
         if self.marker is not None:
             give_back_flags(self.marker)
         self.marker = take_flags(False)
@@ -88,13 +92,13 @@ cdef class Completion:
         return 0
 
     cdef int end_at_done(self) except -1:
-        """It ends with the leader's work in the last handoff, which this rank follows."""
+        """End the work when the leader of this rank's last handoff signals DONE."""
         cdef Handoff handoff = self.handoffs[len(self.handoffs) - 1]
         self.flag, self.value = &handoff.flags.slot.done, handoff.flags.ticket.value
         return 0
 
     cdef int end_with_graph(self) except -1:
-        """The stream is being captured, so the work may run for as long as that graph exists."""
+        """End the work when the graph being captured is destroyed, as it can replay until then."""
         cdef void* graph
         cdef void* user_object
         cdef uint64_t identity
@@ -113,13 +117,13 @@ cdef class Completion:
         return 0
 
     cdef int record_event(self) except -1:
-        """Note the end of the work for ``order_before``. The stream must wait for all of it."""
+        """Record the event for ``order_before``. The stream must be ordered after all the work."""
         if self.event == NULL:
             self.event = new_event(self.stream)
         return 0
 
     cdef int order_before(self, void* stream) except -1:
-        """Have a stream wait for the work. Unless it is the work's, ``record_event`` came first."""
+        """Make a stream wait for the work. For another stream, call ``record_event`` first."""
         if stream != self.stream and not self.is_finished():
             with self.device:
                 if self.graph_is_gone == NULL and is_capturing(stream):
@@ -137,7 +141,10 @@ cdef class Completion:
         return self.flag == NULL or load_acquire(self.flag) >= self.value or self.device.gpu.faulted
 
     cdef void poll(self, Poll* poll, Operation* operation) noexcept:
-        """Complete the operation when the work has finished. Both structs must last until then."""
+        """Have the engine complete ``operation`` when the work ends.
+
+        Both structs must outlive it.
+        """
         poll.engine, poll.operation, poll.gpu = self.worker.engine, operation, self.device.gpu
         poll.flag, poll.value = self.flag, self.value
         poll.activity.advance, poll.activity.announce_sleep = advance_poll, NULL
@@ -149,7 +156,7 @@ cdef class Completion:
         unlock_after_change(poll.engine)
 
     cdef int64_t failure(self) noexcept:
-        """Why the result cannot be trusted, for ``error_of``; or 0. Final once it has finished."""
+        """Return the work's failure code, or 0. The answer is final once the work has finished."""
         cdef Handoff handoff
         cdef int64_t found = self.final_failure
         if self.is_released:
@@ -161,6 +168,7 @@ cdef class Completion:
         return found or (0 if self.outside_failure == NULL else load_acquire(self.outside_failure))
 
     cdef int release(self) except -1:
+        """Save the failure code, and let go of the flags, IPC mappings and arrays."""
         cdef Handoff handoff
         if self.is_released:
             return 0
@@ -179,7 +187,7 @@ cdef class Completion:
 
 
 cdef Completion new_completion(Worker worker, Device device, void* stream, int rank):
-    """``rank`` is this one's, for errors to name."""
+    """Create a completion without work. ``rank`` is this process's, for error messages."""
     cdef Completion completion = Completion.__new__(Completion)
     completion.worker, completion.device, completion.stream = worker, device, stream
     completion.rank, completion.handoffs, completion.kept = rank, [], []
@@ -189,7 +197,7 @@ cdef Completion new_completion(Worker worker, Device device, void* stream, int r
 @cython.final
 @cython.internal
 cdef class Synchronization(Request):
-    """The wait for one completion."""
+    """A request that finishes with one completion, for ``Comm.synchronize``."""
 
     cdef Operation finishing
     cdef Poll poll
@@ -203,35 +211,42 @@ cdef class Synchronization(Request):
 
 @cython.final
 cdef class Outstanding:
-    """A communicator's work that streams have yet to finish, or that graphs may replay."""
+    """A communicator's unfinished GPU work, including what CUDA graphs may still replay.
+
+    A call that is ordered on a stream returns before its work runs, so it cannot raise a failure of
+    that work. The first one is kept here for a later call to raise.
+    """
 
     def __cinit__(self):
         self.pending, self.graphs = deque(), []
         everyones[id(self)] = self
 
     cdef int add(self, Completion completion) except -1:
-        """Its work is all enqueued."""
+        """Take over a completion whose work is all enqueued."""
         (self.pending if completion.graph_is_gone == NULL else self.graphs).append(completion)
         housekeeping.schedule(self.look_after)
         return 0
 
     cdef int retire(self) except -1:
-        """Release the oldest completions, as far as they have finished."""
+        """Release the finished completions at the front of the queue."""
         while self.pending and (<Completion>self.pending[0]).is_finished():
             release(self, self.pending.popleft())
         return 0
 
     cdef int64_t failure(self) except -1:
-        """The first failure of any of the work, or 0."""
+        """Return the code of the first failure in any of the work, or 0."""
         self.retire()
         return self.first_failure
 
     def look_after(self):
-        """Release all that has finished. Returns whether anything is left."""
+        """Housekeeping task: check for failures, and release all that has finished.
+
+        Returns whether any work is left.
+        """
         cdef Completion completion
         if self.graphs or (self.pending and not (<Completion>self.pending[0]).is_finished()):
             completion = (self.graphs or self.pending)[0]
-            with nogil:  # the program may be waiting for a stream, and so hear of no peer's leaving
+            with nogil:  # a program that waits in CUDA makes no progress, and misses failures
                 drive(completion.worker.engine)
             driver.look_for_faults()
             watches = filter(None, [completion.watch for completion in self.pending])
@@ -253,7 +268,7 @@ cdef class Outstanding:
         return bool(self.pending or self.graphs)
 
     def synchronize(self, int rank, double deadline):
-        """Wait for what is pending, and raise the first failure. ``rank`` is this one's."""
+        """Wait for all work outside graphs, and raise the first failure. ``rank`` is our own."""
         cdef Completion completion
         cdef Synchronization request
         for completion in list(self.pending):
@@ -269,7 +284,10 @@ cdef class Outstanding:
 
 
 cdef int retire_everywhere() except -1:
-    """A finished call's mapping may stand in the way of a new allocation at the same address."""
+    """Release the finished work of all communicators.
+
+    Its IPC mappings could keep a peer's new allocation at the same address from being mapped.
+    """
     for reference in everyones.valuerefs():
         if (outstanding := reference()) is not None:
             (<Outstanding>outstanding).retire()

@@ -16,7 +16,7 @@ cdef extern from "Python.h":
     bint Py_IsInitialized()
 
 cdef enum:
-    STREAM_CAPTURE_IMPLICIT = 906  # the driver's answer for the legacy stream during a capture
+    STREAM_CAPTURE_IMPLICIT = 906  # the driver's error for the legacy stream during a capture
 
 cdef dict deferred = {}  # the owners of memory, by device
 cdef bint is_scheduled = False
@@ -59,7 +59,7 @@ cdef int run_on_main_thread(void* unused) except -1:
 
 
 cdef bint is_capture_active(Device device) except -1:
-    """Whether this thread's current stream is captured, or one that the legacy stream waits for."""
+    """Whether a capture uses this thread's current stream, or blocks the legacy stream."""
     cdef int capturing = 0
     cdef int status = 0
     cdef size_t stream

@@ -1,7 +1,9 @@
-"""The work that a message's stream delegates: a handoff with its peer, or an upload.
+"""The GPU side of point-to-point messages: CUDA IPC handoffs, uploads, and copies of small sends.
 
-Each delegate has a CUDA stream to itself, which first waits for the array's events. So a slow
-kernel holds up no other message. Its steps run in ``collect``, on whichever thread is waiting.
+The engine cannot do this work itself, because it needs the GIL. So ``core.p2p.device_pipeline``
+hands over a ``Delegation``, and a ``DeviceTransfer`` carries it out as a state machine, whose steps
+run in ``collect`` on whichever thread is waiting. Each transfer has a CUDA stream to itself, which
+first waits for the array's events, so a slow kernel delays no other message.
 """
 
 cimport cython
@@ -35,21 +37,21 @@ from ucomm.core.cuda import driver, housekeeping
 from ucomm.errors import TransportError
 
 cdef enum:
-    STAGED_BYTES = 33554432  # of one handoff through a block
+    STAGED_BYTES = 33554432  # the most that one handoff moves through a pool block
     MOST_IDLE_STREAMS = 64
-    UNKNOWN = 999  # as a status
+    UNKNOWN = 999  # CUDA_ERROR_UNKNOWN
 
-cdef enum:  # what a delegate waits for
-    NEWS
-    OWN_STREAM  # to run dry, after a refusal or a failure
-    THE_END
+cdef enum:  # what a transfer is waiting for
+    NEWS  # a control message from the peer
+    OWN_STREAM  # its stream to drain, after a refusal or a failure
+    THE_END  # the GPU to finish the copy
 
-cdef object idle_streams = defaultdict(list)  # by device
-cdef int64_t under_way = 0
+cdef object idle_streams = defaultdict(list)  # for reuse, by device
+cdef int64_t under_way = 0  # the number of unfinished transfers
 
 
 def look_for_faults():
-    """A fault would keep a flag from being written. Returns whether to look again."""
+    """Housekeeping task: check for sticky errors, after which no flag would ever be written."""
     if under_way:
         driver.look_for_faults()
     return under_way > 0
@@ -62,27 +64,29 @@ cdef int require_queued(bint queued) except -1:
 
 
 cdef class Delegate(Request):
-    """One end of a message, from the stream's delegating it until the GPU has finished."""
+    """One end of a device message, from when the engine delegates it until the GPU has finished."""
 
-    cdef Delegation* delegation
-    cdef Part* part
+    cdef Delegation* delegation  # NULL once the transfer has ended
+    cdef Part* part  # the array that is sent or received
     cdef Device device
     cdef void* stream
     cdef Completion completion
-    cdef Block* block
-    cdef Operation step
+    cdef Block* block  # from the pool, if the data is staged
+    cdef Operation step  # completes when the next step can run
     cdef Poll poll
-    cdef int awaited
-    cdef int64_t ending  # the transfer's outcome; PENDING if it is handed back
-    cdef int rank
+    cdef int awaited  # what that step waits for
+    cdef int64_t ending  # the outcome; PENDING has the engine fall back to its own pipeline
+    cdef int rank  # this and the peer's are for error messages
     cdef int peers_rank
-    cdef Handoff unawaited  # a follower's, whose DONE its stream does not wait for
-    cdef bint is_listed  # in an Outstanding
+    cdef Handoff unawaited  # a follower's handoff whose DONE its stream has not waited for
+    cdef bint is_listed  # the completion is in a CompletionQueue
 
     cdef int begin(self) except -1:
+        """Take the first step."""
         raise NotImplementedError
 
     cdef int hear(self, int news, int64_t value, const char* data) except -1:
+        """Handle the peer's OFFERED or ENQUEUED message."""
         raise NotImplementedError
 
     cdef str describe(self):
@@ -91,7 +95,7 @@ cdef class Delegate(Request):
     # Steps
 
     cdef int finished(self) except -1:
-        """Take steps until one has to wait."""
+        """Run the state machine until a step has to wait."""
         cdef object interrupt = None
         while self.delegation != NULL:
             try:
@@ -120,6 +124,7 @@ cdef class Delegate(Request):
         return self.end()
 
     cdef int await_news(self) except -1:
+        """Run the next step when the peer sends a control message, leaves or fails."""
         lock(self.worker.engine)
         self.step.outcome = PENDING
         self.delegation.waiter = &self.step
@@ -145,12 +150,14 @@ cdef class Delegate(Request):
             free(seen.data)
 
     cdef int tell(self, int kind, int64_t value=0, bytes data=b"") except -1:
+        """Send a control message to the other end."""
         lock(self.worker.engine)
         tell_other_end(self.delegation, kind, value, data, len(data))
         unlock_after_change(self.worker.engine)
         return 0
 
     cdef int await_flag(self, int awaited) except -1:
+        """Run the next step when the work enqueued so far has finished."""
         self.awaited, self.step.outcome = awaited, PENDING
         self.completion.poll(&self.poll, &self.step)
         return 0
@@ -158,7 +165,7 @@ cdef class Delegate(Request):
     # Its stream and its block
 
     cdef int open_stream(self) except -1:
-        """The context is current."""
+        """Take a stream, and make it wait for the array's events. The context must be current."""
         cdef int index
         cdef list idle = idle_streams[self.device]
         if self.part.residence.failed:
@@ -179,7 +186,7 @@ cdef class Delegate(Request):
         return self.block != NULL
 
     cdef int copy(self, char* packed, int64_t offset, int64_t nbytes, bint packs) except -1:
-        """Enqueue a copy between a stretch of the part and a run of memory."""
+        """Enqueue a copy of a byte range of the array to ``packed`` if ``packs``, or from it."""
         cdef bint on_host = self.block != NULL and self.block.pinned
         cdef bint queued
         with nogil:
@@ -190,7 +197,7 @@ cdef class Delegate(Request):
     # Ending
 
     cdef int conclude(self) except -1:
-        """All the work is enqueued, and the completion says where it ends."""
+        """Wait for the end, now that all work is enqueued. Callers' streams can now wait too."""
         cdef Request request = self.whole
         self.ending = DONE
         if isinstance(request, Orderable):
@@ -204,7 +211,7 @@ cdef class Delegate(Request):
         return self.await_flag(THE_END)
 
     cdef int stop(self, int64_t outcome) except -1:
-        """Enqueue no more, and end with this outcome once what is enqueued can do no harm."""
+        """Enqueue no more, and end with this outcome once the stream has drained."""
         self.ending = outcome
         if self.stream != NULL:
             with self.device:
@@ -212,7 +219,7 @@ cdef class Delegate(Request):
         return self.await_flag(OWN_STREAM)
 
     cdef int fail(self, error) except -1:
-        """As ``stop``, with a driver that may take no more work."""
+        """Stop after an exception, and tell the peer. The driver may accept no more work."""
         self.tell(CUDA_FAILED)
         self.ending = DEVICE_FAILED
         if not isinstance(error, (TransportError, MemoryError)):  # the driver has noted its own
@@ -225,6 +232,7 @@ cdef class Delegate(Request):
         return self.await_flag(OWN_STREAM)
 
     cdef int end(self) except -1:
+        """Release the stream and the block, and give the outcome to the engine."""
         global under_way
         cdef Delegation* delegation = self.delegation
         cdef int64_t failure = self.completion.failure()
@@ -253,7 +261,7 @@ cdef class Delegate(Request):
         return 0
 
     def order_before(self, size_t stream, Outstanding outstanding):
-        """Have a caller's stream wait for the work, whose failure is then ``outstanding``'s."""
+        """Make a caller's stream wait for the work, and let ``outstanding`` report its failure."""
         cdef Handoff unawaited = self.unawaited
         if not self.completion.is_finished():
             with self.device:
@@ -268,7 +276,7 @@ cdef class Delegate(Request):
 
 @cython.final
 cdef class Upload(Delegate):
-    """Copies data from host memory by way of a pinned block, so the host waits for no stream."""
+    """Copies received host data to the device through a pinned block, without blocking the host."""
 
     cdef int begin(self) except -1:
         cdef int64_t nbytes = self.part.descriptor.nbytes
@@ -285,9 +293,13 @@ cdef class Upload(Delegate):
 
 @cython.final
 cdef class Follower(Delegate):
-    """Offers its array; or if that cannot be mapped, a block, through which it passes in turns."""
+    """The end of a handoff that lets the peer access its array.
 
-    cdef int64_t offset
+    If the array cannot be mapped, it offers a pool block instead, and stages the data through that
+    in several handoffs.
+    """
+
+    cdef int64_t offset  # of the byte range that the current handoff covers
     cdef int64_t length
 
     cdef int begin(self) except -1:
@@ -309,6 +321,7 @@ cdef class Follower(Delegate):
             self.part.layout == NULL or kernels_reach_peer(self.delegation))
 
     cdef bytes enqueue_offer(self, Offer offer):
+        """Start the next handoff, and return the message for the leader."""
         if self.block == NULL:
             offer.add(self.part)
         else:
@@ -344,13 +357,17 @@ cdef class Follower(Delegate):
 
 
 cdef inline bint kernels_reach_peer(const Delegation* delegation) noexcept:
-    """Mapping gives access to another GPU. Within a process only the driver's copies have that."""
+    """Whether a kernel can access the peer's memory.
+
+    An IPC mapping enables peer access between GPUs. Within one process nothing is mapped, so only
+    cuMemcpy reaches another GPU.
+    """
     return delegation.shares_gpu or not delegation.shares_process
 
 
 @cython.final
 cdef class Leader(Delegate):
-    """Copies between its own array and what the follower offers."""
+    """The end of a handoff that copies between its own array and the follower's."""
 
     cdef int begin(self) except -1:
         with self.device:
@@ -377,6 +394,7 @@ cdef class Leader(Delegate):
         return self.conclude()
 
     cdef bint can_copy(self, const View* view) noexcept:
+        """Whether a kernel or cuMemcpy can copy between this rank's array and the follower's."""
         cdef Strided own
         cdef bint is_one_array = self.part.residence.piece_count == 0
         if not kernels_reach_peer(self.delegation):
@@ -397,6 +415,7 @@ cdef class Leader(Delegate):
         return 0
 
     cdef int copy_views(self, const View* view) except -1:
+        """Enqueue the copy for a follower whose array is strided."""
         cdef Strided own
         cdef const Strided* target = &view.strided if self.delegation.sending else &own
         cdef const Strided* source = &own if self.delegation.sending else &view.strided
@@ -410,7 +429,7 @@ cdef class Leader(Delegate):
 
 
 def start_delegate(size_t address):
-    """Take on a ``Delegation``."""
+    """Start the transfer for the ``Delegation`` at this address."""
     global under_way
     cdef Delegation* delegation = <Delegation*>address
     kind = Upload if delegation.landed != NULL else Leader if delegation.leads else Follower

@@ -1,4 +1,8 @@
-"""The work that the engine gives a device: waiting for a part's owner, copying, and folding."""
+"""The operations that the engine performs on device memory: waiting, copying and reducing.
+
+They fill the engine's table of device functions, and run without the GIL. A function that returns a
+bint returns False if the driver has failed.
+"""
 
 from libc.stdint cimport int64_t
 
@@ -14,14 +18,17 @@ from ucomm.core.datatype.view cimport Backend, Block, Part, Residence
 from ucomm.core.sys.system cimport add_relaxed
 
 cdef enum:
-    BATCHED_BELOW = 1048576  # bytes of a run; a longer one is worth a copy of its own
-    DEVICE_BOUNCE_BYTES = 16777216
+    BATCHED_BELOW = 1048576  # bytes; a longer contiguous range gets a cuMemcpy of its own
+    DEVICE_BOUNCE_BYTES = 16777216  # the largest block for a copy between two strided arrays
 
 
-# Waiting for the owner
+# Waiting for the work that the program has queued on an array
 
 cdef bint pass_events(Residence* residence, bint block) noexcept nogil:
-    """Returns whether all have happened, or failed."""
+    """Test an array's events, or with ``block`` wait for them, and destroy those that are done.
+
+    Returns whether none is left. An error sets ``failed``.
+    """
     cdef Residence* piece
     cdef void* event
     cdef int status = 0
@@ -53,11 +60,12 @@ cdef bint is_ready(Residence* residence) noexcept nogil:
 
 
 cdef bint wait_until_ready(Residence* residence) noexcept nogil:
-    """False if the residence has failed."""
+    """Block until an array's events are done. False if it is marked as failed."""
     return residence == NULL or (pass_events(residence, True) and not residence.failed)
 
 
 cdef void drop_events(Residence* residence) noexcept nogil:
+    """Destroy an array's events without waiting for them."""
     if residence.event_count and enter(<Gpu*>residence.device):
         while residence.event_count:
             residence.event_count -= 1
@@ -65,18 +73,20 @@ cdef void drop_events(Residence* residence) noexcept nogil:
         leave()
 
 
-# Queueing work. The device's context is current.
+# Enqueueing work. The device's context must be current.
 
 cdef inline bint is_on_host(const Part* part) noexcept nogil:
     return part.residence == NULL or part.residence.pageable
 
 
 cdef inline bint is_run_on(const Part* part, const Gpu* gpu) noexcept nogil:
+    """Whether the data is one contiguous range of this GPU's memory."""
     return (not is_on_host(part) and part.residence.device == gpu and part.layout == NULL
             and part.residence.piece_count == 0)
 
 
 cdef int piece_at(const Residence* residence, int64_t offset) noexcept nogil:
+    """Return the index of the piece of a concatenation that holds this byte offset."""
     cdef int low = 0
     cdef int high = residence.piece_count - 1
     while low < high:
@@ -90,7 +100,7 @@ cdef int piece_at(const Residence* residence, int64_t offset) noexcept nogil:
 cdef bint queue_pieces(
         Gpu* gpu, void* stream, char* packed, bint on_host, const Residence* residence,
         int64_t offset, int64_t nbytes, bint packs) noexcept nogil:
-    """Many small arrays share one launch."""
+    """As ``queue_copy``, for a concatenation of arrays. Small ones share a kernel launch."""
     cdef int index = piece_at(residence, offset)
     cdef const Part* piece
     cdef int64_t within, length
@@ -116,7 +126,7 @@ cdef bint queue_pieces(
 
 cdef bint copy_elsewhere(
         char* pinned, const Part* part, int64_t offset, int64_t nbytes, bint packs) noexcept nogil:
-    """Copy a piece that lies on another device than its fellows, and wait for that."""
+    """Copy a piece that lies on another GPU than the rest of its concatenation, and wait."""
     cdef Gpu* gpu = <Gpu*>part.residence.device
     if not enter(gpu):
         return False
@@ -127,9 +137,10 @@ cdef bint copy_elsewhere(
 cdef bint queue_copy(
         Gpu* gpu, void* stream, char* packed, bint on_host, const Part* part, int64_t offset,
         int64_t nbytes, bint packs) noexcept nogil:
-    """Pack a stretch of a part, or unpack it. ``packed`` is on the device, or else pinned.
+    """Enqueue a copy of a byte range of ``part`` to ``packed`` if ``packs``, or else from it.
 
-    Only with pinned memory, which the stream must not be using, may the part be ``mixed``.
+    ``packed`` is pinned host memory if ``on_host``, and else device memory. A ``mixed`` array is
+    partly copied by the CPU at once, so it needs pinned memory that the stream is not using.
     """
     if nbytes == 0:
         return True
@@ -151,15 +162,18 @@ cdef bint queue_copy(
 
 
 cdef inline bint finish_after(Gpu* gpu, bint queued) noexcept nogil:
+    """Wait for the device's own stream, even if enqueueing failed halfway."""
     return pool.drain(gpu.stream) and queued
 
 
 cdef inline bint leave_after(bint done) noexcept nogil:
+    """Pop the context, and pass on the result of the call that ran in it."""
     return leave() and done
 
 
 cdef void start_copy(Block* block, char* packed, const Part* part, int64_t offset, int64_t nbytes,
                      bint packs) noexcept nogil:
+    """Enqueue a copy on the block's stream. A failure marks the block."""
     cdef Gpu* gpu = <Gpu*>block.residence.device
     if block.residence.failed or (part.residence != NULL and part.residence.failed) or not (
             enter(gpu) and leave_after(queue_copy(
@@ -170,6 +184,7 @@ cdef void start_copy(Block* block, char* packed, const Part* part, int64_t offse
 cdef void start_fold(
         Block* block, void* kernel, char* target, const void** sources, int source_count,
         int64_t count, int64_t itemsize, int64_t divisor) noexcept nogil:
+    """Enqueue a reduction on the block's stream. A failure marks the block."""
     cdef Gpu* gpu = <Gpu*>block.residence.device
     cdef FoldBatch batch
     open_folds(&batch, gpu, block.stream, kernel, itemsize, source_count, 1, divisor)
@@ -178,15 +193,17 @@ cdef void start_fold(
         block.residence.failed = True
 
 
-# Copies that are waited for
+# Synchronous copies
 
 cdef inline bint is_within_reach(const Part* part, const Gpu* gpu) noexcept nogil:
+    """Whether this GPU's kernels can access all of the data."""
     return not is_on_host(part) and part.residence.device == gpu and not part.residence.mixed
 
 
 cdef bint move_through(
         Gpu* gpu, char* bounce, int64_t room, bint on_host, Part* target, int64_t target_offset,
         const Part* source, int64_t source_offset, int64_t nbytes) noexcept nogil:
+    """Copy in chunks through a bounce buffer of ``room`` bytes."""
     cdef int64_t done = 0
     cdef int64_t length
     while done < nbytes:
@@ -203,6 +220,7 @@ cdef bint move_through(
 
 cdef bint move_on(Gpu* gpu, Part* target, int64_t target_offset, const Part* source,
                   int64_t source_offset, int64_t nbytes) noexcept nogil:
+    """Copy directly if one side is contiguous and both are on this GPU, and else by bouncing."""
     cdef Block* block = NULL
     cdef bint done
     if is_within_reach(source, gpu) and is_within_reach(target, gpu):
@@ -229,6 +247,10 @@ cdef bint move_on(Gpu* gpu, Part* target, int64_t target_offset, const Part* sou
 
 cdef bint move(Part* target, int64_t target_offset, const Part* source, int64_t source_offset,
                int64_t nbytes) noexcept nogil:
+    """Wait for both arrays, copy a byte range, and wait for the copy.
+
+    A failure marks the target.
+    """
     cdef const Residence* home = target.residence if source.residence == NULL else source.residence
     cdef Gpu* gpu = <Gpu*>home.device
     if nbytes == 0 or (
@@ -241,6 +263,7 @@ cdef bint move(Part* target, int64_t target_offset, const Part* source, int64_t 
 
 
 cdef void provide_work(Backend* backend) noexcept:
+    """Fill in the engine's table of device functions, except for ``release``."""
     backend.is_ready = is_ready
     backend.move = move
     backend.take_block = pool.take_block

@@ -14,30 +14,33 @@ cdef extern from *:
     """
     static _Thread_local int ucomm_entries, ucomm_capture_mode;
     """
-    # Each module has its own, and its `enter` and `leave` come in pairs.
+    # How deeply this thread has pushed contexts, and its capture mode before the first push.
+    # Each module has its own copy, so a push and its pop must be in the same module.
     int entries "ucomm_entries"
     int callers_capture_mode "ucomm_capture_mode"
 
-cdef enum:  # statuses
+cdef enum:  # values of CUresult
     OUT_OF_MEMORY = 2
     DEINITIALIZED = 4
     NOT_READY = 600
 
 cdef enum:
-    NON_BLOCKING = 1  # as a stream's flags
-    PORTABLE_AND_MAPPED = 3  # as those of pinned memory
-    UNTIMED = 2  # as an event's
-    RELAXED = 2  # as a capture mode
-    BOUNCE_BYTES = 2097152
+    NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+    PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+    UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
+    RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+    BOUNCE_BYTES = 2097152  # the size of `Gpu.bounce`
 
 cdef enum:  # the handles of the default streams
     LEGACY_STREAM = 1
     PER_THREAD_STREAM = 2
 
+# CUipcMemHandle
 cdef struct IpcHandle:
     char opaque[64]
 
-cdef struct Calls:  # for code without the GIL; the names are in driver.pyx, in this order
+# The driver functions that are called without the GIL, in the order of CALL_NAMES in driver.pyx.
+cdef struct Calls:
     int (*push_context)(void* context) noexcept nogil
     int (*pop_context)(void** context) noexcept nogil
     int (*allocate)(char** memory, size_t nbytes) noexcept nogil
@@ -78,33 +81,34 @@ cdef struct Calls:  # for code without the GIL; the names are in driver.pyx, in 
     int (*give_to_graph)(
         void* graph, void* user_object, unsigned references, unsigned flags) noexcept nogil
 
-cdef struct Gpu:  # one device, in its primary context. It lasts as long as the process.
-    void* context
+# The state of one device that is usable without the GIL. It lasts as long as the process.
+cdef struct Gpu:
+    void* context  # the primary context, which array libraries use too
     int ordinal
-    unsigned most_blocks  # of a launch
-    void* copy_grid
+    unsigned most_blocks  # the largest grid worth launching
+    void* copy_grid  # this and the next two are the copy kernels; see kernels.h
     void* copy_runs
     void* copy_views
-    int64_t total_bytes
-    int64_t faulted  # its context has, so nothing more will run there
-    void* stream  # for copies that are waited for
-    void* consumer_stream  # which DLPack's producers are asked to order their work before
-    void* idle_stream  # which answers only with a fault
+    int64_t total_bytes  # of device memory
+    int64_t faulted  # the context has a sticky error, so nothing more will run in it
+    void* stream  # for synchronous copies
+    void* consumer_stream  # passed to `__dlpack__`, which makes it wait for the producer
+    void* idle_stream  # never has work, so a query of it reports only sticky errors
     pthread_mutex_t bounce_lock
-    char* bounce  # pinned
+    char* bounce  # pinned host memory for synchronous copies, guarded by `bounce_lock`
     pthread_mutex_t pool_lock
-    Block* free_blocks
-    int64_t pooled[2]  # bytes of device memory, and of pinned
-    int64_t staged_bytes
+    Block* free_blocks  # the pool's free list, guarded by `pool_lock`
+    int64_t pooled[2]  # bytes that the pool has allocated: on the device, and pinned
+    int64_t staged_bytes  # copied between this device and the host so far
 
 
 @cython.final
 cdef class Device:
     cdef Gpu* gpu
-    cdef tuple capability
-    cdef dict kernels
+    cdef tuple capability  # compute capability, as (major, minor)
+    cdef dict kernels  # handles of the loaded kernels, by name
     cdef readonly bytes uuid
-    cdef bint has_flags  # its streams can wait for words of 64 bits
+    cdef bint has_flags  # it supports cuStreamWaitValue64, which `flags` needs
     cdef bint is_set_up
 
     cdef void* kernel(self, str name) except NULL
@@ -123,11 +127,16 @@ cdef int order_streams(void* later, void* earlier) except -1
 
 
 cdef inline bint succeeds(int status, const char* call) noexcept nogil:
+    """Return whether a driver call has succeeded. If not, ``latest_failure`` will say why."""
     return status == 0 or note_failure(status, call)
 
 
 cdef inline int push(const Gpu* gpu) noexcept nogil:
-    """Make the context current. In relaxed mode, our calls invalidate nobody's graph capture."""
+    """Make the device's context current, and return the driver's status.
+
+    The thread also switches to relaxed capture mode, so that ucomm's calls invalidate nobody's
+    graph capture.
+    """
     global entries, callers_capture_mode
     cdef int status = cuda.push_context(gpu.context)
     if status == 0:
@@ -139,6 +148,7 @@ cdef inline int push(const Gpu* gpu) noexcept nogil:
 
 
 cdef inline int pop() noexcept nogil:
+    """Undo ``push``, and return the driver's status."""
     global entries
     cdef void* context
     entries -= 1
@@ -148,7 +158,7 @@ cdef inline int pop() noexcept nogil:
 
 
 cdef inline bint enter(const Gpu* gpu) noexcept nogil:
-    """Make the device's context current, on any thread. If that succeeds, `leave` must follow."""
+    """Make the device's context current, on any thread. If True, ``leave_context`` must follow."""
     return succeeds(push(gpu), "cuCtxPushCurrent")
 
 

@@ -1,4 +1,8 @@
-"""The CUDA driver, found through cuda-bindings, and what ucomm keeps for each device."""
+"""The CUDA driver API, and ucomm's state for each device.
+
+The driver is found through cuda-bindings, so ucomm is built without CUDA. The functions that are
+needed without the GIL go into the table ``cuda``; ``call`` reaches all the others.
+"""
 
 cimport cython
 from libc.stdlib cimport calloc
@@ -21,21 +25,25 @@ cdef tuple CALL_NAMES = (
     "cuMemHostRegister", "cuMemHostGetDevicePointer", "cuIpcGetMemHandle", "cuIpcOpenMemHandle",
     "cuIpcCloseMemHandle", "cuStreamGetCaptureInfo", "cuUserObjectCreate",
     "cuStreamGetCtx", "cuGraphRetainUserObject")
-# Loading a kernel waits for the whole device, so the common ones are loaded at once.
+# Loaded with the device, because loading a kernel later waits for all work on the device.
 cdef tuple COMMON_KERNELS = tuple([
     f"fold_{op}_{dtype}" for op in ("sum", "mean") for dtype in ("float32", "float16", "bfloat16")])
-cdef str INSTALL = "pip install 'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"
+cdef str INSTALL = "pip install 'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"  # the advice in errors
 
 cdef object bindings = None
 cdef int device_count = 0
 cdef dict devices = {}
 cdef object set_up_lock = threading.RLock()
+# with `failed_status`, the last failure in code that cannot raise
 cdef const char* failed_call = "a CUDA call"
 cdef int failed_status = 0
 
 
 def load():
-    """Start the driver, which makes no context, or raise ConfigError to say what is missing."""
+    """Initialize the driver and fill the ``cuda`` table, without creating a context.
+
+    Raises ConfigError to say what is missing.
+    """
     global bindings, device_count
     if device_count:
         return
@@ -78,25 +86,28 @@ cdef object error_for(str name, int status):
 
 
 cdef bint note_failure(int status, const char* call) noexcept nogil:
+    """Remember a failed call for ``latest_failure``, and return False."""
     global failed_call, failed_status
     failed_call, failed_status = call, status
     return False
 
 
 def latest_failure():
-    """The error of the call that last failed where no exception could be raised."""
+    """Return the exception for the last driver call that failed in code without the GIL."""
     return error_for(failed_call.decode(), failed_status)
 
 
 cdef int require(int status, const char* call) except -1:
+    """Raise unless a driver call has succeeded."""
     if not succeeds(status, call):
         raise error_for(call.decode(), status)
     return 0
 
 
-# Streams and events. The context is current.
+# Streams and events. The device's context must be current.
 
 cdef bint is_capturing(void* stream) except -1:
+    """Whether the stream is being captured into a CUDA graph."""
     cdef int status = 0
     if stream != <void*>LEGACY_STREAM:  # which cannot be captured
         require(cuda.is_capturing(stream, &status), "cuStreamIsCapturing")
@@ -104,7 +115,7 @@ cdef bint is_capturing(void* stream) except -1:
 
 
 cdef void* new_event(void* stream) except NULL:
-    """An event for the work that is queued on the stream so far."""
+    """Create an event and record it on the stream."""
     cdef void* event
     require(cuda.create_event(&event, UNTIMED), "cuEventCreate")
     cdef int status = cuda.record_event(event, stream)
@@ -126,7 +137,7 @@ cdef int order_streams(void* later, void* earlier) except -1:
 
 @cython.final
 cdef class Device:
-    """A GPU. As a context manager, it makes its context current."""
+    """The Python object of a GPU. As a context manager, it makes the primary context current."""
 
     def __enter__(self):
         require(push(self.gpu), "cuCtxPushCurrent")
@@ -135,6 +146,7 @@ cdef class Device:
         require(pop(), "cuCtxPopCurrent")
 
     def consumer_stream(self):
+        """Return the stream to pass to an array's ``__dlpack__``."""
         return <size_t>self.gpu.consumer_stream
 
     def load_kernel(self, str name):
@@ -142,6 +154,7 @@ cdef class Device:
         self.kernel(name)
 
     cdef void* kernel(self, str name) except NULL:
+        """Return the handle of a kernel, which is compiled and loaded on first use."""
         if name not in self.kernels:
             image = nvrtc.image(name, self.capability)
             with self:
@@ -156,7 +169,10 @@ cdef int attribute(handle, str name) except -1:
 
 
 cdef int set_up(Device device) except -1:
-    """After a failure this goes on where it stopped, so that nothing is made twice."""
+    """Create a device's context, streams and bounce buffer, and load its common kernels.
+
+    After a failure the next call resumes where this one stopped, so nothing is created twice.
+    """
     cdef Gpu* gpu = device.gpu
     handle = call("cuDeviceGet", gpu.ordinal)
     device.capability = (
@@ -188,6 +204,7 @@ cdef int set_up(Device device) except -1:
 
 
 cdef Device device_at(int ordinal):
+    """Return the device with this ordinal, which is set up on first use."""
     cdef Device device = devices.get(ordinal)
     if device is not None and device.is_set_up:
         return device
@@ -208,7 +225,7 @@ cdef Device device_at(int ordinal):
 
 
 cdef int current_ordinal() except -1:
-    """The calling thread's device; the first, if it has chosen none."""
+    """Return the ordinal of the calling thread's device; 0 if it has chosen none."""
     load()
     status, ordinal = bindings.cuCtxGetDevice()
     return 0 if status == bindings.CUresult.CUDA_ERROR_INVALID_CONTEXT else int(
@@ -216,7 +233,7 @@ cdef int current_ordinal() except -1:
 
 
 cdef Device device_of_stream(void* stream):
-    """A default stream is the current device's."""
+    """Return the device that a stream belongs to; for a default stream, the current device."""
     cdef void* context
     cdef int ordinal = current_ordinal()
     if <size_t>stream > PER_THREAD_STREAM:
@@ -230,6 +247,7 @@ cdef Device device_of_stream(void* stream):
 
 
 cdef int ask_for_fault(const Gpu* gpu) noexcept nogil:
+    """Query a stream that never has work, and return its error or 0."""
     cdef int status = push(gpu)
     if status == 0:
         status = cuda.query_stream(gpu.idle_stream)
@@ -238,7 +256,10 @@ cdef int ask_for_fault(const Gpu* gpu) noexcept nogil:
 
 
 def look_for_faults():
-    """Note the devices whose contexts a fault has ruined. Unlike other failures, it comes again."""
+    """Set ``faulted`` on each device whose context has a sticky error, such as an illegal address.
+
+    A sticky error is told from any other by asking twice, since only it comes again.
+    """
     cdef Device device
     cdef int status
     for device in list(devices.values()):
@@ -249,7 +270,7 @@ def look_for_faults():
 
 
 def counters():
-    """The bytes that this process has moved between devices and the host, and holds as scratch."""
+    """Return the bytes that this process has staged through the host, and holds in its pools."""
     cdef Device device
     totals = {"cuda.staged_bytes": 0, "cuda.scratch_bytes": 0, "cuda.pinned_bytes": 0}
     for device in list(devices.values()):

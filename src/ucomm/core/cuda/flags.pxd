@@ -4,27 +4,29 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from ucomm.core.sys.system cimport load_acquire
 
 
-cdef struct Slot:  # one cache line. A stream writes only the low half of a flag.
-    int64_t ready  # the owner's flag
-    int64_t done  # the leader's flag
-    int64_t claim  # the serial number of the offer, while neither side has taken it
-    int64_t failure  # why the result cannot be trusted; see `as_failure`
-    int64_t owner_faulted
+# The flags of one handoff, in one cache line of the follower's shared memory.
+cdef struct Slot:
+    int64_t ready  # set by the owner's stream: its arrays are ready
+    int64_t done  # set by the leader's stream: it has finished with them
+    int64_t claim  # the offer's serial number; -1 once the leader takes it, 0 if it is cancelled
+    int64_t failure  # a failure code, or 0
+    int64_t owner_faulted  # the owner's context has a sticky error
     int64_t unused[3]
 
-cdef struct Ticket:  # names a slot for one use, to another rank
-    uint64_t process
-    int64_t serial
-    int32_t page
-    int32_t index
-    uint32_t value  # that the flags get
+# Identifies one use of a slot to another rank.
+cdef struct Ticket:
+    uint64_t process  # the owner, as `this_process` gives it
+    int64_t serial  # of this use
+    int32_t page  # the id of the shared-memory segment
+    int32_t index  # of the slot in the page
+    uint32_t value  # that the flags are set to in this use
     uint32_t unused
 
 
 @cython.final
 cdef class Flags:
-    cdef Slot* slot
-    cdef Slot* on_device
+    cdef Slot* slot  # as the CPU sees it
+    cdef Slot* on_device  # as streams see it
     cdef Ticket ticket
     cdef bint for_graph
     cdef bint is_written  # a stream will set `ready`, or has
@@ -48,5 +50,5 @@ cdef inline bint is_poisoned(const int64_t* flag) noexcept nogil:
 
 
 cdef inline int64_t as_failure(int64_t outcome, int rank) noexcept nogil:
-    """An outcome of the engine's and the rank to blame, in one word that is never 0."""
+    """Pack an engine outcome and the rank at fault into a *failure code*, which is never 0."""
     return outcome << 32 | rank

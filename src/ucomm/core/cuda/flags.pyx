@@ -1,11 +1,14 @@
-"""Flags in host shared memory, by which the streams of different processes wait for each other.
+"""Flags in host shared memory, with which the CUDA streams of different processes synchronize.
 
-Writing or waiting for one runs no kernel, so the GPU need not switch to that process. A flag has 64
-bits. Streams write the low half, and wait until the whole is at least some value. So once the CPU
-has *poisoned* a flag, by setting its high half, no wait for it blocks again.
+A stream sets a flag with cuStreamWriteValue32 and waits for one with cuStreamWaitValue64. Neither
+runs a kernel, so the GPU need not switch to that process. Streams write only the low half of a
+flag, and wait until all 64 bits are at least some value. So the CPU can release every present and
+future waiter by setting the high half, which is called *poisoning* the flag.
 
-Each use of a slot has a higher value than the last, so nothing is reset. A graph replays constants,
-so there the value is 1, and the waiter resets the flag. Callers have the context current.
+Each use of a slot has a higher value than the last, so flags need no reset. A CUDA graph replays
+constants, so there the value is always 1, and the waiter resets the flag.
+
+The context must be current in all calls.
 """
 
 cimport cython
@@ -20,29 +23,31 @@ import threading
 from collections import deque
 
 cdef enum:
-    SLOTS = 1024  # of a page, whose first only names the process
-    AT_LEAST = 0  # as a wait's flags
-    SLOTS_TRIED = 4
+    SLOTS = 1024  # per page; the first holds only the id of the owning process
+    AT_LEAST = 0  # CU_STREAM_WAIT_VALUE_GEQ
+    SLOTS_TRIED = 4  # released slots to look at before taking a new one
 
 cdef uint64_t process = int.from_bytes(os.urandom(8))
 cdef int64_t serial = 0
-cdef dict pages = {}  # by process and identity. They are few and small, and are kept for good.
+# (memory, device address) by process and segment id. They are few and small, so none is freed.
+cdef dict pages = {}
 cdef object page_lock = threading.Lock()
-cdef tuple used = (deque(), deque())  # for ordinary calls, and for graphs
-cdef list unused = []
+cdef tuple used = (deque(), deque())  # released slots: of ordinary calls, and of graphs
+cdef list unused = []  # slots that have never been used
 
 
 cdef uint64_t this_process() noexcept:
+    """Return a random number that identifies this process, even across PID namespaces."""
     return process
 
 
 @cython.final
 cdef class Flags:
-    """One of this process's slots."""
+    """A flag slot that this process owns, from ``acquire_flags``."""
 
 
 cdef size_t register(SharedMemory memory, uint64_t owner) except 0:
-    """Make a page reachable by streams, and return its address for them."""
+    """Register a page with the driver, and return the address at which streams see it."""
     cdef char* on_device
     cdef int status
     with nogil:
@@ -69,6 +74,7 @@ cdef int add_page() except -1:
 
 
 cdef Flags take_flags(bint for_graph):
+    """Take a slot for one use, with a new serial number and flag value."""
     global serial
     cdef Flags flags = None
     free = used[for_graph]
@@ -92,7 +98,7 @@ cdef Flags take_flags(bint for_graph):
 
 
 cdef int give_back_flags(Flags flags) except -1:
-    """A slot that has seen a failure is never used again."""
+    """Make a slot available again, unless it has seen a failure or its values have run out."""
     cdef Slot* slot = flags.slot
     if not (slot.failure or slot.owner_faulted or is_poisoned(&slot.ready)
             or is_poisoned(&slot.done) or flags.ticket.value == INT32_MAX):
@@ -121,13 +127,15 @@ cdef bint find_slot(const Ticket* ticket, Slot** slot, Slot** on_device) except 
 
 
 cdef int write_flag(void* stream, int64_t* flag, uint32_t value) except -1:
+    """Enqueue a write of the value to the flag, which is a device address."""
     cdef int status
-    with nogil:  # a stream whose queue is full keeps its caller waiting
+    with nogil:  # the call blocks while the stream's queue is full
         status = cuda.write_value(stream, flag, value, 0)
     return require(status, "cuStreamWriteValue32")
 
 
 cdef int wait_for_flag(void* stream, int64_t* flag, uint32_t value, bint resets) except -1:
+    """Enqueue a wait until the flag reaches the value; if ``resets``, then a write of 0."""
     cdef int status
     with nogil:
         status = cuda.wait_for_value(stream, flag, value, AT_LEAST)

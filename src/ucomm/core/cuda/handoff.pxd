@@ -8,24 +8,26 @@ from ucomm.core.cuda.watchdog cimport Watch
 from ucomm.core.transport.engine cimport Peer
 
 
-cdef struct Partner:  # a follower, to the leader; or the leader, to a follower
+# The other side of a handoff: a follower as the leader sees it, or the reverse.
+cdef struct Partner:
     Peer* peer
     int rank
-    Slot* slot  # the follower's
-    Slot* on_device
-    uint32_t value
-    int64_t serial
+    Slot* slot  # the follower's flags, as the CPU sees them
+    Slot* on_device  # the same, as streams see them
+    uint32_t value  # that the flags are set to
+    int64_t serial  # of the offer
 
+# The part of a handoff that the watchdog thread reads.
 cdef struct HandoffState:
     Watch watch
     Gpu* gpu
     int rank
     bint leads
-    bint in_graph
-    int count
-    int claimed  # how many of the partners' offers the leader has taken
+    bint in_graph  # it is being captured in a CUDA graph
+    int count  # of the followers that the leader has accepted
+    int claimed  # how many of their offers it has claimed
     Partner* partners
-    int64_t failure  # the leader's copy
+    int64_t failure  # the leader's copy of the failure code
 
 
 @cython.final
@@ -33,7 +35,7 @@ cdef class Handoff:
     cdef HandoffState state
     cdef Device device
     cdef void* stream
-    cdef Flags flags  # a follower's
+    cdef Flags flags  # None on the leader
     cdef list offers  # that the leader has opened
 
     cdef bytes offer(self, Offer offer)

@@ -1,4 +1,6 @@
-"""One rank, the leader, works on the arrays of others, its followers, between two flags.
+"""Handoffs: one rank, the *leader*, runs kernels on the arrays of others, its *followers*.
+
+The arrays are mapped by CUDA IPC, and two flags per follower order the ranks' streams::
 
     follower                                leader
     offer: write READY      --- message --> accept, for each follower; claim
@@ -6,12 +8,13 @@
                                             (the caller launches kernels)
     await_leader: wait DONE <-- message --- signal_followers: write each DONE
 
-A wait is enqueued only after the write that it waits for. So no stream ever waits for a host, and
-a driver call that blocks until the streams are free cannot deadlock. The messages are the caller's.
-It has the context current, keeps the worker alive, and ends with ``release``.
+A wait is enqueued only after the write that it waits for has been. So no stream ever waits for a
+host, and a driver call that blocks until all streams are idle cannot deadlock. The caller sends the
+messages, has the context current, keeps the worker alive, and ends with ``release``.
 
-If a rank fails first, the watchdog notes that in the slots, and then poisons the flag that waits
-for it. A follower's wait is not cut short while the leader may still write to its arrays.
+If a rank fails midway, the watchdog thread stores a failure code in the slots and poisons the flag
+that the rank would have set. A follower is never released while the leader may still write to its
+arrays.
 """
 
 cimport cython
@@ -29,16 +32,18 @@ from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer
 
 
 cdef inline void poison(int64_t* flag) noexcept nogil:
+    """Release all waits for a flag, now and later, by setting its high half."""
     full_fence()  # the failure is seen first
     (<volatile uint32_t*>flag)[1] = 1
 
 
 cdef inline bint awaits_signal(const HandoffState* state, const Partner* follower) noexcept nogil:
-    """A follower that has seen DONE may be using its slot for another call."""
+    """Whether a follower still waits for DONE. After that its slot may serve another call."""
     return state.in_graph or not is_set(&follower.slot.done, follower.value)
 
 
 cdef void note_failure(HandoffState* state, int64_t failure) noexcept nogil:
+    """On the leader: store the failure code, also in the slots of the followers that still wait."""
     cdef int index
     compare_and_swap(&state.failure, 0, failure)
     for index in range(state.claimed):
@@ -47,6 +52,7 @@ cdef void note_failure(HandoffState* state, int64_t failure) noexcept nogil:
 
 
 cdef void check_leader(Watch* watch) noexcept nogil:
+    """A follower's watchdog check: report our own fault, and stop waiting for a lost leader."""
     cdef HandoffState* state = <HandoffState*>watch
     cdef Partner* leader = state.partners
     cdef Slot* slot = leader.slot
@@ -62,6 +68,7 @@ cdef void check_leader(Watch* watch) noexcept nogil:
 
 
 cdef void check_followers(Watch* watch) noexcept nogil:
+    """The leader's watchdog check: stop waiting for followers that have failed or left."""
     cdef HandoffState* state = <HandoffState*>watch
     cdef Partner* follower
     cdef int64_t outcome
@@ -81,7 +88,7 @@ cdef void check_followers(Watch* watch) noexcept nogil:
 
 
 cdef void give_up(HandoffState* state, int64_t failure) noexcept nogil:
-    """Free the followers that the leader's stream will never signal."""
+    """Fail and release the followers that the leader's stream will never signal."""
     cdef int index
     note_failure(state, failure)
     for index in range(state.claimed):
@@ -100,7 +107,7 @@ cdef class Handoff:
     # A follower
 
     cdef bytes offer(self, Offer offer):
-        """Have the stream say when the arrays are ready, and return the message for the leader."""
+        """Enqueue the write of READY, and return the message for the leader."""
         cdef Ticket* ticket = &self.flags.ticket
         write_flag(self.stream, &self.flags.on_device.ready, ticket.value)
         self.flags.is_written = True
@@ -108,12 +115,15 @@ cdef class Handoff:
         return (<char*>ticket)[:sizeof(Ticket)] + offer.encode()
 
     cdef bint withdraw(self) noexcept:
-        """Take the offer back. False if the leader has it; then the arrays are its until DONE."""
+        """Cancel the offer.
+
+        False if the leader has claimed it, and so has the arrays until DONE.
+        """
         return self.flags.slot.claim == 0 or compare_and_swap(
             &self.flags.slot.claim, self.flags.ticket.serial, 0)
 
     cdef int await_leader(self) except -1:
-        """Have the stream wait for the work, which the leader says that it has enqueued."""
+        """Enqueue the wait for DONE. Call it only once the leader says its work is enqueued."""
         return wait_for_flag(
             self.stream, &self.flags.on_device.done, self.flags.ticket.value, self.state.in_graph)
 
@@ -135,7 +145,10 @@ cdef class Handoff:
         return offer
 
     cdef bint claim(self) except -1:
-        """Take the offers. False if one is withdrawn. ``signal_followers`` or ``abort`` is next."""
+        """Take the accepted offers, so that they cannot be cancelled; False if one has been.
+
+        ``signal_followers`` or ``abort`` must follow.
+        """
         cdef Partner* follower
         while self.state.claimed < self.state.count:
             follower = &self.state.partners[self.state.claimed]
@@ -163,7 +176,7 @@ cdef class Handoff:
         return 0
 
     cdef void abort(self, int64_t failure) noexcept:
-        """Enqueueing has failed. Free the followers, once what was enqueued can do no harm."""
+        """Fail the followers after an error in enqueueing, once the enqueued work has drained."""
         note_failure(&self.state, failure)
         if not self.state.in_graph and self.state.claimed == self.state.count:
             with nogil:
@@ -173,7 +186,7 @@ cdef class Handoff:
     # Both
 
     cdef int64_t failure(self) noexcept:
-        """Why the result cannot be trusted, as ``as_failure`` makes it; or 0."""
+        """Return the handoff's failure code, or 0."""
         if self.state.in_graph or self.state.gpu.faulted:
             check_now(&self.state.watch)
         if self.flags is not None:
@@ -181,7 +194,7 @@ cdef class Handoff:
         return load_acquire(&self.state.failure)
 
     cdef int release(self) except -1:
-        """The work has finished, or will never run."""
+        """Let go of the flags and mappings, once the work has finished or can no longer run."""
         cdef Offer offer
         self.state.failure = self.failure()
         stop_watching(&self.state.watch)
@@ -206,7 +219,7 @@ cdef Handoff new_handoff(Device device, void* stream, bint in_graph, int rank, i
 
 cdef Handoff follow(
         Device device, void* stream, bint in_graph, int rank, Peer* leader, int leaders_rank):
-    """A follower's side. The ranks are for errors to name."""
+    """Create a follower's side of a handoff. The ranks are for error messages."""
     cdef Handoff handoff = new_handoff(device, stream, in_graph, rank, 1)
     handoff.flags = take_flags(in_graph)
     handoff.state.watch.check = check_leader
@@ -216,6 +229,7 @@ cdef Handoff follow(
 
 
 cdef Handoff lead(Device device, void* stream, bint in_graph, int rank, int followers):
+    """Create the leader's side of a handoff with this many followers."""
     cdef Handoff handoff = new_handoff(device, stream, in_graph, rank, followers)
     handoff.state.watch.check = check_followers
     handoff.state.leads, handoff.offers = True, []

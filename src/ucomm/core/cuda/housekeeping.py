@@ -1,7 +1,7 @@
-"""The thread that lets go of what finished work held, while the program is doing other things.
+"""A background thread that releases the resources of finished GPU work.
 
-It runs only while there are tasks. The driver may keep it waiting, so freeing a stuck stream is not
-among them; see ``watchdog``.
+The program may make no further call that would. The thread runs only while there are tasks. It
+calls the driver and so can block, which is why releasing a stuck stream is left to ``watchdog``.
 """
 
 import threading

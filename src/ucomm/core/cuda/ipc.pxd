@@ -6,14 +6,16 @@ from ucomm.core.cuda.launches cimport Strided
 from ucomm.core.datatype.view cimport DeviceAllocation, Part, Residence
 
 
-cdef struct View:  # one array, or a stretch of one
+# An array in an offer, or a byte range of one.
+cdef struct View:
     Strided strided
     int64_t nbytes
-    int allocation  # its number in the offer; negative if nothing has to be mapped
-    int peer  # these three are for whoever makes and reads the offer
+    int allocation  # index into the offer's exports; negative if no mapping is needed
+    int peer  # this field and the next two are the caller's to fill and read
     int position
     bint is_output
 
+# An allocation, with the handle by which another process can map it.
 cdef struct Export:
     DeviceAllocation allocation
     IpcHandle handle
@@ -22,13 +24,13 @@ cdef struct Export:
 @cython.final
 cdef class Offer:
     cdef Device device
-    cdef bint is_local  # its reader is in this process
+    cdef bint is_local  # the receiver is in this process
     cdef View* views
-    cdef int count
+    cdef int count  # of views
     cdef int capacity
-    cdef dict numbers  # of the allocations, by identity
-    cdef list exports
-    cdef list mappings
+    cdef dict numbers  # indices into `exports`, by buffer id
+    cdef list exports  # encoded IpcExport structs, on the sender
+    cdef list mappings  # one for each export, on the receiver
 
     cdef bint can_offer(self, const Part* part) except -1
     cdef View* add(self, const Part* part) except NULL

@@ -1,8 +1,11 @@
-"""Device memory of other processes, by CUDA IPC. Callers have the context current.
+"""Shares device memory between processes with CUDA IPC.
 
-An *offer* lists views of a rank's arrays, with a handle for each allocation that they lie in. Its
-reader maps those. Opening a handle takes hundreds of microseconds, so mappings are cached. But a
-mapping keeps memory taken that its owner has freed, so the cache is bounded, and soon forgets.
+An *offer* lists views of a rank's arrays, with an IPC handle for each allocation that they lie in.
+The receiver of the offer maps those. Opening a handle takes hundreds of microseconds, so mappings
+are cached. But a mapping pins memory even after its owner has freed it, so the cache is limited in
+size, and closes what has been idle for half a second.
+
+The context must be current in all calls.
 """
 
 cimport cython
@@ -19,20 +22,21 @@ from ucomm.core.sys.system cimport now
 from ucomm.core.cuda import housekeeping
 
 cdef enum:
-    LAZY_PEER_ACCESS = 1  # as the flags for opening
-    IDLE_SHARE = 8  # idle mappings hold at most this fraction of a device's memory
+    LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    IDLE_SHARE = 8  # idle mappings hold at most 1 / IDLE_SHARE of a device's memory
     MOST_IDLE = 1024
     CACHED_EXPORTS = 4096
 
 cdef double IDLE_SECONDS = 0.5
 
-cdef struct Heading:  # of an encoded offer, before its exports and its views
+# The start of an encoded offer: how many exports follow it, and then how many views.
+cdef struct Heading:
     int exports
     int views
 
-cdef dict exported = {}  # each an Export as bytes, or None if the driver refuses; by identity
-cdef dict mapped = {}  # by the owner, the allocation's identity there, and our device
-cdef dict idle = {}  # some of the same, the oldest first
+cdef dict exported = {}  # an encoded IpcExport by buffer id; None if the driver refused
+cdef dict mapped = {}  # mappings by (owning process, its buffer id, our device)
+cdef dict idle = {}  # those without users, oldest first
 cdef int64_t idle_bytes = 0
 
 
@@ -41,15 +45,15 @@ cdef class Mapping:
     """An allocation of another process, mapped on one of our devices."""
 
     cdef Device device
-    cdef tuple key
-    cdef char* start
-    cdef DeviceAllocation original
+    cdef tuple key  # in `mapped`
+    cdef char* start  # our address of it
+    cdef DeviceAllocation original  # as its owner sees it
     cdef int users
     cdef double idle_since
 
 
 cdef void close(Mapping mapping) noexcept:
-    """Close an idle mapping. That fails only in a context that is ruined or gone."""
+    """Close an idle mapping. Errors are ignored, as they mean a faulted or destroyed context."""
     global idle_bytes
     del idle[mapping.key], mapped[mapping.key]
     idle_bytes -= mapping.original.nbytes
@@ -64,7 +68,7 @@ cdef inline bint is_over_limit(Device device) noexcept:
 
 
 def close_idle():
-    """Close the mappings that are old or beyond the limit. Returns whether idle ones remain."""
+    """Housekeeping task: close old or surplus idle mappings. Returns whether any remain."""
     cdef Mapping oldest
     while idle:
         oldest = next(iter(idle.values()))
@@ -75,11 +79,11 @@ def close_idle():
 
 
 cdef Mapping open_mapping(Device device, uint64_t process, const Export* export):
-    """None if the driver refuses."""
+    """Open an IPC handle; None if the driver refuses."""
     cdef Mapping mapping
     cdef char* start = export.allocation.start
     cdef int status
-    for mapping in list(idle.values()):  # what the owner has freed may stand in the way
+    for mapping in list(idle.values()):  # a stale mapping of the same addresses would make it fail
         if (mapping.key[0] == process and idle.get(mapping.key) is mapping
                 and mapping.original.start < start + export.allocation.nbytes
                 and start < mapping.original.start + mapping.original.nbytes):
@@ -92,6 +96,7 @@ cdef Mapping open_mapping(Device device, uint64_t process, const Export* export)
 
 
 cdef Mapping use_mapping(Device device, uint64_t process, const Export* export):
+    """Return the mapping of an allocation, from the cache if possible, and count one more user."""
     global idle_bytes
     cdef tuple key = (process, export.allocation.identity, device)
     cdef Mapping mapping = mapped.get(key)
@@ -112,7 +117,7 @@ cdef Mapping use_mapping(Device device, uint64_t process, const Export* export):
 
 
 cdef bytes export_of(Device device, Residence* residence, const char* pointer):
-    """None for memory that no other process is to map."""
+    """Return the encoded export of the allocation around ``pointer``; None if it has none."""
     cdef Export export
     if not residence.shareable:
         return None
@@ -131,6 +136,7 @@ cdef bytes export_of(Device device, Residence* residence, const char* pointer):
 
 
 cdef View* append(Offer offer, int count) except NULL:
+    """Grow an offer by ``count`` views, and return the first of them."""
     cdef View* views = offer.views
     if offer.count + count >= offer.capacity:
         views = <View*>PyMem_Realloc(views, 2 * (offer.count + count + 1) * sizeof(View))
@@ -142,6 +148,7 @@ cdef View* append(Offer offer, int count) except NULL:
 
 
 cdef int number_of(Offer offer, Residence* residence, const char* pointer) except -2:
+    """Return the index of an allocation in the offer's exports, adding it if it is new."""
     if offer.is_local:
         return -1
     number = offer.numbers.get(residence.allocation.identity)
@@ -156,13 +163,13 @@ cdef int number_of(Offer offer, Residence* residence, const char* pointer) excep
 
 @cython.final
 cdef class Offer:
-    """Views of a rank's arrays. Those of an opened offer have this process's addresses."""
+    """A list of views of one rank's arrays. Once opened, it has this process's addresses."""
 
     def __dealloc__(self):
         PyMem_Free(self.views)
 
     cdef bint can_offer(self, const Part* part) except -1:
-        """Whether ``add`` takes this part, which has data. If not, offer a copy in a block."""
+        """Whether ``add`` can take this nonempty array. If not, offer a copy in a pool block."""
         cdef Strided strided
         cdef Residence* residence = part.residence
         if residence.mixed or residence.piece_count or not describe_strided(&strided, part):
@@ -177,7 +184,7 @@ cdef class Offer:
         return view
 
     cdef View* add_run(self, Residence* residence, char* data, int64_t nbytes) except NULL:
-        """The caller may fill in the view's last fields, until the next is added."""
+        """Add a contiguous range. The view that is returned is valid until the next is added."""
         cdef int allocation = number_of(self, residence, data) if nbytes else -1
         cdef View* view = append(self, 1)
         describe_run(&view.strided, data, nbytes)
@@ -192,7 +199,7 @@ cdef class Offer:
             (<char*>self.views)[:self.count * sizeof(View)] if self.count else b""])
 
     cdef int release(self) except -1:
-        """The work on an opened offer's views has finished, or will never run."""
+        """Stop using an opened offer's mappings, once its work has finished or will never run."""
         global idle_bytes
         cdef Mapping mapping
         cdef list mappings = self.mappings
@@ -210,6 +217,10 @@ cdef class Offer:
 
 
 cdef Offer new_offer(Device device, bint is_local):
+    """Create an empty offer.
+
+    ``is_local`` says that it is for this process, and needs no handles.
+    """
     cdef Offer offer = Offer.__new__(Offer)
     offer.device, offer.is_local, offer.exports = device, is_local, []
     if not is_local:
@@ -218,7 +229,7 @@ cdef Offer new_offer(Device device, bint is_local):
 
 
 cdef Offer open_offer(Device device, uint64_t process, const char* encoded):
-    """Map what that process has offered; None if the driver refuses. ``release`` must follow."""
+    """Decode and map an offer of that process; None if the driver refuses. Release it after use."""
     cdef Offer offer = Offer.__new__(Offer)
     cdef Heading heading
     cdef Export export

@@ -1,7 +1,8 @@
 /* The device kernels, in what C11 and CUDA C++ have in common. kernels.h describes their arguments.
  *
  * Including this file defines no kernel. COPY_KERNEL(name) and FOLD_KERNEL(op, dtype) define one
- * each, and UCOMM_ALL_KERNELS asks for all. Folds give the bits of ../kernels/reduce_kernels.h.
+ * each, and UCOMM_ALL_KERNELS asks for all. Reductions give the same bits as the host's
+ * kernels in ../kernels/reduce_kernels.h.
  */
 #include "kernels.h"
 
@@ -33,7 +34,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-/* Memory is far away, so a thread issues a batch of loads before it uses the first.
+/* To hide the latency of memory, a thread issues a batch of loads before it uses the first.
  * Batches start as zeros, or their unused places would hold registers all through a kernel. */
 enum { VECTOR_BYTES = 16, BATCH = 4 };
 
@@ -202,10 +203,10 @@ DEVICE void copy_views_thread(const ViewArguments *arguments)
         name##_thread(&arguments);                                                               \
     }
 
-/* ---- The loop of a fold ---- */
+/* ---- The loop of a reduction ---- */
 
-/* A thread's share of the fold that its block works on. `body` bytes go as vectors. The `head`
- * before them, and whatever follows, go as single items. */
+/* A thread's share of the reduction that its block works on. `body` bytes go as vectors. The
+ * `head` before them, and whatever follows, go as single items. */
 typedef struct {
     int sources, targets; /* where their addresses start */
     i64 nbytes, head, body;
@@ -243,7 +244,7 @@ DEVICE Share find_share(const FoldArguments *fold, int itemsize)
 
 #define UNIT_AT(Unit, address) (*(Unit *)(fold.addresses[address] + position))
 
-/* Folds the one Unit at `position`. Every source is read before a target is written. */
+/* Reduces the one Unit at `position`. Every source is read before a target is written. */
 #define FOLD_UNIT(Unit, Item, Total, widen, combine, narrow)                                     \
     {                                                                                            \
         enum { LANES = sizeof(Unit) / sizeof(Item) };                                            \

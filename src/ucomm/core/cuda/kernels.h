@@ -13,21 +13,21 @@ enum {
     UCOMM_THREADS_PER_BLOCK = 256
 };
 
-/* fold_OP_DTYPE: several folds, each of which writes ((s0 op s1) op s2)... to all its targets.
- * A target may be exactly one of its fold's sources. Addresses need only be aligned to an item.
- * Only `mean` uses the divisor. */
+/* reduce_OP_DTYPE: a batch of reductions, each of which writes ((s0 op s1) op s2)... to all its
+ * targets. A target may be exactly one of its own sources. Addresses need only be aligned to an
+ * item. Only `mean` uses the divisor. */
 typedef struct {
     long long divisor;
     int source_count;
     int target_count;
     int fold_count;
-    unsigned end_blocks[UCOMM_MOST_FOLDS]; /* the first block of the launch after each fold's */
+    unsigned end_blocks[UCOMM_MOST_FOLDS]; /* where each one's thread blocks end */
     long long counts[UCOMM_MOST_FOLDS];
-    char *addresses[UCOMM_MOST_ADDRESSES]; /* for each fold its sources, and then its targets */
+    char *addresses[UCOMM_MOST_ADDRESSES]; /* each one's sources, and then its targets */
 } FoldArguments;
 
-/* copy_grid: between `packed` and a stretch of the packed form of a strided array. The array is
- * nested loops, outermost first, around runs of `run_bytes`. `packed` is where the stretch starts.
+/* copy_grid: packs or unpacks a byte range of a strided array. The array is nested loops, outermost
+ * first, around contiguous runs of `run_bytes`. `packed` holds the range from its first byte.
  * `width` (1, 2, 4, 8 or 16) divides every address, stride, offset and size here. */
 typedef struct {
     char *packed;

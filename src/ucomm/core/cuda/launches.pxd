@@ -43,17 +43,19 @@ cdef extern from "cuda/kernels.h":
     ctypedef struct ViewArguments:
         ViewToCopy* views
 
-cdef struct CopyBatch:  # copies that share launches, and so may happen in any order
+# Copies that share kernel launches, and so may run in any order.
+cdef struct CopyBatch:
     Gpu* gpu
     void* stream
-    int runs
-    int views
-    int64_t longest_run  # in threads
+    int runs  # contiguous copies not yet launched
+    int views  # strided ones
+    int64_t longest_run  # the threads that the longest of each kind could use
     int64_t longest_view
     RunArguments run_arguments
     ViewArguments view_arguments
 
-cdef struct FoldBatch:  # folds that share launches likewise
+# Reductions with the same kernel that share launches, and so may run in any order.
+cdef struct FoldBatch:
     Gpu* gpu
     void* stream
     void* kernel

@@ -1,6 +1,8 @@
-"""Launches the kernels of kernels.cu. Many copies, or many folds, share a launch.
+"""Launches the copy and reduction kernels of kernels.cu.
 
-The device's context is current. Every function returns False if the driver has failed.
+A launch costs more than a small copy, so copies and reductions are collected in batches, which
+launch whenever their arguments are full. The device's context must be current. Unless it says
+otherwise, a function returns False if the driver has failed.
 """
 
 from libc.stdint cimport int64_t
@@ -51,7 +53,7 @@ cdef inline bint launch(
 
 
 cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil:
-    """Describe a part of one array for the kernels. False if it has too many loops for that."""
+    """Describe one array for the kernels. False if its layout is too complex for ``Strided``."""
     cdef const Tree* tree = <const Tree*>part.layout
     cdef int index
     if tree == NULL:
@@ -69,7 +71,10 @@ cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil:
 
 cdef bint queue_grid(Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset,
                      int64_t nbytes, bint packs) noexcept nogil:
-    """Pack a stretch of a strided array, or unpack it. Its layout is loops around a run."""
+    """Enqueue the packing or unpacking of a byte range of a strided array.
+
+    Its layout must be nested loops around one contiguous run.
+    """
     cdef const Tree* tree = <const Tree*>part.layout
     cdef GridArguments arguments
     cdef int index
@@ -96,6 +101,7 @@ cdef bint queue_grid(Gpu* gpu, void* stream, char* packed, const Part* part, int
 cdef bint launch_rows(
         CopyBatch* batch, void* kernel, void* arguments, int* rows,
         int64_t* longest) noexcept nogil:
+    """Launch a copy kernel with one grid row for each copy, and reset the batch's counters."""
     cdef unsigned count = rows[0]
     cdef int64_t threads = longest[0]
     rows[0] = longest[0] = 0
@@ -114,12 +120,13 @@ cdef inline bint launch_views(CopyBatch* batch) noexcept nogil:
 
 
 cdef bint launch_copies(CopyBatch* batch) noexcept nogil:
-    """Launch what is left of the batch."""
+    """Launch the copies that are left in the batch."""
     return launch_runs(batch) and launch_views(batch)
 
 
 cdef bint add_run(
         CopyBatch* batch, char* target, const char* source, int64_t nbytes) noexcept nogil:
+    """Add a contiguous copy to the batch."""
     cdef RunToCopy* run = &batch.run_arguments.runs[batch.runs]
     run.target, run.source, run.nbytes = target, source, nbytes
     batch.runs += 1
@@ -128,6 +135,7 @@ cdef bint add_run(
 
 
 cdef inline size_t alignment_bits(const Strided* view, int64_t offset) noexcept nogil:
+    """Return the OR of an array's addresses and strides, whose lowest bit is its alignment."""
     cdef size_t bits = <size_t>view.base | offset | (view.run_bytes if view.loop_count else 0)
     cdef int index
     for index in range(view.loop_count):
@@ -137,7 +145,7 @@ cdef inline size_t alignment_bits(const Strided* view, int64_t offset) noexcept 
 
 cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offset,
                    const Strided* source, int64_t source_offset, int64_t nbytes) noexcept nogil:
-    """Copy a stretch between two arrays. Those that start at one address are the same memory."""
+    """Add a copy between two strided arrays. It is skipped if both start at the same address."""
     cdef ViewToCopy* copy
     cdef size_t bits
     cdef int64_t length
@@ -164,10 +172,10 @@ cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offse
     return True
 
 
-# Folds
+# Reductions
 
 cdef bint launch_folds(FoldBatch* batch) noexcept nogil:
-    """Launch what is left of the batch."""
+    """Launch the reductions that are left in the batch."""
     cdef int count = batch.arguments.fold_count
     cdef bint launched = count == 0 or launch(
         batch.stream, batch.kernel, &batch.arguments, batch.arguments.end_blocks[count - 1], 1)
@@ -176,7 +184,7 @@ cdef bint launch_folds(FoldBatch* batch) noexcept nogil:
 
 
 cdef bint add_fold(FoldBatch* batch, char** sources, char** targets, int64_t count) noexcept nogil:
-    """Fold ``count`` items. A fold gets blocks in proportion to its size."""
+    """Add a reduction of ``count`` items, which gets thread blocks in proportion to its size."""
     cdef FoldArguments* arguments = &batch.arguments
     cdef int width = arguments.source_count + arguments.target_count
     cdef int index = arguments.fold_count

@@ -19,7 +19,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @functools.cache
 def image(kernel: str, capability: tuple[int, int]) -> bytes:
-    """What ``cuModuleLoadData`` takes, for one kernel on a device of that compute capability."""
+    """Return one kernel, compiled for that compute capability, as input for ``cuModuleLoadData``."""
     source = f'#include "kernels.cu"\n{_definition_of(kernel)}\n'
     architecture = architecture_for(capability)
     identity = repr((source, _headers(), _options(architecture), _version())).encode()
@@ -37,7 +37,11 @@ def require_nvrtc() -> None:
 
 
 def architecture_for(capability: tuple[int, int]) -> str:
-    """The device's own, or else a virtual one whose PTX the driver can translate."""
+    """Return the architecture to compile for.
+
+    That is the device's own if NVRTC knows it, and otherwise an older virtual one, whose PTX the
+    driver can translate.
+    """
     wanted = 10 * capability[0] + capability[1]
     known: list[int] = _call("nvrtcGetSupportedArchs")[0]
     if wanted in known:
@@ -52,7 +56,7 @@ def architecture_for(capability: tuple[int, int]) -> str:
 
 
 def compile_source(source: str, architecture: str) -> bytes:
-    """A cubin for ``sm_*``; PTX, with its closing null, for ``compute_*``."""
+    """Compile CUDA source to a cubin for ``sm_*``, or to null-terminated PTX for ``compute_*``."""
     names, texts = zip(*_headers(), strict=True)
     (program,) = _call(
         "nvrtcCreateProgram", source.encode(), b"ucomm.cu", len(names), list(texts), list(names)
@@ -70,6 +74,7 @@ def compile_source(source: str, architecture: str) -> bytes:
 
 
 def _definition_of(kernel: str) -> str:
+    """Return the macro call in kernels.cu that defines this kernel."""
     if kernel in ("copy_grid", "copy_runs", "copy_views"):
         return f"COPY_KERNEL({kernel})"
     if fold := re.fullmatch(r"fold_([a-z]+)_([a-z0-9]+)", kernel):
@@ -123,14 +128,17 @@ def _output(program: object, kind: str) -> bytes:
 
 
 def _cache_folder() -> Path:
-    """Raises RuntimeError for a user without a home."""
+    """Return the folder of compiled kernels. Raises RuntimeError for a user without a home."""
     if chosen := os.environ.get("UCOMM_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ucomm"
 
 
 def _read_cached(name: str) -> bytes | None:
-    """A file starts with a digest of the rest, since the driver may crash on a damaged image."""
+    """Return a cached kernel; None if it is missing or damaged.
+
+    Each file starts with a digest of the rest, because the driver may crash on a damaged image.
+    """
     try:
         content = (_cache_folder() / name).read_bytes()
     except (OSError, RuntimeError):
@@ -140,6 +148,7 @@ def _read_cached(name: str) -> bytes | None:
 
 
 def _write_cached(name: str, compiled: bytes) -> None:
+    """Store a kernel atomically, as other ranks may be reading it. Errors are ignored."""
     with contextlib.suppress(OSError, RuntimeError):
         folder = _cache_folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from ucomm.core.sys.system cimport mix
 from ucomm.core.transport.protocol cimport Origin
 
 cdef enum:
-    API_VERSION = 12000  # whose UUIDs tell the instances of one GPU apart
+    API_VERSION = 12000  # from which on the MIG instances of one GPU have different UUIDs
     MOST_DEVICES = 64
 
 cdef uint64_t process = this_process()
@@ -19,7 +19,7 @@ cdef uint64_t[MOST_DEVICES] hashes  # of the UUIDs, by ordinal
 
 
 cdef uint64_t hash_of_uuid(int ordinal) noexcept nogil:
-    """0 if the driver does not say."""
+    """Return a nonzero hash of a device's UUID; 0 if the driver does not tell it."""
     cdef int (*look_up)(const char*, void** function, int, uint64_t, int*) noexcept nogil
     cdef int (*get_uuid)(uint64_t* uuid, int device) noexcept nogil
     cdef uint64_t[2] uuid
@@ -31,6 +31,7 @@ cdef uint64_t hash_of_uuid(int ordinal) noexcept nogil:
 
 
 cdef void locate_origin(Origin* origin, const Residence* residence) noexcept nogil:
+    """Fill in which GPU and process hold an array, for a peer to compare with its own."""
     cdef int ordinal = (<Gpu*>residence.device).ordinal
     if ordinal < MOST_DEVICES:
         hashes[ordinal] = hashes[ordinal] or hash_of_uuid(ordinal)

@@ -9,15 +9,15 @@ from ucomm.core.datatype.view cimport Backend, DeviceAllocation, Residence
 cdef class Resident:
     cdef Residence residence
     cdef Device device
-    cdef object kept  # what must outlive the work on it
-    cdef tuple streams
-    cdef bint is_tensor
-    cdef bint is_stream_ordered  # from one of the driver's memory pools
-    cdef bint defers  # no events are recorded for the streams yet, since a scope lists it
+    cdef object kept  # the owner of the memory, which must outlive the work on it
+    cdef tuple streams  # handles of the streams that may have work queued on it
+    cdef bint is_tensor  # it is PyTorch's
+    cdef bint is_stream_ordered  # it comes from cuMemAllocAsync or a memory pool
+    cdef bint defers  # a scope lists it, and no events are recorded yet
     cdef tuple latest  # (device, stream) of the last event
     cdef list queued  # (device, stream) of ucomm's own work on it
-    cdef tuple model  # of a new array: what its Buffer is made from
-    cdef object landing
+    cdef tuple model  # of an array that ucomm allocated: what `buffer_of` needs
+    cdef object landing  # the cached result of `destination`
 
     cdef int await_stream(self, Device device, size_t stream) except -1
     cdef size_t own_stream(self) except 0

@@ -1,4 +1,4 @@
-"""Where a device array lives, as the driver tells it, and what work on it must be waited for."""
+"""The memory of a device array: where it lies, and which queued work must finish before its use."""
 
 cimport cython
 from cpython.ref cimport Py_DECREF
@@ -22,7 +22,7 @@ cdef extern from "cuda/kernels.h":
     enum:
         UCOMM_MOST_SOURCES
 
-cdef enum:  # attributes of a pointer
+cdef enum:  # values of CUpointer_attribute
     MEMORY_TYPE = 2
     BUFFER_ID = 7
     IS_MANAGED = 8
@@ -32,7 +32,7 @@ cdef enum:  # attributes of a pointer
     RANGE_SIZE = 12
     MEMPOOL_HANDLE = 17
 
-cdef enum:  # memory types
+cdef enum:  # values of CUmemorytype
     UNKNOWN = 0
     DEVICE = 2
 
@@ -42,10 +42,12 @@ backend.release = release
 
 
 cdef const Backend* device_backend() noexcept:
+    """Return the table of functions through which the engine uses device memory."""
     return &backend
 
 
 cdef void release(Residence* residence) noexcept nogil:
+    """Drop the engine's reference to a device array that it allocated for a receive."""
     with gil:
         Py_DECREF(<object>residence.owner)
 
@@ -53,7 +55,11 @@ cdef void release(Residence* residence) noexcept nogil:
 @cython.final
 @cython.no_gc_clear
 cdef class Resident:
-    """Owns the residence that the parts of one array, in one call, point to."""
+    """The memory of one device array during one call.
+
+    It owns the memory info that the array's buffer views point to, with the CUDA events that the
+    engine waits for before it touches the data.
+    """
 
     def __dealloc__(self):
         drop_events(&self.residence)
@@ -62,9 +68,9 @@ cdef class Resident:
             defer_free(self.device, self.kept)
 
     cdef int await_stream(self, Device device, size_t stream) except -1:
-        """Have the engine wait for what is queued on the stream so far."""
+        """Record an event on the stream, which the engine will wait for before using the array."""
         cdef Residence* residence = &self.residence
-        if residence.event_count and self.latest == (device, stream):  # which its event can cover
+        if residence.event_count and self.latest == (device, stream):  # reuse that event
             with device:
                 return require(cuda.record_event(
                     residence.events[residence.event_count - 1], <void*>stream), "cuEventRecord")
@@ -82,25 +88,25 @@ cdef class Resident:
         return 0
 
     cpdef record_events(self):
-        """Record the events that a scope has deferred."""
+        """Record events on the array's streams, if a scope has deferred that."""
         if self.defers:
             self.defers = False
             for stream in self.streams:
                 self.await_stream(self.device, stream)
 
     cdef size_t own_stream(self) except 0:
-        """The stream on which a new array may be written at once."""
+        """Return the stream on which a new array can be written at once, and note its use."""
         self.queued = [(self.device, self.streams[0])]
         return self.streams[0]
 
     def follow(self, Resident other):
-        """Also wait for the copies that ucomm has queued into another array."""
+        """Also wait for the copies that ucomm has enqueued into another array."""
         for device, stream in other.queued:
             if not (self.defers and device is self.device and stream in self.streams):
                 self.await_stream(device, stream)
 
     def clear(self, size_t address, size_t nbytes):
-        """Zero a stretch of a new array."""
+        """Enqueue the zeroing of a byte range of a new array."""
         if nbytes:
             with self.device:
                 require(cuda.set_bytes(<void*>address, 0, nbytes, <void*>self.own_stream()),
@@ -108,7 +114,7 @@ cdef class Resident:
             self.follow(self)
 
     def destination(self):
-        """The device and streams for results that go with this array."""
+        """Return the device and streams on which to allocate results that go with this array."""
         if self.landing is None:
             self.landing = destination_on(self.device.gpu.ordinal)
         return self.landing
@@ -118,7 +124,7 @@ cdef class Resident:
         return self.device.gpu.ordinal
 
     def fold_kernel(self, int op, int dtype, int source_count):
-        """The kernel's handle; 0 where only the host can fold this."""
+        """Return the handle of a reduction kernel; 0 if only the host can do this reduction."""
         name = DTYPE_NAMES[dtype]
         if "longdouble" in name or source_count > UCOMM_MOST_SOURCES:
             return 0
@@ -126,6 +132,7 @@ cdef class Resident:
 
 
 cdef int describe_allocation(DeviceAllocation* allocation, const char* pointer) except -1:
+    """Ask the driver for the allocation that contains ``pointer``."""
     cdef int[3] attributes = [BUFFER_ID, RANGE_START, RANGE_SIZE]
     cdef void** values = [&allocation.identity, &allocation.start, &allocation.nbytes]
     return require(cuda.describe_pointer(3, attributes, values, pointer), "cuPointerGetAttributes")
@@ -142,14 +149,18 @@ cdef Resident new_resident(Device device):
 
 
 cdef int claimed_ordinal(exporter) except -1:
-    """For memory that has no device of its own."""
+    """Return the device to use for managed, pinned or pageable memory, which has none."""
     if hasattr(exporter, "__dlpack_device__"):
         return exporter.__dlpack_device__()[1]
     return current_ordinal()
 
 
 cdef Resident locate(exporter, char* low, char* high, tuple streams):
-    """Ask the driver about the memory from ``low`` to ``high``, which may be none."""
+    """Look up the memory from ``low`` to ``high``, which may be empty, and check its bounds.
+
+    ``streams`` may have work queued on it. Their events are recorded now, unless a scope is open,
+    which then lists the array instead.
+    """
     cdef int[8] attributes = [
         MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, RANGE_START, RANGE_SIZE,
         BUFFER_ID, MEMPOOL_HANDLE]
@@ -195,7 +206,7 @@ cdef Resident locate(exporter, char* low, char* high, tuple streams):
 
 
 cdef bint is_mapped(char* low, char* high) noexcept:
-    """Whether the processor can read both ends. The kernel finds that out without a fault."""
+    """Whether the CPU can read the first and last byte. A write to a pipe tests that safely."""
     cdef int[2] ends
     if pipe(ends) != 0:
         return False
@@ -206,7 +217,7 @@ cdef bint is_mapped(char* low, char* high) noexcept:
 
 
 cdef Resident join(list buffers, int64_t* nbytes):
-    """The residence of these buffers' bytes, one after another. One at least is on a device."""
+    """Return the memory of a concatenation of buffers, of which at least one is on a device."""
     cdef Buffer buffer
     cdef list residents = [buffer.resident for buffer in buffers if buffer.resident is not None]
     cdef Resident resident = new_resident((<Resident>residents[0]).device)

@@ -1,5 +1,7 @@
-"""A device's scratch memory. Blocks are kept for good, because freeing one would wait for the whole
-device. Whoever gets none takes a slower route, so nobody waits for the pool.
+"""A pool of scratch blocks for each device, in device memory or pinned host memory.
+
+Blocks are never freed, because cuMemFree waits for the whole device. The pool is bounded, and a
+caller that gets no block takes a slower route instead of waiting.
 """
 
 from libc.stdint cimport int64_t
@@ -14,7 +16,7 @@ from ucomm.core.ucx.cuda_calls cimport watch_ucx_cuda
 import ucomm.core.cuda.origins  # no-cython-lint; the engine needs it for any device array
 
 cdef enum:
-    SMALLEST = 262144
+    SMALLEST = 262144  # bytes; all sizes are powers of two
     MOST_ON_DEVICE = 536870912
     MOST_PINNED = 134217728
 
@@ -22,7 +24,7 @@ watch_ucx_cuda(note_failure)
 
 
 cdef Block* reuse(Gpu* gpu, int64_t least, int64_t most, bint pinned) noexcept nogil:
-    """The smallest free block within these sizes."""
+    """Take the smallest free block of ``least`` to ``most`` bytes; NULL if there is none."""
     cdef Block** place = &gpu.free_blocks
     cdef Block** best = NULL
     while place[0] != NULL:
@@ -38,6 +40,7 @@ cdef Block* reuse(Gpu* gpu, int64_t least, int64_t most, bint pinned) noexcept n
 
 
 cdef Block* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
+    """Allocate a block and its stream; NULL if that fails or would exceed the pool's limit."""
     cdef Block* block = NULL
     if gpu.pooled[pinned] + size > (MOST_PINNED if pinned else MOST_ON_DEVICE) or not enter(gpu):
         return NULL
@@ -58,6 +61,7 @@ cdef Block* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
 
 
 cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept nogil:
+    """Take a block of at least ``nbytes`` for the device of ``home``; NULL if none can be had."""
     cdef Gpu* gpu = <Gpu*>home.device
     cdef int64_t size = SMALLEST
     while size < nbytes:
@@ -78,15 +82,15 @@ cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept no
 
 
 cdef bint drain(void* stream) noexcept nogil:
-    """Wait for a stream that works on scratch memory. False if that failed."""
+    """Synchronize a stream before the memory that it writes is reused. False if that failed."""
     if succeeds(cuda.finish_stream(stream), "cuStreamSynchronize"):
         return True
-    cuda.finish_stream(stream)  # or its work could overwrite the next user's data
+    cuda.finish_stream(stream)  # again, or pending work could overwrite the next user's data
     return False
 
 
 cdef void give_back(Block* block) noexcept nogil:
-    """Its stream is idle, unless an operation has been cut short."""
+    """Return a block to the pool, after waiting for any work left by a failed operation."""
     cdef Gpu* gpu = <Gpu*>block.residence.device
     if block.lost:
         return
@@ -100,7 +104,7 @@ cdef void give_back(Block* block) noexcept nogil:
 
 
 cdef bint is_idle(Block* block) noexcept nogil:
-    """Also True after a failure."""
+    """Whether the block's stream has finished its work. Also True if it has failed."""
     cdef int status = 0
     if enter(<Gpu*>block.residence.device):
         status = cuda.query_stream(block.stream)

@@ -12,7 +12,8 @@ from ucomm.core.cuda import driver
 
 
 def check_stream(size_t stream, Outstanding outstanding, str call, int rank):
-    """Refuse a capture, and raise the failure of earlier work that streams alone waited for."""
+    """Check a message's ``stream=``: raise if it is being captured, or if earlier work has failed.
+    """
     driver.load()  # and no context, since the stream need not be the current device's
     if is_capturing(<void*>stream):
         raise BufferError(f"{call}: a message cannot be captured in a CUDA graph")
@@ -23,13 +24,13 @@ def check_stream(size_t stream, Outstanding outstanding, str call, int rank):
 
 @cython.final
 cdef class Snapshot:
-    """The copy that a small send has enqueued, after which the caller's array is free."""
+    """The device copy that a small send makes of its array, so that the caller may reuse that."""
 
     cdef Completion completion
     cdef Poll poll
 
     def __init__(self, Orderable request, Buffer copy, Outstanding outstanding, bint blocking):
-        """Unless its call is ``blocking``, other streams can be ordered after it."""
+        """Track the enqueued ``copy``. Unless ``blocking``, other streams can wait for it too."""
         cdef Resident resident = copy.resident
         self.completion = new_completion(
             request.worker, resident.device, <void*>request.stream, request.ranks()[0])
@@ -41,7 +42,7 @@ cdef class Snapshot:
         outstanding.add(self.completion)
 
     def finish_with(self, Orderable request):
-        """The request must be held from now on, if it is pending."""
+        """Complete the request when the copy is done. The caller must hold it while pending."""
         request.work = self
         self.completion.poll(&self.poll, request.operation)
 

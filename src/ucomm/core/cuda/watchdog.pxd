@@ -1,9 +1,10 @@
 from ucomm.core.sys.list cimport Link
 
 
+# A check that the watchdog thread runs. Embed it as the first field of the state to be checked.
 cdef struct Watch:
     Link link
-    void (*check)(Watch* watch) noexcept nogil  # calls neither the driver nor Python
+    void (*check)(Watch* watch) noexcept nogil  # must call neither the driver nor Python
 
 
 cdef int start_watching(Watch* watch) except -1

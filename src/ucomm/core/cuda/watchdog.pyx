@@ -1,7 +1,8 @@
-"""The native thread that frees streams which wait for a rank that has failed.
+"""A native thread that unblocks CUDA streams which are waiting for a failed rank.
 
-The program may be waiting for such a stream inside the driver, even with the GIL. So this thread
-needs neither of them, nor an engine's lock. It ends when there has been nothing to watch a while.
+The program may be waiting for such a stream inside the driver, even with the GIL held. So this
+thread uses neither the driver, the GIL nor an engine's lock. It runs each registered check every 25
+ms, and exits after two seconds without any.
 """
 
 from posix.unistd cimport usleep
@@ -15,7 +16,7 @@ cdef enum:
     IDLE_ROUNDS = 80
 
 cdef pthread_mutex_t mutex
-cdef Link watches
+cdef Link watches  # the registered entries, guarded by `mutex`
 cdef bint is_running = False
 cdef int idle_rounds = 0
 make_empty(&watches)
@@ -39,6 +40,7 @@ cdef void* keep_watch(void* _argument) noexcept nogil:
 
 
 cdef int start_watching(Watch* watch) except -1:
+    """Register an entry unless it is already, and start the thread if necessary."""
     global is_running, idle_rounds
     pthread_mutex_lock(&mutex)
     idle_rounds = 0
@@ -52,6 +54,7 @@ cdef int start_watching(Watch* watch) except -1:
 
 
 cdef void stop_watching(Watch* watch) noexcept nogil:
+    """Unregister an entry. Its check is not running once this returns."""
     if watch.link.next != NULL:
         pthread_mutex_lock(&mutex)
         detach(&watch.link)
@@ -59,6 +62,7 @@ cdef void stop_watching(Watch* watch) noexcept nogil:
 
 
 cdef void check_now(Watch* watch) noexcept nogil:
+    """Run an entry's check on this thread, if it is registered."""
     pthread_mutex_lock(&mutex)
     if watch.link.next != NULL:
         watch.check(watch)

@@ -7,15 +7,17 @@ from ucomm.core.transport.engine cimport Peer
 from ucomm.core.worker.worker cimport Worker
 
 
-cdef struct NcclState:  # which the thread that aborts it may outlive the Python object with
+# A communicator's state. It is reference-counted, because the thread that aborts or destroys the
+# communicator may outlive the Python object.
+cdef struct NcclState:
     Watch watch
     pthread_mutex_t mutex  # held during NCCL's calls
-    void* handle  # NULL once it is being aborted
+    void* handle  # the ncclComm_t; NULL once it is being aborted
     Gpu* gpu
     int rank
     int size
-    Peer** peers
-    int64_t failure
+    Peer** peers  # by rank
+    int64_t failure  # the first failure code, or 0
     int64_t references
 
 

@@ -1,7 +1,7 @@
-"""A communicator of NCCL's, which is aborted when one of its ranks fails.
+"""A wrapper of an NCCL communicator that aborts it when one of its ranks fails.
 
-It is nonblocking, so no call waits for a peer. Aborting ends its kernels, and so frees their
-streams. That can take seconds, and has a thread to itself.
+The communicator is in nonblocking mode, so no call waits for a peer. ncclCommAbort ends its
+kernels, which unblocks their streams. That can take seconds, so it runs on a thread of its own.
 """
 
 cimport cython
@@ -34,20 +34,26 @@ cdef enum:
     LOCK_ATTEMPTS = 1000  # a millisecond apart
 
 cdef double YIELD_SECONDS = 1e-3
-# NCCL may notice a death before ucomm does, but cannot say whose.
+# NCCL may notice a dead rank before ucomm does, but cannot name it. This is how long to wait for
+# ucomm's own detection.
 cdef double SECONDS_TO_BLAME = 2
 cdef double SECONDS_TO_DESTROY = 2
 
-cdef int64_t being_destroyed = 0
+cdef int64_t being_destroyed = 0  # how many threads are in ncclCommDestroy
 
 
 cdef void drop(NcclState* state) noexcept nogil:
+    """Release a reference to the state, and free it with the last."""
     if __sync_add_and_fetch(&state.references, -1) == 0:
         free(state)
 
 
 cdef void* abort(void* argument) noexcept nogil:
-    """A call may hold the mutex because its stream is stuck, which only the abort can end."""
+    """Thread body: abort the communicator.
+
+    It goes on without the mutex after a second, since the holder may be in a call that is stuck on
+    a stream, which only the abort can end.
+    """
     cdef NcclState* state = <NcclState*>argument
     cdef bint locked = False
     cdef int _
@@ -68,7 +74,11 @@ cdef void* abort(void* argument) noexcept nogil:
 
 
 cdef void* destroy(void* argument) noexcept nogil:
-    """Unlike an abort, this lets NCCL's proxy thread send what the kernels have left with it."""
+    """Thread body: destroy the communicator.
+
+    Unlike an abort, this lets NCCL's proxy thread finish sending the data of kernels that have
+    completed.
+    """
     cdef NcclState* state = <NcclState*>argument
     if enter(state.gpu):
         nccl.destroy(state.handle)
@@ -80,7 +90,7 @@ cdef void* destroy(void* argument) noexcept nogil:
 
 @atexit.register
 def await_destruction():
-    """At exit, give the communicators that have been dropped a while to end in good order."""
+    """At exit, wait a short time for communicators that are still being destroyed."""
     cdef double deadline = now() + SECONDS_TO_DESTROY
     with nogil:
         while load_acquire(&being_destroyed) and now() < deadline:
@@ -94,12 +104,16 @@ cdef void start_abort(NcclState* state) noexcept nogil:
 
 
 cdef void note_failure(NcclState* state, int64_t failure) noexcept nogil:
+    """Record the first failure code, and start the abort."""
     if compare_and_swap(&state.failure, 0, failure):
         start_abort(state)
 
 
 cdef void check_ranks(Watch* watch) noexcept nogil:
-    """A rank that leaves has first finished its calls, so that is no failure."""
+    """Watchdog check: abort if our GPU has faulted or a rank has failed.
+
+    A rank that leaves normally has finished its calls first, so that is no failure.
+    """
     cdef NcclState* state = <NcclState*>watch
     cdef int64_t absence
     cdef int rank
@@ -112,6 +126,7 @@ cdef void check_ranks(Watch* watch) noexcept nogil:
 
 
 cdef int status_of(NcclState* state) noexcept nogil:
+    """Return the result of ncclCommGetAsyncError; 0 once the abort has begun."""
     cdef int status = 0
     pthread_mutex_lock(&state.mutex)
     cdef int refusal = 0 if state.handle == NULL else nccl.async_error(state.handle, &status)
@@ -120,7 +135,7 @@ cdef int status_of(NcclState* state) noexcept nogil:
 
 
 cdef bint find_culprit(NcclState* state) noexcept nogil:
-    """NCCL has an error. Returns whether a rank's absence explains it."""
+    """After an NCCL error, abort, and return whether a rank that failed or left explains it."""
     cdef double deadline = now() + SECONDS_TO_BLAME
     cdef int rank
     while not load_acquire(&state.failure) and now() < deadline:
@@ -138,7 +153,11 @@ cdef bint find_culprit(NcclState* state) noexcept nogil:
 @cython.final
 @cython.no_gc_clear
 cdef class NcclComm:
-    """Its calls go between ``begin_group`` and ``end_group``, and then ``wait`` must succeed."""
+    """An NCCL communicator.
+
+    Put NCCL's calls between ``begin_group`` and ``end_group``. Then ``wait`` must return True
+    before the next group.
+    """
 
     def __dealloc__(self):
         if self.state != NULL and not self.worker.engine.inherited:
@@ -146,11 +165,12 @@ cdef class NcclComm:
             if self.state.failure or self.state.handle == NULL:
                 drop(self.state)
                 return
-            __sync_add_and_fetch(&being_destroyed, 1)  # its work is over, since that keeps this
+            __sync_add_and_fetch(&being_destroyed, 1)  # pending work would have kept `self` alive
             if not start_native_thread(destroy, self.state):
                 destroy(self.state)
 
     cdef int require(self, int status, str call) except -1:
+        """Raise if an NCCL call or the communicator has failed, naming a lost rank if one has."""
         cdef bint is_explained = True
         if status and status != IN_PROGRESS:
             error = error_for(call, status)
@@ -166,7 +186,10 @@ cdef class NcclComm:
         note_failure(self.state, failure)
 
     cdef void* begin_group(self) except NULL:
-        """Return the handle. The context is current, and nothing may raise until the end."""
+        """Lock the communicator, start a group, and return the ncclComm_t.
+
+        The context must be current, and nothing may raise before ``end_group``.
+        """
         with nogil:
             pthread_mutex_lock(&self.state.mutex)
         cdef void* handle = NULL if load_acquire(&self.state.failure) else self.state.handle
@@ -177,7 +200,7 @@ cdef class NcclComm:
         return handle
 
     cdef int end_group(self, int status, str call) except -1:
-        """``status`` is the first error of the group's calls."""
+        """End the group, unlock, and raise any error. ``status`` is the first from its calls."""
         cdef int outcome
         with nogil:
             outcome = nccl.group_end()
@@ -189,7 +212,7 @@ cdef class NcclComm:
         return not self.wait(YIELD_SECONDS)
 
     def wait(self, double seconds):
-        """Wait until NCCL has joined, or has enqueued the last group. False if time runs out."""
+        """Wait for NCCL to finish initializing, or enqueueing the last group. False on timeout."""
         cdef double began = now()
         cdef int status
         with nogil:
@@ -201,7 +224,7 @@ cdef class NcclComm:
         return status == 0
 
     def look_for_errors(self):
-        """Abort after an error in work that is already enqueued. Returns whether all is well."""
+        """Check enqueued work for errors, and abort on one. Returns whether all is well."""
         cdef int status
         with nogil:
             check_now(&self.state.watch)
@@ -212,7 +235,7 @@ cdef class NcclComm:
 
 
 cdef NcclComm join(Worker worker, Device device, bytes id, Peer** peers, int size, int rank):
-    """Start to make a communicator of these ranks. Its ``wait`` tells when that is done."""
+    """Start to create a communicator of these ranks. Its ``wait`` tells when that is done."""
     cdef NcclComm comm = NcclComm.__new__(NcclComm)
     cdef NcclState* state = <NcclState*>calloc(1, sizeof(NcclState) + size * sizeof(Peer*))
     if state == NULL:

@@ -11,7 +11,7 @@ _NAME = "libnccl.so.2"
 
 
 def open_library() -> int:
-    """A handle for ``dlsym``, which is never closed; 0 if there is no NCCL."""
+    """Load NCCL for good, and return a handle for ``dlsym``; 0 if there is none."""
     for path, mode in _candidates():
         with contextlib.suppress(OSError):
             return ctypes.CDLL(path, mode)._handle
@@ -19,7 +19,11 @@ def open_library() -> int:
 
 
 def _candidates() -> Iterator[tuple[str, int]]:
-    """Whoever later asks the loader for this name gets our copy, so PyTorch's own comes first."""
+    """Yield the paths and dlopen modes to try, best first.
+
+    Whoever loads NCCL after us gets our copy, so one that is loaded already wins, and then the one
+    that PyTorch needs.
+    """
     yield _NAME, os.RTLD_NOLOAD
     for folder in ("torch/lib", "nvidia/nccl/lib"):
         for packages in sys.path:

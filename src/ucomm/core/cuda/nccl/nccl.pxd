@@ -1,7 +1,7 @@
-cdef enum:  # statuses
+cdef enum:  # values of ncclResult_t
     IN_PROGRESS = 7
 
-cdef enum:  # dtypes
+cdef enum:  # values of ncclDataType_t
     NCCL_INT8 = 0
     NCCL_UINT8 = 1
     NCCL_INT32 = 2
@@ -13,17 +13,20 @@ cdef enum:  # dtypes
     NCCL_FLOAT64 = 8
     NCCL_BFLOAT16 = 9
 
-cdef enum:  # operators
+cdef enum:  # values of ncclRedOp_t
     NCCL_SUM = 0
     NCCL_PROD = 1
     NCCL_MAX = 2
     NCCL_MIN = 3
     NCCL_AVG = 4
 
-# On a nonblocking communicator, EVERY operation or group returns IN_PROGRESS, not only the first:
-# NCCL starts a thread that enqueues it. Until `async_error` gives 0, the work is not on the stream
-# and the communicator takes no other call. To that thread, stream 2 is its own default stream.
-cdef struct Calls:  # for code without the GIL; the names are in nccl.pyx, in this order
+# NCCL's functions, callable without the GIL, in the order of CALL_NAMES in nccl.pyx.
+#
+# On a nonblocking communicator every operation or group returns IN_PROGRESS, not only the first,
+# because NCCL starts a thread that enqueues it. Until `async_error` gives 0, the work is not on the
+# stream, and the communicator accepts no other call. Do not pass the per-thread default stream,
+# which would mean that thread's.
+cdef struct Calls:
     int (*all_reduce)(
         const void* source, void* target, size_t count, int dtype, int op, void* comm,
         void* stream) noexcept nogil
@@ -47,7 +50,7 @@ cdef struct Calls:  # for code without the GIL; the names are in nccl.pyx, in th
     int (*group_start)() noexcept nogil
     int (*group_end)() noexcept nogil
     int (*async_error)(void* comm, int* status) noexcept nogil
-    # It frees the streams at once, but returns only when every graph that captured one of the
+    # Unblocks the streams at once, but returns only when every graph that captured one of the
     # communicator's calls has been destroyed.
     int (*abort)(void* comm) noexcept nogil
     int (*destroy)(void* comm) noexcept nogil

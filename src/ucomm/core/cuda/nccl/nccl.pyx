@@ -1,4 +1,4 @@
-"""NCCL's few functions, loaded into a table if the library is there."""
+"""The NCCL functions that ucomm uses, looked up at run time so that NCCL stays optional."""
 
 from libc.string cimport memcpy
 from posix.dlfcn cimport dlsym
@@ -12,6 +12,7 @@ cdef enum:
     ID_BYTES = 128
     OLDEST_VERSION = 21400  # the first with nonblocking communicators
 
+# ncclUniqueId
 cdef struct UniqueId:
     char[ID_BYTES] content
 
@@ -23,6 +24,7 @@ cdef struct Config:
     int blocking
     int cluster_size  # padding there, but a field from 2.17 on
 
+# The functions that only this module calls, in the order of SET_UP_NAMES.
 cdef struct SetUpCalls:
     int (*get_version)(int* version) noexcept nogil
     int (*get_unique_id)(UniqueId* id) noexcept nogil
@@ -41,12 +43,12 @@ cdef unsigned CONFIG_MAGIC = 0xcafebeefU
 cdef int UNSET = -2147483647 - 1
 
 cdef SetUpCalls set_up
-cdef int loaded_version = -1  # 0 once it is known that there is none
+cdef int loaded_version = -1  # -1 until `load` has run; 0 if there is no usable NCCL
 cdef object load_lock = threading.Lock()
 
 
 def load():
-    """Whether there is an NCCL that is new enough. Loading it starts nothing."""
+    """Load NCCL, and return whether there is one that is new enough. This starts nothing in it."""
     global loaded_version
     if loaded_version < 0:
         with load_lock:
@@ -56,7 +58,7 @@ def load():
 
 
 cdef int fill_tables(void* library) except -1:
-    """The library's version, or 0 if it will not do."""
+    """Look up all functions, and return NCCL's version; 0 if it is missing or too old."""
     cdef int found = 0
     if library == NULL or not fill(<void**>&set_up, SET_UP_NAMES, library):
         return 0
@@ -83,12 +85,12 @@ cdef int require_library() except -1:
 
 
 def version():
-    """As NCCL counts: 22809 for 2.28.9. It is 0 if ``load`` finds none."""
+    """Return NCCL's version code, such as 22809 for 2.28.9; 0 if ``load`` finds none."""
     return loaded_version if load() else 0
 
 
 def unique_id():
-    """What names a new communicator. One rank makes it, and lives until all have joined."""
+    """Create the id of a new communicator. This process must live until all ranks have joined."""
     cdef UniqueId id
     cdef int status
     require_library()
@@ -100,9 +102,10 @@ def unique_id():
 
 
 cdef void* create_communicator(bytes id, int size, int rank, bint blocking=False) except NULL:
-    """Start to join, on the current context's device. ``async_error`` tells when that is done.
+    """Start ncclCommInitRankConfig on the current context's device, and return the handle.
 
-    A blocking communicator has joined on return, and enqueues each call on the calling thread.
+    ``async_error`` tells when initialization is done. A ``blocking`` communicator is ready on
+    return instead, and enqueues each call on the calling thread.
     """
     cdef Config config = Config(sizeof(Config), CONFIG_MAGIC, OLDEST_VERSION, blocking, UNSET)
     cdef UniqueId unique
