@@ -206,7 +206,7 @@ def test_calls_on_two_communicators_may_start_in_either_order(comm):
 
 @on_device_ranks(2, ROUTES)
 def test_a_nonblocking_call_does_not_wait_for_its_kernel_to_load(comm):
-    """Loading waits for the whole device. No other test folds with this kernel."""
+    """Loading waits for the whole device. No other test reduces with this kernel."""
     x = put(values(LARGE, comm.rank, np.uint16), "cupy")
     comm.allreduce(put(values(SMALL), "cupy"))
     with side_stream("cupy") as unrelated:

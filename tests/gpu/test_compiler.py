@@ -14,7 +14,7 @@ from ucomm.errors import ConfigError, TransportError
 pytestmark = pytest.mark.gpu
 
 ELF = b"\x7fELF"
-KERNEL = "fold_sum_float32"
+KERNEL = "reduce_sum_float32"
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,7 @@ def host_suits(op, dtype):
 @pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90():
     expected = {"copy_grid", "copy_runs", "copy_views"} | {
-        f"fold_{op}_{dtype}"
+        f"reduce_{op}_{dtype}"
         for op in OP_NAMES
         for dtype in DTYPE_NAMES
         if "longdouble" not in dtype and host_suits(op, dtype)
@@ -69,13 +69,15 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
             assert kernels_in(cubin) == expected
 
 
-@pytest.mark.parametrize("kernel", ["copy_grid", "copy_runs", "fold_lor_bool", "fold_mean_float16"])
+@pytest.mark.parametrize(
+    "kernel", ["copy_grid", "copy_runs", "reduce_lor_bool", "reduce_mean_float16"]
+)
 def test_an_image_holds_one_kernel(kernel):
     assert kernels_in(compiler.image(kernel, (8, 0))) == {kernel}
 
 
 @pytest.mark.parametrize(
-    "kernel", ["copy_grid", "copy_runs", "copy_views", KERNEL, "fold_prod_complex64"]
+    "kernel", ["copy_grid", "copy_runs", "copy_views", KERNEL, "reduce_prod_complex64"]
 )
 def test_an_unknown_device_gets_ptx_that_moves_vectors_and_keeps_arithmetic_exact(kernel):
     ptx = compiler.image(kernel, (99, 0))
@@ -151,8 +153,8 @@ def test_the_default_folders(tmp_path, monkeypatch):
 def test_errors_name_the_call_and_carry_the_log():
     with pytest.raises(TransportError, match=r"(?s)nvrtcCompileProgram.*COMPILATION.*no_such_name"):
         compiler.compile_source("int x = no_such_name;", "sm_80")
-    with pytest.raises(TransportError, match="fold_mean_int8"):
-        compiler.image("fold_mean_int8", (8, 0))
+    with pytest.raises(TransportError, match="reduce_mean_int8"):
+        compiler.image("reduce_mean_int8", (8, 0))
     with pytest.raises(ValueError, match="no kernel named 'sum'"):
         compiler.image("sum", (8, 0))
 

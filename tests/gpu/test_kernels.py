@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.device_process import DeviceProcess
-from support.kernel_arguments import MOST_FOLDS, fold_arguments, padded
+from support.kernel_arguments import MAX_REDUCTIONS, padded, reduce_arguments
 
 from ucomm.core.cuda import nvrtc
 from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
@@ -102,7 +102,7 @@ def operand(random, dtype, count):
     return values
 
 
-def check_fold(launch, op, name, operands, offsets, target, divisor, blocks, threads):
+def check_reduction(launch, op, name, operands, offsets, target, divisor, blocks, threads):
     """Each operand, and then a spare place, has a slot. `target` is the number of one."""
     nbytes = operands[0].nbytes
     slot = (nbytes + 63) // 16 * 16
@@ -116,13 +116,13 @@ def check_fold(launch, op, name, operands, offsets, target, divisor, blocks, thr
 
     def pack(base):
         addresses = [base + start for start in [*starts[:-1], starts[target]]]
-        return fold_arguments(divisor, len(operands), 1, [blocks], [len(operands[0])], addresses)
+        return reduce_arguments(divisor, len(operands), 1, [blocks], [len(operands[0])], addresses)
 
     wrong = np.flatnonzero(launch(memory, pack, (blocks, 1), threads) != expected)
     assert not wrong.size, (op, len(operands), nbytes, offsets, target, blocks, threads, wrong)
 
 
-def folds_match(name):
+def reductions_match(name):
     dtype, random = dtype_named(name), np.random.default_rng(4)
     alignment = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
     possible = range(0, 32, alignment)
@@ -135,13 +135,13 @@ def folds_match(name):
         except TypeError:
             continue
         checked += 1
-        with loaded(f"fold_{op}_{name}") as launch:
+        with loaded(f"reduce_{op}_{name}") as launch:
             for offsets in ([0, 0, 0], [0, alignment, 0]):
-                check_fold(launch, op, name, pairs, offsets, 2, 3, 2, 256)
+                check_reduction(launch, op, name, pairs, offsets, 2, 3, 2, 256)
             if dtype.itemsize == 2 and dtype.kind not in "iu":
                 every = np.arange(1 << 16, dtype=np.uint16)
                 operands = [every.view(dtype), random.permutation(every).view(dtype)]
-                check_fold(launch, op, name, operands, [0, 0, 0], 2, 2, 4, 256)
+                check_reduction(launch, op, name, operands, [0, 0, 0], 2, 2, 4, 256)
             cases = itertools.product([1, 2, 3, 5, 6, 10], [0, 1, 3, 157], [True, False])
             for sources, count, agree in [*cases, (MOST_SOURCES, 37, True)]:
                 offsets = random.choice(possible, sources + 1).tolist()
@@ -149,23 +149,26 @@ def folds_match(name):
                 operands = [operand(random, dtype, count) for _ in range(sources)]
                 target, divisor = random.integers(sources + 1), random.choice([1, 3, 4, 2**24 + 1])
                 shape = LAUNCHES[random.integers(len(LAUNCHES))]
-                check_fold(launch, op, name, operands, offsets, target, divisor, *shape)
+                check_reduction(launch, op, name, operands, offsets, target, divisor, *shape)
     assert checked >= 3
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPE_NAMES if "longdouble" not in name])
-def test_folds_give_the_bits_of_the_hosts_kernels(run, name):
-    run(folds_match, name)
+def test_reductions_give_the_bits_of_the_hosts_kernels(run, name):
+    run(reductions_match, name)
 
 
 def batches_match():
-    """Each fold has two sources and two targets, of which the first is the second source."""
+    """Each reduction has two sources and two targets, of which the first is the second source."""
     random, slot = np.random.default_rng(7), 64
-    with loaded("fold_sum_int32") as launch:
-        for folds in (1, 2, 7, MOST_FOLDS):
-            memory = random.integers(1000, size=(folds, 3, slot), dtype=np.int32)
-            counts, shifts = random.integers(slot - 3, size=folds), random.integers(4, size=folds)
-            end_blocks = np.cumsum(random.integers(1, 4, folds)).tolist()
+    with loaded("reduce_sum_int32") as launch:
+        for reductions in (1, 2, 7, MAX_REDUCTIONS):
+            memory = random.integers(1000, size=(reductions, 3, slot), dtype=np.int32)
+            counts, shifts = (
+                random.integers(slot - 3, size=reductions),
+                random.integers(4, size=reductions),
+            )
+            end_blocks = np.cumsum(random.integers(1, 4, reductions)).tolist()
             expected, places = memory.copy(), []
             for index, (count, shift) in enumerate(zip(counts, shifts, strict=True)):
                 total = memory[index, 0, :count] + memory[index, 1, :count]
@@ -173,12 +176,14 @@ def batches_match():
                 places += [3 * index * slot + place for place in (0, slot, slot, 2 * slot + shift)]
 
             def pack(base, fields=(end_blocks, counts), places=places):
-                return fold_arguments(1, 2, 2, *fields, [base + 4 * place for place in places])
+                return reduce_arguments(1, 2, 2, *fields, [base + 4 * place for place in places])
 
-            assert np.array_equal(launch(memory, pack, (end_blocks[-1], 1), 5), expected), folds
+            assert np.array_equal(launch(memory, pack, (end_blocks[-1], 1), 5), expected), (
+                reductions
+            )
 
 
-def test_one_launch_makes_many_folds_with_several_targets(run):
+def test_one_launch_makes_many_reductions_with_several_targets(run):
     run(batches_match)
 
 

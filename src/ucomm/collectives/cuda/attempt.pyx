@@ -8,7 +8,7 @@ from ucomm.collectives.base.queue cimport Queue, fail, fail_from_next
 from ucomm.collectives.base.route_messages cimport child_count, first_child, parent_of
 from ucomm.collectives.cuda.local_waits cimport in_background
 from ucomm.collectives.cuda.operands cimport Operands
-from ucomm.collectives.cuda.route_agreement cimport Tally, Vote, new_vote
+from ucomm.collectives.cuda.route_agreement cimport RouteAgreement, RouteSummary, new_agreement
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.transport.engine cimport lock, unlock_after_change
 from ucomm.core.worker.worker cimport require_endpoint
@@ -17,11 +17,11 @@ import functools
 
 
 @cython.final
-cdef class Attempt:
+cdef class GpuAttempt:
     """One rank's attempt to run a reduction or a data movement on the GPUs."""
 
 
-cdef Vote cast_vote(Attempt attempt, bytes message):
+cdef RouteAgreement start_agreement(GpuAttempt attempt, bytes message):
     """Return the request for a route agreement on the attempt's summary, to be yielded.
 
     ``message`` goes to rank 0.
@@ -29,36 +29,36 @@ cdef Vote cast_vote(Attempt attempt, bytes message):
     cdef Team team = attempt.work.team
     cdef Queue* queue = &team.queue
     cdef int index
-    if attempt.vote is None and attempt.work.gpu.route < 0:
+    if attempt.agreement is None and attempt.work.gpu.route < 0:
         for index in range(child_count(queue.rank, queue.size)):
             require_endpoint(team.worker, queue.peers[first_child(queue.rank) + index])
         if queue.rank:
             require_endpoint(team.worker, queue.peers[parent_of(queue.rank)])
-    attempt.vote = new_vote(team, &attempt.tally, message, attempt.vote is None)
-    return attempt.vote
+    attempt.agreement = new_agreement(team, &attempt.summary, message, attempt.agreement is None)
+    return attempt.agreement
 
 
-cdef int read_tally(Attempt attempt) except -1:
+cdef int read_summary(GpuAttempt attempt) except -1:
     """Adopt the combined summary, after an agreement that no rank has declined."""
-    attempt.tally = attempt.vote.state.tally
-    attempt.tally.signature = attempt.operands.request.task.signature
-    attempt.owes_verdict = attempt.work.team.queue.rank == 0
+    attempt.summary = attempt.agreement.state.summary
+    attempt.summary.signature = attempt.operands.request.task.signature
+    attempt.owes_result = attempt.work.team.queue.rank == 0
     return 0
 
 
-cdef int announce(Attempt attempt, bytes message) except -1:
+cdef int broadcast_result(GpuAttempt attempt, bytes message) except -1:
     """On rank 0, send the agreement's result and a message to all. Elsewhere, do nothing."""
-    if attempt.owes_verdict:
-        attempt.vote.state.tally.flags = attempt.tally.flags
-        attempt.vote.announce(message)
-        attempt.owes_verdict = False
+    if attempt.owes_result:
+        attempt.agreement.state.summary.flags = attempt.summary.flags
+        attempt.agreement.broadcast_result(message)
+        attempt.owes_result = False
     return 0
 
 
-cdef void clear_tally(Attempt attempt) noexcept:
+cdef void clear_summary(GpuAttempt attempt) noexcept:
     """Reset this rank's summary for a new agreement."""
-    memset(&attempt.tally, 0, sizeof(Tally))
-    attempt.tally.signature = attempt.operands.request.task.signature
+    memset(&attempt.summary, 0, sizeof(RouteSummary))
+    attempt.summary.signature = attempt.operands.request.task.signature
 
 
 cdef int revoke(Team team, int64_t cause, bint from_current) except -1:

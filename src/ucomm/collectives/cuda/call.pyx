@@ -9,11 +9,11 @@ cimport cython
 
 from ucomm.collectives.base.queue cimport Task
 from ucomm.collectives.base.signature cimport kind_name
-from ucomm.collectives.cuda.work cimport Work, new_work
+from ucomm.collectives.cuda.work cimport CollWork, new_work
 from ucomm.collectives.tasks.composite cimport Program, open_program
 from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
 from ucomm.core.buffers.stream_scope cimport Scope
-from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, error_of
+from ucomm.core.cuda.completion cimport FlagPoll, GpuCompletion, Outstanding, error_of
 from ucomm.core.cuda.driver cimport Device, device_of_stream
 from ucomm.core.cuda.pointer_info cimport Resident
 from ucomm.core.datatype.view cimport Part
@@ -27,7 +27,7 @@ from ucomm.core.arrays.streams import streams_for
 
 @cython.final
 @cython.internal
-cdef class Enqueueing(Request):
+cdef class EnqueueRequest(Request):
     """A request that finishes when a call's work is all enqueued."""
 
     cdef GpuCall call
@@ -46,12 +46,12 @@ cdef class Enqueueing(Request):
 cdef class GpuCall(Program):
     """A collective that tries the GPU routes, and falls back to the host's algorithm."""
 
-    cdef Work work  # None once everything is enqueued
-    cdef Completion completion
+    cdef CollWork work  # None once everything is enqueued
+    cdef GpuCompletion completion
     cdef size_t callers_stream  # this and the next are copied from `work`
     cdef bint stream_waits
     cdef Operation finishing  # the end of the GPU work; `state.operation` ends with enqueueing
-    cdef Poll poll
+    cdef FlagPoll poll
 
     cdef void submit(self, Task* before) noexcept:
         self.work.gpu.last_call = self
@@ -59,8 +59,8 @@ cdef class GpuCall(Program):
 
     cdef int conclude(self) except -1:
         """After the last step: let the next call enqueue, and arrange for this one to complete."""
-        cdef Completion completion = self.completion
-        cdef Work work = self.work
+        cdef GpuCompletion completion = self.completion
+        cdef CollWork work = self.work
         self.work = None
         try:
             work.mark_end()
@@ -85,9 +85,9 @@ cdef class GpuCall(Program):
 
     def await_enqueueing(self, double deadline):
         """Wait until the work is enqueued; after a fallback to the host, until it has finished."""
-        cdef Enqueueing wait
+        cdef EnqueueRequest wait
         if is_pending(&self.state.operation):
-            wait = Enqueueing.__new__(Enqueueing)
+            wait = EnqueueRequest.__new__(EnqueueRequest)
             wait.call, wait.worker, wait.operation = self, self.worker, &self.state.operation
             try:
                 wait.await_outcome(deadline)
@@ -138,8 +138,8 @@ cdef class GpuCall(Program):
         return text
 
 
-cdef inline bint has_work(Completion completion) noexcept:
-    return completion.flag != NULL or completion.graph_is_gone != NULL
+cdef inline bint has_work(GpuCompletion completion) noexcept:
+    return completion.flag != NULL or completion.graph_destroyed != NULL
 
 
 cdef Device device_of(Collective request, Scope scope):
@@ -178,7 +178,7 @@ def on_gpus(Collective request, Scope scope):
     if device is None:
         return request
     cdef GpuCall call = GpuCall.__new__(GpuCall)
-    cdef Work work = new_work(request.team, scope, device)
+    cdef CollWork work = new_work(request.team, scope, device)
     open_program(call, request.team, 0, -1, run_call(work, request))
     call.state.signature = request.task.signature
     call.operation = &call.finishing

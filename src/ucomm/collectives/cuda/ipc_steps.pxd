@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.cuda.attempt cimport Attempt
+from ucomm.collectives.cuda.attempt cimport GpuAttempt
 
 
-cdef bytes offer(Attempt attempt, int64_t round, int64_t rounds)
-cdef int lead_offers(Attempt attempt, int64_t round, int64_t rounds) except -1
-cdef bint take_verdict(Attempt attempt) except -1
+cdef bytes offer(GpuAttempt attempt, int64_t round, int64_t rounds)
+cdef int lead_offers(GpuAttempt attempt, int64_t round, int64_t rounds) except -1
+cdef bint apply_result(GpuAttempt attempt) except -1

@@ -1,9 +1,9 @@
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.cuda.completion cimport Completion
+from ucomm.core.cuda.completion cimport GpuCompletion
 
 
-cdef Collective new_pause(Team team)
-cdef int end_pause(Collective pause) except -1
-cdef Collective until_finished(Team team, Completion completion)
+cdef Collective new_local_wait(Team team)
+cdef int end_local_wait(Collective wait_step) except -1
+cdef Collective until_finished(Team team, GpuCompletion completion)
 cdef Collective in_background(Team team, function)

@@ -3,5 +3,5 @@ from typing import final
 from ucomm.collectives.tasks.request import Collective
 
 @final
-class Pause(Collective):
+class LocalWait(Collective):
     def work(self) -> None: ...

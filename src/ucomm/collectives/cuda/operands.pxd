@@ -2,9 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport NOBODY, ExchangeTask, ReduceTask
-from ucomm.collectives.cuda.route_agreement cimport Tally
+from ucomm.collectives.cuda.route_agreement cimport RouteSummary
 from ucomm.collectives.tasks.request cimport Collective
-from ucomm.core.cuda.arena cimport Arena
+from ucomm.core.cuda.arena cimport StagingBuffer
 from ucomm.core.cuda.driver cimport Device
 from ucomm.core.datatype.view cimport Part
 
@@ -14,7 +14,7 @@ cdef enum:  # the indices of a reduction's operands
     OUTPUT
 
 # A half-open range of byte offsets into an array's packed form.
-cdef struct Stretch:
+cdef struct ByteRange:
     int64_t start
     int64_t stop
 
@@ -23,7 +23,7 @@ cdef struct Operand:
     Part* part
     bint is_output
     bint is_staged
-    Stretch stretch  # the range that the current round works on
+    ByteRange extent  # the range that the current round works on
     char* staged  # the address of that range in the staging buffer
 
 
@@ -38,36 +38,36 @@ cdef class Operands:
     cdef Operand* items  # the blocks to send and receive, or a reduction's input and output
     cdef int count
     cdef int64_t staged_bytes  # the total size of the staged operands
-    cdef int64_t window_bytes  # how much of a reduction's input each round covers
-    cdef Arena arena
+    cdef int64_t segment_bytes  # how much of a reduction's input each round covers
+    cdef StagingBuffer staging
 
     cdef bint are_on_device(self) noexcept
     cdef int await_events(self) except -1
     cdef void forget_events(self) noexcept
-    cdef void count_in(self, Tally* tally) noexcept
+    cdef void add_to_summary(self, RouteSummary* summary) noexcept
     cdef void stage(self, int index) noexcept
     cdef void stage_nothing(self) noexcept
     cdef int64_t rounds(self) noexcept
-    cdef int64_t arena_bytes(self) noexcept
-    cdef void cut(self, int64_t round, int64_t rounds) noexcept
+    cdef int64_t staging_bytes(self) noexcept
+    cdef void select_round(self, int64_t round, int64_t rounds) noexcept
     cdef int copy_staged(self, bint outputs) except -1
-    cdef Stretch wanted_by(self, int rank) noexcept
+    cdef ByteRange result_range(self, int rank) noexcept
     cdef int contributors(self, int rank) noexcept
     cdef str kernel_name(self)
 
 
 cdef Operands operands_of(Collective request, Device device, void* stream, bint in_graph)
-cdef Stretch share_of(int64_t nbytes, int64_t round, int64_t rounds) noexcept
+cdef ByteRange share_of(int64_t nbytes, int64_t round, int64_t rounds) noexcept
 
 
-cdef inline int64_t length(Stretch stretch) noexcept:
-    return stretch.stop - stretch.start
+cdef inline int64_t length(ByteRange extent) noexcept:
+    return extent.stop - extent.start
 
 
-cdef inline Stretch common(Stretch first, Stretch second) noexcept:
+cdef inline ByteRange intersect(ByteRange first, ByteRange second) noexcept:
     """Return the intersection of two ranges."""
     cdef int64_t start = max(first.start, second.start)
-    return Stretch(start, max(start, min(first.stop, second.stop)))
+    return ByteRange(start, max(start, min(first.stop, second.stop)))
 
 
 cdef inline bint has_data(Operands operands, int index) noexcept:
@@ -77,4 +77,4 @@ cdef inline bint has_data(Operands operands, int index) noexcept:
 
 cdef inline char* address_of(const Operand* operand) noexcept:
     """Return the address of this round's range, for an operand that is contiguous or staged."""
-    return operand.staged if operand.is_staged else operand.part.data + operand.stretch.start
+    return operand.staged if operand.is_staged else operand.part.data + operand.extent.start

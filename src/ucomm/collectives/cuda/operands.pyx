@@ -12,13 +12,13 @@ from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.collectives.base.queue cimport EVERYONE, NOBODY, ExchangeTask
 from ucomm.collectives.base.signature cimport BARRIER, EXSCAN, REDUCE, SCAN
-from ucomm.collectives.cuda.route_agreement cimport NOT_ORDERED, ORDERED, UNSIZED, Tally
+from ucomm.collectives.cuda.route_agreement cimport NOT_ORDERED, ORDERED, UNSIZED, RouteSummary
 from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
 from ucomm.core.buffers.buffer cimport device_error
-from ucomm.core.cuda.arena cimport ARENA_BYTES
-from ucomm.core.cuda.device_ops cimport drop_events, queue_copy
+from ucomm.core.cuda.arena cimport MAX_STAGING_BYTES
+from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy
 from ucomm.core.cuda.driver cimport Device, Gpu, cuda, require
-from ucomm.core.cuda.launches cimport UCOMM_MOST_SOURCES
+from ucomm.core.cuda.launches cimport UCOMM_MAX_SOURCES
 from ucomm.core.datatype.reduction cimport CLONGDOUBLE, LONGDOUBLE
 from ucomm.core.datatype.view cimport (
     AS_OBJECT, MAX_DESCRIBED_DIMS, TAKES_ANYTHING, Descriptor, Part, Residence)
@@ -34,10 +34,10 @@ cdef inline int64_t aligned(int64_t nbytes) noexcept:
     return (nbytes + ALIGNMENT - 1) & -ALIGNMENT
 
 
-cdef Stretch share_of(int64_t nbytes, int64_t round, int64_t rounds) noexcept:
+cdef ByteRange share_of(int64_t nbytes, int64_t round, int64_t rounds) noexcept:
     """Split ``nbytes`` into ``rounds`` nearly equal, aligned ranges, and return one of them."""
     cdef int64_t share = aligned((nbytes + rounds - 1) // rounds)
-    return Stretch(min(nbytes, round * share), min(nbytes, (round + 1) * share))
+    return ByteRange(min(nbytes, round * share), min(nbytes, (round + 1) * share))
 
 
 cdef bint is_on(const Part* part, const Gpu* gpu) noexcept:
@@ -83,7 +83,7 @@ cdef uint64_t hash_edge(int source, int target, int turn, const Descriptor* data
     return hashed
 
 
-cdef void count_parts(const ExchangeTask* task, Tally* tally) noexcept:
+cdef void add_block_checksums(const ExchangeTask* task, RouteSummary* summary) noexcept:
     """Add this rank's blocks to the summary's checksum.
 
     A block's hash is added by its sender and subtracted by its receiver. So the sum over all ranks
@@ -98,16 +98,16 @@ cdef void count_parts(const ExchangeTask* task, Tally* tally) noexcept:
         for other in range(index if task.by_occurrence else 0):
             turn += task.parts[other].peer == part.peer
         if part.peer >= 0:
-            tally.checksum += hash_edge(own, part.peer, turn, &part.descriptor)
+            summary.checksum += hash_edge(own, part.peer, turn, &part.descriptor)
         for other in range(task.task.queue.size if part.peer == EVERYONE else 0):
             if other != own or task.receives:
-                tally.checksum += hash_edge(own, other, 0, &part.descriptor)
+                summary.checksum += hash_edge(own, other, 0, &part.descriptor)
     for index in range(task.sends, task.sends + task.receives):
         part = &task.parts[index]
         if part.peer != NOBODY:
             turn = part.position if task.by_occurrence else 0
-            tally.checksum -= hash_edge(part.peer, own, turn, &part.descriptor)
-            tally.flags |= UNSIZED if part.takes == TAKES_ANYTHING else 0
+            summary.checksum -= hash_edge(part.peer, own, turn, &part.descriptor)
+            summary.flags |= UNSIZED if part.takes == TAKES_ANYTHING else 0
 
 
 @cython.final
@@ -141,12 +141,12 @@ cdef class Operands:
         for index in range(self.count):
             drop_events_of(self.items[index].part.residence)
 
-    cdef void count_in(self, Tally* tally) noexcept:
+    cdef void add_to_summary(self, RouteSummary* summary) noexcept:
         """Add to the summary what the ranks must compare: block sizes, or the reduction order."""
         if self.exchange != NULL:
-            count_parts(self.exchange, tally)
+            add_block_checksums(self.exchange, summary)
         else:
-            tally.flags |= ORDERED if (<Reduction>self.request).ordered else NOT_ORDERED
+            summary.flags |= ORDERED if (<Reduction>self.request).ordered else NOT_ORDERED
 
     # Staging
 
@@ -165,43 +165,44 @@ cdef class Operands:
         if self.staged_bytes == 0:
             return 0
         if self.exchange == NULL:
-            return (self.reduction.count * self.reduction.itemsize - 1) // self.window_bytes + 1
+            return (self.reduction.count * self.reduction.itemsize - 1) // self.segment_bytes + 1
         return (self.staged_bytes - 1) // max(
-            ARENA_BYTES - 2 * ALIGNMENT * <int64_t>self.count, <int64_t>ARENA_BYTES // 2) + 1
+            MAX_STAGING_BYTES - 2 * ALIGNMENT * <int64_t>self.count,
+            <int64_t>MAX_STAGING_BYTES // 2) + 1
 
-    cdef int64_t arena_bytes(self) noexcept:
+    cdef int64_t staging_bytes(self) noexcept:
         """Return the size of staging buffer needed. A reduction's input and output share it."""
         if self.staged_bytes == 0:
             return 0
         if self.exchange == NULL:
-            return aligned(min(self.window_bytes, self.reduction.count * self.reduction.itemsize))
+            return aligned(min(self.segment_bytes, self.reduction.count * self.reduction.itemsize))
         return self.staged_bytes // self.rounds() + 2 * ALIGNMENT * self.count
 
-    cdef void cut(self, int64_t round, int64_t rounds) noexcept:
+    cdef void select_round(self, int64_t round, int64_t rounds) noexcept:
         """Set each operand's byte range and staging address for a round. 0 rounds means all data.
         """
-        cdef char* place = NULL if self.arena is None else self.arena.block.memory
+        cdef char* place = NULL if self.staging is None else self.staging.block.memory
         cdef Operand* item
-        cdef Stretch window, wanted
+        cdef ByteRange segment, wanted
         cdef int index
         if self.exchange != NULL:
             for index in range(self.count):
                 item = &self.items[index]
-                item.stretch = share_of(item.part.descriptor.nbytes, round, max(1, rounds))
+                item.extent = share_of(item.part.descriptor.nbytes, round, max(1, rounds))
                 if item.is_staged:
                     item.staged = place
-                    place += aligned(length(item.stretch))
+                    place += aligned(length(item.extent))
             return
-        window = Stretch(0, self.reduction.count * self.reduction.itemsize)
+        segment = ByteRange(0, self.reduction.count * self.reduction.itemsize)
         if rounds:
-            window = common(window, Stretch(
-                round * self.window_bytes, (round + 1) * self.window_bytes))
-        wanted = self.wanted_by(self.request.team.queue.rank)
-        self.items[INPUT].stretch, self.items[INPUT].staged = window, place
-        window = common(window, wanted)
-        self.items[OUTPUT].stretch = Stretch(
-            window.start - wanted.start, window.stop - wanted.start)
-        self.items[OUTPUT].staged = place + (window.start - self.items[INPUT].stretch.start)
+            segment = intersect(segment, ByteRange(
+                round * self.segment_bytes, (round + 1) * self.segment_bytes))
+        wanted = self.result_range(self.request.team.queue.rank)
+        self.items[INPUT].extent, self.items[INPUT].staged = segment, place
+        segment = intersect(segment, wanted)
+        self.items[OUTPUT].extent = ByteRange(
+            segment.start - wanted.start, segment.stop - wanted.start)
+        self.items[OUTPUT].staged = place + (segment.start - self.items[INPUT].extent.start)
 
     cdef int copy_staged(self, bint outputs) except -1:
         """Enqueue this round's copies: of inputs to the staging buffer, or of outputs from it."""
@@ -212,11 +213,11 @@ cdef class Operands:
             item = &self.items[index]
             if item.is_staged and item.is_output == outputs:
                 with nogil:
-                    queued = queue_copy(
+                    queued = enqueue_copy(
                         self.device.gpu, self.stream, item.staged, False, item.part,
-                        item.stretch.start, item.stretch.stop - item.stretch.start, not outputs)
+                        item.extent.start, item.extent.stop - item.extent.start, not outputs)
                 if not queued:
-                    raise device_error("copying through the arena")
+                    raise device_error("copying through the staging buffer")
         return 0
 
     # Reductions
@@ -229,22 +230,22 @@ cdef class Operands:
         return self.request.team.queue.size if (
             kind != REDUCE or rank == self.request.task.signature.root) else 0
 
-    cdef Stretch wanted_by(self, int rank) noexcept:
+    cdef ByteRange result_range(self, int rank) noexcept:
         """Return the byte range of the reduced data that is that rank's result."""
         cdef int64_t itemsize = self.reduction.itemsize
         if self.reduction.cuts != NULL:
-            return Stretch(
+            return ByteRange(
                 self.reduction.cuts[rank] * itemsize, self.reduction.cuts[rank + 1] * itemsize)
-        return Stretch(0, self.reduction.count * itemsize if self.contributors(rank) else 0)
+        return ByteRange(0, self.reduction.count * itemsize if self.contributors(rank) else 0)
 
     cdef str kernel_name(self):
         """Return the reduction kernel's name; None if none is needed, or none can do it."""
         if (self.exchange != NULL or self.reduction.count == 0 or not self.reduction.has_input
-                or self.request.team.queue.size > UCOMM_MOST_SOURCES
+                or self.request.team.queue.size > UCOMM_MAX_SOURCES
                 or self.reduction.dtype in (LONGDOUBLE, CLONGDOUBLE)):
             return None
         op = reductions.OP_NAMES[self.reduction.op]
-        return f"fold_{op}_{reductions.DTYPE_NAMES[self.reduction.dtype]}"
+        return f"reduce_{op}_{reductions.DTYPE_NAMES[self.reduction.dtype]}"
 
 
 cdef Operands operands_of(Collective request, Device device, void* stream, bint in_graph):
@@ -252,7 +253,7 @@ cdef Operands operands_of(Collective request, Device device, void* stream, bint 
     cdef int index
     operands.request, operands.device = request, device
     operands.stream, operands.in_graph = stream, in_graph
-    operands.window_bytes = ARENA_BYTES
+    operands.segment_bytes = MAX_STAGING_BYTES
     if type(request) is Reduction:
         operands.reduction, operands.count = &(<Reduction>request).state, 2
     else:

@@ -13,14 +13,14 @@ from ucomm.collectives.base.queue cimport EVERYONE, ExchangeTask, own_source
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLREDUCE, BARRIER, BCAST, EXSCAN, REDUCE_SCATTER, SCAN, kind_name)
 from ucomm.collectives.cuda.operands cimport (
-    INPUT, OUTPUT, Operand, Operands, Stretch, address_of, common, has_data, length, share_of)
-from ucomm.collectives.cuda.route_agreement cimport IRREGULAR, UNABLE, Tally
+    INPUT, OUTPUT, ByteRange, Operand, Operands, address_of, has_data, intersect, length, share_of)
+from ucomm.collectives.cuda.route_agreement cimport IRREGULAR, UNABLE, RouteSummary
 from ucomm.collectives.tasks.request cimport Reduction
 from ucomm.core.buffers.buffer cimport device_error
-from ucomm.core.cuda.arena cimport ARENA_BYTES
+from ucomm.core.cuda.arena cimport MAX_STAGING_BYTES
 from ucomm.core.cuda.launches cimport (
-    UCOMM_MOST_SOURCES, CopyBatch, FoldBatch, add_fold, add_run, launch_copies, launch_folds,
-    open_copies, open_folds)
+    UCOMM_MAX_SOURCES, CopyBatch, ReduceBatch, add_reduction, add_run, begin_copies,
+    begin_reductions, launch_copies, launch_reductions)
 from ucomm.core.cuda.nccl.communicator cimport NcclComm
 from ucomm.core.cuda.nccl.nccl cimport (
     NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT32, NCCL_INT64, NCCL_INT8, NCCL_MAX, NCCL_MIN,
@@ -34,13 +34,13 @@ cdef enum:
     SLICE_PADDING = 65536  # more than aligning every rank's slice can add
 
 # A reduction as arguments for NCCL.
-cdef struct Native:
+cdef struct NcclReduction:
     int dtype  # negative if NCCL cannot do it
     int op
     int64_t itemsize  # of NCCL's dtype, so half that of a complex number
 
 # An open ncclGroupStart, whose calls are launched together.
-cdef struct Group:
+cdef struct NcclGroup:
     void* comm
     void* stream
     int status  # the first error of its calls, or 0
@@ -52,7 +52,7 @@ cdef dict DTYPES = {
 cdef dict OPS = {SUM: NCCL_SUM, PROD: NCCL_PROD, MIN: NCCL_MIN, MAX: NCCL_MAX, MEAN: NCCL_AVG}
 
 
-cdef Native as_native(Operands operands) noexcept:
+cdef NcclReduction as_nccl_reduction(Operands operands) noexcept:
     """Translate a reduction for NCCL, if NCCL would give the documented result.
 
     It would not for 16-bit floats, which it rounds at every step; for the minimum or maximum of
@@ -67,13 +67,14 @@ cdef Native as_native(Operands operands) noexcept:
             or op not in OPS or dtype not in DTYPES or (is_complex and op == PROD)
             or (dtype in (FLOAT32, FLOAT64) and op in (MIN, MAX))
             or (op == MEAN and size & (size - 1))):
-        return Native(-1, 0, 0)
-    return Native(DTYPES[dtype], OPS[op], operands.reduction.itemsize >> is_complex)
+        return NcclReduction(-1, 0, 0)
+    return NcclReduction(DTYPES[dtype], OPS[op], operands.reduction.itemsize >> is_complex)
 
 
 cdef bint needs_kernel(Operands operands) noexcept:
     """Whether this is a reduction that ucomm's kernel must do."""
-    return operands.exchange == NULL and operands.reduction.count and as_native(operands).dtype < 0
+    return operands.exchange == NULL and operands.reduction.count and as_nccl_reduction(
+        operands).dtype < 0
 
 
 cdef bint lies_in_rank_order(const ExchangeTask* task) noexcept:
@@ -88,7 +89,7 @@ cdef bint lies_in_rank_order(const ExchangeTask* task) noexcept:
     return True
 
 
-cdef int64_t plan_nccl(Operands operands, Tally* tally) except -1:
+cdef int64_t plan_nccl(Operands operands, RouteSummary* summary) except -1:
     """Mark noncontiguous operands for staging, and fill in the summary.
 
     Returns the size of the staging buffer that the call needs.
@@ -104,88 +105,91 @@ cdef int64_t plan_nccl(Operands operands, Tally* tally) except -1:
                     operands.exchange == NULL and <size_t>part.data % operands.reduction.itemsize)):
             operands.stage(index)
     if operands.request.family == ALLGATHER and not lies_in_rank_order(operands.exchange):
-        tally.flags |= IRREGULAR
+        summary.flags |= IRREGULAR
     if not needs_kernel(operands):
-        tally.rounds = operands.rounds()
-        return operands.arena_bytes() or operands.request.family == BARRIER
+        summary.rounds = operands.rounds()
+        return operands.staging_bytes() or operands.request.family == BARRIER
     if operands.kernel_name() is None:
-        tally.flags |= UNABLE
-    operands.window_bytes = ARENA_BYTES // 2 - SLICE_PADDING
+        summary.flags |= UNABLE
+    operands.segment_bytes = MAX_STAGING_BYTES // 2 - SLICE_PADDING
     total = operands.reduction.count * operands.reduction.itemsize
-    tally.rounds = (total - 1) // operands.window_bytes + 1
-    return operands.arena_bytes() + min(total, operands.window_bytes) + SLICE_PADDING
+    summary.rounds = (total - 1) // operands.segment_bytes + 1
+    return operands.staging_bytes() + min(total, operands.segment_bytes) + SLICE_PADDING
 
 
-cdef inline void note(Group* group, int status) noexcept:
+cdef inline void keep_first_error(NcclGroup* group, int status) noexcept:
     group.status = group.status or status
 
 
-cdef inline void send(Group* group, const char* data, int64_t nbytes, int peer) noexcept:
+cdef inline void send(NcclGroup* group, const char* data, int64_t nbytes, int peer) noexcept:
     if nbytes:
-        note(group, nccl.send(data, nbytes, NCCL_UINT8, peer, group.comm, group.stream))
+        keep_first_error(group, nccl.send(data, nbytes, NCCL_UINT8, peer, group.comm, group.stream))
 
 
-cdef inline void receive(Group* group, char* data, int64_t nbytes, int peer) noexcept:
+cdef inline void receive(NcclGroup* group, char* data, int64_t nbytes, int peer) noexcept:
     if nbytes:
-        note(group, nccl.recv(data, nbytes, NCCL_UINT8, peer, group.comm, group.stream))
+        keep_first_error(group, nccl.recv(data, nbytes, NCCL_UINT8, peer, group.comm, group.stream))
 
 
 # Reductions
 
-cdef void reduce_natively(Group* group, Operands operands, bint is_whole) noexcept:
+cdef void reduce_with_nccl(NcclGroup* group, Operands operands, bint is_whole) noexcept:
     """Enqueue NCCL's own reduction. ``is_whole`` says that the round covers all the data."""
-    cdef Native native = as_native(operands)
-    cdef Stretch window = operands.items[INPUT].stretch
+    cdef NcclReduction reduction = as_nccl_reduction(operands)
+    cdef ByteRange segment = operands.items[INPUT].extent
     cdef char* source = address_of(&operands.items[INPUT])
     cdef char* target = address_of(&operands.items[OUTPUT])
     cdef int size = operands.request.team.queue.size
     cdef bint is_even = is_whole and operands.request.family == REDUCE_SCATTER
-    cdef Stretch wanted
+    cdef ByteRange wanted
     cdef int rank
     for rank in range(size if is_even else 0):
-        is_even &= length(operands.wanted_by(rank)) * size == length(window)
+        is_even &= length(operands.result_range(rank)) * size == length(segment)
     if operands.request.family == ALLREDUCE:
-        note(group, nccl.all_reduce(source, target, length(window) // native.itemsize,
-                                    native.dtype, native.op, group.comm, group.stream))
+        keep_first_error(
+            group, nccl.all_reduce(source, target, length(segment) // reduction.itemsize,
+            reduction.dtype, reduction.op, group.comm, group.stream))
     elif is_even:
-        note(group, nccl.reduce_scatter(source, target, length(window) // size // native.itemsize,
-                                        native.dtype, native.op, group.comm, group.stream))
+        keep_first_error(
+            group, nccl.reduce_scatter(source, target,
+            length(segment) // size // reduction.itemsize, reduction.dtype, reduction.op,
+            group.comm, group.stream))
     else:
         for rank in range(size):
-            wanted = common(window, operands.wanted_by(rank))
+            wanted = intersect(segment, operands.result_range(rank))
             if length(wanted):
-                note(group, nccl.reduce(
-                    source + (wanted.start - window.start),
+                keep_first_error(
+                    group, nccl.reduce(source + (wanted.start - segment.start),
                     target if rank == operands.request.team.queue.rank else NULL,
-                    length(wanted) // native.itemsize, native.dtype, native.op, rank, group.comm,
-                    group.stream))
+                    length(wanted) // reduction.itemsize, reduction.dtype, reduction.op, rank,
+                    group.comm, group.stream))
 
 
-cdef inline Stretch slice_of(Operands operands, int rank) noexcept:
+cdef inline ByteRange slice_of(Operands operands, int rank) noexcept:
     """Return the byte range of this round's input that a rank reduces."""
-    cdef Stretch window = operands.items[INPUT].stretch
-    cdef Stretch share = share_of(length(window), rank, operands.request.team.queue.size)
-    return Stretch(window.start + share.start, window.start + share.stop)
+    cdef ByteRange segment = operands.items[INPUT].extent
+    cdef ByteRange share = share_of(length(segment), rank, operands.request.team.queue.size)
+    return ByteRange(segment.start + share.start, segment.start + share.stop)
 
 
 cdef inline char* input_at(Operands operands, int64_t offset) noexcept:
-    return address_of(&operands.items[INPUT]) + (offset - operands.items[INPUT].stretch.start)
+    return address_of(&operands.items[INPUT]) + (offset - operands.items[INPUT].extent.start)
 
 
 cdef inline char* scratch_for(Operands operands, int rank) noexcept:
     """Return the scratch memory for that rank's input to our slice, and later for its result."""
-    cdef int64_t room = (length(slice_of(operands, 0)) + 255) & ~255
-    return operands.arena.block.memory + operands.arena_bytes() + rank * room
+    cdef int64_t slice_bytes = (length(slice_of(operands, 0)) + 255) & ~255
+    return operands.staging.block.memory + operands.staging_bytes() + rank * slice_bytes
 
 
 cdef inline char* result_for(Operands operands, int rank) noexcept:
     return scratch_for(operands, rank if operands.request.family in (SCAN, EXSCAN) else 0)
 
 
-cdef void gather_slices(Group* group, Operands operands) noexcept:
+cdef void gather_slices(NcclGroup* group, Operands operands) noexcept:
     """Send each rank its slice of our input, and receive our slice of theirs."""
     cdef int own = operands.request.team.queue.rank
-    cdef Stretch theirs
+    cdef ByteRange theirs
     cdef int rank
     for rank in range(operands.request.team.queue.size):
         if rank != own:
@@ -194,16 +198,16 @@ cdef void gather_slices(Group* group, Operands operands) noexcept:
             receive(group, scratch_for(operands, rank), length(slice_of(operands, own)), rank)
 
 
-cdef int fold_slice(Operands operands) except -1:
+cdef int reduce_slice(Operands operands) except -1:
     """Reduce our slice. A scan starts at the last rank, since each result overwrites an input."""
     cdef int size = operands.request.team.queue.size
     cdef int own = operands.request.team.queue.rank
     cdef bint is_scan = operands.request.family in (SCAN, EXSCAN)
     cdef int64_t count = length(slice_of(operands, own)) // operands.reduction.itemsize
     cdef void* kernel = operands.device.kernel(operands.kernel_name())
-    cdef char* sources[UCOMM_MOST_SOURCES]
+    cdef char* sources[UCOMM_MAX_SOURCES]
     cdef char* target
-    cdef FoldBatch batch
+    cdef ReduceBatch batch
     cdef int rank, contributors
     for rank in range(size):
         sources[rank] = scratch_for(operands, rank)
@@ -211,51 +215,52 @@ cdef int fold_slice(Operands operands) except -1:
     for rank in range(size - 1 if is_scan else 0, -1, -1):
         contributors = operands.contributors(rank) if is_scan else size
         target = result_for(operands, rank)
-        open_folds(&batch, operands.device.gpu, operands.stream, kernel,
-                   operands.reduction.itemsize, contributors, 1, contributors)
+        begin_reductions(
+            &batch, operands.device.gpu, operands.stream, kernel, operands.reduction.itemsize,
+            contributors, 1, contributors)
         if count and contributors and not (
-                add_fold(&batch, sources, &target, count) and launch_folds(&batch)):
+                add_reduction(&batch, sources, &target, count) and launch_reductions(&batch)):
             raise device_error(kind_name(operands.request.family))
     return 0
 
 
-cdef void spread_slices(Group* group, Operands operands) noexcept:
+cdef void send_reduced_slices(NcclGroup* group, Operands operands) noexcept:
     """Send the reduced slices to the ranks whose results they are part of."""
     cdef int own = operands.request.team.queue.rank
-    cdef Stretch ours = slice_of(operands, own)
-    cdef Stretch wanted = common(operands.items[INPUT].stretch, operands.wanted_by(own))
-    cdef Stretch piece
+    cdef ByteRange ours = slice_of(operands, own)
+    cdef ByteRange wanted = intersect(operands.items[INPUT].extent, operands.result_range(own))
+    cdef ByteRange piece
     cdef int rank
     for rank in range(operands.request.team.queue.size):
-        piece = common(ours, operands.wanted_by(rank))
+        piece = intersect(ours, operands.result_range(rank))
         send(group, result_for(operands, rank) + (piece.start - ours.start), length(piece), rank)
-        piece = common(slice_of(operands, rank), wanted)
+        piece = intersect(slice_of(operands, rank), wanted)
         receive(group, address_of(&operands.items[OUTPUT]) + (piece.start - wanted.start),
                 length(piece), rank)
 
 
 # Data movement
 
-cdef void broadcast_parts(Group* group, Operands operands, bint is_regular) noexcept:
+cdef void broadcast_blocks(NcclGroup* group, Operands operands, bint is_regular) noexcept:
     """Enqueue a broadcast or an allgather. An irregular allgather is a broadcast by each rank."""
     cdef ExchangeTask* task = operands.exchange
     cdef char* source = address_of(operands.items) if task.sends else NULL
     cdef Operand* item
     cdef int index
-    if is_regular and length(operands.items[0].stretch):
-        note(group, nccl.all_gather(
-            source, address_of(&operands.items[1]), length(operands.items[0].stretch), NCCL_UINT8,
+    if is_regular and length(operands.items[0].extent):
+        keep_first_error(group, nccl.all_gather(
+            source, address_of(&operands.items[1]), length(operands.items[0].extent), NCCL_UINT8,
             group.comm, group.stream))
     for index in range(0 if is_regular else max(1, task.receives)):
         item = &operands.items[task.sends + index if task.receives else 0]  # a root may be in place
-        if length(item.stretch):
-            note(group, nccl.broadcast(
-                source or address_of(item), address_of(item), length(item.stretch), NCCL_UINT8,
+        if length(item.extent):
+            keep_first_error(group, nccl.broadcast(
+                source or address_of(item), address_of(item), length(item.extent), NCCL_UINT8,
                 task.task.queue.rank if item.part.peer == EVERYONE else item.part.peer, group.comm,
                 group.stream))
 
 
-cdef void swap_parts(Group* group, Operands operands) noexcept:
+cdef void exchange_blocks(NcclGroup* group, Operands operands) noexcept:
     """Enqueue a send or receive for each block.
 
     NCCL matches those of two ranks in order, which is what neighbour collectives require.
@@ -266,12 +271,12 @@ cdef void swap_parts(Group* group, Operands operands) noexcept:
         item = &operands.items[index]
         if has_data(operands, index) and item.part.peer != operands.request.team.queue.rank:
             if item.is_output:
-                receive(group, address_of(item), length(item.stretch), item.part.peer)
+                receive(group, address_of(item), length(item.extent), item.part.peer)
             else:
-                send(group, address_of(item), length(item.stretch), item.part.peer)
+                send(group, address_of(item), length(item.extent), item.part.peer)
 
 
-cdef int copy_own_parts(Operands operands) except -1:
+cdef int copy_own_blocks(Operands operands) except -1:
     """Enqueue the copies of the blocks that this rank sends to itself."""
     cdef ExchangeTask* task = operands.exchange
     cdef Operand* item
@@ -279,43 +284,46 @@ cdef int copy_own_parts(Operands operands) except -1:
     cdef CopyBatch batch
     cdef bint queued = True
     cdef int index
-    open_copies(&batch, operands.device.gpu, operands.stream)
+    begin_copies(&batch, operands.device.gpu, operands.stream)
     for index in range(task.sends, operands.count):
         item = &operands.items[index]
-        if item.part.peer == task.task.queue.rank and length(item.stretch):
+        if item.part.peer == task.task.queue.rank and length(item.extent):
             source = address_of(&operands.items[own_source(task, item.part) - task.parts])
             queued = queued and (source == address_of(item) or add_run(
-                &batch, address_of(item), source, length(item.stretch)))
+                &batch, address_of(item), source, length(item.extent)))
     if not (queued and launch_copies(&batch)):
         raise device_error(kind_name(task.task.signature.kind))
     return 0
 
 
-cdef bint enqueue_phase(Operands operands, NcclComm comm, const Tally* tally, int phase) except -1:
+cdef bint enqueue_phase(
+        Operands operands, NcclComm comm, const RouteSummary* summary, int phase) except -1:
     """Launch one NCCL group of the current round.
 
     Returns whether another phase follows. Only a reduction with ucomm's kernel has two: one before
     the kernel, and one after.
     """
     cdef int family = operands.request.family
-    cdef bint folds = needs_kernel(operands)
+    cdef bint uses_kernel = needs_kernel(operands)
     cdef bint broadcasts = operands.exchange != NULL and family in (BCAST, ALLGATHER)
-    if folds and phase:
-        fold_slice(operands)
+    if uses_kernel and phase:
+        reduce_slice(operands)
     elif operands.exchange != NULL and not broadcasts:
-        copy_own_parts(operands)
-    cdef Group group = Group(comm.begin_group(), operands.stream, 0)
+        copy_own_blocks(operands)
+    cdef NcclGroup group = NcclGroup(comm.begin_group(), operands.stream, 0)
     if family == BARRIER:
-        note(&group, nccl.all_reduce(operands.arena.block.memory, operands.arena.block.memory, 1,
-                                     NCCL_UINT8, NCCL_MAX, group.comm, group.stream))
-    elif folds:
-        (spread_slices if phase else gather_slices)(&group, operands)
+        keep_first_error(
+            &group, nccl.all_reduce(operands.staging.block.memory, operands.staging.block.memory, 1,
+            NCCL_UINT8, NCCL_MAX, group.comm, group.stream))
+    elif uses_kernel:
+        (send_reduced_slices if phase else gather_slices)(&group, operands)
     elif broadcasts:
-        broadcast_parts(
-            &group, operands, family == ALLGATHER and not (tally.rounds or tally.flags & IRREGULAR))
+        broadcast_blocks(
+            &group, operands, family == ALLGATHER
+            and not (summary.rounds or summary.flags & IRREGULAR))
     elif operands.exchange != NULL:
-        swap_parts(&group, operands)
+        exchange_blocks(&group, operands)
     elif operands.reduction.count:
-        reduce_natively(&group, operands, tally.rounds == 0)
+        reduce_with_nccl(&group, operands, summary.rounds == 0)
     comm.end_group(group.status, kind_name(operands.request.task.signature.kind))
-    return folds and not phase
+    return uses_kernel and not phase

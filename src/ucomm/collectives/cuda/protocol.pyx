@@ -12,21 +12,21 @@ from libc.stdint cimport int64_t
 from ucomm.collectives.base.queue cimport Queue
 from ucomm.collectives.base.signature cimport BARRIER, hears_from_all, kind_name
 from ucomm.collectives.cuda.attempt cimport (
-    Attempt, announce, cast_vote, clear_tally, read_tally, revoke)
-from ucomm.collectives.cuda.ipc_steps cimport lead_offers, offer, take_verdict
+    GpuAttempt, broadcast_result, clear_summary, read_summary, revoke, start_agreement)
+from ucomm.collectives.cuda.ipc_steps cimport apply_result, lead_offers, offer
 from ucomm.collectives.cuda.local_waits cimport until_finished
 from ucomm.collectives.cuda.operands cimport Operands, operands_of
 from ucomm.collectives.cuda.over_nccl cimport needs_kernel, plan_nccl
 from ucomm.collectives.cuda.route_agreement cimport (
-    IN_GRAPH, NEW_DEVICE, NOT_IN_GRAPH, NOT_ORDERED, ORDERED, UNABLE, UNSIZED, Tally)
+    IN_GRAPH, NEW_DEVICE, NOT_IN_GRAPH, NOT_ORDERED, ORDERED, UNABLE, UNSIZED, RouteSummary)
 from ucomm.collectives.cuda.shared_gpu cimport choose_staged
-from ucomm.collectives.cuda.sizes cimport describing, make_room_for, restore_parts
-from ucomm.collectives.cuda.work cimport AT_DONE, NOWHERE, ON_STREAM, TeamGpu, Work
+from ucomm.collectives.cuda.sizes cimport allocate_receives, descriptor_exchange, restore_receives
+from ucomm.collectives.cuda.work cimport AT_DONE, NOWHERE, ON_STREAM, CollWork, TeamGpu
 from ucomm.collectives.tasks.composite cimport Program
 from ucomm.collectives.tasks.request cimport Collective, Exchange
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.cuda.completion cimport Outstanding, error_of
-from ucomm.core.cuda.flags cimport as_failure, this_process
+from ucomm.core.cuda.flags cimport failure_code, this_process
 from ucomm.core.cuda.handoff cimport Handoff
 from ucomm.core.transport.engine cimport ABANDONED, DEVICE_FAILED, DONE
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
@@ -50,7 +50,7 @@ cdef inline Collective subject_of(Collective request):
     return (<Program>request).subject if request.is_program else request
 
 
-cdef bint is_willing(Work work, Operands operands) except -1:
+cdef bint should_try_gpus(CollWork work, Operands operands) except -1:
     """Whether this rank should propose a GPU route.
 
     It must not if the agreement could stall. A rank with host arrays may finish its side of a
@@ -67,7 +67,7 @@ cdef bint is_willing(Work work, Operands operands) except -1:
         or (request.task.signature.root == -1 and hears_from_all(request.task.signature.kind))))
 
 
-def run_call(Work work, Collective request):
+def run_call(CollWork work, Collective request):
     """Steps: run a whole call, and return its result. Each step of a composite tries the GPUs."""
     cdef Outstanding outstanding = work.team.stream_work()
     cdef Program program
@@ -90,10 +90,10 @@ def run_call(Work work, Collective request):
         result = yield from run_step(work, step)
 
 
-def run_step(Work work, Collective request):
+def run_step(CollWork work, Collective request):
     """Steps: run one reduction or data movement, on the GPUs if possible, and return its result."""
     cdef Collective subject = subject_of(request)
-    cdef Attempt attempt = Attempt.__new__(Attempt)
+    cdef GpuAttempt attempt = GpuAttempt.__new__(GpuAttempt)
     attempt.work = work
     attempt.operands = operands_of(subject, work.device, work.stream, work.in_graph)
     if work.keeps_arrays:
@@ -101,7 +101,7 @@ def run_step(Work work, Collective request):
     cdef bint is_enqueued = False
     try:
         work.await_arrays()
-        if is_willing(work, attempt.operands):
+        if should_try_gpus(work, attempt.operands):
             is_enqueued = yield from try_on_gpus(attempt)
         if not is_enqueued:
             yield from fall_back(attempt)
@@ -120,7 +120,7 @@ def run_step(Work work, Collective request):
     return subject.settle()
 
 
-cdef int refuse_capture(Work work, Collective request, str reason) except -1:
+cdef int refuse_capture(CollWork work, Collective request, str reason) except -1:
     """Raise BufferError with this reason if the call is being captured in a CUDA graph."""
     if work.in_graph:
         call = kind_name(request.task.signature.kind)
@@ -128,7 +128,7 @@ cdef int refuse_capture(Work work, Collective request, str reason) except -1:
     return 0
 
 
-def finish_work(Work work, Collective request):
+def finish_work(CollWork work, Collective request):
     """Step: wait for the GPU, because the host is about to use the data."""
     refuse_capture(work, request, "the host would have to read what arrives. Pass arrays that fit")
     work.mark_end()
@@ -138,23 +138,24 @@ def finish_work(Work work, Collective request):
                        work.team.queue.rank)
 
 
-def fall_back(Attempt attempt):
+def fall_back(GpuAttempt attempt):
     """Steps: prepare to run the host's algorithm on the device arrays."""
-    cdef Work work = attempt.work
+    cdef CollWork work = attempt.work
     cdef Operands operands = attempt.operands
     cdef Collective subject = operands.request
     if operands.exchange != NULL and operands.exchange.gate == NULL and not (
-            subject.has_device_data() or attempt.vote is not None):
+            subject.has_device_data() or attempt.agreement is not None):
         return  # host data, such as a container's scalars, need not wait for any stream
-    attempt.is_refused = work.in_graph and not (attempt.vote and attempt.vote.state.is_declined)
+    attempt.is_refused = work.in_graph and not (
+        attempt.agreement and attempt.agreement.state.is_declined)
     refuse_capture(
         work, subject,
         "some rank has no room in its pool of scratch memory, or cannot map another's arrays. "
-        "Destroy the graphs that are not needed" if attempt.tally.flags & UNABLE else
+        "Destroy the graphs that are not needed" if attempt.summary.flags & UNABLE else
         "its data would have to pass through the host. Every rank must pass device arrays, and "
         "the ranks must share one GPU, or have one each and NCCL")
-    if attempt.saved_parts is not None:
-        restore_parts(subject, attempt.saved_parts)
+    if attempt.saved_receives is not None:
+        restore_receives(subject, attempt.saved_receives)
     work.hand_back_arrays()
     if subject.family == BARRIER:
         work.end = ON_STREAM
@@ -164,139 +165,139 @@ def fall_back(Attempt attempt):
         yield from load_kernel(operands)
 
 
-cdef bytes prepare_vote(Attempt attempt):
+cdef bytes prepare_agreement(GpuAttempt attempt):
     """Fill in this rank's summary, and return its IPC offer or b"". The context must be current."""
-    cdef Work work = attempt.work
+    cdef CollWork work = attempt.work
     cdef Operands operands = attempt.operands
-    cdef Tally* tally = &attempt.tally
-    cdef int64_t arena_bytes = 0
-    clear_tally(attempt)
+    cdef RouteSummary* summary = &attempt.summary
+    cdef int64_t staging_bytes = 0
+    clear_summary(attempt)
     operands.await_events()
-    if attempt.saved_parts is None:
-        operands.count_in(tally)
-    tally.flags |= IN_GRAPH if work.in_graph else NOT_IN_GRAPH
-    tally.flags |= NEW_DEVICE if work.gpu.route < 0 else UNABLE if attempt.is_unable else 0
-    if tally.flags & (NEW_DEVICE | UNABLE | UNSIZED):
+    if attempt.saved_receives is None:
+        operands.add_to_summary(summary)
+    summary.flags |= IN_GRAPH if work.in_graph else NOT_IN_GRAPH
+    summary.flags |= NEW_DEVICE if work.gpu.route < 0 else UNABLE if attempt.is_unable else 0
+    if summary.flags & (NEW_DEVICE | UNABLE | UNSIZED):
         return b""
     if work.gpu.route == NCCL:
-        arena_bytes = plan_nccl(operands, tally)
+        staging_bytes = plan_nccl(operands, summary)
     else:
         choose_staged(operands, work.gpu.leader_is_local)
-        arena_bytes, tally.rounds = operands.arena_bytes(), operands.rounds()
-    if arena_bytes:
-        operands.arena = work.take_arena(arena_bytes)
-        tally.flags |= UNABLE if operands.arena is None else 0
+        staging_bytes, summary.rounds = operands.staging_bytes(), operands.rounds()
+    if staging_bytes:
+        operands.staging = work.take_staging_buffer(staging_bytes)
+        summary.flags |= UNABLE if operands.staging is None else 0
     # a graph would replay a refused offer
-    if work.gpu.route == NCCL or tally.rounds or work.in_graph:
+    if work.gpu.route == NCCL or summary.rounds or work.in_graph:
         return b""
     return offer(attempt, 0, 0)
 
 
-cdef bint is_settled(const Tally* tally) noexcept:
+cdef bint can_enqueue(const RouteSummary* summary) noexcept:
     """Whether the work can be enqueued: no rank lacks anything, and their calls are alike."""
     return not (
-        tally.checksum or tally.flags & (NEW_DEVICE | UNABLE | UNSIZED)
-        or is_split(tally, IN_GRAPH | NOT_IN_GRAPH) or is_split(tally, ORDERED | NOT_ORDERED))
+        summary.checksum or summary.flags & (NEW_DEVICE | UNABLE | UNSIZED)
+        or is_split(summary, IN_GRAPH | NOT_IN_GRAPH) or is_split(summary, ORDERED | NOT_ORDERED))
 
 
-cdef inline bint is_split(const Tally* tally, unsigned pair) noexcept:
+cdef inline bint is_split(const RouteSummary* summary, unsigned pair) noexcept:
     """Whether the ranks disagree, by setting both of a pair of opposite flags."""
-    return tally.flags & pair == pair
+    return summary.flags & pair == pair
 
 
-def try_on_gpus(Attempt attempt):
+def try_on_gpus(GpuAttempt attempt):
     """Steps: agree on a route, and enqueue the work. Returns False to fall back to the host."""
-    cdef Work work = attempt.work
-    cdef Tally* tally = &attempt.tally
+    cdef CollWork work = attempt.work
+    cdef RouteSummary* summary = &attempt.summary
     while True:
         if work.gpu.route == NCCL and needs_kernel(attempt.operands):
             yield from load_kernel(attempt.operands)  # later, another rank's launch could block it
         with work.device:
-            message = prepare_vote(attempt)
-        if (yield cast_vote(attempt, message)) is None:
-            return take_verdict(attempt)
-        read_tally(attempt)
-        if attempt.owes_verdict and work.gpu.route == CUDA_IPC and is_settled(tally):
+            message = prepare_agreement(attempt)
+        if (yield start_agreement(attempt, message)) is None:
+            return apply_result(attempt)
+        read_summary(attempt)
+        if attempt.owes_result and work.gpu.route == CUDA_IPC and can_enqueue(summary):
             if attempt.operands.exchange == NULL:
                 yield from load_kernel(attempt.operands)
-            if not (tally.rounds or work.in_graph):
+            if not (summary.rounds or work.in_graph):
                 with work.device:
                     lead_offers(attempt, 0, 0)
-        announce(attempt, b"")
-        if take_verdict(attempt):
+        broadcast_result(attempt, b"")
+        if apply_result(attempt):
             return True
-        if is_settled(tally):
+        if can_enqueue(summary):
             return (yield from (run_over_nccl if work.gpu.route == NCCL else run_rounds)(attempt))
-        if is_split(tally, IN_GRAPH | NOT_IN_GRAPH):
+        if is_split(summary, IN_GRAPH | NOT_IN_GRAPH):
             attempt.is_refused = True
             raise errors.MismatchError(
-                f"{kind_name(tally.signature.kind)}: some ranks are capturing this call in a CUDA "
-                "graph, and others are not. All must capture it, and replay it equally often")
-        if tally.flags & NEW_DEVICE:
+                f"{kind_name(summary.signature.kind)}: some ranks are capturing this call in a "
+                "CUDA graph, and others are not. All must capture it, and replay it equally often")
+        if summary.flags & NEW_DEVICE:
             yield from compare_gpus(attempt)
             if work.gpu.route == MESSAGES:
                 return False
-        elif tally.flags & UNABLE or is_split(tally, ORDERED | NOT_ORDERED):
+        elif summary.flags & UNABLE or is_split(summary, ORDERED | NOT_ORDERED):
             return False
         else:
-            yield from find_room(attempt)
+            yield from size_receives(attempt)
 
 
-def find_room(Attempt attempt):
+def size_receives(GpuAttempt attempt):
     """Steps: exchange the blocks' descriptors, and allocate receive buffers that fit them."""
-    cdef Work work = attempt.work
+    cdef CollWork work = attempt.work
     cdef Exchange request = attempt.operands.request
-    described = describing(request)
+    described = descriptor_exchange(request)
     yield described
     work.scope.open()
     try:
-        attempt.saved_parts = make_room_for(request, described)
+        attempt.saved_receives = allocate_receives(request, described)
     finally:
         work.scope.close()
-    attempt.is_unable = attempt.saved_parts is None or not attempt.operands.are_on_device()
+    attempt.is_unable = attempt.saved_receives is None or not attempt.operands.are_on_device()
     work.note_arrays()
     work.await_arrays()
 
 
-def compare_gpus(Attempt attempt):
+def compare_gpus(GpuAttempt attempt):
     """Steps: choose the communicator's route from its ranks' GPUs, and set up NCCL if needed."""
     cdef Team team = attempt.work.team
     cdef TeamGpu gpu = attempt.work.gpu
     cdef Queue* queue = &team.queue
-    place = routes.place_of(
+    location = routes.locate_gpu(
         gpu.device.uuid, team.hosts[queue.rank], gpu.device.gpu.ordinal, this_process(),
         gpu.device.has_flags)
-    clear_tally(attempt)
-    verdict = yield cast_vote(attempt, pickle.dumps(place))
-    read_tally(attempt)
+    clear_summary(attempt)
+    decision = yield start_agreement(attempt, pickle.dumps(location))
+    read_summary(attempt)
     if queue.rank == 0:
-        places = [*map(pickle.loads, attempt.vote.messages())]
-        routes.warn_of_accidental_sharing(places)
-        route = routes.choose(places)
-        verdict = pickle.dumps((route, place.process, new_nccl_id() if route == NCCL else None))
-        announce(attempt, verdict)
-    route, leader, nccl_id = pickle.loads(verdict)
-    gpu.nccl, gpu.leader_is_local = None, leader == place.process
+        locations = [*map(pickle.loads, attempt.agreement.messages())]
+        routes.warn_of_accidental_sharing(locations)
+        route = routes.choose(locations)
+        decision = pickle.dumps((route, location.process, new_nccl_id() if route == NCCL else None))
+        broadcast_result(attempt, decision)
+    route, leader, nccl_id = pickle.loads(decision)
+    gpu.nccl, gpu.leader_is_local = None, leader == location.process
     if route == NCCL:
         route = NCCL if nccl_id and (yield from join_nccl(attempt, nccl_id)) else MESSAGES
     gpu.route = route
     queue.ballots.declines_unasked = route != MESSAGES and queue.segments == NULL
 
 
-def clean_up(Attempt attempt, error):
+def clean_up(GpuAttempt attempt, error):
     """Steps after an error: tell the other ranks, and wait until no GPU work can write the arrays.
     """
-    cdef Work work = attempt.work
+    cdef CollWork work = attempt.work
     cdef Handoff handoff = attempt.handoff
     cdef bint is_launching = work.completion.watch is not None  # as the others are, for NCCL
-    cdef int64_t cause = work.completion.failure() or as_failure(
+    cdef int64_t cause = work.completion.failure() or failure_code(
         DEVICE_FAILED if is_launching or isinstance(error, (errors.Error, MemoryError))
         else ABANDONED, work.team.queue.rank)
     if not attempt.is_refused:
-        revoke(work.team, cause, attempt.owes_verdict)
+        revoke(work.team, cause, attempt.owes_result)
     if is_launching:
-        work.completion.watch.look()
-    if handoff is not None and handoff.withdraw():
+        work.completion.watch.check_health()
+    if handoff is not None and handoff.cancel():
         handoff.release()
     elif handoff is not None:
         work.completion.handoffs.append(handoff)

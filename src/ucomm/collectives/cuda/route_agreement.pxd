@@ -21,7 +21,7 @@ cdef enum:  # the flags of a summary, each of which says that for some rank...
     ENQUEUED = 256  # (only in the result) the leader has enqueued the work
 
 # What the ranks must know of each other's calls, combined over a subtree.
-cdef struct Tally:
+cdef struct RouteSummary:
     Signature signature
     uint64_t checksum  # summed; 0 if all blocks fit their receive buffers
     int64_t rounds  # the most that any rank needs
@@ -29,27 +29,28 @@ cdef struct Tally:
     uint32_t unused
 
 # The state of an agreement in the communicator's queue.
-cdef struct VoteTask:
+cdef struct AgreementTask:
     Task task
-    Tally tally
+    RouteSummary summary
     bint is_first  # of its call; only that one can be declined
     bint has_begun
-    bint has_voted  # the subtree's summary is complete, and sent to the parent
+    bint has_reported  # the subtree's summary is complete, and sent to the parent
     bint is_declined
-    uint32_t unheard  # a bit for each child that has yet to report
-    Link votes  # the messages of those that have
-    Ballot* verdict  # the parent's message with the result; NULL until it arrives
+    uint32_t pending_children  # a bit for each child that has yet to report
+    Link reports  # the messages of those that have
+    Ballot* decision  # the parent's message with the result; NULL until it arrives
     const char* message  # this rank's, for rank 0
     size_t message_length
 
 
 @cython.final
-cdef class Vote(Collective):
-    cdef VoteTask state
+cdef class RouteAgreement(Collective):
+    cdef AgreementTask state
     cdef bytes message
 
     cdef list messages(self)
-    cdef int announce(self, bytes message) except -1
+    cdef int broadcast_result(self, bytes message) except -1
 
 
-cdef Vote new_vote(Team team, const Tally* tally, bytes message, bint is_first)
+cdef RouteAgreement new_agreement(
+    Team team, const RouteSummary* summary, bytes message, bint is_first)

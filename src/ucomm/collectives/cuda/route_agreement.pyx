@@ -31,7 +31,7 @@ from ucomm.core.worker.request cimport failure
 
 
 # Precedes each rank's message on the way up the tree.
-cdef struct Record:
+cdef struct MessageHeader:
     int32_t rank
     int32_t length
 
@@ -40,42 +40,42 @@ cdef inline char* data_of(const Ballot* ballot) noexcept nogil:
     return <char*>(ballot + 1)
 
 
-cdef inline bint is_unheard(const VoteTask* task, int rank) noexcept nogil:
+cdef inline bint is_expected(const AgreementTask* task, int rank) noexcept nogil:
     """Whether this rank still expects a message from that neighbour in the tree."""
     cdef int child = rank - first_child(task.task.queue.rank)
     return rank == parent_of(task.task.queue.rank) or (
-        0 <= child < RADIX and task.unheard >> child & 1)
+        0 <= child < RADIX and task.pending_children >> child & 1)
 
 
-cdef inline int64_t last_offer(Queue* queue, int rank) noexcept nogil:
+cdef inline int64_t last_agreement(Queue* queue, int rank) noexcept nogil:
     """Return the sequence number of the last agreement that a rank on this host has entered."""
     return load_acquire(&(<Segments*>queue.segments).of[rank].offered.value)
 
 
 cdef bint awaits(const Task* base, int rank) noexcept nogil:
     """Whether the task is waiting for that rank, for deadlock reports."""
-    cdef const VoteTask* task = <const VoteTask*>base
+    cdef const AgreementTask* task = <const AgreementTask*>base
     if base.queue.segments != NULL:
-        return last_offer(base.queue, rank) < base.signature.sequence and (
+        return last_agreement(base.queue, rank) < base.signature.sequence and (
             not has_reached(base.queue, rank, base))
-    return is_unheard(task, rank) and (task.has_voted or rank > base.queue.rank)
+    return is_expected(task, rank) and (task.has_reported or rank > base.queue.rank)
 
 
-cdef void count(VoteTask* task, Ballot* ballot) noexcept nogil:
+cdef void combine_report(AgreementTask* task, Ballot* ballot) noexcept nogil:
     """Check a child's signature, and combine its summary with ours."""
     cdef Queue* queue = task.task.queue
-    cdef const Tally* theirs = <const Tally*>data_of(ballot)
-    insert_before(&task.votes, &ballot.link)
+    cdef const RouteSummary* theirs = <const RouteSummary*>data_of(ballot)
+    insert_before(&task.reports, &ballot.link)
     if not agree(&theirs.signature, &task.task.signature):
         disagree(queue, ballot.heading.rank, &theirs.signature)
         return
-    task.tally.checksum += theirs.checksum
-    task.tally.rounds = max(task.tally.rounds, theirs.rounds)
-    task.tally.flags |= theirs.flags
-    task.unheard &= ~(1u << (ballot.heading.rank - first_child(queue.rank)))
+    task.summary.checksum += theirs.checksum
+    task.summary.rounds = max(task.summary.rounds, theirs.rounds)
+    task.summary.flags |= theirs.flags
+    task.pending_children &= ~(1u << (ballot.heading.rank - first_child(queue.rank)))
 
 
-cdef bint read_ballots(VoteTask* task) noexcept nogil:
+cdef bint read_messages(AgreementTask* task) noexcept nogil:
     """Handle the messages that have arrived for this agreement. Returns whether there were any."""
     cdef Queue* queue = task.task.queue
     cdef Link* link = queue.ballots.waiting.next
@@ -90,12 +90,12 @@ cdef bint read_ballots(VoteTask* task) noexcept nogil:
         moved = True
         detach(&ballot.link)
         is_from_parent = ballot.heading.rank == parent_of(queue.rank)
-        if ballot.length >= sizeof(Tally) and is_unheard(task, ballot.heading.rank):
+        if ballot.length >= sizeof(RouteSummary) and is_expected(task, ballot.heading.rank):
             if ballot.heading.kind == VOTE and not is_from_parent:
-                count(task, ballot)
+                combine_report(task, ballot)
                 continue
-            if ballot.heading.kind == VERDICT and is_from_parent and task.verdict == NULL:
-                task.verdict = ballot
+            if ballot.heading.kind == VERDICT and is_from_parent and task.decision == NULL:
+                task.decision = ballot
                 continue
         if ballot.heading.kind == DECLINE and task.is_first:
             task.is_declined = True
@@ -105,12 +105,12 @@ cdef bint read_ballots(VoteTask* task) noexcept nogil:
     return moved
 
 
-cdef void look_at_neighbor(VoteTask* task, int rank) noexcept nogil:
+cdef void check_neighbor(AgreementTask* task, int rank) noexcept nogil:
     """End the wait for a neighbour that has left, failed, or run the call on the host."""
     cdef Queue* queue = task.task.queue
     cdef Peer* peer = queue.peers[rank]
     if task.is_first and queue.segments != NULL and has_reached(queue, rank, &task.task) and (
-            last_offer(queue, rank) < task.task.signature.sequence):
+            last_agreement(queue, rank) < task.task.signature.sequence):
         task.is_declined = True
     elif peer.absence_handled and task.is_first and peer.absence == PEER_LEFT:
         task.is_declined = True
@@ -118,34 +118,35 @@ cdef void look_at_neighbor(VoteTask* task, int rank) noexcept nogil:
         fail(queue, peer.absence, rank)
 
 
-cdef bint send_vote(VoteTask* task) noexcept nogil:
+cdef bint send_report(AgreementTask* task) noexcept nogil:
     """Send the parent this subtree's summary and messages. False if memory has run out."""
     cdef Queue* queue = task.task.queue
-    cdef Record record = Record(queue.rank, task.message_length)
-    cdef size_t length = sizeof(Tally) + sizeof(Record) + task.message_length
-    cdef Link* link = task.votes.next
-    while link != &task.votes:
-        length += (<Ballot*>link).length - sizeof(Tally)
+    cdef MessageHeader header = MessageHeader(queue.rank, task.message_length)
+    cdef size_t length = sizeof(RouteSummary) + sizeof(MessageHeader) + task.message_length
+    cdef Link* link = task.reports.next
+    while link != &task.reports:
+        length += (<Ballot*>link).length - sizeof(RouteSummary)
         link = link.next
-    cdef char* vote = <char*>malloc(length)
-    if vote == NULL:
+    cdef char* agreement = <char*>malloc(length)
+    if agreement == NULL:
         return False
-    memcpy(vote, &task.tally, sizeof(Tally))
-    memcpy(vote + sizeof(Tally), &record, sizeof(Record))
-    memcpy(vote + sizeof(Tally) + sizeof(Record), task.message, task.message_length)
-    length = sizeof(Tally) + sizeof(Record) + task.message_length
-    link = task.votes.next
-    while link != &task.votes:
-        memcpy(vote + length, data_of(<Ballot*>link) + sizeof(Tally),
-               (<Ballot*>link).length - sizeof(Tally))
-        length += (<Ballot*>link).length - sizeof(Tally)
+    memcpy(agreement, &task.summary, sizeof(RouteSummary))
+    memcpy(agreement + sizeof(RouteSummary), &header, sizeof(MessageHeader))
+    memcpy(
+        agreement + sizeof(RouteSummary) + sizeof(MessageHeader), task.message, task.message_length)
+    length = sizeof(RouteSummary) + sizeof(MessageHeader) + task.message_length
+    link = task.reports.next
+    while link != &task.reports:
+        memcpy(agreement + length, data_of(<Ballot*>link) + sizeof(RouteSummary),
+               (<Ballot*>link).length - sizeof(RouteSummary))
+        length += (<Ballot*>link).length - sizeof(RouteSummary)
         link = link.next
-    cdef bint sent = post_ballot(&queue.ballots, parent_of(queue.rank), VOTE, vote, length)
-    free(vote)
+    cdef bint sent = post_ballot(&queue.ballots, parent_of(queue.rank), VOTE, agreement, length)
+    free(agreement)
     return sent
 
 
-cdef void tell_children(
+cdef void send_to_children(
         Queue* queue, uint32_t chosen, int kind, const char* data, size_t length) noexcept nogil:
     """Send a message to the children whose bits are set in ``chosen``."""
     cdef BallotBox* box = &queue.ballots
@@ -156,33 +157,33 @@ cdef void tell_children(
             fail(queue, NO_MEMORY, queue.rank)
 
 
-cdef bint advance_vote(Task* base) noexcept nogil:
+cdef bint advance_agreement(Task* base) noexcept nogil:
     """Make what progress is possible, and return whether there was any."""
-    cdef VoteTask* task = <VoteTask*>base
+    cdef AgreementTask* task = <AgreementTask*>base
     cdef Queue* queue = base.queue
-    cdef bint moved = read_ballots(task) or not task.has_begun
+    cdef bint moved = read_messages(task) or not task.has_begun
     cdef int index
     if not task.has_begun:
         task.has_begun = True
-        task.tally.signature = base.signature
+        task.summary.signature = base.signature
         if queue.segments != NULL:
             store_release(&(<Segments*>queue.segments).own.offered.value, base.signature.sequence)
         if task.is_first:
-            tell_children(queue, task.unheard, QUERY, NULL, 0)
-    if not (task.unheard or task.has_voted or task.is_declined):
-        task.has_voted = moved = True
-        if queue.rank and not send_vote(task):
+            send_to_children(queue, task.pending_children, QUERY, NULL, 0)
+    if not (task.pending_children or task.has_reported or task.is_declined):
+        task.has_reported = moved = True
+        if queue.rank and not send_report(task):
             fail(queue, NO_MEMORY, queue.rank)
-    if task.verdict != NULL:
-        tell_children(queue, ~0u, VERDICT, data_of(task.verdict), task.verdict.length)
-    base.done = task.verdict != NULL or (queue.rank == 0 and task.has_voted)
+    if task.decision != NULL:
+        send_to_children(queue, ~0u, VERDICT, data_of(task.decision), task.decision.length)
+    base.done = task.decision != NULL or (queue.rank == 0 and task.has_reported)
     if base.done:
         return queue.segments == NULL or conclude(<Segments*>queue.segments, base, True)
     if queue.rank:
-        look_at_neighbor(task, parent_of(queue.rank))
+        check_neighbor(task, parent_of(queue.rank))
     for index in range(child_count(queue.rank, queue.size)):
-        if task.unheard >> index & 1:
-            look_at_neighbor(task, first_child(queue.rank) + index)
+        if task.pending_children >> index & 1:
+            check_neighbor(task, first_child(queue.rank) + index)
     if task.is_declined:
         decline_around(&queue.ballots)
         queue.sequence -= 1
@@ -192,7 +193,7 @@ cdef bint advance_vote(Task* base) noexcept nogil:
 
 
 @cython.final
-cdef class Vote(Collective):
+cdef class RouteAgreement(Collective):
     """The request of one agreement.
 
     Its result is None if a rank has declined. Otherwise ``state.summary`` covers all ranks, and the
@@ -201,62 +202,63 @@ cdef class Vote(Collective):
 
     def __dealloc__(self):
         cdef Link* link
-        free(self.state.verdict)
-        while self.state.votes.next != NULL and not is_empty(&self.state.votes):
-            link = self.state.votes.next
+        free(self.state.decision)
+        while self.state.reports.next != NULL and not is_empty(&self.state.reports):
+            link = self.state.reports.next
             detach(link)
             free(link)
 
     cdef object settle(self):
-        cdef Ballot* verdict = self.state.verdict
+        cdef Ballot* decision = self.state.decision
         self.raise_failure()
         if self.state.is_declined:
             return None
-        if verdict == NULL:
+        if decision == NULL:
             return b""
-        self.state.tally = (<Tally*>data_of(verdict))[0]
-        return data_of(verdict)[sizeof(Tally):verdict.length]
+        self.state.summary = (<RouteSummary*>data_of(decision))[0]
+        return data_of(decision)[sizeof(RouteSummary):decision.length]
 
     cdef list messages(self):
         """On rank 0: return the ranks' messages, in rank order."""
         cdef list messages = [self.message] * self.team.queue.size
-        cdef Link* link = self.state.votes.next
-        cdef Record record
+        cdef Link* link = self.state.reports.next
+        cdef MessageHeader header
         cdef char* place
         cdef char* end
-        while link != &self.state.votes:
-            place = data_of(<Ballot*>link) + sizeof(Tally)
+        while link != &self.state.reports:
+            place = data_of(<Ballot*>link) + sizeof(RouteSummary)
             end = data_of(<Ballot*>link) + (<Ballot*>link).length
-            while place + sizeof(Record) <= end:
-                memcpy(&record, place, sizeof(Record))
-                place += sizeof(Record)
-                if not (0 < record.rank < len(messages) and 0 <= record.length <= end - place):
-                    raise failure("a vote", GARBLED, (<Ballot*>link).heading.rank)
-                messages[record.rank] = place[:record.length]
-                place += record.length
+            while place + sizeof(MessageHeader) <= end:
+                memcpy(&header, place, sizeof(MessageHeader))
+                place += sizeof(MessageHeader)
+                if not (0 < header.rank < len(messages) and 0 <= header.length <= end - place):
+                    raise failure("a route agreement", GARBLED, (<Ballot*>link).heading.rank)
+                messages[header.rank] = place[:header.length]
+                place += header.length
             link = link.next
         return messages
 
-    cdef int announce(self, bytes message) except -1:
+    cdef int broadcast_result(self, bytes message) except -1:
         """On rank 0: send all ranks the summary as it is now, and this message."""
-        cdef bytes verdict = (<char*>&self.state.tally)[:sizeof(Tally)] + message
+        cdef bytes decision = (<char*>&self.state.summary)[:sizeof(RouteSummary)] + message
         lock(self.worker.engine)
-        tell_children(self.task.queue, ~0u, VERDICT, verdict, len(verdict))
+        send_to_children(self.task.queue, ~0u, VERDICT, decision, len(decision))
         unlock_after_change(self.worker.engine)
         return 0
 
 
-cdef Vote new_vote(Team team, const Tally* tally, bytes message, bint is_first):
+cdef RouteAgreement new_agreement(
+        Team team, const RouteSummary* summary, bytes message, bint is_first):
     """Create the request of an agreement, for the call whose signature is in the summary."""
-    cdef Vote vote = Vote.__new__(Vote)
-    cdef VoteTask* task = &vote.state
-    bind(vote, &task.task, team, tally.signature.kind, tally.signature.root)
-    task.task.signature = tally.signature
+    cdef RouteAgreement agreement = RouteAgreement.__new__(RouteAgreement)
+    cdef AgreementTask* task = &agreement.state
+    bind(agreement, &task.task, team, summary.signature.kind, summary.signature.root)
+    task.task.signature = summary.signature
     task.task.signature.op |= BY_VOTE << 4
-    task.task.advance, task.task.awaits = advance_vote, awaits
-    task.tally, task.is_first = tally[0], is_first
-    task.unheard = (1u << child_count(team.queue.rank, team.queue.size)) - 1
-    make_empty(&task.votes)
-    vote.message = message
+    task.task.advance, task.task.awaits = advance_agreement, awaits
+    task.summary, task.is_first = summary[0], is_first
+    task.pending_children = (1u << child_count(team.queue.rank, team.queue.size)) - 1
+    make_empty(&task.reports)
+    agreement.message = message
     task.message, task.message_length = message, len(message)
-    return vote
+    return agreement

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ucomm._util.format import warn
 from ucomm.core.cuda.nccl import nccl
 
-MOST_SHARING = 128
+MAX_RANKS_PER_GPU = 128
 """The most ranks on one GPU that can use CUDA IPC: a reduction kernel takes no more inputs."""
 
 
@@ -23,7 +23,7 @@ class Route(enum.IntEnum):
     """Each rank has a GPU of its own."""
 
 
-class Place(NamedTuple):
+class GpuLocation(NamedTuple):
     """Which GPU a rank uses, and what it can do with it."""
 
     gpu: str
@@ -34,34 +34,35 @@ class Place(NamedTuple):
     """Whether its streams can wait for flags in host memory, which both GPU routes need."""
 
 
-def place_of(uuid: bytes, host: int, ordinal: int, process: int, has_flags: bool) -> Place:
+def locate_gpu(uuid: bytes, host: int, ordinal: int, process: int, has_flags: bool) -> GpuLocation:
     """Describe this rank's GPU."""
     gpu = f"{uuid.hex()} {host} {os.environ.get('NCCL_HOSTID', '')}"
-    return Place(gpu, ordinal, process, has_flags)
+    return GpuLocation(gpu, ordinal, process, has_flags)
 
 
-def warn_of_accidental_sharing(places: Sequence[Place]) -> None:
+def warn_of_accidental_sharing(locations: Sequence[GpuLocation]) -> None:
     """Warn if two ranks reach one GPU by different ordinals.
 
     They probably meant different GPUs, but ``--gpus`` has rotated each rank's numbering.
     """
     first: dict[str, int] = {}
-    for rank, place in enumerate(places):
-        other = first.setdefault(place.gpu, rank)
-        if places[other].ordinal != place.ordinal:
+    for rank, location in enumerate(locations):
+        other = first.setdefault(location.gpu, rank)
+        if locations[other].ordinal != location.ordinal:
             warn(
-                f"ranks {other} and {rank} share one GPU, as their devices {places[other].ordinal} "
-                f"and {place.ordinal}. With --gpus each rank's own GPU is its device 0, so select "
-                "that or none; set_device(comm.local_rank) is for jobs without --gpus."
+                f"ranks {other} and {rank} share one GPU, as their devices "
+                f"{locations[other].ordinal} and {location.ordinal}. With --gpus each rank's own "
+                "GPU is its device 0, so select that or none; set_device(comm.local_rank) is for "
+                "jobs without --gpus."
             )
             return
 
 
-def choose(places: Sequence[Place]) -> Route:
+def choose(locations: Sequence[GpuLocation]) -> Route:
     """Return the route for ranks on these GPUs. NCCL refuses ranks that share one."""
-    gpus = len({place.gpu for place in places})
-    if not all(place.has_flags for place in places):
+    gpus = len({location.gpu for location in locations})
+    if not all(location.has_flags for location in locations):
         return Route.MESSAGES
-    if gpus == 1 and len(places) <= MOST_SHARING:
+    if gpus == 1 and len(locations) <= MAX_RANKS_PER_GPU:
         return Route.CUDA_IPC
-    return Route.NCCL if gpus == len(places) and nccl.load() else Route.MESSAGES
+    return Route.NCCL if gpus == len(locations) and nccl.load() else Route.MESSAGES

@@ -1,6 +1,6 @@
 from ucomm.collectives.tasks.request cimport Exchange
 
 
-cdef Exchange describing(Exchange request)
-cdef bytes make_room_for(Exchange request, Exchange described)
-cdef void restore_parts(Exchange request, bytes saved) noexcept
+cdef Exchange descriptor_exchange(Exchange request)
+cdef bytes allocate_receives(Exchange request, Exchange described)
+cdef void restore_receives(Exchange request, bytes saved) noexcept

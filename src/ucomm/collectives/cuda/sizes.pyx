@@ -18,7 +18,7 @@ from ucomm.core.datatype.view cimport (
 
 
 @cython.final
-cdef class Descriptions(Exchange):
+cdef class DescriptorExchange(Exchange):
     """A data movement on the host that sends each block's descriptor in place of its data."""
 
     cdef bytes table  # a descriptor for each outgoing block, and then for each incoming one
@@ -27,9 +27,9 @@ cdef class Descriptions(Exchange):
         self.raise_failure()
 
 
-cdef Exchange describing(Exchange request):
+cdef Exchange descriptor_exchange(Exchange request):
     """Return the request that exchanges the descriptors of this request's blocks."""
-    cdef Descriptions step = Descriptions.__new__(Descriptions)
+    cdef DescriptorExchange step = DescriptorExchange.__new__(DescriptorExchange)
     cdef int sends = request.state.sends
     cdef Part* original
     cdef Part* part
@@ -49,13 +49,13 @@ cdef Exchange describing(Exchange request):
     return step
 
 
-cdef bytes make_room_for(Exchange request, Exchange described):
+cdef bytes allocate_receives(Exchange request, Exchange described):
     """Allocate device arrays for the incoming blocks that fit no receive buffer.
 
     Returns what ``restore_receives`` needs. If an allocation fails, nothing changes and the result
     is None. The host's algorithm then fails to allocate likewise, and receives into host memory.
     """
-    cdef Descriptor* table = <Descriptor*><char*>(<Descriptions>described).table
+    cdef Descriptor* table = <Descriptor*><char*>(<DescriptorExchange>described).table
     cdef Descriptor* arriving = table + request.state.sends
     cdef int count = request.state.receives
     cdef Part* parts = request.state.parts + request.state.sends
@@ -63,28 +63,28 @@ cdef bytes make_room_for(Exchange request, Exchange described):
     cdef bytes in_order = b"".join([
         (<char*>&arriving[incoming(request, index) - parts])[:sizeof(Descriptor)]
         for index in range(count)])
-    cdef dict rooms = {}
-    cdef Buffer room
+    cdef dict new_buffers = {}
+    cdef Buffer buffer
     try:
         request.lay_out(<const Descriptor*><const char*>in_order)
         for index in range(count):
             if parts[index].peer != NOBODY and not fits(&parts[index], &arriving[index]) and (
                     arriving[index].nbytes or arriving[index].flags & ON_DEVICE):
-                rooms[index] = new_room(&arriving[index], request.destination)
+                new_buffers[index] = new_room(&arriving[index], request.destination)
     except Exception:
         return None
     cdef bytes saved = (<char*>parts)[:count * sizeof(Part)]
     for index in range(count):
-        if index in rooms:
-            room = rooms[index]
-            Py_INCREF(room.resident)  # which the part now owns
-            take_over(&parts[index], &room.part, &arriving[index])
+        if index in new_buffers:
+            buffer = new_buffers[index]
+            Py_INCREF(buffer.resident)  # which the part now owns
+            take_over(&parts[index], &buffer.part, &arriving[index])
         elif parts[index].peer != NOBODY and not make_room(&parts[index], &arriving[index]):
             raise MemoryError()
     return saved
 
 
-cdef void restore_parts(Exchange request, bytes saved) noexcept:
+cdef void restore_receives(Exchange request, bytes saved) noexcept:
     """Undo ``allocate_receives``, because the call falls back to the host after all."""
     cdef Part* parts = request.state.parts + request.state.sends
     cdef int index

@@ -4,8 +4,8 @@ from libc.stdint cimport int64_t
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.stream_scope cimport Scope
-from ucomm.core.cuda.arena cimport Arena
-from ucomm.core.cuda.completion cimport Completion
+from ucomm.core.cuda.arena cimport StagingBuffer
+from ucomm.core.cuda.completion cimport GpuCompletion
 from ucomm.core.cuda.driver cimport Device
 from ucomm.core.cuda.nccl.communicator cimport NcclComm
 
@@ -24,7 +24,7 @@ cdef class TeamGpu:
     cdef bint leader_is_local  # rank 0 is in this process
     cdef NcclComm nccl
     cdef void* streams[2]  # its own: for ordinary calls, and for graph captures
-    cdef object arena  # a weak reference to the last staging buffer
+    cdef object staging  # a weak reference to the last staging buffer
     cdef object waiting_calls  # a LocalWait for each call that awaits its turn
     cdef bint is_enqueueing  # some call has the turn
     cdef object last_call  # the latest GpuCall, until it is enqueued
@@ -34,7 +34,7 @@ cdef class TeamGpu:
 
 @cython.final
 @cython.no_gc_clear
-cdef class Work:
+cdef class CollWork:
     cdef Team team
     cdef TeamGpu gpu
     cdef Scope scope
@@ -48,17 +48,17 @@ cdef class Work:
     cdef bint keeps_arrays  # the completion must keep them alive
     cdef object thread  # that made the call
     cdef list earlier  # that thread's calls on other communicators that were not yet enqueued
-    cdef object is_passed  # an Event, set when a nonblocking call is enqueued or overtaken
+    cdef object enqueued  # an Event, set when a nonblocking call is enqueued or overtaken
     cdef int end  # NOWHERE, AT_DONE or ON_STREAM
-    cdef Completion completion
+    cdef GpuCompletion completion
 
     cdef int note_arrays(self) except -1
     cdef int await_arrays(self) except -1
     cdef Collective take_turn(self)
     cdef int pass_turn(self) except -1
     cdef int hand_back_arrays(self) except -1
-    cdef Arena take_arena(self, int64_t nbytes)
+    cdef StagingBuffer take_staging_buffer(self, int64_t nbytes)
     cdef int mark_end(self) except -1
 
 
-cdef Work new_work(Team team, Scope scope, Device device)
+cdef CollWork new_work(Team team, Scope scope, Device device)

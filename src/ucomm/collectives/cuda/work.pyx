@@ -11,14 +11,15 @@ call's wait for its inputs.
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.cuda.local_waits cimport end_pause, new_pause
+from ucomm.collectives.cuda.local_waits cimport end_local_wait, new_local_wait
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.stream_scope cimport Scope
-from ucomm.core.cuda.arena cimport Arena, arena_for
+from ucomm.core.cuda.arena cimport StagingBuffer, staging_buffer_for
 from ucomm.core.cuda.completion cimport new_completion
 from ucomm.core.cuda.driver cimport (
-    NON_BLOCKING, PER_THREAD_STREAM, Device, cuda, enter, is_capturing, leave, new_event, require)
+    NON_BLOCKING, PER_THREAD_STREAM, Device, cuda, enter_context, is_capturing, leave_context,
+    new_event, require)
 from ucomm.core.cuda.pointer_info cimport Resident
 
 import threading
@@ -39,11 +40,11 @@ cdef class TeamGpu:
 
     def __dealloc__(self):
         cdef void* stream
-        if (self.streams[0] or self.streams[1]) and enter(self.device.gpu):
+        if (self.streams[0] or self.streams[1]) and enter_context(self.device.gpu):
             for stream in self.streams:
                 if stream != NULL:
                     cuda.destroy_stream(stream)
-            leave()
+            leave_context()
 
     def await_enqueueing(self, double deadline):
         """Wait until all calls made so far are enqueued."""
@@ -71,7 +72,7 @@ cdef TeamGpu gpu_of(Team team, Device device):
     return gpu
 
 
-cdef set streams_of(Work work):
+cdef set streams_of(CollWork work):
     """Return the streams of the arrays that the scope has listed since the last call.
 
     Arrays on other devices record events instead.
@@ -82,13 +83,13 @@ cdef set streams_of(Work work):
     for resident in residents[work.ordered_arrays:]:
         if resident.device is not work.device:
             resident.record_events()
-        elif resident.defers:
+        elif resident.events_deferred:
             streams.update(resident.streams)
     work.ordered_arrays = len(residents)
     return streams
 
 
-cdef int record_events(Work work, set streams) except -1:
+cdef int record_events(CollWork work, set streams) except -1:
     """Record events for the work to wait for, except across the border of a graph capture."""
     cdef size_t stream
     for stream in streams:
@@ -99,14 +100,14 @@ cdef int record_events(Work work, set streams) except -1:
 
 @cython.final
 @cython.no_gc_clear
-cdef class Work:
+cdef class CollWork:
     """The GPU work of one collective call: its stream, what that waits for, and its completion."""
 
     def __dealloc__(self):
-        if self.events and enter(self.device.gpu):
+        if self.events and enter_context(self.device.gpu):
             for event in self.events:
                 cuda.destroy_event(<void*><size_t>event)
-            leave()
+            leave_context()
 
     cdef int note_arrays(self) except -1:
         """Record events for the arrays that were allocated after the call began."""
@@ -128,42 +129,43 @@ cdef class Work:
 
     cdef Collective take_turn(self):
         """Return a step that waits until earlier calls are enqueued; None if they are already."""
-        cdef Collective pause = None
+        cdef Collective wait_step = None
         if self.gpu.is_enqueueing:
-            pause = new_pause(self.team)
-            self.gpu.waiting_calls.append(pause)
+            wait_step = new_local_wait(self.team)
+            self.gpu.waiting_calls.append(wait_step)
         self.gpu.is_enqueueing = True
-        if self.is_passed is not None:
+        if self.enqueued is not None:
             latest_calls[self.gpu] = self
-        return pause
+        return wait_step
 
     cdef int pass_turn(self) except -1:
         """Let the next call enqueue, now that this one has."""
         self.earlier = None
-        if self.is_passed is not None:
-            self.is_passed.set()
+        if self.enqueued is not None:
+            self.enqueued.set()
             if latest_calls.get(self.gpu) is self:
                 del latest_calls[self.gpu]
         self.gpu.is_enqueueing = bool(self.gpu.waiting_calls)
-        return end_pause(self.gpu.waiting_calls.popleft()) if self.gpu.is_enqueueing else 0
+        return end_local_wait(self.gpu.waiting_calls.popleft()) if self.gpu.is_enqueueing else 0
 
     cdef int hand_back_arrays(self) except -1:
         """Record events on the arrays for the engine, which is to move the data after all."""
         cdef Resident resident
         for resident in self.scope.residents or ():
-            if resident.defers:
+            if resident.events_deferred:
                 resident.streams = (<size_t>self.stream,)
                 resident.record_events()
         return 0
 
-    cdef Arena take_arena(self, int64_t nbytes):
+    cdef StagingBuffer take_staging_buffer(self, int64_t nbytes):
         """Return a staging buffer; None if the pool is exhausted. The context must be current."""
-        cdef Arena arena = arena_for(
-            self.gpu.arena and self.gpu.arena(), self.device, nbytes, self.stream, self.in_graph)
-        if arena is not None:
-            self.gpu.arena = weakref.ref(arena)
-            self.completion.kept.append(arena)
-        return arena
+        cdef StagingBuffer staging = staging_buffer_for(
+            self.gpu.staging and self.gpu.staging(), self.device, nbytes, self.stream,
+            self.in_graph)
+        if staging is not None:
+            self.gpu.staging = weakref.ref(staging)
+            self.completion.kept.append(staging)
+        return staging
 
     cdef int mark_end(self) except -1:
         """Tell the completion where the work that is enqueued so far ends."""
@@ -177,12 +179,12 @@ cdef class Work:
         return 0
 
 
-cdef Work new_work(Team team, Scope scope, Device device):
+cdef CollWork new_work(Team team, Scope scope, Device device):
     """Choose the call's stream. It must run on the calling thread, for its default streams."""
-    cdef Work work = Work.__new__(Work)
+    cdef CollWork work = CollWork.__new__(CollWork)
     cdef size_t stream = 0
     cdef Resident resident
-    cdef Work other
+    cdef CollWork other
     work.team, work.scope, work.device, work.gpu = team, scope, device, gpu_of(team, device)
     work.events = []
     cdef set streams = streams_of(work)
@@ -212,5 +214,5 @@ cdef Work new_work(Team team, Scope scope, Device device):
             other for other in latest_calls.values()
             if other.thread == work.thread and other.gpu is not work.gpu
             and other.team.worker is team.worker]
-        work.is_passed = None if scope.blocking else threading.Event()
+        work.enqueued = None if scope.blocking else threading.Event()
     return work

@@ -24,9 +24,9 @@ cdef class DeviceBytes:
         if nbytes:
             with self.device:
                 require(cuda.allocate(&self.data, nbytes), "cuMemAlloc")
-                require(cuda.set_bytes(self.data, 0, nbytes, self.device.gpu.stream),
+                require(cuda.memset_async(self.data, 0, nbytes, self.device.gpu.stream),
                         "cuMemsetD8Async")
-                require(cuda.finish_stream(self.device.gpu.stream), "cuStreamSynchronize")
+                require(cuda.sync_stream(self.device.gpu.stream), "cuStreamSynchronize")
 
     def __del__(self):
         if self.data != NULL and not is_finalizing():

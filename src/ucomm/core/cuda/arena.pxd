@@ -6,12 +6,12 @@ from ucomm.core.datatype.view cimport Block
 
 
 cdef enum:
-    ARENA_BYTES = 67108864  # the largest staging buffer; larger calls go in rounds
+    MAX_STAGING_BYTES = 67108864  # the largest staging buffer; larger calls go in rounds
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class Arena:
+cdef class StagingBuffer:
     cdef Device device
     cdef Block* block
     cdef void* event  # recorded at the end of the last use
@@ -23,4 +23,5 @@ cdef class Arena:
     cdef int end_use(self, void* stream) except -1
 
 
-cdef Arena arena_for(Arena last, Device device, int64_t nbytes, void* stream, bint in_graph)
+cdef StagingBuffer staging_buffer_for(
+    StagingBuffer last, Device device, int64_t nbytes, void* stream, bint in_graph)

@@ -9,14 +9,14 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
 from ucomm.core.cuda cimport pool
-from ucomm.core.cuda.driver cimport Device, cuda, enter, leave, new_event, require
+from ucomm.core.cuda.driver cimport Device, cuda, enter_context, leave_context, new_event, require
 from ucomm.core.cuda.pointer_info cimport device_backend
 from ucomm.core.datatype.view cimport Residence
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class Arena:
+cdef class StagingBuffer:
     """A pool block through which collectives copy data that cannot be used where it lies.
 
     The host may be many calls ahead of the GPU, so consecutive calls share one buffer, and an event
@@ -25,9 +25,9 @@ cdef class Arena:
     """
 
     def __dealloc__(self):
-        if self.event != NULL and enter(self.device.gpu):
+        if self.event != NULL and enter_context(self.device.gpu):
             cuda.destroy_event(self.event)
-            leave()
+            leave_context()
         if self.block != NULL:
             pool.give_back(self.block)
 
@@ -47,22 +47,23 @@ cdef class Arena:
         return 0
 
 
-cdef Arena arena_for(Arena last, Device device, int64_t nbytes, void* stream, bint in_graph):
+cdef StagingBuffer staging_buffer_for(
+        StagingBuffer last, Device device, int64_t nbytes, void* stream, bint in_graph):
     """Return ``last`` if it suits this call, or else a new buffer; None if the pool is exhausted.
     """
     cdef uint64_t capture = 0
     cdef int status
     if in_graph:
-        require(cuda.describe_capture(stream, &status, &capture, NULL, NULL, NULL),
+        require(cuda.capture_info(stream, &status, &capture, NULL, NULL, NULL),
                 "cuStreamGetCaptureInfo")
     if last is not None and (last.device, last.capture) == (device, capture) and (
             last.block.size >= nbytes):
         return last
-    cdef Arena arena = Arena.__new__(Arena)
+    cdef StagingBuffer staging = StagingBuffer.__new__(StagingBuffer)
     cdef Residence home
     memset(&home, 0, sizeof(home))
     home.backend, home.device = device_backend(), device.gpu
-    arena.device, arena.capture = device, capture
+    staging.device, staging.capture = device, capture
     with nogil:
-        arena.block = pool.take_block(&home, nbytes, False)
-    return None if arena.block == NULL else arena
+        staging.block = pool.take_block(&home, nbytes, False)
+    return None if staging.block == NULL else staging

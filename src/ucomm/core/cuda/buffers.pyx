@@ -13,7 +13,7 @@ from ucomm.core.buffers.buffer cimport (
 from ucomm.core.buffers.dlpack cimport view_capsule
 from ucomm.core.buffers.numpy_view cimport view_at
 from ucomm.core.buffers.stream_scope cimport Scope, current_scope
-from ucomm.core.cuda.device_ops cimport queue_copy, wait_until_ready
+from ucomm.core.cuda.device_ops cimport enqueue_copy, wait_until_ready
 from ucomm.core.cuda.driver cimport Device, cuda, current_ordinal, device_at, require
 from ucomm.core.cuda.pointer_info cimport Resident, join, locate
 from ucomm.core.datatype.reduction cimport BFLOAT16
@@ -32,7 +32,7 @@ cnp.import_array()
 
 cdef extern from "cuda/kernels.h":
     enum:
-        UCOMM_MOST_LOOPS
+        UCOMM_MAX_LOOPS
 
 cdef enum:
     ALIGNMENT = 64  # of the host pieces in a pickle
@@ -45,7 +45,7 @@ cdef object PADDING = np.zeros(ALIGNMENT, np.uint8)
 
 cdef cnp.ndarray view_of(export, exporter, bint* bfloat16):
     """Return a NumPy array with the address, dtype, shape and strides of an exported array."""
-    cdef cnp.npy_intp[UCOMM_MOST_LOOPS] shape, strides
+    cdef cnp.npy_intp[UCOMM_MAX_LOOPS] shape, strides
     cdef cnp.ndarray view = None
     cdef int ndim, axis
     if export.capsule is not None:
@@ -55,8 +55,8 @@ cdef cnp.ndarray view_of(export, exporter, bint* bfloat16):
         ndim = view.ndim
     else:
         ndim = len(export.shape)
-    if ndim > UCOMM_MOST_LOOPS:
-        raise ValueError(f"a device array can have {UCOMM_MOST_LOOPS} dimensions, not {ndim}")
+    if ndim > UCOMM_MAX_LOOPS:
+        raise ValueError(f"a device array can have {UCOMM_MAX_LOOPS} dimensions, not {ndim}")
     if export.capsule is not None:
         return view
     for axis in range(ndim):
@@ -181,8 +181,9 @@ cpdef Buffer copy(Buffer original):
     with resident.device:
         for index in range(source.event_count):
             require(cuda.wait_for_event(stream, source.events[index], 0), "cuStreamWaitEvent")
-        if not queue_copy(resident.device.gpu, stream, new.part.data, False, &original.part, 0,
-                          original.part.descriptor.nbytes, True):
+        if not enqueue_copy(
+                resident.device.gpu, stream, new.part.data, False, &original.part, 0,
+                original.part.descriptor.nbytes, True):
             raise device_error("copying a device array")
     resident.follow(resident)
     return new
@@ -270,7 +271,7 @@ def rebuild(piece, library, shape, dtype, bfloat16):
     return finished(array)
 
 
-cdef Buffer as_object(list buffers, Py_ssize_t count):
+cdef Buffer pickle_payload(list buffers, Py_ssize_t count):
     """Concatenate buffers into the payload of a pickled object of ``count`` pieces."""
     cdef Buffer payload = fuse(buffers)
     payload.part.descriptor.form = AS_OBJECT
@@ -298,14 +299,14 @@ def gather_pieces(list pieces):
         # Device pieces get no padding, since copying it from the host would dominate the cost.
         if buffer.resident is None:
             padded.append(as_buffer(PADDING[:-buffer.part.descriptor.nbytes & (ALIGNMENT - 1)]))
-    return as_object(padded, len(pieces))
+    return pickle_payload(padded, len(pieces))
 
 
 def pickle_apart_from(Buffer payload, Buffer target):
     """Return the payload, with copies in place of the pieces that overlap ``target``."""
     cdef Buffer piece
     pieces = [piece.copy() if overlap(piece, target) else piece for piece in payload.source]
-    return payload if pieces == payload.source else as_object(
+    return payload if pieces == payload.source else pickle_payload(
         pieces, payload.part.descriptor.shape[0])
 
 

@@ -2,13 +2,13 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
 from ucomm.core.cuda.driver cimport Device, Gpu
-from ucomm.core.cuda.flags cimport Flags
+from ucomm.core.cuda.flags cimport OwnedSlot
 from ucomm.core.transport.engine cimport Activity, Engine, Operation
 from ucomm.core.worker.worker cimport Worker
 
 
 # A progress hook that completes an operation when a stream has written a flag.
-cdef struct Poll:
+cdef struct FlagPoll:
     Activity activity
     Engine* engine
     Operation* operation
@@ -18,20 +18,20 @@ cdef struct Poll:
 
 
 @cython.final
-cdef class Completion:
+cdef class GpuCompletion:
     cdef Worker worker
     cdef Device device
     cdef int rank  # this process's, for error messages
     cdef void* stream
     cdef void* event  # at the end of the work, for other streams; NULL until needed
-    cdef Flags marker  # the flags that `end_at_marker` took
+    cdef OwnedSlot marker  # the flags that `end_at_marker` took
     cdef const int64_t* flag  # reaches `value` at the end; NULL while nothing is enqueued
     cdef uint32_t value
     cdef list handoffs  # that are part of the work
     cdef list kept  # objects that must outlive the work
-    cdef const int64_t* outside_failure  # the failure code of the NCCL communicator, or NULL
+    cdef const int64_t* nccl_failure  # the failure code of the NCCL communicator, or NULL
     cdef object watch  # its NcclMonitor, whose `check_health()` updates that code
-    cdef int64_t* graph_is_gone  # set when the graph is destroyed; NULL outside a graph
+    cdef int64_t* graph_destroyed  # set when the graph is destroyed; NULL outside a graph
     cdef bint is_released
     cdef int64_t final_failure  # the failure code at the time of release
 
@@ -41,7 +41,7 @@ cdef class Completion:
     cdef int record_event(self) except -1
     cdef int order_before(self, void* stream) except -1
     cdef bint is_finished(self) noexcept
-    cdef void poll(self, Poll* poll, Operation* operation) noexcept
+    cdef void poll(self, FlagPoll* poll, Operation* operation) noexcept
     cdef int64_t failure(self) noexcept
     cdef int release(self) except -1
 
@@ -54,11 +54,11 @@ cdef class Outstanding:
     cdef readonly bint has_raised  # the program has seen that failure
     cdef object __weakref__
 
-    cdef int add(self, Completion completion) except -1
+    cdef int add(self, GpuCompletion completion) except -1
     cdef int retire(self) except -1
     cdef int64_t failure(self) except -1
 
 
-cdef Completion new_completion(Worker worker, Device device, void* stream, int rank)
+cdef GpuCompletion new_completion(Worker worker, Device device, void* stream, int rank)
 cdef int retire_everywhere() except -1
 cdef object error_of(str call, int64_t cause, int own_rank)

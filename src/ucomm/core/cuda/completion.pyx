@@ -9,8 +9,9 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
-from ucomm.core.cuda.driver cimport Device, cuda, enter, is_capturing, leave, new_event, require
-from ucomm.core.cuda.flags cimport as_failure, give_back_flags, take_flags, write_flag
+from ucomm.core.cuda.driver cimport (
+    Device, cuda, enter_context, is_capturing, leave_context, new_event, require)
+from ucomm.core.cuda.flags cimport acquire_flags, failure_code, release_flags, write_flag
 from ucomm.core.cuda.handoff cimport Handoff
 from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys.list cimport detach, insert_before
@@ -33,7 +34,8 @@ cdef enum:
     NO_DESTRUCTOR_SYNC = 1  # CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
     MOVE = 1  # CU_GRAPH_USER_OBJECT_MOVE
 
-cdef object everyones = weakref.WeakValueDictionary()  # all completion queues of the process, by id
+# all completion queues of the process, by id
+cdef object all_queues = weakref.WeakValueDictionary()
 
 
 cdef object error_of(str call, int64_t cause, int own_rank):
@@ -49,7 +51,7 @@ cdef object error_of(str call, int64_t cause, int own_rank):
 
 cdef bint advance_poll(Activity* activity) noexcept nogil:
     """Progress hook: complete the operation once its flag is set or the device has faulted."""
-    cdef Poll* poll = <Poll*>activity
+    cdef FlagPoll* poll = <FlagPoll*>activity
     if load_acquire(poll.flag) < poll.value and not load_acquire(&poll.gpu.faulted):
         poll.engine.polls_device = True
         return False
@@ -58,13 +60,13 @@ cdef bint advance_poll(Activity* activity) noexcept nogil:
     return True
 
 
-cdef void note_end_of_graph(void* flag) noexcept nogil:
+cdef void on_graph_destroyed(void* flag) noexcept nogil:
     """Called by the driver when the graph is destroyed."""
     store_release(<int64_t*>flag, True)
 
 
 @cython.final
-cdef class Completion:
+cdef class GpuCompletion:
     """The work that one call has enqueued on a stream, and the resources that it needs.
 
     As it enqueues, the caller marks the end of the work with one of the ``end_`` methods, with the
@@ -72,29 +74,29 @@ cdef class Completion:
     """
 
     def __dealloc__(self):
-        if self.event != NULL and enter(self.device.gpu):
+        if self.event != NULL and enter_context(self.device.gpu):
             cuda.destroy_event(self.event)
-            leave()
+            leave_context()
 
     cdef int end_at_marker(self) except -1:
         """End the work after what is on the stream now, by having the stream write a flag."""
         if self.marker is not None:
-            give_back_flags(self.marker)
-        self.marker = take_flags(False)
+            release_flags(self.marker)
+        self.marker = acquire_flags(False)
         try:
-            write_flag(self.stream, &self.marker.on_device.ready, self.marker.ticket.value)
+            write_flag(self.stream, &self.marker.on_device.ready, self.marker.ref.value)
         except Exception:
             with nogil:  # or the work could still run after its call has raised
-                cuda.finish_stream(self.stream)
+                cuda.sync_stream(self.stream)
             raise
         self.marker.is_written = True
-        self.flag, self.value = &self.marker.slot.ready, self.marker.ticket.value
+        self.flag, self.value = &self.marker.slot.ready, self.marker.ref.value
         return 0
 
     cdef int end_at_done(self) except -1:
         """End the work when the leader of this rank's last handoff signals DONE."""
         cdef Handoff handoff = self.handoffs[len(self.handoffs) - 1]
-        self.flag, self.value = &handoff.flags.slot.done, handoff.flags.ticket.value
+        self.flag, self.value = &handoff.flags.slot.done, handoff.flags.ref.value
         return 0
 
     cdef int end_with_graph(self) except -1:
@@ -103,17 +105,17 @@ cdef class Completion:
         cdef void* user_object
         cdef uint64_t identity
         cdef int status
-        if self.graph_is_gone != NULL:
+        if self.graph_destroyed != NULL:
             return 0
-        require(cuda.describe_capture(self.stream, &status, &identity, &graph, NULL, NULL),
+        require(cuda.capture_info(self.stream, &status, &identity, &graph, NULL, NULL),
                 "cuStreamGetCaptureInfo")
         cdef int64_t* flag = <int64_t*>calloc(1, sizeof(int64_t))
         if flag == NULL:
             raise MemoryError()
         require(cuda.create_user_object(
-            &user_object, flag, note_end_of_graph, 1, NO_DESTRUCTOR_SYNC), "cuUserObjectCreate")
-        require(cuda.give_to_graph(graph, user_object, 1, MOVE), "cuGraphRetainUserObject")
-        self.graph_is_gone = flag
+            &user_object, flag, on_graph_destroyed, 1, NO_DESTRUCTOR_SYNC), "cuUserObjectCreate")
+        require(cuda.retain_user_object(graph, user_object, 1, MOVE), "cuGraphRetainUserObject")
+        self.graph_destroyed = flag
         return 0
 
     cdef int record_event(self) except -1:
@@ -126,7 +128,7 @@ cdef class Completion:
         """Make a stream wait for the work. For another stream, call ``record_event`` first."""
         if stream != self.stream and not self.is_finished():
             with self.device:
-                if self.graph_is_gone == NULL and is_capturing(stream):
+                if self.graph_destroyed == NULL and is_capturing(stream):
                     raise BufferError(
                         "a stream that is being captured cannot wait for a call from outside its "
                         "CUDA graph; wait for the request before the capture")
@@ -136,11 +138,11 @@ cdef class Completion:
     cdef bint is_finished(self) noexcept:
         if self.is_released:
             return True
-        if self.graph_is_gone != NULL:
-            return load_acquire(self.graph_is_gone)
+        if self.graph_destroyed != NULL:
+            return load_acquire(self.graph_destroyed)
         return self.flag == NULL or load_acquire(self.flag) >= self.value or self.device.gpu.faulted
 
-    cdef void poll(self, Poll* poll, Operation* operation) noexcept:
+    cdef void poll(self, FlagPoll* poll, Operation* operation) noexcept:
         """Have the engine complete ``operation`` when the work ends.
 
         Both structs must outlive it.
@@ -162,10 +164,10 @@ cdef class Completion:
         if self.is_released:
             return found
         if self.device.gpu.faulted:
-            found = as_failure(DEVICE_FAILED, self.rank)
+            found = failure_code(DEVICE_FAILED, self.rank)
         for handoff in self.handoffs:
             found = found or handoff.failure()
-        return found or (0 if self.outside_failure == NULL else load_acquire(self.outside_failure))
+        return found or (0 if self.nccl_failure == NULL else load_acquire(self.nccl_failure))
 
     cdef int release(self) except -1:
         """Save the failure code, and let go of the flags, IPC mappings and arrays."""
@@ -174,21 +176,21 @@ cdef class Completion:
             return 0
         self.final_failure = self.failure()
         self.is_released = True
-        free(self.graph_is_gone)
-        self.graph_is_gone = NULL
+        free(self.graph_destroyed)
+        self.graph_destroyed = NULL
         for handoff in self.handoffs:
             handoff.release()
         if self.marker is not None:
-            give_back_flags(self.marker)
+            release_flags(self.marker)
         if self.final_failure and self.watch is not None:
-            self.watch.look()
+            self.watch.check_health()
         self.marker = self.handoffs = self.kept = self.watch = None
         return 0
 
 
-cdef Completion new_completion(Worker worker, Device device, void* stream, int rank):
+cdef GpuCompletion new_completion(Worker worker, Device device, void* stream, int rank):
     """Create a completion without work. ``rank`` is this process's, for error messages."""
-    cdef Completion completion = Completion.__new__(Completion)
+    cdef GpuCompletion completion = GpuCompletion.__new__(GpuCompletion)
     completion.worker, completion.device, completion.stream = worker, device, stream
     completion.rank, completion.handoffs, completion.kept = rank, [], []
     return completion
@@ -196,11 +198,11 @@ cdef Completion new_completion(Worker worker, Device device, void* stream, int r
 
 @cython.final
 @cython.internal
-cdef class Synchronization(Request):
+cdef class SynchronizeRequest(Request):
     """A request that finishes with one completion, for ``Comm.synchronize``."""
 
     cdef Operation finishing
-    cdef Poll poll
+    cdef FlagPoll poll
 
     cdef object settle(self):
         return None
@@ -219,17 +221,17 @@ cdef class Outstanding:
 
     def __cinit__(self):
         self.pending, self.graphs = deque(), []
-        everyones[id(self)] = self
+        all_queues[id(self)] = self
 
-    cdef int add(self, Completion completion) except -1:
+    cdef int add(self, GpuCompletion completion) except -1:
         """Take over a completion whose work is all enqueued."""
-        (self.pending if completion.graph_is_gone == NULL else self.graphs).append(completion)
-        housekeeping.schedule(self.look_after)
+        (self.pending if completion.graph_destroyed == NULL else self.graphs).append(completion)
+        housekeeping.schedule(self.check_and_retire)
         return 0
 
     cdef int retire(self) except -1:
         """Release the finished completions at the front of the queue."""
-        while self.pending and (<Completion>self.pending[0]).is_finished():
+        while self.pending and (<GpuCompletion>self.pending[0]).is_finished():
             release(self, self.pending.popleft())
         return 0
 
@@ -238,30 +240,31 @@ cdef class Outstanding:
         self.retire()
         return self.first_failure
 
-    def look_after(self):
+    def check_and_retire(self):
         """Housekeeping task: check for failures, and release all that has finished.
 
         Returns whether any work is left.
         """
-        cdef Completion completion
-        if self.graphs or (self.pending and not (<Completion>self.pending[0]).is_finished()):
+        cdef GpuCompletion completion
+        if self.graphs or (self.pending and not (<GpuCompletion>self.pending[0]).is_finished()):
             completion = (self.graphs or self.pending)[0]
             with nogil:  # a program that waits in CUDA makes no progress, and misses failures
                 drive(completion.worker.engine)
-            driver.look_for_faults()
+            driver.check_for_faults()
             watches = filter(None, [completion.watch for completion in self.pending])
             for watch in [*islice(watches, 1), *[completion.watch for completion in self.graphs]]:
                 if watch is not None:
-                    watch.look()
+                    watch.check_health()
         for completion in [*self.pending, *self.graphs]:
             if completion.is_finished():
-                relaxed = enter(completion.device.gpu)  # or a cuMemFree could invalidate a capture
+                # or a cuMemFree could invalidate a capture
+                relaxed = enter_context(completion.device.gpu)
                 try:
                     release(self, completion)
                 finally:
                     if relaxed:
-                        leave()
-            elif completion.graph_is_gone != NULL:
+                        leave_context()
+            elif completion.graph_destroyed != NULL:
                 self.first_failure = self.first_failure or completion.failure()
         self.retire()
         self.graphs[:] = [completion for completion in self.graphs if not completion.is_released]
@@ -269,15 +272,15 @@ cdef class Outstanding:
 
     def synchronize(self, int rank, double deadline):
         """Wait for all work outside graphs, and raise the first failure. ``rank`` is our own."""
-        cdef Completion completion
-        cdef Synchronization request
+        cdef GpuCompletion completion
+        cdef SynchronizeRequest request
         for completion in list(self.pending):
             if not completion.is_finished():
-                request = Synchronization.__new__(Synchronization)
+                request = SynchronizeRequest.__new__(SynchronizeRequest)
                 request.worker, request.operation = completion.worker, &request.finishing
                 completion.poll(&request.poll, request.operation)
                 request.run(deadline)
-        self.look_after()
+        self.check_and_retire()
         if self.first_failure:
             self.has_raised = True
             raise error_of("synchronize", self.first_failure, rank)
@@ -288,13 +291,13 @@ cdef int retire_everywhere() except -1:
 
     Its IPC mappings could keep a peer's new allocation at the same address from being mapped.
     """
-    for reference in everyones.valuerefs():
+    for reference in all_queues.valuerefs():
         if (outstanding := reference()) is not None:
             (<Outstanding>outstanding).retire()
     return 0
 
 
-cdef int release(Outstanding outstanding, Completion completion) except -1:
+cdef int release(Outstanding outstanding, GpuCompletion completion) except -1:
     completion.release()
     outstanding.first_failure = outstanding.first_failure or completion.final_failure
     return 0

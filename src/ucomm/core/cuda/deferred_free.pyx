@@ -5,7 +5,7 @@ ucomm's reference may be the last. Only the thread that captures can rule one ou
 the references wait for the main thread's next bytecode, or any thread's next call on such memory.
 """
 
-from ucomm.core.cuda.driver cimport LEGACY_STREAM, Device, cuda, enter, leave
+from ucomm.core.cuda.driver cimport LEGACY_STREAM, Device, cuda, enter_context, leave_context
 
 from ucomm.core.arrays.streams import current_streams
 from ucomm.core.cuda import housekeeping
@@ -64,10 +64,10 @@ cdef bint is_capture_active(Device device) except -1:
     cdef int status = 0
     cdef size_t stream
     streams = [current.ptr for current in current_streams(device.gpu.ordinal).values()]
-    if device.gpu.faulted or not enter(device.gpu):
+    if device.gpu.faulted or not enter_context(device.gpu):
         return False
     for stream in [LEGACY_STREAM, *filter(None, streams)]:
         if not capturing and status != STREAM_CAPTURE_IMPLICIT:
             status = cuda.is_capturing(<void*>stream, &capturing)
-    leave()
+    leave_context()
     return capturing or status == STREAM_CAPTURE_IMPLICIT

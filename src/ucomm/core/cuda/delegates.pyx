@@ -12,15 +12,15 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from ucomm.core.cuda cimport pool
-from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, new_completion
-from ucomm.core.cuda.device_ops cimport drop_events, queue_copy
+from ucomm.core.cuda.completion cimport FlagPoll, GpuCompletion, Outstanding, new_completion
+from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy
 from ucomm.core.cuda.driver cimport (
-    NON_BLOCKING, Device, Gpu, cuda, device_at, enter, leave, note_failure, require)
-from ucomm.core.cuda.flags cimport as_failure
+    NON_BLOCKING, Device, Gpu, cuda, device_at, enter_context, leave_context, note_failure, require)
+from ucomm.core.cuda.flags cimport failure_code
 from ucomm.core.cuda.handoff cimport Handoff, follow, lead
-from ucomm.core.cuda.ipc cimport Offer, View, new_offer
+from ucomm.core.cuda.ipc cimport IpcOffer, IpcView, new_offer
 from ucomm.core.cuda.launches cimport (
-    CopyBatch, Strided, add_copy, describe_strided, launch_copies, open_copies)
+    CopyBatch, Strided, add_copy, begin_copies, describe_strided, launch_copies)
 from ucomm.core.datatype.view cimport Block, Part
 from ucomm.core.p2p.delegation cimport end_delegation, tell_other_end
 from ucomm.core.p2p.pipeline_state cimport Delegation
@@ -38,46 +38,46 @@ from ucomm.errors import TransportError
 
 cdef enum:
     STAGED_BYTES = 33554432  # the most that one handoff moves through a pool block
-    MOST_IDLE_STREAMS = 64
+    MAX_IDLE_STREAMS = 64
     UNKNOWN = 999  # CUDA_ERROR_UNKNOWN
 
 cdef enum:  # what a transfer is waiting for
-    NEWS  # a control message from the peer
-    OWN_STREAM  # its stream to drain, after a refusal or a failure
-    THE_END  # the GPU to finish the copy
+    PEER_MESSAGE  # a control message from the peer
+    STREAM_DRAIN  # its stream to drain, after a refusal or a failure
+    GPU_COMPLETION  # the GPU to finish the copy
 
 cdef object idle_streams = defaultdict(list)  # for reuse, by device
-cdef int64_t under_way = 0  # the number of unfinished transfers
+cdef int64_t active_transfers = 0  # the number of unfinished transfers
 
 
-def look_for_faults():
+def check_for_faults():
     """Housekeeping task: check for sticky errors, after which no flag would ever be written."""
-    if under_way:
-        driver.look_for_faults()
-    return under_way > 0
+    if active_transfers:
+        driver.check_for_faults()
+    return active_transfers > 0
 
 
-cdef int require_queued(bint queued) except -1:
+cdef int require_enqueued(bint queued) except -1:
     if not queued:
         raise driver.latest_failure()
     return 0
 
 
-cdef class Delegate(Request):
+cdef class DeviceTransfer(Request):
     """One end of a device message, from when the engine delegates it until the GPU has finished."""
 
     cdef Delegation* delegation  # NULL once the transfer has ended
     cdef Part* part  # the array that is sent or received
     cdef Device device
     cdef void* stream
-    cdef Completion completion
+    cdef GpuCompletion completion
     cdef Block* block  # from the pool, if the data is staged
     cdef Operation step  # completes when the next step can run
-    cdef Poll poll
+    cdef FlagPoll poll
     cdef int awaited  # what that step waits for
-    cdef int64_t ending  # the outcome; PENDING has the engine fall back to its own pipeline
+    cdef int64_t final_outcome  # the outcome; PENDING has the engine fall back to its own pipeline
     cdef int rank  # this and the peer's are for error messages
-    cdef int peers_rank
+    cdef int peer_rank
     cdef Handoff unawaited  # a follower's handoff whose DONE its stream has not waited for
     cdef bint is_listed  # the completion is in a CompletionQueue
 
@@ -85,7 +85,7 @@ cdef class Delegate(Request):
         """Take the first step."""
         raise NotImplementedError
 
-    cdef int hear(self, int news, int64_t value, const char* data) except -1:
+    cdef int on_message(self, int news, int64_t value, const char* data) except -1:
         """Handle the peer's OFFERED or ENQUEUED message."""
         raise NotImplementedError
 
@@ -113,17 +113,17 @@ cdef class Delegate(Request):
         return 0
 
     cdef int take_step(self) except -1:
-        if self.stream == NULL and self.awaited == NEWS:
+        if self.stream == NULL and self.awaited == PEER_MESSAGE:
             return self.begin()
-        if self.awaited == NEWS:
-            return self.read_news()
-        if self.awaited == OWN_STREAM and self.unawaited is not None and (
-                not self.unawaited.withdraw()):
+        if self.awaited == PEER_MESSAGE:
+            return self.read_message()
+        if self.awaited == STREAM_DRAIN and self.unawaited is not None and (
+                not self.unawaited.cancel()):
             self.completion.end_at_done()  # the leader may still be at work on the array
-            return self.await_flag(THE_END)
+            return self.await_flag(GPU_COMPLETION)
         return self.end()
 
-    cdef int await_news(self) except -1:
+    cdef int await_message(self) except -1:
         """Run the next step when the peer sends a control message, leaves or fails."""
         lock(self.worker.engine)
         self.step.outcome = PENDING
@@ -131,7 +131,7 @@ cdef class Delegate(Request):
         unlock_after_change(self.worker.engine)
         return 0
 
-    cdef int read_news(self) except -1:
+    cdef int read_message(self) except -1:
         cdef Delegation* delegation = self.delegation
         lock(self.worker.engine)
         cdef Delegation seen = delegation[0]
@@ -145,11 +145,11 @@ cdef class Delegate(Request):
                 return self.stop(PEER_DEVICE_FAILED)
             if seen.news == 0 or (seen.news == OFFERED and absence != PENDING):
                 return self.stop(absence)
-            return self.hear(seen.news, seen.value, seen.data)
+            return self.on_message(seen.news, seen.value, seen.data)
         finally:
             free(seen.data)
 
-    cdef int tell(self, int kind, int64_t value=0, bytes data=b"") except -1:
+    cdef int send_control(self, int kind, int64_t value=0, bytes data=b"") except -1:
         """Send a control message to the other end."""
         lock(self.worker.engine)
         tell_other_end(self.delegation, kind, value, data, len(data))
@@ -190,16 +190,16 @@ cdef class Delegate(Request):
         cdef bint on_host = self.block != NULL and self.block.pinned
         cdef bint queued
         with nogil:
-            queued = queue_copy(
+            queued = enqueue_copy(
                 self.device.gpu, self.stream, packed, on_host, self.part, offset, nbytes, packs)
-        return require_queued(queued)
+        return require_enqueued(queued)
 
     # Ending
 
-    cdef int conclude(self) except -1:
+    cdef int await_completion(self) except -1:
         """Wait for the end, now that all work is enqueued. Callers' streams can now wait too."""
         cdef Request request = self.whole
-        self.ending = DONE
+        self.final_outcome = DONE
         if isinstance(request, Orderable):
             drop_events(self.part.residence)  # or its result would wait for them on the host
             if not self.part.residence.pooled:
@@ -208,54 +208,54 @@ cdef class Delegate(Request):
             lock(self.worker.engine)
             note_event(self.worker.engine)
             unlock_after_change(self.worker.engine)
-        return self.await_flag(THE_END)
+        return self.await_flag(GPU_COMPLETION)
 
     cdef int stop(self, int64_t outcome) except -1:
         """Enqueue no more, and end with this outcome once the stream has drained."""
-        self.ending = outcome
+        self.final_outcome = outcome
         if self.stream != NULL:
             with self.device:
                 self.completion.end_at_marker()
-        return self.await_flag(OWN_STREAM)
+        return self.await_flag(STREAM_DRAIN)
 
     cdef int fail(self, error) except -1:
         """Stop after an exception, and tell the peer. The driver may accept no more work."""
-        self.tell(CUDA_FAILED)
-        self.ending = DEVICE_FAILED
+        self.send_control(CUDA_FAILED)
+        self.final_outcome = DEVICE_FAILED
         if not isinstance(error, (TransportError, MemoryError)):  # the driver has noted its own
             note_failure(UNKNOWN, "an interrupted handoff")
         with nogil:
-            if self.stream != NULL and enter(self.device.gpu):
-                cuda.finish_stream(self.stream)
-                leave()
+            if self.stream != NULL and enter_context(self.device.gpu):
+                cuda.sync_stream(self.stream)
+                leave_context()
         self.completion.flag = NULL
-        return self.await_flag(OWN_STREAM)
+        return self.await_flag(STREAM_DRAIN)
 
     cdef int end(self) except -1:
         """Release the stream and the block, and give the outcome to the engine."""
-        global under_way
+        global active_transfers
         cdef Delegation* delegation = self.delegation
         cdef int64_t failure = self.completion.failure()
         cdef list idle = idle_streams[self.device]
-        if failure and self.ending == DONE:
-            self.ending = failure >> 32
-            if self.ending == DEVICE_FAILED and <int>failure != self.rank:
-                self.ending = PEER_DEVICE_FAILED
+        if failure and self.final_outcome == DONE:
+            self.final_outcome = failure >> 32
+            if self.final_outcome == DEVICE_FAILED and <int>failure != self.rank:
+                self.final_outcome = PEER_DEVICE_FAILED
         self.delegation = NULL
-        under_way -= 1
+        active_transfers -= 1
         if self.block != NULL:
             with nogil:
                 pool.give_back(self.block)
-        if self.stream != NULL and len(idle) < MOST_IDLE_STREAMS:
+        if self.stream != NULL and len(idle) < MAX_IDLE_STREAMS:
             idle.append(<size_t>self.stream)
-        elif self.stream != NULL and enter(self.device.gpu):
+        elif self.stream != NULL and enter_context(self.device.gpu):
             cuda.destroy_stream(self.stream)
-            leave()
+            leave_context()
         try:
             self.completion.release()
         finally:
             lock(self.worker.engine)
-            end_delegation(delegation, self.ending)
+            end_delegation(delegation, self.final_outcome)
             unlock_after_change(self.worker.engine)
             self.whole = None
         return 0
@@ -275,7 +275,7 @@ cdef class Delegate(Request):
 
 
 @cython.final
-cdef class Upload(Delegate):
+cdef class UploadTransfer(DeviceTransfer):
     """Copies received host data to the device through a pinned block, without blocking the host."""
 
     cdef int begin(self) except -1:
@@ -288,11 +288,11 @@ cdef class Upload(Delegate):
             self.open_stream()
             self.copy(self.block.memory, 0, nbytes, False)
             self.completion.end_at_marker()
-        return self.conclude()
+        return self.await_completion()
 
 
 @cython.final
-cdef class Follower(Delegate):
+cdef class FollowerTransfer(DeviceTransfer):
     """The end of a handoff that lets the peer access its array.
 
     If the array cannot be mapped, it offers a pool block instead, and stages the data through that
@@ -303,7 +303,7 @@ cdef class Follower(Delegate):
     cdef int64_t length
 
     cdef int begin(self) except -1:
-        cdef Offer offer = new_offer(self.device, self.delegation.shares_process)
+        cdef IpcOffer offer = new_offer(self.device, self.delegation.shares_process)
         cdef bytes message = None
         self.length = self.part.descriptor.nbytes
         with self.device:
@@ -313,14 +313,14 @@ cdef class Follower(Delegate):
                 message = self.enqueue_offer(offer)
         if message is None:
             return self.stop(PENDING)
-        self.tell(OFFERED, 0, message)
-        return self.await_news()
+        self.send_control(OFFERED, 0, message)
+        return self.await_message()
 
-    cdef bint can_offer_array(self, Offer offer) except -1:
+    cdef bint can_offer_array(self, IpcOffer offer) except -1:
         return offer.can_offer(self.part) and (
             self.part.layout == NULL or kernels_reach_peer(self.delegation))
 
-    cdef bytes enqueue_offer(self, Offer offer):
+    cdef bytes enqueue_offer(self, IpcOffer offer):
         """Start the next handoff, and return the message for the leader."""
         if self.block == NULL:
             offer.add(self.part)
@@ -331,15 +331,15 @@ cdef class Follower(Delegate):
                 self.copy(self.block.memory, self.offset, self.length, True)
         self.unawaited = follow(
             self.device, self.stream, False, self.rank, self.delegation.transfer.peer,
-            self.peers_rank)
+            self.peer_rank)
         self.completion.handoffs.append(self.unawaited)
         return self.unawaited.offer(offer)
 
-    cdef int hear(self, int news, int64_t value, const char* data) except -1:
+    cdef int on_message(self, int news, int64_t value, const char* data) except -1:
         cdef bytes message = None
         if self.block == NULL:
             self.completion.end_at_done()
-            return self.conclude()
+            return self.await_completion()
         with self.device:
             self.unawaited.await_leader()
             self.unawaited = None
@@ -351,9 +351,9 @@ cdef class Follower(Delegate):
             else:
                 self.completion.end_at_marker()
         if message is None:
-            return self.conclude()
-        self.tell(OFFERED, self.offset, message)
-        return self.await_news()
+            return self.await_completion()
+        self.send_control(OFFERED, self.offset, message)
+        return self.await_message()
 
 
 cdef inline bint kernels_reach_peer(const Delegation* delegation) noexcept:
@@ -366,34 +366,34 @@ cdef inline bint kernels_reach_peer(const Delegation* delegation) noexcept:
 
 
 @cython.final
-cdef class Leader(Delegate):
+cdef class LeaderTransfer(DeviceTransfer):
     """The end of a handoff that copies between its own array and the follower's."""
 
     cdef int begin(self) except -1:
         with self.device:
             self.open_stream()
-        return self.await_news()
+        return self.await_message()
 
-    cdef int hear(self, int news, int64_t offset, const char* message) except -1:
+    cdef int on_message(self, int news, int64_t offset, const char* message) except -1:
         cdef Handoff handoff = lead(self.device, self.stream, False, self.rank, 1)
-        cdef Offer offer
+        cdef IpcOffer offer
         self.completion.handoffs.append(handoff)
         with self.device:
-            offer = handoff.accept(message, self.delegation.transfer.peer, self.peers_rank)
+            offer = handoff.accept(message, self.delegation.transfer.peer, self.peer_rank)
             if offer is not None and not (self.can_copy(offer.views) and handoff.claim()):
                 offer = None
             if offer is not None:
-                self.enqueue_copy(handoff, offer.views, offset)
+                self.enqueue_handoff(handoff, offer.views, offset)
         if offer is None:
             return self.stop(PENDING)
-        self.tell(ENQUEUED)
+        self.send_control(ENQUEUED)
         if offset + offer.views.nbytes < self.part.descriptor.nbytes:
-            return self.await_news()
+            return self.await_message()
         with self.device:
             self.completion.end_at_marker()
-        return self.conclude()
+        return self.await_completion()
 
-    cdef bint can_copy(self, const View* view) noexcept:
+    cdef bint can_copy(self, const IpcView* view) noexcept:
         """Whether a kernel or cuMemcpy can copy between this rank's array and the follower's."""
         cdef Strided own
         cdef bint is_one_array = self.part.residence.piece_count == 0
@@ -401,7 +401,7 @@ cdef class Leader(Delegate):
             return is_one_array and self.part.layout == NULL
         return view.strided.loop_count == 0 or (is_one_array and describe_strided(&own, self.part))
 
-    cdef int enqueue_copy(self, Handoff handoff, const View* view, int64_t offset) except -1:
+    cdef int enqueue_handoff(self, Handoff handoff, const IpcView* view, int64_t offset) except -1:
         try:
             handoff.await_followers()
             if view.strided.loop_count == 0:
@@ -410,11 +410,11 @@ cdef class Leader(Delegate):
                 self.copy_views(view)
             handoff.signal_followers()
         except BaseException:
-            handoff.abort(as_failure(DEVICE_FAILED, self.rank))
+            handoff.abort(failure_code(DEVICE_FAILED, self.rank))
             raise
         return 0
 
-    cdef int copy_views(self, const View* view) except -1:
+    cdef int copy_views(self, const IpcView* view) except -1:
         """Enqueue the copy for a follower whose array is strided."""
         cdef Strided own
         cdef const Strided* target = &view.strided if self.delegation.sending else &own
@@ -422,29 +422,31 @@ cdef class Leader(Delegate):
         cdef CopyBatch batch
         cdef bint queued
         describe_strided(&own, self.part)
-        open_copies(&batch, self.device.gpu, self.stream)
+        begin_copies(&batch, self.device.gpu, self.stream)
         with nogil:
             queued = add_copy(&batch, target, 0, source, 0, view.nbytes) and launch_copies(&batch)
-        return require_queued(queued)
+        return require_enqueued(queued)
 
 
 def start_delegate(size_t address):
     """Start the transfer for the ``Delegation`` at this address."""
-    global under_way
+    global active_transfers
     cdef Delegation* delegation = <Delegation*>address
-    kind = Upload if delegation.landed != NULL else Leader if delegation.leads else Follower
-    cdef Delegate delegate = kind.__new__(kind)
+    kind = (
+        UploadTransfer if delegation.landed != NULL else LeaderTransfer if delegation.leads
+        else FollowerTransfer)
+    cdef DeviceTransfer transfer = kind.__new__(kind)
     cdef Request request = <Request>delegation.transfer.request
-    delegate.delegation, delegate.part = delegation, delegation.transfer.part
-    delegate.worker, delegate.whole, delegate.operation = request.worker, request, &delegate.step
-    delegate.rank, delegate.peers_rank = (<Orderable>request).ranks() if isinstance(
+    transfer.delegation, transfer.part = delegation, delegation.transfer.part
+    transfer.worker, transfer.whole, transfer.operation = request.worker, request, &transfer.step
+    transfer.rank, transfer.peer_rank = (<Orderable>request).ranks() if isinstance(
         request, Orderable) else (not delegation.leads, delegation.leads)
-    delegate.device = device_at((<Gpu*>delegate.part.residence.device).ordinal)
-    delegate.completion = new_completion(request.worker, delegate.device, NULL, delegate.rank)
-    under_way += 1
-    if not delegate.device.has_flags:
-        delegate.stop(PENDING)
+    transfer.device = device_at((<Gpu*>transfer.part.residence.device).ordinal)
+    transfer.completion = new_completion(request.worker, transfer.device, NULL, transfer.rank)
+    active_transfers += 1
+    if not transfer.device.has_flags:
+        transfer.stop(PENDING)
     try:
-        delegate.finished()
+        transfer.finished()
     finally:
-        housekeeping.schedule(look_for_faults)
+        housekeeping.schedule(check_for_faults)

@@ -4,9 +4,9 @@ from ucomm.core.cuda.driver cimport Gpu
 from ucomm.core.datatype.view cimport Backend, Part, Residence
 
 
-cdef void provide_work(Backend* backend) noexcept
+cdef void fill_device_ops(Backend* backend) noexcept
 cdef bint wait_until_ready(Residence* residence) noexcept nogil
 cdef void drop_events(Residence* residence) noexcept nogil
-cdef bint queue_copy(
+cdef bint enqueue_copy(
     Gpu* gpu, void* stream, char* packed, bint on_host, const Part* part, int64_t offset,
     int64_t nbytes, bint packs) noexcept nogil

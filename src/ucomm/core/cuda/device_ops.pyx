@@ -8,11 +8,11 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.driver cimport (
-    BOUNCE_BYTES, NOT_READY, Gpu, cuda, enter, leave, pthread_mutex_lock, pthread_mutex_unlock,
-    succeeds)
+    BOUNCE_BYTES, NOT_READY, Gpu, cuda, enter_context, leave_context, pthread_mutex_lock,
+    pthread_mutex_unlock, succeeds)
 from ucomm.core.cuda.launches cimport (
-    CopyBatch, FoldBatch, add_fold, add_run, launch_copies, launch_folds, open_copies, open_folds,
-    queue_grid)
+    CopyBatch, ReduceBatch, add_reduction, add_run, begin_copies, begin_reductions,
+    enqueue_strided_copy, launch_copies, launch_reductions)
 from ucomm.core.datatype.layout cimport pack, unpack
 from ucomm.core.datatype.view cimport Backend, Block, Part, Residence
 from ucomm.core.sys.system cimport add_relaxed
@@ -24,7 +24,7 @@ cdef enum:
 
 # Waiting for the work that the program has queued on an array
 
-cdef bint pass_events(Residence* residence, bint block) noexcept nogil:
+cdef bint check_events(Residence* residence, bint block) noexcept nogil:
     """Test an array's events, or with ``block`` wait for them, and destroy those that are done.
 
     Returns whether none is left. An error sets ``failed``.
@@ -34,43 +34,43 @@ cdef bint pass_events(Residence* residence, bint block) noexcept nogil:
     cdef int status = 0
     while residence.pieces_ready < residence.piece_count:
         piece = residence.pieces[residence.pieces_ready].residence
-        if piece != NULL and not pass_events(piece, block):
+        if piece != NULL and not check_events(piece, block):
             return False
         residence.failed |= piece != NULL and piece.failed
         residence.pieces_ready += 1
     if residence.event_count == 0:
         return True
-    if not enter(<Gpu*>residence.device):
+    if not enter_context(<Gpu*>residence.device):
         residence.failed = True
         return True
     while residence.event_count:
         event = residence.events[residence.event_count - 1]
-        status = cuda.finish_event(event) if block else cuda.query_event(event)
+        status = cuda.sync_event(event) if block else cuda.query_event(event)
         if status == NOT_READY:
             break
         residence.event_count -= 1
         residence.failed |= not succeeds(status, "cuEventSynchronize" if block else "cuEventQuery")
         residence.failed |= not succeeds(cuda.destroy_event(event), "cuEventDestroy")
-    residence.failed |= not leave()
+    residence.failed |= not leave_context()
     return residence.event_count == 0
 
 
 cdef bint is_ready(Residence* residence) noexcept nogil:
-    return pass_events(residence, False)
+    return check_events(residence, False)
 
 
 cdef bint wait_until_ready(Residence* residence) noexcept nogil:
     """Block until an array's events are done. False if it is marked as failed."""
-    return residence == NULL or (pass_events(residence, True) and not residence.failed)
+    return residence == NULL or (check_events(residence, True) and not residence.failed)
 
 
 cdef void drop_events(Residence* residence) noexcept nogil:
     """Destroy an array's events without waiting for them."""
-    if residence.event_count and enter(<Gpu*>residence.device):
+    if residence.event_count and enter_context(<Gpu*>residence.device):
         while residence.event_count:
             residence.event_count -= 1
             succeeds(cuda.destroy_event(residence.events[residence.event_count]), "cuEventDestroy")
-        leave()
+        leave_context()
 
 
 # Enqueueing work. The device's context must be current.
@@ -97,15 +97,15 @@ cdef int piece_at(const Residence* residence, int64_t offset) noexcept nogil:
     return low
 
 
-cdef bint queue_pieces(
+cdef bint enqueue_pieces(
         Gpu* gpu, void* stream, char* packed, bint on_host, const Residence* residence,
         int64_t offset, int64_t nbytes, bint packs) noexcept nogil:
-    """As ``queue_copy``, for a concatenation of arrays. Small ones share a kernel launch."""
+    """As ``enqueue_copy``, for a concatenation of arrays. Small ones share a kernel launch."""
     cdef int index = piece_at(residence, offset)
     cdef const Part* piece
     cdef int64_t within, length
     cdef CopyBatch batch
-    open_copies(&batch, gpu, stream)
+    begin_copies(&batch, gpu, stream)
     while nbytes > 0:
         piece = &residence.pieces[index]
         within = offset - (residence.ends[index] - piece.descriptor.nbytes)
@@ -115,7 +115,7 @@ cdef bint queue_pieces(
             if not (add_run(&batch, packed, piece.data + within, length) if packs
                     else add_run(&batch, piece.data + within, packed, length)):
                 return False
-        elif not queue_copy(gpu, stream, packed, on_host, piece, within, length, packs):
+        elif not enqueue_copy(gpu, stream, packed, on_host, piece, within, length, packs):
             return False
         packed += length
         offset += length
@@ -124,17 +124,17 @@ cdef bint queue_pieces(
     return launch_copies(&batch)
 
 
-cdef bint copy_elsewhere(
+cdef bint copy_on_other_gpu(
         char* pinned, const Part* part, int64_t offset, int64_t nbytes, bint packs) noexcept nogil:
     """Copy a piece that lies on another GPU than the rest of its concatenation, and wait."""
     cdef Gpu* gpu = <Gpu*>part.residence.device
-    if not enter(gpu):
+    if not enter_context(gpu):
         return False
-    return leave_after(finish_after(
-        gpu, queue_copy(gpu, gpu.stream, pinned, True, part, offset, nbytes, packs)))
+    return leave_after(sync_after(
+        gpu, enqueue_copy(gpu, gpu.stream, pinned, True, part, offset, nbytes, packs)))
 
 
-cdef bint queue_copy(
+cdef bint enqueue_copy(
         Gpu* gpu, void* stream, char* packed, bint on_host, const Part* part, int64_t offset,
         int64_t nbytes, bint packs) noexcept nogil:
     """Enqueue a copy of a byte range of ``part`` to ``packed`` if ``packs``, or else from it.
@@ -151,24 +151,24 @@ cdef bint queue_copy(
             unpack(part.data, part.layout, offset, packed, nbytes)
         return True
     if not is_on_host(part) and part.residence.piece_count:
-        return queue_pieces(gpu, stream, packed, on_host, part.residence, offset, nbytes, packs)
+        return enqueue_pieces(gpu, stream, packed, on_host, part.residence, offset, nbytes, packs)
     if not is_on_host(part) and part.residence.device != gpu:
-        return copy_elsewhere(packed, part, offset, nbytes, packs)
+        return copy_on_other_gpu(packed, part, offset, nbytes, packs)
     add_relaxed(&gpu.staged_bytes, (on_host or is_on_host(part)) * nbytes)
     if part.layout != NULL:
-        return queue_grid(gpu, stream, packed, part, offset, nbytes, packs)
+        return enqueue_strided_copy(gpu, stream, packed, part, offset, nbytes, packs)
     return succeeds(cuda.copy(packed, part.data + offset, nbytes, stream) if packs else cuda.copy(
         part.data + offset, packed, nbytes, stream), "cuMemcpyAsync")
 
 
-cdef inline bint finish_after(Gpu* gpu, bint queued) noexcept nogil:
+cdef inline bint sync_after(Gpu* gpu, bint queued) noexcept nogil:
     """Wait for the device's own stream, even if enqueueing failed halfway."""
     return pool.drain(gpu.stream) and queued
 
 
 cdef inline bint leave_after(bint done) noexcept nogil:
     """Pop the context, and pass on the result of the call that ran in it."""
-    return leave() and done
+    return leave_context() and done
 
 
 cdef void start_copy(Block* block, char* packed, const Part* part, int64_t offset, int64_t nbytes,
@@ -176,7 +176,7 @@ cdef void start_copy(Block* block, char* packed, const Part* part, int64_t offse
     """Enqueue a copy on the block's stream. A failure marks the block."""
     cdef Gpu* gpu = <Gpu*>block.residence.device
     if block.residence.failed or (part.residence != NULL and part.residence.failed) or not (
-            enter(gpu) and leave_after(queue_copy(
+            enter_context(gpu) and leave_after(enqueue_copy(
                 gpu, block.stream, packed, block.pinned, part, offset, nbytes, packs))):
         block.residence.failed = True
 
@@ -186,32 +186,33 @@ cdef void start_fold(
         int64_t count, int64_t itemsize, int64_t divisor) noexcept nogil:
     """Enqueue a reduction on the block's stream. A failure marks the block."""
     cdef Gpu* gpu = <Gpu*>block.residence.device
-    cdef FoldBatch batch
-    open_folds(&batch, gpu, block.stream, kernel, itemsize, source_count, 1, divisor)
-    if not (enter(gpu) and leave_after(
-            add_fold(&batch, <char**>sources, &target, count) and launch_folds(&batch))):
+    cdef ReduceBatch batch
+    begin_reductions(&batch, gpu, block.stream, kernel, itemsize, source_count, 1, divisor)
+    if not (enter_context(gpu) and leave_after(
+            add_reduction(&batch, <char**>sources, &target, count) and launch_reductions(&batch))):
         block.residence.failed = True
 
 
 # Synchronous copies
 
-cdef inline bint is_within_reach(const Part* part, const Gpu* gpu) noexcept nogil:
+cdef inline bint is_accessible(const Part* part, const Gpu* gpu) noexcept nogil:
     """Whether this GPU's kernels can access all of the data."""
     return not is_on_host(part) and part.residence.device == gpu and not part.residence.mixed
 
 
 cdef bint move_through(
-        Gpu* gpu, char* bounce, int64_t room, bint on_host, Part* target, int64_t target_offset,
-        const Part* source, int64_t source_offset, int64_t nbytes) noexcept nogil:
-    """Copy in chunks through a bounce buffer of ``room`` bytes."""
+        Gpu* gpu, char* bounce, int64_t bounce_bytes, bint on_host, Part* target,
+        int64_t target_offset, const Part* source, int64_t source_offset,
+        int64_t nbytes) noexcept nogil:
+    """Copy in chunks through a bounce buffer of ``bounce_bytes`` bytes."""
     cdef int64_t done = 0
     cdef int64_t length
     while done < nbytes:
-        length = min(room, nbytes - done)
-        if not finish_after(gpu, queue_copy(
+        length = min(bounce_bytes, nbytes - done)
+        if not sync_after(gpu, enqueue_copy(
                 gpu, gpu.stream, bounce, on_host, source, source_offset + done, length, True)):
             return False
-        if not finish_after(gpu, queue_copy(
+        if not sync_after(gpu, enqueue_copy(
                 gpu, gpu.stream, bounce, on_host, target, target_offset + done, length, False)):
             return False
         done += length
@@ -223,13 +224,13 @@ cdef bint move_on(Gpu* gpu, Part* target, int64_t target_offset, const Part* sou
     """Copy directly if one side is contiguous and both are on this GPU, and else by bouncing."""
     cdef Block* block = NULL
     cdef bint done
-    if is_within_reach(source, gpu) and is_within_reach(target, gpu):
+    if is_accessible(source, gpu) and is_accessible(target, gpu):
         if is_run_on(source, gpu):
-            return finish_after(gpu, queue_copy(
+            return sync_after(gpu, enqueue_copy(
                 gpu, gpu.stream, source.data + source_offset, False, target, target_offset, nbytes,
                 False))
         if is_run_on(target, gpu):
-            return finish_after(gpu, queue_copy(
+            return sync_after(gpu, enqueue_copy(
                 gpu, gpu.stream, target.data + target_offset, False, source, source_offset, nbytes,
                 True))
         block = pool.take_block(source.residence, min(nbytes, DEVICE_BOUNCE_BYTES), False)
@@ -254,15 +255,16 @@ cdef bint move(Part* target, int64_t target_offset, const Part* source, int64_t 
     cdef const Residence* home = target.residence if source.residence == NULL else source.residence
     cdef Gpu* gpu = <Gpu*>home.device
     if nbytes == 0 or (
-            wait_until_ready(source.residence) and wait_until_ready(target.residence) and enter(gpu)
-            and leave_after(move_on(gpu, target, target_offset, source, source_offset, nbytes))):
+            wait_until_ready(source.residence) and wait_until_ready(target.residence)
+            and enter_context(gpu) and leave_after(move_on(gpu, target, target_offset, source,
+            source_offset, nbytes))):
         return True
     if target.residence != NULL:
         target.residence.failed = True
     return False
 
 
-cdef void provide_work(Backend* backend) noexcept:
+cdef void fill_device_ops(Backend* backend) noexcept:
     """Fill in the engine's table of device functions, except for ``release``."""
     backend.is_ready = is_ready
     backend.move = move

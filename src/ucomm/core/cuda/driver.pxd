@@ -27,7 +27,7 @@ cdef enum:  # values of CUresult
 cdef enum:
     NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
     PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
-    UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
+    DISABLE_TIMING = 2  # CU_EVENT_DISABLE_TIMING
     RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
     BOUNCE_BYTES = 2097152  # the size of `Gpu.bounce`
 
@@ -40,25 +40,26 @@ cdef struct IpcHandle:
     char opaque[64]
 
 # The driver functions that are called without the GIL, in the order of CALL_NAMES in driver.pyx.
-cdef struct Calls:
+cdef struct DriverApi:
     int (*push_context)(void* context) noexcept nogil
     int (*pop_context)(void** context) noexcept nogil
     int (*allocate)(char** memory, size_t nbytes) noexcept nogil
     int (*allocate_pinned)(char** memory, size_t nbytes, unsigned flags) noexcept nogil
     int (*copy)(void* target, const void* source, size_t nbytes, void* stream) noexcept nogil
-    int (*set_bytes)(void* target, unsigned char value, size_t nbytes, void* stream) noexcept nogil
+    int (*memset_async)(
+        void* target, unsigned char value, size_t nbytes, void* stream) noexcept nogil
     int (*create_stream)(void** stream, unsigned flags) noexcept nogil
     int (*destroy_stream)(void* stream) noexcept nogil
     int (*query_stream)(void* stream) noexcept nogil
-    int (*finish_stream)(void* stream) noexcept nogil
+    int (*sync_stream)(void* stream) noexcept nogil
     int (*is_capturing)(void* stream, int* status) noexcept nogil
     int (*wait_for_event)(void* stream, void* event, unsigned flags) noexcept nogil
     int (*create_event)(void** event, unsigned flags) noexcept nogil
     int (*record_event)(void* event, void* stream) noexcept nogil
     int (*query_event)(void* event) noexcept nogil
-    int (*finish_event)(void* event) noexcept nogil
+    int (*sync_event)(void* event) noexcept nogil
     int (*destroy_event)(void* event) noexcept nogil
-    int (*describe_pointer)(
+    int (*pointer_attributes)(
         unsigned count, const int* attributes, void** values, const void* pointer) noexcept nogil
     int (*launch)(
         void* kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned shared,
@@ -68,24 +69,24 @@ cdef struct Calls:
     int (*write_value)(void* stream, void* word, uint32_t value, unsigned flags) noexcept nogil
     int (*register_host)(void* memory, size_t nbytes, unsigned flags) noexcept nogil
     int (*device_pointer)(char** pointer, void* memory, unsigned flags) noexcept nogil
-    int (*export_memory)(IpcHandle* handle, void* memory) noexcept nogil
-    int (*open_memory)(char** memory, IpcHandle handle, unsigned flags) noexcept nogil
-    int (*close_memory)(void* memory) noexcept nogil
-    int (*describe_capture)(
+    int (*ipc_get_handle)(IpcHandle* handle, void* memory) noexcept nogil
+    int (*ipc_open)(char** memory, IpcHandle handle, unsigned flags) noexcept nogil
+    int (*ipc_close)(void* memory) noexcept nogil
+    int (*capture_info)(
         void* stream, int* status, uint64_t* identity, void** graph, void* dependencies,
         size_t* count) noexcept nogil
     int (*create_user_object)(
         void** created, void* data, void (*destroy)(void*) noexcept nogil, unsigned references,
         unsigned flags) noexcept nogil
-    int (*context_of)(void* stream, void** context) noexcept nogil
-    int (*give_to_graph)(
+    int (*stream_context)(void* stream, void** context) noexcept nogil
+    int (*retain_user_object)(
         void* graph, void* user_object, unsigned references, unsigned flags) noexcept nogil
 
 # The state of one device that is usable without the GIL. It lasts as long as the process.
 cdef struct Gpu:
     void* context  # the primary context, which array libraries use too
     int ordinal
-    unsigned most_blocks  # the largest grid worth launching
+    unsigned max_blocks  # the largest grid worth launching
     void* copy_grid  # this and the next two are the copy kernels; see kernels.h
     void* copy_runs
     void* copy_views
@@ -114,7 +115,7 @@ cdef class Device:
     cdef void* kernel(self, str name) except NULL
 
 
-cdef Calls cuda
+cdef DriverApi cuda
 
 cdef Device device_at(int ordinal)
 cdef int current_ordinal() except -1
@@ -157,10 +158,10 @@ cdef inline int pop() noexcept nogil:
     return cuda.pop_context(&context)
 
 
-cdef inline bint enter(const Gpu* gpu) noexcept nogil:
+cdef inline bint enter_context(const Gpu* gpu) noexcept nogil:
     """Make the device's context current, on any thread. If True, ``leave_context`` must follow."""
     return succeeds(push(gpu), "cuCtxPushCurrent")
 
 
-cdef inline bint leave() noexcept nogil:
+cdef inline bint leave_context() noexcept nogil:
     return succeeds(pop(), "cuCtxPopCurrent")

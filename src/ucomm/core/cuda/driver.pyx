@@ -26,8 +26,9 @@ cdef tuple CALL_NAMES = (
     "cuIpcCloseMemHandle", "cuStreamGetCaptureInfo", "cuUserObjectCreate",
     "cuStreamGetCtx", "cuGraphRetainUserObject")
 # Loaded with the device, because loading a kernel later waits for all work on the device.
-cdef tuple COMMON_KERNELS = tuple([
-    f"fold_{op}_{dtype}" for op in ("sum", "mean") for dtype in ("float32", "float16", "bfloat16")])
+cdef tuple COMMON_KERNELS = tuple(
+    [f"reduce_{op}_{dtype}" for op in ("sum", "mean")
+    for dtype in ("float32", "float16", "bfloat16")])
 cdef str INSTALL = "pip install 'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"  # the advice in errors
 
 cdef object bindings = None
@@ -117,7 +118,7 @@ cdef bint is_capturing(void* stream) except -1:
 cdef void* new_event(void* stream) except NULL:
     """Create an event and record it on the stream."""
     cdef void* event
-    require(cuda.create_event(&event, UNTIMED), "cuEventCreate")
+    require(cuda.create_event(&event, DISABLE_TIMING), "cuEventCreate")
     cdef int status = cuda.record_event(event, stream)
     if status:
         cuda.destroy_event(event)
@@ -178,7 +179,7 @@ cdef int set_up(Device device) except -1:
     device.capability = (
         attribute(handle, "COMPUTE_CAPABILITY_MAJOR"),
         attribute(handle, "COMPUTE_CAPABILITY_MINOR"))
-    gpu.most_blocks = BLOCKS_PER_MULTIPROCESSOR * attribute(handle, "MULTIPROCESSOR_COUNT")
+    gpu.max_blocks = BLOCKS_PER_MULTIPROCESSOR * attribute(handle, "MULTIPROCESSOR_COUNT")
     gpu.total_bytes = call("cuDeviceTotalMem", handle)
     device.uuid = bytes(call("cuDeviceGetUuid", handle).bytes)
     device.has_flags = attribute(handle, "CAN_USE_64_BIT_STREAM_MEM_OPS")
@@ -237,7 +238,7 @@ cdef Device device_of_stream(void* stream):
     cdef void* context
     cdef int ordinal = current_ordinal()
     if <size_t>stream > PER_THREAD_STREAM:
-        require(cuda.context_of(stream, &context), "cuStreamGetCtx")
+        require(cuda.stream_context(stream, &context), "cuStreamGetCtx")
         require(cuda.push_context(context), "cuCtxPushCurrent")
         try:
             ordinal = current_ordinal()
@@ -246,7 +247,7 @@ cdef Device device_of_stream(void* stream):
     return device_at(ordinal)
 
 
-cdef int ask_for_fault(const Gpu* gpu) noexcept nogil:
+cdef int query_fault(const Gpu* gpu) noexcept nogil:
     """Query a stream that never has work, and return its error or 0."""
     cdef int status = push(gpu)
     if status == 0:
@@ -255,7 +256,7 @@ cdef int ask_for_fault(const Gpu* gpu) noexcept nogil:
     return 0 if status in (NOT_READY, DEINITIALIZED) else status
 
 
-def look_for_faults():
+def check_for_faults():
     """Set ``faulted`` on each device whose context has a sticky error, such as an illegal address.
 
     A sticky error is told from any other by asking twice, since only it comes again.
@@ -265,7 +266,7 @@ def look_for_faults():
     for device in list(devices.values()):
         if device.is_set_up and not device.gpu.faulted:
             with nogil:
-                status = ask_for_fault(device.gpu) and ask_for_fault(device.gpu)
+                status = query_fault(device.gpu) and query_fault(device.gpu)
             device.gpu.faulted = not succeeds(status, "cuStreamQuery")
 
 

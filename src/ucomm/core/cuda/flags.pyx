@@ -42,7 +42,7 @@ cdef uint64_t this_process() noexcept:
 
 
 @cython.final
-cdef class Flags:
+cdef class OwnedSlot:
     """A flag slot that this process owns, from ``acquire_flags``."""
 
 
@@ -60,27 +60,27 @@ cdef size_t register(SharedMemory memory, uint64_t owner) except 0:
 
 
 cdef int add_page() except -1:
-    cdef SharedMemory memory = SharedMemory(SLOTS * sizeof(Slot))
-    cdef Slot* on_device = <Slot*>register(memory, process)
-    cdef Flags flags
+    cdef SharedMemory memory = SharedMemory(SLOTS * sizeof(FlagSlot))
+    cdef FlagSlot* on_device = <FlagSlot*>register(memory, process)
+    cdef OwnedSlot flags
     cdef int index
     (<uint64_t*>memory.data)[0] = process
     for index in range(1, SLOTS):
-        flags = Flags.__new__(Flags)
-        flags.slot, flags.on_device = <Slot*>memory.data + index, on_device + index
-        flags.ticket = Ticket(process, 0, memory.identity, index, 0, 0)
+        flags = OwnedSlot.__new__(OwnedSlot)
+        flags.slot, flags.on_device = <FlagSlot*>memory.data + index, on_device + index
+        flags.ref = SlotRef(process, 0, memory.identity, index, 0, 0)
         unused.append(flags)
     return 0
 
 
-cdef Flags take_flags(bint for_graph):
+cdef OwnedSlot acquire_flags(bint for_graph):
     """Take a slot for one use, with a new serial number and flag value."""
     global serial
-    cdef Flags flags = None
+    cdef OwnedSlot flags = None
     free = used[for_graph]
     for _ in range(min(len(free), <int>SLOTS_TRIED)):
         flags = free.popleft()
-        if for_graph or not flags.is_written or is_set(&flags.slot.ready, flags.ticket.value):
+        if for_graph or not flags.is_written or is_set(&flags.slot.ready, flags.ref.value):
             break
         free.append(flags)  # that write could land after the next use's
         flags = None
@@ -89,41 +89,41 @@ cdef Flags take_flags(bint for_graph):
             add_page()
         flags = unused.pop()
     if for_graph:
-        memset(flags.slot, 0, sizeof(Slot))
+        memset(flags.slot, 0, sizeof(FlagSlot))
     serial += 1
-    flags.slot.claim = flags.ticket.serial = serial
-    flags.ticket.value = 1 if for_graph else flags.ticket.value + 1
+    flags.slot.claim = flags.ref.serial = serial
+    flags.ref.value = 1 if for_graph else flags.ref.value + 1
     flags.for_graph, flags.is_written = for_graph, False
     return flags
 
 
-cdef int give_back_flags(Flags flags) except -1:
+cdef int release_flags(OwnedSlot flags) except -1:
     """Make a slot available again, unless it has seen a failure or its values have run out."""
-    cdef Slot* slot = flags.slot
+    cdef FlagSlot* slot = flags.slot
     if not (slot.failure or slot.owner_faulted or is_poisoned(&slot.ready)
-            or is_poisoned(&slot.done) or flags.ticket.value == INT32_MAX):
+            or is_poisoned(&slot.done) or flags.ref.value == INT32_MAX):
         used[flags.for_graph].append(flags)
     return 0
 
 
-cdef bint find_slot(const Ticket* ticket, Slot** slot, Slot** on_device) except -1:
+cdef bint find_slot(const SlotRef* ref, FlagSlot** slot, FlagSlot** on_device) except -1:
     """Map another rank's slot. False if this process cannot share memory with that one."""
     cdef SharedMemory memory
-    key = ticket.process, ticket.page
+    key = ref.process, ref.page
     if key not in pages:
         with page_lock:
             if key not in pages:
                 try:
-                    memory = SharedMemory(SLOTS * sizeof(Slot), ticket.page)
+                    memory = SharedMemory(SLOTS * sizeof(FlagSlot), ref.page)
                 except MemoryError:
                     return False
-                if (<uint64_t*>memory.data)[0] != ticket.process:  # of another IPC namespace
+                if (<uint64_t*>memory.data)[0] != ref.process:  # of another IPC namespace
                     return False
-                register(memory, ticket.process)
+                register(memory, ref.process)
     memory, address = pages[key]
-    slot[0] = <Slot*>memory.data + ticket.index
-    on_device[0] = <Slot*><size_t>address + ticket.index
-    return address != 0 and 0 < ticket.index < SLOTS
+    slot[0] = <FlagSlot*>memory.data + ref.index
+    on_device[0] = <FlagSlot*><size_t>address + ref.index
+    return address != 0 and 0 < ref.index < SLOTS
 
 
 cdef int write_flag(void* stream, int64_t* flag, uint32_t value) except -1:

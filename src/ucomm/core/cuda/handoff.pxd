@@ -2,9 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
 from ucomm.core.cuda.driver cimport Device, Gpu
-from ucomm.core.cuda.flags cimport Flags, Slot
-from ucomm.core.cuda.ipc cimport Offer
-from ucomm.core.cuda.watchdog cimport Watch
+from ucomm.core.cuda.flags cimport FlagSlot, OwnedSlot
+from ucomm.core.cuda.ipc cimport IpcOffer
+from ucomm.core.cuda.watchdog cimport WatchdogEntry
 from ucomm.core.transport.engine cimport Peer
 
 
@@ -12,14 +12,14 @@ from ucomm.core.transport.engine cimport Peer
 cdef struct Partner:
     Peer* peer
     int rank
-    Slot* slot  # the follower's flags, as the CPU sees them
-    Slot* on_device  # the same, as streams see them
+    FlagSlot* slot  # the follower's flags, as the CPU sees them
+    FlagSlot* on_device  # the same, as streams see them
     uint32_t value  # that the flags are set to
     int64_t serial  # of the offer
 
 # The part of a handoff that the watchdog thread reads.
 cdef struct HandoffState:
-    Watch watch
+    WatchdogEntry watch
     Gpu* gpu
     int rank
     bint leads
@@ -35,14 +35,14 @@ cdef class Handoff:
     cdef HandoffState state
     cdef Device device
     cdef void* stream
-    cdef Flags flags  # None on the leader
+    cdef OwnedSlot flags  # None on the leader
     cdef list offers  # that the leader has opened
 
-    cdef bytes offer(self, Offer offer)
-    cdef bint withdraw(self) noexcept
+    cdef bytes offer(self, IpcOffer offer)
+    cdef bint cancel(self) noexcept
     cdef int await_leader(self) except -1
 
-    cdef Offer accept(self, const char* message, Peer* peer, int rank)
+    cdef IpcOffer accept(self, const char* message, Peer* peer, int rank)
     cdef bint claim(self) except -1
     cdef int await_followers(self) except -1
     cdef int signal_followers(self) except -1

@@ -24,9 +24,10 @@ from libc.string cimport memcpy
 
 from ucomm.core.cuda.driver cimport Device, cuda
 from ucomm.core.cuda.flags cimport (
-    Ticket, as_failure, find_slot, give_back_flags, is_set, take_flags, wait_for_flag, write_flag)
-from ucomm.core.cuda.ipc cimport Offer, open_offer
-from ucomm.core.cuda.watchdog cimport Watch, check_now, start_watching, stop_watching
+    SlotRef, acquire_flags, failure_code, find_slot, is_set, release_flags, wait_for_flag,
+    write_flag)
+from ucomm.core.cuda.ipc cimport IpcOffer, open_offer
+from ucomm.core.cuda.watchdog cimport WatchdogEntry, check_now, start_watching, stop_watching
 from ucomm.core.sys.system cimport compare_and_swap, full_fence, load_acquire, store_release
 from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, absence_of
 
@@ -51,11 +52,11 @@ cdef void note_failure(HandoffState* state, int64_t failure) noexcept nogil:
             compare_and_swap(&state.partners[index].slot.failure, 0, failure)
 
 
-cdef void check_leader(Watch* watch) noexcept nogil:
+cdef void check_leader(WatchdogEntry* watch) noexcept nogil:
     """A follower's watchdog check: report our own fault, and stop waiting for a lost leader."""
     cdef HandoffState* state = <HandoffState*>watch
     cdef Partner* leader = state.partners
-    cdef Slot* slot = leader.slot
+    cdef FlagSlot* slot = leader.slot
     cdef int64_t absence = absence_of(leader.peer)
     if state.gpu.faulted:
         store_release(&slot.owner_faulted, True)
@@ -63,18 +64,18 @@ cdef void check_leader(Watch* watch) noexcept nogil:
         return
     # A graph may outlive a rank that has left. Only a replay then leaves READY set.
     if not state.in_graph or absence != PEER_LEFT or is_set(&slot.ready, 1):
-        compare_and_swap(&slot.failure, 0, as_failure(absence, leader.rank))
+        compare_and_swap(&slot.failure, 0, failure_code(absence, leader.rank))
     poison(&slot.done)
 
 
-cdef void check_followers(Watch* watch) noexcept nogil:
+cdef void check_followers(WatchdogEntry* watch) noexcept nogil:
     """The leader's watchdog check: stop waiting for followers that have failed or left."""
     cdef HandoffState* state = <HandoffState*>watch
     cdef Partner* follower
     cdef int64_t outcome
     cdef int index
     if state.gpu.faulted:
-        give_up(state, as_failure(DEVICE_FAILED, state.rank))
+        fail_followers(state, failure_code(DEVICE_FAILED, state.rank))
     for index in range(state.claimed):
         follower = &state.partners[index]
         outcome = DEVICE_FAILED if load_acquire(&follower.slot.owner_faulted) else (
@@ -83,11 +84,11 @@ cdef void check_followers(Watch* watch) noexcept nogil:
                 not state.in_graph and is_set(&follower.slot.ready, follower.value)):
             continue
         if not state.in_graph or outcome != PEER_LEFT or is_set(&follower.slot.done, 1):
-            note_failure(state, as_failure(outcome, follower.rank))
+            note_failure(state, failure_code(outcome, follower.rank))
         poison(&follower.slot.ready)
 
 
-cdef void give_up(HandoffState* state, int64_t failure) noexcept nogil:
+cdef void fail_followers(HandoffState* state, int64_t failure) noexcept nogil:
     """Fail and release the followers that the leader's stream will never signal."""
     cdef int index
     note_failure(state, failure)
@@ -106,40 +107,40 @@ cdef class Handoff:
 
     # A follower
 
-    cdef bytes offer(self, Offer offer):
+    cdef bytes offer(self, IpcOffer offer):
         """Enqueue the write of READY, and return the message for the leader."""
-        cdef Ticket* ticket = &self.flags.ticket
-        write_flag(self.stream, &self.flags.on_device.ready, ticket.value)
+        cdef SlotRef* ref = &self.flags.ref
+        write_flag(self.stream, &self.flags.on_device.ready, ref.value)
         self.flags.is_written = True
         start_watching(&self.state.watch)
-        return (<char*>ticket)[:sizeof(Ticket)] + offer.encode()
+        return (<char*>ref)[:sizeof(SlotRef)] + offer.encode()
 
-    cdef bint withdraw(self) noexcept:
+    cdef bint cancel(self) noexcept:
         """Cancel the offer.
 
         False if the leader has claimed it, and so has the arrays until DONE.
         """
         return self.flags.slot.claim == 0 or compare_and_swap(
-            &self.flags.slot.claim, self.flags.ticket.serial, 0)
+            &self.flags.slot.claim, self.flags.ref.serial, 0)
 
     cdef int await_leader(self) except -1:
         """Enqueue the wait for DONE. Call it only once the leader says its work is enqueued."""
         return wait_for_flag(
-            self.stream, &self.flags.on_device.done, self.flags.ticket.value, self.state.in_graph)
+            self.stream, &self.flags.on_device.done, self.flags.ref.value, self.state.in_graph)
 
     # The leader
 
-    cdef Offer accept(self, const char* message, Peer* peer, int rank):
+    cdef IpcOffer accept(self, const char* message, Peer* peer, int rank):
         """Map a follower's flags and arrays, and return its views. None if that is impossible."""
         cdef Partner* follower = &self.state.partners[self.state.count]
-        cdef Ticket ticket
-        memcpy(&ticket, message, sizeof(Ticket))
-        if not find_slot(&ticket, &follower.slot, &follower.on_device):
+        cdef SlotRef ref
+        memcpy(&ref, message, sizeof(SlotRef))
+        if not find_slot(&ref, &follower.slot, &follower.on_device):
             return None
-        cdef Offer offer = open_offer(self.device, ticket.process, message + sizeof(Ticket))
+        cdef IpcOffer offer = open_offer(self.device, ref.process, message + sizeof(SlotRef))
         if offer is not None:
             follower.peer, follower.rank = peer, rank
-            follower.value, follower.serial = ticket.value, ticket.serial
+            follower.value, follower.serial = ref.value, ref.serial
             self.state.count += 1
             self.offers.append(offer)
         return offer
@@ -180,8 +181,8 @@ cdef class Handoff:
         note_failure(&self.state, failure)
         if not self.state.in_graph and self.state.claimed == self.state.count:
             with nogil:
-                cuda.finish_stream(self.stream)
-        give_up(&self.state, failure)
+                cuda.sync_stream(self.stream)
+        fail_followers(&self.state, failure)
 
     # Both
 
@@ -195,12 +196,12 @@ cdef class Handoff:
 
     cdef int release(self) except -1:
         """Let go of the flags and mappings, once the work has finished or can no longer run."""
-        cdef Offer offer
+        cdef IpcOffer offer
         self.state.failure = self.failure()
         stop_watching(&self.state.watch)
         if self.flags is not None:
-            if not (self.withdraw() and self.state.in_graph):  # or a replay might yet set READY
-                give_back_flags(self.flags)
+            if not (self.cancel() and self.state.in_graph):  # or a replay might yet set READY
+                release_flags(self.flags)
             self.flags = None
         for offer in self.offers or ():
             offer.release()
@@ -221,10 +222,10 @@ cdef Handoff follow(
         Device device, void* stream, bint in_graph, int rank, Peer* leader, int leaders_rank):
     """Create a follower's side of a handoff. The ranks are for error messages."""
     cdef Handoff handoff = new_handoff(device, stream, in_graph, rank, 1)
-    handoff.flags = take_flags(in_graph)
+    handoff.flags = acquire_flags(in_graph)
     handoff.state.watch.check = check_leader
     handoff.state.partners[0] = Partner(
-        leader, leaders_rank, handoff.flags.slot, NULL, handoff.flags.ticket.value, 0)
+        leader, leaders_rank, handoff.flags.slot, NULL, handoff.flags.ref.value, 0)
     return handoff
 
 

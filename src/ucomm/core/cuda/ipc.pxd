@@ -7,7 +7,7 @@ from ucomm.core.datatype.view cimport DeviceAllocation, Part, Residence
 
 
 # An array in an offer, or a byte range of one.
-cdef struct View:
+cdef struct IpcView:
     Strided strided
     int64_t nbytes
     int allocation  # index into the offer's exports; negative if no mapping is needed
@@ -16,28 +16,28 @@ cdef struct View:
     bint is_output
 
 # An allocation, with the handle by which another process can map it.
-cdef struct Export:
+cdef struct IpcExport:
     DeviceAllocation allocation
     IpcHandle handle
 
 
 @cython.final
-cdef class Offer:
+cdef class IpcOffer:
     cdef Device device
     cdef bint is_local  # the receiver is in this process
-    cdef View* views
+    cdef IpcView* views
     cdef int count  # of views
     cdef int capacity
-    cdef dict numbers  # indices into `exports`, by buffer id
+    cdef dict indices  # indices into `exports`, by buffer id
     cdef list exports  # encoded IpcExport structs, on the sender
     cdef list mappings  # one for each export, on the receiver
 
     cdef bint can_offer(self, const Part* part) except -1
-    cdef View* add(self, const Part* part) except NULL
-    cdef View* add_run(self, Residence* residence, char* data, int64_t nbytes) except NULL
+    cdef IpcView* add(self, const Part* part) except NULL
+    cdef IpcView* add_run(self, Residence* residence, char* data, int64_t nbytes) except NULL
     cdef bytes encode(self)
     cdef int release(self) except -1
 
 
-cdef Offer new_offer(Device device, bint is_local)
-cdef Offer open_offer(Device device, uint64_t process, const char* encoded)
+cdef IpcOffer new_offer(Device device, bint is_local)
+cdef IpcOffer open_offer(Device device, uint64_t process, const char* encoded)

@@ -1,6 +1,6 @@
 /* The device kernels, in what C11 and CUDA C++ have in common. kernels.h describes their arguments.
  *
- * Including this file defines no kernel. COPY_KERNEL(name) and FOLD_KERNEL(op, dtype) define one
+ * Including this file defines no kernel. COPY_KERNEL(name) and REDUCE_KERNEL(op, dtype) define one
  * each, and UCOMM_ALL_KERNELS asks for all. Reductions give the same bits as the host's
  * kernels in ../kernels/reduce_kernels.h.
  */
@@ -213,28 +213,28 @@ typedef struct {
     i64 thread, threads;
 } Share;
 
-DEVICE Share find_share(const FoldArguments *fold, int itemsize)
+DEVICE Share find_share(const ReduceArguments *args, int itemsize)
 {
-    int low = 0, high = fold->fold_count - 1;
+    int low = 0, high = args->reduction_count - 1;
     ROLLED while (low < high) {
         const int middle = (low + high) / 2;
-        if (fold->end_blocks[middle] > blockIdx.x)
+        if (args->end_blocks[middle] > blockIdx.x)
             high = middle;
         else
             low = middle + 1;
     }
-    const unsigned first_block = low ? fold->end_blocks[low - 1] : 0;
-    const int addresses = fold->source_count + fold->target_count;
+    const unsigned first_block = low ? args->end_blocks[low - 1] : 0;
+    const int addresses = args->source_count + args->target_count;
     Share share;
     share.sources = low * addresses;
-    share.targets = share.sources + fold->source_count;
-    share.nbytes = fold->counts[low] * itemsize;
+    share.targets = share.sources + args->source_count;
+    share.nbytes = args->counts[low] * itemsize;
     share.thread = (i64)(blockIdx.x - first_block) * blockDim.x + threadIdx.x;
-    share.threads = (i64)(fold->end_blocks[low] - first_block) * blockDim.x;
-    const char *const first = fold->addresses[share.sources];
+    share.threads = (i64)(args->end_blocks[low] - first_block) * blockDim.x;
+    const char *const first = args->addresses[share.sources];
     u32 differing = 0;
     ROLLED for (int other = 1; other < addresses; other++)
-        differing |= (u32)((u64)fold->addresses[share.sources + other] ^ (u64)first);
+        differing |= (u32)((u64)args->addresses[share.sources + other] ^ (u64)first);
     share.head = head_bytes(first, VECTOR_BYTES, share.nbytes);
     share.body = 0;
     if (differing % VECTOR_BYTES == 0 && share.head % itemsize == 0)
@@ -242,10 +242,10 @@ DEVICE Share find_share(const FoldArguments *fold, int itemsize)
     return share;
 }
 
-#define UNIT_AT(Unit, address) (*(Unit *)(fold.addresses[address] + position))
+#define UNIT_AT(Unit, address) (*(Unit *)(args.addresses[address] + position))
 
 /* Reduces the one Unit at `position`. Every source is read before a target is written. */
-#define FOLD_UNIT(Unit, Item, Total, widen, combine, narrow)                                     \
+#define REDUCE_UNIT(Unit, Item, Total, widen, combine, narrow)                                   \
     {                                                                                            \
         enum { LANES = sizeof(Unit) / sizeof(Item) };                                            \
         union Lanes { Unit unit; Item items[LANES]; } first;                                     \
@@ -255,38 +255,38 @@ DEVICE Share find_share(const FoldArguments *fold, int itemsize)
         ROLLED do {                                                                              \
             union Lanes others[BATCH] = {0};                                                     \
             EACH(other, BATCH)                                                                   \
-                if (next + other < fold.source_count)                                            \
+                if (next + other < args.source_count)                                            \
                     others[other].unit = UNIT_AT(const Unit, share.sources + next + other);      \
             if (next == 1)                                                                       \
                 EACH(lane, LANES)                                                                \
                     totals[lane] = widen(first.items[lane]);                                     \
             EACH(other, BATCH)                                                                   \
-                if (next + other < fold.source_count)                                            \
+                if (next + other < args.source_count)                                            \
                     EACH(lane, LANES) {                                                          \
                         const Total operand = widen(others[other].items[lane]);                  \
                         totals[lane] = combine(totals[lane], operand);                           \
                     }                                                                            \
             next += BATCH;                                                                       \
-        } while (next < fold.source_count);                                                      \
+        } while (next < args.source_count);                                                      \
         EACH(lane, LANES)                                                                        \
             first.items[lane] = narrow(totals[lane]);                                            \
-        ROLLED for (int target = 0; target < fold.target_count; target++)                        \
+        ROLLED for (int target = 0; target < args.target_count; target++)                        \
             UNIT_AT(Unit, share.targets + target) = first.unit;                                  \
     }
 
 /* `widen` turns an Item into the Total that `combine` works on, and `narrow` turns it back. */
-#define FOLD(name, Item, Total, widen, combine, narrow)                                          \
-    KERNEL name(const FoldArguments fold)                                                        \
+#define REDUCE(name, Item, Total, widen, combine, narrow)                                        \
+    KERNEL name(const ReduceArguments args)                                                      \
     {                                                                                            \
         const i64 itemsize = sizeof(Item);                                                       \
-        const Share share = find_share(&fold, sizeof(Item));                                     \
+        const Share share = find_share(&args, sizeof(Item));                                     \
         ROLLED for (i64 position = share.head + share.thread * VECTOR_BYTES;                     \
                     position < share.head + share.body; position += share.threads * VECTOR_BYTES)\
-            FOLD_UNIT(uint4, Item, Total, widen, combine, narrow)                                \
+            REDUCE_UNIT(uint4, Item, Total, widen, combine, narrow)                              \
         ROLLED for (i64 edge = share.thread * itemsize; edge < share.nbytes - share.body;        \
                     edge += share.threads * itemsize) {                                          \
             const i64 position = edge < share.head ? edge : edge + share.body;                   \
-            FOLD_UNIT(Item, Item, Total, widen, combine, narrow)                                 \
+            REDUCE_UNIT(Item, Item, Total, widen, combine, narrow)                               \
         }                                                                                        \
     }
 
@@ -303,16 +303,16 @@ DEVICE Share find_share(const FoldArguments *fold, int itemsize)
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 
-#define INTEGER_sum(name, Item, Wide) FOLD(name, Item, Wide, SAME, ADD, SAME)
-#define INTEGER_prod(name, Item, Wide) FOLD(name, Item, Wide, SAME, MULTIPLY, SAME)
-#define INTEGER_min(name, Item, Wide) FOLD(name, Item, Item, SAME, LESSER, SAME)
-#define INTEGER_max(name, Item, Wide) FOLD(name, Item, Item, SAME, GREATER, SAME)
-#define INTEGER_land(name, Item, Wide) FOLD(name, Item, u32, TRUTH, AND, SAME)
-#define INTEGER_lor(name, Item, Wide) FOLD(name, Item, u32, TRUTH, OR, SAME)
-#define INTEGER_lxor(name, Item, Wide) FOLD(name, Item, u32, TRUTH, XOR, SAME)
-#define INTEGER_band(name, Item, Wide) FOLD(name, Item, Wide, SAME, AND, SAME)
-#define INTEGER_bor(name, Item, Wide) FOLD(name, Item, Wide, SAME, OR, SAME)
-#define INTEGER_bxor(name, Item, Wide) FOLD(name, Item, Wide, SAME, XOR, SAME)
+#define INTEGER_sum(name, Item, Wide) REDUCE(name, Item, Wide, SAME, ADD, SAME)
+#define INTEGER_prod(name, Item, Wide) REDUCE(name, Item, Wide, SAME, MULTIPLY, SAME)
+#define INTEGER_min(name, Item, Wide) REDUCE(name, Item, Item, SAME, LESSER, SAME)
+#define INTEGER_max(name, Item, Wide) REDUCE(name, Item, Item, SAME, GREATER, SAME)
+#define INTEGER_land(name, Item, Wide) REDUCE(name, Item, u32, TRUTH, AND, SAME)
+#define INTEGER_lor(name, Item, Wide) REDUCE(name, Item, u32, TRUTH, OR, SAME)
+#define INTEGER_lxor(name, Item, Wide) REDUCE(name, Item, u32, TRUTH, XOR, SAME)
+#define INTEGER_band(name, Item, Wide) REDUCE(name, Item, Wide, SAME, AND, SAME)
+#define INTEGER_bor(name, Item, Wide) REDUCE(name, Item, Wide, SAME, OR, SAME)
+#define INTEGER_bxor(name, Item, Wide) REDUCE(name, Item, Wide, SAME, XOR, SAME)
 
 #define BOOL_prod INTEGER_land
 #define BOOL_min INTEGER_land
@@ -327,7 +327,7 @@ DEVICE Share find_share(const FoldArguments *fold, int itemsize)
 /* ---- Floats. Every NaN becomes the positive quiet one, and -0.0 is less than 0.0. ---- */
 
 #define FLOAT_HELPERS(F, to_bits, from_bits, quiet_nan)                                          \
-    DEVICE F settle_##F(F value)                                                                 \
+    DEVICE F canonical_##F(F value)                                                              \
     {                                                                                            \
         return from_bits(value != value ? quiet_nan : to_bits(value));                           \
     }                                                                                            \
@@ -360,18 +360,18 @@ DEVICE u16 narrow_bfloat16(float value)
     return value != value ? 0x7fc0 : (u16)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-#define MEAN_OF_float(total) ((total) / (float)fold.divisor)
-#define MEAN_OF_double(total) ((total) / (double)fold.divisor)
+#define MEAN_OF_float(total) ((total) / (float)args.divisor)
+#define MEAN_OF_double(total) ((total) / (double)args.divisor)
 #define narrow_float16_mean(total) narrow_float16(MEAN_OF_float(total))
 #define narrow_bfloat16_mean(total) narrow_bfloat16(MEAN_OF_float(total))
-#define settle_float_mean(total) settle_float(MEAN_OF_float(total))
-#define settle_double_mean(total) settle_double(MEAN_OF_double(total))
+#define canonical_float_mean(total) canonical_float(MEAN_OF_float(total))
+#define canonical_double_mean(total) canonical_double(MEAN_OF_double(total))
 
-#define FLOAT_sum(name, Item, F, widen, narrow) FOLD(name, Item, F, widen, ADD, narrow)
-#define FLOAT_prod(name, Item, F, widen, narrow) FOLD(name, Item, F, widen, MULTIPLY, narrow)
-#define FLOAT_min(name, Item, F, widen, narrow) FOLD(name, Item, F, widen, lesser_##F, narrow)
-#define FLOAT_max(name, Item, F, widen, narrow) FOLD(name, Item, F, widen, greater_##F, narrow)
-#define FLOAT_mean(name, Item, F, widen, narrow) FOLD(name, Item, F, widen, ADD, narrow##_mean)
+#define FLOAT_sum(name, Item, F, widen, narrow) REDUCE(name, Item, F, widen, ADD, narrow)
+#define FLOAT_prod(name, Item, F, widen, narrow) REDUCE(name, Item, F, widen, MULTIPLY, narrow)
+#define FLOAT_min(name, Item, F, widen, narrow) REDUCE(name, Item, F, widen, lesser_##F, narrow)
+#define FLOAT_max(name, Item, F, widen, narrow) REDUCE(name, Item, F, widen, greater_##F, narrow)
+#define FLOAT_mean(name, Item, F, widen, narrow) REDUCE(name, Item, F, widen, ADD, narrow##_mean)
 
 /* ---- Complex numbers. `rounded_product` is never fused with a sum. ---- */
 
@@ -391,61 +391,62 @@ DEVICE u16 narrow_bfloat16(float value)
             rounded_product(a.imaginary, b.real) + rounded_product(a.real, b.imaginary)};        \
         return product;                                                                          \
     }                                                                                            \
-    DEVICE C settle_##C(C value)                                                                 \
+    DEVICE C canonical_##C(C value)                                                              \
     {                                                                                            \
-        const C settled = {settle_##F(value.real), settle_##F(value.imaginary)};                 \
+        const C settled = {canonical_##F(value.real), canonical_##F(value.imaginary)};           \
         return settled;                                                                          \
     }                                                                                            \
     DEVICE C divide_##C(C total, i64 divisor)                                                    \
     {                                                                                            \
         const C mean = {total.real / (F)divisor, total.imaginary / (F)divisor};                  \
-        return settle_##C(mean);                                                                 \
+        return canonical_##C(mean);                                                              \
     }
 
 COMPLEX_HELPERS(c64, float, __fmul_rn)
 COMPLEX_HELPERS(c128, double, __dmul_rn)
 
-#define MEAN_OF_c64(total) divide_c64(total, fold.divisor)
-#define MEAN_OF_c128(total) divide_c128(total, fold.divisor)
+#define MEAN_OF_c64(total) divide_c64(total, args.divisor)
+#define MEAN_OF_c128(total) divide_c128(total, args.divisor)
 
-#define COMPLEX_sum(name, C) FOLD(name, C, C, SAME, add_##C, settle_##C)
-#define COMPLEX_prod(name, C) FOLD(name, C, C, SAME, multiply_##C, settle_##C)
-#define COMPLEX_mean(name, C) FOLD(name, C, C, SAME, add_##C, MEAN_OF_##C)
+#define COMPLEX_sum(name, C) REDUCE(name, C, C, SAME, add_##C, canonical_##C)
+#define COMPLEX_prod(name, C) REDUCE(name, C, C, SAME, multiply_##C, canonical_##C)
+#define COMPLEX_mean(name, C) REDUCE(name, C, C, SAME, add_##C, MEAN_OF_##C)
 
 /* ---- The table ---- */
 
-#define FOLD_bool(name, op) BOOL_##op(name, u8, u32)
-#define FOLD_int8(name, op) INTEGER_##op(name, signed char, u32)
-#define FOLD_int16(name, op) INTEGER_##op(name, short, u32)
-#define FOLD_int32(name, op) INTEGER_##op(name, int, u32)
-#define FOLD_int64(name, op) INTEGER_##op(name, i64, u64)
-#define FOLD_uint8(name, op) INTEGER_##op(name, u8, u32)
-#define FOLD_uint16(name, op) INTEGER_##op(name, u16, u32)
-#define FOLD_uint32(name, op) INTEGER_##op(name, u32, u32)
-#define FOLD_uint64(name, op) INTEGER_##op(name, u64, u64)
-#define FOLD_float16(name, op) FLOAT_##op(name, u16, float, half_to_float, narrow_float16)
-#define FOLD_bfloat16(name, op) FLOAT_##op(name, u16, float, widen_bfloat16, narrow_bfloat16)
-#define FOLD_float32(name, op) FLOAT_##op(name, float, float, SAME, settle_float)
-#define FOLD_float64(name, op) FLOAT_##op(name, double, double, SAME, settle_double)
-#define FOLD_complex64(name, op) COMPLEX_##op(name, c64)
-#define FOLD_complex128(name, op) COMPLEX_##op(name, c128)
+#define REDUCE_bool(name, op) BOOL_##op(name, u8, u32)
+#define REDUCE_int8(name, op) INTEGER_##op(name, signed char, u32)
+#define REDUCE_int16(name, op) INTEGER_##op(name, short, u32)
+#define REDUCE_int32(name, op) INTEGER_##op(name, int, u32)
+#define REDUCE_int64(name, op) INTEGER_##op(name, i64, u64)
+#define REDUCE_uint8(name, op) INTEGER_##op(name, u8, u32)
+#define REDUCE_uint16(name, op) INTEGER_##op(name, u16, u32)
+#define REDUCE_uint32(name, op) INTEGER_##op(name, u32, u32)
+#define REDUCE_uint64(name, op) INTEGER_##op(name, u64, u64)
+#define REDUCE_float16(name, op) FLOAT_##op(name, u16, float, half_to_float, narrow_float16)
+#define REDUCE_bfloat16(name, op) FLOAT_##op(name, u16, float, widen_bfloat16, narrow_bfloat16)
+#define REDUCE_float32(name, op) FLOAT_##op(name, float, float, SAME, canonical_float)
+#define REDUCE_float64(name, op) FLOAT_##op(name, double, double, SAME, canonical_double)
+#define REDUCE_complex64(name, op) COMPLEX_##op(name, c64)
+#define REDUCE_complex128(name, op) COMPLEX_##op(name, c128)
 
-#define FOLD_KERNEL(op, dtype) FOLD_##dtype(fold_##op##_##dtype, op)
+#define REDUCE_KERNEL(op, dtype) REDUCE_##dtype(reduce_##op##_##dtype, op)
 
 #ifdef UCOMM_ALL_KERNELS
 #define COMPLEX_KERNELS(dtype)                                                                   \
-    FOLD_KERNEL(sum, dtype) FOLD_KERNEL(prod, dtype) FOLD_KERNEL(mean, dtype)
-#define FLOAT_KERNELS(dtype) COMPLEX_KERNELS(dtype) FOLD_KERNEL(min, dtype) FOLD_KERNEL(max, dtype)
+    REDUCE_KERNEL(sum, dtype) REDUCE_KERNEL(prod, dtype) REDUCE_KERNEL(mean, dtype)
+#define FLOAT_KERNELS(dtype)                                                                     \
+    COMPLEX_KERNELS(dtype) REDUCE_KERNEL(min, dtype) REDUCE_KERNEL(max, dtype)
 #define INTEGER_KERNELS(dtype)                                                                   \
-    FOLD_KERNEL(sum, dtype) FOLD_KERNEL(prod, dtype)                                             \
-    FOLD_KERNEL(min, dtype) FOLD_KERNEL(max, dtype)                                              \
-    FOLD_KERNEL(land, dtype) FOLD_KERNEL(lor, dtype) FOLD_KERNEL(lxor, dtype)                    \
-    FOLD_KERNEL(band, dtype) FOLD_KERNEL(bor, dtype) FOLD_KERNEL(bxor, dtype)
+    REDUCE_KERNEL(sum, dtype) REDUCE_KERNEL(prod, dtype)                                         \
+    REDUCE_KERNEL(min, dtype) REDUCE_KERNEL(max, dtype)                                          \
+    REDUCE_KERNEL(land, dtype) REDUCE_KERNEL(lor, dtype) REDUCE_KERNEL(lxor, dtype)              \
+    REDUCE_KERNEL(band, dtype) REDUCE_KERNEL(bor, dtype) REDUCE_KERNEL(bxor, dtype)
 
 COPY_KERNEL(copy_grid) COPY_KERNEL(copy_runs) COPY_KERNEL(copy_views)
-FOLD_KERNEL(prod, bool) FOLD_KERNEL(min, bool) FOLD_KERNEL(max, bool)
-FOLD_KERNEL(land, bool) FOLD_KERNEL(lor, bool) FOLD_KERNEL(lxor, bool)
-FOLD_KERNEL(band, bool) FOLD_KERNEL(bor, bool) FOLD_KERNEL(bxor, bool)
+REDUCE_KERNEL(prod, bool) REDUCE_KERNEL(min, bool) REDUCE_KERNEL(max, bool)
+REDUCE_KERNEL(land, bool) REDUCE_KERNEL(lor, bool) REDUCE_KERNEL(lxor, bool)
+REDUCE_KERNEL(band, bool) REDUCE_KERNEL(bor, bool) REDUCE_KERNEL(bxor, bool)
 INTEGER_KERNELS(int8) INTEGER_KERNELS(int16) INTEGER_KERNELS(int32) INTEGER_KERNELS(int64)
 INTEGER_KERNELS(uint8) INTEGER_KERNELS(uint16) INTEGER_KERNELS(uint32) INTEGER_KERNELS(uint64)
 FLOAT_KERNELS(float16) FLOAT_KERNELS(bfloat16) FLOAT_KERNELS(float32) FLOAT_KERNELS(float64)

@@ -3,13 +3,13 @@
 #define UCOMM_CUDA_KERNELS_H
 
 enum {
-    UCOMM_MOST_SOURCES = 128,
-    UCOMM_MOST_LOOPS = 40,
-    UCOMM_MOST_RUNS = 128,
-    UCOMM_MOST_FOLDS = 80,
-    UCOMM_MOST_ADDRESSES = 384,
-    UCOMM_MOST_VIEW_LOOPS = 4,
-    UCOMM_MOST_VIEW_COPIES = 20,
+    UCOMM_MAX_SOURCES = 128,
+    UCOMM_MAX_LOOPS = 40,
+    UCOMM_MAX_RUNS = 128,
+    UCOMM_MAX_REDUCTIONS = 80,
+    UCOMM_MAX_ADDRESSES = 384,
+    UCOMM_MAX_VIEW_LOOPS = 4,
+    UCOMM_MAX_VIEW_COPIES = 20,
     UCOMM_THREADS_PER_BLOCK = 256
 };
 
@@ -20,11 +20,11 @@ typedef struct {
     long long divisor;
     int source_count;
     int target_count;
-    int fold_count;
-    unsigned end_blocks[UCOMM_MOST_FOLDS]; /* where each one's thread blocks end */
-    long long counts[UCOMM_MOST_FOLDS];
-    char *addresses[UCOMM_MOST_ADDRESSES]; /* each one's sources, and then its targets */
-} FoldArguments;
+    int reduction_count;
+    unsigned end_blocks[UCOMM_MAX_REDUCTIONS]; /* where each one's thread blocks end */
+    long long counts[UCOMM_MAX_REDUCTIONS];
+    char *addresses[UCOMM_MAX_ADDRESSES]; /* each one's sources, and then its targets */
+} ReduceArguments;
 
 /* copy_grid: packs or unpacks a byte range of a strided array. The array is nested loops, outermost
  * first, around contiguous runs of `run_bytes`. `packed` holds the range from its first byte.
@@ -38,8 +38,8 @@ typedef struct {
     int width;
     int packs; /* or else it unpacks */
     int loop_count;
-    long long counts[UCOMM_MOST_LOOPS];
-    long long strides[UCOMM_MOST_LOOPS];
+    long long counts[UCOMM_MAX_LOOPS];
+    long long strides[UCOMM_MAX_LOOPS];
 } GridArguments;
 
 /* copy_runs: many plain copies of any alignment. The launch has one row of blocks for each. */
@@ -50,7 +50,7 @@ typedef struct {
 } RunToCopy;
 
 typedef struct {
-    RunToCopy runs[UCOMM_MOST_RUNS];
+    RunToCopy runs[UCOMM_MAX_RUNS];
 } RunArguments;
 
 /* A strided array, as for copy_grid. */
@@ -58,8 +58,8 @@ typedef struct {
     char *base;
     long long run_bytes;
     int loop_count;
-    long long counts[UCOMM_MOST_VIEW_LOOPS];
-    long long strides[UCOMM_MOST_VIEW_LOOPS];
+    long long counts[UCOMM_MAX_VIEW_LOOPS];
+    long long strides[UCOMM_MAX_VIEW_LOOPS];
 } Strided;
 
 /* copy_views: many copies between strided arrays, with one row of blocks for each. The offsets
@@ -72,7 +72,7 @@ typedef struct {
 } ViewToCopy;
 
 typedef struct {
-    ViewToCopy views[UCOMM_MOST_VIEW_COPIES];
+    ViewToCopy views[UCOMM_MAX_VIEW_COPIES];
 } ViewArguments;
 
 #endif

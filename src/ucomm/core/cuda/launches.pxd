@@ -6,18 +6,18 @@ from ucomm.core.datatype.view cimport Part
 
 cdef extern from "cuda/kernels.h":
     enum:
-        UCOMM_MOST_SOURCES
-        UCOMM_MOST_RUNS
-        UCOMM_MOST_FOLDS
-        UCOMM_MOST_ADDRESSES
-        UCOMM_MOST_VIEW_LOOPS
-        UCOMM_MOST_VIEW_COPIES
+        UCOMM_MAX_SOURCES
+        UCOMM_MAX_RUNS
+        UCOMM_MAX_REDUCTIONS
+        UCOMM_MAX_ADDRESSES
+        UCOMM_MAX_VIEW_LOOPS
+        UCOMM_MAX_VIEW_COPIES
         UCOMM_THREADS_PER_BLOCK
-    ctypedef struct FoldArguments:
+    ctypedef struct ReduceArguments:
         long long divisor
         int source_count
         int target_count
-        int fold_count
+        int reduction_count
         unsigned* end_blocks
         long long* counts
         char** addresses
@@ -55,26 +55,26 @@ cdef struct CopyBatch:
     ViewArguments view_arguments
 
 # Reductions with the same kernel that share launches, and so may run in any order.
-cdef struct FoldBatch:
+cdef struct ReduceBatch:
     Gpu* gpu
     void* stream
     void* kernel
     int64_t itemsize
-    FoldArguments arguments
+    ReduceArguments arguments
 
 
-cdef inline void open_copies(CopyBatch* batch, Gpu* gpu, void* stream) noexcept nogil:
+cdef inline void begin_copies(CopyBatch* batch, Gpu* gpu, void* stream) noexcept nogil:
     batch.gpu, batch.stream = gpu, stream
     batch.runs = batch.views = batch.longest_run = batch.longest_view = 0
 
 
-cdef inline void open_folds(
-        FoldBatch* batch, Gpu* gpu, void* stream, void* kernel, int64_t itemsize, int source_count,
-        int target_count, int64_t divisor) noexcept nogil:
+cdef inline void begin_reductions(
+        ReduceBatch* batch, Gpu* gpu, void* stream, void* kernel, int64_t itemsize,
+        int source_count, int target_count, int64_t divisor) noexcept nogil:
     batch.gpu, batch.stream, batch.kernel, batch.itemsize = gpu, stream, kernel, itemsize
     batch.arguments.source_count, batch.arguments.target_count = source_count, target_count
     batch.arguments.divisor = divisor
-    batch.arguments.fold_count = 0
+    batch.arguments.reduction_count = 0
 
 
 cdef inline void describe_run(Strided* strided, char* base, int64_t nbytes) noexcept nogil:
@@ -82,11 +82,13 @@ cdef inline void describe_run(Strided* strided, char* base, int64_t nbytes) noex
 
 
 cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil
-cdef bint queue_grid(Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset,
-                     int64_t nbytes, bint packs) noexcept nogil
+cdef bint enqueue_strided_copy(
+    Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset, int64_t nbytes,
+    bint packs) noexcept nogil
 cdef bint add_run(CopyBatch* batch, char* target, const char* source, int64_t nbytes) noexcept nogil
 cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offset,
                    const Strided* source, int64_t source_offset, int64_t nbytes) noexcept nogil
 cdef bint launch_copies(CopyBatch* batch) noexcept nogil
-cdef bint add_fold(FoldBatch* batch, char** sources, char** targets, int64_t count) noexcept nogil
-cdef bint launch_folds(FoldBatch* batch) noexcept nogil
+cdef bint add_reduction(
+    ReduceBatch* batch, char** sources, char** targets, int64_t count) noexcept nogil
+cdef bint launch_reductions(ReduceBatch* batch) noexcept nogil

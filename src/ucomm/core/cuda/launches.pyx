@@ -59,7 +59,7 @@ cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil:
     if tree == NULL:
         describe_run(strided, part.data, part.descriptor.nbytes)
         return True
-    if tree.block_count or tree.loop_count > UCOMM_MOST_VIEW_LOOPS:
+    if tree.block_count or tree.loop_count > UCOMM_MAX_VIEW_LOOPS:
         return False
     describe_run(strided, part.data + tree.displacement, tree.body_bytes)
     strided.loop_count = tree.loop_count
@@ -69,8 +69,9 @@ cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil:
     return True
 
 
-cdef bint queue_grid(Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset,
-                     int64_t nbytes, bint packs) noexcept nogil:
+cdef bint enqueue_strided_copy(
+        Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset, int64_t nbytes,
+        bint packs) noexcept nogil:
     """Enqueue the packing or unpacking of a byte range of a strided array.
 
     Its layout must be nested loops around one contiguous run.
@@ -93,7 +94,7 @@ cdef bint queue_grid(Gpu* gpu, void* stream, char* packed, const Part* part, int
         bits |= tree.loops[index].stride
     arguments.width = bits & -bits
     return launch(stream, gpu.copy_grid, &arguments,
-                  blocks_for(nbytes // arguments.width, gpu.most_blocks), 1)
+                  blocks_for(nbytes // arguments.width, gpu.max_blocks), 1)
 
 
 # Copies
@@ -106,7 +107,7 @@ cdef bint launch_rows(
     cdef int64_t threads = longest[0]
     rows[0] = longest[0] = 0
     return count == 0 or launch(
-        batch.stream, kernel, arguments, blocks_for(threads, batch.gpu.most_blocks // count), count)
+        batch.stream, kernel, arguments, blocks_for(threads, batch.gpu.max_blocks // count), count)
 
 
 cdef inline bint launch_runs(CopyBatch* batch) noexcept nogil:
@@ -131,7 +132,7 @@ cdef bint add_run(
     run.target, run.source, run.nbytes = target, source, nbytes
     batch.runs += 1
     batch.longest_run = max(batch.longest_run, nbytes // VECTOR_BYTES)
-    return batch.runs < UCOMM_MOST_RUNS or launch_runs(batch)
+    return batch.runs < UCOMM_MAX_RUNS or launch_runs(batch)
 
 
 cdef inline size_t alignment_bits(const Strided* view, int64_t offset) noexcept nogil:
@@ -164,7 +165,7 @@ cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offse
         copy.units = length // copy.width
         batch.views += 1
         batch.longest_view = max(batch.longest_view, <int64_t>copy.units)
-        if batch.views == UCOMM_MOST_VIEW_COPIES and not launch_views(batch):
+        if batch.views == UCOMM_MAX_VIEW_COPIES and not launch_views(batch):
             return False
         target_offset += length
         source_offset += length
@@ -174,26 +175,27 @@ cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offse
 
 # Reductions
 
-cdef bint launch_folds(FoldBatch* batch) noexcept nogil:
+cdef bint launch_reductions(ReduceBatch* batch) noexcept nogil:
     """Launch the reductions that are left in the batch."""
-    cdef int count = batch.arguments.fold_count
+    cdef int count = batch.arguments.reduction_count
     cdef bint launched = count == 0 or launch(
         batch.stream, batch.kernel, &batch.arguments, batch.arguments.end_blocks[count - 1], 1)
-    batch.arguments.fold_count = 0
+    batch.arguments.reduction_count = 0
     return launched
 
 
-cdef bint add_fold(FoldBatch* batch, char** sources, char** targets, int64_t count) noexcept nogil:
+cdef bint add_reduction(
+        ReduceBatch* batch, char** sources, char** targets, int64_t count) noexcept nogil:
     """Add a reduction of ``count`` items, which gets thread blocks in proportion to its size."""
-    cdef FoldArguments* arguments = &batch.arguments
+    cdef ReduceArguments* arguments = &batch.arguments
     cdef int width = arguments.source_count + arguments.target_count
-    cdef int index = arguments.fold_count
+    cdef int index = arguments.reduction_count
     cdef char** addresses = &arguments.addresses[index * width]
     memcpy(addresses, sources, arguments.source_count * sizeof(char*))
     memcpy(addresses + arguments.source_count, targets, arguments.target_count * sizeof(char*))
     arguments.counts[index] = count
     arguments.end_blocks[index] = (arguments.end_blocks[index - 1] if index else 0) + blocks_for(
-        count * batch.itemsize // VECTOR_BYTES, 2 * batch.gpu.most_blocks)
-    arguments.fold_count += 1
-    return (index + 1 < UCOMM_MOST_FOLDS and (index + 2) * width <= UCOMM_MOST_ADDRESSES) or (
-        launch_folds(batch))
+        count * batch.itemsize // VECTOR_BYTES, 2 * batch.gpu.max_blocks)
+    arguments.reduction_count += 1
+    return (index + 1 < UCOMM_MAX_REDUCTIONS and (index + 2) * width <= UCOMM_MAX_ADDRESSES) or (
+        launch_reductions(batch))

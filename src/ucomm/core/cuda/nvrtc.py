@@ -19,7 +19,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @functools.cache
 def image(kernel: str, capability: tuple[int, int]) -> bytes:
-    """Return one kernel, compiled for that compute capability, as input for ``cuModuleLoadData``."""
+    """Return a kernel compiled for that compute capability, as input for ``cuModuleLoadData``."""
     source = f'#include "kernels.cu"\n{_definition_of(kernel)}\n'
     architecture = architecture_for(capability)
     identity = repr((source, _headers(), _options(architecture), _version())).encode()
@@ -77,8 +77,8 @@ def _definition_of(kernel: str) -> str:
     """Return the macro call in kernels.cu that defines this kernel."""
     if kernel in ("copy_grid", "copy_runs", "copy_views"):
         return f"COPY_KERNEL({kernel})"
-    if fold := re.fullmatch(r"fold_([a-z]+)_([a-z0-9]+)", kernel):
-        return f"FOLD_KERNEL({fold[1]}, {fold[2]})"
+    if match := re.fullmatch(r"reduce_([a-z]+)_([a-z0-9]+)", kernel):
+        return f"REDUCE_KERNEL({match[1]}, {match[2]})"
     raise ValueError(f"there is no kernel named {kernel!r}")
 
 

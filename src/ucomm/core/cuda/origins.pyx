@@ -12,10 +12,10 @@ from ucomm.core.transport.protocol cimport Origin
 
 cdef enum:
     API_VERSION = 12000  # from which on the MIG instances of one GPU have different UUIDs
-    MOST_DEVICES = 64
+    MAX_DEVICES = 64
 
 cdef uint64_t process = this_process()
-cdef uint64_t[MOST_DEVICES] hashes  # of the UUIDs, by ordinal
+cdef uint64_t[MAX_DEVICES] hashes  # of the UUIDs, by ordinal
 
 
 cdef uint64_t hash_of_uuid(int ordinal) noexcept nogil:
@@ -33,7 +33,7 @@ cdef uint64_t hash_of_uuid(int ordinal) noexcept nogil:
 cdef void locate_origin(Origin* origin, const Residence* residence) noexcept nogil:
     """Fill in which GPU and process hold an array, for a peer to compare with its own."""
     cdef int ordinal = (<Gpu*>residence.device).ordinal
-    if ordinal < MOST_DEVICES:
+    if ordinal < MAX_DEVICES:
         hashes[ordinal] = hashes[ordinal] or hash_of_uuid(ordinal)
         origin.gpu, origin.process = hashes[ordinal], process
 

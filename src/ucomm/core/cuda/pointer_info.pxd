@@ -13,11 +13,11 @@ cdef class Resident:
     cdef tuple streams  # handles of the streams that may have work queued on it
     cdef bint is_tensor  # it is PyTorch's
     cdef bint is_stream_ordered  # it comes from cuMemAllocAsync or a memory pool
-    cdef bint defers  # a scope lists it, and no events are recorded yet
+    cdef bint events_deferred  # a scope lists it, and no events are recorded yet
     cdef tuple latest  # (device, stream) of the last event
     cdef list queued  # (device, stream) of ucomm's own work on it
     cdef tuple model  # of an array that ucomm allocated: what `buffer_of` needs
-    cdef object landing  # the cached result of `destination`
+    cdef object cached_destination  # the cached result of `destination`
 
     cdef int await_stream(self, Device device, size_t stream) except -1
     cdef size_t own_stream(self) except 0

@@ -9,7 +9,7 @@ from posix.unistd cimport close, pipe, write
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.buffers.stream_scope cimport Scope, current_scope, destination_on
 from ucomm.core.cuda.deferred_free cimport defer_free, free_deferred
-from ucomm.core.cuda.device_ops cimport drop_events, provide_work, wait_until_ready
+from ucomm.core.cuda.device_ops cimport drop_events, fill_device_ops, wait_until_ready
 from ucomm.core.cuda.driver cimport (
     Device, cuda, current_ordinal, device_at, is_capturing, new_event, require)
 from ucomm.core.datatype.view cimport MOST_EVENTS, Backend, DeviceAllocation, Part, Residence
@@ -20,7 +20,7 @@ from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES
 
 cdef extern from "cuda/kernels.h":
     enum:
-        UCOMM_MOST_SOURCES
+        UCOMM_MAX_SOURCES
 
 cdef enum:  # values of CUpointer_attribute
     MEMORY_TYPE = 2
@@ -37,7 +37,7 @@ cdef enum:  # values of CUmemorytype
     DEVICE = 2
 
 cdef Backend backend
-provide_work(&backend)
+fill_device_ops(&backend)
 backend.release = release
 
 
@@ -89,8 +89,8 @@ cdef class Resident:
 
     cpdef record_events(self):
         """Record events on the array's streams, if a scope has deferred that."""
-        if self.defers:
-            self.defers = False
+        if self.events_deferred:
+            self.events_deferred = False
             for stream in self.streams:
                 self.await_stream(self.device, stream)
 
@@ -102,22 +102,22 @@ cdef class Resident:
     def follow(self, Resident other):
         """Also wait for the copies that ucomm has enqueued into another array."""
         for device, stream in other.queued:
-            if not (self.defers and device is self.device and stream in self.streams):
+            if not (self.events_deferred and device is self.device and stream in self.streams):
                 self.await_stream(device, stream)
 
     def clear(self, size_t address, size_t nbytes):
         """Enqueue the zeroing of a byte range of a new array."""
         if nbytes:
             with self.device:
-                require(cuda.set_bytes(<void*>address, 0, nbytes, <void*>self.own_stream()),
+                require(cuda.memset_async(<void*>address, 0, nbytes, <void*>self.own_stream()),
                         "cuMemsetD8Async")
             self.follow(self)
 
     def destination(self):
         """Return the device and streams on which to allocate results that go with this array."""
-        if self.landing is None:
-            self.landing = destination_on(self.device.gpu.ordinal)
-        return self.landing
+        if self.cached_destination is None:
+            self.cached_destination = destination_on(self.device.gpu.ordinal)
+        return self.cached_destination
 
     @property
     def ordinal(self):
@@ -126,16 +126,17 @@ cdef class Resident:
     def fold_kernel(self, int op, int dtype, int source_count):
         """Return the handle of a reduction kernel; 0 if only the host can do this reduction."""
         name = DTYPE_NAMES[dtype]
-        if "longdouble" in name or source_count > UCOMM_MOST_SOURCES:
+        if "longdouble" in name or source_count > UCOMM_MAX_SOURCES:
             return 0
-        return <size_t>self.device.kernel(f"fold_{OP_NAMES[op]}_{name}")
+        return <size_t>self.device.kernel(f"reduce_{OP_NAMES[op]}_{name}")
 
 
 cdef int describe_allocation(DeviceAllocation* allocation, const char* pointer) except -1:
     """Ask the driver for the allocation that contains ``pointer``."""
     cdef int[3] attributes = [BUFFER_ID, RANGE_START, RANGE_SIZE]
     cdef void** values = [&allocation.identity, &allocation.start, &allocation.nbytes]
-    return require(cuda.describe_pointer(3, attributes, values, pointer), "cuPointerGetAttributes")
+    return require(
+        cuda.pointer_attributes(3, attributes, values, pointer), "cuPointerGetAttributes")
 
 
 cdef Resident new_resident(Device device):
@@ -175,7 +176,7 @@ cdef Resident locate(exporter, char* low, char* high, tuple streams):
     cdef void** values = [&kind, &managed, &ordinal, &mappable, &start, &size, &identity, &pool]
     driver.load()
     if low < high:
-        require(cuda.describe_pointer(8, attributes, values, low), "cuPointerGetAttributes")
+        require(cuda.pointer_attributes(8, attributes, values, low), "cuPointerGetAttributes")
     cdef bint ordinary = kind == DEVICE and not managed
     if (managed or ordinary and mappable) and size and high > start + size:
         raise BufferError(
@@ -194,7 +195,7 @@ cdef Resident locate(exporter, char* low, char* high, tuple streams):
     if pool != NULL:
         resident.is_stream_ordered = True
         free_deferred()
-    resident.defers = True
+    resident.events_deferred = True
     cdef Scope scope = current_scope()
     if scope is None:
         resident.record_events()

@@ -8,17 +8,17 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
 from ucomm.core.cuda.driver cimport (
-    NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, cuda, enter, leave, note_failure,
-    pthread_mutex_lock, pthread_mutex_unlock, succeeds)
+    NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, cuda, enter_context, leave_context,
+    note_failure, pthread_mutex_lock, pthread_mutex_unlock, succeeds)
 from ucomm.core.datatype.view cimport Block, Residence
 from ucomm.core.ucx.cuda_calls cimport watch_ucx_cuda
 
 import ucomm.core.cuda.origins  # no-cython-lint; the engine needs it for any device array
 
 cdef enum:
-    SMALLEST = 262144  # bytes; all sizes are powers of two
-    MOST_ON_DEVICE = 536870912
-    MOST_PINNED = 134217728
+    MIN_BLOCK_BYTES = 262144  # bytes; all sizes are powers of two
+    MAX_ON_DEVICE = 536870912
+    MAX_PINNED = 134217728
 
 watch_ucx_cuda(note_failure)
 
@@ -42,7 +42,8 @@ cdef Block* reuse(Gpu* gpu, int64_t least, int64_t most, bint pinned) noexcept n
 cdef Block* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
     """Allocate a block and its stream; NULL if that fails or would exceed the pool's limit."""
     cdef Block* block = NULL
-    if gpu.pooled[pinned] + size > (MOST_PINNED if pinned else MOST_ON_DEVICE) or not enter(gpu):
+    if gpu.pooled[pinned] + size > (MAX_PINNED if pinned else MAX_ON_DEVICE) or not enter_context(
+            gpu):
         return NULL
     block = <Block*>calloc(1, sizeof(Block))
     if block != NULL and cuda.create_stream(&block.stream, NON_BLOCKING) == 0:
@@ -53,7 +54,7 @@ cdef Block* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
             gpu.pooled[pinned] += size
         else:
             succeeds(cuda.destroy_stream(block.stream), "cuStreamDestroy")
-    leave()
+    leave_context()
     if block == NULL or block.size == 0:
         free(block)
         return NULL
@@ -63,7 +64,7 @@ cdef Block* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
 cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept nogil:
     """Take a block of at least ``nbytes`` for the device of ``home``; NULL if none can be had."""
     cdef Gpu* gpu = <Gpu*>home.device
-    cdef int64_t size = SMALLEST
+    cdef int64_t size = MIN_BLOCK_BYTES
     while size < nbytes:
         size *= 2
     pthread_mutex_lock(&gpu.pool_lock)
@@ -71,7 +72,7 @@ cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept no
     if block == NULL:
         block = create(gpu, size, pinned)
     if block == NULL:
-        block = reuse(gpu, size, MOST_ON_DEVICE, pinned)
+        block = reuse(gpu, size, MAX_ON_DEVICE, pinned)
     pthread_mutex_unlock(&gpu.pool_lock)
     if block != NULL:
         block.residence.backend = home.backend
@@ -83,9 +84,9 @@ cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept no
 
 cdef bint drain(void* stream) noexcept nogil:
     """Synchronize a stream before the memory that it writes is reused. False if that failed."""
-    if succeeds(cuda.finish_stream(stream), "cuStreamSynchronize"):
+    if succeeds(cuda.sync_stream(stream), "cuStreamSynchronize"):
         return True
-    cuda.finish_stream(stream)  # again, or pending work could overwrite the next user's data
+    cuda.sync_stream(stream)  # again, or pending work could overwrite the next user's data
     return False
 
 
@@ -94,9 +95,9 @@ cdef void give_back(Block* block) noexcept nogil:
     cdef Gpu* gpu = <Gpu*>block.residence.device
     if block.lost:
         return
-    if enter(gpu):
+    if enter_context(gpu):
         drain(block.stream)
-        leave()
+        leave_context()
     pthread_mutex_lock(&gpu.pool_lock)
     block.next = gpu.free_blocks
     gpu.free_blocks = block
@@ -106,10 +107,10 @@ cdef void give_back(Block* block) noexcept nogil:
 cdef bint is_idle(Block* block) noexcept nogil:
     """Whether the block's stream has finished its work. Also True if it has failed."""
     cdef int status = 0
-    if enter(<Gpu*>block.residence.device):
+    if enter_context(<Gpu*>block.residence.device):
         status = cuda.query_stream(block.stream)
         block.residence.failed |= not (status == NOT_READY or succeeds(status, "cuStreamQuery"))
-        block.residence.failed |= not leave()
+        block.residence.failed |= not leave_context()
     else:
         block.residence.failed = True
     return status != NOT_READY

@@ -3,7 +3,8 @@
 cimport cython
 
 from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.cuda.completion cimport Completion, Outstanding, Poll, error_of, new_completion
+from ucomm.core.cuda.completion cimport (
+    FlagPoll, GpuCompletion, Outstanding, error_of, new_completion)
 from ucomm.core.cuda.driver cimport is_capturing
 from ucomm.core.cuda.pointer_info cimport Resident
 from ucomm.core.worker.stream_request cimport Orderable
@@ -26,8 +27,8 @@ def check_stream(size_t stream, Outstanding outstanding, str call, int rank):
 cdef class Snapshot:
     """The device copy that a small send makes of its array, so that the caller may reuse that."""
 
-    cdef Completion completion
-    cdef Poll poll
+    cdef GpuCompletion completion
+    cdef FlagPoll poll
 
     def __init__(self, Orderable request, Buffer copy, Outstanding outstanding, bint blocking):
         """Track the enqueued ``copy``. Unless ``blocking``, other streams can wait for it too."""

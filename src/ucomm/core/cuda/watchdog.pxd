@@ -2,11 +2,11 @@ from ucomm.core.sys.list cimport Link
 
 
 # A check that the watchdog thread runs. Embed it as the first field of the state to be checked.
-cdef struct Watch:
+cdef struct WatchdogEntry:
     Link link
-    void (*check)(Watch* watch) noexcept nogil  # must call neither the driver nor Python
+    void (*check)(WatchdogEntry* watch) noexcept nogil  # must call neither the driver nor Python
 
 
-cdef int start_watching(Watch* watch) except -1
-cdef void stop_watching(Watch* watch) noexcept nogil
-cdef void check_now(Watch* watch) noexcept nogil
+cdef int start_watching(WatchdogEntry* watch) except -1
+cdef void stop_watching(WatchdogEntry* watch) noexcept nogil
+cdef void check_now(WatchdogEntry* watch) noexcept nogil

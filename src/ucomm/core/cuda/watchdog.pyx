@@ -22,7 +22,7 @@ cdef int idle_rounds = 0
 make_empty(&watches)
 
 
-cdef void* keep_watch(void* _argument) noexcept nogil:
+cdef void* run_watchdog(void* _argument) noexcept nogil:
     global is_running, idle_rounds
     cdef Link* link
     cdef bint goes_on = True
@@ -31,7 +31,7 @@ cdef void* keep_watch(void* _argument) noexcept nogil:
         pthread_mutex_lock(&mutex)
         link = watches.next
         while link != &watches:
-            (<Watch*>link).check(<Watch*>link)
+            (<WatchdogEntry*>link).check(<WatchdogEntry*>link)
             link = link.next
         idle_rounds += is_empty(&watches)
         goes_on = is_running = idle_rounds < IDLE_ROUNDS
@@ -39,12 +39,12 @@ cdef void* keep_watch(void* _argument) noexcept nogil:
     return NULL
 
 
-cdef int start_watching(Watch* watch) except -1:
+cdef int start_watching(WatchdogEntry* watch) except -1:
     """Register an entry unless it is already, and start the thread if necessary."""
     global is_running, idle_rounds
     pthread_mutex_lock(&mutex)
     idle_rounds = 0
-    is_running = is_running or start_native_thread(keep_watch, NULL)
+    is_running = is_running or start_native_thread(run_watchdog, NULL)
     if is_running and watch.link.next == NULL:
         insert_before(&watches, &watch.link)
     pthread_mutex_unlock(&mutex)
@@ -53,7 +53,7 @@ cdef int start_watching(Watch* watch) except -1:
     return 0
 
 
-cdef void stop_watching(Watch* watch) noexcept nogil:
+cdef void stop_watching(WatchdogEntry* watch) noexcept nogil:
     """Unregister an entry. Its check is not running once this returns."""
     if watch.link.next != NULL:
         pthread_mutex_lock(&mutex)
@@ -61,7 +61,7 @@ cdef void stop_watching(Watch* watch) noexcept nogil:
         pthread_mutex_unlock(&mutex)
 
 
-cdef void check_now(Watch* watch) noexcept nogil:
+cdef void check_now(WatchdogEntry* watch) noexcept nogil:
     """Run an entry's check on this thread, if it is registered."""
     pthread_mutex_lock(&mutex)
     if watch.link.next != NULL:

@@ -8,7 +8,7 @@ import numpy as np
 from cuda.bindings import driver
 from support import simulator
 
-from .launches import fold, images, kernel, launch
+from .launches import images, kernel, launch, reduction
 from .tools import (
     LEGACY,
     OK,
@@ -62,14 +62,14 @@ def follow(follower, leader):
 
 def check_a_graph_replays_every_kind_of_work():
     use_device()
-    function, on_device, host, seen = kernel("fold_sum_float32"), allocate(), pinned(), []
+    function, on_device, host, seen = kernel("reduce_sum_float32"), allocate(), pinned(), []
     pageable, value = np.zeros(1, "f4"), ctypes.c_float.from_address(host)
     note = HostFunction(lambda _: seen.append(value.value))
     stream = capturing(GLOBAL)
     cu.StreamWaitValue32(stream, host + 8, 1, 0)
     cu.MemsetD8Async(host + 8, 0, 4, stream)
     cu.MemcpyAsync(on_device, pageable.ctypes.data, 4, stream)
-    assert launch(function, fold(host, 1, host, on_device), stream) == OK
+    assert launch(function, reduction(host, 1, host, on_device), stream) == OK
     assert call("cuLaunchHostFunc", int(stream), note, None) == 0
     cu.StreamWriteValue32(stream, host + 12, 1, 0)
     executable = instantiate(stream)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from cuda.bindings import nvrtc
 from support import simulator
-from support.kernel_arguments import fold_arguments
+from support.kernel_arguments import reduce_arguments
 
 from .tools import (
     OK,
@@ -24,7 +24,7 @@ from .tools import (
     use_device,
 )
 
-KERNELS = "copy_grid", "copy_runs", "fold_sum_float32"
+KERNELS = "copy_grid", "copy_runs", "reduce_sum_float32"
 # Only the names matter to the simulator, and empty kernels compile at once.
 SOURCE = "".join(f'extern "C" __global__ void {name}() {{}}' for name in KERNELS)
 BLOCKS = 4
@@ -58,8 +58,8 @@ def launch(function, arguments, stream=0, rows=1, threads=256):
     return outcome
 
 
-def fold(target, count, *sources):
-    return fold_arguments(1, len(sources), 1, [BLOCKS], [count], [*sources, target])
+def reduction(target, count, *sources):
+    return reduce_arguments(1, len(sources), 1, [BLOCKS], [count], [*sources, target])
 
 
 def run(name, arguments):
@@ -72,7 +72,7 @@ def check_only_kernels_in_the_image_are_found():
     for architecture in "sm_90", "compute_80":
         module = cu.ModuleLoadData(images[architecture])
         assert status.ModuleGetFunction(module, b"copy_grid") == OK
-        for name in b"fold_max_float32", b"copy":
+        for name in b"reduce_max_float32", b"copy":
             assert status.ModuleGetFunction(module, name) == "NOT_FOUND"
     assert status.ModuleLoadData(images["sm_80"]) == "NO_BINARY_FOR_GPU"
     assert status.ModuleLoadData(b"not an image") == "INVALID_IMAGE"
@@ -82,7 +82,9 @@ def check_a_launch_is_deferred_and_runs_the_products_source():
     use_device()
     values, stream = np.arange(5001, dtype=np.float32), new_stream()
     source, target = upload(values.tobytes()), pinned(0, values.nbytes)
-    assert launch(kernel("fold_sum_float32"), fold(target, 5001, source, source), stream) == OK
+    assert (
+        launch(kernel("reduce_sum_float32"), reduction(target, 5001, source, source), stream) == OK
+    )
     assert ctypes.string_at(target, values.nbytes) == bytes(values.nbytes)
     cu.StreamSynchronize(stream)
     assert ctypes.string_at(target, values.nbytes) == (2 * values).tobytes()
@@ -139,7 +141,10 @@ def check_bad_accesses_of_kernels():
         (lambda: copy(allocate(), pinned(0, 99), 100), "ILLEGAL_ADDRESS"),
         (lambda: copy(allocate(), allocate() - 1, 8), "ILLEGAL_ADDRESS"),
         (lambda: copy(allocate(), pageable.ctypes.data, 8), "ILLEGAL_ADDRESS"),
-        (lambda: run("fold_sum_float32", fold(allocate(), 8, allocate(31))), "ILLEGAL_ADDRESS"),
+        (
+            lambda: run("reduce_sum_float32", reduction(allocate(), 8, allocate(31))),
+            "ILLEGAL_ADDRESS",
+        ),
         (from_freed, "ILLEGAL_ADDRESS"),
         (lambda: from_other_device(False), "ILLEGAL_ADDRESS"),
         (lambda: from_other_device(True), OK),
@@ -154,7 +159,7 @@ def check_bad_accesses_of_kernels():
 def check_other_threads_are_kept_out_during_a_launch():
     use_device()
     address, stream, (_, pipe) = allocate(1 << 22), new_stream(), os.pipe()
-    assert launch(kernel("fold_sum_float32"), fold(address, 1 << 20, address), stream) == OK
+    assert launch(kernel("reduce_sum_float32"), reduction(address, 1 << 20, address), stream) == OK
     write = ctypes.CDLL(None).write
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(status.StreamSynchronize, stream)

@@ -62,8 +62,8 @@ void __ubsan_handle_type_mismatch_v1_abort(void *description, uintptr_t address)
     fail(FAULT_MISALIGNED, address);
 }
 
-static void call_fold(void *code, void *arguments) {
-    ((void (*)(FoldArguments))code)(*(FoldArguments *)arguments);
+static void call_reduce(void *code, void *arguments) {
+    ((void (*)(ReduceArguments))code)(*(ReduceArguments *)arguments);
 }
 
 static void call_grid(void *code, void *arguments) {
@@ -85,14 +85,14 @@ typedef struct {
 } Family;
 
 static const Family families[] = {
-    {"fold_", sizeof(FoldArguments), call_fold},
+    {"reduce_", sizeof(ReduceArguments), call_reduce},
     {"copy_grid", sizeof(GridArguments), call_grid},
     {"copy_runs", sizeof(RunArguments), call_runs},
     {"copy_views", sizeof(ViewArguments), call_views},
     {"", 0, NULL},
 };
 #define FITS(Arguments) (sizeof(Arguments) <= sizeof running->arguments)
-_Static_assert(FITS(FoldArguments) && FITS(GridArguments) && FITS(RunArguments),
+_Static_assert(FITS(ReduceArguments) && FITS(GridArguments) && FITS(RunArguments),
                "a kernel's arguments are limited to 4 KiB");
 
 static const Family *family_of(const char *name) {

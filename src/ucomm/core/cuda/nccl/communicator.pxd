@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.core.cuda.driver cimport Device, Gpu, pthread_mutex_t
-from ucomm.core.cuda.watchdog cimport Watch
+from ucomm.core.cuda.watchdog cimport WatchdogEntry
 from ucomm.core.transport.engine cimport Peer
 from ucomm.core.worker.worker cimport Worker
 
@@ -10,7 +10,7 @@ from ucomm.core.worker.worker cimport Worker
 # A communicator's state. It is reference-counted, because the thread that aborts or destroys the
 # communicator may outlive the Python object.
 cdef struct NcclState:
-    Watch watch
+    WatchdogEntry watch
     pthread_mutex_t mutex  # held during NCCL's calls
     void* handle  # the ncclComm_t; NULL once it is being aborted
     Gpu* gpu

@@ -12,10 +12,10 @@ from posix.unistd cimport usleep
 
 from ucomm.core.cuda.completion cimport error_of
 from ucomm.core.cuda.driver cimport (
-    Device, enter, leave, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
-from ucomm.core.cuda.flags cimport as_failure
+    Device, enter_context, leave_context, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
+from ucomm.core.cuda.flags cimport failure_code
 from ucomm.core.cuda.nccl.nccl cimport IN_PROGRESS, create_communicator, error_for, nccl
-from ucomm.core.cuda.watchdog cimport Watch, check_now, start_watching, stop_watching
+from ucomm.core.cuda.watchdog cimport WatchdogEntry, check_now, start_watching, stop_watching
 from ucomm.core.sys.system cimport compare_and_swap, load_acquire, now, sched_yield
 from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, absence_of
@@ -36,13 +36,13 @@ cdef enum:
 cdef double YIELD_SECONDS = 1e-3
 # NCCL may notice a dead rank before ucomm does, but cannot name it. This is how long to wait for
 # ucomm's own detection.
-cdef double SECONDS_TO_BLAME = 2
+cdef double DETECTION_SECONDS = 2
 cdef double SECONDS_TO_DESTROY = 2
 
 cdef int64_t being_destroyed = 0  # how many threads are in ncclCommDestroy
 
 
-cdef void drop(NcclState* state) noexcept nogil:
+cdef void release_state(NcclState* state) noexcept nogil:
     """Release a reference to the state, and free it with the last."""
     if __sync_add_and_fetch(&state.references, -1) == 0:
         free(state)
@@ -66,10 +66,10 @@ cdef void* abort(void* argument) noexcept nogil:
     state.handle = NULL
     if locked:
         pthread_mutex_unlock(&state.mutex)
-    if handle != NULL and enter(state.gpu):
+    if handle != NULL and enter_context(state.gpu):
         nccl.abort(handle)
-        leave()
-    drop(state)
+        leave_context()
+    release_state(state)
     return NULL
 
 
@@ -80,10 +80,10 @@ cdef void* destroy(void* argument) noexcept nogil:
     completed.
     """
     cdef NcclState* state = <NcclState*>argument
-    if enter(state.gpu):
+    if enter_context(state.gpu):
         nccl.destroy(state.handle)
-        leave()
-    drop(state)
+        leave_context()
+    release_state(state)
     __sync_add_and_fetch(&being_destroyed, -1)
     return NULL
 
@@ -109,7 +109,7 @@ cdef void note_failure(NcclState* state, int64_t failure) noexcept nogil:
         start_abort(state)
 
 
-cdef void check_ranks(Watch* watch) noexcept nogil:
+cdef void check_ranks(WatchdogEntry* watch) noexcept nogil:
     """Watchdog check: abort if our GPU has faulted or a rank has failed.
 
     A rank that leaves normally has finished its calls first, so that is no failure.
@@ -118,11 +118,11 @@ cdef void check_ranks(Watch* watch) noexcept nogil:
     cdef int64_t absence
     cdef int rank
     if state.gpu.faulted:
-        note_failure(state, as_failure(DEVICE_FAILED, state.rank))
+        note_failure(state, failure_code(DEVICE_FAILED, state.rank))
     for rank in range(0 if load_acquire(&state.failure) else state.size):
         absence = absence_of(state.peers[rank])
         if absence != PENDING and absence != PEER_LEFT:
-            note_failure(state, as_failure(absence, rank))
+            note_failure(state, failure_code(absence, rank))
 
 
 cdef int status_of(NcclState* state) noexcept nogil:
@@ -134,19 +134,19 @@ cdef int status_of(NcclState* state) noexcept nogil:
     return refusal or status
 
 
-cdef bint find_culprit(NcclState* state) noexcept nogil:
+cdef bint find_lost_rank(NcclState* state) noexcept nogil:
     """After an NCCL error, abort, and return whether a rank that failed or left explains it."""
-    cdef double deadline = now() + SECONDS_TO_BLAME
+    cdef double deadline = now() + DETECTION_SECONDS
     cdef int rank
     while not load_acquire(&state.failure) and now() < deadline:
         usleep(10000)
         check_now(&state.watch)
     for rank in range(state.size):
         if absence_of(state.peers[rank]) == PEER_LEFT:
-            note_failure(state, as_failure(PEER_LEFT, rank))
+            note_failure(state, failure_code(PEER_LEFT, rank))
     if load_acquire(&state.failure):
         return True
-    note_failure(state, as_failure(DEVICE_FAILED, state.rank))
+    note_failure(state, failure_code(DEVICE_FAILED, state.rank))
     return False
 
 
@@ -163,7 +163,7 @@ cdef class NcclComm:
         if self.state != NULL and not self.worker.engine.inherited:
             stop_watching(&self.state.watch)
             if self.state.failure or self.state.handle == NULL:
-                drop(self.state)
+                release_state(self.state)
                 return
             __sync_add_and_fetch(&being_destroyed, 1)  # pending work would have kept `self` alive
             if not start_native_thread(destroy, self.state):
@@ -175,7 +175,7 @@ cdef class NcclComm:
         if status and status != IN_PROGRESS:
             error = error_for(call, status)
             with nogil:
-                is_explained = find_culprit(self.state)
+                is_explained = find_lost_rank(self.state)
             if not is_explained:
                 raise error
         if self.state.failure:
@@ -223,14 +223,14 @@ cdef class NcclComm:
         self.require(status, "NCCL")
         return status == 0
 
-    def look_for_errors(self):
+    def check_errors(self):
         """Check enqueued work for errors, and abort on one. Returns whether all is well."""
         cdef int status
         with nogil:
             check_now(&self.state.watch)
             status = status_of(self.state)
             if status and status != IN_PROGRESS:
-                find_culprit(self.state)
+                find_lost_rank(self.state)
         return not self.state.failure
 
 

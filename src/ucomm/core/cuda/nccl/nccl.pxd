@@ -26,7 +26,7 @@ cdef enum:  # values of ncclRedOp_t
 # because NCCL starts a thread that enqueues it. Until `async_error` gives 0, the work is not on the
 # stream, and the communicator accepts no other call. Do not pass the per-thread default stream,
 # which would mean that thread's.
-cdef struct Calls:
+cdef struct NcclApi:
     int (*all_reduce)(
         const void* source, void* target, size_t count, int dtype, int op, void* comm,
         void* stream) noexcept nogil
@@ -56,7 +56,7 @@ cdef struct Calls:
     int (*destroy)(void* comm) noexcept nogil
 
 
-cdef Calls nccl
+cdef NcclApi nccl
 
 cdef void* create_communicator(bytes id, int size, int rank, bint blocking=*) except NULL
 cdef object error_for(str call, int status)

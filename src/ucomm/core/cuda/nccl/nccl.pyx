@@ -17,7 +17,7 @@ cdef struct UniqueId:
     char[ID_BYTES] content
 
 # ncclConfig_t as the oldest version has it. Later ones read `size` bytes and default the rest.
-cdef struct Config:
+cdef struct NcclConfig:
     size_t size
     unsigned magic
     unsigned version
@@ -25,10 +25,10 @@ cdef struct Config:
     int cluster_size  # padding there, but a field from 2.17 on
 
 # The functions that only this module calls, in the order of SET_UP_NAMES.
-cdef struct SetUpCalls:
+cdef struct NcclSetUpApi:
     int (*get_version)(int* version) noexcept nogil
     int (*get_unique_id)(UniqueId* id) noexcept nogil
-    int (*create)(void** comm, int size, UniqueId id, int rank, Config* config) noexcept nogil
+    int (*create)(void** comm, int size, UniqueId id, int rank, NcclConfig* config) noexcept nogil
     const char* (*describe_status)(int status) noexcept nogil
     const char* (*last_error)(void* comm) noexcept nogil
 
@@ -42,7 +42,7 @@ cdef tuple SET_UP_NAMES = (
 cdef unsigned CONFIG_MAGIC = 0xcafebeefU
 cdef int UNSET = -2147483647 - 1
 
-cdef SetUpCalls set_up
+cdef NcclSetUpApi set_up
 cdef int loaded_version = -1  # -1 until `load` has run; 0 if there is no usable NCCL
 cdef object load_lock = threading.Lock()
 
@@ -107,7 +107,8 @@ cdef void* create_communicator(bytes id, int size, int rank, bint blocking=False
     ``async_error`` tells when initialization is done. A ``blocking`` communicator is ready on
     return instead, and enqueues each call on the calling thread.
     """
-    cdef Config config = Config(sizeof(Config), CONFIG_MAGIC, OLDEST_VERSION, blocking, UNSET)
+    cdef NcclConfig config = NcclConfig(
+        sizeof(NcclConfig), CONFIG_MAGIC, OLDEST_VERSION, blocking, UNSET)
     cdef UniqueId unique
     cdef void* comm = NULL
     cdef int status
