@@ -101,12 +101,12 @@ cdef Buffer parsed(obj, str call):
 
 cdef object device_bytes(str call):
     try:
-        from ucomm.core.cuda import allocations, driver
+        from ucomm.core.cuda import buffers, driver
 
         driver.load()
     except ConfigError as error:
         raise ValueError(f"{call}: there is no CUDA here: {error}") from None
-    return allocations.DeviceBytes
+    return buffers.DeviceBytes
 
 
 @cython.final

@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t
 from ucomm.collectives.cuda.operands cimport Operands
 from ucomm.collectives.cuda.route_agreement cimport RouteAgreement, RouteSummary
 from ucomm.collectives.cuda.work cimport CollWork
+from ucomm.collectives.tasks.request cimport Exchange
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.cuda.handoff cimport Handoff
 
@@ -26,3 +27,6 @@ cdef RouteAgreement start_agreement(GpuAttempt attempt, bytes message)
 cdef int read_summary(GpuAttempt attempt) except -1
 cdef int broadcast_result(GpuAttempt attempt, bytes message) except -1
 cdef int revoke(Team team, int64_t cause, bint from_current) except -1
+cdef Exchange descriptor_exchange(Exchange request)
+cdef bytes allocate_receives(Exchange request, Exchange described)
+cdef void restore_receives(Exchange request, bytes saved) noexcept

@@ -1,12 +1,32 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.collectives.base.queue cimport NOBODY, ExchangeTask, ReduceTask
 from ucomm.collectives.cuda.route_agreement cimport RouteSummary
 from ucomm.collectives.tasks.request cimport Collective
-from ucomm.core.cuda.arena cimport StagingBuffer
 from ucomm.core.cuda.driver cimport Device
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport Block, Part
+
+cdef enum:
+    MAX_STAGING_BYTES = 67108864  # the largest staging buffer; larger calls go in rounds
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class StagingBuffer:
+    cdef Device device
+    cdef Block* block
+    cdef void* event  # recorded at the end of the last use
+    cdef void* last_stream  # on which that was
+    cdef uint64_t capture  # the id of the graph capture that it belongs to, or 0
+    cdef object __weakref__
+
+    cdef int begin_use(self, void* stream) except -1
+    cdef int end_use(self, void* stream) except -1
+
+
+cdef StagingBuffer staging_buffer_for(
+    StagingBuffer last, Device device, int64_t nbytes, void* stream, bint in_graph)
 
 
 cdef enum:  # the indices of a reduction's operands

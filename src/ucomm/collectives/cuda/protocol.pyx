@@ -12,16 +12,15 @@ from libc.stdint cimport int64_t
 from ucomm.collectives.base.queue cimport Queue
 from ucomm.collectives.base.signature cimport BARRIER, hears_from_all, kind_name
 from ucomm.collectives.cuda.attempt cimport (
-    GpuAttempt, broadcast_result, clear_summary, read_summary, revoke, start_agreement)
-from ucomm.collectives.cuda.ipc_steps cimport apply_result, lead_offers, offer
-from ucomm.collectives.cuda.local_waits cimport until_finished
+    GpuAttempt, allocate_receives, broadcast_result, clear_summary, descriptor_exchange,
+    read_summary, restore_receives, revoke, start_agreement)
 from ucomm.collectives.cuda.operands cimport Operands, operands_of
 from ucomm.collectives.cuda.over_nccl cimport needs_kernel, plan_nccl
 from ucomm.collectives.cuda.route_agreement cimport (
     IN_GRAPH, NEW_DEVICE, NOT_IN_GRAPH, NOT_ORDERED, ORDERED, UNABLE, UNSIZED, RouteSummary)
-from ucomm.collectives.cuda.shared_gpu cimport choose_staged
-from ucomm.collectives.cuda.sizes cimport allocate_receives, descriptor_exchange, restore_receives
-from ucomm.collectives.cuda.work cimport AT_DONE, NOWHERE, ON_STREAM, CollWork, TeamGpu
+from ucomm.collectives.cuda.shared_gpu cimport apply_result, choose_staged, lead_offers, offer
+from ucomm.collectives.cuda.work cimport (
+    AT_DONE, NOWHERE, ON_STREAM, CollWork, TeamGpu, until_finished)
 from ucomm.collectives.tasks.composite cimport Program
 from ucomm.collectives.tasks.request cimport Collective, Exchange
 from ucomm.collectives.tasks.team cimport Team
@@ -37,8 +36,8 @@ from contextlib import suppress
 from ucomm import errors
 from ucomm.collectives.cuda import routes
 from ucomm.collectives.cuda.attempt import load_kernel
-from ucomm.collectives.cuda.ipc_steps import run_rounds
-from ucomm.collectives.cuda.nccl_steps import join_nccl, new_nccl_id, run_over_nccl
+from ucomm.collectives.cuda.over_nccl import join_nccl, new_nccl_id, run_over_nccl
+from ucomm.collectives.cuda.shared_gpu import run_rounds
 
 cdef int MESSAGES = routes.Route.MESSAGES
 cdef int CUDA_IPC = routes.Route.CUDA_IPC

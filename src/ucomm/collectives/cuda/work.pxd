@@ -1,14 +1,13 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.cuda.operands cimport StagingBuffer
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.stream_scope cimport Scope
-from ucomm.core.cuda.arena cimport StagingBuffer
 from ucomm.core.cuda.completion cimport GpuCompletion
 from ucomm.core.cuda.driver cimport Device
 from ucomm.core.cuda.nccl.communicator cimport NcclComm
-
 
 cdef enum:  # where the work ends that was enqueued since the last `mark_end`
     NOWHERE  # there is none
@@ -62,3 +61,9 @@ cdef class CollWork:
 
 
 cdef CollWork new_work(Team team, Scope scope, Device device)
+
+
+cdef Collective new_local_wait(Team team)
+cdef int end_local_wait(Collective wait_step) except -1
+cdef Collective until_finished(Team team, GpuCompletion completion)
+cdef Collective in_background(Team team, function)

@@ -1,5 +1,7 @@
 from typing import final
 
+from ucomm.collectives.tasks.request import Collective
+
 @final
 class TeamGpu:
     def await_enqueueing(self, deadline: float) -> None: ...
@@ -7,3 +9,7 @@ class TeamGpu:
 
 @final
 class CollWork: ...
+
+@final
+class LocalWait(Collective):
+    def work(self) -> None: ...

@@ -4,6 +4,7 @@ This is the device half of ``core.buffers``. A device buffer's ``array`` is a Nu
 device address, which serves for shapes and strides and must never be read.
 """
 
+cimport cython
 cimport numpy as cnp
 from libc.math cimport fabs
 from libc.stdint cimport int64_t
@@ -21,11 +22,12 @@ from ucomm.core.datatype.view cimport (
     AS_NUMPY, AS_OBJECT, LIBRARY_SHIFT, ON_DEVICE, OPAQUE, Residence, copy_part)
 
 import pickle
+from sys import is_finalizing
 
 import numpy as np
 
-from ucomm.core.arrays import host_arrays
-from ucomm.core.arrays import device_arrays
+from ucomm.core.arrays import device_arrays, host_arrays
+from ucomm.core.cuda import driver
 from ucomm.errors import ConfigError
 
 cnp.import_array()
@@ -342,3 +344,39 @@ cdef object load_pieces(Buffer stream, int64_t count, destination):
             pieces.append(on_host(stream, offset, length))
             offset += length + (-length & (ALIGNMENT - 1))
     return pickle.loads(pieces[0], buffers=pieces[1:])
+
+
+# Raw memory, for BufferRegion
+
+
+@cython.final
+cdef class DeviceBytes:
+    """Zeroed memory on the current device that belongs to no array library."""
+
+    cdef Device device
+    cdef char* data
+    cdef Py_ssize_t nbytes
+
+    def __init__(self, Py_ssize_t nbytes):
+        self.device = device_at(current_ordinal())
+        self.nbytes = nbytes
+        if nbytes:
+            with self.device:
+                require(cuda.allocate(&self.data, nbytes), "cuMemAlloc")
+                require(cuda.memset_async(self.data, 0, nbytes, self.device.gpu.stream),
+                        "cuMemsetD8Async")
+                # If this fails, cuMemFree waits for the memset, which so harms no later owner.
+                require(cuda.sync_stream(self.device.gpu.stream), "cuStreamSynchronize")
+
+    def __del__(self):
+        if self.data != NULL and not is_finalizing():
+            with self.device:
+                driver.call("cuMemFree", <size_t>self.data)
+
+    @property
+    def __cuda_array_interface__(self):
+        """Describe the memory, with CuPy's current stream as the one most likely to write it."""
+        stream = device_arrays.current_streams(self.device.gpu.ordinal).get("cupy")
+        return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1",
+                "data": (<size_t>self.data, False),
+                "stream": getattr(stream, "ptr", 0) or device_arrays.LEGACY_STREAM}

@@ -256,8 +256,8 @@ cdef bint move(Part* target, int64_t target_offset, const Part* source, int64_t 
     cdef Gpu* gpu = <Gpu*>home.device
     if nbytes == 0 or (
             wait_until_ready(source.residence) and wait_until_ready(target.residence)
-            and enter_context(gpu) and leave_after(move_on(gpu, target, target_offset, source,
-            source_offset, nbytes))):
+            and enter_context(gpu)
+            and leave_after(move_on(gpu, target, target_offset, source, source_offset, nbytes))):
         return True
     if target.residence != NULL:
         target.residence.failed = True

@@ -26,10 +26,10 @@ cdef tuple CALL_NAMES = (
     "cuIpcCloseMemHandle", "cuStreamGetCaptureInfo", "cuUserObjectCreate",
     "cuStreamGetCtx", "cuGraphRetainUserObject")
 # Loaded with the device, because loading a kernel later waits for all work on the device.
-cdef tuple COMMON_KERNELS = tuple(
-    [f"reduce_{op}_{dtype}" for op in ("sum", "mean")
+cdef tuple COMMON_KERNELS = tuple([
+    f"reduce_{op}_{dtype}" for op in ("sum", "mean")
     for dtype in ("float32", "float16", "bfloat16")])
-cdef str INSTALL = "pip install 'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"  # the advice in errors
+cdef str INSTALL = "pip install 'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"
 
 cdef object bindings = None
 cdef int device_count = 0

@@ -4,19 +4,24 @@ cimport cython
 from cpython.ref cimport Py_DECREF
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
+from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.unistd cimport close, pipe, write
 
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.buffers.stream_scope cimport Scope, current_scope, destination_on
-from ucomm.core.cuda.deferred_free cimport defer_free, free_deferred
 from ucomm.core.cuda.device_ops cimport drop_events, fill_device_ops, wait_until_ready
 from ucomm.core.cuda.driver cimport (
-    Device, cuda, current_ordinal, device_at, is_capturing, new_event, require)
+    LEGACY_STREAM, Device, Gpu, cuda, current_ordinal, device_at, enter_context, is_capturing,
+    leave_context, new_event, require)
+from ucomm.core.cuda.flags cimport this_process
 from ucomm.core.datatype.view cimport MOST_EVENTS, Backend, DeviceAllocation, Part, Residence
+from ucomm.core.p2p cimport matching
+from ucomm.core.sys.system cimport mix
+from ucomm.core.transport.protocol cimport Origin
 
-from ucomm.core.cuda import driver
+from ucomm.core.arrays.streams import current_streams
+from ucomm.core.cuda import driver, housekeeping
 from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES
-
 
 cdef extern from "cuda/kernels.h":
     enum:
@@ -242,3 +247,108 @@ cdef Resident join(list buffers, int64_t* nbytes):
             residence.mixed |= (
                 buffer.part.residence.mixed or buffer.part.residence.device != residence.device)
     return resident
+
+
+# Which GPU and process an array is in. The engine sends this with each device message, so that the
+# two ends can choose a route.
+
+
+cdef enum:
+    API_VERSION = 12000  # from which on the MIG instances of one GPU have different UUIDs
+    MAX_DEVICES = 64
+
+cdef uint64_t process = this_process()
+cdef uint64_t[MAX_DEVICES] hashes  # of the UUIDs, by ordinal
+
+
+cdef uint64_t hash_of_uuid(int ordinal) noexcept nogil:
+    """Return a nonzero hash of a device's UUID; 0 if the driver does not tell it."""
+    cdef int (*look_up)(const char*, void** function, int, uint64_t, int*) noexcept nogil
+    cdef int (*get_uuid)(uint64_t* uuid, int device) noexcept nogil
+    cdef uint64_t[2] uuid
+    (<void**>&look_up)[0] = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuGetProcAddress_v2")
+    if (look_up == NULL or look_up("cuDeviceGetUuid", <void**>&get_uuid, API_VERSION, 0, NULL) != 0
+            or get_uuid == NULL or get_uuid(uuid, ordinal) != 0):
+        return 0
+    return mix(mix(0, uuid[0]), uuid[1]) | 1
+
+
+cdef void locate_origin(Origin* origin, const Residence* residence) noexcept nogil:
+    """Fill in which GPU and process hold an array, for a peer to compare with its own."""
+    cdef int ordinal = (<Gpu*>residence.device).ordinal
+    if ordinal < MAX_DEVICES:
+        hashes[ordinal] = hashes[ordinal] or hash_of_uuid(ordinal)
+        origin.gpu, origin.process = hashes[ordinal], process
+
+
+matching.locate_origin = locate_origin
+
+
+# Deferred release of stream-ordered memory
+#
+# Freeing such memory (cuMemFreeAsync) is work on a stream, which would invalidate a graph capture,
+# and ucomm's reference may be the last. Only the thread that captures can rule out a capture
+# without a race. So the references are dropped at the main thread's next bytecode, or in any
+# thread's next call on such memory.
+
+
+cdef extern from "Python.h":
+    int Py_AddPendingCall(int (*function)(void*) except -1, void* argument)
+    bint Py_IsInitialized()
+
+cdef enum:
+    STREAM_CAPTURE_IMPLICIT = 906  # the driver's error for the legacy stream during a capture
+
+cdef dict deferred = {}  # the owners of memory, by device
+cdef bint is_scheduled = False
+
+
+cdef int defer_free(Device device, owner) except -1:
+    """Keep a reference to the owner of the memory until it is safe to drop."""
+    if Py_IsInitialized():
+        deferred.setdefault(device, []).append(owner)
+        if schedule_on_main_thread():
+            housekeeping.schedule(schedule_on_main_thread)
+    return 0
+
+
+cdef int free_deferred() except -1:
+    """Drop the references, on each device that no capture is using."""
+    for device in list(deferred):
+        if not is_capture_active(device):
+            deferred.pop(device, None)
+    return 0
+
+
+def schedule_on_main_thread():
+    """Have the main thread call ``free_deferred``. Returns whether Python's queue was full."""
+    global is_scheduled
+    if not is_scheduled:
+        is_scheduled = Py_AddPendingCall(run_on_main_thread, NULL) == 0
+    return not is_scheduled
+
+
+cdef int run_on_main_thread(void* unused) except -1:
+    global is_scheduled
+    is_scheduled = False
+    try:
+        free_deferred()
+    finally:
+        if deferred:
+            housekeeping.schedule(schedule_on_main_thread)
+    return 0
+
+
+cdef bint is_capture_active(Device device) except -1:
+    """Whether a capture uses this thread's current stream, or blocks the legacy stream."""
+    cdef int capturing = 0
+    cdef int status = 0
+    cdef size_t stream
+    streams = [current.ptr for current in current_streams(device.gpu.ordinal).values()]
+    if device.gpu.faulted or not enter_context(device.gpu):
+        return False
+    for stream in [LEGACY_STREAM, *filter(None, streams)]:
+        if not capturing and status != STREAM_CAPTURE_IMPLICIT:
+            status = cuda.is_capturing(<void*>stream, &capturing)
+    leave_context()
+    return capturing or status == STREAM_CAPTURE_IMPLICIT

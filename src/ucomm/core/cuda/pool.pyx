@@ -13,10 +13,8 @@ from ucomm.core.cuda.driver cimport (
 from ucomm.core.datatype.view cimport Block, Residence
 from ucomm.core.ucx.cuda_calls cimport watch_ucx_cuda
 
-import ucomm.core.cuda.origins  # no-cython-lint; the engine needs it for any device array
-
 cdef enum:
-    MIN_BLOCK_BYTES = 262144  # bytes; all sizes are powers of two
+    MIN_BLOCK_BYTES = 262144  # all sizes are powers of two
     MAX_ON_DEVICE = 536870912
     MAX_PINNED = 134217728
 

@@ -46,7 +46,7 @@ cdef class Delegating(Request):
         try:
             self.latest_worker = weakref.ref((<Request>delegation.transfer.request).worker)
             if start_delegate is None:
-                from ucomm.core.cuda.delegates import start_delegate
+                from ucomm.core.cuda.messages import start_delegate
         except BaseException:
             lock(self.engine)
             end_delegation(delegation, PENDING)

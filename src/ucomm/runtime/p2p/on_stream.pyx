@@ -12,12 +12,12 @@ from ucomm.core.transport.engine cimport DONE, PENDING, lock, unlock
 from ucomm.core.worker.message_task cimport MessageArgs, waits_for_receive
 from ucomm.runtime.p2p.requests cimport MessageRequest, RecvRequest, SendRequest, post_requests
 
-from ucomm.core.cuda import snapshots
+from ucomm.core.cuda import messages as gpu_messages
 
 
 def check_stream(Scope scope, Team team, str call):
     """Refuse a stream that is being captured, and raise the failure of earlier work on streams."""
-    snapshots.check_stream(scope.stream, team.outstanding, call, team.queue.rank)
+    gpu_messages.check_stream(scope.stream, team.outstanding, call, team.queue.rank)
 
 
 @cython.final
@@ -64,7 +64,7 @@ def start_on_stream(Scope scope, SendRequest send, RecvRequest receive, bint is_
             step.stream, step.stream_object = scope.stream, scope.stream_object
             step.task.transfer.ordered = True
     if background is not None:
-        snapshot = snapshots.Snapshot(
+        snapshot = gpu_messages.SendSnapshot(
             send, <Buffer>background.task.owner, send.living_team().stream_work(), scope.blocking)
         background.change_credit(-1)
         background.post()

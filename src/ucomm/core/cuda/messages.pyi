@@ -1,13 +1,31 @@
 from typing import final
 
+from typing_extensions import disjoint_base
+
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.cuda.completion import Outstanding
+from ucomm.core.worker.request import Request
 from ucomm.core.worker.stream_request import Orderable
 
+@disjoint_base
+class DeviceTransfer(Request):
+    def order_before(self, stream: int, outstanding: Outstanding) -> None: ...
+
+@final
+class UploadTransfer(DeviceTransfer): ...
+
+@final
+class FollowerTransfer(DeviceTransfer): ...
+
+@final
+class LeaderTransfer(DeviceTransfer): ...
+
+def check_for_faults() -> bool: ...
+def start_delegate(address: int) -> None: ...
 def check_stream(stream: int, outstanding: Outstanding | None, call: str, rank: int) -> None: ...
 
 @final
-class Snapshot:
+class SendSnapshot:
     def __init__(
         self, request: Orderable, copy: Buffer, outstanding: Outstanding, blocking: bool
     ) -> None: ...

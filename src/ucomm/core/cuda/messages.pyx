@@ -11,16 +11,20 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
+from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.cuda cimport pool
-from ucomm.core.cuda.completion cimport FlagPoll, GpuCompletion, Outstanding, new_completion
+from ucomm.core.cuda.completion cimport (
+    FlagPoll, GpuCompletion, Outstanding, error_of, new_completion)
 from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy
 from ucomm.core.cuda.driver cimport (
-    NON_BLOCKING, Device, Gpu, cuda, device_at, enter_context, leave_context, note_failure, require)
+    NON_BLOCKING, Device, Gpu, cuda, device_at, enter_context, is_capturing, leave_context,
+    note_failure, require)
 from ucomm.core.cuda.flags cimport failure_code
 from ucomm.core.cuda.handoff cimport Handoff, follow, lead
 from ucomm.core.cuda.ipc cimport IpcOffer, IpcView, new_offer
 from ucomm.core.cuda.launches cimport (
     CopyBatch, Strided, add_copy, begin_copies, describe_strided, launch_copies)
+from ucomm.core.cuda.pointer_info cimport Resident
 from ucomm.core.datatype.view cimport Block, Part
 from ucomm.core.p2p.delegation cimport end_delegation, tell_other_end
 from ucomm.core.p2p.pipeline_state cimport Delegation
@@ -450,3 +454,45 @@ def start_delegate(size_t address):
         transfer.finished()
     finally:
         housekeeping.schedule(check_for_faults)
+
+
+# Calls with ``stream=``, before their message starts
+
+
+def check_stream(size_t stream, Outstanding outstanding, str call, int rank):
+    """Check a message's ``stream=``: raise if it is being captured, or if earlier work has failed.
+    """
+    driver.load()  # and no context, since the stream need not be the current device's
+    if is_capturing(<void*>stream):
+        raise BufferError(f"{call}: a message cannot be captured in a CUDA graph")
+    if outstanding is not None and outstanding.failure():
+        outstanding.has_raised = True
+        raise error_of(call, outstanding.first_failure, rank)
+
+
+@cython.final
+cdef class SendSnapshot:
+    """The device copy that a small send makes of its array, so that the caller may reuse that."""
+
+    cdef GpuCompletion completion
+    cdef FlagPoll poll
+
+    def __init__(self, Orderable request, Buffer copy, Outstanding outstanding, bint blocking):
+        """Track the enqueued ``copy``. Unless ``blocking``, other streams can wait for it too."""
+        cdef Resident resident = copy.resident
+        self.completion = new_completion(
+            request.worker, resident.device, <void*>request.stream, request.ranks()[0])
+        self.completion.kept.append(copy)
+        with resident.device:
+            self.completion.end_at_marker()
+            if not blocking:
+                self.completion.record_event()
+        outstanding.add(self.completion)
+
+    def finish_with(self, Orderable request):
+        """Complete the request when the copy is done. The caller must hold it while pending."""
+        request.work = self
+        self.completion.poll(&self.poll, request.operation)
+
+    def order_before(self, size_t stream, _outstanding):
+        self.completion.order_before(<void*>stream)

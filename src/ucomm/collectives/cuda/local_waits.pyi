@@ -1,7 +1,0 @@
-from typing import final
-
-from ucomm.collectives.tasks.request import Collective
-
-@final
-class LocalWait(Collective):
-    def work(self) -> None: ...
