@@ -1,6 +1,7 @@
-"""Subclasses of lists, tuples and dicts that mean more than their items in order.
+"""Recognizes subclasses of list, tuple and dict that are more than their items in order.
 
-A named tuple's items go by name, and a class with operators of its own is one value.
+A named tuple's items are matched by name. A class with operators of its own, such as a vector or a
+quantity with a unit, is reduced as one value.
 """
 
 import functools
@@ -26,7 +27,8 @@ _METHODS_OF_OP = {
     "bxor": ("__xor__",),
 }
 _METHODS = _ARITHMETIC.union(*_METHODS_OF_OP.values())
-# The operators of these join or compare collections. A Counter's would drop counts below 1.
+# Classes whose operators do not count, since they only join or compare collections.
+# A Counter's would drop counts below 1.
 _PLAIN = frozenset(
     [f"builtins.{name}" for name in ("list", "tuple", "dict", "object")]
     + [f"collections.{name}" for name in ("OrderedDict", "defaultdict", "Counter")]
@@ -35,7 +37,7 @@ _PLAIN = frozenset(
 
 
 def _find_operators(kind: type) -> frozenset[str]:
-    """The operators that a subclass of a container brings itself; none for other types."""
+    """Return the operator methods that a container subclass defines; none for other types."""
     if not issubclass(kind, CONTAINERS):
         return frozenset()
     owners = {
@@ -50,17 +52,24 @@ own_operators: Callable[[Any], frozenset[str]] = functools.lru_cache(256)(_find_
 
 
 def has_arithmetic(kind: type) -> bool:
+    """Whether a container subclass defines any of ``+``, ``-``, ``*`` and ``/``."""
     return not _ARITHMETIC.isdisjoint(own_operators(kind))
 
 
 def is_one_value(kind: type, op: str) -> bool:
-    """Whether a container is reduced whole. An order or a ``|`` alone matters only to its op."""
+    """Whether ``op`` reduces a container as a whole, rather than item by item.
+
+    It does if the class has arithmetic, or else the very operator that ``op`` needs.
+    """
     own = own_operators(kind)
     return bool(own) and (has_arithmetic(kind) or not own.isdisjoint(_METHODS_OF_OP[op]))
 
 
 def require_operator(call: str, op: str, kind: type) -> None:
-    """The operator that it inherits would concatenate, or compare the items as they stand."""
+    """Raise if a container with arithmetic lacks the operator that ``op`` needs.
+
+    The inherited one would concatenate, or compare item by item.
+    """
     if has_arithmetic(kind) and own_operators(kind).isdisjoint(_METHODS_OF_OP[op]):
         raise TypeError(
             f"{call}: op {op!r} does not suit a {kind.__name__}, which has arithmetic of its own "
@@ -70,7 +79,7 @@ def require_operator(call: str, op: str, kind: type) -> None:
 
 
 def _find_fields(kind: type) -> tuple[str, ...] | None:
-    """None unless it is a named tuple."""
+    """Return the field names of a named tuple's class; None for any other class."""
     fields = getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
     return tuple(fields) if isinstance(fields, (tuple, list)) else None
 
@@ -79,6 +88,7 @@ field_names: Callable[[Any], tuple[str, ...] | None] = functools.lru_cache(256)(
 
 
 def tuple_like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """Return a tuple of the same class as ``model``, with other items."""
     kind = type(model)
     if own_operators(kind):  # its constructor may take other arguments, or convert them
         made = tuple.__new__(kind, items)
@@ -88,7 +98,7 @@ def tuple_like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
 
 
 def with_attributes(obj: Any, state: Any) -> Any:
-    """``state`` is from ``object.__getstate__``."""
+    """Set an object's attributes from a result of ``object.__getstate__``, and return it."""
     attributes, slots = state if isinstance(state, tuple) else (state, {})
     if attributes:
         vars(obj).update(attributes)
@@ -98,6 +108,6 @@ def with_attributes(obj: Any, state: Any) -> Any:
 
 
 def take_attributes(out: Any, value: Any) -> None:
-    """They may hold a unit, without which the items mean something else."""
+    """Copy the attributes of ``value`` to ``out``. They may hold a unit that the items need."""
     if getattr(out, "__dict__", None) is not out:  # else they are the items
         with_attributes(out, object.__getstate__(value))

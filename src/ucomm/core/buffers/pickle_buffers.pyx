@@ -1,7 +1,8 @@
-"""The pieces of a received pickle, each of which keeps only its own memory in use.
+"""Splits a received pickle into its out-of-band buffers, so that each keeps only its own memory.
 
-They arrive in one allocation. Small ones are copied out of it. The others stay where they are,
-and the pages of one that is dropped go back to the system, unless all are dropped together.
+The pieces arrive in one allocation, which a single surviving array would otherwise keep whole.
+Small pieces are copied out of it. Large ones stay in place, and when one is dropped its pages go
+back to the system, unless all of them are dropped together.
 """
 
 cimport cython
@@ -17,16 +18,19 @@ cdef enum:
     ALIGNMENT = 64
     COPIED_BELOW = 16384
     COPIED_SHARE = 16  # larger pieces are copied too, up to this fraction of the whole
-    REUSED_BELOW = 33554432  # malloc keeps such a block for the next message, with its pages
+    # malloc reuses a smaller allocation, so releasing its pages would be waste
+    REUSED_BELOW = 33554432
 
 cdef size_t PAGE = sysconf(_SC_PAGESIZE)
 
-# The allocation whose pieces may all be about to go, and its dropped pieces' addresses and lengths.
+# The allocation that has last lost a piece, and the ranges of its dropped pieces. Their pages are
+# released only once it is clear that the rest is not being dropped too.
 cdef size_t latest = 0
 cdef list dropped = []
 
 
 cdef void release_pages(size_t start, size_t length) noexcept:
+    """Give the whole pages in a range back to the system."""
     cdef size_t first = (start + PAGE - 1) // PAGE * PAGE
     cdef size_t end = (start + length) // PAGE * PAGE
     if first < end:
@@ -37,7 +41,7 @@ cdef void release_pages(size_t start, size_t length) noexcept:
 @cython.internal
 @cython.no_gc
 cdef class Whole:
-    """The allocation, which lives while any piece lies in it."""
+    """Owns the received allocation, for as long as any piece lies in it."""
 
     cdef cnp.ndarray memory
 
@@ -50,7 +54,7 @@ cdef class Whole:
 @cython.internal
 @cython.no_gc
 cdef class Piece:
-    """The owner of one piece's pages."""
+    """The base object of an array that lies in the allocation. It releases that array's pages."""
 
     cdef Whole whole
     cdef size_t start, length
@@ -83,7 +87,10 @@ cdef cnp.ndarray copied(const char* data, cnp.npy_intp length):
 
 
 def split(cnp.ndarray memory not None, int64_t count):
-    """Return the pieces in writable bytes, laid out as ``payload`` says, that nobody else uses."""
+    """Return the ``count`` pieces in ``memory``, which has the format that ``serialize`` describes.
+
+    The pieces take the memory over, so nothing else may use it.
+    """
     cdef Whole whole = Whole.__new__(Whole)
     cdef int64_t total = cnp.PyArray_NBYTES(memory)
     cdef int64_t allowance = total // COPIED_SHARE

@@ -1,4 +1,8 @@
-"""Pickles objects with their arrays out of band."""
+"""Pickles Python objects for messages, with their arrays out of band so that they are not copied.
+
+It extends cloudpickle, and corrects the cases in which a default pickle would change an object's
+meaning: array subclasses, named tuples, and the classes that the main script defines.
+"""
 
 import functools
 import io
@@ -20,18 +24,19 @@ from ucomm.errors import ShapeMismatchError
 _LARGEST_COPY = 65536  # bytes of a script's class, with the globals that its methods name
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 
-# How cloudpickle knows a class again. Without these, every message has a whole copy.
+# cloudpickle's private tables of the classes that it has pickled by value. If they are missing,
+# every message carries the whole class.
 _COPY_NUMBERS = getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_CLASS", {})
 _COPIES = getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {})
 
-_uncopied: weakref.WeakSet[type] = weakref.WeakSet()  # finding that out may cost a large copy
+_uncopied: weakref.WeakSet[type] = weakref.WeakSet()  # too costly to try again
 
 
 class _StandIn(bytearray):
-    """Takes an array's place as an out-of-band buffer.
+    """An empty out-of-band buffer that stands for an array in a pickle.
 
-    Left to NumPy, a strided or datetime array would be copied into the pickle, and a read-only
-    one would arrive read-only.
+    If NumPy pickled the array itself, a strided or datetime array would be copied into the pickle,
+    and a read-only one would arrive read-only.
     """
 
     __slots__ = ("array",)
@@ -39,7 +44,7 @@ class _StandIn(bytearray):
 
 
 def out_of_band(array: object) -> pickle.PickleBuffer:
-    """What to pickle in place of a NumPy array's items, or those of a parsed device array."""
+    """Return the out-of-band buffer to pickle for a NumPy array or a device array's Buffer."""
     stand_in = _StandIn()
     stand_in.array = array
     return pickle.PickleBuffer(stand_in)
@@ -72,10 +77,10 @@ def _pickles_as(kind: type, base: type) -> bool:
 
 
 def _has_default_pickle(kind: type) -> bool:
-    """Whether a tuple's class has fields or operators, and leaves its pickling to Python.
+    """Whether a tuple subclass has fields or operators, but no pickling methods of its own.
 
-    Python would pass the items to the receiver's constructor, which may have its fields in another
-    order, or take other arguments.
+    It is then sent as its items. The default would pass them to the receiver's constructor, which
+    may have its fields in another order, or take other arguments.
     """
     return bool(containers.field_names(kind) or containers.own_operators(kind)) and all(
         getattr(kind, name, None) is getattr(tuple, name, None)
@@ -93,6 +98,7 @@ def _reduce_tuple(obj: tuple[Any, ...]) -> Any:
 
 
 def _load_tuple(kind: type[Any], fields: tuple[str, ...] | None, *items: Any) -> Any:
+    """Rebuild a tuple subclass, with the items in the order of this rank's fields."""
     own = containers.field_names(kind)
     if own != fields:
         if own is None or fields is None or sorted(own) != sorted(fields):
@@ -113,6 +119,7 @@ def _load_scalar(kind: type[Any], number: Any, state: Any) -> Any:
 
 
 def _find_in_script(name: str) -> object:
+    """Return the object with this qualified name in ``__main__``, or None."""
     try:
         return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
     except AttributeError:
@@ -120,6 +127,8 @@ def _find_in_script(name: str) -> object:
 
 
 class _SmallFile(io.BytesIO):
+    """A file in memory that raises OverflowError rather than grow beyond ``_LARGEST_COPY``."""
+
     def write(self, data: Any, /) -> int:
         if self.tell() + memoryview(data).nbytes > _LARGEST_COPY:
             raise OverflowError
@@ -127,7 +136,7 @@ class _SmallFile(io.BytesIO):
 
 
 def _small_copy(cls: type) -> bytes | None:
-    """None if its methods name a large global, or one such as the communicator."""
+    """Pickle a class by value; None if its methods use a global that is large or unpicklable."""
     if cls in _uncopied:
         return None
     file = _SmallFile()
@@ -140,12 +149,18 @@ def _small_copy(cls: type) -> bytes | None:
 
 
 def _reduce_script_class(cls: type) -> Any:
-    """Ranks mostly run one script, and a mere copy of its class would fail ``isinstance``."""
+    """Pickle a class of the main script by name, with a copy in case the receiver lacks it.
+
+    Ranks mostly run the same script, and objects of a copied class would fail ``isinstance``.
+    """
     return _load_script_class, (cls.__qualname__, _small_copy(cls))
 
 
 def _reduce_copied_class(cls: type) -> Any:
-    """The same for a script's class that came as a copy, as to the ranks of ``spawn``."""
+    """Pickle a script's class that this rank has only as a copy, as ``spawn``'s ranks do.
+
+    The receiver uses the original if it has it. Returns None for any other class.
+    """
     number = _COPY_NUMBERS.get(cls)
     if number is None or "<locals>" in cls.__qualname__:
         return None
@@ -160,7 +175,7 @@ def _load_copied_class(number: str, name: str, copy: bytes | None) -> object:
 
 
 def _reduce_script_method(function: types.FunctionType) -> Any:
-    """A method of a script's class is the receiver's own, as the class is. None for others."""
+    """Pickle a method of a script's class by name, as the class is. None for other functions."""
     path, _, name = function.__qualname__.rpartition(".")
     owner = _find_in_script(path)
     if isinstance(owner, type) and _method_of(owner, name) is function:
@@ -186,6 +201,8 @@ def _load_script_class(name: str, copy: bytes | None) -> object:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle pickler with this module's reductions."""
+
     reduce_tensor: Callable[[Any], Any]
     tensor_types: tuple[type, ...]
 
@@ -212,6 +229,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _memory_of(buffer: pickle.PickleBuffer) -> Any:
+    """Return the array behind an out-of-band buffer."""
     view = buffer.raw()
     return view.obj.array if isinstance(view.obj, _StandIn) else np.asarray(view)
 
@@ -219,7 +237,10 @@ def _memory_of(buffer: pickle.PickleBuffer) -> Any:
 def dumps(
     obj: object, reduce_tensor: Callable[[Any], Any], parsed_type: type
 ) -> tuple[bytes, list[Any]]:
-    """Return the pickle, and the arrays whose items in C order are the buffers it refers to."""
+    """Return an object's pickle, and the arrays whose items in C order are its out-of-band buffers.
+
+    ``reduce_tensor`` pickles the tensors of array libraries, and objects of ``parsed_type``.
+    """
     buffers: list[pickle.PickleBuffer] = []
     file = io.BytesIO()
     pickler = _Pickler(file, 5, buffers.append)

@@ -6,7 +6,7 @@ cdef extern from *:
     """
     struct ucomm_node;
     """
-    # Only layout.pyx, which includes kernels/layout.h, can reach the fields.
+    # A node of a layout's tree. Only modules that include kernels/layout.h can use the fields.
     struct Node "ucomm_node":
         int64_t nbytes
         int64_t displacement
@@ -18,6 +18,7 @@ cdef extern from *:
 
 
 cdef extern from "kernels/layout_pace.h":
+    # The copy tuner: which way of writing a peer's shared memory is faster; see `pack_for_peer`.
     ctypedef struct Pace:
         int64_t until_trial
         int votes
@@ -34,18 +35,18 @@ cdef class Layout:
     cdef readonly int64_t lower_bound
     cdef readonly int64_t extent
     cdef Node* tree  # the same as `node`, but never NULL
-    cdef object borrowed  # the layouts whose trees this one points into
-    cdef int64_t alignment
-    cdef bint is_resized
+    cdef object borrowed  # the layouts whose trees this one points into, to keep them alive
+    cdef int64_t alignment  # the strictest of its items, to which `struct` pads the extent
+    cdef bint is_resized  # its bounds were set by `resized`, here or in a member
 
 
-# The items of an array in C order. Strides are in bytes, and may be negative or zero.
+# Return the layout of an array, in C order. Strides are in bytes, and may be negative or zero.
 cdef Layout strided_layout(
     int ndim, const int64_t* shape, const int64_t* strides, int64_t itemsize
 )
 
-# Blocks in the order given. A block is its child, or where that (or `children`) is None a run
-# of `lengths[i]` bytes. The length given for a block with a child is not read.
+# Return the layout of blocks in the order given. Block i has the layout `children[i]`; if that or
+# `children` is None, it is `lengths[i]` contiguous bytes. Other lengths are not read.
 cdef Layout block_layout(
     Py_ssize_t count, const int64_t* displacements, const int64_t* lengths, list children
 )
@@ -57,14 +58,14 @@ cdef void pack(
     char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
 ) noexcept nogil
 
-# The same into memory that another core reads next, and has read before. Where the two share no
-# cache, writing past the cache is twice as fast, and elsewhere half as fast. Ranks and virtual
-# cores move, so a few KiB of every MiB are timed both ways, and `pace` keeps the verdict.
+# Pack into shared memory that another core has read before, and will read next. Non-temporal
+# stores are twice as fast if the two cores share no cache, and otherwise half as fast. Ranks and
+# virtual cores move, so a few KiB of every MiB are timed both ways, and the tuner keeps the result.
 cdef void pack_for_peer(
     Pace* pace, char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
 ) noexcept nogil
 
-# Copy past the cache, then fence.
+# Copy with non-temporal stores, which bypass the cache, and then fence.
 cdef void stream_copy(char* target, const char* source, int64_t nbytes) noexcept nogil
 
 cdef void unpack(
@@ -77,8 +78,8 @@ cdef void copy_between(
     int64_t nbytes,
 ) noexcept nogil
 
-# The address of a packed offset, with the length of the run from there: 0 at the end of the
-# layout, and INT64_MAX - offset for a NULL node, which has no end.
+# Return the address of a packed offset, and set `length` to the contiguous bytes from there. That
+# is 0 at the end of the layout, and INT64_MAX - offset for a NULL node, which has no end.
 cdef char* contiguous_run(
     char* base, const Node* node, int64_t offset, int64_t* length
 ) noexcept nogil

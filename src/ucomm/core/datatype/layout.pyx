@@ -1,7 +1,9 @@
-"""Layouts: where in memory the bytes of a packed stream lie.
+"""Layouts: the description of noncontiguous data, and the routines that pack and unpack it.
 
-A layout is an immutable tree of strided loops and block lists. It describes array views, lists
-of arrays and MPI's datatypes alike. Strides and displacements are always in bytes.
+A layout says where in memory each byte of the *packed* form lies. It is an immutable tree of
+strided loops and block lists, which describes array views, lists of arrays and MPI's derived
+datatypes alike. A *run* is a contiguous range of bytes. Strides and displacements are always in
+bytes. The work is done in ``kernels/layout*.c``.
 """
 
 cimport cython
@@ -25,11 +27,9 @@ cdef extern from "kernels/layout.h" nogil:
 
 
 cdef enum:
-    # Walks recurse into block lists, and must fit the stack of any thread.
-    MAX_DEPTH = 256
+    MAX_DEPTH = 256  # Packing recurses into block lists, and must fit the stack of any thread.
 
-# What a layout describes until it adopts a tree: nothing.
-cdef Node EMPTY_TREE
+cdef Node EMPTY_TREE  # what a new Layout points to until `adopt` gives it a tree
 
 
 @cython.final
@@ -40,7 +40,7 @@ cdef class Layout:
     """An arrangement of `nbytes` bytes around a base address, made by this module's functions.
 
     `lower_bound` and `extent` are MPI's: they say how far apart repetitions lie. The methods that
-    touch memory take a contiguous buffer and the `origin`, the place of the base within it.
+    touch memory take a contiguous buffer, and as `origin` the offset of the base address in it.
     """
 
     def __cinit__(self):
@@ -56,12 +56,12 @@ cdef class Layout:
 
     @property
     def true_bounds(self):
-        """The displacements of the lowest byte, and of the one after the highest."""
+        """The displacement of the lowest byte, and that of the byte after the highest."""
         return self.tree.low, self.tree.high
 
     @property
     def structure(self):
-        """How many loops, and how many blocks inside them, the root has after normalisation."""
+        """The number of loops and of blocks in the root node, after normalization."""
         return self.tree.loop_count, self.tree.block_count
 
     def run_at(self, int64_t offset):
@@ -83,7 +83,7 @@ cdef class Layout:
         self, packed, memory, int64_t offset, *, bint streaming,
         bint trial, int64_t origin=0,
     ):
-        """Fill `packed` in one of the ways in which shared memory is written."""
+        """Pack as into a peer's shared memory, with the tuner's choice forced; for tests."""
         cdef Pace pace = Pace(0 if trial else INT64_MAX, 2 if streaming else -1)
         cdef int64_t nbytes = memoryview(packed).nbytes
         check_range(self, offset, nbytes)
@@ -92,7 +92,7 @@ cdef class Layout:
         pack_for_peer(&pace, target, base, self.node, offset, nbytes)
 
     def unpack(self, memory, int64_t offset, bytes packed not None, *, int64_t origin=0):
-        """Write the part of the packed stream that starts at `offset` to its places."""
+        """Unpack `packed`, which holds the packed form from `offset` on, into `memory`."""
         check_range(self, offset, len(packed))
         cdef char* base = base_address(self, memory, origin, PyBUF_WRITABLE)
         unpack(base, self.node, offset, packed, len(packed))
@@ -265,7 +265,7 @@ def resized(Layout item not None, lower_bound, extent):
 
 
 cdef Layout adopt(Node* tree, borrowed):
-    """Wrap what a builder returned. The bounds are those of the data."""
+    """Wrap a tree from one of the C builders in a Layout, whose bounds are those of the data."""
     if tree == NULL:
         if errno == ENOMEM:
             raise MemoryError()
@@ -284,6 +284,7 @@ cdef Layout adopt(Node* tree, borrowed):
 
 
 cdef Layout repeat(int64_t count, int64_t stride, Layout item):
+    """Return `count` copies of `item`, `stride` bytes apart."""
     check_size(count)
     # Borrow from the owner of the block list itself, so that no long chain has to be freed.
     owner = item.borrowed if isinstance(item.borrowed, Layout) else item
@@ -298,6 +299,7 @@ cdef Layout repeat(int64_t count, int64_t stride, Layout item):
 
 
 cdef Layout combine(block_lengths, displacements, items):
+    """Return blocks of items at the given displacements, with the bounds that MPI defines."""
     cdef Layout member
     cdef Integers places = Integers(displacements)
     cdef list members = []
@@ -332,6 +334,7 @@ cdef set_bounds(Layout layout, lower_bound, extent):
 
 
 cdef bint has_bounds(Layout layout) noexcept:
+    """Whether a layout counts towards the bounds of another. An empty one does only if resized."""
     return layout.nbytes > 0 or layout.is_resized
 
 
@@ -379,6 +382,7 @@ cdef int check_range(Layout layout, int64_t offset, int64_t nbytes) except -1:
 
 
 cdef char* base_address(Layout layout, memory, int64_t origin, int flags) except? NULL:
+    """Return the address of `origin` in a buffer, after checking that the layout fits in it."""
     cdef Py_buffer view
     PyObject_GetBuffer(memory, &view, flags)
     cdef uintptr_t start = <uintptr_t>view.buf

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-# Both enums have the order of their twins in kernels/reduce.h.
+# The dtypes and operators that have reduction kernels, in the same order as in kernels/reduce.h.
 cdef enum DType:
     BOOL = 0
     INT8
@@ -33,7 +33,7 @@ cdef enum Op:
     BOR
     BXOR
 
-# False also for numbers that name no op or dtype.
+# Whether there is a kernel for this operator and dtype. Numbers out of range give False.
 cdef bint op_suits(int op, int dtype) noexcept nogil
 
 # Write ((s0 op s1) op s2)... to `target` and, unless it is NULL, to `mirror`. Either may be

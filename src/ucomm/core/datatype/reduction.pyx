@@ -1,7 +1,7 @@
-"""Elementwise reductions, with vector kernels chosen for the processor at import.
+"""Elementwise reductions on the host, with vector kernels chosen for the processor at import.
 
-The bits of a result depend only on the operands and their order. To that end every NaN comes
-out as the positive quiet NaN, and min and max take -0.0 to be less than 0.0.
+The bits of a result depend only on the operands and their order, not on the processor. To that end
+every NaN comes out as the positive quiet NaN, and min and max take -0.0 to be less than 0.0.
 """
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
@@ -42,7 +42,7 @@ cdef void fold(
 
 
 def variants():
-    """Return the names of the kernel variants that this processor runs, fastest first."""
+    """Return the instruction sets with kernels that this processor can run, fastest first."""
     names = []
     while ucomm_variant_name(len(names)) != NULL:
         names.append(ucomm_variant_name(len(names)).decode())
@@ -60,7 +60,7 @@ def use_variant(name):
 
 
 def fold_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1):
-    """Fold equally long contiguous buffers from the left, into `target` and `mirror`."""
+    """Reduce equally long contiguous buffers from left to right, into `target` and `mirror`."""
     cdef int op_code = position_of(op, OP_NAMES, "op")
     cdef int dtype_code = position_of(dtype, DTYPE_NAMES, "dtype")
     if not op_suits(op_code, dtype_code):
@@ -70,7 +70,7 @@ def fold_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1):
     # The views pin the memory for as long as its addresses are in use.
     cdef list views = [memoryview(source) for source in sources]
     if not views:
-        raise ValueError("a fold needs at least one source")
+        raise ValueError("a reduction needs at least one source")
     cdef int64_t nbytes = views[0].nbytes
     cdef int64_t count = nbytes // ucomm_itemsize(dtype_code)
     if nbytes % ucomm_itemsize(dtype_code):
@@ -95,12 +95,14 @@ def fold_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1):
 
 
 cdef int position_of(name, tuple names, str kind) except -1:
+    """Return the index of a name in `names`, or raise an error that lists them."""
     if name not in names:
         raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(names)}")
     return names.index(name)
 
 
 cdef void* address_of(exporter, int64_t nbytes, int flags) except? NULL:
+    """Return the address of a contiguous buffer, which must have exactly `nbytes`."""
     cdef Py_buffer view
     PyObject_GetBuffer(exporter, &view, flags)
     cdef void* address = view.buf

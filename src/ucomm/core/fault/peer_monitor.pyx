@@ -1,7 +1,9 @@
-"""Idle Unix sockets between the ranks of a host, which hang up when an engine is gone.
+"""Detects that a peer has left or failed, by means of idle *liveness sockets*.
 
-UCX alone takes seconds to notice that, and never does while the process is unreaped or lives on.
-Ranks of different jobs share no store, so they hold such lines on whichever hosts they are.
+UCX alone takes seconds to notice a dead peer, and never does while the process is a zombie, or
+lives on without its engine. So the ranks of a host hold Unix sockets to each other, which a native
+thread polls. A peer that leaves normally sends one byte first; any other hang-up is a failure.
+Ranks of different jobs share no store, so they hold such sockets across hosts too.
 """
 
 from libc.stdint cimport int64_t
@@ -23,42 +25,49 @@ from ucomm.core.transport.fifo_repair cimport has_gaps, mend_queues, ring_queues
 cdef enum:
     DRAINING_ROUNDS = 1000  # of progress; enough for all that a transport can hold of one peer
 
-cdef enum:  # what is said on a line
-    FAREWELL = 1
-    PARTING  # and it cannot go until this engine has answered
+cdef enum:  # the one-byte messages on a liveness socket
+    FAREWELL = 1  # the sender has left normally
+    PARTING  # it is finalizing, and needs this engine to make progress
 
-cdef enum:  # nanoseconds between rounds of progress for a parting peer
+cdef enum:  # nanoseconds between rounds of progress for a finalizing peer
     SHORTEST_NAP = 200000
     LONGEST_NAP = 50000000
 
-cdef enum:  # the watcher's access to a peer, for which it takes no lock
+cdef enum:  # the states of the monitor thread's lock-free access to a Peer
     ALLOWED
     WRITING
     ENDED
 
+# The argument of the thread that repairs the FIFOs after a peer has failed.
 cdef struct Loss:
     Engine* engine
-    int slot
-    int64_t absence
+    int slot  # the peer's index
+    int64_t absence  # the state that it is to get
 
+# The peer at the other end of one socket.
 cdef struct Watched:
     Peer* peer
-    int64_t access
+    int64_t access  # ALLOWED, WRITING or ENDED
     int slot
-    bint parting
+    bint parting  # it has said that it is finalizing
 
-cdef struct Lifelines:  # guarded by the engine's lock
-    Lifelines* older
+# The sockets that one monitor thread polls: those of this host, or those to one other job. The
+# engine's lock guards it.
+cdef struct Lifelines:
+    Lifelines* older  # the next in the engine's list
     Engine* engine
-    int listener  # the peers' lines wait in its backlog
-    bint shared  # instead, each line serves both ends
+    int listener  # never accepts before we leave; peers' connections wait in its backlog
+    bint shared  # there is no listener, and each socket serves both of its ends
     int count
-    pollfd* lines  # negative once closed
-    Watched* peers  # of each line
+    pollfd* lines  # `fd` is negative once closed
+    Watched* peers  # one for each socket
 
 
 cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
-    """Take over a listener or -1, and a descriptor by slot of each peer."""
+    """Start monitoring ``sockets``, a descriptor by peer index.
+
+    ``listener`` may be -1. The descriptors belong to the engine from now on.
+    """
     cdef Lifelines* lifelines = <Lifelines*>calloc(1, sizeof(Lifelines))
     cdef int count = len(lines)
     cdef pollfd* fds = <pollfd*>calloc(count, sizeof(pollfd) + sizeof(Watched))
@@ -81,6 +90,7 @@ cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
 
 
 cdef bint may_share_memory(Engine* engine, int slot) noexcept nogil:
+    """Whether a peer may have written to our FIFOs: it uses shared memory, or we cannot tell."""
     lock(engine)
     cdef Peer* peer = NULL if engine.worker == NULL else engine.peers[slot]
     cdef bint may = peer != NULL and (peer.shares_memory or peer.transport[0] == 0)
@@ -89,7 +99,11 @@ cdef bint may_share_memory(Engine* engine, int slot) noexcept nogil:
 
 
 cdef void mark_gone(Engine* engine, int slot, int64_t absence) noexcept nogil:
-    """Mending waits for paused ranks, so it gets a thread, and the caller goes on watching."""
+    """Handle a peer's leaving or failure, repairing our FIFOs first if it died in mid-write.
+
+    A repair waits for ranks that are paused, so it gets a thread, and the caller can go on
+    monitoring.
+    """
     cdef Loss* loss
     if absence != PEER_LEFT and may_share_memory(engine, slot) and has_gaps(engine):
         loss = <Loss*>malloc(sizeof(Loss))
@@ -111,6 +125,7 @@ cdef void* mend_and_part(void* argument) noexcept nogil:
 
 
 cdef void part_from(Engine* engine, int slot, int64_t absence) noexcept nogil:
+    """Receive what the peer had sent, then set its state, disconnect, and fail its transfers."""
     cdef Peer* peer
     cdef int _
     if absence != PEER_LEFT:
@@ -129,20 +144,24 @@ cdef void part_from(Engine* engine, int slot, int64_t absence) noexcept nogil:
 
 
 cdef void note_lost(Watched* watched) noexcept nogil:
-    """Without the lock, whose holder may be in CUDA, behind a stream that waits for this peer."""
+    """Flag a peer as failed without taking the engine's lock.
+
+    The lock's holder may be blocked in CUDA, on a stream that waits for this very peer.
+    """
     if compare_and_swap(&watched.access, ALLOWED, WRITING):
         store_release(&watched.peer.lost, PEER_FAILED)
         store_release(&watched.access, ENDED)
 
 
 cdef void end_access(Watched* watched) noexcept nogil:
-    """The peer is freed with its worker, which the watcher may outlive."""
+    """End the monitor thread's access to a peer, which may be freed before that thread ends."""
     compare_and_swap(&watched.access, ALLOWED, ENDED)
     while load_acquire(&watched.access) != ENDED:
         sched_yield()
 
 
 cdef void hear(Lifelines* lifelines, int index) noexcept nogil:
+    """Read a socket that has become readable, and act on its message or its closing."""
     cdef int line = lifelines.lines[index].fd
     cdef char word = 0
     read(line, &word, 1)
@@ -160,6 +179,7 @@ cdef void hear(Lifelines* lifelines, int index) noexcept nogil:
 
 
 cdef void* watch_lifelines(void* argument) noexcept nogil:
+    """Thread body: poll the sockets until all are closed, making progress for finalizing peers."""
     cdef Lifelines* lifelines = <Lifelines*>argument
     cdef timespec nap = timespec(0, SHORTEST_NAP)
     cdef bint watching = True
@@ -184,6 +204,7 @@ cdef void* watch_lifelines(void* argument) noexcept nogil:
 
 
 cdef void retire(Lifelines* lifelines) noexcept nogil:
+    """Free what the monitor thread used, as it ends."""
     cdef Engine* engine = lifelines.engine
     cdef Lifelines** place = <Lifelines**>&engine.lifelines
     lock(engine)
@@ -202,7 +223,10 @@ cdef void say(int line, char word) noexcept nogil:
 
 
 cdef void announce_parting(Engine* engine) noexcept nogil:
-    """The ranks of another job may have done with this one, and make no call for hours."""
+    """Tell the ranks of other jobs that this one is finalizing.
+
+    Their monitor threads then make progress, since their programs might make no call for hours.
+    """
     cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
     cdef int index
     while lifelines != NULL:
@@ -212,7 +236,7 @@ cdef void announce_parting(Engine* engine) noexcept nogil:
 
 
 cdef void cut_lifelines(Engine* engine) noexcept nogil:
-    """Tell the peers that this rank has left in good order, and let its watchers end."""
+    """Tell the peers that this rank has left normally, and let its monitor threads end."""
     cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
     cdef int index
     while lifelines != NULL:
@@ -228,6 +252,7 @@ cdef void cut_lifelines(Engine* engine) noexcept nogil:
 
 
 cdef void answer_backlog(int listener) noexcept nogil:
+    """Accept every waiting connection, say that this rank has left, and close the listener."""
     shutdown(listener, SHUT_RDWR)  # refuses latecomers, and keeps the backlog
     cdef int line = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
     while line >= 0:
@@ -238,7 +263,7 @@ cdef void answer_backlog(int listener) noexcept nogil:
 
 
 cdef void disown_lifelines(Engine* engine) noexcept nogil:
-    """In a forked child; or the parent would seem to live as long as the child does."""
+    """Close the sockets in a forked child, which would otherwise hide its parent's death."""
     cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
     cdef int index
     while lifelines != NULL:

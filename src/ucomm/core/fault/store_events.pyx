@@ -1,7 +1,8 @@
-"""A rank's end of the connection on which the store tells it of the job's fate.
+"""Receives the store's events: a rank has left, failed or aborted, or a state dump is wanted.
 
-The kernel keeps the connection alive and a native thread reads it, so neither needs the GIL.
-``bootstrap/store/protocol.py`` describes what travels on it.
+They arrive on one otherwise idle connection, whose closing in turn tells the store that this rank
+is gone. The kernel sends the keepalives and a native thread reads, so neither needs the GIL.
+``bootstrap/store/protocol.py`` has the other end of the format.
 """
 
 from libc.stdint cimport int32_t
@@ -19,27 +20,30 @@ from ucomm.core.transport.engine cimport (
 cdef extern from "<stdio.h>" nogil:
     int dprintf(int fd, const char* text, ...)
 
-cdef enum:
+cdef enum:  # kinds of event
     LEFT = 1
     FAILED
     ABORTED
-    DUMP
-    GIVE_UP
+    DUMP  # print what this rank is doing
+    GIVE_UP  # stop waiting, at exit, for collectives that cannot finish
 
+# One event, as the store sends it.
 cdef struct Bulletin:
     int32_t kind
     int32_t rank
-    int32_t value
+    int32_t value  # the exit status, for ABORTED
 
-cdef const char* FAREWELL = b"\0\0\0\1\x0a"
+cdef const char* FAREWELL = b"\0\0\0\1\x0a"  # the store's message for a rank that leaves normally
 
 
 cdef void hold_store_line(Engine* engine, int line) noexcept nogil:
+    """Take over the connection, and start the thread that reads it."""
     engine.store_line = line
     start_native_thread(read_bulletins, engine)
 
 
 cdef void ask_for_dump(Engine* engine, int rank) noexcept nogil:
+    """Wake the watchdog thread to print the rank's state; say why if it cannot run."""
     cdef pollfd line = pollfd(engine.store_line, POLLIN, 0)
     cdef timespec patience = timespec(1, 0)
     lock(engine)
@@ -68,6 +72,7 @@ cdef void obey(Engine* engine, const Bulletin* bulletin) noexcept nogil:
 
 
 cdef void* read_bulletins(void* argument) noexcept nogil:
+    """Thread body: handle events until the connection closes, and then mark the store as lost."""
     cdef Engine* engine = <Engine*>argument
     cdef Bulletin bulletin
     while recv(engine.store_line, &bulletin, sizeof(bulletin), MSG_WAITALL) == sizeof(bulletin):
@@ -81,14 +86,14 @@ cdef void* read_bulletins(void* argument) noexcept nogil:
 
 
 cdef void cut_store_line(Engine* engine) noexcept nogil:
-    """Tell the store that this rank has left in good order, and let the thread end."""
+    """Tell the store that this rank has left normally, and let the thread end."""
     if engine.store_line >= 0:
         send(engine.store_line, FAREWELL, 5, MSG_NOSIGNAL | MSG_DONTWAIT)
         shutdown(engine.store_line, SHUT_RDWR)
 
 
 cdef void disown_store_line(Engine* engine) noexcept nogil:
-    """In a forked child; or the parent would seem to live as long as the child does."""
+    """Close the connection in a forked child, which would otherwise hide its parent's death."""
     if engine.store_line >= 0:
         close(engine.store_line)
         engine.store_line = -1

@@ -1,4 +1,4 @@
-/* Layouts: where in memory the bytes of a packed stream lie. layout.pxd states the contract. */
+/* The tree that describes noncontiguous data, and its routines. layout.pxd has their contracts. */
 #ifndef UCOMM_LAYOUT_H
 #define UCOMM_LAYOUT_H
 
@@ -13,9 +13,9 @@ enum { UCOMM_MAX_LOOPS = 64 };
 typedef struct ucomm_node Node;
 
 typedef struct {
-    int64_t count;  /* at least 2 */
-    int64_t stride; /* bytes in memory from one turn to the next */
-    int64_t nbytes; /* packed bytes in one turn */
+    int64_t count; /* iterations; at least 2 */
+    int64_t stride; /* bytes in memory from one iteration to the next */
+    int64_t nbytes; /* packed bytes in one iteration */
 } Loop;
 
 typedef struct {
@@ -32,7 +32,7 @@ struct ucomm_node {
     int64_t low, high;   /* the data lies in [low, high), counted from the base */
     int64_t body_bytes;
     int64_t block_count; /* 0 if the body is a run */
-    int64_t run_count;   /* how many runs a walk visits */
+    int64_t run_count;   /* how many contiguous runs there are in all */
     const Block *blocks;
     int depth;           /* how many block lists nest */
     int loop_count;

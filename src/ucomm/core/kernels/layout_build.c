@@ -1,4 +1,5 @@
-/* Builds layout trees in normal form, refusing sizes and addresses beyond 64 bits. */
+/* Builds layout trees in normal form: adjacent runs and loops are merged, and a regular list of
+ * blocks becomes a loop. Sizes and addresses that overflow 64 bits are refused. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -25,7 +26,8 @@ static bool span_overflows(const Node *node)
     return __builtin_sub_overflow(node->high, node->low, &span);
 }
 
-/* Puts one more loop around a node whose loops are, for now, stored innermost first. */
+/* Puts one more loop around a node, whose loops are stored innermost first while it is being
+ * built. Returns false on overflow. */
 static bool wrap_in_loop(Node *node, int64_t count, int64_t stride)
 {
     const int64_t turn_bytes = node->nbytes;
@@ -88,7 +90,8 @@ Node *ucomm_build_loops(int ndim, const int64_t *shape, const int64_t *strides, 
     return span_overflows(node) ? overflowed(node) : node;
 }
 
-/* Adds a block that is not empty to a list, as part of the last one if it continues that run. */
+/* Adds a nonempty block to a list, merging it with the last if they are adjacent runs. Returns
+ * false on overflow. */
 static bool append_block(Node *list, Block *blocks, int64_t displacement, const Node *content)
 {
     const int64_t start = list->nbytes;

@@ -1,4 +1,5 @@
-/* Long copies: through the cache, past it, and by whichever reaches another core sooner. */
+/* Writes a peer's shared memory, with ordinary or non-temporal ("streaming") stores, whichever
+ * is measured to be faster at the moment. */
 #include "layout.h"
 #include "layout_grid.h"
 #include "sys/system.h"
@@ -14,7 +15,7 @@ enum {
     LEAST_TRIAL_BYTES = 8192,
     TRIAL_BYTES = 16384,
     BYTES_BETWEEN_TRIALS = 1 << 20,
-    /* It takes this many trials to reverse a settled choice, since an interrupt can spoil one. */
+    /* It takes this many trials to reverse a firm choice, since an interrupt can spoil one. */
     MOST_VOTES = 3,
 };
 
@@ -118,8 +119,9 @@ void ucomm_stream_copy(char *target, const char *source, int64_t nbytes)
     }
 }
 
-/* Short runs are gathered first, since only a long copy replaces whole lines without fetching them
- * from their last reader. A loop of ordinary stores fetches them anyway. */
+/* Packs with long copies only, gathering short runs in a bounce buffer first. Only a long copy
+ * replaces whole cache lines without fetching them from their last reader. A loop of ordinary
+ * stores fetches them anyway, so there the gathering is skipped. */
 static void pack_by_long_copies(bool streaming, char *packed, const char *base, const Node *node,
                                 int64_t offset, int64_t nbytes)
 {
@@ -142,7 +144,8 @@ static void pack_by_long_copies(bool streaming, char *packed, const char *base, 
         fence_stores();
 }
 
-/* Writes two halves in the two ways, and votes for the faster. Packing is not part of the time. */
+/* Times one half of the data with each kind of store, and moves the tuner towards the faster.
+ * The packing is not timed. */
 static void hold_trial(Pace *pace, char *packed, const char *base, const Node *node,
                        int64_t offset, int64_t nbytes)
 {

@@ -1,12 +1,12 @@
-/* What a writer has learnt about the faster way to its readers. It starts as zeros. */
+/* The state of the copy tuner, which picks the faster way to write a peer's shared memory. */
 #ifndef UCOMM_LAYOUT_PACE_H
 #define UCOMM_LAYOUT_PACE_H
 
 #include <stdint.h>
 
 typedef struct {
-    int64_t until_trial; /* bytes */
-    int votes;           /* above 0: write past the cache */
+    int64_t until_trial; /* bytes to write before both ways are timed again */
+    int votes; /* above 0: use non-temporal stores. All starts as 0. */
 } Pace;
 
 #endif

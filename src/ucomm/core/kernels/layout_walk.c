@@ -1,4 +1,5 @@
-/* Walks layout trees, from any packed offset, and hands their regular parts to the grid copier. */
+/* Packs, unpacks and copies by walking layout trees from any packed offset. Nested loops around
+ * a run go to the strided copy in layout_grid.c. */
 #include "layout.h"
 #include "layout_grid.h"
 
@@ -12,7 +13,7 @@ enum {
 /* An integer, because a base may be NULL and the displacements from it absolute. */
 typedef uintptr_t Address;
 
-/* The packed side of a walk, which advances as bytes are moved. */
+/* The position in the packed buffer, which advances as bytes are copied, and the direction. */
 typedef struct {
     char *position;
     bool packing;
@@ -66,7 +67,7 @@ static void move_blocks(Stream *stream, Address base, const Node *node, int64_t 
     }
 }
 
-/* Moves whole turns of one loop of a node whose body is a run. It is never inlined, which keeps
+/* Copies whole iterations of one loop of a node whose body is a run. It is never inlined, which keeps
  * the axes out of the frames of the recursion. */
 __attribute__((noinline)) static void move_grid(Stream *stream, Address address, const Node *node,
                                                 int level, int64_t turns)
@@ -88,7 +89,7 @@ __attribute__((noinline)) static void move_grid(Stream *stream, Address address,
         ucomm_copy_grid((char *)address, packed, axes, axis_count, node->body_bytes);
 }
 
-/* Moves part of what the loops from `level` inwards cover. */
+/* Copies a byte range of what the loops from `level` inwards cover. */
 static void move_loops(Stream *stream, Address address, const Node *node, int level,
                        int64_t offset, int64_t nbytes)
 {
@@ -169,7 +170,7 @@ char *ucomm_contiguous_run(char *base, const Node *node, int64_t offset, int64_t
 
 /* ---- From one layout to another ---- */
 
-/* The loops of a node, innermost first, as they are cut up to match those of another. */
+/* An iterator over a node's loops, innermost first, which splits them to match another node's. */
 typedef struct {
     const Node *node;
     int level;

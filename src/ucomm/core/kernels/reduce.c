@@ -1,4 +1,4 @@
-/* Chooses the variant for this processor and shares a fold out among its kernels. */
+/* Chooses the kernels for this processor, and splits a reduction among the vector widths. */
 #include <stdatomic.h>
 
 #include "reduce_variant.h"

@@ -3,7 +3,7 @@
  * A variant's file defines these macros and then includes this one:
  *   TARGET                       the function attribute that enables its instruction set
  *   VECTOR_BYTES(itemsize)       the width of a vector of such items
- *   UNROLL                       how many vectors to fold side by side
+ *   UNROLL                       how many vectors to reduce side by side
  * and, where it can do better than the generic code:
  *   WIDEN_HALVES, NARROW_HALVES  conversions between float16 and float32
  *   WIDEN_BITS, NARROW_BITS      conversions between 16-bit and 32-bit unsigned integers

@@ -1,9 +1,10 @@
-/* What the dispatcher knows of the kernels built for one instruction set. */
+/* The table of kernels for one instruction set (a "variant"), as reduce.c sees it. */
 #ifndef UCOMM_REDUCE_VARIANT_H
 #define UCOMM_REDUCE_VARIANT_H
 
 #include "reduce.h"
 
+/* The arguments of a reduction; see `fold` in reduction.pxd. */
 typedef struct {
     char *target;
     char *mirror;
@@ -12,7 +13,7 @@ typedef struct {
     int64_t divisor;
 } Fold;
 
-/* Folds as many whole vectors as fit between two byte positions; returns where it stopped. */
+/* Reduces as many whole vectors as fit between two byte positions; returns where it stopped. */
 typedef int64_t Kernel(const Fold *fold, int64_t position, int64_t end);
 
 typedef struct {

@@ -1,6 +1,7 @@
-"""Put and get between any processes, with no job or communicator.
+"""MemoryHandle and RemoteKey: put and get between any processes, without a job or communicator.
 
-A process has a worker of its own for this, and further ones if it uses the network.
+A process has a worker of its own for this, and another one for each set of transports needed.
+``rkey_protocol`` has the messages.
 """
 
 cimport cython
@@ -31,18 +32,20 @@ from ucomm.core.transport.admission import ucx_address
 from ucomm.core.ucx import loader
 from ucomm.core.ucx.tls import SHARED_MEMORY
 
-# A mark, a checksum, network, size, id and network namespace. The worker's address follows.
+# The start of a packed key: a mark, a checksum, whether it uses the network, the size, the handle's
+# id and the network namespace. The worker's address follows.
 cdef object HEAD = struct.Struct("<8sI?qQqQ")
 cdef bytes MARK = b"ucomm/k3"
 cdef double FAILURE_SECONDS = 60
 
-cdef dict workers = {}
+cdef dict workers = {}  # by (pid, uses the network, uses shared memory)
 cdef set serving_workers = set()
 cdef dict connections = {}  # by worker and the owner's address
 cdef object workers_lock = threading.Lock()
 
 
 cdef uint64_t network_namespace():
+    """Return the id of this process's network namespace; 0 if it is unknown."""
     try:
         return os.stat("/proc/self/ns/net").st_ino
     except OSError:
@@ -50,6 +53,7 @@ cdef uint64_t network_namespace():
 
 
 cdef Worker own_worker(bint network, bint shares_memory=True):
+    """Return this process's worker for these transports, which is created on first use."""
     cdef Worker worker
     with workers_lock:
         key = os.getpid(), network, shares_memory
@@ -66,7 +70,7 @@ cdef Worker own_worker(bint network, bint shares_memory=True):
 
 
 cdef int keep_serving(Worker worker) except -1:
-    """For good, since a key whose handle is closed needs an answer too."""
+    """Keep the progress thread answering for good, since even a closed handle's keys need it."""
     if worker not in serving_workers:
         serving_workers.add(worker)
         lock(worker.engine)
@@ -145,7 +149,7 @@ cdef class MemoryHandle:
 @cython.final
 @cython.no_gc_clear
 cdef class Connection:
-    """The route that all keys to one owner share, since the owner keeps an endpoint for each."""
+    """The endpoint to one owner. All its keys share it, since each costs the owner an endpoint."""
 
     cdef Route route
     cdef Worker worker
@@ -158,6 +162,7 @@ cdef class Connection:
 
 
 cdef Connection connection_to(Worker worker, bytes address):
+    """Return a working connection to the worker with this address, making one if needed."""
     cdef Connection connection = connections.get((worker, address))
     if connection is not None and not connection.route.broken:
         return connection
@@ -229,11 +234,13 @@ cdef class RemoteKey:
 @cython.final
 @cython.no_gc_clear
 cdef class RemoteTransfer(Request):
+    """The request of one put or get."""
+
     cdef RemoteAccess access
     cdef RemoteKey key
-    cdef str call
+    cdef str call  # "put" or "get"
     cdef Buffer array
-    cdef Buffer run_of_it  # a contiguous copy, unless the array is one run
+    cdef Buffer run_of_it  # `array` if that is contiguous, and otherwise a copy
 
     def __dealloc__(self):
         if self.access.link.next != NULL and not self.worker.engine.inherited:
@@ -260,6 +267,7 @@ cdef class RemoteTransfer(Request):
 
 
 cdef RemoteTransfer start_transfer(RemoteKey key, str call, array, offset):
+    """Check the arguments of a put or get, and start it."""
     cdef RemoteTransfer request = RemoteTransfer.__new__(RemoteTransfer)
     cdef bint writes = call == "put"
     cdef Buffer buffer = as_buffer(plain_view(array)) if writes else as_output(

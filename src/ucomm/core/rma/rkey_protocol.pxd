@@ -5,48 +5,53 @@ from ucomm.core.transport.engine cimport Activity, Engine, Mapping, Operation
 from ucomm.core.ucx.ucp cimport ucp_ep_h
 
 
-cdef struct HandleId:  # random, so that it is also the right to the memory
+# Identifies a MemoryHandle. It is random, so knowing it is also the permission to access it.
+cdef struct HandleId:
     uint64_t high
     int64_t low
 
-cdef struct Served:  # the memory of a handle
-    Entry entry  # among the engine's listeners, until it is revoked
+# The memory that a MemoryHandle exposes.
+cdef struct Served:
+    Entry entry  # in the engine's table of control handlers, until it is revoked
     char* data
     int64_t nbytes
 
-cdef struct Chunk:  # the header of a stretch of an access, and of its answer
+# The header of one chunk of a put or get, and of its answer.
+cdef struct Chunk:
     HandleId handle
-    int64_t serial  # of the access
+    int64_t serial  # of the put or get
     int64_t start  # in the handle's memory
     int64_t length
-    uint64_t route  # the origin's number for it
-    int32_t writes
-    int32_t refused  # in an answer
+    uint64_t route  # the origin's number for its endpoint
+    int32_t writes  # it is a put
+    int32_t refused  # in an answer: the handle is closed, or the range invalid
 
-cdef struct RemoteAccess:  # one put or get. It ends with MISFIT if the owner refuses it.
+# One put or get. Its outcome is `MISFIT` if the owner refuses it.
+cdef struct RemoteAccess:
     Operation operation
-    Link link
+    Link link  # in its endpoint's `unsent` or `unanswered`
     HandleId handle
-    char* data
-    int64_t start
+    char* data  # the local buffer
+    int64_t start  # the offset in the handle's memory
     int64_t nbytes
     bint writes
     bint refused
     int64_t serial
-    int64_t sent
-    int64_t answered
+    int64_t sent  # bytes whose chunks have been sent
+    int64_t answered  # bytes whose chunks have been answered
 
-cdef struct Route:  # to the worker of one owner
+# An endpoint to the worker of one owner, with its pending puts and gets.
+cdef struct Route:
     Activity activity
-    Mapping mapping
-    Entry entry  # among the engine's listeners
+    Mapping mapping  # has the engine close it before the worker is destroyed
+    Entry entry  # by which answers find it
     Engine* engine
     ucp_ep_h endpoint
     bint broken
-    Link unsent
-    Link unanswered
+    Link unsent  # accesses with chunks still to send
+    Link unanswered  # those that only wait for answers
     int64_t owed  # the cost of the chunks that the owner has yet to answer
-    int64_t serials
+    int64_t serials  # the last serial number used
 
 
 cdef int install_access_handlers(Engine* engine) except -1

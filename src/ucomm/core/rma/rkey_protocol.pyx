@@ -1,8 +1,9 @@
-"""The active messages behind memory handles and remote keys. Callers hold the engine's lock.
+"""The active messages behind MemoryHandle and RemoteKey.
 
-As in a window, an origin sends chunks, with a bounded amount unanswered, and the owner's engine
-checks and answers each. UCX's emulated RMA would write to any address that it is sent. The owner
-answers on the endpoint that UCX keeps for the sender, so it holds no state for an origin.
+The origin splits a put or get into chunks, with a bounded amount unanswered, and the owner's engine
+checks and answers each. UCX's own put is not used, because its software emulation writes to any
+address that it is sent. The owner answers on UCX's reply endpoint, so it keeps no state per origin.
+Callers hold the engine's lock.
 """
 
 from libc.stdint cimport int64_t, uint64_t
@@ -27,18 +28,18 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
     ctypedef struct ReplyParam "ucp_am_recv_param_t":
         ucp.ucp_ep_h reply_ep
 
-cdef enum:  # active message ids, clear of those in ``wire``
+cdef enum:  # active message ids, distinct from those in ``transport.protocol``
     ACCESS = 30
     ANSWER = 31
 
-cdef enum:  # what a listener's key has in place of a source
+cdef enum:  # the `source` of a key in the engine's table of control handlers
     A_HANDLE = -2
     A_ROUTE = -3
 
 cdef enum:
     CHUNK_BYTES = 32768  # with its header, it fits a segment of shared memory
-    CHUNK_COST = 512  # beside its data
-    MOST_OWED = 1048576
+    CHUNK_COST = 512  # counted for each chunk, beside its data
+    MOST_OWED = 1048576  # the most unanswered cost on one endpoint
 
 
 cdef void on_sent(void* request, ucp.ucs_status_t _status, void* copy) noexcept nogil:
@@ -49,7 +50,11 @@ cdef void on_sent(void* request, ucp.ucs_status_t _status, void* copy) noexcept 
 cdef bint send_chunk(
         ucp.ucp_ep_h endpoint, unsigned kind, const Chunk* chunk, const char* data,
         size_t length) noexcept nogil:
-    """UCX gets a copy, since it can hold a dead peer's sends for longer than their arrays live."""
+    """Send a chunk or its answer; False on failure.
+
+    UCX gets a copy of the data, since it can hold sends to a dead peer for longer than their arrays
+    live.
+    """
     cdef ucp.ucp_request_param_t param
     cdef Chunk* copy = <Chunk*>malloc(sizeof(Chunk) + length)
     if copy == NULL:
@@ -76,6 +81,7 @@ cdef bint send_chunk(
 cdef inline bint read_chunk(
         Chunk* chunk, const void* header, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    """Copy out a message's header, and return whether it is well-formed."""
     if length != sizeof(Chunk) or param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:
         return False
     memcpy(chunk, header, sizeof(Chunk))
@@ -83,6 +89,7 @@ cdef inline bint read_chunk(
 
 
 cdef inline void* listener_at(Engine* engine, Key key) noexcept nogil:
+    """Return the handle's memory or the endpoint that is registered under a key, or NULL."""
     cdef Entry* entry = find_entry(&engine.listeners, &key, NULL)
     return NULL if entry == NULL else entry.owner
 
@@ -90,13 +97,14 @@ cdef inline void* listener_at(Engine* engine, Key key) noexcept nogil:
 # The owner's side
 
 cdef void start_serving(Engine* engine, Served* served, HandleId handle) noexcept nogil:
+    """Accept puts and gets to this memory under the handle's id."""
     served.entry.key = Key(handle.high, handle.low, A_HANDLE)
     served.entry.owner = served
     add_entry(&engine.listeners, &served.entry)
 
 
 cdef void revoke(Engine* engine, Served* served) noexcept nogil:
-    """Nothing reads or writes the memory after this."""
+    """Stop serving the memory. Nothing reads or writes it after this."""
     if served.entry.link.next != NULL:
         remove_entry(&engine.listeners, &served.entry)
 
@@ -104,6 +112,7 @@ cdef void revoke(Engine* engine, Served* served) noexcept nogil:
 cdef ucp.ucs_status_t on_access(
         void* engine, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    """Carry out a chunk of a put or get, if its handle and range are valid, and answer it."""
     cdef Chunk chunk
     if not (read_chunk(&chunk, header, header_length, param)
             and param.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP):
@@ -136,6 +145,7 @@ cdef inline void finish(Route* route, RemoteAccess* access, int64_t outcome) noe
 
 
 cdef inline void keep_advancing(Route* route) noexcept nogil:
+    """Register the endpoint's progress hook, unless it is already."""
     if route.activity.link.next == NULL:
         insert_before(&route.engine.activities, &route.activity.link)
 
@@ -193,6 +203,7 @@ cdef void send_next_chunk(Route* route) noexcept nogil:
 
 
 cdef bint advance_route(Activity* activity) noexcept nogil:
+    """Progress hook: send chunks as far as the limit allows, and close a broken endpoint."""
     cdef Route* route = <Route*>activity
     cdef bint moved = False
     while not (route.broken or is_empty(&route.unsent)) and route.owed < MOST_OWED:
@@ -229,7 +240,7 @@ cdef void release_route(Mapping* mapping) noexcept nogil:
 
 cdef bint open_route(
         Engine* engine, Route* route, uint64_t number, const void* address) noexcept nogil:
-    """False if UCX has no way to that worker. Answers find the route by its ``number``."""
+    """Connect to a worker; False if UCX cannot. Answers find the endpoint by its ``number``."""
     route.engine = engine
     route.activity.advance = advance_route
     make_empty(&route.unsent)
@@ -249,7 +260,7 @@ cdef bint open_route(
 
 
 cdef void close_route(Route* route) noexcept nogil:
-    """Fail its accesses, and close its endpoint at once."""
+    """Close the endpoint at once, and fail its puts and gets."""
     cdef ucp.ucp_request_param_t param
     if route.endpoint == NULL:
         return
@@ -271,6 +282,6 @@ cdef void close_route(Route* route) noexcept nogil:
 
 
 cdef int install_access_handlers(Engine* engine) except -1:
-    """A handle's id and a route's number are random, and serve in place of a password."""
+    """Set the handlers. They need no password, as handle ids and endpoint numbers are random."""
     set_unchecked_handler(engine, ACCESS, on_access, engine)
     return set_unchecked_handler(engine, ANSWER, on_answer, engine)

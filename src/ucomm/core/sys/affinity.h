@@ -1,12 +1,14 @@
-/* Moves the calling thread to another core, without binding it there. */
-#ifndef UCOMM_MIGRATE_H
-#define UCOMM_MIGRATE_H
+/* Moves the calling thread to a less loaded core, without binding it there. */
+#ifndef UCOMM_AFFINITY_H
+#define UCOMM_AFFINITY_H
 
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
 
-/* The fourth field. fscanf and strtol would tie a wheel to the glibc that it was compiled on. */
+/* Returns the number of runnable threads on the machine, from /proc/loadavg; INT_MAX if unknown.
+ * It parses by hand, because fscanf and strtol would tie a wheel to the glibc that it was built
+ * with. */
 static inline int runnable_threads(void)
 {
     int count = 0, field = 0, next;
@@ -23,8 +25,9 @@ static inline int runnable_threads(void)
     return count > 0 ? count : INT_MAX;
 }
 
-/* `cores` has the core of each rank, and `here` of them are on ours. Goes to a core that has at
- * least two fewer, unless the machine has other work, which may be why the kernel avoids it. */
+/* Moves to an allowed core that has at least two ranks fewer than ours. `cores` has each rank's
+ * core, and `here` of them are ours. Nothing happens if the machine has other work, since that
+ * may be why the kernel avoids the core. */
 static inline void move_to_emptier_core(const int *cores, int ranks, int here)
 {
     cpu_set_t allowed, chosen;

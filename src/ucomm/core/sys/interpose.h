@@ -1,6 +1,8 @@
-/* Replaces one library's pointers to a function that it imports. */
-#ifndef UCOMM_REDIRECTION_H
-#define UCOMM_REDIRECTION_H
+/* Intercepts one shared library's calls to a function, by patching its global offset table.
+ *
+ * Unlike LD_PRELOAD, this works after the library is loaded, and affects no other library. */
+#ifndef UCOMM_INTERPOSE_H
+#define UCOMM_INTERPOSE_H
 
 #include <link.h>
 #include <stdint.h>
@@ -8,13 +10,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* The arguments and result of `redirect`, for its callback. */
 typedef struct {
     uintptr_t inside; /* an address in the library */
     const char *name;
     void *replacement;
-    int replaced; /* pointers */
+    int replaced; /* how many pointers have been patched */
 } Redirection;
 
+/* Returns the library's segment of this type that contains the address, or NULL. */
 static const Elf64_Phdr *segment_at(const struct dl_phdr_info *library, uint32_t type,
                                     uintptr_t address)
 {
@@ -27,7 +31,7 @@ static const Elf64_Phdr *segment_at(const struct dl_phdr_info *library, uint32_t
     return NULL;
 }
 
-/* An entry of the dynamic section; 0 if there is none. */
+/* Returns the value of an entry in the dynamic section; 0 if there is none. */
 static uintptr_t dynamic_value(const struct dl_phdr_info *library, int64_t tag)
 {
     for (int index = 0; index < library->dlpi_phnum; index++) {
@@ -41,17 +45,19 @@ static uintptr_t dynamic_value(const struct dl_phdr_info *library, int64_t tag)
     return 0;
 }
 
-/* Whether the loader has added the library's base to such an entry depends on the platform. */
+/* Returns the table that an entry of the dynamic section points to. Whether the loader has
+ * already added the library's base address depends on the platform. */
 static const void *dynamic_table(const struct dl_phdr_info *library, int64_t tag)
 {
     uintptr_t value = dynamic_value(library, tag);
     return (void *)(value < library->dlpi_addr ? value + library->dlpi_addr : value);
 }
 
+/* Overwrites one entry of the table, even if RELRO has made it read-only. Returns 0 on failure. */
 static int replace_pointer(const struct dl_phdr_info *library, uintptr_t place, void *replacement)
 {
     uintptr_t page_size = sysconf(_SC_PAGESIZE), page = place & -page_size;
-    /* The loader has sealed only those pages that this segment fills to their end. */
+    /* The loader protects only the pages that the RELRO segment fills to their end. */
     int is_sealed = segment_at(library, PT_GNU_RELRO, page + page_size - 1) != NULL;
     if (is_sealed && mprotect((void *)page, page_size, PROT_READ | PROT_WRITE) != 0)
         return 0;
@@ -61,6 +67,7 @@ static int replace_pointer(const struct dl_phdr_info *library, uintptr_t place, 
     return 1;
 }
 
+/* A callback for dl_iterate_phdr, which patches every relocation of the named function. */
 static int redirect_in_library(struct dl_phdr_info *library, size_t size, void *argument)
 {
     static const int64_t tables[][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
@@ -80,7 +87,8 @@ static int redirect_in_library(struct dl_phdr_info *library, size_t size, void *
     return 1;
 }
 
-/* Returns whether the library that has this address now calls the replacement. */
+/* Makes the library that contains the address `inside` call `replacement` in place of the
+ * function `name`. Returns whether that has worked. */
 static int redirect(uintptr_t inside, const char *name, void *replacement)
 {
     Redirection redirection = {inside, name, replacement, 0};

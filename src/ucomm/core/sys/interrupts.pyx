@@ -1,7 +1,8 @@
-"""Exceptions from signal handlers, such as Ctrl-C's, which any Python code may raise.
+"""Handles *interrupts*: exceptions that signal handlers raise, such as KeyboardInterrupt.
 
-They say nothing about the operation that they hit, so they never become its result. Work that
-others depend on is done again, and the interrupt is postponed until the call can name its request.
+One can come out of any Python code, and says nothing about the operation that it hit. So it must
+never become that operation's result. Work that other ranks depend on is repeated, and the interrupt
+is postponed until the call can raise it together with its request.
 """
 
 import threading
@@ -17,7 +18,7 @@ postponed = None
 
 
 cdef bint is_signal_handler(frame) except -1:
-    """A handler is given the frame that it has interrupted."""
+    """Whether a frame is a signal handler's, told by an argument that is its caller's frame."""
     cdef list values = list(frame.f_locals.values()) if frame.f_code.co_flags & 1 else []
     for value in values[:]:
         if type(value) is tuple and len(value) <= 4:  # its *args
@@ -26,6 +27,7 @@ cdef bint is_signal_handler(frame) except -1:
 
 
 cdef bint is_interrupt(error) except -1:
+    """Whether an exception is an interrupt: on the main thread, no Exception or a handler's."""
     if get_ident() != MAIN_THREAD:
         return False
     if not isinstance(error, Exception):
@@ -39,14 +41,15 @@ cdef bint is_interrupt(error) except -1:
 
 
 cdef int postpone(error) except -1:
+    """Keep an interrupt for ``raise_postponed``."""
     global postponed
-    vars(error).pop("request", None)  # which is not that of the call that will raise it
+    vars(error).pop("request", None)  # the call that raises it has another request
     postponed = error
     return 0
 
 
 cdef object despite_interrupt(function):
-    """Call a function that may be repeated. Only a second interrupt ends it."""
+    """Call a function, and after an interrupt postpone that and call it once more."""
     try:
         return function()
     except BaseException as error:
@@ -57,6 +60,7 @@ cdef object despite_interrupt(function):
 
 
 cdef int raise_on_main_thread() except -1:
+    """Raise the postponed interrupt, if there is one and this is the main thread."""
     global postponed
     if postponed is None or get_ident() != MAIN_THREAD:
         return 0
@@ -69,6 +73,9 @@ cdef int raise_from_interpreter(void* unused) except -1:
 
 
 cdef void raise_at_next_bytecode() noexcept:
-    """In case the call returns without looking: then it is as if the signal had come just after."""
+    """Have the interpreter raise a postponed interrupt, in case the current call does not.
+
+    To the program it is then as if the signal had come just after the call.
+    """
     if postponed is not None and get_ident() == MAIN_THREAD:
         Py_AddPendingCall(raise_from_interpreter, NULL)

@@ -1,4 +1,6 @@
-# Intrusive lists, and a hash table that keeps equal keys in order of insertion.
+# Intrusive circular lists, and a hash table that keeps equal keys in order of insertion.
+#
+# An item embeds its list node, so inserting it allocates nothing.
 
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
@@ -6,24 +8,28 @@ from libc.stdlib cimport free, malloc
 from ucomm.core.sys.system cimport mix
 
 
+# A node of a doubly linked list. The list's head is a node too.
 cdef struct Link:
     Link* next  # NULL while in no list
     Link* previous
 
+# What messages are matched by.
 cdef struct Key:
     uint64_t context
     int64_t tag
     int64_t source
 
+# An item of a hash table.
 cdef struct Entry:
     Link link
     Key key
-    void* owner
+    void* owner  # the struct that it is embedded in
 
+# A hash table with chaining. It starts as zeros, and needs a `resize` before use.
 cdef struct Table:
     Link* buckets
-    size_t width  # a power of two
-    size_t count
+    size_t width  # the number of buckets, a power of two
+    size_t count  # of entries
 
 
 cdef inline void make_empty(Link* head) noexcept nogil:
@@ -36,7 +42,7 @@ cdef inline bint is_empty(const Link* head) noexcept nogil:
 
 
 cdef inline void insert_before(Link* place, Link* link) noexcept nogil:
-    """With the head as the place, this appends."""
+    """Insert ``link`` before ``place``. If that is the list's head, this appends."""
     link.next = place
     link.previous = place.previous
     place.previous.next = link
@@ -55,6 +61,7 @@ cdef inline Link* bucket_of(const Table* table, const Key* key) noexcept nogil:
 
 
 cdef inline bint resize(Table* table, size_t width) noexcept nogil:
+    """Rehash the table into ``width`` buckets. False, with no change, if memory has run out."""
     cdef Table old = table[0]
     cdef Link* link
     cdef size_t index
@@ -87,7 +94,7 @@ cdef inline void remove_entry(Table* table, Entry* entry) noexcept nogil:
 
 
 cdef inline Entry* find_entry(const Table* table, const Key* key, Entry* after) noexcept nogil:
-    """The oldest entry with this key, or the next one after another."""
+    """Return the oldest entry with this key, or the next after ``after``; NULL if none."""
     if table.count == 0:
         return NULL
     cdef Link* head = bucket_of(table, key)

@@ -1,7 +1,7 @@
-"""Memory that the processes of a host share.
+"""Shared memory between the processes of a host, for windows and for CUDA's flags.
 
-It is a System V segment, as UCX's own are, so the size of /dev/shm does not matter. UCX does not
-allocate it, because arrays in it must outlive the rank's part in the job.
+It is a System V segment, so the size of /dev/shm does not matter. The collectives get their
+segments from UCX instead. That will not do here, because a window's array may outlive the engine.
 """
 
 cimport cython
@@ -20,12 +20,16 @@ cdef extern from "<sys/shm.h>" nogil:
     int shmdt(const void* address)
     int shmctl(int identity, int command, void* state)
 
-cdef int MODE = 0o700  # the needless bit tells the launcher that a stray segment is ours
+# the unused execute bit marks the segment as ours, for the launcher's cleanup
+cdef int MODE = 0o700
 
 
 @cython.final
 cdef class SharedMemory:
-    """A new segment of zeros, or the one with this ``identity``. It ends with its last user."""
+    """A new segment of zeros, or the existing one with this ``identity`` (its shmid).
+
+    The kernel removes it when the last process has detached.
+    """
 
     def __init__(self, Py_ssize_t nbytes, int identity=-1):
         self.nbytes = nbytes
@@ -33,7 +37,7 @@ cdef class SharedMemory:
         cdef void* data = <void*>-1 if self.identity < 0 else shmat(self.identity, NULL, 0)
         cdef int problem = errno
         if identity < 0 <= self.identity:
-            shmctl(self.identity, IPC_RMID, NULL)  # Linux lets others attach all the same
+            shmctl(self.identity, IPC_RMID, NULL)  # Linux still lets others attach
         if data == <void*>-1:
             raise MemoryError(
                 f"cannot get {nbytes} bytes of shared memory ({os.strerror(problem)}); "

@@ -1,3 +1,5 @@
+# Declarations of the socket calls that the engine's native threads use.
+
 cdef extern from "<sys/socket.h>" nogil:
     enum:
         AF_UNIX

@@ -1,4 +1,4 @@
-/* Atomics, spinning and time, for x86-64 and aarch64. */
+/* Atomics, prefetching, the clock and a hash function, for x86-64 and aarch64. */
 #ifndef UCOMM_SYSTEM_H
 #define UCOMM_SYSTEM_H
 
@@ -20,6 +20,7 @@ static inline int64_t exchange_acquire(int64_t *at, int64_t value)
     return __atomic_exchange_n(at, value, __ATOMIC_ACQUIRE);
 }
 
+/* Stores the value if the word is 0, and returns whether it did: a try-lock. */
 static inline int replace_zero_acquire(int64_t *at, int64_t value)
 {
     int64_t zero = 0;
@@ -55,6 +56,7 @@ static inline void prefetch_for_writing(const void *address)
 #endif
 }
 
+/* Tells the processor that this is a spin loop. */
 static inline void relax(void)
 {
 #if defined(__x86_64__)
@@ -64,7 +66,7 @@ static inline void relax(void)
 #endif
 }
 
-/* The clock of Python's time.monotonic. */
+/* Returns seconds on the clock of Python's time.monotonic. */
 static inline double now(void)
 {
     struct timespec time;

@@ -1,3 +1,5 @@
+# Declarations of atomics, the clock, eventfd and ppoll; see system.h.
+
 from libc.stdint cimport int64_t, uint64_t
 
 

@@ -1,3 +1,5 @@
+# Starts native threads, which run without the GIL.
+
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 
 
@@ -11,7 +13,10 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef inline bint start_native_thread(
         void* (*run)(void*) noexcept nogil, void* argument) noexcept nogil:
-    """Unlike a Python thread, this works on in the exit handler. Signals are for the others."""
+    """Start a detached thread with all signals blocked, and return whether that has worked.
+
+    Unlike a Python thread, it keeps running during the process's exit handlers.
+    """
     cdef pthread_t thread
     cdef sigset_t everything, previous
     sigfillset(&everything)

@@ -1,10 +1,10 @@
-/* Keeps UCX from reading a TCP connection until its other end has proven a key.
+/* Authenticates UCX's TCP connections: UCX reads from one only after its peer has proven a key.
  *
  * UCX's TCP transport lets any connection write to any address of the process, before a message
- * reaches ucomm, and has no setting against that. So libucs's socket calls are replaced. A caller
- * sends a proof ahead of its first bytes, and the listener an answer ahead of its own; neither
- * waits for the other. The sockets of other users of UCX in the process are left as they are.
- */
+ * reaches ucomm, and has no setting against that. So libucs's socket calls are replaced. The
+ * connecting side sends a proof ahead of its first bytes, and the accepting side an answer ahead
+ * of its own; neither waits for the other. The sockets of other users of UCX in the process are
+ * left alone. */
 
 #include <errno.h>
 #include <sys/socket.h>
@@ -13,26 +13,29 @@
 #include "transport/keyrings.h"
 #include "sys/interpose.h"
 
+/* The states of a socket's handshake. */
 enum { UNUSED, LISTENING, AWAITING_PROOF, OWING_ANSWER, AWAITING_ANSWER, REFUSED };
 
-typedef struct { /* of a socket. One that needs nothing more has none. */
+/* The handshake of one socket. A socket that has finished it, or needs none, has no such struct. */
+typedef struct {
     int state;
     Keyring *ring;
-    size_t received;
+    size_t received; /* bytes of `incoming` */
     union {
         Proof proof;
         Bits128 answer;
     } incoming;
     int answer_count;
-    Bits128 answers[MOST_TAGS]; /* the one that is owed, or those that would do */
+    Bits128 answers[MOST_TAGS]; /* the one to send, or all that would be accepted */
 } Admission;
 
-/* By descriptor, in pages that never move, so that a look needs no lock. */
+/* The handshakes by descriptor, in pages that never move, so that a look-up needs no lock. */
 #define ADMISSIONS_PER_PAGE 4096
 #define ADMISSION_PAGES 16384
 static Admission **admission_pages[ADMISSION_PAGES];
 
-static __thread Keyring *opening; /* of the worker that this thread is making */
+/* The keyring of the worker that this thread is creating, or NULL. */
+static __thread Keyring *opening;
 static int (*next_accept)(int, struct sockaddr *, socklen_t *);
 
 static inline Admission **admission_slot(int fd)
@@ -56,7 +59,7 @@ static void end_admission(int fd)
         free(__atomic_exchange_n(slot, NULL, __ATOMIC_ACQ_REL));
 }
 
-/* Returns the descriptor; or closes it and returns -1, if memory has run out. */
+/* Starts tracking a socket, and returns it. If memory has run out, closes it and returns -1. */
 static int begin_admission(int fd, int state, Keyring *ring)
 {
     unsigned number = (unsigned)fd / ADMISSIONS_PER_PAGE;
@@ -88,6 +91,7 @@ static int admitting_socket(int domain, int type, int protocol)
     return fd >= 0 && is_tcp ? begin_admission(fd, UNUSED, NULL) : fd;
 }
 
+/* Binds a listener to the keyring of the worker being created. Any other is not ours to guard. */
 static int admitting_listen(int fd, int backlog)
 {
     Admission *admission = admission_of(fd);
@@ -123,7 +127,7 @@ static int admitting_accept(int listener, struct sockaddr *address, socklen_t *l
     return fd;
 }
 
-/* These are a socket's first bytes, so there is room for them all. */
+/* Sends a socket's first bytes, which always fit its buffer. Returns whether all were sent. */
 static int send_ahead(int fd, const void *data, size_t length)
 {
     ssize_t sent = send(fd, data, length, MSG_NOSIGNAL | MSG_MORE);
@@ -132,7 +136,8 @@ static int send_ahead(int fd, const void *data, size_t length)
     return (size_t)sent == length;
 }
 
-/* This and the next return whether UCX's own bytes may follow, and set errno if not. */
+/* Sends the proof before UCX's connection request, if that is from one of our workers. This
+ * function and the next return whether UCX's own bytes may follow, and set errno if not. */
 static int send_proof(int fd, Admission *admission, const void *request, size_t request_length)
 {
     Place listener = {0};
@@ -199,7 +204,8 @@ static int is_answer_valid(const Admission *admission)
     return is_valid;
 }
 
-/* A connection that is refused looks to UCX as if the other end had closed it. */
+/* Reads and checks the proof or answer before passing data on. To UCX, a refused connection
+ * looks as if the other end had closed it. */
 static ssize_t admitting_recv(int fd, void *data, size_t length, int flags)
 {
     Admission *admission = admission_of(fd);
@@ -223,7 +229,8 @@ static ssize_t admitting_recv(int fd, void *data, size_t length, int flags)
     return state == REFUSED ? 0 : recv(fd, data, length, flags);
 }
 
-/* Returns whether the library that has this address now makes all of those calls. */
+/* Replaces the socket calls of the library that contains this address. Returns whether it
+ * worked. */
 static int redirect_socket_calls(uintptr_t inside, void *accept_call)
 {
     next_accept = accept_call;

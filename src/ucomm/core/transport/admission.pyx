@@ -1,7 +1,7 @@
-"""The keys by which workers admit each other's TCP connections; see ``admission.h``.
+"""The keys with which workers authenticate their TCP connections; see ``admission.h``.
 
-A worker's address is its secret (see ``passwords``), UCX's address, and then its key if it listens
-on TCP. So it must not reach a stranger.
+A worker's address consists of its secret (see ``passwords``), its UCX address, and its key if it
+listens on TCP. So an address is a credential, and must not reach a stranger.
 """
 
 from libc.stdint cimport uintptr_t
@@ -38,7 +38,7 @@ cdef object is_redirected = None
 
 
 cdef int begin_listening(Engine* engine, bytes key) except -1:
-    """Until ``end_listening``, the ports that UCX opens in this thread admit by this key."""
+    """Guard with this key the TCP ports that UCX opens on this thread until ``end_listening``."""
     global is_redirected, opening
     if len(key) != KEY_BYTES:
         raise ValueError(f"a worker's key has {KEY_BYTES} bytes, not {len(key)}")
@@ -65,7 +65,7 @@ cdef void end_listening() noexcept:
 
 
 def open_with_key(open_worker, bytes key):
-    """Return what ``open_worker`` does, whose bare UCX worker gets this key for good."""
+    """Call ``open_worker``, which creates a plain UCX worker, and guard its ports for good."""
     cdef void* owner = malloc(1)  # in place of an engine
     if owner == NULL:
         raise MemoryError()
@@ -77,7 +77,7 @@ def open_with_key(open_worker, bytes key):
 
 
 cdef bytes with_key(Engine* engine, bytes address):
-    """The address, and then the engine's key if it has one."""
+    """Return the address with the engine's key appended, if it has one."""
     lock_keyrings()
     cdef Keyring* ring = keyring_of(engine)
     unlock_keyrings()
@@ -85,19 +85,19 @@ cdef bytes with_key(Engine* engine, bytes address):
 
 
 def without_key(bytes address):
-    """A worker's address, for those who have its key already."""
+    """Return a worker's address without its key, for peers that have the key already."""
     if address[:-KEY_BYTES].endswith(MARK):
         return address[:-KEY_BYTES - len(MARK)]
     return address
 
 
 def ucx_address(bytes address):
-    """UCX's part of a worker's address."""
+    """Return the UCX address within a worker's address."""
     return without_key(address)[SECRET_BYTES:]
 
 
 cdef bytes take_key(Engine* engine, bytes address):
-    """Learn the key in another worker's address, if there is one. Returns the rest."""
+    """Add the key in another worker's address to our keyring, and return the rest."""
     cdef bytes bare = without_key(address)
     if len(bare) == len(address):
         return address

@@ -6,7 +6,7 @@ from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 
 
 cdef enum:
-    ALWAYS_COPIED = 4096  # an eager send of so many bytes, in one piece, never waits
+    ALWAYS_COPIED = 4096  # an eager send of up to this many bytes, in one fragment, never waits
 
 
 cdef void start_catching_log() noexcept nogil
@@ -36,7 +36,7 @@ cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
 
 
 cdef inline Peer* sender_of(Engine* engine, const void* header, size_t length) noexcept nogil:
-    """The peer whose slot a header starts with. NULL if there is none to listen to."""
+    """Return the peer whose index starts a header; NULL if the message is to be ignored."""
     cdef int32_t slot
     if length < sizeof(slot):
         return NULL
@@ -48,6 +48,6 @@ cdef inline Peer* sender_of(Engine* engine, const void* header, size_t length) n
 
 
 cdef inline void reject(Peer* peer) noexcept nogil:
-    """Fail a peer for a bad header. Nothing that follows it can be made sense of."""
+    """Fail a peer for a protocol error, after which none of its messages can be trusted."""
     peer.absence = GARBLED
     mark_broken(peer, GARBLED)

@@ -1,4 +1,8 @@
-"""Endpoints, and the UCX requests that move bytes over them. Callers hold the engine's lock."""
+"""UCX endpoints, and the active messages that are sent over them.
+
+This is the only place where a peer's messages are handed to UCX. It also decides what a transport
+error means for the peer's state. Callers hold the engine's lock.
+"""
 
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
@@ -34,40 +38,47 @@ cdef extern from "ucx/log.h" nogil:
     const char* stop_catching "stop_catching_log"()
 
 cdef enum:
-    TINY = 80  # the most that a shared-memory queue element may hold
-    LONG_QUEUE = 256  # sends
-    SUSPICION_SECONDS = 1
+    TINY = 80  # bytes; the most that fits in one slot of a shared-memory FIFO
+    LONG_QUEUE = 256  # queued sends, from which on their memory use matters
+    SUSPICION_SECONDS = 1  # to wait for the store's word on an unreachable peer
 
-cdef struct Suspect:  # a peer may be freed with its worker, but an engine never is
+# The argument of a suspicion timer. It has the peer's index, because the Peer may be freed with its
+# worker meanwhile. An Engine never is.
+cdef struct Suspect:
     Engine* engine
     int slot
 
-cdef struct Post:  # one UCX request; its header, a password and perhaps its data follow it
-    Link link  # in the peer's list, if it is a rendezvous
+# One UCX send or rendezvous receive. In memory, its header and password follow it, and then its
+# data if that is copied.
+cdef struct Post:
+    Link link  # in `Peer.rendezvous`, if it is one
     Peer* peer
-    Transfer* transfer  # NULL if nobody waits for it
-    int64_t offset
+    Transfer* transfer  # NULL if nobody waits for it: its data is copied, or it is orphaned
+    int64_t offset  # with `length`, the byte range of the transfer's buffer
     int64_t length
     bint rendezvous
-    bint fetching
-    bint on_device
-    bint abandoned  # it has ended here, though not for UCX
-    int64_t earlier_failures  # of UCX's CUDA calls
-    const char* copy  # of its data, where UCX is to pack that
+    bint fetching  # it receives a rendezvous
+    bint on_device  # UCX was given device memory
+    bint abandoned  # it has been accounted as ended, but UCX still has it
+    int64_t earlier_failures  # `ucx_cuda_failures` when it was posted
+    const char* copy  # its copied data, if UCX is to pack from there
 
 
 install_log_catcher()
 
 
 cdef void start_catching_log() noexcept nogil:
+    """Keep UCX's error messages on this thread from being printed."""
     start_catching()
 
 
 cdef const char* stop_catching_log() noexcept nogil:
+    """Print them again, and return the first that was caught, or an empty string."""
     return stop_catching()
 
 
 cdef int check(ucs_status_t status, str action) except -1:
+    """Raise TransportError unless a UCX call has succeeded."""
     if status != ucp.UCS_OK:
         raise TransportError(f"UCX could not {action}: {ucp.ucs_status_string(status).decode()}")
     return 0
@@ -76,7 +87,7 @@ cdef int check(ucs_status_t status, str action) except -1:
 cdef ucs_status_t check_password(
         void* argument, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
-    """Drop a stranger's message, and hand on any other without its password."""
+    """Drop an active message with the wrong password, and pass any other on without it."""
     cdef const Handler* handler = <const Handler*>argument
     cdef uint64_t password
     if header_length < <size_t>PASSWORD_BYTES:
@@ -89,7 +100,7 @@ cdef ucs_status_t check_password(
 
 
 cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handler) except -1:
-    """Have the peers' active messages of one id handled. The handler is given the engine."""
+    """Set the handler of an active message id. It gets the engine, and only peers' messages."""
     if kind >= <unsigned>MOST_HANDLERS:
         raise ValueError(f"an engine has no room for a handler of id {kind}")
     if engine.password == 0:
@@ -100,7 +111,7 @@ cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handl
 
 cdef int set_unchecked_handler(
         Engine* engine, unsigned kind, ucp_am_recv_callback_t handler, void* argument) except -1:
-    """For a handler that hears anybody, and so must itself tell strangers apart."""
+    """Set a handler that gets messages without a password check, so must do its own."""
     cdef ucp.ucp_am_handler_param_t param
     param.field_mask = (
         ucp.UCP_AM_HANDLER_PARAM_FIELD_ID | ucp.UCP_AM_HANDLER_PARAM_FIELD_CB
@@ -111,7 +122,7 @@ cdef int set_unchecked_handler(
     return check(ucp.ucp_worker_set_am_recv_handler(engine.worker, &param), "set a handler")
 
 
-# A UCX datatype that packs a part's layout straight into the transport's buffers.
+# A generic UCX datatype, which packs noncontiguous data straight into the transport's buffers.
 
 cdef void* start_pack(void* _context, const void* request, size_t _count) noexcept nogil:
     return <void*>request
@@ -166,6 +177,7 @@ cdef int create_strided_datatype(Engine* engine) except -1:
 # Connecting
 
 cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil:
+    """Set a peer's state to left or failed, unless it is set, and fail its parked sends."""
     cdef Transfer* send
     if peer.absence == PENDING:
         peer.absence = absence
@@ -178,15 +190,16 @@ cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil:
 
 
 cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil:
+    """As ``mark_absent``, and use the endpoint no more."""
     peer.broken = True
     mark_absent(peer, absence)
 
 
 cdef void mark_unreachable(Peer* peer, int64_t absence) noexcept nogil:
-    """Note that the transport to a peer has failed.
+    """Handle a transport error on a peer's endpoint.
 
-    A peer that has never connected to us may just have ended normally. Only the store or a socket
-    to its process can tell, so they get a moment to do that before it counts as failed.
+    A peer that has never connected to us may just have ended normally. Only the store or a liveness
+    socket can tell, so the peer is merely *suspected* for a second before it counts as failed.
     """
     cdef Engine* engine = peer.engine
     if peer.absence == PENDING and not peer.has_connected and (
@@ -211,6 +224,7 @@ cdef bint start_suspicion_timer(Peer* peer) noexcept nogil:
 
 
 cdef void* confirm_suspicion(void* argument) noexcept nogil:
+    """Thread body: after a second, mark a suspected peer as failed if its state is still open."""
     cdef Suspect suspect = (<Suspect*>argument)[0]
     cdef Peer* peer
     free(argument)
@@ -224,7 +238,7 @@ cdef void* confirm_suspicion(void* argument) noexcept nogil:
 
 
 cdef void fail_transfer(Peer* peer, Transfer* transfer) noexcept nogil:
-    """Have a transfer on a broken endpoint end with the peer's state, once that is known."""
+    """Fail a transfer on a broken endpoint with the peer's state; park it until that is known."""
     if peer.absence != PENDING:
         transfer.failure = peer.absence
     elif transfer.failure == PENDING:
@@ -239,6 +253,7 @@ cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) 
 
 
 cdef void greet(Peer* peer, Secret peers_secret) noexcept nogil:
+    """Send the connect message, which has our address so that the peer can connect back."""
     cdef Engine* engine = peer.engine
     cdef size_t length = SECRET_BYTES + engine.address_length
     cdef Secret* address = <Secret*>malloc(length)
@@ -252,14 +267,14 @@ cdef void greet(Peer* peer, Secret peers_secret) noexcept nogil:
 
 
 cdef void connect_back(Peer* peer) noexcept nogil:
-    """Connect to the address that came in the peer's greeting."""
+    """Connect to the address that came in the peer's connect message."""
     cdef Secret* secret = <Secret*>peer.address
     secret[0] = masked(secret[0], peer.engine.secret, peer.slot)
     connect(peer, peer.address)
 
 
 cdef void connect(Peer* peer, const void* address) noexcept nogil:
-    """The address is a worker's secret, and then UCX's."""
+    """Create the endpoint to a peer. ``address`` is its secret followed by its UCX address."""
     cdef Secret secret
     if peer.endpoint != NULL or peer.broken:
         return
@@ -305,6 +320,7 @@ cdef void disconnect(Peer* peer) noexcept nogil:
 # Moving bytes
 
 cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
+    """Count one of a transfer's UCX requests as done, and complete the transfer with the last."""
     transfer.posts -= 1
     if transfer.posts == 0:
         complete(engine, &transfer.operation, transfer.failure or DONE)
@@ -312,6 +328,7 @@ cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
 
 cdef Post* begin_post(
         Peer* peer, Transfer* transfer, size_t trailing, bint rendezvous) noexcept nogil:
+    """Allocate and count a request with ``trailing`` bytes after it. NULL fails the peer."""
     cdef Post* request = <Post*>malloc(sizeof(Post) + PASSWORD_BYTES + trailing)
     if request == NULL:
         mark_broken(peer, NO_MEMORY)  # a gap in the stream cannot be repaired
@@ -334,11 +351,12 @@ cdef Post* begin_post(
 
 
 cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
+    """Handle the end of a UCX request, including its error, and free it."""
     cdef int64_t failure = PENDING
     if request.on_device:
         add_relaxed(&device_requests, -1)
         if status != ucp.UCS_OK and request.earlier_failures != ucx_cuda_failures:
-            failure = DEVICE_FAILED  # our own, and the endpoint is none the worse
+            failure = DEVICE_FAILED  # a local CUDA error; the endpoint still works
     if not request.abandoned:
         if status != ucp.UCS_OK and failure == PENDING:
             if status == ucp.UCS_ERR_NO_MEMORY:
@@ -352,6 +370,7 @@ cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
 
 
 cdef inline void account_for(Post* request, int64_t failure) noexcept nogil:
+    """Take a request off its peer's counters, and tell its transfer."""
     cdef Peer* peer = request.peer
     if request.link.next != NULL:
         detach(&request.link)
@@ -372,9 +391,9 @@ cdef inline void account_for(Post* request, int64_t failure) noexcept nogil:
 
 
 cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil:
-    """End a chunk's rendezvous, if it has one, which a CUDA failure at either end may have stalled.
+    """End the rendezvous of a pipeline chunk, which a CUDA failure at either end may have stalled.
 
-    UCX still points at its block, which is therefore lost.
+    UCX still points at the chunk's pool block, so that is never used again.
     """
     cdef Link* link = transfer.peer.rendezvous.next
     while link != &transfer.peer.rendezvous and (<Post*>link).transfer != transfer:
@@ -389,9 +408,10 @@ cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil:
 
 
 cdef void orphan_posts(Peer* peer) noexcept nogil:
-    """Fail the rendezvous of a disconnected peer, which UCX never does if its queue is full.
+    """Fail the rendezvous of a disconnected peer, which UCX never does if the peer's FIFO is full.
 
-    UCX still points at the buffers, so the peer must be gone and all that it sent must be read.
+    UCX still points at the buffers. So the peer must be gone, and all that it sent must be
+    received.
     """
     cdef Post* request
     while not is_empty(&peer.rendezvous):
@@ -403,7 +423,7 @@ cdef void orphan_posts(Peer* peer) noexcept nogil:
 
 
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
-    """Of the peer's large messages that have matched. Each counts as one byte at least."""
+    """Return the size of the peer's rendezvous messages that we are receiving, each at least 1."""
     cdef const Link* link = peer.rendezvous.next
     cdef int64_t total = 0
     while link != &peer.rendezvous:
@@ -436,7 +456,7 @@ cdef inline void prepare(ucp.ucp_request_param_t* param, Post* request) noexcept
 
 cdef inline void* locate(
         ucp.ucp_request_param_t* param, Post* request, size_t* count) noexcept nogil:
-    """Tell UCX where the request's stretch of its transfer's part lies."""
+    """Return the buffer to give UCX for a request, and set the count and datatype to match."""
     cdef Part* part = request.transfer.part
     if request.transfer.exposed and part.residence != NULL:  # unless the chunk did not fit
         param.memory_type = ucp.UCS_MEMORY_TYPE_CUDA
@@ -459,11 +479,13 @@ cdef inline void* locate(
 
 
 cdef inline void end_if_immediate(Post* request, void* handle) noexcept nogil:
+    """End a request if UCX has finished or refused it at once, and so will not call back."""
     if handle == NULL or ucp.UCS_PTR_IS_ERR(handle):
         end_post(request, ucp.UCS_PTR_STATUS(handle))
 
 
 cdef inline char* copied_data(Post* request, size_t header_length) noexcept nogil:
+    """Return the address of a request's copied data."""
     return <char*>(request + 1) + header_length + PASSWORD_BYTES
 
 
@@ -481,6 +503,7 @@ cdef inline size_t password_length(const Peer* peer) noexcept nogil:
 
 cdef void send_post(
         Post* request, unsigned kind, const void* header, size_t header_length) noexcept nogil:
+    """Hand a request to UCX as an active message."""
     cdef ucp.ucp_request_param_t param
     cdef char* kept_header = <char*>(request + 1)
     cdef void* data = copied_data(request, header_length)
@@ -510,6 +533,7 @@ cdef void send_post(
 cdef inline bint send_at_once(
         Peer* peer, unsigned kind, const char* header, size_t header_length, const char* data,
         size_t length) noexcept nogil:
+    """Try to send a tiny message without any request. False if the transport is busy."""
     cdef ucp.ucp_request_param_t param
     cdef char[TINY] with_password
     if peer.password:
@@ -524,7 +548,10 @@ cdef inline bint send_at_once(
 cdef void post(
         Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
         int64_t offset, int64_t length, bint rendezvous) noexcept nogil:
-    """Send a stretch of the transfer's part. The transfer counts the request, if one is needed."""
+    """Send a byte range of a transfer's buffer as an active message.
+
+    If the buffer stays in use after the call, the transfer counts one more UCX request.
+    """
     cdef Part* part = transfer.part
     cdef Post* request = NULL
     peer.told += 1
@@ -551,7 +578,7 @@ cdef void post(
 
 cdef void post_control(
         Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil:
-    """Send a control message, unless the peer cannot or need not hear it."""
+    """Send a control message, unless the peer is unreachable or has been told we are closed."""
     cdef Control control = Control(peer.our_slot, kind, value)
     if peer.endpoint == NULL or peer.broken or peer.told_closed:
         return
@@ -565,7 +592,7 @@ cdef void post_control(
 
 
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
-    """Bring a rendezvous message's data into the transfer's part, and then complete it."""
+    """Receive a rendezvous message into the transfer's buffer, and then complete the transfer."""
     cdef ucp.ucp_request_param_t param
     cdef size_t count
     cdef Post* request = NULL if peer.broken else begin_post(peer, transfer, 0, True)

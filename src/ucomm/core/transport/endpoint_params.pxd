@@ -1,3 +1,5 @@
+# Creates a UCX endpoint, for both ranks and remote keys.
+
 from libc.string cimport memset
 
 from ucomm.core.ucx cimport ucp
@@ -7,7 +9,7 @@ cdef inline bint create_endpoint(
         ucp.ucp_worker_h worker, const void* address, ucp.ucp_ep_h* endpoint,
         void (*on_error)(void*, ucp.ucp_ep_h, ucp.ucs_status_t) noexcept nogil,
         void* argument) noexcept nogil:
-    """One that reports its peer's failure. If there can be none, it is left NULL."""
+    """Create an endpoint that reports its peer's failure. False, and NULL, if UCX cannot."""
     cdef ucp.ucp_ep_params_t params
     memset(&params, 0, sizeof(params))
     params.field_mask = (

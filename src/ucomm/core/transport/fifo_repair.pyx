@@ -1,12 +1,17 @@
-"""Frees a rank's shared-memory queues after a writer has died in mid-message.
+"""Unblocks a rank's shared-memory FIFOs after a peer has died while writing to one.
 
-All ranks of a machine write to the same queue of a receiver: each claims a slot, fills it, and
-marks it as written. UCX reads in order, and would wait at a dead writer's slot for ever. A slot
-does not say who has claimed it, and a living writer may take any time. So a gap is closed, with an
-empty message, only once every peer has echoed. Callers do not hold the engine's lock.
+All ranks of a machine write to the same UCX FIFO of a receiver: each claims a slot, fills it, and
+marks it as written. UCX reads in order, so it would wait for ever at a slot whose writer has died.
+Such a *gap* is filled with an empty message.
+
+A slot does not say who claimed it, and a live writer may be paused for any time. But a rank writes
+only while it holds its engine's lock. So each live rank is first asked to take and release that
+lock, which is called *quiescing* it. If the slot is still unwritten afterwards, its writer is dead.
+
+Callers do not hold the engine's lock.
 """
 
-from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport INT64_MAX, int64_t, uint16_t, uint32_t, uint64_t, uint8_t
 from libc.stdlib cimport calloc
 from posix.unistd cimport close, geteuid, usleep
 
@@ -23,42 +28,46 @@ import os
 from ucomm.errors import ConfigError
 
 
-cdef struct QueueControl:  # UCX's layout, which ``ucx_queues`` has checked
-    int64_t claimed  # slots, ever. The highest bit asks the next writer to ring.
+# The control block of a UCX FIFO (uct_mm_fifo_ctl_t), whose layout `fifo_layout` has checked.
+cdef struct QueueControl:
+    int64_t claimed  # slots claimed so far; the top bit asks the next writer to signal
     uint32_t bell_length
     char bell[116]  # the address of the socket that wakes the reader
-    int64_t released  # slots; the reader may be further on
+    int64_t released  # slots that may be reused; the reader may be further on
 
-cdef packed struct Slot:  # UCX's too
+# An element of a UCX FIFO (uct_mm_fifo_element_t), followed by UCP's active message header.
+cdef packed struct Slot:
     uint8_t flags
     uint8_t protocol
     uint16_t length
     char buffer[24]
-    uint16_t handler  # here begins a message that lies in the slot itself
+    uint16_t handler  # the first field of an inline message
     uint16_t message_flags
     uint32_t header_length
 
 cdef enum:
-    ODD_LAP = 1  # flags
-    IN_THE_SLOT = 2
-    WHOLE_ACTIVE_MESSAGE = 23  # a protocol
+    ODD_LAP = 1  # a flag that writers flip on each lap, which marks the slot as written
+    IN_THE_SLOT = 2  # a flag: the message is inline
+    WHOLE_ACTIVE_MESSAGE = 23  # UCP_AM_ID_AM_SINGLE
     EMPTY_MESSAGE_BYTES = 8
     POLL_MICROSECONDS = 250000
 
+# One of the engine's receive FIFOs.
 cdef struct Queue:
     QueueControl* control
     char* slots
-    int64_t stride
-    int64_t size
+    int64_t stride  # bytes per slot
+    int64_t size  # the number of slots, a power of two
 
-cdef struct Stretch:  # the slots that had been claimed at some moment
+# The slots of a FIFO that had been claimed at some moment.
+cdef struct Stretch:
     Engine* engine
     Queue* queue
-    int64_t end
+    int64_t end  # the number of the first slot that had not
 
 
 cdef int keep_queues(Engine* engine, list queues) except -1:
-    """Take what ``ucx_queues`` has found."""
+    """Give the engine the FIFOs that ``fifo_layout`` has found."""
     cdef Queue* kept = <Queue*>calloc(len(queues) + 1, sizeof(Queue))
     cdef int index
     if kept == NULL:
@@ -71,6 +80,7 @@ cdef int keep_queues(Engine* engine, list queues) except -1:
 
 
 cdef Stretch claimed_by_now(Engine* engine, int index) noexcept nogil:
+    """Return the slots claimed so far in one of the engine's FIFOs."""
     cdef Stretch stretch = Stretch(engine, <Queue*>engine.queues + index, 0)
     lock(engine)
     if engine.worker != NULL and index < engine.queue_count:
@@ -88,7 +98,10 @@ cdef inline uint8_t lap_flag(const Queue* queue, int64_t number) noexcept nogil:
 
 
 cdef int64_t first_gap(const Stretch* stretch) noexcept nogil:
-    """Its number, or -1. Under the lock no slot is released, so none is used again."""
+    """Return the number of the first unwritten slot, or -1.
+
+    The caller holds the engine's lock, so no slot is released and reused meanwhile.
+    """
     cdef Queue* queue = stretch.queue
     cdef int64_t number
     if stretch.engine.worker != NULL:
@@ -107,7 +120,7 @@ cdef bint has_gap(void* argument) noexcept nogil:
 
 
 cdef bint has_gaps(Engine* engine) noexcept nogil:
-    """Whether a claimed slot is still unwritten. Mostly its writer is alive and about to finish."""
+    """Whether any claimed slot is unwritten. Usually its writer is alive and about to finish."""
     cdef Stretch stretch
     cdef int index
     for index in range(engine.queue_count):
@@ -118,7 +131,7 @@ cdef bint has_gaps(Engine* engine) noexcept nogil:
 
 
 cdef bint is_abandoned(Stretch* stretch) noexcept nogil:
-    """Ranks write only under their locks, so a gap that outlasts their echoes is none of theirs."""
+    """Quiesce every peer, and return whether a gap remains, which is then a dead writer's."""
     cdef Engine* engine = stretch.engine
     cdef uint64_t name
     cdef int slot
@@ -132,6 +145,7 @@ cdef bint is_abandoned(Stretch* stretch) noexcept nogil:
 
 
 cdef void close_gaps(const Stretch* stretch) noexcept nogil:
+    """Fill each unwritten slot with an empty message, and mark it as written."""
     cdef Slot* slot
     lock(stretch.engine)
     cdef int64_t number = first_gap(stretch)
@@ -148,7 +162,7 @@ cdef void close_gaps(const Stretch* stretch) noexcept nogil:
 
 
 cdef void mend_queues(Engine* engine) noexcept nogil:
-    """Return when all that has been claimed by now can be read."""
+    """Repair the engine's FIFOs. On return, every slot claimed before the call can be read."""
     cdef Stretch stretch
     cdef int index
     for index in range(engine.queue_count):
@@ -158,7 +172,11 @@ cdef void mend_queues(Engine* engine) noexcept nogil:
 
 
 cdef void ring_queues(Engine* engine) noexcept nogil:
-    """UCX ignores an unused queue until its first writer rings, who may have died before that."""
+    """Signal the FIFOs' wake-up sockets in place of a dead writer.
+
+    UCX ignores an unused FIFO until its first writer signals, and that one may have died before it
+    could.
+    """
     cdef QueueControl* control
     cdef int index
     if engine.queue_count == 0:
@@ -172,14 +190,14 @@ cdef void ring_queues(Engine* engine) noexcept nogil:
     close(ringer)
 
 
-# Engines that know no peers, as those of memory handles. Nothing tells them of a death, or who
-# writes to them. So they poll for gaps, and call all engines of their kind that this user has.
+# Engines without a table of peers, as those of memory handles. Nothing tells them of a death, or
+# who writes to them. So they poll for gaps, and quiesce all such engines of this user.
 
-cdef uint32_t FAMILY = 0x6b657973 ^ geteuid()  # the upper half of their names
+cdef uint32_t FAMILY = 0x6b657973 ^ geteuid()  # the upper half of such engines' socket names
 
 
 cdef int mend_without_peers(Engine* engine) except -1:
-    """Start answering calls, and a thread that mends the engine's queues while it lasts."""
+    """Start answering quiesce requests, and a thread that repairs the engine's FIFOs."""
     answer_echoes(engine, <uint64_t>FAMILY << 32 | <uint64_t>int.from_bytes(os.urandom(4)))
     if engine.queue_count and not start_native_thread(poll_queues, engine):
         raise ConfigError("this process cannot start another thread; raise `ulimit -u`")
@@ -187,6 +205,7 @@ cdef int mend_without_peers(Engine* engine) except -1:
 
 
 cdef void* poll_queues(void* argument) noexcept nogil:
+    """Thread body: look for gaps four times a second, until the worker is destroyed."""
     cdef Engine* engine = <Engine*>argument
     cdef Stretch stretch
     cdef int64_t claimed, claimed_earlier = 0

@@ -1,8 +1,8 @@
-/* The keys that a worker's TCP connections are admitted by, and the proofs made from them.
+/* The keys that authenticate a worker's TCP connections, and the proofs computed from them.
  *
- * A worker has a key of its own, and learns those of others with their addresses. Whichever of two
- * workers has learned the other's address, they then have a key in common, so either can connect.
- */
+ * A worker has a key of its own, and learns the keys of others with their addresses. So as soon
+ * as one of two workers has the other's address, they have a key in common, and either can
+ * connect. */
 #ifndef UCOMM_KEYRINGS_H
 #define UCOMM_KEYRINGS_H
 
@@ -14,19 +14,23 @@
 
 #include "sys/siphash.h"
 
+/* The most keys that one proof covers. */
 #define MOST_TAGS 16
 
+/* An IPv4 or IPv6 address and port. */
 typedef union {
     struct sockaddr any;
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
 } Place;
 
-typedef struct { /* what a connection starts with */
+/* The first bytes of a connection: a nonce, and its message authentication codes (tags). */
+typedef struct {
     Bits128 nonce;
     Bits128 tags[MOST_TAGS]; /* one for each key that the listener may have */
 } Proof;
 
+/* Another worker's key and address, in a keyring's list. */
 typedef struct Learned {
     struct Learned *older;
     Bits128 key;
@@ -34,14 +38,16 @@ typedef struct Learned {
     char address[]; /* UCX's */
 } Learned;
 
-typedef struct Keyring { /* never freed, since closed sockets may still point at it */
+/* One worker's keys and listeners. It is never freed, since closed sockets may still point at
+ * it. */
+typedef struct Keyring {
     struct Keyring *older;
-    const void *owner; /* NULL once it is emptied */
+    const void *owner; /* its engine; NULL once it is emptied */
     Bits128 own_key;
     Learned *learned;
     Place *listeners;
     size_t listener_count;
-    Bits128 *nonces; /* of the proofs that it has accepted */
+    Bits128 *nonces; /* of the proofs accepted so far, so that none can be replayed */
     size_t nonce_count;
 } Keyring;
 
@@ -60,6 +66,7 @@ static void unlock_keyrings(void)
     pthread_mutex_unlock(&keyrings_mutex);
 }
 
+/* Compares in constant time. */
 static int same_bits(Bits128 first, Bits128 second)
 {
     return ((first.low ^ second.low) | (first.high ^ second.high)) == 0;
@@ -71,7 +78,7 @@ static const void *ip_of(const Place *place, size_t *length)
     return *length == 4 ? (const void *)&place->v4.sin_addr : (const void *)&place->v6.sin6_addr;
 }
 
-/* The bytes up to the end of its IP address. */
+/* Returns the size of a socket address up to the end of its IP address. */
 static size_t significant_length(const Place *place)
 {
     size_t length;
@@ -79,7 +86,8 @@ static size_t significant_length(const Place *place)
     return ip - (const char *)place + length;
 }
 
-/* It names the listener, so one who has taken over a dead peer's port can use it nowhere else. */
+/* Computes a tag. It covers the listener's address, so whoever has taken over a dead peer's port
+ * cannot use the proofs that arrive there anywhere else. */
 static Bits128 tag_of(Bits128 key, Bits128 nonce, const Place *listener, uint64_t role)
 {
     uint64_t words[5] = {nonce.low, nonce.high, role << 16 | listener->v4.sin_port};
@@ -89,7 +97,8 @@ static Bits128 tag_of(Bits128 key, Bits128 nonce, const Place *listener, uint64_
     return siphash(key, words, 5);
 }
 
-/* UCX's address holds a listener's port as it is, and its IP address unless that is loopback. */
+/* Whether a peer may be the one that listens here. A UCX address contains the port verbatim, and
+ * the IP address too unless that is loopback. */
 static int may_listen_at(const Learned *peer, const Place *place)
 {
     size_t length;
@@ -161,7 +170,7 @@ static int add_listener(Keyring *ring, const Place *place)
     return 1;
 }
 
-/* Whoever listened there has stopped. */
+/* Removes an address from all keyrings, because a new socket listens there now. */
 static void forget_listener(const Place *place)
 {
     for (Keyring *ring = keyrings; ring != NULL; ring = ring->older)
@@ -170,7 +179,8 @@ static void forget_listener(const Place *place)
                 ring->listeners[index] = ring->listeners[--ring->listener_count];
 }
 
-/* UCX's request for a connection names the caller's listener. NULL if that is no worker of ours. */
+/* Returns the keyring of the worker that sends this UCX connection request, which contains the
+ * address of its listener; NULL if that is no worker of ours. */
 static Keyring *keyring_named_in(const void *request, size_t length)
 {
     for (Keyring *ring = keyrings; ring != NULL; ring = ring->older)
@@ -181,7 +191,8 @@ static Keyring *keyring_named_in(const void *request, size_t length)
     return NULL;
 }
 
-/* Also gives the answer that goes with each tag. Returns their number, or 0 on failure. */
+/* Makes a proof with every key that the listener may have, and the answer expected for each.
+ * Returns their number, or 0 on failure. */
 static int make_proof(const Keyring *ring, const Place *listener, Proof *proof, Bits128 *answers)
 {
     Bits128 keys[MOST_TAGS] = {ring->own_key};
@@ -208,7 +219,7 @@ static int proves(const Proof *proof, Bits128 key, const Place *listener)
     return found;
 }
 
-/* Returns whether it is valid and new, and if so gives the answer. */
+/* Returns whether a proof is valid and no replay, and if so computes the answer. */
 static int accept_proof(Keyring *ring, const Place *listener, const Proof *proof, Bits128 *answer)
 {
     Bits128 key = ring->own_key;

@@ -1,4 +1,4 @@
-"""What the transports of an endpoint's lanes mean for the sends over it."""
+"""Finds out which transports an endpoint's lanes use, and how messages should be sent over them."""
 
 from libc.stdint cimport INT64_MAX, int64_t, uintptr_t
 from libc.string cimport memset, strcmp, strncmp, strncpy
@@ -24,7 +24,8 @@ cdef extern from "<unistd.h>" nogil:
 cdef enum:
     MOST_LANES = 64
 
-cdef int64_t rc_fragment = INT64_MAX  # the least of this process's workers
+# the fragment size for RC and DC: the least of this process's workers
+cdef int64_t rc_fragment = INT64_MAX
 
 
 cdef void limit_rc_fragment(int64_t nbytes) noexcept:
@@ -46,6 +47,7 @@ cdef inline bint has_rdma(const char* transport) noexcept nogil:
 
 cdef void note_lanes(
         Peer* peer, const ucp.ucp_transport_entry_t* lanes, unsigned count) noexcept nogil:
+    """Set a peer's transport name, fragment size and capabilities from its endpoint's lanes."""
     cdef const char* for_messages = lanes[0].transport_name if count else <const char*>""
     cdef const char* name
     cdef unsigned lane
@@ -69,6 +71,7 @@ cdef void note_lanes(
 
 
 cdef void learn_transport(Peer* peer) noexcept nogil:
+    """Query a new endpoint's lanes, and update its peer accordingly."""
     cdef ucp.ucp_transport_entry_t[MOST_LANES] lanes
     cdef ucp.ucp_ep_attr_t attributes
     attributes.field_mask = ucp.UCP_EP_ATTR_FIELD_TRANSPORTS
@@ -81,7 +84,10 @@ cdef void learn_transport(Peer* peer) noexcept nogil:
 
 
 cdef inline bint is_writable(const char* place) noexcept nogil:
-    """The kernel ORs zero into the word, atomically, or reports that it cannot."""
+    """Whether the word at this address is writable, found out without changing it or faulting.
+
+    A futex operation has the kernel atomically OR zero into it.
+    """
     cdef int unwatched = 0
     cdef uintptr_t word = <uintptr_t>place & ~(<uintptr_t>3)
     return syscall(
@@ -90,13 +96,13 @@ cdef inline bint is_writable(const char* place) noexcept nogil:
 
 
 cdef bint can_register(const char* data, int64_t nbytes) noexcept nogil:
-    """UCX registers all memory for writing, which fails for a read-only mapping."""
+    """Whether UCX can register this memory. It asks for write access, even to send."""
     return is_writable(data) and is_writable(data + nbytes - 1)
 
 
 cdef bint must_pack(
         const Peer* peer, const char* data, int64_t nbytes, bint rendezvous) noexcept nogil:
-    """Whether UCX is to copy a run of host memory, because it might fail to register it."""
+    """Whether to have UCX copy contiguous host data, since registering it could fail or be slow."""
     if peer.shares_memory or strcmp(peer.transport, "tcp") == 0:
         # Only a rendezvous would take a further lane.
         return rendezvous and peer.takes_device_memory and not can_register(data, nbytes)
@@ -104,7 +110,7 @@ cdef bint must_pack(
 
 
 def plan_send(transports, int64_t fragment, size_t address, int64_t nbytes, bint rendezvous):
-    """The transport, fragment size and need to pack, for lanes that a host need not have."""
+    """Return the transport, fragment size and ``must_pack`` for made-up lanes; for tests."""
     cdef ucp.ucp_transport_entry_t[MOST_LANES] lanes
     cdef Engine engine
     cdef Peer peer

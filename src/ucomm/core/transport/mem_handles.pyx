@@ -13,6 +13,7 @@ from ucomm.core.ucx.cuda_calls cimport enter_ucx_cuda, leave_ucx_cuda
 from ucomm.core.ucx.ucp cimport ucp_mem_h
 
 
+# The registration of one block, in the engine's list.
 cdef struct Handle:
     Handle* next
     const Block* block
@@ -20,7 +21,7 @@ cdef struct Handle:
 
 
 cdef ucp_mem_h handle_of(Engine* engine, const Block* block) noexcept nogil:
-    """Registers the block on its first use. NULL if UCX cannot."""
+    """Return the UCX memory handle of a pool block, which is registered on first use; or NULL."""
     cdef Handle* handle = <Handle*>engine.block_handles
     cdef ucp.ucp_mem_map_params_t params
     while handle != NULL:
@@ -49,7 +50,7 @@ cdef ucp_mem_h handle_of(Engine* engine, const Block* block) noexcept nogil:
 
 
 cdef void release_handles(Engine* engine) noexcept nogil:
-    """After the worker has gone, since its requests refer to them."""
+    """Deregister all blocks. The worker must be destroyed first, as its requests use them."""
     cdef Handle* handle
     while engine.block_handles != NULL:
         handle = <Handle*>engine.block_handles

@@ -1,9 +1,9 @@
-# The password that every active message to a networked worker ends its header with.
+# The password that ends the header of every active message to a worker on a network.
 #
-# UCX's RDMA transports accept messages from anybody on the fabric. So a worker that is on any
-# network has a random secret, from which its password follows. Its address starts with that
-# secret, and reaches only those who have proven the token. A worker on no network has zeros there,
-# and messages to it carry nothing extra.
+# UCX's RDMA transports accept messages from anybody on the fabric. So a worker on any network has a
+# random secret, from which its password is derived. The secret is the start of its address, which
+# reaches only processes that have proven the job's token. A worker on no network has a secret of
+# zeros, and messages to it carry no password.
 
 from libc.stdint cimport uint64_t
 
@@ -22,17 +22,17 @@ cdef enum:
 
 
 cdef inline uint64_t password_of(Secret secret) noexcept nogil:
-    """0 if the worker asks for none."""
+    """Derive a worker's password from its secret; 0 if it needs none."""
     if secret.low == 0 and secret.high == 0:
         return 0
     return siphash(Bits128(secret.low, secret.high), NULL, 0).low or 1
 
 
 cdef inline Secret masked(Secret senders, Secret receivers, uint64_t senders_slot) noexcept nogil:
-    """Encrypt the secret in a greeting, or decrypt it.
+    """Encrypt or decrypt the sender's secret in a connect message, with the receiver's as key.
 
-    Whoever has taken over the port of a receiver that has ended gets the greeting, and must not
-    learn from it how to reach the sender.
+    If the receiver has ended, a stranger may have taken over its port and get the message. It must
+    not learn from that how to reach the sender.
     """
     cdef Bits128 mask = siphash(Bits128(receivers.low, receivers.high), &senders_slot, 1)
     return Secret(senders.low ^ mask.low, senders.high ^ mask.high)

@@ -23,11 +23,11 @@ import os
 from ucomm.errors import ConfigError
 
 cdef timespec NAP = timespec(0, 10000000)
-cdef int NAPS_PER_CALL = 100
+cdef int NAPS_PER_CALL = 100  # before connecting afresh
 
 
 cdef unsigned write_address(sockaddr_un* address, uint64_t name) noexcept nogil:
-    """Returns its length."""
+    """Fill in the abstract socket address for a name, and return its length."""
     address.sun_family = AF_UNIX
     address.sun_path[0] = 0
     return sizeof(address.sun_family) + 1 + snprintf(
@@ -35,7 +35,11 @@ cdef unsigned write_address(sockaddr_un* address, uint64_t name) noexcept nogil:
 
 
 cdef int answer_echoes(Engine* engine, uint64_t name) except -1:
-    """Before the engine's first endpoint, or the others would take it for no writer."""
+    """Start the thread that answers quiesce requests under this name.
+
+    It must precede the engine's first endpoint, or peers would take the engine for dead while it
+    writes.
+    """
     cdef sockaddr_un address
     cdef unsigned length = write_address(&address, name)
     cdef int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)
@@ -52,6 +56,7 @@ cdef int answer_echoes(Engine* engine, uint64_t name) except -1:
 
 
 cdef void* echo(void* argument) noexcept nogil:
+    """Thread body: for each connection, take and release the engine's lock, and hang up."""
     cdef Engine* engine = <Engine*>argument
     cdef pollfd listener = pollfd(engine.echo_listener, POLLIN, 0)
     cdef int line
@@ -75,13 +80,13 @@ cdef void* echo(void* argument) noexcept nogil:
 
 
 cdef void stop_echoes(Engine* engine) noexcept nogil:
-    """Let the thread end, once the engine writes no more."""
+    """Let the thread end. The engine must have stopped writing."""
     if engine.echo_listener >= 0:
         shutdown(engine.echo_listener, SHUT_RDWR)
 
 
 cdef void disown_echoes(Engine* engine) noexcept nogil:
-    """Also in a forked child, which would keep a dead parent's callers waiting."""
+    """Close the listener. A forked child must too, or it would keep requests waiting."""
     if engine.echo_listener >= 0:
         close(engine.echo_listener)
         engine.echo_listener = -1
@@ -89,7 +94,10 @@ cdef void disown_echoes(Engine* engine) noexcept nogil:
 
 cdef bint await_echo(
         uint64_t name, bint (*is_wanted)(void*) noexcept nogil, void* argument) noexcept nogil:
-    """Wait without a lock, for as long as a rank is paused. False if it is no longer wanted."""
+    """Quiesce the engine with this name, waiting for as long as it is paused.
+
+    Returns False early if ``is_wanted`` does. The caller must hold no engine's lock.
+    """
     cdef sockaddr_un address
     cdef unsigned length = write_address(&address, name)
     cdef pollfd line = pollfd(-1, POLLIN, 0)
@@ -114,7 +122,7 @@ cdef bint await_echo(
 
 cdef bint await_echoes(
         uint32_t family, bint (*is_wanted)(void*) noexcept nogil, void* argument) noexcept nogil:
-    """As `await_echo`, for every name in the kernel's list whose upper half is ``family``."""
+    """Quiesce every engine in /proc/net/unix whose name has ``family`` as its upper half."""
     cdef char[512] row
     cdef const char* path
     cdef unsigned long long name

@@ -1,7 +1,7 @@
-"""The settings that the user or the site has given UCX, by variables or in ``ucx.conf``.
+"""Reads the UCX settings that the user or the site has made, in variables or in ``ucx.conf``.
 
-ucomm passes its defaults as variables, which outrank the files, and UCX has no call that says
-where a value has come from. So the files are read here too, by UCX's rules.
+ucomm passes its own defaults as environment variables, which would override the files. UCX has no
+call that says where a value came from, so the files are parsed here too, by UCX's rules.
 """
 
 import ctypes
@@ -23,14 +23,14 @@ _from_files: dict[str, str] = {}
 
 
 def given(name: str) -> str | None:
-    """The value of a setting, named without ``UCX_``; None if it is left to the defaults."""
+    """Return the user's value of a setting, named without ``UCX_``; None if there is none."""
     return os.environ.get(f"UCX_{name}", _from_files.get(f"UCX_{name}"))
 
 
 def read_files(libucs_path: str, library: ctypes.CDLL | None) -> None:
-    """Call as UCX loads, since it reads them only then.
+    """Read the ``ucx.conf`` files. Call it when UCX loads, since UCX reads them only then.
 
-    Without a ``library`` to ask about the hardware, no section with a condition applies.
+    Sections with hardware conditions are skipped unless there is a ``library`` to evaluate them.
     """
     folders = [
         _system_folder(libucs_path),
@@ -46,7 +46,7 @@ def read_files(libucs_path: str, library: ctypes.CDLL | None) -> None:
 
 
 def _system_folder(libucs_path: str) -> str | None:
-    """The one that UCX was built with, which only its own text reveals."""
+    """Return the configuration folder compiled into libucs, which only its strings reveal."""
     with suppress(OSError, ValueError), open(libucs_path, "rb") as file:
         text = file.read()
         end = text.index(_SYSTEM_FOLDER_END)
@@ -55,6 +55,7 @@ def _system_folder(libucs_path: str) -> str | None:
 
 
 def _settings_in(text: str, library: ctypes.CDLL | None) -> Iterator[tuple[str, str]]:
+    """Yield the names and values in an INI file, from the sections whose conditions hold."""
     section, name, applies = "", "", True
     for line in text.splitlines():
         content = re.split(r"\s;", line.strip())[0].strip()
@@ -77,6 +78,7 @@ def _settings_in(text: str, library: ctypes.CDLL | None) -> Iterator[tuple[str, 
 
 
 def _matches(library: ctypes.CDLL | None, function: str, pattern: str) -> bool:
+    """Whether the string that a function of UCX returns matches a glob pattern."""
     if library is None or not hasattr(library, function):
         return False
     ask = ctypes.CFUNCTYPE(ctypes.c_char_p)((function, library))

@@ -1,4 +1,5 @@
-/* Reads UCX's log for the CUDA calls of its own that have failed. UCX reports them nowhere else. */
+/* A UCX log handler that detects failures of UCX's own CUDA calls, which it reports nowhere
+ * else. */
 #ifndef UCOMM_UCX_CUDA_H
 #define UCOMM_UCX_CUDA_H
 
@@ -7,9 +8,10 @@
 #include <string.h>
 #include <ucs/debug/log_def.h>
 
-/* While this is set, the thread's errors go to it instead of the log. */
+/* While this is set, it gets this thread's CUDA errors, and they are not logged. */
 static __thread void (*on_failed_call)(const char *call, const char *reason);
-static const char *shut_down_reason; /* the driver's own words, while it still gives any */
+/* The driver's text for CUDA_ERROR_DEINITIALIZED, saved while the driver can still give it. */
+static const char *shut_down_reason;
 static int driver_has_shut_down;
 
 static ucs_log_func_rc_t on_cuda_log(const char *file, unsigned line, const char *function,

@@ -1,4 +1,9 @@
-"""The CUDA calls that UCX makes on ucomm's threads: their capture mode, and their failures."""
+"""Guards the CUDA calls that UCX makes on ucomm's threads.
+
+They must not invalidate a graph capture on another thread, and their failures must reach the
+request that they belong to. So UCX calls on device memory go between ``enter_ucx_cuda`` and
+``leave_ucx_cuda``.
+"""
 
 from libc.stdio cimport snprintf
 from libc.string cimport strcmp
@@ -13,9 +18,9 @@ cdef extern from "ucx/cuda_calls.h" nogil:
     void install_cuda_log_reader()
 
 cdef enum:
-    RELAXED = 2  # as a capture mode
-    DEINITIALIZED = 4
-    UNKNOWN_ERROR = 999  # the last status
+    RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+    DEINITIALIZED = 4  # CUDA_ERROR_DEINITIALIZED
+    UNKNOWN_ERROR = 999  # CUDA_ERROR_UNKNOWN, the highest status
 
 cdef int (*exchange_capture_mode)(int* mode) noexcept nogil
 cdef int (*describe_status)(int status, const char** text) noexcept nogil
@@ -26,7 +31,7 @@ install_cuda_log_reader()
 
 
 cdef void watch_ucx_cuda(bint (*note_failure)(int, const char*) noexcept nogil) noexcept:
-    """This must come before UCX is given device memory."""
+    """Have UCX's CUDA failures reported to a function. Call it before UCX gets device memory."""
     global pass_on_failure
     cdef void* driver = dlopen("libcuda.so.1", RTLD_LAZY)
     pass_on_failure = note_failure
@@ -38,6 +43,7 @@ cdef void watch_ucx_cuda(bint (*note_failure)(int, const char*) noexcept nogil) 
 
 
 cdef int status_of(const char* reason) noexcept nogil:
+    """Return the CUDA status whose error string this is, since UCX logs only the string."""
     cdef const char* text
     cdef int status
     for status in range(1, UNKNOWN_ERROR):
@@ -53,8 +59,9 @@ cdef void count_failure(const char* call, const char* reason) noexcept nogil:
 
 
 cdef int enter_ucx_cuda() noexcept nogil:
-    """Returns what ``leave_ucx_cuda`` takes. In any other mode, UCX's queries would invalidate a
-    graph that another thread is capturing.
+    """Catch this thread's CUDA errors in UCX, and switch it to relaxed capture mode.
+
+    Returns the value to pass to ``leave_ucx_cuda``.
     """
     global on_failed_call
     cdef int mode = RELAXED

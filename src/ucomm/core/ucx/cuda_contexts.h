@@ -1,7 +1,8 @@
 /* Hides the calling thread's CUDA contexts from UCX while it maps host memory.
  *
- * With one current, UCX pins the memory in it. Unpinning fails on a thread that has none, and the
- * driver would then copy from the old pages of whatever is next allocated at that address. */
+ * If a context is current, UCX pins the memory in it. Unpinning later fails on a thread without
+ * that context. The driver would then go on using the old pages for whatever is next allocated
+ * at that address. */
 #ifndef UCOMM_CUDA_CONTEXTS_H
 #define UCOMM_CUDA_CONTEXTS_H
 
@@ -10,6 +11,7 @@
 
 enum { MOST_HIDDEN_CONTEXTS = 16 };
 
+/* The contexts that were popped, in order to push them again. */
 typedef struct {
     int (*push)(void *context);
     int count;

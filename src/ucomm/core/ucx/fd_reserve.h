@@ -1,11 +1,12 @@
-/* Keeps a lack of file descriptors from breaking UCX.
+/* Keeps UCX working when the process runs out of file descriptors.
  *
- * After one failed accept, UCX closes its listener for good but goes on watching that number, and
- * may abort once the number is used again. When it cannot read a neighbour's entry in /proc, it
- * takes that for dead, and drops a first message from it without a word.
- */
-#ifndef UCOMM_DESCRIPTORS_H
-#define UCOMM_DESCRIPTORS_H
+ * After one failed accept, UCX closes its listener for good but keeps polling that descriptor
+ * number, and may abort once the number is reused. And when it cannot open a local peer's entry
+ * in /proc, it assumes that the peer is dead, and silently drops its first message. So UCX's
+ * accept and open are replaced with versions that raise the soft limit, or fall back on spare
+ * descriptors. */
+#ifndef UCOMM_FD_RESERVE_H
+#define UCOMM_FD_RESERVE_H
 
 #include <errno.h>
 #include <fcntl.h>
@@ -16,13 +17,14 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* A socket each way, a timer, and one that UCX needs for a moment. */
+/* What a new endpoint may need: a socket each way, a timer, and a temporary one. */
 #define DESCRIPTORS_PER_CONTACT 4
 
-/* To give up when no other is left. UCX keeps one for good, for its timer. */
+/* Descriptors held in reserve, to close when no other is left. UCX's timer takes one for good. */
 #define SPARES 2
 static int spare_descriptors[SPARES] = {-1, -1};
 
+/* Raises the soft limit a little, and returns whether the hard limit allowed that. */
 static int raise_descriptor_limit(void)
 {
     struct rlimit limit;
@@ -32,7 +34,7 @@ static int raise_descriptor_limit(void)
     return setrlimit(RLIMIT_NOFILE, &limit) == 0;
 }
 
-/* Returns whether there are enough for a new endpoint, if need be under a higher soft limit. */
+/* Returns whether enough descriptors are free for a new endpoint, raising the limit if needed. */
 static int secure_free_descriptors(void)
 {
     int taken[DESCRIPTORS_PER_CONTACT], count = 0;
@@ -47,7 +49,7 @@ static int secure_free_descriptors(void)
     return count == DESCRIPTORS_PER_CONTACT;
 }
 
-/* Once, for a connection that no call is there to raise an error for. */
+/* Prints a warning, once. It is for failures that happen outside any call that could raise. */
 static void report_lack_of_descriptors(void)
 {
     static int is_reported;
@@ -58,6 +60,7 @@ static void report_lack_of_descriptors(void)
                 (int)getpid(), sysconf(_SC_OPEN_MAX));
 }
 
+/* Refills the reserve, as far as descriptors are free. */
 static void keep_spare_descriptors(void)
 {
     for (int *place = spare_descriptors; place < spare_descriptors + SPARES; place++) {
@@ -79,7 +82,7 @@ static int give_up_spare_descriptor(void)
     return 0;
 }
 
-/* Whether a call that has returned this is worth repeating, now that a descriptor is free. */
+/* If a call has failed with EMFILE, tries to free a descriptor. Returns whether to retry it. */
 static int has_made_room(int result)
 {
     if (result >= 0 || errno != EMFILE)
@@ -91,6 +94,7 @@ static int has_made_room(int result)
     return 0;
 }
 
+/* Replaces UCX's open, and retries if a descriptor can be freed. */
 static int open_with_room(const char *path, int flags, ...)
 {
     va_list arguments;
@@ -104,7 +108,7 @@ static int open_with_room(const char *path, int flags, ...)
     return fd;
 }
 
-/* Like accept, but a connection that there is no descriptor for is closed, and never seen. */
+/* Replaces UCX's accept. Without a free descriptor it closes the connection and reports EAGAIN. */
 static int accept_or_refuse(int listener, struct sockaddr *address, socklen_t *length)
 {
     secure_free_descriptors();

@@ -19,7 +19,10 @@ cdef bint is_redirected = False
 
 
 cdef int guard_descriptors() except -1:
-    """Call before a worker is made. It takes effect for the whole process."""
+    """Replace UCX's ``accept`` and ``open`` in the whole process.
+
+    Call it before making a worker.
+    """
     global is_redirected
     keep_spare_descriptors()
     if not is_redirected:
@@ -31,7 +34,7 @@ cdef int guard_descriptors() except -1:
 
 
 cdef void* guarded_accept() noexcept:
-    """What UCX calls in place of ``accept``."""
+    """Return the replacement for ``accept``, for another replacement to chain to."""
     return <void*>accept_or_refuse
 
 

@@ -1,8 +1,8 @@
-"""Finds the shared-memory queues on which a new UCX worker receives, for ``mending``.
+"""Finds the shared-memory FIFOs on which a new UCX worker receives, for ``transport.fifo_repair``.
 
-UCX has no call for that. A queue counts only if all of it looks as those of UCX 1.19 to 1.22 do
-before their first use, so one of another layout is left alone. So are those of any other version,
-since ``mending`` also writes a number that is private to UCX, and that no layout reveals.
+UCX has no API for that, so the worker's new segments are inspected. A segment counts only if all of
+it looks like an unused FIFO of UCX 1.19 to 1.22; any other layout is left alone. So is any newer
+UCX, because the repair also writes an internal message id, which no layout reveals.
 """
 
 import ctypes
@@ -20,11 +20,11 @@ _CONTROL = struct.Struct("=8xI124xi")  # the length of the wake-up socket's name
 _LONGEST_SOCKET_NAME = 110
 _UNUSED_SLOT = re.compile(rb"\x01\0\0\0.{12}(.{12})", re.DOTALL)
 _BUFFER = struct.Struct("=IQ")  # a slot's own: the offset in its segment, and the address
-_SHORTEST_SLOT = 36  # that holds an empty message
+_SHORTEST_SLOT = 36  # bytes; enough for an empty message
 
 
 class Queue(NamedTuple):
-    """The addresses of a queue's control block and first slot, and the slots' size and number."""
+    """A FIFO: the addresses of its control block and first slot, and the slots' size and number."""
 
     control: int
     slots: int
@@ -33,7 +33,7 @@ class Queue(NamedTuple):
 
 
 def new_queues(earlier: Container[Segment]) -> list[Queue]:
-    """This process's unused queues, outside the segments that were mapped ``earlier``."""
+    """Return this process's unused FIFOs, except in the segments that were mapped ``earlier``."""
     if _version() > _NEWEST_CHECKED:
         return []
     places = [place for segment, place in shared_segments().items() if segment not in earlier]
@@ -48,6 +48,11 @@ def _version() -> tuple[int, int]:
 
 
 def _queue_at(place: range, starts: Container[int]) -> Queue | None:
+    """Return the FIFO in this address range; None if it holds anything else.
+
+    ``starts`` has the addresses of the new segments, in one of which each slot's receive buffer
+    must lie.
+    """
     control = _read(place[: _CONTROL.size])
     if len(control) < _CONTROL.size:
         return None
@@ -69,7 +74,7 @@ def _queue_at(place: range, starts: Container[int]) -> Queue | None:
 
 
 def _read(place: range) -> bytes:
-    """Through the kernel, since another thread may just have unmapped a segment of its own."""
+    """Read our own memory through /proc, which is safe even if another thread has unmapped it."""
     try:
         with open("/proc/self/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), len(place), place.start)

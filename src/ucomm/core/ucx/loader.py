@@ -47,10 +47,10 @@ _environment_lock = threading.Lock()
 
 @contextlib.contextmanager
 def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
-    """Show UCX our settings, where the user has made none, and leave no trace of them.
+    """Put our defaults in the environment for UCX to read, and remove them again afterwards.
 
-    The environment is the only way to reach every transport's settings in every UCX version.
-    ``TLS`` applies in any case, since it is derived from the user's.
+    The environment is the only way to reach every transport's settings in every UCX version. The
+    user's own settings win, except for ``TLS``, since ours is derived from the user's.
     """
     with _environment_lock:
         added = [name for name in defaults if name == "TLS" or given(name) is None]
@@ -69,7 +69,7 @@ def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
 def worker_defaults(
     *, one_host: bool, loopback_only: bool, failure_seconds: float, lacking: Sequence[str] = ()
 ) -> dict[str, str]:
-    """The settings for a rank's worker. A job that needs no network listens on none.
+    """Return the UCX settings for a rank's worker. A job that needs no network listens on none.
 
     ``lacking`` names the kinds of shared memory that the worker must do without.
     """
@@ -95,7 +95,7 @@ def worker_defaults(
         defaults |= _unless_set(_tcp_keepalive(failure_seconds), "TCP_")
         if not (one_host or uses_rdma):
             # The kernel would retransmit UCX's probes for a quarter of an hour, and send none of
-            # its own meanwhile. Dead peers are named by the store.
+            # its own meanwhile. The store reports dead peers anyway.
             defaults["KEEPALIVE_INTERVAL"] = "inf"
         if one_host or loopback_only:
             defaults["NET_DEVICES"] = "lo"
@@ -103,7 +103,7 @@ def worker_defaults(
 
 
 def interface_defaults(name: str, *, is_bridge: bool, is_ipv6: bool) -> dict[str, str]:
-    """The settings that keep TCP to one interface, and leave every RDMA device in play."""
+    """Return the settings that restrict TCP to one interface, but allow all RDMA devices."""
     defaults = {"NET_DEVICES": ",".join([name, *_rdma_ports()])}
     if is_bridge:
         defaults["TCP_BRIDGE_ENABLE"] = "y"
@@ -113,23 +113,23 @@ def interface_defaults(name: str, *, is_bridge: bool, is_ipv6: bool) -> dict[str
 
 
 def wants_rma(settings: Mapping[str, str]) -> bool:
-    """Whether a worker with these settings is to have UCX's put and get.
+    """Whether a worker with these settings should enable UCP_FEATURE_RMA.
 
-    With them comes their emulation, which writes to any address that it is sent. So they are only
-    for a worker that uses RDMA and does not listen on TCP.
+    That also enables UCX's software emulation of put, which writes to any address that it is sent.
+    So it is only for a worker that uses RDMA and does not listen on TCP.
     """
     return "RC_TIMEOUT" in settings and not allows(settings.get("TLS"), "tcp")
 
 
 def rc_segment_size() -> int:
-    """The bytes that InfiniBand's RC and DC send in one piece; 0 if the user has changed that."""
+    """Return the bytes that InfiniBand's RC and DC send in one piece; 0 if the user has set it."""
     prefixes = "", "IB_", "RC_", "RC_VERBS_", "RC_MLX5_", "DC_", "DC_MLX5_"
     names = [f"{prefix}{field}" for prefix in prefixes for field in ("SEG_SIZE", "TM_ENABLE")]
     return 0 if any(given(name) is not None for name in names) else _RC_SEGMENT
 
 
 def _rdma_ports() -> list[str]:
-    """Those that this UCX can use, since it warns about any other."""
+    """Return the active RDMA ports, if this UCX can use them. It warns if given any other."""
     if not (_has_rdma() and os.path.isdir(_RDMA_ACCESS) and _has_rdma_module()):
         return []
     ports = []
@@ -154,7 +154,10 @@ def _is_rdma_allowed(transports: str | None) -> bool:
 
 
 def _rdma_timeouts(transports: str | None, failure_seconds: float) -> dict[str, str]:
-    """Retries that outlast any outage below the limit, and are never fewer than UCX's own."""
+    """Return RDMA timeouts that outlast any outage shorter than ``failure_seconds``.
+
+    They are never below UCX's own defaults.
+    """
     timeouts = {"UD_TIMEOUT": f"{max(failure_seconds, 30):g}s"}  # RC connects by way of UD
     if allows(transports, "rc"):
         ticks = max(failure_seconds / _RC_RETRIES, 1) / _RC_TICK
@@ -163,6 +166,7 @@ def _rdma_timeouts(transports: str | None, failure_seconds: float) -> dict[str, 
 
 
 def _has_rdma_module() -> bool:
+    """Whether the loaded UCX has its InfiniBand module."""
     load()
     folders = [os.path.dirname(path) + "/ucx" for path in mapped_libraries("libuct.so")]
     folders.append(given("MODULE_DIR") or folders[0])
@@ -170,7 +174,10 @@ def _has_rdma_module() -> bool:
 
 
 def _tcp_keepalive(failure_seconds: float) -> dict[str, str]:
-    """Probes that outlast any outage below the limit, and leave the store time to speak first."""
+    """Return keepalive settings that outlast any outage shorter than ``failure_seconds``.
+
+    They add a margin, so that the store reports a failed rank before TCP does.
+    """
     interval = math.ceil(failure_seconds / 10)
     count = math.ceil(failure_seconds / interval) + 2
     pause = f"{interval}s"
@@ -178,7 +185,7 @@ def _tcp_keepalive(failure_seconds: float) -> dict[str, str]:
 
 
 def _require_short_segments() -> None:
-    """UCX accepts longer ones for shared memory, and then loses the messages that fill them."""
+    """Reject a shared-memory segment size that UCX accepts, but then loses messages with."""
     for name in (f"{prefix}SEG_SIZE" for prefix in ("", "MM_", "SYSV_", "POSIX_")):
         text = (given(name) or "").strip().lower().removesuffix("b")
         scale = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30}.get(text[-1:], 1)
@@ -191,6 +198,7 @@ def _require_short_segments() -> None:
 
 
 def _unless_set(group: dict[str, str], *prefixes: str) -> dict[str, str]:
+    """Return a group of related settings, or none if the user has set any under these prefixes."""
     fields = [name.partition("_")[2] for name in group]
     names = [prefix + field for prefix in ("", *prefixes) for field in fields]
     return {} if any(given(name) is not None for name in names) else group
@@ -201,6 +209,7 @@ def _has_rdma() -> bool:
 
 
 def _loaded_copy() -> ctypes.CDLL | None:
+    """Return the libucp that this process has loaded already, if any."""
     try:
         return ctypes.CDLL(_LIBRARIES[-1], mode=os.RTLD_NOLOAD)
     except OSError:
@@ -208,6 +217,7 @@ def _loaded_copy() -> ctypes.CDLL | None:
 
 
 def _library_folder() -> str:
+    """Return the folder of UCX's libraries: under UCOMM_UCX_DIR, or else in its wheel."""
     prefix = os.environ.get("UCOMM_UCX_DIR")
     if prefix:
         for folder in (os.path.join(prefix, "lib"), os.path.join(prefix, "lib64"), prefix):
@@ -225,7 +235,7 @@ def _library_folder() -> str:
 
 @functools.cache
 def load() -> ctypes.CDLL:
-    """Load UCX, unless the process has it already. Compiled modules need this first."""
+    """Load UCX, unless the process has it already. It must precede any compiled module's import."""
     library = _loaded_copy()
     if library is None:
         folder = _library_folder()
@@ -254,6 +264,6 @@ def _keep_segments_private() -> bool:
 
 
 def address_of(name: str) -> int:
-    """Where a function of UCX's is, which tells its library; 0 if it is missing."""
+    """Return the address of a UCX function, which identifies its library; 0 if it is missing."""
     function = getattr(load(), name, None)
     return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0

@@ -1,4 +1,4 @@
-/* Catches what UCX would log during a call whose failure ucomm reports by itself. */
+/* A UCX log handler that keeps errors which ucomm reports itself out of the program's output. */
 #ifndef UCOMM_UCX_LOG_H
 #define UCOMM_UCX_LOG_H
 
@@ -7,10 +7,12 @@
 #include <string.h>
 #include <ucs/debug/log_def.h>
 
+/* While this is set, the thread's first error goes to `caught_log`, and none is printed. */
 static __thread int catching_log;
 static __thread char caught_log[256];
 
-/* UCX connects in the background too, and a peer may be gone by then. Its endpoint then fails. */
+/* Whether a message is about a failure to connect. UCX also connects in the background, when a
+ * peer may have ended. The endpoint then fails, which is report enough. */
 static int is_about_a_missing_peer(const char *format)
 {
     static const char *const starts[] = {

@@ -1,8 +1,7 @@
-/* Has UCX make its System V segments for their owner alone.
+/* Makes UCX create its System V segments with access for their owner only.
  *
- * UCX gives the owner's group access, and has no setting for that. Changing the mode afterwards
- * would leave a moment in which to attach, so libucs's own pointer to shmget is replaced.
- */
+ * UCX gives the owner's group access too, and has no setting for that. Changing the mode
+ * afterwards would leave a moment in which to attach, so libucs's shmget is replaced. */
 
 #include <sys/shm.h>
 

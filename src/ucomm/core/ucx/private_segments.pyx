@@ -1,4 +1,4 @@
-"""A way to close UCX's System V segments to other users; see ``private_segments.h``."""
+"""Closes UCX's System V segments to other users; see ``private_segments.h``."""
 
 from libc.stdint cimport uintptr_t
 
@@ -8,5 +8,5 @@ cdef extern from "ucx/private_segments.h":
 
 
 def make_private(uintptr_t allocator):
-    """Take effect in the library of this function of UCX's. Returns whether that has worked."""
+    """Replace ``shmget`` in the library that has this UCX function. Returns whether it worked."""
     return redirect_shmget(allocator)

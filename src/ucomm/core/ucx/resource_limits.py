@@ -1,4 +1,7 @@
-"""Checks at start-up for what UCX would run out of later, when it could only abort or stall."""
+"""Checks at start-up that there are enough file descriptors and shared memory.
+
+If UCX ran out of them later, it could only abort or stall.
+"""
 
 import ctypes
 import os
@@ -22,19 +25,19 @@ _PLENTY = 1 << 30
 
 
 class SharedMemory(NamedTuple):
-    """How many ranks there is room for, in each of the kinds that UCX can use."""
+    """How many ranks fit in each kind of shared memory that UCX can use."""
 
     sysv: int
     posix: int
 
 
 def measure_shared_memory() -> SharedMemory:
-    """What this process could have now."""
+    """Measure the shared memory that this process could allocate now."""
     return SharedMemory(min(_ranks_in_system_v(), _PLENTY), min(_ranks_in_dev_shm(), _PLENTY))
 
 
 def lacking_kinds(measures: list[SharedMemory]) -> list[str]:
-    """The kinds to do without, given what each rank of one host has measured."""
+    """Return the kinds of shared memory too small for a host's ranks, given each one's measure."""
     rooms = zip(SharedMemory._fields, zip(*measures, strict=True), strict=True)
     return [kind for kind, room in rooms if min(room) < len(measures)]
 
@@ -64,7 +67,7 @@ def _ranks_in_dev_shm() -> int:
 
 
 def shared_memory_remedy(ranks: int) -> str:
-    """The end of a message about a lack of it."""
+    """Return the advice that ends an error message about a lack of shared memory."""
     megabytes = max(ranks * BYTES_PER_RANK, _LEAST_DEV_SHM) >> 20
     return (
         f"Make room for {megabytes} MiB in System V shared memory (see `ipcs -m`, and raise "
@@ -73,12 +76,15 @@ def shared_memory_remedy(ranks: int) -> str:
 
 
 def descriptors_for(peers: int) -> int:
-    """How many a rank opens, if it talks to so many others."""
+    """Return how many file descriptors a rank needs to talk to this many peers."""
     return _OWN_DESCRIPTORS + _DESCRIPTORS_PER_PEER * peers
 
 
 def secure_descriptors(job_size: int) -> str:
-    """Raise a soft limit that is too low for a rank. Returns a warning if that was vital."""
+    """Raise the soft limit on file descriptors if it is too low for a job of this size.
+
+    Returns a warning if the job could not have run under the old limit, and otherwise "".
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         in_use = len(os.listdir("/proc/self/fd"))

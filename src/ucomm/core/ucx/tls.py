@@ -1,4 +1,4 @@
-"""Values of ``UCX_TLS``: lists of the transports to use, or after ``^`` of those not to."""
+"""Parses and edits ``UCX_TLS``: a list of the transports to use, or after ``^`` of those not to."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _ALIASES = {
 
 
 def _parse(transports: str | None) -> tuple[bool, list[str]]:
-    """Whether it excludes, and its names."""
+    """Return whether the list excludes, and the names in it."""
     if transports is None or transports.strip() == "all":
         return True, []
     names = [name.strip().lstrip("\\") for name in transports.removeprefix("^").split(",")]
@@ -23,13 +23,13 @@ def _parse(transports: str | None) -> tuple[bool, list[str]]:
 
 
 def allows(transports: str | None, kind: str) -> bool:
-    """Whether they include a kind: "tcp", "sysv", "posix", or InfiniBand's "rc" or "ud"."""
+    """Whether the list allows a kind: "tcp", "sysv", "posix", or InfiniBand's "rc" or "ud"."""
     excludes, names = _parse(transports)
     return excludes != any(name in names for name in (kind, *_ALIASES.get(kind, ())))
 
 
 def allows_network(transports: str | None) -> bool:
-    """Whether they may reach another host. A transport that is not known here counts as one."""
+    """Whether the list may reach another host. An unknown transport is assumed to."""
     excludes, names = _parse(transports)
     if excludes:
         return not ("tcp" in names and "ib" in names)
@@ -37,9 +37,9 @@ def allows_network(transports: str | None) -> bool:
 
 
 def narrow(transports: str | None, *, one_host: bool, lacking: Sequence[str]) -> str | None:
-    """Leave out the ``lacking`` kinds of shared memory, and networks that one host can do without.
+    """Remove the ``lacking`` kinds of shared memory, and the networks that one host can spare.
 
-    A list of transports to use is left as it is if no way to a peer would remain.
+    A list of transports to use is returned unchanged if no way to a peer would remain.
     """
     excludes, names = _parse(transports)
     memory = [kind for kind in SHARED_MEMORY if allows(transports, kind) and kind not in lacking]

@@ -1,4 +1,4 @@
-# The part of UCX's API that ucomm uses.
+# Declarations of the subset of UCX's UCP API that ucomm uses.
 
 from libc.stdint cimport uint32_t, uint64_t
 
@@ -212,7 +212,7 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
     void* ucp_ep_flush_nbx(ucp_ep_h endpoint, const ucp_request_param_t* param)
 
 
-# These two call CUDA while a request on device memory is under way.
+# UCX calls CUDA in these two while a request on device memory is pending, so they are wrapped.
 
 cdef inline unsigned ucp_worker_progress(ucp_worker_h worker) noexcept nogil:
     if not device_requests:

@@ -1,4 +1,4 @@
-"""What another thread can see of a rank's engine and its requests."""
+"""Reads the state of a rank's engine and requests, for the watchdog thread and for finalizing."""
 
 from libc.stdint cimport int64_t
 
@@ -11,7 +11,7 @@ from ucomm.core.worker.worker cimport Worker, require_endpoint
 
 
 def is_busy(Worker worker):
-    """Drive the engine once, and say whether work of this rank's own is holding it up."""
+    """Make progress once, and return whether the rank has local work left, such as on a GPU."""
     cdef Engine* engine = worker.engine
     with nogil:
         drive(engine)
@@ -22,7 +22,10 @@ def is_busy(Worker worker):
 
 
 def traffic_by_peer(Worker worker):
-    """``(told, heard, bytes being fetched)`` by slot; None for a peer that is gone."""
+    """Return ``(sent, received, bytes being fetched)`` by peer index, for deadlock detection.
+
+    A peer that has left or failed has None, and one without any traffic is left out.
+    """
     cdef Peer* peer
     cdef int64_t told, heard, fetching
     cdef int slot
@@ -40,7 +43,7 @@ def traffic_by_peer(Worker worker):
 
 
 def pending_requests(Worker worker):
-    """The requests that go on without their callers, oldest first, but not the steps of others."""
+    """Return the pending requests that the engine holds, oldest first, but no steps of others."""
     cdef Engine* engine = worker.engine
     cdef Link* link
     cdef Request request
@@ -71,7 +74,7 @@ def has_receives(Worker worker):
 
 
 def has_large_transfers(Worker worker):
-    """Whether any is unfinished, and so may keep the process from ending for long."""
+    """Whether any rendezvous is unfinished, which may delay the process's exit for long."""
     cdef Engine* engine = worker.engine
     cdef bint found = False
     cdef int slot
@@ -83,22 +86,25 @@ def has_large_transfers(Worker worker):
 
 
 def greet(Worker worker, int slot):
-    """Connect to a peer, which then tells this rank when it leaves."""
+    """Connect to a peer, so that it will tell this rank when it leaves."""
     if 0 <= slot < worker.engine.peer_count:
         require_endpoint(worker, worker.engine.peers[slot])
 
 
 def own_slot(Worker worker):
+    """Return this rank's own peer index."""
     return worker.engine.own_peer.slot
 
 
 def obstacles_of(Request request):
+    """Return a request's wait-for edges; None if it has finished or is making progress."""
     if request.operation != NULL and not is_pending(request.operation):
         return None
     return request.obstacles()
 
 
 def describe(Request request):
+    """Return a request's description, with the source line that started it if that is known."""
     origin = request.started_at()
     return f"{request.describe()} (started at {origin})" if origin else request.describe()
 

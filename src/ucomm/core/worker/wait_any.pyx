@@ -1,4 +1,4 @@
-"""Waits for something other than one request."""
+"""``wait_all`` and ``wait_any``, and the wait for device messages at exit."""
 
 cimport cython
 
@@ -10,10 +10,13 @@ from ucomm.core.worker.worker cimport Worker, require_open
 from ucomm import errors
 from ucomm.core.worker.request import take_up_all
 
-cdef double OTHER_WORKERS_SECONDS = 1e-3  # their progress threads drive them, and wake nobody here
+# How often to poll requests of other workers. Their progress threads finish them, but wake no
+# thread that sleeps on this worker.
+cdef double OTHER_WORKERS_SECONDS = 1e-3
 
 
 cdef list checked(requests, str call):
+    """Return the requests as a list, after checking their types and reposting any that need it."""
     if isinstance(requests, Request):
         raise TypeError(f"{call} takes a list of requests; for one, call its wait()")
     cdef list listed = list(requests)
@@ -81,14 +84,16 @@ def await_any(list requests, double deadline):
 
 
 cdef inline bint is_unanswered(Request request) except -1:
-    """Whether the engine has ended it only because its source has finished."""
+    """Whether a receive has ended only because its source has left the job normally."""
     return request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks()
 
 
 @cython.final
 cdef class AnyOf(Request):
+    """The condition that one of several requests has finished."""
+
     cdef list requests
-    cdef Py_ssize_t index
+    cdef Py_ssize_t index  # of the finished request, once the condition is met
     cdef bint has_one_worker
 
     cdef bint is_met(self) except -1:
@@ -103,7 +108,7 @@ cdef class AnyOf(Request):
                 self.index = index
                 return True
             self.has_one_worker &= request.worker is self.worker
-        self.index = 0  # whose wait raises, if there is no hope
+        self.index = 0  # if none can finish any more, waiting for the first raises
         return not has_hope
 
     cdef int stalled(self) except -1:
@@ -128,6 +133,8 @@ cdef class AnyOf(Request):
 
 @cython.final
 cdef class NoStreams(Request):
+    """The condition that no pipelined device message is left."""
+
     cdef bint is_met(self) except -1:
         cdef Engine* engine = self.worker.engine
         if engine.leaving:
@@ -142,7 +149,7 @@ cdef class NoStreams(Request):
 
 
 def finish_streams(Worker worker):
-    """At exit. CUDA may be gone by the time that the exit handler runs."""
+    """Deliver pending device messages before exit, as CUDA may be gone in the C exit handler."""
     cdef NoStreams condition = NoStreams.__new__(NoStreams)
     condition.worker = worker
     wait_for(condition, NEVER)
