@@ -53,7 +53,8 @@ add_custom_target(cythonize
   VERBATIM)
 
 file(GLOB REDUCTION_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/reduce*.c")
-file(GLOB LAYOUT_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/layout*.c")
+file(GLOB LAYOUT_KERNELS CONFIGURE_DEPENDS "${SOURCES}/ucomm/core/kernels/layout*.c"
+     "${SOURCES}/ucomm/core/kernels/copy.c")
 set_source_files_properties(${REDUCTION_KERNELS} ${LAYOUT_KERNELS} PROPERTIES COMPILE_OPTIONS -O3)
 target_sources(ucomm_core_datatype_reduction PRIVATE ${REDUCTION_KERNELS})
 target_sources(ucomm_core_datatype_layout PRIVATE ${LAYOUT_KERNELS})

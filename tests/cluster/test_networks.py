@@ -9,7 +9,7 @@ from support.networks import obstacle_to_namespaces
 
 from ucomm.bootstrap.wireup import interfaces
 from ucomm.bootstrap.wireup.interfaces import Interface
-from ucomm.core.ucx import loader
+from ucomm.core.ucx import loader, worker_settings
 from ucomm.errors import ConfigError
 
 CLUSTER = pytest.mark.cluster
@@ -73,14 +73,14 @@ def test_active_rdma_ports_stay_in_play_if_ucx_can_use_them(monkeypatch, tmp_pat
         (tmp_path / port).mkdir(parents=True)
         (tmp_path / port / "state").write_text(f"{state}\n")
     loader.load()
-    monkeypatch.setattr(loader, "_RDMA_DEVICES", str(tmp_path))
-    monkeypatch.setattr(loader, "_RDMA_ACCESS", str(tmp_path))
+    monkeypatch.setattr(loader, "RDMA_DEVICES", str(tmp_path))
+    monkeypatch.setattr(worker_settings, "_RDMA_ACCESS", str(tmp_path))
 
     def devices():
-        return loader.interface_defaults("eno1", is_bridge=False, is_ipv6=False)
+        return worker_settings.interface_defaults("eno1", is_bridge=False, is_ipv6=False)
 
     assert devices() == {"NET_DEVICES": "eno1"}  # the wheel has no verbs
-    monkeypatch.setattr(loader, "_has_rdma_module", lambda: True)
+    monkeypatch.setattr(worker_settings, "_has_rdma_module", lambda: True)
     assert devices() == {"NET_DEVICES": "eno1,mlx5_0:1"}
 
 
@@ -180,10 +180,10 @@ def test_a_clusters_own_ucx_carries_a_job(launch):
     code = f"""
     import numpy as np
     from ucomm._util import proc_maps
-    from ucomm.core.ucx import loader
+    from ucomm.core.ucx import loader, worker_settings
     loaded = proc_maps.mapped_libraries("libuc")
     assert loaded and all(path.startswith({str(OWN_UCX.resolve())!r}) for path in loaded), loaded
-    assert loader._has_rdma_module()
+    assert worker_settings._has_rdma_module()
     values = np.arange(1e6)
     assert np.array_equal(comm.allreduce(values * comm.rank), values * 6)
     assert np.array_equal(comm.split_by_host().allreduce(values), values * 2)

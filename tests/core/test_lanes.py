@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ucomm
-from ucomm.core.ucx import loader as ucx_library
+from ucomm.core.ucx import worker_settings
 
 UD_PACKET = 950  # what RoCE leaves at Ethernet's usual MTU
 
@@ -15,7 +15,9 @@ def plan():
     from ucomm.core.transport.lanes import plan_send
     from ucomm.core.worker.worker import Worker
 
-    settings = ucx_library.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
+    settings = worker_settings.worker_defaults(
+        one_host=True, loopback_only=True, failure_seconds=60
+    )
     worker = Worker(None, settings, False, 60)
     assert not worker.has_rma
     worker.leave()
@@ -52,7 +54,7 @@ def test_only_memory_that_rdma_cannot_register_is_packed(plan, tmp_path):
 
 def test_a_segment_size_of_the_users_is_not_assumed(monkeypatch):
     monkeypatch.setenv("UCX_IB_SEG_SIZE", "2k")
-    assert ucx_library.rc_segment_size() == 0
+    assert worker_settings.rc_segment_size() == 0
 
 
 @pytest.mark.parametrize(
@@ -61,6 +63,8 @@ def test_a_segment_size_of_the_users_is_not_assumed(monkeypatch):
 )
 def test_ucx_has_rma_only_with_rdma_and_without_tcp(monkeypatch, transports, ports, expected):
     monkeypatch.setenv("UCX_TLS", transports)
-    monkeypatch.setattr(ucx_library, "_rdma_ports", lambda: ports)
-    settings = ucx_library.worker_defaults(one_host=False, loopback_only=False, failure_seconds=60)
-    assert ucx_library.wants_rma(settings) == expected
+    monkeypatch.setattr(worker_settings, "_rdma_ports", lambda: ports)
+    settings = worker_settings.worker_defaults(
+        one_host=False, loopback_only=False, failure_seconds=60
+    )
+    assert worker_settings.wants_rma(settings) == expected

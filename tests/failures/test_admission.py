@@ -14,7 +14,7 @@ from support.networks import Network
 from support.processes import LIMIT
 
 import ucomm
-from ucomm.core.ucx import loader
+from ucomm.core.ucx import loader, worker_settings
 from ucomm.core.ucx.tls import allows_network, narrow
 
 PROOF_BYTES = 272
@@ -33,7 +33,7 @@ def listening_ports():
 @pytest.fixture
 def settings(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
-    return loader.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
+    return worker_settings.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
 
 
 @pytest.fixture

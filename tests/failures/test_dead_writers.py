@@ -246,7 +246,7 @@ def test_a_queue_works_although_its_first_writer_never_woke_the_reader(survivors
         comm = ucomm.world()
         if rank == 1:
             from ucomm.core.ucx import fifo_layout
-            queues = fifo_layout.new_queues(())
+            queues = fifo_layout.new_fifos(())
             assert [(queue.stride, queue.size) for queue in queues] == [(128, 64)] * 2
             for queue in queues:
                 ctypes.c_int64.from_address(queue.control).value = 1
@@ -272,7 +272,7 @@ from ucomm.core.ucx import fifo_layout
 def own_queue():
     "Returns the handle that opens it too. One kind of shared memory is in use."
     handle = ucomm.core.MemoryHandle(np.zeros_like(DATA))
-    (queue,) = fifo_layout.new_queues(())
+    (queue,) = fifo_layout.new_fifos(())
     return handle, ctypes.c_int64.from_address(queue.control)
 
 def leave_gap(claimed):

@@ -12,10 +12,12 @@ PROGRAM = """
     from ucomm.bootstrap.monitor import protocol
     from ucomm.collectives.tasks.team import Team
     from ucomm.comm.communicator import over
-    from ucomm.core.ucx import loader
+    from ucomm.core.ucx import worker_settings
     from ucomm.core.worker.worker import Worker
 
-    settings = loader.worker_defaults(one_host=True, loopback_only=True, failure_seconds=60)
+    settings = worker_settings.worker_defaults(
+        one_host=True, loopback_only=True, failure_seconds=60
+    )
     staying, leaving = [
         Worker(lambda identity: address, settings, True, 60, key=bytes(16)) for _ in range(2)]
     staying.add_job("job", 2, 0)

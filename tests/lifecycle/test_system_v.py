@@ -42,8 +42,8 @@ def test_so_are_an_endpoints_with_a_ucx_that_was_loaded_before(python):
 
 def test_a_ucx_whose_segments_cannot_be_made_private_makes_none(launch):
     code = """
-    from ucomm.core.ucx import private_segments
-    private_segments.make_private = lambda _: False
+    from ucomm.core.ucx import hooks
+    hooks.make_private = lambda _: False
     import ucomm
     comm = ucomm.world()
     comm.barrier()

@@ -6,8 +6,7 @@ import os
 import pytest
 
 from ucomm.core.ucx import config as ucx_config
-from ucomm.core.ucx import fifo_layout
-from ucomm.core.ucx import loader as ucx_library
+from ucomm.core.ucx import fifo_layout, loader, worker_settings
 from ucomm.core.ucx.tls import narrow
 
 SHOW_ROUTES = """
@@ -64,7 +63,7 @@ def test_a_file_counts_for_ranks_and_for_the_loading_of_ucx(launch, tmp_path):
 
 
 def test_files_are_read_as_ucx_reads_them(python, tmp_path):
-    ask = ctypes.CFUNCTYPE(ctypes.c_char_p)(("ucs_cpu_vendor_name", ucx_library.load()))
+    ask = ctypes.CFUNCTYPE(ctypes.c_char_p)(("ucs_cpu_vendor_name", loader.load()))
     files = {
         "home": "UCX_TLS=posix\nUCX_MAX_RNDV_RAILS=3\nUCX_MAX_EAGER_RAILS=2\nUCX_MAX_RMA_RAILS=2",
         "chosen": f"""\ufeff; a comment
@@ -105,17 +104,17 @@ def test_the_folder_that_ucx_was_built_with_is_read(monkeypatch, tmp_path):
 @pytest.fixture
 def rdma_defaults(monkeypatch, tmp_path):
     """The settings on a host with one active port."""
-    ucx_library.load()
+    loader.load()
     for name in [name for name in os.environ if name.startswith("UCX_")]:
         monkeypatch.delenv(name)
     (tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
     (tmp_path / "mlx5_0/ports/1/state").write_text("4: ACTIVE\n")
-    monkeypatch.setattr(ucx_library, "_RDMA_DEVICES", str(tmp_path))
-    monkeypatch.setattr(ucx_library, "_RDMA_ACCESS", str(tmp_path))
+    monkeypatch.setattr(loader, "RDMA_DEVICES", str(tmp_path))
+    monkeypatch.setattr(worker_settings, "_RDMA_ACCESS", str(tmp_path))
 
     def defaults(seconds, *, has_module=True, one_host=False):
-        monkeypatch.setattr(ucx_library, "_has_rdma_module", lambda: has_module)
-        return ucx_library.worker_defaults(
+        monkeypatch.setattr(worker_settings, "_has_rdma_module", lambda: has_module)
+        return worker_settings.worker_defaults(
             one_host=one_host, loopback_only=False, failure_seconds=seconds
         )
 
@@ -156,8 +155,8 @@ def test_the_queues_of_a_ucx_that_was_not_checked_are_left_alone(python):
         import ucomm
         from ucomm.core.ucx import fifo_layout
         ucomm.world()
-        print(len(fifo_layout.new_queues(())))
+        print(len(fifo_layout.new_fifos(())))
         fifo_layout._version = lambda: (1, 23)
-        print(len(fifo_layout.new_queues(())))
+        print(len(fifo_layout.new_fifos(())))
     """
     assert python(code).succeed() == "2\n0\n"

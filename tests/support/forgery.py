@@ -7,7 +7,7 @@ import time
 from types import SimpleNamespace
 
 import ucomm
-from ucomm.core.ucx import loader
+from ucomm.core.ucx import loader, worker_settings
 
 ENVELOPE, FRAGMENT, CONTROL = range(3)
 GREETING, CREDIT, NOTICE, LEAVING, DISCARDING, CLOSED, ABORTING = range(7)
@@ -40,7 +40,9 @@ class Forger:
         self._ucp.ucp_am_send_nbx.restype = ctypes.c_ssize_t
         self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
         self._kept, self.heard = [_Handler(self._hear)], []
-        settings = loader.worker_defaults(one_host=one_host, loopback_only=True, failure_seconds=60)
+        settings = worker_settings.worker_defaults(
+            one_host=one_host, loopback_only=True, failure_seconds=60
+        )
         with loader.defaults_applied(settings):
             address = open_with_key(self._open, _KEY)
         self._rank = Worker(lambda identity: self.secret + address, settings, True, 60, key=_KEY)

@@ -16,7 +16,7 @@ from ucomm.aio.transport import fit_out
 from ucomm.bootstrap.store.address import is_loopback
 from ucomm.bootstrap.wireup import interfaces
 from ucomm.bootstrap.wireup.interfaces import Interface
-from ucomm.core.ucx import config, loader, resource_limits
+from ucomm.core.ucx import config, resource_limits, worker_settings
 from ucomm.core.ucx.tls import SHARED_MEMORY, allows
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import ConfigError
@@ -140,14 +140,14 @@ class Settings:
 
     def _defaults(self, scope: Scope | Interface | None) -> dict[str, str]:
         kinds = self.shared_memory() if scope is Scope.HOST else () if scope else SHARED_MEMORY
-        defaults = loader.worker_defaults(
+        defaults = worker_settings.worker_defaults(
             one_host=scope is Scope.HOST,
             loopback_only=not isinstance(scope, Interface),
             failure_seconds=self.failure_seconds,
             lacking=[kind for kind in SHARED_MEMORY if kind not in kinds],
         )
         if isinstance(scope, Interface) and "TCP_CONN_NB" in defaults:
-            defaults |= loader.interface_defaults(
+            defaults |= worker_settings.interface_defaults(
                 scope.name, is_bridge=scope.is_bridge, is_ipv6=":" in scope.ip
             )
         # Liveness sockets report a death sooner, and UCX's probes would wake an idle process.

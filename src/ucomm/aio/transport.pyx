@@ -13,7 +13,7 @@ from posix.unistd cimport close
 
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output, is_plain, parse_buffer
 from ucomm.core.datatype.view cimport AS_OBJECT, BYTE_SWAPPED, Part, describe_bytes, read_part
-from ucomm.core.fault.peer_monitor cimport mark_gone
+from ucomm.core.fault.peer_monitor cimport handle_peer_exit
 from ucomm.core.p2p.matching cimport (
     Message, drop_message, find_message, is_eager, prepare_transfer, start_receive, start_send,
     withdraw_receive)
@@ -253,7 +253,7 @@ cdef class Pipe:
         """Take in what has arrived, and fail what is under way."""
         self.severed = True
         with nogil:
-            mark_gone(self.worker.engine, self.slot, PEER_FAILED)
+            handle_peer_exit(self.worker.engine, self.slot, PEER_FAILED)
 
     def disown(self):
         self.severed = True

@@ -25,7 +25,7 @@ from ucomm._util.version import VERSION, describe_mismatch
 from ucomm.bootstrap.store.address import is_loopback
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.monitor_client import MonitorClient
-from ucomm.core.ucx.resource_limits import SharedMemory, lacking_kinds, measure_shared_memory
+from ucomm.core.ucx.resource_limits import ShmCapacity, lacking_kinds, measure_shared_memory
 from ucomm.errors import ConfigError, Error, RankFailedError, TimeoutError
 
 _TURN = "ucomm/turn"
@@ -202,7 +202,7 @@ class Rendezvous:
         """Build the map from all ranks' facts. The last rank to arrive calls this."""
         numbers: dict[str, int] = {}
         cores: dict[int, set[int]] = {}
-        capacities: dict[int, list[SharedMemory]] = {}
+        capacities: dict[int, list[ShmCapacity]] = {}
         hosts, distant_ip = [], ""
         for rank in range(self._size):
             facts = self._peek(f"rank/{rank}")
@@ -211,7 +211,7 @@ class Rendezvous:
             _, _, identity, allowed, capacity, ip = json.loads(facts)
             hosts.append(numbers.setdefault(identity, len(numbers)))
             cores.setdefault(hosts[-1], set()).update(allowed)
-            capacities.setdefault(hosts[-1], []).append(SharedMemory(*capacity))
+            capacities.setdefault(hosts[-1], []).append(ShmCapacity(*capacity))
             distant_ip = distant_ip if is_loopback(ip) else ip
         oversubscribed = [len(capacities[host]) > len(allowed) for host, allowed in cores.items()]
         lacking = [lacking_kinds(capacity) for capacity in capacities.values()]

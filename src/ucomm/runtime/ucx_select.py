@@ -7,7 +7,7 @@ from ucomm._util.format import log_info, warn
 from ucomm._util.host_id import is_in_pid_namespace
 from ucomm.bootstrap.store.address import format_address, is_loopback, is_wildcard, listen
 from ucomm.bootstrap.store.client import Store
-from ucomm.core.ucx import config, loader, resource_limits, tls
+from ucomm.core.ucx import config, resource_limits, tls, worker_settings
 from ucomm.errors import ConfigError
 from ucomm.runtime.rendezvous import JobMap
 
@@ -19,7 +19,7 @@ def choose(
     lacking = _unusable_memory(job_map, job_map.hosts[rank])
     _report_shortage(job_map, rank, lacking)
     ip, distant_ip = _network_ends(store, job_map)
-    settings = loader.worker_defaults(
+    settings = worker_settings.worker_defaults(
         one_host=not ip,
         loopback_only=not distant_ip,
         failure_seconds=failure_seconds,
@@ -75,7 +75,7 @@ def _choose_interface(
     log_info(
         f"rank {rank} on host {os.uname().nodename} uses interface {chosen.name} ({chosen.ip})"
     )
-    return chosen.ip, loader.interface_defaults(
+    return chosen.ip, worker_settings.interface_defaults(
         chosen.name, is_bridge=chosen.is_bridge, is_ipv6=":" in chosen.ip
     )
 

@@ -40,7 +40,7 @@ cdef void release_pages(size_t start, size_t length) noexcept:
 @cython.final
 @cython.internal
 @cython.no_gc
-cdef class Whole:
+cdef class ReceivedMemory:
     """Owns the received allocation, for as long as any piece lies in it."""
 
     cdef cnp.ndarray memory
@@ -53,10 +53,10 @@ cdef class Whole:
 @cython.final
 @cython.internal
 @cython.no_gc
-cdef class Piece:
+cdef class PieceOwner:
     """The base object of an array that lies in the allocation. It releases that array's pages."""
 
-    cdef Whole whole
+    cdef ReceivedMemory whole
     cdef size_t start, length
 
     def __dealloc__(self):
@@ -72,8 +72,8 @@ cdef class Piece:
         dropped.append(self.start)
 
 
-cdef cnp.ndarray in_place(Whole whole, char* data, cnp.npy_intp length):
-    cdef Piece owner = Piece.__new__(Piece)
+cdef cnp.ndarray in_place(ReceivedMemory whole, char* data, cnp.npy_intp length):
+    cdef PieceOwner owner = PieceOwner.__new__(PieceOwner)
     owner.whole, owner.start, owner.length = whole, <size_t>data, length
     cdef cnp.ndarray piece = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, data)
     cnp.set_array_base(piece, owner)
@@ -91,7 +91,7 @@ def split(cnp.ndarray memory not None, int64_t count):
 
     The pieces take the memory over, so nothing else may use it.
     """
-    cdef Whole whole = Whole.__new__(Whole)
+    cdef ReceivedMemory whole = ReceivedMemory.__new__(ReceivedMemory)
     cdef int64_t total = cnp.PyArray_NBYTES(memory)
     cdef int64_t allowance = total // COPIED_SHARE
     cdef int64_t offset = 8 * count

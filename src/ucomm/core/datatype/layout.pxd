@@ -17,11 +17,11 @@ cdef extern from *:
         int loop_count
 
 
-cdef extern from "kernels/layout_pace.h":
+cdef extern from "kernels/layout_tuner.h":
     # The copy tuner: which way of writing a peer's shared memory is faster; see `pack_for_peer`.
     ctypedef struct Pace:
         int64_t until_trial
-        int votes
+        int score
 
 cdef enum:
     LONG_COPY_BYTES = 2048  # from here on, `pack` and `unpack` can beat memcpy on one run

@@ -20,10 +20,12 @@ cdef extern from "kernels/layout.h" nogil:
     Node* ucomm_build_blocks(int64_t, const int64_t*, const int64_t*, const Node**)
     void ucomm_pack(char*, const char*, const Node*, int64_t, int64_t)
     void ucomm_pack_for_peer(Pace*, char*, const char*, const Node*, int64_t, int64_t)
-    void ucomm_stream_copy(char*, const char*, int64_t)
     void ucomm_unpack(char*, const Node*, int64_t, const char*, int64_t)
     void ucomm_copy_between(char*, const Node*, const char*, const Node*, int64_t)
     char* ucomm_contiguous_run(char*, const Node*, int64_t, int64_t*)
+
+cdef extern from "kernels/copy.h" nogil:
+    void ucomm_stream_copy(char*, const char*, int64_t)
 
 
 cdef enum:

@@ -12,7 +12,7 @@ from libc.stdint cimport int64_t
 cdef extern from "kernels/reduce.h" nogil:
     bint ucomm_op_suits(int op, int dtype)
     int64_t ucomm_itemsize(int dtype)
-    void ucomm_fold(int, int, void*, void*, const void**, int, int64_t, int64_t)
+    void ucomm_reduce(int, int, void*, void*, const void**, int, int64_t, int64_t)
     const char* ucomm_variant_name(int index)
     const char* ucomm_active_variant()
     void ucomm_use_variant(int index)
@@ -38,7 +38,7 @@ cdef void fold(
     int op, int dtype, void* target, void* mirror,
     const void** sources, int source_count, int64_t count, int64_t divisor,
 ) noexcept nogil:
-    ucomm_fold(op, dtype, target, mirror, sources, source_count, count, divisor)
+    ucomm_reduce(op, dtype, target, mirror, sources, source_count, count, divisor)
 
 
 def variants():

@@ -23,10 +23,9 @@ from ucomm.core.sys.list cimport detach, is_empty, make_empty
 from ucomm.core.sys.system cimport now
 from ucomm.core.transport.endpoint cimport disconnect
 from ucomm.core.transport.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
+from ucomm.core.transport.fifo_repair cimport disown_echoes, stop_echoes
 from ucomm.core.transport.mem_handles cimport release_handles
-from ucomm.core.transport.quiesce cimport disown_echoes, stop_echoes
 from ucomm.core.ucx cimport ucp
-
 
 cdef extern from "<stdlib.h>" nogil:
     int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)

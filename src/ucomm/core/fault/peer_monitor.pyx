@@ -19,15 +19,15 @@ from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.endpoint cimport disconnect, mark_absent, orphan_posts
 from ucomm.core.transport.engine cimport (
     PEER_FAILED, PEER_LEFT, Engine, Peer, lock, unlock, unlock_after_change)
-from ucomm.core.transport.fifo_repair cimport has_gaps, mend_queues, ring_queues
+from ucomm.core.transport.fifo_repair cimport has_gaps, repair_fifos, signal_fifos
 
 
 cdef enum:
     DRAINING_ROUNDS = 1000  # of progress; enough for all that a transport can hold of one peer
 
 cdef enum:  # the one-byte messages on a liveness socket
-    FAREWELL = 1  # the sender has left normally
-    PARTING  # it is finalizing, and needs this engine to make progress
+    DISCONNECT = 1  # the sender has left normally
+    FINALIZING  # it is finalizing, and needs this engine to make progress
 
 cdef enum:  # nanoseconds between rounds of progress for a finalizing peer
     SHORTEST_NAP = 200000
@@ -39,53 +39,53 @@ cdef enum:  # the states of the monitor thread's lock-free access to a Peer
     ENDED
 
 # The argument of the thread that repairs the FIFOs after a peer has failed.
-cdef struct Loss:
+cdef struct PeerFailure:
     Engine* engine
     int slot  # the peer's index
     int64_t absence  # the state that it is to get
 
 # The peer at the other end of one socket.
-cdef struct Watched:
+cdef struct WatchedPeer:
     Peer* peer
     int64_t access  # ALLOWED, WRITING or ENDED
     int slot
-    bint parting  # it has said that it is finalizing
+    bint finalizing  # it has said that it is finalizing
 
 # The sockets that one monitor thread polls: those of this host, or those to one other job. The
 # engine's lock guards it.
-cdef struct Lifelines:
-    Lifelines* older  # the next in the engine's list
+cdef struct PeerSockets:
+    PeerSockets* older  # the next in the engine's list
     Engine* engine
     int listener  # never accepts before we leave; peers' connections wait in its backlog
     bint shared  # there is no listener, and each socket serves both of its ends
     int count
-    pollfd* lines  # `fd` is negative once closed
-    Watched* peers  # one for each socket
+    pollfd* sockets  # `fd` is negative once closed
+    WatchedPeer* peers  # one for each socket
 
 
-cdef int hold_lifelines(Engine* engine, int listener, dict lines) except -1:
+cdef int monitor_peers(Engine* engine, int listener, dict sockets) except -1:
     """Start monitoring ``sockets``, a descriptor by peer index.
 
     ``listener`` may be -1. The descriptors belong to the engine from now on.
     """
-    cdef Lifelines* lifelines = <Lifelines*>calloc(1, sizeof(Lifelines))
-    cdef int count = len(lines)
-    cdef pollfd* fds = <pollfd*>calloc(count, sizeof(pollfd) + sizeof(Watched))
+    cdef PeerSockets* monitor = <PeerSockets*>calloc(1, sizeof(PeerSockets))
+    cdef int count = len(sockets)
+    cdef pollfd* fds = <pollfd*>calloc(count, sizeof(pollfd) + sizeof(WatchedPeer))
     cdef int index
-    if lifelines == NULL or fds == NULL:
-        free(lifelines)
+    if monitor == NULL or fds == NULL:
+        free(monitor)
         free(fds)
         raise MemoryError()
-    lifelines[0] = Lifelines(
-        NULL, engine, listener, listener < 0, count, fds, <Watched*>(fds + count))
-    for index, (slot, line) in enumerate(lines.items()):
-        lifelines.peers[index].peer, lifelines.peers[index].slot = engine.peers[<int>slot], slot
-        fds[index] = pollfd(line, POLLIN, 0)
+    monitor[0] = PeerSockets(
+        NULL, engine, listener, listener < 0, count, fds, <WatchedPeer*>(fds + count))
+    for index, (slot, connection) in enumerate(sockets.items()):
+        monitor.peers[index].peer, monitor.peers[index].slot = engine.peers[<int>slot], slot
+        fds[index] = pollfd(connection, POLLIN, 0)
     lock(engine)
-    lifelines.older = <Lifelines*>engine.lifelines
-    engine.lifelines = lifelines
+    monitor.older = <PeerSockets*>engine.lifelines
+    engine.lifelines = monitor
     unlock(engine)
-    start_native_thread(watch_lifelines, lifelines)
+    start_native_thread(run_monitor, monitor)
     return 0
 
 
@@ -98,38 +98,38 @@ cdef bint may_share_memory(Engine* engine, int slot) noexcept nogil:
     return may
 
 
-cdef void mark_gone(Engine* engine, int slot, int64_t absence) noexcept nogil:
+cdef void handle_peer_exit(Engine* engine, int slot, int64_t absence) noexcept nogil:
     """Handle a peer's leaving or failure, repairing our FIFOs first if it died in mid-write.
 
     A repair waits for ranks that are paused, so it gets a thread, and the caller can go on
     monitoring.
     """
-    cdef Loss* loss
+    cdef PeerFailure* failure
     if absence != PEER_LEFT and may_share_memory(engine, slot) and has_gaps(engine):
-        loss = <Loss*>malloc(sizeof(Loss))
-        if loss != NULL:
-            loss[0] = Loss(engine, slot, absence)
-            if start_native_thread(mend_and_part, loss):
+        failure = <PeerFailure*>malloc(sizeof(PeerFailure))
+        if failure != NULL:
+            failure[0] = PeerFailure(engine, slot, absence)
+            if start_native_thread(repair_and_disconnect, failure):
                 return
-            free(loss)
-        mend_queues(engine)
-    part_from(engine, slot, absence)
+            free(failure)
+        repair_fifos(engine)
+    drain_and_disconnect(engine, slot, absence)
 
 
-cdef void* mend_and_part(void* argument) noexcept nogil:
-    cdef Loss* loss = <Loss*>argument
-    mend_queues(loss.engine)
-    part_from(loss.engine, loss.slot, loss.absence)
-    free(loss)
+cdef void* repair_and_disconnect(void* argument) noexcept nogil:
+    cdef PeerFailure* failure = <PeerFailure*>argument
+    repair_fifos(failure.engine)
+    drain_and_disconnect(failure.engine, failure.slot, failure.absence)
+    free(failure)
     return NULL
 
 
-cdef void part_from(Engine* engine, int slot, int64_t absence) noexcept nogil:
+cdef void drain_and_disconnect(Engine* engine, int slot, int64_t absence) noexcept nogil:
     """Receive what the peer had sent, then set its state, disconnect, and fail its transfers."""
     cdef Peer* peer
     cdef int _
     if absence != PEER_LEFT:
-        ring_queues(engine)
+        signal_fifos(engine)
     for _ in range(DRAINING_ROUNDS):  # what it sent is still delivered
         if not drive(engine):
             break
@@ -143,7 +143,7 @@ cdef void part_from(Engine* engine, int slot, int64_t absence) noexcept nogil:
     drive(engine)
 
 
-cdef void note_lost(Watched* watched) noexcept nogil:
+cdef void note_lost(WatchedPeer* watched) noexcept nogil:
     """Flag a peer as failed without taking the engine's lock.
 
     The lock's holder may be blocked in CUDA, on a stream that waits for this very peer.
@@ -153,73 +153,74 @@ cdef void note_lost(Watched* watched) noexcept nogil:
         store_release(&watched.access, ENDED)
 
 
-cdef void end_access(Watched* watched) noexcept nogil:
+cdef void end_access(WatchedPeer* watched) noexcept nogil:
     """End the monitor thread's access to a peer, which may be freed before that thread ends."""
     compare_and_swap(&watched.access, ALLOWED, ENDED)
     while load_acquire(&watched.access) != ENDED:
         sched_yield()
 
 
-cdef void hear(Lifelines* lifelines, int index) noexcept nogil:
+cdef void read_socket(PeerSockets* monitor, int index) noexcept nogil:
     """Read a socket that has become readable, and act on its message or its closing."""
-    cdef int line = lifelines.lines[index].fd
-    cdef char word = 0
-    read(line, &word, 1)
-    if word == PARTING:
-        lifelines.peers[index].parting = True
+    cdef int connection = monitor.sockets[index].fd
+    cdef char message = 0
+    read(connection, &message, 1)
+    if message == FINALIZING:
+        monitor.peers[index].finalizing = True
         return
-    if word != FAREWELL:
-        note_lost(&lifelines.peers[index])
-    mark_gone(lifelines.engine, lifelines.peers[index].slot,
-              PEER_LEFT if word == FAREWELL else PEER_FAILED)
-    lock(lifelines.engine)
-    lifelines.lines[index].fd = -1
-    close(line)
-    unlock(lifelines.engine)
+    if message != DISCONNECT:
+        note_lost(&monitor.peers[index])
+    handle_peer_exit(
+        monitor.engine, monitor.peers[index].slot,
+        PEER_LEFT if message == DISCONNECT else PEER_FAILED)
+    lock(monitor.engine)
+    monitor.sockets[index].fd = -1
+    close(connection)
+    unlock(monitor.engine)
 
 
-cdef void* watch_lifelines(void* argument) noexcept nogil:
+cdef void* run_monitor(void* argument) noexcept nogil:
     """Thread body: poll the sockets until all are closed, making progress for finalizing peers."""
-    cdef Lifelines* lifelines = <Lifelines*>argument
+    cdef PeerSockets* monitor = <PeerSockets*>argument
     cdef timespec nap = timespec(0, SHORTEST_NAP)
     cdef bint watching = True
     cdef bint awaited
     cdef int index
     while watching:
         watching = awaited = False
-        for index in range(lifelines.count):
-            if lifelines.lines[index].fd >= 0 and lifelines.lines[index].revents:
-                hear(lifelines, index)
-            if lifelines.lines[index].fd >= 0:
+        for index in range(monitor.count):
+            if monitor.sockets[index].fd >= 0 and monitor.sockets[index].revents:
+                read_socket(monitor, index)
+            if monitor.sockets[index].fd >= 0:
                 watching = True
-                awaited |= lifelines.peers[index].parting
-        if not awaited or drive(lifelines.engine):
+                awaited |= monitor.peers[index].finalizing
+        if not awaited or drive(monitor.engine):
             nap.tv_nsec = SHORTEST_NAP
         else:
             nap.tv_nsec = min(nap.tv_nsec + nap.tv_nsec // 4, LONGEST_NAP)
         if watching:
-            ppoll(lifelines.lines, lifelines.count, &nap if awaited else NULL, NULL)
-    retire(lifelines)
+            ppoll(monitor.sockets, monitor.count, &nap if awaited else NULL, NULL)
+    retire(monitor)
     return NULL
 
 
-cdef void retire(Lifelines* lifelines) noexcept nogil:
+cdef void retire(PeerSockets* monitor) noexcept nogil:
     """Free what the monitor thread used, as it ends."""
-    cdef Engine* engine = lifelines.engine
-    cdef Lifelines** place = <Lifelines**>&engine.lifelines
+    cdef Engine* engine = monitor.engine
+    cdef PeerSockets** place = <PeerSockets**>&engine.lifelines
     lock(engine)
-    lifelines.count = 0
-    free(lifelines.lines)
-    if lifelines.shared:
-        while place[0] != lifelines:
+    monitor.count = 0
+    free(monitor.sockets)
+    if monitor.shared:
+        while place[0] != monitor:
             place = &place[0].older
-        place[0] = lifelines.older
-        free(lifelines)
+        place[0] = monitor.older
+        free(monitor)
     unlock(engine)
 
 
-cdef void say(int line, char word) noexcept nogil:
-    send(line, &word, 1, MSG_NOSIGNAL | MSG_DONTWAIT)
+cdef void send_byte(int connection, char message) noexcept nogil:
+    send(connection, &message, 1, MSG_NOSIGNAL | MSG_DONTWAIT)
 
 
 cdef void announce_parting(Engine* engine) noexcept nogil:
@@ -227,48 +228,48 @@ cdef void announce_parting(Engine* engine) noexcept nogil:
 
     Their monitor threads then make progress, since their programs might make no call for hours.
     """
-    cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
+    cdef PeerSockets* monitor = <PeerSockets*>engine.lifelines
     cdef int index
-    while lifelines != NULL:
-        for index in range(lifelines.count if lifelines.shared else 0):
-            say(lifelines.lines[index].fd, PARTING)
-        lifelines = lifelines.older
+    while monitor != NULL:
+        for index in range(monitor.count if monitor.shared else 0):
+            send_byte(monitor.sockets[index].fd, FINALIZING)
+        monitor = monitor.older
 
 
 cdef void cut_lifelines(Engine* engine) noexcept nogil:
     """Tell the peers that this rank has left normally, and let its monitor threads end."""
-    cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
+    cdef PeerSockets* monitor = <PeerSockets*>engine.lifelines
     cdef int index
-    while lifelines != NULL:
-        if lifelines.listener >= 0:
-            answer_backlog(lifelines.listener)
-            lifelines.listener = -1
-        for index in range(lifelines.count):
-            end_access(&lifelines.peers[index])
-            if lifelines.shared:
-                say(lifelines.lines[index].fd, FAREWELL)
-            shutdown(lifelines.lines[index].fd, SHUT_RDWR)
-        lifelines = lifelines.older
+    while monitor != NULL:
+        if monitor.listener >= 0:
+            answer_backlog(monitor.listener)
+            monitor.listener = -1
+        for index in range(monitor.count):
+            end_access(&monitor.peers[index])
+            if monitor.shared:
+                send_byte(monitor.sockets[index].fd, DISCONNECT)
+            shutdown(monitor.sockets[index].fd, SHUT_RDWR)
+        monitor = monitor.older
 
 
 cdef void answer_backlog(int listener) noexcept nogil:
     """Accept every waiting connection, say that this rank has left, and close the listener."""
     shutdown(listener, SHUT_RDWR)  # refuses latecomers, and keeps the backlog
-    cdef int line = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
-    while line >= 0:
-        say(line, FAREWELL)
-        close(line)
-        line = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
+    cdef int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
+    while connection >= 0:
+        send_byte(connection, DISCONNECT)
+        close(connection)
+        connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
     close(listener)
 
 
 cdef void disown_lifelines(Engine* engine) noexcept nogil:
     """Close the sockets in a forked child, which would otherwise hide its parent's death."""
-    cdef Lifelines* lifelines = <Lifelines*>engine.lifelines
+    cdef PeerSockets* monitor = <PeerSockets*>engine.lifelines
     cdef int index
-    while lifelines != NULL:
-        close(lifelines.listener)
-        for index in range(lifelines.count if lifelines.shared else 0):
-            close(lifelines.lines[index].fd)
-        lifelines = lifelines.older
+    while monitor != NULL:
+        close(monitor.listener)
+        for index in range(monitor.count if monitor.shared else 0):
+            close(monitor.sockets[index].fd)
+        monitor = monitor.older
     engine.lifelines = NULL

@@ -8,7 +8,7 @@ is gone. The kernel sends the keepalives and a native thread reads, so neither n
 from libc.stdint cimport int32_t
 from posix.unistd cimport _exit, close
 
-from ucomm.core.fault.peer_monitor cimport mark_gone
+from ucomm.core.fault.peer_monitor cimport handle_peer_exit
 from ucomm.core.sys.sockets cimport (
     MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SHUT_RDWR, recv, send, shutdown)
 from ucomm.core.sys.system cimport POLLIN, eventfd_write, pollfd, ppoll, timespec
@@ -28,24 +28,24 @@ cdef enum:  # kinds of event
     GIVE_UP  # stop waiting, at exit, for collectives that cannot finish
 
 # One event, as the store sends it.
-cdef struct Bulletin:
+cdef struct StoreEvent:
     int32_t kind
     int32_t rank
     int32_t value  # the exit status, for ABORTED
 
-cdef const char* FAREWELL = b"\0\0\0\1\x0a"  # the store's message for a rank that leaves normally
+cdef const char* DISCONNECT = b"\0\0\0\1\x0a"  # the store's message for a rank that leaves normally
 
 
-cdef void hold_store_line(Engine* engine, int line) noexcept nogil:
+cdef void monitor_store(Engine* engine, int connection) noexcept nogil:
     """Take over the connection, and start the thread that reads it."""
-    engine.store_line = line
-    start_native_thread(read_bulletins, engine)
+    engine.store_line = connection
+    start_native_thread(read_events, engine)
 
 
 cdef void ask_for_dump(Engine* engine, int rank) noexcept nogil:
     """Wake the watchdog thread to print the rank's state; say why if it cannot run."""
-    cdef pollfd line = pollfd(engine.store_line, POLLIN, 0)
-    cdef timespec patience = timespec(1, 0)
+    cdef pollfd connection = pollfd(engine.store_line, POLLIN, 0)
+    cdef timespec timeout = timespec(1, 0)
     lock(engine)
     engine.dump_wanted = True
     if engine.worker != NULL:
@@ -53,30 +53,30 @@ cdef void ask_for_dump(Engine* engine, int rank) noexcept nogil:
     unlock(engine)
     if engine.parting:
         dprintf(2, "ucomm: rank %d has finished, and waits for its last transfers\n", rank)
-    elif ppoll(&line, 1, &patience, NULL) == 0 and engine.dump_wanted:
+    elif ppoll(&connection, 1, &timeout, NULL) == 0 and engine.dump_wanted:
         dprintf(2, "ucomm: rank %d is in a call that holds the GIL; its stack will follow\n", rank)
 
 
-cdef void obey(Engine* engine, const Bulletin* bulletin) noexcept nogil:
-    if bulletin.kind == ABORTED:
-        dprintf(2, "ucomm: ending, because rank %d has aborted the job\n", bulletin.rank)
-        _exit(bulletin.value)
-    elif bulletin.kind == DUMP:
-        ask_for_dump(engine, bulletin.rank)
-    elif bulletin.kind == GIVE_UP:
+cdef void handle_event(Engine* engine, const StoreEvent* event) noexcept nogil:
+    if event.kind == ABORTED:
+        dprintf(2, "ucomm: ending, because rank %d has aborted the job\n", event.rank)
+        _exit(event.value)
+    elif event.kind == DUMP:
+        ask_for_dump(engine, event.rank)
+    elif event.kind == GIVE_UP:
         dprintf(2, "ucomm: rank %d has finished, and gives up a collective that it never waited "
-                "for: the others cannot join it\n", bulletin.rank)
+                "for: the others cannot join it\n", event.rank)
         engine.giving_up = True
-    elif 0 <= bulletin.rank < engine.peer_count:
-        mark_gone(engine, bulletin.rank, PEER_LEFT if bulletin.kind == LEFT else PEER_FAILED)
+    elif 0 <= event.rank < engine.peer_count:
+        handle_peer_exit(engine, event.rank, PEER_LEFT if event.kind == LEFT else PEER_FAILED)
 
 
-cdef void* read_bulletins(void* argument) noexcept nogil:
+cdef void* read_events(void* argument) noexcept nogil:
     """Thread body: handle events until the connection closes, and then mark the store as lost."""
     cdef Engine* engine = <Engine*>argument
-    cdef Bulletin bulletin
-    while recv(engine.store_line, &bulletin, sizeof(bulletin), MSG_WAITALL) == sizeof(bulletin):
-        obey(engine, &bulletin)
+    cdef StoreEvent event
+    while recv(engine.store_line, &event, sizeof(event), MSG_WAITALL) == sizeof(event):
+        handle_event(engine, &event)
     lock(engine)
     close(engine.store_line)
     engine.store_line = -1
@@ -88,7 +88,7 @@ cdef void* read_bulletins(void* argument) noexcept nogil:
 cdef void cut_store_line(Engine* engine) noexcept nogil:
     """Tell the store that this rank has left normally, and let the thread end."""
     if engine.store_line >= 0:
-        send(engine.store_line, FAREWELL, 5, MSG_NOSIGNAL | MSG_DONTWAIT)
+        send(engine.store_line, DISCONNECT, 5, MSG_NOSIGNAL | MSG_DONTWAIT)
         shutdown(engine.store_line, SHUT_RDWR)
 
 

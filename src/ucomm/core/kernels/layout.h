@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "layout_pace.h"
+#include "layout_tuner.h"
 
 /* Every loop at least doubles a size that fits in 63 bits. */
 enum { UCOMM_MAX_LOOPS = 64 };
@@ -62,8 +62,7 @@ void ucomm_unpack(char *base, const Node *node, int64_t offset, const char *pack
 void ucomm_copy_between(char *target_base, const Node *target, const char *source_base,
                         const Node *source, int64_t nbytes);
 char *ucomm_contiguous_run(char *base, const Node *node, int64_t offset, int64_t *length);
-void ucomm_stream_copy(char *target, const char *source, int64_t nbytes);
-void ucomm_pack_for_peer(Pace *pace, char *packed, const char *base, const Node *node,
+void ucomm_pack_for_peer(Pace *tuner, char *packed, const char *base, const Node *node,
                          int64_t offset, int64_t nbytes);
 
 #pragma GCC visibility pop

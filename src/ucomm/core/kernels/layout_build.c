@@ -30,15 +30,15 @@ static bool span_overflows(const Node *node)
  * built. Returns false on overflow. */
 static bool wrap_in_loop(Node *node, int64_t count, int64_t stride)
 {
-    const int64_t turn_bytes = node->nbytes;
+    const int64_t iteration_bytes = node->nbytes;
     int64_t reach, seamless_stride;
     int64_t *bound = stride < 0 ? &node->low : &node->high;
     if (count == 1)
         return true;
-    if (MULTIPLY_OVERFLOWS(turn_bytes, count, &node->nbytes) ||
+    if (MULTIPLY_OVERFLOWS(iteration_bytes, count, &node->nbytes) ||
         MULTIPLY_OVERFLOWS(count - 1, stride, &reach) || ADD_OVERFLOWS(*bound, reach, bound))
         return false;
-    if (ucomm_is_run(node) && stride == turn_bytes) {
+    if (ucomm_is_run(node) && stride == iteration_bytes) {
         node->body_bytes = node->nbytes;
         return true;
     }
@@ -51,7 +51,7 @@ static bool wrap_in_loop(Node *node, int64_t count, int64_t stride)
             return true;
         }
     }
-    node->loops[node->loop_count++] = (Loop){count, stride, turn_bytes};
+    node->loops[node->loop_count++] = (Loop){count, stride, iteration_bytes};
     return true;
 }
 

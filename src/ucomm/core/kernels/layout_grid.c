@@ -2,10 +2,10 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
+#include "copy.h"
 #include "layout_grid.h"
 
 enum {
-    LINE_BYTES = 64,
     /* A transposition works on tiles one cache line long and this many lines wide. */
     TILE_LINES = 4,
 };

@@ -1,5 +1,6 @@
 /* Packs, unpacks and copies by walking layout trees from any packed offset. Nested loops around
  * a run go to the strided copy in layout_grid.c. */
+#include "copy.h"
 #include "layout.h"
 #include "layout_grid.h"
 
@@ -17,7 +18,7 @@ typedef uintptr_t Address;
 typedef struct {
     char *position;
     bool packing;
-} Stream;
+} Cursor;
 
 static int64_t block_start(const Node *node, const Block *block)
 {
@@ -39,20 +40,20 @@ static const Block *find_block(const Node *node, int64_t offset)
 
 /* ---- Packing and unpacking ---- */
 
-static void move_node(Stream *stream, Address base, const Node *node, int64_t offset,
+static void move_node(Cursor *cursor, Address base, const Node *node, int64_t offset,
                       int64_t nbytes);
 
-INLINE void move_run(Stream *stream, Address address, int64_t nbytes)
+INLINE void move_run(Cursor *cursor, Address address, int64_t nbytes)
 {
-    char *packed = stream->position;
-    stream->position += nbytes;
-    if (stream->packing)
+    char *packed = cursor->position;
+    cursor->position += nbytes;
+    if (cursor->packing)
         copy_run(packed, (const char *)address, nbytes);
     else
         copy_run((char *)address, packed, nbytes);
 }
 
-static void move_blocks(Stream *stream, Address base, const Node *node, int64_t offset,
+static void move_blocks(Cursor *cursor, Address base, const Node *node, int64_t offset,
                         int64_t nbytes)
 {
     const int64_t end = offset + nbytes;
@@ -60,44 +61,44 @@ static void move_blocks(Stream *stream, Address base, const Node *node, int64_t 
     for (int64_t skipped = offset - block_start(node, block); offset < end; block++, skipped = 0) {
         int64_t part = lesser(block->end, end) - offset;
         if (block->child)
-            move_node(stream, base + block->displacement, block->child, skipped, part);
+            move_node(cursor, base + block->displacement, block->child, skipped, part);
         else
-            move_run(stream, base + block->displacement + skipped, part);
+            move_run(cursor, base + block->displacement + skipped, part);
         offset += part;
     }
 }
 
-/* Copies whole iterations of one loop of a node whose body is a run. It is never inlined, which keeps
- * the axes out of the frames of the recursion. */
-__attribute__((noinline)) static void move_grid(Stream *stream, Address address, const Node *node,
-                                                int level, int64_t turns)
+/* Copies whole iterations of one loop of a node whose body is a run. It is never inlined, which
+ * keeps the axes out of the frames of the recursion. */
+__attribute__((noinline)) static void move_grid(Cursor *cursor, Address address, const Node *node,
+                                                int level, int64_t iterations)
 {
     Axis axes[UCOMM_MAX_LOOPS];
     const Loop *loops = node->loops + level;
     const int axis_count = node->loop_count - level;
     for (int axis = 0; axis < axis_count; axis++) {
         const Loop loop = loops[axis];
-        const int64_t count = axis == 0 ? turns : loop.count;
-        axes[axis] = stream->packing ? (Axis){count, loop.nbytes, loop.stride}
+        const int64_t count = axis == 0 ? iterations : loop.count;
+        axes[axis] = cursor->packing ? (Axis){count, loop.nbytes, loop.stride}
                                      : (Axis){count, loop.stride, loop.nbytes};
     }
-    char *packed = stream->position;
-    stream->position += turns * loops[0].nbytes;
-    if (stream->packing)
+    char *packed = cursor->position;
+    cursor->position += iterations * loops[0].nbytes;
+    if (cursor->packing)
         ucomm_copy_grid(packed, (const char *)address, axes, axis_count, node->body_bytes);
     else
         ucomm_copy_grid((char *)address, packed, axes, axis_count, node->body_bytes);
 }
 
 /* Copies a byte range of what the loops from `level` inwards cover. */
-static void move_loops(Stream *stream, Address address, const Node *node, int level,
+static void move_loops(Cursor *cursor, Address address, const Node *node, int level,
                        int64_t offset, int64_t nbytes)
 {
     if (level == node->loop_count) {
         if (node->block_count)
-            move_blocks(stream, address, node, offset, nbytes);
+            move_blocks(cursor, address, node, offset, nbytes);
         else
-            move_run(stream, address + offset, nbytes);
+            move_run(cursor, address + offset, nbytes);
         return;
     }
     const Loop loop = node->loops[level];
@@ -106,39 +107,39 @@ static void move_loops(Stream *stream, Address address, const Node *node, int le
         offset %= loop.nbytes;
     }
     while (nbytes > 0) {
-        int64_t turns = 1, part = lesser(loop.nbytes - offset, nbytes);
+        int64_t iterations = 1, part = lesser(loop.nbytes - offset, nbytes);
         if (part == loop.nbytes && node->block_count == 0) {
-            turns = nbytes / loop.nbytes;
-            part *= turns;
-            move_grid(stream, address, node, level, turns);
+            iterations = nbytes / loop.nbytes;
+            part *= iterations;
+            move_grid(cursor, address, node, level, iterations);
         } else {
-            move_loops(stream, address, node, level + 1, offset, part);
+            move_loops(cursor, address, node, level + 1, offset, part);
         }
-        address += (Address)turns * loop.stride;
+        address += (Address)iterations * loop.stride;
         nbytes -= part;
         offset = 0;
     }
 }
 
-static void move_node(Stream *stream, Address base, const Node *node, int64_t offset,
+static void move_node(Cursor *cursor, Address base, const Node *node, int64_t offset,
                       int64_t nbytes)
 {
     if (nbytes <= 0)
         return;
     if (node)
-        move_loops(stream, base + node->displacement, node, 0, offset, nbytes);
+        move_loops(cursor, base + node->displacement, node, 0, offset, nbytes);
     else
-        move_run(stream, base + offset, nbytes);
+        move_run(cursor, base + offset, nbytes);
 }
 
 void ucomm_pack(char *packed, const char *base, const Node *node, int64_t offset, int64_t nbytes)
 {
-    move_node(&(Stream){packed, true}, (Address)base, node, offset, nbytes);
+    move_node(&(Cursor){packed, true}, (Address)base, node, offset, nbytes);
 }
 
 void ucomm_unpack(char *base, const Node *node, int64_t offset, const char *packed, int64_t nbytes)
 {
-    move_node(&(Stream){(char *)packed, false}, (Address)base, node, offset, nbytes);
+    move_node(&(Cursor){(char *)packed, false}, (Address)base, node, offset, nbytes);
 }
 
 char *ucomm_contiguous_run(char *base, const Node *node, int64_t offset, int64_t *length)
@@ -175,17 +176,17 @@ typedef struct {
     const Node *node;
     int level;
     int64_t count, stride;
-} Cutter;
+} LoopSplitter;
 
-static void cut_off(Cutter *cutter, int64_t count)
+static void split_off(LoopSplitter *splitter, int64_t count)
 {
-    cutter->count /= count;
-    if (cutter->count > 1) {
-        cutter->stride *= count;
-    } else if (cutter->level > 0) {
-        const Loop *loop = &cutter->node->loops[--cutter->level];
-        cutter->count = loop->count;
-        cutter->stride = loop->stride;
+    splitter->count /= count;
+    if (splitter->count > 1) {
+        splitter->stride *= count;
+    } else if (splitter->level > 0) {
+        const Loop *loop = &splitter->node->loops[--splitter->level];
+        splitter->count = loop->count;
+        splitter->stride = loop->stride;
     }
 }
 
@@ -197,8 +198,8 @@ static bool copy_on_common_grid(Address target_base, const Node *target, Address
     Axis axes[UCOMM_MAX_LOOPS];
     int first = UCOMM_MAX_LOOPS;
     int64_t itemsize = 0;
-    Cutter to = {target, target->loop_count, target->body_bytes, 1};
-    Cutter from = {source, source->loop_count, source->body_bytes, 1};
+    LoopSplitter to = {target, target->loop_count, target->body_bytes, 1};
+    LoopSplitter from = {source, source->loop_count, source->body_bytes, 1};
     do {
         int64_t count = lesser(to.count, from.count);
         if (to.count % count || from.count % count)
@@ -207,8 +208,8 @@ static bool copy_on_common_grid(Address target_base, const Node *target, Address
             itemsize = count;
         else
             axes[--first] = (Axis){count, to.stride, from.stride};
-        cut_off(&to, count);
-        cut_off(&from, count);
+        split_off(&to, count);
+        split_off(&from, count);
     } while (to.count > 1);
     ucomm_copy_grid((char *)(target_base + target->displacement),
                     (const char *)(source_base + source->displacement), axes + first,

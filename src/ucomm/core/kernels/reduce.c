@@ -72,27 +72,28 @@ int64_t ucomm_itemsize(int dtype)
 }
 
 /* Wide vectors first, then narrow ones, then single items. */
-__attribute__((noinline)) static void fold_range(const Fold *fold, int op, int dtype, int64_t end)
+__attribute__((noinline))
+static void reduce_range(const Reduction *args, int op, int dtype, int64_t end)
 {
     int64_t position = 0;
     Kernel *widest = atomic_load_explicit(&active, memory_order_relaxed)->kernels[dtype][op];
     if (widest) {
         if (end >= 2 * PORTABLE_VECTOR_BYTES)
-            position = widest(fold, position, end);
+            position = widest(args, position, end);
         if (end - position >= PORTABLE_VECTOR_BYTES)
-            position = ucomm_portable.kernels[dtype][op](fold, position, end);
+            position = ucomm_portable.kernels[dtype][op](args, position, end);
     }
     if (position < end)
-        ucomm_scalar.kernels[dtype][op](fold, position, end);
+        ucomm_scalar.kernels[dtype][op](args, position, end);
 }
 
-void ucomm_fold(int op, int dtype, void *target, void *mirror, const void **sources,
+void ucomm_reduce(int op, int dtype, void *target, void *mirror, const void **sources,
                 int source_count, int64_t count, int64_t divisor)
 {
-    const Fold fold = {target, mirror, sources, source_count, divisor};
+    const Reduction args = {target, mirror, sources, source_count, divisor};
     const int64_t nbytes = count * ITEMSIZES[dtype];
     if (nbytes < PORTABLE_VECTOR_BYTES)
-        ucomm_scalar.kernels[dtype][op](&fold, 0, nbytes);
+        ucomm_scalar.kernels[dtype][op](&args, 0, nbytes);
     else
-        fold_range(&fold, op, dtype, nbytes);
+        reduce_range(&args, op, dtype, nbytes);
 }

@@ -26,7 +26,7 @@ enum {
 
 bool ucomm_op_suits(int op, int dtype);
 int64_t ucomm_itemsize(int dtype);
-void ucomm_fold(int op, int dtype, void *target, void *mirror, const void **sources,
+void ucomm_reduce(int op, int dtype, void *target, void *mirror, const void **sources,
                 int source_count, int64_t count, int64_t divisor);
 
 /* The variants that this processor runs are numbered from 0, fastest first.

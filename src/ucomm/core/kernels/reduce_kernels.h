@@ -51,7 +51,7 @@ INLINE void prefetch(const char *source, int nbytes)
         __builtin_prefetch(source + PREFETCH_BYTES + line);
 }
 
-#define FOLD_VECTORS(width, Stored, Value, widen, combine, narrow)                               \
+#define REDUCE_VECTORS(width, Stored, Value, widen, combine, narrow)                             \
     for (; end - position >= width * (int64_t)sizeof(Stored);                                    \
          position += width * sizeof(Stored)) {                                                   \
         Value totals[width];                                                                     \
@@ -87,15 +87,15 @@ INLINE void prefetch(const char *source, int nbytes)
 /* `widen` turns what memory holds into what `combine` works on, and `narrow` turns it back.
  * `narrow` may be a macro that reads `divisor`. */
 #define KERNEL(name, Stored, Value, widen, combine, narrow)                                      \
-    TARGET static int64_t name(const Fold *fold, int64_t position, int64_t end)                  \
+    TARGET static int64_t name(const Reduction *args, int64_t position, int64_t end)             \
     {                                                                                            \
-        char *const target = fold->target, *const mirror = fold->mirror;                         \
-        const void **const sources = fold->sources;                                              \
-        const int source_count = fold->source_count;                                             \
-        const int64_t divisor __attribute__((unused)) = fold->divisor;                           \
+        char *const target = args->target, *const mirror = args->mirror;                         \
+        const void **const sources = args->sources;                                              \
+        const int source_count = args->source_count;                                             \
+        const int64_t divisor __attribute__((unused)) = args->divisor;                           \
         if (UNROLL > 1)                                                                          \
-            FOLD_VECTORS(UNROLL, Stored, Value, widen, combine, narrow)                          \
-        FOLD_VECTORS(1, Stored, Value, widen, combine, narrow)                                   \
+            REDUCE_VECTORS(UNROLL, Stored, Value, widen, combine, narrow)                        \
+        REDUCE_VECTORS(1, Stored, Value, widen, combine, narrow)                                 \
         return position;                                                                         \
     }
 
@@ -138,8 +138,8 @@ KERNEL(bxor, u8, u8, SAME, XOR, SAME)
 
 /* Which NaN an instruction returns depends on the processor and on the operand order that the
  * compiler picked, so all NaNs become one. */
-#define DEFINE_SETTLE(F, Bits, quiet_nan)                                                        \
-    INLINE F settle_##F(F value)                                                                 \
+#define DEFINE_CANONICAL(F, Bits, quiet_nan)                                                     \
+    INLINE F canonical_##F(F value)                                                              \
     {                                                                                            \
         return (F)SELECT((Bits)(value != value), quiet_nan, (Bits)value);                        \
     }
@@ -147,7 +147,7 @@ KERNEL(bxor, u8, u8, SAME, XOR, SAME)
 /* Comparing both ways round gives two answers, which differ only for NaNs and for zeros of both
  * signs. Or-ing their bits keeps a NaN and prefers -0.0; max then flips the sign back. */
 #define FLOAT_HELPERS(F, Bits, Item, quiet_nan, sign)                                            \
-    DEFINE_SETTLE(F, Bits, quiet_nan)                                                            \
+    DEFINE_CANONICAL(F, Bits, quiet_nan)                                                         \
     INLINE F lesser_##F(F a, F b)                                                                \
     {                                                                                            \
         return (F)(SELECT((Bits)(a < b), (Bits)a, (Bits)b) |                                     \
@@ -167,8 +167,8 @@ KERNEL(bxor, u8, u8, SAME, XOR, SAME)
 
 FLOAT_HELPERS(f32, u32, float, 0x7fc00000u, 0x80000000u)
 FLOAT_HELPERS(f64, u64, double, 0x7ff8000000000000u, 0x8000000000000000u)
-DEFINE_SETTLE(c64, c64_bits, 0x7fc00000u)
-DEFINE_SETTLE(c128, c128_bits, 0x7ff8000000000000u)
+DEFINE_CANONICAL(c64, c64_bits, 0x7fc00000u)
+DEFINE_CANONICAL(c128, c128_bits, 0x7ff8000000000000u)
 
 #ifndef WIDEN_BITS
 #define WIDEN_BITS(stored) __builtin_convertvector(stored, u32)
@@ -201,7 +201,7 @@ INLINE u32 round_off(u32 bits, int count)
 
 INLINE halves narrow_f16(f32 value)
 {
-    value = settle_f32(value);
+    value = canonical_f32(value);
 #ifdef NARROW_HALVES
     return NARROW_HALVES(value);
 #else
@@ -223,7 +223,7 @@ INLINE f32 widen_bf16(halves stored)
 
 INLINE halves narrow_bf16(f32 value)
 {
-    u32 bits = round_off((u32)settle_f32(value), 16);
+    u32 bits = round_off((u32)canonical_f32(value), 16);
     return NARROW_BITS(bits);
 }
 
@@ -241,10 +241,10 @@ FLOAT_KERNELS(f16, halves, f32, widen_f16, narrow_f16)
 FLOAT_KERNELS(bf16, halves, f32, widen_bf16, narrow_bf16)
 
 #ifndef OWN_FLOAT_KERNELS
-#define AVERAGE_f32(total) settle_f32(divide_f32(total, divisor))
-#define AVERAGE_f64(total) settle_f64(divide_f64(total, divisor))
-FLOAT_KERNELS(f32, f32, f32, SAME, settle_f32)
-FLOAT_KERNELS(f64, f64, f64, SAME, settle_f64)
+#define AVERAGE_f32(total) canonical_f32(divide_f32(total, divisor))
+#define AVERAGE_f64(total) canonical_f64(divide_f64(total, divisor))
+FLOAT_KERNELS(f32, f32, f32, SAME, canonical_f32)
+FLOAT_KERNELS(f64, f64, f64, SAME, canonical_f64)
 #endif
 
 /* ---- Complex numbers. Sums and means use the kernels of their parts. ---- */
@@ -267,7 +267,7 @@ FLOAT_KERNELS(f64, f64, f64, SAME, settle_f64)
         ROUND_NOW(crossed);                                                                      \
         return straight + crossed;                                                               \
     }                                                                                            \
-    KERNEL(prod_##C, C, C, SAME, multiply_##C, settle_##C)
+    KERNEL(prod_##C, C, C, SAME, multiply_##C, canonical_##C)
 
 COMPLEX_PRODUCT(c64)
 COMPLEX_PRODUCT(c128)

@@ -10,7 +10,7 @@
 #include "reduce_kernels.h"
 
 #define SCALAR_HELPERS(F, quiet_nan)                                                             \
-    INLINE F settle_##F(F value)                                                                 \
+    INLINE F canonical_##F(F value)                                                              \
     {                                                                                            \
         return isnan(value) ? quiet_nan : value;                                                 \
     }                                                                                            \
@@ -29,11 +29,11 @@ SCALAR_HELPERS(float, __builtin_nanf(""))
 SCALAR_HELPERS(double, __builtin_nan(""))
 SCALAR_HELPERS(Long, __builtin_nanl(""))
 
-#define AVERAGE_f32(total) settle_float(total / (float)divisor)
-#define AVERAGE_f64(total) settle_double(total / (double)divisor)
+#define AVERAGE_f32(total) canonical_float(total / (float)divisor)
+#define AVERAGE_f64(total) canonical_double(total / (double)divisor)
 
-FLOAT_KERNELS(f32, float, float, SAME, settle_float)
-FLOAT_KERNELS(f64, double, double, SAME, settle_double)
+FLOAT_KERNELS(f32, float, float, SAME, canonical_float)
+FLOAT_KERNELS(f64, double, double, SAME, canonical_double)
 
 /* The x87 format fills 10 bytes; the rest is padding, which is stored as zeros. */
 enum { SIGNIFICANT_BYTES = LDBL_MANT_DIG == 64 ? 10 : sizeof(Long) };
@@ -52,7 +52,7 @@ INLINE Long load_real(StoredReal stored)
 INLINE StoredReal store_real(Long value)
 {
     StoredReal stored = {{0}};
-    value = settle_Long(value);
+    value = canonical_Long(value);
     memcpy(stored.bytes, &value, SIGNIFICANT_BYTES);
     return stored;
 }

@@ -11,10 +11,10 @@ typedef struct {
     const void **sources;
     int source_count;
     int64_t divisor;
-} Fold;
+} Reduction;
 
 /* Reduces as many whole vectors as fit between two byte positions; returns where it stopped. */
-typedef int64_t Kernel(const Fold *fold, int64_t position, int64_t end);
+typedef int64_t Kernel(const Reduction *args, int64_t position, int64_t end);
 
 typedef struct {
     const char *name;

@@ -12,11 +12,11 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output
 from ucomm.core.datatype.view cimport copy_part, is_plain_run
 from ucomm.core.rma.rkey_protocol cimport (
-    HandleId, RemoteAccess, Route, Served, close_route, install_access_handlers, open_route, revoke,
-    start_access, start_serving)
+    ExposedMemory, HandleId, RkeyAccess, RkeyEndpoint, close_rkey_endpoint, install_access_handlers,
+    open_rkey_endpoint, start_access, start_serving, stop_serving)
 from ucomm.core.sys.list cimport detach
 from ucomm.core.transport.engine cimport DONE, MISFIT, Engine, lock, unlock, unlock_after_change
-from ucomm.core.transport.fifo_repair cimport mend_without_peers
+from ucomm.core.transport.fifo_repair cimport repair_without_peers
 from ucomm.core.worker.request cimport Request, before_returning, deadline_of
 from ucomm.core.worker.worker cimport Worker, require_open
 
@@ -29,7 +29,7 @@ import zlib
 from ucomm import errors
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.transport.admission import ucx_address
-from ucomm.core.ucx import loader
+from ucomm.core.ucx import worker_settings
 from ucomm.core.ucx.tls import SHARED_MEMORY
 
 # The start of a packed key: a mark, a checksum, whether it uses the network, the size, the handle's
@@ -58,11 +58,11 @@ cdef Worker own_worker(bint network, bint shares_memory=True):
     with workers_lock:
         key = os.getpid(), network, shares_memory
         if key not in workers:
-            settings = loader.worker_defaults(
+            settings = worker_settings.worker_defaults(
                 one_host=not network, loopback_only=False, failure_seconds=FAILURE_SECONDS,
                 lacking=() if shares_memory else SHARED_MEMORY)
             worker = Worker(None, settings, False, FAILURE_SECONDS, mends=True)
-            mend_without_peers(worker.engine)
+            repair_without_peers(worker.engine)
             install_access_handlers(worker.engine)
             atexit.register(worker.stop_helper)
             workers[key] = worker
@@ -87,7 +87,7 @@ cdef class MemoryHandle:
     """
 
     cdef Buffer buffer
-    cdef Served served
+    cdef ExposedMemory exposed
     cdef HandleId identity
     cdef Worker worker
     cdef bint network
@@ -106,7 +106,7 @@ cdef class MemoryHandle:
         self.network = network
         self.worker = own_worker(network)
         self.identity.high, self.identity.low = struct.unpack("Qq", os.urandom(16))
-        self.served.data, self.served.nbytes = buffer.part.data, self.nbytes
+        self.exposed.data, self.exposed.nbytes = buffer.part.data, self.nbytes
         self.buffer = buffer
 
     def pack(self):
@@ -121,7 +121,7 @@ cdef class MemoryHandle:
             self.published = True
             Py_INCREF(self)  # the engine points at it
             lock(self.worker.engine)
-            start_serving(self.worker.engine, &self.served, self.identity)
+            start_serving(self.worker.engine, &self.exposed, self.identity)
             unlock(self.worker.engine)
         keep_serving(self.worker)
         head = HEAD.pack(b"", 0, self.network, self.nbytes, self.identity.high, self.identity.low,
@@ -134,7 +134,7 @@ cdef class MemoryHandle:
         if self.published:
             self.published = False
             lock(self.worker.engine)
-            revoke(self.worker.engine, &self.served)
+            stop_serving(self.worker.engine, &self.exposed)
             unlock(self.worker.engine)
             Py_DECREF(self)
         self.buffer = None
@@ -148,28 +148,28 @@ cdef class MemoryHandle:
 
 @cython.final
 @cython.no_gc_clear
-cdef class Connection:
+cdef class RkeyConnection:
     """The endpoint to one owner. All its keys share it, since each costs the owner an endpoint."""
 
-    cdef Route route
+    cdef RkeyEndpoint remote
     cdef Worker worker
 
     def __dealloc__(self):
-        if self.route.endpoint != NULL and not self.worker.engine.inherited:
+        if self.remote.endpoint != NULL and not self.worker.engine.inherited:
             lock(self.worker.engine)
-            close_route(&self.route)
+            close_rkey_endpoint(&self.remote)
             unlock_after_change(self.worker.engine)
 
 
-cdef Connection connection_to(Worker worker, bytes address):
+cdef RkeyConnection connection_to(Worker worker, bytes address):
     """Return a working connection to the worker with this address, making one if needed."""
-    cdef Connection connection = connections.get((worker, address))
-    if connection is not None and not connection.route.broken:
+    cdef RkeyConnection connection = connections.get((worker, address))
+    if connection is not None and not connection.remote.broken:
         return connection
     for name, connection in list(connections.items()):
-        if connection.route.broken:
+        if connection.remote.broken:
             connections.pop(name, None)
-    connection = Connection.__new__(Connection)
+    connection = RkeyConnection.__new__(RkeyConnection)
     connection.worker = worker
     cdef uint64_t number = int.from_bytes(os.urandom(8))
     cdef bytes bare = ucx_address(worker.learn_key(address))
@@ -177,7 +177,7 @@ cdef Connection connection_to(Worker worker, bytes address):
     cdef bint opened
     with nogil:
         lock(worker.engine)
-        opened = open_route(worker.engine, &connection.route, number, raw)
+        opened = open_rkey_endpoint(worker.engine, &connection.remote, number, raw)
         unlock_after_change(worker.engine)
     if not opened:
         raise errors.TransportError(
@@ -195,7 +195,7 @@ cdef class RemoteKey:
     ``nbytes`` is that array's size. Offsets count bytes, and dtypes are not checked.
     """
 
-    cdef Connection connection
+    cdef RkeyConnection connection
     cdef HandleId handle
     cdef readonly int64_t nbytes
 
@@ -233,14 +233,14 @@ cdef class RemoteKey:
 
 @cython.final
 @cython.no_gc_clear
-cdef class RemoteTransfer(Request):
+cdef class RkeyRequest(Request):
     """The request of one put or get."""
 
-    cdef RemoteAccess access
+    cdef RkeyAccess access
     cdef RemoteKey key
     cdef str call  # "put" or "get"
     cdef Buffer array
-    cdef Buffer run_of_it  # `array` if that is contiguous, and otherwise a copy
+    cdef Buffer contiguous  # `array` if that is contiguous, and otherwise a copy
 
     def __dealloc__(self):
         if self.access.link.next != NULL and not self.worker.engine.inherited:
@@ -250,8 +250,8 @@ cdef class RemoteTransfer(Request):
             unlock(self.worker.engine)
 
     cdef object settle(self):
-        cdef Buffer array = self.array, run = self.run_of_it
-        self.array = self.run_of_it = None
+        cdef Buffer array = self.array, run = self.contiguous
+        self.array = self.contiguous = None
         if self.operation.outcome == MISFIT:
             raise errors.ClosedError(f"{self.describe()}: its MemoryHandle has been closed")
         if self.operation.outcome != DONE:
@@ -266,9 +266,9 @@ cdef class RemoteTransfer(Request):
         return f"{self.call} by a remote key"
 
 
-cdef RemoteTransfer start_transfer(RemoteKey key, str call, array, offset):
+cdef RkeyRequest start_transfer(RemoteKey key, str call, array, offset):
     """Check the arguments of a put or get, and start it."""
-    cdef RemoteTransfer request = RemoteTransfer.__new__(RemoteTransfer)
+    cdef RkeyRequest request = RkeyRequest.__new__(RkeyRequest)
     cdef bint writes = call == "put"
     cdef Buffer buffer = as_buffer(plain_view(array)) if writes else as_output(
         plain_view(array), "get: out")
@@ -281,21 +281,21 @@ cdef RemoteTransfer start_transfer(RemoteKey key, str call, array, offset):
         raise ValueError(
             f"{call}: {nbytes} bytes at offset {offset} lie outside the remote array of "
             f"{key.nbytes}")
-    cdef Connection connection = key.connection
+    cdef RkeyConnection connection = key.connection
     require_open(connection.worker)
     request.worker = connection.worker
     request.key = key
     request.call = call
     request.array = buffer
-    request.run_of_it = buffer if is_plain_run(&buffer.part) else buffer.copy()
+    request.contiguous = buffer if is_plain_run(&buffer.part) else buffer.copy()
     request.settles_early = request.lengthy = True
     request.operation = &request.access.operation
     request.access.handle = key.handle
-    request.access.data = request.run_of_it.part.data
+    request.access.data = request.contiguous.part.data
     request.access.start, request.access.nbytes, request.access.writes = offset, nbytes, writes
     cdef Engine* engine = connection.worker.engine
     with nogil:
         lock(engine)
-        start_access(&connection.route, &request.access)
+        start_access(&connection.remote, &request.access)
         unlock_after_change(engine)
     return request

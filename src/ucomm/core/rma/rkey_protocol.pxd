@@ -11,23 +11,23 @@ cdef struct HandleId:
     int64_t low
 
 # The memory that a MemoryHandle exposes.
-cdef struct Served:
+cdef struct ExposedMemory:
     Entry entry  # in the engine's table of control handlers, until it is revoked
     char* data
     int64_t nbytes
 
 # The header of one chunk of a put or get, and of its answer.
-cdef struct Chunk:
+cdef struct RkeyHeader:
     HandleId handle
     int64_t serial  # of the put or get
     int64_t start  # in the handle's memory
     int64_t length
-    uint64_t route  # the origin's number for its endpoint
+    uint64_t remote  # the origin's number for its endpoint
     int32_t writes  # it is a put
     int32_t refused  # in an answer: the handle is closed, or the range invalid
 
 # One put or get. Its outcome is `MISFIT` if the owner refuses it.
-cdef struct RemoteAccess:
+cdef struct RkeyAccess:
     Operation operation
     Link link  # in its endpoint's `unsent` or `unanswered`
     HandleId handle
@@ -41,7 +41,7 @@ cdef struct RemoteAccess:
     int64_t answered  # bytes whose chunks have been answered
 
 # An endpoint to the worker of one owner, with its pending puts and gets.
-cdef struct Route:
+cdef struct RkeyEndpoint:
     Activity activity
     Mapping mapping  # has the engine close it before the worker is destroyed
     Entry entry  # by which answers find it
@@ -50,14 +50,14 @@ cdef struct Route:
     bint broken
     Link unsent  # accesses with chunks still to send
     Link unanswered  # those that only wait for answers
-    int64_t owed  # the cost of the chunks that the owner has yet to answer
+    int64_t unanswered_cost  # the cost of the chunks that the owner has yet to answer
     int64_t serials  # the last serial number used
 
 
 cdef int install_access_handlers(Engine* engine) except -1
-cdef void start_serving(Engine* engine, Served* served, HandleId handle) noexcept nogil
-cdef void revoke(Engine* engine, Served* served) noexcept nogil
-cdef bint open_route(
-    Engine* engine, Route* route, uint64_t number, const void* address) noexcept nogil
-cdef void close_route(Route* route) noexcept nogil
-cdef void start_access(Route* route, RemoteAccess* access) noexcept nogil
+cdef void start_serving(Engine* engine, ExposedMemory* exposed, HandleId handle) noexcept nogil
+cdef void stop_serving(Engine* engine, ExposedMemory* exposed) noexcept nogil
+cdef bint open_rkey_endpoint(
+    Engine* engine, RkeyEndpoint* remote, uint64_t number, const void* address) noexcept nogil
+cdef void close_rkey_endpoint(RkeyEndpoint* remote) noexcept nogil
+cdef void start_access(RkeyEndpoint* remote, RkeyAccess* access) noexcept nogil

@@ -34,12 +34,12 @@ cdef enum:  # active message ids, distinct from those in ``transport.protocol``
 
 cdef enum:  # the `source` of a key in the engine's table of control handlers
     A_HANDLE = -2
-    A_ROUTE = -3
+    AN_ENDPOINT = -3
 
 cdef enum:
     CHUNK_BYTES = 32768  # with its header, it fits a segment of shared memory
     CHUNK_COST = 512  # counted for each chunk, beside its data
-    MOST_OWED = 1048576  # the most unanswered cost on one endpoint
+    MAX_UNANSWERED = 1048576  # the most unanswered cost on one endpoint
 
 
 cdef void on_sent(void* request, ucp.ucs_status_t _status, void* copy) noexcept nogil:
@@ -48,7 +48,7 @@ cdef void on_sent(void* request, ucp.ucs_status_t _status, void* copy) noexcept 
 
 
 cdef bint send_chunk(
-        ucp.ucp_ep_h endpoint, unsigned kind, const Chunk* chunk, const char* data,
+        ucp.ucp_ep_h endpoint, unsigned kind, const RkeyHeader* chunk, const char* data,
         size_t length) noexcept nogil:
     """Send a chunk or its answer; False on failure.
 
@@ -56,7 +56,7 @@ cdef bint send_chunk(
     live.
     """
     cdef ucp.ucp_request_param_t param
-    cdef Chunk* copy = <Chunk*>malloc(sizeof(Chunk) + length)
+    cdef RkeyHeader* copy = <RkeyHeader*>malloc(sizeof(RkeyHeader) + length)
     if copy == NULL:
         return False
     copy[0] = chunk[0]
@@ -72,19 +72,19 @@ cdef bint send_chunk(
     param.cb.send = on_sent
     param.user_data = copy
     cdef void* request = ucp.ucp_am_send_nbx(
-        endpoint, kind, copy, sizeof(Chunk), copy + 1, length, &param)
+        endpoint, kind, copy, sizeof(RkeyHeader), copy + 1, length, &param)
     if request == NULL or ucp.UCS_PTR_IS_ERR(request):
         free(copy)
     return not ucp.UCS_PTR_IS_ERR(request)
 
 
 cdef inline bint read_chunk(
-        Chunk* chunk, const void* header, size_t length,
+        RkeyHeader* chunk, const void* header, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
     """Copy out a message's header, and return whether it is well-formed."""
-    if length != sizeof(Chunk) or param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:
+    if length != sizeof(RkeyHeader) or param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:
         return False
-    memcpy(chunk, header, sizeof(Chunk))
+    memcpy(chunk, header, sizeof(RkeyHeader))
     return 0 <= chunk.length <= CHUNK_BYTES
 
 
@@ -96,61 +96,61 @@ cdef inline void* listener_at(Engine* engine, Key key) noexcept nogil:
 
 # The owner's side
 
-cdef void start_serving(Engine* engine, Served* served, HandleId handle) noexcept nogil:
+cdef void start_serving(Engine* engine, ExposedMemory* exposed, HandleId handle) noexcept nogil:
     """Accept puts and gets to this memory under the handle's id."""
-    served.entry.key = Key(handle.high, handle.low, A_HANDLE)
-    served.entry.owner = served
-    add_entry(&engine.listeners, &served.entry)
+    exposed.entry.key = Key(handle.high, handle.low, A_HANDLE)
+    exposed.entry.owner = exposed
+    add_entry(&engine.listeners, &exposed.entry)
 
 
-cdef void revoke(Engine* engine, Served* served) noexcept nogil:
+cdef void stop_serving(Engine* engine, ExposedMemory* exposed) noexcept nogil:
     """Stop serving the memory. Nothing reads or writes it after this."""
-    if served.entry.link.next != NULL:
-        remove_entry(&engine.listeners, &served.entry)
+    if exposed.entry.link.next != NULL:
+        remove_entry(&engine.listeners, &exposed.entry)
 
 
 cdef ucp.ucs_status_t on_access(
         void* engine, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
     """Carry out a chunk of a put or get, if its handle and range are valid, and answer it."""
-    cdef Chunk chunk
+    cdef RkeyHeader chunk
     if not (read_chunk(&chunk, header, header_length, param)
             and param.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP):
         return ucp.UCS_OK
     cdef ucp.ucp_ep_h origin = (<const ReplyParam*>param).reply_ep
-    cdef Served* served = <Served*>listener_at(
+    cdef ExposedMemory* exposed = <ExposedMemory*>listener_at(
         <Engine*>engine, Key(chunk.handle.high, chunk.handle.low, A_HANDLE))
     chunk.refused = (
-        served == NULL or not 0 <= chunk.start <= served.nbytes - chunk.length
+        exposed == NULL or not 0 <= chunk.start <= exposed.nbytes - chunk.length
         or <int64_t>length != (chunk.length if chunk.writes else 0))
     if chunk.refused:
         send_chunk(origin, ANSWER, &chunk, NULL, 0)
     elif chunk.writes:
-        memcpy(served.data + chunk.start, data, length)
+        memcpy(exposed.data + chunk.start, data, length)
         send_chunk(origin, ANSWER, &chunk, NULL, 0)
     else:
-        send_chunk(origin, ANSWER, &chunk, served.data + chunk.start, chunk.length)
+        send_chunk(origin, ANSWER, &chunk, exposed.data + chunk.start, chunk.length)
     return ucp.UCS_OK
 
 
 # The origin's side
 
-cdef inline RemoteAccess* access_at(Link* link) noexcept nogil:
-    return <RemoteAccess*>(<char*>link - sizeof((<RemoteAccess*>NULL).operation))
+cdef inline RkeyAccess* access_at(Link* link) noexcept nogil:
+    return <RkeyAccess*>(<char*>link - sizeof((<RkeyAccess*>NULL).operation))
 
 
-cdef inline void finish(Route* route, RemoteAccess* access, int64_t outcome) noexcept nogil:
+cdef inline void finish(RkeyEndpoint* remote, RkeyAccess* access, int64_t outcome) noexcept nogil:
     detach(&access.link)
-    complete(route.engine, &access.operation, outcome)
+    complete(remote.engine, &access.operation, outcome)
 
 
-cdef inline void keep_advancing(Route* route) noexcept nogil:
+cdef inline void keep_advancing(RkeyEndpoint* remote) noexcept nogil:
     """Register the endpoint's progress hook, unless it is already."""
-    if route.activity.link.next == NULL:
-        insert_before(&route.engine.activities, &route.activity.link)
+    if remote.activity.link.next == NULL:
+        insert_before(&remote.engine.activities, &remote.activity.link)
 
 
-cdef RemoteAccess* find_access(Link* queue, int64_t serial) noexcept nogil:
+cdef RkeyAccess* find_access(Link* queue, int64_t serial) noexcept nogil:
     cdef Link* link = queue.next
     while link != queue and access_at(link).serial != serial:
         link = link.next
@@ -160,16 +160,17 @@ cdef RemoteAccess* find_access(Link* queue, int64_t serial) noexcept nogil:
 cdef ucp.ucs_status_t on_answer(
         void* engine, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
-    cdef Chunk chunk
+    cdef RkeyHeader chunk
     if not read_chunk(&chunk, header, header_length, param):
         return ucp.UCS_OK
-    cdef Route* route = <Route*>listener_at(<Engine*>engine, Key(chunk.route, 0, A_ROUTE))
-    if route == NULL:
+    cdef RkeyEndpoint* remote = <RkeyEndpoint*>listener_at(
+        <Engine*>engine, Key(chunk.remote, 0, AN_ENDPOINT))
+    if remote == NULL:
         return ucp.UCS_OK
-    route.owed -= chunk.length + CHUNK_COST
-    cdef RemoteAccess* access = find_access(&route.unanswered, chunk.serial)
+    remote.unanswered_cost -= chunk.length + CHUNK_COST
+    cdef RkeyAccess* access = find_access(&remote.unanswered, chunk.serial)
     if access == NULL:
-        access = find_access(&route.unsent, chunk.serial)
+        access = find_access(&remote.unsent, chunk.serial)
     if access == NULL:
         return ucp.UCS_OK
     if chunk.refused:
@@ -177,108 +178,110 @@ cdef ucp.ucs_status_t on_answer(
     elif not access.writes:
         if <int64_t>length != chunk.length or not (
                 access.start <= chunk.start <= access.start + access.nbytes - chunk.length):
-            route.broken = True
+            remote.broken = True
             return ucp.UCS_OK
         memcpy(access.data + (chunk.start - access.start), data, length)
     access.answered += chunk.length
     if access.answered == access.nbytes:
-        finish(route, access, MISFIT if access.refused else DONE)
+        finish(remote, access, MISFIT if access.refused else DONE)
     return ucp.UCS_OK
 
 
-cdef void send_next_chunk(Route* route) noexcept nogil:
-    cdef RemoteAccess* access = access_at(route.unsent.next)
+cdef void send_next_chunk(RkeyEndpoint* remote) noexcept nogil:
+    cdef RkeyAccess* access = access_at(remote.unsent.next)
     cdef int64_t length = min(access.nbytes - access.sent, <int64_t>CHUNK_BYTES)
     cdef const char* data = access.data + access.sent
-    cdef Chunk chunk = Chunk(
-        access.handle, access.serial, access.start + access.sent, length, route.entry.key.context,
+    cdef RkeyHeader chunk = RkeyHeader(
+        access.handle, access.serial, access.start + access.sent, length, remote.entry.key.context,
         access.writes, False)
     access.sent += length
-    route.owed += length + CHUNK_COST
+    remote.unanswered_cost += length + CHUNK_COST
     if access.sent == access.nbytes:
         detach(&access.link)
-        insert_before(&route.unanswered, &access.link)
-    if not send_chunk(route.endpoint, ACCESS, &chunk, data, length if chunk.writes else 0):
-        route.broken = True
+        insert_before(&remote.unanswered, &access.link)
+    if not send_chunk(remote.endpoint, ACCESS, &chunk, data, length if chunk.writes else 0):
+        remote.broken = True
 
 
-cdef bint advance_route(Activity* activity) noexcept nogil:
+cdef bint advance_endpoint(Activity* activity) noexcept nogil:
     """Progress hook: send chunks as far as the limit allows, and close a broken endpoint."""
-    cdef Route* route = <Route*>activity
+    cdef RkeyEndpoint* remote = <RkeyEndpoint*>activity
     cdef bint moved = False
-    while not (route.broken or is_empty(&route.unsent)) and route.owed < MOST_OWED:
-        send_next_chunk(route)
+    while (not (remote.broken or is_empty(&remote.unsent))
+            and remote.unanswered_cost < MAX_UNANSWERED):
+        send_next_chunk(remote)
         moved = True
-    if route.broken:
-        close_route(route)
-    elif is_empty(&route.unsent) and is_empty(&route.unanswered):
+    if remote.broken:
+        close_rkey_endpoint(remote)
+    elif is_empty(&remote.unsent) and is_empty(&remote.unanswered):
         detach(&activity.link)
     else:
         return moved
     return True
 
 
-cdef void start_access(Route* route, RemoteAccess* access) noexcept nogil:
-    if route.endpoint == NULL:
-        complete(route.engine, &access.operation, PEER_FAILED)
+cdef void start_access(RkeyEndpoint* remote, RkeyAccess* access) noexcept nogil:
+    if remote.endpoint == NULL:
+        complete(remote.engine, &access.operation, PEER_FAILED)
         return
-    route.serials += 1
-    access.serial = route.serials
-    insert_before(&route.unsent, &access.link)
-    keep_advancing(route)
-    advance_route(&route.activity)
+    remote.serials += 1
+    access.serial = remote.serials
+    insert_before(&remote.unsent, &access.link)
+    keep_advancing(remote)
+    advance_endpoint(&remote.activity)
 
 
-cdef void on_route_error(void* route, ucp.ucp_ep_h _ep, ucp.ucs_status_t _status) noexcept nogil:
-    (<Route*>route).broken = True
-    keep_advancing(<Route*>route)
+cdef void on_endpoint_error(
+        void* remote, ucp.ucp_ep_h _ep, ucp.ucs_status_t _status) noexcept nogil:
+    (<RkeyEndpoint*>remote).broken = True
+    keep_advancing(<RkeyEndpoint*>remote)
 
 
-cdef void release_route(Mapping* mapping) noexcept nogil:
-    close_route(<Route*>(<char*>mapping - sizeof(Activity)))
+cdef void release_endpoint(Mapping* mapping) noexcept nogil:
+    close_rkey_endpoint(<RkeyEndpoint*>(<char*>mapping - sizeof(Activity)))
 
 
-cdef bint open_route(
-        Engine* engine, Route* route, uint64_t number, const void* address) noexcept nogil:
+cdef bint open_rkey_endpoint(
+        Engine* engine, RkeyEndpoint* remote, uint64_t number, const void* address) noexcept nogil:
     """Connect to a worker; False if UCX cannot. Answers find the endpoint by its ``number``."""
-    route.engine = engine
-    route.activity.advance = advance_route
-    make_empty(&route.unsent)
-    make_empty(&route.unanswered)
+    remote.engine = engine
+    remote.activity.advance = advance_endpoint
+    make_empty(&remote.unsent)
+    make_empty(&remote.unanswered)
     start_catching_log()
-    route.broken = not create_endpoint(
-        engine.worker, address, &route.endpoint, on_route_error, route)
+    remote.broken = not create_endpoint(
+        engine.worker, address, &remote.endpoint, on_endpoint_error, remote)
     stop_catching_log()
-    if route.broken:
+    if remote.broken:
         return False
-    route.mapping.release = release_route
-    insert_before(&engine.mappings, &route.mapping.link)
-    route.entry.key = Key(number, 0, A_ROUTE)
-    route.entry.owner = route
-    add_entry(&engine.listeners, &route.entry)
+    remote.mapping.release = release_endpoint
+    insert_before(&engine.mappings, &remote.mapping.link)
+    remote.entry.key = Key(number, 0, AN_ENDPOINT)
+    remote.entry.owner = remote
+    add_entry(&engine.listeners, &remote.entry)
     return True
 
 
-cdef void close_route(Route* route) noexcept nogil:
+cdef void close_rkey_endpoint(RkeyEndpoint* remote) noexcept nogil:
     """Close the endpoint at once, and fail its puts and gets."""
     cdef ucp.ucp_request_param_t param
-    if route.endpoint == NULL:
+    if remote.endpoint == NULL:
         return
     param.op_attr_mask = ucp.UCP_OP_ATTR_FIELD_FLAGS
     param.flags = ucp.UCP_EP_CLOSE_FLAG_FORCE
-    cdef void* request = ucp.ucp_ep_close_nbx(route.endpoint, &param)
+    cdef void* request = ucp.ucp_ep_close_nbx(remote.endpoint, &param)
     if request != NULL and not ucp.UCS_PTR_IS_ERR(request):
         ucp.ucp_request_free(request)
-    route.endpoint = NULL
-    route.broken = True
-    detach(&route.mapping.link)
-    remove_entry(&route.engine.listeners, &route.entry)
-    if route.activity.link.next != NULL:
-        detach(&route.activity.link)
-    while not is_empty(&route.unanswered):
-        finish(route, access_at(route.unanswered.next), PEER_FAILED)
-    while not is_empty(&route.unsent):
-        finish(route, access_at(route.unsent.next), PEER_FAILED)
+    remote.endpoint = NULL
+    remote.broken = True
+    detach(&remote.mapping.link)
+    remove_entry(&remote.engine.listeners, &remote.entry)
+    if remote.activity.link.next != NULL:
+        detach(&remote.activity.link)
+    while not is_empty(&remote.unanswered):
+        finish(remote, access_at(remote.unanswered.next), PEER_FAILED)
+    while not is_empty(&remote.unsent):
+        finish(remote, access_at(remote.unsent.next), PEER_FAILED)
 
 
 cdef int install_access_handlers(Engine* engine) except -1:

@@ -26,7 +26,7 @@ typedef struct {
         Bits128 answer;
     } incoming;
     int answer_count;
-    Bits128 answers[MOST_TAGS]; /* the one to send, or all that would be accepted */
+    Bits128 answers[MAX_TAGS]; /* the one to send, or all that would be accepted */
 } Admission;
 
 /* The handshakes by descriptor, in pages that never move, so that a look-up needs no lock. */
@@ -95,7 +95,7 @@ static int admitting_socket(int domain, int type, int protocol)
 static int admitting_listen(int fd, int backlog)
 {
     Admission *admission = admission_of(fd);
-    Place place = {0};
+    SocketAddress place = {0};
     socklen_t length = sizeof place;
     if (listen(fd, backlog) != 0 || getsockname(fd, &place.any, &length) != 0)
         return -1;
@@ -140,7 +140,7 @@ static int send_ahead(int fd, const void *data, size_t length)
  * function and the next return whether UCX's own bytes may follow, and set errno if not. */
 static int send_proof(int fd, Admission *admission, const void *request, size_t request_length)
 {
-    Place listener = {0};
+    SocketAddress listener = {0};
     socklen_t length = sizeof listener;
     Proof proof;
     int is_connected = getpeername(fd, &listener.any, &length) == 0;
@@ -186,7 +186,7 @@ static ssize_t admitting_sendmsg(int fd, const struct msghdr *message, int flags
 
 static int is_proof_valid(int fd, Admission *admission)
 {
-    Place listener = {0};
+    SocketAddress listener = {0};
     socklen_t length = sizeof listener;
     lock_keyrings();
     int is_valid =

@@ -9,7 +9,7 @@ from libc.stdlib cimport malloc
 
 from ucomm.core.transport.engine cimport Engine
 from ucomm.core.transport.passwords cimport SECRET_BYTES
-from ucomm.core.ucx.fd_reserve cimport guard_descriptors, guarded_accept
+from ucomm.core.ucx.hooks cimport guard_descriptors, guarded_accept
 
 from ucomm.core.ucx import loader
 from ucomm.errors import ConfigError

@@ -26,7 +26,7 @@ from ucomm.core.transport.protocol cimport CONTROL, GREETING, NOTICE, Control, c
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_calls cimport (
     device_requests, enter_ucx_cuda, leave_ucx_cuda, ucx_cuda_failures)
-from ucomm.core.ucx.fd_reserve cimport report_lack_of_descriptors, secure_free_descriptors
+from ucomm.core.ucx.hooks cimport report_lack_of_descriptors, secure_free_descriptors
 from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 
 from ucomm.errors import TransportError
@@ -44,13 +44,13 @@ cdef enum:
 
 # The argument of a suspicion timer. It has the peer's index, because the Peer may be freed with its
 # worker meanwhile. An Engine never is.
-cdef struct Suspect:
+cdef struct SuspectedPeer:
     Engine* engine
     int slot
 
 # One UCX send or rendezvous receive. In memory, its header and password follow it, and then its
 # data if that is copied.
-cdef struct Post:
+cdef struct UcxRequest:
     Link link  # in `Peer.rendezvous`, if it is one
     Peer* peer
     Transfer* transfer  # NULL if nobody waits for it: its data is copied, or it is orphaned
@@ -133,12 +133,12 @@ cdef void* start_unpack(void* _context, void* request, size_t _count) noexcept n
 
 
 cdef size_t packed_size(void* state) noexcept nogil:
-    return (<Post*>state).length
+    return (<UcxRequest*>state).length
 
 
-cdef size_t pack_piece(void* state, size_t offset, void* target, size_t room) noexcept nogil:
-    cdef Post* request = <Post*>state
-    cdef size_t length = min(room, <size_t>request.length - offset)
+cdef size_t pack_piece(void* state, size_t offset, void* target, size_t capacity) noexcept nogil:
+    cdef UcxRequest* request = <UcxRequest*>state
+    cdef size_t length = min(capacity, <size_t>request.length - offset)
     if request.transfer == NULL:
         if request.copy != NULL:  # else it is an orphan
             memcpy(target, request.copy + offset, length)
@@ -154,8 +154,8 @@ cdef size_t pack_piece(void* state, size_t offset, void* target, size_t room) no
 
 cdef ucs_status_t unpack_piece(
         void* state, size_t offset, const void* source, size_t length) noexcept nogil:
-    if (<Post*>state).transfer != NULL:  # else it is an orphan
-        write_piece((<Post*>state).transfer.part, offset, <const char*>source, length)
+    if (<UcxRequest*>state).transfer != NULL:  # else it is an orphan
+        write_piece((<UcxRequest*>state).transfer.part, offset, <const char*>source, length)
     return ucp.UCS_OK
 
 
@@ -214,9 +214,9 @@ cdef void mark_unreachable(Peer* peer, int64_t absence) noexcept nogil:
 
 
 cdef bint start_suspicion_timer(Peer* peer) noexcept nogil:
-    cdef Suspect* suspect = <Suspect*>malloc(sizeof(Suspect))
+    cdef SuspectedPeer* suspect = <SuspectedPeer*>malloc(sizeof(SuspectedPeer))
     if suspect != NULL:
-        suspect[0] = Suspect(peer.engine, peer.slot)
+        suspect[0] = SuspectedPeer(peer.engine, peer.slot)
         if start_native_thread(confirm_suspicion, suspect):
             return True
     free(suspect)
@@ -225,7 +225,7 @@ cdef bint start_suspicion_timer(Peer* peer) noexcept nogil:
 
 cdef void* confirm_suspicion(void* argument) noexcept nogil:
     """Thread body: after a second, mark a suspected peer as failed if its state is still open."""
-    cdef Suspect suspect = (<Suspect*>argument)[0]
+    cdef SuspectedPeer suspect = (<SuspectedPeer*>argument)[0]
     cdef Peer* peer
     free(argument)
     sleep(SUSPICION_SECONDS)
@@ -252,7 +252,7 @@ cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) 
     mark_unreachable(<Peer*>peer, PEER_FAILED)
 
 
-cdef void greet(Peer* peer, Secret peers_secret) noexcept nogil:
+cdef void send_connect(Peer* peer, Secret peers_secret) noexcept nogil:
     """Send the connect message, which has our address so that the peer can connect back."""
     cdef Engine* engine = peer.engine
     cdef size_t length = SECRET_BYTES + engine.address_length
@@ -285,7 +285,7 @@ cdef void connect(Peer* peer, const void* address) noexcept nogil:
     if create_endpoint(peer.engine.worker, <const char*>address + SECRET_BYTES, &peer.endpoint,
                        on_endpoint_error, peer):
         learn_transport(peer)
-        greet(peer, secret)
+        send_connect(peer, secret)
     else:
         mark_unreachable(peer, UNREACHABLE)
         if not has_descriptors:
@@ -326,10 +326,10 @@ cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
         complete(engine, &transfer.operation, transfer.failure or DONE)
 
 
-cdef Post* begin_post(
+cdef UcxRequest* new_request(
         Peer* peer, Transfer* transfer, size_t trailing, bint rendezvous) noexcept nogil:
     """Allocate and count a request with ``trailing`` bytes after it. NULL fails the peer."""
-    cdef Post* request = <Post*>malloc(sizeof(Post) + PASSWORD_BYTES + trailing)
+    cdef UcxRequest* request = <UcxRequest*>malloc(sizeof(UcxRequest) + PASSWORD_BYTES + trailing)
     if request == NULL:
         mark_broken(peer, NO_MEMORY)  # a gap in the stream cannot be repaired
         return NULL
@@ -350,7 +350,7 @@ cdef Post* begin_post(
     return request
 
 
-cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
+cdef void end_request(UcxRequest* request, ucs_status_t status) noexcept nogil:
     """Handle the end of a UCX request, including its error, and free it."""
     cdef int64_t failure = PENDING
     if request.on_device:
@@ -369,7 +369,7 @@ cdef void end_post(Post* request, ucs_status_t status) noexcept nogil:
     free(request)
 
 
-cdef inline void account_for(Post* request, int64_t failure) noexcept nogil:
+cdef inline void account_for(UcxRequest* request, int64_t failure) noexcept nogil:
     """Take a request off its peer's counters, and tell its transfer."""
     cdef Peer* peer = request.peer
     if request.link.next != NULL:
@@ -396,15 +396,15 @@ cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil:
     UCX still points at the chunk's pool block, so that is never used again.
     """
     cdef Link* link = transfer.peer.rendezvous.next
-    while link != &transfer.peer.rendezvous and (<Post*>link).transfer != transfer:
+    while link != &transfer.peer.rendezvous and (<UcxRequest*>link).transfer != transfer:
         link = link.next
     if link == &transfer.peer.rendezvous:
         return
-    if (<Post*>link).on_device:
+    if (<UcxRequest*>link).on_device:
         (<Block*>transfer.part.residence).lost = True
-    account_for(<Post*>link, outcome)
-    (<Post*>link).abandoned = True
-    (<Post*>link).transfer = NULL
+    account_for(<UcxRequest*>link, outcome)
+    (<UcxRequest*>link).abandoned = True
+    (<UcxRequest*>link).transfer = NULL
 
 
 cdef void orphan_posts(Peer* peer) noexcept nogil:
@@ -413,9 +413,9 @@ cdef void orphan_posts(Peer* peer) noexcept nogil:
     UCX still points at the buffers. So the peer must be gone, and all that it sent must be
     received.
     """
-    cdef Post* request
+    cdef UcxRequest* request
     while not is_empty(&peer.rendezvous):
-        request = <Post*>peer.rendezvous.next
+        request = <UcxRequest*>peer.rendezvous.next
         detach(&request.link)
         request.transfer.failure = peer.absence
         finish_post(peer.engine, request.transfer)
@@ -427,26 +427,26 @@ cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
     cdef const Link* link = peer.rendezvous.next
     cdef int64_t total = 0
     while link != &peer.rendezvous:
-        if (<Post*>link).fetching:
-            total += max(1, (<Post*>link).length)
+        if (<UcxRequest*>link).fetching:
+            total += max(1, (<UcxRequest*>link).length)
         link = link.next
     return total
 
 
 cdef void on_sent(void* handle, ucs_status_t status, void* data) noexcept nogil:
-    cdef Post* request = <Post*>data
+    cdef UcxRequest* request = <UcxRequest*>data
     if request.link.next != NULL and request.peer.discarded:
         request.transfer.failure = PEER_LEFT
-    end_post(request, status)
+    end_request(request, status)
     ucp.ucp_request_free(handle)
 
 
 cdef void on_fetched(void* handle, ucs_status_t status, size_t _length, void* data) noexcept nogil:
-    end_post(<Post*>data, status)
+    end_request(<UcxRequest*>data, status)
     ucp.ucp_request_free(handle)
 
 
-cdef inline void prepare(ucp.ucp_request_param_t* param, Post* request) noexcept nogil:
+cdef inline void prepare(ucp.ucp_request_param_t* param, UcxRequest* request) noexcept nogil:
     param.op_attr_mask = (
         ucp.UCP_OP_ATTR_FIELD_CALLBACK | ucp.UCP_OP_ATTR_FIELD_USER_DATA
         | ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE)
@@ -454,8 +454,8 @@ cdef inline void prepare(ucp.ucp_request_param_t* param, Post* request) noexcept
     param.user_data = request
 
 
-cdef inline void* locate(
-        ucp.ucp_request_param_t* param, Post* request, size_t* count) noexcept nogil:
+cdef inline void* describe_buffer(
+        ucp.ucp_request_param_t* param, UcxRequest* request, size_t* count) noexcept nogil:
     """Return the buffer to give UCX for a request, and set the count and datatype to match."""
     cdef Part* part = request.transfer.part
     if request.transfer.exposed and part.residence != NULL:  # unless the chunk did not fit
@@ -478,13 +478,13 @@ cdef inline void* locate(
     return request
 
 
-cdef inline void end_if_immediate(Post* request, void* handle) noexcept nogil:
+cdef inline void end_if_immediate(UcxRequest* request, void* handle) noexcept nogil:
     """End a request if UCX has finished or refused it at once, and so will not call back."""
     if handle == NULL or ucp.UCS_PTR_IS_ERR(handle):
-        end_post(request, ucp.UCS_PTR_STATUS(handle))
+        end_request(request, ucp.UCS_PTR_STATUS(handle))
 
 
-cdef inline char* copied_data(Post* request, size_t header_length) noexcept nogil:
+cdef inline char* copied_data(UcxRequest* request, size_t header_length) noexcept nogil:
     """Return the address of a request's copied data."""
     return <char*>(request + 1) + header_length + PASSWORD_BYTES
 
@@ -501,8 +501,9 @@ cdef inline size_t password_length(const Peer* peer) noexcept nogil:
     return PASSWORD_BYTES if peer.password else 0
 
 
-cdef void send_post(
-        Post* request, unsigned kind, const void* header, size_t header_length) noexcept nogil:
+cdef void send_request(
+        UcxRequest* request, unsigned kind, const void* header,
+        size_t header_length) noexcept nogil:
     """Hand a request to UCX as an active message."""
     cdef ucp.ucp_request_param_t param
     cdef char* kept_header = <char*>(request + 1)
@@ -514,7 +515,7 @@ cdef void send_post(
     param.flags = ucp.UCP_AM_SEND_FLAG_RNDV if request.rendezvous else ucp.UCP_AM_SEND_FLAG_EAGER
     param.cb.send = on_sent
     if request.transfer != NULL:
-        data = locate(&param, request, &count)
+        data = describe_buffer(&param, request, &count)
     elif request.peer.queued > LONG_QUEUE and count:
         # To send straight from the copy, UCX would hold 8 KiB for the header while it is queued.
         param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE
@@ -553,7 +554,7 @@ cdef void post(
     If the buffer stays in use after the call, the transfer counts one more UCX request.
     """
     cdef Part* part = transfer.part
-    cdef Post* request = NULL
+    cdef UcxRequest* request = NULL
     peer.told += 1
     if (not rendezvous and header_length + password_length(peer) + length <= TINY
             and part.layout == NULL and peer.queued == 0 and not peer.broken
@@ -563,7 +564,7 @@ cdef void post(
     cdef bint copied = not rendezvous and length == part.descriptor.nbytes and (
         length <= ALWAYS_COPIED or peer.queued > 0)
     if not peer.broken:
-        request = begin_post(
+        request = new_request(
             peer, NULL if copied else transfer, header_length + copied * length, rendezvous)
     if request == NULL:
         fail_transfer(peer, transfer)
@@ -573,7 +574,7 @@ cdef void post(
     request.length = length
     if copied and length:
         read_part(copied_data(request, header_length), part, 0, length)
-    send_post(request, kind, header, header_length)
+    send_request(request, kind, header, header_length)
 
 
 cdef void post_control(
@@ -583,19 +584,19 @@ cdef void post_control(
     if peer.endpoint == NULL or peer.broken or peer.told_closed:
         return
     peer.told += kind == NOTICE
-    cdef Post* request = begin_post(peer, NULL, sizeof(control) + length, False)
+    cdef UcxRequest* request = new_request(peer, NULL, sizeof(control) + length, False)
     if request != NULL:
         request.length = length
         if length:
             memcpy(copied_data(request, sizeof(control)), data, length)
-        send_post(request, CONTROL, &control, sizeof(control))
+        send_request(request, CONTROL, &control, sizeof(control))
 
 
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
     """Receive a rendezvous message into the transfer's buffer, and then complete the transfer."""
     cdef ucp.ucp_request_param_t param
     cdef size_t count
-    cdef Post* request = NULL if peer.broken else begin_post(peer, transfer, 0, True)
+    cdef UcxRequest* request = NULL if peer.broken else new_request(peer, transfer, 0, True)
     if request == NULL:
         ucp.ucp_am_data_release(peer.engine.worker, rendezvous)
         complete(peer.engine, &transfer.operation, peer.absence)
@@ -606,7 +607,7 @@ cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
     request.length = transfer.part.descriptor.nbytes
     prepare(&param, request)
     param.cb.recv_am = on_fetched
-    cdef void* data = locate(&param, request, &count)
+    cdef void* data = describe_buffer(&param, request, &count)
     cdef bint on_device = request.on_device
     cdef int mode = enter_ucx_cuda() if on_device else 0
     end_if_immediate(

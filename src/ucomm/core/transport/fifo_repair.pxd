@@ -1,8 +1,13 @@
+from libc.stdint cimport uint64_t
+
 from ucomm.core.transport.engine cimport Engine
 
 
-cdef int keep_queues(Engine* engine, list queues) except -1
+cdef int start_quiesce_thread(Engine* engine, uint64_t name) except -1
+cdef void stop_echoes(Engine* engine) noexcept nogil
+cdef void disown_echoes(Engine* engine) noexcept nogil
+cdef int set_fifos(Engine* engine, list queues) except -1
 cdef bint has_gaps(Engine* engine) noexcept nogil
-cdef void mend_queues(Engine* engine) noexcept nogil
-cdef void ring_queues(Engine* engine) noexcept nogil
-cdef int mend_without_peers(Engine* engine) except -1
+cdef void repair_fifos(Engine* engine) noexcept nogil
+cdef void signal_fifos(Engine* engine) noexcept nogil
+cdef int repair_without_peers(Engine* engine) except -1

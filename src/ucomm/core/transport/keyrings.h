@@ -15,28 +15,28 @@
 #include "sys/siphash.h"
 
 /* The most keys that one proof covers. */
-#define MOST_TAGS 16
+#define MAX_TAGS 16
 
 /* An IPv4 or IPv6 address and port. */
 typedef union {
     struct sockaddr any;
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
-} Place;
+} SocketAddress;
 
 /* The first bytes of a connection: a nonce, and its message authentication codes (tags). */
 typedef struct {
     Bits128 nonce;
-    Bits128 tags[MOST_TAGS]; /* one for each key that the listener may have */
+    Bits128 tags[MAX_TAGS]; /* one for each key that the listener may have */
 } Proof;
 
 /* Another worker's key and address, in a keyring's list. */
-typedef struct Learned {
-    struct Learned *older;
+typedef struct PeerKey {
+    struct PeerKey *older;
     Bits128 key;
     size_t length;
     char address[]; /* UCX's */
-} Learned;
+} PeerKey;
 
 /* One worker's keys and listeners. It is never freed, since closed sockets may still point at
  * it. */
@@ -44,8 +44,8 @@ typedef struct Keyring {
     struct Keyring *older;
     const void *owner; /* its engine; NULL once it is emptied */
     Bits128 own_key;
-    Learned *learned;
-    Place *listeners;
+    PeerKey *peer_keys;
+    SocketAddress *listeners;
     size_t listener_count;
     Bits128 *nonces; /* of the proofs accepted so far, so that none can be replayed */
     size_t nonce_count;
@@ -72,14 +72,14 @@ static int same_bits(Bits128 first, Bits128 second)
     return ((first.low ^ second.low) | (first.high ^ second.high)) == 0;
 }
 
-static const void *ip_of(const Place *place, size_t *length)
+static const void *ip_of(const SocketAddress *place, size_t *length)
 {
     *length = place->any.sa_family == AF_INET ? 4 : 16;
     return *length == 4 ? (const void *)&place->v4.sin_addr : (const void *)&place->v6.sin6_addr;
 }
 
 /* Returns the size of a socket address up to the end of its IP address. */
-static size_t significant_length(const Place *place)
+static size_t significant_length(const SocketAddress *place)
 {
     size_t length;
     const char *ip = ip_of(place, &length);
@@ -88,7 +88,7 @@ static size_t significant_length(const Place *place)
 
 /* Computes a tag. It covers the listener's address, so whoever has taken over a dead peer's port
  * cannot use the proofs that arrive there anywhere else. */
-static Bits128 tag_of(Bits128 key, Bits128 nonce, const Place *listener, uint64_t role)
+static Bits128 tag_of(Bits128 key, Bits128 nonce, const SocketAddress *listener, uint64_t role)
 {
     uint64_t words[5] = {nonce.low, nonce.high, role << 16 | listener->v4.sin_port};
     size_t length;
@@ -99,7 +99,7 @@ static Bits128 tag_of(Bits128 key, Bits128 nonce, const Place *listener, uint64_
 
 /* Whether a peer may be the one that listens here. A UCX address contains the port verbatim, and
  * the IP address too unless that is loopback. */
-static int may_listen_at(const Learned *peer, const Place *place)
+static int may_listen_at(const PeerKey *peer, const SocketAddress *place)
 {
     size_t length;
     const unsigned char *ip = ip_of(place, &length);
@@ -137,7 +137,7 @@ static void empty_keyring(const void *owner)
     if ((ring = *place) == NULL)
         return;
     *place = ring->older;
-    for (Learned *peer = ring->learned, *older; peer != NULL; peer = older) {
+    for (PeerKey *peer = ring->peer_keys, *older; peer != NULL; peer = older) {
         older = peer->older;
         free(peer);
     }
@@ -149,20 +149,20 @@ static void empty_keyring(const void *owner)
 /* This and the next return 0 when memory has run out. */
 static int add_key(Keyring *ring, const void *key, const void *address, size_t length)
 {
-    Learned *peer = malloc(sizeof *peer + length);
+    PeerKey *peer = malloc(sizeof *peer + length);
     if (peer == NULL)
         return 0;
-    peer->older = ring->learned;
+    peer->older = ring->peer_keys;
     peer->length = length;
     memcpy(&peer->key, key, sizeof peer->key);
     memcpy(peer->address, address, length);
-    ring->learned = peer;
+    ring->peer_keys = peer;
     return 1;
 }
 
-static int add_listener(Keyring *ring, const Place *place)
+static int add_listener(Keyring *ring, const SocketAddress *place)
 {
-    Place *listeners = realloc(ring->listeners, (ring->listener_count + 1) * sizeof *place);
+    SocketAddress *listeners = realloc(ring->listeners, (ring->listener_count + 1) * sizeof *place);
     if (listeners == NULL)
         return 0;
     ring->listeners = listeners;
@@ -171,7 +171,7 @@ static int add_listener(Keyring *ring, const Place *place)
 }
 
 /* Removes an address from all keyrings, because a new socket listens there now. */
-static void forget_listener(const Place *place)
+static void forget_listener(const SocketAddress *place)
 {
     for (Keyring *ring = keyrings; ring != NULL; ring = ring->older)
         for (size_t index = ring->listener_count; index--;)
@@ -193,11 +193,12 @@ static Keyring *keyring_named_in(const void *request, size_t length)
 
 /* Makes a proof with every key that the listener may have, and the answer expected for each.
  * Returns their number, or 0 on failure. */
-static int make_proof(const Keyring *ring, const Place *listener, Proof *proof, Bits128 *answers)
+static int make_proof(const Keyring *ring, const SocketAddress *listener, Proof *proof,
+                      Bits128 *answers)
 {
-    Bits128 keys[MOST_TAGS] = {ring->own_key};
+    Bits128 keys[MAX_TAGS] = {ring->own_key};
     int count = 1;
-    for (const Learned *peer = ring->learned; peer && count < MOST_TAGS; peer = peer->older)
+    for (const PeerKey *peer = ring->peer_keys; peer && count < MAX_TAGS; peer = peer->older)
         if (!same_bits(peer->key, keys[count - 1]) && may_listen_at(peer, listener))
             keys[count++] = peer->key;
     memset(proof, 0, sizeof *proof);
@@ -210,22 +211,23 @@ static int make_proof(const Keyring *ring, const Place *listener, Proof *proof, 
     return count;
 }
 
-static int proves(const Proof *proof, Bits128 key, const Place *listener)
+static int proves(const Proof *proof, Bits128 key, const SocketAddress *listener)
 {
     Bits128 tag = tag_of(key, proof->nonce, listener, BY_CALLER);
     int found = 0;
-    for (int index = 0; index < MOST_TAGS; index++)
+    for (int index = 0; index < MAX_TAGS; index++)
         found |= same_bits(tag, proof->tags[index]);
     return found;
 }
 
 /* Returns whether a proof is valid and no replay, and if so computes the answer. */
-static int accept_proof(Keyring *ring, const Place *listener, const Proof *proof, Bits128 *answer)
+static int accept_proof(Keyring *ring, const SocketAddress *listener, const Proof *proof,
+                        Bits128 *answer)
 {
     Bits128 key = ring->own_key;
     if (ring->owner == NULL)
         return 0;
-    for (const Learned *peer = ring->learned; !proves(proof, key, listener); peer = peer->older) {
+    for (const PeerKey *peer = ring->peer_keys; !proves(proof, key, listener); peer = peer->older) {
         if (peer == NULL)
             return 0;
         key = peer->key;

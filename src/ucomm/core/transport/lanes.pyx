@@ -22,7 +22,7 @@ cdef extern from "<unistd.h>" nogil:
     long syscall(long number, ...)
 
 cdef enum:
-    MOST_LANES = 64
+    MAX_LANES = 64
 
 # the fragment size for RC and DC: the least of this process's workers
 cdef int64_t rc_fragment = INT64_MAX
@@ -72,11 +72,11 @@ cdef void note_lanes(
 
 cdef void learn_transport(Peer* peer) noexcept nogil:
     """Query a new endpoint's lanes, and update its peer accordingly."""
-    cdef ucp.ucp_transport_entry_t[MOST_LANES] lanes
+    cdef ucp.ucp_transport_entry_t[MAX_LANES] lanes
     cdef ucp.ucp_ep_attr_t attributes
     attributes.field_mask = ucp.UCP_EP_ATTR_FIELD_TRANSPORTS
     attributes.transports.entries = lanes
-    attributes.transports.num_entries = MOST_LANES
+    attributes.transports.num_entries = MAX_LANES
     attributes.transports.entry_size = sizeof(lanes[0])
     if ucp.ucp_ep_query(peer.endpoint, &attributes) != ucp.UCS_OK:
         attributes.transports.num_entries = 0
@@ -111,10 +111,10 @@ cdef bint must_pack(
 
 def plan_send(transports, int64_t fragment, size_t address, int64_t nbytes, bint rendezvous):
     """Return the transport, fragment size and ``must_pack`` for made-up lanes; for tests."""
-    cdef ucp.ucp_transport_entry_t[MOST_LANES] lanes
+    cdef ucp.ucp_transport_entry_t[MAX_LANES] lanes
     cdef Engine engine
     cdef Peer peer
-    cdef list names = [name.encode() for name in transports[:MOST_LANES]]
+    cdef list names = [name.encode() for name in transports[:MAX_LANES]]
     memset(&engine, 0, sizeof(engine))
     memset(&peer, 0, sizeof(peer))
     engine.fragment = fragment

@@ -14,21 +14,21 @@ from ucomm.core.ucx.ucp cimport ucp_mem_h
 
 
 # The registration of one block, in the engine's list.
-cdef struct Handle:
-    Handle* next
+cdef struct BlockHandle:
+    BlockHandle* next
     const Block* block
     ucp_mem_h memory
 
 
 cdef ucp_mem_h handle_of(Engine* engine, const Block* block) noexcept nogil:
     """Return the UCX memory handle of a pool block, which is registered on first use; or NULL."""
-    cdef Handle* handle = <Handle*>engine.block_handles
+    cdef BlockHandle* handle = <BlockHandle*>engine.block_handles
     cdef ucp.ucp_mem_map_params_t params
     while handle != NULL:
         if handle.block == block:
             return handle.memory
         handle = handle.next
-    handle = <Handle*>malloc(sizeof(Handle))
+    handle = <BlockHandle*>malloc(sizeof(BlockHandle))
     if handle == NULL:
         return NULL
     params.field_mask = (
@@ -44,16 +44,16 @@ cdef ucp_mem_h handle_of(Engine* engine, const Block* block) noexcept nogil:
         free(handle)
         return NULL
     handle.block = block
-    handle.next = <Handle*>engine.block_handles
+    handle.next = <BlockHandle*>engine.block_handles
     engine.block_handles = handle
     return handle.memory
 
 
 cdef void release_handles(Engine* engine) noexcept nogil:
     """Deregister all blocks. The worker must be destroyed first, as its requests use them."""
-    cdef Handle* handle
+    cdef BlockHandle* handle
     while engine.block_handles != NULL:
-        handle = <Handle*>engine.block_handles
+        handle = <BlockHandle*>engine.block_handles
         engine.block_handles = handle.next
         ucp.ucp_mem_unmap(engine.context, handle.memory)
         free(handle)

@@ -9,13 +9,13 @@
 #include <dlfcn.h>
 #include <stddef.h>
 
-enum { MOST_HIDDEN_CONTEXTS = 16 };
+enum { MAX_HIDDEN_CONTEXTS = 16 };
 
 /* The contexts that were popped, in order to push them again. */
 typedef struct {
     int (*push)(void *context);
     int count;
-    void *contexts[MOST_HIDDEN_CONTEXTS];
+    void *contexts[MAX_HIDDEN_CONTEXTS];
 } HiddenContexts;
 
 static inline void hide_cuda_contexts(HiddenContexts *hidden)
@@ -29,7 +29,7 @@ static inline void hide_cuda_contexts(HiddenContexts *hidden)
     int (*pop)(void **) = (int (*)(void **))dlsym(driver, "cuCtxPopCurrent_v2");
     hidden->push = (int (*)(void *))dlsym(driver, "cuCtxPushCurrent_v2");
     void *current = NULL;
-    while (get && pop && hidden->push && hidden->count < MOST_HIDDEN_CONTEXTS &&
+    while (get && pop && hidden->push && hidden->count < MAX_HIDDEN_CONTEXTS &&
            get(&current) == 0 && current != NULL && pop(&hidden->contexts[hidden->count]) == 0) {
         hidden->count++;
     }

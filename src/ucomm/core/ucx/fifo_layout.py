@@ -23,7 +23,7 @@ _BUFFER = struct.Struct("=IQ")  # a slot's own: the offset in its segment, and t
 _SHORTEST_SLOT = 36  # bytes; enough for an empty message
 
 
-class Queue(NamedTuple):
+class Fifo(NamedTuple):
     """A FIFO: the addresses of its control block and first slot, and the slots' size and number."""
 
     control: int
@@ -32,13 +32,15 @@ class Queue(NamedTuple):
     size: int
 
 
-def new_queues(earlier: Container[Segment]) -> list[Queue]:
+def new_fifos(earlier: Container[Segment]) -> list[Fifo]:
     """Return this process's unused FIFOs, except in the segments that were mapped ``earlier``."""
     if _version() > _NEWEST_CHECKED:
         return []
-    places = [place for segment, place in shared_segments().items() if segment not in earlier]
-    starts = {place.start for place in places}
-    return [queue for place in places if (queue := _queue_at(place, starts))]
+    segments = [
+        addresses for segment, addresses in shared_segments().items() if segment not in earlier
+    ]
+    starts = {addresses.start for addresses in segments}
+    return [fifo for addresses in segments if (fifo := _fifo_at(addresses, starts))]
 
 
 def _version() -> tuple[int, int]:
@@ -47,36 +49,36 @@ def _version() -> tuple[int, int]:
     return numbers[0].value, numbers[1].value
 
 
-def _queue_at(place: range, starts: Container[int]) -> Queue | None:
+def _fifo_at(addresses: range, starts: Container[int]) -> Fifo | None:
     """Return the FIFO in this address range; None if it holds anything else.
 
     ``starts`` has the addresses of the new segments, in one of which each slot's receive buffer
     must lie.
     """
-    control = _read(place[: _CONTROL.size])
+    control = _read(addresses[: _CONTROL.size])
     if len(control) < _CONTROL.size:
         return None
     name_length, owner = _CONTROL.unpack(control)
     if owner != os.getpid() or not 0 < name_length <= _LONGEST_SOCKET_NAME:
         return None
     slots = []
-    for slot in _UNUSED_SLOT.finditer(_read(place), _CONTROL.size):
+    for slot in _UNUSED_SLOT.finditer(_read(addresses), _CONTROL.size):
         offset, address = _BUFFER.unpack(slot[1])
         if address - offset not in starts:
             return None
-        slots.append(place.start + slot.start())
+        slots.append(addresses.start + slot.start())
     if len(slots) < 2 or len(slots).bit_count() != 1:
         return None
     stride = slots[1] - slots[0]
     if stride < _SHORTEST_SLOT or slots != list(range(slots[0], slots[-1] + 1, stride)):
         return None
-    return Queue(place.start, slots[0], stride, len(slots))
+    return Fifo(addresses.start, slots[0], stride, len(slots))
 
 
-def _read(place: range) -> bytes:
+def _read(addresses: range) -> bytes:
     """Read our own memory through /proc, which is safe even if another thread has unmapped it."""
     try:
         with open("/proc/self/mem", "rb", buffering=0) as memory:
-            return os.pread(memory.fileno(), len(place), place.start)
+            return os.pread(memory.fileno(), len(addresses), addresses.start)
     except OSError:
         return b""

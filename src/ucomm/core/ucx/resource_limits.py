@@ -24,22 +24,22 @@ _IPC_INFO, _SHM_INFO = 3, 14
 _PLENTY = 1 << 30
 
 
-class SharedMemory(NamedTuple):
+class ShmCapacity(NamedTuple):
     """How many ranks fit in each kind of shared memory that UCX can use."""
 
     sysv: int
     posix: int
 
 
-def measure_shared_memory() -> SharedMemory:
+def measure_shared_memory() -> ShmCapacity:
     """Measure the shared memory that this process could allocate now."""
-    return SharedMemory(min(_ranks_in_system_v(), _PLENTY), min(_ranks_in_dev_shm(), _PLENTY))
+    return ShmCapacity(min(_ranks_in_system_v(), _PLENTY), min(_ranks_in_dev_shm(), _PLENTY))
 
 
-def lacking_kinds(measures: list[SharedMemory]) -> list[str]:
+def lacking_kinds(measures: list[ShmCapacity]) -> list[str]:
     """Return the kinds of shared memory too small for a host's ranks, given each one's measure."""
-    rooms = zip(SharedMemory._fields, zip(*measures, strict=True), strict=True)
-    return [kind for kind, room in rooms if min(room) < len(measures)]
+    capacities = zip(ShmCapacity._fields, zip(*measures, strict=True), strict=True)
+    return [kind for kind, capacity in capacities if min(capacity) < len(measures)]
 
 
 def _ranks_in_system_v() -> int:

@@ -99,22 +99,22 @@ cdef class AnyOf(Request):
     cdef bint is_met(self) except -1:
         cdef Request request
         cdef Py_ssize_t index
-        cdef bint has_hope = False
+        cdef bint any_pending = False
         self.has_one_worker = True
         for index, request in enumerate(self.requests):
             if is_pending(request.operation):
-                has_hope = True
+                any_pending = True
             elif not is_unanswered(request):
                 self.index = index
                 return True
             self.has_one_worker &= request.worker is self.worker
         self.index = 0  # if none can finish any more, waiting for the first raises
-        return not has_hope
+        return not any_pending
 
     cdef int stalled(self) except -1:
         cdef Request request
-        hopeful = [request for request in self.requests if not request._awaits_finished_ranks()]
-        for request in hopeful or self.requests:
+        completable = [request for request in self.requests if not request._awaits_finished_ranks()]
+        for request in completable or self.requests:
             request.stalled()
         return 0
 
@@ -132,7 +132,7 @@ cdef class AnyOf(Request):
 
 
 @cython.final
-cdef class NoStreams(Request):
+cdef class PipelinesIdle(Request):
     """The condition that no pipelined device message is left."""
 
     cdef bint is_met(self) except -1:
@@ -150,6 +150,6 @@ cdef class NoStreams(Request):
 
 def finish_streams(Worker worker):
     """Deliver pending device messages before exit, as CUDA may be gone in the C exit handler."""
-    cdef NoStreams condition = NoStreams.__new__(NoStreams)
+    cdef PipelinesIdle condition = PipelinesIdle.__new__(PipelinesIdle)
     condition.worker = worker
     wait_for(condition, NEVER)

@@ -8,8 +8,8 @@ from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.unistd cimport close
 
 from ucomm.core.fault.finalize cimport destroy, leave, register_engine
-from ucomm.core.fault.peer_monitor cimport hold_lifelines
-from ucomm.core.fault.store_events cimport hold_store_line
+from ucomm.core.fault.peer_monitor cimport monitor_peers
+from ucomm.core.fault.store_events cimport monitor_store
 from ucomm.core.p2p.connection cimport install_control_handler
 from ucomm.core.p2p.device_pipeline cimport install_pipelines
 from ucomm.core.p2p.matching cimport install_message_handlers
@@ -22,13 +22,12 @@ from ucomm.core.transport.admission cimport (
 from ucomm.core.transport.endpoint cimport (
     check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
 from ucomm.core.transport.engine cimport Engine, Peer, lock, unlock, unlock_after_change
-from ucomm.core.transport.fifo_repair cimport keep_queues
+from ucomm.core.transport.fifo_repair cimport set_fifos, start_quiesce_thread
 from ucomm.core.transport.lanes cimport limit_rc_fragment
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, password_of
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
-from ucomm.core.transport.quiesce cimport answer_echoes
 from ucomm.core.ucx cimport ucp
-from ucomm.core.ucx.fd_reserve cimport guard_descriptors, secure_free_descriptors
+from ucomm.core.ucx.hooks cimport guard_descriptors, secure_free_descriptors
 
 import hashlib
 import os
@@ -39,7 +38,7 @@ from collections import Counter
 
 from ucomm._util import proc_maps
 from ucomm._util.weak_sets import WeakMembers
-from ucomm.core.ucx import resource_limits, loader, fifo_layout
+from ucomm.core.ucx import fifo_layout, loader, resource_limits, worker_settings
 from ucomm.core.ucx.tls import allows, allows_network
 from ucomm.errors import ClosedError, ConfigError, TransportError
 
@@ -91,8 +90,8 @@ cdef class Worker:
             engine.password = password_of(engine.secret)
         engine.tcp_fragment = int(settings.get("TCP_TX_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         engine.shm_fragment = int(settings.get("MM_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
-        limit_rc_fragment(loader.rc_segment_size() - SEGMENT_OVERHEAD)
-        if loader.wants_rma(settings):
+        limit_rc_fragment(worker_settings.rc_segment_size() - SEGMENT_OVERHEAD)
+        if worker_settings.wants_rma(settings):
             workers_with_rma.add(self)
         engine.helper_parked = True
         engine.helper_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
@@ -121,7 +120,7 @@ cdef class Worker:
             stop_catching_log()
             register_engine(engine)
             if mends:
-                keep_queues(engine, fifo_layout.new_queues(earlier))
+                set_fifos(engine, fifo_layout.new_fifos(earlier))
 
     cdef int open(self) except -1:
         cdef Engine* engine = self.engine
@@ -232,7 +231,7 @@ cdef class Worker:
             engine.own_peer = peers[our_slot]
             strcpy(engine.own_peer.transport, "self")
             if engine.queues != NULL:  # it mends, and so do its peers
-                answer_echoes(engine, engine.own_peer.echo_name)
+                start_quiesce_thread(engine, engine.own_peer.echo_name)
         self.identities += [(job, index) for index in range(size)]
 
     def introduce(self, int slot, int our_slot):
@@ -255,11 +254,11 @@ cdef class Worker:
 
     def watch_neighbors(self, int listener, dict lines):
         """Start watching the other ranks of this host, or of another job; see ``lifelines``."""
-        hold_lifelines(self.engine, listener, lines)
+        monitor_peers(self.engine, listener, lines)
 
     def watch_store(self, int line):
         """Take over the connection on which the store names the ranks that are gone."""
-        hold_store_line(self.engine, line)
+        monitor_store(self.engine, line)
 
     cdef int reach(self, Peer* peer) except -1:
         cdef bytes address = None

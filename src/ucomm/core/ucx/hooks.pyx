@@ -1,9 +1,11 @@
-"""Keeps a lack of file descriptors from breaking UCX; see ``fd_reserve.h``."""
+"""Replaces some of UCX's calls to the C library, where UCX has no setting for what ucomm needs.
+
+``fd_reserve.h`` and ``private_segments.h`` have the replacements, and the reasons for them.
+"""
 
 from libc.stdint cimport uintptr_t
 
 from ucomm.core.ucx import loader
-
 
 cdef extern from "sys/interpose.h":
     bint redirect(uintptr_t inside, const char* name, void* replacement)
@@ -44,3 +46,12 @@ cdef bint secure_free_descriptors() noexcept nogil:
 
 cdef void report_lack_of_descriptors() noexcept nogil:
     report_lack()
+
+
+cdef extern from "ucx/private_segments.h":
+    bint redirect_shmget(uintptr_t inside)
+
+
+def make_private(uintptr_t allocator):
+    """Replace ``shmget`` in the library that has this UCX function. Returns whether it worked."""
+    return redirect_shmget(allocator)
