@@ -40,7 +40,7 @@ foreach(module IN LISTS MODULES)
   target_compile_options(${target} PRIVATE -fno-strict-aliasing -fno-plt)
   target_include_directories(${target} PRIVATE "${SOURCES}/ucomm/core")
   target_include_directories(${target} SYSTEM PRIVATE "${UCX_DIR}/include" ${Python_NumPy_INCLUDE_DIRS})
-  # No path to UCX is recorded: ucx_library.py loads the right copy first.
+  # No path to UCX is recorded: core/ucx/loader.py loads the right copy first.
   target_link_libraries(${target} PRIVATE
     -Wl,--as-needed "${UCX_DIR}/lib/libucp.so" "${UCX_DIR}/lib/libucs.so" m pthread dl)
   install(TARGETS ${target} DESTINATION ${package})

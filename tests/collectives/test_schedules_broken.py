@@ -14,12 +14,12 @@ from ucomm.collectives.algorithms.schedule import (
     Schedule,
     Send,
     SendParts,
-    Span,
+    SliceRange,
 )
 
-IN, OUT, TEMP = (Span(buffer, 0, 2) for buffer in (INPUT, OUTPUT, OUTPUT + 1))
+IN, OUT, TEMP = (SliceRange(buffer, 0, 2) for buffer in (INPUT, OUTPUT, OUTPUT + 1))
 SWAP = [Send(1, IN), Receive(1, TEMP)]
-FOLD = Reduce(OUT, (IN, TEMP), True)
+REDUCE = Reduce(OUT, (IN, TEMP), True)
 
 
 def allreduce_with(*rounds):
@@ -39,33 +39,33 @@ def built(collective, algorithm, size):
 
 
 def test_the_unbroken_schedules_pass():
-    assert allreduce_with(SWAP, [FOLD]) == (1, 1, 1, True, {(0, 1), (1, 0)})
+    assert allreduce_with(SWAP, [REDUCE]) == (1, 1, 1, True, {(0, 1), (1, 0)})
     assert allgather_with([SendParts(1, (0,)), ReceiveParts(1, (2,))]).traffic == 1
 
 
 @pytest.mark.parametrize(
     ("rounds", "message"),
     [
-        ([[Receive(1, TEMP)], [FOLD]], "unmatched"),
-        ([SWAP, [Send(1, IN)], [FOLD]], "unmatched"),
+        ([[Receive(1, TEMP)], [REDUCE]], "unmatched"),
+        ([SWAP, [Send(1, IN)], [REDUCE]], "unmatched"),
         ([[Send(0, IN), Receive(0, TEMP)]], "bad peer"),
         ([[Send(2, IN)]], "bad peer"),
-        ([[Send(1, Span(INPUT, 0, 1)), Receive(1, TEMP)], [FOLD]], "different extent"),
-        ([[Send(1, Span(INPUT, 0, 3))]], "outside a buffer"),
-        ([[Receive(1, Span(OUTPUT + 2, 0, 2))]], "outside a buffer"),
-        ([[*SWAP, FOLD]], "transfer is using"),
+        ([[Send(1, SliceRange(INPUT, 0, 1)), Receive(1, TEMP)], [REDUCE]], "different extent"),
+        ([[Send(1, SliceRange(INPUT, 0, 3))]], "outside a buffer"),
+        ([[Receive(1, SliceRange(OUTPUT + 2, 0, 2))]], "outside a buffer"),
+        ([[*SWAP, REDUCE]], "transfer is using"),
         ([[*SWAP, Receive(1, TEMP)]], "transfer is using"),
         ([[Send(1, IN), Receive(1, OUT)]], "transfer is using"),
         ([[Receive(1, OUT), Send(1, IN)]], "transfer is using"),
-        ([[Send(1, OUT), Receive(1, TEMP)], [FOLD]], "undefined"),
+        ([[Send(1, OUT), Receive(1, TEMP)], [REDUCE]], "undefined"),
         ([SWAP, [Copy(OUT, TEMP), Reduce(OUT, (IN, OUT), True)]], "overwritten"),
         ([SWAP, [Reduce(IN, (IN, TEMP), True)]], "writes INPUT"),
-        ([SWAP, [Reduce(OUT, (IN, Span(OUTPUT + 1, 0, 1)), True)]], "different slices"),
+        ([SWAP, [Reduce(OUT, (IN, SliceRange(OUTPUT + 1, 0, 1)), True)]], "different slices"),
         ([SWAP], "wrong data"),
         ([SWAP, [Reduce(OUT, (IN,), True)]], "wrong data"),
         ([SWAP, [Reduce(OUT, (IN, TEMP, IN), True)]], "twice"),
         ([SWAP, [Reduce(OUT, (IN, TEMP), False)]], "no final step"),
-        ([SWAP, [FOLD, Reduce(OUT, (OUT,), True)]], "final result again"),
+        ([SWAP, [REDUCE, Reduce(OUT, (OUT,), True)]], "final result again"),
         ([SWAP, [Reduce(OUT, (TEMP, IN), True)]], "bits may differ"),
         ([[SendParts(1, (0,))]], "mixes spans and parts"),
     ],
@@ -115,8 +115,8 @@ def test_a_barrier_that_stops_a_round_early_fails():
 
 
 def test_a_barrier_cannot_rely_on_a_send_waiting():
-    sender = Schedule(rounds=[[Send(1, Span(INPUT, 0, 0))]])
-    receiver = Schedule(rounds=[[Receive(0, Span(OUTPUT, 0, 0))]])
+    sender = Schedule(rounds=[[Send(1, SliceRange(INPUT, 0, 0))]])
+    receiver = Schedule(rounds=[[Receive(0, SliceRange(OUTPUT, 0, 0))]])
     with pytest.raises(ScheduleError, match="before all have entered"):
         check("barrier", [sender, receiver])
 

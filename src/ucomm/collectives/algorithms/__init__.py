@@ -1,17 +1,22 @@
-"""The collective algorithms, each a function that writes one rank's schedule.
+"""The collective algorithms that run on point-to-point messages.
+
+Each is a function that writes one rank's schedule with a ``ScheduleBuilder``. There is a module for
+each collective, and ``selection`` picks the algorithm for a call. To add one, write the function,
+list it in ``CATALOGUE`` below, and give it a rule in ``selection.TABLE``.
 
 Every algorithm states its cost in these terms:
 
 * ``n`` ranks lie on ``H`` hosts, with at most ``L`` on one; ``log`` is to base 2, rounded up.
 * *Rounds* is the longest chain of transfers that wait for each other.
 * *Traffic* is the most that any rank sends, or receives. It counts in multiples of the whole data,
-  or in parts.
+  or in blocks.
 
 An *ordered* reduction computes each result by one ``Reduce`` over the original inputs in rank
 order, so its bits depend on nothing else. On two ranks every reduction is ordered. The others may
 swap operands, but give every rank of an allreduce the same bits.
 
-On a single host a two-level form lets every rank lead, as if each had a host of its own.
+A *two-level* algorithm works within each host, and among one *leader* rank of each. On a single
+host every rank is a leader, as if each had a host of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,12 +33,12 @@ from ucomm.collectives.algorithms import (
     scan,
     scatter,
 )
-from ucomm.collectives.algorithms.builder import Plan
+from ucomm.collectives.algorithms.builder import ScheduleBuilder
 from ucomm.collectives.algorithms.schedule import Schedule
 
 __all__ = ["CATALOGUE", "build"]
 
-Algorithm = Callable[[Plan], None]
+Algorithm = Callable[[ScheduleBuilder], None]
 
 
 def _by_name(*algorithms: Algorithm) -> dict[str, Algorithm]:
@@ -83,7 +88,7 @@ CATALOGUE: dict[str, dict[str, Algorithm]] = {
 def build(
     collective: str, algorithm: str, rank: int, hosts: Sequence[int], root: int = 0
 ) -> Schedule:
-    """Return the schedule of ``rank``, given the host number of every rank.
+    """Return one rank's schedule for an algorithm. ``hosts`` has the host number of every rank.
 
     A collective that has no root ignores ``root``.
     """
@@ -97,6 +102,6 @@ def build(
     for name, value in (("rank", rank), ("root", root)):
         if not 0 <= value < len(hosts):
             raise ValueError(f"{name} {value} is out of range for {len(hosts)} ranks")
-    plan = Plan(collective, rank, hosts, root)
-    choices[algorithm](plan)
-    return plan.finish()
+    builder = ScheduleBuilder(collective, rank, hosts, root)
+    choices[algorithm](builder)
+    return builder.finish()

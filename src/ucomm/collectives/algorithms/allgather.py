@@ -1,62 +1,66 @@
-"""Allgathers. Part 0 goes out, and part ``1 + r`` comes in from rank r."""
+"""Allgather algorithms. Block 0 is sent, and block ``1 + r`` is received from rank r."""
 
 from collections.abc import Callable, Iterable
 
 from ucomm.collectives.algorithms import move_patterns
-from ucomm.collectives.algorithms.builder import Parts, Plan
+from ucomm.collectives.algorithms.builder import Blocks, ScheduleBuilder
 
 
-def bruck(plan: Plan) -> None:
-    """Send all parts gathered so far 1, 2, 4, ... ranks back.
+def bruck(builder: ScheduleBuilder) -> None:
+    """Send all blocks gathered so far 1, 2, 4, ... ranks back.
 
-    Cost: log n rounds; traffic n - 1 parts.
+    Cost: log n rounds; traffic n - 1 blocks.
     """
-    parts_from = _number_parts(plan)
+    blocks_from = _number_blocks(builder)
     move_patterns.bruck_allgather(
-        plan, plan.everyone, lambda run: parts_from(plan.everyone.ranks(run))
+        builder, builder.everyone, lambda indices: blocks_from(builder.everyone.ranks(indices))
     )
 
 
-def ring(plan: Plan) -> None:
-    """Pass each part from neighbour to neighbour.
+def ring(builder: ScheduleBuilder) -> None:
+    """Pass each block from neighbour to neighbour.
 
-    Cost: n - 1 rounds; traffic n - 1 parts.
+    Cost: n - 1 rounds; traffic n - 1 blocks.
     """
-    move_patterns.ring_allgather(plan, plan.everyone, _number_parts(plan))
+    move_patterns.ring_allgather(builder, builder.everyone, _number_blocks(builder))
 
 
-def direct(plan: Plan) -> None:
-    """Send the part to every other rank at once.
+def direct(builder: ScheduleBuilder) -> None:
+    """Send the block to every other rank at once.
 
-    Cost: 1 round; traffic n - 1 parts.
+    Cost: 1 round; traffic n - 1 blocks.
     """
-    parts_from = _number_parts(plan)
+    blocks_from = _number_blocks(builder)
     move_patterns.all_pairs(
-        plan, plan.everyone, lambda _: (0,), lambda r: parts_from([r]), peers_per_round=plan.size
+        builder,
+        builder.everyone,
+        lambda _: (0,),
+        lambda r: blocks_from([r]),
+        peers_per_round=builder.size,
     )
 
 
-def two_level(plan: Plan) -> None:
+def two_level(builder: ScheduleBuilder) -> None:
     """Gather up a tree in each host, run Bruck among leaders, send what is missing down the tree.
 
-    Cost: 2 log L + log H rounds; traffic (H - 1) L + n log L - (L - 1) parts.
+    Cost: 2 log L + log H rounds; traffic (H - 1) L + n log L - (L - 1) blocks.
     """
-    parts_from = _number_parts(plan)
-    _, local, leaders = levels = plan.levels()
+    blocks_from = _number_blocks(builder)
+    _, local, leaders = hierarchy = builder.hierarchy()
 
-    def missing_from(subtree: range) -> Parts:
+    def missing_from(subtree: range) -> Blocks:
         held = set(local.ranks(subtree))
-        return parts_from(rank for rank in range(plan.size) if rank not in held)
+        return blocks_from(rank for rank in range(builder.size) if rank not in held)
 
-    move_patterns.up_tree(plan, local, lambda subtree: parts_from(local.ranks(subtree)))
+    move_patterns.up_tree(builder, local, lambda subtree: blocks_from(local.ranks(subtree)))
     if leaders is not None:
         move_patterns.bruck_allgather(
-            plan, leaders, lambda run: parts_from(levels.ranks_led_by(run))
+            builder, leaders, lambda indices: blocks_from(hierarchy.ranks_led_by(indices))
         )
-    move_patterns.down_tree(plan, local, missing_from)
+    move_patterns.down_tree(builder, local, missing_from)
 
 
-def _number_parts(plan: Plan) -> Callable[[Iterable[int]], Parts]:
-    """Return a function from ranks to the parts that hold their data here."""
-    plan.schedule.parts = 1 + plan.size
-    return lambda ranks: tuple([0 if rank == plan.rank else 1 + rank for rank in ranks])
+def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[int]], Blocks]:
+    """Return a function from ranks to the numbers that their blocks have here."""
+    builder.schedule.parts = 1 + builder.size
+    return lambda ranks: tuple([0 if rank == builder.rank else 1 + rank for rank in ranks])

@@ -1,115 +1,126 @@
-"""Reductions whose result every rank gets."""
+"""Allreduce algorithms: reductions whose result every rank gets."""
 
 from ucomm.collectives.algorithms import move_patterns, reduce_patterns
-from ucomm.collectives.algorithms.builder import Plan, narrow
+from ucomm.collectives.algorithms.builder import ScheduleBuilder, narrow
 from ucomm.collectives.algorithms.move_patterns import only
-from ucomm.collectives.algorithms.schedule import OUTPUT, Span
-from ucomm.collectives.algorithms.subgroups import Team
+from ucomm.collectives.algorithms.schedule import OUTPUT, SliceRange
+from ucomm.collectives.algorithms.subgroups import Subgroup
 
 
-def recursive_doubling(plan: Plan) -> None:
-    """Swap and fold whole partial results with partners 1, 2, 4, ... ranks away.
+def recursive_doubling(builder: ScheduleBuilder) -> None:
+    """Exchange and reduce whole partial results with partners 1, 2, 4, ... ranks away.
 
     Ranks beyond a power of two hand their input to a neighbour, and get the result from it.
     Cost: log n rounds, one more unless n is a power of two; traffic log n.
     """
-    reduce_patterns.doubling_allreduce(plan, plan.everyone, plan.cut(1))
+    reduce_patterns.doubling_allreduce(builder, builder.everyone, builder.divide(1))
 
 
-def halving_doubling(plan: Plan) -> None:
+def halving_doubling(builder: ScheduleBuilder) -> None:
     """Reduce-scatter by halving the data and the distance, then allgather by doubling both.
 
     Ranks beyond a power of two hand their input to a neighbour, and get the result from it.
     Cost: 2 log n rounds; traffic 2 (n - 1) / n, plus 1 unless n is a power of two.
     """
-    core = reduce_patterns.Core(plan.everyone)
-    value = core.enter(plan, plan.cut(core.size))
-    if (team := core.team) is not None:
-        plan.complete(
-            reduce_patterns.halving_reduce_scatter(plan, team, value, lambda members: members)
-        )
-        for distance in team.distances():
-            partner = team.me ^ distance
-            ours, theirs = (
-                reduce_patterns.aligned_run(member, distance) for member in (team.me, partner)
+    pof2 = reduce_patterns.Pof2Group(builder.everyone)
+    value = pof2.enter(builder, builder.divide(pof2.size))
+    if (subgroup := pof2.subgroup) is not None:
+        builder.complete(
+            reduce_patterns.halving_reduce_scatter(
+                builder, subgroup, value, lambda members: members
             )
-            plan.send(team.rank(partner), narrow(_result(plan), ours))
-            plan.receive(team.rank(partner), narrow(_result(plan), theirs))
-            plan.wait()
-    core.leave(plan, range(core.size))
+        )
+        for distance in subgroup.distances():
+            partner = subgroup.me ^ distance
+            ours, theirs = (
+                reduce_patterns.aligned_range(member, distance) for member in (subgroup.me, partner)
+            )
+            builder.send(subgroup.rank(partner), narrow(_result(builder), ours))
+            builder.receive(subgroup.rank(partner), narrow(_result(builder), theirs))
+            builder.wait()
+    pof2.leave(builder, range(pof2.size))
 
 
-def ring(plan: Plan) -> None:
-    """Send each slice round the ring twice: once to be folded, once to be handed out.
+def ring(builder: ScheduleBuilder) -> None:
+    """Send each slice around the ring twice: once to be reduced, and once to be distributed.
 
     Cost: 2 (n - 1) rounds; traffic 2 (n - 1) / n.
     """
-    _ring_allreduce(plan, plan.everyone, plan.cut(plan.size))
+    _ring_allreduce(builder, builder.everyone, builder.divide(builder.size))
 
 
-def gather_fold(plan: Plan) -> None:
-    """Ordered. Rank 0 receives and folds all inputs, then broadcasts down a tree.
+def gather_fold(builder: ScheduleBuilder) -> None:
+    """Ordered. Rank 0 receives and reduces all inputs, then broadcasts down a tree.
 
     Cost: 1 + log n rounds; traffic n - 1, with as much temporary memory.
     """
-    reduce_patterns.ordered_reduce(plan, plan.cut(1))
-    move_patterns.broadcast(plan, plan.everyone, _result(plan))
+    reduce_patterns.ordered_reduce(builder, builder.divide(1))
+    move_patterns.broadcast(builder, builder.everyone, _result(builder))
 
 
-def pairwise(plan: Plan) -> None:
-    """Ordered. Rank s receives and folds slice s of all inputs, then sends it to everyone.
+def pairwise(builder: ScheduleBuilder) -> None:
+    """Ordered. Rank s receives and reduces slice s of all inputs, then sends it to everyone.
 
     Cost: 2 ceil((n - 1) / 8) rounds; traffic 2 (n - 1) / n.
     """
-    reduce_patterns.ordered_reduce_scatter(plan, plan.cut(plan.size))
-    result = _result(plan)
-    ours = narrow(result, only(plan.rank))
+    reduce_patterns.ordered_reduce_scatter(builder, builder.divide(builder.size))
+    result = _result(builder)
+    ours = narrow(result, only(builder.rank))
     move_patterns.all_pairs(
-        plan, plan.everyone, lambda _: ours, lambda rank: narrow(result, only(rank))
+        builder, builder.everyone, lambda _: ours, lambda rank: narrow(result, only(rank))
     )
 
 
-def two_level(plan: Plan) -> None:
+def two_level(builder: ScheduleBuilder) -> None:
     """Reduce up a tree in each host, double recursively among leaders, broadcast down the tree.
 
     Cost: 2 log L + log H rounds, one more unless H is a power of two; traffic log L + log H.
     """
-    _, local, leaders = plan.levels()
-    value = reduce_patterns.tree_reduce(plan, local, plan.cut(1))
+    _, local, leaders = builder.hierarchy()
+    value = reduce_patterns.tree_reduce(builder, local, builder.divide(1))
     if leaders is not None:
-        reduce_patterns.doubling_allreduce(plan, leaders, value)
-    move_patterns.broadcast(plan, local, _result(plan))
+        reduce_patterns.doubling_allreduce(builder, leaders, value)
+    move_patterns.broadcast(builder, local, _result(builder))
 
 
-def two_level_ring(plan: Plan) -> None:
+def two_level_ring(builder: ScheduleBuilder) -> None:
     """Reduce-scatter and gather in each host, run a ring of leaders, then scatter and allgather.
 
     Cost: 2 L - 1 + log L + 2 (H - 1) rounds; traffic 3 (L - 1) / L + 2 (H - 1) / H, and less than
     5 where hosts differ in size.
     """
-    groups, local, leaders = plan.levels()
+    groups, local, leaders = builder.hierarchy()
     # Links between hosts are the slow ones, so it is the leaders who must get equal shares.
-    value = plan.cut(plan.size + -plan.size % len(groups))
-    result = _result(plan)
+    value = builder.divide(builder.size + -builder.size % len(groups))
+    result = _result(builder)
     if local.size > 1:
-        _reduce_shares(plan, local, value)
-        move_patterns.fan_in(plan, local, move_patterns.shares_of(local, result))
+        _reduce_shares(builder, local, value)
+        move_patterns.fan_in(builder, local, move_patterns.shares_of(local, result))
         value = result
     if leaders is not None:
-        _ring_allreduce(plan, leaders, value)
-    move_patterns.scatter_then_allgather(plan, local, result)
+        _ring_allreduce(builder, leaders, value)
+    move_patterns.scatter_then_allgather(builder, local, result)
 
 
-def _result(plan: Plan) -> Span:
-    return Span(OUTPUT, 0, plan.schedule.slices)
+def _result(builder: ScheduleBuilder) -> SliceRange:
+    """Return all of ``OUTPUT``."""
+    return SliceRange(OUTPUT, 0, builder.schedule.slices)
 
 
-def _reduce_shares(plan: Plan, team: Team, value: Span) -> list[Span]:
+def _reduce_shares(
+    builder: ScheduleBuilder, subgroup: Subgroup, value: SliceRange
+) -> list[SliceRange]:
+    """Reduce-scatter aaround a ring, so that each member ends with an even share."""
     return reduce_patterns.ring_reduce_scatter(
-        plan, team, value, lambda member: [move_patterns.share(team, value.stop, only(member))]
+        builder,
+        subgroup,
+        value,
+        lambda member: [move_patterns.share(subgroup, value.stop, only(member))],
     )
 
 
-def _ring_allreduce(plan: Plan, team: Team, value: Span) -> None:
-    plan.complete(*_reduce_shares(plan, team, value))
-    move_patterns.ring_allgather(plan, team, move_patterns.shares_of(team, _result(plan)))
+def _ring_allreduce(builder: ScheduleBuilder, subgroup: Subgroup, value: SliceRange) -> None:
+    builder.complete(*_reduce_shares(builder, subgroup, value))
+    move_patterns.ring_allgather(
+        builder, subgroup, move_patterns.shares_of(subgroup, _result(builder))
+    )

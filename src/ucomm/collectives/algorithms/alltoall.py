@@ -1,85 +1,85 @@
-"""All-to-all exchanges. Part r goes to rank r, and part ``n + r`` comes in from it."""
+"""All-to-all algorithms. Block r is sent to rank r, and block ``n + r`` is received from it."""
 
 from collections.abc import Callable, Iterable
 from itertools import product
 
 from ucomm.collectives.algorithms import move_patterns
-from ucomm.collectives.algorithms.builder import Parts, Plan
+from ucomm.collectives.algorithms.builder import Blocks, ScheduleBuilder
 
-Route = tuple[int, int]
-"""The rank that a part comes from, and the rank that it is bound for."""
+Edge = tuple[int, int]
+"""The source and destination ranks of a block."""
 
 
-def pairwise(plan: Plan) -> None:
-    """Send every part straight to its rank, to 8 ranks at a time, the nearest first.
+def pairwise(builder: ScheduleBuilder) -> None:
+    """Send every block straight to its rank, to 8 ranks at a time, the nearest first.
 
-    Cost: ceil((n - 1) / 8) rounds; traffic n - 1 parts.
+    Cost: ceil((n - 1) / 8) rounds; traffic n - 1 blocks.
     """
-    plan.schedule.parts = 2 * plan.size
+    builder.schedule.parts = 2 * builder.size
     move_patterns.all_pairs(
-        plan, plan.everyone, lambda rank: (rank,), lambda rank: (plan.size + rank,)
+        builder, builder.everyone, lambda rank: (rank,), lambda rank: (builder.size + rank,)
     )
 
 
-def bruck(plan: Plan) -> None:
-    """In round k, every part whose journey has bit k set in its length hops 2^k ranks ahead.
+def bruck(builder: ScheduleBuilder) -> None:
+    """In round k, every block whose distance to travel has bit k set moves 2^k ranks ahead.
 
-    Cost: log n rounds; traffic (n / 2) log n parts.
+    Cost: log n rounds; traffic (n / 2) log n blocks.
     """
-    parts_on = _number_parts(plan)
-    size = plan.size
+    blocks_on = _number_blocks(builder)
+    size = builder.size
 
-    def hopping_from(rank: int, hop: int) -> Parts:
-        journeys = [(rank - length % hop, length) for length in range(hop, size) if length & hop]
-        return parts_on((start % size, (start + length) % size) for start, length in journeys)
+    def moving_from(rank: int, hop: int) -> Blocks:
+        paths = [(rank - length % hop, length) for length in range(hop, size) if length & hop]
+        return blocks_on((start % size, (start + length) % size) for start, length in paths)
 
-    for hop in plan.everyone.distances():
-        plan.send((plan.rank + hop) % size, hopping_from(plan.rank, hop))
-        plan.receive((plan.rank - hop) % size, hopping_from(plan.rank - hop, hop))
-        plan.wait()
+    for hop in builder.everyone.distances():
+        builder.send((builder.rank + hop) % size, moving_from(builder.rank, hop))
+        builder.receive((builder.rank - hop) % size, moving_from(builder.rank - hop, hop))
+        builder.wait()
 
 
-def two_level(plan: Plan) -> None:
-    """Exchange pairwise in each host; leaders carry all other parts, in one bundle per host.
+def two_level(builder: ScheduleBuilder) -> None:
+    """Exchange pairwise in each host; leaders carry all other blocks, in one bundle per host.
 
     Cost: ceil((L - 1) / 8) + ceil((H - 1) / 8) + 1 rounds; traffic (2 L - 1) (n - L) + L - 1
-    parts, and less than 2 L n where hosts differ in size. Most pass through the leader's memory.
+    blocks, and less than 2 L n where hosts differ in size. Most pass through the leader's memory.
     """
-    parts_on = _number_parts(plan)
-    groups, local, leaders = plan.levels()
+    blocks_on = _number_blocks(builder)
+    groups, local, leaders = builder.hierarchy()
     here = local.ranks(range(local.size))
     elsewhere = [rank for group in groups if group != here for rank in group]
 
-    def within_host(sender: int, receiver: int) -> Parts:
-        forwarded = elsewhere if receiver == local.head else []
-        return parts_on(product([here[sender]], [here[receiver], *forwarded]))
+    def within_host(sender: int, receiver: int) -> Blocks:
+        forwarded = elsewhere if receiver == local.root else []
+        return blocks_on(product([here[sender]], [here[receiver], *forwarded]))
 
     move_patterns.all_pairs(
-        plan,
+        builder,
         local,
         lambda member: within_host(local.me, member),
         lambda member: within_host(member, local.me),
     )
     if leaders is not None:
         move_patterns.all_pairs(
-            plan,
+            builder,
             leaders,
-            lambda host: parts_on(product(here, groups[host])),
-            lambda host: parts_on(product(groups[host], here)),
+            lambda host: blocks_on(product(here, groups[host])),
+            lambda host: blocks_on(product(groups[host], here)),
         )
     move_patterns.fan_out(
-        plan, local, lambda members: parts_on(product(elsewhere, local.ranks(members)))
+        builder, local, lambda members: blocks_on(product(elsewhere, local.ranks(members)))
     )
 
 
-def _number_parts(plan: Plan) -> Callable[[Iterable[Route]], Parts]:
-    """Return a function from routes to the parts that hold their data here."""
-    plan.schedule.parts = 2 * plan.size
+def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[Edge]], Blocks]:
+    """Return a function from (source, destination) pairs to this rank's block numbers."""
+    builder.schedule.parts = 2 * builder.size
 
-    def part_on(route: Route) -> int:
-        source, dest = route
-        if source == plan.rank:
+    def block_on(edge: Edge) -> int:
+        source, dest = edge
+        if source == builder.rank:
             return dest
-        return plan.size + source if dest == plan.rank else plan.transit(route)
+        return builder.size + source if dest == builder.rank else builder.forwarded_block(edge)
 
-    return lambda routes: tuple(map(part_on, routes))
+    return lambda edges: tuple(map(block_on, edges))

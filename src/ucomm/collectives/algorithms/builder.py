@@ -1,4 +1,4 @@
-"""The pen that algorithms write a schedule with."""
+"""The builder with which an algorithm writes its schedule."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum, auto
@@ -13,45 +13,46 @@ from ucomm.collectives.algorithms.schedule import (
     Schedule,
     Send,
     SendParts,
-    Span,
+    SliceRange,
     Step,
 )
-from ucomm.collectives.algorithms.subgroups import Levels, Team, by_host
+from ucomm.collectives.algorithms.subgroups import Hierarchy, Subgroup, by_host
 
-Parts = tuple[int, ...]
-Load = Span | Parts
-"""What one transfer carries."""
+Blocks = tuple[int, ...]
+Payload = SliceRange | Blocks
+"""What one send or receive carries: slices, or the numbers of blocks."""
 
 
-class Store(Enum):
-    """The roles of buffers. Each takes one temporary at most, however often it is used."""
+class BufferRole(Enum):
+    """The purposes of a reduction's buffers. Each role gets at most one temporary buffer."""
 
     RESULT = auto()
     """``OUTPUT`` where this rank has it, otherwise a temporary."""
-    INBOX = auto()
-    """What has just arrived."""
+    RECEIVED = auto()
+    """The partial result that has just been received."""
     FORWARD = auto()
     """In a scan, the running total that is passed on."""
     PREFIX = auto()
-    """In a scan, the total of the earlier members of a team."""
+    """In a scan, the total of the earlier members of a subgroup."""
     OFFSET = auto()
-    """In a scan, the total of the earlier groups."""
+    """In a two-level scan, the total of the earlier hosts."""
 
 
-def narrow(span: Span, slices: range) -> Span:
+def narrow(span: SliceRange, slices: range) -> SliceRange:
     """Return other slices of the same buffer."""
-    return Span(span.buffer, slices.start, slices.stop)
+    return SliceRange(span.buffer, slices.start, slices.stop)
 
 
-def extent(span: Span) -> range:
-    """Return the slices of a span."""
+def extent(span: SliceRange) -> range:
+    """Return the slice numbers that a range covers."""
     return range(span.start, span.stop)
 
 
-class Plan:
-    """One rank's schedule in the making.
+class ScheduleBuilder:
+    """Builds one rank's schedule.
 
-    It reads like nonblocking MPI: ``send`` and ``receive`` start transfers, ``wait`` ends them.
+    It reads like nonblocking MPI: ``send`` and ``receive`` start transfers, and ``wait`` waits for
+    them all. ``everyone`` is the subgroup of all ranks.
     """
 
     def __init__(self, collective: str, rank: int, hosts: Sequence[int], root: int) -> None:
@@ -60,88 +61,97 @@ class Plan:
         self.size = len(hosts)
         self.hosts = hosts
         self.root = root
-        self.everyone = Team.of(range(self.size), rank, root)
+        self.everyone = Subgroup.of(range(self.size), rank, root)
         self.schedule = Schedule()
         self._steps: list[Step] = []
         self._transferring = False
         self._output = range(0)
-        self._buffers: dict[Store, int] = {}
-        self._transit: dict[Hashable, int] = {}
+        self._buffers: dict[BufferRole, int] = {}
+        self._forwarded: dict[Hashable, int] = {}
 
-    def levels(self) -> Levels:
-        """Group the ranks by host."""
+    def hierarchy(self) -> Hierarchy:
+        """Return the ranks' grouping by host, for a two-level algorithm."""
         return by_host(self.rank, self.hosts, self.root)
 
-    def send(self, peer: int, load: Load) -> None:
+    def send(self, peer: int, payload: Payload) -> None:
         """Start a send."""
-        self._steps.append(Send(peer, load) if isinstance(load, Span) else SendParts(peer, load))
+        self._steps.append(
+            Send(peer, payload) if isinstance(payload, SliceRange) else SendParts(peer, payload)
+        )
         self._transferring = True
 
-    def receive(self, peer: int, load: Load) -> None:
+    def receive(self, peer: int, payload: Payload) -> None:
         """Start a receive."""
-        step = Receive(peer, load) if isinstance(load, Span) else ReceiveParts(peer, load)
+        step = (
+            Receive(peer, payload)
+            if isinstance(payload, SliceRange)
+            else ReceiveParts(peer, payload)
+        )
         self._steps.append(step)
         self._transferring = True
 
     def wait(self) -> None:
-        """End the round, if it has started a transfer."""
+        """Wait for the transfers that have been started, if any, by ending the round."""
         if self._transferring:
             self.schedule.round(*self._steps)
             self._steps.clear()
             self._transferring = False
 
     def finish(self) -> Schedule:
-        """End the last round."""
+        """End the last round, and return the schedule."""
         self.schedule.round(*self._steps)
         return self.schedule
 
-    def transit(self, label: Hashable) -> int:
-        """Return the number of a part that passes through this rank."""
-        if label not in self._transit:
-            self._transit[label] = self.schedule.transit_part()
-        return self._transit[label]
+    def forwarded_block(self, key: Hashable) -> int:
+        """Return the number of a block that this rank only forwards. A new key adds a block."""
+        if key not in self._forwarded:
+            self._forwarded[key] = self.schedule.forwarded_block()
+        return self._forwarded[key]
 
-    def own_or_transit(self, ranks: Iterable[int]) -> Parts:
-        """Return a part for each rank, where part 0 is this rank's and the others pass through."""
-        return tuple(0 if rank == self.rank else self.transit(rank) for rank in ranks)
+    def own_or_forwarded(self, ranks: Iterable[int]) -> Blocks:
+        """Return a block number for each rank: 0 for this one, and forwarded ones for others."""
+        return tuple(0 if rank == self.rank else self.forwarded_block(rank) for rank in ranks)
 
-    def cut(self, slices: int, output: range | None = None) -> Span:
-        """Cut the data, and return the whole input.
+    def divide(self, slices: int, output: range | None = None) -> SliceRange:
+        """Divide the data into this many slices, and return all of ``INPUT``.
 
-        ``output`` holds the slices that this rank's ``OUTPUT`` covers, by default all.
+        ``output`` says which slices this rank's ``OUTPUT`` holds; by default, all.
         """
         self.schedule.slices = slices
         self._output = range(slices) if output is None else output
-        return Span(INPUT, 0, slices)
+        return SliceRange(INPUT, 0, slices)
 
-    def place(self, store: Store, slices: range) -> Span:
-        """Return room for ``slices``. A temporary grows to cover all that is asked of it."""
+    def buffer_for(self, role: BufferRole, slices: range) -> SliceRange:
+        """Return the buffer for these slices in a role. A temporary grows to cover all its uses."""
         start, stop = slices.start, slices.stop
-        if store is Store.RESULT and self._output.start <= start and stop <= self._output.stop:
-            return Span(OUTPUT, start, stop)
-        buffer = self._buffers.get(store)
+        if role is BufferRole.RESULT and self._output.start <= start and stop <= self._output.stop:
+            return SliceRange(OUTPUT, start, stop)
+        buffer = self._buffers.get(role)
         if buffer is None:
-            buffer = self._buffers[store] = self.schedule.temporary(start, stop).buffer
+            buffer = self._buffers[role] = self.schedule.temporary(start, stop).buffer
         low, high = self.schedule.temporaries[buffer - OUTPUT - 1]
         self.schedule.temporaries[buffer - OUTPUT - 1] = (min(low, start), max(high, stop))
-        return Span(buffer, start, stop)
+        return SliceRange(buffer, start, stop)
 
-    def reduce(self, target: Span, sources: tuple[Span, ...], *, final: bool) -> None:
-        """Add a reduction."""
+    def reduce(self, target: SliceRange, sources: tuple[SliceRange, ...], *, final: bool) -> None:
+        """Add a reduction with an explicit target."""
         self._steps.append(Reduce(target, sources, final))
 
-    def fold(self, *sources: Span, into: Store = Store.RESULT) -> Span:
-        """Reduce spans to a partial result, and return where it lies."""
-        target = self.place(into, extent(sources[0]))
+    def reduce_partial(
+        self, *sources: SliceRange, into: BufferRole = BufferRole.RESULT
+    ) -> SliceRange:
+        """Add a reduction that gives a partial result, and return where that lies."""
+        target = self.buffer_for(into, extent(sources[0]))
         self.reduce(target, sources, final=False)
         return target
 
-    def complete(self, *values: Span) -> None:
-        """Turn partial results into final ones, which then lie in ``Store.RESULT``.
+    def complete(self, *values: SliceRange) -> None:
+        """Turn partial results into final ones, which then lie in ``BufferRole.RESULT``.
 
-        A fold that has only just made a value becomes the final step, which saves a pass over it.
+        If the last step has just computed a value, it becomes the final step. That saves a pass
+        over the data.
         """
-        for sources in [self._take_back_fold(value) for value in reversed(values)]:
+        for sources in [self._take_back_reduction(value) for value in reversed(values)]:
             start, stop = sources[0].start, sources[0].stop
             edges = {
                 edge for edge in (self._output.start, self._output.stop) if start < edge < stop
@@ -149,9 +159,10 @@ class Plan:
             for low, high in pairwise([start, *sorted(edges), stop]):
                 slices = range(low, high)
                 operands = tuple(narrow(source, slices) for source in sources)
-                self.reduce(self.place(Store.RESULT, slices), operands, final=True)
+                self.reduce(self.buffer_for(BufferRole.RESULT, slices), operands, final=True)
 
-    def _take_back_fold(self, value: Span) -> tuple[Span, ...]:
+    def _take_back_reduction(self, value: SliceRange) -> tuple[SliceRange, ...]:
+        """Remove the last step if it computes ``value``, and return the operands to reduce."""
         last = self._steps[-1] if self._steps else None
         if isinstance(last, Reduce) and last.target == value:
             self._steps.pop()

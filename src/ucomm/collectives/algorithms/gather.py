@@ -1,45 +1,45 @@
-"""Gathers. Part 0 goes out; at the root, part ``1 + r`` comes in from rank r."""
+"""Gather algorithms. Block 0 is sent; at the root, block ``1 + r`` is received from rank r."""
 
 from collections.abc import Callable, Iterable
 
 from ucomm.collectives.algorithms import move_patterns
-from ucomm.collectives.algorithms.builder import Parts, Plan
+from ucomm.collectives.algorithms.builder import Blocks, ScheduleBuilder
 
 
-def direct(plan: Plan) -> None:
-    """Every rank sends its part straight to the root.
+def direct(builder: ScheduleBuilder) -> None:
+    """Every rank sends its block straight to the root.
 
-    Cost: 1 round; traffic n - 1 parts.
+    Cost: 1 round; traffic n - 1 blocks.
     """
-    move_patterns.fan_in(plan, plan.everyone, _number_parts(plan))
+    move_patterns.fan_in(builder, builder.everyone, _number_blocks(builder))
 
 
-def binomial(plan: Plan) -> None:
-    """Every rank sends the parts of its whole subtree to its parent in a binomial tree.
+def binomial(builder: ScheduleBuilder) -> None:
+    """Every rank sends the blocks of its whole subtree to its parent in a binomial tree.
 
-    Cost: log n rounds; traffic n - 1 parts.
+    Cost: log n rounds; traffic n - 1 blocks.
     """
-    move_patterns.up_tree(plan, plan.everyone, _number_parts(plan))
+    move_patterns.up_tree(builder, builder.everyone, _number_blocks(builder))
 
 
-def two_level(plan: Plan) -> None:
+def two_level(builder: ScheduleBuilder) -> None:
     """Gather up a tree in each host, then up a tree of leaders.
 
-    Cost: log L + log H rounds; traffic n - 1 parts.
+    Cost: log L + log H rounds; traffic n - 1 blocks.
     """
-    parts_from = _number_parts(plan)
-    _, local, leaders = levels = plan.levels()
-    move_patterns.up_tree(plan, local, lambda subtree: parts_from(local.ranks(subtree)))
+    blocks_from = _number_blocks(builder)
+    _, local, leaders = hierarchy = builder.hierarchy()
+    move_patterns.up_tree(builder, local, lambda subtree: blocks_from(local.ranks(subtree)))
     if leaders is not None:
         move_patterns.up_tree(
-            plan, leaders, lambda subtree: parts_from(levels.ranks_led_by(subtree))
+            builder, leaders, lambda subtree: blocks_from(hierarchy.ranks_led_by(subtree))
         )
 
 
-def _number_parts(plan: Plan) -> Callable[[Iterable[int]], Parts]:
-    """Return a function from ranks to the parts that hold their data here."""
-    if plan.rank == plan.root:
-        plan.schedule.parts = 1 + plan.size
+def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[int]], Blocks]:
+    """Return a function from ranks to the numbers that their blocks have here."""
+    if builder.rank == builder.root:
+        builder.schedule.parts = 1 + builder.size
         return lambda ranks: tuple(1 + rank for rank in ranks)
-    plan.schedule.parts = 1
-    return plan.own_or_transit
+    builder.schedule.parts = 1
+    return builder.own_or_forwarded

@@ -1,131 +1,148 @@
-"""Patterns that move data within a team, be it spans or parts."""
+"""Communication patterns that move slices or blocks within a subgroup: trees, rings and pairs.
+
+The algorithms are composed of these.
+"""
 
 from collections.abc import Callable
 
-from ucomm.collectives.algorithms.builder import Load, Plan, narrow
-from ucomm.collectives.algorithms.schedule import Span
-from ucomm.collectives.algorithms.subgroups import Team, tree_node
+from ucomm.collectives.algorithms.builder import Payload, ScheduleBuilder, narrow
+from ucomm.collectives.algorithms.schedule import SliceRange
+from ucomm.collectives.algorithms.subgroups import Subgroup, tree_node
 
-Cargo = Callable[[range], Load]
-"""Gives the load that belongs to a run of members."""
+PayloadsOf = Callable[[range], Payload]
+"""Gives the payload that belongs to a range of members."""
 
 PEERS_PER_ROUND = 8
-"""Enough transfers at once to hide their latency, too few to flood a peer."""
+"""Enough transfers at once to hide their latency, but too few to flood a peer."""
 
 
-def share(team: Team, slices: int, members: range) -> range:
-    """Return the slices that fall to a run of members when a team shares them out evenly."""
-    return range(members.start * slices // team.size, members.stop * slices // team.size)
+def share(subgroup: Subgroup, slices: int, members: range) -> range:
+    """Return the slices of a range of members, when the subgroup shares all slices evenly."""
+    return range(members.start * slices // subgroup.size, members.stop * slices // subgroup.size)
 
 
-def shares_of(team: Team, whole: Span) -> Callable[[range], Span]:
-    """Return the cargo that gives each member its even share of ``whole``."""
-    return lambda members: narrow(whole, share(team, whole.stop, members))
+def shares_of(subgroup: Subgroup, whole: SliceRange) -> Callable[[range], SliceRange]:
+    """Return a function from members to their even share of ``whole``."""
+    return lambda members: narrow(whole, share(subgroup, whole.stop, members))
 
 
 def only(member: int) -> range:
-    """Return the run of one member."""
+    """Return the range that holds just this number."""
     return range(member, member + 1)
 
 
-def down_tree(plan: Plan, team: Team, cargo: Cargo) -> None:
-    """Hand each member its subtree's cargo, starting from the head: log n rounds."""
-    node = tree_node(team, team.me)
+def down_tree(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
+    """Scatter down the tree, so that each member gets its subtree's payload: log n rounds."""
+    node = tree_node(subgroup, subgroup.me)
     if node.parent is not None:
-        plan.receive(team.rank(node.parent), cargo(node.subtree))
-        plan.wait()
+        builder.receive(subgroup.rank(node.parent), payload_of(node.subtree))
+        builder.wait()
     for child, subtree in node.children:
-        plan.send(team.rank(child), cargo(subtree))
-        plan.wait()
+        builder.send(subgroup.rank(child), payload_of(subtree))
+        builder.wait()
 
 
-def up_tree(plan: Plan, team: Team, cargo: Cargo) -> None:
-    """Bring every subtree's cargo to the head: log n rounds."""
-    node = tree_node(team, team.me)
+def up_tree(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
+    """Gather up the tree, so that the root gets every payload: log n rounds."""
+    node = tree_node(subgroup, subgroup.me)
     for child, subtree in reversed(node.children):
-        plan.receive(team.rank(child), cargo(subtree))
-        plan.wait()
+        builder.receive(subgroup.rank(child), payload_of(subtree))
+        builder.wait()
     if node.parent is not None:
-        plan.send(team.rank(node.parent), cargo(node.subtree))
-        plan.wait()
+        builder.send(subgroup.rank(node.parent), payload_of(node.subtree))
+        builder.wait()
 
 
-def broadcast(plan: Plan, team: Team, load: Load) -> None:
-    """Pass the head's load down the tree."""
-    down_tree(plan, team, lambda _: load)
+def broadcast(builder: ScheduleBuilder, subgroup: Subgroup, payload: Payload) -> None:
+    """Send the root's payload down the tree to all members: log n rounds."""
+    down_tree(builder, subgroup, lambda _: payload)
 
 
-def fan_out(plan: Plan, team: Team, cargo: Cargo) -> None:
-    """Send each member its cargo straight from the head: one round."""
-    if team.me == team.head:
-        for member in team.others():
-            plan.send(team.rank(member), cargo(only(member)))
+def fan_out(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
+    """Send each member its payload straight from the root: one round."""
+    if subgroup.me == subgroup.root:
+        for member in subgroup.others():
+            builder.send(subgroup.rank(member), payload_of(only(member)))
     else:
-        plan.receive(team.rank(team.head), cargo(only(team.me)))
-    plan.wait()
+        builder.receive(subgroup.rank(subgroup.root), payload_of(only(subgroup.me)))
+    builder.wait()
 
 
-def fan_in(plan: Plan, team: Team, cargo: Cargo) -> None:
-    """Send each member's cargo straight to the head: one round."""
-    if team.me == team.head:
-        for member in team.others():
-            plan.receive(team.rank(member), cargo(only(member)))
+def fan_in(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
+    """Send each member's payload straight to the root: one round."""
+    if subgroup.me == subgroup.root:
+        for member in subgroup.others():
+            builder.receive(subgroup.rank(member), payload_of(only(member)))
     else:
-        plan.send(team.rank(team.head), cargo(only(team.me)))
-    plan.wait()
+        builder.send(subgroup.rank(subgroup.root), payload_of(only(subgroup.me)))
+    builder.wait()
 
 
 def all_pairs(
-    plan: Plan,
-    team: Team,
-    outgoing: Callable[[int], Load | None],
-    incoming: Callable[[int], Load | None],
+    builder: ScheduleBuilder,
+    subgroup: Subgroup,
+    outgoing: Callable[[int], Payload | None],
+    incoming: Callable[[int], Payload | None],
     peers_per_round: int = PEERS_PER_ROUND,
 ) -> None:
-    """Exchange a load, or None, with every other member.
+    """Exchange with every other member. Each function gives the payload for a member, or None.
 
-    Each member starts with its own neighbours, so that not all turn to the same one at once.
+    Each member starts with its own neighbours, so that not all send to the same one at once.
     """
-    for distance in range(1, team.size):
-        ahead, behind = (team.me + distance) % team.size, (team.me - distance) % team.size
-        if (load := outgoing(ahead)) is not None:
-            plan.send(team.rank(ahead), load)
-        if (load := incoming(behind)) is not None:
-            plan.receive(team.rank(behind), load)
+    for distance in range(1, subgroup.size):
+        ahead, behind = (
+            (subgroup.me + distance) % subgroup.size,
+            (subgroup.me - distance) % subgroup.size,
+        )
+        if (payload := outgoing(ahead)) is not None:
+            builder.send(subgroup.rank(ahead), payload)
+        if (payload := incoming(behind)) is not None:
+            builder.receive(subgroup.rank(behind), payload)
         if distance % peers_per_round == 0:
-            plan.wait()
-    plan.wait()
+            builder.wait()
+    builder.wait()
 
 
-def ring_allgather(plan: Plan, team: Team, cargo: Cargo, *, scattered: bool = False) -> None:
-    """Pass every member's cargo round the ring: n - 1 rounds.
+def ring_allgather(
+    builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf, *, scattered: bool = False
+) -> None:
+    """Pass every member's payload around the ring: n - 1 rounds.
 
-    If the cargo was ``scattered`` down the tree, no member gets its subtree's a second time.
+    If the payloads were ``scattered`` down the tree, no member gets its subtree's a second time.
     """
-    successor = (team.me + 1) % team.size
-    held_here = tree_node(team, team.me).subtree if scattered else ()
-    held_there = tree_node(team, successor).subtree if scattered else ()
-    ahead, behind = team.rank(successor), team.rank(team.me - 1)
-    for step in range(team.size - 1):
-        leaving, arriving = (team.me - step) % team.size, (team.me - step - 1) % team.size
+    successor = (subgroup.me + 1) % subgroup.size
+    held_here = tree_node(subgroup, subgroup.me).subtree if scattered else ()
+    held_there = tree_node(subgroup, successor).subtree if scattered else ()
+    ahead, behind = subgroup.rank(successor), subgroup.rank(subgroup.me - 1)
+    for step in range(subgroup.size - 1):
+        leaving, arriving = (
+            (subgroup.me - step) % subgroup.size,
+            (subgroup.me - step - 1) % subgroup.size,
+        )
         if leaving not in held_there:
-            plan.send(ahead, cargo(only(leaving)))
+            builder.send(ahead, payload_of(only(leaving)))
         if arriving not in held_here:
-            plan.receive(behind, cargo(only(arriving)))
-        plan.wait()
+            builder.receive(behind, payload_of(only(arriving)))
+        builder.wait()
 
 
-def bruck_allgather(plan: Plan, team: Team, cargo: Cargo) -> None:
-    """Double the run of cargo held in each of log n rounds. Runs wrap past the team's end."""
-    for distance in team.distances():
-        count = min(distance, team.size - distance)
-        ahead = team.me + distance
-        plan.send(team.rank(team.me - distance), cargo(range(team.me, team.me + count)))
-        plan.receive(team.rank(ahead), cargo(range(ahead, ahead + count)))
-        plan.wait()
+def bruck_allgather(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
+    """Allgather in log n rounds, each of which doubles the range of payloads that a member has.
+
+    Ranges wrap around at the end of the subgroup.
+    """
+    for distance in subgroup.distances():
+        count = min(distance, subgroup.size - distance)
+        ahead = subgroup.me + distance
+        builder.send(
+            subgroup.rank(subgroup.me - distance),
+            payload_of(range(subgroup.me, subgroup.me + count)),
+        )
+        builder.receive(subgroup.rank(ahead), payload_of(range(ahead, ahead + count)))
+        builder.wait()
 
 
-def scatter_then_allgather(plan: Plan, team: Team, whole: Span) -> None:
-    """Broadcast the head's ``whole`` in shares, so that every link carries its part of the load."""
-    down_tree(plan, team, shares_of(team, whole))
-    ring_allgather(plan, team, shares_of(team, whole), scattered=True)
+def scatter_then_allgather(builder: ScheduleBuilder, subgroup: Subgroup, whole: SliceRange) -> None:
+    """Broadcast ``whole`` by a scatter and a ring allgather, which loads all links evenly."""
+    down_tree(builder, subgroup, shares_of(subgroup, whole))
+    ring_allgather(builder, subgroup, shares_of(subgroup, whole), scattered=True)

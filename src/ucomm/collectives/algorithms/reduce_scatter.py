@@ -1,74 +1,78 @@
-"""Reductions that leave slice r of the result on rank r. Costs are for slices of equal size."""
+"""Reduce-scatter algorithms: rank r gets slice r of the result. Costs assume equal slices."""
 
 from ucomm.collectives.algorithms import move_patterns, reduce_patterns
-from ucomm.collectives.algorithms.builder import Plan, Store
+from ucomm.collectives.algorithms.builder import BufferRole, ScheduleBuilder
 from ucomm.collectives.algorithms.move_patterns import only
-from ucomm.collectives.algorithms.schedule import Span
+from ucomm.collectives.algorithms.schedule import SliceRange
 
 
-def recursive_halving(plan: Plan) -> None:
-    """Give half of the remaining slices to a partner n/2, n/4, ... ranks away, and fold the rest.
+def recursive_halving(builder: ScheduleBuilder) -> None:
+    """Give half of the remaining slices to a partner n/2, n/4, ... ranks away, and reduce the rest.
 
     Ranks beyond a power of two hand their input to a neighbour, and get their slice from it.
     Cost: log n rounds and traffic (n - 1) / n if n is a power of two; otherwise one more round,
     and traffic less than 3.
     """
-    core = reduce_patterns.Core(plan.everyone)
+    pof2 = reduce_patterns.Pof2Group(builder.everyone)
 
     def slices_of(members: range) -> range:
-        return range(core.first(members.start), core.first(members.stop))
+        return range(pof2.first(members.start), pof2.first(members.stop))
 
-    value = core.enter(plan, _cut(plan))
-    if core.team is not None:
-        plan.complete(reduce_patterns.halving_reduce_scatter(plan, core.team, value, slices_of))
-    core.leave(plan, only(plan.rank | 1))  # The surplus rank of a pair is the odd one.
+    value = pof2.enter(builder, _divide(builder))
+    if pof2.subgroup is not None:
+        builder.complete(
+            reduce_patterns.halving_reduce_scatter(builder, pof2.subgroup, value, slices_of)
+        )
+    pof2.leave(builder, only(builder.rank | 1))  # The surplus rank of a pair is the odd one.
 
 
-def ring(plan: Plan) -> None:
-    """Send each slice once round the ring towards its owner, folding on the way.
+def ring(builder: ScheduleBuilder) -> None:
+    """Send each slice once around the ring towards its owner, reducing on the way.
 
     Cost: n - 1 rounds; traffic (n - 1) / n.
     """
-    data = _cut(plan)
-    plan.complete(
-        *reduce_patterns.ring_reduce_scatter(plan, plan.everyone, data, lambda r: [only(r)])
+    data = _divide(builder)
+    builder.complete(
+        *reduce_patterns.ring_reduce_scatter(builder, builder.everyone, data, lambda r: [only(r)])
     )
 
 
-def pairwise(plan: Plan) -> None:
-    """Ordered. Rank s receives and folds slice s of all inputs.
+def pairwise(builder: ScheduleBuilder) -> None:
+    """Ordered. Rank s receives and reduces slice s of all inputs.
 
     Cost: ceil((n - 1) / 8) rounds; traffic (n - 1) / n.
     """
-    reduce_patterns.ordered_reduce_scatter(plan, _cut(plan))
+    reduce_patterns.ordered_reduce_scatter(builder, _divide(builder))
 
 
-def two_level(plan: Plan) -> None:
+def two_level(builder: ScheduleBuilder) -> None:
     """Reduce up a tree in each host, run a ring of leaders, and hand each rank its slice.
 
     Cost: log L + H rounds; traffic log L + (H - 1) / H, and less than log L + 1 where hosts
     differ in size.
     """
-    groups, local, leaders = plan.levels()
-    value = reduce_patterns.tree_reduce(plan, local, _cut(plan))
+    groups, local, leaders = builder.hierarchy()
+    value = reduce_patterns.tree_reduce(builder, local, _divide(builder))
     if leaders is not None:
         totals = reduce_patterns.ring_reduce_scatter(
-            plan, leaders, value, lambda host: _runs(groups[host])
+            builder, leaders, value, lambda host: _ranges(groups[host])
         )
-        plan.complete(*totals)
+        builder.complete(*totals)
     move_patterns.fan_out(
-        plan, local, lambda members: plan.place(Store.RESULT, only(*local.ranks(members)))
+        builder,
+        local,
+        lambda members: builder.buffer_for(BufferRole.RESULT, only(*local.ranks(members))),
     )
 
 
-def _cut(plan: Plan) -> Span:
-    return plan.cut(plan.size, output=only(plan.rank))
+def _divide(builder: ScheduleBuilder) -> SliceRange:
+    return builder.divide(builder.size, output=only(builder.rank))
 
 
-def _runs(ranks: list[int]) -> list[range]:
-    """Join consecutive ranks, whose slices can travel as one message."""
-    runs: list[range] = []
+def _ranges(ranks: list[int]) -> list[range]:
+    """Merge consecutive ranks into ranges, so that their slices can travel as one message."""
+    ranges: list[range] = []
     for rank in ranks:
-        start = runs.pop().start if runs and runs[-1].stop == rank else rank
-        runs.append(range(start, rank + 1))
-    return runs
+        start = ranges.pop().start if ranges and ranges[-1].stop == rank else rank
+        ranges.append(range(start, rank + 1))
+    return ranges

@@ -1,45 +1,48 @@
-"""Scatters. At the root, part r goes to rank r and part n is its own; elsewhere part 0 comes in."""
+"""Scatter algorithms.
+
+The root sends block r to rank r, and receives its own as block n. Other ranks receive block 0.
+"""
 
 from collections.abc import Callable, Iterable
 
 from ucomm.collectives.algorithms import move_patterns
-from ucomm.collectives.algorithms.builder import Parts, Plan
+from ucomm.collectives.algorithms.builder import Blocks, ScheduleBuilder
 
 
-def direct(plan: Plan) -> None:
-    """The root sends every part straight to its rank.
+def direct(builder: ScheduleBuilder) -> None:
+    """The root sends every block straight to its rank.
 
-    Cost: 1 round; traffic n - 1 parts.
+    Cost: 1 round; traffic n - 1 blocks.
     """
-    move_patterns.fan_out(plan, plan.everyone, _number_parts(plan))
+    move_patterns.fan_out(builder, builder.everyone, _number_blocks(builder))
 
 
-def binomial(plan: Plan) -> None:
-    """Every rank gets the parts of its whole subtree from its parent in a binomial tree.
+def binomial(builder: ScheduleBuilder) -> None:
+    """Every rank gets the blocks of its whole subtree from its parent in a binomial tree.
 
-    Cost: log n rounds; traffic n - 1 parts.
+    Cost: log n rounds; traffic n - 1 blocks.
     """
-    move_patterns.down_tree(plan, plan.everyone, _number_parts(plan))
+    move_patterns.down_tree(builder, builder.everyone, _number_blocks(builder))
 
 
-def two_level(plan: Plan) -> None:
+def two_level(builder: ScheduleBuilder) -> None:
     """Scatter down a tree of leaders, then down a tree in each host.
 
-    Cost: log H + log L rounds; traffic n - 1 parts.
+    Cost: log H + log L rounds; traffic n - 1 blocks.
     """
-    parts_for = _number_parts(plan)
-    _, local, leaders = levels = plan.levels()
+    blocks_for = _number_blocks(builder)
+    _, local, leaders = hierarchy = builder.hierarchy()
     if leaders is not None:
         move_patterns.down_tree(
-            plan, leaders, lambda subtree: parts_for(levels.ranks_led_by(subtree))
+            builder, leaders, lambda subtree: blocks_for(hierarchy.ranks_led_by(subtree))
         )
-    move_patterns.down_tree(plan, local, lambda subtree: parts_for(local.ranks(subtree)))
+    move_patterns.down_tree(builder, local, lambda subtree: blocks_for(local.ranks(subtree)))
 
 
-def _number_parts(plan: Plan) -> Callable[[Iterable[int]], Parts]:
-    """Return a function from ranks to the parts that are bound for them."""
-    if plan.rank == plan.root:
-        plan.schedule.parts = plan.size + 1
+def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[int]], Blocks]:
+    """Return a function from ranks to the blocks that are bound for them."""
+    if builder.rank == builder.root:
+        builder.schedule.parts = builder.size + 1
         return tuple
-    plan.schedule.parts = 1
-    return plan.own_or_transit
+    builder.schedule.parts = 1
+    return builder.own_or_forwarded

@@ -1,19 +1,18 @@
-"""Schedules: what one rank does in a collective, as data.
+"""Schedules: the sends, receives and reductions of one rank in a collective, as data.
 
-A schedule is a list of rounds. The executor takes a round's steps in order: copies and
-reductions finish on the spot, transfers are only started. The next round begins when all of this
-round's transfers have finished. Between two ranks, the k-th send meets the k-th receive.
+A schedule is a list of rounds. The executor takes a round's steps in order: copies and reductions
+finish on the spot, and transfers are only started. The next round begins when all of this round's
+transfers have finished. Between two ranks, the k-th send matches the k-th receive. A schedule holds
+no message sizes, so it is built once per communicator and root.
 
-No schedule knows a message size, so each is built once per communicator and root.
+Reductions work on *slices*. The data is divided into ``slices`` consecutive pieces (evenly, or by
+the counts of ``reduce_scatter``), and a step names a range of them in one buffer. ``INPUT`` is
+never written, but may be the same memory as ``OUTPUT``, slice for slice. For large data the
+executor repeats the schedule segment by segment, which bounds the temporary buffers.
 
-Reductions work on *spans*. The data is cut into ``slices`` consecutive pieces (evenly, or by the
-counts of ``reduce_scatter``), and a span is a run of slices in one buffer. ``INPUT`` is never
-written, but may be the same memory as ``OUTPUT``, slice for slice. The executor repeats the
-schedule over windows of the data, which bounds the temporary buffers.
-
-Data movement works on *parts*: whole payloads that carry their own type and size. A rank numbers
-its outgoing parts first, then its incoming ones, then those that only pass through it. Parts sent
-in one step share one message, unless they are large.
+Collectives that only move data work on *blocks*: whole payloads, each with its own type and size. A
+rank numbers its outgoing blocks first, then its incoming ones, then those that it only forwards.
+Blocks that are sent in one step share a message, unless they are large.
 """
 
 from collections.abc import Sequence
@@ -24,8 +23,11 @@ INPUT = 0
 OUTPUT = 1
 
 
-class Span(NamedTuple):
-    """Slices ``start`` up to ``stop`` of a buffer, numbered as in the whole data."""
+class SliceRange(NamedTuple):
+    """Slices ``start`` up to ``stop`` of ``INPUT``, ``OUTPUT`` or a temporary buffer.
+
+    Slices are numbered as in the whole data, even if the buffer holds only some of them.
+    """
 
     buffer: int
     start: int
@@ -33,39 +35,47 @@ class Span(NamedTuple):
 
 
 class Send(NamedTuple):
+    """Starts sending slices to a rank."""
+
     peer: int
-    span: Span
+    span: SliceRange
 
 
 class Receive(NamedTuple):
+    """Starts receiving slices from a rank."""
+
     peer: int
-    span: Span
+    span: SliceRange
 
 
 class Copy(NamedTuple):
-    """Does nothing where both spans are the same memory."""
+    """Copies slices, unless source and target are the same memory."""
 
-    target: Span
-    source: Span
+    target: SliceRange
+    source: SliceRange
 
 
 class Reduce(NamedTuple):
-    """Folds ``sources`` from left to right; ``target`` may be one of them.
+    """Reduces ``sources`` from left to right into ``target``, which may be one of them.
 
     ``final`` marks the step that completes a result, which is where ``mean`` divides.
     """
 
-    target: Span
-    sources: tuple[Span, ...]
+    target: SliceRange
+    sources: tuple[SliceRange, ...]
     final: bool
 
 
 class SendParts(NamedTuple):
+    """Starts sending the blocks with these numbers to a rank."""
+
     peer: int
     parts: tuple[int, ...]
 
 
 class ReceiveParts(NamedTuple):
+    """Starts receiving the blocks with these numbers from a rank."""
+
     peer: int
     parts: tuple[int, ...]
 
@@ -75,23 +85,23 @@ Step = Send | Receive | Copy | Reduce | SendParts | ReceiveParts
 
 @dataclass
 class Schedule:
-    """One rank's steps."""
+    """One rank's steps, in rounds, and the buffers that they need."""
 
     slices: int = 1
     """How many slices the data is cut into; the same on every rank."""
     parts: int = 0
-    """How many parts this rank has, counting those that pass through."""
+    """How many blocks this rank has, counting those that it only forwards."""
     temporaries: list[tuple[int, int]] = field(default_factory=list)
     """The slices that each temporary buffer covers. The first is buffer ``OUTPUT + 1``."""
     rounds: list[list[Step]] = field(default_factory=list)
 
-    def temporary(self, start: int, stop: int) -> Span:
-        """Add a buffer that covers the given slices."""
+    def temporary(self, start: int, stop: int) -> SliceRange:
+        """Add a temporary buffer for these slices, and return all of it."""
         self.temporaries.append((start, stop))
-        return Span(OUTPUT + len(self.temporaries), start, stop)
+        return SliceRange(OUTPUT + len(self.temporaries), start, stop)
 
-    def transit_part(self) -> int:
-        """Add a part that is received only to be sent on."""
+    def forwarded_block(self) -> int:
+        """Add a block that is received only to be forwarded, and return its number."""
         self.parts += 1
         return self.parts - 1
 
@@ -102,14 +112,18 @@ class Schedule:
 
 
 def neighbor_schedule(rank: int, destinations: Sequence[int], sources: Sequence[int]) -> Schedule:
-    """Exchange with all neighbours at once: one round, and one message per edge.
+    """Return the schedule of a neighbour collective: one round, with one message per edge.
 
-    A negative peer is nobody.
+    A negative peer is MPI_PROC_NULL. The executor itself copies what a rank sends to itself.
     """
     schedule = Schedule(parts=len(destinations) + len(sources))
     receives = enumerate(sources, len(destinations))
     schedule.round(
-        *(ReceiveParts(peer, (part,)) for part, peer in receives if 0 <= peer != rank),
-        *(SendParts(peer, (part,)) for part, peer in enumerate(destinations) if 0 <= peer != rank),
+        *(ReceiveParts(peer, (block,)) for block, peer in receives if 0 <= peer != rank),
+        *(
+            SendParts(peer, (block,))
+            for block, peer in enumerate(destinations)
+            if 0 <= peer != rank
+        ),
     )
     return schedule

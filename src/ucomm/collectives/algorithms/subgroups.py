@@ -1,4 +1,4 @@
-"""Who works with whom: lists of ranks, the tree over one, and the grouping by host."""
+"""Subgroups of ranks, the binomial tree over a subgroup, and the grouping of ranks by host."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,22 +7,24 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
-class Team:
-    """The ranks that run one stage of an algorithm. Members are numbered from 0."""
+class Subgroup:
+    """The ranks that run one stage of an algorithm. They are its *members*, numbered from 0."""
 
     size: int
     me: int
-    head: int
-    """The member at the root of the team's tree."""
+    """This rank's member number."""
+    root: int
+    """The member at the root of the subgroup's tree."""
     rank_of: Callable[[int], int]
+    """Gives the rank in the communicator for a member number."""
 
     @classmethod
-    def of(cls, ranks: Sequence[int], me: int, head: int) -> "Team":
-        """Make a team of ``ranks``, which include the ranks ``me`` and ``head``."""
-        return cls(len(ranks), ranks.index(me), ranks.index(head), ranks.__getitem__)
+    def of(cls, ranks: Sequence[int], me: int, root: int) -> "Subgroup":
+        """Make a subgroup of ``ranks``. Here ``me`` and ``root`` are ranks, not member numbers."""
+        return cls(len(ranks), ranks.index(me), ranks.index(root), ranks.__getitem__)
 
     def rank(self, member: int) -> int:
-        """Return a member's rank, counting round the team as a ring."""
+        """Return a member's rank in the communicator. Member numbers wrap around."""
         return self.rank_of(member % self.size)
 
     def ranks(self, members: range) -> list[int]:
@@ -34,75 +36,78 @@ class Team:
         return [*range(self.me), *range(self.me + 1, self.size)]
 
     def distances(self) -> list[int]:
-        """Return the powers of two below the team's size."""
+        """Return the powers of two below the subgroup's size."""
         return [1 << bit for bit in range((self.size - 1).bit_length())]
 
 
-class Node(NamedTuple):
+class TreeNode(NamedTuple):
     """A member's place in a tree."""
 
     parent: int | None
     subtree: range
+    """The member itself and all below it."""
     children: list[tuple[int, range]]
-    """Each child with its subtree, the one split off first leading."""
+    """Each child with its subtree, from the first half that was split off to the last."""
 
 
-def tree_node(team: Team, member: int) -> Node:
-    """Place a member in the team's binomial tree.
+def tree_node(subgroup: Subgroup, member: int) -> TreeNode:
+    """Return a member's place in the subgroup's binomial tree.
 
-    The team is halved again and again, and the half without the head gets its first member as a
-    new head. Subtrees are thus runs of members, whatever the root.
+    The subgroup is halved again and again, and the half without the root gets its first member as a
+    root of its own. So each subtree is a range of consecutive members, whatever the root.
     """
-    head, members = team.head, range(team.size)
+    root, members = subgroup.root, range(subgroup.size)
     parent, subtree = None, members
     children = []
     while len(members) > 1:
         middle = (len(members) + 1) // 2
         kept, given = members[:middle], members[middle:]
-        if head in given:
+        if root in given:
             kept, given = given, kept
-        if member == head:
+        if member == root:
             children.append((given[0], given))
         if member in kept:
             members = kept
         else:
-            parent, head, subtree, members = head, given[0], given, given
-    return Node(parent, subtree, children)
+            parent, root, subtree, members = root, given[0], given, given
+    return TreeNode(parent, subtree, children)
 
 
-class Levels(NamedTuple):
-    """The two levels that a rank works on."""
+class Hierarchy(NamedTuple):
+    """The two levels of a hierarchical algorithm, as one rank sees them."""
 
     groups: list[list[int]]
-    """The ranks that each leader stands for."""
-    local: Team
-    """This rank's group, headed by its leader."""
-    leaders: Team | None
-    """One rank of each group; None if this rank is not among them."""
+    """The ranks of each host."""
+    local: Subgroup
+    """The ranks of this host, with its leader as the root."""
+    leaders: Subgroup | None
+    """The leader of each host; None if this rank is not one."""
 
     def ranks_led_by(self, leaders: range) -> list[int]:
-        """Return the ranks in the groups of these members of ``leaders``."""
+        """Return all ranks on the hosts of these members of ``leaders``."""
         return [rank for leader in leaders for rank in self.groups[leader % len(self.groups)]]
 
 
-def by_host(rank: int, hosts: Sequence[int], root: int) -> Levels:
-    """Group ranks by host. The root leads its host, and the lowest rank each of the others."""
+def by_host(rank: int, hosts: Sequence[int], root: int) -> Hierarchy:
+    """Group the ranks by host. The root leads its own host, and the lowest rank each other one."""
     groups: dict[int, list[int]] = {}
     for other, host in enumerate(hosts):
         groups.setdefault(host, []).append(other)
-    return _levels(list(groups.values()), rank, root, default_leader=0)
+    return _hierarchy(list(groups.values()), rank, root, default_leader=0)
 
 
-def by_run(rank: int, hosts: Sequence[int]) -> Levels:
-    """Group consecutive ranks that share a host. The last rank of each run leads it."""
-    runs = [list(run) for _, run in groupby(range(len(hosts)), hosts.__getitem__)]
-    return _levels(runs, rank, len(hosts) - 1, default_leader=-1)
+def by_consecutive(rank: int, hosts: Sequence[int]) -> Hierarchy:
+    """Group consecutive ranks that share a host. The last rank of each group leads it."""
+    groups = [list(ranks) for _, ranks in groupby(range(len(hosts)), hosts.__getitem__)]
+    return _hierarchy(groups, rank, len(hosts) - 1, default_leader=-1)
 
 
-def _levels(groups: list[list[int]], rank: int, root: int, default_leader: int) -> Levels:
+def _hierarchy(groups: list[list[int]], rank: int, root: int, default_leader: int) -> Hierarchy:
     if len(groups) == 1:
         groups = [[other] for other in groups[0]]
     leaders = [root if root in group else group[default_leader] for group in groups]
     mine = next(index for index, group in enumerate(groups) if rank in group)
-    local = Team.of(groups[mine], rank, leaders[mine])
-    return Levels(groups, local, Team.of(leaders, rank, root) if rank == leaders[mine] else None)
+    local = Subgroup.of(groups[mine], rank, leaders[mine])
+    return Hierarchy(
+        groups, local, Subgroup.of(leaders, rank, root) if rank == leaders[mine] else None
+    )
