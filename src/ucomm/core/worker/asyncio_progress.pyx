@@ -1,4 +1,8 @@
-"""Waiting for requests in an event loop, which sleeps on the descriptors that a thread would."""
+"""Makes progress from an asyncio event loop, for ``await request`` and for ``ucomm.aio``.
+
+After any activity the engine is polled between the loop's iterations. When it has been idle for a
+moment, the loop sleeps on the same descriptors that a waiting thread would.
+"""
 
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
@@ -26,34 +30,36 @@ cdef extern from "<fcntl.h>":
     enum:
         F_DUPFD_CLOEXEC
 
-cdef double SLICE_SECONDS = 5e-6  # of polling, between two turns of the loop
-cdef double STREAK_SECONDS = 250e-6  # of it, while a long transfer keeps moving
-cdef double LINGER_SECONDS = 60e-6  # of such turns after any news, since waking costs more
-cdef double BLOCKED_SECONDS = 1e-3  # of them before napping, where nothing would wake the loop
-cdef double STALL_SECONDS = 0.5
+cdef double SLICE_SECONDS = 5e-6  # of polling between two iterations of the loop
+cdef double STREAK_SECONDS = 250e-6  # the same, while a long transfer keeps moving
+cdef double LINGER_SECONDS = 60e-6  # to keep polling after any activity, since waking up costs more
+# to poll before using timers, if no descriptor would wake the loop
+cdef double BLOCKED_SECONDS = 1e-3
+cdef double STALL_SECONDS = 0.5  # after which a wait is reported as blocked
 
-cdef object pumps = weakref.WeakValueDictionary()  # their loops own them
+# by the ids of loop and worker; their loops own them
+cdef object running = weakref.WeakValueDictionary()
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class Pump:
-    """Drives one engine from one loop.
+cdef class LoopProgress:
+    """Makes progress on one engine from one event loop.
 
-    It stops once nothing is awaited, unless it is ``resident``, and when the engine has gone.
+    It stops when the engine is destroyed, or when nothing is awaited and it is not ``resident``.
     """
 
     cdef Worker worker
     cdef readonly object loop
-    cdef public bint resident
-    cdef Sleeper sleeper
-    cdef int event_fd  # a copy, so that the engine may close its own at any time
-    cdef set futures
-    cdef int lengthy  # how many of them are for long transfers
-    cdef int64_t events
-    cdef double news_time
-    cdef bint is_due
-    cdef bint is_napping
+    cdef public bint resident  # keep running even while nothing is awaited
+    cdef Sleeper sleeper  # its eventfd is written when another thread changes the engine
+    cdef int event_fd  # a duplicate of UCX's, so that the engine may close its own at any time
+    cdef set futures  # that are being awaited
+    cdef int lengthy  # how many of those are for transfers long enough to release the GIL
+    cdef int64_t events  # the engine's count of events when last seen
+    cdef double last_activity  # of the last activity
+    cdef bint is_due  # a step is scheduled for the loop's next iteration
+    cdef bint is_napping  # a step is scheduled by a timer
     cdef bint stopped
     cdef object __weakref__
 
@@ -82,12 +88,12 @@ cdef class Pump:
             PyErr_SetFromErrno(OSError)
         loop.add_reader(self.event_fd, self._on_arrival)
         loop.add_reader(self.sleeper.fd, self._on_change)
-        self.news_time = now()
-        return self.come_again()
+        self.last_activity = now()
+        return self.schedule_step()
 
     cdef int stop(self) except -1:
         self.stopped = True
-        pumps.pop((id(self.loop), id(self.worker)), None)
+        running.pop((id(self.loop), id(self.worker)), None)
         self.loop.remove_reader(self.event_fd)
         self.loop.remove_reader(self.sleeper.fd)
         self.close_descriptors()
@@ -95,7 +101,8 @@ cdef class Pump:
             wake(future)
         return 0
 
-    cdef int come_again(self) except -1:
+    cdef int schedule_step(self) except -1:
+        """Schedule a step for the loop's next iteration."""
         if not self.is_due:
             self.is_due = True
             self.loop.call_soon(self._on_turn)
@@ -119,6 +126,7 @@ cdef class Pump:
         self._on_arrival()
 
     cdef int step(self) except -1:
+        """Poll the engine, finish the requests that are done, and decide when to run again."""
         if self.stopped:
             return 0
         if not self.worker.engine.inherited:
@@ -131,6 +139,7 @@ cdef class Pump:
         return 0
 
     cdef void poll(self) noexcept:
+        """Make progress for a few microseconds, and note whether anything has happened."""
         cdef Engine* engine = self.worker.engine
         cdef double began = now()
         cdef Wait state = Wait(&engine.events, self.events, began + SLICE_SECONDS, began, False)
@@ -148,24 +157,26 @@ cdef class Pump:
         # The wait loop starts its idle time afresh whenever bytes have moved.
         if moved or state.idle_since != began or load_acquire(&engine.events) != self.events:
             self.events = load_acquire(&engine.events)
-            self.news_time = now()
+            self.last_activity = now()
 
     cdef int plan(self) except -1:
+        """Choose what comes next: another step, sleeping on the descriptors, a timer, or stopping.
+        """
         cdef Engine* engine = self.worker.engine
         cdef Wait state = Wait(&engine.events, self.events, 0, 1, False)
-        cdef double idle = now() - self.news_time
+        cdef double idle = now() - self.last_activity
         if engine.worker == NULL:
             return self.stop()
         if idle < LINGER_SECONDS and not engine.crowded:
-            return self.come_again()
+            return self.schedule_step()
         if not (self.resident or self.futures):
             return self.stop()
         if join_sleepers(engine, &state, &self.sleeper):
             return 0
         if state.idle_since == 0:
-            self.news_time = now()
+            self.last_activity = now()
         if idle < BLOCKED_SECONDS or state.idle_since == 0:
-            return self.come_again()
+            return self.schedule_step()
         if not self.is_napping:
             self.is_napping = True
             self.loop.call_later(nap_seconds(idle), self._after_nap)
@@ -178,20 +189,21 @@ cdef class Pump:
         if self.stopped or not when_finished(request, future):
             wake(future)
         elif self.sleeper.link.next == NULL:
-            self.come_again()
+            self.schedule_step()
 
     def forget(self, Request request, future):
         self.futures.discard(future)
         self.lengthy -= request.lengthy
-        cdef Waiter waiter = request.whole if type(request.whole) is Waiter else None
+        cdef FinishNotifier waiter = request.whole if type(
+            request.whole) is FinishNotifier else None
         if waiter is not None and future in waiter.listeners:
             waiter.listeners.remove(future)
         if not (self.futures or self.resident or self.stopped or self.loop.is_closed()):
-            self.come_again()  # in order to stop
+            self.schedule_step()  # in order to stop
 
 
 cdef bint keep_driving(Engine* engine, double began) noexcept nogil:
-    """Returns whether anything happened."""
+    """Make progress while bytes keep moving, up to a limit. Returns whether any moved."""
     if not drive(engine):
         return False
     cdef double time = now(), last_move = time
@@ -203,20 +215,20 @@ cdef bint keep_driving(Engine* engine, double began) noexcept nogil:
     return True
 
 
-cpdef Pump pump_of(Worker worker, loop):
-    """Call it from the loop's own thread."""
+cpdef LoopProgress pump_of(Worker worker, loop):
+    """Return a loop's progress object for a worker, starting it if needed; on the loop's thread."""
     key = id(loop), id(worker)
-    cdef Pump pump = pumps.get(key)
+    cdef LoopProgress pump = running.get(key)
     if pump is None:
         require_open(worker)
-        pump = Pump.__new__(Pump)
+        pump = LoopProgress.__new__(LoopProgress)
         pump.start(worker, loop)
-        pumps[key] = pump
+        running[key] = pump
     return pump
 
 
 cpdef wake(future):
-    """Finish a future that may be finished already, or belong to another thread's loop."""
+    """Complete a future, which may be done already, or belong to another thread's loop."""
     if future.done():
         return
     loop = future.get_loop()
@@ -228,15 +240,18 @@ cpdef wake(future):
 
 
 @cython.final
-cdef class Waiter(Request):
-    """Stands where a request's whole would, and tells its listeners of the end."""
+cdef class FinishNotifier(Request):
+    """Notifies futures and functions when a request has finished.
+
+    It takes the place of the request's parent, and so is resumed as that would be.
+    """
 
     cdef list listeners  # futures and functions
 
     cdef int resume(self, Request step) except -1:
         try:
             step.whole = self.whole
-            if not is_withdrawn(step):
+            if not is_cancelled_for_now(step):
                 step.finished()
         finally:
             for listener in self.listeners:
@@ -245,40 +260,48 @@ cdef class Waiter(Request):
 
 
 cpdef bint when_finished(Request request, listener) except -1:
-    """Have a future woken, or a function called in any thread. False if it has finished already."""
-    cdef Waiter waiter = Waiter.__new__(Waiter)
+    """Wake a future, or call a function on any thread, when the request has finished.
+
+    Returns False, and does neither, if it has finished already.
+    """
+    cdef FinishNotifier waiter = FinishNotifier.__new__(FinishNotifier)
     waiter.listeners = [listener]
-    if type(request.whole) is Waiter:
-        (<Waiter>request.whole).listeners.append(listener)
+    if type(request.whole) is FinishNotifier:
+        (<FinishNotifier>request.whole).listeners.append(listener)
         return is_pending(request.operation)
     waiter.whole = request.whole
     return request.hold_for(waiter)
 
 
-cdef inline bint is_withdrawn(Request request) except -1:
+cdef inline bint is_cancelled_for_now(Request request) except -1:
+    """Whether a receive is cancelled only until it is waited for again."""
     return request.interrupted and request._takes_message and not request.blocking
 
 
 async def result_of(Request request):
-    """The body of ``await request``."""
+    """Implement ``await request``. If the task is cancelled, no message is lost."""
     try:
         await finish(request)
     except CancelledError:
-        if not (request._takes_message and is_last_hope(request)):
+        if not (request._takes_message and is_only_awaiter(request)):
             raise
-        if withdraw_for_now(request):
+        if cancel_for_now(request):
             raise
         await finish_despite_cancelling(request)
     return request.wait()
 
 
-cdef bint is_last_hope(Request request) except -1:
-    """Whether nobody else awaits it."""
-    return type(request.whole) is not Waiter or not (<Waiter>request.whole).listeners
+cdef bint is_only_awaiter(Request request) except -1:
+    """Whether no other task awaits the request."""
+    return type(request.whole) is not FinishNotifier or not (
+        <FinishNotifier>request.whole).listeners
 
 
-cdef bint withdraw_for_now(Request request) except -1:
-    """The next receive gets the message, even if that is this request, waited for again."""
+cdef bint cancel_for_now(Request request) except -1:
+    """Cancel a receive until it is waited for again, and return whether that has worked.
+
+    Its message then goes to the next receive, which may be this same request.
+    """
     request.blocking = False
     request.interrupted = request.withdraw()
     collect(request.worker)
@@ -286,8 +309,10 @@ cdef bint withdraw_for_now(Request request) except -1:
 
 
 async def finish_despite_cancelling(Request request):
-    """A message that has matched cannot be put back. So it is returned, and the cancelling waits
-    until the task next pauses.
+    """Wait for a receive that has matched, although the task has been cancelled.
+
+    Its message cannot be put back, so it is returned. The cancellation is delivered again at the
+    task's next ``await``.
     """
     task = current_task()
     while is_pending(request.operation):
@@ -297,13 +322,14 @@ async def finish_despite_cancelling(Request request):
 
 
 def cancel_again(task):
+    """Cancel a task again without raising its count of cancellations."""
     if task.cancelling() and not task.done():  # else it was a timeout, whose block has ended
         task.cancel()
         task.uncancel()
 
 
 async def finish(Request request):
-    """Wait, and meanwhile heed the reports of failures as a blocking wait does."""
+    """Wait until the request has finished, checking for failures as a blocking wait does."""
     cdef Worker worker = request.worker
     cdef double began = now()
     cdef Stall stall = None

@@ -7,11 +7,11 @@ from ucomm.core.transport.engine cimport Engine, Peer
 cdef class Worker:
     cdef Engine* engine
     cdef object look_up
-    cdef readonly list identities
-    cdef readonly object helper
-    cdef bint helper_started  # before ``helper`` is set, since starting it releases the GIL
-    cdef readonly list stalls
-    cdef public object on_stall
+    cdef readonly list identities  # of the peers, by peer index
+    cdef readonly object helper  # the progress thread, once it exists
+    cdef bint helper_started  # set before `helper`, since starting a thread releases the GIL
+    cdef readonly list stalls  # the waits that have been blocked for long, for the watchdog
+    cdef public object on_stall  # called when one is added; or None
     cdef object __weakref__
 
     cdef int open(self) except -1
@@ -21,10 +21,12 @@ cdef class Worker:
 
 
 cdef inline int require_open(Worker worker) except -1:
+    """Raise ClosedError if the rank has left its job."""
     return worker.refuse_use() if worker.engine.leaving else 0
 
 
 cdef inline int require_endpoint(Worker worker, Peer* peer) except -1:
+    """Connect to a peer, unless that has been done or has failed."""
     if peer.endpoint == NULL and not peer.broken and peer != worker.engine.own_peer:
         worker.reach(peer)
     return 0

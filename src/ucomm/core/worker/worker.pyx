@@ -1,4 +1,4 @@
-"""One rank's UCX context and worker, its table of peers, and its progress thread."""
+"""The Python owner of an engine: its UCX context and worker, its peers, and its progress thread."""
 
 cimport cython
 from libc.stdint cimport uint64_t
@@ -48,20 +48,23 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         ucp.ucp_context_h* context)
 
 cdef enum:
-    SEGMENT_OVERHEAD = 128  # UCX's own headers, and a password
+    SEGMENT_OVERHEAD = 128  # bytes of a UCX segment taken by its own headers and our password
 
-cdef object workers_with_rma = WeakMembers()
+cdef object workers_with_rma = WeakMembers()  # those created with UCP_FEATURE_RMA
 
 
 @cython.final
 cdef class Worker:
-    """A rank's engine. A peer is ``(job, index)``.
+    """Creates and owns one engine. A peer's identity is ``(job, index)``.
 
-    ``look_up`` gives the address of a peer, or after a short while None. ``on_stall`` is called
-    when a wait has been added to ``stalls``. A worker that ``mends`` outlives a peer that dies
-    while writing to it through shared memory, which is futile where it has only one such peer.
-    Over TCP it admits the workers that have its ``key``, which is random unless given, and those
-    whose keys it has learned. Over any network it hears only those who have its ``address``.
+    ``look_up`` is given an identity and returns that peer's address, or after a short wait None.
+    ``settings`` are UCX's, from ``worker_settings``. ``crowded`` says that ranks outnumber cores. A
+    worker that ``mends`` repairs its FIFOs after a peer has died while writing to them, which is
+    pointless if it has only one such peer.
+
+    Over TCP it accepts the workers that have its ``key``, which is random unless given, and those
+    whose keys it has learned. Over any network it accepts messages only from those that have its
+    ``address``.
     """
 
     def __init__(
@@ -123,6 +126,7 @@ cdef class Worker:
                 set_fifos(engine, fifo_layout.new_fifos(earlier))
 
     cdef int open(self) except -1:
+        """Create the UCX context and worker, and install the message handlers."""
         cdef Engine* engine = self.engine
         cdef ucp.ucp_config_t* config
         cdef ucp.ucp_params_t params
@@ -178,13 +182,13 @@ cdef class Worker:
 
     @property
     def address(self):
-        """What another worker needs to connect. It holds this one's secret and key, if any."""
+        """What another worker needs in order to connect. It contains this one's secret and key."""
         cdef bytes secret = (<char*>&self.engine.secret)[:SECRET_BYTES]
         return with_key(
             self.engine, secret + (<char*>self.engine.address)[:self.engine.address_length])
 
     def learn_key(self, bytes address):
-        """Be able to connect to the worker with this address, and admit it. Returns it keyless."""
+        """Accept connections from the worker with this address, and return it without its key."""
         return take_key(self.engine, address)
 
     @property
@@ -194,7 +198,7 @@ cdef class Worker:
 
     @property
     def watcher_fd(self):
-        """An eventfd for the thread that watches ``stalls``. A request for a dump writes to it."""
+        """An eventfd that wakes the watchdog thread, for a blocked wait or a state dump."""
         return self.engine.watcher_fd
 
     @property
@@ -202,7 +206,7 @@ cdef class Worker:
         return bool(self.engine.store_lost)
 
     def add_job(self, job, int size, int our_slot):
-        """Add the ranks of a job, which have us at ``our_slot``. The first job is our own."""
+        """Add a job's ranks as peers; the first job is our own. They know us by ``our_slot``."""
         cdef Engine* engine = self.engine
         cdef int first = engine.peer_count
         cdef Peer* peer
@@ -235,7 +239,7 @@ cdef class Worker:
         self.identities += [(job, index) for index in range(size)]
 
     def introduce(self, int slot, int our_slot):
-        """Say where a peer has us, if the ranks of its job differ in that."""
+        """Set our index in one peer's table, where it differs among the ranks of its job."""
         if not 0 <= slot < self.engine.peer_count:
             raise IndexError(f"there is no slot {slot}")
         lock(self.engine)
@@ -243,24 +247,25 @@ cdef class Worker:
         unlock(self.engine)
 
     def stop_mending(self):
-        """Some peer could write to this rank's queues, but not hear a call for its echo."""
+        """Turn FIFO repair off, because some peer can write to them but cannot be quiesced."""
         lock(self.engine)
         self.engine.queue_count = 0
         unlock(self.engine)
 
     def note_crowding(self):
-        """With the ranks of another job, there are now more than cores."""
+        """Note that, with the ranks of another job, the host is now oversubscribed."""
         self.engine.crowded = True
 
     def watch_neighbors(self, int listener, dict lines):
-        """Start watching the other ranks of this host, or of another job; see ``lifelines``."""
+        """Start monitoring the liveness sockets to this host's ranks, or to another job's."""
         monitor_peers(self.engine, listener, lines)
 
     def watch_store(self, int line):
-        """Take over the connection on which the store names the ranks that are gone."""
+        """Take over the connection on which the store reports ranks that leave or fail."""
         monitor_store(self.engine, line)
 
     cdef int reach(self, Peer* peer) except -1:
+        """Look up a peer's address and connect to it, waiting until it has published one."""
         cdef bytes address = None
         while address is None:
             if peer.broken:
@@ -283,6 +288,7 @@ cdef class Worker:
         return require_open(self)
 
     cdef int refuse_use(self) except -1:
+        """Raise the error for a call after the rank has left, or in a forked child."""
         if self.engine.inherited:
             raise ClosedError(
                 "this communicator belongs to the parent process, and a forked child cannot use "
@@ -290,7 +296,7 @@ cdef class Worker:
         raise ClosedError("this rank has left its job")
 
     def traffic(self):
-        """Count the endpoints of each transport, and the messages and bytes sent by it."""
+        """Return the counters of endpoints, messages and bytes sent, for each transport."""
         cdef Peer* peer
         cdef int slot
         counts = Counter()
@@ -307,7 +313,7 @@ cdef class Worker:
         return dict(+counts)
 
     cdef int wake_helper(self, collect) except -1:
-        """Have the progress thread look after outstanding work, calling ``collect(self)``."""
+        """Start or wake the progress thread, which calls ``collect(self)`` between its rounds."""
         lock(self.engine)
         cdef bint parked = self.engine.helper_parked and not self.engine.helper_stopping
         self.engine.helper_parked = False
@@ -320,6 +326,10 @@ cdef class Worker:
         return 0
 
     def _help(self, collect, claim):
+        """The body of the progress thread.
+
+        Only the thread that acquires ``claim`` does the work.
+        """
         cdef bint serving = claim.acquire(blocking=False)
         if serving:
             self.helper = threading.current_thread()
@@ -329,7 +339,7 @@ cdef class Worker:
                 serving = serve(self.engine)
 
     def stop_helper(self):
-        """Stop the progress thread for good; calls still work, since each drives the engine."""
+        """Stop the progress thread for good. Calls still work, since each makes progress itself."""
         self.engine.helper_stopping = True
         if self.helper_started and not self.engine.inherited:
             eventfd_write(self.engine.helper_fd, 1)
@@ -337,19 +347,22 @@ cdef class Worker:
                 self.helper.join()
 
     def leave_soon(self):
-        """Leave the job in the background. The process's exit waits for it."""
+        """Leave the job on a background thread. The process's exit waits for it."""
         if not self.engine.inherited:
             start_thread("ucomm-leave", self.leave)
 
     def leave(self):
-        """Deliver what was sent, part from the peers, and release UCX."""
+        """Deliver what was sent, disconnect from the peers, and release UCX."""
         self.stop_helper()
         with nogil:
             leave(self.engine)
 
 
 cdef void find_devices(Engine* engine) noexcept:
-    """This makes no CUDA context, and needs none of the packages that device arrays do."""
+    """Find out whether UCX can move CUDA memory, and whether there is a CUDA driver.
+
+    This creates no context, and needs none of the Python packages that device arrays do.
+    """
     cdef ucp.ucp_context_attr_t attributes
     cdef void* driver = dlopen("libcuda.so.1", RTLD_LAZY)
     attributes.field_mask = ucp.UCP_ATTR_FIELD_MEMORY_TYPES
@@ -360,7 +373,11 @@ cdef void find_devices(Engine* engine) noexcept:
 
 
 cdef int start_helper(Worker worker, collect) except -1:
-    """An interrupted start may or may not have made a thread, so the first to run takes the job."""
+    """Start the progress thread.
+
+    An interrupted start is repeated, since it may not have made a thread. If it has, there are two,
+    and the first to run takes the job.
+    """
     arguments = collect, threading.Lock()
     thread = despite_interrupt(lambda: start_thread("ucomm-progress", worker._help, arguments))
     if worker.helper is None:
@@ -369,6 +386,7 @@ cdef int start_helper(Worker worker, collect) except -1:
 
 
 cdef object start_thread(name, target, tuple args=()):
+    """Start a daemon thread and return it; None if Python is shutting down."""
     thread = threading.Thread(name=name, target=target, args=args, daemon=True)
     try:
         thread.start()
