@@ -8,9 +8,9 @@ from ucomm.core.datatype.view cimport Descriptor, Part
 @cython.freelist(4)
 cdef class Arrival:
     cdef Part* part
-    cdef object value
-    cdef object keeper  # of the bytes that the part has given up
-    cdef const char* data
+    cdef object value  # the object that was made
+    cdef object keeper  # owns the bytes once the view has given them up
+    cdef const char* data  # their address
 
     cdef int take_bytes(self) except -1
     cdef int put_back(self) except -1

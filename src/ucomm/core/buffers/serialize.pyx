@@ -1,10 +1,13 @@
-"""From any payload to a part, and back.
+"""Turns any Python object into the bytes of a message, and received bytes back into an object.
 
-An array whose descriptor says all about it travels bare. Anything else is pickled with protocol 5:
-the stream is the lengths of its pieces, the pickle, and then each out-of-band buffer, aligned,
-read from where it lies. A device array's length is stored inverted, and no padding follows it. With
-one of those, the whole stream counts as device data. Without, it is wrapped in a few opcodes that
-make it a pickle itself, since an MPI program may receive it as bytes and call ``pickle.loads``.
+An array that its descriptor describes completely is sent as its bare items. Anything else is
+pickled with protocol 5. If the pickle has out-of-band buffers, the payload is a table of lengths,
+followed by the pickle and each buffer, all aligned. A layout reads those from where they lie, so no
+array is copied.
+
+A device array's length is stored complemented, and no padding follows it. One such array makes the
+whole payload device data. Without one, the payload is wrapped in a few opcodes that make it a valid
+pickle itself, since an MPI program may receive it as bytes and call ``pickle.loads``.
 """
 
 cimport cython
@@ -39,14 +42,17 @@ cnp.import_array()
 
 cdef enum:
     ALIGNMENT = 64
-    MAX_NESTING = 500
-    PLAIN_ITEMS = 200  # beyond, starting cloudpickle no longer matters
-    COPIED_BELOW = 1024  # a small array is quicker to copy than to give an owner
+    MAX_NESTING = 500  # of the containers in `out`
+    # the most to check for plain data; beyond that, cloudpickle's set-up is minor
+    PLAIN_ITEMS = 200
+    COPIED_BELOW = 1024  # a received array this small is quicker to copy than to give an owner
 
 cdef char[ALIGNMENT] PADDING
-cdef bytes CALL_OPCODES = b"\x80\x05cucomm.core.buffers.serialize\nunpickle_pieces\nN0"  # 50 bytes
+# The 50 bytes that start a payload with out-of-band buffers. With FINAL_OPCODES, they make
+# `pickle.loads` call `unpickle_pieces` on it.
+cdef bytes CALL_OPCODES = b"\x80\x05cucomm.core.buffers.serialize\nunpickle_pieces\nN0"
 cdef bytes FINAL_OPCODES = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
-cdef int[32] ITEM_BYTES
+cdef int[32] ITEM_BYTES  # by dtype code
 cdef object pickling = None
 cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
 
@@ -56,8 +62,8 @@ for code in range(CLONGDOUBLE + 1):
 
 
 @cython.final
-cdef class Allocation:
-    """Owns memory that the engine allocated for a message."""
+cdef class MessageMemory:
+    """Frees memory that the engine has allocated for a message, as an array's base object."""
 
     cdef char* memory
 
@@ -72,6 +78,7 @@ cdef inline int64_t padding_after(int64_t offset) noexcept:
 # Sending
 
 cdef Buffer as_payload(obj):
+    """Return the buffer to send for any object: its own memory if possible, or else a pickle."""
     cdef Buffer buffer = as_buffer(obj)
     if buffer is None:
         return as_pickle(obj)
@@ -89,6 +96,7 @@ cdef Buffer as_payload(obj):
 
 
 def reduce_tensor(tensor):
+    """Return the ``__reduce__`` value for a library's tensor, or for a device buffer."""
     cdef Buffer buffer = tensor if type(tensor) is Buffer else as_buffer(tensor)
     if buffer is None:
         is_torch = host_arrays.form_of(tensor) == AS_TORCH
@@ -100,7 +108,7 @@ def reduce_tensor(tensor):
 
 
 cdef Buffer apart_from(Buffer payload, Buffer target):
-    """A pickle that may be read while the target is written: a copy, if it refers to that."""
+    """Return a pickle that can be sent while ``target`` is written: a copy, if the two overlap."""
     if payload.resident is not None:
         return device_buffers().pickle_apart_from(payload, target)
     if payload.layout is None or not any([
@@ -114,6 +122,7 @@ cdef Buffer apart_from(Buffer payload, Buffer target):
 
 
 cdef bint is_plain_data(obj, int* budget) except -1:
+    """Whether an object is made of a few builtin values, which ``pickle`` alone can handle."""
     budget[0] -= 1
     if obj is None or type(obj) in (float, int, bool, complex, str):
         return True
@@ -126,6 +135,7 @@ cdef bint is_plain_data(obj, int* budget) except -1:
 
 
 cdef Buffer as_pickle(obj):
+    """Pickle an object, and return the buffer to send."""
     global pickling
     cdef bytes text
     cdef list buffers = None
@@ -153,7 +163,10 @@ cdef Buffer as_pickle(obj):
 
 
 cdef int gather_pieces(Buffer payload, list pieces) except -1:
-    """Give the payload a layout over these arrays, and their number as its one dimension."""
+    """Make ``payload`` the concatenation of a pickle's pieces, with their table and padding.
+
+    The number of pieces becomes the descriptor's one dimension.
+    """
     cdef Py_ssize_t count = len(pieces)
     cdef cnp.ndarray piece
     cdef list sizes = [cnp.PyArray_NBYTES(piece) for piece in pieces]
@@ -163,7 +176,7 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
         *sizes)
     pieces = [np.frombuffer(opening, np.uint8), *pieces]
     cdef Py_ssize_t blocks = 2 * len(pieces) + 1
-    cdef Allocation scratch = Allocation.__new__(Allocation)
+    cdef MessageMemory scratch = MessageMemory.__new__(MessageMemory)
     scratch.memory = allocate(2 * blocks * sizeof(int64_t))
     if scratch.memory == NULL:
         raise MemoryError()
@@ -194,7 +207,7 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
 
 
 cdef Buffer fuse(list owners):
-    """One buffer of the items of parsed arrays of one dtype, read and written where they lie."""
+    """Return one buffer that concatenates arrays of one dtype, without copying them."""
     cdef Py_ssize_t count = len(owners)
     cdef bytes table = PyBytes_FromStringAndSize(NULL, 2 * count * sizeof(int64_t))
     cdef int64_t* addresses = <int64_t*><char*>table
@@ -226,17 +239,21 @@ cdef Buffer fuse(list owners):
 @cython.final
 @cython.freelist(4)
 cdef class Arrival:
-    """A part on its way to the caller. Until it is there, an interrupt puts its bytes back."""
+    """Received data while it is being turned into an object and delivered.
+
+    An interrupt can come at any point of that. The bytes are then put back, so that the request can
+    deliver them at its next wait.
+    """
 
     cdef int take_bytes(self) except -1:
-        """Make the part's data the ``keeper``, as ``bytes``."""
+        """Copy the data into a ``bytes`` object, ``keeper``, and free the received memory."""
         self.keeper = PyBytes_FromStringAndSize(self.part.data, self.part.descriptor.nbytes)
         self.data = <bytes>self.keeper
         release_part(self.part)
         return 0
 
     cdef int put_back(self) except -1:
-        """As a copy, since what was made of them may live on."""
+        """Give the view its data again. It is copied, since objects made from it may live on."""
         if not self.part.owns_data:
             self.part.data = allocate(self.part.descriptor.nbytes)
             if self.part.data == NULL:
@@ -246,6 +263,7 @@ cdef class Arrival:
         return 0
 
     cdef int abort(self, error) except -1:
+        """Handle an exception: keep the data after an interrupt, and otherwise free it."""
         if is_interrupt(error):
             self.put_back()
             error.request = None  # until the request has put itself there
@@ -261,8 +279,8 @@ cdef Arrival arrival_of(Part* part):
 
 
 cdef cnp.ndarray adopt(Arrival arrival, int ndim, const int64_t* shape, int numpy_type):
-    """An array that takes over the part's memory."""
-    cdef Allocation owner = Allocation.__new__(Allocation)
+    """Return a NumPy array that takes ownership of the received memory."""
+    cdef MessageMemory owner = MessageMemory.__new__(MessageMemory)
     arrival.data = owner.memory = arrival.part.data
     arrival.keeper = owner
     arrival.part.owns_data = False
@@ -273,7 +291,7 @@ cdef cnp.ndarray adopt(Arrival arrival, int ndim, const int64_t* shape, int nump
 
 
 cdef bint shape_matches_size(const Descriptor* descriptor) noexcept:
-    """A descriptor comes from a peer, and an array built on a wrong one would overrun."""
+    """Check a peer's descriptor, since an array built on a wrong one would overrun its memory."""
     cdef int axis
     if descriptor.dtype > CLONGDOUBLE or descriptor.ndim > MAX_DESCRIBED_DIMS:
         return False
@@ -284,6 +302,7 @@ cdef bint shape_matches_size(const Descriptor* descriptor) noexcept:
 
 
 cdef object rebuild(Arrival arrival, destination):
+    """Turn received data into the kind of object that was sent."""
     cdef Part* part = arrival.part
     cdef Descriptor* descriptor = &part.descriptor
     cdef cnp.ndarray array
@@ -322,7 +341,11 @@ cdef object rebuild(Arrival arrival, destination):
 
 
 cdef Arrival load(Part* part, destination, out):
-    """Given an ``out`` without gaps to copy it into, the host will do where no device can."""
+    """Return an ``Arrival`` with the received object.
+
+    If device arrays cannot be allocated, host arrays will do, provided that ``out`` has a place to
+    copy each of them to.
+    """
     cdef Arrival arrival = arrival_of(part)
     try:
         arrival.value = rebuild(arrival, destination)
@@ -336,32 +359,36 @@ cdef Arrival load(Part* part, destination, out):
 
 
 cdef object take_payload(Part* part, destination):
-    """The payload of a part that was received into new memory. After an interrupt it still is."""
+    """Return the object that was received into new memory, and release that.
+
+    After an interrupt the data is still there.
+    """
     payload = load(part, destination, None).value
     release_part(part)
     return payload
 
 
 cdef object copy_payload(Part* part, destination):
-    """The same, but the part keeps its data. Only data on a device is shared with the result."""
+    """As ``take_payload``, but keep the data. Only device data is shared with the result."""
     cdef Arrival arrival = load(part, destination, None)
     arrival.put_back()
     return arrival.value
 
 
 cdef object take_for_host(Part* part, destination):
-    """Like ``take_payload``, but the host will do where no device can."""
+    """As ``take_payload``, but with host arrays if device arrays cannot be allocated."""
     payload = load(part, destination, ()).value
     release_part(part)
     return payload
 
 
 cdef Arrival take_to_fill(Part* part, destination, out):
-    """The same as an ``Arrival``, which must go straight to ``fill``."""
+    """As ``take_payload``, but return an ``Arrival``, which must go straight to ``fill``."""
     return load(part, destination, out)
 
 
 cdef list leaves_of(tree, int depth):
+    """Return the items of nested lists, tuples and dicts as a flat list."""
     if not isinstance(tree, (list, tuple, dict)) or depth > MAX_NESTING:
         return [tree]
     return [
@@ -375,9 +402,10 @@ cdef inline bint is_device_leaf(leaf) except -1:
 
 
 cdef Buffer gate_of(tree):
-    """A buffer that is ready when all the device arrays in a tree are; None if there is none.
+    """Return a buffer that is ready when all device arrays in a container are; None if it has none.
 
-    ``fill`` may run later and on another thread, where the caller's streams are not current.
+    Their streams are recorded now, because ``fill`` may run later and on another thread, where the
+    caller's streams are not current.
     """
     if tree is None or not uses_devices():
         return None
@@ -386,12 +414,13 @@ cdef Buffer gate_of(tree):
 
 
 def unpickle_pieces(int64_t count, data):
+    """Unpickle a payload with out-of-band buffers. Payloads name this function; see above."""
     pieces = split(np.frombuffer(data, np.uint8), count)
     return pickle.loads(pieces[0], buffers=pieces[1:])
 
 
 cdef Buffer as_target(out, str name):
-    """The buffer to receive into; None where the payload must arrive first, for ``fill``."""
+    """Check ``out`` and return its buffer; None if the data must arrive first, for ``fill``."""
     if type(out) is not cnp.ndarray and isinstance(out, (list, tuple, dict)):
         check_leaves(out, name, 0)
         return None
@@ -403,6 +432,7 @@ cdef Buffer as_target(out, str name):
 
 
 cdef int check_leaves(out, str name, int depth) except -1:
+    """Raise unless every array in a container can be written."""
     if depth > MAX_NESTING:
         raise ValueError(f"out contains itself, or is nested more than {MAX_NESTING} deep")
     for key, item in out.items() if isinstance(out, dict) else enumerate(out):
@@ -414,13 +444,14 @@ cdef int check_leaves(out, str name, int depth) except -1:
 
 
 cdef object misfit(str call, const Descriptor* offer, const Descriptor* room):
+    """Return the error for data whose dtype or shape does not fit its receive buffer."""
     kind = ShapeMismatchError if offer.dtype == room.dtype else TypeMismatchError
     return kind(
         f"{call}: the data is {descriptor_text(offer)}, but its place is {descriptor_text(room)}")
 
 
 cdef object rows_of(Buffer buffer, Py_ssize_t rows):
-    """The result of a buffer of which only the first rows were written."""
+    """Return the result of a receive that has written only the first ``rows`` of its buffer."""
     result = buffer.result()
     if buffer.array.ndim == 0 or rows == buffer.array.shape[0]:
         return result
@@ -435,7 +466,11 @@ cdef object rows_of(Buffer buffer, Py_ssize_t rows):
 
 
 cdef object fill(out, value, str call, bint exactly):
-    """Copy a payload or an ``Arrival`` into ``out``. If it does not fit, the error keeps it."""
+    """Copy an object or an ``Arrival`` into ``out``, and return the result.
+
+    Unless ``exactly``, an array may have fewer rows than ``out``. If the data does not fit, the
+    error's ``payload`` has it.
+    """
     if type(value) is not Arrival:
         return fill_with(out, value, call, exactly)
     cdef Arrival arrival = <Arrival>value
@@ -462,6 +497,7 @@ cdef object fill_with(out, value, str call, bint exactly):
 
 
 cdef object fill_item(out, value, str call, str name):
+    """Fill an array or container from ``value``. Any other item is replaced by the value."""
     if isinstance(out, (list, tuple, dict)):
         return fill_container(out, value, call, name)
     if type(out) is not cnp.ndarray and subclasses.assigns_itself(out):
@@ -488,7 +524,7 @@ cdef inline Buffer parse_value(value):
 
 
 cdef Py_ssize_t copy_into(Buffer target, value, str call, str name, bint exactly) except -1:
-    """Copy an array by the rules of ``fits``, and return how many rows that filled."""
+    """Copy an array into a buffer by the rules of ``fits``, and return how many rows it filled."""
     cdef Buffer source = parse_value(value)
     cdef Py_ssize_t rows = rows_filled(target, source, value, call, name, exactly)
     if not copy_part(&target.part, &source.part):
@@ -498,6 +534,7 @@ cdef Py_ssize_t copy_into(Buffer target, value, str call, str name, bint exactly
 
 cdef Py_ssize_t rows_filled(
         Buffer target, Buffer source, value, str call, str name, bint exactly) except -1:
+    """Return how many rows of ``target`` the data fills, or raise if it does not fit."""
     if source is None:
         raise TypeMismatchError(
             f"{call}: the data is a {type(value).__name__}, but {name} is an array")
@@ -516,6 +553,7 @@ cdef Py_ssize_t rows_filled(
 
 
 cdef object fill_container(out, value, str call, str name):
+    """Fill a list, tuple or dict item by item. A tuple whose items change is made anew."""
     cdef bint keyed = isinstance(out, dict)
     if not isinstance(value, dict if keyed else (list, tuple)):
         raise TypeMismatchError(
@@ -547,7 +585,7 @@ cdef object fill_container(out, value, str call, str name):
 
 
 cdef object in_order_of_fields(out, value, str call, str name):
-    """The items of one named tuple as another has them. Anything else goes by position."""
+    """Return a named tuple's items in the order of the fields of ``out``, if both have fields."""
     wanted, given = containers.field_names(type(out)), containers.field_names(type(value))
     if wanted is None or given is None or wanted == given:
         return value
