@@ -34,7 +34,7 @@ cnp.import_array()
 
 cdef extern from "cuda/kernels.h":
     enum:
-        UCOMM_MAX_LOOPS
+        UCOMM_MAX_GRID_LOOPS
 
 cdef enum:
     ALIGNMENT = 64  # of the host pieces in a pickle
@@ -47,7 +47,7 @@ cdef object PADDING = np.zeros(ALIGNMENT, np.uint8)
 
 cdef cnp.ndarray view_of(export, exporter, bint* bfloat16):
     """Return a NumPy array with the address, dtype, shape and strides of an exported array."""
-    cdef cnp.npy_intp[UCOMM_MAX_LOOPS] shape, strides
+    cdef cnp.npy_intp[UCOMM_MAX_GRID_LOOPS] shape, strides
     cdef cnp.ndarray view = None
     cdef int ndim, axis
     if export.capsule is not None:
@@ -57,8 +57,8 @@ cdef cnp.ndarray view_of(export, exporter, bint* bfloat16):
         ndim = view.ndim
     else:
         ndim = len(export.shape)
-    if ndim > UCOMM_MAX_LOOPS:
-        raise ValueError(f"a device array can have {UCOMM_MAX_LOOPS} dimensions, not {ndim}")
+    if ndim > UCOMM_MAX_GRID_LOOPS:
+        raise ValueError(f"a device array can have {UCOMM_MAX_GRID_LOOPS} dimensions, not {ndim}")
     if export.capsule is not None:
         return view
     for axis in range(ndim):

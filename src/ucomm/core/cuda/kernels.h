@@ -4,7 +4,7 @@
 
 enum {
     UCOMM_MAX_SOURCES = 128,
-    UCOMM_MAX_LOOPS = 40,
+    UCOMM_MAX_GRID_LOOPS = 40,
     UCOMM_MAX_RUNS = 128,
     UCOMM_MAX_REDUCTIONS = 80,
     UCOMM_MAX_ADDRESSES = 384,
@@ -38,8 +38,8 @@ typedef struct {
     int width;
     int packs; /* or else it unpacks */
     int loop_count;
-    long long counts[UCOMM_MAX_LOOPS];
-    long long strides[UCOMM_MAX_LOOPS];
+    long long counts[UCOMM_MAX_GRID_LOOPS];
+    long long strides[UCOMM_MAX_GRID_LOOPS];
 } GridArguments;
 
 /* copy_runs: many plain copies of any alignment. The launch has one row of blocks for each. */
