@@ -105,6 +105,20 @@ def test_a_rank_that_finishes_early_is_named(ranks, before):
     assert ranks(2, code).succeed() == "(1,) True\n" * 3
 
 
+def test_a_large_send_that_has_arrived_fails_if_its_receiver_just_ends(ranks):
+    code = """
+        other = comm.dup()
+        requests = [each.isend(np.ones(10**6), 1) for each in (comm, other) if rank == 0]
+        comm.sendrecv(None, dest=1 - rank, source=1 - rank, tag=1)
+        for request in requests:
+            try:
+                request.wait()
+            except ucomm.RankFailedError as error:
+                print("rank 1 has finished" in str(error))
+    """
+    assert ranks(2, code).succeed() == "True\n" * 2
+
+
 def test_a_rank_that_frees_its_communicator_and_lives_on_is_named(by_hand):
     code = """
         if rank == 1:

@@ -396,8 +396,8 @@ cdef void open_context(Engine* engine, uint64_t context) noexcept nogil:
 
 cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
     """Drop a communicator's messages, now and as they arrive. Its listener must have gone."""
-    if engine.worker == NULL or engine.leaving:
-        return  # which discards them all
+    if engine.worker == NULL or engine.leaving or engine.helper_stopping:
+        return  # the rank is ending, which discards them all and fails the sends that wait
     if context == ROLL_CALLS or has_listener(engine, context):
         return  # another team has the context, or will have
     if not context & TWIN_BIT:
