@@ -66,6 +66,7 @@ def main(call_file: int, result_files: list[int]) -> None:
 
 
 def _call(call_file: int) -> Any:
+    """Join the job, load the function and its arguments, and call it."""
     from ucomm.comm.join import world
 
     comm = world()  # first, so that no rank waits to join for one that is slow to import

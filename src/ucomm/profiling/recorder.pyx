@@ -77,7 +77,7 @@ cdef class Recorder:
             log.team, log.context, log.runs = weakref.ref(team), context, {}
             log.arrivals, log.waits = array("q"), array("q")
             if team.slots != tuple(range(self.size)):
-                log.members = [slot for slot in team.slots if slot < self.size]
+                log.members = [peer for peer in team.slots if peer < self.size]
             log = self.logs.setdefault(context, log)
         return log
 

@@ -34,6 +34,7 @@ def start_agreement(
 
 
 def _agree(team: Team, key: str, answer: object) -> dict[int, Any]:
+    """Run the algorithm above, and return the answers by rank."""
     answers = {}
     for rank in range(team.size):
         with suppress(RankFailedError):

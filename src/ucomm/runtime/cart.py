@@ -93,6 +93,7 @@ class Grid:
         return transfers
 
     def _halo_widths(self, shape: Sequence[int], width: int | Sequence[int]) -> list[int]:
+        """Return the checked width of the ghost cells on each axis."""
         widths = list(as_integers(_repeat_single(width, len(self.dims)), "halo_exchange", "width"))
         self._check_one_per_axis("halo_exchange: width", widths)
         if len(shape) < len(self.dims):
@@ -147,6 +148,7 @@ def _repeat_single(value: object, count: int) -> object:
 
 
 def _fill_dims(size: int, dims: list[int]) -> tuple[int, ...]:
+    """Replace the zeros in ``dims`` so that the grid has ``size`` ranks."""
     if any(length < 0 for length in dims):
         raise ValueError(
             f"cart: dims {tuple(dims)} has a negative length; use 0 to have one chosen"
@@ -172,13 +174,13 @@ def _even_factors(number: int, count: int) -> tuple[int, ...]:
     small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
     divisors = sorted({*small, *(number // divisor for divisor in small)})[1:]
 
-    def factorings(rest: int, slots: int, limit: int) -> Iterator[tuple[int, ...]]:
+    def factorings(rest: int, axes: int, limit: int) -> Iterator[tuple[int, ...]]:
         if rest == 1:
-            yield (1,) * slots
+            yield (1,) * axes
             return
         for first in divisors:
-            if first <= limit and rest % first == 0 and first**slots >= rest:
-                for tail in factorings(rest // first, slots - 1, first):
+            if first <= limit and rest % first == 0 and first**axes >= rest:
+                for tail in factorings(rest // first, axes - 1, first):
                     yield (first, *tail)
 
     return min(factorings(number, count, number), key=lambda lengths: lengths[0] - lengths[-1])

@@ -119,6 +119,7 @@ def _keep_store_alive_under_slurm(info: RankInfo | ExternalRankInfo) -> Iterator
 
 
 def _join_from_environment() -> Team:
+    """Join the job that a launcher's variables describe; without any, a job of one rank."""
     warn_of_unknown()
     info = read_rank_info()
     if info is None:

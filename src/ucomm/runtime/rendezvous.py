@@ -150,7 +150,7 @@ class Rendezvous:
 
     def _liveness_address(self, rank: int) -> str:
         """The abstract Unix socket that is open while a rank is in the job. Nobody can guess it."""
-        seed = f"lifeline {self._salt} {rank}".encode()
+        seed = f"liveness {self._salt} {rank}".encode()
         return f"\0ucomm-{hmac.digest(token_key(self.store.token), seed, 'sha256')[:8].hex()}"
 
     def _claim(self, name: str, ours: list[Any]) -> list[Any]:

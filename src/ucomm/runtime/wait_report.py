@@ -126,6 +126,7 @@ class WaitReporter:
         return edges if all(self._is_own(each["team"]) for each in edges or ()) else None
 
     def _state(self) -> dict[str, Any]:
+        """The part of a report that does not depend on the threads: queues and message counts."""
         queues = queues_of(self._worker).items()
         traffic = debug_state.traffic_by_peer(self._worker).items()
         return {

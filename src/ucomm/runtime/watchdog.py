@@ -139,6 +139,7 @@ class Watchdog:
                 threading.Thread(target=self._run, name="ucomm-watchdog", daemon=True).start()
 
     def _run(self) -> None:
+        """The thread's loop. It polls only while a wait is blocked or an agreement is open."""
         if not self._started.acquire(blocking=False):  # here, where no interrupt can follow it
             return
         poller = select.poll()
@@ -226,7 +227,7 @@ class Watchdog:
                 wait.condemn(self._reporter.error_for(wait, result))
             # Were one rank to raise and exit at once, the others would learn only of its exit.
             self._await_agreement(
-                f"verdict {result['number']}", ranks, None, ranks, _DEADLOCK_SECONDS
+                f"deadlock {result['number']}", ranks, None, ranks, _DEADLOCK_SECONDS
             )
         finally:
             for wait in waits:

@@ -77,9 +77,9 @@ class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Name
     def _usable(self, call: str) -> CommState:
         """The state; an error if it is null, freed, or not made yet."""
         state: CommState | None = self._state
-        return (
-            state if state is not None and state.usable else require_usable(self._live(call), call)
-        )
+        if state is not None and state.usable:
+            return state
+        return require_usable(self._live(call), call)
 
     def _unrevoked(self, call: str) -> CommState:
         """Like `_usable`, for a call that communicates."""

@@ -25,7 +25,7 @@ def adopt_subset(new: CommState, old: CommState, team: Team) -> None:
     """Give ``new`` a team of ranks of ``old``. Those of an intercommunicator keep their groups."""
     if old.local_ranks is None or old.remote_ranks is None:
         return new.adopt(team)
-    ranks = {slot: rank for rank, slot in enumerate(team.slots)}
+    ranks = {peer: rank for rank, peer in enumerate(team.slots)}
     local, remote = (
         [ranks[old.team.slots[rank]] for rank in group if old.team.slots[rank] in ranks]
         for group in (old.local_ranks, old.remote_ranks)

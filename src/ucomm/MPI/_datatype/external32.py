@@ -42,6 +42,7 @@ def convert(typemap: TypeMap, packed: Packed, *, to_external: bool) -> Packed:
 
 
 def _convert_elements(basic: BasicType, packed: Packed, to_external: bool) -> NDArray[Any]:
+    """Convert the byte order and the size of basic elements; raise if a value does not fit."""
     if basic.char in "gG" and _HAS_X87:
         return _to_quad(packed.view(_X87)) if to_external else _from_quad(packed.view(_QUAD))
     native = np.dtype({"U": "u4", "E": "u2"}.get(basic.char, basic.code))
