@@ -110,14 +110,14 @@ def test_a_checkpoint_signal_reaches_each_handler_once_and_ends_nobody(launch, t
 
 def test_the_supervisor_and_the_store_outlast_a_signal_to_all_of_a_jobs_processes(launch):
     code = """
-        from ucomm._util.processes import _table
+        from ucomm._util.processes import _process_table
         child = subprocess.Popen(['true'])  # without one, the table is empty
         from ucomm.bootstrap import Store
         from ucomm.bootstrap.store.daemon import start_store_process
         heard = []
         signal.signal(signal.SIGUSR2, lambda *_: heard.append(True))
         with Store(start_store_process("127.0.0.1:0", "t"), "t") as store:
-            for pid in [pid for pid, row in _table().items() if row.parent == os.getppid()]:
+            for pid in [pid for pid, row in _process_table().items() if row.parent == os.getppid()]:
                 if pid != os.getpid():  # the supervisor has adopted the store
                     os.kill(pid, signal.SIGUSR1), os.kill(pid, signal.SIGUSR2)
                     print("store")

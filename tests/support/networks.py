@@ -151,7 +151,7 @@ class Network:
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 is_there = os.readlink(folder / "ns/net") == namespace
-                if is_there and b"bootstrap.store_process" in (folder / "cmdline").read_bytes():
+                if is_there and b"bootstrap.store.daemon" in (folder / "cmdline").read_bytes():
                     found.append(int(folder.name))
         return found
 
