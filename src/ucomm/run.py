@@ -127,6 +127,7 @@ def _given(options: argparse.Namespace, *flags: str) -> list[str]:
 
 
 def _make_launcher(options: argparse.Namespace) -> Launcher:
+    """Check that the options fit together, and return the launcher for the job."""
     hosts = _hosts(options)
     if options.n is None and not hosts:
         raise _UsageError("give the number of ranks with -n, before the program")

@@ -174,6 +174,7 @@ class Multiplexer:
                 del self._sources[stream]
 
     def _write_sink(self, stream: str) -> None:
+        """Write what a sink accepts, and return that much credit to the stream's source."""
         pending = self._unwritten[stream]
         try:
             count = os.write(self._sinks[stream], pending)

@@ -107,6 +107,7 @@ class NodeLauncher(Launcher):
         return bool(problem) or node == 0
 
     def _final_status(self, forwarder: OutputForwarder, problem: str) -> tuple[int, str]:
+        """Publish this node's result. Return the whole job's, unless this launcher has failed."""
         own_status, own_message = super()._final_status(forwarder, problem)
         has_own_cause = bool(problem or forwarder.error) or self._signal is not None
         try:

@@ -24,7 +24,7 @@ class Sink:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.error: OSError | None = None
-        self.writer: Stream | None = None  # whose unfinished line was written last
+        self.writer: RankStream | None = None  # whose unfinished line was written last
         self.line_began = 0.0
         self._blocked_seconds = 0.0
 
@@ -60,7 +60,7 @@ def print_error(message: str) -> None:
     Sink(2).write(f"{message}\n".encode(errors="replace"))
 
 
-class Stream:
+class RankStream:
     """Buffers one rank's stdout or stderr, and decides when to write it to the sink."""
 
     def __init__(self, rank: int, sink: Sink, label: bytes, *, carries_errors: bool) -> None:
@@ -140,8 +140,8 @@ class OutputForwarder:
         # With one destination a rank gets one pipe, which keeps its output and errors in order.
         self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(2)
         self.write_ends: list[tuple[int, int]] = []
-        self._streams: dict[int, Stream] = {}
-        self._waiting: dict[Stream, None] = {}  # those with something to write, in turn
+        self._streams: dict[int, RankStream] = {}
+        self._waiting: dict[RankStream, None] = {}  # those with something to write, in turn
         self._poll = select.poll()
         for rank in ranks:
             prefix = f"[{rank:{len(str(size - 1))}}] ".encode() if label else b""
@@ -190,7 +190,7 @@ class OutputForwarder:
     def _open_pipe(self, rank: int, sink: Sink, label: bytes) -> int:
         source, write_end = os.pipe()
         os.set_blocking(source, False)
-        self._streams[source] = Stream(rank, sink, label, carries_errors=sink is self.stderr)
+        self._streams[source] = RankStream(rank, sink, label, carries_errors=sink is self.stderr)
         self._poll.register(source, select.POLLIN)
         return write_end
 

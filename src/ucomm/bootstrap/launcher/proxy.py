@@ -46,6 +46,7 @@ class _Proxy:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def run(self) -> None:
+        """Prepare, wait for "start", run the ranks, and send the rest of their output."""
         request = self._await_message()[1]
         self._mux.failure_timeout = request["failure_timeout"]
         try:

@@ -105,6 +105,7 @@ class Supervisor:
         return listener
 
     def _start(self, outputs: list[tuple[int, int]]) -> None:
+        """Fork the ranks. The store's thread starts last, since threads must not precede a fork."""
         listener = self._listen() if self._serves_store else None
         environment = {
             **os.environ,

@@ -24,7 +24,7 @@ _BATCH_SECONDS = 0.05
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-class _Job(Generic[Client]):
+class _JobState(Generic[Client]):
     """What the monitor knows of one job."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Monitor(Generic[Client]):
         self._had_ranks = False
         self._send = send
         self._keep_alive = keep_alive
-        self._jobs: dict[bytes, _Job[Client]] = {}
+        self._jobs: dict[bytes, _JobState[Client]] = {}
         self._registered: dict[Client, tuple[bytes, int]] = {}
 
     def have_all_ranks_departed(self) -> bool:
@@ -139,12 +139,13 @@ class Monitor(Generic[Client]):
         raise ProtocolError("an unknown request")
 
     def _register(self, client: Client, name: bytes, rank: int, size: int, seconds: float) -> None:
+        """Make a connection a rank's liveness socket. The first SUBSCRIBE fixes a job's size."""
         if not (0 <= rank < size <= protocol.MAX_JOB_SIZE and 0 < seconds <= MAX_SETTING_SECONDS):
             raise ValueError("a rank, size or limit out of range")
         if len(name) > protocol.MAX_JOB_NAME_BYTES:
             raise ValueError("a job's name that is too long")
         self._keep_alive(client, seconds)
-        job = self._jobs.setdefault(name, _Job())
+        job = self._jobs.setdefault(name, _JobState())
         if job.started and (size != job.size or rank in job.subscribers):
             raise ValueError("a rank that does not belong to the running job")
         if rank in job.sockets:  # it gave up joining, and is trying again
@@ -156,7 +157,7 @@ class Monitor(Generic[Client]):
         self._registered[client] = name, rank
         self._had_ranks = True
 
-    def _mark_departed(self, job: _Job[Client], rank: int, state: int) -> None:
+    def _mark_departed(self, job: _JobState[Client], rank: int, state: int) -> None:
         if rank not in job.departed:
             job.departed[rank] = state
             job.unannounced.append(rank)
@@ -171,7 +172,7 @@ class Monitor(Generic[Client]):
                     asked.append(rank)
         return asked
 
-    def _run_detector(self, job: _Job[Client], code: int, rank: int, encoded: bytes) -> bytes:
+    def _run_detector(self, job: _JobState[Client], code: int, rank: int, encoded: bytes) -> bytes:
         """Validate a REPORT or AGREE request, pass it to the detector, and encode the reply."""
         import json  # most jobs never get here, and these would delay their start
 
@@ -198,7 +199,7 @@ class Monitor(Generic[Client]):
                 )
         return json.dumps(result).encode()
 
-    def _evict(self, job: _Job[Client], rank: int) -> None:
+    def _evict(self, job: _JobState[Client], rank: int) -> None:
         """Declare a live but unreachable rank failed, and tell it that all others have failed."""
         self._mark_departed(job, rank, protocol.FAILED)
         if rank in job.subscribers:

@@ -48,6 +48,7 @@ def held_store_process(address: str, token: str, ranks_done_fd: int | None = Non
 
 
 def _start(address: str, token: str, inherited: list[int]) -> str:
+    """Bind the address here, so that errors reach the caller, and pass the socket to the store."""
     import subprocess  # only rank 0 pays for this import
 
     key = token_key(token)

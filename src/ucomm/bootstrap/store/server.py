@@ -124,6 +124,7 @@ class StoreServer:
             self._drop(client)  # a real client that was merely slow connects again
 
     def _accept(self) -> None:
+        """Accept one connection, and send it the challenge."""
         try:
             connection, address = self._listener.accept()
         except OSError as error:

@@ -79,7 +79,7 @@ class Pmix(OobExchange):
 
 
 def _exchange(path: str, text: str) -> str:
-    """Return rank 0's text."""
+    """Put ``text`` on rank 0, get it on the other ranks, and return it. This is collective."""
     library = ctypes.CDLL(path, mode=os.RTLD_GLOBAL)
     library.PMIx_Error_string.restype = ctypes.c_char_p
 

@@ -9,8 +9,8 @@ from ucomm.profiling.report.clocks import ClockOffsets, ClockSample
 from ucomm.profiling.report.records import (
     ABSENT,
     Batch,
-    Event,
-    Wait,
+    TraceEvent,
+    WaitRecord,
     unpack_integers,
     unpack_records,
 )
@@ -43,7 +43,7 @@ class Profile:
                 Interval(
                     rank, batch["rows"][row][0], ordinal, start + offset, end + offset, failed > 0
                 )
-                for ordinal, start, end, row, failed in unpack_records(Wait, waits)
+                for ordinal, start, end, row, failed in unpack_records(WaitRecord, waits)
             ]
             timestamps = unpack_integers(arrivals)
             self._wait_analysis.add(rank, context, members, first, timestamps, offset, intervals)
@@ -69,7 +69,7 @@ class Profile:
         in_messages: Counter[int] = Counter()
         for rank, batch in self._latest.items():
             in_messages.update({peer: time for peer, time in batch["waited"] if peer != rank})
-            unfinished = unpack_records(Event, batch["unfinished"])
+            unfinished = unpack_records(TraceEvent, batch["unfinished"])
             for event, (peer, context, ordinal) in zip(unfinished, batch["awaited"], strict=True):
                 row, time = batch["rows"][event.row], batch["moment"] - event.start
                 row[2:] = row[2] + 1, row[3], row[4] + time, max(row[5], time)
@@ -94,7 +94,7 @@ class Profile:
             if (batch := self._latest.get(rank)) is None:
                 places.setdefault("never reported", []).append(rank)
             elif not batch["last"]:
-                rows = {event.row for event in unpack_records(Event, batch["unfinished"])}
+                rows = {event.row for event in unpack_records(TraceEvent, batch["unfinished"])}
                 calls = " and ".join(sorted(batch["rows"][row][0] for row in rows))
                 place = f"in {calls}" if calls else "outside ucomm"
                 places.setdefault(f"ended with no last report; last seen {place}", []).append(rank)

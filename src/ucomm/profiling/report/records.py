@@ -12,14 +12,14 @@ rank's monotonic clock, and -1 stands for no value.
 ``waited``
     The totals so far of the time in messages: pairs of a peer and a time.
 ``events``, ``unfinished``
-    `Event` after `Event`: those new since the last batch, and the calls under way.
+    `TraceEvent` after `TraceEvent`: those new since the last batch, and the calls under way.
 ``awaited``
     For each call under way: a peer, or a context and an ordinal.
 ``threads``, ``texts``
     What events refer to by number.
 ``teams``
     Context, members (null for the whole job), first ordinal, arrivals from that one on, and
-    `Wait` after `Wait`. An ordinal counts a communicator's collectives from 0.
+    `WaitRecord` after `WaitRecord`. An ordinal counts a communicator's collectives from 0.
 ``dropped``, ``unmatched``
     How many events, and how many arrivals, there has been no room for.
 """
@@ -36,10 +36,10 @@ MOST_CHARACTERS = 100  # of a tag or a thread's name
 ABSENT = -1
 
 Batch = dict[str, Any]
-_Record = TypeVar("_Record", "Event", "Wait")
+_Record = TypeVar("_Record", "TraceEvent", "WaitRecord")
 
 
-class Event(NamedTuple):
+class TraceEvent(NamedTuple):
     """One call or request in the trace. ``row`` indexes the batch's ``rows``."""
 
     row: int
@@ -56,7 +56,7 @@ class Event(NamedTuple):
     error: int
 
 
-class Wait(NamedTuple):
+class WaitRecord(NamedTuple):
     """The time that a rank has spent in a collective, or in a call that waits for one."""
 
     ordinal: int

@@ -9,7 +9,7 @@ import stat
 from contextlib import suppress
 
 from ucomm.errors import ConfigError
-from ucomm.profiling.report.records import ABSENT, Batch, Event, unpack_records
+from ucomm.profiling.report.records import ABSENT, Batch, TraceEvent, unpack_records
 
 _END = b"\n]\n"
 _FIRST_TRACK = 1 << 21  # above all the processes' numbers, since viewers have one space for both
@@ -116,7 +116,7 @@ class Timeline:
         names = [f'"pid":{rank + 1},"name":{json.dumps(row[0])}' for row in batch["rows"]]
         algorithms = [row[1] and f',"algorithm":{json.dumps(row[1])}' for row in batch["rows"]]
         texts = [json.dumps(_well_formed(text)) for text in batch["texts"]]
-        for event in unpack_records(Event, batch[part]):
+        for event in unpack_records(TraceEvent, batch[part]):
             args = (
                 f'"bytes":{max(event.nbytes, 0)}{algorithms[event.row]}{_format_args(event, texts)}'
             )
@@ -141,6 +141,7 @@ class Timeline:
         return lines
 
     def _write(self, lines: list[str]) -> None:
+        """Append events. In a regular file, add a closing bracket for the next to overwrite."""
         if self.problem or not lines:
             return
         text = ((",\n" if self._length else "[\n") + ",\n".join(lines)).encode()
@@ -158,7 +159,7 @@ class Timeline:
                 os.pwrite(self._descriptor, _END if self._length else b"[]", self._length)
 
 
-def _format_args(event: Event, texts: list[str]) -> str:
+def _format_args(event: TraceEvent, texts: list[str]) -> str:
     args = ""
     if event.context != ABSENT:
         args += f',"comm":"{event.context:x}"' if event.context else ',"comm":"world"'

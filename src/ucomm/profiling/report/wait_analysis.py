@@ -60,7 +60,7 @@ class _Arrivals:
         return None
 
 
-class _Team:
+class _TeamHistory:
     """One communicator's arrivals, and its intervals that have not been charged yet."""
 
     def __init__(self, members: Sequence[int]) -> None:
@@ -82,8 +82,8 @@ class WaitAnalysis:
     def __init__(self, size: int) -> None:
         self.charged: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self._size = size
-        self._teams: dict[tuple[int, int], _Team] = {}  # the most recently used come last
-        self._changed: set[_Team] = set()
+        self._teams: dict[tuple[int, int], _TeamHistory] = {}  # the most recently used come last
+        self._changed: set[_TeamHistory] = set()
 
     def add(
         self,
@@ -97,7 +97,7 @@ class WaitAnalysis:
     ) -> None:
         """Add a rank's new arrivals and intervals on one communicator."""
         name = context, min(members or [0])  # the parts of a split may share a context
-        team = self._teams.pop(name, None) or _Team(members or range(self._size))
+        team = self._teams.pop(name, None) or _TeamHistory(members or range(self._size))
         self._teams[name] = team
         team.arrivals[rank].add(first, timestamps, offset)
         team.intervals.extend(intervals)
