@@ -154,16 +154,26 @@ def test_tensors_that_cannot_be_written_are_refused_as_out(comm):
         passed_on(comm, torch.ones(2).bfloat16(), out=torch.ones(2).half())
 
 
+def backward_after(call, saved=None):
+    """The gradients of a product with ``saved``, which is passed to ``call`` before backward."""
+    import torch
+
+    weights = torch.ones(2, requires_grad=True)
+    saved = torch.full((2,), 3.0) if saved is None else saved
+    loss = (weights * saved).sum()
+    call(saved)
+    loss.backward()
+    return weights.grad.tolist()
+
+
+def assert_noticed(write, saved=None):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        backward_after(write, saved)
+
+
 @on_ranks(2, ["shm"])
 def test_autograd_notices_that_a_saved_tensor_was_an_out(comm):
     import torch
-
-    def backward_after(call):
-        weights, saved = torch.ones(2, requires_grad=True), torch.full((2,), 3.0)
-        loss = (weights * saved).sum()
-        call(saved)
-        loss.backward()
-        return weights.grad.tolist()
 
     window, x = comm.allocate_window(2, np.float32), torch.ones(2)
     window.fence()
@@ -176,14 +186,141 @@ def test_autograd_notices_that_a_saved_tensor_was_an_out(comm):
         lambda out: comm.alltoallw([x[:1], x[1:]], [out[:1], out[1:]]),
         lambda out: passed_on(comm, {"a": x}, out={"a": out.detach()}),
         lambda out: window.get(out, 0),
+        lambda out: window.iget(out, 0).wait(),
+        lambda out: window.get_accumulate(x, 0, out=out),
     ):
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            backward_after(write)
+        assert_noticed(write)
     assert backward_after(comm.allreduce) == [3, 3]
     window.free()
     with torch.inference_mode():
         uncounted = torch.ones(2)
     assert comm.allreduce(uncounted, out=uncounted).tolist() == [2, 2]
+
+
+@on_ranks(2, ["shm"])
+def test_autograd_notices_what_mpi_calls_write(comm):
+    import torch
+
+    from ucomm import MPI
+
+    world, other, x = MPI.COMM_WORLD, 1 - comm.rank, torch.ones(2)
+    win = MPI.Win.Allocate(8, comm=world)
+    win.Fence()
+
+    def receive(buffer):
+        request = world.Isend(x, other)
+        world.Recv(buffer, other)
+        request.Wait()
+
+    def receive_matched(out):
+        request = world.Isend(x, other)
+        world.Mprobe(other).Recv(out)
+        request.Wait()
+
+    for write in (
+        receive,
+        receive_matched,
+        lambda out: receive([out.detach(), 2, MPI.FLOAT]),
+        lambda out: receive([MPI.buffer(MPI.buffer.frombuffer(out))[:], MPI.FLOAT]),
+        lambda out: world.Sendrecv_replace(out, other, source=other),
+        lambda out: world.Allreduce(MPI.IN_PLACE, out),
+        lambda out: world.Iallreduce(x, out).Wait(),
+        lambda out: [world.Bcast(out, root) for root in (0, 1)],
+        lambda out: world.Allgatherv(x[:1], [out, [1, 1]]),
+        lambda out: world.Alltoallw(
+            *([each, [1, 1], [0, 4], [MPI.FLOAT] * 2] for each in (x, out))
+        ),
+        lambda out: MPI.SUM.Reduce_local(x, out),
+        lambda out: MPI.FLOAT.Unpack(bytes(8), 0, out, world),
+        lambda out: MPI.buffer.frombuffer(out).__setitem__(0, 1),
+        lambda out: win.Get(out, 0),
+        lambda out: win.Get_accumulate(x, out, 0),
+        lambda out: win.Compare_and_swap(x[:1], x[:1], out[:1], 0),
+    ):
+        assert_noticed(write)
+    for read in (
+        lambda saved: world.Allreduce(saved, x),
+        lambda saved: world.Sendrecv([MPI.buffer.frombuffer(saved), "f"], other, 0, x, other),
+        lambda saved: win.Accumulate(saved, 0),
+    ):
+        assert backward_after(read) == [3, 3]
+    win.Free()
+
+    out = torch.ones(2)
+    for requests in (
+        [world.Allreduce_init(x, out)],
+        [world.Recv_init(out, other), world.Send_init(x, other)],
+    ):
+        for _ in range(2):
+            assert_noticed(
+                lambda _, each=requests: (MPI.Prequest.Startall(each), MPI.Request.Waitall(each)),
+                out,
+            )
+
+
+@on_ranks(2)
+def test_autograd_notices_a_write_to_an_exposed_tensor_when_it_is_synchronized(comm):
+    import torch
+
+    other, x, exposed = 1 - comm.rank, np.ones(2, np.float32), torch.full((2,), 3.0)
+    window = comm.window(exposed)
+
+    def fenced(access):
+        window.fence()
+        access(x.copy(), other)
+        window.fence(last=True)
+
+    def posted(_):
+        window.post([other])
+        window.start([other])
+        window.put(x, other)
+        window.complete()
+        window.wait()
+
+    def locked(then):
+        comm.barrier()
+        with window.lock(other):
+            window.accumulate(x, other)
+        comm.barrier()
+        then()
+
+    def lock_own():
+        with window.lock(comm.rank):
+            pass
+
+    assert backward_after(lambda _: fenced(window.get), exposed) == [3, 3]
+    assert_noticed(lambda _: fenced(window.put), exposed)
+    assert_noticed(posted, exposed)
+    assert_noticed(lambda _: locked(lock_own), exposed)
+    assert_noticed(lambda _: locked(window.flush), exposed)
+    assert_noticed(lambda _: locked(window.free), exposed)
+
+
+@on_ranks(2, ["shm"])
+def test_autograd_notices_a_write_to_a_tensor_in_an_mpi_window(comm):
+    import torch
+
+    from ucomm import MPI
+
+    world, other, exposed = MPI.COMM_WORLD, 1 - comm.rank, torch.ones(2)
+
+    def put(win, displacement, then):
+        world.Barrier()
+        win.Lock(other)
+        win.Put(np.ones(2, np.float32), other, displacement)
+        win.Unlock(other)
+        world.Barrier()
+        then()
+
+    created = MPI.Win.Create(exposed, comm=world)
+    assert backward_after(lambda _: created.Sync(), exposed) == [1, 1]
+    assert_noticed(lambda _: put(created, 0, created.Sync), exposed)
+    assert_noticed(lambda _: put(created, 0, created.Free), exposed)
+    dynamic = MPI.Win.Create_dynamic(comm=world)
+    dynamic.Attach(exposed)
+    address = world.allgather(MPI.Get_address(exposed))[other]
+    assert_noticed(lambda _: put(dynamic, address, lambda: dynamic.Detach(exposed)), exposed)
+    dynamic.Free()
 
 
 @on_ranks(2, ["shm"])

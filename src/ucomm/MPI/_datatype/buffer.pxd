@@ -11,3 +11,10 @@ cdef class buffer:
 
 
 cpdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly)
+
+
+cdef inline object exporter_of(buffer memory):
+    """Return the object whose memory it is, through any buffers of buffers."""
+    while type(memory.obj) is buffer:
+        memory = <buffer>memory.obj
+    return memory.obj

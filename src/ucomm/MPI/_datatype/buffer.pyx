@@ -17,6 +17,7 @@ from ucomm.MPI._base.handles cimport Handle
 
 import numpy as np
 
+from ucomm.core.arrays.version_counters import note_write
 from ucomm.MPI._base.errors import whole_number
 
 
@@ -126,6 +127,7 @@ cdef class buffer:
         if self.view.readonly:
             raise TypeError("the buffer is read-only")
         start, stop = bounds(self, item)
+        note_write(exporter_of(self))
         if not isinstance(item, slice) or not PyObject_CheckBuffer(value):
             memset(host_bytes(self) + start, <unsigned char>value, stop - start)
             return
@@ -167,12 +169,10 @@ cdef borrow(buffer self, obj, bint writable):
         self.view.buf, self.view.len = pin.view.buf, pin.view.len
         self.view.readonly, self.keeper = pin.view.readonly, pin
     else:
-        from ucomm.MPI._datatype.datatypes import BYTE
-        from ucomm.MPI._datatype.msgspec import parse
+        from ucomm.MPI._datatype.msgbuffer import export_memory
 
-        self.keeper = span = parse([obj, BYTE], writable)
-        self.view.buf, self.view.len = <void*><size_t>span.address, span.count
-        self.view.readonly, self.on_device = not writable, span.claims_device
+        self.keeper, address, self.view.len, self.on_device = export_memory(obj, writable)
+        self.view.buf, self.view.readonly = <void*><size_t>address, not writable
     self.obj = obj
 
 

@@ -20,7 +20,7 @@ from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.view cimport (
     AS_NUMPY, AS_OBJECT, TAKES_BYTES, Descriptor, Part, copy_part, describe_bytes, first_byte)
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._datatype.buffer cimport buffer
+from ucomm.MPI._datatype.buffer cimport buffer, exporter_of
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import array as stdlib_array
@@ -148,7 +148,9 @@ cdef object open_message(MessageSpec* message, obj, datatype, bint writable):
     else:
         owner = MessageOwner.__new__(MessageOwner)
         (<MessageOwner>owner).obj, (<MessageOwner>owner).writable = obj, writable
-        natural = open_object(message, <MessageOwner>owner, datatype is not None)
+        natural = find_memory(message, <MessageOwner>owner, obj, datatype is not None)
+        if writable:
+            count_write(<MessageOwner>owner)
         typemap = NULL if natural is None else <PyObject*>natural
     message.is_vector = message.has_block_types = message.overreaches = False
     if datatype is None and typemap != NULL:
@@ -178,26 +180,28 @@ cdef bint renew(owner) except -1:
         return False
     cdef MessageOwner full = <MessageOwner>owner
     if full.device is not None:
-        open_object(&unused, full, True)
-    elif full.writable:
-        count_write(full.obj)
+        find_memory(&unused, full, full.obj, True)
+    if full.writable:
+        count_write(full)
     return full.device is not None or full.is_absolute
 
 
-cdef int count_write(obj) except -1:
-    """Tell PyTorch's autograd that the object, if it is a tensor or a view of one, is written."""
-    while type(obj) is buffer:
-        obj = (<buffer>obj).obj
-    note_write(obj)
+cdef int count_write(MessageOwner owner) except -1:
+    """Increment the version counter of the PyTorch tensor whose memory it is, if there is one."""
+    if type(owner.obj) is buffer:
+        note_write(exporter_of(<buffer>owner.obj))
+    elif not owner.has_view:  # tensors lack the buffer protocol
+        note_write(owner.obj)
     return 0
 
 
-cdef object open_object(MessageSpec* message, MessageOwner owner, bint typed):
-    """Find the memory of anything but a plain array. Unless ``typed``, return its typemap."""
-    natural = find_memory(message, owner, owner.obj, typed)
-    if owner.writable and (not owner.has_view or type(owner.obj) is buffer):
-        count_write(owner.obj)
-    return natural
+def export_memory(obj, bint writable):
+    """Return an array's owner, address and size, and whether it claims to be on a device."""
+    cdef MessageSpec message
+    cdef MessageOwner owner = MessageOwner.__new__(MessageOwner)
+    owner.obj, owner.writable = obj, writable
+    find_memory(&message, owner, obj, True)
+    return owner, <size_t>message.low, message.high - message.low, owner.claims_device
 
 
 cdef object find_memory(MessageSpec* message, MessageOwner owner, obj, bint typed):
@@ -349,10 +353,6 @@ cdef class Span:
     @property
     def address(self):
         return <size_t>self.message.base
-
-    @property
-    def claims_device(self):
-        return not is_plain(self.owner) and (<MessageOwner>self.owner).claims_device
 
     @property
     def typemaps(self):

@@ -100,8 +100,12 @@ cdef inline int64_t items_in(const MessageSpec* message) except -1:
 cdef object parse_send(Part* part, spec):
     """Describe the buffer of a send in ``part``, and return its owner."""
     cdef MessageSpec message
-    owner = parse_message(&message, spec, False, 1)
-    return describe_whole(part, &message, owner)
+    return parse_whole(part, &message, spec, False)
+
+
+cdef object parse_whole(Part* part, MessageSpec* message, spec, bint writable):
+    """Parse an argument of one block, describe all of it in ``part``, and return its owner."""
+    return describe_whole(part, message, parse_message(message, spec, writable, 1))
 
 
 cdef object parse_receive(Part* part, spec):

@@ -1,26 +1,14 @@
-cimport cython
-
-from ucomm.core.datatype.layout cimport Layout
-from ucomm.core.datatype.view cimport Part
-from ucomm.MPI._datatype.typemap cimport TypeMap
-from ucomm.MPI._rma.state cimport WinState
-from ucomm.runtime.rma.ops cimport NoteRequest
+from ucomm.MPI._base.handles cimport Handle
 
 cdef enum:
     PROC_NULL = -1
 
-
-@cython.final
-cdef class Accessing(NoteRequest):
-    cdef Part source
-    cdef Part landing  # of the old items
-    cdef tuple kept  # what the parts need
-    cdef Layout layout
-    cdef TypeMap typemap  # the target's
+cdef enum:  # how a call differs from Put or Accumulate
+    FETCHES = 1  # it reads the target's items
+    SINGLE = 2  # it takes one item
+    WITH_REQUEST = 4
 
 
-cdef Accessing start_copying(WinState state, str call, origin, int rank, target, bint writes)
-cdef Accessing start_updating(
-    WinState state, str call, origin, result, bint fetches, int rank, target, op, bint single)
-cdef Accessing start_comparing(WinState state, origin, compare, result, int rank, displacement)
-cdef int conclude(Accessing request, WinState state) except -1
+cdef object copy(Handle win, str call, int flags, origin, int rank, target)
+cdef object update(Handle win, str call, int flags, origin, result, int rank, target, op)
+cdef object compare_and_swap(Handle win, origin, compare, result, int rank, displacement)

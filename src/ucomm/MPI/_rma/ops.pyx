@@ -1,139 +1,198 @@
-"""A window's accesses. To the engine its memory is bytes, of which any type is made."""
+"""Checks the arguments of MPI.Win's accesses, and describes them for the code that both APIs share.
+
+To the engine the window's memory is bytes, which an access may take as items of any type.
+"""
 
 cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.ref cimport PyObject
+from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.buffer cimport require_intact
-from ucomm.core.datatype.view cimport OPAQUE, Part, describe_bytes, is_plain_run
-from ucomm.core.rma.shm cimport access_directly
-from ucomm.core.rma.state cimport ACCESS, KEEP, REPLACE, SWAP_IF, Access, Target
+from ucomm.core.buffers.buffer cimport device_error
+from ucomm.core.datatype.layout cimport Layout
+from ucomm.core.datatype.reduction cimport op_suits
+from ucomm.core.datatype.view cimport OPAQUE, Part, describe_bytes
+from ucomm.core.rma.state cimport KEEP, REPLACE, SWAP_IF, RmaArgs, Target, read_any
 from ucomm.core.rma.target cimport ANY_TYPE
-from ucomm.core.transport.engine cimport DONE, MISFIT, PENDING
-from ucomm.core.worker.request cimport LENGTHY_BYTES, NEVER
+from ucomm.core.transport.engine cimport DONE, MISFIT
+from ucomm.core.worker.request cimport NEVER
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._datatype.msgbuffer cimport Span
-from ucomm.MPI._datatype.msgspec cimport parse_blocks
+from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, copy_packed, packed_copy
+from ucomm.MPI._datatype.msgspec cimport parse_whole
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap, typemap_of
-from ucomm.MPI._rma.direct_access cimport copy_run, has_epoch
-from ucomm.MPI._rma.state cimport WinState
-from ucomm.runtime.rma.ops cimport NoteRequest
+from ucomm.MPI._p2p.requests cimport pending
+from ucomm.MPI._rma.state cimport WinState, state_of
+from ucomm.runtime.rma.ops cimport NoteRequest, complete_at_once, has_epoch, init_args
 
 import numpy as np
 
 from ucomm.core.datatype import layout as layouts
+from ucomm.errors import Error
 from ucomm.MPI._base import constants
+from ucomm.MPI._base.errhandlers import report
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._coll import ops
 
 cdef object REPLACING = ops.REPLACE._state
 cdef object KEEPING = ops.NO_OP._state
+cdef int64_t ADDRESS_LIMIT = <int64_t>1 << 62
 
+cdef struct TargetSpec:  # the target's items, as the call names them
+    int64_t displacement
+    int64_t count
+    PyObject* typemap  # borrowed from an argument
+
+
+# The calls
+
+cdef object copy(Handle win, str call, int flags, origin, int rank, target):
+    """Carry out a Put or a Get."""
+    cdef WinState state
+    cdef RmaArgs args
+    cdef MessageSpec message
+    cdef TargetSpec items
+    owner = layout = None
+    try:
+        state = state_of(win, call)
+        if begin(&args, state, call, rank, KEEP if flags & FETCHES else REPLACE, False, flags):
+            owner = parse_whole(
+                &args.result if args.fetches else &args.source, &message, origin, args.fetches)
+            parse_target(&items, call, target, &message)
+            layout = find_target(&args, state, call, &items)
+            fit_parts(&args, call, "origin")
+        return post(&args, win, state, call, flags, owner, None, layout)
+    except Error as error:
+        raise report(win, error) from None
+
+
+cdef object update(Handle win, str call, int flags, origin, result, int rank, target, op):
+    """Carry out an Accumulate, a Get_accumulate or a Fetch_and_op."""
+    cdef WinState state
+    cdef OpState action
+    cdef RmaArgs args
+    cdef MessageSpec given, taken
+    cdef MessageSpec* model = &given
+    cdef TargetSpec items
+    source = output = layout = None
+    try:
+        state = state_of(win, call)
+        action = state_of_op(op, call)
+        if not begin(&args, state, call, rank, op_code(action), True, flags):
+            return post(&args, win, state, call, flags, None, None, None)
+        if origin is None and args.op == KEEP and args.fetches:
+            model = &taken
+        else:
+            source = parse_whole(&args.source, &given, origin, False)
+        if args.fetches:
+            output = parse_whole(&args.result, &taken, result, True)
+            if flags & SINGLE:
+                require_single(call, model, &taken)
+            if args.op == KEEP and model.count == 0:
+                model = &taken
+        parse_target(&items, call, target, model)
+        layout = find_target(&args, state, call, &items)
+        fit_parts(&args, call, "result")
+        if args.nbytes:
+            describe_type(&args, call, <TypeMap>items.typemap)
+            if args.op != KEEP:
+                require_same_type(call, <TypeMap>items.typemap, <TypeMap>given.typemap)
+            if args.fetches:
+                require_same_type(call, <TypeMap>items.typemap, <TypeMap>taken.typemap)
+            if args.op < REPLACE and not op_suits(args.op, (<TypeMap>items.typemap).dtype):
+                update_pairs(&args, state, call, action, <TypeMap>items.typemap, layout)
+        return post(&args, win, state, call, flags, source, output, layout)
+    except Error as error:
+        raise report(win, error) from None
+
+
+cdef object compare_and_swap(Handle win, origin, compare, result, int rank, displacement):
+    cdef str call = "Compare_and_swap"
+    cdef WinState state
+    cdef RmaArgs args
+    cdef MessageSpec taken
+    cdef TargetSpec items
+    output = layout = None
+    try:
+        state = state_of(win, call)
+        if begin(&args, state, call, rank, SWAP_IF, True, FETCHES):
+            output = parse_whole(&args.result, &taken, result, True)
+            if (<TypeMap>taken.typemap).base is not <TypeMap>taken.typemap and (
+                    (<TypeMap>taken.typemap).elements != 1):
+                raise failure(constants.ERR_TYPE, f"{call}: the datatype must be predefined")
+            read_operand(&args, 0, call, origin, &taken)
+            read_operand(&args, 1, call, compare, &taken)
+            args.source.data, args.source.layout = <char*>args.operands, NULL
+            parse_target(&items, call, displacement, &taken)
+            layout = find_target(&args, state, call, &items)
+            describe_type(&args, call, <TypeMap>taken.typemap)
+        return post(&args, win, state, call, 0, None, output, layout)
+    except Error as error:
+        raise report(win, error) from None
+
+
+# Posting
 
 @cython.final
 cdef class Accessing(NoteRequest):
+    """The request of an access, which gives an address outside the window MPI's error class."""
+
     cdef object settle(self):
-        try:
-            if self.operation.outcome == MISFIT:
-                raise failure(
-                    constants.ERR_RMA_RANGE,
-                    f"{self.call}: that is not within a buffer that rank {self.rank} has attached")
-            NoteRequest.settle(self)
-            require_intact(&self.landing)
-        finally:
-            self.landing.residence = NULL
-            self.kept = None
-
-
-# The arguments of an access
-
-cdef Accessing new_access(WinState state, str call, int rank):
-    cdef Accessing request = Accessing.__new__(Accessing)
-    if rank == PROC_NULL:
-        request.open(state.inner, call, state.rank, ACCESS)
-        return request
-    if not has_epoch(state, state.target(rank, call)):
-        raise failure(
-            constants.ERR_RMA_SYNC,
-            f"{call}: no epoch is open on rank {rank}; call Fence, Lock or Start first")
-    request.open(state.inner, call, rank, ACCESS)
-    request.access.fingerprint = ANY_TYPE
-    request.access.dtype = OPAQUE
-    request.access.itemsize = 1
-    return request
-
-
-cdef Span take(Accessing request, Part* part, spec, bint writable):
-    cdef Span span = parse_blocks(spec, writable, 1)
-    request.kept = request.kept, span, span.describe(part, 0, span.count, span.typemap)
-    return span
-
-
-cdef int aim(Accessing request, WinState state, target, Span model) except -1:
-    """Find the target's bytes. What ``target`` leaves out is as in ``model``."""
-    count, request.typemap = model.count, model.typemap
-    if isinstance(target, (list, tuple)):
-        if len(target) > 3:
-            raise ValueError(f"{request.call}: the target has {len(target)} items, not up to 3")
-        if len(target) > 1:
-            count = PyNumber_Index(target[1])
-        if len(target) > 2:
-            request.typemap = typemap_of(target[2], request.call)
-        target = target[0] if target else 0
-    elif target is not None and not PyIndex_Check(target):
-        raise ValueError(
-            f"{request.call}: the target is a displacement or (displacement, count, datatype), "
-            f"not {target!r}")
-    if count < 0:
-        raise failure(constants.ERR_COUNT, f"{request.call}: the target's count is negative")
-    if not request.typemap.committed:
-        raise failure(
-            constants.ERR_TYPE,
-            f"{request.call}: the target's datatype has been freed, or still needs Commit()")
-    start = (0 if target is None else PyNumber_Index(target)) * state.units[request.rank]
-    nbytes = count * request.typemap.size
-    low, high = start, start + nbytes
-    room = (1 << 62) if state.inner.dynamic else (
-        state.inner.exposure.site.targets[request.rank].nbytes)
-    if nbytes == 0:
-        return 0
-    if not request.typemap.dense and nbytes <= 1 << 62:
-        request.layout = layouts.contiguous(count, request.typemap.layout)
-        request.access.layout = request.layout.node
-        low, high = [start + bound for bound in request.layout.true_bounds]
-    if low < 0 or high > room:
+        if self.operation.outcome != MISFIT:
+            return NoteRequest.settle(self)
+        self.kept = None
         raise failure(
             constants.ERR_RMA_RANGE,
-            f"{request.call}: bytes {low} to {high} lie outside rank {request.rank}'s window"
-            + ("" if state.inner.dynamic else f" of {room}; displacements count its disp_unit"))
-    request.access.start, request.access.low, request.access.high = start, low, high
-    request.access.nbytes = nbytes
-    return 0
+            f"{self.call}: that is not within a buffer that rank {self.access.args.rank} has "
+            "attached")
 
 
-cdef int require_room(Accessing request, int64_t room, str whose) except -1:
-    if request.access.nbytes > room:
-        raise failure(
-            constants.ERR_TRUNCATE,
-            f"{request.call}: {request.access.nbytes} bytes do not fit the {whose}'s {room}")
-    return 0
+cdef inline object post(
+        RmaArgs* args, Handle win, WinState state, str call, int flags, source, output, layout):
+    """Carry out the access, or leave it for the next flush. The last three are kept till then."""
+    if complete_at_once(state.inner, args, NEVER) and not flags & WITH_REQUEST:
+        return None
+    return post_request(args, win, state, call, flags, (source, output, layout))
 
 
-cdef int send_source(Accessing request) except -1:
-    """Like a receive, the target may name more items than come."""
-    cdef int64_t room = request.access.nbytes
-    request.access.nbytes = request.source.descriptor.nbytes
-    request.access.source = &request.source
-    return require_room(request, room, "target")
+cdef object post_request(RmaArgs* args, Handle win, WinState state, str call, int flags, kept):
+    cdef Accessing request = Accessing.__new__(Accessing)
+    request.start(state.inner, call, args, kept)
+    if flags & WITH_REQUEST:
+        return pending(request.release_to_caller(), win)
+    if request.access.confirms and request.operation.outcome != DONE:
+        state.remember(request.release_to_caller())
+    else:
+        request.run(NEVER)
 
 
-cdef int fetch(Accessing request, str whose) except -1:
-    request.access.result = &request.landing
-    request.access.fetches = True
-    return require_room(request, request.landing.descriptor.nbytes, whose)
+# Arguments
+
+cdef inline bint begin(RmaArgs* args, WinState state, str call, int rank, int op, bint atomic,
+                       int flags) except -1:
+    """Check that an epoch is open on the rank, and begin to describe the access.
+
+    Returns False for PROC_NULL, which makes it an empty access to the caller's own rank.
+    """
+    init_args(args, state.rank if rank == PROC_NULL else rank, op, atomic, flags & FETCHES)
+    args.dtype, args.fingerprint, args.itemsize, args.nbytes = OPAQUE, ANY_TYPE, 1, 0
+    if rank == PROC_NULL:
+        return False
+    if not 0 <= rank < state.inner.exposure.site.size:
+        state.refuse_rank(rank, call)
+    if not has_epoch(state.inner, &state.inner.exposure.site.targets[rank]):
+        refuse_without_epoch(call, rank)
+    return True
 
 
-cdef OpState state_of_op(op, str call):
+cdef int refuse_without_epoch(str call, int rank) except -1:
+    raise failure(
+        constants.ERR_RMA_SYNC,
+        f"{call}: no epoch is open on rank {rank}; call Fence, Lock or Start first")
+
+
+cdef inline OpState state_of_op(op, str call):
     cdef object state = (<Handle>op)._state if isinstance(op, Handle) else None
     if type(state) is not OpState:
         state = ops.Op._state_of(op, call)
@@ -142,160 +201,197 @@ cdef OpState state_of_op(op, str call):
     return <OpState>state
 
 
-cdef int make_atomic(Accessing request, Span origin, Span result) except -1:
-    cdef TypeMap typemap = request.typemap
-    cdef Span span
-    request.access.atomic = True
-    if request.access.nbytes == 0:
-        return 0
-    if typemap.base is None and typemap.dtype < 0:
-        raise failure(
-            constants.ERR_TYPE, f"{request.call}: the target's datatype mixes predefined types")
-    request.access.itemsize = (
-        typemap.size // typemap.elements if typemap.base is None else typemap.base.size)
-    request.access.dtype = OPAQUE if typemap.dtype < 0 else typemap.dtype
-    for span in origin, result:
-        if span is not None and (span.typemap.dtype != typemap.dtype or (
-                typemap.dtype < 0 and span.typemap.base is not typemap.base)):
-            theirs, ours = [(each.base or each).name or "a mixture" for each in (
-                typemap, span.typemap)]
-            raise failure(
-                constants.ERR_TYPE,
-                f"{request.call}: the target's items are of {theirs}, but a buffer's of {ours}")
+cdef inline int op_code(OpState action) noexcept:
+    """Return the engine's op, which is negative for MINLOC and MAXLOC."""
+    return REPLACE if action is REPLACING else KEEP if action is KEEPING else action.code
+
+
+cdef inline int64_t clamped(number) except? -1:
+    """Convert an integer. One that is beyond 64 bits becomes one that no window holds."""
+    cdef int overflow
+    cdef int64_t value = PyLong_AsLongLongAndOverflow(number, &overflow)
+    return overflow * ADDRESS_LIMIT if overflow else value
+
+
+cdef inline int parse_target(
+        TargetSpec* items, str call, target, const MessageSpec* model) except -1:
+    """Parse ``displacement`` or ``(displacement, count, datatype)``. The rest is the model's."""
+    items[0] = TargetSpec(0, model.count, model.typemap)
+    if type(target) is int:
+        items.displacement = clamped(target)
+    elif target is not None:
+        parse_target_fields(items, call, target)
     return 0
 
 
-# Carrying it out
+cdef int parse_target_fields(TargetSpec* items, str call, target) except -1:
+    if not isinstance(target, (list, tuple)):
+        if not PyIndex_Check(target):
+            raise ValueError(
+                f"{call}: the target is a displacement or (displacement, count, datatype), "
+                f"not {target!r}")
+        target = (target,)
+    cdef tuple fields = tuple(target)
+    if len(fields) > 3:
+        raise ValueError(f"{call}: the target has {len(fields)} items, not up to 3")
+    if len(fields) > 0 and fields[0] is not None:
+        items.displacement = clamped(PyNumber_Index(fields[0]))
+    if len(fields) > 1:
+        items.count = clamped(PyNumber_Index(fields[1]))
+    if items.count < 0:
+        raise failure(constants.ERR_COUNT, f"{call}: the target's count is negative")
+    if len(fields) < 3:
+        return 0
+    cdef TypeMap typemap = typemap_of(fields[2], call)
+    if not typemap.committed:
+        raise failure(
+            constants.ERR_TYPE,
+            f"{call}: the target's datatype has been freed, or still needs Commit()")
+    items.typemap = <PyObject*>typemap
+    return 0
 
-cdef Accessing launch(Accessing request, WinState state):
-    cdef Access* access = &request.access
-    cdef Target* target = &state.inner.exposure.site.targets[request.rank]
-    cdef Part* own = access.result if access.fetches else access.source
-    access.confirms = access.fetches or state.inner.dynamic  # only its target knows the bounds
-    request.lengthy = access.nbytes > LENGTHY_BYTES
-    if target.peer.absence != PENDING or access.nbytes == 0:
-        access.operation.outcome = target.peer.absence or DONE
-    elif not state.inner.exposure.site.direct:
-        request.send()
-    elif access.atomic or access.layout != NULL or not is_plain_run(own):
-        access_directly(state.inner.exposure, request.rank, access, NEVER)
+
+cdef inline Layout find_target(RmaArgs* args, WinState state, str call, const TargetSpec* items):
+    """Find the target's bytes. Returns their layout, or None if they are one run."""
+    cdef Target* target = &state.inner.exposure.site.targets[args.rank]
+    cdef int64_t size = (<TypeMap>items.typemap).size, extent = (<TypeMap>items.typemap).extent
+    if items.count == 0 or size == 0:
+        return None
+    if (fabs(<double>items.displacement * target.disp_unit)
+            + <double>items.count * (size + fabs(extent)) >= ADDRESS_LIMIT):
+        refuse_range(args, state, call, items)
+    args.start = items.displacement * target.disp_unit
+    args.nbytes = items.count * size
+    cdef int64_t last = (items.count - 1) * extent
+    args.low = args.start + (<TypeMap>items.typemap).true_low + min(last, 0)
+    args.high = args.start + (<TypeMap>items.typemap).true_high + max(last, 0)
+    if args.low < 0 or (args.high > target.nbytes and not state.inner.dynamic):
+        refuse_range(args, state, call, items)
+    return None if (<TypeMap>items.typemap).dense else target_layout(args, items)
+
+
+cdef Layout target_layout(RmaArgs* args, const TargetSpec* items):
+    cdef Layout layout = (<TypeMap>items.typemap).layout
+    if items.count != 1:
+        layout = layouts.contiguous(items.count, layout)
+    args.layout = layout.node
+    return layout
+
+
+cdef int refuse_range(
+        const RmaArgs* args, WinState state, str call, const TargetSpec* items) except -1:
+    cdef TypeMap typemap = <TypeMap>items.typemap
+    start = items.displacement * state.units[args.rank]  # in Python's integers, which cannot wrap
+    last = (<object>items.count - 1) * typemap.extent
+    low, high = start + typemap.true_low + min(last, 0), start + typemap.true_high + max(last, 0)
+    raise failure(
+        constants.ERR_RMA_RANGE,
+        f"{call}: bytes {low} to {high} lie outside rank {args.rank}'s window" + (
+            "" if state.inner.dynamic else
+            f" of {state.inner.exposure.site.targets[args.rank].nbytes}; displacements count its "
+            "disp_unit"))
+
+
+cdef inline int fit_parts(RmaArgs* args, str call, str result_name) except -1:
+    """Check that the data fits where it goes. As in a receive, there may be room for more."""
+    if args.op != KEEP:
+        if args.source.descriptor.nbytes > args.nbytes:
+            refuse_size(call, args.source.descriptor.nbytes, "target", args.nbytes)
+        args.nbytes = args.source.descriptor.nbytes
+    if args.fetches and args.nbytes > args.result.descriptor.nbytes:
+        refuse_size(call, args.nbytes, result_name, args.result.descriptor.nbytes)
+    return 0
+
+
+cdef int refuse_size(str call, int64_t nbytes, str whose, int64_t room) except -1:
+    raise failure(constants.ERR_TRUNCATE, f"{call}: {nbytes} bytes do not fit the {whose}'s {room}")
+
+
+# Atomic operations
+
+cdef inline int describe_type(RmaArgs* args, str call, TypeMap typemap) except -1:
+    if typemap.base is not None:
+        args.itemsize = typemap.base.size
+    elif typemap.dtype >= 0:
+        args.itemsize = typemap.size // typemap.elements
     else:
-        copy_run(target.data + access.start, own.data, access.nbytes, not access.fetches)
-        access.operation.outcome = DONE
-    return request
+        raise failure(constants.ERR_TYPE, f"{call}: the target's datatype mixes predefined types")
+    args.dtype = OPAQUE if typemap.dtype < 0 else typemap.dtype
+    return 0
 
 
-cdef Accessing start_copying(WinState state, str call, origin, int rank, target, bint writes):
-    cdef Accessing request = new_access(state, call, rank)
-    if rank != PROC_NULL:
-        request.access.op = REPLACE if writes else KEEP
-        aim(request, state, target, take(
-            request, &request.source if writes else &request.landing, origin, not writes))
-        send_source(request) if writes else fetch(request, "origin")
-    return launch(request, state)
+cdef inline int require_same_type(str call, TypeMap target, TypeMap own) except -1:
+    if own.dtype != target.dtype or (target.dtype < 0 and own.base is not target.base):
+        raise failure(
+            constants.ERR_TYPE,
+            f"{call}: the target's items are of {(target.base or target).name or 'a mixture'}, "
+            f"but a buffer's of {(own.base or own).name or 'a mixture'}")
+    return 0
 
 
-cdef Accessing start_updating(
-        WinState state, str call, origin, result, bint fetches, int rank, target, op, bint single):
-    cdef Accessing request = new_access(state, call, rank)
-    cdef OpState action = state_of_op(op, call)
-    cdef Span given = None, taken = None
-    if rank == PROC_NULL:
-        return launch(request, state)
-    if origin is not None or action is not KEEPING or not fetches:
-        given = take(request, &request.source, origin, False)
-    if fetches:
-        taken = take(request, &request.landing, result, True)
-    if single:
-        require_single(call, taken if given is None else given, taken)
-    aim(request, state, target, taken if given is None or (
-        action is KEEPING and fetches and given.count == 0) else given)
-    if action is not KEEPING:
-        send_source(request)
-    if fetches:
-        fetch(request, "result")
-    make_atomic(request, None if action is KEEPING else given, taken)
-    if action is KEEPING or action is REPLACING:
-        request.access.op = KEEP if action is KEEPING else REPLACE
-    elif action.engine_folds(request.typemap):
-        request.access.op = action.code
-    elif request.access.nbytes:
-        ops.require_suitable(action, request.typemap)
-        update_pairs(request, state, action, given, taken)
-        request.access.nbytes = 0
-    return launch(request, state)
-
-
-cdef int require_single(str call, Span span, Span result) except -1:
-    if span.count != 1 or result.count != 1:
-        raise ValueError(f"{call} takes one item, but got {span.count} and {result.count}")
-    if span.typemap is not result.typemap:
+cdef inline int require_single(
+        str call, const MessageSpec* given, const MessageSpec* taken) except -1:
+    if given.count != 1 or taken.count != 1:
+        raise ValueError(f"{call} takes one item, but got {given.count} and {taken.count}")
+    if given.typemap != taken.typemap:
         raise ValueError(f"{call}: the buffers have different datatypes")
     return 0
 
 
-cdef Accessing start_swap(Accessing request, WinState state, bytearray operands):
-    """``operands`` holds the new item, and then the one that must be there."""
-    request.kept = request.kept, operands
-    describe_bytes(&request.source, operands, len(operands))
-    request.access.source = &request.source
-    request.access.op = SWAP_IF
-    fetch(request, "result")
-    return launch(request, state)
+cdef inline int read_operand(
+        RmaArgs* args, int index, str call, spec, const MessageSpec* taken) except -1:
+    """Copy the item of an argument of Compare_and_swap to its place among the operands."""
+    cdef MessageSpec given
+    cdef Part part
+    _owner = parse_whole(&part, &given, spec, False)
+    require_single(call, &given, taken)
+    cdef int64_t size = part.descriptor.nbytes
+    if not read_any(<char*>args.operands + index * size, &part, 0, size):
+        raise device_error("reading a device array")
+    return 0
 
 
-cdef Accessing start_comparing(WinState state, origin, compare, result, int rank, displacement):
-    cdef Accessing request = new_access(state, "Compare_and_swap", rank)
-    cdef Span span
-    if rank == PROC_NULL:
-        return launch(request, state)
-    cdef Span taken = take(request, &request.landing, result, True)
-    operands = bytearray()
-    for spec in origin, compare:
-        span = parse_blocks(spec, False, 1)
-        require_single(request.call, span, taken)
-        operands += span.pack().data
-    if taken.typemap.base is not taken.typemap and taken.typemap.elements != 1:
-        raise failure(constants.ERR_TYPE, "Compare_and_swap: the datatype must be predefined")
-    aim(request, state, int(displacement), taken)
-    make_atomic(request, None, None)
-    return start_swap(request, state, operands)
+cdef int update_pairs(RmaArgs* whole, WinState state, str call, OpState action, TypeMap typemap,
+                      Layout layout) except -1:
+    """Carry out MINLOC or MAXLOC, which the engine lacks, and leave the access empty.
 
-
-cdef int update_pairs(
-        Accessing whole, WinState state, OpState action, Span given, Span taken) except -1:
-    """The engine has no MINLOC or MAXLOC, so each pair is swapped in until that succeeds."""
-    cdef TypeMap pair = whole.typemap.base
-    cdef Accessing request
-    cdef Access* access
-    offered = given.pack().reshape(-1, pair.size)
+    Each pair is combined here, and swapped in until no other rank has changed it meanwhile.
+    """
+    ops.require_suitable(action, typemap)
+    cdef TypeMap pair = typemap.base
+    cdef Part packed
     old = bytearray()
-    for index, item in enumerate(offered):
+    for index, item in enumerate(packed_copy(&whole.source).reshape(-1, pair.size)):
         offset = index * pair.size
-        start = whole.access.start + (offset if whole.layout is None else (
-            whole.layout.run_at(offset)[0]))
+        start = whole.start + (offset if layout is None else layout.run_at(offset)[0])
         expected, found = None, bytearray(item)
         while expected != found:
-            expected, found = found, bytearray(pair.size)
+            expected = found
             best = ops.fold_packed(action, pair, 1, [np.array(expected), item])
-            request = new_access(state, whole.call, whole.rank)
-            request.layout, request.kept, access = pair.layout, (found,), &request.access
-            access.layout, access.atomic = pair.layout.node, True
-            access.start = access.low = start
-            access.high = start + pair.layout.true_bounds[1]
-            access.nbytes = access.itemsize = pair.size
-            describe_bytes(&request.landing, <bytearray>found, pair.size)
-            start_swap(request, state, bytearray(best) + expected).run(NEVER)
+            found = swap_pair(state, call, whole.rank, start, pair, bytearray(best) + expected)
         old += found
-    if taken is not None:
-        taken.unpack(np.array(old))
+    if whole.fetches:
+        describe_bytes(&packed, <bytearray>old, len(old))
+        copy_packed(&whole.result, &packed)
+    whole.nbytes = 0
     return 0
 
 
-cdef int conclude(Accessing request, WinState state) except -1:
-    """End a call that returns no request. An answer is left for the next flush to wait for."""
-    if request.access.confirms and request.access.operation.outcome != DONE:
-        state.remember(request.release_to_caller())
-    else:
-        request.run(NEVER)
-    return 0
+cdef bytearray swap_pair(
+        WinState state, str call, int rank, int64_t start, TypeMap pair, bytearray operands):
+    """Compare and swap one pair, and return what was there. The new one is first in ``operands``.
+    """
+    cdef Accessing request = Accessing.__new__(Accessing)
+    cdef bytearray found = bytearray(pair.size)
+    cdef RmaArgs args
+    begin(&args, state, call, rank, SWAP_IF, True, FETCHES)
+    args.layout = pair.layout.node
+    args.start = args.low = start
+    args.high = start + pair.true_high
+    args.nbytes = args.itemsize = pair.size
+    describe_bytes(&args.source, operands, len(operands))
+    describe_bytes(&args.result, found, pair.size)
+    complete_at_once(state.inner, &args, NEVER)
+    request.start(state.inner, call, &args, (operands, found))
+    request.run(NEVER)
+    return found

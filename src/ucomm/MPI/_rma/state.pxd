@@ -1,16 +1,15 @@
 cimport cython
 
-from ucomm.comm.window cimport Window
-from ucomm.core.rma.state cimport Target
 from ucomm.core.worker.request cimport Request
+from ucomm.core.worker.worker cimport require_open
+from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer
 from ucomm.runtime.rma.state cimport WindowState
 
 
 @cython.final
 cdef class WinState:
-    cdef readonly Window native
-    cdef WindowState inner
+    cdef readonly WindowState inner
     cdef readonly buffer memory
     cdef readonly list units  # of each rank's displacements
     cdef readonly int rank
@@ -21,7 +20,17 @@ cdef class WinState:
     cdef list unanswered  # accesses whose failure only a later call can raise
     cdef Py_ssize_t next_pruning
 
-    cdef int require_live(self, str call) except -1
-    cdef Target* target(self, int rank, str call) except NULL
+    cdef int refuse_rank(self, int rank, str call) except -1
     cdef int remember(self, Request access) except -1
     cpdef int raise_failures(self) except -1
+
+
+cpdef WinState live_state(Handle win, str call)
+
+
+cdef inline WinState state_of(Handle win, str call):
+    """Return the state of a window that can be used."""
+    if win._state is None or (<WinState>win._state).inner.freeing is not None:
+        return live_state(win, call)
+    require_open((<WinState>win._state).inner.exposure.worker)
+    return <WinState>win._state

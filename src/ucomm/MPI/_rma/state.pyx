@@ -1,15 +1,21 @@
-"""The state of an MPI.Win."""
+"""The state of an MPI.Win, and the calls that create it, free it and attach memory to it."""
 
 cimport cython
 
-from ucomm.comm.window cimport Window
+from ucomm.collectives.tasks.composite cimport start
+from ucomm.collectives.tasks.request cimport Collective
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer
-from ucomm.core.rma.state cimport Target
 from ucomm.core.transport.engine cimport is_pending
-from ucomm.core.worker.request cimport Request
+from ucomm.core.worker.request cimport NEVER, Request
 from ucomm.core.worker.worker cimport require_open
-from ucomm.MPI._datatype.buffer cimport buffer
+from ucomm.MPI._base.comm_state cimport CommState
+from ucomm.MPI._base.handles cimport Handle
+from ucomm.MPI._datatype.buffer cimport buffer, exporter_of
+from ucomm.runtime.comm_create cimport group_of
+from ucomm.runtime.rma cimport create, sync
+from ucomm.runtime.rma.state cimport WindowState
 
+import functools
 from contextlib import suppress
 
 import numpy as np
@@ -21,13 +27,66 @@ from ucomm.MPI._base.errors import failure
 from ucomm.MPI._datatype.exporters import DeviceBytes
 
 
+def new_state(CommState comm, str call, str flavor, memory, disp_unit, dict hints):
+    """Return the state of a new window. ``memory`` is a buffer, or the size to allocate."""
+    cdef Collective creation
+    require_open(comm.team.worker)
+    wrap = functools.partial(WinState, call, memory if flavor == "create" else None, hints)
+    if flavor == "create":
+        creation = create.create_window(
+            comm.team, as_array(memory), exporter_of(memory), disp_unit, wrap)
+    elif flavor == "dynamic":
+        creation = create.create_dynamic_window(comm.team, wrap)
+    else:
+        creation = create.allocate_window(
+            comm.team, memory, np.uint8, flavor == "shared", disp_unit, wrap)
+    return start(creation).run(NEVER)
+
+
+cpdef WinState live_state(Handle win, str call):
+    """Return a window's state, or raise if it is null or freed, or if this rank has finalized."""
+    cdef WinState state = win._live(call)
+    if state.inner.freeing is not None:
+        raise failure(constants.ERR_WIN, f"{call}: the window has been freed")
+    require_open(state.inner.exposure.worker)
+    return state
+
+
 @cython.final
 cdef class WinState:
-    def __cinit__(self, Window native not None, buffer memory not None, list units, dict hints):
-        self.native, self.inner = native, native.state
-        self.memory, self.units, self.hints = memory, units, hints
-        self.rank = self.inner.exposure.site.rank
+    """What the handles of one window share. ``inner`` is the part that both APIs have."""
+
+    def __cinit__(self, str call, buffer memory, dict hints, WindowState inner not None):
+        cdef int rank
+        self.units = [spec.disp_unit for spec in inner.specs]
+        if not 0 < min(self.units) <= max(self.units) < 2**31:
+            raise failure(constants.ERR_DISP, f"{call}: the ranks' disp_units are {self.units}")
+        for rank, unit in enumerate(self.units):
+            inner.exposure.site.targets[rank].disp_unit = unit
+        if memory is None:
+            memory = buffer() if inner.dynamic else buffer(inner.own.source)
+        self.inner, self.memory, self.hints = inner, memory, hints
+        self.rank = inner.exposure.site.rank
         self.attributes, self.unanswered, self.name = {}, [], ""
+
+    @property
+    def group(self):
+        return group_of(self.inner.team)
+
+    def attach(self, buffer memory not None):
+        if memory.view.len:
+            create.attach(self.inner, as_array(memory), exporter_of(memory))
+
+    def detach(self, buffer memory not None):
+        if memory.view.len:
+            create.detach(self.inner, as_array(memory))
+
+    def free(self):
+        """Complete this rank's accesses, and wait until every rank has done the same."""
+        if self.inner.freeing is None:
+            require_open(self.inner.exposure.worker)
+            sync.end_accesses(self.inner, NEVER)
+            self.inner.start_freeing().run(NEVER)
 
     def view_of(self, int rank):
         """A rank's memory; None if this one has not mapped it."""
@@ -36,18 +95,9 @@ cdef class WinState:
         view = None if self.inner.views is None else self.inner.views[rank]
         return None if view is None else buffer(view)
 
-    cdef int require_live(self, str call) except -1:
-        if self.native.state is None:
-            raise failure(constants.ERR_WIN, f"{call}: the window has been freed")
-        require_open(self.inner.exposure.worker)
-        return 0
-
-    cdef Target* target(self, int rank, str call) except NULL:
-        if not 0 <= rank < len(self.units):
-            raise failure(
-                constants.ERR_RANK,
-                f"{call}: a window of {len(self.units)} ranks has no rank {rank}")
-        return &self.inner.exposure.site.targets[rank]
+    cdef int refuse_rank(self, int rank, str call) except -1:
+        raise failure(
+            constants.ERR_RANK, f"{call}: a window of {len(self.units)} ranks has no rank {rank}")
 
     cdef int remember(self, Request access) except -1:
         self.unanswered.append(access)
@@ -83,8 +133,8 @@ cdef int prune(WinState state) except -1:
     return 0
 
 
-def exposable(buffer memory not None):
-    """The same bytes as an array for ucomm's own windows; None if there are none."""
+cdef object as_array(buffer memory):
+    """Return the same bytes as an array that can be exposed; None if there are none."""
     if memory.view.len == 0:
         return None
     if not memory.on_device:

@@ -1,13 +1,12 @@
-"""MPI.Win: all but its quick calls, which are in ``rma.pyx``."""
+"""MPI.Win: all but its accesses and the calls on single targets, which its base class has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any, Literal, Self
 
-import numpy as np
-
-from ucomm.comm.communicator import over
-from ucomm.comm.window import Window
+from ucomm.collectives.tasks.refusals import counting_refusals
+from ucomm.collectives.tasks.team import Team
 from ucomm.errors import Error, TimeoutError
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.attributes import Attributes, Named, delete_attributes
@@ -21,7 +20,8 @@ from ucomm.MPI._comm.classes import COMM_SELF, Intracomm
 from ucomm.MPI._comm.group import Group
 from ucomm.MPI._datatype.buffer import ExportingHandle, buffer
 from ucomm.MPI._rma.calls import Accesses
-from ucomm.MPI._rma.state import WinState, exposable
+from ucomm.MPI._rma.state import WinState, live_state, new_state
+from ucomm.runtime.rma import sync
 
 _FLAVORS = {
     "create": constants.WIN_FLAVOR_CREATE,
@@ -33,7 +33,7 @@ _FLAVORS = {
 
 @contextmanager
 def _refusing_as(code: int) -> Iterator[None]:
-    """Give the native window's refusals an error class."""
+    """Give an error class to the ValueErrors of the code that both APIs share."""
     try:
         yield
     except Error:
@@ -42,6 +42,11 @@ def _refusing_as(code: int) -> Iterator[None]:
         raise failure(code, str(error)) from None
     except MemoryError as error:
         raise failure(constants.ERR_NO_MEM, str(error)) from None
+
+
+def _team_of(win: object) -> Team | None:
+    state = win._state if isinstance(win, Win) else None
+    return None if state is None else state.inner.team
 
 
 class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
@@ -60,7 +65,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
     ) -> Self:
         """Return a window over a contiguous buffer of each rank, which may be None or BOTTOM."""
         own = buffer() if memory is None or memory is BOTTOM else buffer.frombuffer(memory)
-        return cls._make("Win.Create", own, disp_unit, info, comm, "window", exposable(own))
+        return cls._make("Win.Create", "create", own, disp_unit, info, comm)
 
     @classmethod
     @collective
@@ -68,7 +73,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
     ) -> Self:
         """Return a window over ``size`` new bytes of each rank. On one host it is the fastest."""
-        return cls._allocate("Win.Allocate", size, disp_unit, info, comm, shared=False)
+        return cls._make("Win.Allocate", "allocate", whole_number(size), disp_unit, info, comm)
 
     @classmethod
     @collective
@@ -76,7 +81,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
     ) -> Self:
         """Like ``Allocate``, for ranks of one host, whose parts adjoin. See ``Shared_query``."""
-        win = cls._allocate("Win.Allocate_shared", size, disp_unit, info, comm, shared=True)
+        win = cls._make("Win.Allocate_shared", "shared", whole_number(size), disp_unit, info, comm)
         if any(win._state.view_of(rank) is None for rank in range(win.group_size)):
             win.Free()
             text = "the ranks are on several hosts; use comm.Split_type(MPI.COMM_TYPE_SHARED)"
@@ -87,42 +92,29 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
     @collective
     def Create_dynamic(cls, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Self:
         """Return a window without memory. Its displacements are addresses; see ``Attach``."""
-        return cls._make("Win.Create_dynamic", buffer(), 1, info, comm, "dynamic_window")
-
-    @classmethod
-    def _allocate(
-        cls, call: str, size: int, disp_unit: int, info: Info, comm: Intracomm, shared: bool
-    ) -> Self:
-        if whole_number(size) < 0:
-            raise report(comm, failure(constants.ERR_SIZE, f"{call}: the size {size} is negative"))
-        arguments = whole_number(size), np.uint8
-        return cls._make(
-            call, None, disp_unit, info, comm, "allocate_window", *arguments, shared=shared
-        )
+        return cls._make("Win.Create_dynamic", "dynamic", None, 1, info, comm)
 
     @classmethod
     def _make(
         cls,
         call: str,
-        own: buffer | None,
+        flavor: str,
+        memory: buffer | int | None,
         disp_unit: int,
         info: Info,
         comm: Intracomm,
-        maker: str,
-        *arguments: object,
-        **options: object,
     ) -> Self:
         hints = hints_of(info, call)
         try:
-            native = over(Intracomm._state_of(comm, call).team)
-            units = native.allgather(whole_number(disp_unit))
-            if not 0 < min(units) <= max(units) < 2**31:
-                raise failure(constants.ERR_DISP, f"{call}: the ranks' disp_units are {units}")
+            if isinstance(memory, int) and memory < 0:
+                raise failure(constants.ERR_SIZE, f"{call}: the size {memory} is negative")
+            state = Intracomm._state_of(comm, call)
             with _refusing_as(constants.ERR_SIZE):
-                window: Window = getattr(native, maker)(*arguments, **options)
+                return cls._of(
+                    new_state(state, call, flavor, memory, whole_number(disp_unit), hints)
+                )
         except Error as error:
             raise report(comm, error) from None
-        return cls._of(WinState(window, buffer(window.array) if own is None else own, units, hints))
 
     @reported
     def Free(self) -> None:
@@ -130,7 +122,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         state: WinState = self._live("Free")
         delete_attributes(self)
         with _refusing_as(ERR_RMA_SYNC):
-            state.native.free()
+            state.free()
         self._clear()
         state.raise_failures()
 
@@ -148,7 +140,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         PROC_NULL stands for the lowest rank that has any memory.
         """
         state: WinState = self._live("Shared_query")
-        if state.native.flavor == "dynamic":
+        if state.inner.flavor == "dynamic":
             raise failure(ERR_RMA_FLAVOR, "Shared_query: a dynamic window has no memory of its own")
         if (rank := whole_number(rank)) == PROC_NULL:
             rank = next((each for each in range(len(state.units)) if state.view_of(each)), 0)
@@ -169,12 +161,12 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
         self._change_attachment("Detach", memory)
 
     def _change_attachment(self, call: str, memory: Any) -> None:
-        native = self._live(call).native
-        if native.flavor != "dynamic":
+        state = live_state(self, call)
+        if state.inner.flavor != "dynamic":
             raise failure(ERR_RMA_FLAVOR, f"{call} needs a window from Win.Create_dynamic")
-        if (array := exposable(buffer.frombuffer(memory))) is not None:
-            with _refusing_as(ERR_RMA_ATTACH):
-                getattr(native, call.lower())(array)
+        memory = buffer.frombuffer(memory)
+        with _refusing_as(ERR_RMA_ATTACH):
+            (state.attach if call == "Attach" else state.detach)(memory)
 
     # What it is
 
@@ -184,7 +176,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
             constants.WIN_BASE: state.memory.address,
             constants.WIN_SIZE: state.memory.nbytes,
             constants.WIN_DISP_UNIT: state.units[state.rank],
-            constants.WIN_CREATE_FLAVOR: _FLAVORS[state.native.flavor],
+            constants.WIN_CREATE_FLAVOR: _FLAVORS[state.inner.flavor],
             constants.WIN_MODEL: constants.WIN_UNIFIED,
         }
 
@@ -208,7 +200,7 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
     @reported
     def Get_group(self) -> Group:
         """Return the group of its ranks."""
-        return Group._over(self._live("Get_group").native.group)
+        return Group._over(self._live("Get_group").group)
 
     group = property(Get_group)
 
@@ -234,72 +226,66 @@ class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
 
     # Epochs
 
+    def _synchronize(self, call: str, function: Callable[..., int], *arguments: object) -> WinState:
+        state = live_state(self, call)
+        with _refusing_as(ERR_RMA_SYNC):
+            function(state.inner, *arguments)
+        return state
+
     @reported
     def Lock_all(self, assertion: int = 0) -> None:
         """Wait for a shared lock on every rank's window."""
-        with _refusing_as(ERR_RMA_SYNC):
-            self._live("Lock_all").native.lock_all()
+        self._synchronize("Lock_all", sync.lock_all, inf)
 
     @reported
     def Unlock_all(self) -> None:
         """Complete all accesses, and give up the locks."""
-        state: WinState = self._live("Unlock_all")
-        with _refusing_as(ERR_RMA_SYNC):
-            state.native.unlock_all()
-        state.raise_failures()
+        self._synchronize("Unlock_all", sync.unlock_all, inf).raise_failures()
 
     @reported
     def Flush_all(self) -> None:
         """Wait until all of this rank's accesses are complete at their targets."""
-        state: WinState = self._live("Flush_all")
-        state.native.flush()
+        state = live_state(self, "Flush_all")
+        sync.flush(state.inner, "Flush_all", -1, inf)
         state.raise_failures()
 
     def Flush_local_all(self) -> None:
         """Wait until the buffers of all of this rank's accesses may be used."""
         self.Flush_all()
 
+    @counting_refusals(_team_of)
     @reported
     def Fence(self, assertion: int = 0) -> None:
         """Complete all ranks' accesses, and open an epoch unless MODE_NOSUCCEED says none comes."""
-        state: WinState = self._live("Fence")
-        with _refusing_as(ERR_RMA_SYNC):
-            state.native.fence(last=bool(whole_number(assertion) & constants.MODE_NOSUCCEED))
-        state.raise_failures()
+        last = bool(whole_number(assertion) & constants.MODE_NOSUCCEED)
+        self._synchronize("Fence", sync.fence, last, inf).raise_failures()
 
     @reported
     def Post(self, group: Group, assertion: int = 0) -> None:
         """Let a group ``Start`` an epoch on this rank, until ``Wait``."""
-        with _refusing_as(ERR_RMA_SYNC):
-            self._live("Post").native.post(Group._state_of(group, "Post"))
+        self._synchronize("Post", sync.post, Group._state_of(group, "Post"))
 
     @reported
     def Start(self, group: Group, assertion: int = 0) -> None:
         """Open an epoch on a group, once each member has called ``Post``."""
-        with _refusing_as(ERR_RMA_SYNC):
-            self._live("Start").native.start(Group._state_of(group, "Start"))
+        self._synchronize("Start", sync.start, Group._state_of(group, "Start"), inf)
 
     @reported
     def Complete(self) -> None:
         """Complete the accesses since ``Start``, and end that epoch."""
-        state: WinState = self._live("Complete")
-        with _refusing_as(ERR_RMA_SYNC):
-            state.native.complete()
-        state.raise_failures()
+        self._synchronize("Complete", sync.complete, inf).raise_failures()
 
     @reported
     def Wait(self) -> Literal[True]:
         """Wait until the group that ``Post`` named has called ``Complete``."""
-        with _refusing_as(ERR_RMA_SYNC):
-            self._live("Wait").native.wait()
+        self._synchronize("Wait", sync.wait, None)
         return True
 
     @reported
     def Test(self) -> bool:
         """Like ``Wait``, but return False rather than wait."""
         try:
-            with _refusing_as(ERR_RMA_SYNC):
-                self._live("Test").native.wait(timeout=0)
+            self._synchronize("Test", sync.wait, 0)
         except TimeoutError:
             return False
         return True

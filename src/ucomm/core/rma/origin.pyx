@@ -12,7 +12,7 @@ from ucomm.core.datatype.layout cimport contiguous_run
 from ucomm.core.datatype.view cimport Part, is_plain_run, write_part
 from ucomm.core.rma.state cimport (
     ACCESS, KEEP, NOTE_BYTES, SWAP_IF, Access, Note, Run, Site, Target, is_answered, keep_advancing,
-    read_any, send_note)
+    origin_part, read_any, send_note)
 from ucomm.core.rma.ucx_rma cimport open_remote, release_rma, start_rma
 from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty
 from ucomm.core.transport.engine cimport (
@@ -44,13 +44,14 @@ cdef int64_t list_runs(const Access* access, Note* note, int64_t room) noexcept 
     cdef char* base = <char*>runs  # any address will do
     cdef int64_t length = 0
     cdef int64_t run_length
-    cdef int64_t unit = 1 if access.itemsize > room // 2 else access.itemsize
-    cdef int64_t most_runs = 1 if access.layout == NULL else min(MOST_RUNS, room // 64)
+    cdef int64_t unit = 1 if access.args.itemsize > room // 2 else access.args.itemsize
+    cdef int64_t most_runs = 1 if access.args.layout == NULL else min(MOST_RUNS, room // 64)
     cdef int64_t wanted = min(
-        access.nbytes - access.sent, (room - most_runs * <int64_t>sizeof(Run)) // unit * unit)
+        access.args.nbytes - access.sent,
+        (room - most_runs * <int64_t>sizeof(Run)) // unit * unit)
     while length < wanted and note.run_count < most_runs:
-        runs[note.run_count].start = access.start + (
-            contiguous_run(base, access.layout, access.sent + length, &run_length) - base)
+        runs[note.run_count].start = access.args.start + (
+            contiguous_run(base, access.args.layout, access.sent + length, &run_length) - base)
         runs[note.run_count].length = min(run_length, wanted - length)
         length += runs[note.run_count].length
         note.run_count += 1
@@ -65,25 +66,25 @@ cdef void send_chunk(Site* site, int rank, Access* access) noexcept nogil:
     cdef int64_t operand_bytes = 0
     memset(note, 0, sizeof(Note))
     note.kind, note.serial, note.value = access.kind, access.serial, access.value
-    note.low = access.low
+    note.low = access.args.low
     if access.kind == ACCESS:
-        note.op, note.fetches, note.value = access.op, access.fetches, access.itemsize
-        note.dtype, note.fingerprint = access.dtype, access.fingerprint
-        note.high, note.offset = access.high, access.sent
+        note.op, note.fetches, note.value = access.args.op, access.args.fetches, access.args.itemsize
+        note.dtype, note.fingerprint = access.args.dtype, access.args.fingerprint
+        note.high, note.offset = access.args.high, access.sent
         note.length = list_runs(access, note, room - sizeof(Note) - CONTROL_HEADER_BYTES)
-        if access.op != KEEP:
-            operand_bytes = 2 * note.length if access.op == SWAP_IF else note.length
+        if access.args.op != KEEP:
+            operand_bytes = 2 * note.length if access.args.op == SWAP_IF else note.length
     cdef char* operands = <char*>(note + 1) + note.run_count * sizeof(Run)
-    if operand_bytes and not read_any(operands, access.source, access.sent, operand_bytes):
+    if operand_bytes and not read_any(operands, &access.args.source, access.sent, operand_bytes):
         finish(site, access, DEVICE_FAILED)
         return
     access.sent += note.length
     if is_answered(access.kind):
         target.owed += note.length + NOTE_COST
-    if access.sent == access.nbytes and access.confirms:
+    if access.sent == access.args.nbytes and access.confirms:
         detach(&access.link)
         insert_before(&target.unanswered, &access.link)
-    elif access.sent == access.nbytes:
+    elif access.sent == access.args.nbytes:
         finish(site, access, DONE)
     send_note(site, rank, note, operands + operand_bytes - <char*>note)
 
@@ -103,9 +104,9 @@ cdef void take_answer(Site* site, const Note* note, const char* data, size_t len
         return
     if note.outcome != DONE:
         access.failure = note.outcome
-    elif access.fetches and 0 <= note.offset <= access.nbytes - <int64_t>length:
-        write_part(access.result, note.offset, data, length)
-    if note.offset + note.length == access.nbytes:
+    elif access.args.fetches and 0 <= note.offset <= access.args.nbytes - <int64_t>length:
+        write_part(&access.args.result, note.offset, data, length)
+    if note.offset + note.length == access.args.nbytes:
         finish(site, access, DONE)
 
 
@@ -115,11 +116,11 @@ cdef inline bint has_native_rma(const Peer* peer) noexcept nogil:
 
 
 cdef bint suits_rma(Site* site, Target* target, const Access* access) noexcept nogil:
-    cdef const Part* part = access.result if access.fetches else access.source
-    if (access.nbytes < RMA_BYTES or access.sent or access.layout != NULL or access.atomic
-            or target.packed_key == NULL or not is_plain_run(part)
+    cdef const Part* part = origin_part(&access.args)
+    if (access.args.nbytes < RMA_BYTES or access.sent or access.args.layout != NULL
+            or access.args.atomic or target.packed_key == NULL or not is_plain_run(part)
             or not site.has_rma or not has_native_rma(target.peer)
-            or not can_register(part.data, access.nbytes)):
+            or not can_register(part.data, access.args.nbytes)):
         return False
     if target.remote.key == NULL and not open_remote(
             site.engine, &target.remote, target.peer.endpoint, target.packed_key):
@@ -131,9 +132,9 @@ cdef bint advance_rma(Site* site, Target* target, Access* access) noexcept nogil
     """Returns whether it has finished."""
     if target.rma == NULL:
         target.rma = start_rma(
-            site.engine, target.peer.endpoint, &target.remote, access.start,
-            (access.result if access.fetches else access.source).data, access.nbytes,
-            not access.fetches)
+            site.engine, target.peer.endpoint, &target.remote, access.args.start,
+            origin_part(&access.args).data, access.args.nbytes,
+            not access.args.fetches)
     if target.rma == NULL:
         finish(site, access, NO_MEMORY)
     elif is_pending(&target.rma.operation):
@@ -167,7 +168,8 @@ cdef bint advance_target(Site* site, int rank) noexcept nogil:
         fail_accesses(site, target, target.peer.absence)
     while not is_empty(&target.unsent) and target.owed < MOST_OWED:
         access = first_access(&target.unsent)
-        if not (is_ready(site.engine, access.source) and is_ready(site.engine, access.result)):
+        if not (is_ready(site.engine, &access.args.source)
+                and is_ready(site.engine, &access.args.result)):
             break
         if target.rma == NULL and not suits_rma(site, target, access):
             send_chunk(site, rank, access)

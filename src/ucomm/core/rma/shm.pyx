@@ -6,15 +6,16 @@ Taking it acquires and leaving it releases, which orders the items between them 
 
 cimport cython
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
-from ucomm.core.buffers.buffer cimport device_error
+from ucomm.core.buffers.buffer cimport device_error, require_intact
 from ucomm.core.datatype.layout cimport pack, unpack
 from ucomm.core.datatype.view cimport Part, copy_part, describe_bytes, write_part
-from ucomm.core.rma.state cimport KEEP, SWAP_IF, Access, Target, combine, read_any
+from ucomm.core.rma.state cimport KEEP, SWAP_IF, RmaArgs, Target, combine, read_any
 from ucomm.core.rma.window cimport Exposure
 from ucomm.core.sys.interrupts cimport is_interrupt, postpone, raise_at_next_bytecode
 from ucomm.core.sys.system cimport load_acquire, relax, replace_zero_acquire
-from ucomm.core.transport.engine cimport DONE, PENDING
+from ucomm.core.transport.engine cimport PENDING
 from ucomm.core.worker.request cimport (
     LENGTHY_BYTES, NEVER, Request, before_returning, failure, wait_for)
 
@@ -72,60 +73,78 @@ cdef int await_guard(Exposure exposure, int rank, double deadline) except -1:
     return 0
 
 
-cdef bint copy_plainly(Access* access, char* base) noexcept nogil:
+cdef int copy_without_gil(char* items, RmaArgs* args) except -1:
     cdef Part place
-    describe_bytes(&place, base, access.nbytes)
-    place.layout = access.layout
-    return copy_part(access.result, &place) if access.fetches else copy_part(&place, access.source)
+    cdef bint copied = True
+    describe_bytes(&place, items, args.nbytes)
+    place.layout = args.layout
+    with nogil:
+        if is_one_copy(args):
+            copy_run(items, args)
+        elif args.fetches:
+            copied = copy_part(&args.result, &place)
+        else:
+            copied = copy_part(&place, &args.source)
+    if not copied:
+        raise device_error("copying a device array")
+    return require_intact(&args.result)
 
 
-cdef int update_chunk(
-        Exposure exposure, int rank, Access* access, int64_t length, double deadline) except -1:
+cdef inline int update_chunk(
+        Exposure exposure, RmaArgs* args, int64_t offset, int64_t length,
+        double deadline) except -1:
     cdef long double[CHUNK_BYTES >> 4] old_items, operand_items  # aligned for any dtype
     cdef char* old = <char*>old_items
     cdef char* operands = <char*>operand_items
-    cdef Target* target = &exposure.site.targets[rank]
-    cdef char* base = target.data + access.start
-    if access.op != KEEP and not read_any(
-            operands, access.source, access.sent, 2 * length if access.op == SWAP_IF else length):
+    cdef Target* target = &exposure.site.targets[args.rank]
+    cdef char* items = target.data + args.start
+    if args.op != KEEP and not read_any(
+            operands, &args.source, offset, 2 * length if args.op == SWAP_IF else length):
         raise device_error("reading a device array")
-    take_guard(exposure, rank, deadline)
-    pack(old, base, access.layout, access.sent, length)
-    if access.op != KEEP:
-        combine(access.op, access.dtype, operands, old, length, access.itemsize)
-        unpack(base, access.layout, access.sent, operands, length)
+    take_guard(exposure, args.rank, deadline)
+    if args.layout == NULL:
+        memcpy(old, items + offset, length)
+    else:
+        pack(old, items, args.layout, offset, length)
+    if args.op != KEEP:
+        combine(args.op, args.dtype, operands, old, length, args.itemsize)
+        if args.layout == NULL:
+            memcpy(items + offset, operands, length)
+        else:
+            unpack(items, args.layout, offset, operands, length)
     release_guard(target)
-    if access.fetches:
-        write_part(access.result, access.sent, old, length)
-    return before_returning(exposure.worker)
+    if args.fetches:
+        write_part(&args.result, offset, old, length)
+    return 0
 
 
-cdef int access_directly(Exposure exposure, int rank, Access* access, double deadline) except -1:
-    cdef char* base = exposure.site.targets[rank].data + access.start
-    cdef int64_t length
-    cdef bint copied
+cdef bint update_items(Exposure exposure, RmaArgs* args, double deadline) except -1:
+    """Carry out an atomic operation. False if an interrupt has been postponed meanwhile."""
+    cdef int64_t chunk = args.nbytes if args.nbytes <= CHUNK_BYTES else (
+        CHUNK_BYTES // args.itemsize * args.itemsize)
+    update_chunk(exposure, args, 0, chunk, deadline)
+    cdef bint undisturbed = chunk == args.nbytes or update_rest(exposure, args, chunk)
+    require_intact(&args.result)
+    before_returning(exposure.worker)
+    return undisturbed
+
+
+cdef bint update_rest(Exposure exposure, RmaArgs* args, int64_t chunk) except -1:
+    """Go on despite one interrupt, since calling again would apply the first chunks twice."""
+    cdef int64_t done = chunk
     interrupt = None
-    if not access.atomic:
-        with nogil:
-            copied = copy_plainly(access, base)
-        if not copied:
-            raise device_error("copying a device array")
-        access.sent = access.nbytes
-    while access.sent < access.nbytes:
-        length = min(access.nbytes - access.sent, CHUNK_BYTES // access.itemsize * access.itemsize)
-        try:  # once it has begun it is finished, or calling again would apply a part twice
-            update_chunk(exposure, rank, access, length, NEVER if access.sent else deadline)
-        except BaseException as error:
-            if not access.sent or interrupt is not None or not is_interrupt(error):
-                raise
-            interrupt = error
-            continue
-        access.sent += length
-        if access.nbytes > LENGTHY_BYTES:
+    while done < args.nbytes:
+        if args.nbytes > LENGTHY_BYTES:
             with nogil:
                 relax()  # other threads' turn
-    access.operation.outcome = DONE
+        try:
+            update_chunk(exposure, args, done, min(chunk, args.nbytes - done), NEVER)
+            done += chunk
+        except BaseException as error:
+            if interrupt is not None or not is_interrupt(error):
+                raise
+            interrupt = error
     if interrupt is not None:
         postpone(interrupt)
         raise_at_next_bytecode()
-    return 0
+    return interrupt is None

@@ -77,28 +77,35 @@ cdef struct Locks:  # of one rank's memory. A claim for every rank follows.
     int64_t tickets
     char padding[48]
 
-cdef struct Access:
-    Operation operation
-    Link link
-    int kind
+cdef struct RmaArgs:  # one put, get or atomic operation, as either API describes it
+    int rank  # the target
     int op
     bint atomic
     bint fetches
-    bint confirms  # it finishes only when the target has answered
-    Part* source
-    Part* result
+    int dtype
+    uint32_t fingerprint
+    int64_t itemsize
     const Node* layout  # of the target's items; NULL if they are one run
     int64_t start  # in bytes, like the bounds
     int64_t low
     int64_t high
     int64_t nbytes
-    int64_t itemsize
-    int dtype
-    uint32_t fingerprint
+    Part source
+    Part result  # where the old items go, if it fetches
+    long double operands[4]  # room for the source and the result of an operation on one number
+    long double old[2]
+    int64_t outcome  # PENDING if it takes messages
+
+cdef struct Access:  # an access or a lock operation that takes messages, at its origin
+    Operation operation
+    Link link
+    int kind
+    bint confirms  # it finishes only when the target has answered
     int64_t value
     int64_t serial
     int64_t sent
     int64_t failure
+    RmaArgs args
 
 cdef struct Target:
     Link busy  # in the site's list while anything is unsent or unanswered
@@ -106,7 +113,9 @@ cdef struct Target:
     char* data  # where this rank has it mapped, if the window is direct
     Locks* locks  # the same
     int64_t nbytes
+    int64_t count  # of its items
     int64_t itemsize
+    int64_t disp_unit  # in MPI, the bytes that one step of a displacement stands for
     int dtype
     uint32_t fingerprint
     bint started  # it is in the access epoch that `start` opened
@@ -127,6 +136,7 @@ cdef struct Target:
 cdef struct Region:  # exposed memory
     Link link
     int64_t address  # as origins name it
+    bint written  # since the owner's last look
     Part part
 
 cdef struct Site:
@@ -155,6 +165,11 @@ cdef inline Claim* claims_of(Locks* locks) noexcept nogil:
 
 cdef inline size_t locks_bytes(int size) noexcept nogil:
     return (sizeof(Locks) + size * sizeof(Claim) + 127) // 128 * 128
+
+
+cdef inline const Part* origin_part(const RmaArgs* args) noexcept nogil:
+    """Return the origin's memory in a put or a get."""
+    return &args.result if args.fetches else &args.source
 
 
 cdef inline bint is_answered(int kind) noexcept nogil:

@@ -101,6 +101,7 @@ cdef int64_t carry_out(
         return PEER_DEVICE_FAILED
     if note.op == KEEP:
         return DONE
+    region.written = True
     if note.op != REPLACE:
         operands = <char*>memcpy(site.operands, operands, runs + body_length - operands)
         combine(note.op, note.dtype, operands, old, note.length, note.value)

@@ -10,6 +10,7 @@ from ucomm.core.worker.worker cimport Worker
 cdef class Attachment:
     cdef Region region
     cdef Buffer buffer
+    cdef object tensor  # the PyTorch tensor whose memory it is, if any
 
 
 @cython.final
@@ -18,10 +19,13 @@ cdef class Exposure:
     cdef Site site
     cdef Worker worker
     cdef dict attachments  # by address
+    cdef list tensors  # the attachments that have one
     cdef list kept
     cdef bint is_served
+    cdef bint takes_rdma  # so its memory can be written without this rank seeing that
 
     cdef int open(self, bint direct) except -1
-    cdef int attach(self, Buffer buffer, int64_t address) except -1
+    cdef int attach(self, Buffer buffer, int64_t address, owner) except -1
     cdef int withdraw(self, int64_t address) except -1
+    cdef int count_writes(self) except -1
     cdef int close(self) except -1

@@ -20,6 +20,9 @@ from ucomm.core.transport.engine cimport (
     NO_MEMORY, Activity, Engine, Peer, lock, note_event, unlock, unlock_after_change)
 from ucomm.core.worker.worker cimport Worker
 
+from ucomm.core.arrays.host_arrays import is_torch_type
+from ucomm.core.arrays.version_counters import note_write
+
 
 cdef struct Waiting:  # its body follows
     Link link
@@ -101,6 +104,7 @@ cdef class Exposure:
         cdef Site* site = &self.site
         self.worker = worker
         self.attachments = {}
+        self.tensors = []
         self.kept = []
         site.engine = worker.engine
         site.has_rma = worker.has_rma
@@ -142,8 +146,12 @@ cdef class Exposure:
         unlock(engine)
         return 0
 
-    cdef int attach(self, Buffer buffer, int64_t address) except -1:
+    cdef int attach(self, Buffer buffer, int64_t address, owner) except -1:
+        """Expose a buffer. ``owner`` is the program's object whose memory it is."""
         cdef Attachment attachment = Attachment.__new__(Attachment)
+        if is_torch_type(type(owner)):
+            attachment.tensor = owner
+            self.tensors.append(attachment)
         attachment.buffer = buffer
         attachment.region.address = address
         attachment.region.part = buffer.part
@@ -159,6 +167,23 @@ cdef class Exposure:
         lock(self.site.engine)
         detach(&attachment.region.link)
         unlock(self.site.engine)
+        if attachment.tensor is not None:
+            self.count_writes()
+            self.tensors.remove(attachment)
+        return 0
+
+    cdef int count_writes(self) except -1:
+        """Increment the version counters of the tensors that accesses may have written to."""
+        cdef Attachment attachment
+        cdef bint written
+        if not self.tensors:
+            return 0
+        for attachment in self.tensors[:]:
+            lock(self.site.engine)
+            written, attachment.region.written = attachment.region.written, False
+            unlock(self.site.engine)
+            if written or self.takes_rdma:
+                note_write(attachment.tensor)
         return 0
 
     cdef int close(self) except -1:
@@ -183,4 +208,6 @@ cdef class Exposure:
             self.kept.pop()  # a registration goes before its memory
         self.attachments = {}
         Py_DECREF(self)
+        self.count_writes()
+        self.tensors = []
         return 0

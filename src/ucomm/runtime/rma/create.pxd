@@ -1,9 +1,12 @@
+from libc.stdint cimport int64_t
+
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.buffers.buffer cimport Buffer
+from ucomm.runtime.rma.state cimport WindowState
 
 
-cdef Buffer exposable(array, str call)
-cdef Collective exposing(Team team, array, wrap)
-cdef Collective allocating(Team team, shape, dtype, bint shared, wrap)
-cdef Collective exposing_nothing(Team team, wrap)
+cdef Collective create_window(Team team, array, owner, disp_unit, wrap)
+cdef Collective allocate_window(Team team, shape, dtype, bint shared, disp_unit, wrap)
+cdef Collective create_dynamic_window(Team team, wrap)
+cdef int64_t attach(WindowState state, array, owner) except -1
+cdef int detach(WindowState state, array) except -1

@@ -1,8 +1,10 @@
-"""Makes a window: the ranks learn of each other's arrays, and agree how to reach them.
+"""Creates a window, for both APIs: the ranks learn of each other's memory, and how to reach it.
 
-``wrap`` turns the finished state into a window.
+``wrap`` turns the finished state into the API's window. ``owner`` is the program's object whose
+memory an array is. A ``disp_unit`` of None stands for the size of an item.
 """
 
+from libc.stdint cimport int64_t
 from libc.string cimport strcmp
 
 from ucomm.collectives.base.signature cimport ALLGATHER, WINDOW
@@ -14,21 +16,40 @@ from ucomm.core.buffers.buffer cimport (
     Buffer, as_buffer, as_output, device_buffers, type_fingerprint)
 from ucomm.core.datatype.view cimport is_plain_run
 from ucomm.core.rma.state cimport Locks, Target, locks_bytes
-from ucomm.core.rma.window cimport Exposure
+from ucomm.core.rma.window cimport Attachment, Exposure
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.shared_memory cimport SharedMemory
+from ucomm.core.worker.request cimport NEVER
 from ucomm.core.worker.worker cimport require_endpoint
 from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.sync cimport flush
 
 import functools
+from contextlib import suppress
 
 import numpy as np
 
 from ucomm import errors
+from ucomm._util.weak_sets import WeakMembers
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.buffers.alloc import checked_shape, plain_dtype, zeroed_pages
 from ucomm.core.rma import ucx_rma
+from ucomm.runtime import finalize
 from ucomm.runtime.rma.info import Spec, place_in_segment
+
+cdef object live_states = WeakMembers()
+
+
+@finalize.before_leaving
+def _free_all():
+    """Free the remaining windows at exit, so that each is served until all ranks have finished."""
+    cdef WindowState state
+    for state in live_states:
+        if state.freeing is None and not state.exposure.site.engine.leaving:
+            with suppress(errors.Error):
+                state.exposure.site.closing = True  # to daemon threads
+                flush(state, "the flush at exit", -1, NEVER)
+            state.let_go()
 
 
 cdef Buffer exposable(array, str call):
@@ -43,26 +64,52 @@ cdef Buffer exposable(array, str call):
     return buffer
 
 
-cdef object spec_of(Buffer buffer, shape):
-    return Spec(shape, buffer.array.dtype, buffer.part.descriptor.dtype, type_fingerprint(buffer))
+cdef int64_t attach(WindowState state, array, owner) except -1:
+    """Expose an array in a dynamic window, and return its address."""
+    cdef Attachment other
+    cdef Buffer buffer = exposable(array, "attach")
+    cdef int64_t address = <int64_t>buffer.part.data
+    if buffer.part.layout != NULL:
+        raise ValueError("attach: the array must be C-contiguous, since addresses name its items")
+    for other in state.exposure.attachments.values():
+        if (address - other.region.address < max(other.region.part.descriptor.nbytes, 1)
+                and other.region.address - address < max(buffer.part.descriptor.nbytes, 1)):
+            raise ValueError("attach: the array overlaps one that is attached already")
+    state.exposure.attach(buffer, address, owner)
+    return address
 
 
-cdef Collective exposing(Team team, array, wrap):
+cdef int detach(WindowState state, array) except -1:
+    cdef Buffer buffer = as_buffer(plain_view(array))
+    if not state.dynamic or buffer is None or (
+            <int64_t>buffer.part.data not in state.exposure.attachments):
+        raise ValueError("detach: that is not an array that was attached to this window")
+    return state.exposure.withdraw(<int64_t>buffer.part.data)
+
+
+cdef object spec_of(Buffer buffer, shape, disp_unit):
+    dtype = buffer.array.dtype
+    return Spec(shape, dtype, buffer.part.descriptor.dtype, type_fingerprint(buffer),
+                dtype.itemsize if disp_unit is None else disp_unit)
+
+
+cdef Collective create_window(Team team, array, owner, disp_unit, wrap):
     cdef Buffer own = exposable(np.empty(0, np.uint8) if array is None else array, "window")
-    spec = spec_of(own, (<object>own.array).shape)
-    return new_program(team, WINDOW, -1, create(team, "create", spec, own, wrap))
+    spec = spec_of(own, (<object>own.array).shape, disp_unit)
+    return new_program(team, WINDOW, -1, create(team, "create", spec, own, owner, wrap))
 
 
-cdef Collective allocating(Team team, shape, dtype, bint shared, wrap):
+cdef Collective allocate_window(Team team, shape, dtype, bint shared, disp_unit, wrap):
     dtype = plain_dtype("allocate_window", dtype)
-    spec = spec_of(as_buffer(np.empty(0, dtype)), checked_shape("allocate_window", shape, dtype))
+    shape = checked_shape("allocate_window", shape, dtype)
+    spec = spec_of(as_buffer(np.empty(0, dtype)), shape, disp_unit)
     flavor = "shared" if shared else "allocate"
-    return new_program(team, WINDOW, -1, create(team, flavor, spec, None, wrap))
+    return new_program(team, WINDOW, -1, create(team, flavor, spec, None, None, wrap))
 
 
-cdef Collective exposing_nothing(Team team, wrap):
-    spec = spec_of(as_buffer(np.empty(0, np.uint8)), (0,))
-    return new_program(team, WINDOW, -1, create(team, "dynamic", spec, None, wrap))
+cdef Collective create_dynamic_window(Team team, wrap):
+    spec = spec_of(as_buffer(np.empty(0, np.uint8)), (0,), None)
+    return new_program(team, WINDOW, -1, create(team, "dynamic", spec, None, None, wrap))
 
 
 cdef Collective telling_all(Team team, value):
@@ -87,7 +134,7 @@ cdef int raise_first_problem(list outcomes, str call) except -1:
     return 0
 
 
-def create(Team team, str flavor, spec, Buffer own, wrap):
+def create(Team team, str flavor, spec, Buffer own, owner, wrap):
     cdef WindowState state = WindowState.__new__(WindowState)
     cdef bint allocates = flavor in ("allocate", "shared")
     call = {"create": "window", "dynamic": "dynamic_window"}.get(flavor, "allocate_window")
@@ -115,7 +162,7 @@ def create(Team team, str flavor, spec, Buffer own, wrap):
         if allocates:
             own = as_buffer(state.views[team.queue.rank] if state.segment is not None else (
                 despite_interrupt(lambda: zeroed_pages(spec.shape, spec.dtype))))
-        key = expose(exposure, state, own, direct)
+        key = expose(exposure, state, own, owner, direct)
     except (MemoryError, errors.TransportError) as error:
         key = error
     try:
@@ -133,6 +180,7 @@ def create(Team team, str flavor, spec, Buffer own, wrap):
         if key and rank != team.queue.rank:
             exposure.site.targets[<int>rank].packed_key = <bytes>key
     state.exposure = exposure
+    live_states.add(state)
     return wrap(state)
 
 
@@ -164,7 +212,7 @@ def share_memory(Team team, list specs, WindowState state):
     return outcomes
 
 
-cdef bytes expose(Exposure exposure, WindowState state, Buffer own, bint direct):
+cdef bytes expose(Exposure exposure, WindowState state, Buffer own, owner, bint direct):
     """Returns the key for UCX's RMA, which is empty where that does not apply."""
     cdef Target* target
     cdef int size = exposure.site.size
@@ -173,6 +221,7 @@ cdef bytes expose(Exposure exposure, WindowState state, Buffer own, bint direct)
     for rank, spec in enumerate(state.specs):
         target = &exposure.site.targets[rank]
         target.nbytes, target.itemsize = sizes[rank], spec.dtype.itemsize
+        target.count = target.nbytes // max(target.itemsize, 1)
         target.dtype, target.fingerprint = spec.code, spec.fingerprint
         if direct:
             target.data = as_buffer(state.views[rank]).part.data
@@ -180,7 +229,7 @@ cdef bytes expose(Exposure exposure, WindowState state, Buffer own, bint direct)
     state.own = own
     exposure.kept.append(state.team)  # and with it the job
     if own is not None:
-        exposure.attach(own, 0)
+        exposure.attach(own, 0, owner)
     exposure.open(direct)
     if own is None or direct or size == 1 or not (
             is_plain_run(&own.part) and own.part.descriptor.nbytes):
@@ -191,4 +240,5 @@ cdef bytes expose(Exposure exposure, WindowState state, Buffer own, bint direct)
     except (MemoryError, errors.TransportError):  # as under a low `ulimit -l`
         return b""
     exposure.kept.append(registration)
+    exposure.takes_rdma = bool(registration.packed)
     return registration.packed

@@ -15,6 +15,7 @@ class Spec(NamedTuple):
     dtype: np.dtype[Any]
     code: int
     fingerprint: int
+    disp_unit: int
 
     @property
     def nbytes(self) -> int:

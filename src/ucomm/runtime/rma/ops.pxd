@@ -1,7 +1,8 @@
-cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-from ucomm.core.rma.state cimport Access
+from ucomm.core.rma.shm cimport access_directly
+from ucomm.core.rma.state cimport UNLOCKED, Access, RmaArgs, Site, Target
+from ucomm.core.transport.engine cimport DONE, PENDING
 from ucomm.core.worker.request cimport Request
 from ucomm.runtime.rma.state cimport WindowState
 
@@ -10,20 +11,32 @@ cdef class NoteRequest(Request):
     cdef Access access
     cdef WindowState state
     cdef str call
-    cdef int rank
+    cdef object kept  # the owners of what its arguments point to
 
     cdef int open(self, WindowState state, str call, int rank, int kind) except -1
     cdef int send(self) except -1
+    cdef int start(self, WindowState state, str call, const RmaArgs* args, kept) except -1
 
 
 cdef object access_error(str call, int64_t outcome, int rank)
-cdef int op_argument(op, str call) except -1
-cdef bint is_number(value) noexcept
-cdef cnp.ndarray cell_for(WindowState state, int rank)
-cdef int convert(char* item, cnp.ndarray cell, int dtype, int rank, value, str call) except -1
-cdef Request start_putting(
-    WindowState state, str call, x, rank, offset, int op, bint atomic, double deadline)
-cdef Request start_getting(WindowState state, out, rank, offset, double deadline)
-cdef Request start_exchanging(WindowState state, x, rank, offset, int op, out, double deadline)
-cdef Request start_fetching(
-    WindowState state, str call, tuple values, rank, offset, int op, double deadline)
+
+
+cdef inline bint has_epoch(WindowState state, const Target* target) noexcept:
+    return state.fenced or target.lock_mode != UNLOCKED or target.started
+
+
+cdef inline void init_args(RmaArgs* args, int rank, int op, bint atomic, bint fetches) noexcept:
+    """Begin to describe an access. The type, the target's bytes and the parts remain to be set."""
+    args.rank, args.op, args.atomic, args.fetches = rank, op, atomic, fetches
+    args.layout = NULL
+    args.source.residence = args.result.residence = NULL
+
+
+cdef inline bint complete_at_once(WindowState state, RmaArgs* args, double deadline) except -1:
+    """Carry out an access if that takes no message. If this is False, start a request for it."""
+    cdef Site* site = &state.exposure.site
+    args.outcome = site.targets[args.rank].peer.absence
+    if args.outcome != PENDING or (args.nbytes and not site.direct):
+        return False
+    args.outcome = DONE
+    return args.nbytes == 0 or access_directly(state.exposure, args, deadline)

@@ -1,11 +1,6 @@
-from typing import final
-
 from typing_extensions import disjoint_base
 
 from ucomm.core.worker.request import Request
 
 @disjoint_base
 class NoteRequest(Request): ...
-
-@final
-class AccessRequest(NoteRequest): ...

@@ -8,9 +8,9 @@ from ucomm.core.worker.request cimport Request
 
 @cython.final
 cdef class WindowState:
-    cdef Team team  # the window's own
+    cdef readonly Team team  # the window's own
     cdef Exposure exposure
-    cdef str flavor
+    cdef readonly str flavor
     cdef Buffer own  # None if the window is dynamic
     cdef list specs  # of each rank's array
     cdef object segment  # the memory of this host's ranks, if they share it
@@ -18,6 +18,9 @@ cdef class WindowState:
     cdef list cells  # by rank: a 0-d array of its dtype, made on first use, to convert numbers in
     cdef bint dynamic
     cdef bint fenced
+    cdef list access_group  # the ranks that `start` named, until `complete`
+    cdef list posts  # the receives of their posts
+    cdef list completions  # the receives that `wait` needs, from `post` on
     cdef Request freeing
     cdef object __weakref__
 

@@ -1,9 +1,14 @@
 from typing import final
 
+from ucomm.collectives.tasks.team import Team
 from ucomm.core.worker.request import Request
 
 @final
 class WindowState:
+    @property
+    def flavor(self) -> str: ...
+    @property
+    def team(self) -> Team: ...
     def let_go(self) -> None: ...
     def __del__(self) -> None: ...
 
