@@ -19,6 +19,7 @@ from ucomm.core.datatype.reduction cimport BFLOAT16, BOOL, MEAN, SUM, UINT8, UIN
 from ucomm.core.datatype.view cimport OPAQUE, Part, copy_part
 from ucomm.core.rma.shm cimport is_one_copy
 from ucomm.core.rma.state cimport KEEP, MAX_ATOMIC_ITEM, REPLACE, SWAP_IF, RmaArgs, Target
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport MISFIT
 from ucomm.core.worker.request cimport NEVER
 from ucomm.runtime.rma.ops cimport NoteRequest, access_error, complete_at_once, has_epoch, init_args
@@ -290,7 +291,8 @@ cdef int convert(char* item, cnp.ndarray model, int dtype, int rank, value, str 
     if not suits:
         raise TypeError(f"{call}: {value!r} is no item for rank {rank}'s window of {model.dtype}")
     try:
-        if not BOOL < dtype <= UINT64 or fits_integer(value, dtype, 8 * cnp.PyArray_ITEMSIZE(model)):
+        if not BOOL < dtype <= UINT64 or fits_integer(
+                value, dtype, 8 * cnp.PyArray_ITEMSIZE(model)):
             return set_item(model, item, value)
     except OverflowError:
         pass

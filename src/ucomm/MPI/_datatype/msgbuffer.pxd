@@ -2,10 +2,14 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.datatype.view cimport Descriptor, Part
+from ucomm.core.buffers.buffer cimport Buffer, is_plain
+from ucomm.core.datatype.reduction cimport UINT8
+from ucomm.core.datatype.view cimport AS_NUMPY, TAKES_BYTES, Descriptor, Part, describe_bytes
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
+
+cdef extern from *:
+    bint product_overflows "__builtin_mul_overflow"(int64_t, int64_t, int64_t* product) nogil
 
 cdef enum:
     INLINE_BLOCKS = 16
@@ -67,13 +71,12 @@ cdef class Span:
 
 
 cdef TypeMap typemap_for(datatype)
-cdef object open_message(MessageSpec* message, obj, datatype, bint writable)
+cdef MessageOwner open_exporter(MessageSpec* message, obj, bint typed, bint writable)
 cdef MessageOwner full_owner(owner)
 cdef bint renew(owner) except -1
 cdef int clip_count(MessageSpec* message, owner) except -1
-cdef object describe_at(
-    Part* part, MessageSpec* message, owner, int64_t offset, int64_t count, TypeMap typemap)
-cdef void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept
+cdef object finish_description(
+    Part* part, MessageSpec* message, owner, int64_t count, TypeMap typemap)
 cdef Buffer items_buffer(const Part* part, owner)
 cdef Span span_of(const MessageSpec* message, owner)
 cdef bint types_clash(int expected, const Descriptor* arrived) noexcept
@@ -83,6 +86,37 @@ cdef int copy_packed(Part* target, const Part* source) except -1
 
 cdef inline VectorBlock* blocks_of(MessageSpec* message) noexcept:
     return &message.few_blocks[0] if message.many_blocks == NULL else message.many_blocks
+
+
+cdef inline void set_bounds(MessageSpec* message, void* low, int64_t nbytes) noexcept:
+    message.base = message.low = <char*>low
+    message.high = <char*>low + nbytes
+
+
+cdef inline void describe_run(
+        Part* part, char* data, int64_t nbytes, int64_t elements, int dtype) noexcept:
+    describe_bytes(part, data, nbytes)
+    part.takes = TAKES_BYTES
+    part.descriptor.form = AS_NUMPY
+    part.descriptor.dtype = dtype
+    part.descriptor.ndim = 1
+    part.descriptor.shape[0] = elements
+
+
+cdef inline object describe_at(
+        Part* part, MessageSpec* message, owner, int64_t offset, int64_t count, TypeMap typemap):
+    """Describe items from a byte offset on. Returns None, or one more object to keep."""
+    cdef int64_t nbytes
+    cdef bint overflows = product_overflows(count, typemap.size, &nbytes)
+    cdef char* data = message.base + offset
+    if typemap.dtype < 0:
+        describe_run(part, data, nbytes, nbytes, UINT8)
+    else:
+        describe_run(part, data, nbytes, count * typemap.elements, typemap.dtype)
+    if typemap.dense and is_plain(owner) and not overflows and (
+            message.low <= data and nbytes <= message.high - data):
+        return None
+    return finish_description(part, message, owner, count, typemap)
 
 
 cdef inline object describe_items(

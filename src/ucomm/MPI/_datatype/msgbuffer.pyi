@@ -5,6 +5,8 @@ from numpy.typing import NDArray
 
 from ucomm.MPI._datatype.typemap import TypeMap
 
+NUMBER_CODES: str
+
 @final
 class MessageOwner: ...
 

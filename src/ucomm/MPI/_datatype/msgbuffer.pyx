@@ -18,7 +18,7 @@ from ucomm.core.buffers.buffer cimport (
 from ucomm.core.datatype cimport reduction
 from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.view cimport (
-    AS_NUMPY, AS_OBJECT, TAKES_BYTES, Descriptor, Part, copy_part, describe_bytes, first_byte)
+    AS_OBJECT, Descriptor, Part, copy_part, describe_bytes, first_byte)
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer, exporter_of
 from ucomm.MPI._datatype.typemap cimport TypeMap
@@ -40,34 +40,29 @@ from ucomm.runtime import region
 cnp.import_array()
 
 cdef enum:
-    BUILTIN_TYPES = 24
     DEVICE_LOOPS = 8  # what one kernel is asked to walk
+
+NUMBER_CODES = "?bBhHiIlLqQefdgFDG"  # NumPy's, for the dtypes that have a predefined datatype
 
 cdef object Datatype = datatypes.Datatype
 cdef object BufferRegion = region.BufferRegion
 cdef object BOTTOM = buffer_constants.BOTTOM
 cdef TypeMap BYTES = datatypes.BYTE._state
-cdef PyObject* BY_NUMPY_TYPE[BUILTIN_TYPES]  # predefined typemaps, which are never freed
-cdef int[32] ITEM_BYTES
 cdef int[32] FAMILIES  # dtypes that may stand for each other share one; 0 goes with all
 cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"
 
 
 # Datatypes
 
-cdef int fill_tables() except -1:
-    for letter in list("?bBhHiIlLqQefdgFDG"):
-        datatype = datatypes._typedict[letter]
-        BY_NUMPY_TYPE[<int>np.dtype(letter).num] = <PyObject*>(<Handle>datatype)._state
+cdef int fill_families() except -1:
     for code in range(reduction.CLONGDOUBLE + 1):
         dtype = cnp.PyArray_DescrFromType(numpy_type_of(code))
-        ITEM_BYTES[code] = dtype.itemsize
         width = dtype.itemsize // (1 + (dtype.kind == "c"))
         FAMILIES[code] = 0 if width == 1 else width + 100 * (dtype.kind in "fc")
     return 0
 
 
-fill_tables()
+fill_families()
 
 
 cdef bint types_clash(int expected, const Descriptor* arrived) noexcept:
@@ -86,17 +81,6 @@ cdef TypeMap typemap_for(datatype):
             raise KeyError(f"there is no MPI datatype for {datatype!r}; pass one with the buffer")
         datatype = datatypes._typedict[datatype]
     return <TypeMap>(<Handle>datatype)._state
-
-
-cdef inline PyObject* natural_type(obj) noexcept:
-    """Return the typemap of a contiguous NumPy array of native numbers, and NULL for the rest."""
-    if not is_plain(obj):
-        return NULL
-    cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>obj)
-    if not (0 <= number < BUILTIN_TYPES and cnp.PyArray_ISONESEGMENT(<cnp.ndarray>obj)
-            and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)):
-        return NULL
-    return BY_NUMPY_TYPE[number]
 
 
 # Finding the memory
@@ -127,46 +111,15 @@ cdef inline object memory_of(owner):
     return owner if is_plain(owner) else (<MessageOwner>owner).obj
 
 
-cdef object open_message(MessageSpec* message, obj, datatype, bint writable):
-    """Fill in the bounds of the object's memory and the datatype, and return the owner.
-
-    Without a datatype, that of the object's own items is taken. The count is left to the caller.
-    """
-    cdef PyObject* typemap = natural_type(obj)
-    cdef int64_t nbytes
-    cdef int axis
-    if typemap != NULL and (not writable or cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj)):
-        nbytes = (<TypeMap>typemap).size
-        for axis in range((<cnp.ndarray>obj).ndim):
-            nbytes *= (<cnp.ndarray>obj).shape[axis]
-        set_bounds(message, (<cnp.ndarray>obj).data, nbytes)
-        owner = obj
-    elif type(obj) is buffer and is_plain((<buffer>obj).obj) and not (
-            writable and (<buffer>obj).view.readonly):
-        set_bounds(message, (<buffer>obj).view.buf, (<buffer>obj).view.len)
-        owner, typemap = (<buffer>obj).obj, <PyObject*>BYTES
-    else:
-        owner = MessageOwner.__new__(MessageOwner)
-        (<MessageOwner>owner).obj, (<MessageOwner>owner).writable = obj, writable
-        natural = find_memory(message, <MessageOwner>owner, obj, datatype is not None)
-        if writable:
-            count_write(<MessageOwner>owner)
-        typemap = NULL if natural is None else <PyObject*>natural
-    message.is_vector = message.has_block_types = message.overreaches = False
-    if datatype is None and typemap != NULL:
-        message.typemap = typemap
-        return owner
-    cdef TypeMap given = typemap_for(datatype)
-    message.typemap = <PyObject*>given
-    if given is not None and given.base is not given:
-        owner = full_owner(owner)
-        (<MessageOwner>owner).typemaps = given
+cdef MessageOwner open_exporter(MessageSpec* message, obj, bint typed, bint writable):
+    """Find the memory of anything but a plain array, and unless ``typed`` its items' datatype."""
+    cdef MessageOwner owner = MessageOwner.__new__(MessageOwner)
+    owner.obj, owner.writable = obj, writable
+    natural = find_memory(message, owner, obj, typed)
+    message.typemap = NULL if natural is None else <PyObject*>natural
+    if writable:
+        count_write(owner)
     return owner
-
-
-cdef inline void set_bounds(MessageSpec* message, void* low, int64_t nbytes) noexcept:
-    message.base = message.low = <char*>low
-    message.high = <char*>low + nbytes
 
 
 cdef bint renew(owner) except -1:
@@ -275,29 +228,18 @@ cdef object open_export(MessageSpec* message, MessageOwner owner, obj):
     set_bounds(message, view.data, cnp.PyArray_NBYTES(view))
     if is_bfloat16:
         return typemap_for(datatypes.BFLOAT16_T)
-    return BYTES if natural_type(view) == NULL else <TypeMap>natural_type(view)
+    is_number = view.dtype.isnative and view.dtype.char in NUMBER_CODES
+    return typemap_for(view.dtype.char) if is_number else BYTES
 
 
 # Describing items
 
-cdef void describe_run(Part* part, char* data, int64_t nbytes, int dtype) noexcept:
-    """Describe contiguous memory as elements of a dtype, or as bytes if that is negative."""
-    dtype = reduction.UINT8 if dtype < 0 else dtype
-    describe_bytes(part, data, nbytes)
-    part.takes = TAKES_BYTES
-    part.descriptor.form = AS_NUMPY
-    part.descriptor.dtype = dtype
-    part.descriptor.ndim = 1
-    part.descriptor.shape[0] = nbytes // ITEM_BYTES[dtype]
-
-
-cdef object describe_at(
-        Part* part, MessageSpec* message, owner, int64_t offset, int64_t count, TypeMap typemap):
-    """Describe items from a byte offset on. Returns None, or one more object to keep."""
+cdef object finish_description(
+        Part* part, MessageSpec* message, owner, int64_t count, TypeMap typemap):
+    """Add what ``describe_at`` leaves out: a layout, a check of the bounds, a device."""
     cdef Layout layout = None
     if <double>count * typemap.size > 4e18:
         raise failure(constants.ERR_COUNT, f"{count} items are more than any memory holds")
-    describe_run(part, message.base + offset, count * typemap.size, typemap.dtype)
     if part.descriptor.nbytes == 0:
         return None
     if not typemap.dense:
@@ -466,7 +408,7 @@ cdef object place_on_device(Buffer device, Part* part, Layout layout):
             piece = Buffer.__new__(Buffer)
             piece.resident = device.resident
         if piece.array is None:
-            describe_run(&piece.part, <char*><size_t>address, length, -1)
+            describe_run(&piece.part, <char*><size_t>address, length, length, reduction.UINT8)
             if device is not None:
                 piece.part.residence = device.part.residence
                 piece.part.descriptor.flags = device.part.descriptor.flags

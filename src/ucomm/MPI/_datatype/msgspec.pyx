@@ -13,21 +13,32 @@ from cpython.ref cimport PyObject
 from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.stdint cimport int32_t, int64_t
 
+from ucomm.core.buffers.buffer cimport is_plain
 from ucomm.core.datatype.view cimport Part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
+from ucomm.MPI._base.handles cimport Handle
+from ucomm.MPI._datatype.buffer cimport buffer
 from ucomm.MPI._datatype.msgbuffer cimport (
     INLINE_BLOCKS, MessageOwner, MessageSpec, Span, VectorBlock, blocks_of, clip_count,
-    describe_items, full_owner, open_message, span_of, typemap_for)
+    describe_items, full_owner, open_exporter, set_bounds, span_of, typemap_for)
 from ucomm.MPI._datatype.typemap cimport TypeMap
+
+import numpy as np
 
 from ucomm.MPI._base import constants, buffer_constants
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._datatype import datatypes
+from ucomm.MPI._datatype.msgbuffer import NUMBER_CODES
 
 cnp.import_array()
+
+cdef enum:
+    BUILTIN_TYPES = 24
 
 cdef object BOTTOM = buffer_constants.BOTTOM
 cdef object BYTE = datatypes.BYTE
 cdef PyTypeObject* DATATYPE = Py_TYPE(BYTE)
+cdef PyObject* BY_NUMPY_TYPE[BUILTIN_TYPES]  # predefined typemaps, which are never freed
 
 cdef struct Fields:  # of an argument, borrowed from it; None for what is left out
     PyObject* memory
@@ -36,31 +47,102 @@ cdef struct Fields:  # of an argument, borrowed from it; None for what is left o
     PyObject* datatype
 
 
-cdef inline Fields fields_of(spec, bint lists_are_pairs) except *:
+cdef int fill_typemaps() except -1:
+    for letter in NUMBER_CODES:
+        typemap = typemap_for(letter)
+        BY_NUMPY_TYPE[<int>np.dtype(letter).num] = <PyObject*>typemap
+    return 0
+
+
+fill_typemaps()
+
+
+cdef inline int split(Fields* fields, spec, bint lists_are_pairs) except -1:
     """Split an argument. A tuple in the count's place is ``(count, displacement)``."""
     cdef PyObject* none = <PyObject*>None
-    if type(spec) is cnp.ndarray or not isinstance(spec, (list, tuple)):
+    fields[0] = Fields(<PyObject*>spec, none, none, none)
+    if is_plain(spec):
+        return 0
+    if not isinstance(spec, (list, tuple)):
         if spec is None or spec is BOTTOM:
             raise TypeError(f"the buffer is {spec!r}, which needs a count and a datatype with it")
-        return Fields(<PyObject*>spec, none, none, none)
+        return 0
     cdef Py_ssize_t length = PySequence_Fast_GET_SIZE(spec)
     cdef PyObject** items = PySequence_Fast_ITEMS(spec)
     if not 2 <= length <= 4:
         raise ValueError(f"a buffer with its count and datatype is 2 to 4 items, not {length}")
-    if length == 4:
-        return Fields(items[0], items[1], items[2], items[3])
-    second = <object>items[1]
-    if length == 2 and (isinstance(second, str) or PyObject_TypeCheck(second, DATATYPE)):
-        return Fields(items[0], none, none, items[1])
-    cdef Fields fields = Fields(items[0], items[1], none, none)
+    fields.memory = items[0]
+    if length > 2 or PyObject_TypeCheck(<object>items[1], DATATYPE) or (
+            isinstance(<object>items[1], str)):
+        length -= 1
+        fields.datatype = items[length]
+    if length == 1:
+        return 0
+    fields.count = items[1]
     if length == 3:
-        fields.datatype = items[2]
-    if isinstance(second, tuple) or (lists_are_pairs and isinstance(second, list)):
-        if PySequence_Fast_GET_SIZE(second) != 2:
-            raise ValueError(f"a count with its displacement is 2 items, not {len(second)}")
-        items = PySequence_Fast_ITEMS(second)
+        fields.displacement = items[2]
+    elif isinstance(<object>items[1], tuple) or (
+            lists_are_pairs and isinstance(<object>items[1], list)):
+        length = PySequence_Fast_GET_SIZE(<object>items[1])
+        if length != 2:
+            raise ValueError(f"a count with its displacement is 2 items, not {length}")
+        items = PySequence_Fast_ITEMS(<object>items[1])
         fields.count, fields.displacement = items[0], items[1]
-    return fields
+    return 0
+
+
+cdef inline PyObject* natural_type(obj, bint writable) noexcept:
+    """Return the typemap of a contiguous NumPy array of native numbers, and NULL for the rest."""
+    if not is_plain(obj):
+        return NULL
+    cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>obj)
+    if not (0 <= number < BUILTIN_TYPES and cnp.PyArray_ISONESEGMENT(<cnp.ndarray>obj)
+            and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)
+            and (not writable or cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj))):
+        return NULL
+    return BY_NUMPY_TYPE[number]
+
+
+cdef inline object open_message(MessageSpec* message, obj, datatype, bint writable):
+    """Fill in the bounds of the object's memory and the datatype, and return the owner.
+
+    Without a datatype, that of the object's own items is taken. The count becomes the number of
+    items in the buffer if that is at hand, and otherwise -1.
+    """
+    cdef int64_t count = 1
+    cdef int axis
+    message.is_vector = message.has_block_types = message.overreaches = False
+    cdef PyObject* natural = natural_type(obj, writable)
+    if natural != NULL:
+        for axis in range((<cnp.ndarray>obj).ndim):
+            count *= (<cnp.ndarray>obj).shape[axis]
+        set_bounds(message, (<cnp.ndarray>obj).data, count * (<TypeMap>natural).size)
+        if datatype is None or (
+                Py_TYPE(datatype) == DATATYPE and <PyObject*>(<Handle>datatype)._state == natural):
+            message.typemap, message.count = natural, count
+            return obj
+    return open_otherwise(message, obj, natural != NULL, datatype, writable)
+
+
+cdef object open_otherwise(MessageSpec* message, obj, bint is_open, datatype, bint writable):
+    """The same for an array with another datatype than its own, and for other objects."""
+    message.count = -1
+    if is_open:
+        owner = obj
+    elif type(obj) is buffer and is_plain((<buffer>obj).obj) and not (
+            writable and (<buffer>obj).view.readonly):
+        set_bounds(message, (<buffer>obj).view.buf, (<buffer>obj).view.len)
+        owner, message.typemap = (<buffer>obj).obj, <PyObject*>(<Handle>BYTE)._state
+    else:
+        owner = open_exporter(message, obj, datatype is not None, writable)
+    if datatype is None and message.typemap != NULL:
+        return owner
+    cdef TypeMap given = typemap_for(datatype)
+    message.typemap = <PyObject*>given
+    if given is not None and given.base is not given:
+        owner = full_owner(owner)
+        (<MessageOwner>owner).typemaps = given
+    return owner
 
 
 cdef inline int64_t integer_of(value) except? -1:
@@ -68,22 +150,22 @@ cdef inline int64_t integer_of(value) except? -1:
 
 
 cdef inline int require_committed(TypeMap typemap) except -1:
-    if typemap is None:
-        raise failure(constants.ERR_TYPE, "the buffer's datatype is DATATYPE_NULL")
-    if not typemap.committed:
-        raise failure(
-            constants.ERR_TYPE, "the buffer's datatype has been freed, or still needs Commit()")
-    return 0
+    return 0 if typemap is not None and typemap.committed else refuse_datatype(typemap)
 
 
-cdef inline int64_t extent_of(TypeMap typemap) except -1:
+cdef int refuse_datatype(TypeMap typemap) except -1:
+    flaw = "is DATATYPE_NULL" if typemap is None else "has been freed, or still needs Commit()"
+    raise failure(constants.ERR_TYPE, f"the buffer's datatype {flaw}")
+
+
+cdef int64_t extent_of(TypeMap typemap) except -1:
     if typemap is None or typemap.extent <= 0:
         what = "is null" if typemap is None else f"has the extent {typemap.extent}"
         raise ValueError(f"items cannot be counted in a buffer whose datatype {what}")
     return typemap.extent
 
 
-cdef inline int64_t items_in(const MessageSpec* message) except -1:
+cdef int64_t items_in(const MessageSpec* message) except -1:
     cdef int64_t nbytes = message.high - message.base
     if nbytes == 0:
         return 0
@@ -100,20 +182,21 @@ cdef inline int64_t items_in(const MessageSpec* message) except -1:
 cdef object parse_send(Part* part, spec):
     """Describe the buffer of a send in ``part``, and return its owner."""
     cdef MessageSpec message
-    return parse_whole(part, &message, spec, False)
-
-
-cdef object parse_whole(Part* part, MessageSpec* message, spec, bint writable):
-    """Parse an argument of one block, describe all of it in ``part``, and return its owner."""
-    return describe_whole(part, message, parse_message(message, spec, writable, 1))
+    return describe_whole(part, &message, read_message(&message, spec, False, 1))
 
 
 cdef object parse_receive(Part* part, spec):
     """Describe the buffer of a receive in ``part``, and return its owner."""
     cdef MessageSpec message
-    owner = parse_message(&message, spec, True, 1)
-    clip_count(&message, owner)
+    owner = read_message(&message, spec, True, 1)
+    if not is_plain(spec):
+        clip_count(&message, owner)
     return describe_whole(part, &message, owner)
+
+
+cdef object parse_whole(Part* part, MessageSpec* message, spec, bint writable):
+    """Parse an argument of one block, describe all of it in ``part``, and return its owner."""
+    return describe_whole(part, message, read_message(message, spec, writable, 1))
 
 
 cdef inline object describe_whole(Part* part, MessageSpec* message, owner):
@@ -128,34 +211,52 @@ cpdef Span parse(spec, bint writable):
 
 cdef object parse_message(MessageSpec* message, spec, bint writable, int blocks):
     """Parse an argument of equally long blocks, and return its owner. The count is of one block."""
-    cdef Fields fields = fields_of(spec, True)
+    return read_message(message, spec, writable, blocks)
+
+
+cdef inline object read_message(MessageSpec* message, spec, bint writable, int blocks):
+    cdef Fields fields
+    split(&fields, spec, True)
     memory, count = <object>fields.memory, <object>fields.count
     displacement, datatype = <object>fields.displacement, <object>fields.datatype
     owner = open_message(message, memory, datatype, writable)
-    if displacement is not None and PyNumber_Index(displacement):
+    if displacement is not None:
         displace(message, PyNumber_Index(displacement))
     if count is not None:
         message.count = integer_of(count)
         if message.count < 0 or (message.count and memory is None):
-            raise ValueError(f"the count cannot be {count}{' without a buffer' * (count > 0)}")
+            refuse_count(message.count)
     else:
-        message.count = items_in(message)
+        if message.count < 0:
+            message.count = items_in(message)
         if blocks > 1:
-            if message.count % blocks:
-                raise ValueError(
-                    f"the buffer's {message.count} items cannot be cut into {blocks} equal blocks")
-            message.count //= blocks
+            cut_into_blocks(message, blocks)
     require_committed(<TypeMap>message.typemap)
     return owner
 
 
+cdef int refuse_count(int64_t count) except -1:
+    raise ValueError(f"the count cannot be {count}{' without a buffer' * (count > 0)}")
+
+
+cdef int cut_into_blocks(MessageSpec* message, int blocks) except -1:
+    if message.count % blocks:
+        raise ValueError(
+            f"the buffer's {message.count} items cannot be cut into {blocks} equal blocks")
+    message.count //= blocks
+    return 0
+
+
 cdef int displace(MessageSpec* message, displacement) except -1:
+    if not displacement:
+        return 0
     cdef int64_t extent = extent_of(<TypeMap>message.typemap)
     if not 0 < displacement * extent <= message.high - message.low:
         raise ValueError(
             f"the displacement {displacement} is outside the buffer's "
             f"{(message.high - message.low) // extent} items")
     message.base += <int64_t>displacement * extent
+    message.count = -1
     return 0
 
 
@@ -224,7 +325,8 @@ cdef inline bint is_one_number(value) except -1:
 
 cdef object parse_message_v(MessageSpec* message, spec, bint writable, int blocks):
     """Parse the argument of a v-collective, which has a count and a displacement for each block."""
-    cdef Fields fields = fields_of(spec, False)
+    cdef Fields fields
+    split(&fields, spec, False)
     memory, counts = <object>fields.memory, <object>fields.count
     displacements, datatype = <object>fields.displacement, <object>fields.datatype
     owner = make_vector(message, open_message(message, memory, datatype, writable), blocks)
@@ -264,7 +366,7 @@ cdef object parse_message_w(MessageSpec* message, spec, bint writable, int block
     if len(spec) == 2:
         memory, counts, displacements, types = spec[0], None, None, spec[1]
     else:
-        fields = fields_of(spec, True)
+        split(&fields, spec, True)
         memory, counts = <object>fields.memory, <object>fields.count
         displacements, types = <object>fields.displacement, <object>fields.datatype
     if counts is None and displacements is None and memory is not BOTTOM:

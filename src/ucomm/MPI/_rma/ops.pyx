@@ -16,6 +16,7 @@ from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.core.datatype.view cimport OPAQUE, Part, describe_bytes
 from ucomm.core.rma.state cimport KEEP, REPLACE, SWAP_IF, RmaArgs, Target, read_any
 from ucomm.core.rma.target cimport ANY_TYPE
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport DONE, MISFIT
 from ucomm.core.worker.request cimport NEVER
 from ucomm.MPI._base.handles cimport Handle

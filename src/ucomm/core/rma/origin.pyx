@@ -68,7 +68,8 @@ cdef void send_chunk(Site* site, int rank, Access* access) noexcept nogil:
     note.kind, note.serial, note.value = access.kind, access.serial, access.value
     note.low = access.args.low
     if access.kind == ACCESS:
-        note.op, note.fetches, note.value = access.args.op, access.args.fetches, access.args.itemsize
+        note.op, note.fetches = access.args.op, access.args.fetches
+        note.value = access.args.itemsize
         note.dtype, note.fingerprint = access.args.dtype, access.args.fingerprint
         note.high, note.offset = access.args.high, access.sent
         note.length = list_runs(access, note, room - sizeof(Note) - CONTROL_HEADER_BYTES)

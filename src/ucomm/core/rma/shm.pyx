@@ -13,6 +13,7 @@ from ucomm.core.datatype.layout cimport pack, unpack
 from ucomm.core.datatype.view cimport Part, copy_part, describe_bytes, write_part
 from ucomm.core.rma.state cimport KEEP, SWAP_IF, RmaArgs, Target, combine, read_any
 from ucomm.core.rma.window cimport Exposure
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport is_interrupt, postpone, raise_at_next_bytecode
 from ucomm.core.sys.system cimport load_acquire, relax, replace_zero_acquire
 from ucomm.core.transport.engine cimport PENDING
