@@ -8,6 +8,7 @@ from ucomm.comm cimport window_ops
 from ucomm.comm.window_ops cimport NONBLOCKING
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.rma.state cimport EXCLUSIVE, SHARED
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.worker.request cimport deadline_of
 from ucomm.core.worker.worker cimport require_open
 from ucomm.runtime.comm_create cimport group_of

@@ -15,7 +15,8 @@ from ucomm.core.buffers.buffer cimport (
     new_like, overlap, parse_buffer, result_of, same_memory, same_shape, same_type,
     type_fingerprint, type_name)
 from ucomm.core.datatype.layout cimport Layout, strided_layout
-from ucomm.core.datatype.reduction cimport BFLOAT16, BOOL, MEAN, SUM, UINT8, UINT64, op_suits
+from ucomm.core.datatype.reduction cimport (
+    BFLOAT16, BOOL, FLOAT64, INT64, MEAN, SUM, UINT8, UINT64, op_suits)
 from ucomm.core.datatype.view cimport OPAQUE, Part, copy_part
 from ucomm.core.rma.shm cimport is_one_copy
 from ucomm.core.rma.state cimport KEEP, MAX_ATOMIC_ITEM, REPLACE, SWAP_IF, RmaArgs, Target
@@ -276,8 +277,21 @@ cdef bint fits_integer(value, int dtype, int bits) except -1:
     return -1 <= number >> (bits - 1) <= 0
 
 
-cdef int convert(char* item, cnp.ndarray model, int dtype, int rank, value, str call) except -1:
+cdef inline int convert(
+        char* item, cnp.ndarray model, int dtype, int rank, value, str call) except -1:
     """Write a number as an item of the rank's window. Only floating-point ones are rounded."""
+    cdef int64_t number = natural(value)
+    if number >= 0 and (dtype == INT64 or dtype == UINT64):
+        (<int64_t*>item)[0] = number
+    elif dtype == FLOAT64 and type(value) is float:
+        (<double*>item)[0] = value
+    else:
+        convert_by_numpy(item, model, dtype, rank, value, call)
+    return 0
+
+
+cdef int convert_by_numpy(
+        char* item, cnp.ndarray model, int dtype, int rank, value, str call) except -1:
     cdef bint suits = True
     if dtype == BOOL:
         suits = isinstance(value, (int, np.integer, np.bool_)) and value in (0, 1)

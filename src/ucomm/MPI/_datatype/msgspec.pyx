@@ -20,7 +20,7 @@ from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer
 from ucomm.MPI._datatype.msgbuffer cimport (
     INLINE_BLOCKS, MessageOwner, MessageSpec, Span, VectorBlock, blocks_of, clip_count,
-    describe_items, full_owner, open_exporter, set_bounds, span_of, typemap_for)
+    describe_at, full_owner, open_exporter, set_bounds, span_of, typemap_for)
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import numpy as np
@@ -61,8 +61,6 @@ cdef inline int split(Fields* fields, spec, bint lists_are_pairs) except -1:
     """Split an argument. A tuple in the count's place is ``(count, displacement)``."""
     cdef PyObject* none = <PyObject*>None
     fields[0] = Fields(<PyObject*>spec, none, none, none)
-    if is_plain(spec):
-        return 0
     if not isinstance(spec, (list, tuple)):
         if spec is None or spec is BOTTOM:
             raise TypeError(f"the buffer is {spec!r}, which needs a count and a datatype with it")
@@ -200,7 +198,7 @@ cdef object parse_whole(Part* part, MessageSpec* message, spec, bint writable):
 
 
 cdef inline object describe_whole(Part* part, MessageSpec* message, owner):
-    kept = describe_items(part, message, owner, 0, message.count)
+    kept = describe_at(part, message, owner, 0, message.count, <TypeMap>message.typemap)
     return owner if kept is None else (owner, kept)
 
 
@@ -215,10 +213,21 @@ cdef object parse_message(MessageSpec* message, spec, bint writable, int blocks)
 
 
 cdef inline object read_message(MessageSpec* message, spec, bint writable, int blocks):
+    if is_plain(spec):
+        return read_fields(message, spec, None, None, None, writable, blocks)
+    return split_and_read(message, spec, writable, blocks)
+
+
+cdef object split_and_read(MessageSpec* message, spec, bint writable, int blocks):
     cdef Fields fields
     split(&fields, spec, True)
     memory, count = <object>fields.memory, <object>fields.count
     displacement, datatype = <object>fields.displacement, <object>fields.datatype
+    return read_fields(message, memory, count, displacement, datatype, writable, blocks)
+
+
+cdef inline object read_fields(
+        MessageSpec* message, memory, count, displacement, datatype, bint writable, int blocks):
     owner = open_message(message, memory, datatype, writable)
     if displacement is not None:
         displace(message, PyNumber_Index(displacement))

@@ -10,6 +10,7 @@ from cpython.ref cimport PyObject
 from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
+from ucomm._util.arguments cimport natural
 from ucomm.core.buffers.buffer cimport device_error
 from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.reduction cimport op_suits
@@ -20,7 +21,7 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport DONE, MISFIT
 from ucomm.core.worker.request cimport NEVER
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, copy_packed, packed_copy
+from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, copy_packed, packed_copy, product_overflows
 from ucomm.MPI._datatype.msgspec cimport parse_whole
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap, typemap_of
 from ucomm.MPI._p2p.requests cimport pending
@@ -38,7 +39,9 @@ from ucomm.MPI._coll import ops
 
 cdef object REPLACING = ops.REPLACE._state
 cdef object KEEPING = ops.NO_OP._state
-cdef int64_t ADDRESS_LIMIT = <int64_t>1 << 62
+
+cdef extern from *:
+    const int64_t ADDRESS_LIMIT "((int64_t)1 << 62)"
 
 cdef struct TargetSpec:  # the target's items, as the call names them
     int64_t displacement
@@ -63,7 +66,8 @@ cdef object copy(Handle win, str call, int flags, origin, int rank, target):
             parse_target(&items, call, target, &message)
             layout = find_target(&args, state, call, &items)
             fit_parts(&args, call, "origin")
-        return post(&args, win, state, call, flags, owner, None, layout)
+        if not complete(&args, state, flags):
+            return post_request(&args, win, state, call, flags, (owner, layout))
     except Error as error:
         raise report(win, error) from None
 
@@ -80,21 +84,20 @@ cdef object update(Handle win, str call, int flags, origin, result, int rank, ta
     try:
         state = state_of(win, call)
         action = state_of_op(op, call)
-        if not begin(&args, state, call, rank, op_code(action), True, flags):
-            return post(&args, win, state, call, flags, None, None, None)
-        if origin is None and args.op == KEEP and args.fetches:
-            model = &taken
-        else:
-            source = parse_whole(&args.source, &given, origin, False)
-        if args.fetches:
-            output = parse_whole(&args.result, &taken, result, True)
-            if flags & SINGLE:
-                require_single(call, model, &taken)
-            if args.op == KEEP and model.count == 0:
+        if begin(&args, state, call, rank, op_code(action), True, flags):
+            if origin is None and args.op == KEEP and args.fetches:
                 model = &taken
-        parse_target(&items, call, target, model)
-        layout = find_target(&args, state, call, &items)
-        fit_parts(&args, call, "result")
+            else:
+                source = parse_whole(&args.source, &given, origin, False)
+            if args.fetches:
+                output = parse_whole(&args.result, &taken, result, True)
+                if flags & SINGLE:
+                    require_single(call, model, &taken)
+                if args.op == KEEP and model.count == 0:
+                    model = &taken
+            parse_target(&items, call, target, model)
+            layout = find_target(&args, state, call, &items)
+            fit_parts(&args, call, "result")
         if args.nbytes:
             describe_type(&args, call, <TypeMap>items.typemap)
             if args.op != KEEP:
@@ -103,7 +106,8 @@ cdef object update(Handle win, str call, int flags, origin, result, int rank, ta
                 require_same_type(call, <TypeMap>items.typemap, <TypeMap>taken.typemap)
             if args.op < REPLACE and not op_suits(args.op, (<TypeMap>items.typemap).dtype):
                 update_pairs(&args, state, call, action, <TypeMap>items.typemap, layout)
-        return post(&args, win, state, call, flags, source, output, layout)
+        if not complete(&args, state, flags):
+            return post_request(&args, win, state, call, flags, (source, output, layout))
     except Error as error:
         raise report(win, error) from None
 
@@ -128,7 +132,8 @@ cdef object compare_and_swap(Handle win, origin, compare, result, int rank, disp
             parse_target(&items, call, displacement, &taken)
             layout = find_target(&args, state, call, &items)
             describe_type(&args, call, <TypeMap>taken.typemap)
-        return post(&args, win, state, call, 0, None, output, layout)
+        if not complete(&args, state, 0):
+            post_request(&args, win, state, call, 0, (output, layout))
     except Error as error:
         raise report(win, error) from None
 
@@ -149,15 +154,13 @@ cdef class Accessing(NoteRequest):
             "attached")
 
 
-cdef inline object post(
-        RmaArgs* args, Handle win, WinState state, str call, int flags, source, output, layout):
-    """Carry out the access, or leave it for the next flush. The last three are kept till then."""
-    if complete_at_once(state.inner, args, NEVER) and not flags & WITH_REQUEST:
-        return None
-    return post_request(args, win, state, call, flags, (source, output, layout))
+cdef inline bint complete(RmaArgs* args, WinState state, int flags) except -1:
+    """Carry out what needs no message, and return whether the call needs no request."""
+    return complete_at_once(state.inner, args, NEVER) and not flags & WITH_REQUEST
 
 
 cdef object post_request(RmaArgs* args, Handle win, WinState state, str call, int flags, kept):
+    """Start the request. If the program gets none, the next flush waits for any answer."""
     cdef Accessing request = Accessing.__new__(Accessing)
     request.start(state.inner, call, args, kept)
     if flags & WITH_REQUEST:
@@ -207,20 +210,19 @@ cdef inline int op_code(OpState action) noexcept:
     return REPLACE if action is REPLACING else KEEP if action is KEEPING else action.code
 
 
-cdef inline int64_t clamped(number) except? -1:
+cdef int64_t clamped(number) except? -1:
     """Convert an integer. One that is beyond 64 bits becomes one that no window holds."""
     cdef int overflow
-    cdef int64_t value = PyLong_AsLongLongAndOverflow(number, &overflow)
+    cdef int64_t value = PyLong_AsLongLongAndOverflow(PyNumber_Index(number), &overflow)
     return overflow * ADDRESS_LIMIT if overflow else value
 
 
 cdef inline int parse_target(
         TargetSpec* items, str call, target, const MessageSpec* model) except -1:
     """Parse ``displacement`` or ``(displacement, count, datatype)``. The rest is the model's."""
-    items[0] = TargetSpec(0, model.count, model.typemap)
-    if type(target) is int:
-        items.displacement = clamped(target)
-    elif target is not None:
+    items[0] = TargetSpec(0 if target is None else natural(target), model.count, model.typemap)
+    if items.displacement < 0:
+        items.displacement = 0
         parse_target_fields(items, call, target)
     return 0
 
@@ -236,9 +238,9 @@ cdef int parse_target_fields(TargetSpec* items, str call, target) except -1:
     if len(fields) > 3:
         raise ValueError(f"{call}: the target has {len(fields)} items, not up to 3")
     if len(fields) > 0 and fields[0] is not None:
-        items.displacement = clamped(PyNumber_Index(fields[0]))
+        items.displacement = clamped(fields[0])
     if len(fields) > 1:
-        items.count = clamped(PyNumber_Index(fields[1]))
+        items.count = clamped(fields[1])
     if items.count < 0:
         raise failure(constants.ERR_COUNT, f"{call}: the target's count is negative")
     if len(fields) < 3:
@@ -255,26 +257,32 @@ cdef int parse_target_fields(TargetSpec* items, str call, target) except -1:
 cdef inline Layout find_target(RmaArgs* args, WinState state, str call, const TargetSpec* items):
     """Find the target's bytes. Returns their layout, or None if they are one run."""
     cdef Target* target = &state.inner.exposure.site.targets[args.rank]
-    cdef int64_t size = (<TypeMap>items.typemap).size, extent = (<TypeMap>items.typemap).extent
-    if items.count == 0 or size == 0:
+    if (product_overflows(items.count, (<TypeMap>items.typemap).size, &args.nbytes)
+            or args.nbytes >= ADDRESS_LIMIT):
+        refuse_range(args, state, call, items)
+    if args.nbytes == 0:
         return None
-    if (fabs(<double>items.displacement * target.disp_unit)
-            + <double>items.count * (size + fabs(extent)) >= ADDRESS_LIMIT):
+    if (product_overflows(items.displacement, target.disp_unit, &args.start)
+            or not -ADDRESS_LIMIT < args.start < ADDRESS_LIMIT):
         refuse_range(args, state, call, items)
-    args.start = items.displacement * target.disp_unit
-    args.nbytes = items.count * size
-    cdef int64_t last = (items.count - 1) * extent
-    args.low = args.start + (<TypeMap>items.typemap).true_low + min(last, 0)
-    args.high = args.start + (<TypeMap>items.typemap).true_high + max(last, 0)
-    if args.low < 0 or (args.high > target.nbytes and not state.inner.dynamic):
+    args.low, args.high = args.start, args.start + args.nbytes
+    cdef Layout layout = None if (<TypeMap>items.typemap).dense else (
+        find_layout(args, state, call, items))
+    if args.low < 0 or args.high > (ADDRESS_LIMIT if state.inner.dynamic else target.nbytes):
         refuse_range(args, state, call, items)
-    return None if (<TypeMap>items.typemap).dense else target_layout(args, items)
+    return layout
 
 
-cdef Layout target_layout(RmaArgs* args, const TargetSpec* items):
-    cdef Layout layout = (<TypeMap>items.typemap).layout
-    if items.count != 1:
-        layout = layouts.contiguous(items.count, layout)
+cdef Layout find_layout(RmaArgs* args, WinState state, str call, const TargetSpec* items):
+    """Set the layout and the bounds of items that have gaps."""
+    cdef TypeMap typemap = <TypeMap>items.typemap
+    if <double>items.count * fabs(typemap.extent) >= ADDRESS_LIMIT:
+        refuse_range(args, state, call, items)
+    cdef Layout layout = typemap.layout if items.count == 1 else (
+        layouts.contiguous(items.count, typemap.layout))
+    cdef int64_t last = (items.count - 1) * typemap.extent
+    args.low = args.start + typemap.true_low + min(last, 0)
+    args.high = args.start + typemap.true_high + max(last, 0)
     args.layout = layout.node
     return layout
 

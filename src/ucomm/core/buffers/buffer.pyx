@@ -17,6 +17,7 @@ from ucomm.core.datatype.layout cimport strided_layout
 from ucomm.core.datatype.view cimport (
     AS_JAX, AS_NUMPY, AS_OBJECT, AS_TORCH, BYTE_SWAPPED, LIBRARY_SHIFT, MAX_DESCRIBED_DIMS, OPAQUE,
     Descriptor, Part, copy_part, describe_bytes)
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import math
 import zlib
@@ -104,6 +105,10 @@ cdef inline void describe_array(Part* part, cnp.ndarray array, int form, int dty
 
 
 cdef bint describe_plain(Part* part, obj, bint writable) noexcept:
+    return describe_if_plain(part, obj, writable)
+
+
+cdef inline bint describe_if_plain(Part* part, obj, bint writable) noexcept:
     """Describe a contiguous NumPy array that needs no Buffer. False for anything else."""
     if type(obj) is not cnp.ndarray:
         return False
@@ -289,8 +294,12 @@ cdef object parse_buffer(Part* part, obj, str output):
     will be written, ``output`` is the argument's name. For an input it is None, and the result is
     None if only a pickle can carry the object.
     """
-    if describe_plain(part, obj, output is not None):
+    if describe_if_plain(part, obj, output is not None):
         return obj
+    return parse_into_buffer(part, obj, output)
+
+
+cdef Buffer parse_into_buffer(Part* part, obj, str output):
     cdef Buffer buffer = parse_input(obj) if output is None else parse_output(obj, output)
     if buffer is not None:
         copy_description(part, &buffer.part)
