@@ -26,7 +26,8 @@ from ucomm.core.datatype.view cimport Part
 from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport (
-    MessageSpec, describe_block, describe_items, packed_copy, span_of, types_clash)
+    MessageSpec, describe_block, describe_items, pack_items, packed_copy, types_clash,
+    unpack_items)
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_message_v, parse_message_w
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap
 from ucomm.MPI._p2p.transfers cimport clash, truncation
@@ -198,8 +199,8 @@ cdef Collective init_task(ParsedCall call):
     cdef bint is_inter = call.state.remote_ranks is not None
     if not is_inter and call.op.engine_folds(<TypeMap>operand.typemap):
         return init_kernel_reduction(call)
-    packed = None if is_inter and call.source is None else span_of(
-        operand, call.target if call.source is None else call.source).pack()
+    packed = None if is_inter and call.source is None else pack_items(
+        operand, call.target if call.source is None else call.source)
     return new_program(call.state.team, call.kind, -1, reduce_packed(call, packed))
 
 
@@ -399,7 +400,7 @@ def reduce_packed(ParsedCall call, packed):
         result = combine_packed(call, operand.count, operands)
         if shares is not None:
             result = split_packed(result, shares, item_bytes)[rank]
-    span_of(&call.receive, call.target).unpack(result)
+    unpack_items(&call.receive, call.target, result)
 
 
 cdef list split_packed(packed, Displacements shares, int64_t item_bytes):

@@ -48,10 +48,10 @@ class Op(Handle):
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
         """Leave ``inbuf op inoutbuf`` in ``inoutbuf``."""
-        from ucomm.MPI._datatype.msgspec import parse
+        from ucomm.MPI._datatype.packing import Items
 
         state = self._live("Reduce_local")
-        left, right = parse(inbuf, False), parse(inoutbuf, True)
+        left, right = Items(inbuf, False), Items(inoutbuf, True)
         if left.count != right.count:
             raise ValueError(f"Reduce_local: the counts {left.count} and {right.count} differ")
         if left.typemap is not right.typemap:

@@ -29,7 +29,6 @@ cdef struct MessageSpec:
     PyObject* typemap
     bint is_vector  # its blocks are listed below
     bint has_block_types  # as in a w-collective
-    bint overreaches  # some items lie beyond the bounds
     VectorBlock* many_blocks  # NULL if they fit in `few_blocks`
     VectorBlock few_blocks[INLINE_BLOCKS]
 
@@ -50,35 +49,16 @@ cdef class MessageOwner:
     cdef VectorBlock* blocks
 
 
-@cython.final
-@cython.no_gc
-@cython.freelist(8)
-cdef class Span:
-    cdef MessageSpec message
-    cdef object owner
-    cdef readonly int64_t count
-    cdef readonly TypeMap typemap
-    cdef char* base
-    cdef char* low
-    cdef char* high
-    cdef bint overreaches
-
-    cdef int renew(self) except -1
-    cdef object describe(self, Part* part, int64_t offset, int64_t count, TypeMap typemap)
-    cdef object describe_block(self, Part* part, int index)
-    cdef Buffer items(self, int64_t first, int64_t count)
-    cdef int clip(self) except -1
-
-
 cdef TypeMap typemap_for(datatype)
 cdef MessageOwner open_exporter(MessageSpec* message, obj, bint typed, bint writable)
 cdef MessageOwner full_owner(owner)
 cdef bint renew(owner) except -1
 cdef int clip_count(MessageSpec* message, owner) except -1
 cdef object finish_description(
-    Part* part, MessageSpec* message, owner, int64_t count, TypeMap typemap)
+    Part* part, const MessageSpec* message, owner, int64_t count, TypeMap typemap)
 cdef Buffer items_buffer(const Part* part, owner)
-cdef Span span_of(const MessageSpec* message, owner)
+cdef object pack_items(MessageSpec* message, owner)
+cdef int unpack_items(MessageSpec* message, owner, packed) except -1
 cdef bint types_clash(int expected, const Descriptor* arrived) noexcept
 cdef object packed_copy(const Part* part)
 cdef int copy_packed(Part* target, const Part* source) except -1

@@ -1,26 +1,11 @@
-from typing import final
-
-import numpy as np
-from numpy.typing import NDArray
-
-from ucomm.MPI._datatype.typemap import TypeMap
+from typing import Any, final
 
 NUMBER_CODES: str
 
 @final
 class MessageOwner: ...
 
-@final
-class Span:
-    @property
-    def address(self) -> int: ...
-    @property
-    def count(self) -> int: ...
-    @property
-    def typemap(self) -> TypeMap: ...
-    @property
-    def typemaps(self) -> list[TypeMap] | None: ...
-    def pack(self) -> NDArray[np.uint8]: ...
-    def unpack(self, packed: NDArray[np.uint8]) -> None: ...
+class DeviceBytes:
+    def __init__(self, address: int, nbytes: int, stream: int | None, owner: Any) -> None: ...
 
 def export_memory(obj: object, writable: bool) -> tuple[MessageOwner, int, int, bool]: ...

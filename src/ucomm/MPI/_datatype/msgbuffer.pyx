@@ -14,7 +14,8 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, device_buffers, device_error, is_plain, numpy_type_of, require_intact)
+    Buffer, as_buffer, device_buffers, device_error, is_plain, numpy_type_of, parse_buffer,
+    require_intact)
 from ucomm.core.datatype cimport reduction
 from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.view cimport (
@@ -24,23 +25,34 @@ from ucomm.MPI._datatype.buffer cimport buffer, exporter_of
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import array as stdlib_array
+import ctypes
+import functools
+import operator
 import os
+import warnings
+from types import SimpleNamespace
 
 import numpy as np
 
 from ucomm.core.arrays import host_arrays
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.arrays.version_counters import note_write
+from ucomm.core.buffers.dlpack import borrow_capsule
 from ucomm.core.datatype import layout as layouts
-from ucomm.MPI._base import constants, buffer_constants
+from ucomm.MPI._base import buffer_constants, constants
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype import datatypes, exporters
+from ucomm.MPI._datatype import datatypes
 from ucomm.runtime import region
 
 cnp.import_array()
 
 cdef enum:
     DEVICE_LOOPS = 8  # what one kernel is asked to walk
+    DLPACK_HOST = 1
+    NO_STREAM = -1
+    LEGACY_STREAM = 1
+    MEMORY_TYPE = 2  # CUDA's attribute of a pointer
+    DEVICE_MEMORY = 2  # one of its values
 
 NUMBER_CODES = "?bBhHiIlLqQefdgFDG"  # NumPy's, for the dtypes that have a predefined datatype
 
@@ -160,7 +172,7 @@ def export_memory(obj, bint writable):
 cdef object find_memory(MessageSpec* message, MessageOwner owner, obj, bint typed):
     if obj is None or obj is BOTTOM:
         set_bounds(message, NULL, 0)
-        owner.is_absolute = exporters.has_driver()
+        owner.is_absolute = _driver() is not None
         return None
     if type(obj) is buffer and (<buffer>obj).on_device:
         return open_device_bytes(message, owner, <buffer>obj)
@@ -169,10 +181,10 @@ cdef object find_memory(MessageSpec* message, MessageOwner owner, obj, bint type
             return open_view(message, owner, obj, typed)
         except (BufferError, TypeError, ValueError):
             if isinstance(obj, cnp.ndarray):
-                exporters.require_usable(obj, obj, owner.writable)
-            if isinstance(obj, cnp.ndarray) or not exporters.is_exporter(obj):
+                require_usable(obj, obj, owner.writable)
+            if isinstance(obj, cnp.ndarray) or not is_exporter(obj):
                 raise
-    if not exporters.is_exporter(obj):
+    if not is_exporter(obj):
         raise TypeError(
             f"a buffer must be an array, bytes or the like, not {type(obj).__name__}; the "
             "lower-case calls send any object")
@@ -186,7 +198,7 @@ cdef object open_view(MessageSpec* message, MessageOwner owner, obj, bint typed)
     owner.has_view = True
     set_bounds(message, owner.view.buf, owner.view.len)
     if type(obj) is buffer and (<buffer>obj).obj is None:  # it was made from an address
-        owner.is_absolute = exporters.has_driver()
+        owner.is_absolute = _driver() is not None
     if typed:
         return None
     code = "B" if owner.view.format == NULL else owner.view.format.decode()
@@ -213,17 +225,19 @@ cdef object open_export(MessageSpec* message, MessageOwner owner, obj):
         parsed = as_buffer(plain_view(obj))  # which knows these libraries' streams
     if parsed is not None:
         view, is_bfloat16 = parsed.array, parsed.part.descriptor.dtype == reduction.BFLOAT16
-        exporters.require_usable(view, obj, owner.writable)
+        require_usable(view, obj, owner.writable)
         if owner.writable and host_arrays.form_of(obj) == host_arrays.Form.JAX:
             raise BufferError("a JAX array is read-only, but the call would write to it")
         owner.export, owner.claims_device = parsed, parsed.resident is not None
     else:
-        owner.export = exported = exporters.export(obj, owner.writable)
-        view, is_bfloat16 = exported.view, exported.is_bfloat16
-        owner.claims_device = exported.claims_device
-        if owner.claims_device and exporters.is_device_address(<size_t>view.data):
-            parsed = as_buffer(exporters.DeviceBytes(
-                <size_t>view.data, cnp.PyArray_NBYTES(view), exported.stream, exported))
+        by_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
+        view, is_bfloat16, owner.claims_device, stream = (
+            read_dlpack(obj) if by_dlpack else read_cuda_interface(obj))
+        require_usable(view, obj, owner.writable)
+        owner.export = view
+        if owner.claims_device and is_device_address(<size_t>view.data):
+            parsed = as_buffer(
+                DeviceBytes(<size_t>view.data, cnp.PyArray_NBYTES(view), stream, view))
     owner.device = None if parsed is None or parsed.resident is None else parsed
     set_bounds(message, view.data, cnp.PyArray_NBYTES(view))
     if is_bfloat16:
@@ -232,10 +246,115 @@ cdef object open_export(MessageSpec* message, MessageOwner owner, obj):
     return typemap_for(view.dtype.char) if is_number else BYTES
 
 
+cdef bint is_exporter(obj) except -1:
+    return not isinstance(obj, type) and (
+        hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__"))
+
+
+cdef int require_usable(view, obj, bint writable) except -1:
+    name = type(obj).__name__
+    if not view.flags.forc:
+        raise BufferError(
+            f"this {name} is not contiguous (shape {view.shape}, strides {view.strides}); "
+            "pass a contiguous copy, or the whole array with a datatype")
+    if writable and view.size and not view.flags.writeable:
+        raise BufferError(f"this {name} is read-only, but the call would write to it")
+    return 0
+
+
+# DLPack and the CUDA array interface, with mpi4py's exceptions
+#
+# Either may point at host memory, so only the CUDA driver says where the data is. A reader returns
+# a NumPy view, which must not be read if that is on a device; whether it is bfloat16; whether it
+# claims to be on a device; and the stream on which the data is being made.
+
+class DeviceBytes:
+    """A run of device memory, in a form that ``parse_buffer`` takes."""
+
+    def __init__(self, address, nbytes, stream, owner):
+        self.owner = owner
+        self.__cuda_array_interface__ = {
+            "version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, False),
+            "stream": stream}
+
+
+@functools.cache
+def _driver():
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
+cdef bint is_device_address(size_t address) except -1:
+    """Ask the CUDA driver. In a process that has not used CUDA it declines, and starts nothing."""
+    driver, kind = _driver(), ctypes.c_uint(0)
+    if driver is not None:
+        driver.cuPointerGetAttribute(ctypes.byref(kind), <int>MEMORY_TYPE, ctypes.c_uint64(address))
+    return kind.value == DEVICE_MEMORY
+
+
+cdef tuple read_dlpack(obj):
+    kind, _ = map(operator.index, obj.__dlpack_device__())
+    on_host = kind == DLPACK_HOST
+    stream = None if on_host else <int>(NO_STREAM if _driver() is None else LEGACY_STREAM)
+    arguments = {} if on_host else {"stream": stream}
+    try:
+        capsule = obj.__dlpack__(max_version=(1, 0), **arguments)
+    except TypeError:
+        capsule = obj.__dlpack__(**arguments)
+    return *borrow_capsule(capsule, obj), not on_host, stream
+
+
+cdef tuple read_cuda_interface(obj):
+    where = f"{type(obj).__name__}.__cuda_array_interface__"
+    interface = getattr(obj, "__cuda_array_interface__", None)
+    if not hasattr(interface, "keys"):
+        raise TypeError(f"{where} is {interface!r}, not a dict")
+    for key in "data", "typestr", "shape":
+        if key not in interface:
+            raise KeyError(f"{where} has no {key!r}")
+    address, read_only = interface["data"]
+    shape = tuple(map(operator.index, interface["shape"]))
+    strides = interface.get("strides")
+    strides = None if strides is None else tuple(map(operator.index, strides))
+    dtype = item_type(interface["typestr"], interface.get("descr"), where)
+    if interface.get("mask") is not None:
+        raise BufferError(f"{where} has a mask; pass the data and the mask as two arrays")
+    if min(shape, default=0) < 0 or (strides is not None and len(strides) != len(shape)):
+        raise BufferError(f"{where} has the impossible shape {shape} with strides {strides}")
+    if 0 in shape:
+        return np.empty(shape, dtype), False, True, None
+    if not address:
+        raise BufferError(f"{where} has items but a null pointer")
+    view = np.asarray(SimpleNamespace(owner=obj, __array_interface__={
+        "version": 3, "data": (operator.index(address), bool(read_only)), "shape": shape,
+        "strides": strides, "typestr": dtype.str}))
+    stream = interface.get("stream")
+    is_ready = interface.get("version", 0) >= 3 and stream is None
+    return view, False, True, None if is_ready else stream or <int>LEGACY_STREAM
+
+
+cdef object item_type(typestr, descr, str where):
+    if not isinstance(typestr, str):
+        raise TypeError(f"{where} has the typestr {typestr!r}, which is no string")
+    if not typestr[2:].isdecimal():
+        raise ValueError(f"{where} has the typestr {typestr!r}, which names no size")
+    size = int(typestr[2:])
+    if typestr[0] not in "|=" + np.dtype(int).str[0]:
+        raise BufferError(f"{where} has the typestr {typestr!r}, whose byte order is not native")
+    if descr is not None and [tuple(field) for field in descr] != [("", typestr)]:
+        warnings.warn(f"{where} has fields, which are ignored", RuntimeWarning)
+    try:
+        return np.dtype(f"{typestr[1] if typestr[1] in 'biufc' else 'V'}{size}")
+    except TypeError:
+        return np.dtype(f"V{size}")
+
+
 # Describing items
 
 cdef object finish_description(
-        Part* part, MessageSpec* message, owner, int64_t count, TypeMap typemap):
+        Part* part, const MessageSpec* message, owner, int64_t count, TypeMap typemap):
     """Add what ``describe_at`` leaves out: a layout, a check of the bounds, a device."""
     cdef Layout layout = None
     if <double>count * typemap.size > 4e18:
@@ -249,7 +368,6 @@ cdef object finish_description(
     cdef char* low = part.data + typemap.true_low + min(last, 0)
     cdef char* high = part.data + typemap.true_high + max(last, 0)
     if low < message.low or high > message.high:
-        message.overreaches = True
         require_allocated(message, owner, low, high, count, typemap)
     if is_plain(owner) or (
             (<MessageOwner>owner).device is None and not (<MessageOwner>owner).is_absolute):
@@ -278,70 +396,8 @@ cdef Buffer items_buffer(const Part* part, owner):
     return items
 
 
-cdef Span span_of(const MessageSpec* message, owner):
-    cdef Span span = Span.__new__(Span)
-    span.message, span.owner = message[0], owner
-    span.count, span.typemap = message.count, <TypeMap>message.typemap
-    span.base, span.low, span.high = message.base, message.low, message.high
-    return span
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(8)
-cdef class Span:
-    """A parsed buffer argument as an object, for Python code: ``count`` items of ``typemap``."""
-
-    @property
-    def address(self):
-        return <size_t>self.message.base
-
-    @property
-    def typemaps(self):
-        """The derived ones of a w-collective; None for other calls."""
-        return (full_owner(self.owner).typemaps or []) if self.message.has_block_types else None
-
-    def pack(self):
-        """Return the items' bytes, one after another, as a new array."""
-        cdef Buffer items = self.items(0, self.count)
-        return packed_copy(&items.part)
-
-    def unpack(self, packed):
-        """Fill the first items from such bytes."""
-        cdef Buffer source = as_buffer(packed)
-        cdef Buffer items = self.items(0, self.count)
-        source.part.descriptor.nbytes = min(
-            source.part.descriptor.nbytes, items.part.descriptor.nbytes)
-        copy_packed(&items.part, &source.part)
-
-    cdef int renew(self) except -1:
-        return renew(self.owner)
-
-    cdef object describe(self, Part* part, int64_t offset, int64_t count, TypeMap typemap):
-        self.message.base = self.base
-        kept = describe_at(part, &self.message, self.owner, offset, count, typemap)
-        self.overreaches = self.message.overreaches
-        return kept
-
-    cdef object describe_block(self, Part* part, int index):
-        self.message.count = self.count
-        kept = describe_block(part, &self.message, self.owner, index)
-        self.overreaches = self.message.overreaches
-        return kept
-
-    cdef Buffer items(self, int64_t first, int64_t count):
-        cdef Part part
-        kept = self.describe(&part, first * self.typemap.extent, count, self.typemap)
-        return items_buffer(&part, self if kept is None else (self, kept))
-
-    cdef int clip(self) except -1:
-        clip_count(&self.message, self.owner)
-        self.count = self.message.count
-        return 0
-
-
 cdef object allocation_of(obj):
-    """The bounds of the memory that the object is a view of; None where they are not known."""
+    """Return the bounds of the memory that the object is a view of; None if they are not known."""
     while isinstance(obj, cnp.ndarray) and obj.base is not None:
         obj = obj.base
     if type(obj) in (bytes, bytearray, stdlib_array.array):
@@ -372,7 +428,7 @@ cdef int require_allocated(const MessageSpec* message, owner, char* low, char* h
                 constants.ERR_BUFFER,
                 f"the buffer is {obj!r}, but its datatype holds no absolute addresses")
     elif full_owner(owner).device is not None and not has_addresses(typemap):
-        as_buffer(exporters.DeviceBytes(<size_t>low, high - low, None, None))  # the driver knows
+        as_buffer(DeviceBytes(<size_t>low, high - low, None, None))  # the driver knows
     elif bounds is not None and (<size_t>low < bounds[0] or <size_t>high > bounds[1]) and not (
             has_addresses(typemap)
             or message.has_block_types and not bounds[0] <= <size_t>low <= bounds[1]):
@@ -385,7 +441,10 @@ cdef int require_allocated(const MessageSpec* message, owner, char* low, char* h
 
 
 cdef object place_on_device(Buffer device, Part* part, Layout layout):
-    """A kernel walks a regular layout. An irregular one, or one of addresses, goes run by run."""
+    """Give a part its device memory, if it has any, and return what must be kept for that.
+
+    A kernel walks a regular layout. An irregular one, or one of addresses, goes run by run.
+    """
     cdef Buffer piece
     cdef int64_t done = 0
     loops, blocks = (0, 0) if part.layout == NULL else layout.structure
@@ -398,12 +457,12 @@ cdef object place_on_device(Buffer device, Part* part, Layout layout):
         start, length = (0, part.descriptor.nbytes) if layout is None else layout.run_at(done)
         address = <size_t>(part.data + <int64_t>start)
         done += length
-        if device is None and not exporters.is_device_address(address):
+        if device is None and not is_device_address(address):
             if not pieces and not any_on_device(part, layout):
                 return layout
             piece = Buffer.__new__(Buffer)
         elif device is None:
-            piece = as_buffer(exporters.DeviceBytes(address, length, 1, None))
+            piece = as_buffer(DeviceBytes(address, length, 1, None))
         else:
             piece = Buffer.__new__(Buffer)
             piece.resident = device.resident
@@ -422,9 +481,27 @@ cdef object place_on_device(Buffer device, Part* part, Layout layout):
 
 
 cdef bint any_on_device(const Part* part, Layout layout) except -1:
-    """Looks at both ends: a datatype's arrays are in one kind of memory, as in MPI libraries."""
-    return layout is not None and exporters.is_device_address(
+    """Whether the last byte is on a device. As in MPI libraries, only both ends are looked at."""
+    return layout is not None and is_device_address(
         <size_t>(part.data + <int64_t>layout.run_at(part.descriptor.nbytes - 1)[0]))
+
+
+# Packing
+
+cdef object pack_items(MessageSpec* message, owner):
+    """Return the bytes of an argument's items, one after another, as a new array."""
+    cdef Part items
+    _kept = describe_items(&items, message, owner, 0, message.count)
+    return packed_copy(&items)
+
+
+cdef int unpack_items(MessageSpec* message, owner, packed) except -1:
+    """Fill an argument's first items from such bytes."""
+    cdef Part source, items
+    _kept = parse_buffer(&source, packed, None), describe_items(
+        &items, message, owner, 0, message.count)
+    source.descriptor.nbytes = min(source.descriptor.nbytes, items.descriptor.nbytes)
+    return copy_packed(&items, &source)
 
 
 cdef object packed_copy(const Part* part):

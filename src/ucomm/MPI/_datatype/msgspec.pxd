@@ -1,5 +1,5 @@
 from ucomm.core.datatype.view cimport Part
-from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, Span
+from ucomm.MPI._datatype.msgbuffer cimport MessageSpec
 
 
 cdef object parse_send(Part* part, spec)
@@ -8,6 +8,3 @@ cdef object parse_whole(Part* part, MessageSpec* message, spec, bint writable)
 cdef object parse_message(MessageSpec* message, spec, bint writable, int blocks)
 cdef object parse_message_v(MessageSpec* message, spec, bint writable, int blocks)
 cdef object parse_message_w(MessageSpec* message, spec, bint writable, int blocks)
-cdef Span parse_blocks(spec, bint writable, int blocks)
-cdef Span parse_vector(spec, bint writable, int blocks)
-cdef Span parse_typed_vector(spec, bint writable, int blocks)

@@ -1,3 +1,1 @@
-from ucomm.MPI._datatype.msgbuffer import Span
-
-def parse(spec: object, writable: bool) -> Span: ...
+# Nothing here is visible from Python; see lock.pxd.

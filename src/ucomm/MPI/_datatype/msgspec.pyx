@@ -19,8 +19,8 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer
 from ucomm.MPI._datatype.msgbuffer cimport (
-    INLINE_BLOCKS, MessageOwner, MessageSpec, Span, VectorBlock, blocks_of, clip_count,
-    describe_at, full_owner, open_exporter, set_bounds, span_of, typemap_for)
+    INLINE_BLOCKS, MessageOwner, MessageSpec, VectorBlock, blocks_of, clip_count,
+    describe_at, full_owner, open_exporter, set_bounds, typemap_for)
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import numpy as np
@@ -109,7 +109,7 @@ cdef inline object open_message(MessageSpec* message, obj, datatype, bint writab
     """
     cdef int64_t count = 1
     cdef int axis
-    message.is_vector = message.has_block_types = message.overreaches = False
+    message.is_vector = message.has_block_types = False
     cdef PyObject* natural = natural_type(obj, writable)
     if natural != NULL:
         for axis in range((<cnp.ndarray>obj).ndim):
@@ -200,11 +200,6 @@ cdef object parse_whole(Part* part, MessageSpec* message, spec, bint writable):
 cdef inline object describe_whole(Part* part, MessageSpec* message, owner):
     kept = describe_at(part, message, owner, 0, message.count, <TypeMap>message.typemap)
     return owner if kept is None else (owner, kept)
-
-
-cpdef Span parse(spec, bint writable):
-    """Parse a buffer argument into an object, for Python code."""
-    return parse_blocks(spec, writable, 1)
 
 
 cdef object parse_message(MessageSpec* message, spec, bint writable, int blocks):
@@ -408,21 +403,3 @@ cdef object read_datatypes(MessageSpec* message, owner, types, int blocks):
                 (<MessageOwner>owner).typemaps = derived = []
             derived.append(typemap)
     return owner
-
-
-cdef Span parse_blocks(spec, bint writable, int blocks):
-    cdef MessageSpec message
-    owner = parse_message(&message, spec, writable, blocks)
-    return span_of(&message, owner)
-
-
-cdef Span parse_vector(spec, bint writable, int blocks):
-    cdef MessageSpec message
-    owner = parse_message_v(&message, spec, writable, blocks)
-    return span_of(&message, owner)
-
-
-cdef Span parse_typed_vector(spec, bint writable, int blocks):
-    cdef MessageSpec message
-    owner = parse_message_w(&message, spec, writable, blocks)
-    return span_of(&message, owner)

@@ -1,11 +1,13 @@
 """Copies a datatype's items to and from a run of bytes."""
 
+cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.buffer cimport Buffer
+from ucomm.core.datatype.view cimport Part
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._datatype.msgbuffer cimport Span, copy_packed
-from ucomm.MPI._datatype.msgspec cimport parse_blocks
+from ucomm.MPI._datatype.msgbuffer cimport (
+    MessageSpec, copy_packed, describe_items, pack_items, unpack_items)
+from ucomm.MPI._datatype.msgspec cimport parse_message
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 from ucomm.MPI._base import constants
@@ -13,38 +15,65 @@ from ucomm.MPI._base.errors import failure, text_of
 from ucomm.MPI._datatype import external32
 
 
-cdef Span bytes_of(memory, bint writable):
-    return parse_blocks((memory, "B"), writable, 1)
+@cython.final
+cdef class Items:
+    """A parsed buffer argument as an object: ``count`` items of ``typemap``."""
+
+    cdef MessageSpec message
+    cdef object owner
+
+    def __cinit__(self, spec, bint writable):
+        self.owner = parse_message(&self.message, spec, writable, 1)
+
+    @property
+    def count(self):
+        return self.message.count
+
+    @property
+    def typemap(self):
+        return <TypeMap>self.message.typemap
+
+    def pack(self):
+        """Return the items' bytes, one after another, as a new array."""
+        return pack_items(&self.message, self.owner)
+
+    def unpack(self, packed):
+        """Fill the first items from such bytes."""
+        unpack_items(&self.message, self.owner, packed)
 
 
-cdef Span items_of(Handle datatype, str call, memory, bint writable):
-    """As many as fit the buffer, unless that comes with a count."""
+cdef Items items_of(Handle datatype, str call, memory, bint writable):
+    """Return as many items as fit the buffer, unless that comes with a count."""
     cdef TypeMap typemap = datatype._live(call)
     if isinstance(memory, (list, tuple)):
-        return parse_blocks(memory, writable, 1)
+        return Items(memory, writable)
     if not typemap.committed:
         raise failure(constants.ERR_TYPE, f"{call}: the datatype still needs Commit()")
-    cdef Span span = bytes_of(memory, writable)
-    span.count = span.count // typemap.extent if typemap.extent > 0 else 0
-    span.typemap = typemap
-    return span
+    cdef Items items = Items((memory, 0, datatype), writable)
+    if typemap.extent > 0:
+        items.message.count = (items.message.high - items.message.low) // typemap.extent
+    return items
 
 
-cdef Span stretch_of(str call, memory, int64_t position, nbytes, bint writable):
-    cdef Span span = bytes_of(memory[0] if isinstance(memory, (list, tuple)) else memory, writable)
+cdef Items bytes_at(str call, memory, int64_t position, nbytes, bint writable):
+    cdef Items run = Items(
+        (memory[0] if isinstance(memory, (list, tuple)) else memory, "B"), writable)
     if position < 0:
         raise failure(constants.ERR_ARG, f"{call}: the position {position} is negative")
-    if nbytes > span.count - position:
+    if nbytes > run.count - position:
         raise failure(
             constants.ERR_TRUNCATE,
-            f"{call}: {nbytes} bytes from position {position} exceed a buffer of {span.count}")
-    span.base, span.count = span.base + position, nbytes
-    return span
+            f"{call}: {nbytes} bytes from position {position} exceed a buffer of {run.count}")
+    run.message.base += position
+    run.message.count = nbytes
+    return run
 
 
-cdef int copy_items(Span target, Span source) except -1:
-    cdef Buffer written = target.items(0, target.count), read = source.items(0, source.count)
-    return copy_packed(&written.part, &read.part)
+cdef int copy_items(Items target, Items source) except -1:
+    cdef Part written, read
+    _kept = (describe_items(&written, &target.message, target.owner, 0, target.message.count),
+             describe_items(&read, &source.message, source.owner, 0, source.message.count))
+    return copy_packed(&written, &read)
 
 
 cdef object size_of(str call, int64_t count, size):
@@ -61,16 +90,16 @@ cdef str require_external32(str call, datarep):
 
 
 def pack(Handle datatype, inbuf, outbuf, int64_t position):
-    cdef Span items = items_of(datatype, "Pack", inbuf, False)
+    cdef Items items = items_of(datatype, "Pack", inbuf, False)
     nbytes = size_of("Pack", items.count, items.typemap.size)
-    copy_items(stretch_of("Pack", outbuf, position, nbytes, True), items)
+    copy_items(bytes_at("Pack", outbuf, position, nbytes, True), items)
     return position + nbytes
 
 
 def unpack(Handle datatype, inbuf, int64_t position, outbuf):
-    cdef Span items = items_of(datatype, "Unpack", outbuf, True)
+    cdef Items items = items_of(datatype, "Unpack", outbuf, True)
     nbytes = size_of("Unpack", items.count, items.typemap.size)
-    copy_items(items, stretch_of("Unpack", inbuf, position, nbytes, False))
+    copy_items(items, bytes_at("Unpack", inbuf, position, nbytes, False))
     return position + nbytes
 
 
@@ -80,17 +109,17 @@ def pack_size(Handle datatype, int64_t count):
 
 def pack_external(Handle datatype, datarep, inbuf, outbuf, int64_t position):
     call = require_external32("Pack_external", datarep)
-    cdef Span items = items_of(datatype, call, inbuf, False)
+    cdef Items items = items_of(datatype, call, inbuf, False)
     packed = external32.convert(items.typemap, items.pack(), to_external=True)
-    stretch_of(call, outbuf, position, packed.size, True).unpack(packed)
+    bytes_at(call, outbuf, position, packed.size, True).unpack(packed)
     return position + packed.size
 
 
 def unpack_external(Handle datatype, datarep, inbuf, int64_t position, outbuf):
     call = require_external32("Unpack_external", datarep)
-    cdef Span items = items_of(datatype, call, outbuf, True)
+    cdef Items items = items_of(datatype, call, outbuf, True)
     nbytes = size_of(call, items.count, external32.size_of(items.typemap))
-    packed = stretch_of(call, inbuf, position, nbytes, False).pack()
+    packed = bytes_at(call, inbuf, position, nbytes, False).pack()
     items.unpack(external32.convert(items.typemap, packed, to_external=False))
     return position + nbytes
 

@@ -5,7 +5,7 @@ from ucomm.core.sys.system cimport full_fence
 from ucomm.core.worker.request cimport NEVER, before_returning
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._rma.ops cimport (
-    FETCHES, PROC_NULL, SINGLE, WITH_REQUEST, compare_and_swap, copy, update)
+    FETCHES, PROC_NULL, SINGLE, WITH_REQUEST, compare_and_swap, get, put, start_copy, update)
 from ucomm.MPI._rma.state cimport WinState, state_of
 from ucomm.runtime.rma.sync cimport acquire, flush, release
 
@@ -45,11 +45,11 @@ cdef class Accesses(Handle):
 
     def Put(self, origin, int target_rank, target=None):
         """Write to a rank's window."""
-        copy(self, "Put", 0, origin, target_rank, target)
+        put(self, origin, target_rank, target)
 
     def Get(self, origin, int target_rank, target=None):
         """Read from a rank's window. The data is there after a flush, or when the epoch ends."""
-        copy(self, "Get", FETCHES, origin, target_rank, target)
+        get(self, origin, target_rank, target)
 
     def Accumulate(self, origin, int target_rank, target=None, op=ops.SUM):
         """Combine items into a rank's window, each atomically."""
@@ -70,11 +70,11 @@ cdef class Accesses(Handle):
 
     def Rput(self, origin, int target_rank, target=None):
         """``Put``, with a request that finishes when ``origin`` may be reused."""
-        return copy(self, "Rput", WITH_REQUEST, origin, target_rank, target)
+        return start_copy(self, "Rput", 0, origin, target_rank, target)
 
     def Rget(self, origin, int target_rank, target=None):
         """``Get``, with a request that finishes when the data is there."""
-        return copy(self, "Rget", FETCHES | WITH_REQUEST, origin, target_rank, target)
+        return start_copy(self, "Rget", FETCHES, origin, target_rank, target)
 
     def Raccumulate(self, origin, int target_rank, target=None, op=ops.SUM):
         """``Accumulate``, with a request that finishes when ``origin`` may be reused."""

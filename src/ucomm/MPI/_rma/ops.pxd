@@ -9,6 +9,8 @@ cdef enum:  # how a call differs from Put or Accumulate
     WITH_REQUEST = 4
 
 
-cdef object copy(Handle win, str call, int flags, origin, int rank, target)
+cdef object put(Handle win, origin, int rank, target)
+cdef object get(Handle win, origin, int rank, target)
+cdef object start_copy(Handle win, str call, int flags, origin, int rank, target)
 cdef object update(Handle win, str call, int flags, origin, result, int rank, target, op)
 cdef object compare_and_swap(Handle win, origin, compare, result, int rank, displacement)

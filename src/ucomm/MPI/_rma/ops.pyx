@@ -51,8 +51,19 @@ cdef struct TargetSpec:  # the target's items, as the call names them
 
 # The calls
 
-cdef object copy(Handle win, str call, int flags, origin, int rank, target):
-    """Carry out a Put or a Get."""
+cdef object put(Handle win, origin, int rank, target):
+    return copy_items(win, "Put", 0, origin, rank, target)
+
+
+cdef object get(Handle win, origin, int rank, target):
+    return copy_items(win, "Get", FETCHES, origin, rank, target)
+
+
+cdef object start_copy(Handle win, str call, int flags, origin, int rank, target):
+    return copy_items(win, call, flags | WITH_REQUEST, origin, rank, target)
+
+
+cdef inline object copy_items(Handle win, str call, int flags, origin, int rank, target):
     cdef WinState state
     cdef RmaArgs args
     cdef MessageSpec message
@@ -62,7 +73,8 @@ cdef object copy(Handle win, str call, int flags, origin, int rank, target):
         state = state_of(win, call)
         if begin(&args, state, call, rank, KEEP if flags & FETCHES else REPLACE, False, flags):
             owner = parse_whole(
-                &args.result if args.fetches else &args.source, &message, origin, args.fetches)
+                &args.result if flags & FETCHES else &args.source, &message, origin,
+                flags & FETCHES)
             parse_target(&items, call, target, &message)
             layout = find_target(&args, state, call, &items)
             fit_parts(&args, call, "origin")

@@ -19,7 +19,8 @@ from ucomm.collectives.calls.array_args cimport (
     require_item_count, require_same_type, to_buffer)
 from ucomm.collectives.tasks.request cimport Exchange, incoming, release_blocks
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, descriptor_text, device_buffers, device_error, parse_buffer, result_of)
+    Buffer, array_of, descriptor_text, device_buffers, device_error, device_libraries, parse_buffer,
+    result_of)
 from ucomm.core.buffers.serialize cimport (
     apart_from, copy_payload, fill, gate_of, misfit, rows_of, take_for_host, take_payload,
     take_to_fill)
@@ -29,7 +30,6 @@ from ucomm.core.sys.interrupts cimport is_interrupt
 
 import numpy as np
 
-from ucomm.core.arrays import host_arrays
 from ucomm.errors import ClosedError, ShapeMismatchError
 
 cnp.import_array()
@@ -343,7 +343,7 @@ cdef class Rows(ArrayExchange):
         return not self.laid_out or Exchange.reads_parts(self) or (
             self.returns_counts and self.target_view.residence != NULL  # its prefix may be a copy
             and total_of(self.displacements) < self.target_view.descriptor.shape[0]
-            and not host_arrays.device_libraries().can_be_sliced((<Buffer>self.target).source))
+            and not device_libraries().can_be_sliced((<Buffer>self.target).source))
 
     cdef object settle(self):
         cdef int index

@@ -5,7 +5,6 @@ import enum
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -70,13 +69,6 @@ def tensor_types() -> tuple[type, ...]:
         + _loaded_type("cupy", "ndarray")
         + _loaded_type("numba.cuda.cudadrv.devicearray", "DeviceNDArray")
     )
-
-
-@functools.cache
-def device_libraries() -> ModuleType:
-    from ucomm.core.arrays import device_arrays as libraries
-
-    return libraries
 
 
 def is_on_device(obj: Any) -> bool:

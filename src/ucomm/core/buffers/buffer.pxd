@@ -29,7 +29,6 @@ cdef class Buffer:
 cdef object parse_buffer(Part* part, obj, str output)
 cdef Buffer buffer_of(const Part* part, owner)
 cdef object new_like(Part* result, const Part* model, owner)
-cdef bint describe_plain(Part* part, obj, bint writable) noexcept
 cdef Buffer as_buffer(obj)
 cdef Buffer as_output(obj, str name)
 cdef void find_bounds(cnp.ndarray array, char** low, char** high) noexcept
@@ -45,6 +44,7 @@ cdef Buffer new_room(const Descriptor* descriptor, destination)
 cdef bint claim_room(Part* room, const Descriptor* descriptor, destination) except -1
 cdef bint uses_devices() noexcept
 cdef object device_buffers()
+cdef object device_libraries()
 cdef object device_error(str call)
 cdef str type_name(Buffer buffer)
 cdef str dtype_text(int dtype)

@@ -38,6 +38,7 @@ cdef enum:
 cdef unsigned char[BUILTIN_TYPES] DTYPE_CODES
 cdef int[32] NUMPY_TYPES
 cdef object cuda_buffers = None
+cdef object device_arrays = None
 
 
 cdef int fill_type_tables() except -1:
@@ -71,6 +72,14 @@ cdef object device_buffers():
     return cuda_buffers
 
 
+cdef object device_libraries():
+    """Return the module that calls CuPy, PyTorch, JAX and Numba, which loads on first use."""
+    global device_arrays
+    if device_arrays is None:
+        from ucomm.core.arrays import device_arrays
+    return device_arrays
+
+
 cdef object device_error(str call):
     from ucomm.core.cuda import driver
 
@@ -102,10 +111,6 @@ cdef inline void describe_array(Part* part, cnp.ndarray array, int form, int dty
     part.descriptor.form = form
     part.descriptor.dtype = dtype
     part.descriptor.ndim = array.ndim
-
-
-cdef bint describe_plain(Part* part, obj, bint writable) noexcept:
-    return describe_if_plain(part, obj, writable)
 
 
 cdef inline bint describe_if_plain(Part* part, obj, bint writable) noexcept:

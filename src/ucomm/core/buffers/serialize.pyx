@@ -18,8 +18,8 @@ from libc.string cimport memcpy
 
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, as_buffer, as_output, callers_memory, descriptor_text, device_buffers,
-    device_error, is_plain, numpy_type_of, present_array, present_on_device, require_intact,
-    same_shape, same_type, type_name, uses_devices)
+    device_error, device_libraries, is_plain, numpy_type_of, present_array, present_on_device,
+    require_intact, same_shape, same_type, type_name, uses_devices)
 from ucomm.core.datatype.layout cimport block_layout, strided_layout
 from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
 from ucomm.core.datatype.view cimport (
@@ -456,7 +456,7 @@ cdef object rows_of(Buffer buffer, Py_ssize_t rows):
     if buffer.array.ndim == 0 or rows == buffer.array.shape[0]:
         return result
     if buffer.resident is not None:
-        return result[:rows] if host_arrays.device_libraries().can_be_sliced(result) else (
+        return result[:rows] if device_libraries().can_be_sliced(result) else (
             buffer.cut(slice(rows)).result())
     if isinstance(result, cnp.ndarray) or buffer.part.descriptor.form == AS_TORCH:
         return result[:rows]

@@ -8,7 +8,7 @@ then either orders the work after the listed arrays' streams, or calls ``record_
 
 cimport cython
 
-from ucomm.core.arrays import host_arrays
+from ucomm.core.buffers.buffer cimport device_libraries
 
 
 cdef extern from *:
@@ -45,7 +45,7 @@ cdef class Scope:
 
 cdef size_t handle_of(stream) except 0:
     """Return the driver's handle for a user's ``stream=``."""
-    return host_arrays.device_libraries().stream_handle(stream)
+    return device_libraries().stream_handle(stream)
 
 
 cdef Scope new_scope(stream, bint blocking):
@@ -73,6 +73,6 @@ cdef Scope take_scope():
 cdef object destination_on(int ordinal):
     """Return the device and the streams on which this thread's call allocates its results."""
     if innermost != NULL and (<Scope>innermost).stream:
-        return ordinal, host_arrays.device_libraries().streams_for(
+        return ordinal, device_libraries().streams_for(
             (<Scope>innermost).stream, ordinal)
-    return ordinal, host_arrays.device_libraries().current_streams(ordinal)
+    return ordinal, device_libraries().current_streams(ordinal)

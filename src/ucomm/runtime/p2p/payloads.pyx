@@ -11,8 +11,8 @@ from libc.string cimport memset
 from ucomm._util.arguments cimport integer, natural, rank_argument
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, buffer_of, is_plain, overlap, parse_buffer, require_intact, result_of,
-    runs_overlap, same_memory)
+    Buffer, array_of, buffer_of, device_libraries, is_plain, overlap, parse_buffer, require_intact,
+    result_of, runs_overlap, same_memory)
 from ucomm.core.buffers.serialize cimport (
     apart_from, as_payload, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
 from ucomm.core.buffers.stream_scope cimport Scope, new_scope
@@ -30,7 +30,6 @@ from ucomm.runtime.p2p.requests cimport (
     RecvRequest, SendRecvRequest, SendRequest, Status, address_message, post_requests, probe,
     tag_of)
 
-from ucomm.core.arrays import host_arrays
 from ucomm.runtime.p2p import wildcard
 
 cdef object ANY = wildcard.ANY
@@ -204,7 +203,7 @@ cdef class PayloadRecvRequest(RecvRequest):
         if part.descriptor.form == AS_OBJECT or part.owns_data:
             return part.descriptor.form != AS_OBJECT and self.out is None
         return (part.descriptor.nbytes == self.args.part.descriptor.nbytes
-                or host_arrays.device_libraries().can_be_sliced(self.out))
+                or device_libraries().can_be_sliced(self.out))
 
     cdef object result_on(self, size_t stream):
         RecvRequest.result_on(self, stream)
