@@ -22,7 +22,16 @@ TAGS = {
 
 def test_tags_match_the_vectors(tmp_path):
     compiler, library = shlex.split(os.environ.get("CC", "cc")), tmp_path / "siphash.so"
-    options = ["-shared", "-fPIC", f"-I{ROOT / 'src/ucomm/core/sys'}", "-o", library, "-x", "c", "-"]
+    options = [
+        "-shared",
+        "-fPIC",
+        f"-I{ROOT / 'src/ucomm/core/sys'}",
+        "-o",
+        library,
+        "-x",
+        "c",
+        "-",
+    ]
     subprocess.run([*compiler, *options], input=SOURCE, text=True, check=True, timeout=60)
     tag = ctypes.create_string_buffer(16)
     for words, expected in TAGS.items():

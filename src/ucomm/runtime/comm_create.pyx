@@ -15,7 +15,7 @@ from ucomm.collectives.tasks.team cimport Team
 import numpy as np
 
 from ucomm.errors import MismatchError
-from ucomm.runtime.contexts import INTERNAL_BIT
+from ucomm.runtime import contexts
 from ucomm.runtime.group import Group
 
 
@@ -111,7 +111,7 @@ def subteam(Team team not None, ranks, context):
 
 def internal_team(Team team not None):
     """Return a team of the same ranks, for messages that the program must not see."""
-    return team.of_ranks(range(team.size), team.queue.context >> 1 | INTERNAL_BIT)
+    return team.of_ranks(range(team.size), team.queue.context >> 1 | contexts.INTERNAL_BIT)
 
 
 cpdef object group_of(Team team):

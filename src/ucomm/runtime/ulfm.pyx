@@ -19,8 +19,7 @@ from contextlib import suppress
 
 from ucomm._util.format import name_ranks
 from ucomm.errors import RankFailedError
-from ucomm.runtime import agree, team_calls
-from ucomm.runtime.contexts import AGREEMENT_CONTEXT
+from ucomm.runtime import agree, contexts, team_calls
 
 cdef str REVOKE_KEY = "revoke"
 
@@ -83,8 +82,8 @@ cdef Request start_agreement(Team team, str call, answer, conclude):
         request.agreement = despite_interrupt(
             lambda: team.job.watchdog.start_agreement(name, team.slots, answer, request.deliver))
     else:
-        request.agreement = agree.start_agreement(
-            team.of_ranks(range(team.queue.size), AGREEMENT_CONTEXT), name, answer, request.deliver)
+        shared = team.of_ranks(range(team.queue.size), contexts.AGREEMENT_CONTEXT)
+        request.agreement = agree.start_agreement(shared, name, answer, request.deliver)
     return request
 
 
@@ -97,9 +96,9 @@ cdef Request start_shrink(Team team, wrap):
         return earlier  # which is the one that the others take part in
     made = []  # so that finalizing again after an interrupt does not use the context id twice
 
-    def conclude(contexts):
+    def conclude(offered):
         if not made:
-            made.append(team.of_ranks(list(contexts), contexts[min(contexts)]))
+            made.append(team.of_ranks(list(offered), offered[min(offered)]))
         return wrap(made[0])
 
     return start_agreement(team, "shrink", team.job.contexts.new(), conclude)

@@ -13,7 +13,7 @@ from ucomm.core.datatype import layout
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.attributes import copy_attributes, delete_attributes
 from ucomm.MPI._base.errors import failure, whole_number
-from ucomm.MPI._datatype.layouts import BUILDERS
+from ucomm.MPI._datatype import layouts
 
 cdef set SEQUENCES = {
     "blocklengths", "displacements", "sizes", "subsizes", "starts", "gsizes", "distribs", "dargs",
@@ -70,7 +70,7 @@ cpdef TypeMap derive(str combiner, list typemaps, dict arguments):
             members = list(zip(typemaps, counts))
         else:
             member = typemaps[0]
-            built = BUILDERS[combiner](member.layout, **numbers)
+            built = layouts.BUILDERS[combiner](member.layout, **numbers)
             members = [(member, built.nbytes // max(member.size, 1))]
     except (ValueError, OverflowError) as error:
         raise failure(constants.ERR_ARG, f"Create_{combiner.lower()}: {error}") from None
