@@ -1,7 +1,6 @@
 """MPI.Datatype, and the predefined datatypes."""
 
 import functools
-import importlib
 from types import ModuleType
 from typing import Any, Self
 
@@ -110,8 +109,9 @@ class Datatype(Constructors, Attributes, Named):
 
 @functools.cache
 def _packing() -> ModuleType:
-    """It parses buffers, for which it needs this module first."""
-    return importlib.import_module("ucomm.MPI._datatype.packing")
+    from ucomm.MPI._datatype import packing  # which most programs never need
+
+    return packing
 
 
 def _rebuild(

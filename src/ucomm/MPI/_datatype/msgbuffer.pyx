@@ -10,6 +10,7 @@ from cpython.buffer cimport (
     PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_WRITABLE, PyBuffer_Release, PyObject_CheckBuffer,
     PyObject_GetBuffer)
 from cpython.mem cimport PyMem_Free
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
@@ -41,7 +42,7 @@ from ucomm.core.buffers.dlpack import borrow_capsule
 from ucomm.core.datatype import layout as layouts
 from ucomm.MPI._base import buffer_constants, constants
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype import datatypes
+from ucomm.MPI._datatype import contents, predefined
 from ucomm.runtime import region
 
 cnp.import_array()
@@ -56,10 +57,10 @@ cdef enum:
 
 NUMBER_CODES = "?bBhHiIlLqQefdgFDG"  # NumPy's, for the dtypes that have a predefined datatype
 
-cdef object Datatype = datatypes.Datatype
+cdef object DatatypeBase = contents.DatatypeBase
 cdef object BufferRegion = region.BufferRegion
 cdef object BOTTOM = buffer_constants.BOTTOM
-cdef TypeMap BYTES = datatypes.BYTE._state
+cdef TypeMap BYTES = predefined.TYPEMAPS["BYTE"]
 cdef int[32] FAMILIES  # dtypes that may stand for each other share one; 0 goes with all
 cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"
 
@@ -88,11 +89,11 @@ cdef bint types_clash(int expected, const Descriptor* arrived) noexcept:
 
 cdef TypeMap typemap_for(datatype):
     """Return the state of a Datatype or of a type code such as "d". None for DATATYPE_NULL."""
-    if type(datatype) is not Datatype and not isinstance(datatype, Datatype):
-        if datatype not in datatypes._typedict:
-            raise KeyError(f"there is no MPI datatype for {datatype!r}; pass one with the buffer")
-        datatype = datatypes._typedict[datatype]
-    return <TypeMap>(<Handle>datatype)._state
+    if PyObject_TypeCheck(datatype, <PyTypeObject*>DatatypeBase):
+        return <TypeMap>(<Handle>datatype)._state
+    if datatype not in predefined.CODES:
+        raise KeyError(f"there is no MPI datatype for {datatype!r}; pass one with the buffer")
+    return predefined.CODES[datatype]
 
 
 # Finding the memory
@@ -241,7 +242,7 @@ cdef object open_export(MessageSpec* message, MessageOwner owner, obj):
     owner.device = None if parsed is None or parsed.resident is None else parsed
     set_bounds(message, view.data, cnp.PyArray_NBYTES(view))
     if is_bfloat16:
-        return typemap_for(datatypes.BFLOAT16_T)
+        return predefined.TYPEMAPS["BFLOAT16_T"]
     is_number = view.dtype.isnative and view.dtype.char in NUMBER_CODES
     return typemap_for(view.dtype.char) if is_number else BYTES
 

@@ -27,7 +27,7 @@ import numpy as np
 
 from ucomm.MPI._base import constants, buffer_constants
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype import datatypes
+from ucomm.MPI._datatype import contents, predefined
 from ucomm.MPI._datatype.msgbuffer import NUMBER_CODES
 
 cnp.import_array()
@@ -36,8 +36,8 @@ cdef enum:
     BUILTIN_TYPES = 24
 
 cdef object BOTTOM = buffer_constants.BOTTOM
-cdef object BYTE = datatypes.BYTE
-cdef PyTypeObject* DATATYPE = Py_TYPE(BYTE)
+cdef object BYTE = contents.DatatypeBase._of(predefined.TYPEMAPS["BYTE"])
+cdef PyTypeObject* DATATYPE = Py_TYPE(BYTE)  # the base class of Datatype
 cdef PyObject* BY_NUMPY_TYPE[BUILTIN_TYPES]  # predefined typemaps, which are never freed
 
 cdef struct Fields:  # of an argument, borrowed from it; None for what is left out
@@ -116,7 +116,8 @@ cdef inline object open_message(MessageSpec* message, obj, datatype, bint writab
             count *= (<cnp.ndarray>obj).shape[axis]
         set_bounds(message, (<cnp.ndarray>obj).data, count * (<TypeMap>natural).size)
         if datatype is None or (
-                Py_TYPE(datatype) == DATATYPE and <PyObject*>(<Handle>datatype)._state == natural):
+                PyObject_TypeCheck(datatype, DATATYPE)
+                and <PyObject*>(<Handle>datatype)._state == natural):
             message.typemap, message.count = natural, count
             return obj
     return open_otherwise(message, obj, natural != NULL, datatype, writable)
