@@ -3,14 +3,14 @@
 This is the one module that knows both APIs. ``MPI.Comm.to_ucomm`` and ``from_ucomm`` load it.
 """
 
-from ucomm.comm.communicator import Comm, Topology, over, topology_of
+from ucomm.comm.communicator import Comm, Topology, comm_of, topology_of
 from ucomm.MPI._base.comm_state import CommState
 
 
 def to_native(state: CommState) -> Comm:
     """Return a new ucomm.Comm for an intracommunicator's state. A flawed graph is left out."""
     if state.topology is None or state.topology.flaw:
-        return over(state.team)
+        return comm_of(state.team)
     return topology_of(state.team, state.topology)
 
 

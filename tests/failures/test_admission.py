@@ -41,7 +41,7 @@ def rank(settings):
     """Make one of two ranks, which takes its ``peer`` for the other's address."""
     assert ucomm.Comm  # which loads UCX, as the following modules need
     from ucomm.collectives.tasks.team import Team
-    from ucomm.comm.communicator import over
+    from ucomm.comm.communicator import comm_of
     from ucomm.core.transport.admission import without_key
     from ucomm.core.worker.worker import Worker
 
@@ -53,7 +53,7 @@ def rank(settings):
         workers.append(worker)
         worker.add_job("pair", 2, index)
         job = SimpleNamespace(watchdog=SimpleNamespace(gather_answers=lambda *_: {}))
-        made.comm = over(Team(job, worker, 0, range(2), index, [0, 1], {}))
+        made.comm = comm_of(Team(job, worker, 0, range(2), index, [0, 1], {}))
         made.address, made.bare_address = worker.address, without_key(worker.address)
         (made.port,) = listening_ports() - earlier
         return made

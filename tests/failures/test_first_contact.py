@@ -11,7 +11,7 @@ PROGRAM = """
     from ucomm import Comm
     from ucomm.bootstrap.monitor import protocol
     from ucomm.collectives.tasks.team import Team
-    from ucomm.comm.communicator import over
+    from ucomm.comm.communicator import comm_of
     from ucomm.core.ucx import worker_settings
     from ucomm.core.worker.worker import Worker
 
@@ -26,7 +26,7 @@ PROGRAM = """
     leaving.leave()
     store, line = socket.socketpair()
     staying.watch_store(line.detach())
-    comm = over(Team(types.SimpleNamespace(), staying, 0, [0, 1], 0, [0, 1], {}))
+    comm = comm_of(Team(types.SimpleNamespace(), staying, 0, [0, 1], 0, [0, 1], {}))
 
     requests = [comm.isend(np.ones(10**6), 1), comm.irecv(1), comm.isend(np.ones(10**4), 1)]
     for _ in range(100):

@@ -93,8 +93,8 @@ def test_a_first_contact_may_be_a_large_send_to_a_freed_communicator(ranks):
         from ucomm.runtime.comm_create import subteam
         team = subteam(comm._team, [0, 1], 12345)  # unlike dup, this connects nobody
         if rank == 0:
-            from ucomm.comm.communicator import over
-            request = over(team).isend(put(values(LARGE), "cupy"), 1)
+            from ucomm.comm.communicator import comm_of
+            request = comm_of(team).isend(put(values(LARGE), "cupy"), 1)
         del team
         meet()
         if rank == 0:

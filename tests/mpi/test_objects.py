@@ -218,7 +218,7 @@ def test_windows_and_the_other_api_load_on_first_use(python):
         assert loaded("ucomm.comm", "rma.", "runtime.dpm") == [] and "Win" in dir(MPI)
         assert pickle.loads(bytes.fromhex({saved.succeed().strip()!r})) is MPI.WIN_NULL
         MPI.Win.Allocate(8).Free()
-        assert loaded("rma.")
+        assert loaded("rma.") and loaded("ucomm.comm") == []
     """
     python(code).succeed()
 

@@ -69,10 +69,10 @@ class Forger:
 
     def comm_of(self, slots, context):
         from ucomm.collectives.tasks.team import Team
-        from ucomm.comm.communicator import over
+        from ucomm.comm.communicator import comm_of
 
         job = SimpleNamespace(watchdog=SimpleNamespace(gather_answers=lambda *_: {}))
-        return over(Team(job, self._rank, context, slots, 0, slots, {}))
+        return comm_of(Team(job, self._rank, context, slots, 0, slots, {}))
 
     def send(self, kind, header, data=b"", rendezvous=False):
         header += self.password

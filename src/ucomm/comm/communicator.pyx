@@ -32,8 +32,8 @@ from ucomm.runtime.comm_create import group_of, init_create, init_dup, init_spli
 collective = counting_refusals(lambda comm: (<Comm>comm).team if isinstance(comm, Comm) else None)
 
 
-def over(Team team):
-    """The plain communicator of a team."""
+def comm_of(Team team):
+    """Return a Comm of a team, without a topology."""
     cdef Comm comm = Comm.__new__(Comm)
     comm.adopt(team)
     return comm
@@ -356,7 +356,7 @@ cdef class Comm(MessageComm):
         return team_of(self)
 
     def _like(self, team):
-        return over(team)
+        return comm_of(team)
 
     @collective
     def split(self, color, key=0, *, timeout=None):
@@ -365,12 +365,12 @@ cdef class Comm(MessageComm):
         Equal keys keep the ranks' order. A rank whose color is None gets None.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(init_split(team_of(self), color, key, over)).run(deadline)
+        return start(init_split(team_of(self), color, key, comm_of)).run(deadline)
 
     @collective
     def isplit(self, color, key=0):
         """Start ``split``, and return its Request."""
-        return start(init_split(team_of(self), color, key, over)).release_to_caller()
+        return start(init_split(team_of(self), color, key, comm_of)).release_to_caller()
 
     @collective
     def split_by_host(self, *, timeout=None):
@@ -389,12 +389,12 @@ cdef class Comm(MessageComm):
         Ranks may pass different groups if those are disjoint.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(init_create(team_of(self), group, over)).run(deadline)
+        return start(init_create(team_of(self), group, comm_of)).run(deadline)
 
     @collective
     def icreate(self, group):
         """Start ``create``, and return its Request."""
-        return start(init_create(team_of(self), group, over)).release_to_caller()
+        return start(init_create(team_of(self), group, comm_of)).release_to_caller()
 
     @collective
     def cart(self, dims, periods=False, *, timeout=None):
@@ -452,11 +452,11 @@ cdef class Comm(MessageComm):
 
         They keep their order, and all get the same ranks, even if another dies meanwhile.
         """
-        return ulfm().shrink(team_of(self), over, timeout)
+        return ulfm().shrink(team_of(self), comm_of, timeout)
 
     def ishrink(self):
         """Start ``shrink``, and return its Request."""
-        return ulfm().ishrink(team_of(self), over)
+        return ulfm().ishrink(team_of(self), comm_of)
 
     def abort(self, code=1):
         """End every process of the job at once, with ``code`` as the exit status."""

@@ -3,7 +3,7 @@
 import os
 import threading
 
-from ucomm.comm.communicator import Comm, over
+from ucomm.comm.communicator import Comm, comm_of
 from ucomm.runtime.init import join_at, release_world, world_team
 
 _JOIN_SECONDS = 300
@@ -20,7 +20,7 @@ def world() -> Comm:
     global _world
     with _world_lock:
         if _world is None:
-            _world = over(world_team())
+            _world = comm_of(world_team())
             release_world()
         return _world
 
@@ -39,7 +39,7 @@ def init(
     ``token`` is the job's secret. It defaults to ``UCOMM_TOKEN``, or else to one that only this
     process's threads know. Raises TimeoutError if some rank has not come in ``timeout`` seconds.
     """
-    return over(join_at(store, rank, size, token, timeout))
+    return comm_of(join_at(store, rank, size, token, timeout))
 
 
 def _forget_world() -> None:

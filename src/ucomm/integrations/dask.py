@@ -291,14 +291,14 @@ def _join(name: str, store: str, rank: int, size: int, token: str, seconds: floa
 
 
 def _call(name: str, pickled: bytes, *arguments: Any) -> Any:
-    from ucomm.comm.communicator import over
+    from ucomm.comm.communicator import comm_of
 
     comm = _ranks.get((name, distributed.get_worker().address))
     if comm is None:
         raise RankFailedError("this worker has left the job")
     fn = pickle.loads(pickled)
     distributed.secede()  # or waiting ranks could starve the tasks that the others wait for
-    result = fn(over(comm._team), *arguments)  # a handle of its own, which it may free
+    result = fn(comm_of(comm._team), *arguments)  # a handle of its own, which it may free
     try:
         comm.barrier()  # a worker lives on, so nothing else would end a collective that it skipped
     except MismatchError as error:

@@ -88,7 +88,7 @@ def reported(
     return wrapper
 
 
-class Handling(Handle):
+class ErrorHandling(Handle):
     """The error-handler calls of a class whose state has an ``errhandler``."""
 
     __slots__ = ()

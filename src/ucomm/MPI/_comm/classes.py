@@ -20,7 +20,7 @@ from ucomm.MPI._base import constants, errors
 from ucomm.MPI._base.attributes import Attributes, Named, copy_attributes, delete_attributes
 from ucomm.MPI._base.comm_state import CommState, collective
 from ucomm.MPI._base.constants import ERR_ARG, ERR_COMM, ERR_REVOKED, ERR_TOPOLOGY, UNDEFINED
-from ucomm.MPI._base.errhandlers import Errhandler, Handling, reported
+from ucomm.MPI._base.errhandlers import Errhandler, ErrorHandling, reported
 from ucomm.MPI._base.errors import failure, whole_number
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
 from ucomm.MPI._base.world import SELF, WORLD, require_usable
@@ -54,7 +54,7 @@ predefined_attributes: dict[int, Any] = {
 }
 
 
-class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Named, Handling):
+class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Named, ErrorHandling):
     """A group of processes that communicate, or two groups that communicate with each other."""
 
     __slots__ = ()

@@ -13,7 +13,7 @@ from ucomm.MPI._base.attributes import Attributes, Named, delete_attributes
 from ucomm.MPI._base.buffer_constants import BOTTOM
 from ucomm.MPI._base.comm_state import collective
 from ucomm.MPI._base.constants import ERR_RMA_ATTACH, ERR_RMA_FLAVOR, ERR_RMA_SYNC, PROC_NULL
-from ucomm.MPI._base.errhandlers import Handling, report, reported
+from ucomm.MPI._base.errhandlers import ErrorHandling, report, reported
 from ucomm.MPI._base.errors import failure, whole_number
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
 from ucomm.MPI._comm.classes import COMM_SELF, Intracomm
@@ -49,7 +49,7 @@ def _team_of(win: object) -> Team | None:
     return None if state is None else state.inner.team
 
 
-class Win(Accesses, ExportingHandle, Attributes, Named, Handling):
+class Win(Accesses, ExportingHandle, Attributes, Named, ErrorHandling):
     """Memory that the other ranks read and write without its rank's help.
 
     Assertions and hints are accepted, and none is needed.

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ucomm._util.format import skip_package_frames
-from ucomm.comm.communicator import Comm, over
+from ucomm.comm.communicator import Comm, comm_of
 from ucomm.comm.join import world
 from ucomm.errors import Error
 from ucomm.integrations.torch.bootstrap import form_job
@@ -44,7 +44,7 @@ def create_group(description: Any) -> ProcessGroupUcomm:
 def _derive(parent: Comm, members: list[int], name: str, seconds: float | None) -> Comm:
     """Create a communicator of ``members``. The first picks its context id and sends it round."""
     key = f"ucomm/torch/{name}"  # PyTorch's own tags are integers
-    return over(comm_create.create_group(parent._team, members, key, seconds))
+    return comm_of(comm_create.create_group(parent._team, members, key, seconds))
 
 
 def _innermost(store: Any) -> Any:
