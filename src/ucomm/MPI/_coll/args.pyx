@@ -1,7 +1,7 @@
 """Parses the arguments of a collective on buffers, and initialises the engine's task from them."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.number cimport PyNumber_Index
 from libc.stdint cimport int64_t
 
@@ -19,8 +19,8 @@ from ucomm.collectives.calls.results cimport Listing, new_listing
 from ucomm.collectives.calls.sized_bcast cimport sized_bcast
 from ucomm.collectives.tasks.composite cimport new_program
 from ucomm.collectives.tasks.request cimport (
-    CollArgs, Collective, Exchange, follow_device, incoming, init_barrier, init_reduction, outgoing,
-    release_blocks)
+    INLINE_BLOCKS, CollArgs, Collective, Exchange, follow_device, incoming, init_barrier,
+    init_reduction, outgoing, release_blocks)
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, parse_buffer, require_intact, runs_overlap
 from ucomm.core.datatype.view cimport Part
 from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
@@ -77,7 +77,8 @@ cdef ParsedCall parse_call(
     cdef bint sends = True, receives = True
     call.state, call.kind, call.name, call.root = state, kind, name, root
     if has_root(kind):
-        require_root(state, root, name)
+        if not 0 <= root < state.remote_size:
+            require_root(state, root, name)
         sends, receives = (is_root, is_leaf) if receives_one_block(kind) else (is_leaf, is_root)
     cdef bint allows_in_place = (
         sends and receives and not is_inter and family_of(kind) != NEIGHBOR_ALLTOALL)
@@ -211,11 +212,6 @@ cdef struct Capacity:  # what the caller has provided for an incoming block
     int dtype
 
 
-cdef void release_capacities(request) noexcept:
-    PyMem_Free((<BufferExchange>request).capacities)
-    release_blocks(request)
-
-
 @cython.final
 cdef class BufferExchange(Exchange):
     """An exchange between MPI buffers.
@@ -226,9 +222,8 @@ cdef class BufferExchange(Exchange):
     cdef str name
     cdef CommState comm
     cdef Capacity* capacities
-
-    def __dealloc__(self):
-        PyMem_Free(self.capacities)
+    cdef Capacity[INLINE_BLOCKS] few_capacities
+    cdef bytes many_capacities
 
     cdef object settle(self):
         cdef const Capacity* capacity
@@ -255,7 +250,7 @@ cdef class BufferExchange(Exchange):
                     f"expects {capacity.nbytes}; every rank must pass the same count")
 
 
-cdef FreeList exchanges = new_free_list(BufferExchange, release_capacities)
+cdef FreeList exchanges = new_free_list(BufferExchange, release_blocks)
 
 
 cdef inline int set_block(
@@ -280,9 +275,11 @@ cdef inline Collective init_exchange(ParsedCall call):
     open_blocks(request, call.state, call.kind, call.root)
     request.name, request.comm = call.name, call.state
     request.source, request.target = call.source, call.target
-    request.capacities = <Capacity*>PyMem_Malloc(request.state.receives * sizeof(Capacity) + 1)
-    if request.capacities == NULL:
-        raise MemoryError()
+    request.capacities = request.few_capacities
+    if request.state.receives > INLINE_BLOCKS:
+        request.many_capacities = PyBytes_FromStringAndSize(
+            NULL, request.state.receives * sizeof(Capacity))
+        request.capacities = <Capacity*><char*>request.many_capacities
     # MPI forbids passing one buffer twice as a way of saying IN_PLACE, but programs do it.
     cdef bint in_place = call.source is None or (
         call.kind == ALLTOALL and send.base == receive.base and send.typemap == receive.typemap)

@@ -26,12 +26,13 @@ cdef class FreeList:
 
 
 cdef FreeList new_free_list(type kind, Releaser release_memory)
+cdef object allocate_new(FreeList free_list)
 
 
 cdef inline object take_from(FreeList free_list):
     """Return an instance whose fields are all zero or None."""
     if free_list.count == 0:
-        return free_list.kind.__new__(free_list.kind)
+        return allocate_new(free_list)
     free_list.count -= 1
     PyObject_GC_Track(free_list.items[free_list.count])
     return steal(free_list.items[free_list.count])

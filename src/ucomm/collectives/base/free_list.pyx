@@ -7,7 +7,7 @@ lost its last reference is wiped and kept for the next call, which sees nothing 
 
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
-from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.ref cimport Py_INCREF
 from libc.string cimport memcpy
 
 
@@ -20,6 +20,8 @@ cdef extern from "Python.h":
     #endif
     """
     const bint REUSES_TASKS "UCOMM_REUSES_TASKS"
+    void add_reference "Py_INCREF"(PyObject* obj)
+    void drop_reference "Py_DECREF"(PyObject* obj)
     void PyObject_GC_UnTrack(PyObject* obj)
     void Py_SET_REFCNT(PyObject* obj, Py_ssize_t count)
 
@@ -63,23 +65,29 @@ cdef FreeList new_free_list(type kind, Releaser release_memory):
     return free_list
 
 
+cdef object allocate_new(FreeList free_list):
+    return free_list.kind.__new__(free_list.kind)
+
+
 cdef void recycle(PyObject* obj) noexcept:
     """The deallocator of every class that has a free list."""
     cdef PyObject** entry = free_lists
     while <PyObject*>(<FreeList>entry[0]).kind != <PyObject*>obj.ob_type:
         entry += 1
-    cdef FreeList free_list = <FreeList>entry[0]
+    wipe(<FreeList>entry[0], obj)
+
+
+cdef inline void wipe(FreeList free_list, PyObject* obj) noexcept:
+    cdef PyObject** words = <PyObject**>obj
+    cdef PyObject* none = <PyObject*>None
+    cdef int index
     PyObject_GC_UnTrack(obj)
     Py_SET_REFCNT(obj, 1)
     free_list.release_memory(<object>obj)
-    cdef PyObject** words = <PyObject**>obj
-    cdef PyObject* value
-    cdef int index
     for index in free_list.fields[:free_list.field_count]:
-        value = words[index]
-        if value != <PyObject*>None:
-            Py_INCREF(None)  # for the field, which the blank's bytes will set to None
-            Py_XDECREF(value)
+        if words[index] != none:
+            add_reference(none)  # for the field, which the blank's bytes will set to None
+            drop_reference(words[index])
     memcpy(obj + 1, <PyObject*>free_list.blank + 1, obj.ob_type.tp_basicsize - sizeof(PyObject))
     if REUSES_TASKS and free_list.count < FREE_LIST_CAPACITY:
         free_list.items[free_list.count] = obj

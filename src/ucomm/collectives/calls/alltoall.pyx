@@ -29,16 +29,17 @@ cnp.import_array()
 cdef inline Rows open_rows(Team team, int kind, Neighbors neighbors, x):
     cdef Rows request = new_concatenation()
     open_exchange(request, team, kind, -1, neighbors)
-    request.source = parse_rows(&request.source_view, x, kind_name(kind))
+    request.source = parse_rows(&request.source_view, x, kind)
     sign_rows(request, &request.source_view, request.source)
     return request
 
 
-cdef inline int copy_if_in_place(Rows request) except -1:
-    """Send from a copy if ``out`` is ``x``, since blocks would be overwritten before they left."""
-    if not parts_overlap(
-            &request.source_view, request.source, &request.target_view, request.target):
-        return 0
+cdef inline bint overlaps_target(Rows request) except -1:
+    return parts_overlap(&request.source_view, request.source, &request.target_view, request.target)
+
+
+cdef int copy_source(Rows request) except -1:
+    """Send from a copy where ``out`` is ``x``, or blocks would be overwritten before they left."""
     cdef Buffer source = to_buffer(request.source)
     if source.source is not to_buffer(request.target).source and not is_same_array(
             source, request.target):
@@ -58,18 +59,19 @@ cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, o
     cdef Rows request = open_rows(team, kind, neighbors, parts)
     cdef int sends = request.state.sends
     cdef int receives = request.state.receives
-    cdef int64_t rows = rows_per_block(&request.source_view, sends, kind_name(kind))
+    cdef int64_t rows = rows_per_block(&request.source_view, sends, kind)
     cdef int64_t incoming_rows = rows
     cdef int index
     if out is not None:
         parse_rows_output(request, out)
         if neighbors is not None:
-            incoming_rows = rows_per_block(&request.target_view, receives, kind_name(kind))
+            incoming_rows = rows_per_block(&request.target_view, receives, kind)
         elif request.target_view.descriptor.shape[0] != rows * sends:
             raise ValueError(
                 f"alltoall: x has {rows * sends} rows, but out has "
                 f"{request.target_view.descriptor.shape[0]}")
-        copy_if_in_place(request)
+        if overlaps_target(request):
+            copy_source(request)
     elif sends:  # otherwise the size of a block is still unknown
         request.target = new_rows(&request.target_view, request.source, rows * receives)
         request.guessed = True
@@ -93,12 +95,12 @@ cdef Collective init_alltoallv(
         return exchange_object_rows(team, kind, neighbors, x, counts, recv_counts, out)
     cdef Rows request = open_rows(team, kind, neighbors, x)
     cdef Displacements displacements = cut_rows(
-        &request.source_view, counts, request.state.sends, kind_name(kind))
+        &request.source_view, counts, request.state.sends, kind)
     cdef int index
     request.returns_counts = True
     expect_rows(request, recv_counts, out)
-    if out is not None:
-        copy_if_in_place(request)
+    if out is not None and overlaps_target(request):
+        copy_source(request)
     for index in range(request.state.sends):
         send_rows(request, index, displacements.values[index], displacements.values[index + 1])
     return request
@@ -109,9 +111,9 @@ cdef Collective init_alltoallv(
 cdef Listing exchange_object_rows(
         Team team, int kind, Neighbors neighbors, x, counts, recv_counts, out):
     cdef Part view
-    cdef Buffer array = parse_object_rows(&view, x, kind_name(kind))
+    cdef Buffer array = parse_object_rows(&view, x, kind)
     cdef int sends = team.queue.size if neighbors is None else neighbors.outdegree
-    cdef Displacements displacements = cut_rows(&view, counts, sends, kind_name(kind))
+    cdef Displacements displacements = cut_rows(&view, counts, sends, kind)
     cdef int index
     items = [
         x[displacements.values[index]:displacements.values[index + 1]] for index in range(sends)]
@@ -124,8 +126,8 @@ cdef Listing exchange_object_rows(
 cdef Listing exchange_equal_object_rows(Team team, int kind, Neighbors neighbors, x, out):
     cdef int sends = team.queue.size if neighbors is None else neighbors.outdegree
     cdef Part view
-    parse_object_rows(&view, x, kind_name(kind))
-    rows = rows_per_block(&view, sends, kind_name(kind))
+    parse_object_rows(&view, x, kind)
+    rows = rows_per_block(&view, sends, kind)
     cdef Listing request = exchange_object_rows(team, kind, neighbors, x, [rows] * sends, None, out)
     if neighbors is None:
         request.task.signature.count = len(x)
@@ -141,24 +143,24 @@ cdef Collective init_alltoallw(Team team, int kind, Neighbors neighbors, send_vi
     return exchange_items(team, kind, neighbors, send_views, recv_views, True)
 
 
-cdef inline object parse_view(Part* block, view, str call):
+cdef inline object parse_view(Part* block, view, int kind):
     owner = parse_buffer(block, view, None)
     if view is None:
         describe_bytes(block, NULL, 0)
     elif owner is None:
-        raise TypeError(f"{call}: a view must be an array or None, not a {type(view).__name__}")
+        raise TypeError(
+            f"{kind_name(kind)}: a view must be an array or None, not a {type(view).__name__}")
     return owner
 
 
 cdef Listing exchange_items(Team team, int kind, Neighbors neighbors, items, out, bint are_views):
     cdef Listing request = new_listing()
-    cdef str call = kind_name(kind)
     cdef str send_name = "send_views" if are_views else "parts"
     cdef str receive_name = "recv_views" if are_views else "out"
     cdef Part* block
     cdef int index
     open_exchange(request, team, kind, -1, neighbors)
-    require_item_count(items, request.state.sends, call, send_name)
+    require_item_count(items, request.state.sends, kind, send_name)
     cdef list sources = list(items)
     request.source, request.none_is_empty = sources, are_views
     if out is not None or are_views:
@@ -166,7 +168,7 @@ cdef Listing exchange_items(Team team, int kind, Neighbors neighbors, items, out
     for index in range(request.state.sends):
         block = outgoing(request, index)
         sources[index] = (
-            parse_view(block, sources[index], call) if are_views
+            parse_view(block, sources[index], kind) if are_views
             else parse_payload(block, sources[index]))
         follow_device(request, block)
     if request.targets is not None and may_overlap(request.targets, sources):

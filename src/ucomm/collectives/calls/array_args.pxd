@@ -2,19 +2,22 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.displacements cimport Displacements
-from ucomm.core.buffers.buffer cimport Buffer, array_of, as_buffer, is_plain, parse_buffer
+from ucomm.collectives.tasks.request cimport Exchange, copy_view
+from ucomm.core.buffers.buffer cimport Buffer, as_buffer, is_plain, parse_buffer
 from ucomm.core.buffers.serialize cimport as_payload, as_target
 from ucomm.core.datatype.view cimport MAX_DESCRIBED_DIMS, OPAQUE, Part
 
 
-cdef object parse_rows(Part* view, x, str call)
-cdef Buffer parse_object_rows(Part* view, x, str call)
+cdef object parse_rows(Part* view, x, int kind)
+cdef Buffer parse_object_rows(Part* view, x, int kind)
 cdef object new_rows(Part* view, owner, int64_t rows)
-cdef object describe_strided_rows(Part* rows, Buffer whole, int64_t start, int64_t stop)
-cdef Displacements parse_counts(counts, int length, str call, str name)
-cdef Displacements cut_rows(const Part* view, counts, int length, str call)
-cdef int64_t rows_per_block(const Part* view, int count, str call) except -1
-cdef int require_item_count(items, int count, str call, str name) except -1
+cdef object describe_rows(Part* rows, const Part* whole, owner, int64_t start, int64_t stop)
+cdef int set_strided_rows(
+    Exchange request, Part* block, const Part* whole, owner, int64_t start, int64_t stop) except -1
+cdef Displacements parse_counts(counts, int length, int kind, str name)
+cdef Displacements cut_rows(const Part* view, counts, int length, int kind)
+cdef int64_t rows_per_block(const Part* view, int count, int kind) except -1
+cdef int require_item_count(items, int count, int kind, str name) except -1
 cdef int compare_types(int kind, input, output) except -1
 cdef bint is_same_rows(inner, whole, int64_t start, int64_t stop) except -1
 cdef bint is_same_array(first, second) except -1
@@ -42,10 +45,9 @@ cdef inline bint holds_objects(x) except -1:
 
 
 cdef inline object view_buffer(Part* view, Buffer buffer):
-    cdef int peer = view.peer, position = view.position
+    """Copy a buffer's description into a view, and return the buffer as its owner."""
     if buffer is not None:
-        view[0] = buffer.part
-        view.peer, view.position = peer, position
+        copy_view(view, &buffer.part)
     return buffer
 
 
@@ -71,39 +73,61 @@ cdef inline int require_same_type(
     return compare_types(kind, input, output)
 
 
-cdef inline bint have_same_shape(first, second, int from_axis) except -1:
-    cdef cnp.ndarray one = array_of(first), other = array_of(second)
+cdef inline const int64_t* shape_of(const Part* view, owner) noexcept:
+    """An array's whole shape, of which its view may have only the first axes."""
+    if view.descriptor.ndim <= MAX_DESCRIBED_DIMS:
+        return view.descriptor.shape
+    return <const int64_t*>cnp.PyArray_DIMS((<Buffer>owner).array)
+
+
+cdef inline int64_t itemsize_of(owner) noexcept:
+    if is_plain(owner):
+        return cnp.PyArray_ITEMSIZE(<cnp.ndarray>owner)
+    return cnp.PyArray_ITEMSIZE((<Buffer>owner).array)
+
+
+cdef inline bint have_same_rows(
+        const Part* first_view, first, const Part* second_view, second, int skipped=0) noexcept:
+    """Whether two shapes agree after axis 0; or, skipping that of the second, in all the rest."""
+    cdef const int64_t* one = shape_of(first_view, first)
+    cdef const int64_t* other = shape_of(second_view, second) + skipped
     cdef int axis
-    if one.ndim != other.ndim:
+    if first_view.descriptor.ndim + skipped != second_view.descriptor.ndim:
         return False
-    for axis in range(from_axis, one.ndim):
-        if one.shape[axis] != other.shape[axis]:
+    for axis in range(1 - skipped, first_view.descriptor.ndim):
+        if one[axis] != other[axis]:
             return False
     return True
 
 
-cdef inline object describe_rows(
-        Part* rows, const Part* whole, owner, int64_t start, int64_t stop):
-    """Describe a run of rows, or with a negative ``stop`` one row without its axis.
+cdef inline bint is_dense(const Part* view) noexcept:
+    """Whether ``describe_dense_rows`` can cut it."""
+    return view.layout == NULL and view.descriptor.ndim <= MAX_DESCRIBED_DIMS
 
-    ``rows`` keeps its peer and position. Returns None, or an object to keep beside the owner.
-    """
-    if whole.layout != NULL or whole.descriptor.ndim > MAX_DESCRIBED_DIMS:
-        return describe_strided_rows(rows, <Buffer>owner, start, stop)
-    cdef int peer = rows.peer, position = rows.position
-    cdef int64_t row_bytes = cnp.PyArray_ITEMSIZE(array_of(owner))
+
+cdef inline void describe_dense_rows(
+        Part* rows, const Part* whole, owner, int64_t start, int64_t stop) noexcept:
+    cdef int64_t row_bytes = itemsize_of(owner)
     cdef int axis
     for axis in range(1, whole.descriptor.ndim):
         row_bytes *= whole.descriptor.shape[axis]
-    rows[0] = whole[0]
-    rows.peer, rows.position = peer, position
-    rows.data += start * row_bytes
+    copy_view(rows, whole)
+    rows.data = whole.data + start * row_bytes
     if stop < 0:
-        rows.descriptor.ndim -= 1
-        for axis in range(rows.descriptor.ndim):
-            rows.descriptor.shape[axis] = whole.descriptor.shape[axis + 1]
+        rows.descriptor.ndim = whole.descriptor.ndim - 1
+        for axis in range(1, whole.descriptor.ndim):
+            rows.descriptor.shape[axis - 1] = whole.descriptor.shape[axis]
         rows.descriptor.nbytes = row_bytes
     else:
         rows.descriptor.shape[0] = stop - start
         rows.descriptor.nbytes = (stop - start) * row_bytes
-    return None
+
+
+cdef inline int set_rows(
+        Exchange request, Part* block, const Part* whole, owner, int64_t start,
+        int64_t stop) except -1:
+    """Make rows of an array, as in ``describe_rows``, the memory of one of a request's blocks."""
+    if not is_dense(whole):
+        return set_strided_rows(request, block, whole, owner, start, stop)
+    describe_dense_rows(block, whole, owner, start, stop)
+    return 0

@@ -12,6 +12,7 @@ from libc.stdlib cimport qsort
 from ucomm._util.arguments cimport integer, natural
 from ucomm.collectives.base.displacements cimport Displacements, new_displacements, total_of
 from ucomm.collectives.base.signature cimport kind_name
+from ucomm.collectives.tasks.request cimport Exchange
 from ucomm.core.buffers.buffer cimport (
     Buffer, callers_memory, find_bounds, is_plain, parse_buffer, same_memory, same_type, type_name)
 from ucomm.core.datatype.view cimport AS_NUMPY, OPAQUE, Part
@@ -25,29 +26,30 @@ cdef struct Bounds:
 
 # Rows
 
-cdef object parse_rows(Part* view, x, str call):
+cdef object parse_rows(Part* view, x, int kind):
     """Parse an input that the call cuts or joins along axis 0."""
     owner = parse_buffer(view, x, None)
     if owner is None:
-        kind = f"an array of {x.dtype}" if type(x) is cnp.ndarray else f"a {type(x).__name__}"
-        raise TypeError(f"{call} cuts an array of plain data along axis 0, but got {kind}")
-    require_axes(view, call)
+        what = f"an array of {x.dtype}" if type(x) is cnp.ndarray else f"a {type(x).__name__}"
+        raise TypeError(
+            f"{kind_name(kind)} cuts an array of plain data along axis 0, but got {what}")
+    require_axes(view, kind)
     return owner
 
 
-cdef Buffer parse_object_rows(Part* view, x, str call):
+cdef Buffer parse_object_rows(Part* view, x, int kind):
     """The same for an array of objects, which can be measured and cut, but travels as pickles."""
     cdef Buffer buffer = Buffer.__new__(Buffer)
     buffer.array = x
     buffer.describe(AS_NUMPY, OPAQUE)
     view[0] = buffer.part
-    require_axes(view, call)
+    require_axes(view, kind)
     return buffer
 
 
-cdef inline int require_axes(const Part* view, str call) except -1:
+cdef inline int require_axes(const Part* view, int kind) except -1:
     if view.descriptor.ndim == 0:
-        raise ValueError(f"{call} cuts an array along axis 0, but this one has no axes")
+        raise ValueError(f"{kind_name(kind)} cuts an array along axis 0, but this one has no axes")
     return 0
 
 
@@ -56,13 +58,26 @@ cdef object new_rows(Part* view, owner, int64_t rows):
     return view_buffer(view, to_buffer(owner).new_rows(rows))
 
 
-cdef object describe_strided_rows(Part* rows, Buffer whole, int64_t start, int64_t stop):
-    return view_buffer(rows, whole.cut((start, ...) if stop < 0 else slice(start, stop)))
+cdef object describe_rows(Part* rows, const Part* whole, owner, int64_t start, int64_t stop):
+    """Describe a run of rows, or with a negative ``stop`` one row without its axis.
+
+    ``rows`` keeps its peer and position. Returns None, or an object to keep beside the owner.
+    """
+    if is_dense(whole):
+        describe_dense_rows(rows, whole, owner, start, stop)
+        return None
+    return view_buffer(rows, (<Buffer>owner).cut((start, ...) if stop < 0 else slice(start, stop)))
+
+
+cdef int set_strided_rows(
+        Exchange request, Part* block, const Part* whole, owner, int64_t start,
+        int64_t stop) except -1:
+    return request.keep(describe_rows(block, whole, owner, start, stop))
 
 
 # Counts
 
-cdef Displacements parse_counts(counts, int length, str call, str name):
+cdef Displacements parse_counts(counts, int length, int kind, str name):
     """Parse a sequence of ``length`` numbers of rows."""
     cdef list listed
     if type(counts) is list:
@@ -72,9 +87,11 @@ cdef Displacements parse_counts(counts, int length, str call, str name):
             listed = list(counts.tolist() if hasattr(counts, "tolist") else counts)
         except TypeError:
             raise TypeError(
-                f"{call}: {name} must be a sequence of integers, not {counts!r}") from None
+                f"{kind_name(kind)}: {name} must be a sequence of integers, not {counts!r}"
+            ) from None
     if len(listed) != length:
-        raise ValueError(f"{call}: {name} must have {length} entries, but has {len(listed)}")
+        raise ValueError(
+            f"{kind_name(kind)}: {name} must have {length} entries, but has {len(listed)}")
     cdef Displacements displacements = new_displacements(length)
     cdef int64_t* values = displacements.values
     cdef int64_t count
@@ -83,36 +100,38 @@ cdef Displacements parse_counts(counts, int length, str call, str name):
         count = natural(listed[index])
         if count < 0:
             listed = listed[:] if listed is counts else listed  # __index__ might change it
-            count = integer(listed[index], call, name)
+            count = integer(listed[index], kind_name(kind), name)
         if not 0 <= count <= INT64_MAX - values[index]:
-            raise ValueError(f"{call}: {name}[{index}] is {count}, which is no number of rows")
+            raise ValueError(
+                f"{kind_name(kind)}: {name}[{index}] is {count}, which is no number of rows")
         values[index + 1] = values[index] + count
     return displacements
 
 
-cdef Displacements cut_rows(const Part* view, counts, int length, str call):
+cdef Displacements cut_rows(const Part* view, counts, int length, int kind):
     """Parse the ``counts`` that cut all of an array's rows into ``length`` blocks."""
-    cdef Displacements displacements = parse_counts(counts, length, call, "counts")
+    cdef Displacements displacements = parse_counts(counts, length, kind, "counts")
     if total_of(displacements) != view.descriptor.shape[0]:
         raise ValueError(
-            f"{call}: the counts add up to {total_of(displacements)}, but x has "
+            f"{kind_name(kind)}: the counts add up to {total_of(displacements)}, but x has "
             f"{view.descriptor.shape[0]} rows")
     return displacements
 
 
-cdef int64_t rows_per_block(const Part* view, int count, str call) except -1:
+cdef int64_t rows_per_block(const Part* view, int count, int kind) except -1:
     cdef int64_t rows = view.descriptor.shape[0]
     if rows % count if count else rows:
         raise ValueError(
-            f"{call}: {rows} rows cannot be cut into {count} equal parts; {call}v takes counts")
+            f"{kind_name(kind)}: {rows} rows cannot be cut into {count} equal parts; "
+            f"{kind_name(kind)}v takes counts")
     return rows // count if count else 0
 
 
-cdef int require_item_count(items, int count, str call, str name) except -1:
+cdef int require_item_count(items, int count, int kind, str name) except -1:
     if not isinstance(items, (list, tuple)):
-        raise TypeError(f"{call}: {name} must be a list, not a {type(items).__name__}")
+        raise TypeError(f"{kind_name(kind)}: {name} must be a list, not a {type(items).__name__}")
     if len(items) != count:
-        raise ValueError(f"{call}: {name} must have {count} items, but has {len(items)}")
+        raise ValueError(f"{kind_name(kind)}: {name} must have {count} items, but has {len(items)}")
     return 0
 
 

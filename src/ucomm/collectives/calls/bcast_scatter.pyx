@@ -40,8 +40,11 @@ cdef inline bint overlaps_out(Single request, const Part* view, owner) except -1
 
 cdef inline int check_own_block(Single request, int index, const Part* view, owner) except -1:
     """On the root, allow ``out`` to overlap the data only if it is exactly the root's own block."""
-    if overlaps_out(request, view, owner) and not same_memory(
-            outgoing(request, index), to_buffer(owner), to_buffer(request.target)):
+    return require_own_block(request, index, owner) if overlaps_out(request, view, owner) else 0
+
+
+cdef int require_own_block(Single request, int index, owner) except -1:
+    if not same_memory(outgoing(request, index), to_buffer(owner), to_buffer(request.target)):
         raise ValueError(
             f"{kind_name(request.task.signature.kind)}: out overlaps the data without being this "
             "rank's part of it")
@@ -76,11 +79,11 @@ cdef Collective init_scatter(Team team, parts, int root, out):
     if team.queue.rank != root:
         return request
     if isinstance(parts, (list, tuple)):
-        require_item_count(parts, size, "scatter", "parts")
+        require_item_count(parts, size, SCATTER, "parts")
         scatter_items(request, parts)
     else:
-        parse_source(request, parts, "scatter")
-        rows_per_block(&request.source_view, size, "scatter")
+        parse_source(request, parts, SCATTER)
+        rows_per_block(&request.source_view, size, SCATTER)
         scatter_rows(request, even_displacements(request.source_view.descriptor.shape[0], size))
     return request
 
@@ -93,18 +96,18 @@ cdef Collective init_scatterv(Team team, x, counts, int root, out):
     open_exchange(request, team, SCATTERV, root, None)
     receive_into(request, out)
     if team.queue.rank == root:
-        parse_source(request, x, "scatterv")
+        parse_source(request, x, SCATTERV)
         scatter_rows(
             request, even_displacements(view.descriptor.shape[0], size) if counts is None
-            else cut_rows(view, counts, size, "scatterv"))
+            else cut_rows(view, counts, size, SCATTERV))
     return request
 
 
-cdef inline int parse_source(Single request, x, str call) except -1:
+cdef inline int parse_source(Single request, x, int kind) except -1:
     if holds_objects(x):
-        request.source = parse_object_rows(&request.source_view, x, call)
+        request.source = parse_object_rows(&request.source_view, x, kind)
     else:
-        request.source = parse_rows(&request.source_view, x, call)
+        request.source = parse_rows(&request.source_view, x, kind)
     return 0
 
 

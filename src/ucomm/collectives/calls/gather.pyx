@@ -8,7 +8,7 @@ from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.calls.array_args cimport (
-    have_same_shape, holds_objects, is_array, is_same_array, is_same_rows, may_overlap,
+    have_same_rows, holds_objects, is_array, is_same_array, is_same_rows, may_overlap,
     parse_object_rows, parse_payload, parse_rows, require_same_type, to_buffer, view_buffer)
 from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.calls.results cimport (
@@ -191,14 +191,14 @@ cdef Collective gather_into_array(Team team, int kind, x, int root, Neighbors ne
     request.settles_early = True
     if array is not None:
         require_same_type(kind, view, array, out_view, target)
-    if not (is_stack(target, array, count) if request.stacked else (
-            ndim and have_same_shape(array, target, 1))):
+    if not (is_stack(view, array, out_view, target, count) if request.stacked else (
+            ndim and have_same_rows(view, array, out_view, target))):
         raise ValueError(
             f"{kind_name(kind)}: out has shape {np.shape(array_of(target))}, which is neither "
             f"{count} stacked nor any concatenated parts of shape "
             f"{() if array is None else np.shape(array_of(array))}")
     cdef int64_t rows = out_view.descriptor.shape[0]
-    cdef int64_t share = rows // max(1, count)
+    cdef int64_t share = 1 if request.stacked else rows // max(1, count)
     cdef int index
     request.share = share if share * count == rows and (
         request.stacked or neighbors is not None or share == view.descriptor.shape[0]) else -1
@@ -220,14 +220,11 @@ cdef int check_in_place(Gathered request, x) except -1:
     return 0
 
 
-cdef inline bint is_stack(target, source, int count) except -1:
-    """Whether the target, which has one more axis, is ``count`` arrays like the source."""
-    cdef cnp.ndarray stack = array_of(target)
-    cdef int axis
-    for axis in range(stack.ndim - 1):
-        if stack.shape[axis + 1] != array_of(source).shape[axis]:
-            return False
-    return stack.shape[0] == count
+cdef inline bint is_stack(
+        const Part* view, source, const Part* out_view, target, int count) noexcept:
+    """Whether the target is ``count`` arrays like the source, which is None for a number."""
+    return out_view.descriptor.shape[0] == count and (
+        source is None or have_same_rows(view, source, out_view, target, 1))
 
 
 cdef Collective init_gatherv(
@@ -237,7 +234,7 @@ cdef Collective init_gatherv(
         return gather_object_rows(team, kind, x, root, neighbors, recv_counts, out)
     cdef Rows request = new_concatenation()
     open_exchange(request, team, kind, root, neighbors)
-    send_source(request, parse_rows(&request.source_view, x, kind_name(kind)))
+    send_source(request, parse_rows(&request.source_view, x, kind))
     sign_rows(request, &request.source_view, request.source)
     request.returns_counts = True
     if not gets_result(team, root):
@@ -257,7 +254,7 @@ cdef Collective init_gatherv(
 cdef Collective gather_object_rows(
         Team team, int kind, x, int root, Neighbors neighbors, recv_counts, out):
     cdef Part view
-    cdef Buffer array = parse_object_rows(&view, x, kind_name(kind))
+    cdef Buffer array = parse_object_rows(&view, x, kind)
     cdef Listing request = init_gather(team, kind, x, root, neighbors, None)
     sign_rows(request, &view, array)
     if gets_result(team, root):

@@ -31,3 +31,4 @@ cdef class Snapshot:
 
 
 cdef Snapshot flatten(str call, str op, tree, bint in_place, Snapshot model)
+cdef bint is_container(tree, str op) except -1

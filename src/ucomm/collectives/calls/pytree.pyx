@@ -34,7 +34,8 @@ cdef Snapshot flatten(str call, str op, tree, bint in_place, Snapshot model):
     return snapshot
 
 
-cdef inline bint is_container(tree, str op) except -1:
+cdef bint is_container(tree, str op) except -1:
+    """Whether its items are reduced one by one, and not it as a whole by its own operators."""
     if type(tree) is list or type(tree) is dict or type(tree) is tuple:
         return True
     return isinstance(tree, (list, tuple, dict)) and not is_one_value(type(tree), op)

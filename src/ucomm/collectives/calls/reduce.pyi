@@ -1,4 +1,4 @@
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from typing import Any
 
 from ucomm.collectives.tasks.request import Collective
@@ -10,7 +10,7 @@ def reduce_rows(
     op: Callable[[Any, Any], Any], total: int, rows: slice, out: object, payloads: list[Any]
 ) -> Any: ...
 def run_steps(
-    container: Any, order: Sequence[int], steps: list[Collective]
+    container: Any, order: list[int] | None, steps: list[Collective]
 ) -> Generator[Collective, Any, Any]: ...
 def compare_keys_first(
     container: Any, comparison: Collective

@@ -6,18 +6,21 @@ objects and whatever a function combines are gathered, and reduced by each rank 
 
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memchr
 
 from ucomm.collectives.base.displacements cimport (
     Displacements, even_displacements, hash_of, total_of)
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, CONTAINER, FUNCTION_OP, GATHER, REDUCE, REDUCE_SCATTER, kind_name)
 from ucomm.collectives.calls.array_args cimport (
-    cut_rows, have_same_shape, is_same_array, is_same_rows, may_overlap, new_rows, parse_rows,
-    require_same_type, to_buffer, view_buffer)
+    cut_rows, have_same_rows, is_same_array, is_same_rows, itemsize_of, may_overlap, new_rows,
+    parse_rows, require_same_type, to_buffer, view_buffer)
 from ucomm.collectives.calls.gather cimport gather_payloads
 from ucomm.collectives.calls.peers cimport operand_count
-from ucomm.collectives.calls.pytree cimport Snapshot, flatten
+from ucomm.collectives.calls.pytree cimport Snapshot, flatten, is_container
 from ucomm.collectives.calls.results cimport Listing, wait_for_device
 from ucomm.collectives.tasks.composite cimport new_program
 from ucomm.collectives.tasks.request cimport CollArgs, Collective, Reduction, init_reduction
@@ -38,21 +41,25 @@ import numpy as np
 
 from ucomm.collectives.calls import object_reduce
 from ucomm.core.arrays import host_arrays, subclasses
-from ucomm.core.buffers import containers
 from ucomm.core.datatype import reduction
 
 cnp.import_array()
 
 cdef tuple OP_NAMES = reduction.OP_NAMES
+cdef int DTYPE_COUNT = len(reduction.DTYPE_NAMES)
 # Called with two payloads, these would take the second for a start value or an axis.
 cdef tuple REDUCE_ONE_ARRAY = (sum, np.sum, np.prod, np.min, np.max, np.mean)
 
 
 cdef inline int op_code(op, int kind) except -1:
     cdef int code
-    for code in range(len(OP_NAMES)):
-        if op is OP_NAMES[code]:  # as a literal is, since it is interned
+    for code in range(PyTuple_GET_SIZE(OP_NAMES)):
+        if <PyObject*>op == PyTuple_GET_ITEM(OP_NAMES, code):  # as a literal is, being interned
             return code
+    return parse_op(op, kind)
+
+
+cdef int parse_op(op, int kind) except -1:
     if isinstance(op, str):
         if op not in OP_NAMES:
             raise ValueError(
@@ -76,29 +83,33 @@ cdef inline int set_call(CollArgs* args, int kind, op, int root, bint reproducib
 
 # Arrays
 
+cdef bint is_device_array(x) except -1:
+    return type(x) in host_arrays.LIBRARY_OF_TYPE and not subclasses.own_hooks(type(x)) and (
+        host_arrays.is_on_device(x))
+
+
 cdef inline bint is_in_place_on_device(x, out) except -1:
     """Whether ``x`` is to be parsed only once, as the output. A device array is costly to parse."""
-    return out is x and type(x) is not cnp.ndarray and type(x) in host_arrays.LIBRARY_OF_TYPE and (
-        not subclasses.own_hooks(type(x)) and host_arrays.is_on_device(x))
+    return out is x and type(x) is not cnp.ndarray and is_device_array(x)
 
 
 cdef inline object parse_input(CollArgs* args, x, bint is_output):
     """Parse an operand and return its owner; None if it is reduced by its own operators."""
     owner = parse_buffer(&args.input, x, "out" if is_output else None)
-    if owner is None or (args.input.descriptor.dtype == OPAQUE and subclasses.own_hooks(type(x))):
+    if owner is None:
         return None
-    accept_input(args, owner)
+    if not op_suits(args.op, args.input.descriptor.dtype):
+        if args.input.descriptor.dtype == OPAQUE and subclasses.own_hooks(type(x)):
+            return None
+        raise unsuitable_op(args, owner)
+    args.itemsize = itemsize_of(owner)
     return owner
 
 
-cdef inline int accept_input(CollArgs* args, owner) except -1:
-    """Check that a kernel can reduce the parsed input, and note the size of its items."""
-    if not op_suits(args.op, args.input.descriptor.dtype):
-        raise TypeError(
-            f"{kind_name(args.kind)}: op {OP_NAMES[args.op]!r} does not suit an array of "
-            f"{type_name(to_buffer(owner))}; convert it to a dtype that it suits")
-    args.itemsize = cnp.PyArray_ITEMSIZE(array_of(owner))
-    return 0
+cdef object unsuitable_op(const CollArgs* args, owner):
+    return TypeError(
+        f"{kind_name(args.kind)}: op {OP_NAMES[args.op]!r} does not suit an array of "
+        f"{type_name(to_buffer(owner))}; convert it to a dtype that it suits")
 
 
 cdef inline object parse_output(CollArgs* args, input, out, bint is_input):
@@ -111,12 +122,16 @@ cdef inline object parse_output(CollArgs* args, input, out, bint is_input):
     output = parse_buffer(&args.output, out, "out")
     if args.input.descriptor.fingerprint or not same_descriptor(
             &args.input.descriptor, &args.output.descriptor):
-        require_same_type(args.kind, &args.input, input, &args.output, output)
-        if not have_same_shape(input, output, 0):
-            raise ValueError(
-                f"{kind_name(args.kind)}: x has shape {np.shape(array_of(input))}, "
-                f"but out has {np.shape(array_of(output))}")
+        require_alike(args, input, output)
     return output
+
+
+cdef int require_alike(const CollArgs* args, input, output) except -1:
+    require_same_type(args.kind, &args.input, input, &args.output, output)
+    shape, out_shape = np.shape(array_of(input)), np.shape(array_of(output))
+    if shape != out_shape:
+        raise ValueError(f"{kind_name(args.kind)}: x has shape {shape}, but out has {out_shape}")
+    return 0
 
 
 cdef int require_same_array(int kind, input, output) except -1:
@@ -136,15 +151,18 @@ cdef Collective init_reduce(Team team, int kind, x, op, int root, out, bint repr
     cdef bint parse_once = is_in_place_on_device(x, out)
     input = None if args.op == FUNCTION_OP else parse_input(&args, x, parse_once)
     if input is None:
-        if args.op != FUNCTION_OP and isinstance(x, (list, tuple, dict)) and (
-                type(x) is dict or type(x) is list
-                or not containers.is_one_value(type(x), OP_NAMES[args.op])):
-            return reduce_container(team, &args, x, out)
-        return reduce_objects(team, &args, x, op, out)
+        return reduce_composite(team, &args, x, op, out)
     output = parse_output(&args, input, out, parse_once) if gets_result else None
     if out is not None and out is not x and parts_overlap(&args.input, input, &args.output, output):
         require_same_array(kind, input, output)
     return init_reduction(team, &args, input, output, None)
+
+
+cdef Collective reduce_composite(Team team, const CollArgs* args, x, op, out):
+    """Return the task for anything but one array that a kernel reduces."""
+    if args.op != FUNCTION_OP and is_container(x, OP_NAMES[args.op]):
+        return reduce_container(team, args, x, out)
+    return reduce_objects(team, args, x, op, out)
 
 
 cdef Collective init_reduce_scatter(Team team, x, op, counts, out, bint reproducible):
@@ -152,10 +170,10 @@ cdef Collective init_reduce_scatter(Team team, x, op, counts, out, bint reproduc
     cdef CollArgs args
     cdef int size = team.queue.size
     set_call(&args, REDUCE_SCATTER, op, -1, reproducible)
-    input = parse_rows(&args.input, x, "reduce_scatter")
+    input = parse_rows(&args.input, x, REDUCE_SCATTER)
     cdef Displacements displacements = (
         even_displacements(args.input.descriptor.shape[0], size) if counts is None
-        else cut_rows(&args.input, counts, size, "reduce_scatter"))
+        else cut_rows(&args.input, counts, size, REDUCE_SCATTER))
     cdef int64_t start = displacements.values[team.queue.rank]
     cdef int64_t stop = displacements.values[team.queue.rank + 1]
     output = None if out is None else parse_own_rows(&args, input, out, start, stop)
@@ -168,7 +186,9 @@ cdef Collective init_reduce_scatter(Team team, x, op, counts, out, bint reproduc
         request.convert = functools.partial(
             reduce_rows, op, total_of(displacements), slice(start, stop), out)
         return request
-    accept_input(&args, input)
+    if not op_suits(args.op, args.input.descriptor.dtype):
+        raise unsuitable_op(&args, input)
+    args.itemsize = itemsize_of(input)
     if out is None:
         output = new_rows(&args.output, input, stop - start)
     require_same_type(REDUCE_SCATTER, &args.input, input, &args.output, output)
@@ -178,7 +198,8 @@ cdef Collective init_reduce_scatter(Team team, x, op, counts, out, bint reproduc
 cdef inline object parse_own_rows(CollArgs* args, input, out, int64_t start, int64_t stop):
     """Parse the ``out`` of ``reduce_scatter``, which may be this rank's rows of the input."""
     output = parse_buffer(&args.output, out, "out")
-    if not have_same_shape(input, output, 1) or args.output.descriptor.shape[0] != stop - start:
+    if not have_same_rows(&args.input, input, &args.output, output) or (
+            args.output.descriptor.shape[0] != stop - start):
         shape = (stop - start, *np.shape(array_of(input))[1:])
         raise ValueError(
             f"reduce_scatter: this rank's part has shape {shape}, "
@@ -275,46 +296,46 @@ cdef class ContainerReduction:
     cdef Snapshot given, wanted  # x, and the container of the results
     cdef list inputs  # each leaf's owner; None if it is no array for a kernel
     cdef list outputs  # each result's owner; or for another leaf what it fills, or None
-    cdef list dtypes  # each array's
+    cdef bytearray dtypes  # each leaf's; OPAQUE if it is no array for a kernel
     cdef bint are_plain  # all outputs are, so the result needs no work
 
     cdef int parse(self, bint has_out) except -1:
-        cdef list written = []
-        cdef list read = []
-        cdef Py_ssize_t index
-        self.inputs, self.outputs, self.dtypes, self.are_plain = [], [], [], True
-        for index in range(len(self.given.leaves)):
-            try:
-                self.parse_leaf(
-                    self.given.leaves[index], self.wanted.leaves[index] if has_out else None,
-                    has_out)
-            except (TypeError, ValueError, BufferError) as error:
-                error.args = (f"{error} (at {self.given.paths()[index]})",)
-                raise
-            if has_out:
+        cdef list leaves = self.given.leaves, targets = self.wanted.leaves
+        cdef Py_ssize_t index, count = len(leaves)
+        cdef list written = [None] * count
+        cdef list read = [None] * count
+        self.inputs, self.outputs = [None] * count, [None] * count
+        self.dtypes, self.are_plain = bytearray(count), True
+        try:
+            for index in range(count):
+                if not has_out:
+                    self.parse_leaf(index, leaves[index], None, False)
+                    continue
+                self.parse_leaf(index, leaves[index], targets[index], True)
                 input, output = self.inputs[index], self.outputs[index]
-                is_written = input is not None or type(output) is Buffer
-                written.append(output if is_written else None)
-                read.append(None if input is None or self.is_in_place(input, output) else input)
+                if input is not None or type(output) is Buffer:
+                    written[index] = output
+                if input is not None and not self.is_in_place(input, output):
+                    read[index] = input
+        except (TypeError, ValueError, BufferError) as error:
+            error.args = (f"{error} (at {self.given.paths()[index]})",)
+            raise
         if has_out and may_overlap(written, read):
             require_disjoint(
                 self.named("out", written), self.named("x", read), kind_name(self.args.kind))
         return 0
 
-    cdef int parse_leaf(self, leaf, target, bint has_out) except -1:
+    cdef int parse_leaf(self, Py_ssize_t index, leaf, target, bint has_out) except -1:
         cdef bint parse_once = is_in_place_on_device(leaf, target)
-        input = parse_input(&self.args, leaf, parse_once)
-        output = None
+        input = self.inputs[index] = parse_input(&self.args, leaf, parse_once)
+        self.dtypes[index] = OPAQUE if input is None else self.args.input.descriptor.dtype
         if input is None:
-            output = self.parse_object(leaf, target)
+            self.outputs[index] = self.parse_object(leaf, target)
         elif has_out and target is None:
             raise TypeError(f"{kind_name(self.args.kind)}: out has None where x has an array")
         elif self.operands:
-            output = parse_output(&self.args, input, target, parse_once)
+            output = self.outputs[index] = parse_output(&self.args, input, target, parse_once)
             self.are_plain &= is_plain(output)
-        self.inputs.append(input)
-        self.outputs.append(output)
-        self.dtypes.append(OPAQUE if input is None else self.args.input.descriptor.dtype)
         return 0
 
     cdef object parse_object(self, leaf, target):
@@ -339,43 +360,47 @@ cdef class ContainerReduction:
             (f"{name}{path}", to_buffer(owner)) for path, owner in zip(self.given.paths(), owners)
             if owner is not None]
 
-    cdef list steps(self, order, uint64_t hashed):
-        """Return a reduction for each dtype, and then a gather of the other leaves."""
-        cdef dict by_dtype = {}
-        cdef list steps = []
-        cdef list group = None
+    cdef list steps(self, list order, uint64_t hashed):
+        """Return a reduction for each dtype, and then a gather of the other leaves.
+
+        ``order`` lists the leaves' indices as all ranks do; None if they have that order already.
+        """
+        cdef list inputs = self.inputs, outputs = self.outputs
+        cdef bytearray dtypes = self.dtypes
         cdef cnp.ndarray array
         cdef Py_ssize_t index
         cdef int axis
-        dtype = None
-        for index in order:
-            if self.dtypes[index] is not dtype:
-                dtype = self.dtypes[index]
-                group = by_dtype.setdefault(dtype, [])
-            group.append(index)
-            hashed = mix(hashed, <int>dtype)
-            if self.inputs[index] is not None:
-                array = array_of(self.inputs[index])
+        if order is not None:
+            inputs, outputs = [inputs[each] for each in order], [outputs[each] for each in order]
+            dtypes = bytearray([dtypes[each] for each in order])
+        for index in range(len(inputs)):
+            hashed = mix(hashed, dtypes[index])
+            if dtypes[index] != OPAQUE:
+                array = array_of(inputs[index])
                 hashed = mix(hashed, array.ndim)
                 for axis in range(array.ndim):
                     hashed = mix(hashed, array.shape[axis] + 1)
-        others = by_dtype.pop(OPAQUE, [])
-        for dtype, group in by_dtype.items():
-            steps.append(self.reduce_arrays(group, dtype))
-        if others or not steps:
-            steps.append(self.gather_objects(others))
+        cdef list steps = []
+        cdef int dtype
+        for dtype in range(DTYPE_COUNT):
+            if memchr(<char*>dtypes, dtype, len(dtypes)) != NULL:
+                steps.append(self.reduce_arrays(
+                    of_dtype(inputs, dtypes, dtype), of_dtype(outputs, dtypes, dtype), dtype))
+        if not steps or OPAQUE in dtypes:
+            steps.append(self.gather_objects(self.object_indices(order)))
         for step in steps:
             sign_container(step, hashed)
         return steps
 
-    cdef Reduction reduce_arrays(self, list indices, int dtype):
+    cdef list object_indices(self, list order):
+        return [index for index in order or range(len(self.inputs)) if self.inputs[index] is None]
+
+    cdef Reduction reduce_arrays(self, list inputs, list outputs, int dtype):
         cdef CollArgs* args = &self.args
-        cdef Py_ssize_t index
-        input = view_buffer(&args.input, fuse([self.inputs[index] for index in indices]))
-        output = None if not self.operands else view_buffer(
-            &args.output, fuse([self.outputs[index] for index in indices]))
-        args.input.descriptor.dtype, args.returns_output = dtype, False
-        args.itemsize = cnp.PyArray_ITEMSIZE(array_of(self.inputs[indices[0]]))
+        input = view_buffer(&args.input, fuse(inputs))
+        output = view_buffer(&args.output, fuse(outputs)) if self.operands else None
+        args.input.descriptor.dtype, args.itemsize = dtype, itemsize_of(inputs[0])
+        args.returns_output = False
         return init_reduction(self.team, args, input, output, None)
 
     cdef Listing gather_objects(self, list indices):
@@ -396,12 +421,16 @@ cdef class ContainerReduction:
             result_of(output) if type(output) is Buffer else output for output in self.outputs]
         if gathered is not None:
             call, paths = kind_name(self.args.kind), self.given.paths()
-            objects = [index for index in order if self.inputs[index] is None]
-            for position, index in enumerate(objects):
+            for position, index in enumerate(self.object_indices(order)):
                 leaves[index] = reduce_payloads(
                     f"{call} of x{paths[index]}", OP_NAMES[self.args.op], self.operands,
                     leaves[index], [theirs[position] for theirs in gathered])
         return self.wanted.rebuild(leaves)
+
+
+cdef list of_dtype(list leaves, bytearray dtypes, int dtype):
+    cdef Py_ssize_t index
+    return [leaves[index] for index in range(len(leaves)) if dtypes[index] == dtype]
 
 
 cdef Collective reduce_container(Team team, const CollArgs* args, x, out):
@@ -420,12 +449,11 @@ cdef Collective reduce_container(Team team, const CollArgs* args, x, out):
         comparison.task.signature.op = args.op
         sign_container(comparison, 0)
         return new_program(team, args.kind, args.root, compare_keys_first(container, comparison))
-    order = range(len(given.leaves))
-    cdef list steps = container.steps(order, given.checksum)
+    cdef list steps = container.steps(None, given.checksum)
     if len(steps) > 1 or type(steps[0]) is not Reduction or not container.are_plain:
-        return new_program(team, args.kind, args.root, run_steps(container, order, steps))
+        return new_program(team, args.kind, args.root, run_steps(container, None, steps))
     # One step fills arrays that exist already, so its result can be made now.
-    (<Reduction>steps[0]).value = container.result(order, None)
+    (<Reduction>steps[0]).value = container.result(None, None) if out is None else out
     return steps[0]
 
 

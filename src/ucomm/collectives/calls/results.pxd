@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.displacements cimport Displacements
-from ucomm.collectives.calls.array_args cimport describe_rows
+from ucomm.collectives.calls.array_args cimport set_rows
 from ucomm.collectives.tasks.request cimport Exchange, follow_device, incoming, outgoing
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.datatype.view cimport Part
@@ -43,7 +43,7 @@ cdef Single new_single()
 cdef Listing new_listing()
 cdef Rows new_concatenation()
 cdef int wait_for_device(Exchange request, Buffer outputs) except -1
-cdef int sign_rows(Exchange request, const Part* view, owner) except -1
+cdef void sign_rows(Exchange request, const Part* view, owner) noexcept
 cdef int parse_rows_output(Rows request, out) except -1
 cdef int zero_block(ArrayExchange request, int index) except -1
 cdef int expect_rows(Rows request, recv_counts, out) except -1
@@ -56,19 +56,15 @@ cdef Buffer apart_from_outs(Listing request, Buffer pickled)
 
 cdef inline int send_rows(ArrayExchange request, int index, int64_t start, int64_t stop) except -1:
     """Make rows of the source an outgoing block."""
-    kept = describe_rows(
-        outgoing(request, index), &request.source_view, request.source, start, stop)
-    if kept is not None:
-        request.keep(kept)
+    set_rows(request, outgoing(request, index), &request.source_view, request.source, start, stop)
     return follow_device(request, &request.source_view)
 
 
 cdef inline int receive_rows(
         ArrayExchange request, int index, int64_t start, int64_t stop) except -1:
     """Have an incoming block received into rows of the target, as in ``describe_rows``."""
-    kept = describe_rows(
-        incoming(request, index), &request.target_view, request.target, start, stop)
-    return 0 if kept is None else request.keep(kept)
+    return set_rows(
+        request, incoming(request, index), &request.target_view, request.target, start, stop)
 
 
 cdef inline int wait_for_target(ArrayExchange request) except -1:

@@ -15,12 +15,12 @@ from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport ANY_ROWS, Signature, kind_name, sign_shape
 from ucomm.collectives.calls.array_args cimport (
-    describe_rows, have_same_shape, is_same_rows, is_staged, new_rows, parse_counts, parse_target,
-    require_item_count, require_same_type, to_buffer)
+    describe_rows, have_same_rows, is_same_rows, is_staged, new_rows, parse_counts, parse_target,
+    require_item_count, require_same_type, shape_of, to_buffer)
 from ucomm.collectives.tasks.request cimport Exchange, incoming, release_blocks
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, descriptor_text, device_buffers, device_error, device_libraries, parse_buffer,
-    result_of)
+    Buffer, array_of, descriptor_text, device_buffers, device_error, device_libraries, is_plain,
+    parse_buffer, result_of)
 from ucomm.core.buffers.serialize cimport (
     apart_from, copy_payload, fill, gate_of, misfit, rows_of, take_for_host, take_payload,
     take_to_fill)
@@ -37,6 +37,11 @@ cnp.import_array()
 
 cdef class ArrayExchange(Exchange):
     """An exchange whose blocks may be rows of one source array and of one target array."""
+
+    cdef int finished(self) except -1:
+        if is_plain(self.target) and not Exchange.reads_parts(self):
+            self.settles_early = False  # the target is filled already
+        return Exchange.finished(self)
 
 
 cdef int wait_for_device(Exchange request, Buffer outputs) except -1:
@@ -96,7 +101,7 @@ cdef int receive_into_list(Listing request, out, str name) except -1:
     """Have each incoming block fill its item of ``out``."""
     cdef list filled_later = None
     cdef int index
-    require_item_count(out, request.state.receives, kind_name(request.task.signature.kind), name)
+    require_item_count(out, request.state.receives, request.task.signature.kind, name)
     request.outs = list(out)
     request.targets = request.outs[:]
     request.settles_early = True
@@ -160,10 +165,10 @@ cdef class Listing(ArrayExchange):
         self.items = items
         for index in range(len(items), self.state.receives):
             block = incoming(self, index)
-            if self.outs is None:
-                items.append(None if block.peer == NOBODY else take_payload(block, self.destination))
-            elif block.peer == NOBODY:
-                items.append(self.outs[index])
+            if block.peer == NOBODY:
+                items.append(None if self.outs is None else self.outs[index])
+            elif self.outs is None:
+                items.append(take_payload(block, self.destination))
             elif self.none_is_empty:
                 items.append(received_view(self, block, self.targets[index]))
             else:
@@ -216,11 +221,12 @@ cdef object convert_copies(Listing request):
 
 cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1:
     """As ``expect_rows``, for an array of objects."""
-    cdef str call = kind_name(request.task.signature.kind)
+    cdef int kind = request.task.signature.kind
+    cdef str call = kind_name(kind)
     if out is not None:
         raise TypeError(f"{call}: an array of {array.array.dtype} takes no out; use the result")
     expected = None if recv_counts is None else counts_of(
-        parse_counts(recv_counts, request.state.receives, call, "recv_counts"))
+        parse_counts(recv_counts, request.state.receives, kind, "recv_counts"))
 
     def join(pieces):
         for index, piece in enumerate(pieces):
@@ -238,15 +244,13 @@ cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except 
 
 # The rows of one array
 
-cdef int sign_rows(Exchange request, const Part* view, owner) except -1:
+cdef void sign_rows(Exchange request, const Part* view, owner) noexcept:
     """Put the dtype and shape of the array's rows in the signature, so that all ranks agree."""
     cdef Signature* signature = &request.task.signature
-    cdef cnp.ndarray array = array_of(owner)
     signature.dtype = view.descriptor.dtype
     signature.detail = view.descriptor.fingerprint
-    sign_shape(signature, array.ndim, <int64_t*>array.shape)
+    sign_shape(signature, view.descriptor.ndim, shape_of(view, owner))
     signature.count = ANY_ROWS
-    return 0
 
 
 cdef int parse_rows_output(Rows request, out) except -1:
@@ -255,7 +259,8 @@ cdef int parse_rows_output(Rows request, out) except -1:
     request.target = parse_buffer(&request.target_view, out, "out")
     require_same_type(
         kind, &request.source_view, request.source, &request.target_view, request.target)
-    if not have_same_shape(request.source, request.target, 1):
+    if not have_same_rows(
+            &request.source_view, request.source, &request.target_view, request.target):
         raise ValueError(
             f"{kind_name(kind)}: x has shape {np.shape(array_of(request.source))} and out "
             f"{np.shape(array_of(request.target))}; they must agree after axis 0")
@@ -275,7 +280,7 @@ cdef int zero_block(ArrayExchange request, int index) except -1:
 
 cdef int expect_rows(Rows request, recv_counts, out) except -1:
     """Set up the receiving side of a call that returns ``(array, recv_counts)``."""
-    cdef str call = kind_name(request.task.signature.kind)
+    cdef int kind = request.task.signature.kind
     cdef int index
     if out is not None:
         parse_rows_output(request, out)
@@ -283,11 +288,11 @@ cdef int expect_rows(Rows request, recv_counts, out) except -1:
         request.settles_early = out is not None
         return 0
     cdef Displacements displacements = parse_counts(
-        recv_counts, request.state.receives, call, "recv_counts")
+        recv_counts, request.state.receives, kind, "recv_counts")
     if not lay_out_rows(request, displacements):
         raise ValueError(
-            f"{call}: recv_counts add up to {total_of(displacements)}, but out has only "
-            f"{request.target_view.descriptor.shape[0]} rows")
+            f"{kind_name(kind)}: recv_counts add up to {total_of(displacements)}, but out has "
+            f"only {request.target_view.descriptor.shape[0]} rows")
     for index in range(request.state.receives if out is None else 0):
         if incoming(request, index).peer == NOBODY:
             zero_block(request, index)

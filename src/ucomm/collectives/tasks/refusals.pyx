@@ -27,12 +27,13 @@ cdef extern from "Python.h":
     }
     """
     void call_as_method(instance, void* vectorcall_field)
-    PyObject* try_call "PyObject_Vectorcall"(
-        function, PyObject** args, size_t flags, PyObject* names)
+    void* PyVectorcall_Function(function)
     Py_ssize_t PyVectorcall_NARGS(size_t flags)
     object PyVectorcall_Call(function, tuple args, dict kwargs)
     object PyMethod_New(function, instance)
     object steal "(PyObject*)"(PyObject* reference)
+
+ctypedef PyObject* (*Vectorcall)(function, PyObject** args, size_t flags, PyObject* names) noexcept
 
 calls_made = 0
 
@@ -61,11 +62,15 @@ cdef class CollectiveMethod:
 
     cdef void* vectorcall
     cdef object function
+    cdef Vectorcall call_function
     cdef object team_of
     cdef dict __dict__
 
     def __cinit__(self, team_of, function):
         self.vectorcall, self.team_of, self.function = <void*>call, team_of, function
+        self.call_function = <Vectorcall>PyVectorcall_Function(function)
+        if self.call_function == NULL:
+            raise TypeError(f"{function!r} is not a function")
         call_as_method(self, &self.vectorcall)
         functools.update_wrapper(self, function)
 
@@ -85,7 +90,7 @@ cdef class CollectiveMethod:
 
 cdef object call(CollectiveMethod method, PyObject** args, size_t flags, PyObject* names):
     cdef int64_t calls_before = calls_made
-    cdef PyObject* result = try_call(method.function, args, flags, names)
+    cdef PyObject* result = method.call_function(method.function, args, flags, names)
     if result != NULL:
         return steal(result)
     try:

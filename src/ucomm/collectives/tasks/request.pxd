@@ -22,6 +22,10 @@ cdef struct CollArgs:
     Part output  # unused on a rank that gets no result
 
 
+cdef enum:
+    INLINE_BLOCKS = 4
+
+
 cdef class Collective(Request):
     cdef Team team
     cdef Task* task
@@ -48,6 +52,8 @@ cdef class Reduction(Collective):
     cdef Displacements displacements
     cdef Algorithm fallback  # for when some rank's data is on a device
 
+    cdef int plan_for_devices(self, int64_t nbytes) except -1
+
 
 cdef class Exchange(Collective):
     cdef ExchangeTask state
@@ -58,6 +64,8 @@ cdef class Exchange(Collective):
     cdef list kept  # whatever else the blocks need
     cdef object neighbors
     cdef const int* order  # where each incoming block lies among the others, unless in turn
+    cdef Part[INLINE_BLOCKS] few_blocks  # the table, if it is that short
+    cdef int64_t[2 * INLINE_BLOCKS] few_offsets
 
     cdef int open(self, Team team, int kind, int family, int sends, int receives,
                   int root) except -1
@@ -89,11 +97,12 @@ cdef inline Part* incoming(Exchange exchange, int index) noexcept:
         exchange.state.sends + (index if exchange.order == NULL else exchange.order[index])]
 
 
+cdef int set_destination(Exchange request, const Part* view) except -1
+
+
 cdef inline int follow_device(Exchange request, const Part* view) except -1:
     """If the view is on a device, have new arrays allocated on that one."""
-    if view.residence != NULL:
-        request.destination = (<object>view.residence.owner).destination()
-    return 0
+    return 0 if view.residence == NULL else set_destination(request, view)
 
 
 cdef inline void copy_view(Part* block, const Part* view) noexcept:

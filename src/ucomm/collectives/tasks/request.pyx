@@ -5,10 +5,10 @@ An API initialises a task from a call's arguments, and ``start`` then plans it a
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport INT64_MAX
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from ucomm.collectives.base.displacements cimport Displacements, hash_of, scaled, total_of
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
@@ -150,6 +150,12 @@ cdef class Reduction(Collective):
             self.task.advance = advance_sliced
         else:
             self.task.advance = advance_direct
+        if nbytes > EAGER_LIMIT or self.has_device_data():
+            self.plan_for_devices(nbytes)
+        record_choice(self)
+        return 0
+
+    cdef int plan_for_devices(self, int64_t nbytes) except -1:
         if self.team.votes and nbytes > EAGER_LIMIT and self.algorithm.runner != BY_SCHEDULE:
             self.fallback = self.team.named(self.family, "pairwise")  # which keeps rank order too
             plan_steps(self, self.fallback, max(0, self.task.signature.root))
@@ -158,7 +164,6 @@ cdef class Reduction(Collective):
             add_prelude(self.task, await_operands)
         if self.state.input.residence != NULL and nbytes > EAGER_LIMIT and self.family != BCAST:
             plan_kernel(self)
-        record_choice(self)
         return 0
 
     cdef object settle(self):
@@ -220,7 +225,7 @@ cdef Reduction init_reduction(
     return request
 
 
-cdef inline int plan_steps(Collective request, Algorithm algorithm, key) except -1:
+cdef int plan_steps(Collective request, Algorithm algorithm, key) except -1:
     request.schedule = request.team.schedule(algorithm, key)
     request.task.steps = &request.schedule.code
     return 0
@@ -250,9 +255,29 @@ cdef void release_blocks(request) noexcept:
     cdef int index
     for index in range(task.sends, task.capacity):
         release_part(&task.parts[index])
-    PyMem_Free(task.parts)
+    if task.parts != (<Exchange>request).few_blocks:
+        PyMem_Free(task.parts)
     if task.task.run != NULL:
         free_run(&task.task)
+
+
+cdef int grow_table(Exchange request, int capacity) except -1:
+    """Move an exchange's blocks to a longer table, with two offsets for each block."""
+    cdef ExchangeTask* task = &request.state
+    cdef Part* table = <Part*>PyMem_Malloc(capacity * (sizeof(Part) + 2 * sizeof(int64_t)))
+    if table == NULL:
+        raise MemoryError()
+    memcpy(table, task.parts, task.capacity * sizeof(Part))
+    memset(table + task.capacity, 0, (capacity - task.capacity) * sizeof(Part))
+    if task.parts != request.few_blocks:
+        PyMem_Free(task.parts)
+    task.parts, task.offsets, task.capacity = table, <int64_t*>(table + capacity), capacity
+    return 0
+
+
+cdef int set_destination(Exchange request, const Part* view) except -1:
+    request.destination = (<object>view.residence.owner).destination()
+    return 0
 
 
 cdef class Exchange(Collective):
@@ -268,16 +293,13 @@ cdef class Exchange(Collective):
     cdef int open(self, Team team, int kind, int family, int sends, int receives,
                   int root) except -1:
         """Allocate the table of blocks, which start out without peers or memory."""
-        cdef size_t part_bytes = (sends + receives) * sizeof(Part)
         bind(self, &self.state.task, team, kind, root)
         self.family = family
         self.part_bytes = INT64_MAX
         self.fits_directory = True
-        self.state.parts = <Part*>PyMem_Malloc(part_bytes + 8 * (sends + 2 * receives))
-        if self.state.parts == NULL:
-            raise MemoryError()
-        memset(self.state.parts, 0, part_bytes)
-        self.state.offsets = <int64_t*>(self.state.parts + sends + receives)
+        self.state.parts, self.state.offsets = self.few_blocks, self.few_offsets
+        if sends + receives > INLINE_BLOCKS:
+            grow_table(self, sends + receives)
         self.state.sends = sends
         self.state.receives = receives
         self.state.capacity = sends + receives
@@ -296,7 +318,11 @@ cdef class Exchange(Collective):
 
     cdef bint reads_parts(self) except -1:
         """Whether ``settle`` will touch the data, now that each incoming part has its memory."""
-        return any([incoming(self, index).owns_data for index in range(self.state.receives)])
+        cdef int index
+        for index in range(self.state.receives):
+            if incoming(self, index).owns_data:
+                return True
+        return False
 
     cdef bint has_device_data(self) except -1:
         cdef int index
@@ -341,19 +367,12 @@ cdef bytes packed_peers(const ExchangeTask* task):
 
 cdef int plan_schedule(Exchange exchange) except -1:
     cdef ExchangeTask* state = &exchange.state
-    cdef Part* parts
     if exchange.family == NEIGHBOR_ALLTOALL:
         key = packed_peers(state)
     else:
         key = max(0, state.task.signature.root)
     plan_steps(exchange, exchange.algorithm, key)
-    cdef int needed = exchange.schedule.code.parts
-    if needed > state.capacity:
-        parts = <Part*>PyMem_Realloc(state.parts, needed * sizeof(Part))
-        if parts == NULL:
-            raise MemoryError()
-        memset(parts + state.capacity, 0, (needed - state.capacity) * sizeof(Part))
-        state.parts = parts
-        state.capacity = needed
+    if exchange.schedule.code.parts > state.capacity:
+        grow_table(exchange, exchange.schedule.code.parts)
     state.task.advance = advance_part_steps
     return 0

@@ -1,7 +1,9 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport Queue
+from ucomm.collectives.base.signature cimport FAMILIES
 from ucomm.collectives.sched.compiled cimport CompiledSchedule
 from ucomm.core.transport.engine cimport Peer
 from ucomm.core.worker.request cimport Request
@@ -29,11 +31,12 @@ cdef class Algorithm:
     cdef dict schedules
 
 
-@cython.final
-cdef class Choice:
-    cdef int64_t up_to
-    cdef Algorithm algorithm
-    cdef Choice otherwise
+cdef enum:
+    MAX_SIZE_RANGES = 6
+
+cdef struct SizeRange:
+    int64_t up_to  # bytes
+    PyObject* algorithm  # which the team's `algorithms` keeps; NULL until the table is read
 
 
 @cython.final
@@ -50,7 +53,7 @@ cdef class Team:
     cdef readonly tuple hosts
     cdef readonly dict forced
     cdef dict algorithms
-    cdef list choices
+    cdef SizeRange size_ranges[<int>FAMILIES][2][MAX_SIZE_RANGES]  # by family, and by `ordered`
     cdef list deferred
     cdef int64_t last_call  # its number among all teams' calls
     cdef void* given_up  # identifies a request that is yet to be waited for, which keeps the team
@@ -67,14 +70,15 @@ cdef class Team:
     cdef int count_route(self, int family, str name) except -1
     cdef Team of_ranks(self, ranks, context)
     cdef Algorithm named(self, int family, str name)
-    cdef Choice list_choices(self, int family, bint ordered)
+    cdef int read_table(self, int family, bint ordered) except -1
     cdef CompiledSchedule schedule(self, Algorithm algorithm, key)
 
 
 cdef inline Algorithm choose(Team team, int family, int64_t nbytes, bint ordered):
-    cdef Choice choice = <Choice>team.choices[2 * family + ordered]
-    if choice is None:
-        choice = team.list_choices(family, ordered)
-    while nbytes > choice.up_to:
-        choice = choice.otherwise
-    return choice.algorithm
+    """Return the algorithm that the selection table gives for a call of this size."""
+    cdef const SizeRange* size_range = team.size_ranges[family][ordered]
+    if size_range.algorithm == NULL:
+        team.read_table(family, ordered)
+    while nbytes > size_range.up_to:
+        size_range += 1
+    return <Algorithm>size_range.algorithm

@@ -1,11 +1,13 @@
 """The engine's side of a communicator: its ranks, its queue, and its choice of algorithms."""
 
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
+from libc.string cimport memset
 
 from ucomm.collectives.base.queue cimport close_queue, open_queue
-from ucomm.collectives.base.signature cimport FAMILIES, kind_name
+from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.sched.compiled cimport CompiledSchedule
 from ucomm.collectives.shm.protocol cimport MAX_RANKS
 from ucomm.collectives.shm.segment cimport release_segments
@@ -40,11 +42,6 @@ cdef class Algorithm:
 
 
 @cython.final
-cdef class Choice:
-    """A link in the chain of algorithms by size."""
-
-
-@cython.final
 @cython.no_gc_clear
 cdef class Team:
     """The ranks in the worker's ``slots``, on ``hosts``, under a context that is never reused.
@@ -61,7 +58,6 @@ cdef class Team:
         self.hosts = tuple(hosts)
         self.forced = dict(forced)
         self.algorithms = {}
-        self.choices = [None] * (2 * FAMILIES)
         self.deferred = []
         cdef int size = len(self.slots)
         cdef tuple everyone = self.slots + tuple(remote_slots or ())
@@ -111,7 +107,7 @@ cdef class Team:
             self.forced.pop(collective, None)
         else:
             self.forced[collective] = algorithm
-        self.choices = [None] * (2 * FAMILIES)
+        memset(self.size_ranges, 0, sizeof(self.size_ranges))
 
     def calls(self):
         """How often each algorithm has run."""
@@ -172,27 +168,30 @@ cdef class Team:
             algorithm.schedules = {}
             if name.startswith("shm"):
                 algorithm.runner = BY_SHM_SLICES if name == "shm_sliced" else BY_SHM
-            self.algorithms[family, name] = algorithm  # last, since an interrupt may come between
+            # Last, since an interrupt or another thread may come between.
+            algorithm = self.algorithms.setdefault((family, name), algorithm)
         return algorithm
 
-    cdef Choice list_choices(self, int family, bint ordered):
-        cdef Choice first = None
-        cdef Choice choice
+    cdef int read_table(self, int family, bint ordered) except -1:
+        """Fill in one collective's size ranges from the selection table."""
+        cdef list ranges = []
+        cdef int index
         if self.queue.segments != NULL:
             placement = selection.Placement.SHARED
         elif 1 < len(set(self.hosts)) < self.queue.size:
             placement = selection.Placement.NESTED
         else:
             placement = selection.Placement.FLAT
-        for up_to, name in reversed(selection.by_size(
-                kind_name(family), placement, self.hosts, ordered, self.forced)):
-            choice = Choice.__new__(Choice)
-            choice.up_to = up_to
-            choice.algorithm = self.named(family, name)
-            choice.otherwise = first
-            first = choice
-        self.choices[2 * family + ordered] = first
-        return first
+        for up_to, name in selection.by_size(
+                kind_name(family), placement, self.hosts, ordered, self.forced):
+            ranges.append((up_to, self.named(family, name)))
+            if up_to == selection.UNLIMITED:
+                break
+        if len(ranges) > MAX_SIZE_RANGES:
+            raise OverflowError(f"the table has too many size ranges for {kind_name(family)}")
+        for index, (up_to, algorithm) in enumerate(ranges):  # which runs no Python code
+            self.size_ranges[family][ordered][index] = SizeRange(up_to, <PyObject*>algorithm)
+        return 0
 
     cdef CompiledSchedule schedule(self, Algorithm algorithm, key):
         """Return the algorithm's schedule. ``key`` is the root, or else ``packed_peers``."""

@@ -97,9 +97,12 @@ cdef inline int note_destination(Request request) except -1:
     return 0
 
 
+cdef inline bint needs_tending(Engine* engine) noexcept:
+    return (engine.outstanding and engine.helper_parked) or not is_empty(&engine.finished)
+
+
 cdef inline int before_returning(Worker worker) except -1:
     """Leave no work without a thread to drive it. Every call ends with this."""
-    cdef Engine* engine = worker.engine
-    if (engine.outstanding and engine.helper_parked) or not is_empty(&engine.finished):
+    if needs_tending(worker.engine):
         tend_outstanding(worker)
     return 0

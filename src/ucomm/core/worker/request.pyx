@@ -15,7 +15,7 @@ from ucomm.core.datatype.view cimport Descriptor, Part
 from ucomm.core.p2p.device_pipeline cimport next_without_buffer, provide_buffer
 from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, spin_briefly, wait
 from ucomm.core.sys.interrupts cimport (
-    despite_interrupt, is_interrupt, raise_at_next_bytecode, raise_postponed)
+    despite_interrupt, is_interrupt, postponed, raise_at_next_bytecode, raise_postponed)
 from ucomm.core.sys.list cimport detach, insert_before, is_empty
 from ucomm.core.sys.system cimport load_acquire, now
 from ucomm.core.transport.engine cimport (
@@ -274,6 +274,12 @@ cdef inline int note_waited_for(Request request) except -1:
 
 cdef inline int end_call(Request request) except -1:
     """Do what ends every call. An interrupt names the request, whose result would be lost."""
+    if postponed is None and not needs_tending(request.worker.engine):
+        return 0
+    return end_busy_call(request)
+
+
+cdef int end_busy_call(Request request) except -1:
     try:
         before_returning(request.worker)
         raise_postponed()
