@@ -1,4 +1,4 @@
-"""A call that is repeated in a loop behaves like the first, although it may take a shortcut."""
+"""A call that is repeated in a loop behaves like the first, although it reuses a task."""
 
 import gc
 import weakref
@@ -22,7 +22,7 @@ def repeated(comm):
                     parts = [part + turn for part in inputs]
                     expected = answer(kind, "sum" if callable(op) else op, parts, comm.rank)
                     x = parts[comm.rank]
-                    if turn == 2 and comm.rank == 1:  # one rank alone leaves the shortcut
+                    if turn == 2 and comm.rank == 1:  # one rank alone passes a strided array
                         x = np.repeat(x, 2)[::2]
                     out = None if mode == "new" or expected is None else np.zeros_like(expected)
                     if mode == "in place" and kind != "reduce_scatter":

@@ -1,4 +1,4 @@
-"""A call of ucomm.MPI that is repeated behaves like the first, although it may take a shortcut."""
+"""A call of ucomm.MPI that is repeated behaves like the first, although it reuses a task."""
 
 import weakref
 

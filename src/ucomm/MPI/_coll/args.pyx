@@ -14,8 +14,9 @@ from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     FUNCTION_OP, GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
     NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
-from ucomm.collectives.calls.peers cimport family_of, has_root, operand_count
-from ucomm.collectives.calls.results cimport Listing, new_listing
+from ucomm.collectives.calls.generic_reduce cimport (
+    BY_SHARES, OperandGather, choose_generic, new_operand_gather)
+from ucomm.collectives.calls.peers cimport family_of, has_root
 from ucomm.collectives.calls.sized_bcast cimport sized_bcast
 from ucomm.collectives.tasks.composite cimport new_program
 from ucomm.collectives.tasks.request cimport (
@@ -40,9 +41,6 @@ from ucomm.MPI._coll import ops
 from ucomm.runtime import team_calls
 
 cdef object IN_PLACE = buffer_constants.IN_PLACE
-
-cdef enum:
-    GATHERED_BYTES = 65536  # of all ranks' operands; beyond, each rank reduces only a share
 
 
 cdef inline bint reduces(int kind) noexcept:
@@ -360,9 +358,9 @@ cdef inline Collective init_kernel_reduction(ParsedCall call):
     return init_reduction(call.state.team, &args, input, output, call.displacements)
 
 
-cdef Listing exchange_packed(ParsedCall call, int kind, list blocks, int64_t nbytes):
+cdef OperandGather exchange_packed(ParsedCall call, int kind, list blocks, int64_t nbytes):
     """Return an exchange of packed operands. A single block goes to every destination."""
-    cdef Listing request = new_listing()
+    cdef OperandGather request = new_operand_gather(list, NULL)
     cdef int index
     open_blocks(request, call.state, kind, call.root)
     request.task.signature.op = FUNCTION_OP
@@ -380,8 +378,7 @@ def reduce_packed(ParsedCall call, packed):
     cdef bint is_inter = call.state.remote_ranks is not None
     cdef int64_t item_bytes = 0 if operand.typemap == NULL else (<TypeMap>operand.typemap).size
     cdef int64_t nbytes = operand.count * item_bytes
-    if not is_inter and (kind == REDUCE_SCATTER or (
-            kind == ALLREDUCE and size > 2 and size * nbytes > GATHERED_BYTES)):
+    if not is_inter and choose_generic(call.state.team, kind, False, nbytes) == BY_SHARES:
         shares = shares or even_displacements(operand.count, size)
         operands = yield exchange_packed(
             call, REDUCE_SCATTER, split_packed(packed, shares, item_bytes), nbytes)
@@ -390,9 +387,7 @@ def reduce_packed(ParsedCall call, packed):
             result = np.concatenate((yield exchange_packed(call, ALLREDUCE, [result], nbytes)))
     else:
         operands = yield exchange_packed(call, kind, [packed], nbytes)
-        if not is_inter:
-            operands = (operands or [])[:operand_count(call.state.team, kind, call.root)]
-        if not operands:
+        if operands is None:
             return
         result = combine_packed(call, operand.count, operands)
         if shares is not None:

@@ -1,4 +1,4 @@
-"""The lower-case collectives, which carry pickles."""
+"""The lower-case collectives, which carry any objects as pickles."""
 
 cimport cython
 
@@ -6,52 +6,47 @@ from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, ALONG_EDGES, BCAST, EXSCAN, FUNCTION_OP, GATHER,
     NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, REDUCE, SCAN, SCATTER, kind_name)
-from ucomm.collectives.calls.peers cimport Neighbors, open_exchange, operand_count
+from ucomm.collectives.calls.generic_reduce cimport (
+    BY_TREE, choose_generic, new_operand_gather, reduce_by_tree, scan_by_doubling)
+from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.calls.sized_bcast cimport sized_bcast
 from ucomm.collectives.tasks.composite cimport start
-from ucomm.collectives.tasks.refusals cimport count_refusal
 from ucomm.collectives.tasks.request cimport Exchange, incoming, set_outgoing
 from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.datatype.view cimport Part, copy_part, make_room, release_part
-from ucomm.core.sys.interrupts cimport is_interrupt
+from ucomm.core.datatype.view cimport Part, copy_part, make_room
 from ucomm.core.worker.request cimport NEVER
 from ucomm.MPI._base.comm_state cimport CommState, open_blocks, require_root, state_of
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._coll.args cimport require_neighbors
 from ucomm.MPI._p2p.pickling cimport pickled, unpickled
 
+import functools
+
 from ucomm.errors import Error
 from ucomm.MPI._base.comm_state import collective
 from ucomm.MPI._base.errhandlers import report
 from ucomm.MPI._coll import ops
-
-cdef enum:
-    GATHERING_RANKS = 4  # among more, a reduction goes up a tree, which holds fewer objects at once
 
 cdef object SUM = ops.SUM
 
 
 @cython.final
 @cython.internal
-cdef class Parcels(Exchange):
-    """Its result is the call's own, so that an interrupt's ``request`` gives that."""
+cdef class PickleExchange(Exchange):
+    """An exchange of pickles. Its result is the call's own, which an interrupted call relies on."""
 
-    cdef list arrived  # the first objects, while it is being settled
-    cdef object op
-    cdef int operands  # how many of the objects `op` combines
+    cdef list arrived  # the first objects, while it is being finalized
 
     cdef object settle(self):
         cdef int kind = self.task.signature.kind
         cdef list arrived = self.arrived or []
-        cdef Part* part
+        cdef Part* block
         cdef int index
         self.raise_failure()
-        if self.op is not None:
-            return fold(self)
         self.arrived = arrived
         for index in range(len(arrived), self.state.receives):
-            part = incoming(self, index)
-            arrived.append(None if part.peer == NOBODY else unpickled(part, self.destination))
+            block = incoming(self, index)
+            arrived.append(None if block.peer == NOBODY else unpickled(block, self.destination))
         if kind == BCAST and self.family == BCAST and self.state.sends:
             return copy_of(self.kept[0])
         if kind == BCAST or kind == SCATTER:
@@ -59,20 +54,8 @@ cdef class Parcels(Exchange):
         return None if kind == GATHER and not arrived else arrived
 
 
-cdef object fold(Parcels request):
-    """The op may change its operands, so the parts are kept until it has finished."""
-    cdef int index
-    result = None
-    for index in range(request.operands):
-        operand = unpickled(incoming(request, index), request.destination, True)
-        result = request.op(result, operand) if index else operand
-    for index in range(request.state.receives):
-        release_part(incoming(request, index))
-    return result
-
-
-cdef object carry(Parcels request, objects, bint one_for_all):
-    """Send an object, or one to each destination, and return the call's result."""
+cdef object send_and_wait(Exchange request, objects, bint one_for_all):
+    """Send an object, or one to each destination, and return the task's result."""
     cdef Buffer payload = None
     cdef int index
     if request.state.sends and not one_for_all:
@@ -92,7 +75,7 @@ cdef object carry(Parcels request, objects, bint one_for_all):
 
 
 cdef object copy_of(Buffer payload):
-    """The root of a broadcast gets a copy too."""
+    """Unpickle what this rank has pickled itself, as the root of a broadcast does."""
     cdef Buffer copy = Buffer.__new__(Buffer)
     if not make_room(&copy.part, &payload.part.descriptor):
         raise MemoryError()
@@ -101,8 +84,8 @@ cdef object copy_of(Buffer payload):
     return unpickled(&copy.part, None)
 
 
-cdef object exchange(Handle comm, int kind, objects, int root=0, op=None):
-    cdef Parcels request = Parcels.__new__(Parcels)
+cdef object exchange(Handle comm, int kind, objects, int root=0):
+    cdef PickleExchange request = PickleExchange.__new__(PickleExchange)
     cdef str call = kind_name(kind)
     cdef CommState state
     try:
@@ -111,78 +94,47 @@ cdef object exchange(Handle comm, int kind, objects, int root=0, op=None):
         if kind == NEIGHBOR_ALLGATHER or kind == NEIGHBOR_ALLTOALL:
             require_neighbors(state, call)
         open_blocks(request, state, kind, root)
-        request.op, request.operands = op, request.state.receives
-        if state.remote_ranks is None:
-            request.operands = operand_count(state.team, kind, root)
-        return carry(request, objects, kind not in (SCATTER, ALLTOALL, NEIGHBOR_ALLTOALL))
+        return send_and_wait(request, objects, kind not in (SCATTER, ALLTOALL, NEIGHBOR_ALLTOALL))
     except Error as error:
         raise report(comm, error)
 
 
-cdef list pass_on(CommState state, int kind, obj, int dest, int source):
-    """One round of a reduction. A rank that is out of range stands for nobody."""
-    cdef Parcels request = Parcels.__new__(Parcels)
+cdef object load_copy(Part* block, destination):
+    return unpickled(block, destination, True)
+
+
+def _pass_on(CommState state, int kind, obj, int dest, int source):
+    """Run one step of a reduction by a tree, as ``generic_reduce`` describes."""
+    cdef PickleExchange request = PickleExchange.__new__(PickleExchange)
     open_exchange(request, state.team, kind, ALONG_EDGES, Neighbors(
         (dest,) * (0 <= dest < state.size), (source,) * (0 <= source < state.size), 1))
     request.task.signature.op = FUNCTION_OP
-    return carry(request, obj, True)
+    return send_and_wait(request, obj, True)
 
 
 cdef object reduction(Handle comm, int kind, obj, op, int root=0):
     cdef CommState state
+    cdef Exchange request
     if not callable(op):
         raise TypeError(f"{kind_name(kind)}: op must be an MPI.Op or a function, not {op!r}")
     try:
         state = state_of(comm, kind_name(kind))
         require_root(state, root, kind_name(kind))
-        if state.size > GATHERING_RANKS and state.remote_ranks is None:
-            if kind == SCAN or kind == EXSCAN:
-                return scan_by_doubling(state, kind, obj, op)
-            return reduce_by_tree(comm, state, kind, obj, op, root)
+        if choose_generic(state.team, kind, state.remote_ranks is None, -1) != BY_TREE:
+            request = new_operand_gather(functools.partial(functools.reduce, op), load_copy)
+            open_blocks(request, state, kind, root)
+            return send_and_wait(request, obj, True)
+        pass_on = functools.partial(_pass_on, state, kind)
+        obj = copy_of(pickled(obj, False))  # the op may change its operands
+        if kind == SCAN or kind == EXSCAN:
+            return scan_by_doubling(state.team, kind, obj, op, pass_on)
+        obj = reduce_by_tree(state.team, obj, op, pass_on)
+        if kind == REDUCE:
+            return only(
+                pass_on(obj, root if state.rank == 0 else -1, 0 if state.rank == root else -1))
     except Error as error:
         raise report(comm, error)
-    return exchange(comm, kind, obj, root, op)
-
-
-cdef int leave_out_rounds(CommState state, error) except -1:
-    """The next call must not pass for the rest of this one, nor a round's result for the call's."""
-    count_refusal(state.team)
-    if is_interrupt(error):
-        vars(error).pop("request", None)
-    return 0
-
-
-cdef object reduce_by_tree(Handle comm, CommState state, int kind, obj, op, int root):
-    cdef int rank = state.rank, step = 1
-    obj = copy_of(pickled(obj, False))  # the op may change its operands
-    try:
-        while step < state.size:
-            for other in pass_on(
-                    state, kind, obj, rank - step if rank % (2 * step) == step else -1,
-                    rank + step if rank % (2 * step) == 0 else -1):
-                obj = op(obj, other)
-            step *= 2
-    except BaseException as error:
-        leave_out_rounds(state, error)
-        raise
-    if kind == ALLREDUCE:
-        return exchange(comm, BCAST, obj, 0)
-    return only(pass_on(state, kind, obj, root if rank == 0 else -1, 0 if rank == root else -1))
-
-
-cdef object scan_by_doubling(CommState state, int kind, obj, op):
-    cdef int rank = state.rank, step = 1
-    obj = copy_of(pickled(obj, False))
-    try:
-        while step < state.size:
-            for earlier in pass_on(state, kind, obj, rank + step, rank - step):
-                obj = op(earlier, obj)
-            step *= 2
-    except BaseException as error:
-        if kind == EXSCAN or 2 * step < state.size:
-            leave_out_rounds(state, error)
-        raise
-    return obj if kind == SCAN else only(pass_on(state, kind, obj, rank + 1, rank - 1))
+    return exchange(comm, BCAST, obj, 0)
 
 
 cdef inline object only(list arrived):

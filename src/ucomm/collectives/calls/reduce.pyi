@@ -4,7 +4,7 @@ from typing import Any
 from ucomm.collectives.tasks.request import Collective
 
 def reduce_payloads(
-    call: str, op: str | Callable[[Any, Any], Any], count: int, out: object, payloads: list[Any]
+    call: str, op: str | Callable[[Any, Any], Any], out: object, payloads: list[Any]
 ) -> Any: ...
 def reduce_rows(
     op: Callable[[Any, Any], Any], total: int, rows: slice, out: object, payloads: list[Any]

@@ -14,28 +14,29 @@ from libc.string cimport memchr
 from ucomm.collectives.base.displacements cimport (
     Displacements, even_displacements, hash_of, total_of)
 from ucomm.collectives.base.signature cimport (
-    ALLGATHER, CONTAINER, FUNCTION_OP, GATHER, REDUCE, REDUCE_SCATTER, kind_name)
+    ALLGATHER, CONTAINER, FUNCTION_OP, REDUCE, REDUCE_SCATTER, kind_name)
 from ucomm.collectives.calls.array_args cimport (
     cut_rows, have_same_rows, is_same_array, is_same_rows, itemsize_of, may_overlap, new_rows,
-    parse_rows, require_same_type, to_buffer, view_buffer)
+    parse_payload, parse_rows, require_same_type, to_buffer, view_buffer)
 from ucomm.collectives.calls.gather cimport gather_payloads
-from ucomm.collectives.calls.peers cimport operand_count
+from ucomm.collectives.calls.generic_reduce cimport OperandGather, OperandLoader, new_operand_gather
+from ucomm.collectives.calls.peers cimport open_exchange, operand_count
 from ucomm.collectives.calls.pytree cimport Snapshot, flatten, is_container
-from ucomm.collectives.calls.results cimport Listing, wait_for_device
+from ucomm.collectives.calls.results cimport wait_for_device
 from ucomm.collectives.tasks.composite cimport new_program
-from ucomm.collectives.tasks.request cimport CollArgs, Collective, Reduction, init_reduction
+from ucomm.collectives.tasks.request cimport (
+    CollArgs, Collective, Reduction, follow_device, init_reduction, outgoing)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, as_buffer, device_buffers, is_plain, new_like, overlap, parse_buffer,
     parts_overlap, require_disjoint, result_of, type_name)
-from ucomm.core.buffers.serialize cimport as_target, fill, fuse, gate_of
+from ucomm.core.buffers.serialize cimport as_target, copy_payload, fill, fuse, gate_of
 from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.core.datatype.view cimport OPAQUE, same_descriptor
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.system cimport mix
 
 import functools
-import itertools
 
 import numpy as np
 
@@ -177,14 +178,13 @@ cdef Collective init_reduce_scatter(Team team, x, op, counts, out, bint reproduc
     cdef int64_t start = displacements.values[team.queue.rank]
     cdef int64_t stop = displacements.values[team.queue.rank + 1]
     output = None if out is None else parse_own_rows(&args, input, out, start, stop)
-    cdef Listing request
+    cdef OperandGather request
     if args.op == FUNCTION_OP:
-        request = gather_operands(team, &args, x)
+        request = gather_operands(team, &args, x, functools.partial(
+            reduce_rows, op, total_of(displacements), slice(start, stop), out))
         request.task.signature.detail = hash_of(displacements)
         request.settles_early = out is not None
         wait_for_device(request, to_buffer(output))
-        request.convert = functools.partial(
-            reduce_rows, op, total_of(displacements), slice(start, stop), out)
         return request
     if not op_suits(args.op, args.input.descriptor.dtype):
         raise unsuitable_op(&args, input)
@@ -212,11 +212,16 @@ cdef inline object parse_own_rows(CollArgs* args, input, out, int64_t start, int
 
 # Numbers, objects, and functions as ops
 
-cdef Listing gather_operands(Team team, const CollArgs* args, x):
-    cdef Listing request = gather_payloads(
-        team, args.kind, GATHER if args.kind == REDUCE else ALLGATHER, x, args.root)
-    request.task.signature.op = args.op
-    request.may_change_items = args.op == FUNCTION_OP
+cdef OperandGather gather_operands(Team team, const CollArgs* args, x, combine):
+    """Return a task that sends all of ``x`` to each rank that gets a result."""
+    cdef OperandLoader load_copy = NULL
+    if args.op == FUNCTION_OP:
+        load_copy = copy_payload
+    cdef OperandGather request = new_operand_gather(combine, load_copy)
+    open_exchange(request, team, REDUCE if args.kind == REDUCE else ALLGATHER, args.root, None)
+    request.task.signature.kind, request.task.signature.op = args.kind, args.op
+    request.source = parse_payload(outgoing(request, 0), x)
+    follow_device(request, outgoing(request, 0))
     return request
 
 
@@ -238,11 +243,10 @@ cdef Collective reduce_objects(Team team, const CollArgs* args, x, op, out):
         input, output = as_buffer(x), as_target(out, "out")
         if input is not None and output is not None and overlap(input, output):
             require_same_array(args.kind, input, output)
-    cdef Listing request = gather_operands(team, args, x)
+    cdef OperandGather request = gather_operands(
+        team, args, x, functools.partial(reduce_payloads, call, op, out))
     request.settles_early = out is not None
     wait_for_device(request, gate_of(out))
-    request.convert = functools.partial(
-        reduce_payloads, call, op, operand_count(team, args.kind, args.root), out)
     return request
 
 
@@ -255,13 +259,11 @@ cdef object apply_function(op, payloads):
     return result
 
 
-def reduce_payloads(call, op, count, out, payloads):
-    if count == 0:
-        return None
+def reduce_payloads(call, op, out, payloads):
     if callable(op):
-        result = apply_function(op, itertools.islice(payloads, count))
+        result = apply_function(op, payloads)
     else:
-        result = object_reduce.reduce(call, op, payloads[:count])
+        result = object_reduce.reduce(call, op, payloads)
     return result if out is None else fill(out, result, call, True)
 
 
@@ -403,9 +405,9 @@ cdef class ContainerReduction:
         args.returns_output = False
         return init_reduction(self.team, args, input, output, None)
 
-    cdef Listing gather_objects(self, list indices):
-        cdef Listing step = gather_operands(
-            self.team, &self.args, [self.given.leaves[index] for index in indices])
+    cdef OperandGather gather_objects(self, list indices):
+        cdef OperandGather step = gather_operands(
+            self.team, &self.args, [self.given.leaves[index] for index in indices], list)
         outputs = [self.outputs[index] for index in indices]
         buffers = [output for output in outputs if type(output) is Buffer]
         if any([isinstance(output, (list, tuple, dict)) for output in outputs]):
@@ -423,8 +425,8 @@ cdef class ContainerReduction:
             call, paths = kind_name(self.args.kind), self.given.paths()
             for position, index in enumerate(self.object_indices(order)):
                 leaves[index] = reduce_payloads(
-                    f"{call} of x{paths[index]}", OP_NAMES[self.args.op], self.operands,
-                    leaves[index], [theirs[position] for theirs in gathered])
+                    f"{call} of x{paths[index]}", OP_NAMES[self.args.op], leaves[index],
+                    [theirs[position] for theirs in gathered])
         return self.wanted.rebuild(leaves)
 
 

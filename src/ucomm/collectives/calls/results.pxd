@@ -24,7 +24,6 @@ cdef class Listing(ArrayExchange):
     cdef list targets  # their owners
     cdef list items  # the results of the first blocks, while it is being finalized
     cdef object convert
-    cdef bint may_change_items  # `convert` may, so it gets an iterator of copies
     cdef bint none_is_empty  # an item of `outs` that is None takes nothing, not anything
 
 

@@ -19,18 +19,16 @@ from ucomm.collectives.calls.array_args cimport (
     require_item_count, require_same_type, shape_of, to_buffer)
 from ucomm.collectives.tasks.request cimport Exchange, incoming, release_blocks
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, descriptor_text, device_buffers, device_error, device_libraries, is_plain,
-    parse_buffer, result_of)
+    Buffer, array_of, descriptor_text, device_error, device_libraries, is_plain, parse_buffer,
+    result_of)
 from ucomm.core.buffers.serialize cimport (
-    apart_from, copy_payload, fill, gate_of, misfit, rows_of, take_for_host, take_payload,
-    take_to_fill)
+    apart_from, fill, gate_of, misfit, rows_of, take_for_host, take_payload, take_to_fill)
 from ucomm.core.datatype.view cimport (
     AS_BYTES, AS_OBJECT, Descriptor, Part, copy_part, fits, release_part)
-from ucomm.core.sys.interrupts cimport is_interrupt
 
 import numpy as np
 
-from ucomm.errors import ClosedError, ShapeMismatchError
+from ucomm.errors import ShapeMismatchError
 
 cnp.import_array()
 
@@ -160,8 +158,6 @@ cdef class Listing(ArrayExchange):
         cdef Part* block
         cdef int index
         self.raise_failure()
-        if self.may_change_items:
-            return convert_copies(self) if self.state.receives else None
         self.items = items
         for index in range(len(items), self.state.receives):
             block = incoming(self, index)
@@ -175,7 +171,7 @@ cdef class Listing(ArrayExchange):
                 items.append(received(self, block, self.outs[index], self.targets[index]))
         if self.state.receives == 0 and self.task.signature.root >= 0:
             return None
-        result = items if self.convert is None else converted(self, items)
+        result = items if self.convert is None else self.convert(items)
         self.items = None
         return result
 
@@ -185,38 +181,6 @@ cdef FreeList listings = new_free_list(Listing, release_blocks)
 
 cdef Listing new_listing():
     return <Listing>take_from(listings)
-
-
-cdef inline object converted(Listing request, items):
-    if request.source_view.residence == NULL:
-        return request.convert(items)
-    return device_buffers().call_on_device(request.source, request.convert, items)
-
-
-def _copies(Listing request):
-    cdef int index
-    for index in range(request.state.receives):
-        yield copy_payload(incoming(request, index), request.destination)
-
-
-cdef object convert_copies(Listing request):
-    """Convert copies of the blocks, so that after an interrupt it can start again."""
-    cdef bint is_finished = True
-    cdef int index
-    try:
-        return converted(request, _copies(request))
-    except BaseException as error:
-        is_finished = not is_interrupt(error)
-        if not is_finished and any([
-                incoming(request, index).residence != NULL
-                for index in range(request.state.receives)]):
-            request.error = ClosedError(
-                f"{kind_name(request.task.signature.kind)}: op was interrupted, and may have "
-                "changed its operands on the device")
-        raise
-    finally:
-        for index in range(request.state.receives if is_finished else 0):
-            release_part(incoming(request, index))
 
 
 cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1:

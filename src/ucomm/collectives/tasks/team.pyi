@@ -20,9 +20,6 @@ class Algorithm:
     def calls(self) -> int: ...
 
 @final
-class Choice: ...
-
-@final
 class Team:
     def __init__(
         self,

@@ -20,7 +20,6 @@ cdef class Buffer:
     cdef int describe(self, int form, int dtype) except -1
     cdef Buffer copy(self)
     cdef Buffer cut(self, index)
-    cdef object describe_rows(self, Part* part, int64_t start, int64_t stop)
     cdef Buffer new_like(self, int ndim, const int64_t* shape)
     cdef Buffer new_rows(self, int64_t rows)
     cdef object result(self)

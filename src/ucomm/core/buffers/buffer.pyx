@@ -157,33 +157,6 @@ cdef class Buffer:
             piece.source = self.source[index]
         return piece
 
-    cdef object describe_rows(self, Part* part, int64_t start, int64_t stop):
-        """Describe a run of rows, or with a negative ``stop`` one row without its axis.
-
-        Returns what must be kept alive for the part, beside this buffer.
-        """
-        cdef Buffer piece
-        cdef int axis
-        if self.part.layout != NULL or self.part.descriptor.ndim > MAX_DESCRIBED_DIMS:
-            piece = self.cut((start, ...) if stop < 0 else slice(start, stop))
-            part[0] = piece.part
-            return piece
-        part[0] = self.part
-        cdef Descriptor* descriptor = &part.descriptor
-        cdef int64_t row_bytes = cnp.PyArray_ITEMSIZE(self.array)
-        for axis in range(1, descriptor.ndim):
-            row_bytes *= descriptor.shape[axis]
-        part.data += start * row_bytes
-        if stop < 0:
-            descriptor.ndim -= 1
-            for axis in range(descriptor.ndim):
-                descriptor.shape[axis] = descriptor.shape[axis + 1]
-            descriptor.nbytes = row_bytes
-        else:
-            descriptor.shape[0] = stop - start
-            descriptor.nbytes = (stop - start) * row_bytes
-        return None
-
     cdef Buffer new_like(self, int ndim, const int64_t* shape):
         """A new array of this type, whose result has this buffer's form."""
         if self.resident is not None:
