@@ -5,6 +5,7 @@ from libc.stdint cimport uint64_t
 
 from ucomm.core.buffers.buffer cimport Buffer, runs_overlap
 from ucomm.core.datatype.view cimport Part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.worker.message_task cimport (
     MessageArgs, MessageTask, release_task, run_without_request)
 from ucomm.core.worker.request cimport NEVER, Request as Native, before_returning

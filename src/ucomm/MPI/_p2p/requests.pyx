@@ -1,6 +1,7 @@
 """MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
 
 from ucomm.core.p2p.progress cimport spin_briefly
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport is_interrupt, raise_postponed
 from ucomm.core.sys.system cimport sched_yield
 from ucomm.core.transport.engine cimport PENDING, is_pending

@@ -4,8 +4,10 @@ cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.core.buffers.buffer cimport Buffer, dtype_text, parse_buffer, require_intact
 from ucomm.core.datatype.view cimport TAKES_ANYTHING, Descriptor, Part, release_part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport (
     ABANDONED, CANCELLED, DONE, PEER_LEFT, PENDING, complete, is_pending, lock, unlock_after_change)
 from ucomm.core.worker.message_task cimport MessageArgs, drop_owner, waits_for_receive
@@ -14,7 +16,9 @@ from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommStat
 from ucomm.MPI._datatype.msgbuffer cimport copy_packed, items_buffer, packed_copy, types_clash
 from ucomm.MPI._p2p.pickling cimport unpickled
 from ucomm.MPI._p2p.status cimport Status
-from ucomm.runtime.p2p.requests cimport RecvRequest, SendRecvRequest, SendRequest, post_requests
+from ucomm.runtime.p2p.requests cimport (
+    RecvRequest, SendRecvRequest, SendRequest, new_send_request, post_requests,
+    release_request_task)
 
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
@@ -97,13 +101,10 @@ cdef class RevocableSendRequest(SendRequest):
 
 
 cdef SendRequest new_send(CommState state, const MessageArgs* args, str call):
-    cdef SendRequest request
-    if args.posted == NULL and (waits_for_receive(args) or args.part.residence != NULL):
-        request = RevocableSendRequest.__new__(RevocableSendRequest)
-        (<RevocableSendRequest>request).weak_state = PyWeakref_NewRef(state, None)
-        (<RevocableSendRequest>request).internal_team = state.internal
-    else:
-        request = SendRequest.__new__(SendRequest)
+    if args.posted != NULL or not (waits_for_receive(args) or args.part.residence != NULL):
+        return new_send_request(state.team, args, call)
+    cdef RevocableSendRequest request = RevocableSendRequest.__new__(RevocableSendRequest)
+    request.weak_state, request.internal_team = PyWeakref_NewRef(state, None), state.internal
     request.bind(state.team, args, call)
     return request
 
@@ -164,8 +165,11 @@ cdef class MpiRecvRequest(RecvRequest):
         return 0
 
 
+cdef FreeList free_receives = new_free_list(MpiRecvRequest, release_request_task)
+
+
 cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call):
-    cdef MpiRecvRequest request = MpiRecvRequest.__new__(MpiRecvRequest)
+    cdef MpiRecvRequest request = <MpiRecvRequest>take_from(free_receives)
     request.state, request.excused = state, state.excused
     request.bind(state.team, args, call)
     if args.owner == NULL or args.part.residence != NULL:

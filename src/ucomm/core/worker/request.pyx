@@ -14,6 +14,7 @@ from ucomm.core.buffers.stream_scope cimport handle_of
 from ucomm.core.datatype.view cimport Descriptor, Part
 from ucomm.core.p2p.device_pipeline cimport next_without_buffer, provide_buffer
 from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, spin_briefly, wait
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport (
     despite_interrupt, is_interrupt, postponed, raise_at_next_bytecode, raise_postponed)
 from ucomm.core.sys.list cimport detach, insert_before, is_empty

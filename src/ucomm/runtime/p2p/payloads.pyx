@@ -9,14 +9,17 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
 from ucomm._util.arguments cimport integer, natural, rank_argument
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
+from ucomm.collectives.calls.array_args cimport parse_payload, parse_target
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, buffer_of, device_libraries, is_plain, overlap, parse_buffer, require_intact,
-    result_of, runs_overlap, same_memory)
+    Buffer, array_of, buffer_of, device_libraries, is_plain, overlap, require_intact, result_of,
+    runs_overlap, same_memory)
 from ucomm.core.buffers.serialize cimport (
-    apart_from, as_payload, as_target, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
+    apart_from, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
 from ucomm.core.buffers.stream_scope cimport Scope, new_scope
 from ucomm.core.datatype.view cimport AS_OBJECT, OPAQUE, TAKES_PREFIX, Descriptor, Part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.system cimport mix
 from ucomm.core.transport.engine cimport DONE, MISFIT, PENDING
 from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_LABEL
@@ -27,8 +30,8 @@ from ucomm.core.worker.request cimport (
     SETTLING, UNSETTLED, Request, before_returning, note_destination)
 from ucomm.core.worker.worker cimport require_open
 from ucomm.runtime.p2p.requests cimport (
-    RecvRequest, SendRecvRequest, SendRequest, Status, address_message, post_requests, probe,
-    tag_of)
+    RecvRequest, SendRecvRequest, SendRequest, Status, address_message, new_send_request,
+    post_requests, probe, release_request_task, tag_of)
 
 from ucomm.runtime.p2p import wildcard
 
@@ -85,14 +88,6 @@ cdef inline int peer_rank(Team team, value, str call, str name) except -1:
         value, team.remote_size, call, name)
 
 
-cdef inline object parse_payload(Part* part, x):
-    owner = parse_buffer(part, x, None) if is_plain(x) else None
-    if owner is None or part.descriptor.fingerprint:
-        owner = as_payload(x)
-        part[0] = (<Buffer>owner).part
-    return owner
-
-
 cdef inline object parse_send(MessageArgs* args, Team team, x, dest, tag, str call):
     cdef int rank = peer_rank(team, dest, call, "dest")
     return parse_envelope(args, SEND, team, rank, tag, parse_payload(&args.part, x), call)
@@ -102,12 +97,7 @@ cdef inline object parse_receive(MessageArgs* args, Team team, source, tag, out,
     """The part has no memory if there is no ``out``, or that is filled only after the arrival."""
     cdef int rank = -1 if source is ANY else peer_rank(team, source, call, "source")
     require_status(status, call)
-    if is_plain(out):
-        owner = parse_buffer(&args.part, out, "out")
-    else:
-        owner = None if out is None else as_target(out, "out")
-        if owner is not None:
-            args.part = (<Buffer>owner).part
+    owner = None if out is None else parse_target(&args.part, out, "out")
     if owner is None:
         memset(&args.part, 0, sizeof(Part))
     else:
@@ -127,6 +117,10 @@ cdef inline object copy_if_overwritten(MessageArgs* send, const MessageArgs* rec
             is_plain(<object>send.owner) and is_plain(<object>receive.owner)
             and not runs_overlap(&send.part, &receive.part)):
         return None
+    return copy_if_overlapping(send, receive)
+
+
+cdef object copy_if_overlapping(MessageArgs* send, const MessageArgs* receive):
     cdef Buffer payload = buffer_of(&send.part, <object>send.owner)
     cdef Buffer target = buffer_of(&receive.part, <object>receive.owner)
     cdef Buffer copy = payload
@@ -146,9 +140,11 @@ cdef inline object copy_if_overwritten(MessageArgs* send, const MessageArgs* rec
 
 cdef inline Scope open_scope(Team team, stream, bint blocking, str call):
     """Return the scope to parse a call with a CUDA stream in; None for a call without."""
+    return None if stream is None else open_stream_scope(team, stream, blocking, call)
+
+
+cdef Scope open_stream_scope(Team team, stream, bint blocking, str call):
     global on_stream
-    if stream is None:
-        return None
     cdef Scope scope = new_scope(stream, blocking)
     if on_stream is None:
         from ucomm.runtime.p2p import on_stream
@@ -274,14 +270,11 @@ cdef inline object end_receive(const MessageArgs* args, status):
 
 # Requests
 
-cdef inline SendRequest new_send(Team team, const MessageArgs* args, str call):
-    cdef SendRequest request = SendRequest.__new__(SendRequest)
-    request.bind(team, args, call)
-    return request
+cdef FreeList free_receives = new_free_list(PayloadRecvRequest, release_request_task)
 
 
 cdef RecvRequest new_receive(Team team, const MessageArgs* args, out, status, str call):
-    cdef PayloadRecvRequest request = PayloadRecvRequest.__new__(PayloadRecvRequest)
+    cdef PayloadRecvRequest request = <PayloadRecvRequest>take_from(free_receives)
     request.bind(team, args, call)
     request.out, request.status = out, <Status>status
     request.settles_early = status is not None or out is not None
@@ -307,7 +300,7 @@ cdef int send_payload(Team team, x, dest, tag, stream, double deadline, str call
     if scope is None and run_without_request(&args, NULL):
         release_task(args.posted)
         return before_returning(team.worker)
-    start(scope, new_send(team, &args, call), None).run(deadline)
+    start(scope, new_send_request(team, &args, call), None).run(deadline)
     return 0
 
 
@@ -315,7 +308,7 @@ cdef Request start_sending(Team team, x, dest, tag, str call, stream=None):
     cdef MessageArgs args
     cdef Scope scope = open_scope(team, stream, False, call)
     _kept = parse_send(&args, team, x, dest, tag, call)
-    return start(scope, new_send(team, &args, call), None)
+    return start(scope, new_send_request(team, &args, call), None)
 
 
 cdef object receive_payload(Team team, source, tag, out, status, stream, double deadline, str call):
@@ -356,8 +349,8 @@ cdef object sendrecv_payload(Team team, x, dest, source, tag, out, status, strea
         result = end_receive(&receive, status)
         before_returning(team.worker)
         return result
-    return start(scope, new_send(team, &send, call), new_receive(team, &receive, out, status, call),
-                 copy is not None).run(deadline)
+    return start(scope, new_send_request(team, &send, call),
+                 new_receive(team, &receive, out, status, call), copy is not None).run(deadline)
 
 
 cdef Request start_sendrecv(Team team, x, dest, source, tag, out, status, stream):
@@ -373,8 +366,8 @@ cdef Request start_sendrecv(Team team, x, dest, source, tag, out, status, stream
     _target = parse_receive(&receive, team, source, tag, out, status, call)
     _payload = parse_send(&send, team, x, dest, tag, call)
     copy = copy_if_overwritten(&send, &receive)
-    return start(scope, new_send(team, &send, call), new_receive(team, &receive, out, status, call),
-                 copy is not None)
+    return start(scope, new_send_request(team, &send, call),
+                 new_receive(team, &receive, out, status, call), copy is not None)
 
 
 cdef int clear_status(status) except -1:

@@ -2,12 +2,11 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.transport.engine cimport Operation
+from ucomm.core.transport.engine cimport Operation, Peer
 from ucomm.core.worker.message_task cimport (
     RECEIVE, MessageArgs, MessageKind, MessageTask, prepare_to_send)
 from ucomm.core.worker.request cimport Request
 from ucomm.core.worker.stream_request cimport Orderable
-from ucomm.core.worker.worker cimport require_endpoint, require_open
 
 
 @cython.final
@@ -55,6 +54,9 @@ cdef class SendRecvRequest(Orderable):
     cdef object settle_on(self, size_t stream)
 
 
+cdef void release_request_task(request) noexcept
+cdef int connect_peer(Team team, Peer* peer) except -1
+cdef SendRequest new_send_request(Team team, const MessageArgs* args, str call)
 cdef Request post_requests(SendRequest send, RecvRequest receive)
 cdef Status probe(RecvRequest pattern, bint block, double deadline, uint64_t new_context)
 cdef object tag_of(int64_t number, const char* key, size_t length)
@@ -70,10 +72,10 @@ cdef inline int address_message(
     args.engine, args.context = team.queue.engine, team.queue.context
     args.own_rank = team.queue.rank
     args.key, args.posted, args.peer = NULL, NULL, NULL
-    require_open(team.worker)
     if rank >= 0:
         args.peer = team.remote_peers[rank]
-        require_endpoint(team.worker, args.peer)
+    if args.engine.leaving or (rank >= 0 and args.peer.endpoint == NULL):
+        connect_peer(team, args.peer)
     if kind != RECEIVE:
         prepare_to_send(args.peer, args.part.descriptor.nbytes)
     return 0

@@ -10,10 +10,12 @@ from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.p2p.matching cimport (
     Message, credit_used, find_message, move_message, withdraw_receive)
 from ucomm.core.p2p.progress cimport drive, spin_briefly
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport is_interrupt
 from ucomm.core.transport.engine cimport (
     ABANDONED, CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Peer, complete, is_pending,
@@ -24,6 +26,7 @@ from ucomm.core.worker.message_task cimport (
 from ucomm.core.worker.request cimport (
     LENGTHY_BYTES, UNSETTLED, Request, before_returning, failure, wait_for)
 from ucomm.core.worker.stream_request cimport Orderable
+from ucomm.core.worker.worker cimport require_endpoint, require_open
 
 from ucomm import errors
 
@@ -42,6 +45,12 @@ cdef class Status:
 cdef object tag_of(int64_t number, const char* key, size_t length):
     """Return a message's tag as the program knows it: an integer, or a string key."""
     return number if number >= 0 else key[:length].decode("utf-8", "surrogatepass")
+
+
+cdef int connect_peer(Team team, Peer* peer) except -1:
+    """Connect to a peer, unless it is NULL. Raises if this rank has left its job."""
+    require_open(team.worker)
+    return 0 if peer == NULL else require_endpoint(team.worker, peer)
 
 
 cdef class MessageRequest(Orderable):
@@ -90,6 +99,11 @@ cdef class MessageRequest(Orderable):
         from ucomm.core.cuda.completion import Outstanding
 
         self.work.order_before(stream, Outstanding())  # which housekeeping keeps while it has work
+
+
+cdef void release_request_task(request) noexcept:
+    """Do what ``__dealloc__`` does, for a class with a free list."""
+    release_task((<MessageRequest>request).task)
 
 
 cdef str tag_text(MessageRequest request):
@@ -149,6 +163,21 @@ cdef class SendRequest(MessageRequest):
 
     cdef str describe(self):
         return f"{self.call} to rank {self.args.rank} with tag {tag_text(self)}"
+
+
+@cython.final
+@cython.internal
+cdef class PooledSendRequest(SendRequest):
+    """A send that needs nothing more. Only a final class can have a free list."""
+
+
+cdef FreeList free_sends = new_free_list(PooledSendRequest, release_request_task)
+
+
+cdef SendRequest new_send_request(Team team, const MessageArgs* args, str call):
+    cdef PooledSendRequest request = <PooledSendRequest>take_from(free_sends)
+    request.bind(team, args, call)
+    return request
 
 
 cdef inline bint has_lost_its_peer(Request request) noexcept:
@@ -294,7 +323,7 @@ cdef Request post_requests(SendRequest send, RecvRequest receive):
         receive.post()
     if send is None:
         return receive
-    cdef SendRecvRequest both = SendRecvRequest.__new__(SendRecvRequest)
+    cdef SendRecvRequest both = <SendRecvRequest>take_from(free_sendrecvs)
     both.worker, both.operation = receive.worker, &both.joint
     both.send, both.receive = send, receive
     both.settles_early, both.stream = receive.settles_early, receive.stream
@@ -386,6 +415,13 @@ cdef class SendRecvRequest(Orderable):
         return " and ".join([
             step.describe() for step in (self.send, self.receive)
             if step is not None and is_pending(step.operation)]) or "sendrecv"
+
+
+cdef void release_nothing(request) noexcept:
+    pass
+
+
+cdef FreeList free_sendrecvs = new_free_list(SendRecvRequest, release_nothing)
 
 
 cdef inline bint spin_for(Request step) noexcept:
