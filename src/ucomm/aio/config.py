@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ucomm.aio import ucx_info
 from ucomm.aio.exceptions import UCXConfigError
-from ucomm.aio.transport import fit_out
+from ucomm.aio.transport import prepare_worker
 from ucomm.bootstrap.store.address import is_loopback
 from ucomm.bootstrap.wireup import interfaces
 from ucomm.bootstrap.wireup.interfaces import Interface
@@ -161,7 +161,7 @@ class Settings:
                 worker = Worker(None, self._defaults(scope), oversubscribed, self.failure_seconds)
             except ConfigError as error:
                 raise UCXConfigError(*error.args) from None
-        fit_out(worker)
+        prepare_worker(worker)
         return worker
 
     @cached_property

@@ -18,7 +18,7 @@ from ucomm.aio.exit_status import fail_at_exit
 from ucomm.aio.peer_connection import PeerConnection
 from ucomm.aio.poller import Poller
 from ucomm.aio.recv_queue import LOCK, RecvQueue, Waiter
-from ucomm.aio.transport import Pipe, advance
+from ucomm.aio.transport import UcxEndpoint, advance
 from ucomm.bootstrap.wireup.interfaces import Interface
 from ucomm.core.worker.worker import Worker
 
@@ -40,7 +40,7 @@ class ApplicationContext:
         self._new_identity()
         self.chosen: Settings | None = None
         self.is_forked = False
-        self._shared: dict[Scope | Interface, tuple[Worker, deque[tuple[float, Pipe]]]] = {}
+        self._shared: dict[Scope | Interface, tuple[Worker, deque[tuple[float, UcxEndpoint]]]] = {}
         self.poller = Poller(self._attach_connections)
 
     def _new_identity(self) -> None:
@@ -61,7 +61,7 @@ class ApplicationContext:
     def progress(self) -> bool:
         """Poll the sockets and workers once, without a loop. Return whether UCX made progress."""
         self.poller.poll()
-        workers = {connection.pipe.worker for connection in list(self.connections.values())}
+        workers = {connection.ep.worker for connection in list(self.connections.values())}
         return any([advance(worker) for worker in workers])
 
     # Connections
@@ -76,24 +76,24 @@ class ApplicationContext:
         """
         is_to_itself = name.startswith(self.identity)
         if shares_host:
-            pipe = Pipe(self.settings.new_worker(Scope.HOST))
-            pipe.is_local = is_to_itself
+            ep = UcxEndpoint(self.settings.new_worker(Scope.HOST))
+            ep.is_local = is_to_itself
         else:
-            pipe = self._shared_pipe(self.settings.scope_for(own_ip, peer_ip))
+            ep = self._shared_ep(self.settings.scope_for(own_ip, peer_ip))
         connection = self.connections[name] = PeerConnection(
             name,
-            pipe,
+            ep,
             self.poller,
             self.forced,
             shares_host=shares_host,
             is_to_itself=is_to_itself,
             on_failure=self._retire,
         )
-        self.forced.pipes.append(pipe)
+        self.forced.eps.append(ep)
         self.forced.notify()
         return connection
 
-    def _shared_pipe(self, scope: Scope | Interface) -> Pipe:
+    def _shared_ep(self, scope: Scope | Interface) -> UcxEndpoint:
         if self.is_forked:
             raise UCXConfigError(
                 "this process was forked from one that uses UCX, so it can connect only within "
@@ -103,23 +103,23 @@ class ApplicationContext:
             self._shared[scope] = self.settings.new_worker(scope), deque()
         worker, retired = self._shared[scope]
         if not retired or time.monotonic() < retired[0][0] + _QUARANTINE_SECONDS:
-            return Pipe(worker)
+            return UcxEndpoint(worker)
         old = retired.popleft()[1]
-        pipe = Pipe(worker, old)
-        if pipe.slot != old.slot:
+        ep = UcxEndpoint(worker, old)
+        if ep.slot != old.slot:
             retired.append((time.monotonic(), old))
-        return pipe
+        return ep
 
     def _retire(self, connection: PeerConnection) -> None:
         """Forget a connection that has failed, and free its worker or its peer index."""
         del self.connections[connection.name]
-        self.forced.pipes.remove(connection.pipe)
+        self.forced.eps.remove(connection.ep)
         self.forced.notify()
         if connection.shares_host:
-            connection.pipe.worker.leave()
+            connection.ep.worker.leave()
         for worker, retired in self._shared.values():
-            if worker is connection.pipe.worker:
-                retired.append((time.monotonic(), connection.pipe))
+            if worker is connection.ep.worker:
+                retired.append((time.monotonic(), connection.ep))
 
     # Shutting down
 
@@ -145,7 +145,7 @@ class ApplicationContext:
             for connection, pings in undelivered.items()
             if connection.has_undelivered(pings)
         }:
-            if any([advance(connection.pipe.worker) for connection in undelivered]):
+            if any([advance(connection.ep.worker) for connection in undelivered]):
                 last_progress = time.monotonic()
             elif time.monotonic() > last_progress + timeout:
                 return (

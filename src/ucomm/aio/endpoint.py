@@ -13,7 +13,7 @@ from ucomm.aio import multipart, ucx_info
 from ucomm.aio.context import get_app_context
 from ucomm.aio.exceptions import EndpointClosed, UCXError
 from ucomm.aio.peer_connection import Channel
-from ucomm.aio.probed_message import Arrival
+from ucomm.aio.probed_message import ProbedMessage
 from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTask, RecvTicket
 from ucomm.aio.tags import Key, Kind, channel_of, context_of, tag_number
 from ucomm.aio.transport import advance, raw_input, raw_output
@@ -49,7 +49,7 @@ class TagProbeResult:
     that was asked for. ``handle`` is None unless the probe has removed the message.
     """
 
-    def __init__(self, arrival: Arrival | None, tag: Any, is_removed: bool) -> None:
+    def __init__(self, arrival: ProbedMessage | None, tag: Any, is_removed: bool) -> None:
         self.matched = arrival is not None
         self.length = 0 if arrival is None else arrival.nbytes
         self.sender_tag = tag
@@ -192,7 +192,7 @@ class Endpoint:
         is_plain = tag is None and not self._forces_tags
         context, number = (channel.plain, 0) if is_plain else self._key(channel, tag, force_tag)
         channel.connection.is_flushed = False
-        if channel.end_reason is None and channel.pipe.send_at_once(context, number, buffer):
+        if channel.end_reason is None and channel.ep.send_at_once(context, number, buffer):
             return
         if sends := channel.post("send", [(context, number, raw_input(buffer))]):
             await channel.finish("send", sends)
@@ -239,7 +239,7 @@ class Endpoint:
             or channel.is_released
             or key in channel.tickets
             or key in channel.matched
-            or (nbytes := channel.pipe.receive_at_once(*key, buffer)) < 0
+            or (nbytes := channel.ep.receive_at_once(*key, buffer)) < 0
         ):
             target = raw_output(buffer)
             nbytes = await self._ticket("recv", channel, key).receive_into(target)
@@ -252,7 +252,7 @@ class Endpoint:
         The result is a bytearray where bytes were sent, and else an array like the sender's.
         """
         call = "recv_future"
-        get_buffer = multipart.with_size_limit(call, self.max_message_size, Arrival.new_array)
+        get_buffer = multipart.with_size_limit(call, self.max_message_size, ProbedMessage.new_array)
         loop, channel, ticket = get_running_loop(), self._ready_channel, None
         if channel is not None:  # then it takes its place now, ahead of later receives
             channel.connection.attach(loop)
@@ -286,7 +286,9 @@ class Endpoint:
         """Receive what ``send_multi`` sent, as arrays of bytes, each on the host or the device."""
         channel = self._ready() or await self._connect("recv_multi")
         ticket = self._ticket("recv_multi", channel, self._key(channel, tag, force_tag, True))
-        received = await multipart.receive_frames(ticket, Arrival.new_bytes, self.max_message_size)
+        received = await multipart.receive_frames(
+            ticket, ProbedMessage.new_bytes, self.max_message_size
+        )
         self._count_receive()
         return received
 
@@ -294,7 +296,7 @@ class Endpoint:
         """Receive an active message, as an array of bytes or what a registered allocator makes."""
         channel = self._ready() or await self._connect("am_recv")
 
-        def allocate(arrival: Arrival) -> Buffer:
+        def allocate(arrival: ProbedMessage) -> Buffer:
             allocator = get_app_context().allocators.get(
                 "cuda" if arrival.is_from_device else "host"
             )
@@ -345,8 +347,8 @@ class Endpoint:
                 and channel.peek(self._untagged(channel, Kind.MULTI))
             )
 
-    def _probe(self, call: str, channel: Channel, key: Key, remove: bool) -> Arrival | None:
-        advance(channel.pipe.worker)
+    def _probe(self, call: str, channel: Channel, key: Key, remove: bool) -> ProbedMessage | None:
+        advance(channel.ep.worker)
         with LOCK, self._ticket(call, channel, key) as ticket:
             if channel.is_released or len(ticket.queue.tickets[key]) > 1:
                 return None
@@ -396,11 +398,9 @@ class Endpoint:
     def ucx_info(self) -> str:
         """Describe the connection, and the UCX worker that carries it."""
         with LOCK:
-            if self._channel is None or self._channel.pipe.severed:
+            if self._channel is None or self._channel.ep.is_disconnected:
                 return repr(self)
-            return (
-                f"{self!r} by {self.transport}\n{ucx_info.describe(self._channel.pipe.worker)[1]}"
-            )
+            return f"{self!r} by {self.transport}\n{ucx_info.describe(self._channel.ep.worker)[1]}"
 
     def cuda_support(self) -> bool:
         """Return whether UCX moves device memory. If not, it is staged through the host."""
@@ -432,7 +432,7 @@ class Endpoint:
             with suppress(TimeoutError, UCXError):
                 async with asyncio.timeout(period * max_attempts / 1e9):
                     await channel.flush()
-            if channel.pipe.has_backlog:
+            if channel.ep.has_backlog:
                 await channel.connection.wait_delivered()
 
     def abort(self, period: int = 10**10, max_attempts: int = 1) -> None:

@@ -124,12 +124,12 @@ class HandshakeSocket:
                 connection.fail_if_unmonitored()
 
     def annotate(self, channel: Channel) -> None:
-        channel.transport = channel.pipe.transport
+        channel.transport = channel.ep.transport
         channel.socket_addresses = self.socket_addresses
 
     def keep_for_liveness(self, connection: PeerConnection, *, accepted: bool) -> None:
         with LOCK:
-            if not connection.pipe.severed:
+            if not connection.ep.is_disconnected:
                 keep_alive(self.socket, self.app.settings.failure_seconds)
                 connection.add_liveness_socket(self.socket, accepted=accepted)
                 self.is_kept = True
@@ -142,12 +142,12 @@ def _host_digest(app: ApplicationContext, nonce: bytes) -> bytes:
 
 
 def _pack_info(connection: PeerConnection, channel: int) -> bytes:
-    address = connection.pipe.worker.address
+    address = connection.ep.worker.address
     return (
         CONNECT_INFO.pack(
             connection.shares_host,
             connection.instance_id,
-            connection.pipe.slot,
+            connection.ep.slot,
             channel,
             len(address),
         )
@@ -211,13 +211,17 @@ async def _wire_up(sock: HandshakeSocket, connection: PeerConnection, info: Conn
         waiter.notify()
 
     with LOCK:
-        if connection.pings_answered or connection.pipe.severed or _is_stale(connection, info):
+        if (
+            connection.pings_answered
+            or connection.ep.is_disconnected
+            or _is_stale(connection, info)
+        ):
             return
         connection.connect(info.instance_id, info.slot, info.address)
         connection.ping(waiter)
     sock.loop.add_reader(sock.socket, on_hang_up)
     try:
-        while not (connection.pings_answered or connection.pipe.severed or hang_ups):
+        while not (connection.pings_answered or connection.ep.is_disconnected or hang_ups):
             await waiter.wait()
     finally:
         sock.loop.remove_reader(sock.socket)
@@ -228,7 +232,7 @@ async def _wire_up(sock: HandshakeSocket, connection: PeerConnection, info: Conn
 def _finish_accept(sock: HandshakeSocket, connection: PeerConnection, info: ConnectInfo) -> None:
     """Send the final reply. This never awaits, so it cannot be cancelled halfway."""
     with LOCK:
-        if connection.pipe.severed or _is_stale(connection, info):
+        if connection.ep.is_disconnected or _is_stale(connection, info):
             connection.fail()
             sock.socket.send(AGAIN, socket.MSG_NOSIGNAL)
             raise UCXNotConnected("its connection is not the one that we had")

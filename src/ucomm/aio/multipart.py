@@ -17,7 +17,7 @@ import numpy as np
 
 from ucomm.aio.exceptions import ConnectionLost, UCXExceedsLimitError
 from ucomm.aio.peer_connection import Channel
-from ucomm.aio.probed_message import Arrival, finished, host_bytes
+from ucomm.aio.probed_message import ProbedMessage, finished, host_bytes
 from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTicket
 from ucomm.aio.tags import Key, Kind, channel_of, context_of
 from ucomm.aio.transport import is_on_device, pack_into, raw_input, size_of
@@ -45,7 +45,7 @@ def _check_size(call: str, nbytes: int, limit: int) -> None:
 def with_size_limit(call: str, limit: int, allocate: GetBuffer | None = None) -> GetBuffer:
     """Wrap ``allocate``, by default one of host bytes, so that it refuses too large a message."""
 
-    def get_buffer(arrival: Arrival) -> Buffer:
+    def get_buffer(arrival: ProbedMessage) -> Buffer:
         _check_size(call, arrival.nbytes, limit)
         return host_bytes(arrival.nbytes) if allocate is None else allocate(arrival)
 
@@ -115,7 +115,7 @@ def _packed_frame(header: Any, offset: int, length: int) -> Any:
 async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) -> list[Any]:
     """Receive a list of frames. ``get_buffer`` allocates those that are sent separately."""
 
-    def frame_buffer(announced: int, arrival: Arrival) -> Buffer:
+    def frame_buffer(announced: int, arrival: ProbedMessage) -> Buffer:
         if arrival.nbytes != announced:
             raise _protocol_error(ticket)
         return get_buffer(arrival)
@@ -155,7 +155,7 @@ async def fill_from_stream(ticket: RecvTicket, target: Buffer, limit: int) -> No
 
     with ticket:
         wanted, gathered = size_of(target), 0
-        arrivals: list[Arrival] = []
+        arrivals: list[ProbedMessage] = []
         while gathered < wanted:
             arrivals.append(await ticket.match(len(arrivals), with_size_limit(ticket.call, limit)))
             await ticket.wait_complete(arrivals[-1])
@@ -163,7 +163,7 @@ async def fill_from_stream(ticket: RecvTicket, target: Buffer, limit: int) -> No
         offset = 0
         for arrival in arrivals:
             length = min(arrival.nbytes - arrival.consumed, wanted - offset)
-            arrival.copy_stretch(arrival.consumed, length, target, offset)
+            arrival.copy_range(arrival.consumed, length, target, offset)
             offset += length
             arrival.consumed += length
             if arrival.consumed == arrival.nbytes:

@@ -17,10 +17,10 @@ from functools import partial
 from ucomm.aio import address_check
 from ucomm.aio.exceptions import ConnectionLost, EndpointClosed, UCXError, UCXUnreachable
 from ucomm.aio.poller import Poller
-from ucomm.aio.probed_message import host_bytes, look
+from ucomm.aio.probed_message import host_bytes, probe_message
 from ucomm.aio.recv_queue import LOCK, EndpointQueue, RecvQueue, Waiter
 from ucomm.aio.tags import Key, Kind, channel_of, context_of
-from ucomm.aio.transport import Pipe, Send, advance
+from ucomm.aio.transport import Send, UcxEndpoint, advance
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.transport.admission import ucx_address
 from ucomm.core.worker.asyncio_progress import pump_of, when_finished
@@ -51,7 +51,7 @@ class PeerConnection:
     def __init__(
         self,
         name: bytes,
-        pipe: Pipe,
+        ep: UcxEndpoint,
         poller: Poller,
         forced: RecvQueue,
         *,
@@ -64,7 +64,7 @@ class PeerConnection:
         self._is_to_itself = is_to_itself
         self._on_failure = on_failure
         self.name = name
-        self.pipe = pipe
+        self.ep = ep
         self.shares_host = shares_host
         self.instance_id = os.urandom(8)
         self.remote: tuple[bytes, int, bytes] | None = None  # instance id, peer index, address
@@ -79,19 +79,19 @@ class PeerConnection:
     def attach(self, loop: AbstractEventLoop) -> None:
         """Have the running loop drive this connection from now on."""
         with LOCK:
-            if not self.pipe.severed:
+            if not self.ep.is_disconnected:
                 self.poller.attach(loop)
-                pump_of(self.pipe.worker, loop).resident = True
+                pump_of(self.ep.worker, loop).resident = True
             self.loop = loop
 
     def connect(self, instance_id: bytes, slot: int, address: bytes) -> None:
         """Connect to the peer's UCX worker, unless done already. Raises UCXUnreachable."""
         if self.remote is not None:
             return
-        if not address_check.is_valid(ucx_address(address), ucx_address(self.pipe.worker.address)):
+        if not address_check.is_valid(ucx_address(address), ucx_address(self.ep.worker.address)):
             raise UCXUnreachable("the other side's UCX address is malformed")
         self.remote = instance_id, slot, address
-        if not self.pipe.connect(self.pipe.worker.learn_key(address), slot):
+        if not self.ep.connect(self.ep.worker.learn_key(address), slot):
             self.fail()
             raise UCXUnreachable(
                 "UCX has no transport to the other side; see UCX_TLS and UCX_NET_DEVICES"
@@ -102,7 +102,7 @@ class PeerConnection:
 
     def _send_control(self, kind: ControlKind, number: int) -> None:
         if self.remote is not None:
-            self.pipe.send(*_CONTROL_KEY, _NOTHING, _CONTROL_MESSAGE.pack(kind, number))
+            self.ep.send(*_CONTROL_KEY, _NOTHING, _CONTROL_MESSAGE.pack(kind, number))
 
     def send_closed(self, number: int, has_aborted: bool) -> None:
         self._send_control(ControlKind.ABORTED if has_aborted else ControlKind.CLOSED, number)
@@ -120,7 +120,7 @@ class PeerConnection:
         """Wait until no sent message depends on this process. Return False on failure."""
         waiter = Waiter()
         count = self.ping(waiter) if self.needs_ping else 0
-        while self.pings_answered < count and not self.pipe.severed:
+        while self.pings_answered < count and not self.ep.is_disconnected:
             await waiter.wait()
         return self.pings_answered >= count
 
@@ -130,14 +130,14 @@ class PeerConnection:
 
         Data in shared memory outlives its sender, but data in a socket may not.
         """
-        if self.pipe.severed or self.pipe.transport == "shm":
-            return self.pipe.has_backlog
+        if self.ep.is_disconnected or self.ep.transport == "shm":
+            return self.ep.has_backlog
         return not self.is_flushed or bool(self._pings)
 
     def has_undelivered(self, pings: int) -> bool:
         """Return whether exiting now could lose messages sent before ping number ``pings``."""
         with LOCK:
-            return not (self.pipe.severed or self._is_to_itself) and (
+            return not (self.ep.is_disconnected or self._is_to_itself) and (
                 (self.needs_ping and self.pings_answered < pings)
                 or any(
                     send.is_under_way
@@ -150,10 +150,10 @@ class PeerConnection:
     def _watch_control(self) -> None:
         """Handle the control messages that are there, and arrange to be called for the next."""
         with LOCK:
-            while not self.pipe.severed:
+            while not self.ep.is_disconnected:
                 self.process_events()
-                if not self.pipe.severed and when_finished(
-                    self.pipe.lookout(*_CONTROL_KEY), self._watch_control
+                if not self.ep.is_disconnected and when_finished(
+                    self.ep.probe(*_CONTROL_KEY), self._watch_control
                 ):
                     return
 
@@ -161,11 +161,11 @@ class PeerConnection:
         """Handle the control messages that have arrived, and fail if the transport has."""
         with LOCK:
             self._receive_control()
-            if self.pipe.is_broken:
+            if self.ep.is_broken:
                 self.fail()
 
     def _receive_control(self) -> None:
-        while (arrival := look(self.pipe, *_CONTROL_KEY)) is not None:
+        while (arrival := probe_message(self.ep, *_CONTROL_KEY)) is not None:
             arrival.drop()
             kind, number = _CONTROL_MESSAGE.unpack(
                 arrival.label.ljust(_CONTROL_MESSAGE.size)[: _CONTROL_MESSAGE.size]
@@ -188,8 +188,8 @@ class PeerConnection:
         This waits for CLOSE_ACK, because until then the sender would take a dropped message for a
         delivered one.
         """
-        for key in self.pipe.queued_keys():
-            if channel_of(key[0]) == number and (arrival := look(self.pipe, *key)):
+        for key in self.ep.queued_keys():
+            if channel_of(key[0]) == number and (arrival := probe_message(self.ep, *key)):
                 arrival.drop()
 
     # Liveness
@@ -217,7 +217,7 @@ class PeerConnection:
 
     def disown(self) -> None:
         """Close every channel in a forked child, without touching the parent's queues."""
-        self.pipe.disown()
+        self.ep.disown()
         self.loop = None
         for channel in self.channels.values():
             channel.end_reason = (
@@ -228,20 +228,20 @@ class PeerConnection:
 
     def fail(self) -> None:
         """End every channel and free the transport. Complete messages can still be received."""
-        if self.pipe.severed:
+        if self.ep.is_disconnected:
             return
-        self.pipe.sever()
+        self.ep.disconnect()
         self._receive_control()
-        for key in self.pipe.queued_keys():
+        for key in self.ep.queued_keys():
             number = channel_of(key[0])
             if number == 0:
-                _rescue_message(self.pipe, key, self.forced, keep_losses=False)
+                _rescue_message(self.ep, key, self.forced, keep_losses=False)
             elif (channel := self.channels.get(number)) and not channel.is_released:
-                _rescue_message(self.pipe, key, channel, keep_losses=True)
+                _rescue_message(self.ep, key, channel, keep_losses=True)
         for _ in range(_DRAIN_ROUNDS):
-            if not advance(self.pipe.worker):
+            if not advance(self.ep.worker):
                 break
-        self.pipe.empty()
+        self.ep.empty()
         for channel in list(self.channels.values()):
             channel.end(
                 ConnectionLost,
@@ -257,13 +257,13 @@ class PeerConnection:
         self._on_failure(self)
 
 
-def _rescue_message(pipe: Pipe, key: Key, queue: RecvQueue, *, keep_losses: bool) -> None:
+def _rescue_message(ep: UcxEndpoint, key: Key, queue: RecvQueue, *, keep_losses: bool) -> None:
     """Move the next message out of the engine, when its sender will send no more of it.
 
     One whose data is still with the sender is lost. With ``keep_losses`` it is queued all the same,
     so that its receive reports the loss.
     """
-    if (arrival := look(pipe, *key)) is None:
+    if (arrival := probe_message(ep, *key)) is None:
         return
     if arrival.needs_sender:
         arrival.drop()
@@ -277,9 +277,9 @@ class Channel(EndpointQueue):
     """One endpoint's share of a connection: a range of context ids, and the sends under way."""
 
     def __init__(self, connection: PeerConnection, number: int, peer_name: str) -> None:
-        super().__init__(connection.pipe)
+        super().__init__(connection.ep)
         self.connection = connection
-        self.pipe = connection.pipe
+        self.ep = connection.ep
         self.number = number
         self.peer_name = peer_name
         self.transport = ""
@@ -315,7 +315,7 @@ class Channel(EndpointQueue):
             self.connection.is_flushed = False
             unfinished = []
             for context, tag, payload in messages:
-                send = self.pipe.send(context, tag, payload)
+                send = self.ep.send(context, tag, payload)
                 if not send.has_succeeded:
                     unfinished.append(send)
                     if when_finished(send, partial(self._forget_send, send)):
@@ -351,7 +351,7 @@ class Channel(EndpointQueue):
     async def finish(self, call: str, sends: Sequence[Send]) -> None:
         """Wait for these sends, and raise if one has failed."""
         if sends:
-            sends[0].hurry()
+            sends[0].spin_while_moving()
         await self._wait_for(sends)
         for send in sends:
             if not send.has_succeeded:
@@ -395,7 +395,7 @@ class Channel(EndpointQueue):
             for matched in self.matched.values():
                 for arrival in matched:
                     arrival.refused |= arrival.needs_sender and arrival.owner is not None
-            for key in self.pipe.queued_keys():
+            for key in self.ep.queued_keys():
                 if channel_of(key[0]) == self.number:
-                    _rescue_message(self.pipe, key, self, keep_losses=True)
+                    _rescue_message(self.ep, key, self, keep_losses=True)
         self.end(EndpointClosed, f"the other end, {self.peer_name}, has closed the connection")

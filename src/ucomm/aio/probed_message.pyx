@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, strcmp
 
-from ucomm.aio.transport cimport Passage, Pipe, raw_output
+from ucomm.aio.transport cimport TransportRequest, UcxEndpoint, raw_output
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, device_error, new_room, numpy_type_of
 from ucomm.core.datatype.layout cimport Layout, strided_layout
 from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
@@ -36,13 +36,13 @@ cdef enum:
 cdef tuple DEVICE_MODULES = ("cupy", "torch", "jax", "numba.cuda")  # as a descriptor numbers them
 
 
-def look(Pipe pipe, uint64_t context, int64_t tag):
-    """The oldest message under this key, which stays queued; or None."""
-    cdef Engine* engine = pipe.worker.engine
+def probe_message(UcxEndpoint ep, uint64_t context, int64_t tag):
+    """Describe the oldest message under this key, which stays queued; or return None."""
+    cdef Engine* engine = ep.worker.engine
     cdef Message seen
     cdef char[MOST_LABEL] label
     lock(engine)
-    cdef Message* message = pipe.find(context, tag)
+    cdef Message* message = ep.find(context, tag)
     if message != NULL and (
             message.descriptor.form == AS_OBJECT or message.label_length > MOST_LABEL):
         reject(message.peer)  # no endpoint sends a pickle
@@ -54,8 +54,8 @@ def look(Pipe pipe, uint64_t context, int64_t tag):
     unlock(engine)
     if message == NULL:
         return None
-    cdef Arrival arrival = Arrival.__new__(Arrival)
-    arrival.bind(pipe)
+    cdef ProbedMessage arrival = ProbedMessage.__new__(ProbedMessage)
+    arrival.bind(ep)
     arrival.context = context
     arrival.tag = tag
     arrival.offer = seen.descriptor
@@ -68,8 +68,11 @@ def look(Pipe pipe, uint64_t context, int64_t tag):
 
 
 @cython.final
-cdef class Arrival(Passage):
-    """``needs_sender`` says that the data is still there. ``owner`` is for whoever starts it."""
+cdef class ProbedMessage(TransportRequest):
+    """A message that has arrived, and the request that receives it.
+
+    ``needs_sender`` says that the sender still has the data. ``owner`` is for whoever starts it.
+    """
 
     cdef readonly int64_t nbytes
     cdef readonly bytes label
@@ -81,7 +84,7 @@ cdef class Arrival(Passage):
     cdef Descriptor offer
     cdef Part part
     cdef Buffer target
-    cdef Layout detour  # makes UCX pass the bytes through the engine, so that they can be diverted
+    cdef Layout indirection  # makes UCX pass the bytes through the engine, which can divert them
 
     @property
     def is_from_device(self):
@@ -92,31 +95,31 @@ cdef class Arrival(Passage):
         return not self.is_under_way or is_divertible(self)
 
     cdef Message* find_again(self) noexcept:
-        cdef Message* message = self.pipe.find(self.context, self.tag)
+        cdef Message* message = self.ep.find(self.context, self.tag)
         if message == NULL or message.descriptor.nbytes != self.nbytes or (
                 message.descriptor.form == AS_OBJECT):
             return NULL
         return message
 
-    cpdef require_room(self, Buffer target):
+    cpdef require_capacity(self, Buffer target):
         if self.nbytes > target.part.descriptor.nbytes:
             raise UCXMsgTruncated(
                 f"the message has {self.nbytes} bytes, but the buffer has room for "
                 f"{target.part.descriptor.nbytes}. The message is still there to be received.")
 
     def start(self, Buffer target not None, bint is_lent):
-        """Have the bytes land at the start of a buffer. False if the message has gone since."""
+        """Start receiving into the front of a buffer. False if the message has gone since."""
         cdef Engine* engine = self.worker.engine
-        self.require_room(target)
+        self.require_capacity(target)
         self.target = target
         self.part = target.part
-        self.detour = strided_layout(0, NULL, NULL, self.nbytes) if is_lent else None
+        self.indirection = strided_layout(0, NULL, NULL, self.nbytes) if is_lent else None
         lock(engine)
         cdef Message* message = self.find_again()
         if message != NULL:
             if is_lent and self.part.layout == NULL and self.part.residence == NULL and (
                     message.stream or (message.rendezvous != NULL and is_copied_anyway(message))):
-                self.part.layout = self.detour.tree
+                self.part.layout = self.indirection.tree
             self.part.descriptor = message.descriptor  # so that it fits, whatever the dtypes
             prepare_transfer(&self.transfer, self.context, self.tag, message.peer, &self.part)
             self.transfer.collective = False
@@ -141,7 +144,7 @@ cdef class Arrival(Passage):
         self.refused = True
 
     def divert(self):
-        """Give the buffer back. What has landed, and what is yet to, goes to new memory."""
+        """Give the buffer back. Its bytes, and those that are yet to come, go to new memory."""
         cdef Engine* engine = self.worker.engine
         cdef Buffer own = host_bytes(self.nbytes)
         if is_pending(self.operation) and not is_divertible(self):
@@ -160,17 +163,17 @@ cdef class Arrival(Passage):
         self.target = own
 
     def result(self):
-        """The array that the message has landed in."""
+        """Return the array that the message was received into."""
         return self.target.result()
 
     def copy_to(self, Buffer target not None):
-        """Copy a message that has landed to the start of another buffer, and return its array."""
-        self.require_room(target)
+        """Copy a received message to the start of another buffer, and return its array."""
+        self.require_capacity(target)
         copy(&target.part, &self.part)
         return target.result()
 
-    def copy_stretch(self, int64_t start, int64_t nbytes, Buffer target not None, int64_t offset):
-        """The same for some of a message that has landed in one run of host memory."""
+    def copy_range(self, int64_t start, int64_t nbytes, Buffer target not None, int64_t offset):
+        """Copy some bytes of a message that was received into contiguous host memory."""
         if not (0 <= start <= start + nbytes <= self.nbytes
                 and 0 <= offset <= target.part.descriptor.nbytes - nbytes
                 and self.part.layout == NULL and self.part.residence == NULL):
@@ -179,13 +182,13 @@ cdef class Arrival(Passage):
             write_part(&target.part, offset, self.part.data + start, nbytes)
 
     def new_bytes(self):
-        """A buffer of bytes for it, on the current device if that is where it comes from."""
+        """Allocate bytes for the message, on the current device if it comes from one."""
         cdef Descriptor wanted = self.offer
         wanted.dtype = OPAQUE
         return self.new_on_device(&wanted) or host_bytes(self.nbytes)
 
     def new_array(self):
-        """The same with the sender's dtype and shape, where those are plain."""
+        """Allocate an array of the sender's dtype and shape, or bytes if those are not plain."""
         cdef Descriptor wanted = self.offer
         cdef int axis
         if wanted.form in (AS_BYTES, AS_BYTEARRAY) and not self.is_from_device:
@@ -201,7 +204,7 @@ cdef class Arrival(Passage):
             host_arrays.host_stand_in(np.empty(shape, dtype), wanted.dtype == BFLOAT16))
 
     cdef Buffer new_on_device(self, Descriptor* wanted):
-        """A peer's word makes us import no library but CuPy."""
+        """Allocate on the device, or return None. A peer can make us import no library but CuPy."""
         if not self.is_from_device:
             return None
         cdef int library = wanted.flags >> LIBRARY_SHIFT
@@ -219,11 +222,11 @@ cpdef Buffer host_bytes(int64_t nbytes):
 
 
 def finished(Buffer buffer not None):
-    """Once a buffer has been written."""
+    """Finalize a buffer that has been written."""
     buffer.result()
 
 
-cdef inline bint is_divertible(Arrival arrival) noexcept:
+cdef inline bint is_divertible(ProbedMessage arrival) noexcept:
     """Whether UCX has no address of the buffer."""
     return arrival.part.residence == NULL and (
         arrival.part.layout != NULL or not arrival.needs_sender)

@@ -14,14 +14,14 @@ from time import monotonic
 from typing import Any, Self
 
 from ucomm.aio.exceptions import ConnectionLost, UCXError
-from ucomm.aio.probed_message import Arrival, look
+from ucomm.aio.probed_message import ProbedMessage, probe_message
 from ucomm.aio.tags import Key
-from ucomm.aio.transport import Passage, Pipe
+from ucomm.aio.transport import TransportRequest, UcxEndpoint
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.worker.asyncio_progress import cancel_again, pump_of, wake
 from ucomm.errors import ClosedError
 
-GetBuffer = Callable[[Arrival], Buffer]
+GetBuffer = Callable[[ProbedMessage], Buffer]
 
 LOCK = threading.RLock()
 """Guards every queue, channel and connection, since any thread's loop may handle their events."""
@@ -41,28 +41,28 @@ class Waiter:
         if (future := self._future) is not None:
             wake(future)
 
-    async def wait(self, passages: Sequence[Passage] = ()) -> None:
+    async def wait(self, requests: Sequence[TransportRequest] = ()) -> None:
         """Sleep until notified, or until one of these requests has finished."""
         loop = get_running_loop()
         future = self._future = loop.create_future()
         watched = []
         try:
-            for passage in passages:
+            for request in requests:
                 try:
-                    pump = pump_of(passage.pipe.worker, loop)
+                    pump = pump_of(request.ep.worker, loop)
                 except ClosedError:  # another thread is closing the connection
                     return await sleep(0)
                 pump.resident = True
-                pump.watch(passage, future)
-                watched.append((pump, passage))
+                pump.watch(request, future)
+                watched.append((pump, request))
             if not self._is_notified:
                 await future
-                for passage in passages:
-                    passage.pipe.note_turn()
+                for request in requests:
+                    request.ep.note_turn()
         finally:
             self._is_notified = False
-            for pump, passage in watched:
-                pump.forget(passage, future)
+            for pump, request in watched:
+                pump.forget(request, future)
 
 
 class RecvTask(Task[Any]):
@@ -90,27 +90,27 @@ class RecvQueue:
     engine's queue, but that no receive has returned yet.
     """
 
-    def __init__(self, pipes: list[Pipe]) -> None:
-        self.pipes = pipes
-        self.matched: dict[Key, deque[Arrival]] = {}
+    def __init__(self, eps: list[UcxEndpoint]) -> None:
+        self.eps = eps
+        self.matched: dict[Key, deque[ProbedMessage]] = {}
         self.tickets: dict[Key, deque[RecvTicket]] = {}
 
     def notify(self) -> None:
         for waiting in self.tickets.values():
             waiting[0].notify()
 
-    def look(self, key: Key) -> Arrival | None:
+    def probe_message(self, key: Key) -> ProbedMessage | None:
         """Return the next message in the engine. Transports take turns, to be fair."""
-        for index, pipe in enumerate(self.pipes):
-            if (arrival := look(pipe, *key)) is not None:
-                self.pipes.append(self.pipes.pop(index))
+        for index, ep in enumerate(self.eps):
+            if (arrival := probe_message(ep, *key)) is not None:
+                self.eps.append(self.eps.pop(index))
                 return arrival
         return None
 
-    def peek(self, key: Key) -> Arrival | None:
-        return self.matched[key][0] if key in self.matched else self.look(key)
+    def peek(self, key: Key) -> ProbedMessage | None:
+        return self.matched[key][0] if key in self.matched else self.probe_message(key)
 
-    def add_matched(self, key: Key, arrival: Arrival) -> None:
+    def add_matched(self, key: Key, arrival: ProbedMessage) -> None:
         self.matched.setdefault(key, deque()).append(arrival)
 
     def pop_matched(self, key: Key) -> None:
@@ -129,8 +129,8 @@ class EndpointQueue(RecvQueue):
     endpoint ourselves. Between the two, what has arrived can still be received.
     """
 
-    def __init__(self, pipe: Pipe) -> None:
-        super().__init__([pipe])
+    def __init__(self, ep: UcxEndpoint) -> None:
+        super().__init__([ep])
         self.end_reason: tuple[type[UCXError], str] | None = None
         self.is_released = False
         self.waiters: set[Waiter] = set()  # notified when the endpoint ends
@@ -180,7 +180,7 @@ class RecvTicket(Waiter):
 
     def try_match(
         self, key: Key, index: int, get_buffer: GetBuffer, is_user_buffer: bool = False
-    ) -> Arrival | None:
+    ) -> ProbedMessage | None:
         """Return matched message number ``index``, or None if it has not arrived.
 
         A message that is new starts to be received into ``get_buffer(message)``.
@@ -189,7 +189,7 @@ class RecvTicket(Waiter):
             matched = self.queue.matched.get(key, ())
             if index < len(matched):
                 return matched[index]
-            while (arrival := self.queue.look(key)) is not None:
+            while (arrival := self.queue.probe_message(key)) is not None:
                 if arrival.start(get_buffer(arrival), is_user_buffer):
                     arrival.owner = self
                     self.queue.add_matched(key, arrival)
@@ -198,7 +198,7 @@ class RecvTicket(Waiter):
 
     async def match(
         self, index: int, get_buffer: GetBuffer, is_user_buffer: bool = False
-    ) -> Arrival:
+    ) -> ProbedMessage:
         """Wait until this ticket is the first, and `try_match` has a message."""
         while True:
             with LOCK:
@@ -211,35 +211,35 @@ class RecvTicket(Waiter):
                     arrival = self.try_match(self.key, index, get_buffer, is_user_buffer)
                     if arrival is not None:
                         if self._has_waited:
-                            arrival.pipe.note_pause(self._began)
+                            arrival.ep.note_pause(self._began)
                         return arrival
                     self._require_not_ended()
-                pipes = self.queue.pipes if is_first else ()
-                lookouts = [pipe.lookout(*self.key) for pipe in pipes if not pipe.is_broken]
+                eps = self.queue.eps if is_first else ()
+                probes = [ep.probe(*self.key) for ep in eps if not ep.is_broken]
             try:
                 if is_first and self._can_proceed(index):
                     await sleep(0)
                 else:
-                    await self.wait(lookouts)
+                    await self.wait(probes)
             finally:
-                for lookout in lookouts:
-                    lookout.recall()
+                for probe in probes:
+                    probe.cancel_probe()
             self._has_waited = True
 
     def _spin_if_next(self, index: int) -> None:
         if index == len(self.queue.matched.get(self.key, ())):
-            self.queue.pipes[0].expect(*self.key)
+            self.queue.eps[0].expect(*self.key)
 
     def _is_overdue(self) -> bool:
         """Return whether the loop must get to run before another message is taken."""
-        return bool(self.queue.pipes) and self.queue.pipes[-1].is_overdue
+        return bool(self.queue.eps) and self.queue.eps[-1].is_overdue
 
     def _can_proceed(self, index: int) -> bool:
         """Return whether a message or the end is there, and we only yield to let the loop run."""
         return not self._has_waited and (
             index < len(self.queue.matched.get(self.key, ()))
             or (self.channel is not None and self.channel.end_reason is not None)
-            or any(look(pipe, *self.key) for pipe in list(self.queue.pipes))
+            or any(probe_message(ep, *self.key) for ep in list(self.queue.eps))
         )
 
     def require_open(self) -> None:
@@ -250,9 +250,9 @@ class RecvTicket(Waiter):
         if self.channel is not None and self.channel.end_reason is not None:
             raise self.channel.error(self.call)
 
-    async def wait_complete(self, arrival: Arrival) -> None:
+    async def wait_complete(self, arrival: ProbedMessage) -> None:
         """Wait for all the data of a matched message. Raises if it is lost."""
-        arrival.hurry()
+        arrival.spin_while_moving()
         while arrival.is_under_way:
             self.require_open()
             await self.wait([arrival])
@@ -260,7 +260,7 @@ class RecvTicket(Waiter):
         if not arrival.has_succeeded:
             raise self.lost_error(arrival)
 
-    def lost_error(self, arrival: Arrival) -> BaseException:
+    def lost_error(self, arrival: ProbedMessage) -> BaseException:
         if fault := arrival.fault(self.call):
             return fault
         return ConnectionLost(
@@ -272,7 +272,7 @@ class RecvTicket(Waiter):
         """Receive one message into the user's buffer, and return its size."""
         sizes = []
 
-        def get_buffer(arrival: Arrival) -> Buffer:
+        def get_buffer(arrival: ProbedMessage) -> Buffer:
             sizes.append(arrival.nbytes)
             return target
 
@@ -301,11 +301,11 @@ class RecvTicket(Waiter):
             self.queue.pop_matched(self.key)
             return result
 
-    def result_of(self, arrival: Arrival, get_buffer: GetBuffer) -> Any:
+    def result_of(self, arrival: ProbedMessage, get_buffer: GetBuffer) -> Any:
         """Return the message's array; a copy of it if a cancelled receive gave it its buffer."""
         return arrival.result() if arrival.owner is self else arrival.copy_to(get_buffer(arrival))
 
-    async def _wait_until_redirectable(self, arrival: Arrival) -> None:
+    async def _wait_until_redirectable(self, arrival: ProbedMessage) -> None:
         """Wait, despite cancellation, for as long as UCX may write to the user's buffer."""
         while not arrival.can_be_diverted:
             with suppress(CancelledError):

@@ -4,29 +4,31 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.p2p.matching cimport Message
 from ucomm.core.transport.engine cimport Peer, Transfer
+from ucomm.core.worker.message_task cimport MessageArgs
 from ucomm.core.worker.request cimport Request
 from ucomm.core.worker.worker cimport Worker
 
 
 @cython.final
-cdef class Pipe:
+cdef class UcxEndpoint:
     cdef readonly Worker worker
     cdef readonly int slot
-    cdef readonly bint severed
+    cdef readonly bint is_disconnected
     cdef public bint is_local
     cdef Peer* peer  # NULL once the slot is free for another
     cdef bint spins
     cdef double turn_ends
 
     cdef Message* find(self, uint64_t context, int64_t tag) noexcept nogil
+    cdef void address(self, MessageArgs* args, uint64_t context, int64_t tag, owner) noexcept
 
 
-cdef class Passage(Request):
+cdef class TransportRequest(Request):
     cdef Transfer transfer
-    cdef readonly Pipe pipe
+    cdef readonly UcxEndpoint ep
     cdef public bint refused
 
-    cdef void bind(self, Pipe pipe) noexcept
+    cdef void bind(self, UcxEndpoint ep) noexcept
 
 
 cpdef Buffer raw_input(obj)

@@ -1,22 +1,23 @@
-"""The engine's messages to and from one other process, as raw bytes.
+"""Sends and receives raw bytes between this process and one other, through the engine.
 
-No receive is ever posted ahead of its message. A lookout reports the arrival, and the message
-stays queued until somebody has seen its size and given it a place; see ``arrivals``.
+No receive is ever posted ahead of its message. A probe reports the arrival, and the message stays
+queued until somebody has seen its size and given it a buffer; see ``probed_message``.
 """
 
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
+from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 from posix.unistd cimport close
 
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output, is_plain, parse_buffer
-from ucomm.core.datatype.view cimport AS_OBJECT, BYTE_SWAPPED, Part, describe_bytes, read_part
+from ucomm.core.datatype.view cimport (
+    AS_OBJECT, BYTE_SWAPPED, Descriptor, Part, describe_bytes, read_part)
 from ucomm.core.fault.peer_monitor cimport handle_peer_exit
 from ucomm.core.p2p.matching cimport (
-    Message, drop_message, find_message, is_eager, prepare_transfer, start_receive, start_send,
-    withdraw_receive)
+    Message, drop_message, find_message, prepare_transfer, start_receive, withdraw_receive)
 from ucomm.core.p2p.progress cimport CHANGED, Wait, drive, wait
 from ucomm.core.sys.list cimport Entry, Key, make_empty, visit_entries
 from ucomm.core.sys.system cimport now
@@ -24,7 +25,10 @@ from ucomm.core.transport.endpoint cimport ALWAYS_COPIED, connect
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED, PENDING, Engine,
     Peer, Transfer, is_pending, lock, unlock, unlock_after_change)
-from ucomm.core.transport.protocol cimport CHUNKS, EAGER_CREDIT
+from ucomm.core.transport.protocol cimport CHUNKS, EAGER_CREDIT, Envelope
+from ucomm.core.worker.message_task cimport (
+    SEND, MessageArgs, MessageTask, new_task, post_task, prepare_to_send, release_task,
+    run_without_request)
 from ucomm.core.worker.request cimport LENGTHY_BYTES, Request, failure
 from ucomm.core.worker.worker cimport Worker
 
@@ -32,12 +36,14 @@ from ucomm import errors
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.worker.request import collect
 
+cdef int64_t BARE_HEADER = sizeof(Envelope) + sizeof(Descriptor)  # at most, without a key
+
 cdef double SPIN_SECONDS = 25e-6  # in a receive, while answers keep coming
 cdef double PROMPT_SECONDS = 150e-6  # or sooner
 cdef double TURN_SECONDS = 1e-3  # of calls that need not pause, before the loop gets a turn
 
 
-def fit_out(Worker worker):
+def prepare_worker(Worker worker):
     """Make a new worker one that event loops drive, and whose end waits for no peer."""
     worker.stop_helper()
     # It has neither thread, and a reference cycle could keep these open long after its end.
@@ -50,7 +56,7 @@ def fit_out(Worker worker):
 
 
 def advance(Worker worker):
-    """One round of progress. Returns whether anything happened."""
+    """Make one round of progress. Returns whether anything happened."""
     cdef bint moved
     with nogil:
         moved = drive(worker.engine)
@@ -65,7 +71,7 @@ cdef Buffer in_own_byte_order(Buffer buffer):
 
 
 cpdef Buffer raw_input(obj):
-    """The bytes of an array, in C order."""
+    """Describe the bytes of an array, in C order."""
     cdef Buffer buffer = obj if type(obj) is Buffer else as_buffer(plain_view(obj))
     if buffer is None:
         raise TypeError(
@@ -75,7 +81,7 @@ cpdef Buffer raw_input(obj):
 
 
 cpdef Buffer raw_output(obj):
-    """The same, to be written."""
+    """Describe the bytes of an array that is to be written."""
     if type(obj) is Buffer:
         return obj
     return in_own_byte_order(as_output(plain_view(obj), "the buffer"))
@@ -98,7 +104,7 @@ def is_on_device(Buffer buffer not None):
 
 
 cdef inline bint describe_quickly(Part* part, obj, bint writable) except -1:
-    """For use within one call, since nothing stops a bytearray from moving."""
+    """Describe plain bytes for use within one call; nothing stops a bytearray from moving."""
     if type(obj) is bytearray:
         describe_bytes(part, PyByteArray_AS_STRING(obj), len(<bytearray>obj))
     elif type(obj) is bytes and not writable:
@@ -109,12 +115,12 @@ cdef inline bint describe_quickly(Part* part, obj, bint writable) except -1:
     return True
 
 
-cdef class Passage(Request):
-    """One message on its way. ``refused`` says that it counts as failed, whatever the outcome."""
+cdef class TransportRequest(Request):
+    """The request of one message. With ``refused`` it counts as failed, whatever the outcome."""
 
-    cdef void bind(self, Pipe pipe) noexcept:
-        self.pipe = pipe
-        self.worker = pipe.worker
+    cdef void bind(self, UcxEndpoint ep) noexcept:
+        self.ep = ep
+        self.worker = ep.worker
         self.operation = &self.transfer.operation
 
     cdef str describe(self):
@@ -122,20 +128,20 @@ cdef class Passage(Request):
 
     @property
     def is_under_way(self):
-        return is_pending(self.operation) and not (self.refused or self.pipe.severed)
+        return is_pending(self.operation) and not (self.refused or self.ep.is_disconnected)
 
     @property
     def has_succeeded(self):
         return self.operation.outcome == DONE and not self.refused
 
-    def hurry(self):
+    def spin_while_moving(self):
         """Drive UCX while bytes keep moving, until this has finished or the loop is due."""
         cdef Engine* engine = self.worker.engine
         cdef double time = now(), last_move = time
-        if self.pipe.is_local or engine.crowded or not self.is_under_way:
+        if self.ep.is_local or engine.crowded or not self.is_under_way:
             return
         with nogil:
-            while (is_pending(self.operation) and time < self.pipe.turn_ends
+            while (is_pending(self.operation) and time < self.ep.turn_ends
                    and time < last_move + SPIN_SECONDS):
                 if drive(engine):
                     last_move = now()
@@ -143,7 +149,7 @@ cdef class Passage(Request):
         collect(self.worker)
 
     def fault(self, str call):
-        """The error of a failure that is not the connection's; else None."""
+        """Return the error of a failure that is not the connection's, or None."""
         if self.operation.outcome == NO_MEMORY:
             return MemoryError(f"{call}: there is not enough memory for the message")
         if self.operation.outcome == PEER_DEVICE_FAILED:
@@ -152,34 +158,38 @@ cdef class Passage(Request):
 
 
 @cython.final
-cdef class Send(Passage):
-    cdef Buffer payload
-    cdef bytes label
+cdef class Send(TransportRequest):
+    """The request of a send."""
+
+    cdef MessageTask* task
+
+    def __dealloc__(self):
+        release_task(self.task)
 
 
 @cython.final
-cdef class Lookout(Passage):
-    """Finishes when a message is there, or the peer is not. It takes nothing."""
+cdef class ProbeRequest(TransportRequest):
+    """A probe, which finishes when a message has arrived or the peer is gone."""
 
-    def recall(self):
+    def cancel_probe(self):
         if is_pending(self.operation) and not self.worker.engine.inherited:
             lock(self.worker.engine)
             withdraw_receive(self.worker.engine, &self.transfer, CANCELLED)
             unlock_after_change(self.worker.engine)
 
 
-cdef struct Census:
+cdef struct UnexpectedScan:
     Peer* peer
     Key* keys
     size_t count
 
 
-cdef void count_message(Entry* entry, void* argument) noexcept nogil:
-    cdef Census* census = <Census*>argument
+cdef void list_message(Entry* entry, void* argument) noexcept nogil:
+    cdef UnexpectedScan* scan = <UnexpectedScan*>argument
     cdef Message* message = <Message*>entry.owner
-    if (message.peer == census.peer and entry.key.context & 1 and entry.key.context != CHUNKS):
-        census.keys[census.count] = entry.key
-        census.count += 1
+    if (message.peer == scan.peer and entry.key.context & 1 and entry.key.context != CHUNKS):
+        scan.keys[scan.count] = entry.key
+        scan.count += 1
 
 
 cdef void drop_messages(Peer* peer) noexcept nogil:
@@ -219,13 +229,14 @@ cdef bint renew(Peer* peer) noexcept nogil:
 
 
 @cython.final
-cdef class Pipe:
-    """A slot of a worker: that of the ``retired`` pipe if it can be had, or else a new one.
+cdef class UcxEndpoint:
+    """The connection to one other process: a peer of a worker, with its UCX endpoint.
 
-    Contexts are odd, and no tag is -1. ``is_local`` says that this process has the other end.
+    It reuses the peer index of ``retired`` if it can. Contexts are odd, and no tag is -1.
+    ``is_local`` says that this process has the other end too.
     """
 
-    def __init__(self, Worker worker, Pipe retired=None):
+    def __init__(self, Worker worker, UcxEndpoint retired=None):
         cdef bint renewed = False
         self.worker = worker
         if retired is not None:
@@ -241,7 +252,7 @@ cdef class Pipe:
         self.peer = worker.engine.peers[self.slot]
 
     def connect(self, bytes address, int our_slot):
-        """Returns whether UCX has a transport to that address."""
+        """Connect, and return whether UCX has a transport to that address."""
         cdef const char* raw = address
         lock(self.worker.engine)
         self.peer.our_slot = our_slot
@@ -249,17 +260,17 @@ cdef class Pipe:
         unlock_after_change(self.worker.engine)
         return not self.peer.broken
 
-    def sever(self):
+    def disconnect(self):
         """Take in what has arrived, and fail what is under way."""
-        self.severed = True
+        self.is_disconnected = True
         with nogil:
             handle_peer_exit(self.worker.engine, self.slot, PEER_FAILED)
 
     def disown(self):
-        self.severed = True
+        self.is_disconnected = True
 
     def empty(self):
-        """Drop every message of a severed pipe."""
+        """Drop every message of a disconnected endpoint."""
         lock(self.worker.engine)
         drop_messages(self.peer)
         unlock(self.worker.engine)
@@ -270,12 +281,12 @@ cdef class Pipe:
 
     @property
     def is_broken(self):
-        return self.severed or self.peer.absence != PENDING
+        return self.is_disconnected or self.peer.absence != PENDING
 
     @property
     def has_backlog(self):
         """Whether sends that count as finished are still in this process."""
-        return not self.severed and self.peer.queued > 0
+        return not self.is_disconnected and self.peer.queued > 0
 
     @property
     def is_overdue(self):
@@ -283,11 +294,11 @@ cdef class Pipe:
         return now() > self.turn_ends
 
     def note_turn(self):
-        """The loop has run."""
+        """Note that the event loop has run."""
         self.turn_ends = now() + TURN_SECONDS
 
     def note_pause(self, double began):
-        """A receive that began then has let the loop run, and has its message now."""
+        """Note that a receive which began then has let the loop run, and has its message now."""
         self.spins = now() - began < PROMPT_SECONDS and not (
             self.is_local or self.worker.engine.crowded)
         self.note_turn()
@@ -299,48 +310,53 @@ cdef class Pipe:
         prepare_transfer(&pattern, context, tag, self.peer, NULL)
         return find_message(self.worker.engine, &pattern)
 
+    cdef void address(self, MessageArgs* args, uint64_t context, int64_t tag, owner) noexcept:
+        """Fill in the arguments of a send, whose part is there already."""
+        args.kind, args.engine, args.peer = SEND, self.worker.engine, self.peer
+        args.context, args.tag, args.rank, args.own_rank = context, tag, 0, 0
+        args.owner, args.key, args.posted = <PyObject*>owner, NULL, NULL
+
     def send_at_once(self, uint64_t context, int64_t tag, obj):
-        """Send a few plain bytes and return True; or leave no trace and return False."""
-        cdef Engine* engine = self.worker.engine
-        cdef Transfer transfer
-        cdef Part part
-        if (self.severed or not describe_quickly(&part, obj, False)
-                or part.descriptor.nbytes > ALWAYS_COPIED or self.peer.credit < EAGER_CREDIT // 8):
+        """Send a message that is sure not to wait, and return True; or do nothing.
+
+        That is a few plain bytes in one fragment, which the engine copies if it must queue them.
+        """
+        cdef MessageArgs args
+        if not self.is_disconnected:
+            prepare_to_send(self.peer, ALWAYS_COPIED)  # first, since it lets other threads run
+        if self.is_disconnected or not describe_quickly(&args.part, obj, False) or (
+                args.part.descriptor.nbytes > min(ALWAYS_COPIED, self.peer.fragment - BARE_HEADER)):
             return False
-        prepare_transfer(&transfer, context, tag, self.peer, &part)
-        transfer.rank = 0
-        lock(engine)
-        if is_eager(&transfer):
-            start_send(engine, &transfer)  # which finishes it, since it may copy the data
-        unlock_after_change(engine)
-        return transfer.operation.outcome == DONE
+        self.address(&args, context, tag, obj)
+        cdef bint is_sent = run_without_request(&args, NULL)
+        release_task(args.posted)
+        return is_sent
 
     def send(self, uint64_t context, int64_t tag, Buffer payload not None, bytes label=b""):
-        cdef Engine* engine = self.worker.engine
+        """Start a send, and return its request."""
         cdef Send send = Send.__new__(Send)
+        cdef MessageArgs args
         send.bind(self)
-        send.payload = payload
-        send.label = label
         send.lengthy = payload.part.descriptor.nbytes > LENGTHY_BYTES
-        if self.severed:
+        if not self.is_disconnected:
+            prepare_to_send(self.peer, payload.part.descriptor.nbytes)
+        if self.is_disconnected:  # perhaps by another thread, while that polled
             send.operation.outcome = PEER_FAILED
             return send
-        prepare_transfer(&send.transfer, context, tag, self.peer, &payload.part)
-        send.transfer.rank = 0
-        send.transfer.label = label
-        send.transfer.label_length = len(label)
-        if self.peer.credit < EAGER_CREDIT // 8:
-            drive(engine)  # a task that only sends would never hear of returned credit
-        lock(engine)
-        start_send(engine, &send.transfer)
-        unlock_after_change(engine)
+        args.part = payload.part
+        self.address(&args, context, tag, payload)
+        args.key = <PyObject*>label
+        send.task = new_task(&args)
+        send.operation = &send.task.transfer.operation
+        post_task(send.task)
         if is_pending(send.operation):
             send.hold()
         return send
 
     def expect(self, uint64_t context, int64_t tag):
         """Spin for a message, if answers have been prompt."""
-        if self.spins and not self.severed and spin_for(self, context, tag, False, now()) != NULL:
+        if self.spins and not self.is_disconnected and spin_for(
+                self, context, tag, False, now()) != NULL:
             unlock(self.worker.engine)
 
     def receive_at_once(self, uint64_t context, int64_t tag, obj):
@@ -349,11 +365,12 @@ cdef class Pipe:
         cdef double time = now()
         cdef Transfer transfer
         cdef Part part
-        if (self.severed or time > self.turn_ends or not describe_quickly(&part, obj, True)
+        if (self.is_disconnected or time > self.turn_ends or not describe_quickly(&part, obj, True)
                 or part.descriptor.nbytes > LENGTHY_BYTES):
             return -1
         cdef Message* message = spin_for(self, context, tag, True, time)
         if message == NULL:
+            """Spin briefly for a message, and return it with the engine's lock held; or NULL."""
             return -1
         if message.descriptor.nbytes > part.descriptor.nbytes or (
                 message.descriptor.form == AS_OBJECT):
@@ -366,38 +383,39 @@ cdef class Pipe:
         unlock_after_change(engine)
         return part.descriptor.nbytes
 
-    def lookout(self, uint64_t context, int64_t tag):
-        cdef Lookout lookout = Lookout.__new__(Lookout)
-        lookout.bind(self)
-        if self.severed:
-            lookout.operation.outcome = PEER_FAILED
-            return lookout
-        prepare_transfer(&lookout.transfer, context, tag, self.peer, NULL)
-        lookout.transfer.collective = False
-        lookout.transfer.is_probe = True
+    def probe(self, uint64_t context, int64_t tag):
+        """Return a request that finishes when a message has arrived, without taking it."""
+        cdef ProbeRequest probe = ProbeRequest.__new__(ProbeRequest)
+        probe.bind(self)
+        if self.is_disconnected:
+            probe.operation.outcome = PEER_FAILED
+            return probe
+        prepare_transfer(&probe.transfer, context, tag, self.peer, NULL)
+        probe.transfer.collective = False
+        probe.transfer.is_probe = True
         lock(self.worker.engine)
-        start_receive(self.worker.engine, &lookout.transfer)
+        start_receive(self.worker.engine, &probe.transfer)
         unlock(self.worker.engine)
-        lookout.hold()
-        return lookout
+        probe.hold()
+        return probe
 
     def queued_keys(self):
-        """The context and tag of each message that nobody has taken."""
+        """Return the context and tag of each unexpected message."""
         cdef Engine* engine = self.worker.engine
-        cdef Census census = Census(self.peer, NULL, 0)
+        cdef UnexpectedScan scan = UnexpectedScan(self.peer, NULL, 0)
         cdef size_t index
         lock(engine)
-        census.keys = <Key*>malloc((engine.unexpected.count + 1) * sizeof(Key))
-        if census.keys != NULL:
-            visit_entries(&engine.unexpected, count_message, &census)
+        scan.keys = <Key*>malloc((engine.unexpected.count + 1) * sizeof(Key))
+        if scan.keys != NULL:
+            visit_entries(&engine.unexpected, list_message, &scan)
         unlock(engine)
-        if census.keys == NULL:
+        if scan.keys == NULL:
             raise MemoryError()
         try:
-            return [(census.keys[index].context, census.keys[index].tag)
-                    for index in range(census.count)]
+            return [(scan.keys[index].context, scan.keys[index].tag)
+                    for index in range(scan.count)]
         finally:
-            free(census.keys)
+            free(scan.keys)
 
 
 cdef inline bint is_whole(const Message* message) noexcept:
@@ -406,24 +424,24 @@ cdef inline bint is_whole(const Message* message) noexcept:
 
 
 cdef inline Message* spin_for(
-        Pipe pipe, uint64_t context, int64_t tag, bint wholly, double began) noexcept:
+        UcxEndpoint ep, uint64_t context, int64_t tag, bint wholly, double began) noexcept:
     """Holds the engine's lock if it returns a message."""
-    cdef Engine* engine = pipe.worker.engine
+    cdef Engine* engine = ep.worker.engine
     cdef bint is_coming
     cdef Wait state = Wait(&engine.events, 0, began + SPIN_SECONDS, 0, False)
     lock(engine)
-    cdef Message* message = pipe.find(context, tag)
+    cdef Message* message = ep.find(context, tag)
     while message == NULL or (wholly and not is_whole(message)):
         state.seen = engine.events
         is_coming = message != NULL and message.rendezvous == NULL and not message.stream
         unlock(engine)
         if message != NULL:  # its further fragments are no events
-            if not is_coming or pipe.is_local or now() > state.until:
+            if not is_coming or ep.is_local or now() > state.until:
                 return NULL
             drive(engine)
-        elif not pipe.spins or wait(engine, &state) != CHANGED or now() > state.until:
-            pipe.spins = False
+        elif not ep.spins or wait(engine, &state) != CHANGED or now() > state.until:
+            ep.spins = False
             return NULL
         lock(engine)
-        message = pipe.find(context, tag)
+        message = ep.find(context, tag)
     return message

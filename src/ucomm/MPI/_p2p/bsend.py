@@ -1,4 +1,4 @@
-"""Buffers for ``Bsend``. It makes copies in memory of its own, so these are only kept."""
+"""Attaching buffers for ``Bsend``. They are only kept, since it copies to memory of its own."""
 
 from typing import Any
 

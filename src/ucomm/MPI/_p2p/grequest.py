@@ -14,8 +14,8 @@ from ucomm.MPI._p2p.transfers import promise
 Callback = Callable[..., None] | None
 
 
-class Hooks:
-    """A generalized request's callbacks, and when each is due."""
+class GrequestCallbacks:
+    """A generalized request's callbacks, which it calls when each is due."""
 
     def __init__(
         self, callbacks: dict[str, Callback], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -23,11 +23,11 @@ class Hooks:
         self._callbacks, self._args, self._kwargs = callbacks, args, kwargs
         self.is_complete = self.is_released = False
 
-    def finish(self, status: Status, retires: bool) -> None:
+    def finish(self, status: Status, deallocates: bool) -> None:
         try:
             self._call("query", status)
         finally:
-            if retires:
+            if deallocates:
                 self.release()
 
     def cancel(self, is_complete: bool) -> None:
@@ -76,7 +76,7 @@ class Grequest(Request):
         the request is complete; all three get ``args`` and ``kwargs``.
         """
         callbacks = {"query": query_fn, "free": free_fn, "cancel": cancel_fn}
-        hooks = Hooks(callbacks, tuple(args or ()), dict(kwargs or {}))
+        hooks = GrequestCallbacks(callbacks, tuple(args or ()), dict(kwargs or {}))
         return cls._over(promise(self_state("Start"), hooks))
 
     def Complete(self) -> None:

@@ -87,6 +87,8 @@ cdef class Pickle:
 @cython.internal
 @cython.freelist(4)
 cdef class Collector:
+    """A ``buffer_callback`` for pickle, which collects the large buffers."""
+
     cdef Py_ssize_t threshold
     cdef list views
 
@@ -112,7 +114,10 @@ pickle = shared
 
 
 cdef Buffer pickled(obj, bint snapshot):
-    """Large arrays are read where they lie, unless the caller may go on to change them."""
+    """Pickle an object into a buffer for sending.
+
+    Large arrays are read where they lie, unless ``snapshot`` says that the caller may change them.
+    """
     cdef Buffer payload = Buffer.__new__(Buffer)
     cdef Collector large = new_collector(READ_IN_PLACE_FROM)
     if shared.dumper is not DUMPS or shared.loader is not LOADS or shared.protocol not in (5, -1):
@@ -132,9 +137,10 @@ cdef Buffer pickled(obj, bint snapshot):
 
 
 cdef object unpickled(Part* part, destination, bint keeps=False):
-    """The object in a part that has arrived in new memory. Plain bytes are taken for a pickle.
+    """Return the object in a part that has arrived in new memory.
 
-    The part still has its data after an interrupt, or if it ``keeps`` it.
+    Plain bytes are taken for a pickle. The part still has its data after an interrupt, or if it
+    ``keeps`` it.
     """
     cdef bint is_object = part.descriptor.form == AS_OBJECT
     if part.descriptor.ndim != (not is_object) or part.residence != NULL or not (

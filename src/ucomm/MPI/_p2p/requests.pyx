@@ -1,4 +1,4 @@
-"""MPI.Request and MPI.Prequest. The state is a request of the engine's, or what starts one."""
+"""MPI.Request and MPI.Prequest: handles on the engine's requests, and their waits and tests."""
 
 from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.sys cimport always_inline  # no-cython-lint
@@ -21,13 +21,14 @@ cdef bint has_numbered = False  # any request; until then there is no number to 
 
 
 cdef class Starter:
-    """The state of a persistent request."""
+    """The state of a persistent request, which makes the engine's request at each ``Start``."""
 
     cdef Native begin(self):
         raise NotImplementedError
 
 
 cdef Request pending(Native native, Handle comm):
+    """End a nonblocking call, and return the handle on its request."""
     cdef Request request = Request.__new__(Request)
     request._state = native.release_to_caller()
     request.comm = comm
@@ -42,25 +43,24 @@ cdef Request persistent(Starter starter, Handle comm):
 
 
 cdef inline Native active(Request request):
-    """None for a null request, or a persistent one between uses."""
+    """Return the engine's request; None for a null handle, or an inactive persistent one."""
     if not isinstance(request._state, Native) and request._state is not None:
         return (<Starter>request._state).active
     return <Native>request._state
 
 
-cdef inline object hooks_of(Native native):
+cdef inline object callbacks_of(Native native):
     return (<Promise>native).hooks if type(native) is Promise else None
 
 
 cdef void let_others_run(Native request) noexcept:
-    """After a poll in vain: the rank that it is for may be waiting for this core."""
+    """Yield the core after a poll in vain, since the awaited rank may be waiting for it."""
     if request.worker.engine.crowded:
         with nogil:
             sched_yield()
 
 
-cdef int await_request(Request request) except -1:
-    cdef Native native = active(request)
+cdef inline int await_request(Request request, Native native) except -1:
     if native is None or not is_pending(native.operation):
         return 0
     try:
@@ -85,10 +85,19 @@ cdef bint has_finished(Request request) except -1:
         raise report(request.comm, error)
 
 
-cdef object conclude(Request request, Status status, bint retires):
-    """The result of a request that has finished. Unless it only looks, this ends the request."""
+cdef object wait_and_complete(Request request, Status status):
     cdef Native native = active(request)
-    hooks = hooks_of(native)
+    await_request(request, native)
+    return complete_active(request, native, status, True)
+
+
+cdef object complete(Request request, Status status, bint deallocates):
+    """Return a finished request's result. If it ``deallocates``, it becomes null or inactive."""
+    return complete_active(request, active(request), status, deallocates)
+
+
+cdef inline object complete_active(Request request, Native native, Status status, bint deallocates):
+    hooks = callbacks_of(native)
     raise_postponed()
     try:
         result = None if native is None else native.outcome()
@@ -98,7 +107,7 @@ cdef object conclude(Request request, Status status, bint retires):
         return result
     except BaseException as error:
         if is_interrupt(error) and native is not None and native.settlement == UNSETTLED:
-            retires, hooks = False, None  # the next wait gets the result
+            deallocates, hooks = False, None  # the next wait gets the result
         if isinstance(error, Error):
             raise report(request.comm, error)
         raise
@@ -107,17 +116,17 @@ cdef object conclude(Request request, Status status, bint retires):
             fill_status(status, native)
             if native is None:
                 status.error = 0
-        if retires and native is not None:
+        if deallocates and native is not None:
             native.interrupted = False
             if native is request._state:
-                retire(request)
+                deallocate(request)
             else:
                 (<Starter>request._state).active = None
         if hooks is not None:
-            hooks.finish(Status() if status is None else status, retires)
+            hooks.finish(Status() if status is None else status, deallocates)
 
 
-cdef inline int retire(Request request) except -1:
+cdef inline int deallocate(Request request) except -1:
     if has_numbered:
         request._clear()
     request._state = request.comm = None
@@ -133,7 +142,7 @@ cdef list listed(requests):
 
 
 cdef int settle_all(list requests) except -1:
-    """Unpickle first, so that an interrupt finds no request ended whose result it would lose."""
+    """Make all results first, so that an interrupt loses none of a request that has ended."""
     cdef Native native
     for request in requests:
         native = active(<Request>request)
@@ -146,8 +155,8 @@ cdef int settle_all(list requests) except -1:
     return raise_postponed()
 
 
-cdef list conclude_all(list requests, statuses, bint retires):
-    """All are concluded before an error is raised. Given statuses, those say which failed."""
+cdef list complete_all(list requests, statuses, bint deallocates):
+    """Return all the results. An error is raised last, and the statuses say which failed."""
     cdef Status status = None
     cdef list results = []
     cdef list failures = []
@@ -159,7 +168,7 @@ cdef list conclude_all(list requests, statuses, bint retires):
         if statuses is not None:
             status = statuses[index] if index < len(statuses) else None
         try:
-            results.append(conclude(<Request>requests[index], status, retires))
+            results.append(complete(<Request>requests[index], status, deallocates))
             code = 0
         except errors.Exception as error:
             failures.append(error)
@@ -178,21 +187,21 @@ cdef list conclude_all(list requests, statuses, bint retires):
 cdef list await_all(requests, statuses):
     cdef list items = listed(requests)
     for request in items:
-        await_request(<Request>request)
-    return conclude_all(items, statuses, True)
+        await_request(<Request>request, active(<Request>request))
+    return complete_all(items, statuses, True)
 
 
-cdef list poll_all(requests, statuses, bint retires):
+cdef list poll_all(requests, statuses, bint deallocates):
     cdef list items = listed(requests)
     for request in items:
         if not has_finished(<Request>request):
             let_others_run(active(<Request>request))
             return None
-    return conclude_all(items, statuses, retires)
+    return complete_all(items, statuses, deallocates)
 
 
 cdef list finished_among(list requests, bint blocks):
-    """The indices of the active requests that have finished; None if none is active."""
+    """Return the indices of the active requests that have finished; None if none is active."""
     cdef Native native
     cdef list natives = [active(<Request>request) for request in requests]
     cdef list indices = [index for index, native in enumerate(natives) if native is not None]
@@ -217,24 +226,24 @@ cdef list finished_among(list requests, bint blocks):
     return [index for index in indices if not is_open(<Native>natives[index])] or indices[:1]
 
 
-cdef tuple take_any(requests, Status status, bint blocks, bint retires):
-    """``(index, flag, result)``"""
+cdef tuple take_any(requests, Status status, bint blocks, bint deallocates):
+    """Do the work of the ``any`` calls. Returns ``(index, flag, result)``."""
     cdef list items = listed(requests)
     cdef list done = finished_among(items, blocks)
     if done is None:
-        return UNDEFINED, True, conclude(Request(), status, False)
+        return UNDEFINED, True, complete(Request(), status, False)
     if not done:
         return UNDEFINED, False, None
-    return done[0], True, conclude(<Request>items[done[0]], status, retires)
+    return done[0], True, complete(<Request>items[done[0]], status, deallocates)
 
 
-cdef tuple take_some(requests, statuses, bint blocks, bint retires):
-    """``(indices, results)``"""
+cdef tuple take_some(requests, statuses, bint blocks, bint deallocates):
+    """Do the work of the ``some`` calls. Returns ``(indices, results)``."""
     cdef list items = listed(requests)
     cdef list done = finished_among(items, blocks)
     if done is None:
         return None, None
-    return done, conclude_all([items[index] for index in done], statuses, retires)
+    return done, complete_all([items[index] for index in done], statuses, deallocates)
 
 
 cdef bint poll(Request request) except -1:
@@ -249,7 +258,7 @@ cdef class Request(Handle):
 
     @classmethod
     def _over(cls, Native native not None, Handle comm=None, then=None):
-        """A handle on one of ucomm's own requests. ``then`` turns its result into this one's."""
+        """Return a handle on a ucomm.Request. ``then`` turns its result into this one's."""
         cdef Request request = cls._of(native)
         request.comm, request.then = comm, then
         return request
@@ -262,26 +271,24 @@ cdef class Request(Handle):
 
     def Wait(self, Status status=None):
         """Wait until the operation has finished."""
-        await_request(self)
-        conclude(self, status, True)
+        wait_and_complete(self, status)
         return True
 
     def wait(self, Status status=None):
         """Wait until the operation has finished, and return the object received."""
-        await_request(self)
-        return conclude(self, status, True)
+        return wait_and_complete(self, status)
 
     def Test(self, Status status=None):
         """Return whether the operation has finished; if so, this acts as ``Wait``."""
-        return poll(self) and (conclude(self, status, True), True)[1]
+        return poll(self) and (complete(self, status, True), True)[1]
 
     def test(self, Status status=None):
         """Return whether the operation has finished, and the object received."""
-        return (True, conclude(self, status, True)) if poll(self) else (False, None)
+        return (True, complete(self, status, True)) if poll(self) else (False, None)
 
     def Get_status(self, Status status=None):
         """Like ``Test``, but the request stays as it is."""
-        return poll(self) and (conclude(self, status, False), True)[1]
+        return poll(self) and (complete(self, status, False), True)[1]
 
     def get_status(self, Status status=None):
         """The same as ``Get_status``."""
@@ -383,8 +390,8 @@ cdef class Request(Handle):
         """Cancel a receive that nothing has matched yet. The request must still be waited for."""
         self._live("Cancel")
         cdef Native native = active(self)
-        if hooks_of(native) is not None:
-            hooks_of(native).cancel(not is_pending(native.operation))
+        if callbacks_of(native) is not None:
+            callbacks_of(native).cancel(not is_pending(native.operation))
         elif native is not None:
             native.cancel()
 
@@ -395,8 +402,8 @@ cdef class Request(Handle):
     def Free(self):
         """Let go of the request. An operation that is under way still completes."""
         self._live("Free")
-        hooks = hooks_of(active(self))
-        retire(self)
+        hooks = callbacks_of(active(self))
+        deallocate(self)
         if hooks is not None:
             hooks.release()
 

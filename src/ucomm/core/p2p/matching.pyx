@@ -48,8 +48,11 @@ cdef inline int pattern_count(const Key* key) noexcept nogil:
     return 1 if key.context & 1 else PATTERNS  # collectives use no wildcards
 
 
-cdef inline bint has_wildcard(const Key* key) noexcept nogil:
-    return key.tag == ANY_VALUE or key.source == ANY_VALUE
+cdef inline int pattern_of(const Key* receive) noexcept nogil:
+    """Return the index for ``pattern`` that makes this key of a receive."""
+    if receive.context & 1:
+        return 0
+    return (receive.tag == ANY_VALUE) + 2 * (receive.source == ANY_VALUE)
 
 
 cdef inline bint is_eager_message(const Message* message) noexcept nogil:
@@ -71,7 +74,7 @@ cdef inline bint key_matches(const Transfer* receive, const Message* message) no
 
 cdef inline void unpost(Engine* engine, Transfer* receive) noexcept nogil:
     remove_entry(&engine.receives, &receive.entry)
-    engine.wildcard_receives -= has_wildcard(&receive.entry.key)
+    engine.receives_by_pattern[pattern_of(&receive.entry.key)] -= 1
 
 
 cdef inline Transfer* find_posted_receive(Engine* engine, const Message* message) noexcept nogil:
@@ -80,7 +83,9 @@ cdef inline Transfer* find_posted_receive(Engine* engine, const Message* message
     cdef Entry* entry
     cdef Key key
     cdef int index
-    for index in range(pattern_count(&message.key) if engine.wildcard_receives else 1):
+    for index in range(pattern_count(&message.key)):
+        if not engine.receives_by_pattern[index]:
+            continue
         key = pattern(&message.key, index)
         entry = find_entry(&engine.receives, &key, NULL)
         while entry != NULL and not key_matches(<Transfer*>entry.owner, message):
@@ -557,7 +562,7 @@ cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil:
     else:
         engine.receives_posted += 1
         transfer.order = engine.receives_posted
-        engine.wildcard_receives += has_wildcard(&transfer.entry.key)
+        engine.receives_by_pattern[pattern_of(&transfer.entry.key)] += 1
         add_entry(&engine.receives, &transfer.entry)
 
 

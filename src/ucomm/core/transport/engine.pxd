@@ -159,7 +159,7 @@ cdef struct Engine:
     Table receives  # posted
     Table unexpected
     bint keeps_unwanted  # of those, because their senders have no endpoint yet; see ``drop_closed``
-    int64_t wildcard_receives
+    int64_t receives_by_pattern[4]  # how many have no wildcard, any tag, any source, and both
     uint64_t receives_posted
 
     bint moves_device_memory  # UCX does
