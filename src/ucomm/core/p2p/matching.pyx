@@ -83,7 +83,8 @@ cdef inline Transfer* find_posted_receive(Engine* engine, const Message* message
     cdef Entry* entry
     cdef Key key
     cdef int index
-    for index in range(pattern_count(&message.key)):
+    cdef bint has_wildcards = engine.receives.count != <size_t>engine.receives_by_pattern[0]
+    for index in range(pattern_count(&message.key) if has_wildcards else 1):
         if not engine.receives_by_pattern[index]:
             continue
         key = pattern(&message.key, index)

@@ -6,7 +6,7 @@ from ucomm.core.datatype.view cimport TAKES_ANYTHING, Part, release_part
 from ucomm.core.p2p.matching cimport may_send_eagerly, prepare_transfer, start_receive, start_send
 from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.transport.engine cimport (
-    DONE, PENDING, Engine, Peer, Transfer, is_pending, lock, unlock_after_change)
+    DONE, PENDING, Engine, Operation, Peer, Transfer, is_pending, lock, unlock_after_change)
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
 from ucomm.core.worker.request cimport LENGTHY_BYTES
 
@@ -61,7 +61,8 @@ cdef inline MessageTask* new_task(const MessageArgs* args) except NULL:
         free_task_count -= 1
     task.part = args.part
     task.engine, task.kind, task.is_posted = args.engine, args.kind, False
-    task.owner, task.key = args.owner, args.key
+    task.owner = args.owner
+    task.key = args.key
     Py_XINCREF(task.owner)
     prepare_transfer(&task.transfer, args.context, args.tag, args.peer, &task.part)
     task.transfer.rank = args.own_rank
@@ -130,10 +131,10 @@ cdef inline bint needs_request(const MessageArgs* args) noexcept:
 
 
 cdef inline bint spin_for_success(MessageTask* task) noexcept:
-    if is_pending(&task.transfer.operation):
-        spin_briefly(task.engine, &task.transfer.operation.outcome, PENDING)
-    return not is_pending(&task.transfer.operation) and (
-        task.transfer.operation.outcome == DONE and not task.part.owns_data)
+    cdef Operation* operation = &task.transfer.operation
+    if is_pending(operation) and not spin_briefly(task.engine, &operation.outcome, PENDING):
+        return False
+    return operation.outcome == DONE and not task.part.owns_data
 
 
 cdef inline bint run_without_request(MessageArgs* first, MessageArgs* second) except -1:
