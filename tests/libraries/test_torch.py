@@ -186,6 +186,7 @@ def test_autograd_notices_that_a_saved_tensor_was_an_out(comm):
         lambda out: comm.alltoallw([x[:1], x[1:]], [out[:1], out[1:]]),
         lambda out: passed_on(comm, {"a": x}, out={"a": out.detach()}),
         lambda out: window.get(out, 0),
+        lambda out: window.get(ucomm.BufferRegion(ucomm.BufferRegion(out)), 0),
         lambda out: window.iget(out, 0).wait(),
         lambda out: window.get_accumulate(x, 0, out=out),
     ):
@@ -222,6 +223,7 @@ def test_autograd_notices_what_mpi_calls_write(comm):
         receive_matched,
         lambda out: receive([out.detach(), 2, MPI.FLOAT]),
         lambda out: receive([MPI.buffer(MPI.buffer.frombuffer(out))[:], MPI.FLOAT]),
+        lambda out: receive(ucomm.BufferRegion(out)),
         lambda out: world.Sendrecv_replace(out, other, source=other),
         lambda out: world.Allreduce(MPI.IN_PLACE, out),
         lambda out: world.Iallreduce(x, out).Wait(),

@@ -428,7 +428,7 @@ cdef class Comm(MessageComm):
     def window(self, array, *, timeout=None):
         """Return a Window over every rank's ``array``, which may have any size, or be None."""
         cdef double deadline = deadline_of(timeout)
-        return start(windows().making(team_of(self), array)).run(deadline)
+        return start(windows().create_window(team_of(self), array)).run(deadline)
 
     @collective
     def allocate_window(self, shape, dtype=float, *, bint shared=False, timeout=None):
@@ -437,13 +437,13 @@ cdef class Comm(MessageComm):
         With ``shared``, the ranks of a host can also view each other's by ``shared_array``.
         """
         cdef double deadline = deadline_of(timeout)
-        return start(windows().making_allocated(team_of(self), shape, dtype, shared)).run(deadline)
+        return start(windows().allocate_window(team_of(self), shape, dtype, shared)).run(deadline)
 
     @collective
     def dynamic_window(self, *, timeout=None):
         """Return a Window without memory, to which each rank can ``attach`` arrays."""
         cdef double deadline = deadline_of(timeout)
-        return start(windows().making_dynamic(team_of(self))).run(deadline)
+        return start(windows().create_dynamic_window(team_of(self))).run(deadline)
 
     # Failures
 

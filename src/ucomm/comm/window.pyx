@@ -27,15 +27,15 @@ def _team_of(window):
 _collective = counting_refusals(_team_of)
 
 
-def making(Team team, array):
+def create_window(Team team, array):
     return create.create_window(team, array, array, None, window_of)
 
 
-def making_allocated(Team team, shape, dtype, bint shared):
+def allocate_window(Team team, shape, dtype, bint shared):
     return create.allocate_window(team, shape, dtype, shared, None, window_of)
 
 
-def making_dynamic(Team team):
+def create_dynamic_window(Team team):
     return create.create_dynamic_window(team, window_of)
 
 
@@ -48,17 +48,18 @@ def window_of(WindowState state):
 cdef inline WindowState state_of(Window window):
     if window.state is None:
         raise ClosedError("this window has been freed")
-    require_open(window.state.exposure.worker)
+    if window.state.rma.engine.leaving:
+        require_open(window.state.memory.worker)
     return window.state
 
 
 cdef inline int target_rank(WindowState state, rank, str call) except -1:
-    return rank_argument(rank, state.exposure.site.size, call, "rank")
+    return rank_argument(rank, state.rma.size, call, "rank")
 
 
 @cython.final
-cdef class Unlocking:
-    """What ``lock`` returns: the end of its ``with`` block unlocks."""
+cdef class LockGuard:
+    """The context manager that ``lock`` returns. The end of its ``with`` block unlocks."""
 
     cdef Window window
     cdef object rank  # None for all
@@ -70,7 +71,7 @@ cdef class Unlocking:
         cdef WindowState state
         if kind is not None and issubclass(kind, (TimeoutError, KeyboardInterrupt)):
             state = state_of(self.window)
-            sync.give_up_locks(
+            sync.release_all_without_waiting(
                 state, range(state.team.size) if self.rank is None else [self.rank])
         elif self.rank is None:
             self.window.unlock_all()
@@ -78,11 +79,11 @@ cdef class Unlocking:
             self.window.unlock(self.rank)
 
 
-cdef Unlocking unlocking(Window window, rank):
-    cdef Unlocking ending = Unlocking.__new__(Unlocking)
-    ending.window = window
-    ending.rank = rank
-    return ending
+cdef LockGuard lock_guard(Window window, rank):
+    cdef LockGuard guard = LockGuard.__new__(LockGuard)
+    guard.window = window
+    guard.rank = rank
+    return guard
 
 
 @cython.final
@@ -100,8 +101,8 @@ cdef class Window:
     def __repr__(self):
         if self.state is None:
             return "<ucomm.Window, freed>"
-        site = f"rank {self.state.team.rank} of {self.state.team.size}"
-        return f"<ucomm.Window, {self.state.flavor}, {site}>"
+        place = f"rank {self.state.team.rank} of {self.state.team.size}"
+        return f"<ucomm.Window, {self.state.flavor}, {place}>"
 
     def __reduce__(self):
         raise TypeError("a window cannot be pickled or copied; each rank has its own")
@@ -136,12 +137,12 @@ cdef class Window:
     @property
     def itemsize(self):
         """The bytes in one of them."""
-        return state_of(self).specs[self.state.team.rank].dtype.itemsize
+        return state_of(self).infos[self.state.team.rank].dtype.itemsize
 
     @property
     def nbytes(self):
         """The bytes in all of them."""
-        return state_of(self).specs[self.state.team.rank].nbytes
+        return state_of(self).infos[self.state.team.rank].nbytes
 
     @property
     def flavor(self):
@@ -156,7 +157,7 @@ cdef class Window:
     @property
     def is_direct(self):
         """Whether accesses go straight to shared memory, rather than through the target."""
-        return bool(state_of(self).exposure.site.direct)
+        return bool(state_of(self).memory.rma.direct)
 
     def shared_array(self, rank):
         """Return a NumPy view of the memory of a rank on this host. It outlives the window."""
@@ -273,7 +274,7 @@ cdef class Window:
         cdef WindowState state = state_of(self)
         cdef int number = target_rank(state, rank, "lock")
         sync.acquire(state, number, SHARED if shared else EXCLUSIVE, deadline)
-        return unlocking(self, number)
+        return lock_guard(self, number)
 
     def unlock(self, rank, *, timeout=None):
         """Complete the accesses to a rank, and give up the lock on it."""
@@ -284,7 +285,7 @@ cdef class Window:
     def lock_all(self, *, timeout=None):
         """Take a shared lock on every rank, until ``unlock_all`` or the end of a ``with`` block."""
         sync.lock_all(state_of(self), deadline_of(timeout))
-        return unlocking(self, None)
+        return lock_guard(self, None)
 
     def unlock_all(self, *, timeout=None):
         """Complete all accesses, and give up every lock that this rank holds."""

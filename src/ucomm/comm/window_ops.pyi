@@ -1,6 +1,6 @@
 from typing import final
 
-from ucomm.runtime.rma.ops import NoteRequest
+from ucomm.runtime.rma.ops import RmaRequest
 
 @final
-class WindowAccess(NoteRequest): ...
+class WindowAccess(RmaRequest): ...

@@ -16,14 +16,14 @@ from ucomm.core.buffers.buffer cimport (
     type_fingerprint, type_name)
 from ucomm.core.datatype.layout cimport Layout, strided_layout
 from ucomm.core.datatype.reduction cimport (
-    BFLOAT16, BOOL, FLOAT64, INT64, MEAN, SUM, UINT8, UINT64, op_suits)
+    BFLOAT16, BOOL, FLOAT64, INT64, MEAN, SUM, UINT64, UINT8, op_suits)
 from ucomm.core.datatype.view cimport OPAQUE, Part, copy_part
 from ucomm.core.rma.shm cimport is_one_copy
 from ucomm.core.rma.state cimport KEEP, MAX_ATOMIC_ITEM, REPLACE, SWAP_IF, RmaArgs, Target
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport MISFIT
 from ucomm.core.worker.request cimport NEVER
-from ucomm.runtime.rma.ops cimport NoteRequest, access_error, complete_at_once, has_epoch, init_args
+from ucomm.runtime.rma.ops cimport RmaRequest, access_error, complete_at_once, has_epoch, init_args
 from ucomm.runtime.rma.state cimport WindowState
 
 import numbers
@@ -99,7 +99,7 @@ cdef object compare_and_swap(WindowState state, expected, value, rank, offset, d
 # Posting
 
 @cython.final
-cdef class WindowAccess(NoteRequest):
+cdef class WindowAccess(RmaRequest):
     """The request of an access, whose result is its output or the old item."""
 
     cdef object output  # its owner; for one item, an array of that dtype
@@ -109,7 +109,7 @@ cdef class WindowAccess(NoteRequest):
     cdef object settle(self):
         output, staging = self.output, self.staging
         self.output = self.staging = None
-        NoteRequest.settle(self)
+        RmaRequest.settle(self)
         if self.gives_item:
             return old_item(&self.access.args, <cnp.ndarray>output)
         return None if output is None else finish_output(output, staging, self.call)
@@ -125,7 +125,7 @@ cdef inline object post_arrays(
     else:
         describe_type(args, &args.source, source)
         layout = find_target(args, state, call, offset, source)
-    if not (state.exposure.site.direct and is_one_copy(args)):
+    if not (state.rma.direct and is_one_copy(args)):
         if source is not None and may_overlap_target(args, state, &args.source, source):
             source = buffer_of(&args.source, source).copy()
             args.source = (<Buffer>source).part
@@ -140,7 +140,7 @@ cdef inline object post_arrays(
 cdef inline object post_item(
         RmaArgs* args, WindowState state, str call, value, expected, offset, double deadline):
     """Post an operation on one item, whose old value is the result."""
-    cdef Target* target = &state.exposure.site.targets[args.rank]
+    cdef Target* target = &state.rma.targets[args.rank]
     cdef cnp.ndarray item
     source = None
     if target.dtype != OPAQUE and not state.dynamic and is_number(value) and is_number(expected):
@@ -209,9 +209,9 @@ cdef inline int begin(RmaArgs* args, WindowState state, str call, rank, int op, 
                       bint fetches) except -1:
     """Check that an epoch is open on the rank, and begin to describe the access."""
     cdef int64_t number = natural(rank)
-    if not 0 <= number < state.exposure.site.size:
-        number = rank_argument(rank, state.exposure.site.size, call, "rank")
-    if not has_epoch(state, &state.exposure.site.targets[number]):
+    if not 0 <= number < state.rma.size:
+        number = rank_argument(rank, state.rma.size, call, "rank")
+    if not has_epoch(state.rma, number):
         return refuse_without_epoch(call, number)
     init_args(args, number, op, atomic, fetches)
     return 0
@@ -259,11 +259,11 @@ cdef inline bint is_number(value) noexcept:
 
 cdef inline cnp.ndarray item_of(WindowState state, int rank):
     """Return a 0-d array of the dtype of a rank's window, by which NumPy converts numbers."""
-    if state.cells[rank] is None:
-        spec = state.specs[rank]
-        state.cells[rank] = np.empty(
-            (), host_arrays.numpy_bfloat16() if spec.code == BFLOAT16 else spec.dtype)
-    return <cnp.ndarray>state.cells[rank]
+    if state.item_models[rank] is None:
+        info = state.infos[rank]
+        state.item_models[rank] = np.empty(
+            (), host_arrays.numpy_bfloat16() if info.code == BFLOAT16 else info.dtype)
+    return <cnp.ndarray>state.item_models[rank]
 
 
 cdef bint fits_integer(value, int dtype, int bits) except -1:
@@ -319,7 +319,7 @@ cdef object number_as_array(WindowState state, int rank, x, str call):
         raise TypeError(f"{call}: expected an array or a number, not a {type(x).__name__}")
     if not state.dynamic:
         array = np.zeros_like(item_of(state, rank))
-        convert(array.data, array, state.exposure.site.targets[rank].dtype, rank, x, call)
+        convert(array.data, array, state.rma.targets[rank].dtype, rank, x, call)
         return array
     if not isinstance(x, np.generic):
         raise TypeError(
@@ -351,7 +351,7 @@ cdef cnp.ndarray stacked_items(WindowState state, int rank, tuple values, str ca
 
 cdef inline Layout find_target(RmaArgs* args, WindowState state, str call, offset, owner):
     """Check the type, and find the target's bytes. Returns their layout, or None for one run."""
-    cdef Target* target = &state.exposure.site.targets[args.rank]
+    cdef Target* target = &state.rma.targets[args.rank]
     if (args.dtype != target.dtype or args.fingerprint != target.fingerprint
             or args.op < REPLACE and not op_suits(args.op, args.dtype)
             or args.itemsize > MAX_ATOMIC_ITEM):
@@ -376,10 +376,10 @@ cdef inline Layout find_target(RmaArgs* args, WindowState state, str call, offse
 
 cdef int check_type(const RmaArgs* args, WindowState state, str call, owner) except -1:
     """Refuse a dtype that does not suit the target or the op. Dynamic targets check their own."""
-    cdef Target* target = &state.exposure.site.targets[args.rank]
+    cdef Target* target = &state.rma.targets[args.rank]
     if not state.dynamic and target.nbytes and (
             args.dtype != target.dtype or args.fingerprint != target.fingerprint):
-        theirs = state.specs[args.rank].dtype if target.dtype == OPAQUE else (
+        theirs = state.infos[args.rank].dtype if target.dtype == OPAQUE else (
             dtype_text(target.dtype))
         raise TypeError(
             f"{call}: the array has dtype {name_of_type(args, owner)}, but rank {args.rank}'s "
@@ -403,7 +403,7 @@ cdef int refuse_offset(const RmaArgs* args, WindowState state, str call, int64_t
         raise access_error(call, MISFIT, args.rank)
     raise ValueError(
         f"{call}: {args.nbytes // max(args.itemsize, 1)} items at offset {first} lie outside rank "
-        f"{args.rank}'s window of {state.exposure.site.targets[args.rank].count}")
+        f"{args.rank}'s window of {state.rma.targets[args.rank].count}")
 
 
 cdef Layout find_indexed(RmaArgs* args, WindowState state, str call, tuple index, tuple shape):
@@ -413,7 +413,7 @@ cdef Layout find_indexed(RmaArgs* args, WindowState state, str call, tuple index
     cdef char* high
     if state.dynamic:
         raise TypeError(f"{call}: the offset in a dynamic window is an address, not {index!r}")
-    cdef cnp.ndarray dims = np.array(state.specs[args.rank].shape, np.intp)
+    cdef cnp.ndarray dims = np.array(state.infos[args.rank].shape, np.intp)
     for item in index:
         if not (item is ... or item is None or isinstance(item, slice)):
             integer(item, call, "each part of the index, unless it is a slice,")
@@ -442,7 +442,7 @@ cdef Layout find_indexed(RmaArgs* args, WindowState state, str call, tuple index
 
 cdef bint may_overlap_target(
         const RmaArgs* args, WindowState state, const Part* part, owner) except -1:
-    cdef char* base = state.exposure.site.targets[args.rank].data
+    cdef char* base = state.rma.targets[args.rank].data
     cdef char* low
     cdef char* high
     if args.nbytes == 0:
@@ -452,5 +452,5 @@ cdef bint may_overlap_target(
         return low < base + args.high and base + args.low < high
     if state.views is not None and state.views[args.rank] is not None:
         return overlap(buffer_of(part, owner), as_buffer(state.views[args.rank]))
-    return args.rank == state.exposure.site.rank and (
+    return args.rank == state.rma.rank and (
         state.dynamic or overlap(buffer_of(part, owner), state.own))

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 @final
-class Loan:
+class Export:
     @property
     def dtype(self) -> np.dtype[Any]: ...
     @property

@@ -1,4 +1,4 @@
-"""The public face of a buffer."""
+"""``ucomm.BufferRegion``: a view or the owner of a buffer, which every array library accepts."""
 
 cimport cython
 cimport numpy as cnp
@@ -14,6 +14,7 @@ import numpy as np
 
 from ucomm.core.arrays import host_arrays
 from ucomm.core.arrays.subclasses import plain_view
+from ucomm.core.arrays.version_counters import tensor_of
 from ucomm.core.buffers.alloc import checked_shape, zeroed_pages
 from ucomm.errors import ConfigError
 
@@ -27,15 +28,18 @@ cdef object BYTE = np.dtype(np.uint8)
 
 
 @cython.final
-cdef class Loan:
-    """While this lives, its region's memory counts as exported. It is also a device exporter."""
+cdef class Export:
+    """One export of a region's memory, which cannot be freed while this lives.
+
+    For device memory it also serves as the array that ucomm's own parser reads.
+    """
 
     cdef BufferRegion region
     cdef Buffer buffer
 
     def __dealloc__(self):
         if self.region is not None:
-            self.region.loans -= 1
+            self.region.exports -= 1
 
     @property
     def dtype(self):
@@ -46,12 +50,12 @@ cdef class Loan:
         return interface_of(self.buffer)
 
 
-cdef Loan lend(BufferRegion region):
-    cdef Loan loan = Loan.__new__(Loan)
-    loan.region = region
-    loan.buffer = region.buffer
-    region.loans += 1
-    return loan
+cdef Export new_export(BufferRegion region):
+    cdef Export export = Export.__new__(Export)
+    export.region = region
+    export.buffer = region.buffer
+    region.exports += 1
+    return export
 
 
 cdef object dtype_of(Buffer buffer):
@@ -71,7 +75,7 @@ cdef cnp.ndarray host_view(BufferRegion region):
     cdef cnp.ndarray view = view_at(
         memory.data, dtype_of(region.buffer), memory.ndim, memory.shape, memory.strides,
         is_writable(region.buffer))
-    cnp.set_array_base(view, lend(region))
+    cnp.set_array_base(view, new_export(region))
     return view
 
 
@@ -119,9 +123,10 @@ cdef class BufferRegion:
     """
 
     cdef Buffer buffer
-    cdef Py_ssize_t loans
+    cdef Py_ssize_t exports
     cdef list outlived  # device memory that a consumer of the CUDA array interface may still use
     cdef bint interface_given
+    cdef readonly object _tensor  # the PyTorch tensor that it views, if any
     cdef object __weakref__
 
     def __cinit__(self):
@@ -130,20 +135,20 @@ cdef class BufferRegion:
 
     def __init__(self, obj=None):
         if obj is not None:
-            self.replace(parsed(obj, "BufferRegion"))
+            self.replace(parsed(obj, "BufferRegion"), obj)
 
     cdef int require_unshared(self, str call) except -1:
-        if self.loans:
+        if self.exports:
             raise BufferError(
-                f"{call}: the region's memory is still in use by {self.loans} views or requests")
+                f"{call}: the region's memory is still in use by {self.exports} views or requests")
         return 0
 
-    cdef int replace(self, Buffer buffer) except -1:
+    cdef int replace(self, Buffer buffer, viewed=None) except -1:
         self.require_unshared("changing a BufferRegion")
         if self.interface_given:
             self.outlived.append(self.buffer)
         self.interface_given = False
-        self.buffer = buffer
+        self.buffer, self._tensor = buffer, tensor_of(viewed)
         return 0
 
     def alloc_host(self, nbytes):
@@ -152,7 +157,7 @@ cdef class BufferRegion:
         self.replace(as_buffer(zeroed_pages(checked_shape("alloc_host", [nbytes], BYTE), BYTE)))
 
     def alloc_cuda(self, nbytes):
-        """The same on the current GPU. Raises ValueError where there is no CUDA."""
+        """Like ``alloc_host``, on the current GPU. Raises ValueError where there is no CUDA."""
         self.require_unshared("alloc_cuda")
         self.replace(as_buffer(
             device_bytes("alloc_cuda")(*checked_shape("alloc_cuda", [nbytes], BYTE))))
@@ -178,14 +183,14 @@ cdef class BufferRegion:
         cdef Buffer buffer = parsed(obj, "populate_ptr")
         if buffer.resident is not None:
             raise TypeError("populate_ptr: that is a device array; call populate_cuda_ptr")
-        self.replace(buffer)
+        self.replace(buffer, obj)
 
     def populate_cuda_ptr(self, obj):
         """Become a view of a device array."""
         cdef Buffer buffer = parsed(obj, "populate_cuda_ptr")
         if buffer.resident is None:
             raise TypeError("populate_cuda_ptr: that is in host memory; call populate_ptr")
-        self.replace(buffer)
+        self.replace(buffer, obj)
 
     @property
     def is_cuda(self):
@@ -253,7 +258,8 @@ cdef class BufferRegion:
             await_owner(self.buffer)
         return make_capsule(
             callers_memory(self.buffer), self.buffer.part.descriptor.dtype == BFLOAT16, device,
-            max_version is not None and max_version[0] >= 1, is_writable(self.buffer), lend(self))
+            max_version is not None and max_version[0] >= 1, is_writable(self.buffer),
+            new_export(self))
 
     def _lend_to_ucomm(self):
-        return lend(self) if self.is_cuda else host_view(self)
+        return new_export(self) if self.is_cuda else host_view(self)

@@ -17,7 +17,7 @@ from ucomm.MPI._base.handles cimport Handle
 
 import numpy as np
 
-from ucomm.core.arrays.version_counters import note_write
+from ucomm.core.arrays.version_counters import increment_version
 from ucomm.MPI._base.errors import whole_number
 
 
@@ -127,7 +127,7 @@ cdef class buffer:
         if self.view.readonly:
             raise TypeError("the buffer is read-only")
         start, stop = bounds(self, item)
-        note_write(exporter_of(self))
+        increment_version(exporter_of(self))
         if not isinstance(item, slice) or not PyObject_CheckBuffer(value):
             memset(host_bytes(self) + start, <unsigned char>value, stop - start)
             return

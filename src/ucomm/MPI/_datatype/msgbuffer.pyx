@@ -37,7 +37,7 @@ import numpy as np
 
 from ucomm.core.arrays import host_arrays
 from ucomm.core.arrays.subclasses import plain_view
-from ucomm.core.arrays.version_counters import note_write
+from ucomm.core.arrays.version_counters import increment_version
 from ucomm.core.buffers.dlpack import borrow_capsule
 from ucomm.core.datatype import layout as layouts
 from ucomm.MPI._base import buffer_constants, constants
@@ -155,9 +155,9 @@ cdef bint renew(owner) except -1:
 cdef int count_write(MessageOwner owner) except -1:
     """Increment the version counter of the PyTorch tensor whose memory it is, if there is one."""
     if type(owner.obj) is buffer:
-        note_write(exporter_of(<buffer>owner.obj))
+        increment_version(exporter_of(<buffer>owner.obj))
     elif not owner.has_view:  # tensors lack the buffer protocol
-        note_write(owner.obj)
+        increment_version(owner.obj)
     return 0
 
 

@@ -8,7 +8,7 @@ from ucomm.MPI._p2p.requests import Request
 
 _Target: TypeAlias = int | Sequence[int | Datatype] | None
 
-class Accesses(Handle):
+class WinOps(Handle):
     def Put(self, origin: Any, target_rank: int, target: _Target = None) -> None: ...
     def Get(self, origin: Any, target_rank: int, target: _Target = None) -> None: ...
     def Accumulate(

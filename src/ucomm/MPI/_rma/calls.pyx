@@ -25,7 +25,7 @@ cdef int synchronize(Handle win, str call, int rank, int lock_mode, bint unlocks
         state = state_of(win, call)
         if rank == PROC_NULL:
             return 0
-        if not 0 <= rank < state.inner.exposure.site.size:
+        if not 0 <= rank < state.rma.size:
             state.refuse_rank(rank, call)
         if lock_mode != UNLOCKED:
             return acquire(state.inner, rank, lock_mode, NEVER)
@@ -40,8 +40,11 @@ cdef int synchronize(Handle win, str call, int rank, int lock_mode, bint unlocks
         raise report(win, failure(constants.ERR_RMA_SYNC, str(error))) from None
 
 
-cdef class Accesses(Handle):
-    """A ``target`` is a displacement, or ``(displacement, count, datatype)``."""
+cdef class WinOps(Handle):
+    """The base class of Win, with its compiled methods.
+
+    A ``target`` is a displacement, or ``(displacement, count, datatype)``.
+    """
 
     def Put(self, origin, int target_rank, target=None):
         """Write to a rank's window."""
@@ -109,5 +112,5 @@ cdef class Accesses(Handle):
         cdef WinState state = state_of(self, "Sync")
         state.inner.await_device()
         full_fence()
-        state.inner.exposure.count_writes()
-        before_returning(state.inner.exposure.worker)
+        state.inner.memory.count_writes()
+        before_returning(state.inner.memory.worker)

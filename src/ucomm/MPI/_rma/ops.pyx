@@ -26,7 +26,7 @@ from ucomm.MPI._datatype.msgspec cimport parse_whole
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap, typemap_of
 from ucomm.MPI._p2p.requests cimport pending
 from ucomm.MPI._rma.state cimport WinState, state_of
-from ucomm.runtime.rma.ops cimport NoteRequest, complete_at_once, has_epoch, init_args
+from ucomm.runtime.rma.ops cimport RmaRequest, complete_at_once, has_epoch, init_args
 
 import numpy as np
 
@@ -52,18 +52,18 @@ cdef struct TargetSpec:  # the target's items, as the call names them
 # The calls
 
 cdef object put(Handle win, origin, int rank, target):
-    return copy_items(win, "Put", 0, origin, rank, target)
+    return put_or_get(win, "Put", 0, origin, rank, target)
 
 
 cdef object get(Handle win, origin, int rank, target):
-    return copy_items(win, "Get", FETCHES, origin, rank, target)
+    return put_or_get(win, "Get", FETCHES, origin, rank, target)
 
 
 cdef object start_copy(Handle win, str call, int flags, origin, int rank, target):
-    return copy_items(win, call, flags | WITH_REQUEST, origin, rank, target)
+    return put_or_get(win, call, flags | WITH_REQUEST, origin, rank, target)
 
 
-cdef inline object copy_items(Handle win, str call, int flags, origin, int rank, target):
+cdef inline object put_or_get(Handle win, str call, int flags, origin, int rank, target):
     cdef WinState state
     cdef RmaArgs args
     cdef MessageSpec message
@@ -153,12 +153,12 @@ cdef object compare_and_swap(Handle win, origin, compare, result, int rank, disp
 # Posting
 
 @cython.final
-cdef class Accessing(NoteRequest):
+cdef class WinAccess(RmaRequest):
     """The request of an access, which gives an address outside the window MPI's error class."""
 
     cdef object settle(self):
         if self.operation.outcome != MISFIT:
-            return NoteRequest.settle(self)
+            return RmaRequest.settle(self)
         self.kept = None
         raise failure(
             constants.ERR_RMA_RANGE,
@@ -173,7 +173,7 @@ cdef inline bint complete(RmaArgs* args, WinState state, int flags) except -1:
 
 cdef object post_request(RmaArgs* args, Handle win, WinState state, str call, int flags, kept):
     """Start the request. If the program gets none, the next flush waits for any answer."""
-    cdef Accessing request = Accessing.__new__(Accessing)
+    cdef WinAccess request = WinAccess.__new__(WinAccess)
     request.start(state.inner, call, args, kept)
     if flags & WITH_REQUEST:
         return pending(request.release_to_caller(), win)
@@ -195,9 +195,9 @@ cdef inline bint begin(RmaArgs* args, WinState state, str call, int rank, int op
     args.dtype, args.fingerprint, args.itemsize, args.nbytes = OPAQUE, ANY_TYPE, 1, 0
     if rank == PROC_NULL:
         return False
-    if not 0 <= rank < state.inner.exposure.site.size:
+    if not 0 <= rank < state.rma.size:
         state.refuse_rank(rank, call)
-    if not has_epoch(state.inner, &state.inner.exposure.site.targets[rank]):
+    if not has_epoch(state.rma, rank):
         refuse_without_epoch(call, rank)
     return True
 
@@ -268,7 +268,7 @@ cdef int parse_target_fields(TargetSpec* items, str call, target) except -1:
 
 cdef inline Layout find_target(RmaArgs* args, WinState state, str call, const TargetSpec* items):
     """Find the target's bytes. Returns their layout, or None if they are one run."""
-    cdef Target* target = &state.inner.exposure.site.targets[args.rank]
+    cdef Target* target = &state.rma.targets[args.rank]
     if (product_overflows(items.count, (<TypeMap>items.typemap).size, &args.nbytes)
             or args.nbytes >= ADDRESS_LIMIT):
         refuse_range(args, state, call, items)
@@ -309,7 +309,7 @@ cdef int refuse_range(
         constants.ERR_RMA_RANGE,
         f"{call}: bytes {low} to {high} lie outside rank {args.rank}'s window" + (
             "" if state.inner.dynamic else
-            f" of {state.inner.exposure.site.targets[args.rank].nbytes}; displacements count its "
+            f" of {state.rma.targets[args.rank].nbytes}; displacements count its "
             "disp_unit"))
 
 
@@ -402,7 +402,7 @@ cdef bytearray swap_pair(
         WinState state, str call, int rank, int64_t start, TypeMap pair, bytearray operands):
     """Compare and swap one pair, and return what was there. The new one is first in ``operands``.
     """
-    cdef Accessing request = Accessing.__new__(Accessing)
+    cdef WinAccess request = WinAccess.__new__(WinAccess)
     cdef bytearray found = bytearray(pair.size)
     cdef RmaArgs args
     begin(&args, state, call, rank, SWAP_IF, True, FETCHES)

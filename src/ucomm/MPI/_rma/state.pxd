@@ -1,7 +1,7 @@
 cimport cython
 
 from ucomm.core.worker.request cimport Request
-from ucomm.core.worker.worker cimport require_open
+from ucomm.core.rma.state cimport RmaState
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer
 from ucomm.runtime.rma.state cimport WindowState
@@ -10,6 +10,7 @@ from ucomm.runtime.rma.state cimport WindowState
 @cython.final
 cdef class WinState:
     cdef readonly WindowState inner
+    cdef RmaState* rma  # the inner state's
     cdef readonly buffer memory
     cdef readonly list units  # of each rank's displacements
     cdef readonly int rank
@@ -30,7 +31,7 @@ cpdef WinState live_state(Handle win, str call)
 
 cdef inline WinState state_of(Handle win, str call):
     """Return the state of a window that can be used."""
-    if win._state is None or (<WinState>win._state).inner.freeing is not None:
+    if win._state is None or (<WinState>win._state).rma.closing or (
+            (<WinState>win._state).rma.engine.leaving):
         return live_state(win, call)
-    require_open((<WinState>win._state).inner.exposure.worker)
     return <WinState>win._state

@@ -48,7 +48,7 @@ cpdef WinState live_state(Handle win, str call):
     cdef WinState state = win._live(call)
     if state.inner.freeing is not None:
         raise failure(constants.ERR_WIN, f"{call}: the window has been freed")
-    require_open(state.inner.exposure.worker)
+    require_open(state.inner.memory.worker)
     return state
 
 
@@ -58,15 +58,15 @@ cdef class WinState:
 
     def __cinit__(self, str call, buffer memory, dict hints, WindowState inner not None):
         cdef int rank
-        self.units = [spec.disp_unit for spec in inner.specs]
+        self.units = [spec.disp_unit for spec in inner.infos]
         if not 0 < min(self.units) <= max(self.units) < 2**31:
             raise failure(constants.ERR_DISP, f"{call}: the ranks' disp_units are {self.units}")
         for rank, unit in enumerate(self.units):
-            inner.exposure.site.targets[rank].disp_unit = unit
+            inner.rma.targets[rank].disp_unit = unit
         if memory is None:
             memory = buffer() if inner.dynamic else buffer(inner.own.source)
         self.inner, self.memory, self.hints = inner, memory, hints
-        self.rank = inner.exposure.site.rank
+        self.rma, self.rank = inner.rma, inner.rma.rank
         self.attributes, self.unanswered, self.name = {}, [], ""
 
     @property
@@ -84,12 +84,12 @@ cdef class WinState:
     def free(self):
         """Complete this rank's accesses, and wait until every rank has done the same."""
         if self.inner.freeing is None:
-            require_open(self.inner.exposure.worker)
+            require_open(self.inner.memory.worker)
             sync.end_accesses(self.inner, NEVER)
             self.inner.start_freeing().run(NEVER)
 
     def view_of(self, int rank):
-        """A rank's memory; None if this one has not mapped it."""
+        """Return a rank's memory; None if this one has not mapped it."""
         if rank == self.rank:
             return self.memory[:]
         view = None if self.inner.views is None else self.inner.views[rank]
@@ -120,7 +120,7 @@ cdef class WinState:
 
 
 cdef int prune(WinState state) except -1:
-    """So that a long epoch keeps only the buffers that are in use."""
+    """Drop the accesses that have succeeded, so a long epoch keeps only the buffers in use."""
     cdef Request access
     accesses, state.unanswered = state.unanswered, []
     for access in accesses:

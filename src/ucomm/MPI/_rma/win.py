@@ -19,7 +19,7 @@ from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
 from ucomm.MPI._comm.classes import COMM_SELF, Intracomm
 from ucomm.MPI._comm.group import Group
 from ucomm.MPI._datatype.buffer import ExportingHandle, buffer
-from ucomm.MPI._rma.calls import Accesses
+from ucomm.MPI._rma.calls import WinOps
 from ucomm.MPI._rma.state import WinState, live_state, new_state
 from ucomm.runtime.rma import sync
 
@@ -49,7 +49,7 @@ def _team_of(win: object) -> Team | None:
     return None if state is None else state.inner.team
 
 
-class Win(Accesses, ExportingHandle, Attributes, Named, ErrorHandling):
+class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
     """Memory that the other ranks read and write without its rank's help.
 
     Assertions and hints are accepted, and none is needed.

@@ -1,4 +1,7 @@
-"""What ucomm knows about array libraries other than NumPy. None is imported unless it is in use."""
+"""Recognizes the arrays of libraries other than NumPy, and makes results of their types.
+
+No library is imported unless the program has done so.
+"""
 
 import array as stdlib_array
 import enum
@@ -37,7 +40,7 @@ LIBRARY_OF_TYPE: dict[type, str] = {}
 
 
 def _loaded_type(module: str, name: str) -> tuple[type, ...]:
-    """The type alone in a tuple; or no type, unless its module has been imported that far."""
+    """Return the type in a tuple, which is empty unless its module has been imported that far."""
     found = getattr(sys.modules.get(module), name, None)
     return () if found is None else (found,)
 
@@ -51,7 +54,7 @@ is_torch_type: Callable[[Any], bool] = functools.lru_cache(_is_torch_type)
 
 
 def form_of(exporter: object) -> Form:
-    """The form of results that stand for this array. Unknown libraries get NumPy arrays."""
+    """Return the form of results for this array. Unknown libraries get NumPy arrays."""
     if type(exporter) in _STANDARD_FORMS:
         return _STANDARD_FORMS[type(exporter)]
     if is_torch_type(type(exporter)):
@@ -62,7 +65,7 @@ def form_of(exporter: object) -> Form:
 
 
 def tensor_types() -> tuple[type, ...]:
-    """The plain array types of the libraries in use, which would copy their data into a pickle."""
+    """Return the array types of the libraries in use, which would copy data into a pickle."""
     return (
         _loaded_type("torch", "Tensor")
         + _loaded_type("jax._src.array", "ArrayImpl")
@@ -118,7 +121,7 @@ def reduce_unknown_dtype(tensor: Any) -> Any:
 
 
 def torch_capsule(tensor: Any, writable: bool) -> object | None:
-    """A DLPack capsule of a dense tensor; None for the kinds that only a pickle can carry."""
+    """Return a DLPack capsule of a dense tensor; None for kinds that only a pickle can carry."""
     import torch
 
     if not _is_dense(tensor):
@@ -148,7 +151,10 @@ def numpy_bfloat16() -> np.dtype[Any]:
 
 
 def host_stand_in(array: NDArray[Any], bfloat16: bool) -> Any:
-    """For a device array that cannot be made. bfloat16 stays bits if no library here has it."""
+    """Return the host array that replaces a device array that could not be allocated.
+
+    bfloat16 stays as bits if no library here has it.
+    """
     if not bfloat16:
         return array
     if "torch" in sys.modules and "ml_dtypes" not in sys.modules:

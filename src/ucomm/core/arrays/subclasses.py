@@ -32,7 +32,7 @@ def _array_type(kind: type) -> type | None:
 
 
 def _find_hooks(kind: type) -> frozenset[str]:
-    """The methods by which a subclass changes arithmetic or assignment; none for other types."""
+    """Return the methods by which an array subclass changes arithmetic or assignment."""
     base = _array_type(kind)
     if base is None:
         return frozenset()
@@ -76,7 +76,7 @@ def assigns_itself(obj: object) -> bool:
 
 
 def plain_view(obj: Any) -> Any:
-    """The bare memory of such a subclass, for calls that deal in memory. Else the object itself."""
+    """Return such a subclass as its base class, for calls on memory; anything else as it is."""
     hooks = own_hooks(type(obj))
     if not hooks or "__torch_dispatch__" in hooks or is_masked(obj):
         return obj

@@ -3,11 +3,18 @@
 import sys
 from typing import Any
 
+from ucomm.core.arrays.host_arrays import is_torch_type
 
-def note_write(array: Any) -> None:
+
+def tensor_of(array: Any) -> Any:
+    """Return the tensor that an array is, or that a BufferRegion views; None if there is none."""
+    if hasattr(type(array), "_lend_to_ucomm"):
+        return array._tensor
+    return array if is_torch_type(type(array)) else None
+
+
+def increment_version(array: Any) -> None:
     """Count a write to a tensor, as an in-place operation does. Other arrays have no counter."""
     increment = getattr(sys.modules.get("torch.autograd.graph"), "increment_version", None)
-    if increment is None or not isinstance(array, sys.modules["torch"].Tensor):
-        return
-    if not array.is_inference():
-        increment(array)
+    if increment and (tensor := tensor_of(array)) is not None and not tensor.is_inference():
+        increment(tensor)

@@ -1,4 +1,4 @@
-"""New memory for communication."""
+"""Allocates host memory for windows and regions, and checks its shape and dtype."""
 
 import math
 import mmap
@@ -14,7 +14,7 @@ _MOST_BYTES = 1 << 56
 
 
 def plain_dtype(call: str, dtype: DTypeLike) -> np.dtype[Any]:
-    """The dtype in native byte order; TypeError unless its items are plain data."""
+    """Return the dtype in native byte order; TypeError unless its items are plain data."""
     plain: np.dtype[Any] = np.dtype(dtype)
     if plain.hasobject or plain.subdtype is not None or plain.itemsize == 0:
         raise TypeError(f"{call}: dtype {plain} has no plain items of a fixed size")
@@ -22,7 +22,7 @@ def plain_dtype(call: str, dtype: DTypeLike) -> np.dtype[Any]:
 
 
 def checked_shape(call: str, shape: Any, dtype: np.dtype[Any]) -> tuple[int, ...]:
-    """A shape as a tuple, from one integer or several."""
+    """Return a shape as a tuple, from one integer or several."""
     try:
         dims = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
@@ -35,7 +35,7 @@ def checked_shape(call: str, shape: Any, dtype: np.dtype[Any]) -> tuple[int, ...
 
 
 def zeroed_pages(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An array of zeros that starts on a page and shares none."""
+    """Return an array of zeros that starts on a page and shares none."""
     nbytes = math.prod(shape) * dtype.itemsize
     try:
         pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)

@@ -26,7 +26,7 @@ import numpy as np
 
 from ucomm.core.arrays import host_arrays
 from ucomm.core.arrays.subclasses import own_hooks, plain_view
-from ucomm.core.arrays.version_counters import note_write
+from ucomm.core.arrays.version_counters import increment_version
 from ucomm.core.datatype.reduction import DTYPE_NAMES
 
 cnp.import_array()
@@ -65,7 +65,7 @@ cdef bint uses_devices() noexcept:
 
 
 cdef object device_buffers():
-    """The module that deals with device arrays. It loads, or says what is missing, on first use."""
+    """Return the module for device arrays. It loads, or says what is missing, on first use."""
     global cuda_buffers
     if cuda_buffers is None:
         from ucomm.core.cuda import buffers as cuda_buffers
@@ -114,7 +114,7 @@ cdef inline void describe_array(Part* part, cnp.ndarray array, int form, int dty
 
 
 cdef inline bint describe_if_plain(Part* part, obj, bint writable) noexcept:
-    """Describe a contiguous NumPy array that needs no Buffer. False for anything else."""
+    """Describe a contiguous NumPy array of native numbers. False for anything else."""
     if type(obj) is not cnp.ndarray:
         return False
     cdef int dtype = builtin_code(<cnp.ndarray>obj)
@@ -131,7 +131,7 @@ cdef inline bint describe_if_plain(Part* part, obj, bint writable) noexcept:
 @cython.no_gc
 @cython.freelist(16)
 cdef class Buffer:
-    """An array or a pickle, described for the engine."""
+    """Owns the memory of an array or a pickle, and holds its description for the engine."""
 
     cdef int describe(self, int form, int dtype) except -1:
         cdef int ndim = cnp.PyArray_NDIM(self.array)
@@ -151,17 +151,17 @@ cdef class Buffer:
         return sibling(self, self.array.copy())
 
     cdef Buffer cut(self, index):
-        """The buffer of ``array[index]``."""
+        """Return the buffer of ``array[index]``."""
         cdef Buffer piece = sibling(self, self.array[index])
-        if has_own_meaning(self):
+        if has_custom_semantics(self):
             piece.source = self.source[index]
         return piece
 
     cdef Buffer new_like(self, int ndim, const int64_t* shape):
-        """A new array of this type, whose result has this buffer's form."""
+        """Allocate an array of this dtype, whose result is of this buffer's library."""
         if self.resident is not None:
             return device_buffers().new_like(self, tuple([shape[axis] for axis in range(ndim)]))
-        if has_own_meaning(self):
+        if has_custom_semantics(self):
             raise TypeError(
                 f"the rows of a {type(self.source).__name__} mean more than their numbers, and "
                 "cannot be joined; pass whole parts, as to allgather, or a plain view")
@@ -176,7 +176,7 @@ cdef class Buffer:
         return self.new_like(self.array.ndim, shape)
 
     cdef object result(self):
-        """What the caller gets once the engine has written this buffer."""
+        """Return what the caller gets once the engine has written this buffer."""
         if self.resident is not None:
             require_intact(&self.part)
             return device_buffers().finished(self)
@@ -212,7 +212,7 @@ cdef uint32_t fingerprint(array, int dtype) except 0:
 
 
 cdef uint32_t type_fingerprint(Buffer buffer) except? 0:
-    """What tells its dtype from others of the same code, whatever its shape."""
+    """Return a hash that tells a dtype without a code of its own from others; else 0."""
     if buffer.part.descriptor.dtype != OPAQUE:
         return 0
     return zlib.crc32(str(buffer.array.dtype).encode()) | 1
@@ -227,7 +227,7 @@ cdef object present_array(cnp.ndarray array, const Descriptor* descriptor):
 
 
 cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination):
-    """The device array for data that has landed on the host. If there is none, the error has it."""
+    """Copy received host data to a new device array. On failure the error carries the data."""
     cdef Buffer source = as_buffer(array)
     cdef Buffer room
     try:
@@ -241,7 +241,7 @@ cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, d
 
 
 cdef Buffer new_room(const Descriptor* descriptor, destination):
-    """A device array for what is described; one of bytes unless the descriptor says all."""
+    """Allocate a device array to receive into: of bytes, unless dtype and shape are known."""
     shape, dtype = (descriptor.nbytes,), reduction.UINT8
     if descriptor.dtype != OPAQUE and not descriptor.fingerprint:
         shape = tuple([descriptor.shape[axis] for axis in range(descriptor.ndim)])
@@ -252,7 +252,7 @@ cdef Buffer new_room(const Descriptor* descriptor, destination):
 
 
 cdef bint claim_room(Part* room, const Descriptor* descriptor, destination) except -1:
-    """The same for a part that will own it. Without room the data lands on the host."""
+    """Allocate such an array for a part to own. False if the data must go to the host instead."""
     cdef Buffer buffer
     try:
         buffer = new_room(descriptor, destination)
@@ -336,10 +336,10 @@ cdef Buffer parse_input(obj):
             return numpy_buffer(obj, dtype)
     elif obj is None or type(obj) in (float, int, list, dict, tuple, str, bool, complex):
         return None
-    return parse_slowly(obj, False)
+    return parse_any(obj, False)
 
 
-cdef Buffer parse_slowly(obj, bint writable):
+cdef Buffer parse_any(obj, bint writable):
     cdef cnp.ndarray array
     cdef bint bfloat16 = False
     cdef int form = AS_NUMPY
@@ -349,7 +349,7 @@ cdef Buffer parse_slowly(obj, bint writable):
     if own_hooks(type(obj)):
         return None if writable else parse_subclass(obj)
     if hasattr(type(obj), "_lend_to_ucomm"):  # a BufferRegion, which counts its borrowers
-        buffer = parse_slowly(obj._lend_to_ucomm(), writable)
+        buffer = parse_any(obj._lend_to_ucomm(), writable)
         if buffer.source is not None:
             buffer.source = obj
         return buffer
@@ -379,7 +379,7 @@ cdef Buffer parse_slowly(obj, bint writable):
 
 
 cdef Buffer parse_subclass(obj):
-    """An array with its own meaning has bytes and rows, but a dtype that no plain array shares."""
+    """Parse a subclass with custom semantics. It gets a dtype that matches no plain array's."""
     view = plain_view(obj)
     cdef Buffer buffer = None if view is obj or host_arrays.is_on_device(view) else as_buffer(view)
     if buffer is not None:
@@ -389,7 +389,7 @@ cdef Buffer parse_subclass(obj):
     return buffer
 
 
-cdef inline bint has_own_meaning(Buffer buffer) except -1:
+cdef inline bint has_custom_semantics(Buffer buffer) except -1:
     return buffer.part.descriptor.dtype == OPAQUE and bool(own_hooks(type(buffer.source)))
 
 
@@ -414,7 +414,7 @@ cdef Buffer parse_output(obj, str name):
     if type(obj) is cnp.ndarray and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj):
         buffer = parse_input(obj)
     else:
-        buffer = parse_slowly(obj, True)
+        buffer = parse_any(obj, True)
     if buffer is None:
         kind = f"of dtype {obj.dtype}" if type(obj) is cnp.ndarray else f"a {type(obj).__name__}"
         if own_hooks(type(obj)):
@@ -424,8 +424,8 @@ cdef Buffer parse_output(obj, str name):
         raise ValueError(f"{name} is a read-only {type(obj).__name__}; pass a writable array")
     if (buffer.layout is not None or buffer.swapped is not None) and overlaps_itself(buffer):
         raise ValueError(f"{name} is a broadcast or window view, whose elements share memory")
-    if buffer.part.descriptor.form == AS_TORCH or buffer.resident is not None:
-        note_write(obj)
+    if type(obj) is not cnp.ndarray:
+        increment_version(obj)
     if (buffer.part.descriptor.dtype == OPAQUE and buffer.swapped is None
             and bytes_in_fields(buffer.array.dtype) < cnp.PyArray_ITEMSIZE(buffer.array)):
         if buffer.resident is not None:
@@ -443,7 +443,7 @@ cdef Py_ssize_t bytes_in_fields(dtype) except -1:
 
 
 cdef Buffer staged(Buffer output):
-    """A copy to be written in the output's place, which ``result`` assigns to the output."""
+    """Return a copy to be written in the output's place. Its ``result`` assigns it back."""
     cdef Buffer copy = output.copy()
     copy.source = output.source
     copy.swapped = output.array
@@ -463,7 +463,7 @@ cdef void find_bounds(cnp.ndarray array, char** low, char** high) noexcept:
 
 
 cdef bint overlap(Buffer first, Buffer second) except -1:
-    """Exact: interleaved views that share no byte do not overlap."""
+    """Whether two buffers share a byte. Interleaved views that share none do not overlap."""
     cdef char* low[2]
     cdef char* high[2]
     if not (first.part.descriptor.nbytes and second.part.descriptor.nbytes):
@@ -545,7 +545,7 @@ cdef int require_disjoint(list written, list read, str call) except -1:
 # Messages
 
 cdef str type_name(Buffer buffer):
-    if has_own_meaning(buffer):
+    if has_custom_semantics(buffer):
         return f"{buffer.array.dtype} in a {type(buffer.source).__name__}"
     if buffer.part.descriptor.dtype == OPAQUE:
         return str(buffer.array.dtype)

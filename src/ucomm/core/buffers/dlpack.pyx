@@ -62,8 +62,8 @@ cdef dict NUMPY_TYPES = {
 
 
 @cython.final
-cdef class Lease:
-    """Keeps the exporter's memory until the view is gone."""
+cdef class ImportedTensor:
+    """A consumed DLPack tensor, which keeps the exporter's memory until the view is gone."""
 
     cdef Managed* old
     cdef VersionedManaged* versioned
@@ -87,28 +87,32 @@ cdef object export_capsule(exporter):
 
 cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16, bint on_device=False):
     """Consume the capsule. Returns None for an item type that NumPy cannot stand in for."""
-    cdef Lease lease = Lease.__new__(Lease)
+    cdef ImportedTensor imported = ImportedTensor.__new__(ImportedTensor)
     cdef bint writable
     cdef Tensor* tensor
     try:
         tensor = tensor_in(capsule, exporter, &writable)
     finally:
         if PyCapsule_IsValid(capsule, "dltensor"):
-            lease.old = <Managed*>PyCapsule_GetPointer(capsule, "dltensor")
+            imported.old = <Managed*>PyCapsule_GetPointer(capsule, "dltensor")
             PyCapsule_SetName(capsule, "used_dltensor")
         elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
-            lease.versioned = <VersionedManaged*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+            imported.versioned = <VersionedManaged*>PyCapsule_GetPointer(
+                capsule, "dltensor_versioned")
             PyCapsule_SetName(capsule, "used_dltensor_versioned")
     require_readable(tensor, exporter, on_device)
     numpy_type = NUMPY_TYPES.get((tensor.type_code, tensor.bits))
     if numpy_type is None or tensor.lanes != 1:
         return None
     is_bfloat16[0] = tensor.type_code == BFLOAT
-    return view_tensor(tensor, exporter, numpy_type, writable, lease)
+    return view_tensor(tensor, exporter, numpy_type, writable, imported)
 
 
 def borrow_capsule(capsule, exporter):
-    """A view that holds the capsule unconsumed. Items that NumPy has no type for are raw bytes."""
+    """Return a view that holds the capsule unconsumed, and whether it is of bfloat16.
+
+    Items that NumPy has no type for are raw bytes.
+    """
     cdef bint writable
     cdef Tensor* tensor = tensor_in(capsule, exporter, &writable)
     require_readable(tensor, exporter, True)
@@ -171,26 +175,26 @@ cdef cnp.ndarray view_tensor(Tensor* tensor, exporter, int numpy_type, bint writ
 
 # Writing
 
-cdef struct Loan:  # the shape and the strides follow
+cdef struct Export:  # the shape and the strides follow
     Managed old
     VersionedManaged versioned
     void* owner
 
 
-cdef void end_loan(Loan* loan) noexcept nogil:
-    """Consumers call this from any thread, and even after Python has ended."""
+cdef void free_export(Export* export) noexcept nogil:
+    """Free an export. Consumers call this from any thread, and even after Python has ended."""
     if Py_IsInitialized():
         with gil:
-            Py_DECREF(<object>loan.owner)
-    free(loan)
+            Py_DECREF(<object>export.owner)
+    free(export)
 
 
 cdef void delete_old(Managed* managed) noexcept nogil:
-    end_loan(<Loan*>managed.context)
+    free_export(<Export*>managed.context)
 
 
 cdef void delete_versioned(VersionedManaged* managed) noexcept nogil:
-    end_loan(<Loan*>managed.context)
+    free_export(<Export*>managed.context)
 
 
 cdef void delete_unless_consumed(PyObject* capsule) noexcept:
@@ -202,7 +206,7 @@ cdef void delete_unless_consumed(PyObject* capsule) noexcept:
 
 cdef object make_capsule(
         cnp.ndarray view, bint bfloat16, tuple device, bint versioned, bint writable, owner):
-    """A capsule of the view's memory, which keeps ``owner`` until its consumer has finished."""
+    """Export the view's memory in a capsule, which keeps ``owner`` until its consumer is done."""
     cdef int64_t itemsize = cnp.PyArray_ITEMSIZE(view)
     cdef int axis
     code = BFLOAT if bfloat16 else {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}.get(view.dtype.kind)
@@ -212,25 +216,25 @@ cdef object make_capsule(
         raise BufferError("DLPack cannot describe strides that are no whole number of items")
     if not (writable or versioned):
         raise BufferError("only DLPack 1.0 and later can describe read-only memory")
-    cdef Loan* loan = <Loan*>calloc(1, sizeof(Loan) + 2 * view.ndim * sizeof(int64_t))
-    if loan == NULL:
+    cdef Export* export = <Export*>calloc(1, sizeof(Export) + 2 * view.ndim * sizeof(int64_t))
+    if export == NULL:
         raise MemoryError()
-    cdef Tensor* tensor = &loan.versioned.tensor if versioned else &loan.old.tensor
+    cdef Tensor* tensor = &export.versioned.tensor if versioned else &export.old.tensor
     tensor.data = view.data if cnp.PyArray_SIZE(view) else NULL
     tensor.device_type, tensor.device_id = device
     tensor.ndim, tensor.type_code, tensor.bits, tensor.lanes = view.ndim, code, 8 * itemsize, 1
-    tensor.shape = <int64_t*>(loan + 1)
+    tensor.shape = <int64_t*>(export + 1)
     tensor.strides = tensor.shape + view.ndim
     for axis in range(view.ndim):
         tensor.shape[axis], tensor.strides[axis] = view.shape[axis], view.strides[axis] // itemsize
-    loan.old.context = loan.versioned.context = loan
-    loan.old.deleter = delete_old
-    loan.versioned.deleter = delete_versioned
-    loan.versioned.major = 1
-    loan.versioned.flags = 0 if writable else READ_ONLY
+    export.old.context = export.versioned.context = export
+    export.old.deleter = delete_old
+    export.versioned.deleter = delete_versioned
+    export.versioned.major = 1
+    export.versioned.flags = 0 if writable else READ_ONLY
     Py_INCREF(owner)
-    loan.owner = <void*>owner
+    export.owner = <void*>owner
     if versioned:
         return PyCapsule_New(
-            &loan.versioned, "dltensor_versioned", <PyCapsule_Destructor>delete_unless_consumed)
-    return PyCapsule_New(&loan.old, "dltensor", <PyCapsule_Destructor>delete_unless_consumed)
+            &export.versioned, "dltensor_versioned", <PyCapsule_Destructor>delete_unless_consumed)
+    return PyCapsule_New(&export.old, "dltensor", <PyCapsule_Destructor>delete_unless_consumed)

@@ -11,7 +11,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef inline cnp.ndarray view_at(
         void* data, cnp.dtype dtype, int ndim, const cnp.npy_intp* shape,
         const cnp.npy_intp* strides, bint writable):
-    """An array that does not own its memory. Without strides it is in C order."""
+    """Return an array over memory that it does not own. Without strides it is in C order."""
     Py_INCREF(dtype)  # the next call steals it
     return PyArray_NewFromDescr(
         cnp.ndarray, dtype, ndim, shape, strides, data, cnp.NPY_ARRAY_WRITEABLE if writable else 0,

@@ -1,67 +1,68 @@
 """The queue for the lock on one rank's part of a window, which is the ``owner``.
 
-Claims are granted in order of arrival, shared ones together. Callers hold the engine's lock, and
-in a direct window the guard.
+Requests are granted in order of arrival, shared ones together. Callers hold the engine's lock, and
+in a direct window the spinlock.
 """
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from ucomm.core.rma.state cimport (
-    EXCLUSIVE, GRANTED, LOCK_STATE, ORPHANED, UNDECIDED, Claim, Locks, Note, Site, claims_of,
-    send_note)
+    EXCLUSIVE, GRANTED, LOCK_STATE, ORPHANED, UNDECIDED, LockRequest, Locks, RmaHeader, RmaState,
+    queue_of, send_message)
 from ucomm.core.transport.engine cimport PENDING
 
 
-cdef void tell(Site* site, const Claim* claim, int owner, int rank, int state) noexcept nogil:
-    cdef Note note
-    memset(&note, 0, sizeof(note))
-    note.kind = LOCK_STATE
-    note.serial = claim.serial
-    note.low = owner
-    note.value = state
-    send_note(site, rank, &note, sizeof(note))
+cdef void send_lock_state(
+        RmaState* rma, const LockRequest* request, int owner, int rank, int state) noexcept nogil:
+    cdef RmaHeader header
+    memset(&header, 0, sizeof(header))
+    header.kind = LOCK_STATE
+    header.serial = request.serial
+    header.low = owner
+    header.value = state
+    send_message(rma, rank, &header, sizeof(header))
 
 
-cdef void decide(Site* site, Claim* claims, int owner, int rank) noexcept nogil:
-    """Grant a claim, or have it wait for the latest earlier one that it conflicts with."""
-    cdef Claim* claim = &claims[rank]
+cdef void decide(RmaState* rma, LockRequest* queue, int owner, int rank) noexcept nogil:
+    """Grant a request, or have it wait for the latest earlier one that it conflicts with."""
+    cdef LockRequest* request = &queue[rank]
     cdef int64_t latest = 0
     cdef int other
     cdef int state = GRANTED
-    for other in range(site.size):
-        if latest < claims[other].ticket < claim.ticket and (
-                claim.mode == EXCLUSIVE or claims[other].mode == EXCLUSIVE):
-            latest = claims[other].ticket
+    for other in range(rma.size):
+        if latest < queue[other].ticket < request.ticket and (
+                request.mode == EXCLUSIVE or queue[other].mode == EXCLUSIVE):
+            latest = queue[other].ticket
             state = other
-    claim.state = state  # in one step, since its rank may read it without the guard
-    if state == GRANTED or rank == site.rank or not site.direct:
-        tell(site, claim, owner, rank, state)
+    request.state = state  # in one step, since its rank may read it without the spinlock
+    if state == GRANTED or rank == rma.rank or not rma.direct:
+        send_lock_state(rma, request, owner, rank, state)
 
 
-cdef void claim_lock(
-        Site* site, Locks* locks, int owner, int rank, int mode, int64_t serial) noexcept nogil:
+cdef void request_lock(
+        RmaState* rma, Locks* locks, int owner, int rank, int mode, int64_t serial) noexcept nogil:
     locks.tickets += 1
-    claims_of(locks)[rank] = Claim(locks.tickets, serial, mode, UNDECIDED)
-    decide(site, claims_of(locks), owner, rank)
+    queue_of(locks)[rank] = LockRequest(locks.tickets, serial, mode, UNDECIDED)
+    decide(rma, queue_of(locks), owner, rank)
 
 
-cdef void drop_claim(Site* site, Locks* locks, int owner, int rank) noexcept nogil:
-    cdef Claim* claims = claims_of(locks)
+cdef void drop_request(RmaState* rma, Locks* locks, int owner, int rank) noexcept nogil:
+    cdef LockRequest* queue = queue_of(locks)
     cdef int other
-    claims[rank].ticket = 0
-    for other in range(site.size):
-        if claims[other].ticket and claims[other].state == rank:
-            if site.targets[other].peer.absence == PENDING:
-                decide(site, claims, owner, other)
+    queue[rank].ticket = 0
+    for other in range(rma.size):
+        if queue[other].ticket and queue[other].state == rank:
+            if rma.targets[other].peer.absence == PENDING:
+                decide(rma, queue, owner, other)
             else:
-                drop_claim(site, locks, owner, other)  # or it would seem to have died holding it
+                drop_request(rma, locks, owner, other)  # or it would seem to have died holding it
 
 
-cdef void evict(Site* site, Locks* locks, int owner, int rank, int gone) noexcept nogil:
-    """A holder's claim stays for good, since what it was changing may be half done."""
-    cdef Claim* claims = claims_of(locks)
-    if claims[gone].ticket and claims[gone].state != GRANTED:
-        drop_claim(site, locks, owner, gone)
-    elif claims[gone].ticket and claims[rank].ticket:
-        tell(site, &claims[rank], owner, rank, ORPHANED - gone)
+cdef void evict(RmaState* rma, Locks* locks, int owner, int rank, int gone) noexcept nogil:
+    """Remove a dead rank from the queue, unless it holds the lock: its changes may be half done."""
+    cdef LockRequest* queue = queue_of(locks)
+    if queue[gone].ticket and queue[gone].state != GRANTED:
+        drop_request(rma, locks, owner, gone)
+    elif queue[gone].ticket and queue[rank].ticket:
+        send_lock_state(rma, &queue[rank], owner, rank, ORPHANED - gone)

@@ -1,9 +1,9 @@
-# A site is one rank's share in a window: the memory that it exposes, and its state as an origin.
+# One rank's state in a window: the memory that it exposes as a target, and its work as an origin.
 #
-# Ranks that map each other's memory work on it directly. Otherwise an origin sends notes, which the
-# target's engine carries out one at a time and answers in order. Either way one lock guards every
-# atomic operation on a rank's memory, so any dtype and op is atomic. UCX's own atomics cover only
-# integers, and not on endpoints that report failures.
+# Ranks that map each other's memory work on it directly. Otherwise an origin sends RMA requests,
+# which the target's engine carries out one at a time and answers in order. Either way a lock guards
+# each atomic operation on a rank's memory, so any dtype and op is atomic. UCX's own atomics cover
+# only integers, and not on endpoints that report failures.
 
 from libc.stdint cimport int32_t, int64_t, uint32_t
 from libc.string cimport memcmp, memcpy
@@ -19,7 +19,7 @@ from ucomm.core.transport.engine cimport Activity, Engine, Operation, Peer
 from ucomm.core.transport.protocol cimport NOTICE
 
 
-cdef enum:  # kinds of note
+cdef enum:  # kinds of message
     ACCESS
     LOCK
     UNLOCK
@@ -37,16 +37,16 @@ cdef enum:  # modes of a lock
     SHARED
     EXCLUSIVE
 
-cdef enum:  # states of a claim to a lock; otherwise it is the rank to wait for
+cdef enum:  # states of a lock request; otherwise it is the rank to wait for
     GRANTED = -1
     UNDECIDED = -2
     ORPHANED = -3  # minus the rank that is gone with the lock
 
 cdef enum:
-    NOTE_BYTES = 131072  # at most
+    MESSAGE_BYTES = 131072  # at most
     MAX_ATOMIC_ITEM = 1024
 
-cdef struct Note:  # then its runs, and then its data
+cdef struct RmaHeader:  # of a message. Its runs of bytes follow, and then its data.
     int32_t kind
     int32_t rank  # the sender's
     int32_t op
@@ -55,25 +55,25 @@ cdef struct Note:  # then its runs, and then its data
     int32_t fetches
     int32_t run_count
     int32_t outcome  # in an answer
-    int64_t serial  # of the access; in LOCK_STATE, of the claim
-    int64_t low  # the bounds of the whole access; or a claim's serial, or the lock's owner
+    int64_t serial  # of the access; in LOCK_STATE, of the lock request
+    int64_t low  # the bounds of the whole access; or a lock request's serial; or the lock's rank
     int64_t high
     int64_t offset  # of this chunk in the access's data
     int64_t length
     int64_t value  # the size of an item, a lock's mode or state, or the rank to evict
 
-cdef struct Run:
+cdef struct Iov:  # a run of bytes in the window
     int64_t start
     int64_t length
 
-cdef struct Claim:
-    int64_t ticket  # 0 if the rank has no claim
+cdef struct LockRequest:  # a rank's place in the queue for a lock
+    int64_t ticket  # 0 if the rank has not asked for the lock
     int64_t serial
     int32_t mode
     int32_t state
 
-cdef struct Locks:  # of one rank's memory. A claim for every rank follows.
-    int64_t guard  # of a direct window: 1 + the rank that is in an atomic operation, or in here
+cdef struct Locks:  # of one rank's memory. A LockRequest for every rank follows.
+    int64_t spinlock  # in a direct window, for atomics and this queue: 1 + its holder's rank, or 0
     int64_t tickets
     char padding[48]
 
@@ -107,8 +107,8 @@ cdef struct Access:  # an access or a lock operation that takes messages, at its
     int64_t failure
     RmaArgs args
 
-cdef struct Target:
-    Link busy  # in the site's list while anything is unsent or unanswered
+cdef struct Target:  # one rank of the window, as this origin sees it
+    Link busy  # in `busy_targets` while anything is unsent or unanswered
     Peer* peer
     char* data  # where this rank has it mapped, if the window is direct
     Locks* locks  # the same
@@ -120,18 +120,18 @@ cdef struct Target:
     uint32_t fingerprint
     bint started  # it is in the access epoch that `start` opened
     int lock_mode  # what this rank holds
-    bint claiming
-    bint releasing  # it has given up the lock, but `unlock` has yet to return
-    int64_t claim  # the serial of this rank's latest claim
-    int claim_state
+    bint locking
+    bint unlocking  # it has given up the lock, but `unlock` has yet to return
+    int64_t lock_serial  # the serial of this rank's latest lock request
+    int lock_state
     Link unsent
     Link unanswered
-    int64_t owed  # the cost of the notes that it has yet to answer
+    int64_t in_flight  # the cost of the requests that it has yet to answer
     int64_t answered  # the serial of the latest access that it has worked on
     int64_t failure  # of an access that had finished here
     const char* packed_key  # NULL where UCX's RMA does not apply
     RemoteMemory remote
-    Rma* rma
+    Rma* rdma
 
 cdef struct Region:  # exposed memory
     Link link
@@ -139,7 +139,7 @@ cdef struct Region:  # exposed memory
     bint written  # since the owner's last look
     Part part
 
-cdef struct Site:
+cdef struct RmaState:  # everything of a window that the engine needs
     Activity activity
     Listener listener
     Engine* engine
@@ -147,24 +147,25 @@ cdef struct Site:
     int size
     bint direct
     bint has_rma  # its worker has
+    bint fenced  # a fence has opened an epoch
     bint closing  # this rank starts nothing more
     Target* targets
     Link busy_targets
     Link regions
-    Link backlog  # of notes from ranks that are not connected yet
+    Link backlog  # of requests from ranks that are not connected yet
     Locks* locks
     int64_t serials
-    char* outgoing  # each of these three has room for a note
+    char* outgoing  # each of these three has room for a message
     char* answer
     char* operands
 
 
-cdef inline Claim* claims_of(Locks* locks) noexcept nogil:
-    return <Claim*>(locks + 1)
+cdef inline LockRequest* queue_of(Locks* locks) noexcept nogil:
+    return <LockRequest*>(locks + 1)
 
 
 cdef inline size_t locks_bytes(int size) noexcept nogil:
-    return (sizeof(Locks) + size * sizeof(Claim) + 127) // 128 * 128
+    return (sizeof(Locks) + size * sizeof(LockRequest) + 127) // 128 * 128
 
 
 cdef inline const Part* origin_part(const RmaArgs* args) noexcept nogil:
@@ -176,23 +177,24 @@ cdef inline bint is_answered(int kind) noexcept nogil:
     return kind == ACCESS or kind == UNLOCK
 
 
-cdef inline void keep_advancing(Site* site) noexcept nogil:
-    if site.activity.link.next == NULL:
-        insert_before(&site.engine.activities, &site.activity.link)
+cdef inline void keep_advancing(RmaState* rma) noexcept nogil:
+    if rma.activity.link.next == NULL:
+        insert_before(&rma.engine.activities, &rma.activity.link)
 
 
-cdef inline void send_note(Site* site, int rank, Note* note, size_t length) noexcept nogil:
-    cdef Peer* peer = site.targets[rank].peer
-    note.rank = site.rank
-    if rank == site.rank:
-        site.listener.notify(site, peer, <const char*>note, length)
+cdef inline void send_message(
+        RmaState* rma, int rank, RmaHeader* header, size_t length) noexcept nogil:
+    cdef Peer* peer = rma.targets[rank].peer
+    header.rank = rma.rank
+    if rank == rma.rank:
+        rma.listener.notify(rma, peer, <const char*>header, length)
     else:
-        post_control(peer, NOTICE, site.listener.entry.key.context, note, length)
+        post_control(peer, NOTICE, rma.listener.entry.key.context, header, length)
 
 
 cdef inline bint read_any(
         char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
-    """From the host or a device. False if that failed."""
+    """Read bytes of a part, whether on the host or a device. False if that failed."""
     if part.residence != NULL:
         return download_part(packed, part, offset, nbytes)
     read_part(packed, part, offset, nbytes)
@@ -201,7 +203,7 @@ cdef inline bint read_any(
 
 cdef inline bint same_item(
         int dtype, const char* first, const char* second, int64_t nbytes) noexcept nogil:
-    """By their bits, except that a long double has bytes that mean nothing."""
+    """Compare two items bit by bit, but long doubles by value, since they have padding."""
     cdef const long double* ours = <const long double*>first
     cdef const long double* theirs = <const long double*>second
     if dtype == LONGDOUBLE or dtype == CLONGDOUBLE:

@@ -1,7 +1,8 @@
-from ucomm.core.rma.state cimport Note, Site
+from ucomm.core.rma.state cimport RmaHeader, RmaState
 
 cdef enum:
     ANY_TYPE = 2  # as an access's fingerprint, which is otherwise odd or 0: it suits any memory
 
 
-cdef void serve_note(Site* site, const Note* note, const char* body, size_t length) noexcept nogil
+cdef void serve_request(
+    RmaState* rma, const RmaHeader* header, const char* body, size_t length) noexcept nogil

@@ -1,14 +1,14 @@
-"""The target's side of a window's notes. Callers hold the engine's lock."""
+"""Carries out the RMA requests that arrive for a window. Callers hold the engine's lock."""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ucomm.core.datatype.reduction cimport CLONGDOUBLE, MEAN, UINT8, op_suits
 from ucomm.core.datatype.view cimport write_part
-from ucomm.core.rma.lock cimport claim_lock, drop_claim, evict
+from ucomm.core.rma.lock cimport drop_request, evict, request_lock
 from ucomm.core.rma.state cimport (
-    ACCESS, ANSWER, EVICT, KEEP, LOCK, NOTE_BYTES, REPLACE, SWAP_IF, UNLOCK, Note, Region, Run,
-    Site, combine, is_answered, read_any, send_note)
+    ACCESS, ANSWER, EVICT, KEEP, LOCK, MESSAGE_BYTES, REPLACE, SWAP_IF, UNLOCK, Iov, Region,
+    RmaHeader, RmaState, combine, is_answered, read_any, send_message)
 from ucomm.core.sys.list cimport Link
 from ucomm.core.transport.engine cimport DISAGREED, DONE, MISFIT, PEER_DEVICE_FAILED
 
@@ -28,54 +28,56 @@ cdef int fill_itemsizes() except -1:
 fill_itemsizes()
 
 
-cdef Region* region_for(Site* site, const Note* note) noexcept nogil:
-    cdef Link* link = site.regions.next
+cdef Region* region_for(RmaState* rma, const RmaHeader* header) noexcept nogil:
+    cdef Link* link = rma.regions.next
     cdef Region* region
-    while link != &site.regions:
+    while link != &rma.regions:
         region = <Region*>link
-        if region.address <= note.low <= note.high <= (
+        if region.address <= header.low <= header.high <= (
                 region.address + region.part.descriptor.nbytes):
             return region
         link = link.next
     return NULL
 
 
-cdef inline Run run_at(const char* runs, int index) noexcept nogil:
-    cdef Run run
-    memcpy(&run, runs + index * sizeof(Run), sizeof(Run))
+cdef inline Iov run_at(const char* runs, int index) noexcept nogil:
+    cdef Iov run
+    memcpy(&run, runs + index * sizeof(Iov), sizeof(Iov))
     return run
 
 
-cdef bint is_well_formed(const Note* note, const char* runs, int64_t body_length) noexcept nogil:
-    cdef int64_t operand_bytes = 0 if note.op == KEEP else note.length
+cdef bint is_well_formed(
+        const RmaHeader* header, const char* runs, int64_t body_length) noexcept nogil:
+    cdef int64_t operand_bytes = 0 if header.op == KEEP else header.length
     cdef int64_t total = 0
-    cdef Run run
+    cdef Iov run
     cdef int index
-    if not (0 < note.length <= NOTE_BYTES - <int64_t>sizeof(Note) and note.value > 0
-            and note.run_count > 0 and body_length <= NOTE_BYTES):
+    if not (0 < header.length <= MESSAGE_BYTES - <int64_t>sizeof(RmaHeader) and header.value > 0
+            and header.run_count > 0 and body_length <= MESSAGE_BYTES):
         return False
-    if not (REPLACE <= note.op <= SWAP_IF or (
-            note.op != MEAN and op_suits(note.op, note.dtype)
-            and note.value == ITEMSIZES[note.dtype])):
+    if not (REPLACE <= header.op <= SWAP_IF or (
+            header.op != MEAN and op_suits(header.op, header.dtype)
+            and header.value == ITEMSIZES[header.dtype])):
         return False
-    if body_length != note.run_count * <int64_t>sizeof(Run) + (
-            2 * operand_bytes if note.op == SWAP_IF else operand_bytes):
+    if body_length != header.run_count * <int64_t>sizeof(Iov) + (
+            2 * operand_bytes if header.op == SWAP_IF else operand_bytes):
         return False
-    for index in range(note.run_count):
+    for index in range(header.run_count):
         run = run_at(runs, index)
-        if not (note.low <= run.start <= note.high and 0 < run.length <= note.high - run.start):
+        if not (header.low <= run.start <= header.high
+                and 0 < run.length <= header.high - run.start):
             return False
         total += run.length
-    return total == note.length
+    return total == header.length
 
 
 cdef bint move_runs(
-        Region* region, const Note* note, const char* runs, char* packed,
+        Region* region, const RmaHeader* header, const char* runs, char* packed,
         bint writes) noexcept nogil:
-    """False if a device has failed."""
-    cdef Run run
+    """Copy between the runs and packed bytes. False if a device has failed."""
+    cdef Iov run
     cdef int index
-    for index in range(note.run_count):
+    for index in range(header.run_count):
         run = run_at(runs, index)
         if writes:
             write_part(&region.part, run.start - region.address, packed, run.length)
@@ -86,43 +88,46 @@ cdef bint move_runs(
 
 
 cdef int64_t carry_out(
-        Site* site, const Note* note, const char* runs, size_t body_length) noexcept nogil:
-    """The old items go where the answer's data belongs."""
-    cdef Region* region = region_for(site, note)
-    cdef char* old = site.answer + sizeof(Note)
-    if region == NULL or not is_well_formed(note, runs, body_length):
+        RmaState* rma, const RmaHeader* header, const char* runs,
+        size_t body_length) noexcept nogil:
+    """Carry out an access, and return its outcome. The old items are left in the answer."""
+    cdef Region* region = region_for(rma, header)
+    cdef char* old = rma.answer + sizeof(RmaHeader)
+    if region == NULL or not is_well_formed(header, runs, body_length):
         return MISFIT
-    if region.part.descriptor.dtype != UINT8 and note.fingerprint != ANY_TYPE and (
-            region.part.descriptor.dtype != note.dtype
-            or region.part.descriptor.fingerprint != note.fingerprint):
+    if region.part.descriptor.dtype != UINT8 and header.fingerprint != ANY_TYPE and (
+            region.part.descriptor.dtype != header.dtype
+            or region.part.descriptor.fingerprint != header.fingerprint):
         return DISAGREED
-    cdef char* operands = <char*>runs + note.run_count * sizeof(Run)
-    if (note.fetches or note.op != REPLACE) and not move_runs(region, note, runs, old, False):
+    cdef char* operands = <char*>runs + header.run_count * sizeof(Iov)
+    if (header.fetches or header.op != REPLACE) and not move_runs(region, header, runs, old, False):
         return PEER_DEVICE_FAILED
-    if note.op == KEEP:
+    if header.op == KEEP:
         return DONE
     region.written = True
-    if note.op != REPLACE:
-        operands = <char*>memcpy(site.operands, operands, runs + body_length - operands)
-        combine(note.op, note.dtype, operands, old, note.length, note.value)
-    return DONE if move_runs(region, note, runs, operands, True) else PEER_DEVICE_FAILED
+    if header.op != REPLACE:
+        operands = <char*>memcpy(rma.operands, operands, runs + body_length - operands)
+        combine(header.op, header.dtype, operands, old, header.length, header.value)
+    return DONE if move_runs(region, header, runs, operands, True) else PEER_DEVICE_FAILED
 
 
-cdef void serve_note(Site* site, const Note* note, const char* body, size_t length) noexcept nogil:
-    cdef Note* answer = <Note*>site.answer
+cdef void serve_request(
+        RmaState* rma, const RmaHeader* header, const char* body, size_t length) noexcept nogil:
+    cdef RmaHeader* answer = <RmaHeader*>rma.answer
     cdef int64_t outcome = DONE
-    if note.kind == ACCESS:
-        outcome = carry_out(site, note, body, length)
-    elif note.kind == LOCK:
-        claim_lock(site, site.locks, site.rank, note.rank, note.value, note.low)
-    elif note.kind == UNLOCK:
-        drop_claim(site, site.locks, site.rank, note.rank)
-    elif note.kind == EVICT and 0 <= note.value < site.size:
-        evict(site, site.locks, site.rank, note.rank, note.value)
-    if not is_answered(note.kind):
+    if header.kind == ACCESS:
+        outcome = carry_out(rma, header, body, length)
+    elif header.kind == LOCK:
+        request_lock(rma, rma.locks, rma.rank, header.rank, header.value, header.low)
+    elif header.kind == UNLOCK:
+        drop_request(rma, rma.locks, rma.rank, header.rank)
+    elif header.kind == EVICT and 0 <= header.value < rma.size:
+        evict(rma, rma.locks, rma.rank, header.rank, header.value)
+    if not is_answered(header.kind):
         return
-    answer[0] = note[0]
+    answer[0] = header[0]
     answer.kind = ANSWER
     answer.outcome = outcome
-    answer.fetches = note.kind == ACCESS and note.fetches and outcome == DONE
-    send_note(site, note.rank, answer, sizeof(Note) + (note.length if answer.fetches else 0))
+    answer.fetches = header.kind == ACCESS and header.fetches and outcome == DONE
+    send_message(
+        rma, header.rank, answer, sizeof(RmaHeader) + (header.length if answer.fetches else 0))

@@ -1,4 +1,6 @@
-"""UCX's remote memory access, on runs of host memory. Callers of functions hold the engine's lock.
+"""Registers host memory with UCX, and puts and gets contiguous data by UCX's RMA.
+
+Callers of the functions hold the engine's lock.
 """
 
 cimport cython
@@ -23,9 +25,9 @@ cdef void unregister(Mapping* mapping) noexcept nogil:
 
 @cython.final
 cdef class Registration:
-    """Memory that UCX knows, which must outlive this. A peer needs ``packed`` to reach it.
+    """A registration of memory with UCX. The memory must outlive it.
 
-    That is empty if the worker has no RMA.
+    A peer needs the remote key in ``packed``, which is empty if the worker has no RMA.
     """
 
     def __init__(self, Worker worker, size_t address, size_t nbytes):
@@ -114,7 +116,7 @@ cdef inline void count_request(Rma* rma, void* handle) noexcept nogil:
 cdef Rma* start_rma(
         Engine* engine, ucp_ep_h endpoint, const RemoteMemory* remote, int64_t offset, char* data,
         int64_t nbytes, bint writes) noexcept nogil:
-    """It finishes once the data has arrived, in either direction. NULL when memory has run out."""
+    """Start a put or a get, which finishes when the data has arrived. NULL if out of memory."""
     cdef ucp.ucp_request_param_t param
     cdef Rma* rma = <Rma*>calloc(1, sizeof(Rma))
     if rma == NULL:
@@ -139,7 +141,7 @@ cdef Rma* start_rma(
 
 
 cdef void release_rma(Rma* rma) noexcept nogil:
-    """If it is pending, its peer must be gone, since UCX still points at the data."""
+    """Free an operation. A pending one must be to a dead peer, as UCX still points at its data."""
     if is_pending(&rma.operation):
         rma.orphaned = True
     else:

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.rma.state cimport Region, Site
+from ucomm.core.rma.state cimport Region, RmaState
 from ucomm.core.worker.worker cimport Worker
 
 
@@ -15,8 +15,8 @@ cdef class Attachment:
 
 @cython.final
 @cython.no_gc_clear
-cdef class Exposure:
-    cdef Site site
+cdef class WinMemory:
+    cdef RmaState rma
     cdef Worker worker
     cdef dict attachments  # by address
     cdef list tensors  # the attachments that have one
@@ -26,6 +26,6 @@ cdef class Exposure:
 
     cdef int open(self, bint direct) except -1
     cdef int attach(self, Buffer buffer, int64_t address, owner) except -1
-    cdef int withdraw(self, int64_t address) except -1
+    cdef int detach_at(self, int64_t address) except -1
     cdef int count_writes(self) except -1
     cdef int close(self) except -1

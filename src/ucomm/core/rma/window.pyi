@@ -7,5 +7,5 @@ from ucomm.core.worker.worker import Worker
 class Attachment: ...
 
 @final
-class Exposure:
+class WinMemory:
     def __init__(self, worker: Worker, context: int, slots: Sequence[int], rank: int) -> None: ...

@@ -1,4 +1,4 @@
-"""Owns a rank's site in a window, and hands the notes that arrive to the right side of it."""
+"""Owns a rank's state in a window, and passes arriving messages to its origin or target side."""
 
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
@@ -9,9 +9,9 @@ from libc.string cimport memcpy
 from ucomm.core.buffers.buffer cimport Buffer, type_fingerprint
 from ucomm.core.rma.origin cimport advance_targets, cancel_accesses, take_answer
 from ucomm.core.rma.state cimport (
-    ANSWER, LOCK_STATE, NOTE_BYTES, ORPHANED, Locks, Note, Site, Target, keep_advancing,
+    ANSWER, LOCK_STATE, MESSAGE_BYTES, ORPHANED, Locks, RmaHeader, RmaState, Target, keep_advancing,
     locks_bytes)
-from ucomm.core.rma.target cimport serve_note
+from ucomm.core.rma.target cimport serve_request
 from ucomm.core.rma.ucx_rma cimport close_remote
 from ucomm.core.sys.list cimport (
     Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
@@ -20,128 +20,130 @@ from ucomm.core.transport.engine cimport (
     NO_MEMORY, Activity, Engine, Peer, lock, note_event, unlock, unlock_after_change)
 from ucomm.core.worker.worker cimport Worker
 
-from ucomm.core.arrays.host_arrays import is_torch_type
-from ucomm.core.arrays.version_counters import note_write
+from ucomm.core.arrays.version_counters import increment_version, tensor_of
 
 
-cdef struct Waiting:  # its body follows
+cdef struct DeferredRequest:  # a request that cannot be answered yet. Its body follows.
     Link link
-    Note note
+    RmaHeader header
     size_t length
 
 
 cdef void put_in_backlog(
-        Site* site, const Note* note, const char* body, size_t length) noexcept nogil:
-    """The endpoint for an answer is made only after the round of progress that brings a note."""
-    cdef Waiting* waiting = <Waiting*>malloc(sizeof(Waiting) + length)
-    if waiting == NULL:
-        site.targets[note.rank].peer.broken = True  # or it would wait for the answer for ever
-        mark_absent(site.targets[note.rank].peer, NO_MEMORY)
+        RmaState* rma, const RmaHeader* header, const char* body, size_t length) noexcept nogil:
+    """Keep a request until the endpoint for its answer exists, after this round of progress."""
+    cdef DeferredRequest* deferred = <DeferredRequest*>malloc(sizeof(DeferredRequest) + length)
+    if deferred == NULL:
+        rma.targets[header.rank].peer.broken = True  # or it would wait for the answer for ever
+        mark_absent(rma.targets[header.rank].peer, NO_MEMORY)
         return
-    waiting.note = note[0]
-    waiting.length = length
-    memcpy(waiting + 1, body, length)
-    insert_before(&site.backlog, &waiting.link)
-    keep_advancing(site)
+    deferred.header = header[0]
+    deferred.length = length
+    memcpy(deferred + 1, body, length)
+    insert_before(&rma.backlog, &deferred.link)
+    keep_advancing(rma)
 
 
-cdef void on_note(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
-    cdef Site* site = <Site*>owner
-    cdef Note note
-    if length < sizeof(Note):
+cdef void on_message(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
+    cdef RmaState* rma = <RmaState*>owner
+    cdef RmaHeader header
+    if length < sizeof(RmaHeader):
         return
-    memcpy(&note, data, sizeof(Note))
-    data += sizeof(Note)
-    length -= sizeof(Note)
-    if not 0 <= note.rank < site.size or site.targets[note.rank].peer != sender:
+    memcpy(&header, data, sizeof(RmaHeader))
+    data += sizeof(RmaHeader)
+    length -= sizeof(RmaHeader)
+    if not 0 <= header.rank < rma.size or rma.targets[header.rank].peer != sender:
         return
-    if note.kind == LOCK_STATE:
-        if (0 <= note.low < site.size and ORPHANED - site.size < note.value < site.size
-                and site.targets[note.low].claim == note.serial):
-            site.targets[note.low].claim_state = note.value
-            note_event(site.engine)
-    elif site.direct:
+    if header.kind == LOCK_STATE:
+        if (0 <= header.low < rma.size and ORPHANED - rma.size < header.value < rma.size
+                and rma.targets[header.low].lock_serial == header.serial):
+            rma.targets[header.low].lock_state = header.value
+            note_event(rma.engine)
+    elif rma.direct:
         return
-    elif note.kind == ANSWER:
-        take_answer(site, &note, data, length)
-    elif note.rank == site.rank or (sender.endpoint != NULL and is_empty(&site.backlog)):
-        serve_note(site, &note, data, length)
+    elif header.kind == ANSWER:
+        take_answer(rma, &header, data, length)
+    elif header.rank == rma.rank or (sender.endpoint != NULL and is_empty(&rma.backlog)):
+        serve_request(rma, &header, data, length)
     else:
-        put_in_backlog(site, &note, data, length)
+        put_in_backlog(rma, &header, data, length)
 
 
-cdef bint clear_backlog(Site* site, bint serving) noexcept nogil:
-    cdef Waiting* waiting
-    cdef bint moved = not is_empty(&site.backlog)
-    while not is_empty(&site.backlog):
-        waiting = <Waiting*>site.backlog.next
-        detach(&waiting.link)
-        if serving and site.targets[waiting.note.rank].peer.endpoint != NULL:
-            serve_note(site, &waiting.note, <char*>(waiting + 1), waiting.length)
-        free(waiting)
+cdef bint clear_backlog(RmaState* rma, bint serving) noexcept nogil:
+    cdef DeferredRequest* deferred
+    cdef bint moved = not is_empty(&rma.backlog)
+    while not is_empty(&rma.backlog):
+        deferred = <DeferredRequest*>rma.backlog.next
+        detach(&deferred.link)
+        if serving and rma.targets[deferred.header.rank].peer.endpoint != NULL:
+            serve_request(rma, &deferred.header, <char*>(deferred + 1), deferred.length)
+        free(deferred)
     return moved
 
 
-cdef bint advance_site(Activity* activity) noexcept nogil:
-    cdef Site* site = <Site*>activity
-    cdef bint moved = clear_backlog(site, True) | advance_targets(site)
-    if is_empty(&site.busy_targets):
+cdef bint advance_window(Activity* activity) noexcept nogil:
+    cdef RmaState* rma = <RmaState*>activity
+    cdef bint moved = clear_backlog(rma, True) | advance_targets(rma)
+    if is_empty(&rma.busy_targets):
         detach(&activity.link)
     return moved
 
 
 @cython.final
 cdef class Attachment:
-    """An array that is exposed."""
+    """An array that the other ranks can reach through the window."""
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class Exposure:
-    """From ``open`` to ``close`` the peers can reach what is attached, and it keeps ``kept``."""
+cdef class WinMemory:
+    """The memory that a rank exposes in a window, and the engine's state for that.
+
+    Peers can reach it from ``open`` to ``close``. The objects in ``kept`` live until then.
+    """
 
     def __init__(self, Worker worker, uint64_t context, slots, int rank):
-        cdef Site* site = &self.site
+        cdef RmaState* rma = &self.rma
         self.worker = worker
         self.attachments = {}
         self.tensors = []
         self.kept = []
-        site.engine = worker.engine
-        site.has_rma = worker.has_rma
-        site.rank = rank
-        site.size = len(slots)
-        site.activity.advance = advance_site
-        site.listener.entry.key = Key(context, 0, 0)
-        site.listener.entry.owner = site
-        site.listener.notify = on_note
-        make_empty(&site.busy_targets)
-        make_empty(&site.regions)
-        make_empty(&site.backlog)
-        site.targets = <Target*>calloc(site.size, sizeof(Target))
-        site.locks = <Locks*>calloc(1, locks_bytes(site.size))
-        site.outgoing = <char*>malloc(3 * NOTE_BYTES)
-        if site.targets == NULL or site.locks == NULL or site.outgoing == NULL:
+        rma.engine = worker.engine
+        rma.has_rma = worker.has_rma
+        rma.rank = rank
+        rma.size = len(slots)
+        rma.activity.advance = advance_window
+        rma.listener.entry.key = Key(context, 0, 0)
+        rma.listener.entry.owner = rma
+        rma.listener.notify = on_message
+        make_empty(&rma.busy_targets)
+        make_empty(&rma.regions)
+        make_empty(&rma.backlog)
+        rma.targets = <Target*>calloc(rma.size, sizeof(Target))
+        rma.locks = <Locks*>calloc(1, locks_bytes(rma.size))
+        rma.outgoing = <char*>malloc(3 * MESSAGE_BYTES)
+        if rma.targets == NULL or rma.locks == NULL or rma.outgoing == NULL:
             raise MemoryError()
-        site.answer = site.outgoing + NOTE_BYTES
-        site.operands = site.answer + NOTE_BYTES
+        rma.answer = rma.outgoing + MESSAGE_BYTES
+        rma.operands = rma.answer + MESSAGE_BYTES
         for rank, slot in enumerate(slots):
-            site.targets[rank].peer = worker.engine.peers[<int>slot]
-            make_empty(&site.targets[rank].unsent)
-            make_empty(&site.targets[rank].unanswered)
+            rma.targets[rank].peer = worker.engine.peers[<int>slot]
+            make_empty(&rma.targets[rank].unsent)
+            make_empty(&rma.targets[rank].unanswered)
 
     def __dealloc__(self):
-        free(self.site.targets)
-        free(self.site.locks)
-        free(self.site.outgoing)
+        free(self.rma.targets)
+        free(self.rma.locks)
+        free(self.rma.outgoing)
 
     cdef int open(self, bint direct) except -1:
-        """Unless the window is direct, the progress thread serves it from now on."""
-        cdef Engine* engine = self.site.engine
+        """Start taking messages. Unless the window is direct, the progress thread serves them."""
+        cdef Engine* engine = self.rma.engine
         Py_INCREF(self)  # peers may reach it until it is closed, even in the exit handler
-        self.site.direct = direct
-        self.is_served = not direct and self.site.size > 1
+        self.rma.direct = direct
+        self.is_served = not direct and self.rma.size > 1
         lock(engine)
-        add_entry(&engine.listeners, &self.site.listener.entry)
+        add_entry(&engine.listeners, &self.rma.listener.entry)
         engine.outstanding += self.is_served
         unlock(engine)
         return 0
@@ -149,24 +151,24 @@ cdef class Exposure:
     cdef int attach(self, Buffer buffer, int64_t address, owner) except -1:
         """Expose a buffer. ``owner`` is the program's object whose memory it is."""
         cdef Attachment attachment = Attachment.__new__(Attachment)
-        if is_torch_type(type(owner)):
-            attachment.tensor = owner
+        attachment.tensor = tensor_of(owner)
+        if attachment.tensor is not None:
             self.tensors.append(attachment)
         attachment.buffer = buffer
         attachment.region.address = address
         attachment.region.part = buffer.part
         attachment.region.part.descriptor.fingerprint = type_fingerprint(buffer)
         self.attachments[address] = attachment
-        lock(self.site.engine)
-        insert_before(&self.site.regions, &attachment.region.link)
-        unlock(self.site.engine)
+        lock(self.rma.engine)
+        insert_before(&self.rma.regions, &attachment.region.link)
+        unlock(self.rma.engine)
         return 0
 
-    cdef int withdraw(self, int64_t address) except -1:
+    cdef int detach_at(self, int64_t address) except -1:
         cdef Attachment attachment = self.attachments.pop(address)
-        lock(self.site.engine)
+        lock(self.rma.engine)
         detach(&attachment.region.link)
-        unlock(self.site.engine)
+        unlock(self.rma.engine)
         if attachment.tensor is not None:
             self.count_writes()
             self.tensors.remove(attachment)
@@ -179,31 +181,31 @@ cdef class Exposure:
         if not self.tensors:
             return 0
         for attachment in self.tensors[:]:
-            lock(self.site.engine)
+            lock(self.rma.engine)
             written, attachment.region.written = attachment.region.written, False
-            unlock(self.site.engine)
+            unlock(self.rma.engine)
             if written or self.takes_rdma:
-                note_write(attachment.tensor)
+                increment_version(attachment.tensor)
         return 0
 
     cdef int close(self) except -1:
-        """Only once no peer can be in an access."""
-        cdef Site* site = &self.site
+        """Stop serving, and release the memory. No peer may still be in an access."""
+        cdef RmaState* rma = &self.rma
         cdef int rank
-        if site.listener.entry.link.next == NULL:
+        if rma.listener.entry.link.next == NULL:
             return 0
-        lock(site.engine)
-        remove_entry(&site.engine.listeners, &site.listener.entry)
-        site.engine.outstanding -= self.is_served
-        site.closing = True
-        cancel_accesses(site)
-        clear_backlog(site, False)
-        make_empty(&site.regions)
-        if site.activity.link.next != NULL:
-            detach(&site.activity.link)
-        for rank in range(site.size):
-            close_remote(&site.targets[rank].remote.mapping)
-        unlock_after_change(site.engine)
+        lock(rma.engine)
+        remove_entry(&rma.engine.listeners, &rma.listener.entry)
+        rma.engine.outstanding -= self.is_served
+        rma.closing = True
+        cancel_accesses(rma)
+        clear_backlog(rma, False)
+        make_empty(&rma.regions)
+        if rma.activity.link.next != NULL:
+            detach(&rma.activity.link)
+        for rank in range(rma.size):
+            close_remote(&rma.targets[rank].remote.mapping)
+        unlock_after_change(rma.engine)
         while self.kept:
             self.kept.pop()  # a registration goes before its memory
         self.attachments = {}

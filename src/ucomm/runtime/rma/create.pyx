@@ -16,7 +16,7 @@ from ucomm.core.buffers.buffer cimport (
     Buffer, as_buffer, as_output, device_buffers, type_fingerprint)
 from ucomm.core.datatype.view cimport is_plain_run
 from ucomm.core.rma.state cimport Locks, Target, locks_bytes
-from ucomm.core.rma.window cimport Attachment, Exposure
+from ucomm.core.rma.window cimport Attachment, WinMemory
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.shared_memory cimport SharedMemory
 from ucomm.core.worker.request cimport NEVER
@@ -35,7 +35,7 @@ from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.buffers.alloc import checked_shape, plain_dtype, zeroed_pages
 from ucomm.core.rma import ucx_rma
 from ucomm.runtime import finalize
-from ucomm.runtime.rma.info import Spec, place_in_segment
+from ucomm.runtime.rma.info import WinInfo, place_in_segment
 
 cdef object live_states = WeakMembers()
 
@@ -45,9 +45,9 @@ def _free_all():
     """Free the remaining windows at exit, so that each is served until all ranks have finished."""
     cdef WindowState state
     for state in live_states:
-        if state.freeing is None and not state.exposure.site.engine.leaving:
+        if state.freeing is None and not state.rma.engine.leaving:
             with suppress(errors.Error):
-                state.exposure.site.closing = True  # to daemon threads
+                state.rma.closing = True  # to daemon threads
                 flush(state, "the flush at exit", -1, NEVER)
             state.let_go()
 
@@ -71,48 +71,48 @@ cdef int64_t attach(WindowState state, array, owner) except -1:
     cdef int64_t address = <int64_t>buffer.part.data
     if buffer.part.layout != NULL:
         raise ValueError("attach: the array must be C-contiguous, since addresses name its items")
-    for other in state.exposure.attachments.values():
+    for other in state.memory.attachments.values():
         if (address - other.region.address < max(other.region.part.descriptor.nbytes, 1)
                 and other.region.address - address < max(buffer.part.descriptor.nbytes, 1)):
             raise ValueError("attach: the array overlaps one that is attached already")
-    state.exposure.attach(buffer, address, owner)
+    state.memory.attach(buffer, address, owner)
     return address
 
 
 cdef int detach(WindowState state, array) except -1:
     cdef Buffer buffer = as_buffer(plain_view(array))
     if not state.dynamic or buffer is None or (
-            <int64_t>buffer.part.data not in state.exposure.attachments):
+            <int64_t>buffer.part.data not in state.memory.attachments):
         raise ValueError("detach: that is not an array that was attached to this window")
-    return state.exposure.withdraw(<int64_t>buffer.part.data)
+    return state.memory.detach_at(<int64_t>buffer.part.data)
 
 
-cdef object spec_of(Buffer buffer, shape, disp_unit):
+cdef object info_of(Buffer buffer, shape, disp_unit):
     dtype = buffer.array.dtype
-    return Spec(shape, dtype, buffer.part.descriptor.dtype, type_fingerprint(buffer),
-                dtype.itemsize if disp_unit is None else disp_unit)
+    return WinInfo(shape, dtype, buffer.part.descriptor.dtype, type_fingerprint(buffer),
+                   dtype.itemsize if disp_unit is None else disp_unit)
 
 
 cdef Collective create_window(Team team, array, owner, disp_unit, wrap):
     cdef Buffer own = exposable(np.empty(0, np.uint8) if array is None else array, "window")
-    spec = spec_of(own, (<object>own.array).shape, disp_unit)
-    return new_program(team, WINDOW, -1, create(team, "create", spec, own, owner, wrap))
+    info = info_of(own, (<object>own.array).shape, disp_unit)
+    return new_program(team, WINDOW, -1, create(team, "create", info, own, owner, wrap))
 
 
 cdef Collective allocate_window(Team team, shape, dtype, bint shared, disp_unit, wrap):
     dtype = plain_dtype("allocate_window", dtype)
     shape = checked_shape("allocate_window", shape, dtype)
-    spec = spec_of(as_buffer(np.empty(0, dtype)), shape, disp_unit)
+    info = info_of(as_buffer(np.empty(0, dtype)), shape, disp_unit)
     flavor = "shared" if shared else "allocate"
-    return new_program(team, WINDOW, -1, create(team, flavor, spec, None, None, wrap))
+    return new_program(team, WINDOW, -1, create(team, flavor, info, None, None, wrap))
 
 
 cdef Collective create_dynamic_window(Team team, wrap):
-    spec = spec_of(as_buffer(np.empty(0, np.uint8)), (0,), None)
-    return new_program(team, WINDOW, -1, create(team, "dynamic", spec, None, None, wrap))
+    info = info_of(as_buffer(np.empty(0, np.uint8)), (0,), None)
+    return new_program(team, WINDOW, -1, create(team, "dynamic", info, None, None, wrap))
 
 
-cdef Collective telling_all(Team team, value):
+cdef Collective allgather(Team team, value):
     return despite_interrupt(lambda: gather_payloads(team, WINDOW, ALLGATHER, value, -1))
 
 
@@ -134,61 +134,62 @@ cdef int raise_first_problem(list outcomes, str call) except -1:
     return 0
 
 
-def create(Team team, str flavor, spec, Buffer own, owner, wrap):
+def create(Team team, str flavor, info, Buffer own, owner, wrap):
+    """Yield the collectives that create a window, and return it."""
     cdef WindowState state = WindowState.__new__(WindowState)
     cdef bint allocates = flavor in ("allocate", "shared")
     call = {"create": "window", "dynamic": "dynamic_window"}.get(flavor, "allocate_window")
-    offers = yield telling_all(team, despite_interrupt(lambda: (
-        team.job.contexts.new(), flavor, spec, allocates and talks_by_shared_memory(team))))
-    contexts, flavors, specs, could_be_direct = map(list, zip(*offers))
+    offers = yield allgather(team, despite_interrupt(lambda: (
+        team.job.contexts.new(), flavor, info, allocates and talks_by_shared_memory(team))))
+    contexts, flavors, infos, could_be_direct = map(list, zip(*offers))
     for rank, theirs in enumerate(flavors):
         if theirs != flavors[0]:
             raise errors.MismatchError(
                 f"{call}: rank 0 makes a window of flavor {flavors[0]!r}, but rank {rank} one of "
                 f"flavor {theirs!r}")
-    state.flavor, state.specs, state.cells = flavor, specs, [None] * len(specs)
+    state.flavor, state.infos, state.item_models = flavor, infos, [None] * len(infos)
     state.dynamic = flavor == "dynamic"
     state.team = team.of_ranks(range(team.queue.size), contexts[0])
     state.team.segment_state = SETTLED  # so that its last barrier needs no Python at exit
 
     if flavor == "shared" or all(could_be_direct):
-        problems = yield from share_memory(team, specs, state)
+        problems = yield from share_memory(team, infos, state)
         if flavor == "shared":
             raise_first_problem(problems, call)
     cdef bint direct = all(could_be_direct) and state.segment is not None
-    cdef Exposure exposure = Exposure(
+    cdef WinMemory memory = WinMemory(
         team.worker, state.team.queue.context | 1, team.slots, team.queue.rank)
     try:
         if allocates:
             own = as_buffer(state.views[team.queue.rank] if state.segment is not None else (
-                despite_interrupt(lambda: zeroed_pages(spec.shape, spec.dtype))))
-        key = expose(exposure, state, own, owner, direct)
+                despite_interrupt(lambda: zeroed_pages(info.shape, info.dtype))))
+        key = expose(memory, state, own, owner, direct)
     except (MemoryError, errors.TransportError) as error:
         key = error
     try:
-        keys = yield telling_all(team, key)
+        keys = yield allgather(team, key)
         raise_first_problem(keys, call)
     except errors.RankFailedError:
-        state.exposure = exposure  # others may have their windows, and are served until they free
-        state.let_go()
+        state.memory, state.rma = memory, &memory.rma
+        state.let_go()  # others may have their windows, and are served until they free
         raise
     except BaseException:
-        exposure.close()
+        memory.close()
         raise
-    exposure.kept.append(keys)
+    memory.kept.append(keys)
     for rank, key in enumerate(keys):
         if key and rank != team.queue.rank:
-            exposure.site.targets[<int>rank].packed_key = <bytes>key
-    state.exposure = exposure
+            memory.rma.targets[<int>rank].packed_key = <bytes>key
+    state.memory, state.rma = memory, &memory.rma
     live_states.add(state)
     return wrap(state)
 
 
-def share_memory(Team team, list specs, WindowState state):
+def share_memory(Team team, list infos, WindowState state):
     """Give the state one segment for its host, unless some rank cannot. Returns their problems."""
     local = [rank for rank, host in enumerate(team.hosts) if host == team.hosts[team.queue.rank]]
     offsets, nbytes = despite_interrupt(functools.partial(
-        place_in_segment, [specs[rank] for rank in local], len(local) * locks_bytes(len(local)),
+        place_in_segment, [infos[rank] for rank in local], len(local) * locks_bytes(len(local)),
         adjoining=state.flavor == "shared"))
     segment = outcome = None
     try:
@@ -197,48 +198,48 @@ def share_memory(Team team, list specs, WindowState state):
             outcome = segment.identity
     except (MemoryError, OverflowError) as error:
         outcome = MemoryError(str(error))
-    outcome = (yield telling_all(team, outcome))[local[0]]
+    outcome = (yield allgather(team, outcome))[local[0]]
     try:
         if segment is None and not isinstance(outcome, Exception):
             segment = SharedMemory(nbytes, outcome)
     except MemoryError as error:
         outcome = error
-    outcomes = yield telling_all(team, outcome)
+    outcomes = yield allgather(team, outcome)
     if not any([isinstance(outcome, Exception) for outcome in outcomes]):
         state.segment = segment
-        state.views = [None] * len(specs)
+        state.views = [None] * len(infos)
         for rank, offset in zip(local, offsets):
-            state.views[rank] = np.ndarray(specs[rank].shape, specs[rank].dtype, segment, offset)
+            state.views[rank] = np.ndarray(infos[rank].shape, infos[rank].dtype, segment, offset)
     return outcomes
 
 
-cdef bytes expose(Exposure exposure, WindowState state, Buffer own, owner, bint direct):
-    """Returns the key for UCX's RMA, which is empty where that does not apply."""
+cdef bytes expose(WinMemory memory, WindowState state, Buffer own, owner, bint direct):
+    """Open the memory to the peers. Returns its remote key, or nothing if RDMA does not apply."""
     cdef Target* target
-    cdef int size = exposure.site.size
+    cdef int size = memory.rma.size
     cdef int rank
-    sizes = despite_interrupt(lambda: [spec.nbytes for spec in state.specs])
-    for rank, spec in enumerate(state.specs):
-        target = &exposure.site.targets[rank]
-        target.nbytes, target.itemsize = sizes[rank], spec.dtype.itemsize
+    sizes = despite_interrupt(lambda: [info.nbytes for info in state.infos])
+    for rank, info in enumerate(state.infos):
+        target = &memory.rma.targets[rank]
+        target.nbytes, target.itemsize = sizes[rank], info.dtype.itemsize
         target.count = target.nbytes // max(target.itemsize, 1)
-        target.dtype, target.fingerprint = spec.code, spec.fingerprint
+        target.dtype, target.fingerprint = info.code, info.fingerprint
         if direct:
             target.data = as_buffer(state.views[rank]).part.data
             target.locks = <Locks*>((<SharedMemory>state.segment).data + rank * locks_bytes(size))
     state.own = own
-    exposure.kept.append(state.team)  # and with it the job
+    memory.kept.append(state.team)  # and with it the job
     if own is not None:
-        exposure.attach(own, 0, owner)
-    exposure.open(direct)
+        memory.attach(own, 0, owner)
+    memory.open(direct)
     if own is None or direct or size == 1 or not (
             is_plain_run(&own.part) and own.part.descriptor.nbytes):
         return b""
     try:
         registration = ucx_rma.Registration(
-            exposure.worker, <size_t>own.part.data, own.part.descriptor.nbytes)
+            memory.worker, <size_t>own.part.data, own.part.descriptor.nbytes)
     except (MemoryError, errors.TransportError):  # as under a low `ulimit -l`
         return b""
-    exposure.kept.append(registration)
-    exposure.takes_rdma = bool(registration.packed)
+    memory.kept.append(registration)
+    memory.takes_rdma = bool(registration.packed)
     return registration.packed

@@ -8,7 +8,7 @@ import numpy as np
 _ALIGNMENT = 128  # so that ranks' parts share no cache line
 
 
-class Spec(NamedTuple):
+class WinInfo(NamedTuple):
     """One rank's array. ``code`` and ``fingerprint`` name its dtype as the engine does."""
 
     shape: tuple[int, ...]
@@ -23,11 +23,11 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def place_in_segment(specs: list[Spec], start: int, *, adjoining: bool) -> tuple[list[int], int]:
-    """Where each array begins, and where the last one ends."""
+def place_in_segment(infos: list[WinInfo], start: int, *, adjoining: bool) -> tuple[list[int], int]:
+    """Return where each array begins in a shared segment, and where the last one ends."""
     offsets = []
-    for spec in specs:
-        start += -start % (spec.dtype.alignment if adjoining else _ALIGNMENT)
+    for info in infos:
+        start += -start % (info.dtype.alignment if adjoining else _ALIGNMENT)
         offsets.append(start)
-        start += spec.nbytes
+        start += info.nbytes
     return offsets, start

@@ -1,13 +1,13 @@
 from libc.stdint cimport int64_t
 
-from ucomm.core.rma.shm cimport access_directly
-from ucomm.core.rma.state cimport UNLOCKED, Access, RmaArgs, Site, Target
+from ucomm.core.rma.shm cimport copy_items, update_items
+from ucomm.core.rma.state cimport UNLOCKED, Access, RmaArgs, RmaState, Target
 from ucomm.core.transport.engine cimport DONE, PENDING
 from ucomm.core.worker.request cimport Request
 from ucomm.runtime.rma.state cimport WindowState
 
 
-cdef class NoteRequest(Request):
+cdef class RmaRequest(Request):
     cdef Access access
     cdef WindowState state
     cdef str call
@@ -21,8 +21,9 @@ cdef class NoteRequest(Request):
 cdef object access_error(str call, int64_t outcome, int rank)
 
 
-cdef inline bint has_epoch(WindowState state, const Target* target) noexcept:
-    return state.fenced or target.lock_mode != UNLOCKED or target.started
+cdef inline bint has_epoch(const RmaState* rma, int rank) noexcept:
+    cdef const Target* target = &rma.targets[rank]
+    return rma.fenced or target.lock_mode != UNLOCKED or target.started
 
 
 cdef inline void init_args(RmaArgs* args, int rank, int op, bint atomic, bint fetches) noexcept:
@@ -34,9 +35,14 @@ cdef inline void init_args(RmaArgs* args, int rank, int op, bint atomic, bint fe
 
 cdef inline bint complete_at_once(WindowState state, RmaArgs* args, double deadline) except -1:
     """Carry out an access if that takes no message. If this is False, start a request for it."""
-    cdef Site* site = &state.exposure.site
-    args.outcome = site.targets[args.rank].peer.absence
-    if args.outcome != PENDING or (args.nbytes and not site.direct):
+    cdef RmaState* rma = state.rma
+    args.outcome = rma.targets[args.rank].peer.absence
+    if args.outcome != PENDING or (args.nbytes and not rma.direct):
         return False
     args.outcome = DONE
-    return args.nbytes == 0 or access_directly(state.exposure, args, deadline)
+    if args.nbytes == 0:
+        return True
+    if args.atomic:
+        return update_items(state.memory, args, deadline)
+    copy_items(rma, args)
+    return True

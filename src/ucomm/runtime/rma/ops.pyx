@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.buffer cimport require_intact
 from ucomm.core.rma.origin cimport submit
-from ucomm.core.rma.state cimport ACCESS, KEEP, RmaArgs, Site
+from ucomm.core.rma.state cimport ACCESS, KEEP, RmaArgs, RmaState
 from ucomm.core.transport.engine cimport (
     CANCELLED, DISAGREED, DONE, MISFIT, PENDING, Engine, lock, unlock_after_change)
 from ucomm.core.worker.request cimport LENGTHY_BYTES, Request, failure
@@ -29,11 +29,11 @@ cdef object access_error(str call, int64_t outcome, int rank):
     return failure(call, outcome, rank)
 
 
-cdef class NoteRequest(Request):
+cdef class RmaRequest(Request):
     """An access to one rank of a window, or an operation on its lock."""
 
     cdef int open(self, WindowState state, str call, int rank, int kind) except -1:
-        self.worker = state.exposure.worker
+        self.worker = state.memory.worker
         self.operation = &self.access.operation
         self.state = state
         self.call = call
@@ -42,18 +42,18 @@ cdef class NoteRequest(Request):
         return 0
 
     cdef int send(self) except -1:
-        cdef Site* site = &self.state.exposure.site
-        cdef Engine* engine = site.engine
+        cdef RmaState* rma = self.state.rma
+        cdef Engine* engine = rma.engine
         cdef int rank = self.access.args.rank
-        require_endpoint(self.worker, site.targets[rank].peer)
+        require_endpoint(self.worker, rma.targets[rank].peer)
         if self.lengthy:
             with nogil:
                 lock(engine)
-                submit(site, rank, &self.access)
+                submit(rma, rank, &self.access)
                 unlock_after_change(engine)
         else:
             lock(engine)
-            submit(site, rank, &self.access)
+            submit(rma, rank, &self.access)
             unlock_after_change(engine)
         return 0
 

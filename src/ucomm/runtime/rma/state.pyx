@@ -1,4 +1,4 @@
-"""What a rank holds of a window, and the collectives on it."""
+"""A window's state, which both APIs share, and the collective that frees it."""
 
 cimport cython
 
@@ -8,7 +8,7 @@ from ucomm.collectives.tasks.composite cimport start
 from ucomm.collectives.tasks.request cimport Collective, init_barrier
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport as_buffer, device_buffers
-from ucomm.core.rma.window cimport Attachment, Exposure
+from ucomm.core.rma.window cimport Attachment, WinMemory
 from ucomm.core.sys.system cimport full_fence
 from ucomm.core.transport.engine cimport DONE, PENDING, lock, unlock_after_change
 from ucomm.core.worker.request cimport Request
@@ -24,14 +24,14 @@ cdef str FREED = "freed"  # a key on the window's own communicator
 
 
 @cython.final
-cdef class Closing(Request):
-    """Ends the exposure once no rank can be in an access.
+cdef class FreeRequest(Request):
+    """Closes a window's memory once no rank can be in an access.
 
     The barrier shows that. If it fails, each rank that is still there says so by a message.
     It may have succeeded on some of those, which learn of that from a second one.
     """
 
-    cdef Exposure exposure
+    cdef WinMemory memory
     cdef Team team
     cdef list awaited  # the ranks yet to be heard; None until the barrier has failed
 
@@ -46,12 +46,12 @@ cdef class Closing(Request):
                     return 0
         if self.awaited is not None and self.team.queue.engine.leaving:
             return 0  # which ends the receives unanswered
-        return self.exposure.close()
+        return self.memory.close()
 
 
 @cython.final
 @cython.internal
-cdef class Confirming(Request):
+cdef class FreeConfirmation(Request):
     """Follows the second barrier, which no rank enters whose first has failed."""
 
     cdef Team team
@@ -79,7 +79,10 @@ cdef list announce_freeing(Team team):
 
 @cython.final
 cdef class WindowState:
-    """Dropping it frees the window, once every other rank has dropped or freed its own."""
+    """One rank's state of a window.
+
+    Dropping it frees the window, once every other rank has dropped or freed its own.
+    """
 
     def __del__(self):
         if not is_finalizing():
@@ -87,7 +90,7 @@ cdef class WindowState:
 
     def let_go(self):
         """Start freeing it, and do not wait."""
-        if self.exposure is not None and not self.exposure.site.engine.leaving:
+        if self.memory is not None and not self.memory.rma.engine.leaving:
             try:
                 self.start_freeing().release_to_caller()
             except Error:
@@ -99,12 +102,12 @@ cdef class WindowState:
         return start(barrier)
 
     cdef Request start_freeing(self):
-        cdef Closing closing
-        cdef Confirming confirming
+        cdef FreeRequest closing
+        cdef FreeConfirmation confirming
         cdef Request second
         if self.freeing is None:
-            closing = Closing.__new__(Closing)
-            closing.exposure, closing.team = self.exposure, self.team
+            closing = FreeRequest.__new__(FreeRequest)
+            closing.memory, closing.team = self.memory, self.team
             # A rank that gives up for a failure must not seem at odds with those in a fence.
             lock(self.team.queue.engine)
             revoke_for_failed_rank(&self.team.queue)
@@ -112,7 +115,7 @@ cdef class WindowState:
             self.freeing = self.start_barrier(WINDOW_FREE)
             if not self.freeing.hold_for(closing):
                 closing.resume(self.freeing)
-            confirming = Confirming.__new__(Confirming)
+            confirming = FreeConfirmation.__new__(FreeConfirmation)
             confirming.team, confirming.first = self.team, self.freeing
             second = self.start_barrier(WINDOW_FREE)
             if not second.hold_for(confirming):
@@ -122,7 +125,7 @@ cdef class WindowState:
     cdef int await_device(self) except -1:
         """Let the work that the program has queued on its exposed device arrays finish."""
         cdef Attachment attachment
-        for attachment in list(self.exposure.attachments.values()):
+        for attachment in list(self.memory.attachments.values()):
             if attachment.buffer.resident is not None:
                 device_buffers().wait_for(as_buffer(plain_view(attachment.buffer.source)))
         return 0

@@ -4,7 +4,7 @@ from ucomm.runtime.rma.state cimport WindowState
 cpdef int flush(WindowState state, str call, int rank, double deadline) except -1
 cdef int acquire(WindowState state, int rank, int mode, double deadline) except -1
 cdef int release(WindowState state, int rank, double deadline) except -1
-cdef int give_up_locks(WindowState state, ranks) except -1
+cdef int release_all_without_waiting(WindowState state, ranks) except -1
 cpdef int lock_all(WindowState state, double deadline) except -1
 cpdef int unlock_all(WindowState state, double deadline) except -1
 cpdef int fence(WindowState state, bint last, double deadline) except -1

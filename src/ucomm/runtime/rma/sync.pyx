@@ -6,17 +6,17 @@ from libc.stdint cimport int64_t
 from ucomm._util.arguments cimport rank_argument
 from ucomm.collectives.base.signature cimport FENCE
 from ucomm.core.p2p.progress cimport spin_briefly
-from ucomm.core.rma.lock cimport claim_lock, drop_claim, evict
-from ucomm.core.rma.shm cimport release_guard, require_live_guard, take_guard
+from ucomm.core.rma.lock cimport drop_request, evict, request_lock
+from ucomm.core.rma.shm cimport release_spinlock, require_live_holder, take_spinlock
 from ucomm.core.rma.state cimport (
-    EVICT, GRANTED, LOCK, ORPHANED, SHARED, UNDECIDED, UNLOCK, UNLOCKED, Site, Target, claims_of)
+    EVICT, GRANTED, LOCK, ORPHANED, SHARED, UNDECIDED, UNLOCK, UNLOCKED, RmaState, Target, queue_of)
 from ucomm.core.sys.list cimport Link
 from ucomm.core.sys.system cimport full_fence, load_acquire, now
 from ucomm.core.transport.engine cimport CANCELLED, PENDING, lock, unlock, unlock_after_change
 from ucomm.core.worker.request cimport NEVER, Request, before_returning, failure, wait_for
 from ucomm.runtime.comm_create cimport group_of
 from ucomm.runtime.p2p.payloads cimport start_receiving, start_sending
-from ucomm.runtime.rma.ops cimport NoteRequest, access_error
+from ucomm.runtime.rma.ops cimport RmaRequest, access_error
 from ucomm.runtime.rma.state cimport WindowState
 
 from contextlib import suppress
@@ -45,8 +45,8 @@ cdef int await_condition(Request condition, double deadline) except -1:
 
 
 @cython.final
-cdef class Flushed(Request):
-    """Accesses that other threads start meanwhile do not hold it up."""
+cdef class FlushWait(Request):
+    """A wait for the accesses so far. Those that other threads start meanwhile do not count."""
 
     cdef WindowState state
     cdef str call
@@ -54,164 +54,168 @@ cdef class Flushed(Request):
     cdef int64_t serial  # of the last access that counts
 
     cdef bint is_met(self) except -1:
-        cdef Site* site = &self.state.exposure.site
-        lock(site.engine)
-        cdef Link* link = site.busy_targets.next
-        while link != &site.busy_targets and (
+        cdef RmaState* rma = self.state.rma
+        lock(rma.engine)
+        cdef Link* link = rma.busy_targets.next
+        while link != &rma.busy_targets and (
                 (<Target*>link).answered > self.serial
-                or (self.rank >= 0 and <Target*>link != &site.targets[self.rank])):
+                or (self.rank >= 0 and <Target*>link != &rma.targets[self.rank])):
             link = link.next
-        unlock(site.engine)
-        return link == &site.busy_targets
+        unlock(rma.engine)
+        return link == &rma.busy_targets
 
     cdef str describe(self):
-        cdef Site* site = &self.state.exposure.site
+        cdef RmaState* rma = self.state.rma
         cdef int rank
-        ranks = [rank for rank in range(site.size)
-                 if site.targets[rank].busy.next != NULL and self.rank in (-1, rank)]
+        ranks = [rank for rank in range(rma.size)
+                 if rma.targets[rank].busy.next != NULL and self.rank in (-1, rank)]
         return f"{self.call}, waiting for {name_ranks(ranks)}" if ranks else self.call
 
 
 cpdef int flush(WindowState state, str call, int rank, double deadline) except -1:
     """Wait for the accesses to one rank, or with -1 to all, and raise if any has failed."""
-    cdef Site* site = &state.exposure.site
-    cdef Flushed condition
+    cdef RmaState* rma = state.rma
+    cdef FlushWait condition
     cdef int64_t outcome
-    if site.direct:
+    if rma.direct:
         full_fence()
         return 0
-    condition = Flushed.__new__(Flushed)
-    condition.worker = state.exposure.worker
+    condition = FlushWait.__new__(FlushWait)
+    condition.worker = state.memory.worker
     condition.state = state
     condition.call = call
     condition.rank = rank
-    lock(site.engine)
-    condition.serial = site.serials
-    unlock(site.engine)
+    lock(rma.engine)
+    condition.serial = rma.serials
+    unlock(rma.engine)
     await_condition(condition, deadline)
-    state.exposure.count_writes()
-    for rank in range(max(rank, 0), site.size if rank < 0 else rank + 1):
-        outcome, site.targets[rank].failure = site.targets[rank].failure, PENDING
+    state.memory.count_writes()
+    for rank in range(max(rank, 0), rma.size if rank < 0 else rank + 1):
+        outcome, rma.targets[rank].failure = rma.targets[rank].failure, PENDING
         if outcome != PENDING:
             raise access_error(call, outcome, rank)
     return 0
 
 
-cdef int change_claim(WindowState state, int owner, int kind, int value, double deadline) except -1:
-    """Tell the queue for a rank's lock. If that takes a note, it is not waited for."""
-    cdef Site* site = &state.exposure.site
-    cdef Target* target = &site.targets[owner]
-    cdef NoteRequest request
-    if not site.direct:
-        request = NoteRequest.__new__(NoteRequest)
+cdef int update_lock_queue(
+        WindowState state, int owner, int kind, int value, double deadline) except -1:
+    """Tell the queue for a rank's lock. If that takes a message, it is not waited for."""
+    cdef RmaState* rma = state.rma
+    cdef Target* target = &rma.targets[owner]
+    cdef RmaRequest request
+    if not rma.direct:
+        request = RmaRequest.__new__(RmaRequest)
         request.open(state, "lock", owner, kind)
         request.access.value = value
-        request.access.args.low = target.claim
+        request.access.args.low = target.lock_serial
         request.send()
         request.release_to_caller()
         return 0
-    take_guard(state.exposure, owner, deadline)
-    lock(site.engine)
+    take_spinlock(state.memory, owner, deadline)
+    lock(rma.engine)
     if kind == LOCK:
-        claim_lock(site, target.locks, owner, site.rank, value, target.claim)
+        request_lock(rma, target.locks, owner, rma.rank, value, target.lock_serial)
     elif kind == UNLOCK:
-        drop_claim(site, target.locks, owner, site.rank)
+        drop_request(rma, target.locks, owner, rma.rank)
     else:
-        evict(site, target.locks, owner, site.rank, value)
-    unlock_after_change(site.engine)
-    release_guard(target)
+        evict(rma, target.locks, owner, rma.rank, value)
+    unlock_after_change(rma.engine)
+    release_spinlock(target)
     return 0
 
 
 @cython.final
-cdef class Granted(Request):
+cdef class LockWait(Request):
+    """A wait for the lock on a rank's window."""
+
     cdef WindowState state
     cdef int rank
     cdef int evicted
 
-    cdef int standing(self) noexcept:
-        """The state of the claim. In a direct window, a note serves only to wake this rank."""
-        cdef Site* site = &self.state.exposure.site
-        cdef Target* target = &site.targets[self.rank]
-        lock(site.engine)
-        cdef int state = target.claim_state
-        unlock(site.engine)
-        if site.direct and state >= 0:
-            return claims_of(target.locks)[site.rank].state
+    cdef int request_state(self) noexcept:
+        """Return the state of the request. In a direct window, messages only wake this rank."""
+        cdef RmaState* rma = self.state.rma
+        cdef Target* target = &rma.targets[self.rank]
+        lock(rma.engine)
+        cdef int state = target.lock_state
+        unlock(rma.engine)
+        if rma.direct and state >= 0:
+            return queue_of(target.locks)[rma.rank].state
         return state
 
     cdef bint is_met(self) except -1:
-        cdef Site* site = &self.state.exposure.site
-        cdef int state = self.standing()
+        cdef RmaState* rma = self.state.rma
+        cdef int state = self.request_state()
         cdef int gone = ORPHANED - state if state <= ORPHANED else self.rank
         if state <= ORPHANED:
             raise errors.RankFailedError(
                 f"lock: rank {gone} is gone while it holds the lock on rank {self.rank}'s window, "
                 "whose contents may be half changed", [gone])
-        if site.targets[self.rank].peer.absence != PENDING:
-            raise failure("lock", site.targets[self.rank].peer.absence, self.rank)
-        if state >= 0 and state != self.evicted and site.targets[state].peer.absence != PENDING:
+        if rma.targets[self.rank].peer.absence != PENDING:
+            raise failure("lock", rma.targets[self.rank].peer.absence, self.rank)
+        if state >= 0 and state != self.evicted and rma.targets[state].peer.absence != PENDING:
             self.evicted = state
-            change_claim(self.state, self.rank, EVICT, state, NEVER)
-        if site.direct and state != GRANTED:
-            require_live_guard(self.state.exposure, self.rank)
+            update_lock_queue(self.state, self.rank, EVICT, state, NEVER)
+        if rma.direct and state != GRANTED:
+            require_live_holder(self.state.memory, self.rank)
         return state == GRANTED
 
     cdef list obstacles(self):
-        cdef int state = self.standing()
+        cdef int state = self.request_state()
         slots = self.state.team.slots
         if state < 0:
             return None
         # The rank that keeps the queue may have news on its way here.
-        keeper = [] if self.state.exposure.site.direct else [slots[self.rank]]
+        keeper = [] if self.state.rma.direct else [slots[self.rank]]
         return [{"any": [slots[state], *keeper], "team": slots}]
 
     cdef str describe(self):
-        cdef int state = self.standing()
+        cdef int state = self.request_state()
         return f"lock({self.rank}), waiting for rank {self.rank if state < 0 else state}"
 
 
 cdef int acquire(WindowState state, int rank, int mode, double deadline) except -1:
-    cdef Target* target = &state.exposure.site.targets[rank]
-    cdef bint claimed = not state.exposure.site.direct  # a direct claim first needs the guard
-    cdef Granted condition = Granted.__new__(Granted)
-    condition.worker = state.exposure.worker
+    """Wait for the lock on a rank's window."""
+    cdef Target* target = &state.rma.targets[rank]
+    cdef bint requested = not state.rma.direct  # a direct one first needs the spinlock
+    cdef LockWait condition = LockWait.__new__(LockWait)
+    condition.worker = state.memory.worker
     condition.state = state
     condition.rank = rank
     condition.evicted = -1
-    if rank == state.exposure.site.rank:
+    if rank == state.rma.rank:
         state.await_device()
-    if target.lock_mode != UNLOCKED or target.claiming:
+    if target.lock_mode != UNLOCKED or target.locking:
         raise ValueError(
             f"lock: this rank holds or awaits the lock on rank {rank} already; threads share it")
-    if state.exposure.site.closing:
+    if state.rma.closing:
         raise access_error("lock", CANCELLED, rank)
-    target.claiming = True
-    target.releasing = False
-    lock(state.exposure.site.engine)
-    target.claim += 1  # so that late word of an earlier claim is ignored
-    target.claim_state = UNDECIDED
-    unlock(state.exposure.site.engine)
+    target.locking = True
+    target.unlocking = False
+    lock(state.rma.engine)
+    target.lock_serial += 1  # so that late word of an earlier request is ignored
+    target.lock_state = UNDECIDED
+    unlock(state.rma.engine)
     try:
-        change_claim(state, rank, LOCK, mode, deadline)
-        claimed = True
+        update_lock_queue(state, rank, LOCK, mode, deadline)
+        requested = True
         await_condition(condition, deadline)
     except BaseException:
-        if claimed and not state.exposure.site.engine.leaving:
+        if requested and not state.rma.engine.leaving:
             with suppress(errors.RankFailedError):
-                change_claim(state, rank, UNLOCK, 0, NEVER)
+                update_lock_queue(state, rank, UNLOCK, 0, NEVER)
         raise
     finally:
-        target.claiming = False
+        target.locking = False
     full_fence()
     target.lock_mode = mode
-    return state.exposure.count_writes()
+    return state.memory.count_writes()
 
 
-cdef int give_up_lock(WindowState state, int rank, double deadline) except -1:
-    """The first half of ``release``, which does not wait for the target."""
-    cdef Target* target = &state.exposure.site.targets[rank]
-    if rank == state.exposure.site.rank:
+cdef int release_without_waiting(WindowState state, int rank, double deadline) except -1:
+    """Release a lock without waiting for the target."""
+    cdef Target* target = &state.rma.targets[rank]
+    if rank == state.rma.rank:
         state.await_device()
     cdef int mode = target.lock_mode
     if mode == UNLOCKED:
@@ -219,46 +223,46 @@ cdef int give_up_lock(WindowState state, int rank, double deadline) except -1:
     target.lock_mode = UNLOCKED
     full_fence()
     try:
-        change_claim(state, rank, UNLOCK, 0, deadline)
+        update_lock_queue(state, rank, UNLOCK, 0, deadline)
     except (errors.TimeoutError, KeyboardInterrupt):
-        if state.exposure.site.direct:
-            target.lock_mode = mode  # it did not get the guard
+        if state.rma.direct:
+            target.lock_mode = mode  # it did not get the spinlock
         raise
-    return before_returning(state.exposure.worker)
+    return before_returning(state.memory.worker)
 
 
 cdef int release(WindowState state, int rank, double deadline) except -1:
     """Give up a lock and wait for the target, or repeat a call that gave up waiting."""
-    cdef Site* site = &state.exposure.site
-    cdef Target* target = &site.targets[rank]
-    if target.lock_mode == UNLOCKED and not target.releasing:
+    cdef RmaState* rma = state.rma
+    cdef Target* target = &rma.targets[rank]
+    if target.lock_mode == UNLOCKED and not target.unlocking:
         raise ValueError(f"unlock: this rank does not hold the lock on rank {rank}")
-    target.releasing = False
+    target.unlocking = False
     try:
-        give_up_lock(state, rank, deadline)
+        release_without_waiting(state, rank, deadline)
         flush(state, "unlock", rank, deadline)
     except (errors.TimeoutError, KeyboardInterrupt):
-        target.releasing = True
+        target.unlocking = True
         raise
-    if not site.direct and target.peer.absence != PENDING:
+    if not rma.direct and target.peer.absence != PENDING:
         raise failure("unlock", target.peer.absence, rank)
     return 0
 
 
-cdef int give_up_locks(WindowState state, ranks) except -1:
+cdef int release_all_without_waiting(WindowState state, ranks) except -1:
     """Release locks without waiting for any target, as a call does that has failed already."""
     for rank in ranks:
         with suppress(errors.Error):
-            give_up_lock(state, rank, NEVER)
+            release_without_waiting(state, rank, NEVER)
     return 0
 
 
 cdef int require_unlocked(WindowState state, str call) except -1:
     cdef int rank
-    for rank in range(state.exposure.site.size):
-        if state.exposure.site.targets[rank].lock_mode != UNLOCKED:
+    for rank in range(state.rma.size):
+        if state.rma.targets[rank].lock_mode != UNLOCKED:
             raise ValueError(f"{call}: this rank holds the lock on rank {rank}; unlock it first")
-        if state.exposure.site.targets[rank].claiming:
+        if state.rma.targets[rank].locking:
             raise ValueError(f"{call}: another thread is waiting for the lock on rank {rank}")
     return 0
 
@@ -268,10 +272,10 @@ cpdef int lock_all(WindowState state, double deadline) except -1:
     cdef int rank = 0
     require_unlocked(state, "lock_all")
     try:
-        for rank in range(state.exposure.site.size):
+        for rank in range(state.rma.size):
             acquire(state, rank, SHARED, deadline)
     except BaseException:
-        give_up_locks(state, range(rank))
+        release_all_without_waiting(state, range(rank))
         raise
     return 0
 
@@ -279,9 +283,9 @@ cpdef int lock_all(WindowState state, double deadline) except -1:
 cpdef int unlock_all(WindowState state, double deadline) except -1:
     """Release every lock that this rank holds, and then raise the first failure."""
     cdef int rank
-    cdef Target* targets = state.exposure.site.targets
-    held = [rank for rank in range(state.exposure.site.size)
-            if targets[rank].lock_mode != UNLOCKED or targets[rank].releasing]
+    cdef Target* targets = state.rma.targets
+    held = [rank for rank in range(state.rma.size)
+            if targets[rank].lock_mode != UNLOCKED or targets[rank].unlocking]
     if not held:
         raise ValueError("unlock_all: this rank holds no lock")
     failures = []
@@ -302,10 +306,10 @@ cpdef int fence(WindowState state, bint last, double deadline) except -1:
     require_unlocked(state, "fence")
     flush(state, "fence", -1, deadline)
     state.await_device()
-    state.fenced = not last
+    state.rma.fenced = not last
     state.start_barrier(FENCE).run(deadline)
     full_fence()
-    return state.exposure.count_writes()
+    return state.memory.count_writes()
 
 
 cdef list ranks_argument(WindowState state, ranks, str call):
@@ -317,7 +321,7 @@ cdef list ranks_argument(WindowState state, ranks, str call):
     if not hasattr(ranks, "__iter__"):
         raise TypeError(f"{call}: expected a Group or a list of ranks, not {ranks!r}")
     return list(dict.fromkeys([
-        rank_argument(rank, state.exposure.site.size, call, "rank") for rank in ranks]))
+        rank_argument(rank, state.rma.size, call, "rank") for rank in ranks]))
 
 
 cpdef int post(WindowState state, ranks) except -1:
@@ -349,7 +353,7 @@ cpdef int start(WindowState state, ranks, double deadline) except -1:
     state.posts = None
     full_fence()
     for rank in targets:
-        state.exposure.site.targets[<int>rank].started = True
+        state.rma.targets[<int>rank].started = True
     return 0
 
 
@@ -360,7 +364,7 @@ cpdef int complete(WindowState state, double deadline) except -1:
     flush(state, "complete", -1, deadline)
     targets, state.access_group = state.access_group, None
     for rank in targets:
-        state.exposure.site.targets[<int>rank].started = False
+        state.rma.targets[<int>rank].started = False
         start_sending(state.team, None, rank, <int>COMPLETED, "complete").release_to_caller()
     return 0
 
@@ -372,15 +376,15 @@ cpdef int wait(WindowState state, timeout) except -1:
     wait_all(state.completions, timeout)
     state.completions = None
     full_fence()
-    return state.exposure.count_writes()
+    return state.memory.count_writes()
 
 
 cpdef int end_accesses(WindowState state, double deadline) except -1:
     """Complete this rank's accesses and refuse further ones, before the window is freed."""
     require_unlocked(state, "free")
-    state.exposure.site.closing = True  # or another thread's access could outlast the flush
+    state.rma.closing = True  # or another thread's access could outlast the flush
     try:
         return flush(state, "free", -1, deadline)
     except BaseException:
-        state.exposure.site.closing = False
+        state.rma.closing = False
         raise
