@@ -23,6 +23,8 @@ from ucomm.core.transport.engine cimport DISAGREED, lock, unlock, unlock_after_c
 from ucomm.core.worker.request cimport NEVER, Request
 from ucomm.core.worker.worker cimport require_open
 
+from importlib import import_module
+
 from ucomm._util.format import name_ranks, warn
 from ucomm.core.ucx.resource_limits import shared_memory_remedy
 from ucomm.errors import ClosedError, Error
@@ -124,7 +126,7 @@ cdef Collective consider_gpus(Collective request):
     if (scope is None or not (scope.stream or scope.residents)) and not request.has_device_data():
         return request
     if on_gpus is None:
-        from ucomm.collectives.cuda.call import on_gpus
+        on_gpus = import_module("ucomm.collectives.cuda.call").on_gpus
     return on_gpus(request, scope)
 
 

@@ -21,6 +21,7 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import math
 import zlib
+from importlib import import_module
 
 import numpy as np
 
@@ -68,7 +69,7 @@ cdef object device_buffers():
     """Return the module for device arrays. It loads, or says what is missing, on first use."""
     global cuda_buffers
     if cuda_buffers is None:
-        from ucomm.core.cuda import buffers as cuda_buffers
+        cuda_buffers = import_module("ucomm.core.cuda.backend")
     return cuda_buffers
 
 
@@ -81,9 +82,7 @@ cdef object device_libraries():
 
 
 cdef object device_error(str call):
-    from ucomm.core.cuda import driver
-
-    error = driver.latest_failure()
+    error = device_buffers().latest_failure()
     return type(error)(f"{call}: {error}")
 
 

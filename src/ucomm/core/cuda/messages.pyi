@@ -1,4 +1,5 @@
 from typing import final
+from weakref import ref
 
 from typing_extensions import disjoint_base
 
@@ -6,6 +7,7 @@ from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.cuda.completion import Outstanding
 from ucomm.core.worker.request import Request
 from ucomm.core.worker.stream_request import Orderable
+from ucomm.core.worker.worker import Worker
 
 @disjoint_base
 class DeviceTransfer(Request):
@@ -21,7 +23,8 @@ class FollowerTransfer(DeviceTransfer): ...
 class LeaderTransfer(DeviceTransfer): ...
 
 def check_for_faults() -> bool: ...
-def start_delegate(address: int) -> None: ...
+def start_delegates(worker: Worker) -> None: ...
+def await_transfers(worker_reference: ref[Worker]) -> None: ...
 def check_stream(stream: int, outstanding: Outstanding | None, call: str, rank: int) -> None: ...
 
 @final

@@ -7,6 +7,7 @@ first waits for the array's events, so a slow kernel delays no other message.
 """
 
 cimport cython
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
@@ -26,15 +27,18 @@ from ucomm.core.cuda.launches cimport (
     CopyBatch, Strided, add_copy, begin_copies, describe_strided, launch_copies)
 from ucomm.core.cuda.pointer_info cimport Resident
 from ucomm.core.datatype.view cimport Block, Part
-from ucomm.core.p2p.delegation cimport end_delegation, tell_other_end
-from ucomm.core.p2p.pipeline_state cimport Delegation
+from ucomm.core.p2p.delegation cimport claim_delegation, end_delegation, tell_other_end
+from ucomm.core.p2p.pipeline_state cimport DelegateStarter, Delegation
 from ucomm.core.transport.engine cimport (
-    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Operation, lock, note_event, unlock,
+    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Engine, Operation, lock, note_event, unlock,
     unlock_after_change)
 from ucomm.core.transport.protocol cimport CUDA_FAILED, ENQUEUED, NO_HANDOFF, OFFERED
-from ucomm.core.worker.request cimport Request
+from ucomm.core.worker.request cimport NEVER, Request, wait_for
 from ucomm.core.worker.stream_request cimport Orderable
+from ucomm.core.worker.worker cimport Worker
 
+import functools
+import weakref
 from collections import defaultdict
 
 from ucomm.core.cuda import driver, housekeeping
@@ -432,10 +436,31 @@ cdef class LeaderTransfer(DeviceTransfer):
         return require_enqueued(queued)
 
 
-def start_delegate(size_t address):
-    """Start the transfer for the ``Delegation`` at this address."""
+def start_delegates(Worker worker):
+    """Start a transfer for each message that the engine has delegated."""
+    cdef Engine* engine = worker.engine
+    cdef DelegateStarter* starter = <DelegateStarter*>engine.handoffs
+    cdef Delegation* delegation
+    try:
+        if starter.owner == NULL:
+            waiter = functools.partial(await_transfers, weakref.ref(worker))
+            Py_INCREF(waiter)  # it lasts as long as the engine
+            starter.owner = <void*>waiter
+        while True:
+            lock(engine)
+            delegation = claim_delegation(engine)
+            unlock(engine)
+            if delegation == NULL:
+                return
+            start_transfer(delegation)
+    finally:
+        lock(engine)
+        starter.is_due = False
+        unlock_after_change(engine)
+
+
+cdef int start_transfer(Delegation* delegation) except -1:
     global active_transfers
-    cdef Delegation* delegation = <Delegation*>address
     kind = (
         UploadTransfer if delegation.landed != NULL else LeaderTransfer if delegation.leads
         else FollowerTransfer)
@@ -454,6 +479,26 @@ def start_delegate(size_t address):
         transfer.finished()
     finally:
         housekeeping.schedule(check_for_faults)
+    return 0
+
+
+@cython.final
+@cython.internal
+cdef class TransfersDone(Request):
+    """The condition that none of an engine's transfers is running."""
+
+    cdef bint is_met(self) except -1:
+        return not (<DelegateStarter*>self.worker.engine.handoffs).claimed
+
+    cdef str describe(self):
+        return "its leaving, with device arrays still being copied"
+
+
+def await_transfers(worker_reference):
+    """Wait for a worker's transfers before it leaves, since nothing runs their steps afterwards."""
+    cdef TransfersDone condition = TransfersDone.__new__(TransfersDone)
+    condition.worker = worker_reference()
+    wait_for(condition, NEVER)
 
 
 # Calls with ``stream=``, before their message starts

@@ -145,7 +145,7 @@ cdef void leave(Engine* engine) noexcept nogil:
     unlock_after_change(engine)
     if has_delegates:
         with gil:
-            (<object>starter.owner).await_delegates()
+            (<object>starter.owner)()
     while not try_leaving(engine, 1):
         pass
 

@@ -1,4 +1,4 @@
-# Hands a device message over to a delegate, which is code with the GIL in ``cuda/delegates``.
+# Hands a device message over to a delegate, which is code with the GIL in ``cuda/messages``.
 #
 # That serves a handoff between ranks that share a GPU, and an upload on a receive's CUDA stream.
 # Either end may decline, and the pipeline then moves the data itself.

@@ -27,8 +27,8 @@ from ucomm.core.p2p.matching cimport (
     prepare_transfer, send_to_self, start_receive, start_send, withdraw_receive)
 from ucomm.core.p2p.pipeline_state cimport (
     BUFFER_IS_COMING, DELEGATE_WHEN_READY, HAS_BUFFER, NOT_DELEGATED, STAGES, UNDECIDED,
-    WANTS_BUFFER, WANTS_DELEGATE, Pipeline, Stage, arrays_are_ready, close_pipeline,
-    finish_pipeline, note_failure, pipeline_at, send_control)
+    WANTS_BUFFER, WANTS_DELEGATE, DelegateStarter, Pipeline, Stage, arrays_are_ready,
+    close_pipeline, finish_pipeline, note_failure, pipeline_at, send_control)
 from ucomm.core.sys.list cimport Key, Link, add_entry, insert_before, make_empty
 from ucomm.core.transport.endpoint cimport abandon_post, fetch, finish_post, mark_absent
 from ucomm.core.transport.engine cimport (
@@ -532,9 +532,9 @@ cdef bint advance_receiving(Activity* activity) noexcept nogil:
 
 
 cdef int install_pipelines(Engine* engine) except -1:
-    from ucomm.core.worker.device_work import new_starter  # which needs this module
-
-    engine.handoffs = <void*><size_t>new_starter(<size_t>engine)
+    engine.handoffs = calloc(1, sizeof(DelegateStarter))  # like the engine, it is never freed
+    if engine.handoffs == NULL:
+        raise MemoryError()
     make_empty(&engine.pipelines)
     engine.open_send_stream = open_send_stream
     engine.open_receive_stream = open_receive_stream

@@ -42,9 +42,10 @@ cdef struct Delegation:  # what code with the GIL sees of a pipeline
     Origin other
     Operation* waiter  # completed when there is news, or the peer is gone
 
-cdef struct DelegateStarter:  # has a thread with the GIL start an engine's delegates
-    Operation operation
-    void* owner  # its Python object
+# Has a thread with the GIL start an engine's delegates.
+cdef struct DelegateStarter:
+    Operation operation  # a dummy, which `collect` finds among the finished operations
+    void* owner  # a Python function that waits for the delegates; NULL before the first
     bint is_due  # it is among the finished, or running
     int64_t claimed  # delegations that have not ended
 

@@ -9,10 +9,11 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.buffer cimport claim_room, device_error
+from ucomm.core.buffers.buffer cimport claim_room, device_buffers, device_error
 from ucomm.core.buffers.stream_scope cimport handle_of
 from ucomm.core.datatype.view cimport Descriptor, Part
 from ucomm.core.p2p.device_pipeline cimport next_without_buffer, provide_buffer
+from ucomm.core.p2p.pipeline_state cimport DelegateStarter
 from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, spin_briefly, wait
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport (
@@ -30,7 +31,6 @@ from time import sleep
 
 from ucomm import errors
 from ucomm._util.timeouts import check_timeout
-
 
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject:
@@ -68,6 +68,8 @@ def collect(Worker worker):
         unlock(engine)
         if operation == &engine.errand:
             provide_buffers(engine)
+        elif operation == &(<DelegateStarter*>engine.handoffs).operation:
+            device_buffers().start_delegates(worker)
         elif operation != NULL:
             request = <Request>operation.holder
             operation.holder = NULL
