@@ -23,7 +23,7 @@ from ucomm.aio.tags import Key, Kind, channel_of, context_of
 from ucomm.aio.transport import Send, UcxEndpoint, advance
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.transport.admission import ucx_address
-from ucomm.core.worker.asyncio_progress import pump_of, when_finished
+from ucomm.core.worker.request import loop_progress, when_finished
 
 _CONTROL_KEY = context_of(0, Kind.CONTROL), 0
 _CONTROL_MESSAGE = struct.Struct("<BQ")  # travels as the key of an empty message
@@ -81,7 +81,7 @@ class PeerConnection:
         with LOCK:
             if not self.ep.is_disconnected:
                 self.poller.attach(loop)
-                pump_of(self.ep.worker, loop).resident = True
+                loop_progress(self.ep.worker, loop).resident = True
             self.loop = loop
 
     def connect(self, instance_id: bytes, slot: int, address: bytes) -> None:

@@ -18,7 +18,8 @@ from ucomm.aio.probed_message import ProbedMessage, probe_message
 from ucomm.aio.tags import Key
 from ucomm.aio.transport import TransportRequest, UcxEndpoint
 from ucomm.core.buffers.buffer import Buffer
-from ucomm.core.worker.asyncio_progress import cancel_again, pump_of, wake
+from ucomm.core.worker.asyncio_progress import cancel_again, wake
+from ucomm.core.worker.request import RequestWatch, loop_progress
 from ucomm.errors import ClosedError
 
 GetBuffer = Callable[[ProbedMessage], Buffer]
@@ -45,24 +46,23 @@ class Waiter:
         """Sleep until notified, or until one of these requests has finished."""
         loop = get_running_loop()
         future = self._future = loop.create_future()
-        watched = []
+        watches = []
         try:
             for request in requests:
                 try:
-                    pump = pump_of(request.ep.worker, loop)
+                    progress = loop_progress(request.ep.worker, loop)
                 except ClosedError:  # another thread is closing the connection
                     return await sleep(0)
-                pump.resident = True
-                pump.watch(request, future)
-                watched.append((pump, request))
+                progress.resident = True
+                watches.append(RequestWatch(progress, request, future))
             if not self._is_notified:
                 await future
                 for request in requests:
                     request.ep.note_turn()
         finally:
             self._is_notified = False
-            for pump, request in watched:
-                pump.forget(request, future)
+            for watch in watches:
+                watch.close()
 
 
 class RecvTask(Task[Any]):

@@ -14,17 +14,12 @@ from ucomm.core.p2p.progress cimport Wait, drive, join_sleepers, leave_sleepers,
 from ucomm.core.sys.list cimport is_empty
 from ucomm.core.sys.system cimport (
     EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_read, load_acquire, now)
-from ucomm.core.transport.engine cimport Engine, Sleeper, is_pending
-from ucomm.core.worker.request cimport Request, Stall, before_returning
+from ucomm.core.transport.engine cimport Engine, Sleeper
 from ucomm.core.worker.worker cimport Worker, require_open
 
 import weakref
-from asyncio import CancelledError, current_task, get_running_loop
 from asyncio.events import _get_running_loop
 from contextlib import suppress
-
-from ucomm.core.worker.request import attend, collect
-
 
 cdef extern from "<fcntl.h>":
     enum:
@@ -35,7 +30,6 @@ cdef double STREAK_SECONDS = 250e-6  # the same, while a long transfer keeps mov
 cdef double LINGER_SECONDS = 60e-6  # to keep polling after any activity, since waking up costs more
 # to poll before using timers, if no descriptor would wake the loop
 cdef double BLOCKED_SECONDS = 1e-3
-cdef double STALL_SECONDS = 0.5  # after which a wait is reported as blocked
 
 # by the ids of loop and worker; their loops own them
 cdef object running = weakref.WeakValueDictionary()
@@ -50,6 +44,7 @@ cdef class LoopProgress:
     """
 
     cdef Worker worker
+    cdef object collect  # handles the requests that have finished
     cdef readonly object loop
     cdef public bint resident  # keep running even while nothing is awaited
     cdef Sleeper sleeper  # its eventfd is written when another thread changes the engine
@@ -133,7 +128,7 @@ cdef class LoopProgress:
             leave_sleepers(self.worker.engine, &self.sleeper)
         try:
             self.poll()
-            collect(self.worker)
+            self.collect(self.worker)
         finally:
             self.plan()
         return 0
@@ -182,22 +177,21 @@ cdef class LoopProgress:
             self.loop.call_later(nap_seconds(idle), self._after_nap)
         return 0
 
-    def watch(self, Request request, future):
-        """Wake the future when the request has finished. ``forget`` must follow."""
+    def watch(self, future, bint lengthy):
+        """Keep running while a future is awaited, and wake it on stopping. ``forget`` must follow.
+
+        ``lengthy`` says that it is for a transfer long enough to release the GIL.
+        """
         self.futures.add(future)
-        self.lengthy += request.lengthy
-        if self.stopped or not when_finished(request, future):
+        self.lengthy += lengthy
+        if self.stopped:
             wake(future)
         elif self.sleeper.link.next == NULL:
             self.schedule_step()
 
-    def forget(self, Request request, future):
+    def forget(self, future, bint lengthy):
         self.futures.discard(future)
-        self.lengthy -= request.lengthy
-        cdef FinishNotifier waiter = request.whole if type(
-            request.whole) is FinishNotifier else None
-        if waiter is not None and future in waiter.listeners:
-            waiter.listeners.remove(future)
+        self.lengthy -= lengthy
         if not (self.futures or self.resident or self.stopped or self.loop.is_closed()):
             self.schedule_step()  # in order to stop
 
@@ -215,16 +209,20 @@ cdef bint keep_driving(Engine* engine, double began) noexcept nogil:
     return True
 
 
-cpdef LoopProgress pump_of(Worker worker, loop):
-    """Return a loop's progress object for a worker, starting it if needed; on the loop's thread."""
+cpdef LoopProgress progress_of(Worker worker, loop, collect):
+    """Return a loop's progress object for a worker, and start it if necessary.
+
+    Call it on the loop's thread. ``collect(worker)`` is called after each round of progress.
+    """
     key = id(loop), id(worker)
-    cdef LoopProgress pump = running.get(key)
-    if pump is None:
+    cdef LoopProgress progress = running.get(key)
+    if progress is None:
         require_open(worker)
-        pump = LoopProgress.__new__(LoopProgress)
-        pump.start(worker, loop)
-        running[key] = pump
-    return pump
+        progress = LoopProgress.__new__(LoopProgress)
+        progress.collect = collect
+        progress.start(worker, loop)
+        running[key] = progress
+    return progress
 
 
 cpdef wake(future):
@@ -239,121 +237,8 @@ cpdef wake(future):
             loop.call_soon_threadsafe(wake, future)
 
 
-@cython.final
-cdef class FinishNotifier(Request):
-    """Notifies futures and functions when a request has finished.
-
-    It takes the place of the request's parent, and so is resumed as that would be.
-    """
-
-    cdef list listeners  # futures and functions
-
-    cdef int resume(self, Request step) except -1:
-        try:
-            step.whole = self.whole
-            if not is_cancelled_for_now(step):
-                step.finished()
-        finally:
-            for listener in self.listeners:
-                listener() if callable(listener) else wake(listener)
-        return 0
-
-
-cpdef bint when_finished(Request request, listener) except -1:
-    """Wake a future, or call a function on any thread, when the request has finished.
-
-    Returns False, and does neither, if it has finished already.
-    """
-    cdef FinishNotifier waiter = FinishNotifier.__new__(FinishNotifier)
-    waiter.listeners = [listener]
-    if type(request.whole) is FinishNotifier:
-        (<FinishNotifier>request.whole).listeners.append(listener)
-        return is_pending(request.operation)
-    waiter.whole = request.whole
-    return request.hold_for(waiter)
-
-
-cdef inline bint is_cancelled_for_now(Request request) except -1:
-    """Whether a receive is cancelled only until it is waited for again."""
-    return request.interrupted and request._takes_message and not request.blocking
-
-
-async def result_of(Request request):
-    """Implement ``await request``. If the task is cancelled, no message is lost."""
-    try:
-        await finish(request)
-    except CancelledError:
-        if not (request._takes_message and is_only_awaiter(request)):
-            raise
-        if cancel_for_now(request):
-            raise
-        await finish_despite_cancelling(request)
-    return request.wait()
-
-
-cdef bint is_only_awaiter(Request request) except -1:
-    """Whether no other task awaits the request."""
-    return type(request.whole) is not FinishNotifier or not (
-        <FinishNotifier>request.whole).listeners
-
-
-cdef bint cancel_for_now(Request request) except -1:
-    """Cancel a receive until it is waited for again, and return whether that has worked.
-
-    Its message then goes to the next receive, which may be this same request.
-    """
-    request.blocking = False
-    request.interrupted = request.withdraw()
-    collect(request.worker)
-    return request.interrupted or request._awaits_finished_ranks() or request.cancel()
-
-
-async def finish_despite_cancelling(Request request):
-    """Wait for a receive that has matched, although the task has been cancelled.
-
-    Its message cannot be put back, so it is returned. The cancellation is delivered again at the
-    task's next ``await``.
-    """
-    task = current_task()
-    while is_pending(request.operation):
-        with suppress(CancelledError):
-            await finish(request)
-    task.get_loop().call_soon(cancel_again, task)
-
-
 def cancel_again(task):
     """Cancel a task again without raising its count of cancellations."""
     if task.cancelling() and not task.done():  # else it was a timeout, whose block has ended
         task.cancel()
         task.uncancel()
-
-
-async def finish(Request request):
-    """Wait until the request has finished, checking for failures as a blocking wait does."""
-    cdef Worker worker = request.worker
-    cdef double began = now()
-    cdef Stall stall = None
-    try:
-        while is_pending(request.operation):
-            require_open(worker)
-            if worker.engine.absences:
-                request.stalled()
-            loop = get_running_loop()
-            future = loop.create_future()
-            pump = pump_of(worker, loop)
-            timer = loop.call_later(STALL_SECONDS, wake, future)
-            pump.watch(request, future)
-            try:
-                await future
-            finally:
-                timer.cancel()
-                pump.forget(request, future)
-            if is_pending(request.operation) and now() - began >= STALL_SECONDS / 2:
-                stall = attend(request, stall, began)
-    except Exception as error:
-        error.request = request
-        raise
-    finally:
-        if stall is not None:
-            worker.stalls.remove(stall)
-        before_returning(worker)

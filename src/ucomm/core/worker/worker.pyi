@@ -1,8 +1,6 @@
 from collections.abc import Callable, Mapping
 from threading import Thread
-from typing import final
-
-from ucomm.core.worker.request import Stall
+from typing import Any, final
 
 @final
 class Worker:
@@ -19,7 +17,7 @@ class Worker:
     @property
     def helper(self) -> Thread | None: ...
     @property
-    def stalls(self) -> list[Stall]: ...
+    def stalls(self) -> list[Any]: ...  # the worker only holds them for the layers above
     @property
     def has_rma(self) -> bool: ...
     @property
