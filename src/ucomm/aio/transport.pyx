@@ -21,11 +21,12 @@ from ucomm.core.p2p.matching cimport (
 from ucomm.core.p2p.progress cimport CHANGED, Wait, drive, wait
 from ucomm.core.sys.list cimport Entry, Key, make_empty, visit_entries
 from ucomm.core.sys.system cimport now
+from ucomm.core.transport.context_ids cimport CHUNKS, COLLECTIVE_BIT
 from ucomm.core.transport.endpoint cimport ALWAYS_COPIED, connect
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED, PENDING, Engine,
     Peer, Transfer, is_pending, lock, unlock, unlock_after_change)
-from ucomm.core.transport.protocol cimport CHUNKS, EAGER_CREDIT, Envelope
+from ucomm.core.transport.protocol cimport EAGER_CREDIT, Envelope
 from ucomm.core.worker.message_task cimport (
     SEND, MessageArgs, MessageTask, new_task, post_task, prepare_to_send, release_task,
     run_without_request)
@@ -187,7 +188,8 @@ cdef struct UnexpectedScan:
 cdef void list_message(Entry* entry, void* argument) noexcept nogil:
     cdef UnexpectedScan* scan = <UnexpectedScan*>argument
     cdef Message* message = <Message*>entry.owner
-    if (message.peer == scan.peer and entry.key.context & 1 and entry.key.context != CHUNKS):
+    if (message.peer == scan.peer and entry.key.context & COLLECTIVE_BIT
+            and entry.key.context != CHUNKS):
         scan.keys[scan.count] = entry.key
         scan.count += 1
 

@@ -8,6 +8,7 @@ from cpython.array cimport array, extend_buffer, resize
 from libc.stdint cimport INT64_MAX, int64_t
 
 from ucomm.collectives.tasks.team cimport Algorithm, Team
+from ucomm.core.transport.context_ids cimport team_id_of
 
 import threading
 import weakref
@@ -70,7 +71,7 @@ cdef class Recorder:
         self.events = array("q")
 
     cdef ArrivalLog log_of(self, Team team):
-        cdef int64_t context = team.queue.context >> 1
+        cdef int64_t context = team_id_of(team.queue.context)
         cdef ArrivalLog log = self.logs.get(context)
         if log is None:
             log = ArrivalLog.__new__(ArrivalLog)

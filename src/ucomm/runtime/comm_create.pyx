@@ -11,11 +11,11 @@ from ucomm.collectives.calls.gather cimport gather_payloads
 from ucomm.collectives.calls.results cimport Listing
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
+from ucomm.core.transport.context_ids cimport INTERNAL_BIT, team_id_of
 
 import numpy as np
 
 from ucomm.errors import MismatchError
-from ucomm.runtime import contexts
 from ucomm.runtime.group import Group
 
 
@@ -111,7 +111,7 @@ def subteam(Team team not None, ranks, context):
 
 def internal_team(Team team not None):
     """Return a team of the same ranks, for messages that the program must not see."""
-    return team.of_ranks(range(team.size), team.queue.context >> 1 | contexts.INTERNAL_BIT)
+    return team.of_ranks(range(team.size), team_id_of(team.queue.context | INTERNAL_BIT))
 
 
 cpdef object group_of(Team team):

@@ -11,11 +11,11 @@ from typing import Never
 from ucomm._util.auth import token_key
 from ucomm._util.format import calling_line
 from ucomm.core.transport.admission import without_key
+from ucomm.core.transport.context_ids import ContextIds
 from ucomm.core.ucx.tls import allows
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import ConfigError, Error
 from ucomm.runtime import finalize, ucx_select
-from ucomm.runtime.contexts import ContextIds
 from ucomm.runtime.remote_procs import Identity, RemoteProcs
 from ucomm.runtime.rendezvous import JobMap, Rendezvous, Timeouts
 from ucomm.runtime.watchdog import Watchdog

@@ -10,6 +10,7 @@ from ucomm.collectives.base.queue cimport abandon
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys.interrupts cimport despite_interrupt
+from ucomm.core.transport.context_ids cimport AGREEMENT_CONTEXT, team_id_of
 from ucomm.core.transport.engine cimport (
     DONE, PEER_LEFT, PENDING, Operation, complete, lock, unlock_after_change)
 from ucomm.core.worker.request cimport Request, deadline_of
@@ -19,7 +20,7 @@ from contextlib import suppress
 
 from ucomm._util.format import name_ranks
 from ucomm.errors import RankFailedError
-from ucomm.runtime import agree, contexts, team_calls
+from ucomm.runtime import agree, team_calls
 
 cdef str REVOKE_KEY = "revoke"
 
@@ -82,7 +83,7 @@ cdef Request start_agreement(Team team, str call, answer, conclude):
         request.agreement = despite_interrupt(
             lambda: team.job.watchdog.start_agreement(name, team.slots, answer, request.deliver))
     else:
-        shared = team.of_ranks(range(team.queue.size), contexts.AGREEMENT_CONTEXT)
+        shared = team.of_ranks(range(team.queue.size), team_id_of(AGREEMENT_CONTEXT))
         request.agreement = agree.start_agreement(shared, name, answer, request.deliver)
     return request
 

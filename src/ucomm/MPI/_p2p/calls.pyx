@@ -6,6 +6,7 @@ from libc.stdint cimport uint64_t
 from ucomm.core.buffers.buffer cimport Buffer, runs_overlap
 from ucomm.core.datatype.view cimport Part
 from ucomm.core.sys cimport always_inline  # no-cython-lint
+from ucomm.core.transport.context_ids cimport probe_context
 from ucomm.core.worker.message_task cimport (
     MessageArgs, MessageTask, release_task, run_without_request)
 from ucomm.core.worker.request cimport NEVER, Request as Native, before_returning
@@ -154,7 +155,7 @@ cdef object probe_for(Handle comm, str call, bint blocks, kind, int source, int 
             return True if kind is None else kind._of(NOBODY)
         if kind is not None:
             match_count += 1
-            match.context = <uint64_t>1 << 63 | match_count << 1  # which no communicator has
+            match.context = probe_context(match_count)
         address_receive(&args, state, None, source, tag, call)
         pattern = new_receive(state, &args, call)
         found = probe(pattern, blocks, NEVER, match.context)

@@ -10,6 +10,7 @@ from ucomm.core.datatype.view cimport Part, release_part
 from ucomm.core.p2p.matching cimport (
     Message, find_message, prepare_transfer, start_receive, start_send, withdraw_receive)
 from ucomm.core.sys.list cimport detach, insert_before
+from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DISAGREED, DONE, GARBLED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED,
     PENDING, Activity, Engine, is_pending)
@@ -55,7 +56,7 @@ cdef void launch(Task* task, Run* run, int peer, Part* part, int64_t tag,
     run.flying += 1
     flight.peer = peer
     flight.sending = sending
-    prepare_transfer(&flight.transfer, queue.context | 1, tag, queue.peers[peer], part)
+    prepare_transfer(&flight.transfer, queue.context | COLLECTIVE_BIT, tag, queue.peers[peer], part)
     flight.transfer.rank = queue.rank
     flight.transfer.request = task.request
     flight.transfer.stays_on_device = part == &flight.carrier  # a slice of something large

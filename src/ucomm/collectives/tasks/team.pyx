@@ -11,6 +11,7 @@ from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.sched.compiled cimport CompiledSchedule
 from ucomm.collectives.shm.protocol cimport MAX_RANKS
 from ucomm.collectives.shm.segment cimport release_segments
+from ucomm.core.transport.context_ids cimport context_of_team
 from ucomm.core.transport.engine cimport PEER_LEFT, PENDING, Peer, lock, unlock
 from ucomm.core.worker.request cimport NEVER, failure
 from ucomm.core.worker.worker cimport Worker, require_endpoint
@@ -71,7 +72,7 @@ cdef class Team:
         self.segment_state = UNTRIED if (
             1 < size <= MAX_RANKS and len(set(self.hosts)) == 1) else SETTLED
         self.queue.engine = worker.engine
-        self.queue.context = context << 1
+        self.queue.context = context_of_team(context)
         self.queue.rank = rank
         self.queue.size = size
         self.queue.peers = peers

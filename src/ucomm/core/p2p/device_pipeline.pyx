@@ -30,14 +30,15 @@ from ucomm.core.p2p.pipeline_state cimport (
     WANTS_BUFFER, WANTS_DELEGATE, DelegateStarter, Pipeline, Stage, arrays_are_ready,
     close_pipeline, finish_pipeline, note_failure, pipeline_at, send_control)
 from ucomm.core.sys.list cimport Key, Link, add_entry, insert_before, make_empty
+from ucomm.core.transport.context_ids cimport CHUNKS, pipeline_context
 from ucomm.core.transport.endpoint cimport abandon_post, fetch, finish_post, mark_absent
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Activity,
     Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready)
 from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.protocol cimport (
-    CHUNKS, CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, DROPPED, ENQUEUED, NEVER_RECEIVED,
-    NO_HANDOFF, OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, StreamNotice, stream_context)
+    CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, DROPPED, ENQUEUED, NEVER_RECEIVED, NO_HANDOFF,
+    OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, StreamNotice)
 from ucomm.core.ucx.cuda_calls cimport ucx_cuda_failures
 
 cdef enum:
@@ -85,7 +86,7 @@ cdef void listen(Pipeline* pipeline) noexcept nogil:
     if pipeline.listener.entry.link.next != NULL:
         return
     pipeline.listener.entry.key = Key(
-        stream_context(pipeline.peer.slot, pipeline.number, pipeline.sending), 0, 0)
+        pipeline_context(pipeline.peer.slot, pipeline.number, pipeline.sending), 0, 0)
     pipeline.listener.entry.owner = pipeline
     pipeline.listener.notify = on_control
     add_entry(&pipeline.engine.listeners, &pipeline.listener.entry)

@@ -6,9 +6,8 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
 from ucomm.core.sys.list cimport Entry, Key, add_entry, find_entry, remove_entry, visit_entries
+from ucomm.core.transport.context_ids cimport CHUNKS, team_id_of
 from ucomm.core.transport.engine cimport Engine
-from ucomm.core.transport.protocol cimport CHUNKS
-
 
 cdef enum:
     PAGE_WORDS = 16
@@ -48,7 +47,7 @@ cdef inline uint64_t* word_of(Engine* engine, uint64_t context, bint adds) noexc
 
 
 cdef inline uint64_t bit_of(uint64_t context) noexcept nogil:
-    return <uint64_t>1 << (context >> 1 & 63)
+    return <uint64_t>1 << (team_id_of(context) & 63)
 
 
 cdef inline void set_freed(Engine* engine, uint64_t context, bint freed) noexcept nogil:

@@ -2,6 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.datatype.view cimport Descriptor, Part, Residence
 from ucomm.core.sys.list cimport Entry, Key
+from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
 from ucomm.core.transport.engine cimport PENDING, Engine, Peer, Transfer
 from ucomm.core.transport.protocol cimport (
     EAGER_LIMIT, MANY_WAITING_SENDS, MESSAGE_OVERHEAD, OVERDRAFT, OVERDRAWING_LIMIT, Origin)
@@ -34,7 +35,7 @@ cdef inline void prepare_transfer(
     transfer.part = part
     transfer.peer = peer
     transfer.label_length = 0
-    transfer.collective = context & 1
+    transfer.collective = context & COLLECTIVE_BIT
     transfer.is_probe = transfer.exposed = transfer.stays_on_device = False
     transfer.synchronous = transfer.ordered = False
     transfer.posts = 0

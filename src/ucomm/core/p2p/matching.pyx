@@ -18,21 +18,22 @@ from ucomm.core.datatype.view cimport (
 from ucomm.core.p2p.discard cimport add_record, is_freed, remove_record, set_freed
 from ucomm.core.sys.list cimport (
     Entry, Key, add_entry, find_entry, remove_entry, resize, visit_entries)
+from ucomm.core.transport.context_ids cimport (
+    AGREEMENT_CONTEXT, CHUNKS, COLLECTIVE_BIT, INTERNAL_BIT, pipeline_context)
 from ucomm.core.transport.endpoint cimport (
     fetch, finish_post, mark_broken, post, post_control, reject, sender_of, set_handler)
 from ucomm.core.transport.engine cimport (
     DEVICE_FAILED, DISAGREED, DONE, GARBLED, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer,
     add_chore, complete, note_event)
 from ucomm.core.transport.protocol cimport (
-    ANY_VALUE, CHUNKS, CREDIT, DISCARDING, DROPPED, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE,
-    FEW_WAITING_SENDS, FRAGMENT, MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, TWIN_BIT,
-    Envelope, Origin, StreamNotice, stream_context)
+    ANY_VALUE, CREDIT, DISCARDING, DROPPED, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS,
+    FRAGMENT, MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, Envelope, Origin,
+    StreamNotice)
 from ucomm.core.ucx cimport ucp
 
 cdef enum:
     PATTERNS = 4  # of receive that can match a message: each wildcard or not
 
-cdef uint64_t ROLL_CALLS = 1ULL << 39  # the context that the teams of ``consensus`` take turns in
 cdef int64_t MAX_BYTES = 1 << 62  # so that sums of lengths cannot overflow
 
 
@@ -45,7 +46,7 @@ cdef inline Key pattern(const Key* key, int index) noexcept nogil:
 
 
 cdef inline int pattern_count(const Key* key) noexcept nogil:
-    return 1 if key.context & 1 else PATTERNS  # collectives use no wildcards
+    return 1 if key.context & COLLECTIVE_BIT else PATTERNS  # collectives use no wildcards
 
 
 cdef inline int pattern_of(const Key* receive) noexcept nogil:
@@ -246,7 +247,7 @@ cdef void refuse_pipeline(const Message* message, int kind) noexcept nogil:
     """Tell the sender of a device message that no clear-to-send will come, and why."""
     cdef StreamNotice notice = StreamNotice(kind, 0)
     post_control(
-        message.peer, NOTICE, stream_context(message.peer.our_slot, message.stream, True),
+        message.peer, NOTICE, pipeline_context(message.peer.our_slot, message.stream, True),
         &notice, sizeof(notice))
 
 
@@ -293,7 +294,7 @@ cdef void drop_half_received(Peer* peer) noexcept nogil:
 # Freed communicators
 
 cdef inline bint has_listener(Engine* engine, uint64_t context) noexcept nogil:
-    cdef Key key = Key(context & ~<uint64_t>1, 0, 0)
+    cdef Key key = Key(context & ~COLLECTIVE_BIT, 0, 0)
     return find_entry(&engine.listeners, &key, NULL) != NULL
 
 
@@ -302,8 +303,8 @@ cdef inline bint is_closed(Engine* engine, uint64_t context) noexcept nogil:
 
     An internal context is opened when first needed, so it counts only once its parent is freed.
     """
-    return is_freed(engine, context & ~TWIN_BIT) and not (
-        context & TWIN_BIT and has_listener(engine, context))
+    return is_freed(engine, context & ~INTERNAL_BIT) and not (
+        context & INTERNAL_BIT and has_listener(engine, context))
 
 
 cdef void drop_pushed_chunk(Engine* engine, const Message* message) noexcept nogil:
@@ -357,7 +358,7 @@ cdef void drop_queued(Engine* engine, uint64_t context) noexcept nogil:
     """Drop a communicator's unexpected messages, and those of its collectives."""
     cdef Key anything = Key(context, ANY_VALUE, ANY_VALUE)
     cdef Entry* entry = find_entry(&engine.unexpected, &anything, NULL)
-    cdef MessageSearch search = MessageSearch(context | 1, NULL)
+    cdef MessageSearch search = MessageSearch(context | COLLECTIVE_BIT, NULL)
     cdef size_t width = engine.unexpected.width
     cdef Message* message
     while entry != NULL:
@@ -379,7 +380,7 @@ cdef void drop_queued(Engine* engine, uint64_t context) noexcept nogil:
 cdef void find_closed(Entry* entry, void* found) noexcept nogil:
     cdef uint64_t context = entry.key.context
     if context != CHUNKS and is_closed((<Message*>entry.owner).peer.engine, context):
-        (<uint64_t*>found)[0] = context & ~<uint64_t>1
+        (<uint64_t*>found)[0] = context & ~COLLECTIVE_BIT
 
 
 cdef void drop_closed(Engine* engine) noexcept nogil:
@@ -396,7 +397,7 @@ cdef void drop_closed(Engine* engine) noexcept nogil:
 
 cdef void open_context(Engine* engine, uint64_t context) noexcept nogil:
     """Keep a communicator's messages again, if an interrupted call has made it once before."""
-    if not context & TWIN_BIT:
+    if not context & INTERNAL_BIT:
         set_freed(engine, context, False)
 
 
@@ -404,13 +405,13 @@ cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
     """Drop a communicator's messages, now and as they arrive. Its listener must have gone."""
     if engine.worker == NULL or engine.leaving or engine.helper_stopping:
         return  # the rank is ending, which discards them all and fails the sends that wait
-    if context == ROLL_CALLS or has_listener(engine, context):
+    if context == AGREEMENT_CONTEXT or has_listener(engine, context):
         return  # another team has the context, or will have
-    if not context & TWIN_BIT:
+    if not context & INTERNAL_BIT:
         set_freed(engine, context, True)
         drop_queued(engine, context)
-    if is_closed(engine, context | TWIN_BIT):
-        drop_queued(engine, context | TWIN_BIT)
+    if is_closed(engine, context | INTERNAL_BIT):
+        drop_queued(engine, context | INTERNAL_BIT)
 
 
 # Arrival
@@ -453,7 +454,7 @@ cdef inline bint read_header(Message* message, const char* header, size_t length
     message.rank = envelope.rank
     message.label = header + used
     message.label_length = length - used
-    return envelope.rank >= 0 and (envelope.tag != ANY_VALUE or envelope.context & 1)
+    return envelope.rank >= 0 and (envelope.tag != ANY_VALUE or envelope.context & COLLECTIVE_BIT)
 
 
 cdef inline bint lengths_agree(const Message* message) noexcept nogil:

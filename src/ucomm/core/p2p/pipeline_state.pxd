@@ -7,10 +7,11 @@ from libc.string cimport memcpy
 from ucomm.core.datatype.view cimport Block, Descriptor, Part, deallocate
 from ucomm.core.p2p.connection cimport Listener
 from ucomm.core.sys.list cimport Link, detach, remove_entry
+from ucomm.core.transport.context_ids cimport pipeline_context
 from ucomm.core.transport.endpoint cimport finish_post, post_control
 from ucomm.core.transport.engine cimport (
     DONE, PENDING, Activity, Engine, Operation, Peer, Transfer, complete, is_ready)
-from ucomm.core.transport.protocol cimport NOTICE, Origin, StreamNotice, stream_context
+from ucomm.core.transport.protocol cimport NOTICE, Origin, StreamNotice
 
 cdef enum:
     STAGES = 3
@@ -133,7 +134,7 @@ cdef inline void send_control(
         memcpy(&notice[1], data, length)
     post_control(
         pipeline.peer, NOTICE,
-        stream_context(pipeline.peer.our_slot, pipeline.number, not pipeline.sending), notice,
+        pipeline_context(pipeline.peer.our_slot, pipeline.number, not pipeline.sending), notice,
         sizeof(StreamNotice) + length)
 
 

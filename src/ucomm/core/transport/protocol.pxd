@@ -38,13 +38,6 @@ cdef enum:
     OVERDRAFT = 67108864
     ANY_VALUE = -1  # as a source or tag. String keys have hashes below it as their tags.
 
-cdef extern from "<stdint.h>":
-    const uint64_t CHUNKS "UINT64_MAX"  # the context of pipelines' chunks, tagged by their number
-
-cdef extern from *:
-    # Set in the internal context of an MPI communicator.
-    const uint64_t TWIN_BIT "(UINT64_C(1) << 40)"
-
 cdef enum:  # kinds of control message between the two ends of a pipeline
     NEVER_RECEIVED  # the receiver is leaving, so the send fails
     DROPPED  # the receiver has taken the message unread, so the send succeeds
@@ -69,7 +62,7 @@ cdef struct Origin:  # of one end of a pipeline. It ends an envelope's header wi
 cdef struct Envelope:
     int32_t slot
     int32_t rank
-    uint64_t context  # odd for collectives
+    uint64_t context  # see ``context_ids``
     int64_t tag
 
 cdef struct Control:
@@ -84,8 +77,3 @@ cdef inline int64_t checksum(const void* data, size_t length) noexcept nogil:
     for index in range(length):
         hashed = mix(hashed, (<const unsigned char*>data)[index] + 1)
     return <int64_t>hashed
-
-
-cdef inline uint64_t stream_context(int others_slot, int64_t number, bint sending) noexcept nogil:
-    """Return where one end of a pipeline listens. No communicator's context has bit 63."""
-    return <uint64_t>(2 + sending) << 62 | <uint64_t>others_slot << 40 | number

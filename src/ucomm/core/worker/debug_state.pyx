@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys.list cimport Entry, Link, is_empty, visit_entries
+from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
 from ucomm.core.transport.endpoint cimport bytes_being_fetched
 from ucomm.core.transport.engine cimport PENDING, Engine, Operation, Peer, is_pending, lock, unlock
 from ucomm.core.worker.request cimport Request
@@ -61,7 +62,7 @@ def pending_requests(Worker worker):
 
 
 cdef void note_plain_receive(Entry* entry, void* found) noexcept nogil:
-    (<bint*>found)[0] |= not (entry.key.context & 1)
+    (<bint*>found)[0] |= not (entry.key.context & COLLECTIVE_BIT)
 
 
 def has_receives(Worker worker):

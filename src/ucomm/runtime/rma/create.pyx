@@ -19,6 +19,7 @@ from ucomm.core.rma.state cimport Locks, Target, locks_bytes
 from ucomm.core.rma.window cimport Attachment, WinMemory
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.shared_memory cimport SharedMemory
+from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
 from ucomm.core.worker.request cimport NEVER
 from ucomm.core.worker.worker cimport require_endpoint
 from ucomm.runtime.rma.state cimport WindowState
@@ -158,7 +159,7 @@ def create(Team team, str flavor, info, Buffer own, owner, wrap):
             raise_first_problem(problems, call)
     cdef bint direct = all(could_be_direct) and state.segment is not None
     cdef WinMemory memory = WinMemory(
-        team.worker, state.team.queue.context | 1, team.slots, team.queue.rank)
+        team.worker, state.team.queue.context | COLLECTIVE_BIT, team.slots, team.queue.rank)
     try:
         if allocates:
             own = as_buffer(state.views[team.queue.rank] if state.segment is not None else (
