@@ -70,7 +70,7 @@ def test_the_unbroken_schedules_pass():
         ([[SendParts(1, (0,))]], "mixes spans and parts"),
     ],
 )
-def test_broken_span_schedules_fail(rounds, message):
+def test_broken_reduction_schedules_fail(rounds, message):
     with pytest.raises(ScheduleError, match=message):
         allreduce_with(*rounds)
 
@@ -87,13 +87,13 @@ def test_broken_span_schedules_fail(rounds, message):
         ([[SendParts(1, (0,)), ReceiveParts(1, (3,))]], "one that it lacks"),
     ],
 )
-def test_broken_part_schedules_fail(rounds, message):
+def test_broken_data_movement_schedules_fail(rounds, message):
     with pytest.raises(ScheduleError, match=message):
         allgather_with(*rounds)
 
 
 @pytest.mark.parametrize(("parts", "message"), [(2, "too few parts"), (4, "never sends on")])
-def test_a_wrong_number_of_parts_fails(parts, message):
+def test_a_wrong_number_of_blocks_fails(parts, message):
     with pytest.raises(ScheduleError, match=message):
         allgather_with([SendParts(1, (0,)), ReceiveParts(1, (2,))], parts=parts)
 

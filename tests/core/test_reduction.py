@@ -115,7 +115,7 @@ def assert_same_bits(actual, expected, context=""):
 
 
 @pytest.mark.parametrize("name", reduction.DTYPE_NAMES)
-def test_folds_match_numpy_bit_for_bit(variant, name):
+def test_reductions_match_numpy_bit_for_bit(variant, name):
     rng = np.random.default_rng(1)
     for op, source_count in itertools.product(sorted(OPS_BY_KIND[kind_of(name)]), (1, 2, 3, 4, 7)):
         sources = [operand(rng, name) for _ in range(source_count)]
@@ -162,7 +162,7 @@ def test_results_may_replace_any_source(variant, name):
 
 
 @pytest.mark.parametrize("name", ["int16", *HALF_NAMES, "float32"])
-def test_thousands_of_sources_fold_from_the_left(variant, name):
+def test_thousands_of_sources_are_reduced_from_the_left(variant, name):
     sources = list((np.random.default_rng(4).standard_normal((3000, 100)) * 9).astype(name))
     assert_same_bits(fold("sum", name, sources), expected_fold("sum", name, sources))
 

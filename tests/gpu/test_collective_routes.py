@@ -115,7 +115,7 @@ def test_a_function_as_op_gets_the_arrays_by_the_gpu_route(comm):
 
 @pytest.mark.slow
 @on_device_ranks(2, ROUTES)
-def test_data_beyond_the_arena_goes_through_it_in_rounds(comm):
+def test_data_beyond_the_staging_buffer_goes_through_it_in_rounds(comm):
     """Only rank 1 has to stage."""
     shape, place = (2, ARENA // 8 + 1001), ["cupy", "strided"][comm.rank]
     host, before = values(shape, comm.rank), comm.counters().get("cuda.scratch_bytes", 0)
@@ -184,7 +184,7 @@ def test_a_forced_algorithm_is_used_for_device_arrays_too(comm):
 
 
 @on_device_ranks(3, ROUTES)
-def test_a_timeout_names_the_rank_that_has_not_voted(comm):
+def test_a_timeout_names_the_rank_that_has_not_agreed_on_a_route(comm):
     x, aside = put(values(SMALL, comm.rank), "cupy"), comm.dup()
     comm.allreduce(x)
     if comm.rank == 2:

@@ -318,7 +318,7 @@ def test_a_graph_keeps_its_mappings_for_as_long_as_it_exists(comm):
 
 @on_device_ranks(2, ["direct"])
 def test_one_graph_does_not_set_the_flags_of_another(comm):
-    """The gather takes two votes, since its root has no memory for the parts at the first."""
+    """The gather takes two agreements, since at the first its root has no receive buffers."""
     first, second = new_stream(), new_stream()
     final, x, y = finished(*(put(values(SMALL, seed), "cupy") for seed in (comm.rank, 7, 8)))
     with first:

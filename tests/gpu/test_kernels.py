@@ -233,7 +233,7 @@ def grids_match():
                 check_grid(launch, noise(random, 1024), *grid, (offset, 800), True, (3, 5))
 
 
-def test_copy_grid_packs_and_unpacks_any_stretch(run):
+def test_copy_grid_packs_and_unpacks_any_byte_range(run):
     run(grids_match)
 
 

@@ -121,7 +121,7 @@ def test_calls_in_place_copy_x_behind_its_stream(comm, count):
 
 
 @on_device_ranks(2, ["direct"])
-def test_zeroing_the_parts_of_many_missing_neighbours_does_not_block_the_host(comm):
+def test_zeroing_the_blocks_of_many_missing_neighbours_does_not_block_the_host(comm):
     grid, host = comm.cart((2, 1, 1, 1, 1)), values((10, 4), comm.rank)
     expected = grid.neighbor_alltoall(host)
     with side_stream("cupy") as stream:

@@ -152,7 +152,7 @@ cdef bytes allocate_receives(Exchange request, Exchange described):
     for index in range(count):
         if index in new_buffers:
             buffer = new_buffers[index]
-            Py_INCREF(buffer.resident)  # which the part now owns
+            Py_INCREF(buffer.resident)  # which the view now owns
             take_over(&parts[index], &buffer.part, &arriving[index])
         elif parts[index].peer != NOBODY and not make_room(&parts[index], &arriving[index]):
             raise MemoryError()

@@ -30,11 +30,11 @@ from ucomm.core.cuda.launches cimport (
     begin_reductions, launch_copies, launch_reductions)
 from ucomm.core.cuda.nccl.communicator cimport NcclComm, join
 from ucomm.core.cuda.nccl.nccl cimport (
-    NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT32, NCCL_INT64, NCCL_INT8, NCCL_MAX, NCCL_MIN,
-    NCCL_PROD, NCCL_SUM, NCCL_UINT32, NCCL_UINT64, NCCL_UINT8, nccl)
+    NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT8, NCCL_INT32, NCCL_INT64, NCCL_MAX, NCCL_MIN,
+    NCCL_PROD, NCCL_SUM, NCCL_UINT8, NCCL_UINT32, NCCL_UINT64, nccl)
 from ucomm.core.datatype.reduction cimport (
-    COMPLEX128, COMPLEX64, FLOAT32, FLOAT64, INT32, INT64, INT8, MAX, MEAN, MIN, PROD, SUM, UINT32,
-    UINT64, UINT8)
+    COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT8, INT32, INT64, MAX, MEAN, MIN, PROD, SUM, UINT8,
+    UINT32, UINT64)
 from ucomm.core.datatype.view cimport Part
 from ucomm.core.sys.system cimport now
 from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING

@@ -1,8 +1,8 @@
 /* The device kernels, in what C11 and CUDA C++ have in common. kernels.h describes their arguments.
  *
  * Including this file defines no kernel. COPY_KERNEL(name) and REDUCE_KERNEL(op, dtype) define one
- * each, and UCOMM_ALL_KERNELS asks for all. Reductions give the same bits as the host's
- * kernels in ../kernels/reduce_kernels.h.
+ * each, and UCOMM_ALL_KERNELS asks for all. Reductions give the same bits as the host's kernels
+ * in ../kernels/reduce_kernels.h.
  */
 #include "kernels.h"
 
@@ -59,6 +59,7 @@ DEVICE i64 head_bytes(const char *address, int width, i64 nbytes)
 
 /* ---- Copies ---- */
 
+/* A thread's batch of copies, of one unit each. */
 typedef struct {
     char *targets[BATCH];
     const char *sources[BATCH];

@@ -200,7 +200,7 @@ def strided(shape, strides, int64_t itemsize):
 
 
 def blocks(displacements, parts):
-    """Return parts in the order given, each a layout or the length of a contiguous run."""
+    """Return blocks in the order given. Each of `parts` is a layout, or a number of bytes."""
     check_same_length(dict(displacements=displacements, parts=parts))
     cdef Integers places = Integers(displacements)
     cdef Integers lengths = Integers([0 if isinstance(part, Layout) else part for part in parts])

@@ -1,4 +1,8 @@
-# A part is one payload as the engine sees it: a description and the place of its bytes.
+# Buffer views: the C struct by which the engine knows a buffer, and the copies to and from one.
+#
+# A view has a descriptor (library, dtype, shape), an address, and a layout if the data is not
+# contiguous. A view of device memory also has a memory info. The descriptor travels with the data,
+# so a receiver can check it, or allocate for it, without a separate exchange of sizes.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
@@ -10,13 +14,13 @@ from ucomm.core.datatype.layout cimport (
 
 
 cdef enum:
-    MAX_DESCRIBED_DIMS = 5
+    MAX_DESCRIBED_DIMS = 5  # an array with more has a fingerprint, and is pickled
     DESCRIPTOR_HEAD = 16  # the bytes before the shape
-    MOST_EVENTS = 6
-    UNCACHED_FROM = 16777216  # an output this large would only flush the cache
+    MOST_EVENTS = 6  # that one memory info holds
+    UNCACHED_FROM = 16777216  # bytes; an output this large is written with non-temporal stores
     OPAQUE = 255  # the dtype code of anything that has no reduction kernel
 
-cdef enum:  # what a payload turns into at its receiver; host_arrays.py has the same list
+cdef enum:  # the kind of object that the receiver makes; host_arrays.py has the same list
     AS_NUMPY
     AS_TORCH
     AS_JAX
@@ -27,93 +31,99 @@ cdef enum:  # what a payload turns into at its receiver; host_arrays.py has the 
     AS_OBJECT
 
 cdef enum:  # descriptor flags
-    BYTE_SWAPPED = 1  # the caller's array was; the bytes that travel never are
-    ON_DEVICE = 2  # the memory kind; the host otherwise
-    FOLLOWS = 4  # only on the way: the data is not here, but comes in messages of its own
-    FROM_DEVICE = 8  # only on the way: those can be in device memory
-    LIBRARY_SHIFT = 4  # the bits from here up number a device array's library
+    BYTE_SWAPPED = 1  # the sender's array was; the bytes that travel are always in native order
+    ON_DEVICE = 2  # it is a device array
+    FOLLOWS = 4  # only in an envelope: the data comes separately, in a pipeline
+    FROM_DEVICE = 8  # only in an envelope: the pipeline's chunks may be in device memory
+    LIBRARY_SHIFT = 4  # the bits from here up are the number of a device array's library
 
-cdef enum:  # what a receiving part takes
-    TAKES_ANYTHING  # it has no memory yet
-    TAKES_SAME_SHAPE
-    TAKES_PREFIX  # also fewer rows, or into one dimension any shape that is small enough
-    TAKES_BYTES  # of any type, as MPI does; more than it holds arrive in new memory
+cdef enum:  # which messages fit a receive buffer
+    TAKES_ANYTHING  # none, since there is no memory yet; it is allocated on arrival
+    TAKES_SAME_SHAPE  # those of exactly its dtype and shape
+    TAKES_PREFIX  # also those with fewer rows, or if it has one dimension, any small enough
+    TAKES_BYTES  # any that are no longer, whatever their type, as in MPI
 
+# The type and shape of a payload. Only the dimensions in use are sent.
 cdef struct Descriptor:
-    uint8_t form
-    uint8_t dtype
+    uint8_t form  # AS_NUMPY and so on
+    uint8_t dtype  # a code from reduction.pxd, or OPAQUE
     uint8_t ndim
     uint8_t flags
-    uint32_t fingerprint  # of an opaque dtype and of further dimensions; else 0
+    uint32_t fingerprint  # a hash of an opaque dtype and of further dimensions; else 0
     int64_t nbytes
     int64_t shape[MAX_DESCRIBED_DIMS]
 
-cdef struct DeviceAllocation:  # of device memory, as the driver made it
-    uint64_t identity  # which no other allocation of the process ever has; 0 if not yet known
+# An allocation of device memory, as the driver knows it.
+cdef struct DeviceAllocation:
+    uint64_t identity  # the driver's buffer id, never reused in a process; 0 if unknown
     char* start
     int64_t nbytes
 
-cdef struct Residence:  # of data that the processor must not simply touch
+# The memory info of a device buffer: where it is, and what to wait for before touching it.
+cdef struct Residence:
     const Backend* backend
-    void* owner  # its Python object
-    void* device
-    DeviceAllocation allocation  # where it is shareable
-    bint shareable  # one run of memory that another process can map
-    bint pooled  # it is a block's, and begins it
-    bint mixed  # some of it is out of its device's reach
-    bint failed  # a driver call has, so the data cannot be trusted
-    bint pageable  # ordinary host memory after all, but a stream may be using it
+    void* owner  # the Python object that holds this struct
+    void* device  # its `Gpu`
+    DeviceAllocation allocation  # that it lies in, if it is shareable
+    bint shareable  # another process can map it by CUDA IPC
+    bint pooled  # it is the first field of a pool block
+    bint mixed  # some of it is out of reach of its device's kernels
+    bint failed  # a driver call on it has failed, so the data cannot be trusted
+    bint pageable  # it is ordinary host memory, but a stream may be using it
     int event_count
-    void* events[MOST_EVENTS]  # the work to wait for
-    int piece_count  # where the data is several parts, one after another
-    int pieces_ready
+    void* events[MOST_EVENTS]  # CUDA events after the work that the program has queued on it
+    int piece_count  # nonzero if it is a concatenation of several views
+    int pieces_ready  # how many of those have no events left
     Part* pieces
-    int64_t* ends  # of the pieces
+    int64_t* ends  # the byte offset at which each piece ends
 
+# A buffer view.
 cdef struct Part:
     Descriptor descriptor
-    char* data
+    char* data  # the base address, to which the layout's displacements are added
     const Node* layout  # NULL where the data is contiguous
     Residence* residence  # NULL for plain host memory
-    int peer  # in a collective: the rank it goes to or comes from
-    int position  # of an incoming part, among its sender's outgoing ones
-    uint8_t takes
-    bint owns_data
+    int peer  # in a collective: the rank that it is sent to or received from
+    int position  # of an incoming block: its number among its sender's outgoing ones
+    uint8_t takes  # of a receive buffer: TAKES_ANYTHING and so on
+    bint owns_data  # the engine has allocated the memory, and `release_part` frees it
 
-cdef struct Block:  # scratch memory of a device or pinned for it, with a stream of its own
+# A scratch block from a device's pool, with a CUDA stream of its own.
+cdef struct Block:
     Residence residence
     char* memory
     int64_t size
-    bint pinned
-    bint lost  # UCX or a peer may yet write to it, so it is never used again
+    bint pinned  # it is pinned host memory, and otherwise device memory
+    bint lost  # UCX or a peer may still write to it, so it is never reused
     void* stream
-    Block* next
+    Block* next  # in the pool's free list
 
-# All that the engine asks of a device. The modules that provide it load with the first device
-# array. A failure sets `failed` on the part that is written, or on the block.
+# The device functions that the engine needs, which `core.cuda` provides. A failure sets `failed` on
+# the buffer that is written, or on the block.
 cdef struct Backend:
-    bint (*is_ready)(Residence*) noexcept nogil  # whether its owner's earlier work has finished
-    void (*release)(Residence*) noexcept nogil  # takes the GIL
-    # Copy a stretch, and wait for that and for both parts to be ready. False if it failed.
+    bint (*is_ready)(Residence*) noexcept nogil  # whether all its events have happened
+    void (*release)(Residence*) noexcept nogil  # frees an array that was received; takes the GIL
+    # Wait for both buffers, copy a byte range, and wait for the copy. False if it failed.
     bint (*move)(Part* target, int64_t, const Part* source, int64_t, int64_t) noexcept nogil
     Block* (*take_block)(Residence*, int64_t nbytes, bint pinned) noexcept nogil  # or NULL
     void (*give_back)(Block*) noexcept nogil
-    # These queue work on the block's stream, for parts that are ready.
+    # These two enqueue work on the block's stream. The buffers must be ready.
     void (*start_copy)(
         Block*, char* packed, const Part*, int64_t offset, int64_t nbytes,
         bint packs) noexcept nogil
     void (*start_fold)(
         Block*, void* kernel, char* target, const void** sources, int source_count, int64_t count,
         int64_t itemsize, int64_t divisor) noexcept nogil
-    bint (*is_idle)(Block*) noexcept nogil
+    bint (*is_idle)(Block*) noexcept nogil  # whether that work has finished
 
 
 cdef inline size_t descriptor_size(const Descriptor* descriptor) noexcept nogil:
+    """Return how many bytes of a descriptor are in use."""
     return DESCRIPTOR_HEAD + 8 * min(<int>descriptor.ndim, <int>MAX_DESCRIBED_DIMS)
 
 
 cdef inline size_t copy_descriptor(void* target, const void* source) noexcept nogil:
-    """Copy only the dimensions in use, from an aligned address to any, and return the size."""
+    """Copy the used bytes of an aligned descriptor to any address, and return their number."""
     cdef size_t size = descriptor_size(<const Descriptor*>source)
     cdef size_t offset
     memcpy(target, source, DESCRIPTOR_HEAD)
@@ -123,6 +133,7 @@ cdef inline size_t copy_descriptor(void* target, const void* source) noexcept no
 
 
 cdef inline bint same_descriptor(const Descriptor* first, const Descriptor* second) noexcept nogil:
+    """Whether two descriptors have the same dtype and shape. Library and memory may differ."""
     cdef int axis
     if (first.nbytes != second.nbytes or first.dtype != second.dtype or first.ndim != second.ndim
             or first.fingerprint != second.fingerprint):
@@ -134,7 +145,7 @@ cdef inline bint same_descriptor(const Descriptor* first, const Descriptor* seco
 
 
 cdef inline void describe_bytes(Part* part, char* data, int64_t nbytes) noexcept nogil:
-    """Make a part of bytes that have a meaning only to the engine."""
+    """Fill in a view of plain contiguous bytes in host memory."""
     part.descriptor.form = AS_BYTES
     part.descriptor.dtype = OPAQUE
     part.descriptor.ndim = 0
@@ -148,29 +159,32 @@ cdef inline void describe_bytes(Part* part, char* data, int64_t nbytes) noexcept
     part.owns_data = False
 
 
-cdef inline bint fits(const Part* part, const Descriptor* offer) noexcept nogil:
-    """Whether the offered data can go straight into the part's memory."""
-    cdef const Descriptor* room = &part.descriptor
+cdef inline bint fits(const Part* part, const Descriptor* incoming) noexcept nogil:
+    """Whether data with this descriptor can be received straight into the view's memory."""
+    cdef const Descriptor* own = &part.descriptor
     cdef int axis
     if part.takes == TAKES_BYTES:
-        return offer.nbytes <= room.nbytes
-    if (part.takes == TAKES_ANYTHING or offer.form == AS_OBJECT or offer.dtype != room.dtype
-            or offer.fingerprint != room.fingerprint or offer.nbytes > room.nbytes):
+        return incoming.nbytes <= own.nbytes
+    if (part.takes == TAKES_ANYTHING or incoming.form == AS_OBJECT or incoming.dtype != own.dtype
+            or incoming.fingerprint != own.fingerprint or incoming.nbytes > own.nbytes):
         return False
-    if part.takes == TAKES_PREFIX and room.ndim == 1:
+    if part.takes == TAKES_PREFIX and own.ndim == 1:
         return True
-    if offer.ndim != room.ndim:
+    if incoming.ndim != own.ndim:
         return False
-    for axis in range(1, min(<int>room.ndim, <int>MAX_DESCRIBED_DIMS)):
-        if offer.shape[axis] != room.shape[axis]:
+    for axis in range(1, min(<int>own.ndim, <int>MAX_DESCRIBED_DIMS)):
+        if incoming.shape[axis] != own.shape[axis]:
             return False
     if part.takes == TAKES_PREFIX:
-        return room.ndim == 0 or offer.shape[0] <= room.shape[0]
-    return offer.nbytes == room.nbytes and (room.ndim == 0 or offer.shape[0] == room.shape[0])
+        return own.ndim == 0 or incoming.shape[0] <= own.shape[0]
+    return incoming.nbytes == own.nbytes and (own.ndim == 0 or incoming.shape[0] == own.shape[0])
 
 
 cdef inline char* allocate(int64_t nbytes) noexcept nogil:
-    """Memory aligned to a cache line. glibc's own aligned blocks, if large, are never reused."""
+    """Allocate memory aligned to a cache line, for ``deallocate`` to free; NULL on failure.
+
+    It aligns by hand, because glibc never reuses a large block from ``aligned_alloc``.
+    """
     cdef char* block = <char*>malloc(nbytes + 64)
     if block == NULL:
         return NULL
@@ -187,30 +201,37 @@ cdef inline void deallocate(char* memory) noexcept nogil:
         free(memory - memory[-1])
 
 
-cdef inline bint make_room(Part* part, const Descriptor* offer) noexcept nogil:
-    """Take the offer, into new memory if it does not fit. False when memory has run out."""
-    if not fits(part, offer):
-        part.data = allocate(offer.nbytes)
+cdef inline bint make_room(Part* part, const Descriptor* incoming) noexcept nogil:
+    """Prepare a view to receive data with this descriptor, in new memory if it does not fit.
+
+    Returns False if memory has run out.
+    """
+    if not fits(part, incoming):
+        part.data = allocate(incoming.nbytes)
         part.layout = NULL
         part.residence = NULL
         part.owns_data = part.data != NULL
         if not part.owns_data:
             return False
-    copy_descriptor(&part.descriptor, offer)
+    copy_descriptor(&part.descriptor, incoming)
     return True
 
 
-cdef inline void take_over(Part* part, const Part* room, const Descriptor* offer) noexcept nogil:
-    """As `make_room`, with a new device array."""
-    copy_descriptor(&part.descriptor, offer)
-    part.data = room.data
+cdef inline void take_over(
+        Part* part, const Part* array, const Descriptor* incoming) noexcept nogil:
+    """As ``make_room``, but the view takes ownership of a new device array."""
+    copy_descriptor(&part.descriptor, incoming)
+    part.data = array.data
     part.layout = NULL
-    part.residence = room.residence
+    part.residence = array.residence
     part.owns_data = True
 
 
 cdef inline void release_part(Part* part) noexcept nogil:
-    """Not under the engine's lock, if the part may own device memory."""
+    """Free the memory that a view owns, if any.
+
+    Device memory takes the GIL to free, so then the caller must not hold the engine's lock.
+    """
     if part.owns_data:
         part.owns_data = False
         if part.residence == NULL:
@@ -221,10 +242,12 @@ cdef inline void release_part(Part* part) noexcept nogil:
 
 
 cdef inline bint is_plain_run(const Part* part) noexcept nogil:
+    """Whether the data is contiguous and in host memory."""
     return part.layout == NULL and part.residence == NULL
 
 
 cdef inline bint is_shareable_run(const Part* part) noexcept nogil:
+    """Whether the data is contiguous, and in device memory that CUDA IPC can map."""
     return part.layout == NULL and part.residence != NULL and part.residence.shareable
 
 
@@ -234,7 +257,7 @@ cdef inline bint has_device_data(const Part* part) noexcept nogil:
 
 cdef inline bint download_part(
         char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
-    """As `read_part`, for a part with a residence. False if that failed."""
+    """As ``read_part``, for a device buffer. False if the copy has failed."""
     cdef Part target
     describe_bytes(&target, packed, nbytes)
     return part.residence.backend.move(&target, 0, part, offset, nbytes)
@@ -242,6 +265,7 @@ cdef inline bint download_part(
 
 cdef inline void upload_part(
         Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
+    """Copy packed host bytes into a byte range of a device buffer, and wait for that."""
     cdef Part source
     describe_bytes(&source, <char*>packed, nbytes)
     part.residence.backend.move(part, offset, &source, 0, nbytes)
@@ -249,7 +273,10 @@ cdef inline void upload_part(
 
 cdef inline void read_part(
         char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
-    """Only for host memory: a device can fail, and then nothing may be sent."""
+    """Pack a byte range of a host buffer.
+
+    A device buffer needs ``download_part``, whose failure the caller must check before it sends.
+    """
     if part.layout != NULL or nbytes >= LONG_COPY_BYTES:
         pack(packed, part.data, part.layout, offset, nbytes)
     elif nbytes:
@@ -258,6 +285,7 @@ cdef inline void read_part(
 
 cdef inline void write_part(
         Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
+    """Unpack bytes into a byte range of a host or device buffer."""
     if part.residence != NULL:
         upload_part(part, offset, packed, nbytes)
     elif part.layout != NULL or nbytes >= LONG_COPY_BYTES:
@@ -268,7 +296,10 @@ cdef inline void write_part(
 
 cdef inline void write_piece(
         Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
-    """As `write_part`, for one of many pieces, whose copy cannot tell how large the whole is."""
+    """As ``write_part``, for one fragment of a message.
+
+    If the whole buffer is too large for the cache, the fragment bypasses it.
+    """
     cdef int64_t length = 0
     cdef char* run = NULL
     if part.descriptor.nbytes >= UNCACHED_FROM and part.residence == NULL:
@@ -280,14 +311,15 @@ cdef inline void write_piece(
 
 
 cdef inline char* first_byte(const Part* part) noexcept nogil:
+    """Return the address of the first byte in packed order."""
     cdef int64_t length
     return part.data if part.layout == NULL else contiguous_run(part.data, part.layout, 0, &length)
 
 
 cdef inline bint copy_part(Part* target, const Part* source) noexcept nogil:
-    """Fill a part that has made room. False if a device failed.
+    """Copy all of ``source`` into a buffer that is large enough. False if a device has failed.
 
-    Parts that start at one address are the same memory.
+    Views that start at the same address are taken to be the same memory, and nothing is copied.
     """
     cdef Residence* residence = target.residence if source.residence == NULL else source.residence
     if first_byte(target) == first_byte(source):

@@ -12,7 +12,7 @@ Callers do not hold the engine's lock.
 """
 
 from libc.errno cimport ECONNREFUSED, EINVAL, errno
-from libc.stdint cimport INT64_MAX, int64_t, uint16_t, uint32_t, uint64_t, uint8_t
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport FILE, fclose, ferror, fgets, fopen, snprintf, sscanf
 from libc.stdlib cimport calloc
 from libc.string cimport strstr

@@ -75,7 +75,7 @@ def await_any(list requests, double deadline):
             if not wait_for(
                     condition, deadline, 1 if condition.has_one_worker else OTHER_WORKERS_SECONDS):
                 if condition.worker.engine.absences:
-                    condition.stalled()  # or short timeouts would hide an absence for ever
+                    condition.stalled()  # or short timeouts would hide a failure for ever
                 if not condition.is_met():
                     raise errors.TimeoutError(f"timed out in {condition.describe()}")
         return condition.index

@@ -234,7 +234,7 @@ cdef class Worker:
         if first == 0:
             engine.own_peer = peers[our_slot]
             strcpy(engine.own_peer.transport, "self")
-            if engine.queues != NULL:  # it mends, and so do its peers
+            if engine.queues != NULL:  # it repairs its FIFOs, and so do its peers
                 start_quiesce_thread(engine, engine.own_peer.echo_name)
         self.identities += [(job, index) for index in range(size)]
 
