@@ -51,7 +51,7 @@ cdef inline int pattern_count(const Key* key) noexcept nogil:
 
 cdef inline int pattern_of(const Key* receive) noexcept nogil:
     """Return the index for ``pattern`` that makes this key of a receive."""
-    if receive.context & 1:
+    if receive.context & COLLECTIVE_BIT:
         return 0
     return (receive.tag == ANY_VALUE) + 2 * (receive.source == ANY_VALUE)
 
