@@ -28,6 +28,7 @@ def test_the_source_uses_just_the_known_variables():
     files = [path for path in ROOT.glob("src/**/*") if path.suffix in (".py", ".pyx")]
     source = " ".join(path.read_text() for path in files)
     used = set(re.findall(f'"({NAME})"(?!\\()', source))  # a call is of one of C's macros
+    used -= set(re.findall(f"#define ({NAME})", source))
     used.update(re.findall(rf"\$\{{?({NAME})", (ROOT / "scripts" / "environment.sh").read_text()))
     assert used == env_registry.SETTINGS | env_registry.INTERNAL
 
