@@ -14,6 +14,7 @@ from cpython.number cimport PyIndex_Check
 from libc.string cimport memmove, memset
 
 from ucomm.MPI._base.handles cimport Handle
+from ucomm.MPI._datatype.exporters cimport Export, is_exporter, read_export
 
 import numpy as np
 
@@ -164,15 +165,15 @@ cpdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly
 
 
 cdef borrow(buffer self, obj, bint writable):
+    cdef Export export
     cdef Pin pin = pin_of(obj, writable)
     if pin is not None:
         self.view.buf, self.view.len = pin.view.buf, pin.view.len
         self.view.readonly, self.keeper = pin.view.readonly, pin
     else:
-        from ucomm.MPI._datatype.msgbuffer import export_memory
-
-        self.keeper, address, self.view.len, self.on_device = export_memory(obj, writable)
-        self.view.buf, self.view.readonly = <void*><size_t>address, not writable
+        self.keeper = export = read_export(obj, writable)
+        self.view.buf, self.view.len = export.view.data, export.view.nbytes
+        self.view.readonly, self.on_device = not writable, export.claims_device
     self.obj = obj
 
 
@@ -185,14 +186,10 @@ cdef Pin pin_of(obj, bint writable):
         raise BufferError(str(error)) from None
     except (BufferError, TypeError):
         # CuPy's and JAX's arrays have the protocol, and refuse it for device memory.
-        if isinstance(obj, np.ndarray) or not is_exchanged(obj):
+        if isinstance(obj, np.ndarray) or not is_exporter(obj):
             raise
         return None
     return pin
-
-
-cdef bint is_exchanged(obj) except -1:
-    return hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__")
 
 
 cdef buffer cut(buffer self, Py_ssize_t start, Py_ssize_t stop):

@@ -40,7 +40,6 @@ cdef class MessageOwner:
     cdef object obj  # what the caller passed as the memory
     cdef bint writable
     cdef bint is_absolute  # so only the driver knows whether it is on a device
-    cdef bint claims_device  # by the protocol that exported it
     cdef bint has_view
     cdef Py_buffer view
     cdef object export  # keeps the memory of an array that has no buffer protocol

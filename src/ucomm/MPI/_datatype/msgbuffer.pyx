@@ -23,37 +23,27 @@ from ucomm.core.datatype.view cimport (
     AS_OBJECT, Descriptor, Part, copy_part, describe_bytes, first_byte)
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer, exporter_of
+from ucomm.MPI._datatype.exporters cimport (
+    Export, is_device_address, is_exporter, read_export, require_usable)
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import array as stdlib_array
-import ctypes
-import functools
-import operator
 import os
-import warnings
-from types import SimpleNamespace
 
 import numpy as np
 
-from ucomm.core.arrays import host_arrays
-from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.arrays.version_counters import increment_version
-from ucomm.core.buffers.dlpack import borrow_capsule
 from ucomm.core.datatype import layout as layouts
 from ucomm.MPI._base import buffer_constants, constants
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._datatype import contents, predefined
+from ucomm.MPI._datatype.exporters import DeviceBytes, cuda_driver
 from ucomm.runtime import region
 
 cnp.import_array()
 
 cdef enum:
     DEVICE_LOOPS = 8  # what one kernel is asked to walk
-    DLPACK_HOST = 1
-    NO_STREAM = -1
-    LEGACY_STREAM = 1
-    MEMORY_TYPE = 2  # CUDA's attribute of a pointer
-    DEVICE_MEMORY = 2  # one of its values
 
 NUMBER_CODES = "?bBhHiIlLqQefdgFDG"  # NumPy's, for the dtypes that have a predefined datatype
 
@@ -161,19 +151,10 @@ cdef int count_write(MessageOwner owner) except -1:
     return 0
 
 
-def export_memory(obj, bint writable):
-    """Return an array's owner, address and size, and whether it claims to be on a device."""
-    cdef MessageSpec message
-    cdef MessageOwner owner = MessageOwner.__new__(MessageOwner)
-    owner.obj, owner.writable = obj, writable
-    find_memory(&message, owner, obj, True)
-    return owner, <size_t>message.low, message.high - message.low, owner.claims_device
-
-
 cdef object find_memory(MessageSpec* message, MessageOwner owner, obj, bint typed):
     if obj is None or obj is BOTTOM:
         set_bounds(message, NULL, 0)
-        owner.is_absolute = _driver() is not None
+        owner.is_absolute = cuda_driver() is not None
         return None
     if type(obj) is buffer and (<buffer>obj).on_device:
         return open_device_bytes(message, owner, <buffer>obj)
@@ -199,7 +180,7 @@ cdef object open_view(MessageSpec* message, MessageOwner owner, obj, bint typed)
     owner.has_view = True
     set_bounds(message, owner.view.buf, owner.view.len)
     if type(obj) is buffer and (<buffer>obj).obj is None:  # it was made from an address
-        owner.is_absolute = _driver() is not None
+        owner.is_absolute = cuda_driver() is not None
     if typed:
         return None
     code = "B" if owner.view.format == NULL else owner.view.format.decode()
@@ -220,136 +201,14 @@ cdef object open_device_bytes(MessageSpec* message, MessageOwner owner, buffer m
 
 cdef object open_export(MessageSpec* message, MessageOwner owner, obj):
     """Find the memory by DLPack or the CUDA array interface."""
-    cdef Buffer parsed = None
-    cdef cnp.ndarray view
-    if isinstance(obj, (BufferRegion, *host_arrays.tensor_types())):
-        parsed = as_buffer(plain_view(obj))  # which knows these libraries' streams
-    if parsed is not None:
-        view, is_bfloat16 = parsed.array, parsed.part.descriptor.dtype == reduction.BFLOAT16
-        require_usable(view, obj, owner.writable)
-        if owner.writable and host_arrays.form_of(obj) == host_arrays.Form.JAX:
-            raise BufferError("a JAX array is read-only, but the call would write to it")
-        owner.export, owner.claims_device = parsed, parsed.resident is not None
-    else:
-        by_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
-        view, is_bfloat16, owner.claims_device, stream = (
-            read_dlpack(obj) if by_dlpack else read_cuda_interface(obj))
-        require_usable(view, obj, owner.writable)
-        owner.export = view
-        if owner.claims_device and is_device_address(<size_t>view.data):
-            parsed = as_buffer(
-                DeviceBytes(<size_t>view.data, cnp.PyArray_NBYTES(view), stream, view))
-    owner.device = None if parsed is None or parsed.resident is None else parsed
+    cdef Export export = read_export(obj, owner.writable)
+    cdef cnp.ndarray view = export.view
+    owner.export, owner.device = export, export.device
     set_bounds(message, view.data, cnp.PyArray_NBYTES(view))
-    if is_bfloat16:
+    if export.is_bfloat16:
         return predefined.TYPEMAPS["BFLOAT16_T"]
     is_number = view.dtype.isnative and view.dtype.char in NUMBER_CODES
     return typemap_for(view.dtype.char) if is_number else BYTES
-
-
-cdef bint is_exporter(obj) except -1:
-    return not isinstance(obj, type) and (
-        hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__"))
-
-
-cdef int require_usable(view, obj, bint writable) except -1:
-    name = type(obj).__name__
-    if not view.flags.forc:
-        raise BufferError(
-            f"this {name} is not contiguous (shape {view.shape}, strides {view.strides}); "
-            "pass a contiguous copy, or the whole array with a datatype")
-    if writable and view.size and not view.flags.writeable:
-        raise BufferError(f"this {name} is read-only, but the call would write to it")
-    return 0
-
-
-# DLPack and the CUDA array interface, with mpi4py's exceptions
-#
-# Either may point at host memory, so only the CUDA driver says where the data is. A reader returns
-# a NumPy view, which must not be read if that is on a device; whether it is bfloat16; whether it
-# claims to be on a device; and the stream on which the data is being made.
-
-class DeviceBytes:
-    """A run of device memory, in a form that ``parse_buffer`` takes."""
-
-    def __init__(self, address, nbytes, stream, owner):
-        self.owner = owner
-        self.__cuda_array_interface__ = {
-            "version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, False),
-            "stream": stream}
-
-
-@functools.cache
-def _driver():
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-
-
-cdef bint is_device_address(size_t address) except -1:
-    """Ask the CUDA driver. In a process that has not used CUDA it declines, and starts nothing."""
-    driver, kind = _driver(), ctypes.c_uint(0)
-    if driver is not None:
-        driver.cuPointerGetAttribute(ctypes.byref(kind), <int>MEMORY_TYPE, ctypes.c_uint64(address))
-    return kind.value == DEVICE_MEMORY
-
-
-cdef tuple read_dlpack(obj):
-    kind, _ = map(operator.index, obj.__dlpack_device__())
-    on_host = kind == DLPACK_HOST
-    stream = None if on_host else <int>(NO_STREAM if _driver() is None else LEGACY_STREAM)
-    arguments = {} if on_host else {"stream": stream}
-    try:
-        capsule = obj.__dlpack__(max_version=(1, 0), **arguments)
-    except TypeError:
-        capsule = obj.__dlpack__(**arguments)
-    return *borrow_capsule(capsule, obj), not on_host, stream
-
-
-cdef tuple read_cuda_interface(obj):
-    where = f"{type(obj).__name__}.__cuda_array_interface__"
-    interface = getattr(obj, "__cuda_array_interface__", None)
-    if not hasattr(interface, "keys"):
-        raise TypeError(f"{where} is {interface!r}, not a dict")
-    for key in "data", "typestr", "shape":
-        if key not in interface:
-            raise KeyError(f"{where} has no {key!r}")
-    address, read_only = interface["data"]
-    shape = tuple(map(operator.index, interface["shape"]))
-    strides = interface.get("strides")
-    strides = None if strides is None else tuple(map(operator.index, strides))
-    dtype = item_type(interface["typestr"], interface.get("descr"), where)
-    if interface.get("mask") is not None:
-        raise BufferError(f"{where} has a mask; pass the data and the mask as two arrays")
-    if min(shape, default=0) < 0 or (strides is not None and len(strides) != len(shape)):
-        raise BufferError(f"{where} has the impossible shape {shape} with strides {strides}")
-    if 0 in shape:
-        return np.empty(shape, dtype), False, True, None
-    if not address:
-        raise BufferError(f"{where} has items but a null pointer")
-    view = np.asarray(SimpleNamespace(owner=obj, __array_interface__={
-        "version": 3, "data": (operator.index(address), bool(read_only)), "shape": shape,
-        "strides": strides, "typestr": dtype.str}))
-    stream = interface.get("stream")
-    is_ready = interface.get("version", 0) >= 3 and stream is None
-    return view, False, True, None if is_ready else stream or <int>LEGACY_STREAM
-
-
-cdef object item_type(typestr, descr, str where):
-    if not isinstance(typestr, str):
-        raise TypeError(f"{where} has the typestr {typestr!r}, which is no string")
-    if not typestr[2:].isdecimal():
-        raise ValueError(f"{where} has the typestr {typestr!r}, which names no size")
-    size = int(typestr[2:])
-    if typestr[0] not in "|=" + np.dtype(int).str[0]:
-        raise BufferError(f"{where} has the typestr {typestr!r}, whose byte order is not native")
-    if descr is not None and [tuple(field) for field in descr] != [("", typestr)]:
-        warnings.warn(f"{where} has fields, which are ignored", RuntimeWarning)
-    try:
-        return np.dtype(f"{typestr[1] if typestr[1] in 'biufc' else 'V'}{size}")
-    except TypeError:
-        return np.dtype(f"V{size}")
 
 
 # Describing items

@@ -24,7 +24,7 @@ from ucomm.core.arrays.subclasses import plain_view
 from ucomm.errors import Error
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype.msgbuffer import DeviceBytes
+from ucomm.MPI._datatype.exporters import DeviceBytes
 
 
 def new_state(CommState comm, str call, str flavor, memory, disp_unit, dict hints):
