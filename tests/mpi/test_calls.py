@@ -121,7 +121,7 @@ def test_buffers_that_overlap_send_what_they_held_before(native):
 def test_integers_are_not_taken_for_floats(native):
     MPI, comm = front(native)
     other = 1 - comm.rank
-    for _ in range(2):  # the second time, the ranks are connected and take a shortcut
+    for _ in range(2):  # the second time, the ranks are connected already
         comm.Send(np.ones(2, "q"), other)
         with refused(MPI.ERR_TYPE, f"rank {other} sent int64, but .* float64"):
             comm.Recv(np.zeros(2), other)

@@ -84,7 +84,7 @@ def test_a_later_turn_still_checks_types_and_bounds(native):
 
 
 @on_ranks(3)
-def test_sendrecv_of_every_size_around_the_shortcuts(native):
+def test_sendrecv_of_every_size_around_the_limits_of_its_protocols(native):
     MPI, comm = front(native)
     left, right, status = (comm.rank - 1) % 3, (comm.rank + 1) % 3, MPI.Status()
     for length in 0, 1, 4095, 4096, 4097, 8100, 32_800, 32_900, 65_536, 65_537:

@@ -1,9 +1,9 @@
 """The point-to-point methods of ``Comm``."""
 
-from ucomm.core.worker.request cimport deadline_of
+from ucomm.core.worker.request cimport Request, deadline_of
 from ucomm.runtime.p2p.payloads cimport (
-    probe_payload, receive_payload, send_payload, sendrecv_payload, start_receiving, start_sending,
-    start_sendrecv)
+    NO_WAIT, probe_payload, receive_payload, send_payload, sendrecv_payload, start_receiving,
+    start_sending)
 
 from ucomm.errors import ClosedError
 from ucomm.runtime.p2p.wildcard import ANY
@@ -47,8 +47,8 @@ cdef class MessageComm:
 
     def isendrecv(self, x, *, dest, source, tag=0, out=None, status=None, stream=None):
         """Start ``sendrecv``, and return its Request."""
-        return start_sendrecv(
-            team_of(self), x, dest, source, tag, out, status, stream).release_to_caller()
+        return (<Request>sendrecv_payload(
+            team_of(self), x, dest, source, tag, out, status, stream, NO_WAIT)).release_to_caller()
 
     def probe(self, source=ANY, tag=ANY, *, bint block=True, timeout=None):
         """Return the Status of the message that ``recv`` would get; unless blocking, maybe None."""

@@ -3,7 +3,6 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.datatype.view cimport Descriptor, Part
 from ucomm.core.transport.engine cimport Operation
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
@@ -31,7 +30,6 @@ cdef class Promise(Request):
 cpdef Promise promise(CommState state, hooks=*)
 cdef Promise with_nobody(CommState state)
 cdef object copy_to_host(Part* part)
-cdef Buffer host_copy(Buffer items)
 cdef int refuse_tag(int tag, str call) except -1
 cdef SendRequest new_send(CommState state, const MessageArgs* args, str call)
 cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call)

@@ -5,7 +5,7 @@ from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
-from ucomm.core.buffers.buffer cimport Buffer, dtype_text, parse_buffer, require_intact
+from ucomm.core.buffers.buffer cimport dtype_text, parse_buffer, require_intact
 from ucomm.core.datatype.view cimport TAKES_ANYTHING, Descriptor, Part, release_part
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport (
@@ -13,7 +13,7 @@ from ucomm.core.transport.engine cimport (
 from ucomm.core.worker.message_task cimport MessageArgs, drop_owner, waits_for_receive
 from ucomm.core.worker.request cimport Request, note_destination
 from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommState
-from ucomm.MPI._datatype.msgbuffer cimport copy_packed, items_buffer, packed_copy, types_clash
+from ucomm.MPI._datatype.msgbuffer cimport copy_packed, packed_copy, types_clash
 from ucomm.MPI._p2p.pickling cimport unpickled
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.runtime.p2p.requests cimport (
@@ -69,13 +69,6 @@ cdef object copy_to_host(Part* part):
     part.descriptor = descriptor
     part.descriptor.flags = 0
     return owner
-
-
-cdef Buffer host_copy(Buffer items):
-    if items is None:
-        return None
-    cdef Part part = items.part
-    return items_buffer(&part, copy_to_host(&part))
 
 
 cdef int refuse_tag(int tag, str call) except -1:

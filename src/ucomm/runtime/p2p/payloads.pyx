@@ -138,9 +138,9 @@ cdef object copy_if_overlapping(MessageArgs* send, const MessageArgs* receive):
     return copy
 
 
-cdef inline Scope open_scope(Team team, stream, bint blocking, str call):
+cdef inline Scope open_scope(Team team, stream, double deadline, str call):
     """Return the scope to parse a call with a CUDA stream in; None for a call without."""
-    return None if stream is None else open_stream_scope(team, stream, blocking, call)
+    return None if stream is None else open_stream_scope(team, stream, deadline != NO_WAIT, call)
 
 
 cdef Scope open_stream_scope(Team team, stream, bint blocking, str call):
@@ -259,13 +259,15 @@ cdef class PayloadRecvRequest(RecvRequest):
         return error
 
 
-cdef inline object end_receive(const MessageArgs* args, status):
+cdef inline object end_receive(Team team, const MessageArgs* args, status):
     """Return the result of a receive that has succeeded without a request."""
     try:
         fill_status(<Status>status, args.posted)
-        return received_part_of(<object>args.owner, &args.part, &args.posted.part.descriptor)
+        result = received_part_of(<object>args.owner, &args.part, &args.posted.part.descriptor)
     finally:
         release_task(args.posted)
+    before_returning(team.worker)
+    return result
 
 
 # Requests
@@ -285,103 +287,72 @@ cdef RecvRequest new_receive(Team team, const MessageArgs* args, out, status, st
     return request
 
 
-cdef inline Request start(Scope scope, SendRequest send, RecvRequest receive, bint is_copy=False):
-    if scope is None:
-        return post_requests(send, receive)
-    return on_stream.start_on_stream(scope, send, receive, is_copy)
+cdef inline object start(
+        Scope scope, SendRequest send, RecvRequest receive, double deadline, bint is_copy=False):
+    """Post the requests. Returns the result, or with NO_WAIT the call's request."""
+    cdef Request request = post_requests(send, receive) if scope is None else (
+        on_stream.start_on_stream(scope, send, receive, is_copy))
+    return request if deadline == NO_WAIT else request.run(deadline)
 
 
 # The calls
 
-cdef int send_payload(Team team, x, dest, tag, stream, double deadline, str call) except -1:
+cdef object send_payload(Team team, x, dest, tag, stream, double deadline, str call):
     cdef MessageArgs args
-    cdef Scope scope = open_scope(team, stream, True, call)
+    cdef Scope scope = open_scope(team, stream, deadline, call)
     _kept = parse_send(&args, team, x, dest, tag, call)
-    if scope is None and run_without_request(&args, NULL):
+    if deadline != NO_WAIT and scope is None and run_without_request(&args, NULL):
         release_task(args.posted)
-        return before_returning(team.worker)
-    start(scope, new_send_request(team, &args, call), None).run(deadline)
-    return 0
-
-
-cdef Request start_sending(Team team, x, dest, tag, str call, stream=None):
-    cdef MessageArgs args
-    cdef Scope scope = open_scope(team, stream, False, call)
-    _kept = parse_send(&args, team, x, dest, tag, call)
-    return start(scope, new_send_request(team, &args, call), None)
+        before_returning(team.worker)
+        return None
+    return start(scope, new_send_request(team, &args, call), None, deadline)
 
 
 cdef object receive_payload(Team team, source, tag, out, status, stream, double deadline, str call):
     cdef MessageArgs args
-    cdef Scope scope = open_scope(team, stream, True, call)
+    cdef Scope scope = open_scope(team, stream, deadline, call)
     _kept = parse_receive(&args, team, source, tag, out, status, call)
-    if scope is None and args.owner == <PyObject*>out and run_without_request(&args, NULL):
-        result = end_receive(&args, status)
-        before_returning(team.worker)
-        return result
-    return start(scope, None, new_receive(team, &args, out, status, call)).run(deadline)
-
-
-cdef Request start_receiving(Team team, source, tag, out, status, str call, stream=None):
-    cdef MessageArgs args
-    cdef Scope scope = open_scope(team, stream, False, call)
-    _kept = parse_receive(&args, team, source, tag, out, status, call)
-    return start(scope, None, new_receive(team, &args, out, status, call))
+    if may_do_without_request(scope, &args, out, deadline) and run_without_request(&args, NULL):
+        return end_receive(team, &args, status)
+    return start(scope, None, new_receive(team, &args, out, status, call), deadline)
 
 
 cdef object sendrecv_payload(Team team, x, dest, source, tag, out, status, stream, double deadline):
     cdef MessageArgs send, receive
     cdef str call = "sendrecv"
     if source is None:
-        clear_status(status)
-        if dest is None:
-            return with_nobody(team, stream).run(deadline)
-        send_payload(team, x, dest, tag, stream, deadline, call)
-        return None
-    if dest is None:
+        require_status(status, call)
+        if status is not None:
+            (<Status>status).source = (<Status>status).tag = None
+            (<Status>status).nbytes = 0
+        if dest is not None:
+            return send_payload(team, x, dest, tag, stream, deadline, call)
+    elif dest is None:
         return receive_payload(team, source, tag, out, status, stream, deadline, call)
-    cdef Scope scope = open_scope(team, stream, True, call)
-    _target = parse_receive(&receive, team, source, tag, out, status, call)
-    _payload = parse_send(&send, team, x, dest, tag, call)
-    copy = copy_if_overwritten(&send, &receive)
-    if scope is None and receive.owner == <PyObject*>out and run_without_request(&send, &receive):
-        release_task(send.posted)
-        result = end_receive(&receive, status)
-        before_returning(team.worker)
-        return result
-    return start(scope, new_send_request(team, &send, call),
-                 new_receive(team, &receive, out, status, call), copy is not None).run(deadline)
-
-
-cdef Request start_sendrecv(Team team, x, dest, source, tag, out, status, stream):
-    cdef MessageArgs send, receive
-    cdef str call = "sendrecv"
+    cdef Scope scope = open_scope(team, stream, deadline, call)
     if source is None:
-        clear_status(status)
-        return with_nobody(team, stream) if dest is None else start_sending(
-            team, x, dest, tag, call, stream)
-    if dest is None:
-        return start_receiving(team, source, tag, out, status, call, stream)
-    cdef Scope scope = open_scope(team, stream, False, call)
+        scope = None  # which closes it
+        return with_nobody(team) if deadline == NO_WAIT else with_nobody(team).run(deadline)
     _target = parse_receive(&receive, team, source, tag, out, status, call)
     _payload = parse_send(&send, team, x, dest, tag, call)
     copy = copy_if_overwritten(&send, &receive)
+    if may_do_without_request(scope, &receive, out, deadline) and run_without_request(
+            &send, &receive):
+        release_task(send.posted)
+        return end_receive(team, &receive, status)
     return start(scope, new_send_request(team, &send, call),
-                 new_receive(team, &receive, out, status, call), copy is not None)
+                 new_receive(team, &receive, out, status, call), deadline, copy is not None)
 
 
-cdef int clear_status(status) except -1:
-    require_status(status, "sendrecv")
-    if status is not None:
-        (<Status>status).source = (<Status>status).tag = None
-        (<Status>status).nbytes = 0
-    return 0
+cdef inline bint may_do_without_request(
+        Scope scope, const MessageArgs* receive, out, double deadline) noexcept:
+    """Any ``out`` but a plain array takes Python code to finalize, which can be interrupted."""
+    return deadline != NO_WAIT and scope is None and receive.owner == <PyObject*>out
 
 
-cdef Request with_nobody(Team team, stream):
+cdef Request with_nobody(Team team):
     """Return the request of a ``sendrecv`` that has neither peer."""
     cdef SendRecvRequest request = SendRecvRequest.__new__(SendRecvRequest)
-    open_scope(team, stream, False, "sendrecv")  # which checks the stream
     require_open(team.worker)
     request.worker, request.operation = team.worker, &request.joint
     return request
