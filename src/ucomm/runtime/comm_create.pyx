@@ -8,7 +8,7 @@ its own kind of communicator, or None on a rank that is left out.
 from ucomm._util.arguments cimport integer
 from ucomm.collectives.base.signature cimport ALLGATHER, CART, CREATE, DUP, GRAPH, SPLIT
 from ucomm.collectives.calls.gather cimport gather_payloads
-from ucomm.collectives.calls.results cimport Listing
+from ucomm.collectives.calls.results cimport ListResult
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.transport.context_ids cimport INTERNAL_BIT, team_id_of
@@ -34,7 +34,7 @@ cdef Collective init_subteam(Team team, int kind, argument, choose_ranks, wrap):
             made.append(team.of_ranks(ranks, offers[ranks[0]][0]))
         return wrap(made[0])
 
-    cdef Listing request = gather_payloads(
+    cdef ListResult request = gather_payloads(
         team, kind, ALLGATHER, (team.job.contexts.new(), argument), -1)
     request.convert = convert
     return request

@@ -14,10 +14,10 @@ from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     FUNCTION_OP, GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
     NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
+from ucomm.collectives.calls.bcast_scatter cimport sized_bcast
 from ucomm.collectives.calls.generic_reduce cimport (
     BY_SHARES, OperandGather, choose_generic, new_operand_gather)
 from ucomm.collectives.calls.peers cimport family_of, has_root
-from ucomm.collectives.calls.sized_bcast cimport sized_bcast
 from ucomm.collectives.tasks.composite cimport new_program
 from ucomm.collectives.tasks.request cimport (
     INLINE_BLOCKS, CollArgs, Collective, Exchange, follow_device, incoming, init_barrier,
@@ -27,8 +27,7 @@ from ucomm.core.datatype.view cimport Part
 from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport (
-    MessageSpec, describe_block, describe_items, pack_items, packed_copy, types_clash,
-    unpack_items)
+    MessageSpec, describe_block, describe_items, pack_items, packed_copy, types_clash, unpack_items)
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_message_v, parse_message_w
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap
 from ucomm.MPI._p2p.transfers cimport clash, truncation

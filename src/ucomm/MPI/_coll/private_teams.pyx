@@ -1,4 +1,4 @@
-"""The team that a persistent collective has to itself.
+"""Gives each persistent collective a team of its own.
 
 A team's collectives match in the order in which they start. Persistent ones match in the order in
 which they were made, and ranks may start them in any order, so they cannot share a team.
@@ -26,7 +26,7 @@ cdef object with_segments = weakref.WeakSet()
 
 
 cdef dict idle_teams(CommState state):
-    """Those of freed requests, which save mapping new segments, by their context and progress."""
+    """Return the teams of freed requests, by context and progress. Their segments are mapped."""
     cdef Team team
     cdef dict idle = {}
     for team in list(state.spare_teams):

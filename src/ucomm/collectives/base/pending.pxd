@@ -7,39 +7,39 @@ from ucomm.core.transport.engine cimport Transfer
 
 cdef enum:  # tags
     STEP_TAG = 0
-    ODD_WINDOW_TAG = 1
-    LARGE_PART_TAG = 2
-    FIRST_ENTRY_TAG = 3  # of the parts that follow a directory in shared memory
+    ODD_SEGMENT_TAG = 1
+    LARGE_BLOCK_TAG = 2
+    FIRST_ENTRY_TAG = 3  # of the blocks that follow a directory in shared memory
 
 cdef enum:  # directions of a transfer, as bits
     SENDS = 1
     RECEIVES = 2
 
-cdef struct Flight:
+cdef struct PendingTransfer:
     Transfer transfer
-    Part carrier  # of a span or a bundle
+    Part view  # of a range of slices, or of a bundle
     int peer
     bint sending
     const void* unpacks  # the step whose bundle this receives
 
-cdef struct Run:  # the transfers of a task's current round. Executors' states begin with one.
-    Run* twin  # which works on the next window meanwhile
-    void (*release)(Run* run) noexcept nogil  # lets go of what the executor holds; may be NULL
-    Flight* flights
-    int flying
-    int landed
+cdef struct ExecState:  # the transfers of a task's current round. Executors' states begin with one.
+    ExecState* next  # which works on the next pipeline segment meanwhile
+    void (*release)(ExecState* run) noexcept nogil  # frees what the executor holds; or NULL
+    PendingTransfer* transfers
+    int posted
+    int completed
 
 
-cdef inline Flight* next_flight(Run* run) noexcept nogil:
-    cdef Flight* flight = &run.flights[run.flying]
-    flight.carrier.owns_data = False
-    flight.unpacks = NULL
-    return flight
+cdef inline PendingTransfer* next_transfer(ExecState* run) noexcept nogil:
+    cdef PendingTransfer* pending = &run.transfers[run.posted]
+    pending.view.owns_data = False
+    pending.unpacks = NULL
+    return pending
 
 
-cdef Run* add_run(Task* task, size_t size, int most_flights) noexcept nogil
-cdef void launch(Task* task, Run* run, int peer, Part* part, int64_t tag,
-                 bint sending) noexcept nogil
-cdef bint round_is_over(Task* task, Run* run) noexcept nogil
-cdef bint has_pending(const Run* run, int directions, int peer) noexcept nogil
-cdef void free_run(Task* task) noexcept nogil
+cdef ExecState* add_exec_state(Task* task, size_t size, int max_transfers) noexcept nogil
+cdef void post_transfer(
+    Task* task, ExecState* run, int peer, Part* part, int64_t tag, bint sending) noexcept nogil
+cdef bint round_is_over(Task* task, ExecState* run) noexcept nogil
+cdef bint has_pending(const ExecState* run, int directions, int peer) noexcept nogil
+cdef void free_exec_states(Task* task) noexcept nogil

@@ -1,4 +1,4 @@
-"""The messages that a collective has under way. Callers hold the engine's lock."""
+"""Posts and tracks the point-to-point transfers of a collective. Callers hold the engine's lock."""
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
@@ -16,144 +16,147 @@ from ucomm.core.transport.engine cimport (
     PENDING, Activity, Engine, is_pending)
 
 
-cdef struct Leftover:  # the sends of a halted task, whose memory stays for good
+cdef struct OrphanedSends:  # the sends of a cancelled task, whose memory is never freed
     Activity activity
     Engine* engine
-    const Run* run
+    const ExecState* run
 
 
-cdef Run* add_run(Task* task, size_t size, int most_flights) noexcept nogil:
-    """Zeroed memory of this size that begins with a Run. NULL if that failed the queue."""
-    cdef Run* run = <Run*>calloc(1, size + most_flights * sizeof(Flight))
+cdef ExecState* add_exec_state(Task* task, size_t size, int max_transfers) noexcept nogil:
+    """Give the task a zeroed executor's state of this size. NULL if that failed the queue."""
+    cdef ExecState* run = <ExecState*>calloc(1, size + max_transfers * sizeof(PendingTransfer))
     if run == NULL:
         fail(task.queue, NO_MEMORY, task.queue.rank)
         return NULL
-    run.flights = <Flight*>(<char*>run + size)
-    run.twin = <Run*>task.run
+    run.transfers = <PendingTransfer*>(<char*>run + size)
+    run.next = <ExecState*>task.run
     task.run = run
     task.halt = halt
     return run
 
 
-cdef void free_run(Task* task) noexcept nogil:
-    cdef Run* run
+cdef void free_exec_states(Task* task) noexcept nogil:
+    cdef ExecState* run
     cdef int index
     while task.run != NULL:
-        run = <Run*>task.run
-        task.run = run.twin
-        for index in range(run.flying):
-            release_part(&run.flights[index].carrier)
+        run = <ExecState*>task.run
+        task.run = run.next
+        for index in range(run.posted):
+            release_part(&run.transfers[index].view)
         if run.release != NULL:
             run.release(run)
         free(run)
 
 
-cdef void launch(Task* task, Run* run, int peer, Part* part, int64_t tag,
-                 bint sending) noexcept nogil:
-    """Start the next flight's transfer."""
+cdef void post_transfer(
+        Task* task, ExecState* run, int peer, Part* part, int64_t tag, bint sending) noexcept nogil:
+    """Post a send or a receive, as the transfer that ``next_transfer`` has returned."""
     cdef Queue* queue = task.queue
-    cdef Flight* flight = &run.flights[run.flying]
-    run.flying += 1
-    flight.peer = peer
-    flight.sending = sending
-    prepare_transfer(&flight.transfer, queue.context | COLLECTIVE_BIT, tag, queue.peers[peer], part)
-    flight.transfer.rank = queue.rank
-    flight.transfer.request = task.request
-    flight.transfer.stays_on_device = part == &flight.carrier  # a slice of something large
-    flight.transfer.label = <const char*>&task.signature
-    flight.transfer.label_length = sizeof(Signature)
-    (start_send if sending else start_receive)(queue.engine, &flight.transfer)
+    cdef PendingTransfer* pending = &run.transfers[run.posted]
+    run.posted += 1
+    pending.peer = peer
+    pending.sending = sending
+    prepare_transfer(
+        &pending.transfer, queue.context | COLLECTIVE_BIT, tag, queue.peers[peer], part)
+    pending.transfer.rank = queue.rank
+    pending.transfer.request = task.request
+    pending.transfer.stays_on_device = part == &pending.view  # a slice of something large
+    pending.transfer.label = <const char*>&task.signature
+    pending.transfer.label_length = sizeof(Signature)
+    (start_send if sending else start_receive)(queue.engine, &pending.transfer)
 
 
-cdef void report(Task* task, Flight* flight) noexcept nogil:
-    cdef int64_t outcome = flight.transfer.operation.outcome
+cdef void report(Task* task, PendingTransfer* pending) noexcept nogil:
+    """Revoke the queue because of a transfer that has failed."""
+    cdef int64_t outcome = pending.transfer.operation.outcome
     cdef Signature theirs
     cdef Message* message
     if outcome == DISAGREED:
-        message = find_message(task.queue.engine, &flight.transfer)
+        message = find_message(task.queue.engine, &pending.transfer)
         if message == NULL or message.label_length != sizeof(theirs):
-            fail(task.queue, GARBLED if message != NULL else PEER_FAILED, flight.peer)
+            fail(task.queue, GARBLED if message != NULL else PEER_FAILED, pending.peer)
             return
         memcpy(&theirs, message.label, sizeof(theirs))
-        disagree(task.queue, flight.peer, &theirs)
+        disagree(task.queue, pending.peer, &theirs)
     elif outcome == DEVICE_FAILED or outcome == CANCELLED:
         fail(task.queue, outcome, task.queue.rank)
     else:
-        fail(task.queue, DEVICE_FAILED if outcome == PEER_DEVICE_FAILED else outcome, flight.peer)
+        fail(task.queue, DEVICE_FAILED if outcome == PEER_DEVICE_FAILED else outcome, pending.peer)
 
 
-cdef bint round_is_over(Task* task, Run* run) noexcept nogil:
+cdef bint round_is_over(Task* task, ExecState* run) noexcept nogil:
+    """Whether all posted transfers have finished well. If so, the next round may post its own."""
     cdef bint over = True
     cdef int64_t outcome
     cdef int index
-    for index in range(run.landed, run.flying):
-        outcome = run.flights[index].transfer.operation.outcome
+    for index in range(run.completed, run.posted):
+        outcome = run.transfers[index].transfer.operation.outcome
         if outcome == PENDING:
             over = False
         elif outcome != DONE:
-            report(task, &run.flights[index])
+            report(task, &run.transfers[index])
             return False
         elif over:
-            run.landed += 1
+            run.completed += 1
     if over:
-        for index in range(run.flying):
-            release_part(&run.flights[index].carrier)
-        run.flying = run.landed = 0
+        for index in range(run.posted):
+            release_part(&run.transfers[index].view)
+        run.posted = run.completed = 0
     return over
 
 
-cdef bint has_pending(const Run* run, int directions, int peer) noexcept nogil:
+cdef bint has_pending(const ExecState* run, int directions, int peer) noexcept nogil:
     """Whether a transfer in one of these directions is unfinished. ``peer`` may be EVERYONE."""
-    cdef const Flight* flight
+    cdef const PendingTransfer* pending
     cdef int index
     while run != NULL:
-        for index in range(run.landed, run.flying):
-            flight = &run.flights[index]
-            if directions & (SENDS if flight.sending else RECEIVES) and (
-                    peer in (EVERYONE, flight.peer)) and is_pending(&flight.transfer.operation):
+        for index in range(run.completed, run.posted):
+            pending = &run.transfers[index]
+            if directions & (SENDS if pending.sending else RECEIVES) and (
+                    peer in (EVERYONE, pending.peer)) and is_pending(&pending.transfer.operation):
                 return True
-        run = run.twin
+        run = run.next
     return False
 
 
-cdef bint advance_leftover(Activity* activity) noexcept nogil:
-    cdef Leftover* leftover = <Leftover*>activity
-    if not leftover.engine.parting and has_pending(leftover.run, SENDS, EVERYONE):
+cdef bint advance_orphans(Activity* activity) noexcept nogil:
+    cdef OrphanedSends* orphans = <OrphanedSends*>activity
+    if not orphans.engine.parting and has_pending(orphans.run, SENDS, EVERYONE):
         return False
-    leftover.engine.outstanding -= 1
+    orphans.engine.outstanding -= 1
     detach(&activity.link)
-    free(leftover)
+    free(orphans)
     return True
 
 
 cdef void keep_sending(Task* task) noexcept nogil:
-    """Have the progress thread serve a halted task's sends, whose receivers may wait in `halt`."""
+    """Have the progress thread serve a cancelled task's sends, which receivers may wait for."""
     cdef Engine* engine = task.queue.engine
-    cdef Leftover* leftover = <Leftover*>calloc(1, sizeof(Leftover))
-    if leftover != NULL:
-        leftover.activity.advance = advance_leftover
-        leftover.engine, leftover.run = engine, <Run*>task.run
-        insert_before(&engine.activities, &leftover.activity.link)
+    cdef OrphanedSends* orphans = <OrphanedSends*>calloc(1, sizeof(OrphanedSends))
+    if orphans != NULL:
+        orphans.activity.advance = advance_orphans
+        orphans.engine, orphans.run = engine, <ExecState*>task.run
+        insert_before(&engine.activities, &orphans.activity.link)
         engine.outstanding += 1
 
 
 cdef void halt(Task* task) noexcept nogil:
-    """Withdraw a revoked task's receives, and clear `task.halt` once none can write any more.
+    """Cancel a revoked task's receives, and clear `task.halt` once none can write any more.
 
     UCX cannot cancel one that has matched. That ends when its data has come or its sender is gone.
     """
-    cdef Run* run = <Run*>task.run
+    cdef ExecState* run = <ExecState*>task.run
     cdef int index
     while run != NULL:
-        for index in range(run.landed, run.flying):
-            withdraw_receive(task.queue.engine, &run.flights[index].transfer, CANCELLED)
-        run = run.twin
-    task.leaked = has_pending(<Run*>task.run, RECEIVES, EVERYONE)
+        for index in range(run.completed, run.posted):
+            withdraw_receive(task.queue.engine, &run.transfers[index].transfer, CANCELLED)
+        run = run.next
+    task.leaked = has_pending(<ExecState*>task.run, RECEIVES, EVERYONE)
     if task.leaked:
         return
     task.halt = NULL
-    task.leaked = has_pending(<Run*>task.run, SENDS, EVERYONE)
+    task.leaked = has_pending(<ExecState*>task.run, SENDS, EVERYONE)
     if task.leaked:
         keep_sending(task)
     else:
-        free_run(task)
+        free_exec_states(task)

@@ -10,11 +10,11 @@ from ucomm.core.transport.engine cimport Activity, Engine, Operation, Peer
 
 cdef enum:
     REMEMBERED = 64  # signatures
-    EVERYONE = -2  # as the peer of an outgoing part
+    EVERYONE = -2  # as the peer of an outgoing block
     NOBODY = -1
 
-cdef struct Revocation:
-    int64_t outcome  # PENDING if this only asks whether the first signature is agreed
+cdef struct Revocation:  # why a queue's collectives fail; also the control message that says so
+    int64_t outcome  # PENDING in a probe, which only asks whether the first signature is agreed
     int64_t sequence  # of the first collective that it ends
     int32_t ranks[2]
     Signature signatures[2]
@@ -29,17 +29,17 @@ cdef struct Queue:  # a communicator's collectives, which run one at a time in c
     Peer** peers
     Link tasks
     int64_t sequence
-    int64_t moves  # changes while the first task gets on
+    int64_t moves  # changes whenever the first task makes progress
     uint32_t history
     uint32_t refusals  # of calls since the last task
-    Link early_questions
+    Link early_probes
     Revocation revocation
     int64_t* sleeping  # our flag in shared memory, if there is any
     void* segments
     BallotBox ballots
     Signature remembered[REMEMBERED]
 
-cdef struct Task:
+cdef struct Task:  # what the queue knows of one collective
     Link place
     Operation operation
     Queue* queue
@@ -56,7 +56,7 @@ cdef struct Task:
     bint asked
     bint leaked  # UCX may still use its memory
 
-cdef struct ReduceTask:
+cdef struct ReduceTask:  # a reduction, the barrier, or a large broadcast
     Task task
     Part input
     Part output
@@ -67,9 +67,9 @@ cdef struct ReduceTask:
     int64_t itemsize
     int64_t count
     const int64_t* cuts  # of reduce_scatter: where each rank's items start, and the end
-    void* kernel  # that folds on the device; NULL to work on the host
-    bint voted
-    bint detoured  # from shared memory to the steps, since some rank has a device array
+    void* kernel  # that reduces on the device; NULL to work on the host
+    bint sent_memory_type
+    bint fell_back  # from shared memory to a schedule, since some rank has a device array
     # Progress on shared memory
     bint announced
     int checked
@@ -78,14 +78,14 @@ cdef struct ReduceTask:
     int64_t gathered
     int next_peer
 
-cdef struct ExchangeTask:
+cdef struct ExchangeTask:  # a collective that only moves data
     Task task
     Part* parts  # outgoing, incoming, then in transit
     int sends
     int receives
     int capacity
     const Part* gate  # device arrays that the result is for, which must be ready first
-    bint by_occurrence  # a position counts only the sender's parts for this rank
+    bint by_occurrence  # a position counts only the sender's blocks for this rank
     # Progress on shared memory
     bint planned
     bint announced
@@ -93,7 +93,7 @@ cdef struct ExchangeTask:
     bint only_root
     bint copied_own
     int unread
-    int64_t* offsets  # of each part in its sender's stream; then how much of each is read
+    int64_t* offsets  # of each block in its sender's stream; then how much of each is read
     int64_t stream_bytes
     int64_t published
 
@@ -101,12 +101,12 @@ cdef struct ExchangeTask:
 cdef void open_queue(Queue* queue) noexcept nogil
 cdef void close_queue(Queue* queue) noexcept nogil
 cdef void enqueue(Task* task, Task* before) noexcept nogil
-cdef void vacate(Task* task) noexcept nogil
-cdef void ask_peers(Queue* queue) noexcept nogil
+cdef void release_place(Task* task) noexcept nogil
+cdef void probe_peers(Queue* queue) noexcept nogil
 cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil
 cdef void fail_from_next(Queue* queue, int64_t outcome, int rank) noexcept nogil
 cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil
 cdef void abandon(Queue* queue) noexcept nogil
 cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil
 cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil
-cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil
+cdef bint copy_own_blocks(ExchangeTask* exchange) noexcept nogil

@@ -1,8 +1,8 @@
-"""Runs a communicator's collectives in call order, and revokes them. Callers hold the lock.
+"""The queue that runs a communicator's collectives in call order. Callers hold the engine's lock.
 
-A collective that cannot finish revokes the communicator: from its sequence number on, every
-collective ends with the same error. The revocation spreads over the endpoints that exist, which
-reaches every rank that waits, since a rank connects to those it waits for.
+A collective that cannot finish *revokes* the queue: from its sequence number on, every collective
+ends with the same error. The revocation spreads over the endpoints that exist. That reaches every
+rank that waits, since a rank connects to those it waits for.
 """
 
 from libc.stdint cimport int64_t
@@ -26,7 +26,7 @@ from ucomm.core.transport.engine cimport (
 from ucomm.core.transport.protocol cimport NOTICE
 
 
-cdef struct Question:  # about a collective that this rank has not reached
+cdef struct SignatureProbe:  # a peer's signature for a collective that this rank has not reached
     Link link
     int rank
     Signature signature
@@ -40,12 +40,12 @@ cdef struct Tombstone:  # answers for a revoked queue that is gone
 cdef void open_queue(Queue* queue) noexcept nogil:
     open_context(queue.engine, queue.context)
     make_empty(&queue.tasks)
-    make_empty(&queue.early_questions)
+    make_empty(&queue.early_probes)
     queue.activity.advance = advance_queue
     queue.activity.announce_sleep = announce_sleep
     queue.listener.entry.key = Key(queue.context, 0, 0)
     queue.listener.entry.owner = queue
-    queue.listener.notify = on_notice
+    queue.listener.notify = on_message
     add_entry(&queue.engine.listeners, &queue.listener.entry)
     queue.ballots.entry.key.context = queue.context
     queue.ballots.engine, queue.ballots.peers = queue.engine, queue.peers
@@ -56,7 +56,7 @@ cdef void open_queue(Queue* queue) noexcept nogil:
 
 
 cdef void close_queue(Queue* queue) noexcept nogil:
-    cdef Link* question
+    cdef Link* probe
     remove_entry(&queue.engine.listeners, &queue.listener.entry)
     close_context(queue.engine, queue.context)
     close_box(&queue.ballots)
@@ -64,10 +64,10 @@ cdef void close_queue(Queue* queue) noexcept nogil:
         leave_tombstone(queue)
     if queue.activity.link.next != NULL:
         detach(&queue.activity.link)
-    while not is_empty(&queue.early_questions):
-        question = queue.early_questions.next
-        detach(question)
-        free(question)
+    while not is_empty(&queue.early_probes):
+        probe = queue.early_probes.next
+        detach(probe)
+        free(probe)
 
 
 cdef void announce_sleep(Activity* activity) noexcept nogil:
@@ -78,13 +78,14 @@ cdef void announce_sleep(Activity* activity) noexcept nogil:
 # Running
 
 cdef inline void begin(Queue* queue, Task* task) noexcept nogil:
+    """Give the task at the head of the queue its sequence number, and record its signature."""
     queue.sequence += 1
     task.signature.sequence = queue.sequence
     task.signature.history = queue.history + task.refusals
     queue.history = extend_history(&task.signature)
     queue.remembered[<size_t>queue.sequence % REMEMBERED] = task.signature
-    if not is_empty(&queue.early_questions):
-        answer_early_questions(queue)
+    if not is_empty(&queue.early_probes):
+        answer_early_probes(queue)
     if not is_empty(&queue.ballots.waiting):
         answer_ballots(&queue.ballots)
     if queue.ballots.declines_unasked and not is_vote(&task.signature) and (
@@ -97,6 +98,7 @@ cdef inline bint is_revoked(const Queue* queue) noexcept nogil:
 
 
 cdef bint advance_queue(Activity* activity) noexcept nogil:
+    """Advance the first task, and those after it as each finishes. Returns whether any moved."""
     cdef Queue* queue = <Queue*>activity
     cdef Task* task
     cdef bint moved = False
@@ -136,7 +138,7 @@ cdef void enqueue(Task* task, Task* before) noexcept nogil:
         advance_queue(&queue.activity)
 
 
-cdef void vacate(Task* task) noexcept nogil:
+cdef void release_place(Task* task) noexcept nogil:
     """Finish a task that only kept a place."""
     cdef Queue* queue = task.queue
     if task.place.next == &queue.tasks:  # no step has taken the refusals, if any are left
@@ -149,7 +151,7 @@ cdef void vacate(Task* task) noexcept nogil:
 
 
 cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil:
-    """The outgoing part for an incoming one that this rank sends to itself."""
+    """Return the outgoing block for an incoming one that this rank sends to itself."""
     cdef int source = target.position
     cdef int skipped = 0
     if exchange.by_occurrence:
@@ -160,7 +162,7 @@ cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil
     return &exchange.parts[source]
 
 
-cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil:
+cdef bint copy_own_blocks(ExchangeTask* exchange) noexcept nogil:
     """Deliver what this rank sends to itself. False if that failed the queue."""
     cdef Queue* queue = exchange.task.queue
     cdef Part* target
@@ -182,10 +184,10 @@ cdef bint copy_own_parts(ExchangeTask* exchange) noexcept nogil:
 
 # Revoking
 
-cdef void tell_peers(Queue* queue, const Revocation* notice) noexcept nogil:
+cdef void tell_peers(Queue* queue, const Revocation* message) noexcept nogil:
     cdef int rank
     for rank in range(queue.size):
-        post_control(queue.peers[rank], NOTICE, queue.context, notice, sizeof(Revocation))
+        post_control(queue.peers[rank], NOTICE, queue.context, message, sizeof(Revocation))
 
 
 cdef void revoke(Queue* queue, const Revocation* revocation) noexcept nogil:
@@ -197,13 +199,13 @@ cdef void revoke(Queue* queue, const Revocation* revocation) noexcept nogil:
 
 
 cdef Revocation about_current(const Queue* queue, int64_t outcome, int rank) noexcept nogil:
-    cdef Revocation notice
-    memset(&notice, 0, sizeof(notice))
-    notice.outcome = outcome
-    notice.sequence = queue.sequence
-    notice.ranks[0] = rank
-    notice.signatures[0] = queue.remembered[<size_t>queue.sequence % REMEMBERED]
-    return notice
+    cdef Revocation message
+    memset(&message, 0, sizeof(message))
+    message.outcome = outcome
+    message.sequence = queue.sequence
+    message.ranks[0] = rank
+    message.signatures[0] = queue.remembered[<size_t>queue.sequence % REMEMBERED]
+    return message
 
 
 cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil:
@@ -213,7 +215,7 @@ cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil:
 
 
 cdef void fail_from_next(Queue* queue, int64_t outcome, int rank) noexcept nogil:
-    """The same for the collectives that have not begun."""
+    """As ``fail``, for the collectives that have not begun."""
     cdef Revocation revocation = about_current(queue, outcome, rank)
     revocation.sequence += 1
     revoke(queue, &revocation)
@@ -229,7 +231,7 @@ cdef void abandon(Queue* queue) noexcept nogil:
 
 
 cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil:
-    """If there is one, end the collectives that have not begun, before any shows its signature."""
+    """If a rank has failed, end the collectives that have not begun."""
     cdef int rank
     for rank in range(queue.size):
         if queue.peers[rank].absence not in (PENDING, PEER_LEFT):
@@ -238,6 +240,7 @@ cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil:
 
 
 cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
+    """Revoke the queue because a rank's signature differs from this rank's."""
     cdef Revocation revocation = about_current(queue, DISAGREED, queue.rank)
     cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
     if ours.sequence == theirs.sequence:
@@ -248,14 +251,15 @@ cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nog
     revoke(queue, &revocation)
 
 
-# Ranks that disagree may all be waiting, so that no signature travels. Then one asks.
+# Ranks that disagree may all be waiting, so that no signature travels. So a rank that has waited
+# long sends its signature to its peers as a probe, and they compare it with their own.
 
-cdef void ask_peers(Queue* queue) noexcept nogil:
+cdef void probe_peers(Queue* queue) noexcept nogil:
     cdef Task* task = <Task*>queue.tasks.next
-    cdef Revocation question = about_current(queue, PENDING, queue.rank)
+    cdef Revocation probe = about_current(queue, PENDING, queue.rank)
     if not is_empty(&queue.tasks) and task.signature.sequence and not task.asked:
         task.asked = True
-        tell_peers(queue, &question)
+        tell_peers(queue, &probe)
 
 
 cdef void answer(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
@@ -264,64 +268,65 @@ cdef void answer(Queue* queue, int rank, const Signature* theirs) noexcept nogil
         disagree(queue, rank, theirs)
 
 
-cdef void answer_early_questions(Queue* queue) noexcept nogil:
-    cdef Link* link = queue.early_questions.next
-    cdef Question* question
-    while link != &queue.early_questions:
-        question = <Question*>link
+cdef void answer_early_probes(Queue* queue) noexcept nogil:
+    cdef Link* link = queue.early_probes.next
+    cdef SignatureProbe* probe
+    while link != &queue.early_probes:
+        probe = <SignatureProbe*>link
         link = link.next
-        if question.signature.sequence <= queue.sequence:
-            answer(queue, question.rank, &question.signature)
-            detach(&question.link)
-            free(question)
+        if probe.signature.sequence <= queue.sequence:
+            answer(queue, probe.rank, &probe.signature)
+            detach(&probe.link)
+            free(probe)
 
 
-cdef bint read_notice(
-        const Queue* queue, Revocation* notice, const char* data, size_t length) noexcept nogil:
+cdef bint read_message(
+        const Queue* queue, Revocation* message, const char* data, size_t length) noexcept nogil:
     if length != sizeof(Revocation):
         return False
-    memcpy(notice, data, length)
-    return (PENDING <= notice.outcome < OUTCOMES and notice.outcome != DONE
-            and notice.sequence >= 0
-            and 0 <= notice.ranks[0] < queue.size and 0 <= notice.ranks[1] < queue.size)
+    memcpy(message, data, length)
+    return (PENDING <= message.outcome < OUTCOMES and message.outcome != DONE
+            and message.sequence >= 0
+            and 0 <= message.ranks[0] < queue.size and 0 <= message.ranks[1] < queue.size)
 
 
-cdef void on_notice(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
+cdef void on_message(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
     cdef Queue* queue = <Queue*>owner
-    cdef Revocation notice
-    cdef Question* question
-    if not read_notice(queue, &notice, data, length):
+    cdef Revocation message
+    cdef SignatureProbe* probe
+    if not read_message(queue, &message, data, length):
         reject(sender)
-    elif notice.outcome != PENDING:
-        revoke(queue, &notice)
+    elif message.outcome != PENDING:
+        revoke(queue, &message)
     elif queue.revocation.outcome != PENDING:
-        post_control(sender, NOTICE, queue.context, &queue.revocation, sizeof(notice))
-    elif notice.sequence <= queue.sequence:
-        answer(queue, notice.ranks[0], &notice.signatures[0])
+        post_control(sender, NOTICE, queue.context, &queue.revocation, sizeof(message))
+    elif message.sequence <= queue.sequence:
+        answer(queue, message.ranks[0], &message.signatures[0])
     else:
-        question = <Question*>malloc(sizeof(Question))
-        if question != NULL:
-            question.rank = notice.ranks[0]
-            question.signature = notice.signatures[0]
-            insert_before(&queue.early_questions, &question.link)
+        probe = <SignatureProbe*>malloc(sizeof(SignatureProbe))
+        if probe != NULL:
+            probe.rank = message.ranks[0]
+            probe.signature = message.signatures[0]
+            insert_before(&queue.early_probes, &probe.link)
 
 
 cdef void leave_tombstone(const Queue* queue) noexcept nogil:
-    """A rank that had no queue or endpoint yet has missed the revocation, and will ask."""
+    """Keep answering probes with the revocation, for ranks that had no queue or endpoint yet."""
     cdef Tombstone* tombstone = <Tombstone*>malloc(sizeof(Tombstone))
     if tombstone != NULL:
         tombstone.revocation = queue.revocation
         tombstone.listener.entry.key = queue.listener.entry.key
         tombstone.listener.entry.owner = tombstone
-        tombstone.listener.notify = on_late_notice
+        tombstone.listener.notify = on_late_message
         add_entry(&queue.engine.listeners, &tombstone.listener.entry)
 
 
-cdef void on_late_notice(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
+cdef void on_late_message(
+        void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
     cdef Tombstone* tombstone = <Tombstone*>owner
-    cdef Revocation notice
-    if length == sizeof(notice):
-        memcpy(&notice, data, sizeof(notice))
-        if notice.outcome == PENDING:
+    cdef Revocation message
+    if length == sizeof(message):
+        memcpy(&message, data, sizeof(message))
+        if message.outcome == PENDING:
             post_control(sender, NOTICE, tombstone.listener.entry.key.context,
-                         &tombstone.revocation, sizeof(notice))
+                         &tombstone.revocation, sizeof(message))

@@ -5,16 +5,16 @@ from ucomm.core.sys.list cimport Entry, Link
 from ucomm.core.transport.engine cimport Engine, Peer
 
 
-cdef enum:  # kinds of ballot
-    QUERY  # to a child: the parent is voting
-    VOTE  # to the parent: the sender and all below it are
-    VERDICT  # to a child: all ranks are
-    DECLINE  # some rank is not
+cdef enum:  # kinds of message
+    QUERY  # to a child: the parent wants a GPU route
+    VOTE  # to the parent: the sender and all below it do
+    VERDICT  # to a child: all ranks do
+    DECLINE  # some rank does not
 
 cdef enum:
     RADIX = 16  # of the tree of ranks
 
-cdef struct Heading:  # what a ballot's message starts with
+cdef struct Heading:  # what each message starts with
     uint64_t context
     int64_t sequence
     int32_t kind

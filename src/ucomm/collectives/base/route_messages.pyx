@@ -1,8 +1,8 @@
-"""The messages of the vote that comes before a collective on GPUs. Callers hold the engine's lock.
+"""The messages of the route agreement, which comes before a collective on GPUs.
 
-A rank with device arrays can use a GPU route only if all do; ``cuda/vote.pyx`` finds that out along
-a tree. A rank with host arrays knows nothing of the vote, and goes straight to its algorithm. This
-module declines on its behalf, so that host collectives pay nothing.
+A rank with device arrays can use a GPU route only if all do, which ``cuda/route_agreement`` finds
+out along a tree. A rank with host arrays takes no part, and goes straight to its algorithm. This
+module declines on its behalf, so that host collectives pay nothing. Callers hold the engine's lock.
 """
 
 from libc.stdint cimport int64_t, uint64_t
@@ -20,12 +20,12 @@ from ucomm.core.transport.protocol cimport NOTICE
 
 
 cdef extern from "<stdint.h>":
-    const uint64_t BALLOTS "UINT64_MAX"  # the context of their notices
+    const uint64_t BALLOTS "UINT64_MAX"  # the context of their control messages
 
 cdef enum:
     BOX_TAG = 1  # boxes are found among the listeners, whose own tag is 0
 
-cdef struct Inbox:  # an engine's. A ballot may come before its communicator exists here.
+cdef struct Inbox:  # an engine's. A message may come before its communicator exists here.
     Activity activity
     Listener listener
     Engine* engine
@@ -92,7 +92,7 @@ cdef Inbox* inbox_of(Engine* engine) noexcept nogil:
 
 
 cdef void open_box(BallotBox* box) noexcept nogil:
-    """The caller has filled in the communicator's facts, and its context as the entry's."""
+    """Start taking a communicator's messages. The caller has filled in its ranks and context."""
     cdef Inbox* inbox = inbox_of(box.engine)
     make_empty(&box.waiting)
     box.entry.key.tag = BOX_TAG
@@ -112,7 +112,7 @@ cdef void close_box(BallotBox* box) noexcept nogil:
 
 cdef bint post_ballot(
         BallotBox* box, int rank, int kind, const char* data, size_t length) noexcept nogil:
-    """Send one about the current collective. False when memory has run out."""
+    """Send a message about the current collective. False when memory has run out."""
     cdef Heading* heading = <Heading*>malloc(sizeof(Heading) + length)
     if heading == NULL:
         return False
@@ -139,7 +139,7 @@ cdef void decline_around(BallotBox* box) noexcept nogil:
 
 
 cdef void answer_ballots(BallotBox* box) noexcept nogil:
-    """Decline those about collectives that have begun here, unless this rank is voting on it."""
+    """Decline the messages about collectives that have begun here without a route agreement."""
     cdef int64_t sequence = box.sequence[0]
     cdef bint is_voting = is_vote(&box.remembered[<size_t>sequence % box.remembered_count])
     cdef Link* link = box.waiting.next

@@ -43,8 +43,8 @@ cdef enum:  # kinds of call, as in KIND_NAMES
 cdef enum:
     FUNCTION_OP = 14
     NO_OP = 15
-    BY_VOTE = 15  # as an algorithm's number: the ranks are voting on a GPU route
-    ANY_PAYLOAD = 254  # as a dtype: the parts describe themselves
+    BY_VOTE = 15  # as an algorithm's number: the ranks are agreeing on a GPU route
+    ANY_PAYLOAD = 254  # as a dtype: the blocks describe themselves
     CONTAINER = 255  # as a number of dimensions
     ANY_ROWS = -1  # as a count
     ALONG_EDGES = -2  # as a root: whatever its kind, each rank hears only from some of the others
@@ -71,7 +71,7 @@ cdef inline bint is_vote(const Signature* signature) noexcept nogil:
 
 
 cdef inline bint may_agree(const Signature* first, const Signature* second) noexcept nogil:
-    """As `agree`, but a rank that is voting has yet to choose its algorithm."""
+    """As `agree`, but a rank in a route agreement has yet to choose its algorithm."""
     cdef Signature chosen = first[0]
     if is_vote(first) or is_vote(second):
         chosen.op = (first.op & 15) | (second.op & ~15)

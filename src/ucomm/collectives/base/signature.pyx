@@ -1,9 +1,10 @@
-"""Signatures in words."""
+"""Describes signatures, and how two of them differ, for error messages."""
 
 from ucomm.core.buffers.buffer cimport dtype_text
 
-from ucomm.core.datatype.reduction import OP_NAMES
+from ucomm.core.datatype import reduction
 
+cdef tuple OP_NAMES = reduction.OP_NAMES
 KIND_NAMES = (
     "barrier", "allreduce", "reduce", "scan", "exscan", "reduce_scatter", "bcast", "allgather",
     "gather", "scatter", "alltoall", "neighbor_alltoall", "allgatherv", "gatherv", "scatterv",
@@ -48,7 +49,7 @@ cdef str signature_text(const Signature* signature):
 
 
 cdef str difference_text(const Signature* first, const Signature* second):
-    """What differs, where the two texts do not show it."""
+    """Say what differs between two signatures, where their texts do not show it."""
     if first.sequence != second.sequence:
         return "One of them is already in a later call."
     if signature_text(first) != signature_text(second):

@@ -11,8 +11,9 @@ from ucomm.collectives.calls.array_args cimport (
     parse_rows, require_item_count, rows_per_block, to_buffer, view_buffer)
 from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.calls.results cimport (
-    Listing, Rows, apart_from_outs, expect_objects, expect_rows, new_concatenation, new_listing,
-    parse_rows_output, receive_into_list, receive_rows, send_rows, sign_rows, zero_block)
+    ConcatResult, ListResult, apart_from_outs, expect_objects, expect_rows, new_concat_result,
+    new_list_result, parse_rows_output, receive_into_list, receive_rows, send_rows, sign_rows,
+    zero_block)
 from ucomm.collectives.tasks.request cimport Collective, follow_device, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
@@ -26,19 +27,19 @@ cnp.import_array()
 
 # Rows of one array
 
-cdef inline Rows open_rows(Team team, int kind, Neighbors neighbors, x):
-    cdef Rows request = new_concatenation()
+cdef inline ConcatResult open_rows(Team team, int kind, Neighbors neighbors, x):
+    cdef ConcatResult request = new_concat_result()
     open_exchange(request, team, kind, -1, neighbors)
     request.source = parse_rows(&request.source_view, x, kind)
     sign_rows(request, &request.source_view, request.source)
     return request
 
 
-cdef inline bint overlaps_target(Rows request) except -1:
+cdef inline bint overlaps_target(ConcatResult request) except -1:
     return parts_overlap(&request.source_view, request.source, &request.target_view, request.target)
 
 
-cdef int copy_source(Rows request) except -1:
+cdef int copy_source(ConcatResult request) except -1:
     """Send from a copy where ``out`` is ``x``, or blocks would be overwritten before they left."""
     cdef Buffer source = to_buffer(request.source)
     if source.source is not to_buffer(request.target).source and not is_same_array(
@@ -56,7 +57,7 @@ cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, o
         return exchange_items(team, kind, neighbors, parts, out, False)
     if holds_objects(parts):
         return exchange_equal_object_rows(team, kind, neighbors, parts, out)
-    cdef Rows request = open_rows(team, kind, neighbors, parts)
+    cdef ConcatResult request = open_rows(team, kind, neighbors, parts)
     cdef int sends = request.state.sends
     cdef int receives = request.state.receives
     cdef int64_t rows = rows_per_block(&request.source_view, sends, kind)
@@ -93,7 +94,7 @@ cdef Collective init_alltoallv(
     """Return the task of ``alltoallv`` or ``neighbor_alltoallv``."""
     if holds_objects(x):
         return exchange_object_rows(team, kind, neighbors, x, counts, recv_counts, out)
-    cdef Rows request = open_rows(team, kind, neighbors, x)
+    cdef ConcatResult request = open_rows(team, kind, neighbors, x)
     cdef Displacements displacements = cut_rows(
         &request.source_view, counts, request.state.sends, kind)
     cdef int index
@@ -108,7 +109,7 @@ cdef Collective init_alltoallv(
 
 # Rows of an array of objects, which travel as a list of pickles
 
-cdef Listing exchange_object_rows(
+cdef ListResult exchange_object_rows(
         Team team, int kind, Neighbors neighbors, x, counts, recv_counts, out):
     cdef Part view
     cdef Buffer array = parse_object_rows(&view, x, kind)
@@ -117,18 +118,19 @@ cdef Listing exchange_object_rows(
     cdef int index
     items = [
         x[displacements.values[index]:displacements.values[index + 1]] for index in range(sends)]
-    cdef Listing request = exchange_items(team, kind, neighbors, items, None, False)
+    cdef ListResult request = exchange_items(team, kind, neighbors, items, None, False)
     sign_rows(request, &view, array)
     expect_objects(request, array, recv_counts, out)
     return request
 
 
-cdef Listing exchange_equal_object_rows(Team team, int kind, Neighbors neighbors, x, out):
+cdef ListResult exchange_equal_object_rows(Team team, int kind, Neighbors neighbors, x, out):
     cdef int sends = team.queue.size if neighbors is None else neighbors.outdegree
     cdef Part view
     parse_object_rows(&view, x, kind)
     rows = rows_per_block(&view, sends, kind)
-    cdef Listing request = exchange_object_rows(team, kind, neighbors, x, [rows] * sends, None, out)
+    cdef ListResult request = exchange_object_rows(
+        team, kind, neighbors, x, [rows] * sends, None, out)
     if neighbors is None:
         request.task.signature.count = len(x)
     join, blank = request.convert, np.empty_like(x[:rows])
@@ -153,8 +155,9 @@ cdef inline object parse_view(Part* block, view, int kind):
     return owner
 
 
-cdef Listing exchange_items(Team team, int kind, Neighbors neighbors, items, out, bint are_views):
-    cdef Listing request = new_listing()
+cdef ListResult exchange_items(
+        Team team, int kind, Neighbors neighbors, items, out, bint are_views):
+    cdef ListResult request = new_list_result()
     cdef str send_name = "send_views" if are_views else "parts"
     cdef str receive_name = "recv_views" if are_views else "out"
     cdef Part* block
@@ -176,7 +179,8 @@ cdef Listing exchange_items(Team team, int kind, Neighbors neighbors, items, out
     return request
 
 
-cdef int check_overlaps(Listing request, list sources, str send_name, str receive_name) except -1:
+cdef int check_overlaps(
+        ListResult request, list sources, str send_name, str receive_name) except -1:
     """Send a copy of each source that is also a target, and refuse any other overlap."""
     cdef list written = []
     cdef list read = []

@@ -1,27 +1,36 @@
 """The broadcast and the scatters: the calls in which only the root has data."""
 
+cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
+from libc.string cimport memcpy
 
 from ucomm.collectives.base.displacements cimport Displacements, even_displacements
-from ucomm.collectives.base.signature cimport SCATTER, SCATTERV, kind_name
+from ucomm.collectives.base.signature cimport BCAST, SCATTER, SCATTERV, kind_name
 from ucomm.collectives.calls.array_args cimport (
     cut_rows, holds_objects, is_array, parse_object_rows, parse_payload, parse_rows, parse_target,
     require_item_count, rows_per_block, to_buffer)
 from ucomm.collectives.calls.peers cimport open_bcast, open_exchange
-from ucomm.collectives.calls.results cimport Single, new_single, send_rows, wait_for_device
-from ucomm.collectives.calls.sized_bcast cimport sized_bcast
+from ucomm.collectives.calls.results cimport OneResult, new_one_result, send_rows, wait_for_device
+from ucomm.collectives.tasks.composite cimport Composite, new_program
+from ucomm.collectives.tasks.device_sync cimport keep_own_blocks_on_device
 from ucomm.collectives.tasks.request cimport (
-    Collective, copy_view, follow_device, incoming, outgoing, set_outgoing)
-from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.buffers.buffer cimport Buffer, parts_overlap, same_memory
+    Collective, Exchange, Reduction, copy_view, follow_device, incoming, new_reduction, outgoing,
+    set_outgoing)
+from ucomm.collectives.tasks.team cimport BY_SCHEDULE, SETTLED, Algorithm, Team, choose
+from ucomm.core.buffers.buffer cimport Buffer, device_error, parts_overlap, same_memory
 from ucomm.core.buffers.serialize cimport as_target, gate_of
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport Descriptor, Part, copy_part, describe_bytes, make_room
+from ucomm.core.sys.interrupts cimport despite_interrupt
+from ucomm.core.transport.engine cimport DONE
 
 cnp.import_array()
 
+cdef enum:
+    HEADER_ONLY = 255  # as a form: the data is the descriptor of a payload that follows
 
-cdef inline int receive_into(Single request, out) except -1:
+
+cdef inline int receive_into(OneResult request, out) except -1:
     """Have the one incoming block fill ``out``, unless that is None."""
     if out is None:
         return 0
@@ -33,17 +42,17 @@ cdef inline int receive_into(Single request, out) except -1:
     return 0
 
 
-cdef inline bint overlaps_out(Single request, const Part* view, owner) except -1:
+cdef inline bint overlaps_out(OneResult request, const Part* view, owner) except -1:
     return request.target is not None and is_array(owner) and parts_overlap(
         view, owner, &request.target_view, request.target)
 
 
-cdef inline int check_own_block(Single request, int index, const Part* view, owner) except -1:
+cdef inline int check_own_block(OneResult request, int index, const Part* view, owner) except -1:
     """On the root, allow ``out`` to overlap the data only if it is exactly the root's own block."""
     return require_own_block(request, index, owner) if overlaps_out(request, view, owner) else 0
 
 
-cdef int require_own_block(Single request, int index, owner) except -1:
+cdef int require_own_block(OneResult request, int index, owner) except -1:
     if not same_memory(outgoing(request, index), to_buffer(owner), to_buffer(request.target)):
         raise ValueError(
             f"{kind_name(request.task.signature.kind)}: out overlaps the data without being this "
@@ -51,9 +60,12 @@ cdef int require_own_block(Single request, int index, owner) except -1:
     return 0
 
 
+# Broadcast. The algorithm may depend on the size, which only the root knows. The others then learn
+# it in a first step, which carries all of a small payload.
+
 cdef Collective init_bcast(Team team, x, int root, out):
     """Return the task of ``bcast``."""
-    cdef Single request = new_single()
+    cdef OneResult request = new_one_result()
     cdef bint is_root = team.queue.rank == root
     cdef bint in_place = is_root and out is x and out is not None
     open_bcast(request, team, root, not in_place)
@@ -70,9 +82,91 @@ cdef Collective init_bcast(Team team, x, int root, out):
     return sized_bcast(request)
 
 
+cdef Collective sized_bcast(Exchange request):
+    """Return the broadcast, or a composite around it if its size may decide the algorithm."""
+    cdef Team team = request.team
+    if team.segment_state == SETTLED and not splits_payload(choose(team, BCAST, INT64_MAX, False)):
+        return request
+    cdef Composite program = new_program(
+        team, BCAST, request.task.signature.root, bcast_in_two_steps(request))
+    program.subject = request
+    return program
+
+
+cdef inline bint splits_payload(Algorithm algorithm) except -1:
+    return algorithm.runner == BY_SCHEDULE and algorithm.name in (
+        "scatter_allgather", "two_level_ring")
+
+
+cdef Reduction init_large_bcast(Exchange request, Algorithm algorithm):
+    """Return the task that spreads the request's block, now that every rank has memory for it."""
+    cdef int root = request.task.signature.root
+    cdef Reduction step = new_reduction(request.team, BCAST, root)
+    cdef bint is_root = request.team.queue.rank == root
+    cdef Part* view = &step.state.input if is_root else &step.state.output
+    view[0] = request.state.parts[0]
+    view.owns_data = False
+    step.state.has_input, step.state.has_output = is_root, not is_root
+    step.state.count = view.descriptor.nbytes
+    step.input, step.algorithm = request, algorithm
+    return step
+
+
+@cython.final
+cdef class BcastHeader(Exchange):
+    """The first step of a broadcast, whose incoming block is left as it came."""
+
+    cdef object settle(self):
+        self.raise_failure()
+
+
+def bcast_in_two_steps(Exchange request):
+    """Send a small payload down a tree; for a large one, its descriptor and then the data."""
+    cdef Team team = request.team
+    cdef Algorithm large = despite_interrupt(lambda: choose(team, BCAST, INT64_MAX, False))
+    if not splits_payload(large):
+        return (yield request)
+    cdef int root = request.task.signature.root
+    cdef bint is_root = team.queue.rank == root
+    cdef Part* block = &request.state.parts[0]
+    cdef Descriptor payload = block.descriptor
+    cdef BcastHeader first_step = BcastHeader.__new__(BcastHeader)
+    first_step.open(team, BCAST, BCAST, is_root, not is_root, root)
+    first_step.algorithm = despite_interrupt(lambda: team.named(
+        BCAST, "two_level" if large.name == "two_level_ring" else "binomial"))
+    first_step.keep(request)
+    first_step.destination = request.destination
+    first_step.state.parts[0] = block[0]
+    first_step.state.gate = request.state.gate
+    keep_own_blocks_on_device(&request.state, request.destination)
+    if is_root and block.residence == NULL and choose(team, BCAST, payload.nbytes, False) is large:
+        describe_bytes(&first_step.state.parts[0], <char*>&block.descriptor, sizeof(Descriptor))
+        first_step.state.parts[0].descriptor.form = HEADER_ONLY
+    yield first_step
+
+    cdef Part* arrived = &first_step.state.parts[0]
+    if arrived.descriptor.form == HEADER_ONLY:
+        memcpy(&payload, arrived.data, sizeof(Descriptor))
+        if not (is_root or make_room(block, &payload)):
+            raise MemoryError(f"bcast: no memory for {payload.nbytes} bytes")
+        yield init_large_bcast(request, large)
+    elif not is_root:
+        block[0] = arrived[0]
+        arrived.owns_data = False
+    if is_root and request.state.receives:
+        if not (incoming(request, 0).owns_data or make_room(incoming(request, 0), &payload)):
+            raise MemoryError(f"bcast: no memory for {payload.nbytes} bytes")
+        if not copy_part(incoming(request, 0), block):
+            raise device_error("bcast")
+    request.operation.outcome = DONE
+    return despite_interrupt(lambda: request.settle())
+
+
+# Scatter
+
 cdef Collective init_scatter(Team team, parts, int root, out):
     """Return the task of ``scatter``."""
-    cdef Single request = new_single()
+    cdef OneResult request = new_one_result()
     cdef int size = team.queue.size
     open_exchange(request, team, SCATTER, root, None)
     receive_into(request, out)
@@ -90,7 +184,7 @@ cdef Collective init_scatter(Team team, parts, int root, out):
 
 cdef Collective init_scatterv(Team team, x, counts, int root, out):
     """Return the task of ``scatterv``."""
-    cdef Single request = new_single()
+    cdef OneResult request = new_one_result()
     cdef const Part* view = &request.source_view
     cdef int size = team.queue.size
     open_exchange(request, team, SCATTERV, root, None)
@@ -103,7 +197,7 @@ cdef Collective init_scatterv(Team team, x, counts, int root, out):
     return request
 
 
-cdef inline int parse_source(Single request, x, int kind) except -1:
+cdef inline int parse_source(OneResult request, x, int kind) except -1:
     if holds_objects(x):
         request.source = parse_object_rows(&request.source_view, x, kind)
     else:
@@ -111,7 +205,7 @@ cdef inline int parse_source(Single request, x, int kind) except -1:
     return 0
 
 
-cdef int scatter_items(Single request, items) except -1:
+cdef int scatter_items(OneResult request, items) except -1:
     cdef Part* block
     cdef int rank
     for rank in range(request.state.sends):
@@ -126,7 +220,7 @@ cdef int scatter_items(Single request, items) except -1:
     return 0
 
 
-cdef int scatter_rows(Single request, Displacements displacements) except -1:
+cdef int scatter_rows(OneResult request, Displacements displacements) except -1:
     cdef const int64_t* starts = displacements.values
     cdef int rank
     if request.source_view.descriptor.fingerprint:  # the receivers could not tell the type from it

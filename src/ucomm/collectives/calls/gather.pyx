@@ -12,9 +12,9 @@ from ucomm.collectives.calls.array_args cimport (
     parse_object_rows, parse_payload, parse_rows, require_same_type, to_buffer, view_buffer)
 from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.calls.results cimport (
-    ArrayExchange, Listing, Rows, apart_from_outs, call_from, expect_objects, expect_rows,
-    new_concatenation, new_listing, receive_into_list, receive_rows, require_own_rows, sign_rows,
-    wait_for_target)
+    ArrayExchange, ConcatResult, ListResult, apart_from_outs, call_from, expect_objects,
+    expect_rows, new_concat_result, new_list_result, receive_into_list, receive_rows,
+    require_own_rows, sign_rows, wait_for_target)
 from ucomm.collectives.tasks.request cimport Collective, incoming, release_blocks, set_outgoing
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
@@ -43,9 +43,9 @@ cdef inline bint gets_result(Team team, int root) noexcept:
     return root < 0 or root == team.queue.rank
 
 
-cdef Listing gather_payloads(Team team, int kind, int family, x, int root):
+cdef ListResult gather_payloads(Team team, int kind, int family, x, int root):
     """Return the task of a GATHER or ALLGATHER into a list, within a call of another kind."""
-    cdef Listing request = init_gather(team, family, x, root, None, None)
+    cdef ListResult request = init_gather(team, family, x, root, None, None)
     request.task.signature.kind = kind
     return request
 
@@ -56,7 +56,7 @@ cdef Collective init_gather(Team team, int kind, x, int root, Neighbors neighbor
         out = None
     if out is not None and not isinstance(out, (list, tuple)):
         return gather_into_array(team, kind, x, root, neighbors, out)
-    cdef Listing request = new_listing()
+    cdef ListResult request = new_list_result()
     open_exchange(request, team, kind, root, neighbors)
     send_source(request, parse_payload(&request.source_view, x))
     if out is not None:
@@ -66,7 +66,7 @@ cdef Collective init_gather(Team team, int kind, x, int root, Neighbors neighbor
     return request
 
 
-cdef int check_overlaps(Listing request) except -1:
+cdef int check_overlaps(ListResult request) except -1:
     """Refuse items of ``out`` that overlap each other, or ``x`` without being this rank's."""
     own = request.targets[request.team.queue.rank] if request.neighbors is None else None
     cdef list read = []
@@ -82,7 +82,7 @@ cdef int check_overlaps(Listing request) except -1:
 
 
 @cython.final
-cdef class Gathered(ArrayExchange):
+cdef class StackResult(ArrayExchange):
     """A gather whose blocks are stacked or concatenated in ``out``.
 
     Blocks of equal length are received in place. Others are copied there once all have arrived.
@@ -158,7 +158,7 @@ cdef class Gathered(ArrayExchange):
         return 0
 
 
-cdef FreeList array_gathers = new_free_list(Gathered, release_blocks)
+cdef FreeList stack_results = new_free_list(StackResult, release_blocks)
 
 
 cdef object as_item(number, Buffer target, str call):
@@ -176,7 +176,7 @@ cdef object as_item(number, Buffer target, str call):
 
 
 cdef Collective gather_into_array(Team team, int kind, x, int root, Neighbors neighbors, out):
-    cdef Gathered request = <Gathered>take_from(array_gathers)
+    cdef StackResult request = <StackResult>take_from(stack_results)
     open_exchange(request, team, kind, root, neighbors)
     send_source(request, parse_payload(&request.source_view, x))
     cdef Part* out_view = &request.target_view
@@ -209,7 +209,7 @@ cdef Collective gather_into_array(Team team, int kind, x, int root, Neighbors ne
     return request
 
 
-cdef int check_in_place(Gathered request, x) except -1:
+cdef int check_in_place(StackResult request, x) except -1:
     """Check that ``x`` is this rank's rows; or note it, if only the others' lengths can tell."""
     cdef int64_t start = request.team.queue.rank * request.share
     if request.stacked or request.neighbors is not None:
@@ -232,7 +232,7 @@ cdef Collective init_gatherv(
     """Return the task of ``gatherv``, ``allgatherv`` or ``neighbor_allgatherv``."""
     if holds_objects(x):
         return gather_object_rows(team, kind, x, root, neighbors, recv_counts, out)
-    cdef Rows request = new_concatenation()
+    cdef ConcatResult request = new_concat_result()
     open_exchange(request, team, kind, root, neighbors)
     send_source(request, parse_rows(&request.source_view, x, kind))
     sign_rows(request, &request.source_view, request.source)
@@ -255,7 +255,7 @@ cdef Collective gather_object_rows(
         Team team, int kind, x, int root, Neighbors neighbors, recv_counts, out):
     cdef Part view
     cdef Buffer array = parse_object_rows(&view, x, kind)
-    cdef Listing request = init_gather(team, kind, x, root, neighbors, None)
+    cdef ListResult request = init_gather(team, kind, x, root, neighbors, None)
     sign_rows(request, &view, array)
     if gets_result(team, root):
         expect_objects(request, array, recv_counts, out)

@@ -5,7 +5,7 @@ from libc.stdlib cimport free, malloc
 
 from ucomm.collectives.base.queue cimport EVERYONE, NOBODY
 from ucomm.collectives.base.signature cimport ALLTOALL, BCAST, GATHER, NEIGHBOR_ALLTOALL, SCATTER
-from ucomm.collectives.shm.move cimport MAX_SHM_PARTS
+from ucomm.collectives.shm.move cimport MAX_SHM_BLOCKS
 from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.datatype.view cimport Part
@@ -24,7 +24,7 @@ cdef class Neighbors:
         self.sources = tuple(sources)
         self.outdegree = len(self.destinations)
         self.indegree = len(self.sources)
-        self.fits_directory = max_degree <= MAX_SHM_PARTS
+        self.fits_directory = max_degree <= MAX_SHM_BLOCKS
         self.peers = <int*>malloc((self.outdegree + 3 * self.indegree + 1) * sizeof(int))
         if self.peers == NULL:
             raise MemoryError()

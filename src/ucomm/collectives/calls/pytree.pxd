@@ -13,7 +13,7 @@ cdef class Node:
 
 
 @cython.final
-cdef class Snapshot:
+cdef class TreeDef:
     cdef list leaves
     cdef uint64_t checksum
     cdef object key_names  # None until a key is no plain string
@@ -30,5 +30,5 @@ cdef class Snapshot:
     cdef object rebuild(self, list leaves)
 
 
-cdef Snapshot flatten(str call, str op, tree, bint in_place, Snapshot model)
+cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model)
 cdef bint is_container(tree, str op) except -1

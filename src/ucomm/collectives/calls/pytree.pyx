@@ -22,16 +22,16 @@ cdef class Node:
     """One container within a tree."""
 
 
-cdef Snapshot flatten(str call, str op, tree, bint in_place, Snapshot model):
+cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model):
     """Record a tree. An ``out`` has the input as its ``model``, so that their leaves pair up."""
-    cdef Snapshot snapshot = Snapshot.__new__(Snapshot)
-    snapshot.call, snapshot.op, snapshot.in_place, snapshot.leaves = call, op, in_place, []
+    cdef TreeDef tree_def = TreeDef.__new__(TreeDef)
+    tree_def.call, tree_def.op, tree_def.in_place, tree_def.leaves = call, op, in_place, []
     if model is None:
-        snapshot.root = snapshot.record(tree, 0, None, False)
+        tree_def.root = tree_def.record(tree, 0, None, False)
     else:
-        snapshot.key_names = model.key_names
-        snapshot.root = snapshot.record(tree, 0, model.root, True)
-    return snapshot
+        tree_def.key_names = model.key_names
+        tree_def.root = tree_def.record(tree, 0, model.root, True)
+    return tree_def
 
 
 cdef bint is_container(tree, str op) except -1:
@@ -54,7 +54,7 @@ cdef uint64_t hash_node(uint64_t hashed, Py_ssize_t length, list names) except? 
 
 
 @cython.final
-cdef class Snapshot:
+cdef class TreeDef:
     """The structure and leaves of a tree when a call began. Its owner may reuse it meanwhile.
 
     ``leaves`` are in the order of their keys' names. Unless a key is one of ``key_names.objects``,
@@ -144,7 +144,7 @@ cdef list add_paths(list paths, Node node, str path):
     return paths
 
 
-cdef list order_leaves(Snapshot snapshot, Node node, indices, list outline):
+cdef list order_leaves(TreeDef tree_def, Node node, indices, list outline):
     """Return the indices of a subtree's leaves by their present names, and describe its shape."""
     if node is None:
         outline.append("")
@@ -153,10 +153,10 @@ cdef list order_leaves(Snapshot snapshot, Node node, indices, list outline):
     cdef list order = []
     names = names_or_positions(node)
     if isinstance(node.container, dict):
-        names = [snapshot.name_of(key) for key in node.keys]
+        names = [tree_def.name_of(key) for key in node.keys]
     for name, child in zip(names, node.children):
         lines = []
-        subtrees[name] = order_leaves(snapshot, child, indices, lines), lines
+        subtrees[name] = order_leaves(tree_def, child, indices, lines), lines
     outline.append(str(sorted(subtrees)))
     for name in sorted(subtrees):
         order += subtrees[name][0]

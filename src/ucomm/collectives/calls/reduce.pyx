@@ -21,7 +21,7 @@ from ucomm.collectives.calls.array_args cimport (
 from ucomm.collectives.calls.gather cimport gather_payloads
 from ucomm.collectives.calls.generic_reduce cimport OperandGather, OperandLoader, new_operand_gather
 from ucomm.collectives.calls.peers cimport open_exchange, operand_count
-from ucomm.collectives.calls.pytree cimport Snapshot, flatten, is_container
+from ucomm.collectives.calls.pytree cimport TreeDef, flatten, is_container
 from ucomm.collectives.calls.results cimport wait_for_device
 from ucomm.collectives.tasks.composite cimport new_program
 from ucomm.collectives.tasks.request cimport (
@@ -295,7 +295,7 @@ cdef class ContainerReduction:
     cdef Team team
     cdef CollArgs args  # whose views are those of the leaf at hand
     cdef int operands
-    cdef Snapshot given, wanted  # x, and the container of the results
+    cdef TreeDef given, wanted  # x, and the container of the results
     cdef list inputs  # each leaf's owner; None if it is no array for a kernel
     cdef list outputs  # each result's owner; or for another leaf what it fills, or None
     cdef bytearray dtypes  # each leaf's; OPAQUE if it is no array for a kernel
@@ -438,7 +438,7 @@ cdef list of_dtype(list leaves, bytearray dtypes, int dtype):
 cdef Collective reduce_container(Team team, const CollArgs* args, x, out):
     cdef str call = kind_name(args.kind)
     cdef ContainerReduction container = ContainerReduction.__new__(ContainerReduction)
-    cdef Snapshot given = flatten(call, OP_NAMES[args.op], x, out is not None, None)
+    cdef TreeDef given = flatten(call, OP_NAMES[args.op], x, out is not None, None)
     container.team, container.args = team, args[0]
     container.operands = operand_count(team, args.kind, args.root)
     container.given = container.wanted = given

@@ -14,12 +14,12 @@ cdef class ArrayExchange(Exchange):
 
 
 @cython.final
-cdef class Single(ArrayExchange):
+cdef class OneResult(ArrayExchange):
     cdef object out
 
 
 @cython.final
-cdef class Listing(ArrayExchange):
+cdef class ListResult(ArrayExchange):
     cdef list outs  # what each incoming block is to fill; None for new payloads
     cdef list targets  # their owners
     cdef list items  # the results of the first blocks, while it is being finalized
@@ -28,7 +28,7 @@ cdef class Listing(ArrayExchange):
 
 
 @cython.final
-cdef class Rows(ArrayExchange):
+cdef class ConcatResult(ArrayExchange):
     cdef Displacements displacements  # None while the counts are unknown, or if all are equal
     cdef bint returns_counts
     cdef bint laid_out  # each incoming block has its rows of the target
@@ -38,19 +38,19 @@ cdef class Rows(ArrayExchange):
     cdef bint gets_result(self) noexcept
 
 
-cdef Single new_single()
-cdef Listing new_listing()
-cdef Rows new_concatenation()
+cdef OneResult new_one_result()
+cdef ListResult new_list_result()
+cdef ConcatResult new_concat_result()
 cdef int wait_for_device(Exchange request, Buffer outputs) except -1
 cdef void sign_rows(Exchange request, const Part* view, owner) noexcept
-cdef int parse_rows_output(Rows request, out) except -1
+cdef int parse_rows_output(ConcatResult request, out) except -1
 cdef int zero_block(ArrayExchange request, int index) except -1
-cdef int expect_rows(Rows request, recv_counts, out) except -1
-cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1
+cdef int expect_rows(ConcatResult request, recv_counts, out) except -1
+cdef int expect_objects(ListResult request, Buffer array, recv_counts, out) except -1
 cdef int require_own_rows(ArrayExchange request, x, int64_t start, int64_t stop) except -1
 cdef str call_from(Exchange request, const Part* block)
-cdef int receive_into_list(Listing request, out, str name) except -1
-cdef Buffer apart_from_outs(Listing request, Buffer pickled)
+cdef int receive_into_list(ListResult request, out, str name) except -1
+cdef Buffer apart_from_outs(ListResult request, Buffer pickled)
 
 
 cdef inline int send_rows(ArrayExchange request, int index, int64_t start, int64_t stop) except -1:

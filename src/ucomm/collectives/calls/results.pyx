@@ -73,7 +73,7 @@ cdef object received(Exchange request, Part* block, out, target):
 
 
 @cython.final
-cdef class Single(ArrayExchange):
+cdef class OneResult(ArrayExchange):
     """An exchange in which at most one block comes in, which is the result."""
 
     cdef bint reads_parts(self) except -1:
@@ -86,16 +86,16 @@ cdef class Single(ArrayExchange):
         return received(self, incoming(self, 0), self.out, self.target)
 
 
-cdef FreeList singles = new_free_list(Single, release_blocks)
+cdef FreeList one_results = new_free_list(OneResult, release_blocks)
 
 
-cdef Single new_single():
-    return <Single>take_from(singles)
+cdef OneResult new_one_result():
+    return <OneResult>take_from(one_results)
 
 
 # A list
 
-cdef int receive_into_list(Listing request, out, str name) except -1:
+cdef int receive_into_list(ListResult request, out, str name) except -1:
     """Have each incoming block fill its item of ``out``."""
     cdef list filled_later = None
     cdef int index
@@ -113,7 +113,7 @@ cdef int receive_into_list(Listing request, out, str name) except -1:
     return 0 if filled_later is None else wait_for_device(request, gate_of(filled_later))
 
 
-cdef Buffer apart_from_outs(Listing request, Buffer pickled):
+cdef Buffer apart_from_outs(ListResult request, Buffer pickled):
     """Copy a pickle if a block may be received into one of its arrays, which it reads in place."""
     cdef Buffer target
     for owner in request.targets:
@@ -142,7 +142,7 @@ cdef object received_view(Exchange request, Part* block, owner):
 
 
 @cython.final
-cdef class Listing(ArrayExchange):
+cdef class ListResult(ArrayExchange):
     """An exchange whose result is a list of the incoming blocks, or ``convert`` of that list."""
 
     cdef bint reads_parts(self) except -1:
@@ -176,14 +176,14 @@ cdef class Listing(ArrayExchange):
         return result
 
 
-cdef FreeList listings = new_free_list(Listing, release_blocks)
+cdef FreeList list_results = new_free_list(ListResult, release_blocks)
 
 
-cdef Listing new_listing():
-    return <Listing>take_from(listings)
+cdef ListResult new_list_result():
+    return <ListResult>take_from(list_results)
 
 
-cdef int expect_objects(Listing request, Buffer array, recv_counts, out) except -1:
+cdef int expect_objects(ListResult request, Buffer array, recv_counts, out) except -1:
     """As ``expect_rows``, for an array of objects."""
     cdef int kind = request.task.signature.kind
     cdef str call = kind_name(kind)
@@ -217,7 +217,7 @@ cdef void sign_rows(Exchange request, const Part* view, owner) noexcept:
     signature.count = ANY_ROWS
 
 
-cdef int parse_rows_output(Rows request, out) except -1:
+cdef int parse_rows_output(ConcatResult request, out) except -1:
     """Make ``out`` the target. Its rows must be like those of the source."""
     cdef int kind = request.task.signature.kind
     request.target = parse_buffer(&request.target_view, out, "out")
@@ -242,7 +242,7 @@ cdef int zero_block(ArrayExchange request, int index) except -1:
     return 0
 
 
-cdef int expect_rows(Rows request, recv_counts, out) except -1:
+cdef int expect_rows(ConcatResult request, recv_counts, out) except -1:
     """Set up the receiving side of a call that returns ``(array, recv_counts)``."""
     cdef int kind = request.task.signature.kind
     cdef int index
@@ -263,7 +263,7 @@ cdef int expect_rows(Rows request, recv_counts, out) except -1:
     return 0
 
 
-cdef bint lay_out_rows(Rows request, Displacements displacements) except -1:
+cdef bint lay_out_rows(ConcatResult request, Displacements displacements) except -1:
     """Give each incoming block its rows of the target, or of a new one. False if it is short."""
     cdef const int64_t* starts = displacements.values
     cdef int index
@@ -290,7 +290,7 @@ cdef inline int64_t rows_in(const Descriptor* descriptor) noexcept:
 
 
 @cython.final
-cdef class Rows(ArrayExchange):
+cdef class ConcatResult(ArrayExchange):
     """An exchange whose result is the incoming blocks, concatenated along axis 0."""
 
     cdef bint gets_result(self) noexcept:
@@ -337,14 +337,14 @@ cdef class Rows(ArrayExchange):
         return result_of(self.target), counts_of(self.displacements)
 
 
-cdef FreeList concatenations = new_free_list(Rows, release_blocks)
+cdef FreeList concat_results = new_free_list(ConcatResult, release_blocks)
 
 
-cdef Rows new_concatenation():
-    return <Rows>take_from(concatenations)
+cdef ConcatResult new_concat_result():
+    return <ConcatResult>take_from(concat_results)
 
 
-cdef int concatenate(Rows request) except -1:
+cdef int concatenate(ConcatResult request) except -1:
     """Copy blocks that arrived before their sizes were known into the target."""
     cdef int count = request.state.receives
     cdef Part rows
@@ -380,7 +380,7 @@ cdef int concatenate(Rows request) except -1:
     return 0
 
 
-cdef object wrong_row_count(Rows request, int index):
+cdef object wrong_row_count(ConcatResult request, int index):
     """Return the error for a block that did not fit the rows given for it."""
     cdef Part* block = incoming(request, index)
     if request.returns_counts:

@@ -10,7 +10,7 @@ cimport cython
 from ucomm.collectives.base.queue cimport Task
 from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.cuda.work cimport CollWork, new_work
-from ucomm.collectives.tasks.composite cimport Program, open_program
+from ucomm.collectives.tasks.composite cimport Composite, open_program
 from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
 from ucomm.core.buffers.stream_scope cimport Scope
 from ucomm.core.cuda.completion cimport FlagPoll, GpuCompletion, Outstanding, error_of
@@ -43,7 +43,7 @@ cdef class EnqueueRequest(Request):
 
 
 @cython.final
-cdef class GpuCall(Program):
+cdef class GpuCall(Composite):
     """A collective that tries the GPU routes, and falls back to the host's algorithm."""
 
     cdef CollWork work  # None once everything is enqueued
@@ -55,7 +55,7 @@ cdef class GpuCall(Program):
 
     cdef void submit(self, Task* before) noexcept:
         self.work.gpu.last_call = self
-        Program.submit(self, before)
+        Composite.submit(self, before)
 
     cdef int conclude(self) except -1:
         """After the last step: let the next call enqueue, and arrange for this one to complete."""
@@ -71,7 +71,7 @@ cdef class GpuCall(Program):
         except Exception as error:
             self.failure = self.failure or error
         (<Outstanding>self.team.stream_work()).add(completion)
-        Program.conclude(self)
+        Composite.conclude(self)
         if work.gpu.last_call is self:
             work.gpu.last_call = None
         work.pass_turn()
@@ -121,7 +121,7 @@ cdef class GpuCall(Program):
     cdef object settle(self):
         cdef Outstanding outstanding = self.team.outstanding
         outstanding.retire()
-        result = Program.settle(self)
+        result = Composite.settle(self)
         if not self.callers_stream and self.completion.failure():
             outstanding.has_raised = True
             raise error_of(kind_name(self.state.signature.kind), self.completion.failure(),
@@ -129,10 +129,10 @@ cdef class GpuCall(Program):
         return result
 
     cdef list obstacles(self):
-        return Program.obstacles(self) if is_pending(&self.state.operation) else None
+        return Composite.obstacles(self) if is_pending(&self.state.operation) else None
 
     cdef str describe(self):
-        text = Program.describe(self)
+        text = Composite.describe(self)
         if is_pending(self.operation) and not is_pending(&self.state.operation):
             return f"{text}, waiting for the GPU"
         return text
@@ -152,7 +152,7 @@ cdef Device device_of(Collective request, Scope scope):
     if scope.residents:
         return (<Resident>scope.residents[0]).device
     if request.is_program:
-        request = (<Program>request).subject
+        request = (<Composite>request).subject
     if request is None:
         return None
     if type(request) is Reduction:

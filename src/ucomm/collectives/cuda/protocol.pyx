@@ -21,7 +21,7 @@ from ucomm.collectives.cuda.route_agreement cimport (
 from ucomm.collectives.cuda.shared_gpu cimport apply_result, choose_staged, lead_offers, offer
 from ucomm.collectives.cuda.work cimport (
     AT_DONE, NOWHERE, ON_STREAM, CollWork, TeamGpu, until_finished)
-from ucomm.collectives.tasks.composite cimport Program
+from ucomm.collectives.tasks.composite cimport Composite
 from ucomm.collectives.tasks.request cimport Collective, Exchange
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.cuda.completion cimport Outstanding, error_of
@@ -46,7 +46,7 @@ cdef int NCCL = routes.Route.NCCL
 
 cdef inline Collective subject_of(Collective request):
     """Return the single collective that a request wraps; None if it has several steps."""
-    return (<Program>request).subject if request.is_program else request
+    return (<Composite>request).subject if request.is_program else request
 
 
 cdef bint should_try_gpus(CollWork work, Operands operands) except -1:
@@ -69,7 +69,7 @@ cdef bint should_try_gpus(CollWork work, Operands operands) except -1:
 def run_call(CollWork work, Collective request):
     """Steps: run a whole call, and return its result. Each step of a composite tries the GPUs."""
     cdef Outstanding outstanding = work.team.stream_work()
-    cdef Program program
+    cdef Composite program
     turn = work.take_turn()
     if turn is not None:
         yield turn
@@ -110,7 +110,7 @@ def run_step(CollWork work, Collective request):
         yield from clean_up(attempt, error)
         raise
     if not is_enqueued:
-        return (yield from (<Program>request).steps) if request.is_program else (yield request)
+        return (yield from (<Composite>request).steps) if request.is_program else (yield request)
     work.team.count_route(subject.family, "nccl" if work.gpu.route == NCCL else "cuda_ipc")
     attempt.operands.forget_events()
     subject.operation.outcome = DONE

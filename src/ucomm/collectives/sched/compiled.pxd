@@ -7,19 +7,19 @@ cdef enum:  # kinds of step
     RECEIVE
     COPY
     REDUCE
-    SEND_PARTS
-    RECEIVE_PARTS
+    SEND_BLOCKS
+    RECEIVE_BLOCKS
 
-cdef struct Span:
-    int buffer  # or the number of a part
+cdef struct SliceRange:
+    int buffer  # or the number of a block
     int start
     int stop
 
 cdef struct Step:
     int kind
     int peer
-    Span target
-    Span* operands  # what is reduced or copied, or the parts that move
+    SliceRange target
+    SliceRange* operands  # what is reduced or copied, or the blocks that move
     int count
     bint final
     bint ends_round
@@ -27,17 +27,17 @@ cdef struct Step:
 cdef struct Steps:
     Step* steps
     int step_count
-    Span* temporaries
+    SliceRange* temporaries
     int temporary_count
     int slices
     int parts
     int most_transfers  # in one round
     int most_operands
-    int64_t window_bytes
+    int64_t segment_bytes
 
 
 @cython.final
 cdef class CompiledSchedule:
     cdef Steps code
-    cdef Span* spans
+    cdef SliceRange* spans
     cdef readonly set peers

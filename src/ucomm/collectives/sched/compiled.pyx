@@ -1,4 +1,4 @@
-"""Schedules as the executors read them."""
+"""Compiles a schedule into the C arrays that the executors read without the GIL."""
 
 cimport cython
 from libc.stdint cimport int64_t
@@ -9,9 +9,9 @@ from ucomm.collectives.algorithms import schedule as schedules
 
 @cython.final
 cdef class CompiledSchedule:
-    """A schedule as C arrays. ``window_bytes`` of the data go through it at a time."""
+    """A schedule as C arrays. One run of it handles ``segment_bytes`` of the data."""
 
-    def __init__(self, schedule, int64_t window_bytes):
+    def __init__(self, schedule, int64_t segment_bytes):
         kinds = (schedules.Send, schedules.Receive, schedules.Copy, schedules.Reduce,
                  schedules.SendParts, schedules.ReceiveParts)
         cdef Steps* code = &self.code
@@ -31,14 +31,14 @@ cdef class CompiledSchedule:
                 compiled.kind = kinds.index(type(step))
                 firsts.append(len(spans))
                 if compiled.kind == COPY or compiled.kind == REDUCE:
-                    compiled.target = to_span(step.target)
+                    compiled.target = to_range(step.target)
                     spans += [step.source] if compiled.kind == COPY else step.sources
                     compiled.final = compiled.kind == REDUCE and step.final
                 else:
                     compiled.peer = step.peer
                     self.peers.add(step.peer)
                     if compiled.kind == SEND or compiled.kind == RECEIVE:
-                        compiled.target = to_span(step.span)
+                        compiled.target = to_range(step.span)
                     else:
                         spans += [(part, 0, 0) for part in step.parts]
                     transfers += 1 + len(spans) - firsts[len(firsts) - 1]
@@ -47,23 +47,23 @@ cdef class CompiledSchedule:
             compiled.ends_round = True
             code.most_transfers = max(code.most_transfers, transfers)
 
-        self.spans = <Span*>calloc(1 + len(spans), sizeof(Span))
+        self.spans = <SliceRange*>calloc(1 + len(spans), sizeof(SliceRange))
         if self.spans == NULL:
             raise MemoryError()
         for index, span in enumerate(spans):
-            self.spans[index] = to_span(span)
+            self.spans[index] = to_range(span)
         for index, first in enumerate(firsts):
             code.steps[index].operands = self.spans + <Py_ssize_t>first
         code.temporaries = self.spans
         code.temporary_count = len(schedule.temporaries)
         code.slices = schedule.slices
         code.parts = schedule.parts
-        code.window_bytes = window_bytes
+        code.segment_bytes = segment_bytes
 
     def __dealloc__(self):
         free(self.code.steps)
         free(self.spans)
 
 
-cdef Span to_span(span):
-    return Span(span[0], span[1], span[2])
+cdef SliceRange to_range(span):
+    return SliceRange(span[0], span[1], span[2])

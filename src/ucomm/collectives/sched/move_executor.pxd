@@ -1,4 +1,4 @@
 from ucomm.collectives.base.queue cimport Task
 
 
-cdef bint advance_part_steps(Task* task) noexcept nogil
+cdef bint advance_move_schedule(Task* task) noexcept nogil

@@ -1,4 +1,4 @@
 from ucomm.collectives.base.queue cimport Task
 
 
-cdef bint advance_span_steps(Task* task) noexcept nogil
+cdef bint advance_reduce_schedule(Task* task) noexcept nogil

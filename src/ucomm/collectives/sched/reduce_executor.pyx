@@ -1,8 +1,9 @@
-"""Runs a schedule that reduces spans, a round at a time, resumably and under the engine's lock.
+"""Runs the schedule of a reduction, a round at a time, resumably and under the engine's lock.
 
-The schedule is repeated over windows of the data. On a device, copies and folds are only queued,
-and a transfer waits for them; so two runs take turns with the windows, and one's transfers overlap
-the other's kernels. Odd windows have a tag of their own, which lets each rank choose for itself.
+Large data is cut into pipeline segments, and the schedule is repeated for each. On a device, copies
+and reductions are only enqueued, and a transfer waits for them. So two runs of the schedule take
+turns with the segments, and one's transfers overlap the other's kernels. Odd segments have a tag of
+their own, so each rank can choose between one run and two by itself.
 """
 
 from libc.stdint cimport int64_t, intptr_t
@@ -10,10 +11,11 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memmove
 
 from ucomm.collectives.base.pending cimport (
-    ODD_WINDOW_TAG, STEP_TAG, Flight, Run, add_run, free_run, launch, next_flight, round_is_over)
+    ODD_SEGMENT_TAG, STEP_TAG, ExecState, PendingTransfer, add_exec_state, free_exec_states,
+    next_transfer, post_transfer, round_is_over)
 from ucomm.collectives.base.queue cimport ReduceTask, Task, fail
 from ucomm.collectives.base.signature cimport EXSCAN, SCAN
-from ucomm.collectives.sched.compiled cimport COPY, RECEIVE, SEND, Span, Step, Steps
+from ucomm.collectives.sched.compiled cimport COPY, RECEIVE, SEND, SliceRange, Step, Steps
 from ucomm.core.datatype.reduction cimport fold
 from ucomm.core.datatype.view cimport (
     Block, Part, Residence, describe_bytes, download_part, is_plain_run, is_shareable_run,
@@ -23,24 +25,24 @@ from ucomm.core.transport.engine cimport DEVICE_FAILED, NO_MEMORY, is_idle
 cdef enum:
     INPUT = 0
     OUTPUT = 1
-    DEVICE_WINDOW_BYTES = 16777216
+    DEVICE_SEGMENT_BYTES = 16777216
 
-cdef enum:  # where a run stands in its window
+cdef enum:  # where a run stands in its segment
     UNOPENED
     BETWEEN_ROUNDS
     IN_ROUND
     CLOSED
 
-cdef struct SpanRun:
-    Run run
+cdef struct ReduceState:
+    ExecState run
     const Steps* code
     int stage
     int next_step
-    int64_t window
-    int64_t window_step
-    int64_t windows
-    int64_t window_items  # of the whole data, or with cuts of each slice
-    int64_t* bounds  # of the window's slices, in bytes
+    int64_t segment
+    int64_t segment_step
+    int64_t segments
+    int64_t segment_items  # of the whole data, or in a reduce-scatter of each slice
+    int64_t* bounds  # of the segment's slices, in bytes
     intptr_t* origins  # where slice 0 would lie in each buffer; no pointer may go there
     const void** sources
     char* scratch
@@ -52,8 +54,8 @@ cdef struct SpanRun:
     bint stages_output
 
 
-cdef void release_scratch(Run* base) noexcept nogil:
-    cdef SpanRun* run = <SpanRun*>base
+cdef void release_scratch(ExecState* base) noexcept nogil:
+    cdef ReduceState* run = <ReduceState*>base
     if run.block == NULL:
         free(run.scratch)
     else:
@@ -62,11 +64,11 @@ cdef void release_scratch(Run* base) noexcept nogil:
     run.block = NULL
 
 
-cdef SpanRun* open_run(ReduceTask* task, int64_t window) noexcept nogil:
+cdef ReduceState* open_run(ReduceTask* task, int64_t segment) noexcept nogil:
     cdef const Steps* code = <const Steps*>task.task.steps
-    cdef SpanRun* run = <SpanRun*>add_run(
+    cdef ReduceState* run = <ReduceState*>add_exec_state(
         &task.task,
-        sizeof(SpanRun) + 8 * (code.slices + 1 + 2 + code.temporary_count + code.most_operands),
+        sizeof(ReduceState) + 8 * (code.slices + 1 + 2 + code.temporary_count + code.most_operands),
         code.most_transfers)
     if run == NULL:
         return NULL
@@ -77,75 +79,77 @@ cdef SpanRun* open_run(ReduceTask* task, int64_t window) noexcept nogil:
     run.sources = <const void**>(run.origins + 2 + code.temporary_count)
     cdef int64_t longest = task.count
     cdef int index
-    cdef int64_t window_bytes = DEVICE_WINDOW_BYTES if task.detoured else code.window_bytes
-    run.window_items = window_bytes // task.itemsize
+    cdef int64_t segment_bytes = DEVICE_SEGMENT_BYTES if task.fell_back else code.segment_bytes
+    run.segment_items = segment_bytes // task.itemsize
     if task.cuts != NULL:
-        run.window_items = max(1, run.window_items // code.slices)
+        run.segment_items = max(1, run.segment_items // code.slices)
         longest = 0
         for index in range(code.slices):
             longest = max(longest, task.cuts[index + 1] - task.cuts[index])
-    run.windows = max(1, (longest + run.window_items - 1) // run.window_items)
-    run.window = window
+    run.segments = max(1, (longest + run.segment_items - 1) // run.segment_items)
+    run.segment = segment
     run.on_device = task.kernel != NULL
-    run.window_step = 1 + run.on_device
+    run.segment_step = 1 + run.on_device
     return run
 
 
 cdef inline int64_t slice_start(
-        const ReduceTask* task, const SpanRun* run, int index) noexcept nogil:
-    """The offset in the input of a slice's share of the current window."""
-    cdef int64_t skipped = run.window * run.window_items
+        const ReduceTask* task, const ReduceState* run, int index) noexcept nogil:
+    """The offset in the input of a slice's share of the current segment."""
+    cdef int64_t skipped = run.segment * run.segment_items
     if task.cuts == NULL:
         return skipped * task.itemsize + run.bounds[index]
     return min(task.cuts[index] + skipped, task.cuts[index + 1]) * task.itemsize
 
 
-cdef inline int64_t output_offset(const ReduceTask* task, const SpanRun* run) noexcept nogil:
-    return run.window * run.window_items * task.itemsize
+cdef inline int64_t output_offset(const ReduceTask* task, const ReduceState* run) noexcept nogil:
+    return run.segment * run.segment_items * task.itemsize
 
 
-cdef inline Span output_span(const ReduceTask* task, const SpanRun* run) noexcept nogil:
+cdef inline SliceRange output_range(const ReduceTask* task, const ReduceState* run) noexcept nogil:
     cdef int rank = task.task.queue.rank
-    return Span(OUTPUT, 0, run.code.slices) if task.cuts == NULL else Span(OUTPUT, rank, rank + 1)
+    if task.cuts == NULL:
+        return SliceRange(OUTPUT, 0, run.code.slices)
+    return SliceRange(OUTPUT, rank, rank + 1)
 
 
-cdef inline char* address(const SpanRun* run, Span span) noexcept nogil:
+cdef inline char* address(const ReduceState* run, SliceRange span) noexcept nogil:
     return <char*>(run.origins[span.buffer] + run.bounds[span.start])
 
 
-cdef inline int64_t extent(const SpanRun* run, Span span) noexcept nogil:
+cdef inline int64_t extent(const ReduceState* run, SliceRange span) noexcept nogil:
     return run.bounds[span.stop] - run.bounds[span.start]
 
 
-cdef void cut_window(const ReduceTask* task, SpanRun* run) noexcept nogil:
+cdef void cut_segment(const ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef int slices = run.code.slices
-    cdef int64_t skipped = run.window * run.window_items
-    cdef int64_t items = min(run.window_items, task.count - skipped)
+    cdef int64_t skipped = run.segment * run.segment_items
+    cdef int64_t items = min(run.segment_items, task.count - skipped)
     cdef int index
     for index in range(slices):
         if task.cuts == NULL:
             run.bounds[index + 1] = items * (index + 1) // slices * task.itemsize
         else:
-            items = min(run.window_items, task.cuts[index + 1] - task.cuts[index] - skipped)
+            items = min(run.segment_items, task.cuts[index + 1] - task.cuts[index] - skipped)
             run.bounds[index + 1] = run.bounds[index] + max(0, items) * task.itemsize
 
 
-cdef int64_t place_buffers(const ReduceTask* task, SpanRun* run) noexcept nogil:
+cdef int64_t place_buffers(const ReduceTask* task, ReduceState* run) noexcept nogil:
     """Lay out the staged and temporary buffers in the scratch memory, and return its size."""
     cdef int64_t used = 0
-    cdef Span span
+    cdef SliceRange span
     cdef int buffer
     run.origins[INPUT] = <intptr_t>task.input.data + slice_start(task, run, 0)
     run.origins[OUTPUT] = (
         <intptr_t>task.output.data + output_offset(task, run)
-        - run.bounds[output_span(task, run).start])
+        - run.bounds[output_range(task, run).start])
     for buffer in range(2 + run.code.temporary_count):
         if buffer > OUTPUT:
             span = run.code.temporaries[buffer - 2]
         elif buffer == INPUT and run.stages_input:
-            span = Span(INPUT, 0, run.code.slices)
+            span = SliceRange(INPUT, 0, run.code.slices)
         elif buffer == OUTPUT and run.stages_output:
-            span = output_span(task, run)
+            span = output_range(task, run)
         else:
             continue
         run.origins[buffer] = <intptr_t>run.scratch + used - run.bounds[span.start]
@@ -154,16 +158,16 @@ cdef int64_t place_buffers(const ReduceTask* task, SpanRun* run) noexcept nogil:
 
 
 cdef inline bint serves_in_place(
-        const ReduceTask* task, const SpanRun* run, const Part* part) noexcept nogil:
+        const ReduceTask* task, const ReduceState* run, const Part* part) noexcept nogil:
     if not run.on_device:
         return is_plain_run(part)
     return is_shareable_run(part) and <size_t>part.data % task.itemsize == 0
 
 
-cdef bint find_scratch(const ReduceTask* task, SpanRun* run) noexcept nogil:
+cdef bint find_scratch(const ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef Residence* home = task.input.residence
     run.stages_input = task.has_input and (
-        not serves_in_place(task, run, &task.input) or (task.cuts != NULL and run.windows > 1))
+        not serves_in_place(task, run, &task.input) or (task.cuts != NULL and run.segments > 1))
     run.stages_output = task.has_output and not serves_in_place(task, run, &task.output)
     cdef int64_t needed = place_buffers(task, run)
     if run.scratch != NULL and needed <= run.scratch_bytes:
@@ -181,22 +185,22 @@ cdef bint find_scratch(const ReduceTask* task, SpanRun* run) noexcept nogil:
 
 
 cdef inline void copy_on_device(
-        SpanRun* run, char* packed, const Part* part, int64_t offset, int64_t nbytes,
+        ReduceState* run, char* packed, const Part* part, int64_t offset, int64_t nbytes,
         bint packs) noexcept nogil:
     run.block.residence.backend.start_copy(run.block, packed, part, offset, nbytes, packs)
     run.busy = True
 
 
-cdef bint open_window(ReduceTask* task, SpanRun* run) noexcept nogil:
-    cdef Span span
+cdef bint open_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
+    cdef SliceRange span
     cdef int64_t start
     cdef int index
-    cut_window(task, run)
+    cut_segment(task, run)
     if not find_scratch(task, run):
         fail(task.task.queue, NO_MEMORY, task.task.queue.rank)
         return False
     for index in range(run.code.slices if run.stages_input else 0):
-        span = Span(INPUT, index, index + 1)
+        span = SliceRange(INPUT, index, index + 1)
         start = slice_start(task, run, index)
         if extent(run, span) == 0:
             continue
@@ -211,8 +215,8 @@ cdef bint open_window(ReduceTask* task, SpanRun* run) noexcept nogil:
     return True
 
 
-cdef void close_window(ReduceTask* task, SpanRun* run) noexcept nogil:
-    cdef Span span = output_span(task, run)
+cdef void close_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
+    cdef SliceRange span = output_range(task, run)
     cdef int64_t start = output_offset(task, run)
     if run.stages_output and extent(run, span):
         if run.on_device:
@@ -221,7 +225,7 @@ cdef void close_window(ReduceTask* task, SpanRun* run) noexcept nogil:
             write_part(&task.output, start, address(run, span), extent(run, span))
 
 
-cdef inline bint has_caught_up(Task* task, SpanRun* run) noexcept nogil:
+cdef inline bint has_caught_up(Task* task, ReduceState* run) noexcept nogil:
     """Whether the device has done all that was queued on it, and done it well."""
     run.busy = run.busy and not is_idle(task.queue.engine, run.block)
     cdef const Residence* output = (<ReduceTask*>task).output.residence
@@ -233,14 +237,14 @@ cdef inline bint has_caught_up(Task* task, SpanRun* run) noexcept nogil:
 
 
 cdef inline int64_t divisor(const Task* task, const Step* step) noexcept nogil:
-    """A scan takes its mean by an ordered algorithm, where one step folds a whole prefix."""
+    """What a mean divides by. In a scan, the final step reduces this rank's whole prefix."""
     if not step.final:
         return 1
     return step.count if task.signature.kind in (SCAN, EXSCAN) else task.queue.size
 
 
-cdef inline void describe_span(
-        Part* part, const ReduceTask* task, SpanRun* run, Span span) noexcept nogil:
+cdef inline void describe_range(
+        Part* part, const ReduceTask* task, ReduceState* run, SliceRange span) noexcept nogil:
     describe_bytes(part, address(run, span), extent(run, span))
     if not run.on_device:
         return
@@ -252,19 +256,19 @@ cdef inline void describe_span(
         part.residence = &run.block.residence
 
 
-cdef void take_step(ReduceTask* task, SpanRun* run, const Step* step) noexcept nogil:
+cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexcept nogil:
     cdef char* target = address(run, step.target)
     cdef int64_t nbytes = extent(run, step.target)
-    cdef Flight* flight
+    cdef PendingTransfer* pending
     cdef Part source
     cdef int index
     if step.kind == SEND or step.kind == RECEIVE:
-        flight = next_flight(&run.run)
-        describe_span(&flight.carrier, task, run, step.target)
-        launch(&task.task, &run.run, step.peer, &flight.carrier,
-               ODD_WINDOW_TAG if run.window & 1 else STEP_TAG, step.kind == SEND)
+        pending = next_transfer(&run.run)
+        describe_range(&pending.view, task, run, step.target)
+        post_transfer(&task.task, &run.run, step.peer, &pending.view,
+                      ODD_SEGMENT_TAG if run.segment & 1 else STEP_TAG, step.kind == SEND)
     elif nbytes and step.kind == COPY:
-        describe_span(&source, task, run, step.operands[0])
+        describe_range(&source, task, run, step.operands[0])
         if target != source.data and run.on_device:
             copy_on_device(run, target, &source, 0, nbytes, True)
         elif target != source.data:
@@ -282,12 +286,12 @@ cdef void take_step(ReduceTask* task, SpanRun* run, const Step* step) noexcept n
                  nbytes // task.itemsize, divisor(&task.task, step))
 
 
-cdef bint advance_run(ReduceTask* task, SpanRun* run) noexcept nogil:
-    """Go as far as possible within one window."""
+cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:
+    """Go as far as possible within one segment."""
     cdef const Step* step
     cdef bint moved = run.stage == UNOPENED
     if run.stage == UNOPENED:
-        if not open_window(task, run):
+        if not open_segment(task, run):
             return True
         run.stage = BETWEEN_ROUNDS
     while run.stage != CLOSED:
@@ -295,7 +299,7 @@ cdef bint advance_run(ReduceTask* task, SpanRun* run) noexcept nogil:
             if not round_is_over(&task.task, &run.run):
                 return moved
             if run.next_step == run.code.step_count:
-                close_window(task, run)
+                close_segment(task, run)
                 run.stage = CLOSED
                 moved = True
                 break
@@ -309,28 +313,28 @@ cdef bint advance_run(ReduceTask* task, SpanRun* run) noexcept nogil:
         moved = True
     if not has_caught_up(&task.task, run):
         return moved
-    run.window += run.window_step
+    run.segment += run.segment_step
     run.stage = UNOPENED
     return True
 
 
-cdef bint advance_span_steps(Task* base) noexcept nogil:
+cdef bint advance_reduce_schedule(Task* base) noexcept nogil:
     cdef ReduceTask* task = <ReduceTask*>base
-    cdef SpanRun* run = <SpanRun*>base.run
+    cdef ReduceState* run = <ReduceState*>base.run
     cdef bint moved = False
     cdef bint done = True
     if run == NULL:
         run = open_run(task, 0)
-        if run != NULL and run.on_device and run.windows > 1:
+        if run != NULL and run.on_device and run.segments > 1:
             run = open_run(task, 1)
         if run == NULL:
             return True
     while run != NULL:
-        if run.window < run.windows:
+        if run.segment < run.segments:
             moved |= advance_run(task, run)
-        done &= run.window >= run.windows
-        run = <SpanRun*>run.run.twin
+        done &= run.segment >= run.segments
+        run = <ReduceState*>run.run.next
     if done:
         base.done = True
-        free_run(base)
+        free_exec_states(base)
     return moved

@@ -1,14 +1,15 @@
 # The shared-memory protocol. Every rank has one segment per communicator, which it alone writes
 # (but for the sleeping flag) and all others read.
 #
-# A collective publishes a cell: its signature, with small data beside it. Larger data goes in
-# chunks through a ring of slots. A writer reuses a cell once all ranks have finished the
-# collective that last used it, and a slot once the chunk's readers have consumed it. So a rank
-# that only writes, like the root of a broadcast, runs ahead. Data of a few KiB has a ring of
-# its own with many more slots, since where cores are short each full ring costs a task switch.
+# For each collective a rank publishes an *inline slot*: its signature, with small data beside it.
+# Larger data goes in chunks through a ring of larger slots. A writer reuses an inline slot once all
+# ranks have finished the collective that last used it, and a ring's slot once the chunk's readers
+# have consumed it. So a rank that only writes, like the root of a broadcast, runs ahead. Data of a
+# few KiB has a ring with many more slots, since where cores are short each full ring costs a task
+# switch.
 #
-# Ordering, on Arm as on x86: data is written before a release store of its cell's sequence or of
-# `produced`, and read after an acquire load of that. Readers finish reading before a release
+# Ordering, on Arm as on x86: data is written before a release store of its inline slot's sequence
+# or of `produced`, and read after an acquire load of that. Readers finish reading before a release
 # store of `consumed` or `finished`, which the writer acquires before it overwrites. A sleeper
 # stores its flag, fences, and looks again; a publisher stores, fences, and reads the flags. With
 # full fences on both sides, at least one of the two sees the other's store. Stores that go
@@ -35,10 +36,10 @@ cdef extern from "sys/affinity.h" nogil:
 
 cdef enum:
     MAX_RANKS = 256
-    CELLS = 64
-    RELEASE_BATCH = 16  # cells
-    CELL_BYTES = 1024
-    CELL_DATA = 984  # after the signature
+    INLINE_SLOTS = 64
+    RELEASE_BATCH = 16  # inline slots
+    INLINE_SLOT_BYTES = 1024
+    INLINE_BYTES = 984  # after the signature
     SLOTS = 4
     SLOT_BYTES = 131072
     SHORT_SLOTS = 32
@@ -59,20 +60,20 @@ cdef struct Counter:
     int64_t value
     char padding[120]  # neighbouring cache lines are fetched in pairs
 
-cdef struct Cell:
+cdef struct InlineSlot:
     Signature signature
-    char data[CELL_DATA]
+    char data[INLINE_BYTES]
 
 cdef struct Segment:
     char shift[SLOT_SHIFT]
     char slots[2][SLOTS][SLOT_BYTES]
     char short_slots[SHORT_SLOTS][SHORT_SLOT_BYTES]
-    Cell cells[CELLS]
+    InlineSlot inline_slots[INLINE_SLOTS]
     Counter sleeping
     Counter core  # where the rank last ran, if ranks outnumber cores
     Counter finished  # the sequence number of the last collective
     Counter released  # the same, up to a batch behind, so that polling it slows nobody
-    Counter votes[2]
+    Counter memory_types[2]
     Counter offered  # the sequence number of the last collective that it offered to run on its GPU
     Counter produced[RINGS]  # chunks, ever
     int64_t consumed[RINGS][MAX_RANKS]  # of each writer's chunks
@@ -80,7 +81,7 @@ cdef struct Segment:
 cdef struct Readers:
     uint64_t words[MAX_RANKS >> 6]
 
-cdef struct Segments:  # this rank's private view of them all
+cdef struct Segments:  # this rank's private view of a team's segments
     Mapping mapping
     Queue* queue
     ucp_mem_h memory
@@ -89,28 +90,28 @@ cdef struct Segments:  # this rank's private view of them all
     ucp_rkey_h keys[MAX_RANKS]
     int64_t all_finished  # a lower bound
     int64_t released
-    int64_t cell_uses[CELLS]
+    int64_t inline_uses[INLINE_SLOTS]
     int64_t produced[RINGS]
     int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
     Readers readers[RINGS][SHORT_SLOTS]
     Pace pace
     unsigned waits
     double next_census
-    int ballot
+    int memory_type_turn
     int absences_seen
-    bint has_absentee
+    bint has_departed_peer
     const void* sources[MAX_RANKS]
     int64_t needed[MAX_RANKS]
     char scratch[SLOT_BYTES]
 
 
-cdef inline Cell* cell_of(Segment* segment, const Task* task) noexcept nogil:
-    return &segment.cells[<size_t>task.signature.sequence % CELLS]
+cdef inline InlineSlot* inline_of(Segment* segment, const Task* task) noexcept nogil:
+    return &segment.inline_slots[<size_t>task.signature.sequence % INLINE_SLOTS]
 
 
-cdef inline Cell* claim_cell(Segments* segments, const Task* task) noexcept nogil:
-    """Our cell for this collective; NULL while somebody may still read what it holds."""
-    cdef int64_t last_use = segments.cell_uses[<size_t>task.signature.sequence % CELLS]
+cdef inline InlineSlot* claim_inline(Segments* segments, const Task* task) noexcept nogil:
+    """Our inline slot for this collective; NULL while somebody may still read what it holds."""
+    cdef int64_t last_use = segments.inline_uses[<size_t>task.signature.sequence % INLINE_SLOTS]
     cdef int64_t least = task.signature.sequence
     cdef Segment* segment
     cdef bint batched
@@ -124,29 +125,30 @@ cdef inline Cell* claim_cell(Segments* segments, const Task* task) noexcept nogi
         segments.all_finished = least
         if last_use > least:
             return NULL
-    return cell_of(segments.own, task)
+    return inline_of(segments.own, task)
 
 
-cdef inline void publish_cell(Segments* segments, const Task* task) noexcept nogil:
-    cdef Signature* signature = &cell_of(segments.own, task).signature
+cdef inline void publish_inline(Segments* segments, const Task* task) noexcept nogil:
+    cdef Signature* signature = &inline_of(segments.own, task).signature
     memcpy(<char*>signature + 8, <const char*>&task.signature + 8, sizeof(Signature) - 8)
     store_release(&signature.sequence, task.signature.sequence)
-    segments.cell_uses[<size_t>task.signature.sequence % CELLS] = task.signature.sequence
-    # Take a coming cell back from its last readers now, rather than when it is written.
-    cdef char* coming = <char*>&segments.own.cells[<size_t>(task.signature.sequence + 2) % CELLS]
+    segments.inline_uses[<size_t>task.signature.sequence % INLINE_SLOTS] = task.signature.sequence
+    # Take a coming inline slot back from its last readers now, rather than when it is written.
+    cdef char* coming = <char*>&segments.own.inline_slots[
+        <size_t>(task.signature.sequence + 2) % INLINE_SLOTS]
     prefetch_for_writing(coming)
     prefetch_for_writing(coming + 64)
 
 
 cdef inline void report_disagreement(
         Segments* segments, const Task* task, int rank) noexcept nogil:
-    """Blame the earliest collective in which the rank's cell differs from our signature."""
-    cdef Signature theirs = cell_of(segments.of[rank], task).signature
+    """Blame the earliest collective in which the rank's inline slot differs from our signature."""
+    cdef Signature theirs = inline_of(segments.of[rank], task).signature
     cdef const Signature* earlier
     cdef const Signature* ours
     cdef int64_t sequence
-    for sequence in range(max(1, theirs.sequence - CELLS // 2), theirs.sequence):
-        earlier = &segments.of[rank].cells[<size_t>sequence % CELLS].signature
+    for sequence in range(max(1, theirs.sequence - INLINE_SLOTS // 2), theirs.sequence):
+        earlier = &segments.of[rank].inline_slots[<size_t>sequence % INLINE_SLOTS].signature
         ours = &segments.queue.remembered[<size_t>sequence % REMEMBERED]
         if load_acquire(&earlier.sequence) == sequence and not agree(earlier, ours):
             theirs = earlier[0]
@@ -154,13 +156,14 @@ cdef inline void report_disagreement(
     disagree(segments.queue, rank, &theirs)
 
 
-cdef inline Cell* agreed_cell(Segments* segments, const Task* task, int rank) noexcept nogil:
-    """The rank's cell, once it is there. NULL before, and after revoking for a disagreement."""
-    cdef Cell* cell = cell_of(segments.of[rank], task)
-    if load_acquire(&cell.signature.sequence) != task.signature.sequence:
+cdef inline InlineSlot* agreed_inline(
+        Segments* segments, const Task* task, int rank) noexcept nogil:
+    """The rank's inline slot, once it is there. NULL before, and if its signature differs."""
+    cdef InlineSlot* inlined = inline_of(segments.of[rank], task)
+    if load_acquire(&inlined.signature.sequence) != task.signature.sequence:
         return NULL
-    if agree(&cell.signature, &task.signature):
-        return cell
+    if agree(&inlined.signature, &task.signature):
+        return inlined
     report_disagreement(segments, task, rank)
     return NULL
 
@@ -232,16 +235,16 @@ cdef inline void fill_slot(
         pack_for_peer(&segments.pace, slot, part.data, part.layout, offset, nbytes)
 
 
-cdef inline void check_absentees(Segments* segments, const Task* task) noexcept nogil:
+cdef inline void check_departed_peers(Segments* segments, const Task* task) noexcept nogil:
     cdef Queue* queue = segments.queue
     cdef Peer* peer
     cdef int rank
-    if segments.absences_seen == queue.engine.absences and not segments.has_absentee:
+    if segments.absences_seen == queue.engine.absences and not segments.has_departed_peer:
         return
     segments.absences_seen = queue.engine.absences
     for rank in range(queue.size):
         peer = queue.peers[rank]
-        segments.has_absentee |= peer.absence_handled
+        segments.has_departed_peer |= peer.absence_handled
         if peer.absence_handled and (
                 load_acquire(&segments.of[rank].finished.value) < task.signature.sequence):
             fail(queue, peer.absence, rank)
@@ -256,9 +259,9 @@ cdef inline int64_t publish_core(Segments* segments) noexcept nogil:
 
 
 cdef inline void spread_out(Segments* segments) noexcept nogil:
-    """Waking pulls ranks onto one core, where the kernel can leave them for seconds if they yield.
+    """Move the last rank on each core to an emptier one, if ranks outnumber cores.
 
-    So the last rank on each core looks for an emptier one.
+    Waking pulls ranks onto one core, where the kernel can leave them for seconds if they yield.
     """
     cdef int64_t core = publish_core(segments)
     cdef int[MAX_RANKS] cores
@@ -278,19 +281,19 @@ cdef inline void spread_out(Segments* segments) noexcept nogil:
 
 
 cdef inline void consider_spinning(Segments* segments, const Task* task) noexcept nogil:
-    """For a collective of one step. Not yielding in vain halves the context switches."""
+    """Let the wait spin if no awaited rank shares this core. That halves the context switches."""
     cdef int64_t core = publish_core(segments)
     cdef int rank
     for rank in range(segments.queue.size):
         if load_acquire(&segments.of[rank].core.value) == core and (
-                load_acquire(&cell_of(segments.of[rank], task).signature.sequence)
+                load_acquire(&inline_of(segments.of[rank], task).signature.sequence)
                 != task.signature.sequence):
             return
     segments.queue.engine.core_is_idle = True
 
 
 cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept nogil:
-    """The end of every advance: wake those who may wait for what it has published."""
+    """End an advance of the task: wake the ranks that may wait for what it has published."""
     cdef int64_t* flag
     cdef int rank
     if task.done:
@@ -299,7 +302,7 @@ cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept n
             segments.released = task.signature.sequence
             store_release(&segments.own.released.value, segments.released)
     elif not moved:
-        check_absentees(segments, task)
+        check_departed_peers(segments, task)
         if segments.queue.engine.crowded:
             spread_out(segments)
         return False

@@ -1,13 +1,13 @@
-"""Reductions on shared memory. Both forms fold the inputs in rank order, in one pass."""
+"""Runs reductions on shared memory. Both algorithms reduce in rank order, in one pass."""
 
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport Queue, ReduceTask, Task
 from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN
 from ucomm.collectives.shm.protocol cimport (
-    CELL_DATA, INPUTS, SHARES, SLOT_BYTES, Cell, Segments, add_readers, agreed_cell, cell_of,
-    chunk_of, claim_cell, claim_slot, conclude, consider_spinning, consume_before, fill_slot,
-    has_chunk, publish_cell, publish_chunk, ring_for)
+    INLINE_BYTES, INPUTS, SHARES, SLOT_BYTES, InlineSlot, Segments, add_readers, agreed_inline,
+    chunk_of, claim_inline, claim_slot, conclude, consider_spinning, consume_before, fill_slot,
+    has_chunk, inline_of, publish_chunk, publish_inline, ring_for)
 from ucomm.core.datatype.layout cimport contiguous_run, pack_for_peer
 from ucomm.core.datatype.reduction cimport fold
 from ucomm.core.datatype.view cimport Part, read_part, write_part, write_piece
@@ -25,8 +25,8 @@ cdef struct Ranks:
 
 cdef inline int64_t first_chunk(
         Segments* segments, const Task* task, int rank, int ring) noexcept nogil:
-    """Where data goes through the rings, the cell says at which chunks it starts."""
-    return (<int64_t*>cell_of(segments.of[rank], task).data)[ring]
+    """Where data goes through the rings, the inline slot says at which chunks it starts."""
+    return (<int64_t*>inline_of(segments.of[rank], task).data)[ring]
 
 
 cdef inline char* in_one_piece(const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
@@ -39,12 +39,12 @@ cdef inline char* in_one_piece(const Part* part, int64_t offset, int64_t nbytes)
     return start if length >= nbytes else NULL
 
 
-cdef inline void fold_piece(
+cdef inline void reduce_piece(
         Segments* segments, ReduceTask* task, Ranks sources, int64_t input_offset,
         int64_t output_offset, int64_t nbytes, char* share) noexcept nogil:
-    """Fold the peers' pieces in `segments.sources` with ours, into the output and the share.
+    """Reduce the peers' pieces in `segments.sources` with ours, into the output and the share.
 
-    Long runs of a layout are folded where they lie, and short ones a few KiB at a time.
+    Long runs of a layout are reduced where they lie, and short ones a few KiB at a time.
     """
     cdef int64_t length, other
     cdef int rank
@@ -52,21 +52,21 @@ cdef inline void fold_piece(
         contiguous_run(task.input.data, task.input.layout, input_offset, &length)
         contiguous_run(task.output.data, task.output.layout, output_offset, &other)
         length = min(length, other)
-        length = length - length % task.itemsize if length >= LONG_RUN else stretch_of_short_runs(
+        length = length - length % task.itemsize if length >= LONG_RUN else range_of_short_runs(
             task, input_offset, nbytes)
         if length >= nbytes:
             break
-        fold_stretch(segments, task, sources, input_offset, output_offset, length, share)
+        reduce_range(segments, task, sources, input_offset, output_offset, length, share)
         for rank in range(sources.stop):
             segments.sources[rank] = <char*>segments.sources[rank] + length
         input_offset, output_offset = input_offset + length, output_offset + length
         nbytes -= length
         if share != NULL:
             share += length
-    fold_stretch(segments, task, sources, input_offset, output_offset, nbytes, share)
+    reduce_range(segments, task, sources, input_offset, output_offset, nbytes, share)
 
 
-cdef inline int64_t stretch_of_short_runs(
+cdef inline int64_t range_of_short_runs(
         const ReduceTask* task, int64_t offset, int64_t nbytes) noexcept nogil:
     """Up to the next long run, if that is among the next few."""
     cdef int64_t length, stretch = 0
@@ -81,7 +81,7 @@ cdef inline int64_t stretch_of_short_runs(
     return max(stretch - stretch % task.itemsize, <int64_t>SHORT_RUNS_AT_ONCE)
 
 
-cdef inline void fold_stretch(
+cdef inline void reduce_range(
         Segments* segments, ReduceTask* task, Ranks sources, int64_t input_offset,
         int64_t output_offset, int64_t nbytes, char* share) noexcept nogil:
     cdef int rank = segments.queue.rank
@@ -107,7 +107,7 @@ cdef inline void fold_stretch(
 cdef inline bint all_agree(Segments* segments, ReduceTask* task, int stop) noexcept nogil:
     while task.checked < stop:
         if task.checked != segments.queue.rank:
-            if agreed_cell(segments, &task.task, task.checked) == NULL:
+            if agreed_inline(segments, &task.task, task.checked) == NULL:
                 return False
         task.checked += 1
     return True
@@ -121,7 +121,7 @@ cdef inline bint find_inputs(
     for rank in range(stop):
         if rank != segments.queue.rank:
             chunk = first_chunk(segments, &task.task, rank, ring) + task.reduced
-            # A cell is published after its first chunk.
+            # An inline slot is published after its first chunk.
             if task.reduced and not has_chunk(segments, rank, ring, chunk):
                 return False
             segments.sources[rank] = chunk_of(segments, rank, ring, chunk) + offset
@@ -139,23 +139,23 @@ cdef inline void consume_inputs(
 
 
 cdef inline char* claim_input_slot(Segments* segments, ReduceTask* task, int ring) noexcept nogil:
-    if not task.announced and claim_cell(segments, &task.task) == NULL:
+    if not task.announced and claim_inline(segments, &task.task) == NULL:
         return NULL
     return claim_slot(segments, ring)
 
 
 cdef inline void publish_input(Segments* segments, ReduceTask* task, int ring) noexcept nogil:
-    cdef int64_t* starts = <int64_t*>cell_of(segments.own, &task.task).data
+    cdef int64_t* starts = <int64_t*>inline_of(segments.own, &task.task).data
     publish_chunk(segments, ring)
     task.published += 1
     if not task.announced:
         starts[ring] = segments.produced[ring] - 1
         starts[SHARES] = segments.produced[SHARES]
-        publish_cell(segments, &task.task)
+        publish_inline(segments, &task.task)
         task.announced = True
 
 
-# shm_direct: every rank publishes its whole input, and whoever wants a result folds all it needs.
+# shm_direct: every rank publishes its whole input, and whoever wants a result reduces all it needs.
 # One synchronisation; a rank reads n times its result's size.
 
 cdef inline Ranks sources_of(const Queue* queue, const ReduceTask* task) noexcept nogil:
@@ -172,10 +172,10 @@ cdef inline Ranks readers_of(const Queue* queue, const ReduceTask* task) noexcep
     return Ranks(queue.rank + 1 if kind == SCAN or kind == EXSCAN else 0, queue.size)
 
 
-cdef inline void fold_wanted(
+cdef inline void reduce_wanted(
         Segments* segments, ReduceTask* task, Ranks sources, int64_t start,
         int64_t stop) noexcept nogil:
-    """Fold what this rank wants of the bytes from start to stop, at which the sources point."""
+    """Reduce what this rank wants of the bytes from start to stop, at which the sources point."""
     cdef int64_t origin = 0
     cdef int rank = segments.queue.rank
     cdef int source
@@ -187,27 +187,27 @@ cdef inline void fold_wanted(
                 segments.sources[source] = <char*>segments.sources[source] + origin - start
             start = origin
     if stop > start:
-        fold_piece(segments, task, sources, start, start - origin, stop - start, NULL)
+        reduce_piece(segments, task, sources, start, start - origin, stop - start, NULL)
 
 
-cdef inline bint advance_in_cells(
+cdef inline bint advance_inline(
         Segments* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
     cdef Ranks sources = sources_of(segments.queue, task)
     cdef bint moved = False
-    cdef Cell* cell
+    cdef InlineSlot* inlined
     cdef int rank
     if not task.announced:
-        cell = claim_cell(segments, &task.task)
-        if cell == NULL:
+        inlined = claim_inline(segments, &task.task)
+        if inlined == NULL:
             return False
-        read_part(cell.data, &task.input, 0, nbytes)
-        publish_cell(segments, &task.task)
+        read_part(inlined.data, &task.input, 0, nbytes)
+        publish_inline(segments, &task.task)
         task.announced = moved = True
     if all_agree(segments, task, sources.stop):
         if sources.stop:
             for rank in range(sources.stop):
-                segments.sources[rank] = cell_of(segments.of[rank], &task.task).data
-            fold_wanted(segments, task, sources, 0, nbytes)
+                segments.sources[rank] = inline_of(segments.of[rank], &task.task).data
+            reduce_wanted(segments, task, sources, 0, nbytes)
         task.task.done = True
     elif segments.queue.engine.crowded:
         consider_spinning(segments, &task.task)
@@ -235,7 +235,7 @@ cdef bint advance_in_chunks(Segments* segments, ReduceTask* task, int64_t nbytes
             and find_inputs(segments, task, ring, sources.stop, 0)):
         start = task.reduced * SLOT_BYTES
         if sources.stop:
-            fold_wanted(segments, task, sources, start, min(start + SLOT_BYTES, nbytes))
+            reduce_wanted(segments, task, sources, start, min(start + SLOT_BYTES, nbytes))
         consume_inputs(segments, task, ring, sources.stop)
         moved = True
     task.task.done = task.reduced == chunks
@@ -248,19 +248,19 @@ cdef bint advance_direct(Task* base) noexcept nogil:
     cdef ReduceTask* task = <ReduceTask*>base
     cdef Segments* segments = <Segments*>base.queue.segments
     cdef int64_t nbytes = task.count * task.itemsize
-    if nbytes <= CELL_DATA:
-        return conclude(segments, base, advance_in_cells(segments, task, nbytes))
+    if nbytes <= INLINE_BYTES:
+        return conclude(segments, base, advance_inline(segments, task, nbytes))
     return conclude(segments, base, advance_in_chunks(segments, task, nbytes))
 
 
-# shm_sliced: every rank owns a slice. Window by window it publishes its input for the others'
-# slices, folds its own straight out of their slots, publishes that share and collects theirs.
-# Two synchronisations per window, pipelined; a rank moves about twice the data, whatever n is.
+# shm_sliced: every rank owns a slice. Step by step it publishes its input for the others'
+# slices, reduces its own straight out of their slots, publishes that share and collects theirs.
+# Two synchronisations per step, pipelined; a rank moves about twice the data, whatever n is.
 
 cdef struct Slicing:
-    int64_t share  # the most bytes of one slice in one window
-    int64_t windows
-    int64_t even  # the size of a slice, where there are no cuts
+    int64_t share  # the most bytes of one slice in one step
+    int64_t steps
+    int64_t even  # the size of a slice, where all are equal
 
 
 cdef inline Slicing slice_up(const Queue* queue, const ReduceTask* task) noexcept nogil:
@@ -272,14 +272,14 @@ cdef inline Slicing slice_up(const Queue* queue, const ReduceTask* task) noexcep
         for rank in range(queue.size):
             longest = max(longest, (task.cuts[rank + 1] - task.cuts[rank]) * task.itemsize)
     slicing.share = min((longest + 63) // 64 * 64 or 64, SLOT_BYTES // (queue.size - 1) // 64 * 64)
-    slicing.windows = max(1, (longest + slicing.share - 1) // slicing.share)
+    slicing.steps = max(1, (longest + slicing.share - 1) // slicing.share)
     return slicing
 
 
 cdef inline int64_t find_piece(
-        const ReduceTask* task, const Slicing* slicing, int rank, int64_t window,
+        const ReduceTask* task, const Slicing* slicing, int rank, int64_t step,
         int64_t* start) noexcept nogil:
-    """Set where the rank's piece of the window starts, and return its size."""
+    """Set where the rank's piece of the step starts, and return its size."""
     cdef int64_t stop
     if task.cuts == NULL:
         start[0] = rank * slicing.even
@@ -287,11 +287,11 @@ cdef inline int64_t find_piece(
     else:
         start[0] = task.cuts[rank] * task.itemsize
         stop = task.cuts[rank + 1] * task.itemsize
-    start[0] += window * slicing.share
+    start[0] += step * slicing.share
     return max(0, min(slicing.share, stop - start[0]))
 
 
-cdef inline bint publish_window(
+cdef inline bint publish_step(
         Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
     cdef Queue* queue = segments.queue
     cdef char* slot = claim_input_slot(segments, task, INPUTS)
@@ -310,7 +310,7 @@ cdef inline bint publish_window(
     return True
 
 
-cdef inline bint fold_window(
+cdef inline bint reduce_step(
         Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
     cdef Queue* queue = segments.queue
     cdef Ranks readers = readers_of(queue, task)
@@ -328,8 +328,8 @@ cdef inline bint fold_window(
         if share == NULL:
             return False
     cdef int64_t nbytes = find_piece(task, slicing, queue.rank, task.reduced, &start)
-    fold_piece(segments, task, Ranks(0, queue.size), start,
-               start if task.cuts == NULL else task.reduced * slicing.share, nbytes, share)
+    reduce_piece(segments, task, Ranks(0, queue.size), start,
+                 start if task.cuts == NULL else task.reduced * slicing.share, nbytes, share)
     if shares:
         add_readers(segments, SHARES, readers.first, readers.stop)
         publish_chunk(segments, SHARES)
@@ -337,7 +337,7 @@ cdef inline bint fold_window(
     return True
 
 
-cdef inline bint collect_window(
+cdef inline bint collect_step(
         Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
     cdef Queue* queue = segments.queue
     cdef bint moved = False
@@ -370,13 +370,13 @@ cdef bint advance_sliced(Task* base) noexcept nogil:
     cdef bint collects = base.signature.kind == ALLREDUCE or (
         base.signature.kind == REDUCE and task.has_output)
     cdef bint moved = False
-    if task.published < slicing.windows and task.published < task.reduced + LOOKAHEAD:
-        moved |= publish_window(segments, task, &slicing)
+    if task.published < slicing.steps and task.published < task.reduced + LOOKAHEAD:
+        moved |= publish_step(segments, task, &slicing)
     if task.reduced < task.published:
-        moved |= fold_window(segments, task, &slicing)
+        moved |= reduce_step(segments, task, &slicing)
     if not collects:
         task.gathered = task.reduced
     elif task.gathered < task.reduced:
-        moved |= collect_window(segments, task, &slicing)
-    base.done = task.gathered == slicing.windows
+        moved |= collect_step(segments, task, &slicing)
+    base.done = task.gathered == slicing.steps
     return conclude(segments, base, moved)

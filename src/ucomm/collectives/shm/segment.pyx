@@ -1,11 +1,14 @@
-"""Maps a communicator's shared segments through UCX. Every step may fail without an error."""
+"""Creates and maps a communicator's shared-memory segments, through UCX.
+
+Any step may fail without raising, and the communicator then uses messages.
+"""
 
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from ucomm.collectives.base.queue cimport Queue, Task
-from ucomm.collectives.shm.protocol cimport SLOT_BYTES, Segment, Segments, cell_of
+from ucomm.collectives.shm.protocol cimport SLOT_BYTES, Segment, Segments, inline_of
 from ucomm.core.sys.list cimport Link, detach, insert_before
 from ucomm.core.transport.endpoint cimport start_catching_log, stop_catching_log
 from ucomm.core.transport.engine cimport Mapping, lock, unlock
@@ -27,7 +30,7 @@ cdef void release(Mapping* mapping) noexcept nogil:
 
 
 cdef void release_segments(Queue* queue) noexcept nogil:
-    """Peers keep their own mappings of our segment, so they need not have finished with it."""
+    """Unmap the segments. Peers have their own mappings of ours, and may go on reading it."""
     if queue.segments != NULL:
         release(<Mapping*>queue.segments)
 
@@ -53,7 +56,8 @@ cdef Segments* map_segment(Queue* queue) noexcept nogil:
     attributes.field_mask = ucp.UCP_MEM_ATTR_FIELD_ADDRESS
     ucp.ucp_mem_query(segments.memory, &attributes)
     segments.own = segments.of[queue.rank] = <Segment*>attributes.address
-    memset(segments.own.cells, 0, <char*>(segments.own + 1) - <char*>segments.own.cells)
+    cdef char* after_rings = <char*>segments.own.inline_slots
+    memset(after_rings, 0, <char*>(segments.own + 1) - after_rings)
     segments.queue = queue
     segments.mapping.release = release
     insert_before(&queue.engine.mappings, &segments.mapping.link)
@@ -116,4 +120,4 @@ cdef bint has_reached(Queue* queue, int rank, const Task* task) noexcept nogil:
     """Whether the rank has shown any sign of being in this collective, or past it."""
     cdef Segment* segment = (<Segments*>queue.segments).of[rank]
     return max(segment.finished.value,
-               cell_of(segment, task).signature.sequence) >= task.signature.sequence
+               inline_of(segment, task).signature.sequence) >= task.signature.sequence

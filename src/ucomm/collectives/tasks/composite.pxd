@@ -5,7 +5,7 @@ from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport SETTLED, Team
 
 
-cdef class Program(Collective):
+cdef class Composite(Collective):
     cdef Task state
     cdef object steps
     cdef object value
@@ -16,10 +16,10 @@ cdef class Program(Collective):
     cdef int conclude(self) except -1
 
 
-cdef int open_program(Program program, Team team, int kind, int root, steps) except -1
+cdef int open_program(Composite program, Team team, int kind, int root, steps) except -1
 cdef Collective consider_gpus(Collective request)
-cdef Program new_program(Team team, int kind, int root, steps)
-cdef Collective start_carefully(Collective request)
+cdef Composite new_program(Team team, int kind, int root, steps)
+cdef Collective start_slowly(Collective request)
 
 
 cdef inline bint is_ready(Collective request) noexcept:
@@ -30,11 +30,11 @@ cdef inline bint is_ready(Collective request) noexcept:
 
 
 cdef inline Collective start(Collective request):
-    """Put a collective into its communicator's queue. Returns the request to wait for."""
+    """Post a task: plan it and put it in its team's queue. Returns the request to wait for."""
     if request.team.queue.engine.current_device != NULL:
         request = consider_gpus(request)
     if not is_ready(request):
-        return start_carefully(request)
+        return start_slowly(request)
     request.plan()
     request.submit(NULL)
     return request

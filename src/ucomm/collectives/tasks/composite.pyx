@@ -1,14 +1,14 @@
-"""Collectives of several steps, and the set-up that comes before a team's first collective.
+"""Starts collectives, runs those of several steps, and sets up a team before its first one.
 
-A program is a generator that yields collectives and is sent their results. It keeps a place in
-the queue, and its steps go in ahead of that. Whichever thread collects a finished step runs the
-generator on, so a program advances while Python computes, too.
+A *composite* is a generator that yields tasks and is sent their results. It keeps a place in the
+queue, and its steps go in ahead of that. Whichever thread collects a finished step runs the
+generator on, so a composite advances while Python computes, too.
 """
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 
-from ucomm.collectives.base.queue cimport abandon, vacate
+from ucomm.collectives.base.queue cimport abandon, release_place
 from ucomm.collectives.base.signature cimport NEIGHBOR_ALLTOALL, SETUP, kind_name
 from ucomm.collectives.shm.segment cimport (
     MAX_SEGMENTS, attach_segments, create_segment, release_segments)
@@ -30,23 +30,25 @@ from ucomm.core.ucx.resource_limits import shared_memory_remedy
 from ucomm.errors import ClosedError, Error
 
 cdef bint has_warned = False
-cdef object on_gpus = None
+cdef object on_gpus = None  # from the CUDA back end, which loads on first use
 
 
-cdef int open_program(Program program, Team team, int kind, int root, steps) except -1:
+cdef int open_program(Composite program, Team team, int kind, int root, steps) except -1:
     bind(program, &program.state, team, kind, root)
     program.steps = steps
     program.is_program = True
     return 0
 
 
-cdef Program new_program(Team team, int kind, int root, steps):
-    cdef Program program = Program.__new__(Program)
+cdef Composite new_program(Team team, int kind, int root, steps):
+    cdef Composite program = Composite.__new__(Composite)
     open_program(program, team, kind, root, steps)
     return program
 
 
-cdef class Program(Collective):
+cdef class Composite(Collective):
+    """A collective whose steps a generator yields."""
+
     cdef bint has_device_data(self) except -1:
         return self.subject is not None and self.subject.has_device_data()
 
@@ -83,9 +85,9 @@ cdef class Program(Collective):
         return self.conclude()
 
     cdef int conclude(self) except -1:
-        """The generator has ended, so give up the place in the queue."""
+        """Give up the place in the queue, once the generator has ended."""
         lock(self.worker.engine)
-        vacate(&self.state)
+        release_place(&self.state)
         unlock_after_change(self.worker.engine)
         return 0
 
@@ -101,7 +103,7 @@ cdef int plan_step(Collective step) except -1:
     return despite_interrupt(lambda: step.plan())
 
 
-cdef Collective next_step(Program program, Collective finished):
+cdef Collective next_step(Composite program, Collective finished):
     try:
         result = None if finished is None else despite_interrupt(lambda: finished.settle())
     except Exception as error:
@@ -115,7 +117,7 @@ cdef void revoke(Team team) noexcept:
     unlock_after_change(team.worker.engine)
 
 
-def alone(request):
+def single_step(request):
     return (yield request)
 
 
@@ -130,7 +132,8 @@ cdef Collective consider_gpus(Collective request):
     return on_gpus(request, scope)
 
 
-cdef Collective start_carefully(Collective request):
+cdef Collective start_slowly(Collective request):
+    """Start a composite, or any collective on a team that is not set up or has a call given up."""
     cdef Team team = request.team
     cdef Collective setup, program
     require_open(team.worker)
@@ -148,7 +151,7 @@ cdef Collective start_carefully(Collective request):
             request.plan()
             request.submit(NULL)
             return request
-        program = new_program(team, 0, -1, alone(request))
+        program = new_program(team, 0, -1, single_step(request))
         program.task.signature = request.task.signature
         request = program
     request.submit(NULL)
@@ -160,8 +163,8 @@ cdef Collective start_carefully(Collective request):
 
 
 @cython.final
-cdef class Announcement(Exchange):
-    """Every rank tells every other some bytes, which also connects them all."""
+cdef class OobAllgather(Exchange):
+    """An allgather of bytes by direct messages, which also connects all the ranks."""
 
     cdef object settle(self):
         cdef int rank
@@ -172,8 +175,8 @@ cdef class Announcement(Exchange):
             for rank in range(self.state.receives)]
 
 
-cdef Announcement announce(Team team, bytes text):
-    cdef Announcement request = Announcement.__new__(Announcement)
+cdef OobAllgather oob_allgather(Team team, bytes text):
+    cdef OobAllgather request = OobAllgather.__new__(OobAllgather)
     cdef int size = team.queue.size
     cdef int rank
     request.open(team, SETUP, NEIGHBOR_ALLTOALL, size, size, -1)
@@ -186,15 +189,15 @@ cdef Announcement announce(Team team, bytes text):
     return request
 
 
-cdef int warn_of_messages(Team team, list offers, list verdicts) except -1:
-    """Once, and not where the ranks are meant to talk over a network."""
+cdef int warn_of_messages(Team team, list offers, list outcomes) except -1:
+    """Warn once that shared memory failed, unless the ranks are meant to use a network."""
     global has_warned
     cdef int rank
     if has_warned or team.queue.rank or not all([
             team.queue.peers[rank].shares_memory for rank in range(1, team.queue.size)]):
         return 0
     has_warned = True
-    failed = [rank for rank, said in enumerate(verdicts if all(offers) else offers) if not said]
+    failed = [rank for rank, said in enumerate(outcomes if all(offers) else offers) if not said]
     warn(
         f"a communicator's collectives use messages, which is slower: its {name_ranks(failed)} "
         f"could not map shared memory. A rank has that for {<int>MAX_SEGMENTS} communicators at "
@@ -203,18 +206,19 @@ cdef int warn_of_messages(Team team, list offers, list verdicts) except -1:
 
 
 def share_segments(Team team):
-    """Map each other's segments. If any rank cannot, all do without."""
+    """The steps that map a team's shared-memory segments. If any rank cannot, all do without."""
     cdef bint shared = False
     try:
-        offers = yield announce(team, create_segment(&team.queue))
+        offers = yield oob_allgather(team, create_segment(&team.queue))
         success = b"host" if team.worker.engine.current_device == NULL else b"cuda"
-        verdicts = yield announce(team, success if attach_segments(&team.queue, offers) else b"")
-        shared = all(verdicts)
-        team.votes = shared and b"cuda" in verdicts
+        outcomes = yield oob_allgather(
+            team, success if attach_segments(&team.queue, offers) else b"")
+        shared = all(outcomes)
+        team.compares_memory_types = shared and b"cuda" in outcomes
         if not shared:
             if all(offers):  # a segment may have gone with its rank, and then this raises
-                yield announce(team, b"")
-            despite_interrupt(lambda: warn_of_messages(team, offers, verdicts))
+                yield oob_allgather(team, b"")
+            despite_interrupt(lambda: warn_of_messages(team, offers, outcomes))
     finally:
         if not shared:
             lock(team.worker.engine)

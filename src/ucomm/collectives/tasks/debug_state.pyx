@@ -1,8 +1,8 @@
-"""How far a communicator's collectives have got, and whom they wait for."""
+"""Reports how far a communicator's collectives have got, and whom they wait for."""
 
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.pending cimport RECEIVES, SENDS, Run, has_pending
+from ucomm.collectives.base.pending cimport RECEIVES, SENDS, ExecState, has_pending
 from ucomm.collectives.base.queue cimport Queue, Task
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALONG_EDGES, ANY_PAYLOAD, BARRIER, BCAST,
@@ -34,7 +34,7 @@ cdef list missing_ranks(Team team):
         task = running_task(queue)
         missing = rank != queue.rank and task != NULL and (
             task.awaits(task, rank) if task.awaits != NULL
-            else has_pending(<Run*>task.run, SENDS | RECEIVES, rank) if task.run != NULL
+            else has_pending(<ExecState*>task.run, SENDS | RECEIVES, rank) if task.run != NULL
             else queue.segments != NULL and not has_reached(queue, rank, task))
         unlock(queue.engine)
         if missing:
@@ -42,7 +42,7 @@ cdef list missing_ranks(Team team):
     return ranks
 
 
-cdef object indispensable(Team team, const Signature* call):
+cdef object required_ranks(Team team, const Signature* call):
     """Ranks without whose call this one cannot end, whatever the algorithm. There may be more."""
     cdef bint is_root = call.root == team.queue.rank
     cdef int kind = call.kind
@@ -60,7 +60,7 @@ cdef object indispensable(Team team, const Signature* call):
     return ()
 
 
-cdef dict survey(Team team):
+cdef dict queue_state(Team team):
     cdef Queue* queue = &team.queue
     cdef Signature call
     cdef int64_t queued = 0
@@ -80,13 +80,13 @@ cdef dict survey(Team team):
         # In shared memory a rank may also wait for one that has come, to read what it wrote.
         awaited = [team.slots[rank] for rank in missing_ranks(team)] if by_messages else ()
         state.update(
-            moves=moves, needs=indispensable(team, &call), awaits=awaited or team.slots,
+            moves=moves, needs=required_ranks(team, &call), awaits=awaited or team.slots,
             team=team.slots)
     return state
 
 
 def queues_of(Worker worker):
-    """The state of each of the rank's communicators by context, as ``deadlocks`` reads it."""
+    """The state of each of the rank's communicators by context, for the deadlock detector."""
     cdef Team team
     teams = snapshot(live_teams)
-    return {str(team.queue.context): survey(team) for team in teams if team.worker is worker}
+    return {str(team.queue.context): queue_state(team) for team in teams if team.worker is worker}

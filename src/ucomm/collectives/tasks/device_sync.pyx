@@ -1,12 +1,13 @@
-"""What comes before a collective's algorithm where device arrays may take part.
+"""Makes a collective wait for the work that is queued on its device arrays.
 
-Each prelude stands in for the task's ``advance`` until it hands over to ``proceed``.
+Each function here stands in for the task's ``advance`` until the arrays are ready, and then hands
+over to the algorithm, which is in ``proceed``.
 """
 
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport ExchangeTask, ReduceTask, Task, fail, own_source
-from ucomm.collectives.sched.reduce_executor cimport advance_span_steps
+from ucomm.collectives.sched.reduce_executor cimport advance_reduce_schedule
 from ucomm.collectives.shm.protocol cimport Segments, conclude
 from ucomm.core.buffers.buffer cimport claim_room
 from ucomm.core.datatype.view cimport Part, allocate, download_part, fits, take_over
@@ -15,11 +16,11 @@ from ucomm.core.transport.engine cimport DEVICE_FAILED, NO_MEMORY, is_ready
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
 
 
-cdef int keep_own_parts_on_device(ExchangeTask* task, destination) except -1:
-    """The engine could make room only on the host for what a rank sends to itself."""
+cdef int keep_own_blocks_on_device(ExchangeTask* task, destination) except -1:
+    """Allocate device arrays for the blocks that a rank sends itself, as the engine cannot."""
     cdef Part* target
     cdef const Part* source
-    cdef Part room
+    cdef Part buffer
     cdef int index
     for index in range(task.sends, task.sends + task.receives):
         target = &task.parts[index]
@@ -28,8 +29,8 @@ cdef int keep_own_parts_on_device(ExchangeTask* task, destination) except -1:
         source = own_source(task, target)
         if (source.residence != NULL and source.descriptor.nbytes > EAGER_LIMIT
                 and not fits(target, &source.descriptor)
-                and claim_room(&room, &source.descriptor, destination)):
-            take_over(target, &room, &source.descriptor)
+                and claim_room(&buffer, &source.descriptor, destination)):
+            take_over(target, &buffer, &source.descriptor)
     return 0
 
 
@@ -39,7 +40,7 @@ cdef inline bint proceed(Task* task) noexcept nogil:
     return True
 
 
-cdef bint await_parts(Task* base) noexcept nogil:
+cdef bint await_blocks(Task* base) noexcept nogil:
     cdef ExchangeTask* task = <ExchangeTask*>base
     cdef int index
     for index in range(task.sends + task.receives):
@@ -54,7 +55,7 @@ cdef bint await_parts(Task* base) noexcept nogil:
 
 
 cdef bint await_operands(Task* base) noexcept nogil:
-    """A small input moves to the host, which folds it sooner than a kernel would start."""
+    """Wait for a reduction's arrays. A small input moves to the host, where it reduces sooner."""
     cdef ReduceTask* task = <ReduceTask*>base
     cdef int64_t nbytes = task.count * task.itemsize
     cdef Part original = task.input
@@ -74,39 +75,40 @@ cdef bint await_operands(Task* base) noexcept nogil:
     return proceed(base)
 
 
-cdef bint vote_on_route(Task* base) noexcept nogil:
-    """A large reduction leaves shared memory for its schedule if any rank has a device array.
+cdef bint agree_on_memory_type(Task* base) noexcept nogil:
+    """Find out whether any rank has a device array. If so, all leave shared memory for a schedule.
 
-    Two ballots take turns: nobody casts a third before all have cast the second, and so have read
-    the first.
+    Each rank publishes its answer in two counters by turns. Nobody writes a third answer before all
+    have written the second, and so have read the first.
     """
     cdef ReduceTask* task = <ReduceTask*>base
     cdef Segments* segments = <Segments*>base.queue.segments
-    cdef bint casting = not task.voted
+    cdef bint publishing = not task.sent_memory_type
     cdef bint any_device = task.input.residence != NULL or task.output.residence != NULL
-    cdef int64_t vote
+    cdef int64_t answer
     cdef int rank
-    if casting:
-        task.voted = True
-        segments.ballot ^= 1
+    if publishing:
+        task.sent_memory_type = True
+        segments.memory_type_turn ^= 1
         store_release(
-            &segments.own.votes[segments.ballot].value, base.signature.sequence << 1 | any_device)
+            &segments.own.memory_types[segments.memory_type_turn].value,
+            base.signature.sequence << 1 | any_device)
         conclude(segments, base, True)
     for rank in range(base.queue.size):
-        vote = load_acquire(&segments.of[rank].votes[segments.ballot].value)
-        if vote >> 1 != base.signature.sequence:
-            return casting or conclude(segments, base, False)
-        any_device |= vote & 1
+        answer = load_acquire(&segments.of[rank].memory_types[segments.memory_type_turn].value)
+        if answer >> 1 != base.signature.sequence:
+            return publishing or conclude(segments, base, False)
+        any_device |= answer & 1
     if not any_device:
         return proceed(base)
-    task.detoured = True
-    base.proceed = take_detour
+    task.fell_back = True
+    base.proceed = advance_fallback
     base.advance = await_operands
     return True
 
 
-cdef bint take_detour(Task* task) noexcept nogil:
-    cdef bint moved = advance_span_steps(task)
+cdef bint advance_fallback(Task* task) noexcept nogil:
+    cdef bint moved = advance_reduce_schedule(task)
     if task.done:
         conclude(<Segments*>task.queue.segments, task, True)
     return moved

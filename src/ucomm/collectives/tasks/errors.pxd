@@ -5,4 +5,4 @@ from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.worker.request cimport Request
 
 
-cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request witness)
+cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request request)

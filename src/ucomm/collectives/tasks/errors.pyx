@@ -1,4 +1,4 @@
-"""The errors of a communicator whose collectives are revoked."""
+"""Builds the exceptions of a communicator whose collectives are revoked."""
 
 from libc.stdint cimport int64_t
 
@@ -18,8 +18,11 @@ cdef enum:
     LISTED_SINGLY = 8  # ranks
 
 
-cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request witness):
-    """For a call that has failed at this sequence number. Given its request, ask the others."""
+cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request request):
+    """Return the error of a call that failed at this sequence number.
+
+    After a mismatch, and given the call's request, it lists what the other ranks called.
+    """
     lock(team.queue.engine)  # another thread may be replacing it with an earlier one
     cdef Revocation cause = team.queue.revocation
     unlock(team.queue.engine)
@@ -35,24 +38,24 @@ cdef object revocation_error(Team team, const Signature* call, int64_t sequence,
         return failure(name, PEER_LEFT, cause.ranks[0])
     if cause.outcome != DISAGREED:
         return failure(name, cause.outcome, cause.ranks[0])
-    if witness is not None and team.testimony is None:
-        team.testimony = hear_witnesses(team, &cause, sequence, witness)
+    if request is not None and team.mismatch_reports is None:
+        team.mismatch_reports = collect_reports(team, &cause, sequence, request)
     calls = {cause.ranks[index]: signature_text(&cause.signatures[index]) for index in range(2)}
     return errors.MismatchError("\n".join([
         f"{name}: the ranks' calls do not match.",
-        *listed(calls | (team.testimony or {})),
+        *listed(calls | (team.mismatch_reports or {})),
         f"{difference_text(&cause.signatures[0], &cause.signatures[1])} Every rank must make the "
         f"same collective calls in the same order. {AFTERMATH}".lstrip()]))
 
 
-cdef dict hear_witnesses(Team team, const Revocation* cause, int64_t sequence, Request witness):
-    """Tell the store what this rank passed and where, and learn the same of the others."""
+cdef dict collect_reports(Team team, const Revocation* cause, int64_t sequence, Request request):
+    """Tell the store what this rank passed and where, and return the same of the others."""
     lock(team.queue.engine)
     cdef Signature ours = team.queue.remembered[<size_t>cause.sequence % REMEMBERED]
     unlock(team.queue.engine)
     text = signature_text(&ours) if ours.sequence == cause.sequence else ""
     if text and sequence == cause.sequence:
-        text += f" at {witness.started_at() or calling_line()}"
+        text += f" at {request.started_at() or calling_line()}"
     before_returning(team.worker)  # so that the news travels on meanwhile
     answers = team.job.watchdog.gather_answers(
         f"mismatch {team.queue.context} {cause.sequence}", team.slots, text,

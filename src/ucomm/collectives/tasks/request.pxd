@@ -32,7 +32,7 @@ cdef class Collective(Request):
     cdef int family
     cdef Algorithm algorithm  # None until it is chosen
     cdef CompiledSchedule schedule
-    cdef bint is_step  # of a program
+    cdef bint is_step  # of a composite
     cdef bint is_program
 
     cdef bint has_device_data(self) except -1

@@ -12,17 +12,18 @@ from libc.string cimport memcpy, memset
 
 from ucomm.collectives.base.displacements cimport Displacements, hash_of, scaled, total_of
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
-from ucomm.collectives.base.pending cimport free_run
-from ucomm.collectives.base.queue cimport ExchangeTask, Queue, ReduceTask, Task, ask_peers, enqueue
+from ucomm.collectives.base.pending cimport free_exec_states
+from ucomm.collectives.base.queue cimport (
+    ExchangeTask, Queue, ReduceTask, Task, enqueue, probe_peers)
 from ucomm.collectives.base.signature cimport (
     BARRIER, BCAST, EXSCAN, NEIGHBOR_ALLTOALL, SCAN, SETUP, sign_shape, signature_text)
-from ucomm.collectives.sched.move_executor cimport advance_part_steps
-from ucomm.collectives.sched.reduce_executor cimport advance_span_steps
+from ucomm.collectives.sched.move_executor cimport advance_move_schedule
+from ucomm.collectives.sched.reduce_executor cimport advance_reduce_schedule
 from ucomm.collectives.shm.move cimport advance_exchange
 from ucomm.collectives.shm.reduce cimport advance_direct, advance_sliced
 from ucomm.collectives.tasks.debug_state cimport missing_ranks
 from ucomm.collectives.tasks.device_sync cimport (
-    await_operands, await_parts, keep_own_parts_on_device, vote_on_route)
+    agree_on_memory_type, await_blocks, await_operands, keep_own_blocks_on_device)
 from ucomm.collectives.tasks.errors cimport revocation_error
 from ucomm.collectives.tasks.refusals cimport note_call
 from ucomm.collectives.tasks.team cimport BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team, choose
@@ -60,7 +61,7 @@ cdef class Collective(Request):
         return False
 
     cdef int plan(self) except -1:
-        """Choose the algorithm, and get ready to be submitted."""
+        """Choose the algorithm, and get the task ready to be submitted."""
         return 0
 
     cdef void submit(self, Task* before) noexcept:
@@ -97,7 +98,7 @@ cdef class Collective(Request):
 
     cdef int stalled(self) except -1:
         lock(self.worker.engine)
-        ask_peers(&self.team.queue)
+        probe_peers(&self.team.queue)
         unlock_after_change(self.worker.engine)
         return 0
 
@@ -111,7 +112,7 @@ cdef class Collective(Request):
 
 
 cdef inline void retain_if_leaked(Collective request) noexcept:
-    """UCX cannot cancel a transfer, so a revoked collective's memory stays for good."""
+    """Keep a revoked collective's memory for good if UCX, which cannot cancel, may still use it."""
     if request.task.leaked:
         request.task.leaked = False
         Py_INCREF(request)
@@ -125,7 +126,7 @@ cdef inline void record_choice(Collective request) noexcept:
 cdef void release_scratch(request) noexcept:
     release_part(&(<Reduction>request).state.input)
     if (<Reduction>request).state.task.run != NULL:
-        free_run(&(<Reduction>request).state.task)
+        free_exec_states(&(<Reduction>request).state.task)
 
 
 @cython.final
@@ -145,7 +146,7 @@ cdef class Reduction(Collective):
             self.algorithm = choose(self.team, self.family, nbytes, self.ordered)
         if self.algorithm.runner == BY_SCHEDULE:
             plan_steps(self, self.algorithm, max(0, self.task.signature.root))
-            self.task.advance = advance_span_steps
+            self.task.advance = advance_reduce_schedule
         elif self.algorithm.runner == BY_SHM_SLICES:
             self.task.advance = advance_sliced
         else:
@@ -156,18 +157,19 @@ cdef class Reduction(Collective):
         return 0
 
     cdef int plan_for_devices(self, int64_t nbytes) except -1:
-        if self.team.votes and nbytes > EAGER_LIMIT and self.algorithm.runner != BY_SCHEDULE:
+        if self.team.compares_memory_types and nbytes > EAGER_LIMIT and (
+                self.algorithm.runner != BY_SCHEDULE):
             self.fallback = self.team.named(self.family, "pairwise")  # which keeps rank order too
             plan_steps(self, self.fallback, max(0, self.task.signature.root))
-            add_prelude(self.task, vote_on_route)
+            add_device_sync(self.task, agree_on_memory_type)
         elif self.has_device_data():
-            add_prelude(self.task, await_operands)
+            add_device_sync(self.task, await_operands)
         if self.state.input.residence != NULL and nbytes > EAGER_LIMIT and self.family != BCAST:
             plan_kernel(self)
         return 0
 
     cdef object settle(self):
-        if self.state.detoured:
+        if self.state.fell_back:
             self.algorithm.calls -= 1
             self.fallback.calls += 1
         self.raise_failure()
@@ -231,9 +233,9 @@ cdef int plan_steps(Collective request, Algorithm algorithm, key) except -1:
     return 0
 
 
-cdef inline void add_prelude(Task* task, bint (*prelude)(Task*) noexcept nogil) noexcept:
+cdef inline void add_device_sync(Task* task, bint (*sync)(Task*) noexcept nogil) noexcept:
     task.proceed = task.advance
-    task.advance = prelude
+    task.advance = sync
 
 
 cdef int plan_kernel(Reduction request) except -1:
@@ -258,7 +260,7 @@ cdef void release_blocks(request) noexcept:
     if task.parts != (<Exchange>request).few_blocks:
         PyMem_Free(task.parts)
     if task.task.run != NULL:
-        free_run(&task.task)
+        free_exec_states(&task.task)
 
 
 cdef int grow_table(Exchange request, int capacity) except -1:
@@ -317,7 +319,7 @@ cdef class Exchange(Collective):
         return 0
 
     cdef bint reads_parts(self) except -1:
-        """Whether ``settle`` will touch the data, now that each incoming part has its memory."""
+        """Whether finalizing will touch the data, now that each incoming block has its memory."""
         cdef int index
         for index in range(self.state.receives):
             if incoming(self, index).owns_data:
@@ -348,8 +350,8 @@ cdef class Exchange(Collective):
         else:
             self.task.advance = advance_exchange
         if has_device_parts:
-            keep_own_parts_on_device(&self.state, self.destination)
-            add_prelude(self.task, await_parts)
+            keep_own_blocks_on_device(&self.state, self.destination)
+            add_device_sync(self.task, await_blocks)
         record_choice(self)
         return 0
 
@@ -374,5 +376,5 @@ cdef int plan_schedule(Exchange exchange) except -1:
     plan_steps(exchange, exchange.algorithm, key)
     if exchange.schedule.code.parts > state.capacity:
         grow_table(exchange, exchange.schedule.code.parts)
-    state.task.advance = advance_part_steps
+    state.task.advance = advance_move_schedule
     return 0

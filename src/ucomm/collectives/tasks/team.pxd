@@ -46,7 +46,7 @@ cdef class Team:
     cdef Peer** remote_peers  # whom point-to-point ranks refer to
     cdef int remote_size
     cdef int segment_state
-    cdef bint votes  # on large reductions, because some rank has a CUDA driver
+    cdef bint compares_memory_types  # before large reductions, because some rank has a CUDA driver
     cdef readonly Worker worker
     cdef readonly object job
     cdef readonly tuple slots
@@ -57,7 +57,7 @@ cdef class Team:
     cdef list deferred
     cdef int64_t last_call  # its number among all teams' calls
     cdef void* given_up  # identifies a request that is yet to be waited for, which keeps the team
-    cdef dict testimony  # of the ranks, about the disagreement that has revoked the team
+    cdef dict mismatch_reports  # what each rank called, in the mismatch that revoked the team
     cdef int shrinks
     cdef Request given_up_shrink
     cdef object outstanding  # its work on streams; None until there is any

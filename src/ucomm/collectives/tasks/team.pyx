@@ -1,4 +1,4 @@
-"""The engine's side of a communicator: its ranks, its queue, and its choice of algorithms."""
+"""The team: a communicator as the engine sees it, with its ranks, queue and algorithms."""
 
 cimport cython
 from cpython.object cimport PyObject
@@ -21,8 +21,8 @@ from ucomm.collectives.algorithms import selection
 from ucomm.collectives.algorithms.schedule import neighbor_schedule
 
 cdef enum:
-    WINDOW_BYTES = 4194304  # of a reduction's data, per pass through its schedule
-    GATHERED_BYTES = 33554432  # what a rank may hold of everybody's windows at once
+    SEGMENT_BYTES = 4194304  # of a reduction's data, per run of its schedule
+    GATHERED_BYTES = 33554432  # what a rank may hold of everybody's pipeline segments at once
     CACHED_SCHEDULES = 256  # per algorithm
 
 live_teams = WeakMembers()
@@ -206,10 +206,10 @@ cdef class Team:
             from ucomm.collectives.algorithms import build  # a job on one host may never need it
 
             steps = build(algorithm.collective, algorithm.name, self.queue.rank, self.hosts, key)
-        window = WINDOW_BYTES
+        segment = SEGMENT_BYTES
         if algorithm.name == "gather_fold":
-            window = min(window, max(4096, GATHERED_BYTES // self.queue.size))
-        compiled = CompiledSchedule(steps, window)
+            segment = min(segment, max(4096, GATHERED_BYTES // self.queue.size))
+        compiled = CompiledSchedule(steps, segment)
         for rank in compiled.peers:
             require_endpoint(self.worker, self.queue.peers[<int>rank])
         if len(algorithm.schedules) >= CACHED_SCHEDULES:

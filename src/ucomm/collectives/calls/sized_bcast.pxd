@@ -1,4 +1,0 @@
-from ucomm.collectives.tasks.request cimport Collective, Exchange
-
-
-cdef Collective sized_bcast(Exchange request)
