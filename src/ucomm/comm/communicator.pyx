@@ -21,6 +21,7 @@ from ucomm.collectives.tasks.request cimport Collective, init_barrier
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.comm.message_comm cimport MessageComm, team_of
 from ucomm.core.buffers.stream_scope cimport Scope, handle_of, new_scope
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.worker.request cimport deadline_of
 from ucomm.core.worker.worker cimport require_open
 

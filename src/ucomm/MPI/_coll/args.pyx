@@ -24,6 +24,7 @@ from ucomm.collectives.tasks.request cimport (
     init_reduction, outgoing, release_blocks)
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, parse_buffer, require_intact, runs_overlap
 from ucomm.core.datatype.view cimport Part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport (

@@ -7,6 +7,7 @@ from ucomm.collectives.base.signature cimport (
     GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
     NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
 from ucomm.collectives.tasks.composite cimport start
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.worker.request cimport NEVER, Request as Native
 from ucomm.MPI._base.comm_state cimport state_of
 from ucomm.MPI._base.handles cimport Handle

@@ -19,6 +19,7 @@ from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
     Buffer, callers_memory, parse_buffer, parts_overlap, require_disjoint)
 from ucomm.core.datatype.view cimport Part, describe_bytes
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import numpy as np
 

@@ -16,6 +16,7 @@ from ucomm.collectives.tasks.request cimport Exchange
 from ucomm.core.buffers.buffer cimport (
     Buffer, callers_memory, find_bounds, is_plain, parse_buffer, same_memory, same_type, type_name)
 from ucomm.core.datatype.view cimport AS_NUMPY, OPAQUE, Part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 cnp.import_array()
 

@@ -21,6 +21,7 @@ from ucomm.collectives.tasks.team cimport BY_SCHEDULE, SETTLED, Algorithm, Team,
 from ucomm.core.buffers.buffer cimport Buffer, device_error, parts_overlap, same_memory
 from ucomm.core.buffers.serialize cimport as_target, gate_of
 from ucomm.core.datatype.view cimport Descriptor, Part, copy_part, describe_bytes, make_room
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.transport.engine cimport DONE
 

@@ -22,6 +22,7 @@ from ucomm.core.buffers.buffer cimport (
     type_name)
 from ucomm.core.buffers.serialize cimport copy_into, take_for_host
 from ucomm.core.datatype.view cimport Part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import numpy as np
 

@@ -9,6 +9,7 @@ from ucomm.collectives.shm.move cimport MAX_SHM_BLOCKS
 from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.datatype.view cimport Part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 
 @cython.final

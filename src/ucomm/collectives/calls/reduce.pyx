@@ -33,6 +33,7 @@ from ucomm.core.buffers.buffer cimport (
 from ucomm.core.buffers.serialize cimport as_target, copy_payload, fill, fuse, gate_of
 from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.core.datatype.view cimport OPAQUE, same_descriptor
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.system cimport mix
 

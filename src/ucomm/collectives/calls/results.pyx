@@ -25,6 +25,7 @@ from ucomm.core.buffers.serialize cimport (
     apart_from, fill, gate_of, misfit, rows_of, take_for_host, take_payload, take_to_fill)
 from ucomm.core.datatype.view cimport (
     AS_BYTES, AS_OBJECT, Descriptor, Part, copy_part, fits, release_part)
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import numpy as np
 

@@ -30,6 +30,7 @@ from ucomm.collectives.tasks.team cimport BY_SCHEDULE, BY_SHM_SLICES, Algorithm,
 from ucomm.core.buffers.buffer cimport Buffer, is_plain, require_intact, result_of
 from ucomm.core.datatype.reduction cimport BFLOAT16, FLOAT16, MEAN
 from ucomm.core.datatype.view cimport MAX_DESCRIBED_DIMS, Descriptor, Part, Residence, release_part
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.list cimport Link
 from ucomm.core.transport.engine cimport DONE, lock, unlock, unlock_after_change
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
