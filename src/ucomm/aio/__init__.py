@@ -1,7 +1,7 @@
 """Listeners and endpoints for asyncio, with the API of UCX-Py and UCXX; see docs/asyncio.md.
 
 An ``Endpoint`` is one ``Channel`` of the ``PeerConnection`` between two processes, which sends
-through a ``PeerTransport``. ``handshake`` sets those up, ``recv_queue`` matches receives to
+through a ``UcxEndpoint``. ``handshake`` sets those up, ``recv_queue`` matches receives to
 messages, and ``context`` holds the state of the process. None of this belongs to a job.
 """
 

@@ -49,11 +49,11 @@ class TagProbeResult:
     that was asked for. ``handle`` is None unless the probe has removed the message.
     """
 
-    def __init__(self, arrival: ProbedMessage | None, tag: Any, is_removed: bool) -> None:
-        self.matched = arrival is not None
-        self.length = 0 if arrival is None else arrival.nbytes
+    def __init__(self, message: ProbedMessage | None, tag: Any, is_removed: bool) -> None:
+        self.matched = message is not None
+        self.length = 0 if message is None else message.nbytes
         self.sender_tag = tag
-        self.handle = arrival if is_removed else None
+        self.handle = message if is_removed else None
 
     def __bool__(self) -> bool:
         return self.matched
@@ -278,7 +278,7 @@ class Endpoint:
     async def recv_obj(self, tag: Any = None, allocator: Callable[[int], Any] = bytearray) -> Any:
         """Receive a message of any size into ``allocator(nbytes)``, and return that."""
         get_buffer = multipart.with_size_limit(
-            "recv_obj", self.max_message_size, lambda arrival: raw_output(allocator(arrival.nbytes))
+            "recv_obj", self.max_message_size, lambda message: raw_output(allocator(message.nbytes))
         )
         return await self._receive_new("recv_obj", get_buffer, tag, False)
 
@@ -296,12 +296,12 @@ class Endpoint:
         """Receive an active message, as an array of bytes or what a registered allocator makes."""
         channel = self._ready() or await self._connect("am_recv")
 
-        def allocate(arrival: ProbedMessage) -> Buffer:
+        def allocate(message: ProbedMessage) -> Buffer:
             allocator = get_app_context().allocators.get(
-                "cuda" if arrival.is_from_device else "host"
+                "cuda" if message.is_from_device else "host"
             )
             return (
-                arrival.new_bytes() if allocator is None else raw_output(allocator(arrival.nbytes))
+                message.new_bytes() if allocator is None else raw_output(allocator(message.nbytes))
             )
 
         ticket = self._ticket("am_recv", channel, self._untagged(channel, Kind.ACTIVE))
@@ -329,8 +329,8 @@ class Endpoint:
         """
         if (channel := self._channel) is None:
             return TagProbeResult(None, tag, False)
-        arrival = self._probe("tag_probe", channel, self._key(channel, tag, force_tag), remove)
-        return TagProbeResult(arrival, tag, remove)
+        message = self._probe("tag_probe", channel, self._key(channel, tag, force_tag), remove)
+        return TagProbeResult(message, tag, remove)
 
     def am_probe(self) -> bool:
         """Return, without waiting, whether an active message is there."""
@@ -354,21 +354,21 @@ class Endpoint:
                 return None
             if not remove:
                 return ticket.queue.peek(key)
-            arrival = ticket.try_match(
+            message = ticket.try_match(
                 key, 0, multipart.with_size_limit(call, self.max_message_size)
             )
             ticket.queue.pop_matched(key)
-            return arrival
+            return message
 
     async def recv_with_handle(self, buffer: Any, probe_result: TagProbeResult) -> None:
         """Receive the message that ``tag_probe(remove=True)`` has set aside."""
-        arrival = getattr(probe_result, "handle", None)
-        if arrival is None:
+        message = getattr(probe_result, "handle", None)
+        if message is None:
             raise ValueError("recv_with_handle needs an unused match of tag_probe(remove=True)")
         channel, target = await self._connect("recv_with_handle"), raw_output(buffer)
-        with RecvTicket("recv_with_handle", channel, (0, id(arrival)), channel) as ticket:
-            await ticket.wait_complete(arrival)
-            arrival.copy_to(target)
+        with RecvTicket("recv_with_handle", channel, (0, id(message)), channel) as ticket:
+            await ticket.wait_complete(message)
+            message.copy_to(target)
         probe_result.handle = None
         self._count_receive()
 

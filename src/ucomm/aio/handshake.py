@@ -62,7 +62,7 @@ class ConnectInfo(NamedTuple):
 
     shares_host: bool
     instance_id: bytes
-    slot: int
+    peer_index: int
     channel: int
     address: bytes
 
@@ -96,12 +96,12 @@ class HandshakeSocket:
         return data
 
     async def read_info(self) -> ConnectInfo:
-        shares_host, instance_id, slot, channel, length = CONNECT_INFO.unpack(
+        shares_host, instance_id, peer_index, channel, length = CONNECT_INFO.unpack(
             await self.read(CONNECT_INFO.size)
         )
-        if slot < 0 or not 0 < channel < 1 << NUMBER_BITS:
+        if peer_index < 0 or not 0 < channel < 1 << NUMBER_BITS:
             raise UCXRejectedError("the other side's connection info is malformed")
-        return ConnectInfo(shares_host, instance_id, slot, channel, await self.read(length))
+        return ConnectInfo(shares_host, instance_id, peer_index, channel, await self.read(length))
 
     def connection_name(self, identity: bytes, role: bytes) -> bytes:
         """Return the key of the connection to a process. A process's own has one for each end."""
@@ -159,7 +159,7 @@ def _is_stale(connection: PeerConnection, info: ConnectInfo) -> bool:
     """Return whether the other side has replaced this connection with a new one."""
     return connection.shares_host != info.shares_host or connection.remote not in (
         None,
-        (info.instance_id, info.slot, info.address),
+        (info.instance_id, info.peer_index, info.address),
     )
 
 
@@ -217,7 +217,7 @@ async def _wire_up(sock: HandshakeSocket, connection: PeerConnection, info: Conn
             or _is_stale(connection, info)
         ):
             return
-        connection.connect(info.instance_id, info.slot, info.address)
+        connection.connect(info.instance_id, info.peer_index, info.address)
         connection.ping(waiter)
     sock.loop.add_reader(sock.socket, on_hang_up)
     try:
@@ -338,7 +338,7 @@ async def _open_channel(
     with LOCK:
         if info.channel in connection.channels:
             raise UCXRejectedError("the other side's connection info is malformed")
-        connection.connect(info.instance_id, info.slot, info.address)
+        connection.connect(info.instance_id, info.peer_index, info.address)
         channel = connection.channels[info.channel] = Channel(connection, info.channel, peer_name)
         sock.annotate(channel)
     reply = None

@@ -45,9 +45,9 @@ def _check_size(call: str, nbytes: int, limit: int) -> None:
 def with_size_limit(call: str, limit: int, allocate: GetBuffer | None = None) -> GetBuffer:
     """Wrap ``allocate``, by default one of host bytes, so that it refuses too large a message."""
 
-    def get_buffer(arrival: ProbedMessage) -> Buffer:
-        _check_size(call, arrival.nbytes, limit)
-        return host_bytes(arrival.nbytes) if allocate is None else allocate(arrival)
+    def get_buffer(message: ProbedMessage) -> Buffer:
+        _check_size(call, message.nbytes, limit)
+        return host_bytes(message.nbytes) if allocate is None else allocate(message)
 
     return get_buffer
 
@@ -115,10 +115,10 @@ def _packed_frame(header: Any, offset: int, length: int) -> Any:
 async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) -> list[Any]:
     """Receive a list of frames. ``get_buffer`` allocates those that are sent separately."""
 
-    def frame_buffer(announced: int, arrival: ProbedMessage) -> Buffer:
-        if arrival.nbytes != announced:
+    def frame_buffer(announced: int, message: ProbedMessage) -> Buffer:
+        if message.nbytes != announced:
             raise _protocol_error(ticket)
-        return get_buffer(arrival)
+        return get_buffer(message)
 
     with ticket:
         first = await ticket.match(0, with_size_limit(ticket.call, limit))
@@ -128,14 +128,14 @@ async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) 
         key = _frame_key(ticket.key, serial)
         sizes = [~length for length in lengths if length < 0]
         _check_size(ticket.call, first.nbytes + sum(sizes), limit)
-        arrivals = []
+        messages = []
         for index, size in enumerate(sizes):
-            if (arrival := ticket.try_match(key, index, partial(frame_buffer, size))) is None:
+            if (message := ticket.try_match(key, index, partial(frame_buffer, size))) is None:
                 raise _protocol_error(ticket)
-            arrivals.append(arrival)
-        for arrival in arrivals:
-            await ticket.wait_complete(arrival)
-        separate = iter([ticket.result_of(arrival, get_buffer) for arrival in arrivals])
+            messages.append(message)
+        for message in messages:
+            await ticket.wait_complete(message)
+        separate = iter([ticket.result_of(message, get_buffer) for message in messages])
         frames = [
             next(separate) if length < 0 else _packed_frame(header, offset, length)
             for length, offset in zip(lengths, offsets, strict=False)
@@ -155,17 +155,17 @@ async def fill_from_stream(ticket: RecvTicket, target: Buffer, limit: int) -> No
 
     with ticket:
         wanted, gathered = size_of(target), 0
-        arrivals: list[ProbedMessage] = []
+        messages: list[ProbedMessage] = []
         while gathered < wanted:
-            arrivals.append(await ticket.match(len(arrivals), with_size_limit(ticket.call, limit)))
-            await ticket.wait_complete(arrivals[-1])
-            gathered += arrivals[-1].nbytes - arrivals[-1].consumed
+            messages.append(await ticket.match(len(messages), with_size_limit(ticket.call, limit)))
+            await ticket.wait_complete(messages[-1])
+            gathered += messages[-1].nbytes - messages[-1].consumed
         offset = 0
-        for arrival in arrivals:
-            length = min(arrival.nbytes - arrival.consumed, wanted - offset)
-            arrival.copy_range(arrival.consumed, length, target, offset)
+        for message in messages:
+            length = min(message.nbytes - message.consumed, wanted - offset)
+            message.copy_range(message.consumed, length, target, offset)
             offset += length
-            arrival.consumed += length
-            if arrival.consumed == arrival.nbytes:
+            message.consumed += length
+            if message.consumed == message.nbytes:
                 ticket.queue.pop_matched(ticket.key)
         finished(target)

@@ -42,7 +42,7 @@ class ControlKind(enum.IntEnum):
 
 
 class PeerConnection:
-    """All that this process has to one other: a UCX transport, liveness sockets and channels.
+    """All that this process has to one other: a UCX endpoint, liveness sockets and channels.
 
     ``instance_id`` tells it from any earlier connection between the same two processes. ``forced``
     is the process's queue for forced tags.
@@ -84,14 +84,14 @@ class PeerConnection:
                 loop_progress(self.ep.worker, loop).resident = True
             self.loop = loop
 
-    def connect(self, instance_id: bytes, slot: int, address: bytes) -> None:
+    def connect(self, instance_id: bytes, peer_index: int, address: bytes) -> None:
         """Connect to the peer's UCX worker, unless done already. Raises UCXUnreachable."""
         if self.remote is not None:
             return
         if not address_check.is_valid(ucx_address(address), ucx_address(self.ep.worker.address)):
             raise UCXUnreachable("the other side's UCX address is malformed")
-        self.remote = instance_id, slot, address
-        if not self.ep.connect(self.ep.worker.learn_key(address), slot):
+        self.remote = instance_id, peer_index, address
+        if not self.ep.connect(self.ep.worker.learn_key(address), peer_index):
             self.fail()
             raise UCXUnreachable(
                 "UCX has no transport to the other side; see UCX_TLS and UCX_NET_DEVICES"
@@ -158,17 +158,17 @@ class PeerConnection:
                     return
 
     def process_events(self) -> None:
-        """Handle the control messages that have arrived, and fail if the transport has."""
+        """Handle the control messages that have arrived, and fail if the UCX endpoint has."""
         with LOCK:
             self._receive_control()
             if self.ep.is_broken:
                 self.fail()
 
     def _receive_control(self) -> None:
-        while (arrival := probe_message(self.ep, *_CONTROL_KEY)) is not None:
-            arrival.drop()
+        while (message := probe_message(self.ep, *_CONTROL_KEY)) is not None:
+            message.drop()
             kind, number = _CONTROL_MESSAGE.unpack(
-                arrival.label.ljust(_CONTROL_MESSAGE.size)[: _CONTROL_MESSAGE.size]
+                message.label.ljust(_CONTROL_MESSAGE.size)[: _CONTROL_MESSAGE.size]
             )
             if kind in (ControlKind.CLOSED, ControlKind.ABORTED):
                 if channel := self.channels.get(number):
@@ -189,8 +189,8 @@ class PeerConnection:
         delivered one.
         """
         for key in self.ep.queued_keys():
-            if channel_of(key[0]) == number and (arrival := probe_message(self.ep, *key)):
-                arrival.drop()
+            if channel_of(key[0]) == number and (message := probe_message(self.ep, *key)):
+                message.drop()
 
     # Liveness
 
@@ -227,7 +227,7 @@ class PeerConnection:
             channel.is_released = True
 
     def fail(self) -> None:
-        """End every channel and free the transport. Complete messages can still be received."""
+        """End every channel and free the UCX endpoint. Complete messages can still be received."""
         if self.ep.is_disconnected:
             return
         self.ep.disconnect()
@@ -263,14 +263,14 @@ def _rescue_message(ep: UcxEndpoint, key: Key, queue: RecvQueue, *, keep_losses:
     One whose data is still with the sender is lost. With ``keep_losses`` it is queued all the same,
     so that its receive reports the loss.
     """
-    if (arrival := probe_message(ep, *key)) is None:
+    if (message := probe_message(ep, *key)) is None:
         return
-    if arrival.needs_sender:
-        arrival.drop()
+    if message.needs_sender:
+        message.drop()
     else:
-        arrival.start(host_bytes(arrival.nbytes), False)
-    if keep_losses or not arrival.needs_sender:
-        queue.add_matched(key, arrival)
+        message.start(host_bytes(message.nbytes), False)
+    if keep_losses or not message.needs_sender:
+        queue.add_matched(key, message)
 
 
 class Channel(EndpointQueue):
@@ -393,8 +393,8 @@ class Channel(EndpointQueue):
             send.refused |= send.is_under_way and not is_forced
         if has_aborted and not self.is_released:
             for matched in self.matched.values():
-                for arrival in matched:
-                    arrival.refused |= arrival.needs_sender and arrival.owner is not None
+                for message in matched:
+                    message.refused |= message.needs_sender and message.owner is not None
             for key in self.ep.queued_keys():
                 if channel_of(key[0]) == self.number:
                     _rescue_message(self.ep, key, self, keep_losses=True)

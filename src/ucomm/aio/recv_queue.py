@@ -84,7 +84,7 @@ class RecvTask(Task[Any]):
 
 
 class RecvQueue:
-    """The waiting receives and the matched messages of some transports, by key.
+    """The waiting receives, and the matched messages from some peers, by key.
 
     ``tickets`` has the receives, oldest first. ``matched`` has the messages that have left the
     engine's queue, but that no receive has returned yet.
@@ -100,18 +100,18 @@ class RecvQueue:
             waiting[0].notify()
 
     def probe_message(self, key: Key) -> ProbedMessage | None:
-        """Return the next message in the engine. Transports take turns, to be fair."""
+        """Return the next message in the engine. Peers take turns, to be fair."""
         for index, ep in enumerate(self.eps):
-            if (arrival := probe_message(ep, *key)) is not None:
+            if (message := probe_message(ep, *key)) is not None:
                 self.eps.append(self.eps.pop(index))
-                return arrival
+                return message
         return None
 
     def peek(self, key: Key) -> ProbedMessage | None:
         return self.matched[key][0] if key in self.matched else self.probe_message(key)
 
-    def add_matched(self, key: Key, arrival: ProbedMessage) -> None:
-        self.matched.setdefault(key, deque()).append(arrival)
+    def add_matched(self, key: Key, message: ProbedMessage) -> None:
+        self.matched.setdefault(key, deque()).append(message)
 
     def pop_matched(self, key: Key) -> None:
         """Forget the first matched message."""
@@ -189,11 +189,11 @@ class RecvTicket(Waiter):
             matched = self.queue.matched.get(key, ())
             if index < len(matched):
                 return matched[index]
-            while (arrival := self.queue.probe_message(key)) is not None:
-                if arrival.start(get_buffer(arrival), is_user_buffer):
-                    arrival.owner = self
-                    self.queue.add_matched(key, arrival)
-                    return arrival
+            while (message := self.queue.probe_message(key)) is not None:
+                if message.start(get_buffer(message), is_user_buffer):
+                    message.owner = self
+                    self.queue.add_matched(key, message)
+                    return message
         return None
 
     async def match(
@@ -204,15 +204,15 @@ class RecvTicket(Waiter):
             with LOCK:
                 self.require_open()
                 is_first = self.queue.tickets[self.key][0] is self
-                arrival = None
+                message = None
                 if is_first and (self._has_waited or not self._is_overdue()):
                     if not self._has_waited and self.queue is self.channel:
                         self._spin_if_next(index)
-                    arrival = self.try_match(self.key, index, get_buffer, is_user_buffer)
-                    if arrival is not None:
+                    message = self.try_match(self.key, index, get_buffer, is_user_buffer)
+                    if message is not None:
                         if self._has_waited:
-                            arrival.ep.note_pause(self._began)
-                        return arrival
+                            message.ep.note_pause(self._began)
+                        return message
                     self._require_not_ended()
                 eps = self.queue.eps if is_first else ()
                 probes = [ep.probe(*self.key) for ep in eps if not ep.is_broken]
@@ -250,21 +250,21 @@ class RecvTicket(Waiter):
         if self.channel is not None and self.channel.end_reason is not None:
             raise self.channel.error(self.call)
 
-    async def wait_complete(self, arrival: ProbedMessage) -> None:
+    async def wait_complete(self, message: ProbedMessage) -> None:
         """Wait for all the data of a matched message. Raises if it is lost."""
-        arrival.spin_while_moving()
-        while arrival.is_under_way:
+        message.spin_while_moving()
+        while message.is_under_way:
             self.require_open()
-            await self.wait([arrival])
+            await self.wait([message])
         self.require_open()
-        if not arrival.has_succeeded:
-            raise self.lost_error(arrival)
+        if not message.has_succeeded:
+            raise self.lost_error(message)
 
-    def lost_error(self, arrival: ProbedMessage) -> BaseException:
-        if fault := arrival.fault(self.call):
+    def lost_error(self, message: ProbedMessage) -> BaseException:
+        if fault := message.fault(self.call):
             return fault
         return ConnectionLost(
-            f"{self.call}: a message of {arrival.nbytes} bytes is lost, because its sender has "
+            f"{self.call}: a message of {message.nbytes} bytes is lost, because its sender has "
             "aborted or died before sending all of it"
         )
 
@@ -272,8 +272,8 @@ class RecvTicket(Waiter):
         """Receive one message into the user's buffer, and return its size."""
         sizes = []
 
-        def get_buffer(arrival: ProbedMessage) -> Buffer:
-            sizes.append(arrival.nbytes)
+        def get_buffer(message: ProbedMessage) -> Buffer:
+            sizes.append(message.nbytes)
             return target
 
         await self.receive(get_buffer, is_user_buffer=True)
@@ -286,27 +286,27 @@ class RecvTicket(Waiter):
         written after this call has raised.
         """
         with self:
-            arrival = await self.match(0, get_buffer, is_user_buffer)
+            message = await self.match(0, get_buffer, is_user_buffer)
             try:
-                await self.wait_complete(arrival)
+                await self.wait_complete(message)
             except BaseException as error:
-                if is_user_buffer and arrival.owner is self:
+                if is_user_buffer and message.owner is self:
                     if not isinstance(error, GeneratorExit):
-                        await self._wait_until_redirectable(arrival)
-                    arrival.divert()
-                if isinstance(error, Exception) and not arrival.is_under_way:
+                        await self._wait_until_redirectable(message)
+                    message.divert()
+                if isinstance(error, Exception) and not message.is_under_way:
                     self.queue.pop_matched(self.key)
                 raise
-            result = self.result_of(arrival, get_buffer)
+            result = self.result_of(message, get_buffer)
             self.queue.pop_matched(self.key)
             return result
 
-    def result_of(self, arrival: ProbedMessage, get_buffer: GetBuffer) -> Any:
+    def result_of(self, message: ProbedMessage, get_buffer: GetBuffer) -> Any:
         """Return the message's array; a copy of it if a cancelled receive gave it its buffer."""
-        return arrival.result() if arrival.owner is self else arrival.copy_to(get_buffer(arrival))
+        return message.result() if message.owner is self else message.copy_to(get_buffer(message))
 
-    async def _wait_until_redirectable(self, arrival: ProbedMessage) -> None:
+    async def _wait_until_redirectable(self, message: ProbedMessage) -> None:
         """Wait, despite cancellation, for as long as UCX may write to the user's buffer."""
-        while not arrival.can_be_diverted:
+        while not message.can_be_diverted:
             with suppress(CancelledError):
-                await self.wait([arrival])
+                await self.wait([message])
