@@ -18,7 +18,7 @@ from ucomm.aio.exit_status import fail_at_exit
 from ucomm.aio.peer_connection import PeerConnection
 from ucomm.aio.poller import Poller
 from ucomm.aio.recv_queue import LOCK, RecvQueue, Waiter
-from ucomm.aio.transport import UcxEndpoint, advance
+from ucomm.aio.transport import UcxEndpoint, progress_once
 from ucomm.bootstrap.wireup.interfaces import Interface
 from ucomm.core.worker.worker import Worker
 
@@ -62,7 +62,7 @@ class ApplicationContext:
         """Poll the sockets and workers once, without a loop. Return whether UCX made progress."""
         self.poller.poll()
         workers = {connection.ep.worker for connection in list(self.connections.values())}
-        return any([advance(worker) for worker in workers])
+        return any([progress_once(worker) for worker in workers])
 
     # Connections
 
@@ -145,7 +145,7 @@ class ApplicationContext:
             for connection, pings in undelivered.items()
             if connection.has_undelivered(pings)
         }:
-            if any([advance(connection.ep.worker) for connection in undelivered]):
+            if any([progress_once(connection.ep.worker) for connection in undelivered]):
                 last_progress = time.monotonic()
             elif time.monotonic() > last_progress + timeout:
                 return (

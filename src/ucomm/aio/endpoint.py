@@ -16,7 +16,7 @@ from ucomm.aio.peer_connection import Channel
 from ucomm.aio.probed_message import ProbedMessage
 from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTask, RecvTicket
 from ucomm.aio.tags import Key, Kind, channel_of, context_of, tag_number
-from ucomm.aio.transport import advance, raw_input, raw_output
+from ucomm.aio.transport import progress_once, raw_input, raw_output
 from ucomm.core.buffers.buffer import Buffer
 
 _uids = itertools.count(1)
@@ -348,7 +348,7 @@ class Endpoint:
             )
 
     def _probe(self, call: str, channel: Channel, key: Key, remove: bool) -> ProbedMessage | None:
-        advance(channel.ep.worker)
+        progress_once(channel.ep.worker)
         with LOCK, self._ticket(call, channel, key) as ticket:
             if channel.is_released or len(ticket.queue.tickets[key]) > 1:
                 return None
@@ -446,7 +446,7 @@ class Endpoint:
             self._channel.release(abort=abort)
 
     def close_after_n_recv(self, n: int, count_from_ep_creation: bool = False) -> None:
-        """Close the endpoint once ``n`` more receives have finished, or ``n`` in all."""
+        """Close the endpoint once ``n`` more receives have finish_output, or ``n`` in all."""
         last = n if count_from_ep_creation else self._receives + n
         if self._last_receive is not None:
             raise UCXError(f"the endpoint is set to close after receive {self._last_receive}")

@@ -17,7 +17,7 @@ import numpy as np
 
 from ucomm.aio.exceptions import ConnectionLost, UCXExceedsLimitError
 from ucomm.aio.peer_connection import Channel
-from ucomm.aio.probed_message import ProbedMessage, finished, host_bytes
+from ucomm.aio.probed_message import ProbedMessage, finish_output, host_bytes
 from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTicket
 from ucomm.aio.tags import Key, Kind, channel_of, context_of
 from ucomm.aio.transport import is_on_device, pack_into, raw_input, size_of
@@ -168,4 +168,4 @@ async def fill_from_stream(ticket: RecvTicket, target: Buffer, limit: int) -> No
             message.consumed += length
             if message.consumed == message.nbytes:
                 ticket.queue.pop_matched(ticket.key)
-        finished(target)
+        finish_output(target)

@@ -20,7 +20,7 @@ from ucomm.aio.poller import Poller
 from ucomm.aio.probed_message import host_bytes, probe_message
 from ucomm.aio.recv_queue import LOCK, EndpointQueue, RecvQueue, Waiter
 from ucomm.aio.tags import Key, Kind, channel_of, context_of
-from ucomm.aio.transport import Send, UcxEndpoint, advance
+from ucomm.aio.transport import Send, UcxEndpoint, progress_once
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.transport.admission import ucx_address
 from ucomm.core.worker.request import loop_progress, when_finished
@@ -239,9 +239,9 @@ class PeerConnection:
             elif (channel := self.channels.get(number)) and not channel.is_released:
                 _rescue_message(self.ep, key, channel, keep_losses=True)
         for _ in range(_DRAIN_ROUNDS):
-            if not advance(self.ep.worker):
+            if not progress_once(self.ep.worker):
                 break
-        self.ep.empty()
+        self.ep.drop_all()
         for channel in list(self.channels.values()):
             channel.end(
                 ConnectionLost,
@@ -356,7 +356,7 @@ class Channel(EndpointQueue):
         for send in sends:
             if not send.has_succeeded:
                 self.connection.process_events()
-                raise send.fault(call) or self._send_error(call)
+                raise send.local_error(call) or self._send_error(call)
 
     def _send_error(self, call: str) -> UCXError:
         with LOCK:
@@ -371,7 +371,7 @@ class Channel(EndpointQueue):
         with LOCK:
             aborted = [send for send in self.sends if abort and send.is_under_way]
             for send in aborted:
-                send.refused = True
+                send.is_aborted = True
             if aborted or not self.is_released:
                 self.connection.send_closed(self.number, bool(aborted))
             if not self.is_released:
@@ -390,11 +390,11 @@ class Channel(EndpointQueue):
     def on_peer_closed(self, has_aborted: bool) -> None:
         """Fail our sends to an end that has closed; and if it aborted, its unfinished ones."""
         for send, is_forced in self.sends.items():
-            send.refused |= send.is_under_way and not is_forced
+            send.is_aborted |= send.is_under_way and not is_forced
         if has_aborted and not self.is_released:
             for matched in self.matched.values():
                 for message in matched:
-                    message.refused |= message.needs_sender and message.owner is not None
+                    message.is_aborted |= message.needs_sender and message.owner is not None
             for key in self.ep.queued_keys():
                 if channel_of(key[0]) == self.number:
                     _rescue_message(self.ep, key, self, keep_losses=True)

@@ -107,17 +107,17 @@ cdef class ProbedMessage(TransportRequest):
                 f"the message has {self.nbytes} bytes, but the buffer has room for "
                 f"{target.part.descriptor.nbytes}. The message is still there to be received.")
 
-    def start(self, Buffer target not None, bint is_lent):
+    def start(self, Buffer target not None, bint is_user_buffer):
         """Start receiving into the front of a buffer. False if the message has gone since."""
         cdef Engine* engine = self.worker.engine
         self.require_capacity(target)
         self.target = target
         self.part = target.part
-        self.indirection = strided_layout(0, NULL, NULL, self.nbytes) if is_lent else None
+        self.indirection = strided_layout(0, NULL, NULL, self.nbytes) if is_user_buffer else None
         lock(engine)
         cdef Message* message = self.find_again()
         if message != NULL:
-            if is_lent and self.part.layout == NULL and self.part.residence == NULL and (
+            if is_user_buffer and self.part.layout == NULL and self.part.residence == NULL and (
                     message.stream or (message.rendezvous != NULL and is_copied_anyway(message))):
                 self.part.layout = self.indirection.tree
             self.part.descriptor = message.descriptor  # so that it fits, whatever the dtypes
@@ -141,14 +141,14 @@ cdef class ProbedMessage(TransportRequest):
         unlock_after_change(engine)
         if has_chunk:
             self.start(host_bytes(self.nbytes), False)
-        self.refused = True
+        self.is_aborted = True
 
     def divert(self):
         """Give the buffer back. Its bytes, and those that are yet to come, go to new memory."""
         cdef Engine* engine = self.worker.engine
         cdef Buffer own = host_bytes(self.nbytes)
         if is_pending(self.operation) and not is_divertible(self):
-            self.refused = True
+            self.is_aborted = True
             return
         if self.part.residence != NULL and self.has_succeeded:
             copy(&own.part, &self.part)
@@ -221,7 +221,7 @@ cpdef Buffer host_bytes(int64_t nbytes):
     return as_buffer(cnp.PyArray_EMPTY(1, <cnp.npy_intp*>&nbytes, cnp.NPY_UINT8, 0))
 
 
-def finished(Buffer buffer not None):
+def finish_output(Buffer buffer not None):
     """Finalize a buffer that has been written."""
     buffer.result()
 

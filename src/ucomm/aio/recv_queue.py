@@ -58,7 +58,7 @@ class Waiter:
             if not self._is_notified:
                 await future
                 for request in requests:
-                    request.ep.note_turn()
+                    request.ep.start_time_slice()
         finally:
             self._is_notified = False
             for watch in watches:
@@ -66,7 +66,7 @@ class Waiter:
 
 
 class RecvTask(Task[Any]):
-    """The task behind ``recv_future``, which does not lose its message to a late cancellation.
+    """The task behind ``recv_future``, which keeps its message despite a late cancellation.
 
     Its awaiter may be cancelled after the task has finished, but before it resumes. It then gets
     the message, and is cancelled again at its next ``await``.
@@ -211,7 +211,7 @@ class RecvTicket(Waiter):
                     message = self.try_match(self.key, index, get_buffer, is_user_buffer)
                     if message is not None:
                         if self._has_waited:
-                            message.ep.note_pause(self._began)
+                            message.ep.record_wait(self._began)
                         return message
                     self._require_not_ended()
                 eps = self.queue.eps if is_first else ()
@@ -228,7 +228,7 @@ class RecvTicket(Waiter):
 
     def _spin_if_next(self, index: int) -> None:
         if index == len(self.queue.matched.get(self.key, ())):
-            self.queue.eps[0].expect(*self.key)
+            self.queue.eps[0].spin_for_message(*self.key)
 
     def _is_overdue(self) -> bool:
         """Return whether the loop must get to run before another message is taken."""
@@ -261,8 +261,8 @@ class RecvTicket(Waiter):
             raise self.lost_error(message)
 
     def lost_error(self, message: ProbedMessage) -> BaseException:
-        if fault := message.fault(self.call):
-            return fault
+        if local_error := message.local_error(self.call):
+            return local_error
         return ConnectionLost(
             f"{self.call}: a message of {message.nbytes} bytes is lost, because its sender has "
             "aborted or died before sending all of it"

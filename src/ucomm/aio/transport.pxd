@@ -17,7 +17,7 @@ cdef class UcxEndpoint:
     cdef public bint is_local
     cdef Peer* peer  # NULL once the slot is free for another
     cdef bint spins
-    cdef double turn_ends
+    cdef double slice_ends
 
     cdef Message* find(self, uint64_t context, int64_t tag) noexcept nogil
     cdef void address(self, MessageArgs* args, uint64_t context, int64_t tag, owner) noexcept
@@ -26,7 +26,7 @@ cdef class UcxEndpoint:
 cdef class TransportRequest(Request):
     cdef Transfer transfer
     cdef readonly UcxEndpoint ep
-    cdef public bint refused
+    cdef public bint is_aborted
 
     cdef void bind(self, UcxEndpoint ep) noexcept
 

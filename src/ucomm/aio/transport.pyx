@@ -41,7 +41,7 @@ cdef int64_t BARE_HEADER = sizeof(Envelope) + sizeof(Descriptor)  # at most, wit
 
 cdef double SPIN_SECONDS = 25e-6  # in a receive, while answers keep coming
 cdef double PROMPT_SECONDS = 150e-6  # or sooner
-cdef double TURN_SECONDS = 1e-3  # of calls that need not pause, before the loop gets a turn
+cdef double TIME_SLICE_SECONDS = 1e-3  # the longest that calls may keep the loop from running
 
 
 def prepare_worker(Worker worker):
@@ -56,7 +56,7 @@ def prepare_worker(Worker worker):
     worker.engine.failure_seconds = -1
 
 
-def advance(Worker worker):
+def progress_once(Worker worker):
     """Make one round of progress. Returns whether anything happened."""
     cdef bint moved
     with nogil:
@@ -117,7 +117,7 @@ cdef inline bint describe_quickly(Part* part, obj, bint writable) except -1:
 
 
 cdef class TransportRequest(Request):
-    """The request of one message. With ``refused`` it counts as failed, whatever the outcome."""
+    """The request of one message. With ``is_aborted`` it counts as failed, whatever the outcome."""
 
     cdef void bind(self, UcxEndpoint ep) noexcept:
         self.ep = ep
@@ -129,11 +129,11 @@ cdef class TransportRequest(Request):
 
     @property
     def is_under_way(self):
-        return is_pending(self.operation) and not (self.refused or self.ep.is_disconnected)
+        return is_pending(self.operation) and not (self.is_aborted or self.ep.is_disconnected)
 
     @property
     def has_succeeded(self):
-        return self.operation.outcome == DONE and not self.refused
+        return self.operation.outcome == DONE and not self.is_aborted
 
     def spin_while_moving(self):
         """Drive UCX while bytes keep moving, until this has finished or the loop is due."""
@@ -142,14 +142,14 @@ cdef class TransportRequest(Request):
         if self.ep.is_local or engine.crowded or not self.is_under_way:
             return
         with nogil:
-            while (is_pending(self.operation) and time < self.ep.turn_ends
+            while (is_pending(self.operation) and time < self.ep.slice_ends
                    and time < last_move + SPIN_SECONDS):
                 if drive(engine):
                     last_move = now()
                 time = now()
         collect(self.worker)
 
-    def fault(self, str call):
+    def local_error(self, str call):
         """Return the error of a failure that is not the connection's, or None."""
         if self.operation.outcome == NO_MEMORY:
             return MemoryError(f"{call}: there is not enough memory for the message")
@@ -271,7 +271,7 @@ cdef class UcxEndpoint:
     def disown(self):
         self.is_disconnected = True
 
-    def empty(self):
+    def drop_all(self):
         """Drop every message of a disconnected endpoint."""
         lock(self.worker.engine)
         drop_messages(self.peer)
@@ -293,17 +293,17 @@ cdef class UcxEndpoint:
     @property
     def is_overdue(self):
         """Whether receives have kept the loop waiting for long enough."""
-        return now() > self.turn_ends
+        return now() > self.slice_ends
 
-    def note_turn(self):
-        """Note that the event loop has run."""
-        self.turn_ends = now() + TURN_SECONDS
+    def start_time_slice(self):
+        """Start a new time slice, because the event loop has just run."""
+        self.slice_ends = now() + TIME_SLICE_SECONDS
 
-    def note_pause(self, double began):
-        """Note that a receive which began then has let the loop run, and has its message now."""
+    def record_wait(self, double began):
+        """Record a receive's wait, which began then. If it was short, the next one spins."""
         self.spins = now() - began < PROMPT_SECONDS and not (
             self.is_local or self.worker.engine.crowded)
-        self.note_turn()
+        self.start_time_slice()
 
     cdef Message* find(self, uint64_t context, int64_t tag) noexcept nogil:
         cdef Transfer pattern
@@ -355,7 +355,7 @@ cdef class UcxEndpoint:
             send.hold()
         return send
 
-    def expect(self, uint64_t context, int64_t tag):
+    def spin_for_message(self, uint64_t context, int64_t tag):
         """Spin for a message, if answers have been prompt."""
         if self.spins and not self.is_disconnected and spin_for(
                 self, context, tag, False, now()) != NULL:
@@ -367,7 +367,7 @@ cdef class UcxEndpoint:
         cdef double time = now()
         cdef Transfer transfer
         cdef Part part
-        if (self.is_disconnected or time > self.turn_ends or not describe_quickly(&part, obj, True)
+        if (self.is_disconnected or time > self.slice_ends or not describe_quickly(&part, obj, True)
                 or part.descriptor.nbytes > LENGTHY_BYTES):
             return -1
         cdef Message* message = spin_for(self, context, tag, True, time)
@@ -427,7 +427,7 @@ cdef inline bint is_whole(const Message* message) noexcept:
 
 cdef inline Message* spin_for(
         UcxEndpoint ep, uint64_t context, int64_t tag, bint wholly, double began) noexcept:
-    """Holds the engine's lock if it returns a message."""
+    """Spin for a message. If one is returned, the caller holds the engine's lock."""
     cdef Engine* engine = ep.worker.engine
     cdef bint is_coming
     cdef Wait state = Wait(&engine.events, 0, began + SPIN_SECONDS, 0, False)
