@@ -286,3 +286,26 @@ def test_results_are_on_the_device_of_x_and_receives_on_the_current_one(comm, li
     assert_holds(comm.allreduce(both), [total(comm, host.shape)] * 3)
     assert_holds(passed_on(comm, both), [values(host.shape, 1 - comm.rank)] * 3)
     assert_holds(comm.allreduce(x, out=both[2]), total(comm, host.shape))
+
+
+@on_device_ranks(2, ["direct"])
+def test_device_arrays_in_the_out_of_a_reduction_by_a_subclass(comm):
+    class Vector(dict):
+        def __add__(self, other):
+            return Vector(a=self["a"] + other["a"])
+
+    class Quantity(np.ndarray):
+        def __add__(self, other):
+            return np.add(self, other)
+
+    x = values(SMALL, 1)
+    for operand in x, put(x, "cupy"):
+        out = [Vector(a=put(0 * x, "cupy")), put(0 * x, "cupy")]
+        result = comm.iallreduce([Vector(a=operand), operand], out=out).wait()
+        assert result[0]["a"] is out[0]["a"]
+        assert_holds(out[0]["a"], 2 * x)
+        assert_holds(out[1], 2 * x)
+    out = put(0 * x, "cupy")
+    with pytest.raises(TypeError, match="Quantity"):
+        comm.allreduce(x.view(Quantity), out=out)
+    assert_holds(out, 0 * x)

@@ -19,7 +19,7 @@ def test_misuse_is_refused_and_writes_nothing(comm):
     refused(MPI, MPI.ERR_RMA_FLAVOR, "Create_dynamic", win.Attach, x)
     win.Fence()
     backwards = MPI.DOUBLE.Create_vector(2, 1, -1).Commit()
-    for target in 1, -1, 2**61, 2**70, (0, 2**61), (0, 2, backwards):
+    for target in 1, -1, 2**61, 2**70, -(2**70), (0, 2**61), (0, 2**70), (0, 2, backwards):
         refused(MPI, MPI.ERR_RMA_RANGE, "outside", win.Put, x, 0, target)
     for rank in 3, MPI.ANY_SOURCE:
         refused(MPI, MPI.ERR_RANK, "no rank", win.Put, x, rank)

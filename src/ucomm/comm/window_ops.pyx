@@ -10,6 +10,7 @@ from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.stdint cimport int64_t
 
 from ucomm._util.arguments cimport integer, natural, rank_argument
+from ucomm.collectives.base.free_list cimport FreeList, take_from
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, as_buffer, buffer_of, device_error, dtype_text, find_bounds, is_plain,
     new_like, overlap, parse_buffer, result_of, same_memory, same_shape, same_type,
@@ -23,7 +24,8 @@ from ucomm.core.rma.state cimport KEEP, MAX_ATOMIC_ITEM, REPLACE, SWAP_IF, RmaAr
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport MISFIT
 from ucomm.core.worker.request cimport NEVER
-from ucomm.runtime.rma.ops cimport RmaRequest, access_error, complete_at_once, has_epoch, init_args
+from ucomm.runtime.rma.ops cimport (
+    RmaRequest, access_error, complete_at_once, has_epoch, init_args, new_request_pool)
 from ucomm.runtime.rma.state cimport WindowState
 
 import numbers
@@ -102,23 +104,24 @@ cdef object compare_and_swap(WindowState state, expected, value, rank, offset, d
 cdef class WindowAccess(RmaRequest):
     """The request of an access, whose result is its output or the old item."""
 
-    cdef object output  # its owner; for one item, an array of that dtype
     cdef Buffer staging  # takes the old items, if the output overlaps the target
-    cdef bint gives_item
+    cdef bint gives_item  # then `output` is an array of its dtype
 
     cdef object settle(self):
         output, staging = self.output, self.staging
-        self.output = self.staging = None
+        self.staging = None
         RmaRequest.settle(self)
         if self.gives_item:
             return old_item(&self.access.args, <cnp.ndarray>output)
         return None if output is None else finish_output(output, staging, self.call)
 
 
+cdef FreeList free_requests = new_request_pool(WindowAccess)
+
+
 cdef inline object post_arrays(
         RmaArgs* args, WindowState state, str call, source, output, offset, double deadline):
     """Post an access on arrays. ``source`` and ``output`` are their owners, or None."""
-    cdef Buffer staging = None
     if source is None:
         describe_type(args, &args.result, output)
         layout = find_target(args, state, call, offset, output)
@@ -126,15 +129,28 @@ cdef inline object post_arrays(
         describe_type(args, &args.source, source)
         layout = find_target(args, state, call, offset, source)
     if not (state.rma.direct and is_one_copy(args)):
-        if source is not None and may_overlap_target(args, state, &args.source, source):
-            source = buffer_of(&args.source, source).copy()
-            args.source = (<Buffer>source).part
-        if output is not None and may_overlap_target(args, state, &args.result, output):
-            output = buffer_of(&args.result, output)
-            staging = new_like(&args.result, &args.result, output)
+        return post_apart(args, state, call, source, layout, output, deadline)
+    return post(args, state, call, source, layout, output, None, deadline)
+
+
+cdef object post_apart(
+        RmaArgs* args, WindowState state, str call, source, layout, output, double deadline):
+    """Post an access, with copies in place of the arrays that overlap its target."""
+    cdef Buffer staging = None
+    if source is not None and may_overlap_target(args, state, &args.source, source):
+        source = buffer_of(&args.source, source).copy()
+        args.source = (<Buffer>source).part
+    if output is not None and may_overlap_target(args, state, &args.result, output):
+        output = buffer_of(&args.result, output)
+        staging = new_like(&args.result, &args.result, output)
+    return post(args, state, call, source, layout, output, staging, deadline)
+
+
+cdef inline object post(RmaArgs* args, WindowState state, str call, source, layout, output,
+                        Buffer staging, double deadline):
     if complete(args, state, deadline):
         return None if output is None else finish_output(output, staging, call)
-    return post_request(args, state, call, (source, layout), output, staging, False, deadline)
+    return post_request(args, state, call, source, layout, output, staging, False, deadline)
 
 
 cdef inline object post_item(
@@ -163,7 +179,7 @@ cdef inline object post_item(
     layout = find_target(args, state, call, offset, owner)
     if complete(args, state, deadline):
         return old_item(args, item)
-    return post_request(args, state, call, (source, layout), item, None, True, deadline)
+    return post_request(args, state, call, source, layout, item, None, True, deadline)
 
 
 cdef inline bint complete(RmaArgs* args, WindowState state, double deadline) except -1:
@@ -174,12 +190,12 @@ cdef inline bint complete(RmaArgs* args, WindowState state, double deadline) exc
     return False
 
 
-cdef object post_request(RmaArgs* args, WindowState state, str call, kept, output, Buffer staging,
-                         bint gives_item, double deadline):
-    cdef WindowAccess request = WindowAccess.__new__(WindowAccess)
-    request.output, request.staging, request.gives_item = output, staging, gives_item
-    request.settles_early = args.fetches
-    request.start(state, call, args, kept)
+cdef object post_request(RmaArgs* args, WindowState state, str call, source, layout, output,
+                         Buffer staging, bint gives_item, double deadline):
+    cdef WindowAccess request = <WindowAccess>take_from(free_requests)
+    request.source, request.layout, request.output = source, layout, output
+    request.staging, request.gives_item, request.settles_early = staging, gives_item, args.fetches
+    request.start(state, call, args)
     return request.release_to_caller() if deadline == NONBLOCKING else request.run(deadline)
 
 

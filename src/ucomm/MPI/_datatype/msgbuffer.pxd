@@ -82,27 +82,34 @@ cdef inline void describe_run(
     part.descriptor.shape[0] = elements
 
 
-cdef inline object describe_at(
-        Part* part, MessageSpec* message, owner, int64_t offset, int64_t count, TypeMap typemap):
-    """Describe items from a byte offset on. Returns None, or one more object to keep."""
+cdef inline bint describe_dense(
+        Part* part, char* data, int64_t count, PyObject* typemap) noexcept:
+    """Describe items as if they had no gaps. False if their size overflows."""
     cdef int64_t nbytes
-    cdef bint overflows = product_overflows(count, typemap.size, &nbytes)
-    cdef char* data = message.base + offset
-    if typemap.dtype < 0:
+    cdef bint overflows = product_overflows(count, (<TypeMap>typemap).size, &nbytes)
+    if (<TypeMap>typemap).dtype < 0:
         describe_run(part, data, nbytes, nbytes, UINT8)
     else:
-        describe_run(part, data, nbytes, count * typemap.elements, typemap.dtype)
-    if typemap.dense and is_plain(owner) and not overflows and (
-            message.low <= data and nbytes <= message.high - data):
+        describe_run(
+            part, data, nbytes, count * (<TypeMap>typemap).elements, (<TypeMap>typemap).dtype)
+    return not overflows
+
+
+cdef inline object describe_at(
+        Part* part, MessageSpec* message, owner, int64_t offset, int64_t count, PyObject* typemap):
+    """Describe items from a byte offset on. Returns None, or one more object to keep."""
+    cdef char* data = message.base + offset
+    if (describe_dense(part, data, count, typemap) and (<TypeMap>typemap).dense and is_plain(owner)
+            and message.low <= data and part.descriptor.nbytes <= message.high - data):
         return None
-    return finish_description(part, message, owner, count, typemap)
+    return finish_description(part, message, owner, count, <TypeMap>typemap)
 
 
 cdef inline object describe_items(
         Part* part, MessageSpec* message, owner, int64_t first, int64_t count):
     """Describe ``count`` items from ``first`` on. Returns None, or one more object to keep."""
-    return describe_at(part, message, owner, first * (<TypeMap>message.typemap).extent, count,
-                       <TypeMap>message.typemap)
+    return describe_at(
+        part, message, owner, first * (<TypeMap>message.typemap).extent, count, message.typemap)
 
 
 cdef inline object describe_block(Part* part, MessageSpec* message, owner, int index):
@@ -110,4 +117,4 @@ cdef inline object describe_block(Part* part, MessageSpec* message, owner, int i
     if not message.is_vector:
         return describe_items(part, message, owner, index * message.count, message.count)
     cdef VectorBlock* block = blocks_of(message) + index
-    return describe_at(part, message, owner, block.offset, block.count, <TypeMap>block.typemap)
+    return describe_at(part, message, owner, block.offset, block.count, block.typemap)

@@ -20,7 +20,7 @@ from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer
 from ucomm.MPI._datatype.msgbuffer cimport (
     INLINE_BLOCKS, MessageOwner, MessageSpec, VectorBlock, blocks_of, clip_count,
-    describe_at, full_owner, open_exporter, set_bounds, typemap_for)
+    describe_at, describe_dense, full_owner, open_exporter, set_bounds, typemap_for)
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import numpy as np
@@ -45,6 +45,7 @@ cdef struct Fields:  # of an argument, borrowed from it; None for what is left o
     PyObject* count
     PyObject* displacement
     PyObject* datatype
+    PyObject* typemap  # of that, if it is a Datatype; else NULL
 
 
 cdef int fill_typemaps() except -1:
@@ -60,7 +61,7 @@ fill_typemaps()
 cdef inline int split(Fields* fields, spec, bint lists_are_pairs) except -1:
     """Split an argument. A tuple in the count's place is ``(count, displacement)``."""
     cdef PyObject* none = <PyObject*>None
-    fields[0] = Fields(<PyObject*>spec, none, none, none)
+    fields[0] = Fields(<PyObject*>spec, none, none, none, NULL)
     if not isinstance(spec, (list, tuple)):
         if spec is None or spec is BOTTOM:
             raise TypeError(f"the buffer is {spec!r}, which needs a count and a datatype with it")
@@ -70,8 +71,9 @@ cdef inline int split(Fields* fields, spec, bint lists_are_pairs) except -1:
     if not 2 <= length <= 4:
         raise ValueError(f"a buffer with its count and datatype is 2 to 4 items, not {length}")
     fields.memory = items[0]
-    if length > 2 or PyObject_TypeCheck(<object>items[1], DATATYPE) or (
-            isinstance(<object>items[1], str)):
+    if PyObject_TypeCheck(<object>items[length - 1], DATATYPE):
+        fields.typemap = <PyObject*>(<Handle>items[length - 1])._state
+    if length > 2 or fields.typemap != NULL or isinstance(<object>items[1], str):
         length -= 1
         fields.datatype = items[length]
     if length == 1:
@@ -89,38 +91,37 @@ cdef inline int split(Fields* fields, spec, bint lists_are_pairs) except -1:
     return 0
 
 
-cdef inline PyObject* natural_type(obj, bint writable) noexcept:
-    """Return the typemap of a contiguous NumPy array of native numbers, and NULL for the rest."""
+cdef inline bint open_array(MessageSpec* message, obj, bint writable) noexcept:
+    """Take all of a contiguous NumPy array of native numbers. False for anything else."""
+    cdef int64_t count = 1
+    cdef int axis
+    message.is_vector = message.has_block_types = False
     if not is_plain(obj):
-        return NULL
+        return False
     cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>obj)
-    if not (0 <= number < BUILTIN_TYPES and cnp.PyArray_ISONESEGMENT(<cnp.ndarray>obj)
+    if not (0 <= number < BUILTIN_TYPES and BY_NUMPY_TYPE[number] != NULL
+            and cnp.PyArray_ISONESEGMENT(<cnp.ndarray>obj)
             and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)
             and (not writable or cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj))):
-        return NULL
-    return BY_NUMPY_TYPE[number]
+        return False
+    for axis in range((<cnp.ndarray>obj).ndim):
+        count *= (<cnp.ndarray>obj).shape[axis]
+    message.typemap, message.count = BY_NUMPY_TYPE[number], count
+    set_bounds(message, (<cnp.ndarray>obj).data, count * (<TypeMap>message.typemap).size)
+    return True
 
 
-cdef inline object open_message(MessageSpec* message, obj, datatype, bint writable):
-    """Fill in the bounds of the object's memory and the datatype, and return the owner.
+cdef inline object open_message(MessageSpec* message, const Fields* fields, bint writable):
+    """Fill in the bounds of an argument's memory and its datatype, and return the owner.
 
     Without a datatype, that of the object's own items is taken. The count becomes the number of
     items in the buffer if that is at hand, and otherwise -1.
     """
-    cdef int64_t count = 1
-    cdef int axis
-    message.is_vector = message.has_block_types = False
-    cdef PyObject* natural = natural_type(obj, writable)
-    if natural != NULL:
-        for axis in range((<cnp.ndarray>obj).ndim):
-            count *= (<cnp.ndarray>obj).shape[axis]
-        set_bounds(message, (<cnp.ndarray>obj).data, count * (<TypeMap>natural).size)
-        if datatype is None or (
-                PyObject_TypeCheck(datatype, DATATYPE)
-                and <PyObject*>(<Handle>datatype)._state == natural):
-            message.typemap, message.count = natural, count
-            return obj
-    return open_otherwise(message, obj, natural != NULL, datatype, writable)
+    obj = <object>fields.memory
+    cdef bint is_open = open_array(message, obj, writable)
+    if is_open and (fields.typemap == message.typemap or fields.datatype == <PyObject*>None):
+        return obj
+    return open_otherwise(message, obj, is_open, <object>fields.datatype, writable)
 
 
 cdef object open_otherwise(MessageSpec* message, obj, bint is_open, datatype, bint writable):
@@ -148,8 +149,10 @@ cdef inline int64_t integer_of(value) except? -1:
     return value if type(value) is int else PyNumber_Index(value)
 
 
-cdef inline int require_committed(TypeMap typemap) except -1:
-    return 0 if typemap is not None and typemap.committed else refuse_datatype(typemap)
+cdef inline int require_committed(PyObject* typemap) except -1:
+    if typemap == <PyObject*>None or not (<TypeMap>typemap).committed:
+        refuse_datatype(<TypeMap>typemap)
+    return 0
 
 
 cdef int refuse_datatype(TypeMap typemap) except -1:
@@ -181,62 +184,63 @@ cdef int64_t items_in(const MessageSpec* message) except -1:
 cdef object parse_send(Part* part, spec):
     """Describe the buffer of a send in ``part``, and return its owner."""
     cdef MessageSpec message
-    return describe_whole(part, &message, read_message(&message, spec, False, 1))
+    return describe_whole(part, &message, spec, False, False)
 
 
 cdef object parse_receive(Part* part, spec):
     """Describe the buffer of a receive in ``part``, and return its owner."""
     cdef MessageSpec message
-    owner = read_message(&message, spec, True, 1)
-    if not is_plain(spec):
-        clip_count(&message, owner)
-    return describe_whole(part, &message, owner)
+    return describe_whole(part, &message, spec, True, True)
 
 
 cdef object parse_whole(Part* part, MessageSpec* message, spec, bint writable):
     """Parse an argument of one block, describe all of it in ``part``, and return its owner."""
-    return describe_whole(part, message, read_message(message, spec, writable, 1))
+    return describe_whole(part, message, spec, writable, False)
 
 
-cdef inline object describe_whole(Part* part, MessageSpec* message, owner):
-    kept = describe_at(part, message, owner, 0, message.count, <TypeMap>message.typemap)
+cdef inline object describe_whole(
+        Part* part, MessageSpec* message, spec, bint writable, bint clips):
+    if open_array(message, spec, writable):
+        describe_dense(part, message.base, message.count, message.typemap)
+        return spec
+    return describe_fields(part, message, spec, writable, clips)
+
+
+cdef object describe_fields(Part* part, MessageSpec* message, spec, bint writable, bint clips):
+    owner = read_fields(message, spec, writable, 1)
+    if clips:
+        clip_count(message, owner)
+    kept = describe_at(part, message, owner, 0, message.count, message.typemap)
     return owner if kept is None else (owner, kept)
 
 
 cdef object parse_message(MessageSpec* message, spec, bint writable, int blocks):
     """Parse an argument of equally long blocks, and return its owner. The count is of one block."""
-    return read_message(message, spec, writable, blocks)
+    if not open_array(message, spec, writable):
+        return read_fields(message, spec, writable, blocks)
+    if blocks > 1:
+        cut_into_blocks(message, blocks)
+    return spec
 
 
-cdef inline object read_message(MessageSpec* message, spec, bint writable, int blocks):
-    if is_plain(spec):
-        return read_fields(message, spec, None, None, None, writable, blocks)
-    return split_and_read(message, spec, writable, blocks)
-
-
-cdef object split_and_read(MessageSpec* message, spec, bint writable, int blocks):
+cdef inline object read_fields(MessageSpec* message, spec, bint writable, int blocks):
+    """Parse any form of an argument with one count."""
     cdef Fields fields
     split(&fields, spec, True)
-    memory, count = <object>fields.memory, <object>fields.count
-    displacement, datatype = <object>fields.displacement, <object>fields.datatype
-    return read_fields(message, memory, count, displacement, datatype, writable, blocks)
-
-
-cdef inline object read_fields(
-        MessageSpec* message, memory, count, displacement, datatype, bint writable, int blocks):
-    owner = open_message(message, memory, datatype, writable)
+    count, displacement = <object>fields.count, <object>fields.displacement
+    owner = open_message(message, &fields, writable)
     if displacement is not None:
         displace(message, PyNumber_Index(displacement))
     if count is not None:
         message.count = integer_of(count)
-        if message.count < 0 or (message.count and memory is None):
+        if message.count < 0 or (message.count and fields.memory == <PyObject*>None):
             refuse_count(message.count)
     else:
         if message.count < 0:
             message.count = items_in(message)
         if blocks > 1:
             cut_into_blocks(message, blocks)
-    require_committed(<TypeMap>message.typemap)
+    require_committed(message.typemap)
     return owner
 
 
@@ -332,9 +336,8 @@ cdef object parse_message_v(MessageSpec* message, spec, bint writable, int block
     """Parse the argument of a v-collective, which has a count and a displacement for each block."""
     cdef Fields fields
     split(&fields, spec, False)
-    memory, counts = <object>fields.memory, <object>fields.count
-    displacements, datatype = <object>fields.displacement, <object>fields.datatype
-    owner = make_vector(message, open_message(message, memory, datatype, writable), blocks)
+    counts, displacements = <object>fields.count, <object>fields.displacement
+    owner = make_vector(message, open_message(message, &fields, writable), blocks)
     cdef VectorBlock* table = blocks_of(message)
     cdef int64_t total
     cdef int index
@@ -355,7 +358,7 @@ cdef object parse_message_v(MessageSpec* message, spec, bint writable, int block
             table[index].offset = index * integer_of(displacements)
     else:
         read_displacements(table, displacements, blocks)
-    require_committed(<TypeMap>message.typemap)
+    require_committed(message.typemap)
     for index in range(blocks):
         table[index].offset *= (<TypeMap>message.typemap).extent
         table[index].typemap = message.typemap
@@ -378,7 +381,8 @@ cdef object parse_message_w(MessageSpec* message, spec, bint writable, int block
         counts, displacements = [1] * blocks, [0] * blocks
     elif counts is None or displacements is None:
         raise ValueError("the buffer needs both counts and displacements")
-    owner = make_vector(message, open_message(message, memory, BYTE, writable), blocks)
+    fields.memory, fields.datatype, fields.typemap = <PyObject*>memory, <PyObject*>BYTE, NULL
+    owner = make_vector(message, open_message(message, &fields, writable), blocks)
     message.has_block_types = True
     read_counts(blocks_of(message), counts, blocks)
     read_displacements(blocks_of(message), displacements, blocks)
@@ -396,7 +400,7 @@ cdef object read_datatypes(MessageSpec* message, owner, types, int blocks):
         typemap = typemap_for(types[index])
         if table[index].count == 0:  # then any datatype will do, even a null one
             typemap = <TypeMap>message.typemap
-        require_committed(typemap)
+        require_committed(<PyObject*>typemap)
         table[index].typemap = <PyObject*>typemap
         if typemap.base is not typemap:
             if derived is None:

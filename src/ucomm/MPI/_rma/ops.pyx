@@ -11,6 +11,7 @@ from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
 from ucomm._util.arguments cimport natural
+from ucomm.collectives.base.free_list cimport FreeList, take_from
 from ucomm.core.buffers.buffer cimport device_error
 from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.reduction cimport op_suits
@@ -26,7 +27,8 @@ from ucomm.MPI._datatype.msgspec cimport parse_whole
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap, typemap_of
 from ucomm.MPI._p2p.requests cimport pending
 from ucomm.MPI._rma.state cimport WinState, state_of
-from ucomm.runtime.rma.ops cimport RmaRequest, complete_at_once, has_epoch, init_args
+from ucomm.runtime.rma.ops cimport (
+    RmaRequest, complete_at_once, has_epoch, init_args, new_request_pool)
 
 import numpy as np
 
@@ -68,18 +70,17 @@ cdef inline object put_or_get(Handle win, str call, int flags, origin, int rank,
     cdef RmaArgs args
     cdef MessageSpec message
     cdef TargetSpec items
-    owner = layout = None
     try:
         state = state_of(win, call)
-        if begin(&args, state, call, rank, KEEP if flags & FETCHES else REPLACE, False, flags):
-            owner = parse_whole(
-                &args.result if flags & FETCHES else &args.source, &message, origin,
-                flags & FETCHES)
-            parse_target(&items, call, target, &message)
-            layout = find_target(&args, state, call, &items)
-            fit_parts(&args, call, "origin")
+        if not begin(&args, state, call, rank, KEEP if flags & FETCHES else REPLACE, False, flags):
+            return post_nothing(&args, win, state, call, flags)
+        owner = parse_whole(
+            &args.result if flags & FETCHES else &args.source, &message, origin, flags & FETCHES)
+        parse_target(&items, call, target, &message)
+        layout = find_target(&args, state, call, &items)
+        fit_parts(&args, call, "origin")
         if not complete(&args, state, flags):
-            return post_request(&args, win, state, call, flags, (owner, layout))
+            return post_request(&args, win, state, call, flags, owner, None, layout)
     except Error as error:
         raise report(win, error) from None
 
@@ -111,15 +112,15 @@ cdef object update(Handle win, str call, int flags, origin, result, int rank, ta
             layout = find_target(&args, state, call, &items)
             fit_parts(&args, call, "result")
         if args.nbytes:
-            describe_type(&args, call, <TypeMap>items.typemap)
+            describe_type(&args, call, items.typemap)
             if args.op != KEEP:
-                require_same_type(call, <TypeMap>items.typemap, <TypeMap>given.typemap)
+                require_same_type(call, items.typemap, given.typemap)
             if args.fetches:
-                require_same_type(call, <TypeMap>items.typemap, <TypeMap>taken.typemap)
+                require_same_type(call, items.typemap, taken.typemap)
             if args.op < REPLACE and not op_suits(args.op, (<TypeMap>items.typemap).dtype):
                 update_pairs(&args, state, call, action, <TypeMap>items.typemap, layout)
         if not complete(&args, state, flags):
-            return post_request(&args, win, state, call, flags, (source, output, layout))
+            return post_request(&args, win, state, call, flags, source, output, layout)
     except Error as error:
         raise report(win, error) from None
 
@@ -143,9 +144,9 @@ cdef object compare_and_swap(Handle win, origin, compare, result, int rank, disp
             args.source.data, args.source.layout = <char*>args.operands, NULL
             parse_target(&items, call, displacement, &taken)
             layout = find_target(&args, state, call, &items)
-            describe_type(&args, call, <TypeMap>taken.typemap)
+            describe_type(&args, call, taken.typemap)
         if not complete(&args, state, 0):
-            post_request(&args, win, state, call, 0, (output, layout))
+            post_request(&args, win, state, call, 0, None, output, layout)
     except Error as error:
         raise report(win, error) from None
 
@@ -159,11 +160,14 @@ cdef class WinAccess(RmaRequest):
     cdef object settle(self):
         if self.operation.outcome != MISFIT:
             return RmaRequest.settle(self)
-        self.kept = None
+        self.source = self.output = None
         raise failure(
             constants.ERR_RMA_RANGE,
             f"{self.call}: that is not within a buffer that rank {self.access.args.rank} has "
             "attached")
+
+
+cdef FreeList free_requests = new_request_pool(WinAccess)
 
 
 cdef inline bint complete(RmaArgs* args, WinState state, int flags) except -1:
@@ -171,10 +175,18 @@ cdef inline bint complete(RmaArgs* args, WinState state, int flags) except -1:
     return complete_at_once(state.inner, args, NEVER) and not flags & WITH_REQUEST
 
 
-cdef object post_request(RmaArgs* args, Handle win, WinState state, str call, int flags, kept):
+cdef object post_nothing(RmaArgs* args, Handle win, WinState state, str call, int flags):
+    """End an access to PROC_NULL."""
+    if not complete(args, state, flags):
+        return post_request(args, win, state, call, flags, None, None, None)
+
+
+cdef object post_request(
+        RmaArgs* args, Handle win, WinState state, str call, int flags, source, output, layout):
     """Start the request. If the program gets none, the next flush waits for any answer."""
-    cdef WinAccess request = WinAccess.__new__(WinAccess)
-    request.start(state.inner, call, args, kept)
+    cdef WinAccess request = <WinAccess>take_from(free_requests)
+    request.source, request.output, request.layout = source, output, layout
+    request.start(state.inner, call, args)
     if flags & WITH_REQUEST:
         return pending(request.release_to_caller(), win)
     if request.access.confirms and request.operation.outcome != DONE:
@@ -330,18 +342,23 @@ cdef int refuse_size(str call, int64_t nbytes, str whose, int64_t room) except -
 
 # Atomic operations
 
-cdef inline int describe_type(RmaArgs* args, str call, TypeMap typemap) except -1:
-    if typemap.base is not None:
-        args.itemsize = typemap.base.size
-    elif typemap.dtype >= 0:
-        args.itemsize = typemap.size // typemap.elements
+cdef inline int describe_type(RmaArgs* args, str call, PyObject* typemap) except -1:
+    cdef int dtype = (<TypeMap>typemap).dtype
+    if (<TypeMap>typemap).base is not None:
+        args.itemsize = (<TypeMap>typemap).base.size
+    elif dtype >= 0:
+        args.itemsize = (<TypeMap>typemap).size // (<TypeMap>typemap).elements
     else:
         raise failure(constants.ERR_TYPE, f"{call}: the target's datatype mixes predefined types")
-    args.dtype = OPAQUE if typemap.dtype < 0 else typemap.dtype
+    args.dtype = OPAQUE if dtype < 0 else dtype
     return 0
 
 
-cdef inline int require_same_type(str call, TypeMap target, TypeMap own) except -1:
+cdef inline int require_same_type(str call, PyObject* target, PyObject* own) except -1:
+    return 0 if own == target else require_same_elements(call, <TypeMap>target, <TypeMap>own)
+
+
+cdef int require_same_elements(str call, TypeMap target, TypeMap own) except -1:
     if own.dtype != target.dtype or (target.dtype < 0 and own.base is not target.base):
         raise failure(
             constants.ERR_TYPE,
@@ -402,7 +419,7 @@ cdef bytearray swap_pair(
         WinState state, str call, int rank, int64_t start, TypeMap pair, bytearray operands):
     """Compare and swap one pair, and return what was there. The new one is first in ``operands``.
     """
-    cdef WinAccess request = WinAccess.__new__(WinAccess)
+    cdef WinAccess request = <WinAccess>take_from(free_requests)
     cdef bytearray found = bytearray(pair.size)
     cdef RmaArgs args
     begin(&args, state, call, rank, SWAP_IF, True, FETCHES)
@@ -413,6 +430,7 @@ cdef bytearray swap_pair(
     describe_bytes(&args.source, operands, len(operands))
     describe_bytes(&args.result, found, pair.size)
     complete_at_once(state.inner, &args, NEVER)
-    request.start(state.inner, call, &args, (operands, found))
+    request.source, request.output, request.layout = operands, found, pair.layout
+    request.start(state.inner, call, &args)
     request.run(NEVER)
     return found

@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.free_list cimport FreeList
 from ucomm.core.rma.shm cimport copy_items, update_items
 from ucomm.core.rma.state cimport UNLOCKED, Access, RmaArgs, RmaState, Target
 from ucomm.core.transport.engine cimport DONE, PENDING
@@ -11,13 +12,16 @@ cdef class RmaRequest(Request):
     cdef Access access
     cdef WindowState state
     cdef str call
-    cdef object kept  # the owners of what its arguments point to
+    cdef object source  # these three keep what its arguments point to
+    cdef object output
+    cdef object layout
 
     cdef int open(self, WindowState state, str call, int rank, int kind) except -1
     cdef int send(self) except -1
-    cdef int start(self, WindowState state, str call, const RmaArgs* args, kept) except -1
+    cdef int start(self, WindowState state, str call, const RmaArgs* args) except -1
 
 
+cdef FreeList new_request_pool(type kind)
 cdef object access_error(str call, int64_t outcome, int rank)
 
 

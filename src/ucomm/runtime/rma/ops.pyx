@@ -7,6 +7,7 @@ does it allocate one and ``start`` it.
 
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.free_list cimport FreeList, new_free_list
 from ucomm.core.buffers.buffer cimport require_intact
 from ucomm.core.rma.origin cimport submit
 from ucomm.core.rma.state cimport ACCESS, KEEP, RmaArgs, RmaState
@@ -17,6 +18,15 @@ from ucomm.core.worker.worker cimport require_endpoint
 from ucomm.runtime.rma.state cimport WindowState
 
 from ucomm import errors
+
+
+cdef void release_nothing(request) noexcept:
+    pass
+
+
+cdef FreeList new_request_pool(type kind):
+    """Return a free list for a final subclass of ``RmaRequest``."""
+    return new_free_list(kind, release_nothing)
 
 
 cdef object access_error(str call, int64_t outcome, int rank):
@@ -57,11 +67,10 @@ cdef class RmaRequest(Request):
             unlock_after_change(engine)
         return 0
 
-    cdef int start(self, WindowState state, str call, const RmaArgs* args, kept) except -1:
+    cdef int start(self, WindowState state, str call, const RmaArgs* args) except -1:
         """Take over an access after ``complete_at_once``, and send it unless that has ended it."""
         cdef RmaArgs* own = &self.access.args
         self.open(state, call, args.rank, ACCESS)
-        self.kept = kept
         own[0] = args[0]
         if args.op != KEEP and args.source.data == <char*>args.operands:
             own.source.data = <char*>own.operands
@@ -79,7 +88,7 @@ cdef class RmaRequest(Request):
             require_intact(&self.access.args.result)
         finally:
             self.access.args.result.residence = NULL
-            self.kept = self.state = None
+            self.source = self.output = self.layout = self.state = None
 
     cdef str describe(self):
         return f"{self.call} on the window of rank {self.access.args.rank}"
