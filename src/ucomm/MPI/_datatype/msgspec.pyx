@@ -27,8 +27,7 @@ import numpy as np
 
 from ucomm.MPI._base import constants, buffer_constants
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype import contents, predefined
-from ucomm.MPI._datatype.msgbuffer import NUMBER_CODES
+from ucomm.MPI._datatype import contents, msgbuffer, predefined
 
 cnp.import_array()
 
@@ -49,7 +48,7 @@ cdef struct Fields:  # of an argument, borrowed from it; None for what is left o
 
 
 cdef int fill_typemaps() except -1:
-    for letter in NUMBER_CODES:
+    for letter in msgbuffer.NUMBER_CODES:
         typemap = typemap_for(letter)
         BY_NUMPY_TYPE[<int>np.dtype(letter).num] = <PyObject*>typemap
     return 0
