@@ -25,6 +25,17 @@ class Placement(enum.Flag):
     """On several hosts, some of them sharing one."""
 
 
+class Executor(enum.Enum):
+    """What runs an algorithm."""
+
+    SCHEDULE = enum.auto()
+    """Point-to-point messages, by a schedule from this package."""
+    SHM = enum.auto()
+    """Shared memory, from which each rank reads all that it needs."""
+    SHM_SLICED = enum.auto()
+    """Shared memory, in which each rank reduces one slice for all."""
+
+
 class Rule(NamedTuple):
     algorithm: str
     where: Placement = Placement.FLAT | Placement.NESTED
@@ -122,6 +133,12 @@ _ONLY_ON_REQUEST = {
     "allgather": ("direct",),
 }
 _ORDERED = frozenset({"shm_direct", "shm_sliced", "gather_fold", "pairwise"})
+_EXECUTORS = {"shm": Executor.SHM, "shm_direct": Executor.SHM, "shm_sliced": Executor.SHM_SLICED}
+
+
+def executor_of(algorithm: str) -> Executor:
+    """Return what runs the algorithm of this name."""
+    return _EXECUTORS.get(algorithm, Executor.SCHEDULE)
 
 
 def names(collective: str) -> list[str]:
@@ -169,7 +186,7 @@ def by_size(
     size, host_count = len(hosts), len(set(hosts))
 
     def usable(algorithm: str) -> bool:
-        if algorithm.startswith("shm") and placement is not Placement.SHARED:
+        if executor_of(algorithm) is not Executor.SCHEDULE and placement is not Placement.SHARED:
             return False
         return not ordered or size <= 2 or algorithm in _ORDERED
 

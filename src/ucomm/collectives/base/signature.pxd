@@ -40,10 +40,15 @@ cdef enum:  # kinds of call, as in KIND_NAMES
     WINDOW_FREE
     SETUP
 
+cdef enum:  # a signature's `op` has the operator in its low bits, and the algorithm above them
+    OP_BITS = 4
+    OP_MASK = 15
+    FUNCTION_OP = 14  # as an operator: a Python function
+    NO_OP = 15  # as an operator: the call reduces nothing
+    MAX_ALGORITHMS = 15  # of one collective, numbered from 0
+    BY_VOTE = 15  # as an algorithm: the ranks are agreeing on a GPU route
+
 cdef enum:
-    FUNCTION_OP = 14
-    NO_OP = 15
-    BY_VOTE = 15  # as an algorithm's number: the ranks are agreeing on a GPU route
     ANY_PAYLOAD = 254  # as a dtype: the blocks describe themselves
     CONTAINER = 255  # as a number of dimensions
     ANY_ROWS = -1  # as a count
@@ -53,7 +58,7 @@ cdef struct Signature:
     int64_t sequence  # counts the communicator's collectives from 1
     uint32_t history  # a hash of the earlier signatures, since not every call compares them all
     uint8_t kind
-    uint8_t op  # above its four bits: the algorithm's number
+    uint8_t op  # see `op_of` and `algorithm_of`
     uint8_t dtype
     uint8_t ndim
     int32_t root
@@ -62,19 +67,31 @@ cdef struct Signature:
     uint64_t shape  # the axes after the first, 21 bits each; or bit 63 and their hash
 
 
+cdef inline int op_of(const Signature* signature) noexcept nogil:
+    return signature.op & OP_MASK
+
+
+cdef inline int algorithm_of(const Signature* signature) noexcept nogil:
+    return signature.op >> OP_BITS
+
+
+cdef inline void set_algorithm(Signature* signature, int number) noexcept nogil:
+    signature.op = op_of(signature) | number << OP_BITS
+
+
 cdef inline bint agree(const Signature* first, const Signature* second) noexcept nogil:
     return memcmp(first, second, sizeof(Signature)) == 0
 
 
 cdef inline bint is_vote(const Signature* signature) noexcept nogil:
-    return signature.op >> 4 == BY_VOTE
+    return algorithm_of(signature) == BY_VOTE
 
 
 cdef inline bint may_agree(const Signature* first, const Signature* second) noexcept nogil:
     """As `agree`, but a rank in a route agreement has yet to choose its algorithm."""
     cdef Signature chosen = first[0]
     if is_vote(first) or is_vote(second):
-        chosen.op = (first.op & 15) | (second.op & ~15)
+        set_algorithm(&chosen, algorithm_of(second))
     return agree(&chosen, second)
 
 

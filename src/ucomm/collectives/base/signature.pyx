@@ -37,12 +37,12 @@ cdef str signature_text(const Signature* signature):
             f"a container with {signature.count} {dtype_text(signature.dtype)} items"))
     elif signature.dtype != ANY_PAYLOAD:
         arguments.append(f"{dtype_text(signature.dtype)} array of shape {shape_text(signature)}")
-    elif signature.op & 15 != NO_OP:
+    elif op_of(signature) != NO_OP:
         arguments.append("a number or object")
-    if signature.op & 15 == FUNCTION_OP:
+    if op_of(signature) == FUNCTION_OP:
         arguments = ["op=a function"]
-    elif signature.op & 15 < len(OP_NAMES):
-        arguments.append(f"op={OP_NAMES[signature.op & 15]!r}")
+    elif op_of(signature) < len(OP_NAMES):
+        arguments.append(f"op={OP_NAMES[op_of(signature)]!r}")
     if signature.root >= 0:
         arguments.append(f"root={signature.root}")
     return f"{kind_name(signature.kind)}({', '.join(arguments)})"

@@ -18,7 +18,7 @@ from ucomm.collectives.base.queue cimport Queue, Task, disagree, fail
 from ucomm.collectives.base.route_messages cimport (
     DECLINE, QUERY, RADIX, VERDICT, VOTE, Ballot, BallotBox, child_count, decline_around,
     first_child, parent_of, post_ballot)
-from ucomm.collectives.base.signature cimport BY_VOTE, agree
+from ucomm.collectives.base.signature cimport BY_VOTE, agree, set_algorithm
 from ucomm.collectives.shm.protocol cimport Segments, conclude
 from ucomm.collectives.shm.segment cimport has_reached
 from ucomm.collectives.tasks.request cimport Collective, bind
@@ -254,7 +254,7 @@ cdef RouteAgreement new_agreement(
     cdef AgreementTask* task = &agreement.state
     bind(agreement, &task.task, team, summary.signature.kind, summary.signature.root)
     task.task.signature = summary.signature
-    task.task.signature.op |= BY_VOTE << 4
+    set_algorithm(&task.task.signature, BY_VOTE)
     task.task.advance, task.task.awaits = advance_agreement, awaits
     task.summary, task.is_first = summary[0], is_first
     task.pending_children = (1u << child_count(team.queue.rank, team.queue.size)) - 1

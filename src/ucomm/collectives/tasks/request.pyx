@@ -16,7 +16,8 @@ from ucomm.collectives.base.pending cimport free_exec_states
 from ucomm.collectives.base.queue cimport (
     ExchangeTask, Queue, ReduceTask, Task, enqueue, probe_peers)
 from ucomm.collectives.base.signature cimport (
-    BARRIER, BCAST, EXSCAN, NEIGHBOR_ALLTOALL, SCAN, SETUP, sign_shape, signature_text)
+    BARRIER, BCAST, EXSCAN, NEIGHBOR_ALLTOALL, SCAN, SETUP, set_algorithm, sign_shape,
+    signature_text)
 from ucomm.collectives.sched.move_executor cimport advance_move_schedule
 from ucomm.collectives.sched.reduce_executor cimport advance_reduce_schedule
 from ucomm.collectives.shm.move cimport advance_exchange
@@ -121,7 +122,7 @@ cdef inline void retain_if_leaked(Collective request) noexcept:
 
 cdef inline void record_choice(Collective request) noexcept:
     request.algorithm.calls += request.task.signature.kind != SETUP
-    request.task.signature.op |= request.algorithm.number << 4
+    set_algorithm(&request.task.signature, request.algorithm.number)
 
 
 cdef void release_scratch(request) noexcept:

@@ -7,7 +7,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from ucomm.collectives.base.queue cimport close_queue, open_queue
-from ucomm.collectives.base.signature cimport kind_name
+from ucomm.collectives.base.signature cimport MAX_ALGORITHMS, kind_name
 from ucomm.collectives.sched.compiled cimport CompiledSchedule
 from ucomm.collectives.shm.protocol cimport MAX_RANKS
 from ucomm.collectives.shm.segment cimport release_segments
@@ -35,6 +35,12 @@ def snapshot(members):
             return list(members)
         except RuntimeError:
             pass
+
+cdef dict RUNNERS = {
+    selection.Executor.SCHEDULE: BY_SCHEDULE,
+    selection.Executor.SHM: BY_SHM,
+    selection.Executor.SHM_SLICED: BY_SHM_SLICES,
+}
 
 
 @cython.final
@@ -166,9 +172,11 @@ cdef class Team:
             algorithm.collective = kind_name(family)
             algorithm.name = name
             algorithm.number = selection.names(algorithm.collective).index(name)
+            if algorithm.number >= MAX_ALGORITHMS:
+                raise OverflowError(
+                    f"{algorithm.collective} has more algorithms than a signature can number")
             algorithm.schedules = {}
-            if name.startswith("shm"):
-                algorithm.runner = BY_SHM_SLICES if name == "shm_sliced" else BY_SHM
+            algorithm.runner = RUNNERS[selection.executor_of(name)]
             # Last, since an interrupt or another thread may come between.
             algorithm = self.algorithms.setdefault((family, name), algorithm)
         return algorithm
