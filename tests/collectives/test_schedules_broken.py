@@ -9,11 +9,11 @@ from ucomm.collectives.algorithms.schedule import (
     OUTPUT,
     Copy,
     Receive,
-    ReceiveParts,
+    ReceiveBlocks,
     Reduce,
     Schedule,
     Send,
-    SendParts,
+    SendBlocks,
     SliceRange,
 )
 
@@ -28,10 +28,10 @@ def allreduce_with(*rounds):
     return check("allreduce", [Schedule(2, 0, [(0, 2)], list(r)) for r in (rounds, right)])
 
 
-def allgather_with(*rounds, parts=3):
+def allgather_with(*rounds, blocks=3):
     """The same for an allgather."""
-    right = [[SendParts(0, (0,)), ReceiveParts(0, (1,))]]
-    return check("allgather", [Schedule(1, parts, [], list(rounds)), Schedule(1, 3, [], right)])
+    right = [[SendBlocks(0, (0,)), ReceiveBlocks(0, (1,))]]
+    return check("allgather", [Schedule(1, blocks, [], list(rounds)), Schedule(1, 3, [], right)])
 
 
 def built(collective, algorithm, size):
@@ -40,7 +40,7 @@ def built(collective, algorithm, size):
 
 def test_the_unbroken_schedules_pass():
     assert allreduce_with(SWAP, [REDUCE]) == (1, 1, 1, True, {(0, 1), (1, 0)})
-    assert allgather_with([SendParts(1, (0,)), ReceiveParts(1, (2,))]).traffic == 1
+    assert allgather_with([SendBlocks(1, (0,)), ReceiveBlocks(1, (2,))]).traffic == 1
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_unbroken_schedules_pass():
         ([SWAP, [Reduce(OUT, (IN, TEMP), False)]], "no final step"),
         ([SWAP, [REDUCE, Reduce(OUT, (OUT,), True)]], "final result again"),
         ([SWAP, [Reduce(OUT, (TEMP, IN), True)]], "bits may differ"),
-        ([[SendParts(1, (0,))]], "mixes spans and parts"),
+        ([[SendBlocks(1, (0,))]], "mixes slices and blocks"),
     ],
 )
 def test_broken_reduction_schedules_fail(rounds, message):
@@ -78,13 +78,13 @@ def test_broken_reduction_schedules_fail(rounds, message):
 @pytest.mark.parametrize(
     ("rounds", "message"),
     [
-        ([[SendParts(1, (0,)), ReceiveParts(1, (1,))]], "wrong data"),
-        ([[ReceiveParts(1, (2,))], [SendParts(1, (2,))]], "wrong data"),
-        ([[SendParts(1, (0,)), ReceiveParts(1, (0,))]], "already filled"),
-        ([[ReceiveParts(1, (2,)), SendParts(1, (2,))]], "has not arrived"),
-        ([[SendParts(1, (1,)), ReceiveParts(1, (2,))]], "has not arrived"),
-        ([[SendParts(1, (0, 0)), ReceiveParts(1, (2,))]], "different extent"),
-        ([[SendParts(1, (0,)), ReceiveParts(1, (3,))]], "one that it lacks"),
+        ([[SendBlocks(1, (0,)), ReceiveBlocks(1, (1,))]], "wrong data"),
+        ([[ReceiveBlocks(1, (2,))], [SendBlocks(1, (2,))]], "wrong data"),
+        ([[SendBlocks(1, (0,)), ReceiveBlocks(1, (0,))]], "already filled"),
+        ([[ReceiveBlocks(1, (2,)), SendBlocks(1, (2,))]], "has not arrived"),
+        ([[SendBlocks(1, (1,)), ReceiveBlocks(1, (2,))]], "has not arrived"),
+        ([[SendBlocks(1, (0, 0)), ReceiveBlocks(1, (2,))]], "different extent"),
+        ([[SendBlocks(1, (0,)), ReceiveBlocks(1, (3,))]], "one that it lacks"),
     ],
 )
 def test_broken_data_movement_schedules_fail(rounds, message):
@@ -92,10 +92,10 @@ def test_broken_data_movement_schedules_fail(rounds, message):
         allgather_with(*rounds)
 
 
-@pytest.mark.parametrize(("parts", "message"), [(2, "too few parts"), (4, "never sends on")])
-def test_a_wrong_number_of_blocks_fails(parts, message):
+@pytest.mark.parametrize(("blocks", "message"), [(2, "too few blocks"), (4, "never sends on")])
+def test_a_wrong_number_of_blocks_fails(blocks, message):
     with pytest.raises(ScheduleError, match=message):
-        allgather_with([SendParts(1, (0,)), ReceiveParts(1, (2,))], parts=parts)
+        allgather_with([SendBlocks(1, (0,)), ReceiveBlocks(1, (2,))], blocks=blocks)
 
 
 def test_sending_before_receiving_deadlocks():
@@ -146,8 +146,8 @@ def test_operands_out_of_rank_order_are_not_ordered():
 
 
 def test_rounds_count_the_whole_chain():
-    chain = [Schedule(parts=1) for _ in range(5)]
+    chain = [Schedule(blocks=1) for _ in range(5)]
     for rank in range(4):
-        chain[rank].round(SendParts(rank + 1, (0,)))
-        chain[rank + 1].round(ReceiveParts(rank, (0,)))
+        chain[rank].round(SendBlocks(rank + 1, (0,)))
+        chain[rank + 1].round(ReceiveBlocks(rank, (0,)))
     assert check("bcast", chain).rounds == 4

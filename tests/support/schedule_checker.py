@@ -13,10 +13,10 @@ from ucomm.collectives.algorithms.schedule import (
     OUTPUT,
     Copy,
     Receive,
-    ReceiveParts,
+    ReceiveBlocks,
     Reduce,
     Send,
-    SendParts,
+    SendBlocks,
 )
 
 
@@ -28,7 +28,7 @@ class Findings(NamedTuple):
     rounds: int
     """The longest chain of transfers that wait for each other."""
     traffic: Fraction
-    """The most that a rank sends or receives, in multiples of the data or in parts."""
+    """The most that a rank sends or receives, in multiples of the data or in blocks."""
     temporaries: Fraction
     """The most temporary memory on a rank, in multiples of the data."""
     ordered: bool
@@ -145,7 +145,7 @@ class Rank:
             for step in steps:
                 action = self.actions.get(type(step))
                 if action is None:
-                    self.fail("mixes spans and parts in", step)
+                    self.fail("mixes slices and blocks in", step)
                 action(self, step)
             self.unmatched -= 1
             if self.unmatched:
@@ -237,19 +237,19 @@ class SpanRank(Rank):
         return self.access(sources, step, self.being_received)
 
     def send(self, step):
-        [values] = self.access((step.span,), step, self.being_received)
-        self.occupy(step.span, self.in_use)
+        [values] = self.access((step.data,), step, self.being_received)
+        self.occupy(step.data, self.in_use)
         self.post(step, self.check_defined(values, step))
 
     def receive(self, step):
-        self.check_writable(step.span, step)
-        self.occupy(step.span, self.in_use, self.being_received)
+        self.check_writable(step.data, step)
+        self.occupy(step.data, self.in_use, self.being_received)
         self.post(step)
 
     def deliver(self, send, receive, values):
-        if send.span[1:] != receive.span[1:]:
+        if send.data[1:] != receive.data[1:]:
             self.fail(f"gets a different extent from {send} than it expects in", receive)
-        self.store(receive.span, values)
+        self.store(receive.data, values)
 
     def copy(self, step):
         [values] = self.read_operands(step, [step.source])
@@ -289,20 +289,20 @@ class SpanRank(Rank):
 
 
 class PartRank(Rank):
-    """A part holds the rank that it came from, and its number there."""
+    """A block holds the rank that it came from, and its number there."""
 
     def __init__(self, job, rank, schedule):
         super().__init__(job, rank, schedule)
         outgoing, self.incoming = self.layout()
         self.transit_start = outgoing + len(self.incoming)
-        if schedule.parts < self.transit_start:
-            self.fail("has too few parts")
-        self.parts = [(rank, part) if part < outgoing else None for part in range(schedule.parts)]
+        if schedule.blocks < self.transit_start:
+            self.fail("has too few blocks")
+        self.blocks = [(rank, part) if part < outgoing else None for part in range(schedule.blocks)]
         self.arrived = []
         self.sent_on = set()
 
     def layout(self):
-        """Count the outgoing parts, and list what the incoming ones must get; None is untouched."""
+        """Count the outgoing blocks, and list what each incoming one must get, if anything."""
         rank, size, root = self.rank, self.job.size, self.job.root
 
         def from_all(part):
@@ -323,22 +323,22 @@ class PartRank(Rank):
 
     def begin_round(self):
         for step, values in self.arrived:
-            for part, value in zip(step.parts, values, strict=True):
-                if self.parts[part] is not None:
-                    self.fail("receives into a part that is already filled in", step)
-                self.parts[part] = value
+            for part, value in zip(step.blocks, values, strict=True):
+                if self.blocks[part] is not None:
+                    self.fail("receives into a block that is already filled in", step)
+                self.blocks[part] = value
         self.arrived.clear()
 
     def check_numbers(self, step):
-        if not step.parts or min(step.parts) < 0 or max(step.parts) >= len(self.parts):
-            self.fail("names no part, or one that it lacks, in", step)
+        if not step.blocks or min(step.blocks) < 0 or max(step.blocks) >= len(self.blocks):
+            self.fail("names no block, or one that it lacks, in", step)
 
     def send(self, step):
         self.check_numbers(step)
-        values = [self.parts[part] for part in step.parts]
+        values = [self.blocks[part] for part in step.blocks]
         if None in values:
-            self.fail("sends a part that has not arrived in", step)
-        self.sent_on.update(step.parts)
+            self.fail("sends a block that has not arrived in", step)
+        self.sent_on.update(step.blocks)
         self.post(step, values)
 
     def receive(self, step):
@@ -346,18 +346,18 @@ class PartRank(Rank):
         self.post(step)
 
     def deliver(self, send, receive, values):
-        if len(values) != len(receive.parts):
+        if len(values) != len(receive.blocks):
             self.fail(f"gets a different extent from {send} than it expects in", receive)
         self.arrived.append((receive, values))
 
     def check_result(self):
         self.begin_round()
         if (
-            self.parts[self.transit_start - len(self.incoming) : self.transit_start]
+            self.blocks[self.transit_start - len(self.incoming) : self.transit_start]
             != self.incoming
         ):
             self.fail("ends with the wrong data")
-        if not self.sent_on.issuperset(range(self.transit_start, len(self.parts))):
-            self.fail("has a transit part that it never sends on")
+        if not self.sent_on.issuperset(range(self.transit_start, len(self.blocks))):
+            self.fail("has a transit block that it never sends on")
 
-    actions = {SendParts: send, ReceiveParts: receive}  # noqa: RUF012
+    actions = {SendBlocks: send, ReceiveBlocks: receive}  # noqa: RUF012

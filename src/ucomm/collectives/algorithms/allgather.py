@@ -62,5 +62,5 @@ def two_level(builder: ScheduleBuilder) -> None:
 
 def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[int]], Blocks]:
     """Return a function from ranks to the numbers that their blocks have here."""
-    builder.schedule.parts = 1 + builder.size
+    builder.schedule.blocks = 1 + builder.size
     return lambda ranks: tuple([0 if rank == builder.rank else 1 + rank for rank in ranks])

@@ -15,7 +15,7 @@ def pairwise(builder: ScheduleBuilder) -> None:
 
     Cost: ceil((n - 1) / 8) rounds; traffic n - 1 blocks.
     """
-    builder.schedule.parts = 2 * builder.size
+    builder.schedule.blocks = 2 * builder.size
     move_patterns.all_pairs(
         builder, builder.everyone, lambda rank: (rank,), lambda rank: (builder.size + rank,)
     )
@@ -74,7 +74,7 @@ def two_level(builder: ScheduleBuilder) -> None:
 
 def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[Edge]], Blocks]:
     """Return a function from (source, destination) pairs to this rank's block numbers."""
-    builder.schedule.parts = 2 * builder.size
+    builder.schedule.blocks = 2 * builder.size
 
     def block_on(edge: Edge) -> int:
         source, dest = edge

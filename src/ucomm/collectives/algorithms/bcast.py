@@ -10,7 +10,7 @@ def binomial(builder: ScheduleBuilder) -> None:
 
     Cost: log n rounds; traffic log n.
     """
-    builder.schedule.parts = 1
+    builder.schedule.blocks = 1
     move_patterns.broadcast(builder, builder.everyone, (0,))
 
 
@@ -27,7 +27,7 @@ def two_level(builder: ScheduleBuilder) -> None:
 
     Cost: log H + log L rounds; traffic log H + log L.
     """
-    builder.schedule.parts = 1
+    builder.schedule.blocks = 1
     _, local, leaders = builder.hierarchy()
     if leaders is not None:
         move_patterns.broadcast(builder, leaders, (0,))

@@ -8,11 +8,11 @@ from ucomm.collectives.algorithms.schedule import (
     INPUT,
     OUTPUT,
     Receive,
-    ReceiveParts,
+    ReceiveBlocks,
     Reduce,
     Schedule,
     Send,
-    SendParts,
+    SendBlocks,
     SliceRange,
     Step,
 )
@@ -38,14 +38,14 @@ class BufferRole(Enum):
     """In a two-level scan, the total of the earlier hosts."""
 
 
-def narrow(span: SliceRange, slices: range) -> SliceRange:
+def narrow(data: SliceRange, slices: range) -> SliceRange:
     """Return other slices of the same buffer."""
-    return SliceRange(span.buffer, slices.start, slices.stop)
+    return SliceRange(data.buffer, slices.start, slices.stop)
 
 
-def extent(span: SliceRange) -> range:
+def extent(data: SliceRange) -> range:
     """Return the slice numbers that a range covers."""
-    return range(span.start, span.stop)
+    return range(data.start, data.stop)
 
 
 class ScheduleBuilder:
@@ -76,7 +76,7 @@ class ScheduleBuilder:
     def send(self, peer: int, payload: Payload) -> None:
         """Start a send."""
         self._steps.append(
-            Send(peer, payload) if isinstance(payload, SliceRange) else SendParts(peer, payload)
+            Send(peer, payload) if isinstance(payload, SliceRange) else SendBlocks(peer, payload)
         )
         self._transferring = True
 
@@ -85,7 +85,7 @@ class ScheduleBuilder:
         step = (
             Receive(peer, payload)
             if isinstance(payload, SliceRange)
-            else ReceiveParts(peer, payload)
+            else ReceiveBlocks(peer, payload)
         )
         self._steps.append(step)
         self._transferring = True

@@ -39,7 +39,7 @@ def two_level(builder: ScheduleBuilder) -> None:
 def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[int]], Blocks]:
     """Return a function from ranks to the numbers that their blocks have here."""
     if builder.rank == builder.root:
-        builder.schedule.parts = 1 + builder.size
+        builder.schedule.blocks = 1 + builder.size
         return lambda ranks: tuple(1 + rank for rank in ranks)
-    builder.schedule.parts = 1
+    builder.schedule.blocks = 1
     return builder.own_or_forwarded

@@ -42,7 +42,7 @@ def two_level(builder: ScheduleBuilder) -> None:
 def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[int]], Blocks]:
     """Return a function from ranks to the blocks that are bound for them."""
     if builder.rank == builder.root:
-        builder.schedule.parts = builder.size + 1
+        builder.schedule.blocks = builder.size + 1
         return tuple
-    builder.schedule.parts = 1
+    builder.schedule.blocks = 1
     return builder.own_or_forwarded

@@ -38,14 +38,14 @@ class Send(NamedTuple):
     """Starts sending slices to a rank."""
 
     peer: int
-    span: SliceRange
+    data: SliceRange
 
 
 class Receive(NamedTuple):
     """Starts receiving slices from a rank."""
 
     peer: int
-    span: SliceRange
+    data: SliceRange
 
 
 class Copy(NamedTuple):
@@ -66,21 +66,21 @@ class Reduce(NamedTuple):
     final: bool
 
 
-class SendParts(NamedTuple):
+class SendBlocks(NamedTuple):
     """Starts sending the blocks with these numbers to a rank."""
 
     peer: int
-    parts: tuple[int, ...]
+    blocks: tuple[int, ...]
 
 
-class ReceiveParts(NamedTuple):
+class ReceiveBlocks(NamedTuple):
     """Starts receiving the blocks with these numbers from a rank."""
 
     peer: int
-    parts: tuple[int, ...]
+    blocks: tuple[int, ...]
 
 
-Step = Send | Receive | Copy | Reduce | SendParts | ReceiveParts
+Step = Send | Receive | Copy | Reduce | SendBlocks | ReceiveBlocks
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Schedule:
 
     slices: int = 1
     """How many slices the data is cut into; the same on every rank."""
-    parts: int = 0
+    blocks: int = 0
     """How many blocks this rank has, counting those that it only forwards."""
     temporaries: list[tuple[int, int]] = field(default_factory=list)
     """The slices that each temporary buffer covers. The first is buffer ``OUTPUT + 1``."""
@@ -102,8 +102,8 @@ class Schedule:
 
     def forwarded_block(self) -> int:
         """Add a block that is received only to be forwarded, and return its number."""
-        self.parts += 1
-        return self.parts - 1
+        self.blocks += 1
+        return self.blocks - 1
 
     def round(self, *steps: Step) -> None:
         """Add a round, unless it is empty."""
@@ -116,12 +116,12 @@ def neighbor_schedule(rank: int, destinations: Sequence[int], sources: Sequence[
 
     A negative peer is MPI_PROC_NULL. The executor itself copies what a rank sends to itself.
     """
-    schedule = Schedule(parts=len(destinations) + len(sources))
+    schedule = Schedule(blocks=len(destinations) + len(sources))
     receives = enumerate(sources, len(destinations))
     schedule.round(
-        *(ReceiveParts(peer, (block,)) for block, peer in receives if 0 <= peer != rank),
+        *(ReceiveBlocks(peer, (block,)) for block, peer in receives if 0 <= peer != rank),
         *(
-            SendParts(peer, (block,))
+            SendBlocks(peer, (block,))
             for block, peer in enumerate(destinations)
             if 0 <= peer != rank
         ),

@@ -13,7 +13,7 @@ from ucomm.collectives.cuda.work cimport CollWork, new_work
 from ucomm.collectives.tasks.composite cimport Composite, open_program
 from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
 from ucomm.core.buffers.stream_scope cimport Scope
-from ucomm.core.cuda.completion cimport FlagPoll, GpuCompletion, Outstanding, error_of
+from ucomm.core.cuda.completion cimport CompletionQueue, FlagPoll, GpuCompletion, error_of
 from ucomm.core.cuda.driver cimport Device, device_of_stream
 from ucomm.core.cuda.pointer_info cimport Resident
 from ucomm.core.datatype.view cimport Part
@@ -70,7 +70,7 @@ cdef class GpuCall(Composite):
                     completion.record_event()
         except Exception as error:
             self.failure = self.failure or error
-        (<Outstanding>self.team.stream_work()).add(completion)
+        (<CompletionQueue>self.team.stream_work()).add(completion)
         Composite.conclude(self)
         if work.gpu.last_call is self:
             work.gpu.last_call = None
@@ -119,7 +119,7 @@ cdef class GpuCall(Composite):
         return Request.release_to_caller(self)
 
     cdef object settle(self):
-        cdef Outstanding outstanding = self.team.outstanding
+        cdef CompletionQueue outstanding = self.team.outstanding
         outstanding.retire()
         result = Composite.settle(self)
         if not self.callers_stream and self.completion.failure():

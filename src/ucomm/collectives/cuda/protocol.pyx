@@ -24,7 +24,7 @@ from ucomm.collectives.cuda.work cimport (
 from ucomm.collectives.tasks.composite cimport Composite
 from ucomm.collectives.tasks.request cimport Collective, Exchange
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.cuda.completion cimport Outstanding, error_of
+from ucomm.core.cuda.completion cimport CompletionQueue, error_of
 from ucomm.core.cuda.flags cimport failure_code, this_process
 from ucomm.core.cuda.handoff cimport Handoff
 from ucomm.core.transport.engine cimport ABANDONED, DEVICE_FAILED, DONE
@@ -68,7 +68,7 @@ cdef bint should_try_gpus(CollWork work, Operands operands) except -1:
 
 def run_call(CollWork work, Collective request):
     """Steps: run a whole call, and return its result. Each step of a composite tries the GPUs."""
-    cdef Outstanding outstanding = work.team.stream_work()
+    cdef CompletionQueue outstanding = work.team.stream_work()
     cdef Composite program
     turn = work.take_turn()
     if turn is not None:

@@ -13,7 +13,7 @@ cdef class CompiledSchedule:
 
     def __init__(self, schedule, int64_t segment_bytes):
         kinds = (schedules.Send, schedules.Receive, schedules.Copy, schedules.Reduce,
-                 schedules.SendParts, schedules.ReceiveParts)
+                 schedules.SendBlocks, schedules.ReceiveBlocks)
         cdef Steps* code = &self.code
         cdef list spans = [(0, start, stop) for start, stop in schedule.temporaries]
         cdef list firsts = []
@@ -38,9 +38,9 @@ cdef class CompiledSchedule:
                     compiled.peer = step.peer
                     self.peers.add(step.peer)
                     if compiled.kind == SEND or compiled.kind == RECEIVE:
-                        compiled.target = to_range(step.span)
+                        compiled.target = to_range(step.data)
                     else:
-                        spans += [(part, 0, 0) for part in step.parts]
+                        spans += [(part, 0, 0) for part in step.blocks]
                     transfers += 1 + len(spans) - firsts[len(firsts) - 1]
                 compiled.count = len(spans) - firsts[len(firsts) - 1]
                 code.most_operands = max(code.most_operands, compiled.count)
@@ -57,7 +57,7 @@ cdef class CompiledSchedule:
         code.temporaries = self.spans
         code.temporary_count = len(schedule.temporaries)
         code.slices = schedule.slices
-        code.parts = schedule.parts
+        code.parts = schedule.blocks
         code.segment_bytes = segment_bytes
 
     def __dealloc__(self):

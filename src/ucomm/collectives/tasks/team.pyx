@@ -36,6 +36,7 @@ def snapshot(members):
         except RuntimeError:
             pass
 
+
 cdef dict RUNNERS = {
     selection.Executor.SCHEDULE: BY_SCHEDULE,
     selection.Executor.SHM: BY_SHM,
@@ -123,11 +124,12 @@ cdef class Team:
             for algorithm in self.algorithms.values() if algorithm.calls}
 
     cdef object stream_work(self):
-        """The ``Outstanding`` that keeps this team's calls until their streams have run them."""
+        """Return the ``CompletionQueue`` that keeps this team's unfinished GPU work."""
         if self.outstanding is None:
-            from ucomm.core.cuda.completion import Outstanding
+            from ucomm.core.cuda.completion import CompletionQueue
 
-            self.outstanding = self.outstanding or Outstanding()  # importing lets other threads run
+            # importing lets other threads run
+            self.outstanding = self.outstanding or CompletionQueue()
         return self.outstanding
 
     cdef int synchronize(self, double deadline) except -1:

@@ -47,7 +47,7 @@ cdef class GpuCompletion:
 
 
 @cython.final
-cdef class Outstanding:
+cdef class CompletionQueue:
     cdef object pending  # a deque of completions, oldest first
     cdef list graphs  # the completions of captured calls
     cdef int64_t first_failure  # a failure code, or 0

@@ -212,7 +212,7 @@ cdef class SynchronizeRequest(Request):
 
 
 @cython.final
-cdef class Outstanding:
+cdef class CompletionQueue:
     """A communicator's unfinished GPU work, including what CUDA graphs may still replay.
 
     A call that is ordered on a stream returns before its work runs, so it cannot raise a failure of
@@ -293,11 +293,11 @@ cdef int retire_everywhere() except -1:
     """
     for reference in all_queues.valuerefs():
         if (outstanding := reference()) is not None:
-            (<Outstanding>outstanding).retire()
+            (<CompletionQueue>outstanding).retire()
     return 0
 
 
-cdef int release(Outstanding outstanding, GpuCompletion completion) except -1:
+cdef int release(CompletionQueue outstanding, GpuCompletion completion) except -1:
     completion.release()
     outstanding.first_failure = outstanding.first_failure or completion.final_failure
     return 0

@@ -15,7 +15,7 @@ from libc.string cimport memcpy
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.completion cimport (
-    FlagPoll, GpuCompletion, Outstanding, error_of, new_completion)
+    CompletionQueue, FlagPoll, GpuCompletion, error_of, new_completion)
 from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, Device, Gpu, cuda, device_at, enter_context, is_capturing, leave_context,
@@ -268,7 +268,7 @@ cdef class DeviceTransfer(Request):
             self.whole = None
         return 0
 
-    def order_before(self, size_t stream, Outstanding outstanding):
+    def order_before(self, size_t stream, CompletionQueue outstanding):
         """Make a caller's stream wait for the work, and let ``outstanding`` report its failure."""
         cdef Handoff unawaited = self.unawaited
         if not self.completion.is_finished():
@@ -504,7 +504,7 @@ def await_transfers(worker_reference):
 # Calls with ``stream=``, before their message starts
 
 
-def check_stream(size_t stream, Outstanding outstanding, str call, int rank):
+def check_stream(size_t stream, CompletionQueue outstanding, str call, int rank):
     """Check a message's ``stream=``: raise if it is being captured, or if earlier work has failed.
     """
     driver.load()  # and no context, since the stream need not be the current device's
@@ -522,7 +522,7 @@ cdef class SendSnapshot:
     cdef GpuCompletion completion
     cdef FlagPoll poll
 
-    def __init__(self, Orderable request, Buffer copy, Outstanding outstanding, bint blocking):
+    def __init__(self, Orderable request, Buffer copy, CompletionQueue outstanding, bint blocking):
         """Track the enqueued ``copy``. Unless ``blocking``, other streams can wait for it too."""
         cdef Resident resident = copy.resident
         self.completion = new_completion(

@@ -96,9 +96,10 @@ cdef class MessageRequest(Orderable):
         if team is not None:
             self.work.order_before(stream, team.stream_work())
             return None
-        from ucomm.core.cuda.completion import Outstanding
+        from ucomm.core.cuda.completion import CompletionQueue
 
-        self.work.order_before(stream, Outstanding())  # which housekeeping keeps while it has work
+        # which housekeeping keeps while it has work
+        self.work.order_before(stream, CompletionQueue())
 
 
 cdef void release_request_task(request) noexcept:
