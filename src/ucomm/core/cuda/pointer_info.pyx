@@ -21,7 +21,7 @@ from ucomm.core.transport.protocol cimport Origin
 
 from ucomm.core.arrays.streams import current_streams
 from ucomm.core.cuda import driver, housekeeping
-from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES
+from ucomm.core.datatype import reduction
 
 cdef extern from "cuda/kernels.h":
     enum:
@@ -130,10 +130,10 @@ cdef class Resident:
 
     def fold_kernel(self, int op, int dtype, int source_count):
         """Return the handle of a reduction kernel; 0 if only the host can do this reduction."""
-        name = DTYPE_NAMES[dtype]
+        name = reduction.DTYPE_NAMES[dtype]
         if "longdouble" in name or source_count > UCOMM_MAX_SOURCES:
             return 0
-        return <size_t>self.device.kernel(f"reduce_{OP_NAMES[op]}_{name}")
+        return <size_t>self.device.kernel(f"reduce_{reduction.OP_NAMES[op]}_{name}")
 
 
 cdef int describe_allocation(DeviceAllocation* allocation, const char* pointer) except -1:

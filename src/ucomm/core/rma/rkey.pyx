@@ -29,8 +29,7 @@ import zlib
 from ucomm import errors
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.transport.admission import ucx_address
-from ucomm.core.ucx import worker_settings
-from ucomm.core.ucx.tls import SHARED_MEMORY
+from ucomm.core.ucx import tls, worker_settings
 
 # The start of a packed key: a mark, a checksum, whether it uses the network, the size, the handle's
 # id and the network namespace. The worker's address follows.
@@ -60,7 +59,7 @@ cdef Worker own_worker(bint network, bint shares_memory=True):
         if key not in workers:
             settings = worker_settings.worker_defaults(
                 one_host=not network, loopback_only=False, failure_seconds=FAILURE_SECONDS,
-                lacking=() if shares_memory else SHARED_MEMORY)
+                lacking=() if shares_memory else tls.SHARED_MEMORY)
             worker = Worker(None, settings, False, FAILURE_SECONDS, mends=True)
             repair_without_peers(worker.engine)
             install_access_handlers(worker.engine)
