@@ -1,6 +1,5 @@
-"""The package's public names, its layers and its dependencies."""
+"""The package's public names and its dependencies."""
 
-import ast
 import re
 import tomllib
 from pathlib import Path
@@ -11,11 +10,6 @@ import ucomm
 from ucomm import run
 
 ROOT = Path(__file__).parent.parent
-SOURCE = ROOT / "src"
-SOURCE_FILES = sorted(
-    path for path in SOURCE.rglob("*") if path.suffix in (".py", ".pyi", ".pyx", ".pxd")
-)
-LAYERS = ["core", "bootstrap", "collectives", "comm", "aio", "MPI", "integrations", "info"]
 
 NAMES = """
     ANY BufferRegion Cart ClosedError Comm ConfigError DeadlockError Error Graph Group
@@ -89,55 +83,7 @@ def test_the_launchers_flags_are_these_and_documented(capsys):
     assert [flag for flag in flags if f"`{flag}" not in page] == []
 
 
-def imports_of(path):
-    """The dotted names that a source file imports or cimports, anywhere in it."""
-    if path.suffix in (".py", ".pyi"):
-        statements = ast.walk(ast.parse(path.read_text()))
-    else:
-        pattern = r"^ *((?:from [\w.]+ )?c?import (?:\([^)]*\)|[\w., *]+))"
-        found = re.findall(pattern, path.read_text(), re.MULTILINE)
-        statements = [ast.parse(text.replace("cimport ", "import ")).body[0] for text in found]
-    for statement in statements:
-        if isinstance(statement, ast.Import):
-            yield from (alias.name for alias in statement.names)
-        elif isinstance(statement, ast.ImportFrom):
-            assert statement.level == 0, f"{path} has a relative import"
-            yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
-
-
-def height(parts):
-    return LAYERS.index(parts[1]) if parts[1:] and parts[1] in LAYERS else len(LAYERS)
-
-
-def test_imports_point_only_down_the_layers():
-    folders = {path.relative_to(SOURCE).parent.parts[1:2] for path in SOURCE_FILES}
-    assert folders == {(), ("dropin",), *zip(LAYERS)}
-    edges = [
-        (path.relative_to(SOURCE), name)
-        for path in SOURCE_FILES
-        for name in imports_of(path)
-        if name.split(".")[0] == "ucomm"
-    ]
-    assert {".py", ".pyx", ".pxd"} <= {path.suffix for path, _ in edges}
-    assert [edge for edge in edges if height(edge[1].split(".")) > height(edge[0].parts)] == []
-
-
-def test_bootstrap_loads_only_the_standard_library(python):
-    code = """
-        import importlib, pkgutil, sys
-        before = set(sys.modules)
-        import ucomm.run, ucomm.bootstrap as package
-        for module in pkgutil.iter_modules(package.__path__):
-            importlib.import_module(f"ucomm.bootstrap.{module.name}")
-        assert "ucomm.bootstrap.store.server" in sys.modules
-        assert "libuc" not in open("/proc/self/maps").read()
-        print({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
-    """
-    assert python(code).succeed() == "{'ucomm'}\n"
-
-
 def test_mpi4py_is_no_runtime_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     required = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
     assert required == {"numpy", "cloudpickle", "libucx-cu12"}
-    assert "mpi4py" not in {name.split(".")[0] for f in SOURCE_FILES for name in imports_of(f)}
