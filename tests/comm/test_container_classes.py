@@ -172,3 +172,29 @@ def test_a_class_whose_fields_differ_between_ranks_arrives_by_name(tmp_path):
     script.write_text(SCRIPT)
     command = [sys.executable, "-m", "ucomm.run", "-n", "2", script]
     subprocess.run(command, env=clean_environment(), timeout=2 * PATIENCE, check=True)
+
+
+@on_ranks(2)
+def test_arrays_of_out_may_not_overlap_inside_leaves_with_their_own_arithmetic(comm):
+    class Vector(dict):
+        def __add__(self, other):
+            return Vector({key: self[key] + other[key] for key in self})
+
+    class Assigning(np.ndarray):
+        def __add__(self, other):
+            return (np.asarray(self) + np.asarray(other)).view(Assigning)
+
+        def __setitem__(self, key, value):
+            np.asarray(self)[key] = value
+
+    x, y, z = np.ones(2), np.full(2, 5.0), np.zeros(2)
+    for given, out in [
+        ([x.view(Assigning), y], [z.view(Assigning), z]),
+        ([Vector(a=x), y], [Vector(a=z), z]),
+        (Vector(a=x, b=y), Vector(a=z, b=z)),
+    ]:
+        with pytest.raises(ValueError, match=r"out\[.* and out\[.* overlap in memory"):
+            comm.allreduce(given, out=out)
+    assert not z.any()
+    comm.allreduce([Vector(a=x), y], out=[Vector(a=x), z])
+    assert (x.tolist(), z.tolist()) == ([2, 2], [10, 10])

@@ -30,7 +30,8 @@ from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, as_buffer, device_buffers, is_plain, new_like, overlap, parse_buffer,
     parts_overlap, require_disjoint, result_of, type_name)
-from ucomm.core.buffers.serialize cimport as_target, copy_payload, fill, fuse, gate_of
+from ucomm.core.buffers.serialize cimport (
+    as_target, copy_payload, fill, filled_buffers, fuse, gate_of)
 from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.core.datatype.view cimport OPAQUE, same_descriptor
 from ucomm.core.sys cimport always_inline  # no-cython-lint
@@ -244,6 +245,8 @@ cdef Collective reduce_objects(Team team, const CollArgs* args, x, op, out):
         input, output = as_buffer(x), as_target(out, "out")
         if input is not None and output is not None and overlap(input, output):
             require_same_array(args.kind, input, output)
+        if output is None:
+            require_disjoint(filled_buffers(out, "out"), [], call)
     cdef OperandGather request = gather_operands(
         team, args, x, functools.partial(reduce_payloads, call, op, out))
     request.settles_early = out is not None
@@ -307,6 +310,7 @@ cdef class ContainerReduction:
         cdef Py_ssize_t index, count = len(leaves)
         cdef list written = [None] * count
         cdef list read = [None] * count
+        cdef list filled = []  # the indices of outputs that hold arrays, but are no buffers
         self.inputs, self.outputs = [None] * count, [None] * count
         self.dtypes, self.are_plain = bytearray(count), True
         try:
@@ -318,14 +322,18 @@ cdef class ContainerReduction:
                 input, output = self.inputs[index], self.outputs[index]
                 if input is not None or type(output) is Buffer:
                     written[index] = output
+                elif output is not None:
+                    filled.append(index)
                 if input is not None and not self.is_in_place(input, output):
                     read[index] = input
         except (TypeError, ValueError, BufferError) as error:
             error.args = (f"{error} (at {self.given.paths()[index]})",)
             raise
-        if has_out and may_overlap(written, read):
-            require_disjoint(
-                self.named("out", written), self.named("x", read), kind_name(self.args.kind))
+        if has_out and (filled or may_overlap(written, read)):
+            named, paths = self.named("out", written), self.given.paths()
+            for index in filled:
+                named += filled_buffers(self.outputs[index], f"out{paths[index]}")
+            require_disjoint(named, self.named("x", read), kind_name(self.args.kind))
         return 0
 
     cdef int parse_leaf(self, Py_ssize_t index, leaf, target, bint has_out) except -1:

@@ -22,6 +22,7 @@ cdef Buffer as_payload(obj)
 cdef int gather_pieces(Buffer payload, list pieces) except -1
 cdef Buffer apart_from(Buffer payload, Buffer target)
 cdef Buffer fuse(list owners)
+cdef list filled_buffers(out, str name)
 cdef Buffer as_target(out, str name)
 cdef object take_payload(Part* part, destination)
 cdef object copy_payload(Part* part, destination)

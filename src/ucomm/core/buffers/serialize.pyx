@@ -431,6 +431,15 @@ cdef Buffer as_target(out, str name):
     return as_output(out, name)
 
 
+cdef list filled_buffers(out, str name):
+    """Return ``(name, buffer)`` for each array that ``fill`` would write in a checked ``out``."""
+    if isinstance(out, (list, tuple, dict)):
+        items = out.items() if isinstance(out, dict) else enumerate(out)
+        return [found for key, item in items for found in filled_buffers(item, f"{name}[{key!r}]")]
+    buffer = as_buffer(subclasses.plain_view(out))
+    return [] if buffer is None else [(name, buffer)]
+
+
 cdef int check_leaves(out, str name, int depth) except -1:
     """Raise unless every array in a container can be written."""
     if depth > MAX_NESTING:
