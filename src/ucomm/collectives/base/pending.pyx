@@ -16,10 +16,10 @@ from ucomm.core.transport.engine cimport (
     PENDING, Activity, Engine, is_pending)
 
 
-cdef struct OrphanedSends:  # the sends of a cancelled task, whose memory is never freed
+cdef struct OrphanedSends:  # polls the sends of a cancelled task, which UCX cannot cancel
     Activity activity
     Engine* engine
-    const ExecState* run
+    Task* task
 
 
 cdef ExecState* add_exec_state(Task* task, size_t size, int max_transfers) noexcept nogil:
@@ -120,9 +120,16 @@ cdef bint has_pending(const ExecState* run, int directions, int peer) noexcept n
 
 
 cdef bint advance_orphans(Activity* activity) noexcept nogil:
+    """Once the sends have ended, have the task's request collected again, which releases it."""
     cdef OrphanedSends* orphans = <OrphanedSends*>activity
-    if not orphans.engine.parting and has_pending(orphans.run, SENDS, EVERYONE):
-        return False
+    cdef Task* task = orphans.task
+    if not orphans.engine.parting:
+        if has_pending(<ExecState*>task.run, SENDS, EVERYONE) or task.operation.holder != NULL:
+            return False
+        task.leaked = False
+        if task.retained:
+            task.operation.holder = task.request
+            insert_before(&orphans.engine.finished, &task.operation.link)
     orphans.engine.outstanding -= 1
     detach(&activity.link)
     free(orphans)
@@ -135,7 +142,7 @@ cdef void keep_sending(Task* task) noexcept nogil:
     cdef OrphanedSends* orphans = <OrphanedSends*>calloc(1, sizeof(OrphanedSends))
     if orphans != NULL:
         orphans.activity.advance = advance_orphans
-        orphans.engine, orphans.run = engine, <ExecState*>task.run
+        orphans.engine, orphans.task = engine, task
         insert_before(&engine.activities, &orphans.activity.link)
         engine.outstanding += 1
 

@@ -55,6 +55,7 @@ cdef struct Task:  # what the queue knows of one collective
     bint done
     bint asked
     bint leaked  # UCX may still use its memory
+    bint retained  # so its request has an extra reference, until UCX has finished
 
 cdef struct ReduceTask:  # a reduction, the barrier, or a large broadcast
     Task task

@@ -114,10 +114,14 @@ cdef class Collective(Request):
 
 
 cdef inline void retain_if_leaked(Collective request) noexcept:
-    """Keep a revoked collective's memory for good if UCX, which cannot cancel, may still use it."""
-    if request.task.leaked:
-        request.task.leaked = False
-        Py_INCREF(request)
+    """Keep a revoked collective's memory for as long as UCX, which cannot cancel, may use it."""
+    cdef Task* task = request.task
+    if task.leaked:
+        lock(request.worker.engine)
+        if task.leaked and not task.retained:
+            task.retained = True
+            Py_INCREF(request)
+        unlock(request.worker.engine)
 
 
 cdef inline void record_choice(Collective request) noexcept:
