@@ -65,7 +65,7 @@ def main():
             del os.environ[name]
     leftovers.adopt_orphans()
     if options.fork:
-        for module in "comm.job", "comm.reports", "collectives.algorithms":
+        for module in "comm.join", "runtime.wait_report", "collectives.algorithms":
             importlib.import_module(f"ucomm.{module}")
         for dtype in steps.DTYPES:
             steps.pool(dtype)
