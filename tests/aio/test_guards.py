@@ -64,7 +64,7 @@ class Stranger(forgery.Forger):
         ours = proof(b"", b"aio client", nonce, bytes(16))
         self.writer.write(handshake.RESPONSE.pack(bytes(16), ours, os.urandom(16), True))
         info = (await self.reader.readexactly(33 + handshake.CONNECT_INFO.size))[33:]
-        _, _, self.slot, self.channel, length = handshake.CONNECT_INFO.unpack(info)
+        _, _, self.peer_index, self.channel, length = handshake.CONNECT_INFO.unpack(info)
         self.listeners_address = await self.reader.readexactly(length)
         self.writer.write(handshake.CONNECT_INFO.pack(True, bytes(8), 1, 1, len(address)) + address)
 
@@ -91,7 +91,7 @@ class Stranger(forgery.Forger):
     def _send_envelope(
         self, context, form, nbytes, data=b"", flags=0, dtype=OPAQUE, shape=(), label=b""
     ):
-        header = struct.pack("iiQq", self.slot, 0, context, 0)
+        header = struct.pack("iiQq", self.peer_index, 0, context, 0)
         header += struct.pack(
             f"4BIq{len(shape)}q", form, dtype, len(shape), flags, 0, nbytes, *shape
         )

@@ -129,7 +129,7 @@ async def test_processes_that_come_and_go_leave_nothing_behind(python, route, mo
 
     async def echo(endpoint):
         await endpoint.send(await endpoint.recv_future())
-        slots.add(endpoint._channel.ep.slot)
+        slots.add(endpoint._channel.ep.peer_index)
         await endpoint.recv_obj()
 
     slots = set()

@@ -55,7 +55,7 @@ def raw(array):
 
 def fold(op, name, sources, **options):
     target = np.full(sources[0].nbytes, GUARD, np.uint8)
-    reduction.fold_buffers(op, name, target, [raw(source) for source in sources], **options)
+    reduction.reduce_buffers(op, name, target, [raw(source) for source in sources], **options)
     return target.view(sources[0].dtype)
 
 
@@ -143,7 +143,7 @@ def test_bits_do_not_depend_on_count_position_or_alignment(variant):
             piece = slice(start, start + count)
             inputs = [misaligned(raw(source[piece])) for source in sources]
             target, mirror = (misaligned(np.zeros_like(inputs[0])) for _ in range(2))
-            reduction.fold_buffers(op, name, target, inputs, mirror=mirror, divisor=3)
+            reduction.reduce_buffers(op, name, target, inputs, mirror=mirror, divisor=3)
             for result in (target, mirror):
                 assert result.tobytes() == whole[piece].tobytes(), (op, name, count)
                 result[:] = GUARD
@@ -157,7 +157,7 @@ def test_results_may_replace_any_source(variant, name):
     expected = expected_fold("sum", name, originals)
     for target, mirror in itertools.product(range(6), repeat=2):
         sources = [raw(original).copy() for original in originals]
-        reduction.fold_buffers("sum", name, sources[target], sources, mirror=sources[mirror])
+        reduction.reduce_buffers("sum", name, sources[target], sources, mirror=sources[mirror])
         assert sources[target].tobytes() == sources[mirror].tobytes() == expected.tobytes()
 
 
@@ -192,7 +192,7 @@ def test_ops_are_refused_for_dtypes_they_do_not_suit():
     assert set(reduction.OP_NAMES) == set(UFUNCS)
     for op, name in set(itertools.product(UFUNCS, reduction.DTYPE_NAMES)) - set(CASES):
         with pytest.raises(TypeError, match=f"'{op}' does not suit dtype {name}"):
-            reduction.fold_buffers(op, name, bytearray(32), [bytes(32)])
+            reduction.reduce_buffers(op, name, bytearray(32), [bytes(32)])
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_ops_are_refused_for_dtypes_they_do_not_suit():
 def test_bad_arguments_are_named(changes, error, message):
     good = {"op": "sum", "dtype": "int32", "target": bytearray(8), "sources": [bytes(8)]}
     with pytest.raises(error, match=message):
-        reduction.fold_buffers(**good | changes)
+        reduction.reduce_buffers(**good | changes)
 
 
 def test_the_fastest_variant_is_active_and_unknown_ones_are_refused():

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ucomm.core.cuda import nvrtc as compiler
-from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
+from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, reduce_buffers
 from ucomm.errors import ConfigError, TransportError
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +48,7 @@ def kernels_in(cubin):
 
 def host_suits(op, dtype):
     try:
-        fold_buffers(op, dtype, bytearray(32), [bytes(32)])
+        reduce_buffers(op, dtype, bytearray(32), [bytes(32)])
     except TypeError:
         return False
     return True

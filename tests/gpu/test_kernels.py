@@ -12,7 +12,7 @@ from support.device_process import DeviceProcess
 from support.kernel_arguments import MAX_REDUCTIONS, padded, reduce_arguments
 
 from ucomm.core.cuda import nvrtc
-from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
+from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, reduce_buffers
 
 pytestmark = pytest.mark.gpu
 
@@ -112,7 +112,7 @@ def check_reduction(launch, op, name, operands, offsets, target, divisor, blocks
         memory[start : start + nbytes] = values.view(np.uint8)
     expected = memory.copy()
     sources = [values.view(np.uint8) for values in operands]
-    fold_buffers(op, name, expected[starts[target] :][:nbytes], sources, divisor=divisor)
+    reduce_buffers(op, name, expected[starts[target] :][:nbytes], sources, divisor=divisor)
 
     def pack(base):
         addresses = [base + start for start in [*starts[:-1], starts[target]]]
@@ -131,7 +131,7 @@ def reductions_match(name):
     checked = 0
     for op in OP_NAMES:
         try:
-            fold_buffers(op, name, bytearray(), [b""])
+            reduce_buffers(op, name, bytearray(), [b""])
         except TypeError:
             continue
         checked += 1

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ucomm.core.buffers.alloc import zeroed_pages
 from ucomm.MPI._base.constants import ERR_ARG, ERR_BASE, ERR_NO_MEM
-from ucomm.MPI._base.errors import failure, whole_number
+from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
 from ucomm.MPI._datatype.buffer import buffer
@@ -27,12 +27,12 @@ def Get_address(location: Any) -> int:
 
 def Aint_add(base: int, disp: int) -> int:
     """Return the address that lies ``disp`` bytes after ``base``."""
-    return whole_number(base) + whole_number(disp)
+    return as_int(base) + as_int(disp)
 
 
 def Aint_diff(addr1: int, addr2: int) -> int:
     """Return by how many bytes ``addr1`` lies after ``addr2``."""
-    return whole_number(addr1) - whole_number(addr2)
+    return as_int(addr1) - as_int(addr2)
 
 
 def Alloc_mem(size: int, info: Info = INFO_NULL) -> buffer:
@@ -40,7 +40,7 @@ def Alloc_mem(size: int, info: Info = INFO_NULL) -> buffer:
 
     The hint ``mpi_minimum_memory_alignment`` is followed.
     """
-    size = whole_number(size)
+    size = as_int(size)
     hint = hints_of(info, "Alloc_mem").get("mpi_minimum_memory_alignment", "")
     alignment = max(int(hint) if hint.isdecimal() else 0, 64)
     if size < 0:

@@ -103,7 +103,7 @@ def _is_running() -> bool:
     return _pid == os.getpid() and not _finalized
 
 
-@finalize.before_leaving
+@finalize.at_finalize
 def _finish_at_exit() -> None:
     if _finalize_at_exit and _is_running():
         _finalize_locally()

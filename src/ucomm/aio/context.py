@@ -106,7 +106,7 @@ class ApplicationContext:
             return UcxEndpoint(worker)
         old = retired.popleft()[1]
         ep = UcxEndpoint(worker, old)
-        if ep.slot != old.slot:
+        if ep.peer_index != old.peer_index:
             retired.append((time.monotonic(), old))
         return ep
 

@@ -147,7 +147,7 @@ def _pack_info(connection: PeerConnection, channel: int) -> bytes:
         CONNECT_INFO.pack(
             connection.shares_host,
             connection.instance_id,
-            connection.ep.slot,
+            connection.ep.peer_index,
             channel,
             len(address),
         )

@@ -81,7 +81,7 @@ class PeerConnection:
         with LOCK:
             if not self.ep.is_disconnected:
                 self.poller.attach(loop)
-                loop_progress(self.ep.worker, loop).resident = True
+                loop_progress(self.ep.worker, loop).keeps_running = True
             self.loop = loop
 
     def connect(self, instance_id: bytes, peer_index: int, address: bytes) -> None:
@@ -168,7 +168,7 @@ class PeerConnection:
         while (message := probe_message(self.ep, *_CONTROL_KEY)) is not None:
             message.drop()
             kind, number = _CONTROL_MESSAGE.unpack(
-                message.label.ljust(_CONTROL_MESSAGE.size)[: _CONTROL_MESSAGE.size]
+                message.extra_header.ljust(_CONTROL_MESSAGE.size)[: _CONTROL_MESSAGE.size]
             )
             if kind in (ControlKind.CLOSED, ControlKind.ABORTED):
                 if channel := self.channels.get(number):

@@ -6,18 +6,19 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, strcmp
 
 from ucomm.aio.transport cimport TransportRequest, UcxEndpoint, raw_output
-from ucomm.core.buffers.buffer cimport Buffer, as_buffer, device_error, new_room, numpy_type_of
+from ucomm.core.buffers.buffer cimport (
+    Buffer, as_buffer, device_error, new_recv_buffer, numpy_type_of)
 from ucomm.core.datatype.layout cimport Layout, strided_layout
 from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
 from ucomm.core.datatype.view cimport (
     AS_BYTEARRAY, AS_BYTES, AS_OBJECT, LIBRARY_SHIFT, MAX_DESCRIBED_DIMS, ON_DEVICE, OPAQUE,
-    Descriptor, Part, copy_part, read_part, write_part)
+    BufferView, Descriptor, copy_data, pack_view, unpack_view)
 from ucomm.core.p2p.matching cimport (
     Message, drop_message, is_pushed, prepare_transfer, start_receive)
 from ucomm.core.transport.endpoint cimport reject
 from ucomm.core.transport.engine cimport (
     PEER_FAILED, Engine, is_pending, lock, unlock, unlock_after_change)
-from ucomm.core.worker.request cimport LENGTHY_BYTES, note_destination
+from ucomm.core.worker.request cimport NOGIL_BYTES, record_destination
 
 import math
 import sys
@@ -40,17 +41,17 @@ def probe_message(UcxEndpoint ep, uint64_t context, int64_t tag):
     """Describe the oldest message under this key, which stays queued; or return None."""
     cdef Engine* engine = ep.worker.engine
     cdef Message seen
-    cdef char[MOST_LABEL] label
+    cdef char[MOST_LABEL] extra_header
     lock(engine)
     cdef Message* message = ep.find(context, tag)
     if message != NULL and (
-            message.descriptor.form == AS_OBJECT or message.label_length > MOST_LABEL):
+            message.descriptor.form == AS_OBJECT or message.extra_header_length > MOST_LABEL):
         reject(message.peer)  # no endpoint sends a pickle
         unlock_after_change(engine)
         return None
     if message != NULL:
         seen = message[0]
-        memcpy(label, message.label, message.label_length)
+        memcpy(extra_header, message.extra_header, message.extra_header_length)
     unlock(engine)
     if message == NULL:
         return None
@@ -60,10 +61,10 @@ def probe_message(UcxEndpoint ep, uint64_t context, int64_t tag):
     arrival.tag = tag
     arrival.offer = seen.descriptor
     arrival.nbytes = seen.descriptor.nbytes
-    arrival.label = label[:seen.label_length]
+    arrival.extra_header = extra_header[:seen.extra_header_length]
     arrival.needs_sender = seen.rendezvous != NULL or (
         seen.stream and not is_pushed(arrival.nbytes, seen.from_device))
-    arrival.lengthy = arrival.nbytes > LENGTHY_BYTES
+    arrival.releases_gil = arrival.nbytes > NOGIL_BYTES
     return arrival
 
 
@@ -75,14 +76,14 @@ cdef class ProbedMessage(TransportRequest):
     """
 
     cdef readonly int64_t nbytes
-    cdef readonly bytes label
+    cdef readonly bytes extra_header
     cdef readonly bint needs_sender
     cdef public object owner
     cdef public int64_t consumed
     cdef uint64_t context
     cdef int64_t tag
     cdef Descriptor offer
-    cdef Part part
+    cdef BufferView view
     cdef Buffer target
     cdef Layout indirection  # makes UCX pass the bytes through the engine, which can divert them
 
@@ -102,26 +103,26 @@ cdef class ProbedMessage(TransportRequest):
         return message
 
     cpdef require_capacity(self, Buffer target):
-        if self.nbytes > target.part.descriptor.nbytes:
+        if self.nbytes > target.view.descriptor.nbytes:
             raise UCXMsgTruncated(
                 f"the message has {self.nbytes} bytes, but the buffer has room for "
-                f"{target.part.descriptor.nbytes}. The message is still there to be received.")
+                f"{target.view.descriptor.nbytes}. The message is still there to be received.")
 
     def start(self, Buffer target not None, bint is_user_buffer):
         """Start receiving into the front of a buffer. False if the message has gone since."""
         cdef Engine* engine = self.worker.engine
         self.require_capacity(target)
         self.target = target
-        self.part = target.part
+        self.view = target.view
         self.indirection = strided_layout(0, NULL, NULL, self.nbytes) if is_user_buffer else None
         lock(engine)
         cdef Message* message = self.find_again()
         if message != NULL:
-            if is_user_buffer and self.part.layout == NULL and self.part.residence == NULL and (
+            if is_user_buffer and self.view.layout == NULL and self.view.mem_info == NULL and (
                     message.stream or (message.rendezvous != NULL and is_copied_anyway(message))):
-                self.part.layout = self.indirection.tree
-            self.part.descriptor = message.descriptor  # so that it fits, whatever the dtypes
-            prepare_transfer(&self.transfer, self.context, self.tag, message.peer, &self.part)
+                self.view.layout = self.indirection.tree
+            self.view.descriptor = message.descriptor  # so that it fits, whatever the dtypes
+            prepare_transfer(&self.transfer, self.context, self.tag, message.peer, &self.view)
             self.transfer.collective = False
             start_receive(engine, &self.transfer)
         unlock_after_change(engine)
@@ -150,15 +151,15 @@ cdef class ProbedMessage(TransportRequest):
         if is_pending(self.operation) and not is_divertible(self):
             self.is_aborted = True
             return
-        if self.part.residence != NULL and self.has_succeeded:
-            copy(&own.part, &self.part)
+        if self.view.mem_info != NULL and self.has_succeeded:
+            copy(&own.view, &self.view)
         with nogil:
             lock(engine)
-            if self.part.residence == NULL:
-                read_part(own.part.data, &self.part, 0, self.nbytes)
-            self.part.data = own.part.data
-            self.part.layout = NULL
-            self.part.residence = NULL
+            if self.view.mem_info == NULL:
+                pack_view(own.view.data, &self.view, 0, self.nbytes)
+            self.view.data = own.view.data
+            self.view.layout = NULL
+            self.view.mem_info = NULL
             unlock(engine)
         self.target = own
 
@@ -169,17 +170,17 @@ cdef class ProbedMessage(TransportRequest):
     def copy_to(self, Buffer target not None):
         """Copy a received message to the start of another buffer, and return its array."""
         self.require_capacity(target)
-        copy(&target.part, &self.part)
+        copy(&target.view, &self.view)
         return target.result()
 
     def copy_range(self, int64_t start, int64_t nbytes, Buffer target not None, int64_t offset):
         """Copy some bytes of a message that was received into contiguous host memory."""
         if not (0 <= start <= start + nbytes <= self.nbytes
-                and 0 <= offset <= target.part.descriptor.nbytes - nbytes
-                and self.part.layout == NULL and self.part.residence == NULL):
+                and 0 <= offset <= target.view.descriptor.nbytes - nbytes
+                and self.view.layout == NULL and self.view.mem_info == NULL):
             raise ValueError("the stretch lies outside the message or the buffer")
         with nogil:
-            write_part(&target.part, offset, self.part.data + start, nbytes)
+            unpack_view(&target.view, offset, self.view.data + start, nbytes)
 
     def new_bytes(self):
         """Allocate bytes for the message, on the current device if it comes from one."""
@@ -211,8 +212,8 @@ cdef class ProbedMessage(TransportRequest):
         if library >= len(DEVICE_MODULES) or DEVICE_MODULES[library] not in sys.modules:
             wanted.flags = ON_DEVICE
         try:
-            note_destination(self)
-            return new_room(wanted, self.destination)
+            record_destination(self)
+            return new_recv_buffer(wanted, self.destination)
         except ConfigError:
             return None
 
@@ -228,18 +229,18 @@ def finish_output(Buffer buffer not None):
 
 cdef inline bint is_divertible(ProbedMessage arrival) noexcept:
     """Whether UCX has no address of the buffer."""
-    return arrival.part.residence == NULL and (
-        arrival.part.layout != NULL or not arrival.needs_sender)
+    return arrival.view.mem_info == NULL and (arrival.view.layout != NULL
+                                              or not arrival.needs_sender)
 
 
 cdef inline bint is_copied_anyway(const Message* message) noexcept:
     return message.peer.shares_memory or strcmp(message.peer.transport, "tcp") == 0
 
 
-cdef int copy(Part* target, const Part* source) except -1:
+cdef int copy(BufferView* target, const BufferView* source) except -1:
     cdef bint done
     with nogil:
-        done = copy_part(target, source)
+        done = copy_data(target, source)
     if not done:
         raise device_error("copying a message")
     return 0

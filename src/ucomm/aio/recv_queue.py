@@ -53,7 +53,7 @@ class Waiter:
                     progress = loop_progress(request.ep.worker, loop)
                 except ClosedError:  # another thread is closing the connection
                     return await sleep(0)
-                progress.resident = True
+                progress.keeps_running = True
                 watches.append(RequestWatch(progress, request, future))
             if not self._is_notified:
                 await future

@@ -12,7 +12,7 @@ from ucomm.core.worker.worker cimport Worker
 @cython.final
 cdef class UcxEndpoint:
     cdef readonly Worker worker
-    cdef readonly int slot
+    cdef readonly int peer_index
     cdef readonly bint is_disconnected
     cdef public bint is_local
     cdef Peer* peer  # NULL once the slot is free for another

@@ -14,10 +14,10 @@ from posix.unistd cimport close
 
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output, is_plain, parse_buffer
 from ucomm.core.datatype.view cimport (
-    AS_OBJECT, BYTE_SWAPPED, Descriptor, Part, describe_bytes, read_part)
+    AS_OBJECT, BYTE_SWAPPED, BufferView, Descriptor, describe_bytes, pack_view)
 from ucomm.core.fault.peer_monitor cimport handle_peer_exit
 from ucomm.core.p2p.matching cimport (
-    Message, drop_message, find_message, prepare_transfer, start_receive, withdraw_receive)
+    Message, cancel_receive, drop_message, find_message, prepare_transfer, start_receive)
 from ucomm.core.p2p.progress cimport CHANGED, Wait, drive, wait
 from ucomm.core.sys.list cimport Entry, Key, make_empty, visit_entries
 from ucomm.core.sys.system cimport now
@@ -30,7 +30,7 @@ from ucomm.core.transport.protocol cimport EAGER_CREDIT, Envelope
 from ucomm.core.worker.message_task cimport (
     SEND, MessageArgs, MessageTask, new_task, post_task, prepare_to_send, release_task,
     run_without_request)
-from ucomm.core.worker.request cimport LENGTHY_BYTES, Request, failure
+from ucomm.core.worker.request cimport NOGIL_BYTES, Request, failure
 from ucomm.core.worker.worker cimport Worker
 
 from ucomm import errors
@@ -46,11 +46,11 @@ cdef double TIME_SLICE_SECONDS = 1e-3  # the longest that calls may keep the loo
 
 def prepare_worker(Worker worker):
     """Make a new worker one that event loops drive, and whose end waits for no peer."""
-    worker.stop_helper()
+    worker.stop_progress_thread()
     # It has neither thread, and a reference cycle could keep these open long after its end.
-    close(worker.engine.helper_fd)
+    close(worker.engine.progress_thread_fd)
     close(worker.engine.watcher_fd)
-    worker.engine.helper_fd = worker.engine.watcher_fd = -1
+    worker.engine.progress_thread_fd = worker.engine.watcher_fd = -1
     worker.add_job("", 1, 0)
     worker.engine.store_lost = True  # nothing would tell the exit handler of a death
     worker.engine.failure_seconds = -1
@@ -66,7 +66,7 @@ def progress_once(Worker worker):
 
 
 cdef Buffer in_own_byte_order(Buffer buffer):
-    if not buffer.part.descriptor.flags & BYTE_SWAPPED:
+    if not buffer.view.descriptor.flags & BYTE_SWAPPED:
         return buffer
     return as_buffer(buffer.swapped.view(f"V{buffer.swapped.itemsize}"))
 
@@ -89,30 +89,30 @@ cpdef Buffer raw_output(obj):
 
 
 def size_of(Buffer buffer not None):
-    return buffer.part.descriptor.nbytes
+    return buffer.view.descriptor.nbytes
 
 
 def pack_into(bytearray target not None, Py_ssize_t offset, Buffer source not None):
     """Copy the bytes of a host buffer."""
-    cdef int64_t nbytes = source.part.descriptor.nbytes
-    if source.resident is not None or not 0 <= offset <= len(target) - nbytes:
+    cdef int64_t nbytes = source.view.descriptor.nbytes
+    if source.device_buffer is not None or not 0 <= offset <= len(target) - nbytes:
         raise ValueError("the buffer is not on the host, or does not fit")
-    read_part(PyByteArray_AS_STRING(target) + offset, &source.part, 0, nbytes)
+    pack_view(PyByteArray_AS_STRING(target) + offset, &source.view, 0, nbytes)
 
 
 def is_on_device(Buffer buffer not None):
-    return buffer.resident is not None
+    return buffer.device_buffer is not None
 
 
-cdef inline bint describe_quickly(Part* part, obj, bint writable) except -1:
+cdef inline bint describe_quickly(BufferView* view, obj, bint writable) except -1:
     """Describe plain bytes for use within one call; nothing stops a bytearray from moving."""
     if type(obj) is bytearray:
-        describe_bytes(part, PyByteArray_AS_STRING(obj), len(<bytearray>obj))
+        describe_bytes(view, PyByteArray_AS_STRING(obj), len(<bytearray>obj))
     elif type(obj) is bytes and not writable:
-        describe_bytes(part, <bytes>obj, len(<bytes>obj))
+        describe_bytes(view, <bytes>obj, len(<bytes>obj))
     else:
         return is_plain(obj) and is_plain(
-            parse_buffer(part, obj, "the buffer" if writable else None))
+            parse_buffer(view, obj, "the buffer" if writable else None))
     return True
 
 
@@ -139,7 +139,7 @@ cdef class TransportRequest(Request):
         """Drive UCX while bytes keep moving, until this has finished or the loop is due."""
         cdef Engine* engine = self.worker.engine
         cdef double time = now(), last_move = time
-        if self.ep.is_local or engine.crowded or not self.is_under_way:
+        if self.ep.is_local or engine.oversubscribed or not self.is_under_way:
             return
         with nogil:
             while (is_pending(self.operation) and time < self.ep.slice_ends
@@ -175,7 +175,7 @@ cdef class ProbeRequest(TransportRequest):
     def cancel_probe(self):
         if is_pending(self.operation) and not self.worker.engine.inherited:
             lock(self.worker.engine)
-            withdraw_receive(self.worker.engine, &self.transfer, CANCELLED)
+            cancel_receive(self.worker.engine, &self.transfer, CANCELLED)
             unlock_after_change(self.worker.engine)
 
 
@@ -212,19 +212,19 @@ cdef void drop_messages(Peer* peer) noexcept nogil:
 cdef bint renew(Peer* peer) noexcept nogil:
     """Make a slot as good as new, unless UCX may still refer to it."""
     cdef Engine* engine = peer.engine
-    cdef int slot = peer.slot
-    if peer.in_flight or peer.chore.next != NULL or engine.streams:
+    cdef int peer_index = peer.peer_index
+    if peer.in_flight or peer.deferred.next != NULL or engine.streams:
         return False
     drop_messages(peer)
-    if peer.chore.next != NULL:
+    if peer.deferred.next != NULL:
         return False
-    free(peer.preface)
+    free(peer.detached_header)
     free(peer.address)
-    engine.absences -= peer.absence_handled
+    engine.departures -= peer.departure_handled
     memset(peer, 0, sizeof(Peer))
     peer.engine = engine
-    peer.slot = slot
-    peer.our_slot = -1  # under which the other side ignores us
+    peer.peer_index = peer_index
+    peer.our_peer_index = -1  # under which the other side ignores us
     peer.credit = EAGER_CREDIT
     make_empty(&peer.rendezvous)
     return True
@@ -246,18 +246,18 @@ cdef class UcxEndpoint:
             renewed = renew(retired.peer)
             unlock(worker.engine)
         if renewed:
-            self.slot = retired.slot
+            self.peer_index = retired.peer_index
             retired.peer = NULL
         else:
-            self.slot = worker.engine.peer_count
+            self.peer_index = worker.engine.peer_count
             worker.add_job("", 1, -1)
-        self.peer = worker.engine.peers[self.slot]
+        self.peer = worker.engine.peers[self.peer_index]
 
-    def connect(self, bytes address, int our_slot):
+    def connect(self, bytes address, int our_peer_index):
         """Connect, and return whether UCX has a transport to that address."""
         cdef const char* raw = address
         lock(self.worker.engine)
-        self.peer.our_slot = our_slot
+        self.peer.our_peer_index = our_peer_index
         connect(self.peer, raw)
         unlock_after_change(self.worker.engine)
         return not self.peer.broken
@@ -266,7 +266,7 @@ cdef class UcxEndpoint:
         """Take in what has arrived, and fail what is under way."""
         self.is_disconnected = True
         with nogil:
-            handle_peer_exit(self.worker.engine, self.slot, PEER_FAILED)
+            handle_peer_exit(self.worker.engine, self.peer_index, PEER_FAILED)
 
     def disown(self):
         self.is_disconnected = True
@@ -283,7 +283,7 @@ cdef class UcxEndpoint:
 
     @property
     def is_broken(self):
-        return self.is_disconnected or self.peer.absence != PENDING
+        return self.is_disconnected or self.peer.departure != PENDING
 
     @property
     def has_backlog(self):
@@ -302,7 +302,7 @@ cdef class UcxEndpoint:
     def record_wait(self, double began):
         """Record a receive's wait, which began then. If it was short, the next one spins."""
         self.spins = now() - began < PROMPT_SECONDS and not (
-            self.is_local or self.worker.engine.crowded)
+            self.is_local or self.worker.engine.oversubscribed)
         self.start_time_slice()
 
     cdef Message* find(self, uint64_t context, int64_t tag) noexcept nogil:
@@ -326,28 +326,28 @@ cdef class UcxEndpoint:
         cdef MessageArgs args
         if not self.is_disconnected:
             prepare_to_send(self.peer, ALWAYS_COPIED)  # first, since it lets other threads run
-        if self.is_disconnected or not describe_quickly(&args.part, obj, False) or (
-                args.part.descriptor.nbytes > min(ALWAYS_COPIED, self.peer.fragment - BARE_HEADER)):
+        if self.is_disconnected or not describe_quickly(&args.view, obj, False) or (
+                args.view.descriptor.nbytes > min(ALWAYS_COPIED, self.peer.fragment - BARE_HEADER)):
             return False
         self.address(&args, context, tag, obj)
         cdef bint is_sent = run_without_request(&args, NULL)
         release_task(args.posted)
         return is_sent
 
-    def send(self, uint64_t context, int64_t tag, Buffer payload not None, bytes label=b""):
+    def send(self, uint64_t context, int64_t tag, Buffer payload not None, bytes extra_header=b""):
         """Start a send, and return its request."""
         cdef Send send = Send.__new__(Send)
         cdef MessageArgs args
         send.bind(self)
-        send.lengthy = payload.part.descriptor.nbytes > LENGTHY_BYTES
+        send.releases_gil = payload.view.descriptor.nbytes > NOGIL_BYTES
         if not self.is_disconnected:
-            prepare_to_send(self.peer, payload.part.descriptor.nbytes)
+            prepare_to_send(self.peer, payload.view.descriptor.nbytes)
         if self.is_disconnected:  # perhaps by another thread, while that polled
             send.operation.outcome = PEER_FAILED
             return send
-        args.part = payload.part
+        args.view = payload.view
         self.address(&args, context, tag, payload)
-        args.key = <PyObject*>label
+        args.key = <PyObject*>extra_header
         send.task = new_task(&args)
         send.operation = &send.task.transfer.operation
         post_task(send.task)
@@ -366,24 +366,24 @@ cdef class UcxEndpoint:
         cdef Engine* engine = self.worker.engine
         cdef double time = now()
         cdef Transfer transfer
-        cdef Part part
-        if (self.is_disconnected or time > self.slice_ends or not describe_quickly(&part, obj, True)
-                or part.descriptor.nbytes > LENGTHY_BYTES):
+        cdef BufferView view
+        if (self.is_disconnected or time > self.slice_ends or not describe_quickly(&view, obj, True)
+                or view.descriptor.nbytes > NOGIL_BYTES):
             return -1
         cdef Message* message = spin_for(self, context, tag, True, time)
         if message == NULL:
             """Spin briefly for a message, and return it with the engine's lock held; or NULL."""
             return -1
-        if message.descriptor.nbytes > part.descriptor.nbytes or (
+        if message.descriptor.nbytes > view.descriptor.nbytes or (
                 message.descriptor.form == AS_OBJECT):
             unlock(engine)
             return -1
-        part.descriptor = message.descriptor
-        prepare_transfer(&transfer, context, tag, self.peer, &part)
+        view.descriptor = message.descriptor
+        prepare_transfer(&transfer, context, tag, self.peer, &view)
         transfer.collective = False
         start_receive(engine, &transfer)
         unlock_after_change(engine)
-        return part.descriptor.nbytes
+        return view.descriptor.nbytes
 
     def probe(self, uint64_t context, int64_t tag):
         """Return a request that finishes when a message has arrived, without taking it."""

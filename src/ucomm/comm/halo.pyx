@@ -18,9 +18,9 @@ from ucomm.collectives.tasks.request cimport (
     Exchange, copy_view, incoming, outgoing, release_blocks)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport Buffer, as_output, require_intact
-from ucomm.core.buffers.serialize cimport misfit
+from ucomm.core.buffers.serialize cimport does_not_fit
 from ucomm.core.datatype.layout cimport Layout, pack, strided_layout, unpack
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 
 import numpy as np
 
@@ -34,8 +34,8 @@ cdef enum:
     MOST_STAGED = 4194304  # bytes of one face
 
 
-cdef inline void move_part(Part* part, const char* base) noexcept:
-    part.data = <char*>(<size_t>base + <size_t>part.data)  # as integers, since it may be negative
+cdef inline void move_block(BufferView* view, const char* base) noexcept:
+    view.data = <char*>(<size_t>base + <size_t>view.data)  # as integers, since it may be negative
 
 
 @cython.final
@@ -51,7 +51,7 @@ cdef class HaloPlan:
     """The blocks of a halo exchange, for any array of one shape, dtype and strides."""
 
     cdef Neighbors neighbors
-    cdef bytes parts  # with their data as offsets into the array, or into the staging array
+    cdef bytes views  # with their data as offsets into the array, or into the staging array
     cdef list layouts
     cdef list ghosts  # the index of each face that is filled
     cdef uint32_t detail  # of the signature
@@ -66,21 +66,22 @@ cdef class Halo(Exchange):
     cdef HaloPlan faces
     cdef cnp.ndarray staging
 
-    cdef object settle(self):
-        cdef const Part* planned = <const Part*><const char*>self.faces.parts + self.state.sends
+    cdef object finalize(self):
+        cdef const BufferView* planned = (
+            <const BufferView*><const char*>self.faces.views + self.state.sends)
         cdef FacePair pair = self.faces.received
         cdef Buffer grid = <Buffer>self.target
-        cdef Part* part
+        cdef BufferView* view
         cdef int index
         self.raise_failure()
         for index in range(self.state.receives):
-            part = incoming(self, index)
-            if part.owns_data:
-                raise misfit(f"halo_exchange, face from rank {part.peer}", &part.descriptor,
-                             &planned[index].descriptor)
-        require_intact(&grid.part)
+            view = incoming(self, index)
+            if view.owns_data:
+                raise does_not_fit(f"halo_exchange, face from rank {view.peer}", &view.descriptor,
+                                   &planned[index].descriptor)
+        require_intact(&grid.view)
         if pair is not None:
-            unpack(grid.part.data + pair.offset, pair.layout.node, 0,
+            unpack(grid.view.data + pair.offset, pair.layout.node, 0,
                    self.staging.data + pair.layout.nbytes, pair.layout.nbytes)
         if grid.swapped is not None:  # the caller may have written the interior meanwhile
             for face in self.faces.ghosts:
@@ -93,7 +94,8 @@ cdef FreeList halos = new_free_list(Halo, release_blocks)
 
 cdef bint is_worth_staging(Buffer array, list transfers, list widths, bint corners) except -1:
     cdef int axis = len(widths) - 1
-    if corners or axis < 1 or not widths[axis] or len(transfers) < 2 or array.resident is not None:
+    if corners or axis < 1 or not widths[
+            axis] or len(transfers) < 2 or array.device_buffer is not None:
         return False
     last = transfers[len(transfers) - 1]
     cdef Buffer face = array.cut(last.send)
@@ -101,7 +103,7 @@ cdef bint is_worth_staging(Buffer array, list transfers, list widths, bint corne
     return (
         last.send[axis] != last.receive[axis] and None not in (last.source, last.dest)
         and 0 < widths[axis] * array.array.strides[axis] < CACHE_LINE
-        and 0 < face.part.descriptor.nbytes <= MOST_STAGED)
+        and 0 < face.view.descriptor.nbytes <= MOST_STAGED)
 
 
 cdef FacePair pair_up(Buffer array, int axis, first_index, second_index):
@@ -109,9 +111,9 @@ cdef FacePair pair_up(Buffer array, int axis, first_index, second_index):
     cdef Buffer second = array.cut(second_index)
     cdef cnp.ndarray shape = np.insert(np.shape(first.array), axis, 2)
     cdef cnp.ndarray strides = np.insert(
-        (<object>array.array).strides, axis, second.part.data - first.part.data)
+        (<object>array.array).strides, axis, second.view.data - first.view.data)
     cdef FacePair pair = FacePair.__new__(FacePair)
-    pair.offset = first.part.data - array.part.data
+    pair.offset = first.view.data - array.view.data
     pair.layout = strided_layout(
         len(shape), <int64_t*>shape.data, <int64_t*>strides.data, cnp.PyArray_ITEMSIZE(array.array))
     return pair
@@ -120,8 +122,8 @@ cdef FacePair pair_up(Buffer array, int axis, first_index, second_index):
 cdef int add_face(HaloPlan plan, Exchange model, int index, bint sent, Buffer whole, key) except -1:
     cdef Buffer face = whole.cut(key)
     plan.layouts.append(face.layout)
-    face.part.data = <char*>(<size_t>face.part.data - <size_t>whole.part.data)
-    copy_view(outgoing(model, index) if sent else incoming(model, index), &face.part)
+    face.view.data = <char*>(<size_t>face.view.data - <size_t>whole.view.data)
+    copy_view(outgoing(model, index) if sent else incoming(model, index), &face.view)
     return 0
 
 
@@ -156,7 +158,7 @@ cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
     for index in range(direct):
         add_face(plan, model, index, True, array, transfers[index].send)
         add_face(plan, model, index, False, array, transfers[index].receive)
-    plan.parts = (<char*>model.state.parts)[:model.state.capacity * sizeof(Part)]
+    plan.views = (<char*>model.state.views)[:model.state.capacity * sizeof(BufferView)]
     return plan
 
 
@@ -175,8 +177,8 @@ cdef HaloPlan cached_plan(Team team, grid, dict plans, Buffer array, width, bint
     if not is_exact(width):
         width = tuple(as_integers(width, "halo_exchange", "width")) if np.iterable(width) else (
             as_integer(width, "halo_exchange", "width"))
-    key = (view.shape, view.strides, view.dtype, array.part.descriptor.dtype, width, corners,
-           array.part.descriptor.flags)
+    key = (view.shape, view.strides, view.dtype, array.view.descriptor.dtype, width, corners,
+           array.view.descriptor.flags)
     cdef HaloPlan plan = plans.get(key)
     if plan is None:
         if len(plans) >= CACHED_PLANS:
@@ -193,9 +195,9 @@ def init_halo_exchange(Team team not None, grid, dict plans, array, width, bint 
     open_exchange(request, team, HALO_EXCHANGE, -1, plan.neighbors)
     request.faces = plan
     request.target = target
-    request.settles_early = target.swapped is not None or plan.sent is not None
+    request.finalizes_early = target.swapped is not None or plan.sent is not None
     request.task.signature.detail = plan.detail
-    memcpy(request.state.parts, <const char*>plan.parts, len(plan.parts))
+    memcpy(request.state.views, <const char*>plan.views, len(plan.views))
 
     cdef int count = request.state.sends
     cdef int direct = count
@@ -204,14 +206,14 @@ def init_halo_exchange(Team team not None, grid, dict plans, array, width, bint 
         direct -= 2
         staged_bytes = 2 * plan.sent.layout.nbytes
         request.staging = cnp.PyArray_EMPTY(1, &staged_bytes, cnp.NPY_UINT8, 0)
-        pack(request.staging.data, target.part.data + plan.sent.offset, plan.sent.layout.node, 0,
+        pack(request.staging.data, target.view.data + plan.sent.offset, plan.sent.layout.node, 0,
              plan.sent.layout.nbytes)
     cdef char* base
     cdef int index
     for index in range(count):
-        base = target.part.data if index < direct else request.staging.data
-        move_part(&request.state.parts[index], base)
-        move_part(&request.state.parts[count + index], base)
-        request.state.parts[index].residence = target.part.residence
-        request.state.parts[count + index].residence = target.part.residence
+        base = target.view.data if index < direct else request.staging.data
+        move_block(&request.state.views[index], base)
+        move_block(&request.state.views[count + index], base)
+        request.state.views[index].mem_info = target.view.mem_info
+        request.state.views[count + index].mem_info = target.view.mem_info
     return request

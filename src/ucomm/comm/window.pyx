@@ -127,7 +127,7 @@ cdef class Window:
     @property
     def base(self):
         """The address of this rank's first item; 0 if it has none."""
-        return <size_t>self.state.own.part.data if self.nbytes else 0
+        return <size_t>self.state.own.view.data if self.nbytes else 0
 
     @property
     def size(self):

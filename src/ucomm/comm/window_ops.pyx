@@ -18,11 +18,11 @@ from ucomm.core.buffers.buffer cimport (
 from ucomm.core.datatype.layout cimport Layout, strided_layout
 from ucomm.core.datatype.reduction cimport (
     BFLOAT16, BOOL, FLOAT64, INT64, MEAN, SUM, UINT64, UINT8, op_suits)
-from ucomm.core.datatype.view cimport OPAQUE, Part, copy_part
+from ucomm.core.datatype.view cimport OPAQUE, BufferView, copy_data
 from ucomm.core.rma.shm cimport is_one_copy
 from ucomm.core.rma.state cimport KEEP, MAX_ATOMIC_ITEM, REPLACE, SWAP_IF, RmaArgs, Target
 from ucomm.core.sys cimport always_inline  # no-cython-lint
-from ucomm.core.transport.engine cimport MISFIT
+from ucomm.core.transport.engine cimport DOES_NOT_FIT
 from ucomm.core.worker.request cimport NEVER
 from ucomm.runtime.rma.ops cimport (
     RmaRequest, access_error, complete_at_once, has_epoch, init_args, new_request_pool)
@@ -107,10 +107,10 @@ cdef class WindowAccess(RmaRequest):
     cdef Buffer staging  # takes the old items, if the output overlaps the target
     cdef bint gives_item  # then `output` is an array of its dtype
 
-    cdef object settle(self):
+    cdef object finalize(self):
         output, staging = self.output, self.staging
         self.staging = None
-        RmaRequest.settle(self)
+        RmaRequest.finalize(self)
         if self.gives_item:
             return old_item(&self.access.args, <cnp.ndarray>output)
         return None if output is None else finish_output(output, staging, self.call)
@@ -139,7 +139,7 @@ cdef object post_apart(
     cdef Buffer staging = None
     if source is not None and may_overlap_target(args, state, &args.source, source):
         source = buffer_of(&args.source, source).copy()
-        args.source = (<Buffer>source).part
+        args.source = (<Buffer>source).view
     if output is not None and may_overlap_target(args, state, &args.result, output):
         output = buffer_of(&args.result, output)
         staging = new_like(&args.result, &args.result, output)
@@ -194,7 +194,7 @@ cdef object post_request(RmaArgs* args, WindowState state, str call, source, lay
                          Buffer staging, bint gives_item, double deadline):
     cdef WindowAccess request = <WindowAccess>take_from(free_requests)
     request.source, request.layout, request.output = source, layout, output
-    request.staging, request.gives_item, request.settles_early = staging, gives_item, args.fetches
+    request.staging, request.gives_item, request.finalizes_early = staging, gives_item, args.fetches
     request.start(state, call, args)
     return request.release_to_caller() if deadline == NONBLOCKING else request.run(deadline)
 
@@ -204,7 +204,7 @@ cdef inline object old_item(RmaArgs* args, cnp.ndarray item):
 
 
 cdef inline object finish_output(output, Buffer staging, str call):
-    if staging is not None and not copy_part(&(<Buffer>output).part, &staging.part):
+    if staging is not None and not copy_data(&(<Buffer>output).view, &staging.view):
         raise device_error(call)
     return result_of(output)
 
@@ -239,11 +239,11 @@ cdef int refuse_without_epoch(str call, int rank) except -1:
         f"`with window.lock({rank}):`")
 
 
-cdef inline object parse_operand(Part* part, WindowState state, int rank, x, str call):
+cdef inline object parse_operand(BufferView* view, WindowState state, int rank, x, str call):
     """Describe an array, or a number as an array of one item, and return its owner."""
-    owner = parse_buffer(part, x, None)
+    owner = parse_buffer(view, x, None)
     if owner is None:
-        return parse_buffer(part, number_as_array(state, rank, x, call), None)
+        return parse_buffer(view, number_as_array(state, rank, x, call), None)
     return owner
 
 
@@ -252,13 +252,13 @@ cdef int require_alike(Buffer source, Buffer output) except -1:
         raise (ValueError if same_type(source, output) else TypeError)(
             f"get_accumulate: x is {type_name(source)} of shape {np.shape(source.array)}, but out "
             f"is {type_name(output)} of shape {np.shape(output.array)}")
-    if overlap(source, output) and not same_memory(&source.part, source, output):
+    if overlap(source, output) and not same_memory(&source.view, source, output):
         raise ValueError("get_accumulate: x and out overlap in memory without being the same")
     return 0
 
 
-cdef inline int describe_type(RmaArgs* args, const Part* part, owner) except -1:
-    args.nbytes, args.dtype = part.descriptor.nbytes, part.descriptor.dtype
+cdef inline int describe_type(RmaArgs* args, const BufferView* view, owner) except -1:
+    args.nbytes, args.dtype = view.descriptor.nbytes, view.descriptor.dtype
     if is_plain(owner):
         args.fingerprint, args.itemsize = 0, cnp.PyArray_ITEMSIZE(<cnp.ndarray>owner)
     else:
@@ -347,17 +347,17 @@ cdef object number_as_array(WindowState state, int rank, x, str call):
 cdef cnp.ndarray stacked_items(WindowState state, int rank, tuple values, str call):
     """Copy single items, from wherever they lie, into one new array."""
     cdef Buffer value, item
-    cdef Part part
+    cdef BufferView view
     cdef list items = []
     for given in values:
-        value = buffer_of(&part, parse_operand(&part, state, rank, given, call))
+        value = buffer_of(&view, parse_operand(&view, state, rank, given, call))
         if cnp.PyArray_SIZE(value.array) != 1:
             raise ValueError(f"{call} takes one item, not an array of {np.shape(value.array)}")
         item = as_buffer(np.empty((), host_arrays.numpy_bfloat16() if (
-            value.part.descriptor.dtype == BFLOAT16) else value.array.dtype))
+            value.view.descriptor.dtype == BFLOAT16) else value.array.dtype))
         if items and item.array.dtype != items[0].dtype:
             raise TypeError(f"{call}: the items have dtypes {items[0].dtype} and {type_name(item)}")
-        if not copy_part(&item.part, &value.part):
+        if not copy_data(&item.view, &value.view):
             raise device_error(call)
         items.append(item.array)
     return np.stack(items)
@@ -416,7 +416,7 @@ cdef str name_of_type(const RmaArgs* args, owner):
 
 cdef int refuse_offset(const RmaArgs* args, WindowState state, str call, int64_t first) except -1:
     if state.dynamic:
-        raise access_error(call, MISFIT, args.rank)
+        raise access_error(call, DOES_NOT_FIT, args.rank)
     raise ValueError(
         f"{call}: {args.nbytes // max(args.itemsize, 1)} items at offset {first} lie outside rank "
         f"{args.rank}'s window of {state.rma.targets[args.rank].count}")
@@ -457,7 +457,7 @@ cdef Layout find_indexed(RmaArgs* args, WindowState state, str call, tuple index
 
 
 cdef bint may_overlap_target(
-        const RmaArgs* args, WindowState state, const Part* part, owner) except -1:
+        const RmaArgs* args, WindowState state, const BufferView* view, owner) except -1:
     cdef char* base = state.rma.targets[args.rank].data
     cdef char* low
     cdef char* high
@@ -467,6 +467,6 @@ cdef bint may_overlap_target(
         find_bounds(array_of(owner), &low, &high)
         return low < base + args.high and base + args.low < high
     if state.views is not None and state.views[args.rank] is not None:
-        return overlap(buffer_of(part, owner), as_buffer(state.views[args.rank]))
+        return overlap(buffer_of(view, owner), as_buffer(state.views[args.rank]))
     return args.rank == state.rma.rank and (
-        state.dynamic or overlap(buffer_of(part, owner), state.own))
+        state.dynamic or overlap(buffer_of(view, owner), state.own))

@@ -9,7 +9,7 @@ from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, VectorBlock, blocks_of
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_message_v, parse_message_w
 from ucomm.MPI._datatype.typemap cimport TypeMap
-from ucomm.MPI._p2p.requests cimport Request, Starter
+from ucomm.MPI._p2p.requests cimport PersistentOp, Request
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.MPI._rma.state cimport WinState
 from ucomm.profiling.recorder cimport ABSENT, CallRecord
@@ -83,7 +83,7 @@ cdef class ProfiledMpiCall(ProfiledCall):
         if not isinstance(handle, Request):
             return None
         state = (<Request>handle)._state
-        return (<Starter>state).active if isinstance(state, Starter) else state
+        return (<PersistentOp>state).active if isinstance(state, PersistentOp) else state
 
     cdef object key_of(self, handle):
         return id((<Request>handle)._state) if isinstance(handle, Request) else None

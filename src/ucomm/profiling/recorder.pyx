@@ -77,8 +77,8 @@ cdef class Recorder:
             log = ArrivalLog.__new__(ArrivalLog)
             log.team, log.context, log.runs = weakref.ref(team), context, {}
             log.arrivals, log.waits = array("q"), array("q")
-            if team.slots != tuple(range(self.size)):
-                log.members = [peer for peer in team.slots if peer < self.size]
+            if team.peer_indexes != tuple(range(self.size)):
+                log.members = [peer for peer in team.peer_indexes if peer < self.size]
             log = self.logs.setdefault(context, log)
         return log
 

@@ -202,9 +202,9 @@ cdef tuple with_argument(Parameter parameter, value, tuple args, dict kwargs):
 
 
 cdef int64_t rank_in_job(Recorder recorder, Team team, int64_t rank) noexcept:
-    if not 0 <= rank < team.remote_size or team.remote_peers[rank].slot >= recorder.size:
+    if not 0 <= rank < team.remote_size or team.remote_peers[rank].peer_index >= recorder.size:
         return ABSENT
-    return team.remote_peers[rank].slot
+    return team.remote_peers[rank].peer_index
 
 
 cdef int64_t peer_of(ProfiledCall method, CallRecord call, Team team, subject, rank) except? -2:
@@ -361,11 +361,11 @@ cdef int record_received(Recorder recorder, CallRecord origin, Request request) 
     cdef const MessageTask* received = NULL
     if isinstance(step, RecvRequest) and step.operation.outcome == DONE:
         received = (<RecvRequest>step).task
-        if origin.peer == ABSENT and received.transfer.peer.slot < recorder.size:
-            origin.peer = received.transfer.peer.slot
+        if origin.peer == ABSENT and received.transfer.peer.peer_index < recorder.size:
+            origin.peer = received.transfer.peer.peer_index
     if origin.nbytes == ABSENT:
         origin.nbytes = (
-            size_of(request.result) if received == NULL else received.part.descriptor.nbytes)
+            size_of(request.result) if received == NULL else received.view.descriptor.nbytes)
         recorder.count_bytes(origin)
     return 0
 

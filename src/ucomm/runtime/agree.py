@@ -27,10 +27,10 @@ def start_agreement(
         except Exception as error:
             deliver(error)
         else:
-            deliver({team.slots[rank]: each for rank, each in answers.items()})
+            deliver({team.peer_indexes[rank]: each for rank, each in answers.items()})
 
     threading.Thread(target=run, name="ucomm-agreement", daemon=True).start()
-    return Agreement(name, team.slots, answer, deliver)
+    return Agreement(name, team.peer_indexes, answer, deliver)
 
 
 def _agree(team: Team, key: str, answer: object) -> dict[int, Any]:

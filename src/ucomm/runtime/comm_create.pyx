@@ -117,4 +117,5 @@ def internal_team(Team team not None):
 cpdef object group_of(Team team):
     """Return the Group of a team's ranks."""
     identities = team.worker.identities
-    return Group([identities[peer] for peer in team.slots], identities[team.slots[team.rank]])
+    return Group([identities[peer] for peer in team.peer_indexes],
+                 identities[team.peer_indexes[team.rank]])

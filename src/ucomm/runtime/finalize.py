@@ -18,7 +18,7 @@ from ucomm.collectives.tasks.composite import wind_down
 from ucomm.collectives.tasks.team import live_teams, snapshot
 from ucomm.core.fault.finalize import end_engines
 from ucomm.core.worker.debug_state import has_large_transfers
-from ucomm.core.worker.wait_any import finish_streams
+from ucomm.core.worker.wait_any import finish_pipelines
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import Error
 from ucomm.runtime.watchdog import Watchdog
@@ -50,7 +50,7 @@ def workers() -> list[Worker]:
     return snapshot(_workers)
 
 
-def before_leaving(call: Callable[[], None]) -> Callable[[], None]:
+def at_finalize(call: Callable[[], None]) -> Callable[[], None]:
     """Have a function called at a successful exit, while it can still start collectives."""
     _final_calls.append(call)
     return call
@@ -85,11 +85,11 @@ def _finish_python_work() -> None:
             warn(f"gave up at exit on a collective that was never waited for: {error}")
     for worker in [] if failing else workers():
         with suppress(Error):  # the receivers get errors of their own
-            finish_streams(worker)
+            finish_pipelines(worker)
     for watchdog in watchdogs:
         watchdog.send_final_report()
     for worker in workers():
-        worker.stop_helper()
+        worker.stop_progress_thread()
     run_exit_hooks()
 
 

@@ -56,11 +56,11 @@ class Job:
                 settings,
                 job_map.oversubscribed[job_map.hosts[rank]],
                 timeouts.failure,
-                mends=True,
+                repairs_fifos=True,
                 key=None if self.store is None else _admission_key(job_map.job, self.store.token),
             )
             if not job_map.repairs_queues:
-                self.worker.stop_mending()
+                self.worker.stop_fifo_repair()
             self.watchdog = Watchdog(
                 self.worker, rank, self.size, self._monitor, timeouts.slow_wait, finalize.workers
             )
@@ -74,7 +74,7 @@ class Job:
             if rendezvous is not None:
                 rendezvous.publish_address(address)
         if rendezvous is not None and job_map.hosts.count(job_map.hosts[rank]) > 1:
-            self.worker.watch_neighbors(*rendezvous.detach_liveness_sockets(job_map))
+            self.worker.monitor_neighbors(*rendezvous.detach_liveness_sockets(job_map))
         if self._monitor is not None:
             self.worker.watch_store(self._monitor.detach_liveness_socket())
 

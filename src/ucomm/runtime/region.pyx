@@ -59,17 +59,17 @@ cdef Export new_export(BufferRegion region):
 
 
 cdef object dtype_of(Buffer buffer):
-    if buffer.part.descriptor.dtype == BFLOAT16:
+    if buffer.view.descriptor.dtype == BFLOAT16:
         return host_arrays.numpy_bfloat16()
     return callers_memory(buffer).dtype
 
 
 cdef bint is_writable(Buffer buffer) noexcept:
-    return cnp.PyArray_ISWRITEABLE(callers_memory(buffer)) and buffer.part.descriptor.form != AS_JAX
+    return cnp.PyArray_ISWRITEABLE(callers_memory(buffer)) and buffer.view.descriptor.form != AS_JAX
 
 
 cdef cnp.ndarray host_view(BufferRegion region):
-    if region.buffer.resident is not None:
+    if region.buffer.device_buffer is not None:
         raise BufferError("this region is in device memory; use cupy.asarray(region)")
     cdef cnp.ndarray memory = callers_memory(region.buffer)
     cdef cnp.ndarray view = view_at(
@@ -90,8 +90,8 @@ cdef dict interface_of(Buffer buffer):
     view = <object>buffer.array
     return {
         "version": 3, "shape": view.shape, "strides": view.strides if buffer.layout else None,
-        "typestr": "<V2" if buffer.part.descriptor.dtype == BFLOAT16 else view.dtype.str,
-        "data": (<size_t>buffer.part.data if view.size else 0, not is_writable(buffer)),
+        "typestr": "<V2" if buffer.view.descriptor.dtype == BFLOAT16 else view.dtype.str,
+        "data": (<size_t>buffer.view.data if view.size else 0, not is_writable(buffer)),
         "stream": None}
 
 
@@ -181,21 +181,21 @@ cdef class BufferRegion:
     def populate_ptr(self, obj):
         """Become a view of a host buffer."""
         cdef Buffer buffer = parsed(obj, "populate_ptr")
-        if buffer.resident is not None:
+        if buffer.device_buffer is not None:
             raise TypeError("populate_ptr: that is a device array; call populate_cuda_ptr")
         self.replace(buffer, obj)
 
     def populate_cuda_ptr(self, obj):
         """Become a view of a device array."""
         cdef Buffer buffer = parsed(obj, "populate_cuda_ptr")
-        if buffer.resident is None:
+        if buffer.device_buffer is None:
             raise TypeError("populate_cuda_ptr: that is in host memory; call populate_ptr")
         self.replace(buffer, obj)
 
     @property
     def is_cuda(self):
         """Whether the memory is a device's."""
-        return self.buffer.resident is not None
+        return self.buffer.device_buffer is not None
 
     @property
     def shape(self):
@@ -210,7 +210,7 @@ cdef class BufferRegion:
     @property
     def nbytes(self):
         """The size of all its items."""
-        return self.buffer.part.descriptor.nbytes
+        return self.buffer.view.descriptor.nbytes
 
     @property
     def ptr(self):
@@ -248,7 +248,7 @@ cdef class BufferRegion:
         return interface_of(self.buffer)
 
     def __dlpack_device__(self):
-        return (<int>CUDA, self.buffer.resident.ordinal) if self.is_cuda else (<int>HOST, 0)
+        return (<int>CUDA, self.buffer.device_buffer.ordinal) if self.is_cuda else (<int>HOST, 0)
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         device = self.__dlpack_device__()
@@ -257,7 +257,7 @@ cdef class BufferRegion:
         if self.is_cuda and stream != -1:
             await_owner(self.buffer)
         return make_capsule(
-            callers_memory(self.buffer), self.buffer.part.descriptor.dtype == BFLOAT16, device,
+            callers_memory(self.buffer), self.buffer.view.descriptor.dtype == BFLOAT16, device,
             max_version is not None and max_version[0] >= 1, is_writable(self.buffer),
             new_export(self))
 

@@ -51,7 +51,7 @@ class RemoteProcs:
             connection.setblocking(True)
         if sockets:
             self.watched.update(sockets)
-            self._worker.watch_neighbors(
+            self._worker.monitor_neighbors(
                 -1,
                 {
                     self.index_of(identity): connection.detach()

@@ -12,7 +12,7 @@ from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.transport.context_ids cimport AGREEMENT_CONTEXT, team_id_of
 from ucomm.core.transport.engine cimport (
-    DONE, PEER_LEFT, PENDING, Operation, complete, lock, unlock_after_change)
+    DONE, PEER_LEFT, PENDING, Completion, complete, lock, unlock_after_change)
 from ucomm.core.worker.request cimport Request, deadline_of
 from ucomm.core.worker.worker cimport require_open
 
@@ -29,7 +29,7 @@ cdef str REVOKE_KEY = "revoke"
 cdef class AgreeRequest(Request):
     """The request of an agreement, which another thread completes by ``deliver``."""
 
-    cdef Operation state
+    cdef Completion state
     cdef Team team
     cdef str call
     cdef object conclude
@@ -45,27 +45,27 @@ cdef class AgreeRequest(Request):
         complete(self.worker.engine, &self.state, DONE)
         unlock_after_change(self.worker.engine)
 
-    cdef object settle(self):
+    cdef object finalize(self):
         self.agreement = None  # which refers back to this
         if isinstance(self.answers, Exception):
             raise self.answers
         return self.conclude({
             rank: self.answers[peer]
-            for rank, peer in enumerate(self.team.slots) if peer in self.answers})
+            for rank, peer in enumerate(self.team.peer_indexes) if peer in self.answers})
 
     cdef int given_up(self) except -1:
         if self.call == "shrink":
             self.team.given_up_shrink = self if self.interrupted else None
         return 0
 
-    cdef list obstacles(self):
+    cdef list wait_for_edges(self):
         if self.agreement is None:
             return None
-        return [{"agreement": self.agreement.name, "team": self.team.slots}]
+        return [{"agreement": self.agreement.name, "team": self.team.peer_indexes}]
 
     cdef str describe(self):
         missing = () if self.agreement is None else self.agreement.missing
-        ranks = [rank for rank, peer in enumerate(self.team.slots) if peer in missing]
+        ranks = [rank for rank, peer in enumerate(self.team.peer_indexes) if peer in missing]
         return f"{self.call}(), waiting for {name_ranks(ranks)}" if ranks else f"{self.call}()"
 
 
@@ -79,9 +79,9 @@ cdef Request start_agreement(Team team, str call, answer, conclude):
     request.conclude = conclude
     team.shrinks += 1
     name = f"{call} {team.queue.context} {team.shrinks}"
-    if max(team.slots) < team.job.size:
-        request.agreement = despite_interrupt(
-            lambda: team.job.watchdog.start_agreement(name, team.slots, answer, request.deliver))
+    if max(team.peer_indexes) < team.job.size:
+        request.agreement = despite_interrupt(lambda: team.job.watchdog.start_agreement(
+            name, team.peer_indexes, answer, request.deliver))
     else:
         shared = team.of_ranks(range(team.queue.size), team_id_of(AGREEMENT_CONTEXT))
         request.agreement = agree.start_agreement(shared, name, answer, request.deliver)
@@ -131,7 +131,7 @@ def failed_ranks(Team team not None):
         drive(team.queue.engine)
     return [
         rank for rank in range(team.queue.size)
-        if team.queue.peers[rank].absence not in (PENDING, PEER_LEFT)]
+        if team.queue.peers[rank].departure not in (PENDING, PEER_LEFT)]
 
 
 def revoke(Team internal not None, teams):

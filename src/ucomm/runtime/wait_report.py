@@ -14,7 +14,7 @@ from typing import Any
 from ucomm._util.format import source_line
 from ucomm.collectives.tasks.debug_state import queues_of
 from ucomm.core.worker import debug_state
-from ucomm.core.worker.request import Stall
+from ucomm.core.worker.request import BlockedWait
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import DeadlockError, RankFailedError
 
@@ -71,10 +71,10 @@ class WaitReporter:
         receives = debug_state.has_receives(self._worker)
         return self._state() | {"finalizing": True, "receives": receives}
 
-    def text_of(self, wait: Stall) -> str:
+    def text_of(self, wait: BlockedWait) -> str:
         """Describe a blocked wait: its call, its communicator and its source line."""
         text = debug_state.describe(wait.request)
-        edges = debug_state.obstacles_of(wait.request)
+        edges = debug_state.wait_for_edges_of(wait.request)
         team = edges[0]["team"] if edges else range(self._size)
         if not self._is_own(team):
             text += ", on a communicator of several jobs"
@@ -84,11 +84,11 @@ class WaitReporter:
             text += f", on a communicator of the job's ranks [{listed}{more}]"
         return f"{text}, at {source_line(_other_frames().get(wait.thread))}"
 
-    def error_for(self, wait: Stall, result: dict[str, Any]) -> Exception:
+    def error_for(self, wait: BlockedWait, result: dict[str, Any]) -> Exception:
         """Return the exception that a result of the deadlock detector raises in a wait."""
         if result["kind"] == "deadlock":
             return DeadlockError(result["text"])
-        edges = debug_state.obstacles_of(wait.request)
+        edges = debug_state.wait_for_edges_of(wait.request)
         team = edges[0]["team"] if edges else ()
         failed = [rank for rank, peer in enumerate(team) if peer in result["failed"]]
         return RankFailedError(f"{debug_state.describe(wait.request)}: {result['text']}", failed)
@@ -120,9 +120,9 @@ class WaitReporter:
         """Whether all these peers are ranks of this job."""
         return max(peers, default=0) < self._size
 
-    def _edges_of(self, wait: Stall) -> list[dict[str, Any]] | None:
+    def _edges_of(self, wait: BlockedWait) -> list[dict[str, Any]] | None:
         """The wait's edges in the wait-for graph; None if it may end by itself."""
-        edges = debug_state.obstacles_of(wait.request)
+        edges = debug_state.wait_for_edges_of(wait.request)
         return edges if all(self._is_own(each["team"]) for each in edges or ()) else None
 
     def _state(self) -> dict[str, Any]:
@@ -139,7 +139,7 @@ class WaitReporter:
         }
 
     def _other_threads(
-        self, frames: dict[int, FrameType], waits: dict[int, Stall]
+        self, frames: dict[int, FrameType], waits: dict[int, BlockedWait]
     ) -> tuple[str, list[int]]:
         """Return why this process may still act, or "", and its other ranks that are blocked."""
         waiting = dict(waits)
@@ -149,7 +149,7 @@ class WaitReporter:
             if worker is not self._worker and worker.identities[:1] == [(job, 0)]:
                 theirs = _waiting_threads(worker)
                 waiting |= theirs
-                same_process += [debug_state.own_slot(worker)] * bool(theirs)
+                same_process += [debug_state.own_peer_index(worker)] * bool(theirs)
         if any(wait.timed for wait in waiting.values()):
             return "a wait has a timeout", same_process
         if callable(signal.getsignal(signal.SIGALRM)) and signal.getitimer(signal.ITIMER_REAL)[0]:
@@ -173,7 +173,7 @@ def _other_frames() -> dict[int, FrameType]:
     return frames
 
 
-def _waiting_threads(worker: Worker) -> dict[int, Stall]:
+def _waiting_threads(worker: Worker) -> dict[int, BlockedWait]:
     """Each thread's innermost blocked wait, unless it runs other code, such as a signal handler."""
     innermost = {wait.thread: wait for wait in list(worker.stalls)}
     return {thread: wait for thread, wait in innermost.items() if not wait.attending}

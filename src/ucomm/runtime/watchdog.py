@@ -72,7 +72,7 @@ class Watchdog:
         self._last_report: dict[str, Any] | None = None
         self._store_has_report = False
         self._logged_errors: set[type] = set()
-        worker.on_stall = self.wake
+        worker.on_blocked_wait = self.wake
         if client is not None:  # which may ask for a dump at any time
             self._start()
 
@@ -84,7 +84,7 @@ class Watchdog:
     def stop(self) -> None:
         """Let the thread end."""
         self._stopped = True
-        self.worker.on_stall = None
+        self.worker.on_blocked_wait = None
         os.eventfd_write(self.worker.watcher_fd, 1)
 
     def start_agreement(
@@ -231,7 +231,7 @@ class Watchdog:
             )
         finally:
             for wait in waits:
-                wait.released = wait.verdict is not None
+                wait.released = wait.deadlock is not None
 
     def _await_agreement(
         self,

@@ -206,7 +206,7 @@ def text_of(what: str, value: object) -> str:
     return value
 
 
-def whole_number(value: Any) -> int:
+def as_int(value: Any) -> int:
     """Return an integer argument. As in mpi4py, any other number is truncated to one."""
     return int(value) if hasattr(value, "__int__") else operator.index(value)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from ucomm.MPI._base import constants
-from ucomm.MPI._base.errors import failure, text_of, whole_number
+from ucomm.MPI._base.errors import as_int, failure, text_of
 from ucomm.MPI._base.handles import Handle
 
 Items: TypeAlias = "Info | Mapping[str, str] | Iterable[tuple[str, str]]"
@@ -67,7 +67,7 @@ class Info(Handle):
         keys: list[str] = list(self._live("Get_nthkey"))
         if not 0 <= n < len(keys):
             raise failure(constants.ERR_ARG, f"Get_nthkey: there is no key {n} among {len(keys)}")
-        return keys[whole_number(n)]
+        return keys[as_int(n)]
 
     def get(self, key: str, default: str | None = None) -> str | None:
         """Return the value under a key, or ``default``."""

@@ -18,12 +18,12 @@ from ucomm.collectives.calls.bcast_scatter cimport sized_bcast
 from ucomm.collectives.calls.generic_reduce cimport (
     BY_SHARES, OperandGather, choose_generic, new_operand_gather)
 from ucomm.collectives.calls.peers cimport family_of, has_root
-from ucomm.collectives.tasks.composite cimport new_program
+from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport (
     INLINE_BLOCKS, CollArgs, Collective, Exchange, follow_device, incoming, init_barrier,
     init_reduction, outgoing, release_blocks)
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, parse_buffer, require_intact, runs_overlap
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
 from ucomm.MPI._base.handles cimport Handle
@@ -143,7 +143,7 @@ cdef inline int parse_reduction(
     if not (sends or receives):
         return 0
     cdef MessageSpec* operand = operand_of(call)
-    if not call.op.engine_folds(<TypeMap>operand.typemap):
+    if not call.op.has_kernel(<TypeMap>operand.typemap):
         ops.require_suitable(call.op, <TypeMap>operand.typemap)
     cdef int64_t wanted = operand.count
     if counts is Ellipsis:
@@ -196,11 +196,11 @@ cdef Collective init_task(ParsedCall call):
         return init_exchange(call)
     cdef MessageSpec* operand = operand_of(call)
     cdef bint is_inter = call.state.remote_ranks is not None
-    if not is_inter and call.op.engine_folds(<TypeMap>operand.typemap):
+    if not is_inter and call.op.has_kernel(<TypeMap>operand.typemap):
         return init_kernel_reduction(call)
     packed = None if is_inter and call.source is None else pack_items(
         operand, call.target if call.source is None else call.source)
-    return new_program(call.state.team, call.kind, -1, reduce_packed(call, packed))
+    return new_composite(call.state.team, call.kind, -1, reduce_packed(call, packed))
 
 
 # Calls that only move data
@@ -223,9 +223,9 @@ cdef class BufferExchange(Exchange):
     cdef Capacity[INLINE_BLOCKS] few_capacities
     cdef bytes many_capacities
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef const Capacity* capacity
-        cdef Part* block
+        cdef BufferView* block
         cdef int index
         self.raise_failure()
         for index in range(self.state.receives):
@@ -252,7 +252,7 @@ cdef FreeList exchanges = new_free_list(BufferExchange, release_blocks)
 
 
 cdef inline int set_block(
-        Exchange request, Part* block, MessageSpec* message, owner, int index) except -1:
+        Exchange request, BufferView* block, MessageSpec* message, owner, int index) except -1:
     """Make one block of a buffer argument the memory of one of the request's blocks."""
     if block.peer == NOBODY:
         return 0
@@ -268,7 +268,7 @@ cdef inline Collective init_exchange(ParsedCall call):
     cdef MessageSpec* receive = &call.receive
     cdef bint one_for_all = sends_one_block(call.kind)
     cdef int rank = call.state.rank
-    cdef Part* block
+    cdef BufferView* block
     cdef int index
     open_blocks(request, call.state, call.kind, call.root)
     request.name, request.comm = call.name, call.state
@@ -301,14 +301,14 @@ cdef inline Collective init_exchange(ParsedCall call):
             if shares_memory and is_overwritten(request, block, one_for_all):
                 request.keep(copy_to_host(block))
     if call.kind == ALLTOALL:
-        request.part_bytes = outgoing(request, 0).descriptor.nbytes
+        request.block_bytes = outgoing(request, 0).descriptor.nbytes
     return sized_bcast(request) if request.family == BCAST else request
 
 
-cdef bint is_overwritten(Exchange request, const Part* block, bint is_only_block) noexcept:
+cdef bint is_overwritten(Exchange request, const BufferView* block, bint is_only_block) noexcept:
     """Whether another block would arrive where this one lies. MPI forbids that too."""
     cdef int rank = request.team.queue.rank
-    cdef const Part* other
+    cdef const BufferView* other
     cdef int index
     for index in range(request.state.receives if block.peer != NOBODY else 0):
         other = incoming(request, index)
@@ -319,16 +319,16 @@ cdef bint is_overwritten(Exchange request, const Part* block, bint is_only_block
     return False
 
 
-cdef Buffer copy_to_host(Part* view):
+cdef Buffer copy_to_host(BufferView* view):
     """Point a view at a packed copy of its data, and return the copy's owner."""
     cdef Buffer copy = as_buffer(packed_copy(view))
-    view.data, view.layout, view.residence, view.descriptor.flags = copy.part.data, NULL, NULL, 0
+    view.data, view.layout, view.mem_info, view.descriptor.flags = copy.view.data, NULL, NULL, 0
     return copy
 
 
 # Reductions
 
-cdef inline object describe_first(Part* view, MessageSpec* message, owner, int64_t count):
+cdef inline object describe_first(BufferView* view, MessageSpec* message, owner, int64_t count):
     """Describe the first items of a buffer argument, and return all that the view needs."""
     kept = describe_items(view, message, owner, 0, count)
     return owner if kept is None else (owner, kept)
@@ -410,4 +410,4 @@ cdef object combine_packed(ParsedCall call, int64_t count, list operands):
                 constants.ERR_NOT_SAME,
                 f"{call.name}: rank {rank} passed {packed.nbytes} bytes where this one expects "
                 f"{count * typemap.size}; every rank must pass the same count and datatype")
-    return ops.fold_packed(call.op, typemap, count, operands)
+    return ops.reduce_packed(call.op, typemap, count, operands)

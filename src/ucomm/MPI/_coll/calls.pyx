@@ -13,7 +13,7 @@ from ucomm.MPI._base.comm_state cimport state_of
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._coll.args cimport ParsedCall, init_task, parse_call
 from ucomm.MPI._datatype.msgbuffer cimport renew
-from ucomm.MPI._p2p.requests cimport Starter, pending, persistent
+from ucomm.MPI._p2p.requests cimport PersistentOp, pending, persistent
 
 from ucomm.collectives.base.signature import KIND_NAMES
 from ucomm.errors import Error
@@ -62,7 +62,7 @@ def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None,
 
 @cython.final
 @cython.internal
-cdef class PersistentCollective(Starter):
+cdef class PersistentCollective(PersistentOp):
     """The state of a persistent request: arguments that were parsed once."""
 
     cdef ParsedCall call

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ucomm.core.datatype import layout
-from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, fold_buffers
+from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, reduce_buffers
 from ucomm.MPI._base.constants import ERR_OP
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._base.handles import Handle
@@ -58,7 +58,7 @@ class Op(Handle):
             raise ValueError("Reduce_local: the two buffers have different datatypes")
         require_suitable(state, left.typemap)
         operands = [np.array(left.pack()), np.array(right.pack())]
-        right.unpack(fold_packed(state, left.typemap, left.count, operands))
+        right.unpack(reduce_packed(state, left.typemap, left.count, operands))
 
     is_commutative = property(Is_commutative)
 
@@ -83,7 +83,7 @@ class Op(Handle):
 def require_suitable(state: OpState, typemap: TypeMap) -> None:
     """Raise ERR_OP unless the operation is defined on the datatype."""
     if state.code >= 0:
-        suits = state.engine_folds(typemap)
+        suits = state.has_kernel(typemap)
     else:
         suits = not state.name.endswith("LOC") or bool(typemap.base and typemap.base.members)
     if not suits and typemap.size:
@@ -92,7 +92,9 @@ def require_suitable(state: OpState, typemap: TypeMap) -> None:
         raise failure(ERR_OP, f"MPI.{state.name} is not defined on {kind}; use {remedy}")
 
 
-def fold_packed(state: OpState, typemap: TypeMap, count: int, operands: Sequence[Packed]) -> Packed:
+def reduce_packed(
+    state: OpState, typemap: TypeMap, count: int, operands: Sequence[Packed]
+) -> Packed:
     """Reduce packed items in the order given. Operands may be overwritten, and one returned."""
     if len(operands) == 1 or not operands[0].size or state.name == "NO_OP":
         return operands[0]
@@ -101,7 +103,7 @@ def fold_packed(state: OpState, typemap: TypeMap, count: int, operands: Sequence
     require_suitable(state, typemap)
     if state.code >= 0:
         views = [operand.data for operand in operands]
-        fold_buffers(OP_NAMES[state.code], DTYPE_NAMES[typemap.dtype], views[0], views)
+        reduce_buffers(OP_NAMES[state.code], DTYPE_NAMES[typemap.dtype], views[0], views)
         return operands[0]
     if state.name:
         return _reduce_pairs(np.greater if state.name == "MAXLOC" else np.less, typemap, operands)

@@ -13,7 +13,7 @@ from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.tasks.composite cimport start
 from ucomm.collectives.tasks.request cimport Exchange, incoming, set_outgoing
 from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.datatype.view cimport Part, copy_part, make_room
+from ucomm.core.datatype.view cimport BufferView, alloc_recv_buffer, copy_data
 from ucomm.core.worker.request cimport NEVER
 from ucomm.MPI._base.comm_state cimport CommState, open_blocks, require_root, state_of
 from ucomm.MPI._base.handles cimport Handle
@@ -37,10 +37,10 @@ cdef class PickleExchange(Exchange):
 
     cdef list arrived  # the first objects, while it is being finalized
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef int kind = self.task.signature.kind
         cdef list arrived = self.arrived or []
-        cdef Part* block
+        cdef BufferView* block
         cdef int index
         self.raise_failure()
         self.arrived = arrived
@@ -68,7 +68,7 @@ cdef object send_and_wait(Exchange request, objects, bint one_for_all):
         if payload is None or not one_for_all:
             payload = pickled(objects if one_for_all else objects[index], False)
             request.keep(payload)
-        set_outgoing(request, index, &payload.part)
+        set_outgoing(request, index, &payload.view)
     if request.family != BCAST:
         return start(request).run(NEVER)
     return start(sized_bcast(request)).run(NEVER)
@@ -77,11 +77,11 @@ cdef object send_and_wait(Exchange request, objects, bint one_for_all):
 cdef object copy_of(Buffer payload):
     """Unpickle what this rank has pickled itself, as the root of a broadcast does."""
     cdef Buffer copy = Buffer.__new__(Buffer)
-    if not make_room(&copy.part, &payload.part.descriptor):
+    if not alloc_recv_buffer(&copy.view, &payload.view.descriptor):
         raise MemoryError()
     with nogil:
-        copy_part(&copy.part, &payload.part)
-    return unpickled(&copy.part, None)
+        copy_data(&copy.view, &payload.view)
+    return unpickled(&copy.view, None)
 
 
 cdef object exchange(Handle comm, int kind, objects, int root=0):
@@ -99,7 +99,7 @@ cdef object exchange(Handle comm, int kind, objects, int root=0):
         raise report(comm, error)
 
 
-cdef object load_copy(Part* block, destination):
+cdef object load_copy(BufferView* block, destination):
     return unpickled(block, destination, True)
 
 

@@ -21,7 +21,7 @@ from ucomm.MPI._base.attributes import Attributes, Named, copy_attributes, delet
 from ucomm.MPI._base.comm_state import CommState, collective
 from ucomm.MPI._base.constants import ERR_ARG, ERR_COMM, ERR_REVOKED, ERR_TOPOLOGY, UNDEFINED
 from ucomm.MPI._base.errhandlers import Errhandler, ErrorHandling, reported
-from ucomm.MPI._base.errors import failure, whole_number
+from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
 from ucomm.MPI._base.world import SELF, WORLD, require_usable
 from ucomm.MPI._coll.persistent import (
@@ -221,7 +221,7 @@ class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Name
     @reported
     def Split(self, color: int = 0, key: int = 0) -> Any:
         """Return a communicator of the ranks with this color, by key; COMM_NULL for UNDEFINED."""
-        color, key = whole_number(color), whole_number(key)
+        color, key = as_int(color), as_int(key)
         if color < 0 and color != UNDEFINED:
             raise failure(ERR_ARG, f"Split: the color is {color}, but cannot be negative")
         state = self._unrevoked("Split")
@@ -231,7 +231,7 @@ class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Name
     @reported
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
         """Return a communicator of the ranks on this host; no finer resource is known."""
-        state, key = self._unrevoked("Split_type"), whole_number(key)
+        state, key = self._unrevoked("Split_type"), as_int(key)
         color = create.color_of_type(state.team, split_type, info)
         return self._child(create.split(state, color, key))
 
@@ -284,7 +284,7 @@ class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Name
 
     def Agree(self, flag: int) -> int:
         """Return the bitwise and of the surviving ranks' flags; all get the same."""
-        value = np.array([whole_number(flag)], np.intc)
+        value = np.array([as_int(flag)], np.intc)
         Comm.Iagree(self, value).Wait()
         return int(value[0])
 
@@ -343,7 +343,7 @@ class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Name
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         """End every process of the job, with the low 8 bits of the code as the exit status."""
-        code = whole_number(errorcode)
+        code = as_int(errorcode)
         team_calls.abort(self._usable("Abort").team, code % 256 or int(bool(code)))
 
 
@@ -359,7 +359,7 @@ class Intracomm(Comm, PersistentScans, ObjectScans):
     @reported
     def Create_group(self, group: Group, tag: int = 0) -> "Intracomm":
         """Like ``Create``, but only the group's members call it."""
-        call, key = "Create_group", f"group {whole_number(tag)}"
+        call, key = "Create_group", f"group {as_int(tag)}"
         return self._child_as(
             Intracomm, create.create_group(call, self._unrevoked(call), group, key)
         )
@@ -459,7 +459,7 @@ class Intracomm(Comm, PersistentScans, ObjectScans):
 
         The two leaders talk through ``peer_comm``, where the other is ``remote_leader``.
         """
-        call, tag = "Create_intercomm", whole_number(tag)
+        call, tag = "Create_intercomm", as_int(tag)
 
         def exchange(message: Any) -> Any:
             Intracomm._state_of(peer_comm, call)
@@ -670,7 +670,7 @@ class Cartcomm(Topocomm):
     @reported
     def Get_coords(self, rank: int) -> list[int]:
         """Return a rank's position."""
-        topology, rank = self._topo("Get_coords"), whole_number(rank)
+        topology, rank = self._topo("Get_coords"), as_int(rank)
         require_ranks([rank], len(topology.ranks))
         return [int(coord) for coord in np.unravel_index(rank, topology.grid.dims)]
 
@@ -680,7 +680,7 @@ class Cartcomm(Topocomm):
         grid: Grid = self._topo("Shift").grid
         if not 0 <= direction < len(grid.dims):
             raise failure(ERR_ARG, f"Shift: a grid of {grid.dims} has no axis {direction}")
-        source, dest = with_proc_null(grid.shift(int(direction), whole_number(disp)))
+        source, dest = with_proc_null(grid.shift(int(direction), as_int(disp)))
         return source, dest
 
     @collective
@@ -711,7 +711,7 @@ class Graphcomm(Topocomm):
     @reported
     def Get_neighbors(self, rank: int) -> list[int]:
         """Return a rank's neighbours."""
-        graph, rank = self._topo("Get_neighbors"), whole_number(rank)
+        graph, rank = self._topo("Get_neighbors"), as_int(rank)
         require_ranks([rank], len(graph.ranks))
         return list(graph.adjacency[rank])
 

@@ -25,9 +25,13 @@ def adopt_subset(new: CommState, old: CommState, team: Team) -> None:
     """Give ``new`` a team of ranks of ``old``. Those of an intercommunicator keep their groups."""
     if old.local_ranks is None or old.remote_ranks is None:
         return new.adopt(team)
-    ranks = {peer: rank for rank, peer in enumerate(team.slots)}
+    ranks = {peer: rank for rank, peer in enumerate(team.peer_indexes)}
     local, remote = (
-        [ranks[old.team.slots[rank]] for rank in group if old.team.slots[rank] in ranks]
+        [
+            ranks[old.team.peer_indexes[rank]]
+            for rank in group
+            if old.team.peer_indexes[rank] in ranks
+        ]
         for group in (old.local_ranks, old.remote_ranks)
     )
     return new.adopt(team, local, remote)

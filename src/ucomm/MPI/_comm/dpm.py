@@ -17,7 +17,7 @@ from ucomm.errors import Error
 from ucomm.MPI._base import constants, errors
 from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.constants import ERR_NAME, ERR_PORT, ERR_SERVICE, ERR_SPAWN, SUCCESS
-from ucomm.MPI._base.errors import failure, text_of, whole_number
+from ucomm.MPI._base.errors import as_int, failure, text_of
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
 from ucomm.runtime.init import world_team
 
@@ -30,7 +30,7 @@ Path: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
 
 def leader_argument(call: str, state: CommState, name: str, value: object) -> int:
     """Return the argument that names a root or a leader, which must be one of the ranks."""
-    rank = whole_number(value)
+    rank = as_int(value)
     if not 0 <= rank < state.size:
         raise failure(
             constants.ERR_ROOT if name == "root" else constants.ERR_RANK,
@@ -52,7 +52,7 @@ def join(state: CommState, fd: int) -> CommState:
     from ucomm.runtime.dpm import connect
 
     with _failing_as(constants.ERR_OTHER, f"Join through descriptor {fd}"):
-        return CommState(*connect.join(state.team, whole_number(fd)))
+        return CommState(*connect.join(state.team, as_int(fd)))
 
 
 def comm_accept(state: CommState, port_name: str, info: Info, root: int) -> CommState:
@@ -154,7 +154,7 @@ def _job_spec(call: str, commands: Any, args: Any, maxprocs: Any, infos: Any) ->
             raise ValueError(f"{call}: the command or its info holds a null character")
         if "path" in hints:
             settings.setdefault("PATH", os.pathsep.join([hints["path"], *os.get_exec_path()]))
-        size = 1 if size is None else whole_number(size)
+        size = 1 if size is None else as_int(size)
         if size < 1 or spec.size + size > MAX_RANKS:
             text = f"{call}: maxprocs is {size}, but a job has from 1 to {MAX_RANKS} processes"
             raise failure(constants.ERR_ARG, text)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.constants import ERR_ARG, ERR_RANK, PROC_NULL, UNDEFINED
-from ucomm.MPI._base.errors import failure, not_implemented, whole_number
+from ucomm.MPI._base.errors import as_int, failure, not_implemented
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._base.world import WORLD, require_usable
 from ucomm.runtime.comm_create import group_of
@@ -136,7 +136,7 @@ def _checked(call: str, members: NativeGroup, ranks: Iterable[int]) -> list[int]
 def _expand(call: str, ranges: Sequence[tuple[int, int, int]]) -> Iterable[int]:
     """Yield the ranks of ``(first, last, stride)`` ranges."""
     for steps in ranges:
-        first, last, stride = map(whole_number, steps)
+        first, last, stride = map(as_int, steps)
         if stride == 0 or (last - first) * stride < 0:
             raise failure(ERR_ARG, f"{call}: steps of {stride} do not lead from {first} to {last}")
         yield from range(first, last + (1 if stride > 0 else -1), stride)

@@ -17,7 +17,7 @@ from ucomm.MPI._base.constants import (
     UNWEIGHTED,
     WEIGHTS_EMPTY,
 )
-from ucomm.MPI._base.errors import failure, whole_number
+from ucomm.MPI._base.errors import as_int, failure
 from ucomm.runtime import team_calls
 from ucomm.runtime.cart import Grid
 from ucomm.runtime.topology import CartTopo, DistGraphTopo, Ends, Topo, require_same
@@ -113,7 +113,7 @@ def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
     """Return ``dims`` with its zeros filled in evenly; a number stands for so many zeros."""
     wanted = integers(dims) if np.iterable(dims) else [0] * operator.index(dims)
     try:
-        return list(Grid(whole_number(nnodes), 0, wanted, False).dims)
+        return list(Grid(as_int(nnodes), 0, wanted, False).dims)
     except ValueError as error:
         raise failure(ERR_DIMS, str(error).replace("cart:", "Compute_dims:")) from None
 

@@ -19,7 +19,7 @@ from ucomm.MPI._datatype.exporters cimport Export, is_exporter, read_export
 import numpy as np
 
 from ucomm.core.arrays.version_counters import increment_version
-from ucomm.MPI._base.errors import whole_number
+from ucomm.MPI._base.errors import as_int
 
 
 @cython.final
@@ -38,7 +38,7 @@ cdef class buffer:
     @staticmethod
     def allocate(nbytes, bint clear=False):
         """Return a buffer of new memory, filled with zeros if ``clear``."""
-        nbytes = whole_number(nbytes)
+        nbytes = as_int(nbytes)
         if nbytes < 0:
             raise ValueError(f"allocate: nbytes is {nbytes}, but cannot be negative")
         return buffer((np.zeros if clear else np.empty)(nbytes, np.uint8))
@@ -149,7 +149,7 @@ cdef class ExportingHandle(Handle):
 
 @cython.final
 @cython.internal
-cdef class Pin:
+cdef class BufferHold:
     cdef Py_buffer view
 
     def __dealloc__(self):
@@ -166,7 +166,7 @@ cpdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly
 
 cdef borrow(buffer self, obj, bint writable):
     cdef Export export
-    cdef Pin pin = pin_of(obj, writable)
+    cdef BufferHold pin = pin_of(obj, writable)
     if pin is not None:
         self.view.buf, self.view.len = pin.view.buf, pin.view.len
         self.view.readonly, self.keeper = pin.view.readonly, pin
@@ -177,9 +177,9 @@ cdef borrow(buffer self, obj, bint writable):
     self.obj = obj
 
 
-cdef Pin pin_of(obj, bint writable):
+cdef BufferHold pin_of(obj, bint writable):
     """The object's memory by the buffer protocol; None where another protocol is the way."""
-    cdef Pin pin = Pin.__new__(Pin)
+    cdef BufferHold pin = BufferHold.__new__(BufferHold)
     try:
         PyObject_GetBuffer(obj, &pin.view, PyBUF_ANY_CONTIGUOUS | (writable and PyBUF_WRITABLE))
     except ValueError as error:  # NumPy's way to refuse
@@ -193,11 +193,11 @@ cdef Pin pin_of(obj, bint writable):
 
 
 cdef buffer cut(buffer self, Py_ssize_t start, Py_ssize_t stop):
-    cdef buffer part = buffer_over(
+    cdef buffer view = buffer_over(
         self.obj, <size_t>self.view.buf + start, stop - start, self.view.readonly
     )
-    part.keeper, part.on_device = self.keeper, self.on_device
-    return part
+    view.keeper, view.on_device = self.keeper, self.on_device
+    return view
 
 
 cdef unsigned char* host_bytes(buffer self) except? NULL:

@@ -12,7 +12,7 @@ import numpy as np
 from ucomm.core.datatype import layout
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.attributes import copy_attributes, delete_attributes
-from ucomm.MPI._base.errors import failure, whole_number
+from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._datatype import layouts
 
 cdef set SEQUENCES = {
@@ -83,7 +83,7 @@ cdef object parse_argument(str combiner, str name, value):
         if name in SEQUENCES:
             items = value.tolist() if isinstance(value, np.ndarray) else value
             return [PyNumber_Index(item) for item in items]
-        parsed = value if type(value) is int else whole_number(value)
+        parsed = value if type(value) is int else as_int(value)
     except TypeError:
         expected = "a sequence of integers" if name in SEQUENCES else "an integer"
         raise TypeError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.constants import ERR_ARG, ORDER_C, UNDEFINED
-from ucomm.MPI._base.errors import failure, whole_number
+from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._datatype.contents import DatatypeBase, TypeContents, derive
 from ucomm.MPI._datatype.predefined import BASIC_TYPES, PAIRS, TYPEMAPS, add_basic_like
@@ -112,22 +112,22 @@ class Constructors(DatatypeBase):
     @classmethod
     def Create_f90_integer(cls, r: int) -> Self:
         """Return the type of Fortran's smallest integer with ``r`` decimal digits."""
-        return cls._of(_fortran_type("F90_INTEGER", r=whole_number(r)))
+        return cls._of(_fortran_type("F90_INTEGER", r=as_int(r)))
 
     @classmethod
     def Create_f90_real(cls, p: int, r: int) -> Self:
         """Return the type of Fortran's smallest real with precision ``p`` and range ``r``."""
-        return cls._of(_fortran_type("F90_REAL", p=whole_number(p), r=whole_number(r)))
+        return cls._of(_fortran_type("F90_REAL", p=as_int(p), r=as_int(r)))
 
     @classmethod
     def Create_f90_complex(cls, p: int, r: int) -> Self:
         """Return the type of Fortran's smallest complex with precision ``p`` and range ``r``."""
-        return cls._of(_fortran_type("F90_COMPLEX", p=whole_number(p), r=whole_number(r)))
+        return cls._of(_fortran_type("F90_COMPLEX", p=as_int(p), r=as_int(r)))
 
     @classmethod
     def Match_size(cls, typeclass: int, size: int) -> Self:
         """Return the Fortran type of a class, such as TYPECLASS_REAL, that has ``size`` bytes."""
-        typemap = TYPEMAPS.get(f"{_TYPE_CLASSES.get(typeclass)}{whole_number(size)}")
+        typemap = TYPEMAPS.get(f"{_TYPE_CLASSES.get(typeclass)}{as_int(size)}")
         if typemap is None:
             raise failure(ERR_ARG, f"Match_size: class {typeclass} has no type of {size} bytes")
         return cls._of(typemap)

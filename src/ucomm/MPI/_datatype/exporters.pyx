@@ -54,11 +54,11 @@ cdef Export read_export(obj, bint writable):
     if isinstance(obj, (BufferRegion, *host_arrays.tensor_types())):
         parsed = as_buffer(plain_view(obj))  # which knows these libraries' streams
     if parsed is not None:
-        view, export.is_bfloat16 = parsed.array, parsed.part.descriptor.dtype == reduction.BFLOAT16
+        view, export.is_bfloat16 = parsed.array, parsed.view.descriptor.dtype == reduction.BFLOAT16
         require_usable(view, obj, writable)
         if writable and host_arrays.form_of(obj) == host_arrays.Form.JAX:
             raise BufferError("a JAX array is read-only, but the call would write to it")
-        export.owner, export.claims_device = parsed, parsed.resident is not None
+        export.owner, export.claims_device = parsed, parsed.device_buffer is not None
     else:
         by_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
         view, export.is_bfloat16, export.claims_device, stream = (
@@ -69,7 +69,7 @@ cdef Export read_export(obj, bint writable):
             parsed = as_buffer(
                 DeviceBytes(<size_t>view.data, cnp.PyArray_NBYTES(view), stream, view))
     export.view = view
-    export.device = None if parsed is None or parsed.resident is None else parsed
+    export.device = None if parsed is None or parsed.device_buffer is None else parsed
     return export
 
 

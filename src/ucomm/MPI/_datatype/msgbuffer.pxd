@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.buffer cimport Buffer, is_plain
 from ucomm.core.datatype.reduction cimport UINT8
-from ucomm.core.datatype.view cimport AS_NUMPY, TAKES_BYTES, Descriptor, Part, describe_bytes
+from ucomm.core.datatype.view cimport AS_NUMPY, TAKES_BYTES, BufferView, Descriptor, describe_bytes
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 
@@ -54,13 +54,13 @@ cdef MessageOwner full_owner(owner)
 cdef bint renew(owner) except -1
 cdef int clip_count(MessageSpec* message, owner) except -1
 cdef object finish_description(
-    Part* part, const MessageSpec* message, owner, int64_t count, TypeMap typemap)
-cdef Buffer items_buffer(const Part* part, owner)
+    BufferView* view, const MessageSpec* message, owner, int64_t count, TypeMap typemap)
+cdef Buffer items_buffer(const BufferView* view, owner)
 cdef object pack_items(MessageSpec* message, owner)
 cdef int unpack_items(MessageSpec* message, owner, packed) except -1
 cdef bint types_clash(int expected, const Descriptor* arrived) noexcept
-cdef object packed_copy(const Part* part)
-cdef int copy_packed(Part* target, const Part* source) except -1
+cdef object packed_copy(const BufferView* view)
+cdef int copy_packed(BufferView* target, const BufferView* source) except -1
 
 
 cdef inline VectorBlock* blocks_of(MessageSpec* message) noexcept:
@@ -73,48 +73,48 @@ cdef inline void set_bounds(MessageSpec* message, void* low, int64_t nbytes) noe
 
 
 cdef inline void describe_run(
-        Part* part, char* data, int64_t nbytes, int64_t elements, int dtype) noexcept:
-    describe_bytes(part, data, nbytes)
-    part.takes = TAKES_BYTES
-    part.descriptor.form = AS_NUMPY
-    part.descriptor.dtype = dtype
-    part.descriptor.ndim = 1
-    part.descriptor.shape[0] = elements
+        BufferView* view, char* data, int64_t nbytes, int64_t elements, int dtype) noexcept:
+    describe_bytes(view, data, nbytes)
+    view.takes = TAKES_BYTES
+    view.descriptor.form = AS_NUMPY
+    view.descriptor.dtype = dtype
+    view.descriptor.ndim = 1
+    view.descriptor.shape[0] = elements
 
 
 cdef inline bint describe_dense(
-        Part* part, char* data, int64_t count, PyObject* typemap) noexcept:
+        BufferView* view, char* data, int64_t count, PyObject* typemap) noexcept:
     """Describe items as if they had no gaps. False if their size overflows."""
     cdef int64_t nbytes
     cdef bint overflows = product_overflows(count, (<TypeMap>typemap).size, &nbytes)
     if (<TypeMap>typemap).dtype < 0:
-        describe_run(part, data, nbytes, nbytes, UINT8)
+        describe_run(view, data, nbytes, nbytes, UINT8)
     else:
         describe_run(
-            part, data, nbytes, count * (<TypeMap>typemap).elements, (<TypeMap>typemap).dtype)
+            view, data, nbytes, count * (<TypeMap>typemap).elements, (<TypeMap>typemap).dtype)
     return not overflows
 
 
-cdef inline object describe_at(
-        Part* part, MessageSpec* message, owner, int64_t offset, int64_t count, PyObject* typemap):
+cdef inline object describe_at(BufferView* view, MessageSpec* message, owner, int64_t offset,
+                               int64_t count, PyObject* typemap):
     """Describe items from a byte offset on. Returns None, or one more object to keep."""
     cdef char* data = message.base + offset
-    if (describe_dense(part, data, count, typemap) and (<TypeMap>typemap).dense and is_plain(owner)
-            and message.low <= data and part.descriptor.nbytes <= message.high - data):
+    if (describe_dense(view, data, count, typemap) and (<TypeMap>typemap).dense and is_plain(owner)
+            and message.low <= data and view.descriptor.nbytes <= message.high - data):
         return None
-    return finish_description(part, message, owner, count, <TypeMap>typemap)
+    return finish_description(view, message, owner, count, <TypeMap>typemap)
 
 
 cdef inline object describe_items(
-        Part* part, MessageSpec* message, owner, int64_t first, int64_t count):
+        BufferView* view, MessageSpec* message, owner, int64_t first, int64_t count):
     """Describe ``count`` items from ``first`` on. Returns None, or one more object to keep."""
     return describe_at(
-        part, message, owner, first * (<TypeMap>message.typemap).extent, count, message.typemap)
+        view, message, owner, first * (<TypeMap>message.typemap).extent, count, message.typemap)
 
 
-cdef inline object describe_block(Part* part, MessageSpec* message, owner, int index):
+cdef inline object describe_block(BufferView* view, MessageSpec* message, owner, int index):
     """Describe one rank's block. Returns None, or one more object to keep."""
     if not message.is_vector:
-        return describe_items(part, message, owner, index * message.count, message.count)
+        return describe_items(view, message, owner, index * message.count, message.count)
     cdef VectorBlock* block = blocks_of(message) + index
-    return describe_at(part, message, owner, block.offset, block.count, block.typemap)
+    return describe_at(view, message, owner, block.offset, block.count, block.typemap)

@@ -20,7 +20,7 @@ from ucomm.core.buffers.buffer cimport (
 from ucomm.core.datatype cimport reduction
 from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.view cimport (
-    AS_OBJECT, Descriptor, Part, copy_part, describe_bytes, first_byte)
+    AS_OBJECT, BufferView, Descriptor, copy_data, describe_bytes, first_byte)
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer, exporter_of
 from ucomm.MPI._datatype.exporters cimport (
@@ -214,25 +214,25 @@ cdef object open_export(MessageSpec* message, MessageOwner owner, obj):
 # Describing items
 
 cdef object finish_description(
-        Part* part, const MessageSpec* message, owner, int64_t count, TypeMap typemap):
+        BufferView* view, const MessageSpec* message, owner, int64_t count, TypeMap typemap):
     """Add what ``describe_at`` leaves out: a layout, a check of the bounds, a device."""
     cdef Layout layout = None
     if <double>count * typemap.size > 4e18:
         raise failure(constants.ERR_COUNT, f"{count} items are more than any memory holds")
-    if part.descriptor.nbytes == 0:
+    if view.descriptor.nbytes == 0:
         return None
     if not typemap.dense:
         layout = typemap.layout if count == 1 else layouts.contiguous(count, typemap.layout)
-        part.layout = layout.node
+        view.layout = layout.node
     cdef int64_t last = (count - 1) * typemap.extent
-    cdef char* low = part.data + typemap.true_low + min(last, 0)
-    cdef char* high = part.data + typemap.true_high + max(last, 0)
+    cdef char* low = view.data + typemap.true_low + min(last, 0)
+    cdef char* high = view.data + typemap.true_high + max(last, 0)
     if low < message.low or high > message.high:
         require_allocated(message, owner, low, high, count, typemap)
     if is_plain(owner) or (
             (<MessageOwner>owner).device is None and not (<MessageOwner>owner).is_absolute):
         return layout
-    return place_on_device((<MessageOwner>owner).device, part, layout)
+    return place_on_device((<MessageOwner>owner).device, view, layout)
 
 
 cdef int clip_count(MessageSpec* message, owner) except -1:
@@ -246,13 +246,13 @@ cdef int clip_count(MessageSpec* message, owner) except -1:
     return 0
 
 
-cdef Buffer items_buffer(const Part* part, owner):
+cdef Buffer items_buffer(const BufferView* view, owner):
     """Return a ``Buffer`` that holds a description of items, and keeps their owner alive."""
     cdef Buffer items = Buffer.__new__(Buffer)
-    items.part = part[0]
+    items.view = view[0]
     items.source = owner
-    if part.residence != NULL:
-        items.resident = <object>part.residence.owner
+    if view.mem_info != NULL:
+        items.device_buffer = <object>view.mem_info.owner
     return items
 
 
@@ -300,83 +300,83 @@ cdef int require_allocated(const MessageSpec* message, owner, char* low, char* h
     return 0
 
 
-cdef object place_on_device(Buffer device, Part* part, Layout layout):
+cdef object place_on_device(Buffer device, BufferView* view, Layout layout):
     """Give a part its device memory, if it has any, and return what must be kept for that.
 
     A kernel walks a regular layout. An irregular one, or one of addresses, goes run by run.
     """
     cdef Buffer piece
     cdef int64_t done = 0
-    loops, blocks = (0, 0) if part.layout == NULL else layout.structure
+    loops, blocks = (0, 0) if view.layout == NULL else layout.structure
     if device is not None and blocks == 0 and loops <= DEVICE_LOOPS:
-        part.residence = device.part.residence
-        part.descriptor.flags = device.part.descriptor.flags
+        view.mem_info = device.view.mem_info
+        view.descriptor.flags = device.view.descriptor.flags
         return layout, device
     pieces = []
-    while done < part.descriptor.nbytes:
-        start, length = (0, part.descriptor.nbytes) if layout is None else layout.run_at(done)
-        address = <size_t>(part.data + <int64_t>start)
+    while done < view.descriptor.nbytes:
+        start, length = (0, view.descriptor.nbytes) if layout is None else layout.run_at(done)
+        address = <size_t>(view.data + <int64_t>start)
         done += length
         if device is None and not is_device_address(address):
-            if not pieces and not any_on_device(part, layout):
+            if not pieces and not any_on_device(view, layout):
                 return layout
             piece = Buffer.__new__(Buffer)
         elif device is None:
             piece = as_buffer(DeviceBytes(address, length, 1, None))
         else:
             piece = Buffer.__new__(Buffer)
-            piece.resident = device.resident
+            piece.device_buffer = device.device_buffer
         if piece.array is None:
-            describe_run(&piece.part, <char*><size_t>address, length, length, reduction.UINT8)
+            describe_run(&piece.view, <char*><size_t>address, length, length, reduction.UINT8)
             if device is not None:
-                piece.part.residence = device.part.residence
-                piece.part.descriptor.flags = device.part.descriptor.flags
+                piece.view.mem_info = device.view.mem_info
+                piece.view.descriptor.flags = device.view.descriptor.flags
         pieces.append(piece)
     piece = pieces[0] if len(pieces) == 1 else device_buffers().fuse(pieces)
-    part.data = first_byte(part)  # which tells it from other parts made of pieces
-    part.layout = NULL
-    part.residence = piece.part.residence
-    part.descriptor.flags = piece.part.descriptor.flags
+    view.data = first_byte(view)  # which tells it from other parts made of pieces
+    view.layout = NULL
+    view.mem_info = piece.view.mem_info
+    view.descriptor.flags = piece.view.descriptor.flags
     return piece
 
 
-cdef bint any_on_device(const Part* part, Layout layout) except -1:
+cdef bint any_on_device(const BufferView* view, Layout layout) except -1:
     """Whether the last byte is on a device. As in MPI libraries, only both ends are looked at."""
     return layout is not None and is_device_address(
-        <size_t>(part.data + <int64_t>layout.run_at(part.descriptor.nbytes - 1)[0]))
+        <size_t>(view.data + <int64_t>layout.run_at(view.descriptor.nbytes - 1)[0]))
 
 
 # Packing
 
 cdef object pack_items(MessageSpec* message, owner):
     """Return the bytes of an argument's items, one after another, as a new array."""
-    cdef Part items
+    cdef BufferView items
     _kept = describe_items(&items, message, owner, 0, message.count)
     return packed_copy(&items)
 
 
 cdef int unpack_items(MessageSpec* message, owner, packed) except -1:
     """Fill an argument's first items from such bytes."""
-    cdef Part source, items
+    cdef BufferView source, items
     _kept = parse_buffer(&source, packed, None), describe_items(
         &items, message, owner, 0, message.count)
     source.descriptor.nbytes = min(source.descriptor.nbytes, items.descriptor.nbytes)
     return copy_packed(&items, &source)
 
 
-cdef object packed_copy(const Part* part):
-    cdef cnp.ndarray packed = np.empty(part.descriptor.nbytes, np.uint8)
-    cdef Part target
-    describe_bytes(&target, packed.data, part.descriptor.nbytes)
-    copy_packed(&target, part)
+cdef object packed_copy(const BufferView* view):
+    cdef cnp.ndarray packed = np.empty(view.descriptor.nbytes, np.uint8)
+    cdef BufferView target
+    describe_bytes(&target, packed.data, view.descriptor.nbytes)
+    copy_packed(&target, view)
     return packed
 
 
-cdef int copy_packed(Part* target, const Part* source) except -1:
+cdef int copy_packed(BufferView* target, const BufferView* source) except -1:
     cdef bint copied = True
     if source.descriptor.nbytes:
         with nogil:
-            copied = copy_part(target, source)
+            copied = copy_data(target, source)
     if not copied:
         raise device_error("copying a device array")
     return require_intact(target)

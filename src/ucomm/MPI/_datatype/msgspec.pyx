@@ -14,7 +14,7 @@ from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.stdint cimport int32_t, int64_t
 
 from ucomm.core.buffers.buffer cimport is_plain
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer
@@ -180,36 +180,37 @@ cdef int64_t items_in(const MessageSpec* message) except -1:
 
 # One count
 
-cdef object parse_send(Part* part, spec):
-    """Describe the buffer of a send in ``part``, and return its owner."""
+cdef object parse_send(BufferView* view, spec):
+    """Describe the buffer of a send in ``view``, and return its owner."""
     cdef MessageSpec message
-    return describe_whole(part, &message, spec, False, False)
+    return describe_whole(view, &message, spec, False, False)
 
 
-cdef object parse_receive(Part* part, spec):
-    """Describe the buffer of a receive in ``part``, and return its owner."""
+cdef object parse_receive(BufferView* view, spec):
+    """Describe the buffer of a receive in ``view``, and return its owner."""
     cdef MessageSpec message
-    return describe_whole(part, &message, spec, True, True)
+    return describe_whole(view, &message, spec, True, True)
 
 
-cdef object parse_whole(Part* part, MessageSpec* message, spec, bint writable):
-    """Parse an argument of one block, describe all of it in ``part``, and return its owner."""
-    return describe_whole(part, message, spec, writable, False)
+cdef object parse_whole(BufferView* view, MessageSpec* message, spec, bint writable):
+    """Parse an argument of one block, describe all of it in ``view``, and return its owner."""
+    return describe_whole(view, message, spec, writable, False)
 
 
 cdef inline object describe_whole(
-        Part* part, MessageSpec* message, spec, bint writable, bint clips):
+        BufferView* view, MessageSpec* message, spec, bint writable, bint clips):
     if open_array(message, spec, writable):
-        describe_dense(part, message.base, message.count, message.typemap)
+        describe_dense(view, message.base, message.count, message.typemap)
         return spec
-    return describe_fields(part, message, spec, writable, clips)
+    return describe_fields(view, message, spec, writable, clips)
 
 
-cdef object describe_fields(Part* part, MessageSpec* message, spec, bint writable, bint clips):
+cdef object describe_fields(BufferView* view, MessageSpec* message, spec, bint writable,
+                            bint clips):
     owner = read_fields(message, spec, writable, 1)
     if clips:
         clip_count(message, owner)
-    kept = describe_at(part, message, owner, 0, message.count, message.typemap)
+    kept = describe_at(view, message, owner, 0, message.count, message.typemap)
     return owner if kept is None else (owner, kept)
 
 

@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport (
     MessageSpec, copy_packed, describe_items, pack_items, unpack_items)
@@ -70,7 +70,7 @@ cdef Items bytes_at(str call, memory, int64_t position, nbytes, bint writable):
 
 
 cdef int copy_items(Items target, Items source) except -1:
-    cdef Part written, read
+    cdef BufferView written, read
     _kept = (describe_items(&written, &target.message, target.owner, 0, target.message.count),
              describe_items(&read, &source.message, source.owner, 0, source.message.count))
     return copy_packed(&written, &read)

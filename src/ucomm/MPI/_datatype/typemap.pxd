@@ -29,7 +29,7 @@ cdef class OpState:
     cdef readonly str name  # empty for a user's
     cdef readonly object function  # of two objects; a user's takes a datatype too
 
-    cpdef bint engine_folds(self, TypeMap typemap) except -1
+    cpdef bint has_kernel(self, TypeMap typemap) except -1
 
 
 cpdef TypeMap typemap_of(datatype, str call)

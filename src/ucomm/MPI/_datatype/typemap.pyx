@@ -75,7 +75,7 @@ cdef class OpState:
         self.name = name
         self.code = code
 
-    cpdef bint engine_folds(self, TypeMap typemap) except -1:
+    cpdef bint has_kernel(self, TypeMap typemap) except -1:
         """Whether the engine has a kernel for this operation on a datatype."""
         return op_suits(self.code, typemap.dtype)
 

@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ucomm.core.buffers.buffer cimport Buffer, runs_overlap
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.context_ids cimport probe_context
 from ucomm.core.worker.message_task cimport (
@@ -17,7 +17,7 @@ from ucomm.MPI._datatype.msgbuffer cimport (
     MessageSpec, clip_count, describe_items, renew, types_clash)
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_receive, parse_send
 from ucomm.MPI._p2p.pickling cimport pickled
-from ucomm.MPI._p2p.requests cimport Starter, let_others_run, pending, persistent
+from ucomm.MPI._p2p.requests cimport PersistentOp, let_others_run, pending, persistent
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.MPI._p2p.transfers cimport (
     BUFFERED, STANDARD, SYNCHRONOUS, SendMode, address_receive, address_send, copy_to_host,
@@ -51,24 +51,24 @@ cdef object finish(Native request, Handle comm, int flags, Status status):
         fill_status(status, request)
 
 
-cdef inline object parse_data(Part* part, data, int flags):
+cdef inline object parse_data(BufferView* view, data, int flags):
     """Describe what is to be sent, and return its owner."""
     if not flags & OBJECT:
-        return parse_send(part, data)
+        return parse_send(view, data)
     cdef Buffer payload = pickled(data, flags & IMMEDIATE)
-    part[0] = payload.part
+    view[0] = payload.view
     return payload
 
 
 cdef inline bint end_receive(CommState state, const MessageArgs* args, Status status) noexcept:
     """End a receive that has succeeded without a request. False if it needs one, to raise."""
     cdef MessageTask* task = args.posted
-    if args.part.descriptor.dtype != task.part.descriptor.dtype and types_clash(
-            args.part.descriptor.dtype, &task.part.descriptor):
+    if args.view.descriptor.dtype != task.view.descriptor.dtype and types_clash(
+            args.view.descriptor.dtype, &task.view.descriptor):
         return False
     if status is not None:
         set_status(status, state.group_ranks[task.transfer.rank], task.transfer.entry.key.tag,
-                   task.part.descriptor.nbytes)
+                   task.view.descriptor.nbytes)
     release_task(task)
     return True
 
@@ -81,7 +81,7 @@ cdef object send(Handle comm, str call, int flags, SendMode mode, data, int dest
         if dest == PROC_NULL:
             return finish(with_nobody(state), comm, flags, None)
         _owner = address_send(
-            &args, state, parse_data(&args.part, data, flags), dest, tag, mode, call)
+            &args, state, parse_data(&args.view, data, flags), dest, tag, mode, call)
         if not flags & IMMEDIATE and run_without_request(&args, NULL):
             release_task(args.posted)
             before_returning(state.team.worker)
@@ -98,7 +98,7 @@ cdef object receive(Handle comm, str call, int flags, buf, int source, int tag, 
         state = state_of(comm, call)
         if source == PROC_NULL:
             return finish(with_nobody(state), comm, flags, status)
-        owner = None if flags & OBJECT else parse_receive(&args.part, buf)
+        owner = None if flags & OBJECT else parse_receive(&args.view, buf)
         address_receive(&args, state, owner, source, tag, call)
         if not flags & IMMEDIATE and run_without_request(&args, NULL) and end_receive(
                 state, &args, status):
@@ -121,10 +121,10 @@ cdef object sendrecv(Handle comm, str call, int flags, data, int dest, int sendt
         return send(comm, call, flags, STANDARD, data, dest, sendtag)
     try:
         state = state_of(comm, call)
-        payload = parse_data(&outgoing.part, data, flags)
-        target = None if flags & OBJECT else parse_receive(&incoming.part, buf)
-        if target is not None and (data is buf or runs_overlap(&outgoing.part, &incoming.part)):
-            payload = copy_to_host(&outgoing.part)
+        payload = parse_data(&outgoing.view, data, flags)
+        target = None if flags & OBJECT else parse_receive(&incoming.view, buf)
+        if target is not None and (data is buf or runs_overlap(&outgoing.view, &incoming.view)):
+            payload = copy_to_host(&outgoing.view)
         address_receive(&incoming, state, target, source, recvtag, call)
         address_send(&outgoing, state, payload, dest, sendtag, STANDARD, call)
         if not flags & IMMEDIATE and run_without_request(&outgoing, &incoming) and end_receive(
@@ -146,7 +146,7 @@ cdef object probe_for(Handle comm, str call, bint blocks, kind, int source, int 
     cdef MessageArgs args
     cdef RecvRequest pattern
     cdef Found found
-    cdef Match match = Match.__new__(Match)
+    cdef MatchedMessage match = MatchedMessage.__new__(MatchedMessage)
     try:
         state = state_of(comm, call)
         if source == PROC_NULL:
@@ -174,22 +174,22 @@ cdef object probe_for(Handle comm, str call, bint blocks, kind, int source, int 
 
 @cython.final
 @cython.internal
-cdef class PersistentP2p(Starter):
+cdef class PersistentP2p(PersistentOp):
     """The state of a persistent send or receive, whose buffer is parsed only once."""
 
     cdef CommState state
     cdef MessageSpec message
     cdef object owner
-    cdef Part part
-    cdef object part_owner
+    cdef BufferView view
+    cdef object view_owner
     cdef bint is_receive
     cdef SendMode mode
     cdef int rank, tag
     cdef str call
 
     cdef int describe_buffer(self) except -1:
-        self.part_owner = self.owner, describe_items(
-            &self.part, &self.message, self.owner, 0, self.message.count)
+        self.view_owner = self.owner, describe_items(
+            &self.view, &self.message, self.owner, 0, self.message.count)
         return 0
 
     cdef Native begin(self):
@@ -198,12 +198,12 @@ cdef class PersistentP2p(Starter):
             return with_nobody(self.state)
         if renew(self.owner):
             self.describe_buffer()
-        args.part = self.part
+        args.view = self.view
         if self.is_receive:
-            address_receive(&args, self.state, self.part_owner, self.rank, self.tag, self.call)
+            address_receive(&args, self.state, self.view_owner, self.rank, self.tag, self.call)
             return post_requests(None, new_receive(self.state, &args, self.call))
         _owner = address_send(
-            &args, self.state, self.part_owner, self.rank, self.tag, self.mode, self.call)
+            &args, self.state, self.view_owner, self.rank, self.tag, self.mode, self.call)
         return start_send(self.state, &args, self.mode, self.call)
 
 
@@ -400,18 +400,18 @@ cdef class Messaging(Handle):
 
 @cython.final
 @cython.internal
-cdef class Match:
+cdef class MatchedMessage:
     cdef Handle comm
     cdef CommState state  # None once the message is received
     cdef int source
     cdef uint64_t context
 
 
-cdef Match NOBODY = Match()
+cdef MatchedMessage NOBODY = MatchedMessage()
 
 
 cdef object receive_matched(Handle message, str call, int flags, buf, Status status):
-    cdef Match match = message._live(call)
+    cdef MatchedMessage match = message._live(call)
     cdef MessageArgs args
     cdef RecvRequest request
     if match is NOBODY:
@@ -420,7 +420,7 @@ cdef object receive_matched(Handle message, str call, int flags, buf, Status sta
     if match.state is None:
         Message()._live(call)  # a copy of the handle has received it
     try:
-        owner = None if flags & OBJECT else parse_receive(&args.part, buf)
+        owner = None if flags & OBJECT else parse_receive(&args.view, buf)
         address_receive(&args, match.state, owner, match.source, ANY_TAG, call)
         args.context = match.context
         request = new_receive(match.state, &args, call)

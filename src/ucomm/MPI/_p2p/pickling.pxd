@@ -1,5 +1,5 @@
 from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 
 
 cdef class Pickle:
@@ -10,4 +10,4 @@ cdef class Pickle:
 
 
 cdef Buffer pickled(obj, bint snapshot)
-cdef object unpickled(Part* part, destination, bint keeps=*)
+cdef object unpickled(BufferView* view, destination, bint keeps=*)

@@ -6,7 +6,7 @@ from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.buffers.serialize cimport (
     Arrival, arrival_of, copy_payload, gather_pieces, take_payload)
 from ucomm.core.datatype.reduction cimport INT8, UINT8
-from ucomm.core.datatype.view cimport AS_OBJECT, Part, describe_bytes
+from ucomm.core.datatype.view cimport AS_OBJECT, BufferView, describe_bytes
 
 import os
 import pickle as standard
@@ -128,25 +128,25 @@ cdef Buffer pickled(obj, bint snapshot):
         data = DUMPS(obj, 5, buffer_callback=large)
     cdef bytes text = data if type(data) is bytes else bytes(memoryview(data))
     payload.source = text
-    describe_bytes(&payload.part, text, len(text))
-    payload.part.descriptor.form = AS_OBJECT
+    describe_bytes(&payload.view, text, len(text))
+    payload.view.descriptor.form = AS_OBJECT
     if large.views is not None:
         pieces = [np.array(view, copy=snapshot) for view in large.views]
         gather_pieces(payload, [np.frombuffer(text, np.uint8), *pieces])
     return payload
 
 
-cdef object unpickled(Part* part, destination, bint keeps=False):
+cdef object unpickled(BufferView* view, destination, bint keeps=False):
     """Return the object in a part that has arrived in new memory.
 
     Plain bytes are taken for a pickle. The part still has its data after an interrupt, or if it
     ``keeps`` it.
     """
-    cdef bint is_object = part.descriptor.form == AS_OBJECT
-    if part.descriptor.ndim != (not is_object) or part.residence != NULL or not (
-            is_object or part.descriptor.dtype in (INT8, UINT8)):
-        return copy_payload(part, destination) if keeps else take_payload(part, destination)
-    cdef Arrival arrival = arrival_of(part)
+    cdef bint is_object = view.descriptor.form == AS_OBJECT
+    if view.descriptor.ndim != (not is_object) or view.mem_info != NULL or not (
+            is_object or view.descriptor.dtype in (INT8, UINT8)):
+        return copy_payload(view, destination) if keeps else take_payload(view, destination)
+    cdef Arrival arrival = arrival_of(view)
     arrival.take_bytes()
     try:
         loaded = shared.loader(arrival.keeper) if arrival.keeper else None

@@ -7,12 +7,12 @@ cdef class Request(Handle):
     cdef object then  # gets the result, once
 
 
-cdef class Starter:
+cdef class PersistentOp:
     cdef Native active  # None between uses
 
     cdef Native begin(self)
 
 
 cdef Request pending(Native native, Handle comm)
-cdef Request persistent(Starter starter, Handle comm)
+cdef Request persistent(PersistentOp starter, Handle comm)
 cdef void let_others_run(Native request) noexcept

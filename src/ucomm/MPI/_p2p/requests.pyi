@@ -8,7 +8,7 @@ from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._p2p.status import Status
 
 @disjoint_base
-class Starter: ...
+class PersistentOp: ...
 
 @disjoint_base
 class Request(Handle):

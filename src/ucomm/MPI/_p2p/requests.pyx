@@ -6,10 +6,10 @@ from ucomm.core.sys.interrupts cimport is_interrupt, raise_postponed
 from ucomm.core.sys.system cimport sched_yield
 from ucomm.core.transport.engine cimport PENDING, is_pending
 from ucomm.core.worker.request cimport (
-    NEVER, UNSETTLED, Request as Native, before_returning, is_open)
+    NEVER, NOT_FINALIZED, Request as Native, before_returning, is_open)
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._p2p.status cimport Status
-from ucomm.MPI._p2p.transfers cimport Promise, check_revocation, fill_status
+from ucomm.MPI._p2p.transfers cimport UserRequest, check_revocation, fill_status
 
 from ucomm.core.worker.wait_any import await_any
 from ucomm.errors import Error
@@ -20,7 +20,7 @@ cdef object UNDEFINED = constants.UNDEFINED
 cdef bint has_numbered = False  # any request; until then there is no number to give up
 
 
-cdef class Starter:
+cdef class PersistentOp:
     """The state of a persistent request, which makes the engine's request at each ``Start``."""
 
     cdef Native begin(self):
@@ -35,7 +35,7 @@ cdef Request pending(Native native, Handle comm):
     return request
 
 
-cdef Request persistent(Starter starter, Handle comm):
+cdef Request persistent(PersistentOp starter, Handle comm):
     cdef Request request = Prequest.__new__(Prequest)
     request._state = starter
     request.comm = comm
@@ -45,17 +45,17 @@ cdef Request persistent(Starter starter, Handle comm):
 cdef inline Native active(Request request):
     """Return the engine's request; None for a null handle, or an inactive persistent one."""
     if not isinstance(request._state, Native) and request._state is not None:
-        return (<Starter>request._state).active
+        return (<PersistentOp>request._state).active
     return <Native>request._state
 
 
 cdef inline object callbacks_of(Native native):
-    return (<Promise>native).hooks if type(native) is Promise else None
+    return (<UserRequest>native).hooks if type(native) is UserRequest else None
 
 
 cdef void let_others_run(Native request) noexcept:
     """Yield the core after a poll in vain, since the awaited rank may be waiting for it."""
-    if request.worker.engine.crowded:
+    if request.worker.engine.oversubscribed:
         with nogil:
             sched_yield()
 
@@ -64,8 +64,8 @@ cdef inline int await_request(Request request, Native native) except -1:
     if native is None or not is_pending(native.operation):
         return 0
     try:
-        if native.lengthy or not spin_briefly(
-                native.worker.engine, &native.operation.outcome, PENDING):
+        if native.releases_gil or not spin_briefly(native.worker.engine, &native.operation.outcome,
+                                                   PENDING):
             native.await_outcome(NEVER)
     except Error as error:
         raise report(request.comm, error)
@@ -106,7 +106,7 @@ cdef inline object complete_active(Request request, Native native, Status status
             result = then(result)
         return result
     except BaseException as error:
-        if is_interrupt(error) and native is not None and native.settlement == UNSETTLED:
+        if is_interrupt(error) and native is not None and native.finalization == NOT_FINALIZED:
             deallocates, hooks = False, None  # the next wait gets the result
         if isinstance(error, Error):
             raise report(request.comm, error)
@@ -121,7 +121,7 @@ cdef inline object complete_active(Request request, Native native, Status status
             if native is request._state:
                 deallocate(request)
             else:
-                (<Starter>request._state).active = None
+                (<PersistentOp>request._state).active = None
         if hooks is not None:
             hooks.finish(Status() if status is None else status, deallocates)
 
@@ -141,12 +141,12 @@ cdef list listed(requests):
     return items
 
 
-cdef int settle_all(list requests) except -1:
+cdef int finalize_all(list requests) except -1:
     """Make all results first, so that an interrupt loses none of a request that has ended."""
     cdef Native native
     for request in requests:
         native = active(<Request>request)
-        if native is not None and native.settlement == UNSETTLED:
+        if native is not None and native.finalization == NOT_FINALIZED:
             try:
                 native.outcome()
             except BaseException as error:
@@ -161,7 +161,7 @@ cdef list complete_all(list requests, statuses, bint deallocates):
     cdef list results = []
     cdef list failures = []
     cdef Py_ssize_t index
-    settle_all(requests)
+    finalize_all(requests)
     if isinstance(statuses, list):
         statuses.extend([Status() for _ in range(len(requests) - len(statuses))])
     for index in range(len(requests)):
@@ -210,7 +210,7 @@ cdef list finished_among(list requests, bint blocks):
     cdef Request first = <Request>requests[indices[0]]
     has_finished(first)  # which drives the engine
     native = <Native>natives[indices[0]]
-    for index in indices if native.worker.engine.absences else ():
+    for index in indices if native.worker.engine.departures else ():
         has_finished(<Request>requests[index])
     done = [index for index in indices if not is_open(<Native>natives[index])]
     if done:
@@ -412,7 +412,7 @@ cdef class Prequest(Request):
     """A persistent request, which ``Start`` sets going as often as needed."""
 
     def __cinit__(self, request=None):
-        if self._state is not None and not isinstance(self._state, Starter):
+        if self._state is not None and not isinstance(self._state, PersistentOp):
             raise TypeError("expected a persistent request")
 
     def Start(self):
@@ -444,12 +444,13 @@ cdef class Prequest(Request):
 
 cdef int start(Request request) except -1:
     try:
-        if not isinstance(request._state, Starter):
+        if not isinstance(request._state, PersistentOp):
             raise errors.failure(constants.ERR_REQUEST, "Start: the request is not persistent")
         if active(request) is not None:
             raise errors.failure(
                 constants.ERR_REQUEST, "Start: the request is still active; wait for it first")
-        (<Starter>request._state).active = (<Starter>request._state).begin().release_to_caller()
+        (<PersistentOp>request._state).active = (
+            <PersistentOp>request._state).begin().release_to_caller()
     except Error as error:
         raise report(request.comm, error)
     return 0

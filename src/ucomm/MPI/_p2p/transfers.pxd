@@ -3,8 +3,8 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ucomm.core.datatype.view cimport Descriptor, Part
-from ucomm.core.transport.engine cimport Operation
+from ucomm.core.datatype.view cimport BufferView, Descriptor
+from ucomm.core.transport.engine cimport Completion
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
 from ucomm.core.worker.message_task cimport RECEIVE, SEND, SYNCHRONOUS_SEND, MessageArgs
 from ucomm.core.worker.request cimport Request
@@ -20,23 +20,23 @@ cdef enum SendMode:
 
 
 @cython.final
-cdef class Promise(Request):
-    cdef Operation state
+cdef class UserRequest(Request):
+    cdef Completion state
     cdef int source  # for the status
     cdef readonly object hooks
     cdef object value
 
 
-cpdef Promise promise(CommState state, hooks=*)
-cdef Promise with_nobody(CommState state)
-cdef object copy_to_host(Part* part)
+cpdef UserRequest promise(CommState state, hooks=*)
+cdef UserRequest with_nobody(CommState state)
+cdef object copy_to_host(BufferView* view)
 cdef int refuse_tag(int tag, str call) except -1
 cdef SendRequest new_send(CommState state, const MessageArgs* args, str call)
 cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call)
 cdef Request start_send(CommState state, const MessageArgs* args, SendMode mode, str call)
 cdef int check_revocation(Request request) except -1
 cdef object clash(str call, int source, int expected, const Descriptor* arrived)
-cdef object truncation(str call, int source, int64_t room, const Descriptor* arrived)
+cdef object truncation(str call, int source, int64_t capacity, const Descriptor* arrived)
 cdef void fill_status(Status status, Request request) noexcept
 
 
@@ -54,9 +54,9 @@ cdef inline object address_send(
         refuse_tag(tag, call)
     cdef int rank = team_rank(state, dest, call, "dest")
     # Small device arrays, and those for this rank, would not wait for their receive.
-    if mode == BUFFERED or (mode == SYNCHRONOUS and args.part.residence != NULL and (
-            args.part.descriptor.nbytes <= EAGER_LIMIT or dest == state.rank)):
-        owner = copy_to_host(&args.part)
+    if mode == BUFFERED or (mode == SYNCHRONOUS and args.view.mem_info != NULL
+                            and (args.view.descriptor.nbytes <= EAGER_LIMIT or dest == state.rank)):
+        owner = copy_to_host(&args.view)
     args.owner = <PyObject*>owner
     address_message(args, SYNCHRONOUS_SEND if mode == SYNCHRONOUS else SEND, state.team, rank, tag)
     return owner
@@ -69,6 +69,6 @@ cdef inline int address_receive(
     if tag < ANY_TAG:
         refuse_tag(tag, call)
     if owner is None:
-        memset(&args.part, 0, sizeof(Part))
+        memset(&args.view, 0, sizeof(BufferView))
     args.owner = NULL if owner is None else <PyObject*>owner
     return address_message(args, RECEIVE, state.team, rank, tag)

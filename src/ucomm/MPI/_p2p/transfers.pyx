@@ -6,12 +6,12 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.core.buffers.buffer cimport dtype_text, parse_buffer, require_intact
-from ucomm.core.datatype.view cimport TAKES_ANYTHING, Descriptor, Part, release_part
+from ucomm.core.datatype.view cimport TAKES_ANYTHING, BufferView, Descriptor, release_view
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport (
     ABANDONED, CANCELLED, DONE, PEER_LEFT, PENDING, complete, is_pending, lock, unlock_after_change)
 from ucomm.core.worker.message_task cimport MessageArgs, drop_owner, waits_for_receive
-from ucomm.core.worker.request cimport Request, note_destination
+from ucomm.core.worker.request cimport Request, record_destination
 from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommState
 from ucomm.MPI._datatype.msgbuffer cimport copy_packed, packed_copy, types_clash
 from ucomm.MPI._p2p.pickling cimport unpickled
@@ -26,7 +26,7 @@ from ucomm.runtime.ulfm import is_revoked
 
 
 @cython.final
-cdef class Promise(Request):
+cdef class UserRequest(Request):
     """A request that Python code finishes. ``hooks`` has a generalized request's callbacks."""
 
     def fulfil(self, value=None):
@@ -39,15 +39,15 @@ cdef class Promise(Request):
     def is_fulfilled(self):
         return not is_pending(&self.state)
 
-    cdef object settle(self):
+    cdef object finalize(self):
         return self.value
 
     cdef str describe(self):
         return "a generalized request"
 
 
-cpdef Promise promise(CommState state, hooks=None):
-    cdef Promise request = Promise.__new__(Promise)
+cpdef UserRequest promise(CommState state, hooks=None):
+    cdef UserRequest request = UserRequest.__new__(UserRequest)
     request.worker = state.team.worker
     request.operation = &request.state
     request.source = ANY_SOURCE
@@ -55,19 +55,19 @@ cpdef Promise promise(CommState state, hooks=None):
     return request
 
 
-cdef Promise with_nobody(CommState state):
-    cdef Promise request = promise(state)
+cdef UserRequest with_nobody(CommState state):
+    cdef UserRequest request = promise(state)
     request.source = PROC_NULL
     request.state.outcome = DONE
     return request
 
 
-cdef object copy_to_host(Part* part):
+cdef object copy_to_host(BufferView* view):
     """Make the part describe a packed copy of its items in host memory, and return its owner."""
-    cdef Descriptor descriptor = part.descriptor
-    owner = parse_buffer(part, packed_copy(part), None)
-    part.descriptor = descriptor
-    part.descriptor.flags = 0
+    cdef Descriptor descriptor = view.descriptor
+    owner = parse_buffer(view, packed_copy(view), None)
+    view.descriptor = descriptor
+    view.descriptor.flags = 0
     return owner
 
 
@@ -94,7 +94,7 @@ cdef class RevocableSendRequest(SendRequest):
 
 
 cdef SendRequest new_send(CommState state, const MessageArgs* args, str call):
-    if args.posted != NULL or not (waits_for_receive(args) or args.part.residence != NULL):
+    if args.posted != NULL or not (waits_for_receive(args) or args.view.mem_info != NULL):
         return new_send_request(state.team, args, call)
     cdef RevocableSendRequest request = RevocableSendRequest.__new__(RevocableSendRequest)
     request.weak_state, request.internal_team = PyWeakref_NewRef(state, None), state.internal
@@ -132,10 +132,10 @@ cdef class MpiRecvRequest(RecvRequest):
             return revoked_error(self.call)
         return RecvRequest.error_for(self, outcome, rank)
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef bint has_message = self.has_message(self.operation.outcome)
-        if self.args.part.takes == TAKES_ANYTHING:
-            return unpickled(&self.task.part, self.destination) if has_message else None
+        if self.args.view.takes == TAKES_ANYTHING:
+            return unpickled(&self.task.view, self.destination) if has_message else None
         try:
             if has_message:
                 self.check_message()
@@ -144,13 +144,13 @@ cdef class MpiRecvRequest(RecvRequest):
 
     cdef int check_message(self) except -1:
         """Raise if it is too long, after filling the buffer; or if it has another type."""
-        cdef Part* message = &self.task.part
-        cdef Descriptor* expected = &self.args.part.descriptor
+        cdef BufferView* message = &self.task.view
+        cdef Descriptor* expected = &self.args.view.descriptor
         if message.owns_data:
             error = truncation(self.call, self.source, expected.nbytes, &message.descriptor)
             message.descriptor.nbytes = expected.nbytes
-            copy_packed(&self.args.part, message)
-            release_part(message)
+            copy_packed(&self.args.view, message)
+            release_view(message)
             raise error
         require_intact(message)
         if types_clash(expected.dtype, &message.descriptor):
@@ -165,9 +165,9 @@ cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call)
     cdef MpiRecvRequest request = <MpiRecvRequest>take_from(free_receives)
     request.state, request.excused = state, state.excused
     request.bind(state.team, args, call)
-    if args.owner == NULL or args.part.residence != NULL:
-        note_destination(request)
-        request.task.transfer.gate = NULL if args.owner == NULL else &request.args.part
+    if args.owner == NULL or args.view.mem_info != NULL:
+        record_destination(request)
+        request.task.transfer.stream_dependency = NULL if args.owner == NULL else &request.args.view
     return request
 
 
@@ -183,15 +183,15 @@ cdef int check_revocation(Request request) except -1:
     else:
         return 0
     if state is None or state.team.queue.revocation.outcome != PENDING:
-        request.stalled()
+        request.on_blocked()
     return 0
 
 
-cdef object truncation(str call, int source, int64_t room, const Descriptor* arrived):
+cdef object truncation(str call, int source, int64_t capacity, const Descriptor* arrived):
     return failure(
         constants.ERR_TRUNCATE,
-        f"{call}: rank {source} sent {arrived.nbytes} bytes, but their buffer has room for {room}; "
-        "pass a larger buffer or count")
+        f"{call}: rank {source} sent {arrived.nbytes} bytes, but their buffer has room for "
+        f"{capacity}; pass a larger buffer or count")
 
 
 cdef object clash(str call, int source, int expected, const Descriptor* arrived):
@@ -212,9 +212,9 @@ cdef void fill_status(Status status, Request request) noexcept:
         if receive.state is not None:
             receive.release_team()
         set_status(status, receive.source, receive.task.transfer.entry.key.tag,
-                   receive.task.part.descriptor.nbytes)
-    elif type(request) is Promise:
-        set_status(status, (<Promise>request).source, ANY_TAG, 0)
+                   receive.task.view.descriptor.nbytes)
+    elif type(request) is UserRequest:
+        set_status(status, (<UserRequest>request).source, ANY_TAG, 0)
     else:
         # A send has no source. Where it is half of a Sendrecv, the other half's is PROC_NULL.
         set_status(

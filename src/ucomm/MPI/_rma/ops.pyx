@@ -15,11 +15,11 @@ from ucomm.collectives.base.free_list cimport FreeList, take_from
 from ucomm.core.buffers.buffer cimport device_error
 from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.reduction cimport op_suits
-from ucomm.core.datatype.view cimport OPAQUE, Part, describe_bytes
+from ucomm.core.datatype.view cimport OPAQUE, BufferView, describe_bytes
 from ucomm.core.rma.state cimport KEEP, REPLACE, SWAP_IF, RmaArgs, Target, read_any
 from ucomm.core.rma.target cimport ANY_TYPE
 from ucomm.core.sys cimport always_inline  # no-cython-lint
-from ucomm.core.transport.engine cimport DONE, MISFIT
+from ucomm.core.transport.engine cimport DOES_NOT_FIT, DONE
 from ucomm.core.worker.request cimport NEVER
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, copy_packed, packed_copy, product_overflows
@@ -78,7 +78,7 @@ cdef inline object put_or_get(Handle win, str call, int flags, origin, int rank,
             &args.result if flags & FETCHES else &args.source, &message, origin, flags & FETCHES)
         parse_target(&items, call, target, &message)
         layout = find_target(&args, state, call, &items)
-        fit_parts(&args, call, "origin")
+        fit_blocks(&args, call, "origin")
         if not complete(&args, state, flags):
             return post_request(&args, win, state, call, flags, owner, None, layout)
     except Error as error:
@@ -110,7 +110,7 @@ cdef object update(Handle win, str call, int flags, origin, result, int rank, ta
                     model = &taken
             parse_target(&items, call, target, model)
             layout = find_target(&args, state, call, &items)
-            fit_parts(&args, call, "result")
+            fit_blocks(&args, call, "result")
         if args.nbytes:
             describe_type(&args, call, items.typemap)
             if args.op != KEEP:
@@ -157,9 +157,9 @@ cdef object compare_and_swap(Handle win, origin, compare, result, int rank, disp
 cdef class WinAccess(RmaRequest):
     """The request of an access, which gives an address outside the window MPI's error class."""
 
-    cdef object settle(self):
-        if self.operation.outcome != MISFIT:
-            return RmaRequest.settle(self)
+    cdef object finalize(self):
+        if self.operation.outcome != DOES_NOT_FIT:
+            return RmaRequest.finalize(self)
         self.source = self.output = None
         raise failure(
             constants.ERR_RMA_RANGE,
@@ -325,7 +325,7 @@ cdef int refuse_range(
             "disp_unit"))
 
 
-cdef inline int fit_parts(RmaArgs* args, str call, str result_name) except -1:
+cdef inline int fit_blocks(RmaArgs* args, str call, str result_name) except -1:
     """Check that the data fits where it goes. As in a receive, there may be room for more."""
     if args.op != KEEP:
         if args.source.descriptor.nbytes > args.nbytes:
@@ -336,8 +336,9 @@ cdef inline int fit_parts(RmaArgs* args, str call, str result_name) except -1:
     return 0
 
 
-cdef int refuse_size(str call, int64_t nbytes, str whose, int64_t room) except -1:
-    raise failure(constants.ERR_TRUNCATE, f"{call}: {nbytes} bytes do not fit the {whose}'s {room}")
+cdef int refuse_size(str call, int64_t nbytes, str whose, int64_t capacity) except -1:
+    raise failure(constants.ERR_TRUNCATE,
+                  f"{call}: {nbytes} bytes do not fit the {whose}'s {capacity}")
 
 
 # Atomic operations
@@ -380,11 +381,11 @@ cdef inline int read_operand(
         RmaArgs* args, int index, str call, spec, const MessageSpec* taken) except -1:
     """Copy the item of an argument of Compare_and_swap to its place among the operands."""
     cdef MessageSpec given
-    cdef Part part
-    _owner = parse_whole(&part, &given, spec, False)
+    cdef BufferView view
+    _owner = parse_whole(&view, &given, spec, False)
     require_single(call, &given, taken)
-    cdef int64_t size = part.descriptor.nbytes
-    if not read_any(<char*>args.operands + index * size, &part, 0, size):
+    cdef int64_t size = view.descriptor.nbytes
+    if not read_any(<char*>args.operands + index * size, &view, 0, size):
         raise device_error("reading a device array")
     return 0
 
@@ -397,7 +398,7 @@ cdef int update_pairs(RmaArgs* whole, WinState state, str call, OpState action, 
     """
     ops.require_suitable(action, typemap)
     cdef TypeMap pair = typemap.base
-    cdef Part packed
+    cdef BufferView packed
     old = bytearray()
     for index, item in enumerate(packed_copy(&whole.source).reshape(-1, pair.size)):
         offset = index * pair.size
@@ -405,7 +406,7 @@ cdef int update_pairs(RmaArgs* whole, WinState state, str call, OpState action, 
         expected, found = None, bytearray(item)
         while expected != found:
             expected = found
-            best = ops.fold_packed(action, pair, 1, [np.array(expected), item])
+            best = ops.reduce_packed(action, pair, 1, [np.array(expected), item])
             found = swap_pair(state, call, whole.rank, start, pair, bytearray(best) + expected)
         old += found
     if whole.fetches:

@@ -140,7 +140,7 @@ cdef object as_array(buffer memory):
     if not memory.on_device:
         return np.frombuffer(memory, np.uint8)
     cdef Buffer whole = as_buffer(plain_view(memory.obj))
-    if (whole is not None and whole.part.layout == NULL and whole.part.data == memory.view.buf
-            and whole.part.descriptor.nbytes == memory.view.len):
+    if (whole is not None and whole.view.layout == NULL and whole.view.data == memory.view.buf
+            and whole.view.descriptor.nbytes == memory.view.len):
         return memory.obj  # so that a fence waits for the stream that its library uses then
     return DeviceBytes(memory.address, memory.nbytes, 1, memory)

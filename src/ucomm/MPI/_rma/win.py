@@ -14,7 +14,7 @@ from ucomm.MPI._base.buffer_constants import BOTTOM
 from ucomm.MPI._base.comm_state import collective
 from ucomm.MPI._base.constants import ERR_RMA_ATTACH, ERR_RMA_FLAVOR, ERR_RMA_SYNC, PROC_NULL
 from ucomm.MPI._base.errhandlers import ErrorHandling, report, reported
-from ucomm.MPI._base.errors import failure, whole_number
+from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
 from ucomm.MPI._comm.classes import COMM_SELF, Intracomm
 from ucomm.MPI._comm.group import Group
@@ -73,7 +73,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
         cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
     ) -> Self:
         """Return a window over ``size`` new bytes of each rank. On one host it is the fastest."""
-        return cls._make("Win.Allocate", "allocate", whole_number(size), disp_unit, info, comm)
+        return cls._make("Win.Allocate", "allocate", as_int(size), disp_unit, info, comm)
 
     @classmethod
     @collective
@@ -81,7 +81,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
         cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
     ) -> Self:
         """Like ``Allocate``, for ranks of one host, whose parts adjoin. See ``Shared_query``."""
-        win = cls._make("Win.Allocate_shared", "shared", whole_number(size), disp_unit, info, comm)
+        win = cls._make("Win.Allocate_shared", "shared", as_int(size), disp_unit, info, comm)
         if any(win._state.view_of(rank) is None for rank in range(win.group_size)):
             win.Free()
             text = "the ranks are on several hosts; use comm.Split_type(MPI.COMM_TYPE_SHARED)"
@@ -110,9 +110,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
                 raise failure(constants.ERR_SIZE, f"{call}: the size {memory} is negative")
             state = Intracomm._state_of(comm, call)
             with _refusing_as(constants.ERR_SIZE):
-                return cls._of(
-                    new_state(state, call, flavor, memory, whole_number(disp_unit), hints)
-                )
+                return cls._of(new_state(state, call, flavor, memory, as_int(disp_unit), hints))
         except Error as error:
             raise report(comm, error) from None
 
@@ -142,7 +140,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
         state: WinState = self._live("Shared_query")
         if state.inner.flavor == "dynamic":
             raise failure(ERR_RMA_FLAVOR, "Shared_query: a dynamic window has no memory of its own")
-        if (rank := whole_number(rank)) == PROC_NULL:
+        if (rank := as_int(rank)) == PROC_NULL:
             rank = next((each for each in range(len(state.units)) if state.view_of(each)), 0)
         if not 0 <= rank < len(state.units):
             text = f"Shared_query: a window of {len(state.units)} ranks has no rank {rank}"
@@ -257,7 +255,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
     @reported
     def Fence(self, assertion: int = 0) -> None:
         """Complete all ranks' accesses, and open an epoch unless MODE_NOSUCCEED says none comes."""
-        last = bool(whole_number(assertion) & constants.MODE_NOSUCCEED)
+        last = bool(as_int(assertion) & constants.MODE_NOSUCCEED)
         self._synchronize("Fence", sync.fence, last, inf).raise_failures()
 
     @reported

@@ -54,7 +54,7 @@ _SCAN = (
     Rule("recursive_doubling", up_to=256 * KIB),
     Rule("pairwise"),
 )
-_ROOTED_PARTS = (
+_ROOTED_BLOCKS = (
     Rule("shm", _SHARED),
     Rule("direct", max_ranks=16),
     Rule("two_level", _NESTED),
@@ -116,8 +116,8 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule("ring", max_ranks=2),
         Rule("bruck"),
     ),
-    "gather": _ROOTED_PARTS,
-    "scatter": _ROOTED_PARTS,
+    "gather": _ROOTED_BLOCKS,
+    "scatter": _ROOTED_BLOCKS,
     "alltoall": (
         Rule("shm", _SHARED),
         Rule("pairwise", max_ranks=3),

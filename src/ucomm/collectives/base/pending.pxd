@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport Task
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.transport.engine cimport Transfer
 
 
@@ -17,7 +17,7 @@ cdef enum:  # directions of a transfer, as bits
 
 cdef struct PendingTransfer:
     Transfer transfer
-    Part view  # of a range of slices, or of a bundle
+    BufferView view  # of a range of slices, or of a bundle
     int peer
     bint sending
     const void* unpacks  # the step whose bundle this receives
@@ -38,8 +38,8 @@ cdef inline PendingTransfer* next_transfer(ExecState* run) noexcept nogil:
 
 
 cdef ExecState* add_exec_state(Task* task, size_t size, int max_transfers) noexcept nogil
-cdef void post_transfer(
-    Task* task, ExecState* run, int peer, Part* part, int64_t tag, bint sending) noexcept nogil
+cdef void post_transfer(Task* task, ExecState* run, int peer, BufferView* view, int64_t tag,
+                        bint sending) noexcept nogil
 cdef bint round_is_over(Task* task, ExecState* run) noexcept nogil
 cdef bint has_pending(const ExecState* run, int directions, int peer) noexcept nogil
 cdef void free_exec_states(Task* task) noexcept nogil

@@ -4,20 +4,20 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from ucomm.collectives.base.queue cimport EVERYONE, Queue, Task, disagree, fail
+from ucomm.collectives.base.queue cimport EVERYONE, CollQueue, Task, disagree, fail
 from ucomm.collectives.base.signature cimport Signature
-from ucomm.core.datatype.view cimport Part, release_part
+from ucomm.core.datatype.view cimport BufferView, release_view
 from ucomm.core.p2p.matching cimport (
-    Message, find_message, prepare_transfer, start_receive, start_send, withdraw_receive)
+    Message, cancel_receive, find_message, prepare_transfer, start_receive, start_send)
 from ucomm.core.sys.list cimport detach, insert_before
 from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
 from ucomm.core.transport.engine cimport (
-    CANCELLED, DEVICE_FAILED, DISAGREED, DONE, GARBLED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED,
-    PENDING, Activity, Engine, is_pending)
+    CANCELLED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED, PENDING,
+    PROTOCOL_ERROR, Engine, ProgressHook, is_pending)
 
 
 cdef struct OrphanedSends:  # polls the sends of a cancelled task, which UCX cannot cancel
-    Activity activity
+    ProgressHook hook
     Engine* engine
     Task* task
 
@@ -42,27 +42,27 @@ cdef void free_exec_states(Task* task) noexcept nogil:
         run = <ExecState*>task.run
         task.run = run.next
         for index in range(run.posted):
-            release_part(&run.transfers[index].view)
+            release_view(&run.transfers[index].view)
         if run.release != NULL:
             run.release(run)
         free(run)
 
 
-cdef void post_transfer(
-        Task* task, ExecState* run, int peer, Part* part, int64_t tag, bint sending) noexcept nogil:
+cdef void post_transfer(Task* task, ExecState* run, int peer, BufferView* view, int64_t tag,
+                        bint sending) noexcept nogil:
     """Post a send or a receive, as the transfer that ``next_transfer`` has returned."""
-    cdef Queue* queue = task.queue
+    cdef CollQueue* queue = task.queue
     cdef PendingTransfer* pending = &run.transfers[run.posted]
     run.posted += 1
     pending.peer = peer
     pending.sending = sending
     prepare_transfer(
-        &pending.transfer, queue.context | COLLECTIVE_BIT, tag, queue.peers[peer], part)
+        &pending.transfer, queue.context | COLLECTIVE_BIT, tag, queue.peers[peer], view)
     pending.transfer.rank = queue.rank
     pending.transfer.request = task.request
-    pending.transfer.stays_on_device = part == &pending.view  # a slice of something large
-    pending.transfer.label = <const char*>&task.signature
-    pending.transfer.label_length = sizeof(Signature)
+    pending.transfer.stays_on_device = view == &pending.view  # a slice of something large
+    pending.transfer.extra_header = <const char*>&task.signature
+    pending.transfer.extra_header_length = sizeof(Signature)
     (start_send if sending else start_receive)(queue.engine, &pending.transfer)
 
 
@@ -73,10 +73,10 @@ cdef void report(Task* task, PendingTransfer* pending) noexcept nogil:
     cdef Message* message
     if outcome == DISAGREED:
         message = find_message(task.queue.engine, &pending.transfer)
-        if message == NULL or message.label_length != sizeof(theirs):
-            fail(task.queue, GARBLED if message != NULL else PEER_FAILED, pending.peer)
+        if message == NULL or message.extra_header_length != sizeof(theirs):
+            fail(task.queue, PROTOCOL_ERROR if message != NULL else PEER_FAILED, pending.peer)
             return
-        memcpy(&theirs, message.label, sizeof(theirs))
+        memcpy(&theirs, message.extra_header, sizeof(theirs))
         disagree(task.queue, pending.peer, &theirs)
     elif outcome == DEVICE_FAILED or outcome == CANCELLED:
         fail(task.queue, outcome, task.queue.rank)
@@ -100,7 +100,7 @@ cdef bint round_is_over(Task* task, ExecState* run) noexcept nogil:
             run.completed += 1
     if over:
         for index in range(run.posted):
-            release_part(&run.transfers[index].view)
+            release_view(&run.transfers[index].view)
         run.posted = run.completed = 0
     return over
 
@@ -119,11 +119,11 @@ cdef bint has_pending(const ExecState* run, int directions, int peer) noexcept n
     return False
 
 
-cdef bint advance_orphans(Activity* activity) noexcept nogil:
+cdef bint advance_orphans(ProgressHook* hook) noexcept nogil:
     """Once the sends have ended, have the task's request collected again, which releases it."""
-    cdef OrphanedSends* orphans = <OrphanedSends*>activity
+    cdef OrphanedSends* orphans = <OrphanedSends*>hook
     cdef Task* task = orphans.task
-    if not orphans.engine.parting:
+    if not orphans.engine.finalizing:
         if has_pending(<ExecState*>task.run, SENDS, EVERYONE) or task.operation.holder != NULL:
             return False
         task.leaked = False
@@ -131,7 +131,7 @@ cdef bint advance_orphans(Activity* activity) noexcept nogil:
             task.operation.holder = task.request
             insert_before(&orphans.engine.finished, &task.operation.link)
     orphans.engine.outstanding -= 1
-    detach(&activity.link)
+    detach(&hook.link)
     free(orphans)
     return True
 
@@ -141,9 +141,9 @@ cdef void keep_sending(Task* task) noexcept nogil:
     cdef Engine* engine = task.queue.engine
     cdef OrphanedSends* orphans = <OrphanedSends*>calloc(1, sizeof(OrphanedSends))
     if orphans != NULL:
-        orphans.activity.advance = advance_orphans
+        orphans.hook.advance = advance_orphans
         orphans.engine, orphans.task = engine, task
-        insert_before(&engine.activities, &orphans.activity.link)
+        insert_before(&engine.hooks, &orphans.hook.link)
         engine.outstanding += 1
 
 
@@ -156,7 +156,7 @@ cdef void halt(Task* task) noexcept nogil:
     cdef int index
     while run != NULL:
         for index in range(run.completed, run.posted):
-            withdraw_receive(task.queue.engine, &run.transfers[index].transfer, CANCELLED)
+            cancel_receive(task.queue.engine, &run.transfers[index].transfer, CANCELLED)
         run = run.next
     task.leaked = has_pending(<ExecState*>task.run, RECEIVES, EVERYONE)
     if task.leaked:

@@ -1,11 +1,11 @@
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
-from ucomm.collectives.base.route_messages cimport BallotBox
+from ucomm.collectives.base.route_messages cimport RouteMailbox
 from ucomm.collectives.base.signature cimport Signature
-from ucomm.core.datatype.view cimport Part
-from ucomm.core.p2p.connection cimport Listener
-from ucomm.core.sys.list cimport Link
-from ucomm.core.transport.engine cimport Activity, Engine, Operation, Peer
+from ucomm.core.datatype.view cimport BufferView
+from ucomm.core.p2p.connection cimport ControlHandler
+from ucomm.core.sys.list cimport ListNode
+from ucomm.core.transport.engine cimport Completion, Engine, Peer, ProgressHook
 
 
 cdef enum:
@@ -19,30 +19,30 @@ cdef struct Revocation:  # why a queue's collectives fail; also the control mess
     int32_t ranks[2]
     Signature signatures[2]
 
-cdef struct Queue:  # a communicator's collectives, which run one at a time in call order
-    Activity activity
-    Listener listener
+cdef struct CollQueue:  # a communicator's collectives, which run one at a time in call order
+    ProgressHook hook
+    ControlHandler listener
     Engine* engine
     uint64_t context
     int rank
     int size
     Peer** peers
-    Link tasks
+    ListNode tasks
     int64_t sequence
     int64_t moves  # changes whenever the first task makes progress
     uint32_t history
     uint32_t refusals  # of calls since the last task
-    Link early_probes
+    ListNode early_probes
     Revocation revocation
     int64_t* sleeping  # our flag in shared memory, if there is any
     void* segments
-    BallotBox ballots
+    RouteMailbox route_mailbox
     Signature remembered[REMEMBERED]
 
 cdef struct Task:  # what the queue knows of one collective
-    Link place
-    Operation operation
-    Queue* queue
+    ListNode place
+    Completion operation
+    CollQueue* queue
     void* request
     Signature signature
     bint (*advance)(Task* task) noexcept nogil  # NULL if it only keeps a place
@@ -59,15 +59,15 @@ cdef struct Task:  # what the queue knows of one collective
 
 cdef struct ReduceTask:  # a reduction, the barrier, or a large broadcast
     Task task
-    Part input
-    Part output
+    BufferView input
+    BufferView output
     bint has_input
     bint has_output
     int op
     int dtype
     int64_t itemsize
     int64_t count
-    const int64_t* cuts  # of reduce_scatter: where each rank's items start, and the end
+    const int64_t* displacements  # of reduce_scatter: where each rank's items start, and the end
     void* kernel  # that reduces on the device; NULL to work on the host
     bint sent_memory_type
     bint fell_back  # from shared memory to a schedule, since some rank has a device array
@@ -81,11 +81,12 @@ cdef struct ReduceTask:  # a reduction, the barrier, or a large broadcast
 
 cdef struct ExchangeTask:  # a collective that only moves data
     Task task
-    Part* parts  # outgoing, incoming, then in transit
+    BufferView* views  # outgoing, incoming, then in transit
     int sends
     int receives
     int capacity
-    const Part* gate  # device arrays that the result is for, which must be ready first
+    # Device arrays that the result is for, which must be ready first
+    const BufferView* stream_dependency
     bint by_occurrence  # a position counts only the sender's blocks for this rank
     # Progress on shared memory
     bint planned
@@ -99,15 +100,15 @@ cdef struct ExchangeTask:  # a collective that only moves data
     int64_t published
 
 
-cdef void open_queue(Queue* queue) noexcept nogil
-cdef void close_queue(Queue* queue) noexcept nogil
+cdef void open_queue(CollQueue* queue) noexcept nogil
+cdef void close_queue(CollQueue* queue) noexcept nogil
 cdef void enqueue(Task* task, Task* before) noexcept nogil
 cdef void release_place(Task* task) noexcept nogil
-cdef void probe_peers(Queue* queue) noexcept nogil
-cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil
-cdef void fail_from_next(Queue* queue, int64_t outcome, int rank) noexcept nogil
-cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil
-cdef void abandon(Queue* queue) noexcept nogil
-cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil
-cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil
+cdef void probe_peers(CollQueue* queue) noexcept nogil
+cdef void fail(CollQueue* queue, int64_t outcome, int rank) noexcept nogil
+cdef void fail_from_next(CollQueue* queue, int64_t outcome, int rank) noexcept nogil
+cdef void disagree(CollQueue* queue, int rank, const Signature* theirs) noexcept nogil
+cdef void abandon(CollQueue* queue) noexcept nogil
+cdef void revoke_for_failed_rank(CollQueue* queue) noexcept nogil
+cdef BufferView* own_source(ExchangeTask* exchange, const BufferView* target) noexcept nogil
 cdef bint copy_own_blocks(ExchangeTask* exchange) noexcept nogil

@@ -10,74 +10,75 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from ucomm.collectives.base.route_messages cimport (
-    answer_ballots, close_box, decline_around, open_box)
+    answer_route_messages, close_box, decline_around, open_box)
 from ucomm.collectives.base.signature cimport (
-    SETUP, Signature, extend_history, hears_from_all, is_vote, may_agree)
-from ucomm.core.datatype.view cimport Part, copy_part, make_room
-from ucomm.core.p2p.connection cimport Listener
+    SETUP, Signature, extend_history, hears_from_all, is_route_agreement, may_agree)
+from ucomm.core.datatype.view cimport BufferView, alloc_recv_buffer, copy_data
+from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.p2p.matching cimport close_context, open_context
 from ucomm.core.sys.list cimport (
-    Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
+    Key, ListNode, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
 from ucomm.core.sys.system cimport store_release
 from ucomm.core.transport.endpoint cimport post_control, reject
 from ucomm.core.transport.engine cimport (
-    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Activity,
-    Peer, complete, note_event)
-from ucomm.core.transport.protocol cimport NOTICE
+    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Peer,
+    ProgressHook, complete, signal_event)
+from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 
 
 cdef struct SignatureProbe:  # a peer's signature for a collective that this rank has not reached
-    Link link
+    ListNode link
     int rank
     Signature signature
 
 
 cdef struct Tombstone:  # answers for a revoked queue that is gone
-    Listener listener
+    ControlHandler listener
     Revocation revocation
 
 
-cdef void open_queue(Queue* queue) noexcept nogil:
+cdef void open_queue(CollQueue* queue) noexcept nogil:
     open_context(queue.engine, queue.context)
     make_empty(&queue.tasks)
     make_empty(&queue.early_probes)
-    queue.activity.advance = advance_queue
-    queue.activity.announce_sleep = announce_sleep
+    queue.hook.advance = advance_queue
+    queue.hook.announce_sleep = announce_sleep
     queue.listener.entry.key = Key(queue.context, 0, 0)
     queue.listener.entry.owner = queue
     queue.listener.notify = on_message
     add_entry(&queue.engine.listeners, &queue.listener.entry)
-    queue.ballots.entry.key.context = queue.context
-    queue.ballots.engine, queue.ballots.peers = queue.engine, queue.peers
-    queue.ballots.rank, queue.ballots.size = queue.rank, queue.size
-    queue.ballots.sequence = &queue.sequence
-    queue.ballots.remembered, queue.ballots.remembered_count = queue.remembered, REMEMBERED
-    open_box(&queue.ballots)
+    queue.route_mailbox.entry.key.context = queue.context
+    queue.route_mailbox.engine, queue.route_mailbox.peers = queue.engine, queue.peers
+    queue.route_mailbox.rank, queue.route_mailbox.size = queue.rank, queue.size
+    queue.route_mailbox.sequence = &queue.sequence
+    queue.route_mailbox.remembered = queue.remembered
+    queue.route_mailbox.remembered_count = REMEMBERED
+    open_box(&queue.route_mailbox)
 
 
-cdef void close_queue(Queue* queue) noexcept nogil:
-    cdef Link* probe
+cdef void close_queue(CollQueue* queue) noexcept nogil:
+    cdef ListNode* probe
     remove_entry(&queue.engine.listeners, &queue.listener.entry)
     close_context(queue.engine, queue.context)
-    close_box(&queue.ballots)
+    close_box(&queue.route_mailbox)
     if queue.revocation.outcome != PENDING and queue.engine.worker != NULL:
         leave_tombstone(queue)
-    if queue.activity.link.next != NULL:
-        detach(&queue.activity.link)
+    if queue.hook.link.next != NULL:
+        detach(&queue.hook.link)
     while not is_empty(&queue.early_probes):
         probe = queue.early_probes.next
         detach(probe)
         free(probe)
 
 
-cdef void announce_sleep(Activity* activity) noexcept nogil:
-    if (<Queue*>activity).sleeping != NULL:
-        store_release((<Queue*>activity).sleeping, 1)
+cdef void announce_sleep(ProgressHook* hook) noexcept nogil:
+    if (<CollQueue*>hook).sleeping != NULL:
+        store_release((<CollQueue*>hook).sleeping, 1)
 
 
 # Running
 
-cdef inline void begin(Queue* queue, Task* task) noexcept nogil:
+cdef inline void begin(CollQueue* queue, Task* task) noexcept nogil:
     """Give the task at the head of the queue its sequence number, and record its signature."""
     queue.sequence += 1
     task.signature.sequence = queue.sequence
@@ -86,20 +87,20 @@ cdef inline void begin(Queue* queue, Task* task) noexcept nogil:
     queue.remembered[<size_t>queue.sequence % REMEMBERED] = task.signature
     if not is_empty(&queue.early_probes):
         answer_early_probes(queue)
-    if not is_empty(&queue.ballots.waiting):
-        answer_ballots(&queue.ballots)
-    if queue.ballots.declines_unasked and not is_vote(&task.signature) and (
+    if not is_empty(&queue.route_mailbox.waiting):
+        answer_route_messages(&queue.route_mailbox)
+    if queue.route_mailbox.declines_unasked and not is_route_agreement(&task.signature) and (
             task.signature.root != -1 or not hears_from_all(task.signature.kind)):
-        decline_around(&queue.ballots)
+        decline_around(&queue.route_mailbox)
 
 
-cdef inline bint is_revoked(const Queue* queue) noexcept nogil:
+cdef inline bint is_revoked(const CollQueue* queue) noexcept nogil:
     return queue.revocation.outcome != PENDING and queue.sequence >= queue.revocation.sequence
 
 
-cdef bint advance_queue(Activity* activity) noexcept nogil:
+cdef bint advance_queue(ProgressHook* hook) noexcept nogil:
     """Advance the first task, and those after it as each finishes. Returns whether any moved."""
-    cdef Queue* queue = <Queue*>activity
+    cdef CollQueue* queue = <CollQueue*>hook
     cdef Task* task
     cdef bint moved = False
     while not is_empty(&queue.tasks):
@@ -115,68 +116,68 @@ cdef bint advance_queue(Activity* activity) noexcept nogil:
                 task.halt(task)  # which clears itself once nothing writes to the task's memory
             if not is_revoked(queue) or task.halt != NULL:
                 queue.moves += moved
-                if activity.link.next == NULL:
-                    insert_before(&queue.engine.activities, &activity.link)
+                if hook.link.next == NULL:
+                    insert_before(&queue.engine.hooks, &hook.link)
                 return moved
         detach(&task.place)
         complete(queue.engine, &task.operation, DONE if task.done else queue.revocation.outcome)
         moved = True
-    if activity.link.next != NULL:
-        detach(&activity.link)
+    if hook.link.next != NULL:
+        detach(&hook.link)
     return moved
 
 
 cdef void enqueue(Task* task, Task* before) noexcept nogil:
     """Add a task, last or ahead of the one that keeps its place, and start it if it is first."""
-    cdef Queue* queue = task.queue
+    cdef CollQueue* queue = task.queue
     if before != NULL:
         task.refusals, before.refusals = before.refusals, 0
     elif task.signature.kind != SETUP:
         task.refusals, queue.refusals = queue.refusals, 0
     insert_before(&queue.tasks if before == NULL else &before.place, &task.place)
     if queue.tasks.next == &task.place:
-        advance_queue(&queue.activity)
+        advance_queue(&queue.hook)
 
 
 cdef void release_place(Task* task) noexcept nogil:
     """Finish a task that only kept a place."""
-    cdef Queue* queue = task.queue
+    cdef CollQueue* queue = task.queue
     if task.place.next == &queue.tasks:  # no step has taken the refusals, if any are left
         queue.refusals += task.refusals
     else:
         (<Task*>task.place.next).refusals += task.refusals
     detach(&task.place)
     complete(queue.engine, &task.operation, DONE)
-    advance_queue(&queue.activity)
+    advance_queue(&queue.hook)
 
 
-cdef Part* own_source(ExchangeTask* exchange, const Part* target) noexcept nogil:
+cdef BufferView* own_source(ExchangeTask* exchange, const BufferView* target) noexcept nogil:
     """Return the outgoing block for an incoming one that this rank sends to itself."""
     cdef int source = target.position
     cdef int skipped = 0
     if exchange.by_occurrence:
         for source in range(exchange.sends):
-            skipped += exchange.parts[source].peer == exchange.task.queue.rank
+            skipped += exchange.views[source].peer == exchange.task.queue.rank
             if skipped > target.position:
                 break
-    return &exchange.parts[source]
+    return &exchange.views[source]
 
 
 cdef bint copy_own_blocks(ExchangeTask* exchange) noexcept nogil:
     """Deliver what this rank sends to itself. False if that failed the queue."""
-    cdef Queue* queue = exchange.task.queue
-    cdef Part* target
-    cdef Part* source
+    cdef CollQueue* queue = exchange.task.queue
+    cdef BufferView* target
+    cdef BufferView* source
     cdef int index
     for index in range(exchange.receives):
-        target = &exchange.parts[exchange.sends + index]
+        target = &exchange.views[exchange.sends + index]
         if target.peer != queue.rank:
             continue
         source = own_source(exchange, target)
-        if not (target.owns_data or make_room(target, &source.descriptor)):
+        if not (target.owns_data or alloc_recv_buffer(target, &source.descriptor)):
             fail(queue, NO_MEMORY, queue.rank)
             return False
-        if not copy_part(target, source):
+        if not copy_data(target, source):
             fail(queue, DEVICE_FAILED, queue.rank)
             return False
     return True
@@ -184,21 +185,21 @@ cdef bint copy_own_blocks(ExchangeTask* exchange) noexcept nogil:
 
 # Revoking
 
-cdef void tell_peers(Queue* queue, const Revocation* message) noexcept nogil:
+cdef void tell_peers(CollQueue* queue, const Revocation* message) noexcept nogil:
     cdef int rank
     for rank in range(queue.size):
-        post_control(queue.peers[rank], NOTICE, queue.context, message, sizeof(Revocation))
+        post_control(queue.peers[rank], CONTEXT_MESSAGE, queue.context, message, sizeof(Revocation))
 
 
-cdef void revoke(Queue* queue, const Revocation* revocation) noexcept nogil:
+cdef void revoke(CollQueue* queue, const Revocation* revocation) noexcept nogil:
     if queue.revocation.outcome != PENDING and revocation.sequence >= queue.revocation.sequence:
         return
     queue.revocation = revocation[0]  # the earliest cause explains the most
-    note_event(queue.engine)
+    signal_event(queue.engine)
     tell_peers(queue, &queue.revocation)
 
 
-cdef Revocation about_current(const Queue* queue, int64_t outcome, int rank) noexcept nogil:
+cdef Revocation about_current(const CollQueue* queue, int64_t outcome, int rank) noexcept nogil:
     cdef Revocation message
     memset(&message, 0, sizeof(message))
     message.outcome = outcome
@@ -208,38 +209,38 @@ cdef Revocation about_current(const Queue* queue, int64_t outcome, int rank) noe
     return message
 
 
-cdef void fail(Queue* queue, int64_t outcome, int rank) noexcept nogil:
+cdef void fail(CollQueue* queue, int64_t outcome, int rank) noexcept nogil:
     """End the current collective, and all later ones, because of the given rank."""
     cdef Revocation revocation = about_current(queue, outcome, rank)
     revoke(queue, &revocation)
 
 
-cdef void fail_from_next(Queue* queue, int64_t outcome, int rank) noexcept nogil:
+cdef void fail_from_next(CollQueue* queue, int64_t outcome, int rank) noexcept nogil:
     """As ``fail``, for the collectives that have not begun."""
     cdef Revocation revocation = about_current(queue, outcome, rank)
     revocation.sequence += 1
     revoke(queue, &revocation)
 
 
-cdef void abandon(Queue* queue) noexcept nogil:
+cdef void abandon(CollQueue* queue) noexcept nogil:
     """End whatever has not finished, because this rank has given up on it."""
     cdef Revocation revocation = about_current(queue, ABANDONED, queue.rank)
     if is_empty(&queue.tasks) or (<Task*>queue.tasks.next).signature.sequence == 0:
         revocation.sequence += 1
     revoke(queue, &revocation)
-    advance_queue(&queue.activity)
+    advance_queue(&queue.hook)
 
 
-cdef void revoke_for_failed_rank(Queue* queue) noexcept nogil:
+cdef void revoke_for_failed_rank(CollQueue* queue) noexcept nogil:
     """If a rank has failed, end the collectives that have not begun."""
     cdef int rank
     for rank in range(queue.size):
-        if queue.peers[rank].absence not in (PENDING, PEER_LEFT):
-            fail_from_next(queue, queue.peers[rank].absence, rank)
+        if queue.peers[rank].departure not in (PENDING, PEER_LEFT):
+            fail_from_next(queue, queue.peers[rank].departure, rank)
             return
 
 
-cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
+cdef void disagree(CollQueue* queue, int rank, const Signature* theirs) noexcept nogil:
     """Revoke the queue because a rank's signature differs from this rank's."""
     cdef Revocation revocation = about_current(queue, DISAGREED, queue.rank)
     cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
@@ -254,7 +255,7 @@ cdef void disagree(Queue* queue, int rank, const Signature* theirs) noexcept nog
 # Ranks that disagree may all be waiting, so that no signature travels. So a rank that has waited
 # long sends its signature to its peers as a probe, and they compare it with their own.
 
-cdef void probe_peers(Queue* queue) noexcept nogil:
+cdef void probe_peers(CollQueue* queue) noexcept nogil:
     cdef Task* task = <Task*>queue.tasks.next
     cdef Revocation probe = about_current(queue, PENDING, queue.rank)
     if not is_empty(&queue.tasks) and task.signature.sequence and not task.asked:
@@ -262,14 +263,14 @@ cdef void probe_peers(Queue* queue) noexcept nogil:
         tell_peers(queue, &probe)
 
 
-cdef void answer(Queue* queue, int rank, const Signature* theirs) noexcept nogil:
+cdef void answer(CollQueue* queue, int rank, const Signature* theirs) noexcept nogil:
     cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
     if ours.sequence == theirs.sequence and not may_agree(ours, theirs):
         disagree(queue, rank, theirs)
 
 
-cdef void answer_early_probes(Queue* queue) noexcept nogil:
-    cdef Link* link = queue.early_probes.next
+cdef void answer_early_probes(CollQueue* queue) noexcept nogil:
+    cdef ListNode* link = queue.early_probes.next
     cdef SignatureProbe* probe
     while link != &queue.early_probes:
         probe = <SignatureProbe*>link
@@ -280,8 +281,8 @@ cdef void answer_early_probes(Queue* queue) noexcept nogil:
             free(probe)
 
 
-cdef bint read_message(
-        const Queue* queue, Revocation* message, const char* data, size_t length) noexcept nogil:
+cdef bint read_message(const CollQueue* queue, Revocation* message, const char* data,
+                       size_t length) noexcept nogil:
     if length != sizeof(Revocation):
         return False
     memcpy(message, data, length)
@@ -291,7 +292,7 @@ cdef bint read_message(
 
 
 cdef void on_message(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
-    cdef Queue* queue = <Queue*>owner
+    cdef CollQueue* queue = <CollQueue*>owner
     cdef Revocation message
     cdef SignatureProbe* probe
     if not read_message(queue, &message, data, length):
@@ -299,7 +300,7 @@ cdef void on_message(void* owner, Peer* sender, const char* data, size_t length)
     elif message.outcome != PENDING:
         revoke(queue, &message)
     elif queue.revocation.outcome != PENDING:
-        post_control(sender, NOTICE, queue.context, &queue.revocation, sizeof(message))
+        post_control(sender, CONTEXT_MESSAGE, queue.context, &queue.revocation, sizeof(message))
     elif message.sequence <= queue.sequence:
         answer(queue, message.ranks[0], &message.signatures[0])
     else:
@@ -310,7 +311,7 @@ cdef void on_message(void* owner, Peer* sender, const char* data, size_t length)
             insert_before(&queue.early_probes, &probe.link)
 
 
-cdef void leave_tombstone(const Queue* queue) noexcept nogil:
+cdef void leave_tombstone(const CollQueue* queue) noexcept nogil:
     """Keep answering probes with the revocation, for ranks that had no queue or endpoint yet."""
     cdef Tombstone* tombstone = <Tombstone*>malloc(sizeof(Tombstone))
     if tombstone != NULL:
@@ -328,5 +329,5 @@ cdef void on_late_message(
     if length == sizeof(message):
         memcpy(&message, data, sizeof(message))
         if message.outcome == PENDING:
-            post_control(sender, NOTICE, tombstone.listener.entry.key.context,
+            post_control(sender, CONTEXT_MESSAGE, tombstone.listener.entry.key.context,
                          &tombstone.revocation, sizeof(message))

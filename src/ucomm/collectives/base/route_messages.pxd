@@ -1,35 +1,35 @@
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from ucomm.collectives.base.signature cimport Signature
-from ucomm.core.sys.list cimport Entry, Link
+from ucomm.core.sys.list cimport Entry, ListNode
 from ucomm.core.transport.engine cimport Engine, Peer
 
 
 cdef enum:  # kinds of message
     QUERY  # to a child: the parent wants a GPU route
-    VOTE  # to the parent: the sender and all below it do
-    VERDICT  # to a child: all ranks do
+    ROUTE_CHOICE  # to the parent: the sender and all below it do
+    DECISION  # to a child: all ranks do
     DECLINE  # some rank does not
 
 cdef enum:
     RADIX = 16  # of the tree of ranks
 
-cdef struct Heading:  # what each message starts with
+cdef struct RouteHeader:  # what each message starts with
     uint64_t context
     int64_t sequence
     int32_t kind
     int32_t rank
 
-cdef struct Ballot:  # its data follows it
-    Link link
+cdef struct RouteMessage:  # its data follows it
+    ListNode link
     Peer* sender
-    Heading heading
+    RouteHeader heading
     size_t length
 
-cdef struct BallotBox:  # a communicator's
+cdef struct RouteMailbox:  # a communicator's
     Entry entry
     Engine* engine
-    Link waiting
+    ListNode waiting
     Peer** peers
     int rank
     int size
@@ -51,9 +51,9 @@ cdef inline int child_count(int rank, int size) noexcept nogil:
     return max(0, min(<int>RADIX, size - first_child(rank)))
 
 
-cdef void open_box(BallotBox* box) noexcept nogil
-cdef void close_box(BallotBox* box) noexcept nogil
-cdef bint post_ballot(
-    BallotBox* box, int rank, int kind, const char* data, size_t length) noexcept nogil
-cdef void decline_around(BallotBox* box) noexcept nogil
-cdef void answer_ballots(BallotBox* box) noexcept nogil
+cdef void open_box(RouteMailbox* box) noexcept nogil
+cdef void close_box(RouteMailbox* box) noexcept nogil
+cdef bint send_route_message(RouteMailbox* box, int rank, int kind, const char* data,
+                             size_t length) noexcept nogil
+cdef void decline_around(RouteMailbox* box) noexcept nogil
+cdef void answer_route_messages(RouteMailbox* box) noexcept nogil

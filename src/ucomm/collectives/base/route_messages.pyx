@@ -9,100 +9,102 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
-from ucomm.collectives.base.signature cimport is_vote
-from ucomm.core.p2p.connection cimport Listener
+from ucomm.collectives.base.signature cimport is_route_agreement
+from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.sys.list cimport (
-    Entry, Key, Link, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
+    Entry, Key, ListNode, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
     remove_entry)
 from ucomm.core.transport.endpoint cimport mark_broken, post_control, reject
-from ucomm.core.transport.engine cimport NO_MEMORY, Activity, Engine, Peer, note_event
-from ucomm.core.transport.protocol cimport NOTICE
+from ucomm.core.transport.engine cimport NO_MEMORY, Engine, Peer, ProgressHook, signal_event
+from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 
 
 cdef extern from "<stdint.h>":
-    const uint64_t BALLOTS "UINT64_MAX"  # the context of their control messages
+    const uint64_t ROUTE_MESSAGES "UINT64_MAX"  # the context of their control messages
 
 cdef enum:
     BOX_TAG = 1  # boxes are found among the listeners, whose own tag is 0
 
 cdef struct Inbox:  # an engine's. A message may come before its communicator exists here.
-    Activity activity
-    Listener listener
+    ProgressHook hook
+    ControlHandler listener
     Engine* engine
-    Link unsorted
+    ListNode unsorted
 
 
-cdef void on_ballot(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
+cdef void on_route_message(void* owner, Peer* sender, const char* data,
+                           size_t length) noexcept nogil:
     cdef Inbox* inbox = <Inbox*>owner
-    if length < sizeof(Heading):
+    if length < sizeof(RouteHeader):
         reject(sender)
         return
-    cdef Ballot* ballot = <Ballot*>malloc(sizeof(Ballot) + length)
-    if ballot == NULL:
+    cdef RouteMessage* route_message = <RouteMessage*>malloc(sizeof(RouteMessage) + length)
+    if route_message == NULL:
         mark_broken(sender, NO_MEMORY)
         return
-    ballot.sender, ballot.length = sender, length - sizeof(Heading)
-    memcpy(&ballot.heading, data, sizeof(Heading))
-    memcpy(ballot + 1, data + sizeof(Heading), ballot.length)
-    insert_before(&inbox.unsorted, &ballot.link)
-    note_event(inbox.engine)
-    if inbox.activity.link.next == NULL:  # by then, there is an endpoint to answer on
-        insert_before(inbox.engine.activities.next, &inbox.activity.link)
+    route_message.sender, route_message.length = sender, length - sizeof(RouteHeader)
+    memcpy(&route_message.heading, data, sizeof(RouteHeader))
+    memcpy(route_message + 1, data + sizeof(RouteHeader), route_message.length)
+    insert_before(&inbox.unsorted, &route_message.link)
+    signal_event(inbox.engine)
+    if inbox.hook.link.next == NULL:  # by then, there is an endpoint to answer on
+        insert_before(inbox.engine.hooks.next, &inbox.hook.link)
 
 
-cdef bint sort_ballots(Activity* activity) noexcept nogil:
-    cdef Inbox* inbox = <Inbox*>activity
-    cdef Link* link = inbox.unsorted.next
-    cdef Ballot* ballot
-    cdef BallotBox* box
+cdef bint sort_route_messages(ProgressHook* hook) noexcept nogil:
+    cdef Inbox* inbox = <Inbox*>hook
+    cdef ListNode* link = inbox.unsorted.next
+    cdef RouteMessage* route_message
+    cdef RouteMailbox* box
     cdef Key key
     while link != &inbox.unsorted:
-        ballot = <Ballot*>link
+        route_message = <RouteMessage*>link
         link = link.next
-        key = Key(ballot.heading.context, BOX_TAG, 0)
-        box = <BallotBox*>find_entry(&inbox.engine.listeners, &key, NULL)
+        key = Key(route_message.heading.context, BOX_TAG, 0)
+        box = <RouteMailbox*>find_entry(&inbox.engine.listeners, &key, NULL)
         if box == NULL:
             continue
-        detach(&ballot.link)
-        if 0 <= ballot.heading.rank < box.size and box.peers[ballot.heading.rank] == ballot.sender:
-            insert_before(&box.waiting, &ballot.link)
-            answer_ballots(box)
+        detach(&route_message.link)
+        if 0 <= route_message.heading.rank < box.size and box.peers[
+                route_message.heading.rank] == route_message.sender:
+            insert_before(&box.waiting, &route_message.link)
+            answer_route_messages(box)
         else:
-            reject(ballot.sender)
-            free(ballot)
-    if activity.link.next != NULL:
-        detach(&activity.link)
+            reject(route_message.sender)
+            free(route_message)
+    if hook.link.next != NULL:
+        detach(&hook.link)
     return True
 
 
 cdef Inbox* inbox_of(Engine* engine) noexcept nogil:
-    cdef Key key = Key(BALLOTS, 0, 0)
+    cdef Key key = Key(ROUTE_MESSAGES, 0, 0)
     cdef Entry* entry = find_entry(&engine.listeners, &key, NULL)
     if entry != NULL:
         return <Inbox*>entry.owner
     cdef Inbox* inbox = <Inbox*>calloc(1, sizeof(Inbox))  # which lasts, as the engine does
     if inbox != NULL:
         inbox.engine = engine
-        inbox.activity.advance = sort_ballots
+        inbox.hook.advance = sort_route_messages
         make_empty(&inbox.unsorted)
         inbox.listener.entry.key, inbox.listener.entry.owner = key, inbox
-        inbox.listener.notify = on_ballot
+        inbox.listener.notify = on_route_message
         add_entry(&engine.listeners, &inbox.listener.entry)
     return inbox
 
 
-cdef void open_box(BallotBox* box) noexcept nogil:
+cdef void open_box(RouteMailbox* box) noexcept nogil:
     """Start taking a communicator's messages. The caller has filled in its ranks and context."""
     cdef Inbox* inbox = inbox_of(box.engine)
     make_empty(&box.waiting)
     box.entry.key.tag = BOX_TAG
     add_entry(&box.engine.listeners, &box.entry)
-    if inbox != NULL and not is_empty(&inbox.unsorted) and inbox.activity.link.next == NULL:
-        sort_ballots(&inbox.activity)
+    if inbox != NULL and not is_empty(&inbox.unsorted) and inbox.hook.link.next == NULL:
+        sort_route_messages(&inbox.hook)
 
 
-cdef void close_box(BallotBox* box) noexcept nogil:
-    cdef Link* link
+cdef void close_box(RouteMailbox* box) noexcept nogil:
+    cdef ListNode* link
     remove_entry(&box.engine.listeners, &box.entry)
     while not is_empty(&box.waiting):
         link = box.waiting.next
@@ -110,26 +112,27 @@ cdef void close_box(BallotBox* box) noexcept nogil:
         free(link)
 
 
-cdef bint post_ballot(
-        BallotBox* box, int rank, int kind, const char* data, size_t length) noexcept nogil:
+cdef bint send_route_message(RouteMailbox* box, int rank, int kind, const char* data,
+                             size_t length) noexcept nogil:
     """Send a message about the current collective. False when memory has run out."""
-    cdef Heading* heading = <Heading*>malloc(sizeof(Heading) + length)
+    cdef RouteHeader* heading = <RouteHeader*>malloc(sizeof(RouteHeader) + length)
     if heading == NULL:
         return False
-    heading[0] = Heading(box.entry.key.context, box.sequence[0], kind, box.rank)
+    heading[0] = RouteHeader(box.entry.key.context, box.sequence[0], kind, box.rank)
     if length:
         memcpy(heading + 1, data, length)
-    post_control(box.peers[rank], NOTICE, BALLOTS, heading, sizeof(Heading) + length)
+    post_control(box.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, heading,
+                 sizeof(RouteHeader) + length)
     free(heading)
     return True
 
 
-cdef void decline(BallotBox* box, int rank, int64_t sequence) noexcept nogil:
-    cdef Heading heading = Heading(box.entry.key.context, sequence, DECLINE, box.rank)
-    post_control(box.peers[rank], NOTICE, BALLOTS, &heading, sizeof(Heading))
+cdef void decline(RouteMailbox* box, int rank, int64_t sequence) noexcept nogil:
+    cdef RouteHeader heading = RouteHeader(box.entry.key.context, sequence, DECLINE, box.rank)
+    post_control(box.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, &heading, sizeof(RouteHeader))
 
 
-cdef void decline_around(BallotBox* box) noexcept nogil:
+cdef void decline_around(RouteMailbox* box) noexcept nogil:
     """Tell this rank's neighbours in the tree that the current collective stays off the GPUs."""
     cdef int index
     if box.rank:
@@ -138,17 +141,18 @@ cdef void decline_around(BallotBox* box) noexcept nogil:
         decline(box, first_child(box.rank) + index, box.sequence[0])
 
 
-cdef void answer_ballots(BallotBox* box) noexcept nogil:
+cdef void answer_route_messages(RouteMailbox* box) noexcept nogil:
     """Decline the messages about collectives that have begun here without a route agreement."""
     cdef int64_t sequence = box.sequence[0]
-    cdef bint is_voting = is_vote(&box.remembered[<size_t>sequence % box.remembered_count])
-    cdef Link* link = box.waiting.next
-    cdef Ballot* ballot
+    cdef bint is_voting = is_route_agreement(
+        &box.remembered[<size_t>sequence % box.remembered_count])
+    cdef ListNode* link = box.waiting.next
+    cdef RouteMessage* route_message
     while link != &box.waiting:
-        ballot = <Ballot*>link
+        route_message = <RouteMessage*>link
         link = link.next
-        if ballot.heading.sequence <= sequence - is_voting:
-            if ballot.heading.kind != DECLINE:
-                decline(box, ballot.heading.rank, ballot.heading.sequence)
-            detach(&ballot.link)
-            free(ballot)
+        if route_message.heading.sequence <= sequence - is_voting:
+            if route_message.heading.kind != DECLINE:
+                decline(box, route_message.heading.rank, route_message.heading.sequence)
+            detach(&route_message.link)
+            free(route_message)

@@ -46,7 +46,7 @@ cdef enum:  # a signature's `op` has the operator in its low bits, and the algor
     FUNCTION_OP = 14  # as an operator: a Python function
     NO_OP = 15  # as an operator: the call reduces nothing
     MAX_ALGORITHMS = 15  # of one collective, numbered from 0
-    BY_VOTE = 15  # as an algorithm: the ranks are agreeing on a GPU route
+    ROUTE_AGREEMENT = 15  # as an algorithm: the ranks are agreeing on a GPU route
 
 cdef enum:
     ANY_PAYLOAD = 254  # as a dtype: the blocks describe themselves
@@ -83,14 +83,14 @@ cdef inline bint agree(const Signature* first, const Signature* second) noexcept
     return memcmp(first, second, sizeof(Signature)) == 0
 
 
-cdef inline bint is_vote(const Signature* signature) noexcept nogil:
-    return algorithm_of(signature) == BY_VOTE
+cdef inline bint is_route_agreement(const Signature* signature) noexcept nogil:
+    return algorithm_of(signature) == ROUTE_AGREEMENT
 
 
 cdef inline bint may_agree(const Signature* first, const Signature* second) noexcept nogil:
     """As `agree`, but a rank in a route agreement has yet to choose its algorithm."""
     cdef Signature chosen = first[0]
-    if is_vote(first) or is_vote(second):
+    if is_route_agreement(first) or is_route_agreement(second):
         set_algorithm(&chosen, algorithm_of(second))
     return agree(&chosen, second)
 

@@ -17,8 +17,8 @@ from ucomm.collectives.calls.results cimport (
 from ucomm.collectives.tasks.request cimport Collective, follow_device, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, callers_memory, parse_buffer, parts_overlap, require_disjoint)
-from ucomm.core.datatype.view cimport Part, describe_bytes
+    Buffer, callers_memory, parse_buffer, require_disjoint, views_overlap)
+from ucomm.core.datatype.view cimport BufferView, describe_bytes
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import numpy as np
@@ -37,7 +37,7 @@ cdef inline ConcatResult open_rows(Team team, int kind, Neighbors neighbors, x):
 
 
 cdef inline bint overlaps_target(ConcatResult request) except -1:
-    return parts_overlap(&request.source_view, request.source, &request.target_view, request.target)
+    return views_overlap(&request.source_view, request.source, &request.target_view, request.target)
 
 
 cdef int copy_source(ConcatResult request) except -1:
@@ -52,13 +52,13 @@ cdef int copy_source(ConcatResult request) except -1:
     return 0
 
 
-cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, out):
+cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, views, out):
     """Return the task of ``alltoall`` or ``neighbor_alltoall``."""
-    if type(parts) is not cnp.ndarray and isinstance(parts, (list, tuple)):
-        return exchange_items(team, kind, neighbors, parts, out, False)
-    if holds_objects(parts):
-        return exchange_equal_object_rows(team, kind, neighbors, parts, out)
-    cdef ConcatResult request = open_rows(team, kind, neighbors, parts)
+    if type(views) is not cnp.ndarray and isinstance(views, (list, tuple)):
+        return exchange_items(team, kind, neighbors, views, out, False)
+    if holds_objects(views):
+        return exchange_equal_object_rows(team, kind, neighbors, views, out)
+    cdef ConcatResult request = open_rows(team, kind, neighbors, views)
     cdef int sends = request.state.sends
     cdef int receives = request.state.receives
     cdef int64_t rows = rows_per_block(&request.source_view, sends, kind)
@@ -81,7 +81,7 @@ cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, o
         send_rows(request, index, index * rows, (index + 1) * rows)
     if neighbors is None:
         request.task.signature.count = rows * sends
-        request.part_bytes = outgoing(request, 0).descriptor.nbytes
+        request.block_bytes = outgoing(request, 0).descriptor.nbytes
     request.laid_out = request.target is not None
     for index in range(receives if request.laid_out else 0):
         receive_rows(request, index, index * incoming_rows, (index + 1) * incoming_rows)
@@ -112,7 +112,7 @@ cdef Collective init_alltoallv(
 
 cdef ListResult exchange_object_rows(
         Team team, int kind, Neighbors neighbors, x, counts, recv_counts, out):
-    cdef Part view
+    cdef BufferView view
     cdef Buffer array = parse_object_rows(&view, x, kind)
     cdef int sends = team.queue.size if neighbors is None else neighbors.outdegree
     cdef Displacements displacements = cut_rows(&view, counts, sends, kind)
@@ -127,7 +127,7 @@ cdef ListResult exchange_object_rows(
 
 cdef ListResult exchange_equal_object_rows(Team team, int kind, Neighbors neighbors, x, out):
     cdef int sends = team.queue.size if neighbors is None else neighbors.outdegree
-    cdef Part view
+    cdef BufferView view
     parse_object_rows(&view, x, kind)
     rows = rows_per_block(&view, sends, kind)
     cdef ListResult request = exchange_object_rows(
@@ -146,7 +146,7 @@ cdef Collective init_alltoallw(Team team, int kind, Neighbors neighbors, send_vi
     return exchange_items(team, kind, neighbors, send_views, recv_views, True)
 
 
-cdef inline object parse_view(Part* block, view, int kind):
+cdef inline object parse_view(BufferView* block, view, int kind):
     owner = parse_buffer(block, view, None)
     if view is None:
         describe_bytes(block, NULL, 0)
@@ -161,7 +161,7 @@ cdef ListResult exchange_items(
     cdef ListResult request = new_list_result()
     cdef str send_name = "send_views" if are_views else "parts"
     cdef str receive_name = "recv_views" if are_views else "out"
-    cdef Part* block
+    cdef BufferView* block
     cdef int index
     open_exchange(request, team, kind, -1, neighbors)
     require_item_count(items, request.state.sends, kind, send_name)
@@ -190,7 +190,7 @@ cdef int check_overlaps(
     cdef int index
     for index in range(request.state.receives):
         target = to_buffer(request.targets[index])
-        if target is not None and target.part.descriptor.nbytes:
+        if target is not None and target.view.descriptor.nbytes:
             written.append((f"{receive_name}[{index}]", target))
             by_address[<size_t>callers_memory(target).data] = target
     for index in range(request.state.sends):

@@ -5,18 +5,19 @@ from ucomm.collectives.base.displacements cimport Displacements
 from ucomm.collectives.tasks.request cimport Exchange, copy_view
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, is_plain, parse_buffer
 from ucomm.core.buffers.serialize cimport as_payload, as_target
-from ucomm.core.datatype.view cimport MAX_DESCRIBED_DIMS, OPAQUE, Part
+from ucomm.core.datatype.view cimport MAX_DESCRIBED_DIMS, OPAQUE, BufferView
 
 
-cdef object parse_rows(Part* view, x, int kind)
-cdef Buffer parse_object_rows(Part* view, x, int kind)
-cdef object new_rows(Part* view, owner, int64_t rows)
-cdef object describe_rows(Part* rows, const Part* whole, owner, int64_t start, int64_t stop)
-cdef int set_strided_rows(
-    Exchange request, Part* block, const Part* whole, owner, int64_t start, int64_t stop) except -1
+cdef object parse_rows(BufferView* view, x, int kind)
+cdef Buffer parse_object_rows(BufferView* view, x, int kind)
+cdef object new_rows(BufferView* view, owner, int64_t rows)
+cdef object describe_rows(BufferView* rows, const BufferView* whole, owner, int64_t start,
+                          int64_t stop)
+cdef int set_strided_rows(Exchange request, BufferView* block, const BufferView* whole, owner,
+                          int64_t start, int64_t stop) except -1
 cdef Displacements parse_counts(counts, int length, int kind, str name)
-cdef Displacements cut_rows(const Part* view, counts, int length, int kind)
-cdef int64_t rows_per_block(const Part* view, int count, int kind) except -1
+cdef Displacements cut_rows(const BufferView* view, counts, int length, int kind)
+cdef int64_t rows_per_block(const BufferView* view, int count, int kind) except -1
 cdef int require_item_count(items, int count, int kind, str name) except -1
 cdef int compare_types(int kind, input, output) except -1
 cdef bint is_same_rows(inner, whole, int64_t start, int64_t stop) except -1
@@ -44,14 +45,14 @@ cdef inline bint holds_objects(x) except -1:
         cnp.PyArray_TYPE(<cnp.ndarray>x) >= cnp.NPY_OBJECT and x.dtype.hasobject)
 
 
-cdef inline object view_buffer(Part* view, Buffer buffer):
+cdef inline object view_buffer(BufferView* view, Buffer buffer):
     """Copy a buffer's description into a view, and return the buffer as its owner."""
     if buffer is not None:
-        copy_view(view, &buffer.part)
+        copy_view(view, &buffer.view)
     return buffer
 
 
-cdef inline object parse_payload(Part* view, x):
+cdef inline object parse_payload(BufferView* view, x):
     """As ``parse_buffer``, for any object. What is no array of numbers is pickled."""
     owner = parse_buffer(view, x, None) if type(x) is cnp.ndarray else None
     if owner is not None and not view.descriptor.fingerprint:
@@ -59,21 +60,21 @@ cdef inline object parse_payload(Part* view, x):
     return view_buffer(view, as_payload(x))
 
 
-cdef inline object parse_target(Part* view, out, str name):
+cdef inline object parse_target(BufferView* view, out, str name):
     """As ``parse_buffer``, for any ``out``. None if the payload must arrive before it is filled."""
     if type(out) is cnp.ndarray:
         return parse_buffer(view, out, name)
     return view_buffer(view, as_target(out, name))
 
 
-cdef inline int require_same_type(
-        int kind, const Part* input_view, input, const Part* output_view, output) except -1:
+cdef inline int require_same_type(int kind, const BufferView* input_view, input,
+                                  const BufferView* output_view, output) except -1:
     if input_view.descriptor.dtype == output_view.descriptor.dtype != OPAQUE:
         return 0
     return compare_types(kind, input, output)
 
 
-cdef inline const int64_t* shape_of(const Part* view, owner) noexcept:
+cdef inline const int64_t* shape_of(const BufferView* view, owner) noexcept:
     """An array's whole shape, of which its view may have only the first axes."""
     if view.descriptor.ndim <= MAX_DESCRIBED_DIMS:
         return view.descriptor.shape
@@ -86,8 +87,8 @@ cdef inline int64_t itemsize_of(owner) noexcept:
     return cnp.PyArray_ITEMSIZE((<Buffer>owner).array)
 
 
-cdef inline bint have_same_rows(
-        const Part* first_view, first, const Part* second_view, second, int skipped=0) noexcept:
+cdef inline bint have_same_rows(const BufferView* first_view, first, const BufferView* second_view,
+                                second, int skipped=0) noexcept:
     """Whether two shapes agree after axis 0; or, skipping that of the second, in all the rest."""
     cdef const int64_t* one = shape_of(first_view, first)
     cdef const int64_t* other = shape_of(second_view, second) + skipped
@@ -100,13 +101,13 @@ cdef inline bint have_same_rows(
     return True
 
 
-cdef inline bint is_dense(const Part* view) noexcept:
+cdef inline bint is_dense(const BufferView* view) noexcept:
     """Whether ``describe_dense_rows`` can cut it."""
     return view.layout == NULL and view.descriptor.ndim <= MAX_DESCRIBED_DIMS
 
 
 cdef inline void describe_dense_rows(
-        Part* rows, const Part* whole, owner, int64_t start, int64_t stop) noexcept:
+        BufferView* rows, const BufferView* whole, owner, int64_t start, int64_t stop) noexcept:
     cdef int64_t row_bytes = itemsize_of(owner)
     cdef int axis
     for axis in range(1, whole.descriptor.ndim):
@@ -123,9 +124,8 @@ cdef inline void describe_dense_rows(
         rows.descriptor.nbytes = (stop - start) * row_bytes
 
 
-cdef inline int set_rows(
-        Exchange request, Part* block, const Part* whole, owner, int64_t start,
-        int64_t stop) except -1:
+cdef inline int set_rows(Exchange request, BufferView* block, const BufferView* whole, owner,
+                         int64_t start, int64_t stop) except -1:
     """Make rows of an array, as in ``describe_rows``, the memory of one of a request's blocks."""
     if not is_dense(whole):
         return set_strided_rows(request, block, whole, owner, start, stop)

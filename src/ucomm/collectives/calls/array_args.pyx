@@ -15,7 +15,7 @@ from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.tasks.request cimport Exchange
 from ucomm.core.buffers.buffer cimport (
     Buffer, callers_memory, find_bounds, is_plain, parse_buffer, same_memory, same_type, type_name)
-from ucomm.core.datatype.view cimport AS_NUMPY, OPAQUE, Part
+from ucomm.core.datatype.view cimport AS_NUMPY, OPAQUE, BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 cnp.import_array()
@@ -27,7 +27,7 @@ cdef struct Bounds:
 
 # Rows
 
-cdef object parse_rows(Part* view, x, int kind):
+cdef object parse_rows(BufferView* view, x, int kind):
     """Parse an input that the call cuts or joins along axis 0."""
     owner = parse_buffer(view, x, None)
     if owner is None:
@@ -38,28 +38,29 @@ cdef object parse_rows(Part* view, x, int kind):
     return owner
 
 
-cdef Buffer parse_object_rows(Part* view, x, int kind):
+cdef Buffer parse_object_rows(BufferView* view, x, int kind):
     """The same for an array of objects, which can be measured and cut, but travels as pickles."""
     cdef Buffer buffer = Buffer.__new__(Buffer)
     buffer.array = x
     buffer.describe(AS_NUMPY, OPAQUE)
-    view[0] = buffer.part
+    view[0] = buffer.view
     require_axes(view, kind)
     return buffer
 
 
-cdef inline int require_axes(const Part* view, int kind) except -1:
+cdef inline int require_axes(const BufferView* view, int kind) except -1:
     if view.descriptor.ndim == 0:
         raise ValueError(f"{kind_name(kind)} cuts an array along axis 0, but this one has no axes")
     return 0
 
 
-cdef object new_rows(Part* view, owner, int64_t rows):
+cdef object new_rows(BufferView* view, owner, int64_t rows):
     """Allocate an array with rows like the owner's, describe it, and return its owner."""
     return view_buffer(view, to_buffer(owner).new_rows(rows))
 
 
-cdef object describe_rows(Part* rows, const Part* whole, owner, int64_t start, int64_t stop):
+cdef object describe_rows(BufferView* rows, const BufferView* whole, owner, int64_t start,
+                          int64_t stop):
     """Describe a run of rows, or with a negative ``stop`` one row without its axis.
 
     ``rows`` keeps its peer and position. Returns None, or an object to keep beside the owner.
@@ -70,9 +71,8 @@ cdef object describe_rows(Part* rows, const Part* whole, owner, int64_t start, i
     return view_buffer(rows, (<Buffer>owner).cut((start, ...) if stop < 0 else slice(start, stop)))
 
 
-cdef int set_strided_rows(
-        Exchange request, Part* block, const Part* whole, owner, int64_t start,
-        int64_t stop) except -1:
+cdef int set_strided_rows(Exchange request, BufferView* block, const BufferView* whole, owner,
+                          int64_t start, int64_t stop) except -1:
     return request.keep(describe_rows(block, whole, owner, start, stop))
 
 
@@ -109,7 +109,7 @@ cdef Displacements parse_counts(counts, int length, int kind, str name):
     return displacements
 
 
-cdef Displacements cut_rows(const Part* view, counts, int length, int kind):
+cdef Displacements cut_rows(const BufferView* view, counts, int length, int kind):
     """Parse the ``counts`` that cut all of an array's rows into ``length`` blocks."""
     cdef Displacements displacements = parse_counts(counts, length, kind, "counts")
     if total_of(displacements) != view.descriptor.shape[0]:
@@ -119,7 +119,7 @@ cdef Displacements cut_rows(const Part* view, counts, int length, int kind):
     return displacements
 
 
-cdef int64_t rows_per_block(const Part* view, int count, int kind) except -1:
+cdef int64_t rows_per_block(const BufferView* view, int count, int kind) except -1:
     cdef int64_t rows = view.descriptor.shape[0]
     if rows % count if count else rows:
         raise ValueError(
@@ -149,8 +149,8 @@ cdef int compare_types(int kind, input, output) except -1:
 cdef bint is_same_rows(inner, whole, int64_t start, int64_t stop) except -1:
     """Whether ``inner`` is, item for item, the rows of ``whole`` that ``describe_rows`` gives."""
     cdef Buffer buffer = to_buffer(whole)
-    cdef Part rows
-    _layout = describe_rows(&rows, &buffer.part, buffer, start, stop)
+    cdef BufferView rows
+    _layout = describe_rows(&rows, &buffer.view, buffer, start, stop)
     return same_memory(&rows, buffer, to_buffer(inner))
 
 
@@ -158,7 +158,7 @@ cdef bint is_same_array(first, second) except -1:
     if first is second:
         return True
     cdef Buffer buffer = to_buffer(first)
-    return same_memory(&buffer.part, buffer, to_buffer(second))
+    return same_memory(&buffer.view, buffer, to_buffer(second))
 
 
 cdef inline bint find_owner_bounds(Bounds* bounds, owner) except -1:
@@ -173,7 +173,7 @@ cdef inline bint find_owner_bounds(Bounds* bounds, owner) except -1:
         bounds.low, bounds.high = NULL, <char*><size_t>-1
     else:
         find_bounds(callers_memory(<Buffer>owner), &bounds.low, &bounds.high)
-    return (<Buffer>owner).part.descriptor.nbytes != 0
+    return (<Buffer>owner).view.descriptor.nbytes != 0
 
 
 cdef int compare_bounds(const void* first, const void* second) noexcept nogil:

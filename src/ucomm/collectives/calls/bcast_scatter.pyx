@@ -12,15 +12,16 @@ from ucomm.collectives.calls.array_args cimport (
     require_item_count, rows_per_block, to_buffer)
 from ucomm.collectives.calls.peers cimport open_bcast, open_exchange
 from ucomm.collectives.calls.results cimport OneResult, new_one_result, send_rows, wait_for_device
-from ucomm.collectives.tasks.composite cimport Composite, new_program
+from ucomm.collectives.tasks.composite cimport Composite, new_composite
 from ucomm.collectives.tasks.device_sync cimport keep_own_blocks_on_device
 from ucomm.collectives.tasks.request cimport (
     Collective, Exchange, Reduction, copy_view, follow_device, incoming, new_reduction, outgoing,
     set_outgoing)
-from ucomm.collectives.tasks.team cimport BY_SCHEDULE, SETTLED, Algorithm, Team, choose
-from ucomm.core.buffers.buffer cimport Buffer, device_error, parts_overlap, same_memory
-from ucomm.core.buffers.serialize cimport as_target, gate_of
-from ucomm.core.datatype.view cimport Descriptor, Part, copy_part, describe_bytes, make_room
+from ucomm.collectives.tasks.team cimport BY_SCHEDULE, FINALIZED, Algorithm, Team, choose
+from ucomm.core.buffers.buffer cimport Buffer, device_error, same_memory, views_overlap
+from ucomm.core.buffers.serialize cimport as_target, stream_dependency_of
+from ucomm.core.datatype.view cimport (
+    BufferView, Descriptor, alloc_recv_buffer, copy_data, describe_bytes)
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.transport.engine cimport DONE
@@ -35,20 +36,21 @@ cdef inline int receive_into(OneResult request, out) except -1:
     """Have the one incoming block fill ``out``, unless that is None."""
     if out is None:
         return 0
-    request.out, request.settles_early = out, True
+    request.out, request.finalizes_early = out, True
     request.target = parse_target(&request.target_view, out, "out")
     if request.target is None:
-        return wait_for_device(request, gate_of(out))
+        return wait_for_device(request, stream_dependency_of(out))
     copy_view(incoming(request, 0), &request.target_view)
     return 0
 
 
-cdef inline bint overlaps_out(OneResult request, const Part* view, owner) except -1:
-    return request.target is not None and is_array(owner) and parts_overlap(
+cdef inline bint overlaps_out(OneResult request, const BufferView* view, owner) except -1:
+    return request.target is not None and is_array(owner) and views_overlap(
         view, owner, &request.target_view, request.target)
 
 
-cdef inline int check_own_block(OneResult request, int index, const Part* view, owner) except -1:
+cdef inline int check_own_block(OneResult request, int index, const BufferView* view,
+                                owner) except -1:
     """On the root, allow ``out`` to overlap the data only if it is exactly the root's own block."""
     return require_own_block(request, index, owner) if overlaps_out(request, view, owner) else 0
 
@@ -86,10 +88,11 @@ cdef Collective init_bcast(Team team, x, int root, out):
 cdef Collective sized_bcast(Exchange request):
     """Return the broadcast, or a composite around it if its size may decide the algorithm."""
     cdef Team team = request.team
-    if team.segment_state == SETTLED and not splits_payload(choose(team, BCAST, INT64_MAX, False)):
+    if team.segment_state == FINALIZED and not splits_payload(
+            choose(team, BCAST, INT64_MAX, False)):
         return request
-    cdef Composite program = new_program(
-        team, BCAST, request.task.signature.root, bcast_in_two_steps(request))
+    cdef Composite program = new_composite(team, BCAST, request.task.signature.root,
+                                           bcast_in_two_steps(request))
     program.subject = request
     return program
 
@@ -104,8 +107,8 @@ cdef Reduction init_large_bcast(Exchange request, Algorithm algorithm):
     cdef int root = request.task.signature.root
     cdef Reduction step = new_reduction(request.team, BCAST, root)
     cdef bint is_root = request.team.queue.rank == root
-    cdef Part* view = &step.state.input if is_root else &step.state.output
-    view[0] = request.state.parts[0]
+    cdef BufferView* view = &step.state.input if is_root else &step.state.output
+    view[0] = request.state.views[0]
     view.owns_data = False
     step.state.has_input, step.state.has_output = is_root, not is_root
     step.state.count = view.descriptor.nbytes
@@ -117,7 +120,7 @@ cdef Reduction init_large_bcast(Exchange request, Algorithm algorithm):
 cdef class BcastHeader(Exchange):
     """The first step of a broadcast, whose incoming block is left as it came."""
 
-    cdef object settle(self):
+    cdef object finalize(self):
         self.raise_failure()
 
 
@@ -129,7 +132,7 @@ def bcast_in_two_steps(Exchange request):
         return (yield request)
     cdef int root = request.task.signature.root
     cdef bint is_root = team.queue.rank == root
-    cdef Part* block = &request.state.parts[0]
+    cdef BufferView* block = &request.state.views[0]
     cdef Descriptor payload = block.descriptor
     cdef BcastHeader first_step = BcastHeader.__new__(BcastHeader)
     first_step.open(team, BCAST, BCAST, is_root, not is_root, root)
@@ -137,35 +140,36 @@ def bcast_in_two_steps(Exchange request):
         BCAST, "two_level" if large.name == "two_level_ring" else "binomial"))
     first_step.keep(request)
     first_step.destination = request.destination
-    first_step.state.parts[0] = block[0]
-    first_step.state.gate = request.state.gate
+    first_step.state.views[0] = block[0]
+    first_step.state.stream_dependency = request.state.stream_dependency
     keep_own_blocks_on_device(&request.state, request.destination)
-    if is_root and block.residence == NULL and choose(team, BCAST, payload.nbytes, False) is large:
-        describe_bytes(&first_step.state.parts[0], <char*>&block.descriptor, sizeof(Descriptor))
-        first_step.state.parts[0].descriptor.form = HEADER_ONLY
+    if is_root and block.mem_info == NULL and choose(team, BCAST, payload.nbytes, False) is large:
+        describe_bytes(&first_step.state.views[0], <char*>&block.descriptor, sizeof(Descriptor))
+        first_step.state.views[0].descriptor.form = HEADER_ONLY
     yield first_step
 
-    cdef Part* arrived = &first_step.state.parts[0]
+    cdef BufferView* arrived = &first_step.state.views[0]
     if arrived.descriptor.form == HEADER_ONLY:
         memcpy(&payload, arrived.data, sizeof(Descriptor))
-        if not (is_root or make_room(block, &payload)):
+        if not (is_root or alloc_recv_buffer(block, &payload)):
             raise MemoryError(f"bcast: no memory for {payload.nbytes} bytes")
         yield init_large_bcast(request, large)
     elif not is_root:
         block[0] = arrived[0]
         arrived.owns_data = False
     if is_root and request.state.receives:
-        if not (incoming(request, 0).owns_data or make_room(incoming(request, 0), &payload)):
+        if not (incoming(request, 0).owns_data
+                or alloc_recv_buffer(incoming(request, 0), &payload)):
             raise MemoryError(f"bcast: no memory for {payload.nbytes} bytes")
-        if not copy_part(incoming(request, 0), block):
+        if not copy_data(incoming(request, 0), block):
             raise device_error("bcast")
     request.operation.outcome = DONE
-    return despite_interrupt(lambda: request.settle())
+    return despite_interrupt(lambda: request.finalize())
 
 
 # Scatter
 
-cdef Collective init_scatter(Team team, parts, int root, out):
+cdef Collective init_scatter(Team team, views, int root, out):
     """Return the task of ``scatter``."""
     cdef OneResult request = new_one_result()
     cdef int size = team.queue.size
@@ -173,11 +177,11 @@ cdef Collective init_scatter(Team team, parts, int root, out):
     receive_into(request, out)
     if team.queue.rank != root:
         return request
-    if isinstance(parts, (list, tuple)):
-        require_item_count(parts, size, SCATTER, "parts")
-        scatter_items(request, parts)
+    if isinstance(views, (list, tuple)):
+        require_item_count(views, size, SCATTER, "parts")
+        scatter_items(request, views)
     else:
-        parse_source(request, parts, SCATTER)
+        parse_source(request, views, SCATTER)
         rows_per_block(&request.source_view, size, SCATTER)
         scatter_rows(request, even_displacements(request.source_view.descriptor.shape[0], size))
     return request
@@ -186,7 +190,7 @@ cdef Collective init_scatter(Team team, parts, int root, out):
 cdef Collective init_scatterv(Team team, x, counts, int root, out):
     """Return the task of ``scatterv``."""
     cdef OneResult request = new_one_result()
-    cdef const Part* view = &request.source_view
+    cdef const BufferView* view = &request.source_view
     cdef int size = team.queue.size
     open_exchange(request, team, SCATTERV, root, None)
     receive_into(request, out)
@@ -207,7 +211,7 @@ cdef inline int parse_source(OneResult request, x, int kind) except -1:
 
 
 cdef int scatter_items(OneResult request, items) except -1:
-    cdef Part* block
+    cdef BufferView* block
     cdef int rank
     for rank in range(request.state.sends):
         block = outgoing(request, rank)

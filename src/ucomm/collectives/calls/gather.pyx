@@ -18,10 +18,10 @@ from ucomm.collectives.calls.results cimport (
 from ucomm.collectives.tasks.request cimport Collective, incoming, release_blocks, set_outgoing
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, as_buffer, parse_buffer, parts_overlap, require_disjoint, result_of,
-    type_name)
+    Buffer, array_of, as_buffer, parse_buffer, require_disjoint, result_of, type_name,
+    views_overlap)
 from ucomm.core.buffers.serialize cimport copy_into, take_for_host
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import numpy as np
@@ -94,7 +94,7 @@ cdef class StackResult(ArrayExchange):
     cdef object inside  # x, where it overlaps out and must turn out to be this rank's rows
     cdef list pieces  # the first blocks, while it is being finalized
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef bint in_place = self.share >= 0 and self.pieces is None
         cdef int index
         self.raise_failure()
@@ -117,7 +117,7 @@ cdef class StackResult(ArrayExchange):
             (index, ...) if self.stacked else slice(start, start + rows))
 
     cdef object piece(self, int index):
-        cdef Part* block = incoming(self, index)
+        cdef BufferView* block = incoming(self, index)
         if block.peer == NOBODY:
             return None
         if block.owns_data:
@@ -180,16 +180,16 @@ cdef Collective gather_into_array(Team team, int kind, x, int root, Neighbors ne
     cdef StackResult request = <StackResult>take_from(stack_results)
     open_exchange(request, team, kind, root, neighbors)
     send_source(request, parse_payload(&request.source_view, x))
-    cdef Part* out_view = &request.target_view
+    cdef BufferView* out_view = &request.target_view
     request.target = target = parse_buffer(out_view, out, "out")
     wait_for_target(request)
-    cdef Part unpickled
-    cdef Part* view = &request.source_view if is_array(request.source) else &unpickled
+    cdef BufferView unpickled
+    cdef BufferView* view = &request.source_view if is_array(request.source) else &unpickled
     array = parse_buffer(view, x, None) if view == &unpickled else request.source
     cdef int count = request.state.receives
     cdef int ndim = 0 if array is None else view.descriptor.ndim
     request.stacked = out_view.descriptor.ndim == ndim + 1
-    request.settles_early = True
+    request.finalizes_early = True
     if array is not None:
         require_same_type(kind, view, array, out_view, target)
     if not (is_stack(view, array, out_view, target, count) if request.stacked else (
@@ -203,7 +203,7 @@ cdef Collective gather_into_array(Team team, int kind, x, int root, Neighbors ne
     cdef int index
     request.share = share if share * count == rows and (
         request.stacked or neighbors is not None or share == view.descriptor.shape[0]) else -1
-    if array is not None and parts_overlap(view, array, out_view, target):
+    if array is not None and views_overlap(view, array, out_view, target):
         check_in_place(request, array)
     for index in range(count if request.share >= 0 else 0):
         receive_rows(request, index, index * share, -1 if request.stacked else (index + 1) * share)
@@ -222,7 +222,7 @@ cdef int check_in_place(StackResult request, x) except -1:
 
 
 cdef inline bint is_stack(
-        const Part* view, source, const Part* out_view, target, int count) noexcept:
+        const BufferView* view, source, const BufferView* out_view, target, int count) noexcept:
     """Whether the target is ``count`` arrays like the source, which is None for a number."""
     return out_view.descriptor.shape[0] == count and (
         source is None or have_same_rows(view, source, out_view, target, 1))
@@ -241,7 +241,7 @@ cdef Collective init_gatherv(
     if not gets_result(team, root):
         return request
     expect_rows(request, recv_counts, out)
-    request.in_place = out is not None and parts_overlap(
+    request.in_place = out is not None and views_overlap(
         &request.source_view, request.source, &request.target_view, request.target)
     if request.in_place and neighbors is not None:
         raise ValueError(f"{kind_name(kind)}: x and out overlap in memory")
@@ -254,7 +254,7 @@ cdef Collective init_gatherv(
 
 cdef Collective gather_object_rows(
         Team team, int kind, x, int root, Neighbors neighbors, recv_counts, out):
-    cdef Part view
+    cdef BufferView view
     cdef Buffer array = parse_object_rows(&view, x, kind)
     cdef ListResult request = init_gather(team, kind, x, root, neighbors, None)
     sign_rows(request, &view, array)

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.tasks.request cimport Exchange
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 
 
 cdef enum:  # the algorithms
@@ -12,7 +12,7 @@ cdef enum:  # the algorithms
     BY_TREE
 
 # Makes an operand from an incoming block, which keeps its data.
-ctypedef object (*OperandLoader)(Part* block, destination)
+ctypedef object (*OperandLoader)(BufferView* block, destination)
 
 
 @cython.final

@@ -19,7 +19,7 @@ from ucomm.collectives.tasks.request cimport Exchange, incoming
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport Buffer, device_buffers
 from ucomm.core.buffers.serialize cimport take_payload
-from ucomm.core.datatype.view cimport release_part
+from ucomm.core.datatype.view cimport release_view
 from ucomm.core.sys.interrupts cimport is_interrupt
 
 from ucomm.errors import ClosedError
@@ -55,10 +55,10 @@ cdef OperandGather new_operand_gather(combine, OperandLoader load_copy):
 cdef class OperandGather(Exchange):
     """An exchange that reduces the operands it receives. A rank that needs none gets None."""
 
-    cdef bint reads_parts(self) except -1:
+    cdef bint reads_blocks(self) except -1:
         return True
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef int count = self.state.receives
         cdef int index
         self.raise_failure()
@@ -79,7 +79,7 @@ cdef class OperandGather(Exchange):
 
 cdef object call_combine(OperandGather request, operands):
     """Call it with the device of this rank's own operand current, if that is on one."""
-    if type(request.source) is not Buffer or (<Buffer>request.source).resident is None:
+    if type(request.source) is not Buffer or (<Buffer>request.source).device_buffer is None:
         return request.combine(operands)
     return device_buffers().call_on_device(request.source, request.combine, operands)
 
@@ -97,7 +97,7 @@ cdef object combine_copies(OperandGather request, int count):
     except BaseException as error:
         if not is_interrupt(error):
             release_operands(request)
-        elif any([incoming(request, index).residence != NULL for index in range(count)]):
+        elif any([incoming(request, index).mem_info != NULL for index in range(count)]):
             request.error = ClosedError(
                 f"{kind_name(request.task.signature.kind)}: op was interrupted, and may have "
                 "changed its operands on the device")
@@ -107,7 +107,7 @@ cdef object combine_copies(OperandGather request, int count):
 cdef void release_operands(OperandGather request) noexcept:
     cdef int index
     for index in range(request.state.receives):
-        release_part(incoming(request, index))
+        release_view(incoming(request, index))
 
 
 # Trees. These block, and `pass_on(value, dest, source)` runs one step: it sends the value, and

@@ -8,7 +8,7 @@ from ucomm.collectives.base.signature cimport ALLTOALL, BCAST, GATHER, NEIGHBOR_
 from ucomm.collectives.shm.move cimport MAX_SHM_BLOCKS
 from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 
@@ -45,7 +45,7 @@ cdef class Neighbors:
         free(self.peers)
 
 
-cdef inline void set_source(Part* block, int peer, int position) noexcept:
+cdef inline void set_source(BufferView* block, int peer, int position) noexcept:
     block.peer = peer
     block.position = position
 

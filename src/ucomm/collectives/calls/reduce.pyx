@@ -23,15 +23,15 @@ from ucomm.collectives.calls.generic_reduce cimport OperandGather, OperandLoader
 from ucomm.collectives.calls.peers cimport open_exchange, operand_count
 from ucomm.collectives.calls.pytree cimport TreeDef, flatten, is_container
 from ucomm.collectives.calls.results cimport wait_for_device
-from ucomm.collectives.tasks.composite cimport new_program
+from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport (
     CollArgs, Collective, Reduction, follow_device, init_reduction, outgoing)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, as_buffer, device_buffers, is_plain, new_like, overlap, parse_buffer,
-    parts_overlap, require_disjoint, result_of, type_name)
+    require_disjoint, result_of, type_name, views_overlap)
 from ucomm.core.buffers.serialize cimport (
-    as_target, copy_payload, fill, filled_buffers, fuse, gate_of)
+    as_target, copy_payload, fill, filled_buffers, fuse, stream_dependency_of)
 from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.core.datatype.view cimport OPAQUE, same_descriptor
 from ucomm.core.sys cimport always_inline  # no-cython-lint
@@ -156,7 +156,7 @@ cdef Collective init_reduce(Team team, int kind, x, op, int root, out, bint repr
     if input is None:
         return reduce_composite(team, &args, x, op, out)
     output = parse_output(&args, input, out, parse_once) if gets_result else None
-    if out is not None and out is not x and parts_overlap(&args.input, input, &args.output, output):
+    if out is not None and out is not x and views_overlap(&args.input, input, &args.output, output):
         require_same_array(kind, input, output)
     return init_reduction(team, &args, input, output, None)
 
@@ -185,7 +185,7 @@ cdef Collective init_reduce_scatter(Team team, x, op, counts, out, bint reproduc
         request = gather_operands(team, &args, x, functools.partial(
             reduce_rows, op, total_of(displacements), slice(start, stop), out))
         request.task.signature.detail = hash_of(displacements)
-        request.settles_early = out is not None
+        request.finalizes_early = out is not None
         wait_for_device(request, to_buffer(output))
         return request
     if not op_suits(args.op, args.input.descriptor.dtype):
@@ -206,7 +206,7 @@ cdef inline object parse_own_rows(CollArgs* args, input, out, int64_t start, int
         raise ValueError(
             f"reduce_scatter: this rank's part has shape {shape}, "
             f"but out has {np.shape(array_of(output))}")
-    if parts_overlap(&args.input, input, &args.output, output) and not is_same_rows(
+    if views_overlap(&args.input, input, &args.output, output) and not is_same_rows(
             output, input, start, stop):
         raise ValueError("reduce_scatter: out overlaps x without being this rank's part")
     return output
@@ -249,15 +249,15 @@ cdef Collective reduce_objects(Team team, const CollArgs* args, x, op, out):
             require_disjoint(filled_buffers(out, "out"), [], call)
     cdef OperandGather request = gather_operands(
         team, args, x, functools.partial(reduce_payloads, call, op, out))
-    request.settles_early = out is not None
-    wait_for_device(request, gate_of(out))
+    request.finalizes_early = out is not None
+    wait_for_device(request, stream_dependency_of(out))
     return request
 
 
 cdef object apply_function(op, payloads):
     """Reduce by a user's function, and wait for any GPU work that it has only queued."""
     result = functools.reduce(op, payloads)
-    cdef Buffer on_device = gate_of(result)
+    cdef Buffer on_device = stream_dependency_of(result)
     if on_device is not None:
         device_buffers().wait_for(on_device)
     return result
@@ -420,7 +420,8 @@ cdef class ContainerReduction:
         outputs = [self.outputs[index] for index in indices]
         buffers = [output for output in outputs if type(output) is Buffer]
         if any([isinstance(output, (list, tuple, dict)) for output in outputs]):
-            wait_for_device(step, gate_of([self.wanted.leaves[index] for index in indices]))
+            wait_for_device(step,
+                            stream_dependency_of([self.wanted.leaves[index] for index in indices]))
         elif buffers:
             wait_for_device(step, fuse(buffers))
         return step
@@ -459,10 +460,10 @@ cdef Collective reduce_container(Team team, const CollArgs* args, x, out):
         comparison = gather_payloads(team, args.kind, ALLGATHER, given.key_names.pickled(), -1)
         comparison.task.signature.op = args.op
         sign_container(comparison, 0)
-        return new_program(team, args.kind, args.root, compare_keys_first(container, comparison))
+        return new_composite(team, args.kind, args.root, compare_keys_first(container, comparison))
     cdef list steps = container.steps(None, given.checksum)
     if len(steps) > 1 or type(steps[0]) is not Reduction or not container.are_plain:
-        return new_program(team, args.kind, args.root, run_steps(container, None, steps))
+        return new_composite(team, args.kind, args.root, run_steps(container, None, steps))
     # One step fills arrays that exist already, so its result can be made now.
     (<Reduction>steps[0]).value = container.result(None, None) if out is None else out
     return steps[0]

@@ -5,12 +5,12 @@ from ucomm.collectives.base.displacements cimport Displacements
 from ucomm.collectives.calls.array_args cimport set_rows
 from ucomm.collectives.tasks.request cimport Exchange, follow_device, incoming, outgoing
 from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 
 
 cdef class ArrayExchange(Exchange):
-    cdef Part source_view  # all of `source`
-    cdef Part target_view
+    cdef BufferView source_view  # all of `source`
+    cdef BufferView target_view
 
 
 @cython.final
@@ -42,13 +42,13 @@ cdef OneResult new_one_result()
 cdef ListResult new_list_result()
 cdef ConcatResult new_concat_result()
 cdef int wait_for_device(Exchange request, Buffer outputs) except -1
-cdef void sign_rows(Exchange request, const Part* view, owner) noexcept
+cdef void sign_rows(Exchange request, const BufferView* view, owner) noexcept
 cdef int parse_rows_output(ConcatResult request, out) except -1
 cdef int zero_block(ArrayExchange request, int index) except -1
 cdef int expect_rows(ConcatResult request, recv_counts, out) except -1
 cdef int expect_objects(ListResult request, Buffer array, recv_counts, out) except -1
 cdef int require_own_rows(ArrayExchange request, x, int64_t start, int64_t stop) except -1
-cdef str call_from(Exchange request, const Part* block)
+cdef str call_from(Exchange request, const BufferView* block)
 cdef int receive_into_list(ListResult request, out, str name) except -1
 cdef Buffer apart_from_outs(ListResult request, Buffer pickled)
 
@@ -68,6 +68,6 @@ cdef inline int receive_rows(
 
 cdef inline int wait_for_target(ArrayExchange request) except -1:
     """If the target is on a device, start only when it is ready, since finalizing may write it."""
-    if request.target_view.residence != NULL:
-        request.state.gate = &request.target_view
+    if request.target_view.mem_info != NULL:
+        request.state.stream_dependency = &request.target_view
     return 0

@@ -22,9 +22,10 @@ from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, descriptor_text, device_error, device_libraries, is_plain, parse_buffer,
     result_of)
 from ucomm.core.buffers.serialize cimport (
-    apart_from, fill, gate_of, misfit, rows_of, take_for_host, take_payload, take_to_fill)
+    does_not_fit, fill, private_copy_if_overlapping, rows_of, stream_dependency_of, take_for_host,
+    take_payload, take_to_fill)
 from ucomm.core.datatype.view cimport (
-    AS_BYTES, AS_OBJECT, Descriptor, Part, copy_part, fits, release_part)
+    AS_BYTES, AS_OBJECT, BufferView, Descriptor, copy_data, fits, release_view)
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import numpy as np
@@ -38,26 +39,26 @@ cdef class ArrayExchange(Exchange):
     """An exchange whose blocks may be rows of one source array and of one target array."""
 
     cdef int finished(self) except -1:
-        if is_plain(self.target) and not Exchange.reads_parts(self):
-            self.settles_early = False  # the target is filled already
+        if is_plain(self.target) and not Exchange.reads_blocks(self):
+            self.finalizes_early = False  # the target is filled already
         return Exchange.finished(self)
 
 
 cdef int wait_for_device(Exchange request, Buffer outputs) except -1:
     """Start only when these device arrays are ready, since finalizing may write them."""
-    if outputs is not None and outputs.resident is not None:
+    if outputs is not None and outputs.device_buffer is not None:
         request.keep(outputs)
-        request.state.gate = &outputs.part
+        request.state.stream_dependency = &outputs.view
     return 0
 
 
-cdef str call_from(Exchange request, const Part* block):
+cdef str call_from(Exchange request, const BufferView* block):
     return f"{kind_name(request.task.signature.kind)}, part from rank {block.peer}"
 
 
 # One payload
 
-cdef object received(Exchange request, Part* block, out, target):
+cdef object received(Exchange request, BufferView* block, out, target):
     """Return the result of one incoming block. ``out`` is None, or what it must fill exactly."""
     if not block.owns_data:
         return result_of(target)
@@ -67,7 +68,7 @@ cdef object received(Exchange request, Part* block, out, target):
     if target is None or block.descriptor.form == AS_OBJECT:
         return fill(out, take_to_fill(block, request.destination, out), call, True)
     cdef Buffer buffer = to_buffer(target)
-    error = misfit(call, &block.descriptor, &buffer.part.descriptor)
+    error = does_not_fit(call, &block.descriptor, &buffer.view.descriptor)
     if not block.descriptor.fingerprint:
         error.payload = take_for_host(block, request.destination)
     raise error
@@ -77,10 +78,10 @@ cdef object received(Exchange request, Part* block, out, target):
 cdef class OneResult(ArrayExchange):
     """An exchange in which at most one block comes in, which is the result."""
 
-    cdef bint reads_parts(self) except -1:
-        return self.out is not None and Exchange.reads_parts(self)
+    cdef bint reads_blocks(self) except -1:
+        return self.out is not None and Exchange.reads_blocks(self)
 
-    cdef object settle(self):
+    cdef object finalize(self):
         self.raise_failure()
         if self.state.receives == 0:
             return self.out
@@ -103,7 +104,7 @@ cdef int receive_into_list(ListResult request, out, str name) except -1:
     require_item_count(out, request.state.receives, request.task.signature.kind, name)
     request.outs = list(out)
     request.targets = request.outs[:]
-    request.settles_early = True
+    request.finalizes_early = True
     for index in range(request.state.receives):
         item = request.outs[index]
         if item is not None:
@@ -111,7 +112,8 @@ cdef int receive_into_list(ListResult request, out, str name) except -1:
             if target is None:
                 filled_later = filled_later or []
                 filled_later.append(item)
-    return 0 if filled_later is None else wait_for_device(request, gate_of(filled_later))
+    return 0 if filled_later is None else wait_for_device(request,
+                                                          stream_dependency_of(filled_later))
 
 
 cdef Buffer apart_from_outs(ListResult request, Buffer pickled):
@@ -119,17 +121,17 @@ cdef Buffer apart_from_outs(ListResult request, Buffer pickled):
     cdef Buffer target
     for owner in request.targets:
         target = to_buffer(owner)
-        if target is not None and not target.part.descriptor.fingerprint:
-            pickled = apart_from(pickled, target)
+        if target is not None and not target.view.descriptor.fingerprint:
+            pickled = private_copy_if_overlapping(pickled, target)
     return pickled
 
 
-cdef object received_view(Exchange request, Part* block, owner):
+cdef object received_view(Exchange request, BufferView* block, owner):
     """As ``received``, for a view of ``alltoallw``. None, at either end, is a view without data."""
     if not block.owns_data and owner is not None:
         return result_of(owner)
     cdef Buffer view = to_buffer(owner)
-    if not (block.descriptor.nbytes or view is not None and view.part.descriptor.nbytes):
+    if not (block.descriptor.nbytes or view is not None and view.view.descriptor.nbytes):
         return None if view is None else view.result()
     if view is None:
         raise ShapeMismatchError(
@@ -138,7 +140,7 @@ cdef object received_view(Exchange request, Part* block, owner):
     if block.descriptor.form == AS_BYTES and not block.descriptor.nbytes:
         raise ShapeMismatchError(
             f"{call_from(request, block)}: nothing was sent, but the view for it is "
-            f"{descriptor_text(&view.part.descriptor)}")
+            f"{descriptor_text(&view.view.descriptor)}")
     return received(request, block, view.source, view)
 
 
@@ -146,7 +148,7 @@ cdef object received_view(Exchange request, Part* block, owner):
 cdef class ListResult(ArrayExchange):
     """An exchange whose result is a list of the incoming blocks, or ``convert`` of that list."""
 
-    cdef bint reads_parts(self) except -1:
+    cdef bint reads_blocks(self) except -1:
         cdef int index
         for index in range(0 if self.outs is None else self.state.receives):
             if self.outs[index] is not None and incoming(self, index).owns_data and (
@@ -154,9 +156,9 @@ cdef class ListResult(ArrayExchange):
                 return True
         return self.convert is not None
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef list items = self.items or []
-        cdef Part* block
+        cdef BufferView* block
         cdef int index
         self.raise_failure()
         self.items = items
@@ -209,7 +211,7 @@ cdef int expect_objects(ListResult request, Buffer array, recv_counts, out) exce
 
 # The rows of one array
 
-cdef void sign_rows(Exchange request, const Part* view, owner) noexcept:
+cdef void sign_rows(Exchange request, const BufferView* view, owner) noexcept:
     """Put the dtype and shape of the array's rows in the signature, so that all ranks agree."""
     cdef Signature* signature = &request.task.signature
     signature.dtype = view.descriptor.dtype
@@ -229,17 +231,17 @@ cdef int parse_rows_output(ConcatResult request, out) except -1:
         raise ValueError(
             f"{kind_name(kind)}: x has shape {np.shape(array_of(request.source))} and out "
             f"{np.shape(array_of(request.target))}; they must agree after axis 0")
-    request.settles_early = is_staged(request.target)
+    request.finalizes_early = is_staged(request.target)
     return wait_for_target(request)
 
 
 cdef int zero_block(ArrayExchange request, int index) except -1:
     """Zero the rows, in a new array, of a block that nobody sends."""
-    cdef Part* block = incoming(request, index)
-    if block.residence == NULL:
+    cdef BufferView* block = incoming(request, index)
+    if block.mem_info == NULL:
         memset(block.data, 0, block.descriptor.nbytes)
     else:
-        (<Buffer>request.target).resident.clear(<size_t>block.data, block.descriptor.nbytes)
+        (<Buffer>request.target).device_buffer.clear(<size_t>block.data, block.descriptor.nbytes)
     return 0
 
 
@@ -250,7 +252,7 @@ cdef int expect_rows(ConcatResult request, recv_counts, out) except -1:
     if out is not None:
         parse_rows_output(request, out)
     if recv_counts is None:
-        request.settles_early = out is not None
+        request.finalizes_early = out is not None
         return 0
     cdef Displacements displacements = parse_counts(
         recv_counts, request.state.receives, kind, "recv_counts")
@@ -307,15 +309,15 @@ cdef class ConcatResult(ArrayExchange):
             lay_out_rows(self, displacements)
         return 0
 
-    cdef bint reads_parts(self) except -1:
+    cdef bint reads_blocks(self) except -1:
         if not self.gets_result():
             return False
-        return not self.laid_out or Exchange.reads_parts(self) or (
-            self.returns_counts and self.target_view.residence != NULL  # its prefix may be a copy
+        return not self.laid_out or Exchange.reads_blocks(self) or (
+            self.returns_counts and self.target_view.mem_info != NULL  # its prefix may be a copy
             and total_of(self.displacements) < self.target_view.descriptor.shape[0]
             and not device_libraries().can_be_sliced((<Buffer>self.target).source))
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef int index
         self.raise_failure()
         if not self.gets_result():
@@ -348,8 +350,8 @@ cdef ConcatResult new_concat_result():
 cdef int concatenate(ConcatResult request) except -1:
     """Copy blocks that arrived before their sizes were known into the target."""
     cdef int count = request.state.receives
-    cdef Part rows
-    cdef Part* block
+    cdef BufferView rows
+    cdef BufferView* block
     cdef int index
     request.displacements = new_displacements(count)
     cdef int64_t* starts = request.displacements.values
@@ -368,10 +370,10 @@ cdef int concatenate(ConcatResult request) except -1:
             _layout = describe_rows(
                 &rows, &request.target_view, request.target, starts[index], starts[index + 1])
             if not fits(&rows, &block.descriptor):
-                raise misfit(call_from(request, block), &block.descriptor, &rows.descriptor)
-            if not copy_part(&rows, block):
+                raise does_not_fit(call_from(request, block), &block.descriptor, &rows.descriptor)
+            if not copy_data(&rows, block):
                 raise device_error(call_from(request, block))
-            release_part(block)
+            release_view(block)
     if too_short:
         error = ShapeMismatchError(
             f"{kind_name(request.task.signature.kind)}: {starts[count]} rows arrived, but out has "
@@ -383,7 +385,7 @@ cdef int concatenate(ConcatResult request) except -1:
 
 cdef object wrong_row_count(ConcatResult request, int index):
     """Return the error for a block that did not fit the rows given for it."""
-    cdef Part* block = incoming(request, index)
+    cdef BufferView* block = incoming(request, index)
     if request.returns_counts:
         given = f"recv_counts[{index}] is {count_at(request.displacements, index)}"
     else:

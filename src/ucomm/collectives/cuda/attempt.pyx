@@ -6,7 +6,7 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from ucomm.collectives.base.queue cimport NOBODY, Queue, fail, fail_from_next
+from ucomm.collectives.base.queue cimport NOBODY, CollQueue, fail, fail_from_next
 from ucomm.collectives.base.route_messages cimport child_count, first_child, parent_of
 from ucomm.collectives.base.signature cimport SETUP
 from ucomm.collectives.cuda.operands cimport Operands
@@ -14,10 +14,10 @@ from ucomm.collectives.cuda.route_agreement cimport RouteAgreement, RouteSummary
 from ucomm.collectives.cuda.work cimport in_background
 from ucomm.collectives.tasks.request cimport Exchange, incoming
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.buffers.buffer cimport Buffer, new_room
+from ucomm.core.buffers.buffer cimport Buffer, new_recv_buffer
 from ucomm.core.datatype.view cimport (
-    ON_DEVICE, Descriptor, Part, copy_descriptor, describe_bytes, fits, make_room, release_part,
-    take_over)
+    ON_DEVICE, BufferView, Descriptor, alloc_recv_buffer, copy_descriptor, describe_bytes, fits,
+    release_view, take_over)
 from ucomm.core.transport.engine cimport lock, unlock_after_change
 from ucomm.core.worker.worker cimport require_endpoint
 
@@ -35,7 +35,7 @@ cdef RouteAgreement start_agreement(GpuAttempt attempt, bytes message):
     ``message`` goes to rank 0.
     """
     cdef Team team = attempt.work.team
-    cdef Queue* queue = &team.queue
+    cdef CollQueue* queue = &team.queue
     cdef int index
     if attempt.agreement is None and attempt.work.gpu.route < 0:
         for index in range(child_count(queue.rank, queue.size)):
@@ -98,7 +98,7 @@ cdef class DescriptorExchange(Exchange):
 
     cdef bytes table  # a descriptor for each outgoing block, and then for each incoming one
 
-    cdef object settle(self):
+    cdef object finalize(self):
         self.raise_failure()
 
 
@@ -106,21 +106,21 @@ cdef Exchange descriptor_exchange(Exchange request):
     """Return the request that exchanges the descriptors of this request's blocks."""
     cdef DescriptorExchange step = DescriptorExchange.__new__(DescriptorExchange)
     cdef int sends = request.state.sends
-    cdef Part* original
-    cdef Part* part
+    cdef BufferView* original
+    cdef BufferView* view
     cdef int index
     step.open(request.team, SETUP, request.family, sends, request.state.receives,
               request.task.signature.root)
-    step.state.by_occurrence, step.part_bytes = request.state.by_occurrence, sizeof(Descriptor)
+    step.state.by_occurrence, step.block_bytes = request.state.by_occurrence, sizeof(Descriptor)
     step.table = PyBytes_FromStringAndSize(NULL, step.state.capacity * sizeof(Descriptor))
     cdef Descriptor* table = <Descriptor*><char*>step.table
     memset(table, 0, len(step.table))
     for index in range(step.state.capacity):
-        original, part = &request.state.parts[index], &step.state.parts[index]
+        original, view = &request.state.views[index], &step.state.views[index]
         if index < sends:
             copy_descriptor(&table[index], &original.descriptor)
-        describe_bytes(part, <char*>&table[index], sizeof(Descriptor))
-        part.peer, part.position = original.peer, original.position
+        describe_bytes(view, <char*>&table[index], sizeof(Descriptor))
+        view.peer, view.position = original.peer, original.position
     return step
 
 
@@ -133,36 +133,36 @@ cdef bytes allocate_receives(Exchange request, Exchange described):
     cdef Descriptor* table = <Descriptor*><char*>(<DescriptorExchange>described).table
     cdef Descriptor* arriving = table + request.state.sends
     cdef int count = request.state.receives
-    cdef Part* parts = request.state.parts + request.state.sends
+    cdef BufferView* views = request.state.views + request.state.sends
     cdef int index
     cdef bytes in_order = b"".join([
-        (<char*>&arriving[incoming(request, index) - parts])[:sizeof(Descriptor)]
+        (<char*>&arriving[incoming(request, index) - views])[:sizeof(Descriptor)]
         for index in range(count)])
     cdef dict new_buffers = {}
     cdef Buffer buffer
     try:
         request.lay_out(<const Descriptor*><const char*>in_order)
         for index in range(count):
-            if parts[index].peer != NOBODY and not fits(&parts[index], &arriving[index]) and (
+            if views[index].peer != NOBODY and not fits(&views[index], &arriving[index]) and (
                     arriving[index].nbytes or arriving[index].flags & ON_DEVICE):
-                new_buffers[index] = new_room(&arriving[index], request.destination)
+                new_buffers[index] = new_recv_buffer(&arriving[index], request.destination)
     except Exception:
         return None
-    cdef bytes saved = (<char*>parts)[:count * sizeof(Part)]
+    cdef bytes saved = (<char*>views)[:count * sizeof(BufferView)]
     for index in range(count):
         if index in new_buffers:
             buffer = new_buffers[index]
-            Py_INCREF(buffer.resident)  # which the view now owns
-            take_over(&parts[index], &buffer.part, &arriving[index])
-        elif parts[index].peer != NOBODY and not make_room(&parts[index], &arriving[index]):
+            Py_INCREF(buffer.device_buffer)  # which the view now owns
+            take_over(&views[index], &buffer.view, &arriving[index])
+        elif views[index].peer != NOBODY and not alloc_recv_buffer(&views[index], &arriving[index]):
             raise MemoryError()
     return saved
 
 
 cdef void restore_receives(Exchange request, bytes saved) noexcept:
     """Undo ``allocate_receives``, because the call falls back to the host after all."""
-    cdef Part* parts = request.state.parts + request.state.sends
+    cdef BufferView* views = request.state.views + request.state.sends
     cdef int index
     for index in range(request.state.receives):
-        release_part(&parts[index])
-    memcpy(parts, <const char*>saved, len(saved))
+        release_view(&views[index])
+    memcpy(views, <const char*>saved, len(saved))

@@ -10,15 +10,15 @@ cimport cython
 from ucomm.collectives.base.queue cimport Task
 from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.cuda.work cimport CollWork, new_work
-from ucomm.collectives.tasks.composite cimport Composite, open_program
+from ucomm.collectives.tasks.composite cimport Composite, open_composite
 from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
 from ucomm.core.buffers.stream_scope cimport Scope
 from ucomm.core.cuda.completion cimport CompletionQueue, FlagPoll, GpuCompletion, error_of
 from ucomm.core.cuda.driver cimport Device, device_of_stream
-from ucomm.core.cuda.pointer_info cimport Resident
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.cuda.pointer_info cimport DeviceBuffer
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.transport.engine cimport (
-    DONE, Operation, complete, is_pending, lock, unlock_after_change)
+    DONE, Completion, complete, is_pending, lock, unlock_after_change)
 from ucomm.core.worker.request cimport NEVER, Request, before_returning
 
 from ucomm.collectives.cuda.protocol import run_call
@@ -35,11 +35,11 @@ cdef class EnqueueRequest(Request):
     cdef str describe(self):
         return self.call.describe()
 
-    cdef list obstacles(self):
-        return self.call.obstacles()
+    cdef list wait_for_edges(self):
+        return self.call.wait_for_edges()
 
-    cdef int stalled(self) except -1:
-        return self.call.stalled()
+    cdef int on_blocked(self) except -1:
+        return self.call.on_blocked()
 
 
 @cython.final
@@ -50,7 +50,7 @@ cdef class GpuCall(Composite):
     cdef GpuCompletion completion
     cdef size_t callers_stream  # this and the next are copied from `work`
     cdef bint stream_waits
-    cdef Operation finishing  # the end of the GPU work; `state.operation` ends with enqueueing
+    cdef Completion finishing  # the end of the GPU work; `state.operation` ends with enqueueing
     cdef FlagPoll poll
 
     cdef void submit(self, Task* before) noexcept:
@@ -110,7 +110,7 @@ cdef class GpuCall(Composite):
         self.finish(deadline)
         if self.callers_stream:
             self.order_on(self.callers_stream, deadline)
-        return self.settle()
+        return self.finalize()
 
     cdef Request release_to_caller(self):
         if self.callers_stream:  # a capture may have ended before anybody else could enqueue
@@ -118,18 +118,18 @@ cdef class GpuCall(Composite):
             self.order_on(self.callers_stream, NEVER)
         return Request.release_to_caller(self)
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef CompletionQueue outstanding = self.team.outstanding
         outstanding.retire()
-        result = Composite.settle(self)
+        result = Composite.finalize(self)
         if not self.callers_stream and self.completion.failure():
             outstanding.has_raised = True
             raise error_of(kind_name(self.state.signature.kind), self.completion.failure(),
                            self.team.queue.rank)
         return result
 
-    cdef list obstacles(self):
-        return Composite.obstacles(self) if is_pending(&self.state.operation) else None
+    cdef list wait_for_edges(self):
+        return Composite.wait_for_edges(self) if is_pending(&self.state.operation) else None
 
     cdef str describe(self):
         text = Composite.describe(self)
@@ -147,23 +147,23 @@ cdef Device device_of(Collective request, Scope scope):
 
     A rank without any data uses the device of its ``stream=``.
     """
-    cdef Part* parts
+    cdef BufferView* views
     cdef int count, index
-    if scope.residents:
-        return (<Resident>scope.residents[0]).device
-    if request.is_program:
+    if scope.device_arrays_seen:
+        return (<DeviceBuffer>scope.device_arrays_seen[0]).device
+    if request.is_composite:
         request = (<Composite>request).subject
     if request is None:
         return None
     if type(request) is Reduction:
-        parts, count = &(<Reduction>request).state.input, 2  # which the output follows
+        views, count = &(<Reduction>request).state.input, 2  # which the output follows
     else:
-        parts, count = (<Exchange>request).state.parts, (<Exchange>request).state.capacity
+        views, count = (<Exchange>request).state.views, (<Exchange>request).state.capacity
     for index in range(count):
-        if parts[index].residence != NULL:
-            return (<Resident>parts[index].residence.owner).device
+        if views[index].mem_info != NULL:
+            return (<DeviceBuffer>views[index].mem_info.owner).device
     for index in range(count):
-        if parts[index].descriptor.nbytes:
+        if views[index].descriptor.nbytes:
             return None
     cdef Device device = device_of_stream(<void*>scope.stream)
     request.destination = device.gpu.ordinal, streams_for(scope.stream, device.gpu.ordinal)
@@ -179,7 +179,7 @@ def on_gpus(Collective request, Scope scope):
         return request
     cdef GpuCall call = GpuCall.__new__(GpuCall)
     cdef CollWork work = new_work(request.team, scope, device)
-    open_program(call, request.team, 0, -1, run_call(work, request))
+    open_composite(call, request.team, 0, -1, run_call(work, request))
     call.state.signature = request.task.signature
     call.operation = &call.finishing
     call.work, call.completion = work, work.completion

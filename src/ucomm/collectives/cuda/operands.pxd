@@ -5,7 +5,7 @@ from ucomm.collectives.base.queue cimport NOBODY, ExchangeTask, ReduceTask
 from ucomm.collectives.cuda.route_agreement cimport RouteSummary
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.core.cuda.driver cimport Device
-from ucomm.core.datatype.view cimport Block, Part
+from ucomm.core.datatype.view cimport BufferView, ScratchBlock
 
 cdef enum:
     MAX_STAGING_BYTES = 67108864  # the largest staging buffer; larger calls go in rounds
@@ -15,7 +15,7 @@ cdef enum:
 @cython.no_gc_clear
 cdef class StagingBuffer:
     cdef Device device
-    cdef Block* block
+    cdef ScratchBlock* block
     cdef void* event  # recorded at the end of the last use
     cdef void* last_stream  # on which that was
     cdef uint64_t capture  # the id of the graph capture that it belongs to, or 0
@@ -40,7 +40,7 @@ cdef struct ByteRange:
 
 # One input or output array of a collective.
 cdef struct Operand:
-    Part* part
+    BufferView* view
     bint is_output
     bint is_staged
     ByteRange extent  # the range that the current round works on
@@ -91,10 +91,10 @@ cdef inline ByteRange intersect(ByteRange first, ByteRange second) noexcept:
 
 
 cdef inline bint has_data(Operands operands, int index) noexcept:
-    cdef const Part* part = operands.items[index].part
-    return part.descriptor.nbytes > 0 and (operands.exchange == NULL or part.peer != NOBODY)
+    cdef const BufferView* view = operands.items[index].view
+    return view.descriptor.nbytes > 0 and (operands.exchange == NULL or view.peer != NOBODY)
 
 
 cdef inline char* address_of(const Operand* operand) noexcept:
     """Return the address of this round's range, for an operand that is contiguous or staged."""
-    return operand.staged if operand.is_staged else operand.part.data + operand.extent.start
+    return operand.staged if operand.is_staged else operand.view.data + operand.extent.start

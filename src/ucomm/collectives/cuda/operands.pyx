@@ -24,7 +24,7 @@ from ucomm.core.cuda.launches cimport UCOMM_MAX_SOURCES
 from ucomm.core.cuda.pointer_info cimport device_backend
 from ucomm.core.datatype.reduction cimport CLONGDOUBLE, LONGDOUBLE
 from ucomm.core.datatype.view cimport (
-    AS_OBJECT, MAX_DESCRIBED_DIMS, TAKES_ANYTHING, Descriptor, Part, Residence)
+    AS_OBJECT, MAX_DESCRIBED_DIMS, TAKES_ANYTHING, BufferView, Descriptor, MemInfo)
 from ucomm.core.sys.system cimport mix
 
 from ucomm.core.datatype import reduction as reductions
@@ -76,7 +76,7 @@ cdef StagingBuffer staging_buffer_for(
             last.block.size >= nbytes):
         return last
     cdef StagingBuffer staging = StagingBuffer.__new__(StagingBuffer)
-    cdef Residence home
+    cdef MemInfo home
     memset(&home, 0, sizeof(home))
     home.backend, home.device = device_backend(), device.gpu
     staging.device, staging.capture = device, capture
@@ -99,37 +99,37 @@ cdef ByteRange share_of(int64_t nbytes, int64_t round, int64_t rounds) noexcept:
     return ByteRange(min(nbytes, round * share), min(nbytes, (round + 1) * share))
 
 
-cdef bint is_on(const Part* part, const Gpu* gpu) noexcept:
+cdef bint is_on(const BufferView* view, const Gpu* gpu) noexcept:
     """Whether all of the data is array items in memory that this GPU's kernels can access."""
-    cdef const Residence* residence = part.residence
+    cdef const MemInfo* mem_info = view.mem_info
     cdef int index
-    if part.descriptor.nbytes == 0:
+    if view.descriptor.nbytes == 0:
         return True
-    if (residence == NULL or residence.device != gpu or residence.mixed or residence.failed
-            or part.descriptor.form == AS_OBJECT):
+    if (mem_info == NULL or mem_info.device != gpu or mem_info.mixed or mem_info.failed
+            or view.descriptor.form == AS_OBJECT):
         return False
-    for index in range(residence.piece_count):
-        if not is_on(&residence.pieces[index], gpu):
+    for index in range(mem_info.piece_count):
+        if not is_on(&mem_info.pieces[index], gpu):
             return False
     return True
 
 
-cdef int await_events_of(const Residence* residence, void* stream) except -1:
+cdef int await_events_of(const MemInfo* mem_info, void* stream) except -1:
     cdef int index
-    if residence != NULL:
-        for index in range(residence.event_count):
-            require(cuda.wait_for_event(stream, residence.events[index], 0), "cuStreamWaitEvent")
-        for index in range(residence.piece_count):
-            await_events_of(residence.pieces[index].residence, stream)
+    if mem_info != NULL:
+        for index in range(mem_info.event_count):
+            require(cuda.wait_for_event(stream, mem_info.events[index], 0), "cuStreamWaitEvent")
+        for index in range(mem_info.piece_count):
+            await_events_of(mem_info.pieces[index].mem_info, stream)
     return 0
 
 
-cdef void drop_events_of(Residence* residence) noexcept:
+cdef void drop_events_of(MemInfo* mem_info) noexcept:
     cdef int index
-    if residence != NULL:
-        drop_events(residence)
-        for index in range(residence.piece_count):
-            drop_events_of(residence.pieces[index].residence)
+    if mem_info != NULL:
+        drop_events(mem_info)
+        for index in range(mem_info.piece_count):
+            drop_events_of(mem_info.pieces[index].mem_info)
 
 
 cdef uint64_t hash_edge(int source, int target, int turn, const Descriptor* data) noexcept:
@@ -149,24 +149,24 @@ cdef void add_block_checksums(const ExchangeTask* task, RouteSummary* summary) n
     is 0 if every block exactly fits its receive buffer.
     """
     cdef int own = task.task.queue.rank
-    cdef const Part* part
+    cdef const BufferView* view
     cdef int index, other, turn
     for index in range(task.sends):
-        part = &task.parts[index]
+        view = &task.views[index]
         turn = 0
         for other in range(index if task.by_occurrence else 0):
-            turn += task.parts[other].peer == part.peer
-        if part.peer >= 0:
-            summary.checksum += hash_edge(own, part.peer, turn, &part.descriptor)
-        for other in range(task.task.queue.size if part.peer == EVERYONE else 0):
+            turn += task.views[other].peer == view.peer
+        if view.peer >= 0:
+            summary.checksum += hash_edge(own, view.peer, turn, &view.descriptor)
+        for other in range(task.task.queue.size if view.peer == EVERYONE else 0):
             if other != own or task.receives:
-                summary.checksum += hash_edge(own, other, 0, &part.descriptor)
+                summary.checksum += hash_edge(own, other, 0, &view.descriptor)
     for index in range(task.sends, task.sends + task.receives):
-        part = &task.parts[index]
-        if part.peer != NOBODY:
-            turn = part.position if task.by_occurrence else 0
-            summary.checksum -= hash_edge(part.peer, own, turn, &part.descriptor)
-            summary.flags |= UNSIZED if part.takes == TAKES_ANYTHING else 0
+        view = &task.views[index]
+        if view.peer != NOBODY:
+            turn = view.position if task.by_occurrence else 0
+            summary.checksum -= hash_edge(view.peer, own, turn, &view.descriptor)
+            summary.flags |= UNSIZED if view.takes == TAKES_ANYTHING else 0
 
 
 @cython.final
@@ -180,7 +180,7 @@ cdef class Operands:
         """Whether a GPU route can run this rank's side of the call."""
         cdef int index
         for index in range(self.count):
-            if has_data(self, index) and not is_on(self.items[index].part, self.device.gpu):
+            if has_data(self, index) and not is_on(self.items[index].view, self.device.gpu):
                 return False
         if self.exchange != NULL:
             return (<Exchange>self.request).fits_directory
@@ -191,14 +191,14 @@ cdef class Operands:
         """Make the stream wait for the events of arrays that were parsed outside a scope."""
         cdef int index
         for index in range(self.count):
-            await_events_of(self.items[index].part.residence, self.stream)
+            await_events_of(self.items[index].view.mem_info, self.stream)
         return 0
 
     cdef void forget_events(self) noexcept:
         """Drop the arrays' events. The stream has waited for them, so the host need not."""
         cdef int index
         for index in range(self.count):
-            drop_events_of(self.items[index].part.residence)
+            drop_events_of(self.items[index].view.mem_info)
 
     cdef void add_to_summary(self, RouteSummary* summary) noexcept:
         """Add to the summary what the ranks must compare: block sizes, or the reduction order."""
@@ -217,7 +217,7 @@ cdef class Operands:
 
     cdef void stage(self, int index) noexcept:
         self.items[index].is_staged = True
-        self.staged_bytes += self.items[index].part.descriptor.nbytes
+        self.staged_bytes += self.items[index].view.descriptor.nbytes
 
     cdef int64_t rounds(self) noexcept:
         """Return the number of rounds that this rank needs; 0 if it stages nothing."""
@@ -247,7 +247,7 @@ cdef class Operands:
         if self.exchange != NULL:
             for index in range(self.count):
                 item = &self.items[index]
-                item.extent = share_of(item.part.descriptor.nbytes, round, max(1, rounds))
+                item.extent = share_of(item.view.descriptor.nbytes, round, max(1, rounds))
                 if item.is_staged:
                     item.staged = place
                     place += aligned(length(item.extent))
@@ -273,7 +273,7 @@ cdef class Operands:
             if item.is_staged and item.is_output == outputs:
                 with nogil:
                     queued = enqueue_copy(
-                        self.device.gpu, self.stream, item.staged, False, item.part,
+                        self.device.gpu, self.stream, item.staged, False, item.view,
                         item.extent.start, item.extent.stop - item.extent.start, not outputs)
                 if not queued:
                     raise device_error("copying through the staging buffer")
@@ -292,9 +292,9 @@ cdef class Operands:
     cdef ByteRange result_range(self, int rank) noexcept:
         """Return the byte range of the reduced data that is that rank's result."""
         cdef int64_t itemsize = self.reduction.itemsize
-        if self.reduction.cuts != NULL:
-            return ByteRange(
-                self.reduction.cuts[rank] * itemsize, self.reduction.cuts[rank + 1] * itemsize)
+        if self.reduction.displacements != NULL:
+            return ByteRange(self.reduction.displacements[rank] * itemsize,
+                             self.reduction.displacements[rank + 1] * itemsize)
         return ByteRange(0, self.reduction.count * itemsize if self.contributors(rank) else 0)
 
     cdef str kernel_name(self):
@@ -322,10 +322,10 @@ cdef Operands operands_of(Collective request, Device device, void* stream, bint 
     if operands.items == NULL:
         raise MemoryError()
     if operands.exchange == NULL:
-        operands.items[INPUT].part = &operands.reduction.input
-        operands.items[OUTPUT].part = &operands.reduction.output
+        operands.items[INPUT].view = &operands.reduction.input
+        operands.items[OUTPUT].view = &operands.reduction.output
         operands.items[OUTPUT].is_output = True
     for index in range(0 if operands.exchange == NULL else operands.count):
-        operands.items[index].part = &operands.exchange.parts[index]
+        operands.items[index].view = &operands.exchange.views[index]
         operands.items[index].is_output = index >= operands.exchange.sends
     return operands

@@ -10,7 +10,7 @@ The cdef functions need the context to be current.
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.queue cimport EVERYONE, ExchangeTask, Queue, own_source
+from ucomm.collectives.base.queue cimport EVERYONE, CollQueue, ExchangeTask, own_source
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLREDUCE, BARRIER, BCAST, EXSCAN, REDUCE_SCATTER, SCAN, kind_name)
 from ucomm.collectives.cuda.attempt cimport (
@@ -35,7 +35,7 @@ from ucomm.core.cuda.nccl.nccl cimport (
 from ucomm.core.datatype.reduction cimport (
     COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT8, INT32, INT64, MAX, MEAN, MIN, PROD, SUM, UINT8,
     UINT32, UINT64)
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys.system cimport now
 from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING
 
@@ -95,12 +95,12 @@ cdef bint needs_kernel(Operands operands) noexcept:
 
 cdef bint lies_in_rank_order(const ExchangeTask* task) noexcept:
     """Whether an allgather's receive blocks are of equal size and adjacent, as NCCL needs."""
-    cdef const Part* parts = task.parts + 1
-    cdef int64_t nbytes = task.parts[0].descriptor.nbytes
+    cdef const BufferView* views = task.views + 1
+    cdef int64_t nbytes = task.views[0].descriptor.nbytes
     cdef int rank
     for rank in range(task.receives):
-        if parts[rank].descriptor.nbytes != nbytes or (
-                parts[rank].data != parts[0].data + rank * nbytes):
+        if views[rank].descriptor.nbytes != nbytes or (
+                views[rank].data != views[0].data + rank * nbytes):
             return False
     return True
 
@@ -110,15 +110,14 @@ cdef int64_t plan_nccl(Operands operands, RouteSummary* summary) except -1:
 
     Returns the size of the staging buffer that the call needs.
     """
-    cdef const Part* part
+    cdef const BufferView* view
     cdef int64_t total
     cdef int index
     operands.stage_nothing()
     for index in range(operands.count):
-        part = operands.items[index].part
-        if has_data(operands, index) and (
-                part.layout != NULL or part.residence.piece_count or (
-                    operands.exchange == NULL and <size_t>part.data % operands.reduction.itemsize)):
+        view = operands.items[index].view
+        if has_data(operands, index) and (view.layout != NULL or view.mem_info.piece_count or (
+                operands.exchange == NULL and <size_t>view.data % operands.reduction.itemsize)):
             operands.stage(index)
     if operands.request.family == ALLGATHER and not lies_in_rank_order(operands.exchange):
         summary.flags |= IRREGULAR
@@ -271,7 +270,7 @@ cdef void broadcast_blocks(NcclGroup* group, Operands operands, bint is_regular)
         if length(item.extent):
             keep_first_error(group, nccl.broadcast(
                 source or address_of(item), address_of(item), length(item.extent), NCCL_UINT8,
-                task.task.queue.rank if item.part.peer == EVERYONE else item.part.peer, group.comm,
+                task.task.queue.rank if item.view.peer == EVERYONE else item.view.peer, group.comm,
                 group.stream))
 
 
@@ -284,11 +283,11 @@ cdef void exchange_blocks(NcclGroup* group, Operands operands) noexcept:
     cdef int index
     for index in range(operands.count):
         item = &operands.items[index]
-        if has_data(operands, index) and item.part.peer != operands.request.team.queue.rank:
+        if has_data(operands, index) and item.view.peer != operands.request.team.queue.rank:
             if item.is_output:
-                receive(group, address_of(item), length(item.extent), item.part.peer)
+                receive(group, address_of(item), length(item.extent), item.view.peer)
             else:
-                send(group, address_of(item), length(item.extent), item.part.peer)
+                send(group, address_of(item), length(item.extent), item.view.peer)
 
 
 cdef int copy_own_blocks(Operands operands) except -1:
@@ -302,8 +301,8 @@ cdef int copy_own_blocks(Operands operands) except -1:
     begin_copies(&batch, operands.device.gpu, operands.stream)
     for index in range(task.sends, operands.count):
         item = &operands.items[index]
-        if item.part.peer == task.task.queue.rank and length(item.extent):
-            source = address_of(&operands.items[own_source(task, item.part) - task.parts])
+        if item.view.peer == task.task.queue.rank and length(item.extent):
+            source = address_of(&operands.items[own_source(task, item.view) - task.views])
             queued = queued and (source == address_of(item) or add_run(
                 &batch, address_of(item), source, length(item.extent)))
     if not (queued and launch_copies(&batch)):
@@ -404,11 +403,11 @@ cdef class NcclMonitor:
 
     def check_health(self):
         """Abort NCCL if our communicator is revoked, and revoke ours if NCCL has failed."""
-        cdef Queue* queue = &self.team.queue
+        cdef CollQueue* queue = &self.team.queue
         if queue.revocation.outcome == DEVICE_FAILED or (
                 queue.revocation.outcome != PENDING and queue.revocation.sequence <= self.sequence):
             self.comm.abort(failure_code(queue.revocation.outcome, queue.revocation.ranks[0]))
-        if self.replaying is not None and queue.engine.absences:
+        if self.replaying is not None and queue.engine.departures:
             self.check_departed_ranks()
         if not self.comm.check_errors():
             revoke(self.team, self.comm.state.failure, False)
@@ -418,13 +417,13 @@ cdef class NcclMonitor:
 
         If that rank took part in the replay, it ends soon. Otherwise it never would.
         """
-        cdef Queue* queue = &self.team.queue
+        cdef CollQueue* queue = &self.team.queue
         cdef int rank
         if not is_set(&self.replaying.slot.ready, 1):
             self.peer_left_at = 0
             return
         for rank in range(queue.size):
-            if queue.peers[rank].absence == PEER_LEFT:
+            if queue.peers[rank].departure == PEER_LEFT:
                 self.peer_left_at = self.peer_left_at or now()
                 if now() > self.peer_left_at + GRACE_SECONDS:
                     self.comm.abort(failure_code(PEER_LEFT, rank))

@@ -9,7 +9,7 @@ agree again. If any rank cannot take part, all fall back to the host's algorithm
 
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.queue cimport Queue
+from ucomm.collectives.base.queue cimport CollQueue
 from ucomm.collectives.base.signature cimport BARRIER, hears_from_all, kind_name
 from ucomm.collectives.cuda.attempt cimport (
     GpuAttempt, allocate_receives, broadcast_result, clear_summary, descriptor_exchange,
@@ -46,7 +46,7 @@ cdef int NCCL = routes.Route.NCCL
 
 cdef inline Collective subject_of(Collective request):
     """Return the single collective that a request wraps; None if it has several steps."""
-    return (<Composite>request).subject if request.is_program else request
+    return (<Composite>request).subject if request.is_composite else request
 
 
 cdef bint should_try_gpus(CollWork work, Operands operands) except -1:
@@ -62,7 +62,8 @@ cdef bint should_try_gpus(CollWork work, Operands operands) except -1:
             team.forced and kind_name(request.family) in team.forced):
         return False
     return work.scope.stream or work.in_graph or (request.has_device_data() and (
-        team.queue.segments != NULL or team.queue.size == 1 or team.queue.ballots.declines_unasked
+        team.queue.segments != NULL or team.queue.size == 1
+        or team.queue.route_mailbox.declines_unasked
         or (request.task.signature.root == -1 and hears_from_all(request.task.signature.kind))))
 
 
@@ -110,13 +111,13 @@ def run_step(CollWork work, Collective request):
         yield from clean_up(attempt, error)
         raise
     if not is_enqueued:
-        return (yield from (<Composite>request).steps) if request.is_program else (yield request)
+        return (yield from (<Composite>request).steps) if request.is_composite else (yield request)
     work.team.count_route(subject.family, "nccl" if work.gpu.route == NCCL else "cuda_ipc")
     attempt.operands.forget_events()
     subject.operation.outcome = DONE
-    if attempt.operands.exchange != NULL and (<Exchange>subject).reads_parts():
+    if attempt.operands.exchange != NULL and (<Exchange>subject).reads_blocks():
         yield from finish_work(work, subject)
-    return subject.settle()
+    return subject.finalize()
 
 
 cdef int refuse_capture(CollWork work, Collective request, str reason) except -1:
@@ -142,7 +143,7 @@ def fall_back(GpuAttempt attempt):
     cdef CollWork work = attempt.work
     cdef Operands operands = attempt.operands
     cdef Collective subject = operands.request
-    if operands.exchange != NULL and operands.exchange.gate == NULL and not (
+    if operands.exchange != NULL and operands.exchange.stream_dependency == NULL and not (
             subject.has_device_data() or attempt.agreement is not None):
         return  # host data, such as a container's scalars, need not wait for any stream
     attempt.is_refused = work.in_graph and not (
@@ -159,7 +160,7 @@ def fall_back(GpuAttempt attempt):
     if subject.family == BARRIER:
         work.end = ON_STREAM
         yield from finish_work(work, subject)
-    elif operands.exchange == NULL and operands.reduction.input.residence != NULL and (
+    elif operands.exchange == NULL and operands.reduction.input.mem_info != NULL and (
             operands.reduction.count * operands.reduction.itemsize > EAGER_LIMIT):
         yield from load_kernel(operands)
 
@@ -254,7 +255,7 @@ def size_receives(GpuAttempt attempt):
     finally:
         work.scope.close()
     attempt.is_unable = attempt.saved_receives is None or not attempt.operands.are_on_device()
-    work.note_arrays()
+    work.record_arrays()
     work.await_arrays()
 
 
@@ -262,7 +263,7 @@ def compare_gpus(GpuAttempt attempt):
     """Steps: choose the communicator's route from its ranks' GPUs, and set up NCCL if needed."""
     cdef Team team = attempt.work.team
     cdef TeamGpu gpu = attempt.work.gpu
-    cdef Queue* queue = &team.queue
+    cdef CollQueue* queue = &team.queue
     location = routes.locate_gpu(
         gpu.device.uuid, team.hosts[queue.rank], gpu.device.gpu.ordinal, this_process(),
         gpu.device.has_flags)
@@ -280,7 +281,7 @@ def compare_gpus(GpuAttempt attempt):
     if route == NCCL:
         route = NCCL if nccl_id and (yield from join_nccl(attempt, nccl_id)) else MESSAGES
     gpu.route = route
-    queue.ballots.declines_unasked = route != MESSAGES and queue.segments == NULL
+    queue.route_mailbox.declines_unasked = route != MESSAGES and queue.segments == NULL
 
 
 def clean_up(GpuAttempt attempt, error):

@@ -2,11 +2,11 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from ucomm.collectives.base.queue cimport Task
-from ucomm.collectives.base.route_messages cimport Ballot
+from ucomm.collectives.base.route_messages cimport RouteMessage
 from ucomm.collectives.base.signature cimport Signature
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.sys.list cimport Link
+from ucomm.core.sys.list cimport ListNode
 
 
 cdef enum:  # the flags of a summary, each of which says that for some rank...
@@ -37,8 +37,8 @@ cdef struct AgreementTask:
     bint has_reported  # the subtree's summary is complete, and sent to the parent
     bint is_declined
     uint32_t pending_children  # a bit for each child that has yet to report
-    Link reports  # the messages of those that have
-    Ballot* decision  # the parent's message with the result; NULL until it arrives
+    ListNode reports  # the messages of those that have
+    RouteMessage* decision  # the parent's message with the result; NULL until it arrives
     const char* message  # this rank's, for rank 0
     size_t message_length
 

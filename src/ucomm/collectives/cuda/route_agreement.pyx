@@ -14,19 +14,19 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ucomm.collectives.base.queue cimport Queue, Task, disagree, fail
+from ucomm.collectives.base.queue cimport CollQueue, Task, disagree, fail
 from ucomm.collectives.base.route_messages cimport (
-    DECLINE, QUERY, RADIX, VERDICT, VOTE, Ballot, BallotBox, child_count, decline_around,
-    first_child, parent_of, post_ballot)
-from ucomm.collectives.base.signature cimport BY_VOTE, agree, set_algorithm
-from ucomm.collectives.shm.protocol cimport Segments, conclude
+    DECISION, DECLINE, QUERY, RADIX, ROUTE_CHOICE, RouteMailbox, RouteMessage, child_count,
+    decline_around, first_child, parent_of, send_route_message)
+from ucomm.collectives.base.signature cimport ROUTE_AGREEMENT, agree, set_algorithm
+from ucomm.collectives.shm.protocol cimport ShmTeam, conclude
 from ucomm.collectives.shm.segment cimport has_reached
 from ucomm.collectives.tasks.request cimport Collective, bind
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty, make_empty
+from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty, make_empty
 from ucomm.core.sys.system cimport load_acquire, store_release
 from ucomm.core.transport.engine cimport (
-    GARBLED, NO_MEMORY, PEER_LEFT, Peer, lock, unlock_after_change)
+    NO_MEMORY, PEER_LEFT, PROTOCOL_ERROR, Peer, lock, unlock_after_change)
 from ucomm.core.worker.request cimport failure
 
 
@@ -36,8 +36,8 @@ cdef struct MessageHeader:
     int32_t length
 
 
-cdef inline char* data_of(const Ballot* ballot) noexcept nogil:
-    return <char*>(ballot + 1)
+cdef inline char* data_of(const RouteMessage* route_message) noexcept nogil:
+    return <char*>(route_message + 1)
 
 
 cdef inline bint is_expected(const AgreementTask* task, int rank) noexcept nogil:
@@ -47,9 +47,9 @@ cdef inline bint is_expected(const AgreementTask* task, int rank) noexcept nogil
         0 <= child < RADIX and task.pending_children >> child & 1)
 
 
-cdef inline int64_t last_agreement(Queue* queue, int rank) noexcept nogil:
+cdef inline int64_t last_agreement(CollQueue* queue, int rank) noexcept nogil:
     """Return the sequence number of the last agreement that a rank on this host has entered."""
-    return load_acquire(&(<Segments*>queue.segments).of[rank].offered.value)
+    return load_acquire(&(<ShmTeam*>queue.segments).of[rank].offered.value)
 
 
 cdef bint awaits(const Task* base, int rank) noexcept nogil:
@@ -61,71 +61,72 @@ cdef bint awaits(const Task* base, int rank) noexcept nogil:
     return is_expected(task, rank) and (task.has_reported or rank > base.queue.rank)
 
 
-cdef void combine_report(AgreementTask* task, Ballot* ballot) noexcept nogil:
+cdef void combine_report(AgreementTask* task, RouteMessage* route_message) noexcept nogil:
     """Check a child's signature, and combine its summary with ours."""
-    cdef Queue* queue = task.task.queue
-    cdef const RouteSummary* theirs = <const RouteSummary*>data_of(ballot)
-    insert_before(&task.reports, &ballot.link)
+    cdef CollQueue* queue = task.task.queue
+    cdef const RouteSummary* theirs = <const RouteSummary*>data_of(route_message)
+    insert_before(&task.reports, &route_message.link)
     if not agree(&theirs.signature, &task.task.signature):
-        disagree(queue, ballot.heading.rank, &theirs.signature)
+        disagree(queue, route_message.heading.rank, &theirs.signature)
         return
     task.summary.checksum += theirs.checksum
     task.summary.rounds = max(task.summary.rounds, theirs.rounds)
     task.summary.flags |= theirs.flags
-    task.pending_children &= ~(1u << (ballot.heading.rank - first_child(queue.rank)))
+    task.pending_children &= ~(1u << (route_message.heading.rank - first_child(queue.rank)))
 
 
 cdef bint read_messages(AgreementTask* task) noexcept nogil:
     """Handle the messages that have arrived for this agreement. Returns whether there were any."""
-    cdef Queue* queue = task.task.queue
-    cdef Link* link = queue.ballots.waiting.next
-    cdef Ballot* ballot
+    cdef CollQueue* queue = task.task.queue
+    cdef ListNode* link = queue.route_mailbox.waiting.next
+    cdef RouteMessage* route_message
     cdef bint moved = False
     cdef bint is_from_parent
-    while link != &queue.ballots.waiting:
-        ballot = <Ballot*>link
+    while link != &queue.route_mailbox.waiting:
+        route_message = <RouteMessage*>link
         link = link.next
-        if ballot.heading.sequence != task.task.signature.sequence:
+        if route_message.heading.sequence != task.task.signature.sequence:
             continue
         moved = True
-        detach(&ballot.link)
-        is_from_parent = ballot.heading.rank == parent_of(queue.rank)
-        if ballot.length >= sizeof(RouteSummary) and is_expected(task, ballot.heading.rank):
-            if ballot.heading.kind == VOTE and not is_from_parent:
-                combine_report(task, ballot)
+        detach(&route_message.link)
+        is_from_parent = route_message.heading.rank == parent_of(queue.rank)
+        if route_message.length >= sizeof(RouteSummary) and is_expected(task,
+                                                                        route_message.heading.rank):
+            if route_message.heading.kind == ROUTE_CHOICE and not is_from_parent:
+                combine_report(task, route_message)
                 continue
-            if ballot.heading.kind == VERDICT and is_from_parent and task.decision == NULL:
-                task.decision = ballot
+            if route_message.heading.kind == DECISION and is_from_parent and task.decision == NULL:
+                task.decision = route_message
                 continue
-        if ballot.heading.kind == DECLINE and task.is_first:
+        if route_message.heading.kind == DECLINE and task.is_first:
             task.is_declined = True
-        elif ballot.heading.kind != QUERY:
-            fail(queue, GARBLED, ballot.heading.rank)
-        free(ballot)
+        elif route_message.heading.kind != QUERY:
+            fail(queue, PROTOCOL_ERROR, route_message.heading.rank)
+        free(route_message)
     return moved
 
 
 cdef void check_neighbor(AgreementTask* task, int rank) noexcept nogil:
     """End the wait for a neighbour that has left, failed, or run the call on the host."""
-    cdef Queue* queue = task.task.queue
+    cdef CollQueue* queue = task.task.queue
     cdef Peer* peer = queue.peers[rank]
     if task.is_first and queue.segments != NULL and has_reached(queue, rank, &task.task) and (
             last_agreement(queue, rank) < task.task.signature.sequence):
         task.is_declined = True
-    elif peer.absence_handled and task.is_first and peer.absence == PEER_LEFT:
+    elif peer.departure_handled and task.is_first and peer.departure == PEER_LEFT:
         task.is_declined = True
-    elif peer.absence_handled:
-        fail(queue, peer.absence, rank)
+    elif peer.departure_handled:
+        fail(queue, peer.departure, rank)
 
 
 cdef bint send_report(AgreementTask* task) noexcept nogil:
     """Send the parent this subtree's summary and messages. False if memory has run out."""
-    cdef Queue* queue = task.task.queue
+    cdef CollQueue* queue = task.task.queue
     cdef MessageHeader header = MessageHeader(queue.rank, task.message_length)
     cdef size_t length = sizeof(RouteSummary) + sizeof(MessageHeader) + task.message_length
-    cdef Link* link = task.reports.next
+    cdef ListNode* link = task.reports.next
     while link != &task.reports:
-        length += (<Ballot*>link).length - sizeof(RouteSummary)
+        length += (<RouteMessage*>link).length - sizeof(RouteSummary)
         link = link.next
     cdef char* agreement = <char*>malloc(length)
     if agreement == NULL:
@@ -137,37 +138,38 @@ cdef bint send_report(AgreementTask* task) noexcept nogil:
     length = sizeof(RouteSummary) + sizeof(MessageHeader) + task.message_length
     link = task.reports.next
     while link != &task.reports:
-        memcpy(agreement + length, data_of(<Ballot*>link) + sizeof(RouteSummary),
-               (<Ballot*>link).length - sizeof(RouteSummary))
-        length += (<Ballot*>link).length - sizeof(RouteSummary)
+        memcpy(agreement + length, data_of(<RouteMessage*>link) + sizeof(RouteSummary),
+               (<RouteMessage*>link).length - sizeof(RouteSummary))
+        length += (<RouteMessage*>link).length - sizeof(RouteSummary)
         link = link.next
-    cdef bint sent = post_ballot(&queue.ballots, parent_of(queue.rank), VOTE, agreement, length)
+    cdef bint sent = send_route_message(&queue.route_mailbox, parent_of(queue.rank), ROUTE_CHOICE,
+                                        agreement, length)
     free(agreement)
     return sent
 
 
-cdef void send_to_children(
-        Queue* queue, uint32_t chosen, int kind, const char* data, size_t length) noexcept nogil:
+cdef void send_to_children(CollQueue* queue, uint32_t chosen, int kind, const char* data,
+                           size_t length) noexcept nogil:
     """Send a message to the children whose bits are set in ``chosen``."""
-    cdef BallotBox* box = &queue.ballots
+    cdef RouteMailbox* box = &queue.route_mailbox
     cdef int index
     for index in range(child_count(queue.rank, queue.size)):
-        if chosen >> index & 1 and not post_ballot(
-                box, first_child(queue.rank) + index, kind, data, length):
+        if chosen >> index & 1 and not send_route_message(box, first_child(queue.rank) + index,
+                                                          kind, data, length):
             fail(queue, NO_MEMORY, queue.rank)
 
 
 cdef bint advance_agreement(Task* base) noexcept nogil:
     """Make what progress is possible, and return whether there was any."""
     cdef AgreementTask* task = <AgreementTask*>base
-    cdef Queue* queue = base.queue
+    cdef CollQueue* queue = base.queue
     cdef bint moved = read_messages(task) or not task.has_begun
     cdef int index
     if not task.has_begun:
         task.has_begun = True
         task.summary.signature = base.signature
         if queue.segments != NULL:
-            store_release(&(<Segments*>queue.segments).own.offered.value, base.signature.sequence)
+            store_release(&(<ShmTeam*>queue.segments).own.offered.value, base.signature.sequence)
         if task.is_first:
             send_to_children(queue, task.pending_children, QUERY, NULL, 0)
     if not (task.pending_children or task.has_reported or task.is_declined):
@@ -175,17 +177,17 @@ cdef bint advance_agreement(Task* base) noexcept nogil:
         if queue.rank and not send_report(task):
             fail(queue, NO_MEMORY, queue.rank)
     if task.decision != NULL:
-        send_to_children(queue, ~0u, VERDICT, data_of(task.decision), task.decision.length)
+        send_to_children(queue, ~0u, DECISION, data_of(task.decision), task.decision.length)
     base.done = task.decision != NULL or (queue.rank == 0 and task.has_reported)
     if base.done:
-        return queue.segments == NULL or conclude(<Segments*>queue.segments, base, True)
+        return queue.segments == NULL or conclude(<ShmTeam*>queue.segments, base, True)
     if queue.rank:
         check_neighbor(task, parent_of(queue.rank))
     for index in range(child_count(queue.rank, queue.size)):
         if task.pending_children >> index & 1:
             check_neighbor(task, first_child(queue.rank) + index)
     if task.is_declined:
-        decline_around(&queue.ballots)
+        decline_around(&queue.route_mailbox)
         queue.sequence -= 1
         queue.history = base.signature.history
         base.done = moved = True
@@ -201,15 +203,15 @@ cdef class RouteAgreement(Collective):
     """
 
     def __dealloc__(self):
-        cdef Link* link
+        cdef ListNode* link
         free(self.state.decision)
         while self.state.reports.next != NULL and not is_empty(&self.state.reports):
             link = self.state.reports.next
             detach(link)
             free(link)
 
-    cdef object settle(self):
-        cdef Ballot* decision = self.state.decision
+    cdef object finalize(self):
+        cdef RouteMessage* decision = self.state.decision
         self.raise_failure()
         if self.state.is_declined:
             return None
@@ -221,18 +223,19 @@ cdef class RouteAgreement(Collective):
     cdef list messages(self):
         """On rank 0: return the ranks' messages, in rank order."""
         cdef list messages = [self.message] * self.team.queue.size
-        cdef Link* link = self.state.reports.next
+        cdef ListNode* link = self.state.reports.next
         cdef MessageHeader header
         cdef char* place
         cdef char* end
         while link != &self.state.reports:
-            place = data_of(<Ballot*>link) + sizeof(RouteSummary)
-            end = data_of(<Ballot*>link) + (<Ballot*>link).length
+            place = data_of(<RouteMessage*>link) + sizeof(RouteSummary)
+            end = data_of(<RouteMessage*>link) + (<RouteMessage*>link).length
             while place + sizeof(MessageHeader) <= end:
                 memcpy(&header, place, sizeof(MessageHeader))
                 place += sizeof(MessageHeader)
                 if not (0 < header.rank < len(messages) and 0 <= header.length <= end - place):
-                    raise failure("a route agreement", GARBLED, (<Ballot*>link).heading.rank)
+                    raise failure("a route agreement", PROTOCOL_ERROR,
+                                  (<RouteMessage*>link).heading.rank)
                 messages[header.rank] = place[:header.length]
                 place += header.length
             link = link.next
@@ -242,7 +245,7 @@ cdef class RouteAgreement(Collective):
         """On rank 0: send all ranks the summary as it is now, and this message."""
         cdef bytes decision = (<char*>&self.state.summary)[:sizeof(RouteSummary)] + message
         lock(self.worker.engine)
-        send_to_children(self.task.queue, ~0u, VERDICT, decision, len(decision))
+        send_to_children(self.task.queue, ~0u, DECISION, decision, len(decision))
         unlock_after_change(self.worker.engine)
         return 0
 
@@ -254,7 +257,7 @@ cdef RouteAgreement new_agreement(
     cdef AgreementTask* task = &agreement.state
     bind(agreement, &task.task, team, summary.signature.kind, summary.signature.root)
     task.task.signature = summary.signature
-    set_algorithm(&task.task.signature, BY_VOTE)
+    set_algorithm(&task.task.signature, ROUTE_AGREEMENT)
     task.task.advance, task.task.awaits = advance_agreement, awaits
     task.summary, task.is_first = summary[0], is_first
     task.pending_children = (1u << child_count(team.queue.rank, team.queue.size)) - 1

@@ -10,7 +10,7 @@ The cdef functions need the context to be current.
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.queue cimport NOBODY, Queue
+from ucomm.collectives.base.queue cimport NOBODY, CollQueue
 from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, SCAN, kind_name
 from ucomm.collectives.cuda.attempt cimport (
     GpuAttempt, broadcast_result, clear_summary, read_summary, start_agreement)
@@ -26,7 +26,7 @@ from ucomm.core.cuda.ipc cimport IpcOffer, IpcView, new_offer
 from ucomm.core.cuda.launches cimport (
     UCOMM_MAX_SOURCES, CopyBatch, ReduceBatch, add_copy, add_reduction, begin_copies,
     begin_reductions, launch_copies, launch_reductions)
-from ucomm.core.datatype.view cimport Part, Residence
+from ucomm.core.datatype.view cimport BufferView, MemInfo
 from ucomm.core.transport.engine cimport ABANDONED, DEVICE_FAILED
 
 from ucomm import errors
@@ -46,15 +46,15 @@ cdef struct ViewCursor:
 
 # Every rank
 
-cdef bint are_runs(IpcOffer offer, const Part* part, int64_t itemsize) except -1:
+cdef bint are_runs(IpcOffer offer, const BufferView* view, int64_t itemsize) except -1:
     """Whether a reduction kernel can use the data in place: contiguous, aligned and mappable."""
     cdef int index
-    if part.descriptor.nbytes == 0:
+    if view.descriptor.nbytes == 0:
         return True
-    if part.residence.piece_count == 0:
-        return part.layout == NULL and <size_t>part.data % itemsize == 0 and offer.can_offer(part)
-    for index in range(part.residence.piece_count):
-        if not are_runs(offer, &part.residence.pieces[index], itemsize):
+    if view.mem_info.piece_count == 0:
+        return view.layout == NULL and <size_t>view.data % itemsize == 0 and offer.can_offer(view)
+    for index in range(view.mem_info.piece_count):
+        if not are_runs(offer, &view.mem_info.pieces[index], itemsize):
             return False
     return True
 
@@ -62,32 +62,33 @@ cdef bint are_runs(IpcOffer offer, const Part* part, int64_t itemsize) except -1
 cdef int choose_staged(Operands operands, bint is_local) except -1:
     """Mark for staging what the leader cannot access. ``is_local``: it is in this process."""
     cdef IpcOffer offer = new_offer(operands.device, is_local)
-    cdef const Part* part
+    cdef const BufferView* view
     cdef int index
     operands.stage_nothing()
     for index in range(operands.count):
-        part = operands.items[index].part
+        view = operands.items[index].view
         if has_data(operands, index) and not (
-                offer.can_offer(part) if operands.exchange != NULL
-                else are_runs(offer, part, operands.reduction.itemsize)):
+                offer.can_offer(view) if operands.exchange != NULL
+                else are_runs(offer, view, operands.reduction.itemsize)):
             operands.stage(index)
     return 0
 
 
-cdef int add_runs(IpcOffer offer, const Part* part, ByteRange extent, bint is_output) except -1:
+cdef int add_runs(IpcOffer offer, const BufferView* view, ByteRange extent,
+                  bint is_output) except -1:
     """Add a byte range to the offer, as one view for each array of a concatenation."""
-    cdef Residence* residence = part.residence
+    cdef MemInfo* mem_info = view.mem_info
     cdef int64_t start = 0
     cdef ByteRange piece
     cdef int index
-    if residence.piece_count == 0:
-        offer.add_run(residence, part.data + extent.start, length(extent)).is_output = is_output
-    for index in range(residence.piece_count):
-        piece = intersect(extent, ByteRange(start, residence.ends[index]))
+    if mem_info.piece_count == 0:
+        offer.add_run(mem_info, view.data + extent.start, length(extent)).is_output = is_output
+    for index in range(mem_info.piece_count):
+        piece = intersect(extent, ByteRange(start, mem_info.ends[index]))
         if length(piece):
-            add_runs(offer, &residence.pieces[index],
+            add_runs(offer, &mem_info.pieces[index],
                      ByteRange(piece.start - start, piece.stop - start), is_output)
-        start = residence.ends[index]
+        start = mem_info.ends[index]
     return 0
 
 
@@ -101,20 +102,20 @@ cdef IpcOffer offer_of(Operands operands, bint is_local):
         item = &operands.items[index]
         if operands.exchange == NULL and not (item.is_staged and length(item.extent)):
             if length(item.extent):
-                add_runs(offer, item.part, item.extent, item.is_output)
+                add_runs(offer, item.view, item.extent, item.is_output)
             continue
         if item.is_staged:
             view = offer.add_run(
-                &operands.staging.block.residence, item.staged, length(item.extent))
+                &operands.staging.block.mem_info, item.staged, length(item.extent))
         else:
-            view = offer.add(item.part) if has_data(operands, index) else (
+            view = offer.add(item.view) if has_data(operands, index) else (
                 offer.add_run(NULL, NULL, 0))
         view.is_output = item.is_output
         if operands.exchange != NULL:
-            view.peer, view.position = item.part.peer, item.part.position
+            view.peer, view.position = item.view.peer, item.view.position
             if item.is_staged:  # as if the whole block lay around the staged range
                 view.strided.base -= item.extent.start
-                view.nbytes = view.strided.run_bytes = item.part.descriptor.nbytes
+                view.nbytes = view.strided.run_bytes = item.view.descriptor.nbytes
     return offer
 
 
@@ -262,7 +263,7 @@ cdef int enqueue(Operands operands, list offers, int64_t round, int64_t rounds) 
 cdef bint lead_round(Operands operands, Handoff handoff, list messages, int64_t round,
                      int64_t rounds) except -1:
     """Map the ranks' offers, and enqueue the round's work. False if they cannot be used."""
-    cdef Queue* queue = &operands.request.team.queue
+    cdef CollQueue* queue = &operands.request.team.queue
     cdef list offers = [offer_of(operands, True)]
     cdef int rank
     for rank in range(1, queue.size):
@@ -292,7 +293,7 @@ cdef bint lead_round(Operands operands, Handoff handoff, list messages, int64_t 
 cdef bytes offer(GpuAttempt attempt, int64_t round, int64_t rounds):
     """Stage this round's inputs. A follower also starts a handoff, and returns its message."""
     cdef CollWork work = attempt.work
-    cdef Queue* queue = &work.team.queue
+    cdef CollQueue* queue = &work.team.queue
     attempt.operands.select_round(round, rounds)
     if attempt.operands.staged_bytes:
         work.end = ON_STREAM

@@ -51,7 +51,7 @@ cdef class CollWork:
     cdef int end  # NOWHERE, AT_DONE or ON_STREAM
     cdef GpuCompletion completion
 
-    cdef int note_arrays(self) except -1
+    cdef int record_arrays(self) except -1
     cdef int await_arrays(self) except -1
     cdef Collective take_turn(self)
     cdef int pass_turn(self) except -1

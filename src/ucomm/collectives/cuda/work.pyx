@@ -21,7 +21,7 @@ from ucomm.core.cuda.completion cimport FlagPoll, GpuCompletion, new_completion
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, PER_THREAD_STREAM, Device, cuda, enter_context, is_capturing, leave_context,
     new_event, require)
-from ucomm.core.cuda.pointer_info cimport Resident
+from ucomm.core.cuda.pointer_info cimport DeviceBuffer
 from ucomm.core.transport.engine cimport DONE, complete, lock, unlock_after_change
 
 import threading
@@ -79,15 +79,15 @@ cdef set streams_of(CollWork work):
 
     Arrays on other devices record events instead.
     """
-    cdef Resident resident
+    cdef DeviceBuffer device_buffer
     cdef set streams = set()
-    cdef list residents = work.scope.residents or []
-    for resident in residents[work.ordered_arrays:]:
-        if resident.device is not work.device:
-            resident.record_events()
-        elif resident.events_deferred:
-            streams.update(resident.streams)
-    work.ordered_arrays = len(residents)
+    cdef list device_arrays_seen = work.scope.device_arrays_seen or []
+    for device_buffer in device_arrays_seen[work.ordered_arrays:]:
+        if device_buffer.device is not work.device:
+            device_buffer.record_events()
+        elif device_buffer.events_deferred:
+            streams.update(device_buffer.streams)
+    work.ordered_arrays = len(device_arrays_seen)
     return streams
 
 
@@ -111,7 +111,7 @@ cdef class CollWork:
                 cuda.destroy_event(<void*><size_t>event)
             leave_context()
 
-    cdef int note_arrays(self) except -1:
+    cdef int record_arrays(self) except -1:
         """Record events for the arrays that were allocated after the call began."""
         with self.device:
             record_events(self, streams_of(self))
@@ -152,11 +152,11 @@ cdef class CollWork:
 
     cdef int hand_back_arrays(self) except -1:
         """Record events on the arrays for the engine, which is to move the data after all."""
-        cdef Resident resident
-        for resident in self.scope.residents or ():
-            if resident.events_deferred:
-                resident.streams = (<size_t>self.stream,)
-                resident.record_events()
+        cdef DeviceBuffer device_buffer
+        for device_buffer in self.scope.device_arrays_seen or ():
+            if device_buffer.events_deferred:
+                device_buffer.streams = (<size_t>self.stream,)
+                device_buffer.record_events()
         return 0
 
     cdef StagingBuffer take_staging_buffer(self, int64_t nbytes):
@@ -185,7 +185,7 @@ cdef CollWork new_work(Team team, Scope scope, Device device):
     """Choose the call's stream. It must run on the calling thread, for its default streams."""
     cdef CollWork work = CollWork.__new__(CollWork)
     cdef size_t stream = 0
-    cdef Resident resident
+    cdef DeviceBuffer device_buffer
     cdef CollWork other
     work.team, work.scope, work.device, work.gpu = team, scope, device, gpu_of(team, device)
     work.events = []
@@ -208,7 +208,8 @@ cdef CollWork new_work(Team team, Scope scope, Device device):
     work.completion = new_completion(team.worker, device, work.stream, team.queue.rank)
     # PyTorch keeps a graph's memory itself, and reuses that of temporaries within it.
     work.keeps_arrays = not (work.in_graph and all([
-        resident.is_tensor for resident in scope.residents or ()]) and scope.residents)
+        device_buffer.is_tensor for device_buffer in scope.device_arrays_seen
+        or ()]) and scope.device_arrays_seen)
     work.completion.kept.append(scope if work.keeps_arrays else team)
     if work.gpu.route != CUDA_IPC:
         work.thread = threading.get_ident()
@@ -256,7 +257,7 @@ cdef class LocalWait(Collective):
             self.failure = error
         end_local_wait(self)
 
-    cdef object settle(self):
+    cdef object finalize(self):
         if self.failure is not None:
             raise self.failure
 

@@ -30,7 +30,7 @@ cdef struct Steps:
     SliceRange* temporaries
     int temporary_count
     int slices
-    int parts
+    int views
     int most_transfers  # in one round
     int most_operands
     int64_t segment_bytes
@@ -39,5 +39,5 @@ cdef struct Steps:
 @cython.final
 cdef class CompiledSchedule:
     cdef Steps code
-    cdef SliceRange* spans
+    cdef SliceRange* slice_ranges
     cdef readonly set peers

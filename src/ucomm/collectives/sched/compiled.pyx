@@ -15,7 +15,7 @@ cdef class CompiledSchedule:
         kinds = (schedules.Send, schedules.Receive, schedules.Copy, schedules.Reduce,
                  schedules.SendBlocks, schedules.ReceiveBlocks)
         cdef Steps* code = &self.code
-        cdef list spans = [(0, start, stop) for start, stop in schedule.temporaries]
+        cdef list slice_ranges = [(0, start, stop) for start, stop in schedule.temporaries]
         cdef list firsts = []
         cdef Step* compiled
         cdef int transfers
@@ -29,10 +29,10 @@ cdef class CompiledSchedule:
                 compiled = &code.steps[code.step_count]
                 code.step_count += 1
                 compiled.kind = kinds.index(type(step))
-                firsts.append(len(spans))
+                firsts.append(len(slice_ranges))
                 if compiled.kind == COPY or compiled.kind == REDUCE:
                     compiled.target = to_range(step.target)
-                    spans += [step.source] if compiled.kind == COPY else step.sources
+                    slice_ranges += [step.source] if compiled.kind == COPY else step.sources
                     compiled.final = compiled.kind == REDUCE and step.final
                 else:
                     compiled.peer = step.peer
@@ -40,30 +40,30 @@ cdef class CompiledSchedule:
                     if compiled.kind == SEND or compiled.kind == RECEIVE:
                         compiled.target = to_range(step.data)
                     else:
-                        spans += [(part, 0, 0) for part in step.blocks]
-                    transfers += 1 + len(spans) - firsts[len(firsts) - 1]
-                compiled.count = len(spans) - firsts[len(firsts) - 1]
+                        slice_ranges += [(view, 0, 0) for view in step.blocks]
+                    transfers += 1 + len(slice_ranges) - firsts[len(firsts) - 1]
+                compiled.count = len(slice_ranges) - firsts[len(firsts) - 1]
                 code.most_operands = max(code.most_operands, compiled.count)
             compiled.ends_round = True
             code.most_transfers = max(code.most_transfers, transfers)
 
-        self.spans = <SliceRange*>calloc(1 + len(spans), sizeof(SliceRange))
-        if self.spans == NULL:
+        self.slice_ranges = <SliceRange*>calloc(1 + len(slice_ranges), sizeof(SliceRange))
+        if self.slice_ranges == NULL:
             raise MemoryError()
-        for index, span in enumerate(spans):
-            self.spans[index] = to_range(span)
+        for index, slices in enumerate(slice_ranges):
+            self.slice_ranges[index] = to_range(slices)
         for index, first in enumerate(firsts):
-            code.steps[index].operands = self.spans + <Py_ssize_t>first
-        code.temporaries = self.spans
+            code.steps[index].operands = self.slice_ranges + <Py_ssize_t>first
+        code.temporaries = self.slice_ranges
         code.temporary_count = len(schedule.temporaries)
         code.slices = schedule.slices
-        code.parts = schedule.blocks
+        code.views = schedule.blocks
         code.segment_bytes = segment_bytes
 
     def __dealloc__(self):
         free(self.code.steps)
-        free(self.spans)
+        free(self.slice_ranges)
 
 
-cdef SliceRange to_range(span):
-    return SliceRange(span[0], span[1], span[2])
+cdef SliceRange to_range(slices):
+    return SliceRange(slices[0], slices[1], slices[2])

@@ -13,8 +13,8 @@ from ucomm.collectives.base.pending cimport (
 from ucomm.collectives.base.queue cimport ExchangeTask, Task, copy_own_blocks, fail
 from ucomm.collectives.sched.compiled cimport SEND_BLOCKS, Step, Steps
 from ucomm.core.datatype.view cimport (
-    FOLLOWS, TAKES_ANYTHING, Descriptor, Part, allocate, copy_descriptor, describe_bytes,
-    descriptor_size, has_device_data, make_room, read_part, write_part)
+    FOLLOWS, TAKES_ANYTHING, BufferView, Descriptor, alloc_recv_buffer, allocate, copy_descriptor,
+    describe_bytes, descriptor_size, has_device_data, pack_view, unpack_view)
 from ucomm.core.transport.engine cimport DONE, NO_MEMORY
 
 cdef enum:
@@ -26,7 +26,7 @@ cdef struct MoveState:
     int unpacked
 
 
-cdef inline bint follows(const Part* block) noexcept nogil:
+cdef inline bint follows(const BufferView* block) noexcept nogil:
     return block.descriptor.nbytes > BUNDLED_UP_TO or has_device_data(block)
 
 
@@ -38,10 +38,10 @@ cdef bint send_bundle(ExchangeTask* task, ExecState* run, const Step* step) noex
     cdef PendingTransfer* pending = next_transfer(run)
     cdef int64_t nbytes = 0
     cdef size_t head
-    cdef Part* block
+    cdef BufferView* block
     cdef int index
     for index in range(step.count):
-        block = &task.parts[step.operands[index].buffer]
+        block = &task.views[step.operands[index].buffer]
         nbytes += record_size(&block.descriptor, follows(block))
     cdef char* record = allocate(nbytes)
     if record == NULL:
@@ -50,16 +50,16 @@ cdef bint send_bundle(ExchangeTask* task, ExecState* run, const Step* step) noex
     describe_bytes(&pending.view, record, nbytes)
     pending.view.owns_data = True
     for index in range(step.count):
-        block = &task.parts[step.operands[index].buffer]
+        block = &task.views[step.operands[index].buffer]
         head = copy_descriptor(record, &block.descriptor)
         if follows(block):
             (<Descriptor*>record).flags |= FOLLOWS
         else:
-            read_part(record + head, block, 0, block.descriptor.nbytes)
+            pack_view(record + head, block, 0, block.descriptor.nbytes)
         record += record_size(&block.descriptor, follows(block))
     post_transfer(&task.task, run, step.peer, &pending.view, STEP_TAG, True)
     for index in range(step.count):
-        block = &task.parts[step.operands[index].buffer]
+        block = &task.views[step.operands[index].buffer]
         if follows(block):
             next_transfer(run)
             post_transfer(&task.task, run, step.peer, block, LARGE_BLOCK_TAG, True)
@@ -71,16 +71,16 @@ cdef bint unpack_bundle(
     cdef const Step* step = <const Step*>pending.unpacks
     cdef const char* record = pending.view.data
     cdef const Descriptor* descriptor
-    cdef Part* block
+    cdef BufferView* block
     cdef int index
     for index in range(step.count):
-        block = &task.parts[step.operands[index].buffer]
+        block = &task.views[step.operands[index].buffer]
         descriptor = <const Descriptor*>record
         if descriptor.flags & FOLLOWS:
             next_transfer(run)
             post_transfer(&task.task, run, pending.peer, block, LARGE_BLOCK_TAG, False)
-        elif make_room(block, descriptor):
-            write_part(block, 0, record + descriptor_size(descriptor), descriptor.nbytes)
+        elif alloc_recv_buffer(block, descriptor):
+            unpack_view(block, 0, record + descriptor_size(descriptor), descriptor.nbytes)
         else:
             return False
         record += record_size(descriptor, descriptor.flags & FOLLOWS)
@@ -104,13 +104,13 @@ cdef bint unpack_bundles(ExchangeTask* task, MoveState* state) noexcept nogil:
 cdef bint take_step(ExchangeTask* task, ExecState* run, const Step* step) noexcept nogil:
     cdef PendingTransfer* pending = next_transfer(run)
     if step.count == 1:
-        post_transfer(&task.task, run, step.peer, &task.parts[step.operands[0].buffer], STEP_TAG,
+        post_transfer(&task.task, run, step.peer, &task.views[step.operands[0].buffer], STEP_TAG,
                       step.kind == SEND_BLOCKS)
     elif step.kind == SEND_BLOCKS:
         return send_bundle(task, run, step)
     else:
         pending.view.takes = TAKES_ANYTHING
-        pending.view.residence = NULL
+        pending.view.mem_info = NULL
         pending.unpacks = step
         post_transfer(&task.task, run, step.peer, &pending.view, STEP_TAG, False)
     return True

@@ -16,10 +16,10 @@ from ucomm.collectives.base.pending cimport (
 from ucomm.collectives.base.queue cimport ReduceTask, Task, fail
 from ucomm.collectives.base.signature cimport EXSCAN, SCAN
 from ucomm.collectives.sched.compiled cimport COPY, RECEIVE, SEND, SliceRange, Step, Steps
-from ucomm.core.datatype.reduction cimport fold
+from ucomm.core.datatype.reduction cimport reduce_inputs
 from ucomm.core.datatype.view cimport (
-    Block, Part, Residence, describe_bytes, download_part, is_plain_run, is_shareable_run,
-    read_part, write_part)
+    BufferView, MemInfo, ScratchBlock, describe_bytes, download_view, is_plain_run,
+    is_shareable_run, pack_view, unpack_view)
 from ucomm.core.transport.engine cimport DEVICE_FAILED, NO_MEMORY, is_idle
 
 cdef enum:
@@ -48,7 +48,7 @@ cdef struct ReduceState:
     char* scratch
     int64_t scratch_bytes
     bint on_device
-    Block* block  # which then holds the scratch memory
+    ScratchBlock* block  # which then holds the scratch memory
     bint busy  # its stream has work
     bint stages_input
     bint stages_output
@@ -59,7 +59,7 @@ cdef void release_scratch(ExecState* base) noexcept nogil:
     if run.block == NULL:
         free(run.scratch)
     else:
-        run.block.residence.backend.give_back(run.block)
+        run.block.mem_info.backend.give_back(run.block)
     run.scratch = NULL
     run.block = NULL
 
@@ -81,11 +81,11 @@ cdef ReduceState* open_run(ReduceTask* task, int64_t segment) noexcept nogil:
     cdef int index
     cdef int64_t segment_bytes = DEVICE_SEGMENT_BYTES if task.fell_back else code.segment_bytes
     run.segment_items = segment_bytes // task.itemsize
-    if task.cuts != NULL:
+    if task.displacements != NULL:
         run.segment_items = max(1, run.segment_items // code.slices)
         longest = 0
         for index in range(code.slices):
-            longest = max(longest, task.cuts[index + 1] - task.cuts[index])
+            longest = max(longest, task.displacements[index + 1] - task.displacements[index])
     run.segments = max(1, (longest + run.segment_items - 1) // run.segment_items)
     run.segment = segment
     run.on_device = task.kernel != NULL
@@ -97,9 +97,9 @@ cdef inline int64_t slice_start(
         const ReduceTask* task, const ReduceState* run, int index) noexcept nogil:
     """The offset in the input of a slice's share of the current segment."""
     cdef int64_t skipped = run.segment * run.segment_items
-    if task.cuts == NULL:
+    if task.displacements == NULL:
         return skipped * task.itemsize + run.bounds[index]
-    return min(task.cuts[index] + skipped, task.cuts[index + 1]) * task.itemsize
+    return min(task.displacements[index] + skipped, task.displacements[index + 1]) * task.itemsize
 
 
 cdef inline int64_t output_offset(const ReduceTask* task, const ReduceState* run) noexcept nogil:
@@ -108,17 +108,17 @@ cdef inline int64_t output_offset(const ReduceTask* task, const ReduceState* run
 
 cdef inline SliceRange output_range(const ReduceTask* task, const ReduceState* run) noexcept nogil:
     cdef int rank = task.task.queue.rank
-    if task.cuts == NULL:
+    if task.displacements == NULL:
         return SliceRange(OUTPUT, 0, run.code.slices)
     return SliceRange(OUTPUT, rank, rank + 1)
 
 
-cdef inline char* address(const ReduceState* run, SliceRange span) noexcept nogil:
-    return <char*>(run.origins[span.buffer] + run.bounds[span.start])
+cdef inline char* address(const ReduceState* run, SliceRange slices) noexcept nogil:
+    return <char*>(run.origins[slices.buffer] + run.bounds[slices.start])
 
 
-cdef inline int64_t extent(const ReduceState* run, SliceRange span) noexcept nogil:
-    return run.bounds[span.stop] - run.bounds[span.start]
+cdef inline int64_t extent(const ReduceState* run, SliceRange slices) noexcept nogil:
+    return run.bounds[slices.stop] - run.bounds[slices.start]
 
 
 cdef void cut_segment(const ReduceTask* task, ReduceState* run) noexcept nogil:
@@ -127,17 +127,18 @@ cdef void cut_segment(const ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef int64_t items = min(run.segment_items, task.count - skipped)
     cdef int index
     for index in range(slices):
-        if task.cuts == NULL:
+        if task.displacements == NULL:
             run.bounds[index + 1] = items * (index + 1) // slices * task.itemsize
         else:
-            items = min(run.segment_items, task.cuts[index + 1] - task.cuts[index] - skipped)
+            items = min(run.segment_items,
+                        task.displacements[index + 1] - task.displacements[index] - skipped)
             run.bounds[index + 1] = run.bounds[index] + max(0, items) * task.itemsize
 
 
 cdef int64_t place_buffers(const ReduceTask* task, ReduceState* run) noexcept nogil:
     """Lay out the staged and temporary buffers in the scratch memory, and return its size."""
     cdef int64_t used = 0
-    cdef SliceRange span
+    cdef SliceRange slices
     cdef int buffer
     run.origins[INPUT] = <intptr_t>task.input.data + slice_start(task, run, 0)
     run.origins[OUTPUT] = (
@@ -145,29 +146,29 @@ cdef int64_t place_buffers(const ReduceTask* task, ReduceState* run) noexcept no
         - run.bounds[output_range(task, run).start])
     for buffer in range(2 + run.code.temporary_count):
         if buffer > OUTPUT:
-            span = run.code.temporaries[buffer - 2]
+            slices = run.code.temporaries[buffer - 2]
         elif buffer == INPUT and run.stages_input:
-            span = SliceRange(INPUT, 0, run.code.slices)
+            slices = SliceRange(INPUT, 0, run.code.slices)
         elif buffer == OUTPUT and run.stages_output:
-            span = output_range(task, run)
+            slices = output_range(task, run)
         else:
             continue
-        run.origins[buffer] = <intptr_t>run.scratch + used - run.bounds[span.start]
-        used += (extent(run, span) + 63) & ~63
+        run.origins[buffer] = <intptr_t>run.scratch + used - run.bounds[slices.start]
+        used += (extent(run, slices) + 63) & ~63
     return used
 
 
 cdef inline bint serves_in_place(
-        const ReduceTask* task, const ReduceState* run, const Part* part) noexcept nogil:
+        const ReduceTask* task, const ReduceState* run, const BufferView* view) noexcept nogil:
     if not run.on_device:
-        return is_plain_run(part)
-    return is_shareable_run(part) and <size_t>part.data % task.itemsize == 0
+        return is_plain_run(view)
+    return is_shareable_run(view) and <size_t>view.data % task.itemsize == 0
 
 
 cdef bint find_scratch(const ReduceTask* task, ReduceState* run) noexcept nogil:
-    cdef Residence* home = task.input.residence
-    run.stages_input = task.has_input and (
-        not serves_in_place(task, run, &task.input) or (task.cuts != NULL and run.segments > 1))
+    cdef MemInfo* home = task.input.mem_info
+    run.stages_input = task.has_input and (not serves_in_place(task, run, &task.input)
+                                           or (task.displacements != NULL and run.segments > 1))
     run.stages_output = task.has_output and not serves_in_place(task, run, &task.output)
     cdef int64_t needed = place_buffers(task, run)
     if run.scratch != NULL and needed <= run.scratch_bytes:
@@ -184,15 +185,14 @@ cdef bint find_scratch(const ReduceTask* task, ReduceState* run) noexcept nogil:
     return run.scratch != NULL
 
 
-cdef inline void copy_on_device(
-        ReduceState* run, char* packed, const Part* part, int64_t offset, int64_t nbytes,
-        bint packs) noexcept nogil:
-    run.block.residence.backend.start_copy(run.block, packed, part, offset, nbytes, packs)
+cdef inline void copy_on_device(ReduceState* run, char* packed, const BufferView* view,
+                                int64_t offset, int64_t nbytes, bint packs) noexcept nogil:
+    run.block.mem_info.backend.start_copy(run.block, packed, view, offset, nbytes, packs)
     run.busy = True
 
 
 cdef bint open_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
-    cdef SliceRange span
+    cdef SliceRange slices
     cdef int64_t start
     cdef int index
     cut_segment(task, run)
@@ -200,15 +200,15 @@ cdef bint open_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
         fail(task.task.queue, NO_MEMORY, task.task.queue.rank)
         return False
     for index in range(run.code.slices if run.stages_input else 0):
-        span = SliceRange(INPUT, index, index + 1)
+        slices = SliceRange(INPUT, index, index + 1)
         start = slice_start(task, run, index)
-        if extent(run, span) == 0:
+        if extent(run, slices) == 0:
             continue
         if run.on_device:
-            copy_on_device(run, address(run, span), &task.input, start, extent(run, span), True)
-        elif task.input.residence == NULL:
-            read_part(address(run, span), &task.input, start, extent(run, span))
-        elif not download_part(address(run, span), &task.input, start, extent(run, span)):
+            copy_on_device(run, address(run, slices), &task.input, start, extent(run, slices), True)
+        elif task.input.mem_info == NULL:
+            pack_view(address(run, slices), &task.input, start, extent(run, slices))
+        elif not download_view(address(run, slices), &task.input, start, extent(run, slices)):
             fail(task.task.queue, DEVICE_FAILED, task.task.queue.rank)
             return False
     run.next_step = 0
@@ -216,21 +216,22 @@ cdef bint open_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
 
 
 cdef void close_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
-    cdef SliceRange span = output_range(task, run)
+    cdef SliceRange slices = output_range(task, run)
     cdef int64_t start = output_offset(task, run)
-    if run.stages_output and extent(run, span):
+    if run.stages_output and extent(run, slices):
         if run.on_device:
-            copy_on_device(run, address(run, span), &task.output, start, extent(run, span), False)
+            copy_on_device(run, address(run, slices), &task.output, start, extent(run, slices),
+                           False)
         else:
-            write_part(&task.output, start, address(run, span), extent(run, span))
+            unpack_view(&task.output, start, address(run, slices), extent(run, slices))
 
 
 cdef inline bint has_caught_up(Task* task, ReduceState* run) noexcept nogil:
     """Whether the device has done all that was queued on it, and done it well."""
     run.busy = run.busy and not is_idle(task.queue.engine, run.block)
-    cdef const Residence* output = (<ReduceTask*>task).output.residence
+    cdef const MemInfo* output = (<ReduceTask*>task).output.mem_info
     # Either may also have failed in a copy from a peer's host.
-    if run.block != NULL and (run.block.residence.failed or (output != NULL and output.failed)):
+    if run.block != NULL and (run.block.mem_info.failed or (output != NULL and output.failed)):
         fail(task.queue, DEVICE_FAILED, task.queue.rank)
         return False
     return not run.busy
@@ -243,24 +244,24 @@ cdef inline int64_t divisor(const Task* task, const Step* step) noexcept nogil:
     return step.count if task.signature.kind in (SCAN, EXSCAN) else task.queue.size
 
 
-cdef inline void describe_range(
-        Part* part, const ReduceTask* task, ReduceState* run, SliceRange span) noexcept nogil:
-    describe_bytes(part, address(run, span), extent(run, span))
+cdef inline void describe_range(BufferView* view, const ReduceTask* task, ReduceState* run,
+                                SliceRange slices) noexcept nogil:
+    describe_bytes(view, address(run, slices), extent(run, slices))
     if not run.on_device:
         return
-    if span.buffer == INPUT and not run.stages_input:
-        part.residence = task.input.residence
-    elif span.buffer == OUTPUT and not run.stages_output:
-        part.residence = task.output.residence
+    if slices.buffer == INPUT and not run.stages_input:
+        view.mem_info = task.input.mem_info
+    elif slices.buffer == OUTPUT and not run.stages_output:
+        view.mem_info = task.output.mem_info
     else:
-        part.residence = &run.block.residence
+        view.mem_info = &run.block.mem_info
 
 
 cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexcept nogil:
     cdef char* target = address(run, step.target)
     cdef int64_t nbytes = extent(run, step.target)
     cdef PendingTransfer* pending
-    cdef Part source
+    cdef BufferView source
     cdef int index
     if step.kind == SEND or step.kind == RECEIVE:
         pending = next_transfer(&run.run)
@@ -277,13 +278,13 @@ cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexce
         for index in range(step.count):
             run.sources[index] = address(run, step.operands[index])
         if run.on_device:
-            run.block.residence.backend.start_fold(
-                run.block, task.kernel, target, run.sources, step.count, nbytes // task.itemsize,
-                task.itemsize, divisor(&task.task, step))
+            run.block.mem_info.backend.start_reduce(run.block, task.kernel, target, run.sources,
+                                                    step.count, nbytes // task.itemsize,
+                                                    task.itemsize, divisor(&task.task, step))
             run.busy = True
         else:
-            fold(task.op, task.dtype, target, NULL, run.sources, step.count,
-                 nbytes // task.itemsize, divisor(&task.task, step))
+            reduce_inputs(task.op, task.dtype, target, NULL, run.sources, step.count,
+                          nbytes // task.itemsize, divisor(&task.task, step))
 
 
 cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:

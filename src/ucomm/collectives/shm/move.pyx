@@ -16,12 +16,12 @@ from ucomm.collectives.base.pending cimport (
 from ucomm.collectives.base.queue cimport (
     EVERYONE, NOBODY, ExchangeTask, Task, copy_own_blocks, fail)
 from ucomm.collectives.shm.protocol cimport (
-    INLINE_SLOT_BYTES, SHORT_SLOT_BYTES, SLOT_BYTES, InlineSlot, Segments, add_readers,
+    INLINE_SLOT_BYTES, SHORT_SLOT_BYTES, SLOT_BYTES, InlineSlot, ShmTeam, add_readers,
     agreed_inline, chunk_of, claim_inline, claim_slot, conclude, consider_spinning, consume_before,
     fill_slot, has_chunk, inline_of, publish_chunk, publish_inline, ring_for)
 from ucomm.core.datatype.view cimport (
-    FOLLOWS, Descriptor, Part, copy_descriptor, descriptor_size, has_device_data, make_room,
-    write_part, write_piece)
+    FOLLOWS, BufferView, Descriptor, alloc_recv_buffer, copy_descriptor, descriptor_size,
+    has_device_data, unpack_view, write_piece)
 from ucomm.core.sys.system cimport full_fence, prefetch
 from ucomm.core.transport.engine cimport DISAGREED, NO_MEMORY, PENDING
 
@@ -42,12 +42,12 @@ cdef struct BlockHeader:  # one cache line
     Descriptor descriptor  # tiny data takes the room of the unused dimensions
 
 
-cdef inline bint travels(const Part* block, int own_rank) noexcept nogil:
+cdef inline bint travels(const BufferView* block, int own_rank) noexcept nogil:
     return block.peer != NOBODY and block.peer != own_rank
 
 
 cdef void post_block(
-        ExchangeTask* task, int peer, Part* block, int entry, bint sending) noexcept nogil:
+        ExchangeTask* task, int peer, BufferView* block, int entry, bint sending) noexcept nogil:
     cdef Task* base = &task.task
     if base.run == NULL and add_exec_state(
             base, sizeof(ExecState), task.capacity + base.queue.size) == NULL:
@@ -60,7 +60,7 @@ cdef void post_block(
 # Writing
 
 cdef void send_after(ExchangeTask* task, int index, BlockHeader* entry) noexcept nogil:
-    cdef Part* block = &task.parts[index]
+    cdef BufferView* block = &task.views[index]
     cdef int rank
     entry.descriptor.flags |= FOLLOWS
     if block.peer != EVERYONE:
@@ -72,11 +72,11 @@ cdef void send_after(ExchangeTask* task, int index, BlockHeader* entry) noexcept
 
 cdef inline bint repeats_previous(const ExchangeTask* task, int index) noexcept nogil:
     """Whether the data is that of the block before, as for each neighbour of an allgather."""
-    cdef const Part* block = &task.parts[index]
+    cdef const BufferView* block = &task.views[index]
     return index and task.by_occurrence and travels(block - 1, task.task.queue.rank) and (
         block.data == block[-1].data and block.layout == block[-1].layout
         and block.descriptor.nbytes == block[-1].descriptor.nbytes > <int64_t>sizeof(BlockHeader)
-        and block.residence == NULL and block[-1].residence == NULL)
+        and block.mem_info == NULL and block[-1].mem_info == NULL)
 
 
 cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
@@ -85,11 +85,11 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
     cdef int64_t end = task.sends * sizeof(BlockHeader)
     cdef int index = rank + 1 if rank + 1 < task.sends else 0
     cdef bint has_readers = False
-    cdef Part* block
+    cdef BufferView* block
     cdef size_t head
     cdef int _
     for _ in range(task.sends):
-        block = &task.parts[index]
+        block = &task.views[index]
         if travels(block, rank):
             has_readers = True
             head = 8 + descriptor_size(&block.descriptor)
@@ -104,20 +104,19 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
             task.offsets[index] = task.offsets[index - 1]
     task.stream_bytes = end if has_readers else 0
     for index in range(task.sends, task.sends + task.receives):
-        task.offsets[index] = UNOPENED if travels(&task.parts[index], rank) else READ
+        task.offsets[index] = UNOPENED if travels(&task.views[index], rank) else READ
         task.unread += task.offsets[index] == UNOPENED
     task.planned = True
 
 
-cdef inline void write_stream(
-        Segments* segments, ExchangeTask* task, char* target, int64_t start, int64_t stop,
-        int ring) noexcept nogil:
+cdef inline void write_stream(ShmTeam* segments, ExchangeTask* task, char* target, int64_t start,
+                              int64_t stop, int ring) noexcept nogil:
     cdef BlockHeader* entry
-    cdef Part* block
+    cdef BufferView* block
     cdef int64_t first, last
     cdef int index
     for index in range(task.sends):
-        block = &task.parts[index]
+        block = &task.views[index]
         entry = <BlockHeader*>target + index
         if not travels(block, segments.queue.rank):
             if start == 0 and task.by_occurrence:
@@ -142,7 +141,7 @@ cdef inline void write_stream(
                 add_readers(segments, ring, block.peer, block.peer + 1)
 
 
-cdef inline bint publish(Segments* segments, ExchangeTask* task) noexcept nogil:
+cdef inline bint publish(ShmTeam* segments, ExchangeTask* task) noexcept nogil:
     """Write the next piece of our stream, if there is room."""
     cdef InlineSlot* inlined = inline_of(segments.own, &task.task)
     cdef StreamHeader header = StreamHeader(0, task.stream_bytes, INLINE, task.sends)
@@ -171,9 +170,8 @@ cdef inline bint publish(Segments* segments, ExchangeTask* task) noexcept nogil:
 
 # Reading
 
-cdef inline const BlockHeader* find_entry(
-        const ExchangeTask* task, const Part* block, const BlockHeader* entries,
-        int count) noexcept nogil:
+cdef inline const BlockHeader* find_entry(const ExchangeTask* task, const BufferView* block,
+                                          const BlockHeader* entries, int count) noexcept nogil:
     cdef int skipped = 0
     cdef int index
     if not task.by_occurrence:
@@ -185,9 +183,9 @@ cdef inline const BlockHeader* find_entry(
     return NULL
 
 
-cdef inline bint open_block(Segments* segments, ExchangeTask* task, int index) noexcept nogil:
+cdef inline bint open_block(ShmTeam* segments, ExchangeTask* task, int index) noexcept nogil:
     """Look the block up in its sender's directory; if its data is at hand, read that too."""
-    cdef Part* block = &task.parts[index]
+    cdef BufferView* block = &task.views[index]
     cdef char* stream = <char*>inline_of(segments.of[block.peer], &task.task) + STREAM_START
     prefetch(<BlockHeader*>stream + block.position)
     cdef InlineSlot* inlined = agreed_inline(segments, &task.task, block.peer)
@@ -199,7 +197,7 @@ cdef inline bint open_block(Segments* segments, ExchangeTask* task, int index) n
         stream = chunk_of(segments, block.peer, header.ring, header.first_chunk)
     cdef const BlockHeader* entry = find_entry(task, block, <BlockHeader*>stream, header.entries)
     cdef bint follows = entry != NULL and entry.descriptor.flags & FOLLOWS
-    if entry == NULL or not (follows or make_room(block, &entry.descriptor)):
+    if entry == NULL or not (follows or alloc_recv_buffer(block, &entry.descriptor)):
         fail(segments.queue, DISAGREED if entry == NULL else NO_MEMORY, block.peer)
         return False
     if chunked and block.descriptor.nbytes and not follows:
@@ -209,15 +207,15 @@ cdef inline bint open_block(Segments* segments, ExchangeTask* task, int index) n
         if follows:
             post_block(task, block.peer, block, entry - <BlockHeader*>stream, False)
         else:
-            write_part(block, 0, stream + (entry.place >> 16), block.descriptor.nbytes)
+            unpack_view(block, 0, stream + (entry.place >> 16), block.descriptor.nbytes)
         task.offsets[index] = READ
         task.unread -= 1
     task.chunked |= chunked
     return True
 
 
-cdef inline bint read_chunk(Segments* segments, ExchangeTask* task, int index) noexcept nogil:
-    cdef Part* block = &task.parts[index]
+cdef inline bint read_chunk(ShmTeam* segments, ExchangeTask* task, int index) noexcept nogil:
+    cdef BufferView* block = &task.views[index]
     cdef InlineSlot* inlined = inline_of(segments.of[block.peer], &task.task)
     cdef const StreamHeader* header = <StreamHeader*>inlined.data
     cdef int64_t* done = &task.offsets[index + task.receives]
@@ -236,7 +234,7 @@ cdef inline bint read_chunk(Segments* segments, ExchangeTask* task, int index) n
     return True
 
 
-cdef void release_chunks(Segments* segments, ExchangeTask* task) noexcept nogil:
+cdef void release_chunks(ShmTeam* segments, ExchangeTask* task) noexcept nogil:
     """Tell each writer the first of its chunks that we still need."""
     cdef const StreamHeader* header
     cdef int64_t needed
@@ -244,15 +242,15 @@ cdef void release_chunks(Segments* segments, ExchangeTask* task) noexcept nogil:
     cdef int first = task.sends
     cdef int stop = task.sends + task.receives
     for index in range(first, stop):
-        if task.parts[index].peer != NOBODY:
-            segments.needed[task.parts[index].peer] = INT64_MAX
+        if task.views[index].peer != NOBODY:
+            segments.needed[task.views[index].peer] = INT64_MAX
     for index in range(first, stop):
-        peer = task.parts[index].peer
+        peer = task.views[index].peer
         if task.offsets[index] != READ:
             segments.needed[peer] = min(segments.needed[peer], task.offsets[index])
     for index in range(first, stop):
-        peer = task.parts[index].peer
-        if not travels(&task.parts[index], segments.queue.rank):
+        peer = task.views[index].peer
+        if not travels(&task.views[index], segments.queue.rank):
             continue
         needed = segments.needed[peer]
         header = <StreamHeader*>inline_of(segments.of[peer], &task.task).data
@@ -262,7 +260,7 @@ cdef void release_chunks(Segments* segments, ExchangeTask* task) noexcept nogil:
                 segments, peer, header.ring, header.first_chunk + needed // SLOT_BYTES)
 
 
-cdef inline bint read_blocks(Segments* segments, ExchangeTask* task) noexcept nogil:
+cdef inline bint read_blocks(ShmTeam* segments, ExchangeTask* task) noexcept nogil:
     cdef bint moved = False
     cdef int index
     for index in range(task.sends, task.sends + task.receives):
@@ -275,7 +273,7 @@ cdef inline bint read_blocks(Segments* segments, ExchangeTask* task) noexcept no
     return moved
 
 
-cdef inline bint is_only_root(Segments* segments, ExchangeTask* task) noexcept nogil:
+cdef inline bint is_only_root(ShmTeam* segments, ExchangeTask* task) noexcept nogil:
     """Check that no other rank takes itself for the root. Of two that do, one sees the other."""
     cdef int rank
     full_fence()
@@ -287,7 +285,7 @@ cdef inline bint is_only_root(Segments* segments, ExchangeTask* task) noexcept n
 
 cdef bint advance_exchange(Task* base) noexcept nogil:
     cdef ExchangeTask* task = <ExchangeTask*>base
-    cdef Segments* segments = <Segments*>base.queue.segments
+    cdef ShmTeam* segments = <ShmTeam*>base.queue.segments
     cdef bint moved = False
     if not task.planned:
         plan_stream(task)
@@ -305,6 +303,7 @@ cdef bint advance_exchange(Task* base) noexcept nogil:
             base.done &= round_is_over(base, <ExecState*>base.run)
             if base.done:
                 free_exec_states(base)
-        elif task.unread and base.queue.engine.crowded and task.stream_bytes <= SHORT_SLOT_BYTES:
+        elif task.unread and base.queue.engine.oversubscribed and (
+                task.stream_bytes <= SHORT_SLOT_BYTES):
             consider_spinning(segments, base)
     return conclude(segments, base, moved)

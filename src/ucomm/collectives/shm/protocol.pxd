@@ -18,10 +18,10 @@
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ucomm.collectives.base.queue cimport REMEMBERED, Queue, Task, disagree, fail
+from ucomm.collectives.base.queue cimport REMEMBERED, CollQueue, Task, disagree, fail
 from ucomm.collectives.base.signature cimport Signature, agree
-from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, Pace, pack_for_peer
-from ucomm.core.datatype.view cimport Part, read_part
+from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, CopyTuner, pack_for_peer
+from ucomm.core.datatype.view cimport BufferView, pack_view
 from ucomm.core.sys.system cimport (
     exchange_acquire, full_fence, load_acquire, now, prefetch_for_writing, sched_getcpu,
     store_release)
@@ -81,9 +81,9 @@ cdef struct Segment:
 cdef struct Readers:
     uint64_t words[MAX_RANKS >> 6]
 
-cdef struct Segments:  # this rank's private view of a team's segments
+cdef struct ShmTeam:  # this rank's private view of a team's segments
     Mapping mapping
-    Queue* queue
+    CollQueue* queue
     ucp_mem_h memory
     Segment* own
     Segment* of[MAX_RANKS]
@@ -94,11 +94,11 @@ cdef struct Segments:  # this rank's private view of a team's segments
     int64_t produced[RINGS]
     int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
     Readers readers[RINGS][SHORT_SLOTS]
-    Pace pace
+    CopyTuner copy_tuner
     unsigned waits
     double next_census
     int memory_type_turn
-    int absences_seen
+    int departures_seen
     bint has_departed_peer
     const void* sources[MAX_RANKS]
     int64_t needed[MAX_RANKS]
@@ -109,7 +109,7 @@ cdef inline InlineSlot* inline_of(Segment* segment, const Task* task) noexcept n
     return &segment.inline_slots[<size_t>task.signature.sequence % INLINE_SLOTS]
 
 
-cdef inline InlineSlot* claim_inline(Segments* segments, const Task* task) noexcept nogil:
+cdef inline InlineSlot* claim_inline(ShmTeam* segments, const Task* task) noexcept nogil:
     """Our inline slot for this collective; NULL while somebody may still read what it holds."""
     cdef int64_t last_use = segments.inline_uses[<size_t>task.signature.sequence % INLINE_SLOTS]
     cdef int64_t least = task.signature.sequence
@@ -128,7 +128,7 @@ cdef inline InlineSlot* claim_inline(Segments* segments, const Task* task) noexc
     return inline_of(segments.own, task)
 
 
-cdef inline void publish_inline(Segments* segments, const Task* task) noexcept nogil:
+cdef inline void publish_inline(ShmTeam* segments, const Task* task) noexcept nogil:
     cdef Signature* signature = &inline_of(segments.own, task).signature
     memcpy(<char*>signature + 8, <const char*>&task.signature + 8, sizeof(Signature) - 8)
     store_release(&signature.sequence, task.signature.sequence)
@@ -141,7 +141,7 @@ cdef inline void publish_inline(Segments* segments, const Task* task) noexcept n
 
 
 cdef inline void report_disagreement(
-        Segments* segments, const Task* task, int rank) noexcept nogil:
+        ShmTeam* segments, const Task* task, int rank) noexcept nogil:
     """Blame the earliest collective in which the rank's inline slot differs from our signature."""
     cdef Signature theirs = inline_of(segments.of[rank], task).signature
     cdef const Signature* earlier
@@ -157,7 +157,7 @@ cdef inline void report_disagreement(
 
 
 cdef inline InlineSlot* agreed_inline(
-        Segments* segments, const Task* task, int rank) noexcept nogil:
+        ShmTeam* segments, const Task* task, int rank) noexcept nogil:
     """The rank's inline slot, once it is there. NULL before, and if its signature differs."""
     cdef InlineSlot* inlined = inline_of(segments.of[rank], task)
     if load_acquire(&inlined.signature.sequence) != task.signature.sequence:
@@ -176,17 +176,17 @@ cdef inline int64_t slot_count(int ring) noexcept nogil:
     return SHORT_SLOTS if ring == SHORT_INPUTS else SLOTS
 
 
-cdef inline Readers* next_readers(Segments* segments, int ring) noexcept nogil:
+cdef inline Readers* next_readers(ShmTeam* segments, int ring) noexcept nogil:
     return &segments.readers[ring][segments.produced[ring] & (slot_count(ring) - 1)]
 
 
-cdef inline char* chunk_of(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+cdef inline char* chunk_of(ShmTeam* segments, int rank, int ring, int64_t chunk) noexcept nogil:
     if ring == SHORT_INPUTS:
         return segments.of[rank].short_slots[<size_t>chunk % SHORT_SLOTS]
     return segments.of[rank].slots[ring][<size_t>chunk % SLOTS]
 
 
-cdef inline char* claim_slot(Segments* segments, int ring) noexcept nogil:
+cdef inline char* claim_slot(ShmTeam* segments, int ring) noexcept nogil:
     """The slot for our next chunk; NULL while a reader still needs the chunk in it."""
     cdef int64_t chunk = segments.produced[ring]
     cdef Readers* readers = next_readers(segments, ring)
@@ -204,7 +204,7 @@ cdef inline char* claim_slot(Segments* segments, int ring) noexcept nogil:
     return chunk_of(segments, own_rank, ring, chunk)
 
 
-cdef inline void add_readers(Segments* segments, int ring, int first, int stop) noexcept nogil:
+cdef inline void add_readers(ShmTeam* segments, int ring, int first, int stop) noexcept nogil:
     """Name ranks that will consume the chunk in the claimed slot."""
     cdef Readers* readers = next_readers(segments, ring)
     cdef int rank
@@ -212,53 +212,52 @@ cdef inline void add_readers(Segments* segments, int ring, int first, int stop) 
         readers.words[rank >> 6] |= <uint64_t>1 << (rank & 63)
 
 
-cdef inline void publish_chunk(Segments* segments, int ring) noexcept nogil:
+cdef inline void publish_chunk(ShmTeam* segments, int ring) noexcept nogil:
     segments.produced[ring] += 1
     store_release(&segments.own.produced[ring].value, segments.produced[ring])
 
 
-cdef inline bint has_chunk(Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+cdef inline bint has_chunk(ShmTeam* segments, int rank, int ring, int64_t chunk) noexcept nogil:
     return load_acquire(&segments.of[rank].produced[ring].value) > chunk
 
 
 cdef inline void consume_before(
-        Segments* segments, int rank, int ring, int64_t chunk) noexcept nogil:
+        ShmTeam* segments, int rank, int ring, int64_t chunk) noexcept nogil:
     store_release(&segments.own.consumed[ring][rank], chunk)
 
 
-cdef inline void fill_slot(
-        Segments* segments, char* slot, const Part* part, int64_t offset,
-        int64_t nbytes) noexcept nogil:
+cdef inline void fill_slot(ShmTeam* segments, char* slot, const BufferView* view, int64_t offset,
+                           int64_t nbytes) noexcept nogil:
     if nbytes < LONG_COPY_BYTES:
-        read_part(slot, part, offset, nbytes)
+        pack_view(slot, view, offset, nbytes)
     else:
-        pack_for_peer(&segments.pace, slot, part.data, part.layout, offset, nbytes)
+        pack_for_peer(&segments.copy_tuner, slot, view.data, view.layout, offset, nbytes)
 
 
-cdef inline void check_departed_peers(Segments* segments, const Task* task) noexcept nogil:
-    cdef Queue* queue = segments.queue
+cdef inline void check_departed_peers(ShmTeam* segments, const Task* task) noexcept nogil:
+    cdef CollQueue* queue = segments.queue
     cdef Peer* peer
     cdef int rank
-    if segments.absences_seen == queue.engine.absences and not segments.has_departed_peer:
+    if segments.departures_seen == queue.engine.departures and not segments.has_departed_peer:
         return
-    segments.absences_seen = queue.engine.absences
+    segments.departures_seen = queue.engine.departures
     for rank in range(queue.size):
         peer = queue.peers[rank]
-        segments.has_departed_peer |= peer.absence_handled
-        if peer.absence_handled and (
+        segments.has_departed_peer |= peer.departure_handled
+        if peer.departure_handled and (
                 load_acquire(&segments.of[rank].finished.value) < task.signature.sequence):
-            fail(queue, peer.absence, rank)
+            fail(queue, peer.departure, rank)
             return
 
 
-cdef inline int64_t publish_core(Segments* segments) noexcept nogil:
+cdef inline int64_t publish_core(ShmTeam* segments) noexcept nogil:
     cdef int64_t core = sched_getcpu()
     if segments.own.core.value != core:
         store_release(&segments.own.core.value, core)
     return core
 
 
-cdef inline void spread_out(Segments* segments) noexcept nogil:
+cdef inline void spread_out(ShmTeam* segments) noexcept nogil:
     """Move the last rank on each core to an emptier one, if ranks outnumber cores.
 
     Waking pulls ranks onto one core, where the kernel can leave them for seconds if they yield.
@@ -280,7 +279,7 @@ cdef inline void spread_out(Segments* segments) noexcept nogil:
     publish_core(segments)
 
 
-cdef inline void consider_spinning(Segments* segments, const Task* task) noexcept nogil:
+cdef inline void consider_spinning(ShmTeam* segments, const Task* task) noexcept nogil:
     """Let the wait spin if no awaited rank shares this core. That halves the context switches."""
     cdef int64_t core = publish_core(segments)
     cdef int rank
@@ -292,7 +291,7 @@ cdef inline void consider_spinning(Segments* segments, const Task* task) noexcep
     segments.queue.engine.core_is_idle = True
 
 
-cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept nogil:
+cdef inline bint conclude(ShmTeam* segments, Task* task, bint moved) noexcept nogil:
     """End an advance of the task: wake the ranks that may wait for what it has published."""
     cdef int64_t* flag
     cdef int rank
@@ -303,7 +302,7 @@ cdef inline bint conclude(Segments* segments, Task* task, bint moved) noexcept n
             store_release(&segments.own.released.value, segments.released)
     elif not moved:
         check_departed_peers(segments, task)
-        if segments.queue.engine.crowded:
+        if segments.queue.engine.oversubscribed:
             spread_out(segments)
         return False
     full_fence()

@@ -2,15 +2,15 @@
 
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.queue cimport Queue, ReduceTask, Task
+from ucomm.collectives.base.queue cimport CollQueue, ReduceTask, Task
 from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN
 from ucomm.collectives.shm.protocol cimport (
-    INLINE_BYTES, INPUTS, SHARES, SLOT_BYTES, InlineSlot, Segments, add_readers, agreed_inline,
+    INLINE_BYTES, INPUTS, SHARES, SLOT_BYTES, InlineSlot, ShmTeam, add_readers, agreed_inline,
     chunk_of, claim_inline, claim_slot, conclude, consider_spinning, consume_before, fill_slot,
     has_chunk, inline_of, publish_chunk, publish_inline, ring_for)
 from ucomm.core.datatype.layout cimport contiguous_run, pack_for_peer
-from ucomm.core.datatype.reduction cimport fold
-from ucomm.core.datatype.view cimport Part, read_part, write_part, write_piece
+from ucomm.core.datatype.reduction cimport reduce_inputs
+from ucomm.core.datatype.view cimport BufferView, pack_view, unpack_view, write_piece
 
 cdef enum:
     LOOKAHEAD = 3  # chunks
@@ -24,24 +24,25 @@ cdef struct Ranks:
 
 
 cdef inline int64_t first_chunk(
-        Segments* segments, const Task* task, int rank, int ring) noexcept nogil:
+        ShmTeam* segments, const Task* task, int rank, int ring) noexcept nogil:
     """Where data goes through the rings, the inline slot says at which chunks it starts."""
     return (<int64_t*>inline_of(segments.of[rank], task).data)[ring]
 
 
-cdef inline char* in_one_piece(const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
+cdef inline char* in_one_piece(const BufferView* view, int64_t offset,
+                               int64_t nbytes) noexcept nogil:
     cdef int64_t length
-    if part.residence != NULL:
+    if view.mem_info != NULL:
         return NULL
-    if part.layout == NULL:
-        return part.data + offset
-    cdef char* start = contiguous_run(part.data, part.layout, offset, &length)
+    if view.layout == NULL:
+        return view.data + offset
+    cdef char* start = contiguous_run(view.data, view.layout, offset, &length)
     return start if length >= nbytes else NULL
 
 
-cdef inline void reduce_piece(
-        Segments* segments, ReduceTask* task, Ranks sources, int64_t input_offset,
-        int64_t output_offset, int64_t nbytes, char* share) noexcept nogil:
+cdef inline void reduce_piece(ShmTeam* segments, ReduceTask* task, Ranks sources,
+                              int64_t input_offset, int64_t output_offset, int64_t nbytes,
+                              char* share) noexcept nogil:
     """Reduce the peers' pieces in `segments.sources` with ours, into the output and the share.
 
     Long runs of a layout are reduced where they lie, and short ones a few KiB at a time.
@@ -81,9 +82,9 @@ cdef inline int64_t range_of_short_runs(
     return max(stretch - stretch % task.itemsize, <int64_t>SHORT_RUNS_AT_ONCE)
 
 
-cdef inline void reduce_range(
-        Segments* segments, ReduceTask* task, Ranks sources, int64_t input_offset,
-        int64_t output_offset, int64_t nbytes, char* share) noexcept nogil:
+cdef inline void reduce_range(ShmTeam* segments, ReduceTask* task, Ranks sources,
+                              int64_t input_offset, int64_t output_offset, int64_t nbytes,
+                              char* share) noexcept nogil:
     cdef int rank = segments.queue.rank
     cdef char* direct = NULL
     if nbytes == 0:
@@ -91,20 +92,20 @@ cdef inline void reduce_range(
     if rank < sources.stop:
         segments.sources[rank] = in_one_piece(&task.input, input_offset, nbytes)
         if segments.sources[rank] == NULL:
-            read_part(segments.scratch, &task.input, input_offset, nbytes)
+            pack_view(segments.scratch, &task.input, input_offset, nbytes)
             segments.sources[rank] = segments.scratch
     if task.has_output:
         direct = in_one_piece(&task.output, output_offset, nbytes)
     cdef char* target = &segments.scratch[0] if direct == NULL else direct
-    fold(task.op, task.dtype, target, NULL, segments.sources, sources.stop, nbytes // task.itemsize,
-         sources.stop)
+    reduce_inputs(task.op, task.dtype, target, NULL, segments.sources, sources.stop,
+                  nbytes // task.itemsize, sources.stop)
     if share != NULL:
-        pack_for_peer(&segments.pace, share, target, NULL, 0, nbytes)
+        pack_for_peer(&segments.copy_tuner, share, target, NULL, 0, nbytes)
     if task.has_output and direct == NULL:
-        write_part(&task.output, output_offset, target, nbytes)
+        unpack_view(&task.output, output_offset, target, nbytes)
 
 
-cdef inline bint all_agree(Segments* segments, ReduceTask* task, int stop) noexcept nogil:
+cdef inline bint all_agree(ShmTeam* segments, ReduceTask* task, int stop) noexcept nogil:
     while task.checked < stop:
         if task.checked != segments.queue.rank:
             if agreed_inline(segments, &task.task, task.checked) == NULL:
@@ -114,7 +115,7 @@ cdef inline bint all_agree(Segments* segments, ReduceTask* task, int stop) noexc
 
 
 cdef inline bint find_inputs(
-        Segments* segments, ReduceTask* task, int ring, int stop, int64_t offset) noexcept nogil:
+        ShmTeam* segments, ReduceTask* task, int ring, int stop, int64_t offset) noexcept nogil:
     """Point the sources at this offset in the peers' next chunks, if those are all there."""
     cdef int64_t chunk
     cdef int rank
@@ -129,7 +130,7 @@ cdef inline bint find_inputs(
 
 
 cdef inline void consume_inputs(
-        Segments* segments, ReduceTask* task, int ring, int stop) noexcept nogil:
+        ShmTeam* segments, ReduceTask* task, int ring, int stop) noexcept nogil:
     cdef int rank
     task.reduced += 1
     for rank in range(stop):
@@ -138,13 +139,13 @@ cdef inline void consume_inputs(
                            first_chunk(segments, &task.task, rank, ring) + task.reduced)
 
 
-cdef inline char* claim_input_slot(Segments* segments, ReduceTask* task, int ring) noexcept nogil:
+cdef inline char* claim_input_slot(ShmTeam* segments, ReduceTask* task, int ring) noexcept nogil:
     if not task.announced and claim_inline(segments, &task.task) == NULL:
         return NULL
     return claim_slot(segments, ring)
 
 
-cdef inline void publish_input(Segments* segments, ReduceTask* task, int ring) noexcept nogil:
+cdef inline void publish_input(ShmTeam* segments, ReduceTask* task, int ring) noexcept nogil:
     cdef int64_t* starts = <int64_t*>inline_of(segments.own, &task.task).data
     publish_chunk(segments, ring)
     task.published += 1
@@ -158,30 +159,29 @@ cdef inline void publish_input(Segments* segments, ReduceTask* task, int ring) n
 # shm_direct: every rank publishes its whole input, and whoever wants a result reduces all it needs.
 # One synchronisation; a rank reads n times its result's size.
 
-cdef inline Ranks sources_of(const Queue* queue, const ReduceTask* task) noexcept nogil:
+cdef inline Ranks sources_of(const CollQueue* queue, const ReduceTask* task) noexcept nogil:
     cdef int kind = task.task.signature.kind
     if kind == SCAN or kind == EXSCAN:
         return Ranks(0, queue.rank + (kind == SCAN))
     return Ranks(0, queue.size if kind != REDUCE or task.has_output else 0)
 
 
-cdef inline Ranks readers_of(const Queue* queue, const ReduceTask* task) noexcept nogil:
+cdef inline Ranks readers_of(const CollQueue* queue, const ReduceTask* task) noexcept nogil:
     cdef int kind = task.task.signature.kind
     if kind == REDUCE:
         return Ranks(task.task.signature.root, task.task.signature.root + (not task.has_output))
     return Ranks(queue.rank + 1 if kind == SCAN or kind == EXSCAN else 0, queue.size)
 
 
-cdef inline void reduce_wanted(
-        Segments* segments, ReduceTask* task, Ranks sources, int64_t start,
-        int64_t stop) noexcept nogil:
+cdef inline void reduce_wanted(ShmTeam* segments, ReduceTask* task, Ranks sources, int64_t start,
+                               int64_t stop) noexcept nogil:
     """Reduce what this rank wants of the bytes from start to stop, at which the sources point."""
     cdef int64_t origin = 0
     cdef int rank = segments.queue.rank
     cdef int source
-    if task.cuts != NULL:
-        origin = task.cuts[rank] * task.itemsize
-        stop = min(stop, task.cuts[rank + 1] * task.itemsize)
+    if task.displacements != NULL:
+        origin = task.displacements[rank] * task.itemsize
+        stop = min(stop, task.displacements[rank + 1] * task.itemsize)
         if origin > start:
             for source in range(sources.stop):
                 segments.sources[source] = <char*>segments.sources[source] + origin - start
@@ -191,7 +191,7 @@ cdef inline void reduce_wanted(
 
 
 cdef inline bint advance_inline(
-        Segments* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
+        ShmTeam* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
     cdef Ranks sources = sources_of(segments.queue, task)
     cdef bint moved = False
     cdef InlineSlot* inlined
@@ -200,7 +200,7 @@ cdef inline bint advance_inline(
         inlined = claim_inline(segments, &task.task)
         if inlined == NULL:
             return False
-        read_part(inlined.data, &task.input, 0, nbytes)
+        pack_view(inlined.data, &task.input, 0, nbytes)
         publish_inline(segments, &task.task)
         task.announced = moved = True
     if all_agree(segments, task, sources.stop):
@@ -209,12 +209,12 @@ cdef inline bint advance_inline(
                 segments.sources[rank] = inline_of(segments.of[rank], &task.task).data
             reduce_wanted(segments, task, sources, 0, nbytes)
         task.task.done = True
-    elif segments.queue.engine.crowded:
+    elif segments.queue.engine.oversubscribed:
         consider_spinning(segments, &task.task)
     return moved
 
 
-cdef bint advance_in_chunks(Segments* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
+cdef bint advance_in_chunks(ShmTeam* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
     cdef Ranks sources = sources_of(segments.queue, task)
     cdef Ranks readers = readers_of(segments.queue, task)
     cdef int64_t chunks = (nbytes + SLOT_BYTES - 1) // SLOT_BYTES
@@ -239,14 +239,15 @@ cdef bint advance_in_chunks(Segments* segments, ReduceTask* task, int64_t nbytes
         consume_inputs(segments, task, ring, sources.stop)
         moved = True
     task.task.done = task.reduced == chunks
-    if segments.queue.engine.crowded and chunks == task.published == 1 and not task.task.done:
+    if segments.queue.engine.oversubscribed and chunks == task.published == 1 and (
+            not task.task.done):
         consider_spinning(segments, &task.task)
     return moved
 
 
 cdef bint advance_direct(Task* base) noexcept nogil:
     cdef ReduceTask* task = <ReduceTask*>base
-    cdef Segments* segments = <Segments*>base.queue.segments
+    cdef ShmTeam* segments = <ShmTeam*>base.queue.segments
     cdef int64_t nbytes = task.count * task.itemsize
     if nbytes <= INLINE_BYTES:
         return conclude(segments, base, advance_inline(segments, task, nbytes))
@@ -263,14 +264,15 @@ cdef struct Slicing:
     int64_t even  # the size of a slice, where all are equal
 
 
-cdef inline Slicing slice_up(const Queue* queue, const ReduceTask* task) noexcept nogil:
+cdef inline Slicing slice_up(const CollQueue* queue, const ReduceTask* task) noexcept nogil:
     cdef Slicing slicing
     cdef int rank
     slicing.even = (task.count * task.itemsize + 64 * queue.size - 1) // (64 * queue.size) * 64
     cdef int64_t longest = slicing.even
-    if task.cuts != NULL:
+    if task.displacements != NULL:
         for rank in range(queue.size):
-            longest = max(longest, (task.cuts[rank + 1] - task.cuts[rank]) * task.itemsize)
+            longest = max(longest,
+                          (task.displacements[rank + 1] - task.displacements[rank]) * task.itemsize)
     slicing.share = min((longest + 63) // 64 * 64 or 64, SLOT_BYTES // (queue.size - 1) // 64 * 64)
     slicing.steps = max(1, (longest + slicing.share - 1) // slicing.share)
     return slicing
@@ -281,19 +283,19 @@ cdef inline int64_t find_piece(
         int64_t* start) noexcept nogil:
     """Set where the rank's piece of the step starts, and return its size."""
     cdef int64_t stop
-    if task.cuts == NULL:
+    if task.displacements == NULL:
         start[0] = rank * slicing.even
         stop = min(start[0] + slicing.even, task.count * task.itemsize)
     else:
-        start[0] = task.cuts[rank] * task.itemsize
-        stop = task.cuts[rank + 1] * task.itemsize
+        start[0] = task.displacements[rank] * task.itemsize
+        stop = task.displacements[rank + 1] * task.itemsize
     start[0] += step * slicing.share
     return max(0, min(slicing.share, stop - start[0]))
 
 
 cdef inline bint publish_step(
-        Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
-    cdef Queue* queue = segments.queue
+        ShmTeam* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
+    cdef CollQueue* queue = segments.queue
     cdef char* slot = claim_input_slot(segments, task, INPUTS)
     cdef int64_t start, nbytes
     cdef int rank
@@ -311,8 +313,8 @@ cdef inline bint publish_step(
 
 
 cdef inline bint reduce_step(
-        Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
-    cdef Queue* queue = segments.queue
+        ShmTeam* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
+    cdef CollQueue* queue = segments.queue
     cdef Ranks readers = readers_of(queue, task)
     cdef bint shares = task.task.signature.kind != REDUCE_SCATTER and readers.first < readers.stop
     cdef char* share = NULL
@@ -328,8 +330,8 @@ cdef inline bint reduce_step(
         if share == NULL:
             return False
     cdef int64_t nbytes = find_piece(task, slicing, queue.rank, task.reduced, &start)
-    reduce_piece(segments, task, Ranks(0, queue.size), start,
-                 start if task.cuts == NULL else task.reduced * slicing.share, nbytes, share)
+    reduce_piece(segments, task, Ranks(0, queue.size), start, start if task.displacements == NULL
+                 else task.reduced * slicing.share, nbytes, share)
     if shares:
         add_readers(segments, SHARES, readers.first, readers.stop)
         publish_chunk(segments, SHARES)
@@ -338,8 +340,8 @@ cdef inline bint reduce_step(
 
 
 cdef inline bint collect_step(
-        Segments* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
-    cdef Queue* queue = segments.queue
+        ShmTeam* segments, ReduceTask* task, const Slicing* slicing) noexcept nogil:
+    cdef CollQueue* queue = segments.queue
     cdef bint moved = False
     cdef int64_t chunk, start, nbytes
     cdef char* share
@@ -354,7 +356,7 @@ cdef inline bint collect_step(
         if nbytes and task.output.data != task.input.data:
             write_piece(&task.output, start, share, nbytes)
         elif nbytes:  # in place, the lines are in the cache already
-            write_part(&task.output, start, share, nbytes)
+            unpack_view(&task.output, start, share, nbytes)
         consume_before(segments, rank, SHARES, chunk + 1)
         task.next_peer += 1
         moved = True
@@ -365,7 +367,7 @@ cdef inline bint collect_step(
 
 cdef bint advance_sliced(Task* base) noexcept nogil:
     cdef ReduceTask* task = <ReduceTask*>base
-    cdef Segments* segments = <Segments*>base.queue.segments
+    cdef ShmTeam* segments = <ShmTeam*>base.queue.segments
     cdef Slicing slicing = slice_up(base.queue, task)
     cdef bint collects = base.signature.kind == ALLREDUCE or (
         base.signature.kind == REDUCE and task.has_output)

@@ -7,9 +7,9 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from ucomm.collectives.base.queue cimport Queue, Task
-from ucomm.collectives.shm.protocol cimport SLOT_BYTES, Segment, Segments, inline_of
-from ucomm.core.sys.list cimport Link, detach, insert_before
+from ucomm.collectives.base.queue cimport CollQueue, Task
+from ucomm.collectives.shm.protocol cimport SLOT_BYTES, Segment, ShmTeam, inline_of
+from ucomm.core.sys.list cimport ListNode, detach, insert_before
 from ucomm.core.transport.endpoint cimport start_catching_log, stop_catching_log
 from ucomm.core.transport.engine cimport Mapping, lock, unlock
 from ucomm.core.ucx cimport ucp
@@ -17,8 +17,8 @@ from ucomm.core.ucx.cuda_contexts cimport HiddenContexts, hide_cuda_contexts, re
 
 
 cdef void release(Mapping* mapping) noexcept nogil:
-    cdef Segments* segments = <Segments*>mapping
-    cdef Queue* queue = segments.queue
+    cdef ShmTeam* segments = <ShmTeam*>mapping
+    cdef CollQueue* queue = segments.queue
     cdef int rank
     for rank in range(queue.size):
         if segments.keys[rank] != NULL:
@@ -29,24 +29,24 @@ cdef void release(Mapping* mapping) noexcept nogil:
     free(segments)
 
 
-cdef void release_segments(Queue* queue) noexcept nogil:
+cdef void release_segments(CollQueue* queue) noexcept nogil:
     """Unmap the segments. Peers have their own mappings of ours, and may go on reading it."""
     if queue.segments != NULL:
         release(<Mapping*>queue.segments)
 
 
-cdef Segments* map_segment(Queue* queue) noexcept nogil:
+cdef ShmTeam* map_segment(CollQueue* queue) noexcept nogil:
     cdef ucp.ucp_mem_map_params_t params
     cdef ucp.ucp_mem_attr_t attributes
-    cdef Link* link = queue.engine.mappings.next
+    cdef ListNode* link = queue.engine.mappings.next
     cdef int count = 0
     while link != &queue.engine.mappings:
         link = link.next
         count += 1
-    cdef Segments* segments = <Segments*>malloc(sizeof(Segments)) if count < MAX_SEGMENTS else NULL
+    cdef ShmTeam* segments = <ShmTeam*>malloc(sizeof(ShmTeam)) if count < MAX_SEGMENTS else NULL
     if segments == NULL:
         return NULL
-    memset(segments, 0, sizeof(Segments) - SLOT_BYTES)
+    memset(segments, 0, sizeof(ShmTeam) - SLOT_BYTES)
     params.field_mask = ucp.UCP_MEM_MAP_PARAM_FIELD_LENGTH | ucp.UCP_MEM_MAP_PARAM_FIELD_FLAGS
     params.length = sizeof(Segment)
     params.flags = ucp.UCP_MEM_MAP_ALLOCATE
@@ -66,7 +66,7 @@ cdef Segments* map_segment(Queue* queue) noexcept nogil:
     return segments
 
 
-cdef bytes create_segment(Queue* queue):
+cdef bytes create_segment(CollQueue* queue):
     """Map our segment, and return what a peer needs to reach it: nothing if that failed."""
     cdef void* key = NULL
     cdef size_t length = 0
@@ -74,7 +74,7 @@ cdef bytes create_segment(Queue* queue):
     hide_cuda_contexts(&hidden)
     lock(queue.engine)
     start_catching_log()
-    cdef Segments* segments = map_segment(queue)
+    cdef ShmTeam* segments = map_segment(queue)
     if segments != NULL and ucp.ucp_rkey_pack(
             queue.engine.context, segments.memory, &key, &length) != ucp.UCS_OK:
         key = NULL
@@ -89,7 +89,7 @@ cdef bytes create_segment(Queue* queue):
         ucp.ucp_rkey_buffer_release(key)
 
 
-cdef bint attach(Segments* segments, int rank, const char* offer) noexcept nogil:
+cdef bint attach(ShmTeam* segments, int rank, const char* offer) noexcept nogil:
     cdef ucp.ucp_ep_h endpoint = segments.queue.peers[rank].endpoint
     cdef uint64_t address
     memcpy(&address, offer, sizeof(address))
@@ -100,7 +100,7 @@ cdef bint attach(Segments* segments, int rank, const char* offer) noexcept nogil
     return ucp.ucp_rkey_ptr(segments.keys[rank], address, <void**>&segments.of[rank]) == ucp.UCS_OK
 
 
-cdef bint attach_segments(Queue* queue, list offers) except -1:
+cdef bint attach_segments(CollQueue* queue, list offers) except -1:
     """Map the peers' segments, given what each one's ``create_segment`` returned."""
     cdef bint attached = all(offers)
     cdef const char* offer
@@ -110,14 +110,14 @@ cdef bint attach_segments(Queue* queue, list offers) except -1:
             offer = offers[rank]
             lock(queue.engine)
             start_catching_log()
-            attached = attach(<Segments*>queue.segments, rank, offer)
+            attached = attach(<ShmTeam*>queue.segments, rank, offer)
             stop_catching_log()
             unlock(queue.engine)
     return attached
 
 
-cdef bint has_reached(Queue* queue, int rank, const Task* task) noexcept nogil:
+cdef bint has_reached(CollQueue* queue, int rank, const Task* task) noexcept nogil:
     """Whether the rank has shown any sign of being in this collective, or past it."""
-    cdef Segment* segment = (<Segments*>queue.segments).of[rank]
+    cdef Segment* segment = (<ShmTeam*>queue.segments).of[rank]
     return max(segment.finished.value,
                inline_of(segment, task).signature.sequence) >= task.signature.sequence

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport Task
 from ucomm.collectives.tasks.request cimport Collective
-from ucomm.collectives.tasks.team cimport SETTLED, Team
+from ucomm.collectives.tasks.team cimport FINALIZED, Team
 
 
 cdef class Composite(Collective):
@@ -16,17 +16,16 @@ cdef class Composite(Collective):
     cdef int conclude(self) except -1
 
 
-cdef int open_program(Composite program, Team team, int kind, int root, steps) except -1
+cdef int open_composite(Composite program, Team team, int kind, int root, steps) except -1
 cdef Collective consider_gpus(Collective request)
-cdef Composite new_program(Team team, int kind, int root, steps)
+cdef Composite new_composite(Team team, int kind, int root, steps)
 cdef Collective start_slowly(Collective request)
 
 
 cdef inline bint is_ready(Collective request) noexcept:
     """Whether the request can simply be planned and submitted."""
-    return (
-        request.team.segment_state == SETTLED and request.team.given_up == NULL
-        and not request.team.queue.engine.leaving and not request.is_program)
+    return (request.team.segment_state == FINALIZED and request.team.given_up == NULL
+            and not request.team.queue.engine.leaving and not request.is_composite)
 
 
 cdef inline Collective start(Collective request):

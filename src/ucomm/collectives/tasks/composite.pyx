@@ -15,7 +15,7 @@ from ucomm.collectives.shm.segment cimport (
 from ucomm.collectives.tasks.errors cimport revocation_error
 from ucomm.collectives.tasks.request cimport (
     Collective, Exchange, bind, incoming, outgoing, tasks_of)
-from ucomm.collectives.tasks.team cimport BEING_SET_UP, SETTLED, UNTRIED, Team
+from ucomm.collectives.tasks.team cimport BEING_SET_UP, FINALIZED, UNTRIED, Team
 from ucomm.core.buffers.stream_scope cimport Scope, take_scope
 from ucomm.core.datatype.view cimport describe_bytes
 from ucomm.core.sys.interrupts cimport despite_interrupt, is_interrupt, postpone
@@ -33,16 +33,16 @@ cdef bint has_warned = False
 cdef object on_gpus = None  # from the CUDA back end, which loads on first use
 
 
-cdef int open_program(Composite program, Team team, int kind, int root, steps) except -1:
+cdef int open_composite(Composite program, Team team, int kind, int root, steps) except -1:
     bind(program, &program.state, team, kind, root)
     program.steps = steps
-    program.is_program = True
+    program.is_composite = True
     return 0
 
 
-cdef Composite new_program(Team team, int kind, int root, steps):
+cdef Composite new_composite(Team team, int kind, int root, steps):
     cdef Composite program = Composite.__new__(Composite)
-    open_program(program, team, kind, root, steps)
+    open_composite(program, team, kind, root, steps)
     return program
 
 
@@ -91,7 +91,7 @@ cdef class Composite(Collective):
         unlock_after_change(self.worker.engine)
         return 0
 
-    cdef object settle(self):
+    cdef object finalize(self):
         if self.disputed:
             raise revocation_error(self.team, &self.state.signature, self.disputed, self)
         if self.failure is not None:
@@ -105,7 +105,7 @@ cdef int plan_step(Collective step) except -1:
 
 cdef Collective next_step(Composite program, Collective finished):
     try:
-        result = None if finished is None else despite_interrupt(lambda: finished.settle())
+        result = None if finished is None else despite_interrupt(lambda: finished.finalize())
     except Exception as error:
         return program.steps.throw(error)
     return program.steps.send(result)
@@ -125,7 +125,8 @@ cdef Collective consider_gpus(Collective request):
     """Take the call's scope. Returns the request, or one that first tries it on the GPUs."""
     global on_gpus
     cdef Scope scope = take_scope()
-    if (scope is None or not (scope.stream or scope.residents)) and not request.has_device_data():
+    if (scope is None
+            or not (scope.stream or scope.device_arrays_seen)) and not request.has_device_data():
         return request
     if on_gpus is None:
         on_gpus = import_module("ucomm.collectives.cuda.call").on_gpus
@@ -142,20 +143,20 @@ cdef Collective start_slowly(Collective request):
         team.given_up = NULL
     if team.segment_state == UNTRIED:
         team.segment_state = BEING_SET_UP
-        setup = new_program(team, SETUP, -1, share_segments(team))
+        setup = new_composite(team, SETUP, -1, share_segments(team))
         setup.submit(NULL)
         setup.hold()
         setup.resume(None)
-    if not request.is_program:
-        if team.segment_state == SETTLED:
+    if not request.is_composite:
+        if team.segment_state == FINALIZED:
             request.plan()
             request.submit(NULL)
             return request
-        program = new_program(team, 0, -1, single_step(request))
+        program = new_composite(team, 0, -1, single_step(request))
         program.task.signature = request.task.signature
         request = program
     request.submit(NULL)
-    if team.segment_state == SETTLED:
+    if team.segment_state == FINALIZED:
         request.resume(None)
     else:
         team.deferred.append(request)
@@ -166,7 +167,7 @@ cdef Collective start_slowly(Collective request):
 cdef class OobAllgather(Exchange):
     """An allgather of bytes by direct messages, which also connects all the ranks."""
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef int rank
         self.raise_failure()
         return [
@@ -224,7 +225,7 @@ def share_segments(Team team):
             lock(team.worker.engine)
             release_segments(&team.queue)
             unlock(team.worker.engine)
-        team.segment_state = SETTLED
+        team.segment_state = FINALIZED
         while team.deferred:
             (<Collective>team.deferred.pop(0)).resume(None)
 
@@ -244,7 +245,7 @@ def wind_down(Team team, bint failing):
         if requests:
             revoke(team)
     for request in requests:
-        if (request.is_program or request.task.proceed != NULL) and not failing:
+        if (request.is_composite or request.task.proceed != NULL) and not failing:
             try:
                 request.await_outcome(NEVER)
             except Error:

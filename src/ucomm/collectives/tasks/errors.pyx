@@ -58,9 +58,10 @@ cdef dict collect_reports(Team team, const Revocation* cause, int64_t sequence, 
         text += f" at {request.started_at() or calling_line()}"
     before_returning(team.worker)  # so that the news travels on meanwhile
     answers = team.job.watchdog.gather_answers(
-        f"mismatch {team.queue.context} {cause.sequence}", team.slots, text,
-        [team.slots[cause.ranks[0]], team.slots[cause.ranks[1]]])
-    return {rank: answers[slot] for rank, slot in enumerate(team.slots) if answers.get(slot)}
+        f"mismatch {team.queue.context} {cause.sequence}", team.peer_indexes, text,
+        [team.peer_indexes[cause.ranks[0]], team.peer_indexes[cause.ranks[1]]])
+    return {rank: answers[peer_index] for rank, peer_index in enumerate(team.peer_indexes)
+            if answers.get(peer_index)}
 
 
 cdef list listed(dict calls):

@@ -5,4 +5,4 @@ from ucomm.collectives.tasks.team cimport Team
 cdef int64_t calls_made  # on all teams, whether queued or refused
 
 cdef void count_refusal(Team team) noexcept
-cdef void note_call(Team team) noexcept
+cdef void record_call(Team team) noexcept

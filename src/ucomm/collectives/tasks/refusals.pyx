@@ -38,14 +38,14 @@ ctypedef PyObject* (*Vectorcall)(function, PyObject** args, size_t flags, PyObje
 calls_made = 0
 
 
-cdef void note_call(Team team) noexcept:
+cdef void record_call(Team team) noexcept:
     global calls_made
     calls_made += 1
     team.last_call = calls_made
 
 
 cdef void count_refusal(Team team) noexcept:
-    note_call(team)
+    record_call(team)
     if not team.queue.engine.inherited:
         lock(team.queue.engine)
         team.queue.refusals += 1

@@ -6,7 +6,7 @@ from ucomm.collectives.base.queue cimport ExchangeTask, ReduceTask, Task
 from ucomm.collectives.base.signature cimport ANY_PAYLOAD, NO_OP
 from ucomm.collectives.sched.compiled cimport CompiledSchedule
 from ucomm.collectives.tasks.team cimport Algorithm, Team
-from ucomm.core.datatype.view cimport Descriptor, Part
+from ucomm.core.datatype.view cimport BufferView, Descriptor
 from ucomm.core.worker.request cimport Request
 
 
@@ -18,8 +18,8 @@ cdef struct CollArgs:
     bint reproducible  # combine the operands in rank order
     bint returns_output  # as the request's result
     int64_t itemsize
-    Part input
-    Part output  # unused on a rank that gets no result
+    BufferView input
+    BufferView output  # unused on a rank that gets no result
 
 
 cdef enum:
@@ -33,7 +33,7 @@ cdef class Collective(Request):
     cdef Algorithm algorithm  # None until it is chosen
     cdef CompiledSchedule schedule
     cdef bint is_step  # of a composite
-    cdef bint is_program
+    cdef bint is_composite
 
     cdef bint has_device_data(self) except -1
     cdef int plan(self) except -1
@@ -57,21 +57,21 @@ cdef class Reduction(Collective):
 
 cdef class Exchange(Collective):
     cdef ExchangeTask state
-    cdef int64_t part_bytes  # where all ranks know it
+    cdef int64_t block_bytes  # where all ranks know it
     cdef bint fits_directory
     cdef object source  # the owners of the buffers that the blocks are cut from; or None
     cdef object target
     cdef list kept  # whatever else the blocks need
     cdef object neighbors
     cdef const int* order  # where each incoming block lies among the others, unless in turn
-    cdef Part[INLINE_BLOCKS] few_blocks  # the table, if it is that short
+    cdef BufferView[INLINE_BLOCKS] few_blocks  # the table, if it is that short
     cdef int64_t[2 * INLINE_BLOCKS] few_offsets
 
     cdef int open(self, Team team, int kind, int family, int sends, int receives,
                   int root) except -1
     cdef int keep(self, owner) except -1
     cdef int lay_out(self, const Descriptor* arriving) except -1
-    cdef bint reads_parts(self) except -1
+    cdef bint reads_blocks(self) except -1
 
 
 cdef inline void bind(Collective request, Task* task, Team team, int kind, int root) noexcept:
@@ -88,31 +88,31 @@ cdef inline void bind(Collective request, Task* task, Team team, int kind, int r
     task.signature.dtype = ANY_PAYLOAD
 
 
-cdef inline Part* outgoing(Exchange exchange, int index) noexcept:
-    return &exchange.state.parts[index]
+cdef inline BufferView* outgoing(Exchange exchange, int index) noexcept:
+    return &exchange.state.views[index]
 
 
-cdef inline Part* incoming(Exchange exchange, int index) noexcept:
-    return &exchange.state.parts[
+cdef inline BufferView* incoming(Exchange exchange, int index) noexcept:
+    return &exchange.state.views[
         exchange.state.sends + (index if exchange.order == NULL else exchange.order[index])]
 
 
-cdef int set_destination(Exchange request, const Part* view) except -1
+cdef int set_destination(Exchange request, const BufferView* view) except -1
 
 
-cdef inline int follow_device(Exchange request, const Part* view) except -1:
+cdef inline int follow_device(Exchange request, const BufferView* view) except -1:
     """If the view is on a device, have new arrays allocated on that one."""
-    return 0 if view.residence == NULL else set_destination(request, view)
+    return 0 if view.mem_info == NULL else set_destination(request, view)
 
 
-cdef inline void copy_view(Part* block, const Part* view) noexcept:
+cdef inline void copy_view(BufferView* block, const BufferView* view) noexcept:
     """Give a block its memory. It keeps its peer and position."""
     cdef int peer = block.peer, position = block.position
     block[0] = view[0]
     block.peer, block.position = peer, position
 
 
-cdef inline int set_outgoing(Exchange request, int index, const Part* view) except -1:
+cdef inline int set_outgoing(Exchange request, int index, const BufferView* view) except -1:
     """Give an outgoing block its data. The caller keeps the view's owner alive."""
     copy_view(outgoing(request, index), view)
     return follow_device(request, view)

@@ -14,7 +14,7 @@ from ucomm.collectives.base.displacements cimport Displacements, hash_of, scaled
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.pending cimport free_exec_states
 from ucomm.collectives.base.queue cimport (
-    ExchangeTask, Queue, ReduceTask, Task, enqueue, probe_peers)
+    CollQueue, ExchangeTask, ReduceTask, Task, enqueue, probe_peers)
 from ucomm.collectives.base.signature cimport (
     BARRIER, BCAST, EXSCAN, NEIGHBOR_ALLTOALL, SCAN, SETUP, set_algorithm, sign_shape,
     signature_text)
@@ -26,24 +26,25 @@ from ucomm.collectives.tasks.debug_state cimport missing_ranks
 from ucomm.collectives.tasks.device_sync cimport (
     agree_on_memory_type, await_blocks, await_operands, keep_own_blocks_on_device)
 from ucomm.collectives.tasks.errors cimport revocation_error
-from ucomm.collectives.tasks.refusals cimport note_call
+from ucomm.collectives.tasks.refusals cimport record_call
 from ucomm.collectives.tasks.team cimport BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team, choose
 from ucomm.core.buffers.buffer cimport Buffer, is_plain, require_intact, result_of
 from ucomm.core.datatype.reduction cimport BFLOAT16, FLOAT16, MEAN
-from ucomm.core.datatype.view cimport MAX_DESCRIBED_DIMS, Descriptor, Part, Residence, release_part
+from ucomm.core.datatype.view cimport (
+    MAX_DESCRIBED_DIMS, BufferView, Descriptor, MemInfo, release_view)
 from ucomm.core.sys cimport always_inline  # no-cython-lint
-from ucomm.core.sys.list cimport Link
+from ucomm.core.sys.list cimport ListNode
 from ucomm.core.transport.engine cimport DONE, lock, unlock, unlock_after_change
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
-from ucomm.core.worker.request cimport LENGTHY_BYTES, Request, note_destination
+from ucomm.core.worker.request cimport NOGIL_BYTES, Request, record_destination
 
 from ucomm._util.format import name_ranks
 
 
 cdef list tasks_of(Team team):
     """The team's unfinished collectives, in order."""
-    cdef Queue* queue = &team.queue
-    cdef Link* link
+    cdef CollQueue* queue = &team.queue
+    cdef ListNode* link
     cdef list requests = []
     lock(queue.engine)
     try:
@@ -68,8 +69,8 @@ cdef class Collective(Request):
 
     cdef void submit(self, Task* before) noexcept:
         if before == NULL and self.task.signature.kind != SETUP:
-            note_call(self.team)
-        if self.lengthy:
+            record_call(self.team)
+        if self.releases_gil:
             with nogil:
                 lock(self.task.queue.engine)
                 enqueue(self.task, before)
@@ -98,14 +99,14 @@ cdef class Collective(Request):
             self.team.given_up = NULL
         return 0
 
-    cdef int stalled(self) except -1:
+    cdef int on_blocked(self) except -1:
         lock(self.worker.engine)
         probe_peers(&self.team.queue)
         unlock_after_change(self.worker.engine)
         return 0
 
-    cdef list obstacles(self):
-        return [{"queue": str(self.team.queue.context), "team": self.team.slots}]
+    cdef list wait_for_edges(self):
+        return [{"queue": str(self.team.queue.context), "team": self.team.peer_indexes}]
 
     cdef str describe(self):
         text = signature_text(&self.task.signature)
@@ -130,7 +131,7 @@ cdef inline void record_choice(Collective request) noexcept:
 
 
 cdef void release_scratch(request) noexcept:
-    release_part(&(<Reduction>request).state.input)
+    release_view(&(<Reduction>request).state.input)
     if (<Reduction>request).state.task.run != NULL:
         free_exec_states(&(<Reduction>request).state.task)
 
@@ -143,11 +144,11 @@ cdef class Reduction(Collective):
         release_scratch(self)
 
     cdef bint has_device_data(self) except -1:
-        return self.state.input.residence != NULL or self.state.output.residence != NULL
+        return self.state.input.mem_info != NULL or self.state.output.mem_info != NULL
 
     cdef int plan(self) except -1:
         cdef int64_t nbytes = self.state.count * self.state.itemsize
-        self.lengthy = nbytes > LENGTHY_BYTES
+        self.releases_gil = nbytes > NOGIL_BYTES
         if self.algorithm is None:
             self.algorithm = choose(self.team, self.family, nbytes, self.ordered)
         if self.algorithm.runner == BY_SCHEDULE:
@@ -170,11 +171,11 @@ cdef class Reduction(Collective):
             add_device_sync(self.task, agree_on_memory_type)
         elif self.has_device_data():
             add_device_sync(self.task, await_operands)
-        if self.state.input.residence != NULL and nbytes > EAGER_LIMIT and self.family != BCAST:
+        if self.state.input.mem_info != NULL and nbytes > EAGER_LIMIT and self.family != BCAST:
             plan_kernel(self)
         return 0
 
-    cdef object settle(self):
+    cdef object finalize(self):
         if self.state.fell_back:
             self.algorithm.calls -= 1
             self.fallback.calls += 1
@@ -225,10 +226,10 @@ cdef Reduction init_reduction(
         request.output, task.output, task.has_output = output, args.output, True
         if args.returns_output:
             request.returns_output = True
-            request.settles_early = not is_plain(output) and (<Buffer>output).swapped is not None
+            request.finalizes_early = not is_plain(output) and (<Buffer>output).swapped is not None
     if displacements is not None:
         request.displacements = scaled(displacements, task.count // max(1, total_of(displacements)))
-        task.cuts = request.displacements.values
+        task.displacements = request.displacements.values
         task.task.signature.detail = hash_of(request.displacements if task.count else displacements)
     return request
 
@@ -246,13 +247,13 @@ cdef inline void add_device_sync(Task* task, bint (*sync)(Task*) noexcept nogil)
 
 cdef int plan_kernel(Reduction request) except -1:
     """Reduce on the input's device, unless UCX or the kernel could not reach all the data."""
-    cdef Residence* home = request.state.input.residence
-    cdef Part* output = &request.state.output
+    cdef MemInfo* home = request.state.input.mem_info
+    cdef BufferView* output = &request.state.output
     if not request.worker.engine.moves_device_memory or home.mixed or not (
-            output.layout == NULL if output.residence == NULL
-            else output.residence.device == home.device and not output.residence.mixed):
+            output.layout == NULL if output.mem_info == NULL
+            else output.mem_info.device == home.device and not output.mem_info.mixed):
         return 0
-    request.state.kernel = <void*><size_t>(<object>home.owner).fold_kernel(
+    request.state.kernel = <void*><size_t>(<object>home.owner).reduce_kernel(
         request.state.op, request.state.dtype, request.schedule.code.most_operands)
     return 0
 
@@ -262,9 +263,9 @@ cdef void release_blocks(request) noexcept:
     cdef ExchangeTask* task = &(<Exchange>request).state
     cdef int index
     for index in range(task.sends, task.capacity):
-        release_part(&task.parts[index])
-    if task.parts != (<Exchange>request).few_blocks:
-        PyMem_Free(task.parts)
+        release_view(&task.views[index])
+    if task.views != (<Exchange>request).few_blocks:
+        PyMem_Free(task.views)
     if task.task.run != NULL:
         free_exec_states(&task.task)
 
@@ -272,19 +273,20 @@ cdef void release_blocks(request) noexcept:
 cdef int grow_table(Exchange request, int capacity) except -1:
     """Move an exchange's blocks to a longer table, with two offsets for each block."""
     cdef ExchangeTask* task = &request.state
-    cdef Part* table = <Part*>PyMem_Malloc(capacity * (sizeof(Part) + 2 * sizeof(int64_t)))
+    cdef BufferView* table = <BufferView*>PyMem_Malloc(
+        capacity * (sizeof(BufferView) + 2 * sizeof(int64_t)))
     if table == NULL:
         raise MemoryError()
-    memcpy(table, task.parts, task.capacity * sizeof(Part))
-    memset(table + task.capacity, 0, (capacity - task.capacity) * sizeof(Part))
-    if task.parts != request.few_blocks:
-        PyMem_Free(task.parts)
-    task.parts, task.offsets, task.capacity = table, <int64_t*>(table + capacity), capacity
+    memcpy(table, task.views, task.capacity * sizeof(BufferView))
+    memset(table + task.capacity, 0, (capacity - task.capacity) * sizeof(BufferView))
+    if task.views != request.few_blocks:
+        PyMem_Free(task.views)
+    task.views, task.offsets, task.capacity = table, <int64_t*>(table + capacity), capacity
     return 0
 
 
-cdef int set_destination(Exchange request, const Part* view) except -1:
-    request.destination = (<object>view.residence.owner).destination()
+cdef int set_destination(Exchange request, const BufferView* view) except -1:
+    request.destination = (<object>view.mem_info.owner).destination()
     return 0
 
 
@@ -303,15 +305,15 @@ cdef class Exchange(Collective):
         """Allocate the table of blocks, which start out without peers or memory."""
         bind(self, &self.state.task, team, kind, root)
         self.family = family
-        self.part_bytes = INT64_MAX
+        self.block_bytes = INT64_MAX
         self.fits_directory = True
-        self.state.parts, self.state.offsets = self.few_blocks, self.few_offsets
+        self.state.views, self.state.offsets = self.few_blocks, self.few_offsets
         if sends + receives > INLINE_BLOCKS:
             grow_table(self, sends + receives)
         self.state.sends = sends
         self.state.receives = receives
         self.state.capacity = sends + receives
-        return note_destination(self)
+        return record_destination(self)
 
     cdef int keep(self, owner) except -1:
         if owner is not None:
@@ -324,7 +326,7 @@ cdef class Exchange(Collective):
         """Give the incoming blocks their memory, now that their sizes are known."""
         return 0
 
-    cdef bint reads_parts(self) except -1:
+    cdef bint reads_blocks(self) except -1:
         """Whether finalizing will touch the data, now that each incoming block has its memory."""
         cdef int index
         for index in range(self.state.receives):
@@ -335,27 +337,27 @@ cdef class Exchange(Collective):
     cdef bint has_device_data(self) except -1:
         cdef int index
         for index in range(self.state.capacity):
-            if self.state.parts[index].residence != NULL:
+            if self.state.views[index].mem_info != NULL:
                 return True
         return False
 
     cdef int plan(self) except -1:
         cdef int64_t nbytes = 0
-        cdef bint has_device_parts = self.state.gate != NULL
+        cdef bint has_device_views = self.state.stream_dependency != NULL
         cdef int index
         for index in range(self.state.capacity):
-            nbytes += self.state.parts[index].descriptor.nbytes
-            has_device_parts |= self.state.parts[index].residence != NULL
-        self.lengthy = nbytes > LENGTHY_BYTES
+            nbytes += self.state.views[index].descriptor.nbytes
+            has_device_views |= self.state.views[index].mem_info != NULL
+        self.releases_gil = nbytes > NOGIL_BYTES
         if not self.fits_directory:
             self.algorithm = self.team.named(self.family, "direct")
         elif self.algorithm is None:
-            self.algorithm = choose(self.team, self.family, self.part_bytes, False)
+            self.algorithm = choose(self.team, self.family, self.block_bytes, False)
         if self.algorithm.runner == BY_SCHEDULE:
             plan_schedule(self)
         else:
             self.task.advance = advance_exchange
-        if has_device_parts:
+        if has_device_views:
             keep_own_blocks_on_device(&self.state, self.destination)
             add_device_sync(self.task, await_blocks)
         record_choice(self)
@@ -369,7 +371,7 @@ cdef bytes packed_peers(const ExchangeTask* task):
     cdef int index
     values[0] = task.sends
     for index in range(task.capacity):
-        values[1 + index] = task.parts[index].peer
+        values[1 + index] = task.views[index].peer
     return key
 
 
@@ -380,7 +382,7 @@ cdef int plan_schedule(Exchange exchange) except -1:
     else:
         key = max(0, state.task.signature.root)
     plan_steps(exchange, exchange.algorithm, key)
-    if exchange.schedule.code.parts > state.capacity:
-        grow_table(exchange, exchange.schedule.code.parts)
+    if exchange.schedule.code.views > state.capacity:
+        grow_table(exchange, exchange.schedule.code.views)
     state.task.advance = advance_move_schedule
     return 0

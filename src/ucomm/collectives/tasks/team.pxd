@@ -2,7 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.queue cimport Queue
+from ucomm.collectives.base.queue cimport CollQueue
 from ucomm.collectives.base.signature cimport FAMILIES
 from ucomm.collectives.sched.compiled cimport CompiledSchedule
 from ucomm.core.transport.engine cimport Peer
@@ -13,7 +13,7 @@ from ucomm.core.worker.worker cimport Worker
 cdef enum:  # the state of a team's shared segments
     UNTRIED
     BEING_SET_UP
-    SETTLED
+    FINALIZED
 
 cdef enum:  # what runs an algorithm
     BY_SCHEDULE
@@ -42,14 +42,14 @@ cdef struct SizeRange:
 @cython.final
 @cython.no_gc_clear
 cdef class Team:
-    cdef Queue queue
+    cdef CollQueue queue
     cdef Peer** remote_peers  # whom point-to-point ranks refer to
     cdef int remote_size
     cdef int segment_state
     cdef bint compares_memory_types  # before large reductions, because some rank has a CUDA driver
     cdef readonly Worker worker
     cdef readonly object job
-    cdef readonly tuple slots
+    cdef readonly tuple peer_indexes
     cdef readonly tuple hosts
     cdef readonly dict forced
     cdef dict algorithms

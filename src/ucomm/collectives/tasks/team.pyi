@@ -26,18 +26,18 @@ class Team:
         job: object,
         worker: Worker,
         context: int,
-        slots: Iterable[int],
+        peer_indexes: Iterable[int],
         rank: int,
         hosts: Iterable[int],
         forced: Mapping[str, str],
-        remote_slots: Iterable[int] | None = None,
+        remote_peer_indexes: Iterable[int] | None = None,
     ) -> None: ...
     @property
     def worker(self) -> Worker: ...
     @property
     def job(self) -> Any: ...
     @property
-    def slots(self) -> tuple[int, ...]: ...
+    def peer_indexes(self) -> tuple[int, ...]: ...
     @property
     def hosts(self) -> tuple[int, ...]: ...
     @property

@@ -52,32 +52,32 @@ cdef class Algorithm:
 @cython.final
 @cython.no_gc_clear
 cdef class Team:
-    """The ranks in the worker's ``slots``, on ``hosts``, under a context that is never reused.
+    """The worker's peers at ``peer_indexes``, on ``hosts``, with a context id of their own.
 
     ``job`` is kept alive for as long as the team or any of its work is. Point-to-point ranks
-    refer to ``remote_slots``, by default the same ranks.
+    refer to ``remote_peer_indexes``, by default the same ranks.
     """
 
-    def __init__(self, job, Worker worker, uint64_t context, slots, int rank, hosts, forced,
-                 remote_slots=None):
+    def __init__(self, job, Worker worker, uint64_t context, peer_indexes, int rank, hosts, forced,
+                 remote_peer_indexes=None):
         self.job = job
         self.worker = worker
-        self.slots = tuple(slots)
+        self.peer_indexes = tuple(peer_indexes)
         self.hosts = tuple(hosts)
         self.forced = dict(forced)
         self.algorithms = {}
         self.deferred = []
-        cdef int size = len(self.slots)
-        cdef tuple everyone = self.slots + tuple(remote_slots or ())
+        cdef int size = len(self.peer_indexes)
+        cdef tuple everyone = self.peer_indexes + tuple(remote_peer_indexes or ())
         cdef Peer** peers = <Peer**>malloc(len(everyone) * sizeof(Peer*))
         if peers == NULL:
             raise MemoryError()
-        for index, slot in enumerate(everyone):
-            peers[index] = worker.engine.peers[<int>slot]
-        self.remote_peers = peers + size if remote_slots else peers
-        self.remote_size = len(remote_slots) if remote_slots else size
+        for index, peer_index in enumerate(everyone):
+            peers[index] = worker.engine.peers[<int>peer_index]
+        self.remote_peers = peers + size if remote_peer_indexes else peers
+        self.remote_size = len(remote_peer_indexes) if remote_peer_indexes else size
         self.segment_state = UNTRIED if (
-            1 < size <= MAX_RANKS and len(set(self.hosts)) == 1) else SETTLED
+            1 < size <= MAX_RANKS and len(set(self.hosts)) == 1) else FINALIZED
         self.queue.engine = worker.engine
         self.queue.context = context_of_team(context)
         self.queue.rank = rank
@@ -106,7 +106,7 @@ cdef class Team:
 
     @property
     def may_share_memory(self):
-        return self.segment_state != SETTLED or self.queue.segments != NULL
+        return self.segment_state != FINALIZED or self.queue.segments != NULL
 
     def force(self, str collective, algorithm):
         """Use this algorithm from now on; with None, the table's."""
@@ -133,16 +133,16 @@ cdef class Team:
         return self.outstanding
 
     cdef int synchronize(self, double deadline) except -1:
-        cdef int64_t absence
+        cdef int64_t departure
         cdef int rank
         if self.devices is not None:
             self.devices.await_enqueueing(deadline)
         if self.outstanding is not None:
             self.outstanding.synchronize(self.queue.rank, deadline)
-        for rank in range(self.queue.size if self.queue.engine.absences else 0):
-            absence = self.queue.peers[rank].absence
-            if absence != PENDING and absence != PEER_LEFT:
-                raise failure("synchronize", absence, rank)
+        for rank in range(self.queue.size if self.queue.engine.departures else 0):
+            departure = self.queue.peers[rank].departure
+            if departure != PENDING and departure != PEER_LEFT:
+                raise failure("synchronize", departure, rank)
         return 0
 
     cdef int finish_stream_work(self) except -1:
@@ -163,9 +163,8 @@ cdef class Team:
         return 0
 
     cdef Team of_ranks(self, ranks, context):
-        return Team(
-            self.job, self.worker, context, [self.slots[rank] for rank in ranks],
-            ranks.index(self.queue.rank), [self.hosts[rank] for rank in ranks], self.forced)
+        return Team(self.job, self.worker, context, [self.peer_indexes[rank] for rank in ranks],
+                    ranks.index(self.queue.rank), [self.hosts[rank] for rank in ranks], self.forced)
 
     cdef Algorithm named(self, int family, str name):
         cdef Algorithm algorithm = self.algorithms.get((family, name))

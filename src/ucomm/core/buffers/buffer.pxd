@@ -3,19 +3,20 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint32_t
 
 from ucomm.core.datatype.layout cimport Layout
-from ucomm.core.datatype.view cimport OPAQUE, Descriptor, Part
+from ucomm.core.datatype.view cimport OPAQUE, BufferView, Descriptor
 
 
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
 cdef class Buffer:
-    cdef Part part
+    cdef BufferView view
     cdef readonly cnp.ndarray array  # a view of the data in native byte order; None for a pickle
     cdef readonly object source  # what the caller passed, or what keeps a pickle alive
     cdef cnp.ndarray swapped  # the caller's memory, where `array` is a copy of it
     cdef Layout layout
-    cdef object resident  # owns the part's residence. `array` must then never be read or written.
+    # Owns the part's residence. `array` must then never be read or written.
+    cdef object device_buffer
 
     cdef int describe(self, int form, int dtype) except -1
     cdef Buffer copy(self)
@@ -25,22 +26,23 @@ cdef class Buffer:
     cdef object result(self)
 
 
-cdef object parse_buffer(Part* part, obj, str output)
-cdef Buffer buffer_of(const Part* part, owner)
-cdef object new_like(Part* result, const Part* model, owner)
+cdef object parse_buffer(BufferView* view, obj, str output)
+cdef Buffer buffer_of(const BufferView* view, owner)
+cdef object new_like(BufferView* result, const BufferView* model, owner)
 cdef Buffer as_buffer(obj)
 cdef Buffer as_output(obj, str name)
 cdef void find_bounds(cnp.ndarray array, char** low, char** high) noexcept
 cdef bint overlap(Buffer first, Buffer second) except -1
-cdef bint same_memory(const Part* first, Buffer first_owner, Buffer second) except -1
+cdef bint same_memory(const BufferView* first, Buffer first_owner, Buffer second) except -1
 cdef int require_disjoint(list written, list read, str call) except -1
 cdef object present_array(cnp.ndarray array, const Descriptor* descriptor)
 cdef int dtype_code(cnp.ndarray array, bint bfloat16) except -1
 cdef uint32_t type_fingerprint(Buffer buffer) except? 0
 cdef int numpy_type_of(int dtype) noexcept
 cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination)
-cdef Buffer new_room(const Descriptor* descriptor, destination)
-cdef bint claim_room(Part* room, const Descriptor* descriptor, destination) except -1
+cdef Buffer new_recv_buffer(const Descriptor* descriptor, destination)
+cdef bint claim_recv_buffer(BufferView* recv_buffer, const Descriptor* descriptor,
+                            destination) except -1
 cdef bint uses_devices() noexcept
 cdef object device_buffers()
 cdef object device_libraries()
@@ -64,23 +66,23 @@ cdef inline object result_of(owner):
     return owner if is_plain(owner) else (<Buffer>owner).result()
 
 
-cdef inline bint runs_overlap(const Part* first, const Part* second) noexcept nogil:
+cdef inline bint runs_overlap(const BufferView* first, const BufferView* second) noexcept nogil:
     """Whether two contiguous parts share a byte. False if either has gaps."""
     return first.layout == NULL and second.layout == NULL and (
         max(first.data, second.data)
         < min(first.data + first.descriptor.nbytes, second.data + second.descriptor.nbytes))
 
 
-cdef inline bint parts_overlap(
-        const Part* first, first_owner, const Part* second, second_owner) except -1:
+cdef inline bint views_overlap(
+        const BufferView* first, first_owner, const BufferView* second, second_owner) except -1:
     """Whether two parsed arguments share a byte."""
     if is_plain(first_owner) and is_plain(second_owner):
         return runs_overlap(first, second)
     return overlap(buffer_of(first, first_owner), buffer_of(second, second_owner))
 
 
-cdef inline int require_intact(const Part* part) except -1:
-    if part.residence != NULL and part.residence.failed:
+cdef inline int require_intact(const BufferView* view) except -1:
+    if view.mem_info != NULL and view.mem_info.failed:
         raise device_error("writing a device array")
     return 0
 
@@ -90,8 +92,8 @@ cdef inline cnp.ndarray callers_memory(Buffer buffer):
 
 
 cdef inline bint same_type(Buffer first, Buffer second) except -1:
-    return first.part.descriptor.dtype == second.part.descriptor.dtype and (
-        first.part.descriptor.dtype != OPAQUE or first.array.dtype == second.array.dtype)
+    return first.view.descriptor.dtype == second.view.descriptor.dtype and (
+        first.view.descriptor.dtype != OPAQUE or first.array.dtype == second.array.dtype)
 
 
 cdef inline bint same_shape(Buffer first, Buffer second, int from_axis) noexcept:

@@ -16,7 +16,7 @@ from ucomm.core.datatype cimport reduction
 from ucomm.core.datatype.layout cimport strided_layout
 from ucomm.core.datatype.view cimport (
     AS_JAX, AS_NUMPY, AS_OBJECT, AS_TORCH, BYTE_SWAPPED, LIBRARY_SHIFT, MAX_DESCRIBED_DIMS, OPAQUE,
-    Descriptor, Part, copy_part, describe_bytes)
+    BufferView, Descriptor, copy_data, describe_bytes)
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 import math
@@ -98,21 +98,21 @@ cdef int dtype_code(cnp.ndarray array, bint bfloat16) except -1:
     return dtype
 
 
-cdef inline void describe_array(Part* part, cnp.ndarray array, int form, int dtype) noexcept:
+cdef inline void describe_array(BufferView* view, cnp.ndarray array, int form, int dtype) noexcept:
     """Describe the array as if it were contiguous."""
     cdef int64_t nbytes = cnp.PyArray_ITEMSIZE(array)
     cdef int axis
     for axis in range(array.ndim):
         nbytes *= array.shape[axis]
         if axis < MAX_DESCRIBED_DIMS:
-            part.descriptor.shape[axis] = array.shape[axis]
-    describe_bytes(part, array.data, nbytes)
-    part.descriptor.form = form
-    part.descriptor.dtype = dtype
-    part.descriptor.ndim = array.ndim
+            view.descriptor.shape[axis] = array.shape[axis]
+    describe_bytes(view, array.data, nbytes)
+    view.descriptor.form = form
+    view.descriptor.dtype = dtype
+    view.descriptor.ndim = array.ndim
 
 
-cdef inline bint describe_if_plain(Part* part, obj, bint writable) noexcept:
+cdef inline bint describe_if_plain(BufferView* view, obj, bint writable) noexcept:
     """Describe a contiguous NumPy array of native numbers. False for anything else."""
     if type(obj) is not cnp.ndarray:
         return False
@@ -122,7 +122,7 @@ cdef inline bint describe_if_plain(Part* part, obj, bint writable) noexcept:
             or not cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj)
             or (writable and not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>obj))):
         return False
-    describe_array(part, <cnp.ndarray>obj, AS_NUMPY, dtype)
+    describe_array(view, <cnp.ndarray>obj, AS_NUMPY, dtype)
     return True
 
 
@@ -134,18 +134,18 @@ cdef class Buffer:
 
     cdef int describe(self, int form, int dtype) except -1:
         cdef int ndim = cnp.PyArray_NDIM(self.array)
-        describe_array(&self.part, self.array, form, dtype)
+        describe_array(&self.view, self.array, form, dtype)
         if dtype == OPAQUE or ndim > MAX_DESCRIBED_DIMS:
-            self.part.descriptor.fingerprint = fingerprint(self.array, dtype)
+            self.view.descriptor.fingerprint = fingerprint(self.array, dtype)
         if not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
             self.layout = strided_layout(
                 ndim, <const int64_t*>cnp.PyArray_DIMS(self.array),
                 <const int64_t*>cnp.PyArray_STRIDES(self.array), cnp.PyArray_ITEMSIZE(self.array))
-            self.part.layout = self.layout.node
+            self.view.layout = self.layout.node
         return 0
 
     cdef Buffer copy(self):
-        if self.resident is not None:
+        if self.device_buffer is not None:
             return device_buffers().copy(self)
         return sibling(self, self.array.copy())
 
@@ -158,7 +158,7 @@ cdef class Buffer:
 
     cdef Buffer new_like(self, int ndim, const int64_t* shape):
         """Allocate an array of this dtype, whose result is of this buffer's library."""
-        if self.resident is not None:
+        if self.device_buffer is not None:
             return device_buffers().new_like(self, tuple([shape[axis] for axis in range(ndim)]))
         if has_custom_semantics(self):
             raise TypeError(
@@ -176,11 +176,11 @@ cdef class Buffer:
 
     cdef object result(self):
         """Return what the caller gets once the engine has written this buffer."""
-        if self.resident is not None:
-            require_intact(&self.part)
+        if self.device_buffer is not None:
+            require_intact(&self.view)
             return device_buffers().finished(self)
         if self.source is None:
-            return present_array(self.array, &self.part.descriptor)
+            return present_array(self.array, &self.view.descriptor)
         if self.swapped is not None:
             self.swapped[...] = self.array
         return self.source
@@ -198,10 +198,10 @@ cdef inline cnp.ndarray new_array(int ndim, const int64_t* shape, cnp.dtype dtyp
 cdef inline Buffer sibling(Buffer model, cnp.ndarray array):
     cdef Buffer buffer = Buffer.__new__(Buffer)
     buffer.array = array
-    buffer.describe(model.part.descriptor.form, model.part.descriptor.dtype)
-    buffer.part.descriptor.flags = model.part.descriptor.flags
-    buffer.part.residence = model.part.residence
-    buffer.resident = model.resident
+    buffer.describe(model.view.descriptor.form, model.view.descriptor.dtype)
+    buffer.view.descriptor.flags = model.view.descriptor.flags
+    buffer.view.mem_info = model.view.mem_info
+    buffer.device_buffer = model.device_buffer
     return buffer
 
 
@@ -212,7 +212,7 @@ cdef uint32_t fingerprint(array, int dtype) except 0:
 
 cdef uint32_t type_fingerprint(Buffer buffer) except? 0:
     """Return a hash that tells a dtype without a code of its own from others; else 0."""
-    if buffer.part.descriptor.dtype != OPAQUE:
+    if buffer.view.descriptor.dtype != OPAQUE:
         return 0
     return zlib.crc32(str(buffer.array.dtype).encode()) | 1
 
@@ -228,18 +228,18 @@ cdef object present_array(cnp.ndarray array, const Descriptor* descriptor):
 cdef object present_on_device(cnp.ndarray array, const Descriptor* descriptor, destination):
     """Copy received host data to a new device array. On failure the error carries the data."""
     cdef Buffer source = as_buffer(array)
-    cdef Buffer room
+    cdef Buffer recv_buffer
     try:
-        room = new_room(descriptor, destination)
+        recv_buffer = new_recv_buffer(descriptor, destination)
         with nogil:
-            copy_part(&room.part, &source.part)
-        return room.result()
+            copy_data(&recv_buffer.view, &source.view)
+        return recv_buffer.result()
     except Exception as error:
         error.payload = host_arrays.host_stand_in(array, descriptor.dtype == reduction.BFLOAT16)
         raise
 
 
-cdef Buffer new_room(const Descriptor* descriptor, destination):
+cdef Buffer new_recv_buffer(const Descriptor* descriptor, destination):
     """Allocate a device array to receive into: of bytes, unless dtype and shape are known."""
     shape, dtype = (descriptor.nbytes,), reduction.UINT8
     if descriptor.dtype != OPAQUE and not descriptor.fingerprint:
@@ -250,63 +250,64 @@ cdef Buffer new_room(const Descriptor* descriptor, destination):
         dtype == reduction.BFLOAT16, destination)
 
 
-cdef bint claim_room(Part* room, const Descriptor* descriptor, destination) except -1:
+cdef bint claim_recv_buffer(BufferView* recv_buffer, const Descriptor* descriptor,
+                            destination) except -1:
     """Allocate such an array for a part to own. False if the data must go to the host instead."""
     cdef Buffer buffer
     try:
-        buffer = new_room(descriptor, destination)
+        buffer = new_recv_buffer(descriptor, destination)
     except Exception:
         return False  # whoever wants the data meets this error again
-    Py_INCREF(buffer.resident)
-    room[0] = buffer.part
+    Py_INCREF(buffer.device_buffer)
+    recv_buffer[0] = buffer.view
     return True
 
 
 # Parsing
 
-cdef object parse_buffer(Part* part, obj, str output):
-    """Describe an array in ``part``, and return its owner, which must outlive the part's use.
+cdef object parse_buffer(BufferView* view, obj, str output):
+    """Describe an array in ``view``, and return its owner, which must outlive the part's use.
 
     The owner is the array itself if that is plain, and a ``Buffer`` otherwise. For an array that
     will be written, ``output`` is the argument's name. For an input it is None, and the result is
     None if only a pickle can carry the object.
     """
-    if describe_if_plain(part, obj, output is not None):
+    if describe_if_plain(view, obj, output is not None):
         return obj
-    return parse_into_buffer(part, obj, output)
+    return parse_into_buffer(view, obj, output)
 
 
-cdef Buffer parse_into_buffer(Part* part, obj, str output):
+cdef Buffer parse_into_buffer(BufferView* view, obj, str output):
     cdef Buffer buffer = parse_input(obj) if output is None else parse_output(obj, output)
     if buffer is not None:
-        copy_description(part, &buffer.part)
+        copy_description(view, &buffer.view)
     return buffer
 
 
-cdef inline void copy_description(Part* target, const Part* source) noexcept:
+cdef inline void copy_description(BufferView* target, const BufferView* source) noexcept:
     cdef int peer = target.peer, position = target.position
     target[0] = source[0]
     target.peer, target.position = peer, position
 
 
-cdef Buffer buffer_of(const Part* part, owner):
+cdef Buffer buffer_of(const BufferView* view, owner):
     """Return the ``Buffer`` of a parsed argument, making one for a plain array."""
-    return numpy_buffer(owner, part.descriptor.dtype) if is_plain(owner) else <Buffer>owner
+    return numpy_buffer(owner, view.descriptor.dtype) if is_plain(owner) else <Buffer>owner
 
 
 cdef Buffer as_buffer(obj):
     """Parse an input into a ``Buffer``. Returns None for what only a pickle can carry."""
-    cdef Part part
-    return buffer_of(&part, parse_buffer(&part, obj, None))
+    cdef BufferView view
+    return buffer_of(&view, parse_buffer(&view, obj, None))
 
 
 cdef Buffer as_output(obj, str name):
     """Parse an array that will be written into a ``Buffer``. ``name`` is the argument's."""
-    cdef Part part
-    return buffer_of(&part, parse_buffer(&part, obj, name))
+    cdef BufferView view
+    return buffer_of(&view, parse_buffer(&view, obj, name))
 
 
-cdef object new_like(Part* result, const Part* model, owner):
+cdef object new_like(BufferView* result, const BufferView* model, owner):
     """Allocate an array like a parsed argument, describe it in ``result``, and return its owner."""
     cdef cnp.ndarray array = array_of(owner)
     cdef Buffer buffer
@@ -315,7 +316,7 @@ cdef object new_like(Part* result, const Part* model, owner):
         describe_array(result, array, AS_NUMPY, model.descriptor.dtype)
         return array
     buffer = (<Buffer>owner).new_like(array.ndim, <const int64_t*>array.shape)
-    copy_description(result, &buffer.part)
+    copy_description(result, &buffer.view)
     return buffer
 
 
@@ -373,7 +374,7 @@ cdef Buffer parse_any(obj, bint writable):
     buffer.array = array
     buffer.describe(form, dtype_code(array, bfloat16))
     if buffer.swapped is not None:
-        buffer.part.descriptor.flags = BYTE_SWAPPED
+        buffer.view.descriptor.flags = BYTE_SWAPPED
     return buffer
 
 
@@ -383,13 +384,13 @@ cdef Buffer parse_subclass(obj):
     cdef Buffer buffer = None if view is obj or host_arrays.is_on_device(view) else as_buffer(view)
     if buffer is not None:
         buffer.source = obj
-        buffer.part.descriptor.dtype = OPAQUE
-        buffer.part.descriptor.fingerprint = fingerprint(buffer.array, OPAQUE)
+        buffer.view.descriptor.dtype = OPAQUE
+        buffer.view.descriptor.fingerprint = fingerprint(buffer.array, OPAQUE)
     return buffer
 
 
 cdef inline bint has_custom_semantics(Buffer buffer) except -1:
-    return buffer.part.descriptor.dtype == OPAQUE and bool(own_hooks(type(buffer.source)))
+    return buffer.view.descriptor.dtype == OPAQUE and bool(own_hooks(type(buffer.source)))
 
 
 cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
@@ -425,9 +426,9 @@ cdef Buffer parse_output(obj, str name):
         raise ValueError(f"{name} is a broadcast or window view, whose elements share memory")
     if type(obj) is not cnp.ndarray:
         increment_version(obj)
-    if (buffer.part.descriptor.dtype == OPAQUE and buffer.swapped is None
+    if (buffer.view.descriptor.dtype == OPAQUE and buffer.swapped is None
             and bytes_in_fields(buffer.array.dtype) < cnp.PyArray_ITEMSIZE(buffer.array)):
-        if buffer.resident is not None:
+        if buffer.device_buffer is not None:
             raise TypeError(f"{name} is a device array of records with gaps between their fields")
         return staged(buffer)  # the gaps may be fields that the view leaves out
     return buffer
@@ -465,7 +466,7 @@ cdef bint overlap(Buffer first, Buffer second) except -1:
     """Whether two buffers share a byte. Interleaved views that share none do not overlap."""
     cdef char* low[2]
     cdef char* high[2]
-    if not (first.part.descriptor.nbytes and second.part.descriptor.nbytes):
+    if not (first.view.descriptor.nbytes and second.view.descriptor.nbytes):
         return False
     cdef cnp.ndarray one = callers_memory(first)
     cdef cnp.ndarray other = callers_memory(second)
@@ -489,7 +490,7 @@ cdef bint has_nested_strides(cnp.ndarray array) noexcept:
 
 
 cdef bint overlaps_itself(Buffer buffer) except -1:
-    if not buffer.part.descriptor.nbytes or has_nested_strides(callers_memory(buffer)):
+    if not buffer.view.descriptor.nbytes or has_nested_strides(callers_memory(buffer)):
         return False
     cdef object rest = callers_memory(buffer)
     for _ in range(buffer.array.ndim):
@@ -499,19 +500,19 @@ cdef bint overlaps_itself(Buffer buffer) except -1:
     return False
 
 
-cdef bint same_memory(const Part* first, Buffer first_owner, Buffer second) except -1:
+cdef bint same_memory(const BufferView* first, Buffer first_owner, Buffer second) except -1:
     """Whether a buffer is, item for item, a run of another buffer's rows or all of it."""
     cdef cnp.ndarray whole = callers_memory(first_owner)
     cdef cnp.ndarray other = callers_memory(second)
     cdef int skipped = whole.ndim - other.ndim
     cdef char* start = first.data
     cdef int axis
-    if first_owner.swapped is not None and whole.ndim and first_owner.part.descriptor.nbytes:
+    if first_owner.swapped is not None and whole.ndim and first_owner.view.descriptor.nbytes:
         start = whole.data + whole.strides[0] * (
-            (first.data - first_owner.part.data) // first_owner.array.strides[0])
+            (first.data - first_owner.view.data) // first_owner.array.strides[0])
     elif first_owner.swapped is not None:
         start = whole.data
-    if (start != other.data or first.descriptor.nbytes != second.part.descriptor.nbytes
+    if (start != other.data or first.descriptor.nbytes != second.view.descriptor.nbytes
             or not 0 <= skipped <= 1):
         return False
     for axis in range(other.ndim):
@@ -526,18 +527,18 @@ cdef int require_disjoint(list written, list read, str call) except -1:
     cdef char* high
     cdef Buffer buffer
     cdef list spans = []
-    cdef list open_spans = []
+    cdef list open_slices = []
     for index, (name, buffer) in enumerate(written + read):
-        if buffer.part.descriptor.nbytes:
+        if buffer.view.descriptor.nbytes:
             find_bounds(callers_memory(buffer), &low, &high)
             spans.append((<size_t>low, <size_t>high, index, name, buffer))
     spans.sort()
     for span in spans:
-        open_spans = [earlier for earlier in open_spans if earlier[1] > span[0]]
-        for earlier in open_spans:
+        open_slices = [earlier for earlier in open_slices if earlier[1] > span[0]]
+        for earlier in open_slices:
             if min(earlier[2], span[2]) < len(written) and overlap(earlier[4], span[4]):
                 raise ValueError(f"{call}: {earlier[3]} and {span[3]} overlap in memory")
-        open_spans.append(span)
+        open_slices.append(span)
     return 0
 
 
@@ -546,9 +547,9 @@ cdef int require_disjoint(list written, list read, str call) except -1:
 cdef str type_name(Buffer buffer):
     if has_custom_semantics(buffer):
         return f"{buffer.array.dtype} in a {type(buffer.source).__name__}"
-    if buffer.part.descriptor.dtype == OPAQUE:
+    if buffer.view.descriptor.dtype == OPAQUE:
         return str(buffer.array.dtype)
-    return dtype_text(buffer.part.descriptor.dtype)
+    return dtype_text(buffer.view.descriptor.dtype)
 
 
 cdef str dtype_text(int dtype):

@@ -23,8 +23,8 @@ from ucomm.core.buffers.buffer cimport (
 from ucomm.core.datatype.layout cimport block_layout, strided_layout
 from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
 from ucomm.core.datatype.view cimport (
-    AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, MAX_DESCRIBED_DIMS, ON_DEVICE, Descriptor, Part,
-    allocate, copy_part, deallocate, describe_bytes, release_part)
+    AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, MAX_DESCRIBED_DIMS, ON_DEVICE, BufferView, Descriptor,
+    allocate, copy_data, deallocate, describe_bytes, release_view)
 from ucomm.core.sys.interrupts cimport is_interrupt
 
 import array as stdlib_array
@@ -82,15 +82,15 @@ cdef Buffer as_payload(obj):
     cdef Buffer buffer = as_buffer(obj)
     if buffer is None:
         return as_pickle(obj)
-    if type(obj) is cnp.ndarray and not buffer.part.descriptor.fingerprint:
+    if type(obj) is cnp.ndarray and not buffer.view.descriptor.fingerprint:
         return buffer
-    if buffer.resident is not None:
-        return as_pickle(buffer) if buffer.part.descriptor.fingerprint else buffer
+    if buffer.device_buffer is not None:
+        return as_pickle(buffer) if buffer.view.descriptor.fingerprint else buffer
     if type(obj) not in PLAIN_TYPES and isinstance(obj, PLAIN_TYPES):
         return as_pickle(obj)  # which keeps the subclass
-    if not buffer.part.descriptor.fingerprint:
+    if not buffer.view.descriptor.fingerprint:
         return buffer
-    if buffer.part.descriptor.form == AS_NUMPY or type(obj) is memoryview:
+    if buffer.view.descriptor.form == AS_NUMPY or type(obj) is memoryview:
         obj = callers_memory(buffer)
     return as_pickle(obj)
 
@@ -101,23 +101,23 @@ def reduce_tensor(tensor):
     if buffer is None:
         is_torch = host_arrays.form_of(tensor) == AS_TORCH
         return host_arrays.reduce_unknown_dtype(tensor) if is_torch else NotImplemented
-    if buffer.resident is not None:
+    if buffer.device_buffer is not None:
         return device_buffers().reduce(buffer, pickling.out_of_band(buffer))
-    cdef Descriptor* descriptor = &buffer.part.descriptor
+    cdef Descriptor* descriptor = &buffer.view.descriptor
     return host_arrays.present, (buffer.array, descriptor.form, descriptor.dtype == BFLOAT16, False)
 
 
-cdef Buffer apart_from(Buffer payload, Buffer target):
+cdef Buffer private_copy_if_overlapping(Buffer payload, Buffer target):
     """Return a pickle that can be sent while ``target`` is written: a copy, if the two overlap."""
-    if payload.resident is not None:
+    if payload.device_buffer is not None:
         return device_buffers().pickle_apart_from(payload, target)
     if payload.layout is None or not any([
             np.may_share_memory(piece, callers_memory(target)) for piece in payload.source]):
         return payload
     cdef Buffer copy = Buffer.__new__(Buffer)
     gather_pieces(copy, [piece.copy() for piece in payload.source[1:]])
-    copy.part.descriptor.form = AS_OBJECT
-    copy.part.descriptor.dtype = payload.part.descriptor.dtype
+    copy.view.descriptor.form = AS_OBJECT
+    copy.view.descriptor.dtype = payload.view.descriptor.dtype
     return copy
 
 
@@ -153,8 +153,8 @@ cdef Buffer as_pickle(obj):
             raise
     cdef Buffer payload = Buffer.__new__(Buffer)
     payload.source = text
-    describe_bytes(&payload.part, text, len(text))
-    payload.part.descriptor.form = AS_OBJECT
+    describe_bytes(&payload.view, text, len(text))
+    payload.view.descriptor.form = AS_OBJECT
     if buffers and Buffer in map(type, buffers):
         return device_buffers().gather_pieces([np.frombuffer(text, np.uint8), *buffers])
     if buffers:
@@ -198,11 +198,11 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
     lengths[blocks - 1] = len(FINAL_OPCODES)
     payload.source = pieces
     payload.layout = block_layout(blocks, addresses, lengths, children)
-    payload.part.data = NULL
-    payload.part.layout = payload.layout.node
-    payload.part.descriptor.nbytes = payload.layout.nbytes
-    payload.part.descriptor.ndim = 1
-    payload.part.descriptor.shape[0] = count
+    payload.view.data = NULL
+    payload.view.layout = payload.layout.node
+    payload.view.descriptor.nbytes = payload.layout.nbytes
+    payload.view.descriptor.ndim = 1
+    payload.view.descriptor.shape[0] = count
     return 0
 
 
@@ -222,15 +222,15 @@ cdef Buffer fuse(list owners):
         addresses[index], lengths[index] = <int64_t>array.data, cnp.PyArray_NBYTES(array)
         if is_plain(owner):
             continue
-        if (<Buffer>owner).resident is not None:
+        if (<Buffer>owner).device_buffer is not None:
             return device_buffers().fuse(
                 [as_buffer(each) if is_plain(each) else each for each in owners])
         children = children or [None] * count
         children[index] = (<Buffer>owner).layout
     fused.source = owners
     fused.layout = block_layout(count, addresses, lengths, children)
-    fused.part.layout = fused.layout.node
-    fused.part.descriptor.nbytes = fused.layout.nbytes
+    fused.view.layout = fused.layout.node
+    fused.view.descriptor.nbytes = fused.layout.nbytes
     return fused
 
 
@@ -247,19 +247,19 @@ cdef class Arrival:
 
     cdef int take_bytes(self) except -1:
         """Copy the data into a ``bytes`` object, ``keeper``, and free the received memory."""
-        self.keeper = PyBytes_FromStringAndSize(self.part.data, self.part.descriptor.nbytes)
+        self.keeper = PyBytes_FromStringAndSize(self.view.data, self.view.descriptor.nbytes)
         self.data = <bytes>self.keeper
-        release_part(self.part)
+        release_view(self.view)
         return 0
 
     cdef int put_back(self) except -1:
         """Give the view its data again. It is copied, since objects made from it may live on."""
-        if not self.part.owns_data:
-            self.part.data = allocate(self.part.descriptor.nbytes)
-            if self.part.data == NULL:
+        if not self.view.owns_data:
+            self.view.data = allocate(self.view.descriptor.nbytes)
+            if self.view.data == NULL:
                 raise MemoryError()
-            memcpy(self.part.data, self.data, self.part.descriptor.nbytes)
-            self.part.owns_data = True
+            memcpy(self.view.data, self.data, self.view.descriptor.nbytes)
+            self.view.owns_data = True
         return 0
 
     cdef int abort(self, error) except -1:
@@ -268,22 +268,22 @@ cdef class Arrival:
             self.put_back()
             error.request = None  # until the request has put itself there
         else:
-            release_part(self.part)
+            release_view(self.view)
         return 0
 
 
-cdef Arrival arrival_of(Part* part):
+cdef Arrival arrival_of(BufferView* view):
     cdef Arrival arrival = Arrival.__new__(Arrival)
-    arrival.part = part
+    arrival.view = view
     return arrival
 
 
 cdef cnp.ndarray adopt(Arrival arrival, int ndim, const int64_t* shape, int numpy_type):
     """Return a NumPy array that takes ownership of the received memory."""
     cdef MessageMemory owner = MessageMemory.__new__(MessageMemory)
-    arrival.data = owner.memory = arrival.part.data
+    arrival.data = owner.memory = arrival.view.data
     arrival.keeper = owner
-    arrival.part.owns_data = False
+    arrival.view.owns_data = False
     cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(
         ndim, <cnp.npy_intp*>shape, numpy_type, owner.memory)
     cnp.set_array_base(array, owner)
@@ -303,17 +303,17 @@ cdef bint shape_matches_size(const Descriptor* descriptor) noexcept:
 
 cdef object rebuild(Arrival arrival, destination):
     """Turn received data into the kind of object that was sent."""
-    cdef Part* part = arrival.part
-    cdef Descriptor* descriptor = &part.descriptor
+    cdef BufferView* view = arrival.view
+    cdef Descriptor* descriptor = &view.descriptor
     cdef cnp.ndarray array
-    cdef Buffer room = None
-    if part.residence != NULL:
-        require_intact(part)
-        room = device_buffers().buffer_of(<object>part.residence.owner)
+    cdef Buffer recv_buffer = None
+    if view.mem_info != NULL:
+        require_intact(view)
+        recv_buffer = device_buffers().buffer_of(<object>view.mem_info.owner)
     if descriptor.form == AS_OBJECT and descriptor.flags & ON_DEVICE:
-        if room is None:
-            room = as_buffer(adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8))
-        return device_buffers().unpickle_pieces(room, descriptor.shape[0], destination)
+        if recv_buffer is None:
+            recv_buffer = as_buffer(adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8))
+        return device_buffers().unpickle_pieces(recv_buffer, descriptor.shape[0], destination)
     if descriptor.form == AS_OBJECT and descriptor.ndim:
         array = adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8)
         pieces = split(array[ALIGNMENT:], descriptor.shape[0])
@@ -327,64 +327,64 @@ cdef object rebuild(Arrival arrival, destination):
             f"an array of {descriptor_text(descriptor)} arrived where another type was expected")
     if not shape_matches_size(descriptor):
         raise TransportError(f"a garbled message arrived: {descriptor_text(descriptor)}")
-    if room is not None:
-        return room.result()
+    if recv_buffer is not None:
+        return recv_buffer.result()
     if descriptor.nbytes >= COPIED_BELOW:
         array = adopt(arrival, descriptor.ndim, descriptor.shape, numpy_type_of(descriptor.dtype))
     else:
         array = cnp.PyArray_EMPTY(
             descriptor.ndim, <cnp.npy_intp*>descriptor.shape, numpy_type_of(descriptor.dtype), 0)
-        memcpy(array.data, part.data, descriptor.nbytes)
+        memcpy(array.data, view.data, descriptor.nbytes)
     if descriptor.flags & ON_DEVICE:
         return present_on_device(array, descriptor, destination)
     return present_array(array, descriptor)
 
 
-cdef Arrival load(Part* part, destination, out):
+cdef Arrival load(BufferView* view, destination, out):
     """Return an ``Arrival`` with the received object.
 
     If device arrays cannot be allocated, host arrays will do, provided that ``out`` has a place to
     copy each of them to.
     """
-    cdef Arrival arrival = arrival_of(part)
+    cdef Arrival arrival = arrival_of(view)
     try:
         arrival.value = rebuild(arrival, destination)
     except BaseException as error:
         arrival.value = getattr(error, "payload", None)
-        if out is None or arrival.value is None or not part.descriptor.flags & ON_DEVICE or any([
+        if out is None or arrival.value is None or not view.descriptor.flags & ON_DEVICE or any([
                 leaf is None for leaf in leaves_of(out, 0)]):
             arrival.abort(error)
             raise
     return arrival
 
 
-cdef object take_payload(Part* part, destination):
+cdef object take_payload(BufferView* view, destination):
     """Return the object that was received into new memory, and release that.
 
     After an interrupt the data is still there.
     """
-    payload = load(part, destination, None).value
-    release_part(part)
+    payload = load(view, destination, None).value
+    release_view(view)
     return payload
 
 
-cdef object copy_payload(Part* part, destination):
+cdef object copy_payload(BufferView* view, destination):
     """As ``take_payload``, but keep the data. Only device data is shared with the result."""
-    cdef Arrival arrival = load(part, destination, None)
+    cdef Arrival arrival = load(view, destination, None)
     arrival.put_back()
     return arrival.value
 
 
-cdef object take_for_host(Part* part, destination):
+cdef object take_for_host(BufferView* view, destination):
     """As ``take_payload``, but with host arrays if device arrays cannot be allocated."""
-    payload = load(part, destination, ()).value
-    release_part(part)
+    payload = load(view, destination, ()).value
+    release_view(view)
     return payload
 
 
-cdef Arrival take_to_fill(Part* part, destination, out):
+cdef Arrival take_to_fill(BufferView* view, destination, out):
     """As ``take_payload``, but return an ``Arrival``, which must go straight to ``fill``."""
-    return load(part, destination, out)
+    return load(view, destination, out)
 
 
 cdef list leaves_of(tree, int depth):
@@ -401,7 +401,7 @@ cdef inline bint is_device_leaf(leaf) except -1:
         not subclasses.own_hooks(type(leaf)) and host_arrays.is_on_device(leaf))
 
 
-cdef Buffer gate_of(tree):
+cdef Buffer stream_dependency_of(tree):
     """Return a buffer that is ready when all device arrays in a container are; None if it has none.
 
     Their streams are recorded now, because ``fill`` may run later and on another thread, where the
@@ -452,11 +452,12 @@ cdef int check_leaves(out, str name, int depth) except -1:
     return 0
 
 
-cdef object misfit(str call, const Descriptor* offer, const Descriptor* room):
+cdef object does_not_fit(str call, const Descriptor* offer, const Descriptor* recv_buffer):
     """Return the error for data whose dtype or shape does not fit its receive buffer."""
-    kind = ShapeMismatchError if offer.dtype == room.dtype else TypeMismatchError
+    kind = ShapeMismatchError if offer.dtype == recv_buffer.dtype else TypeMismatchError
     return kind(
-        f"{call}: the data is {descriptor_text(offer)}, but its place is {descriptor_text(room)}")
+        f"{call}: the data is {descriptor_text(offer)}, but its place is "
+        f"{descriptor_text(recv_buffer)}")
 
 
 cdef object rows_of(Buffer buffer, Py_ssize_t rows):
@@ -464,12 +465,12 @@ cdef object rows_of(Buffer buffer, Py_ssize_t rows):
     result = buffer.result()
     if buffer.array.ndim == 0 or rows == buffer.array.shape[0]:
         return result
-    if buffer.resident is not None:
+    if buffer.device_buffer is not None:
         return result[:rows] if device_libraries().can_be_sliced(result) else (
             buffer.cut(slice(rows)).result())
-    if isinstance(result, cnp.ndarray) or buffer.part.descriptor.form == AS_TORCH:
+    if isinstance(result, cnp.ndarray) or buffer.view.descriptor.form == AS_TORCH:
         return result[:rows]
-    if buffer.part.descriptor.form == AS_NUMPY:
+    if buffer.view.descriptor.form == AS_NUMPY:
         return callers_memory(buffer)[:rows]
     return memoryview(result)[:rows]
 
@@ -488,7 +489,7 @@ cdef object fill(out, value, str call, bint exactly):
     except BaseException as error:
         arrival.abort(error)
         raise
-    release_part(arrival.part)
+    release_view(arrival.view)
     return result
 
 
@@ -536,7 +537,7 @@ cdef Py_ssize_t copy_into(Buffer target, value, str call, str name, bint exactly
     """Copy an array into a buffer by the rules of ``fits``, and return how many rows it filled."""
     cdef Buffer source = parse_value(value)
     cdef Py_ssize_t rows = rows_filled(target, source, value, call, name, exactly)
-    if not copy_part(&target.part, &source.part):
+    if not copy_data(&target.view, &source.view):
         raise device_error(call)
     return rows
 
@@ -551,10 +552,11 @@ cdef Py_ssize_t rows_filled(
         raise TypeMismatchError(
             f"{call}: the data has dtype {type_name(source)}, but {name} has {type_name(target)}")
     cdef bint flat = target.array.ndim == 1 and not (exactly and source.array.ndim)
-    cdef Py_ssize_t room = target.array.shape[0] if target.array.ndim else 1
+    cdef Py_ssize_t recv_buffer = target.array.shape[0] if target.array.ndim else 1
     cdef Py_ssize_t rows = len(source.array) if source.array.ndim and not flat else (
         cnp.PyArray_SIZE(source.array))
-    if not (flat or same_shape(target, source, 1)) or rows > room or (exactly and rows < room):
+    if not (flat or same_shape(target, source, 1)) or rows > recv_buffer or (
+            exactly and rows < recv_buffer):
         raise ShapeMismatchError(
             f"{call}: the data has shape {np.shape(source.array)}, "
             f"but {name} has {np.shape(target.array)}")

@@ -8,7 +8,7 @@ cdef class Scope:
     cdef size_t stream  # the handle of the caller's `stream=`; 0 if there is none
     cdef object stream_object
     cdef bint blocking
-    cdef list residents  # of the device arrays that were parsed; None if there are none
+    cdef list device_arrays_seen  # of the device arrays that were parsed; None if there are none
     cdef void* outer
     cdef bint is_open
 

@@ -38,8 +38,8 @@ cdef class Scope:
 
     cdef int record_events(self) except -1:
         """Have the engine wait for the work that is queued so far on the arrays' streams."""
-        for resident in self.residents or ():
-            resident.record_events()
+        for device_buffer in self.device_arrays_seen or ():
+            device_buffer.record_events()
         return 0
 
 

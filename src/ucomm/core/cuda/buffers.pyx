@@ -16,10 +16,10 @@ from ucomm.core.buffers.numpy_view cimport view_at
 from ucomm.core.buffers.stream_scope cimport Scope, current_scope
 from ucomm.core.cuda.device_ops cimport enqueue_copy, wait_until_ready
 from ucomm.core.cuda.driver cimport Device, cuda, current_ordinal, device_at, require
-from ucomm.core.cuda.pointer_info cimport Resident, join, locate
+from ucomm.core.cuda.pointer_info cimport DeviceBuffer, join, locate
 from ucomm.core.datatype.reduction cimport BFLOAT16
 from ucomm.core.datatype.view cimport (
-    AS_NUMPY, AS_OBJECT, LIBRARY_SHIFT, ON_DEVICE, OPAQUE, Residence, copy_part)
+    AS_NUMPY, AS_OBJECT, LIBRARY_SHIFT, ON_DEVICE, OPAQUE, MemInfo, copy_data)
 
 import pickle
 from sys import is_finalizing
@@ -70,14 +70,15 @@ cdef cnp.ndarray view_of(export, exporter, bint* bfloat16):
         NULL if export.strides is None else &strides[0], not export.read_only)
 
 
-cdef Buffer new_buffer(Resident resident, source, cnp.ndarray view, int dtype, int library):
+cdef Buffer new_buffer(DeviceBuffer device_buffer, source, cnp.ndarray view, int dtype,
+                       int library):
     cdef Buffer buffer = Buffer.__new__(Buffer)
     buffer.array = view
     buffer.source = source
     buffer.describe(AS_NUMPY, dtype)
-    buffer.part.descriptor.flags = ON_DEVICE | library << LIBRARY_SHIFT
-    buffer.part.residence = &resident.residence
-    buffer.resident = resident
+    buffer.view.descriptor.flags = ON_DEVICE | library << LIBRARY_SHIFT
+    buffer.view.mem_info = &device_buffer.mem_info
+    buffer.device_buffer = device_buffer
     return buffer
 
 
@@ -103,9 +104,9 @@ cdef Buffer from_export(export, exporter, int library):
     if cnp.PyArray_SIZE(view):
         require_addressable(view, exporter)
         find_bounds(view, &low, &high)
-    cdef Resident resident = locate(exporter, low, high, export.streams)
-    resident.kept, resident.is_tensor = export.owner, LIBRARIES[library] == "torch"
-    return new_buffer(resident, exporter, view, dtype_code(view, bfloat16), library)
+    cdef DeviceBuffer device_buffer = locate(exporter, low, high, export.streams)
+    device_buffer.kept, device_buffer.is_tensor = export.owner, LIBRARIES[library] == "torch"
+    return new_buffer(device_buffer, exporter, view, dtype_code(view, bfloat16), library)
 
 
 def parse(obj, bint writable):
@@ -136,7 +137,8 @@ cpdef Buffer new_array(int library, tuple shape, dtype, bint bfloat16, destinati
         array, export = device_arrays.allocate(
             LIBRARIES[library], shape, dtype, bfloat16, ordinal, streams, device.consumer_stream)
         buffer = from_export(export, array, library)
-    (<Resident>buffer.resident).model = array, buffer.array, buffer.part.descriptor.dtype, library
+    (<DeviceBuffer>buffer.device_buffer).model = (
+        array, buffer.array, buffer.view.descriptor.dtype, library)
     return buffer
 
 
@@ -146,21 +148,21 @@ def zeros(tuple shape, dtype):
     cdef int ordinal = current_ordinal()
     cdef Buffer buffer = new_array(
         0, shape, dtype, bfloat16, (ordinal, device_arrays.current_streams(ordinal)))
-    buffer.resident.clear(<size_t>buffer.part.data, buffer.part.descriptor.nbytes)
+    buffer.device_buffer.clear(<size_t>buffer.view.data, buffer.view.descriptor.nbytes)
     return finished(buffer)
 
 
-def buffer_of(Resident resident):
+def buffer_of(DeviceBuffer device_buffer):
     """Rebuild the buffer that ``new_array`` returned, from its memory."""
-    array, view, dtype, library = resident.model
-    return new_buffer(resident, array, view, dtype, library)
+    array, view, dtype, library = device_buffer.model
+    return new_buffer(device_buffer, array, view, dtype, library)
 
 
 cpdef Buffer new_like(Buffer model, tuple shape):
     """Allocate an array of this shape, with the library, dtype and device of ``model``."""
     return new_array(
-        model.part.descriptor.flags >> LIBRARY_SHIFT, shape, model.array.dtype,
-        model.part.descriptor.dtype == BFLOAT16, model.resident.destination())
+        model.view.descriptor.flags >> LIBRARY_SHIFT, shape, model.array.dtype,
+        model.view.descriptor.dtype == BFLOAT16, model.device_buffer.destination())
 
 
 cpdef Buffer copy(Buffer original):
@@ -169,25 +171,24 @@ cpdef Buffer copy(Buffer original):
     The copy is only enqueued, after the work on the original's streams.
     """
     cdef Buffer new = new_like(original, (<object>original.array).shape)
-    cdef Resident resident = new.resident
-    cdef Residence* source = original.part.residence
-    cdef void* stream = <void*>resident.own_stream()
+    cdef DeviceBuffer device_buffer = new.device_buffer
+    cdef MemInfo* source = original.view.mem_info
+    cdef void* stream = <void*>device_buffer.own_stream()
     cdef int index
-    resident.kept = resident.kept, original
+    device_buffer.kept = device_buffer.kept, original
     if source.mixed:
         fill(new, original)
         return new
-    require_intact(&original.part)
-    if (<Resident>original.resident).streams != resident.streams[:1]:
-        (<Resident>original.resident).record_events()
-    with resident.device:
+    require_intact(&original.view)
+    if (<DeviceBuffer>original.device_buffer).streams != device_buffer.streams[:1]:
+        (<DeviceBuffer>original.device_buffer).record_events()
+    with device_buffer.device:
         for index in range(source.event_count):
             require(cuda.wait_for_event(stream, source.events[index], 0), "cuStreamWaitEvent")
-        if not enqueue_copy(
-                resident.device.gpu, stream, new.part.data, False, &original.part, 0,
-                original.part.descriptor.nbytes, True):
+        if not enqueue_copy(device_buffer.device.gpu, stream, new.view.data, False, &original.view,
+                            0, original.view.descriptor.nbytes, True):
             raise device_error("copying a device array")
-    resident.follow(resident)
+    device_buffer.follow(device_buffer)
     return new
 
 
@@ -202,7 +203,7 @@ cdef int fill(Buffer target, Buffer source) except -1:
     cdef bint done
     record_events()
     with nogil:
-        done = copy_part(&target.part, &source.part)
+        done = copy_data(&target.view, &source.view)
     if not done:
         raise device_error("copying a device array")
     return 0
@@ -224,8 +225,8 @@ def call_on_device(Buffer model, function, argument):
 
     It may run on the progress thread, where device 0 would be current otherwise.
     """
-    cdef Resident resident = model.resident
-    with resident.device:
+    cdef DeviceBuffer device_buffer = model.device_buffer
+    with device_buffer.device:
         return function(argument)
 
 
@@ -233,22 +234,22 @@ cpdef wait_for(Buffer buffer):
     """Block until the work queued on a buffer has finished, and raise if it failed."""
     record_events()
     with nogil:
-        wait_until_ready(buffer.part.residence)
-    require_intact(&buffer.part)
+        wait_until_ready(buffer.view.mem_info)
+    require_intact(&buffer.view)
 
 
 cpdef Buffer fuse(list buffers):
     """Return one buffer that concatenates several without copying. At least one is on a device."""
     cdef Buffer fused = Buffer.__new__(Buffer)
     cdef Buffer buffer
-    cdef Resident resident = join(buffers, &fused.part.descriptor.nbytes)
+    cdef DeviceBuffer device_buffer = join(buffers, &fused.view.descriptor.nbytes)
     fused.source = buffers
-    fused.resident = resident
-    fused.part.residence = &resident.residence
-    fused.part.descriptor.dtype = (<Buffer>buffers[0]).part.descriptor.dtype
+    fused.device_buffer = device_buffer
+    fused.view.mem_info = &device_buffer.mem_info
+    fused.view.descriptor.dtype = (<Buffer>buffers[0]).view.descriptor.dtype
     for buffer in buffers:
-        if buffer.resident is not None:
-            fused.part.descriptor.flags = buffer.part.descriptor.flags
+        if buffer.device_buffer is not None:
+            fused.view.descriptor.flags = buffer.view.descriptor.flags
             break
     return fused
 
@@ -258,15 +259,15 @@ cpdef Buffer fuse(list buffers):
 def reduce(Buffer buffer, memory):
     """Return the ``__reduce__`` value of a device array, whose out-of-band buffer is ``memory``."""
     return rebuild, (
-        memory, buffer.part.descriptor.flags >> LIBRARY_SHIFT, (<object>buffer.array).shape,
-        buffer.array.dtype, buffer.part.descriptor.dtype == BFLOAT16)
+        memory, buffer.view.descriptor.flags >> LIBRARY_SHIFT, (<object>buffer.array).shape,
+        buffer.array.dtype, buffer.view.descriptor.dtype == BFLOAT16)
 
 
 def rebuild(piece, library, shape, dtype, bfloat16):
     """Unpickle a device array: allocate it at the destination, and copy its items in."""
     memory, destination = piece
     if destination is ON_HOST:
-        items = on_host(memory, 0, (<Buffer>memory).part.descriptor.nbytes)
+        items = on_host(memory, 0, (<Buffer>memory).view.descriptor.nbytes)
         return host_arrays.host_stand_in(items.view(dtype).reshape(shape), bfloat16)
     cdef Buffer array = new_array(library, shape, dtype, bfloat16, destination)
     fill(array, memory)
@@ -276,10 +277,10 @@ def rebuild(piece, library, shape, dtype, bfloat16):
 cdef Buffer pickle_payload(list buffers, Py_ssize_t count):
     """Concatenate buffers into the payload of a pickled object of ``count`` pieces."""
     cdef Buffer payload = fuse(buffers)
-    payload.part.descriptor.form = AS_OBJECT
-    payload.part.descriptor.dtype = OPAQUE
-    payload.part.descriptor.ndim = 1
-    payload.part.descriptor.shape[0] = count
+    payload.view.descriptor.form = AS_OBJECT
+    payload.view.descriptor.dtype = OPAQUE
+    payload.view.descriptor.ndim = 1
+    payload.view.descriptor.shape[0] = count
     return payload
 
 
@@ -292,15 +293,14 @@ def gather_pieces(list pieces):
     cdef list buffers = [
         piece if type(piece) is Buffer
         else as_buffer(np.ascontiguousarray(piece).reshape(-1).view(np.uint8)) for piece in pieces]
-    lengths = [
-        buffer.part.descriptor.nbytes if buffer.resident is None else ~buffer.part.descriptor.nbytes
-        for buffer in buffers]
+    lengths = [buffer.view.descriptor.nbytes if buffer.device_buffer is None
+               else ~buffer.view.descriptor.nbytes for buffer in buffers]
     cdef list padded = []
     for buffer in [as_buffer(np.array(lengths, np.int64)), *buffers]:
         padded.append(buffer)
         # Device pieces get no padding, since copying it from the host would dominate the cost.
-        if buffer.resident is None:
-            padded.append(as_buffer(PADDING[:-buffer.part.descriptor.nbytes & (ALIGNMENT - 1)]))
+        if buffer.device_buffer is None:
+            padded.append(as_buffer(PADDING[:-buffer.view.descriptor.nbytes & (ALIGNMENT - 1)]))
     return pickle_payload(padded, len(pieces))
 
 
@@ -309,7 +309,7 @@ def pickle_apart_from(Buffer payload, Buffer target):
     cdef Buffer piece
     pieces = [piece.copy() if overlap(piece, target) else piece for piece in payload.source]
     return payload if pieces == payload.source else pickle_payload(
-        pieces, payload.part.descriptor.shape[0])
+        pieces, payload.view.descriptor.shape[0])
 
 
 cdef object on_host(Buffer stream, int64_t offset, int64_t length):

@@ -3,15 +3,15 @@ from libc.stdint cimport int64_t, uint32_t
 
 from ucomm.core.cuda.driver cimport Device, Gpu
 from ucomm.core.cuda.flags cimport OwnedSlot
-from ucomm.core.transport.engine cimport Activity, Engine, Operation
+from ucomm.core.transport.engine cimport Completion, Engine, ProgressHook
 from ucomm.core.worker.worker cimport Worker
 
 
 # A progress hook that completes an operation when a stream has written a flag.
 cdef struct FlagPoll:
-    Activity activity
+    ProgressHook hook
     Engine* engine
-    Operation* operation
+    Completion* operation
     const Gpu* gpu
     const int64_t* flag
     uint32_t value  # the flag is set once it is at least this
@@ -41,7 +41,7 @@ cdef class GpuCompletion:
     cdef int record_event(self) except -1
     cdef int order_before(self, void* stream) except -1
     cdef bint is_finished(self) noexcept
-    cdef void poll(self, FlagPoll* poll, Operation* operation) noexcept
+    cdef void poll(self, FlagPoll* poll, Completion* operation) noexcept
     cdef int64_t failure(self) noexcept
     cdef int release(self) except -1
 

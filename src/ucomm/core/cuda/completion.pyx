@@ -17,8 +17,8 @@ from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys.list cimport detach, insert_before
 from ucomm.core.sys.system cimport load_acquire, store_release
 from ucomm.core.transport.engine cimport (
-    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, PEER_DEVICE_FAILED, Activity, Operation, complete,
-    lock, unlock_after_change)
+    ABANDONED, DEVICE_FAILED, DISAGREED, DONE, PEER_DEVICE_FAILED, Completion, ProgressHook,
+    complete, lock, unlock_after_change)
 from ucomm.core.worker.request cimport Request
 from ucomm.core.worker.request cimport failure as request_failure
 from ucomm.core.worker.worker cimport Worker
@@ -49,13 +49,13 @@ cdef object error_of(str call, int64_t cause, int own_rank):
     return request_failure(call, outcome, rank)
 
 
-cdef bint advance_poll(Activity* activity) noexcept nogil:
+cdef bint advance_poll(ProgressHook* hook) noexcept nogil:
     """Progress hook: complete the operation once its flag is set or the device has faulted."""
-    cdef FlagPoll* poll = <FlagPoll*>activity
+    cdef FlagPoll* poll = <FlagPoll*>hook
     if load_acquire(poll.flag) < poll.value and not load_acquire(&poll.gpu.faulted):
         poll.engine.polls_device = True
         return False
-    detach(&activity.link)
+    detach(&hook.link)
     complete(poll.engine, poll.operation, DONE)
     return True
 
@@ -142,19 +142,19 @@ cdef class GpuCompletion:
             return load_acquire(self.graph_destroyed)
         return self.flag == NULL or load_acquire(self.flag) >= self.value or self.device.gpu.faulted
 
-    cdef void poll(self, FlagPoll* poll, Operation* operation) noexcept:
+    cdef void poll(self, FlagPoll* poll, Completion* operation) noexcept:
         """Have the engine complete ``operation`` when the work ends.
 
         Both structs must outlive it.
         """
         poll.engine, poll.operation, poll.gpu = self.worker.engine, operation, self.device.gpu
         poll.flag, poll.value = self.flag, self.value
-        poll.activity.advance, poll.activity.announce_sleep = advance_poll, NULL
+        poll.hook.advance, poll.hook.announce_sleep = advance_poll, NULL
         lock(poll.engine)
         if self.flag == NULL or self.is_finished():
             complete(poll.engine, operation, DONE)
         else:
-            insert_before(&poll.engine.activities, &poll.activity.link)
+            insert_before(&poll.engine.hooks, &poll.hook.link)
         unlock_after_change(poll.engine)
 
     cdef int64_t failure(self) noexcept:
@@ -201,10 +201,10 @@ cdef GpuCompletion new_completion(Worker worker, Device device, void* stream, in
 cdef class SynchronizeRequest(Request):
     """A request that finishes with one completion, for ``Comm.synchronize``."""
 
-    cdef Operation finishing
+    cdef Completion finishing
     cdef FlagPoll poll
 
-    cdef object settle(self):
+    cdef object finalize(self):
         return None
 
     cdef str describe(self):

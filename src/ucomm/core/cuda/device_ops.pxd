@@ -1,12 +1,11 @@
 from libc.stdint cimport int64_t
 
 from ucomm.core.cuda.driver cimport Gpu
-from ucomm.core.datatype.view cimport Backend, Part, Residence
+from ucomm.core.datatype.view cimport BufferView, DeviceOps, MemInfo
 
 
-cdef void fill_device_ops(Backend* backend) noexcept
-cdef bint wait_until_ready(Residence* residence) noexcept nogil
-cdef void drop_events(Residence* residence) noexcept nogil
-cdef bint enqueue_copy(
-    Gpu* gpu, void* stream, char* packed, bint on_host, const Part* part, int64_t offset,
-    int64_t nbytes, bint packs) noexcept nogil
+cdef void fill_device_ops(DeviceOps* backend) noexcept
+cdef bint wait_until_ready(MemInfo* mem_info) noexcept nogil
+cdef void drop_events(MemInfo* mem_info) noexcept nogil
+cdef bint enqueue_copy(Gpu* gpu, void* stream, char* packed, bint on_host, const BufferView* view,
+                       int64_t offset, int64_t nbytes, bint packs) noexcept nogil

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from ucomm.core.datatype.view cimport Block
+from ucomm.core.datatype.view cimport ScratchBlock
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -98,7 +98,7 @@ cdef struct Gpu:
     pthread_mutex_t bounce_lock
     char* bounce  # pinned host memory for synchronous copies, guarded by `bounce_lock`
     pthread_mutex_t pool_lock
-    Block* free_blocks  # the pool's free list, guarded by `pool_lock`
+    ScratchBlock* free_blocks  # the pool's free list, guarded by `pool_lock`
     int64_t pooled[2]  # bytes that the pool has allocated: on the device, and pinned
     int64_t staged_bytes  # copied between this device and the host so far
 
@@ -120,7 +120,7 @@ cdef DriverApi cuda
 cdef Device device_at(int ordinal)
 cdef int current_ordinal() except -1
 cdef Device device_of_stream(void* stream)
-cdef bint note_failure(int status, const char* call) noexcept nogil
+cdef bint record_failure(int status, const char* call) noexcept nogil
 cdef int require(int status, const char* call) except -1
 cdef bint is_capturing(void* stream) except -1
 cdef void* new_event(void* stream) except NULL
@@ -129,7 +129,7 @@ cdef int order_streams(void* later, void* earlier) except -1
 
 cdef inline bint succeeds(int status, const char* call) noexcept nogil:
     """Return whether a driver call has succeeded. If not, ``latest_failure`` will say why."""
-    return status == 0 or note_failure(status, call)
+    return status == 0 or record_failure(status, call)
 
 
 cdef inline int push(const Gpu* gpu) noexcept nogil:

@@ -86,7 +86,7 @@ cdef object error_for(str name, int status):
     return (MemoryError if status == OUT_OF_MEMORY else TransportError)(f"{name} failed: {reason}")
 
 
-cdef bint note_failure(int status, const char* call) noexcept nogil:
+cdef bint record_failure(int status, const char* call) noexcept nogil:
     """Remember a failed call for ``latest_failure``, and return False."""
     global failed_call, failed_status
     failed_call, failed_status = call, status

@@ -29,7 +29,7 @@ from ucomm.core.cuda.flags cimport (
 from ucomm.core.cuda.ipc cimport IpcOffer, open_offer
 from ucomm.core.cuda.watchdog cimport WatchdogEntry, check_now, start_watching, stop_watching
 from ucomm.core.sys.system cimport compare_and_swap, full_fence, load_acquire, store_release
-from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, absence_of
+from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, departure_of
 
 
 cdef inline void poison(int64_t* flag) noexcept nogil:
@@ -43,7 +43,7 @@ cdef inline bint awaits_signal(const HandoffState* state, const Partner* followe
     return state.in_graph or not is_set(&follower.slot.done, follower.value)
 
 
-cdef void note_failure(HandoffState* state, int64_t failure) noexcept nogil:
+cdef void record_failure(HandoffState* state, int64_t failure) noexcept nogil:
     """On the leader: store the failure code, also in the slots of the followers that still wait."""
     cdef int index
     compare_and_swap(&state.failure, 0, failure)
@@ -57,14 +57,14 @@ cdef void check_leader(WatchdogEntry* watch) noexcept nogil:
     cdef HandoffState* state = <HandoffState*>watch
     cdef Partner* leader = state.partners
     cdef FlagSlot* slot = leader.slot
-    cdef int64_t absence = absence_of(leader.peer)
+    cdef int64_t departure = departure_of(leader.peer)
     if state.gpu.faulted:
         store_release(&slot.owner_faulted, True)
-    if absence == PENDING or (not state.in_graph and is_set(&slot.done, leader.value)):
+    if departure == PENDING or (not state.in_graph and is_set(&slot.done, leader.value)):
         return
     # A graph may outlive a rank that has left. Only a replay then leaves READY set.
-    if not state.in_graph or absence != PEER_LEFT or is_set(&slot.ready, 1):
-        compare_and_swap(&slot.failure, 0, failure_code(absence, leader.rank))
+    if not state.in_graph or departure != PEER_LEFT or is_set(&slot.ready, 1):
+        compare_and_swap(&slot.failure, 0, failure_code(departure, leader.rank))
     poison(&slot.done)
 
 
@@ -79,19 +79,19 @@ cdef void check_followers(WatchdogEntry* watch) noexcept nogil:
     for index in range(state.claimed):
         follower = &state.partners[index]
         outcome = DEVICE_FAILED if load_acquire(&follower.slot.owner_faulted) else (
-            absence_of(follower.peer))
+            departure_of(follower.peer))
         if outcome == PENDING or (
                 not state.in_graph and is_set(&follower.slot.ready, follower.value)):
             continue
         if not state.in_graph or outcome != PEER_LEFT or is_set(&follower.slot.done, 1):
-            note_failure(state, failure_code(outcome, follower.rank))
+            record_failure(state, failure_code(outcome, follower.rank))
         poison(&follower.slot.ready)
 
 
 cdef void fail_followers(HandoffState* state, int64_t failure) noexcept nogil:
     """Fail and release the followers that the leader's stream will never signal."""
     cdef int index
-    note_failure(state, failure)
+    record_failure(state, failure)
     for index in range(state.claimed):
         if awaits_signal(state, &state.partners[index]):
             poison(&state.partners[index].slot.done)
@@ -178,7 +178,7 @@ cdef class Handoff:
 
     cdef void abort(self, int64_t failure) noexcept:
         """Fail the followers after an error in enqueueing, once the enqueued work has drained."""
-        note_failure(&self.state, failure)
+        record_failure(&self.state, failure)
         if not self.state.in_graph and self.state.claimed == self.state.count:
             with nogil:
                 cuda.sync_stream(self.stream)

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.cuda.driver cimport Device, IpcHandle
 from ucomm.core.cuda.launches cimport Strided
-from ucomm.core.datatype.view cimport DeviceAllocation, Part, Residence
+from ucomm.core.datatype.view cimport BufferView, DeviceAllocation, MemInfo
 
 
 # An array in an offer, or a byte range of one.
@@ -32,9 +32,9 @@ cdef class IpcOffer:
     cdef list exports  # encoded IpcExport structs, on the sender
     cdef list mappings  # one for each export, on the receiver
 
-    cdef bint can_offer(self, const Part* part) except -1
-    cdef IpcView* add(self, const Part* part) except NULL
-    cdef IpcView* add_run(self, Residence* residence, char* data, int64_t nbytes) except NULL
+    cdef bint can_offer(self, const BufferView* view) except -1
+    cdef IpcView* add(self, const BufferView* view) except NULL
+    cdef IpcView* add_run(self, MemInfo* mem_info, char* data, int64_t nbytes) except NULL
     cdef bytes encode(self)
     cdef int release(self) except -1
 

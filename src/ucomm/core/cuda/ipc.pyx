@@ -16,7 +16,7 @@ from libc.string cimport memcpy
 from ucomm.core.cuda.driver cimport Device, cuda, enter_context, leave_context
 from ucomm.core.cuda.launches cimport Strided, describe_run, describe_strided
 from ucomm.core.cuda.pointer_info cimport describe_allocation
-from ucomm.core.datatype.view cimport DeviceAllocation, Part, Residence
+from ucomm.core.datatype.view cimport BufferView, DeviceAllocation, MemInfo
 from ucomm.core.sys.system cimport now
 
 from ucomm.core.cuda import housekeeping
@@ -116,20 +116,20 @@ cdef IpcMapping use_mapping(Device device, uint64_t process, const IpcExport* ex
     return mapping
 
 
-cdef bytes export_of(Device device, Residence* residence, const char* pointer):
+cdef bytes export_of(Device device, MemInfo* mem_info, const char* pointer):
     """Return the encoded export of the allocation around ``pointer``; None if it has none."""
     cdef IpcExport export
-    if not residence.shareable:
+    if not mem_info.shareable:
         return None
-    if residence.allocation.identity == 0:
-        describe_allocation(&residence.allocation, pointer)
-    if residence.allocation.nbytes > device.gpu.total_bytes // IDLE_SHARE:
+    if mem_info.allocation.identity == 0:
+        describe_allocation(&mem_info.allocation, pointer)
+    if mem_info.allocation.nbytes > device.gpu.total_bytes // IDLE_SHARE:
         return None  # the cache could not keep it
-    identity = residence.allocation.identity
+    identity = mem_info.allocation.identity
     if identity not in exported:
         if len(exported) >= CACHED_EXPORTS:
             exported.clear()
-        export.allocation = residence.allocation
+        export.allocation = mem_info.allocation
         exported[identity] = None if cuda.ipc_get_handle(
             &export.handle, export.allocation.start) else (<char*>&export)[:sizeof(IpcExport)]
     return exported[identity]
@@ -147,16 +147,16 @@ cdef IpcView* append(IpcOffer offer, int count) except NULL:
     return views + offer.count - count
 
 
-cdef int export_index(IpcOffer offer, Residence* residence, const char* pointer) except -2:
+cdef int export_index(IpcOffer offer, MemInfo* mem_info, const char* pointer) except -2:
     """Return the index of an allocation in the offer's exports, adding it if it is new."""
     if offer.is_local:
         return -1
-    number = offer.indices.get(residence.allocation.identity)
+    number = offer.indices.get(mem_info.allocation.identity)
     if number is None:
-        export = export_of(offer.device, residence, pointer)
+        export = export_of(offer.device, mem_info, pointer)
         if export is None:
             raise BufferError("this device memory cannot be exported")
-        number = offer.indices[residence.allocation.identity] = len(offer.exports)
+        number = offer.indices[mem_info.allocation.identity] = len(offer.exports)
         offer.exports.append(export)
     return number
 
@@ -168,24 +168,24 @@ cdef class IpcOffer:
     def __dealloc__(self):
         PyMem_Free(self.views)
 
-    cdef bint can_offer(self, const Part* part) except -1:
+    cdef bint can_offer(self, const BufferView* view) except -1:
         """Whether ``add`` can take this nonempty array. If not, offer a copy in a pool block."""
         cdef Strided strided
-        cdef Residence* residence = part.residence
-        if residence.mixed or residence.piece_count or not describe_strided(&strided, part):
+        cdef MemInfo* mem_info = view.mem_info
+        if mem_info.mixed or mem_info.piece_count or not describe_strided(&strided, view):
             return False
-        return self.is_local or export_of(self.device, residence, strided.base) is not None
+        return self.is_local or export_of(self.device, mem_info, strided.base) is not None
 
-    cdef IpcView* add(self, const Part* part) except NULL:
+    cdef IpcView* add(self, const BufferView* view) except NULL:
         cdef Strided strided
-        describe_strided(&strided, part)
-        cdef IpcView* view = self.add_run(part.residence, strided.base, part.descriptor.nbytes)
-        view.strided = strided
-        return view
+        describe_strided(&strided, view)
+        cdef IpcView* offered = self.add_run(view.mem_info, strided.base, view.descriptor.nbytes)
+        offered.strided = strided
+        return offered
 
-    cdef IpcView* add_run(self, Residence* residence, char* data, int64_t nbytes) except NULL:
+    cdef IpcView* add_run(self, MemInfo* mem_info, char* data, int64_t nbytes) except NULL:
         """Add a contiguous range. The view that is returned is valid until the next is added."""
-        cdef int allocation = export_index(self, residence, data) if nbytes else -1
+        cdef int allocation = export_index(self, mem_info, data) if nbytes else -1
         cdef IpcView* view = append(self, 1)
         describe_run(&view.strided, data, nbytes)
         view.nbytes, view.allocation = nbytes, allocation

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from ucomm.core.cuda.driver cimport Gpu
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 
 
 cdef extern from "cuda/kernels.h":
@@ -81,10 +81,9 @@ cdef inline void describe_run(Strided* strided, char* base, int64_t nbytes) noex
     strided.base, strided.run_bytes, strided.loop_count = base, nbytes, 0
 
 
-cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil
-cdef bint enqueue_strided_copy(
-    Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset, int64_t nbytes,
-    bint packs) noexcept nogil
+cdef bint describe_strided(Strided* strided, const BufferView* view) noexcept nogil
+cdef bint enqueue_strided_copy(Gpu* gpu, void* stream, char* packed, const BufferView* view,
+                               int64_t offset, int64_t nbytes, bint packs) noexcept nogil
 cdef bint add_run(CopyBatch* batch, char* target, const char* source, int64_t nbytes) noexcept nogil
 cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offset,
                    const Strided* source, int64_t source_offset, int64_t nbytes) noexcept nogil

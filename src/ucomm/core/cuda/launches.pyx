@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ucomm.core.cuda.driver cimport Gpu, cuda, succeeds
-from ucomm.core.datatype.view cimport Part
+from ucomm.core.datatype.view cimport BufferView
 
 
 cdef extern from "kernels/layout.h":
@@ -52,16 +52,16 @@ cdef inline bint launch(
         "cuLaunchKernel")
 
 
-cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil:
+cdef bint describe_strided(Strided* strided, const BufferView* view) noexcept nogil:
     """Describe one array for the kernels. False if its layout is too complex for ``Strided``."""
-    cdef const Tree* tree = <const Tree*>part.layout
+    cdef const Tree* tree = <const Tree*>view.layout
     cdef int index
     if tree == NULL:
-        describe_run(strided, part.data, part.descriptor.nbytes)
+        describe_run(strided, view.data, view.descriptor.nbytes)
         return True
     if tree.block_count or tree.loop_count > UCOMM_MAX_VIEW_LOOPS:
         return False
-    describe_run(strided, part.data + tree.displacement, tree.body_bytes)
+    describe_run(strided, view.data + tree.displacement, tree.body_bytes)
     strided.loop_count = tree.loop_count
     for index in range(tree.loop_count):
         strided.counts[index] = tree.loops[index].count
@@ -69,18 +69,17 @@ cdef bint describe_strided(Strided* strided, const Part* part) noexcept nogil:
     return True
 
 
-cdef bint enqueue_strided_copy(
-        Gpu* gpu, void* stream, char* packed, const Part* part, int64_t offset, int64_t nbytes,
-        bint packs) noexcept nogil:
+cdef bint enqueue_strided_copy(Gpu* gpu, void* stream, char* packed, const BufferView* view,
+                               int64_t offset, int64_t nbytes, bint packs) noexcept nogil:
     """Enqueue the packing or unpacking of a byte range of a strided array.
 
     Its layout must be nested loops around one contiguous run.
     """
-    cdef const Tree* tree = <const Tree*>part.layout
+    cdef const Tree* tree = <const Tree*>view.layout
     cdef GridArguments arguments
     cdef int index
     arguments.packed = packed
-    arguments.base = part.data + tree.displacement
+    arguments.base = view.data + tree.displacement
     arguments.offset = offset
     arguments.nbytes = nbytes
     arguments.run_bytes = tree.body_bytes

@@ -6,7 +6,7 @@ from typing_extensions import disjoint_base
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.cuda.completion import CompletionQueue
 from ucomm.core.worker.request import Request
-from ucomm.core.worker.stream_request import Orderable
+from ucomm.core.worker.stream_request import StreamRequest
 from ucomm.core.worker.worker import Worker
 
 @disjoint_base
@@ -32,7 +32,7 @@ def check_stream(
 @final
 class SendSnapshot:
     def __init__(
-        self, request: Orderable, copy: Buffer, outstanding: CompletionQueue, blocking: bool
+        self, request: StreamRequest, copy: Buffer, outstanding: CompletionQueue, blocking: bool
     ) -> None: ...
-    def finish_with(self, request: Orderable) -> None: ...
+    def finish_with(self, request: StreamRequest) -> None: ...
     def order_before(self, stream: int, _outstanding: CompletionQueue) -> None: ...

@@ -19,22 +19,22 @@ from ucomm.core.cuda.completion cimport (
 from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, Device, Gpu, cuda, device_at, enter_context, is_capturing, leave_context,
-    note_failure, require)
+    record_failure, require)
 from ucomm.core.cuda.flags cimport failure_code
 from ucomm.core.cuda.handoff cimport Handoff, follow, lead
 from ucomm.core.cuda.ipc cimport IpcOffer, IpcView, new_offer
 from ucomm.core.cuda.launches cimport (
     CopyBatch, Strided, add_copy, begin_copies, describe_strided, launch_copies)
-from ucomm.core.cuda.pointer_info cimport Resident
-from ucomm.core.datatype.view cimport Block, Part
+from ucomm.core.cuda.pointer_info cimport DeviceBuffer
+from ucomm.core.datatype.view cimport BufferView, ScratchBlock
 from ucomm.core.p2p.delegation cimport claim_delegation, end_delegation, tell_other_end
 from ucomm.core.p2p.pipeline_state cimport DelegateStarter, Delegation
 from ucomm.core.transport.engine cimport (
-    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Engine, Operation, lock, note_event, unlock,
-    unlock_after_change)
+    DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Completion, Engine, lock, signal_event,
+    unlock, unlock_after_change)
 from ucomm.core.transport.protocol cimport CUDA_FAILED, ENQUEUED, NO_HANDOFF, OFFERED
 from ucomm.core.worker.request cimport NEVER, Request, wait_for
-from ucomm.core.worker.stream_request cimport Orderable
+from ucomm.core.worker.stream_request cimport StreamRequest
 from ucomm.core.worker.worker cimport Worker
 
 import functools
@@ -75,12 +75,12 @@ cdef class DeviceTransfer(Request):
     """One end of a device message, from when the engine delegates it until the GPU has finished."""
 
     cdef Delegation* delegation  # NULL once the transfer has ended
-    cdef Part* part  # the array that is sent or received
+    cdef BufferView* view  # the array that is sent or received
     cdef Device device
     cdef void* stream
     cdef GpuCompletion completion
-    cdef Block* block  # from the pool, if the data is staged
-    cdef Operation step  # completes when the next step can run
+    cdef ScratchBlock* block  # from the pool, if the data is staged
+    cdef Completion step  # completes when the next step can run
     cdef FlagPoll poll
     cdef int awaited  # what that step waits for
     cdef int64_t final_outcome  # the outcome; PENDING has the engine fall back to its own pipeline
@@ -143,7 +143,7 @@ cdef class DeviceTransfer(Request):
         cdef Delegation* delegation = self.delegation
         lock(self.worker.engine)
         cdef Delegation seen = delegation[0]
-        cdef int64_t absence = delegation.transfer.peer.absence
+        cdef int64_t departure = delegation.transfer.peer.departure
         delegation.news, delegation.data = 0, NULL
         unlock(self.worker.engine)
         try:
@@ -151,8 +151,8 @@ cdef class DeviceTransfer(Request):
                 return self.stop(PENDING)
             if seen.news == CUDA_FAILED:
                 return self.stop(PEER_DEVICE_FAILED)
-            if seen.news == 0 or (seen.news == OFFERED and absence != PENDING):
-                return self.stop(absence)
+            if seen.news == 0 or (seen.news == OFFERED and departure != PENDING):
+                return self.stop(departure)
             return self.on_message(seen.news, seen.value, seen.data)
         finally:
             free(seen.data)
@@ -176,21 +176,21 @@ cdef class DeviceTransfer(Request):
         """Take a stream, and make it wait for the array's events. The context must be current."""
         cdef int index
         cdef list idle = idle_streams[self.device]
-        if self.part.residence.failed:
+        if self.view.mem_info.failed:
             raise driver.latest_failure()
         if idle:
             self.stream = <void*><size_t>idle.pop()
         else:
             require(cuda.create_stream(&self.stream, NON_BLOCKING), "cuStreamCreate")
         self.completion.stream = self.stream
-        for index in range(self.part.residence.event_count):
-            require(cuda.wait_for_event(self.stream, self.part.residence.events[index], 0),
+        for index in range(self.view.mem_info.event_count):
+            require(cuda.wait_for_event(self.stream, self.view.mem_info.events[index], 0),
                     "cuStreamWaitEvent")
         return 0
 
     cdef bint take_block(self, int64_t nbytes, bint pinned) noexcept:
         with nogil:
-            self.block = pool.take_block(self.part.residence, nbytes, pinned)
+            self.block = pool.take_block(self.view.mem_info, nbytes, pinned)
         return self.block != NULL
 
     cdef int copy(self, char* packed, int64_t offset, int64_t nbytes, bint packs) except -1:
@@ -199,7 +199,7 @@ cdef class DeviceTransfer(Request):
         cdef bint queued
         with nogil:
             queued = enqueue_copy(
-                self.device.gpu, self.stream, packed, on_host, self.part, offset, nbytes, packs)
+                self.device.gpu, self.stream, packed, on_host, self.view, offset, nbytes, packs)
         return require_enqueued(queued)
 
     # Ending
@@ -208,13 +208,13 @@ cdef class DeviceTransfer(Request):
         """Wait for the end, now that all work is enqueued. Callers' streams can now wait too."""
         cdef Request request = self.whole
         self.final_outcome = DONE
-        if isinstance(request, Orderable):
-            drop_events(self.part.residence)  # or its result would wait for them on the host
-            if not self.part.residence.pooled:
-                self.completion.kept.append(<object>self.part.residence.owner)
-            (<Orderable>request).work = self
+        if isinstance(request, StreamRequest):
+            drop_events(self.view.mem_info)  # or its result would wait for them on the host
+            if not self.view.mem_info.pooled:
+                self.completion.kept.append(<object>self.view.mem_info.owner)
+            (<StreamRequest>request).work = self
             lock(self.worker.engine)
-            note_event(self.worker.engine)
+            signal_event(self.worker.engine)
             unlock_after_change(self.worker.engine)
         return self.await_flag(GPU_COMPLETION)
 
@@ -231,7 +231,7 @@ cdef class DeviceTransfer(Request):
         self.send_control(CUDA_FAILED)
         self.final_outcome = DEVICE_FAILED
         if not isinstance(error, (TransportError, MemoryError)):  # the driver has noted its own
-            note_failure(UNKNOWN, "an interrupted handoff")
+            record_failure(UNKNOWN, "an interrupted handoff")
         with nogil:
             if self.stream != NULL and enter_context(self.device.gpu):
                 cuda.sync_stream(self.stream)
@@ -287,11 +287,11 @@ cdef class UploadTransfer(DeviceTransfer):
     """Copies received host data to the device through a pinned block, without blocking the host."""
 
     cdef int begin(self) except -1:
-        cdef int64_t nbytes = self.part.descriptor.nbytes
+        cdef int64_t nbytes = self.view.descriptor.nbytes
         if not self.take_block(nbytes, True):
             return self.stop(PENDING)
         with nogil:
-            memcpy(self.block.memory, self.delegation.landed, nbytes)
+            memcpy(self.block.memory, self.delegation.completed, nbytes)
         with self.device:
             self.open_stream()
             self.copy(self.block.memory, 0, nbytes, False)
@@ -313,7 +313,7 @@ cdef class FollowerTransfer(DeviceTransfer):
     cdef int begin(self) except -1:
         cdef IpcOffer offer = new_offer(self.device, self.delegation.shares_process)
         cdef bytes message = None
-        self.length = self.part.descriptor.nbytes
+        self.length = self.view.descriptor.nbytes
         with self.device:
             if self.can_offer_array(offer) or self.take_block(
                     min(self.length, STAGED_BYTES), False):
@@ -325,16 +325,16 @@ cdef class FollowerTransfer(DeviceTransfer):
         return self.await_message()
 
     cdef bint can_offer_array(self, IpcOffer offer) except -1:
-        return offer.can_offer(self.part) and (
-            self.part.layout == NULL or kernels_reach_peer(self.delegation))
+        return offer.can_offer(self.view) and (
+            self.view.layout == NULL or kernels_reach_peer(self.delegation))
 
     cdef bytes enqueue_offer(self, IpcOffer offer):
         """Start the next handoff, and return the message for the leader."""
         if self.block == NULL:
-            offer.add(self.part)
+            offer.add(self.view)
         else:
-            self.length = min(self.part.descriptor.nbytes - self.offset, STAGED_BYTES)
-            offer.add_run(&self.block.residence, self.block.memory, self.length)
+            self.length = min(self.view.descriptor.nbytes - self.offset, STAGED_BYTES)
+            offer.add_run(&self.block.mem_info, self.block.memory, self.length)
             if self.delegation.sending:
                 self.copy(self.block.memory, self.offset, self.length, True)
         self.unawaited = follow(
@@ -354,7 +354,7 @@ cdef class FollowerTransfer(DeviceTransfer):
             if not self.delegation.sending:
                 self.copy(self.block.memory, self.offset, self.length, False)
             self.offset += self.length
-            if self.offset < self.part.descriptor.nbytes:
+            if self.offset < self.view.descriptor.nbytes:
                 message = self.enqueue_offer(new_offer(self.device, self.delegation.shares_process))
             else:
                 self.completion.end_at_marker()
@@ -395,7 +395,7 @@ cdef class LeaderTransfer(DeviceTransfer):
         if offer is None:
             return self.stop(PENDING)
         self.send_control(ENQUEUED)
-        if offset + offer.views.nbytes < self.part.descriptor.nbytes:
+        if offset + offer.views.nbytes < self.view.descriptor.nbytes:
             return self.await_message()
         with self.device:
             self.completion.end_at_marker()
@@ -404,10 +404,10 @@ cdef class LeaderTransfer(DeviceTransfer):
     cdef bint can_copy(self, const IpcView* view) noexcept:
         """Whether a kernel or cuMemcpy can copy between this rank's array and the follower's."""
         cdef Strided own
-        cdef bint is_one_array = self.part.residence.piece_count == 0
+        cdef bint is_one_array = self.view.mem_info.piece_count == 0
         if not kernels_reach_peer(self.delegation):
-            return is_one_array and self.part.layout == NULL
-        return view.strided.loop_count == 0 or (is_one_array and describe_strided(&own, self.part))
+            return is_one_array and self.view.layout == NULL
+        return view.strided.loop_count == 0 or (is_one_array and describe_strided(&own, self.view))
 
     cdef int enqueue_handoff(self, Handoff handoff, const IpcView* view, int64_t offset) except -1:
         try:
@@ -429,7 +429,7 @@ cdef class LeaderTransfer(DeviceTransfer):
         cdef const Strided* source = &own if self.delegation.sending else &view.strided
         cdef CopyBatch batch
         cdef bint queued
-        describe_strided(&own, self.part)
+        describe_strided(&own, self.view)
         begin_copies(&batch, self.device.gpu, self.stream)
         with nogil:
             queued = add_copy(&batch, target, 0, source, 0, view.nbytes) and launch_copies(&batch)
@@ -461,16 +461,15 @@ def start_delegates(Worker worker):
 
 cdef int start_transfer(Delegation* delegation) except -1:
     global active_transfers
-    kind = (
-        UploadTransfer if delegation.landed != NULL else LeaderTransfer if delegation.leads
-        else FollowerTransfer)
+    kind = (UploadTransfer if delegation.completed != NULL else LeaderTransfer if delegation.leads
+            else FollowerTransfer)
     cdef DeviceTransfer transfer = kind.__new__(kind)
     cdef Request request = <Request>delegation.transfer.request
-    transfer.delegation, transfer.part = delegation, delegation.transfer.part
+    transfer.delegation, transfer.view = delegation, delegation.transfer.view
     transfer.worker, transfer.whole, transfer.operation = request.worker, request, &transfer.step
-    transfer.rank, transfer.peer_rank = (<Orderable>request).ranks() if isinstance(
-        request, Orderable) else (not delegation.leads, delegation.leads)
-    transfer.device = device_at((<Gpu*>transfer.part.residence.device).ordinal)
+    transfer.rank, transfer.peer_rank = (<StreamRequest>request).ranks() if isinstance(
+        request, StreamRequest) else (not delegation.leads, delegation.leads)
+    transfer.device = device_at((<Gpu*>transfer.view.mem_info.device).ordinal)
     transfer.completion = new_completion(request.worker, transfer.device, NULL, transfer.rank)
     active_transfers += 1
     if not transfer.device.has_flags:
@@ -522,19 +521,20 @@ cdef class SendSnapshot:
     cdef GpuCompletion completion
     cdef FlagPoll poll
 
-    def __init__(self, Orderable request, Buffer copy, CompletionQueue outstanding, bint blocking):
+    def __init__(self, StreamRequest request, Buffer copy, CompletionQueue outstanding,
+                 bint blocking):
         """Track the enqueued ``copy``. Unless ``blocking``, other streams can wait for it too."""
-        cdef Resident resident = copy.resident
+        cdef DeviceBuffer device_buffer = copy.device_buffer
         self.completion = new_completion(
-            request.worker, resident.device, <void*>request.stream, request.ranks()[0])
+            request.worker, device_buffer.device, <void*>request.stream, request.ranks()[0])
         self.completion.kept.append(copy)
-        with resident.device:
+        with device_buffer.device:
             self.completion.end_at_marker()
             if not blocking:
                 self.completion.record_event()
         outstanding.add(self.completion)
 
-    def finish_with(self, Orderable request):
+    def finish_with(self, StreamRequest request):
         """Complete the request when the copy is done. The caller must hold it while pending."""
         request.work = self
         self.completion.poll(&self.poll, request.operation)

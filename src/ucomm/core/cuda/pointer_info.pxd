@@ -2,12 +2,12 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.core.cuda.driver cimport Device
-from ucomm.core.datatype.view cimport Backend, DeviceAllocation, Residence
+from ucomm.core.datatype.view cimport DeviceAllocation, DeviceOps, MemInfo
 
 
 @cython.final
-cdef class Resident:
-    cdef Residence residence
+cdef class DeviceBuffer:
+    cdef MemInfo mem_info
     cdef Device device
     cdef object kept  # the owner of the memory, which must outlive the work on it
     cdef tuple streams  # handles of the streams that may have work queued on it
@@ -25,6 +25,6 @@ cdef class Resident:
 
 
 cdef int describe_allocation(DeviceAllocation* allocation, const char* pointer) except -1
-cdef const Backend* device_backend() noexcept
-cdef Resident locate(exporter, char* low, char* high, tuple streams)
-cdef Resident join(list buffers, int64_t* nbytes)
+cdef const DeviceOps* device_backend() noexcept
+cdef DeviceBuffer locate(exporter, char* low, char* high, tuple streams)
+cdef DeviceBuffer join(list buffers, int64_t* nbytes)

@@ -14,7 +14,8 @@ from ucomm.core.cuda.driver cimport (
     LEGACY_STREAM, Device, Gpu, cuda, current_ordinal, device_at, enter_context, is_capturing,
     leave_context, new_event, require)
 from ucomm.core.cuda.flags cimport this_process
-from ucomm.core.datatype.view cimport MOST_EVENTS, Backend, DeviceAllocation, Part, Residence
+from ucomm.core.datatype.view cimport (
+    MAX_CUDA_EVENTS, BufferView, DeviceAllocation, DeviceOps, MemInfo)
 from ucomm.core.p2p cimport matching
 from ucomm.core.sys.system cimport mix
 from ucomm.core.transport.protocol cimport Origin
@@ -41,25 +42,25 @@ cdef enum:  # values of CUmemorytype
     UNKNOWN = 0
     DEVICE = 2
 
-cdef Backend backend
+cdef DeviceOps backend
 fill_device_ops(&backend)
 backend.release = release
 
 
-cdef const Backend* device_backend() noexcept:
+cdef const DeviceOps* device_backend() noexcept:
     """Return the table of functions through which the engine uses device memory."""
     return &backend
 
 
-cdef void release(Residence* residence) noexcept nogil:
+cdef void release(MemInfo* mem_info) noexcept nogil:
     """Drop the engine's reference to a device array that it allocated for a receive."""
     with gil:
-        Py_DECREF(<object>residence.owner)
+        Py_DECREF(<object>mem_info.owner)
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class Resident:
+cdef class DeviceBuffer:
     """The memory of one device array during one call.
 
     It owns the memory info that the array's buffer views point to, with the CUDA events that the
@@ -67,28 +68,28 @@ cdef class Resident:
     """
 
     def __dealloc__(self):
-        drop_events(&self.residence)
-        free(self.residence.pieces)
+        drop_events(&self.mem_info)
+        free(self.mem_info.pieces)
         if self.is_stream_ordered and self.kept is not None:
             defer_free(self.device, self.kept)
 
     cdef int await_stream(self, Device device, size_t stream) except -1:
         """Record an event on the stream, which the engine will wait for before using the array."""
-        cdef Residence* residence = &self.residence
-        if residence.event_count and self.latest == (device, stream):  # reuse that event
+        cdef MemInfo* mem_info = &self.mem_info
+        if mem_info.event_count and self.latest == (device, stream):  # reuse that event
             with device:
                 return require(cuda.record_event(
-                    residence.events[residence.event_count - 1], <void*>stream), "cuEventRecord")
-        if residence.event_count == MOST_EVENTS:
+                    mem_info.events[mem_info.event_count - 1], <void*>stream), "cuEventRecord")
+        if mem_info.event_count == MAX_CUDA_EVENTS:
             with nogil:
-                wait_until_ready(residence)
+                wait_until_ready(mem_info)
         with device:
             if is_capturing(<void*>stream):
                 raise BufferError(
                     "this call cannot be captured in a CUDA graph; only the collectives of a "
                     "ucomm.Comm can, on device arrays that the host need not read")
-            residence.events[residence.event_count] = new_event(<void*>stream)
-            residence.event_count += 1
+            mem_info.events[mem_info.event_count] = new_event(<void*>stream)
+            mem_info.event_count += 1
             self.latest = device, stream
         return 0
 
@@ -104,7 +105,7 @@ cdef class Resident:
         self.queued = [(self.device, self.streams[0])]
         return self.streams[0]
 
-    def follow(self, Resident other):
+    def follow(self, DeviceBuffer other):
         """Also wait for the copies that ucomm has enqueued into another array."""
         for device, stream in other.queued:
             if not (self.events_deferred and device is self.device and stream in self.streams):
@@ -128,7 +129,7 @@ cdef class Resident:
     def ordinal(self):
         return self.device.gpu.ordinal
 
-    def fold_kernel(self, int op, int dtype, int source_count):
+    def reduce_kernel(self, int op, int dtype, int source_count):
         """Return the handle of a reduction kernel; 0 if only the host can do this reduction."""
         name = reduction.DTYPE_NAMES[dtype]
         if "longdouble" in name or source_count > UCOMM_MAX_SOURCES:
@@ -144,14 +145,14 @@ cdef int describe_allocation(DeviceAllocation* allocation, const char* pointer) 
         cuda.pointer_attributes(3, attributes, values, pointer), "cuPointerGetAttributes")
 
 
-cdef Resident new_resident(Device device):
-    cdef Resident resident = Resident.__new__(Resident)
-    resident.device = device
-    resident.queued = []
-    resident.residence.backend = &backend
-    resident.residence.owner = <void*>resident
-    resident.residence.device = device.gpu
-    return resident
+cdef DeviceBuffer new_device_buffer(Device device):
+    cdef DeviceBuffer device_buffer = DeviceBuffer.__new__(DeviceBuffer)
+    device_buffer.device = device
+    device_buffer.queued = []
+    device_buffer.mem_info.backend = &backend
+    device_buffer.mem_info.owner = <void*>device_buffer
+    device_buffer.mem_info.device = device.gpu
+    return device_buffer
 
 
 cdef int claimed_ordinal(exporter) except -1:
@@ -161,7 +162,7 @@ cdef int claimed_ordinal(exporter) except -1:
     return current_ordinal()
 
 
-cdef Resident locate(exporter, char* low, char* high, tuple streams):
+cdef DeviceBuffer locate(exporter, char* low, char* high, tuple streams):
     """Look up the memory from ``low`` to ``high``, which may be empty, and check its bounds.
 
     ``streams`` may have work queued on it. Their events are recorded now, unless a scope is open,
@@ -191,24 +192,24 @@ cdef Resident locate(exporter, char* low, char* high, tuple streams):
         raise BufferError(
             f"this {type(exporter).__name__} points to memory that the CUDA driver does not know; "
             "has it been freed?")
-    cdef Resident resident = new_resident(
+    cdef DeviceBuffer device_buffer = new_device_buffer(
         device_at(ordinal if ordinary else claimed_ordinal(exporter)))
-    resident.residence.shareable = ordinary and mappable
-    resident.residence.pageable = resident.residence.mixed = kind == UNKNOWN and low < high
-    resident.residence.allocation = DeviceAllocation(identity, start, size)
-    resident.streams = streams
+    device_buffer.mem_info.shareable = ordinary and mappable
+    device_buffer.mem_info.pageable = device_buffer.mem_info.mixed = kind == UNKNOWN and low < high
+    device_buffer.mem_info.allocation = DeviceAllocation(identity, start, size)
+    device_buffer.streams = streams
     if pool != NULL:
-        resident.is_stream_ordered = True
+        device_buffer.is_stream_ordered = True
         free_deferred()
-    resident.events_deferred = True
+    device_buffer.events_deferred = True
     cdef Scope scope = current_scope()
     if scope is None:
-        resident.record_events()
-    elif scope.residents is None:
-        scope.residents = [resident]
+        device_buffer.record_events()
+    elif scope.device_arrays_seen is None:
+        scope.device_arrays_seen = [device_buffer]
     else:
-        scope.residents.append(resident)
-    return resident
+        scope.device_arrays_seen.append(device_buffer)
+    return device_buffer
 
 
 cdef bint is_mapped(char* low, char* high) noexcept:
@@ -222,31 +223,33 @@ cdef bint is_mapped(char* low, char* high) noexcept:
     return readable
 
 
-cdef Resident join(list buffers, int64_t* nbytes):
+cdef DeviceBuffer join(list buffers, int64_t* nbytes):
     """Return the memory of a concatenation of buffers, of which at least one is on a device."""
     cdef Buffer buffer
-    cdef list residents = [buffer.resident for buffer in buffers if buffer.resident is not None]
-    cdef Resident resident = new_resident((<Resident>residents[0]).device)
-    cdef Residence* residence = &resident.residence
+    cdef list device_arrays_seen = [buffer.device_buffer for buffer in buffers
+                                    if buffer.device_buffer is not None]
+    cdef DeviceBuffer device_buffer = new_device_buffer(
+        (<DeviceBuffer>device_arrays_seen[0]).device)
+    cdef MemInfo* mem_info = &device_buffer.mem_info
     cdef Py_ssize_t count = len(buffers)
-    resident.kept = buffers
-    residence.pieces = <Part*>malloc(count * (sizeof(Part) + sizeof(int64_t)))
-    if residence.pieces == NULL:
+    device_buffer.kept = buffers
+    mem_info.pieces = <BufferView*>malloc(count * (sizeof(BufferView) + sizeof(int64_t)))
+    if mem_info.pieces == NULL:
         raise MemoryError()
-    residence.ends = <int64_t*>(residence.pieces + count)
+    mem_info.ends = <int64_t*>(mem_info.pieces + count)
     nbytes[0] = 0
     for buffer in buffers:
-        nbytes[0] += buffer.part.descriptor.nbytes
-        residence.pieces[residence.piece_count] = buffer.part
-        residence.ends[residence.piece_count] = nbytes[0]
-        residence.piece_count += 1
-        if buffer.resident is None:
-            residence.mixed |= buffer.part.layout != NULL
+        nbytes[0] += buffer.view.descriptor.nbytes
+        mem_info.pieces[mem_info.piece_count] = buffer.view
+        mem_info.ends[mem_info.piece_count] = nbytes[0]
+        mem_info.piece_count += 1
+        if buffer.device_buffer is None:
+            mem_info.mixed |= buffer.view.layout != NULL
         else:
-            resident.queued += (<Resident>buffer.resident).queued
-            residence.mixed |= (
-                buffer.part.residence.mixed or buffer.part.residence.device != residence.device)
-    return resident
+            device_buffer.queued += (<DeviceBuffer>buffer.device_buffer).queued
+            mem_info.mixed |= (buffer.view.mem_info.mixed
+                               or buffer.view.mem_info.device != mem_info.device)
+    return device_buffer
 
 
 # Which GPU and process an array is in. The engine sends this with each device message, so that the
@@ -273,9 +276,9 @@ cdef uint64_t hash_of_uuid(int ordinal) noexcept nogil:
     return mix(mix(0, uuid[0]), uuid[1]) | 1
 
 
-cdef void locate_origin(Origin* origin, const Residence* residence) noexcept nogil:
+cdef void locate_origin(Origin* origin, const MemInfo* mem_info) noexcept nogil:
     """Fill in which GPU and process hold an array, for a peer to compare with its own."""
-    cdef int ordinal = (<Gpu*>residence.device).ordinal
+    cdef int ordinal = (<Gpu*>mem_info.device).ordinal
     if ordinal < MAX_DEVICES:
         hashes[ordinal] = hashes[ordinal] or hash_of_uuid(ordinal)
         origin.gpu, origin.process = hashes[ordinal], process

@@ -9,8 +9,8 @@ from libc.stdlib cimport calloc, free
 
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, cuda, enter_context, leave_context,
-    note_failure, pthread_mutex_lock, pthread_mutex_unlock, succeeds)
-from ucomm.core.datatype.view cimport Block, Residence
+    pthread_mutex_lock, pthread_mutex_unlock, record_failure, succeeds)
+from ucomm.core.datatype.view cimport MemInfo, ScratchBlock
 from ucomm.core.ucx.cuda_calls cimport watch_ucx_cuda
 
 cdef enum:
@@ -18,13 +18,13 @@ cdef enum:
     MAX_ON_DEVICE = 536870912
     MAX_PINNED = 134217728
 
-watch_ucx_cuda(note_failure)
+watch_ucx_cuda(record_failure)
 
 
-cdef Block* reuse(Gpu* gpu, int64_t least, int64_t most, bint pinned) noexcept nogil:
+cdef ScratchBlock* reuse(Gpu* gpu, int64_t least, int64_t most, bint pinned) noexcept nogil:
     """Take the smallest free block of ``least`` to ``most`` bytes; NULL if there is none."""
-    cdef Block** place = &gpu.free_blocks
-    cdef Block** best = NULL
+    cdef ScratchBlock** place = &gpu.free_blocks
+    cdef ScratchBlock** best = NULL
     while place[0] != NULL:
         if place[0].pinned == pinned and least <= place[0].size <= most:
             best = place
@@ -32,18 +32,18 @@ cdef Block* reuse(Gpu* gpu, int64_t least, int64_t most, bint pinned) noexcept n
         place = &place[0].next
     if best == NULL:
         return NULL
-    cdef Block* block = best[0]
+    cdef ScratchBlock* block = best[0]
     best[0] = block.next
     return block
 
 
-cdef Block* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
+cdef ScratchBlock* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
     """Allocate a block and its stream; NULL if that fails or would exceed the pool's limit."""
-    cdef Block* block = NULL
+    cdef ScratchBlock* block = NULL
     if gpu.pooled[pinned] + size > (MAX_PINNED if pinned else MAX_ON_DEVICE) or not enter_context(
             gpu):
         return NULL
-    block = <Block*>calloc(1, sizeof(Block))
+    block = <ScratchBlock*>calloc(1, sizeof(ScratchBlock))
     if block != NULL and cuda.create_stream(&block.stream, NON_BLOCKING) == 0:
         if (cuda.allocate_pinned(&block.memory, size, PORTABLE_AND_MAPPED) if pinned
                 else cuda.allocate(&block.memory, size)) == 0:
@@ -59,24 +59,24 @@ cdef Block* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
     return block
 
 
-cdef Block* take_block(Residence* home, int64_t nbytes, bint pinned) noexcept nogil:
+cdef ScratchBlock* take_block(MemInfo* home, int64_t nbytes, bint pinned) noexcept nogil:
     """Take a block of at least ``nbytes`` for the device of ``home``; NULL if none can be had."""
     cdef Gpu* gpu = <Gpu*>home.device
     cdef int64_t size = MIN_BLOCK_BYTES
     while size < nbytes:
         size *= 2
     pthread_mutex_lock(&gpu.pool_lock)
-    cdef Block* block = reuse(gpu, size, 4 * size, pinned)
+    cdef ScratchBlock* block = reuse(gpu, size, 4 * size, pinned)
     if block == NULL:
         block = create(gpu, size, pinned)
     if block == NULL:
         block = reuse(gpu, size, MAX_ON_DEVICE, pinned)
     pthread_mutex_unlock(&gpu.pool_lock)
     if block != NULL:
-        block.residence.backend = home.backend
-        block.residence.device = gpu
-        block.residence.shareable = block.residence.pooled = True
-        block.residence.failed = False
+        block.mem_info.backend = home.backend
+        block.mem_info.device = gpu
+        block.mem_info.shareable = block.mem_info.pooled = True
+        block.mem_info.failed = False
     return block
 
 
@@ -88,9 +88,9 @@ cdef bint drain(void* stream) noexcept nogil:
     return False
 
 
-cdef void give_back(Block* block) noexcept nogil:
+cdef void give_back(ScratchBlock* block) noexcept nogil:
     """Return a block to the pool, after waiting for any work left by a failed operation."""
-    cdef Gpu* gpu = <Gpu*>block.residence.device
+    cdef Gpu* gpu = <Gpu*>block.mem_info.device
     if block.lost:
         return
     if enter_context(gpu):
@@ -102,13 +102,13 @@ cdef void give_back(Block* block) noexcept nogil:
     pthread_mutex_unlock(&gpu.pool_lock)
 
 
-cdef bint is_idle(Block* block) noexcept nogil:
+cdef bint is_idle(ScratchBlock* block) noexcept nogil:
     """Whether the block's stream has finished its work. Also True if it has failed."""
     cdef int status = 0
-    if enter_context(<Gpu*>block.residence.device):
+    if enter_context(<Gpu*>block.mem_info.device):
         status = cuda.query_stream(block.stream)
-        block.residence.failed |= not (status == NOT_READY or succeeds(status, "cuStreamQuery"))
-        block.residence.failed |= not leave_context()
+        block.mem_info.failed |= not (status == NOT_READY or succeeds(status, "cuStreamQuery"))
+        block.mem_info.failed |= not leave_context()
     else:
-        block.residence.failed = True
+        block.mem_info.failed = True
     return status != NOT_READY

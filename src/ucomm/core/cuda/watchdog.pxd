@@ -1,9 +1,9 @@
-from ucomm.core.sys.list cimport Link
+from ucomm.core.sys.list cimport ListNode
 
 
 # A check that the watchdog thread runs. Embed it as the first field of the state to be checked.
 cdef struct WatchdogEntry:
-    Link link
+    ListNode link
     void (*check)(WatchdogEntry* watch) noexcept nogil  # must call neither the driver nor Python
 
 

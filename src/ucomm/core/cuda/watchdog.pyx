@@ -8,7 +8,7 @@ ms, and exits after two seconds without any.
 from posix.unistd cimport usleep
 
 from ucomm.core.cuda.driver cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
-from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty, make_empty
+from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty, make_empty
 from ucomm.core.sys.threads cimport start_native_thread
 
 cdef enum:
@@ -16,7 +16,7 @@ cdef enum:
     IDLE_ROUNDS = 80
 
 cdef pthread_mutex_t mutex
-cdef Link watches  # the registered entries, guarded by `mutex`
+cdef ListNode watches  # the registered entries, guarded by `mutex`
 cdef bint is_running = False
 cdef int idle_rounds = 0
 make_empty(&watches)
@@ -24,7 +24,7 @@ make_empty(&watches)
 
 cdef void* run_watchdog(void* _argument) noexcept nogil:
     global is_running, idle_rounds
-    cdef Link* link
+    cdef ListNode* link
     cdef bint goes_on = True
     while goes_on:
         usleep(INTERVAL_MICROSECONDS)

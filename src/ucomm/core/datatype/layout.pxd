@@ -19,7 +19,7 @@ cdef extern from *:
 
 cdef extern from "kernels/layout_tuner.h":
     # The copy tuner: which way of writing a peer's shared memory is faster; see `pack_for_peer`.
-    ctypedef struct Pace:
+    ctypedef struct CopyTuner:
         int64_t until_trial
         int score
 
@@ -61,9 +61,8 @@ cdef void pack(
 # Pack into shared memory that another core has read before, and will read next. Non-temporal
 # stores are twice as fast if the two cores share no cache, and otherwise half as fast. Ranks and
 # virtual cores move, so a few KiB of every MiB are timed both ways, and the tuner keeps the result.
-cdef void pack_for_peer(
-    Pace* pace, char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
-) noexcept nogil
+cdef void pack_for_peer(CopyTuner* copy_tuner, char* packed, const char* base, const Node* node,
+                        int64_t offset, int64_t nbytes ) noexcept nogil
 
 # Copy with non-temporal stores, which bypass the cache, and then fence.
 cdef void stream_copy(char* target, const char* source, int64_t nbytes) noexcept nogil

@@ -19,7 +19,7 @@ cdef extern from "kernels/layout.h" nogil:
     Node* ucomm_build_loops(int, const int64_t*, const int64_t*, const Node*, int64_t)
     Node* ucomm_build_blocks(int64_t, const int64_t*, const int64_t*, const Node**)
     void ucomm_pack(char*, const char*, const Node*, int64_t, int64_t)
-    void ucomm_pack_for_peer(Pace*, char*, const char*, const Node*, int64_t, int64_t)
+    void ucomm_pack_for_peer(CopyTuner*, char*, const char*, const Node*, int64_t, int64_t)
     void ucomm_unpack(char*, const Node*, int64_t, const char*, int64_t)
     void ucomm_copy_between(char*, const Node*, const char*, const Node*, int64_t)
     char* ucomm_contiguous_run(char*, const Node*, int64_t, int64_t*)
@@ -86,12 +86,12 @@ cdef class Layout:
         bint trial, int64_t origin=0,
     ):
         """Pack as into a peer's shared memory, with the tuner's choice forced; for tests."""
-        cdef Pace pace = Pace(0 if trial else INT64_MAX, 2 if streaming else -1)
+        cdef CopyTuner copy_tuner = CopyTuner(0 if trial else INT64_MAX, 2 if streaming else -1)
         cdef int64_t nbytes = memoryview(packed).nbytes
         check_range(self, offset, nbytes)
         cdef char* target = base_address(run(nbytes), packed, 0, PyBUF_WRITABLE)
         cdef char* base = base_address(self, memory, origin, PyBUF_SIMPLE)
-        pack_for_peer(&pace, target, base, self.node, offset, nbytes)
+        pack_for_peer(&copy_tuner, target, base, self.node, offset, nbytes)
 
     def unpack(self, memory, int64_t offset, bytes packed not None, *, int64_t origin=0):
         """Unpack `packed`, which holds the packed form from `offset` on, into `memory`."""
@@ -150,10 +150,9 @@ cdef void pack(
     ucomm_pack(packed, base, node, offset, nbytes)
 
 
-cdef void pack_for_peer(
-    Pace* pace, char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
-) noexcept nogil:
-    ucomm_pack_for_peer(pace, packed, base, node, offset, nbytes)
+cdef void pack_for_peer(CopyTuner* copy_tuner, char* packed, const char* base, const Node* node,
+                        int64_t offset, int64_t nbytes ) noexcept nogil:
+    ucomm_pack_for_peer(copy_tuner, packed, base, node, offset, nbytes)
 
 
 cdef void stream_copy(char* target, const char* source, int64_t nbytes) noexcept nogil:
@@ -199,12 +198,12 @@ def strided(shape, strides, int64_t itemsize):
     return strided_layout(counts.count, counts.values, steps.values, itemsize)
 
 
-def blocks(displacements, parts):
-    """Return blocks in the order given. Each of `parts` is a layout, or a number of bytes."""
-    check_same_length(dict(displacements=displacements, parts=parts))
+def blocks(displacements, views):
+    """Return blocks in the order given. Each of `views` is a layout, or a number of bytes."""
+    check_same_length(dict(displacements=displacements, views=views))
     cdef Integers places = Integers(displacements)
-    cdef Integers lengths = Integers([0 if isinstance(part, Layout) else part for part in parts])
-    children = [part if isinstance(part, Layout) else None for part in parts]
+    cdef Integers lengths = Integers([0 if isinstance(view, Layout) else view for view in views])
+    children = [view if isinstance(view, Layout) else None for view in views]
     return block_layout(places.count, places.values, lengths.values, children)
 
 
@@ -242,11 +241,11 @@ def subarray(sizes, subsizes, starts, Layout item not None, order="C"):
     check_same_length(dict(sizes=sizes, subsizes=subsizes, starts=starts))
     if order not in ("C", "F"):
         raise ValueError(f"the order must be 'C' or 'F', not {order!r}")
-    cdef Integers whole = Integers(sizes), part = Integers(subsizes), first = Integers(starts)
+    cdef Integers whole = Integers(sizes), view = Integers(subsizes), first = Integers(starts)
     cdef Layout box = item
     cdef object stride = item.extent, displacement = 0
     for axis in reversed(range(whole.count)) if order == "C" else range(whole.count):
-        size, subsize, start = whole[axis], part[axis], first[axis]
+        size, subsize, start = whole[axis], view[axis], first[axis]
         if not 0 <= start <= start + subsize <= size:
             raise ValueError(f"{subsize} items from {start} do not fit axis {axis} of size {size}")
         box = repeat(subsize, stride, box)

@@ -38,7 +38,5 @@ cdef bint op_suits(int op, int dtype) noexcept nogil
 
 # Write ((s0 op s1) op s2)... to `target` and, unless it is NULL, to `mirror`. Either may be
 # exactly one of the sources. `op` must suit `dtype`. Only MEAN uses `divisor`.
-cdef void fold(
-    int op, int dtype, void* target, void* mirror,
-    const void** sources, int source_count, int64_t count, int64_t divisor,
-) noexcept nogil
+cdef void reduce_inputs(int op, int dtype, void* target, void* mirror, const void** sources,
+                        int source_count, int64_t count, int64_t divisor, ) noexcept nogil

@@ -34,10 +34,8 @@ cdef bint op_suits(int op, int dtype) noexcept nogil:
     return ucomm_op_suits(op, dtype)
 
 
-cdef void fold(
-    int op, int dtype, void* target, void* mirror,
-    const void** sources, int source_count, int64_t count, int64_t divisor,
-) noexcept nogil:
+cdef void reduce_inputs(int op, int dtype, void* target, void* mirror, const void** sources,
+                        int source_count, int64_t count, int64_t divisor, ) noexcept nogil:
     ucomm_reduce(op, dtype, target, mirror, sources, source_count, count, divisor)
 
 
@@ -59,7 +57,7 @@ def use_variant(name):
     ucomm_use_variant(position_of(name, variants(), "kernel variant"))
 
 
-def fold_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1):
+def reduce_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1):
     """Reduce equally long contiguous buffers from left to right, into `target` and `mirror`."""
     cdef int op_code = position_of(op, OP_NAMES, "op")
     cdef int dtype_code = position_of(dtype, DTYPE_NAMES, "dtype")
@@ -86,10 +84,8 @@ def fold_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1):
     try:
         for index in range(len(views)):
             addresses[index] = address_of(views[index], nbytes, PyBUF_SIMPLE)
-        fold(
-            op_code, dtype_code, target_address, mirror_address,
-            addresses, len(views), count, divisor,
-        )
+        reduce_inputs(op_code, dtype_code, target_address, mirror_address, addresses, len(views),
+                      count, divisor, )
     finally:
         PyMem_Free(addresses)
 

@@ -16,7 +16,7 @@ from ucomm.core.datatype.layout cimport (
 cdef enum:
     MAX_DESCRIBED_DIMS = 5  # an array with more has a fingerprint, and is pickled
     DESCRIPTOR_HEAD = 16  # the bytes before the shape
-    MOST_EVENTS = 6  # that one memory info holds
+    MAX_CUDA_EVENTS = 6  # that one memory info holds
     UNCACHED_FROM = 16777216  # bytes; an output this large is written with non-temporal stores
     OPAQUE = 255  # the dtype code of anything that has no reduction kernel
 
@@ -60,8 +60,8 @@ cdef struct DeviceAllocation:
     int64_t nbytes
 
 # The memory info of a device buffer: where it is, and what to wait for before touching it.
-cdef struct Residence:
-    const Backend* backend
+cdef struct MemInfo:
+    const DeviceOps* backend
     void* owner  # the Python object that holds this struct
     void* device  # its `Gpu`
     DeviceAllocation allocation  # that it lies in, if it is shareable
@@ -71,50 +71,50 @@ cdef struct Residence:
     bint failed  # a driver call on it has failed, so the data cannot be trusted
     bint pageable  # it is ordinary host memory, but a stream may be using it
     int event_count
-    void* events[MOST_EVENTS]  # CUDA events after the work that the program has queued on it
+    void* events[MAX_CUDA_EVENTS]  # CUDA events after the work that the program has queued on it
     int piece_count  # nonzero if it is a concatenation of several views
     int pieces_ready  # how many of those have no events left
-    Part* pieces
+    BufferView* pieces
     int64_t* ends  # the byte offset at which each piece ends
 
 # A buffer view.
-cdef struct Part:
+cdef struct BufferView:
     Descriptor descriptor
     char* data  # the base address, to which the layout's displacements are added
     const Node* layout  # NULL where the data is contiguous
-    Residence* residence  # NULL for plain host memory
+    MemInfo* mem_info  # NULL for plain host memory
     int peer  # in a collective: the rank that it is sent to or received from
     int position  # of an incoming block: its number among its sender's outgoing ones
     uint8_t takes  # of a receive buffer: TAKES_ANYTHING and so on
-    bint owns_data  # the engine has allocated the memory, and `release_part` frees it
+    bint owns_data  # the engine has allocated the memory, and `release_view` frees it
 
 # A scratch block from a device's pool, with a CUDA stream of its own.
-cdef struct Block:
-    Residence residence
+cdef struct ScratchBlock:
+    MemInfo mem_info
     char* memory
     int64_t size
     bint pinned  # it is pinned host memory, and otherwise device memory
     bint lost  # UCX or a peer may still write to it, so it is never reused
     void* stream
-    Block* next  # in the pool's free list
+    ScratchBlock* next  # in the pool's free list
 
 # The device functions that the engine needs, which `core.cuda` provides. A failure sets `failed` on
 # the buffer that is written, or on the block.
-cdef struct Backend:
-    bint (*is_ready)(Residence*) noexcept nogil  # whether all its events have happened
-    void (*release)(Residence*) noexcept nogil  # frees an array that was received; takes the GIL
+cdef struct DeviceOps:
+    bint (*is_ready)(MemInfo*) noexcept nogil  # whether all its events have happened
+    void (*release)(MemInfo*) noexcept nogil  # frees an array that was received; takes the GIL
     # Wait for both buffers, copy a byte range, and wait for the copy. False if it failed.
-    bint (*move)(Part* target, int64_t, const Part* source, int64_t, int64_t) noexcept nogil
-    Block* (*take_block)(Residence*, int64_t nbytes, bint pinned) noexcept nogil  # or NULL
-    void (*give_back)(Block*) noexcept nogil
+    bint (*move)(BufferView* target, int64_t, const BufferView* source, int64_t,
+                 int64_t) noexcept nogil
+    ScratchBlock* (*take_block)(MemInfo*, int64_t nbytes, bint pinned) noexcept nogil  # or NULL
+    void (*give_back)(ScratchBlock*) noexcept nogil
     # These two enqueue work on the block's stream. The buffers must be ready.
-    void (*start_copy)(
-        Block*, char* packed, const Part*, int64_t offset, int64_t nbytes,
-        bint packs) noexcept nogil
-    void (*start_fold)(
-        Block*, void* kernel, char* target, const void** sources, int source_count, int64_t count,
-        int64_t itemsize, int64_t divisor) noexcept nogil
-    bint (*is_idle)(Block*) noexcept nogil  # whether that work has finished
+    void (*start_copy)(ScratchBlock*, char* packed, const BufferView*, int64_t offset,
+                       int64_t nbytes, bint packs) noexcept nogil
+    void (*start_reduce)(ScratchBlock*, void* kernel, char* target, const void** sources,
+                         int source_count, int64_t count, int64_t itemsize,
+                         int64_t divisor) noexcept nogil
+    bint (*is_idle)(ScratchBlock*) noexcept nogil  # whether that work has finished
 
 
 cdef inline size_t descriptor_size(const Descriptor* descriptor) noexcept nogil:
@@ -144,38 +144,38 @@ cdef inline bint same_descriptor(const Descriptor* first, const Descriptor* seco
     return True
 
 
-cdef inline void describe_bytes(Part* part, char* data, int64_t nbytes) noexcept nogil:
+cdef inline void describe_bytes(BufferView* view, char* data, int64_t nbytes) noexcept nogil:
     """Fill in a view of plain contiguous bytes in host memory."""
-    part.descriptor.form = AS_BYTES
-    part.descriptor.dtype = OPAQUE
-    part.descriptor.ndim = 0
-    part.descriptor.flags = 0
-    part.descriptor.fingerprint = 0
-    part.descriptor.nbytes = nbytes
-    part.data = data
-    part.layout = NULL
-    part.residence = NULL
-    part.takes = TAKES_SAME_SHAPE
-    part.owns_data = False
+    view.descriptor.form = AS_BYTES
+    view.descriptor.dtype = OPAQUE
+    view.descriptor.ndim = 0
+    view.descriptor.flags = 0
+    view.descriptor.fingerprint = 0
+    view.descriptor.nbytes = nbytes
+    view.data = data
+    view.layout = NULL
+    view.mem_info = NULL
+    view.takes = TAKES_SAME_SHAPE
+    view.owns_data = False
 
 
-cdef inline bint fits(const Part* part, const Descriptor* incoming) noexcept nogil:
+cdef inline bint fits(const BufferView* view, const Descriptor* incoming) noexcept nogil:
     """Whether data with this descriptor can be received straight into the view's memory."""
-    cdef const Descriptor* own = &part.descriptor
+    cdef const Descriptor* own = &view.descriptor
     cdef int axis
-    if part.takes == TAKES_BYTES:
+    if view.takes == TAKES_BYTES:
         return incoming.nbytes <= own.nbytes
-    if (part.takes == TAKES_ANYTHING or incoming.form == AS_OBJECT or incoming.dtype != own.dtype
+    if (view.takes == TAKES_ANYTHING or incoming.form == AS_OBJECT or incoming.dtype != own.dtype
             or incoming.fingerprint != own.fingerprint or incoming.nbytes > own.nbytes):
         return False
-    if part.takes == TAKES_PREFIX and own.ndim == 1:
+    if view.takes == TAKES_PREFIX and own.ndim == 1:
         return True
     if incoming.ndim != own.ndim:
         return False
     for axis in range(1, min(<int>own.ndim, <int>MAX_DESCRIBED_DIMS)):
         if incoming.shape[axis] != own.shape[axis]:
             return False
-    if part.takes == TAKES_PREFIX:
+    if view.takes == TAKES_PREFIX:
         return own.ndim == 0 or incoming.shape[0] <= own.shape[0]
     return incoming.nbytes == own.nbytes and (own.ndim == 0 or incoming.shape[0] == own.shape[0])
 
@@ -201,133 +201,133 @@ cdef inline void deallocate(char* memory) noexcept nogil:
         free(memory - memory[-1])
 
 
-cdef inline bint make_room(Part* part, const Descriptor* incoming) noexcept nogil:
+cdef inline bint alloc_recv_buffer(BufferView* view, const Descriptor* incoming) noexcept nogil:
     """Prepare a view to receive data with this descriptor, in new memory if it does not fit.
 
     Returns False if memory has run out.
     """
-    if not fits(part, incoming):
-        part.data = allocate(incoming.nbytes)
-        part.layout = NULL
-        part.residence = NULL
-        part.owns_data = part.data != NULL
-        if not part.owns_data:
+    if not fits(view, incoming):
+        view.data = allocate(incoming.nbytes)
+        view.layout = NULL
+        view.mem_info = NULL
+        view.owns_data = view.data != NULL
+        if not view.owns_data:
             return False
-    copy_descriptor(&part.descriptor, incoming)
+    copy_descriptor(&view.descriptor, incoming)
     return True
 
 
 cdef inline void take_over(
-        Part* part, const Part* array, const Descriptor* incoming) noexcept nogil:
-    """As ``make_room``, but the view takes ownership of a new device array."""
-    copy_descriptor(&part.descriptor, incoming)
-    part.data = array.data
-    part.layout = NULL
-    part.residence = array.residence
-    part.owns_data = True
+        BufferView* view, const BufferView* array, const Descriptor* incoming) noexcept nogil:
+    """As ``alloc_recv_buffer``, but the view takes ownership of a new device array."""
+    copy_descriptor(&view.descriptor, incoming)
+    view.data = array.data
+    view.layout = NULL
+    view.mem_info = array.mem_info
+    view.owns_data = True
 
 
-cdef inline void release_part(Part* part) noexcept nogil:
+cdef inline void release_view(BufferView* view) noexcept nogil:
     """Free the memory that a view owns, if any.
 
     Device memory takes the GIL to free, so then the caller must not hold the engine's lock.
     """
-    if part.owns_data:
-        part.owns_data = False
-        if part.residence == NULL:
-            deallocate(part.data)
+    if view.owns_data:
+        view.owns_data = False
+        if view.mem_info == NULL:
+            deallocate(view.data)
         else:
-            part.residence.backend.release(part.residence)
-            part.residence = NULL
+            view.mem_info.backend.release(view.mem_info)
+            view.mem_info = NULL
 
 
-cdef inline bint is_plain_run(const Part* part) noexcept nogil:
+cdef inline bint is_plain_run(const BufferView* view) noexcept nogil:
     """Whether the data is contiguous and in host memory."""
-    return part.layout == NULL and part.residence == NULL
+    return view.layout == NULL and view.mem_info == NULL
 
 
-cdef inline bint is_shareable_run(const Part* part) noexcept nogil:
+cdef inline bint is_shareable_run(const BufferView* view) noexcept nogil:
     """Whether the data is contiguous, and in device memory that CUDA IPC can map."""
-    return part.layout == NULL and part.residence != NULL and part.residence.shareable
+    return view.layout == NULL and view.mem_info != NULL and view.mem_info.shareable
 
 
-cdef inline bint has_device_data(const Part* part) noexcept nogil:
-    return part.residence != NULL and part.descriptor.nbytes > 0
+cdef inline bint has_device_data(const BufferView* view) noexcept nogil:
+    return view.mem_info != NULL and view.descriptor.nbytes > 0
 
 
-cdef inline bint download_part(
-        char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
-    """As ``read_part``, for a device buffer. False if the copy has failed."""
-    cdef Part target
+cdef inline bint download_view(
+        char* packed, const BufferView* view, int64_t offset, int64_t nbytes) noexcept nogil:
+    """As ``pack_view``, for a device buffer. False if the copy has failed."""
+    cdef BufferView target
     describe_bytes(&target, packed, nbytes)
-    return part.residence.backend.move(&target, 0, part, offset, nbytes)
+    return view.mem_info.backend.move(&target, 0, view, offset, nbytes)
 
 
-cdef inline void upload_part(
-        Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
+cdef inline void upload_view(
+        BufferView* view, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
     """Copy packed host bytes into a byte range of a device buffer, and wait for that."""
-    cdef Part source
+    cdef BufferView source
     describe_bytes(&source, <char*>packed, nbytes)
-    part.residence.backend.move(part, offset, &source, 0, nbytes)
+    view.mem_info.backend.move(view, offset, &source, 0, nbytes)
 
 
-cdef inline void read_part(
-        char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
+cdef inline void pack_view(
+        char* packed, const BufferView* view, int64_t offset, int64_t nbytes) noexcept nogil:
     """Pack a byte range of a host buffer.
 
-    A device buffer needs ``download_part``, whose failure the caller must check before it sends.
+    A device buffer needs ``download_view``, whose failure the caller must check before it sends.
     """
-    if part.layout != NULL or nbytes >= LONG_COPY_BYTES:
-        pack(packed, part.data, part.layout, offset, nbytes)
+    if view.layout != NULL or nbytes >= LONG_COPY_BYTES:
+        pack(packed, view.data, view.layout, offset, nbytes)
     elif nbytes:
-        memcpy(packed, part.data + offset, nbytes)
+        memcpy(packed, view.data + offset, nbytes)
 
 
-cdef inline void write_part(
-        Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
+cdef inline void unpack_view(BufferView* view, int64_t offset, const char* packed,
+                             int64_t nbytes) noexcept nogil:
     """Unpack bytes into a byte range of a host or device buffer."""
-    if part.residence != NULL:
-        upload_part(part, offset, packed, nbytes)
-    elif part.layout != NULL or nbytes >= LONG_COPY_BYTES:
-        unpack(part.data, part.layout, offset, packed, nbytes)
+    if view.mem_info != NULL:
+        upload_view(view, offset, packed, nbytes)
+    elif view.layout != NULL or nbytes >= LONG_COPY_BYTES:
+        unpack(view.data, view.layout, offset, packed, nbytes)
     elif nbytes:
-        memcpy(part.data + offset, packed, nbytes)
+        memcpy(view.data + offset, packed, nbytes)
 
 
 cdef inline void write_piece(
-        Part* part, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
-    """As ``write_part``, for one fragment of a message.
+        BufferView* view, int64_t offset, const char* packed, int64_t nbytes) noexcept nogil:
+    """As ``unpack_view``, for one fragment of a message.
 
     If the whole buffer is too large for the cache, the fragment bypasses it.
     """
     cdef int64_t length = 0
     cdef char* run = NULL
-    if part.descriptor.nbytes >= UNCACHED_FROM and part.residence == NULL:
-        run = contiguous_run(part.data, part.layout, offset, &length)
+    if view.descriptor.nbytes >= UNCACHED_FROM and view.mem_info == NULL:
+        run = contiguous_run(view.data, view.layout, offset, &length)
     if length >= nbytes >= LONG_COPY_BYTES:
         stream_copy(run, packed, nbytes)
     else:
-        write_part(part, offset, packed, nbytes)
+        unpack_view(view, offset, packed, nbytes)
 
 
-cdef inline char* first_byte(const Part* part) noexcept nogil:
+cdef inline char* first_byte(const BufferView* view) noexcept nogil:
     """Return the address of the first byte in packed order."""
     cdef int64_t length
-    return part.data if part.layout == NULL else contiguous_run(part.data, part.layout, 0, &length)
+    return view.data if view.layout == NULL else contiguous_run(view.data, view.layout, 0, &length)
 
 
-cdef inline bint copy_part(Part* target, const Part* source) noexcept nogil:
+cdef inline bint copy_data(BufferView* target, const BufferView* source) noexcept nogil:
     """Copy all of ``source`` into a buffer that is large enough. False if a device has failed.
 
     Views that start at the same address are taken to be the same memory, and nothing is copied.
     """
-    cdef Residence* residence = target.residence if source.residence == NULL else source.residence
+    cdef MemInfo* mem_info = target.mem_info if source.mem_info == NULL else source.mem_info
     if first_byte(target) == first_byte(source):
         return True
-    if residence != NULL:
-        return residence.backend.move(target, 0, source, 0, source.descriptor.nbytes)
+    if mem_info != NULL:
+        return mem_info.backend.move(target, 0, source, 0, source.descriptor.nbytes)
     if source.layout == NULL:
-        write_part(target, 0, source.data, source.descriptor.nbytes)
+        unpack_view(target, 0, source.data, source.descriptor.nbytes)
     else:
         copy_between(
             target.data, target.layout, source.data, source.layout, source.descriptor.nbytes)

@@ -11,8 +11,9 @@ from libc.stdlib cimport free, malloc
 from posix.unistd cimport _exit
 from posix.wait cimport WEXITSTATUS, WIFEXITED, WNOHANG, WTERMSIG, waitpid
 
-from ucomm.core.fault.peer_monitor cimport announce_parting, cut_lifelines, disown_lifelines
-from ucomm.core.fault.store_events cimport cut_store_line, disown_store_line
+from ucomm.core.fault.peer_monitor cimport (
+    announce_finalizing, close_peer_sockets, disown_peer_sockets)
+from ucomm.core.fault.store_events cimport close_store_socket, disown_store_socket
 from ucomm.core.p2p.connection cimport announce_abort, begin_leaving, has_left
 from ucomm.core.p2p.delegation cimport abandon_delegations
 from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_streams
@@ -23,7 +24,7 @@ from ucomm.core.sys.list cimport detach, is_empty, make_empty
 from ucomm.core.sys.system cimport now
 from ucomm.core.transport.endpoint cimport disconnect
 from ucomm.core.transport.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
-from ucomm.core.transport.fifo_repair cimport disown_echoes, stop_echoes
+from ucomm.core.transport.fifo_repair cimport close_quiesce_listener, stop_quiesce_thread
 from ucomm.core.transport.mem_handles cimport release_handles
 from ucomm.core.ucx cimport ucp
 
@@ -60,27 +61,27 @@ cdef void in_forked_child() noexcept nogil:
     while engine != NULL:
         # The shared memory and sockets behind these are still the parent's.
         engine.worker = NULL
-        engine.inherited = engine.leaving = engine.helper_stopping = True
+        engine.inherited = engine.leaving = engine.progress_thread_stopping = True
         engine.locked = engine.contenders = 0
-        disown_echoes(engine)
-        disown_lifelines(engine)
-        disown_store_line(engine)
+        close_quiesce_listener(engine)
+        disown_peer_sockets(engine)
+        disown_store_socket(engine)
         engine = engine.older
 
 
 cdef void destroy(Engine* engine) noexcept nogil:
     """Release the engine's UCX resources, once nothing is in flight."""
     cdef Mapping* mapping
-    cdef int slot
+    cdef int peer_index
     while not is_empty(&engine.mappings):
         mapping = <Mapping*>engine.mappings.next
         mapping.release(mapping)
     # Announce the normal exit first, or a peer that is just connecting would see a failure.
-    cut_lifelines(engine)
-    cut_store_line(engine)
+    close_peer_sockets(engine)
+    close_store_socket(engine)
     if engine.worker != NULL:
-        for slot in range(engine.peer_count):
-            disconnect(engine.peers[slot])
+        for peer_index in range(engine.peer_count):
+            disconnect(engine.peers[peer_index])
         while engine.closing:
             ucp.ucp_worker_progress(engine.worker)
         ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
@@ -88,7 +89,7 @@ cdef void destroy(Engine* engine) noexcept nogil:
         engine.worker = NULL
     remove_records(engine)
     release_handles(engine)
-    stop_echoes(engine)
+    stop_quiesce_thread(engine)
     if engine.strided:
         ucp.ucp_dt_destroy(engine.strided)
     if engine.context != NULL:
@@ -97,16 +98,16 @@ cdef void destroy(Engine* engine) noexcept nogil:
 
 cdef void abandon_peers(Engine* engine) noexcept nogil:
     """Disconnect from all peers. Without the store, nothing would say that a host is gone."""
-    cdef int slot
+    cdef int peer_index
     engine.giving_up = True
-    for slot in range(engine.peer_count):
-        disconnect(engine.peers[slot])
+    for peer_index in range(engine.peer_count):
+        disconnect(engine.peers[peer_index])
 
 
-cdef void begin_parting(Engine* engine) noexcept nogil:
-    if not engine.parting:
-        engine.parting = True
-        engine.parting_since = now()
+cdef void begin_finalizing(Engine* engine) noexcept nogil:
+    if not engine.finalizing:
+        engine.finalizing = True
+        engine.finalizing_since = now()
 
 
 cdef bint try_leaving(Engine* engine, double timeout) noexcept nogil:
@@ -116,17 +117,17 @@ cdef bint try_leaving(Engine* engine, double timeout) noexcept nogil:
     cdef Wait state = Wait(&engine.events, engine.events, now() + timeout, 0, False)
     while not is_empty(&engine.finished):
         detach(engine.finished.next)  # the process is ending, and nobody will collect them
-    begin_parting(engine)
+    begin_finalizing(engine)
     if engine.worker != NULL:
         abandon_delegations(engine)
         refuse_unwanted_streams(engine)
     if engine.worker != NULL and engine.store_lost and (
-            now() - engine.parting_since > engine.failure_seconds):
+            now() - engine.finalizing_since > engine.failure_seconds):
         abandon_peers(engine)
-    if engine.worker != NULL and (is_empty(&engine.activities) or engine.giving_up):
+    if engine.worker != NULL and (is_empty(&engine.hooks) or engine.giving_up):
         if not engine.leaving:
             begin_leaving(engine)
-            announce_parting(engine)
+            announce_finalizing(engine)
         if has_left(engine):
             destroy(engine)
     cdef bint gone = engine.worker == NULL
@@ -140,7 +141,7 @@ cdef void leave(Engine* engine) noexcept nogil:
     """Disconnect in good order, and destroy the engine."""
     cdef DelegateStarter* starter = <DelegateStarter*>engine.handoffs
     lock(engine)
-    begin_parting(engine)  # so no more pipelines are delegated
+    begin_finalizing(engine)  # so no more pipelines are delegated
     cdef bint has_delegates = engine.worker != NULL and starter.claimed
     unlock_after_change(engine)
     if has_delegates:
@@ -164,14 +165,14 @@ cdef void stop_using_ucx(Engine* engine) noexcept nogil:
     Destroying it would wait for peers, which a failed rank must not.
     """
     cdef size_t index
-    cdef int slot
+    cdef int peer_index
     lock(engine)
     if engine.worker != NULL:
         engine.worker = NULL
-        engine.leaving = engine.helper_stopping = True
-        for slot in range(engine.peer_count):
-            engine.peers[slot].endpoint = NULL
-            engine.peers[slot].broken = True
+        engine.leaving = engine.progress_thread_stopping = True
+        for peer_index in range(engine.peer_count):
+            engine.peers[peer_index].endpoint = NULL
+            engine.peers[peer_index].broken = True
         for index in range(engine.unexpected.width):  # receiving one might call UCX
             make_empty(&engine.unexpected.buckets[index])
         engine.unexpected.count = 0

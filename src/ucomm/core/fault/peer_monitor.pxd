@@ -4,7 +4,7 @@ from ucomm.core.transport.engine cimport Engine
 
 
 cdef int monitor_peers(Engine* engine, int listener, dict sockets) except -1
-cdef void announce_parting(Engine* engine) noexcept nogil
-cdef void cut_lifelines(Engine* engine) noexcept nogil
-cdef void disown_lifelines(Engine* engine) noexcept nogil
-cdef void handle_peer_exit(Engine* engine, int slot, int64_t absence) noexcept nogil
+cdef void announce_finalizing(Engine* engine) noexcept nogil
+cdef void close_peer_sockets(Engine* engine) noexcept nogil
+cdef void disown_peer_sockets(Engine* engine) noexcept nogil
+cdef void handle_peer_exit(Engine* engine, int peer_index, int64_t departure) noexcept nogil

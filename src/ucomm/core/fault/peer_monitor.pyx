@@ -16,7 +16,7 @@ from ucomm.core.sys.sockets cimport (
 from ucomm.core.sys.system cimport (
     POLLIN, compare_and_swap, load_acquire, pollfd, ppoll, sched_yield, store_release, timespec)
 from ucomm.core.sys.threads cimport start_native_thread
-from ucomm.core.transport.endpoint cimport disconnect, mark_absent, orphan_posts
+from ucomm.core.transport.endpoint cimport disconnect, orphan_ucx_requests, set_peer_state
 from ucomm.core.transport.engine cimport (
     PEER_FAILED, PEER_LEFT, Engine, Peer, lock, unlock, unlock_after_change)
 from ucomm.core.transport.fifo_repair cimport has_gaps, repair_fifos, signal_fifos
@@ -41,14 +41,14 @@ cdef enum:  # the states of the monitor thread's lock-free access to a Peer
 # The argument of the thread that repairs the FIFOs after a peer has failed.
 cdef struct PeerFailure:
     Engine* engine
-    int slot  # the peer's index
-    int64_t absence  # the state that it is to get
+    int peer_index  # the peer's index
+    int64_t departure  # the state that it is to get
 
 # The peer at the other end of one socket.
 cdef struct WatchedPeer:
     Peer* peer
     int64_t access  # ALLOWED, WRITING or ENDED
-    int slot
+    int peer_index
     bint finalizing  # it has said that it is finalizing
 
 # The sockets that one monitor thread polls: those of this host, or those to one other job. The
@@ -78,72 +78,73 @@ cdef int monitor_peers(Engine* engine, int listener, dict sockets) except -1:
         raise MemoryError()
     monitor[0] = PeerSockets(
         NULL, engine, listener, listener < 0, count, fds, <WatchedPeer*>(fds + count))
-    for index, (slot, connection) in enumerate(sockets.items()):
-        monitor.peers[index].peer, monitor.peers[index].slot = engine.peers[<int>slot], slot
+    for index, (peer_index, connection) in enumerate(sockets.items()):
+        monitor.peers[
+            index].peer, monitor.peers[index].peer_index = engine.peers[<int>peer_index], peer_index
         fds[index] = pollfd(connection, POLLIN, 0)
     lock(engine)
-    monitor.older = <PeerSockets*>engine.lifelines
-    engine.lifelines = monitor
+    monitor.older = <PeerSockets*>engine.peer_sockets
+    engine.peer_sockets = monitor
     unlock(engine)
     start_native_thread(run_monitor, monitor)
     return 0
 
 
-cdef bint may_share_memory(Engine* engine, int slot) noexcept nogil:
+cdef bint may_share_memory(Engine* engine, int peer_index) noexcept nogil:
     """Whether a peer may have written to our FIFOs: it uses shared memory, or we cannot tell."""
     lock(engine)
-    cdef Peer* peer = NULL if engine.worker == NULL else engine.peers[slot]
+    cdef Peer* peer = NULL if engine.worker == NULL else engine.peers[peer_index]
     cdef bint may = peer != NULL and (peer.shares_memory or peer.transport[0] == 0)
     unlock(engine)
     return may
 
 
-cdef void handle_peer_exit(Engine* engine, int slot, int64_t absence) noexcept nogil:
+cdef void handle_peer_exit(Engine* engine, int peer_index, int64_t departure) noexcept nogil:
     """Handle a peer's leaving or failure, repairing our FIFOs first if it died in mid-write.
 
     A repair waits for ranks that are paused, so it gets a thread, and the caller can go on
     monitoring.
     """
     cdef PeerFailure* failure
-    if absence != PEER_LEFT and may_share_memory(engine, slot) and has_gaps(engine):
+    if departure != PEER_LEFT and may_share_memory(engine, peer_index) and has_gaps(engine):
         failure = <PeerFailure*>malloc(sizeof(PeerFailure))
         if failure != NULL:
-            failure[0] = PeerFailure(engine, slot, absence)
+            failure[0] = PeerFailure(engine, peer_index, departure)
             if start_native_thread(repair_and_disconnect, failure):
                 return
             free(failure)
         repair_fifos(engine)
-    drain_and_disconnect(engine, slot, absence)
+    drain_and_disconnect(engine, peer_index, departure)
 
 
 cdef void* repair_and_disconnect(void* argument) noexcept nogil:
     cdef PeerFailure* failure = <PeerFailure*>argument
     repair_fifos(failure.engine)
-    drain_and_disconnect(failure.engine, failure.slot, failure.absence)
+    drain_and_disconnect(failure.engine, failure.peer_index, failure.departure)
     free(failure)
     return NULL
 
 
-cdef void drain_and_disconnect(Engine* engine, int slot, int64_t absence) noexcept nogil:
+cdef void drain_and_disconnect(Engine* engine, int peer_index, int64_t departure) noexcept nogil:
     """Receive what the peer had sent, then set its state, disconnect, and fail its transfers."""
     cdef Peer* peer
     cdef int _
-    if absence != PEER_LEFT:
+    if departure != PEER_LEFT:
         signal_fifos(engine)
     for _ in range(DRAINING_ROUNDS):  # what it sent is still delivered
         if not drive(engine):
             break
     lock(engine)
     if engine.worker != NULL:
-        peer = engine.peers[slot]
-        mark_absent(peer, absence)
+        peer = engine.peers[peer_index]
+        set_peer_state(peer, departure)
         disconnect(peer)
-        orphan_posts(peer)
+        orphan_ucx_requests(peer)
     unlock_after_change(engine)
     drive(engine)
 
 
-cdef void note_lost(WatchedPeer* watched) noexcept nogil:
+cdef void record_lost(WatchedPeer* watched) noexcept nogil:
     """Flag a peer as failed without taking the engine's lock.
 
     The lock's holder may be blocked in CUDA, on a stream that waits for this very peer.
@@ -169,10 +170,9 @@ cdef void read_socket(PeerSockets* monitor, int index) noexcept nogil:
         monitor.peers[index].finalizing = True
         return
     if message != DISCONNECT:
-        note_lost(&monitor.peers[index])
-    handle_peer_exit(
-        monitor.engine, monitor.peers[index].slot,
-        PEER_LEFT if message == DISCONNECT else PEER_FAILED)
+        record_lost(&monitor.peers[index])
+    handle_peer_exit(monitor.engine, monitor.peers[index].peer_index, PEER_LEFT
+                     if message == DISCONNECT else PEER_FAILED)
     lock(monitor.engine)
     monitor.sockets[index].fd = -1
     close(connection)
@@ -207,7 +207,7 @@ cdef void* run_monitor(void* argument) noexcept nogil:
 cdef void retire(PeerSockets* monitor) noexcept nogil:
     """Free what the monitor thread used, as it ends."""
     cdef Engine* engine = monitor.engine
-    cdef PeerSockets** place = <PeerSockets**>&engine.lifelines
+    cdef PeerSockets** place = <PeerSockets**>&engine.peer_sockets
     lock(engine)
     monitor.count = 0
     free(monitor.sockets)
@@ -223,12 +223,12 @@ cdef void send_byte(int connection, char message) noexcept nogil:
     send(connection, &message, 1, MSG_NOSIGNAL | MSG_DONTWAIT)
 
 
-cdef void announce_parting(Engine* engine) noexcept nogil:
+cdef void announce_finalizing(Engine* engine) noexcept nogil:
     """Tell the ranks of other jobs that this one is finalizing.
 
     Their monitor threads then make progress, since their programs might make no call for hours.
     """
-    cdef PeerSockets* monitor = <PeerSockets*>engine.lifelines
+    cdef PeerSockets* monitor = <PeerSockets*>engine.peer_sockets
     cdef int index
     while monitor != NULL:
         for index in range(monitor.count if monitor.shared else 0):
@@ -236,9 +236,9 @@ cdef void announce_parting(Engine* engine) noexcept nogil:
         monitor = monitor.older
 
 
-cdef void cut_lifelines(Engine* engine) noexcept nogil:
+cdef void close_peer_sockets(Engine* engine) noexcept nogil:
     """Tell the peers that this rank has left normally, and let its monitor threads end."""
-    cdef PeerSockets* monitor = <PeerSockets*>engine.lifelines
+    cdef PeerSockets* monitor = <PeerSockets*>engine.peer_sockets
     cdef int index
     while monitor != NULL:
         if monitor.listener >= 0:
@@ -263,13 +263,13 @@ cdef void answer_backlog(int listener) noexcept nogil:
     close(listener)
 
 
-cdef void disown_lifelines(Engine* engine) noexcept nogil:
+cdef void disown_peer_sockets(Engine* engine) noexcept nogil:
     """Close the sockets in a forked child, which would otherwise hide its parent's death."""
-    cdef PeerSockets* monitor = <PeerSockets*>engine.lifelines
+    cdef PeerSockets* monitor = <PeerSockets*>engine.peer_sockets
     cdef int index
     while monitor != NULL:
         close(monitor.listener)
         for index in range(monitor.count if monitor.shared else 0):
             close(monitor.sockets[index].fd)
         monitor = monitor.older
-    engine.lifelines = NULL
+    engine.peer_sockets = NULL

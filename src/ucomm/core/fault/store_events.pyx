@@ -38,20 +38,20 @@ cdef const char* DISCONNECT = b"\0\0\0\1\x0a"  # the store's message for a rank 
 
 cdef void monitor_store(Engine* engine, int connection) noexcept nogil:
     """Take over the connection, and start the thread that reads it."""
-    engine.store_line = connection
+    engine.store_socket = connection
     start_native_thread(read_events, engine)
 
 
 cdef void ask_for_dump(Engine* engine, int rank) noexcept nogil:
     """Wake the watchdog thread to print the rank's state; say why if it cannot run."""
-    cdef pollfd connection = pollfd(engine.store_line, POLLIN, 0)
+    cdef pollfd connection = pollfd(engine.store_socket, POLLIN, 0)
     cdef timespec timeout = timespec(1, 0)
     lock(engine)
     engine.dump_wanted = True
     if engine.worker != NULL:
         eventfd_write(engine.watcher_fd, 1)
     unlock(engine)
-    if engine.parting:
+    if engine.finalizing:
         dprintf(2, "ucomm: rank %d has finished, and waits for its last transfers\n", rank)
     elif ppoll(&connection, 1, &timeout, NULL) == 0 and engine.dump_wanted:
         dprintf(2, "ucomm: rank %d is in a call that holds the GIL; its stack will follow\n", rank)
@@ -75,25 +75,25 @@ cdef void* read_events(void* argument) noexcept nogil:
     """Thread body: handle events until the connection closes, and then mark the store as lost."""
     cdef Engine* engine = <Engine*>argument
     cdef StoreEvent event
-    while recv(engine.store_line, &event, sizeof(event), MSG_WAITALL) == sizeof(event):
+    while recv(engine.store_socket, &event, sizeof(event), MSG_WAITALL) == sizeof(event):
         handle_event(engine, &event)
     lock(engine)
-    close(engine.store_line)
-    engine.store_line = -1
+    close(engine.store_socket)
+    engine.store_socket = -1
     engine.store_lost = True
     unlock_after_change(engine)
     return NULL
 
 
-cdef void cut_store_line(Engine* engine) noexcept nogil:
+cdef void close_store_socket(Engine* engine) noexcept nogil:
     """Tell the store that this rank has left normally, and let the thread end."""
-    if engine.store_line >= 0:
-        send(engine.store_line, DISCONNECT, 5, MSG_NOSIGNAL | MSG_DONTWAIT)
-        shutdown(engine.store_line, SHUT_RDWR)
+    if engine.store_socket >= 0:
+        send(engine.store_socket, DISCONNECT, 5, MSG_NOSIGNAL | MSG_DONTWAIT)
+        shutdown(engine.store_socket, SHUT_RDWR)
 
 
-cdef void disown_store_line(Engine* engine) noexcept nogil:
+cdef void disown_store_socket(Engine* engine) noexcept nogil:
     """Close the connection in a forked child, which would otherwise hide its parent's death."""
-    if engine.store_line >= 0:
-        close(engine.store_line)
-        engine.store_line = -1
+    if engine.store_socket >= 0:
+        close(engine.store_socket)
+        engine.store_socket = -1

@@ -2,13 +2,13 @@ from ucomm.core.sys.list cimport Entry
 from ucomm.core.transport.engine cimport Engine, Peer
 
 
-cdef struct Listener:  # gets the notices sent to one context
+cdef struct ControlHandler:  # gets the notices sent to one context
     Entry entry
     void (*notify)(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil
 
 
 cdef int install_control_handler(Engine* engine) except -1
-cdef void tend_peers(Engine* engine) noexcept nogil
+cdef void serve_deferred_peers(Engine* engine) noexcept nogil
 cdef void begin_leaving(Engine* engine) noexcept nogil
 cdef bint has_left(Engine* engine) noexcept nogil
 cdef void announce_abort(Engine* engine) noexcept nogil

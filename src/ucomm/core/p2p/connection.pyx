@@ -13,38 +13,39 @@ from ucomm.core.p2p.matching cimport (
     discard_unexpected, drop_closed, drop_half_received, end_receives)
 from ucomm.core.sys.list cimport Entry, Key, detach, find_entry, is_empty
 from ucomm.core.transport.endpoint cimport (
-    connect_back, disconnect, mark_absent, mark_broken, post_control, reject, sender_of,
-    set_handler)
+    connect_back, disconnect, mark_broken, post_control, reject, sender_of, set_handler,
+    set_peer_state)
 from ucomm.core.transport.engine cimport (
-    CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, add_chore, note_event)
+    CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, defer_peer_work,
+    signal_event)
 from ucomm.core.transport.protocol cimport (
-    ABORTING, CLOSED, CONTROL, CREDIT, DISCARDING, EAGER_CREDIT, GREETING, LEAVING, MAX_HEADER,
-    NOTICE, PREFACE, Control, checksum)
+    ABORTING, CLOSED, CONNECT, CONTEXT_MESSAGE, CONTROL, CREDIT, DETACHED_HEADER, DISCARDING,
+    EAGER_CREDIT, LEAVING, MAX_HEADER, Control, checksum)
 from ucomm.core.ucx cimport ucp
 
 
-cdef void dispatch_notice(
-        Peer* sender, Control* control, const char* data, size_t length) noexcept nogil:
+cdef void dispatch_control(Peer* sender, Control* control, const char* data,
+                           size_t length) noexcept nogil:
     """Pass a control message to the listener of its context, if there is one."""
     cdef Key key = Key(control.value, 0, 0)
     cdef Entry* entry = find_entry(&sender.engine.listeners, &key, NULL)
     if entry != NULL:
-        (<Listener*>entry).notify(entry.owner, sender, data, length)
+        (<ControlHandler*>entry).notify(entry.owner, sender, data, length)
 
 
 cdef void keep_detached_header(Peer* peer, const void* header, size_t length) noexcept nogil:
     """Keep the header of the peer's next envelope, which has come ahead of that."""
-    if not sizeof(peer.slot) <= length <= MAX_HEADER or sender_of(
-            peer.engine, header, length) != peer:
+    if not sizeof(peer.peer_index) <= length <= MAX_HEADER or sender_of(peer.engine, header,
+                                                                        length) != peer:
         reject(peer)
         return
-    if peer.preface == NULL:
-        peer.preface = <char*>malloc(MAX_HEADER)
-    if peer.preface == NULL:
+    if peer.detached_header == NULL:
+        peer.detached_header = <char*>malloc(MAX_HEADER)
+    if peer.detached_header == NULL:
         mark_broken(peer, NO_MEMORY)
     else:
-        memcpy(peer.preface, header, length)
-        peer.preface_length = length
+        memcpy(peer.detached_header, header, length)
+        peer.detached_header_length = length
 
 
 cdef ucp.ucs_status_t on_control(
@@ -59,8 +60,8 @@ cdef ucp.ucs_status_t on_control(
         reject(peer)
         return ucp.UCS_OK
     memcpy(&control, header, sizeof(control))
-    if control.kind == GREETING and length > sizeof(engine.secret) and (
-            control.value == checksum(data, length)):
+    if control.kind == CONNECT and length > sizeof(
+            engine.secret) and (control.value == checksum(data, length)):
         if peer.endpoint == NULL and peer.address == NULL:
             peer.address = malloc(length)
             if peer.address != NULL:
@@ -68,13 +69,13 @@ cdef ucp.ucs_status_t on_control(
         peer.has_connected = True
         if peer.suspicion != PENDING:
             mark_broken(peer, peer.suspicion)
-        add_chore(peer)
+        defer_peer_work(peer)
     elif control.kind == CREDIT and 0 <= control.value <= EAGER_CREDIT - peer.credit:
         peer.credit += control.value
-    elif control.kind == NOTICE:
-        peer.heard += 1
-        dispatch_notice(peer, &control, <const char*>data, length)
-    elif control.kind == PREFACE:
+    elif control.kind == CONTEXT_MESSAGE:
+        peer.events_received += 1
+        dispatch_control(peer, &control, <const char*>data, length)
+    elif control.kind == DETACHED_HEADER:
         keep_detached_header(peer, data, length)
     elif control.kind == DISCARDING:
         peer.discarded = True
@@ -82,7 +83,7 @@ cdef ucp.ucs_status_t on_control(
         mark_broken(peer, PEER_FAILED)
     elif control.kind == LEAVING or control.kind == CLOSED:
         peer.closed |= control.kind == CLOSED
-        mark_absent(peer, PEER_LEFT)
+        set_peer_state(peer, PEER_LEFT)
     else:
         reject(peer)
     return ucp.UCS_OK
@@ -98,63 +99,63 @@ cdef void run_deferred_work(Engine* engine, Peer* peer) noexcept nogil:
         connect_back(peer)
         free(peer.address)
         peer.address = NULL
-    if peer.owed >= EAGER_CREDIT // 4:
-        post_control(peer, CREDIT, peer.owed, NULL, 0)
-        peer.owed = 0
+    if peer.credit_due >= EAGER_CREDIT // 4:
+        post_control(peer, CREDIT, peer.credit_due, NULL, 0)
+        peer.credit_due = 0
     if peer.broken:
         disconnect(peer)
         drop_half_received(peer)
-    if peer.absence != PENDING and not peer.absence_handled:
-        peer.absence_handled = True
-        engine.absences += 1
-        end_receives(engine, peer, peer.absence)
+    if peer.departure != PENDING and not peer.departure_handled:
+        peer.departure_handled = True
+        engine.departures += 1
+        end_receives(engine, peer, peer.departure)
     if peer.endpoint == NULL:
         return
-    if engine.leaving and not peer.told_leaving:
-        peer.told_leaving = True
+    if engine.leaving and not peer.sent_leaving:
+        peer.sent_leaving = True
         post_control(peer, LEAVING, 0, NULL, 0)
-    if (engine.leaving or peer.closed) and peer.in_flight == 0 and not peer.told_closed:
+    if (engine.leaving or peer.closed) and peer.in_flight == 0 and not peer.sent_closed:
         post_control(peer, CLOSED, 0, NULL, 0)
-        peer.told_closed = True
+        peer.sent_closed = True
 
 
-cdef void tend_peers(Engine* engine) noexcept nogil:
+cdef void serve_deferred_peers(Engine* engine) noexcept nogil:
     """Run the deferred work of every peer that has some."""
     cdef Peer* peer
-    while not is_empty(&engine.chores):
-        peer = <Peer*>engine.chores.next
-        detach(&peer.chore)
+    while not is_empty(&engine.deferred_peers):
+        peer = <Peer*>engine.deferred_peers.next
+        detach(&peer.deferred)
         run_deferred_work(engine, peer)
     if engine.keeps_unwanted:
         drop_closed(engine)
-    note_event(engine)
+    signal_event(engine)
 
 
 cdef void begin_leaving(Engine* engine) noexcept nogil:
     """Stop receiving, and start the disconnect protocol with every connected peer."""
-    cdef int slot
+    cdef int peer_index
     engine.leaving = True
     end_receives(engine, NULL, CANCELLED)
     discard_unexpected(engine)
-    for slot in range(engine.peer_count):
-        add_chore(engine.peers[slot])
+    for peer_index in range(engine.peer_count):
+        defer_peer_work(engine.peers[peer_index])
 
 
 cdef bint has_left(Engine* engine) noexcept nogil:
     """Whether every connected peer has confirmed that nothing is in flight."""
     cdef Peer* peer
-    cdef int slot
+    cdef int peer_index
     if engine.unexpected.count:
         discard_unexpected(engine)
-    for slot in range(engine.peer_count):
-        peer = engine.peers[slot]
-        if peer.endpoint != NULL and not (peer.closed and peer.told_closed and not peer.in_flight):
+    for peer_index in range(engine.peer_count):
+        peer = engine.peers[peer_index]
+        if peer.endpoint != NULL and not (peer.closed and peer.sent_closed and not peer.in_flight):
             return False
-    return is_empty(&engine.chores)
+    return is_empty(&engine.deferred_peers)
 
 
 cdef void announce_abort(Engine* engine) noexcept nogil:
     """Tell the peers that this rank has failed, sooner than UCX would. It may not arrive."""
-    cdef int slot
-    for slot in range(engine.peer_count):
-        post_control(engine.peers[slot], ABORTING, 0, NULL, 0)
+    cdef int peer_index
+    for peer_index in range(engine.peer_count):
+        post_control(engine.peers[peer_index], ABORTING, 0, NULL, 0)

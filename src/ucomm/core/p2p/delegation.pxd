@@ -8,25 +8,26 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ucomm.core.datatype.view cimport AS_OBJECT, Residence
+from ucomm.core.datatype.view cimport AS_OBJECT, MemInfo
 from ucomm.core.p2p.matching cimport origin_of
 from ucomm.core.p2p.pipeline_state cimport (
-    DELEGATE_WHEN_READY, DELEGATED, NOT_DELEGATED, UNDECIDED, WANTS_DELEGATE, DelegateStarter,
-    Delegation, Pipeline, arrays_are_ready, finish_pipeline, note_failure, pipeline_at,
+    DELEGATED, DELEGATE_WHEN_READY, NOT_DELEGATED, UNDECIDED, WANTS_DELEGATE, DelegateStarter,
+    Delegation, Pipeline, arrays_are_ready, finish_pipeline, pipeline_at, record_failure,
     send_control)
-from ucomm.core.sys.list cimport Link, detach, insert_before
+from ucomm.core.sys.list cimport ListNode, detach, insert_before
 from ucomm.core.transport.endpoint cimport mark_broken
 from ucomm.core.transport.engine cimport (
-    CANCELLED, DONE, NO_MEMORY, PENDING, Engine, Transfer, complete, note_event)
+    CANCELLED, DONE, NO_MEMORY, PENDING, Engine, Transfer, complete, signal_event)
 from ucomm.core.transport.protocol cimport CUDA_FAILED, NO_HANDOFF, Origin
 
 
 cdef inline bint is_one_array(const Transfer* transfer) noexcept nogil:
     """Whether the events of one device array are all that the transfer has to wait for."""
-    cdef const Residence* residence = transfer.part.residence
-    return (residence != NULL and residence.piece_count == 0 and not residence.mixed
-            and transfer.part.descriptor.form != AS_OBJECT
-            and (transfer.gate == NULL or transfer.gate.residence == residence))
+    cdef const MemInfo* mem_info = transfer.view.mem_info
+    return (
+        mem_info != NULL and mem_info.piece_count == 0 and not mem_info.mixed
+        and transfer.view.descriptor.form != AS_OBJECT
+        and (transfer.stream_dependency == NULL or transfer.stream_dependency.mem_info == mem_info))
 
 
 cdef inline bint plan_handoff(Pipeline* pipeline, bint leads) noexcept nogil:
@@ -73,14 +74,14 @@ cdef inline bint advance_delegating(Pipeline* pipeline) noexcept nogil:
     cdef Engine* engine = pipeline.engine
     cdef Delegation* delegation = &pipeline.delegation
     cdef DelegateStarter* starter = <DelegateStarter*>engine.handoffs
-    cdef bint peer_is_gone = pipeline.peer.absence_handled and delegation.landed == NULL
+    cdef bint peer_has_departed = pipeline.peer.departure_handled and delegation.completed == NULL
     if pipeline.state == DELEGATED:
-        if delegation.waiter == NULL or not (delegation.news or peer_is_gone):
+        if delegation.waiter == NULL or not (delegation.news or peer_has_departed):
             return False
         complete(engine, delegation.waiter, DONE)
         delegation.waiter = NULL
         return True
-    if engine.parting or peer_is_gone or delegation.news in (NO_HANDOFF, CUDA_FAILED):
+    if engine.finalizing or peer_has_departed or delegation.news in (NO_HANDOFF, CUDA_FAILED):
         decline(pipeline)
         return True
     # A CUDA stream that waits for a flag may hold up the driver, so it waits long only if asked to.
@@ -98,8 +99,8 @@ cdef inline bint advance_delegating(Pipeline* pipeline) noexcept nogil:
 
 cdef inline Delegation* claim_delegation(Engine* engine) noexcept nogil:
     """Take a delegation that wants a delegate, or NULL. ``end_delegation`` must follow."""
-    cdef Link* link = engine.pipelines.next
-    while link != &engine.pipelines and not engine.parting:
+    cdef ListNode* link = engine.pipelines.next
+    while link != &engine.pipelines and not engine.finalizing:
         if pipeline_at(link).state == WANTS_DELEGATE:
             pipeline_at(link).state = DELEGATED
             (<DelegateStarter*>engine.handoffs).claimed += 1
@@ -111,7 +112,7 @@ cdef inline Delegation* claim_delegation(Engine* engine) noexcept nogil:
 cdef inline void tell_other_end(
         Delegation* delegation, int kind, int64_t value, const char* data,
         size_t length) noexcept nogil:
-    if delegation.landed == NULL and (<Pipeline*>delegation.pipeline).engine.worker != NULL:
+    if delegation.completed == NULL and (<Pipeline*>delegation.pipeline).engine.worker != NULL:
         send_control(<Pipeline*>delegation.pipeline, kind, value, data, length)
 
 
@@ -120,27 +121,27 @@ cdef inline void end_delegation(Delegation* delegation, int64_t outcome) noexcep
     cdef Pipeline* pipeline = <Pipeline*>delegation.pipeline
     cdef Engine* engine = pipeline.engine
     (<DelegateStarter*>engine.handoffs).claimed -= 1
-    note_event(engine)
-    if pipeline.activity.link.next == NULL:
+    signal_event(engine)
+    if pipeline.hook.link.next == NULL:
         return  # it was abandoned
     if outcome == PENDING:
         decline(pipeline)
         return
     if pipeline.sending and outcome == DONE:
-        engine.device_bytes_sent += pipeline.transfer.part.descriptor.nbytes
+        engine.device_bytes_sent += pipeline.transfer.view.descriptor.nbytes
     elif outcome != DONE:
-        note_failure(pipeline, outcome)
+        record_failure(pipeline, outcome)
     finish_pipeline(pipeline)
 
 
 cdef inline void abandon_delegations(Engine* engine) noexcept nogil:
     """Fail the delegated transfers at exit, when nothing runs their delegates any more."""
-    cdef Link* link = engine.pipelines.next
+    cdef ListNode* link = engine.pipelines.next
     cdef Pipeline* pipeline
     while link != &engine.pipelines:
         pipeline = pipeline_at(link)
         link = link.next
         if pipeline.state == DELEGATED:
             detach(&pipeline.sibling)
-            detach(&pipeline.activity.link)
+            detach(&pipeline.hook.link)
             mark_broken(pipeline.peer, CANCELLED)

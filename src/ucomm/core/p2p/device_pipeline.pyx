@@ -17,28 +17,29 @@ from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 
 from ucomm.core.datatype.view cimport (
-    AS_OBJECT, FROM_DEVICE, TAKES_BYTES, Block, Descriptor, Part, Residence, allocate,
-    describe_bytes, download_part, fits, is_plain_run, make_room, release_part, take_over,
-    write_part)
+    AS_OBJECT, FROM_DEVICE, TAKES_BYTES, BufferView, Descriptor, MemInfo, ScratchBlock,
+    alloc_recv_buffer, allocate, describe_bytes, download_view, fits, is_plain_run, release_view,
+    take_over, unpack_view)
 from ucomm.core.p2p.delegation cimport (
     advance_delegating, decline, is_delegating, is_one_array, keep_for_delegate, plan_handoff)
 from ucomm.core.p2p.matching cimport (
-    Message, deliver, discard, discard_unexpected, is_pushed, origin_of, own_receive,
-    prepare_transfer, send_to_self, start_receive, start_send, withdraw_receive)
+    Message, cancel_receive, deliver, discard, discard_unexpected, is_pushed, origin_of,
+    own_receive, prepare_transfer, send_to_self, start_receive, start_send)
 from ucomm.core.p2p.pipeline_state cimport (
     BUFFER_IS_COMING, DELEGATE_WHEN_READY, HAS_BUFFER, NOT_DELEGATED, STAGES, UNDECIDED,
     WANTS_BUFFER, WANTS_DELEGATE, DelegateStarter, Pipeline, Stage, arrays_are_ready,
-    close_pipeline, finish_pipeline, note_failure, pipeline_at, send_control)
-from ucomm.core.sys.list cimport Key, Link, add_entry, insert_before, make_empty
+    close_pipeline, finish_pipeline, pipeline_at, record_failure, send_control)
+from ucomm.core.sys.list cimport Key, ListNode, add_entry, insert_before, make_empty
 from ucomm.core.transport.context_ids cimport CHUNKS, pipeline_context
-from ucomm.core.transport.endpoint cimport abandon_post, fetch, finish_post, mark_absent
+from ucomm.core.transport.endpoint cimport (
+    abandon_ucx_request, fetch, finish_ucx_request, set_peer_state)
 from ucomm.core.transport.engine cimport (
-    CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Activity,
-    Engine, Peer, Transfer, complete, is_idle, is_pending, is_ready)
+    CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Engine, Peer,
+    ProgressHook, Transfer, complete, is_idle, is_pending, is_ready)
 from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.protocol cimport (
     CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, DROPPED, ENQUEUED, NEVER_RECEIVED, NO_HANDOFF,
-    OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, StreamNotice)
+    OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, PipelineControl)
 from ucomm.core.ucx.cuda_calls cimport ucx_cuda_failures
 
 cdef enum:
@@ -48,12 +49,12 @@ cdef enum:
 
 cdef Pipeline* open_pipeline(
         Transfer* transfer, int64_t number,
-        bint (*advance)(Activity*) noexcept nogil) noexcept nogil:
+        bint (*advance)(ProgressHook*) noexcept nogil) noexcept nogil:
     """Start a pipeline for a transfer. NULL when memory has run out, which fails the peer."""
     cdef Pipeline* pipeline = <Pipeline*>calloc(1, sizeof(Pipeline))
     if pipeline == NULL:
         transfer.peer.broken = True  # or the peer would wait for ever
-        mark_absent(transfer.peer, NO_MEMORY)
+        set_peer_state(transfer.peer, NO_MEMORY)
         return NULL
     pipeline.engine = transfer.peer.engine
     pipeline.peer = transfer.peer
@@ -61,8 +62,8 @@ cdef Pipeline* open_pipeline(
     pipeline.delegation.pipeline = pipeline
     pipeline.number = number
     pipeline.sending = pipeline.delegation.sending = advance == advance_sending
-    pipeline.activity.advance = advance
-    insert_before(&pipeline.engine.activities, &pipeline.activity.link)
+    pipeline.hook.advance = advance
+    insert_before(&pipeline.engine.hooks, &pipeline.hook.link)
     insert_before(&pipeline.engine.pipelines, &pipeline.sibling)
     pipeline.engine.streams += 1
     return pipeline
@@ -78,7 +79,7 @@ cdef inline void set_chunking(
     pipeline.chunk_bytes = chunk_bytes
     pipeline.on_device = on_device
     pipeline.earlier_failures = ucx_cuda_failures
-    pipeline.chunks = (pipeline.transfer.part.descriptor.nbytes + chunk_bytes - 1) // chunk_bytes
+    pipeline.chunks = (pipeline.transfer.view.descriptor.nbytes + chunk_bytes - 1) // chunk_bytes
 
 
 cdef void listen(Pipeline* pipeline) noexcept nogil:
@@ -86,7 +87,7 @@ cdef void listen(Pipeline* pipeline) noexcept nogil:
     if pipeline.listener.entry.link.next != NULL:
         return
     pipeline.listener.entry.key = Key(
-        pipeline_context(pipeline.peer.slot, pipeline.number, pipeline.sending), 0, 0)
+        pipeline_context(pipeline.peer.peer_index, pipeline.number, pipeline.sending), 0, 0)
     pipeline.listener.entry.owner = pipeline
     pipeline.listener.notify = on_control
     add_entry(&pipeline.engine.listeners, &pipeline.listener.entry)
@@ -95,39 +96,39 @@ cdef void listen(Pipeline* pipeline) noexcept nogil:
 cdef void on_control(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
     """Handle a control message from the other end."""
     cdef Pipeline* pipeline = <Pipeline*>owner
-    cdef StreamNotice notice
-    if length < sizeof(notice):
+    cdef PipelineControl control_message
+    if length < sizeof(control_message):
         return
-    memcpy(&notice, data, sizeof(notice))
-    data += sizeof(notice)
-    length -= sizeof(notice)
-    if notice.kind == CUDA_FAILED:
+    memcpy(&control_message, data, sizeof(control_message))
+    data += sizeof(control_message)
+    length -= sizeof(control_message)
+    if control_message.kind == CUDA_FAILED:
         pipeline.peer_has_failed = True
         keep_for_delegate(pipeline, CUDA_FAILED, 0, NULL, 0)
-    elif notice.kind in (NO_HANDOFF, OFFERED, ENQUEUED):
-        keep_for_delegate(pipeline, notice.kind, notice.value, data, length)
+    elif control_message.kind in (NO_HANDOFF, OFFERED, ENQUEUED):
+        keep_for_delegate(pipeline, control_message.kind, control_message.value, data, length)
     elif not pipeline.sending or pipeline.chunk_bytes:
         return
-    elif notice.kind in (RECEIVER_LEADS, SENDER_LEADS):
+    elif control_message.kind in (RECEIVER_LEADS, SENDER_LEADS):
         if pipeline.state == UNDECIDED and length == sizeof(Origin):
             memcpy(&pipeline.delegation.other, data, length)
-            if plan_handoff(pipeline, notice.kind == SENDER_LEADS):
+            if plan_handoff(pipeline, control_message.kind == SENDER_LEADS):
                 pipeline.state = DELEGATE_WHEN_READY
             else:
                 decline(pipeline)
-    elif notice.kind == DROPPED:
+    elif control_message.kind == DROPPED:
         pipeline.outcome = pipeline.outcome or DONE
-    elif notice.kind == NEVER_RECEIVED or notice.value <= 0:
-        note_failure(pipeline, PEER_LEFT)
+    elif control_message.kind == NEVER_RECEIVED or control_message.value <= 0:
+        record_failure(pipeline, PEER_LEFT)
     else:
-        set_chunking(
-            pipeline, min(notice.value, <int64_t>CHUNK_BYTES), notice.kind == CHUNKS_ON_DEVICE)
+        set_chunking(pipeline, min(control_message.value, <int64_t>CHUNK_BYTES),
+                     control_message.kind == CHUNKS_ON_DEVICE)
         keep_for_delegate(pipeline, NO_HANDOFF, 0, NULL, 0)
 
 
-cdef Block* block_around(const Part* part) noexcept nogil:
+cdef ScratchBlock* block_around(const BufferView* view) noexcept nogil:
     """Return the block of the pool that a part lies in, or NULL."""
-    return <Block*>part.residence if part.residence != NULL and part.residence.pooled else NULL
+    return <ScratchBlock*>view.mem_info if view.mem_info != NULL and view.mem_info.pooled else NULL
 
 
 cdef inline bint is_stalled(const Pipeline* pipeline) noexcept nogil:
@@ -142,56 +143,56 @@ cdef void abandon_chunks(Pipeline* pipeline) noexcept nogil:
     cdef int64_t chunk
     if not pipeline.peer_has_failed:
         send_control(pipeline, CUDA_FAILED, 0)
-    note_failure(pipeline, PEER_DEVICE_FAILED if pipeline.peer_has_failed else DEVICE_FAILED)
+    record_failure(pipeline, PEER_DEVICE_FAILED if pipeline.peer_has_failed else DEVICE_FAILED)
     pipeline.peer_has_failed = pipeline.on_device = False
     if pipeline.sending:
         pipeline.started = pipeline.passed
     for chunk in range(pipeline.retired, pipeline.started):
         stage = stage_of(pipeline, chunk)
-        if not withdraw_receive(pipeline.engine, &stage.transfer, CANCELLED):
-            abandon_post(&stage.transfer, pipeline.outcome)
+        if not cancel_receive(pipeline.engine, &stage.transfer, CANCELLED):
+            abandon_ucx_request(&stage.transfer, pipeline.outcome)
     pipeline.chunks = pipeline.started
 
 
-cdef Block* take_registered_block(
-        Engine* engine, Residence* residence, int64_t nbytes) noexcept nogil:
-    cdef Block* block = residence.backend.take_block(residence, nbytes, False)
+cdef ScratchBlock* take_registered_block(Engine* engine, MemInfo* mem_info,
+                                         int64_t nbytes) noexcept nogil:
+    cdef ScratchBlock* block = mem_info.backend.take_block(mem_info, nbytes, False)
     if block != NULL and handle_of(engine, block) == NULL:
-        residence.backend.give_back(block)
+        mem_info.backend.give_back(block)
         return NULL
     return block
 
 
 cdef bint place_chunk(Pipeline* pipeline, Stage* stage, int64_t offset) noexcept nogil:
     """Find the memory that a chunk travels from or to. False when there is none."""
-    cdef Part* part = pipeline.transfer.part
-    cdef int64_t nbytes = min(pipeline.chunk_bytes, part.descriptor.nbytes - offset)
+    cdef BufferView* view = pipeline.transfer.view
+    cdef int64_t nbytes = min(pipeline.chunk_bytes, view.descriptor.nbytes - offset)
     prepare_transfer(&stage.transfer, CHUNKS, pipeline.number, pipeline.peer, &stage.chunk)
-    describe_bytes(&stage.chunk, part.data + offset, nbytes)
-    cdef Block* block = block_around(part) if pipeline.on_device else NULL
-    stage.in_place = is_plain_run(part) or (
+    describe_bytes(&stage.chunk, view.data + offset, nbytes)
+    cdef ScratchBlock* block = block_around(view) if pipeline.on_device else NULL
+    stage.in_place = is_plain_run(view) or (
         block != NULL and handle_of(pipeline.engine, block) != NULL)
     if stage.in_place:
-        stage.chunk.residence = part.residence
+        stage.chunk.mem_info = view.mem_info
     else:
         if stage.block == NULL and stage.bounce == NULL:
             if pipeline.on_device:
-                stage.block = take_registered_block(pipeline.engine, part.residence, nbytes)
-            if stage.block == NULL and part.residence != NULL:
-                stage.block = part.residence.backend.take_block(part.residence, nbytes, True)
+                stage.block = take_registered_block(pipeline.engine, view.mem_info, nbytes)
+            if stage.block == NULL and view.mem_info != NULL:
+                stage.block = view.mem_info.backend.take_block(view.mem_info, nbytes, True)
             if stage.block == NULL:
                 stage.bounce = allocate(nbytes)
         stage.chunk.data = stage.bounce if stage.block == NULL else stage.block.memory
         if stage.block != NULL and not stage.block.pinned:
-            stage.chunk.residence = &stage.block.residence
-    stage.transfer.exposed = stage.chunk.residence != NULL
+            stage.chunk.mem_info = &stage.block.mem_info
+    stage.transfer.exposed = stage.chunk.mem_info != NULL
     return stage.chunk.data != NULL
 
 
 cdef inline bint has_failed(const Pipeline* pipeline, const Stage* stage) noexcept nogil:
-    cdef const Residence* residence = pipeline.transfer.part.residence
-    return (residence != NULL and residence.failed) or (
-        stage.block != NULL and stage.block.residence.failed)
+    cdef const MemInfo* mem_info = pipeline.transfer.view.mem_info
+    return (mem_info != NULL
+            and mem_info.failed) or (stage.block != NULL and stage.block.mem_info.failed)
 
 
 # Sending
@@ -204,27 +205,27 @@ cdef void open_send_stream(Transfer* send, int64_t number, int flags) noexcept n
     send.posts += is_self_send
     if pipeline == NULL:
         send.failure = NO_MEMORY
-        finish_post(engine, send)
+        finish_ucx_request(engine, send)
     elif is_self_send:
         engine.waiting_loops += 1
-    elif is_pushed(send.part.descriptor.nbytes, flags & FROM_DEVICE):
-        set_chunking(pipeline, send.part.descriptor.nbytes, False)
+    elif is_pushed(send.view.descriptor.nbytes, flags & FROM_DEVICE):
+        set_chunking(pipeline, send.view.descriptor.nbytes, False)
     else:
         listen(pipeline)
 
 
-cdef bint advance_self_send(Activity* activity) noexcept nogil:
+cdef bint advance_self_send(ProgressHook* hook) noexcept nogil:
     """Copy a message to this rank itself, once both of its ends are ready."""
-    cdef Pipeline* pipeline = <Pipeline*>activity
+    cdef Pipeline* pipeline = <Pipeline*>hook
     cdef Engine* engine = pipeline.engine
     cdef Transfer* send = pipeline.transfer
-    cdef Link* link = engine.activities.next
-    while (<Activity*>link).advance != advance_self_send:
+    cdef ListNode* link = engine.hooks.next
+    while (<ProgressHook*>link).advance != advance_self_send:
         link = link.next
-    if link != &activity.link or not is_ready(engine, send.part):  # they go in order
+    if link != &hook.link or not is_ready(engine, send.view):  # they go in order
         return False
     cdef Transfer* receive = own_receive(engine, send)
-    if receive != NULL and not is_ready(engine, receive.gate):
+    if receive != NULL and not is_ready(engine, receive.stream_dependency):
         return False
     engine.waiting_loops -= 1
     close_pipeline(pipeline)
@@ -234,24 +235,24 @@ cdef bint advance_self_send(Activity* activity) noexcept nogil:
 
 cdef void pack_chunk(Pipeline* pipeline) noexcept nogil:
     cdef Stage* stage = stage_of(pipeline, pipeline.started)
-    cdef Part* part = pipeline.transfer.part
+    cdef BufferView* view = pipeline.transfer.view
     cdef int64_t offset = pipeline.started * pipeline.chunk_bytes
     pipeline.started += 1
     if not place_chunk(pipeline, stage, offset):
-        note_failure(pipeline, NO_MEMORY)
+        record_failure(pipeline, NO_MEMORY)
     elif stage.block != NULL:
-        part.residence.backend.start_copy(
-            stage.block, stage.chunk.data, part, offset, stage.chunk.descriptor.nbytes, True)
+        view.mem_info.backend.start_copy(stage.block, stage.chunk.data, view, offset,
+                                         stage.chunk.descriptor.nbytes, True)
     elif not (stage.in_place
-              or download_part(stage.chunk.data, part, offset, stage.chunk.descriptor.nbytes)):
-        note_failure(pipeline, DEVICE_FAILED)
+              or download_view(stage.chunk.data, view, offset, stage.chunk.descriptor.nbytes)):
+        record_failure(pipeline, DEVICE_FAILED)
 
 
 cdef void send_chunk(Pipeline* pipeline) noexcept nogil:
     cdef Stage* stage = stage_of(pipeline, pipeline.passed)
     pipeline.passed += 1
     if has_failed(pipeline, stage):
-        note_failure(pipeline, DEVICE_FAILED)
+        record_failure(pipeline, DEVICE_FAILED)
     if pipeline.outcome != PENDING:
         pipeline.chunks = pipeline.started = pipeline.passed
         describe_bytes(&stage.chunk, NULL, 0)
@@ -260,9 +261,9 @@ cdef void send_chunk(Pipeline* pipeline) noexcept nogil:
     start_send(pipeline.engine, &stage.transfer)
 
 
-cdef bint advance_sending(Activity* activity) noexcept nogil:
+cdef bint advance_sending(ProgressHook* hook) noexcept nogil:
     """Pack, send and retire the chunks that are due. Returns whether anything happened."""
-    cdef Pipeline* pipeline = <Pipeline*>activity
+    cdef Pipeline* pipeline = <Pipeline*>hook
     cdef Engine* engine = pipeline.engine
     cdef Transfer* transfer = pipeline.transfer
     cdef int64_t before = pipeline.started + pipeline.passed + pipeline.retired
@@ -272,13 +273,13 @@ cdef bint advance_sending(Activity* activity) noexcept nogil:
     if pipeline.chunk_bytes == 0:
         if pipeline.peer_has_failed:
             abandon_chunks(pipeline)
-        if pipeline.peer.absence_handled:
-            note_failure(pipeline, pipeline.peer.absence)
+        if pipeline.peer.departure_handled:
+            record_failure(pipeline, pipeline.peer.departure)
         if pipeline.outcome == PENDING:
             return False
     elif is_stalled(pipeline):
         abandon_chunks(pipeline)
-    elif pipeline.started == 0 and not is_ready(engine, transfer.part):
+    elif pipeline.started == 0 and not is_ready(engine, transfer.view):
         return False
     while pipeline.started < min(pipeline.chunks, pipeline.retired + STAGES):
         pack_chunk(pipeline)
@@ -290,7 +291,7 @@ cdef bint advance_sending(Activity* activity) noexcept nogil:
         if is_pending(&stage.transfer.operation):
             break
         if stage.transfer.operation.outcome != DONE:
-            note_failure(pipeline, stage.transfer.operation.outcome)
+            record_failure(pipeline, stage.transfer.operation.outcome)
         pipeline.retired += 1
     if pipeline.retired < pipeline.chunks or is_stalled(pipeline):
         return pipeline.started + pipeline.passed + pipeline.retired != before
@@ -303,9 +304,9 @@ cdef void refuse_unwanted_streams(Engine* engine) noexcept nogil:
 
     Two such ranks may each be waiting for the other's clear-to-send.
     """
-    cdef Link* link = engine.activities.next
-    while link != &engine.activities:
-        if (<Activity*>link).advance != advance_sending:
+    cdef ListNode* link = engine.hooks.next
+    while link != &engine.hooks:
+        if (<ProgressHook*>link).advance != advance_sending:
             return
         link = link.next
     if engine.streams:
@@ -318,8 +319,8 @@ cdef inline bint is_uploaded_on_stream(
         const Transfer* receive, const Message* message) noexcept nogil:
     """Whether the message lands in host memory first, so that the receive waits for no device."""
     return (receive.ordered and not (message.stream and message.from_device)
-            and (message.stream or receive.part.residence != NULL)
-            and (receive.part.residence != NULL or not fits(receive.part, &message.descriptor))
+            and (message.stream or receive.view.mem_info != NULL)
+            and (receive.view.mem_info != NULL or not fits(receive.view, &message.descriptor))
             and message.descriptor.form != AS_OBJECT
             and message.descriptor.nbytes <= MAX_UPLOADED_BYTES)
 
@@ -343,10 +344,10 @@ cdef void open_receive_stream(Transfer* receive, const void* matched) noexcept n
         pipeline.from_device = message.from_device
         if message.from_device:
             pipeline.delegation.other = message.origin
-        if (message.from_device or on_stream) and not fits(receive.part, &message.descriptor):
+        if (message.from_device or on_stream) and not fits(receive.view, &message.descriptor):
             pipeline.buffer_state = WANTS_BUFFER
-        elif not make_room(receive.part, &message.descriptor):
-            note_failure(pipeline, NO_MEMORY)
+        elif not alloc_recv_buffer(receive.view, &message.descriptor):
+            record_failure(pipeline, NO_MEMORY)
     if in_chunks:
         return
     if message.rendezvous != NULL and not on_stream:
@@ -367,18 +368,18 @@ cdef void open_receive_stream(Transfer* receive, const void* matched) noexcept n
 cdef bint ask_for_buffer(Pipeline* pipeline) noexcept nogil:
     """Have a thread with the GIL allocate the device array. Returns whether anything happened."""
     cdef Engine* engine = pipeline.engine
-    if pipeline.buffer_state == WANTS_BUFFER and engine.parting:
+    if pipeline.buffer_state == WANTS_BUFFER and engine.finalizing:
         take_buffer(pipeline, NULL)
         return True
-    if pipeline.buffer_state == WANTS_BUFFER and engine.errand.link.next == NULL:
-        insert_before(&engine.finished, &engine.errand.link)
+    if pipeline.buffer_state == WANTS_BUFFER and engine.gil_work.link.next == NULL:
+        insert_before(&engine.finished, &engine.gil_work.link)
         return True
     return False
 
 
-cdef bint advance_uploading(Activity* activity) noexcept nogil:
+cdef bint advance_uploading(ProgressHook* hook) noexcept nogil:
     """Copy a message from host memory once the receive's device is ready, or delegate that."""
-    cdef Pipeline* pipeline = <Pipeline*>activity
+    cdef Pipeline* pipeline = <Pipeline*>hook
     cdef Engine* engine = pipeline.engine
     cdef Transfer* transfer = pipeline.transfer
     cdef Stage* stage = &pipeline.stages[0]
@@ -388,7 +389,7 @@ cdef bint advance_uploading(Activity* activity) noexcept nogil:
     if pipeline.rendezvous == NULL and outcome == PENDING:
         return False
     if pipeline.state == UNDECIDED:
-        pipeline.delegation.landed = stage.bounce
+        pipeline.delegation.completed = stage.bounce
         pipeline.state = (
             WANTS_DELEGATE if outcome == DONE and is_one_array(transfer) else NOT_DELEGATED)
     if is_delegating(pipeline):
@@ -400,16 +401,16 @@ cdef bint advance_uploading(Activity* activity) noexcept nogil:
         close_pipeline(pipeline)
         return True
     if outcome != DONE:
-        note_failure(pipeline, outcome)
+        record_failure(pipeline, outcome)
     elif pipeline.outcome == PENDING:
-        write_part(transfer.part, 0, stage.bounce, stage.chunk.descriptor.nbytes)
+        unpack_view(transfer.view, 0, stage.bounce, stage.chunk.descriptor.nbytes)
     finish_pipeline(pipeline)
     return True
 
 
 cdef Transfer* next_without_buffer(Engine* engine, Descriptor* wanted) noexcept nogil:
     """Return a receive that needs a new device array, or NULL. ``provide_buffer`` must follow."""
-    cdef Link* link = engine.pipelines.next
+    cdef ListNode* link = engine.pipelines.next
     while link != &engine.pipelines:
         if pipeline_at(link).buffer_state == WANTS_BUFFER:
             pipeline_at(link).buffer_state = BUFFER_IS_COMING
@@ -419,18 +420,19 @@ cdef Transfer* next_without_buffer(Engine* engine, Descriptor* wanted) noexcept 
     return NULL
 
 
-cdef void take_buffer(Pipeline* pipeline, const Part* buffer) noexcept nogil:
-    cdef Part* part = pipeline.transfer.part
+cdef void take_buffer(Pipeline* pipeline, const BufferView* buffer) noexcept nogil:
+    cdef BufferView* view = pipeline.transfer.view
     pipeline.buffer_state = HAS_BUFFER
     if buffer != NULL:
-        take_over(part, buffer, &pipeline.offer)
-    elif not make_room(part, &pipeline.offer):
-        note_failure(pipeline, NO_MEMORY)
+        take_over(view, buffer, &pipeline.offer)
+    elif not alloc_recv_buffer(view, &pipeline.offer):
+        record_failure(pipeline, NO_MEMORY)
 
 
-cdef void provide_buffer(Engine* engine, Transfer* receive, const Part* buffer) noexcept nogil:
+cdef void provide_buffer(Engine* engine, Transfer* receive,
+                         const BufferView* buffer) noexcept nogil:
     """Give a receive its new array. With NULL the data goes to host memory, and is not lost."""
-    cdef Link* link = engine.pipelines.next
+    cdef ListNode* link = engine.pipelines.next
     while pipeline_at(link).transfer != receive:
         link = link.next
     take_buffer(pipeline_at(link), buffer)
@@ -441,12 +443,12 @@ cdef void consider_handoff(Pipeline* pipeline) noexcept nogil:
 
     One rank leads whichever way the data goes, so that the GPU need not switch processes.
     """
-    cdef const Residence* residence = pipeline.transfer.part.residence
-    cdef bint leads = pipeline.engine.own_peer.slot < pipeline.peer.slot
+    cdef const MemInfo* mem_info = pipeline.transfer.view.mem_info
+    cdef bint leads = pipeline.engine.own_peer.peer_index < pipeline.peer.peer_index
     cdef Origin own
     pipeline.state = NOT_DELEGATED
-    if (pipeline.from_device and pipeline.outcome == PENDING and not pipeline.engine.parting
-            and residence != NULL and not residence.mixed and plan_handoff(pipeline, leads)):
+    if (pipeline.from_device and pipeline.outcome == PENDING and not pipeline.engine.finalizing
+            and mem_info != NULL and not mem_info.mixed and plan_handoff(pipeline, leads)):
         pipeline.state = DELEGATE_WHEN_READY
         own = origin_of(pipeline.transfer)
         listen(pipeline)
@@ -455,12 +457,11 @@ cdef void consider_handoff(Pipeline* pipeline) noexcept nogil:
 
 cdef void send_clear_to_send(Pipeline* pipeline) noexcept nogil:
     """Tell the sender how to cut the data into chunks."""
-    cdef Part* part = pipeline.transfer.part
-    cdef bint on_device = (
-        pipeline.from_device and pipeline.peer.takes_device_memory and part.residence != NULL
-        and not part.residence.mixed)
+    cdef BufferView* view = pipeline.transfer.view
+    cdef bint on_device = (pipeline.from_device and pipeline.peer.takes_device_memory
+                           and view.mem_info != NULL and not view.mem_info.mixed)
     if pipeline.outcome == PENDING:
-        set_chunking(pipeline, min(part.descriptor.nbytes, CHUNK_BYTES), on_device)
+        set_chunking(pipeline, min(view.descriptor.nbytes, CHUNK_BYTES), on_device)
     if not is_pushed(pipeline.offer.nbytes, pipeline.from_device):
         listen(pipeline)
         send_control(
@@ -471,7 +472,7 @@ cdef void expect_chunk(Pipeline* pipeline) noexcept nogil:
     cdef Stage* stage = stage_of(pipeline, pipeline.started)
     if not place_chunk(pipeline, stage, pipeline.started * pipeline.chunk_bytes):
         pipeline.peer.broken = True  # nothing else would stop the sender
-        mark_absent(pipeline.peer, NO_MEMORY)
+        set_peer_state(pipeline.peer, NO_MEMORY)
         stage.transfer.operation.outcome = NO_MEMORY
     else:
         start_receive(pipeline.engine, &stage.transfer)
@@ -480,27 +481,27 @@ cdef void expect_chunk(Pipeline* pipeline) noexcept nogil:
 
 cdef void unpack_chunk(Pipeline* pipeline) noexcept nogil:
     cdef Stage* stage = stage_of(pipeline, pipeline.passed)
-    cdef Part* part = pipeline.transfer.part
+    cdef BufferView* view = pipeline.transfer.view
     cdef int64_t offset = pipeline.passed * pipeline.chunk_bytes
     cdef int64_t outcome = stage.transfer.operation.outcome
     cdef int64_t later
     pipeline.passed += 1
     if outcome != DONE or stage.chunk.owns_data:  # an empty chunk does not fit
-        note_failure(pipeline, PEER_DEVICE_FAILED if outcome == DONE else outcome)
-        release_part(&stage.chunk)
+        record_failure(pipeline, PEER_DEVICE_FAILED if outcome == DONE else outcome)
+        release_view(&stage.chunk)
         pipeline.chunks = pipeline.started
         for later in range(pipeline.passed, pipeline.started):
-            withdraw_receive(pipeline.engine, &stage_of(pipeline, later).transfer, CANCELLED)
+            cancel_receive(pipeline.engine, &stage_of(pipeline, later).transfer, CANCELLED)
     elif stage.block != NULL:
-        part.residence.backend.start_copy(
-            stage.block, stage.chunk.data, part, offset, stage.chunk.descriptor.nbytes, False)
+        view.mem_info.backend.start_copy(stage.block, stage.chunk.data, view, offset,
+                                         stage.chunk.descriptor.nbytes, False)
     elif not stage.in_place:
-        write_part(part, offset, stage.chunk.data, stage.chunk.descriptor.nbytes)
+        unpack_view(view, offset, stage.chunk.data, stage.chunk.descriptor.nbytes)
 
 
-cdef bint advance_receiving(Activity* activity) noexcept nogil:
+cdef bint advance_receiving(ProgressHook* hook) noexcept nogil:
     """Post, unpack and retire the chunks that are due. Returns whether anything happened."""
-    cdef Pipeline* pipeline = <Pipeline*>activity
+    cdef Pipeline* pipeline = <Pipeline*>hook
     cdef Engine* engine = pipeline.engine
     cdef Transfer* transfer = pipeline.transfer
     cdef int64_t before = pipeline.started + pipeline.passed + pipeline.retired
@@ -524,7 +525,7 @@ cdef bint advance_receiving(Activity* activity) noexcept nogil:
     while pipeline.retired < pipeline.passed and is_idle(
             engine, stage_of(pipeline, pipeline.retired).block):
         if has_failed(pipeline, stage_of(pipeline, pipeline.retired)):
-            note_failure(pipeline, DEVICE_FAILED)
+            record_failure(pipeline, DEVICE_FAILED)
         pipeline.retired += 1
     if pipeline.retired < pipeline.chunks or is_stalled(pipeline):
         return pipeline.started + pipeline.passed + pipeline.retired != before

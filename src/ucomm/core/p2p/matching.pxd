@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from ucomm.core.datatype.view cimport Descriptor, Part, Residence
+from ucomm.core.datatype.view cimport BufferView, Descriptor, MemInfo
 from ucomm.core.sys.list cimport Entry, Key
 from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
 from ucomm.core.transport.engine cimport PENDING, Engine, Peer, Transfer
@@ -13,8 +13,8 @@ cdef struct Message:  # one that has arrived
     Peer* peer
     int rank
     Descriptor descriptor
-    const char* label
-    size_t label_length
+    const char* extra_header
+    size_t extra_header_length
     char* data
     int64_t arrived  # bytes of the data, so far
     void* rendezvous  # UCX's handle for data that is still with the sender
@@ -25,23 +25,23 @@ cdef struct Message:  # one that has arrived
     Entry* entries  # in the table of unexpected messages
 
 
-cdef inline void prepare_transfer(
-        Transfer* transfer, uint64_t context, int64_t tag, Peer* peer, Part* part) noexcept nogil:
+cdef inline void prepare_transfer(Transfer* transfer, uint64_t context, int64_t tag, Peer* peer,
+                                  BufferView* view) noexcept nogil:
     transfer.operation.outcome = PENDING
     transfer.operation.holder = NULL
     transfer.entry.link.next = NULL
     transfer.entry.owner = transfer
-    transfer.entry.key = Key(context, tag, -1 if peer == NULL else peer.slot)
-    transfer.part = part
+    transfer.entry.key = Key(context, tag, -1 if peer == NULL else peer.peer_index)
+    transfer.view = view
     transfer.peer = peer
-    transfer.label_length = 0
+    transfer.extra_header_length = 0
     transfer.collective = context & COLLECTIVE_BIT
     transfer.is_probe = transfer.exposed = transfer.stays_on_device = False
     transfer.synchronous = transfer.ordered = False
     transfer.posts = 0
     transfer.failure = PENDING
-    transfer.matched_label = NULL
-    transfer.gate = NULL
+    transfer.matched_extra_header = NULL
+    transfer.stream_dependency = NULL
     transfer.request = NULL
 
 
@@ -59,7 +59,7 @@ cdef inline bint may_send_eagerly(const Peer* peer, int64_t nbytes) noexcept nog
 
 
 cdef inline bint is_eager(const Transfer* send) noexcept nogil:
-    return not send.synchronous and may_send_eagerly(send.peer, send.part.descriptor.nbytes)
+    return not send.synchronous and may_send_eagerly(send.peer, send.view.descriptor.nbytes)
 
 
 cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:
@@ -67,7 +67,7 @@ cdef inline bint is_pushed(int64_t nbytes, bint from_device) noexcept nogil:
     return nbytes <= EAGER_LIMIT and not from_device
 
 
-cdef void (*locate_origin)(Origin* origin, const Residence* residence) noexcept nogil
+cdef void (*locate_origin)(Origin* origin, const MemInfo* mem_info) noexcept nogil
 
 cdef Origin origin_of(const Transfer* transfer) noexcept nogil
 cdef int install_message_handlers(Engine* engine) except -1
@@ -78,7 +78,7 @@ cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil
 cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil
 cdef void discard(Engine* engine, const Message* message) noexcept nogil
 cdef void drop_message(Engine* engine, Message* message) noexcept nogil
-cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil
+cdef bint cancel_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil
 cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil
 cdef void move_message(Engine* engine, Message* message, uint64_t context) noexcept nogil
 cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil

@@ -13,22 +13,22 @@ from libc.string cimport memcmp, memcpy
 
 from ucomm.core.datatype.view cimport (
     AS_OBJECT, DESCRIPTOR_HEAD, FOLLOWS, FROM_DEVICE, TAKES_ANYTHING, TAKES_BYTES, Descriptor,
-    copy_descriptor, copy_part, descriptor_size, download_part, fits, has_device_data, make_room,
-    read_part, write_part)
+    alloc_recv_buffer, copy_data, copy_descriptor, descriptor_size, download_view, fits,
+    has_device_data, pack_view, unpack_view)
 from ucomm.core.p2p.discard cimport add_record, is_freed, remove_record, set_freed
 from ucomm.core.sys.list cimport (
     Entry, Key, add_entry, find_entry, remove_entry, resize, visit_entries)
 from ucomm.core.transport.context_ids cimport (
     AGREEMENT_CONTEXT, CHUNKS, COLLECTIVE_BIT, INTERNAL_BIT, pipeline_context)
 from ucomm.core.transport.endpoint cimport (
-    fetch, finish_post, mark_broken, post, post_control, reject, sender_of, set_handler)
+    fetch, finish_ucx_request, mark_broken, post, post_control, reject, sender_of, set_handler)
 from ucomm.core.transport.engine cimport (
-    DEVICE_FAILED, DISAGREED, DONE, GARBLED, MISFIT, NO_MEMORY, PENDING, Engine, Peer, Transfer,
-    add_chore, complete, note_event)
+    DEVICE_FAILED, DISAGREED, DOES_NOT_FIT, DONE, NO_MEMORY, PENDING, PROTOCOL_ERROR, Engine, Peer,
+    Transfer, complete, defer_peer_work, signal_event)
 from ucomm.core.transport.protocol cimport (
-    ANY_VALUE, CREDIT, DISCARDING, DROPPED, EAGER_CREDIT, EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS,
-    FRAGMENT, MAX_HEADER, MAX_LABEL, NEVER_RECEIVED, NOTICE, PREFACE, Envelope, Origin,
-    StreamNotice)
+    ANY_VALUE, CONTEXT_MESSAGE, CREDIT, DETACHED_HEADER, DISCARDING, DROPPED, EAGER_CREDIT,
+    EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS, FRAGMENT, MAX_EXTRA_HEADER, MAX_HEADER,
+    NEVER_RECEIVED, Envelope, Origin, PipelineControl)
 from ucomm.core.ucx cimport ucp
 
 cdef enum:
@@ -61,9 +61,9 @@ cdef inline bint is_eager_message(const Message* message) noexcept nogil:
 
 
 cdef inline bint same_key(const Transfer* receive, const Message* message) noexcept nogil:
-    return receive.label_length == message.label_length and (
-        message.label_length == 0
-        or memcmp(receive.label, message.label, message.label_length) == 0)
+    return receive.extra_header_length == message.extra_header_length and (
+        message.extra_header_length == 0
+        or memcmp(receive.extra_header, message.extra_header, message.extra_header_length) == 0)
 
 
 cdef inline bint key_matches(const Transfer* receive, const Message* message) noexcept nogil:
@@ -100,12 +100,12 @@ cdef inline Transfer* find_posted_receive(Engine* engine, const Message* message
 cdef inline bint copy_matched_key(Transfer* receive, const Message* message) noexcept nogil:
     """Keep the string key that a wildcard has matched. False when memory has run out."""
     if receive.entry.key.tag == ANY_VALUE and message.key.tag < ANY_VALUE:
-        receive.matched_label = <char*>malloc(message.label_length + 1)
-        if receive.matched_label == NULL:
+        receive.matched_extra_header = <char*>malloc(message.extra_header_length + 1)
+        if receive.matched_extra_header == NULL:
             return False
-        memcpy(receive.matched_label, message.label, message.label_length)
-        receive.label = receive.matched_label
-        receive.label_length = message.label_length
+        memcpy(receive.matched_extra_header, message.extra_header, message.extra_header_length)
+        receive.extra_header = receive.matched_extra_header
+        receive.extra_header_length = message.extra_header_length
     return True
 
 
@@ -117,17 +117,18 @@ cdef inline bint accept(Engine* engine, Transfer* receive, const Message* messag
         if not same_key(receive, message):
             error = DISAGREED
         elif (message.key.context == CHUNKS
-              and message.descriptor.nbytes > receive.part.descriptor.nbytes):
-            error = GARBLED  # or a chunk could claim any amount of memory
+              and message.descriptor.nbytes > receive.view.descriptor.nbytes):
+            error = PROTOCOL_ERROR  # or a chunk could claim any amount of memory
     elif receive.is_probe:
-        error = MISFIT
+        error = DOES_NOT_FIT
     elif not copy_matched_key(receive, message):
         error = NO_MEMORY
-    elif not (fits(receive.part, &message.descriptor) or receive.part.takes == TAKES_ANYTHING
-              or receive.part.takes == TAKES_BYTES or message.descriptor.form == AS_OBJECT):
-        copy_descriptor(&receive.part.descriptor, &message.descriptor)
-        error = MISFIT
-    if error == PENDING and not (message.stream or make_room(receive.part, &message.descriptor)):
+    elif not (fits(receive.view, &message.descriptor) or receive.view.takes == TAKES_ANYTHING
+              or receive.view.takes == TAKES_BYTES or message.descriptor.form == AS_OBJECT):
+        copy_descriptor(&receive.view.descriptor, &message.descriptor)
+        error = DOES_NOT_FIT
+    if error == PENDING and not (message.stream
+                                 or alloc_recv_buffer(receive.view, &message.descriptor)):
         error = NO_MEMORY
     receive.peer = message.peer
     receive.entry.key.tag = message.key.tag
@@ -148,7 +149,7 @@ cdef inline Transfer* match_posted_receive(Engine* engine, const Message* messag
             return receive
 
 
-cdef bint withdraw_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil:
+cdef bint cancel_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil:
     """End a receive that nothing has matched yet, and say whether it was one."""
     if transfer.entry.link.next == NULL:
         return False
@@ -166,7 +167,7 @@ cdef struct CancelFilter:
 cdef void cancel_if_from_peer(Entry* entry, void* argument) noexcept nogil:
     cdef CancelFilter* cancel = <CancelFilter*>argument
     if cancel.peer == NULL or (<Transfer*>entry.owner).peer == cancel.peer:
-        withdraw_receive(cancel.engine, <Transfer*>entry.owner, cancel.outcome)
+        cancel_receive(cancel.engine, <Transfer*>entry.owner, cancel.outcome)
 
 
 cdef void end_receives(Engine* engine, Peer* peer, int64_t outcome) noexcept nogil:
@@ -183,21 +184,21 @@ cdef Message* queue_unexpected(Engine* engine, const Message* message) noexcept 
     cdef int entries = pattern_count(&message.key)
     cdef int64_t nbytes = message.descriptor.nbytes if is_eager_message(message) else 0
     cdef Message* queued = <Message*>malloc(
-        sizeof(Message) + entries * sizeof(Entry) + nbytes + message.label_length)
+        sizeof(Message) + entries * sizeof(Entry) + nbytes + message.extra_header_length)
     if queued == NULL:
         return NULL
     queued[0] = message[0]
     queued.sender = NULL
     queued.entries = <Entry*>(queued + 1)
     queued.data = <char*>(queued.entries + entries)
-    queued.label = queued.data + nbytes
-    if message.label_length:
-        memcpy(queued.data + nbytes, message.label, message.label_length)
+    queued.extra_header = queued.data + nbytes
+    if message.extra_header_length:
+        memcpy(queued.data + nbytes, message.extra_header, message.extra_header_length)
     for index in range(entries):
         queued.entries[index].key = pattern(&message.key, index)
         queued.entries[index].owner = queued
         add_entry(&engine.unexpected, &queued.entries[index])
-    note_event(engine)
+    signal_event(engine)
     return queued
 
 
@@ -233,22 +234,22 @@ cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
 cdef inline void return_credit(const Message* message) noexcept nogil:
     """Note that an eager message has been consumed, and tell its sender once enough is due."""
     cdef Peer* peer = message.peer
-    peer.owed += credit_used(message.descriptor.nbytes)
-    if peer.owed < EAGER_CREDIT // 4:
+    peer.credit_due += credit_used(message.descriptor.nbytes)
+    if peer.credit_due < EAGER_CREDIT // 4:
         return
     if peer.endpoint == NULL:
-        add_chore(peer)
+        defer_peer_work(peer)
     else:  # at once, since a receive that finds its message makes no progress afterwards
-        post_control(peer, CREDIT, peer.owed, NULL, 0)
-        peer.owed = 0
+        post_control(peer, CREDIT, peer.credit_due, NULL, 0)
+        peer.credit_due = 0
 
 
 cdef void refuse_pipeline(const Message* message, int kind) noexcept nogil:
     """Tell the sender of a device message that no clear-to-send will come, and why."""
-    cdef StreamNotice notice = StreamNotice(kind, 0)
-    post_control(
-        message.peer, NOTICE, pipeline_context(message.peer.our_slot, message.stream, True),
-        &notice, sizeof(notice))
+    cdef PipelineControl control_message = PipelineControl(kind, 0)
+    post_control(message.peer, CONTEXT_MESSAGE,
+                 pipeline_context(message.peer.our_peer_index, message.stream, True),
+                 &control_message, sizeof(control_message))
 
 
 cdef void discard(Engine* engine, const Message* message) noexcept nogil:
@@ -263,7 +264,7 @@ cdef void discard(Engine* engine, const Message* message) noexcept nogil:
 cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
     """Take an unexpected message unread. Unlike after ``discard``, its send succeeds."""
     if message.rendezvous != NULL:
-        message.peer.told += 1
+        message.peer.events_sent += 1
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
     elif message.stream:
         refuse_pipeline(message, DROPPED)
@@ -285,7 +286,7 @@ cdef void discard_unexpected(Engine* engine) noexcept nogil:
 cdef void drop_half_received(Peer* peer) noexcept nogil:
     """Give up the message of a peer whose remaining fragments will never come."""
     if peer.filling_transfer != NULL:
-        complete(peer.engine, &(<Transfer*>peer.filling_transfer).operation, peer.absence)
+        complete(peer.engine, &(<Transfer*>peer.filling_transfer).operation, peer.departure)
         peer.filling_transfer = NULL
     if peer.filling_message != NULL:
         remove_unexpected(peer.engine, <Message*>peer.filling_message)
@@ -309,7 +310,7 @@ cdef inline bint is_closed(Engine* engine, uint64_t context) noexcept nogil:
 
 cdef void drop_pushed_chunk(Engine* engine, const Message* message) noexcept nogil:
     """Drop the data of a small device message, which comes whether or not that is matched."""
-    cdef Key key = Key(CHUNKS, message.stream, message.peer.slot)
+    cdef Key key = Key(CHUNKS, message.stream, message.peer.peer_index)
     cdef Entry* entry
     if message.stream and is_pushed(message.descriptor.nbytes, message.from_device):
         entry = find_entry(&engine.unexpected, &key, NULL)
@@ -330,7 +331,7 @@ cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcep
     elif not is_closed(engine, message.key.context):
         return False
     if message.rendezvous != NULL:
-        message.peer.told += 1  # UCX acknowledges it when the handler returns
+        message.peer.events_sent += 1  # UCX acknowledges it when the handler returns
     elif message.stream and message.peer.endpoint == NULL and not message.peer.broken:
         engine.keeps_unwanted = True
         return False
@@ -403,7 +404,7 @@ cdef void open_context(Engine* engine, uint64_t context) noexcept nogil:
 
 cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
     """Drop a communicator's messages, now and as they arrive. Its listener must have gone."""
-    if engine.worker == NULL or engine.leaving or engine.helper_stopping:
+    if engine.worker == NULL or engine.leaving or engine.progress_thread_stopping:
         return  # the rank is ending, which discards them all and fails the sends that wait
     if context == AGREEMENT_CONTEXT or has_listener(engine, context):
         return  # another team has the context, or will have
@@ -418,14 +419,14 @@ cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
 
 cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
     """Move a matched message's data into the receive, or start doing so."""
-    if message.stream or receive.gate != NULL or (
-            receive.part.residence != NULL and not receive.exposed):
+    if message.stream or receive.stream_dependency != NULL or (receive.view.mem_info != NULL
+                                                               and not receive.exposed):
         engine.open_receive_stream(receive, message)
         return
     if message.rendezvous != NULL:
         fetch(message.peer, message.rendezvous, receive)
         return
-    write_part(receive.part, 0, message.data, message.arrived)
+    unpack_view(receive.view, 0, message.data, message.arrived)
     return_credit(message)
     if message.arrived == message.descriptor.nbytes:
         complete(engine, &receive.operation, DONE)
@@ -447,13 +448,13 @@ cdef inline bint read_header(Message* message, const char* header, size_t length
             return False
         length -= sizeof(Origin)
         memcpy(&message.origin, header + length, sizeof(Origin))
-    if not used <= length <= used + MAX_LABEL:
+    if not used <= length <= used + MAX_EXTRA_HEADER:
         return False
     memcpy(&message.descriptor, header + sizeof(envelope), used - sizeof(envelope))  # unaligned
-    message.key = Key(envelope.context, envelope.tag, envelope.slot)
+    message.key = Key(envelope.context, envelope.tag, envelope.peer_index)
     message.rank = envelope.rank
-    message.label = header + used
-    message.label_length = length - used
+    message.extra_header = header + used
+    message.extra_header_length = length - used
     return envelope.rank >= 0 and (envelope.tag != ANY_VALUE or envelope.context & COLLECTIVE_BIT)
 
 
@@ -476,13 +477,13 @@ cdef ucp.ucs_status_t on_envelope(
     message.peer = sender_of(engine, header, header_length)
     if message.peer == NULL:
         return ucp.UCS_OK
-    message.peer.heard += 1
+    message.peer.events_received += 1
     message.data = <char*>data
     message.rendezvous = data if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV else NULL
     message.arrived = length
-    if message.peer.preface_length:
-        header, header_length = message.peer.preface, message.peer.preface_length
-        message.peer.preface_length = 0
+    if message.peer.detached_header_length:
+        header, header_length = message.peer.detached_header, message.peer.detached_header_length
+        message.peer.detached_header_length = 0
     if message.peer.unfilled or not (
             read_header(&message, <const char*>header, header_length) and lengths_agree(&message)):
         reject(message.peer)
@@ -490,8 +491,8 @@ cdef ucp.ucs_status_t on_envelope(
     message.peer.filled = length
     message.stream = 0
     if message.descriptor.flags & FOLLOWS:
-        message.peer.streams_heard += 1
-        message.stream = message.peer.streams_heard
+        message.peer.pipelines_received += 1
+        message.stream = message.peer.pipelines_received
         message.from_device = message.descriptor.flags & FROM_DEVICE
         message.descriptor.flags &= ~(FOLLOWS | FROM_DEVICE)
     else:
@@ -528,11 +529,11 @@ cdef ucp.ucs_status_t on_fragment(
     cdef Transfer* receive = <Transfer*>peer.filling_transfer
     cdef Message* message = <Message*>peer.filling_message
     cdef int64_t offset = peer.filled
-    peer.heard += 1
+    peer.events_received += 1
     peer.filled += length
     peer.unfilled -= length
     if receive != NULL:
-        write_part(receive.part, offset, <const char*>data, length)
+        unpack_view(receive.view, offset, <const char*>data, length)
         if peer.unfilled == 0:
             peer.filling_transfer = NULL
             complete(engine, &receive.operation, DONE)
@@ -559,8 +560,8 @@ cdef void start_receive(Engine* engine, Transfer* transfer) noexcept nogil:
         if accept(engine, transfer, message):
             deliver(engine, transfer, message)
             remove_unexpected(engine, message)
-    elif peer != NULL and peer.absence_handled:
-        complete(engine, &transfer.operation, peer.absence)
+    elif peer != NULL and peer.departure_handled:
+        complete(engine, &transfer.operation, peer.departure)
     else:
         engine.receives_posted += 1
         transfer.order = engine.receives_posted
@@ -572,14 +573,14 @@ cdef Transfer* own_receive(Engine* engine, const Transfer* send) noexcept nogil:
     """Return the receive that a send to this rank itself would match, or NULL."""
     cdef Message message
     message.key = send.entry.key
-    message.label = send.label
-    message.label_length = send.label_length
+    message.extra_header = send.extra_header
+    message.extra_header_length = send.extra_header_length
     return find_posted_receive(engine, &message)
 
 
 cdef inline bint self_send_uses_device(Engine* engine, const Transfer* send) noexcept nogil:
     cdef Transfer* receive = own_receive(engine, send)
-    return send.part.residence != NULL or (receive != NULL and receive.gate != NULL)
+    return send.view.mem_info != NULL or (receive != NULL and receive.stream_dependency != NULL)
 
 
 cdef void send_to_self(Engine* engine, Transfer* transfer) noexcept nogil:
@@ -597,24 +598,24 @@ cdef inline int64_t copy_to_self(Engine* engine, Transfer* transfer) noexcept no
     message.key = transfer.entry.key
     message.peer = transfer.peer
     message.rank = transfer.rank
-    message.descriptor = transfer.part.descriptor
-    message.label = transfer.label
-    message.label_length = transfer.label_length
+    message.descriptor = transfer.view.descriptor
+    message.extra_header = transfer.extra_header
+    message.extra_header_length = transfer.extra_header_length
     message.rendezvous = NULL
     message.stream = 0
     message.arrived = message.descriptor.nbytes
     cdef Transfer* receive = match_posted_receive(engine, &message)
     cdef int64_t outcome
     if receive != NULL:
-        outcome = DONE if copy_part(receive.part, transfer.part) else DEVICE_FAILED
+        outcome = DONE if copy_data(receive.view, transfer.view) else DEVICE_FAILED
         complete(engine, &receive.operation, outcome)
         return outcome
     cdef Message* queued = queue_unexpected(engine, &message)
     if queued == NULL:
         return NO_MEMORY
-    if transfer.part.residence == NULL:
-        read_part(queued.data, transfer.part, 0, message.descriptor.nbytes)
-    elif not download_part(queued.data, transfer.part, 0, message.descriptor.nbytes):
+    if transfer.view.mem_info == NULL:
+        pack_view(queued.data, transfer.view, 0, message.descriptor.nbytes)
+    elif not download_view(queued.data, transfer.view, 0, message.descriptor.nbytes):
         remove_unexpected(engine, queued)
         return DEVICE_FAILED
     if transfer.synchronous:
@@ -625,16 +626,16 @@ cdef inline int64_t copy_to_self(Engine* engine, Transfer* transfer) noexcept no
 cdef Origin origin_of(const Transfer* transfer) noexcept nogil:
     """Describe this end of a device message, so that both ends can plan a handoff."""
     cdef Origin origin = Origin(
-        0, 0, transfer.ordered and transfer.part.descriptor.form != AS_OBJECT)
+        0, 0, transfer.ordered and transfer.view.descriptor.form != AS_OBJECT)
     if transfer.request != NULL and transfer.peer.shares_memory:
-        locate_origin(&origin, transfer.part.residence)
+        locate_origin(&origin, transfer.view.mem_info)
     return origin
 
 
 cdef inline size_t send_detached_header(
         Peer* peer, const char* header, size_t length) noexcept nogil:
     """Send a header ahead of its envelope. Returns the length that the envelope's own keeps."""
-    post_control(peer, PREFACE, 0, header, length)
+    post_control(peer, DETACHED_HEADER, 0, header, length)
     return sizeof(int32_t)
 
 
@@ -650,8 +651,8 @@ cdef void send_device_envelope(
     """Send a device message's envelope at once, so that it keeps its place in the order."""
     cdef int flags = FOLLOWS
     cdef Origin origin
-    if engine.moves_device_memory and not transfer.part.residence.mixed and (
-            transfer.part.descriptor.nbytes > EAGER_LIMIT or transfer.stays_on_device):
+    if engine.moves_device_memory and not transfer.view.mem_info.mixed and (
+            transfer.view.descriptor.nbytes > EAGER_LIMIT or transfer.stays_on_device):
         flags |= FROM_DEVICE
         origin = origin_of(transfer)
         memcpy(header + header_length, &origin, sizeof(origin))
@@ -659,20 +660,20 @@ cdef void send_device_envelope(
     (<Descriptor*>(header + sizeof(Envelope))).flags |= flags
     header_length = fit_header(transfer.peer, header, header_length)
     post(transfer.peer, ENVELOPE, header, header_length, transfer, 0, 0, False)
-    transfer.peer.streams_announced += 1
-    engine.open_send_stream(transfer, transfer.peer.streams_announced, flags)
+    transfer.peer.pipelines_sent += 1
+    engine.open_send_stream(transfer, transfer.peer.pipelines_sent, flags)
 
 
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
     """Send a message: to this rank itself, through a pipeline, by rendezvous or eagerly."""
     cdef Peer* peer = transfer.peer
-    cdef int64_t nbytes = transfer.part.descriptor.nbytes
+    cdef int64_t nbytes = transfer.view.descriptor.nbytes
     cdef Envelope[MAX_HEADER >> 4] storage  # aligned, and more than enough
     cdef char* header = <char*>storage
-    cdef int32_t slot = peer.our_slot
+    cdef int32_t peer_index = peer.our_peer_index
     cdef int64_t offset, length
-    if peer.absence != PENDING:
-        complete(engine, &transfer.operation, peer.absence)
+    if peer.departure != PENDING:
+        complete(engine, &transfer.operation, peer.departure)
         return
     if transfer.entry.key.context != CHUNKS:
         peer.messages_sent += 1
@@ -684,20 +685,21 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
             send_to_self(engine, transfer)
         return
 
-    storage[0] = Envelope(slot, transfer.rank, transfer.entry.key.context, transfer.entry.key.tag)
+    storage[0] = Envelope(peer_index, transfer.rank, transfer.entry.key.context,
+                          transfer.entry.key.tag)
     cdef size_t header_length = sizeof(Envelope) + copy_descriptor(
-        header + sizeof(Envelope), &transfer.part.descriptor)
-    if transfer.label_length:
-        memcpy(header + header_length, transfer.label, transfer.label_length)
-        header_length += transfer.label_length
+        header + sizeof(Envelope), &transfer.view.descriptor)
+    if transfer.extra_header_length:
+        memcpy(header + header_length, transfer.extra_header, transfer.extra_header_length)
+        header_length += transfer.extra_header_length
 
     transfer.posts = 1  # so that it cannot complete between fragments
-    if has_device_data(transfer.part) and not transfer.exposed:
+    if has_device_data(transfer.view) and not transfer.exposed:
         send_device_envelope(engine, transfer, header, header_length)  # which will finish it
         return
     header_length = fit_header(peer, header, header_length)
     if transfer.exposed or not is_eager(transfer):
-        if peer.waiting_sends >= FEW_WAITING_SENDS and header_length > sizeof(slot):
+        if peer.waiting_sends >= FEW_WAITING_SENDS and header_length > sizeof(peer_index):
             header_length = send_detached_header(peer, header, header_length)
         post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
     else:
@@ -705,7 +707,8 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         offset = min(nbytes, max(0, peer.fragment - <int64_t>header_length))
         post(peer, ENVELOPE, header, header_length, transfer, 0, offset, False)
         while offset < nbytes:
-            length = min(nbytes - offset, peer.fragment - <int64_t>sizeof(slot))
-            post(peer, FRAGMENT, <char*>&slot, sizeof(slot), transfer, offset, length, False)
+            length = min(nbytes - offset, peer.fragment - <int64_t>sizeof(peer_index))
+            post(peer, FRAGMENT, <char*>&peer_index, sizeof(peer_index), transfer, offset, length,
+                 False)
             offset += length
-    finish_post(engine, transfer)
+    finish_ucx_request(engine, transfer)

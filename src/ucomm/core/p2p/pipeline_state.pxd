@@ -4,14 +4,14 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
-from ucomm.core.datatype.view cimport Block, Descriptor, Part, deallocate
-from ucomm.core.p2p.connection cimport Listener
-from ucomm.core.sys.list cimport Link, detach, remove_entry
+from ucomm.core.datatype.view cimport BufferView, Descriptor, ScratchBlock, deallocate
+from ucomm.core.p2p.connection cimport ControlHandler
+from ucomm.core.sys.list cimport ListNode, detach, remove_entry
 from ucomm.core.transport.context_ids cimport pipeline_context
-from ucomm.core.transport.endpoint cimport finish_post, post_control
+from ucomm.core.transport.endpoint cimport finish_ucx_request, post_control
 from ucomm.core.transport.engine cimport (
-    DONE, PENDING, Activity, Engine, Operation, Peer, Transfer, complete, is_ready)
-from ucomm.core.transport.protocol cimport NOTICE, Origin, StreamNotice
+    DONE, PENDING, Completion, Engine, Peer, ProgressHook, Transfer, complete, is_ready)
+from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE, Origin, PipelineControl
 
 cdef enum:
     STAGES = 3
@@ -32,7 +32,7 @@ cdef enum:  # whether a pipeline is delegated
 cdef struct Delegation:  # what code with the GIL sees of a pipeline
     void* pipeline
     Transfer* transfer
-    const char* landed  # the data, if it is in host memory and only has to be uploaded
+    const char* completed  # the data, if it is in host memory and only has to be uploaded
     bint sending
     bint leads
     bint shares_gpu
@@ -41,28 +41,28 @@ cdef struct Delegation:  # what code with the GIL sees of a pipeline
     int64_t value
     char* data
     Origin other
-    Operation* waiter  # completed when there is news, or the peer is gone
+    Completion* waiter  # completed when there is news, or the peer is gone
 
 # Has a thread with the GIL start an engine's delegates.
 cdef struct DelegateStarter:
-    Operation operation  # a dummy, which `collect` finds among the finished operations
+    Completion operation  # a dummy, which `collect` finds among the finished operations
     void* owner  # a Python function that waits for the delegates; NULL before the first
     bint is_due  # it is among the finished, or running
     int64_t claimed  # delegations that have not ended
 
 cdef struct Stage:  # carries every STAGES-th chunk
     Transfer transfer
-    Part chunk
-    Block* block
+    BufferView chunk
+    ScratchBlock* block
     char* bounce  # host memory, where no block can be had
     bint in_place  # the chunk is a stretch of the part itself
 
 cdef struct Pipeline:
-    Activity activity
-    Link sibling  # in the engine's list; see ``pipeline_at``
+    ProgressHook hook
+    ListNode sibling  # in the engine's list; see ``pipeline_at``
     Delegation delegation
     int state  # of its delegation
-    Listener listener
+    ControlHandler listener
     Engine* engine
     Peer* peer
     Transfer* transfer
@@ -84,8 +84,8 @@ cdef struct Pipeline:
     Stage stages[STAGES]
 
 
-cdef inline Pipeline* pipeline_at(Link* sibling) noexcept nogil:
-    return <Pipeline*>(<Activity*>sibling - 1)
+cdef inline Pipeline* pipeline_at(ListNode* sibling) noexcept nogil:
+    return <Pipeline*>(<ProgressHook*>sibling - 1)
 
 
 cdef inline void close_pipeline(Pipeline* pipeline) noexcept nogil:
@@ -95,10 +95,10 @@ cdef inline void close_pipeline(Pipeline* pipeline) noexcept nogil:
         stage = &pipeline.stages[index]
         deallocate(stage.bounce)
         if stage.block != NULL:
-            stage.block.residence.backend.give_back(stage.block)
+            stage.block.mem_info.backend.give_back(stage.block)
     if pipeline.listener.entry.link.next != NULL:
         remove_entry(&pipeline.engine.listeners, &pipeline.listener.entry)
-    detach(&pipeline.activity.link)
+    detach(&pipeline.hook.link)
     detach(&pipeline.sibling)
     pipeline.engine.streams -= 1
     free(pipeline.delegation.data)
@@ -114,12 +114,12 @@ cdef inline void finish_pipeline(Pipeline* pipeline) noexcept nogil:
     close_pipeline(pipeline)
     if sending:
         transfer.failure = transfer.failure or outcome
-        finish_post(engine, transfer)
+        finish_ucx_request(engine, transfer)
     else:
         complete(engine, &transfer.operation, outcome or DONE)
 
 
-cdef inline void note_failure(Pipeline* pipeline, int64_t outcome) noexcept nogil:
+cdef inline void record_failure(Pipeline* pipeline, int64_t outcome) noexcept nogil:
     if pipeline.outcome == PENDING:
         pipeline.outcome = outcome
 
@@ -128,16 +128,15 @@ cdef inline void send_control(
         Pipeline* pipeline, int kind, int64_t value, const void* data=NULL,
         size_t length=0) noexcept nogil:
     """Send a control message to the other end."""
-    cdef StreamNotice[MAX_CONTROL_BYTES >> 4] notice
-    notice[0] = StreamNotice(kind, value)
+    cdef PipelineControl[MAX_CONTROL_BYTES >> 4] control_message
+    control_message[0] = PipelineControl(kind, value)
     if length:
-        memcpy(&notice[1], data, length)
-    post_control(
-        pipeline.peer, NOTICE,
-        pipeline_context(pipeline.peer.our_slot, pipeline.number, not pipeline.sending), notice,
-        sizeof(StreamNotice) + length)
+        memcpy(&control_message[1], data, length)
+    post_control(pipeline.peer, CONTEXT_MESSAGE, pipeline_context(
+        pipeline.peer.our_peer_index, pipeline.number,
+        not pipeline.sending), control_message, sizeof(PipelineControl) + length)
 
 
 cdef inline bint arrays_are_ready(Engine* engine, const Transfer* transfer) noexcept nogil:
     """Whether the earlier work on the transfer's device arrays has finished."""
-    return is_ready(engine, transfer.part) and is_ready(engine, transfer.gate)
+    return is_ready(engine, transfer.view) and is_ready(engine, transfer.stream_dependency)

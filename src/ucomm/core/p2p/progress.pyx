@@ -3,13 +3,13 @@
 from libc.stdint cimport int64_t, uint64_t
 from posix.unistd cimport close
 
-from ucomm.core.p2p.connection cimport tend_peers
-from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty
+from ucomm.core.p2p.connection cimport serve_deferred_peers
+from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport (
     EFD_CLOEXEC, EFD_NONBLOCK, POLLIN, add_relaxed, eventfd, eventfd_read, full_fence, load_acquire,
     now, pollfd, ppoll, relax, sched_yield, timespec)
 from ucomm.core.transport.engine cimport (
-    Activity, Engine, Sleeper, lock, unlock, unlock_after_change)
+    Engine, ProgressHook, Sleeper, lock, unlock, unlock_after_change)
 from ucomm.core.ucx cimport ucp
 
 cdef enum:
@@ -26,21 +26,21 @@ cdef double LONGEST_NAP_SECONDS = 10e-3
 
 
 cdef inline bint run_progress_hooks(Engine* engine) noexcept nogil:
-    cdef Link* link = engine.activities.next
-    cdef Activity* activity
+    cdef ListNode* link = engine.hooks.next
+    cdef ProgressHook* hook
     cdef bint moved = False
-    while link != &engine.activities:
-        activity = <Activity*>link
+    while link != &engine.hooks:
+        hook = <ProgressHook*>link
         link = link.next  # it may remove itself
-        moved |= activity.advance(activity)
+        moved |= hook.advance(hook)
     return moved
 
 
 cdef inline bint progress(Engine* engine) noexcept nogil:
     cdef bint moved = ucp.ucp_worker_progress(engine.worker) != 0
     engine.core_is_idle = engine.polls_device = False
-    if not is_empty(&engine.chores):
-        tend_peers(engine)
+    if not is_empty(&engine.deferred_peers):
+        serve_deferred_peers(engine)
         moved = True
     return run_progress_hooks(engine) | moved
 
@@ -57,7 +57,7 @@ cdef bint drive(Engine* engine) noexcept nogil:
 
 
 cdef inline bint must_yield(const Engine* engine) noexcept nogil:
-    return engine.crowded and not engine.core_is_idle
+    return engine.oversubscribed and not engine.core_is_idle
 
 
 cdef bint spin_briefly(Engine* engine, const int64_t* watched, int64_t seen) noexcept:
@@ -103,10 +103,10 @@ cdef bint arm_worker(Engine* engine, Wait* state) noexcept nogil:
 
     Writing shared memory wakes nobody, so a sleeper announces itself, fences and looks again.
     """
-    cdef Link* link = engine.activities.next
-    while link != &engine.activities:
-        if (<Activity*>link).announce_sleep != NULL:
-            (<Activity*>link).announce_sleep(<Activity*>link)
+    cdef ListNode* link = engine.hooks.next
+    while link != &engine.hooks:
+        if (<ProgressHook*>link).announce_sleep != NULL:
+            (<ProgressHook*>link).announce_sleep(<ProgressHook*>link)
         link = link.next
     full_fence()
     if progress(engine):
@@ -146,7 +146,8 @@ cdef double nap_seconds(double idle) noexcept nogil:
 cdef bint sleep(Engine* engine, Wait* state, double seconds) noexcept nogil:
     """Sleep until an event, a signal or the time limit. Returns whether UCX could be armed."""
     cdef Sleeper sleeper
-    sleeper.fd = engine.helper_fd if state.background else eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+    sleeper.fd = engine.progress_thread_fd if state.background else eventfd(
+        0, EFD_CLOEXEC | EFD_NONBLOCK)
     if sleeper.fd < 0:
         seconds = min(seconds, NAP_SECONDS)  # other threads have no way to wake this one
     cdef bint asleep = join_sleepers(engine, state, &sleeper)
@@ -176,7 +177,7 @@ cdef int wait_for_event(Engine* engine, Wait* state) noexcept nogil:
         if drive(engine):
             state.idle_since = 0
             failed_arms = idle_spins = 0
-        elif engine.crowded and not state.background:
+        elif engine.oversubscribed and not state.background:
             idle_spins += 1
             if must_yield(engine) or idle_spins > BRIEF_SPINS:
                 sched_yield()
@@ -184,12 +185,12 @@ cdef int wait_for_event(Engine* engine, Wait* state) noexcept nogil:
             return CHANGED
         if not is_empty(&engine.finished):
             return COLLECT
-        if state.background and (load_acquire(&engine.waiters) or engine.helper_stopping):
+        if state.background and (load_acquire(&engine.waiters) or engine.progress_thread_stopping):
             return PAUSED
         if load_acquire(&engine.contenders):
             sched_yield()
         spins += 1
-        if spins % SPINS_PER_CLOCK_READ and not engine.crowded:
+        if spins % SPINS_PER_CLOCK_READ and not engine.oversubscribed:
             relax()
             continue
 
@@ -231,7 +232,7 @@ cdef bint serve(Engine* engine) noexcept nogil:
     cdef int idle_naps = 0
     cdef bint take_over = engine.outstanding > 0 and not engine.waiters
     cdef bint park
-    while not engine.helper_stopping:
+    while not engine.progress_thread_stopping:
         waits = engine.waits
         if take_over:
             if not is_empty(&engine.finished):
@@ -240,8 +241,8 @@ cdef bint serve(Engine* engine) noexcept nogil:
             state.until = now() + 3600
             wait_for_event(engine, &state)
         else:
-            sleep_on(engine.helper_fd, -1, NAP_SECONDS)
-            clear(engine.helper_fd)
+            sleep_on(engine.progress_thread_fd, -1, NAP_SECONDS)
+            clear(engine.progress_thread_fd)
 
         lock(engine)
         if engine.waits != waits:
@@ -252,13 +253,13 @@ cdef bint serve(Engine* engine) noexcept nogil:
                 engine.outstanding > 0 or not is_empty(&engine.finished))
             idle_naps = 0 if take_over else idle_naps + 1
         park = idle_naps >= IDLE_NAPS or (idle_naps and not engine.outstanding)
-        engine.helper_parked = park
+        engine.progress_thread_parked = park
         unlock(engine)
         full_fence()  # a waiter that is just leaving sees this thread parked, or is seen gone
         if park and engine.outstanding and not load_acquire(&engine.waiters):
-            engine.helper_parked = False
-        elif park and not engine.helper_stopping:
-            sleep_on(engine.helper_fd, -1, -1)
-            clear(engine.helper_fd)
+            engine.progress_thread_parked = False
+        elif park and not engine.progress_thread_stopping:
+            sleep_on(engine.progress_thread_fd, -1, -1)
+            clear(engine.progress_thread_fd)
             idle_naps = 0
     return False

@@ -53,7 +53,7 @@ cdef void drop_request(RmaState* rma, Locks* locks, int owner, int rank) noexcep
     queue[rank].ticket = 0
     for other in range(rma.size):
         if queue[other].ticket and queue[other].state == rank:
-            if rma.targets[other].peer.absence == PENDING:
+            if rma.targets[other].peer.departure == PENDING:
                 decide(rma, queue, owner, other)
             else:
                 drop_request(rma, locks, owner, other)  # or it would seem to have died holding it

@@ -9,15 +9,15 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset, strncmp
 
 from ucomm.core.datatype.layout cimport contiguous_run
-from ucomm.core.datatype.view cimport Part, is_plain_run, write_part
+from ucomm.core.datatype.view cimport BufferView, is_plain_run, unpack_view
 from ucomm.core.rma.state cimport (
     ACCESS, KEEP, MESSAGE_BYTES, SWAP_IF, Access, Iov, RmaHeader, RmaState, Target, is_answered,
-    keep_advancing, origin_part, read_any, send_message)
+    keep_advancing, origin_view, read_any, send_message)
 from ucomm.core.rma.ucx_rma cimport open_remote, release_rma, start_rma
-from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty
+from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PENDING, Peer, complete, is_pending, is_ready,
-    note_event)
+    signal_event)
 from ucomm.core.transport.lanes cimport can_register
 
 cdef enum:
@@ -29,7 +29,7 @@ cdef enum:
     MIN_MESSAGE_BYTES = 4096  # so that no atomic item is split, however small UCX's segments are
 
 
-cdef inline Access* first_access(Link* queue) noexcept nogil:
+cdef inline Access* first_access(ListNode* queue) noexcept nogil:
     return <Access*>(<char*>queue.next - sizeof((<Access*>NULL).operation))
 
 
@@ -38,17 +38,17 @@ cdef inline void finish(RmaState* rma, Access* access, int64_t outcome) noexcept
     complete(rma.engine, &access.operation, access.failure or outcome)
 
 
-cdef int64_t list_runs(const Access* access, RmaHeader* header, int64_t room) noexcept nogil:
+cdef int64_t list_runs(const Access* access, RmaHeader* header, int64_t capacity) noexcept nogil:
     """Cover as many of the next bytes as fit beside their runs, and return how many that is."""
     cdef Iov* runs = <Iov*>(header + 1)
     cdef char* base = <char*>runs  # any address will do
     cdef int64_t length = 0
     cdef int64_t run_length
-    cdef int64_t unit = 1 if access.args.itemsize > room // 2 else access.args.itemsize
-    cdef int64_t most_runs = 1 if access.args.layout == NULL else min(MAX_RUNS, room // 64)
+    cdef int64_t unit = 1 if access.args.itemsize > capacity // 2 else access.args.itemsize
+    cdef int64_t most_runs = 1 if access.args.layout == NULL else min(MAX_RUNS, capacity // 64)
     cdef int64_t wanted = min(
         access.args.nbytes - access.sent,
-        (room - most_runs * <int64_t>sizeof(Iov)) // unit * unit)
+        (capacity - most_runs * <int64_t>sizeof(Iov)) // unit * unit)
     while length < wanted and header.run_count < most_runs:
         runs[header.run_count].start = access.args.start + (
             contiguous_run(base, access.args.layout, access.sent + length, &run_length) - base)
@@ -61,7 +61,7 @@ cdef int64_t list_runs(const Access* access, RmaHeader* header, int64_t room) no
 cdef void send_chunk(RmaState* rma, int rank, Access* access) noexcept nogil:
     cdef Target* target = &rma.targets[rank]
     cdef RmaHeader* header = <RmaHeader*>rma.outgoing
-    cdef int64_t room = MESSAGE_BYTES if rank == rma.rank else min(
+    cdef int64_t capacity = MESSAGE_BYTES if rank == rma.rank else min(
         MESSAGE_BYTES, max(target.peer.fragment, MIN_MESSAGE_BYTES))
     cdef int64_t operand_bytes = 0
     memset(header, 0, sizeof(RmaHeader))
@@ -72,7 +72,8 @@ cdef void send_chunk(RmaState* rma, int rank, Access* access) noexcept nogil:
         header.value = access.args.itemsize
         header.dtype, header.fingerprint = access.args.dtype, access.args.fingerprint
         header.high, header.offset = access.args.high, access.sent
-        header.length = list_runs(access, header, room - sizeof(RmaHeader) - CONTROL_HEADER_BYTES)
+        header.length = list_runs(access, header,
+                                  capacity - sizeof(RmaHeader) - CONTROL_HEADER_BYTES)
         if access.args.op != KEEP:
             operand_bytes = 2 * header.length if access.args.op == SWAP_IF else header.length
     cdef char* operands = <char*>(header + 1) + header.run_count * sizeof(Iov)
@@ -93,13 +94,13 @@ cdef void send_chunk(RmaState* rma, int rank, Access* access) noexcept nogil:
 cdef void take_answer(
         RmaState* rma, const RmaHeader* header, const char* data, size_t length) noexcept nogil:
     cdef Target* target = &rma.targets[header.rank]
-    cdef Link* queue = &target.unsent if is_empty(&target.unanswered) else &target.unanswered
+    cdef ListNode* queue = &target.unsent if is_empty(&target.unanswered) else &target.unanswered
     cdef Access* access = NULL if is_empty(queue) else first_access(queue)
     if target.busy.next == NULL:
         return  # its accesses have been failed already
     target.in_flight -= header.length + REQUEST_COST
     target.answered = header.serial
-    note_event(rma.engine)
+    signal_event(rma.engine)
     if access == NULL or access.serial != header.serial:
         if header.outcome != DONE:
             target.failure = header.outcome
@@ -107,7 +108,7 @@ cdef void take_answer(
     if header.outcome != DONE:
         access.failure = header.outcome
     elif access.args.fetches and 0 <= header.offset <= access.args.nbytes - <int64_t>length:
-        write_part(&access.args.result, header.offset, data, length)
+        unpack_view(&access.args.result, header.offset, data, length)
     if header.offset + header.length == access.args.nbytes:
         finish(rma, access, DONE)
 
@@ -118,11 +119,11 @@ cdef inline bint has_native_rma(const Peer* peer) noexcept nogil:
 
 
 cdef bint suits_rma(RmaState* rma, Target* target, const Access* access) noexcept nogil:
-    cdef const Part* part = origin_part(&access.args)
+    cdef const BufferView* view = origin_view(&access.args)
     if (access.args.nbytes < RMA_BYTES or access.sent or access.args.layout != NULL
-            or access.args.atomic or target.packed_key == NULL or not is_plain_run(part)
+            or access.args.atomic or target.packed_key == NULL or not is_plain_run(view)
             or not rma.has_rma or not has_native_rma(target.peer)
-            or not can_register(part.data, access.args.nbytes)):
+            or not can_register(view.data, access.args.nbytes)):
         return False
     if target.remote.key == NULL and not open_remote(
             rma.engine, &target.remote, target.peer.endpoint, target.packed_key):
@@ -135,7 +136,7 @@ cdef bint advance_rma(RmaState* rma, Target* target, Access* access) noexcept no
     if target.rdma == NULL:
         target.rdma = start_rma(
             rma.engine, target.peer.endpoint, &target.remote, access.args.start,
-            origin_part(&access.args).data, access.args.nbytes, not access.args.fetches)
+            origin_view(&access.args).data, access.args.nbytes, not access.args.fetches)
     if target.rdma == NULL:
         finish(rma, access, NO_MEMORY)
     elif is_pending(&target.rdma.operation):
@@ -165,8 +166,8 @@ cdef bint advance_target(RmaState* rma, int rank) noexcept nogil:
     cdef Target* target = &rma.targets[rank]
     cdef Access* access
     cdef bint moved = False
-    if target.peer.absence != PENDING:
-        fail_accesses(rma, target, target.peer.absence)
+    if target.peer.departure != PENDING:
+        fail_accesses(rma, target, target.peer.departure)
     while not is_empty(&target.unsent) and target.in_flight < MAX_IN_FLIGHT:
         access = first_access(&target.unsent)
         if not (is_ready(rma.engine, &access.args.source)
@@ -179,13 +180,13 @@ cdef bint advance_target(RmaState* rma, int rank) noexcept nogil:
         moved = True
     if is_empty(&target.unsent) and target.in_flight == 0:
         detach(&target.busy)
-        note_event(rma.engine)
+        signal_event(rma.engine)
         return True
     return moved
 
 
 cdef bint advance_targets(RmaState* rma) noexcept nogil:
-    cdef Link* link = rma.busy_targets.next
+    cdef ListNode* link = rma.busy_targets.next
     cdef int rank
     cdef bint moved = False
     while link != &rma.busy_targets:

@@ -10,12 +10,13 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output
-from ucomm.core.datatype.view cimport copy_part, is_plain_run
+from ucomm.core.datatype.view cimport copy_data, is_plain_run
 from ucomm.core.rma.rkey_protocol cimport (
     ExposedMemory, HandleId, RkeyAccess, RkeyEndpoint, close_rkey_endpoint, install_access_handlers,
     open_rkey_endpoint, start_access, start_serving, stop_serving)
 from ucomm.core.sys.list cimport detach
-from ucomm.core.transport.engine cimport DONE, MISFIT, Engine, lock, unlock, unlock_after_change
+from ucomm.core.transport.engine cimport (
+    DOES_NOT_FIT, DONE, Engine, lock, unlock, unlock_after_change)
 from ucomm.core.transport.fifo_repair cimport repair_without_peers
 from ucomm.core.worker.request cimport Request, before_returning, deadline_of
 from ucomm.core.worker.worker cimport Worker, require_open
@@ -60,10 +61,10 @@ cdef Worker own_worker(bint network, bint shares_memory=True):
             settings = worker_settings.worker_defaults(
                 one_host=not network, loopback_only=False, failure_seconds=FAILURE_SECONDS,
                 lacking=() if shares_memory else tls.SHARED_MEMORY)
-            worker = Worker(None, settings, False, FAILURE_SECONDS, mends=True)
+            worker = Worker(None, settings, False, FAILURE_SECONDS, repairs_fifos=True)
             repair_without_peers(worker.engine)
             install_access_handlers(worker.engine)
-            atexit.register(worker.stop_helper)
+            atexit.register(worker.stop_progress_thread)
             workers[key] = worker
         return workers[key]
 
@@ -97,15 +98,15 @@ cdef class MemoryHandle:
         if self.worker is not None:
             raise TypeError("a MemoryHandle cannot be given another array")
         cdef Buffer buffer = as_output(plain_view(array), "MemoryHandle: the array")
-        self.nbytes = buffer.part.descriptor.nbytes
-        if not is_plain_run(&buffer.part) or buffer.swapped is not None or not self.nbytes:
+        self.nbytes = buffer.view.descriptor.nbytes
+        if not is_plain_run(&buffer.view) or buffer.swapped is not None or not self.nbytes:
             raise ValueError(
                 "MemoryHandle needs a C-contiguous array in host memory and native byte order, "
                 "which is not empty; a Window takes the others")
         self.network = network
         self.worker = own_worker(network)
         self.identity.high, self.identity.low = struct.unpack("Qq", os.urandom(16))
-        self.exposed.data, self.exposed.nbytes = buffer.part.data, self.nbytes
+        self.exposed.data, self.exposed.nbytes = buffer.view.data, self.nbytes
         self.buffer = buffer
 
     def pack(self):
@@ -248,17 +249,17 @@ cdef class RkeyRequest(Request):
                 detach(&self.access.link)
             unlock(self.worker.engine)
 
-    cdef object settle(self):
+    cdef object finalize(self):
         cdef Buffer array = self.array, run = self.contiguous
         self.array = self.contiguous = None
-        if self.operation.outcome == MISFIT:
+        if self.operation.outcome == DOES_NOT_FIT:
             raise errors.ClosedError(f"{self.describe()}: its MemoryHandle has been closed")
         if self.operation.outcome != DONE:
             raise errors.TransportError(f"{self.describe()}: the connection to its process is lost")
         if self.call == "put":
             return None
         if run is not array:
-            copy_part(&array.part, &run.part)
+            copy_data(&array.view, &run.view)
         return array.result()
 
     cdef str describe(self):
@@ -271,10 +272,10 @@ cdef RkeyRequest start_transfer(RemoteKey key, str call, array, offset):
     cdef bint writes = call == "put"
     cdef Buffer buffer = as_buffer(plain_view(array)) if writes else as_output(
         plain_view(array), "get: out")
-    if buffer is None or buffer.resident is not None:
+    if buffer is None or buffer.device_buffer is not None:
         raise TypeError(f"{call}: a remote key takes host arrays, not a {type(array).__name__}")
     buffer.source = array
-    cdef int64_t nbytes = buffer.part.descriptor.nbytes
+    cdef int64_t nbytes = buffer.view.descriptor.nbytes
     offset = PyNumber_Index(offset)
     if not 0 <= offset <= key.nbytes - nbytes:
         raise ValueError(
@@ -286,11 +287,11 @@ cdef RkeyRequest start_transfer(RemoteKey key, str call, array, offset):
     request.key = key
     request.call = call
     request.array = buffer
-    request.contiguous = buffer if is_plain_run(&buffer.part) else buffer.copy()
-    request.settles_early = request.lengthy = True
+    request.contiguous = buffer if is_plain_run(&buffer.view) else buffer.copy()
+    request.finalizes_early = request.releases_gil = True
     request.operation = &request.access.operation
     request.access.handle = key.handle
-    request.access.data = request.contiguous.part.data
+    request.access.data = request.contiguous.view.data
     request.access.start, request.access.nbytes, request.access.writes = offset, nbytes, writes
     cdef Engine* engine = connection.worker.engine
     with nogil:

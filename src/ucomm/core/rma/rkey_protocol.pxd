@@ -1,7 +1,7 @@
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
-from ucomm.core.sys.list cimport Entry, Link
-from ucomm.core.transport.engine cimport Activity, Engine, Mapping, Operation
+from ucomm.core.sys.list cimport Entry, ListNode
+from ucomm.core.transport.engine cimport Completion, Engine, Mapping, ProgressHook
 from ucomm.core.ucx.ucp cimport ucp_ep_h
 
 
@@ -26,10 +26,10 @@ cdef struct RkeyHeader:
     int32_t writes  # it is a put
     int32_t refused  # in an answer: the handle is closed, or the range invalid
 
-# One put or get. Its outcome is `MISFIT` if the owner refuses it.
+# One put or get. Its outcome is `DOES_NOT_FIT` if the owner refuses it.
 cdef struct RkeyAccess:
-    Operation operation
-    Link link  # in its endpoint's `unsent` or `unanswered`
+    Completion operation
+    ListNode link  # in its endpoint's `unsent` or `unanswered`
     HandleId handle
     char* data  # the local buffer
     int64_t start  # the offset in the handle's memory
@@ -42,14 +42,14 @@ cdef struct RkeyAccess:
 
 # An endpoint to the worker of one owner, with its pending puts and gets.
 cdef struct RkeyEndpoint:
-    Activity activity
+    ProgressHook hook
     Mapping mapping  # has the engine close it before the worker is destroyed
     Entry entry  # by which answers find it
     Engine* engine
     ucp_ep_h endpoint
     bint broken
-    Link unsent  # accesses with chunks still to send
-    Link unanswered  # those that only wait for answers
+    ListNode unsent  # accesses with chunks still to send
+    ListNode unanswered  # those that only wait for answers
     int64_t unanswered_cost  # the cost of the chunks that the owner has yet to answer
     int64_t serials  # the last serial number used
 

@@ -11,13 +11,13 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from ucomm.core.sys.list cimport (
-    Entry, Key, Link, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
+    Entry, Key, ListNode, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
     remove_entry)
 from ucomm.core.transport.endpoint cimport (
     set_unchecked_handler, start_catching_log, stop_catching_log)
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
-    DONE, MISFIT, PEER_FAILED, Activity, Engine, Mapping, complete)
+    DOES_NOT_FIT, DONE, PEER_FAILED, Engine, Mapping, ProgressHook, complete)
 from ucomm.core.ucx cimport ucp
 
 
@@ -135,7 +135,7 @@ cdef ucp.ucs_status_t on_access(
 
 # The origin's side
 
-cdef inline RkeyAccess* access_at(Link* link) noexcept nogil:
+cdef inline RkeyAccess* access_at(ListNode* link) noexcept nogil:
     return <RkeyAccess*>(<char*>link - sizeof((<RkeyAccess*>NULL).operation))
 
 
@@ -146,12 +146,12 @@ cdef inline void finish(RkeyEndpoint* remote, RkeyAccess* access, int64_t outcom
 
 cdef inline void keep_advancing(RkeyEndpoint* remote) noexcept nogil:
     """Register the endpoint's progress hook, unless it is already."""
-    if remote.activity.link.next == NULL:
-        insert_before(&remote.engine.activities, &remote.activity.link)
+    if remote.hook.link.next == NULL:
+        insert_before(&remote.engine.hooks, &remote.hook.link)
 
 
-cdef RkeyAccess* find_access(Link* queue, int64_t serial) noexcept nogil:
-    cdef Link* link = queue.next
+cdef RkeyAccess* find_access(ListNode* queue, int64_t serial) noexcept nogil:
+    cdef ListNode* link = queue.next
     while link != queue and access_at(link).serial != serial:
         link = link.next
     return NULL if link == queue else access_at(link)
@@ -183,7 +183,7 @@ cdef ucp.ucs_status_t on_answer(
         memcpy(access.data + (chunk.start - access.start), data, length)
     access.answered += chunk.length
     if access.answered == access.nbytes:
-        finish(remote, access, MISFIT if access.refused else DONE)
+        finish(remote, access, DOES_NOT_FIT if access.refused else DONE)
     return ucp.UCS_OK
 
 
@@ -203,9 +203,9 @@ cdef void send_next_chunk(RkeyEndpoint* remote) noexcept nogil:
         remote.broken = True
 
 
-cdef bint advance_endpoint(Activity* activity) noexcept nogil:
+cdef bint advance_endpoint(ProgressHook* hook) noexcept nogil:
     """Progress hook: send chunks as far as the limit allows, and close a broken endpoint."""
-    cdef RkeyEndpoint* remote = <RkeyEndpoint*>activity
+    cdef RkeyEndpoint* remote = <RkeyEndpoint*>hook
     cdef bint moved = False
     while (not (remote.broken or is_empty(&remote.unsent))
             and remote.unanswered_cost < MAX_UNANSWERED):
@@ -214,7 +214,7 @@ cdef bint advance_endpoint(Activity* activity) noexcept nogil:
     if remote.broken:
         close_rkey_endpoint(remote)
     elif is_empty(&remote.unsent) and is_empty(&remote.unanswered):
-        detach(&activity.link)
+        detach(&hook.link)
     else:
         return moved
     return True
@@ -228,7 +228,7 @@ cdef void start_access(RkeyEndpoint* remote, RkeyAccess* access) noexcept nogil:
     access.serial = remote.serials
     insert_before(&remote.unsent, &access.link)
     keep_advancing(remote)
-    advance_endpoint(&remote.activity)
+    advance_endpoint(&remote.hook)
 
 
 cdef void on_endpoint_error(
@@ -238,14 +238,14 @@ cdef void on_endpoint_error(
 
 
 cdef void release_endpoint(Mapping* mapping) noexcept nogil:
-    close_rkey_endpoint(<RkeyEndpoint*>(<char*>mapping - sizeof(Activity)))
+    close_rkey_endpoint(<RkeyEndpoint*>(<char*>mapping - sizeof(ProgressHook)))
 
 
 cdef bint open_rkey_endpoint(
         Engine* engine, RkeyEndpoint* remote, uint64_t number, const void* address) noexcept nogil:
     """Connect to a worker; False if UCX cannot. Answers find the endpoint by its ``number``."""
     remote.engine = engine
-    remote.activity.advance = advance_endpoint
+    remote.hook.advance = advance_endpoint
     make_empty(&remote.unsent)
     make_empty(&remote.unanswered)
     start_catching_log()
@@ -276,8 +276,8 @@ cdef void close_rkey_endpoint(RkeyEndpoint* remote) noexcept nogil:
     remote.broken = True
     detach(&remote.mapping.link)
     remove_entry(&remote.engine.listeners, &remote.entry)
-    if remote.activity.link.next != NULL:
-        detach(&remote.activity.link)
+    if remote.hook.link.next != NULL:
+        detach(&remote.hook.link)
     while not is_empty(&remote.unanswered):
         finish(remote, access_at(remote.unanswered.next), PEER_FAILED)
     while not is_empty(&remote.unsent):

@@ -1,10 +1,10 @@
 from libc.string cimport memmove
 
 from ucomm.core.datatype.view cimport is_plain_run
-from ucomm.core.rma.state cimport RmaArgs, RmaState, Target, origin_part
+from ucomm.core.rma.state cimport RmaArgs, RmaState, Target, origin_view
 from ucomm.core.rma.window cimport WinMemory
 from ucomm.core.sys.system cimport replace_zero_acquire, store_release
-from ucomm.core.worker.request cimport LENGTHY_BYTES
+from ucomm.core.worker.request cimport NOGIL_BYTES
 
 
 cdef int require_live_holder(WinMemory memory, int rank) except -1
@@ -26,7 +26,7 @@ cdef inline void release_spinlock(Target* target) noexcept nogil:
 
 cdef inline bint is_one_copy(const RmaArgs* args) noexcept nogil:
     """Whether it copies between two runs of host memory, which may then overlap."""
-    return not args.atomic and args.layout == NULL and is_plain_run(origin_part(args))
+    return not args.atomic and args.layout == NULL and is_plain_run(origin_view(args))
 
 
 cdef inline void copy_run(char* items, const RmaArgs* args) noexcept nogil:
@@ -39,7 +39,7 @@ cdef inline void copy_run(char* items, const RmaArgs* args) noexcept nogil:
 cdef inline int copy_items(RmaState* rma, RmaArgs* args) except -1:
     """Carry out a put or a get."""
     cdef char* items = rma.targets[args.rank].data + args.start
-    if not is_one_copy(args) or args.nbytes > LENGTHY_BYTES:
+    if not is_one_copy(args) or args.nbytes > NOGIL_BYTES:
         return copy_without_gil(items, args)
     copy_run(items, args)
     return 0

@@ -10,7 +10,7 @@ from libc.string cimport memcpy
 
 from ucomm.core.buffers.buffer cimport device_error, require_intact
 from ucomm.core.datatype.layout cimport pack, unpack
-from ucomm.core.datatype.view cimport Part, copy_part, describe_bytes, write_part
+from ucomm.core.datatype.view cimport BufferView, copy_data, describe_bytes, unpack_view
 from ucomm.core.rma.state cimport KEEP, SWAP_IF, RmaArgs, Target, combine, read_any
 from ucomm.core.rma.window cimport WinMemory
 from ucomm.core.sys cimport always_inline  # no-cython-lint
@@ -18,7 +18,7 @@ from ucomm.core.sys.interrupts cimport is_interrupt, postpone, raise_at_next_byt
 from ucomm.core.sys.system cimport load_acquire, relax, replace_zero_acquire
 from ucomm.core.transport.engine cimport PENDING
 from ucomm.core.worker.request cimport (
-    LENGTHY_BYTES, NEVER, Request, before_returning, failure, wait_for)
+    NEVER, NOGIL_BYTES, Request, before_returning, failure, wait_for)
 
 from ucomm import errors
 
@@ -34,10 +34,10 @@ cdef int require_live_holder(WinMemory memory, int rank) except -1:
     cdef Target* targets = memory.rma.targets
     cdef int64_t* spinlock = &targets[rank].locks.spinlock
     cdef int64_t holder = load_acquire(spinlock)
-    if holder and targets[holder - 1].peer.absence != PENDING and load_acquire(spinlock) == holder:
-        raise failure(
-            f"an atomic operation on the window of rank {rank}", targets[holder - 1].peer.absence,
-            holder - 1)
+    if holder and targets[
+            holder - 1].peer.departure != PENDING and load_acquire(spinlock) == holder:
+        raise failure(f"an atomic operation on the window of rank {rank}",
+                      targets[holder - 1].peer.departure, holder - 1)
     return 0
 
 
@@ -78,7 +78,7 @@ cdef int await_spinlock(WinMemory memory, int rank, double deadline) except -1:
 
 
 cdef int copy_without_gil(char* items, RmaArgs* args) except -1:
-    cdef Part place
+    cdef BufferView place
     cdef bint copied = True
     describe_bytes(&place, items, args.nbytes)
     place.layout = args.layout
@@ -86,9 +86,9 @@ cdef int copy_without_gil(char* items, RmaArgs* args) except -1:
         if is_one_copy(args):
             copy_run(items, args)
         elif args.fetches:
-            copied = copy_part(&args.result, &place)
+            copied = copy_data(&args.result, &place)
         else:
-            copied = copy_part(&place, &args.source)
+            copied = copy_data(&place, &args.source)
     if not copied:
         raise device_error("copying a device array")
     return require_intact(&args.result)
@@ -118,7 +118,7 @@ cdef inline int update_chunk(
             unpack(items, args.layout, offset, operands, length)
     release_spinlock(target)
     if args.fetches:
-        write_part(&args.result, offset, old, length)
+        unpack_view(&args.result, offset, old, length)
     return 0
 
 
@@ -138,7 +138,7 @@ cdef bint update_rest(WinMemory memory, RmaArgs* args, int64_t chunk) except -1:
     cdef int64_t done = chunk
     interrupt = None
     while done < args.nbytes:
-        if args.nbytes > LENGTHY_BYTES:
+        if args.nbytes > NOGIL_BYTES:
             with nogil:
                 relax()  # other threads' turn
         try:

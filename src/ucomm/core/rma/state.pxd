@@ -9,14 +9,14 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 from libc.string cimport memcmp, memcpy
 
 from ucomm.core.datatype.layout cimport Node
-from ucomm.core.datatype.reduction cimport CLONGDOUBLE, LONGDOUBLE, fold
-from ucomm.core.datatype.view cimport Part, download_part, read_part
-from ucomm.core.p2p.connection cimport Listener
+from ucomm.core.datatype.reduction cimport CLONGDOUBLE, LONGDOUBLE, reduce_inputs
+from ucomm.core.datatype.view cimport BufferView, download_view, pack_view
+from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.rma.ucx_rma cimport RemoteMemory, Rma
-from ucomm.core.sys.list cimport Link, insert_before
+from ucomm.core.sys.list cimport ListNode, insert_before
 from ucomm.core.transport.endpoint cimport post_control
-from ucomm.core.transport.engine cimport Activity, Engine, Operation, Peer
-from ucomm.core.transport.protocol cimport NOTICE
+from ucomm.core.transport.engine cimport Completion, Engine, Peer, ProgressHook
+from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 
 
 cdef enum:  # kinds of message
@@ -90,15 +90,15 @@ cdef struct RmaArgs:  # one put, get or atomic operation, as either API describe
     int64_t low
     int64_t high
     int64_t nbytes
-    Part source
-    Part result  # where the old items go, if it fetches
+    BufferView source
+    BufferView result  # where the old items go, if it fetches
     long double operands[4]  # room for the source and the result of an operation on one number
     long double old[2]
     int64_t outcome  # PENDING if it takes messages
 
 cdef struct Access:  # an access or a lock operation that takes messages, at its origin
-    Operation operation
-    Link link
+    Completion operation
+    ListNode link
     int kind
     bint confirms  # it finishes only when the target has answered
     int64_t value
@@ -108,7 +108,7 @@ cdef struct Access:  # an access or a lock operation that takes messages, at its
     RmaArgs args
 
 cdef struct Target:  # one rank of the window, as this origin sees it
-    Link busy  # in `busy_targets` while anything is unsent or unanswered
+    ListNode busy  # in `busy_targets` while anything is unsent or unanswered
     Peer* peer
     char* data  # where this rank has it mapped, if the window is direct
     Locks* locks  # the same
@@ -124,8 +124,8 @@ cdef struct Target:  # one rank of the window, as this origin sees it
     bint unlocking  # it has given up the lock, but `unlock` has yet to return
     int64_t lock_serial  # the serial of this rank's latest lock request
     int lock_state
-    Link unsent
-    Link unanswered
+    ListNode unsent
+    ListNode unanswered
     int64_t in_flight  # the cost of the requests that it has yet to answer
     int64_t answered  # the serial of the latest access that it has worked on
     int64_t failure  # of an access that had finished here
@@ -134,14 +134,14 @@ cdef struct Target:  # one rank of the window, as this origin sees it
     Rma* rdma
 
 cdef struct Region:  # exposed memory
-    Link link
+    ListNode link
     int64_t address  # as origins name it
     bint written  # since the owner's last look
-    Part part
+    BufferView view
 
 cdef struct RmaState:  # everything of a window that the engine needs
-    Activity activity
-    Listener listener
+    ProgressHook hook
+    ControlHandler listener
     Engine* engine
     int rank
     int size
@@ -150,9 +150,9 @@ cdef struct RmaState:  # everything of a window that the engine needs
     bint fenced  # a fence has opened an epoch
     bint closing  # this rank starts nothing more
     Target* targets
-    Link busy_targets
-    Link regions
-    Link backlog  # of requests from ranks that are not connected yet
+    ListNode busy_targets
+    ListNode regions
+    ListNode backlog  # of requests from ranks that are not connected yet
     Locks* locks
     int64_t serials
     char* outgoing  # each of these three has room for a message
@@ -168,7 +168,7 @@ cdef inline size_t locks_bytes(int size) noexcept nogil:
     return (sizeof(Locks) + size * sizeof(LockRequest) + 127) // 128 * 128
 
 
-cdef inline const Part* origin_part(const RmaArgs* args) noexcept nogil:
+cdef inline const BufferView* origin_view(const RmaArgs* args) noexcept nogil:
     """Return the origin's memory in a put or a get."""
     return &args.result if args.fetches else &args.source
 
@@ -178,8 +178,8 @@ cdef inline bint is_answered(int kind) noexcept nogil:
 
 
 cdef inline void keep_advancing(RmaState* rma) noexcept nogil:
-    if rma.activity.link.next == NULL:
-        insert_before(&rma.engine.activities, &rma.activity.link)
+    if rma.hook.link.next == NULL:
+        insert_before(&rma.engine.hooks, &rma.hook.link)
 
 
 cdef inline void send_message(
@@ -189,15 +189,15 @@ cdef inline void send_message(
     if rank == rma.rank:
         rma.listener.notify(rma, peer, <const char*>header, length)
     else:
-        post_control(peer, NOTICE, rma.listener.entry.key.context, header, length)
+        post_control(peer, CONTEXT_MESSAGE, rma.listener.entry.key.context, header, length)
 
 
 cdef inline bint read_any(
-        char* packed, const Part* part, int64_t offset, int64_t nbytes) noexcept nogil:
+        char* packed, const BufferView* view, int64_t offset, int64_t nbytes) noexcept nogil:
     """Read bytes of a part, whether on the host or a device. False if that failed."""
-    if part.residence != NULL:
-        return download_part(packed, part, offset, nbytes)
-    read_part(packed, part, offset, nbytes)
+    if view.mem_info != NULL:
+        return download_view(packed, view, offset, nbytes)
+    pack_view(packed, view, offset, nbytes)
     return True
 
 
@@ -221,4 +221,4 @@ cdef inline void combine(
             memcpy(operands, old, nbytes)
     elif op != REPLACE:
         sources[0], sources[1] = old, operands
-        fold(op, dtype, operands, NULL, sources, 2, nbytes // itemsize, 1)
+        reduce_inputs(op, dtype, operands, NULL, sources, 2, nbytes // itemsize, 1)

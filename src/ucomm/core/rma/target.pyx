@@ -4,13 +4,13 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ucomm.core.datatype.reduction cimport CLONGDOUBLE, MEAN, UINT8, op_suits
-from ucomm.core.datatype.view cimport write_part
+from ucomm.core.datatype.view cimport unpack_view
 from ucomm.core.rma.lock cimport drop_request, evict, request_lock
 from ucomm.core.rma.state cimport (
     ACCESS, ANSWER, EVICT, KEEP, LOCK, MESSAGE_BYTES, REPLACE, SWAP_IF, UNLOCK, Iov, Region,
     RmaHeader, RmaState, combine, is_answered, read_any, send_message)
-from ucomm.core.sys.list cimport Link
-from ucomm.core.transport.engine cimport DISAGREED, DONE, MISFIT, PEER_DEVICE_FAILED
+from ucomm.core.sys.list cimport ListNode
+from ucomm.core.transport.engine cimport DISAGREED, DOES_NOT_FIT, DONE, PEER_DEVICE_FAILED
 
 import numpy as np
 
@@ -29,12 +29,12 @@ fill_itemsizes()
 
 
 cdef Region* region_for(RmaState* rma, const RmaHeader* header) noexcept nogil:
-    cdef Link* link = rma.regions.next
+    cdef ListNode* link = rma.regions.next
     cdef Region* region
     while link != &rma.regions:
         region = <Region*>link
         if region.address <= header.low <= header.high <= (
-                region.address + region.part.descriptor.nbytes):
+                region.address + region.view.descriptor.nbytes):
             return region
         link = link.next
     return NULL
@@ -80,11 +80,11 @@ cdef bint move_runs(
     for index in range(header.run_count):
         run = run_at(runs, index)
         if writes:
-            write_part(&region.part, run.start - region.address, packed, run.length)
-        elif not read_any(packed, &region.part, run.start - region.address, run.length):
+            unpack_view(&region.view, run.start - region.address, packed, run.length)
+        elif not read_any(packed, &region.view, run.start - region.address, run.length):
             return False
         packed += run.length
-    return region.part.residence == NULL or not region.part.residence.failed
+    return region.view.mem_info == NULL or not region.view.mem_info.failed
 
 
 cdef int64_t carry_out(
@@ -94,10 +94,10 @@ cdef int64_t carry_out(
     cdef Region* region = region_for(rma, header)
     cdef char* old = rma.answer + sizeof(RmaHeader)
     if region == NULL or not is_well_formed(header, runs, body_length):
-        return MISFIT
-    if region.part.descriptor.dtype != UINT8 and header.fingerprint != ANY_TYPE and (
-            region.part.descriptor.dtype != header.dtype
-            or region.part.descriptor.fingerprint != header.fingerprint):
+        return DOES_NOT_FIT
+    if region.view.descriptor.dtype != UINT8 and header.fingerprint != ANY_TYPE and (
+            region.view.descriptor.dtype != header.dtype
+            or region.view.descriptor.fingerprint != header.fingerprint):
         return DISAGREED
     cdef char* operands = <char*>runs + header.run_count * sizeof(Iov)
     if (header.fetches or header.op != REPLACE) and not move_runs(region, header, runs, old, False):

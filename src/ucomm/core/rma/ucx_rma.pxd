@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from ucomm.core.transport.engine cimport Engine, Mapping, Operation
+from ucomm.core.transport.engine cimport Completion, Engine, Mapping
 from ucomm.core.ucx.ucp cimport ucp_ep_h, ucp_mem_h, ucp_rkey_h
 from ucomm.core.worker.worker cimport Worker
 
@@ -17,7 +17,7 @@ cdef struct RemoteMemory:
     uint64_t address
 
 cdef struct Rma:  # one put or get of UCX's
-    Operation operation
+    Completion operation
     Engine* engine
     int requests
     bint failed

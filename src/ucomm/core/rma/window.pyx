@@ -14,17 +14,17 @@ from ucomm.core.rma.state cimport (
 from ucomm.core.rma.target cimport serve_request
 from ucomm.core.rma.ucx_rma cimport close_remote
 from ucomm.core.sys.list cimport (
-    Key, Link, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
-from ucomm.core.transport.endpoint cimport mark_absent
+    Key, ListNode, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
+from ucomm.core.transport.endpoint cimport set_peer_state
 from ucomm.core.transport.engine cimport (
-    NO_MEMORY, Activity, Engine, Peer, lock, note_event, unlock, unlock_after_change)
+    NO_MEMORY, Engine, Peer, ProgressHook, lock, signal_event, unlock, unlock_after_change)
 from ucomm.core.worker.worker cimport Worker
 
 from ucomm.core.arrays.version_counters import increment_version, tensor_of
 
 
 cdef struct DeferredRequest:  # a request that cannot be answered yet. Its body follows.
-    Link link
+    ListNode link
     RmaHeader header
     size_t length
 
@@ -35,7 +35,7 @@ cdef void put_in_backlog(
     cdef DeferredRequest* deferred = <DeferredRequest*>malloc(sizeof(DeferredRequest) + length)
     if deferred == NULL:
         rma.targets[header.rank].peer.broken = True  # or it would wait for the answer for ever
-        mark_absent(rma.targets[header.rank].peer, NO_MEMORY)
+        set_peer_state(rma.targets[header.rank].peer, NO_MEMORY)
         return
     deferred.header = header[0]
     deferred.length = length
@@ -58,7 +58,7 @@ cdef void on_message(void* owner, Peer* sender, const char* data, size_t length)
         if (0 <= header.low < rma.size and ORPHANED - rma.size < header.value < rma.size
                 and rma.targets[header.low].lock_serial == header.serial):
             rma.targets[header.low].lock_state = header.value
-            note_event(rma.engine)
+            signal_event(rma.engine)
     elif rma.direct:
         return
     elif header.kind == ANSWER:
@@ -81,11 +81,11 @@ cdef bint clear_backlog(RmaState* rma, bint serving) noexcept nogil:
     return moved
 
 
-cdef bint advance_window(Activity* activity) noexcept nogil:
-    cdef RmaState* rma = <RmaState*>activity
+cdef bint advance_window(ProgressHook* hook) noexcept nogil:
+    cdef RmaState* rma = <RmaState*>hook
     cdef bint moved = clear_backlog(rma, True) | advance_targets(rma)
     if is_empty(&rma.busy_targets):
-        detach(&activity.link)
+        detach(&hook.link)
     return moved
 
 
@@ -102,7 +102,7 @@ cdef class WinMemory:
     Peers can reach it from ``open`` to ``close``. The objects in ``kept`` live until then.
     """
 
-    def __init__(self, Worker worker, uint64_t context, slots, int rank):
+    def __init__(self, Worker worker, uint64_t context, peer_indexes, int rank):
         cdef RmaState* rma = &self.rma
         self.worker = worker
         self.attachments = {}
@@ -111,8 +111,8 @@ cdef class WinMemory:
         rma.engine = worker.engine
         rma.has_rma = worker.has_rma
         rma.rank = rank
-        rma.size = len(slots)
-        rma.activity.advance = advance_window
+        rma.size = len(peer_indexes)
+        rma.hook.advance = advance_window
         rma.listener.entry.key = Key(context, 0, 0)
         rma.listener.entry.owner = rma
         rma.listener.notify = on_message
@@ -126,8 +126,8 @@ cdef class WinMemory:
             raise MemoryError()
         rma.answer = rma.outgoing + MESSAGE_BYTES
         rma.operands = rma.answer + MESSAGE_BYTES
-        for rank, slot in enumerate(slots):
-            rma.targets[rank].peer = worker.engine.peers[<int>slot]
+        for rank, peer_index in enumerate(peer_indexes):
+            rma.targets[rank].peer = worker.engine.peers[<int>peer_index]
             make_empty(&rma.targets[rank].unsent)
             make_empty(&rma.targets[rank].unanswered)
 
@@ -156,8 +156,8 @@ cdef class WinMemory:
             self.tensors.append(attachment)
         attachment.buffer = buffer
         attachment.region.address = address
-        attachment.region.part = buffer.part
-        attachment.region.part.descriptor.fingerprint = type_fingerprint(buffer)
+        attachment.region.view = buffer.view
+        attachment.region.view.descriptor.fingerprint = type_fingerprint(buffer)
         self.attachments[address] = attachment
         lock(self.rma.engine)
         insert_before(&self.rma.regions, &attachment.region.link)
@@ -201,8 +201,8 @@ cdef class WinMemory:
         cancel_accesses(rma)
         clear_backlog(rma, False)
         make_empty(&rma.regions)
-        if rma.activity.link.next != NULL:
-            detach(&rma.activity.link)
+        if rma.hook.link.next != NULL:
+            detach(&rma.hook.link)
         for rank in range(rma.size):
             close_remote(&rma.targets[rank].remote.mapping)
         unlock_after_change(rma.engine)

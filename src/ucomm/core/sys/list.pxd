@@ -9,9 +9,9 @@ from ucomm.core.sys.system cimport mix
 
 
 # A node of a doubly linked list. The list's head is a node too.
-cdef struct Link:
-    Link* next  # NULL while in no list
-    Link* previous
+cdef struct ListNode:
+    ListNode* next  # NULL while in no list
+    ListNode* previous
 
 # What messages are matched by.
 cdef struct Key:
@@ -21,27 +21,27 @@ cdef struct Key:
 
 # An item of a hash table.
 cdef struct Entry:
-    Link link
+    ListNode link
     Key key
     void* owner  # the struct that it is embedded in
 
 # A hash table with chaining. It starts as zeros, and needs a `resize` before use.
 cdef struct Table:
-    Link* buckets
+    ListNode* buckets
     size_t width  # the number of buckets, a power of two
     size_t count  # of entries
 
 
-cdef inline void make_empty(Link* head) noexcept nogil:
+cdef inline void make_empty(ListNode* head) noexcept nogil:
     head.next = head
     head.previous = head
 
 
-cdef inline bint is_empty(const Link* head) noexcept nogil:
+cdef inline bint is_empty(const ListNode* head) noexcept nogil:
     return head.next == head
 
 
-cdef inline void insert_before(Link* place, Link* link) noexcept nogil:
+cdef inline void insert_before(ListNode* place, ListNode* link) noexcept nogil:
     """Insert ``link`` before ``place``. If that is the list's head, this appends."""
     link.next = place
     link.previous = place.previous
@@ -49,13 +49,13 @@ cdef inline void insert_before(Link* place, Link* link) noexcept nogil:
     place.previous = link
 
 
-cdef inline void detach(Link* link) noexcept nogil:
+cdef inline void detach(ListNode* link) noexcept nogil:
     link.previous.next = link.next
     link.next.previous = link.previous
     link.next = NULL
 
 
-cdef inline Link* bucket_of(const Table* table, const Key* key) noexcept nogil:
+cdef inline ListNode* bucket_of(const Table* table, const Key* key) noexcept nogil:
     cdef uint64_t hash = mix(mix(key.context + (<uint64_t>key.source << 20), 0), key.tag)
     return &table.buckets[hash & (table.width - 1)]
 
@@ -63,9 +63,9 @@ cdef inline Link* bucket_of(const Table* table, const Key* key) noexcept nogil:
 cdef inline bint resize(Table* table, size_t width) noexcept nogil:
     """Rehash the table into ``width`` buckets. False, with no change, if memory has run out."""
     cdef Table old = table[0]
-    cdef Link* link
+    cdef ListNode* link
     cdef size_t index
-    cdef Link* buckets = <Link*>malloc(width * sizeof(Link))
+    cdef ListNode* buckets = <ListNode*>malloc(width * sizeof(ListNode))
     if buckets == NULL:
         return False
     table.buckets = buckets
@@ -97,8 +97,8 @@ cdef inline Entry* find_entry(const Table* table, const Key* key, Entry* after) 
     """Return the oldest entry with this key, or the next after ``after``; NULL if none."""
     if table.count == 0:
         return NULL
-    cdef Link* head = bucket_of(table, key)
-    cdef Link* link = head.next if after == NULL else after.link.next
+    cdef ListNode* head = bucket_of(table, key)
+    cdef ListNode* link = head.next if after == NULL else after.link.next
     cdef Entry* entry
     while link != head:
         entry = <Entry*>link
@@ -113,8 +113,8 @@ cdef inline void visit_entries(
         Table* table, void (*visit)(Entry*, void*) noexcept nogil, void* argument) noexcept nogil:
     """Call a function on every entry. It may remove the entry it is given, but no other."""
     cdef size_t index
-    cdef Link* link
-    cdef Link* following
+    cdef ListNode* link
+    cdef ListNode* following
     for index in range(table.width if table.count else 0):
         link = table.buckets[index].next
         while link != &table.buckets[index]:

@@ -1,7 +1,7 @@
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy
 
-from ucomm.core.transport.engine cimport GARBLED, Engine, Peer, Transfer
+from ucomm.core.transport.engine cimport PROTOCOL_ERROR, Engine, Peer, Transfer
 from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 
 
@@ -20,8 +20,8 @@ cdef int set_unchecked_handler(
 cdef void connect(Peer* peer, const void* address) noexcept nogil
 cdef void connect_back(Peer* peer) noexcept nogil
 cdef void disconnect(Peer* peer) noexcept nogil
-cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil
-cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil
+cdef void set_peer_state(Peer* peer, int64_t departure) noexcept nogil
+cdef void mark_broken(Peer* peer, int64_t departure) noexcept nogil
 
 cdef void post(
     Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
@@ -29,25 +29,25 @@ cdef void post(
 cdef void post_control(
     Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
-cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil
-cdef void orphan_posts(Peer* peer) noexcept nogil
-cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil
+cdef void abandon_ucx_request(Transfer* transfer, int64_t outcome) noexcept nogil
+cdef void orphan_ucx_requests(Peer* peer) noexcept nogil
+cdef void finish_ucx_request(Engine* engine, Transfer* transfer) noexcept nogil
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
 
 
 cdef inline Peer* sender_of(Engine* engine, const void* header, size_t length) noexcept nogil:
     """Return the peer whose index starts a header; NULL if the message is to be ignored."""
-    cdef int32_t slot
-    if length < sizeof(slot):
+    cdef int32_t peer_index
+    if length < sizeof(peer_index):
         return NULL
-    memcpy(&slot, header, sizeof(slot))
-    if not 0 <= slot < engine.peer_count:
+    memcpy(&peer_index, header, sizeof(peer_index))
+    if not 0 <= peer_index < engine.peer_count:
         return NULL
-    cdef Peer* peer = engine.peers[slot]
-    return NULL if peer == engine.own_peer or peer.absence == GARBLED else peer
+    cdef Peer* peer = engine.peers[peer_index]
+    return NULL if peer == engine.own_peer or peer.departure == PROTOCOL_ERROR else peer
 
 
 cdef inline void reject(Peer* peer) noexcept nogil:
     """Fail a peer for a protocol error, after which none of its messages can be trusted."""
-    peer.absence = GARBLED
-    mark_broken(peer, GARBLED)
+    peer.departure = PROTOCOL_ERROR
+    mark_broken(peer, PROTOCOL_ERROR)

@@ -10,19 +10,19 @@ from libc.string cimport memcpy
 from posix.unistd cimport sleep
 
 from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, pack_for_peer
-from ucomm.core.datatype.view cimport Block, Part, is_plain_run, read_part, write_piece
-from ucomm.core.sys.list cimport Link, detach, insert_before, is_empty
+from ucomm.core.datatype.view cimport BufferView, ScratchBlock, is_plain_run, pack_view, write_piece
+from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport add_relaxed
 from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
-    DEVICE_FAILED, DONE, MOST_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE,
-    Engine, Handler, Peer, Secret, Transfer, add_chore, complete, lock, note_event,
+    DEVICE_FAILED, DONE, MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE,
+    Engine, Handler, Peer, Secret, Transfer, complete, defer_peer_work, lock, signal_event,
     unlock_after_change)
 from ucomm.core.transport.lanes cimport learn_transport, must_pack
 from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, masked, password_of
-from ucomm.core.transport.protocol cimport CONTROL, GREETING, NOTICE, Control, checksum
+from ucomm.core.transport.protocol cimport CONNECT, CONTEXT_MESSAGE, CONTROL, Control, checksum
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_calls cimport (
     device_requests, enter_ucx_cuda, leave_ucx_cuda, ucx_cuda_failures)
@@ -46,12 +46,12 @@ cdef enum:
 # worker meanwhile. An Engine never is.
 cdef struct SuspectedPeer:
     Engine* engine
-    int slot
+    int peer_index
 
 # One UCX send or rendezvous receive. In memory, its header and password follow it, and then its
 # data if that is copied.
 cdef struct UcxRequest:
-    Link link  # in `Peer.rendezvous`, if it is one
+    ListNode link  # in `Peer.rendezvous`, if it is one
     Peer* peer
     Transfer* transfer  # NULL if nobody waits for it: its data is copied, or it is orphaned
     int64_t offset  # with `length`, the byte range of the transfer's buffer
@@ -101,7 +101,7 @@ cdef ucs_status_t check_password(
 
 cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handler) except -1:
     """Set the handler of an active message id. It gets the engine, and only peers' messages."""
-    if kind >= <unsigned>MOST_HANDLERS:
+    if kind >= <unsigned>MAX_HANDLERS:
         raise ValueError(f"an engine has no room for a handler of id {kind}")
     if engine.password == 0:
         return set_unchecked_handler(engine, kind, handler, engine)
@@ -143,19 +143,20 @@ cdef size_t pack_piece(void* state, size_t offset, void* target, size_t capacity
         if request.copy != NULL:  # else it is an orphan
             memcpy(target, request.copy + offset, length)
         return length
-    cdef const Part* part = request.transfer.part
+    cdef const BufferView* view = request.transfer.view
     offset += request.offset
     if request.peer.shares_memory:
-        pack_for_peer(&request.peer.pace, <char*>target, part.data, part.layout, offset, length)
+        pack_for_peer(&request.peer.copy_tuner, <char*>target, view.data, view.layout, offset,
+                      length)
     else:
-        read_part(<char*>target, part, offset, length)
+        pack_view(<char*>target, view, offset, length)
     return length
 
 
 cdef ucs_status_t unpack_piece(
         void* state, size_t offset, const void* source, size_t length) noexcept nogil:
     if (<UcxRequest*>state).transfer != NULL:  # else it is an orphan
-        write_piece((<UcxRequest*>state).transfer.part, offset, <const char*>source, length)
+        write_piece((<UcxRequest*>state).transfer.view, offset, <const char*>source, length)
     return ucp.UCS_OK
 
 
@@ -176,47 +177,47 @@ cdef int create_strided_datatype(Engine* engine) except -1:
 
 # Connecting
 
-cdef void mark_absent(Peer* peer, int64_t absence) noexcept nogil:
+cdef void set_peer_state(Peer* peer, int64_t departure) noexcept nogil:
     """Set a peer's state to left or failed, unless it is set, and fail its parked sends."""
     cdef Transfer* send
-    if peer.absence == PENDING:
-        peer.absence = absence
+    if peer.departure == PENDING:
+        peer.departure = departure
     while peer.parked_sends != NULL:
         send = <Transfer*>peer.parked_sends
         peer.parked_sends = send.next_parked
-        send.failure = peer.absence
-        finish_post(peer.engine, send)
-    add_chore(peer)
+        send.failure = peer.departure
+        finish_ucx_request(peer.engine, send)
+    defer_peer_work(peer)
 
 
-cdef void mark_broken(Peer* peer, int64_t absence) noexcept nogil:
-    """As ``mark_absent``, and use the endpoint no more."""
+cdef void mark_broken(Peer* peer, int64_t departure) noexcept nogil:
+    """As ``set_peer_state``, and use the endpoint no more."""
     peer.broken = True
-    mark_absent(peer, absence)
+    set_peer_state(peer, departure)
 
 
-cdef void mark_unreachable(Peer* peer, int64_t absence) noexcept nogil:
+cdef void mark_unreachable(Peer* peer, int64_t departure) noexcept nogil:
     """Handle a transport error on a peer's endpoint.
 
     A peer that has never connected to us may just have ended normally. Only the store or a liveness
     socket can tell, so the peer is merely *suspected* for a second before it counts as failed.
     """
     cdef Engine* engine = peer.engine
-    if peer.absence == PENDING and not peer.has_connected and (
-            engine.store_line >= 0 or engine.lifelines != NULL) and (
+    if peer.departure == PENDING and not peer.has_connected and (
+            engine.store_socket >= 0 or engine.peer_sockets != NULL) and (
             peer.suspicion != PENDING or start_suspicion_timer(peer)):
-        peer.suspicion = peer.suspicion or absence
+        peer.suspicion = peer.suspicion or departure
         peer.broken = True
         peer.fragment = peer.fragment or engine.fragment  # sends are still cut into these
-        add_chore(peer)
+        defer_peer_work(peer)
     else:
-        mark_broken(peer, absence)
+        mark_broken(peer, departure)
 
 
 cdef bint start_suspicion_timer(Peer* peer) noexcept nogil:
     cdef SuspectedPeer* suspect = <SuspectedPeer*>malloc(sizeof(SuspectedPeer))
     if suspect != NULL:
-        suspect[0] = SuspectedPeer(peer.engine, peer.slot)
+        suspect[0] = SuspectedPeer(peer.engine, peer.peer_index)
         if start_native_thread(confirm_suspicion, suspect):
             return True
     free(suspect)
@@ -231,16 +232,16 @@ cdef void* confirm_suspicion(void* argument) noexcept nogil:
     sleep(SUSPICION_SECONDS)
     lock(suspect.engine)
     if suspect.engine.worker != NULL:
-        peer = suspect.engine.peers[suspect.slot]
-        mark_absent(peer, peer.suspicion)
+        peer = suspect.engine.peers[suspect.peer_index]
+        set_peer_state(peer, peer.suspicion)
     unlock_after_change(suspect.engine)
     return NULL
 
 
 cdef void fail_transfer(Peer* peer, Transfer* transfer) noexcept nogil:
     """Fail a transfer on a broken endpoint with the peer's state; park it until that is known."""
-    if peer.absence != PENDING:
-        transfer.failure = peer.absence
+    if peer.departure != PENDING:
+        transfer.failure = peer.departure
     elif transfer.failure == PENDING:
         transfer.failure = peer.suspicion
         transfer.posts += 1
@@ -260,16 +261,16 @@ cdef void send_connect(Peer* peer, Secret peers_secret) noexcept nogil:
     if address == NULL:
         mark_broken(peer, NO_MEMORY)
         return
-    address[0] = masked(engine.secret, peers_secret, peer.our_slot)
+    address[0] = masked(engine.secret, peers_secret, peer.our_peer_index)
     memcpy(address + 1, engine.address, engine.address_length)
-    post_control(peer, GREETING, checksum(address, length), address, length)
+    post_control(peer, CONNECT, checksum(address, length), address, length)
     free(address)
 
 
 cdef void connect_back(Peer* peer) noexcept nogil:
     """Connect to the address that came in the peer's connect message."""
     cdef Secret* secret = <Secret*>peer.address
-    secret[0] = masked(secret[0], peer.engine.secret, peer.slot)
+    secret[0] = masked(secret[0], peer.engine.secret, peer.peer_index)
     connect(peer, peer.address)
 
 
@@ -319,7 +320,7 @@ cdef void disconnect(Peer* peer) noexcept nogil:
 
 # Moving bytes
 
-cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
+cdef void finish_ucx_request(Engine* engine, Transfer* transfer) noexcept nogil:
     """Count one of a transfer's UCX requests as done, and complete the transfer with the last."""
     transfer.posts -= 1
     if transfer.posts == 0:
@@ -377,37 +378,37 @@ cdef inline void account_for(UcxRequest* request, int64_t failure) noexcept nogi
     peer.in_flight -= 1
     peer.queued -= not request.rendezvous
     if request.rendezvous and not request.fetching:
-        peer.heard += 1
+        peer.events_received += 1
         peer.waiting_sends -= 1
     if peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
-        add_chore(peer)
+        defer_peer_work(peer)
     if request.transfer == NULL:
         peer.engine.outstanding -= not request.rendezvous  # an orphan was never counted
-        note_event(peer.engine)
+        signal_event(peer.engine)
     else:
         if failure != PENDING:
             request.transfer.failure = failure
-        finish_post(peer.engine, request.transfer)
+        finish_ucx_request(peer.engine, request.transfer)
 
 
-cdef void abandon_post(Transfer* transfer, int64_t outcome) noexcept nogil:
+cdef void abandon_ucx_request(Transfer* transfer, int64_t outcome) noexcept nogil:
     """End the rendezvous of a pipeline chunk, which a CUDA failure at either end may have stalled.
 
     UCX still points at the chunk's pool block, so that is never used again.
     """
-    cdef Link* link = transfer.peer.rendezvous.next
+    cdef ListNode* link = transfer.peer.rendezvous.next
     while link != &transfer.peer.rendezvous and (<UcxRequest*>link).transfer != transfer:
         link = link.next
     if link == &transfer.peer.rendezvous:
         return
     if (<UcxRequest*>link).on_device:
-        (<Block*>transfer.part.residence).lost = True
+        (<ScratchBlock*>transfer.view.mem_info).lost = True
     account_for(<UcxRequest*>link, outcome)
     (<UcxRequest*>link).abandoned = True
     (<UcxRequest*>link).transfer = NULL
 
 
-cdef void orphan_posts(Peer* peer) noexcept nogil:
+cdef void orphan_ucx_requests(Peer* peer) noexcept nogil:
     """Fail the rendezvous of a disconnected peer, which UCX never does if the peer's FIFO is full.
 
     UCX still points at the buffers. So the peer must be gone, and all that it sent must be
@@ -417,14 +418,14 @@ cdef void orphan_posts(Peer* peer) noexcept nogil:
     while not is_empty(&peer.rendezvous):
         request = <UcxRequest*>peer.rendezvous.next
         detach(&request.link)
-        request.transfer.failure = peer.absence
-        finish_post(peer.engine, request.transfer)
+        request.transfer.failure = peer.departure
+        finish_ucx_request(peer.engine, request.transfer)
         request.transfer = NULL
 
 
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
     """Return the size of the peer's rendezvous messages that we are receiving, each at least 1."""
-    cdef const Link* link = peer.rendezvous.next
+    cdef const ListNode* link = peer.rendezvous.next
     cdef int64_t total = 0
     while link != &peer.rendezvous:
         if (<UcxRequest*>link).fetching:
@@ -457,10 +458,10 @@ cdef inline void prepare(ucp.ucp_request_param_t* param, UcxRequest* request) no
 cdef inline void* describe_buffer(
         ucp.ucp_request_param_t* param, UcxRequest* request, size_t* count) noexcept nogil:
     """Return the buffer to give UCX for a request, and set the count and datatype to match."""
-    cdef Part* part = request.transfer.part
-    if request.transfer.exposed and part.residence != NULL:  # unless the chunk did not fit
+    cdef BufferView* view = request.transfer.view
+    if request.transfer.exposed and view.mem_info != NULL:  # unless the chunk did not fit
         param.memory_type = ucp.UCS_MEMORY_TYPE_CUDA
-        param.memh = handle_of(request.peer.engine, <Block*>part.residence)
+        param.memh = handle_of(request.peer.engine, <ScratchBlock*>view.mem_info)
         param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_MEMH
         request.on_device = True
         request.earlier_failures = ucx_cuda_failures
@@ -468,10 +469,10 @@ cdef inline void* describe_buffer(
     # Through shared memory UCX would copy it anyway, and more slowly.
     cdef bint ours_to_copy = request.peer.shares_memory and request.length >= LONG_COPY_BYTES
     if request.length == 0 or request.on_device or (
-            is_plain_run(part) and not ours_to_copy and (request.fetching or not must_pack(
-                request.peer, part.data + request.offset, request.length, request.rendezvous))):
+            is_plain_run(view) and not ours_to_copy and (request.fetching or not must_pack(
+                request.peer, view.data + request.offset, request.length, request.rendezvous))):
         count[0] = request.length
-        return part.data + request.offset
+        return view.data + request.offset
     param.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_DATATYPE
     param.datatype = request.peer.engine.strided
     count[0] = 1
@@ -553,15 +554,15 @@ cdef void post(
 
     If the buffer stays in use after the call, the transfer counts one more UCX request.
     """
-    cdef Part* part = transfer.part
+    cdef BufferView* view = transfer.view
     cdef UcxRequest* request = NULL
-    peer.told += 1
+    peer.events_sent += 1
     if (not rendezvous and header_length + password_length(peer) + length <= TINY
-            and part.layout == NULL and peer.queued == 0 and not peer.broken
-            and send_at_once(peer, kind, header, header_length, part.data + offset, length)):
+            and view.layout == NULL and peer.queued == 0 and not peer.broken
+            and send_at_once(peer, kind, header, header_length, view.data + offset, length)):
         return
     # A small message that might have to queue is copied, so that its sender can go on.
-    cdef bint copied = not rendezvous and length == part.descriptor.nbytes and (
+    cdef bint copied = not rendezvous and length == view.descriptor.nbytes and (
         length <= ALWAYS_COPIED or peer.queued > 0)
     if not peer.broken:
         request = new_request(
@@ -573,17 +574,17 @@ cdef void post(
     request.offset = offset
     request.length = length
     if copied and length:
-        read_part(copied_data(request, header_length), part, 0, length)
+        pack_view(copied_data(request, header_length), view, 0, length)
     send_request(request, kind, header, header_length)
 
 
 cdef void post_control(
         Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil:
     """Send a control message, unless the peer is unreachable or has been told we are closed."""
-    cdef Control control = Control(peer.our_slot, kind, value)
-    if peer.endpoint == NULL or peer.broken or peer.told_closed:
+    cdef Control control = Control(peer.our_peer_index, kind, value)
+    if peer.endpoint == NULL or peer.broken or peer.sent_closed:
         return
-    peer.told += kind == NOTICE
+    peer.events_sent += kind == CONTEXT_MESSAGE
     cdef UcxRequest* request = new_request(peer, NULL, sizeof(control) + length, False)
     if request != NULL:
         request.length = length
@@ -599,12 +600,12 @@ cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
     cdef UcxRequest* request = NULL if peer.broken else new_request(peer, transfer, 0, True)
     if request == NULL:
         ucp.ucp_am_data_release(peer.engine.worker, rendezvous)
-        complete(peer.engine, &transfer.operation, peer.absence)
+        complete(peer.engine, &transfer.operation, peer.departure)
         return
-    peer.told += 1
+    peer.events_sent += 1
     request.fetching = True
     request.offset = 0
-    request.length = transfer.part.descriptor.nbytes
+    request.length = transfer.view.descriptor.nbytes
     prepare(&param, request)
     param.cb.recv_am = on_fetched
     cdef void* data = describe_buffer(&param, request, &count)

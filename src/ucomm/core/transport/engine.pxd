@@ -4,9 +4,9 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from ucomm.core.datatype.layout cimport Pace
-from ucomm.core.datatype.view cimport Block, Part
-from ucomm.core.sys.list cimport Entry, Link, Table, detach, insert_before, is_empty
+from ucomm.core.datatype.layout cimport CopyTuner
+from ucomm.core.datatype.view cimport BufferView, ScratchBlock
+from ucomm.core.sys.list cimport Entry, ListNode, Table, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport (
     add_relaxed, eventfd_write, exchange_acquire, load_acquire, sched_yield, store_release)
 from ucomm.core.ucx.ucp cimport (
@@ -17,7 +17,7 @@ cdef enum:  # how an operation ends
     PENDING
     DONE
     CANCELLED
-    MISFIT  # the matching message does not fit; it stays queued
+    DOES_NOT_FIT  # the matching message does not fit; it stays queued
     DISAGREED  # the matching message has another signature; it stays queued
     PEER_LEFT
     PEER_FAILED
@@ -26,16 +26,16 @@ cdef enum:  # how an operation ends
     ABANDONED  # its communicator has been revoked
     DEVICE_FAILED
     PEER_DEVICE_FAILED
-    GARBLED  # the peer has broken the protocol
+    PROTOCOL_ERROR  # the peer has broken the protocol
     OUTCOMES  # how many there are
 
-cdef struct Operation:  # the completion of one piece of work, which waits watch
-    Link link  # in the engine's held list, and then in its finished one
+cdef struct Completion:  # the completion of one piece of work, which waits watch
+    ListNode link  # in the engine's held list, and then in its finished one
     int64_t outcome
     void* holder  # a request that the engine keeps alive until this has finished
 
 cdef enum:
-    MOST_HANDLERS = 8
+    MAX_HANDLERS = 8
 
 cdef struct Secret:  # see ``passwords``
     uint64_t low
@@ -46,84 +46,85 @@ cdef struct Handler:  # of the active messages with one id, once their password 
     ucp_am_recv_callback_t call
 
 cdef struct Peer:  # another process, or this one
-    Link chore  # in the engine's list of peers with deferred work
+    ListNode deferred  # in the engine's list of peers with deferred work
     Engine* engine
     ucp_ep_h endpoint
-    int slot  # in our table
-    int our_slot  # in its table
+    int peer_index  # in our table
+    int our_peer_index  # in its table
     uint64_t password  # that it asks for; 0 if none
-    int64_t absence  # PENDING while it is there; else what an operation on it ends with
+    int64_t departure  # PENDING while it is there; else what an operation on it ends with
     int64_t lost  # the same, set without the lock as soon as its connection has ended
     int64_t suspicion  # the transport's error at first contact; see ``mark_unreachable``
-    void* parked_sends  # the transfers that have met that error, until ``absence`` is known
+    void* parked_sends  # the transfers that have met that error, until ``departure`` is known
     int64_t credit  # bytes that we may still send ahead of their receives
-    int64_t owed  # credit that is due to it
+    int64_t credit_due  # credit that is due to it
     int64_t fragment  # the most data that UCX sends in one piece
     int64_t queued  # sends that wait for the transport
     int64_t in_flight  # those, and rendezvous in both directions
-    Link rendezvous  # the requests of the latter
+    ListNode rendezvous  # the requests of the latter
     int64_t waiting_sends  # those of them that are ours to send
     int64_t messages_sent
     int64_t bytes_sent
     # Events that could unblock the other side: messages, control messages and rendezvous fetches.
     # The deadlock detector compares one side's count with the other's, to see if any is in flight.
-    int64_t told  # sent to it
-    int64_t heard  # received from it
-    int64_t streams_announced  # device messages sent to it, which numbers them
-    int64_t streams_heard  # received from it
+    int64_t events_sent  # sent to it
+    int64_t events_received  # received from it
+    int64_t pipelines_sent  # device messages sent to it, which numbers them
+    int64_t pipelines_received  # received from it
     void* address  # from its connect message, until we connect
-    char* preface  # a detached header, which has come ahead of its envelope
-    size_t preface_length
+    char* detached_header  # a detached header, which has come ahead of its envelope
+    size_t detached_header_length
     void* filling_transfer  # where its next fragment goes: a receive,
     void* filling_message  # or an unexpected message; neither if it is discarded
     int64_t filled
     int64_t unfilled  # bytes of its latest message that fragments have yet to bring
-    Pace pace  # of our writes into its shared memory
+    CopyTuner copy_tuner  # of our writes into its shared memory
     bint shares_memory
     bint takes_device_memory  # UCX has a lane to it for that, and need not stage it
     bint broken  # UCX reported an error on the endpoint
     bint has_connected  # to us, so it cannot leave without saying so
-    bint absence_handled
+    bint departure_handled
     bint discarded  # it left without taking our large messages
-    bint told_leaving
-    bint told_closed
+    bint sent_leaving
+    bint sent_closed
     bint closed
     char transport[16]
-    uint64_t echo_name  # see ``fifo_repair``
+    uint64_t quiesce_name  # see ``fifo_repair``
 
 cdef struct Transfer:  # one send or receive
-    Operation operation
+    Completion operation
     Entry entry  # what it matches
-    Part* part
+    BufferView* view
     Peer* peer  # NULL for a receive from anyone
-    const char* label  # a string key, or a collective's signature
-    size_t label_length
+    const char* extra_header  # a string key, or a collective's signature
+    size_t extra_header_length
     bint collective
     bint is_probe  # a receive that ends when a message matches, and leaves that queued
     bint exposed  # UCX gets the part's device address, which lies in a block of the pool
     bint ordered  # its call has a stream, and must not wait for a device
     bint stays_on_device  # however small it is
     bint synchronous  # a send of host data that finishes only once a receive has matched it
-    const Part* gate  # of a receive: device arrays that its data is for, which must be ready first
+    # Of a receive: device arrays that its data is for, which must be ready first
+    const BufferView* stream_dependency
     void* request  # it knows where new device arrays belong; may be NULL for a send
     int rank  # the sender's, in the communicator
     int posts  # UCX requests under way
     int64_t failure
     Transfer* next_parked  # see ``Peer.parked_sends``
     uint64_t order  # of posting
-    char* matched_label  # what a wildcard matched; the owner frees it
+    char* matched_extra_header  # what a wildcard matched; the owner frees it
 
-cdef struct Activity:  # a progress hook: work that needs polling beside UCX
-    Link link
-    bint (*advance)(Activity* activity) noexcept nogil  # whether anything happened
-    void (*announce_sleep)(Activity* activity) noexcept nogil  # may be NULL
+cdef struct ProgressHook:  # a progress hook: work that needs polling beside UCX
+    ListNode link
+    bint (*advance)(ProgressHook* hook) noexcept nogil  # whether anything happened
+    void (*announce_sleep)(ProgressHook* hook) noexcept nogil  # may be NULL
 
 cdef struct Mapping:  # registered memory, which must go before the worker does
-    Link link
+    ListNode link
     void (*release)(Mapping* mapping) noexcept nogil
 
 cdef struct Sleeper:  # a thread that sleeps in the wait loop, and the eventfd that wakes it
-    Link link
+    ListNode link
     int fd
 
 cdef struct Engine:
@@ -138,23 +139,23 @@ cdef struct Engine:
     size_t address_length
     Secret secret
     uint64_t password  # that we ask for; 0 if none
-    Handler handlers[MOST_HANDLERS]
+    Handler handlers[MAX_HANDLERS]
     int64_t fragment
     int64_t tcp_fragment  # where we set the segment size, and so know it
     int64_t shm_fragment
-    bint crowded  # ranks outnumber cores
+    bint oversubscribed  # ranks outnumber cores
     bint core_is_idle  # yet the ranks on this core wait for the same thing, so yielding is futile
-    bint parting  # Python has finished with this rank
-    double parting_since
+    bint finalizing  # Python has finished with this rank
+    double finalizing_since
     bint leaving
     bint inherited  # by a forked child
 
     Peer** peers
     int peer_count
     Peer* own_peer
-    int absences  # how many peers have left or failed
+    int departures  # how many peers have left or failed
     int closing  # endpoints
-    Link chores
+    ListNode deferred_peers
 
     Table receives  # posted
     Table unexpected
@@ -167,7 +168,7 @@ cdef struct Engine:
     int (*current_device)(int* ordinal) noexcept nogil  # NULL where there is no CUDA driver
     void (*open_send_stream)(Transfer* send, int64_t number, int flags) noexcept nogil
     void (*open_receive_stream)(Transfer* receive, const void* message) noexcept nogil
-    Link pipelines  # of the device messages under way
+    ListNode pipelines  # of the device messages under way
     int64_t streams  # how many of those there are
     int64_t waiting_loops  # those of them that are sends to this rank itself
     int64_t device_bytes_sent
@@ -175,14 +176,14 @@ cdef struct Engine:
     void* handoffs  # a ``DelegateStarter``; see ``delegation``
     # A dummy completion. The engine cannot allocate a device array without the GIL, so it puts
     # this among the finished to have a Python thread do that.
-    Operation errand
+    Completion gil_work
 
-    Link activities
+    ListNode hooks
     Table listeners  # of notices, by context
-    Link mappings
-    void* lifelines
+    ListNode mappings
+    void* peer_sockets
 
-    int store_line  # -1 if there is none
+    int store_socket  # -1 if there is none
     bint store_lost
     double failure_seconds
     int watcher_fd  # wakes the watcher's thread
@@ -191,19 +192,19 @@ cdef struct Engine:
 
     int64_t events  # changes with every arrival and completion
     int64_t outstanding  # work that must go on though nobody may be waiting for it
-    Link held  # operations, while they are pending
-    Link finished  # held operations, for a thread with the GIL to collect
-    Link sleepers
+    ListNode held  # operations, while they are pending
+    ListNode finished  # held operations, for a thread with the GIL to collect
+    ListNode sleepers
 
     int64_t waiters  # application threads in the wait loop
     int64_t waits  # how often one has entered it
-    bint helper_parked  # the progress thread sleeps until it is woken
-    bint helper_stopping
-    int helper_fd
+    bint progress_thread_parked  # the progress thread sleeps until it is woken
+    bint progress_thread_stopping
+    int progress_thread_fd
 
     void* queues  # UCX's of shared memory, where they are to be repaired
     int queue_count
-    int echo_listener  # -1 if there is none
+    int quiesce_listener  # -1 if there is none
 
 
 cdef inline void lock(Engine* engine) noexcept nogil:
@@ -228,45 +229,45 @@ cdef inline void unlock_after_change(Engine* engine) noexcept nogil:
     unlock(engine)
 
 
-cdef inline bint is_pending(const Operation* operation) noexcept nogil:
+cdef inline bint is_pending(const Completion* operation) noexcept nogil:
     return load_acquire(&operation.outcome) == PENDING
 
 
-cdef inline int64_t absence_of(const Peer* peer) noexcept nogil:
+cdef inline int64_t departure_of(const Peer* peer) noexcept nogil:
     """Return the peer's state, for a thread that cannot wait for the lock."""
-    return load_acquire(&peer.absence) or load_acquire(&peer.lost)
+    return load_acquire(&peer.departure) or load_acquire(&peer.lost)
 
 
-cdef inline void note_event(Engine* engine) noexcept nogil:
+cdef inline void signal_event(Engine* engine) noexcept nogil:
     store_release(&engine.events, engine.events + 1)
 
 
-cdef inline void complete(Engine* engine, Operation* operation, int64_t outcome) noexcept nogil:
+cdef inline void complete(Engine* engine, Completion* operation, int64_t outcome) noexcept nogil:
     """End an operation. Unless it is held, its memory may be freed from here on."""
     if operation.holder != NULL:
         detach(&operation.link)
         insert_before(&engine.finished, &operation.link)
         engine.outstanding -= 1
     store_release(&operation.outcome, outcome)
-    note_event(engine)
+    signal_event(engine)
 
 
-cdef inline void add_chore(Peer* peer) noexcept nogil:
+cdef inline void defer_peer_work(Peer* peer) noexcept nogil:
     """Have the peer's deferred work run after this round of progress, outside UCX's callbacks."""
-    if peer.chore.next == NULL:
-        insert_before(&peer.engine.chores, &peer.chore)
+    if peer.deferred.next == NULL:
+        insert_before(&peer.engine.deferred_peers, &peer.deferred)
 
 
-cdef inline bint is_ready(Engine* engine, const Part* part) noexcept nogil:
+cdef inline bint is_ready(Engine* engine, const BufferView* view) noexcept nogil:
     """Whether the work that its owner had queued on the part's device has finished."""
-    if part == NULL or part.residence == NULL or part.residence.backend.is_ready(part.residence):
+    if view == NULL or view.mem_info == NULL or view.mem_info.backend.is_ready(view.mem_info):
         return True
     engine.polls_device = True
     return False
 
 
-cdef inline bint is_idle(Engine* engine, Block* block) noexcept nogil:
-    if block == NULL or block.residence.backend.is_idle(block):
+cdef inline bint is_idle(Engine* engine, ScratchBlock* block) noexcept nogil:
+    if block == NULL or block.mem_info.backend.is_idle(block):
         return True
     engine.polls_device = True
     return False

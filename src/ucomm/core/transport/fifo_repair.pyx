@@ -61,9 +61,9 @@ cdef int start_quiesce_thread(Engine* engine, uint64_t name) except -1:
         error = errno
         close(listener)
         raise ConfigError(f"this rank cannot listen on a Unix socket: {os.strerror(error)}")
-    engine.echo_listener = listener
+    engine.quiesce_listener = listener
     if not start_native_thread(answer_quiesce, engine):
-        disown_echoes(engine)
+        close_quiesce_listener(engine)
         raise ConfigError("this process cannot start another thread; raise `ulimit -u`")
     return 0
 
@@ -71,7 +71,7 @@ cdef int start_quiesce_thread(Engine* engine, uint64_t name) except -1:
 cdef void* answer_quiesce(void* argument) noexcept nogil:
     """Thread body: for each connection, take and release the engine's lock, and hang up."""
     cdef Engine* engine = <Engine*>argument
-    cdef pollfd listener = pollfd(engine.echo_listener, POLLIN, 0)
+    cdef pollfd listener = pollfd(engine.quiesce_listener, POLLIN, 0)
     cdef int connection
     while True:
         if ppoll(&listener, 1, NULL, NULL) < 0:  # waiting in accept would hold a descriptor
@@ -87,22 +87,22 @@ cdef void* answer_quiesce(void* argument) noexcept nogil:
         else:
             ppoll(NULL, 0, &NAP, NULL)
     lock(engine)
-    disown_echoes(engine)
+    close_quiesce_listener(engine)
     unlock(engine)
     return NULL
 
 
-cdef void stop_echoes(Engine* engine) noexcept nogil:
+cdef void stop_quiesce_thread(Engine* engine) noexcept nogil:
     """Let the thread end. The engine must have stopped writing."""
-    if engine.echo_listener >= 0:
-        shutdown(engine.echo_listener, SHUT_RDWR)
+    if engine.quiesce_listener >= 0:
+        shutdown(engine.quiesce_listener, SHUT_RDWR)
 
 
-cdef void disown_echoes(Engine* engine) noexcept nogil:
+cdef void close_quiesce_listener(Engine* engine) noexcept nogil:
     """Close the listener. A forked child must too, or it would keep requests waiting."""
-    if engine.echo_listener >= 0:
-        close(engine.echo_listener)
-        engine.echo_listener = -1
+    if engine.quiesce_listener >= 0:
+        close(engine.quiesce_listener)
+        engine.quiesce_listener = -1
 
 
 cdef bint quiesce(
@@ -262,7 +262,7 @@ cdef bint is_abandoned(ClaimedRange* claims) noexcept nogil:
     cdef int slot
     for slot in range(engine.peer_count):
         lock(engine)
-        name = 0 if engine.worker == NULL else engine.peers[slot].echo_name
+        name = 0 if engine.worker == NULL else engine.peers[slot].quiesce_name
         unlock(engine)
         if not quiesce(name, has_gap, claims):
             return False

@@ -45,8 +45,8 @@ cdef inline bint has_rdma(const char* transport) noexcept nogil:
     return is_rc_or_dc(transport) or strcmp(transport, "srd") == 0
 
 
-cdef void note_lanes(
-        Peer* peer, const ucp.ucp_transport_entry_t* lanes, unsigned count) noexcept nogil:
+cdef void record_lanes(Peer* peer, const ucp.ucp_transport_entry_t* lanes,
+                       unsigned count) noexcept nogil:
     """Set a peer's transport name, fragment size and capabilities from its endpoint's lanes."""
     cdef const char* for_messages = lanes[0].transport_name if count else <const char*>""
     cdef const char* name
@@ -80,7 +80,7 @@ cdef void learn_transport(Peer* peer) noexcept nogil:
     attributes.transports.entry_size = sizeof(lanes[0])
     if ucp.ucp_ep_query(peer.endpoint, &attributes) != ucp.UCS_OK:
         attributes.transports.num_entries = 0
-    note_lanes(peer, lanes, attributes.transports.num_entries)
+    record_lanes(peer, lanes, attributes.transports.num_entries)
 
 
 cdef inline bint is_writable(const char* place) noexcept nogil:
@@ -121,6 +121,6 @@ def plan_send(transports, int64_t fragment, size_t address, int64_t nbytes, bint
     peer.engine = &engine
     for lane, name in enumerate(names):
         lanes[<int>lane].transport_name = <bytes>name
-    note_lanes(&peer, lanes, len(names))
+    record_lanes(&peer, lanes, len(names))
     packs = must_pack(&peer, <const char*>address, nbytes, rendezvous)
     return (<char*>peer.transport).decode(), peer.fragment, packs

@@ -6,7 +6,7 @@ export the memory anew for each message, and a peer's UCX never unmaps what it h
 
 from libc.stdlib cimport free, malloc
 
-from ucomm.core.datatype.view cimport Block
+from ucomm.core.datatype.view cimport ScratchBlock
 from ucomm.core.transport.engine cimport Engine
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_calls cimport enter_ucx_cuda, leave_ucx_cuda
@@ -16,11 +16,11 @@ from ucomm.core.ucx.ucp cimport ucp_mem_h
 # The registration of one block, in the engine's list.
 cdef struct BlockHandle:
     BlockHandle* next
-    const Block* block
+    const ScratchBlock* block
     ucp_mem_h memory
 
 
-cdef ucp_mem_h handle_of(Engine* engine, const Block* block) noexcept nogil:
+cdef ucp_mem_h handle_of(Engine* engine, const ScratchBlock* block) noexcept nogil:
     """Return the UCX memory handle of a pool block, which is registered on first use; or NULL."""
     cdef BlockHandle* handle = <BlockHandle*>engine.block_handles
     cdef ucp.ucp_mem_map_params_t params

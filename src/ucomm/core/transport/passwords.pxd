@@ -28,11 +28,12 @@ cdef inline uint64_t password_of(Secret secret) noexcept nogil:
     return siphash(Bits128(secret.low, secret.high), NULL, 0).low or 1
 
 
-cdef inline Secret masked(Secret senders, Secret receivers, uint64_t senders_slot) noexcept nogil:
+cdef inline Secret masked(Secret senders, Secret receivers,
+                          uint64_t senders_peer_index) noexcept nogil:
     """Encrypt or decrypt the sender's secret in a connect message, with the receiver's as key.
 
     If the receiver has ended, a stranger may have taken over its port and get the message. It must
     not learn from that how to reach the sender.
     """
-    cdef Bits128 mask = siphash(Bits128(receivers.low, receivers.high), &senders_slot, 1)
+    cdef Bits128 mask = siphash(Bits128(receivers.low, receivers.high), &senders_peer_index, 1)
     return Secret(senders.low ^ mask.low, senders.high ^ mask.high)

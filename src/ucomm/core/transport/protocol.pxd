@@ -12,17 +12,17 @@ cdef enum:  # active message ids
     CONTROL  # header: Control; data: depends on the kind
 
 cdef enum:  # kinds of control message
-    GREETING  # connects, and comes first; data: the sender's address; value: its checksum
+    CONNECT  # connects, and comes first; data: the sender's address; value: its checksum
     CREDIT  # value: bytes
-    NOTICE  # value: a context; data: for that context's listener
+    CONTEXT_MESSAGE  # value: a context; data: for that context's listener
     LEAVING  # no envelope follows
     DISCARDING  # a rendezvous is about to be acknowledged unread
     CLOSED  # nothing at all follows
     ABORTING  # the process is ending with an error
-    PREFACE  # data: the header of the next envelope, whose own is only the sender's slot
+    DETACHED_HEADER  # data: the header of the next envelope, whose own is only the sender's slot
 
 cdef enum:
-    MAX_LABEL = 1024
+    MAX_EXTRA_HEADER = 1024
     MAX_HEADER = 1152
     EAGER_LIMIT = 262144
     # Per pair of ranks. A receiver holds back up to a quarter before returning it. The rest covers
@@ -50,7 +50,7 @@ cdef enum:  # kinds of control message between the two ends of a pipeline
     OFFERED  # by the follower. Value: where the stretch starts; data: as ``cuda/handoff`` makes it
     ENQUEUED  # the leader's answer
 
-cdef struct StreamNotice:
+cdef struct PipelineControl:
     int64_t kind
     int64_t value
 
@@ -60,13 +60,13 @@ cdef struct Origin:  # of one end of a pipeline. It ends an envelope's header wi
     int64_t ordered  # its call has a CUDA stream
 
 cdef struct Envelope:
-    int32_t slot
+    int32_t peer_index
     int32_t rank
     uint64_t context  # see ``context_ids``
     int64_t tag
 
 cdef struct Control:
-    int32_t slot
+    int32_t peer_index
     int32_t kind
     int64_t value
 

@@ -30,11 +30,11 @@ cdef char[64] failed_call
 install_cuda_log_reader()
 
 
-cdef void watch_ucx_cuda(bint (*note_failure)(int, const char*) noexcept nogil) noexcept:
+cdef void watch_ucx_cuda(bint (*record_failure)(int, const char*) noexcept nogil) noexcept:
     """Have UCX's CUDA failures reported to a function. Call it before UCX gets device memory."""
     global pass_on_failure
     cdef void* driver = dlopen("libcuda.so.1", RTLD_LAZY)
-    pass_on_failure = note_failure
+    pass_on_failure = record_failure
     if driver != NULL:
         (<void**>&exchange_capture_mode)[0] = dlsym(driver, "cuThreadExchangeStreamCaptureMode")
         (<void**>&describe_status)[0] = dlsym(driver, "cuGetErrorString")

@@ -40,17 +40,17 @@ cdef object running = weakref.WeakValueDictionary()
 cdef class LoopProgress:
     """Makes progress on one engine from one event loop.
 
-    It stops when the engine is destroyed, or when nothing is awaited and it is not ``resident``.
+    It stops when the engine is destroyed, or when nothing is awaited, unless ``keeps_running``.
     """
 
     cdef Worker worker
     cdef object collect  # handles the requests that have finished
     cdef readonly object loop
-    cdef public bint resident  # keep running even while nothing is awaited
+    cdef public bint keeps_running  # keep running even while nothing is awaited
     cdef Sleeper sleeper  # its eventfd is written when another thread changes the engine
     cdef int event_fd  # a duplicate of UCX's, so that the engine may close its own at any time
     cdef set futures  # that are being awaited
-    cdef int lengthy  # how many of those are for transfers long enough to release the GIL
+    cdef int releases_gil  # how many of those are for transfers long enough to release the GIL
     cdef int64_t events  # the engine's count of events when last seen
     cdef double last_activity  # of the last activity
     cdef bint is_due  # a step is scheduled for the loop's next iteration
@@ -140,7 +140,7 @@ cdef class LoopProgress:
         cdef Wait state = Wait(&engine.events, self.events, began + SLICE_SECONDS, began, False)
         cdef bint moved = False
         engine.waits += 1
-        if self.lengthy:
+        if self.releases_gil:
             with nogil:
                 moved = keep_driving(engine, began)
                 if not moved and is_empty(&engine.finished):
@@ -162,9 +162,9 @@ cdef class LoopProgress:
         cdef double idle = now() - self.last_activity
         if engine.worker == NULL:
             return self.stop()
-        if idle < LINGER_SECONDS and not engine.crowded:
+        if idle < LINGER_SECONDS and not engine.oversubscribed:
             return self.schedule_step()
-        if not (self.resident or self.futures):
+        if not (self.keeps_running or self.futures):
             return self.stop()
         if join_sleepers(engine, &state, &self.sleeper):
             return 0
@@ -177,22 +177,22 @@ cdef class LoopProgress:
             self.loop.call_later(nap_seconds(idle), self._after_nap)
         return 0
 
-    def watch(self, future, bint lengthy):
+    def watch(self, future, bint releases_gil):
         """Keep running while a future is awaited, and wake it on stopping. ``forget`` must follow.
 
-        ``lengthy`` says that it is for a transfer long enough to release the GIL.
+        ``releases_gil`` says that it is for a transfer long enough to release the GIL.
         """
         self.futures.add(future)
-        self.lengthy += lengthy
+        self.releases_gil += releases_gil
         if self.stopped:
             wake(future)
         elif self.sleeper.link.next == NULL:
             self.schedule_step()
 
-    def forget(self, future, bint lengthy):
+    def forget(self, future, bint releases_gil):
         self.futures.discard(future)
-        self.lengthy -= lengthy
-        if not (self.futures or self.resident or self.stopped or self.loop.is_closed()):
+        self.releases_gil -= releases_gil
+        if not (self.futures or self.keeps_running or self.stopped or self.loop.is_closed()):
             self.schedule_step()  # in order to stop
 
 
@@ -201,7 +201,7 @@ cdef bint keep_driving(Engine* engine, double began) noexcept nogil:
     if not drive(engine):
         return False
     cdef double time = now(), last_move = time
-    while (is_empty(&engine.finished) and not engine.crowded
+    while (is_empty(&engine.finished) and not engine.oversubscribed
            and time < min(last_move + SLICE_SECONDS, began + STREAK_SECONDS)):
         if drive(engine):
             last_move = now()

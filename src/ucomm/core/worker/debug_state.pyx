@@ -3,10 +3,10 @@
 from libc.stdint cimport int64_t
 
 from ucomm.core.p2p.progress cimport drive
-from ucomm.core.sys.list cimport Entry, Link, is_empty, visit_entries
+from ucomm.core.sys.list cimport Entry, ListNode, is_empty, visit_entries
 from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
 from ucomm.core.transport.endpoint cimport bytes_being_fetched
-from ucomm.core.transport.engine cimport PENDING, Engine, Operation, Peer, is_pending, lock, unlock
+from ucomm.core.transport.engine cimport PENDING, Completion, Engine, Peer, is_pending, lock, unlock
 from ucomm.core.worker.request cimport Request
 from ucomm.core.worker.worker cimport Worker, require_endpoint
 
@@ -28,32 +28,33 @@ def traffic_by_peer(Worker worker):
     A peer that has left or failed has None, and one without any traffic is left out.
     """
     cdef Peer* peer
-    cdef int64_t told, heard, fetching
-    cdef int slot
+    cdef int64_t events_sent, events_received, fetching
+    cdef int peer_index
     traffic = {}
-    for slot in range(worker.engine.peer_count):
+    for peer_index in range(worker.engine.peer_count):
         lock(worker.engine)
-        peer = worker.engine.peers[slot]
-        told, heard, fetching = peer.told, peer.heard, bytes_being_fetched(peer)
+        peer = worker.engine.peers[peer_index]
+        events_sent, events_received = peer.events_sent, peer.events_received
+        fetching = bytes_being_fetched(peer)
         unlock(worker.engine)
-        if peer.absence != PENDING:
-            traffic[slot] = None
-        elif told or heard:
-            traffic[slot] = told, heard, fetching
+        if peer.departure != PENDING:
+            traffic[peer_index] = None
+        elif events_sent or events_received:
+            traffic[peer_index] = events_sent, events_received, fetching
     return traffic
 
 
 def pending_requests(Worker worker):
     """Return the pending requests that the engine holds, oldest first, but no steps of others."""
     cdef Engine* engine = worker.engine
-    cdef Link* link
+    cdef ListNode* link
     cdef Request request
     cdef list requests = []
     lock(engine)
     try:
         link = engine.held.next
         while link != &engine.held:
-            requests.append(<object>(<Operation*>link).holder)  # cannot start a garbage collection
+            requests.append(<object>(<Completion*>link).holder)  # cannot start a garbage collection
             link = link.next
     finally:
         unlock(engine)
@@ -61,7 +62,7 @@ def pending_requests(Worker worker):
             if request.whole is None or request.whole.operation == NULL]  # or it is awaited
 
 
-cdef void note_plain_receive(Entry* entry, void* found) noexcept nogil:
+cdef void record_plain_receive(Entry* entry, void* found) noexcept nogil:
     (<bint*>found)[0] |= not (entry.key.context & COLLECTIVE_BIT)
 
 
@@ -69,7 +70,7 @@ def has_receives(Worker worker):
     """Whether any point-to-point receive is waiting for its message."""
     cdef bint found = False
     lock(worker.engine)
-    visit_entries(&worker.engine.receives, note_plain_receive, &found)
+    visit_entries(&worker.engine.receives, record_plain_receive, &found)
     unlock(worker.engine)
     return found
 
@@ -78,30 +79,30 @@ def has_large_transfers(Worker worker):
     """Whether any rendezvous is unfinished, which may delay the process's exit for long."""
     cdef Engine* engine = worker.engine
     cdef bint found = False
-    cdef int slot
+    cdef int peer_index
     lock(engine)
-    for slot in range(0 if engine.leaving else engine.peer_count):
-        found |= not is_empty(&engine.peers[slot].rendezvous)
+    for peer_index in range(0 if engine.leaving else engine.peer_count):
+        found |= not is_empty(&engine.peers[peer_index].rendezvous)
     unlock(engine)
     return found
 
 
-def greet(Worker worker, int slot):
+def send_connect(Worker worker, int peer_index):
     """Connect to a peer, so that it will tell this rank when it leaves."""
-    if 0 <= slot < worker.engine.peer_count:
-        require_endpoint(worker, worker.engine.peers[slot])
+    if 0 <= peer_index < worker.engine.peer_count:
+        require_endpoint(worker, worker.engine.peers[peer_index])
 
 
-def own_slot(Worker worker):
+def own_peer_index(Worker worker):
     """Return this rank's own peer index."""
-    return worker.engine.own_peer.slot
+    return worker.engine.own_peer.peer_index
 
 
-def obstacles_of(Request request):
+def wait_for_edges_of(Request request):
     """Return a request's wait-for edges; None if it has finished or is making progress."""
     if request.operation != NULL and not is_pending(request.operation):
         return None
-    return request.obstacles()
+    return request.wait_for_edges()
 
 
 def describe(Request request):

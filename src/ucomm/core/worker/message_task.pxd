@@ -2,13 +2,13 @@ from cpython.ref cimport Py_XDECREF, Py_XINCREF, PyObject
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
 
-from ucomm.core.datatype.view cimport TAKES_ANYTHING, Part, release_part
+from ucomm.core.datatype.view cimport TAKES_ANYTHING, BufferView, release_view
 from ucomm.core.p2p.matching cimport may_send_eagerly, prepare_transfer, start_receive, start_send
 from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.transport.engine cimport (
-    DONE, PENDING, Engine, Operation, Peer, Transfer, is_pending, lock, unlock_after_change)
+    DONE, PENDING, Completion, Engine, Peer, Transfer, is_pending, lock, unlock_after_change)
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
-from ucomm.core.worker.request cimport LENGTHY_BYTES
+from ucomm.core.worker.request cimport NOGIL_BYTES
 
 
 cdef enum:
@@ -21,7 +21,7 @@ cdef enum MessageKind:
 
 cdef struct MessageTask:  # one send or receive under way
     Transfer transfer
-    Part part  # of a receive: describes the message once one has matched
+    BufferView view  # of a receive: describes the message once one has matched
     Engine* engine
     PyObject* owner  # of the part's memory
     PyObject* key
@@ -30,7 +30,7 @@ cdef struct MessageTask:  # one send or receive under way
     MessageTask* next_free
 
 cdef struct MessageArgs:  # the checked arguments of a send or receive
-    Part part
+    BufferView view
     PyObject* owner  # borrowed, as is the key
     PyObject* key  # the bytes of a string key; NULL for an integer tag
     Engine* engine
@@ -59,18 +59,18 @@ cdef inline MessageTask* new_task(const MessageArgs* args) except NULL:
     else:
         free_tasks = task.next_free
         free_task_count -= 1
-    task.part = args.part
+    task.view = args.view
     task.engine, task.kind, task.is_posted = args.engine, args.kind, False
     task.owner = args.owner
     task.key = args.key
     Py_XINCREF(task.owner)
-    prepare_transfer(&task.transfer, args.context, args.tag, args.peer, &task.part)
+    prepare_transfer(&task.transfer, args.context, args.tag, args.peer, &task.view)
     task.transfer.rank = args.own_rank
     task.transfer.synchronous = args.kind == SYNCHRONOUS_SEND
     if task.key != NULL:
         Py_XINCREF(task.key)
-        task.transfer.label = <bytes>task.key
-        task.transfer.label_length = len(<bytes>task.key)
+        task.transfer.extra_header = <bytes>task.key
+        task.transfer.extra_header_length = len(<bytes>task.key)
     return task
 
 
@@ -86,11 +86,11 @@ cdef inline void release_task(MessageTask* task) noexcept:
     global free_tasks, free_task_count
     if task == NULL or (task.is_posted and is_pending(&task.transfer.operation)):
         return
-    release_part(&task.part)
+    release_view(&task.view)
     drop_owner(task)
     Py_XDECREF(task.key)
-    if task.transfer.matched_label != NULL:
-        free(task.transfer.matched_label)
+    if task.transfer.matched_extra_header != NULL:
+        free(task.transfer.matched_extra_header)
     if free_task_count == MAX_FREE_TASKS:
         free(task)
     else:
@@ -118,7 +118,7 @@ cdef inline void prepare_to_send(Peer* peer, int64_t nbytes) noexcept:
 
 cdef inline bint waits_for_receive(const MessageArgs* send) noexcept:
     return send.kind == SYNCHRONOUS_SEND or not may_send_eagerly(
-        send.peer, send.part.descriptor.nbytes)
+        send.peer, send.view.descriptor.nbytes)
 
 
 cdef inline bint needs_request(const MessageArgs* args) noexcept:
@@ -126,15 +126,15 @@ cdef inline bint needs_request(const MessageArgs* args) noexcept:
 
     The request tells the engine about devices and where to allocate, and can wait without the GIL.
     """
-    return args.part.residence != NULL or args.part.descriptor.nbytes > LENGTHY_BYTES or (
-        args.part.takes == TAKES_ANYTHING if args.kind == RECEIVE else waits_for_receive(args))
+    return args.view.mem_info != NULL or args.view.descriptor.nbytes > NOGIL_BYTES or (
+        args.view.takes == TAKES_ANYTHING if args.kind == RECEIVE else waits_for_receive(args))
 
 
 cdef inline bint spin_for_success(MessageTask* task) noexcept:
-    cdef Operation* operation = &task.transfer.operation
+    cdef Completion* operation = &task.transfer.operation
     if is_pending(operation) and not spin_briefly(task.engine, &operation.outcome, PENDING):
         return False
-    return operation.outcome == DONE and not task.part.owns_data
+    return operation.outcome == DONE and not task.view.owns_data
 
 
 cdef inline bint run_without_request(MessageArgs* first, MessageArgs* second) except -1:

@@ -3,44 +3,44 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.stream_scope cimport destination_on
 from ucomm.core.sys.list cimport is_empty
-from ucomm.core.transport.engine cimport PEER_LEFT, Engine, Operation, is_pending
+from ucomm.core.transport.engine cimport PEER_LEFT, Completion, Engine, is_pending
 from ucomm.core.worker.worker cimport Worker
 
 
 cdef enum:
-    LENGTHY_BYTES = 65536  # more are moved without the GIL
+    NOGIL_BYTES = 65536  # more are moved without the GIL
 
 cdef enum:  # whether a request's result has been made
-    UNSETTLED
-    SETTLING
-    SETTLED
+    NOT_FINALIZED
+    FINALIZING
+    FINALIZED
 
 
 cdef class Request:
     cdef Worker worker
-    cdef Operation* operation  # NULL for a mere condition, which provides `is_met`
+    cdef Completion* operation  # NULL for a mere condition, which provides `is_met`
     cdef Request whole  # what this is a step of, while it is pending
     cdef object destination  # of the device arrays that it receives; None for the default
     cdef object result
     cdef object error
-    cdef int settlement
-    cdef bint settles_early  # because settling may write to the caller's `out`
-    cdef bint lengthy  # so the GIL must not be kept while it moves
+    cdef int finalization
+    cdef bint finalizes_early  # because settling may write to the caller's `out`
+    cdef bint releases_gil  # so the GIL must not be kept while it moves
     cdef bint blocking  # the call that made it waits for it
     cdef bint interrupted  # a blocking call gave up on it
     cdef object origin  # the code that started it, if that did not wait
     cdef int origin_offset
 
     # What subclasses provide
-    cdef object settle(self)
+    cdef object finalize(self)
     cdef str describe(self)
-    cdef list obstacles(self)
+    cdef list wait_for_edges(self)
     cdef bint is_met(self) except -1
-    cdef bint withdraw(self) except -1
+    cdef bint try_cancel(self) except -1
     cpdef bint _awaits_finished_ranks(self) except -1
     cdef int cancel_unanswered(self) except -1
     cdef int given_up(self) except -1
-    cdef int stalled(self) except -1
+    cdef int on_blocked(self) except -1
     cdef int resume(self, Request step) except -1
     cdef int finished(self) except -1
     cdef bint order_on(self, size_t stream, double deadline) except -1
@@ -57,21 +57,21 @@ cdef class Request:
 
 
 @cython.final
-cdef class Stall:
+cdef class BlockedWait:
     cdef readonly Request request
     cdef readonly object thread
     cdef readonly int64_t serial
     cdef readonly double began
     cdef readonly bint timed
     cdef readonly bint attending
-    cdef readonly object verdict
+    cdef readonly object deadlock
     cdef public bint released
     cdef public bint logged
 
 
 cdef double deadline_after(timeout) except -1
 cdef bint wait_for(Request request, double deadline, double longest_nap=*) except -1
-cdef int tend_outstanding(Worker worker) except -1
+cdef int drive_outstanding(Worker worker) except -1
 cdef object failure(str call, int64_t outcome, int rank)
 
 cdef extern from "<math.h>":
@@ -88,7 +88,7 @@ cdef inline bint is_open(Request request) except -1:
         request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks())
 
 
-cdef inline int note_destination(Request request) except -1:
+cdef inline int record_destination(Request request) except -1:
     """Note the calling thread's current device and streams, for the arrays that will arrive."""
     cdef Engine* engine = request.worker.engine
     cdef int ordinal
@@ -97,12 +97,12 @@ cdef inline int note_destination(Request request) except -1:
     return 0
 
 
-cdef inline bint needs_tending(Engine* engine) noexcept:
-    return (engine.outstanding and engine.helper_parked) or not is_empty(&engine.finished)
+cdef inline bint needs_driving(Engine* engine) noexcept:
+    return (engine.outstanding and engine.progress_thread_parked) or not is_empty(&engine.finished)
 
 
 cdef inline int before_returning(Worker worker) except -1:
     """Leave no work without a thread to drive it. Every call ends with this."""
-    if needs_tending(worker.engine):
-        tend_outstanding(worker)
+    if needs_driving(worker.engine):
+        drive_outstanding(worker)
     return 0

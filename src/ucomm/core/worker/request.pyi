@@ -22,7 +22,7 @@ class Request(Generic[_Result_co]):
     def cancel(self) -> bool: ...
 
 @final
-class Stall:
+class BlockedWait:
     released: bool
     logged: bool
     @property
@@ -38,8 +38,8 @@ class Stall:
     @property
     def attending(self) -> bool: ...
     @property
-    def verdict(self) -> Exception | None: ...
-    def condemn(self, verdict: Exception) -> None: ...
+    def deadlock(self) -> Exception | None: ...
+    def condemn(self, deadlock: Exception) -> None: ...
 
 @final
 class RequestWatch:

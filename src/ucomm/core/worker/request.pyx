@@ -1,7 +1,7 @@
 """The base class of all requests, and the loop in which Python waits for one.
 
-A request wraps an operation of the engine. Once that has finished, ``settle`` makes its result, or
-raises its error. The engine holds a pending request that nobody waits for, and ``collect`` lets go.
+A request wraps an operation of the engine. Once that has finished, ``finalize`` makes its result
+or raises its error. The engine holds a pending request that nobody waits for, until ``collect``.
 """
 
 cimport cython
@@ -9,9 +9,9 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.buffer cimport claim_room, device_buffers, device_error
+from ucomm.core.buffers.buffer cimport claim_recv_buffer, device_buffers, device_error
 from ucomm.core.buffers.stream_scope cimport handle_of
-from ucomm.core.datatype.view cimport Descriptor, Part
+from ucomm.core.datatype.view cimport BufferView, Descriptor
 from ucomm.core.p2p.device_pipeline cimport next_without_buffer, provide_buffer
 from ucomm.core.p2p.pipeline_state cimport DelegateStarter
 from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, spin_briefly, wait
@@ -21,8 +21,8 @@ from ucomm.core.sys.interrupts cimport (
 from ucomm.core.sys.list cimport detach, insert_before, is_empty
 from ucomm.core.sys.system cimport load_acquire, now
 from ucomm.core.transport.engine cimport (
-    CANCELLED, DEVICE_FAILED, GARBLED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING,
-    UNREACHABLE, Engine, Operation, Transfer, is_pending, lock, unlock, unlock_after_change)
+    CANCELLED, DEVICE_FAILED, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, PROTOCOL_ERROR,
+    UNREACHABLE, Completion, Engine, Transfer, is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.worker.worker cimport Worker, require_open
 
 import types
@@ -42,7 +42,7 @@ cdef extern from "Python.h":
 
 # A signal that another thread took, or that came just before the sleep, does not end the sleep.
 cdef double SIGNAL_SECONDS = 0.1
-cdef double STALL_SECONDS = 0.5
+cdef double BLOCKED_SECONDS = 0.5
 
 cdef int64_t stall_count = 0
 cdef object asyncio = None, asyncio_progress = None  # slow to import, so left to the first await
@@ -60,15 +60,15 @@ cdef double deadline_after(timeout) except -1:
 def collect(Worker worker):
     """Call ``finished`` on the held requests that have finished, and let go of them."""
     cdef Engine* engine = worker.engine
-    cdef Operation* operation
+    cdef Completion* operation
     cdef Request request
     while not is_empty(&engine.finished):
         lock(engine)
-        operation = NULL if is_empty(&engine.finished) else <Operation*>engine.finished.next
+        operation = NULL if is_empty(&engine.finished) else <Completion*>engine.finished.next
         if operation != NULL:
             detach(&operation.link)
         unlock(engine)
-        if operation == &engine.errand:
+        if operation == &engine.gil_work:
             provide_buffers(engine)
         elif operation == &(<DelegateStarter*>engine.handoffs).operation:
             device_buffers().start_delegates(worker)
@@ -84,7 +84,7 @@ cdef int provide_buffers(Engine* engine) except -1:
     """Allocate the device arrays for the messages that are about to arrive."""
     cdef Descriptor wanted
     cdef Transfer* receive
-    cdef Part buffer
+    cdef BufferView buffer
     cdef bint is_allocated
     while True:
         lock(engine)
@@ -94,80 +94,81 @@ cdef int provide_buffers(Engine* engine) except -1:
             return 0
         is_allocated = False
         try:
-            is_allocated = claim_room(&buffer, &wanted, None if receive.request == NULL else (
-                (<Request>receive.request).destination))
+            is_allocated = claim_recv_buffer(&buffer, &wanted, None if receive.request == NULL
+                                             else ((<Request>receive.request).destination))
         finally:
             lock(engine)
             provide_buffer(engine, receive, &buffer if is_allocated else NULL)
             unlock_after_change(engine)
 
 
-cdef int tend_outstanding(Worker worker) except -1:
+cdef int drive_outstanding(Worker worker) except -1:
     """Collect finished requests, and wake the progress thread if work is left."""
     if worker.engine.inherited:
         return 0
     collect(worker)
-    if worker.engine.outstanding and worker.engine.helper_parked:
-        worker.wake_helper(collect)
+    if worker.engine.outstanding and worker.engine.progress_thread_parked:
+        worker.wake_progress_thread(collect)
         raise_at_next_bytecode()
     return 0
 
 
 @cython.final
-cdef class Stall:
+cdef class BlockedWait:
     """A wait that has lasted long enough for the deadlock detector to look at it.
 
     ``attending`` says that the thread runs other code meanwhile, such as a signal handler. The
-    wait raises ``verdict`` once ``released`` is set.
+    wait raises ``deadlock`` once ``released`` is set.
     """
 
-    def condemn(self, verdict):
+    def condemn(self, deadlock):
         """Give the wait a deadlock error to raise.
 
         A blocking receive is cancelled now, before a rank that was released sooner can send.
         """
-        self.verdict = verdict
+        self.deadlock = deadlock
         if self.request.blocking:
-            self.request.withdraw()
+            self.request.try_cancel()
 
 
-cdef Stall new_stall(Request request, double began, double deadline):
+cdef BlockedWait new_blocked_wait(Request request, double began, double deadline):
     global stall_count
-    cdef Stall stall = Stall.__new__(Stall)
+    cdef BlockedWait blocked_wait = BlockedWait.__new__(BlockedWait)
     stall_count += 1
-    stall.serial = stall_count
-    stall.request = request
-    stall.thread = get_ident()
-    stall.began = began
-    stall.timed = deadline != NEVER
-    stall.attending = True
-    return stall
+    blocked_wait.serial = stall_count
+    blocked_wait.request = request
+    blocked_wait.thread = get_ident()
+    blocked_wait.began = began
+    blocked_wait.timed = deadline != NEVER
+    blocked_wait.attending = True
+    return blocked_wait
 
 
-cdef int raise_if_failed(Stall stall, double time) except -1:
-    cdef Engine* engine = stall.request.worker.engine
-    if stall.released:
-        raise stall.verdict
-    if engine.store_lost and time - stall.began >= engine.failure_seconds:
+cdef int raise_if_failed(BlockedWait blocked_wait, double time) except -1:
+    cdef Engine* engine = blocked_wait.request.worker.engine
+    if blocked_wait.released:
+        raise blocked_wait.deadlock
+    if engine.store_lost and time - blocked_wait.began >= engine.failure_seconds:
         raise errors.TransportError(
-            f"{stall.request.describe()}: no answer in {engine.failure_seconds:g} s, and the "
-            "connection to the job's store is lost. The store has ended, or the network has "
+            f"{blocked_wait.request.describe()}: no answer in {engine.failure_seconds:g} s, and "
+            "the connection to the job's store is lost. The store has ended, or the network has "
             "split; UCOMM_FAILURE_TIMEOUT sets how long to wait then.")
     return 0
 
 
-cdef Stall check_long_wait(Request request, Stall stall, double began, double deadline):
+cdef BlockedWait check_long_wait(Request request, BlockedWait blocked_wait, double began,
+                                 double deadline):
     """Have the request look for failed peers, and show the wait to the deadlock detector."""
-    request.stalled()
-    if stall is None:
-        stall = new_stall(request, began, deadline)
-        request.worker.stalls.append(stall)
-        if request.worker.on_stall is not None:
-            request.worker.on_stall()
-    return stall
+    request.on_blocked()
+    if blocked_wait is None:
+        blocked_wait = new_blocked_wait(request, began, deadline)
+        request.worker.blocked_waits.append(blocked_wait)
+        if request.worker.on_blocked_wait is not None:
+            request.worker.on_blocked_wait()
+    return blocked_wait
 
 
-cdef inline int repost_if_withdrawn(Request request) except -1:
+cdef inline int repost_if_cancelled(Request request) except -1:
     """Post a receive again that the cancelling of an ``await`` has withdrawn."""
     if request.interrupted and request.operation.outcome == CANCELLED:
         request.interrupted = False
@@ -177,7 +178,7 @@ cdef inline int repost_if_withdrawn(Request request) except -1:
 
 def take_up_all(list requests):
     for request in requests:
-        repost_if_withdrawn(request)
+        repost_if_cancelled(request)
 
 
 cdef bint wait_for(Request request, double deadline, double longest_nap=1) except -1:
@@ -186,14 +187,14 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
     Every wait from Python goes through this, which handles signals, failures and deadlocks.
     """
     cdef Worker worker = request.worker
-    cdef Operation* operation = request.operation
+    cdef Completion* operation = request.operation
     cdef Wait state = Wait(&worker.engine.events, PENDING, 0, 0, False)
     if operation != NULL:
         state.watched = &operation.outcome
     cdef double began = now()
     cdef double time = began
-    cdef double next_check = began + STALL_SECONDS
-    cdef Stall stall = None
+    cdef double next_check = began + BLOCKED_SECONDS
+    cdef BlockedWait blocked_wait = None
     cdef bint late = False
     cdef int reason
     try:
@@ -204,19 +205,19 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
                 if request.is_met():
                     break
             if late:
-                if operation == NULL or not worker.engine.absences:
+                if operation == NULL or not worker.engine.departures:
                     return False
-                request.stalled()  # or short timeouts would hide an absence for ever
+                request.on_blocked()  # or short timeouts would hide an absence for ever
                 if is_pending(operation):
                     return False
                 break
             state.until = min(deadline, time + min(longest_nap, SIGNAL_SECONDS))
-            if stall is not None:
-                stall.attending = False
+            if blocked_wait is not None:
+                blocked_wait.attending = False
             with nogil:
                 reason = wait(worker.engine, &state)
-            if stall is not None:
-                stall.attending = True
+            if blocked_wait is not None:
+                blocked_wait.attending = True
             if reason == COLLECT:
                 collect(worker)
                 raise_postponed()
@@ -227,17 +228,17 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
             time = now()
             late = time >= deadline
             if time >= next_check:
-                next_check = time + STALL_SECONDS
-                stall = check_long_wait(request, stall, began, deadline)
-            if stall is not None:
-                raise_if_failed(stall, time)
+                next_check = time + BLOCKED_SECONDS
+                blocked_wait = check_long_wait(request, blocked_wait, began, deadline)
+            if blocked_wait is not None:
+                raise_if_failed(blocked_wait, time)
     finally:
-        if stall is not None:
-            worker.stalls.remove(stall)
-    if stall is not None and stall.verdict is not None:
-        while not stall.released:
+        if blocked_wait is not None:
+            worker.blocked_waits.remove(blocked_wait)
+    if blocked_wait is not None and blocked_wait.deadlock is not None:
+        while not blocked_wait.released:
             sleep(0.01)
-        raise stall.verdict
+        raise blocked_wait.deadlock
     return True
 
 
@@ -253,7 +254,7 @@ cdef object failure(str call, int64_t outcome, int rank):
         return errors.ClosedError(f"{call} was cancelled, because this rank has left its job")
     if outcome == PEER_LEFT:
         what = "has finished and left the job; check that the ranks make matching calls"
-    elif outcome == GARBLED:
+    elif outcome == PROTOCOL_ERROR:
         what = "has sent a garbled message; check that all ranks run the same version of ucomm"
     elif outcome == UNREACHABLE:
         what = "cannot be reached: it has ended, or UCX has no transport to it (see UCX_TLS)"
@@ -262,7 +263,7 @@ cdef object failure(str call, int64_t outcome, int rank):
     return errors.RankFailedError(f"{call}: rank {rank} {what}", [rank])
 
 
-cdef inline int note_waited_for(Request request) except -1:
+cdef inline int record_waited_for(Request request) except -1:
     if request.interrupted:
         request.interrupted = False
         request.given_up()
@@ -271,7 +272,7 @@ cdef inline int note_waited_for(Request request) except -1:
 
 cdef inline int end_call(Request request) except -1:
     """Do what ends every call. An interrupt names the request, whose result would be lost."""
-    if postponed is None and not needs_tending(request.worker.engine):
+    if postponed is None and not needs_driving(request.worker.engine):
         return 0
     return end_busy_call(request)
 
@@ -286,16 +287,16 @@ cdef int end_busy_call(Request request) except -1:
     return 0
 
 
-cdef inline object settle_now(Request request):
-    """Call ``settle``. After an interrupt it can be called again, unless the message is lost."""
+cdef inline object finalize_now(Request request):
+    """Call ``finalize``. After an interrupt it can be called again, unless the message is lost."""
     try:
-        return request.settle()
+        return request.finalize()
     except BaseException as error:
         if is_interrupt(error):
             if request._takes_message and not hasattr(error, "request"):  # so it was not put back
                 request.error = errors.ClosedError(
                     f"{request.describe()} was interrupted while it made its result")
-            request.settlement = UNSETTLED if request.error is None else SETTLED
+            request.finalization = NOT_FINALIZED if request.error is None else FINALIZED
             error.request = request
         raise
 
@@ -326,7 +327,7 @@ cdef class Request:
 
     def __await__(self):
         import_asyncio()
-        repost_if_withdrawn(self)
+        repost_if_cancelled(self)
         return result_of(self).__await__()
 
     def wait(self, timeout=None, *, stream=None):
@@ -336,12 +337,12 @@ cdef class Request:
         """
         cdef double deadline = deadline_of(timeout)
         cdef size_t handle = 0 if stream is None else handle_of(stream)
-        repost_if_withdrawn(self)
+        repost_if_cancelled(self)
         try:
             if handle and self.order_on(handle, deadline):
-                note_waited_for(self)
+                record_waited_for(self)
                 return self.result
-            if is_pending(self.operation) and (self.lengthy or self.worker.engine.leaving or (
+            if is_pending(self.operation) and (self.releases_gil or self.worker.engine.leaving or (
                     not spin_briefly(self.worker.engine, &self.operation.outcome, PENDING))):
                 self.await_outcome(deadline)
         except BaseException as error:
@@ -349,7 +350,7 @@ cdef class Request:
             before_returning(self.worker)
             raise
         end_call(self)
-        note_waited_for(self)
+        record_waited_for(self)
         return self.outcome()
 
     def test(self):
@@ -357,18 +358,18 @@ cdef class Request:
 
         One that needs a rank which has ended normally stays pending, and can be cancelled.
         """
-        repost_if_withdrawn(self)
+        repost_if_cancelled(self)
         if is_open(self):
             require_open(self.worker)
             self.worker.engine.waits += 1
             with nogil:
                 drive(self.worker.engine)
-            if self.worker.engine.absences and not self._awaits_finished_ranks():
-                self.stalled()  # or a program that only polls would never hear of a failure
+            if self.worker.engine.departures and not self._awaits_finished_ranks():
+                self.on_blocked()  # or a program that only polls would never hear of a failure
             end_call(self)
             if is_open(self):
                 return False
-        note_waited_for(self)
+        record_waited_for(self)
         self.finished()
         end_call(self)
         return True
@@ -378,10 +379,10 @@ cdef class Request:
 
         A send that waits for a rank which has ended normally can be cancelled too.
         """
-        repost_if_withdrawn(self)
+        repost_if_cancelled(self)
         if is_pending(self.operation):
             require_open(self.worker)
-            self.withdraw()
+            self.try_cancel()
             before_returning(self.worker)
         if not is_pending(self.operation) and is_open(self):
             self.cancel_unanswered()
@@ -396,14 +397,14 @@ cdef class Request:
         self.operation.outcome = CANCELLED
         return self.finished()
 
-    def _settle_early(self):
+    def _finalize_early(self):
         try:
             self.outcome()
         except BaseException as error:
             if is_interrupt(error):  # any other is kept for whoever waits
                 raise
 
-    cdef object settle(self):
+    cdef object finalize(self):
         """Return the result of the finished operation, or raise its error.
 
         It is called once, and again after an interrupt.
@@ -413,7 +414,7 @@ cdef class Request:
     cdef str describe(self):
         raise NotImplementedError
 
-    cdef list obstacles(self):
+    cdef list wait_for_edges(self):
         """Return the wait-for edges, of which any could end the wait. None if it is under way.
 
         ``bootstrap/monitor/wait_graph.py`` has the kinds of edge.
@@ -424,7 +425,7 @@ cdef class Request:
         """Whether the wait is over, for a request that is a mere condition."""
         raise NotImplementedError
 
-    cdef bint withdraw(self) except -1:
+    cdef bint try_cancel(self) except -1:
         """Cancel the operation if that is still possible, and return whether it was."""
         return False
 
@@ -432,7 +433,7 @@ cdef class Request:
         """Called when ``interrupted`` has changed."""
         return 0
 
-    cdef int stalled(self) except -1:
+    cdef int on_blocked(self) except -1:
         """Look for failed peers, and end the operation if need be. Long waits and polls call it."""
         return 0
 
@@ -453,8 +454,8 @@ cdef class Request:
         if whole is not None:
             self.whole = None
             return whole.resume(self)
-        if self.settles_early and self.settlement == UNSETTLED and not is_open(self):
-            despite_interrupt(self._settle_early)  # `out` is to be filled even if nobody waits
+        if self.finalizes_early and self.finalization == NOT_FINALIZED and not is_open(self):
+            despite_interrupt(self._finalize_early)  # `out` is to be filled even if nobody waits
         return 0
 
     cdef bint hold(self) noexcept:
@@ -490,15 +491,15 @@ cdef class Request:
 
     cdef object run(self, double deadline):
         """End a blocking call: spin, wait if need be, and return the result."""
-        if is_pending(self.operation) and (self.lengthy or not spin_briefly(
+        if is_pending(self.operation) and (self.releases_gil or not spin_briefly(
                 self.worker.engine, &self.operation.outcome, PENDING)):
             return self.run_fully(deadline)
         end_call(self)
-        return settle_now(self)
+        return finalize_now(self)
 
     cdef object run_fully(self, double deadline):
         self.finish(deadline)
-        return settle_now(self)
+        return finalize_now(self)
 
     cdef int finish(self, double deadline) except -1:
         """Wait, in a blocking call. An exception gets the request, unless that is withdrawn."""
@@ -508,7 +509,7 @@ cdef class Request:
             PyErr_CheckSignals()  # or the interpreter would raise as the result is returned
         except BaseException as error:
             error.request = None
-            if not (self.worker.engine.inherited or self.withdraw()
+            if not (self.worker.engine.inherited or self.try_cancel()
                     or self.operation.outcome == CANCELLED):
                 self.hold()
                 self.interrupted = True
@@ -527,19 +528,19 @@ cdef class Request:
 
     cdef object outcome(self):
         """Return the result of a finished operation, or raise its error, as often as asked."""
-        while self.settlement == SETTLING:
+        while self.finalization == FINALIZING:
             sleep(1e-4)  # another thread is unpickling the result
-        if self.settlement == UNSETTLED:
-            self.settlement = SETTLING
+        if self.finalization == NOT_FINALIZED:
+            self.finalization = FINALIZING
             try:
-                self.result = settle_now(self)
+                self.result = finalize_now(self)
             except BaseException as error:
                 if is_interrupt(error):
                     raise
                 self.error = error
                 if self.origin is not None:
                     error.add_note(f"The call was started at {self.started_at()}")
-            self.settlement = SETTLED
+            self.finalization = FINALIZED
         if self.error is not None:
             raise self.error
         return self.result
@@ -618,7 +619,7 @@ cdef class RequestWatch:
 
     def __init__(self, progress, Request request, future):
         self.progress, self.request, self.future = progress, request, future
-        progress.watch(future, request.lengthy)
+        progress.watch(future, request.releases_gil)
         if not when_finished(request, self):
             self()
 
@@ -626,7 +627,7 @@ cdef class RequestWatch:
         asyncio_progress.wake(self.future)
 
     def close(self):
-        self.progress.forget(self.future, self.request.lengthy)
+        self.progress.forget(self.future, self.request.releases_gil)
         if self in callbacks_of(self.request):
             callbacks_of(self.request).remove(self)
 
@@ -656,7 +657,7 @@ cdef bint cancel_for_now(Request request) except -1:
     Its message then goes to the next receive, which may be this same request.
     """
     request.blocking = False
-    request.interrupted = request.withdraw()
+    request.interrupted = request.try_cancel()
     collect(request.worker)
     return request.interrupted or request._awaits_finished_ranks() or request.cancel()
 
@@ -665,30 +666,30 @@ async def until_finished(Request request):
     """Wait in the event loop, checking for failures and deadlocks as ``wait_for`` does."""
     cdef Worker worker = request.worker
     cdef double began = now()
-    cdef Stall stall = None
+    cdef BlockedWait blocked_wait = None
     try:
         while is_pending(request.operation):
             require_open(worker)
-            if worker.engine.absences:
-                request.stalled()
+            if worker.engine.departures:
+                request.on_blocked()
             loop = asyncio.get_running_loop()
             future = loop.create_future()
             watch = RequestWatch(loop_progress(worker, loop), request, future)
-            timer = loop.call_later(STALL_SECONDS, watch)
+            timer = loop.call_later(BLOCKED_SECONDS, watch)
             try:
                 await future
             finally:
                 timer.cancel()
                 watch.close()
-            if is_pending(request.operation) and now() - began >= STALL_SECONDS / 2:
+            if is_pending(request.operation) and now() - began >= BLOCKED_SECONDS / 2:
                 # As if it had a timeout, since other tasks may yet act.
-                stall = check_long_wait(request, stall, began, began)
-                stall.attending = False
-                raise_if_failed(stall, now())
+                blocked_wait = check_long_wait(request, blocked_wait, began, began)
+                blocked_wait.attending = False
+                raise_if_failed(blocked_wait, now())
     except Exception as error:
         error.request = request
         raise
     finally:
-        if stall is not None:
-            worker.stalls.remove(stall)
+        if blocked_wait is not None:
+            worker.blocked_waits.remove(blocked_wait)
         before_returning(worker)

@@ -1,7 +1,7 @@
 from ucomm.core.worker.request cimport Request
 
 
-cdef class Orderable(Request):
+cdef class StreamRequest(Request):
     cdef size_t stream  # the handle that its call was given; 0 if none
     cdef object stream_object
     cdef object work  # on the GPU, once all of it is enqueued. It has ``order_before``.

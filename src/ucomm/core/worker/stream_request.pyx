@@ -9,7 +9,7 @@ from ucomm.core.worker.worker cimport require_open
 from ucomm import errors
 
 
-cdef class Orderable(Request):
+cdef class StreamRequest(Request):
     """A request whose work on the GPU a CUDA stream can wait for.
 
     Its operation stays pending until the GPU has finished, even if the host has stopped waiting.
@@ -57,27 +57,27 @@ cdef class Orderable(Request):
 cdef class Enqueued(Request):
     """The condition that a request has finished, or has only a GPU left to wait for."""
 
-    cdef Orderable request
+    cdef StreamRequest request
 
     cdef bint is_met(self) except -1:
-        if self.worker.engine.absences:
-            self.request.stalled()  # or short timeouts would hide an absence for ever
+        if self.worker.engine.departures:
+            self.request.on_blocked()  # or short timeouts would hide an absence for ever
         return not is_pending(self.request.operation) or self.request.is_enqueued()
 
-    cdef int stalled(self) except -1:
-        return self.request.stalled()
+    cdef int on_blocked(self) except -1:
+        return self.request.on_blocked()
 
-    cdef bint withdraw(self) except -1:
-        return self.request.withdraw()
+    cdef bint try_cancel(self) except -1:
+        return self.request.try_cancel()
 
-    cdef list obstacles(self):
-        return self.request.obstacles() if is_pending(self.request.operation) else None
+    cdef list wait_for_edges(self):
+        return self.request.wait_for_edges() if is_pending(self.request.operation) else None
 
     cdef str describe(self):
         return self.request.describe()
 
 
-cdef int await_enqueueing(Orderable request, double deadline) except -1:
+cdef int await_enqueueing(StreamRequest request, double deadline) except -1:
     cdef Enqueued condition = Enqueued.__new__(Enqueued)
     condition.worker, condition.request = request.worker, request
     condition.blocking = request.blocking

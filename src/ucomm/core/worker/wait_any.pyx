@@ -74,8 +74,8 @@ def await_any(list requests, double deadline):
             require_open(condition.worker)
             if not wait_for(
                     condition, deadline, 1 if condition.has_one_worker else OTHER_WORKERS_SECONDS):
-                if condition.worker.engine.absences:
-                    condition.stalled()  # or short timeouts would hide a failure for ever
+                if condition.worker.engine.departures:
+                    condition.on_blocked()  # or short timeouts would hide a failure for ever
                 if not condition.is_met():
                     raise errors.TimeoutError(f"timed out in {condition.describe()}")
         return condition.index
@@ -111,19 +111,19 @@ cdef class AnyOf(Request):
         self.index = 0  # if none can finish any more, waiting for the first raises
         return not any_pending
 
-    cdef int stalled(self) except -1:
+    cdef int on_blocked(self) except -1:
         cdef Request request
         completable = [request for request in self.requests if not request._awaits_finished_ranks()]
         for request in completable or self.requests:
-            request.stalled()
+            request.on_blocked()
         return 0
 
-    cdef list obstacles(self):
+    cdef list wait_for_edges(self):
         cdef Request request
-        each = [request.obstacles() for request in self.requests if not is_unanswered(request)]
+        each = [request.wait_for_edges() for request in self.requests if not is_unanswered(request)]
         if not each or None in each or not self.has_one_worker:
             return None
-        return [obstacle for obstacles in each for obstacle in obstacles]
+        return [edge for wait_for_edges in each for edge in wait_for_edges]
 
     cdef str describe(self):
         cdef Request request
@@ -148,7 +148,7 @@ cdef class PipelinesIdle(Request):
         return "its exit, with device arrays still to be delivered"
 
 
-def finish_streams(Worker worker):
+def finish_pipelines(Worker worker):
     """Deliver pending device messages before exit, as CUDA may be gone in the C exit handler."""
     cdef PipelinesIdle condition = PipelinesIdle.__new__(PipelinesIdle)
     condition.worker = worker

@@ -8,16 +8,17 @@ cdef class Worker:
     cdef Engine* engine
     cdef object look_up
     cdef readonly list identities  # of the peers, by peer index
-    cdef readonly object helper  # the progress thread, once it exists
-    cdef bint helper_started  # set before `helper`, since starting a thread releases the GIL
-    cdef readonly list stalls  # the waits that have been blocked for long, for the watchdog
-    cdef public object on_stall  # called when one is added; or None
+    cdef readonly object progress_thread  # the progress thread, once it exists
+    # Set before `progress_thread`, since starting a thread releases the GIL
+    cdef bint progress_thread_started
+    cdef readonly list blocked_waits  # the waits that have been blocked for long, for the watchdog
+    cdef public object on_blocked_wait  # called when one is added; or None
     cdef object __weakref__
 
     cdef int open(self) except -1
     cdef int reach(self, Peer* peer) except -1
     cdef int refuse_use(self) except -1
-    cdef int wake_helper(self, collect) except -1
+    cdef int wake_progress_thread(self, collect) except -1
 
 
 cdef inline int require_open(Worker worker) except -1:

@@ -58,18 +58,17 @@ cdef class Worker:
     """Creates and owns one engine. A peer's identity is ``(job, index)``.
 
     ``look_up`` is given an identity and returns that peer's address, or after a short wait None.
-    ``settings`` are UCX's, from ``worker_settings``. ``crowded`` says that ranks outnumber cores. A
-    worker that ``mends`` repairs its FIFOs after a peer has died while writing to them, which is
-    pointless if it has only one such peer.
+    ``settings`` are UCX's, from ``worker_settings``. ``oversubscribed`` says that ranks outnumber
+    cores. With ``repairs_fifos`` it repairs its FIFOs after a peer has died while writing to them,
+    which is pointless if it has only one such peer.
 
     Over TCP it accepts the workers that have its ``key``, which is random unless given, and those
     whose keys it has learned. Over any network it accepts messages only from those that have its
     ``address``.
     """
 
-    def __init__(
-            self, look_up, settings, bint crowded, double failure_seconds, bint mends=False,
-            bytes key=None):
+    def __init__(self, look_up, settings, bint oversubscribed, double failure_seconds,
+                 bint repairs_fifos=False, bytes key=None):
         cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
         if engine == NULL or not (
                 resize(&engine.receives, 16) and resize(&engine.unexpected, 16)
@@ -78,16 +77,16 @@ cdef class Worker:
         self.engine = engine
         self.look_up = look_up
         self.identities = []
-        self.stalls = []
-        engine.store_line = engine.echo_listener = -1
+        self.blocked_waits = []
+        engine.store_socket = engine.quiesce_listener = -1
         engine.failure_seconds = failure_seconds
-        make_empty(&engine.chores)
-        make_empty(&engine.activities)
+        make_empty(&engine.deferred_peers)
+        make_empty(&engine.hooks)
         make_empty(&engine.mappings)
         make_empty(&engine.held)
         make_empty(&engine.finished)
         make_empty(&engine.sleepers)
-        engine.crowded = crowded
+        engine.oversubscribed = oversubscribed
         if allows_network(settings.get("TLS")):
             engine.secret.low, engine.secret.high = struct.unpack("QQ", os.urandom(SECRET_BYTES))
             engine.password = password_of(engine.secret)
@@ -96,14 +95,14 @@ cdef class Worker:
         limit_rc_fragment(worker_settings.rc_segment_size() - SEGMENT_OVERHEAD)
         if worker_settings.wants_rma(settings):
             workers_with_rma.add(self)
-        engine.helper_parked = True
-        engine.helper_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        engine.progress_thread_parked = True
+        engine.progress_thread_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
         engine.watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
-        if engine.helper_fd < 0 or engine.watcher_fd < 0:
+        if engine.progress_thread_fd < 0 or engine.watcher_fd < 0:
             raise ConfigError("this process has no file descriptor left; raise `ulimit -n`")
         with loader.defaults_applied(settings):  # which also keeps other workers waiting
             guard_descriptors()
-            earlier = proc_maps.shared_segments() if mends else None
+            earlier = proc_maps.shared_segments() if repairs_fifos else None
             try:
                 if allows(settings.get("TLS"), "tcp"):
                     begin_listening(engine, key or os.urandom(16))
@@ -122,7 +121,7 @@ cdef class Worker:
                 end_listening()
             stop_catching_log()
             register_engine(engine)
-            if mends:
+            if repairs_fifos:
                 set_fifos(engine, fifo_layout.new_fifos(earlier))
 
     cdef int open(self) except -1:
@@ -165,19 +164,19 @@ cdef class Worker:
 
     def __dealloc__(self):
         cdef Engine* engine = self.engine
-        cdef int slot
+        cdef int peer_index
         if engine == NULL or engine.worker != NULL or engine.inherited:
             return  # the exit handler still needs all of it
-        for slot in range(engine.peer_count):
-            free(engine.peers[slot].preface)
-            free(engine.peers[slot])
+        for peer_index in range(engine.peer_count):
+            free(engine.peers[peer_index].detached_header)
+            free(engine.peers[peer_index])
         forget_keys(engine)
         free(engine.peers)
         free(engine.queues)
         free(engine.receives.buckets)
         free(engine.unexpected.buckets)
         free(engine.listeners.buckets)
-        close(engine.helper_fd)
+        close(engine.progress_thread_fd)
         close(engine.watcher_fd)
 
     @property
@@ -205,8 +204,8 @@ cdef class Worker:
     def store_lost(self):
         return bool(self.engine.store_lost)
 
-    def add_job(self, job, int size, int our_slot):
-        """Add a job's ranks as peers; the first job is our own. They know us by ``our_slot``."""
+    def add_job(self, job, int size, int our_peer_index):
+        """Add a job's ranks as peers, our own job first. They know us by ``our_peer_index``."""
         cdef Engine* engine = self.engine
         cdef int first = engine.peer_count
         cdef Peer* peer
@@ -221,42 +220,42 @@ cdef class Worker:
             if peer == NULL:
                 break
             peer.engine = engine
-            peer.slot = engine.peer_count
-            peer.our_slot = our_slot
+            peer.peer_index = engine.peer_count
+            peer.our_peer_index = our_peer_index
             peer.credit = EAGER_CREDIT
-            memcpy(&peer.echo_name, &names[peer.slot - first], sizeof(uint64_t))
+            memcpy(&peer.quiesce_name, &names[peer.peer_index - first], sizeof(uint64_t))
             make_empty(&peer.rendezvous)
-            peers[peer.slot] = peer
+            peers[peer.peer_index] = peer
             engine.peer_count += 1
         unlock(engine)
         if engine.peer_count < first + size:
             raise MemoryError()
         if first == 0:
-            engine.own_peer = peers[our_slot]
+            engine.own_peer = peers[our_peer_index]
             strcpy(engine.own_peer.transport, "self")
             if engine.queues != NULL:  # it repairs its FIFOs, and so do its peers
-                start_quiesce_thread(engine, engine.own_peer.echo_name)
+                start_quiesce_thread(engine, engine.own_peer.quiesce_name)
         self.identities += [(job, index) for index in range(size)]
 
-    def introduce(self, int slot, int our_slot):
+    def introduce(self, int peer_index, int our_peer_index):
         """Set our index in one peer's table, where it differs among the ranks of its job."""
-        if not 0 <= slot < self.engine.peer_count:
-            raise IndexError(f"there is no slot {slot}")
+        if not 0 <= peer_index < self.engine.peer_count:
+            raise IndexError(f"there is no slot {peer_index}")
         lock(self.engine)
-        self.engine.peers[slot].our_slot = our_slot
+        self.engine.peers[peer_index].our_peer_index = our_peer_index
         unlock(self.engine)
 
-    def stop_mending(self):
+    def stop_fifo_repair(self):
         """Turn FIFO repair off, because some peer can write to them but cannot be quiesced."""
         lock(self.engine)
         self.engine.queue_count = 0
         unlock(self.engine)
 
-    def note_crowding(self):
+    def record_oversubscription(self):
         """Note that, with the ranks of another job, the host is now oversubscribed."""
-        self.engine.crowded = True
+        self.engine.oversubscribed = True
 
-    def watch_neighbors(self, int listener, dict lines):
+    def monitor_neighbors(self, int listener, dict lines):
         """Start monitoring the liveness sockets to this host's ranks, or to another job's."""
         monitor_peers(self.engine, listener, lines)
 
@@ -272,12 +271,13 @@ cdef class Worker:
                 return 0
             if self.engine.store_lost:
                 raise TransportError(
-                    f"cannot look up rank {peer.slot}: the connection to the job's store is lost")
-            address = self.look_up(self.identities[peer.slot])
+                    f"cannot look up rank {peer.peer_index}: the connection to the job's store "
+                    "is lost")
+            address = self.look_up(self.identities[peer.peer_index])
         if not secure_free_descriptors():
             raise ConfigError(
-                f"cannot connect to rank {self.identities[peer.slot][1]}: this process has used up "
-                f"its {os.sysconf('SC_OPEN_MAX')} file descriptors; raise `ulimit -n`")
+                f"cannot connect to rank {self.identities[peer.peer_index][1]}: this process has "
+                f"used up its {os.sysconf('SC_OPEN_MAX')} file descriptors; raise `ulimit -n`")
         address = take_key(self.engine, address)
         cdef const char* raw = address
         with nogil:
@@ -298,10 +298,10 @@ cdef class Worker:
     def traffic(self):
         """Return the counters of endpoints, messages and bytes sent, for each transport."""
         cdef Peer* peer
-        cdef int slot
+        cdef int peer_index
         counts = Counter()
-        for slot in range(self.engine.peer_count):
-            peer = self.engine.peers[slot]
+        for peer_index in range(self.engine.peer_count):
+            peer = self.engine.peers[peer_index]
             name = (<char*>peer.transport).decode()
             counts[f"endpoints.{name}"] += peer.endpoint != NULL
             counts[f"messages.{name}"] += peer.messages_sent
@@ -312,39 +312,40 @@ cdef class Worker:
             counts.update(driver.counters())
         return dict(+counts)
 
-    cdef int wake_helper(self, collect) except -1:
+    cdef int wake_progress_thread(self, collect) except -1:
         """Start or wake the progress thread, which calls ``collect(self)`` between its rounds."""
         lock(self.engine)
-        cdef bint parked = self.engine.helper_parked and not self.engine.helper_stopping
-        self.engine.helper_parked = False
+        cdef bint parked = (
+            self.engine.progress_thread_parked and not self.engine.progress_thread_stopping)
+        self.engine.progress_thread_parked = False
         unlock(self.engine)
-        if parked and not self.helper_started:
-            self.helper_started = True
-            start_helper(self, collect)
+        if parked and not self.progress_thread_started:
+            self.progress_thread_started = True
+            start_progress_thread(self, collect)
         elif parked:
-            eventfd_write(self.engine.helper_fd, 1)
+            eventfd_write(self.engine.progress_thread_fd, 1)
         return 0
 
-    def _help(self, collect, claim):
+    def _run_progress_thread(self, collect, claim):
         """The body of the progress thread.
 
         Only the thread that acquires ``claim`` does the work.
         """
         cdef bint serving = claim.acquire(blocking=False)
         if serving:
-            self.helper = threading.current_thread()
+            self.progress_thread = threading.current_thread()
         while serving:
             collect(self)
             with nogil:
                 serving = serve(self.engine)
 
-    def stop_helper(self):
+    def stop_progress_thread(self):
         """Stop the progress thread for good. Calls still work, since each makes progress itself."""
-        self.engine.helper_stopping = True
-        if self.helper_started and not self.engine.inherited:
-            eventfd_write(self.engine.helper_fd, 1)
-            if self.helper is not None:
-                self.helper.join()
+        self.engine.progress_thread_stopping = True
+        if self.progress_thread_started and not self.engine.inherited:
+            eventfd_write(self.engine.progress_thread_fd, 1)
+            if self.progress_thread is not None:
+                self.progress_thread.join()
 
     def leave_soon(self):
         """Leave the job on a background thread. The process's exit waits for it."""
@@ -353,7 +354,7 @@ cdef class Worker:
 
     def leave(self):
         """Deliver what was sent, disconnect from the peers, and release UCX."""
-        self.stop_helper()
+        self.stop_progress_thread()
         with nogil:
             leave(self.engine)
 
@@ -372,16 +373,17 @@ cdef void find_devices(Engine* engine) noexcept:
         (<void**>&engine.current_device)[0] = dlsym(driver, "cuCtxGetDevice")
 
 
-cdef int start_helper(Worker worker, collect) except -1:
+cdef int start_progress_thread(Worker worker, collect) except -1:
     """Start the progress thread.
 
     An interrupted start is repeated, since it may not have made a thread. If it has, there are two,
     and the first to run takes the job.
     """
     arguments = collect, threading.Lock()
-    thread = despite_interrupt(lambda: start_thread("ucomm-progress", worker._help, arguments))
-    if worker.helper is None:
-        worker.helper = thread
+    thread = despite_interrupt(
+        lambda: start_thread("ucomm-progress", worker._run_progress_thread, arguments))
+    if worker.progress_thread is None:
+        worker.progress_thread = thread
     return 0
 
 

@@ -132,14 +132,14 @@ class CallArgs:
             tensor = self._unwrapped(tensor)
         tensor = tensor.data  # as on Gloo, autograd is not told of a write
         if tensor.is_cuda:
-            self.note_device(tensor, is_copied or not tensor.is_contiguous())
+            self.record_device(tensor, is_copied or not tensor.is_contiguous())
         else:
             self.has_host_tensor = True
         if tensor.dim() != 1:
             tensor = tensor.reshape(-1)
         return tensor if tensor.dtype in _PLAIN_TYPES else tensor.contiguous().view(torch.uint8)
 
-    def note_device(self, tensor: torch.Tensor, is_copied: bool) -> None:
+    def record_device(self, tensor: torch.Tensor, is_copied: bool) -> None:
         """Record a CUDA tensor's device, and wait for earlier calls that write to the tensor."""
         if self.device is None:
             self.device = self.streams.device = tensor.device
@@ -173,7 +173,7 @@ class CallArgs:
             if tensor.dim() == 1 and tensor.dtype in _PLAIN_TYPES:
                 return self.input(tensor)
             if tensor.is_cuda:
-                self.note_device(tensor, is_copied=True)
+                self.record_device(tensor, is_copied=True)
             self.copies.append((tensor.detach(), tensor.detach().contiguous()))
             tensor = self.copies[-1][1]
         return self.input(tensor)

@@ -125,7 +125,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         if call.operator([tensor]) not in ("sum", "lor"):
             raise ValueError("all_reduce: sparse tensors can only be summed")
         if tensor.is_cuda:
-            call.note_device(tensor, is_copied=True)
+            call.record_device(tensor, is_copied=True)
         own = tensor.detach().coalesce()
         kind = f"{own.dtype} of shape {tuple(own.shape)} with {own.sparse_dim()} sparse dimensions"
 

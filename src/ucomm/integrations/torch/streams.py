@@ -112,8 +112,8 @@ class StreamWork(Work):
 
     def writes(self, tensor: torch.Tensor) -> bool:
         """Return whether one of the outputs shares the tensor's storage."""
-        written = [part for output in self._outputs for part in _dense_parts(output)]
-        return not _storages(written).isdisjoint(_storages(_dense_parts(tensor)))
+        written = [part for output in self._outputs for part in _dense_blocks(output)]
+        return not _storages(written).isdisjoint(_storages(_dense_blocks(tensor)))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Make the current stream wait. Only with a timeout does the host wait for the GPU."""
@@ -225,7 +225,7 @@ def _is_capturing() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 
 
-def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+def _dense_blocks(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     return [getattr(tensor, "elem", tensor)]  # the result of a functional collective has one inside
@@ -244,5 +244,5 @@ def _tensors_in(tree: Any) -> list[torch.Tensor]:
 def _record_stream(stream: Any, tensors: Sequence[torch.Tensor]) -> None:
     """Keep PyTorch from reusing the tensors' memory until the stream has finished with it."""
     for tensor in tensors:
-        for part in _dense_parts(tensor):
+        for part in _dense_blocks(tensor):
             part.detach().record_stream(stream)

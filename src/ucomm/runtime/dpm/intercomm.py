@@ -100,7 +100,7 @@ def connect_groups(team: Team, leader: int, exchange: LeaderExchange) -> MergedG
     if len({each.job for each in everyone}) > 1:
         _require_routes(ours, theirs)
         if share_ipc_across_net_namespaces(each.host for each in everyone):
-            team.worker.stop_mending()
+            team.worker.stop_fifo_repair()
         _connect_foreign(team, everyone, theirs, is_first, exchange_all)
     start = 0 if is_first else len(theirs)
     local = range(start, start + len(ours))
@@ -204,5 +204,5 @@ def _connect_foreign(
         remote_procs.watch(sockets)
     on_host = [proc for proc in everyone if proc.host == host_identity()]
     if len(on_host) > len({cpu for proc in on_host for cpu in proc.cpus}):
-        team.worker.note_crowding()
+        team.worker.record_oversubscription()
     exchange_all(message)

@@ -26,7 +26,7 @@ cdef class SnapshotSend(SendRequest):
 
     cdef void change_credit(self, int sign) noexcept:
         lock(self.args.engine)
-        self.args.peer.credit += sign * credit_used(self.args.part.descriptor.nbytes)
+        self.args.peer.credit += sign * credit_used(self.args.view.descriptor.nbytes)
         unlock(self.args.engine)
 
     cdef int finished(self) except -1:
@@ -36,16 +36,16 @@ cdef class SnapshotSend(SendRequest):
 
 cdef inline bint takes_snapshot(const MessageArgs* send) noexcept:
     """A send that would not wait for its receive must not wait for its stream either."""
-    return (has_device_data(&send.part) and send.part.descriptor.form != AS_OBJECT
-            and not send.part.residence.mixed and not waits_for_receive(send)
-            and send.peer.absence == PENDING)
+    return (has_device_data(&send.view) and send.view.descriptor.form != AS_OBJECT
+            and not send.view.mem_info.mixed and not waits_for_receive(send)
+            and send.peer.departure == PENDING)
 
 
 cdef SnapshotSend new_snapshot_send(SendRequest send, bint is_copy):
     cdef SnapshotSend background = SnapshotSend.__new__(SnapshotSend)
     cdef MessageArgs args = send.args
     cdef Buffer copy = <Buffer>args.owner if is_copy else (<Buffer>args.owner).copy()
-    args.part, args.owner = copy.part, <PyObject*>copy
+    args.view, args.owner = copy.view, <PyObject*>copy
     background.bind(send.living_team(), &args, send.call)
     background.task.transfer.stays_on_device = args.peer.shares_memory
     return background

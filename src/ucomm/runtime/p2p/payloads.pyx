@@ -16,18 +16,19 @@ from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, buffer_of, device_libraries, is_plain, overlap, require_intact, result_of,
     runs_overlap, same_memory)
 from ucomm.core.buffers.serialize cimport (
-    apart_from, fill, gate_of, misfit, rows_of, take_payload, take_to_fill)
+    does_not_fit, fill, private_copy_if_overlapping, rows_of, stream_dependency_of, take_payload,
+    take_to_fill)
 from ucomm.core.buffers.stream_scope cimport Scope, new_scope
-from ucomm.core.datatype.view cimport AS_OBJECT, OPAQUE, TAKES_PREFIX, Descriptor, Part
+from ucomm.core.datatype.view cimport AS_OBJECT, OPAQUE, TAKES_PREFIX, BufferView, Descriptor
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.system cimport mix
-from ucomm.core.transport.engine cimport DONE, MISFIT, PENDING
-from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_LABEL
+from ucomm.core.transport.engine cimport DOES_NOT_FIT, DONE, PENDING
+from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_EXTRA_HEADER
 from ucomm.core.worker.message_task cimport (
     RECEIVE, SEND, MessageArgs, MessageKind, MessageTask, drop_owner, release_task,
     run_without_request)
 from ucomm.core.worker.request cimport (
-    SETTLING, UNSETTLED, Request, before_returning, note_destination)
+    FINALIZING, NOT_FINALIZED, Request, before_returning, record_destination)
 from ucomm.core.worker.worker cimport require_open
 from ucomm.runtime.p2p.requests cimport (
     RecvRequest, SendRecvRequest, SendRequest, Status, address_message, new_send_request,
@@ -52,8 +53,9 @@ cpdef int64_t key_tag(bytes key) noexcept:
 
 cdef bytes encoded_key(tag, str call):
     cdef bytes key = tag.encode("utf-8", "surrogatepass")
-    if len(key) > MAX_LABEL:
-        raise ValueError(f"{call}: a key can have {MAX_LABEL} bytes, but this has {len(key)}")
+    if len(key) > MAX_EXTRA_HEADER:
+        raise ValueError(
+            f"{call}: a key can have {MAX_EXTRA_HEADER} bytes, but this has {len(key)}")
     return key
 
 
@@ -90,18 +92,18 @@ cdef inline int peer_rank(Team team, value, str call, str name) except -1:
 
 cdef inline object parse_send(MessageArgs* args, Team team, x, dest, tag, str call):
     cdef int rank = peer_rank(team, dest, call, "dest")
-    return parse_envelope(args, SEND, team, rank, tag, parse_payload(&args.part, x), call)
+    return parse_envelope(args, SEND, team, rank, tag, parse_payload(&args.view, x), call)
 
 
 cdef inline object parse_receive(MessageArgs* args, Team team, source, tag, out, status, str call):
     """The part has no memory if there is no ``out``, or that is filled only after the arrival."""
     cdef int rank = -1 if source is ANY else peer_rank(team, source, call, "source")
     require_status(status, call)
-    owner = None if out is None else parse_target(&args.part, out, "out")
+    owner = None if out is None else parse_target(&args.view, out, "out")
     if owner is None:
-        memset(&args.part, 0, sizeof(Part))
+        memset(&args.view, 0, sizeof(BufferView))
     else:
-        args.part.takes = TAKES_PREFIX
+        args.view.takes = TAKES_PREFIX
     return parse_envelope(args, RECEIVE, team, rank, tag, owner, call)
 
 
@@ -115,26 +117,26 @@ cdef inline object copy_if_overwritten(MessageArgs* send, const MessageArgs* rec
     """Have a send read a copy if the receive would overwrite its data. Returns that, or None."""
     if receive.owner == NULL or (
             is_plain(<object>send.owner) and is_plain(<object>receive.owner)
-            and not runs_overlap(&send.part, &receive.part)):
+            and not runs_overlap(&send.view, &receive.view)):
         return None
     return copy_if_overlapping(send, receive)
 
 
 cdef object copy_if_overlapping(MessageArgs* send, const MessageArgs* receive):
-    cdef Buffer payload = buffer_of(&send.part, <object>send.owner)
-    cdef Buffer target = buffer_of(&receive.part, <object>receive.owner)
+    cdef Buffer payload = buffer_of(&send.view, <object>send.owner)
+    cdef Buffer target = buffer_of(&receive.view, <object>receive.owner)
     cdef Buffer copy = payload
     if payload.array is None:
-        copy = apart_from(payload, target)
+        copy = private_copy_if_overlapping(payload, target)
     elif overlap(payload, target):
-        if not same_memory(&payload.part, payload, target):
+        if not same_memory(&payload.view, payload, target):
             raise ValueError("sendrecv: x and out overlap in memory without being the same")
         copy = payload.copy()
     if copy is payload:
         return None
-    if copy.resident is not None and target.resident is not None:
-        target.resident.follow(copy.resident)  # the copy is only queued
-    send.part, send.owner = copy.part, <PyObject*>copy
+    if copy.device_buffer is not None and target.device_buffer is not None:
+        target.device_buffer.follow(copy.device_buffer)  # the copy is only queued
+    send.view, send.owner = copy.view, <PyObject*>copy
     return copy
 
 
@@ -156,13 +158,13 @@ cdef Scope open_stream_scope(Team team, stream, bint blocking, str call):
 
 cdef inline int fill_status(Status status, const MessageTask* task) except -1:
     if status is not None:
-        status.source, status.nbytes = task.transfer.rank, task.part.descriptor.nbytes
-        status.tag = tag_of(
-            task.transfer.entry.key.tag, task.transfer.label, task.transfer.label_length)
+        status.source, status.nbytes = task.transfer.rank, task.view.descriptor.nbytes
+        status.tag = tag_of(task.transfer.entry.key.tag, task.transfer.extra_header,
+                            task.transfer.extra_header_length)
     return 0
 
 
-cdef inline object received_part_of(owner, const Part* whole, const Descriptor* message):
+cdef inline object received_view_of(owner, const BufferView* whole, const Descriptor* message):
     """Return ``out``, or its prefix that the message has filled."""
     if message.nbytes == whole.descriptor.nbytes and message.nbytes:
         return result_of(owner)
@@ -176,7 +178,7 @@ cdef inline object received_part_of(owner, const Part* whole, const Descriptor* 
 cdef class PayloadRecvRequest(RecvRequest):
     """A receive whose result is the payload, or the ``out`` that it has filled."""
 
-    cdef Buffer gate  # the device arrays of ``out``
+    cdef Buffer stream_dependency  # the device arrays of ``out``
     cdef object out
     cdef Status status
     cdef bint has_result  # which a stream was given before the data had arrived
@@ -184,56 +186,56 @@ cdef class PayloadRecvRequest(RecvRequest):
     _takes_message = True
 
     cdef int finished(self) except -1:
-        if self.status is None and not self.task.part.owns_data and is_plain(self.out) and (
+        if self.status is None and not self.task.view.owns_data and is_plain(self.out) and (
                 self.task.owner == <PyObject*>self.out):
-            self.settles_early = False  # there is nothing left to write
+            self.finalizes_early = False  # there is nothing left to write
         return RecvRequest.finished(self)
 
     cdef bint is_enqueued(self) except -1:
         """It is not if the result takes a further copy, or the host has to read the data."""
-        cdef const Part* part = &self.task.part
-        if self.work is None or self.settlement != UNSETTLED:
+        cdef const BufferView* view = &self.task.view
+        if self.work is None or self.finalization != NOT_FINALIZED:
             return False
         if self.has_result:
             return True
-        if part.descriptor.form == AS_OBJECT or part.owns_data:
-            return part.descriptor.form != AS_OBJECT and self.out is None
-        return (part.descriptor.nbytes == self.args.part.descriptor.nbytes
+        if view.descriptor.form == AS_OBJECT or view.owns_data:
+            return view.descriptor.form != AS_OBJECT and self.out is None
+        return (view.descriptor.nbytes == self.args.view.descriptor.nbytes
                 or device_libraries().can_be_sliced(self.out))
 
     cdef object result_on(self, size_t stream):
         RecvRequest.result_on(self, stream)
-        if self.settlement != UNSETTLED:  # by another thread, meanwhile
+        if self.finalization != NOT_FINALIZED:  # by another thread, meanwhile
             return self.outcome()
         if not self.has_result:
-            self.settlement = SETTLING
+            self.finalization = FINALIZING
             try:
-                self.result, self.has_result = self.settle_as(DONE), True
+                self.result, self.has_result = self.finalize_as(DONE), True
             finally:
-                self.settlement = UNSETTLED
+                self.finalization = NOT_FINALIZED
         return self.result
 
-    cdef object settle(self):
+    cdef object finalize(self):
         if self.has_result and self.has_message(self.operation.outcome):
             return self.result
-        return self.settle_as(self.operation.outcome)
+        return self.finalize_as(self.operation.outcome)
 
-    cdef object settle_as(self, int64_t outcome):
-        cdef Part* part = &self.task.part
+    cdef object finalize_as(self, int64_t outcome):
+        cdef BufferView* view = &self.task.view
         owner = None if self.task.owner == NULL else <object>self.task.owner
         drop_owner(self.task)  # or a kept request would stop a bytearray or mmap from changing size
         if not self.has_message(outcome):
             return None
         fill_status(self.status, self.task)
-        if outcome == MISFIT:
+        if outcome == DOES_NOT_FIT:
             raise self.mismatch(owner)
-        if not part.owns_data:
-            return received_part_of(owner, &self.args.part, &part.descriptor)
-        if self.gate is not None:
-            require_intact(&self.gate.part)
+        if not view.owns_data:
+            return received_view_of(owner, &self.args.view, &view.descriptor)
+        if self.stream_dependency is not None:
+            require_intact(&self.stream_dependency.view)
         try:
-            value = take_payload(part, self.destination) if self.out is None else (
-                take_to_fill(part, self.destination, self.out))
+            value = take_payload(view, self.destination) if self.out is None else (
+                take_to_fill(view, self.destination, self.out))
         except Exception as error:
             error.add_note(
                 f"{self.source_text()}: the message arrived, but could not be rebuilt here")
@@ -252,8 +254,8 @@ cdef class PayloadRecvRequest(RecvRequest):
         return f"{self.call} from rank {self.task.transfer.rank}"
 
     cdef object mismatch(self, owner):
-        cdef const Descriptor* expected = &self.args.part.descriptor
-        error = misfit(self.source_text(), &self.task.part.descriptor, expected)
+        cdef const Descriptor* expected = &self.args.view.descriptor
+        error = does_not_fit(self.source_text(), &self.task.view.descriptor, expected)
         dtype = f", with dtype {array_of(owner).dtype}" * (expected.dtype == OPAQUE)
         error.args = (f"{error}{dtype}. The message is still there to be received.",)
         return error
@@ -263,7 +265,7 @@ cdef inline object end_receive(Team team, const MessageArgs* args, status):
     """Return the result of a receive that has succeeded without a request."""
     try:
         fill_status(<Status>status, args.posted)
-        result = received_part_of(<object>args.owner, &args.part, &args.posted.part.descriptor)
+        result = received_view_of(<object>args.owner, &args.view, &args.posted.view.descriptor)
     finally:
         release_task(args.posted)
     before_returning(team.worker)
@@ -279,11 +281,13 @@ cdef RecvRequest new_receive(Team team, const MessageArgs* args, out, status, st
     cdef PayloadRecvRequest request = <PayloadRecvRequest>take_from(free_receives)
     request.bind(team, args, call)
     request.out, request.status = out, <Status>status
-    request.settles_early = status is not None or out is not None
-    if args.owner == NULL or args.part.residence != NULL:
-        note_destination(request)
-        request.gate = gate_of(out) if args.owner == NULL else <Buffer>args.owner
-        request.task.transfer.gate = NULL if request.gate is None else &request.gate.part
+    request.finalizes_early = status is not None or out is not None
+    if args.owner == NULL or args.view.mem_info != NULL:
+        record_destination(request)
+        request.stream_dependency = stream_dependency_of(
+            out) if args.owner == NULL else <Buffer>args.owner
+        request.task.transfer.stream_dependency = (
+            NULL if request.stream_dependency is None else &request.stream_dependency.view)
     return request
 
 

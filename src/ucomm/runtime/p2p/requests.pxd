@@ -2,11 +2,11 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.transport.engine cimport Operation, Peer
+from ucomm.core.transport.engine cimport Completion, Peer
 from ucomm.core.worker.message_task cimport (
     RECEIVE, MessageArgs, MessageKind, MessageTask, prepare_to_send)
 from ucomm.core.worker.request cimport Request
-from ucomm.core.worker.stream_request cimport Orderable
+from ucomm.core.worker.stream_request cimport StreamRequest
 
 
 @cython.final
@@ -16,7 +16,7 @@ cdef class Status:
     cdef readonly object nbytes
 
 
-cdef class MessageRequest(Orderable):
+cdef class MessageRequest(StreamRequest):
     cdef MessageArgs args  # as they were given; the task has the owner
     cdef MessageTask* task
     cdef str call
@@ -29,7 +29,7 @@ cdef class MessageRequest(Orderable):
 
 
 cdef class SendRequest(MessageRequest):
-    cdef tuple slots  # of its team
+    cdef tuple peer_indexes  # of its team
     cdef object weak_team  # None unless the data is on a device
     cdef bint is_undelivered  # it needed a receive from a rank that has finished
 
@@ -46,12 +46,12 @@ cdef class RecvRequest(MessageRequest):
 
 
 @cython.final
-cdef class SendRecvRequest(Orderable):
-    cdef Operation joint
+cdef class SendRecvRequest(StreamRequest):
+    cdef Completion joint
     cdef SendRequest send
     cdef RecvRequest receive
 
-    cdef object settle_on(self, size_t stream)
+    cdef object finalize_on(self, size_t stream)
 
 
 cdef void release_request_task(request) noexcept
@@ -77,5 +77,5 @@ cdef inline int address_message(
     if args.engine.leaving or (rank >= 0 and args.peer.endpoint == NULL):
         connect_peer(team, args.peer)
     if kind != RECEIVE:
-        prepare_to_send(args.peer, args.part.descriptor.nbytes)
+        prepare_to_send(args.peer, args.view.descriptor.nbytes)
     return 0

@@ -13,19 +13,19 @@ from libc.string cimport memcpy
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.p2p.matching cimport (
-    Message, credit_used, find_message, move_message, withdraw_receive)
+    Message, cancel_receive, credit_used, find_message, move_message)
 from ucomm.core.p2p.progress cimport drive, spin_briefly
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport is_interrupt
 from ucomm.core.transport.engine cimport (
-    ABANDONED, CANCELLED, DONE, MISFIT, PEER_LEFT, PENDING, Engine, Peer, complete, is_pending,
-    lock, unlock, unlock_after_change)
-from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_LABEL
+    ABANDONED, CANCELLED, DOES_NOT_FIT, DONE, PEER_LEFT, PENDING, Engine, Peer, complete,
+    is_pending, lock, unlock, unlock_after_change)
+from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_EXTRA_HEADER
 from ucomm.core.worker.message_task cimport (
     MessageArgs, drop_owner, new_task, post_task, release_task, waits_for_receive)
 from ucomm.core.worker.request cimport (
-    LENGTHY_BYTES, UNSETTLED, Request, before_returning, failure, wait_for)
-from ucomm.core.worker.stream_request cimport Orderable
+    NOGIL_BYTES, NOT_FINALIZED, Request, before_returning, failure, wait_for)
+from ucomm.core.worker.stream_request cimport StreamRequest
 from ucomm.core.worker.worker cimport require_endpoint, require_open
 
 from ucomm import errors
@@ -53,7 +53,7 @@ cdef int connect_peer(Team team, Peer* peer) except -1:
     return 0 if peer == NULL else require_endpoint(team.worker, peer)
 
 
-cdef class MessageRequest(Orderable):
+cdef class MessageRequest(StreamRequest):
     """The request of one send or receive. It owns the task."""
 
     def __dealloc__(self):
@@ -66,11 +66,11 @@ cdef class MessageRequest(Orderable):
         self.operation = &self.task.transfer.operation
         self.args = args[0]
         self.worker, self.job, self.call = team.worker, team.job, call
-        self.lengthy = args.part.descriptor.nbytes > LENGTHY_BYTES
+        self.releases_gil = args.view.descriptor.nbytes > NOGIL_BYTES
         return 0
 
     cdef void post(self) noexcept:
-        if self.lengthy:
+        if self.releases_gil:
             with nogil:
                 post_task(self.task)
         else:
@@ -111,7 +111,8 @@ cdef str tag_text(MessageRequest request):
     if request.args.tag == ANY_VALUE:
         return "ANY"
     return repr(tag_of(
-        request.args.tag, request.task.transfer.label, request.task.transfer.label_length))
+        request.args.tag, request.task.transfer.extra_header,
+        request.task.transfer.extra_header_length))
 
 
 cdef class SendRequest(MessageRequest):
@@ -119,8 +120,8 @@ cdef class SendRequest(MessageRequest):
 
     cdef int bind(self, Team team, const MessageArgs* args, str call) except -1:
         MessageRequest.bind(self, team, args, call)
-        self.slots = team.slots
-        if args.part.residence != NULL:
+        self.peer_indexes = team.peer_indexes
+        if args.view.mem_info != NULL:
             self.weak_team = PyWeakref_NewRef(team, None)
         return 0
 
@@ -137,7 +138,7 @@ cdef class SendRequest(MessageRequest):
         lock(self.args.engine)
         self.is_undelivered = waits_for_receive(&self.args)
         if not self.is_undelivered:
-            self.args.peer.credit -= credit_used(self.args.part.descriptor.nbytes)
+            self.args.peer.credit -= credit_used(self.args.view.descriptor.nbytes)
             self.operation.outcome = DONE
         unlock(self.args.engine)
 
@@ -145,22 +146,22 @@ cdef class SendRequest(MessageRequest):
         self.account_for_finished_peer()
         return has_lost_its_peer(self)
 
-    cdef int stalled(self) except -1:
+    cdef int on_blocked(self) except -1:
         if (error := self.revocation()) is not None:
             raise error
         return 0
 
-    cdef object settle(self):
+    cdef object finalize(self):
         self.account_for_finished_peer()
         drop_owner(self.task)
         cdef int64_t outcome = self.operation.outcome
         if outcome != DONE and not (outcome == CANCELLED and self.is_undelivered):
             raise failure(self.call, outcome, self.args.rank)
 
-    cdef list obstacles(self):
+    cdef list wait_for_edges(self):
         if not is_pending(self.operation):
             return None
-        return [{"any": [self.args.peer.slot], "team": self.slots}]
+        return [{"any": [self.args.peer.peer_index], "team": self.peer_indexes}]
 
     cdef str describe(self):
         return f"{self.call} to rank {self.args.rank} with tag {tag_text(self)}"
@@ -183,7 +184,7 @@ cdef SendRequest new_send_request(Team team, const MessageArgs* args, str call):
 
 cdef inline bint has_lost_its_peer(Request request) noexcept:
     """Whether the engine has ended it because its peer has finished, and no wait has said so."""
-    return (request.operation.outcome == PEER_LEFT and request.settlement == UNSETTLED
+    return (request.operation.outcome == PEER_LEFT and request.finalization == NOT_FINALIZED
             and not request.worker.engine.leaving)
 
 
@@ -206,8 +207,8 @@ cdef class RecvRequest(MessageRequest):
         return MessageRequest.finished(self)
 
     cdef bint has_message(self, int64_t outcome) except -1:
-        """Begin ``settle``: raise the error, or return False if the receive was cancelled."""
-        cdef bint has_matched = outcome == DONE or outcome == MISFIT
+        """Begin ``finalize``: raise the error, or return False if the receive was cancelled."""
+        cdef bint has_matched = outcome == DONE or outcome == DOES_NOT_FIT
         error = None
         if not has_matched and (outcome != CANCELLED or self.args.engine.leaving):
             error = self.error_for(outcome, self.ranks()[1])
@@ -225,40 +226,40 @@ cdef class RecvRequest(MessageRequest):
             f"{self.describe()}: every other rank has finished and left the job; "
             "check that the ranks make matching calls",
             [rank for rank in range(self.team.remote_size)
-             if self.team.remote_peers[rank].absence_handled])
+             if self.team.remote_peers[rank].departure_handled])
 
     cpdef bint _awaits_finished_ranks(self) except -1:
         cdef Engine* engine = self.args.engine
         cdef int absent = -1
-        if engine.absences and is_pending(self.operation) and not engine.inherited:
+        if engine.departures and is_pending(self.operation) and not engine.inherited:
             lock(engine)
             if is_unmatched(self):  # it is from any rank, so this one may yet send
-                absent = find_fatal_absence(self)
+                absent = find_fatal_departure(self)
             unlock(engine)
         if absent >= 0:
-            return self.team.remote_peers[absent].absence == PEER_LEFT
+            return self.team.remote_peers[absent].departure == PEER_LEFT
         return has_lost_its_peer(self)
 
-    cdef int stalled(self) except -1:
+    cdef int on_blocked(self) except -1:
         cdef bint is_revoked = self.revocation() is not None
         cdef int absent
         lock(self.args.engine)
         if is_revoked:
-            withdraw_receive(self.args.engine, &self.task.transfer, ABANDONED)
-        elif is_unmatched(self) and (absent := find_fatal_absence(self)) >= 0:
+            cancel_receive(self.args.engine, &self.task.transfer, ABANDONED)
+        elif is_unmatched(self) and (absent := find_fatal_departure(self)) >= 0:
             self.task.transfer.rank = absent
-            withdraw_receive(
-                self.args.engine, &self.task.transfer, self.team.remote_peers[absent].absence)
+            cancel_receive(self.args.engine, &self.task.transfer,
+                           self.team.remote_peers[absent].departure)
         unlock_after_change(self.args.engine)
         return 0
 
-    cdef bint withdraw(self) except -1:
+    cdef bint try_cancel(self) except -1:
         lock(self.args.engine)
-        cdef bint withdrawn = withdraw_receive(self.args.engine, &self.task.transfer, CANCELLED)
+        cdef bint cancelled = cancel_receive(self.args.engine, &self.task.transfer, CANCELLED)
         unlock_after_change(self.args.engine)
-        return withdrawn
+        return cancelled
 
-    cdef list obstacles(self):
+    cdef list wait_for_edges(self):
         return possible_senders(self) if is_unmatched(self) else None
 
     cdef str describe(self):
@@ -285,13 +286,13 @@ cdef list possible_senders(RecvRequest request):
     cdef Peer* own = request.args.engine.own_peer
     cdef int rank
     if request.args.rank >= 0:
-        return [{"any": [request.args.peer.slot], "team": team.slots}]
-    others = [team.remote_peers[rank].slot for rank in range(team.remote_size)
-              if team.remote_peers[rank] != own and team.remote_peers[rank].absence != PEER_LEFT]
-    return [{"any": others or [own.slot], "team": team.slots}]
+        return [{"any": [request.args.peer.peer_index], "team": team.peer_indexes}]
+    others = [team.remote_peers[rank].peer_index for rank in range(team.remote_size)
+              if team.remote_peers[rank] != own and team.remote_peers[rank].departure != PEER_LEFT]
+    return [{"any": others or [own.peer_index], "team": team.peer_indexes}]
 
 
-cdef int find_fatal_absence(RecvRequest request) noexcept:
+cdef int find_fatal_departure(RecvRequest request) noexcept:
     """Return the rank whose absence means that no message will come, or -1. It needs the lock.
 
     For a receive from any rank, that is so once one has failed, or all the others have finished.
@@ -302,12 +303,12 @@ cdef int find_fatal_absence(RecvRequest request) noexcept:
     cdef int finished = -1
     cdef bint has_sender = False
     if request.args.rank >= 0:
-        return request.args.rank if request.args.peer.absence_handled else -1
-    for rank in range(request.team.remote_size if engine.absences else 0):
+        return request.args.rank if request.args.peer.departure_handled else -1
+    for rank in range(request.team.remote_size if engine.departures else 0):
         peer = request.team.remote_peers[rank]
-        if not peer.absence_handled:
+        if not peer.departure_handled:
             has_sender |= peer != engine.own_peer
-        elif peer.absence == PEER_LEFT or (request.excused != NULL and request.excused[rank]):
+        elif peer.departure == PEER_LEFT or (request.excused != NULL and request.excused[rank]):
             finished = rank
         else:
             return rank
@@ -327,18 +328,18 @@ cdef Request post_requests(SendRequest send, RecvRequest receive):
     cdef SendRecvRequest both = <SendRecvRequest>take_from(free_sendrecvs)
     both.worker, both.operation = receive.worker, &both.joint
     both.send, both.receive = send, receive
-    both.settles_early, both.stream = receive.settles_early, receive.stream
+    both.finalizes_early, both.stream = receive.finalizes_early, receive.stream
     return both
 
 
 @cython.final
-cdef class SendRecvRequest(Orderable):
+cdef class SendRecvRequest(StreamRequest):
     """A send and a receive as one request. With no peers, both are None."""
 
     cdef object run(self, double deadline):
         if self.send is None or (spin_for(self.receive) and spin_for(self.send)):
             before_returning(self.worker)
-            return self.settle()
+            return self.finalize()
         self.resume(None)
         return self.run_fully(deadline)
 
@@ -380,22 +381,22 @@ cdef class SendRecvRequest(Orderable):
                 step.cancel_unanswered()
         return Request.cancel_unanswered(self)
 
-    cdef int stalled(self) except -1:
-        return 0 if self.receive is None else self.receive.stalled()
+    cdef int on_blocked(self) except -1:
+        return 0 if self.receive is None else self.receive.on_blocked()
 
-    cdef list obstacles(self):
-        return (self.receive if is_pending(self.receive.operation) else self.send).obstacles()
+    cdef list wait_for_edges(self):
+        return (self.receive if is_pending(self.receive.operation) else self.send).wait_for_edges()
 
     cdef bint is_enqueued(self) except -1:
         return self.send is not None and can_order(self.send) and can_order(self.receive)
 
     cdef object result_on(self, size_t stream):
-        return self.settle_on(stream)
+        return self.finalize_on(stream)
 
-    cdef object settle(self):
-        return self.settle_on(0)
+    cdef object finalize(self):
+        return self.finalize_on(0)
 
-    cdef object settle_on(self, size_t stream):
+    cdef object finalize_on(self, size_t stream):
         if self.send is None:
             return None
         try:
@@ -426,7 +427,7 @@ cdef FreeList free_sendrecvs = new_free_list(SendRecvRequest, release_nothing)
 
 
 cdef inline bint spin_for(Request step) noexcept:
-    return not is_pending(step.operation) or (not step.lengthy and spin_briefly(
+    return not is_pending(step.operation) or (not step.releases_gil and spin_briefly(
         step.worker.engine, &step.operation.outcome, PENDING))
 
 
@@ -449,37 +450,37 @@ cdef class ProbeRequest(Request):
     cdef bint is_met(self) except -1:
         cdef Engine* engine = self.worker.engine
         cdef Message message
-        cdef char[MAX_LABEL] key
-        cdef int64_t absence
+        cdef char[MAX_EXTRA_HEADER] key
+        cdef int64_t departure
         lock(engine)
-        cdef int absent = find_fatal_absence(self.pattern)
+        cdef int absent = find_fatal_departure(self.pattern)
         cdef Message* found = find_message(engine, &self.pattern.task.transfer)
         if found != NULL:
             message = found[0]
-            memcpy(key, found.label, found.label_length)
+            memcpy(key, found.extra_header, found.extra_header_length)
             if self.new_context:
                 move_message(engine, found, self.new_context)
         unlock(engine)
         if found == NULL:
-            absence = PENDING if absent < 0 else self.pattern.team.remote_peers[absent].absence
+            departure = PENDING if absent < 0 else self.pattern.team.remote_peers[absent].departure
             # MPI's probes, which can excuse ranks, tell a program that only polls of a failure.
-            if absence != PENDING and (
-                    self.block or (self.pattern.excused != NULL and absence != PEER_LEFT)):
-                raise self.pattern.error_for(absence, absent)
+            if departure != PENDING and (
+                    self.block or (self.pattern.excused != NULL and departure != PEER_LEFT)):
+                raise self.pattern.error_for(departure, absent)
             return False
         cdef Status status = Status.__new__(Status)
         status.source = message.rank
-        status.tag = tag_of(message.key.tag, key, message.label_length)
+        status.tag = tag_of(message.key.tag, key, message.extra_header_length)
         status.nbytes = message.descriptor.nbytes
         self.result = status
         return True
 
-    cdef int stalled(self) except -1:
+    cdef int on_blocked(self) except -1:
         if (error := self.pattern.revocation()) is not None:
             raise error
         return 0
 
-    cdef list obstacles(self):
+    cdef list wait_for_edges(self):
         return possible_senders(self.pattern)
 
     cdef str describe(self):

@@ -9,9 +9,9 @@ from libc.string cimport strcmp
 
 from ucomm.collectives.base.signature cimport ALLGATHER, WINDOW
 from ucomm.collectives.calls.gather cimport gather_payloads
-from ucomm.collectives.tasks.composite cimport new_program
+from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport Collective
-from ucomm.collectives.tasks.team cimport SETTLED, Team
+from ucomm.collectives.tasks.team cimport FINALIZED, Team
 from ucomm.core.buffers.buffer cimport (
     Buffer, as_buffer, as_output, device_buffers, type_fingerprint)
 from ucomm.core.datatype.view cimport is_plain_run
@@ -41,7 +41,7 @@ from ucomm.runtime.rma.info import WinInfo, place_in_segment
 cdef object live_states = WeakMembers()
 
 
-@finalize.before_leaving
+@finalize.at_finalize
 def _free_all():
     """Free the remaining windows at exit, so that each is served until all ranks have finished."""
     cdef WindowState state
@@ -60,7 +60,7 @@ cdef Buffer exposable(array, str call):
         raise ValueError(
             f"{call}: other ranks cannot reach an array in a foreign byte order, or records with "
             "gaps between their fields; pass a plain copy")
-    if buffer.resident is not None:
+    if buffer.device_buffer is not None:
         device_buffers().wait_for(buffer)
     return buffer
 
@@ -69,12 +69,12 @@ cdef int64_t attach(WindowState state, array, owner) except -1:
     """Expose an array in a dynamic window, and return its address."""
     cdef Attachment other
     cdef Buffer buffer = exposable(array, "attach")
-    cdef int64_t address = <int64_t>buffer.part.data
-    if buffer.part.layout != NULL:
+    cdef int64_t address = <int64_t>buffer.view.data
+    if buffer.view.layout != NULL:
         raise ValueError("attach: the array must be C-contiguous, since addresses name its items")
     for other in state.memory.attachments.values():
-        if (address - other.region.address < max(other.region.part.descriptor.nbytes, 1)
-                and other.region.address - address < max(buffer.part.descriptor.nbytes, 1)):
+        if (address - other.region.address < max(other.region.view.descriptor.nbytes, 1)
+                and other.region.address - address < max(buffer.view.descriptor.nbytes, 1)):
             raise ValueError("attach: the array overlaps one that is attached already")
     state.memory.attach(buffer, address, owner)
     return address
@@ -83,21 +83,21 @@ cdef int64_t attach(WindowState state, array, owner) except -1:
 cdef int detach(WindowState state, array) except -1:
     cdef Buffer buffer = as_buffer(plain_view(array))
     if not state.dynamic or buffer is None or (
-            <int64_t>buffer.part.data not in state.memory.attachments):
+            <int64_t>buffer.view.data not in state.memory.attachments):
         raise ValueError("detach: that is not an array that was attached to this window")
-    return state.memory.detach_at(<int64_t>buffer.part.data)
+    return state.memory.detach_at(<int64_t>buffer.view.data)
 
 
 cdef object info_of(Buffer buffer, shape, disp_unit):
     dtype = buffer.array.dtype
-    return WinInfo(shape, dtype, buffer.part.descriptor.dtype, type_fingerprint(buffer),
+    return WinInfo(shape, dtype, buffer.view.descriptor.dtype, type_fingerprint(buffer),
                    dtype.itemsize if disp_unit is None else disp_unit)
 
 
 cdef Collective create_window(Team team, array, owner, disp_unit, wrap):
     cdef Buffer own = exposable(np.empty(0, np.uint8) if array is None else array, "window")
     info = info_of(own, (<object>own.array).shape, disp_unit)
-    return new_program(team, WINDOW, -1, create(team, "create", info, own, owner, wrap))
+    return new_composite(team, WINDOW, -1, create(team, "create", info, own, owner, wrap))
 
 
 cdef Collective allocate_window(Team team, shape, dtype, bint shared, disp_unit, wrap):
@@ -105,12 +105,12 @@ cdef Collective allocate_window(Team team, shape, dtype, bint shared, disp_unit,
     shape = checked_shape("allocate_window", shape, dtype)
     info = info_of(as_buffer(np.empty(0, dtype)), shape, disp_unit)
     flavor = "shared" if shared else "allocate"
-    return new_program(team, WINDOW, -1, create(team, flavor, info, None, None, wrap))
+    return new_composite(team, WINDOW, -1, create(team, flavor, info, None, None, wrap))
 
 
 cdef Collective create_dynamic_window(Team team, wrap):
     info = info_of(as_buffer(np.empty(0, np.uint8)), (0,), None)
-    return new_program(team, WINDOW, -1, create(team, "dynamic", info, None, None, wrap))
+    return new_composite(team, WINDOW, -1, create(team, "dynamic", info, None, None, wrap))
 
 
 cdef Collective allgather(Team team, value):
@@ -151,7 +151,7 @@ def create(Team team, str flavor, info, Buffer own, owner, wrap):
     state.flavor, state.infos, state.item_models = flavor, infos, [None] * len(infos)
     state.dynamic = flavor == "dynamic"
     state.team = team.of_ranks(range(team.queue.size), contexts[0])
-    state.team.segment_state = SETTLED  # so that its last barrier needs no Python at exit
+    state.team.segment_state = FINALIZED  # so that its last barrier needs no Python at exit
 
     if flavor == "shared" or all(could_be_direct):
         problems = yield from share_memory(team, infos, state)
@@ -159,7 +159,7 @@ def create(Team team, str flavor, info, Buffer own, owner, wrap):
             raise_first_problem(problems, call)
     cdef bint direct = all(could_be_direct) and state.segment is not None
     cdef WinMemory memory = WinMemory(
-        team.worker, state.team.queue.context | COLLECTIVE_BIT, team.slots, team.queue.rank)
+        team.worker, state.team.queue.context | COLLECTIVE_BIT, team.peer_indexes, team.queue.rank)
     try:
         if allocates:
             own = as_buffer(state.views[team.queue.rank] if state.segment is not None else (
@@ -226,7 +226,7 @@ cdef bytes expose(WinMemory memory, WindowState state, Buffer own, owner, bint d
         target.count = target.nbytes // max(target.itemsize, 1)
         target.dtype, target.fingerprint = info.code, info.fingerprint
         if direct:
-            target.data = as_buffer(state.views[rank]).part.data
+            target.data = as_buffer(state.views[rank]).view.data
             target.locks = <Locks*>((<SharedMemory>state.segment).data + rank * locks_bytes(size))
     state.own = own
     memory.kept.append(state.team)  # and with it the job
@@ -234,11 +234,11 @@ cdef bytes expose(WinMemory memory, WindowState state, Buffer own, owner, bint d
         memory.attach(own, 0, owner)
     memory.open(direct)
     if own is None or direct or size == 1 or not (
-            is_plain_run(&own.part) and own.part.descriptor.nbytes):
+            is_plain_run(&own.view) and own.view.descriptor.nbytes):
         return b""
     try:
         registration = ucx_rma.Registration(
-            memory.worker, <size_t>own.part.data, own.part.descriptor.nbytes)
+            memory.worker, <size_t>own.view.data, own.view.descriptor.nbytes)
     except (MemoryError, errors.TransportError):  # as under a low `ulimit -l`
         return b""
     memory.kept.append(registration)

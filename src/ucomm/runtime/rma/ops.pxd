@@ -34,13 +34,13 @@ cdef inline void init_args(RmaArgs* args, int rank, int op, bint atomic, bint fe
     """Begin to describe an access. The type, the target's bytes and the parts remain to be set."""
     args.rank, args.op, args.atomic, args.fetches = rank, op, atomic, fetches
     args.layout = NULL
-    args.source.residence = args.result.residence = NULL
+    args.source.mem_info = args.result.mem_info = NULL
 
 
 cdef inline bint complete_at_once(WindowState state, RmaArgs* args, double deadline) except -1:
     """Carry out an access if that takes no message. If this is False, start a request for it."""
     cdef RmaState* rma = state.rma
-    args.outcome = rma.targets[args.rank].peer.absence
+    args.outcome = rma.targets[args.rank].peer.departure
     if args.outcome != PENDING or (args.nbytes and not rma.direct):
         return False
     args.outcome = DONE

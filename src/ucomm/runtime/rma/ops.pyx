@@ -12,8 +12,8 @@ from ucomm.core.buffers.buffer cimport require_intact
 from ucomm.core.rma.origin cimport submit
 from ucomm.core.rma.state cimport ACCESS, KEEP, RmaArgs, RmaState
 from ucomm.core.transport.engine cimport (
-    CANCELLED, DISAGREED, DONE, MISFIT, PENDING, Engine, lock, unlock_after_change)
-from ucomm.core.worker.request cimport LENGTHY_BYTES, Request, failure
+    CANCELLED, DISAGREED, DOES_NOT_FIT, DONE, PENDING, Engine, lock, unlock_after_change)
+from ucomm.core.worker.request cimport NOGIL_BYTES, Request, failure
 from ucomm.core.worker.worker cimport require_endpoint
 from ucomm.runtime.rma.state cimport WindowState
 
@@ -30,7 +30,7 @@ cdef FreeList new_request_pool(type kind):
 
 
 cdef object access_error(str call, int64_t outcome, int rank):
-    if outcome == MISFIT:
+    if outcome == DOES_NOT_FIT:
         return ValueError(f"{call}: that is not within one array that rank {rank} has attached")
     if outcome == DISAGREED:
         return TypeError(f"{call}: the array that rank {rank} has attached has another dtype")
@@ -56,7 +56,7 @@ cdef class RmaRequest(Request):
         cdef Engine* engine = rma.engine
         cdef int rank = self.access.args.rank
         require_endpoint(self.worker, rma.targets[rank].peer)
-        if self.lengthy:
+        if self.releases_gil:
             with nogil:
                 lock(engine)
                 submit(rma, rank, &self.access)
@@ -77,17 +77,17 @@ cdef class RmaRequest(Request):
         if args.fetches and args.result.data == <char*>args.old:
             own.result.data = <char*>own.old
         self.access.confirms = args.fetches or state.dynamic  # only its target knows the bounds
-        self.lengthy = args.nbytes > LENGTHY_BYTES
+        self.releases_gil = args.nbytes > NOGIL_BYTES
         self.access.operation.outcome = args.outcome
         return self.send() if args.outcome == PENDING else 0
 
-    cdef object settle(self):
+    cdef object finalize(self):
         try:
             if self.operation.outcome != DONE:
                 raise access_error(self.call, self.operation.outcome, self.access.args.rank)
             require_intact(&self.access.args.result)
         finally:
-            self.access.args.result.residence = NULL
+            self.access.args.result.mem_info = NULL
             self.source = self.output = self.layout = self.state = None
 
     cdef str describe(self):

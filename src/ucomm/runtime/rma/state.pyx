@@ -68,7 +68,7 @@ cdef list announce_freeing(Team team):
     cdef int rank
     cdef list ranks = [
         rank for rank in range(team.queue.size)
-        if rank != team.queue.rank and team.queue.peers[rank].absence == PENDING]
+        if rank != team.queue.rank and team.queue.peers[rank].departure == PENDING]
     for rank in ranks:
         try:
             start_sending(team, None, rank, FREED, "free").hold()
@@ -126,6 +126,6 @@ cdef class WindowState:
         """Let the work that the program has queued on its exposed device arrays finish."""
         cdef Attachment attachment
         for attachment in list(self.memory.attachments.values()):
-            if attachment.buffer.resident is not None:
+            if attachment.buffer.device_buffer is not None:
                 device_buffers().wait_for(as_buffer(plain_view(attachment.buffer.source)))
         return 0

@@ -10,7 +10,7 @@ from ucomm.core.rma.lock cimport drop_request, evict, request_lock
 from ucomm.core.rma.shm cimport release_spinlock, require_live_holder, take_spinlock
 from ucomm.core.rma.state cimport (
     EVICT, GRANTED, LOCK, ORPHANED, SHARED, UNDECIDED, UNLOCK, UNLOCKED, RmaState, Target, queue_of)
-from ucomm.core.sys.list cimport Link
+from ucomm.core.sys.list cimport ListNode
 from ucomm.core.sys.system cimport full_fence, load_acquire, now
 from ucomm.core.transport.engine cimport CANCELLED, PENDING, lock, unlock, unlock_after_change
 from ucomm.core.worker.request cimport NEVER, Request, before_returning, failure, wait_for
@@ -56,7 +56,7 @@ cdef class FlushWait(Request):
     cdef bint is_met(self) except -1:
         cdef RmaState* rma = self.state.rma
         lock(rma.engine)
-        cdef Link* link = rma.busy_targets.next
+        cdef ListNode* link = rma.busy_targets.next
         while link != &rma.busy_targets and (
                 (<Target*>link).answered > self.serial
                 or (self.rank >= 0 and <Target*>link != &rma.targets[self.rank])):
@@ -151,23 +151,23 @@ cdef class LockWait(Request):
             raise errors.RankFailedError(
                 f"lock: rank {gone} is gone while it holds the lock on rank {self.rank}'s window, "
                 "whose contents may be half changed", [gone])
-        if rma.targets[self.rank].peer.absence != PENDING:
-            raise failure("lock", rma.targets[self.rank].peer.absence, self.rank)
-        if state >= 0 and state != self.evicted and rma.targets[state].peer.absence != PENDING:
+        if rma.targets[self.rank].peer.departure != PENDING:
+            raise failure("lock", rma.targets[self.rank].peer.departure, self.rank)
+        if state >= 0 and state != self.evicted and rma.targets[state].peer.departure != PENDING:
             self.evicted = state
             update_lock_queue(self.state, self.rank, EVICT, state, NEVER)
         if rma.direct and state != GRANTED:
             require_live_holder(self.state.memory, self.rank)
         return state == GRANTED
 
-    cdef list obstacles(self):
+    cdef list wait_for_edges(self):
         cdef int state = self.request_state()
-        slots = self.state.team.slots
+        peer_indexes = self.state.team.peer_indexes
         if state < 0:
             return None
         # The rank that keeps the queue may have news on its way here.
-        keeper = [] if self.state.rma.direct else [slots[self.rank]]
-        return [{"any": [slots[state], *keeper], "team": slots}]
+        keeper = [] if self.state.rma.direct else [peer_indexes[self.rank]]
+        return [{"any": [peer_indexes[state], *keeper], "team": peer_indexes}]
 
     cdef str describe(self):
         cdef int state = self.request_state()
@@ -244,8 +244,8 @@ cdef int release(WindowState state, int rank, double deadline) except -1:
     except (errors.TimeoutError, KeyboardInterrupt):
         target.unlocking = True
         raise
-    if not rma.direct and target.peer.absence != PENDING:
-        raise failure("unlock", target.peer.absence, rank)
+    if not rma.direct and target.peer.departure != PENDING:
+        raise failure("unlock", target.peer.departure, rank)
     return 0
 
 

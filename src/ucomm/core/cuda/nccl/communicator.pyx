@@ -18,7 +18,7 @@ from ucomm.core.cuda.nccl.nccl cimport IN_PROGRESS, create_communicator, error_f
 from ucomm.core.cuda.watchdog cimport WatchdogEntry, check_now, start_watching, stop_watching
 from ucomm.core.sys.system cimport compare_and_swap, load_acquire, now, sched_yield
 from ucomm.core.sys.threads cimport start_native_thread
-from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, absence_of
+from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, departure_of
 from ucomm.core.worker.worker cimport Worker
 
 import atexit
@@ -103,7 +103,7 @@ cdef void start_abort(NcclState* state) noexcept nogil:
         abort(state)
 
 
-cdef void note_failure(NcclState* state, int64_t failure) noexcept nogil:
+cdef void record_failure(NcclState* state, int64_t failure) noexcept nogil:
     """Record the first failure code, and start the abort."""
     if compare_and_swap(&state.failure, 0, failure):
         start_abort(state)
@@ -115,14 +115,14 @@ cdef void check_ranks(WatchdogEntry* watch) noexcept nogil:
     A rank that leaves normally has finished its calls first, so that is no failure.
     """
     cdef NcclState* state = <NcclState*>watch
-    cdef int64_t absence
+    cdef int64_t departure
     cdef int rank
     if state.gpu.faulted:
-        note_failure(state, failure_code(DEVICE_FAILED, state.rank))
+        record_failure(state, failure_code(DEVICE_FAILED, state.rank))
     for rank in range(0 if load_acquire(&state.failure) else state.size):
-        absence = absence_of(state.peers[rank])
-        if absence != PENDING and absence != PEER_LEFT:
-            note_failure(state, failure_code(absence, rank))
+        departure = departure_of(state.peers[rank])
+        if departure != PENDING and departure != PEER_LEFT:
+            record_failure(state, failure_code(departure, rank))
 
 
 cdef int status_of(NcclState* state) noexcept nogil:
@@ -142,11 +142,11 @@ cdef bint find_lost_rank(NcclState* state) noexcept nogil:
         usleep(10000)
         check_now(&state.watch)
     for rank in range(state.size):
-        if absence_of(state.peers[rank]) == PEER_LEFT:
-            note_failure(state, failure_code(PEER_LEFT, rank))
+        if departure_of(state.peers[rank]) == PEER_LEFT:
+            record_failure(state, failure_code(PEER_LEFT, rank))
     if load_acquire(&state.failure):
         return True
-    note_failure(state, failure_code(DEVICE_FAILED, state.rank))
+    record_failure(state, failure_code(DEVICE_FAILED, state.rank))
     return False
 
 
@@ -183,7 +183,7 @@ cdef class NcclComm:
         return 0
 
     cdef void abort(self, int64_t failure) noexcept:
-        note_failure(self.state, failure)
+        record_failure(self.state, failure)
 
     cdef void* begin_group(self) except NULL:
         """Lock the communicator, start a group, and return the ncclComm_t.
