@@ -28,6 +28,7 @@ if(DEFINED ENV{MANYLINUX_SYSROOT})
 endif()
 
 file(GLOB_RECURSE MODULES CONFIGURE_DEPENDS RELATIVE "${SOURCES}" "${SOURCES}/*.pyx")
+list(APPEND MODULES ucomm/_util/cython_shared.pyx)  # has no source; cythonize.py writes its C
 foreach(module IN LISTS MODULES)
   cmake_path(GET module PARENT_PATH package)
   cmake_path(GET module STEM name)

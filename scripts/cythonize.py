@@ -17,12 +17,15 @@ import multiprocessing.connection
 import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import Cython
 
 DIRECTIVES = "boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False"
+# Cython's support code, which every module would otherwise compile and load a copy of
+SHARED_MODULE = "ucomm._util.cython_shared"
 
 
 def fingerprints(sources: Path) -> dict[str, str]:
@@ -45,7 +48,7 @@ def translate(sources: Path, module: Path, output: Path, present: dict[str, str]
     record, depfile = output.with_suffix(".json"), Path(f"{output}.dep")
     record.unlink(missing_ok=True)
     output.unlink(missing_ok=True)  # Cython would refuse to replace a damaged one
-    options = ["-3", "--depfile", "-I", sources, "-X", DIRECTIVES]
+    options = ["-3", "--depfile", "-I", sources, "-X", DIRECTIVES, "--shared", SHARED_MODULE]
     sys.argv[1:] = map(str, [*options, module, "-o", output])
     runpy.run_module("cython", run_name="__main__")
     _, *lines = depfile.read_text().splitlines()
@@ -55,6 +58,15 @@ def translate(sources: Path, module: Path, output: Path, present: dict[str, str]
     ]
     used = ["script", "Cython", str(module.relative_to(sources)), *(present.keys() & inputs)]
     record.write_text(json.dumps({name: present[name] for name in used}))
+
+
+def write_shared_module(output: Path, present: dict[str, str]) -> None:
+    """Cython takes the module's name from that of the file."""
+    named = output.with_name(f"{SHARED_MODULE.rpartition('.')[2]}.c")
+    subprocess.run([sys.executable, "-m", "cython", "--generate-shared", named], check=True)
+    named.replace(output)
+    used = {name: present[name] for name in ("script", "Cython")}
+    output.with_suffix(".json").write_text(json.dumps(used))
 
 
 def translate_all(sources: Path, outputs: dict[Path, Path], present: dict[str, str]) -> bool:
@@ -95,6 +107,9 @@ def main() -> None:
     present = fingerprints(sources)  # before translating, so that an edit made meanwhile counts
     generated.mkdir(parents=True, exist_ok=True)
     os.chdir(generated)  # which the lists of dependencies are relative to
+    shared = generated / f"{SHARED_MODULE.replace('.', '_')}.c"
+    if not is_current(shared, present):
+        write_shared_module(shared, present)
     stale = {}
     for module in sorted(sources.rglob("*.pyx")):
         output = generated / "_".join(module.relative_to(sources).with_suffix(".c").parts)
