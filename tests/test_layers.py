@@ -13,7 +13,7 @@ FILES = sorted(path for path in SOURCE.rglob("*") if path.suffix in (".py", ".py
 MOST_MODULES = 20
 
 # From the bottom up. A package may import only those before it. "." stands for the public names.
-LAYERS = """
+_LAYERS = """
     errors _util
     bootstrap.monitor bootstrap.store bootstrap.wireup profiling.report bootstrap.launcher
     core.sys core.ucx core.datatype core.transport core.p2p core.fault core.arrays core.buffers
@@ -21,11 +21,13 @@ LAYERS = """
     collectives collectives.algorithms collectives.base collectives.sched collectives.shm
     collectives.tasks collectives.cuda collectives.calls
     runtime.p2p runtime runtime.dpm runtime.rma
-    comm aio MPI._base MPI._datatype MPI._p2p MPI._coll MPI._comm MPI._rma profiling MPI
+    comm aio MPI._base MPI._datatype MPI._p2p MPI._coll MPI._comm MPI._rma profiling MPI _interop
     . integrations integrations.pytest integrations.torch info dropin dropin.site commands
-""".split()
+"""
+LAYERS = _LAYERS.split()
 EXCEPTIONS = {
     "errors": "errors",
+    "_interop": "_interop",
     "": ".",
     "cuda": ".",
     "core": ".",
