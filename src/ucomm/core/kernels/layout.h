@@ -62,7 +62,7 @@ void ucomm_unpack(char *base, const Node *node, int64_t offset, const char *pack
 void ucomm_copy_between(char *target_base, const Node *target, const char *source_base,
                         const Node *source, int64_t nbytes);
 char *ucomm_contiguous_run(char *base, const Node *node, int64_t offset, int64_t *length);
-void ucomm_pack_for_peer(Pace *tuner, char *packed, const char *base, const Node *node,
+void ucomm_pack_for_peer(CopyTuner *tuner, char *packed, const char *base, const Node *node,
                          int64_t offset, int64_t nbytes);
 
 #pragma GCC visibility pop

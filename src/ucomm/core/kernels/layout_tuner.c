@@ -46,7 +46,7 @@ static void pack_by_long_copies(bool streaming, char *packed, const char *base, 
 
 /* Times one half of the data with each kind of store, and moves the tuner towards the faster.
  * The packing is not timed. */
-static void run_trial(Pace *tuner, char *packed, const char *base, const Node *node,
+static void run_trial(CopyTuner *tuner, char *packed, const char *base, const Node *node,
                        int64_t offset, int64_t nbytes)
 {
     _Alignas(LINE_BYTES) char bounce[TRIAL_BYTES];
@@ -67,7 +67,7 @@ static void run_trial(Pace *tuner, char *packed, const char *base, const Node *n
     tuner->until_trial = BYTES_BETWEEN_TRIALS;
 }
 
-void ucomm_pack_for_peer(Pace *tuner, char *packed, const char *base, const Node *node,
+void ucomm_pack_for_peer(CopyTuner *tuner, char *packed, const char *base, const Node *node,
                          int64_t offset, int64_t nbytes)
 {
     if (nbytes < MIN_STREAMED_BYTES) {

@@ -7,6 +7,6 @@
 typedef struct {
     int64_t until_trial; /* bytes to write before both ways are timed again */
     int score; /* above 0: use non-temporal stores. All starts as 0. */
-} Pace;
+} CopyTuner;
 
 #endif
