@@ -15,7 +15,7 @@ cdef extern from "ucx/fd_reserve.h" nogil:
     void report_lack "report_lack_of_descriptors"()
     void keep_spare_descriptors()
     int accept_or_refuse(...)
-    int open_with_recv_buffer(...)
+    int open_with_room(...)
 
 cdef bint is_redirected = False
 
@@ -31,7 +31,7 @@ cdef int guard_descriptors() except -1:
         is_redirected = True
         redirect(loader.address_of("ucs_socket_accept"), "accept", <void*>accept_or_refuse)
         for function in "ucs_socket_accept", "uct_md_open":
-            redirect(loader.address_of(function), "open", <void*>open_with_recv_buffer)
+            redirect(loader.address_of(function), "open", <void*>open_with_room)
     return 0
 
 
