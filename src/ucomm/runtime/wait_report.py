@@ -48,7 +48,7 @@ class WaitReporter:
         """Return the rank's state, with an entry for each thread whose wait is blocked."""
         busy = debug_state.is_busy(self._worker)
         frames = _other_frames()
-        progress_thread = self._worker.helper
+        progress_thread = self._worker.progress_thread
         busy |= progress_thread is not None and _runs_python(frames.get(progress_thread.ident or 0))
         waits = _waiting_threads(self._worker)
         described = [
@@ -98,7 +98,7 @@ class WaitReporter:
         if not debug_state.take_dump_request(self._worker):
             return
         lines = [f"ucomm: rank {self._rank} of {self._size}, process {os.getpid()}"]
-        waits = {wait.thread: wait for wait in list(self._worker.stalls)}
+        waits = {wait.thread: wait for wait in list(self._worker.blocked_waits)}
         names = _thread_names()
         for thread, frame in reversed(_other_frames().items()):
             name = names.get(thread, str(thread))
@@ -175,7 +175,7 @@ def _other_frames() -> dict[int, FrameType]:
 
 def _waiting_threads(worker: Worker) -> dict[int, BlockedWait]:
     """Each thread's innermost blocked wait, unless it runs other code, such as a signal handler."""
-    innermost = {wait.thread: wait for wait in list(worker.stalls)}
+    innermost = {wait.thread: wait for wait in list(worker.blocked_waits)}
     return {thread: wait for thread, wait in innermost.items() if not wait.attending}
 
 

@@ -163,7 +163,7 @@ class Watchdog:
             pause = None
             if self._agreements:
                 pause = retry_pause = min(1.5 * retry_pause, _LONGEST_PAUSE)
-            elif self.worker.stalls or self._last_report is not None:
+            elif self.worker.blocked_waits or self._last_report is not None:
                 pause = max(next_report - time.monotonic(), 0)
 
     def _attempt(self, step: Callable[[], None]) -> None:
@@ -183,7 +183,7 @@ class Watchdog:
                     sys.stderr.write(text)
 
     def _log_slow_waits(self) -> None:
-        for wait in list(self.worker.stalls):
+        for wait in list(self.worker.blocked_waits):
             if not wait.logged and time.monotonic() - wait.began >= self._slow_seconds:
                 wait.logged = True
                 warn(
@@ -194,10 +194,12 @@ class Watchdog:
     def _report(self) -> None:
         """Send the monitor this rank's blocked waits, and apply any result that it returns."""
         main = threading.main_thread().ident
-        if self._is_finalizing and all(wait.thread != main for wait in list(self.worker.stalls)):
+        if self._is_finalizing and all(
+            wait.thread != main for wait in list(self.worker.blocked_waits)
+        ):
             self._last_report = None  # the final report stands
             return
-        if self.worker.store_lost or not (self.worker.stalls or self._last_report):
+        if self.worker.store_lost or not (self.worker.blocked_waits or self._last_report):
             self._last_report = None
             return
         report = self._reporter.report()
@@ -218,9 +220,11 @@ class Watchdog:
             return
         if result["kind"] == "connect":
             for peer in result["ranks"]:
-                debug_state.greet(self.worker, peer)
+                debug_state.send_connect(self.worker, peer)
             return
-        waits = [wait for wait in list(self.worker.stalls) if wait.serial in result["serials"]]
+        waits = [
+            wait for wait in list(self.worker.blocked_waits) if wait.serial in result["serials"]
+        ]
         ranks = result["ranks"]
         try:
             for wait in waits:

@@ -62,7 +62,7 @@ cdef void pack(
 # stores are twice as fast if the two cores share no cache, and otherwise half as fast. Ranks and
 # virtual cores move, so a few KiB of every MiB are timed both ways, and the tuner keeps the result.
 cdef void pack_for_peer(CopyTuner* copy_tuner, char* packed, const char* base, const Node* node,
-                        int64_t offset, int64_t nbytes ) noexcept nogil
+                        int64_t offset, int64_t nbytes) noexcept nogil
 
 # Copy with non-temporal stores, which bypass the cache, and then fence.
 cdef void stream_copy(char* target, const char* source, int64_t nbytes) noexcept nogil

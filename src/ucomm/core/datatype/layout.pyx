@@ -151,7 +151,7 @@ cdef void pack(
 
 
 cdef void pack_for_peer(CopyTuner* copy_tuner, char* packed, const char* base, const Node* node,
-                        int64_t offset, int64_t nbytes ) noexcept nogil:
+                        int64_t offset, int64_t nbytes) noexcept nogil:
     ucomm_pack_for_peer(copy_tuner, packed, base, node, offset, nbytes)
 
 
