@@ -27,6 +27,14 @@ def test_the_readme_links_to_every_page():
     assert unlinked <= {ROOT / "CONTRIBUTING.md"}  # which is found by its name
 
 
+def test_the_paths_that_the_architecture_names_exist():
+    quoted = re.findall(r"`([^`]+)`", prose(ROOT / "docs" / "architecture.md"))
+    paths = {text for text in quoted if re.search(r"/|\w\.(py[xi]?|pxd|cu?|h|md)$", text)}
+    assert {"core/", "core/p2p/matching.pyx", "tests/test_layers.py"} <= paths
+    bases = ROOT / "src" / "ucomm", ROOT
+    assert {path for path in paths if not any((base / path).exists() for base in bases)} == set()
+
+
 def test_the_reference_names_every_public_call():
     text = "".join(prose(ROOT / "docs" / f"{name}.md") for name in REFERENCE)
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
