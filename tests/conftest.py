@@ -1,3 +1,5 @@
+"""The fixtures that run jobs, and the hooks of the whole suite."""
+
 import gc
 import re
 import signal

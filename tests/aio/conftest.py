@@ -1,3 +1,5 @@
+"""Gives each test of ``ucomm.aio`` a fresh start."""
+
 import pytest
 
 from ucomm import aio

@@ -1,3 +1,5 @@
+"""The fixtures that provide a cluster of several hosts."""
+
 import tempfile
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Duplicating, splitting and freeing communicators."""
+
 import gc
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""The halo exchange, which fills the ghost cells of a grid."""
+
 import numpy as np
 import pytest
 from hypothesis import given

@@ -1,3 +1,5 @@
+"""The neighbour collectives, on grids and graphs."""
+
 import numpy as np
 import pytest
 from hypothesis import given

@@ -1,3 +1,5 @@
+"""Creating communicators with a topology, and querying them."""
+
 import numpy as np
 from support.movement import everywhere, on, refused
 from support.ranks import on_ranks

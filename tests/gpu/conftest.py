@@ -1,3 +1,5 @@
+"""The fixture that runs jobs on device arrays."""
+
 import pytest
 from support import nccl
 from support.device_process import device_environment

@@ -1,3 +1,5 @@
+"""The arithmetic of Cartesian topologies: dims, shifts and halos."""
+
 from collections import defaultdict, deque
 from itertools import combinations_with_replacement, product
 from math import prod

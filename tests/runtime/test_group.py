@@ -1,3 +1,5 @@
+"""``Group``: its operations, and the checks of its arguments."""
+
 import numpy as np
 import pytest
 

@@ -100,7 +100,7 @@ def what_mpi_allows(MPI):
 
 @case
 def random_collectives(MPI):
-    """Each call twice, since a repeat takes a shortcut, and with new arrays the second time."""
+    """Each call twice, with new arrays the second time, so that stale state would show."""
     comm, chance, found = MPI.COMM_WORLD, random.Random(1), []
     names = "Allreduce Reduce Scan Allgather Gather Scatter Alltoall Bcast Reduce_scatter_block"
     for turn in range(120):

@@ -35,7 +35,7 @@ def is_profiling_requested() -> bool:
 def warn_of_unknown() -> None:
     """Warn about each unknown ``UCOMM_`` variable, and suggest the nearest known one.
 
-    The names are noted in the environment, so that child processes do not repeat the warning.
+    The names are recorded in the environment, so that child processes do not repeat the warning.
     """
     warned = set(os.environ.get(env_vars.WARNED, "").split())
     names = {name for name in os.environ if name.upper().startswith(_PREFIX)}

@@ -43,7 +43,7 @@ JOBS_DIR = "UCOMM_JOBS_DIR"
 # The command that logs in to another host.
 SSH = "UCOMM_SSH"
 
-# Any label: ranks with different ones count as being on different hosts.
+# A host's name, freely chosen: ranks with different ones count as being on different hosts.
 HOST = "UCOMM_HOST"
 
 # The GPUs that a process sees.

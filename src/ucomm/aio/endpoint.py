@@ -446,7 +446,7 @@ class Endpoint:
             self._channel.release(abort=abort)
 
     def close_after_n_recv(self, n: int, count_from_ep_creation: bool = False) -> None:
-        """Close the endpoint once ``n`` more receives have finish_output, or ``n`` in all."""
+        """Close the endpoint once ``n`` more receives have finished, or ``n`` in all."""
         last = n if count_from_ep_creation else self._receives + n
         if self._last_receive is not None:
             raise UCXError(f"the endpoint is set to close after receive {self._last_receive}")

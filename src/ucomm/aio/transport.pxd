@@ -15,7 +15,7 @@ cdef class UcxEndpoint:
     cdef readonly int peer_index
     cdef readonly bint is_disconnected
     cdef public bint is_local
-    cdef Peer* peer  # NULL once the slot is free for another
+    cdef Peer* peer  # NULL once the peer index is free for another
     cdef bint spins
     cdef double slice_ends
 

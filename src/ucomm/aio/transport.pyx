@@ -45,7 +45,7 @@ cdef double TIME_SLICE_SECONDS = 1e-3  # the longest that calls may keep the loo
 
 
 def prepare_worker(Worker worker):
-    """Make a new worker one that event loops drive, and whose end waits for no peer."""
+    """Set a new worker up to be driven by event loops, and to wait for no peer at its end."""
     worker.stop_progress_thread()
     # It has neither thread, and a reference cycle could keep these open long after its end.
     close(worker.engine.progress_thread_fd)
@@ -170,7 +170,7 @@ cdef class Send(TransportRequest):
 
 @cython.final
 cdef class ProbeRequest(TransportRequest):
-    """A probe, which finishes when a message has arrived or the peer is gone."""
+    """A probe, which finishes when a message has arrived or the peer has left or failed."""
 
     def cancel_probe(self):
         if is_pending(self.operation) and not self.worker.engine.inherited:
@@ -210,7 +210,7 @@ cdef void drop_messages(Peer* peer) noexcept nogil:
 
 
 cdef bint renew(Peer* peer) noexcept nogil:
-    """Make a slot as good as new, unless UCX may still refer to it."""
+    """Reset a peer for reuse, unless UCX may still refer to it."""
     cdef Engine* engine = peer.engine
     cdef int peer_index = peer.peer_index
     if peer.in_flight or peer.deferred.next != NULL or engine.streams:
@@ -313,7 +313,7 @@ cdef class UcxEndpoint:
         return find_message(self.worker.engine, &pattern)
 
     cdef void address(self, MessageArgs* args, uint64_t context, int64_t tag, owner) noexcept:
-        """Fill in the arguments of a send, whose part is there already."""
+        """Fill in the arguments of a send, whose view is there already."""
         args.kind, args.engine, args.peer = SEND, self.worker.engine, self.peer
         args.context, args.tag, args.rank, args.own_rank = context, tag, 0, 0
         args.owner, args.key, args.posted = <PyObject*>owner, NULL, NULL

@@ -1,4 +1,4 @@
-"""Collective operations: schedules, their executor, and the shared-memory engine."""
+"""Collective operations: their arguments, tasks and algorithms, on shared memory, UCX or GPUs."""
 
 from ucomm.core.ucx import loader
 

@@ -163,7 +163,7 @@ cdef HaloPlan plan_halo(Team team, grid, Buffer array, width, bint corners):
 
 
 cdef inline bint is_exact(width) noexcept:
-    """Whether it can be a key as it is. A tensor may change, and 1.0 would pass for 1."""
+    """Whether an argument can be a cache key. A tensor may change, and 1.0 would pass for 1."""
     if type(width) is not tuple:
         return type(width) is int
     for item in <tuple>width:

@@ -95,7 +95,7 @@ def _checked_size(fn: object, n: int, args: object) -> int:
 
 
 def _checked_gpus(gpus: object) -> list[int] | None:
-    """The device numbers, or None for all."""
+    """Check ``gpus``, and return the device numbers; None for all."""
     expected = f'gpus must be "all" or a list of device numbers such as [0, 2], not {gpus!r}'
     if isinstance(gpus, str):
         if gpus != "all":

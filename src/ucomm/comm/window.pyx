@@ -136,12 +136,12 @@ cdef class Window:
 
     @property
     def itemsize(self):
-        """The bytes in one of them."""
+        """The size of one item, in bytes."""
         return state_of(self).infos[self.state.team.rank].dtype.itemsize
 
     @property
     def nbytes(self):
-        """The bytes in all of them."""
+        """The size of this rank's memory, in bytes."""
         return state_of(self).infos[self.state.team.rank].nbytes
 
     @property

@@ -183,7 +183,7 @@ cdef inline object post_item(
 
 
 cdef inline bint complete(RmaArgs* args, WindowState state, double deadline) except -1:
-    """Carry out what needs no message, and return whether the call needs no request."""
+    """Carry out an access that needs no message. Returns whether the call needs no request."""
     if deadline != NONBLOCKING:
         return complete_at_once(state, args, deadline)
     complete_at_once(state, args, NEVER)

@@ -14,7 +14,7 @@ _FIELD_FEATURES, _FEATURE_AM = 1, 1 << 6
 
 
 class Ucx(NamedTuple):
-    """The library that ranks would use."""
+    """A description of the UCX library that ranks would use."""
 
     version: str
     path: str

@@ -30,7 +30,7 @@ def watch_first_context(rank: int) -> None:
     pid = os.getpid()
 
     def check() -> bool:
-        """Returns whether there is nothing more to watch."""
+        """Warn if the rank uses an unexpected GPU. Returns whether the watch is over."""
         used = _devices_in_use(driver) if os.getpid() == pid else []  # not in a forked child
         if not (used and once.acquire(blocking=False)):
             return bool(used)
@@ -58,13 +58,13 @@ def watch_first_context(rank: int) -> None:
 
 
 def _device_count(driver: ctypes.CDLL) -> int:
-    """0 until the driver has been started."""
+    """Return the number of devices; 0 until the driver has been started."""
     count = ctypes.c_int()
     return count.value if driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
 
 
 def _devices_in_use(driver: ctypes.CDLL) -> list[int]:
-    """Those whose primary context is active. Asking neither starts the driver nor makes one."""
+    """List the devices whose primary context is active, without starting the driver."""
     flags, is_active = ctypes.c_uint(), ctypes.c_int()
     state = ctypes.byref(flags), ctypes.byref(is_active)
     return [

@@ -1,4 +1,4 @@
-"""A rank's part in a job: the objects that live from joining until leaving."""
+"""A rank's state in a job: the objects that live from joining until leaving."""
 
 import hmac
 import os
@@ -24,7 +24,7 @@ _forked_from_rank = False
 
 
 class Job:
-    """One rank's part in a job: its worker, watchdog and connection to the store.
+    """One rank's state in a job: its worker, watchdog and connection to the store.
 
     Every team refers to it. The rank leaves the job when the last is freed and its requests are
     done, or when ``leave`` is called.

@@ -236,7 +236,7 @@ cdef class BufferRegion:
             raise BufferError(str(error)) from None
 
     def __array__(self, dtype=None, copy=None):
-        """NumPy comes here with the dtypes that the buffer protocol lacks."""
+        """Return a NumPy array. NumPy calls this for the dtypes that the buffer protocol lacks."""
         view = host_view(self)
         return np.array(view, dtype) if copy else np.asarray(view, dtype)
 

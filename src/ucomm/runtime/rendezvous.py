@@ -43,7 +43,7 @@ class JobMap(NamedTuple):
     oversubscribed: list[bool]
     """For each host, whether its ranks outnumber their cores."""
     lacking: list[list[str]]
-    """For each host, the kinds of shared memory that have no room for its ranks."""
+    """For each host, the kinds of shared memory that are too small for its ranks."""
     distant_ip: str = ""
     """The address of some rank that reaches the store over a network, if any does."""
     repairs_queues: bool = True
@@ -71,7 +71,7 @@ class Timeouts(NamedTuple):
 
     @classmethod
     def from_environment(cls) -> "Timeouts":
-        """Raises ConfigError for a bad setting."""
+        """Read the timeouts. Raises ConfigError for a bad setting."""
         return cls(failure_seconds(), slow_wait_seconds())
 
 

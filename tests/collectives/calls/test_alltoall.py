@@ -1,3 +1,5 @@
+"""The all-to-all calls: every rank gets its block from each of the others."""
+
 import re
 from pathlib import Path
 

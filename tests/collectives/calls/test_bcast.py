@@ -1,3 +1,5 @@
+"""Broadcast, from every root and of every kind of payload."""
+
 import mmap
 import time
 

@@ -1,3 +1,5 @@
+"""The gather and allgather calls, on objects and arrays."""
+
 import numpy as np
 import pytest
 from hypothesis import given

@@ -147,7 +147,7 @@ def gradients(comm):
     for turn, container in enumerate([list, dict] * 3):
         arrays = [np.arange(n, dtype="f") % 100 + comm.rank + k for k, n in enumerate(lengths)]
         expected = [comm.size * (a - comm.rank) + sum(range(comm.size)) for a in arrays]
-        if turn >= 4 and comm.rank == 1:  # one rank alone takes the general route
+        if turn >= 4 and comm.rank == 1:  # one rank alone has a strided array
             arrays[5] = np.repeat(arrays[5], 2)[::2]
         names = [f"layer {k}" for k in range(len(arrays))]
         order = slice(None, None, -1 if comm.rank else 1)

@@ -1,3 +1,5 @@
+"""The scatter calls: each rank gets its item or its rows from the root."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st

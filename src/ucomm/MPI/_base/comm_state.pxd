@@ -26,7 +26,7 @@ cdef class CommState:
     cdef public bint usable
     cdef public bint revoked
     cdef int* group_ranks  # by the team's rank
-    cdef char* excused  # the same: whose absence does not end a receive from anyone
+    cdef char* excused  # the same: whose failure does not end a wildcard receive
     cdef Neighbors neighbors  # of a topology, or all of the remote group
     cdef dict __dict__
     cdef object __weakref__

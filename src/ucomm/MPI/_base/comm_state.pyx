@@ -44,7 +44,7 @@ cdef class CommState:
         free(self.excused)
 
     def adopt(self, Team team not None, local_ranks=None, remote_ranks=None):
-        """An intercommunicator names its two groups' ranks in the team."""
+        """Take a team. For an intercommunicator, also list each group's ranks in it."""
         self.team = team
         self.neighbors = None if self.topology is None else self.topology.neighbors
         self.group_ranks = <int*>calloc(self.team.queue.size, sizeof(int))

@@ -301,7 +301,7 @@ cdef int require_allocated(const MessageSpec* message, owner, char* low, char* h
 
 
 cdef object place_on_device(Buffer device, BufferView* view, Layout layout):
-    """Give a part its device memory, if it has any, and return what must be kept for that.
+    """Give a view its device memory, if it has any, and return what must be kept for that.
 
     A kernel walks a regular layout. An irregular one, or one of addresses, goes run by run.
     """
@@ -333,7 +333,7 @@ cdef object place_on_device(Buffer device, BufferView* view, Layout layout):
                 piece.view.descriptor.flags = device.view.descriptor.flags
         pieces.append(piece)
     piece = pieces[0] if len(pieces) == 1 else device_buffers().fuse(pieces)
-    view.data = first_byte(view)  # which tells it from other parts made of pieces
+    view.data = first_byte(view)  # which tells it from other views made of pieces
     view.layout = NULL
     view.mem_info = piece.view.mem_info
     view.descriptor.flags = piece.view.descriptor.flags

@@ -1,1 +1,1 @@
-# Nothing here is visible from Python; see lock.pxd.
+# Nothing here is visible from Python; see msgspec.pxd.

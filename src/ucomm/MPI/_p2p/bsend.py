@@ -1,4 +1,4 @@
-"""Attaching buffers for ``Bsend``. They are only kept, since it copies to memory of its own."""
+"""The calls that attach a buffer for ``Bsend``, which needs none and only keeps it."""
 
 from typing import Any
 

@@ -140,7 +140,7 @@ cdef object sendrecv(Handle comm, str call, int flags, data, int dest, int sendt
 
 
 cdef object probe_for(Handle comm, str call, bint blocks, kind, int source, int tag, Status status):
-    """Return whether a message waits; or, given a ``kind`` of Message, one of those or None."""
+    """Probe for a message. Returns a flag; or, given a ``kind`` of Message, one or None."""
     global match_count
     cdef CommState state
     cdef MessageArgs args

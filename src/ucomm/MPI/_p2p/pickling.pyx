@@ -137,9 +137,9 @@ cdef Buffer pickled(obj, bint snapshot):
 
 
 cdef object unpickled(BufferView* view, destination, bint keeps=False):
-    """Return the object in a part that has arrived in new memory.
+    """Return the object in a view that has arrived in new memory.
 
-    Plain bytes are taken for a pickle. The part still has its data after an interrupt, or if it
+    Plain bytes are taken for a pickle. The view still has its data after an interrupt, or if it
     ``keeps`` it.
     """
     cdef bint is_object = view.descriptor.form == AS_OBJECT

@@ -54,7 +54,7 @@ cdef inline object callbacks_of(Native native):
 
 
 cdef void let_others_run(Native request) noexcept:
-    """Yield the core after a poll in vain, since the awaited rank may be waiting for it."""
+    """Yield an oversubscribed core after a failed poll, since the awaited rank may need it."""
     if request.worker.engine.oversubscribed:
         with nogil:
             sched_yield()
@@ -142,7 +142,7 @@ cdef list listed(requests):
 
 
 cdef int finalize_all(list requests) except -1:
-    """Make all results first, so that an interrupt loses none of a request that has ended."""
+    """Finalize all the finished requests first, so that an interrupt loses no result."""
     cdef Native native
     for request in requests:
         native = active(<Request>request)
@@ -150,7 +150,7 @@ cdef int finalize_all(list requests) except -1:
             try:
                 native.outcome()
             except BaseException as error:
-                if is_interrupt(error):  # any other is raised again when it is concluded
+                if is_interrupt(error):  # any other is raised again when it is completed
                     raise
     return raise_postponed()
 
@@ -227,7 +227,7 @@ cdef list finished_among(list requests, bint blocks):
 
 
 cdef tuple take_any(requests, Status status, bint blocks, bint deallocates):
-    """Do the work of the ``any`` calls. Returns ``(index, flag, result)``."""
+    """Implement ``Waitany`` and its variants. Returns ``(index, flag, result)``."""
     cdef list items = listed(requests)
     cdef list done = finished_among(items, blocks)
     if done is None:
@@ -238,7 +238,7 @@ cdef tuple take_any(requests, Status status, bint blocks, bint deallocates):
 
 
 cdef tuple take_some(requests, statuses, bint blocks, bint deallocates):
-    """Do the work of the ``some`` calls. Returns ``(indices, results)``."""
+    """Implement ``Waitsome`` and its variants. Returns ``(indices, results)``."""
     cdef list items = listed(requests)
     cdef list done = finished_among(items, blocks)
     if done is None:
@@ -409,7 +409,7 @@ cdef class Request(Handle):
 
 
 cdef class Prequest(Request):
-    """A persistent request, which ``Start`` sets going as often as needed."""
+    """A persistent request, which can be started any number of times."""
 
     def __cinit__(self, request=None):
         if self._state is not None and not isinstance(self._state, PersistentOp):

@@ -49,7 +49,7 @@ cdef inline void set_status(Status status, int source, int64_t tag, int64_t coun
 
 cdef inline object address_send(
         MessageArgs* args, CommState state, owner, int dest, int tag, SendMode mode, str call):
-    """Complete a send's arguments, whose part is parsed. Returns the owner to keep."""
+    """Complete a send's arguments, whose view is parsed. Returns the owner to keep."""
     if tag < 0:
         refuse_tag(tag, call)
     cdef int rank = team_rank(state, dest, call, "dest")
@@ -64,7 +64,7 @@ cdef inline object address_send(
 
 cdef inline int address_receive(
         MessageArgs* args, CommState state, owner, int source, int tag, str call) except -1:
-    """Complete a receive's arguments. Without an owner it is for an object, and has no part yet."""
+    """Complete a receive's arguments. Without an owner it is for an object, and has no view yet."""
     cdef int rank = -1 if source == ANY_SOURCE else team_rank(state, source, call, "source")
     if tag < ANY_TAG:
         refuse_tag(tag, call)

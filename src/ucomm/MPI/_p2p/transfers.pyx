@@ -63,7 +63,7 @@ cdef UserRequest with_nobody(CommState state):
 
 
 cdef object copy_to_host(BufferView* view):
-    """Make the part describe a packed copy of its items in host memory, and return its owner."""
+    """Make the view describe a packed copy of its items in host memory, and return its owner."""
     cdef Descriptor descriptor = view.descriptor
     owner = parse_buffer(view, packed_copy(view), None)
     view.descriptor = descriptor
@@ -84,7 +84,7 @@ cdef class RevocableSendRequest(SendRequest):
     """A send that waits for its receive, and so must hear of a revocation."""
 
     cdef object weak_state
-    cdef object internal_team  # on which word of a revocation arrives, even after ``Free``
+    cdef object internal_team  # on which a revocation arrives, even after ``Free``
 
     cdef object revocation(self):
         cdef CommState state = self.weak_state()
@@ -143,7 +143,7 @@ cdef class MpiRecvRequest(RecvRequest):
             drop_owner(self.task)
 
     cdef int check_message(self) except -1:
-        """Raise if it is too long, after filling the buffer; or if it has another type."""
+        """Raise if the message has another type, or is too long. A long one fills the buffer."""
         cdef BufferView* message = &self.task.view
         cdef Descriptor* expected = &self.args.view.descriptor
         if message.owns_data:
@@ -172,7 +172,7 @@ cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call)
 
 
 cdef int check_revocation(Request request) except -1:
-    """Have a pending send or receive heed a revocation, for a program that only polls."""
+    """Check a pending send or receive for a revocation, for a program that only polls."""
     cdef CommState state
     if type(request) is SendRecvRequest:
         request = (<SendRecvRequest>request).receive

@@ -171,7 +171,7 @@ cdef FreeList free_requests = new_request_pool(WinAccess)
 
 
 cdef inline bint complete(RmaArgs* args, WinState state, int flags) except -1:
-    """Carry out what needs no message, and return whether the call needs no request."""
+    """Carry out an access that needs no message. Returns whether the call needs no request."""
     return complete_at_once(state.inner, args, NEVER) and not flags & WITH_REQUEST
 
 

@@ -80,7 +80,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
     def Allocate_shared(
         cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF
     ) -> Self:
-        """Like ``Allocate``, for ranks of one host, whose parts adjoin. See ``Shared_query``."""
+        """Like ``Allocate``, for ranks of one host, in adjoining memory. See ``Shared_query``."""
         win = cls._make("Win.Allocate_shared", "shared", as_int(size), disp_unit, info, comm)
         if any(win._state.view_of(rank) is None for rank in range(win.group_size)):
             win.Free()

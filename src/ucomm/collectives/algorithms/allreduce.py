@@ -110,7 +110,7 @@ def _result(builder: ScheduleBuilder) -> SliceRange:
 def _reduce_shares(
     builder: ScheduleBuilder, subgroup: Subgroup, value: SliceRange
 ) -> list[SliceRange]:
-    """Reduce-scatter aaround a ring, so that each member ends with an even share."""
+    """Reduce-scatter around a ring, so that each member ends with an even share."""
     return reduce_patterns.ring_reduce_scatter(
         builder,
         subgroup,

@@ -130,7 +130,7 @@ def ring_reduce_scatter(
     value: SliceRange,
     ranges_of: Callable[[int], Sequence[range]],
 ) -> list[SliceRange]:
-    """Reduce-scatter aaround a ring, and return this member's results.
+    """Reduce-scatter around a ring, and return this member's results.
 
     ``ranges_of`` gives the ranges of slices that a member is to end up with.
     """

@@ -40,7 +40,7 @@ class Rule(NamedTuple):
     algorithm: str
     where: Placement = Placement.FLAT | Placement.NESTED
     up_to: int = UNLIMITED
-    """Bytes: of the whole array in a reduction or broadcast, of one part otherwise."""
+    """Bytes: of the whole array in a reduction or broadcast, of one block otherwise."""
     max_ranks: int = UNLIMITED
     max_hosts: int = UNLIMITED
 

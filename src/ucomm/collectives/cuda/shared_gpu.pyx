@@ -305,7 +305,7 @@ cdef bytes offer(GpuAttempt attempt, int64_t round, int64_t rounds):
 
 
 cdef int lead_offers(GpuAttempt attempt, int64_t round, int64_t rounds) except -1:
-    """On rank 0: enqueue a round's work on all ranks' offers, and note in the summary if it did."""
+    """On rank 0: enqueue a round's work on all ranks' offers, and record that in the summary."""
     cdef CollWork work = attempt.work
     cdef Handoff handoff = lead(
         work.device, work.stream, work.in_graph, 0, work.team.queue.size - 1)

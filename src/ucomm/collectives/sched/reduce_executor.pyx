@@ -227,7 +227,7 @@ cdef void close_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
 
 
 cdef inline bint has_caught_up(Task* task, ReduceState* run) noexcept nogil:
-    """Whether the device has done all that was queued on it, and done it well."""
+    """Whether the device has finished all that was queued on it, without a failure."""
     run.busy = run.busy and not is_idle(task.queue.engine, run.block)
     cdef const MemInfo* output = (<ReduceTask*>task).output.mem_info
     # Either may also have failed in a copy from a peer's host.

@@ -20,7 +20,7 @@ _DTYPES: dict[np.dtype[Any], tuple[np.dtype[Any], bool]] = {
 
 
 def export(array: Any, stream: int) -> Export:
-    """Reads the array itself where it can, since building its interface takes much longer."""
+    """Describe a CuPy array, if possible without its interface, which is slow to build."""
     data, cupy = array.data, sys.modules["cupy"]
     # The interface names the current device's stream, even for an array on another device.
     # Where 0 means the per-thread stream, the legacy one still waits for all its work.
@@ -41,7 +41,7 @@ def export(array: Any, stream: int) -> Export:
 def allocate(
     cupy: Any, shape: tuple[int, ...], dtype: np.dtype[Any], device: int, stream: Any
 ) -> tuple[Any, Export]:
-    """`stream` is CuPy's, a Handle, or None for the current one."""
+    """Allocate a CuPy array. `stream` is CuPy's, a Handle, or None for the current one."""
     cuda = cupy.cuda
     if cuda.runtime.getDevice() != device:
         with cuda.Device(device):

@@ -1,4 +1,4 @@
-"""Every call into CuPy, PyTorch, JAX and Numba that concerns device arrays starts here.
+"""Describes and allocates device arrays, by dispatching to CuPy, PyTorch, JAX or Numba.
 
 A library is "cupy", "torch", "jax" or "numba", and a device is a CUDA ordinal. Streams are the
 driver's handles, never 0. Nothing here waits for a device.
@@ -38,7 +38,7 @@ _fully_imported: dict[str, Any] = {}
 
 
 def library_of(obj: object) -> str:
-    """The library of results that stand for this array. Unknown exporters get CuPy's."""
+    """Return the library in which this array's results are made; CuPy for an unknown one."""
     return LIBRARY_OF_TYPE.get(type(obj)) or _own_library(obj) or "cupy"
 
 
@@ -103,7 +103,7 @@ def allocate(
     streams: Mapping[str, object] | None,
     consumer_stream: Callable[[], int],
 ) -> tuple[Any, Export]:
-    """A new C-contiguous array, to be written through its export.
+    """Allocate a C-contiguous array, to be written through its export.
 
     Its memory may have been freed by work that is still queued, so the export's streams count.
     Have the device's context current. Otherwise CuPy starts the device that it goes back to, and

@@ -1,4 +1,4 @@
-"""Descriptions of device arrays, and how the two protocols of exchange give them."""
+"""Descriptions of device arrays, as read from DLPack or the CUDA array interface."""
 
 import functools
 import operator
@@ -13,7 +13,7 @@ BFLOAT16_BITS = np.dtype(np.uint16)
 
 
 class Export(NamedTuple):
-    """Where an array lies. If there is a DLPack capsule, it replaces the first six fields."""
+    """The description of a device array. A DLPack capsule replaces the first six fields."""
 
     pointer: int = 0
     shape: tuple[int, ...] = ()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 
 class Form(enum.IntEnum):
-    """What a payload turns into at its receiver, numbered as in view.pxd."""
+    """The kinds of object that a receiver makes of a payload, numbered as in view.pxd."""
 
     NUMPY = 0
     TORCH = 1
@@ -135,7 +135,7 @@ def torch_capsule(tensor: Any, writable: bool) -> object | None:
 
 
 def jax_exports(array: Any) -> bool:
-    """Whether DLPack will do. Random keys, narrow numbers and sharded arrays need a pickle."""
+    """Whether DLPack can carry a JAX array: not random keys, narrow numbers or sharded ones."""
     dtype = array.dtype
     plain = isinstance(dtype, np.dtype) and (dtype.isbuiltin == 1 or dtype.name == "bfloat16")
     return plain and len(array.devices()) == 1

@@ -46,7 +46,7 @@ def allocate(
     device: int,
     consumer_stream: Callable[[], int],
 ) -> tuple[Any, Export]:
-    """Writing to the array is sound as long as nobody else has seen it."""
+    """Allocate a JAX array. Writing to it is sound as long as nobody else has seen it."""
     if (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
         raise TypeError(f"JAX would cut {dtype} down to {narrowed}; set jax_enable_x64")
     zeros = _zeros(jax, device)

@@ -29,7 +29,7 @@ class Handle:
         return 0, self.ptr
 
     def on_this_thread(self) -> int:
-        """The handle to allocate on, whichever thread this is.
+        """Return the stream handle on which the calling thread can allocate.
 
         No thread can name another's per-thread stream, and on its own it would be given memory
         that the other is still reading. The legacy stream waits for both.
@@ -112,7 +112,7 @@ def as_cupy_stream(cupy: Any, handle: int) -> Any:
 
 @functools.lru_cache(256)
 def as_torch_stream(torch: Any, handle: int, device: int) -> Any:
-    """Its allocator tells streams apart by their handles alone, so any wrapper will do."""
+    """Wrap a handle as a PyTorch stream. Its allocator tells streams apart by handle alone."""
     if handle == LEGACY_STREAM:
         return torch.cuda.default_stream(device)
     return torch.cuda.ExternalStream(handle, device)
@@ -124,6 +124,9 @@ def current_torch_handle(torch: Any, device: int) -> int:
 
 @functools.cache
 def _torch_handle_getter(torch: Any) -> Callable[[int], int]:
-    """PyTorch's compiled code uses the private function, since the public one builds an object."""
+    """Return the function that gives the handle of PyTorch's current stream.
+
+    The private one is preferred, as in PyTorch's compiled code: the public one builds an object.
+    """
     private = getattr(getattr(torch, "_C", None), "_cuda_getCurrentRawStream", None)
     return private or (lambda device: torch.cuda.current_stream(device).cuda_stream)

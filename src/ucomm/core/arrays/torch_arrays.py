@@ -29,7 +29,11 @@ def _item_types(torch: Any) -> dict[Any, tuple[np.dtype[Any], bool]]:
 
 
 def export(tensor: Any, writable: bool, stream: int) -> Export:
-    """Reads the tensor itself: its interface names no stream, and refuses if it requires grad."""
+    """Describe a CUDA tensor.
+
+    Its CUDA array interface is not used, since that names no stream, and refuses a tensor that
+    requires grad.
+    """
     torch = sys.modules["torch"]
     known = _item_types(torch).get(tensor.dtype)
     if (
@@ -65,7 +69,7 @@ def _refusal(tensor: Any) -> Exception:
 
 @functools.cache
 def _options(torch: Any, dtype: np.dtype[Any], bfloat16: bool, device: int) -> tuple[Any, Any]:
-    """PyTorch's dtype and device. Its use of CUDA has started once this returns."""
+    """Return PyTorch's dtype and device, and have PyTorch initialize CUDA."""
     own_dtype = torch.bfloat16 if bfloat16 else getattr(torch, str(dtype), None)
     if own_dtype not in _item_types(torch):
         raise TypeError(f"PyTorch has no dtype {dtype}")
@@ -83,7 +87,7 @@ def allocate(
     device: int,
     stream: Handle | None,
 ) -> tuple[Any, Export]:
-    """Without a `stream`, on the current one."""
+    """Allocate a CUDA tensor on `stream`, or else on the current one."""
     own_dtype, place = _options(torch, dtype, bfloat16, device)
     current = current_torch_handle(torch, device)
     if stream is None:  # so the array may be for another thread

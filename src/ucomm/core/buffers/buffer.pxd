@@ -15,7 +15,7 @@ cdef class Buffer:
     cdef readonly object source  # what the caller passed, or what keeps a pickle alive
     cdef cnp.ndarray swapped  # the caller's memory, where `array` is a copy of it
     cdef Layout layout
-    # Owns the part's residence. `array` must then never be read or written.
+    # Owns the view's memory info, on a device. `array` must then never be read or written.
     cdef object device_buffer
 
     cdef int describe(self, int form, int dtype) except -1
@@ -67,7 +67,7 @@ cdef inline object result_of(owner):
 
 
 cdef inline bint runs_overlap(const BufferView* first, const BufferView* second) noexcept nogil:
-    """Whether two contiguous parts share a byte. False if either has gaps."""
+    """Whether two contiguous views share a byte. False if either has gaps."""
     return first.layout == NULL and second.layout == NULL and (
         max(first.data, second.data)
         < min(first.data + first.descriptor.nbytes, second.data + second.descriptor.nbytes))

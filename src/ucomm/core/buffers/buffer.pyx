@@ -252,7 +252,7 @@ cdef Buffer new_recv_buffer(const Descriptor* descriptor, destination):
 
 cdef bint claim_recv_buffer(BufferView* recv_buffer, const Descriptor* descriptor,
                             destination) except -1:
-    """Allocate such an array for a part to own. False if the data must go to the host instead."""
+    """Allocate such an array for a view to own. False if the data must go to the host instead."""
     cdef Buffer buffer
     try:
         buffer = new_recv_buffer(descriptor, destination)
@@ -266,7 +266,7 @@ cdef bint claim_recv_buffer(BufferView* recv_buffer, const Descriptor* descripto
 # Parsing
 
 cdef object parse_buffer(BufferView* view, obj, str output):
-    """Describe an array in ``view``, and return its owner, which must outlive the part's use.
+    """Describe an array in ``view``, and return its owner, which must outlive the view's use.
 
     The owner is the array itself if that is plain, and a ``Buffer`` otherwise. For an array that
     will be written, ``output`` is the argument's name. For an input it is None, and the result is

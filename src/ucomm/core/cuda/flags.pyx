@@ -82,7 +82,7 @@ cdef OwnedSlot acquire_flags(bint for_graph):
         flags = free.popleft()
         if for_graph or not flags.is_written or is_set(&flags.slot.ready, flags.ref.value):
             break
-        free.append(flags)  # that write could land after the next use's
+        free.append(flags)  # that write could come after the next use's
         flags = None
     if flags is None:
         while not unused:

@@ -230,7 +230,7 @@ cdef class DeviceTransfer(Request):
         """Stop after an exception, and tell the peer. The driver may accept no more work."""
         self.send_control(CUDA_FAILED)
         self.final_outcome = DEVICE_FAILED
-        if not isinstance(error, (TransportError, MemoryError)):  # the driver has noted its own
+        if not isinstance(error, (TransportError, MemoryError)):  # the driver has recorded its own
             record_failure(UNKNOWN, "an interrupted handoff")
         with nogil:
             if self.stream != NULL and enter_context(self.device.gpu):

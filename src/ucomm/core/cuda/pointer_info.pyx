@@ -101,7 +101,7 @@ cdef class DeviceBuffer:
                 self.await_stream(self.device, stream)
 
     cdef size_t own_stream(self) except 0:
-        """Return the stream on which a new array can be written at once, and note its use."""
+        """Return the stream on which a new array can be written at once, and record its use."""
         self.queued = [(self.device, self.streams[0])]
         return self.streams[0]
 

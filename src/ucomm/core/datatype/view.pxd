@@ -77,7 +77,7 @@ cdef struct MemInfo:
     BufferView* pieces
     int64_t* ends  # the byte offset at which each piece ends
 
-# A buffer view.
+# A buffer view: the type, address and layout of the data of one send, receive or copy.
 cdef struct BufferView:
     Descriptor descriptor
     char* data  # the base address, to which the layout's displacements are added

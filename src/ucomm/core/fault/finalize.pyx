@@ -111,7 +111,7 @@ cdef void begin_finalizing(Engine* engine) noexcept nogil:
 
 
 cdef bint try_leaving(Engine* engine, double timeout) noexcept nogil:
-    """Take the next step of leaving, or wait a while to. Returns whether the engine is gone."""
+    """Advance the disconnect protocol, or wait briefly. Returns whether the engine is gone."""
     drive(engine)  # to read the connect messages of peers that wait for us
     lock(engine)
     cdef Wait state = Wait(&engine.events, engine.events, now() + timeout, 0, False)
@@ -188,7 +188,7 @@ cdef void at_exit(int status, void* _argument) noexcept nogil:
 
 
 cdef void end_all(int status) noexcept nogil:
-    """Have every engine leave, or after a failure only tell its peers."""
+    """Shut every engine down; after a failure, only tell its peers."""
     cdef Engine* engine
     cdef int remaining = 2
     cdef double timeout
@@ -229,7 +229,7 @@ cdef void reap_children(int options) noexcept nogil:
 
 
 def await_at_exit(int pid, bint counts):
-    """Have a successful exit wait for this child; and if it ``counts``, take its status."""
+    """Have a successful exit wait for this child; and if it ``counts``, use its status."""
     global children
     cdef Child* child = <Child*>malloc(sizeof(Child))
     if child == NULL:

@@ -41,7 +41,7 @@ cdef enum:  # the states of the monitor thread's lock-free access to a Peer
 # The argument of the thread that repairs the FIFOs after a peer has failed.
 cdef struct PeerFailure:
     Engine* engine
-    int peer_index  # the peer's index
+    int peer_index
     int64_t departure  # the state that it is to get
 
 # The peer at the other end of one socket.

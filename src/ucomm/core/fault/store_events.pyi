@@ -1,1 +1,1 @@
-# Nothing here is visible from Python; see peer_monitor.pxd.
+# Nothing here is visible from Python; see store_events.pxd.

@@ -26,7 +26,7 @@ bool ucomm_copies_by_loop(void);
 void ucomm_stream_unfenced(char *target, const char *source, int64_t nbytes);
 void ucomm_fence_stores(void);
 
-/* Both of the above. */
+/* ucomm_stream_unfenced, followed by ucomm_fence_stores. */
 void ucomm_stream_copy(char *target, const char *source, int64_t nbytes);
 
 #pragma GCC visibility pop

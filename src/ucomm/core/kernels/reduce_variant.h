@@ -4,7 +4,7 @@
 
 #include "reduce.h"
 
-/* The arguments of a reduction; see `fold` in reduction.pxd. */
+/* The arguments of a reduction; see `reduce_inputs` in reduction.pxd. */
 typedef struct {
     char *target;
     char *mirror;

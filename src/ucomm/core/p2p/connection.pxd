@@ -2,7 +2,7 @@ from ucomm.core.sys.list cimport Entry
 from ucomm.core.transport.engine cimport Engine, Peer
 
 
-cdef struct ControlHandler:  # gets the notices sent to one context
+cdef struct ControlHandler:  # gets the control messages sent to one context
     Entry entry
     void (*notify)(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil
 

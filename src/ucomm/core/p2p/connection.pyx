@@ -26,7 +26,7 @@ from ucomm.core.ucx cimport ucp
 
 cdef void dispatch_control(Peer* sender, Control* control, const char* data,
                            size_t length) noexcept nogil:
-    """Pass a control message to the listener of its context, if there is one."""
+    """Pass a control message to the ``ControlHandler`` of its context, if there is one."""
     cdef Key key = Key(control.value, 0, 0)
     cdef Entry* entry = find_entry(&sender.engine.listeners, &key, NULL)
     if entry != NULL:

@@ -59,7 +59,7 @@ cdef inline void keep_for_delegate(
 
 
 cdef inline void decline(Pipeline* pipeline) noexcept nogil:
-    """Move the data in chunks after all."""
+    """Decline the delegation, so that the pipeline moves the data in chunks."""
     pipeline.state = NOT_DELEGATED
     if pipeline.sending and not pipeline.chunk_bytes:
         send_control(pipeline, NO_HANDOFF, 0)

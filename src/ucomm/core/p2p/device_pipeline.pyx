@@ -83,7 +83,7 @@ cdef inline void set_chunking(
 
 
 cdef void listen(Pipeline* pipeline) noexcept nogil:
-    """Start taking the control messages of the other end."""
+    """Register the handler of the other end's control messages."""
     if pipeline.listener.entry.link.next != NULL:
         return
     pipeline.listener.entry.key = Key(
@@ -127,7 +127,7 @@ cdef void on_control(void* owner, Peer* _sender, const char* data, size_t length
 
 
 cdef ScratchBlock* block_around(const BufferView* view) noexcept nogil:
-    """Return the block of the pool that a part lies in, or NULL."""
+    """Return the block of the pool that a view lies in, or NULL."""
     return <ScratchBlock*>view.mem_info if view.mem_info != NULL and view.mem_info.pooled else NULL
 
 
@@ -138,7 +138,7 @@ cdef inline bint is_stalled(const Pipeline* pipeline) noexcept nogil:
 
 
 cdef void abandon_chunks(Pipeline* pipeline) noexcept nogil:
-    """Give up the chunks of a stalled pipeline."""
+    """Abandon the chunks of a pipeline that a CUDA failure has stopped."""
     cdef Stage* stage
     cdef int64_t chunk
     if not pipeline.peer_has_failed:
@@ -317,7 +317,7 @@ cdef void refuse_unwanted_streams(Engine* engine) noexcept nogil:
 
 cdef inline bint is_uploaded_on_stream(
         const Transfer* receive, const Message* message) noexcept nogil:
-    """Whether the message lands in host memory first, so that the receive waits for no device."""
+    """Whether the message is received in host memory, so that its receive waits for no device."""
     return (receive.ordered and not (message.stream and message.from_device)
             and (message.stream or receive.view.mem_info != NULL)
             and (receive.view.mem_info != NULL or not fits(receive.view, &message.descriptor))

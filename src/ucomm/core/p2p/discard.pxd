@@ -1,6 +1,6 @@
 # Records which messages nothing will ever receive, so that they can be dropped on arrival: those
-# on a freed communicator, and the chunks of such a message. The records lie in the table of
-# listeners, under the context of chunks.
+# on a freed communicator, and the chunks of such a message. The records lie in the table of control
+# handlers, under the context of chunks.
 
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
@@ -28,7 +28,7 @@ cdef inline Entry* add_record(Engine* engine, Key key, size_t size) noexcept nog
 
 
 cdef inline void remove_record(Entry* entry, void* engine) noexcept nogil:
-    if entry.key.context == CHUNKS and entry.key.tag != 0:  # a listener has tag 0
+    if entry.key.context == CHUNKS and entry.key.tag != 0:  # a handler has tag 0
         remove_entry(&(<Engine*>engine).listeners, entry)
         free(entry)
 

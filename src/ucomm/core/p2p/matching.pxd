@@ -8,7 +8,7 @@ from ucomm.core.transport.protocol cimport (
     EAGER_LIMIT, MANY_WAITING_SENDS, MESSAGE_OVERHEAD, OVERDRAFT, OVERDRAWING_LIMIT, Origin)
 
 
-cdef struct Message:  # one that has arrived
+cdef struct Message:  # a message that has arrived
     Key key
     Peer* peer
     int rank

@@ -110,7 +110,7 @@ cdef inline bint copy_matched_key(Transfer* receive, const Message* message) noe
 
 
 cdef inline bint accept(Engine* engine, Transfer* receive, const Message* message) noexcept nogil:
-    """Make the receive ready for the message's data, or end it with the reason why not."""
+    """Prepare a receive for the message's data, or else complete it with an error."""
     cdef int64_t error = PENDING
     receive.rank = message.rank
     if receive.collective:
@@ -150,7 +150,7 @@ cdef inline Transfer* match_posted_receive(Engine* engine, const Message* messag
 
 
 cdef bint cancel_receive(Engine* engine, Transfer* transfer, int64_t outcome) noexcept nogil:
-    """End a receive that nothing has matched yet, and say whether it was one."""
+    """Cancel a receive if nothing has matched it yet, and return whether that was so."""
     if transfer.entry.link.next == NULL:
         return False
     unpost(engine, transfer)
@@ -232,7 +232,7 @@ cdef Message* find_message(Engine* engine, Transfer* receive) noexcept nogil:
 
 
 cdef inline void return_credit(const Message* message) noexcept nogil:
-    """Note that an eager message has been consumed, and tell its sender once enough is due."""
+    """Count an eager message as consumed, and return its sender's credit once enough is due."""
     cdef Peer* peer = message.peer
     peer.credit_due += credit_used(message.descriptor.nbytes)
     if peer.credit_due < EAGER_CREDIT // 4:
@@ -262,7 +262,7 @@ cdef void discard(Engine* engine, const Message* message) noexcept nogil:
 
 
 cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
-    """Take an unexpected message unread. Unlike after ``discard``, its send succeeds."""
+    """Drop an unexpected message. Unlike after ``discard``, its send succeeds."""
     if message.rendezvous != NULL:
         message.peer.events_sent += 1
         ucp.ucp_am_data_release(engine.worker, message.rendezvous)
@@ -321,7 +321,7 @@ cdef void drop_pushed_chunk(Engine* engine, const Message* message) noexcept nog
 
 
 cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcept nogil:
-    """Take a message unread if nothing can ever receive it, and say whether that was so."""
+    """Drop a message if nothing can ever receive it, and return whether that was so."""
     cdef Entry* record
     if message.key.context == CHUNKS:
         record = find_entry(&engine.listeners, &message.key, NULL) if message.key.tag else NULL
@@ -403,7 +403,7 @@ cdef void open_context(Engine* engine, uint64_t context) noexcept nogil:
 
 
 cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
-    """Drop a communicator's messages, now and as they arrive. Its listener must have gone."""
+    """Drop a communicator's messages, now and as they arrive. Remove its handler first."""
     if engine.worker == NULL or engine.leaving or engine.progress_thread_stopping:
         return  # the rank is ending, which discards them all and fails the sends that wait
     if context == AGREEMENT_CONTEXT or has_listener(engine, context):

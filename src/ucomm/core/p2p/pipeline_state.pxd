@@ -41,7 +41,7 @@ cdef struct Delegation:  # what code with the GIL sees of a pipeline
     int64_t value
     char* data
     Origin other
-    Completion* waiter  # completed when there is news, or the peer is gone
+    Completion* waiter  # completed when there is news, or the peer has left or failed
 
 # Has a thread with the GIL start an engine's delegates.
 cdef struct DelegateStarter:
@@ -55,7 +55,7 @@ cdef struct Stage:  # carries every STAGES-th chunk
     BufferView chunk
     ScratchBlock* block
     char* bounce  # host memory, where no block can be had
-    bint in_place  # the chunk is a stretch of the part itself
+    bint in_place  # the chunk is a range of the transfer's own buffer
 
 cdef struct Pipeline:
     ProgressHook hook

@@ -1,4 +1,4 @@
-"""The one wait loop: spin, yield, then sleep until UCX or another thread has news."""
+"""The wait loop, which spins, yields and then sleeps until UCX or another thread has an event."""
 
 from libc.stdint cimport int64_t, uint64_t
 from posix.unistd cimport close
@@ -212,7 +212,7 @@ cdef int wait_for_event(Engine* engine, Wait* state) noexcept nogil:
 
 
 cdef int wait(Engine* engine, Wait* state) noexcept nogil:
-    """Drive the engine until there is something for the caller to look at."""
+    """Make progress until the wait ends, pauses or needs the GIL, and return which it was."""
     add_relaxed(&engine.waiters, 1)
     engine.waits += 1
     cdef int reason = wait_for_event(engine, state)

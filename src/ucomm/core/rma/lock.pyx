@@ -1,4 +1,4 @@
-"""The queue for the lock on one rank's part of a window, which is the ``owner``.
+"""The queue for the lock on one rank's memory in a window. That rank is the ``owner``.
 
 Requests are granted in order of arrival, shared ones together. Callers hold the engine's lock, and
 in a direct window the spinlock.

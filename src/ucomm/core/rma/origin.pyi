@@ -1,1 +1,1 @@
-# Nothing here is visible from Python; see accessing.pxd.
+# Nothing here is visible from Python; see origin.pxd.

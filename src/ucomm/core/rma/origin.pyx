@@ -1,8 +1,8 @@
-"""Sends a window's RMA requests and takes their answers. Callers hold the engine's lock.
+"""The origin's side of a window: sends RMA requests, and handles their answers.
 
 Accesses to one target go out in order, in chunks, with a bounded amount unanswered. On an RDMA
 network, a large put or get between two runs of host memory goes by UCX's RMA instead, once all
-before it are answered.
+before it are answered. Callers hold the engine's lock.
 """
 
 from libc.stdint cimport int64_t
@@ -22,9 +22,9 @@ from ucomm.core.transport.lanes cimport can_register
 
 cdef enum:
     MAX_IN_FLIGHT = 2097152
-    REQUEST_COST = 512  # beside its data
+    REQUEST_COST = 512  # counted for each unanswered request, beside its data
     CONTROL_HEADER_BYTES = 64
-    RMA_BYTES = 65536  # and more
+    RMA_BYTES = 65536  # the smallest access that goes by UCX's RMA
     MAX_RUNS = 256
     MIN_MESSAGE_BYTES = 4096  # so that no atomic item is split, however small UCX's segments are
 
@@ -39,7 +39,7 @@ cdef inline void finish(RmaState* rma, Access* access, int64_t outcome) noexcept
 
 
 cdef int64_t list_runs(const Access* access, RmaHeader* header, int64_t capacity) noexcept nogil:
-    """Cover as many of the next bytes as fit beside their runs, and return how many that is."""
+    """List the target's runs for an access's next chunk, and return the bytes that they cover."""
     cdef Iov* runs = <Iov*>(header + 1)
     cdef char* base = <char*>runs  # any address will do
     cdef int64_t length = 0

@@ -25,7 +25,7 @@ cdef inline void release_spinlock(Target* target) noexcept nogil:
 
 
 cdef inline bint is_one_copy(const RmaArgs* args) noexcept nogil:
-    """Whether it copies between two runs of host memory, which may then overlap."""
+    """Whether an access copies between two runs of host memory, which may then overlap."""
     return not args.atomic and args.layout == NULL and is_plain_run(origin_view(args))
 
 

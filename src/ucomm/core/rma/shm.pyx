@@ -134,7 +134,7 @@ cdef bint update_items(WinMemory memory, RmaArgs* args, double deadline) except 
 
 
 cdef bint update_rest(WinMemory memory, RmaArgs* args, int64_t chunk) except -1:
-    """Go on despite one interrupt, since calling again would apply the first chunks twice."""
+    """Apply the remaining chunks, postponing one interrupt: a retry would apply some twice."""
     cdef int64_t done = chunk
     interrupt = None
     while done < args.nbytes:

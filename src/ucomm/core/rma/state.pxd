@@ -23,7 +23,7 @@ cdef enum:  # kinds of message
     ACCESS
     LOCK
     UNLOCK
-    EVICT  # a rank that the sender knows to be gone, from the queue for the lock
+    EVICT  # a rank that the sender knows to have left or failed, from the lock queue
     ANSWER  # to an access or an unlock
     LOCK_STATE
 
@@ -40,7 +40,7 @@ cdef enum:  # modes of a lock
 cdef enum:  # states of a lock request; otherwise it is the rank to wait for
     GRANTED = -1
     UNDECIDED = -2
-    ORPHANED = -3  # minus the rank that is gone with the lock
+    ORPHANED = -3  # minus the rank that has left or failed with the lock
 
 cdef enum:
     MESSAGE_BYTES = 131072  # at most
@@ -92,7 +92,7 @@ cdef struct RmaArgs:  # one put, get or atomic operation, as either API describe
     int64_t nbytes
     BufferView source
     BufferView result  # where the old items go, if it fetches
-    long double operands[4]  # room for the source and the result of an operation on one number
+    long double operands[4]  # the source and the result of an operation on one number
     long double old[2]
     int64_t outcome  # PENDING if it takes messages
 
@@ -146,7 +146,7 @@ cdef struct RmaState:  # everything of a window that the engine needs
     int rank
     int size
     bint direct
-    bint has_rma  # its worker has
+    bint has_rma  # its worker has UCX's RMA enabled
     bint fenced  # a fence has opened an epoch
     bint closing  # this rank starts nothing more
     Target* targets
@@ -155,7 +155,7 @@ cdef struct RmaState:  # everything of a window that the engine needs
     ListNode backlog  # of requests from ranks that are not connected yet
     Locks* locks
     int64_t serials
-    char* outgoing  # each of these three has room for a message
+    char* outgoing  # each of these three can hold one message
     char* answer
     char* operands
 
@@ -194,7 +194,7 @@ cdef inline void send_message(
 
 cdef inline bint read_any(
         char* packed, const BufferView* view, int64_t offset, int64_t nbytes) noexcept nogil:
-    """Read bytes of a part, whether on the host or a device. False if that failed."""
+    """Read bytes of a view, whether on the host or a device. False if that failed."""
     if view.mem_info != NULL:
         return download_view(packed, view, offset, nbytes)
     pack_view(packed, view, offset, nbytes)
@@ -214,7 +214,7 @@ cdef inline bint same_item(
 cdef inline void combine(
         int op, int dtype, char* operands, const char* old, int64_t nbytes,
         int64_t itemsize) noexcept nogil:
-    """Turn the operands into the items that take the place of the old ones."""
+    """Apply an atomic operation to the old items, and leave the new ones in ``operands``."""
     cdef const void* sources[2]
     if op == SWAP_IF:
         if not same_item(dtype, old, operands + nbytes, nbytes):

@@ -74,7 +74,7 @@ cdef class Registration:
 
 cdef bint open_remote(
         Engine* engine, RemoteMemory* remote, ucp_ep_h endpoint, const char* packed) noexcept nogil:
-    """Unpack what a registration gives. False if UCX cannot."""
+    """Unpack a peer's address and remote key from ``Registration.packed``. False if UCX cannot."""
     memcpy(&remote.address, packed, sizeof(uint64_t))
     start_catching_log()
     if ucp.ucp_ep_rkey_unpack(endpoint, packed + sizeof(uint64_t), &remote.key) == ucp.UCS_OK:

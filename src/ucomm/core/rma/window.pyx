@@ -137,7 +137,7 @@ cdef class WinMemory:
         free(self.rma.outgoing)
 
     cdef int open(self, bint direct) except -1:
-        """Start taking messages. Unless the window is direct, the progress thread serves them."""
+        """Start handling messages. Unless the window is direct, the progress thread serves them."""
         cdef Engine* engine = self.rma.engine
         Py_INCREF(self)  # peers may reach it until it is closed, even in the exit handler
         self.rma.direct = direct

@@ -27,7 +27,7 @@ cdef bint is_signal_handler(frame) except -1:
 
 
 cdef bint is_interrupt(error) except -1:
-    """Whether an exception is an interrupt: on the main thread, no Exception or a handler's."""
+    """Whether this is an interrupt: on the main thread, a handler's error or no ``Exception``."""
     if get_ident() != MAIN_THREAD:
         return False
     if not isinstance(error, Exception):

@@ -40,7 +40,7 @@ cdef extern from "ucx/log.h" nogil:
 cdef enum:
     TINY = 80  # bytes; the most that fits in one slot of a shared-memory FIFO
     LONG_QUEUE = 256  # queued sends, from which on their memory use matters
-    SUSPICION_SECONDS = 1  # to wait for the store's word on an unreachable peer
+    SUSPICION_SECONDS = 1  # to wait for the store's report on an unreachable peer
 
 # The argument of a suspicion timer. It has the peer's index, because the Peer may be freed with its
 # worker meanwhile. An Engine never is.

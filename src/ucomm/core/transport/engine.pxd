@@ -57,7 +57,7 @@ cdef struct Peer:  # another process, or this one
     int64_t suspicion  # the transport's error at first contact; see ``mark_unreachable``
     void* parked_sends  # the transfers that have met that error, until ``departure`` is known
     int64_t credit  # bytes that we may still send ahead of their receives
-    int64_t credit_due  # credit that is due to it
+    int64_t credit_due  # bytes of credit that we have yet to return to it
     int64_t fragment  # the most data that UCX sends in one piece
     int64_t queued  # sends that wait for the transport
     int64_t in_flight  # those, and rendezvous in both directions
@@ -67,12 +67,12 @@ cdef struct Peer:  # another process, or this one
     int64_t bytes_sent
     # Events that could unblock the other side: messages, control messages and rendezvous fetches.
     # The deadlock detector compares one side's count with the other's, to see if any is in flight.
-    int64_t events_sent  # sent to it
-    int64_t events_received  # received from it
+    int64_t events_sent
+    int64_t events_received
     int64_t pipelines_sent  # device messages sent to it, which numbers them
     int64_t pipelines_received  # received from it
     void* address  # from its connect message, until we connect
-    char* detached_header  # a detached header, which has come ahead of its envelope
+    char* detached_header  # of its next envelope, received ahead of that
     size_t detached_header_length
     void* filling_transfer  # where its next fragment goes: a receive,
     void* filling_message  # or an unexpected message; neither if it is discarded
@@ -100,7 +100,7 @@ cdef struct Transfer:  # one send or receive
     size_t extra_header_length
     bint collective
     bint is_probe  # a receive that ends when a message matches, and leaves that queued
-    bint exposed  # UCX gets the part's device address, which lies in a block of the pool
+    bint exposed  # UCX gets the view's device address, which lies in a block of the pool
     bint ordered  # its call has a stream, and must not wait for a device
     bint stays_on_device  # however small it is
     bint synchronous  # a send of host data that finishes only once a receive has matched it
@@ -114,7 +114,7 @@ cdef struct Transfer:  # one send or receive
     uint64_t order  # of posting
     char* matched_extra_header  # what a wildcard matched; the owner frees it
 
-cdef struct ProgressHook:  # a progress hook: work that needs polling beside UCX
+cdef struct ProgressHook:  # work that needs polling beside UCX
     ListNode link
     bint (*advance)(ProgressHook* hook) noexcept nogil  # whether anything happened
     void (*announce_sleep)(ProgressHook* hook) noexcept nogil  # may be NULL
@@ -154,7 +154,7 @@ cdef struct Engine:
     int peer_count
     Peer* own_peer
     int departures  # how many peers have left or failed
-    int closing  # endpoints
+    int closing  # how many endpoints are being closed
     ListNode deferred_peers
 
     Table receives  # posted
@@ -163,7 +163,7 @@ cdef struct Engine:
     int64_t receives_by_pattern[4]  # how many have no wildcard, any tag, any source, and both
     uint64_t receives_posted
 
-    bint moves_device_memory  # UCX does
+    bint moves_device_memory  # UCX can send and receive it
     bint polls_device  # in this round of progress; a device wakes no sleeper
     int (*current_device)(int* ordinal) noexcept nogil  # NULL where there is no CUDA driver
     void (*open_send_stream)(Transfer* send, int64_t number, int flags) noexcept nogil
@@ -179,14 +179,14 @@ cdef struct Engine:
     Completion gil_work
 
     ListNode hooks
-    Table listeners  # of notices, by context
+    Table listeners  # the control handlers, by context
     ListNode mappings
     void* peer_sockets
 
     int store_socket  # -1 if there is none
     bint store_lost
     double failure_seconds
-    int watcher_fd  # wakes the watcher's thread
+    int watcher_fd  # wakes the watchdog thread
     bint dump_wanted
     bint giving_up  # on the collectives that are left at exit
 
@@ -202,7 +202,7 @@ cdef struct Engine:
     bint progress_thread_stopping
     int progress_thread_fd
 
-    void* queues  # UCX's of shared memory, where they are to be repaired
+    void* queues  # UCX's shared-memory FIFOs, if they are to be repaired
     int queue_count
     int quiesce_listener  # -1 if there is none
 
@@ -234,7 +234,7 @@ cdef inline bint is_pending(const Completion* operation) noexcept nogil:
 
 
 cdef inline int64_t departure_of(const Peer* peer) noexcept nogil:
-    """Return the peer's state, for a thread that cannot wait for the lock."""
+    """Return whether and how a peer has departed, without taking the lock."""
     return load_acquire(&peer.departure) or load_acquire(&peer.lost)
 
 
@@ -259,7 +259,7 @@ cdef inline void defer_peer_work(Peer* peer) noexcept nogil:
 
 
 cdef inline bint is_ready(Engine* engine, const BufferView* view) noexcept nogil:
-    """Whether the work that its owner had queued on the part's device has finished."""
+    """Whether the work that the program had queued on a view's device memory has finished."""
     if view == NULL or view.mem_info == NULL or view.mem_info.backend.is_ready(view.mem_info):
         return True
     engine.polls_device = True

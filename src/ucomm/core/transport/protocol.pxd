@@ -7,19 +7,19 @@ from ucomm.core.sys.system cimport mix
 
 
 cdef enum:  # active message ids
-    ENVELOPE  # header: Envelope, descriptor, label; data: the first fragment, or a rendezvous
-    FRAGMENT  # header: the sender's slot; data: the next bytes of its latest message
+    ENVELOPE  # header: Envelope, descriptor, extra header; data: first fragment or rendezvous
+    FRAGMENT  # header: the sender's peer index; data: the next bytes of its latest message
     CONTROL  # header: Control; data: depends on the kind
 
 cdef enum:  # kinds of control message
     CONNECT  # connects, and comes first; data: the sender's address; value: its checksum
     CREDIT  # value: bytes
-    CONTEXT_MESSAGE  # value: a context; data: for that context's listener
+    CONTEXT_MESSAGE  # value: a context; data: for that context's control handler
     LEAVING  # no envelope follows
     DISCARDING  # a rendezvous is about to be acknowledged unread
     CLOSED  # nothing at all follows
     ABORTING  # the process is ending with an error
-    DETACHED_HEADER  # data: the header of the next envelope, whose own is only the sender's slot
+    DETACHED_HEADER  # data: the header of the next envelope, whose own is only a peer index
 
 cdef enum:
     MAX_EXTRA_HEADER = 1024
@@ -47,7 +47,7 @@ cdef enum:  # kinds of control message between the two ends of a pipeline
     RECEIVER_LEADS  # the receiver proposes a handoff. Data: its Origin
     SENDER_LEADS
     NO_HANDOFF  # from the sender. A receiver declines by naming chunks after all.
-    OFFERED  # by the follower. Value: where the stretch starts; data: as ``cuda/handoff`` makes it
+    OFFERED  # by the follower. Value: where the range starts; data: as ``cuda/handoff`` makes it
     ENQUEUED  # the leader's answer
 
 cdef struct PipelineControl:

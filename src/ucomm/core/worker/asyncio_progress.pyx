@@ -52,7 +52,7 @@ cdef class LoopProgress:
     cdef set futures  # that are being awaited
     cdef int releases_gil  # how many of those are for transfers long enough to release the GIL
     cdef int64_t events  # the engine's count of events when last seen
-    cdef double last_activity  # of the last activity
+    cdef double last_activity  # the time at which anything last happened
     cdef bint is_due  # a step is scheduled for the loop's next iteration
     cdef bint is_napping  # a step is scheduled by a timer
     cdef bint stopped
@@ -134,7 +134,7 @@ cdef class LoopProgress:
         return 0
 
     cdef void poll(self) noexcept:
-        """Make progress for a few microseconds, and note whether anything has happened."""
+        """Make progress for a few microseconds, and record whether anything has happened."""
         cdef Engine* engine = self.worker.engine
         cdef double began = now()
         cdef Wait state = Wait(&engine.events, self.events, began + SLICE_SECONDS, began, False)

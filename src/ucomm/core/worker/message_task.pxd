@@ -23,7 +23,7 @@ cdef struct MessageTask:  # one send or receive under way
     Transfer transfer
     BufferView view  # of a receive: describes the message once one has matched
     Engine* engine
-    PyObject* owner  # of the part's memory
+    PyObject* owner  # of the view's memory
     PyObject* key
     MessageKind kind
     bint is_posted
@@ -51,7 +51,7 @@ cdef void poll_for_credit(Peer* peer, int64_t nbytes) noexcept nogil
 
 
 cdef inline MessageTask* new_task(const MessageArgs* args) except NULL:
-    """Take a task from the pool and initialize it. It refers to the owner and the key."""
+    """Take a task from the pool and initialize it. It holds the owner and the key."""
     global free_tasks, free_task_count
     cdef MessageTask* task = free_tasks
     if task == NULL:
@@ -110,7 +110,7 @@ cdef inline void post_task(MessageTask* task) noexcept nogil:
 
 
 cdef inline void prepare_to_send(Peer* peer, int64_t nbytes) noexcept:
-    """Poll if credit or room is short. A rank that only sends would never hear of more."""
+    """Make progress if credit or queue space is short, or a rank that only sends would get none."""
     if peer.queued or peer.credit < EAGER_CREDIT // 8:
         with nogil:
             poll_for_credit(peer, nbytes)

@@ -24,7 +24,7 @@ cdef class Request:
     cdef object result
     cdef object error
     cdef int finalization
-    cdef bint finalizes_early  # because settling may write to the caller's `out`
+    cdef bint finalizes_early  # because finalizing may write to the caller's `out`
     cdef bint releases_gil  # so the GIL must not be kept while it moves
     cdef bint blocking  # the call that made it waits for it
     cdef bint interrupted  # a blocking call gave up on it
@@ -89,7 +89,7 @@ cdef inline bint is_open(Request request) except -1:
 
 
 cdef inline int record_destination(Request request) except -1:
-    """Note the calling thread's current device and streams, for the arrays that will arrive."""
+    """Record the calling thread's current device and streams, for the arrays that will arrive."""
     cdef Engine* engine = request.worker.engine
     cdef int ordinal
     if engine.current_device != NULL and engine.current_device(&ordinal) == 0:
@@ -102,7 +102,7 @@ cdef inline bint needs_driving(Engine* engine) noexcept:
 
 
 cdef inline int before_returning(Worker worker) except -1:
-    """Leave no work without a thread to drive it. Every call ends with this."""
+    """Make sure that some thread drives the outstanding work. Every call ends with this."""
     if needs_driving(worker.engine):
         drive_outstanding(worker)
     return 0

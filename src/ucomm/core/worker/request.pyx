@@ -169,7 +169,7 @@ cdef BlockedWait check_long_wait(Request request, BlockedWait blocked_wait, doub
 
 
 cdef inline int repost_if_cancelled(Request request) except -1:
-    """Post a receive again that the cancelling of an ``await`` has withdrawn."""
+    """Post a receive again that was cancelled along with an ``await``."""
     if request.interrupted and request.operation.outcome == CANCELLED:
         request.interrupted = False
         request.resume(None)
@@ -207,7 +207,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
             if late:
                 if operation == NULL or not worker.engine.departures:
                     return False
-                request.on_blocked()  # or short timeouts would hide an absence for ever
+                request.on_blocked()  # or short timeouts would hide a failure for ever
                 if is_pending(operation):
                     return False
                 break
@@ -271,7 +271,7 @@ cdef inline int record_waited_for(Request request) except -1:
 
 
 cdef inline int end_call(Request request) except -1:
-    """Do what ends every call. An interrupt names the request, whose result would be lost."""
+    """Do the work that ends every call. An interrupt carries the request, to save its result."""
     if postponed is None and not needs_driving(request.worker.engine):
         return 0
     return end_busy_call(request)
@@ -438,7 +438,7 @@ cdef class Request:
         return 0
 
     cdef int resume(self, Request step) except -1:
-        """Go on after a step has finished, or with None after the request was withdrawn."""
+        """Continue after a step has finished, or with None after the request was cancelled."""
         return 0
 
     cdef bint order_on(self, size_t stream, double deadline) except -1:
@@ -479,7 +479,7 @@ cdef class Request:
         return True
 
     cdef Request release_to_caller(self):
-        """End a nonblocking call: note its source line, and have the engine hold the request."""
+        """End a nonblocking call: record its source line, and have the engine hold the request."""
         cdef PyFrameObject* frame = PyEval_GetFrame()
         if frame != NULL:
             self.origin = frame_code(frame)
@@ -502,7 +502,7 @@ cdef class Request:
         return finalize_now(self)
 
     cdef int finish(self, double deadline) except -1:
-        """Wait, in a blocking call. An exception gets the request, unless that is withdrawn."""
+        """Wait, in a blocking call. An exception gets the request, unless that is cancelled."""
         self.blocking = True
         try:
             self.await_outcome(deadline)

@@ -46,7 +46,7 @@ cdef class StreamRequest(Request):
         finally:
             self.ends_when_enqueued = False
         if self.stream == 0 or not self.hold():
-            return Request.run(self, deadline)  # which has only to settle it
+            return Request.run(self, deadline)  # which has only to finalize it
         try:
             return self.result_on(self.stream)
         finally:
@@ -61,7 +61,7 @@ cdef class Enqueued(Request):
 
     cdef bint is_met(self) except -1:
         if self.worker.engine.departures:
-            self.request.on_blocked()  # or short timeouts would hide an absence for ever
+            self.request.on_blocked()  # or short timeouts would hide a failure for ever
         return not is_pending(self.request.operation) or self.request.is_enqueued()
 
     cdef int on_blocked(self) except -1:

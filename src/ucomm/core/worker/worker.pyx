@@ -252,7 +252,7 @@ cdef class Worker:
         unlock(self.engine)
 
     def record_oversubscription(self):
-        """Note that, with the ranks of another job, the host is now oversubscribed."""
+        """Record that, with the ranks of another job, the host is now oversubscribed."""
         self.engine.oversubscribed = True
 
     def monitor_neighbors(self, int listener, dict lines):

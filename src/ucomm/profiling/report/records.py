@@ -4,7 +4,7 @@ A batch is a JSON object, with arrays of 64-bit integers in base64. Times are na
 rank's monotonic clock, and -1 stands for no value.
 
 ``rank``, ``host``, ``clock``
-    Who sends it; ``clock`` is a `clocks.Reading`.
+    Who sends it; ``clock`` is a `clocks.ClockSample`.
 ``joined``, ``moment``, ``last``
     When the rank joined, when it made the batch, and whether no other will follow.
 ``rows``
@@ -21,7 +21,7 @@ rank's monotonic clock, and -1 stands for no value.
     Context, members (null for the whole job), first ordinal, arrivals from that one on, and
     `WaitRecord` after `WaitRecord`. An ordinal counts a communicator's collectives from 0.
 ``dropped``, ``unmatched``
-    How many events, and how many arrivals, there has been no room for.
+    How many events, and how many arrivals, did not fit.
 """
 
 import base64

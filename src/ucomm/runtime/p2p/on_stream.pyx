@@ -22,7 +22,7 @@ def check_stream(Scope scope, Team team, str call):
 
 @cython.final
 cdef class SnapshotSend(SendRequest):
-    """Sends a copy in the background. It uses credit meanwhile, which bounds such copies."""
+    """The background send of a copied array. It uses credit, which bounds such copies."""
 
     cdef void change_credit(self, int sign) noexcept:
         lock(self.args.engine)
@@ -35,7 +35,7 @@ cdef class SnapshotSend(SendRequest):
 
 
 cdef inline bint takes_snapshot(const MessageArgs* send) noexcept:
-    """A send that would not wait for its receive must not wait for its stream either."""
+    """Whether a send copies its array, so as to wait for neither its receive nor its stream."""
     return (has_device_data(&send.view) and send.view.descriptor.form != AS_OBJECT
             and not send.view.mem_info.mixed and not waits_for_receive(send)
             and send.peer.departure == PENDING)

@@ -96,7 +96,7 @@ cdef inline object parse_send(MessageArgs* args, Team team, x, dest, tag, str ca
 
 
 cdef inline object parse_receive(MessageArgs* args, Team team, source, tag, out, status, str call):
-    """The part has no memory if there is no ``out``, or that is filled only after the arrival."""
+    """Parse a receive. Its view is empty without ``out``, or if that is filled after arrival."""
     cdef int rank = -1 if source is ANY else peer_rank(team, source, call, "source")
     require_status(status, call)
     owner = None if out is None else parse_target(&args.view, out, "out")
@@ -192,7 +192,7 @@ cdef class PayloadRecvRequest(RecvRequest):
         return RecvRequest.finished(self)
 
     cdef bint is_enqueued(self) except -1:
-        """It is not if the result takes a further copy, or the host has to read the data."""
+        """Whether a stream can wait for it: the result needs no further copy, nor a host read."""
         cdef const BufferView* view = &self.task.view
         if self.work is None or self.finalization != NOT_FINALIZED:
             return False
@@ -350,7 +350,10 @@ cdef object sendrecv_payload(Team team, x, dest, source, tag, out, status, strea
 
 cdef inline bint may_do_without_request(
         Scope scope, const MessageArgs* receive, out, double deadline) noexcept:
-    """Any ``out`` but a plain array takes Python code to finalize, which can be interrupted."""
+    """Whether a receive can finish without a request.
+
+    Any ``out`` but a plain array takes Python code to finalize, which can be interrupted.
+    """
     return deadline != NO_WAIT and scope is None and receive.owner == <PyObject*>out
 
 

@@ -64,7 +64,7 @@ cdef object tag_of(int64_t number, const char* key, size_t length)
 
 cdef inline int address_message(
         MessageArgs* args, MessageKind kind, Team team, int rank, int64_t tag) except -1:
-    """Fill in all the arguments but the part, which must be there already, and its owner.
+    """Fill in all the arguments but the view, which must be there already, and its owner.
 
     ``rank`` is the peer's in the team, and negative for any. This connects to it if need be.
     """

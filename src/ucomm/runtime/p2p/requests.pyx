@@ -170,7 +170,7 @@ cdef class SendRequest(MessageRequest):
 @cython.final
 @cython.internal
 cdef class PooledSendRequest(SendRequest):
-    """A send that needs nothing more. Only a final class can have a free list."""
+    """A plain ``SendRequest`` with a free list, which only a final class can have."""
 
 
 cdef FreeList free_sends = new_free_list(PooledSendRequest, release_request_task)
@@ -189,7 +189,7 @@ cdef inline bint has_lost_its_peer(Request request) noexcept:
 
 
 cdef class RecvRequest(MessageRequest):
-    """The request of a receive, up to the moment when the data is in its task's part."""
+    """The request of a receive, up to the moment when the data is in its task's view."""
 
     cdef int bind(self, Team team, const MessageArgs* args, str call) except -1:
         self.team = team
@@ -272,7 +272,10 @@ cdef inline bint is_unmatched(RecvRequest request) noexcept:
 
 
 cdef inline int release_team_if_finished(RecvRequest request) except -1:
-    """A receive whose source has finished, or whose ``await`` was cancelled, is still pending."""
+    """Drop the reference to the team, unless the receive is still pending.
+
+    It is if its source has finished, or if its ``await`` was cancelled.
+    """
     cdef int64_t outcome = request.operation.outcome
     if request.team is not None and outcome != PENDING and outcome != PEER_LEFT and not (
             outcome == CANCELLED and request.interrupted):
@@ -293,7 +296,7 @@ cdef list possible_senders(RecvRequest request):
 
 
 cdef int find_fatal_departure(RecvRequest request) noexcept:
-    """Return the rank whose absence means that no message will come, or -1. It needs the lock.
+    """Return the rank whose departure means that no message will come, or -1. It needs the lock.
 
     For a receive from any rank, that is so once one has failed, or all the others have finished.
     """
@@ -372,7 +375,7 @@ cdef class SendRecvRequest(StreamRequest):
         return has_lost_its_peer(self) and self.send.operation.outcome in (PENDING, DONE, PEER_LEFT)
 
     cdef int cancel_unanswered(self) except -1:
-        """A message that has arrived is still the result."""
+        """Cancel the half whose peer has finished. A message that has arrived stays the result."""
         cdef Request step
         if is_pending(self.send.operation):  # to another rank, so its buffer is still in use
             return 0

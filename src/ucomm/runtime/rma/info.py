@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_ALIGNMENT = 128  # so that ranks' parts share no cache line
+_ALIGNMENT = 128  # so that ranks' arrays share no cache line
 
 
 class WinInfo(NamedTuple):

@@ -31,7 +31,7 @@ cdef inline bint has_epoch(const RmaState* rma, int rank) noexcept:
 
 
 cdef inline void init_args(RmaArgs* args, int rank, int op, bint atomic, bint fetches) noexcept:
-    """Begin to describe an access. The type, the target's bytes and the parts remain to be set."""
+    """Begin to describe an access. The type, the target's bytes and the views remain to be set."""
     args.rank, args.op, args.atomic, args.fetches = rank, op, atomic, fetches
     args.layout = NULL
     args.source.mem_info = args.result.mem_info = NULL

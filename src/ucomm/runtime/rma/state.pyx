@@ -52,7 +52,7 @@ cdef class FreeRequest(Request):
 @cython.final
 @cython.internal
 cdef class FreeConfirmation(Request):
-    """Follows the second barrier, which no rank enters whose first has failed."""
+    """The step after the second barrier, which no rank enters whose first has failed."""
 
     cdef Team team
     cdef Request first
@@ -89,7 +89,7 @@ cdef class WindowState:
             self.let_go()
 
     def let_go(self):
-        """Start freeing it, and do not wait."""
+        """Start freeing the window, without waiting."""
         if self.memory is not None and not self.memory.rma.engine.leaving:
             try:
                 self.start_freeing().release_to_caller()

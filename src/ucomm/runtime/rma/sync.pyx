@@ -99,7 +99,7 @@ cpdef int flush(WindowState state, str call, int rank, double deadline) except -
 
 cdef int update_lock_queue(
         WindowState state, int owner, int kind, int value, double deadline) except -1:
-    """Tell the queue for a rank's lock. If that takes a message, it is not waited for."""
+    """Update the queue for a rank's lock. If that takes a message, it is not waited for."""
     cdef RmaState* rma = state.rma
     cdef Target* target = &rma.targets[owner]
     cdef RmaRequest request
@@ -193,7 +193,7 @@ cdef int acquire(WindowState state, int rank, int mode, double deadline) except 
     target.locking = True
     target.unlocking = False
     lock(state.rma.engine)
-    target.lock_serial += 1  # so that late word of an earlier request is ignored
+    target.lock_serial += 1  # so that a late answer to an earlier request is ignored
     target.lock_state = UNDECIDED
     unlock(state.rma.engine)
     try:
