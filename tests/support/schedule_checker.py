@@ -48,7 +48,7 @@ def check(collective, schedules, root=0, *, spans=None):
     if len({schedule.slices for schedule in schedules}) > 1:
         raise ScheduleError("ranks disagree on the number of slices")
     job = Job(collective, size, root)
-    ranks = [(SpanRank if spans else PartRank)(job, *entry) for entry in enumerate(schedules)]
+    ranks = [(ReduceRank if spans else MoveRank)(job, *entry) for entry in enumerate(schedules)]
     job.run(ranks)
     for rank in ranks:
         rank.check_result()
@@ -162,7 +162,7 @@ class Rank:
         )
 
 
-class SpanRank(Rank):
+class ReduceRank(Rank):
     def __init__(self, job, rank, schedule):
         super().__init__(job, rank, schedule)
         whole = (0, schedule.slices)
@@ -288,7 +288,7 @@ class SpanRank(Rank):
     actions = {Send: send, Receive: receive, Copy: copy, Reduce: reduce}  # noqa: RUF012
 
 
-class PartRank(Rank):
+class MoveRank(Rank):
     """A block holds the rank that it came from, and its number there."""
 
     def __init__(self, job, rank, schedule):

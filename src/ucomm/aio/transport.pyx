@@ -49,8 +49,8 @@ def prepare_worker(Worker worker):
     worker.stop_progress_thread()
     # It has neither thread, and a reference cycle could keep these open long after its end.
     close(worker.engine.progress_thread_fd)
-    close(worker.engine.watcher_fd)
-    worker.engine.progress_thread_fd = worker.engine.watcher_fd = -1
+    close(worker.engine.watchdog_fd)
+    worker.engine.progress_thread_fd = worker.engine.watchdog_fd = -1
     worker.add_job("", 1, 0)
     worker.engine.store_lost = True  # nothing would tell the exit handler of a death
     worker.engine.failure_seconds = -1

@@ -275,7 +275,7 @@ class Comm(MessageComm):
     @overload
     def scatter(
         self,
-        views: object = None,
+        parts: object = None,
         root: SupportsIndex = 0,
         *,
         out: None = None,
@@ -285,7 +285,7 @@ class Comm(MessageComm):
     @overload
     def scatter(
         self,
-        views: object = None,
+        parts: object = None,
         root: SupportsIndex = 0,
         *,
         out: _T,
@@ -295,7 +295,7 @@ class Comm(MessageComm):
     @overload
     def iscatter(
         self,
-        views: object = None,
+        parts: object = None,
         root: SupportsIndex = 0,
         *,
         out: None = None,
@@ -303,7 +303,7 @@ class Comm(MessageComm):
     ) -> Request[Any]: ...
     @overload
     def iscatter(
-        self, views: object = None, root: SupportsIndex = 0, *, out: _T, stream: object = None
+        self, parts: object = None, root: SupportsIndex = 0, *, out: _T, stream: object = None
     ) -> Request[_T]: ...
     @overload
     def scatterv(
@@ -350,7 +350,7 @@ class Comm(MessageComm):
     @overload
     def alltoall(
         self,
-        views: list[Any] | tuple[Any, ...],
+        parts: list[Any] | tuple[Any, ...],
         *,
         out: _Parts | None = None,
         stream: object = None,
@@ -358,19 +358,19 @@ class Comm(MessageComm):
     ) -> list[Any]: ...
     @overload
     def alltoall(
-        self, views: _T, *, out: _T | None = None, stream: object = None, timeout: _Timeout = None
+        self, parts: _T, *, out: _T | None = None, stream: object = None, timeout: _Timeout = None
     ) -> _T: ...
     @overload
     def ialltoall(
         self,
-        views: list[Any] | tuple[Any, ...],
+        parts: list[Any] | tuple[Any, ...],
         *,
         out: _Parts | None = None,
         stream: object = None,
     ) -> Request[list[Any]]: ...
     @overload
     def ialltoall(
-        self, views: _T, *, out: _T | None = None, stream: object = None
+        self, parts: _T, *, out: _T | None = None, stream: object = None
     ) -> Request[_T]: ...
     def alltoallv(
         self,
@@ -511,7 +511,7 @@ class Topology(Comm):
     @overload
     def neighbor_alltoall(
         self,
-        views: list[Any] | tuple[Any, ...],
+        parts: list[Any] | tuple[Any, ...],
         *,
         out: _Parts | None = None,
         stream: object = None,
@@ -519,19 +519,19 @@ class Topology(Comm):
     ) -> list[Any]: ...
     @overload
     def neighbor_alltoall(
-        self, views: _T, *, out: _T | None = None, stream: object = None, timeout: _Timeout = None
+        self, parts: _T, *, out: _T | None = None, stream: object = None, timeout: _Timeout = None
     ) -> _T: ...
     @overload
     def ineighbor_alltoall(
         self,
-        views: list[Any] | tuple[Any, ...],
+        parts: list[Any] | tuple[Any, ...],
         *,
         out: _Parts | None = None,
         stream: object = None,
     ) -> Request[list[Any]]: ...
     @overload
     def ineighbor_alltoall(
-        self, views: _T, *, out: _T | None = None, stream: object = None
+        self, parts: _T, *, out: _T | None = None, stream: object = None
     ) -> Request[_T]: ...
     def neighbor_alltoallv(
         self,

@@ -249,19 +249,19 @@ cdef class Comm(MessageComm):
         ).release_to_caller()
 
     @collective
-    def scatter(self, views=None, root=0, *, out=None, stream=None, timeout=None):
+    def scatter(self, parts=None, root=0, *, out=None, stream=None, timeout=None):
         """Return this rank's item of the root's list, or its equal share of the root's rows."""
         cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
         return start(init_scatter(
-            team_of(self), views, root_of(self, root, "scatter"), out)).run(deadline)
+            team_of(self), parts, root_of(self, root, "scatter"), out)).run(deadline)
 
     @collective
-    def iscatter(self, views=None, root=0, *, out=None, stream=None):
+    def iscatter(self, parts=None, root=0, *, out=None, stream=None):
         """Start ``scatter``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(init_scatter(
-            team_of(self), views, root_of(self, root, "scatter"), out)).release_to_caller()
+            team_of(self), parts, root_of(self, root, "scatter"), out)).release_to_caller()
 
     @collective
     def scatterv(self, x=None, counts=None, root=0, *, out=None, stream=None, timeout=None):
@@ -282,20 +282,20 @@ cdef class Comm(MessageComm):
             team_of(self), x, counts, root_of(self, root, "scatterv"), out)).release_to_caller()
 
     @collective
-    def alltoall(self, views, *, out=None, stream=None, timeout=None):
+    def alltoall(self, parts, *, out=None, stream=None, timeout=None):
         """Send part r to rank r, and return the parts received, in rank order.
 
-        ``views`` is a list, or an array that is cut evenly along axis 0; the result is the same.
+        ``parts`` is a list, or an array that is cut evenly along axis 0; the result is the same.
         """
         cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_alltoall(team_of(self), ALLTOALL, None, views, out)).run(deadline)
+        return start(init_alltoall(team_of(self), ALLTOALL, None, parts, out)).run(deadline)
 
     @collective
-    def ialltoall(self, views, *, out=None, stream=None):
+    def ialltoall(self, parts, *, out=None, stream=None):
         """Start ``alltoall``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_alltoall(team_of(self), ALLTOALL, None, views, out)).release_to_caller()
+        return start(init_alltoall(team_of(self), ALLTOALL, None, parts, out)).release_to_caller()
 
     @collective
     def alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None, timeout=None):
@@ -547,19 +547,19 @@ cdef class Topology(Comm):
         ).release_to_caller()
 
     @collective
-    def neighbor_alltoall(self, views, *, out=None, stream=None, timeout=None):
+    def neighbor_alltoall(self, parts, *, out=None, stream=None, timeout=None):
         """Like ``alltoall``, with a part for each destination and a part from each source."""
         cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
         return start(init_alltoall(
-            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, views, out)).run(deadline)
+            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).run(deadline)
 
     @collective
-    def ineighbor_alltoall(self, views, *, out=None, stream=None):
+    def ineighbor_alltoall(self, parts, *, out=None, stream=None):
         """Start ``neighbor_alltoall``, and return its Request."""
         _scope = collective_scope(self, stream, False)
         return start(init_alltoall(
-            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, views, out)).release_to_caller()
+            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).release_to_caller()
 
     @collective
     def neighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None,

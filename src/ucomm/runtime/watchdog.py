@@ -79,13 +79,13 @@ class Watchdog:
     def wake(self) -> None:
         """Wake the thread, starting it if need be."""
         self._start()
-        os.eventfd_write(self.worker.watcher_fd, 1)
+        os.eventfd_write(self.worker.watchdog_fd, 1)
 
     def stop(self) -> None:
         """Let the thread end."""
         self._stopped = True
         self.worker.on_blocked_wait = None
-        os.eventfd_write(self.worker.watcher_fd, 1)
+        os.eventfd_write(self.worker.watchdog_fd, 1)
 
     def start_agreement(
         self, name: str, members: Sequence[int], answer: object, deliver: Callable[[Any], None]
@@ -143,13 +143,13 @@ class Watchdog:
         if not self._started.acquire(blocking=False):  # here, where no interrupt can follow it
             return
         poller = select.poll()
-        poller.register(self.worker.watcher_fd, select.POLLIN)
+        poller.register(self.worker.watchdog_fd, select.POLLIN)
         pause: float | None = None
         next_report = 0.0
         retry_pause = _FIRST_PAUSE
         while True:
             if poller.poll(None if pause is None else 1000 * pause):
-                os.eventfd_read(self.worker.watcher_fd)
+                os.eventfd_read(self.worker.watchdog_fd)
                 retry_pause = _FIRST_PAUSE
             if self._stopped:
                 return
@@ -228,7 +228,7 @@ class Watchdog:
         ranks = result["ranks"]
         try:
             for wait in waits:
-                wait.condemn(self._reporter.error_for(wait, result))
+                wait.set_deadlock(self._reporter.error_for(wait, result))
             # Were one rank to raise and exit at once, the others would learn only of its exit.
             self._await_agreement(
                 f"deadlock {result['number']}", ranks, None, ranks, _DEADLOCK_SECONDS

@@ -48,7 +48,7 @@ def progress_threads():
 
 def progress_thread_of(comm):
     """A shared job may have others, of engines that earlier tests have started."""
-    thread = comm._team.worker.helper
+    thread = comm._team.worker.progress_thread
     assert thread in progress_threads()
     return thread
 

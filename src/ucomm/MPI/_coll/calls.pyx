@@ -49,13 +49,13 @@ cdef object begin(Handle comm, int kind, str name, sendbuf, recvbuf, int root=0,
 def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None, counts=None):
     """Return the persistent request for the collective of this name."""
     cdef int kind = KIND_NAMES.index(name.lower().removesuffix("_block"))
-    cdef PersistentCollective starter = PersistentCollective.__new__(PersistentCollective)
+    cdef PersistentCollective persistent_op = PersistentCollective.__new__(PersistentCollective)
     name = f"{name}_init"
     try:
-        starter.call = parse_call(
-            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts)
-        starter.call.state = private_state(starter.call.state, name)
-        return persistent(starter, comm)
+        persistent_op.call = parse_call(state_of(comm, name), kind, name, sendbuf, recvbuf, root,
+                                        op, counts)
+        persistent_op.call.state = private_state(persistent_op.call.state, name)
+        return persistent(persistent_op, comm)
     except Error as error:
         raise report(comm, error)
 

@@ -8,7 +8,7 @@ from ucomm.collectives.base.signature cimport ALLGATHER, DUP, SETUP
 from ucomm.collectives.calls.gather cimport gather_payloads
 from ucomm.collectives.tasks.composite cimport start
 from ucomm.collectives.tasks.request cimport init_barrier
-from ucomm.collectives.tasks.team cimport FINALIZED, Team
+from ucomm.collectives.tasks.team cimport SET_UP, Team
 from ucomm.core.sys.list cimport is_empty
 from ucomm.core.transport.engine cimport PENDING
 from ucomm.core.worker.request cimport NEVER
@@ -41,7 +41,7 @@ cdef Team agree_on_team(CommState state, str call):
     cdef Team team
     cdef dict idle = idle_teams(state)
     offer = parent.job.contexts.new(), call, len(with_segments) < MOST_SEGMENTS, tuple(idle)
-    contexts, calls, have_recv_buffers, spares = zip(
+    contexts, calls, have_space, spares = zip(
         *start(gather_payloads(parent, DUP, ALLGATHER, offer, -1)).run(NEVER))
     for rank, theirs in enumerate(calls):
         if theirs != calls[0]:
@@ -55,11 +55,11 @@ cdef Team agree_on_team(CommState state, str call):
             state.spare_teams.remove(team)
         return team
     team = parent.of_ranks(range(parent.queue.size), contexts[0])
-    if team.segment_state != FINALIZED and all(have_recv_buffers):
+    if team.segment_state != SET_UP and all(have_space):
         with_segments.add(team)
         start(init_barrier(team, SETUP)).run(NEVER)  # so that no Start has to map the segments
     else:
-        team.segment_state = FINALIZED  # so it uses messages
+        team.segment_state = SET_UP  # so it uses messages
     return team
 
 

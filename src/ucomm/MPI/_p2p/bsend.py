@@ -9,7 +9,7 @@ from ucomm.MPI._base.errors import failure
 from ucomm.MPI._base.world import self_state
 from ucomm.MPI._datatype.buffer import buffer
 from ucomm.MPI._p2p.requests import Request
-from ucomm.MPI._p2p.transfers import promise
+from ucomm.MPI._p2p.transfers import new_user_request
 
 _of_process: dict[str, Any] = {}
 
@@ -35,7 +35,7 @@ def Iflush_buffer() -> Request:
 
 def finished_request(state: CommState) -> Request:
     """Return the Request of an ``Iflush_buffer``."""
-    finished = promise(state)
+    finished = new_user_request(state)
     finished.fulfil()
     return Request._over(finished)
 

@@ -9,7 +9,7 @@ from ucomm.MPI._base.constants import ERR_OTHER, ERR_REQUEST
 from ucomm.MPI._base.world import self_state
 from ucomm.MPI._p2p.requests import Request
 from ucomm.MPI._p2p.status import Status
-from ucomm.MPI._p2p.transfers import promise
+from ucomm.MPI._p2p.transfers import new_user_request
 
 Callback = Callable[..., None] | None
 
@@ -77,7 +77,7 @@ class Grequest(Request):
         """
         callbacks = {"query": query_fn, "free": free_fn, "cancel": cancel_fn}
         hooks = GrequestCallbacks(callbacks, tuple(args or ()), dict(kwargs or {}))
-        return cls._over(promise(self_state("Start"), hooks))
+        return cls._over(new_user_request(self_state("Start"), hooks))
 
     def Complete(self) -> None:
         """Say that the work is done."""

@@ -14,5 +14,5 @@ cdef class PersistentOp:
 
 
 cdef Request pending(Native native, Handle comm)
-cdef Request persistent(PersistentOp starter, Handle comm)
+cdef Request persistent(PersistentOp persistent_op, Handle comm)
 cdef void let_others_run(Native request) noexcept

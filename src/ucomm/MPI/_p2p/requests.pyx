@@ -35,9 +35,9 @@ cdef Request pending(Native native, Handle comm):
     return request
 
 
-cdef Request persistent(PersistentOp starter, Handle comm):
+cdef Request persistent(PersistentOp persistent_op, Handle comm):
     cdef Request request = Prequest.__new__(Prequest)
-    request._state = starter
+    request._state = persistent_op
     request.comm = comm
     return request
 

@@ -27,7 +27,7 @@ cdef class UserRequest(Request):
     cdef object value
 
 
-cpdef UserRequest promise(CommState state, hooks=*)
+cpdef UserRequest new_user_request(CommState state, hooks=*)
 cdef UserRequest with_nobody(CommState state)
 cdef object copy_to_host(BufferView* view)
 cdef int refuse_tag(int tag, str call) except -1

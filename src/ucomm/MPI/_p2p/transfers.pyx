@@ -46,7 +46,7 @@ cdef class UserRequest(Request):
         return "a generalized request"
 
 
-cpdef UserRequest promise(CommState state, hooks=None):
+cpdef UserRequest new_user_request(CommState state, hooks=None):
     cdef UserRequest request = UserRequest.__new__(UserRequest)
     request.worker = state.team.worker
     request.operation = &request.state
@@ -56,7 +56,7 @@ cpdef UserRequest promise(CommState state, hooks=None):
 
 
 cdef UserRequest with_nobody(CommState state):
-    cdef UserRequest request = promise(state)
+    cdef UserRequest request = new_user_request(state)
     request.source = PROC_NULL
     request.state.outcome = DONE
     return request

@@ -49,7 +49,7 @@ def ring(builder: ScheduleBuilder) -> None:
     _ring_allreduce(builder, builder.everyone, builder.divide(builder.size))
 
 
-def gather_reduce(builder: ScheduleBuilder) -> None:
+def gather_fold(builder: ScheduleBuilder) -> None:
     """Ordered. Rank 0 receives and reduces all inputs, then broadcasts down a tree.
 
     Cost: 1 + log n rounds; traffic n - 1, with as much temporary memory.

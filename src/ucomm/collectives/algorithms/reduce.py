@@ -15,7 +15,7 @@ def binomial(builder: ScheduleBuilder) -> None:
         builder.complete(total)
 
 
-def gather_reduce(builder: ScheduleBuilder) -> None:
+def gather_fold(builder: ScheduleBuilder) -> None:
     """Ordered. The root receives and reduces all inputs.
 
     Cost: 1 round; traffic n - 1, with as much temporary memory.

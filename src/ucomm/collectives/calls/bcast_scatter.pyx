@@ -17,7 +17,7 @@ from ucomm.collectives.tasks.device_sync cimport keep_own_blocks_on_device
 from ucomm.collectives.tasks.request cimport (
     Collective, Exchange, Reduction, copy_view, follow_device, incoming, new_reduction, outgoing,
     set_outgoing)
-from ucomm.collectives.tasks.team cimport BY_SCHEDULE, FINALIZED, Algorithm, Team, choose
+from ucomm.collectives.tasks.team cimport BY_SCHEDULE, SET_UP, Algorithm, Team, choose
 from ucomm.core.buffers.buffer cimport Buffer, device_error, same_memory, views_overlap
 from ucomm.core.buffers.serialize cimport as_target, stream_dependency_of
 from ucomm.core.datatype.view cimport (
@@ -88,7 +88,7 @@ cdef Collective init_bcast(Team team, x, int root, out):
 cdef Collective sized_bcast(Exchange request):
     """Return the broadcast, or a composite around it if its size may decide the algorithm."""
     cdef Team team = request.team
-    if team.segment_state == FINALIZED and not splits_payload(
+    if team.segment_state == SET_UP and not splits_payload(
             choose(team, BCAST, INT64_MAX, False)):
         return request
     cdef Composite program = new_composite(team, BCAST, request.task.signature.root,

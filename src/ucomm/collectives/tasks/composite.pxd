@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport Task
 from ucomm.collectives.tasks.request cimport Collective
-from ucomm.collectives.tasks.team cimport FINALIZED, Team
+from ucomm.collectives.tasks.team cimport SET_UP, Team
 
 
 cdef class Composite(Collective):
@@ -24,7 +24,7 @@ cdef Collective start_slowly(Collective request)
 
 cdef inline bint is_ready(Collective request) noexcept:
     """Whether the request can simply be planned and submitted."""
-    return (request.team.segment_state == FINALIZED and request.team.given_up == NULL
+    return (request.team.segment_state == SET_UP and request.team.given_up == NULL
             and not request.team.queue.engine.leaving and not request.is_composite)
 
 

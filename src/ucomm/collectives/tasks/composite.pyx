@@ -15,7 +15,7 @@ from ucomm.collectives.shm.segment cimport (
 from ucomm.collectives.tasks.errors cimport revocation_error
 from ucomm.collectives.tasks.request cimport (
     Collective, Exchange, bind, incoming, outgoing, tasks_of)
-from ucomm.collectives.tasks.team cimport BEING_SET_UP, FINALIZED, UNTRIED, Team
+from ucomm.collectives.tasks.team cimport BEING_SET_UP, SET_UP, UNTRIED, Team
 from ucomm.core.buffers.stream_scope cimport Scope, take_scope
 from ucomm.core.datatype.view cimport describe_bytes
 from ucomm.core.sys.interrupts cimport despite_interrupt, is_interrupt, postpone
@@ -148,7 +148,7 @@ cdef Collective start_slowly(Collective request):
         setup.hold()
         setup.resume(None)
     if not request.is_composite:
-        if team.segment_state == FINALIZED:
+        if team.segment_state == SET_UP:
             request.plan()
             request.submit(NULL)
             return request
@@ -156,7 +156,7 @@ cdef Collective start_slowly(Collective request):
         program.task.signature = request.task.signature
         request = program
     request.submit(NULL)
-    if team.segment_state == FINALIZED:
+    if team.segment_state == SET_UP:
         request.resume(None)
     else:
         team.deferred.append(request)
@@ -225,7 +225,7 @@ def share_segments(Team team):
             lock(team.worker.engine)
             release_segments(&team.queue)
             unlock(team.worker.engine)
-        team.segment_state = FINALIZED
+        team.segment_state = SET_UP
         while team.deferred:
             (<Collective>team.deferred.pop(0)).resume(None)
 

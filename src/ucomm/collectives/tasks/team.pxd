@@ -13,7 +13,7 @@ from ucomm.core.worker.worker cimport Worker
 cdef enum:  # the state of a team's shared segments
     UNTRIED
     BEING_SET_UP
-    FINALIZED
+    SET_UP
 
 cdef enum:  # what runs an algorithm
     BY_SCHEDULE

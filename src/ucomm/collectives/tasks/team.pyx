@@ -77,7 +77,7 @@ cdef class Team:
         self.remote_peers = peers + size if remote_peer_indexes else peers
         self.remote_size = len(remote_peer_indexes) if remote_peer_indexes else size
         self.segment_state = UNTRIED if (
-            1 < size <= MAX_RANKS and len(set(self.hosts)) == 1) else FINALIZED
+            1 < size <= MAX_RANKS and len(set(self.hosts)) == 1) else SET_UP
         self.queue.engine = worker.engine
         self.queue.context = context_of_team(context)
         self.queue.rank = rank
@@ -106,7 +106,7 @@ cdef class Team:
 
     @property
     def may_share_memory(self):
-        return self.segment_state != FINALIZED or self.queue.segments != NULL
+        return self.segment_state != SET_UP or self.queue.segments != NULL
 
     def force(self, str collective, algorithm):
         """Use this algorithm from now on; with None, the table's."""

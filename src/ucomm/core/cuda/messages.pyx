@@ -291,7 +291,7 @@ cdef class UploadTransfer(DeviceTransfer):
         if not self.take_block(nbytes, True):
             return self.stop(PENDING)
         with nogil:
-            memcpy(self.block.memory, self.delegation.completed, nbytes)
+            memcpy(self.block.memory, self.delegation.host_data, nbytes)
         with self.device:
             self.open_stream()
             self.copy(self.block.memory, 0, nbytes, False)
@@ -461,7 +461,7 @@ def start_delegates(Worker worker):
 
 cdef int start_transfer(Delegation* delegation) except -1:
     global active_transfers
-    kind = (UploadTransfer if delegation.completed != NULL else LeaderTransfer if delegation.leads
+    kind = (UploadTransfer if delegation.host_data != NULL else LeaderTransfer if delegation.leads
             else FollowerTransfer)
     cdef DeviceTransfer transfer = kind.__new__(kind)
     cdef Request request = <Request>delegation.transfer.request

@@ -198,12 +198,12 @@ def strided(shape, strides, int64_t itemsize):
     return strided_layout(counts.count, counts.values, steps.values, itemsize)
 
 
-def blocks(displacements, views):
-    """Return blocks in the order given. Each of `views` is a layout, or a number of bytes."""
-    check_same_length(dict(displacements=displacements, views=views))
+def blocks(displacements, contents):
+    """Return blocks in the order given. Each of `contents` is a layout, or a number of bytes."""
+    check_same_length(dict(displacements=displacements, contents=contents))
     cdef Integers places = Integers(displacements)
-    cdef Integers lengths = Integers([0 if isinstance(view, Layout) else view for view in views])
-    children = [view if isinstance(view, Layout) else None for view in views]
+    cdef Integers lengths = Integers([0 if isinstance(each, Layout) else each for each in contents])
+    children = [each if isinstance(each, Layout) else None for each in contents]
     return block_layout(places.count, places.values, lengths.values, children)
 
 
@@ -241,11 +241,11 @@ def subarray(sizes, subsizes, starts, Layout item not None, order="C"):
     check_same_length(dict(sizes=sizes, subsizes=subsizes, starts=starts))
     if order not in ("C", "F"):
         raise ValueError(f"the order must be 'C' or 'F', not {order!r}")
-    cdef Integers whole = Integers(sizes), view = Integers(subsizes), first = Integers(starts)
+    cdef Integers whole = Integers(sizes), inner = Integers(subsizes), first = Integers(starts)
     cdef Layout box = item
     cdef object stride = item.extent, displacement = 0
     for axis in reversed(range(whole.count)) if order == "C" else range(whole.count):
-        size, subsize, start = whole[axis], view[axis], first[axis]
+        size, subsize, start = whole[axis], inner[axis], first[axis]
         if not 0 <= start <= start + subsize <= size:
             raise ValueError(f"{subsize} items from {start} do not fit axis {axis} of size {size}")
         box = repeat(subsize, stride, box)

@@ -16,7 +16,7 @@ from ucomm.core.fault.peer_monitor cimport (
 from ucomm.core.fault.store_events cimport close_store_socket, disown_store_socket
 from ucomm.core.p2p.connection cimport announce_abort, begin_leaving, has_left
 from ucomm.core.p2p.delegation cimport abandon_delegations
-from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_streams
+from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_pipelines
 from ucomm.core.p2p.discard cimport remove_records
 from ucomm.core.p2p.pipeline_state cimport DelegateStarter
 from ucomm.core.p2p.progress cimport Wait, drive, wait
@@ -120,7 +120,7 @@ cdef bint try_leaving(Engine* engine, double timeout) noexcept nogil:
     begin_finalizing(engine)
     if engine.worker != NULL:
         abandon_delegations(engine)
-        refuse_unwanted_streams(engine)
+        refuse_unwanted_pipelines(engine)
     if engine.worker != NULL and engine.store_lost and (
             now() - engine.finalizing_since > engine.failure_seconds):
         abandon_peers(engine)

@@ -49,7 +49,7 @@ cdef void ask_for_dump(Engine* engine, int rank) noexcept nogil:
     lock(engine)
     engine.dump_wanted = True
     if engine.worker != NULL:
-        eventfd_write(engine.watcher_fd, 1)
+        eventfd_write(engine.watchdog_fd, 1)
     unlock(engine)
     if engine.finalizing:
         dprintf(2, "ucomm: rank %d has finished, and waits for its last transfers\n", rank)

@@ -74,7 +74,7 @@ cdef inline bint advance_delegating(Pipeline* pipeline) noexcept nogil:
     cdef Engine* engine = pipeline.engine
     cdef Delegation* delegation = &pipeline.delegation
     cdef DelegateStarter* starter = <DelegateStarter*>engine.handoffs
-    cdef bint peer_has_departed = pipeline.peer.departure_handled and delegation.completed == NULL
+    cdef bint peer_has_departed = pipeline.peer.departure_handled and delegation.host_data == NULL
     if pipeline.state == DELEGATED:
         if delegation.waiter == NULL or not (delegation.news or peer_has_departed):
             return False
@@ -112,7 +112,7 @@ cdef inline Delegation* claim_delegation(Engine* engine) noexcept nogil:
 cdef inline void tell_other_end(
         Delegation* delegation, int kind, int64_t value, const char* data,
         size_t length) noexcept nogil:
-    if delegation.completed == NULL and (<Pipeline*>delegation.pipeline).engine.worker != NULL:
+    if delegation.host_data == NULL and (<Pipeline*>delegation.pipeline).engine.worker != NULL:
         send_control(<Pipeline*>delegation.pipeline, kind, value, data, length)
 
 

@@ -197,7 +197,7 @@ cdef inline bint has_failed(const Pipeline* pipeline, const Stage* stage) noexce
 
 # Sending
 
-cdef void open_send_stream(Transfer* send, int64_t number, int flags) noexcept nogil:
+cdef void open_send_pipeline(Transfer* send, int64_t number, int flags) noexcept nogil:
     cdef Engine* engine = send.peer.engine
     cdef bint is_self_send = send.peer == engine.own_peer
     cdef Pipeline* pipeline = open_pipeline(
@@ -299,7 +299,7 @@ cdef bint advance_sending(ProgressHook* hook) noexcept nogil:
     return True
 
 
-cdef void refuse_unwanted_streams(Engine* engine) noexcept nogil:
+cdef void refuse_unwanted_pipelines(Engine* engine) noexcept nogil:
     """Discard the unexpected messages of a rank that will receive nothing more.
 
     Two such ranks may each be waiting for the other's clear-to-send.
@@ -325,7 +325,7 @@ cdef inline bint is_uploaded_on_stream(
             and message.descriptor.nbytes <= MAX_UPLOADED_BYTES)
 
 
-cdef void open_receive_stream(Transfer* receive, const void* matched) noexcept nogil:
+cdef void open_receive_pipeline(Transfer* receive, const void* matched) noexcept nogil:
     """Take over a receive that has matched a device message, or whose buffer is on a device."""
     cdef const Message* message = <const Message*>matched
     cdef Engine* engine = message.peer.engine
@@ -389,7 +389,7 @@ cdef bint advance_uploading(ProgressHook* hook) noexcept nogil:
     if pipeline.rendezvous == NULL and outcome == PENDING:
         return False
     if pipeline.state == UNDECIDED:
-        pipeline.delegation.completed = stage.bounce
+        pipeline.delegation.host_data = stage.bounce
         pipeline.state = (
             WANTS_DELEGATE if outcome == DONE and is_one_array(transfer) else NOT_DELEGATED)
     if is_delegating(pipeline):
@@ -538,6 +538,6 @@ cdef int install_pipelines(Engine* engine) except -1:
     if engine.handoffs == NULL:
         raise MemoryError()
     make_empty(&engine.pipelines)
-    engine.open_send_stream = open_send_stream
-    engine.open_receive_stream = open_receive_stream
+    engine.open_send_pipeline = open_send_pipeline
+    engine.open_receive_pipeline = open_receive_pipeline
     return 0

@@ -421,7 +421,7 @@ cdef void deliver(Engine* engine, Transfer* receive, const Message* message) noe
     """Move a matched message's data into the receive, or start doing so."""
     if message.stream or receive.stream_dependency != NULL or (receive.view.mem_info != NULL
                                                                and not receive.exposed):
-        engine.open_receive_stream(receive, message)
+        engine.open_receive_pipeline(receive, message)
         return
     if message.rendezvous != NULL:
         fetch(message.peer, message.rendezvous, receive)
@@ -661,7 +661,7 @@ cdef void send_device_envelope(
     header_length = fit_header(transfer.peer, header, header_length)
     post(transfer.peer, ENVELOPE, header, header_length, transfer, 0, 0, False)
     transfer.peer.pipelines_sent += 1
-    engine.open_send_stream(transfer, transfer.peer.pipelines_sent, flags)
+    engine.open_send_pipeline(transfer, transfer.peer.pipelines_sent, flags)
 
 
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
@@ -680,7 +680,7 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         peer.bytes_sent += nbytes
     if peer == engine.own_peer:
         if engine.waiting_loops or self_send_uses_device(engine, transfer):
-            engine.open_send_stream(transfer, 0, 0)
+            engine.open_send_pipeline(transfer, 0, 0)
         else:
             send_to_self(engine, transfer)
         return

@@ -32,7 +32,7 @@ cdef enum:  # whether a pipeline is delegated
 cdef struct Delegation:  # what code with the GIL sees of a pipeline
     void* pipeline
     Transfer* transfer
-    const char* completed  # the data, if it is in host memory and only has to be uploaded
+    const char* host_data  # the data, if it is in host memory and only has to be uploaded
     bint sending
     bint leads
     bint shares_gpu

@@ -166,8 +166,8 @@ cdef struct Engine:
     bint moves_device_memory  # UCX can send and receive it
     bint polls_device  # in this round of progress; a device wakes no sleeper
     int (*current_device)(int* ordinal) noexcept nogil  # NULL where there is no CUDA driver
-    void (*open_send_stream)(Transfer* send, int64_t number, int flags) noexcept nogil
-    void (*open_receive_stream)(Transfer* receive, const void* message) noexcept nogil
+    void (*open_send_pipeline)(Transfer* send, int64_t number, int flags) noexcept nogil
+    void (*open_receive_pipeline)(Transfer* receive, const void* message) noexcept nogil
     ListNode pipelines  # of the device messages under way
     int64_t streams  # how many of those there are
     int64_t waiting_loops  # those of them that are sends to this rank itself
@@ -186,7 +186,7 @@ cdef struct Engine:
     int store_socket  # -1 if there is none
     bint store_lost
     double failure_seconds
-    int watcher_fd  # wakes the watchdog thread
+    int watchdog_fd  # wakes the watchdog thread
     bint dump_wanted
     bint giving_up  # on the collectives that are left at exit
 

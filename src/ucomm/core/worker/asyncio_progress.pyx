@@ -50,7 +50,7 @@ cdef class LoopProgress:
     cdef Sleeper sleeper  # its eventfd is written when another thread changes the engine
     cdef int event_fd  # a duplicate of UCX's, so that the engine may close its own at any time
     cdef set futures  # that are being awaited
-    cdef int releases_gil  # how many of those are for transfers long enough to release the GIL
+    cdef int long_transfers  # how many of those are long enough to release the GIL
     cdef int64_t events  # the engine's count of events when last seen
     cdef double last_activity  # the time at which anything last happened
     cdef bint is_due  # a step is scheduled for the loop's next iteration
@@ -140,7 +140,7 @@ cdef class LoopProgress:
         cdef Wait state = Wait(&engine.events, self.events, began + SLICE_SECONDS, began, False)
         cdef bint moved = False
         engine.waits += 1
-        if self.releases_gil:
+        if self.long_transfers:
             with nogil:
                 moved = keep_driving(engine, began)
                 if not moved and is_empty(&engine.finished):
@@ -183,7 +183,7 @@ cdef class LoopProgress:
         ``releases_gil`` says that it is for a transfer long enough to release the GIL.
         """
         self.futures.add(future)
-        self.releases_gil += releases_gil
+        self.long_transfers += releases_gil
         if self.stopped:
             wake(future)
         elif self.sleeper.link.next == NULL:
@@ -191,7 +191,7 @@ cdef class LoopProgress:
 
     def forget(self, future, bint releases_gil):
         self.futures.discard(future)
-        self.releases_gil -= releases_gil
+        self.long_transfers -= releases_gil
         if not (self.futures or self.keeps_running or self.stopped or self.loop.is_closed()):
             self.schedule_step()  # in order to stop
 

@@ -44,7 +44,7 @@ cdef extern from "Python.h":
 cdef double SIGNAL_SECONDS = 0.1
 cdef double BLOCKED_SECONDS = 0.5
 
-cdef int64_t stall_count = 0
+cdef int64_t blocked_wait_count = 0
 cdef object asyncio = None, asyncio_progress = None  # slow to import, so left to the first await
 
 
@@ -121,7 +121,7 @@ cdef class BlockedWait:
     wait raises ``deadlock`` once ``released`` is set.
     """
 
-    def condemn(self, deadlock):
+    def set_deadlock(self, deadlock):
         """Give the wait a deadlock error to raise.
 
         A blocking receive is cancelled now, before a rank that was released sooner can send.
@@ -132,10 +132,10 @@ cdef class BlockedWait:
 
 
 cdef BlockedWait new_blocked_wait(Request request, double began, double deadline):
-    global stall_count
+    global blocked_wait_count
     cdef BlockedWait blocked_wait = BlockedWait.__new__(BlockedWait)
-    stall_count += 1
-    blocked_wait.serial = stall_count
+    blocked_wait_count += 1
+    blocked_wait.serial = blocked_wait_count
     blocked_wait.request = request
     blocked_wait.thread = get_ident()
     blocked_wait.began = began

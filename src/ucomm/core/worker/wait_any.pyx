@@ -2,7 +2,7 @@
 
 cimport cython
 
-from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_streams
+from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_pipelines
 from ucomm.core.transport.engine cimport PEER_LEFT, Engine, is_pending, lock, unlock_after_change
 from ucomm.core.worker.request cimport NEVER, Request, before_returning, deadline_of, wait_for
 from ucomm.core.worker.worker cimport Worker, require_open
@@ -140,7 +140,7 @@ cdef class PipelinesIdle(Request):
         if engine.leaving:
             return True
         lock(engine)
-        refuse_unwanted_streams(engine)
+        refuse_unwanted_pipelines(engine)
         unlock_after_change(engine)
         return not engine.streams
 

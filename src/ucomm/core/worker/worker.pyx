@@ -97,8 +97,8 @@ cdef class Worker:
             workers_with_rma.add(self)
         engine.progress_thread_parked = True
         engine.progress_thread_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
-        engine.watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
-        if engine.progress_thread_fd < 0 or engine.watcher_fd < 0:
+        engine.watchdog_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        if engine.progress_thread_fd < 0 or engine.watchdog_fd < 0:
             raise ConfigError("this process has no file descriptor left; raise `ulimit -n`")
         with loader.defaults_applied(settings):  # which also keeps other workers waiting
             guard_descriptors()
@@ -177,7 +177,7 @@ cdef class Worker:
         free(engine.unexpected.buckets)
         free(engine.listeners.buckets)
         close(engine.progress_thread_fd)
-        close(engine.watcher_fd)
+        close(engine.watchdog_fd)
 
     @property
     def address(self):
@@ -196,9 +196,9 @@ cdef class Worker:
         return self in workers_with_rma
 
     @property
-    def watcher_fd(self):
+    def watchdog_fd(self):
         """An eventfd that wakes the watchdog thread, for a blocked wait or a state dump."""
-        return self.engine.watcher_fd
+        return self.engine.watchdog_fd
 
     @property
     def store_lost(self):
@@ -209,8 +209,8 @@ cdef class Worker:
         cdef Engine* engine = self.engine
         cdef int first = engine.peer_count
         cdef Peer* peer
-        cdef bytes echo_names = hashlib.shake_128(job.encode()).digest(size * sizeof(uint64_t))
-        cdef const uint64_t* names = <const uint64_t*><const char*>echo_names
+        cdef bytes quiesce_names = hashlib.shake_128(job.encode()).digest(size * sizeof(uint64_t))
+        cdef const uint64_t* names = <const uint64_t*><const char*>quiesce_names
         lock(engine)
         cdef Peer** peers = <Peer**>realloc(engine.peers, (first + size) * sizeof(Peer*))
         if peers != NULL:

@@ -11,7 +11,7 @@ from ucomm.collectives.base.signature cimport ALLGATHER, WINDOW
 from ucomm.collectives.calls.gather cimport gather_payloads
 from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport Collective
-from ucomm.collectives.tasks.team cimport FINALIZED, Team
+from ucomm.collectives.tasks.team cimport SET_UP, Team
 from ucomm.core.buffers.buffer cimport (
     Buffer, as_buffer, as_output, device_buffers, type_fingerprint)
 from ucomm.core.datatype.view cimport is_plain_run
@@ -151,7 +151,7 @@ def create(Team team, str flavor, info, Buffer own, owner, wrap):
     state.flavor, state.infos, state.item_models = flavor, infos, [None] * len(infos)
     state.dynamic = flavor == "dynamic"
     state.team = team.of_ranks(range(team.queue.size), contexts[0])
-    state.team.segment_state = FINALIZED  # so that its last barrier needs no Python at exit
+    state.team.segment_state = SET_UP  # so that its last barrier needs no Python at exit
 
     if flavor == "shared" or all(could_be_direct):
         problems = yield from share_memory(team, infos, state)
