@@ -1,4 +1,8 @@
-"""Extends ``profiling/wrappers.pyx`` to the calls of ``ucomm.MPI``."""
+"""The wrappers that time the calls of ``ucomm.MPI``, if a profile is asked for.
+
+They extend those of ``profiling/wrappers.pyx``, which describes the methods overridden here. A
+call's *subject* is the communicator, window, message or requests that it is called on.
+"""
 
 from libc.stdint cimport int64_t
 
@@ -23,6 +27,7 @@ from ucomm.MPI._rma.win import Win
 from ucomm.profiling.session import wrap_methods
 
 # The kind of a call is that of the first pattern that its name matches, whatever the case.
+# A "preparation" makes a persistent request, and a "poll" is traced only if it succeeds or raises.
 COMM_CALLS = {
     "preparation": r"\w+_init",
     "poll": r"im?probe",
@@ -92,6 +97,7 @@ cdef class ProfiledMpiCall(ProfiledCall):
         spec = self.payload.of(args, kwargs)
         if self.payload.name in ("obj", "sendobj"):
             return ABSENT if spec is None else size_of(spec)
+        # "endrecv" matches Sendrecv, Isendrecv and sendrecv, which count the bytes that they send.
         if (self.kind == RECEIVE and "endrecv" not in self.name) or self.name == "Recv_init":
             return ABSENT
         cdef bint is_input = spec is not None and spec is not IN_PLACE

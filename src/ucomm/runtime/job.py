@@ -1,4 +1,8 @@
-"""A rank's state in a job: the objects that live from joining until leaving."""
+"""A rank's state in a job: the objects that live from joining until leaving.
+
+``runtime/init.py`` makes it. The *rendezvous* here is the ranks' meeting at the store as they start
+(``runtime/rendezvous.py``), not UCX's protocol for large messages.
+"""
 
 import hmac
 import os
@@ -59,7 +63,7 @@ class Job:
                 repairs_fifos=True,
                 key=None if self.store is None else _admission_key(job_map.job, self.store.token),
             )
-            if not job_map.repairs_queues:
+            if not job_map.repairs_queues:  # the queues are UCX's shared-memory FIFOs
                 self.worker.stop_fifo_repair()
             self.watchdog = Watchdog(
                 self.worker, rank, self.size, self._monitor, timeouts.slow_wait, finalize.workers
@@ -70,7 +74,7 @@ class Job:
             self.worker.add_job(job_map.job, len(job_map.hosts), rank)
             self.remote_procs = RemoteProcs(self.worker, addresses)
             address = without_key(self.worker.address)  # the other ranks derive it too
-        finally:
+        finally:  # an empty address tells the other ranks that this one could not start UCX
             if rendezvous is not None:
                 rendezvous.publish_address(address)
         if rendezvous is not None and job_map.hosts.count(job_map.hosts[rank]) > 1:

@@ -1,7 +1,10 @@
-"""Makes the states of new communicators. None stands for COMM_NULL.
+"""The work behind ``Dup``, ``Split``, ``Create``, ``Merge`` and MPI's other new communicators.
 
-The runtime makes the teams. This adds MPI's error classes, and intercommunicators: one team of both
-groups, with a list of each group's ranks in it.
+A *state* (``CommState``) is what all handles on one communicator share; None stands for COMM_NULL.
+An argument ``call`` is the MPI method's name, for errors.
+
+``runtime/comm_create`` makes the teams. This adds MPI's error classes, and intercommunicators: one
+team of both groups, with a list of each group's ranks in it.
 """
 
 from collections.abc import Sequence
@@ -22,7 +25,7 @@ _RESOURCE_KEY, _HOST_RESOURCES = "mpi_hw_resource_type", ("mpi_shared_memory", "
 
 
 def adopt_subset(new: CommState, old: CommState, team: Team) -> None:
-    """Give ``new`` a team of ranks of ``old``. Those of an intercommunicator keep their groups."""
+    """Give ``new`` this team, a subset of ``old``. An intercommunicator's ranks keep their side."""
     if old.local_ranks is None or old.remote_ranks is None:
         return new.adopt(team)
     ranks = {peer: rank for rank, peer in enumerate(team.peer_indexes)}
@@ -49,7 +52,7 @@ def split_team(team: Team, color: int | None, key: int) -> CommState | None:
 
 
 def split(state: CommState, color: int | None, key: int) -> CommState | None:
-    """Like `split_team`. An intercommunicator gives another, if both groups have the color."""
+    """Like `split_team`. An intercommunicator splits into one for each color in both groups."""
     if state.local_ranks is None or state.remote_ranks is None:
         return split_team(state.team, color, key)
     colors, keys = zip(*team_calls.allgather(state.team, (color, key)), strict=True)

@@ -1,4 +1,8 @@
-"""MPI's rules for acknowledging failures and agreeing on a flag, on top of ``runtime/ulfm``."""
+"""``Get_failed``, ``Ack_failed`` and ``Agree``, of MPI's user-level failure mitigation (ULFM).
+
+This adds MPI's rules to ``runtime/ulfm.pyx``. A program *acknowledges* a rank's death to say that
+it knows of it, after which ``Agree`` no longer raises for it.
+"""
 
 import functools
 import operator
@@ -27,6 +31,8 @@ def acknowledge(state: CommState, count: int | None) -> int:
 
 def start_agree(state: CommState, flag: Any) -> "Request[None]":
     """Start to replace a buffer's one C int by the bitwise and of the survivors' ints.
+
+    On an intercommunicator, those are the remote group's ints.
 
     The request raises if a rank has died whose failure some survivor has not acknowledged.
     """

@@ -1,7 +1,8 @@
-"""Runs a store as a detached process, for jobs that ucomm's launcher has not started.
+"""Runs the store, a job's key-value server, as a detached process.
 
-Rank 0 starts it. It is no thread of rank 0, because the other ranks need the store if that rank
-dies.
+It serves jobs that no single ``ucomm.run`` has started. Rank 0 starts it, or else one host's
+launcher or an integration does. It is not a thread, because the ranks still need the store if the
+process that started it dies.
 """
 
 import os
@@ -71,7 +72,11 @@ def _start(address: str, token: str, inherited: list[int]) -> str:
 
 
 def main() -> None:
-    """The store process. Its standard input is the listening socket."""
+    """The store process. Its standard input is the listening socket.
+
+    Its arguments are the seconds to wait for a first client, the pipe by which
+    `held_store_process` keeps it alive, and ``ranks_done_fd`` if there is one.
+    """
     from ucomm.bootstrap.store.server import StoreServer
 
     processes.block_checkpoint_signals()

@@ -2,7 +2,8 @@
 
 Each is a function that writes one rank's schedule with a ``ScheduleBuilder``. There is a module for
 each collective, and ``selection`` picks the algorithm for a call. To add one, write the function,
-list it in ``CATALOGUE`` below, and give it a rule in ``selection.TABLE``.
+list it in ``CATALOGUE`` below, and give it a rule in ``selection.TABLE``. docs/architecture.md has
+an example, and names the tests and pages that list the algorithms too.
 
 Every algorithm states its cost in these terms:
 

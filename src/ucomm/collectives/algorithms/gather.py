@@ -1,4 +1,8 @@
-"""Gather algorithms. Block 0 is sent; at the root, block ``1 + r`` is received from rank r."""
+"""Gather algorithms: the root gets a block, which is one whole payload, from every rank.
+
+A rank's own block has number 0. The root receives rank r's as number ``1 + r``. This package's
+``__init__.py`` defines the terms of the costs.
+"""
 
 from collections.abc import Callable, Iterable
 

@@ -1,4 +1,8 @@
-"""Reduce-scatter algorithms: rank r gets slice r of the result. Costs assume equal slices."""
+"""Reduce-scatter algorithms: rank r gets slice r of the result.
+
+This package's ``__init__.py`` defines *ordered* and the terms of the costs, which assume equal
+slices.
+"""
 
 from ucomm.collectives.algorithms import move_patterns, reduce_patterns
 from ucomm.collectives.algorithms.builder import BufferRole, ScheduleBuilder
@@ -40,6 +44,7 @@ def ring(builder: ScheduleBuilder) -> None:
 def pairwise(builder: ScheduleBuilder) -> None:
     """Ordered. Rank s receives and reduces slice s of all inputs.
 
+    A rank exchanges with 8 others in a round (``move_patterns.PEERS_PER_ROUND``).
     Cost: ceil((n - 1) / 8) rounds; traffic (n - 1) / n.
     """
     reduce_patterns.ordered_reduce_scatter(builder, _divide(builder))
@@ -66,6 +71,7 @@ def two_level(builder: ScheduleBuilder) -> None:
 
 
 def _divide(builder: ScheduleBuilder) -> SliceRange:
+    """Cut the input into a slice for each rank, and return it. The output is this rank's slice."""
     return builder.divide(builder.size, output=only(builder.rank))
 
 

@@ -18,7 +18,7 @@ class Placement(enum.Flag):
     """How a communicator's ranks lie."""
 
     SHARED = enum.auto()
-    """On one host, with each other's segments mapped."""
+    """On one host, with each other's segments of shared memory mapped."""
     FLAT = enum.auto()
     """Each on a host of its own, or on one host without segments."""
     NESTED = enum.auto()
@@ -37,6 +37,8 @@ class Executor(enum.Enum):
 
 
 class Rule(NamedTuple):
+    """An algorithm, and the calls that it fits: those within all of these limits."""
+
     algorithm: str
     where: Placement = Placement.FLAT | Placement.NESTED
     up_to: int = UNLIMITED
@@ -127,7 +129,11 @@ TABLE: dict[str, tuple[Rule, ...]] = {
     ),
     "neighbor_alltoall": (Rule("shm", _SHARED), Rule("direct")),
 }
-"""For each collective, the first rule that fits wins. Ordered reductions pass over the rest."""
+"""For each collective, the first rule that fits wins.
+
+A reduction that must keep rank order, on more than two ranks, skips the algorithms that are not in
+``_ORDERED``. That is how it reaches the rules after one that fits every size.
+"""
 
 _ONLY_ON_REQUEST = {
     "allgather": ("direct",),

@@ -2,6 +2,11 @@
 
 A contiguous NumPy array is described without allocating. Any other array gets a ``Buffer``, which
 holds a NumPy view of it. The view of a device array serves only to work out addresses.
+
+The struct is a ``BufferView`` (``core/datatype/view.pxd``). A *plain* array is an ndarray that
+needs no ``Buffer``. A *form* is the type that a result is returned as, such as ``AS_TORCH``, and to
+*present* an array is to convert it to that. *Custom semantics* are those of a subclass whose items
+mean more than their numbers, such as a quantity with units (``core/arrays/subclasses.py``).
 """
 
 cimport cython
@@ -62,6 +67,7 @@ cdef int numpy_type_of(int dtype) noexcept:
 
 
 cdef bint uses_devices() noexcept:
+    """Whether this process has loaded the module for device arrays."""
     return cuda_buffers is not None
 
 
@@ -196,6 +202,7 @@ cdef inline cnp.ndarray new_array(int ndim, const int64_t* shape, cnp.dtype dtyp
 
 
 cdef inline Buffer sibling(Buffer model, cnp.ndarray array):
+    """Return a buffer for ``array``, with the form, dtype and device memory of ``model``."""
     cdef Buffer buffer = Buffer.__new__(Buffer)
     buffer.array = array
     buffer.describe(model.view.descriptor.form, model.view.descriptor.dtype)
@@ -206,6 +213,7 @@ cdef inline Buffer sibling(Buffer model, cnp.ndarray array):
 
 
 cdef uint32_t fingerprint(array, int dtype) except 0:
+    """Hash what a descriptor has no room for: a dtype without a code, and further dimensions."""
     text = str(array.dtype) if dtype == OPAQUE else ""
     return zlib.crc32(f"{text}{array.shape[MAX_DESCRIBED_DIMS:]}".encode()) | 1
 
@@ -252,7 +260,7 @@ cdef Buffer new_recv_buffer(const Descriptor* descriptor, destination):
 
 cdef bint claim_recv_buffer(BufferView* recv_buffer, const Descriptor* descriptor,
                             destination) except -1:
-    """Allocate such an array for a view to own. False if the data must go to the host instead."""
+    """Give a view a `new_recv_buffer` to own. False if the data must go to the host instead."""
     cdef Buffer buffer
     try:
         buffer = new_recv_buffer(descriptor, destination)
@@ -394,6 +402,7 @@ cdef inline bint has_custom_semantics(Buffer buffer) except -1:
 
 
 cdef cnp.ndarray view_exporter(obj, int form, bint writable, bint* bfloat16):
+    """Return a NumPy view of a host object, by DLPack or the buffer protocol; else None."""
     if form == AS_TORCH:
         capsule = host_arrays.torch_capsule(obj, writable)
         return None if capsule is None else view_capsule(capsule, obj, bfloat16)
@@ -501,7 +510,7 @@ cdef bint overlaps_itself(Buffer buffer) except -1:
 
 
 cdef bint same_memory(const BufferView* first, Buffer first_owner, Buffer second) except -1:
-    """Whether a buffer is, item for item, a run of another buffer's rows or all of it."""
+    """Whether ``second`` is, item for item, ``first``: all of ``first_owner``, or some rows."""
     cdef cnp.ndarray whole = callers_memory(first_owner)
     cdef cnp.ndarray other = callers_memory(second)
     cdef int skipped = whole.ndim - other.ndim
@@ -542,7 +551,7 @@ cdef int require_disjoint(list written, list read, str call) except -1:
     return 0
 
 
-# Messages
+# Text for error messages
 
 cdef str type_name(Buffer buffer):
     if has_custom_semantics(buffer):

@@ -1,4 +1,4 @@
-"""A process group that hands each call to a communicator."""
+"""The ``torch.distributed`` process group, which hands each call to a ucomm communicator."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -18,13 +18,14 @@ from ucomm.runtime.p2p.requests import Status
 from ucomm.runtime.p2p.wildcard import ANY, Wildcard
 
 Step = tuple[tuple[Any, ...], dict[str, Any]]
-"""The arguments of one of the communicator's calls."""
+"""The positional and keyword arguments of one call to the communicator."""
 
 
 class ProcessGroupUcomm(dist.ProcessGroup):
     """A ``ProcessGroup`` over a ucomm communicator.
 
-    The names and arguments are PyTorch's, whose C++ code calls some of these methods too.
+    The names and arguments are PyTorch's, whose C++ code calls some of these methods too. A call
+    returns a *work*, which is PyTorch's request. ``seconds`` is the default timeout, or None.
     """
 
     def __init__(self, store: Any, comm: Comm, seconds: float | None) -> None:
