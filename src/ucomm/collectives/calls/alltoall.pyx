@@ -52,13 +52,13 @@ cdef int copy_source(ConcatResult request) except -1:
     return 0
 
 
-cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, views, out):
+cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, out):
     """Return the task of ``alltoall`` or ``neighbor_alltoall``."""
-    if type(views) is not cnp.ndarray and isinstance(views, (list, tuple)):
-        return exchange_items(team, kind, neighbors, views, out, False)
-    if holds_objects(views):
-        return exchange_equal_object_rows(team, kind, neighbors, views, out)
-    cdef ConcatResult request = open_rows(team, kind, neighbors, views)
+    if type(parts) is not cnp.ndarray and isinstance(parts, (list, tuple)):
+        return exchange_items(team, kind, neighbors, parts, out, False)
+    if holds_objects(parts):
+        return exchange_equal_object_rows(team, kind, neighbors, parts, out)
+    cdef ConcatResult request = open_rows(team, kind, neighbors, parts)
     cdef int sends = request.state.sends
     cdef int receives = request.state.receives
     cdef int64_t rows = rows_per_block(&request.source_view, sends, kind)

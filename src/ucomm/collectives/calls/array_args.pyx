@@ -7,7 +7,6 @@ alive. As in ``parse_buffer``, that is the array itself if it is plain, and othe
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT64_MAX, int64_t
-from libc.stdlib cimport qsort
 
 from ucomm._util.arguments cimport integer, natural
 from ucomm.collectives.base.displacements cimport Displacements, new_displacements, total_of
@@ -176,9 +175,20 @@ cdef inline bint find_owner_bounds(Bounds* bounds, owner) except -1:
     return (<Buffer>owner).view.descriptor.nbytes != 0
 
 
-cdef int compare_bounds(const void* first, const void* second) noexcept nogil:
-    return ((<Bounds*>first).low > (<Bounds*>second).low) - (
-        (<Bounds*>first).low < (<Bounds*>second).low)
+cdef void sort_bounds(Bounds* bounds, Py_ssize_t count) noexcept:
+    """Sort by the low address. Shellsort, since ``qsort`` makes a call for every comparison."""
+    cdef Py_ssize_t index, place, gap = 1
+    cdef Bounds moved
+    while gap < count // 4:
+        gap = 3 * gap + 1
+    while gap:
+        for index in range(gap, count):
+            moved, place = bounds[index], index
+            while place >= gap and bounds[place - gap].low > moved.low:
+                bounds[place] = bounds[place - gap]
+                place -= gap
+            bounds[place] = moved
+        gap //= 3
 
 
 cdef bint may_overlap(list written, list read) except -1:
@@ -204,7 +214,7 @@ cdef inline bint bounds_meet(Bounds* bounds, list written, list read) except -1:
             is_sorted &= count == 0 or bounds[count - 1].high <= bounds[count].low
             count += 1
     if not is_sorted:
-        qsort(bounds, count, sizeof(Bounds), compare_bounds)
+        sort_bounds(bounds, count)
         for index in range(1, count):
             if bounds[index - 1].high > bounds[index].low:
                 return True

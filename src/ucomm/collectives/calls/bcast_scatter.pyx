@@ -91,10 +91,10 @@ cdef Collective sized_bcast(Exchange request):
     if team.segment_state == SET_UP and not splits_payload(
             choose(team, BCAST, INT64_MAX, False)):
         return request
-    cdef Composite program = new_composite(team, BCAST, request.task.signature.root,
+    cdef Composite composite = new_composite(team, BCAST, request.task.signature.root,
                                            bcast_in_two_steps(request))
-    program.subject = request
-    return program
+    composite.subject = request
+    return composite
 
 
 cdef inline bint splits_payload(Algorithm algorithm) except -1:
@@ -169,7 +169,7 @@ def bcast_in_two_steps(Exchange request):
 
 # Scatter
 
-cdef Collective init_scatter(Team team, views, int root, out):
+cdef Collective init_scatter(Team team, parts, int root, out):
     """Return the task of ``scatter``."""
     cdef OneResult request = new_one_result()
     cdef int size = team.queue.size
@@ -177,11 +177,11 @@ cdef Collective init_scatter(Team team, views, int root, out):
     receive_into(request, out)
     if team.queue.rank != root:
         return request
-    if isinstance(views, (list, tuple)):
-        require_item_count(views, size, SCATTER, "parts")
-        scatter_items(request, views)
+    if isinstance(parts, (list, tuple)):
+        require_item_count(parts, size, SCATTER, "parts")
+        scatter_items(request, parts)
     else:
-        parse_source(request, views, SCATTER)
+        parse_source(request, parts, SCATTER)
         rows_per_block(&request.source_view, size, SCATTER)
         scatter_rows(request, even_displacements(request.source_view.descriptor.shape[0], size))
     return request

@@ -23,7 +23,7 @@ cdef class TreeDef:
     cdef bint in_place
     cdef list cached_paths
 
-    cdef Node record(self, tree, int depth, Node model, bint has_model)
+    cdef Node record_container(self, tree, int depth, Node model, bint has_model)
     cdef str name_of(self, key)
     cdef list paths(self)
     cdef tuple agreed_order(self)
@@ -31,4 +31,11 @@ cdef class TreeDef:
 
 
 cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model)
-cdef bint is_container(tree, str op) except -1
+cdef bint has_own_operator(tree, str op) except -1
+
+
+cdef inline bint is_container(tree, str op) except -1:
+    """Whether its items are reduced one by one, and not it as a whole by its own operators."""
+    if type(tree) is list or type(tree) is dict or type(tree) is tuple:
+        return True
+    return isinstance(tree, (list, tuple, dict)) and not has_own_operator(tree, op)

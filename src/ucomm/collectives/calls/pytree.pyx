@@ -1,11 +1,14 @@
 """Flattens nested lists, tuples and dicts into a list of leaves, and rebuilds them."""
 
 cimport cython
-from libc.stdint cimport uint64_t
+from cpython.dict cimport PyDict_Keys
+from libc.stdint cimport int64_t, uint64_t
 
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.system cimport mix
 
 import copy
+import functools
 import itertools
 import zlib
 
@@ -14,6 +17,8 @@ from ucomm.core.buffers.containers import field_names, is_one_value, tuple_like
 
 cdef enum:
     MAX_DEPTH = 100
+    MAX_MEMOIZED_KEYS = 2048  # of one dict
+    NO_NAMES = -1  # as the checksum of the names, where items go by position
 
 
 @cython.final
@@ -27,18 +32,26 @@ cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model):
     cdef TreeDef tree_def = TreeDef.__new__(TreeDef)
     tree_def.call, tree_def.op, tree_def.in_place, tree_def.leaves = call, op, in_place, []
     if model is None:
-        tree_def.root = tree_def.record(tree, 0, None, False)
+        tree_def.root = record(tree_def, tree, 0, None, False)
     else:
         tree_def.key_names = model.key_names
-        tree_def.root = tree_def.record(tree, 0, model.root, True)
+        tree_def.root = record(tree_def, tree, 0, model.root, True)
     return tree_def
 
 
-cdef bint is_container(tree, str op) except -1:
-    """Whether its items are reduced one by one, and not it as a whole by its own operators."""
-    if type(tree) is list or type(tree) is dict or type(tree) is tuple:
-        return True
-    return isinstance(tree, (list, tuple, dict)) and not is_one_value(type(tree), op)
+cdef inline Node record(TreeDef tree_def, tree, int depth, Node model, bint has_model):
+    """Add the leaves of a subtree, and return its node; None if it is a leaf."""
+    if is_container(tree, tree_def.op):
+        return tree_def.record_container(tree, depth, model, has_model)
+    if model is not None:
+        raise different_structure(tree_def.call)
+    tree_def.leaves.append(tree)
+    tree_def.checksum = mix(tree_def.checksum, MAX_DEPTH + depth)
+    return None
+
+
+cdef bint has_own_operator(tree, str op) except -1:
+    return is_one_value(type(tree), op)
 
 
 cdef inline object fields_of(tree):
@@ -46,11 +59,39 @@ cdef inline object fields_of(tree):
     return None if type(tree) is list or type(tree) is tuple else field_names(type(tree))
 
 
-cdef uint64_t hash_node(uint64_t hashed, Py_ssize_t length, list names) except? 0:
+cdef int64_t checksum_of(list names) except -2:
     if names is None:
+        return NO_NAMES
+    return zlib.crc32("\n".join(names).encode("utf-8", "surrogatepass"))
+
+
+cdef inline uint64_t hash_node(uint64_t hashed, Py_ssize_t length, int64_t names_checksum) noexcept:
+    if names_checksum == NO_NAMES:
         return mix(hashed, 2 * length + 1)
-    text = "\n".join(names).encode("utf-8", "surrogatepass")
-    return mix(mix(hashed, 2 * length + 2), zlib.crc32(text))
+    return mix(mix(hashed, 2 * length + 2), names_checksum)
+
+
+cdef tuple sort_by_name(dict by_name):
+    """Return a dict's keys in the order of their names, those names, and their checksum."""
+    cdef list names = sorted(by_name)
+    return [by_name[name] for name in names], names, checksum_of(names)
+
+
+# Sorting the keys takes longer than reducing small arrays, so the result is memoized by their
+# values. All who get it share its lists, and must not change them.
+cdef object sort_strings = functools.lru_cache(64)(
+    lambda keys: sort_by_name({repr(key): key for key in keys}))
+
+
+cdef tuple sort_keys(TreeDef tree_def, tree):
+    """As ``sort_by_name``, for the keys of any dict."""
+    cdef list keys = PyDict_Keys(tree) if type(tree) is dict else list(tree)
+    cdef bint are_strings = True
+    for key in keys:
+        are_strings &= type(key) is str
+    if are_strings and len(keys) <= MAX_MEMOIZED_KEYS:
+        return sort_strings(tuple(keys))
+    return sort_by_name({tree_def.name_of(key): key for key in keys})
 
 
 @cython.final
@@ -61,44 +102,38 @@ cdef class TreeDef:
     all ranks share that order and the ``checksum`` of the structure.
     """
 
-    cdef Node record(self, tree, int depth, Node model, bint has_model):
-        """Add the leaves of a subtree, and return its node; None if it is a leaf."""
-        if not is_container(tree, self.op):
-            if model is not None:
-                raise different_structure(self.call)
-            self.leaves.append(tree)
-            self.checksum = mix(self.checksum, MAX_DEPTH + depth)
-            return None
+    cdef Node record_container(self, tree, int depth, Node model, bint has_model):
         if depth == MAX_DEPTH:
             raise ValueError(
                 f"{self.call}: containers can nest {depth} deep; does one contain itself?")
         cdef Node node = Node.__new__(Node)
         cdef Py_ssize_t index, length = len(tree)
-        cdef dict by_name
+        cdef int64_t names_checksum = NO_NAMES
         if has_model and (model is None or len(model.items) != length):
             raise different_structure(self.call)
         if isinstance(tree, dict):
-            by_name = {self.name_of(key): key for key in tree}
-            if len(by_name) != length:
+            node.keys, node.names, names_checksum = sort_keys(self, tree)
+            if len(node.keys) != length:
                 raise ValueError(f"{self.call}: a dict has several keys that are NaN")
-            node.names = sorted(by_name)
-            node.keys = [by_name[name] for name in node.names]
         elif has_model and not isinstance(model.container, dict) and not (
                 fields_of(tree) and fields_of(model.container)):
             node.keys, node.names = model.keys, model.names  # they match by position
         elif (fields := fields_of(tree)) and len(fields) == length:
             node.names = sorted(fields)
             node.keys = [fields.index(name) for name in node.names]
-        if has_model and node.names != model.names:
+        if has_model and node.names is not model.names and node.names != model.names:
             raise different_structure(self.call)
-        self.checksum = hash_node(self.checksum, length, node.names)
-        node.items = [tree[key] for key in node.keys] if node.keys is not None else (
-            [tree[index] for index in range(length)])
-        node.children = [
-            self.record(
-                node.items[index], depth + 1, model.children[index] if has_model else None,
+        if names_checksum == NO_NAMES:
+            names_checksum = checksum_of(node.names)
+        self.checksum = hash_node(self.checksum, length, names_checksum)
+        node.items, node.children = [None] * length, [None] * length
+        for index in range(length):
+            item = node.items[index] = tree[index] if node.keys is None else tree[node.keys[index]]
+            child = record(
+                self, item, depth + 1, <Node>model.children[index] if has_model else None,
                 has_model)
-            for index in range(length)]
+            if child is not None:
+                node.children[index] = child
         node.container = tree if self.in_place or isinstance(tree, tuple) else copy.copy(tree)
         return node
 
@@ -119,7 +154,7 @@ cdef class TreeDef:
         """Return the leaves' indices and the checksum, once the ranks have agreed on the names."""
         outline = []
         order = order_leaves(self, self.root, itertools.count(), outline)
-        return order, hash_node(0, len(order), outline)
+        return order, hash_node(0, len(order), checksum_of(outline))
 
     cdef object rebuild(self, list leaves):
         """Return the tree with new leaves. In place, only a tuple whose items change is new."""

@@ -9,7 +9,6 @@ cimport numpy as cnp
 from cpython.object cimport PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memchr
 
 from ucomm.collectives.base.displacements cimport (
     Displacements, even_displacements, hash_of, total_of)
@@ -119,7 +118,7 @@ cdef inline object parse_output(CollArgs* args, input, out, bint is_input):
     """Parse an ``out`` that must be like the input, or allocate one. Returns its owner."""
     if out is None:
         return new_like(&args.output, &args.input, input)
-    if is_input:
+    if is_input or (out is input and is_plain(out) and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out)):
         args.output = args.input
         return input
     output = parse_buffer(&args.output, out, "out")
@@ -308,23 +307,36 @@ cdef class ContainerReduction:
     cdef int parse(self, bint has_out) except -1:
         cdef list leaves = self.given.leaves, targets = self.wanted.leaves
         cdef Py_ssize_t index, count = len(leaves)
+        cdef bint parse_once
         cdef list written = [None] * count
         cdef list read = [None] * count
         cdef list filled = []  # the indices of outputs that hold arrays, but are no buffers
         self.inputs, self.outputs = [None] * count, [None] * count
         self.dtypes, self.are_plain = bytearray(count), True
+        cdef unsigned char* dtypes = self.dtypes
         try:
             for index in range(count):
-                if not has_out:
-                    self.parse_leaf(index, leaves[index], None, False)
+                leaf, target = leaves[index], targets[index] if has_out else None
+                parse_once = is_in_place_on_device(leaf, target)
+                input = parse_input(&self.args, leaf, parse_once)
+                if input is None:
+                    dtypes[index] = OPAQUE
+                    output = self.outputs[index] = self.parse_object(leaf, target)
+                    if type(output) is Buffer:
+                        written[index] = output
+                    elif output is not None:
+                        filled.append(index)
                     continue
-                self.parse_leaf(index, leaves[index], targets[index], True)
-                input, output = self.inputs[index], self.outputs[index]
-                if input is not None or type(output) is Buffer:
-                    written[index] = output
-                elif output is not None:
-                    filled.append(index)
-                if input is not None and not self.is_in_place(input, output):
+                self.inputs[index], dtypes[index] = input, self.args.input.descriptor.dtype
+                if has_out and target is None:
+                    raise TypeError(
+                        f"{kind_name(self.args.kind)}: out has None where x has an array")
+                if not self.operands:
+                    continue
+                output = parse_output(&self.args, input, target, parse_once)
+                self.outputs[index] = written[index] = output
+                self.are_plain &= is_plain(output)
+                if has_out and output is not input and not self.is_in_place(input, output):
                     read[index] = input
         except (TypeError, ValueError, BufferError) as error:
             error.args = (f"{error} (at {self.given.paths()[index]})",)
@@ -334,19 +346,6 @@ cdef class ContainerReduction:
             for index in filled:
                 named += filled_buffers(self.outputs[index], f"out{paths[index]}")
             require_disjoint(named, self.named("x", read), kind_name(self.args.kind))
-        return 0
-
-    cdef int parse_leaf(self, Py_ssize_t index, leaf, target, bint has_out) except -1:
-        cdef bint parse_once = is_in_place_on_device(leaf, target)
-        input = self.inputs[index] = parse_input(&self.args, leaf, parse_once)
-        self.dtypes[index] = OPAQUE if input is None else self.args.input.descriptor.dtype
-        if input is None:
-            self.outputs[index] = self.parse_object(leaf, target)
-        elif has_out and target is None:
-            raise TypeError(f"{kind_name(self.args.kind)}: out has None where x has an array")
-        elif self.operands:
-            output = self.outputs[index] = parse_output(&self.args, input, target, parse_once)
-            self.are_plain &= is_plain(output)
         return 0
 
     cdef object parse_object(self, leaf, target):
@@ -384,9 +383,15 @@ cdef class ContainerReduction:
         if order is not None:
             inputs, outputs = [inputs[each] for each in order], [outputs[each] for each in order]
             dtypes = bytearray([dtypes[each] for each in order])
+        cdef const unsigned char* codes = dtypes
+        cdef bint has_objects = False
+        cdef uint64_t present = 0  # a bit for each dtype
         for index in range(len(inputs)):
-            hashed = mix(hashed, dtypes[index])
-            if dtypes[index] != OPAQUE:
+            hashed = mix(hashed, codes[index])
+            if codes[index] == OPAQUE:
+                has_objects = True
+            else:
+                present |= <uint64_t>1 << codes[index]
                 array = array_of(inputs[index])
                 hashed = mix(hashed, array.ndim)
                 for axis in range(array.ndim):
@@ -394,10 +399,10 @@ cdef class ContainerReduction:
         cdef list steps = []
         cdef int dtype
         for dtype in range(DTYPE_COUNT):
-            if memchr(<char*>dtypes, dtype, len(dtypes)) != NULL:
+            if present >> dtype & 1:
                 steps.append(self.reduce_arrays(
-                    of_dtype(inputs, dtypes, dtype), of_dtype(outputs, dtypes, dtype), dtype))
-        if not steps or OPAQUE in dtypes:
+                    of_dtype(inputs, codes, dtype), of_dtype(outputs, codes, dtype), dtype))
+        if not steps or has_objects:
             steps.append(self.gather_objects(self.object_indices(order)))
         for step in steps:
             sign_container(step, hashed)
@@ -409,7 +414,10 @@ cdef class ContainerReduction:
     cdef Reduction reduce_arrays(self, list inputs, list outputs, int dtype):
         cdef CollArgs* args = &self.args
         input = view_buffer(&args.input, fuse(inputs))
-        output = view_buffer(&args.output, fuse(outputs)) if self.operands else None
+        output = None
+        if self.operands:
+            output = view_buffer(&args.output, (
+                input if self.are_plain and are_identical(inputs, outputs) else fuse(outputs)))
         args.input.descriptor.dtype, args.itemsize = dtype, itemsize_of(inputs[0])
         args.returns_output = False
         return init_reduction(self.team, args, input, output, None)
@@ -440,9 +448,20 @@ cdef class ContainerReduction:
         return self.wanted.rebuild(leaves)
 
 
-cdef list of_dtype(list leaves, bytearray dtypes, int dtype):
+cdef list of_dtype(list leaves, const unsigned char* dtypes, int dtype):
+    cdef Py_ssize_t index, count = len(leaves)
+    for index in range(count):
+        if dtypes[index] != dtype:
+            return [leaves[index] for index in range(count) if dtypes[index] == dtype]
+    return leaves
+
+
+cdef bint are_identical(list first, list second) noexcept:
     cdef Py_ssize_t index
-    return [leaves[index] for index in range(len(leaves)) if dtypes[index] == dtype]
+    for index in range(len(first)):
+        if first[index] is not second[index]:
+            return False
+    return True
 
 
 cdef Collective reduce_container(Team team, const CollArgs* args, x, out):

@@ -16,7 +16,7 @@ cdef class Composite(Collective):
     cdef int conclude(self) except -1
 
 
-cdef int open_composite(Composite program, Team team, int kind, int root, steps) except -1
+cdef int open_composite(Composite composite, Team team, int kind, int root, steps) except -1
 cdef Collective consider_gpus(Collective request)
 cdef Composite new_composite(Team team, int kind, int root, steps)
 cdef Collective start_slowly(Collective request)

@@ -33,17 +33,17 @@ cdef bint has_warned = False
 cdef object on_gpus = None  # from the CUDA back end, which loads on first use
 
 
-cdef int open_composite(Composite program, Team team, int kind, int root, steps) except -1:
-    bind(program, &program.state, team, kind, root)
-    program.steps = steps
-    program.is_composite = True
+cdef int open_composite(Composite composite, Team team, int kind, int root, steps) except -1:
+    bind(composite, &composite.state, team, kind, root)
+    composite.steps = steps
+    composite.is_composite = True
     return 0
 
 
 cdef Composite new_composite(Team team, int kind, int root, steps):
-    cdef Composite program = Composite.__new__(Composite)
-    open_composite(program, team, kind, root, steps)
-    return program
+    cdef Composite composite = Composite.__new__(Composite)
+    open_composite(composite, team, kind, root, steps)
+    return composite
 
 
 cdef class Composite(Collective):
@@ -103,12 +103,12 @@ cdef int plan_step(Collective step) except -1:
     return despite_interrupt(lambda: step.plan())
 
 
-cdef Collective next_step(Composite program, Collective finished):
+cdef Collective next_step(Composite composite, Collective finished):
     try:
         result = None if finished is None else despite_interrupt(lambda: finished.finalize())
     except Exception as error:
-        return program.steps.throw(error)
-    return program.steps.send(result)
+        return composite.steps.throw(error)
+    return composite.steps.send(result)
 
 
 cdef void revoke(Team team) noexcept:
@@ -136,7 +136,7 @@ cdef Collective consider_gpus(Collective request):
 cdef Collective start_slowly(Collective request):
     """Start a composite, or any collective on a team that is not set up or has a call given up."""
     cdef Team team = request.team
-    cdef Collective setup, program
+    cdef Collective setup, composite
     require_open(team.worker)
     if team.given_up != NULL:
         revoke(team)  # or this call would pair up with the one the others are still in
@@ -152,9 +152,9 @@ cdef Collective start_slowly(Collective request):
             request.plan()
             request.submit(NULL)
             return request
-        program = new_composite(team, 0, -1, single_step(request))
-        program.task.signature = request.task.signature
-        request = program
+        composite = new_composite(team, 0, -1, single_step(request))
+        composite.task.signature = request.task.signature
+        request = composite
     request.submit(NULL)
     if team.segment_state == SET_UP:
         request.resume(None)
