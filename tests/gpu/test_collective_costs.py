@@ -5,10 +5,15 @@ operations on flags for each other rank; on a follower, those three and a synchr
 """
 
 from collections import Counter
+from unittest import mock
 
+import numpy as np
 import pytest
 from support import nccl, simulator
 from support.devices import LARGE, on_device_ranks, put, values
+from support.ranks import front
+
+from ucomm.core.arrays import device_arrays
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulator]
 
@@ -118,3 +123,21 @@ def test_over_nccl_a_call_is_one_of_nccls(comm):
         made = nccl.calls() - before
         del made["ncclCommGetAsyncError"]
         assert made == expected | {"ncclGroupStart": 1, "ncclGroupEnd": 1}, made
+
+
+@on_device_ranks(paths=["direct"])
+def test_only_a_call_that_may_return_a_device_array_looks_up_streams(comm):
+    put(values(1), "cupy")  # which makes a context current
+    x, y, both = np.ones(2), np.ones(2), np.ones(4)
+    mpi_comm = front(comm)[1]
+    comm.barrier()
+    with mock.patch.object(device_arrays, "current_streams", return_value={}) as look_up:
+        comm.bcast(x, out=x)
+        comm.scatter(both, out=y)
+        comm.allgather(x, out=both)
+        comm.allgatherv(x, out=both)
+        comm.alltoall(x, out=y)
+        mpi_comm.Alltoall(x, y)
+        assert look_up.call_count == 0
+        comm.allgather(x)
+        assert look_up.call_count == 1

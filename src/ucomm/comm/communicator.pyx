@@ -5,8 +5,9 @@ in one module because each has methods that return the others.
 """
 
 cimport cython
+from libc.stdint cimport int64_t
 
-from ucomm._util.arguments cimport integer, rank_argument
+from ucomm._util.arguments cimport integer, natural, rank_argument
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, EXSCAN, GATHER,
     GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
@@ -283,7 +284,7 @@ cdef class Comm(MessageComm):
 
     @collective
     def alltoall(self, parts, *, out=None, stream=None, timeout=None):
-        """Send part r to rank r, and return the parts received, in rank order.
+        """Send block r to rank r, and return the blocks received, in rank order.
 
         ``parts`` is a list, or an array that is cut evenly along axis 0; the result is the same.
         """
@@ -506,17 +507,17 @@ cdef class Topology(Comm):
 
     @property
     def sources(self):
-        """The ranks that parts come from, in order; None where a neighbour is missing."""
+        """The ranks that blocks come from, in order; None where a neighbour is missing."""
         return self.neighbors.sources
 
     @property
     def destinations(self):
-        """The ranks that parts go to, in order; None where a neighbour is missing."""
+        """The ranks that blocks go to, in order; None where a neighbour is missing."""
         return self.neighbors.destinations
 
     @collective
     def neighbor_allgather(self, x, *, out=None, stream=None, timeout=None):
-        """Send ``x`` to every destination, and return a part per source, as ``allgather`` does."""
+        """Send ``x`` to every destination, and return a block per source, like ``allgather``."""
         cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
         return start(init_gather(
@@ -548,7 +549,7 @@ cdef class Topology(Comm):
 
     @collective
     def neighbor_alltoall(self, parts, *, out=None, stream=None, timeout=None):
-        """Like ``alltoall``, with a part for each destination and a part from each source."""
+        """Like ``alltoall``, with a block for each destination and a block from each source."""
         cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
         return start(init_alltoall(
@@ -720,7 +721,8 @@ cdef object windows():
 
 
 cdef inline int root_of(Comm comm, root, str call) except -1:
-    return rank_argument(root, comm.size, call, "root")
+    cdef int64_t rank = natural(root)
+    return rank if 0 <= rank < comm.size else rank_argument(root, comm.size, call, "root")
 
 
 cdef inline Scope collective_scope(Comm comm, stream, bint blocking):

@@ -54,3 +54,16 @@ def test_a_halo_width_that_is_counted_up(comm):
         grid = np.pad(np.arange(1, 11 - 2 * width.value), width.value)
         expected = np.pad(np.arange(1, 11 - 2 * width.value), width.value, "wrap")
         assert cart.halo_exchange(grid, (width,)).tolist() == expected.tolist()
+
+
+@on_ranks(2, ["shm"])
+def test_a_dict_whose_keys_and_arrays_change(comm):
+    tree = {"a": np.ones(2), "b": np.full(2, 10.0)}
+    comm.allreduce(tree, out=tree)
+    tree["a"] = np.full(3, 100.0)
+    comm.allreduce(tree, out=tree)
+    tree["c"] = tree.pop("b")
+    if comm.rank:
+        tree["a"] = tree.pop("a")
+    assert comm.allreduce(tree, out=tree) is tree
+    assert {key: x.tolist() for key, x in tree.items()} == {"a": [400] * 3, "c": [80] * 2}

@@ -87,3 +87,12 @@ def test_equal_numbers_are_one_key_whatever_their_type(comm):
     for key, near in (Fraction(1, 3), 1 / 3), (Decimal("0.1"), 0.1), (Decimal(10**30), 1e30):
         with pytest.raises(ucomm.MismatchError):
             comm.dup().allreduce({key if comm.rank else near: 1})
+
+
+@on_ranks(2, ["shm"])
+def test_plain_strings_match_their_equals_in_a_dict_of_any_size(comm):
+    for count in 3, 3000:  # the order of a few plain strings is memoized
+        numbers = range(count)[:: -1 if comm.rank else 1]
+        for kind in str, np.str_ if comm.rank else str:
+            result = comm.allreduce({kind(f"k{n}"): np.full(1, n) for n in numbers})
+            assert [(key, x[0]) for key, x in result.items()] == [(f"k{n}", 2 * n) for n in numbers]

@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from support.ranks import on_ranks
 from support.reference import REDUCTIONS, UFUNCS, assert_same, call, noting, on_jobs, suits
 
 import ucomm
@@ -172,3 +173,14 @@ def freed(comm):
 
 def test_a_freed_communicator_refuses_reductions(job):
     job(3).run(freed)
+
+
+@on_ranks(1, ["shm"])
+def test_one_overlap_is_found_among_many_arrays_in_any_order(comm):
+    memory = np.zeros(402)
+    for count in 2, 5, 17, 200:
+        starts = 2 * np.random.default_rng(count).permutation(count)
+        for start in starts[starts < 2 * (count - 1)]:
+            arrays = [memory[first : first + 2 + (first == start)] for first in starts]
+            with pytest.raises(ValueError, match="overlap"):
+                comm.allreduce(arrays, out=arrays)

@@ -21,6 +21,7 @@ from support.movement import (
     variants,
 )
 from support.movement_strategies import drawn_counts, drawn_forms, seeded
+from support.ranks import on_ranks
 
 
 def cut(x, counts):
@@ -182,3 +183,12 @@ def test_misuse_is_refused_on_the_root(job, where):
         same(comm.scatter(x), x[2 * comm.rank :][:2])
 
     job(*where).run(check)
+
+
+@on_ranks(2, ["shm"])
+def test_the_data_can_be_passed_by_its_documented_keyword(comm):
+    ring, items = comm.graph([1 - comm.rank], [1 - comm.rank]), ["a", "b"]
+    assert comm.scatter(parts=items) == comm.iscatter(parts=items).wait() == items[comm.rank]
+    own = [items[comm.rank]] * 2
+    assert comm.alltoall(parts=items) == comm.ialltoall(parts=items).wait() == own
+    assert ring.neighbor_alltoall(parts=[7]) == ring.ineighbor_alltoall(parts=[7]).wait() == [7]

@@ -19,6 +19,7 @@ cdef class ParsedCall:
     cdef object source  # the owner of `send`; None in place, or where this rank sends nothing
     cdef object target  # the same for `receive`
     cdef OpState op
+    cdef bint has_kernel  # for the op on this datatype
     cdef Displacements displacements  # of Reduce_scatter, in items
     cdef MessageSpec send
     cdef MessageSpec receive

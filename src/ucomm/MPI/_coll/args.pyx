@@ -22,7 +22,8 @@ from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport (
     INLINE_BLOCKS, CollArgs, Collective, Exchange, follow_device, incoming, init_barrier,
     init_reduction, outgoing, release_blocks)
-from ucomm.core.buffers.buffer cimport Buffer, as_buffer, parse_buffer, require_intact, runs_overlap
+from ucomm.core.buffers.buffer cimport (
+    Buffer, as_buffer, is_plain, parse_buffer, require_intact, runs_overlap)
 from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
@@ -143,7 +144,8 @@ cdef inline int parse_reduction(
     if not (sends or receives):
         return 0
     cdef MessageSpec* operand = operand_of(call)
-    if not call.op.has_kernel(<TypeMap>operand.typemap):
+    call.has_kernel = call.op.has_kernel(<TypeMap>operand.typemap)
+    if not call.has_kernel:
         ops.require_suitable(call.op, <TypeMap>operand.typemap)
     cdef int64_t wanted = operand.count
     if counts is Ellipsis:
@@ -196,7 +198,7 @@ cdef Collective init_task(ParsedCall call):
         return init_exchange(call)
     cdef MessageSpec* operand = operand_of(call)
     cdef bint is_inter = call.state.remote_ranks is not None
-    if not is_inter and call.op.has_kernel(<TypeMap>operand.typemap):
+    if call.has_kernel and not is_inter:
         return init_kernel_reduction(call)
     packed = None if is_inter and call.source is None else pack_items(
         operand, call.target if call.source is None else call.source)
@@ -270,6 +272,7 @@ cdef inline Collective init_exchange(ParsedCall call):
     cdef int rank = call.state.rank
     cdef BufferView* block
     cdef int index
+    request.fills_host_array = is_plain(call.source if call.target is None else call.target)
     open_blocks(request, call.state, call.kind, call.root)
     request.name, request.comm = call.name, call.state
     request.source, request.target = call.source, call.target

@@ -28,8 +28,9 @@ cnp.import_array()
 
 # Rows of one array
 
-cdef inline ConcatResult open_rows(Team team, int kind, Neighbors neighbors, x):
+cdef inline ConcatResult open_rows(Team team, int kind, Neighbors neighbors, x, out):
     cdef ConcatResult request = new_concat_result()
+    request.fills_host_array = type(out) is cnp.ndarray
     open_exchange(request, team, kind, -1, neighbors)
     request.source = parse_rows(&request.source_view, x, kind)
     sign_rows(request, &request.source_view, request.source)
@@ -58,7 +59,7 @@ cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, o
         return exchange_items(team, kind, neighbors, parts, out, False)
     if holds_objects(parts):
         return exchange_equal_object_rows(team, kind, neighbors, parts, out)
-    cdef ConcatResult request = open_rows(team, kind, neighbors, parts)
+    cdef ConcatResult request = open_rows(team, kind, neighbors, parts, out)
     cdef int sends = request.state.sends
     cdef int receives = request.state.receives
     cdef int64_t rows = rows_per_block(&request.source_view, sends, kind)
@@ -95,7 +96,7 @@ cdef Collective init_alltoallv(
     """Return the task of ``alltoallv`` or ``neighbor_alltoallv``."""
     if holds_objects(x):
         return exchange_object_rows(team, kind, neighbors, x, counts, recv_counts, out)
-    cdef ConcatResult request = open_rows(team, kind, neighbors, x)
+    cdef ConcatResult request = open_rows(team, kind, neighbors, x, out)
     cdef Displacements displacements = cut_rows(
         &request.source_view, counts, request.state.sends, kind)
     cdef int index

@@ -71,6 +71,7 @@ cdef Collective init_bcast(Team team, x, int root, out):
     cdef OneResult request = new_one_result()
     cdef bint is_root = team.queue.rank == root
     cdef bint in_place = is_root and out is x and out is not None
+    request.fills_host_array = type(out) is cnp.ndarray
     open_bcast(request, team, root, not in_place)
     if in_place:
         if not (type(out) is cnp.ndarray and cnp.PyArray_ISCARRAY(out) and not holds_objects(out)):
@@ -91,8 +92,8 @@ cdef Collective sized_bcast(Exchange request):
     if team.segment_state == SET_UP and not splits_payload(
             choose(team, BCAST, INT64_MAX, False)):
         return request
-    cdef Composite composite = new_composite(team, BCAST, request.task.signature.root,
-                                           bcast_in_two_steps(request))
+    cdef Composite composite = new_composite(
+        team, BCAST, request.task.signature.root, bcast_in_two_steps(request))
     composite.subject = request
     return composite
 
@@ -173,6 +174,7 @@ cdef Collective init_scatter(Team team, parts, int root, out):
     """Return the task of ``scatter``."""
     cdef OneResult request = new_one_result()
     cdef int size = team.queue.size
+    request.fills_host_array = type(out) is cnp.ndarray
     open_exchange(request, team, SCATTER, root, None)
     receive_into(request, out)
     if team.queue.rank != root:
@@ -192,6 +194,7 @@ cdef Collective init_scatterv(Team team, x, counts, int root, out):
     cdef OneResult request = new_one_result()
     cdef const BufferView* view = &request.source_view
     cdef int size = team.queue.size
+    request.fills_host_array = type(out) is cnp.ndarray
     open_exchange(request, team, SCATTERV, root, None)
     receive_into(request, out)
     if team.queue.rank == root:

@@ -178,6 +178,7 @@ cdef object as_item(number, Buffer target, str call):
 
 cdef Collective gather_into_array(Team team, int kind, x, int root, Neighbors neighbors, out):
     cdef StackResult request = <StackResult>take_from(stack_results)
+    request.fills_host_array = type(out) is cnp.ndarray
     open_exchange(request, team, kind, root, neighbors)
     send_source(request, parse_payload(&request.source_view, x))
     cdef BufferView* out_view = &request.target_view
@@ -234,6 +235,7 @@ cdef Collective init_gatherv(
     if holds_objects(x):
         return gather_object_rows(team, kind, x, root, neighbors, recv_counts, out)
     cdef ConcatResult request = new_concat_result()
+    request.fills_host_array = type(out) is cnp.ndarray
     open_exchange(request, team, kind, root, neighbors)
     send_source(request, parse_rows(&request.source_view, x, kind))
     sign_rows(request, &request.source_view, request.source)

@@ -428,8 +428,8 @@ cdef class ContainerReduction:
         outputs = [self.outputs[index] for index in indices]
         buffers = [output for output in outputs if type(output) is Buffer]
         if any([isinstance(output, (list, tuple, dict)) for output in outputs]):
-            wait_for_device(step,
-                            stream_dependency_of([self.wanted.leaves[index] for index in indices]))
+            wait_for_device(
+                step, stream_dependency_of([self.wanted.leaves[index] for index in indices]))
         elif buffers:
             wait_for_device(step, fuse(buffers))
         return step

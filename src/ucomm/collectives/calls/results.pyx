@@ -112,8 +112,9 @@ cdef int receive_into_list(ListResult request, out, str name) except -1:
             if target is None:
                 filled_later = filled_later or []
                 filled_later.append(item)
-    return 0 if filled_later is None else wait_for_device(request,
-                                                          stream_dependency_of(filled_later))
+    if filled_later is not None:
+        wait_for_device(request, stream_dependency_of(filled_later))
+    return 0
 
 
 cdef Buffer apart_from_outs(ListResult request, Buffer pickled):

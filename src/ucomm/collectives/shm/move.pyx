@@ -39,7 +39,7 @@ cdef struct StreamHeader:  # the inline slot's data, in the cache line of its si
 
 cdef struct BlockHeader:  # one cache line
     int64_t place  # the offset in the stream, above 16 bits that hold the peer
-    Descriptor descriptor  # tiny data takes the room of the unused dimensions
+    Descriptor descriptor  # tiny data takes the place of the unused dimensions
 
 
 cdef inline bint travels(const BufferView* block, int own_rank) noexcept nogil:

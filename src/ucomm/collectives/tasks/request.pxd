@@ -59,6 +59,7 @@ cdef class Exchange(Collective):
     cdef ExchangeTask state
     cdef int64_t block_bytes  # where all ranks know it
     cdef bint fits_directory
+    cdef bint fills_host_array  # all blocks end up in a NumPy `out`; set this before `open`
     cdef object source  # the owners of the buffers that the blocks are cut from; or None
     cdef object target
     cdef list kept  # whatever else the blocks need

@@ -34,7 +34,7 @@ from ucomm.core.datatype.view cimport (
     MAX_DESCRIBED_DIMS, BufferView, Descriptor, MemInfo, release_view)
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.list cimport ListNode
-from ucomm.core.transport.engine cimport DONE, lock, unlock, unlock_after_change
+from ucomm.core.transport.engine cimport DONE, Engine, lock, unlock, unlock_after_change
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
 from ucomm.core.worker.request cimport NOGIL_BYTES, Request, record_destination
 
@@ -290,6 +290,18 @@ cdef int set_destination(Exchange request, const BufferView* view) except -1:
     return 0
 
 
+cdef inline int record_device(Exchange request) except -1:
+    """As ``record_destination``, without the streams, which are costly to look up.
+
+    They matter only for a device array that the program gets as a result.
+    """
+    cdef Engine* engine = request.worker.engine
+    cdef int ordinal
+    if engine.current_device != NULL and engine.current_device(&ordinal) == 0:
+        request.destination = ordinal, {}
+    return 0
+
+
 cdef class Exchange(Collective):
     """A task that moves blocks between ranks. Subclasses turn the incoming ones into a result.
 
@@ -313,7 +325,9 @@ cdef class Exchange(Collective):
         self.state.sends = sends
         self.state.receives = receives
         self.state.capacity = sends + receives
-        return record_destination(self)
+        if receives == 0:
+            return 0
+        return record_device(self) if self.fills_host_array else record_destination(self)
 
     cdef int keep(self, owner) except -1:
         if owner is not None:
