@@ -199,6 +199,6 @@ def test_the_invitation_is_private_and_one_left_by_a_killed_job_does_no_harm(clu
 
 
 def test_a_folder_that_others_can_read_is_refused(cluster):
-    cluster.shell(1, "mkdir -m 755 /run/ucomm-jobs-0")
-    error = like_torchrun(cluster, 1, 1, "join()").finish().err
-    assert "/run/ucomm-jobs-0 is not private" in error and "on host host1" in error
+    cluster.shell(1, "mkdir -m 755 /run/open /run/open/ucomm-jobs-0")
+    error = like_torchrun(cluster, 1, 1, "join()", UCOMM_JOBS_DIR="/run/open").finish().err
+    assert "/run/open/ucomm-jobs-0 is not private" in error and "on host host1" in error

@@ -162,12 +162,9 @@ class Job:
                 if future not in pending and (error := _error_of(future)) is not None
             ]
             if failures:
-                is_secondary, rank, error = min(failures)
+                secondary, rank, error = min(failures)
                 first_failure = first_failure or time.monotonic()
-                if (
-                    not (is_secondary and pending)
-                    or time.monotonic() - first_failure > _CAUSE_SECONDS
-                ):
+                if not (secondary and pending) or time.monotonic() - first_failure > _CAUSE_SECONDS:
                     self._require_workers(what)
                     error.add_note(f"{what}: raised on rank {rank}, {self._workers[rank]}")
                     raise error

@@ -165,7 +165,7 @@ def test_a_memory_handle_admits_its_key_from_another_host():
 @pytest.mark.parametrize("transports", ["tcp", "sysv,tcp"])
 def test_a_stranger_that_the_transport_admits_is_not_heard(python, transports):
     """Shared memory stands in for RDMA, which proves no key either."""
-    code = "from failures.test_admission import pose_as_ranks; pose_as_ranks()"
+    code = "from core.transport.test_admission import pose_as_ranks; pose_as_ranks()"
     assert python(code, env={"UCX_TLS": transports, "PYTHONPATH": str(TESTS)}).succeed() == "kept\n"
 
 
