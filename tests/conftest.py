@@ -1,6 +1,7 @@
 """The fixtures that run jobs, and the hooks of the whole suite."""
 
 import gc
+import os
 import re
 import signal
 
@@ -9,8 +10,9 @@ from support.jobs import JobPool
 
 pytest_plugins = ["support.overlap", "support.processes", "support.pytorch", "support.short_jobs"]
 
-# Each idle rank keeps what its largest test has left in the heap.
-MOST_IDLE_RANKS = 40
+# Each idle rank keeps what its largest test has left in the heap. Under AddressSanitizer that is
+# about 200 MB, and three workers' 40 ranks would exhaust a machine's memory.
+MOST_IDLE_RANKS = 12 if "ASAN_OPTIONS" in os.environ else 40
 
 
 @pytest.fixture(scope="session")
