@@ -346,6 +346,7 @@ def test_a_call_in_progress_has_enqueued_nothing_and_admits_no_other(_comm):
             assert group.start("all_reduce", x, x, 10, FLOAT, SUM) == IN_PROGRESS
             assert group.settle() == 0
         assert (nccl.calls() - before)["ncclAllReduce"] == 3
+        group.stream.synchronize()  # after an error, the work that is under way never finishes
         nccl.fail("ncclSend")
         assert group.start("send", x, 10, FLOAT, 0) == nccl.SYSTEM_ERROR
 
