@@ -13,6 +13,6 @@ def __getattr__(name: str) -> object:
     from ucomm.core.ucx import loader
 
     loader.load()
-    from ucomm.core.rma import rkey as remote
+    from ucomm.core.rma import rkey
 
-    return getattr(remote, name)
+    return getattr(rkey, name)
