@@ -26,8 +26,12 @@ def open_mpi(*flags):
 
 def run(cluster, launcher, code):
     command, env = launcher
-    job = cluster.start(0, *command, cluster.script(code), env=env).finish()
-    wait_until(lambda: not cluster.pythons(), "the store's end")
+    try:
+        job = cluster.start(0, *command, cluster.script(code), env=env).finish()
+        wait_until(lambda: not cluster.pythons(), "the store's end")
+    except BaseException:
+        cluster.kill(cluster.pythons())  # or the next tests would fail too
+        raise
     return job
 
 
@@ -66,6 +70,16 @@ def test_the_launchers_own_mpi_works_beside_ucomm(cluster, mpiexec, order):
     code = order.replace("IMPORT", "from mpi4py import MPI")
     code += "; say(comm.allreduce(2), MPI.COMM_WORLD.allreduce(3))"
     assert output(run(cluster, mpiexec("-n", "2"), code)) == ["4 6"] * 2
+
+
+@CLUSTER
+def test_on_one_host_open_mpis_pmix_server_is_left_to_open_mpi(cluster):
+    code = """
+    for name in [name for name in os.environ if name.startswith("PMIX_SERVER_URI")]:
+        os.environ[name] = "unusable"
+    say(join().allreduce(2), "libpmix" in open("/proc/self/maps").read())
+    """
+    assert output(run(cluster, open_mpi("-n", "2"), code)) == ["4 False"] * 2
 
 
 @CLUSTER

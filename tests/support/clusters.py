@@ -74,10 +74,13 @@ class Cluster(Network):
 
     def __exit__(self, *exception):
         for host in range(len(self._hosts)):
-            for pid in self.processes_on(host):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            self.kill(self.processes_on(host))
         super().__exit__()
+
+    def kill(self, pids):
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
     def script(self, code):
         self._script_count += 1

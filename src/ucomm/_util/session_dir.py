@@ -1,6 +1,5 @@
 """Per-user private folders and files, through which processes pass secrets to each other."""
 
-import hashlib
 import os
 import stat
 from contextlib import suppress
@@ -27,23 +26,32 @@ def make_private_folder(folder: str, contents: str, variable: str) -> None:
         raise ConfigError(
             f"cannot keep {contents} in {folder} ({error.strerror}); {remedy}"
         ) from None
-    if status.st_uid != os.getuid() or status.st_mode & 0o77 or not stat.S_ISDIR(status.st_mode):
+    if not _is_private(status):
         raise ConfigError(f"{folder} is not private, so it cannot hold {contents}; {remedy}")
 
 
-def jobs_folder(is_one_host: bool) -> str:
+def _is_private(status: os.stat_result) -> bool:
+    is_own = status.st_uid == os.getuid() and not status.st_mode & 0o77
+    return is_own and stat.S_ISDIR(status.st_mode)
+
+
+def pmix_session_folder() -> str | None:
+    """The private folder that a PMIx launcher has made on this host, if this process sees it."""
+    folder = os.environ.get("PMIX_SERVER_TMPDIR", "")
+    with suppress(OSError):
+        if _is_private(os.lstat(folder)):
+            return folder
+    return None
+
+
+def jobs_folder(is_one_host: bool, parent: str | None = None) -> str:
     """Create and return the private folder in which ranks leave files for each other."""
     # Not TMPDIR, which may differ by rank.
     default = "/tmp" if is_one_host else os.path.expanduser("~/.ucomm")
-    parent = os.environ.get(env_vars.JOBS_DIR) or default
+    parent = parent or os.environ.get(env_vars.JOBS_DIR) or default
     folder = os.path.join(parent, f"ucomm-jobs-{os.getuid()}")
     make_private_folder(folder, "invitations", env_vars.JOBS_DIR)
     return folder
-
-
-def invitation_file(job: str, is_one_host: bool) -> tuple[str, str]:
-    """The folder and the file name at which rank 0 leaves a job's store address and token."""
-    return jobs_folder(is_one_host), hashlib.sha256(os.fsencode(job)).hexdigest()[:32]
 
 
 def create_private_file(path: str, contents: bytes) -> None:

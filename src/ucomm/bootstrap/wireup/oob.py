@@ -4,6 +4,7 @@ They serve jobs that another launcher has started, before the ranks have a store
 ``pmix.py`` have two more, and ``store_exchange.py`` chooses among them.
 """
 
+import hashlib
 import os
 import time
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from datetime import timedelta
 from typing import ClassVar
 
 from ucomm._util import env_vars
-from ucomm._util.session_dir import create_private_file, invitation_file
+from ucomm._util.session_dir import create_private_file, jobs_folder
 from ucomm.bootstrap.wireup.launcher_env import ExternalRankInfo
 from ucomm.errors import ConfigError, TimeoutError
 
@@ -52,14 +53,15 @@ class PrivateFile(OobExchange):
 
     is_per_job = False
 
-    def __init__(self, info: ExternalRankInfo) -> None:
+    def __init__(self, info: ExternalRankInfo, parent_folder: str | None = None) -> None:
         job_id = [os.environ.get(name, "") for name in info.launcher.job]
         if not any(job_id):
             raise ConfigError("it has given no connection to itself, and no name for the job")
         if info.is_one_host:
             with suppress(OSError):  # containers may share the folder, but not their ports
                 job_id += [os.uname().nodename, os.readlink("/proc/self/ns/net")]
-        self._folder, self._name = invitation_file("\0".join(job_id), info.is_one_host)
+        self._folder = jobs_folder(info.is_one_host, parent_folder)
+        self._name = hashlib.sha256(os.fsencode("\0".join(job_id))).hexdigest()[:32]
         self._path = os.path.join(self._folder, self._name)
         self.location = f"folder {self._folder}"
         self.advice += f", and see that folder; {env_vars.JOBS_DIR} moves it to one that all share"

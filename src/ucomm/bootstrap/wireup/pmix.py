@@ -2,6 +2,9 @@
 
 Open MPI fails to initialize in a process that has already used the PMIx library. So a child process
 makes the calls for the rank, unless the library is initialized already.
+
+The server of OpenPMIx 5 answers ``PMIx_Finalize`` before it notes the call. If it is preempted in
+between, it takes the child's exit for the rank's death, and a later ``MPI_Init`` hangs.
 """
 
 import ctypes

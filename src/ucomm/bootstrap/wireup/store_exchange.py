@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 from ucomm._util import env_vars
 from ucomm._util.format import parse_natural, warn
+from ucomm._util.session_dir import pmix_session_folder
 from ucomm._util.timeouts import slow_wait_seconds, time_left
 from ucomm.bootstrap.store.address import ANY_HOST, LOOPBACK, is_numeric, parse_address
 from ucomm.bootstrap.store.client import Store
@@ -20,7 +21,14 @@ from ucomm.bootstrap.store.connection import first_reachable
 from ucomm.bootstrap.store.daemon import start_store_process
 from ucomm.bootstrap.wireup import pmix
 from ucomm.bootstrap.wireup.interfaces import advertised_ips
-from ucomm.bootstrap.wireup.launcher_env import LIKE_TORCHRUN, PMI, SRUN, TORCHRUN, ExternalRankInfo
+from ucomm.bootstrap.wireup.launcher_env import (
+    LIKE_TORCHRUN,
+    OPEN_MPI,
+    PMI,
+    SRUN,
+    TORCHRUN,
+    ExternalRankInfo,
+)
 from ucomm.bootstrap.wireup.oob import OobExchange, PrivateFile, TorchStore
 from ucomm.bootstrap.wireup.pmi import Pmi
 from ucomm.errors import ConfigError, TransportError
@@ -66,6 +74,8 @@ def _choose_oob(info: ExternalRankInfo, deadline: float) -> OobExchange:
         return TorchStore(info, deadline)
     if info.launcher == PMI:
         return Pmi(deadline)
+    if info.launcher == OPEN_MPI and info.is_one_host and (folder := pmix_session_folder()):
+        return PrivateFile(info, folder)  # quicker than PMIx, and free of the race in pmix.py
     if "PMIX_NAMESPACE" in os.environ and (library := pmix.find_library()):
         return pmix.Pmix(library)
     return PrivateFile(info)
