@@ -8,7 +8,13 @@ import signal
 import pytest
 from support.jobs import JobPool
 
-pytest_plugins = ["support.overlap", "support.processes", "support.pytorch", "support.short_jobs"]
+pytest_plugins = [
+    "support.everyday",
+    "support.overlap",
+    "support.processes",
+    "support.pytorch",
+    "support.short_jobs",
+]
 
 # Each idle rank keeps what its largest test has left in the heap. Under AddressSanitizer that is
 # about 200 MB, and three workers' 40 ranks would exhaust a machine's memory.

@@ -219,6 +219,7 @@ def test_the_tutorial_prints_what_it_shows(section, start, tmp_path):
     assert printed.replace(f"{tmp_path}/", "") == shown
 
 
+@pytest.mark.slow
 def test_the_errors_print_as_shown(start, tmp_path):
     opening, *others = blocks(ERRORS)
     assert others[-1].language != "python"

@@ -190,6 +190,7 @@ def test_children_outlive_the_thread_that_spawned_them_but_not_its_process(
     eventually(lambda: state(child) is None)
 
 
+@pytest.mark.slow
 def test_waiting_for_another_job_is_no_deadlock_but_one_within_a_job_is_still_found(program):
     code = """
         import ucomm

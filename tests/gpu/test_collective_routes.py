@@ -259,6 +259,7 @@ def test_a_new_allocation_at_a_freed_address_is_mapped_anew(comm):
         free_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 @on_device_ranks(2, ["direct"])
 def test_idle_mappings_are_bounded(comm):

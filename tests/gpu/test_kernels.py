@@ -21,9 +21,14 @@ LAUNCHES = [(1, 1), (3, 5), (2, 256)]  # blocks, threads
 
 
 @pytest.fixture(scope="module")
-def run():
+def device_process():
     with contextlib.closing(DeviceProcess()) as process:
-        yield process.run
+        yield process
+
+
+@pytest.fixture
+def run(device_process):
+    return device_process.run
 
 
 def call(name, *arguments):

@@ -107,6 +107,7 @@ def suite(tmp_path_factory):
     return folder, output, outcomes
 
 
+@pytest.mark.slow
 def test_fixtures_options_and_parameters_work_on_each_rank_and_only_there(suite):
     folder, output, outcomes = suite
     passing = [outcome for name, outcome in outcomes.items() if name.startswith("test_sum")]

@@ -23,6 +23,7 @@ def stress(start):
     return lambda options: start("-m", "stress", *options.split(), env=ENVIRONMENT)
 
 
+@pytest.mark.slow
 def test_random_programs_with_and_without_kills(stress):
     calm = stress("--seed 1 --jobs 3 --ranks 4 --rounds 8 --steps 50 --pauses 1 --fork")
     hasty = stress("--seed 1 --jobs 3 --ranks 3 --rounds 2 --interrupts 0.5 --fork")

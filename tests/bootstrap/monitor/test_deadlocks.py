@@ -133,6 +133,7 @@ def test_a_job_of_one_can_wait_for_itself(python):
     assert "DeadlockError" in error and "0 -> 0" in error
 
 
+@pytest.mark.slow
 def test_ranks_that_are_threads_of_one_process(python, unused_address):
     code = f"""
         import threading, ucomm
@@ -154,6 +155,7 @@ def test_every_rank_of_a_cycle_says_so_before_the_job_ends(launch):
     assert "DeadlockError: ranks wait for each other" in job.err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_watchdog_outlives_an_exception(python):
     code = """
         import logging, ucomm
@@ -284,6 +286,7 @@ def test_a_slow_reduction_function_is_no_deadlock(comm):
     assert request.wait() == 2
 
 
+@pytest.mark.slow
 def test_a_long_wait_is_logged_once(launch):
     code = """
         import ucomm

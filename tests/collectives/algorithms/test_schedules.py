@@ -203,8 +203,9 @@ def test_every_algorithm_has_a_stated_cost():
 
 
 @each(ALGORITHMS)
-def test_is_right_on_1_to_64_ranks(collective, name):
-    for size in range(1, 65):
+@pytest.mark.parametrize(("least", "most"), [(1, 24), pytest.param(25, 64, marks=pytest.mark.slow)])
+def test_is_right_on_1_to_64_ranks(collective, name, least, most):
+    for size in range(least, most + 1):
         verify(collective, name, placement(size), root=random.Random(-size).randrange(size))
 
 

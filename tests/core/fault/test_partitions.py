@@ -27,6 +27,7 @@ def succeed_despite(mishap, code, **options):
     return ranks
 
 
+@pytest.mark.slow
 @overlapping
 def test_an_idle_host_vanishes_and_the_survivors_shrink():
     code = f"""
