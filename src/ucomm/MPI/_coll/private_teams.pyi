@@ -1,3 +1,0 @@
-from ucomm.MPI._base.comm_state import CommState
-
-def private_state(state: CommState, call: str) -> CommState: ...

@@ -1,6 +1,0 @@
-from typing import final
-
-NUMBER_CODES: str
-
-@final
-class MessageOwner: ...

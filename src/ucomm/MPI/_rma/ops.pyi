@@ -1,6 +1,0 @@
-from typing import final
-
-from ucomm.runtime.rma.ops import RmaRequest
-
-@final
-class WinAccess(RmaRequest): ...

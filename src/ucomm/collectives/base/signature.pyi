@@ -1,1 +1,0 @@
-KIND_NAMES: tuple[str, ...]

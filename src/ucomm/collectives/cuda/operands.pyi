@@ -1,7 +1,0 @@
-from typing import final
-
-@final
-class StagingBuffer: ...
-
-@final
-class Operands: ...

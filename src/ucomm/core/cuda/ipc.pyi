@@ -1,9 +1,0 @@
-from typing import final
-
-@final
-class IpcOffer: ...
-
-@final
-class IpcMapping: ...
-
-def close_idle() -> bool: ...
