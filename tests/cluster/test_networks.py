@@ -4,13 +4,22 @@ import signal
 import sys
 
 import pytest
-from support.clusters import LAUNCHER, OWN_UCX, RING, RING_ON_TWO_HOSTS, lines
+from support.clusters import (
+    LAUNCHER,
+    LISTENING,
+    OWN_UCX,
+    RING,
+    RING_ON_TWO_HOSTS,
+    lines,
+    wait_until,
+)
 from support.networks import obstacle_to_namespaces
 
 from ucomm.bootstrap.wireup import interfaces
 from ucomm.bootstrap.wireup.interfaces import Interface
 from ucomm.core.ucx import loader, worker_settings
 from ucomm.errors import ConfigError
+from ucomm.integrations import rendezvous
 
 CLUSTER = pytest.mark.cluster
 PRESENT = [
@@ -27,6 +36,7 @@ LOGGING = "    import logging; logging.basicConfig(level='INFO', format='%(messa
 def mocked(monkeypatch):
     monkeypatch.setattr(interfaces, "list_interfaces", lambda: list(PRESENT))
     monkeypatch.delenv("UCOMM_INTERFACE", raising=False)
+    monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
     return monkeypatch
 
 
@@ -37,8 +47,31 @@ def test_bridges_are_offered_last_and_loopback_never(mocked):
         "2001:db8::5",
         "203.0.113.1",
     ]
-    mocked.setenv("UCOMM_INTERFACE", "ib0")
-    assert interfaces.advertised_ips()[0] == "198.51.100.5"
+
+
+@pytest.mark.parametrize(
+    ("interface", "devices", "ips"),
+    [
+        ("ib0", "", "198.51.100.5"),
+        ("ib0", "mlx5_0:1", "198.51.100.5"),
+        ("ib0", "all", "198.51.100.5"),
+        ("ib0", "mlx5_0:1,eno1", "192.0.2.5 2001:db8::5"),
+        ("ib0", "eno1,ib0", "198.51.100.5"),
+        ("absent", "^docker0,eno1", "198.51.100.5"),
+        ("", "lo", ""),
+    ],
+)
+def test_only_the_interfaces_that_the_user_has_chosen_are_offered(mocked, interface, devices, ips):
+    mocked.setenv("UCOMM_INTERFACE", interface)
+    mocked.setenv("UCX_NET_DEVICES", devices)
+    assert interfaces.advertised_ips() == ips.split()
+
+
+def test_the_store_of_dask_or_pytorch_keeps_to_ucxs_devices(mocked):
+    mocked.setattr(interfaces, "_own_ip_towards", lambda _: "192.0.2.5")
+    assert rendezvous.locate("192.0.2.6")[1] == "192.0.2.5"
+    mocked.setenv("UCX_NET_DEVICES", "ib0")
+    assert rendezvous.locate("192.0.2.6")[1] == "198.51.100.5"
 
 
 @pytest.mark.parametrize(
@@ -90,9 +123,16 @@ def test_no_test_is_left_out_for_want_of_namespaces():
 
 
 @pytest.fixture(scope="module")
-def two_networks(cluster):
+def cluster_with_second_network(cluster):
     cluster.add_second_network()
     return cluster
+
+
+@pytest.fixture
+def two_networks(cluster_with_second_network):
+    hosts = cluster_with_second_network
+    wait_until(lambda: not hosts.pythons(), "an earlier job's store to end")
+    return hosts
 
 
 @pytest.fixture
@@ -122,6 +162,63 @@ def test_traffic_takes_the_chosen_network(launch, two_networks, flags, used, unu
     assert came[used] > 1_000_000 > 100_000 > came[unused]
     reports = [f"ucomm: rank {n} on host host{n} uses interface {used}" for n in (0, 1)]
     assert [line.partition(" (")[0] for line in lines(job.err)] == reports * ("UCX" not in flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ips"),
+    [
+        ("", "127.0.0.1 192.0.2.1"),
+        pytest.param("--store 0.0.0.0:29400", "127.0.0.1 192.0.2.1", marks=CLUSTER),
+        pytest.param("--store 198.51.100.1:0", "198.51.100.1", marks=CLUSTER),
+        pytest.param("--env UCX_NET_DEVICES=eth1", "127.0.0.1 198.51.100.1", marks=CLUSTER),
+    ],
+)
+def test_before_ranks_start_the_store_listens_only_where_hosts_reach_it(launch, flags, ips):
+    job = launch("say(host, *listening())", *flags.split())
+    assert lines(job.succeed()) == [f"host0 {ips}", "host1"]
+
+
+@pytest.mark.parametrize(
+    ("resolved", "at_first", "at_last"),
+    [
+        (
+            "127.0.1.1",
+            "127.0.0.1 127.0.1.1 192.0.2.1 198.51.100.1 2001:db8::1 203.0.113.1",
+            "127.0.0.1 127.0.1.1 198.51.100.1",
+        ),
+        pytest.param("198.51.100.1", *["127.0.0.1 198.51.100.1"] * 2, marks=CLUSTER),
+    ],
+)
+def test_a_store_that_is_given_by_name_keeps_the_addresses_that_nodes_use(
+    two_networks, resolved, at_first, at_last
+):
+    look = two_networks.script("say(*listening())")
+
+    def node(number, ip):
+        two_networks.resolve(number, {"first": ip})
+        flags = "-n", 1, "--nnodes", 2, "--node-rank", number, "--store", "first:29400"
+        script = two_networks.script(f"    say(*listening())\n{LISTENING}")
+        return two_networks.start(number, *LAUNCHER, *flags, script, env={"UCOMM_TOKEN": "t"})
+
+    first = node(0, resolved)
+    wait_until(lambda: two_networks.processes_on(0, "store.daemon"), "the store")
+    assert two_networks.start(0, sys.executable, look).succeed() == f"{at_first}\n"
+    second = node(1, "198.51.100.1")
+    assert first.succeed() == f"{at_last}\nhost0 {at_last}\n"
+    assert second.succeed() == "\nhost1 198.51.100.2\n"
+
+
+def test_under_another_launcher_the_store_and_ports_keep_to_the_jobs_network(two_networks):
+    script = two_networks.script(f"    from ucomm import MPI; MPI.Open_port()\n{LISTENING}")
+    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
+    ranks = [
+        two_networks.start(rank, sys.executable, script, env=job | {"SLURM_PROCID": str(rank)})
+        for rank in (0, 1)
+    ]
+    assert [rank.succeed() for rank in ranks] == [
+        "host0 127.0.0.1 192.0.2.1\n",
+        "host1 192.0.2.2\n",
+    ]
 
 
 @pytest.mark.parametrize("name", ["SIGUSR1", pytest.param("SIGUSR2", marks=CLUSTER)])

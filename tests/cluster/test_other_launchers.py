@@ -5,7 +5,7 @@ import os
 import sys
 
 import pytest
-from support.clusters import PARTS, RING, RING_ON_TWO_HOSTS, lines, wait_until
+from support.clusters import LISTENING, PARTS, RING, RING_ON_TWO_HOSTS, lines, wait_until
 from support.networks import address, host_name
 
 OPEN_MPI = PARTS / "cluster-openmpi"
@@ -156,7 +156,7 @@ def test_torchrun_makes_one_job_and_again_after_a_restart(cluster, torchrun):
 
 @CLUSTER
 def test_torchrun_makes_one_job_across_hosts_beside_pytorchs_own(cluster, torchrun):
-    before = "    os.environ |= {'UCOMM_JOBS_DIR': '/run', 'GLOO_SOCKET_IFNAME': 'eth0'}"
+    before = "    os.environ |= {'GLOO_SOCKET_IFNAME': 'eth0'}"
     after = """
     import torch, torch.distributed as dist
     for backend in "ucomm", "gloo":
@@ -172,21 +172,41 @@ def test_torchrun_makes_one_job_across_hosts_beside_pytorchs_own(cluster, torchr
 
 
 @CLUSTER
-@pytest.mark.parametrize("token", [{}, {"UCOMM_TOKEN": "mine"}], ids=["random", "given"])
-def test_pytorchs_variables_alone_make_one_job_whose_token_is_not_posted(cluster, token):
-    job = {"MASTER_ADDR": address(1), "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
-    job |= token | {"UCOMM_JOBS_DIR": "/run"}
-    look = """
+@pytest.mark.parametrize(
+    "secret", [{}, {"UCOMM_TOKEN": "mine", "UCOMM_JOBS_DIR": "/run"}], ids=["home", "given"]
+)
+def test_pytorchs_variables_alone_make_one_job_and_leave_no_open_store(cluster, secret):
+    afterwards = """
     import torch.distributed as dist
-    store = next(dist.rendezvous("env://"))[0]
-    posted = b"".join(map(store.get, store.list_keys()))
-    assert len(posted) > 512 and comm._team.job.store.token.encode() not in posted
-    comm.barrier()
+    dist.init_process_group("ucomm")
+    dist.barrier()
     """
+    ranks = with_pytorchs_variables(cluster, RING + LISTENING + afterwards, secret)
+    assert [rank.succeed() for rank in ranks] == [
+        "0 host1 0 3 tcp\nhost1 127.0.0.1 192.0.2.2\n",
+        "1 host2 0 3 tcp\nhost2 192.0.2.3\n",
+    ]
+
+
+@CLUSTER
+@pytest.mark.parametrize("call", ["join()", "dist.init_process_group('ucomm')"])
+def test_hosts_with_no_secret_in_common_are_told_the_remedy(cluster, call):
+    code = f"import torch.distributed as dist; {call}"
+    for rank in with_pytorchs_variables(cluster, code, {"UCOMM_JOBS_DIR": "/run"}):
+        error = rank.finish().err.splitlines()[-1]
+        assert "ConfigError" in error and "rank 1 has not proven" in error, rank.err
+        assert "Set UCOMM_TOKEN to the same random string" in error
+
+
+def with_pytorchs_variables(cluster, code, variables):
+    job = {"MASTER_ADDR": address(1), "MASTER_PORT": "29500", "WORLD_SIZE": "2"} | variables
     job["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # PyTorch minds that no name resolves
-    first = cluster.start(1, sys.executable, cluster.script(RING + look), env=job | {"RANK": "0"})
-    second = cluster.start(2, sys.executable, cluster.script(RING + look), env=job | {"RANK": "1"})
-    assert (first.succeed(), second.succeed()) == ("0 host1 0 3 tcp\n", "1 host2 0 3 tcp\n")
+    script = cluster.script(code)
+    wait_until(lambda: not cluster.pythons(), "an earlier job's store to end")
+    return [
+        cluster.start(rank + 1, sys.executable, script, env=job | {"RANK": str(rank)})
+        for rank in (0, 1)
+    ]
 
 
 def like_torchrun(cluster, host, rank, code, **variables):

@@ -29,6 +29,10 @@ def say(*words):  # in one write, since other launchers mix their ranks' lines
 def join():
     import ucomm
     return ucomm.world()
+def listening():
+    # The addresses of the TCP listeners on this host, except that of an sshd.
+    rows = subprocess.check_output(["ss", "-Hltn", "sport != :22"], text=True).splitlines()
+    return sorted({row.split()[3].rpartition(":")[0].strip("[]") for row in rows})
 """
 
 # Each rank says where it is, and by which transports it has reached the next one.
@@ -41,6 +45,7 @@ RING = """
             if name.startswith("bytes.") and count >= len(data)]
     say(comm.rank, host, comm.local_rank, comm.allreduce(comm.rank + 1), *used)
 """
+LISTENING = "    join().barrier(); say(host, *listening()); join().barrier()\n"
 RING_ON_TWO_HOSTS = ["0 host1 0 10 shm", "1 host1 1 10 tcp", "2 host2 0 10 shm", "3 host2 1 10 tcp"]
 
 

@@ -7,8 +7,6 @@ from contextlib import suppress
 from ucomm._util import env_vars
 from ucomm.errors import ConfigError
 
-SHARED_FILE_SYSTEMS = {"afs", "beegfs", "ceph", "gpfs", "lustre", "nfs", "nfs4", "panfs", "wekafs"}
-SHARED_FILE_SYSTEMS |= {"fuse.ceph-fuse", "fuse.glusterfs"}
 _SECRET = "secret"
 _SECRET_BYTES = 32
 
@@ -62,8 +60,18 @@ def create_private_file(path: str, contents: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def user_secret(folder: str) -> bytes:
-    """Return the secret that a private folder holds for all jobs. The first call creates it."""
+def user_secret() -> tuple[bytes, str]:
+    """Return this user's secret for all jobs, and its path. The first call creates it.
+
+    It is kept in the home, which other hosts may share, or else on this host.
+    """
+    try:
+        return _secret_in(jobs_folder(is_one_host=False))
+    except ConfigError:  # a container's home is often read-only
+        return _secret_in(jobs_folder(is_one_host=True))
+
+
+def _secret_in(folder: str) -> tuple[bytes, str]:
     path = os.path.join(folder, _SECRET)
     temporary = f"{path}.{os.urandom(8).hex()}"
     try:
@@ -80,22 +88,4 @@ def user_secret(folder: str) -> bytes:
             os.unlink(temporary)
     if len(secret) != _SECRET_BYTES:
         raise ConfigError(f"{path} is damaged; remove it")
-    return secret
-
-
-def is_on_shared_file_system(folder: str) -> bool:
-    """Whether a folder is on a network file system, and so presumably the same on other hosts."""
-    return file_system_of(folder) in SHARED_FILE_SYSTEMS
-
-
-def file_system_of(path: str) -> str:
-    """The type of the innermost mount that holds the path; empty if that is unknown."""
-    path, kind = os.path.realpath(path), ""
-    with suppress(OSError), open("/proc/self/mounts", "rb") as mounts:
-        deepest = ""
-        for row in mounts:
-            fields = [field.decode("unicode_escape").encode("latin-1") for field in row.split()[:3]]
-            mount_point = os.fsdecode(fields[1]).rstrip("/") + "/"
-            if f"{path}/".startswith(mount_point) and len(mount_point) >= len(deepest):
-                deepest, kind = mount_point, os.fsdecode(fields[2])
-    return kind
+    return secret, path

@@ -30,4 +30,5 @@ def _own_ip_towards(ip: str | None) -> str:
     if ip is not None and is_loopback(ip):
         return LOOPBACK
     chosen = None if ip is None else interfaces.choose(LOOPBACK, ip)
-    return chosen.ip if chosen else [*interfaces.advertised_ips(), LOOPBACK][0]
+    allowed = [*interfaces.advertised_ips(), LOOPBACK]
+    return chosen.ip if chosen and chosen.ip in allowed else allowed[0]

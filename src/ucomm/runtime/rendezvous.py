@@ -219,6 +219,7 @@ class Rendezvous:
         apart = share_ipc_across_pid_namespaces(list(numbers))
         job = os.urandom(8).hex()
         job_map = JobMap(job, hosts, oversubscribed, lacking, distant_ip, repairs_queues, apart)
+        self.store._close_unused_listeners()
         self._publish_outcome({"job_map": job_map.pack()})
 
     def _publish_outcome(self, outcome: dict[str, object]) -> None:

@@ -52,6 +52,19 @@ def test_it_outlives_its_starter_and_ends_with_its_last_client(python, unused_ad
         assert store.delete("k") is False
 
 
+def test_of_its_further_addresses_it_keeps_those_that_a_client_has_used():
+    more_ips = ["127.0.0.2", "127.0.0.3", "127.0.0.4", "127.0.0.2"]
+    port = start_store_process("127.0.0.1:0", "token", more_ips=more_ips).partition(":")[2]
+    addresses = [f"127.0.0.{number}:{port}" for number in (1, 2, 3, 4)]
+    with Store(addresses[1], "token") as store:
+        with pytest.raises(ConfigError, match="token"):
+            Store(addresses[2], "wrong")
+        assert not any(map(is_free, addresses))
+        store._close_unused_listeners()
+        assert list(map(is_free, addresses)) == [False, False, True, True]
+        Store(addresses[1], "token").close()
+
+
 def test_it_gives_up_if_nobody_comes(monkeypatch, eventually):
     monkeypatch.setattr(daemon, "FIRST_CLIENT_SECONDS", 0.1)
     address = start_store_process("127.0.0.1:0", "token")
@@ -98,7 +111,7 @@ def test_its_only_client_can_be_interrupted_and_carry_on(python):
     [
         (
             "bootstrap.launcher.node_rendezvous",
-            "starter.NodeRendezvous(address, 'token', 0, 2)._serve()",
+            "starter.NodeRendezvous(address, 'token', 0, 2)._serve([])",
         ),
         ("runtime.init", "starter._open_store(address, 'token', True, None)"),
     ],

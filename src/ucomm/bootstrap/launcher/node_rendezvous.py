@@ -21,7 +21,6 @@ from ucomm.bootstrap.launcher.output import print_error
 from ucomm.bootstrap.launcher.supervisor import TERMINATION_SIGNALS
 from ucomm.bootstrap.monitor import protocol
 from ucomm.bootstrap.store.address import (
-    ANY_HOST,
     LOOPBACK,
     AddressInUseError,
     is_numeric,
@@ -31,6 +30,7 @@ from ucomm.bootstrap.store.address import (
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.daemon import held_store_process
 from ucomm.bootstrap.store.monitor_client import MonitorClient
+from ucomm.bootstrap.wireup.interfaces import ips_behind
 from ucomm.errors import ConfigError, Error, TimeoutError, TransportError
 
 _WARNING_SECONDS = 10.0
@@ -97,13 +97,13 @@ class NodeRendezvous:
 
     def _try_to_connect(self) -> str:
         """Make one attempt to connect. Returns why to try again, or "" on success."""
-        if self._node == 0 and self._own_store is None:
-            with _deferred_signals():  # a store that has had no client would wait for one
-                self._own_store = self._serve()
         try:
-            resolve(self._address)
+            resolved = [target[0] for _, target in resolve(self._address)]
         except ConfigError as error:  # a pod has no name until it runs
             return str(error)
+        if self._node == 0 and self._own_store is None:
+            with _deferred_signals():  # a store that has had no client would wait for one
+                self._own_store = self._serve(resolved)
         try:
             self.store = Store(self._address, self._token, timeout=0)
             if self._peek("status") is None:
@@ -115,19 +115,19 @@ class NodeRendezvous:
         self.store.close()
         return f"an earlier job still uses the store at {self._address}"
 
-    def _serve(self) -> Store | None:
+    def _serve(self, resolved: list[str]) -> Store | None:
         """On node 0: start the store and connect to it; None if the port already has a store.
 
         That one belongs to a second node 0, which is reported later, or to an earlier job, which
-        will end.
+        will end. ``resolved`` has the addresses of the store's host, as this one sees them.
         """
         host, port = parse_address(self._address)
-        # A name may lead to loopback here, or to an address that only forwards to this host.
-        exact = is_numeric(host) or host == "localhost"
-        listening = self._address if exact else f"{ANY_HOST}:{port}"
+        address, more_ips = self._address, []
+        if not is_numeric(host) and host != "localhost":
+            address, more_ips = f"{LOOPBACK}:{port}", ips_behind(resolved)
         try:
-            with held_store_process(listening, self._token):
-                return Store(self._address if exact else f"{LOOPBACK}:{port}", self._token)
+            with held_store_process(address, self._token, more_ips=more_ips):
+                return Store(address, self._token)
         except AddressInUseError:
             return None
         except ConfigError as error:
@@ -155,6 +155,7 @@ class NodeRendezvous:
             node_table = [self._peek(f"node/{node}")[:2] for node in range(self._count)]
             if sum(size for _, size in node_table) > MAX_RANKS:
                 raise ConfigError(f"the nodes have more than {MAX_RANKS} ranks together")
+            self.store._close_unused_listeners()
             self.setdefault("table", node_table)
 
     def _await_node_table(self) -> Any:

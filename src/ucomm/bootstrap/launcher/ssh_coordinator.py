@@ -27,7 +27,8 @@ from ucomm.bootstrap.launcher.supervisor import (
     dump_ranks,
     serve_store,
 )
-from ucomm.bootstrap.store.address import ANY_HOST, LOOPBACK, is_wildcard, listen
+from ucomm.bootstrap.store.address import LOOPBACK, is_wildcard, listen_on_all, parse_address
+from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.wireup.interfaces import advertised_ips
 from ucomm.errors import Error
 
@@ -103,22 +104,23 @@ class SshCoordinator:
         """Start the store and every host's proxy, and send each its launch request."""
         self._failure_timeout = failure_seconds()
         ssh = ssh_command(self._spec)
-        listener = listen(self._spec.store or f"{ANY_HOST}:0")
-        ip, port = listener.getsockname()[:2]
-        local_ip = LOOPBACK if is_wildcard(ip) else ip
+        address, advertised = self._spec.store or "0.0.0.0:0", []
+        host, port = parse_address(address)
+        if is_wildcard(host):
+            address, advertised = f"{LOOPBACK}:{port}", advertised_ips()
+        listeners = listen_on_all(address, advertised)
+        local_ip, port = listeners[0].getsockname()[:2]
         self._store = f"[{local_ip}]:{port}"
         request = self._launch_request(merged=outputs[0][0] == outputs[0][1]) | {"store_port": port}
-        advertised = (advertised_ips() if is_wildcard(ip) else []) or [local_ip]
-        threading.Thread(
-            target=serve_store, args=(listener.detach(), self._token), daemon=True
-        ).start()
+        descriptors = [listener.detach() for listener in listeners]
+        threading.Thread(target=serve_store, args=(descriptors, self._token), daemon=True).start()
         if self._spec.collector:
             self._spec.collector.start(self._store, self._token, self._spec.size)
         for name, ranks in self._rank_map.items():
             is_local = name in self._local_names
             session = SshSession(name, None if is_local else ssh, self._spec, self._failure_timeout)
             self._hosts.append(_HostState(session, ranks))
-            ips = [local_ip] if is_local else advertised
+            ips = advertised if advertised and not is_local else [local_ip]
             session.mux.send("launch", request | {"ranks": ranks, "store_ips": ips})
             for rank in ranks:
                 for stream, sink in output_streams(rank, outputs[rank]).items():
@@ -153,6 +155,8 @@ class SshCoordinator:
             output = "".join(f"; {line}" for line in late[0].session.last_output())
             self._fail(late[0], f"not ready after {_START_SECONDS:g} s{output}")
         if not late and not self._is_aborted:
+            with Store(self._store, self._token) as store:
+                store._close_unused_listeners()
             self._started = True
             for host in self._hosts:
                 host.mux.send("start")

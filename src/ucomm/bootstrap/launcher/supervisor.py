@@ -127,7 +127,7 @@ class Supervisor:
             for descriptor in set(output):
                 os.close(descriptor)
         if listener is not None:
-            _thread.start_new_thread(serve_store, (listener.detach(), self._token))
+            _thread.start_new_thread(serve_store, ([listener.detach()], self._token))
             if self._spec.collector:
                 self._spec.collector.start(self._store, self._token, self._spec.size)
 
@@ -278,15 +278,15 @@ def dump_ranks(address: str, token: str, running: set[int]) -> None:
         os.write(2, f"ucomm.run: running, but not in the job: {name_ranks(outside)}\n".encode())
 
 
-def serve_store(descriptor: int, token: str) -> None:
-    """Serve the store on a listening socket, for as long as this process lives."""
+def serve_store(descriptors: list[int], token: str) -> None:
+    """Serve the store on listening sockets, for as long as this process lives."""
     # Imported here, while the ranks' interpreters start.
     import socket
 
     from ucomm._util.auth import token_key
     from ucomm.bootstrap.store.server import StoreServer
 
-    server = StoreServer(socket.socket(fileno=descriptor), token_key(token))
+    server = StoreServer([socket.socket(fileno=fd) for fd in descriptors], token_key(token))
     try:
         server.serve()
     finally:

@@ -2,14 +2,15 @@
 
 import errno
 import socket
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ucomm.errors import ConfigError
 
 SocketAddress = tuple[Any, ...]
 LOOPBACK = "127.0.0.1"
-ANY_HOST = "*"  # as the host to listen on: every interface, with IPv4 and IPv6
+_PORT_ATTEMPTS = 16
 
 
 class AddressInUseError(ConfigError):
@@ -81,13 +82,9 @@ def resolve(address: str) -> list[tuple[int, SocketAddress]]:
 def listen(address: str) -> socket.socket:
     """Listen on ``address``; port 0 picks a free one."""
     problem = ""
-    host, port = parse_address(address)
-    both = host == ANY_HOST and socket.has_dualstack_ipv6()
-    if host == ANY_HOST:
-        host = "::" if both else "0.0.0.0"
-    for family, target in resolve(format_address(host, port)):
+    for family, target in resolve(address):
         try:
-            return socket.create_server(target, family=family, backlog=65535, dualstack_ipv6=both)
+            return socket.create_server(target, family=family, backlog=65535)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise AddressInUseError(
@@ -97,6 +94,30 @@ def listen(address: str) -> socket.socket:
             if error.errno == errno.EADDRNOTAVAIL:
                 problem = "that is not an address of this host"
     raise ConfigError(f"cannot serve a store on {address!r}: {problem}")
+
+
+def listen_on_all(address: str, more_ips: Sequence[str]) -> list[socket.socket]:
+    """Listen on ``address``, and at the same port on those of ``more_ips`` that can be bound."""
+    attempts = _PORT_ATTEMPTS if more_ips and parse_address(address)[1] == 0 else 1
+    for _ in range(attempts - 1):
+        with suppress(AddressInUseError):  # a port that is free on one address need not be on all
+            return _listen_at_one_port(address, more_ips)
+    return _listen_at_one_port(address, more_ips)
+
+
+def _listen_at_one_port(address: str, more_ips: Sequence[str]) -> list[socket.socket]:
+    with ExitStack() as on_error:
+        listeners = [on_error.enter_context(listen(address))]
+        first_ip, port = listeners[0].getsockname()[:2]
+        for ip in dict.fromkeys(ip for ip in more_ips if ip != first_ip):
+            try:
+                listeners.append(on_error.enter_context(listen(format_address(ip, port))))
+            except AddressInUseError:
+                raise
+            except ConfigError:  # such as an IPv6 address that is still tentative
+                continue
+        on_error.pop_all()
+    return listeners
 
 
 def keep_alive(connection: socket.socket, seconds: float) -> None:

@@ -80,7 +80,7 @@ class Store:
         token = os.urandom(16).hex() if token is None else token
         key = token_key(token)
         listener = listen(address)
-        server = StoreServer(listener, key)
+        server = StoreServer([listener], key)
         thread = threading.Thread(target=server.serve, name="ucomm-store", daemon=True)
 
         def stop() -> None:
@@ -172,6 +172,11 @@ class Store:
     def _numeric_address(self) -> str:
         """The IP address and port at which the store was reached."""
         return format_address(*self._targets[0][1][:2])
+
+    def _close_unused_listeners(self) -> None:
+        """Make the store stop listening where no client has come. All hosts must have connected."""
+        call = f"a request to the store at {self.address}"
+        self._request(call, protocol.CLOSE_UNUSED_LISTENERS, [], None)
 
     def _keep_alive(self, seconds: float) -> None:
         """Make later calls fail within ``seconds`` if the store's host stops answering."""

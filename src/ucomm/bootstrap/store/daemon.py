@@ -9,31 +9,36 @@ import os
 import resource
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from ucomm._util import processes
 from ucomm._util.auth import token_key
 from ucomm._util.interpreter import helper_command
-from ucomm.bootstrap.store.address import bound_address, listen
+from ucomm.bootstrap.store.address import bound_address, listen_on_all
 from ucomm.errors import ConfigError
 
 FIRST_CLIENT_SECONDS = 60.0
 _KEY_VARIABLE = "UCOMM_STORE_KEY"  # unlike its arguments, a process's environment is private
 
 
-def start_store_process(address: str, token: str, ranks_done_fd: int | None = None) -> str:
+def start_store_process(
+    address: str, token: str, ranks_done_fd: int | None = None, more_ips: Sequence[str] = ()
+) -> str:
     """Start a store process on ``address``, and return the address that it is bound to.
 
     It exits when its last client has disconnected. It holds a copy of ``ranks_done_fd`` open until
-    the last rank has left, so the caller can wait for that on the pipe's other end.
+    the last rank has left, so the caller can wait for that on the pipe's other end. It also
+    listens on ``more_ips``, until it is told to close the listeners that nobody has used.
     """
-    with held_store_process(address, token, ranks_done_fd) as bound:
+    with held_store_process(address, token, ranks_done_fd, more_ips) as bound:
         return bound
 
 
 @contextmanager
-def held_store_process(address: str, token: str, ranks_done_fd: int | None = None) -> Iterator[str]:
+def held_store_process(
+    address: str, token: str, ranks_done_fd: int | None = None, more_ips: Sequence[str] = ()
+) -> Iterator[str]:
     """Like `start_store_process`, but the store stays at least until the block ends.
 
     If others know the address, they could otherwise connect and leave, and so end the store, before
@@ -41,24 +46,28 @@ def held_store_process(address: str, token: str, ranks_done_fd: int | None = Non
     """
     hold, release = os.pipe()
     try:
-        yield _start(address, token, [hold] if ranks_done_fd is None else [hold, ranks_done_fd])
+        pipes = [hold] if ranks_done_fd is None else [hold, ranks_done_fd]
+        yield _start(address, more_ips, token, pipes)
     finally:
         os.write(release, b"+")  # closing would not do, if another thread has forked
         os.close(release)
         os.close(hold)
 
 
-def _start(address: str, token: str, inherited: list[int]) -> str:
-    """Bind the address here, so that errors reach the caller, and pass the socket to the store."""
+def _start(address: str, more_ips: Sequence[str], token: str, pipes: list[int]) -> str:
+    """Bind the addresses here, so that errors reach the caller, and pass the sockets on."""
     import subprocess  # only rank 0 pays for this import
 
     key = token_key(token)
-    with listen(address) as listener:
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(each) for each in listen_on_all(address, more_ips)]
+        sockets = [listener.fileno() for listener in listeners]
+        arguments = str(FIRST_CLIENT_SECONDS), ",".join(map(str, sockets)), *map(str, pipes)
         try:
             subprocess.run(
-                helper_command(__name__, str(FIRST_CLIENT_SECONDS), *map(str, inherited)),
-                pass_fds=inherited,
-                stdin=listener.fileno(),
+                helper_command(__name__, *arguments),
+                pass_fds=sockets + pipes,
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 env={**os.environ, _KEY_VARIABLE: key.hex()},
@@ -68,27 +77,26 @@ def _start(address: str, token: str, inherited: list[int]) -> str:
         except (OSError, subprocess.CalledProcessError) as error:
             cause = error if isinstance(error, OSError) else error.stderr.decode(errors="replace")
             raise ConfigError(f"cannot start a store process for {address!r}: {cause}") from None
-        return bound_address(listener)
+        return bound_address(listeners[0])
 
 
 def main() -> None:
-    """The store process. Its standard input is the listening socket.
+    """The store process.
 
-    Its arguments are the seconds to wait for a first client, the pipe by which
-    `held_store_process` keeps it alive, and ``ranks_done_fd`` if there is one.
+    Its arguments are the seconds to wait for a first client, the listening sockets, the pipe by
+    which `held_store_process` keeps it alive, and ``ranks_done_fd`` if there is one.
     """
     from ucomm.bootstrap.store.server import StoreServer
 
     processes.block_checkpoint_signals()
     key = bytes.fromhex(os.environ[_KEY_VARIABLE])
-    listener = socket.socket(fileno=0)
+    seconds, sockets, hold, *ranks_done_fds = sys.argv[1:]
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     os.chdir("/")
     if os.fork() == 0:  # the caller reaps the first process at once, and init reaps this one
         os.dup2(1, 2)
-        server = StoreServer(listener, key)
-        seconds, hold, *ranks_done_fds = sys.argv[1:]
+        server = StoreServer([socket.socket(fileno=int(fd)) for fd in sockets.split(",")], key)
         server.serve_until_readable(int(hold))
         server.await_first_client(float(seconds))
         for ranks_done_fd in ranks_done_fds:

@@ -13,5 +13,6 @@ MAX_FRAME_BYTES = 2 * MAX_VALUE_BYTES + 2 * MAX_KEY_BYTES  # compare_and_set sen
 
 # Requests. CANCEL has no reply of its own: it makes a waiting request answer CANCELLED.
 SET, GET, ADD, COMPARE_AND_SET, DELETE, BARRIER, CANCEL = range(1, 8)
+CLOSE_UNUSED_LISTENERS = 17
 # Replies.
 DONE, CANCELLED, INVALID = range(128, 131)

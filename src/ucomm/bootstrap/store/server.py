@@ -40,10 +40,15 @@ class StoreServer:
     Unauthenticated connections are limited in number and in time, so they cannot exhaust it. The
     methods that start with ``serve`` and `await_first_client` run the same loop, up to different
     ends.
+
+    The first of ``listeners`` is for good. The others are on addresses at which other hosts may
+    arrive, and a client has the unused ones closed once all hosts have.
     """
 
-    def __init__(self, listener: socket.socket, key: bytes) -> None:
-        self._listener = listener
+    def __init__(self, listeners: list[socket.socket], key: bytes) -> None:
+        self._first_listener = listeners[0]
+        self._listeners = {listener.fileno(): listener for listener in listeners}
+        self._used_ips: set[str] = set()  # our addresses at which a client has proved the token
         self._key = key
         self._table: KeyValueTable[ClientSocket] = KeyValueTable(self._send)
         self._monitor: Monitor[ClientSocket] = Monitor(
@@ -51,11 +56,11 @@ class StoreServer:
         )
         self._clients: dict[int, ClientSocket] = {}
         self._unauthenticated: dict[ClientSocket, float] = {}  # deadlines, oldest first
-        self._had_client = False
         self._stopped = False
         self._epoll = select.epoll()
-        listener.setblocking(False)
-        self._epoll.register(listener, select.EPOLLIN)
+        for listener in listeners:
+            listener.setblocking(False)
+            self._epoll.register(listener, select.EPOLLIN)
 
     def serve(self) -> None:
         """Serve until `stop` is called."""
@@ -75,7 +80,7 @@ class StoreServer:
     def await_first_client(self, seconds: float) -> None:
         """Serve until a client has come, or the time is over."""
         deadline = time.monotonic() + seconds
-        while not self._had_client and time.monotonic() < deadline:
+        while not self._used_ips and time.monotonic() < deadline:
             self._poll_once(deadline)
 
     def serve_until_ranks_have_left(self) -> None:
@@ -96,11 +101,12 @@ class StoreServer:
         """Make `serve` return; for use from another thread."""
         self._stopped = True
         with suppress(OSError):  # it may have noticed the flag and closed already
-            self._listener.shutdown(socket.SHUT_RDWR)
+            self._first_listener.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Close this process's descriptors. In a forked child, the parent's stay usable."""
-        self._listener.close()
+        for listener in self._listeners.values():
+            listener.close()
         self._epoll.close()
         for client in self._clients.values():
             client.socket.close()
@@ -114,8 +120,8 @@ class StoreServer:
         for descriptor, _ in events:
             if client := self._clients.get(descriptor):
                 self._serve_client(client)
-            elif descriptor == self._listener.fileno():
-                self._accept()
+            elif listener := self._listeners.get(descriptor):
+                self._accept(listener)
         self._monitor.flush_if_due()
         while self._unauthenticated:
             client, limit = next(iter(self._unauthenticated.items()))
@@ -123,10 +129,10 @@ class StoreServer:
                 break
             self._drop(client)  # a real client that was merely slow connects again
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         """Accept one connection, and send it the challenge."""
         try:
-            connection, address = self._listener.accept()
+            connection, address = listener.accept()
         except OSError as error:
             if error.errno in _OUT_OF_RESOURCES:
                 self._free_descriptor()
@@ -169,7 +175,10 @@ class StoreServer:
             while not client.unsent and (
                 request := take_frame(client.received, protocol.MAX_FRAME_BYTES)
             ):
-                if request[0] not in MONITOR_REQUESTS:
+                if request[0] == protocol.CLOSE_UNUSED_LISTENERS:
+                    self._close_unused_listeners()
+                    self._send(client, pack_frame(protocol.DONE))
+                elif request[0] not in MONITOR_REQUESTS:
                     self._table.handle(client, request)
                 elif (reply := self._monitor.handle(client, request)) is not None:
                     self._send(client, pack_frame(protocol.DONE, reply))
@@ -179,6 +188,14 @@ class StoreServer:
             self._drop(client)
             if getattr(error, "errno", None) in _HOST_IS_SILENT:
                 self._probe_host(client.host)
+
+    def _close_unused_listeners(self) -> None:
+        for descriptor, listener in list(self._listeners.items())[1:]:
+            if listener.getsockname()[0] not in self._used_ips:
+                del self._listeners[descriptor]
+                self._epoll.unregister(listener)
+                listener.shutdown(socket.SHUT_RDWR)  # a forked process may have a copy
+                listener.close()
 
     def _probe_host(self, host: str) -> None:
         """Shorten the keepalive of all connections from a host that has stopped answering.
@@ -206,7 +223,7 @@ class StoreServer:
             return
         client.received.clear()
         del self._unauthenticated[client]
-        self._had_client = True
+        self._used_ips.add(client.socket.getsockname()[0])
         self._send(client, auth.ACCEPTED + client.challenge.prove(nonce))
         self._on_authenticated(client)
 

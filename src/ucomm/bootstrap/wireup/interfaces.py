@@ -63,10 +63,24 @@ def list_interfaces() -> list[Interface]:
 
 
 def advertised_ips() -> list[str]:
-    """The addresses at which other hosts may reach this one, the most likely first."""
-    interfaces = [each for each in list_interfaces() if not is_loopback(each.ip)]
-    interfaces.sort(key=lambda each: (each.is_bridge, ":" in each.ip))
-    return list(dict.fromkeys(each.ip for each in [*_requested(interfaces), *interfaces]))
+    """The addresses at which other hosts may reach this one, the most likely first.
+
+    If ``UCX_NET_DEVICES``, or else ``UCOMM_INTERFACE``, selects interfaces, only theirs count.
+    """
+    interfaces = sorted(list_interfaces(), key=lambda each: (each.is_bridge, ":" in each.ip))
+    allowed = _allowed_for_ucx(interfaces) or interfaces
+    ips = (each.ip for each in _requested(allowed) or allowed)
+    return list(dict.fromkeys(ip for ip in ips if not is_loopback(ip)))
+
+
+def ips_behind(resolved: list[str]) -> list[str]:
+    """The addresses at which clients of this host's name may arrive, given what it resolves to.
+
+    It may lead to loopback here, or to an address that only forwards to this host. Other hosts can
+    then arrive at any.
+    """
+    own = [each.ip for each in list_interfaces() if not is_loopback(each.ip)]
+    return [*filter(is_loopback, resolved), *([ip for ip in own if ip in resolved] or own)]
 
 
 def choose(own_ip: str, remote_ip: str) -> Interface | None:
@@ -100,6 +114,13 @@ def for_connection(own_ip: str, peer_ip: str) -> Interface | None:
     # A routed host may keep its address on "lo", which UCX offers to no other host.
     name = netlink.interface_towards(netlink.plain_address(peer_ip)) if peer_ip else ""
     return next((each for each in interfaces if each.name == name), None)
+
+
+def _allowed_for_ucx(interfaces: list[Interface]) -> list[Interface]:
+    """The interfaces that ``UCX_NET_DEVICES`` lists, or after a ``^`` does not list."""
+    setting = os.environ.get("UCX_NET_DEVICES", "").strip()
+    names = setting.removeprefix("^").split(",")
+    return [each for each in interfaces if (each.name in names) != setting.startswith("^")]
 
 
 def _requested(interfaces: list[Interface]) -> list[Interface]:

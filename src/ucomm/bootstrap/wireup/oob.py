@@ -11,11 +11,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import ClassVar
 
 from ucomm._util import env_vars
 from ucomm._util.session_dir import create_private_file, jobs_folder
+from ucomm._util.timeouts import time_left
+from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.wireup.launcher_env import ExternalRankInfo
+from ucomm.bootstrap.wireup.torch_rounds import Follower, Leader
 from ucomm.errors import ConfigError, TimeoutError
 
 KEY = "ucomm-invitation"
@@ -33,8 +35,6 @@ class OobExchange(ABC):
     advice = "every rank must call ucomm.world()"
     is_per_job = True
     """Whether it is private to this job. If not, the text may be left over from an earlier one."""
-    is_public = False
-    """Whether other users can write to it."""
 
     @abstractmethod
     def put(self, text: str, deadline: float) -> None:
@@ -43,6 +43,13 @@ class OobExchange(ABC):
     @abstractmethod
     def get(self, deadline: float) -> str | None:
         """On the other ranks: return the text, or None if it is not there yet."""
+
+    def known_token(self) -> str:
+        """The token, if the ranks know it without its being sent. Others than 0 `get` first."""
+        return os.environ.get(env_vars.TOKEN, "")
+
+    def on_connected(self, store: Store, deadline: float) -> None:  # noqa: B027
+        """On every rank: called once it has reached the job's store, before it joins."""
 
     def clear(self) -> None:  # noqa: B027
         """On rank 0: remove the text, once all ranks have read it."""
@@ -87,45 +94,61 @@ class PrivateFile(OobExchange):
 
 
 class TorchStore(OobExchange):
-    """An exchange through torchrun's TCPStore. Anybody can read that, so the text is encrypted."""
+    """An exchange through torchrun's TCPStore. Anybody can use that, so no token is sent."""
 
-    is_public = True
     _problem = "it has stopped waiting"
-    _kept: ClassVar[list[object]] = []  # rank 0 may be its server, which PyTorch will want too
 
     def __init__(self, info: ExternalRankInfo, deadline: float) -> None:
         self.location = "PyTorch's store at {MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
         import torch.distributed
 
-        from ucomm.bootstrap.wireup.torch_rounds import Follower, Leader
-
+        self._size = info.size
         try:
             timeout = timedelta(seconds=max(deadline - time.monotonic(), 1))
             store = next(torch.distributed.rendezvous("env://", timeout=timeout))[0]
-            self._kept.append(store)
-            if info.rank == 0:
-                self._leader = Leader(store, info.size, is_one_host=False)
-            else:
-                self._follower = Follower(store, info.rank, info.size, is_one_host=False)
+            self._side: Leader | Follower | None = (
+                Follower(store, info.rank, info.size) if info.rank else Leader(store, info.size)
+            )
         except (RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise ConfigError(f"cannot use {self.location} ({reason})") from None
 
+    def known_token(self) -> str:
+        assert self._side is not None
+        return self._side.token
+
     def put(self, text: str, deadline: float) -> None:
+        assert isinstance(self._side, Leader)
         try:
             with self._store_errors():
-                self._leader.gather(deadline)
-                self._leader.invite(text)
+                self._side.gather(deadline)
+                self._side.invite(text)
         except ConfigError as error:
             self._problem = str(error)
             raise
 
     def get(self, deadline: float) -> str | None:
+        assert isinstance(self._side, Follower)
         with self._store_errors():
-            return self._follower.poll()
+            return self._side.poll()
+
+    def on_connected(self, store: Store, deadline: float) -> None:
+        """Let go of PyTorch's store, since rank 0 may be serving it on every interface.
+
+        That server ends before the job forms, so it is not in the way of the program's own.
+        """
+        try:
+            with self._store_errors():
+                store.barrier(KEY, self._size, timeout=time_left(deadline))
+        except BaseException:
+            store.close()
+            raise
+        self.clear()
+        self._side = None
 
     def clear(self) -> None:
-        self._leader.close(self._problem)
+        if isinstance(self._side, Leader):
+            self._side.close(self._problem)
 
     @contextmanager
     def _store_errors(self) -> Iterator[None]:

@@ -46,7 +46,7 @@ class Port(StoreServer):
     def __init__(self, ip: str) -> None:
         secret = os.urandom(16).hex()
         listener = listen(format_address(ip, 0))
-        super().__init__(listener, token_key(secret))
+        super().__init__([listener], token_key(secret))
         self.name = f"{_SCHEME}{bound_address(listener)}/{secret}"
         self._accepted: list[socket.socket] = []
         self._lock = threading.RLock()

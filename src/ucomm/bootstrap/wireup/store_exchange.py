@@ -1,8 +1,8 @@
 """Connects the ranks that another launcher has started to one store.
 
 Rank 0 starts the store, and sends the others an *invitation* through an `OobExchange`. That is a
-line with the store's port, a random token and its host's addresses. A token that the user has set
-is never sent.
+line with the store's port, a random token and its host's addresses. A token that the ranks know
+already is never sent.
 """
 
 import importlib.util
@@ -15,7 +15,7 @@ from ucomm._util import env_vars
 from ucomm._util.format import parse_natural, warn
 from ucomm._util.session_dir import pmix_session_folder
 from ucomm._util.timeouts import slow_wait_seconds, time_left
-from ucomm.bootstrap.store.address import ANY_HOST, LOOPBACK, is_numeric, parse_address
+from ucomm.bootstrap.store.address import LOOPBACK, is_numeric, parse_address
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.connection import first_reachable
 from ucomm.bootstrap.store.daemon import start_store_process
@@ -34,7 +34,7 @@ from ucomm.bootstrap.wireup.pmi import Pmi
 from ucomm.errors import ConfigError, TransportError
 
 _MAX_ADDRESSES = 16  # PMI's values are short
-OWN_TOKEN = "-"  # sent in place of a token that the user has set
+_KNOWN_TOKEN = "-"  # sent in place of a token that the ranks know
 
 
 @contextmanager
@@ -53,6 +53,7 @@ def connect_to_store(
                 store = _start_store_and_invite(oob, info, deadline, ranks_done_fd)
             else:
                 store = _await_invitation(oob, info, deadline)
+            oob.on_connected(store, deadline)
         except ConfigError as error:
             raise info.join_error(str(error)) from None
         yield store
@@ -90,14 +91,14 @@ def _start_store_and_invite(
     oob: OobExchange, info: ExternalRankInfo, deadline: float, ranks_done_fd: int | None
 ) -> Store:
     """On rank 0: start the store, connect to it, and publish the invitation."""
-    given = os.environ.get(env_vars.TOKEN)
-    token = given or os.urandom(16).hex()
+    known = oob.known_token()
+    token = known or os.urandom(16).hex()
     ips = [] if info.is_one_host else advertised_ips()[:_MAX_ADDRESSES]
-    address = start_store_process(f"{ANY_HOST if ips else LOOPBACK}:0", token, ranks_done_fd)
+    address = start_store_process(f"{LOOPBACK}:0", token, ranks_done_fd, ips)
     port = parse_address(address)[1]
     store = Store(f"{LOOPBACK}:{port}", token, timeout=time_left(deadline))
     try:
-        oob.put(",".join([str(port), OWN_TOKEN if given else token, *ips]), deadline)
+        oob.put(",".join([str(port), _KNOWN_TOKEN if known else token, *ips]), deadline)
     except BaseException:
         store.close()
         raise
@@ -126,25 +127,14 @@ def _await_invitation(oob: OobExchange, info: ExternalRankInfo, deadline: float)
         delay = min(delay * 1.5, 0.25)
 
 
-def token_to_use(posted: str, *, may_be_forged: bool) -> str:
-    """Return the job's token, given the token field of rank 0's invitation."""
-    given = os.environ.get(env_vars.TOKEN)
-    if posted == OWN_TOKEN:
-        if not given:
-            raise ConfigError(f"rank 0 has {env_vars.TOKEN} set, but this rank has not")
-        return given
-    if given and may_be_forged:
-        raise ConfigError(f"this rank has {env_vars.TOKEN} set, but rank 0 has not")
-    return posted
-
-
 def _use_invitation(invitation: str, oob: OobExchange, deadline: float) -> Store:
     """Connect to the store that an invitation describes. Raises TransportError if it is stale."""
     port, _, rest = invitation.partition(",")
     token, *ips = rest.split(",")
     if not (0 < parse_natural(port) < 1 << 16 and token and all(map(is_numeric, ips))):
         raise TransportError("cannot read rank 0's invitation")
-    token = token_to_use(token, may_be_forged=oob.is_public)
+    if token == _KNOWN_TOKEN and not (token := oob.known_token()):
+        raise ConfigError(f"rank 0 has {env_vars.TOKEN} set, but this rank has not")
     if ips == advertised_ips()[:_MAX_ADDRESSES] or not ips:
         ips = [LOOPBACK]  # so that the interface follows from where the other hosts are
     return Store(first_reachable(ips, int(port), token), token, timeout=time_left(deadline))

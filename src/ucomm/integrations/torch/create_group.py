@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ucomm._util.format import skip_package_frames
+from ucomm.bootstrap.wireup.torch_rounds import innermost
 from ucomm.comm.communicator import Comm, comm_of
 from ucomm.comm.join import world
 from ucomm.errors import Error
@@ -29,8 +30,8 @@ def create_group(description: Any) -> ProcessGroupUcomm:
     try:
         if members and isinstance(default, ProcessGroupUcomm):
             comm = _derive(default.comm, members, description.group_id, seconds)
-        elif not isinstance(_innermost(store), JobStore):
-            comm = form_job(store, _innermost(store), rank, size, seconds)
+        elif not isinstance(innermost(store), JobStore):
+            comm = form_job(store, rank, size, seconds)
         else:
             comm = _derive(world(), members or list(range(size)), description.group_id, seconds)
     except Error as error:
@@ -45,9 +46,3 @@ def _derive(parent: Comm, members: list[int], name: str, seconds: float | None) 
     """Create a communicator of ``members``. The first picks its context id and sends it round."""
     key = f"ucomm/torch/{name}"  # PyTorch's own tags are integers
     return comm_of(comm_create.create_group(parent._team, members, key, seconds))
-
-
-def _innermost(store: Any) -> Any:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store
