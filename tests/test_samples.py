@@ -223,19 +223,18 @@ def test_the_tutorial_prints_what_it_shows(section, start, tmp_path):
 def test_the_errors_print_as_shown(start, tmp_path):
     opening, *others = blocks(ERRORS)
     assert others[-1].language != "python"
-    jobs = []
+    checked = 0
     for before, block in itertools.pairwise([opening._replace(language=""), *others]):
         has_code = before.language == "python"
         assert block.language == "console" or not has_code, f"no session follows {before}"
         if block.language == "console":
             command, *shown = block.text.splitlines()
             *settings, _, _, ranks, name = command.split()[1:]
-            script = tmp_path / str(len(jobs)) / name
-            script.parent.mkdir()
+            script = tmp_path / name
             script.write_text(opening.text + before.text * has_code)
             env = dict(setting.split("=") for setting in settings)
-            jobs.append((start(*on_ranks(ranks), script, env=env), script, shown))
-    assert len(jobs) >= 10
-    for job, script, shown in jobs:
-        printed = job.finish().err.replace(f"{script.parent}/", "")
-        assert set(shown) <= set(printed.splitlines()), printed
+            # One job at a time, since a message leaves out a rank that is slow to answer.
+            printed = start(*on_ranks(ranks), script, env=env).finish().err
+            assert set(shown) <= set(printed.replace(f"{tmp_path}/", "").splitlines()), printed
+            checked += 1
+    assert checked >= 10

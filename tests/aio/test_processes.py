@@ -182,12 +182,17 @@ async def test_an_idle_listener_never_wakes(python):
             kinds = "voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"
             return sum(status_of(task, kind) for task in tasks for kind in kinds)
 
-        await until(lambda: "\nState:\tS" in Path(f"/proc/{server.pid}/status").read_text())
-        await asyncio.sleep(0.2)
-        before = switches()
+        def is_asleep():
+            threads = Path(f"/proc/{server.pid}/task").glob("*/status")
+            return all("\nState:\tS" in thread.read_text() for thread in threads)
+
+        async with asyncio.timeout(30):
+            before = None
+            while before != (before := switches()) or not is_asleep():  # not just short of a core
+                await asyncio.sleep(0.2)
         await asyncio.sleep(1.1)
         assert switches() == before
-        assert "\nState:\tS" in Path(f"/proc/{server.pid}/status").read_text()
+        assert is_asleep()
         await round_trip(endpoint, pattern(8))
 
 

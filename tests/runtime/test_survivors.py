@@ -44,6 +44,7 @@ def test_survivors_talk_and_shrink(ranks):
 
 def test_all_agree_although_ranks_die_before_and_during_the_shrink(ranks):
     code = f"""
+        pids = comm.allgather(os.getpid())
         comm.barrier()
         if rank == 0:
             {DIE}
@@ -54,7 +55,9 @@ def test_all_agree_although_ranks_die_before_and_during_the_shrink(ranks):
         if rank == 4:
             try:
                 comm.recv(2)
-            except ucomm.RankFailedError:
+            except ucomm.RankFailedError:  # which may only say that rank 2 is shrinking
+                while os.path.exists(f"/proc/{{pids[2]}}"):
+                    time.sleep(0.005)
                 {DIE}
         print(comm.shrink().allgather(rank))
     """

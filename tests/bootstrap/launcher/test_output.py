@@ -81,6 +81,7 @@ def test_a_prompt_shows_and_only_rank_0_reads(launch):
 
 UNFINISHED_LINE = """
     store = connect()
+    meet()  # the others wait for a line only so long, and that must not be spent on starting
     if rank == 0:
         print("working...", end="")
         input()

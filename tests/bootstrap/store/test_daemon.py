@@ -94,8 +94,8 @@ def test_its_only_client_can_be_interrupted_and_carry_on(python):
         store = Store(start_store_process("127.0.0.1:0", "token"), "token")
         store.set("k", b"kept")
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
         try:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
             store.barrier("b", 2)
         except KeyboardInterrupt:
             time.sleep(0.1)
