@@ -116,6 +116,17 @@ def test_a_rank_that_has_finished_serves_its_window_to_the_end(ranks):
     assert ranks(2, code).succeed() == "[0, 1, 2]\n" * 2
 
 
+def test_a_window_that_outlasts_its_module_at_exit_prints_nothing(python):
+    code = """
+        import builtins, numpy, ucomm
+        numpy.kept = ucomm.world().allocate_window(1)
+        import ucomm.runtime.rma.state as state
+        builtins.kept = state  # so that Python clears it, and before NumPy
+    """
+    done = python(code).finish()
+    assert (done.returncode, done.err) == (0, "")
+
+
 def test_a_failing_rank_does_not_stay_for_its_window(ranks):
     code = "window = comm.window(np.zeros(1)); time.sleep(100) if rank else sys.exit(3)"
     assert ranks(2, code).finish().returncode == 3

@@ -6,6 +6,7 @@ device address, which serves for shapes and strides and must never be read.
 
 cimport cython
 cimport numpy as cnp
+from cpython.pylifecycle cimport Py_IsInitialized
 from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
@@ -22,7 +23,6 @@ from ucomm.core.datatype.view cimport (
     AS_NUMPY, AS_OBJECT, LIBRARY_SHIFT, ON_DEVICE, OPAQUE, MemInfo, copy_data)
 
 import pickle
-from sys import is_finalizing
 
 import numpy as np
 
@@ -369,7 +369,7 @@ cdef class DeviceBytes:
                 require(cuda.sync_stream(self.device.gpu.stream), "cuStreamSynchronize")
 
     def __del__(self):
-        if self.data != NULL and not is_finalizing():
+        if self.data != NULL and Py_IsInitialized():
             with self.device:
                 driver.call("cuMemFree", <size_t>self.data)
 

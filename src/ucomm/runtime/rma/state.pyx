@@ -1,6 +1,7 @@
 """A window's state, which both APIs share, and the collective that frees it."""
 
 cimport cython
+from cpython.pylifecycle cimport Py_IsInitialized
 
 from ucomm.collectives.base.queue cimport revoke_for_failed_rank
 from ucomm.collectives.base.signature cimport WINDOW_FREE
@@ -15,7 +16,6 @@ from ucomm.core.worker.request cimport Request
 from ucomm.runtime.p2p.payloads cimport start_receiving, start_sending
 
 from contextlib import suppress
-from sys import is_finalizing
 
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.errors import Error
@@ -85,7 +85,7 @@ cdef class WindowState:
     """
 
     def __del__(self):
-        if not is_finalizing():
+        if Py_IsInitialized():  # at exit, this module's globals may be gone
             self.let_go()
 
     def let_go(self):
