@@ -297,6 +297,10 @@ def test_autograd_notices_a_write_to_an_exposed_tensor_when_it_is_synchronized(c
     assert_noticed(lambda _: locked(window.flush), exposed)
     assert_noticed(lambda _: locked(window.free), exposed)
 
+    handle = ucomm.core.MemoryHandle(exposed)
+    key = ucomm.core.RemoteKey(handle.pack())
+    assert_noticed(lambda _: (key.put(x), handle.close()), exposed)
+
 
 @on_ranks(2, ["shm"])
 def test_autograd_notices_a_write_to_a_tensor_in_an_mpi_window(comm):

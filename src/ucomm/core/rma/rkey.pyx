@@ -29,6 +29,7 @@ import zlib
 
 from ucomm import errors
 from ucomm.core.arrays.subclasses import plain_view
+from ucomm.core.arrays.version_counters import increment_version
 from ucomm.core.transport.admission import ucx_address
 from ucomm.core.ucx import tls, worker_settings
 
@@ -137,6 +138,7 @@ cdef class MemoryHandle:
             stop_serving(self.worker.engine, &self.exposed)
             unlock(self.worker.engine)
             Py_DECREF(self)
+            increment_version(self.buffer.source)
         self.buffer = None
 
     def __enter__(self):
