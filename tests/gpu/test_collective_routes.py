@@ -57,6 +57,38 @@ def test_every_collective_on_plain_arrays_stays_on_the_gpus(comm):
             assert on_gpus(growth) and not growth["cuda.staged_bytes"], (name, growth)
 
 
+@pytest.mark.parametrize(
+    ("variables", "at_start"),
+    [
+        ({}, "=lo"),
+        ({"NCCL_SOCKET_IFNAME": "lo"}, "lo"),
+        ({"UCOMM_REACHABLE_AT": "127.0.0.1"}, None),
+    ],
+)
+def test_a_job_that_uses_no_network_starts_nccl_on_loopback(launch, variables, at_start):
+    code = f"""
+        import os, sys
+        sys.path.insert(0, {str(TESTS)!r})
+        import numpy as np, ucomm
+        from support import devices, nccl
+        comm = ucomm.world()
+        nccl.pose_as_host(comm.rank)
+        devices.use_device(0)
+        from ucomm.core.cuda.nccl import nccl as library
+
+        def note(unique_id=library.unique_id):
+            print(os.environ.get("NCCL_SOCKET_IFNAME"))
+            return unique_id()
+
+        library.unique_id, before = note, os.environ.get("NCCL_SOCKET_IFNAME")
+        comm.allreduce(devices.put(np.ones(4), "cupy"))
+        assert os.environ.get("NCCL_SOCKET_IFNAME") == before
+    """
+    environment = device_environment() | nccl.environment()
+    environment.pop("NCCL_SOCKET_IFNAME", None)
+    assert launch(2, code, env=environment | variables).succeed() == f"{at_start}\n"
+
+
 @on_device_ranks(1, ["direct"])
 def test_a_single_rank_stays_on_its_gpu(comm):
     check_calls(comm, COLLECTIVES, "cupy", 5)

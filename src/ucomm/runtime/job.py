@@ -34,6 +34,9 @@ class Job:
     done, or when ``leave`` is called.
     """
 
+    is_local_world = False
+    """Whether the job is the program's world, and uses no network."""
+
     def __init__(
         self, rank: int, job_map: JobMap, rendezvous: Rendezvous | None, timeouts: Timeouts
     ) -> None:

@@ -45,6 +45,7 @@ from ucomm import errors
 from ucomm._util.format import warn
 from ucomm.collectives.cuda.routes import Route
 from ucomm.core.cuda.nccl import nccl as nccl_library
+from ucomm.core.cuda.nccl.loader import listening_on_loopback
 
 cdef enum:
     SLICE_PADDING = 65536  # more than aligning every rank's slice can add
@@ -350,10 +351,11 @@ cdef double CHECK_SECONDS = 0.1  # between checks for failures, while NCCL is bu
 cdef double GRACE_SECONDS = 1  # to wait for an earlier call, or for a replay to end
 
 
-def new_nccl_id():
+def new_nccl_id(Team team):
     """Return the id for a new NCCL communicator; None, with a warning, if NCCL cannot start."""
     try:
-        return nccl_library.unique_id()
+        with listening_on_loopback(team.job.is_local_world):
+            return nccl_library.unique_id()
     except errors.Error as error:
         warn(f"collectives between GPUs go over UCX, which is slower: {error}")
         return None
@@ -375,8 +377,9 @@ def join_nccl(GpuAttempt attempt, bytes nccl_id):
     cdef NcclComm comm
     if not (yield from true_on_all_ranks(attempt, nccl_library.load())):
         return False
-    comm = join(team.worker, attempt.work.device, nccl_id, team.queue.peers, team.queue.size,
-                team.queue.rank)
+    with listening_on_loopback(team.job.is_local_world):
+        comm = join(team.worker, attempt.work.device, nccl_id, team.queue.peers, team.queue.size,
+                    team.queue.rank)
     yield in_background(team, NcclMonitor(team, comm).wait)
     attempt.work.gpu.nccl = comm
     return True

@@ -274,7 +274,8 @@ def compare_gpus(GpuAttempt attempt):
         locations = [*map(pickle.loads, attempt.agreement.messages())]
         routes.warn_of_accidental_sharing(locations)
         route = routes.choose(locations)
-        decision = pickle.dumps((route, location.process, new_nccl_id() if route == NCCL else None))
+        nccl_id = new_nccl_id(attempt.work.team) if route == NCCL else None
+        decision = pickle.dumps((route, location.process, nccl_id))
         broadcast_result(attempt, decision)
     route, leader, nccl_id = pickle.loads(decision)
     gpu.nccl, gpu.leader_is_local = None, leader == location.process

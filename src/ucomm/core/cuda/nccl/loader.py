@@ -1,13 +1,16 @@
-"""Finds the copy of NCCL that this process should use."""
+"""Finds the copy of NCCL that this process should use, and keeps its listeners off the network."""
 
 import contextlib
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 _NAME = "libnccl.so.2"
+_INTERFACE = "NCCL_SOCKET_IFNAME"
+_environment_lock = threading.Lock()
 
 
 def open_library() -> int:
@@ -16,6 +19,22 @@ def open_library() -> int:
         with contextlib.suppress(OSError):
             return ctypes.CDLL(path, mode)._handle
     return 0
+
+
+@contextlib.contextmanager
+def listening_on_loopback(is_local: bool) -> Iterator[None]:
+    """If ``is_local``, make an NCCL that starts in this block listen on loopback by default.
+
+    It would pick a network interface. The variable is removed again, for child processes' sake.
+    """
+    if not is_local:
+        yield
+        return
+    with _environment_lock, contextlib.ExitStack() as stack:
+        if os.environ.keys().isdisjoint([_INTERFACE, "NCCL_COMM_ID"]):
+            os.environ[_INTERFACE] = "=lo"
+            stack.callback(os.environ.pop, _INTERFACE, None)
+        yield
 
 
 def _candidates() -> Iterator[tuple[str, int]]:
