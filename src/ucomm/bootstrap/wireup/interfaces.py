@@ -80,7 +80,7 @@ def ips_behind(resolved: list[str]) -> list[str]:
     then arrive at any.
     """
     own = [each.ip for each in list_interfaces() if not is_loopback(each.ip)]
-    return [*filter(is_loopback, resolved), *([ip for ip in own if ip in resolved] or own)]
+    return resolved + own if set(resolved).isdisjoint(own) else resolved
 
 
 def choose(own_ip: str, remote_ip: str) -> Interface | None:
