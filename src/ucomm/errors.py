@@ -2,13 +2,16 @@
 
 import builtins
 from collections.abc import Iterable
-from typing import Any
+
+TYPE_CHECKING = False  # importing typing would delay the launcher
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Error(Exception):
     """Base of ucomm's exceptions. Plain misuse raises TypeError, ValueError or BufferError."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         state = {name: value for name, value in vars(self).items() if name != "request"}
         return type(self), self.args, state  # a request cannot leave its process
 
@@ -16,7 +19,7 @@ class Error(Exception):
 class MismatchError(Error):
     """Ranks disagree about a call, or a message does not fit the buffer given for it."""
 
-    payload: Any = None
+    payload: "Any" = None
     """What arrived, where it had to be received before it could be checked."""
 
 
@@ -39,14 +42,14 @@ class RankFailedError(Error):
 class DeadlockError(Error):
     """Ranks wait for each other in a cycle that nothing can break."""
 
-    request: Any = None
+    request: "Any" = None
     """The unfinished operation, to be waited on again; None if it was cancelled."""
 
 
 class TimeoutError(Error, builtins.TimeoutError):
     """A call's ``timeout`` has passed."""
 
-    request: Any = None
+    request: "Any" = None
     """The unfinished operation, to be waited on again; None if it was cancelled."""
 
 

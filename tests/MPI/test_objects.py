@@ -214,6 +214,7 @@ def test_windows_and_the_other_api_load_on_first_use(python):
         def loaded(*parts):
             return [name for name in sys.modules if "ucomm" in name and any(map(name.count, parts))]
 
+        assert loaded("algorithms.catalogue") == []
         MPI.COMM_WORLD.Dup().Split().Create_cart([1]).Sub([True]).Shrink().Barrier()
         assert loaded("ucomm.comm", "rma.", "runtime.dpm") == [] and "Win" in dir(MPI)
         assert pickle.loads(bytes.fromhex({saved.succeed().strip()!r})) is MPI.WIN_NULL

@@ -11,7 +11,8 @@ def mapped_libraries(prefix: str, pid: int | str = "self") -> list[str]:
 
     The list is empty for another user's process.
     """
-    paths = [os.fsdecode(line.split(maxsplit=5)[-1]) for line in _lines(pid)]
+    wanted = os.fsencode(prefix)
+    paths = [os.fsdecode(line.split(maxsplit=5)[-1]) for line in _lines(pid) if wanted in line]
     return [path for path in dict.fromkeys(paths) if os.path.basename(path).startswith(prefix)]
 
 

@@ -3,9 +3,11 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import ucomm
 from ucomm.bootstrap.launcher import cpu_binding
 from ucomm.run import main
 
@@ -90,22 +92,27 @@ def test_too_few_descriptors_are_explained_and_a_soft_limit_is_raised(launch):
     assert "cannot run 8 ranks" in done.err and "ulimit -n" in done.err
 
 
-def test_the_launcher_and_the_store_load_only_a_light_part_of_the_standard_library(python):
-    done = python("""
+def test_the_launcher_and_the_store_load_only_a_light_part_of_the_standard_library(start):
+    code = f"""if True:
         import sys
+        sys.path.append({str(Path(ucomm.__file__).parents[1])!r})
         before = set(sys.modules)
         import ucomm.run
         assert ucomm.run.main(["-n", "2"]) == 2  # parses, and finds no program
         print(*set(sys.modules) - before)
+        import ucomm.bootstrap.store.server
+        print(*set(sys.modules) - before)
         import ucomm.bootstrap.wireup.environment, ucomm.bootstrap.store.client
         import ucomm.bootstrap.store.daemon
-        print(*{name.partition(".")[0] for name in set(sys.modules) - before})
+        print(*{{name.partition(".")[0] for name in set(sys.modules) - before}})
         print(*sys.stdlib_module_names, "ucomm")
-    """).finish()
-    launcher, everything, allowed = (set(line.split()) for line in done.out.splitlines())
+    """
+    done = start("-S", "-c", code).finish()  # other packages' start-up hooks would hide imports
+    launcher, server, everything, allowed = (set(line.split()) for line in done.out.splitlines())
     assert everything <= allowed
     assert not everything & {"asyncio", "dataclasses", "logging", "subprocess"}
-    assert not launcher & {"hashlib", "shutil", "socket", "threading", "typing"}
+    assert not server & {"json", "shutil", "threading", "typing"}
+    assert not launcher & {"hashlib", "socket"}
 
 
 def test_threads_are_divided_unless_the_user_set_them(launch):

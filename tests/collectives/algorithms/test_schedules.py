@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 from support.schedule_checker import check
 
-from ucomm.collectives.algorithms import CATALOGUE, build
+from ucomm.collectives.algorithms.catalogue import CATALOGUE, build
 from ucomm.collectives.algorithms.schedule import Copy, Reduce
 
 

@@ -3,7 +3,7 @@
 import pytest
 from support.schedule_checker import ScheduleError, check
 
-from ucomm.collectives.algorithms import build
+from ucomm.collectives.algorithms.catalogue import build
 from ucomm.collectives.algorithms.schedule import (
     INPUT,
     OUTPUT,

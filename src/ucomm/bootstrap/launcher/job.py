@@ -5,6 +5,7 @@ ranks are the supervisor's children. There are two processes so that if either i
 can end the job. In a job over ssh, an `SshCoordinator` takes the supervisor's place.
 """
 
+import gc
 import marshal
 import os
 import signal
@@ -58,6 +59,7 @@ class Launcher:
             return ended_by(signal.SIGINT)
         ranks = range(self._spec.size) if self._node_ranks is None else self._node_ranks.ranks
         prepare_to_supervise(len(ranks))
+        gc.freeze()  # so that neither process, nor the exit, scans what has been imported
         try:
             forwarder = OutputForwarder(ranks, self._spec.size, label=self._spec.label)
             self._supervisor = ForkedSupervisor(

@@ -7,24 +7,24 @@ server does the I/O.
 
 import time
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ucomm._util.framing import Frame, ProtocolError
 from ucomm._util.host_id import clock_name
 from ucomm._util.timeouts import MAX_SETTING_SECONDS
 from ucomm.bootstrap.monitor import protocol
 
+TYPE_CHECKING = False  # importing typing would delay every job
 if TYPE_CHECKING:
     from ucomm.bootstrap.monitor.deadlock_detector import DeadlockDetector
 
-Client = TypeVar("Client", bound=Hashable)
+Client = Hashable
 
 # Ranks mostly leave together, and one write can then carry many events.
 _BATCH_SECONDS = 0.05
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-class _JobState(Generic[Client]):
+class _JobState:
     """What the monitor knows of one job."""
 
     def __init__(self) -> None:
@@ -46,21 +46,19 @@ class _JobState(Generic[Client]):
         )
 
 
-class Monitor(Generic[Client]):
+class Monitor:
     """Tracks the ranks of every job that uses a store, and answers their monitor requests.
 
     ``send(client, data)`` writes to a connection. ``keep_alive(client, seconds)`` must make the
     connection close within that time if its host stops answering.
     """
 
-    def __init__(
-        self, send: Callable[[Client, bytes], None], keep_alive: Callable[[Client, float], None]
-    ) -> None:
+    def __init__(self, send: Callable[..., None], keep_alive: Callable[..., None]) -> None:
         self.next_flush: float | None = None
         self._had_ranks = False
         self._send = send
         self._keep_alive = keep_alive
-        self._jobs: dict[bytes, _JobState[Client]] = {}
+        self._jobs: dict[bytes, _JobState] = {}
         self._registered: dict[Client, tuple[bytes, int]] = {}
 
     def have_all_ranks_departed(self) -> bool:
@@ -157,7 +155,7 @@ class Monitor(Generic[Client]):
         self._registered[client] = name, rank
         self._had_ranks = True
 
-    def _mark_departed(self, job: _JobState[Client], rank: int, state: int) -> None:
+    def _mark_departed(self, job: _JobState, rank: int, state: int) -> None:
         if rank not in job.departed:
             job.departed[rank] = state
             job.unannounced.append(rank)
@@ -172,7 +170,7 @@ class Monitor(Generic[Client]):
                     asked.append(rank)
         return asked
 
-    def _run_detector(self, job: _JobState[Client], code: int, rank: int, encoded: bytes) -> bytes:
+    def _run_detector(self, job: _JobState, code: int, rank: int, encoded: bytes) -> bytes:
         """Validate a REPORT or AGREE request, pass it to the detector, and encode the reply."""
         import json  # most jobs never get here, and these would delay their start
 
@@ -199,7 +197,7 @@ class Monitor(Generic[Client]):
                 )
         return json.dumps(result).encode()
 
-    def _evict(self, job: _JobState[Client], rank: int) -> None:
+    def _evict(self, job: _JobState, rank: int) -> None:
         """Declare a live but unreachable rank failed, and tell it that all others have failed."""
         self._mark_departed(job, rank, protocol.FAILED)
         if rank in job.subscribers:

@@ -4,11 +4,14 @@ import errno
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from ucomm.errors import ConfigError
 
-SocketAddress = tuple[Any, ...]
+TYPE_CHECKING = False  # importing typing would delay the launcher
+if TYPE_CHECKING:
+    from typing import Any
+
+SocketAddress = tuple["Any", ...]
 LOOPBACK = "127.0.0.1"
 _PORT_ATTEMPTS = 16
 

@@ -1,21 +1,20 @@
 """The store's key-value table and barriers. The server does the I/O."""
 
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
 
 from ucomm._util.framing import Frame, ProtocolError, pack_frame
 from ucomm.bootstrap.store import protocol
 
-Client = TypeVar("Client", bound=Hashable)
+Client = Hashable  # a TypeVar would import typing, and delay every job
 
 
-class KeyValueTable(Generic[Client]):
+class KeyValueTable:
     """The stored values, and the clients that are blocked on a key or in a barrier.
 
     It sends an encoded reply by calling ``reply(client, frame)``.
     """
 
-    def __init__(self, reply: Callable[[Client, bytes], None]) -> None:
+    def __init__(self, reply: Callable[..., None]) -> None:
         self._reply = reply
         self._values: dict[bytes, bytes] = {}
         # Queues are named by (request code, key); each maps its clients to their barrier count.

@@ -50,8 +50,8 @@ class StoreServer:
         self._listeners = {listener.fileno(): listener for listener in listeners}
         self._used_ips: set[str] = set()  # our addresses at which a client has proved the token
         self._key = key
-        self._table: KeyValueTable[ClientSocket] = KeyValueTable(self._send)
-        self._monitor: Monitor[ClientSocket] = Monitor(
+        self._table = KeyValueTable(self._send)
+        self._monitor = Monitor(
             self._send, lambda client, seconds: keep_alive(client.socket, seconds)
         )
         self._clients: dict[int, ClientSocket] = {}

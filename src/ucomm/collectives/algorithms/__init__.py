@@ -2,8 +2,8 @@
 
 Each is a function that writes one rank's schedule with a ``ScheduleBuilder``. There is a module for
 each collective, and ``selection`` picks the algorithm for a call. To add one, write the function,
-list it in ``CATALOGUE`` below, and give it a rule in ``selection.TABLE``. docs/architecture.md has
-an example, and names the tests and pages that list the algorithms too.
+list it in ``catalogue``, and give it a rule in ``selection.TABLE``. docs/architecture.md has an
+example, and names the tests and pages that list the algorithms too.
 
 Every algorithm states its cost in these terms:
 
@@ -19,90 +19,3 @@ swap operands, but give every rank of an allreduce the same bits.
 A *two-level* algorithm works within each host, and among one *leader* rank of each. On a single
 host every rank is a leader, as if each had a host of its own.
 """
-
-from collections.abc import Callable, Sequence
-
-from ucomm.collectives.algorithms import (
-    allgather,
-    allreduce,
-    alltoall,
-    barrier,
-    bcast,
-    gather,
-    reduce,
-    reduce_scatter,
-    scan,
-    scatter,
-)
-from ucomm.collectives.algorithms.builder import ScheduleBuilder
-from ucomm.collectives.algorithms.schedule import Schedule
-
-__all__ = ["CATALOGUE", "build"]
-
-Algorithm = Callable[[ScheduleBuilder], None]
-
-
-def _by_name(*algorithms: Algorithm) -> dict[str, Algorithm]:
-    return {algorithm.__name__: algorithm for algorithm in algorithms}
-
-
-_SCANS = _by_name(scan.chain, scan.recursive_doubling, scan.pairwise, scan.two_level)
-_ROOTED = frozenset({"bcast", "gather", "reduce", "scatter"})
-
-CATALOGUE: dict[str, dict[str, Algorithm]] = {
-    "barrier": _by_name(barrier.dissemination, barrier.two_level),
-    "allreduce": _by_name(
-        allreduce.recursive_doubling,
-        allreduce.halving_doubling,
-        allreduce.ring,
-        allreduce.gather_fold,
-        allreduce.pairwise,
-        allreduce.two_level,
-        allreduce.two_level_ring,
-    ),
-    "reduce": _by_name(
-        reduce.binomial,
-        reduce.gather_fold,
-        reduce.pairwise,
-        reduce.two_level,
-        reduce.two_level_ring,
-    ),
-    "scan": _SCANS,
-    "exscan": _SCANS,
-    "reduce_scatter": _by_name(
-        reduce_scatter.recursive_halving,
-        reduce_scatter.ring,
-        reduce_scatter.pairwise,
-        reduce_scatter.two_level,
-    ),
-    "bcast": _by_name(
-        bcast.binomial, bcast.scatter_allgather, bcast.two_level, bcast.two_level_ring
-    ),
-    "allgather": _by_name(allgather.bruck, allgather.ring, allgather.direct, allgather.two_level),
-    "gather": _by_name(gather.direct, gather.binomial, gather.two_level),
-    "scatter": _by_name(scatter.direct, scatter.binomial, scatter.two_level),
-    "alltoall": _by_name(alltoall.pairwise, alltoall.bruck, alltoall.two_level),
-}
-"""The algorithms of each collective, by name."""
-
-
-def build(
-    collective: str, algorithm: str, rank: int, hosts: Sequence[int], root: int = 0
-) -> Schedule:
-    """Return one rank's schedule for an algorithm. ``hosts`` has the host number of every rank.
-
-    A collective that has no root ignores ``root``.
-    """
-    if collective not in CATALOGUE:
-        raise ValueError(f"no collective is called {collective!r}; use {', '.join(CATALOGUE)}")
-    choices = CATALOGUE[collective]
-    if algorithm not in choices:
-        raise ValueError(f"{collective} has no algorithm {algorithm!r}; use {', '.join(choices)}")
-    if collective not in _ROOTED:
-        root = 0
-    for name, value in (("rank", rank), ("root", root)):
-        if not 0 <= value < len(hosts):
-            raise ValueError(f"{name} {value} is out of range for {len(hosts)} ranks")
-    builder = ScheduleBuilder(collective, rank, hosts, root)
-    choices[algorithm](builder)
-    return builder.finish()

@@ -212,7 +212,7 @@ cdef class Team:
             outdegree, *peers = memoryview(key).cast("i")
             steps = neighbor_schedule(self.queue.rank, peers[:outdegree], peers[outdegree:])
         else:
-            from ucomm.collectives.algorithms import build  # a job on one host may never need it
+            from ucomm.collectives.algorithms.catalogue import build  # which is slow to load
 
             steps = build(algorithm.collective, algorithm.name, self.queue.rank, self.hosts, key)
         segment = SEGMENT_BYTES
