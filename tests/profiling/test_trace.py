@@ -3,13 +3,13 @@
 import itertools
 import os
 import re
-import shlex
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from support.clusters import LAUNCHER, Cluster
+from support.compiler import CC
 from support.profiles import calls, events, report_of
 from support.short_jobs import JOIN
 
@@ -130,8 +130,7 @@ def test_a_bad_request_is_refused_before_anything_runs(launch, tmp_path, flags, 
 
 def test_a_tool_receives_nvtx_ranges(python, tmp_path):
     source, tool = Path(__file__).with_name("nvtx_tool.c"), tmp_path / "tool.so"
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    subprocess.run([*compiler, "-shared", "-fPIC", source, "-o", tool], check=True, timeout=60)
+    subprocess.run([*CC, "-shared", "-fPIC", source, "-o", tool], check=True, timeout=60)
     code = """
 from ucomm import MPI
 comm.allreduce(1)

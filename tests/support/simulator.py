@@ -14,10 +14,11 @@ import hashlib
 import math
 import os
 import platform
-import shlex
 import subprocess
 import tempfile
 from pathlib import Path
+
+from support.compiler import CC
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "tests/gpu/simulator"
@@ -35,7 +36,7 @@ DEFAULT_MEMORY_LIMIT = 2 << 30
 ILLEGAL_ADDRESS = 700
 
 COMPILER = [
-    *shlex.split(os.environ.get("CC", "cc")),
+    *CC,
     *("-std=gnu11", "-D_GNU_SOURCE", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
 ]
 _INSTRUMENTED = ["-fsanitize=thread,alignment", "-fno-sanitize-recover=alignment"]

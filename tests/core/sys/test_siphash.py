@@ -1,10 +1,9 @@
 """The hash that TCP proofs are made with, against the test vectors of SipHash's authors."""
 
 import ctypes
-import os
-import shlex
 import subprocess
 
+from support.compiler import CC
 from support.manual import ROOT
 
 SOURCE = """
@@ -21,18 +20,9 @@ TAGS = {
 
 
 def test_tags_match_the_vectors(tmp_path):
-    compiler, library = shlex.split(os.environ.get("CC", "cc")), tmp_path / "siphash.so"
-    options = [
-        "-shared",
-        "-fPIC",
-        f"-I{ROOT / 'src/ucomm/core/sys'}",
-        "-o",
-        library,
-        "-x",
-        "c",
-        "-",
-    ]
-    subprocess.run([*compiler, *options], input=SOURCE, text=True, check=True, timeout=60)
+    library, headers = tmp_path / "siphash.so", ROOT / "src/ucomm/core/sys"
+    command = [*CC, "-shared", "-fPIC", f"-I{headers}", "-o", library, "-x", "c", "-"]
+    subprocess.run(command, input=SOURCE, text=True, check=True, timeout=60)
     tag = ctypes.create_string_buffer(16)
     for words, expected in TAGS.items():
         ctypes.CDLL(str(library)).hash(bytes(range(16)), bytes(range(8 * words)), words, tag)
