@@ -12,6 +12,7 @@ from support.devices import (
     Hold,
     assert_holds,
     device_of,
+    driver,
     on_device_ranks,
     put,
     queue_copy,
@@ -299,6 +300,30 @@ def test_an_array_that_only_ucomm_holds_is_not_freed_during_a_capture(comm, hold
         graph.launch(stream)
         assert_holds(y, total(comm, SMALL))
     eventually(lambda: kept() is None)
+
+
+@on_device_ranks(2, ROUTES)
+def test_a_later_call_lets_go_of_an_array_in_relaxed_capture_mode(comm):
+    """In any other mode, its allocator's cuMemFree would invalidate another thread's capture."""
+    from cuda.bindings.driver import CUstreamCaptureMode
+
+    relaxed, modes = CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED, []
+
+    def record_mode():
+        modes.append(driver("cuThreadExchangeStreamCaptureMode", relaxed))
+        driver("cuThreadExchangeStreamCaptureMode", modes[-1])
+
+    stream = new_stream()
+    x, y = finished(put(values(SMALL), "cupy"), put(values(SMALL), "cupy"))
+    comm.allreduce(x, out=x)
+    with Hold(stream.ptr):
+        comm.allreduce(x, out=x, stream=stream)
+        weakref.finalize(x, record_mode)
+        del x
+    stream.synchronize()
+    comm.allreduce(y, out=y)
+    eventually(lambda: modes)
+    assert modes == [relaxed]
 
 
 @pytest.mark.simulator

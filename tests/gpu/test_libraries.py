@@ -241,17 +241,17 @@ def a_given_stream_replaces_the_current_one(library):
     ours = int(driver("cuStreamCreate", 1))
     for handle in ours, 1, 2:
         with warnings.catch_warnings(action="error"):
-            array, exported = allocate(device_arrays.streams_for(handle, 0))
+            array, exported = allocate(device_arrays.streams_for(handle))
         assert exported.streams == (handle,)
         assert device_arrays.export(array, library, no_stream, False, ours).streams == (ours,)
     assert cupy.cuda.get_current_stream().ptr == 0
-    per_thread = device_arrays.streams_for(2, 0)
+    per_thread = device_arrays.streams_for(2)
     with ThreadPoolExecutor(1, initializer=use_device, initargs=[0]) as other_thread:
         assert other_thread.submit(allocate, per_thread).result()[1].streams == (1,)
     if library in ("cupy", "torch"):  # whose pools keep freed memory for its stream
-        freed = allocate(device_arrays.streams_for(ours, 0))[1].pointer
+        freed = allocate(device_arrays.streams_for(ours))[1].pointer
         assert allocate(None)[1].pointer != freed
-        assert allocate(device_arrays.streams_for(ours, 0))[1].pointer == freed
+        assert allocate(device_arrays.streams_for(ours))[1].pointer == freed
     for foreign in Interface, DLPack:
         exporter = foreign(put(values(3), "cupy"))
         assert device_arrays.export(exporter, "cupy", no_stream, True, ours).streams == (ours,)

@@ -66,7 +66,7 @@ _OPTIONS = {
 }
 
 
-class _Segment:
+class _Section:
     """The options and the command of one app context, between two colons."""
 
     def __init__(self, words: list[str]) -> None:
@@ -108,7 +108,7 @@ class _Segment:
             self.options[meaning] = values[0] if values else ""
 
     def own_hosts(self, per_host: int | None) -> list[Host]:
-        """The hosts that this segment lists. ``per_host`` overrides their slots."""
+        """The hosts that this section lists. ``per_host`` overrides their slots."""
         found = (
             hostfile.read_hostfile(self.options["hostfile"]) if "hostfile" in self.options else []
         )
@@ -116,7 +116,7 @@ class _Segment:
         return [Host(host.name, per_host) for host in found] if per_host else found
 
     def program(self, default_size: int) -> AppContext:
-        """This segment's program, with its command found and its number of ranks decided."""
+        """This section's program, with its command found and its number of ranks decided."""
         if not self.command:
             raise ConfigError(f"there is no program to run\n{_USAGE}")
         directory = self.options.get("directory")
@@ -129,12 +129,12 @@ class _Segment:
 def main(arguments: list[str]) -> int:
     """Run the job, and return its exit status."""
     try:
-        segments = [_Segment(words) for words in _split(arguments)]
-        if "help" in segments[0].options or "version" in segments[0].options:
-            print(_HELP if "help" in segments[0].options else f"mpiexec (ucomm) {__version__}")
+        sections = [_Section(words) for words in _split(arguments)]
+        if "help" in sections[0].options or "version" in sections[0].options:
+            print(_HELP if "help" in sections[0].options else f"mpiexec (ucomm) {__version__}")
             return 0
         os.environ.pop(env_vars.PARENT, None)
-        status, message = Launcher(_spec(segments)).run()
+        status, message = Launcher(_spec(sections)).run()
     except ConfigError as error:
         status, message = 2, str(error)
     if message:
@@ -143,25 +143,25 @@ def main(arguments: list[str]) -> int:
 
 
 def _split(arguments: list[str]) -> list[list[str]]:
-    segments: list[list[str]] = [[]]
+    sections: list[list[str]] = [[]]
     for argument in arguments:
         if argument == ":":
-            segments.append([])
+            sections.append([])
         else:
-            segments[-1].append(argument)
-    return segments
+            sections[-1].append(argument)
+    return sections
 
 
-def _spec(segments: list[_Segment]) -> JobSpec:
-    """Combine the segments into one job. For a job-wide option, the first segment wins."""
-    options = {name: value for each in reversed(segments) for name, value in each.options.items()}
+def _spec(sections: list[_Section]) -> JobSpec:
+    """Combine the sections into one job. For a job-wide option, the first section wins."""
+    options = {name: value for each in reversed(sections) for name, value in each.options.items()}
     if mapped := re.match(r"ppr:(\d+):node", options.get("mapping", "")):
         options.setdefault("per host", mapped[1])
     per_host = _count("-ppn", options["per host"]) if "per host" in options else None
-    lists = [segment.own_hosts(per_host) for segment in segments]
+    lists = [section.own_hosts(per_host) for section in sections]
     programs = [
-        segment.program(sum(host.slots for host in own) or per_host or 1)
-        for segment, own in zip(segments, lists, strict=True)
+        section.program(sum(host.slots for host in own) or per_host or 1)
+        for section, own in zip(sections, lists, strict=True)
     ]
     hosts = lists[0]
     if any(lists[1:]):  # each program has hosts of its own
@@ -170,7 +170,7 @@ def _spec(segments: list[_Segment]) -> JobSpec:
             for program, own in zip(programs, lists, strict=True)
             for name, ranks in hostfile.map_ranks(own or [Host("localhost")], program.size).items()
         ]
-    shared = {name: value for each in segments for name, value in each.shared_variables.items()}
+    shared = {name: value for each in sections for name, value in each.shared_variables.items()}
     if "universe" in options:
         shared[env_vars.UNIVERSE_SIZE] = str(_count("-usize", options["universe"]))
     if "interface" in options:

@@ -89,9 +89,6 @@ cdef int require_usable(view, obj, bint writable) except -1:
     return 0
 
 
-# Each reader returns the view, is_bfloat16 and claims_device of an Export, and the stream on which
-# the data is being made.
-
 class DeviceBytes:
     """A run of device memory, in a form that ``parse_buffer`` takes."""
 
@@ -118,15 +115,15 @@ cdef bint is_device_address(size_t address) except -1:
     return kind.value == DEVICE_MEMORY
 
 
+# Each reader returns the view, is_bfloat16 and claims_device of an Export, and the stream on which
+# the data is being made.
+
+
 cdef tuple read_dlpack(obj):
     kind, _ = map(operator.index, obj.__dlpack_device__())
     on_host = kind == DLPACK_HOST
     stream = None if on_host else <int>(NO_STREAM if cuda_driver() is None else LEGACY_STREAM)
-    arguments = {} if on_host else {"stream": stream}
-    try:
-        capsule = obj.__dlpack__(max_version=(1, 0), **arguments)
-    except TypeError:
-        capsule = obj.__dlpack__(**arguments)
+    capsule = host_arrays.dlpack_capsule(obj, **({} if on_host else {"stream": stream}))
     return *borrow_capsule(capsule, obj), not on_host, stream
 
 

@@ -8,7 +8,7 @@ no message sizes, so it is built once per communicator and root.
 Reductions work on *slices*. The data is divided into ``slices`` consecutive pieces (evenly, or by
 the counts of ``reduce_scatter``), and a step names a range of them in one buffer. ``INPUT`` is
 never written, but may be the same memory as ``OUTPUT``, slice for slice. For large data the
-executor repeats the schedule segment by segment, which bounds the temporary buffers.
+executor repeats the schedule chunk by chunk, which bounds the temporary buffers.
 
 Collectives that only move data work on *blocks*: whole payloads, each with its own type and size. A
 rank numbers its outgoing blocks first, then its incoming ones, then those that it only forwards.

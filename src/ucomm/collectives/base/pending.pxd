@@ -7,7 +7,7 @@ from ucomm.core.transport.engine cimport Transfer
 
 cdef enum:  # tags
     STEP_TAG = 0
-    ODD_SEGMENT_TAG = 1
+    ODD_CHUNK_TAG = 1
     LARGE_BLOCK_TAG = 2
     FIRST_ENTRY_TAG = 3  # of the blocks that follow a directory in shared memory
 
@@ -23,7 +23,7 @@ cdef struct PendingTransfer:
     const void* unpacks  # the step whose bundle this receives
 
 cdef struct ExecState:  # the transfers of a task's current round. Executors' states begin with one.
-    ExecState* next  # which works on the next pipeline segment meanwhile
+    ExecState* next  # which works on the next chunk meanwhile
     void (*release)(ExecState* run) noexcept nogil  # frees what the executor holds; or NULL
     PendingTransfer* transfers
     int posted

@@ -22,7 +22,7 @@ from ucomm.core.transport.engine cimport (
 from ucomm.core.worker.request cimport NEVER, Request, before_returning
 
 from ucomm.collectives.cuda.protocol import run_call
-from ucomm.core.arrays.streams import streams_for
+from ucomm.core.arrays.device_arrays import streams_for
 
 
 @cython.final
@@ -166,7 +166,7 @@ cdef Device device_of(Collective request, Scope scope):
         if views[index].descriptor.nbytes:
             return None
     cdef Device device = device_of_stream(<void*>scope.stream)
-    request.destination = device.gpu.ordinal, streams_for(scope.stream, device.gpu.ordinal)
+    request.destination = device.gpu.ordinal, streams_for(scope.stream)
     return device
 
 

@@ -58,7 +58,7 @@ cdef class Operands:
     cdef Operand* items  # the blocks to send and receive, or a reduction's input and output
     cdef int count
     cdef int64_t staged_bytes  # the total size of the staged operands
-    cdef int64_t segment_bytes  # how much of a reduction's input each round covers
+    cdef int64_t chunk_bytes  # how much of a reduction's input each round covers
     cdef StagingBuffer staging
 
     cdef bint are_on_device(self) noexcept

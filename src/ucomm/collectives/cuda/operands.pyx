@@ -2,7 +2,7 @@
 
 An operand that a route cannot use where it lies is *staged*: copied through a staging buffer. That
 buffer is bounded, so a large call then takes several *rounds*, the same number on all ranks. A
-round of a reduction covers one segment of the data. A round of a data movement covers an equal
+round of a reduction covers one chunk of the data. A round of a data movement covers an equal
 fraction of every block.
 """
 
@@ -17,7 +17,7 @@ from ucomm.collectives.cuda.route_agreement cimport NOT_ORDERED, ORDERED, UNSIZE
 from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
 from ucomm.core.buffers.buffer cimport device_error
 from ucomm.core.cuda cimport pool
-from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy
+from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy, enqueue_event_waits
 from ucomm.core.cuda.driver cimport (
     Device, Gpu, cuda, enter_context, leave_context, new_event, require)
 from ucomm.core.cuda.launches cimport UCOMM_MAX_SOURCES
@@ -117,8 +117,7 @@ cdef bint is_on(const BufferView* view, const Gpu* gpu) noexcept:
 cdef int await_events_of(const MemInfo* mem_info, void* stream) except -1:
     cdef int index
     if mem_info != NULL:
-        for index in range(mem_info.event_count):
-            require(cuda.wait_for_event(stream, mem_info.events[index], 0), "cuStreamWaitEvent")
+        enqueue_event_waits(mem_info, stream)
         for index in range(mem_info.piece_count):
             await_events_of(mem_info.pieces[index].mem_info, stream)
     return 0
@@ -224,7 +223,7 @@ cdef class Operands:
         if self.staged_bytes == 0:
             return 0
         if self.exchange == NULL:
-            return (self.reduction.count * self.reduction.itemsize - 1) // self.segment_bytes + 1
+            return (self.reduction.count * self.reduction.itemsize - 1) // self.chunk_bytes + 1
         return (self.staged_bytes - 1) // max(
             MAX_STAGING_BYTES - 2 * ALIGNMENT * <int64_t>self.count,
             <int64_t>MAX_STAGING_BYTES // 2) + 1
@@ -234,7 +233,7 @@ cdef class Operands:
         if self.staged_bytes == 0:
             return 0
         if self.exchange == NULL:
-            return aligned(min(self.segment_bytes, self.reduction.count * self.reduction.itemsize))
+            return aligned(min(self.chunk_bytes, self.reduction.count * self.reduction.itemsize))
         return self.staged_bytes // self.rounds() + 2 * ALIGNMENT * self.count
 
     cdef void select_round(self, int64_t round, int64_t rounds) noexcept:
@@ -242,7 +241,7 @@ cdef class Operands:
         """
         cdef char* place = NULL if self.staging is None else self.staging.block.memory
         cdef Operand* item
-        cdef ByteRange segment, wanted
+        cdef ByteRange chunk, wanted
         cdef int index
         if self.exchange != NULL:
             for index in range(self.count):
@@ -252,16 +251,16 @@ cdef class Operands:
                     item.staged = place
                     place += aligned(length(item.extent))
             return
-        segment = ByteRange(0, self.reduction.count * self.reduction.itemsize)
+        chunk = ByteRange(0, self.reduction.count * self.reduction.itemsize)
         if rounds:
-            segment = intersect(segment, ByteRange(
-                round * self.segment_bytes, (round + 1) * self.segment_bytes))
+            chunk = intersect(chunk, ByteRange(
+                round * self.chunk_bytes, (round + 1) * self.chunk_bytes))
         wanted = self.result_range(self.request.team.queue.rank)
-        self.items[INPUT].extent, self.items[INPUT].staged = segment, place
-        segment = intersect(segment, wanted)
+        self.items[INPUT].extent, self.items[INPUT].staged = chunk, place
+        chunk = intersect(chunk, wanted)
         self.items[OUTPUT].extent = ByteRange(
-            segment.start - wanted.start, segment.stop - wanted.start)
-        self.items[OUTPUT].staged = place + (segment.start - self.items[INPUT].extent.start)
+            chunk.start - wanted.start, chunk.stop - wanted.start)
+        self.items[OUTPUT].staged = place + (chunk.start - self.items[INPUT].extent.start)
 
     cdef int copy_staged(self, bint outputs) except -1:
         """Enqueue this round's copies: of inputs to the staging buffer, or of outputs from it."""
@@ -312,7 +311,7 @@ cdef Operands operands_of(Collective request, Device device, void* stream, bint 
     cdef int index
     operands.request, operands.device = request, device
     operands.stream, operands.in_graph = stream, in_graph
-    operands.segment_bytes = MAX_STAGING_BYTES
+    operands.chunk_bytes = MAX_STAGING_BYTES
     if type(request) is Reduction:
         operands.reduction, operands.count = &(<Reduction>request).state, 2
     else:

@@ -127,10 +127,10 @@ cdef int64_t plan_nccl(Operands operands, RouteSummary* summary) except -1:
         return operands.staging_bytes() or operands.request.family == BARRIER
     if operands.kernel_name() is None:
         summary.flags |= UNABLE
-    operands.segment_bytes = MAX_STAGING_BYTES // 2 - SLICE_PADDING
+    operands.chunk_bytes = MAX_STAGING_BYTES // 2 - SLICE_PADDING
     total = operands.reduction.count * operands.reduction.itemsize
-    summary.rounds = (total - 1) // operands.segment_bytes + 1
-    return operands.staging_bytes() + min(total, operands.segment_bytes) + SLICE_PADDING
+    summary.rounds = (total - 1) // operands.chunk_bytes + 1
+    return operands.staging_bytes() + min(total, operands.chunk_bytes) + SLICE_PADDING
 
 
 cdef inline void keep_first_error(NcclGroup* group, int status) noexcept:
@@ -152,7 +152,7 @@ cdef inline void receive(NcclGroup* group, char* data, int64_t nbytes, int peer)
 cdef void reduce_with_nccl(NcclGroup* group, Operands operands, bint is_whole) noexcept:
     """Enqueue NCCL's own reduction. ``is_whole`` says that the round covers all the data."""
     cdef NcclReduction reduction = as_nccl_reduction(operands)
-    cdef ByteRange segment = operands.items[INPUT].extent
+    cdef ByteRange chunk = operands.items[INPUT].extent
     cdef char* source = address_of(&operands.items[INPUT])
     cdef char* target = address_of(&operands.items[OUTPUT])
     cdef int size = operands.request.team.queue.size
@@ -160,21 +160,21 @@ cdef void reduce_with_nccl(NcclGroup* group, Operands operands, bint is_whole) n
     cdef ByteRange wanted
     cdef int rank
     for rank in range(size if is_even else 0):
-        is_even &= length(operands.result_range(rank)) * size == length(segment)
+        is_even &= length(operands.result_range(rank)) * size == length(chunk)
     if operands.request.family == ALLREDUCE:
         keep_first_error(group, nccl.all_reduce(
-            source, target, length(segment) // reduction.itemsize, reduction.dtype, reduction.op,
+            source, target, length(chunk) // reduction.itemsize, reduction.dtype, reduction.op,
             group.comm, group.stream))
     elif is_even:
         keep_first_error(group, nccl.reduce_scatter(
-            source, target, length(segment) // size // reduction.itemsize, reduction.dtype,
+            source, target, length(chunk) // size // reduction.itemsize, reduction.dtype,
             reduction.op, group.comm, group.stream))
     else:
         for rank in range(size):
-            wanted = intersect(segment, operands.result_range(rank))
+            wanted = intersect(chunk, operands.result_range(rank))
             if length(wanted):
                 keep_first_error(group, nccl.reduce(
-                    source + (wanted.start - segment.start),
+                    source + (wanted.start - chunk.start),
                     target if rank == operands.request.team.queue.rank else NULL,
                     length(wanted) // reduction.itemsize, reduction.dtype, reduction.op, rank,
                     group.comm, group.stream))
@@ -182,9 +182,9 @@ cdef void reduce_with_nccl(NcclGroup* group, Operands operands, bint is_whole) n
 
 cdef inline ByteRange slice_of(Operands operands, int rank) noexcept:
     """Return the byte range of this round's input that a rank reduces."""
-    cdef ByteRange segment = operands.items[INPUT].extent
-    cdef ByteRange share = share_of(length(segment), rank, operands.request.team.queue.size)
-    return ByteRange(segment.start + share.start, segment.start + share.stop)
+    cdef ByteRange chunk = operands.items[INPUT].extent
+    cdef ByteRange share = share_of(length(chunk), rank, operands.request.team.queue.size)
+    return ByteRange(chunk.start + share.start, chunk.start + share.stop)
 
 
 cdef inline char* input_at(Operands operands, int64_t offset) noexcept:
@@ -461,19 +461,19 @@ def run_over_nccl(GpuAttempt attempt):
     cdef int64_t round
     cdef int phase
     cdef bint goes_on
-    cdef NcclMonitor watch = NcclMonitor(work.team, comm)
+    cdef NcclMonitor monitor = NcclMonitor(work.team, comm)
     if work.earlier:
         yield from await_earlier_calls(work)
     work.completion.nccl_failure = &comm.state.failure
     work.end = ON_STREAM
-    if work.in_graph and work.completion.watch is not None:  # as in a container's second step
-        watch.replaying = (<NcclMonitor>work.completion.watch).replaying
-        (<NcclMonitor>work.completion.watch).replaying = None
-    work.completion.watch = watch
+    if work.in_graph and work.completion.monitor is not None:  # as in a container's second step
+        monitor.replaying = (<NcclMonitor>work.completion.monitor).replaying
+        (<NcclMonitor>work.completion.monitor).replaying = None
+    work.completion.monitor = monitor
     if work.in_graph:
         with work.device:
-            watch.replaying = watch.replaying or acquire_flags(True)
-            write_flag(work.stream, &watch.replaying.on_device.ready, 1)
+            monitor.replaying = monitor.replaying or acquire_flags(True)
+            write_flag(work.stream, &monitor.replaying.on_device.ready, 1)
     for round in range(max(1, rounds)):
         operands.select_round(round, rounds)
         phase, goes_on = 0, True
@@ -486,12 +486,12 @@ def run_over_nccl(GpuAttempt attempt):
                 goes_on = enqueue_phase(operands, comm, &attempt.summary, phase)
             phase += 1
             if comm.is_busy():
-                yield in_background(work.team, watch.wait)
+                yield in_background(work.team, monitor.wait)
         if operands.staging is not None:
             with work.device:
                 operands.copy_staged(True)
                 operands.staging.end_use(work.stream)
     if work.in_graph:
         with work.device:
-            write_flag(work.stream, &watch.replaying.on_device.ready, 0)
+            write_flag(work.stream, &monitor.replaying.on_device.ready, 0)
     return True

@@ -286,18 +286,17 @@ def compare_gpus(GpuAttempt attempt):
 
 
 def clean_up(GpuAttempt attempt, error):
-    """Steps after an error: tell the other ranks, and wait until no GPU work can write the arrays.
-    """
+    """Steps: tell the other ranks of an error, and wait until no GPU work can write the arrays."""
     cdef CollWork work = attempt.work
     cdef Handoff handoff = attempt.handoff
-    cdef bint is_launching = work.completion.watch is not None  # as the others are, for NCCL
+    cdef bint is_launching = work.completion.monitor is not None  # as the others are, for NCCL
     cdef int64_t cause = work.completion.failure() or failure_code(
         DEVICE_FAILED if is_launching or isinstance(error, (errors.Error, MemoryError))
         else ABANDONED, work.team.queue.rank)
     if not attempt.is_refused:
         revoke(work.team, cause, attempt.owes_result)
     if is_launching:
-        work.completion.watch.check_health()
+        work.completion.monitor.check_health()
     if handoff is not None and handoff.cancel():
         handoff.release()
     elif handoff is not None:

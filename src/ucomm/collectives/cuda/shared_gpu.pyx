@@ -168,19 +168,19 @@ cdef bint enqueue_reduction(Operands operands, const RankViews* ranks) except -1
     cdef int size = operands.request.team.queue.size
     cdef int kind = operands.request.family
     cdef int targets = size if kind == ALLREDUCE else 1
-    cdef ByteRange segment = operands.items[INPUT].extent
+    cdef ByteRange chunk = operands.items[INPUT].extent
     cdef ByteRange wanted
     cdef ReduceBatch batch
     cdef bint queued = True
     cdef int rank, sources
-    if not length(segment):
+    if not length(chunk):
         return True
     cdef void* kernel = operands.device.kernel(operands.kernel_name())
     begin_reductions(
         &batch, operands.device.gpu, operands.stream, kernel, operands.reduction.itemsize, size,
         targets, size)
     for rank in range(size - targets, -1, -1):
-        wanted, sources = intersect(segment, operands.result_range(rank)), operands.contributors(
+        wanted, sources = intersect(chunk, operands.result_range(rank)), operands.contributors(
             rank)
         if not length(wanted):
             continue
@@ -189,7 +189,7 @@ cdef bint enqueue_reduction(Operands operands, const RankViews* ranks) except -1
                 queued = launch_reductions(&batch)
                 batch.arguments.source_count = batch.arguments.divisor = sources
             queued = queued and reduce_range(
-                &batch, ranks, rank, wanted.start - segment.start, wanted.stop - wanted.start)
+                &batch, ranks, rank, wanted.start - chunk.start, wanted.stop - wanted.start)
         if not queued:
             return False
     with nogil:

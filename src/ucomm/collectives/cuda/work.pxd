@@ -63,7 +63,5 @@ cdef class CollWork:
 cdef CollWork new_work(Team team, Scope scope, Device device)
 
 
-cdef Collective new_local_wait(Team team)
-cdef int end_local_wait(Collective wait_step) except -1
 cdef Collective until_finished(Team team, GpuCompletion completion)
 cdef Collective in_background(Team team, function)

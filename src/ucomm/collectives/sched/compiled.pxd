@@ -33,7 +33,7 @@ cdef struct Steps:
     int views
     int most_transfers  # in one round
     int most_operands
-    int64_t segment_bytes
+    int64_t chunk_bytes
 
 
 @cython.final

@@ -9,14 +9,14 @@ from ucomm.collectives.algorithms import schedule as schedules
 
 @cython.final
 cdef class CompiledSchedule:
-    """A schedule as C arrays. One run of it handles ``segment_bytes`` of the data."""
+    """A schedule as C arrays. A reduction runs it once for every ``chunk_bytes`` of its data."""
 
-    def __init__(self, schedule, int64_t segment_bytes):
+    def __init__(self, schedule, int64_t chunk_bytes):
         kinds = (schedules.Send, schedules.Receive, schedules.Copy, schedules.Reduce,
                  schedules.SendBlocks, schedules.ReceiveBlocks)
         cdef Steps* code = &self.code
         cdef list slice_ranges = [(0, start, stop) for start, stop in schedule.temporaries]
-        cdef list firsts = []
+        cdef list first_operands = []
         cdef Step* compiled
         cdef int transfers
         code.steps = <Step*>calloc(1 + sum(map(len, schedule.rounds)), sizeof(Step))
@@ -29,7 +29,8 @@ cdef class CompiledSchedule:
                 compiled = &code.steps[code.step_count]
                 code.step_count += 1
                 compiled.kind = kinds.index(type(step))
-                firsts.append(len(slice_ranges))
+                first = len(slice_ranges)
+                first_operands.append(first)
                 if compiled.kind == COPY or compiled.kind == REDUCE:
                     compiled.target = to_range(step.target)
                     slice_ranges += [step.source] if compiled.kind == COPY else step.sources
@@ -41,8 +42,8 @@ cdef class CompiledSchedule:
                         compiled.target = to_range(step.data)
                     else:
                         slice_ranges += [(view, 0, 0) for view in step.blocks]
-                    transfers += 1 + len(slice_ranges) - firsts[len(firsts) - 1]
-                compiled.count = len(slice_ranges) - firsts[len(firsts) - 1]
+                    transfers += 1 + len(slice_ranges) - first
+                compiled.count = len(slice_ranges) - first
                 code.most_operands = max(code.most_operands, compiled.count)
             compiled.ends_round = True
             code.most_transfers = max(code.most_transfers, transfers)
@@ -52,13 +53,13 @@ cdef class CompiledSchedule:
             raise MemoryError()
         for index, slices in enumerate(slice_ranges):
             self.slice_ranges[index] = to_range(slices)
-        for index, first in enumerate(firsts):
+        for index, first in enumerate(first_operands):
             code.steps[index].operands = self.slice_ranges + <Py_ssize_t>first
         code.temporaries = self.slice_ranges
         code.temporary_count = len(schedule.temporaries)
         code.slices = schedule.slices
         code.views = schedule.blocks
-        code.segment_bytes = segment_bytes
+        code.chunk_bytes = chunk_bytes
 
     def __dealloc__(self):
         free(self.code.steps)

@@ -1,8 +1,8 @@
 """Runs the schedule of a reduction, a round at a time, resumably and under the engine's lock.
 
-Large data is cut into pipeline segments, and the schedule is repeated for each. On a device, copies
+Large data is cut into chunks, and the schedule is repeated for each. On a device, copies
 and reductions are only enqueued, and a transfer waits for them. So two runs of the schedule take
-turns with the segments, and one's transfers overlap the other's kernels. Odd segments have a tag of
+turns with the chunks, and one's transfers overlap the other's kernels. Odd chunks have a tag of
 their own, so each rank can choose between one run and two by itself.
 """
 
@@ -11,7 +11,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memmove
 
 from ucomm.collectives.base.pending cimport (
-    ODD_SEGMENT_TAG, STEP_TAG, ExecState, PendingTransfer, add_exec_state, free_exec_states,
+    ODD_CHUNK_TAG, STEP_TAG, ExecState, PendingTransfer, add_exec_state, free_exec_states,
     next_transfer, post_transfer, round_is_over)
 from ucomm.collectives.base.queue cimport ReduceTask, Task, fail
 from ucomm.collectives.base.signature cimport EXSCAN, SCAN
@@ -25,9 +25,9 @@ from ucomm.core.transport.engine cimport DEVICE_FAILED, NO_MEMORY, is_idle
 cdef enum:
     INPUT = 0
     OUTPUT = 1
-    DEVICE_SEGMENT_BYTES = 16777216
+    DEVICE_CHUNK_BYTES = 16777216
 
-cdef enum:  # where a run stands in its segment
+cdef enum:  # where a run stands in its chunk
     UNOPENED
     BETWEEN_ROUNDS
     IN_ROUND
@@ -38,11 +38,11 @@ cdef struct ReduceState:
     const Steps* code
     int stage
     int next_step
-    int64_t segment
-    int64_t segment_step
-    int64_t segments
-    int64_t segment_items  # of the whole data, or in a reduce-scatter of each slice
-    int64_t* bounds  # of the segment's slices, in bytes
+    int64_t chunk
+    int64_t chunk_step
+    int64_t chunks
+    int64_t chunk_items  # of the whole data, or in a reduce-scatter of each slice
+    int64_t* bounds  # of the chunk's slices, in bytes
     intptr_t* origins  # where slice 0 would lie in each buffer; no pointer may go there
     const void** sources
     char* scratch
@@ -64,7 +64,7 @@ cdef void release_scratch(ExecState* base) noexcept nogil:
     run.block = NULL
 
 
-cdef ReduceState* open_run(ReduceTask* task, int64_t segment) noexcept nogil:
+cdef ReduceState* open_run(ReduceTask* task, int64_t chunk) noexcept nogil:
     cdef const Steps* code = <const Steps*>task.task.steps
     cdef ReduceState* run = <ReduceState*>add_exec_state(
         &task.task,
@@ -79,31 +79,31 @@ cdef ReduceState* open_run(ReduceTask* task, int64_t segment) noexcept nogil:
     run.sources = <const void**>(run.origins + 2 + code.temporary_count)
     cdef int64_t longest = task.count
     cdef int index
-    cdef int64_t segment_bytes = DEVICE_SEGMENT_BYTES if task.fell_back else code.segment_bytes
-    run.segment_items = segment_bytes // task.itemsize
+    cdef int64_t chunk_bytes = DEVICE_CHUNK_BYTES if task.fell_back else code.chunk_bytes
+    run.chunk_items = chunk_bytes // task.itemsize
     if task.displacements != NULL:
-        run.segment_items = max(1, run.segment_items // code.slices)
+        run.chunk_items = max(1, run.chunk_items // code.slices)
         longest = 0
         for index in range(code.slices):
             longest = max(longest, task.displacements[index + 1] - task.displacements[index])
-    run.segments = max(1, (longest + run.segment_items - 1) // run.segment_items)
-    run.segment = segment
+    run.chunks = max(1, (longest + run.chunk_items - 1) // run.chunk_items)
+    run.chunk = chunk
     run.on_device = task.kernel != NULL
-    run.segment_step = 1 + run.on_device
+    run.chunk_step = 1 + run.on_device
     return run
 
 
 cdef inline int64_t slice_start(
         const ReduceTask* task, const ReduceState* run, int index) noexcept nogil:
-    """The offset in the input of a slice's share of the current segment."""
-    cdef int64_t skipped = run.segment * run.segment_items
+    """The offset in the input of a slice's share of the current chunk."""
+    cdef int64_t skipped = run.chunk * run.chunk_items
     if task.displacements == NULL:
         return skipped * task.itemsize + run.bounds[index]
     return min(task.displacements[index] + skipped, task.displacements[index + 1]) * task.itemsize
 
 
 cdef inline int64_t output_offset(const ReduceTask* task, const ReduceState* run) noexcept nogil:
-    return run.segment * run.segment_items * task.itemsize
+    return run.chunk * run.chunk_items * task.itemsize
 
 
 cdef inline SliceRange output_range(const ReduceTask* task, const ReduceState* run) noexcept nogil:
@@ -121,16 +121,16 @@ cdef inline int64_t extent(const ReduceState* run, SliceRange slices) noexcept n
     return run.bounds[slices.stop] - run.bounds[slices.start]
 
 
-cdef void cut_segment(const ReduceTask* task, ReduceState* run) noexcept nogil:
+cdef void cut_chunk(const ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef int slices = run.code.slices
-    cdef int64_t skipped = run.segment * run.segment_items
-    cdef int64_t items = min(run.segment_items, task.count - skipped)
+    cdef int64_t skipped = run.chunk * run.chunk_items
+    cdef int64_t items = min(run.chunk_items, task.count - skipped)
     cdef int index
     for index in range(slices):
         if task.displacements == NULL:
             run.bounds[index + 1] = items * (index + 1) // slices * task.itemsize
         else:
-            items = min(run.segment_items,
+            items = min(run.chunk_items,
                         task.displacements[index + 1] - task.displacements[index] - skipped)
             run.bounds[index + 1] = run.bounds[index] + max(0, items) * task.itemsize
 
@@ -168,7 +168,7 @@ cdef inline bint serves_in_place(
 cdef bint find_scratch(const ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef MemInfo* home = task.input.mem_info
     run.stages_input = task.has_input and (not serves_in_place(task, run, &task.input)
-                                           or (task.displacements != NULL and run.segments > 1))
+                                           or (task.displacements != NULL and run.chunks > 1))
     run.stages_output = task.has_output and not serves_in_place(task, run, &task.output)
     cdef int64_t needed = place_buffers(task, run)
     if run.scratch != NULL and needed <= run.scratch_bytes:
@@ -191,11 +191,11 @@ cdef inline void copy_on_device(ReduceState* run, char* packed, const BufferView
     run.busy = True
 
 
-cdef bint open_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
+cdef bint open_chunk(ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef SliceRange slices
     cdef int64_t start
     cdef int index
-    cut_segment(task, run)
+    cut_chunk(task, run)
     if not find_scratch(task, run):
         fail(task.task.queue, NO_MEMORY, task.task.queue.rank)
         return False
@@ -215,7 +215,7 @@ cdef bint open_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
     return True
 
 
-cdef void close_segment(ReduceTask* task, ReduceState* run) noexcept nogil:
+cdef void close_chunk(ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef SliceRange slices = output_range(task, run)
     cdef int64_t start = output_offset(task, run)
     if run.stages_output and extent(run, slices):
@@ -267,7 +267,7 @@ cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexce
         pending = next_transfer(&run.run)
         describe_range(&pending.view, task, run, step.target)
         post_transfer(&task.task, &run.run, step.peer, &pending.view,
-                      ODD_SEGMENT_TAG if run.segment & 1 else STEP_TAG, step.kind == SEND)
+                      ODD_CHUNK_TAG if run.chunk & 1 else STEP_TAG, step.kind == SEND)
     elif nbytes and step.kind == COPY:
         describe_range(&source, task, run, step.operands[0])
         if target != source.data and run.on_device:
@@ -288,11 +288,11 @@ cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexce
 
 
 cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:
-    """Go as far as possible within one segment."""
+    """Go as far as possible within one chunk."""
     cdef const Step* step
     cdef bint moved = run.stage == UNOPENED
     if run.stage == UNOPENED:
-        if not open_segment(task, run):
+        if not open_chunk(task, run):
             return True
         run.stage = BETWEEN_ROUNDS
     while run.stage != CLOSED:
@@ -300,7 +300,7 @@ cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:
             if not round_is_over(&task.task, &run.run):
                 return moved
             if run.next_step == run.code.step_count:
-                close_segment(task, run)
+                close_chunk(task, run)
                 run.stage = CLOSED
                 moved = True
                 break
@@ -314,7 +314,7 @@ cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:
         moved = True
     if not has_caught_up(&task.task, run):
         return moved
-    run.segment += run.segment_step
+    run.chunk += run.chunk_step
     run.stage = UNOPENED
     return True
 
@@ -326,14 +326,14 @@ cdef bint advance_reduce_schedule(Task* base) noexcept nogil:
     cdef bint done = True
     if run == NULL:
         run = open_run(task, 0)
-        if run != NULL and run.on_device and run.segments > 1:
+        if run != NULL and run.on_device and run.chunks > 1:
             run = open_run(task, 1)
         if run == NULL:
             return True
     while run != NULL:
-        if run.segment < run.segments:
+        if run.chunk < run.chunks:
             moved |= advance_run(task, run)
-        done &= run.segment >= run.segments
+        done &= run.chunk >= run.chunks
         run = <ReduceState*>run.run.next
     if done:
         base.done = True

@@ -21,8 +21,8 @@ from ucomm.collectives.algorithms import selection
 from ucomm.collectives.algorithms.schedule import neighbor_schedule
 
 cdef enum:
-    SEGMENT_BYTES = 4194304  # of a reduction's data, per run of its schedule
-    GATHERED_BYTES = 33554432  # what a rank may hold of everybody's pipeline segments at once
+    CHUNK_BYTES = 4194304  # of a reduction's data, per run of its schedule
+    GATHERED_BYTES = 33554432  # what a rank may hold of everybody's chunks at once
     CACHED_SCHEDULES = 256  # per algorithm
 
 live_teams = WeakMembers()
@@ -215,10 +215,10 @@ cdef class Team:
             from ucomm.collectives.algorithms.catalogue import build  # which is slow to load
 
             steps = build(algorithm.collective, algorithm.name, self.queue.rank, self.hosts, key)
-        segment = SEGMENT_BYTES
+        chunk_bytes = CHUNK_BYTES
         if algorithm.name == "gather_fold":
-            segment = min(segment, max(4096, GATHERED_BYTES // self.queue.size))
-        compiled = CompiledSchedule(steps, segment)
+            chunk_bytes = min(chunk_bytes, max(4096, GATHERED_BYTES // self.queue.size))
+        compiled = CompiledSchedule(steps, chunk_bytes)
         for rank in compiled.peers:
             require_endpoint(self.worker, self.queue.peers[<int>rank])
         if len(algorithm.schedules) >= CACHED_SCHEDULES:

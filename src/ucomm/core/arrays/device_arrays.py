@@ -7,32 +7,37 @@ driver's handles, never 0. Nothing here waits for a device.
 import importlib
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ucomm.core.arrays import cupy_arrays, jax_arrays, numba_arrays, torch_arrays
 from ucomm.core.arrays.exports import Export as Export
 from ucomm.core.arrays.exports import export_dlpack, read_interface
-from ucomm.core.arrays.host_arrays import LIBRARY_OF_TYPE, _loaded_type, numpy_bfloat16
+from ucomm.core.arrays.host_arrays import LIBRARY_OF_TYPE, loaded_type, numpy_bfloat16
 from ucomm.core.arrays.streams import LEGACY_STREAM as LEGACY_STREAM
 from ucomm.core.arrays.streams import Handle
 from ucomm.core.arrays.streams import current_streams as current_streams
 from ucomm.core.arrays.streams import stream_handle as stream_handle
-from ucomm.core.arrays.streams import streams_for as streams_for
 from ucomm.errors import ConfigError
 
-_ARRAY_TYPES = {
-    "torch": ("torch", "Tensor"),
-    "jax": ("jax", "Array"),
-    "numba": ("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase"),
-    "cupy": ("cupy", "ndarray"),
-}
-_MODULES_AND_PACKAGES = {
-    "cupy": ("cupy", "'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"),
-    "torch": ("torch", "torch"),
-    "jax": ("jax", jax_arrays.PACKAGE),
-    "numba": ("numba.cuda", "numba-cuda"),
+
+class Library(NamedTuple):
+    """Where to find a library of device arrays."""
+
+    module: str
+    array_type: tuple[str, str]  # its module and name
+    package: str  # for pip
+
+
+# A descriptor names a library by its position here.
+LIBRARIES = {
+    "cupy": Library("cupy", ("cupy", "ndarray"), "'ucomm-ucx[cuda12]' or 'ucomm-ucx[cuda13]'"),
+    "torch": Library("torch", ("torch", "Tensor"), "torch"),
+    "jax": Library("jax", ("jax", "Array"), jax_arrays.PACKAGE),
+    "numba": Library(
+        "numba.cuda", ("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase"), "numba-cuda"
+    ),
 }
 _fully_imported: dict[str, Any] = {}
 
@@ -48,11 +53,11 @@ def can_be_sliced(array: object) -> bool:
 
 
 def _own_library(obj: object) -> str | None:
-    for library, place in _ARRAY_TYPES.items():
-        if isinstance(obj, base := _loaded_type(*place)):
+    for name, library in LIBRARIES.items():
+        if isinstance(obj, base := loaded_type(*library.array_type)):
             if base[0] in type(obj).__mro__:  # which is not so of a proxy or a tracer
-                LIBRARY_OF_TYPE[type(obj)] = library
-            return library
+                LIBRARY_OF_TYPE[type(obj)] = name
+            return name
     return None
 
 
@@ -94,6 +99,11 @@ def _export_other(
     return read_interface(obj, interface)
 
 
+def streams_for(handle: int) -> dict[str, object]:
+    """Return the ``streams`` with which `allocate` uses this one stream for every library."""
+    return dict.fromkeys(LIBRARIES, Handle(handle))
+
+
 def allocate(
     library: str,
     shape: tuple[int, ...],
@@ -127,7 +137,7 @@ def allocate(
 
 
 def _imported(library: str) -> Any:
-    name, package = _MODULES_AND_PACKAGES[library]
+    name, _, package = LIBRARIES[library]
     module = sys.modules.get(name)
     if module is not None and module is _fully_imported.get(name):
         return module

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ucomm.core.arrays.host_arrays import dlpack_capsule
 from ucomm.core.arrays.streams import LEGACY_STREAM
 
 BFLOAT16_BITS = np.dtype(np.uint16)
@@ -37,10 +38,7 @@ make_export: Callable[[tuple[Any, ...]], Export] = functools.partial(tuple.__new
 def export_dlpack(obj: Any, stream: int) -> Export:
     if not hasattr(obj, "__dlpack__"):
         raise TypeError(f"{type(obj).__name__} has neither __cuda_array_interface__ nor __dlpack__")
-    try:
-        capsule = obj.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:
-        capsule = obj.__dlpack__(stream=stream)
+    capsule = dlpack_capsule(obj, stream=stream)
     if capsule is None:
         raise BufferError(f"{type(obj).__name__}.__dlpack__ returned None, not a DLPack capsule")
     return Export(streams=(stream,), capsule=capsule, owner=obj)

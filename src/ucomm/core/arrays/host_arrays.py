@@ -39,7 +39,7 @@ LIBRARY_OF_TYPE: dict[type, str] = {}
 """The libraries' own array types that have been met on a device, and whose each is."""
 
 
-def _loaded_type(module: str, name: str) -> tuple[type, ...]:
+def loaded_type(module: str, name: str) -> tuple[type, ...]:
     """Return the type in a tuple, which is empty unless its module has been imported that far."""
     found = getattr(sys.modules.get(module), name, None)
     return () if found is None else (found,)
@@ -47,7 +47,7 @@ def _loaded_type(module: str, name: str) -> tuple[type, ...]:
 
 def _is_torch_type(cls: type) -> bool:
     """Whether this is PyTorch's tensor type, or a subclass of it."""
-    return issubclass(cls, _loaded_type("torch", "Tensor"))
+    return issubclass(cls, loaded_type("torch", "Tensor"))
 
 
 is_torch_type: Callable[[Any], bool] = functools.lru_cache(_is_torch_type)
@@ -59,7 +59,7 @@ def form_of(exporter: object) -> Form:
         return _STANDARD_FORMS[type(exporter)]
     if is_torch_type(type(exporter)):
         return Form.TORCH
-    if isinstance(exporter, _loaded_type("jax", "Array")):
+    if isinstance(exporter, loaded_type("jax", "Array")):
         return Form.JAX
     return Form.NUMPY
 
@@ -67,10 +67,10 @@ def form_of(exporter: object) -> Form:
 def tensor_types() -> tuple[type, ...]:
     """Return the array types of the libraries in use, which would copy data into a pickle."""
     return (
-        _loaded_type("torch", "Tensor")
-        + _loaded_type("jax._src.array", "ArrayImpl")
-        + _loaded_type("cupy", "ndarray")
-        + _loaded_type("numba.cuda.cudadrv.devicearray", "DeviceNDArray")
+        loaded_type("torch", "Tensor")
+        + loaded_type("jax._src.array", "ArrayImpl")
+        + loaded_type("cupy", "ndarray")
+        + loaded_type("numba.cuda.cudadrv.devicearray", "DeviceNDArray")
     )
 
 
@@ -80,7 +80,7 @@ def is_on_device(obj: Any) -> bool:
     if library == "cupy":
         return True
     if library == "torch" or (form := form_of(obj)) == Form.TORCH:
-        return bool(obj.is_cuda) and _is_dense(obj)
+        return bool(obj.is_cuda) and is_dense(obj)
     if form == Form.JAX:
         return jax_exports(obj) and obj.__dlpack_device__()[0] in _DLPACK_CUDA
     if form != Form.NUMPY:
@@ -105,7 +105,8 @@ def device_refusal(exporter: object) -> BufferError:
     )
 
 
-def _is_dense(tensor: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
+    """Whether a PyTorch tensor is an ordinary strided array with memory."""
     special = tensor.is_quantized or tensor.is_meta or tensor.is_nested
     return tensor.layout is sys.modules["torch"].strided and not special
 
@@ -114,17 +115,25 @@ def reduce_unknown_dtype(tensor: Any) -> Any:
     """Pickle a dense tensor as integers, since PyTorch cannot load its own pickles of float8."""
     import torch
 
-    if not _is_dense(tensor):
+    if not is_dense(tensor):
         return NotImplemented
     integers = getattr(torch, f"int{8 * tensor.element_size()}")
     return torch.Tensor.view, (tensor.detach().view(integers), tensor.dtype)
+
+
+def dlpack_capsule(exporter: Any, **arguments: object) -> object:
+    """Call ``__dlpack__``, and ask for version 1 if the exporter knows of versions."""
+    try:
+        return exporter.__dlpack__(**arguments, max_version=(1, 0))
+    except TypeError:
+        return exporter.__dlpack__(**arguments)
 
 
 def torch_capsule(tensor: Any, writable: bool) -> object | None:
     """Return a DLPack capsule of a dense tensor; None for kinds that only a pickle can carry."""
     import torch
 
-    if not _is_dense(tensor):
+    if not is_dense(tensor):
         return None
     if tensor.is_conj() or tensor.is_neg():
         if writable:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ucomm.core.arrays.exports import Export, export_dlpack
-from ucomm.core.arrays.host_arrays import _loaded_type, jax_exports
+from ucomm.core.arrays.host_arrays import jax_exports, loaded_type
 from ucomm.errors import ConfigError
 
 PACKAGE = "'jax[cuda12]' or 'jax[cuda13]'"
@@ -16,7 +16,7 @@ PACKAGE = "'jax[cuda12]' or 'jax[cuda13]'"
 def export(array: Any, consumer_stream: Callable[[], int], writable: bool) -> Export:
     if writable:
         raise ValueError("out is a read-only JAX array; pass a writable array")
-    if not issubclass(type(array), _loaded_type("jax._src.array", "ArrayImpl")):
+    if not issubclass(type(array), loaded_type("jax._src.array", "ArrayImpl")):
         raise TypeError(f"a {type(array).__name__} has no memory: it is traced, or a random key")
     if (count := len(array.devices())) != 1:
         raise BufferError(f"this JAX array is sharded over {count} devices; pass one shard's data")

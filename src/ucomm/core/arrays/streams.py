@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ucomm.core.arrays.host_arrays import _loaded_type
+from ucomm.core.arrays.host_arrays import loaded_type
 
 LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2
@@ -59,7 +59,7 @@ def stream_handle(stream: Any) -> int:
 
 
 def _is_a(obj: object, module: str, name: str) -> bool:
-    return isinstance(obj, _loaded_type(module, name))
+    return isinstance(obj, loaded_type(module, name))
 
 
 def _read_protocol(stream: Any) -> int:
@@ -92,12 +92,6 @@ def current_streams(device: int) -> dict[str, object]:
         handle = current_torch_handle(sys.modules["torch"], device)
         streams["torch"] = Handle(handle)
     return streams
-
-
-def streams_for(handle: int, device: int) -> dict[str, object]:
-    """Like `current_streams`, but every library is to allocate on this stream of the device."""
-    stream = Handle(handle)
-    return {"cupy": stream, "torch": stream, "jax": stream, "numba": stream}
 
 
 def as_cupy_stream(cupy: Any, handle: int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ucomm.core.arrays.exports import BFLOAT16_BITS, Export, make_export
-from ucomm.core.arrays.host_arrays import _is_dense
+from ucomm.core.arrays.host_arrays import is_dense
 from ucomm.core.arrays.streams import (
     LEGACY_STREAM,
     PER_THREAD_STREAM,
@@ -60,7 +60,7 @@ def export(tensor: Any, writable: bool, stream: int) -> Export:
 
 
 def _refusal(tensor: Any) -> Exception:
-    if not _is_dense(tensor):
+    if not is_dense(tensor):
         return BufferError("this tensor is sparse, nested or quantized; pass a dense one")
     if not tensor.is_cuda:
         return BufferError(f"this tensor is on {tensor.device}, which is no CUDA device")

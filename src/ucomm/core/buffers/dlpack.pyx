@@ -8,7 +8,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
-from ucomm.core.arrays.host_arrays import device_refusal
+from ucomm.core.arrays.host_arrays import device_refusal, dlpack_capsule
 
 cnp.import_array()
 
@@ -79,10 +79,7 @@ cdef object export_capsule(exporter):
     if hasattr(exporter, "__dlpack_device__"):
         if exporter.__dlpack_device__()[0] not in (HOST, PINNED_HOST):
             raise device_refusal(exporter)
-    try:
-        return exporter.__dlpack__(max_version=(1, 0))
-    except TypeError:
-        return exporter.__dlpack__()
+    return dlpack_capsule(exporter)
 
 
 cdef cnp.ndarray view_capsule(capsule, exporter, bint* is_bfloat16, bint on_device=False):

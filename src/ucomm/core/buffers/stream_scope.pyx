@@ -73,6 +73,5 @@ cdef Scope take_scope():
 cdef object destination_on(int ordinal):
     """Return the device and the streams on which this thread's call allocates its results."""
     if innermost != NULL and (<Scope>innermost).stream:
-        return ordinal, device_libraries().streams_for(
-            (<Scope>innermost).stream, ordinal)
+        return ordinal, device_libraries().streams_for((<Scope>innermost).stream)
     return ordinal, device_libraries().current_streams(ordinal)

@@ -15,7 +15,7 @@ from ucomm.core.buffers.buffer cimport (
 from ucomm.core.buffers.dlpack cimport view_capsule
 from ucomm.core.buffers.numpy_view cimport view_at
 from ucomm.core.buffers.stream_scope cimport Scope, current_scope
-from ucomm.core.cuda.device_ops cimport enqueue_copy, wait_until_ready
+from ucomm.core.cuda.device_ops cimport enqueue_copy, enqueue_event_waits, wait_until_ready
 from ucomm.core.cuda.driver cimport Device, cuda, current_ordinal, device_at, require
 from ucomm.core.cuda.pointer_info cimport DeviceBuffer, join, locate
 from ucomm.core.datatype.reduction cimport BFLOAT16
@@ -40,7 +40,7 @@ cdef enum:
     ALIGNMENT = 64  # of the host pieces in a pickle
 
 # indexed by the library number in a descriptor's flags
-cdef tuple LIBRARIES = ("cupy", "torch", "jax", "numba")
+cdef tuple LIBRARIES = tuple(device_arrays.LIBRARIES)
 cdef object ON_HOST = object()  # as a destination: unpickle device arrays as host arrays
 cdef object PADDING = np.zeros(ALIGNMENT, np.uint8)
 
@@ -174,7 +174,6 @@ cpdef Buffer copy(Buffer original):
     cdef DeviceBuffer device_buffer = new.device_buffer
     cdef MemInfo* source = original.view.mem_info
     cdef void* stream = <void*>device_buffer.own_stream()
-    cdef int index
     device_buffer.kept = device_buffer.kept, original
     if source.mixed:
         fill(new, original)
@@ -183,8 +182,7 @@ cpdef Buffer copy(Buffer original):
     if (<DeviceBuffer>original.device_buffer).streams != device_buffer.streams[:1]:
         (<DeviceBuffer>original.device_buffer).record_events()
     with device_buffer.device:
-        for index in range(source.event_count):
-            require(cuda.wait_for_event(stream, source.events[index], 0), "cuStreamWaitEvent")
+        enqueue_event_waits(source, stream)
         if not enqueue_copy(device_buffer.device.gpu, stream, new.view.data, False, &original.view,
                             0, original.view.descriptor.nbytes, True):
             raise device_error("copying a device array")

@@ -30,7 +30,7 @@ cdef class GpuCompletion:
     cdef list handoffs  # that are part of the work
     cdef list kept  # objects that must outlive the work
     cdef const int64_t* nccl_failure  # the failure code of the NCCL communicator, or NULL
-    cdef object watch  # its NcclMonitor, whose `check_health()` updates that code
+    cdef object monitor  # its NcclMonitor, whose `check_health()` updates that code
     cdef int64_t* graph_destroyed  # set when the graph is destroyed; NULL outside a graph
     cdef bint is_released
     cdef int64_t final_failure  # the failure code at the time of release

@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from ucomm.core.cuda.driver cimport (
-    Device, cuda, enter_context, is_capturing, leave_context, new_event, require)
+    RELAXED, Device, cuda, enter_context, is_capturing, leave_context, new_event, require)
 from ucomm.core.cuda.flags cimport acquire_flags, failure_code, release_flags, write_flag
 from ucomm.core.cuda.handoff cimport Handoff
 from ucomm.core.p2p.progress cimport drive
@@ -178,13 +178,19 @@ cdef class GpuCompletion:
         self.is_released = True
         free(self.graph_destroyed)
         self.graph_destroyed = NULL
-        for handoff in self.handoffs:
-            handoff.release()
-        if self.marker is not None:
-            release_flags(self.marker)
-        if self.final_failure and self.watch is not None:
-            self.watch.check_health()
-        self.marker = self.handoffs = self.kept = self.watch = None
+        # This may free an array, which outside relaxed mode would invalidate a graph capture.
+        cdef int mode = RELAXED
+        cuda.exchange_capture_mode(&mode)
+        try:
+            for handoff in self.handoffs:
+                handoff.release()
+            if self.marker is not None:
+                release_flags(self.marker)
+            if self.final_failure and self.monitor is not None:
+                self.monitor.check_health()
+            self.marker = self.handoffs = self.kept = self.monitor = None
+        finally:
+            cuda.exchange_capture_mode(&mode)
         return 0
 
 
@@ -251,18 +257,19 @@ cdef class CompletionQueue:
             with nogil:  # a program that waits in CUDA makes no progress, and misses failures
                 drive(completion.worker.engine)
             driver.check_for_faults()
-            watches = filter(None, [completion.watch for completion in self.pending])
-            for watch in [*islice(watches, 1), *[completion.watch for completion in self.graphs]]:
-                if watch is not None:
-                    watch.check_health()
+            monitors = filter(None, [completion.monitor for completion in self.pending])
+            of_graphs = [completion.monitor for completion in self.graphs]
+            for monitor in [*islice(monitors, 1), *of_graphs]:
+                if monitor is not None:
+                    monitor.check_health()
         for completion in [*self.pending, *self.graphs]:
             if completion.is_finished():
-                # or a cuMemFree could invalidate a capture
-                relaxed = enter_context(completion.device.gpu)
+                # On a thread without a context, freeing an array could start one on device 0.
+                is_entered = enter_context(completion.device.gpu)
                 try:
                     release(self, completion)
                 finally:
-                    if relaxed:
+                    if is_entered:
                         leave_context()
             elif completion.graph_destroyed != NULL:
                 self.first_failure = self.first_failure or completion.failure()

@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t
 from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.driver cimport (
     BOUNCE_BYTES, NOT_READY, Gpu, cuda, enter_context, leave_context, pthread_mutex_lock,
-    pthread_mutex_unlock, succeeds)
+    pthread_mutex_unlock, require, succeeds)
 from ucomm.core.cuda.launches cimport (
     CopyBatch, ReduceBatch, add_reduction, add_run, begin_copies, begin_reductions,
     enqueue_strided_copy, launch_copies, launch_reductions)
@@ -74,6 +74,14 @@ cdef void drop_events(MemInfo* mem_info) noexcept nogil:
 
 
 # Enqueueing work. The device's context must be current.
+
+cdef int enqueue_event_waits(const MemInfo* mem_info, void* stream) except -1:
+    """Make a stream wait for an array's own events, which leaves out those of its pieces."""
+    cdef int index
+    for index in range(mem_info.event_count):
+        require(cuda.wait_for_event(stream, mem_info.events[index], 0), "cuStreamWaitEvent")
+    return 0
+
 
 cdef inline bint is_on_host(const BufferView* view) noexcept nogil:
     return view.mem_info == NULL or view.mem_info.pageable

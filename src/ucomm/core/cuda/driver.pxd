@@ -124,7 +124,6 @@ cdef bint record_failure(int status, const char* call) noexcept nogil
 cdef int require(int status, const char* call) except -1
 cdef bint is_capturing(void* stream) except -1
 cdef void* new_event(void* stream) except NULL
-cdef int order_streams(void* later, void* earlier) except -1
 
 
 cdef inline bint succeeds(int status, const char* call) noexcept nogil:

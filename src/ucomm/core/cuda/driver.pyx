@@ -66,7 +66,7 @@ def load():
             f"or later; install one, and check CUDA_VISIBLE_DEVICES ({error})") from None
     if count == 0:
         raise ConfigError("the CUDA driver finds no GPU; check CUDA_VISIBLE_DEVICES")
-    nvrtc.require_nvrtc()
+    nvrtc.load()
     device_count = count
 
 
@@ -124,16 +124,6 @@ cdef void* new_event(void* stream) except NULL:
         cuda.destroy_event(event)
     require(status, "cuEventRecord")
     return event
-
-
-cdef int order_streams(void* later, void* earlier) except -1:
-    """Have one stream wait for the work that is queued on another so far."""
-    if later == earlier:
-        return 0
-    cdef void* event = new_event(earlier)
-    cdef int status = cuda.wait_for_event(later, event, 0)
-    require(cuda.destroy_event(event), "cuEventDestroy")
-    return require(status, "cuStreamWaitEvent")
 
 
 @cython.final

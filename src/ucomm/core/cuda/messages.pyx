@@ -16,7 +16,7 @@ from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.completion cimport (
     CompletionQueue, FlagPoll, GpuCompletion, error_of, new_completion)
-from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy
+from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy, enqueue_event_waits
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, Device, Gpu, cuda, device_at, enter_context, is_capturing, leave_context,
     record_failure, require)
@@ -174,7 +174,6 @@ cdef class DeviceTransfer(Request):
 
     cdef int open_stream(self) except -1:
         """Take a stream, and make it wait for the array's events. The context must be current."""
-        cdef int index
         cdef list idle = idle_streams[self.device]
         if self.view.mem_info.failed:
             raise driver.latest_failure()
@@ -183,10 +182,7 @@ cdef class DeviceTransfer(Request):
         else:
             require(cuda.create_stream(&self.stream, NON_BLOCKING), "cuStreamCreate")
         self.completion.stream = self.stream
-        for index in range(self.view.mem_info.event_count):
-            require(cuda.wait_for_event(self.stream, self.view.mem_info.events[index], 0),
-                    "cuStreamWaitEvent")
-        return 0
+        return enqueue_event_waits(self.view.mem_info, self.stream)
 
     cdef bint take_block(self, int64_t nbytes, bint pinned) noexcept:
         with nogil:

@@ -31,11 +31,6 @@ def image(kernel: str, capability: tuple[int, int]) -> bytes:
     return compiled
 
 
-def require_nvrtc() -> None:
-    """Raise ConfigError, saying what to install, unless NVRTC can be loaded."""
-    _nvrtc()
-
-
 def architecture_for(capability: tuple[int, int]) -> str:
     """Return the architecture to compile for.
 
@@ -97,7 +92,8 @@ def _options(architecture: str) -> list[str]:
 
 
 @functools.cache
-def _nvrtc() -> Any:
+def load() -> Any:
+    """Return NVRTC's bindings, or raise ConfigError to say what to install."""
     try:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         nvrtc.nvrtcVersion()  # loads the library
@@ -110,7 +106,7 @@ def _nvrtc() -> Any:
 
 
 def _call(name: str, *arguments: object) -> list[Any]:
-    status, *results = getattr(_nvrtc(), name)(*arguments)
+    status, *results = getattr(load(), name)(*arguments)
     if status != 0:
         raise TransportError(f"{name} failed: {status.name}")
     return list(results)

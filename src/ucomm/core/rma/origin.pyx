@@ -26,7 +26,7 @@ cdef enum:
     CONTROL_HEADER_BYTES = 64
     RMA_BYTES = 65536  # the smallest access that goes by UCX's RMA
     MAX_RUNS = 256
-    MIN_MESSAGE_BYTES = 4096  # so that no atomic item is split, however small UCX's segments are
+    MIN_MESSAGE_BYTES = 4096  # so that no atomic item is split, however small the fragments are
 
 
 cdef inline Access* first_access(ListNode* queue) noexcept nogil:

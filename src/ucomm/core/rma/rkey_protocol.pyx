@@ -37,7 +37,7 @@ cdef enum:  # the `source` of a key in the engine's table of control handlers
     AN_ENDPOINT = -3
 
 cdef enum:
-    CHUNK_BYTES = 32768  # with its header, it fits a segment of shared memory
+    CHUNK_BYTES = 32768  # with its header, it fits one of UCX's shared-memory buffers
     CHUNK_COST = 512  # counted for each chunk, beside its data
     MAX_UNANSWERED = 1048576  # the most unanswered cost on one endpoint
 
