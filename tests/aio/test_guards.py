@@ -33,7 +33,6 @@ from ucomm.aio import address_check, context, handshake
 from ucomm.aio.config import Scope, Settings
 from ucomm.aio.peer_connection import ControlKind
 from ucomm.aio.tags import Kind, context_of
-from ucomm.aio.transport import raw_input
 from ucomm.core.ucx import loader
 
 AS_BYTES, AS_OBJECT, OPAQUE, FOLLOWS = 3, 7, 255, 4
@@ -91,6 +90,7 @@ class Stranger(forgery.Forger):
     def _send_envelope(
         self, context, form, nbytes, data=b"", flags=0, dtype=OPAQUE, shape=(), label=b""
     ):
+        context = context << 1 | 1  # the engine's, as for a team's collectives
         header = struct.pack("iiQq", self.peer_index, 0, context, 0)
         header += struct.pack(
             f"4BIq{len(shape)}q", form, dtype, len(shape), flags, 0, nbytes, *shape
@@ -282,7 +282,7 @@ async def test_a_shape_that_belies_the_size_gives_plain_bytes(stranger):
 async def test_a_malformed_list_of_frames_ends_its_endpoint(words):
     client, server = await pair()
     key = context_of(client._channel.number, Kind.MULTI), 0
-    client._channel.post("garbling", [(*key, raw_input(np.array(words, "i8")))])
+    client._channel.post("garbling", *key, np.array(words, "i8"))
     with pytest.raises(aio.UCXConnectionReset, match="malformed list"):
         await server.recv_multi()
     assert server.closed

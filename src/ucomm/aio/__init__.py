@@ -37,27 +37,7 @@ from ucomm.aio.api import (
     stop_notifier_thread,
 )
 from ucomm.aio.endpoint import Endpoint, TagProbeResult
-from ucomm.aio.exceptions import (
-    UCXBaseException,
-    UCXCanceled,
-    UCXCanceledError,
-    UCXCloseError,
-    UCXConfigError,
-    UCXConnectionReset,
-    UCXConnectionResetError,
-    UCXEndpointTimeoutError,
-    UCXError,
-    UCXExceedsLimitError,
-    UCXMessageTruncatedError,
-    UCXMsgTruncated,
-    UCXNotConnected,
-    UCXNotConnectedError,
-    UCXRejectedError,
-    UCXTimedOutError,
-    UCXUnreachable,
-    UCXUnreachableError,
-    UCXWarning,
-)
+from ucomm.aio.exceptions import *
 from ucomm.aio.listener import Listener
 from ucomm.errors import ConfigError
 

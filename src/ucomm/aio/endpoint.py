@@ -16,7 +16,7 @@ from ucomm.aio.peer_connection import Channel
 from ucomm.aio.probed_message import ProbedMessage
 from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTask, RecvTicket
 from ucomm.aio.tags import Key, Kind, channel_of, context_of, tag_number
-from ucomm.aio.transport import progress_once, raw_input, raw_output
+from ucomm.aio.transport import progress_once, raw_output
 from ucomm.core.buffers.buffer import Buffer
 
 _uids = itertools.count(1)
@@ -191,11 +191,8 @@ class Endpoint:
         channel = self._ready() or await self._connect("send")
         is_plain = tag is None and not self._forces_tags
         context, number = (channel.plain, 0) if is_plain else self._key(channel, tag, force_tag)
-        channel.connection.is_flushed = False
-        if channel.end_reason is None and channel.ep.send_at_once(context, number, buffer):
-            return
-        if sends := channel.post("send", [(context, number, raw_input(buffer))]):
-            await channel.finish("send", sends)
+        if (send := channel.post("send", context, number, buffer)) is not None:
+            await channel.finish("send", [send])
 
     async def send_obj(self, obj: Any, tag: Any = None) -> None:
         """Send a buffer for ``recv_obj``. Nothing is pickled."""
@@ -207,7 +204,9 @@ class Endpoint:
         """Send a list of host and device buffers as one message, for ``recv_multi``."""
         channel = self._ready() or await self._connect("send_multi")
         messages = multipart.messages_for(buffers, self._key(channel, tag, force_tag, True))
-        if sends := channel.post("send_multi", messages):
+        with LOCK:  # so that the endpoint cannot end between the frames and their header
+            posted = [channel.post("send_multi", *message) for message in messages]
+        if sends := [send for send in posted if send is not None]:
             await channel.finish("send_multi", sends)
 
     async def am_send(self, buffer: Any) -> None:
@@ -220,8 +219,8 @@ class Endpoint:
 
     async def _send_as(self, call: str, kind: Kind, buffer: Any) -> None:
         channel = self._ready() or await self._connect(call)
-        if sends := channel.post(call, [(*self._untagged(channel, kind), raw_input(buffer))]):
-            await channel.finish(call, sends)
+        if (send := channel.post(call, *self._untagged(channel, kind), buffer)) is not None:
+            await channel.finish(call, [send])
 
     # Receiving
 

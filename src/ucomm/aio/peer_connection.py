@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from ucomm.aio import address_check
 from ucomm.aio.exceptions import ConnectionLost, EndpointClosed, UCXError, UCXUnreachable
@@ -21,13 +22,11 @@ from ucomm.aio.probed_message import host_bytes, probe_message
 from ucomm.aio.recv_queue import LOCK, EndpointQueue, RecvQueue, Waiter
 from ucomm.aio.tags import Key, Kind, channel_of, context_of
 from ucomm.aio.transport import Send, UcxEndpoint, progress_once
-from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.transport.admission import ucx_address
 from ucomm.core.worker.request import loop_progress, when_finished
 
 _CONTROL_KEY = context_of(0, Kind.CONTROL), 0
 _CONTROL_MESSAGE = struct.Struct("<BQ")  # travels as the key of an empty message
-_NOTHING = host_bytes(0)
 _DRAIN_ROUNDS = 100
 
 
@@ -101,8 +100,9 @@ class PeerConnection:
     # Control messages
 
     def _send_control(self, kind: ControlKind, number: int) -> None:
-        if self.remote is not None:
-            self.ep.send(*_CONTROL_KEY, _NOTHING, _CONTROL_MESSAGE.pack(kind, number))
+        header = _CONTROL_MESSAGE.pack(kind, number)
+        if self.remote is not None and (send := self.ep.send(*_CONTROL_KEY, b"", header)):
+            send.start()
 
     def send_closed(self, number: int, has_aborted: bool) -> None:
         self._send_control(ControlKind.ABORTED if has_aborted else ControlKind.CLOSED, number)
@@ -307,20 +307,20 @@ class Channel(EndpointQueue):
 
     # Sending
 
-    def post(self, call: str, messages: Sequence[tuple[int, int, Buffer]]) -> list[Send]:
-        """Start the sends, and return those that have not succeeded at once."""
-        with LOCK:
-            if self.end_reason is not None:
-                raise self.error(call)
+    def post(self, call: str, context: int, tag: int, buffer: Any) -> Send | None:
+        """Start a send, and return it unless it has succeeded at once."""
+        if self.end_reason is not None:
+            raise self.error(call)
+        self.connection.is_flushed = False
+        if (send := self.ep.send(context, tag, buffer)) is None:
+            return None
+        with LOCK:  # so that a send which waits for its receive is aborted if the channel ends
+            send.is_aborted = self.end_reason is not None
             self.connection.is_flushed = False
-            unfinished = []
-            for context, tag, payload in messages:
-                send = self.ep.send(context, tag, payload)
-                if not send.has_succeeded:
-                    unfinished.append(send)
-                    if when_finished(send, partial(self._forget_send, send)):
-                        self.sends[send] = channel_of(context) == 0
-            return unfinished
+            send.start()
+            if when_finished(send, partial(self._forget_send, send)):
+                self.sends[send] = channel_of(context) == 0
+        return send
 
     def _forget_send(self, send: Send) -> None:
         with LOCK:

@@ -1,20 +1,19 @@
-"""A message that has arrived: what it announces, and moving its bytes to their place."""
+"""Probes for a message without taking it, and receives it once it has a buffer."""
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, strcmp
 
-from ucomm.aio.transport cimport TransportRequest, UcxEndpoint, raw_output
+from ucomm.aio.transport cimport TransportRequest, UcxEndpoint, raw_output, take_message
 from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, device_error, new_recv_buffer, numpy_type_of)
+    Buffer, as_buffer, device_error, device_libraries, new_recv_buffer, numpy_type_of)
 from ucomm.core.datatype.layout cimport Layout, strided_layout
 from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
 from ucomm.core.datatype.view cimport (
     AS_BYTEARRAY, AS_BYTES, AS_OBJECT, LIBRARY_SHIFT, MAX_DESCRIBED_DIMS, ON_DEVICE, OPAQUE,
     BufferView, Descriptor, copy_data, pack_view, unpack_view)
-from ucomm.core.p2p.matching cimport (
-    Message, drop_message, is_pushed, prepare_transfer, start_receive)
+from ucomm.core.p2p.matching cimport Message, drop_message, is_pushed
 from ucomm.core.transport.endpoint cimport reject
 from ucomm.core.transport.engine cimport (
     PEER_FAILED, Engine, is_pending, lock, unlock, unlock_after_change)
@@ -32,20 +31,19 @@ from ucomm.errors import ConfigError
 cnp.import_array()
 
 cdef enum:
-    MOST_LABEL = 32
-
-cdef tuple DEVICE_MODULES = ("cupy", "torch", "jax", "numba.cuda")  # as a descriptor numbers them
+    MAX_EXTRA_HEADER = 32
 
 
 def probe_message(UcxEndpoint ep, uint64_t context, int64_t tag):
     """Describe the oldest message under this key, which stays queued; or return None."""
     cdef Engine* engine = ep.worker.engine
     cdef Message seen
-    cdef char[MOST_LABEL] extra_header
+    cdef char[MAX_EXTRA_HEADER] extra_header
     lock(engine)
     cdef Message* message = ep.find(context, tag)
     if message != NULL and (
-            message.descriptor.form == AS_OBJECT or message.extra_header_length > MOST_LABEL):
+            message.descriptor.form == AS_OBJECT
+            or message.extra_header_length > MAX_EXTRA_HEADER):
         reject(message.peer)  # no endpoint sends a pickle
         unlock_after_change(engine)
         return None
@@ -55,17 +53,17 @@ def probe_message(UcxEndpoint ep, uint64_t context, int64_t tag):
     unlock(engine)
     if message == NULL:
         return None
-    cdef ProbedMessage arrival = ProbedMessage.__new__(ProbedMessage)
-    arrival.bind(ep)
-    arrival.context = context
-    arrival.tag = tag
-    arrival.offer = seen.descriptor
-    arrival.nbytes = seen.descriptor.nbytes
-    arrival.extra_header = extra_header[:seen.extra_header_length]
-    arrival.needs_sender = seen.rendezvous != NULL or (
-        seen.stream and not is_pushed(arrival.nbytes, seen.from_device))
-    arrival.releases_gil = arrival.nbytes > NOGIL_BYTES
-    return arrival
+    cdef ProbedMessage probed = ProbedMessage.__new__(ProbedMessage)
+    probed.bind(ep)
+    probed.context = context
+    probed.tag = tag
+    probed.descriptor = seen.descriptor
+    probed.nbytes = seen.descriptor.nbytes
+    probed.extra_header = extra_header[:seen.extra_header_length]
+    probed.needs_sender = seen.rendezvous != NULL or (
+        seen.stream and not is_pushed(probed.nbytes, seen.from_device))
+    probed.releases_gil = probed.nbytes > NOGIL_BYTES
+    return probed
 
 
 @cython.final
@@ -82,14 +80,14 @@ cdef class ProbedMessage(TransportRequest):
     cdef public int64_t consumed
     cdef uint64_t context
     cdef int64_t tag
-    cdef Descriptor offer
+    cdef Descriptor descriptor
     cdef BufferView view
     cdef Buffer target
     cdef Layout indirection  # makes UCX pass the bytes through the engine, which can divert them
 
     @property
     def is_from_device(self):
-        return self.offer.flags & ON_DEVICE != 0
+        return self.descriptor.flags & ON_DEVICE != 0
 
     @property
     def can_be_diverted(self):
@@ -121,10 +119,7 @@ cdef class ProbedMessage(TransportRequest):
             if is_user_buffer and self.view.layout == NULL and self.view.mem_info == NULL and (
                     message.stream or (message.rendezvous != NULL and is_copied_anyway(message))):
                 self.view.layout = self.indirection.tree
-            self.view.descriptor = message.descriptor  # so that it fits, whatever the dtypes
-            prepare_transfer(&self.transfer, self.context, self.tag, message.peer, &self.view)
-            self.transfer.collective = False
-            start_receive(engine, &self.transfer)
+            take_message(&self.transfer, message, &self.view)
         unlock_after_change(engine)
         if message != NULL and is_pending(self.operation):
             self.hold()
@@ -178,19 +173,19 @@ cdef class ProbedMessage(TransportRequest):
         if not (0 <= start <= start + nbytes <= self.nbytes
                 and 0 <= offset <= target.view.descriptor.nbytes - nbytes
                 and self.view.layout == NULL and self.view.mem_info == NULL):
-            raise ValueError("the stretch lies outside the message or the buffer")
+            raise ValueError("the range lies outside the message or the buffer")
         with nogil:
             unpack_view(&target.view, offset, self.view.data + start, nbytes)
 
     def new_bytes(self):
         """Allocate bytes for the message, on the current device if it comes from one."""
-        cdef Descriptor wanted = self.offer
+        cdef Descriptor wanted = self.descriptor
         wanted.dtype = OPAQUE
         return self.new_on_device(&wanted) or host_bytes(self.nbytes)
 
     def new_array(self):
         """Allocate an array of the sender's dtype and shape, or bytes if those are not plain."""
-        cdef Descriptor wanted = self.offer
+        cdef Descriptor wanted = self.descriptor
         cdef int axis
         if wanted.form in (AS_BYTES, AS_BYTEARRAY) and not self.is_from_device:
             return raw_output(bytearray(self.nbytes))
@@ -209,7 +204,8 @@ cdef class ProbedMessage(TransportRequest):
         if not self.is_from_device:
             return None
         cdef int library = wanted.flags >> LIBRARY_SHIFT
-        if library >= len(DEVICE_MODULES) or DEVICE_MODULES[library] not in sys.modules:
+        libraries = list(device_libraries().LIBRARIES.values())
+        if library >= len(libraries) or libraries[library].module not in sys.modules:
             wanted.flags = ON_DEVICE
         try:
             record_destination(self)
@@ -227,10 +223,9 @@ def finish_output(Buffer buffer not None):
     buffer.result()
 
 
-cdef inline bint is_divertible(ProbedMessage arrival) noexcept:
-    """Whether UCX has no address of the buffer."""
-    return arrival.view.mem_info == NULL and (arrival.view.layout != NULL
-                                              or not arrival.needs_sender)
+cdef inline bint is_divertible(ProbedMessage probed) noexcept:
+    """Whether the rest of the data can go to other memory, as UCX lacks the buffer's address."""
+    return probed.view.mem_info == NULL and (probed.view.layout != NULL or not probed.needs_sender)
 
 
 cdef inline bint is_copied_anyway(const Message* message) noexcept:

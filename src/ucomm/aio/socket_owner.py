@@ -29,13 +29,8 @@ def _scan(own: _SocketAddress, peer: _SocketAddress) -> tuple[int, int, int]:
     for table in "tcp", "tcp6":
         with suppress(OSError), open(f"/proc/thread-self/net/{table}") as rows:
             for row in map(str.split, rows):
-                if row[1].endswith(f":{own[1]:04X}") and (
-                    _parse_address(row[1]),
-                    _parse_address(row[2]),
-                ) == (
-                    own,
-                    peer,
-                ):
+                has_port = row[1].endswith(f":{own[1]:04X}")  # which is quicker than parsing
+                if has_port and [*map(_parse_address, row[1:3])] == [own, peer]:
                     return int(row[3], 16), int(row[7]), int(row[9])
     return 0, 0, 0
 

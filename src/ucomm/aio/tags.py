@@ -1,8 +1,8 @@
 """Maps an endpoint's messages to the engine's matching keys.
 
-A key is a context id and a tag. The context id is a channel's number followed by four bits for the
-kind of message. Channel 0 stands for the whole process: it has the forced tags and the control
-messages.
+A key is a context and a tag. The context is a channel's number followed by three bits for the kind
+of message, and takes the place of a team's id in ``core/transport/context_ids.pxd``. Channel 0
+stands for the whole process: it has the forced tags and the control messages.
 """
 
 import enum
@@ -10,32 +10,32 @@ import hashlib
 import operator
 from typing import Any
 
-Key = tuple[int, int]  # a context id and a tag
+Key = tuple[int, int]  # a context and a tag
 
 NUMBER_BITS = 56
-KIND_BITS = 4
+KIND_BITS = 3
 
 
 class Kind(enum.IntEnum):
-    """The kind of a message. Kinds never match each other. Context ids must be odd."""
+    """The kind of a message. Kinds never match each other."""
 
-    PLAIN = 1
-    TAGGED = 3
-    ACTIVE = 5
-    STREAM = 7
-    MULTI = 9
-    TAGGED_MULTI = 11
-    FRAME = 13
-    CONTROL = 15
+    PLAIN = 0
+    TAGGED = 1
+    ACTIVE = 2
+    STREAM = 3
+    MULTI = 4
+    TAGGED_MULTI = 5
+    FRAME = 6
+    CONTROL = 7
 
 
 def context_of(number: int, kind: Kind) -> int:
-    """Return the context id of one kind of message on a channel."""
+    """Return the context of one kind of message on a channel."""
     return number << KIND_BITS | kind
 
 
 def channel_of(context: int) -> int:
-    """Return the number of the channel that a context id belongs to."""
+    """Return the number of the channel that a context belongs to."""
     return context >> KIND_BITS
 
 

@@ -2,9 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.buffers.buffer cimport Buffer
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.p2p.matching cimport Message
 from ucomm.core.transport.engine cimport Peer, Transfer
-from ucomm.core.worker.message_task cimport MessageArgs
 from ucomm.core.worker.request cimport Request
 from ucomm.core.worker.worker cimport Worker
 
@@ -20,7 +20,6 @@ cdef class UcxEndpoint:
     cdef double slice_ends
 
     cdef Message* find(self, uint64_t context, int64_t tag) noexcept nogil
-    cdef void address(self, MessageArgs* args, uint64_t context, int64_t tag, owner) noexcept
 
 
 cdef class TransportRequest(Request):
@@ -31,5 +30,6 @@ cdef class TransportRequest(Request):
     cdef void bind(self, UcxEndpoint ep) noexcept
 
 
+cdef void take_message(Transfer* transfer, const Message* message, BufferView* view) noexcept
 cpdef Buffer raw_input(obj)
 cpdef Buffer raw_output(obj)

@@ -13,23 +13,22 @@ from libc.string cimport memset
 from posix.unistd cimport close
 
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output, is_plain, parse_buffer
-from ucomm.core.datatype.view cimport (
-    AS_OBJECT, BYTE_SWAPPED, BufferView, Descriptor, describe_bytes, pack_view)
+from ucomm.core.datatype.view cimport AS_OBJECT, BYTE_SWAPPED, BufferView, describe_bytes, pack_view
 from ucomm.core.fault.peer_monitor cimport handle_peer_exit
 from ucomm.core.p2p.matching cimport (
     Message, cancel_receive, drop_message, find_message, prepare_transfer, start_receive)
 from ucomm.core.p2p.progress cimport CHANGED, Wait, drive, wait
 from ucomm.core.sys.list cimport Entry, Key, make_empty, visit_entries
 from ucomm.core.sys.system cimport now
-from ucomm.core.transport.context_ids cimport CHUNKS, COLLECTIVE_BIT
-from ucomm.core.transport.endpoint cimport ALWAYS_COPIED, connect
+from ucomm.core.transport.context_ids cimport CHUNKS, COLLECTIVE_BIT, context_of_team, team_id_of
+from ucomm.core.transport.endpoint cimport connect
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED, PENDING, Engine,
     Peer, Transfer, is_pending, lock, unlock, unlock_after_change)
-from ucomm.core.transport.protocol cimport EAGER_CREDIT, Envelope
+from ucomm.core.transport.protocol cimport EAGER_CREDIT
 from ucomm.core.worker.message_task cimport (
-    SEND, MessageArgs, MessageTask, new_task, post_task, prepare_to_send, release_task,
-    run_without_request)
+    SEND, MessageArgs, MessageTask, needs_request, new_task, post_task, prepare_to_send,
+    release_task)
 from ucomm.core.worker.request cimport NOGIL_BYTES, Request, failure
 from ucomm.core.worker.worker cimport Worker
 
@@ -37,10 +36,8 @@ from ucomm import errors
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.worker.request import collect
 
-cdef int64_t BARE_HEADER = sizeof(Envelope) + sizeof(Descriptor)  # at most, without a key
-
 cdef double SPIN_SECONDS = 25e-6  # in a receive, while answers keep coming
-cdef double PROMPT_SECONDS = 150e-6  # or sooner
+cdef double PROMPT_SECONDS = 150e-6  # a wait this short makes the next receive spin
 cdef double TIME_SLICE_SECONDS = 1e-3  # the longest that calls may keep the loop from running
 
 
@@ -104,8 +101,8 @@ def is_on_device(Buffer buffer not None):
     return buffer.device_buffer is not None
 
 
-cdef inline bint describe_quickly(BufferView* view, obj, bint writable) except -1:
-    """Describe plain bytes for use within one call; nothing stops a bytearray from moving."""
+cdef inline bint describe_plain(BufferView* view, obj, bint writable) except -1:
+    """Describe bytes, a bytearray or a plain array without allocating. False for anything else."""
     if type(obj) is bytearray:
         describe_bytes(view, PyByteArray_AS_STRING(obj), len(<bytearray>obj))
     elif type(obj) is bytes and not writable:
@@ -166,6 +163,17 @@ cdef class Send(TransportRequest):
 
     def __dealloc__(self):
         release_task(self.task)
+
+    def start(self):
+        """Post the send, unless it is eager and so has been already, and keep it until it ends."""
+        if self.task == NULL or (
+                (self.is_aborted or self.ep.is_disconnected) and not self.task.is_posted):
+            self.operation.outcome = PEER_FAILED
+            return
+        self.operation = &self.task.transfer.operation
+        if not self.task.is_posted:
+            post_task(self.task)
+        self.hold()
 
 
 @cython.final
@@ -234,7 +242,7 @@ cdef bint renew(Peer* peer) noexcept nogil:
 cdef class UcxEndpoint:
     """The connection to one other process: a peer of a worker, with its UCX endpoint.
 
-    It reuses the peer index of ``retired`` if it can. Contexts are odd, and no tag is -1.
+    It reuses the peer index of ``retired`` if it can. No tag may be -1.
     ``is_local`` says that this process has the other end too.
     """
 
@@ -309,50 +317,34 @@ cdef class UcxEndpoint:
         cdef Transfer pattern
         if self.peer == NULL or self.worker.engine.worker == NULL:
             return NULL
-        prepare_transfer(&pattern, context, tag, self.peer, NULL)
+        prepare_transfer(&pattern, engine_context(context), tag, self.peer, NULL)
         return find_message(self.worker.engine, &pattern)
 
-    cdef void address(self, MessageArgs* args, uint64_t context, int64_t tag, owner) noexcept:
-        """Fill in the arguments of a send, whose view is there already."""
-        args.kind, args.engine, args.peer = SEND, self.worker.engine, self.peer
-        args.context, args.tag, args.rank, args.own_rank = context, tag, 0, 0
-        args.owner, args.key, args.posted = <PyObject*>owner, NULL, NULL
-
-    def send_at_once(self, uint64_t context, int64_t tag, obj):
-        """Send a message that is sure not to wait, and return True; or do nothing.
-
-        That is a few plain bytes in one fragment, which the engine copies if it must queue them.
-        """
+    def send(self, uint64_t context, int64_t tag, obj, bytes extra_header=None):
+        """Send the bytes of a buffer. Returns None if that is done, or else a request to start."""
         cdef MessageArgs args
+        cdef MessageTask* task = NULL
+        owner = memoryview(obj) if type(obj) is bytearray else obj  # which stops it from moving
+        if not describe_plain(&args.view, obj, False):
+            owner = raw_input(obj)
+            args.view = (<Buffer>owner).view
         if not self.is_disconnected:
-            prepare_to_send(self.peer, ALWAYS_COPIED)  # first, since it lets other threads run
-        if self.is_disconnected or not describe_quickly(&args.view, obj, False) or (
-                args.view.descriptor.nbytes > min(ALWAYS_COPIED, self.peer.fragment - BARE_HEADER)):
-            return False
-        self.address(&args, context, tag, obj)
-        cdef bint is_sent = run_without_request(&args, NULL)
-        release_task(args.posted)
-        return is_sent
-
-    def send(self, uint64_t context, int64_t tag, Buffer payload not None, bytes extra_header=b""):
-        """Start a send, and return its request."""
+            prepare_to_send(self.peer, args.view.descriptor.nbytes)
+        if not self.is_disconnected:  # which another thread may have changed while that polled
+            args.kind, args.engine, args.peer = SEND, self.worker.engine, self.peer
+            args.context, args.tag, args.rank, args.own_rank = engine_context(context), tag, 0, 0
+            args.owner = <PyObject*>owner
+            args.key = NULL if extra_header is None else <PyObject*>extra_header
+            task = new_task(&args)
+            if not needs_request(&args):
+                post_task(task)
+                if not is_pending(&task.transfer.operation) and (
+                        task.transfer.operation.outcome == DONE):
+                    release_task(task)
+                    return None
         cdef Send send = Send.__new__(Send)
-        cdef MessageArgs args
         send.bind(self)
-        send.releases_gil = payload.view.descriptor.nbytes > NOGIL_BYTES
-        if not self.is_disconnected:
-            prepare_to_send(self.peer, payload.view.descriptor.nbytes)
-        if self.is_disconnected:  # perhaps by another thread, while that polled
-            send.operation.outcome = PEER_FAILED
-            return send
-        args.view = payload.view
-        self.address(&args, context, tag, payload)
-        args.key = <PyObject*>extra_header
-        send.task = new_task(&args)
-        send.operation = &send.task.transfer.operation
-        post_task(send.task)
-        if is_pending(send.operation):
-            send.hold()
+        send.task, send.releases_gil = task, args.view.descriptor.nbytes > NOGIL_BYTES
         return send
 
     def spin_for_message(self, uint64_t context, int64_t tag):
@@ -362,26 +354,25 @@ cdef class UcxEndpoint:
             unlock(self.worker.engine)
 
     def receive_at_once(self, uint64_t context, int64_t tag, obj):
-        """Receive a whole message into plain memory and return its size; or do nothing, and -1."""
+        """Receive a whole message into plain memory and return its size; or do nothing, and -1.
+
+        A receive that succeeds here needs no ticket, which would cost several times as much.
+        """
         cdef Engine* engine = self.worker.engine
         cdef double time = now()
         cdef Transfer transfer
         cdef BufferView view
-        if (self.is_disconnected or time > self.slice_ends or not describe_quickly(&view, obj, True)
+        if (self.is_disconnected or time > self.slice_ends or not describe_plain(&view, obj, True)
                 or view.descriptor.nbytes > NOGIL_BYTES):
             return -1
         cdef Message* message = spin_for(self, context, tag, True, time)
         if message == NULL:
-            """Spin briefly for a message, and return it with the engine's lock held; or NULL."""
             return -1
         if message.descriptor.nbytes > view.descriptor.nbytes or (
                 message.descriptor.form == AS_OBJECT):
             unlock(engine)
             return -1
-        view.descriptor = message.descriptor
-        prepare_transfer(&transfer, context, tag, self.peer, &view)
-        transfer.collective = False
-        start_receive(engine, &transfer)
+        take_message(&transfer, message, &view)
         unlock_after_change(engine)
         return view.descriptor.nbytes
 
@@ -392,7 +383,7 @@ cdef class UcxEndpoint:
         if self.is_disconnected:
             probe.operation.outcome = PEER_FAILED
             return probe
-        prepare_transfer(&probe.transfer, context, tag, self.peer, NULL)
+        prepare_transfer(&probe.transfer, engine_context(context), tag, self.peer, NULL)
         probe.transfer.collective = False
         probe.transfer.is_probe = True
         lock(self.worker.engine)
@@ -414,10 +405,23 @@ cdef class UcxEndpoint:
         if scan.keys == NULL:
             raise MemoryError()
         try:
-            return [(scan.keys[index].context, scan.keys[index].tag)
+            return [(team_id_of(scan.keys[index].context), scan.keys[index].tag)
                     for index in range(scan.count)]
         finally:
             free(scan.keys)
+
+
+cdef inline uint64_t engine_context(uint64_t context) noexcept nogil:
+    """Return the engine's id for a context of ``tags``: that of a team's collectives."""
+    return context_of_team(context) | COLLECTIVE_BIT
+
+
+cdef void take_message(Transfer* transfer, const Message* message, BufferView* view) noexcept:
+    """Start to receive the message that ``find`` has returned. The caller holds the lock."""
+    view.descriptor = message.descriptor  # so that it fits, whatever the dtypes
+    prepare_transfer(transfer, message.key.context, message.key.tag, message.peer, view)
+    transfer.collective = False
+    start_receive(message.peer.engine, transfer)
 
 
 cdef inline bint is_whole(const Message* message) noexcept:
