@@ -68,9 +68,7 @@ def _measure(comm: "Comm", peer: int, leads: bool) -> tuple[str, float, float]:
 
 
 def _one_way_seconds(comm: "Comm", peer: int, leads: bool, nbytes: int, trips: int) -> float:
-    """Return the median half round trip. The first sample warms up; the leader decides when to
-    stop.
-    """
+    """Return the median half round trip, after a warm-up. The leader decides when to stop."""
     message = np.ones(nbytes, np.uint8)
     samples: list[float] = []
     more = True

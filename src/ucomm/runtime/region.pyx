@@ -79,14 +79,14 @@ cdef cnp.ndarray host_view(BufferRegion region):
     return view
 
 
-cdef int await_owner(Buffer buffer) except -1:
+cdef int await_device_work(Buffer buffer) except -1:
     """Let the work that is queued on a device array finish, so that any stream may follow."""
     device_buffers().wait_for(as_buffer(buffer.source))
     return 0
 
 
 cdef dict interface_of(Buffer buffer):
-    await_owner(buffer)
+    await_device_work(buffer)
     view = <object>buffer.array
     return {
         "version": 3, "shape": view.shape, "strides": view.strides if buffer.layout else None,
@@ -95,7 +95,7 @@ cdef dict interface_of(Buffer buffer):
         "stream": None}
 
 
-cdef Buffer parsed(obj, str call):
+cdef Buffer parse_array(obj, str call):
     cdef Buffer buffer = as_buffer(
         obj._lend_to_ucomm() if type(obj) is BufferRegion else plain_view(obj))
     if buffer is None:
@@ -103,7 +103,8 @@ cdef Buffer parsed(obj, str call):
     return buffer
 
 
-cdef object device_bytes(str call):
+cdef object require_cuda(str call):
+    """Return the class that allocates device memory, or raise ValueError if there is no CUDA."""
     try:
         from ucomm.core.cuda import buffers, driver
 
@@ -124,18 +125,18 @@ cdef class BufferRegion:
 
     cdef Buffer buffer
     cdef Py_ssize_t exports
-    cdef list outlived  # device memory that a consumer of the CUDA array interface may still use
+    cdef list retained  # device memory that a consumer of the CUDA array interface may still use
     cdef bint interface_given
     cdef readonly object _tensor  # the PyTorch tensor that it views, if any
     cdef object __weakref__
 
     def __cinit__(self):
         self.buffer = as_buffer(np.empty(0, BYTE))
-        self.outlived = []
+        self.retained = []
 
     def __init__(self, obj=None):
         if obj is not None:
-            self.replace(parsed(obj, "BufferRegion"), obj)
+            self.replace(parse_array(obj, "BufferRegion"), obj)
 
     cdef int require_unshared(self, str call) except -1:
         if self.exports:
@@ -146,7 +147,7 @@ cdef class BufferRegion:
     cdef int replace(self, Buffer buffer, viewed=None) except -1:
         self.require_unshared("changing a BufferRegion")
         if self.interface_given:
-            self.outlived.append(self.buffer)
+            self.retained.append(self.buffer)
         self.interface_given = False
         self.buffer, self._tensor = buffer, tensor_of(viewed)
         return 0
@@ -160,7 +161,7 @@ cdef class BufferRegion:
         """Like ``alloc_host``, on the current GPU. Raises ValueError where there is no CUDA."""
         self.require_unshared("alloc_cuda")
         self.replace(as_buffer(
-            device_bytes("alloc_cuda")(*checked_shape("alloc_cuda", [nbytes], BYTE))))
+            require_cuda("alloc_cuda")(*checked_shape("alloc_cuda", [nbytes], BYTE))))
 
     def free_host(self):
         """Let go of the host memory, and become empty."""
@@ -172,7 +173,7 @@ cdef class BufferRegion:
     def free_cuda(self):
         """Let go of the device memory, and become empty. Raises ValueError where there is no CUDA.
         """
-        device_bytes("free_cuda")
+        require_cuda("free_cuda")
         if not self.is_cuda and self.nbytes:
             raise ValueError("free_cuda: the region is in host memory; call free_host")
         self.require_unshared("free_cuda")
@@ -180,14 +181,14 @@ cdef class BufferRegion:
 
     def populate_ptr(self, obj):
         """Become a view of a host buffer."""
-        cdef Buffer buffer = parsed(obj, "populate_ptr")
+        cdef Buffer buffer = parse_array(obj, "populate_ptr")
         if buffer.device_buffer is not None:
             raise TypeError("populate_ptr: that is a device array; call populate_cuda_ptr")
         self.replace(buffer, obj)
 
     def populate_cuda_ptr(self, obj):
         """Become a view of a device array."""
-        cdef Buffer buffer = parsed(obj, "populate_cuda_ptr")
+        cdef Buffer buffer = parse_array(obj, "populate_cuda_ptr")
         if buffer.device_buffer is None:
             raise TypeError("populate_cuda_ptr: that is in host memory; call populate_ptr")
         self.replace(buffer, obj)
@@ -255,11 +256,12 @@ cdef class BufferRegion:
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError("a BufferRegion exports its memory where it lies, and makes no copy")
         if self.is_cuda and stream != -1:
-            await_owner(self.buffer)
+            await_device_work(self.buffer)
         return make_capsule(
             callers_memory(self.buffer), self.buffer.view.descriptor.dtype == BFLOAT16, device,
             max_version is not None and max_version[0] >= 1, is_writable(self.buffer),
             new_export(self))
 
     def _lend_to_ucomm(self):
+        """Return an array for ucomm's own calls. The region cannot change while that lives."""
         return new_export(self) if self.is_cuda else host_view(self)

@@ -1,4 +1,4 @@
-"""Attributes that users cache on communicators, datatypes and windows."""
+"""The attributes (keyvals) and names of communicators, datatypes and windows."""
 
 import itertools
 import operator

@@ -1,4 +1,4 @@
-"""Error handlers: what happens before an MPI.Exception is raised."""
+"""MPI.Errhandler, and the calling of an object's error handler before its call raises."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""MPI.buffer: a run of bytes."""
+"""MPI.buffer: a view of contiguous bytes, in host or device memory."""
 
 cimport cython
 from cpython.buffer cimport (
@@ -94,9 +94,9 @@ cdef class buffer:
 
     def toreadonly(self):
         """Return the same bytes, read-only."""
-        cdef buffer twin = cut(self, 0, self.view.len)
-        twin.view.readonly = True
-        return twin
+        cdef buffer view = cut(self, 0, self.view.len)
+        view.view.readonly = True
+        return view
 
     def release(self):
         """Become empty. Views that were made of the memory keep it alive."""
@@ -150,6 +150,8 @@ cdef class ExportingHandle(Handle):
 @cython.final
 @cython.internal
 cdef class BufferHold:
+    """Holds an export of the buffer protocol, and releases it when dropped."""
+
     cdef Py_buffer view
 
     def __dealloc__(self):
@@ -166,10 +168,10 @@ cpdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly
 
 cdef borrow(buffer self, obj, bint writable):
     cdef Export export
-    cdef BufferHold pin = pin_of(obj, writable)
-    if pin is not None:
-        self.view.buf, self.view.len = pin.view.buf, pin.view.len
-        self.view.readonly, self.keeper = pin.view.readonly, pin
+    cdef BufferHold hold = hold_buffer(obj, writable)
+    if hold is not None:
+        self.view.buf, self.view.len = hold.view.buf, hold.view.len
+        self.view.readonly, self.keeper = hold.view.readonly, hold
     else:
         self.keeper = export = read_export(obj, writable)
         self.view.buf, self.view.len = export.view.data, export.view.nbytes
@@ -177,11 +179,11 @@ cdef borrow(buffer self, obj, bint writable):
     self.obj = obj
 
 
-cdef BufferHold pin_of(obj, bint writable):
-    """The object's memory by the buffer protocol; None where another protocol is the way."""
-    cdef BufferHold pin = BufferHold.__new__(BufferHold)
+cdef BufferHold hold_buffer(obj, bint writable):
+    """Get an object's memory by the buffer protocol; None if it exports it by another one."""
+    cdef BufferHold hold = BufferHold.__new__(BufferHold)
     try:
-        PyObject_GetBuffer(obj, &pin.view, PyBUF_ANY_CONTIGUOUS | (writable and PyBUF_WRITABLE))
+        PyObject_GetBuffer(obj, &hold.view, PyBUF_ANY_CONTIGUOUS | (writable and PyBUF_WRITABLE))
     except ValueError as error:  # NumPy's way to refuse
         raise BufferError(str(error)) from None
     except (BufferError, TypeError):
@@ -189,7 +191,7 @@ cdef BufferHold pin_of(obj, bint writable):
         if isinstance(obj, np.ndarray) or not is_exporter(obj):
             raise
         return None
-    return pin
+    return hold
 
 
 cdef buffer cut(buffer self, Py_ssize_t start, Py_ssize_t stop):

@@ -55,7 +55,6 @@ cdef bint renew(owner) except -1
 cdef int clip_count(MessageSpec* message, owner) except -1
 cdef object finish_description(
     BufferView* view, const MessageSpec* message, owner, int64_t count, TypeMap typemap)
-cdef Buffer items_buffer(const BufferView* view, owner)
 cdef object pack_items(MessageSpec* message, owner)
 cdef int unpack_items(MessageSpec* message, owner, packed) except -1
 cdef bint types_clash(int expected, const Descriptor* arrived) noexcept

@@ -246,16 +246,6 @@ cdef int clip_count(MessageSpec* message, owner) except -1:
     return 0
 
 
-cdef Buffer items_buffer(const BufferView* view, owner):
-    """Return a ``Buffer`` that holds a description of items, and keeps their owner alive."""
-    cdef Buffer items = Buffer.__new__(Buffer)
-    items.view = view[0]
-    items.source = owner
-    if view.mem_info != NULL:
-        items.device_buffer = <object>view.mem_info.owner
-    return items
-
-
 cdef object allocation_of(obj):
     """Return the bounds of the memory that the object is a view of; None if they are not known."""
     while isinstance(obj, cnp.ndarray) and obj.base is not None:

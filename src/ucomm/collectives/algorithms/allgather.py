@@ -52,12 +52,12 @@ def two_level(builder: ScheduleBuilder) -> None:
         held = set(local.ranks(subtree))
         return blocks_from(rank for rank in range(builder.size) if rank not in held)
 
-    move_patterns.up_tree(builder, local, lambda subtree: blocks_from(local.ranks(subtree)))
+    move_patterns.tree_gather(builder, local, lambda subtree: blocks_from(local.ranks(subtree)))
     if leaders is not None:
         move_patterns.bruck_allgather(
             builder, leaders, lambda indices: blocks_from(hierarchy.ranks_led_by(indices))
         )
-    move_patterns.down_tree(builder, local, missing_from)
+    move_patterns.tree_scatter(builder, local, missing_from)
 
 
 def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[int]], Blocks]:

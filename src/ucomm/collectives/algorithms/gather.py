@@ -23,7 +23,7 @@ def binomial(builder: ScheduleBuilder) -> None:
 
     Cost: log n rounds; traffic n - 1 blocks.
     """
-    move_patterns.up_tree(builder, builder.everyone, _number_blocks(builder))
+    move_patterns.tree_gather(builder, builder.everyone, _number_blocks(builder))
 
 
 def two_level(builder: ScheduleBuilder) -> None:
@@ -33,9 +33,9 @@ def two_level(builder: ScheduleBuilder) -> None:
     """
     blocks_from = _number_blocks(builder)
     _, local, leaders = hierarchy = builder.hierarchy()
-    move_patterns.up_tree(builder, local, lambda subtree: blocks_from(local.ranks(subtree)))
+    move_patterns.tree_gather(builder, local, lambda subtree: blocks_from(local.ranks(subtree)))
     if leaders is not None:
-        move_patterns.up_tree(
+        move_patterns.tree_gather(
             builder, leaders, lambda subtree: blocks_from(hierarchy.ranks_led_by(subtree))
         )
 

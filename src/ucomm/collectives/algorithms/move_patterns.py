@@ -31,7 +31,7 @@ def only(member: int) -> range:
     return range(member, member + 1)
 
 
-def down_tree(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
+def tree_scatter(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
     """Scatter down the tree, so that each member gets its subtree's payload: log n rounds."""
     node = tree_node(subgroup, subgroup.me)
     if node.parent is not None:
@@ -42,7 +42,7 @@ def down_tree(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: Payloads
         builder.wait()
 
 
-def up_tree(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
+def tree_gather(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
     """Gather up the tree, so that the root gets every payload: log n rounds."""
     node = tree_node(subgroup, subgroup.me)
     for child, subtree in reversed(node.children):
@@ -55,7 +55,7 @@ def up_tree(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf
 
 def broadcast(builder: ScheduleBuilder, subgroup: Subgroup, payload: Payload) -> None:
     """Send the root's payload down the tree to all members: log n rounds."""
-    down_tree(builder, subgroup, lambda _: payload)
+    tree_scatter(builder, subgroup, lambda _: payload)
 
 
 def fan_out(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: PayloadsOf) -> None:
@@ -144,5 +144,5 @@ def bruck_allgather(builder: ScheduleBuilder, subgroup: Subgroup, payload_of: Pa
 
 def scatter_then_allgather(builder: ScheduleBuilder, subgroup: Subgroup, whole: SliceRange) -> None:
     """Broadcast ``whole`` by a scatter and a ring allgather, which loads all links evenly."""
-    down_tree(builder, subgroup, shares_of(subgroup, whole))
+    tree_scatter(builder, subgroup, shares_of(subgroup, whole))
     ring_allgather(builder, subgroup, shares_of(subgroup, whole), scattered=True)

@@ -22,7 +22,7 @@ def binomial(builder: ScheduleBuilder) -> None:
 
     Cost: log n rounds; traffic n - 1 blocks.
     """
-    move_patterns.down_tree(builder, builder.everyone, _number_blocks(builder))
+    move_patterns.tree_scatter(builder, builder.everyone, _number_blocks(builder))
 
 
 def two_level(builder: ScheduleBuilder) -> None:
@@ -33,10 +33,10 @@ def two_level(builder: ScheduleBuilder) -> None:
     blocks_for = _number_blocks(builder)
     _, local, leaders = hierarchy = builder.hierarchy()
     if leaders is not None:
-        move_patterns.down_tree(
+        move_patterns.tree_scatter(
             builder, leaders, lambda subtree: blocks_for(hierarchy.ranks_led_by(subtree))
         )
-    move_patterns.down_tree(builder, local, lambda subtree: blocks_for(local.ranks(subtree)))
+    move_patterns.tree_scatter(builder, local, lambda subtree: blocks_for(local.ranks(subtree)))
 
 
 def _number_blocks(builder: ScheduleBuilder) -> Callable[[Iterable[int]], Blocks]:

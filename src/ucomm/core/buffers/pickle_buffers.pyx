@@ -72,7 +72,7 @@ cdef class PieceOwner:
         dropped.append(self.start)
 
 
-cdef cnp.ndarray in_place(ReceivedMemory whole, char* data, cnp.npy_intp length):
+cdef cnp.ndarray view_piece(ReceivedMemory whole, char* data, cnp.npy_intp length):
     cdef PieceOwner owner = PieceOwner.__new__(PieceOwner)
     owner.whole, owner.start, owner.length = whole, <size_t>data, length
     cdef cnp.ndarray piece = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, data)
@@ -80,7 +80,7 @@ cdef cnp.ndarray in_place(ReceivedMemory whole, char* data, cnp.npy_intp length)
     return piece
 
 
-cdef cnp.ndarray copied(const char* data, cnp.npy_intp length):
+cdef cnp.ndarray copy_piece(const char* data, cnp.npy_intp length):
     cdef cnp.ndarray piece = cnp.PyArray_EMPTY(1, &length, cnp.NPY_UINT8, 0)
     memcpy(piece.data, data, length)
     return piece
@@ -107,8 +107,8 @@ def split(cnp.ndarray memory not None, int64_t count):
             raise ValueError(f"a piece of a pickle reaches past the end of its {total} bytes")
         if length < COPIED_BELOW or length <= allowance:
             allowance -= length
-            pieces.append(copied(memory.data + offset, length))
+            pieces.append(copy_piece(memory.data + offset, length))
         else:
-            pieces.append(in_place(whole, memory.data + offset, length))
+            pieces.append(view_piece(whole, memory.data + offset, length))
         offset += length
     return pieces

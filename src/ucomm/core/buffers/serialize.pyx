@@ -552,11 +552,11 @@ cdef Py_ssize_t rows_filled(
         raise TypeMismatchError(
             f"{call}: the data has dtype {type_name(source)}, but {name} has {type_name(target)}")
     cdef bint flat = target.array.ndim == 1 and not (exactly and source.array.ndim)
-    cdef Py_ssize_t recv_buffer = target.array.shape[0] if target.array.ndim else 1
+    cdef Py_ssize_t capacity = target.array.shape[0] if target.array.ndim else 1
     cdef Py_ssize_t rows = len(source.array) if source.array.ndim and not flat else (
         cnp.PyArray_SIZE(source.array))
-    if not (flat or same_shape(target, source, 1)) or rows > recv_buffer or (
-            exactly and rows < recv_buffer):
+    if not (flat or same_shape(target, source, 1)) or rows > capacity or (
+            exactly and rows < capacity):
         raise ShapeMismatchError(
             f"{call}: the data has shape {np.shape(source.array)}, "
             f"but {name} has {np.shape(target.array)}")

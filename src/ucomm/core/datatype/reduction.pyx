@@ -35,7 +35,7 @@ cdef bint op_suits(int op, int dtype) noexcept nogil:
 
 
 cdef void reduce_inputs(int op, int dtype, void* target, void* mirror, const void** sources,
-                        int source_count, int64_t count, int64_t divisor, ) noexcept nogil:
+                        int source_count, int64_t count, int64_t divisor) noexcept nogil:
     ucomm_reduce(op, dtype, target, mirror, sources, source_count, count, divisor)
 
 
@@ -85,7 +85,7 @@ def reduce_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1
         for index in range(len(views)):
             addresses[index] = address_of(views[index], nbytes, PyBUF_SIMPLE)
         reduce_inputs(op_code, dtype_code, target_address, mirror_address, addresses, len(views),
-                      count, divisor, )
+                      count, divisor)
     finally:
         PyMem_Free(addresses)
 

@@ -87,7 +87,7 @@ cdef bint move_runs(
     return region.view.mem_info == NULL or not region.view.mem_info.failed
 
 
-cdef int64_t carry_out(
+cdef int64_t apply_access(
         RmaState* rma, const RmaHeader* header, const char* runs,
         size_t body_length) noexcept nogil:
     """Carry out an access, and return its outcome. The old items are left in the answer."""
@@ -116,7 +116,7 @@ cdef void serve_request(
     cdef RmaHeader* answer = <RmaHeader*>rma.answer
     cdef int64_t outcome = DONE
     if header.kind == ACCESS:
-        outcome = carry_out(rma, header, body, length)
+        outcome = apply_access(rma, header, body, length)
     elif header.kind == LOCK:
         request_lock(rma, rma.locks, rma.rank, header.rank, header.value, header.low)
     elif header.kind == UNLOCK:

@@ -1,7 +1,8 @@
 """Creates a window, for both APIs: the ranks learn of each other's memory, and how to reach it.
 
 ``wrap`` turns the finished state into the API's window. ``owner`` is the program's object whose
-memory an array is. A ``disp_unit`` of None stands for the size of an item.
+memory an array is. A ``disp_unit`` of None stands for the size of an item. A window is
+*direct* if every rank maps all of its memory, so that an access needs no message.
 """
 
 from libc.stdint cimport int64_t
@@ -50,10 +51,11 @@ def _free_all():
             with suppress(errors.Error):
                 state.rma.closing = True  # to daemon threads
                 flush(state, "the flush at exit", -1, NEVER)
-            state.let_go()
+            state.free_in_background()
 
 
-cdef Buffer exposable(array, str call):
+cdef Buffer parse_exposed(array, str call):
+    """Parse an array that other ranks will access, and wait for the work queued on it."""
     cdef Buffer buffer = as_output(plain_view(array), f"{call}: the array")
     buffer.source = array
     if buffer.swapped is not None:
@@ -68,7 +70,7 @@ cdef Buffer exposable(array, str call):
 cdef int64_t attach(WindowState state, array, owner) except -1:
     """Expose an array in a dynamic window, and return its address."""
     cdef Attachment other
-    cdef Buffer buffer = exposable(array, "attach")
+    cdef Buffer buffer = parse_exposed(array, "attach")
     cdef int64_t address = <int64_t>buffer.view.data
     if buffer.view.layout != NULL:
         raise ValueError("attach: the array must be C-contiguous, since addresses name its items")
@@ -95,7 +97,7 @@ cdef object info_of(Buffer buffer, shape, disp_unit):
 
 
 cdef Collective create_window(Team team, array, owner, disp_unit, wrap):
-    cdef Buffer own = exposable(np.empty(0, np.uint8) if array is None else array, "window")
+    cdef Buffer own = parse_exposed(np.empty(0, np.uint8) if array is None else array, "window")
     info = info_of(own, (<object>own.array).shape, disp_unit)
     return new_composite(team, WINDOW, -1, create(team, "create", info, own, owner, wrap))
 
@@ -117,7 +119,7 @@ cdef Collective allgather(Team team, value):
     return despite_interrupt(lambda: gather_payloads(team, WINDOW, ALLGATHER, value, -1))
 
 
-cdef bint talks_by_shared_memory(Team team) except -1:
+cdef bint uses_shared_memory(Team team) except -1:
     cdef int rank
     if len(set(team.hosts)) > 1:
         return False
@@ -141,7 +143,7 @@ def create(Team team, str flavor, info, Buffer own, owner, wrap):
     cdef bint allocates = flavor in ("allocate", "shared")
     call = {"create": "window", "dynamic": "dynamic_window"}.get(flavor, "allocate_window")
     offers = yield allgather(team, despite_interrupt(lambda: (
-        team.job.contexts.new(), flavor, info, allocates and talks_by_shared_memory(team))))
+        team.job.contexts.new(), flavor, info, allocates and uses_shared_memory(team))))
     contexts, flavors, infos, could_be_direct = map(list, zip(*offers))
     for rank, theirs in enumerate(flavors):
         if theirs != flavors[0]:
@@ -172,7 +174,7 @@ def create(Team team, str flavor, info, Buffer own, owner, wrap):
         raise_first_problem(keys, call)
     except errors.RankFailedError:
         state.memory, state.rma = memory, &memory.rma
-        state.let_go()  # others may have their windows, and are served until they free
+        state.free_in_background()  # others may have their windows, and are served until they free
         raise
     except BaseException:
         memory.close()

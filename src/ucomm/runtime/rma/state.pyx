@@ -86,9 +86,9 @@ cdef class WindowState:
 
     def __del__(self):
         if Py_IsInitialized():  # at exit, this module's globals may be gone
-            self.let_go()
+            self.free_in_background()
 
-    def let_go(self):
+    def free_in_background(self):
         """Start freeing the window, without waiting."""
         if self.memory is not None and not self.memory.rma.engine.leaving:
             try:
