@@ -5,6 +5,7 @@ import collections
 import ctypes
 import itertools
 import mmap
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from support.ranks import FRAGMENTED, LARGE, TINY, assert_same, noise, on_ranks, passed_on
 
 import ucomm
+from ucomm.core.buffers import interleaving
 
 GUARD = -77
 
@@ -196,3 +198,41 @@ def test_interleaved_axes_that_share_no_element_can_be_out(comm):
     room = np.zeros(8, int)
     passed_on(comm, np.arange(1, 7).reshape(2, 3), out=as_strided(room, (2, 3), (24, 16)))
     assert room.tolist() == [1, 0, 2, 4, 3, 5, 0, 6]
+
+
+INTERLEAVED = {
+    "columns": lambda: list(np.ones((8, 400)).T),
+    "reversed columns": lambda: list(np.ones((8, 400))[::-1].T),
+    "planes": lambda: list(np.ones((3, 5, 400)).transpose(2, 0, 1)),
+    "tiles": lambda: [
+        tile for band in np.vsplit(np.ones((8, 600)), 2) for tile in np.hsplit(band, 200)
+    ],
+}
+
+
+@on_ranks(1)
+def test_interleaved_views_are_not_compared_in_pairs(comm):
+    for make in INTERLEAVED.values():
+        views = make()
+        with mock.patch.object(np, "shares_memory", wraps=np.shares_memory) as compare:
+            comm.allreduce(views, out=views)
+        assert compare.call_count <= len(views)
+        views.append(views[77][1:])
+        with pytest.raises(ValueError, match=r"out\[\d+\] and out\[\d+\] overlap in memory"):
+            comm.allreduce(views, out=views)
+
+
+def test_views_that_share_a_byte_are_in_one_group():
+    random = np.random.default_rng(0)
+    memory = np.zeros(4096, np.uint8)
+    for _ in range(300):
+        strides = random.choice([2, 6, 24, 48, 50, 96, 240], 3)
+        arrays = {}
+        for index in range(8):
+            start, shape = int(random.integers(1500)), random.integers(1, 4, 3)
+            array = np.ndarray(shape, np.uint16, memory, start, strides)
+            arrays[index] = start, array[::-1] if index % 2 else array
+        groups = list(interleaving.groups(arrays))
+        for one, other in itertools.combinations(arrays, 2):
+            if np.shares_memory(arrays[one][1], arrays[other][1]):
+                assert any(one in group and other in group for group in groups)

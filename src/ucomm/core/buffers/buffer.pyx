@@ -33,6 +33,7 @@ import numpy as np
 from ucomm.core.arrays import host_arrays
 from ucomm.core.arrays.subclasses import own_hooks, plain_view
 from ucomm.core.arrays.version_counters import increment_version
+from ucomm.core.buffers import interleaving
 from ucomm.core.datatype.reduction import DTYPE_NAMES
 
 cnp.import_array()
@@ -535,19 +536,26 @@ cdef int require_disjoint(list written, list read, str call) except -1:
     cdef char* low
     cdef char* high
     cdef Buffer buffer
-    cdef list spans = []
-    cdef list open_slices = []
-    for index, (name, buffer) in enumerate(written + read):
+    cdef list named = written + read
+    cdef list highs = [None] * len(named)
+    cdef list unended
+    cdef dict arrays = {}
+    for index, (_, buffer) in enumerate(named):
         if buffer.view.descriptor.nbytes:
             find_bounds(callers_memory(buffer), &low, &high)
-            spans.append((<size_t>low, <size_t>high, index, name, buffer))
-    spans.sort()
-    for span in spans:
-        open_slices = [earlier for earlier in open_slices if earlier[1] > span[0]]
-        for earlier in open_slices:
-            if min(earlier[2], span[2]) < len(written) and overlap(earlier[4], span[4]):
-                raise ValueError(f"{call}: {earlier[3]} and {span[3]} overlap in memory")
-        open_slices.append(span)
+            arrays[index], highs[index] = (<size_t>low, callers_memory(buffer)), <size_t>high
+    for group in interleaving.groups(arrays):
+        if len(group) < 2 or min(group) >= len(written):
+            continue
+        unended = []
+        for start, index in sorted([(group[index][0], index) for index in group]):
+            unended = [earlier for earlier in unended if highs[earlier] > start]
+            for earlier in unended:
+                if min(earlier, index) < len(written) and overlap(
+                        named[earlier][1], named[index][1]):
+                    raise ValueError(
+                        f"{call}: {named[earlier][0]} and {named[index][0]} overlap in memory")
+            unended.append(index)
     return 0
 
 
