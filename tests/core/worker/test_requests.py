@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 import weakref
 
 import numpy as np
@@ -192,3 +193,23 @@ def test_a_bytearray_cannot_be_resized_while_a_request_uses_it_but_can_afterward
         comm.recv(0, 0)
     request.wait()
     held.clear()
+
+
+@on_ranks(2)
+def test_polls_of_a_large_request_with_work_between_leave_the_progress_thread_on(comm):
+    from ucomm.core.worker import debug_state
+
+    x, worker = np.ones(LARGE), comm._team.worker
+    comm.barrier()
+    if comm.rank == 0:
+        request = comm.iallreduce(x)
+        waits = debug_state.wait_count(worker)
+        for _ in range(10):
+            time.sleep(1e-4)
+            assert not request.test()
+        assert debug_state.wait_count(worker) == waits
+        comm.send(0, 1)
+    else:
+        comm.recv(0)
+        request = comm.iallreduce(x)
+    assert_same(request.wait(), 2 * x)

@@ -93,6 +93,11 @@ def send_connect(Worker worker, int peer_index):
         require_endpoint(worker, worker.engine.peers[peer_index])
 
 
+def wait_count(Worker worker):
+    """Return how many waits there have been. The progress thread stays off while that grows."""
+    return worker.engine.waits
+
+
 def own_peer_index(Worker worker):
     """Return this rank's own peer index."""
     return worker.engine.own_peer.peer_index

@@ -43,6 +43,10 @@ cdef extern from "Python.h":
 # A signal that another thread took, or that came just before the sleep, does not end the sleep.
 cdef double SIGNAL_SECONDS = 0.1
 cdef double BLOCKED_SECONDS = 0.5
+cdef double POLL_GAP_SECONDS = 50e-6  # a longer gap ends a run of polls
+cdef double POLL_RUN_SECONDS = 250e-6  # a longer run is as good as a wait
+
+cdef double polls_began = 0, last_poll_ended = 0  # of large requests
 
 cdef int64_t blocked_wait_count = 0
 cdef object asyncio = None, asyncio_progress = None  # slow to import, so left to the first await
@@ -100,6 +104,24 @@ cdef int provide_buffers(Engine* engine) except -1:
             lock(engine)
             provide_buffer(engine, receive, &buffer if is_allocated else NULL)
             unlock_after_change(engine)
+
+
+cdef void poll(Request request) noexcept:
+    """Make one round of progress for ``test``.
+
+    A wait keeps the progress thread off, and a poll counts as one. But a large transfer takes many
+    rounds, so its polls count only while they follow each other without a break.
+    """
+    global polls_began, last_poll_ended
+    cdef Engine* engine = request.worker.engine
+    cdef double time = now() if request.releases_gil else 0
+    if time - last_poll_ended > POLL_GAP_SECONDS:
+        polls_began = time
+    engine.waits += not request.releases_gil or time - polls_began > POLL_RUN_SECONDS
+    with nogil:
+        drive(engine)
+    if request.releases_gil:
+        last_poll_ended = now()
 
 
 cdef int drive_outstanding(Worker worker) except -1:
@@ -361,9 +383,7 @@ cdef class Request:
         repost_if_cancelled(self)
         if is_open(self):
             require_open(self.worker)
-            self.worker.engine.waits += 1
-            with nogil:
-                drive(self.worker.engine)
+            poll(self)
             if self.worker.engine.departures and not self._awaits_finished_ranks():
                 self.on_blocked()  # or a program that only polls would never hear of a failure
             end_call(self)
