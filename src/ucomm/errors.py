@@ -63,3 +63,14 @@ class ConfigError(Error):
 
 class TransportError(Error):
     """UCX or the connection to the store failed."""
+
+
+def is_secondary(error: BaseException | None) -> bool:
+    """Say whether another rank's failure has caused this exception."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, RankFailedError):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 
 from ucomm._util import env_vars
-from ucomm.errors import RankFailedError
+from ucomm.errors import is_secondary
 
 _LINGER_SECONDS = 1
 
@@ -107,17 +107,6 @@ def _describe(error: BaseException) -> Failure:
     report = traceback.TracebackException.from_exception(error)
     summary = "".join(report.format_exception_only()).strip()
     return Failure(is_secondary(error), now, summary, "".join(report.format()), _pickled(error))
-
-
-def is_secondary(error: BaseException | None) -> bool:
-    """Say whether another rank's failure has caused this exception."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, RankFailedError):
-            return True
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return False
 
 
 def _pickled(error: BaseException) -> bytes | None:

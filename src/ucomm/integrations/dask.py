@@ -15,9 +15,15 @@ from distributed.comm import get_address_host
 from ucomm._util import version
 from ucomm._util.format import name_ranks
 from ucomm._util.timeouts import deadline_after, time_left
-from ucomm.comm.spawn_main import is_secondary
 from ucomm.core.ucx import loader
-from ucomm.errors import ClosedError, ConfigError, MismatchError, RankFailedError, TimeoutError
+from ucomm.errors import (
+    ClosedError,
+    ConfigError,
+    MismatchError,
+    RankFailedError,
+    TimeoutError,
+    is_secondary,
+)
 
 if TYPE_CHECKING:
     from ucomm.comm.communicator import Comm

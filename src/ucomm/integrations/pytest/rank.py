@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ucomm.comm.spawn_main import is_secondary
+from ucomm.errors import is_secondary
 from ucomm.integrations.pytest.protocol import (
     OUTPUT,
     PHASES,
