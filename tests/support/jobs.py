@@ -19,7 +19,11 @@ TRANSPORTS = {"shm": {}, "tcp": {"UCX_TLS": "tcp,self"}}
 
 
 def clean_environment(**added):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("UCOMM_", "UCX_"))}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "UCOMM_CACHES" or not name.startswith(("UCOMM_", "UCX_"))
+    }
     return inherited | {"PYTHONPATH": str(TESTS)} | added
 
 

@@ -63,7 +63,8 @@ def start():
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("UCOMM_", "UCX_", "OMP_", "SLURM_", "PYTHONUNBUFFERED"))
+            if name == "UCOMM_CACHES"
+            or not name.startswith(("UCOMM_", "UCX_", "OMP_", "SLURM_", "PYTHONUNBUFFERED"))
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [*before, sys.executable, *map(str, arguments)]

@@ -61,6 +61,9 @@ NVTX = "UCOMM_NVTX"
 # Set if the launcher collects the profile, so that rank 0 need not start a collector.
 COLLECTED = "UCOMM_COLLECTED"
 
+# With "0", no schedule or plan is kept between calls. See caches.py.
+CACHES = "UCOMM_CACHES"
+
 # The unknown variables that have been warned of.
 WARNED = "UCOMM_WARNED"
 

@@ -25,6 +25,7 @@ from ucomm.core.datatype.view cimport BufferView
 import numpy as np
 
 from ucomm._util.arguments import as_integer, as_integers
+from ucomm._util.caches import remember
 
 cnp.import_array()
 
@@ -181,9 +182,7 @@ cdef HaloPlan cached_plan(Team team, grid, dict plans, Buffer array, width, bint
            array.view.descriptor.flags)
     cdef HaloPlan plan = plans.get(key)
     if plan is None:
-        if len(plans) >= CACHED_PLANS:
-            plans.clear()
-        plan = plans[key] = plan_halo(team, grid, array, width, corners)
+        plan = remember(plans, key, plan_halo(team, grid, array, width, corners), CACHED_PLANS)
     return plan
 
 

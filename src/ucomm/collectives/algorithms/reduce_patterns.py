@@ -164,6 +164,7 @@ def operand_buffers(builder: ScheduleBuilder, own: SliceRange) -> tuple[SliceRan
 
 def ordered_reduce(builder: ScheduleBuilder, data: SliceRange) -> None:
     """Bring every input to the root, which computes the final result in one step."""
+    builder.schedule.inputs_held = builder.size
     if builder.rank == builder.root:
         operands = operand_buffers(builder, data)
         fan_in(builder, builder.everyone, lambda ranks: operands[ranks.start])

@@ -93,6 +93,11 @@ class Schedule:
     """How many blocks this rank has, counting those that it only forwards."""
     temporaries: list[tuple[int, int]] = field(default_factory=list)
     """The slices that each temporary buffer covers. The first is buffer ``OUTPUT + 1``."""
+    inputs_held: int = 1
+    """How many whole inputs some rank holds at once; the same on every rank.
+
+    The more there are, the shorter the chunks of the data, which bounds that rank's memory.
+    """
     rounds: list[list[Step]] = field(default_factory=list)
 
     def temporary(self, start: int, stop: int) -> SliceRange:

@@ -8,16 +8,17 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.system cimport mix
 
 import copy
-import functools
 import itertools
 import zlib
 
+from ucomm._util.caches import remember
 from ucomm.collectives.calls.dict_keys import KeyNames
 from ucomm.core.buffers.containers import field_names, is_one_value, tuple_like
 
 cdef enum:
     MAX_DEPTH = 100
-    MAX_MEMOIZED_KEYS = 2048  # of one dict
+    CACHED_ORDERS = 64
+    MAX_CACHED_KEYS = 2048  # of one dict
     NO_NAMES = -1  # as the checksum of the names, where items go by position
 
 
@@ -77,10 +78,14 @@ cdef tuple sort_by_name(dict by_name):
     return [by_name[name] for name in names], names, checksum_of(names)
 
 
-# Sorting the keys takes longer than reducing small arrays, so the result is memoized by their
-# values. All who get it share its lists, and must not change them.
-cdef object sort_strings = functools.lru_cache(64)(
-    lambda keys: sort_by_name({repr(key): key for key in keys}))
+# Sorting the keys takes longer than reducing small arrays, so the result is cached by their values.
+# All who get it share its lists, and must not change them.
+cdef dict key_orders = {}
+
+
+cdef tuple sort_strings(tuple keys):
+    return key_orders.get(keys) or remember(
+        key_orders, keys, sort_by_name({repr(key): key for key in keys}), CACHED_ORDERS)
 
 
 cdef tuple sort_keys(TreeDef tree_def, tree):
@@ -89,7 +94,7 @@ cdef tuple sort_keys(TreeDef tree_def, tree):
     cdef bint are_strings = True
     for key in keys:
         are_strings &= type(key) is str
-    if are_strings and len(keys) <= MAX_MEMOIZED_KEYS:
+    if are_strings and len(keys) <= MAX_CACHED_KEYS:
         return sort_strings(tuple(keys))
     return sort_by_name({tree_def.name_of(key): key for key in keys})
 

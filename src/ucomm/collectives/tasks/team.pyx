@@ -16,6 +16,7 @@ from ucomm.core.transport.engine cimport PEER_LEFT, PENDING, Peer, lock, unlock
 from ucomm.core.worker.request cimport NEVER, failure
 from ucomm.core.worker.worker cimport Worker, require_endpoint
 
+from ucomm._util.caches import remember
 from ucomm._util.weak_sets import WeakMembers
 from ucomm.collectives.algorithms import selection
 from ucomm.collectives.algorithms.schedule import neighbor_schedule
@@ -215,13 +216,8 @@ cdef class Team:
             from ucomm.collectives.algorithms.catalogue import build  # which is slow to load
 
             steps = build(algorithm.collective, algorithm.name, self.queue.rank, self.hosts, key)
-        chunk_bytes = CHUNK_BYTES
-        if algorithm.name == "gather_fold":
-            chunk_bytes = min(chunk_bytes, max(4096, GATHERED_BYTES // self.queue.size))
-        compiled = CompiledSchedule(steps, chunk_bytes)
+        compiled = CompiledSchedule(
+            steps, min(CHUNK_BYTES, max(4096, GATHERED_BYTES // steps.inputs_held)))
         for rank in compiled.peers:
             require_endpoint(self.worker, self.queue.peers[<int>rank])
-        if len(algorithm.schedules) >= CACHED_SCHEDULES:
-            algorithm.schedules.clear()
-        algorithm.schedules[key] = compiled
-        return compiled
+        return remember(algorithm.schedules, key, compiled, CACHED_SCHEDULES)
