@@ -19,6 +19,8 @@ from support.reference import (
     samples,
 )
 
+import ucomm
+
 WHOLE = [kind for kind in REDUCTIONS if kind != "reduce_scatter"]
 Pair = namedtuple("Pair", "first second")
 
@@ -74,6 +76,43 @@ def tabled(comm, table):
 @pytest.mark.parametrize("table", [NUMBERS, NUMPY_SCALARS, OBJECTS], ids=["python", "numpy", "any"])
 def test_numbers_and_objects_follow_python(job, place, table):
     job(*place).run(tabled, table)
+
+
+def numbers_of_five_ranks(comm):
+    for op, values, expected, is_gathered in [
+        ("sum", [1, 2, 3, 4, -5], 5, False),
+        ("sum", [1e16, 1.0, 1.0, -1e16, 0.5], 0.5, False),
+        ("sum", [1, 2, 0.0, 4, 5], 12.0, False),
+        ("sum", [2**53 // 5] * 5, 2**53 - 2, False),
+        ("mean", [1, 2, 3, 4, 7], 3.4, False),
+        ("min", [3, 0, -7, 4, 5], -7, False),
+        ("max", [-3.0, -1.5, -2.0, -4.0, -5.0], -1.5, False),
+        ("min", [1.0, 2.0, math.nan, 0.0, 5.0], math.nan, False),
+        ("sum", [2**53, 1, 0, 0, 0], 2**53 + 1, True),
+        ("sum", [2**63 - 1, 2**63, -(2**63), 1, 1], 2**63 + 1, True),
+        ("sum", [1, 2, 3, 4, Fraction(1, 2)], Fraction(21, 2), True),
+        ("min", [2.0, 1, 1.0, 3, 4], 1, True),
+        ("min", [True, 2, 3, 4, 5], True, True),
+        ("max", [-1.0, -0.0, 0.0, -2.0, -3.0], -0.0, True),
+        ("max", list("abcba"), "c", True),
+    ]:
+        before = gathers(comm)
+        assert repr(comm.allreduce(values[comm.rank], op)) == repr(expected)
+        assert repr(comm.iallreduce(values[comm.rank], op).wait()) == repr(expected)
+        assert gathers(comm) - before == 2 * is_gathered
+    with pytest.raises(ucomm.MismatchError):
+        comm.dup().allreduce(1.0, "mean" if comm.rank else "sum")
+    with pytest.raises(ucomm.MismatchError):
+        comm.allreduce(1.0 if comm.rank else np.ones(4))
+
+
+def gathers(comm):
+    return sum(count for name, count in comm.counters().items() if name.startswith("allgather."))
+
+
+@on_jobs((5, "shm"), (5, "tcp"))
+def test_many_ranks_gather_numbers_only_where_a_kernel_would_differ_from_python(job, place):
+    job(*place).run(numbers_of_five_ranks)
 
 
 def nan_wins(comm):

@@ -19,10 +19,12 @@ ctypedef object (*OperandLoader)(BufferView* block, destination)
 cdef class OperandGather(Exchange):
     cdef object combine
     cdef OperandLoader load_copy
+    cdef int64_t number  # the bytes of this rank's operand, if `send_number` has taken it
     cdef list operands  # the first ones, while it is being finalized
 
 
 cdef int choose_generic(Team team, int kind, bint may_regroup, int64_t divisible_bytes) noexcept
 cdef OperandGather new_operand_gather(combine, OperandLoader load_copy)
+cdef bint send_number(OperandGather request, x) noexcept
 cdef object reduce_by_tree(Team team, value, op, pass_on)
 cdef object scan_by_doubling(Team team, int kind, value, op, pass_on)

@@ -10,16 +10,18 @@ Every algorithm here keeps the operands in rank order. The API supplies their pa
 """
 
 cimport cython
+from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, REDUCE_SCATTER, SCAN, kind_name
 from ucomm.collectives.calls.peers cimport operand_count
 from ucomm.collectives.tasks.refusals cimport count_refusal
-from ucomm.collectives.tasks.request cimport Exchange, incoming
+from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport Buffer, device_buffers
 from ucomm.core.buffers.serialize cimport take_payload
-from ucomm.core.datatype.view cimport release_view
+from ucomm.core.datatype.view cimport BufferView, describe_bytes, release_view
 from ucomm.core.sys.interrupts cimport is_interrupt
 
 from ucomm.errors import ClosedError
@@ -27,6 +29,10 @@ from ucomm.errors import ClosedError
 cdef enum:  # the limits of gathering
     GATHERING_RANKS = 4
     GATHERED_BYTES = 65536  # of all ranks' operands
+
+cdef enum:  # forms that only an operand has
+    AS_FLOAT = 253
+    AS_INT = 254
 
 
 cdef int choose_generic(Team team, int kind, bint may_regroup, int64_t divisible_bytes) noexcept:
@@ -51,6 +57,27 @@ cdef OperandGather new_operand_gather(combine, OperandLoader load_copy):
     return request
 
 
+cdef bint send_number(OperandGather request, x) noexcept:
+    """Send a float, or an int of 64 bits, as its bytes. False if ``x`` needs a pickle."""
+    cdef int overflow = type(x) is not float
+    if type(x) is float:
+        (<double*>&request.number)[0] = PyFloat_AS_DOUBLE(x)
+    elif type(x) is int:
+        request.number = PyLong_AsLongLongAndOverflow(x, &overflow)
+    if not overflow:
+        describe_bytes(outgoing(request, 0), <char*>&request.number, sizeof(int64_t))
+        outgoing(request, 0).descriptor.form = AS_FLOAT if type(x) is float else AS_INT
+    return not overflow
+
+
+cdef inline object take_operand(OperandGather request, BufferView* block):
+    if block.descriptor.form == AS_FLOAT:
+        return (<double*>block.data)[0]
+    if block.descriptor.form == AS_INT:
+        return (<int64_t*>block.data)[0]
+    return take_payload(block, request.destination)
+
+
 @cython.final
 cdef class OperandGather(Exchange):
     """An exchange that reduces the operands it receives. A rank that needs none gets None."""
@@ -71,7 +98,7 @@ cdef class OperandGather(Exchange):
         else:
             self.operands = self.operands or []
             for index in range(len(self.operands), count):
-                self.operands.append(take_payload(incoming(self, index), self.destination))
+                self.operands.append(take_operand(self, incoming(self, index)))
             result, self.operands = call_combine(self, self.operands), None
         release_operands(self)
         return result

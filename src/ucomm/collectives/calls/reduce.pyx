@@ -2,23 +2,27 @@
 
 An array is reduced by a kernel. A container's arrays are reduced as one for each dtype. Numbers,
 objects and whatever a function combines are gathered, and reduced by each rank that wants them.
+On more than a few ranks, an allreduce of floats and ints goes through a kernel instead.
 """
 
 cimport cython
 cimport numpy as cnp
 from cpython.object cimport PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from libc.math cimport signbit
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.collectives.base.displacements cimport (
     Displacements, even_displacements, hash_of, total_of)
 from ucomm.collectives.base.signature cimport (
-    ALLGATHER, CONTAINER, FUNCTION_OP, REDUCE, REDUCE_SCATTER, kind_name)
+    ALLGATHER, ALLREDUCE, ANY_PAYLOAD, CONTAINER, FUNCTION_OP, REDUCE, REDUCE_SCATTER, Signature,
+    kind_name)
 from ucomm.collectives.calls.array_args cimport (
     cut_rows, have_same_rows, is_same_array, is_same_rows, itemsize_of, may_overlap, new_rows,
     parse_payload, parse_rows, require_same_type, to_buffer, view_buffer)
 from ucomm.collectives.calls.gather cimport gather_payloads
-from ucomm.collectives.calls.generic_reduce cimport OperandGather, OperandLoader, new_operand_gather
+from ucomm.collectives.calls.generic_reduce cimport (
+    BY_TREE, OperandGather, OperandLoader, choose_generic, new_operand_gather, send_number)
 from ucomm.collectives.calls.peers cimport open_exchange, operand_count
 from ucomm.collectives.calls.pytree cimport TreeDef, flatten, is_container
 from ucomm.collectives.calls.results cimport wait_for_device
@@ -31,7 +35,7 @@ from ucomm.core.buffers.buffer cimport (
     require_disjoint, result_of, type_name, views_overlap)
 from ucomm.core.buffers.serialize cimport (
     as_target, copy_payload, fill, filled_buffers, fuse, stream_dependency_of)
-from ucomm.core.datatype.reduction cimport op_suits
+from ucomm.core.datatype.reduction cimport MAX, MEAN, MIN, SUM, op_suits
 from ucomm.core.datatype.view cimport OPAQUE, same_descriptor
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport despite_interrupt
@@ -221,8 +225,9 @@ cdef OperandGather gather_operands(Team team, const CollArgs* args, x, combine):
     cdef OperandGather request = new_operand_gather(combine, load_copy)
     open_exchange(request, team, REDUCE if args.kind == REDUCE else ALLGATHER, args.root, None)
     request.task.signature.kind, request.task.signature.op = args.kind, args.op
-    request.source = parse_payload(outgoing(request, 0), x)
-    follow_device(request, outgoing(request, 0))
+    if args.op == FUNCTION_OP or not send_number(request, x):
+        request.source = parse_payload(outgoing(request, 0), x)
+        follow_device(request, outgoing(request, 0))
     return request
 
 
@@ -233,10 +238,18 @@ cdef int require_fillable(str call, x) except -1:
     return 0
 
 
+cdef inline bint is_number(x) noexcept:
+    return type(x) is float or type(x) is int
+
+
+cdef inline bint is_arithmetic(int op) noexcept:
+    return op in (SUM, MEAN, MIN, MAX)
+
+
 cdef Collective reduce_objects(Team team, const CollArgs* args, x, op, out):
     cdef str call = kind_name(args.kind)
     cdef Buffer input, output
-    if args.op != FUNCTION_OP:
+    if args.op != FUNCTION_OP and not (is_arithmetic(args.op) and is_number(x)):
         object_reduce.check(call, op, x)
     if out is not None:
         if args.op != FUNCTION_OP:
@@ -250,7 +263,53 @@ cdef Collective reduce_objects(Team team, const CollArgs* args, x, op, out):
         team, args, x, functools.partial(reduce_payloads, call, op, out))
     request.finalizes_early = out is not None
     wait_for_device(request, stream_dependency_of(out))
+    if is_arithmetic(args.op) and args.kind == ALLREDUCE and (
+            choose_generic(team, ALLREDUCE, True, -1) == BY_TREE):
+        return new_composite(team, ALLREDUCE, -1, tally_first(
+            init_tally(team, args[0], x if out is None else None), args.op, request))
     return request
+
+
+cdef struct Tally:  # a rank's number, and a mark in the field for its type
+    double value
+    double floats
+    double ints
+    double others
+
+
+cdef Reduction init_tally(Team team, CollArgs args, x):
+    """Return the kernel's reduction of the ranks' numbers, which also finds out their types."""
+    cdef cnp.npy_intp length = sizeof(Tally) // sizeof(double)
+    cdef cnp.ndarray array = cnp.PyArray_ZEROS(1, &length, cnp.NPY_DOUBLE, 0)
+    cdef Tally* tally = <Tally*>array.data
+    cdef int op = args.op
+    cdef double mark = -1 if op == MIN else 1  # which survives the op
+    if type(x) is float and (x or not signbit(x)):  # min and max take either of two zeros
+        tally.value, tally.floats = x, mark
+    elif type(x) is int and abs(x) <= (<int64_t>1 << 53) // team.queue.size:  # sums stay exact
+        tally.value, tally.ints = x, mark
+    else:
+        tally.others = mark
+    args.op, args.reproducible = SUM if op == MEAN else op, True
+    parse_input(&args, array, False)
+    args.output = args.input
+    cdef Reduction step = init_reduction(team, &args, array, array, None)
+    cdef Signature* signature = &step.task.signature  # of an object, so that no array matches it
+    signature.op, signature.dtype, signature.ndim, signature.count = op, ANY_PAYLOAD, 0, 0
+    return step
+
+
+def tally_first(Reduction step, int op, OperandGather gather):
+    """Reduce by a kernel, and then by gathering unless Python's operators would give the same."""
+    cdef cnp.ndarray array = (yield step)
+    cdef const Tally* tally = <Tally*>array.data
+    if tally.others or (tally.floats and tally.ints and op in (MIN, MAX)):
+        return (yield gather)
+    if op == MEAN:
+        return tally.value / step.team.queue.size
+    if tally.floats:
+        return tally.value
+    return <int64_t>tally.value
 
 
 cdef object apply_function(op, payloads):
@@ -262,10 +321,26 @@ cdef object apply_function(op, payloads):
     return result
 
 
+cdef object reduce_numbers(int op, list values):
+    """As ``object_reduce.reduce``, whose checks floats and ints need not pass. None for others."""
+    cdef Py_ssize_t index
+    for value in values:
+        if not (is_number(value) and is_arithmetic(op)):
+            return None
+    total = values[0]
+    for index in range(1, len(values)):
+        value = values[index]
+        if op == SUM or op == MEAN:
+            total = total + value
+        elif value != value or (value < total if op == MIN else value > total):
+            total = value
+    return total / len(values) if op == MEAN else total
+
+
 def reduce_payloads(call, op, out, payloads):
     if callable(op):
         result = apply_function(op, payloads)
-    else:
+    elif (result := reduce_numbers(op_code(op, ALLREDUCE), payloads)) is None:
         result = object_reduce.reduce(call, op, payloads)
     return result if out is None else fill(out, result, call, True)
 
