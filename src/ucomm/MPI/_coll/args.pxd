@@ -1,31 +1,37 @@
 cimport cython
+from cpython.object cimport PyObject
 
-from ucomm.collectives.base.displacements cimport Displacements
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.MPI._base.comm_state cimport CommState
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport MessageSpec
-from ucomm.MPI._datatype.typemap cimport OpState
+
+
+# A collective's checked arguments. It has a reference to each object but the name, or else NULL.
+cdef struct CallArgs:
+    int kind
+    int root
+    bint has_kernel  # for the op on this datatype
+    PyObject* name
+    PyObject* source  # the owner of `send`; NULL in place, or where this rank sends nothing
+    PyObject* target  # the same for `receive`
+    PyObject* op  # an OpState
+    PyObject* displacements  # of Reduce_scatter, in items
+    MessageSpec send
+    MessageSpec receive
 
 
 @cython.final
 @cython.no_gc
-@cython.freelist(4)
-cdef class ParsedCall:
+cdef class KeptCall:
     cdef CommState state
-    cdef int kind
     cdef str name
-    cdef int root
-    cdef object source  # the owner of `send`; None in place, or where this rank sends nothing
-    cdef object target  # the same for `receive`
-    cdef OpState op
-    cdef bint has_kernel  # for the op on this datatype
-    cdef Displacements displacements  # of Reduce_scatter, in items
-    cdef MessageSpec send
-    cdef MessageSpec receive
+    cdef CallArgs args
 
 
-cdef ParsedCall parse_call(
+cdef Collective init_call(
     CommState state, int kind, str name, sendbuf, recvbuf, int root, Handle op, counts)
-cdef Collective init_task(ParsedCall call)
+cdef KeptCall keep_call(
+    CommState state, int kind, str name, sendbuf, recvbuf, int root, Handle op, counts)
+cdef Collective init_again(KeptCall call)
 cpdef int require_neighbors(CommState state, str call) except -1

@@ -3,6 +3,8 @@
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.number cimport PyNumber_Index
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF, Py_XINCREF
 from libc.stdint cimport int64_t
 
 from ucomm._util.arguments cimport natural
@@ -24,12 +26,14 @@ from ucomm.collectives.tasks.request cimport (
     init_reduction, outgoing, release_blocks)
 from ucomm.core.buffers.buffer cimport (
     Buffer, as_buffer, is_plain, parse_buffer, require_intact, runs_overlap)
+from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport (
-    MessageSpec, describe_block, describe_items, pack_items, packed_copy, types_clash, unpack_items)
+    MessageSpec, VectorBlock, begin_description, block_at, finish_description, pack_items,
+    packed_copy, renew, types_clash, unpack_items)
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_message_v, parse_message_w
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap
 from ucomm.MPI._p2p.transfers cimport clash, truncation
@@ -57,24 +61,84 @@ cdef inline bint receives_one_block(int kind) noexcept:
     return kind in (BCAST, SCATTER, SCATTERV)
 
 
-# Parsing
+cdef Collective init_call(
+        CommState state, int kind, str name, sendbuf, recvbuf, int root, Handle op, counts):
+    """Return a call's task. ``counts`` is Reduce_scatter's; ``...`` means equal ones."""
+    cdef CallArgs call
+    try:
+        parse_call(&call, state, kind, name, sendbuf, recvbuf, root, op, counts)
+        return init_task(&call, state)
+    finally:
+        release_call(&call)
+
 
 @cython.final
 @cython.no_gc
-@cython.freelist(4)
-cdef class ParsedCall:
-    """A collective's checked arguments. A persistent request keeps them for each ``Start``."""
+cdef class KeptCall:
+    """Arguments that outlive their call: a persistent request's, or a composite's."""
+
+    def __dealloc__(self):
+        release_call(&self.args)
 
 
-cdef ParsedCall parse_call(
+cdef KeptCall keep_call(
         CommState state, int kind, str name, sendbuf, recvbuf, int root, Handle op, counts):
-    """Check and parse the arguments. ``counts`` is Reduce_scatter's; ``...`` means equal ones."""
-    cdef ParsedCall call = ParsedCall.__new__(ParsedCall)
+    """Parse the arguments of a persistent request."""
+    cdef KeptCall kept = KeptCall.__new__(KeptCall)
+    kept.state, kept.name = state, name
+    parse_call(&kept.args, state, kind, name, sendbuf, recvbuf, root, op, counts)
+    return kept
+
+
+cdef Collective init_again(KeptCall call):
+    """Return the task for one ``Start`` of a persistent request."""
+    if call.args.source != NULL:
+        renew(<object>call.args.source)
+    if call.args.target != NULL:
+        renew(<object>call.args.target)
+    return init_task(&call.args, call.state)
+
+
+cdef KeptCall copy_call(const CallArgs* call, CommState state):
+    cdef KeptCall kept = KeptCall.__new__(KeptCall)
+    kept.state, kept.name, kept.args = state, <str>call.name, call[0]
+    Py_XINCREF(call.source)
+    Py_XINCREF(call.target)
+    Py_XINCREF(call.op)
+    Py_XINCREF(call.displacements)
+    return kept
+
+
+cdef inline void release_call(CallArgs* call) noexcept:
+    Py_XDECREF(call.source)
+    Py_XDECREF(call.target)
+    Py_XDECREF(call.op)
+    Py_XDECREF(call.displacements)
+
+
+cdef inline PyObject* new_reference(obj) noexcept:
+    Py_INCREF(obj)
+    return <PyObject*>obj
+
+
+cdef inline object or_none(PyObject* obj):
+    return None if obj == NULL else <object>obj
+
+
+# Parsing
+
+cdef inline int parse_call(CallArgs* call, CommState state, int kind, str name, sendbuf, recvbuf,
+                           int root, Handle op, counts) except -1:
+    """Check and parse the arguments. ``release_call`` must follow, even if this raises."""
     cdef bint is_inter = state.remote_ranks is not None
     cdef bint is_root = root == (ROOT if is_inter else state.rank)
     cdef bint is_leaf = root >= 0 and (is_inter or not is_root or kind != BCAST)
     cdef bint sends = True, receives = True
-    call.state, call.kind, call.name, call.root = state, kind, name, root
+    call.kind, call.name, call.root, call.has_kernel = kind, <PyObject*>name, root, False
+    call.source = call.target = call.op = call.displacements = call.receive.typemap = NULL
+    call.receive.count = 0
+    if kind == BARRIER:
+        return 0
     if has_root(kind):
         if not 0 <= root < state.remote_size:
             require_root(state, root, name)
@@ -88,24 +152,24 @@ cdef ParsedCall parse_call(
     if (sends and sendbuf is IN_PLACE) or (receives and recvbuf is IN_PLACE):
         raise TypeError(f"{name}: this rank cannot pass MPI.IN_PLACE there; pass a buffer")
     if reduces(kind):
-        parse_reduction(call, sendbuf, sends, recvbuf, receives, op, counts)
-    elif kind != BARRIER:
-        parse_exchange(call, sendbuf, sends, recvbuf, receives)
-    return call
+        return parse_reduction(call, state, sendbuf, sends, recvbuf, receives, op, counts)
+    return parse_exchange(call, state, sendbuf, sends, recvbuf, receives)
 
 
 cdef inline int parse_exchange(
-        ParsedCall call, sendbuf, bint sends, recvbuf, bint receives) except -1:
+        CallArgs* call, CommState state, sendbuf, bint sends, recvbuf, bint receives) except -1:
     cdef int kind = call.kind
-    cdef int outdegree = call.state.remote_size, indegree = call.state.remote_size
+    cdef int outdegree = state.remote_size, indegree = state.remote_size
     if family_of(kind) == NEIGHBOR_ALLTOALL:
-        require_neighbors(call.state, call.name)
-        outdegree, indegree = call.state.neighbors.outdegree, call.state.neighbors.indegree
+        if state.neighbors is None:
+            require_neighbors(state, <str>call.name)
+        outdegree, indegree = state.neighbors.outdegree, state.neighbors.indegree
     if sends:
-        call.source = parse_message(&call.send, sendbuf, False, 1) if sends_one_block(kind) else (
-            parse_blocks(&call.send, kind, sendbuf, False, outdegree))
+        call.source = new_reference(
+            parse_message(&call.send, sendbuf, False, 1) if sends_one_block(kind)
+            else parse_blocks(&call.send, kind, sendbuf, False, outdegree))
     if receives:
-        call.target = (
+        call.target = new_reference(
             parse_message(&call.receive, recvbuf, True, 1) if receives_one_block(kind)
             else parse_blocks(&call.receive, kind, recvbuf, True, indegree))
     return 0
@@ -127,55 +191,73 @@ cdef inline object parse_blocks(MessageSpec* message, int kind, spec, bint writa
     return parse_message(message, spec, writable, blocks)
 
 
-cdef inline MessageSpec* operand_of(ParsedCall call) noexcept:
+cdef inline MessageSpec* operand_of(CallArgs* call) noexcept:
     """The buffer that a reduction reads, which in place is the one that it writes."""
-    return &call.receive if call.source is None else &call.send
+    return &call.receive if call.source == NULL else &call.send
 
 
-cdef inline int parse_reduction(
-        ParsedCall call, sendbuf, bint sends, recvbuf, bint receives, Handle op, counts) except -1:
-    cdef int blocks = call.state.size if counts is Ellipsis else 1
+cdef inline PyObject* operand_owner(const CallArgs* call) noexcept:
+    return call.target if call.source == NULL else call.source
+
+
+cdef inline int parse_reduction(CallArgs* call, CommState state, sendbuf, bint sends, recvbuf,
+                                bint receives, Handle op, counts) except -1:
+    cdef int blocks = state.size if counts is Ellipsis else 1
     if sends:
-        call.source = parse_message(&call.send, sendbuf, False, blocks)
+        call.source = new_reference(parse_message(&call.send, sendbuf, False, blocks))
     if receives:
-        call.target = parse_message(&call.receive, recvbuf, True, 1 if sends else blocks)
-    call.op = <OpState>op._state if op is not None and type(op._state) is OpState else (
-        ops.Op._state_of(op, call.name))
+        call.target = new_reference(
+            parse_message(&call.receive, recvbuf, True, 1 if sends else blocks))
+    call.op = new_reference(op._state if op is not None and type(op._state) is OpState else (
+        ops.Op._state_of(op, <str>call.name)))
     if not (sends or receives):
         return 0
     cdef MessageSpec* operand = operand_of(call)
-    call.has_kernel = call.op.has_kernel(<TypeMap>operand.typemap)
+    call.has_kernel = op_suits((<OpState>call.op).code, (<TypeMap>operand.typemap).dtype)
     if not call.has_kernel:
-        ops.require_suitable(call.op, <TypeMap>operand.typemap)
+        ops.require_suitable(<OpState>call.op, <TypeMap>operand.typemap)
     cdef int64_t wanted = operand.count
     if counts is Ellipsis:
         operand.count *= blocks
-        call.displacements = even_displacements(operand.count, blocks)
+        call.displacements = new_reference(even_displacements(operand.count, blocks))
     elif call.kind == REDUCE_SCATTER:
-        call.displacements = parse_recvcounts(call, counts, operand.count)
-        wanted = count_at(call.displacements, call.state.rank)
-    if sends and receives and not is_same_type(
-            <TypeMap>call.send.typemap, <TypeMap>call.receive.typemap):
-        raise ValueError(f"{call.name}: the two buffers have different datatypes")
+        call.displacements = new_reference(parse_recvcounts(call, state, counts, operand.count))
+        wanted = count_at(<Displacements>call.displacements, state.rank)
+    if sends and receives and not is_same_type(call.send.typemap, call.receive.typemap):
+        raise ValueError(f"{<str>call.name}: the two buffers have different datatypes")
     if sends and receives and call.receive.count != wanted:
         raise ValueError(
-            f"{call.name}: the result has {wanted} items, but its buffer has {call.receive.count}")
+            f"{<str>call.name}: the result has {wanted} items, but its buffer has "
+            f"{call.receive.count}")
     return 0
 
 
-cdef inline bint is_same_type(TypeMap first, TypeMap second) noexcept:
-    return first is second or (
-        first.dense and second.dense and first.size == second.size
-        and first.dtype == second.dtype >= 0)
+cdef inline bint is_same_type(PyObject* first, PyObject* second) noexcept:
+    return first == second or are_alike(<TypeMap>first, <TypeMap>second)
 
 
-cdef Displacements parse_recvcounts(ParsedCall call, counts, int64_t total):
+cdef bint are_alike(TypeMap first, TypeMap second) noexcept:
+    return first.dense and second.dense and first.size == second.size and (
+        first.dtype == second.dtype >= 0)
+
+
+cdef inline list integers_in(counts):
+    if type(counts) is list:
+        for count in <list>counts:
+            if type(count) is not int:
+                break
+        else:
+            return counts
+    return [PyNumber_Index(count) for count in counts]
+
+
+cdef Displacements parse_recvcounts(CallArgs* call, CommState state, counts, int64_t total):
     """Parse Reduce_scatter's counts. If there are none, ask each rank what its buffer holds."""
-    cdef int size = call.state.size
-    if counts is None and call.source is not None and call.state.remote_ranks is None:
-        counts = team_calls.allgather(call.state.team, call.receive.count)
-    cdef list listed = [count if type(count) is int else PyNumber_Index(count) for count in counts]
+    cdef int size = state.size
+    if counts is None and call.source != NULL and state.remote_ranks is None:
+        counts = team_calls.allgather(state.team, call.receive.count)
     cdef Displacements displacements = new_displacements(size)
+    cdef list listed = integers_in(counts)
     cdef bint is_valid = len(listed) == size
     cdef int64_t count_of_rank
     cdef int rank
@@ -185,24 +267,20 @@ cdef Displacements parse_recvcounts(ParsedCall call, counts, int64_t total):
         displacements.values[rank + 1] = displacements.values[rank] + is_valid * count_of_rank
     if not is_valid or total_of(displacements) != total:
         raise ValueError(
-            f"{call.name}: recvcounts must be {size} counts that add up to the {total} items sent, "
-            f"but is {listed}")
+            f"{<str>call.name}: recvcounts must be {size} counts that add up to the {total} items "
+            f"sent, but is {listed}")
     return displacements
 
 
-cdef Collective init_task(ParsedCall call):
+cdef inline Collective init_task(CallArgs* call, CommState state):
     """Return the task that carries out the call once, on what its buffers hold now."""
     if call.kind == BARRIER:
-        return init_barrier(call.state.team, BARRIER)
-    if call.op is None:
-        return init_exchange(call)
-    cdef MessageSpec* operand = operand_of(call)
-    cdef bint is_inter = call.state.remote_ranks is not None
-    if call.has_kernel and not is_inter:
-        return init_kernel_reduction(call)
-    packed = None if is_inter and call.source is None else pack_items(
-        operand, call.target if call.source is None else call.source)
-    return new_composite(call.state.team, call.kind, -1, reduce_packed(call, packed))
+        return init_barrier(state.team, BARRIER)
+    if call.op == NULL:
+        return init_exchange(call, state)
+    if call.has_kernel and state.remote_ranks is None:
+        return init_kernel_reduction(call, state)
+    return init_packed_reduction(call, state)
 
 
 # Calls that only move data
@@ -253,54 +331,68 @@ cdef class BufferExchange(Exchange):
 cdef FreeList exchanges = new_free_list(BufferExchange, release_blocks)
 
 
-cdef inline int set_block(
-        Exchange request, BufferView* block, MessageSpec* message, owner, int index) except -1:
+cdef inline int set_block(Exchange request, BufferView* block, MessageSpec* message,
+                          PyObject* owner, int index) except -1:
     """Make one block of a buffer argument the memory of one of the request's blocks."""
     if block.peer == NOBODY:
         return 0
-    kept = describe_block(block, message, owner, index)
-    if kept is not None:
+    cdef VectorBlock items = block_at(message, index)
+    if begin_description(block, message, owner, items):
+        return 0
+    return finish_block(request, block, message, <object>owner, items.count, items.typemap)
+
+
+cdef int finish_block(Exchange request, BufferView* block, MessageSpec* message, owner,
+                      int64_t count, PyObject* typemap) except -1:
+    kept = finish_description(block, message, owner, count, <TypeMap>typemap)
+    if kept is not (<TypeMap>typemap).layout:  # which the owner keeps
         request.keep(kept)
     return follow_device(request, block) if request.destination is None else 0
 
 
-cdef inline Collective init_exchange(ParsedCall call):
+cdef Collective init_exchange(CallArgs* call, CommState state):
     cdef BufferExchange request = <BufferExchange>take_from(exchanges)
     cdef MessageSpec* send = &call.send
     cdef MessageSpec* receive = &call.receive
+    cdef PyObject* source = call.source
+    cdef PyObject* target = call.target
     cdef bint one_for_all = sends_one_block(call.kind)
-    cdef int rank = call.state.rank
+    cdef int rank = state.rank
     cdef BufferView* block
     cdef int index
-    request.fills_host_array = is_plain(call.source if call.target is None else call.target)
-    open_blocks(request, call.state, call.kind, call.root)
-    request.name, request.comm = call.name, call.state
-    request.source, request.target = call.source, call.target
+    if source != NULL:
+        request.source = <object>source
+        request.fills_host_array = is_plain(<object>source)
+    if target != NULL:
+        request.target = <object>target
+        request.fills_host_array = is_plain(<object>target)
+    open_blocks(request, state, call.kind, call.root)
+    request.name, request.comm = <str>call.name, state
     request.capacities = request.few_capacities
     if request.state.receives > INLINE_BLOCKS:
         request.many_capacities = PyBytes_FromStringAndSize(
             NULL, request.state.receives * sizeof(Capacity))
         request.capacities = <Capacity*><char*>request.many_capacities
-    # MPI forbids passing one buffer twice as a way of saying IN_PLACE, but programs do it.
-    cdef bint in_place = call.source is None or (
-        call.kind == ALLTOALL and send.base == receive.base and send.typemap == receive.typemap)
-    cdef bint shares_memory = (
-        call.target is not None and send.low < receive.high and receive.low < send.high)
     for index in range(request.state.receives):
         block = incoming(request, index)
-        if call.target is None:
-            set_block(request, block, send, call.source, rank)
+        if target == NULL:
+            set_block(request, block, send, source, rank)
         else:
-            set_block(request, block, receive, call.target, index)
+            set_block(request, block, receive, target, index)
         request.capacities[index] = Capacity(block.descriptor.nbytes, block.descriptor.dtype)
+    cdef bint shares_memory = (
+        source != NULL and target != NULL and send.low < receive.high and receive.low < send.high)
+    # MPI forbids passing one buffer twice as a way of saying IN_PLACE, but programs do it.
+    cdef bint in_place = source == NULL or (
+        call.kind == ALLTOALL and send.base == receive.base and send.typemap == receive.typemap)
     for index in range(request.state.sends):
         block = outgoing(request, index)
         if in_place:
-            set_block(request, block, receive, call.target, rank if one_for_all else index)
+            set_block(request, block, receive, target, rank if one_for_all else index)
             if not one_for_all and index != rank:
                 request.keep(copy_to_host(block))
         else:
-            set_block(request, block, send, call.source, 0 if one_for_all else index)
+            set_block(request, block, send, source, 0 if one_for_all else index)
             if shares_memory and is_overwritten(request, block, one_for_all):
                 request.keep(copy_to_host(block))
     if call.kind == ALLTOALL:
@@ -331,41 +423,52 @@ cdef Buffer copy_to_host(BufferView* view):
 
 # Reductions
 
-cdef inline object describe_first(BufferView* view, MessageSpec* message, owner, int64_t count):
+cdef inline object describe_first(
+        BufferView* view, MessageSpec* message, PyObject* owner, int64_t count):
     """Describe the first items of a buffer argument, and return all that the view needs."""
-    kept = describe_items(view, message, owner, 0, count)
-    return owner if kept is None else (owner, kept)
+    if begin_description(view, message, owner, VectorBlock(count, 0, message.typemap)):
+        return <object>owner
+    return <object>owner, finish_description(
+        view, message, <object>owner, count, <TypeMap>message.typemap)
 
 
-cdef inline Collective init_kernel_reduction(ParsedCall call):
+cdef Collective init_kernel_reduction(CallArgs* call, CommState state):
     cdef MessageSpec* operand = operand_of(call)
+    cdef Displacements displacements = <Displacements>or_none(call.displacements)
     cdef CollArgs args
-    args.kind, args.op = call.kind, call.op.code
+    args.kind, args.op = call.kind, (<OpState>call.op).code
     args.root = call.root if call.kind == REDUCE else -1
     args.reproducible = args.returns_output = False
-    input = describe_first(
-        &args.input, operand, call.target if call.source is None else call.source, operand.count)
+    input = describe_first(&args.input, operand, operand_owner(call), operand.count)
     output = None
-    if call.displacements is not None:
+    if displacements is not None:
         output = describe_first(
-            &args.output, &call.receive, call.target, count_at(call.displacements, call.state.rank))
+            &args.output, &call.receive, call.target, count_at(displacements, state.rank))
         if operand.low < call.receive.high and call.receive.low < operand.high:
             input = copy_to_host(&args.input)  # the result would overwrite the first ranks' shares
-    elif call.target is not None and (call.kind != EXSCAN or call.state.rank):
+    elif call.target != NULL and (call.kind != EXSCAN or state.rank):
         output = describe_first(&args.output, &call.receive, call.target, operand.count)
         if args.input.data != args.output.data and runs_overlap(&args.input, &args.output):
             raise failure(
-                constants.ERR_BUFFER, f"{call.name}: the two buffers overlap; use MPI.IN_PLACE")
+                constants.ERR_BUFFER,
+                f"{<str>call.name}: the two buffers overlap; use MPI.IN_PLACE")
     cdef int64_t elements = args.input.descriptor.shape[0]
     args.itemsize = args.input.descriptor.nbytes // elements if elements else 1
-    return init_reduction(call.state.team, &args, input, output, call.displacements)
+    return init_reduction(state.team, &args, input, output, displacements)
 
 
-cdef OperandGather exchange_packed(ParsedCall call, int kind, list blocks, int64_t nbytes):
+cdef Collective init_packed_reduction(CallArgs* call, CommState state):
+    """Return the task of a reduction that the engine has no kernel for, or that joins groups."""
+    packed = None if state.remote_ranks is not None and call.source == NULL else pack_items(
+        operand_of(call), <object>operand_owner(call))
+    return new_composite(state.team, call.kind, -1, reduce_packed(copy_call(call, state), packed))
+
+
+cdef OperandGather exchange_packed(KeptCall call, int kind, list blocks, int64_t nbytes):
     """Return an exchange of packed operands. A single block goes to every destination."""
     cdef OperandGather request = new_operand_gather(list, NULL)
     cdef int index
-    open_blocks(request, call.state, kind, call.root)
+    open_blocks(request, call.state, kind, call.args.root)
     request.task.signature.op = FUNCTION_OP
     request.task.signature.detail = nbytes if call.state.remote_ranks is None else 0
     for index in range(request.state.sends):
@@ -373,11 +476,11 @@ cdef OperandGather exchange_packed(ParsedCall call, int kind, list blocks, int64
     return request
 
 
-def reduce_packed(ParsedCall call, packed):
-    """The steps of a reduction that the engine has no kernel for, or that joins two groups."""
-    cdef MessageSpec* operand = operand_of(call)
-    cdef Displacements shares = call.displacements
-    cdef int kind = call.kind, rank = call.state.rank, size = call.state.size
+def reduce_packed(KeptCall call, packed):
+    """The steps of ``init_packed_reduction``."""
+    cdef MessageSpec* operand = operand_of(&call.args)
+    cdef Displacements shares = or_none(call.args.displacements)
+    cdef int kind = call.args.kind, rank = call.state.rank, size = call.state.size
     cdef bint is_inter = call.state.remote_ranks is not None
     cdef int64_t item_bytes = 0 if operand.typemap == NULL else (<TypeMap>operand.typemap).size
     cdef int64_t nbytes = operand.count * item_bytes
@@ -395,7 +498,7 @@ def reduce_packed(ParsedCall call, packed):
         result = combine_packed(call, operand.count, operands)
         if shares is not None:
             result = split_packed(result, shares, item_bytes)[rank]
-    unpack_items(&call.receive, call.target, result)
+    unpack_items(&call.args.receive, or_none(call.args.target), result)
 
 
 cdef list split_packed(packed, Displacements shares, int64_t item_bytes):
@@ -405,12 +508,12 @@ cdef list split_packed(packed, Displacements shares, int64_t item_bytes):
         for index in range(shares.count)]
 
 
-cdef object combine_packed(ParsedCall call, int64_t count, list operands):
-    cdef TypeMap typemap = <TypeMap>operand_of(call).typemap
+cdef object combine_packed(KeptCall call, int64_t count, list operands):
+    cdef TypeMap typemap = <TypeMap>operand_of(&call.args).typemap
     for rank, packed in enumerate(operands):
         if packed.nbytes != count * typemap.size:
             raise failure(
                 constants.ERR_NOT_SAME,
                 f"{call.name}: rank {rank} passed {packed.nbytes} bytes where this one expects "
                 f"{count * typemap.size}; every rank must pass the same count and datatype")
-    return ops.reduce_packed(call.op, typemap, count, operands)
+    return ops.reduce_packed(<OpState>call.args.op, typemap, count, operands)

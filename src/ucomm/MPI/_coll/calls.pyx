@@ -11,8 +11,7 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.worker.request cimport NEVER, Request as Native
 from ucomm.MPI._base.comm_state cimport state_of
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._coll.args cimport ParsedCall, init_task, parse_call
-from ucomm.MPI._datatype.msgbuffer cimport renew
+from ucomm.MPI._coll.args cimport KeptCall, init_again, init_call, keep_call
 from ucomm.MPI._p2p.requests cimport PersistentOp, pending, persistent
 
 from ucomm.collectives.base.signature import KIND_NAMES
@@ -29,8 +28,8 @@ cdef int run(Handle comm, int kind, str name, sendbuf, recvbuf, int root=0, Hand
              counts=None) except -1:
     """Carry out a blocking collective."""
     try:
-        start(init_task(parse_call(
-            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts))).run(NEVER)
+        start(init_call(
+            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts)).run(NEVER)
     except Error as error:
         raise report(comm, error)
     return 0
@@ -40,8 +39,8 @@ cdef object begin(Handle comm, int kind, str name, sendbuf, recvbuf, int root=0,
                   counts=None):
     """Start a nonblocking collective, and return its request."""
     try:
-        return pending(start(init_task(parse_call(
-            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts))), comm)
+        return pending(start(init_call(
+            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts)), comm)
     except Error as error:
         raise report(comm, error)
 
@@ -52,8 +51,8 @@ def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None,
     cdef PersistentCollective persistent_op = PersistentCollective.__new__(PersistentCollective)
     name = f"{name}_init"
     try:
-        persistent_op.call = parse_call(state_of(comm, name), kind, name, sendbuf, recvbuf, root,
-                                        op, counts)
+        persistent_op.call = keep_call(
+            state_of(comm, name), kind, name, sendbuf, recvbuf, root, op, counts)
         persistent_op.call.state = private_state(persistent_op.call.state, name)
         return persistent(persistent_op, comm)
     except Error as error:
@@ -65,14 +64,10 @@ def prepare(Handle comm, str name, sendbuf, recvbuf, int root=0, Handle op=None,
 cdef class PersistentCollective(PersistentOp):
     """The state of a persistent request: arguments that were parsed once."""
 
-    cdef ParsedCall call
+    cdef KeptCall call
 
     cdef Native begin(self):
-        if self.call.source is not None:
-            renew(self.call.source)
-        if self.call.target is not None:
-            renew(self.call.target)
-        return start(init_task(self.call))
+        return start(init_again(self.call))
 
 
 cdef class Collectives(Handle):

@@ -86,20 +86,25 @@ cdef inline bint describe_dense(
     """Describe items as if they had no gaps. False if their size overflows."""
     cdef int64_t nbytes
     cdef bint overflows = product_overflows(count, (<TypeMap>typemap).size, &nbytes)
-    if (<TypeMap>typemap).dtype < 0:
-        describe_run(view, data, nbytes, nbytes, UINT8)
-    else:
-        describe_run(
-            view, data, nbytes, count * (<TypeMap>typemap).elements, (<TypeMap>typemap).dtype)
+    cdef int dtype = (<TypeMap>typemap).dtype
+    describe_run(view, data, nbytes, nbytes if dtype < 0 else count * (<TypeMap>typemap).elements,
+                 UINT8 if dtype < 0 else dtype)
     return not overflows
+
+
+cdef inline bint begin_description(
+        BufferView* view, const MessageSpec* message, PyObject* owner, VectorBlock items) noexcept:
+    """Describe items as if they had no gaps. False unless that leaves nothing to finish."""
+    cdef char* data = message.base + items.offset
+    return (describe_dense(view, data, items.count, items.typemap)
+            and (<TypeMap>items.typemap).dense and is_plain(<object>owner)
+            and message.low <= data and view.descriptor.nbytes <= message.high - data)
 
 
 cdef inline object describe_at(BufferView* view, MessageSpec* message, owner, int64_t offset,
                                int64_t count, PyObject* typemap):
     """Describe items from a byte offset on. Returns None, or one more object to keep."""
-    cdef char* data = message.base + offset
-    if (describe_dense(view, data, count, typemap) and (<TypeMap>typemap).dense and is_plain(owner)
-            and message.low <= data and view.descriptor.nbytes <= message.high - data):
+    if begin_description(view, message, <PyObject*>owner, VectorBlock(count, offset, typemap)):
         return None
     return finish_description(view, message, owner, count, <TypeMap>typemap)
 
@@ -111,9 +116,9 @@ cdef inline object describe_items(
         view, message, owner, first * (<TypeMap>message.typemap).extent, count, message.typemap)
 
 
-cdef inline object describe_block(BufferView* view, MessageSpec* message, owner, int index):
-    """Describe one rank's block. Returns None, or one more object to keep."""
-    if not message.is_vector:
-        return describe_items(view, message, owner, index * message.count, message.count)
-    cdef VectorBlock* block = blocks_of(message) + index
-    return describe_at(view, message, owner, block.offset, block.count, block.typemap)
+cdef inline VectorBlock block_at(MessageSpec* message, int index) noexcept:
+    """Return where one rank's block lies."""
+    if message.is_vector:
+        return blocks_of(message)[index]
+    return VectorBlock(
+        message.count, index * message.count * (<TypeMap>message.typemap).extent, message.typemap)

@@ -6,13 +6,15 @@ it uses the struct. Nothing is allocated for a plain array with a predefined dat
 
 cimport cython
 cimport numpy as cnp
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.mem cimport PyMem_Malloc
 from cpython.number cimport PyIndex_Check, PyNumber_Index
-from cpython.object cimport Py_TYPE, PyObject_TypeCheck, PyTypeObject
+from cpython.object cimport Py_TYPE, PyTypeObject
 from cpython.ref cimport PyObject
 from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.stdint cimport int32_t, int64_t
 
+from ucomm._util.arguments cimport natural
 from ucomm.core.buffers.buffer cimport is_plain
 from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
@@ -57,6 +59,14 @@ cdef int fill_typemaps() except -1:
 fill_typemaps()
 
 
+cdef inline bint is_datatype(PyObject* obj) noexcept:
+    """As ``isinstance``, which would be a call, and a search through all of the mixins."""
+    cdef PyTypeObject* kind = obj.ob_type
+    while kind != DATATYPE and kind != NULL:
+        kind = kind.tp_base
+    return kind != NULL
+
+
 cdef inline int split(Fields* fields, spec, bint lists_are_pairs) except -1:
     """Split an argument. A tuple in the count's place is ``(count, displacement)``."""
     cdef PyObject* none = <PyObject*>None
@@ -70,7 +80,7 @@ cdef inline int split(Fields* fields, spec, bint lists_are_pairs) except -1:
     if not 2 <= length <= 4:
         raise ValueError(f"a buffer with its count and datatype is 2 to 4 items, not {length}")
     fields.memory = items[0]
-    if PyObject_TypeCheck(<object>items[length - 1], DATATYPE):
+    if is_datatype(items[length - 1]):
         fields.typemap = <PyObject*>(<Handle>items[length - 1])._state
     if length > 2 or fields.typemap != NULL or isinstance(<object>items[1], str):
         length -= 1
@@ -117,35 +127,52 @@ cdef inline object open_message(MessageSpec* message, const Fields* fields, bint
     items in the buffer if that is at hand, and otherwise -1.
     """
     obj = <object>fields.memory
-    cdef bint is_open = open_array(message, obj, writable)
-    if is_open and (fields.typemap == message.typemap or fields.datatype == <PyObject*>None):
-        return obj
-    return open_otherwise(message, obj, is_open, <object>fields.datatype, writable)
-
-
-cdef object open_otherwise(MessageSpec* message, obj, bint is_open, datatype, bint writable):
-    """The same for an array with another datatype than its own, and for other objects."""
-    message.count = -1
-    if is_open:
-        owner = obj
-    elif type(obj) is buffer and is_plain((<buffer>obj).obj) and not (
+    cdef PyObject* typemap = fields.typemap
+    if open_array(message, obj, writable):
+        if typemap == message.typemap or fields.datatype == <PyObject*>None:
+            return obj
+    elif type(obj) is buffer and type((<buffer>obj).obj) is cnp.ndarray and not (
             writable and (<buffer>obj).view.readonly):
         set_bounds(message, (<buffer>obj).view.buf, (<buffer>obj).view.len)
-        owner, message.typemap = (<buffer>obj).obj, <PyObject*>(<Handle>BYTE)._state
+        obj, message.typemap = (<buffer>obj).obj, <PyObject*>(<Handle>BYTE)._state
     else:
-        owner = open_exporter(message, obj, datatype is not None, writable)
+        datatype = <object>fields.datatype
+        obj = open_exporter(message, obj, datatype is not None, writable)
+        return look_up_datatype(message, obj, datatype)
+    if typemap == NULL:
+        return look_up_datatype(message, obj, <object>fields.datatype)
+    message.typemap, message.count = typemap, -1
+    return keep_typemap(obj, <TypeMap>typemap) if is_derived(typemap) else obj
+
+
+cdef object look_up_datatype(MessageSpec* message, owner, datatype):
+    """Set the datatype from a Datatype, a type code or None, and return the owner."""
+    message.count = -1
     if datatype is None and message.typemap != NULL:
         return owner
     cdef TypeMap given = typemap_for(datatype)
     message.typemap = <PyObject*>given
-    if given is not None and given.base is not given:
-        owner = full_owner(owner)
-        (<MessageOwner>owner).typemaps = given
-    return owner
+    return keep_typemap(owner, given) if is_derived(message.typemap) else owner
+
+
+cdef inline bint is_derived(PyObject* typemap) noexcept:
+    return typemap != <PyObject*>None and <PyObject*>(<TypeMap>typemap).base != typemap
+
+
+cdef MessageOwner keep_typemap(owner, TypeMap typemap):
+    """Return an owner that also keeps a derived datatype, which the program may free."""
+    cdef MessageOwner full = full_owner(owner)
+    full.typemaps = typemap if full.typemaps is None else (full.typemaps, typemap)
+    return full
 
 
 cdef inline int64_t integer_of(value) except? -1:
-    return value if type(value) is int else PyNumber_Index(value)
+    cdef int64_t number = natural(value)
+    return number if number >= 0 else any_integer(value)
+
+
+cdef int64_t any_integer(value) except? -1:
+    return PyNumber_Index(value)
 
 
 cdef inline int require_committed(PyObject* typemap) except -1:
@@ -285,17 +312,25 @@ cdef inline object make_vector(MessageSpec* message, owner, int blocks):
 
 cdef inline object sequence_of(values, int blocks, str name):
     """Check that there is a value for each block, and return them in a form that ``[]`` reads."""
-    if len(values) != blocks:
-        raise ValueError(f"the call needs {blocks} {name}, but got {len(values)}")
-    if type(values) is list or type(values) is tuple or type(values) is cnp.ndarray:
-        return values
-    return list(values)
+    cdef bint is_listed = type(values) is list or type(values) is tuple
+    if (PySequence_Fast_GET_SIZE(values) if is_listed else len(values)) != blocks:
+        refuse_length(values, blocks, name)
+    return values if is_listed or type(values) is cnp.ndarray else list(values)
+
+
+cdef int refuse_length(values, int blocks, str name) except -1:
+    raise ValueError(f"the call needs {blocks} {name}, but got {len(values)}")
 
 
 @cython.boundscheck(True)
 cdef inline int64_t integer_at(values, Py_ssize_t index) except? -1:
     cdef char* item
-    if type(values) is cnp.ndarray and cnp.PyArray_NDIM(<cnp.ndarray>values) == 1 and (
+    cdef int64_t number
+    if type(values) is list and index < PyList_GET_SIZE(values):
+        number = natural(<object>PyList_GET_ITEM(values, index))
+        if number >= 0:
+            return number
+    elif type(values) is cnp.ndarray and cnp.PyArray_NDIM(<cnp.ndarray>values) == 1 and (
             cnp.PyArray_ISBEHAVED_RO(<cnp.ndarray>values)):
         item = <char*>cnp.PyArray_GETPTR1(<cnp.ndarray>values, index)
         if cnp.PyArray_TYPE(<cnp.ndarray>values) == cnp.NPY_INT64:
@@ -311,7 +346,7 @@ cdef inline int64_t checked_count(int64_t count) except -1:
     return count
 
 
-cdef int read_counts(VectorBlock* table, counts, int blocks) except -1:
+cdef inline int read_counts(VectorBlock* table, counts, int blocks) except -1:
     cdef int index
     counts = sequence_of(counts, blocks, "counts")
     for index in range(blocks):
@@ -319,7 +354,7 @@ cdef int read_counts(VectorBlock* table, counts, int blocks) except -1:
     return 0
 
 
-cdef int read_displacements(VectorBlock* table, displacements, int blocks) except -1:
+cdef inline int read_displacements(VectorBlock* table, displacements, int blocks) except -1:
     cdef int index
     displacements = sequence_of(displacements, blocks, "displacements")
     for index in range(blocks):
@@ -328,7 +363,7 @@ cdef int read_displacements(VectorBlock* table, displacements, int blocks) excep
 
 
 cdef inline bint is_one_number(value) except -1:
-    return PyIndex_Check(value) and not (
+    return type(value) is not list and PyIndex_Check(value) and not (
         isinstance(value, cnp.ndarray) and cnp.PyArray_NDIM(<cnp.ndarray>value))
 
 
@@ -371,7 +406,7 @@ cdef object parse_message_w(MessageSpec* message, spec, bint writable, int block
     cdef Fields fields
     if not isinstance(spec, (list, tuple)):
         raise TypeError(f"the buffer needs its datatypes with it, but is a {type(spec).__name__}")
-    if len(spec) == 2:
+    if PySequence_Fast_GET_SIZE(spec) == 2:
         memory, counts, displacements, types = spec[0], None, None, spec[1]
     else:
         split(&fields, spec, True)
@@ -381,7 +416,8 @@ cdef object parse_message_w(MessageSpec* message, spec, bint writable, int block
         counts, displacements = [1] * blocks, [0] * blocks
     elif counts is None or displacements is None:
         raise ValueError("the buffer needs both counts and displacements")
-    fields.memory, fields.datatype, fields.typemap = <PyObject*>memory, <PyObject*>BYTE, NULL
+    fields.memory, fields.datatype = <PyObject*>memory, <PyObject*>BYTE
+    fields.typemap = <PyObject*>(<Handle>BYTE)._state
     owner = make_vector(message, open_message(message, &fields, writable), blocks)
     message.has_block_types = True
     read_counts(blocks_of(message), counts, blocks)
@@ -390,21 +426,20 @@ cdef object parse_message_w(MessageSpec* message, spec, bint writable, int block
 
 
 @cython.boundscheck(True)
-cdef object read_datatypes(MessageSpec* message, owner, types, int blocks):
+cdef inline object read_datatypes(MessageSpec* message, owner, types, int blocks):
     """Give each block its typemap, and return the owner, which keeps the derived ones."""
     cdef VectorBlock* table = blocks_of(message)
+    cdef PyObject* kept = NULL
     cdef TypeMap typemap
-    cdef list derived = None
     cdef int index
     for index in range(blocks):
-        typemap = typemap_for(types[index])
+        datatype = types[index]
+        typemap = <TypeMap>(<Handle>datatype)._state if is_datatype(<PyObject*>datatype) else (
+            typemap_for(datatype))
         if table[index].count == 0:  # then any datatype will do, even a null one
             typemap = <TypeMap>message.typemap
         require_committed(<PyObject*>typemap)
         table[index].typemap = <PyObject*>typemap
-        if typemap.base is not typemap:
-            if derived is None:
-                owner = full_owner(owner)
-                (<MessageOwner>owner).typemaps = derived = []
-            derived.append(typemap)
+        if is_derived(<PyObject*>typemap) and <PyObject*>typemap != kept:
+            owner, kept = keep_typemap(owner, typemap), <PyObject*>typemap
     return owner

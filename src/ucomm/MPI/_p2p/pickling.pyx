@@ -122,7 +122,7 @@ cdef Buffer pickled(obj, bint snapshot):
     cdef Collector large = new_collector(READ_IN_PLACE_FROM)
     if shared.dumper is not DUMPS or shared.loader is not LOADS or shared.protocol not in (5, -1):
         data = shared.dumps(obj)
-    elif obj is None or type(obj) in (int, float, str, bool):
+    elif obj is None or type(obj) is int or type(obj) is float or type(obj) is str:
         data = DUMPS(obj, 5)
     else:
         data = DUMPS(obj, 5, buffer_callback=large)

@@ -3,6 +3,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.system cimport mix
 
 

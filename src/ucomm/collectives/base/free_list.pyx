@@ -10,6 +10,8 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.string cimport memcpy
 
+from ucomm.core.sys cimport always_inline  # no-cython-lint
+
 
 cdef extern from "Python.h":
     """
@@ -24,12 +26,8 @@ cdef extern from "Python.h":
     void drop_reference "Py_DECREF"(PyObject* obj)
     void PyObject_GC_UnTrack(PyObject* obj)
     void Py_SET_REFCNT(PyObject* obj, Py_ssize_t count)
-
-cdef enum:
-    MAX_FREE_LISTS = 16
-
-cdef PyObject* free_lists[MAX_FREE_LISTS]
-cdef int free_list_count = 0
+    ctypedef struct TypeWithFreeList "PyTypeObject":
+        PyObject* free_list "tp_cache"  # a slot that CPython leaves unused
 
 
 @cython.final
@@ -42,7 +40,6 @@ cdef FreeList new_free_list(type kind, Releaser release_memory):
 
     ``release_memory`` must free what the class's ``__dealloc__`` does.
     """
-    global free_list_count
     cdef FreeList free_list = FreeList.__new__(FreeList)
     cdef int index
     free_list.kind, free_list.release_memory = kind, release_memory
@@ -52,14 +49,14 @@ cdef FreeList new_free_list(type kind, Releaser release_memory):
     cdef list fields = [
         index for index in range((<PyTypeObject*>kind).tp_basicsize // sizeof(void*))
         if words[index] == <PyObject*>None]
-    if len(fields) > MAX_OBJECT_FIELDS or free_list_count == MAX_FREE_LISTS:
-        raise OverflowError(f"raise the limits in free_list to make room for {kind.__name__}")
+    fields += fields[:1] * (-len(fields) & 3)  # since `wipe` takes four at a time
+    if len(fields) > MAX_OBJECT_FIELDS:
+        raise OverflowError(f"raise MAX_OBJECT_FIELDS to make room for {kind.__name__}")
     for index in fields:
         free_list.fields[free_list.field_count] = index
         free_list.field_count += 1
     Py_INCREF(free_list)
-    free_lists[free_list_count] = <PyObject*>free_list
-    free_list_count += 1
+    (<TypeWithFreeList*>kind).free_list = <PyObject*>free_list
     free_list.deallocate = (<PyTypeObject*>kind).tp_dealloc
     (<PyTypeObject*>kind).tp_dealloc = <destructor>recycle
     return free_list
@@ -71,23 +68,31 @@ cdef object allocate_new(FreeList free_list):
 
 cdef void recycle(PyObject* obj) noexcept:
     """The deallocator of every class that has a free list."""
-    cdef PyObject** entry = free_lists
-    while <PyObject*>(<FreeList>entry[0]).kind != <PyObject*>obj.ob_type:
-        entry += 1
-    wipe(<FreeList>entry[0], obj)
+    cdef PyObject* free_list = (<TypeWithFreeList*>obj.ob_type).free_list
+    wipe(<FreeList>free_list, obj)
+
+
+cdef inline void clear_field(PyObject** field) noexcept:
+    cdef PyObject* value = field[0]
+    if value != <PyObject*>None:
+        field[0] = <PyObject*>None
+        add_reference(<PyObject*>None)
+        drop_reference(value)
 
 
 cdef inline void wipe(FreeList free_list, PyObject* obj) noexcept:
     cdef PyObject** words = <PyObject**>obj
-    cdef PyObject* none = <PyObject*>None
-    cdef int index
+    cdef const int* field = free_list.fields
+    cdef const int* end = field + free_list.field_count
     PyObject_GC_UnTrack(obj)
     Py_SET_REFCNT(obj, 1)
     free_list.release_memory(<object>obj)
-    for index in free_list.fields[:free_list.field_count]:
-        if words[index] != none:
-            add_reference(none)  # for the field, which the blank's bytes will set to None
-            drop_reference(words[index])
+    while field != end:
+        clear_field(words + field[0])
+        clear_field(words + field[1])
+        clear_field(words + field[2])
+        clear_field(words + field[3])
+        field += 4
     memcpy(obj + 1, <PyObject*>free_list.blank + 1, obj.ob_type.tp_basicsize - sizeof(PyObject))
     if REUSES_TASKS and free_list.count < FREE_LIST_CAPACITY:
         free_list.items[free_list.count] = obj

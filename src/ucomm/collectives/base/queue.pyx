@@ -16,6 +16,7 @@ from ucomm.collectives.base.signature cimport (
 from ucomm.core.datatype.view cimport BufferView, alloc_recv_buffer, copy_data
 from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.p2p.matching cimport close_context, open_context
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.list cimport (
     Key, ListNode, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
 from ucomm.core.sys.system cimport store_release
@@ -166,12 +167,13 @@ cdef BufferView* own_source(ExchangeTask* exchange, const BufferView* target) no
 cdef bint copy_own_blocks(ExchangeTask* exchange) noexcept nogil:
     """Deliver what this rank sends to itself. False if that failed the queue."""
     cdef CollQueue* queue = exchange.task.queue
+    cdef BufferView* targets = exchange.views + exchange.sends
     cdef BufferView* target
     cdef BufferView* source
-    cdef int index
+    cdef int index, rank = queue.rank
     for index in range(exchange.receives):
-        target = &exchange.views[exchange.sends + index]
-        if target.peer != queue.rank:
+        target = targets + index
+        if target.peer != rank:
             continue
         source = own_source(exchange, target)
         if not (target.owns_data or alloc_recv_buffer(target, &source.descriptor)):

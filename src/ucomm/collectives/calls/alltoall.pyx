@@ -7,8 +7,9 @@ from ucomm.collectives.base.displacements cimport Displacements
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.calls.array_args cimport (
-    cut_rows, holds_objects, is_same_array, may_overlap, new_rows, parse_object_rows, parse_payload,
-    parse_rows, require_item_count, rows_per_block, to_buffer, view_buffer)
+    are_host_arrays, cut_rows, holds_objects, is_same_array, may_overlap, new_rows,
+    parse_object_rows, parse_payload, parse_rows, require_item_count, rows_per_block, to_buffer,
+    view_buffer)
 from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.calls.results cimport (
     ConcatResult, ListResult, apart_from_outs, expect_objects, expect_rows, new_concat_result,
@@ -30,7 +31,7 @@ cnp.import_array()
 
 cdef inline ConcatResult open_rows(Team team, int kind, Neighbors neighbors, x, out):
     cdef ConcatResult request = new_concat_result()
-    request.fills_host_array = type(out) is cnp.ndarray
+    request.fills_host_array = type(x if out is None else out) is cnp.ndarray
     open_exchange(request, team, kind, -1, neighbors)
     request.source = parse_rows(&request.source_view, x, kind)
     sign_rows(request, &request.source_view, request.source)
@@ -164,6 +165,7 @@ cdef ListResult exchange_items(
     cdef str receive_name = "recv_views" if are_views else "out"
     cdef BufferView* block
     cdef int index
+    request.fills_host_array = are_host_arrays(out)
     open_exchange(request, team, kind, -1, neighbors)
     require_item_count(items, request.state.sends, kind, send_name)
     cdef list sources = list(items)

@@ -1,4 +1,6 @@
 cimport numpy as cnp
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.displacements cimport Displacements
@@ -8,7 +10,7 @@ from ucomm.core.buffers.serialize cimport as_payload, as_target
 from ucomm.core.datatype.view cimport MAX_DESCRIBED_DIMS, OPAQUE, BufferView
 
 
-cdef object parse_rows(BufferView* view, x, int kind)
+cdef int refuse_rows(x, owner, int kind) except -1
 cdef Buffer parse_object_rows(BufferView* view, x, int kind)
 cdef object new_rows(BufferView* view, owner, int64_t rows)
 cdef object describe_rows(BufferView* rows, const BufferView* whole, owner, int64_t start,
@@ -17,12 +19,27 @@ cdef int set_strided_rows(Exchange request, BufferView* block, const BufferView*
                           int64_t start, int64_t stop) except -1
 cdef Displacements parse_counts(counts, int length, int kind, str name)
 cdef Displacements cut_rows(const BufferView* view, counts, int length, int kind)
-cdef int64_t rows_per_block(const BufferView* view, int count, int kind) except -1
+cdef int refuse_unequal_blocks(int64_t rows, int count, int kind) except -1
 cdef int require_item_count(items, int count, int kind, str name) except -1
 cdef int compare_types(int kind, input, output) except -1
 cdef bint is_same_rows(inner, whole, int64_t start, int64_t stop) except -1
 cdef bint is_same_array(first, second) except -1
 cdef bint may_overlap(list written, list read) except -1
+
+
+cdef inline object parse_rows(BufferView* view, x, int kind):
+    """Parse an input that the call cuts or joins along axis 0."""
+    owner = parse_buffer(view, x, None)
+    if owner is None or view.descriptor.ndim == 0:
+        refuse_rows(x, owner, kind)
+    return owner
+
+
+cdef inline int64_t rows_per_block(const BufferView* view, int count, int kind) except -1:
+    cdef int64_t rows = view.descriptor.shape[0]
+    if rows % count if count else rows:
+        refuse_unequal_blocks(rows, count, kind)
+    return rows // count if count else 0
 
 
 cdef inline Buffer to_buffer(owner):
@@ -43,6 +60,18 @@ cdef inline bint is_staged(owner) noexcept:
 cdef inline bint holds_objects(x) except -1:
     return type(x) is cnp.ndarray and (
         cnp.PyArray_TYPE(<cnp.ndarray>x) >= cnp.NPY_OBJECT and x.dtype.hasobject)
+
+
+cdef inline bint are_host_arrays(items) noexcept:
+    """Whether it is a list or tuple of NumPy arrays."""
+    if type(items) is not list and type(items) is not tuple:
+        return False
+    cdef PyObject** item = PySequence_Fast_ITEMS(items)
+    cdef Py_ssize_t index
+    for index in range(PySequence_Fast_GET_SIZE(items)):
+        if not is_plain(<object>item[index]):
+            return False
+    return True
 
 
 cdef inline object view_buffer(BufferView* view, Buffer buffer):

@@ -13,11 +13,14 @@ from ucomm.collectives.base.displacements cimport Displacements, new_displacemen
 from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.tasks.request cimport Exchange
 from ucomm.core.buffers.buffer cimport (
-    Buffer, callers_memory, find_bounds, is_plain, parse_buffer, same_memory, same_type, type_name)
+    Buffer, callers_memory, find_bounds, is_plain, same_memory, same_type, type_name)
 from ucomm.core.datatype.view cimport AS_NUMPY, OPAQUE, BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 cnp.import_array()
+
+cdef enum:
+    FEW_BOUNDS = 32
 
 cdef struct Bounds:
     char* low
@@ -26,31 +29,22 @@ cdef struct Bounds:
 
 # Rows
 
-cdef object parse_rows(BufferView* view, x, int kind):
-    """Parse an input that the call cuts or joins along axis 0."""
-    owner = parse_buffer(view, x, None)
-    if owner is None:
-        what = f"an array of {x.dtype}" if type(x) is cnp.ndarray else f"a {type(x).__name__}"
-        raise TypeError(
-            f"{kind_name(kind)} cuts an array of plain data along axis 0, but got {what}")
-    require_axes(view, kind)
-    return owner
+cdef int refuse_rows(x, owner, int kind) except -1:
+    if owner is not None:
+        raise ValueError(f"{kind_name(kind)} cuts an array along axis 0, but this one has no axes")
+    what = f"an array of {x.dtype}" if type(x) is cnp.ndarray else f"a {type(x).__name__}"
+    raise TypeError(f"{kind_name(kind)} cuts an array of plain data along axis 0, but got {what}")
 
 
 cdef Buffer parse_object_rows(BufferView* view, x, int kind):
-    """The same for an array of objects, which can be measured and cut, but travels as pickles."""
+    """As ``parse_rows``, for an array of objects, which can be cut but travels as pickles."""
     cdef Buffer buffer = Buffer.__new__(Buffer)
     buffer.array = x
     buffer.describe(AS_NUMPY, OPAQUE)
     view[0] = buffer.view
-    require_axes(view, kind)
-    return buffer
-
-
-cdef inline int require_axes(const BufferView* view, int kind) except -1:
     if view.descriptor.ndim == 0:
-        raise ValueError(f"{kind_name(kind)} cuts an array along axis 0, but this one has no axes")
-    return 0
+        refuse_rows(x, buffer, kind)
+    return buffer
 
 
 cdef object new_rows(BufferView* view, owner, int64_t rows):
@@ -118,13 +112,10 @@ cdef Displacements cut_rows(const BufferView* view, counts, int length, int kind
     return displacements
 
 
-cdef int64_t rows_per_block(const BufferView* view, int count, int kind) except -1:
-    cdef int64_t rows = view.descriptor.shape[0]
-    if rows % count if count else rows:
-        raise ValueError(
-            f"{kind_name(kind)}: {rows} rows cannot be cut into {count} equal parts; "
-            f"{kind_name(kind)}v takes counts")
-    return rows // count if count else 0
+cdef int refuse_unequal_blocks(int64_t rows, int count, int kind) except -1:
+    raise ValueError(
+        f"{kind_name(kind)}: {rows} rows cannot be cut into {count} equal parts; "
+        f"{kind_name(kind)}v takes counts")
 
 
 cdef int require_item_count(items, int count, int kind, str name) except -1:
@@ -160,13 +151,22 @@ cdef bint is_same_array(first, second) except -1:
     return same_memory(&buffer.view, buffer, to_buffer(second))
 
 
+cdef inline int64_t bytes_of(cnp.ndarray array) noexcept:
+    """As ``PyArray_NBYTES``, which is a call into NumPy."""
+    cdef int64_t nbytes = cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    for axis in range(array.ndim):
+        nbytes *= array.shape[axis]
+    return nbytes
+
+
 cdef inline bint find_owner_bounds(Bounds* bounds, owner) except -1:
     """False if the owner is None or has no data. A pickle's arrays may lie anywhere."""
     if owner is None:
         return False
     if is_plain(owner):
         bounds.low = (<cnp.ndarray>owner).data
-        bounds.high = bounds.low + cnp.PyArray_NBYTES(<cnp.ndarray>owner)
+        bounds.high = bounds.low + bytes_of(<cnp.ndarray>owner)
         return bounds.low != bounds.high
     if (<Buffer>owner).array is None:
         bounds.low, bounds.high = NULL, <char*><size_t>-1
@@ -196,7 +196,10 @@ cdef bint may_overlap(list written, list read) except -1:
 
     If so, ``require_disjoint`` gives the exact answer, at a far greater cost.
     """
-    cdef Bounds* bounds = <Bounds*>PyMem_Malloc((len(written) + 1) * sizeof(Bounds))
+    cdef Bounds[FEW_BOUNDS] few_bounds
+    if len(written) <= FEW_BOUNDS:
+        return bounds_meet(few_bounds, written, read)
+    cdef Bounds* bounds = <Bounds*>PyMem_Malloc(len(written) * sizeof(Bounds))
     if bounds == NULL:
         raise MemoryError()
     try:
@@ -205,7 +208,7 @@ cdef bint may_overlap(list written, list read) except -1:
         PyMem_Free(bounds)
 
 
-cdef inline bint bounds_meet(Bounds* bounds, list written, list read) except -1:
+cdef bint bounds_meet(Bounds* bounds, list written, list read) except -1:
     cdef Py_ssize_t index, first, stop, count = 0
     cdef bint is_sorted = True
     cdef Bounds other

@@ -15,8 +15,7 @@ from ucomm.collectives.calls.results cimport OneResult, new_one_result, send_row
 from ucomm.collectives.tasks.composite cimport Composite, new_composite
 from ucomm.collectives.tasks.device_sync cimport keep_own_blocks_on_device
 from ucomm.collectives.tasks.request cimport (
-    Collective, Exchange, Reduction, copy_view, follow_device, incoming, new_reduction, outgoing,
-    set_outgoing)
+    Collective, Exchange, Reduction, follow_device, incoming, new_reduction, open_table, outgoing)
 from ucomm.collectives.tasks.team cimport BY_SCHEDULE, SET_UP, Algorithm, Team, choose
 from ucomm.core.buffers.buffer cimport Buffer, device_error, same_memory, views_overlap
 from ucomm.core.buffers.serialize cimport as_target, stream_dependency_of
@@ -37,16 +36,13 @@ cdef inline int receive_into(OneResult request, out) except -1:
     if out is None:
         return 0
     request.out, request.finalizes_early = out, True
-    request.target = parse_target(&request.target_view, out, "out")
-    if request.target is None:
-        return wait_for_device(request, stream_dependency_of(out))
-    copy_view(incoming(request, 0), &request.target_view)
-    return 0
+    request.target = parse_target(incoming(request, 0), out, "out")
+    return wait_for_device(request, stream_dependency_of(out)) if request.target is None else 0
 
 
 cdef inline bint overlaps_out(OneResult request, const BufferView* view, owner) except -1:
     return request.target is not None and is_array(owner) and views_overlap(
-        view, owner, &request.target_view, request.target)
+        view, owner, incoming(request, 0), request.target)
 
 
 cdef inline int check_own_block(OneResult request, int index, const BufferView* view,
@@ -80,9 +76,9 @@ cdef Collective init_bcast(Team team, x, int root, out):
     else:
         receive_into(request, out)
     if is_root:
-        request.source = parse_payload(&request.source_view, x)
-        set_outgoing(request, 0, &request.source_view)
-        check_own_block(request, 0, &request.source_view, request.source)
+        request.source = parse_payload(outgoing(request, 0), x)
+        follow_device(request, outgoing(request, 0))
+        check_own_block(request, 0, outgoing(request, 0), request.source)
     return sized_bcast(request)
 
 
@@ -136,7 +132,7 @@ def bcast_in_two_steps(Exchange request):
     cdef BufferView* block = &request.state.views[0]
     cdef Descriptor payload = block.descriptor
     cdef BcastHeader first_step = BcastHeader.__new__(BcastHeader)
-    first_step.open(team, BCAST, BCAST, is_root, not is_root, root)
+    open_table(first_step, team, BCAST, BCAST, is_root, not is_root, root)
     first_step.algorithm = despite_interrupt(lambda: team.named(
         BCAST, "two_level" if large.name == "two_level_ring" else "binomial"))
     first_step.keep(request)
@@ -184,8 +180,7 @@ cdef Collective init_scatter(Team team, parts, int root, out):
         scatter_items(request, parts)
     else:
         parse_source(request, parts, SCATTER)
-        rows_per_block(&request.source_view, size, SCATTER)
-        scatter_rows(request, even_displacements(request.source_view.descriptor.shape[0], size))
+        scatter_rows(request, NULL, rows_per_block(&request.source_view, size, SCATTER))
     return request
 
 
@@ -193,15 +188,17 @@ cdef Collective init_scatterv(Team team, x, counts, int root, out):
     """Return the task of ``scatterv``."""
     cdef OneResult request = new_one_result()
     cdef const BufferView* view = &request.source_view
+    cdef Displacements displacements
     cdef int size = team.queue.size
     request.fills_host_array = type(out) is cnp.ndarray
     open_exchange(request, team, SCATTERV, root, None)
     receive_into(request, out)
     if team.queue.rank == root:
         parse_source(request, x, SCATTERV)
-        scatter_rows(
-            request, even_displacements(view.descriptor.shape[0], size) if counts is None
+        displacements = (
+            even_displacements(view.descriptor.shape[0], size) if counts is None
             else cut_rows(view, counts, size, SCATTERV))
+        scatter_rows(request, displacements.values, 0)
     return request
 
 
@@ -228,13 +225,18 @@ cdef int scatter_items(OneResult request, items) except -1:
     return 0
 
 
-cdef int scatter_rows(OneResult request, Displacements displacements) except -1:
-    cdef const int64_t* starts = displacements.values
+cdef inline int64_t start_of(const int64_t* starts, int64_t rows, int rank) noexcept:
+    return rank * rows if starts == NULL else starts[rank]
+
+
+cdef inline int scatter_rows(OneResult request, const int64_t* starts, int64_t rows) except -1:
+    """Cut the source at ``starts``, or if that is NULL into blocks of so many ``rows``."""
     cdef int rank
     if request.source_view.descriptor.fingerprint:  # the receivers could not tell the type from it
         return scatter_items(request, [
-            (<Buffer>request.source).cut(slice(starts[rank], starts[rank + 1])).result()
+            (<Buffer>request.source).cut(
+                slice(start_of(starts, rows, rank), start_of(starts, rows, rank + 1))).result()
             for rank in range(request.state.sends)])
     for rank in range(request.state.sends):
-        send_rows(request, rank, starts[rank], starts[rank + 1])
+        send_rows(request, rank, start_of(starts, rows, rank), start_of(starts, rows, rank + 1))
     return check_own_block(request, request.team.queue.rank, &request.source_view, request.source)

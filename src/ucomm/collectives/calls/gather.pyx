@@ -8,8 +8,9 @@ from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.calls.array_args cimport (
-    have_same_rows, holds_objects, is_array, is_same_array, is_same_rows, may_overlap,
-    parse_object_rows, parse_payload, parse_rows, require_same_type, to_buffer, view_buffer)
+    are_host_arrays, have_same_rows, holds_objects, is_array, is_same_array, is_same_rows,
+    may_overlap, parse_object_rows, parse_payload, parse_rows, require_same_type, to_buffer,
+    view_buffer)
 from ucomm.collectives.calls.peers cimport Neighbors, open_exchange
 from ucomm.collectives.calls.results cimport (
     ArrayExchange, ConcatResult, ListResult, apart_from_outs, call_from, expect_objects,
@@ -58,6 +59,7 @@ cdef Collective init_gather(Team team, int kind, x, int root, Neighbors neighbor
     if out is not None and not isinstance(out, (list, tuple)):
         return gather_into_array(team, kind, x, root, neighbors, out)
     cdef ListResult request = new_list_result()
+    request.fills_host_array = are_host_arrays(out)
     open_exchange(request, team, kind, root, neighbors)
     send_source(request, parse_payload(&request.source_view, x))
     if out is not None:
@@ -235,7 +237,7 @@ cdef Collective init_gatherv(
     if holds_objects(x):
         return gather_object_rows(team, kind, x, root, neighbors, recv_counts, out)
     cdef ConcatResult request = new_concat_result()
-    request.fills_host_array = type(out) is cnp.ndarray
+    request.fills_host_array = type(x if out is None else out) is cnp.ndarray
     open_exchange(request, team, kind, root, neighbors)
     send_source(request, parse_rows(&request.source_view, x, kind))
     sign_rows(request, &request.source_view, request.source)

@@ -6,7 +6,8 @@ from libc.stdlib cimport free, malloc
 from ucomm.collectives.base.queue cimport EVERYONE, NOBODY
 from ucomm.collectives.base.signature cimport ALLTOALL, BCAST, GATHER, NEIGHBOR_ALLTOALL, SCATTER
 from ucomm.collectives.shm.move cimport MAX_SHM_BLOCKS
-from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
+from ucomm.collectives.tasks.request cimport (
+    Exchange, incoming, open_table, outgoing)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
@@ -61,31 +62,34 @@ cdef int open_exchange(
     cdef int family = family_of(kind)
     cdef int size = team.queue.size
     cdef int rank = team.queue.rank
+    cdef int sends = 1, receives = size
     cdef int index
     if family == BCAST:
-        open_bcast(request, team, root, False)
-    elif family == SCATTER:
-        request.open(team, kind, family, size if rank == root else 0, 1, root)
-        for index in range(request.state.sends):
-            outgoing(request, index).peer = index
-        set_source(incoming(request, 0), root, rank)
+        return open_bcast(request, team, root, False)
+    if family == SCATTER:
+        sends, receives = size if rank == root else 0, 1
     elif family == ALLTOALL:
-        request.open(team, kind, family, size, size, root)
-        for index in range(size):
-            outgoing(request, index).peer = index
-            set_source(incoming(request, index), index, rank)
+        sends = size
+    elif family == GATHER and rank != root:
+        receives = 0
+    open_table(request, team, kind, family, sends, receives, root)
+    cdef BufferView* blocks = request.state.views
+    cdef bint has_block_for_each = family == SCATTER or family == ALLTOALL
+    if has_block_for_each:
+        for index in range(sends):
+            blocks[index].peer = index
     else:
-        request.open(team, kind, family, 1, 0 if family == GATHER and rank != root else size, root)
-        outgoing(request, 0).peer = root if family == GATHER else EVERYONE
-        for index in range(request.state.receives):
-            set_source(incoming(request, index), index, 0)
+        blocks[0].peer = root if family == GATHER else EVERYONE
+    blocks += sends
+    for index in range(receives):
+        set_source(blocks + index, root if family == SCATTER else index, rank * has_block_for_each)
     return 0
 
 
 cdef int open_bcast(Exchange request, Team team, int root, bint root_receives) except -1:
     """As ``open_exchange``, for a broadcast whose root may want a copy too."""
     cdef bint is_root = team.queue.rank == root
-    request.open(team, BCAST, BCAST, is_root, root_receives or not is_root, root)
+    open_table(request, team, BCAST, BCAST, is_root, root_receives or not is_root, root)
     if is_root:
         outgoing(request, 0).peer = EVERYONE
     if request.state.receives:
@@ -96,7 +100,7 @@ cdef int open_bcast(Exchange request, Team team, int root, bint root_receives) e
 cdef int open_edges(Exchange request, Team team, int kind, int root, Neighbors neighbors) except -1:
     cdef int outdegree = neighbors.outdegree
     cdef int index
-    request.open(team, kind, NEIGHBOR_ALLTOALL, outdegree, neighbors.indegree, root)
+    open_table(request, team, kind, NEIGHBOR_ALLTOALL, outdegree, neighbors.indegree, root)
     request.state.by_occurrence = True
     request.fits_directory = neighbors.fits_directory
     for index in range(outdegree):

@@ -2,7 +2,8 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.displacements cimport Displacements
-from ucomm.collectives.calls.array_args cimport set_rows
+from ucomm.collectives.base.signature cimport ANY_ROWS, Signature, sign_shape
+from ucomm.collectives.calls.array_args cimport set_rows, shape_of
 from ucomm.collectives.tasks.request cimport Exchange, follow_device, incoming, outgoing
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.datatype.view cimport BufferView
@@ -42,7 +43,6 @@ cdef OneResult new_one_result()
 cdef ListResult new_list_result()
 cdef ConcatResult new_concat_result()
 cdef int wait_for_device(Exchange request, Buffer outputs) except -1
-cdef void sign_rows(Exchange request, const BufferView* view, owner) noexcept
 cdef int parse_rows_output(ConcatResult request, out) except -1
 cdef int zero_block(ArrayExchange request, int index) except -1
 cdef int expect_rows(ConcatResult request, recv_counts, out) except -1
@@ -51,6 +51,15 @@ cdef int require_own_rows(ArrayExchange request, x, int64_t start, int64_t stop)
 cdef str call_from(Exchange request, const BufferView* block)
 cdef int receive_into_list(ListResult request, out, str name) except -1
 cdef Buffer apart_from_outs(ListResult request, Buffer pickled)
+
+
+cdef inline void sign_rows(Exchange request, const BufferView* view, owner) noexcept:
+    """Put the dtype and shape of the array's rows in the signature, so that all ranks agree."""
+    cdef Signature* signature = &request.task.signature
+    signature.dtype = view.descriptor.dtype
+    signature.detail = view.descriptor.fingerprint
+    sign_shape(signature, view.descriptor.ndim, shape_of(view, owner))
+    signature.count = ANY_ROWS
 
 
 cdef inline int send_rows(ArrayExchange request, int index, int64_t start, int64_t stop) except -1:

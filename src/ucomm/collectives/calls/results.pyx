@@ -13,10 +13,10 @@ from ucomm.collectives.base.displacements cimport (
     Displacements, count_at, counts_of, new_displacements, total_of)
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
-from ucomm.collectives.base.signature cimport ANY_ROWS, Signature, kind_name, sign_shape
+from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.calls.array_args cimport (
     describe_rows, have_same_rows, is_same_rows, is_staged, new_rows, parse_counts, parse_target,
-    require_item_count, require_same_type, shape_of, to_buffer)
+    require_item_count, require_same_type, to_buffer)
 from ucomm.collectives.tasks.request cimport Exchange, incoming, release_blocks
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, descriptor_text, device_error, device_libraries, is_plain, parse_buffer,
@@ -102,13 +102,16 @@ cdef int receive_into_list(ListResult request, out, str name) except -1:
     cdef list filled_later = None
     cdef int index
     require_item_count(out, request.state.receives, request.task.signature.kind, name)
-    request.outs = list(out)
-    request.targets = request.outs[:]
+    request.outs = request.targets = list(out)  # one list, while each item is its own owner
     request.finalizes_early = True
     for index in range(request.state.receives):
         item = request.outs[index]
         if item is not None:
-            target = request.targets[index] = parse_target(incoming(request, index), item, name)
+            target = parse_target(incoming(request, index), item, name)
+            if target is not item:
+                if request.targets is request.outs:
+                    request.targets = request.outs[:]
+                request.targets[index] = target
             if target is None:
                 filled_later = filled_later or []
                 filled_later.append(item)
@@ -158,10 +161,12 @@ cdef class ListResult(ArrayExchange):
         return self.convert is not None
 
     cdef object finalize(self):
-        cdef list items = self.items or []
         cdef BufferView* block
         cdef int index
         self.raise_failure()
+        if self.state.receives == 0 and self.task.signature.root >= 0:
+            return None
+        cdef list items = self.items or []
         self.items = items
         for index in range(len(items), self.state.receives):
             block = incoming(self, index)
@@ -173,8 +178,6 @@ cdef class ListResult(ArrayExchange):
                 items.append(received_view(self, block, self.targets[index]))
             else:
                 items.append(received(self, block, self.outs[index], self.targets[index]))
-        if self.state.receives == 0 and self.task.signature.root >= 0:
-            return None
         result = items if self.convert is None else self.convert(items)
         self.items = None
         return result
@@ -211,15 +214,6 @@ cdef int expect_objects(ListResult request, Buffer array, recv_counts, out) exce
 
 
 # The rows of one array
-
-cdef void sign_rows(Exchange request, const BufferView* view, owner) noexcept:
-    """Put the dtype and shape of the array's rows in the signature, so that all ranks agree."""
-    cdef Signature* signature = &request.task.signature
-    signature.dtype = view.descriptor.dtype
-    signature.detail = view.descriptor.fingerprint
-    sign_shape(signature, view.descriptor.ndim, shape_of(view, owner))
-    signature.count = ANY_ROWS
-
 
 cdef int parse_rows_output(ConcatResult request, out) except -1:
     """Make ``out`` the target. Its rows must be like those of the source."""

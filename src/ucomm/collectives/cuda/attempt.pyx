@@ -12,7 +12,8 @@ from ucomm.collectives.base.signature cimport SETUP
 from ucomm.collectives.cuda.operands cimport Operands
 from ucomm.collectives.cuda.route_agreement cimport RouteAgreement, RouteSummary, new_agreement
 from ucomm.collectives.cuda.work cimport in_background
-from ucomm.collectives.tasks.request cimport Exchange, incoming
+from ucomm.collectives.tasks.request cimport (
+    Exchange, incoming, open_table)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport Buffer, new_recv_buffer
 from ucomm.core.datatype.view cimport (
@@ -109,8 +110,8 @@ cdef Exchange descriptor_exchange(Exchange request):
     cdef BufferView* original
     cdef BufferView* view
     cdef int index
-    step.open(request.team, SETUP, request.family, sends, request.state.receives,
-              request.task.signature.root)
+    open_table(step, request.team, SETUP, request.family, sends, request.state.receives,
+               request.task.signature.root)
     step.state.by_occurrence, step.block_bytes = request.state.by_occurrence, sizeof(Descriptor)
     step.table = PyBytes_FromStringAndSize(NULL, step.state.capacity * sizeof(Descriptor))
     cdef Descriptor* table = <Descriptor*><char*>step.table

@@ -22,6 +22,7 @@ from ucomm.collectives.shm.protocol cimport (
 from ucomm.core.datatype.view cimport (
     FOLLOWS, BufferView, Descriptor, alloc_recv_buffer, copy_descriptor, descriptor_size,
     has_device_data, unpack_view, write_piece)
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.system cimport full_fence, prefetch
 from ucomm.core.transport.engine cimport DISAGREED, NO_MEMORY, PENDING
 
@@ -81,59 +82,65 @@ cdef inline bint repeats_previous(const ExchangeTask* task, int index) noexcept 
 
 cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
     """Place the blocks, starting with the next rank's, so that all readers have work at once."""
-    cdef int rank = task.task.queue.rank
-    cdef int64_t end = task.sends * sizeof(BlockHeader)
-    cdef int index = rank + 1 if rank + 1 < task.sends else 0
-    cdef bint has_readers = False
+    cdef int rank = task.task.queue.rank, sends = task.sends, unread = 0
+    cdef BufferView* views = task.views
+    cdef int64_t* offsets = task.offsets
+    cdef int64_t end = sends * sizeof(BlockHeader)
+    cdef int index = rank + 1 if rank + 1 < sends else 0
+    cdef bint has_readers = False, has_own_block = False
     cdef BufferView* block
     cdef size_t head
     cdef int _
-    for _ in range(task.sends):
-        block = &task.views[index]
+    for _ in range(sends):
+        block = &views[index]
         if travels(block, rank):
             has_readers = True
             head = 8 + descriptor_size(&block.descriptor)
             if head + block.descriptor.nbytes <= sizeof(BlockHeader) or has_device_data(block):
-                task.offsets[index] = index * sizeof(BlockHeader) + head
+                offsets[index] = index * sizeof(BlockHeader) + head
             elif not repeats_previous(task, index):
-                task.offsets[index] = end
+                offsets[index] = end
                 end += (block.descriptor.nbytes + 63) & ~63
-        index = index + 1 if index + 1 < task.sends else 0
-    for index in range(1, task.sends if task.by_occurrence else 0):
+        index = index + 1 if index + 1 < sends else 0
+    for index in range(1, sends if task.by_occurrence else 0):
         if repeats_previous(task, index):
-            task.offsets[index] = task.offsets[index - 1]
-    task.stream_bytes = end if has_readers else 0
-    for index in range(task.sends, task.sends + task.receives):
-        task.offsets[index] = UNOPENED if travels(&task.views[index], rank) else READ
-        task.unread += task.offsets[index] == UNOPENED
-    task.planned = True
+            offsets[index] = offsets[index - 1]
+    for index in range(sends, sends + task.receives):
+        if travels(&views[index], rank):
+            offsets[index] = UNOPENED
+            unread += 1
+        else:
+            offsets[index] = READ
+            has_own_block |= views[index].peer == rank
+    task.copied_own = not has_own_block
+    task.stream_bytes, task.unread, task.planned = end if has_readers else 0, unread, True
 
 
 cdef inline void write_stream(ShmTeam* segments, ExchangeTask* task, char* target, int64_t start,
                               int64_t stop, int ring) noexcept nogil:
     cdef BlockHeader* entry
     cdef BufferView* block
-    cdef int64_t first, last
-    cdef int index
+    cdef int64_t offset, first, last
+    cdef int index, rank = segments.queue.rank
     for index in range(task.sends):
         block = &task.views[index]
         entry = <BlockHeader*>target + index
-        if not travels(block, segments.queue.rank):
+        if not travels(block, rank):
             if start == 0 and task.by_occurrence:
                 entry.place = NOBODY
             continue
+        offset = task.offsets[index]
         if start == 0:
-            entry.place = task.offsets[index] << 16 | (block.peer & 0xffff)
+            entry.place = offset << 16 | (block.peer & 0xffff)
             copy_descriptor(&entry.descriptor, &block.descriptor)
-        first = max(start, task.offsets[index])
-        last = min(stop, task.offsets[index] + block.descriptor.nbytes)
+        first = max(start, offset)
+        last = min(stop, offset + block.descriptor.nbytes)
         if has_device_data(block):
             last = first
             if start == 0:
                 send_after(task, index, entry)
         elif first < last and not repeats_previous(task, index):
-            fill_slot(segments, target + first - start, block, first - task.offsets[index],
-                      last - first)
+            fill_slot(segments, target + first - start, block, first - offset, last - first)
         if ring != INLINE and (first < last or start == 0):
             if block.peer == EVERYONE:
                 add_readers(segments, ring, 0, segments.queue.size)

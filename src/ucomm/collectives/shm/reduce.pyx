@@ -11,6 +11,7 @@ from ucomm.collectives.shm.protocol cimport (
 from ucomm.core.datatype.layout cimport contiguous_run, pack_for_peer
 from ucomm.core.datatype.reduction cimport reduce_inputs
 from ucomm.core.datatype.view cimport BufferView, pack_view, unpack_view, write_piece
+from ucomm.core.sys cimport always_inline  # no-cython-lint
 
 cdef enum:
     LOOKAHEAD = 3  # chunks

@@ -14,7 +14,7 @@ from ucomm.collectives.shm.segment cimport (
     MAX_SEGMENTS, attach_segments, create_segment, release_segments)
 from ucomm.collectives.tasks.errors cimport revocation_error
 from ucomm.collectives.tasks.request cimport (
-    Collective, Exchange, bind, incoming, outgoing, tasks_of)
+    Collective, Exchange, bind, incoming, open_table, outgoing, tasks_of)
 from ucomm.collectives.tasks.team cimport BEING_SET_UP, SET_UP, UNTRIED, Team
 from ucomm.core.buffers.stream_scope cimport Scope, take_scope
 from ucomm.core.datatype.view cimport describe_bytes
@@ -180,7 +180,7 @@ cdef OobAllgather oob_allgather(Team team, bytes text):
     cdef OobAllgather request = OobAllgather.__new__(OobAllgather)
     cdef int size = team.queue.size
     cdef int rank
-    request.open(team, SETUP, NEIGHBOR_ALLTOALL, size, size, -1)
+    open_table(request, team, SETUP, NEIGHBOR_ALLTOALL, size, size, -1)
     request.algorithm = despite_interrupt(lambda: team.named(NEIGHBOR_ALLTOALL, "direct"))
     request.state.by_occurrence = True
     request.keep(text)

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 
 from ucomm.collectives.base.displacements cimport Displacements
 from ucomm.collectives.base.queue cimport ExchangeTask, ReduceTask, Task
@@ -59,7 +59,7 @@ cdef class Exchange(Collective):
     cdef ExchangeTask state
     cdef int64_t block_bytes  # where all ranks know it
     cdef bint fits_directory
-    cdef bint fills_host_array  # all blocks end up in a NumPy `out`; set this before `open`
+    cdef bint fills_host_array  # all blocks end up in NumPy arrays; set before `open_table`
     cdef object source  # the owners of the buffers that the blocks are cut from; or None
     cdef object target
     cdef list kept  # whatever else the blocks need
@@ -68,8 +68,6 @@ cdef class Exchange(Collective):
     cdef BufferView[INLINE_BLOCKS] few_blocks  # the table, if it is that short
     cdef int64_t[2 * INLINE_BLOCKS] few_offsets
 
-    cdef int open(self, Team team, int kind, int family, int sends, int receives,
-                  int root) except -1
     cdef int keep(self, owner) except -1
     cdef int lay_out(self, const Descriptor* arriving) except -1
     cdef bint reads_blocks(self) except -1
@@ -87,6 +85,27 @@ cdef inline void bind(Collective request, Task* task, Team team, int kind, int r
     task.signature.root = root
     task.signature.op = NO_OP
     task.signature.dtype = ANY_PAYLOAD
+
+
+cdef int grow_table(Exchange request, int capacity) except -1
+cdef int record_device(Exchange request) except -1
+
+
+cdef inline int open_table(
+        Exchange request, Team team, int kind, int family, int sends, int receives,
+        int root) except -1:
+    """Give a new request its table of blocks, which start out without peers or memory."""
+    bind(request, &request.state.task, team, kind, root)
+    request.family = family
+    request.block_bytes = INT64_MAX
+    request.fits_directory = True
+    request.state.views, request.state.offsets = request.few_blocks, request.few_offsets
+    if sends + receives > INLINE_BLOCKS:
+        grow_table(request, sends + receives)
+    request.state.sends = sends
+    request.state.receives = receives
+    request.state.capacity = sends + receives
+    return record_device(request) if receives and team.queue.engine.current_device != NULL else 0
 
 
 cdef inline BufferView* outgoing(Exchange exchange, int index) noexcept:

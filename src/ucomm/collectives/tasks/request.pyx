@@ -7,7 +7,6 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport INT64_MAX
 from libc.string cimport memcpy, memset
 
 from ucomm.collectives.base.displacements cimport Displacements, hash_of, scaled, total_of
@@ -57,6 +56,13 @@ cdef list tasks_of(Team team):
     return requests
 
 
+cdef inline void enqueue_locked(Task* task, Task* before) noexcept nogil:
+    cdef Engine* engine = task.queue.engine
+    lock(engine)
+    enqueue(task, before)
+    unlock_after_change(engine)
+
+
 cdef class Collective(Request):
     """A collective call, or one step of one."""
 
@@ -68,17 +74,14 @@ cdef class Collective(Request):
         return 0
 
     cdef void submit(self, Task* before) noexcept:
-        if before == NULL and self.task.signature.kind != SETUP:
+        cdef Task* task = self.task
+        if before == NULL and task.signature.kind != SETUP:
             record_call(self.team)
         if self.releases_gil:
             with nogil:
-                lock(self.task.queue.engine)
-                enqueue(self.task, before)
-                unlock_after_change(self.task.queue.engine)
+                enqueue_locked(task, before)
         else:
-            lock(self.task.queue.engine)
-            enqueue(self.task, before)
-            unlock_after_change(self.task.queue.engine)
+            enqueue_locked(task, before)
 
     cdef int raise_failure(self) except -1:
         if self.operation.outcome == DONE:
@@ -189,6 +192,10 @@ cdef FreeList reductions = new_free_list(Reduction, release_scratch)
 
 cdef Reduction new_reduction(Team team, int kind, int root):
     """Return a task without buffers, which counts in bytes."""
+    return take_reduction(team, kind, root)
+
+
+cdef inline Reduction take_reduction(Team team, int kind, int root):
     cdef Reduction request = <Reduction>take_from(reductions)
     bind(request, &request.state.task, team, kind, root)
     request.state.itemsize = 1
@@ -197,7 +204,7 @@ cdef Reduction new_reduction(Team team, int kind, int root):
 
 cdef Reduction init_barrier(Team team, int kind):
     """Return a barrier's task. ``kind`` is the call that its signature names."""
-    cdef Reduction request = new_reduction(team, kind, -1)
+    cdef Reduction request = take_reduction(team, kind, -1)
     request.family = BARRIER
     return request
 
@@ -209,7 +216,7 @@ cdef Reduction init_reduction(
     ``input`` and ``output`` own the buffers; ``output`` is None on a rank that gets no result.
     ``displacements`` is a reduce-scatter's, in any unit that divides the input evenly.
     """
-    cdef Reduction request = new_reduction(team, args.kind, args.root)
+    cdef Reduction request = take_reduction(team, args.kind, args.root)
     cdef ReduceTask* task = &request.state
     cdef const Descriptor* array = &args.input.descriptor
     task.op = task.task.signature.op = args.op
@@ -261,9 +268,11 @@ cdef int plan_kernel(Reduction request) except -1:
 cdef void release_blocks(request) noexcept:
     """Free an exchange's table of blocks, and the memory that the engine has allocated for them."""
     cdef ExchangeTask* task = &(<Exchange>request).state
-    cdef int index
-    for index in range(task.sends, task.capacity):
-        release_view(&task.views[index])
+    cdef BufferView* block = task.views + task.sends
+    cdef BufferView* end = task.views + task.capacity
+    while block < end:
+        release_view(block)
+        block += 1
     if task.views != (<Exchange>request).few_blocks:
         PyMem_Free(task.views)
     if task.task.run != NULL:
@@ -290,14 +299,15 @@ cdef int set_destination(Exchange request, const BufferView* view) except -1:
     return 0
 
 
-cdef inline int record_device(Exchange request) except -1:
-    """As ``record_destination``, without the streams, which are costly to look up.
+cdef int record_device(Exchange request) except -1:
+    """Record the device for the arrays that will arrive, and their streams if need be.
 
-    They matter only for a device array that the program gets as a result.
+    Those are costly to look up, and matter only for a device array that is a result.
     """
-    cdef Engine* engine = request.worker.engine
     cdef int ordinal
-    if engine.current_device != NULL and engine.current_device(&ordinal) == 0:
+    if not request.fills_host_array:
+        return record_destination(request)
+    if request.worker.engine.current_device(&ordinal) == 0:
         request.destination = ordinal, {}
     return 0
 
@@ -311,23 +321,6 @@ cdef class Exchange(Collective):
 
     def __dealloc__(self):
         release_blocks(self)
-
-    cdef int open(self, Team team, int kind, int family, int sends, int receives,
-                  int root) except -1:
-        """Allocate the table of blocks, which start out without peers or memory."""
-        bind(self, &self.state.task, team, kind, root)
-        self.family = family
-        self.block_bytes = INT64_MAX
-        self.fits_directory = True
-        self.state.views, self.state.offsets = self.few_blocks, self.few_offsets
-        if sends + receives > INLINE_BLOCKS:
-            grow_table(self, sends + receives)
-        self.state.sends = sends
-        self.state.receives = receives
-        self.state.capacity = sends + receives
-        if receives == 0:
-            return 0
-        return record_device(self) if self.fills_host_array else record_destination(self)
 
     cdef int keep(self, owner) except -1:
         if owner is not None:
@@ -357,11 +350,13 @@ cdef class Exchange(Collective):
 
     cdef int plan(self) except -1:
         cdef int64_t nbytes = 0
-        cdef bint has_device_views = self.state.stream_dependency != NULL
-        cdef int index
-        for index in range(self.state.capacity):
-            nbytes += self.state.views[index].descriptor.nbytes
-            has_device_views |= self.state.views[index].mem_info != NULL
+        cdef size_t has_device_views = <size_t>self.state.stream_dependency
+        cdef const BufferView* block = self.state.views
+        cdef const BufferView* end = block + self.state.capacity
+        while block != end:
+            nbytes += block.descriptor.nbytes
+            has_device_views |= <size_t>block.mem_info
+            block += 1
         self.releases_gil = nbytes > NOGIL_BYTES
         if not self.fits_directory:
             self.algorithm = self.team.named(self.family, "direct")

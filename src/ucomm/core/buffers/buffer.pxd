@@ -26,7 +26,8 @@ cdef class Buffer:
     cdef object result(self)
 
 
-cdef object parse_buffer(BufferView* view, obj, str output)
+cdef bint describe_if_plain(BufferView* view, obj, bint writable) noexcept
+cdef Buffer parse_into_buffer(BufferView* view, obj, str output)
 cdef Buffer buffer_of(const BufferView* view, owner)
 cdef object new_like(BufferView* result, const BufferView* model, owner)
 cdef Buffer as_buffer(obj)
@@ -52,7 +53,17 @@ cdef str dtype_text(int dtype)
 cdef str descriptor_text(const Descriptor* descriptor)
 
 
-# An owner is what `parse_buffer` returns: a plain NumPy array, or else a Buffer.
+cdef inline object parse_buffer(BufferView* view, obj, str output):
+    """Describe an array in ``view``, and return its owner, which must outlive the view's use.
+
+    The owner is the array itself if that is plain, and a ``Buffer`` otherwise. For an array that
+    will be written, ``output`` is the argument's name. For an input it is None, and the result is
+    None if only a pickle can carry the object.
+    """
+    if describe_if_plain(view, obj, output is not None):
+        return obj
+    return parse_into_buffer(view, obj, output)
+
 
 cdef inline bint is_plain(owner) noexcept:
     return type(owner) is cnp.ndarray

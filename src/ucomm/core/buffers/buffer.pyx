@@ -44,6 +44,7 @@ cdef enum:
 
 cdef unsigned char[BUILTIN_TYPES] DTYPE_CODES
 cdef int[32] NUMPY_TYPES
+cdef frozenset BUILTIN_VALUES = frozenset([float, int, list, dict, tuple, str, bool, complex])
 cdef object cuda_buffers = None
 cdef object device_arrays = None
 
@@ -108,18 +109,19 @@ cdef int dtype_code(cnp.ndarray array, bint bfloat16) except -1:
 cdef inline void describe_array(BufferView* view, cnp.ndarray array, int form, int dtype) noexcept:
     """Describe the array as if it were contiguous."""
     cdef int64_t nbytes = cnp.PyArray_ITEMSIZE(array)
-    cdef int axis
-    for axis in range(array.ndim):
-        nbytes *= array.shape[axis]
+    cdef const cnp.npy_intp* shape = array.shape
+    cdef int axis, ndim = array.ndim
+    for axis in range(ndim):
+        nbytes *= shape[axis]
         if axis < MAX_DESCRIBED_DIMS:
-            view.descriptor.shape[axis] = array.shape[axis]
+            view.descriptor.shape[axis] = shape[axis]
     describe_bytes(view, array.data, nbytes)
     view.descriptor.form = form
     view.descriptor.dtype = dtype
-    view.descriptor.ndim = array.ndim
+    view.descriptor.ndim = ndim
 
 
-cdef inline bint describe_if_plain(BufferView* view, obj, bint writable) noexcept:
+cdef bint describe_if_plain(BufferView* view, obj, bint writable) noexcept:
     """Describe a contiguous NumPy array of native numbers. False for anything else."""
     if type(obj) is not cnp.ndarray:
         return False
@@ -274,18 +276,6 @@ cdef bint claim_recv_buffer(BufferView* recv_buffer, const Descriptor* descripto
 
 # Parsing
 
-cdef object parse_buffer(BufferView* view, obj, str output):
-    """Describe an array in ``view``, and return its owner, which must outlive the view's use.
-
-    The owner is the array itself if that is plain, and a ``Buffer`` otherwise. For an array that
-    will be written, ``output`` is the argument's name. For an input it is None, and the result is
-    None if only a pickle can carry the object.
-    """
-    if describe_if_plain(view, obj, output is not None):
-        return obj
-    return parse_into_buffer(view, obj, output)
-
-
 cdef Buffer parse_into_buffer(BufferView* view, obj, str output):
     cdef Buffer buffer = parse_input(obj) if output is None else parse_output(obj, output)
     if buffer is not None:
@@ -343,7 +333,7 @@ cdef Buffer parse_input(obj):
         dtype = builtin_code(<cnp.ndarray>obj)
         if dtype != OPAQUE and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>obj):
             return numpy_buffer(obj, dtype)
-    elif obj is None or type(obj) in (float, int, list, dict, tuple, str, bool, complex):
+    elif obj is None or (type(type(obj)) is type and type(obj) in BUILTIN_VALUES):
         return None
     return parse_any(obj, False)
 

@@ -17,7 +17,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, as_buffer, as_output, callers_memory, descriptor_text, device_buffers,
+    Buffer, array_of, as_buffer, as_output, callers_memory, device_buffers, descriptor_text,
     device_error, device_libraries, is_plain, numpy_type_of, present_array, present_on_device,
     require_intact, same_shape, same_type, type_name, uses_devices)
 from ucomm.core.datatype.layout cimport block_layout, strided_layout
@@ -54,6 +54,7 @@ cdef bytes CALL_OPCODES = b"\x80\x05cucomm.core.buffers.serialize\nunpickle_piec
 cdef bytes FINAL_OPCODES = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
 cdef int[32] ITEM_BYTES  # by dtype code
 cdef object pickling = None
+cdef object dumps = pickle.dumps, loads = pickle.loads
 cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
 
 cdef int code
@@ -123,12 +124,19 @@ cdef Buffer private_copy_if_overlapping(Buffer payload, Buffer target):
 
 cdef bint is_plain_data(obj, int* budget) except -1:
     """Whether an object is made of a few builtin values, which ``pickle`` alone can handle."""
+    cdef type kind = type(obj)
     budget[0] -= 1
-    if obj is None or type(obj) in (float, int, bool, complex, str):
+    if obj is None or kind is str or kind is float or kind is int or kind is bool or (
+            kind is complex):
         return True
-    if type(obj) not in (list, tuple, dict) or len(obj) > budget[0]:
+    if not (kind is dict or kind is list or kind is tuple) or len(obj) > budget[0]:
         return False
-    for item in obj.items() if type(obj) is dict else obj:
+    if kind is dict:
+        for key, item in (<dict>obj).items():
+            if not (is_plain_data(key, budget) and is_plain_data(item, budget)):
+                return False
+        return True
+    for item in obj:
         if not is_plain_data(item, budget):
             return False
     return True
@@ -141,7 +149,7 @@ cdef Buffer as_pickle(obj):
     cdef list buffers = None
     cdef int budget = PLAIN_ITEMS
     if is_plain_data(obj, &budget):
-        text = pickle.dumps(obj, 5)
+        text = dumps(obj, 5)
     else:
         if pickling is None:
             from ucomm.core.buffers import pickling  # cloudpickle is slow to import
@@ -318,10 +326,10 @@ cdef object rebuild(Arrival arrival, destination):
         array = adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8)
         pieces = split(array[ALIGNMENT:], descriptor.shape[0])
         arrival.keeper = array, pieces  # a piece that is dropped loses its pages
-        return pickle.loads(pieces[0], buffers=pieces[1:])
+        return loads(pieces[0], buffers=pieces[1:])
     if descriptor.form == AS_OBJECT or descriptor.form == AS_BYTES:
         arrival.take_bytes()
-        return arrival.keeper if descriptor.form == AS_BYTES else pickle.loads(arrival.keeper)
+        return arrival.keeper if descriptor.form == AS_BYTES else loads(arrival.keeper)
     if descriptor.fingerprint:
         raise TypeMismatchError(
             f"an array of {descriptor_text(descriptor)} arrived where another type was expected")
@@ -352,7 +360,7 @@ cdef Arrival load(BufferView* view, destination, out):
     except BaseException as error:
         arrival.value = getattr(error, "payload", None)
         if out is None or arrival.value is None or not view.descriptor.flags & ON_DEVICE or any([
-                leaf is None for leaf in leaves_of(out, 0)]):
+                leaf is None for _, leaf in leaves_of(out, None)]):
             arrival.abort(error)
             raise
     return arrival
@@ -387,13 +395,21 @@ cdef Arrival take_to_fill(BufferView* view, destination, out):
     return load(view, destination, out)
 
 
-cdef list leaves_of(tree, int depth):
-    """Return the items of nested lists, tuples and dicts as a flat list."""
-    if not isinstance(tree, (list, tuple, dict)) or depth > MAX_NESTING:
-        return [tree]
-    return [
-        leaf for item in (tree.values() if isinstance(tree, dict) else tree)
-        for leaf in leaves_of(item, depth + 1)]
+cdef list leaves_of(tree, str name, int depth=0):
+    """Return ``(name, item)`` for each item of nested lists, tuples and dicts.
+
+    Only an ``out`` has a name, and must not be nested too deeply.
+    """
+    if not isinstance(tree, (list, tuple, dict)):
+        return [(name, tree)]
+    if depth > MAX_NESTING:
+        if name is None:
+            return []
+        raise ValueError(f"out contains itself, or is nested more than {MAX_NESTING} deep")
+    cdef list leaves = []
+    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        leaves += leaves_of(item, None if name is None else f"{name}[{key!r}]", depth + 1)
+    return leaves
 
 
 cdef inline bint is_device_leaf(leaf) except -1:
@@ -409,20 +425,22 @@ cdef Buffer stream_dependency_of(tree):
     """
     if tree is None or not uses_devices():
         return None
-    buffers = [as_buffer(leaf) for leaf in leaves_of(tree, 0) if is_device_leaf(leaf)]
+    buffers = [as_buffer(leaf) for _, leaf in leaves_of(tree, None) if is_device_leaf(leaf)]
     return device_buffers().fuse(buffers) if buffers else None
 
 
 def unpickle_pieces(int64_t count, data):
     """Unpickle a payload with out-of-band buffers. Payloads name this function; see above."""
     pieces = split(np.frombuffer(data, np.uint8), count)
-    return pickle.loads(pieces[0], buffers=pieces[1:])
+    return loads(pieces[0], buffers=pieces[1:])
 
 
 cdef Buffer as_target(out, str name):
     """Check ``out`` and return its buffer; None if the data must arrive first, for ``fill``."""
     if type(out) is not cnp.ndarray and isinstance(out, (list, tuple, dict)):
-        check_leaves(out, name, 0)
+        for leaf_name, leaf in leaves_of(out, name):
+            if as_buffer(leaf) is not None or subclasses.is_filled_in_place(leaf):
+                as_target(leaf, leaf_name)
         return None
     if isinstance(out, cnp.ndarray) and type(out) is not cnp.ndarray and (
             subclasses.assigns_itself(out)):
@@ -433,23 +451,9 @@ cdef Buffer as_target(out, str name):
 
 cdef list filled_buffers(out, str name):
     """Return ``(name, buffer)`` for each array that ``fill`` would write in a checked ``out``."""
-    if isinstance(out, (list, tuple, dict)):
-        items = out.items() if isinstance(out, dict) else enumerate(out)
-        return [found for key, item in items for found in filled_buffers(item, f"{name}[{key!r}]")]
-    buffer = as_buffer(subclasses.plain_view(out))
-    return [] if buffer is None else [(name, buffer)]
-
-
-cdef int check_leaves(out, str name, int depth) except -1:
-    """Raise unless every array in a container can be written."""
-    if depth > MAX_NESTING:
-        raise ValueError(f"out contains itself, or is nested more than {MAX_NESTING} deep")
-    for key, item in out.items() if isinstance(out, dict) else enumerate(out):
-        if isinstance(item, (list, tuple, dict)):
-            check_leaves(item, f"{name}[{key!r}]", depth + 1)
-        elif as_buffer(item) is not None or subclasses.is_filled_in_place(item):
-            as_target(item, f"{name}[{key!r}]")
-    return 0
+    return [
+        (leaf_name, buffer) for leaf_name, leaf in leaves_of(out, name)
+        if (buffer := as_buffer(subclasses.plain_view(leaf))) is not None]
 
 
 cdef object does_not_fit(str call, const Descriptor* offer, const Descriptor* recv_buffer):
