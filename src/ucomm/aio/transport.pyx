@@ -65,7 +65,7 @@ def progress_once(Worker worker):
 cdef Buffer in_own_byte_order(Buffer buffer):
     if not buffer.view.descriptor.flags & BYTE_SWAPPED:
         return buffer
-    return as_buffer(buffer.swapped.view(f"V{buffer.swapped.itemsize}"))
+    return as_buffer(buffer.original.view(f"V{buffer.original.itemsize}"))
 
 
 cpdef Buffer raw_input(obj):

@@ -84,9 +84,9 @@ cdef class Halo(Exchange):
         if pair is not None:
             unpack(grid.view.data + pair.offset, pair.layout.node, 0,
                    self.staging.data + pair.layout.nbytes, pair.layout.nbytes)
-        if grid.swapped is not None:  # the caller may have written the interior meanwhile
+        if grid.original is not None:  # the caller may have written the interior meanwhile
             for face in self.faces.ghosts:
-                grid.swapped[face] = grid.array[face]
+                grid.original[face] = grid.array[face]
         return grid.source
 
 
@@ -194,7 +194,7 @@ def init_halo_exchange(Team team not None, grid, dict plans, array, width, bint 
     open_exchange(request, team, HALO_EXCHANGE, -1, plan.neighbors)
     request.faces = plan
     request.target = target
-    request.finalizes_early = target.swapped is not None or plan.sent is not None
+    request.finalizes_early = target.original is not None or plan.sent is not None
     request.task.signature.detail = plan.detail
     memcpy(request.state.views, <const char*>plan.views, len(plan.views))
 

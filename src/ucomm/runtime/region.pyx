@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_GetBuffer
 
-from ucomm.core.buffers.buffer cimport Buffer, as_buffer, callers_memory, device_buffers
+from ucomm.core.buffers.buffer cimport Buffer, as_buffer, callers_memory, cuda_backend
 from ucomm.core.buffers.dlpack cimport make_capsule
 from ucomm.core.buffers.numpy_view cimport view_at
 from ucomm.core.datatype.reduction cimport BFLOAT16
@@ -81,7 +81,7 @@ cdef cnp.ndarray host_view(BufferRegion region):
 
 cdef int await_device_work(Buffer buffer) except -1:
     """Let the work that is queued on a device array finish, so that any stream may follow."""
-    device_buffers().wait_for(as_buffer(buffer.source))
+    cuda_backend().wait_for(as_buffer(buffer.source))
     return 0
 
 

@@ -505,7 +505,7 @@ cdef list split_packed(packed, Displacements shares, int64_t item_bytes):
     cdef int index
     return [
         packed[shares.values[index] * item_bytes:shares.values[index + 1] * item_bytes]
-        for index in range(shares.count)]
+        for index in range(shares.blocks)]
 
 
 cdef object combine_packed(KeptCall call, int64_t count, list operands):

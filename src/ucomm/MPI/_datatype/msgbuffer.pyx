@@ -15,7 +15,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, device_buffers, device_error, is_plain, numpy_type_of, parse_buffer,
+    Buffer, as_buffer, cuda_backend, device_error, is_plain, numpy_type_of, parse_buffer,
     require_intact)
 from ucomm.core.datatype cimport reduction
 from ucomm.core.datatype.layout cimport Layout
@@ -322,7 +322,7 @@ cdef object place_on_device(Buffer device, BufferView* view, Layout layout):
                 piece.view.mem_info = device.view.mem_info
                 piece.view.descriptor.flags = device.view.descriptor.flags
         pieces.append(piece)
-    piece = pieces[0] if len(pieces) == 1 else device_buffers().fuse(pieces)
+    piece = pieces[0] if len(pieces) == 1 else cuda_backend().fuse(pieces)
     view.data = first_byte(view)  # which tells it from other views made of pieces
     view.layout = NULL
     view.mem_info = piece.view.mem_info

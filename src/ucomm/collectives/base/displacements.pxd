@@ -10,7 +10,7 @@ cdef enum:
 @cython.no_gc
 @cython.freelist(8)
 cdef class Displacements:
-    cdef int count  # of blocks
+    cdef int blocks
     cdef int64_t* values  # where each block starts, and then the total
     cdef bytearray storage  # None if the values fit in `few_values`
     cdef int64_t[INLINE_DISPLACEMENTS] few_values
@@ -24,7 +24,7 @@ cdef list counts_of(Displacements displacements)
 
 
 cdef inline int64_t total_of(Displacements displacements) noexcept:
-    return displacements.values[displacements.count]
+    return displacements.values[displacements.blocks]
 
 
 cdef inline int64_t count_at(Displacements displacements, int index) noexcept:

@@ -17,7 +17,7 @@ cdef class Displacements:
 cdef Displacements new_displacements(int count):
     """Return the displacements of ``count`` empty blocks, for the caller to fill in."""
     cdef Displacements displacements = Displacements.__new__(Displacements)
-    displacements.count = count
+    displacements.blocks = count
     displacements.values = displacements.few_values
     if count >= INLINE_DISPLACEMENTS:
         displacements.storage = bytearray((count + 1) * sizeof(int64_t))
@@ -40,9 +40,9 @@ cdef Displacements scaled(Displacements displacements, int64_t factor):
     """Return the same displacements in a unit that is ``factor`` times smaller."""
     if factor == 1:
         return displacements
-    cdef Displacements result = new_displacements(displacements.count)
+    cdef Displacements result = new_displacements(displacements.blocks)
     cdef int index
-    for index in range(1, displacements.count + 1):
+    for index in range(1, displacements.blocks + 1):
         result.values[index] = displacements.values[index] * factor
     return result
 
@@ -51,11 +51,11 @@ cdef uint32_t hash_of(Displacements displacements) noexcept:
     """Return a hash for a signature, so that ranks whose counts differ find out."""
     cdef uint64_t hashed = 0
     cdef int index
-    for index in range(displacements.count + 1):
+    for index in range(displacements.blocks + 1):
         hashed = mix(hashed, displacements.values[index] + 1)
     return <uint32_t>hashed
 
 
 cdef list counts_of(Displacements displacements):
     cdef int index
-    return [count_at(displacements, index) for index in range(displacements.count)]
+    return [count_at(displacements, index) for index in range(displacements.blocks)]

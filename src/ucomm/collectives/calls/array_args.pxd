@@ -54,7 +54,7 @@ cdef inline bint is_array(owner) noexcept:
 
 cdef inline bint is_staged(owner) noexcept:
     """Whether the engine writes to a copy of an output, which finalizing then assigns to it."""
-    return not is_plain(owner) and (<Buffer>owner).swapped is not None
+    return not is_plain(owner) and (<Buffer>owner).original is not None
 
 
 cdef inline bint holds_objects(x) except -1:

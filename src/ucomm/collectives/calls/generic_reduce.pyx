@@ -19,7 +19,7 @@ from ucomm.collectives.calls.peers cimport operand_count
 from ucomm.collectives.tasks.refusals cimport count_refusal
 from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.buffers.buffer cimport Buffer, device_buffers
+from ucomm.core.buffers.buffer cimport Buffer, cuda_backend
 from ucomm.core.buffers.serialize cimport take_payload
 from ucomm.core.datatype.view cimport BufferView, describe_bytes, release_view
 from ucomm.core.sys.interrupts cimport is_interrupt
@@ -108,7 +108,7 @@ cdef object call_combine(OperandGather request, operands):
     """Call it with the device of this rank's own operand current, if that is on one."""
     if type(request.source) is not Buffer or (<Buffer>request.source).device_buffer is None:
         return request.combine(operands)
-    return device_buffers().call_on_device(request.source, request.combine, operands)
+    return cuda_backend().call_on_device(request.source, request.combine, operands)
 
 
 def _copies(OperandGather request, int count):

@@ -31,7 +31,7 @@ from ucomm.collectives.tasks.request cimport (
     CollArgs, Collective, Reduction, follow_device, init_reduction, outgoing)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, as_buffer, device_buffers, is_plain, new_like, overlap, parse_buffer,
+    Buffer, array_of, as_buffer, cuda_backend, is_plain, new_like, overlap, parse_buffer,
     require_disjoint, result_of, type_name, views_overlap)
 from ucomm.core.buffers.serialize cimport (
     as_target, copy_payload, fill, filled_buffers, fuse, stream_dependency_of)
@@ -317,7 +317,7 @@ cdef object apply_function(op, payloads):
     result = functools.reduce(op, payloads)
     cdef Buffer on_device = stream_dependency_of(result)
     if on_device is not None:
-        device_buffers().wait_for(on_device)
+        cuda_backend().wait_for(on_device)
     return result
 
 

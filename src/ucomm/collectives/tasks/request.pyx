@@ -233,7 +233,7 @@ cdef Reduction init_reduction(
         request.output, task.output, task.has_output = output, args.output, True
         if args.returns_output:
             request.returns_output = True
-            request.finalizes_early = not is_plain(output) and (<Buffer>output).swapped is not None
+            request.finalizes_early = not is_plain(output) and (<Buffer>output).original is not None
     if displacements is not None:
         request.displacements = scaled(displacements, task.count // max(1, total_of(displacements)))
         task.displacements = request.displacements.values

@@ -13,7 +13,7 @@ cdef class Buffer:
     cdef BufferView view
     cdef readonly cnp.ndarray array  # a view of the data in native byte order; None for a pickle
     cdef readonly object source  # what the caller passed, or what keeps a pickle alive
-    cdef cnp.ndarray swapped  # the caller's memory, where `array` is a copy of it
+    cdef cnp.ndarray original  # the caller's memory, where `array` is a copy of it
     cdef Layout layout
     # Owns the view's memory info, on a device. `array` must then never be read or written.
     cdef object device_buffer
@@ -45,7 +45,7 @@ cdef Buffer new_recv_buffer(const Descriptor* descriptor, destination)
 cdef bint claim_recv_buffer(BufferView* recv_buffer, const Descriptor* descriptor,
                             destination) except -1
 cdef bint uses_devices() noexcept
-cdef object device_buffers()
+cdef object cuda_backend()
 cdef object device_libraries()
 cdef object device_error(str call)
 cdef str type_name(Buffer buffer)
@@ -99,7 +99,7 @@ cdef inline int require_intact(const BufferView* view) except -1:
 
 
 cdef inline cnp.ndarray callers_memory(Buffer buffer):
-    return buffer.array if buffer.swapped is None else buffer.swapped
+    return buffer.array if buffer.original is None else buffer.original
 
 
 cdef inline bint same_type(Buffer first, Buffer second) except -1:

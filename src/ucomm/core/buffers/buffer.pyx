@@ -45,7 +45,7 @@ cdef enum:
 cdef unsigned char[BUILTIN_TYPES] DTYPE_CODES
 cdef int[32] NUMPY_TYPES
 cdef frozenset BUILTIN_VALUES = frozenset([float, int, list, dict, tuple, str, bool, complex])
-cdef object cuda_buffers = None
+cdef object backend_module = None
 cdef object device_arrays = None
 
 
@@ -70,15 +70,15 @@ cdef int numpy_type_of(int dtype) noexcept:
 
 cdef bint uses_devices() noexcept:
     """Whether this process has loaded the module for device arrays."""
-    return cuda_buffers is not None
+    return backend_module is not None
 
 
-cdef object device_buffers():
+cdef object cuda_backend():
     """Return the module for device arrays. It loads, or says what is missing, on first use."""
-    global cuda_buffers
-    if cuda_buffers is None:
-        cuda_buffers = import_module("ucomm.core.cuda.backend")
-    return cuda_buffers
+    global backend_module
+    if backend_module is None:
+        backend_module = import_module("ucomm.core.cuda.backend")
+    return backend_module
 
 
 cdef object device_libraries():
@@ -90,7 +90,7 @@ cdef object device_libraries():
 
 
 cdef object device_error(str call):
-    error = device_buffers().latest_failure()
+    error = cuda_backend().latest_failure()
     return type(error)(f"{call}: {error}")
 
 
@@ -155,7 +155,7 @@ cdef class Buffer:
 
     cdef Buffer copy(self):
         if self.device_buffer is not None:
-            return device_buffers().copy(self)
+            return cuda_backend().copy(self)
         return sibling(self, self.array.copy())
 
     cdef Buffer cut(self, index):
@@ -168,7 +168,7 @@ cdef class Buffer:
     cdef Buffer new_like(self, int ndim, const int64_t* shape):
         """Allocate an array of this dtype, whose result is of this buffer's library."""
         if self.device_buffer is not None:
-            return device_buffers().new_like(self, tuple([shape[axis] for axis in range(ndim)]))
+            return cuda_backend().new_like(self, tuple([shape[axis] for axis in range(ndim)]))
         if has_custom_semantics(self):
             raise TypeError(
                 f"the rows of a {type(self.source).__name__} mean more than their numbers, and "
@@ -187,11 +187,11 @@ cdef class Buffer:
         """Return what the caller gets once the engine has written this buffer."""
         if self.device_buffer is not None:
             require_intact(&self.view)
-            return device_buffers().finished(self)
+            return cuda_backend().finished(self)
         if self.source is None:
             return present_array(self.array, &self.view.descriptor)
-        if self.swapped is not None:
-            self.swapped[...] = self.array
+        if self.original is not None:
+            self.original[...] = self.array
         return self.source
 
 
@@ -256,7 +256,7 @@ cdef Buffer new_recv_buffer(const Descriptor* descriptor, destination):
     if descriptor.dtype != OPAQUE and not descriptor.fingerprint:
         shape = tuple([descriptor.shape[axis] for axis in range(descriptor.ndim)])
         dtype = descriptor.dtype
-    return device_buffers().new_array(
+    return cuda_backend().new_array(
         descriptor.flags >> LIBRARY_SHIFT, shape, cnp.PyArray_DescrFromType(NUMPY_TYPES[dtype]),
         dtype == reduction.BFLOAT16, destination)
 
@@ -353,7 +353,7 @@ cdef Buffer parse_any(obj, bint writable):
             buffer.source = obj
         return buffer
     if type(obj) is not cnp.ndarray and host_arrays.is_on_device(obj):
-        return device_buffers().parse(obj, writable)
+        return cuda_backend().parse(obj, writable)
     if isinstance(obj, cnp.ndarray):
         array = np.asarray(obj)
     else:
@@ -368,11 +368,11 @@ cdef Buffer parse_any(obj, bint writable):
         return buffer  # without a source, which tells parse_output that it is read-only
     buffer.source = obj
     if not array.dtype.isnative:
-        buffer.swapped = array
+        buffer.original = array
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     buffer.array = array
     buffer.describe(form, dtype_code(array, bfloat16))
-    if buffer.swapped is not None:
+    if buffer.original is not None:
         buffer.view.descriptor.flags = BYTE_SWAPPED
     return buffer
 
@@ -422,11 +422,11 @@ cdef Buffer parse_output(obj, str name):
         raise TypeError(f"{name} must be a writable array of plain data, but is {kind}")
     if buffer.source is None:
         raise ValueError(f"{name} is a read-only {type(obj).__name__}; pass a writable array")
-    if (buffer.layout is not None or buffer.swapped is not None) and overlaps_itself(buffer):
+    if (buffer.layout is not None or buffer.original is not None) and overlaps_itself(buffer):
         raise ValueError(f"{name} is a broadcast or window view, whose elements share memory")
     if type(obj) is not cnp.ndarray:
         increment_version(obj)
-    if (buffer.view.descriptor.dtype == OPAQUE and buffer.swapped is None
+    if (buffer.view.descriptor.dtype == OPAQUE and buffer.original is None
             and bytes_in_fields(buffer.array.dtype) < cnp.PyArray_ITEMSIZE(buffer.array)):
         if buffer.device_buffer is not None:
             raise TypeError(f"{name} is a device array of records with gaps between their fields")
@@ -446,7 +446,7 @@ cdef Buffer staged(Buffer output):
     """Return a copy to be written in the output's place. Its ``result`` assigns it back."""
     cdef Buffer copy = output.copy()
     copy.source = output.source
-    copy.swapped = output.array
+    copy.original = output.array
     return copy
 
 
@@ -507,10 +507,10 @@ cdef bint same_memory(const BufferView* first, Buffer first_owner, Buffer second
     cdef int skipped = whole.ndim - other.ndim
     cdef char* start = first.data
     cdef int axis
-    if first_owner.swapped is not None and whole.ndim and first_owner.view.descriptor.nbytes:
+    if first_owner.original is not None and whole.ndim and first_owner.view.descriptor.nbytes:
         start = whole.data + whole.strides[0] * (
             (first.data - first_owner.view.data) // first_owner.array.strides[0])
-    elif first_owner.swapped is not None:
+    elif first_owner.original is not None:
         start = whole.data
     if (start != other.data or first.descriptor.nbytes != second.view.descriptor.nbytes
             or not 0 <= skipped <= 1):

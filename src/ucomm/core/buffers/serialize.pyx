@@ -17,7 +17,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, as_buffer, as_output, callers_memory, device_buffers, descriptor_text,
+    Buffer, array_of, as_buffer, as_output, callers_memory, cuda_backend, descriptor_text,
     device_error, device_libraries, is_plain, numpy_type_of, present_array, present_on_device,
     require_intact, same_shape, same_type, type_name, uses_devices)
 from ucomm.core.datatype.layout cimport block_layout, strided_layout
@@ -103,7 +103,7 @@ def reduce_tensor(tensor):
         is_torch = host_arrays.form_of(tensor) == AS_TORCH
         return host_arrays.reduce_unknown_dtype(tensor) if is_torch else NotImplemented
     if buffer.device_buffer is not None:
-        return device_buffers().reduce(buffer, pickling.out_of_band(buffer))
+        return cuda_backend().reduce(buffer, pickling.out_of_band(buffer))
     cdef Descriptor* descriptor = &buffer.view.descriptor
     return host_arrays.present, (buffer.array, descriptor.form, descriptor.dtype == BFLOAT16, False)
 
@@ -111,7 +111,7 @@ def reduce_tensor(tensor):
 cdef Buffer private_copy_if_overlapping(Buffer payload, Buffer target):
     """Return a pickle that can be sent while ``target`` is written: a copy, if the two overlap."""
     if payload.device_buffer is not None:
-        return device_buffers().pickle_apart_from(payload, target)
+        return cuda_backend().pickle_apart_from(payload, target)
     if payload.layout is None or not any([
             np.may_share_memory(piece, callers_memory(target)) for piece in payload.source]):
         return payload
@@ -164,7 +164,7 @@ cdef Buffer as_pickle(obj):
     describe_bytes(&payload.view, text, len(text))
     payload.view.descriptor.form = AS_OBJECT
     if buffers and Buffer in map(type, buffers):
-        return device_buffers().gather_pieces([np.frombuffer(text, np.uint8), *buffers])
+        return cuda_backend().gather_pieces([np.frombuffer(text, np.uint8), *buffers])
     if buffers:
         gather_pieces(payload, [np.frombuffer(text, np.uint8), *buffers])
     return payload
@@ -231,7 +231,7 @@ cdef Buffer fuse(list owners):
         if is_plain(owner):
             continue
         if (<Buffer>owner).device_buffer is not None:
-            return device_buffers().fuse(
+            return cuda_backend().fuse(
                 [as_buffer(each) if is_plain(each) else each for each in owners])
         children = children or [None] * count
         children[index] = (<Buffer>owner).layout
@@ -317,11 +317,11 @@ cdef object rebuild(Arrival arrival, destination):
     cdef Buffer recv_buffer = None
     if view.mem_info != NULL:
         require_intact(view)
-        recv_buffer = device_buffers().buffer_of(<object>view.mem_info.owner)
+        recv_buffer = cuda_backend().buffer_of(<object>view.mem_info.owner)
     if descriptor.form == AS_OBJECT and descriptor.flags & ON_DEVICE:
         if recv_buffer is None:
             recv_buffer = as_buffer(adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8))
-        return device_buffers().unpickle_pieces(recv_buffer, descriptor.shape[0], destination)
+        return cuda_backend().unpickle_pieces(recv_buffer, descriptor.shape[0], destination)
     if descriptor.form == AS_OBJECT and descriptor.ndim:
         array = adopt(arrival, 1, &descriptor.nbytes, cnp.NPY_UINT8)
         pieces = split(array[ALIGNMENT:], descriptor.shape[0])
@@ -426,7 +426,7 @@ cdef Buffer stream_dependency_of(tree):
     if tree is None or not uses_devices():
         return None
     buffers = [as_buffer(leaf) for _, leaf in leaves_of(tree, None) if is_device_leaf(leaf)]
-    return device_buffers().fuse(buffers) if buffers else None
+    return cuda_backend().fuse(buffers) if buffers else None
 
 
 def unpickle_pieces(int64_t count, data):

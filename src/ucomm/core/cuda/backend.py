@@ -1,6 +1,6 @@
 """The functions of the CUDA back end that the layers below it call.
 
-They cannot import it, so ``core.buffers.buffer.device_buffers`` loads this module by name, with the
+They cannot import it, so ``core.buffers.buffer.cuda_backend`` loads this module by name, with the
 first device array.
 """
 

@@ -100,7 +100,7 @@ cdef class MemoryHandle:
             raise TypeError("a MemoryHandle cannot be given another array")
         cdef Buffer buffer = as_output(plain_view(array), "MemoryHandle: the array")
         self.nbytes = buffer.view.descriptor.nbytes
-        if not is_plain_run(&buffer.view) or buffer.swapped is not None or not self.nbytes:
+        if not is_plain_run(&buffer.view) or buffer.original is not None or not self.nbytes:
             raise ValueError(
                 "MemoryHandle needs a C-contiguous array in host memory and native byte order, "
                 "which is not empty; a Window takes the others")

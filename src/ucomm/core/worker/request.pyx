@@ -9,7 +9,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.buffer cimport claim_recv_buffer, device_buffers, device_error
+from ucomm.core.buffers.buffer cimport claim_recv_buffer, cuda_backend, device_error
 from ucomm.core.buffers.stream_scope cimport handle_of
 from ucomm.core.datatype.view cimport BufferView, Descriptor
 from ucomm.core.p2p.device_pipeline cimport next_without_buffer, provide_buffer
@@ -75,7 +75,7 @@ def collect(Worker worker):
         if operation == &engine.gil_work:
             provide_buffers(engine)
         elif operation == &(<DelegateStarter*>engine.handoffs).operation:
-            device_buffers().start_delegates(worker)
+            cuda_backend().start_delegates(worker)
         elif operation != NULL:
             request = <Request>operation.holder
             operation.holder = NULL

@@ -14,7 +14,7 @@ from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport SET_UP, Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, as_output, device_buffers, type_fingerprint)
+    Buffer, as_buffer, as_output, cuda_backend, type_fingerprint)
 from ucomm.core.datatype.view cimport is_plain_run
 from ucomm.core.rma.state cimport Locks, Target, locks_bytes
 from ucomm.core.rma.window cimport Attachment, WinMemory
@@ -58,12 +58,12 @@ cdef Buffer parse_exposed(array, str call):
     """Parse an array that other ranks will access, and wait for the work queued on it."""
     cdef Buffer buffer = as_output(plain_view(array), f"{call}: the array")
     buffer.source = array
-    if buffer.swapped is not None:
+    if buffer.original is not None:
         raise ValueError(
             f"{call}: other ranks cannot reach an array in a foreign byte order, or records with "
             "gaps between their fields; pass a plain copy")
     if buffer.device_buffer is not None:
-        device_buffers().wait_for(buffer)
+        cuda_backend().wait_for(buffer)
     return buffer
 
 

@@ -8,7 +8,7 @@ from ucomm.collectives.base.signature cimport WINDOW_FREE
 from ucomm.collectives.tasks.composite cimport start
 from ucomm.collectives.tasks.request cimport Collective, init_barrier
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.buffers.buffer cimport as_buffer, device_buffers
+from ucomm.core.buffers.buffer cimport as_buffer, cuda_backend
 from ucomm.core.rma.window cimport Attachment, WinMemory
 from ucomm.core.sys.system cimport full_fence
 from ucomm.core.transport.engine cimport DONE, PENDING, lock, unlock_after_change
@@ -127,5 +127,5 @@ cdef class WindowState:
         cdef Attachment attachment
         for attachment in list(self.memory.attachments.values()):
             if attachment.buffer.device_buffer is not None:
-                device_buffers().wait_for(as_buffer(plain_view(attachment.buffer.source)))
+                cuda_backend().wait_for(as_buffer(plain_view(attachment.buffer.source)))
         return 0
