@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from support.ranks import FRAGMENTED, LARGE, TINY, assert_same, eventually, noise, on_ranks
 
 import ucomm
@@ -115,3 +116,30 @@ def test_a_request_advances_while_another_thread_comes_and_goes(comm):
                 comm.send(None, 0, "pause")
                 comm.recv(0)
                 comm.send(noise(LARGE), 0, "data")
+
+
+@on_ranks(2)
+def test_threads_that_wait_long_leave_the_wait_loop_and_still_get_their_messages(comm):
+    from ucomm.core.worker import debug_state
+
+    count, worker, other = 20, comm._team.worker, 1 - comm.rank
+    outs = np.zeros((count, 3))
+
+    def receive(tag):
+        if tag % 3 == 0:
+            return comm.recv(other, tag, out=outs[tag])
+        return comm.recv(other, tag) if tag % 3 == 1 else comm.irecv(other, tag).wait()
+
+    with ThreadPoolExecutor(count) as pool:
+        received = pool.map(receive, range(count))
+        try:
+            eventually(lambda: len(worker.blocked_waits) == count)
+            eventually(lambda: debug_state.waiter_count(worker) <= 2)
+            with pytest.raises(ucomm.TimeoutError):
+                comm.recv(other, count, timeout=0.25)
+        finally:
+            comm.barrier()
+            for tag in range(count):
+                comm.send(np.full(3, float(tag)), other, tag)
+        assert [x.tolist() for x in received] == [[tag] * 3 for tag in range(count)]
+    assert debug_state.pending_requests(worker) == []

@@ -98,6 +98,11 @@ def wait_count(Worker worker):
     return worker.engine.waits
 
 
+def waiter_count(Worker worker):
+    """Return how many of the program's threads are in the wait loop."""
+    return worker.engine.waiters
+
+
 def own_peer_index(Worker worker):
     """Return this rank's own peer index."""
     return worker.engine.own_peer.peer_index

@@ -6,6 +6,9 @@ or raises its error. The engine holds a pending request that nobody waits for, u
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.pythread cimport (
+    NOWAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
+    PyThread_release_lock, PyThread_type_lock)
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 
@@ -39,6 +42,11 @@ cdef extern from "Python.h":
     PyFrameObject* PyEval_GetFrame()
     object frame_code "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
     int PyFrame_GetLasti(PyFrameObject* frame)
+    int PyThread_acquire_lock_timed(
+        PyThread_type_lock lock, long long microseconds, bint until_signal) nogil
+
+cdef enum:
+    ENOUGH_WAITERS = 2  # in the wait loop, which every event wakes; further long waits stay out
 
 # A signal that another thread took, or that came just before the sleep, does not end the sleep.
 cdef double SIGNAL_SECONDS = 0.1
@@ -203,6 +211,63 @@ def take_up_all(list requests):
         repost_if_cancelled(request)
 
 
+@cython.final
+@cython.internal
+cdef class Waker(Request):
+    """Wakes a thread that sleeps outside the wait loop, as the parent of its request.
+
+    It has an ``operation`` if the engine holds the request only for this.
+    """
+
+    cdef PyThread_type_lock asleep
+
+    def __cinit__(self):
+        self.asleep = PyThread_allocate_lock()
+        if self.asleep == NULL:
+            raise MemoryError()
+        PyThread_acquire_lock(self.asleep, NOWAIT_LOCK)
+
+    def __dealloc__(self):
+        if self.asleep != NULL:
+            PyThread_free_lock(self.asleep)
+
+    cdef int resume(self, Request step) except -1:
+        PyThread_release_lock(self.asleep)
+        return step.finished() if self.operation == NULL else 0
+
+
+cdef inline bint may_leave_wait_loop(Request request) noexcept:
+    cdef Engine* engine = request.worker.engine
+    return (request.operation != NULL and request.whole is None
+            and load_acquire(&engine.waiters) >= ENOUGH_WAITERS
+            and not (engine.progress_thread_stopping or engine.finalizing))
+
+
+cdef int sleep_until_finished(Request request, Waker waker, double seconds) except -1:
+    """Sleep until a request finishes, a signal comes or the time is up, and make no progress.
+
+    Another thread must be in the wait loop. Meanwhile the engine holds the request, so that thread
+    collects it, or else wakes the progress thread as its call ends.
+    """
+    cdef Engine* engine = request.worker.engine
+    cdef Completion* operation = request.operation
+    waker.operation = operation if operation.holder == NULL else NULL
+    if not request.hold_for(waker):
+        return 0
+    with nogil:
+        PyThread_acquire_lock_timed(waker.asleep, <long long>(max(seconds, 0) * 1e6) + 1, True)
+    lock(engine)
+    if is_pending(operation) and request.whole is waker:
+        request.whole = None
+        if waker.operation != NULL:
+            detach(&operation.link)
+            operation.holder = NULL
+            engine.outstanding -= 1
+            Py_DECREF(request)
+    unlock(engine)
+    return 0
+
+
 cdef bint wait_for(Request request, double deadline, double longest_nap=1) except -1:
     """Wait until a request has finished or its condition is met. False if the deadline passes.
 
@@ -217,6 +282,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
     cdef double time = began
     cdef double next_check = began + BLOCKED_SECONDS
     cdef BlockedWait blocked_wait = None
+    cdef Waker waker
     cdef bint late = False
     cdef int reason
     try:
@@ -234,10 +300,17 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
                     return False
                 break
             state.until = min(deadline, time + min(longest_nap, SIGNAL_SECONDS))
+            waker = Waker.__new__(Waker) if (
+                time - began >= SIGNAL_SECONDS and may_leave_wait_loop(request)) else None
             if blocked_wait is not None:
                 blocked_wait.attending = False
-            with nogil:
-                reason = wait(worker.engine, &state)
+            # Asked again, since a garbage collection may have let other threads run.
+            if waker is not None and may_leave_wait_loop(request):
+                sleep_until_finished(request, waker, state.until - time)
+                reason = COLLECT
+            else:
+                with nogil:
+                    reason = wait(worker.engine, &state)
             if blocked_wait is not None:
                 blocked_wait.attending = True
             if reason == COLLECT:
