@@ -4,6 +4,7 @@ import copy
 import gc
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -213,3 +214,29 @@ def test_polls_of_a_large_request_with_work_between_leave_the_progress_thread_on
         comm.recv(0)
         request = comm.iallreduce(x)
     assert_same(request.wait(), 2 * x)
+
+
+@on_ranks(2)
+def test_a_blocked_wait_any_lists_each_edge_once_and_keeps_the_list(comm):
+    from ucomm.core.worker import debug_state
+
+    if comm.rank == 1:
+        comm.recv(0)
+        comm.send("last", 0, 999)
+        return
+    worker = comm._team.worker
+    requests = [comm.irecv(1, tag) for tag in range(1000)]
+
+    def edges():
+        return debug_state.wait_for_edges_of(worker.blocked_waits[0].request)
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(ucomm.wait_any, requests)
+        try:
+            eventually(lambda: worker.blocked_waits)
+            assert [edge["any"] for edge in edges()] == [[1]]
+            eventually(lambda: edges()[0] is edges()[0])
+        finally:
+            comm.send(0, 1)
+        assert waiting.result() == (999, "last")
+    assert all(request.cancel() for request in requests[:-1])

@@ -200,36 +200,55 @@ cdef list poll_all(requests, statuses, bint deallocates):
     return complete_all(items, statuses, deallocates)
 
 
-cdef list finished_among(list requests, bint blocks):
-    """Return the indices of the active requests that have finished; None if none is active."""
+cdef list first_finished(list requests, Py_ssize_t start, Py_ssize_t most):
+    """Return the indices of up to ``most`` active requests that have finished, from ``start``."""
+    cdef list done = []
     cdef Native native
-    cdef list natives = [active(<Request>request) for request in requests]
-    cdef list indices = [index for index, native in enumerate(natives) if native is not None]
-    if not indices:
+    cdef Py_ssize_t index
+    for index in range(start, len(requests)):
+        native = active(<Request>requests[index])
+        if native is not None and not is_open(native):
+            done.append(index)
+            if len(done) == most:
+                break
+    return done
+
+
+cdef list finished_among(list requests, bint blocks, Py_ssize_t most):
+    """Return the indices of up to ``most`` requests that have finished; None if none is active."""
+    cdef Native native
+    cdef Py_ssize_t start
+    for start in range(len(requests)):
+        native = active(<Request>requests[start])
+        if native is not None:
+            break
+    else:
         return None
-    cdef Request first = <Request>requests[indices[0]]
+    cdef Request first = <Request>requests[start]
     has_finished(first)  # which drives the engine
-    native = <Native>natives[indices[0]]
-    for index in indices if native.worker.engine.departures else ():
-        has_finished(<Request>requests[index])
-    done = [index for index in indices if not is_open(<Native>natives[index])]
+    if native.worker.engine.departures:
+        for request in requests:
+            has_finished(<Request>request)
+    cdef list done = first_finished(requests, start, most)
     if done:
         return done
     if not blocks:
         let_others_run(native)
         return done
+    cdef list natives = [
+        active(<Request>request) for request in requests if active(<Request>request) is not None]
     try:
-        await_any([natives[index] for index in indices], NEVER)
+        await_any(natives or [native], NEVER)  # another thread may have completed them all
     except Error as error:
         raise report(first.comm, error)
     # If all their peers have finished, the first one raises that.
-    return [index for index in indices if not is_open(<Native>natives[index])] or indices[:1]
+    return first_finished(requests, start, most) or [start]
 
 
 cdef tuple take_any(requests, Status status, bint blocks, bint deallocates):
     """Implement ``Waitany`` and its variants. Returns ``(index, flag, result)``."""
     cdef list items = listed(requests)
-    cdef list done = finished_among(items, blocks)
+    cdef list done = finished_among(items, blocks, 1)
     if done is None:
         return UNDEFINED, True, complete(Request(), status, False)
     if not done:
@@ -240,7 +259,7 @@ cdef tuple take_any(requests, Status status, bint blocks, bint deallocates):
 cdef tuple take_some(requests, statuses, bint blocks, bint deallocates):
     """Implement ``Waitsome`` and its variants. Returns ``(indices, results)``."""
     cdef list items = listed(requests)
-    cdef list done = finished_among(items, blocks)
+    cdef list done = finished_among(items, blocks, len(items))
     if done is None:
         return None, None
     return done, complete_all([items[index] for index in done], statuses, deallocates)

@@ -20,10 +20,14 @@ cdef list checked(requests, str call):
     if isinstance(requests, Request):
         raise TypeError(f"{call} takes a list of requests; for one, call its wait()")
     cdef list listed = list(requests)
+    cdef bint any_interrupted = False
+    cdef Py_ssize_t index
     for index, request in enumerate(listed):
         if not isinstance(request, Request):
             raise TypeError(f"{call}: item {index} is {request!r}, not a ucomm.Request")
-    take_up_all(listed)
+        any_interrupted |= (<Request>request).interrupted
+    if any_interrupted:
+        take_up_all(listed)
     return listed
 
 
@@ -95,6 +99,9 @@ cdef class AnyOf(Request):
     cdef list requests
     cdef Py_ssize_t index  # of the finished request, once the condition is met
     cdef bint has_one_worker
+    cdef tuple edges_state  # of the engine, when the next two were made
+    cdef list message_edges  # without repeats
+    cdef list other_requests  # whose edges can change without an event
 
     cdef bint is_met(self) except -1:
         cdef Request request
@@ -119,11 +126,30 @@ cdef class AnyOf(Request):
         return 0
 
     cdef list wait_for_edges(self):
+        """The watchdog asks several times a second, so the edges of messages are kept."""
+        cdef Engine* engine = self.worker.engine
         cdef Request request
-        each = [request.wait_for_edges() for request in self.requests if not is_unanswered(request)]
-        if not each or None in each or not self.has_one_worker:
+        if not self.has_one_worker:
             return None
-        return [edge for wait_for_edges in each for edge in wait_for_edges]
+        state = engine.events, engine.departures, engine.receives_posted, engine.receives.count
+        if state != self.edges_state:
+            distinct, others = {}, []
+            for request in self.requests:
+                if is_unanswered(request):
+                    continue
+                edges = request.wait_for_edges()
+                if edges is None:
+                    return None
+                if len(edges) == 1 and "any" in edges[0]:
+                    distinct.setdefault((id(edges[0]["team"]), *edges[0]["any"]), edges[0])
+                else:
+                    others.append(request)
+            self.message_edges, self.other_requests = list(distinct.values()), others
+            self.edges_state = state
+        each = [request.wait_for_edges() for request in self.other_requests]
+        if None in each or not (each or self.message_edges):
+            return None
+        return self.message_edges + [edge for edges in each for edge in edges]
 
     cdef str describe(self):
         cdef Request request
