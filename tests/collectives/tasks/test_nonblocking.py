@@ -203,3 +203,32 @@ def test_a_slow_start_of_the_progress_thread_does_not_lead_to_a_second(python):
         print(comm.irecv(0, "first").wait(), started)
     """
     assert python(code).succeed() == "1 ['ucomm-progress']\n"
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_round_of_progress_polls_few_idle_queues_but_reaches_them_all(transport):
+    def check(comm):
+        from ucomm.collectives.tasks.debug_state import idle_rounds
+
+        comm._team.worker.stop_progress_thread()  # so that each test() is the only round
+        comms = [comm.dup() for _ in range(48)]
+        for each in comms:
+            each.barrier()
+        if comm.rank == 1:
+            comm.recv(0)
+            return [each.allreduce(np.ones(1))[0] for each in reversed(comms)]
+        requests = [each.iallreduce(np.ones(1)) for each in comms]
+
+        def polls_after(rounds):
+            for _ in range(rounds):
+                assert not requests[0].test()
+            return np.array([idle_rounds(each._team) for each in comms])
+
+        while (before := polls_after(1)).min() < 256:
+            pass
+        assert (polls_after(30) - before).tolist() == [10] * 48
+        comm.send(0, 1)
+        return [request.wait()[0] for request in requests]
+
+    with contextlib.closing(Job(2, transport)) as job:
+        assert job.run(check) == [[2] * 48] * 2

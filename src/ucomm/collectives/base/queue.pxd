@@ -30,6 +30,7 @@ cdef struct CollQueue:  # a communicator's collectives, which run one at a time 
     ListNode tasks
     int64_t sequence
     int64_t moves  # changes whenever the first task makes progress
+    int64_t idle_rounds  # how often it has been advanced in vain since
     uint32_t history
     uint32_t refusals  # of calls since the last task
     ListNode early_probes

@@ -6,7 +6,7 @@ rank that waits, since a rank connects to those it waits for.
 """
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
 from ucomm.collectives.base.route_messages cimport (
@@ -36,6 +36,17 @@ cdef struct SignatureProbe:  # a peer's signature for a collective that this ran
 cdef struct Tombstone:  # answers for a revoked queue that is gone
     ControlHandler listener
     Revocation revocation
+
+
+cdef enum:
+    ROUNDS_UNTIL_IDLE = 256  # without a move
+    IDLE_QUEUES_PER_ROUND = 16
+
+
+cdef struct IdleQueues:  # one hook in place of those of the queues that have long stood still
+    ProgressHook hook
+    ListNode queues
+    bint before_sleep  # so the next round must advance them all
 
 
 cdef void open_queue(CollQueue* queue) noexcept nogil:
@@ -99,6 +110,21 @@ cdef inline bint is_revoked(const CollQueue* queue) noexcept nogil:
     return queue.revocation.outcome != PENDING and queue.sequence >= queue.revocation.sequence
 
 
+cdef inline void keep_advancing(CollQueue* queue, bint moved) noexcept nogil:
+    """Put a queue with an unfinished task among the engine's hooks, or among the idle queues."""
+    cdef ListNode* link = &queue.hook.link
+    if moved or queue.engine.polls_device or link.next == NULL:
+        if link.next != NULL and queue.idle_rounds >= ROUNDS_UNTIL_IDLE:
+            detach(link)
+        if link.next == NULL:
+            insert_before(&queue.engine.hooks, link)
+        queue.idle_rounds = 0
+    else:
+        queue.idle_rounds += 1
+        if queue.idle_rounds == ROUNDS_UNTIL_IDLE:
+            set_idle(queue)
+
+
 cdef bint advance_queue(ProgressHook* hook) noexcept nogil:
     """Advance the first task, and those after it as each finishes. Returns whether any moved."""
     cdef CollQueue* queue = <CollQueue*>hook
@@ -117,8 +143,7 @@ cdef bint advance_queue(ProgressHook* hook) noexcept nogil:
                 task.halt(task)  # which clears itself once nothing writes to the task's memory
             if not is_revoked(queue) or task.halt != NULL:
                 queue.moves += moved
-                if hook.link.next == NULL:
-                    insert_before(&queue.engine.hooks, &hook.link)
+                keep_advancing(queue, moved)
                 return moved
         detach(&task.place)
         complete(queue.engine, &task.operation, DONE if task.done else queue.revocation.outcome)
@@ -183,6 +208,55 @@ cdef bint copy_own_blocks(ExchangeTask* exchange) noexcept nogil:
             fail(queue, DEVICE_FAILED, queue.rank)
             return False
     return True
+
+
+# Idle queues. A write to shared memory raises no event, so they are still polled, but only a few in
+# each round. The round before a sleep polls them all, so none can be left able to move.
+
+cdef void set_idle(CollQueue* queue) noexcept nogil:
+    cdef ListNode* hooks = &queue.engine.hooks
+    cdef ListNode* link = hooks.next
+    while link != hooks and (<ProgressHook*>link).advance != advance_idle_queues:
+        link = link.next
+    cdef IdleQueues* idle = <IdleQueues*>link
+    if link == hooks:
+        idle = <IdleQueues*>calloc(1, sizeof(IdleQueues))
+        if idle == NULL:
+            queue.idle_rounds = 0
+            return
+        idle.hook.advance, idle.hook.announce_sleep = advance_idle_queues, announce_idle_sleep
+        make_empty(&idle.queues)
+        insert_before(hooks.next, &idle.hook.link)
+    detach(&queue.hook.link)
+    insert_before(&idle.queues, &queue.hook.link)
+
+
+cdef void announce_idle_sleep(ProgressHook* hook) noexcept nogil:
+    cdef IdleQueues* idle = <IdleQueues*>hook
+    cdef ListNode* link = idle.queues.next
+    while link != &idle.queues:
+        announce_sleep(<ProgressHook*>link)
+        link = link.next
+    idle.before_sleep = True
+
+
+cdef bint advance_idle_queues(ProgressHook* hook) noexcept nogil:
+    cdef IdleQueues* idle = <IdleQueues*>hook
+    cdef ListNode* last = idle.queues.previous
+    cdef ListNode* link = &idle.queues
+    cdef int count = 0
+    cdef bint moved = False
+    while link != last and (idle.before_sleep or count < IDLE_QUEUES_PER_ROUND):
+        link = idle.queues.next
+        detach(link)
+        insert_before(&idle.queues, link)
+        moved |= advance_queue(<ProgressHook*>link)
+        count += 1
+    idle.before_sleep = False
+    if is_empty(&idle.queues):
+        detach(&hook.link)
+        free(idle)
+    return moved
 
 
 # Revoking

@@ -84,6 +84,11 @@ cdef dict queue_state(Team team):
     return state
 
 
+def idle_rounds(Team team):
+    """How often a team's running collective has been polled since it last moved."""
+    return team.queue.idle_rounds
+
+
 def queues_of(Worker worker):
     """The state of each of the rank's communicators by context, for the deadlock detector."""
     cdef Team team
