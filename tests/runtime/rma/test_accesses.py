@@ -328,3 +328,27 @@ def test_a_long_atomic_access_that_times_out_has_done_nothing(comm):
                 done += 1
         window.fence()
         assert (window.get(np.empty_like(ones), 0) == 600).all()
+
+
+@on_ranks(2)
+def test_a_dynamic_window_tells_many_adjacent_arrays_apart(comm):
+    other, rows = 1 - comm.rank, np.zeros((300, 2), int)
+    order = np.random.default_rng(0).permutation(len(rows))
+    with comm.dynamic_window() as window:
+        addresses = {row: window.attach(rows[row]) for row in order}
+        for row in order[::3]:
+            window.detach(rows[row])
+        for overlapping in rows, rows[order[1]], rows[order[1], 1:], rows[order[1], 1:1]:
+            with pytest.raises(ValueError, match="overlaps"):
+                window.attach(overlapping)
+        addresses = comm.allgather(addresses)[other]
+        window.fence()
+        for place, row in enumerate(order):
+            if place % 3:
+                window.put(np.full(2, row), other, addresses[row])
+            with pytest.raises(ValueError, match="not within"):
+                window.put(np.ones(2, int), other, addresses[row] + (8 if place % 3 else 0))
+        window.fence()
+    expected = np.arange(len(rows))
+    expected[order[::3]] = 0
+    assert rows.T.tolist() == [expected.tolist()] * 2

@@ -134,7 +134,6 @@ cdef struct Target:  # one rank of the window, as this origin sees it
     Rma* rdma
 
 cdef struct Region:  # exposed memory
-    ListNode link
     int64_t address  # as origins name it
     bint written  # since the owner's last look
     BufferView view
@@ -151,7 +150,7 @@ cdef struct RmaState:  # everything of a window that the engine needs
     bint closing  # this rank starts nothing more
     Target* targets
     ListNode busy_targets
-    ListNode regions
+    void* regions  # a tree for `tsearch`, in the order of `compare_regions`
     ListNode backlog  # of requests from ranks that are not connected yet
     Locks* locks
     int64_t serials

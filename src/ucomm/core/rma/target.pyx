@@ -9,7 +9,6 @@ from ucomm.core.rma.lock cimport drop_request, evict, request_lock
 from ucomm.core.rma.state cimport (
     ACCESS, ANSWER, EVICT, KEEP, LOCK, MESSAGE_BYTES, REPLACE, SWAP_IF, UNLOCK, Iov, Region,
     RmaHeader, RmaState, combine, is_answered, read_any, send_message)
-from ucomm.core.sys.list cimport ListNode
 from ucomm.core.transport.engine cimport DISAGREED, DOES_NOT_FIT, DONE, PEER_DEVICE_FAILED
 
 import numpy as np
@@ -28,15 +27,23 @@ cdef int fill_itemsizes() except -1:
 fill_itemsizes()
 
 
+cdef inline int64_t last_address(const Region* region) noexcept nogil:
+    return region.address + max(region.view.descriptor.nbytes - 1, 0)
+
+
+cdef int compare_regions(const void* first, const void* second) noexcept nogil:
+    """Order regions by address. Two that overlap are equal, and an empty one takes up a byte."""
+    return ((<Region*>first).address > last_address(<Region*>second)) - (
+        (<Region*>second).address > last_address(<Region*>first))
+
+
 cdef Region* region_for(RmaState* rma, const RmaHeader* header) noexcept nogil:
-    cdef ListNode* link = rma.regions.next
-    cdef Region* region
-    while link != &rma.regions:
-        region = <Region*>link
-        if region.address <= header.low <= header.high <= (
-                region.address + region.view.descriptor.nbytes):
-            return region
-        link = link.next
+    cdef Region start
+    start.address, start.view.descriptor.nbytes = header.low, 0
+    cdef Region** found = <Region**>tfind(&start, &rma.regions, compare_regions)
+    if found != NULL and (
+            header.low <= header.high <= found[0].address + found[0].view.descriptor.nbytes):
+        return found[0]
     return NULL
 
 

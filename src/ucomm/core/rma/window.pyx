@@ -11,7 +11,7 @@ from ucomm.core.rma.origin cimport advance_targets, cancel_accesses, take_answer
 from ucomm.core.rma.state cimport (
     ANSWER, LOCK_STATE, MESSAGE_BYTES, ORPHANED, Locks, RmaHeader, RmaState, Target, keep_advancing,
     locks_bytes)
-from ucomm.core.rma.target cimport serve_request
+from ucomm.core.rma.target cimport compare_regions, serve_request, tdelete, tdestroy, tsearch
 from ucomm.core.rma.ucx_rma cimport close_remote
 from ucomm.core.sys.list cimport (
     Key, ListNode, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
@@ -89,6 +89,15 @@ cdef bint advance_window(ProgressHook* hook) noexcept nogil:
     return moved
 
 
+cdef void keep_region(void* region) noexcept nogil:
+    pass  # its attachment owns it
+
+
+cdef void forget_regions(RmaState* rma) noexcept nogil:
+    tdestroy(rma.regions, keep_region)
+    rma.regions = NULL
+
+
 @cython.final
 cdef class Attachment:
     """An array that the other ranks can reach through the window."""
@@ -117,7 +126,6 @@ cdef class WinMemory:
         rma.listener.entry.owner = rma
         rma.listener.notify = on_message
         make_empty(&rma.busy_targets)
-        make_empty(&rma.regions)
         make_empty(&rma.backlog)
         rma.targets = <Target*>calloc(rma.size, sizeof(Target))
         rma.locks = <Locks*>calloc(1, locks_bytes(rma.size))
@@ -132,6 +140,7 @@ cdef class WinMemory:
             make_empty(&rma.targets[rank].unanswered)
 
     def __dealloc__(self):
+        forget_regions(&self.rma)
         free(self.rma.targets)
         free(self.rma.locks)
         free(self.rma.outgoing)
@@ -152,22 +161,28 @@ cdef class WinMemory:
         """Expose a buffer. ``owner`` is the program's object whose memory it is."""
         cdef Attachment attachment = Attachment.__new__(Attachment)
         attachment.tensor = tensor_of(owner)
-        if attachment.tensor is not None:
-            self.tensors.append(attachment)
         attachment.buffer = buffer
         attachment.region.address = address
         attachment.region.view = buffer.view
         attachment.region.view.descriptor.fingerprint = type_fingerprint(buffer)
-        self.attachments[address] = attachment
+        is_new = self.attachments.setdefault(address, attachment) is attachment
         lock(self.rma.engine)
-        insert_before(&self.rma.regions, &attachment.region.link)
+        cdef void** node = <void**>tsearch(&attachment.region, &self.rma.regions, compare_regions)
+        cdef bint is_added = node != NULL and node[0] == &attachment.region
         unlock(self.rma.engine)
+        if not is_added:
+            if is_new:
+                del self.attachments[address]
+            raise MemoryError() if node == NULL else ValueError(
+                "attach: the array overlaps one that is attached already")
+        if attachment.tensor is not None:
+            self.tensors.append(attachment)
         return 0
 
     cdef int detach_at(self, int64_t address) except -1:
         cdef Attachment attachment = self.attachments.pop(address)
         lock(self.rma.engine)
-        detach(&attachment.region.link)
+        tdelete(&attachment.region, &self.rma.regions, compare_regions)
         unlock(self.rma.engine)
         if attachment.tensor is not None:
             self.count_writes()
@@ -200,7 +215,7 @@ cdef class WinMemory:
         rma.closing = True
         cancel_accesses(rma)
         clear_backlog(rma, False)
-        make_empty(&rma.regions)
+        forget_regions(rma)
         if rma.hook.link.next != NULL:
             detach(&rma.hook.link)
         for rank in range(rma.size):

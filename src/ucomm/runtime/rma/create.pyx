@@ -17,7 +17,7 @@ from ucomm.core.buffers.buffer cimport (
     Buffer, as_buffer, as_output, cuda_backend, type_fingerprint)
 from ucomm.core.datatype.view cimport is_plain_run
 from ucomm.core.rma.state cimport Locks, Target, locks_bytes
-from ucomm.core.rma.window cimport Attachment, WinMemory
+from ucomm.core.rma.window cimport WinMemory
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.shared_memory cimport SharedMemory
 from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
@@ -69,15 +69,10 @@ cdef Buffer parse_exposed(array, str call):
 
 cdef int64_t attach(WindowState state, array, owner) except -1:
     """Expose an array in a dynamic window, and return its address."""
-    cdef Attachment other
     cdef Buffer buffer = parse_exposed(array, "attach")
     cdef int64_t address = <int64_t>buffer.view.data
     if buffer.view.layout != NULL:
         raise ValueError("attach: the array must be C-contiguous, since addresses name its items")
-    for other in state.memory.attachments.values():
-        if (address - other.region.address < max(other.region.view.descriptor.nbytes, 1)
-                and other.region.address - address < max(buffer.view.descriptor.nbytes, 1)):
-            raise ValueError("attach: the array overlaps one that is attached already")
     state.memory.attach(buffer, address, owner)
     return address
 
