@@ -59,22 +59,26 @@ def init_split(Team team, color, key, wrap):
 
 def init_create(Team team, group, wrap):
     """Return the collective that makes a team of a group. Ranks may pass disjoint groups."""
+    from hashlib import blake2b  # slow to import
+
     if not isinstance(group, Group):
         raise TypeError(f"create: group must be a ucomm.Group, not {group!r}")
     ranks = group.translate(range(group.size), group_of(team))
     if None in ranks:
         raise ValueError(
             f"create: rank {ranks.index(None)} of the group is not in the communicator")
+    # A hash stands for the members, or every rank would gather every rank's list.
+    summary = len(ranks), blake2b(np.array(ranks, "<i4").tobytes(), digest_size=16).digest()
 
     def choose_ranks(passed):
         for rank in ranks:
-            if passed[rank] != ranks:
+            if passed[rank] != summary:
                 raise MismatchError(
                     f"create: rank {team.rank} passed the group of ranks {ranks}, but its member "
-                    f"{rank} passed {passed[rank]}")
+                    f"{rank} passed another, of size {passed[rank][0]}")
         return ranks
 
-    return init_subteam(team, CREATE, ranks, choose_ranks, wrap)
+    return init_subteam(team, CREATE, summary, choose_ranks, wrap)
 
 
 def init_topology(Team team, str call, topo, wrap):
