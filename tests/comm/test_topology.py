@@ -132,3 +132,15 @@ def test_communicators_of_every_kind_can_be_made_without_blocking(comm):
     assert cart.neighbor_allgather(comm.rank) == ring[0] + ring[1]
     assert graph.neighbor_allgather(comm.rank) == ring[0]
     assert row.allgather(comm.rank) == [comm.rank & 2, comm.rank | 1]
+
+
+@on_ranks(2, transports=["tcp"])
+def test_making_a_graph_does_not_send_its_edges(comm):
+    def bytes_sent():
+        return comm._team.worker.traffic()["bytes.tcp"]
+
+    edges = [1 - comm.rank] * 2000
+    comm.allgather(0)
+    before = bytes_sent()
+    comm.graph(edges, edges)
+    assert 0 < bytes_sent() - before < 1000

@@ -694,7 +694,8 @@ cdef Collective init_graph(Team team, sources, destinations):
     from ucomm.runtime.topology import DistGraphTopo
 
     sources = edge_list(sources, team.size, "sources")
-    topo = DistGraphTopo(team.size, sources, edge_list(destinations, team.size, "destinations"))
+    destinations = edge_list(destinations, team.size, "destinations")
+    topo = DistGraphTopo(team.size, team.rank, sources, destinations)
     return init_topology(team, "graph", topo, topology_of)
 
 

@@ -5,13 +5,18 @@ collective that does so, not yet started. Its result is ``wrap(new_team)``, by w
 its own kind of communicator, or None on a rank that is left out.
 """
 
+cimport cython
+
 from ucomm._util.arguments cimport integer
 from ucomm.collectives.base.signature cimport ALLGATHER, CART, CREATE, DUP, GRAPH, SPLIT
 from ucomm.collectives.calls.gather cimport gather_payloads
 from ucomm.collectives.calls.results cimport ListResult
+from ucomm.collectives.tasks.composite cimport Composite, open_composite
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.transport.context_ids cimport INTERNAL_BIT, team_id_of
+
+from hashlib import blake2b
 
 import numpy as np
 
@@ -19,10 +24,31 @@ from ucomm.errors import MismatchError
 from ucomm.runtime.group import Group
 
 
-cdef Collective init_subteam(Team team, int kind, argument, choose_ranks, wrap):
+@cython.final
+@cython.internal
+cdef class GraphCreation(Composite):
+    """Converts the offers as it is finalized, which unlike a step can be repeated."""
+
+    cdef object convert
+
+    cdef object finalize(self):
+        return self.convert(Composite.finalize(self))
+
+
+def gather_graph(Team team, ListResult offering, topo):
+    """Gather the offers, and then all edges only if one is unmatched and has to be named."""
+    offers = yield offering
+    if sum([checksum for _, (_, checksum) in offers]):
+        topo.all_edges = yield gather_payloads(
+            team, GRAPH, ALLGATHER, (topo.sources, topo.destinations), -1)
+    return offers
+
+
+cdef Collective init_subteam(Team team, int kind, argument, choose_ranks, wrap, graph=None):
     """Gather every rank's ``argument``, from which ``choose_ranks`` lists the new team's members.
 
     Each rank offers a context id that no other can, and a new team takes its first member's.
+    ``graph`` is the ``DistGraphTopo``, if the team is for one.
     """
     made = []  # so that finalizing again after an interrupt does not use the id twice
 
@@ -36,8 +62,13 @@ cdef Collective init_subteam(Team team, int kind, argument, choose_ranks, wrap):
 
     cdef ListResult request = gather_payloads(
         team, kind, ALLGATHER, (team.job.contexts.new(), argument), -1)
-    request.convert = convert
-    return request
+    if graph is None:
+        request.convert = convert
+        return request
+    cdef GraphCreation creation = GraphCreation.__new__(GraphCreation)
+    open_composite(creation, team, kind, -1, gather_graph(team, request, graph))
+    creation.convert = convert
+    return creation
 
 
 def init_dup(Team team, wrap):
@@ -59,8 +90,6 @@ def init_split(Team team, color, key, wrap):
 
 def init_create(Team team, group, wrap):
     """Return the collective that makes a team of a group. Ranks may pass disjoint groups."""
-    from hashlib import blake2b  # slow to import
-
     if not isinstance(group, Group):
         raise TypeError(f"create: group must be a ucomm.Group, not {group!r}")
     ranks = group.translate(range(group.size), group_of(team))
@@ -89,7 +118,8 @@ def init_topology(Team team, str call, topo, wrap):
         return topo.ranks
 
     kind = GRAPH if topo.grid is None else CART
-    return init_subteam(team, kind, topo.argument, choose_ranks, lambda made: wrap(made, topo))
+    return init_subteam(team, kind, topo.argument, choose_ranks, lambda made: wrap(made, topo),
+                        topo if topo.is_distributed else None)
 
 
 def create_group(Team team not None, ranks, str key, timeout=None, Team via=None):

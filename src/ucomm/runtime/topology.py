@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from hashlib import blake2b
 from math import prod
 from typing import Any
 
@@ -23,6 +24,8 @@ class Topo:
     sources: Ends
     destinations: Ends
     grid: Grid | None = None
+    is_distributed = False
+    """Whether each rank knows only its own edges."""
     neighbors: Neighbors | None = None
     """The edges, in the form that the neighbour collectives take."""
     flaw = ""
@@ -32,11 +35,10 @@ class Topo:
         """Check every rank's ``argument``, and set ``neighbors`` or ``flaw``."""
         raise NotImplementedError
 
-    def _connect_edges(self, edges: Sequence[tuple[Ends, Ends]]) -> None:
-        """`connect` for a graph, given every rank's sources and destinations."""
+    def _connect_edges(self, edges: Sequence[tuple[Ends, Ends]], max_degree: int) -> None:
+        """`connect` for a graph. ``edges`` has every rank's, unless they are known to match."""
         self.flaw = _describe_unmatched_edge(edges)
         if not self.flaw:
-            max_degree = max(len(destinations) for _, destinations in edges)
             self.neighbors = Neighbors(self.destinations, self.sources, max_degree)
 
 
@@ -68,14 +70,21 @@ class CartTopo(Topo):
 class DistGraphTopo(Topo):
     """A directed graph of ``size`` ranks, each of which names its own edges, in and out."""
 
+    is_distributed = True
     weights: tuple[list[int], list[int]] | None = None
+    all_edges: Sequence[tuple[Ends, Ends]] = ()
+    """Every rank's sources and destinations, gathered only if they do not match."""
 
-    def __init__(self, size: int, sources: Ends, destinations: Ends) -> None:
+    def __init__(self, size: int, rank: int, sources: Ends, destinations: Ends) -> None:
         self.ranks = range(size)
-        self.argument = self.sources, self.destinations = sources, destinations
+        self.sources, self.destinations = sources, destinations
+        # The ranks' checksums add up to 0 if both ends list every edge.
+        checksum = sum(_hash_edge(rank, dest) for dest in destinations if dest is not None)
+        checksum -= sum(_hash_edge(source, rank) for source in sources if source is not None)
+        self.argument = len(destinations), checksum
 
     def connect(self, call: str, rank: int, arguments: Sequence[Any]) -> None:
-        self._connect_edges(arguments)
+        self._connect_edges(self.all_edges, max(degree for degree, _ in arguments))
 
 
 def require_same(call: str, name: str, arguments: Sequence[Any]) -> None:
@@ -86,6 +95,10 @@ def require_same(call: str, name: str, arguments: Sequence[Any]) -> None:
                 f"{call}: rank 0 passed {name} {arguments[0]}, but rank {rank} passed {argument}; "
                 "every rank must pass the same"
             )
+
+
+def _hash_edge(source: int, dest: int) -> int:
+    return int.from_bytes(blake2b(b"%d %d" % (source, dest), digest_size=8).digest(), "little")
 
 
 def _describe_unmatched_edge(edges: Sequence[tuple[Ends, Ends]]) -> str:

@@ -41,7 +41,8 @@ class GraphTopo(Topo):
         require_same(call, "the topology", arguments)
         if rank in self.ranks:
             self.sources = self.destinations = self.adjacency[rank]
-            self._connect_edges([(ends, ends) for ends in self.adjacency])
+            edges = [(ends, ends) for ends in self.adjacency]
+            self._connect_edges(edges, max(map(len, self.adjacency)))
 
 
 def cart_topo(call: str, state: CommState, dims: Sequence[int], periods: Any) -> CartTopo:
@@ -75,7 +76,7 @@ def dist_graph_topo(
         for ranks in (sources, destinations)
     )
     require_ranks([rank for rank in sources + destinations if rank is not None], state.size)
-    topo = DistGraphTopo(state.size, sources, destinations)
+    topo = DistGraphTopo(state.size, state.rank, sources, destinations)
     inward, outward = (
         _weights(sourceweights, len(sources)),
         _weights(destweights, len(destinations)),
