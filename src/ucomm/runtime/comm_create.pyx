@@ -35,7 +35,7 @@ cdef class GraphCreation(Composite):
         return self.convert(Composite.finalize(self))
 
 
-def gather_graph(Team team, ListResult offering, topo):
+def _gather_graph(Team team, ListResult offering, topo):
     """Gather the offers, and then all edges only if one is unmatched and has to be named."""
     offers = yield offering
     if sum([checksum for _, (_, checksum) in offers]):
@@ -66,7 +66,7 @@ cdef Collective init_subteam(Team team, int kind, argument, choose_ranks, wrap, 
         request.convert = convert
         return request
     cdef GraphCreation creation = GraphCreation.__new__(GraphCreation)
-    open_composite(creation, team, kind, -1, gather_graph(team, request, graph))
+    open_composite(creation, team, kind, -1, _gather_graph(team, request, graph))
     creation.convert = convert
     return creation
 
