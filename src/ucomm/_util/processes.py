@@ -15,7 +15,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _TERMINATE_SECONDS = 0.25
 _KILL_SECONDS = 5.0
 
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
@@ -24,6 +25,17 @@ def signal_when_parent_dies(number: int, parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
     if os.getppid() != parent:
         os.kill(os.getpid(), number)
+
+
+def wait_for_signal(numbers: tuple[int, ...], seconds: float | None) -> int | None:
+    """Take one of these blocked signals; None after the time, or if this process was stopped.
+
+    `signal.sigtimedwait` returns uninitialized memory if a stop outlasts its timeout.
+    """
+    mask = (ctypes.c_uint64 * 16)(sum(1 << number - 1 for number in set(numbers)))
+    limit = None if seconds is None else (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
+    number: int = _libc.sigtimedwait(mask, None, limit)
+    return number if number > 0 else None
 
 
 def adopt_orphans() -> None:

@@ -68,6 +68,7 @@ class Job:
             )
             if not job_map.repairs_queues:  # the queues are UCX's shared-memory FIFOs
                 self.worker.stop_fifo_repair()
+            self._use_rings(job_map)
             self.watchdog = Watchdog(
                 self.worker, rank, self.size, self._monitor, timeouts.slow_wait, finalize.workers
             )
@@ -84,6 +85,9 @@ class Job:
             self.worker.monitor_neighbors(*rendezvous.detach_liveness_sockets(job_map))
         if self._monitor is not None:
             self.worker.watch_store(self._monitor.detach_liveness_socket())
+
+    def _use_rings(self, job_map: JobMap) -> None:
+        self.worker.use_rings(job_map.hosts.count(job_map.hosts[self._rank]) - 1)
 
     def abort(self, status: int, reason: str = "") -> Never:
         """End the other ranks' processes, and then this one."""

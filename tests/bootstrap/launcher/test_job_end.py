@@ -137,6 +137,25 @@ def test_nothing_survives_a_signal(launch, state, eventually, target, number, st
     assert text in job.finish().err
 
 
+def test_a_supervisor_that_is_stopped_in_a_timed_wait_goes_on(launch):
+    """It waits a quarter of a second after rank 1's exit."""
+    code = """
+        store = connect()
+        if rank == 1:
+            sys.exit(store.set("pid", b"%d" % os.getpid()))
+        pid = int(store.get("pid"))
+        while os.path.exists(f"/proc/{pid}"):
+            time.sleep(0.01)
+        time.sleep(0.05)
+        os.kill(os.getppid(), signal.SIGSTOP)
+        time.sleep(0.3)
+        os.kill(os.getppid(), signal.SIGCONT)
+        time.sleep(0.05)
+        print("done")
+    """
+    assert launch(2, code).succeed() == "done\n"
+
+
 def test_nothing_survives_a_job_that_succeeds(launch, state):
     job = launch(1, WITH_CHILDREN)
     (pids,) = read_pids(job, 1)

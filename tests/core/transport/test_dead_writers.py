@@ -1,6 +1,7 @@
 """A rank that dies while writing to a peer's shared-memory queue does not block it for the rest.
 
-A send from the mapping of an empty file faults just there: after it has claimed a slot.
+A send from the mapping of an empty file faults just there: after it has claimed a slot. Most
+tests leave the ranks without rings, since only a queue of UCX's has several writers.
 """
 
 import textwrap
@@ -12,6 +13,9 @@ from support.networks import Network
 PRELUDE = """
 import ctypes, mmap, pathlib, resource
 import numpy as np, ucomm
+from ucomm.runtime.job import Job
+if "RINGS" not in os.environ:
+    Job._use_rings = lambda *_: None
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 DATA = np.arange(12_000)
 FILE = pathlib.Path(__file__).with_name("data")
@@ -91,6 +95,7 @@ def survivors(launch):
 @pytest.mark.parametrize(
     ("env", "earlier"),
     [
+        pytest.param({"RINGS": ""}, 3, id="a ring"),
         pytest.param({"UCX_TLS": "sysv,self"}, 1, id="sysv"),
         pytest.param({"UCX_TLS": "posix,self"}, 80, id="posix, on the second lap"),
         pytest.param(

@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from support.jobs import TRANSPORTS, clean_environment
+from support.jobs import TESTS, TRANSPORTS, clean_environment
 from support.networks import require_namespaces
 from support.overlap import overlapping
 from support.processes import LIMIT
@@ -89,19 +89,46 @@ def test_a_forced_transport_without_room_stops_at_start_up_with_the_remedy():
     assert re.search("ConfigError: .*UCX_TLS=posix.*--shm-size", job.stderr), job.stderr
 
 
+@pytest.mark.parametrize(
+    ("limit", "routes", "warning"),
+    [(-1, IN_SHARED_MEMORY, None), (4096, "shm\n", "rank 0 could not map shared memory")],
+    ids=["by a memfd", "by messages, with one warning"],
+)
 @overlapping
-def test_memory_that_runs_out_later_leaves_collectives_to_messages_with_one_warning():
+def test_shared_memory_that_others_use_up_later_is_done_without(limit, routes, warning):
     before = f"""
-        import subprocess, ucomm
+        import resource, subprocess, ucomm
         ucomm.world().barrier()
         if ucomm.world().rank == 0:
             subprocess.run({f"{NO_SYSTEM_V}; {FILL}"!r}, shell=True, check=True)
+            resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))  # which binds a memfd
         ucomm.world().barrier()
         ucomm.world().dup().barrier()
         ucomm.world = ucomm.world().dup
     """
     job = run_confined(3, [dev_shm("64m")], before)
-    assert_worked(job, "shm\n", "ranks 0, 1, 2 could not map shared memory.*--shm-size")
+    assert_worked(job, routes, warning)
+
+
+@pytest.mark.parametrize(
+    "preparation", ["true", "echo 100 > /proc/sys/kernel/shmmni", NO_SYSTEM_V]
+)
+@overlapping
+def test_any_number_of_communicators_leaves_shared_memory_for_messages(preparation):
+    code = """
+        import numpy as np, ucomm
+        comm, x = ucomm.world(), np.ones(40_000)
+        kept = [comm.dup() for _ in range(100)]
+        assert all(each.allreduce(x)[-1] == 8 for each in kept)
+        sends = [comm.isend(x, rank, "key") for rank in range(8) for _ in range(3)]
+        comm.barrier()
+        assert all(comm.recv(rank, "key").sum() == x.size for rank in range(8) for _ in range(3))
+        ucomm.wait_all(sends)
+        if comm.rank == 0:
+            print(*[name for name in kept[-1].counters() if name.startswith("allreduce.")])
+    """
+    job = run_confined(8, [dev_shm("64m"), preparation], code=code)
+    assert_worked(job, "allreduce.shm_sliced\n", "/dev/shm" * (preparation == NO_SYSTEM_V))
 
 
 @overlapping
@@ -120,27 +147,11 @@ def test_a_flood_of_large_sends_with_keys_needs_no_more_shared_memory():
     assert_worked(job, "True True True True\n", "/dev/shm")
 
 
-DENY_CROSS_PROCESS_READS = """
-    import ctypes, errno, os, platform, struct
-    first = {"x86_64": 310, "aarch64": 270}[platform.machine()]  # process_vm_readv, then _writev
-    load_number, jump_if_equal, answer, refuse, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-    steps = [(load_number, 0, 0, 0), (jump_if_equal, 1, 0, first), (jump_if_equal, 0, 1, first + 1),
-             (answer, 0, 0, refuse | errno.EPERM), (answer, 0, 0, allow)]
-    rules = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    libc = ctypes.CDLL(None, use_errno=True)
-    def deny():
-        no_new_privileges, seccomp, filtered, zero = map(ctypes.c_long, (38, 22, 2, 0))
-        assert libc.prctl(no_new_privileges, ctypes.c_long(1), zero, zero, zero) == 0
-        assert libc.prctl(seccomp, filtered, struct.pack("HP", 5, ctypes.addressof(rules))) == 0
-        assert libc.process_vm_readv(os.getpid(), *[zero] * 5) == -1
-        assert ctypes.get_errno() == errno.EPERM
-"""
-
-
 @pytest.mark.parametrize("when", ["deny()", "import ucomm; ucomm.world(); deny()"])
 @overlapping
 def test_large_messages_need_no_cross_process_reads(when):
-    job = run_confined(2, [], f"{DENY_CROSS_PROCESS_READS}    {when}\n")
+    before = f"from support.seccomp import deny_cross_memory as deny\n{when}\n"
+    job = run_confined(2, [], before, PYTHONPATH=str(TESTS))
     assert_worked(job, IN_SHARED_MEMORY)
 
 

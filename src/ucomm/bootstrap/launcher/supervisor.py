@@ -175,17 +175,17 @@ class Supervisor:
         """Wait for one signal or timer, and handle it."""
         if self._next_signals:
             seconds = max(self._next_signals[0][0] - time.monotonic(), 0)
-            received = signal.sigtimedwait(WATCHED_SIGNALS, seconds)
+            received = processes.wait_for_signal(WATCHED_SIGNALS, seconds)
         elif self._exits and not self._early_exit_reported:
-            received = signal.sigtimedwait(WATCHED_SIGNALS, _EARLY_EXIT_SECONDS)
+            received = processes.wait_for_signal(WATCHED_SIGNALS, _EARLY_EXIT_SECONDS)
             if received is None:
                 self._early_exit_reported = True
                 _thread.start_new_thread(self._report_early_exit, ())
         else:
-            received = signal.sigwaitinfo(WATCHED_SIGNALS)
+            received = processes.wait_for_signal(WATCHED_SIGNALS, None)
         self._reap()
-        if received is not None and received.si_signo != signal.SIGCHLD:
-            self._forward_signal(received.si_signo)
+        if received is not None and received != signal.SIGCHLD:
+            self._forward_signal(received)
         if self._next_signals and self._next_signals[0][0] <= time.monotonic():
             self._end_ranks(self._next_signals.pop(0)[1])
 

@@ -20,7 +20,8 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.list cimport (
     Key, ListNode, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
 from ucomm.core.sys.system cimport store_release
-from ucomm.core.transport.endpoint cimport post_control, reject
+from ucomm.core.transport.dispatch cimport post_control
+from ucomm.core.transport.endpoint cimport reject
 from ucomm.core.transport.engine cimport (
     ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Peer,
     ProgressHook, complete, signal_event)

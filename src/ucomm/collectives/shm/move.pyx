@@ -4,7 +4,8 @@ A rank publishes one *stream*: a directory with a header for each outgoing block
 short stream lies in the inline slot, and a long one goes through the ring. Readers pick out their
 own blocks, so nobody needs to know a size beforehand, and ranks with nothing for each other never
 wait for each other. It takes one synchronisation; every byte is copied in once, and out once for
-each reader. A block in device memory has only its header there, and follows as a message.
+each reader. A block in device memory has only its header there, and follows as a message. So does a
+large one with a single reader, since a message can be copied just once.
 """
 
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
@@ -14,7 +15,7 @@ from ucomm.collectives.base.pending cimport (
     FIRST_ENTRY_TAG, ExecState, add_exec_state, free_exec_states, next_transfer, post_transfer,
     round_is_over)
 from ucomm.collectives.base.queue cimport (
-    EVERYONE, NOBODY, ExchangeTask, Task, copy_own_blocks, fail)
+    EVERYONE, NOBODY, CollQueue, ExchangeTask, Task, copy_own_blocks, fail)
 from ucomm.collectives.shm.protocol cimport (
     INLINE_SLOT_BYTES, SHORT_SLOT_BYTES, SLOT_BYTES, InlineSlot, ShmTeam, add_readers,
     agreed_inline, chunk_of, claim_inline, claim_slot, conclude, consider_spinning, consume_before,
@@ -31,6 +32,7 @@ cdef enum:
     STREAM_START = 64  # in an inline slot
     UNOPENED = -1  # as the offset of an incoming block
     READ = -2
+    SINGLE_COPY_BYTES = 2097152  # a smaller block lies in small pages, which are slow to pin
 
 cdef struct StreamHeader:  # the inline slot's data, in the cache line of its signature
     int64_t first_chunk
@@ -45,6 +47,16 @@ cdef struct BlockHeader:  # one cache line
 
 cdef inline bint travels(const BufferView* block, int own_rank) noexcept nogil:
     return block.peer != NOBODY and block.peer != own_rank
+
+
+cdef inline bint follows_as_message(const ExchangeTask* task,
+                                    const BufferView* block) noexcept nogil:
+    """Whether a block is on a device, or is better sent by a single copy."""
+    cdef const CollQueue* queue = task.task.queue
+    return has_device_data(block) or (
+        block.descriptor.nbytes >= SINGLE_COPY_BYTES and block.layout == NULL
+        and (block.peer != EVERYONE or queue.size == 2)
+        and queue.engine.ring_pool.allows_single_copy)
 
 
 cdef void post_block(
@@ -96,7 +108,7 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
         if travels(block, rank):
             has_readers = True
             head = 8 + descriptor_size(&block.descriptor)
-            if head + block.descriptor.nbytes <= sizeof(BlockHeader) or has_device_data(block):
+            if head + block.descriptor.nbytes <= sizeof(BlockHeader) or follows_as_message(task, block):
                 offsets[index] = index * sizeof(BlockHeader) + head
             elif not repeats_previous(task, index):
                 offsets[index] = end
@@ -135,7 +147,7 @@ cdef inline void write_stream(ShmTeam* segments, ExchangeTask* task, char* targe
             copy_descriptor(&entry.descriptor, &block.descriptor)
         first = max(start, offset)
         last = min(stop, offset + block.descriptor.nbytes)
-        if has_device_data(block):
+        if follows_as_message(task, block):
             last = first
             if start == 0:
                 send_after(task, index, entry)

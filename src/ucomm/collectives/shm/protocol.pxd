@@ -1,5 +1,5 @@
-# The shared-memory protocol. Every rank has one segment per communicator, which it alone writes
-# (but for the sleeping flag) and all others read.
+# The shared-memory protocol. Every rank has its part of a communicator's segment, which it alone
+# writes (but for the sleeping flag) and all others read.
 #
 # For each collective a rank publishes an *inline slot*: its signature, with small data beside it.
 # Larger data goes in chunks through a ring of larger slots. A writer reuses an inline slot once all
@@ -22,13 +22,13 @@ from ucomm.collectives.base.queue cimport REMEMBERED, CollQueue, Task, disagree,
 from ucomm.collectives.base.signature cimport Signature, agree
 from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, CopyTuner, pack_for_peer
 from ucomm.core.datatype.view cimport BufferView, pack_view
+from ucomm.core.sys.segments cimport SegmentName
 from ucomm.core.sys.system cimport (
     exchange_acquire, full_fence, load_acquire, now, prefetch_for_writing, sched_getcpu,
     store_release)
-from ucomm.core.transport.endpoint cimport post_control
+from ucomm.core.transport.dispatch cimport post_control
 from ucomm.core.transport.engine cimport Mapping, Peer
 from ucomm.core.transport.protocol cimport CREDIT
-from ucomm.core.ucx.ucp cimport ucp_mem_h, ucp_rkey_h
 
 
 cdef extern from "sys/affinity.h" nogil:
@@ -84,10 +84,10 @@ cdef struct Readers:
 cdef struct ShmTeam:  # this rank's private view of a team's segments
     Mapping mapping
     CollQueue* queue
-    ucp_mem_h memory
+    char* memory
+    SegmentName name
     Segment* own
     Segment* of[MAX_RANKS]
-    ucp_rkey_h keys[MAX_RANKS]
     int64_t all_finished  # a lower bound
     int64_t released
     int64_t inline_uses[INLINE_SLOTS]

@@ -1,11 +1,8 @@
 from ucomm.collectives.base.queue cimport CollQueue, Task
 
 
-cdef enum:
-    MAX_SEGMENTS = 64  # per rank; the system's supply of them is shared with UCX and others
-
-
-cdef bytes create_segment(CollQueue* queue)
-cdef bint attach_segments(CollQueue* queue, list offers) except -1
+cdef bytes offer_segment(CollQueue* queue)
+cdef bint accept_segment(CollQueue* queue, bytes offered) except -1
+cdef void withdraw_offer(CollQueue* queue) noexcept nogil
 cdef bint has_reached(CollQueue* queue, int rank, const Task* task) noexcept nogil
 cdef void release_segments(CollQueue* queue) noexcept nogil

@@ -1,6 +1,7 @@
-"""Creates and maps a communicator's shared-memory segments, through UCX.
+"""Creates and maps the shared memory of a communicator's collectives.
 
-Any step may fail without raising, and the communicator then uses messages.
+Rank 0 makes one segment, with a page for a random cookie and then a part for each rank. Any step
+may fail without raising, and the communicator then uses messages.
 """
 
 from libc.stdint cimport uint64_t
@@ -9,111 +10,88 @@ from libc.string cimport memcpy, memset
 
 from ucomm.collectives.base.queue cimport CollQueue, Task
 from ucomm.collectives.shm.protocol cimport SLOT_BYTES, Segment, ShmTeam, inline_of
-from ucomm.core.sys.list cimport ListNode, detach, insert_before
-from ucomm.core.transport.endpoint cimport start_catching_log, stop_catching_log
+from ucomm.core.sys.list cimport detach, insert_before
+from ucomm.core.sys.segments cimport (
+    SegmentName, attach_segment, create_segment, detach_segment, withdraw_name)
 from ucomm.core.transport.engine cimport Mapping, lock, unlock
-from ucomm.core.ucx cimport ucp
-from ucomm.core.ucx.cuda_contexts cimport HiddenContexts, hide_cuda_contexts, restore_cuda_contexts
+
+import os
+
+cdef size_t PAGE_BYTES = 4096
+cdef size_t PART_BYTES = (sizeof(Segment) + PAGE_BYTES - 1) // PAGE_BYTES * PAGE_BYTES
+
+cdef struct Offer:
+    SegmentName name
+    uint64_t cookie
 
 
 cdef void release(Mapping* mapping) noexcept nogil:
     cdef ShmTeam* segments = <ShmTeam*>mapping
-    cdef CollQueue* queue = segments.queue
-    cdef int rank
-    for rank in range(queue.size):
-        if segments.keys[rank] != NULL:
-            ucp.ucp_rkey_destroy(segments.keys[rank])
-    ucp.ucp_mem_unmap(queue.engine.context, segments.memory)
+    detach_segment(segments.memory, segments.name.nbytes)
+    withdraw_name(&segments.name)
     detach(&mapping.link)
-    queue.segments = queue.sleeping = NULL
+    segments.queue.segments = segments.queue.sleeping = NULL
     free(segments)
 
 
 cdef void release_segments(CollQueue* queue) noexcept nogil:
-    """Unmap the segments. Peers have their own mappings of ours, and may go on reading it."""
+    """Unmap the segment. Peers have their own mappings, and may go on reading our part."""
     if queue.segments != NULL:
         release(<Mapping*>queue.segments)
 
 
-cdef ShmTeam* map_segment(CollQueue* queue) noexcept nogil:
-    cdef ucp.ucp_mem_map_params_t params
-    cdef ucp.ucp_mem_attr_t attributes
-    cdef ListNode* link = queue.engine.mappings.next
-    cdef int count = 0
-    while link != &queue.engine.mappings:
-        link = link.next
-        count += 1
-    cdef ShmTeam* segments = <ShmTeam*>malloc(sizeof(ShmTeam)) if count < MAX_SEGMENTS else NULL
+cdef bint adopt(CollQueue* queue, char* memory, SegmentName name) noexcept:
+    """Give a mapped segment to the queue. False, having unmapped it, if memory has run out."""
+    cdef ShmTeam* segments = <ShmTeam*>malloc(sizeof(ShmTeam))
+    cdef int rank
     if segments == NULL:
-        return NULL
+        detach_segment(memory, name.nbytes)
+        withdraw_name(&name)
+        return False
     memset(segments, 0, sizeof(ShmTeam) - SLOT_BYTES)
-    params.field_mask = ucp.UCP_MEM_MAP_PARAM_FIELD_LENGTH | ucp.UCP_MEM_MAP_PARAM_FIELD_FLAGS
-    params.length = sizeof(Segment)
-    params.flags = ucp.UCP_MEM_MAP_ALLOCATE
-    if ucp.ucp_mem_map(queue.engine.context, &params, &segments.memory) != ucp.UCS_OK:
-        free(segments)
-        return NULL
-    attributes.field_mask = ucp.UCP_MEM_ATTR_FIELD_ADDRESS
-    ucp.ucp_mem_query(segments.memory, &attributes)
-    segments.own = segments.of[queue.rank] = <Segment*>attributes.address
-    cdef char* after_rings = <char*>segments.own.inline_slots
-    memset(after_rings, 0, <char*>(segments.own + 1) - after_rings)
-    segments.queue = queue
+    for rank in range(queue.size):
+        segments.of[rank] = <Segment*>(memory + PAGE_BYTES + rank * PART_BYTES)
+    segments.own = segments.of[queue.rank]
+    segments.memory, segments.name, segments.queue = memory, name, queue
     segments.mapping.release = release
+    lock(queue.engine)
     insert_before(&queue.engine.mappings, &segments.mapping.link)
     queue.segments = segments
     queue.sleeping = &segments.own.sleeping.value
-    return segments
-
-
-cdef bytes create_segment(CollQueue* queue):
-    """Map our segment, and return what a peer needs to reach it: nothing if that failed."""
-    cdef void* key = NULL
-    cdef size_t length = 0
-    cdef HiddenContexts hidden
-    hide_cuda_contexts(&hidden)
-    lock(queue.engine)
-    start_catching_log()
-    cdef ShmTeam* segments = map_segment(queue)
-    if segments != NULL and ucp.ucp_rkey_pack(
-            queue.engine.context, segments.memory, &key, &length) != ucp.UCS_OK:
-        key = NULL
-    stop_catching_log()
     unlock(queue.engine)
-    restore_cuda_contexts(&hidden)
-    if key == NULL:
+    return True
+
+
+cdef bytes offer_segment(CollQueue* queue):
+    """On rank 0: make the segment, and return what the others need; nothing if that has failed."""
+    cdef Offer offer
+    offer.cookie = int.from_bytes(os.urandom(8))
+    cdef char* memory = <char*>create_segment(
+        &offer.name, PAGE_BYTES + queue.size * PART_BYTES, queue.engine.allows_sysv)
+    if memory == NULL or not adopt(queue, memory, offer.name):
         return b""
-    try:
-        return (<char*>&segments.own)[:sizeof(uint64_t)] + (<char*>key)[:length]
-    finally:
-        ucp.ucp_rkey_buffer_release(key)
+    (<uint64_t*>memory)[0] = offer.cookie
+    return (<char*>&offer)[:sizeof(offer)]
 
 
-cdef bint attach(ShmTeam* segments, int rank, const char* offer) noexcept nogil:
-    cdef ucp.ucp_ep_h endpoint = segments.queue.peers[rank].endpoint
-    cdef uint64_t address
-    memcpy(&address, offer, sizeof(address))
-    if endpoint == NULL or ucp.ucp_ep_rkey_unpack(
-            endpoint, offer + sizeof(address), &segments.keys[rank]) != ucp.UCS_OK:
-        segments.keys[rank] = NULL
+cdef bint accept_segment(CollQueue* queue, bytes offered) except -1:
+    """Map the segment that rank 0 has offered, unless UCX is told to use a network within a host."""
+    cdef Offer offer
+    if len(offered) != sizeof(offer) or queue.rank == 0:
+        return len(offered) != 0
+    memcpy(&offer, <const char*>offered, sizeof(offer))
+    cdef char* memory = <char*>attach_segment(&offer.name) if queue.peers[0].shares_memory else NULL
+    if memory == NULL or (<uint64_t*>memory)[0] != offer.cookie:
+        detach_segment(memory, offer.name.nbytes)
         return False
-    return ucp.ucp_rkey_ptr(segments.keys[rank], address, <void**>&segments.of[rank]) == ucp.UCS_OK
+    offer.name.fd = -1  # which is rank 0's
+    return adopt(queue, memory, offer.name)
 
 
-cdef bint attach_segments(CollQueue* queue, list offers) except -1:
-    """Map the peers' segments, given what each one's ``create_segment`` returned."""
-    cdef bint attached = all(offers)
-    cdef const char* offer
-    cdef int rank
-    for rank in range(queue.size):
-        if attached and rank != queue.rank:
-            offer = offers[rank]
-            lock(queue.engine)
-            start_catching_log()
-            attached = attach(<ShmTeam*>queue.segments, rank, offer)
-            stop_catching_log()
-            unlock(queue.engine)
-    return attached
+cdef void withdraw_offer(CollQueue* queue) noexcept nogil:
+    """Free what the offer takes, once all ranks have answered it. Callers hold the engine's lock."""
+    if queue.segments != NULL:
+        withdraw_name(&(<ShmTeam*>queue.segments).name)
 
 
 cdef bint has_reached(CollQueue* queue, int rank, const Task* task) noexcept nogil:

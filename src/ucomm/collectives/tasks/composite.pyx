@@ -11,7 +11,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from ucomm.collectives.base.queue cimport abandon, release_place
 from ucomm.collectives.base.signature cimport NEIGHBOR_ALLTOALL, SETUP, kind_name
 from ucomm.collectives.shm.segment cimport (
-    MAX_SEGMENTS, attach_segments, create_segment, release_segments)
+    accept_segment, offer_segment, release_segments, withdraw_offer)
 from ucomm.collectives.tasks.errors cimport revocation_error
 from ucomm.collectives.tasks.request cimport (
     Collective, Exchange, bind, incoming, open_table, outgoing, tasks_of)
@@ -201,19 +201,20 @@ cdef int warn_of_messages(Team team, list offers, list outcomes) except -1:
     failed = [rank for rank, said in enumerate(outcomes if all(offers) else offers) if not said]
     warn(
         f"a communicator's collectives use messages, which is slower: its {name_ranks(failed)} "
-        f"could not map shared memory. A rank has that for {<int>MAX_SEGMENTS} communicators at "
-        f"most, so free those that are not needed. {shared_memory_remedy(team.queue.size)}")
+        f"could not map shared memory. Free those that are not needed. "
+        f"{shared_memory_remedy(team.queue.size)}")
     return 0
 
 
 def share_segments(Team team):
-    """The steps that map a team's shared-memory segments. If any rank cannot, all do without."""
+    """The steps that map a team's shared-memory segment. If any rank cannot, all do without."""
     cdef bint shared = False
     try:
-        offers = yield oob_allgather(team, create_segment(&team.queue))
+        offers = yield oob_allgather(
+            team, b"ready" if team.queue.rank else offer_segment(&team.queue))
         success = b"host" if team.worker.engine.current_device == NULL else b"cuda"
         outcomes = yield oob_allgather(
-            team, success if attach_segments(&team.queue, offers) else b"")
+            team, success if accept_segment(&team.queue, offers[0]) else b"")
         shared = all(outcomes)
         team.compares_memory_types = shared and b"cuda" in outcomes
         if not shared:
@@ -221,10 +222,11 @@ def share_segments(Team team):
                 yield oob_allgather(team, b"")
             despite_interrupt(lambda: warn_of_messages(team, offers, outcomes))
     finally:
+        lock(team.worker.engine)
+        withdraw_offer(&team.queue)
         if not shared:
-            lock(team.worker.engine)
             release_segments(&team.queue)
-            unlock(team.worker.engine)
+        unlock(team.worker.engine)
         team.segment_state = SET_UP
         while team.deferred:
             (<Collective>team.deferred.pop(0)).resume(None)

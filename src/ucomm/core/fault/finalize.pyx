@@ -22,10 +22,11 @@ from ucomm.core.p2p.pipeline_state cimport DelegateStarter
 from ucomm.core.p2p.progress cimport Wait, drive, wait
 from ucomm.core.sys.list cimport detach, is_empty, make_empty
 from ucomm.core.sys.system cimport now
-from ucomm.core.transport.endpoint cimport disconnect
+from ucomm.core.transport.dispatch cimport disconnect
 from ucomm.core.transport.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
 from ucomm.core.transport.fifo_repair cimport close_quiesce_listener, stop_quiesce_thread
 from ucomm.core.transport.mem_handles cimport release_handles
+from ucomm.core.transport.shm_channel cimport release_segment
 from ucomm.core.ucx cimport ucp
 
 cdef extern from "<stdlib.h>" nogil:
@@ -87,6 +88,7 @@ cdef void destroy(Engine* engine) noexcept nogil:
         ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
         ucp.ucp_worker_destroy(engine.worker)
         engine.worker = NULL
+    release_segment(engine)
     remove_records(engine)
     release_handles(engine)
     stop_quiesce_thread(engine)

@@ -12,15 +12,16 @@ from libc.string cimport memcpy
 from ucomm.core.p2p.matching cimport (
     discard_unexpected, drop_closed, drop_half_received, end_receives)
 from ucomm.core.sys.list cimport Entry, Key, detach, find_entry, is_empty
+from ucomm.core.transport.dispatch cimport disconnect, post_control
 from ucomm.core.transport.endpoint cimport (
-    connect_back, disconnect, mark_broken, post_control, reject, sender_of, set_handler,
-    set_peer_state)
+    connect_back, mark_broken, reject, sender_of, set_handler, set_peer_state)
 from ucomm.core.transport.engine cimport (
     CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, defer_peer_work,
     signal_event)
 from ucomm.core.transport.protocol cimport (
     ABORTING, CLOSED, CONNECT, CONTEXT_MESSAGE, CONTROL, CREDIT, DETACHED_HEADER, DISCARDING,
     EAGER_CREDIT, LEAVING, MAX_HEADER, Control, checksum)
+from ucomm.core.transport.shm_channel cimport open_channel
 from ucomm.core.ucx cimport ucp
 
 
@@ -99,6 +100,7 @@ cdef void run_deferred_work(Engine* engine, Peer* peer) noexcept nogil:
         connect_back(peer)
         free(peer.address)
         peer.address = NULL
+    open_channel(peer)
     if peer.credit_due >= EAGER_CREDIT // 4:
         post_control(peer, CREDIT, peer.credit_due, NULL, 0)
         peer.credit_due = 0

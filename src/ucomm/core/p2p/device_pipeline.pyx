@@ -31,8 +31,8 @@ from ucomm.core.p2p.pipeline_state cimport (
     close_pipeline, finish_pipeline, pipeline_at, record_failure, send_control)
 from ucomm.core.sys.list cimport Key, ListNode, add_entry, insert_before, make_empty
 from ucomm.core.transport.context_ids cimport CHUNKS, pipeline_context
-from ucomm.core.transport.endpoint cimport (
-    abandon_ucx_request, fetch, finish_ucx_request, set_peer_state)
+from ucomm.core.transport.dispatch cimport abandon_rendezvous, fetch
+from ucomm.core.transport.endpoint cimport finish_post, set_peer_state
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Engine, Peer,
     ProgressHook, Transfer, complete, is_idle, is_pending, is_ready)
@@ -150,7 +150,7 @@ cdef void abandon_chunks(Pipeline* pipeline) noexcept nogil:
     for chunk in range(pipeline.retired, pipeline.started):
         stage = stage_of(pipeline, chunk)
         if not cancel_receive(pipeline.engine, &stage.transfer, CANCELLED):
-            abandon_ucx_request(&stage.transfer, pipeline.outcome)
+            abandon_rendezvous(&stage.transfer, pipeline.outcome)
     pipeline.chunks = pipeline.started
 
 
@@ -205,7 +205,7 @@ cdef void open_send_pipeline(Transfer* send, int64_t number, int flags) noexcept
     send.posts += is_self_send
     if pipeline == NULL:
         send.failure = NO_MEMORY
-        finish_ucx_request(engine, send)
+        finish_post(engine, send)
     elif is_self_send:
         engine.waiting_loops += 1
     elif is_pushed(send.view.descriptor.nbytes, flags & FROM_DEVICE):

@@ -17,7 +17,7 @@ cdef struct Message:  # a message that has arrived
     size_t extra_header_length
     char* data
     int64_t arrived  # bytes of the data, so far
-    void* rendezvous  # UCX's handle for data that is still with the sender
+    void* rendezvous  # the transport's handle for data that is still with the sender
     int64_t stream  # or else the number of the pipeline that brings the data; 0 if none does
     bint from_device  # that pipeline can send from device memory
     Origin origin  # if so

@@ -20,13 +20,13 @@ from ucomm.core.sys.list cimport (
     Entry, Key, add_entry, find_entry, remove_entry, resize, visit_entries)
 from ucomm.core.transport.context_ids cimport (
     AGREEMENT_CONTEXT, CHUNKS, COLLECTIVE_BIT, INTERNAL_BIT, pipeline_context)
-from ucomm.core.transport.endpoint cimport (
-    fetch, finish_ucx_request, mark_broken, post, post_control, reject, sender_of, set_handler)
+from ucomm.core.transport.dispatch cimport fetch, post, post_control, release_rendezvous
+from ucomm.core.transport.endpoint cimport finish_post, mark_broken, reject, sender_of, set_handler
 from ucomm.core.transport.engine cimport (
     DEVICE_FAILED, DISAGREED, DOES_NOT_FIT, DONE, NO_MEMORY, PENDING, PROTOCOL_ERROR, Engine, Peer,
     Transfer, complete, defer_peer_work, signal_event)
 from ucomm.core.transport.protocol cimport (
-    ANY_VALUE, CONTEXT_MESSAGE, CREDIT, DETACHED_HEADER, DISCARDING, DROPPED, EAGER_CREDIT,
+    ANY_VALUE, CONTEXT_MESSAGE, CREDIT, DETACHED_HEADER, DROPPED, EAGER_CREDIT,
     EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS, FRAGMENT, MAX_EXTRA_HEADER, MAX_HEADER,
     NEVER_RECEIVED, Envelope, Origin, PipelineControl)
 from ucomm.core.ucx cimport ucp
@@ -255,8 +255,7 @@ cdef void refuse_pipeline(const Message* message, int kind) noexcept nogil:
 cdef void discard(Engine* engine, const Message* message) noexcept nogil:
     """Refuse a message because this rank cannot receive any more, which fails its send."""
     if message.rendezvous != NULL:
-        post_control(message.peer, DISCARDING, 0, NULL, 0)
-        ucp.ucp_am_data_release(engine.worker, message.rendezvous)
+        release_rendezvous(message.peer, message.rendezvous, True)
     elif message.stream:
         refuse_pipeline(message, NEVER_RECEIVED)
 
@@ -265,7 +264,7 @@ cdef void drop_message(Engine* engine, Message* message) noexcept nogil:
     """Drop an unexpected message. Unlike after ``discard``, its send succeeds."""
     if message.rendezvous != NULL:
         message.peer.events_sent += 1
-        ucp.ucp_am_data_release(engine.worker, message.rendezvous)
+        release_rendezvous(message.peer, message.rendezvous, False)
     elif message.stream:
         refuse_pipeline(message, DROPPED)
     else:
@@ -331,7 +330,7 @@ cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcep
     elif not is_closed(engine, message.key.context):
         return False
     if message.rendezvous != NULL:
-        message.peer.events_sent += 1  # UCX acknowledges it when the handler returns
+        message.peer.events_sent += 1  # it is acknowledged when the handler returns
     elif message.stream and message.peer.endpoint == NULL and not message.peer.broken:
         engine.keeps_unwanted = True
         return False
@@ -664,6 +663,19 @@ cdef void send_device_envelope(
     engine.open_send_pipeline(transfer, transfer.peer.pipelines_sent, flags)
 
 
+cdef inline int64_t fragment_length(const Peer* peer, size_t header_length,
+                                    int64_t left) noexcept nogil:
+    """Return how many of the bytes that are left go in the next fragment.
+
+    In a ring, fragments are of whole cache lines, and about equal. An answer of the same size then
+    finds all of each block in its sender's cache.
+    """
+    cdef int64_t capacity = max(0, peer.fragment - <int64_t>header_length)
+    if left <= capacity or not peer.sends_by_ring:
+        return min(left, capacity)
+    return (left // (left // (capacity & -64) + 1) + 63) & -64
+
+
 cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
     """Send a message: to this rank itself, through a pipeline, by rendezvous or eagerly."""
     cdef Peer* peer = transfer.peer
@@ -699,16 +711,17 @@ cdef void start_send(Engine* engine, Transfer* transfer) noexcept nogil:
         return
     header_length = fit_header(peer, header, header_length)
     if transfer.exposed or not is_eager(transfer):
-        if peer.waiting_sends >= FEW_WAITING_SENDS and header_length > sizeof(peer_index):
+        if (peer.waiting_sends >= FEW_WAITING_SENDS and header_length > sizeof(peer_index)
+                and not peer.sends_by_ring):
             header_length = send_detached_header(peer, header, header_length)
         post(peer, ENVELOPE, header, header_length, transfer, 0, nbytes, True)
     else:
         peer.credit -= credit_used(nbytes)
-        offset = min(nbytes, max(0, peer.fragment - <int64_t>header_length))
+        offset = fragment_length(peer, header_length, nbytes)
         post(peer, ENVELOPE, header, header_length, transfer, 0, offset, False)
         while offset < nbytes:
-            length = min(nbytes - offset, peer.fragment - <int64_t>sizeof(peer_index))
+            length = fragment_length(peer, sizeof(peer_index), nbytes - offset)
             post(peer, FRAGMENT, <char*>&peer_index, sizeof(peer_index), transfer, offset, length,
                  False)
             offset += length
-    finish_ucx_request(engine, transfer)
+    finish_post(engine, transfer)

@@ -8,7 +8,8 @@ from ucomm.core.datatype.view cimport BufferView, Descriptor, ScratchBlock, deal
 from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.sys.list cimport ListNode, detach, remove_entry
 from ucomm.core.transport.context_ids cimport pipeline_context
-from ucomm.core.transport.endpoint cimport finish_ucx_request, post_control
+from ucomm.core.transport.dispatch cimport post_control
+from ucomm.core.transport.endpoint cimport finish_post
 from ucomm.core.transport.engine cimport (
     DONE, PENDING, Completion, Engine, Peer, ProgressHook, Transfer, complete, is_ready)
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE, Origin, PipelineControl
@@ -114,7 +115,7 @@ cdef inline void finish_pipeline(Pipeline* pipeline) noexcept nogil:
     close_pipeline(pipeline)
     if sending:
         transfer.failure = transfer.failure or outcome
-        finish_ucx_request(engine, transfer)
+        finish_post(engine, transfer)
     else:
         complete(engine, &transfer.operation, outcome or DONE)
 

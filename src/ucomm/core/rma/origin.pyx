@@ -1,8 +1,8 @@
 """The origin's side of a window: sends RMA requests, and handles their answers.
 
-Accesses to one target go out in order, in chunks, with a bounded amount unanswered. On an RDMA
-network, a large put or get between two runs of host memory goes by UCX's RMA instead, once all
-before it are answered. Callers hold the engine's lock.
+Accesses to one target go out in order, in chunks, with a bounded amount unanswered. A large put or
+get between two runs of host memory waits until all before it are answered. It then goes by single
+copies within a host, or by UCX's RMA on an RDMA network. Callers hold the engine's lock.
 """
 
 from libc.stdint cimport int64_t
@@ -11,10 +11,11 @@ from libc.string cimport memset, strncmp
 from ucomm.core.datatype.layout cimport contiguous_run
 from ucomm.core.datatype.view cimport BufferView, is_plain_run, unpack_view
 from ucomm.core.rma.state cimport (
-    ACCESS, KEEP, MESSAGE_BYTES, SWAP_IF, Access, Iov, RmaHeader, RmaState, Target, is_answered,
-    keep_advancing, origin_view, read_any, send_message)
+    ACCESS, KEEP, MESSAGE_BYTES, SINGLE_COPY, SWAP_IF, Access, Iov, RmaHeader, RmaState, Target,
+    is_answered, keep_advancing, origin_view, read_any, send_message)
 from ucomm.core.rma.ucx_rma cimport open_remote, release_rma, start_rma
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
+from ucomm.core.transport.dispatch cimport read_from_peer
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PENDING, Peer, complete, is_pending, is_ready,
     signal_event)
@@ -24,7 +25,9 @@ cdef enum:
     MAX_IN_FLIGHT = 2097152
     REQUEST_COST = 512  # counted for each unanswered request, beside its data
     CONTROL_HEADER_BYTES = 64
-    RMA_BYTES = 65536  # the smallest access that goes by UCX's RMA
+    RMA_BYTES = 65536  # the smallest access that goes by a single copy or UCX's RMA
+    COPY_BYTES = 4194304  # the most of one single copy, since the engine's lock is held meanwhile
+    LAST_BYTES = 64
     MAX_RUNS = 256
     MIN_MESSAGE_BYTES = 4096  # so that no atomic item is split, however small the fragments are
 
@@ -113,6 +116,44 @@ cdef void take_answer(
         finish(rma, access, DONE)
 
 
+cdef inline bint is_large_run(const Access* access) noexcept nogil:
+    """Whether much is left of an access, and it is a put or get between runs of host memory."""
+    return (access.args.nbytes - access.sent >= RMA_BYTES and access.args.layout == NULL
+            and not access.args.atomic and is_plain_run(origin_view(&access.args)))
+
+
+cdef void request_single_copy(RmaState* rma, int rank, Access* access) noexcept nogil:
+    """Ask for the next chunk of an access to be copied.
+
+    The last bytes are left to a message, whose answer shows that the target's memory was exposed
+    until the copies had been made.
+    """
+    cdef RmaHeader header
+    memset(&header, 0, sizeof(header))
+    header.kind, header.serial, header.fetches = SINGLE_COPY, access.serial, access.args.fetches
+    header.dtype, header.fingerprint = access.args.dtype, access.args.fingerprint
+    header.low, header.high, header.offset = access.args.start, access.args.high, access.sent
+    header.length = min(access.args.nbytes - access.sent - LAST_BYTES, <int64_t>COPY_BYTES)
+    header.address = origin_view(&access.args).data + access.sent
+    rma.targets[rank].in_flight += REQUEST_COST
+    send_message(rma, rank, &header, sizeof(header))
+
+
+cdef void take_copy_answer(RmaState* rma, const RmaHeader* header) noexcept nogil:
+    cdef Target* target = &rma.targets[header.rank]
+    cdef Access* access = NULL if is_empty(&target.unsent) else first_access(&target.unsent)
+    if access == NULL or access.serial != header.serial or not (
+            0 < header.length < access.args.nbytes - access.sent):
+        return
+    target.in_flight -= REQUEST_COST
+    signal_event(rma.engine)
+    if header.address != NULL and (not access.args.fetches or read_from_peer(
+            target.peer, access.args.result.data + access.sent, header.address, header.length)):
+        access.sent += header.length
+    else:
+        access.cannot_copy = True
+
+
 cdef inline bint has_native_rma(const Peer* peer) noexcept nogil:
     """Whether the network does RDMA. UCX's emulation crashes a target whose origin dies."""
     return strncmp(peer.transport, "rc", 2) == 0 or strncmp(peer.transport, "dc", 2) == 0
@@ -120,8 +161,7 @@ cdef inline bint has_native_rma(const Peer* peer) noexcept nogil:
 
 cdef bint suits_rma(RmaState* rma, Target* target, const Access* access) noexcept nogil:
     cdef const BufferView* view = origin_view(&access.args)
-    if (access.args.nbytes < RMA_BYTES or access.sent or access.args.layout != NULL
-            or access.args.atomic or target.packed_key == NULL or not is_plain_run(view)
+    if (not is_large_run(access) or access.sent or target.packed_key == NULL
             or not rma.has_rma or not has_native_rma(target.peer)
             or not can_register(view.data, access.args.nbytes)):
         return False
@@ -173,7 +213,11 @@ cdef bint advance_target(RmaState* rma, int rank) noexcept nogil:
         if not (is_ready(rma.engine, &access.args.source)
                 and is_ready(rma.engine, &access.args.result)):
             break
-        if target.rdma == NULL and not suits_rma(rma, target, access):
+        if target.peer.sends_by_ring and is_large_run(access) and not access.cannot_copy:
+            if target.in_flight:
+                break
+            request_single_copy(rma, rank, access)
+        elif target.rdma == NULL and not suits_rma(rma, target, access):
             send_chunk(rma, rank, access)
         elif target.in_flight or not advance_rma(rma, target, access):
             break
@@ -202,7 +246,7 @@ cdef void submit(RmaState* rma, int rank, Access* access) noexcept nogil:
         complete(rma.engine, &access.operation, CANCELLED)
         return
     rma.serials += 1
-    access.serial = rma.serials
+    access.serial, access.cannot_copy = rma.serials, False
     insert_before(&target.unsent, &access.link)
     if target.busy.next == NULL:
         insert_before(&rma.busy_targets, &target.busy)

@@ -14,7 +14,7 @@ from ucomm.core.datatype.view cimport BufferView, download_view, pack_view
 from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.rma.ucx_rma cimport RemoteMemory, Rma
 from ucomm.core.sys.list cimport ListNode, insert_before
-from ucomm.core.transport.endpoint cimport post_control
+from ucomm.core.transport.dispatch cimport post_control
 from ucomm.core.transport.engine cimport Completion, Engine, Peer, ProgressHook
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 
@@ -26,6 +26,8 @@ cdef enum:  # kinds of message
     EVICT  # a rank that the sender knows to have left or failed, from the lock queue
     ANSWER  # to an access or an unlock
     LOCK_STATE
+    SINGLE_COPY  # of a put's or get's chunk within a host: whoever is to get it reads it in place
+    COPY_ANSWER
 
 cdef enum:  # ops, beside those of reductions
     REPLACE = 100
@@ -61,6 +63,7 @@ cdef struct RmaHeader:  # of a message. Its runs of bytes follow, and then its d
     int64_t offset  # of this chunk in the access's data
     int64_t length
     int64_t value  # the size of an item, a lock's mode or state, or the rank to evict
+    char* address  # in a single copy: of the chunk, in the sender's memory
 
 cdef struct Iov:  # a run of bytes in the window
     int64_t start
@@ -100,6 +103,7 @@ cdef struct Access:  # an access or a lock operation that takes messages, at its
     Completion operation
     ListNode link
     int kind
+    bint cannot_copy  # a single copy has failed
     bint confirms  # it finishes only when the target has answered
     int64_t value
     int64_t serial

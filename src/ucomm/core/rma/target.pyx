@@ -4,11 +4,12 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ucomm.core.datatype.reduction cimport CLONGDOUBLE, MEAN, UINT8, op_suits
-from ucomm.core.datatype.view cimport unpack_view
+from ucomm.core.datatype.view cimport is_plain_run, unpack_view
 from ucomm.core.rma.lock cimport drop_request, evict, request_lock
 from ucomm.core.rma.state cimport (
-    ACCESS, ANSWER, EVICT, KEEP, LOCK, MESSAGE_BYTES, REPLACE, SWAP_IF, UNLOCK, Iov, Region,
-    RmaHeader, RmaState, combine, is_answered, read_any, send_message)
+    ACCESS, ANSWER, COPY_ANSWER, EVICT, KEEP, LOCK, MESSAGE_BYTES, REPLACE, SINGLE_COPY, SWAP_IF,
+    UNLOCK, Iov, Region, RmaHeader, RmaState, combine, is_answered, read_any, send_message)
+from ucomm.core.transport.dispatch cimport read_from_peer
 from ucomm.core.transport.engine cimport DISAGREED, DOES_NOT_FIT, DONE, PEER_DEVICE_FAILED
 
 import numpy as np
@@ -45,6 +46,12 @@ cdef Region* region_for(RmaState* rma, const RmaHeader* header) noexcept nogil:
             header.low <= header.high <= found[0].address + found[0].view.descriptor.nbytes):
         return found[0]
     return NULL
+
+
+cdef inline bint types_agree(const Region* region, const RmaHeader* header) noexcept nogil:
+    return region.view.descriptor.dtype == UINT8 or header.fingerprint == ANY_TYPE or (
+        region.view.descriptor.dtype == header.dtype
+        and region.view.descriptor.fingerprint == header.fingerprint)
 
 
 cdef inline Iov run_at(const char* runs, int index) noexcept nogil:
@@ -102,9 +109,7 @@ cdef int64_t apply_access(
     cdef char* old = rma.answer + sizeof(RmaHeader)
     if region == NULL or not is_well_formed(header, runs, body_length):
         return DOES_NOT_FIT
-    if region.view.descriptor.dtype != UINT8 and header.fingerprint != ANY_TYPE and (
-            region.view.descriptor.dtype != header.dtype
-            or region.view.descriptor.fingerprint != header.fingerprint):
+    if not types_agree(region, header):
         return DISAGREED
     cdef char* operands = <char*>runs + header.run_count * sizeof(Iov)
     if (header.fetches or header.op != REPLACE) and not move_runs(region, header, runs, old, False):
@@ -118,12 +123,33 @@ cdef int64_t apply_access(
     return DONE if move_runs(region, header, runs, operands, True) else PEER_DEVICE_FAILED
 
 
+cdef void serve_single_copy(RmaState* rma, const RmaHeader* header) noexcept nogil:
+    """Read a put's chunk from its origin, or say where a get's is.
+
+    An answer without an address has the origin use messages, which also report any error.
+    """
+    cdef Region* region = region_for(rma, header)
+    cdef RmaHeader answer = header[0]
+    answer.kind, answer.address = COPY_ANSWER, NULL
+    if (region != NULL and is_plain_run(&region.view) and types_agree(region, header)
+            and 0 <= header.offset and 0 < header.length
+            and header.offset <= header.high - header.low - header.length):
+        answer.address = region.view.data + (header.low - region.address) + header.offset
+        region.written |= not header.fetches
+        if not (header.fetches or read_from_peer(
+                rma.targets[header.rank].peer, answer.address, header.address, header.length)):
+            answer.address = NULL
+    send_message(rma, header.rank, &answer, sizeof(answer))
+
+
 cdef void serve_request(
         RmaState* rma, const RmaHeader* header, const char* body, size_t length) noexcept nogil:
     cdef RmaHeader* answer = <RmaHeader*>rma.answer
     cdef int64_t outcome = DONE
     if header.kind == ACCESS:
         outcome = apply_access(rma, header, body, length)
+    elif header.kind == SINGLE_COPY:
+        serve_single_copy(rma, header)
     elif header.kind == LOCK:
         request_lock(rma, rma.locks, rma.rank, header.rank, header.value, header.low)
     elif header.kind == UNLOCK:

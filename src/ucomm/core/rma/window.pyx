@@ -7,10 +7,10 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
 from ucomm.core.buffers.buffer cimport Buffer, type_fingerprint
-from ucomm.core.rma.origin cimport advance_targets, cancel_accesses, take_answer
+from ucomm.core.rma.origin cimport advance_targets, cancel_accesses, take_answer, take_copy_answer
 from ucomm.core.rma.state cimport (
-    ANSWER, LOCK_STATE, MESSAGE_BYTES, ORPHANED, Locks, RmaHeader, RmaState, Target, keep_advancing,
-    locks_bytes)
+    ANSWER, COPY_ANSWER, LOCK_STATE, MESSAGE_BYTES, ORPHANED, Locks, RmaHeader, RmaState, Target,
+    keep_advancing, locks_bytes)
 from ucomm.core.rma.target cimport compare_regions, serve_request, tdelete, tdestroy, tsearch
 from ucomm.core.rma.ucx_rma cimport close_remote
 from ucomm.core.sys.list cimport (
@@ -63,6 +63,8 @@ cdef void on_message(void* owner, Peer* sender, const char* data, size_t length)
         return
     elif header.kind == ANSWER:
         take_answer(rma, &header, data, length)
+    elif header.kind == COPY_ANSWER:
+        take_copy_answer(rma, &header)
     elif header.rank == rma.rank or (sender.endpoint != NULL and is_empty(&rma.backlog)):
         serve_request(rma, &header, data, length)
     else:

@@ -4,6 +4,7 @@
 
 #include <stdint.h>
 #include <time.h>
+#include <unistd.h>
 
 static inline int64_t load_acquire(const int64_t *from)
 {
@@ -72,6 +73,13 @@ static inline double now(void)
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+/* Returns a descriptor that becomes readable when a process ends; -1 before Linux 5.3. */
+static inline int open_pidfd(int pid)
+{
+    enum { PIDFD_OPEN = 434 }; /* on every architecture; old headers lack it */
+    return (int)syscall(PIDFD_OPEN, pid, 0);
 }
 
 /* Adds a value to a running hash. */

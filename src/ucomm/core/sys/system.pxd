@@ -15,6 +15,7 @@ cdef extern from "sys/system.h" nogil:
     void prefetch_for_writing(const void* address)
     void relax()
     double now()
+    int open_pidfd(int pid)
     uint64_t mix(uint64_t hash, uint64_t value)
 
 cdef extern from "<sched.h>" nogil:

@@ -1,7 +1,7 @@
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy
 
-from ucomm.core.transport.engine cimport PROTOCOL_ERROR, Engine, Peer, Transfer
+from ucomm.core.transport.engine cimport PROTOCOL_ERROR, Engine, Peer, Transfer, defer_peer_work
 from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucs_status_t
 
 
@@ -19,20 +19,21 @@ cdef int set_unchecked_handler(
 
 cdef void connect(Peer* peer, const void* address) noexcept nogil
 cdef void connect_back(Peer* peer) noexcept nogil
-cdef void disconnect(Peer* peer) noexcept nogil
+cdef void close_endpoint(Peer* peer) noexcept nogil
 cdef void set_peer_state(Peer* peer, int64_t departure) noexcept nogil
 cdef void mark_broken(Peer* peer, int64_t departure) noexcept nogil
 
-cdef void post(
+cdef void post_by_ucx(
     Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
     int64_t offset, int64_t length, bint rendezvous) noexcept nogil
-cdef void post_control(
-    Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil
-cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
+cdef void post_bytes_by_ucx(Peer* peer, unsigned kind, const void* header, size_t header_length,
+                            const void* data, size_t length) noexcept nogil
+cdef void release_by_ucx(Peer* peer, void* rendezvous, bint refuses) noexcept nogil
+cdef void fetch_by_ucx(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
 cdef void abandon_ucx_request(Transfer* transfer, int64_t outcome) noexcept nogil
 cdef void orphan_ucx_requests(Peer* peer) noexcept nogil
-cdef void finish_ucx_request(Engine* engine, Transfer* transfer) noexcept nogil
-cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
+cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil
+cdef int64_t bytes_fetched_by_ucx(const Peer* peer) noexcept nogil
 
 
 cdef inline Peer* sender_of(Engine* engine, const void* header, size_t length) noexcept nogil:
@@ -45,6 +46,13 @@ cdef inline Peer* sender_of(Engine* engine, const void* header, size_t length) n
         return NULL
     cdef Peer* peer = engine.peers[peer_index]
     return NULL if peer == engine.own_peer or peer.departure == PROTOCOL_ERROR else peer
+
+
+cdef inline void count_finished(Peer* peer) noexcept nogil:
+    """Count one message or rendezvous fewer in flight. The last may let the two ranks close."""
+    peer.in_flight -= 1
+    if peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
+        defer_peer_work(peer)
 
 
 cdef inline void reject(Peer* peer) noexcept nogil:

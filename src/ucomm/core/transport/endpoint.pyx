@@ -1,7 +1,7 @@
 """UCX endpoints, and the active messages that are sent over them.
 
-This is the only place where a peer's messages are handed to UCX. It also decides what a transport
-error means for the peer's state. Callers hold the engine's lock.
+This is the only place where a peer's messages are handed to UCX; ``dispatch`` says which are. It
+also decides what a transport error means for the peer's state. Callers hold the engine's lock.
 """
 
 from libc.stdint cimport int64_t, uint64_t
@@ -22,7 +22,7 @@ from ucomm.core.transport.engine cimport (
 from ucomm.core.transport.lanes cimport learn_transport, must_pack
 from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, masked, password_of
-from ucomm.core.transport.protocol cimport CONNECT, CONTEXT_MESSAGE, CONTROL, Control, checksum
+from ucomm.core.transport.protocol cimport CONNECT, CONTROL, DISCARDING, Control, checksum
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_calls cimport (
     device_requests, enter_ucx_cuda, leave_ucx_cuda, ucx_cuda_failures)
@@ -103,9 +103,9 @@ cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handl
     """Set the handler of an active message id. It gets the engine, and only peers' messages."""
     if kind >= <unsigned>MAX_HANDLERS:
         raise ValueError(f"an engine has no room for a handler of id {kind}")
+    engine.handlers[kind] = Handler(engine, handler)
     if engine.password == 0:
         return set_unchecked_handler(engine, kind, handler, engine)
-    engine.handlers[kind] = Handler(engine, handler)
     return set_unchecked_handler(engine, kind, check_password, &engine.handlers[kind])
 
 
@@ -186,7 +186,7 @@ cdef void set_peer_state(Peer* peer, int64_t departure) noexcept nogil:
         send = <Transfer*>peer.parked_sends
         peer.parked_sends = send.next_parked
         send.failure = peer.departure
-        finish_ucx_request(peer.engine, send)
+        finish_post(peer.engine, send)
     defer_peer_work(peer)
 
 
@@ -263,7 +263,8 @@ cdef void send_connect(Peer* peer, Secret peers_secret) noexcept nogil:
         return
     address[0] = masked(engine.secret, peers_secret, peer.our_peer_index)
     memcpy(address + 1, engine.address, engine.address_length)
-    post_control(peer, CONNECT, checksum(address, length), address, length)
+    cdef Control control = Control(peer.our_peer_index, CONNECT, checksum(address, length))
+    post_bytes_by_ucx(peer, CONTROL, &control, sizeof(control), address, length)
     free(address)
 
 
@@ -299,7 +300,7 @@ cdef void on_closed(void* request, ucs_status_t _status, void* engine) noexcept 
     ucp.ucp_request_free(request)
 
 
-cdef void disconnect(Peer* peer) noexcept nogil:
+cdef void close_endpoint(Peer* peer) noexcept nogil:
     """Close the endpoint at once; UCX then fails the requests that are still on it."""
     cdef ucp.ucp_request_param_t param
     cdef ucp.ucp_ep_h endpoint = peer.endpoint
@@ -320,8 +321,8 @@ cdef void disconnect(Peer* peer) noexcept nogil:
 
 # Moving bytes
 
-cdef void finish_ucx_request(Engine* engine, Transfer* transfer) noexcept nogil:
-    """Count one of a transfer's UCX requests as done, and complete the transfer with the last."""
+cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
+    """Count one of a transfer's posts as done, and complete the transfer with the last."""
     transfer.posts -= 1
     if transfer.posts == 0:
         complete(engine, &transfer.operation, transfer.failure or DONE)
@@ -375,20 +376,18 @@ cdef inline void account_for(UcxRequest* request, int64_t failure) noexcept nogi
     cdef Peer* peer = request.peer
     if request.link.next != NULL:
         detach(&request.link)
-    peer.in_flight -= 1
+    count_finished(peer)
     peer.queued -= not request.rendezvous
     if request.rendezvous and not request.fetching:
         peer.events_received += 1
         peer.waiting_sends -= 1
-    if peer.in_flight == 0 and (peer.closed or peer.engine.leaving):
-        defer_peer_work(peer)
     if request.transfer == NULL:
         peer.engine.outstanding -= not request.rendezvous  # an orphan was never counted
         signal_event(peer.engine)
     else:
         if failure != PENDING:
             request.transfer.failure = failure
-        finish_ucx_request(peer.engine, request.transfer)
+        finish_post(peer.engine, request.transfer)
 
 
 cdef void abandon_ucx_request(Transfer* transfer, int64_t outcome) noexcept nogil:
@@ -419,12 +418,11 @@ cdef void orphan_ucx_requests(Peer* peer) noexcept nogil:
         request = <UcxRequest*>peer.rendezvous.next
         detach(&request.link)
         request.transfer.failure = peer.departure
-        finish_ucx_request(peer.engine, request.transfer)
+        finish_post(peer.engine, request.transfer)
         request.transfer = NULL
 
 
-cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
-    """Return the size of the peer's rendezvous messages that we are receiving, each at least 1."""
+cdef int64_t bytes_fetched_by_ucx(const Peer* peer) noexcept nogil:
     cdef const ListNode* link = peer.rendezvous.next
     cdef int64_t total = 0
     while link != &peer.rendezvous:
@@ -547,13 +545,10 @@ cdef inline bint send_at_once(
         peer.endpoint, kind, header, header_length, data, length, &param) == NULL
 
 
-cdef void post(
+cdef void post_by_ucx(
         Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
         int64_t offset, int64_t length, bint rendezvous) noexcept nogil:
-    """Send a byte range of a transfer's buffer as an active message.
-
-    If the buffer stays in use after the call, the transfer counts one more UCX request.
-    """
+    """As ``dispatch.post``."""
     cdef BufferView* view = transfer.view
     cdef UcxRequest* request = NULL
     peer.events_sent += 1
@@ -578,23 +573,29 @@ cdef void post(
     send_request(request, kind, header, header_length)
 
 
-cdef void post_control(
-        Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil:
-    """Send a control message, unless the peer is unreachable or has been told we are closed."""
-    cdef Control control = Control(peer.our_peer_index, kind, value)
-    if peer.endpoint == NULL or peer.broken or peer.sent_closed:
+cdef void post_bytes_by_ucx(Peer* peer, unsigned kind, const void* header, size_t header_length,
+                            const void* data, size_t length) noexcept nogil:
+    """Send a copy of some bytes as an active message, unless the peer is unreachable."""
+    if peer.endpoint == NULL or peer.broken:
         return
-    peer.events_sent += kind == CONTEXT_MESSAGE
-    cdef UcxRequest* request = new_request(peer, NULL, sizeof(control) + length, False)
+    cdef UcxRequest* request = new_request(peer, NULL, header_length + length, False)
     if request != NULL:
         request.length = length
         if length:
-            memcpy(copied_data(request, sizeof(control)), data, length)
-        send_request(request, CONTROL, &control, sizeof(control))
+            memcpy(copied_data(request, header_length), data, length)
+        send_request(request, kind, header, header_length)
 
 
-cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
-    """Receive a rendezvous message into the transfer's buffer, and then complete the transfer."""
+cdef void release_by_ucx(Peer* peer, void* rendezvous, bint refuses) noexcept nogil:
+    """As ``dispatch.release_rendezvous``. UCX can only acknowledge, so a refusal goes ahead."""
+    cdef Control control = Control(peer.our_peer_index, DISCARDING, 0)
+    if refuses and not peer.sent_closed:
+        post_bytes_by_ucx(peer, CONTROL, &control, sizeof(control), NULL, 0)
+    ucp.ucp_am_data_release(peer.engine.worker, rendezvous)
+
+
+cdef void fetch_by_ucx(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
+    """As ``dispatch.fetch``."""
     cdef ucp.ucp_request_param_t param
     cdef size_t count
     cdef UcxRequest* request = NULL if peer.broken else new_request(peer, transfer, 0, True)

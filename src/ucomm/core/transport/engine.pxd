@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.core.datatype.layout cimport CopyTuner
 from ucomm.core.datatype.view cimport BufferView, ScratchBlock
 from ucomm.core.sys.list cimport Entry, ListNode, Table, detach, insert_before, is_empty
+from ucomm.core.sys.segments cimport SegmentName
 from ucomm.core.sys.system cimport (
     add_relaxed, eventfd_write, exchange_acquire, load_acquire, sched_yield, store_release)
 from ucomm.core.ucx.ucp cimport (
@@ -49,6 +50,8 @@ cdef struct Peer:  # another process, or this one
     ListNode deferred  # in the engine's list of peers with deferred work
     Engine* engine
     ucp_ep_h endpoint
+    void* channel  # its rings, if it has any; see ``shm_channel``
+    bint sends_by_ring
     int peer_index  # in our table
     int our_peer_index  # in its table
     uint64_t password  # that it asks for; 0 if none
@@ -61,7 +64,7 @@ cdef struct Peer:  # another process, or this one
     int64_t fragment  # the most data that UCX sends in one piece
     int64_t queued  # sends that wait for the transport
     int64_t in_flight  # those, and rendezvous in both directions
-    ListNode rendezvous  # the requests of the latter
+    ListNode rendezvous  # UCX's requests for the latter
     int64_t waiting_sends  # those of them that are ours to send
     int64_t messages_sent
     int64_t bytes_sent
@@ -108,7 +111,7 @@ cdef struct Transfer:  # one send or receive
     const BufferView* stream_dependency
     void* request  # it knows where new device arrays belong; may be NULL for a send
     int rank  # the sender's, in the communicator
-    int posts  # UCX requests under way
+    int posts  # its messages and rendezvous that are under way
     int64_t failure
     Transfer* next_parked  # see ``Peer.parked_sends``
     uint64_t order  # of posting
@@ -119,13 +122,25 @@ cdef struct ProgressHook:  # work that needs polling beside UCX
     bint (*advance)(ProgressHook* hook) noexcept nogil  # whether anything happened
     void (*announce_sleep)(ProgressHook* hook) noexcept nogil  # may be NULL
 
-cdef struct Mapping:  # registered memory, which must go before the worker does
+cdef struct Mapping:  # registered or shared memory, which goes before the worker does
     ListNode link
     void (*release)(Mapping* mapping) noexcept nogil
 
 cdef struct Sleeper:  # a thread that sleeps in the wait loop, and the eventfd that wakes it
     ListNode link
     int fd
+
+cdef struct RingPool:  # where an engine's rings come from
+    int64_t nbytes  # of each; 0 if it is to have none
+    int per_segment
+    int taken  # of the present segment
+    SegmentName name
+    void* segment  # NULL until the next is needed
+    uint64_t seed  # of the channels' cookies
+    bint allows_single_copy
+    int64_t copies  # how many of those this rank is making
+    int64_t bytes_read  # by single copies, ever
+    int64_t bytes_written
 
 cdef struct Engine:
     Engine* older  # in the list of all this process has made
@@ -156,6 +171,9 @@ cdef struct Engine:
     int departures  # how many peers have left or failed
     int closing  # how many endpoints are being closed
     ListNode deferred_peers
+    ListNode channels
+    RingPool ring_pool
+    bint allows_sysv  # for our own segments
 
     Table receives  # posted
     Table unexpected

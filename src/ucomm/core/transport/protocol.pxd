@@ -1,4 +1,4 @@
-# What ranks send each other, as UCX active messages. Both ends have the same byte order.
+# What ranks send each other, as active messages. Both ends have the same byte order.
 # A receiver checks every length, and fails a peer whose header breaks these rules.
 
 from libc.stdint cimport int32_t, int64_t, uint64_t
@@ -10,6 +10,10 @@ cdef enum:  # active message ids
     ENVELOPE  # header: Envelope, descriptor, extra header; data: first fragment or rendezvous
     FRAGMENT  # header: the sender's peer index; data: the next bytes of its latest message
     CONTROL  # header: Control; data: depends on the kind
+    RING_SETUP  # see ``shm_channel``
+    MESSAGE_PART  # only in a ring; data: the start of the next message's, which is too long for it
+    RENDEZVOUS_OFFER  # see ``shm_rendezvous``
+    RENDEZVOUS_STEP
 
 cdef enum:  # kinds of control message
     CONNECT  # connects, and comes first; data: the sender's address; value: its checksum

@@ -9,6 +9,7 @@ _WITHIN_A_HOST = (*SHARED_MEMORY, *_ALL_SHARED_MEMORY, "self", "cma", "knem", "x
 _ALIASES = {
     "sysv": _ALL_SHARED_MEMORY,
     "posix": _ALL_SHARED_MEMORY,
+    "cma": ("sm", "shm"),
     "rc": ("ib", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5"),
     "ud": ("ib", "ud_v", "ud_x", "ud_verbs", "ud_mlx5"),
 }
@@ -23,7 +24,7 @@ def _parse(transports: str | None) -> tuple[bool, list[str]]:
 
 
 def allows(transports: str | None, kind: str) -> bool:
-    """Whether the list allows a kind: "tcp", "sysv", "posix", or InfiniBand's "rc" or "ud"."""
+    """Whether the list allows a kind: "tcp", "sysv", "posix", "cma", "rc" or "ud"."""
     excludes, names = _parse(transports)
     return excludes != any(name in names for name in (kind, *_ALIASES.get(kind, ())))
 

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys.list cimport Entry, ListNode, is_empty, visit_entries
 from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
-from ucomm.core.transport.endpoint cimport bytes_being_fetched
+from ucomm.core.transport.dispatch cimport bytes_being_fetched, has_rendezvous
 from ucomm.core.transport.engine cimport PENDING, Completion, Engine, Peer, is_pending, lock, unlock
 from ucomm.core.worker.request cimport Request
 from ucomm.core.worker.worker cimport Worker, require_endpoint
@@ -82,7 +82,7 @@ def has_large_transfers(Worker worker):
     cdef int peer_index
     lock(engine)
     for peer_index in range(0 if engine.leaving else engine.peer_count):
-        found |= not is_empty(&engine.peers[peer_index].rendezvous)
+        found |= has_rendezvous(engine.peers[peer_index])
     unlock(engine)
     return found
 

@@ -21,11 +21,13 @@ from ucomm.core.transport.admission cimport (
     begin_listening, end_listening, forget_keys, take_key, with_key)
 from ucomm.core.transport.endpoint cimport (
     check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
-from ucomm.core.transport.engine cimport Engine, Peer, lock, unlock, unlock_after_change
+from ucomm.core.transport.engine cimport Engine, Peer, RingPool, lock, unlock, unlock_after_change
 from ucomm.core.transport.fifo_repair cimport set_fifos, start_quiesce_thread
 from ucomm.core.transport.lanes cimport limit_rc_fragment
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, password_of
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
+from ucomm.core.transport.shm_channel cimport install_channel_handler
+from ucomm.core.transport.shm_rendezvous cimport install_rendezvous_handlers
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.hooks cimport guard_descriptors, secure_free_descriptors
 
@@ -49,6 +51,9 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
 
 cdef enum:
     SEGMENT_OVERHEAD = 128  # bytes of a UCX segment taken by its own headers and our password
+    SMALLEST_RING = 65536
+    LARGEST_RING = 1048576
+    RING_BUDGET = 4194304  # for all that a rank reads
 
 cdef object workers_with_rma = WeakMembers()  # those created with UCP_FEATURE_RMA
 
@@ -81,6 +86,7 @@ cdef class Worker:
         engine.store_socket = engine.quiesce_listener = -1
         engine.failure_seconds = failure_seconds
         make_empty(&engine.deferred_peers)
+        make_empty(&engine.channels)
         make_empty(&engine.hooks)
         make_empty(&engine.mappings)
         make_empty(&engine.held)
@@ -90,6 +96,8 @@ cdef class Worker:
         if allows_network(settings.get("TLS")):
             engine.secret.low, engine.secret.high = struct.unpack("QQ", os.urandom(SECRET_BYTES))
             engine.password = password_of(engine.secret)
+        engine.allows_sysv = allows(settings.get("TLS"), "sysv")
+        engine.ring_pool.allows_single_copy = allows(settings.get("TLS"), "cma")
         engine.tcp_fragment = int(settings.get("TCP_TX_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         engine.shm_fragment = int(settings.get("MM_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         limit_rc_fragment(worker_settings.rc_segment_size() - SEGMENT_OVERHEAD)
@@ -159,6 +167,8 @@ cdef class Worker:
         check(ucp.ucp_worker_get_efd(engine.worker, &engine.event_fd), "set up wake-ups")
         create_strided_datatype(engine)
         install_message_handlers(engine)
+        install_channel_handler(engine)
+        install_rendezvous_handlers(engine)
         install_pipelines(engine)
         return install_control_handler(engine)
 
@@ -245,6 +255,18 @@ cdef class Worker:
         self.engine.peers[peer_index].our_peer_index = our_peer_index
         unlock(self.engine)
 
+    def use_rings(self, int local_peers):
+        """Offer a ring to each peer that connects through shared memory from now on.
+
+        The more of those are expected, the smaller each ring is.
+        """
+        cdef RingPool* pool = &self.engine.ring_pool
+        pool.seed = int.from_bytes(os.urandom(8))
+        pool.per_segment = max(local_peers, 1)
+        pool.nbytes = LARGEST_RING
+        while pool.nbytes > SMALLEST_RING and pool.nbytes * local_peers > RING_BUDGET:
+            pool.nbytes //= 2
+
     def stop_fifo_repair(self):
         """Turn FIFO repair off, because some peer can write to them but cannot be quiesced."""
         lock(self.engine)
@@ -306,6 +328,9 @@ cdef class Worker:
             counts[f"endpoints.{name}"] += peer.endpoint != NULL
             counts[f"messages.{name}"] += peer.messages_sent
             counts[f"bytes.{name}"] += peer.bytes_sent
+            counts["shm.rings"] += peer.sends_by_ring
+        counts["shm.bytes_read"] = self.engine.ring_pool.bytes_read
+        counts["shm.bytes_written"] = self.engine.ring_pool.bytes_written
         counts["cuda.direct_bytes"] = self.engine.device_bytes_sent
         driver = sys.modules.get("ucomm.core.cuda.driver")
         if driver is not None:

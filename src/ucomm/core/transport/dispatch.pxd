@@ -1,0 +1,19 @@
+from libc.stdint cimport int64_t
+
+from ucomm.core.transport.engine cimport Engine, Peer, Transfer
+
+
+cdef void post(
+    Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
+    int64_t offset, int64_t length, bint rendezvous) noexcept nogil
+cdef void post_control(
+    Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil
+cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
+cdef void release_rendezvous(Peer* peer, void* rendezvous, bint refuses) noexcept nogil
+cdef bint read_from_peer(Peer* peer, char* target, char* source, int64_t nbytes) noexcept nogil
+cdef void abandon_rendezvous(Transfer* chunk, int64_t outcome) noexcept nogil
+cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
+cdef bint has_rendezvous(const Peer* peer) noexcept nogil
+cdef void disconnect(Peer* peer) noexcept nogil
+cdef bint poll_channels(Engine* engine) noexcept nogil
+cdef void ask_to_be_woken(Engine* engine) noexcept nogil

@@ -1,0 +1,129 @@
+"""The transport's interface for messages.
+
+Each function chooses between a peer's channel of rings (``shm_channel``, ``shm_rendezvous``) and
+its UCX endpoint (``endpoint``). Either way, a peer's messages arrive in the order sent. Callers
+hold the engine's lock.
+"""
+
+from libc.stdint cimport int64_t
+
+from ucomm.core.sys.list cimport ListNode, is_empty
+from ucomm.core.sys.system cimport store_release
+from ucomm.core.transport.endpoint cimport (
+    abandon_ucx_request, bytes_fetched_by_ucx, close_endpoint, fetch_by_ucx, post_by_ucx,
+    release_by_ucx)
+from ucomm.core.transport.engine cimport Engine, Peer, Transfer
+from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE, CONTROL, Control
+from ucomm.core.transport.ring cimport has_message
+from ucomm.core.transport.shm_channel cimport (
+    Channel, close_channel, flush_backlog, post_bytes, post_to_ring, read_inbox)
+from ucomm.core.transport.shm_rendezvous cimport (
+    abandon_offered, advance_rendezvous, bytes_fetched_by, fail_rendezvous, fetch_offered,
+    is_offered, offer_send, read_memory, release_offered)
+
+
+cdef void post(
+        Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
+        int64_t offset, int64_t length, bint rendezvous) noexcept nogil:
+    """Send a byte range of a transfer's buffer as an active message.
+
+    If the buffer stays in use after the call, the transfer counts one more post.
+    """
+    if not peer.sends_by_ring or peer.broken:
+        post_by_ucx(peer, kind, header, header_length, transfer, offset, length, rendezvous)
+        return
+    peer.events_sent += 1
+    if rendezvous:
+        offer_send(<Channel*>peer.channel, header, header_length, transfer)
+    else:
+        post_to_ring(<Channel*>peer.channel, kind, header, header_length, transfer, transfer.view,
+                     offset, length)
+
+
+cdef void post_control(
+        Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil:
+    """Send a control message, unless the peer is unreachable or has been told we are closed."""
+    cdef Control control = Control(peer.our_peer_index, kind, value)
+    if peer.endpoint != NULL and not peer.broken and not peer.sent_closed:
+        peer.events_sent += kind == CONTEXT_MESSAGE
+        post_bytes(peer, CONTROL, &control, sizeof(control), data, length)
+
+
+cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
+    """Receive a rendezvous message into the transfer's buffer, and then complete the transfer."""
+    if is_offered(rendezvous):
+        fetch_offered(peer, rendezvous, transfer)
+    else:
+        fetch_by_ucx(peer, rendezvous, transfer)
+
+
+cdef void release_rendezvous(Peer* peer, void* rendezvous, bint refuses) noexcept nogil:
+    """End a rendezvous message unread. Its send fails if we refuse it, and otherwise succeeds."""
+    if is_offered(rendezvous):
+        release_offered(peer, rendezvous, refuses)
+    else:
+        release_by_ucx(peer, rendezvous, refuses)
+
+
+cdef bint read_from_peer(Peer* peer, char* target, char* source, int64_t nbytes) noexcept nogil:
+    """Copy bytes straight out of the memory of a peer on this host. False if that cannot be."""
+    return peer.channel != NULL and read_memory(<Channel*>peer.channel, target, source, nbytes)
+
+
+cdef void abandon_rendezvous(Transfer* chunk, int64_t outcome) noexcept nogil:
+    """End the rendezvous of a pipeline's chunk, which a CUDA failure may have stalled."""
+    cdef Channel* channel = <Channel*>chunk.peer.channel
+    if channel == NULL or not abandon_offered(channel, chunk, outcome):
+        abandon_ucx_request(chunk, outcome)
+
+
+cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
+    """Return the size of the peer's rendezvous messages that we are receiving, each at least 1."""
+    return bytes_fetched_by_ucx(peer) + (
+        0 if peer.channel == NULL else bytes_fetched_by(<Channel*>peer.channel))
+
+
+cdef bint has_rendezvous(const Peer* peer) noexcept nogil:
+    return not is_empty(&peer.rendezvous) or (peer.channel != NULL and peer.in_flight > peer.queued)
+
+
+cdef void disconnect(Peer* peer) noexcept nogil:
+    """Stop using a peer's transports, which fails the transfers that are still on them."""
+    cdef Channel* channel = <Channel*>peer.channel
+    cdef int64_t _
+    peer.broken = True
+    if channel != NULL:
+        for _ in range(0 if peer.engine.leaving else channel.rings.inbox.cell_count):
+            if not read_inbox(channel):  # what it has sent is still delivered
+                break
+        fail_rendezvous(channel)
+        close_channel(channel)
+    close_endpoint(peer)
+
+
+cdef bint poll_channels(Engine* engine) noexcept nogil:
+    """Make one round of progress on the rings, and return whether anything happened."""
+    cdef ListNode* link = engine.channels.next
+    cdef Channel* channel
+    cdef bint moved = False
+    while link != &engine.channels:
+        channel = <Channel*>link
+        link = link.next
+        if channel.is_receiving and has_message(&channel.rings):
+            moved |= read_inbox(channel)
+        if channel.peer.in_flight and not channel.peer.broken:
+            if not is_empty(&channel.backlog):
+                moved |= flush_backlog(channel)
+            moved |= advance_rendezvous(channel)
+            engine.polls_device |= not (is_empty(&channel.backlog) and is_empty(&channel.streaming)
+                                     and is_empty(&channel.copying))
+    return moved
+
+
+cdef void ask_to_be_woken(Engine* engine) noexcept nogil:
+    """Have the next message to any ring wake us. The caller then fences, and polls once more."""
+    cdef ListNode* link = engine.channels.next
+    while link != &engine.channels:
+        if (<Channel*>link).is_receiving:
+            store_release(&(<Channel*>link).rings.inbox.control.reader_sleeps, 1)
+        link = link.next

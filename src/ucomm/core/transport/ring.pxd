@@ -1,0 +1,250 @@
+# Rings of active messages in shared memory. Two ranks have one for each direction, so each has one
+# writer, and no other process's death can block it.
+#
+# A message takes a *cell*, which holds its header and data if they are small. Up to a few KiB lie
+# in a circular *area*, at a place that both ends work out alike. Longer data takes a *block*.
+#
+# The reader keeps that block for its own next message, and hands back the one that it has held
+# longest. Memory that a core has just read is in its cache, so writing there is about a quarter
+# faster than writing to memory that the other core has.
+#
+# The writer fills a message and then stores its cell's `word` with release order. The reader is
+# done with a message before it stores its counters with release order.
+
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+
+from ucomm.core.sys.system cimport load_acquire, prefetch, store_release
+from ucomm.core.transport.single_copy cimport SharedCopy
+
+
+cdef enum:
+    CONTROL_BYTES = 4096  # taken by a `RingControl`
+    CELL_BYTES = 256
+    CELL_SPACE = 248
+    LINE_BYTES = 64
+    MOST_IN_AREA = 2048  # bytes of data
+    LEAST_BLOCK = 8192
+    MOST_IN_BLOCK = 32768  # short, so that the reader copies one while the writer copies the next
+    BLOCK_EXTRA = 128  # so that a window's request fits as well
+    MAX_BLOCKS = 64  # in one ring. A rank numbers its outbox's from 0, and its inbox's from here.
+
+cdef struct Cell:
+    int64_t word  # from the top: number (16 bits), block (8), kind (4), header (12), data (24)
+    char space[CELL_SPACE]
+
+# The start of a ring. Each group has a pair of cache lines to itself.
+cdef struct RingControl:
+    int64_t cells_read
+    int64_t bytes_read  # of the area
+    int64_t blocks_returned
+    uint8_t returned[MAX_BLOCKS]  # the latest of those, by the writer's numbers
+    char first_padding[40]
+    int64_t reader_sleeps  # cleared by the writer that wakes it
+    uint64_t cookie  # the reader's, by which the writer knows that it has the right memory
+    char second_padding[112]
+    SharedCopy copy
+
+cdef struct Ring:  # one end's private view
+    RingControl* control  # NULL if there is no ring
+    void* segment  # the attachment that it lies in
+    int64_t segment_bytes
+    Cell* cells
+    char* area
+    char* blocks
+    int64_t cell_count  # a power of two, as is
+    int64_t area_bytes
+    int64_t block_bytes  # also the longest data of a message
+    int64_t block_count
+    int64_t cells_used  # ever, by this end
+    int64_t bytes_used
+    int64_t blocks_returned  # by the reader; or as far as the writer has taken them back
+    int64_t cells_read  # of the writer: the reader's counters, as last seen
+    int64_t bytes_read
+
+cdef struct RingPair:
+    Ring inbox
+    Ring outbox
+    uint8_t free_blocks[MAX_BLOCKS]  # a circular deque, whose newest are likely to be in our cache
+    uint64_t oldest
+    uint64_t free_count
+
+cdef struct Record:  # where one message lies
+    unsigned kind
+    char* header
+    int64_t header_length
+    char* data
+    int64_t length
+    int64_t taken  # bytes of the area, with those skipped at its end
+    unsigned block  # if it has one
+
+
+cdef inline void init_ring(Ring* ring, void* segment, int64_t segment_bytes, int64_t offset,
+                           int64_t nbytes) noexcept nogil:
+    """Lay out a ring in ``nbytes`` of zeros, a power of two from 64 KiB."""
+    ring.segment, ring.segment_bytes = segment, segment_bytes
+    ring.control = <RingControl*>(<char*>segment + offset)
+    ring.cells = <Cell*>(<char*>ring.control + CONTROL_BYTES)
+    ring.cell_count = nbytes // (8 * CELL_BYTES)
+    ring.area = <char*>(ring.cells + ring.cell_count)
+    ring.area_bytes = nbytes // 8
+    ring.blocks = ring.area + ring.area_bytes
+    ring.block_bytes = BLOCK_EXTRA + min(
+        max(nbytes // 16, <int64_t>LEAST_BLOCK), <int64_t>MOST_IN_BLOCK)
+    ring.block_count = min((<char*>ring.control + nbytes - ring.blocks) // ring.block_bytes,
+                           <int64_t>MAX_BLOCKS)
+
+
+# Blocks
+
+cdef inline char* block_at(const RingPair* rings, unsigned block) noexcept nogil:
+    cdef const Ring* ring = &rings.outbox if block < MAX_BLOCKS else &rings.inbox
+    return ring.blocks + block % MAX_BLOCKS * ring.block_bytes
+
+
+cdef inline void add_newest(RingPair* rings, unsigned block) noexcept nogil:
+    rings.free_blocks[(rings.oldest + rings.free_count) % MAX_BLOCKS] = block
+    rings.free_count += 1
+
+
+cdef inline unsigned take_newest(RingPair* rings) noexcept nogil:
+    rings.free_count -= 1
+    return rings.free_blocks[(rings.oldest + rings.free_count) % MAX_BLOCKS]
+
+
+cdef inline unsigned take_oldest(RingPair* rings) noexcept nogil:
+    rings.oldest += 1
+    rings.free_count -= 1
+    return rings.free_blocks[(rings.oldest - 1) % MAX_BLOCKS]
+
+
+cdef inline void start_writing(RingPair* rings) noexcept nogil:
+    """Take the blocks of an outbox that has just been attached."""
+    cdef unsigned block
+    for block in range(rings.outbox.block_count):
+        add_newest(rings, block)
+
+
+cdef inline void take_back_blocks(RingPair* rings) noexcept nogil:
+    cdef Ring* ring = &rings.outbox
+    cdef int64_t returned = load_acquire(&ring.control.blocks_returned)
+    while ring.blocks_returned < returned:
+        rings.oldest -= 1
+        rings.free_count += 1
+        rings.free_blocks[rings.oldest % MAX_BLOCKS] = ring.control.returned[
+            ring.blocks_returned % MAX_BLOCKS]
+        ring.blocks_returned += 1
+
+
+cdef inline void return_block(RingPair* rings, unsigned block) noexcept nogil:
+    """Give the writer a block in exchange for one that has been read."""
+    cdef Ring* ring = &rings.inbox
+    cdef unsigned kept = block
+    cdef bint may_swap = ring.block_bytes == rings.outbox.block_bytes
+    if may_swap and 2 * rings.free_count <= <uint64_t>rings.outbox.block_count:
+        take_back_blocks(rings)  # or the oldest might be in our cache too
+    if may_swap and rings.free_count:
+        block = take_oldest(rings)
+        add_newest(rings, kept)
+    ring.control.returned[ring.blocks_returned % MAX_BLOCKS] = block ^ MAX_BLOCKS
+    ring.blocks_returned += 1
+    store_release(&ring.control.blocks_returned, ring.blocks_returned)
+
+
+# Messages
+
+cdef inline Cell* next_cell(const Ring* ring) noexcept nogil:
+    return &ring.cells[ring.cells_used & (ring.cell_count - 1)]
+
+
+cdef inline uint64_t next_number(const Ring* ring) noexcept nogil:
+    return (ring.cells_used + 1) & 0xffff
+
+
+cdef inline int64_t whole_lines(int64_t nbytes) noexcept nogil:
+    return (nbytes + LINE_BYTES - 1) & -<int64_t>LINE_BYTES
+
+
+cdef inline bint takes_block(const Record* record) noexcept nogil:
+    return record.length > MOST_IN_AREA
+
+
+cdef inline void place(const Ring* ring, Record* record) noexcept nogil:
+    """Find the addresses in the cell and the area for the next message, given its lengths."""
+    record.header = next_cell(ring).space
+    record.data = record.header + record.header_length
+    record.taken = 0
+    if record.header_length + record.length <= CELL_SPACE:
+        return
+    cdef int64_t position = ring.bytes_used & (ring.area_bytes - 1)
+    cdef int64_t data_bytes = 0 if takes_block(record) else whole_lines(record.length)
+    record.taken = data_bytes
+    if record.header_length > CELL_SPACE:
+        record.taken += whole_lines(record.header_length)
+    if position + record.taken > ring.area_bytes:
+        record.taken += ring.area_bytes - position
+        position = 0
+    record.data = ring.area + position
+    if record.header_length > CELL_SPACE:
+        record.header = record.data + data_bytes
+
+
+cdef inline bint has_space(const Ring* ring, const Record* record) noexcept nogil:
+    return (ring.cells_used - ring.cells_read < ring.cell_count
+            and ring.bytes_used + record.taken - ring.bytes_read <= ring.area_bytes)
+
+
+cdef inline bint reserve(RingPair* rings, Record* record) noexcept nogil:
+    """Find the place to write a message of a record's lengths. False if the outbox is too full."""
+    cdef Ring* ring = &rings.outbox
+    place(ring, record)
+    if not has_space(ring, record):
+        ring.cells_read = load_acquire(&ring.control.cells_read)
+        ring.bytes_read = load_acquire(&ring.control.bytes_read)
+        if not has_space(ring, record):
+            return False
+    record.block = 0
+    if takes_block(record):
+        if rings.free_count == 0:
+            take_back_blocks(rings)
+        if rings.free_count == 0:
+            return False
+        record.block = take_newest(rings)
+        record.data = block_at(rings, record.block)
+    return True
+
+
+cdef inline void publish(RingPair* rings, const Record* record) noexcept nogil:
+    """Hand the message that has been written to the reader."""
+    cdef Ring* ring = &rings.outbox
+    store_release(&next_cell(ring).word, next_number(ring) << 48 | <uint64_t>record.block << 40
+                  | <uint64_t>record.kind << 36 | record.header_length << 24 | record.length)
+    ring.cells_used += 1
+    ring.bytes_used += record.taken
+
+
+cdef inline bint has_message(const RingPair* rings) noexcept nogil:
+    return <uint64_t>load_acquire(&next_cell(&rings.inbox).word) >> 48 == next_number(&rings.inbox)
+
+
+cdef inline void peek(const RingPair* rings, Record* record) noexcept nogil:
+    """Describe the message that has arrived."""
+    cdef uint64_t word = next_cell(&rings.inbox).word
+    record.block = (word >> 40 & 0xff) ^ MAX_BLOCKS
+    record.kind = word >> 36 & 0xf
+    record.header_length = word >> 24 & 0xfff
+    record.length = word & 0xffffff
+    place(&rings.inbox, record)
+    if takes_block(record):
+        record.data = block_at(rings, record.block)
+        prefetch(&rings.inbox.cells[(rings.inbox.cells_used + 1) & (rings.inbox.cell_count - 1)])
+
+
+cdef inline void consume(RingPair* rings, const Record* record) noexcept nogil:
+    """Give a message's memory back to the writer."""
+    cdef Ring* ring = &rings.inbox
+    if takes_block(record):
+        return_block(rings, record.block)
+    ring.cells_used += 1
+    ring.bytes_used += record.taken
+    store_release(&ring.control.bytes_read, ring.bytes_used)
+    store_release(&ring.control.cells_read, ring.cells_used)

@@ -1,0 +1,54 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from ucomm.core.datatype.view cimport BufferView
+from ucomm.core.sys.list cimport ListNode
+from ucomm.core.transport.engine cimport Engine, Peer, Transfer
+from ucomm.core.transport.ring cimport RingPair
+from ucomm.core.transport.single_copy cimport RemoteProcess
+
+
+cdef enum:
+    SIZE_CLASSES = 6
+
+cdef struct RouteCosts:  # what the two routes of a rendezvous have taken, for one class of sizes
+    double seconds_per_byte[2]  # 0 if unknown
+    int64_t last_used[2]  # at which count of `fetches`
+    int64_t fetches
+
+cdef struct Channel:  # the rings to and from one peer
+    ListNode link  # in `Engine.channels`
+    Peer* peer
+    bint is_receiving  # the peer has switched to the inbox
+    RingPair rings
+    ListNode backlog  # of messages that the outbox had no space for
+    int64_t borrowed  # how many of those still use their transfer's buffer
+    double stalled_since  # when the backlog last moved; 0 if that is not known yet
+    char* assembly  # the parts so far of a message too long for the ring
+    int64_t assembled
+    uint64_t cookie  # see ``single_copy``
+    RemoteProcess process
+
+    # The rest belongs to ``shm_rendezvous``.
+    ListNode waiting  # those whose next step is the peer's
+    ListNode streaming  # sends whose data goes through the ring
+    ListNode copying  # receives by single copy, of which the first is under way
+    ListNode abandoned
+    RouteCosts costs[SIZE_CLASSES]
+
+
+cdef int install_channel_handler(Engine* engine) except -1
+cdef void open_channel(Peer* peer) noexcept nogil
+cdef void close_channel(Channel* channel) noexcept nogil
+cdef void release_segment(Engine* engine) noexcept nogil
+
+cdef bint write_message(
+    Channel* channel, unsigned kind, const void* header, size_t header_length,
+    const BufferView* view, int64_t offset, int64_t length) noexcept nogil
+cdef void post_to_ring(
+    Channel* channel, unsigned kind, const void* header, size_t header_length, Transfer* transfer,
+    const BufferView* view, int64_t offset, int64_t length) noexcept nogil
+cdef void post_bytes(Peer* peer, unsigned kind, const void* header, size_t header_length,
+                     const void* data, size_t length) noexcept nogil
+
+cdef bint read_inbox(Channel* channel) noexcept nogil
+cdef bint flush_backlog(Channel* channel) noexcept nogil

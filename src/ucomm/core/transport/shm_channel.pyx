@@ -1,0 +1,372 @@
+"""Carries active messages between two ranks of a host, through a ring in each direction.
+
+A connection starts on UCX. If that uses shared memory, each side offers the other a ring in a
+segment of its own. The other attaches it, says so through UCX, and from then on writes all its
+messages there, which keeps them in order. If either step fails, that direction stays on UCX. A
+rank that sleeps is woken through UCX, so it has only one descriptor to wait on.
+
+Callers hold the engine's lock.
+"""
+
+from libc.stdint cimport int32_t, int64_t
+from libc.stdlib cimport calloc, free, malloc, realloc
+from libc.string cimport memcpy, memset
+from posix.unistd cimport getpid
+
+from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, pack_for_peer
+from ucomm.core.datatype.view cimport BufferView, describe_bytes, pack_view
+from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty, make_empty
+from ucomm.core.sys.segments cimport (
+    SegmentName, attach_segment, create_segment, detach_segment, withdraw_name)
+from ucomm.core.sys.system cimport exchange_acquire, full_fence, load_acquire, mix, now
+from ucomm.core.transport.endpoint cimport (
+    ALWAYS_COPIED, count_finished, finish_post, mark_broken, post_bytes_by_ucx, reject, sender_of,
+    set_handler)
+from ucomm.core.transport.engine cimport (
+    MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PENDING, Engine, Peer, RingPool, Transfer, signal_event)
+from ucomm.core.transport.protocol cimport MESSAGE_PART, RING_SETUP
+from ucomm.core.transport.ring cimport (
+    Record, RingControl, consume, has_message, init_ring, peek, publish, reserve, start_writing)
+from ucomm.core.transport.single_copy cimport ProcessId, forget
+from ucomm.core.ucx cimport ucp
+
+cdef enum:  # the steps of a `Setup`
+    OFFER
+    SWITCH
+    WAKE
+
+cdef double STALL_SECONDS = 200e-6
+
+cdef struct Setup:  # the header of a `RING_SETUP` message
+    int32_t peer_index
+    int32_t step
+
+cdef struct RingOffer:
+    SegmentName segment
+    int64_t offset
+    int64_t nbytes  # 0 if there is no ring
+    ProcessId process
+
+cdef struct QueuedMessage:  # in a backlog. Its header follows it.
+    ListNode link
+    unsigned kind
+    size_t header_length
+    Transfer* transfer  # whose buffer has the data; NULL once that is copied
+    char* copy
+    int64_t offset  # of the data that is left, in the one or the other
+    int64_t length
+
+
+# Setting up
+
+cdef void send_setup(Peer* peer, int step, const void* data, size_t length) noexcept nogil:
+    cdef Setup setup = Setup(peer.our_peer_index, step)
+    post_bytes_by_ucx(peer, RING_SETUP, &setup, sizeof(setup), data, length)
+
+
+cdef void release_segment(Engine* engine) noexcept nogil:
+    """Let go of the segment that new rings are cut from. Each ring has its own attachment."""
+    detach_segment(engine.ring_pool.segment, engine.ring_pool.name.nbytes)
+    withdraw_name(&engine.ring_pool.name)
+    engine.ring_pool.segment = NULL
+
+
+cdef void allocate_inbox(Channel* channel, RingOffer* offer) noexcept nogil:
+    """Make the ring that a peer is to write to, if there is shared memory for it."""
+    cdef Engine* engine = channel.peer.engine
+    cdef RingPool* pool = &engine.ring_pool
+    if pool.segment == NULL or pool.taken == pool.per_segment:
+        release_segment(engine)
+        pool.segment = create_segment(
+            &pool.name, pool.per_segment * pool.nbytes, engine.allows_sysv)
+        pool.taken = 0
+    cdef void* segment = NULL if pool.segment == NULL else attach_segment(&pool.name)
+    if segment != NULL:
+        offer.segment, offer.offset, offer.nbytes = pool.name, pool.taken * pool.nbytes, pool.nbytes
+        pool.taken += 1
+        init_ring(&channel.rings.inbox, segment, pool.name.nbytes, offer.offset, offer.nbytes)
+        channel.rings.inbox.control.cookie = channel.cookie
+
+
+cdef void open_channel(Peer* peer) noexcept nogil:
+    """Offer a ring to a peer, if both have connected through shared memory and none is leaving."""
+    cdef Engine* engine = peer.engine
+    if peer.channel != NULL or not (engine.ring_pool.nbytes and peer.shares_memory) or (
+            not peer.has_connected or peer.broken or peer.departure != PENDING or engine.leaving):
+        return
+    cdef Channel* channel = <Channel*>calloc(1, sizeof(Channel))
+    if channel == NULL:
+        return
+    channel.peer = peer
+    channel.cookie = mix(engine.ring_pool.seed, peer.peer_index) | 1
+    channel.process.pidfd = -1
+    make_empty(&channel.backlog)
+    make_empty(&channel.waiting)
+    make_empty(&channel.streaming)
+    make_empty(&channel.copying)
+    make_empty(&channel.abandoned)
+    peer.channel = channel
+    insert_before(&engine.channels, &channel.link)
+    cdef RingOffer offer
+    memset(&offer, 0, sizeof(offer))
+    offer.process = ProcessId(getpid(), &channel.cookie, channel.cookie)
+    allocate_inbox(channel, &offer)
+    send_setup(peer, OFFER, &offer, sizeof(offer))
+
+
+cdef void accept_offer(Channel* channel, const RingOffer* offer) noexcept nogil:
+    """Switch to the ring that a peer has offered, if it can be attached."""
+    cdef Peer* peer = channel.peer
+    channel.process.identity = offer.process
+    if offer.nbytes == 0 or peer.sends_by_ring or peer.sent_closed:
+        return
+    cdef void* segment = attach_segment(&offer.segment)
+    if segment == NULL:
+        return
+    if (<RingControl*>(<char*>segment + offer.offset)).cookie != offer.process.cookie:
+        detach_segment(segment, offer.segment.nbytes)
+        return
+    init_ring(&channel.rings.outbox, segment, offer.segment.nbytes, offer.offset, offer.nbytes)
+    start_writing(&channel.rings)
+    send_setup(peer, SWITCH, NULL, 0)
+    peer.sends_by_ring = True
+    peer.fragment = channel.rings.outbox.block_bytes
+
+
+cdef ucp.ucs_status_t on_setup(
+        void* engine, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
+    cdef Peer* peer = sender_of(<Engine*>engine, header, header_length)
+    cdef Setup setup
+    cdef RingOffer offer
+    if peer == NULL or header_length != sizeof(setup):
+        return ucp.UCS_OK
+    memcpy(&setup, header, sizeof(setup))
+    open_channel(peer)
+    cdef Channel* channel = <Channel*>peer.channel
+    if channel != NULL and setup.step == OFFER and length == sizeof(offer):
+        memcpy(&offer, data, length)
+        accept_offer(channel, &offer)
+    elif channel != NULL and setup.step == SWITCH:
+        channel.is_receiving = channel.rings.inbox.control != NULL
+    return ucp.UCS_OK
+
+
+cdef int install_channel_handler(Engine* engine) except -1:
+    return set_handler(engine, RING_SETUP, on_setup)
+
+
+cdef void close_channel(Channel* channel) noexcept nogil:
+    """Fail the backlog of a channel that has no rendezvous left, and free the channel."""
+    cdef Peer* peer = channel.peer
+    while not is_empty(&channel.backlog):
+        end_queued(channel, <QueuedMessage*>channel.backlog.next, peer.departure or PEER_FAILED)
+    detach_segment(channel.rings.inbox.segment, channel.rings.inbox.segment_bytes)
+    detach_segment(channel.rings.outbox.segment, channel.rings.outbox.segment_bytes)
+    forget(&channel.process)
+    detach(&channel.link)
+    free(channel.assembly)
+    free(channel)
+    peer.channel = NULL
+    peer.sends_by_ring = False
+
+
+# Sending
+
+cdef bint write_message(
+        Channel* channel, unsigned kind, const void* header, size_t header_length,
+        const BufferView* view, int64_t offset, int64_t length) noexcept nogil:
+    """Write a message with a byte range of a view to the outbox. False if that is too full."""
+    cdef Record record
+    record.kind, record.header_length, record.length = kind, header_length, length
+    if not reserve(&channel.rings, &record):
+        return False
+    if length < LONG_COPY_BYTES:
+        pack_view(record.data, view, offset, length)
+    else:
+        pack_for_peer(&channel.peer.copy_tuner, record.data, view.data, view.layout, offset, length)
+    memcpy(record.header, header, header_length)
+    publish(&channel.rings, &record)
+    cdef int64_t* sleeps = &channel.rings.outbox.control.reader_sleeps
+    full_fence()  # as does the reader after setting the flag, so one of the two sees the other
+    if load_acquire(sleeps) and exchange_acquire(sleeps, 0):
+        send_setup(channel.peer, WAKE, NULL, 0)
+    return True
+
+
+cdef bint copy_queued(Peer* peer, QueuedMessage* message, const BufferView* view) noexcept nogil:
+    """Give a queued message its own copy of its data. False if memory has run out."""
+    message.copy = <char*>malloc(message.length + 1)
+    if message.copy == NULL:
+        return False
+    pack_view(message.copy, view, message.offset, message.length)
+    message.offset = 0
+    message.transfer = NULL
+    peer.engine.outstanding += 1
+    return True
+
+
+cdef void post_to_ring(
+        Channel* channel, unsigned kind, const void* header, size_t header_length,
+        Transfer* transfer, const BufferView* view, int64_t offset, int64_t length) noexcept nogil:
+    """Send a message now, or else queue it. Without a transfer, the view is not used afterwards."""
+    if is_empty(&channel.backlog) and length <= channel.rings.outbox.block_bytes and write_message(
+            channel, kind, header, header_length, view, offset, length):
+        return
+    cdef Peer* peer = channel.peer
+    cdef QueuedMessage* message = <QueuedMessage*>malloc(sizeof(QueuedMessage) + header_length)
+    cdef bint borrows = transfer != NULL and view.descriptor.nbytes > ALWAYS_COPIED and length
+    if message != NULL:
+        message.kind, message.header_length = kind, header_length
+        message.transfer, message.copy = transfer, NULL
+        message.offset, message.length = offset, length
+        memcpy(message + 1, header, header_length)
+    if message == NULL or not (borrows or copy_queued(peer, message, view)):
+        free(message)
+        mark_broken(peer, NO_MEMORY)  # a gap in the stream cannot be repaired
+        if transfer != NULL:
+            transfer.failure = peer.departure
+        return
+    if borrows:
+        transfer.posts += 1
+        channel.borrowed += 1
+    peer.queued += 1
+    peer.in_flight += 1
+    insert_before(&channel.backlog, &message.link)
+    if length > channel.rings.outbox.block_bytes:
+        flush_backlog(channel)
+
+
+cdef void post_bytes(Peer* peer, unsigned kind, const void* header, size_t header_length,
+                     const void* data, size_t length) noexcept nogil:
+    """Send a message of any length by ring or by UCX, unless the peer is unreachable."""
+    cdef BufferView view
+    if peer.sends_by_ring and not peer.broken:
+        describe_bytes(&view, <char*>data, length)
+        post_to_ring(<Channel*>peer.channel, kind, header, header_length, NULL, &view, 0, length)
+    else:
+        post_bytes_by_ucx(peer, kind, header, header_length, data, length)
+
+
+cdef void end_queued(Channel* channel, QueuedMessage* message, int64_t failure) noexcept nogil:
+    cdef Peer* peer = channel.peer
+    detach(&message.link)
+    peer.queued -= 1
+    count_finished(peer)
+    if message.transfer == NULL:
+        peer.engine.outstanding -= 1
+        signal_event(peer.engine)
+    else:
+        channel.borrowed -= 1
+        message.transfer.failure = message.transfer.failure or failure
+        finish_post(peer.engine, message.transfer)
+    free(message.copy)
+    free(message)
+
+
+cdef bint write_queued(Channel* channel, QueuedMessage* message) noexcept nogil:
+    """Write a queued message, or the next part of a long one. False if the outbox is too full."""
+    cdef BufferView copied
+    cdef const BufferView* view = &copied
+    cdef int64_t length = min(message.length, channel.rings.outbox.block_bytes)
+    cdef bint is_last = length == message.length
+    if message.transfer == NULL:
+        describe_bytes(&copied, message.copy, message.offset + message.length)
+    else:
+        view = message.transfer.view
+    if not write_message(channel, message.kind if is_last else <unsigned>MESSAGE_PART, message + 1,
+                         message.header_length * is_last, view, message.offset, length):
+        return False
+    message.offset += length
+    message.length -= length
+    if is_last:
+        end_queued(channel, message, PENDING)
+    return True
+
+
+cdef void return_buffers(Channel* channel) noexcept nogil:
+    """Copy the backlog's data, so that eager sends do not wait for a reader that is busy."""
+    cdef QueuedMessage* message = <QueuedMessage*>channel.backlog.previous
+    cdef Transfer* transfer
+    while channel.borrowed:
+        transfer = message.transfer
+        if transfer != NULL:
+            if not copy_queued(channel.peer, message, transfer.view):
+                return
+            channel.borrowed -= 1
+            finish_post(channel.peer.engine, transfer)
+        message = <QueuedMessage*>message.link.previous
+
+
+cdef bint flush_backlog(Channel* channel) noexcept nogil:
+    """Write what the outbox has space for, and return whether that was anything."""
+    cdef bint moved = False
+    while not is_empty(&channel.backlog) and write_queued(
+            channel, <QueuedMessage*>channel.backlog.next):
+        moved = True
+    if moved or not channel.borrowed:
+        channel.stalled_since = 0
+    elif channel.stalled_since == 0:
+        channel.stalled_since = now()
+    elif now() - channel.stalled_since > STALL_SECONDS:
+        return_buffers(channel)
+    return moved
+
+
+# Receiving
+
+cdef bint assemble(Channel* channel, const Record* part) noexcept nogil:
+    """Add data to the long message that is arriving. False if memory has run out."""
+    cdef char* grown = <char*>realloc(channel.assembly, channel.assembled + part.length + 1)
+    if grown == NULL:
+        mark_broken(channel.peer, NO_MEMORY)
+        channel.is_receiving = False
+        return False
+    memcpy(grown + channel.assembled, part.data, part.length)
+    channel.assembly = grown
+    channel.assembled += part.length
+    return True
+
+
+cdef inline void dispatch(Channel* channel, const Record* record) noexcept nogil:
+    """Pass a message to the handler that would get it from UCX."""
+    cdef Engine* engine = channel.peer.engine
+    cdef ucp.ucp_am_recv_param_t param
+    param.recv_attr = 0
+    if record.kind == MESSAGE_PART:
+        assemble(channel, record)
+    elif record.kind >= MAX_HANDLERS or engine.handlers[record.kind].call == NULL:
+        reject(channel.peer)
+    elif channel.assembly == NULL:
+        engine.handlers[record.kind].call(
+            engine, record.header, record.header_length, record.data, record.length, &param)
+    elif assemble(channel, record):
+        engine.handlers[record.kind].call(engine, record.header, record.header_length,
+                                          channel.assembly, channel.assembled, &param)
+        free(channel.assembly)
+        channel.assembly, channel.assembled = NULL, 0
+
+
+cdef bint read_inbox(Channel* channel) noexcept nogil:
+    """Handle messages that have arrived, and return whether there were any.
+
+    It stops when it has finished the last posted receive. The next message can then go straight
+    into the program's next one, and need not be copied twice.
+    """
+    cdef Engine* engine = channel.peer.engine
+    cdef Record record
+    cdef int64_t count = 0
+    cdef int64_t events = engine.events
+    cdef bint is_awaited = engine.receives.count or channel.peer.filling_transfer != NULL
+    while channel.is_receiving and count < channel.rings.inbox.cell_count and has_message(&channel.rings):
+        peek(&channel.rings, &record)
+        count += 1
+        if record.length > channel.rings.inbox.block_bytes:
+            reject(channel.peer)
+            channel.is_receiving = False
+            break
+        dispatch(channel, &record)
+        consume(&channel.rings, &record)
+        if is_awaited and engine.events != events and engine.receives.count == 0:
+            break
+    return count != 0

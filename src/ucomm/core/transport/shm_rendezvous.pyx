@@ -1,0 +1,468 @@
+"""The rendezvous protocol between two ranks that have a channel of rings.
+
+The sender *offers* its data with the envelope. Once a receive has matched, the receiver chooses:
+
+| Route | How |
+|---|---|
+| A single copy | It reads the sender's memory. A sender that is idle writes part of it meanwhile |
+| The ring | It sends a clear-to-send, and the sender streams the data |
+
+Which is faster depends on the machine and on the size of the buffers' pages, so both are timed now
+and then. The ring also serves if a single copy fails. The chunks of device messages may lie in
+device memory, so after the clear-to-send they go through UCX.
+
+Each end names a rendezvous to the other by its address, which is valid while the channel is open.
+Callers hold the engine's lock.
+"""
+
+from libc.stdint cimport int32_t, int64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+from posix.uio cimport iovec
+
+from ucomm.core.datatype.view cimport write_piece
+from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
+from ucomm.core.sys.system cimport exchange_acquire, load_acquire, now, store_release
+from ucomm.core.transport.context_ids cimport CHUNKS
+from ucomm.core.transport.endpoint cimport (
+    count_finished, fetch_by_ucx, finish_post, mark_broken, post_by_ucx, reject, sender_of,
+    set_handler)
+from ucomm.core.transport.engine cimport (
+    NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete)
+from ucomm.core.transport.protocol cimport ENVELOPE, RENDEZVOUS_OFFER, RENDEZVOUS_STEP
+from ucomm.core.transport.ring cimport BLOCK_EXTRA
+from ucomm.core.transport.shm_channel cimport (
+    SIZE_CLASSES, Channel, RouteCosts, post_bytes, write_message)
+from ucomm.core.transport.single_copy cimport (
+    SENDER_MAY_HELP, Runs, SharedCopy, claim, has_ended, list_runs, probe, read_range, wants_help,
+    write_claim)
+from ucomm.core.ucx cimport ucp
+
+cdef enum:
+    LEAST_COPIED = 65536  # below this, the system call costs more than a second copy
+    LONGEST_PIECE = 1048576  # of a single copy, since the engine's lock is held meanwhile
+    BLOCKS_PER_ROUND = 4  # of progress, so that in an exchange both ends also read
+    FETCHES_PER_TRIAL = 64
+    STALE_AFTER = 4  # fetches by the other route
+    FIRST_TRIAL = 4  # by when the buffers' pages have usually been touched
+
+cdef enum:  # routes
+    SINGLE_COPY
+    RING
+
+cdef enum:  # the kinds of `Step`
+    CLEAR_TO_SEND
+    RECEIVED
+    REFUSED  # the receiver is leaving, so the send fails
+    DATA
+
+cdef double RING_MARGIN = 1.1  # a single copy does not need the sender, so it wins a tie
+
+cdef struct Offer:  # the data of a `RENDEZVOUS_OFFER` message, up to its last run
+    void* send
+    int64_t nbytes
+    Runs source
+
+cdef struct Step:  # the header of a `RENDEZVOUS_STEP` message
+    int32_t peer_index
+    int32_t kind
+    void* theirs  # the rendezvous, as the rank that gets this message knows it
+    void* ours
+
+cdef struct Rendezvous:  # at either end
+    ListNode link  # in one of its channel's lists, unless it has yet to match
+    Transfer* transfer  # NULL before that, and if it is abandoned
+    bint is_send
+    void* theirs
+    int64_t moved  # bytes that this end has streamed, or has claimed of a single copy
+    bint has_failed  # as a single copy
+    double started  # 0 if it is not timed
+    Offer offer
+
+
+cdef void send_step(Peer* peer, int kind, Rendezvous* rendezvous) noexcept nogil:
+    cdef Step step = Step(peer.our_peer_index, kind, rendezvous.theirs, rendezvous)
+    post_bytes(peer, RENDEZVOUS_STEP, &step, sizeof(step), NULL, 0)
+
+
+cdef inline void move_to(ListNode* head, Rendezvous* rendezvous) noexcept nogil:
+    if rendezvous.link.next != NULL:
+        detach(&rendezvous.link)
+    insert_before(head, &rendezvous.link)
+
+
+cdef void begin(Channel* channel, Rendezvous* rendezvous, Transfer* transfer) noexcept nogil:
+    rendezvous.transfer = transfer
+    transfer.posts += 1
+    channel.peer.in_flight += 1
+    channel.peer.waiting_sends += rendezvous.is_send
+    move_to(&channel.waiting, rendezvous)
+
+
+cdef void account_for(Peer* peer, Rendezvous* rendezvous, int64_t failure) noexcept nogil:
+    """Take a rendezvous off its list and its peer's counters, and tell its transfer."""
+    cdef Transfer* transfer = rendezvous.transfer
+    detach(&rendezvous.link)
+    rendezvous.transfer = NULL
+    peer.waiting_sends -= rendezvous.is_send
+    peer.events_received += rendezvous.is_send
+    count_finished(peer)
+    transfer.failure = transfer.failure or failure
+    finish_post(peer.engine, transfer)
+
+
+cdef void finish(Peer* peer, Rendezvous* rendezvous, int64_t failure) noexcept nogil:
+    account_for(peer, rendezvous, failure)
+    free(rendezvous)
+
+
+# Choosing the route
+
+cdef RouteCosts* costs_of(Channel* channel, int64_t nbytes) noexcept nogil:
+    """Return the costs for a class of sizes. Each class is four times the one before."""
+    cdef int index = 0
+    while index < SIZE_CLASSES - 1 and nbytes >= <int64_t>LEAST_COPIED << 2 * index + 2:
+        index += 1
+    return &channel.costs[index]
+
+
+cdef int choose_route(RouteCosts* costs) noexcept nogil:
+    """Return the faster route, or at times the other, to learn whether that has changed."""
+    cdef double* known = costs.seconds_per_byte
+    cdef bint ring_leads = 0 < known[<int>RING] * RING_MARGIN < known[<int>SINGLE_COPY]
+    costs.fetches += 1
+    return RING if ring_leads != (costs.fetches % FETCHES_PER_TRIAL == FIRST_TRIAL) else SINGLE_COPY
+
+
+cdef void record_time(Channel* channel, const Rendezvous* receive, int route) noexcept nogil:
+    """Update a route's cost. It rises slowly, since an interrupt or a late sender may be why."""
+    if receive.started == 0:
+        return
+    cdef RouteCosts* costs = costs_of(channel, receive.offer.nbytes)
+    cdef double* known = &costs.seconds_per_byte[route]
+    cdef double cost = (now() - receive.started) / receive.offer.nbytes
+    if known[0] == 0 or cost < known[0] or costs.fetches - costs.last_used[route] > STALE_AFTER:
+        known[0] = cost
+    else:
+        known[0] += min(cost - known[0], known[0]) / 8
+    costs.last_used[route] = costs.fetches
+
+
+# Sending
+
+cdef void offer_send(Channel* channel, const char* header, size_t header_length,
+                     Transfer* transfer) noexcept nogil:
+    """Send an envelope whose data stays in the transfer's buffer until it is matched."""
+    cdef Rendezvous* send = <Rendezvous*>calloc(1, sizeof(Rendezvous))
+    if send == NULL:
+        mark_broken(channel.peer, NO_MEMORY)
+        transfer.failure = channel.peer.departure
+        return
+    cdef Offer* offer = &send.offer
+    send.is_send = True
+    offer.send, offer.nbytes = send, transfer.view.descriptor.nbytes
+    if offer.nbytes >= LEAST_COPIED and transfer.entry.key.context != CHUNKS and (
+            channel.peer.engine.ring_pool.allows_single_copy):
+        list_runs(&offer.source, transfer.view)
+    begin(channel, send, transfer)
+    post_bytes(channel.peer, RENDEZVOUS_OFFER, header, header_length, offer,
+               <char*>&offer.source.items[offer.source.count] - <char*>offer)
+
+
+cdef void on_clear_to_send(Channel* channel, Rendezvous* send) noexcept nogil:
+    cdef Peer* peer = channel.peer
+    cdef Step step = Step(peer.our_peer_index, DATA, send.theirs, send)
+    if send.transfer.entry.key.context != CHUNKS:
+        move_to(&channel.streaming, send)
+        return
+    post_by_ucx(peer, RENDEZVOUS_STEP, <char*>&step, sizeof(step), send.transfer, 0,
+                send.offer.nbytes, True)
+    finish(peer, send, PENDING)
+
+
+cdef bint stream(Channel* channel) noexcept nogil:
+    """Write some blocks of the first streaming send. Returns whether any was written."""
+    cdef Rendezvous* send = <Rendezvous*>channel.streaming.next
+    cdef Step step = Step(channel.peer.our_peer_index, DATA, send.theirs, send)
+    cdef int64_t before = send.moved
+    cdef int64_t length, _
+    for _ in range(BLOCKS_PER_ROUND):
+        length = min(send.offer.nbytes - send.moved, channel.rings.outbox.block_bytes - BLOCK_EXTRA)
+        if not write_message(channel, RENDEZVOUS_STEP, &step, sizeof(step), send.transfer.view,
+                             send.moved, length):
+            break
+        send.moved += length
+        if send.moved == send.offer.nbytes:
+            finish(channel.peer, send, PENDING)
+            return True
+    return send.moved != before
+
+
+cdef bint help_receiver(Channel* channel) noexcept nogil:
+    """Write a piece of the copy that the peer is making from us. Returns whether there was one."""
+    cdef SharedCopy* copy = &channel.rings.outbox.control.copy
+    if channel.peer.engine.ring_pool.copies or not wants_help(copy):  # our own receives come first
+        return False
+    probe(&channel.process)
+    cdef int64_t length = claim(copy, SENDER_MAY_HELP) if channel.process.is_writable else 0
+    if length and write_claim(
+            &channel.process, copy, &(<Rendezvous*>copy.send).offer.source, length):
+        channel.peer.engine.ring_pool.bytes_written += length
+    return length != 0
+
+
+# Receiving
+
+cdef ucp.ucs_status_t on_offer(
+        void* argument, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
+    """Pass an offer's envelope on, as UCX would one of its own rendezvous."""
+    cdef Engine* engine = <Engine*>argument
+    cdef Peer* peer = sender_of(engine, header, header_length)
+    cdef size_t head = sizeof(Offer) - sizeof(Runs) + sizeof(int64_t)
+    cdef ucp.ucp_am_recv_param_t param
+    if peer == NULL:
+        return ucp.UCS_OK
+    if peer.channel == NULL or not head <= length < sizeof(Offer):
+        reject(peer)
+        return ucp.UCS_OK
+    cdef Rendezvous* receive = <Rendezvous*>calloc(1, sizeof(Rendezvous))
+    if receive == NULL:
+        mark_broken(peer, NO_MEMORY)
+        return ucp.UCS_OK
+    memcpy(&receive.offer, data, length)
+    receive.offer.source.count = (length - head) // sizeof(iovec)
+    receive.theirs = receive.offer.send
+    param.recv_attr = ucp.UCP_AM_RECV_ATTR_FLAG_RNDV
+    if engine.handlers[<int>ENVELOPE].call(engine, header, header_length, <char*>receive + 1,
+                                           receive.offer.nbytes, &param) == ucp.UCS_OK:
+        release_offered(peer, <char*>receive + 1, False)
+    return ucp.UCS_OK
+
+
+cdef inline Rendezvous* receive_of(void* handle) noexcept nogil:
+    return <Rendezvous*>(<uintptr_t>handle - 1)
+
+
+cdef void release_offered(Peer* peer, void* handle, bint refuses) noexcept nogil:
+    """End an offer unread. Its send fails if we refuse it, and otherwise succeeds."""
+    send_step(peer, REFUSED if refuses else RECEIVED, receive_of(handle))
+    free(receive_of(handle))
+
+
+cdef bint can_read(Channel* channel) noexcept nogil:
+    """Whether a single copy from the peer's memory is allowed, and has worked."""
+    if channel.peer.engine.ring_pool.allows_single_copy:
+        probe(&channel.process)
+    return channel.process.is_readable
+
+
+cdef bint read_piece(Channel* channel, const Runs* target, const Runs* source, int64_t offset,
+                     int64_t nbytes) noexcept nogil:
+    cdef bint worked = read_range(&channel.process, target, source, offset, nbytes)
+    channel.peer.engine.ring_pool.bytes_read += worked * nbytes
+    return worked
+
+
+cdef bint read_memory(Channel* channel, char* target, char* source, int64_t nbytes) noexcept nogil:
+    cdef Runs ours, theirs
+    ours.count = theirs.count = 1
+    ours.items[0], theirs.items[0] = iovec(target, nbytes), iovec(source, nbytes)
+    return can_read(channel) and read_piece(channel, &ours, &theirs, 0, nbytes)
+
+
+cdef void fetch_offered(Peer* peer, void* handle, Transfer* transfer) noexcept nogil:
+    """Start to receive an offer's data into the transfer's buffer."""
+    cdef Rendezvous* receive = receive_of(handle)
+    cdef Channel* channel = <Channel*>peer.channel
+    cdef Runs target
+    if peer.broken:
+        free(receive)
+        complete(peer.engine, &transfer.operation, peer.departure or PEER_FAILED)
+        return
+    peer.events_sent += 1
+    begin(channel, receive, transfer)
+    if receive.offer.nbytes == 0:
+        send_step(peer, RECEIVED, receive)
+        finish(peer, receive, PENDING)
+        return
+    target.count = 0
+    if receive.offer.source.count and can_read(channel):
+        list_runs(&target, transfer.view)
+    if target.count and choose_route(costs_of(channel, receive.offer.nbytes)) == SINGLE_COPY:
+        move_to(&channel.copying, receive)
+        peer.engine.ring_pool.copies += 1
+        if channel.copying.next == &receive.link:
+            start_copy(channel)
+        return
+    if target.count and is_empty(&channel.copying):
+        receive.started = now()
+    send_step(peer, CLEAR_TO_SEND, receive)
+
+
+cdef void start_copy(Channel* channel) noexcept nogil:
+    """Publish the first of the single copies, so that both ends can claim its pieces."""
+    cdef Rendezvous* receive = <Rendezvous*>channel.copying.next
+    cdef SharedCopy* copy = &channel.rings.inbox.control.copy
+    cdef int64_t nbytes = receive.offer.nbytes
+    # Where ranks share cores, a sender could be descheduled with its claim for long.
+    cdef bint may_help = channel.process.pidfd >= 0 and not channel.peer.engine.oversubscribed
+    receive.started = now()
+    copy.nbytes, copy.send = nbytes, receive.theirs
+    copy.written = copy.has_failed = 0
+    list_runs(&copy.target, receive.transfer.view)
+    store_release(&copy.piece, min((nbytes + 1) >> may_help, <int64_t>LONGEST_PIECE))
+    store_release(&copy.unclaimed, 2 * nbytes + may_help * SENDER_MAY_HELP)
+
+
+cdef inline void claim_the_rest(Rendezvous* receive, SharedCopy* copy) noexcept nogil:
+    receive.moved += exchange_acquire(&copy.unclaimed, 0) >> 1
+
+
+cdef inline bint sender_is_writing(const Rendezvous* receive, SharedCopy* copy) noexcept nogil:
+    """Whether the sender holds a claim, once nothing is unclaimed."""
+    return receive.moved + load_acquire(&copy.written) != receive.offer.nbytes
+
+
+cdef bint advance_copy(Channel* channel) noexcept nogil:
+    """Read a piece of the first single copy, or finish it. Returns whether anything happened."""
+    cdef Rendezvous* receive = <Rendezvous*>channel.copying.next
+    cdef SharedCopy* copy = &channel.rings.inbox.control.copy
+    cdef int64_t length = claim(copy, 0)
+    receive.moved += length
+    if length and not read_piece(channel, &copy.target, &receive.offer.source,
+                                 receive.moved - length, length):
+        receive.has_failed = True
+        claim_the_rest(receive, copy)
+    if sender_is_writing(receive, copy):
+        return length != 0
+    channel.peer.engine.ring_pool.copies -= 1
+    if receive.has_failed or copy.has_failed:
+        receive.moved, receive.started = 0, 0
+        move_to(&channel.waiting, receive)
+        send_step(channel.peer, CLEAR_TO_SEND, receive)
+    else:
+        send_step(channel.peer, RECEIVED, receive)
+        record_time(channel, receive, SINGLE_COPY)
+        finish(channel.peer, receive, PENDING)
+    if not is_empty(&channel.copying):
+        start_copy(channel)
+    return True
+
+
+cdef void on_data(Channel* channel, Rendezvous* receive, const char* data,
+                  int64_t length) noexcept nogil:
+    if length > receive.offer.nbytes - receive.moved:
+        reject(channel.peer)
+        return
+    write_piece(receive.transfer.view, receive.moved, data, length)
+    receive.moved += length
+    if receive.moved == receive.offer.nbytes:
+        record_time(channel, receive, RING)
+        finish(channel.peer, receive, PENDING)
+
+
+# Both ends
+
+cdef ucp.ucs_status_t on_step(
+        void* engine, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    cdef Peer* peer = sender_of(<Engine*>engine, header, header_length)
+    cdef Step step
+    if peer == NULL or peer.channel == NULL:
+        return ucp.UCS_OK
+    if header_length != sizeof(step):
+        reject(peer)
+        return ucp.UCS_OK
+    memcpy(&step, header, sizeof(step))
+    cdef Rendezvous* rendezvous = <Rendezvous*>step.theirs
+    if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:  # a chunk
+        peer.events_received += 1
+        if rendezvous.transfer == NULL or peer.broken:
+            peer.events_sent += 1  # UCX acknowledges it when this returns
+            return ucp.UCS_OK
+        fetch_by_ucx(peer, data, rendezvous.transfer)
+        finish(peer, rendezvous, PENDING)
+        return ucp.UCS_INPROGRESS
+    if rendezvous.transfer == NULL:
+        pass
+    elif step.kind == DATA:
+        on_data(<Channel*>peer.channel, rendezvous, <const char*>data, length)
+    elif step.kind == CLEAR_TO_SEND:
+        rendezvous.theirs = step.ours
+        on_clear_to_send(<Channel*>peer.channel, rendezvous)
+    else:
+        finish(peer, rendezvous, PEER_LEFT if step.kind == REFUSED else PENDING)
+    return ucp.UCS_OK
+
+
+cdef int install_rendezvous_handlers(Engine* engine) except -1:
+    set_handler(engine, RENDEZVOUS_OFFER, on_offer)
+    return set_handler(engine, RENDEZVOUS_STEP, on_step)
+
+
+cdef bint advance_rendezvous(Channel* channel) noexcept nogil:
+    """Move some data of a channel's rendezvous, and return whether anything happened."""
+    cdef bint moved = False
+    if not is_empty(&channel.streaming) and is_empty(&channel.backlog):
+        moved = stream(channel)
+    if not is_empty(&channel.copying):
+        moved |= advance_copy(channel)
+    elif channel.peer.waiting_sends and channel.peer.sends_by_ring:
+        moved |= help_receiver(channel)
+    return moved
+
+
+cdef bint abandon_offered(Channel* channel, Transfer* transfer, int64_t outcome) noexcept nogil:
+    """End a chunk's rendezvous if UCX does not have it yet, and return whether that was so."""
+    cdef ListNode* link = channel.waiting.next
+    while link != &channel.waiting and (<Rendezvous*>link).transfer != transfer:
+        link = link.next
+    if link == &channel.waiting:
+        return False
+    account_for(channel.peer, <Rendezvous*>link, outcome)
+    insert_before(&channel.abandoned, link)  # the peer may still name it
+    return True
+
+
+cdef void fail_all(Peer* peer, ListNode* head) noexcept nogil:
+    while not is_empty(head):
+        finish(peer, <Rendezvous*>head.next, peer.departure or PEER_FAILED)
+
+
+cdef void fail_rendezvous(Channel* channel) noexcept nogil:
+    """End all rendezvous of a channel that is closing, once the peer can no longer use them."""
+    cdef Peer* peer = channel.peer
+    cdef SharedCopy* copy
+    cdef ListNode* link
+    store_release(<int64_t*>&channel.cookie, 0)  # its reads of our buffers fail from now on
+    if not is_empty(&channel.copying):
+        copy = &channel.rings.inbox.control.copy
+        claim_the_rest(<Rendezvous*>channel.copying.next, copy)
+        while sender_is_writing(<Rendezvous*>channel.copying.next, copy) and not has_ended(
+                &channel.process, 1000000):
+            pass
+    while not is_empty(&channel.copying):
+        peer.engine.ring_pool.copies -= 1
+        move_to(&channel.waiting, <Rendezvous*>channel.copying.next)
+    fail_all(peer, &channel.waiting)
+    fail_all(peer, &channel.streaming)
+    while not is_empty(&channel.abandoned):
+        link = channel.abandoned.next
+        detach(link)
+        free(link)
+
+
+cdef int64_t bytes_in(const ListNode* head) noexcept nogil:
+    cdef const ListNode* link = head.next
+    cdef int64_t total = 0
+    while link != head:
+        if not (<Rendezvous*>link).is_send:
+            total += (<Rendezvous*>link).offer.nbytes
+        link = link.next
+    return total
+
+
+cdef int64_t bytes_fetched_by(const Channel* channel) noexcept nogil:
+    """Return the size of the messages that a channel is receiving by rendezvous."""
+    return bytes_in(&channel.waiting) + bytes_in(&channel.copying)

@@ -1,0 +1,272 @@
+"""Messages within a host: the rings, single copies, and what happens when either end fails."""
+
+import inspect
+import random
+import textwrap
+
+import numpy as np
+import pytest
+from support.jobs import TESTS
+from support.ranks import LARGE, PATIENCE, assert_same, eventually, noise, on_ranks
+
+import ucomm
+
+IN_MEMORY = ("shm",)
+# Around the limits of a cell, the area, a block, a single copy, an eager send and a copy's piece.
+EDGES = [0, 200, 2048, 32768, 32896, 65536, 262144, 2 << 20]
+
+
+def use_rings(comm):
+    """Exchange messages until every pair of ranks has switched to its rings."""
+    while True:
+        sends = [comm.isend(None, rank) for rank in range(comm.size)]
+        for rank in range(comm.size):
+            comm.recv(rank, timeout=PATIENCE)
+        ucomm.wait_all(sends)
+        if comm.allreduce(comm.counters().get("shm.rings", 0), "min") == comm.size - 1:
+            return
+
+
+def copied(comm):
+    """The bytes that all ranks have moved by single copies."""
+    counters = comm.counters()
+    return comm.allreduce(counters.get("shm.bytes_read", 0) + counters.get("shm.bytes_written", 0))
+
+
+PRELUDE = f"""
+import pathlib, threading
+PATIENCE = {PATIENCE}
+{inspect.getsource(use_rings)}
+{inspect.getsource(copied)}
+import numpy as np, ucomm
+comm = ucomm.world()
+"""
+
+
+@pytest.fixture
+def script(launch):
+    return lambda size, code, *flags, **env: launch(
+        size, PRELUDE + textwrap.dedent(code), *flags, env=env
+    )
+
+
+def random_traffic(comm, count):
+    """Every rank sends every other a seeded stream of all sizes, keys and layouts."""
+    data = noise(3 << 21)
+
+    def stream(source, dest):
+        draw = random.Random(source * 100 + dest)
+        for _ in range(count):
+            nbytes = max(0, draw.choice(EDGES[: draw.choice([3, 5, 8])]) + draw.randint(-70, 70))
+            start, step = draw.randrange(1000), draw.choice([1, 1, 1, 2])
+            yield "k" * draw.choice([1, 150, 1024]), data[start : start + nbytes * step : step]
+
+    others = [rank for rank in range(comm.size) if rank != comm.rank]
+    sends = [comm.isend(x, dest, key) for dest in others for key, x in stream(comm.rank, dest)]
+    status = ucomm.Status()
+    for source in others:
+        for index, (key, x) in enumerate(stream(source, comm.rank)):
+            out = [None, np.empty(x.size, "u1"), np.empty((x.size, 2), "u1")[:, 0]][index % 3]
+            assert_same(comm.recv(source, out=out, status=status, timeout=PATIENCE), x)
+            assert status.tag == key
+    ucomm.wait_all(sends, timeout=PATIENCE)
+
+
+@on_ranks(3, IN_MEMORY)
+def test_messages_of_every_size_keep_their_order_through_many_laps(comm):
+    use_rings(comm)
+    random_traffic(comm, 600)
+
+
+def test_order_is_kept_across_the_switch_from_ucx_to_the_rings(script):
+    code = """
+        sizes = [1, 5000, 40_000, 1, 300] * 60
+        sends = []
+        for index, size in enumerate(sizes):
+            sends.append(comm.isend(np.full(size, index), 1 - rank))
+            if index % 3 == 0:
+                comm.probe(block=False)
+        for index, size in enumerate(sizes):
+            assert np.array_equal(comm.recv(1 - rank), np.full(size, index))
+        ucomm.wait_all(sends)
+        use_rings(comm)
+    """
+    script(2, code).succeed()
+
+
+def test_jobs_with_rings_of_different_sizes_can_talk(script):
+    code = """
+        from ucomm import MPI
+        parent = MPI.Comm.Get_parent()
+        if not parent:
+            comm._team.worker.use_rings(1000)
+        bridge = parent or MPI.COMM_WORLD.Spawn(sys.executable, [__file__], 1)
+        comm = bridge.Merge(bool(parent)).to_ucomm()
+        use_rings(comm)
+        window = comm.window(np.zeros(70_000))
+        window.fence()
+        window.put(np.arange(140_000.0)[::2], 1 - comm.rank)
+        window.fence()
+        assert window.array[-1] == 139_998
+        for size in [3000, 9000, 17_000, 250_000, 3 << 20] * 40:
+            x = np.full(size, size % 251, "u1")
+            other = 1 - comm.rank
+            assert np.array_equal(comm.sendrecv(x + comm.rank, dest=other, source=other), x + other)
+        window.free()
+    """
+    script(1, code).succeed()
+
+
+@on_ranks(2, IN_MEMORY)
+def test_eager_sends_that_overflow_the_ring_return_while_the_receiver_is_busy(comm, folder):
+    use_rings(comm)
+    x = np.empty(200_000, "u1")
+    if comm.rank == 0:
+        eventually((folder / "busy").exists)
+        for index in range(20):
+            x[:] = index
+            comm.send(x, 1, timeout=PATIENCE)
+        x[:] = 255
+        (folder / "sent").touch()
+        eventually((folder / "received").exists)  # the progress thread delivers the rest
+    else:
+        (folder / "busy").touch()
+        eventually((folder / "sent").exists)
+        for index in range(20):
+            assert (comm.recv(0, out=x, timeout=PATIENCE) == index).all()
+        (folder / "received").touch()
+
+
+@pytest.mark.parametrize(("transports", "copies"), [("all", True), ("^cma", False)])
+def test_large_data_takes_a_single_copy_unless_that_is_ruled_out(script, transports, copies):
+    code = f"""
+        use_rings(comm)
+        x, other, totals = np.arange({LARGE}), 1 - rank, [0]
+        def check(arrived, sent):
+            assert np.array_equal(arrived, sent)
+            totals.append(copied(comm))
+            print(round((totals[-1] - totals[-2]) / x.nbytes, 2))
+        check(comm.sendrecv(x, dest=other, source=other), x)
+        check(comm.sendrecv(dict(a=x, b=-x), dest=other, source=other)["b"], -x)
+        window = comm.window(np.zeros_like(x))
+        window.fence()
+        window.put(x + rank, other)
+        window.fence()
+        check(window.array, x + other)
+        got = window.get(np.empty_like(x), other)
+        window.fence()
+        check(got, x + rank)
+    """
+    printed = script(2, code, UCX_TLS=transports).succeed().split()
+    assert sorted(map(float, printed)) == ([2.0] * 6 + [4.0] * 2 if copies else [0.0] * 8)
+
+
+def test_a_single_copy_needs_nothing_of_its_sender(script):
+    code = f"""
+        use_rings(comm)
+        pid, x = comm.bcast(os.getpid()), np.arange({LARGE})
+        if rank == 0:
+            send = comm.isend(x, 1)
+            os.kill(pid, signal.SIGSTOP)
+            send.wait()
+        else:
+            while ") T " not in pathlib.Path(f"/proc/{{pid}}/stat").read_text():
+                time.sleep(0.005)
+            print(np.array_equal(comm.recv(0, timeout=PATIENCE), x), comm.counters()["shm.bytes_read"])
+            os.kill(pid, signal.SIGCONT)
+    """
+    assert script(2, code).succeed() == f"True {8 * LARGE}\n"
+
+
+def test_both_routes_are_tried_and_an_idle_sender_writes_part(script):
+    code = f"""
+        use_rings(comm)
+        x, count = np.empty({4 * LARGE}, "u1"), 0
+        def is_done():
+            written = comm.bcast(comm.counters().get("shm.bytes_written", 0))
+            return (written or len(cores) < 2) and 0 < copied(comm) < count * x.nbytes
+        cores = set().union(*comm.allgather(os.sched_getaffinity(0)))
+        while not is_done():
+            count += 1
+            if rank == 0:
+                x[:] = count % 256
+                comm.send(x, 1)
+            else:
+                assert (comm.recv(0, out=x) == count % 256).all()
+    """
+    script(2, code).succeed()
+
+
+DENIALS = {"reads": (0, 0), "writes": (1, 1), "both": (0, 1)}
+
+
+@pytest.mark.parametrize("denied", DENIALS)
+def test_the_ring_takes_over_when_the_kernel_starts_to_refuse(script, denied):
+    code = f"""
+        from support.seccomp import deny_cross_memory
+        use_rings(comm)
+        window = comm.window(np.zeros({LARGE}, int))
+        for index in range(12):
+            if index == 1:
+                deny_cross_memory(*{DENIALS[denied]})
+            x = np.arange({LARGE}) + index
+            if rank == 0:
+                comm.send(x, 1)
+            else:
+                assert np.array_equal(comm.recv(0), x)
+            window.fence()
+            window.put(x, 1 - rank)
+            window.fence()
+            got = window.get(np.empty_like(x), 1 - rank)
+            window.fence()
+            assert np.array_equal(window.array, x) and np.array_equal(got, x)
+    """
+    script(2, code, PYTHONPATH=str(TESTS)).succeed()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("transports", ["all", "^cma"])
+def test_a_death_in_a_large_transfer_fails_the_other_end_and_gives_no_wrong_data(
+    script, victim, transports
+):
+    code = f"""
+        use_rings(comm)
+        x = np.empty({16 * LARGE}, "u1")
+        try:
+            for index in range(10**6):
+                if rank == {victim} and index == 2:
+                    threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGKILL]).start()
+                if rank == 0:
+                    x[::4096] = index % 256
+                    comm.send(x, 1)
+                else:
+                    assert (comm.recv(0, out=x)[::4096] == index % 256).all()
+        except ucomm.RankFailedError as error:
+            print(*error.ranks)
+    """
+    job = script(2, code, "--keep-going", UCX_TLS=transports).finish()
+    assert (job.returncode, job.out) == (0, f"{victim}\n"), job.err
+
+
+def test_ranks_that_have_left_hold_no_shared_memory_or_descriptor(python):
+    code = f"""
+        import concurrent.futures, os, time, numpy as np, ucomm
+        from ucomm.bootstrap import Store
+        def run(store, rank):
+            comm = ucomm.init(store=store.address, rank=rank, size=2, token=store.token)
+            while not comm.allreduce(comm.counters().get("shm.bytes_read", 0), "min"):
+                comm.sendrecv(np.ones({LARGE}), dest=1 - rank, source=1 - rank)
+            comm.free()
+        def held():
+            names = [os.path.realpath(f"/proc/self/fd/{{fd}}") for fd in os.listdir("/proc/self/fd")]
+            text = open("/proc/self/maps").read() + " ".join(names)
+            return [kind for kind in ("SYSV", "memfd:ucomm", "pidfd") if kind in text]
+        with Store.serve() as store, concurrent.futures.ThreadPoolExecutor() as pool:
+            list(pool.map(run, [store] * 2, range(2)))
+        deadline = time.monotonic() + {PATIENCE}
+        while held():  # they leave in the background
+            assert time.monotonic() < deadline, held()
+            time.sleep(0.01)
+    """
+    for transports in "sysv,cma", "posix,cma":
+        python(code, env={"UCX_TLS": transports}).succeed()
