@@ -221,7 +221,7 @@ cdef bint renew(Peer* peer) noexcept nogil:
     """Reset a peer for reuse, unless UCX may still refer to it."""
     cdef Engine* engine = peer.engine
     cdef int peer_index = peer.peer_index
-    if peer.in_flight or peer.deferred.next != NULL or engine.streams:
+    if peer.in_flight or peer.deferred.next != NULL or engine.pipeline_count:
         return False
     drop_messages(peer)
     if peer.deferred.next != NULL:

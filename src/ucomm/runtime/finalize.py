@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from ucomm._util.format import warn
 from ucomm._util.interpreter import uncaught_exception
-from ucomm.collectives.tasks.composite import wind_down
+from ucomm.collectives.tasks.composite import finalize_collectives
 from ucomm.collectives.tasks.team import live_teams, snapshot
 from ucomm.core.fault.finalize import end_engines
 from ucomm.core.worker.debug_state import has_large_transfers
@@ -79,7 +79,7 @@ def _finish_python_work() -> None:
     watchdogs = {watchdog for watchdog in snapshot(_watchdogs) if watchdog.worker in sending}
     for team in snapshot(live_teams):
         try:
-            if wind_down(team, failing):
+            if finalize_collectives(team, failing):
                 watchdogs.add(team.job.watchdog)
         except Error as error:
             warn(f"gave up at exit on a collective that was never waited for: {error}")

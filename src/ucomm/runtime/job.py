@@ -66,7 +66,7 @@ class Job:
                 repairs_fifos=True,
                 key=None if self.store is None else _admission_key(job_map.job, self.store.token),
             )
-            if not job_map.repairs_queues:  # the queues are UCX's shared-memory FIFOs
+            if not job_map.repairs_fifos:
                 self.worker.stop_fifo_repair()
             self._use_rings(job_map)
             self.watchdog = Watchdog(

@@ -46,8 +46,8 @@ class JobMap(NamedTuple):
     """For each host, the kinds of shared memory that are too small for its ranks."""
     distant_ip: str = ""
     """The address of some rank that reaches the store over a network, if any does."""
-    repairs_queues: bool = True
-    """Whether ranks may repair their shared-memory queues: they can reach all writers."""
+    repairs_fifos: bool = True
+    """Whether ranks may repair UCX's shared-memory FIFOs: they can reach all writers."""
     without_system_v: Sequence[int] = ()
     """The hosts that must not use System V memory, since UCX would mistake others' for theirs."""
 
@@ -215,10 +215,10 @@ class Rendezvous:
             distant_ip = distant_ip if is_loopback(ip) else ip
         oversubscribed = [len(capacities[host]) > len(allowed) for host, allowed in cores.items()]
         lacking = [lacking_kinds(capacity) for capacity in capacities.values()]
-        repairs_queues = not share_ipc_across_net_namespaces(numbers)
+        repairs_fifos = not share_ipc_across_net_namespaces(numbers)
         apart = share_ipc_across_pid_namespaces(list(numbers))
         job = os.urandom(8).hex()
-        job_map = JobMap(job, hosts, oversubscribed, lacking, distant_ip, repairs_queues, apart)
+        job_map = JobMap(job, hosts, oversubscribed, lacking, distant_ip, repairs_fifos, apart)
         self.store._close_unused_listeners()
         self._publish_outcome({"job_map": job_map.pack()})
 

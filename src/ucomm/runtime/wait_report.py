@@ -176,7 +176,7 @@ def _other_frames() -> dict[int, FrameType]:
 def _waiting_threads(worker: Worker) -> dict[int, BlockedWait]:
     """Each thread's innermost blocked wait, unless it runs other code, such as a signal handler."""
     innermost = {wait.thread: wait for wait in list(worker.blocked_waits)}
-    return {thread: wait for thread, wait in innermost.items() if not wait.attending}
+    return {thread: wait for thread, wait in innermost.items() if not wait.is_suspended}
 
 
 def _thread_names() -> dict[int | None, str]:

@@ -192,14 +192,14 @@ def test_a_slow_start_of_the_progress_thread_does_not_lead_to_a_second(python):
         import threading, time, ucomm
         comm = ucomm.world()
         started, start = [], threading.Thread.start
-        def start_slowly(thread):
+        def start_after_setup(thread):
             started.append(thread.name)
             start(thread)
             if len(started) == 1:  # what another thread might do before this one goes on
                 comm.send(1, 0, "first")
                 time.sleep(0.2)
                 comm.irecv(0, "second").cancel()
-        threading.Thread.start = start_slowly
+        threading.Thread.start = start_after_setup
         print(comm.irecv(0, "first").wait(), started)
     """
     assert python(code).succeed() == "1 ['ucomm-progress']\n"

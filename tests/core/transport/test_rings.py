@@ -172,7 +172,8 @@ def test_a_single_copy_needs_nothing_of_its_sender(script):
         else:
             while ") T " not in pathlib.Path(f"/proc/{{pid}}/stat").read_text():
                 time.sleep(0.005)
-            print(np.array_equal(comm.recv(0, timeout=PATIENCE), x), comm.counters()["shm.bytes_read"])
+            arrived = comm.recv(0, timeout=PATIENCE)
+            print(np.array_equal(arrived, x), comm.counters()["shm.bytes_read"])
             os.kill(pid, signal.SIGCONT)
     """
     assert script(2, code).succeed() == f"True {8 * LARGE}\n"
@@ -250,15 +251,19 @@ def test_a_death_in_a_large_transfer_fails_the_other_end_and_gives_no_wrong_data
 
 def test_ranks_that_have_left_hold_no_shared_memory_or_descriptor(python):
     code = f"""
-        import concurrent.futures, os, time, numpy as np, ucomm
+        import concurrent.futures, contextlib, glob, os, time, numpy as np, ucomm
         from ucomm.bootstrap import Store
         def run(store, rank):
             comm = ucomm.init(store=store.address, rank=rank, size=2, token=store.token)
             while not comm.allreduce(comm.counters().get("shm.bytes_read", 0), "min"):
                 comm.sendrecv(np.ones({LARGE}), dest=1 - rank, source=1 - rank)
             comm.free()
+        def target_of(link):
+            with contextlib.suppress(OSError):  # closed meanwhile
+                return os.readlink(link)
+            return ""
         def held():
-            names = [os.path.realpath(f"/proc/self/fd/{{fd}}") for fd in os.listdir("/proc/self/fd")]
+            names = map(target_of, glob.glob("/proc/self/fd/*"))
             text = open("/proc/self/maps").read() + " ".join(names)
             return [kind for kind in ("SYSV", "memfd:ucomm", "pidfd") if kind in text]
         with Store.serve() as store, concurrent.futures.ThreadPoolExecutor() as pool:

@@ -110,9 +110,7 @@ def test_shared_memory_that_others_use_up_later_is_done_without(limit, routes, w
     assert_worked(job, routes, warning)
 
 
-@pytest.mark.parametrize(
-    "preparation", ["true", "echo 100 > /proc/sys/kernel/shmmni", NO_SYSTEM_V]
-)
+@pytest.mark.parametrize("preparation", ["true", "echo 100 > /proc/sys/kernel/shmmni", NO_SYSTEM_V])
 @overlapping
 def test_any_number_of_communicators_leaves_shared_memory_for_messages(preparation):
     code = """

@@ -59,7 +59,7 @@ cdef void open_queue(CollQueue* queue) noexcept nogil:
     queue.listener.entry.key = Key(queue.context, 0, 0)
     queue.listener.entry.owner = queue
     queue.listener.notify = on_message
-    add_entry(&queue.engine.listeners, &queue.listener.entry)
+    add_entry(&queue.engine.control_handlers, &queue.listener.entry)
     queue.route_mailbox.entry.key.context = queue.context
     queue.route_mailbox.engine, queue.route_mailbox.peers = queue.engine, queue.peers
     queue.route_mailbox.rank, queue.route_mailbox.size = queue.rank, queue.size
@@ -71,7 +71,7 @@ cdef void open_queue(CollQueue* queue) noexcept nogil:
 
 cdef void close_queue(CollQueue* queue) noexcept nogil:
     cdef ListNode* probe
-    remove_entry(&queue.engine.listeners, &queue.listener.entry)
+    remove_entry(&queue.engine.control_handlers, &queue.listener.entry)
     close_context(queue.engine, queue.context)
     close_box(&queue.route_mailbox)
     if queue.revocation.outcome != PENDING and queue.engine.worker != NULL:
@@ -114,7 +114,7 @@ cdef inline bint is_revoked(const CollQueue* queue) noexcept nogil:
 cdef inline void keep_advancing(CollQueue* queue, bint moved) noexcept nogil:
     """Put a queue with an unfinished task among the engine's hooks, or among the idle queues."""
     cdef ListNode* link = &queue.hook.link
-    if moved or queue.engine.polls_device or link.next == NULL:
+    if moved or queue.engine.must_poll or link.next == NULL:
         if link.next != NULL and queue.idle_rounds >= ROUNDS_UNTIL_IDLE:
             detach(link)
         if link.next == NULL:
@@ -396,7 +396,7 @@ cdef void leave_tombstone(const CollQueue* queue) noexcept nogil:
         tombstone.listener.entry.key = queue.listener.entry.key
         tombstone.listener.entry.owner = tombstone
         tombstone.listener.notify = on_late_message
-        add_entry(&queue.engine.listeners, &tombstone.listener.entry)
+        add_entry(&queue.engine.control_handlers, &tombstone.listener.entry)
 
 
 cdef void on_late_message(

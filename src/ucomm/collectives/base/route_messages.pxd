@@ -23,7 +23,7 @@ cdef struct RouteHeader:  # what each message starts with
 cdef struct RouteMessage:  # its data follows it
     ListNode link
     Peer* sender
-    RouteHeader heading
+    RouteHeader header
     size_t length
 
 cdef struct RouteMailbox:  # a communicator's

@@ -44,7 +44,7 @@ cdef void on_route_message(void* owner, Peer* sender, const char* data,
         mark_broken(sender, NO_MEMORY)
         return
     route_message.sender, route_message.length = sender, length - sizeof(RouteHeader)
-    memcpy(&route_message.heading, data, sizeof(RouteHeader))
+    memcpy(&route_message.header, data, sizeof(RouteHeader))
     memcpy(route_message + 1, data + sizeof(RouteHeader), route_message.length)
     insert_before(&inbox.unsorted, &route_message.link)
     signal_event(inbox.engine)
@@ -61,13 +61,13 @@ cdef bint sort_route_messages(ProgressHook* hook) noexcept nogil:
     while link != &inbox.unsorted:
         route_message = <RouteMessage*>link
         link = link.next
-        key = Key(route_message.heading.context, BOX_TAG, 0)
-        box = <RouteMailbox*>find_entry(&inbox.engine.listeners, &key, NULL)
+        key = Key(route_message.header.context, BOX_TAG, 0)
+        box = <RouteMailbox*>find_entry(&inbox.engine.control_handlers, &key, NULL)
         if box == NULL:
             continue
         detach(&route_message.link)
-        if 0 <= route_message.heading.rank < box.size and box.peers[
-                route_message.heading.rank] == route_message.sender:
+        if 0 <= route_message.header.rank < box.size and box.peers[
+                route_message.header.rank] == route_message.sender:
             insert_before(&box.waiting, &route_message.link)
             answer_route_messages(box)
         else:
@@ -80,7 +80,7 @@ cdef bint sort_route_messages(ProgressHook* hook) noexcept nogil:
 
 cdef Inbox* inbox_of(Engine* engine) noexcept nogil:
     cdef Key key = Key(ROUTE_MESSAGES, 0, 0)
-    cdef Entry* entry = find_entry(&engine.listeners, &key, NULL)
+    cdef Entry* entry = find_entry(&engine.control_handlers, &key, NULL)
     if entry != NULL:
         return <Inbox*>entry.owner
     cdef Inbox* inbox = <Inbox*>calloc(1, sizeof(Inbox))  # which lasts, as the engine does
@@ -90,7 +90,7 @@ cdef Inbox* inbox_of(Engine* engine) noexcept nogil:
         make_empty(&inbox.unsorted)
         inbox.listener.entry.key, inbox.listener.entry.owner = key, inbox
         inbox.listener.notify = on_route_message
-        add_entry(&engine.listeners, &inbox.listener.entry)
+        add_entry(&engine.control_handlers, &inbox.listener.entry)
     return inbox
 
 
@@ -99,14 +99,14 @@ cdef void open_box(RouteMailbox* box) noexcept nogil:
     cdef Inbox* inbox = inbox_of(box.engine)
     make_empty(&box.waiting)
     box.entry.key.tag = BOX_TAG
-    add_entry(&box.engine.listeners, &box.entry)
+    add_entry(&box.engine.control_handlers, &box.entry)
     if inbox != NULL and not is_empty(&inbox.unsorted) and inbox.hook.link.next == NULL:
         sort_route_messages(&inbox.hook)
 
 
 cdef void close_box(RouteMailbox* box) noexcept nogil:
     cdef ListNode* link
-    remove_entry(&box.engine.listeners, &box.entry)
+    remove_entry(&box.engine.control_handlers, &box.entry)
     while not is_empty(&box.waiting):
         link = box.waiting.next
         detach(link)
@@ -116,21 +116,21 @@ cdef void close_box(RouteMailbox* box) noexcept nogil:
 cdef bint send_route_message(RouteMailbox* box, int rank, int kind, const char* data,
                              size_t length) noexcept nogil:
     """Send a message about the current collective. False when memory has run out."""
-    cdef RouteHeader* heading = <RouteHeader*>malloc(sizeof(RouteHeader) + length)
-    if heading == NULL:
+    cdef RouteHeader* header = <RouteHeader*>malloc(sizeof(RouteHeader) + length)
+    if header == NULL:
         return False
-    heading[0] = RouteHeader(box.entry.key.context, box.sequence[0], kind, box.rank)
+    header[0] = RouteHeader(box.entry.key.context, box.sequence[0], kind, box.rank)
     if length:
-        memcpy(heading + 1, data, length)
-    post_control(box.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, heading,
+        memcpy(header + 1, data, length)
+    post_control(box.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, header,
                  sizeof(RouteHeader) + length)
-    free(heading)
+    free(header)
     return True
 
 
 cdef void decline(RouteMailbox* box, int rank, int64_t sequence) noexcept nogil:
-    cdef RouteHeader heading = RouteHeader(box.entry.key.context, sequence, DECLINE, box.rank)
-    post_control(box.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, &heading, sizeof(RouteHeader))
+    cdef RouteHeader header = RouteHeader(box.entry.key.context, sequence, DECLINE, box.rank)
+    post_control(box.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, &header, sizeof(RouteHeader))
 
 
 cdef void decline_around(RouteMailbox* box) noexcept nogil:
@@ -152,8 +152,8 @@ cdef void answer_route_messages(RouteMailbox* box) noexcept nogil:
     while link != &box.waiting:
         route_message = <RouteMessage*>link
         link = link.next
-        if route_message.heading.sequence <= sequence - is_voting:
-            if route_message.heading.kind != DECLINE:
-                decline(box, route_message.heading.rank, route_message.heading.sequence)
+        if route_message.header.sequence <= sequence - is_voting:
+            if route_message.header.kind != DECLINE:
+                decline(box, route_message.header.rank, route_message.header.sequence)
             detach(&route_message.link)
             free(route_message)

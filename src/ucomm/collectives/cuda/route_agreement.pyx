@@ -67,12 +67,12 @@ cdef void combine_report(AgreementTask* task, RouteMessage* route_message) noexc
     cdef const RouteSummary* theirs = <const RouteSummary*>data_of(route_message)
     insert_before(&task.reports, &route_message.link)
     if not agree(&theirs.signature, &task.task.signature):
-        disagree(queue, route_message.heading.rank, &theirs.signature)
+        disagree(queue, route_message.header.rank, &theirs.signature)
         return
     task.summary.checksum += theirs.checksum
     task.summary.rounds = max(task.summary.rounds, theirs.rounds)
     task.summary.flags |= theirs.flags
-    task.pending_children &= ~(1u << (route_message.heading.rank - first_child(queue.rank)))
+    task.pending_children &= ~(1u << (route_message.header.rank - first_child(queue.rank)))
 
 
 cdef bint read_messages(AgreementTask* task) noexcept nogil:
@@ -85,23 +85,23 @@ cdef bint read_messages(AgreementTask* task) noexcept nogil:
     while link != &queue.route_mailbox.waiting:
         route_message = <RouteMessage*>link
         link = link.next
-        if route_message.heading.sequence != task.task.signature.sequence:
+        if route_message.header.sequence != task.task.signature.sequence:
             continue
         moved = True
         detach(&route_message.link)
-        is_from_parent = route_message.heading.rank == parent_of(queue.rank)
+        is_from_parent = route_message.header.rank == parent_of(queue.rank)
         if route_message.length >= sizeof(RouteSummary) and is_expected(task,
-                                                                        route_message.heading.rank):
-            if route_message.heading.kind == ROUTE_CHOICE and not is_from_parent:
+                                                                        route_message.header.rank):
+            if route_message.header.kind == ROUTE_CHOICE and not is_from_parent:
                 combine_report(task, route_message)
                 continue
-            if route_message.heading.kind == DECISION and is_from_parent and task.decision == NULL:
+            if route_message.header.kind == DECISION and is_from_parent and task.decision == NULL:
                 task.decision = route_message
                 continue
-        if route_message.heading.kind == DECLINE and task.is_first:
+        if route_message.header.kind == DECLINE and task.is_first:
             task.is_declined = True
-        elif route_message.heading.kind != QUERY:
-            fail(queue, PROTOCOL_ERROR, route_message.heading.rank)
+        elif route_message.header.kind != QUERY:
+            fail(queue, PROTOCOL_ERROR, route_message.header.rank)
         free(route_message)
     return moved
 
@@ -235,7 +235,7 @@ cdef class RouteAgreement(Collective):
                 place += sizeof(MessageHeader)
                 if not (0 < header.rank < len(messages) and 0 <= header.length <= end - place):
                     raise failure("a route agreement", PROTOCOL_ERROR,
-                                  (<RouteMessage*>link).heading.rank)
+                                  (<RouteMessage*>link).header.rank)
                 messages[header.rank] = place[:header.length]
                 place += header.length
             link = link.next

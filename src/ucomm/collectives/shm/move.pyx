@@ -108,7 +108,8 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
         if travels(block, rank):
             has_readers = True
             head = 8 + descriptor_size(&block.descriptor)
-            if head + block.descriptor.nbytes <= sizeof(BlockHeader) or follows_as_message(task, block):
+            if head + block.descriptor.nbytes <= sizeof(BlockHeader) or follows_as_message(
+                    task, block):
                 offsets[index] = index * sizeof(BlockHeader) + head
             elif not repeats_previous(task, index):
                 offsets[index] = end

@@ -75,7 +75,7 @@ cdef bytes offer_segment(CollQueue* queue):
 
 
 cdef bint accept_segment(CollQueue* queue, bytes offered) except -1:
-    """Map the segment that rank 0 has offered, unless UCX is told to use a network within a host."""
+    """Map the segment that rank 0 has offered, unless UCX is to use a network within a host."""
     cdef Offer offer
     if len(offered) != sizeof(offer) or queue.rank == 0:
         return len(offered) != 0
@@ -89,7 +89,7 @@ cdef bint accept_segment(CollQueue* queue, bytes offered) except -1:
 
 
 cdef void withdraw_offer(CollQueue* queue) noexcept nogil:
-    """Free what the offer takes, once all ranks have answered it. Callers hold the engine's lock."""
+    """Free what the offer takes, once all ranks have answered it. Callers hold the lock."""
     if queue.segments != NULL:
         withdraw_name(&(<ShmTeam*>queue.segments).name)
 

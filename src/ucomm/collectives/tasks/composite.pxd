@@ -19,7 +19,7 @@ cdef class Composite(Collective):
 cdef int open_composite(Composite composite, Team team, int kind, int root, steps) except -1
 cdef Collective consider_gpus(Collective request)
 cdef Composite new_composite(Team team, int kind, int root, steps)
-cdef Collective start_slowly(Collective request)
+cdef Collective start_after_setup(Collective request)
 
 
 cdef inline bint is_ready(Collective request) noexcept:
@@ -33,7 +33,7 @@ cdef inline Collective start(Collective request):
     if request.team.queue.engine.current_device != NULL:
         request = consider_gpus(request)
     if not is_ready(request):
-        return start_slowly(request)
+        return start_after_setup(request)
     request.plan()
     request.submit(NULL)
     return request

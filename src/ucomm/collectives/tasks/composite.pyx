@@ -133,7 +133,7 @@ cdef Collective consider_gpus(Collective request):
     return on_gpus(request, scope)
 
 
-cdef Collective start_slowly(Collective request):
+cdef Collective start_after_setup(Collective request):
     """Start a composite, or any collective on a team that is not set up or has a call given up."""
     cdef Team team = request.team
     cdef Collective setup, composite
@@ -232,7 +232,7 @@ def share_segments(Team team):
             (<Collective>team.deferred.pop(0)).resume(None)
 
 
-def wind_down(Team team, bint failing):
+def finalize_collectives(Team team, bint failing):
     """At exit: drop the collectives that nobody will finish; finish those that need Python or CUDA.
 
     The exit handler sees to the others, once both may be gone. Returns whether there are any.

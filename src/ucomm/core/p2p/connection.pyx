@@ -29,7 +29,7 @@ cdef void dispatch_control(Peer* sender, Control* control, const char* data,
                            size_t length) noexcept nogil:
     """Pass a control message to the ``ControlHandler`` of its context, if there is one."""
     cdef Key key = Key(control.value, 0, 0)
-    cdef Entry* entry = find_entry(&sender.engine.listeners, &key, NULL)
+    cdef Entry* entry = find_entry(&sender.engine.control_handlers, &key, NULL)
     if entry != NULL:
         (<ControlHandler*>entry).notify(entry.owner, sender, data, length)
 

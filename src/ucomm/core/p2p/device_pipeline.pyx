@@ -65,7 +65,7 @@ cdef Pipeline* open_pipeline(
     pipeline.hook.advance = advance
     insert_before(&pipeline.engine.hooks, &pipeline.hook.link)
     insert_before(&pipeline.engine.pipelines, &pipeline.sibling)
-    pipeline.engine.streams += 1
+    pipeline.engine.pipeline_count += 1
     return pipeline
 
 
@@ -90,7 +90,7 @@ cdef void listen(Pipeline* pipeline) noexcept nogil:
         pipeline_context(pipeline.peer.peer_index, pipeline.number, pipeline.sending), 0, 0)
     pipeline.listener.entry.owner = pipeline
     pipeline.listener.notify = on_control
-    add_entry(&pipeline.engine.listeners, &pipeline.listener.entry)
+    add_entry(&pipeline.engine.control_handlers, &pipeline.listener.entry)
 
 
 cdef void on_control(void* owner, Peer* _sender, const char* data, size_t length) noexcept nogil:
@@ -309,7 +309,7 @@ cdef void refuse_unwanted_pipelines(Engine* engine) noexcept nogil:
         if (<ProgressHook*>link).advance != advance_sending:
             return
         link = link.next
-    if engine.streams:
+    if engine.pipeline_count:
         discard_unexpected(engine)
 
 

@@ -23,24 +23,24 @@ cdef inline Entry* add_record(Engine* engine, Key key, size_t size) noexcept nog
     cdef Entry* entry = <Entry*>calloc(1, size)
     if entry != NULL:
         entry.key = key
-        add_entry(&engine.listeners, entry)
+        add_entry(&engine.control_handlers, entry)
     return entry
 
 
 cdef inline void remove_record(Entry* entry, void* engine) noexcept nogil:
     if entry.key.context == CHUNKS and entry.key.tag != 0:  # a handler has tag 0
-        remove_entry(&(<Engine*>engine).listeners, entry)
+        remove_entry(&(<Engine*>engine).control_handlers, entry)
         free(entry)
 
 
 cdef inline void remove_records(Engine* engine) noexcept nogil:
-    visit_entries(&engine.listeners, remove_record, engine)
+    visit_entries(&engine.control_handlers, remove_record, engine)
 
 
 cdef inline uint64_t* word_of(Engine* engine, uint64_t context, bint adds) noexcept nogil:
     """Return the word that holds a context's bit; NULL if its page is missing."""
     cdef Key key = Key(CHUNKS, 1 + context // PAGE_SPAN, -1)
-    cdef Entry* entry = find_entry(&engine.listeners, &key, NULL)
+    cdef Entry* entry = find_entry(&engine.control_handlers, &key, NULL)
     if entry == NULL and adds:
         entry = add_record(engine, key, sizeof(Page))
     return NULL if entry == NULL else &(<Page*>entry).freed[context % PAGE_SPAN >> 7]

@@ -293,9 +293,9 @@ cdef void drop_half_received(Peer* peer) noexcept nogil:
 
 # Freed communicators
 
-cdef inline bint has_listener(Engine* engine, uint64_t context) noexcept nogil:
+cdef inline bint has_control_handler(Engine* engine, uint64_t context) noexcept nogil:
     cdef Key key = Key(context & ~COLLECTIVE_BIT, 0, 0)
-    return find_entry(&engine.listeners, &key, NULL) != NULL
+    return find_entry(&engine.control_handlers, &key, NULL) != NULL
 
 
 cdef inline bint is_closed(Engine* engine, uint64_t context) noexcept nogil:
@@ -304,7 +304,7 @@ cdef inline bint is_closed(Engine* engine, uint64_t context) noexcept nogil:
     An internal context is opened when first needed, so it counts only once its parent is freed.
     """
     return is_freed(engine, context & ~INTERNAL_BIT) and not (
-        context & INTERNAL_BIT and has_listener(engine, context))
+        context & INTERNAL_BIT and has_control_handler(engine, context))
 
 
 cdef void drop_pushed_chunk(Engine* engine, const Message* message) noexcept nogil:
@@ -323,7 +323,8 @@ cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcep
     """Drop a message if nothing can ever receive it, and return whether that was so."""
     cdef Entry* record
     if message.key.context == CHUNKS:
-        record = find_entry(&engine.listeners, &message.key, NULL) if message.key.tag else NULL
+        record = (
+            find_entry(&engine.control_handlers, &message.key, NULL) if message.key.tag else NULL)
         if record == NULL:
             return False
         remove_record(record, engine)
@@ -405,7 +406,7 @@ cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
     """Drop a communicator's messages, now and as they arrive. Remove its handler first."""
     if engine.worker == NULL or engine.leaving or engine.progress_thread_stopping:
         return  # the rank is ending, which discards them all and fails the sends that wait
-    if context == AGREEMENT_CONTEXT or has_listener(engine, context):
+    if context == AGREEMENT_CONTEXT or has_control_handler(engine, context):
         return  # another team has the context, or will have
     if not context & INTERNAL_BIT:
         set_freed(engine, context, True)

@@ -98,10 +98,10 @@ cdef inline void close_pipeline(Pipeline* pipeline) noexcept nogil:
         if stage.block != NULL:
             stage.block.mem_info.backend.give_back(stage.block)
     if pipeline.listener.entry.link.next != NULL:
-        remove_entry(&pipeline.engine.listeners, &pipeline.listener.entry)
+        remove_entry(&pipeline.engine.control_handlers, &pipeline.listener.entry)
     detach(&pipeline.hook.link)
     detach(&pipeline.sibling)
-    pipeline.engine.streams -= 1
+    pipeline.engine.pipeline_count -= 1
     free(pipeline.delegation.data)
     free(pipeline)
 

@@ -90,7 +90,7 @@ cdef inline bint read_chunk(
 
 cdef inline void* listener_at(Engine* engine, Key key) noexcept nogil:
     """Return the handle's memory or the endpoint that is registered under a key, or NULL."""
-    cdef Entry* entry = find_entry(&engine.listeners, &key, NULL)
+    cdef Entry* entry = find_entry(&engine.control_handlers, &key, NULL)
     return NULL if entry == NULL else entry.owner
 
 
@@ -100,13 +100,13 @@ cdef void start_serving(Engine* engine, ExposedMemory* exposed, HandleId handle)
     """Accept puts and gets to this memory under the handle's id."""
     exposed.entry.key = Key(handle.high, handle.low, A_HANDLE)
     exposed.entry.owner = exposed
-    add_entry(&engine.listeners, &exposed.entry)
+    add_entry(&engine.control_handlers, &exposed.entry)
 
 
 cdef void stop_serving(Engine* engine, ExposedMemory* exposed) noexcept nogil:
     """Stop serving the memory. Nothing reads or writes it after this."""
     if exposed.entry.link.next != NULL:
-        remove_entry(&engine.listeners, &exposed.entry)
+        remove_entry(&engine.control_handlers, &exposed.entry)
 
 
 cdef ucp.ucs_status_t on_access(
@@ -258,7 +258,7 @@ cdef bint open_rkey_endpoint(
     insert_before(&engine.mappings, &remote.mapping.link)
     remote.entry.key = Key(number, 0, AN_ENDPOINT)
     remote.entry.owner = remote
-    add_entry(&engine.listeners, &remote.entry)
+    add_entry(&engine.control_handlers, &remote.entry)
     return True
 
 
@@ -275,7 +275,7 @@ cdef void close_rkey_endpoint(RkeyEndpoint* remote) noexcept nogil:
     remote.endpoint = NULL
     remote.broken = True
     detach(&remote.mapping.link)
-    remove_entry(&remote.engine.listeners, &remote.entry)
+    remove_entry(&remote.engine.control_handlers, &remote.entry)
     if remote.hook.link.next != NULL:
         detach(&remote.hook.link)
     while not is_empty(&remote.unanswered):

@@ -154,7 +154,7 @@ cdef class WinMemory:
         self.rma.direct = direct
         self.is_served = not direct and self.rma.size > 1
         lock(engine)
-        add_entry(&engine.listeners, &self.rma.listener.entry)
+        add_entry(&engine.control_handlers, &self.rma.listener.entry)
         engine.outstanding += self.is_served
         unlock(engine)
         return 0
@@ -212,7 +212,7 @@ cdef class WinMemory:
         if rma.listener.entry.link.next == NULL:
             return 0
         lock(rma.engine)
-        remove_entry(&rma.engine.listeners, &rma.listener.entry)
+        remove_entry(&rma.engine.control_handlers, &rma.listener.entry)
         rma.engine.outstanding -= self.is_served
         rma.closing = True
         cancel_accesses(rma)

@@ -14,7 +14,7 @@
 #
 # A team has two contexts: C is set for its collectives, and clear for its other messages. I and A
 # are explained below. The third row marks queued messages and the fourth only control messages, so
-# they cannot be confused. The engines of `aio` have no teams; `aio/tags.py` numbers their contexts.
+# they cannot be confused. In `aio`, `aio/tags.py` makes what stands for the id of a team.
 
 from libc.stdint cimport int64_t, uint64_t
 

@@ -115,7 +115,7 @@ cdef bint poll_channels(Engine* engine) noexcept nogil:
             if not is_empty(&channel.backlog):
                 moved |= flush_backlog(channel)
             moved |= advance_rendezvous(channel)
-            engine.polls_device |= not (is_empty(&channel.backlog) and is_empty(&channel.streaming)
+            engine.must_poll |= not (is_empty(&channel.backlog) and is_empty(&channel.streaming)
                                      and is_empty(&channel.copying))
     return moved
 

@@ -182,12 +182,12 @@ cdef struct Engine:
     uint64_t receives_posted
 
     bint moves_device_memory  # UCX can send and receive it
-    bint polls_device  # in this round of progress; a device wakes no sleeper
+    bint must_poll  # in this round of progress: something is under way that wakes no sleeper
     int (*current_device)(int* ordinal) noexcept nogil  # NULL where there is no CUDA driver
     void (*open_send_pipeline)(Transfer* send, int64_t number, int flags) noexcept nogil
     void (*open_receive_pipeline)(Transfer* receive, const void* message) noexcept nogil
     ListNode pipelines  # of the device messages under way
-    int64_t streams  # how many of those there are
+    int64_t pipeline_count
     int64_t waiting_loops  # those of them that are sends to this rank itself
     int64_t device_bytes_sent
     void* block_handles
@@ -197,7 +197,7 @@ cdef struct Engine:
     Completion gil_work
 
     ListNode hooks
-    Table listeners  # the control handlers, by context
+    Table control_handlers  # by context
     ListNode mappings
     void* peer_sockets
 
@@ -280,12 +280,12 @@ cdef inline bint is_ready(Engine* engine, const BufferView* view) noexcept nogil
     """Whether the work that the program had queued on a view's device memory has finished."""
     if view == NULL or view.mem_info == NULL or view.mem_info.backend.is_ready(view.mem_info):
         return True
-    engine.polls_device = True
+    engine.must_poll = True
     return False
 
 
 cdef inline bint is_idle(Engine* engine, ScratchBlock* block) noexcept nogil:
     if block == NULL or block.mem_info.backend.is_idle(block):
         return True
-    engine.polls_device = True
+    engine.must_poll = True
     return False

@@ -358,7 +358,8 @@ cdef bint read_inbox(Channel* channel) noexcept nogil:
     cdef int64_t count = 0
     cdef int64_t events = engine.events
     cdef bint is_awaited = engine.receives.count or channel.peer.filling_transfer != NULL
-    while channel.is_receiving and count < channel.rings.inbox.cell_count and has_message(&channel.rings):
+    while channel.is_receiving and count < channel.rings.inbox.cell_count and has_message(
+            &channel.rings):
         peek(&channel.rings, &record)
         count += 1
         if record.length > channel.rings.inbox.block_bytes:

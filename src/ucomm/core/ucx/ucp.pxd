@@ -9,7 +9,6 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
     ctypedef enum ucs_status_t:
         UCS_OK
         UCS_INPROGRESS
-        UCS_ERR_BUSY
         UCS_ERR_NO_MEMORY
     const char* ucs_status_string(ucs_status_t status)
     bint UCS_PTR_IS_ERR(void* pointer)

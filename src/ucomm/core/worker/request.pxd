@@ -63,7 +63,7 @@ cdef class BlockedWait:
     cdef readonly int64_t serial
     cdef readonly double began
     cdef readonly bint timed
-    cdef readonly bint attending
+    cdef readonly bint is_suspended
     cdef readonly object deadlock
     cdef public bint released
     cdef public bint logged

@@ -147,7 +147,7 @@ cdef int drive_outstanding(Worker worker) except -1:
 cdef class BlockedWait:
     """A wait that has lasted long enough for the deadlock detector to look at it.
 
-    ``attending`` says that the thread runs other code meanwhile, such as a signal handler. The
+    ``is_suspended`` says that the thread runs other code meanwhile, such as a signal handler. The
     wait raises ``deadlock`` once ``released`` is set.
     """
 
@@ -170,7 +170,7 @@ cdef BlockedWait new_blocked_wait(Request request, double began, double deadline
     blocked_wait.thread = get_ident()
     blocked_wait.began = began
     blocked_wait.timed = deadline != NEVER
-    blocked_wait.attending = True
+    blocked_wait.is_suspended = True
     return blocked_wait
 
 
@@ -206,7 +206,7 @@ cdef inline int repost_if_cancelled(Request request) except -1:
     return 0
 
 
-def take_up_all(list requests):
+def repost_cancelled(list requests):
     for request in requests:
         repost_if_cancelled(request)
 
@@ -303,7 +303,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
             waker = Waker.__new__(Waker) if (
                 time - began >= SIGNAL_SECONDS and may_leave_wait_loop(request)) else None
             if blocked_wait is not None:
-                blocked_wait.attending = False
+                blocked_wait.is_suspended = False
             # Asked again, since a garbage collection may have let other threads run.
             if waker is not None and may_leave_wait_loop(request):
                 sleep_until_finished(request, waker, state.until - time)
@@ -312,7 +312,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
                 with nogil:
                     reason = wait(worker.engine, &state)
             if blocked_wait is not None:
-                blocked_wait.attending = True
+                blocked_wait.is_suspended = True
             if reason == COLLECT:
                 collect(worker)
                 raise_postponed()
@@ -777,7 +777,7 @@ async def until_finished(Request request):
             if is_pending(request.operation) and now() - began >= BLOCKED_SECONDS / 2:
                 # As if it had a timeout, since other tasks may yet act.
                 blocked_wait = check_long_wait(request, blocked_wait, began, began)
-                blocked_wait.attending = False
+                blocked_wait.is_suspended = False
                 raise_if_failed(blocked_wait, now())
     except Exception as error:
         error.request = request

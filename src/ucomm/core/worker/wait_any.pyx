@@ -8,7 +8,7 @@ from ucomm.core.worker.request cimport NEVER, Request, before_returning, deadlin
 from ucomm.core.worker.worker cimport Worker, require_open
 
 from ucomm import errors
-from ucomm.core.worker.request import take_up_all
+from ucomm.core.worker.request import repost_cancelled
 
 # How often to poll requests of other workers. Their progress threads finish them, but wake no
 # thread that sleeps on this worker.
@@ -27,7 +27,7 @@ cdef list checked(requests, str call):
             raise TypeError(f"{call}: item {index} is {request!r}, not a ucomm.Request")
         any_interrupted |= (<Request>request).interrupted
     if any_interrupted:
-        take_up_all(listed)
+        repost_cancelled(listed)
     return listed
 
 
@@ -168,7 +168,7 @@ cdef class PipelinesIdle(Request):
         lock(engine)
         refuse_unwanted_pipelines(engine)
         unlock_after_change(engine)
-        return not engine.streams
+        return not engine.pipeline_count
 
     cdef str describe(self):
         return "its exit, with device arrays still to be delivered"

@@ -77,7 +77,7 @@ cdef class Worker:
         cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
         if engine == NULL or not (
                 resize(&engine.receives, 16) and resize(&engine.unexpected, 16)
-                and resize(&engine.listeners, 16)):
+                and resize(&engine.control_handlers, 16)):
             raise MemoryError()
         self.engine = engine
         self.look_up = look_up
@@ -185,7 +185,7 @@ cdef class Worker:
         free(engine.queues)
         free(engine.receives.buckets)
         free(engine.unexpected.buckets)
-        free(engine.listeners.buckets)
+        free(engine.control_handlers.buckets)
         close(engine.progress_thread_fd)
         close(engine.watchdog_fd)
 
