@@ -13,7 +13,7 @@ from support.clusters import (
     lines,
     wait_until,
 )
-from support.networks import obstacle_to_namespaces
+from support.networks import Network, obstacle_to_namespaces
 
 from ucomm.bootstrap.wireup import interfaces
 from ucomm.bootstrap.wireup.interfaces import Interface
@@ -292,3 +292,10 @@ def test_a_clusters_own_ucx_carries_a_job(launch):
     """
     job = launch(RING + code, hosts="host1:2,host2:2", UCOMM_UCX_DIR=str(OWN_UCX))
     assert lines(job.succeed()) == RING_ON_TWO_HOSTS
+
+
+def test_nccl_is_given_the_interface_of_a_job_on_several_hosts():
+    code = "print(comm._team.job.nccl_interface())"
+    with Network(2) as network:
+        ranks = network.start_job([0, 1], code, limit=60)
+        assert [each.succeed() for each in ranks] == ["eth0\n"] * 2

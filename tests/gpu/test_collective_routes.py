@@ -62,10 +62,10 @@ def test_every_collective_on_plain_arrays_stays_on_the_gpus(comm):
     [
         ({}, "=lo"),
         ({"NCCL_SOCKET_IFNAME": "lo"}, "lo"),
-        ({"UCOMM_REACHABLE_AT": "127.0.0.1"}, None),
+        ({"UCOMM_REACHABLE_AT": "127.0.0.1"}, "=lo"),
     ],
 )
-def test_a_job_that_uses_no_network_starts_nccl_on_loopback(launch, variables, at_start):
+def test_nccl_starts_on_the_jobs_interface_unless_told_otherwise(launch, variables, at_start):
     code = f"""
         import os, sys
         sys.path.insert(0, {str(TESTS)!r})

@@ -131,7 +131,7 @@ def _join_from_environment() -> Team:
             team = _join_as(info, ranks_done_fd)
         if info.size > 1:
             watch_first_context(info.rank)
-    team.job.is_local_world = not team.job.ip
+    team.job.is_world = True
     return team
 
 

@@ -34,8 +34,8 @@ class Job:
     done, or when ``leave`` is called.
     """
 
-    is_local_world = False
-    """Whether the job is the program's world, and uses no network."""
+    is_world = False
+    """Whether the job has all of the program's ranks."""
 
     def __init__(
         self, rank: int, job_map: JobMap, rendezvous: Rendezvous | None, timeouts: Timeouts
@@ -88,6 +88,13 @@ class Job:
 
     def _use_rings(self, job_map: JobMap) -> None:
         self.worker.use_rings(job_map.hosts.count(job_map.hosts[self._rank]) - 1)
+
+    def nccl_interface(self) -> str:
+        """The interface that NCCL is to listen on: the job's own. Empty leaves the choice to NCCL.
+
+        NCCL chooses once for the whole process, so a job of only some ranks must not decide.
+        """
+        return ucx_select.interface_with(self.ip) if self.is_world else ""
 
     def abort(self, status: int, reason: str = "") -> Never:
         """End the other ranks' processes, and then this one."""

@@ -31,6 +31,16 @@ def choose(
     return ip, settings
 
 
+def interface_with(ip: str) -> str:
+    """The interface that has an address from `choose`; empty if no network's has it."""
+    if not ip or is_loopback(ip):
+        return "lo"
+    from ucomm.bootstrap.wireup import interfaces
+
+    found = interfaces.for_connection(ip, "")
+    return "" if found is None else found.name
+
+
 def _unusable_memory(job_map: JobMap, host: int) -> list[str]:
     """The kinds of shared memory that UCX must not use on a host."""
     lacking = job_map.lacking[host]

@@ -45,7 +45,7 @@ from ucomm import errors
 from ucomm._util.format import warn
 from ucomm.collectives.cuda.routes import Route
 from ucomm.core.cuda.nccl import nccl as nccl_library
-from ucomm.core.cuda.nccl.loader import listening_on_loopback
+from ucomm.core.cuda.nccl.loader import listening_on
 
 cdef enum:
     SLICE_PADDING = 65536  # more than aligning every rank's slice can add
@@ -354,7 +354,7 @@ cdef double GRACE_SECONDS = 1  # to wait for an earlier call, or for a replay to
 def new_nccl_id(Team team):
     """Return the id for a new NCCL communicator; None, with a warning, if NCCL cannot start."""
     try:
-        with listening_on_loopback(team.job.is_local_world):
+        with listening_on(team.job.nccl_interface()):
             return nccl_library.unique_id()
     except errors.Error as error:
         warn(f"collectives between GPUs go over UCX, which is slower: {error}")
@@ -377,7 +377,7 @@ def join_nccl(GpuAttempt attempt, bytes nccl_id):
     cdef NcclComm comm
     if not (yield from true_on_all_ranks(attempt, nccl_library.load())):
         return False
-    with listening_on_loopback(team.job.is_local_world):
+    with listening_on(team.job.nccl_interface()):
         comm = join(team.worker, attempt.work.device, nccl_id, team.queue.peers, team.queue.size,
                     team.queue.rank)
     yield in_background(team, NcclMonitor(team, comm).wait)

@@ -32,7 +32,7 @@ def create_group(description: Any) -> ProcessGroupUcomm:
             comm = _derive(default.comm, members, description.group_id, seconds)
         elif not isinstance(innermost(store), JobStore):
             comm = form_job(store, rank, size, seconds)
-            comm._team.job.is_local_world = not (members or comm._team.job.ip)
+            comm._team.job.is_world = not members
         else:
             comm = _derive(world(), members or list(range(size)), description.group_id, seconds)
     except Error as error:

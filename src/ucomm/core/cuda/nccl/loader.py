@@ -22,17 +22,17 @@ def open_library() -> int:
 
 
 @contextlib.contextmanager
-def listening_on_loopback(is_local: bool) -> Iterator[None]:
-    """If ``is_local``, make an NCCL that starts in this block listen on loopback by default.
+def listening_on(interface: str) -> Iterator[None]:
+    """Make an NCCL that starts in this block listen on an interface, unless the name is empty.
 
-    It would pick a network interface. The variable is removed again, for child processes' sake.
+    It would pick one itself. The variable is removed again, for child processes' sake.
     """
-    if not is_local:
+    if not interface:
         yield
         return
     with _environment_lock, contextlib.ExitStack() as stack:
         if os.environ.keys().isdisjoint([_INTERFACE, "NCCL_COMM_ID"]):
-            os.environ[_INTERFACE] = "=lo"
+            os.environ[_INTERFACE] = f"={interface}"
             stack.callback(os.environ.pop, _INTERFACE, None)
         yield
 
