@@ -26,7 +26,7 @@ from ucomm.core.transport.dispatch cimport disconnect
 from ucomm.core.transport.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
 from ucomm.core.transport.fifo_repair cimport close_quiesce_listener, stop_quiesce_thread
 from ucomm.core.transport.mem_handles cimport release_handles
-from ucomm.core.transport.shm_channel cimport release_segment
+from ucomm.core.transport.shm_endpoint cimport release_segment
 from ucomm.core.ucx cimport ucp
 
 cdef extern from "<stdlib.h>" nogil:

@@ -21,7 +21,7 @@ from ucomm.core.transport.engine cimport (
 from ucomm.core.transport.protocol cimport (
     ABORTING, CLOSED, CONNECT, CONTEXT_MESSAGE, CONTROL, CREDIT, DETACHED_HEADER, DISCARDING,
     EAGER_CREDIT, LEAVING, MAX_HEADER, Control, checksum)
-from ucomm.core.transport.shm_channel cimport open_channel
+from ucomm.core.transport.shm_endpoint cimport open_shm_endpoint
 from ucomm.core.ucx cimport ucp
 
 
@@ -100,7 +100,7 @@ cdef void run_deferred_work(Engine* engine, Peer* peer) noexcept nogil:
         connect_back(peer)
         free(peer.address)
         peer.address = NULL
-    open_channel(peer)
+    open_shm_endpoint(peer)
     if peer.credit_due >= EAGER_CREDIT // 4:
         post_control(peer, CREDIT, peer.credit_due, NULL, 0)
         peer.credit_due = 0

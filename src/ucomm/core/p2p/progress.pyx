@@ -8,7 +8,7 @@ from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport (
     EFD_CLOEXEC, EFD_NONBLOCK, POLLIN, add_relaxed, eventfd, eventfd_read, full_fence, load_acquire,
     now, pollfd, ppoll, relax, sched_yield, timespec)
-from ucomm.core.transport.dispatch cimport ask_to_be_woken, poll_channels
+from ucomm.core.transport.dispatch cimport ask_to_be_woken, poll_rings
 from ucomm.core.transport.engine cimport (
     Engine, ProgressHook, Sleeper, lock, unlock, unlock_after_change)
 from ucomm.core.ucx cimport ucp
@@ -40,7 +40,7 @@ cdef inline bint run_progress_hooks(Engine* engine) noexcept nogil:
 cdef inline bint progress(Engine* engine) noexcept nogil:
     cdef bint moved = ucp.ucp_worker_progress(engine.worker) != 0
     engine.core_is_idle = engine.must_poll = False
-    moved |= poll_channels(engine)
+    moved |= poll_rings(engine)
     if not is_empty(&engine.deferred_peers):
         serve_deferred_peers(engine)
         moved = True

@@ -15,5 +15,5 @@ cdef void abandon_rendezvous(Transfer* chunk, int64_t outcome) noexcept nogil
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
 cdef bint has_rendezvous(const Peer* peer) noexcept nogil
 cdef void disconnect(Peer* peer) noexcept nogil
-cdef bint poll_channels(Engine* engine) noexcept nogil
+cdef bint poll_rings(Engine* engine) noexcept nogil
 cdef void ask_to_be_woken(Engine* engine) noexcept nogil

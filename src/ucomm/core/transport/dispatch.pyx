@@ -1,6 +1,6 @@
 """The transport's interface for messages.
 
-Each function chooses between a peer's channel of rings (``shm_channel``, ``shm_rendezvous``) and
+Each function chooses between a peer's rings (``shm_endpoint``, ``shm_rendezvous``) and
 its UCX endpoint (``endpoint``). Either way, a peer's messages arrive in the order sent. Callers
 hold the engine's lock.
 """
@@ -15,8 +15,8 @@ from ucomm.core.transport.endpoint cimport (
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE, CONTROL, Control
 from ucomm.core.transport.ring cimport has_message
-from ucomm.core.transport.shm_channel cimport (
-    Channel, close_channel, flush_backlog, post_bytes, post_to_ring, read_inbox)
+from ucomm.core.transport.shm_endpoint cimport (
+    ShmEndpoint, close_shm_endpoint, flush_backlog, post_bytes, post_to_ring, read_inbox)
 from ucomm.core.transport.shm_rendezvous cimport (
     abandon_offered, advance_rendezvous, bytes_fetched_by, fail_rendezvous, fetch_offered,
     is_offered, offer_send, read_memory, release_offered)
@@ -34,9 +34,9 @@ cdef void post(
         return
     peer.events_sent += 1
     if rendezvous:
-        offer_send(<Channel*>peer.channel, header, header_length, transfer)
+        offer_send(<ShmEndpoint*>peer.shm, header, header_length, transfer)
     else:
-        post_to_ring(<Channel*>peer.channel, kind, header, header_length, transfer, transfer.view,
+        post_to_ring(<ShmEndpoint*>peer.shm, kind, header, header_length, transfer, transfer.view,
                      offset, length)
 
 
@@ -67,63 +67,63 @@ cdef void release_rendezvous(Peer* peer, void* rendezvous, bint refuses) noexcep
 
 cdef bint read_from_peer(Peer* peer, char* target, char* source, int64_t nbytes) noexcept nogil:
     """Copy bytes straight out of the memory of a peer on this host. False if that cannot be."""
-    return peer.channel != NULL and read_memory(<Channel*>peer.channel, target, source, nbytes)
+    return peer.shm != NULL and read_memory(<ShmEndpoint*>peer.shm, target, source, nbytes)
 
 
 cdef void abandon_rendezvous(Transfer* chunk, int64_t outcome) noexcept nogil:
     """End the rendezvous of a pipeline's chunk, which a CUDA failure may have stalled."""
-    cdef Channel* channel = <Channel*>chunk.peer.channel
-    if channel == NULL or not abandon_offered(channel, chunk, outcome):
+    cdef ShmEndpoint* shm = <ShmEndpoint*>chunk.peer.shm
+    if shm == NULL or not abandon_offered(shm, chunk, outcome):
         abandon_ucx_request(chunk, outcome)
 
 
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
     """Return the size of the peer's rendezvous messages that we are receiving, each at least 1."""
     return bytes_fetched_by_ucx(peer) + (
-        0 if peer.channel == NULL else bytes_fetched_by(<Channel*>peer.channel))
+        0 if peer.shm == NULL else bytes_fetched_by(<ShmEndpoint*>peer.shm))
 
 
 cdef bint has_rendezvous(const Peer* peer) noexcept nogil:
-    return not is_empty(&peer.rendezvous) or (peer.channel != NULL and peer.in_flight > peer.queued)
+    return not is_empty(&peer.rendezvous) or (peer.shm != NULL and peer.in_flight > peer.queued)
 
 
 cdef void disconnect(Peer* peer) noexcept nogil:
     """Stop using a peer's transports, which fails the transfers that are still on them."""
-    cdef Channel* channel = <Channel*>peer.channel
+    cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
     cdef int64_t _
     peer.broken = True
-    if channel != NULL:
-        for _ in range(0 if peer.engine.leaving else channel.rings.inbox.cell_count):
-            if not read_inbox(channel):  # what it has sent is still delivered
+    if shm != NULL:
+        for _ in range(0 if peer.engine.leaving else shm.rings.inbox.cell_count):
+            if not read_inbox(shm):  # what it has sent is still delivered
                 break
-        fail_rendezvous(channel)
-        close_channel(channel)
+        fail_rendezvous(shm)
+        close_shm_endpoint(shm)
     close_endpoint(peer)
 
 
-cdef bint poll_channels(Engine* engine) noexcept nogil:
+cdef bint poll_rings(Engine* engine) noexcept nogil:
     """Make one round of progress on the rings, and return whether anything happened."""
-    cdef ListNode* link = engine.channels.next
-    cdef Channel* channel
+    cdef ListNode* link = engine.shm_endpoints.next
+    cdef ShmEndpoint* shm
     cdef bint moved = False
-    while link != &engine.channels:
-        channel = <Channel*>link
+    while link != &engine.shm_endpoints:
+        shm = <ShmEndpoint*>link
         link = link.next
-        if channel.is_receiving and has_message(&channel.rings):
-            moved |= read_inbox(channel)
-        if channel.peer.in_flight and not channel.peer.broken:
-            if not is_empty(&channel.backlog):
-                moved |= flush_backlog(channel)
-            moved |= advance_rendezvous(channel)
-            engine.must_poll |= not (is_empty(&channel.backlog) and is_empty(&channel.streaming)
-                                     and is_empty(&channel.copying))
+        if shm.is_receiving and has_message(&shm.rings):
+            moved |= read_inbox(shm)
+        if shm.peer.in_flight and not shm.peer.broken:
+            if not is_empty(&shm.backlog):
+                moved |= flush_backlog(shm)
+            moved |= advance_rendezvous(shm)
+            engine.must_poll |= not (is_empty(&shm.backlog) and is_empty(&shm.streaming)
+                                     and is_empty(&shm.copying))
     return moved
 
 
 cdef void ask_to_be_woken(Engine* engine) noexcept nogil:
     """Have the next message to any ring wake us. The caller then fences, and polls once more."""
-    cdef ListNode* link = engine.channels.next
-    while link != &engine.channels:
-        if (<Channel*>link).is_receiving:
-            store_release(&(<Channel*>link).rings.inbox.control.reader_sleeps, 1)
+    cdef ListNode* link = engine.shm_endpoints.next
+    while link != &engine.shm_endpoints:
+        if (<ShmEndpoint*>link).is_receiving:
+            store_release(&(<ShmEndpoint*>link).rings.inbox.control.reader_sleeps, 1)
         link = link.next

@@ -50,7 +50,7 @@ cdef struct Peer:  # another process, or this one
     ListNode deferred  # in the engine's list of peers with deferred work
     Engine* engine
     ucp_ep_h endpoint
-    void* channel  # its rings, if it has any; see ``shm_channel``
+    void* shm  # its rings, if it has any; see ``shm_endpoint``
     bint sends_by_ring
     int peer_index  # in our table
     int our_peer_index  # in its table
@@ -136,7 +136,7 @@ cdef struct RingPool:  # where an engine's rings come from
     int taken  # of the present segment
     SegmentName name
     void* segment  # NULL until the next is needed
-    uint64_t seed  # of the channels' cookies
+    uint64_t seed  # of the endpoints' cookies
     bint allows_single_copy
     int64_t copies  # how many of those this rank is making
     int64_t bytes_read  # by single copies, ever
@@ -171,7 +171,7 @@ cdef struct Engine:
     int departures  # how many peers have left or failed
     int closing  # how many endpoints are being closed
     ListNode deferred_peers
-    ListNode channels
+    ListNode shm_endpoints
     RingPool ring_pool
     bint allows_sysv  # for our own segments
 

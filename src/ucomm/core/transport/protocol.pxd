@@ -10,7 +10,7 @@ cdef enum:  # active message ids
     ENVELOPE  # header: Envelope, descriptor, extra header; data: first fragment or rendezvous
     FRAGMENT  # header: the sender's peer index; data: the next bytes of its latest message
     CONTROL  # header: Control; data: depends on the kind
-    RING_SETUP  # see ``shm_channel``
+    RING_SETUP  # see ``shm_endpoint``
     MESSAGE_PART  # only in a ring; data: the start of the next message's, which is too long for it
     RENDEZVOUS_OFFER  # see ``shm_rendezvous``
     RENDEZVOUS_STEP

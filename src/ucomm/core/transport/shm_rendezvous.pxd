@@ -1,19 +1,19 @@
 from libc.stdint cimport int64_t, uintptr_t
 
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
-from ucomm.core.transport.shm_channel cimport Channel
+from ucomm.core.transport.shm_endpoint cimport ShmEndpoint
 
 
 cdef int install_rendezvous_handlers(Engine* engine) except -1
-cdef void offer_send(Channel* channel, const char* header, size_t header_length,
+cdef void offer_send(ShmEndpoint* shm, const char* header, size_t header_length,
                      Transfer* transfer) noexcept nogil
-cdef bint read_memory(Channel* channel, char* target, char* source, int64_t nbytes) noexcept nogil
+cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbytes) noexcept nogil
 cdef void fetch_offered(Peer* peer, void* handle, Transfer* transfer) noexcept nogil
 cdef void release_offered(Peer* peer, void* handle, bint refuses) noexcept nogil
-cdef bint abandon_offered(Channel* channel, Transfer* transfer, int64_t outcome) noexcept nogil
-cdef bint advance_rendezvous(Channel* channel) noexcept nogil
-cdef void fail_rendezvous(Channel* channel) noexcept nogil
-cdef int64_t bytes_fetched_by(const Channel* channel) noexcept nogil
+cdef bint abandon_offered(ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil
+cdef bint advance_rendezvous(ShmEndpoint* shm) noexcept nogil
+cdef void fail_rendezvous(ShmEndpoint* shm) noexcept nogil
+cdef int64_t bytes_fetched_by(const ShmEndpoint* shm) noexcept nogil
 
 
 cdef inline bint is_offered(const void* handle) noexcept nogil:

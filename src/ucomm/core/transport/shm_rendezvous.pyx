@@ -1,4 +1,4 @@
-"""The rendezvous protocol between two ranks that have a channel of rings.
+"""The rendezvous protocol between two ranks that have rings.
 
 The sender *offers* its data with the envelope. Once a receive has matched, the receiver chooses:
 
@@ -11,7 +11,7 @@ Which is faster depends on the machine and on the size of the buffers' pages, so
 and then. The ring also serves if a single copy fails. The chunks of device messages may lie in
 device memory, so after the clear-to-send they go through UCX.
 
-Each end names a rendezvous to the other by its address, which is valid while the channel is open.
+Each end names a rendezvous to the other by its address, which is valid while the endpoint is open.
 Callers hold the engine's lock.
 """
 
@@ -31,8 +31,8 @@ from ucomm.core.transport.engine cimport (
     NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete)
 from ucomm.core.transport.protocol cimport ENVELOPE, RENDEZVOUS_OFFER, RENDEZVOUS_STEP
 from ucomm.core.transport.ring cimport BLOCK_EXTRA
-from ucomm.core.transport.shm_channel cimport (
-    SIZE_CLASSES, Channel, RouteCosts, post_bytes, write_message)
+from ucomm.core.transport.shm_endpoint cimport (
+    SIZE_CLASSES, ShmEndpoint, RouteCosts, post_bytes, write_message)
 from ucomm.core.transport.single_copy cimport (
     SENDER_MAY_HELP, Runs, SharedCopy, claim, has_ended, list_runs, probe, read_range, wants_help,
     write_claim)
@@ -70,7 +70,7 @@ cdef struct Step:  # the header of a `RENDEZVOUS_STEP` message
     void* ours
 
 cdef struct Rendezvous:  # at either end
-    ListNode link  # in one of its channel's lists, unless it has yet to match
+    ListNode link  # in one of its endpoint's lists, unless it has yet to match
     Transfer* transfer  # NULL before that, and if it is abandoned
     bint is_send
     void* theirs
@@ -91,12 +91,12 @@ cdef inline void move_to(ListNode* head, Rendezvous* rendezvous) noexcept nogil:
     insert_before(head, &rendezvous.link)
 
 
-cdef void begin(Channel* channel, Rendezvous* rendezvous, Transfer* transfer) noexcept nogil:
+cdef void begin(ShmEndpoint* shm, Rendezvous* rendezvous, Transfer* transfer) noexcept nogil:
     rendezvous.transfer = transfer
     transfer.posts += 1
-    channel.peer.in_flight += 1
-    channel.peer.waiting_sends += rendezvous.is_send
-    move_to(&channel.waiting, rendezvous)
+    shm.peer.in_flight += 1
+    shm.peer.waiting_sends += rendezvous.is_send
+    move_to(&shm.waiting, rendezvous)
 
 
 cdef void account_for(Peer* peer, Rendezvous* rendezvous, int64_t failure) noexcept nogil:
@@ -118,12 +118,12 @@ cdef void finish(Peer* peer, Rendezvous* rendezvous, int64_t failure) noexcept n
 
 # Choosing the route
 
-cdef RouteCosts* costs_of(Channel* channel, int64_t nbytes) noexcept nogil:
+cdef RouteCosts* costs_of(ShmEndpoint* shm, int64_t nbytes) noexcept nogil:
     """Return the costs for a class of sizes. Each class is four times the one before."""
     cdef int index = 0
     while index < SIZE_CLASSES - 1 and nbytes >= <int64_t>LEAST_COPIED << 2 * index + 2:
         index += 1
-    return &channel.costs[index]
+    return &shm.costs[index]
 
 
 cdef int choose_route(RouteCosts* costs) noexcept nogil:
@@ -134,11 +134,11 @@ cdef int choose_route(RouteCosts* costs) noexcept nogil:
     return RING if ring_leads != (costs.fetches % FETCHES_PER_TRIAL == FIRST_TRIAL) else SINGLE_COPY
 
 
-cdef void record_time(Channel* channel, const Rendezvous* receive, int route) noexcept nogil:
+cdef void record_time(ShmEndpoint* shm, const Rendezvous* receive, int route) noexcept nogil:
     """Update a route's cost. It rises slowly, since an interrupt or a late sender may be why."""
     if receive.started == 0:
         return
-    cdef RouteCosts* costs = costs_of(channel, receive.offer.nbytes)
+    cdef RouteCosts* costs = costs_of(shm, receive.offer.nbytes)
     cdef double* known = &costs.seconds_per_byte[route]
     cdef double cost = (now() - receive.started) / receive.offer.nbytes
     if known[0] == 0 or cost < known[0] or costs.fetches - costs.last_used[route] > STALE_AFTER:
@@ -150,64 +150,64 @@ cdef void record_time(Channel* channel, const Rendezvous* receive, int route) no
 
 # Sending
 
-cdef void offer_send(Channel* channel, const char* header, size_t header_length,
+cdef void offer_send(ShmEndpoint* shm, const char* header, size_t header_length,
                      Transfer* transfer) noexcept nogil:
     """Send an envelope whose data stays in the transfer's buffer until it is matched."""
     cdef Rendezvous* send = <Rendezvous*>calloc(1, sizeof(Rendezvous))
     if send == NULL:
-        mark_broken(channel.peer, NO_MEMORY)
-        transfer.failure = channel.peer.departure
+        mark_broken(shm.peer, NO_MEMORY)
+        transfer.failure = shm.peer.departure
         return
     cdef Offer* offer = &send.offer
     send.is_send = True
     offer.send, offer.nbytes = send, transfer.view.descriptor.nbytes
     if offer.nbytes >= LEAST_COPIED and transfer.entry.key.context != CHUNKS and (
-            channel.peer.engine.ring_pool.allows_single_copy):
+            shm.peer.engine.ring_pool.allows_single_copy):
         list_runs(&offer.source, transfer.view)
-    begin(channel, send, transfer)
-    post_bytes(channel.peer, RENDEZVOUS_OFFER, header, header_length, offer,
+    begin(shm, send, transfer)
+    post_bytes(shm.peer, RENDEZVOUS_OFFER, header, header_length, offer,
                <char*>&offer.source.items[offer.source.count] - <char*>offer)
 
 
-cdef void on_clear_to_send(Channel* channel, Rendezvous* send) noexcept nogil:
-    cdef Peer* peer = channel.peer
+cdef void on_clear_to_send(ShmEndpoint* shm, Rendezvous* send) noexcept nogil:
+    cdef Peer* peer = shm.peer
     cdef Step step = Step(peer.our_peer_index, DATA, send.theirs, send)
     if send.transfer.entry.key.context != CHUNKS:
-        move_to(&channel.streaming, send)
+        move_to(&shm.streaming, send)
         return
     post_by_ucx(peer, RENDEZVOUS_STEP, <char*>&step, sizeof(step), send.transfer, 0,
                 send.offer.nbytes, True)
     finish(peer, send, PENDING)
 
 
-cdef bint stream(Channel* channel) noexcept nogil:
+cdef bint stream(ShmEndpoint* shm) noexcept nogil:
     """Write some blocks of the first streaming send. Returns whether any was written."""
-    cdef Rendezvous* send = <Rendezvous*>channel.streaming.next
-    cdef Step step = Step(channel.peer.our_peer_index, DATA, send.theirs, send)
+    cdef Rendezvous* send = <Rendezvous*>shm.streaming.next
+    cdef Step step = Step(shm.peer.our_peer_index, DATA, send.theirs, send)
     cdef int64_t before = send.moved
     cdef int64_t length, _
     for _ in range(BLOCKS_PER_ROUND):
-        length = min(send.offer.nbytes - send.moved, channel.rings.outbox.block_bytes - BLOCK_EXTRA)
-        if not write_message(channel, RENDEZVOUS_STEP, &step, sizeof(step), send.transfer.view,
+        length = min(send.offer.nbytes - send.moved, shm.rings.outbox.block_bytes - BLOCK_EXTRA)
+        if not write_message(shm, RENDEZVOUS_STEP, &step, sizeof(step), send.transfer.view,
                              send.moved, length):
             break
         send.moved += length
         if send.moved == send.offer.nbytes:
-            finish(channel.peer, send, PENDING)
+            finish(shm.peer, send, PENDING)
             return True
     return send.moved != before
 
 
-cdef bint help_receiver(Channel* channel) noexcept nogil:
+cdef bint help_receiver(ShmEndpoint* shm) noexcept nogil:
     """Write a piece of the copy that the peer is making from us. Returns whether there was one."""
-    cdef SharedCopy* copy = &channel.rings.outbox.control.copy
-    if channel.peer.engine.ring_pool.copies or not wants_help(copy):  # our own receives come first
+    cdef SharedCopy* copy = &shm.rings.outbox.control.copy
+    if shm.peer.engine.ring_pool.copies or not wants_help(copy):  # our own receives come first
         return False
-    probe(&channel.process)
-    cdef int64_t length = claim(copy, SENDER_MAY_HELP) if channel.process.is_writable else 0
+    probe(&shm.process)
+    cdef int64_t length = claim(copy, SENDER_MAY_HELP) if shm.process.is_writable else 0
     if length and write_claim(
-            &channel.process, copy, &(<Rendezvous*>copy.send).offer.source, length):
-        channel.peer.engine.ring_pool.bytes_written += length
+            &shm.process, copy, &(<Rendezvous*>copy.send).offer.source, length):
+        shm.peer.engine.ring_pool.bytes_written += length
     return length != 0
 
 
@@ -223,7 +223,7 @@ cdef ucp.ucs_status_t on_offer(
     cdef ucp.ucp_am_recv_param_t param
     if peer == NULL:
         return ucp.UCS_OK
-    if peer.channel == NULL or not head <= length < sizeof(Offer):
+    if peer.shm == NULL or not head <= length < sizeof(Offer):
         reject(peer)
         return ucp.UCS_OK
     cdef Rendezvous* receive = <Rendezvous*>calloc(1, sizeof(Rendezvous))
@@ -250,63 +250,63 @@ cdef void release_offered(Peer* peer, void* handle, bint refuses) noexcept nogil
     free(receive_of(handle))
 
 
-cdef bint can_read(Channel* channel) noexcept nogil:
+cdef bint can_read(ShmEndpoint* shm) noexcept nogil:
     """Whether a single copy from the peer's memory is allowed, and has worked."""
-    if channel.peer.engine.ring_pool.allows_single_copy:
-        probe(&channel.process)
-    return channel.process.is_readable
+    if shm.peer.engine.ring_pool.allows_single_copy:
+        probe(&shm.process)
+    return shm.process.is_readable
 
 
-cdef bint read_piece(Channel* channel, const Runs* target, const Runs* source, int64_t offset,
+cdef bint read_piece(ShmEndpoint* shm, const Runs* target, const Runs* source, int64_t offset,
                      int64_t nbytes) noexcept nogil:
-    cdef bint worked = read_range(&channel.process, target, source, offset, nbytes)
-    channel.peer.engine.ring_pool.bytes_read += worked * nbytes
+    cdef bint worked = read_range(&shm.process, target, source, offset, nbytes)
+    shm.peer.engine.ring_pool.bytes_read += worked * nbytes
     return worked
 
 
-cdef bint read_memory(Channel* channel, char* target, char* source, int64_t nbytes) noexcept nogil:
+cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbytes) noexcept nogil:
     cdef Runs ours, theirs
     ours.count = theirs.count = 1
     ours.items[0], theirs.items[0] = iovec(target, nbytes), iovec(source, nbytes)
-    return can_read(channel) and read_piece(channel, &ours, &theirs, 0, nbytes)
+    return can_read(shm) and read_piece(shm, &ours, &theirs, 0, nbytes)
 
 
 cdef void fetch_offered(Peer* peer, void* handle, Transfer* transfer) noexcept nogil:
     """Start to receive an offer's data into the transfer's buffer."""
     cdef Rendezvous* receive = receive_of(handle)
-    cdef Channel* channel = <Channel*>peer.channel
+    cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
     cdef Runs target
     if peer.broken:
         free(receive)
         complete(peer.engine, &transfer.operation, peer.departure or PEER_FAILED)
         return
     peer.events_sent += 1
-    begin(channel, receive, transfer)
+    begin(shm, receive, transfer)
     if receive.offer.nbytes == 0:
         send_step(peer, RECEIVED, receive)
         finish(peer, receive, PENDING)
         return
     target.count = 0
-    if receive.offer.source.count and can_read(channel):
+    if receive.offer.source.count and can_read(shm):
         list_runs(&target, transfer.view)
-    if target.count and choose_route(costs_of(channel, receive.offer.nbytes)) == SINGLE_COPY:
-        move_to(&channel.copying, receive)
+    if target.count and choose_route(costs_of(shm, receive.offer.nbytes)) == SINGLE_COPY:
+        move_to(&shm.copying, receive)
         peer.engine.ring_pool.copies += 1
-        if channel.copying.next == &receive.link:
-            start_copy(channel)
+        if shm.copying.next == &receive.link:
+            start_copy(shm)
         return
-    if target.count and is_empty(&channel.copying):
+    if target.count and is_empty(&shm.copying):
         receive.started = now()
     send_step(peer, CLEAR_TO_SEND, receive)
 
 
-cdef void start_copy(Channel* channel) noexcept nogil:
+cdef void start_copy(ShmEndpoint* shm) noexcept nogil:
     """Publish the first of the single copies, so that both ends can claim its pieces."""
-    cdef Rendezvous* receive = <Rendezvous*>channel.copying.next
-    cdef SharedCopy* copy = &channel.rings.inbox.control.copy
+    cdef Rendezvous* receive = <Rendezvous*>shm.copying.next
+    cdef SharedCopy* copy = &shm.rings.inbox.control.copy
     cdef int64_t nbytes = receive.offer.nbytes
     # Where ranks share cores, a sender could be descheduled with its claim for long.
-    cdef bint may_help = channel.process.pidfd >= 0 and not channel.peer.engine.oversubscribed
+    cdef bint may_help = shm.process.pidfd >= 0 and not shm.peer.engine.oversubscribed
     receive.started = now()
     copy.nbytes, copy.send = nbytes, receive.theirs
     copy.written = copy.has_failed = 0
@@ -324,42 +324,42 @@ cdef inline bint sender_is_writing(const Rendezvous* receive, SharedCopy* copy) 
     return receive.moved + load_acquire(&copy.written) != receive.offer.nbytes
 
 
-cdef bint advance_copy(Channel* channel) noexcept nogil:
+cdef bint advance_copy(ShmEndpoint* shm) noexcept nogil:
     """Read a piece of the first single copy, or finish it. Returns whether anything happened."""
-    cdef Rendezvous* receive = <Rendezvous*>channel.copying.next
-    cdef SharedCopy* copy = &channel.rings.inbox.control.copy
+    cdef Rendezvous* receive = <Rendezvous*>shm.copying.next
+    cdef SharedCopy* copy = &shm.rings.inbox.control.copy
     cdef int64_t length = claim(copy, 0)
     receive.moved += length
-    if length and not read_piece(channel, &copy.target, &receive.offer.source,
+    if length and not read_piece(shm, &copy.target, &receive.offer.source,
                                  receive.moved - length, length):
         receive.has_failed = True
         claim_the_rest(receive, copy)
     if sender_is_writing(receive, copy):
         return length != 0
-    channel.peer.engine.ring_pool.copies -= 1
+    shm.peer.engine.ring_pool.copies -= 1
     if receive.has_failed or copy.has_failed:
         receive.moved, receive.started = 0, 0
-        move_to(&channel.waiting, receive)
-        send_step(channel.peer, CLEAR_TO_SEND, receive)
+        move_to(&shm.waiting, receive)
+        send_step(shm.peer, CLEAR_TO_SEND, receive)
     else:
-        send_step(channel.peer, RECEIVED, receive)
-        record_time(channel, receive, SINGLE_COPY)
-        finish(channel.peer, receive, PENDING)
-    if not is_empty(&channel.copying):
-        start_copy(channel)
+        send_step(shm.peer, RECEIVED, receive)
+        record_time(shm, receive, SINGLE_COPY)
+        finish(shm.peer, receive, PENDING)
+    if not is_empty(&shm.copying):
+        start_copy(shm)
     return True
 
 
-cdef void on_data(Channel* channel, Rendezvous* receive, const char* data,
+cdef void on_data(ShmEndpoint* shm, Rendezvous* receive, const char* data,
                   int64_t length) noexcept nogil:
     if length > receive.offer.nbytes - receive.moved:
-        reject(channel.peer)
+        reject(shm.peer)
         return
     write_piece(receive.transfer.view, receive.moved, data, length)
     receive.moved += length
     if receive.moved == receive.offer.nbytes:
-        record_time(channel, receive, RING)
-        finish(channel.peer, receive, PENDING)
+        record_time(shm, receive, RING)
+        finish(shm.peer, receive, PENDING)
 
 
 # Both ends
@@ -369,7 +369,7 @@ cdef ucp.ucs_status_t on_step(
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
     cdef Peer* peer = sender_of(<Engine*>engine, header, header_length)
     cdef Step step
-    if peer == NULL or peer.channel == NULL:
+    if peer == NULL or peer.shm == NULL:
         return ucp.UCS_OK
     if header_length != sizeof(step):
         reject(peer)
@@ -387,10 +387,10 @@ cdef ucp.ucs_status_t on_step(
     if rendezvous.transfer == NULL:
         pass
     elif step.kind == DATA:
-        on_data(<Channel*>peer.channel, rendezvous, <const char*>data, length)
+        on_data(<ShmEndpoint*>peer.shm, rendezvous, <const char*>data, length)
     elif step.kind == CLEAR_TO_SEND:
         rendezvous.theirs = step.ours
-        on_clear_to_send(<Channel*>peer.channel, rendezvous)
+        on_clear_to_send(<ShmEndpoint*>peer.shm, rendezvous)
     else:
         finish(peer, rendezvous, PEER_LEFT if step.kind == REFUSED else PENDING)
     return ucp.UCS_OK
@@ -401,27 +401,27 @@ cdef int install_rendezvous_handlers(Engine* engine) except -1:
     return set_handler(engine, RENDEZVOUS_STEP, on_step)
 
 
-cdef bint advance_rendezvous(Channel* channel) noexcept nogil:
-    """Move some data of a channel's rendezvous, and return whether anything happened."""
+cdef bint advance_rendezvous(ShmEndpoint* shm) noexcept nogil:
+    """Move some data of an endpoint's rendezvous, and return whether anything happened."""
     cdef bint moved = False
-    if not is_empty(&channel.streaming) and is_empty(&channel.backlog):
-        moved = stream(channel)
-    if not is_empty(&channel.copying):
-        moved |= advance_copy(channel)
-    elif channel.peer.waiting_sends and channel.peer.sends_by_ring:
-        moved |= help_receiver(channel)
+    if not is_empty(&shm.streaming) and is_empty(&shm.backlog):
+        moved = stream(shm)
+    if not is_empty(&shm.copying):
+        moved |= advance_copy(shm)
+    elif shm.peer.waiting_sends and shm.peer.sends_by_ring:
+        moved |= help_receiver(shm)
     return moved
 
 
-cdef bint abandon_offered(Channel* channel, Transfer* transfer, int64_t outcome) noexcept nogil:
+cdef bint abandon_offered(ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil:
     """End a chunk's rendezvous if UCX does not have it yet, and return whether that was so."""
-    cdef ListNode* link = channel.waiting.next
-    while link != &channel.waiting and (<Rendezvous*>link).transfer != transfer:
+    cdef ListNode* link = shm.waiting.next
+    while link != &shm.waiting and (<Rendezvous*>link).transfer != transfer:
         link = link.next
-    if link == &channel.waiting:
+    if link == &shm.waiting:
         return False
-    account_for(channel.peer, <Rendezvous*>link, outcome)
-    insert_before(&channel.abandoned, link)  # the peer may still name it
+    account_for(shm.peer, <Rendezvous*>link, outcome)
+    insert_before(&shm.abandoned, link)  # the peer may still name it
     return True
 
 
@@ -430,25 +430,25 @@ cdef void fail_all(Peer* peer, ListNode* head) noexcept nogil:
         finish(peer, <Rendezvous*>head.next, peer.departure or PEER_FAILED)
 
 
-cdef void fail_rendezvous(Channel* channel) noexcept nogil:
-    """End all rendezvous of a channel that is closing, once the peer can no longer use them."""
-    cdef Peer* peer = channel.peer
+cdef void fail_rendezvous(ShmEndpoint* shm) noexcept nogil:
+    """End all rendezvous of an endpoint that is closing, once the peer can no longer use them."""
+    cdef Peer* peer = shm.peer
     cdef SharedCopy* copy
     cdef ListNode* link
-    store_release(<int64_t*>&channel.cookie, 0)  # its reads of our buffers fail from now on
-    if not is_empty(&channel.copying):
-        copy = &channel.rings.inbox.control.copy
-        claim_the_rest(<Rendezvous*>channel.copying.next, copy)
-        while sender_is_writing(<Rendezvous*>channel.copying.next, copy) and not has_ended(
-                &channel.process, 1000000):
+    store_release(<int64_t*>&shm.cookie, 0)  # its reads of our buffers fail from now on
+    if not is_empty(&shm.copying):
+        copy = &shm.rings.inbox.control.copy
+        claim_the_rest(<Rendezvous*>shm.copying.next, copy)
+        while sender_is_writing(<Rendezvous*>shm.copying.next, copy) and not has_ended(
+                &shm.process, 1000000):
             pass
-    while not is_empty(&channel.copying):
+    while not is_empty(&shm.copying):
         peer.engine.ring_pool.copies -= 1
-        move_to(&channel.waiting, <Rendezvous*>channel.copying.next)
-    fail_all(peer, &channel.waiting)
-    fail_all(peer, &channel.streaming)
-    while not is_empty(&channel.abandoned):
-        link = channel.abandoned.next
+        move_to(&shm.waiting, <Rendezvous*>shm.copying.next)
+    fail_all(peer, &shm.waiting)
+    fail_all(peer, &shm.streaming)
+    while not is_empty(&shm.abandoned):
+        link = shm.abandoned.next
         detach(link)
         free(link)
 
@@ -463,6 +463,6 @@ cdef int64_t bytes_in(const ListNode* head) noexcept nogil:
     return total
 
 
-cdef int64_t bytes_fetched_by(const Channel* channel) noexcept nogil:
-    """Return the size of the messages that a channel is receiving by rendezvous."""
-    return bytes_in(&channel.waiting) + bytes_in(&channel.copying)
+cdef int64_t bytes_fetched_by(const ShmEndpoint* shm) noexcept nogil:
+    """Return the size of the messages that a shm is receiving by rendezvous."""
+    return bytes_in(&shm.waiting) + bytes_in(&shm.copying)

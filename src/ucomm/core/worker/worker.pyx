@@ -26,7 +26,7 @@ from ucomm.core.transport.fifo_repair cimport set_fifos, start_quiesce_thread
 from ucomm.core.transport.lanes cimport limit_rc_fragment
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, password_of
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
-from ucomm.core.transport.shm_channel cimport install_channel_handler
+from ucomm.core.transport.shm_endpoint cimport install_setup_handler
 from ucomm.core.transport.shm_rendezvous cimport install_rendezvous_handlers
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.hooks cimport guard_descriptors, secure_free_descriptors
@@ -86,7 +86,7 @@ cdef class Worker:
         engine.store_socket = engine.quiesce_listener = -1
         engine.failure_seconds = failure_seconds
         make_empty(&engine.deferred_peers)
-        make_empty(&engine.channels)
+        make_empty(&engine.shm_endpoints)
         make_empty(&engine.hooks)
         make_empty(&engine.mappings)
         make_empty(&engine.held)
@@ -167,7 +167,7 @@ cdef class Worker:
         check(ucp.ucp_worker_get_efd(engine.worker, &engine.event_fd), "set up wake-ups")
         create_strided_datatype(engine)
         install_message_handlers(engine)
-        install_channel_handler(engine)
+        install_setup_handler(engine)
         install_rendezvous_handlers(engine)
         install_pipelines(engine)
         return install_control_handler(engine)

@@ -71,9 +71,9 @@ cdef void release_segment(Engine* engine) noexcept nogil:
     engine.ring_pool.segment = NULL
 
 
-cdef void allocate_inbox(Channel* channel, RingOffer* offer) noexcept nogil:
+cdef void allocate_inbox(ShmEndpoint* shm, RingOffer* offer) noexcept nogil:
     """Make the ring that a peer is to write to, if there is shared memory for it."""
-    cdef Engine* engine = channel.peer.engine
+    cdef Engine* engine = shm.peer.engine
     cdef RingPool* pool = &engine.ring_pool
     if pool.segment == NULL or pool.taken == pool.per_segment:
         release_segment(engine)
@@ -84,40 +84,40 @@ cdef void allocate_inbox(Channel* channel, RingOffer* offer) noexcept nogil:
     if segment != NULL:
         offer.segment, offer.offset, offer.nbytes = pool.name, pool.taken * pool.nbytes, pool.nbytes
         pool.taken += 1
-        init_ring(&channel.rings.inbox, segment, pool.name.nbytes, offer.offset, offer.nbytes)
-        channel.rings.inbox.control.cookie = channel.cookie
+        init_ring(&shm.rings.inbox, segment, pool.name.nbytes, offer.offset, offer.nbytes)
+        shm.rings.inbox.control.cookie = shm.cookie
 
 
-cdef void open_channel(Peer* peer) noexcept nogil:
+cdef void open_shm_endpoint(Peer* peer) noexcept nogil:
     """Offer a ring to a peer, if both have connected through shared memory and none is leaving."""
     cdef Engine* engine = peer.engine
-    if peer.channel != NULL or not (engine.ring_pool.nbytes and peer.shares_memory) or (
+    if peer.shm != NULL or not (engine.ring_pool.nbytes and peer.shares_memory) or (
             not peer.has_connected or peer.broken or peer.departure != PENDING or engine.leaving):
         return
-    cdef Channel* channel = <Channel*>calloc(1, sizeof(Channel))
-    if channel == NULL:
+    cdef ShmEndpoint* shm = <ShmEndpoint*>calloc(1, sizeof(ShmEndpoint))
+    if shm == NULL:
         return
-    channel.peer = peer
-    channel.cookie = mix(engine.ring_pool.seed, peer.peer_index) | 1
-    channel.process.pidfd = -1
-    make_empty(&channel.backlog)
-    make_empty(&channel.waiting)
-    make_empty(&channel.streaming)
-    make_empty(&channel.copying)
-    make_empty(&channel.abandoned)
-    peer.channel = channel
-    insert_before(&engine.channels, &channel.link)
+    shm.peer = peer
+    shm.cookie = mix(engine.ring_pool.seed, peer.peer_index) | 1
+    shm.process.pidfd = -1
+    make_empty(&shm.backlog)
+    make_empty(&shm.waiting)
+    make_empty(&shm.streaming)
+    make_empty(&shm.copying)
+    make_empty(&shm.abandoned)
+    peer.shm = shm
+    insert_before(&engine.shm_endpoints, &shm.link)
     cdef RingOffer offer
     memset(&offer, 0, sizeof(offer))
-    offer.process = ProcessId(getpid(), &channel.cookie, channel.cookie)
-    allocate_inbox(channel, &offer)
+    offer.process = ProcessId(getpid(), &shm.cookie, shm.cookie)
+    allocate_inbox(shm, &offer)
     send_setup(peer, OFFER, &offer, sizeof(offer))
 
 
-cdef void accept_offer(Channel* channel, const RingOffer* offer) noexcept nogil:
+cdef void accept_offer(ShmEndpoint* shm, const RingOffer* offer) noexcept nogil:
     """Switch to the ring that a peer has offered, if it can be attached."""
-    cdef Peer* peer = channel.peer
-    channel.process.identity = offer.process
+    cdef Peer* peer = shm.peer
+    shm.process.identity = offer.process
     if offer.nbytes == 0 or peer.sends_by_ring or peer.sent_closed:
         return
     cdef void* segment = attach_segment(&offer.segment)
@@ -126,11 +126,11 @@ cdef void accept_offer(Channel* channel, const RingOffer* offer) noexcept nogil:
     if (<RingControl*>(<char*>segment + offer.offset)).cookie != offer.process.cookie:
         detach_segment(segment, offer.segment.nbytes)
         return
-    init_ring(&channel.rings.outbox, segment, offer.segment.nbytes, offer.offset, offer.nbytes)
-    start_writing(&channel.rings)
+    init_ring(&shm.rings.outbox, segment, offer.segment.nbytes, offer.offset, offer.nbytes)
+    start_writing(&shm.rings)
     send_setup(peer, SWITCH, NULL, 0)
     peer.sends_by_ring = True
-    peer.fragment = channel.rings.outbox.block_bytes
+    peer.fragment = shm.rings.outbox.block_bytes
 
 
 cdef ucp.ucs_status_t on_setup(
@@ -142,55 +142,55 @@ cdef ucp.ucs_status_t on_setup(
     if peer == NULL or header_length != sizeof(setup):
         return ucp.UCS_OK
     memcpy(&setup, header, sizeof(setup))
-    open_channel(peer)
-    cdef Channel* channel = <Channel*>peer.channel
-    if channel != NULL and setup.step == OFFER and length == sizeof(offer):
+    open_shm_endpoint(peer)
+    cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
+    if shm != NULL and setup.step == OFFER and length == sizeof(offer):
         memcpy(&offer, data, length)
-        accept_offer(channel, &offer)
-    elif channel != NULL and setup.step == SWITCH:
-        channel.is_receiving = channel.rings.inbox.control != NULL
+        accept_offer(shm, &offer)
+    elif shm != NULL and setup.step == SWITCH:
+        shm.is_receiving = shm.rings.inbox.control != NULL
     return ucp.UCS_OK
 
 
-cdef int install_channel_handler(Engine* engine) except -1:
+cdef int install_setup_handler(Engine* engine) except -1:
     return set_handler(engine, RING_SETUP, on_setup)
 
 
-cdef void close_channel(Channel* channel) noexcept nogil:
-    """Fail the backlog of a channel that has no rendezvous left, and free the channel."""
-    cdef Peer* peer = channel.peer
-    while not is_empty(&channel.backlog):
-        end_queued(channel, <QueuedMessage*>channel.backlog.next, peer.departure or PEER_FAILED)
-    detach_segment(channel.rings.inbox.segment, channel.rings.inbox.segment_bytes)
-    detach_segment(channel.rings.outbox.segment, channel.rings.outbox.segment_bytes)
-    forget(&channel.process)
-    detach(&channel.link)
-    free(channel.assembly)
-    free(channel)
-    peer.channel = NULL
+cdef void close_shm_endpoint(ShmEndpoint* shm) noexcept nogil:
+    """Fail the backlog of an endpoint that has no rendezvous left, and free it."""
+    cdef Peer* peer = shm.peer
+    while not is_empty(&shm.backlog):
+        end_queued(shm, <QueuedMessage*>shm.backlog.next, peer.departure or PEER_FAILED)
+    detach_segment(shm.rings.inbox.segment, shm.rings.inbox.segment_bytes)
+    detach_segment(shm.rings.outbox.segment, shm.rings.outbox.segment_bytes)
+    forget(&shm.process)
+    detach(&shm.link)
+    free(shm.assembly)
+    free(shm)
+    peer.shm = NULL
     peer.sends_by_ring = False
 
 
 # Sending
 
 cdef bint write_message(
-        Channel* channel, unsigned kind, const void* header, size_t header_length,
+        ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length,
         const BufferView* view, int64_t offset, int64_t length) noexcept nogil:
     """Write a message with a byte range of a view to the outbox. False if that is too full."""
     cdef Record record
     record.kind, record.header_length, record.length = kind, header_length, length
-    if not reserve(&channel.rings, &record):
+    if not reserve(&shm.rings, &record):
         return False
     if length < LONG_COPY_BYTES:
         pack_view(record.data, view, offset, length)
     else:
-        pack_for_peer(&channel.peer.copy_tuner, record.data, view.data, view.layout, offset, length)
+        pack_for_peer(&shm.peer.copy_tuner, record.data, view.data, view.layout, offset, length)
     memcpy(record.header, header, header_length)
-    publish(&channel.rings, &record)
-    cdef int64_t* sleeps = &channel.rings.outbox.control.reader_sleeps
+    publish(&shm.rings, &record)
+    cdef int64_t* sleeps = &shm.rings.outbox.control.reader_sleeps
     full_fence()  # as does the reader after setting the flag, so one of the two sees the other
     if load_acquire(sleeps) and exchange_acquire(sleeps, 0):
-        send_setup(channel.peer, WAKE, NULL, 0)
+        send_setup(shm.peer, WAKE, NULL, 0)
     return True
 
 
@@ -207,13 +207,13 @@ cdef bint copy_queued(Peer* peer, QueuedMessage* message, const BufferView* view
 
 
 cdef void post_to_ring(
-        Channel* channel, unsigned kind, const void* header, size_t header_length,
+        ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length,
         Transfer* transfer, const BufferView* view, int64_t offset, int64_t length) noexcept nogil:
     """Send a message now, or else queue it. Without a transfer, the view is not used afterwards."""
-    if is_empty(&channel.backlog) and length <= channel.rings.outbox.block_bytes and write_message(
-            channel, kind, header, header_length, view, offset, length):
+    if is_empty(&shm.backlog) and length <= shm.rings.outbox.block_bytes and write_message(
+            shm, kind, header, header_length, view, offset, length):
         return
-    cdef Peer* peer = channel.peer
+    cdef Peer* peer = shm.peer
     cdef QueuedMessage* message = <QueuedMessage*>malloc(sizeof(QueuedMessage) + header_length)
     cdef bint borrows = transfer != NULL and view.descriptor.nbytes > ALWAYS_COPIED and length
     if message != NULL:
@@ -229,12 +229,12 @@ cdef void post_to_ring(
         return
     if borrows:
         transfer.posts += 1
-        channel.borrowed += 1
+        shm.borrowed += 1
     peer.queued += 1
     peer.in_flight += 1
-    insert_before(&channel.backlog, &message.link)
-    if length > channel.rings.outbox.block_bytes:
-        flush_backlog(channel)
+    insert_before(&shm.backlog, &message.link)
+    if length > shm.rings.outbox.block_bytes:
+        flush_backlog(shm)
 
 
 cdef void post_bytes(Peer* peer, unsigned kind, const void* header, size_t header_length,
@@ -243,13 +243,13 @@ cdef void post_bytes(Peer* peer, unsigned kind, const void* header, size_t heade
     cdef BufferView view
     if peer.sends_by_ring and not peer.broken:
         describe_bytes(&view, <char*>data, length)
-        post_to_ring(<Channel*>peer.channel, kind, header, header_length, NULL, &view, 0, length)
+        post_to_ring(<ShmEndpoint*>peer.shm, kind, header, header_length, NULL, &view, 0, length)
     else:
         post_bytes_by_ucx(peer, kind, header, header_length, data, length)
 
 
-cdef void end_queued(Channel* channel, QueuedMessage* message, int64_t failure) noexcept nogil:
-    cdef Peer* peer = channel.peer
+cdef void end_queued(ShmEndpoint* shm, QueuedMessage* message, int64_t failure) noexcept nogil:
+    cdef Peer* peer = shm.peer
     detach(&message.link)
     peer.queued -= 1
     count_finished(peer)
@@ -257,117 +257,117 @@ cdef void end_queued(Channel* channel, QueuedMessage* message, int64_t failure) 
         peer.engine.outstanding -= 1
         signal_event(peer.engine)
     else:
-        channel.borrowed -= 1
+        shm.borrowed -= 1
         message.transfer.failure = message.transfer.failure or failure
         finish_post(peer.engine, message.transfer)
     free(message.copy)
     free(message)
 
 
-cdef bint write_queued(Channel* channel, QueuedMessage* message) noexcept nogil:
+cdef bint write_queued(ShmEndpoint* shm, QueuedMessage* message) noexcept nogil:
     """Write a queued message, or the next part of a long one. False if the outbox is too full."""
     cdef BufferView copied
     cdef const BufferView* view = &copied
-    cdef int64_t length = min(message.length, channel.rings.outbox.block_bytes)
+    cdef int64_t length = min(message.length, shm.rings.outbox.block_bytes)
     cdef bint is_last = length == message.length
     if message.transfer == NULL:
         describe_bytes(&copied, message.copy, message.offset + message.length)
     else:
         view = message.transfer.view
-    if not write_message(channel, message.kind if is_last else <unsigned>MESSAGE_PART, message + 1,
+    if not write_message(shm, message.kind if is_last else <unsigned>MESSAGE_PART, message + 1,
                          message.header_length * is_last, view, message.offset, length):
         return False
     message.offset += length
     message.length -= length
     if is_last:
-        end_queued(channel, message, PENDING)
+        end_queued(shm, message, PENDING)
     return True
 
 
-cdef void return_buffers(Channel* channel) noexcept nogil:
+cdef void return_buffers(ShmEndpoint* shm) noexcept nogil:
     """Copy the backlog's data, so that eager sends do not wait for a reader that is busy."""
-    cdef QueuedMessage* message = <QueuedMessage*>channel.backlog.previous
+    cdef QueuedMessage* message = <QueuedMessage*>shm.backlog.previous
     cdef Transfer* transfer
-    while channel.borrowed:
+    while shm.borrowed:
         transfer = message.transfer
         if transfer != NULL:
-            if not copy_queued(channel.peer, message, transfer.view):
+            if not copy_queued(shm.peer, message, transfer.view):
                 return
-            channel.borrowed -= 1
-            finish_post(channel.peer.engine, transfer)
+            shm.borrowed -= 1
+            finish_post(shm.peer.engine, transfer)
         message = <QueuedMessage*>message.link.previous
 
 
-cdef bint flush_backlog(Channel* channel) noexcept nogil:
+cdef bint flush_backlog(ShmEndpoint* shm) noexcept nogil:
     """Write what the outbox has space for, and return whether that was anything."""
     cdef bint moved = False
-    while not is_empty(&channel.backlog) and write_queued(
-            channel, <QueuedMessage*>channel.backlog.next):
+    while not is_empty(&shm.backlog) and write_queued(
+            shm, <QueuedMessage*>shm.backlog.next):
         moved = True
-    if moved or not channel.borrowed:
-        channel.stalled_since = 0
-    elif channel.stalled_since == 0:
-        channel.stalled_since = now()
-    elif now() - channel.stalled_since > STALL_SECONDS:
-        return_buffers(channel)
+    if moved or not shm.borrowed:
+        shm.stalled_since = 0
+    elif shm.stalled_since == 0:
+        shm.stalled_since = now()
+    elif now() - shm.stalled_since > STALL_SECONDS:
+        return_buffers(shm)
     return moved
 
 
 # Receiving
 
-cdef bint assemble(Channel* channel, const Record* part) noexcept nogil:
+cdef bint assemble(ShmEndpoint* shm, const Record* part) noexcept nogil:
     """Add data to the long message that is arriving. False if memory has run out."""
-    cdef char* grown = <char*>realloc(channel.assembly, channel.assembled + part.length + 1)
+    cdef char* grown = <char*>realloc(shm.assembly, shm.assembled + part.length + 1)
     if grown == NULL:
-        mark_broken(channel.peer, NO_MEMORY)
-        channel.is_receiving = False
+        mark_broken(shm.peer, NO_MEMORY)
+        shm.is_receiving = False
         return False
-    memcpy(grown + channel.assembled, part.data, part.length)
-    channel.assembly = grown
-    channel.assembled += part.length
+    memcpy(grown + shm.assembled, part.data, part.length)
+    shm.assembly = grown
+    shm.assembled += part.length
     return True
 
 
-cdef inline void dispatch(Channel* channel, const Record* record) noexcept nogil:
+cdef inline void dispatch(ShmEndpoint* shm, const Record* record) noexcept nogil:
     """Pass a message to the handler that would get it from UCX."""
-    cdef Engine* engine = channel.peer.engine
+    cdef Engine* engine = shm.peer.engine
     cdef ucp.ucp_am_recv_param_t param
     param.recv_attr = 0
     if record.kind == MESSAGE_PART:
-        assemble(channel, record)
+        assemble(shm, record)
     elif record.kind >= MAX_HANDLERS or engine.handlers[record.kind].call == NULL:
-        reject(channel.peer)
-    elif channel.assembly == NULL:
+        reject(shm.peer)
+    elif shm.assembly == NULL:
         engine.handlers[record.kind].call(
             engine, record.header, record.header_length, record.data, record.length, &param)
-    elif assemble(channel, record):
+    elif assemble(shm, record):
         engine.handlers[record.kind].call(engine, record.header, record.header_length,
-                                          channel.assembly, channel.assembled, &param)
-        free(channel.assembly)
-        channel.assembly, channel.assembled = NULL, 0
+                                          shm.assembly, shm.assembled, &param)
+        free(shm.assembly)
+        shm.assembly, shm.assembled = NULL, 0
 
 
-cdef bint read_inbox(Channel* channel) noexcept nogil:
+cdef bint read_inbox(ShmEndpoint* shm) noexcept nogil:
     """Handle messages that have arrived, and return whether there were any.
 
     It stops when it has finished the last posted receive. The next message can then go straight
     into the program's next one, and need not be copied twice.
     """
-    cdef Engine* engine = channel.peer.engine
+    cdef Engine* engine = shm.peer.engine
     cdef Record record
     cdef int64_t count = 0
     cdef int64_t events = engine.events
-    cdef bint is_awaited = engine.receives.count or channel.peer.filling_transfer != NULL
-    while channel.is_receiving and count < channel.rings.inbox.cell_count and has_message(
-            &channel.rings):
-        peek(&channel.rings, &record)
+    cdef bint is_awaited = engine.receives.count or shm.peer.filling_transfer != NULL
+    while shm.is_receiving and count < shm.rings.inbox.cell_count and has_message(
+            &shm.rings):
+        peek(&shm.rings, &record)
         count += 1
-        if record.length > channel.rings.inbox.block_bytes:
-            reject(channel.peer)
-            channel.is_receiving = False
+        if record.length > shm.rings.inbox.block_bytes:
+            reject(shm.peer)
+            shm.is_receiving = False
             break
-        dispatch(channel, &record)
-        consume(&channel.rings, &record)
+        dispatch(shm, &record)
+        consume(&shm.rings, &record)
         if is_awaited and engine.events != events and engine.receives.count == 0:
             break
     return count != 0

@@ -15,8 +15,8 @@ cdef struct RouteCosts:  # what the two routes of a rendezvous have taken, for o
     int64_t last_used[2]  # at which count of `fetches`
     int64_t fetches
 
-cdef struct Channel:  # the rings to and from one peer
-    ListNode link  # in `Engine.channels`
+cdef struct ShmEndpoint:  # the rings to and from one peer
+    ListNode link  # in `Engine.shm_endpoints`
     Peer* peer
     bint is_receiving  # the peer has switched to the inbox
     RingPair rings
@@ -36,19 +36,19 @@ cdef struct Channel:  # the rings to and from one peer
     RouteCosts costs[SIZE_CLASSES]
 
 
-cdef int install_channel_handler(Engine* engine) except -1
-cdef void open_channel(Peer* peer) noexcept nogil
-cdef void close_channel(Channel* channel) noexcept nogil
+cdef int install_setup_handler(Engine* engine) except -1
+cdef void open_shm_endpoint(Peer* peer) noexcept nogil
+cdef void close_shm_endpoint(ShmEndpoint* shm) noexcept nogil
 cdef void release_segment(Engine* engine) noexcept nogil
 
 cdef bint write_message(
-    Channel* channel, unsigned kind, const void* header, size_t header_length,
+    ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length,
     const BufferView* view, int64_t offset, int64_t length) noexcept nogil
 cdef void post_to_ring(
-    Channel* channel, unsigned kind, const void* header, size_t header_length, Transfer* transfer,
+    ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length, Transfer* transfer,
     const BufferView* view, int64_t offset, int64_t length) noexcept nogil
 cdef void post_bytes(Peer* peer, unsigned kind, const void* header, size_t header_length,
                      const void* data, size_t length) noexcept nogil
 
-cdef bint read_inbox(Channel* channel) noexcept nogil
-cdef bint flush_backlog(Channel* channel) noexcept nogil
+cdef bint read_inbox(ShmEndpoint* shm) noexcept nogil
+cdef bint flush_backlog(ShmEndpoint* shm) noexcept nogil
