@@ -114,7 +114,7 @@ cdef inline bint is_revoked(const CollQueue* queue) noexcept nogil:
 cdef inline void keep_advancing(CollQueue* queue, bint moved) noexcept nogil:
     """Put a queue with an unfinished task among the engine's hooks, or among the idle queues."""
     cdef ListNode* link = &queue.hook.link
-    if moved or queue.engine.must_poll or link.next == NULL:
+    if moved or queue.engine.polls_device or link.next == NULL:
         if link.next != NULL and queue.idle_rounds >= ROUNDS_UNTIL_IDLE:
             detach(link)
         if link.next == NULL:

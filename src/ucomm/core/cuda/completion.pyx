@@ -53,7 +53,7 @@ cdef bint advance_poll(ProgressHook* hook) noexcept nogil:
     """Progress hook: complete the operation once its flag is set or the device has faulted."""
     cdef FlagPoll* poll = <FlagPoll*>hook
     if load_acquire(poll.flag) < poll.value and not load_acquire(&poll.gpu.faulted):
-        poll.engine.must_poll = True
+        poll.engine.polls_device = True
         return False
     detach(&hook.link)
     complete(poll.engine, poll.operation, DONE)

@@ -39,7 +39,7 @@ cdef inline bint run_progress_hooks(Engine* engine) noexcept nogil:
 
 cdef inline bint progress(Engine* engine) noexcept nogil:
     cdef bint moved = ucp.ucp_worker_progress(engine.worker) != 0
-    engine.core_is_idle = engine.must_poll = False
+    engine.core_is_idle = engine.polls_device = engine.polls_rings = False
     moved |= poll_rings(engine)
     if not is_empty(&engine.deferred_peers):
         serve_deferred_peers(engine)
@@ -115,7 +115,8 @@ cdef bint arm_worker(Engine* engine, Wait* state) noexcept nogil:
     if progress(engine):
         state.idle_since = 0
         return False
-    return not engine.must_poll and ucp.ucp_worker_arm(engine.worker) == ucp.UCS_OK
+    return not (engine.polls_device or engine.polls_rings) and (
+        ucp.ucp_worker_arm(engine.worker) == ucp.UCS_OK)
 
 
 cdef bint join_sleepers(Engine* engine, Wait* state, Sleeper* sleeper) noexcept nogil:

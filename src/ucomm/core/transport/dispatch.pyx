@@ -115,8 +115,8 @@ cdef bint poll_rings(Engine* engine) noexcept nogil:
             if not is_empty(&shm.backlog):
                 moved |= flush_backlog(shm)
             moved |= advance_rendezvous(shm)
-            engine.must_poll |= not (is_empty(&shm.backlog) and is_empty(&shm.streaming)
-                                     and is_empty(&shm.copying))
+            engine.polls_rings |= not (is_empty(&shm.backlog) and is_empty(&shm.streaming)
+                                       and is_empty(&shm.copying))
     return moved
 
 

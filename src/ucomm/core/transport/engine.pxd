@@ -173,6 +173,7 @@ cdef struct Engine:
     ListNode deferred_peers
     ListNode shm_endpoints
     RingPool ring_pool
+    bint polls_rings  # in this round of progress, something waits for a peer that will not wake us
     bint allows_sysv  # for our own segments
 
     Table receives  # posted
@@ -182,7 +183,7 @@ cdef struct Engine:
     uint64_t receives_posted
 
     bint moves_device_memory  # UCX can send and receive it
-    bint must_poll  # in this round of progress: something is under way that wakes no sleeper
+    bint polls_device  # in this round of progress, something waits for a device's work
     int (*current_device)(int* ordinal) noexcept nogil  # NULL where there is no CUDA driver
     void (*open_send_pipeline)(Transfer* send, int64_t number, int flags) noexcept nogil
     void (*open_receive_pipeline)(Transfer* receive, const void* message) noexcept nogil
@@ -280,12 +281,12 @@ cdef inline bint is_ready(Engine* engine, const BufferView* view) noexcept nogil
     """Whether the work that the program had queued on a view's device memory has finished."""
     if view == NULL or view.mem_info == NULL or view.mem_info.backend.is_ready(view.mem_info):
         return True
-    engine.must_poll = True
+    engine.polls_device = True
     return False
 
 
 cdef inline bint is_idle(Engine* engine, ScratchBlock* block) noexcept nogil:
     if block == NULL or block.mem_info.backend.is_idle(block):
         return True
-    engine.must_poll = True
+    engine.polls_device = True
     return False

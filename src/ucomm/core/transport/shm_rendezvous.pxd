@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t, intptr_t
 
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
 from ucomm.core.transport.shm_endpoint cimport ShmEndpoint
@@ -17,5 +17,8 @@ cdef int64_t bytes_fetched_by(const ShmEndpoint* shm) noexcept nogil
 
 
 cdef inline bint is_offered(const void* handle) noexcept nogil:
-    """Whether a rendezvous handle is one of this module's, whose lowest bit is set, or UCX's."""
-    return <uintptr_t>handle & 1
+    """Whether a rendezvous handle is one of this module's, or else one of UCX's.
+
+    Ours have the highest bit set, which no address of a process has. UCX's may be odd.
+    """
+    return <intptr_t>handle < 0

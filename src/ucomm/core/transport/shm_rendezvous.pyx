@@ -234,14 +234,18 @@ cdef ucp.ucs_status_t on_offer(
     receive.offer.source.count = (length - head) // sizeof(iovec)
     receive.theirs = receive.offer.send
     param.recv_attr = ucp.UCP_AM_RECV_ATTR_FLAG_RNDV
-    if engine.handlers[<int>ENVELOPE].call(engine, header, header_length, <char*>receive + 1,
+    if engine.handlers[<int>ENVELOPE].call(engine, header, header_length, handle_of(receive),
                                            receive.offer.nbytes, &param) == ucp.UCS_OK:
-        release_offered(peer, <char*>receive + 1, False)
+        release_offered(peer, handle_of(receive), False)
     return ucp.UCS_OK
 
 
+cdef inline void* handle_of(Rendezvous* receive) noexcept nogil:
+    return <void*>~<uintptr_t>receive  # see ``is_offered``
+
+
 cdef inline Rendezvous* receive_of(void* handle) noexcept nogil:
-    return <Rendezvous*>(<uintptr_t>handle - 1)
+    return <Rendezvous*>~<uintptr_t>handle
 
 
 cdef void release_offered(Peer* peer, void* handle, bint refuses) noexcept nogil:
@@ -382,7 +386,7 @@ cdef ucp.ucs_status_t on_step(
             peer.events_sent += 1  # UCX acknowledges it when this returns
             return ucp.UCS_OK
         fetch_by_ucx(peer, data, rendezvous.transfer)
-        finish(peer, rendezvous, PENDING)
+        finish(peer, rendezvous, peer.departure if peer.broken else PENDING)
         return ucp.UCS_INPROGRESS
     if rendezvous.transfer == NULL:
         pass
@@ -439,6 +443,7 @@ cdef void fail_rendezvous(ShmEndpoint* shm) noexcept nogil:
     if not is_empty(&shm.copying):
         copy = &shm.rings.inbox.control.copy
         claim_the_rest(<Rendezvous*>shm.copying.next, copy)
+        # Nothing can take back a live sender's claim. It is a debugger's stop that makes this long.
         while sender_is_writing(<Rendezvous*>shm.copying.next, copy) and not has_ended(
                 &shm.process, 1000000):
             pass
@@ -464,5 +469,5 @@ cdef int64_t bytes_in(const ListNode* head) noexcept nogil:
 
 
 cdef int64_t bytes_fetched_by(const ShmEndpoint* shm) noexcept nogil:
-    """Return the size of the messages that a shm is receiving by rendezvous."""
+    """Return the size of the messages that an endpoint is receiving by rendezvous."""
     return bytes_in(&shm.waiting) + bytes_in(&shm.copying)

@@ -3,7 +3,8 @@
 #
 # The kernel may forbid it, and a pid may mean another process in our namespace, or after the peer's
 # death. So each read also fetches the peer's *cookie*, a random word that it clears before it gives
-# up its buffers. A write is made only right after a pidfd has shown the peer to be alive.
+# up its buffers. A write is made only right after a pidfd has shown the peer to be alive, and the
+# cookie that it has not become another program.
 
 from libc.errno cimport EFAULT, errno
 from libc.stdint cimport int64_t, uint64_t
@@ -105,15 +106,19 @@ cdef inline bint read_range(const RemoteProcess* process, const Runs* target, co
     ) == nbytes + <int64_t>sizeof(cookie) and cookie == process.identity.cookie
 
 
+cdef inline bint has_its_cookie(const RemoteProcess* process) noexcept nogil:
+    cdef Runs nothing
+    nothing.count = 0
+    return read_range(process, &nothing, &nothing, 0, 0)
+
+
 cdef inline void probe(RemoteProcess* process) noexcept nogil:
     """Find out, once, whether a peer's memory can be reached."""
-    cdef Runs nothing
     if process.is_probed or process.identity.pid == 0:
         return
     process.is_probed = True
     process.pidfd = open_pidfd(process.identity.pid)  # first, so that the cookie vouches for it
-    nothing.count = 0
-    process.is_readable = read_range(process, &nothing, &nothing, 0, 0)
+    process.is_readable = has_its_cookie(process)
     if not process.is_readable:
         forget(process)
     process.is_writable = process.pidfd >= 0
@@ -157,7 +162,7 @@ cdef inline bint write_claim(RemoteProcess* process, SharedCopy* copy, const Run
     cdef int64_t done = 0
     slice_runs(&local, source, offset, nbytes)
     slice_runs(&remote, &copy.target, offset, nbytes)
-    if not has_ended(process, 0):
+    if not has_ended(process, 0) and has_its_cookie(process):
         done = process_vm_writev(
             process.identity.pid, local.items, local.count, remote.items, remote.count, 0)
     if done != nbytes:

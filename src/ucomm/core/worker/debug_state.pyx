@@ -17,7 +17,7 @@ def is_busy(Worker worker):
     with nogil:
         drive(engine)
     lock(engine)
-    cdef bint busy = engine.must_poll or not is_empty(&engine.finished)
+    cdef bint busy = engine.polls_device or not is_empty(&engine.finished)
     unlock(engine)
     return busy
 
