@@ -74,8 +74,7 @@ COSTS = {
         "pairwise": lambda s: (2 * batches(s.n), 2 * others(s.n)),
         "two_level": lambda s: (log(s.L) + tree_of_trees(s) + uneven(s.H), tree_of_trees(s)),
         "two_level_ring": lambda s: (
-            2 * s.L - 1 + log(s.L) + 2 * (s.H - 1),
-            3 * others(s.L) + 2 * others(s.H) if s.equal_hosts else 5,
+            (2 * (s.L + s.H - 2), 2 * others(s.n)) if s.equal_hosts else (2 * (s.L + s.H - 1), 5)
         ),
     },
     "reduce": {
@@ -92,6 +91,9 @@ COSTS = {
         "ring": lambda s: (s.n - 1, others(s.n)),
         "pairwise": lambda s: (batches(s.n), others(s.n)),
         "two_level": lambda s: (log(s.L) + s.H, log(s.L) + (others(s.H) if s.equal_hosts else 1)),
+        "two_level_ring": lambda s: (
+            (s.L + s.H - 2, others(s.n)) if s.equal_hosts else (s.L + s.H - 1, 3)
+        ),
     },
     "bcast": {
         "binomial": lambda s: (log(s.n), log(s.n)),
@@ -125,6 +127,7 @@ COSTS = {
 
 ALGORITHMS = [(collective, name) for collective in CATALOGUE for name in CATALOGUE[collective]]
 TWO_LEVEL = [entry for entry in ALGORITHMS if entry[1].startswith("two_level")]
+ON_RAILS = [("allreduce", "two_level_ring"), ("reduce_scatter", "two_level_ring")]
 ROOTED = [entry for entry in ALGORITHMS if entry[0] in ("reduce", "bcast", "gather", "scatter")]
 QUADRATIC = [
     (collective, name)
@@ -188,12 +191,18 @@ def verify(collective, name, hosts, root=0):
     assert found.rounds <= rounds, case
     assert found.traffic <= traffic, case
     limit = size - 1 if name == "gather_fold" else TEMPORARIES.get(collective, 0)
+    if (collective, name) == ("reduce_scatter", "two_level_ring"):
+        limit += len(set(members.values())) > 1  # for the results of the ranks on no rail
     assert found.temporaries <= limit, case
     if collective in TEMPORARIES and (size <= 2 or name in ("gather_fold", "pairwise")):
         assert found.ordered, case
     if name.startswith("two_level"):
-        crossing = {r for link in found.links if groups[link[0]] != groups[link[1]] for r in link}
-        assert len(crossing) == len({groups[rank] for rank in crossing}), case
+        crossing = [link for link in found.links if groups[link[0]] != groups[link[1]]]
+        ranks = {rank for link in crossing for rank in link}
+        per_host = min(members.values()) if (collective, name) in ON_RAILS else 1
+        assert set(Counter(groups[rank] for rank in ranks).values()) <= {per_host}, case
+        if (collective, name) in ON_RAILS:
+            assert len(crossing) == len(ranks), case  # each sends to one other host
     return (found.rounds, found.traffic), (rounds, traffic)
 
 

@@ -16,6 +16,7 @@ An *ordered* reduction computes each result by one ``Reduce`` over the original 
 order, so its bits depend on nothing else. On two ranks every reduction is ordered. The others may
 swap operands, but give every rank of an allreduce the same bits.
 
-A *two-level* algorithm works within each host, and among one *leader* rank of each. On a single
-host every rank is a leader, as if each had a host of its own.
+A *two-level* algorithm works within each host, and among one *leader* rank of each. Some use
+*rails* instead: the first ranks of all hosts form one, the second ranks another, and so on, so that
+all ranks share the traffic between hosts. On a single host, each rank counts as a host of its own.
 """

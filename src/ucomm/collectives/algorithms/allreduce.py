@@ -1,7 +1,7 @@
 """Allreduce algorithms: reductions whose result every rank gets."""
 
 from ucomm.collectives.algorithms import move_patterns, reduce_patterns
-from ucomm.collectives.algorithms.builder import ScheduleBuilder, narrow
+from ucomm.collectives.algorithms.builder import ScheduleBuilder, extent, narrow
 from ucomm.collectives.algorithms.move_patterns import only
 from ucomm.collectives.algorithms.schedule import OUTPUT, SliceRange
 from ucomm.collectives.algorithms.subgroups import Subgroup
@@ -84,22 +84,33 @@ def two_level(builder: ScheduleBuilder) -> None:
 
 
 def two_level_ring(builder: ScheduleBuilder) -> None:
-    """Reduce-scatter and gather in each host, run a ring of leaders, then scatter and allgather.
+    """Reduce-scatter in each host, allreduce each share around its rail, allgather in each host.
 
-    Cost: 2 L - 1 + log L + 2 (H - 1) rounds; traffic 3 (L - 1) / L + 2 (H - 1) / H, and less than
-    5 where hosts differ in size.
+    Where a host has more ranks than there are rails, they pass their shares to those on the rails.
+    Cost: 2 (L - 1) + 2 (H - 1) rounds, and traffic 2 (n - 1) / n; where hosts differ in size, two
+    more rounds, and traffic less than 5.
     """
-    groups, local, leaders = builder.hierarchy()
-    # Links between hosts are the slow ones, so it is the leaders who must get equal shares.
-    value = builder.divide(builder.size + -builder.size % len(groups))
+    rails = builder.rails()
+    # Links between hosts are the slow ones, so it is the rails' ranks who must get equal shares.
+    value = builder.divide(builder.size + -builder.size % (rails.number * len(rails.groups)))
     result = _result(builder)
-    if local.size > 1:
-        _reduce_shares(builder, local, value)
-        move_patterns.fan_in(builder, local, move_patterns.shares_of(local, result))
+    share_of = move_patterns.shares_of(rails.local, result)
+    width = result.stop // rails.number
+
+    def of_member(member: int) -> range:
+        return extent(share_of(only(member)))
+
+    def of_rail(rail: int) -> range:
+        return range(rail * width, (rail + 1) * width) if rail < rails.number else range(0)
+
+    if rails.local.size > 1:
+        _reduce_shares(builder, rails.local, value)
+        move_patterns.redistribute(builder, rails.local, result, of_member, of_rail)
         value = result
-    if leaders is not None:
-        _ring_allreduce(builder, leaders, value)
-    move_patterns.scatter_then_allgather(builder, local, result)
+    if rails.own is not None:
+        _ring_allreduce(builder, rails.own, narrow(value, of_rail(rails.local.me)))
+    move_patterns.redistribute(builder, rails.local, result, of_rail, of_member)
+    move_patterns.ring_allgather(builder, rails.local, share_of)
 
 
 def _result(builder: ScheduleBuilder) -> SliceRange:
@@ -111,16 +122,13 @@ def _reduce_shares(
     builder: ScheduleBuilder, subgroup: Subgroup, value: SliceRange
 ) -> list[SliceRange]:
     """Reduce-scatter around a ring, so that each member ends with an even share."""
+    share_of = move_patterns.shares_of(subgroup, value)
     return reduce_patterns.ring_reduce_scatter(
-        builder,
-        subgroup,
-        value,
-        lambda member: [move_patterns.share(subgroup, value.stop, only(member))],
+        builder, subgroup, value, lambda member: [extent(share_of(only(member)))]
     )
 
 
 def _ring_allreduce(builder: ScheduleBuilder, subgroup: Subgroup, value: SliceRange) -> None:
     builder.complete(*_reduce_shares(builder, subgroup, value))
-    move_patterns.ring_allgather(
-        builder, subgroup, move_patterns.shares_of(subgroup, _result(builder))
-    )
+    result = narrow(_result(builder), extent(value))
+    move_patterns.ring_allgather(builder, subgroup, move_patterns.shares_of(subgroup, result))

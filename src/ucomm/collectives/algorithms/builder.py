@@ -16,7 +16,7 @@ from ucomm.collectives.algorithms.schedule import (
     SliceRange,
     Step,
 )
-from ucomm.collectives.algorithms.subgroups import Hierarchy, Subgroup, by_host
+from ucomm.collectives.algorithms.subgroups import Hierarchy, Rails, Subgroup, by_host, by_rail
 
 Blocks = tuple[int, ...]
 Payload = SliceRange | Blocks
@@ -30,6 +30,8 @@ class BufferRole(Enum):
     """``OUTPUT`` where this rank has it, otherwise a temporary."""
     RECEIVED = auto()
     """The partial result that has just been received."""
+    HOST_TOTAL = auto()
+    """In a two-level reduce-scatter, the total of this host's ranks."""
     FORWARD = auto()
     """In a scan, the running total that is passed on."""
     PREFIX = auto()
@@ -72,6 +74,10 @@ class ScheduleBuilder:
     def hierarchy(self) -> Hierarchy:
         """Return the ranks' grouping by host, for a two-level algorithm."""
         return by_host(self.rank, self.hosts, self.root)
+
+    def rails(self) -> Rails:
+        """Return the ranks' grouping by host and by rail, for a two-level algorithm."""
+        return by_rail(self.rank, self.hosts)
 
     def send(self, peer: int, payload: Payload) -> None:
         """Start a send."""

@@ -52,6 +52,7 @@ CATALOGUE: dict[str, dict[str, Algorithm]] = {
         reduce_scatter.ring,
         reduce_scatter.pairwise,
         reduce_scatter.two_level,
+        reduce_scatter.two_level_ring,
     ),
     "bcast": _by_name(
         bcast.binomial, bcast.scatter_allgather, bcast.two_level, bcast.two_level_ring

@@ -16,14 +16,13 @@ PEERS_PER_ROUND = 8
 """Enough transfers at once to hide their latency, but too few to flood a peer."""
 
 
-def share(subgroup: Subgroup, slices: int, members: range) -> range:
-    """Return the slices of a range of members, when the subgroup shares all slices evenly."""
-    return range(members.start * slices // subgroup.size, members.stop * slices // subgroup.size)
-
-
 def shares_of(subgroup: Subgroup, whole: SliceRange) -> Callable[[range], SliceRange]:
     """Return a function from members to their even share of ``whole``."""
-    return lambda members: narrow(whole, share(subgroup, whole.stop, members))
+
+    def start_of(member: int) -> int:
+        return whole.start + member * (whole.stop - whole.start) // subgroup.size
+
+    return lambda members: narrow(whole, range(start_of(members.start), start_of(members.stop)))
 
 
 def only(member: int) -> range:
@@ -101,6 +100,29 @@ def all_pairs(
         if distance % peers_per_round == 0:
             builder.wait()
     builder.wait()
+
+
+def redistribute(
+    builder: ScheduleBuilder,
+    subgroup: Subgroup,
+    data: SliceRange,
+    held_by: Callable[[int], range],
+    wanted_by: Callable[[int], range],
+) -> None:
+    """Send slices from the members that hold them to those that want them: at most one round."""
+
+    def common(sender: int, receiver: int) -> SliceRange | None:
+        held, wanted = held_by(sender), wanted_by(receiver)
+        slices = range(max(held.start, wanted.start), min(held.stop, wanted.stop))
+        return narrow(data, slices) if slices else None
+
+    all_pairs(
+        builder,
+        subgroup,
+        lambda member: common(subgroup.me, member),
+        lambda member: common(member, subgroup.me),
+        peers_per_round=subgroup.size,
+    )
 
 
 def ring_allgather(

@@ -129,6 +129,7 @@ def ring_reduce_scatter(
     subgroup: Subgroup,
     value: SliceRange,
     ranges_of: Callable[[int], Sequence[range]],
+    into: BufferRole = BufferRole.RESULT,
 ) -> list[SliceRange]:
     """Reduce-scatter around a ring, and return this member's results.
 
@@ -148,9 +149,9 @@ def ring_reduce_scatter(
         for theirs, _ in pairs:
             builder.receive(behind, theirs)
         builder.wait()
-        into = BufferRole.RESULT if owner == subgroup.me else BufferRole.RECEIVED
+        role = into if owner == subgroup.me else BufferRole.RECEIVED
         order = 1 if previous < subgroup.me else -1
-        partials = [builder.reduce_partial(*pair[::order], into=into) for pair in pairs]
+        partials = [builder.reduce_partial(*pair[::order], into=role) for pair in pairs]
     return partials
 
 

@@ -64,10 +64,48 @@ def two_level(builder: ScheduleBuilder) -> None:
         )
         builder.complete(*totals)
     move_patterns.fan_out(
-        builder,
-        local,
-        lambda members: builder.buffer_for(BufferRole.RESULT, only(*local.ranks(members))),
+        builder, local, lambda members: _result_of(builder, *local.ranks(members))
     )
+
+
+def two_level_ring(builder: ScheduleBuilder) -> None:
+    """Reduce-scatter around a ring in each host, and then around each rail.
+
+    Where a host has more ranks than there are rails, those on the rails serve the others too.
+    Cost: L + H - 2 rounds, and traffic (n - 1) / n; where hosts differ in size, one more round,
+    and traffic less than 3.
+    """
+    rails = builder.rails()
+    hosts = range(len(rails.groups))
+    local, value = rails.local, _divide(builder)
+
+    def slices_of(rail: int, host: int) -> list[range]:
+        return _ranges(rails.ranks_served_by(rail, host)) if rail < rails.number else []
+
+    if local.size > 1:
+        reduce_patterns.ring_reduce_scatter(
+            builder,
+            local,
+            value,
+            lambda rail: [slices for host in hosts for slices in slices_of(rail, host)],
+            into=BufferRole.HOST_TOTAL,
+        )
+    if rails.own is None:
+        builder.receive(local.rank(local.me % rails.number), _result_of(builder, builder.rank))
+        return
+    if local.size > 1:
+        value = builder.buffer_for(BufferRole.HOST_TOTAL, only(builder.rank))
+    builder.complete(
+        *reduce_patterns.ring_reduce_scatter(
+            builder, rails.own, value, lambda host: slices_of(local.me, host)
+        )
+    )
+    for rank in rails.ranks_served_by(local.me, rails.own.me)[1:]:
+        builder.send(rank, _result_of(builder, rank))
+
+
+def _result_of(builder: ScheduleBuilder, rank: int) -> SliceRange:
+    return builder.buffer_for(BufferRole.RESULT, only(rank))
 
 
 def _divide(builder: ScheduleBuilder) -> SliceRange:

@@ -4,6 +4,7 @@ docs/performance.md says which thresholds are measured, and which follow from th
 """
 
 import enum
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Rule(NamedTuple):
     """Bytes: of the whole array in a reduction or broadcast, of one block otherwise."""
     max_ranks: int = UNLIMITED
     max_hosts: int = UNLIMITED
+    needs_equal_hosts: bool = False
 
 
 _SHARED, _NESTED = Placement.SHARED, Placement.NESTED
@@ -98,6 +100,8 @@ TABLE: dict[str, tuple[Rule, ...]] = {
     "reduce_scatter": (
         Rule("shm_direct", _SHARED, 512),
         Rule("shm_sliced", _SHARED),
+        Rule("two_level", _NESTED, 256 * KIB),
+        Rule("two_level_ring", _NESTED, needs_equal_hosts=True),
         Rule("two_level", _NESTED),
         Rule("recursive_halving", up_to=512 * KIB),
         Rule("ring"),
@@ -147,6 +151,24 @@ def executor_of(algorithm: str) -> Executor:
     return _EXECUTORS.get(algorithm, Executor.SCHEDULE)
 
 
+def keeps_order(algorithm: str) -> bool:
+    """Return whether a reduction by this algorithm is one pass over the inputs in rank order."""
+    return algorithm in _ORDERED
+
+
+def placement_of(hosts: Sequence[int]) -> Placement:
+    """Return how ranks on these hosts lie, if they share no segment."""
+    return Placement.NESTED if 1 < len(set(hosts)) < len(hosts) else Placement.FLAT
+
+
+def widens_halves(hosts: Sequence[int]) -> bool:
+    """Return whether 16-bit floats travel as float32, so that two levels round them only once.
+
+    That doubles their bytes, but each host sends one total instead of all of its ranks' inputs.
+    """
+    return len(hosts) >= 8 and placement_of(hosts) is Placement.NESTED
+
+
 def names(collective: str) -> list[str]:
     """All the algorithms of a collective."""
     ruled = [rule.algorithm for rule in TABLE[collective]]
@@ -189,12 +211,12 @@ def by_size(
     ``hosts`` has the host of each rank. A forced algorithm is passed over where it cannot run, or
     cannot give an ordered result.
     """
-    size, host_count = len(hosts), len(set(hosts))
+    size, host_sizes = len(hosts), Counter(hosts).values()
 
     def usable(algorithm: str) -> bool:
         if executor_of(algorithm) is not Executor.SCHEDULE and placement is not Placement.SHARED:
             return False
-        return not ordered or size <= 2 or algorithm in _ORDERED
+        return not ordered or size <= 2 or keeps_order(algorithm)
 
     if collective in forced and usable(forced[collective]):
         return [(UNLIMITED, forced[collective])]
@@ -202,5 +224,6 @@ def by_size(
         (rule.up_to, rule.algorithm)
         for rule in TABLE[collective]
         if placement & rule.where and usable(rule.algorithm)
-        if size <= rule.max_ranks and host_count <= rule.max_hosts
+        if size <= rule.max_ranks and len(host_sizes) <= rule.max_hosts
+        if not rule.needs_equal_hosts or len(set(host_sizes)) == 1
     ]

@@ -88,6 +88,36 @@ class Hierarchy(NamedTuple):
         return [rank for leader in leaders for rank in self.groups[leader % len(self.groups)]]
 
 
+class Rails(NamedTuple):
+    """The two levels of an algorithm in which several ranks of each host talk to other hosts.
+
+    Rail k consists of the k-th rank of every host, so the smallest host sets their number.
+    """
+
+    groups: list[list[int]]
+    """The ranks of each host."""
+    local: Subgroup
+    """The ranks of this host. Member k is on rail k."""
+    number: int
+    """How many rails there are."""
+    own: Subgroup | None
+    """This rank's rail; None if it is on none."""
+
+    def ranks_served_by(self, rail: int, host: int) -> list[int]:
+        """Return the ranks of a host whose data a rail carries. They take the rails in turn."""
+        return self.groups[host % len(self.groups)][rail :: self.number]
+
+
+def by_rail(rank: int, hosts: Sequence[int]) -> Rails:
+    """Group the ranks by host, and by their place within it."""
+    groups, local, _ = by_host(rank, hosts, 0)
+    number = min(map(len, groups))
+    if local.me >= number:
+        return Rails(groups, local, number, None)
+    ranks = [group[local.me] for group in groups]
+    return Rails(groups, local, number, Subgroup.of(ranks, rank, ranks[0]))
+
+
 def by_host(rank: int, hosts: Sequence[int], root: int) -> Hierarchy:
     """Group the ranks by host. The root leads its own host, and the lowest rank each other one."""
     groups: dict[int, list[int]] = {}

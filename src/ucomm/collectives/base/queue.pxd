@@ -70,6 +70,7 @@ cdef struct ReduceTask:  # a reduction, the barrier, or a large broadcast
     int64_t count
     const int64_t* displacements  # of reduce_scatter: where each rank's items start, and the end
     void* kernel  # that reduces on the device; NULL to work on the host
+    bint widens  # its schedule works on float32, and its views hold 16-bit floats
     bint sent_memory_type
     bint fell_back  # from shared memory to a schedule, since some rank has a device array
     # Progress on shared memory

@@ -1,9 +1,8 @@
 """Runs the schedule of a reduction, a round at a time, resumably and under the engine's lock.
 
-Large data is cut into chunks, and the schedule is repeated for each. On a device, copies
-and reductions are only enqueued, and a transfer waits for them. So two runs of the schedule take
-turns with the chunks, and one's transfers overlap the other's kernels. Odd chunks have a tag of
-their own, so each rank can choose between one run and two by itself.
+Large data is cut into chunks, and the schedule is repeated for each. Two runs of it take turns
+with the chunks, so that one's transfers between hosts overlap the other's work within a host, or
+on a device, where copies and reductions are only enqueued. Odd chunks have a tag of their own.
 """
 
 from libc.stdint cimport int64_t, intptr_t
@@ -16,7 +15,7 @@ from ucomm.collectives.base.pending cimport (
 from ucomm.collectives.base.queue cimport ReduceTask, Task, fail
 from ucomm.collectives.base.signature cimport EXSCAN, SCAN
 from ucomm.collectives.sched.compiled cimport COPY, RECEIVE, SEND, SliceRange, Step, Steps
-from ucomm.core.datatype.reduction cimport reduce_inputs
+from ucomm.core.datatype.reduction cimport FLOAT32, narrow_items, reduce_inputs, widen_items
 from ucomm.core.datatype.view cimport (
     BufferView, MemInfo, ScratchBlock, describe_bytes, download_view, is_plain_run,
     is_shareable_run, pack_view, unpack_view)
@@ -25,6 +24,7 @@ from ucomm.core.transport.engine cimport DEVICE_FAILED, NO_MEMORY, is_idle
 cdef enum:
     INPUT = 0
     OUTPUT = 1
+    RUNS = 2
     DEVICE_CHUNK_BYTES = 16777216
 
 cdef enum:  # where a run stands in its chunk
@@ -39,8 +39,8 @@ cdef struct ReduceState:
     int stage
     int next_step
     int64_t chunk
-    int64_t chunk_step
     int64_t chunks
+    int64_t itemsize  # in the schedule's buffers
     int64_t chunk_items  # of the whole data, or in a reduce-scatter of each slice
     int64_t* bounds  # of the chunk's slices, in bytes
     intptr_t* origins  # where slice 0 would lie in each buffer; no pointer may go there
@@ -80,7 +80,8 @@ cdef ReduceState* open_run(ReduceTask* task, int64_t chunk) noexcept nogil:
     cdef int64_t longest = task.count
     cdef int index
     cdef int64_t chunk_bytes = DEVICE_CHUNK_BYTES if task.fell_back else code.chunk_bytes
-    run.chunk_items = chunk_bytes // task.itemsize
+    run.itemsize = task.itemsize << task.widens
+    run.chunk_items = chunk_bytes // run.itemsize
     if task.displacements != NULL:
         run.chunk_items = max(1, run.chunk_items // code.slices)
         longest = 0
@@ -89,7 +90,6 @@ cdef ReduceState* open_run(ReduceTask* task, int64_t chunk) noexcept nogil:
     run.chunks = max(1, (longest + run.chunk_items - 1) // run.chunk_items)
     run.chunk = chunk
     run.on_device = task.kernel != NULL
-    run.chunk_step = 1 + run.on_device
     return run
 
 
@@ -98,12 +98,12 @@ cdef inline int64_t slice_start(
     """The offset in the input of a slice's share of the current chunk."""
     cdef int64_t skipped = run.chunk * run.chunk_items
     if task.displacements == NULL:
-        return skipped * task.itemsize + run.bounds[index]
-    return min(task.displacements[index] + skipped, task.displacements[index + 1]) * task.itemsize
+        return skipped * run.itemsize + run.bounds[index]
+    return min(task.displacements[index] + skipped, task.displacements[index + 1]) * run.itemsize
 
 
 cdef inline int64_t output_offset(const ReduceTask* task, const ReduceState* run) noexcept nogil:
-    return run.chunk * run.chunk_items * task.itemsize
+    return run.chunk * run.chunk_items * run.itemsize
 
 
 cdef inline SliceRange output_range(const ReduceTask* task, const ReduceState* run) noexcept nogil:
@@ -128,11 +128,11 @@ cdef void cut_chunk(const ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef int index
     for index in range(slices):
         if task.displacements == NULL:
-            run.bounds[index + 1] = items * (index + 1) // slices * task.itemsize
+            run.bounds[index + 1] = items * (index + 1) // slices * run.itemsize
         else:
             items = min(run.chunk_items,
                         task.displacements[index + 1] - task.displacements[index] - skipped)
-            run.bounds[index + 1] = run.bounds[index] + max(0, items) * task.itemsize
+            run.bounds[index + 1] = run.bounds[index] + max(0, items) * run.itemsize
 
 
 cdef int64_t place_buffers(const ReduceTask* task, ReduceState* run) noexcept nogil:
@@ -161,8 +161,8 @@ cdef int64_t place_buffers(const ReduceTask* task, ReduceState* run) noexcept no
 cdef inline bint serves_in_place(
         const ReduceTask* task, const ReduceState* run, const BufferView* view) noexcept nogil:
     if not run.on_device:
-        return is_plain_run(view)
-    return is_shareable_run(view) and <size_t>view.data % task.itemsize == 0
+        return is_plain_run(view) and not task.widens
+    return is_shareable_run(view) and <size_t>view.data % run.itemsize == 0
 
 
 cdef bint find_scratch(const ReduceTask* task, ReduceState* run) noexcept nogil:
@@ -191,6 +191,39 @@ cdef inline void copy_on_device(ReduceState* run, char* packed, const BufferView
     run.busy = True
 
 
+cdef bint stage_input(const ReduceTask* task, char* target, int64_t start,
+                      int64_t nbytes) noexcept nogil:
+    """Copy input to host memory, widening it if need be. False if its device has failed.
+
+    ``start`` and ``nbytes`` count the bytes of the widened items.
+    """
+    cdef char* packed = target
+    if task.widens:
+        start, nbytes = start // 2, nbytes // 2
+        packed += nbytes
+    if task.widens and is_plain_run(&task.input):
+        packed = task.input.data + start
+    elif task.input.mem_info == NULL:
+        pack_view(packed, &task.input, start, nbytes)
+    elif not download_view(packed, &task.input, start, nbytes):
+        return False
+    if task.widens:
+        widen_items(task.dtype, target, packed, nbytes // 2)
+    return True
+
+
+cdef void unstage_output(ReduceTask* task, char* source, int64_t start,
+                         int64_t nbytes) noexcept nogil:
+    """Do the reverse of ``stage_input`` for results."""
+    if not task.widens:
+        unpack_view(&task.output, start, source, nbytes)
+    elif is_plain_run(&task.output):
+        narrow_items(task.dtype, task.output.data + start // 2, source, nbytes // 4)
+    else:
+        narrow_items(task.dtype, source, source, nbytes // 4)
+        unpack_view(&task.output, start // 2, source, nbytes // 2)
+
+
 cdef bint open_chunk(ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef SliceRange slices
     cdef int64_t start
@@ -206,9 +239,7 @@ cdef bint open_chunk(ReduceTask* task, ReduceState* run) noexcept nogil:
             continue
         if run.on_device:
             copy_on_device(run, address(run, slices), &task.input, start, extent(run, slices), True)
-        elif task.input.mem_info == NULL:
-            pack_view(address(run, slices), &task.input, start, extent(run, slices))
-        elif not download_view(address(run, slices), &task.input, start, extent(run, slices)):
+        elif not stage_input(task, address(run, slices), start, extent(run, slices)):
             fail(task.task.queue, DEVICE_FAILED, task.task.queue.rank)
             return False
     run.next_step = 0
@@ -223,7 +254,7 @@ cdef void close_chunk(ReduceTask* task, ReduceState* run) noexcept nogil:
             copy_on_device(run, address(run, slices), &task.output, start, extent(run, slices),
                            False)
         else:
-            unpack_view(&task.output, start, address(run, slices), extent(run, slices))
+            unstage_output(task, address(run, slices), start, extent(run, slices))
 
 
 cdef inline bint has_caught_up(Task* task, ReduceState* run) noexcept nogil:
@@ -279,12 +310,12 @@ cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexce
             run.sources[index] = address(run, step.operands[index])
         if run.on_device:
             run.block.mem_info.backend.start_reduce(run.block, task.kernel, target, run.sources,
-                                                    step.count, nbytes // task.itemsize,
-                                                    task.itemsize, divisor(&task.task, step))
+                                                    step.count, nbytes // run.itemsize,
+                                                    run.itemsize, divisor(&task.task, step))
             run.busy = True
         else:
-            reduce_inputs(task.op, task.dtype, target, NULL, run.sources, step.count,
-                          nbytes // task.itemsize, divisor(&task.task, step))
+            reduce_inputs(task.op, <int>FLOAT32 if task.widens else task.dtype, target, NULL,
+                          run.sources, step.count, nbytes // run.itemsize, divisor(&task.task, step))
 
 
 cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:
@@ -314,7 +345,7 @@ cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:
         moved = True
     if not has_caught_up(&task.task, run):
         return moved
-    run.chunk += run.chunk_step
+    run.chunk += RUNS
     run.stage = UNOPENED
     return True
 
@@ -326,7 +357,7 @@ cdef bint advance_reduce_schedule(Task* base) noexcept nogil:
     cdef bint done = True
     if run == NULL:
         run = open_run(task, 0)
-        if run != NULL and run.on_device and run.chunks > 1:
+        if run != NULL and run.chunks > 1:
             run = open_run(task, 1)
         if run == NULL:
             return True

@@ -49,6 +49,7 @@ cdef class Reduction(Collective):
     cdef bint returns_output
     cdef object value  # its result otherwise
     cdef bint ordered
+    cdef bint may_widen  # its 16-bit floats to float32, and then it need not keep rank order
     cdef Displacements displacements
     cdef Algorithm fallback  # for when some rank's data is on a device
 

@@ -153,8 +153,10 @@ cdef class Reduction(Collective):
         cdef int64_t nbytes = self.state.count * self.state.itemsize
         self.releases_gil = nbytes > NOGIL_BYTES
         if self.algorithm is None:
-            self.algorithm = choose(self.team, self.family, nbytes, self.ordered)
+            self.algorithm = choose(
+                self.team, self.family, nbytes, self.ordered and not self.may_widen)
         if self.algorithm.runner == BY_SCHEDULE:
+            self.state.widens = self.may_widen and not self.algorithm.keeps_order
             plan_steps(self, self.algorithm, max(0, self.task.signature.root))
             self.task.advance = advance_reduce_schedule
         elif self.algorithm.runner == BY_SHM_SLICES:
@@ -174,7 +176,8 @@ cdef class Reduction(Collective):
             add_device_sync(self.task, agree_on_memory_type)
         elif self.has_device_data():
             add_device_sync(self.task, await_operands)
-        if self.state.input.mem_info != NULL and nbytes > EAGER_LIMIT and self.family != BCAST:
+        if self.state.input.mem_info != NULL and nbytes > EAGER_LIMIT and self.family != BCAST and (
+                not self.state.widens):
             plan_kernel(self)
         return 0
 
@@ -225,9 +228,11 @@ cdef Reduction init_reduction(
     sign_shape(&task.task.signature, min(<int>array.ndim, <int>MAX_DESCRIBED_DIMS), array.shape)
     task.task.signature.ndim = array.ndim
     task.task.signature.shape ^= array.fingerprint  # of any further axes
-    # The 16-bit floats may be rounded only once, and a prefix has its own divisor.
-    request.ordered = args.reproducible or array.dtype == FLOAT16 or array.dtype == BFLOAT16 or (
-        args.op == MEAN and (args.kind == SCAN or args.kind == EXSCAN))
+    request.ordered = args.reproducible or (
+        args.op == MEAN and (args.kind == SCAN or args.kind == EXSCAN))  # each has its own divisor
+    if array.dtype == FLOAT16 or array.dtype == BFLOAT16:  # which may be rounded only once
+        request.may_widen = team.widens_halves and not request.ordered
+        request.ordered = True
     request.input, task.input, task.has_input = input, args.input, True
     if output is not None:
         request.output, task.output, task.has_output = output, args.output, True

@@ -27,6 +27,7 @@ cdef class Algorithm:
     cdef readonly str name
     cdef readonly int64_t calls
     cdef int runner
+    cdef bint keeps_order
     cdef int number
     cdef dict schedules
 
@@ -47,6 +48,7 @@ cdef class Team:
     cdef int remote_size
     cdef int segment_state
     cdef bint compares_memory_types  # before large reductions, because some rank has a CUDA driver
+    cdef bint widens_halves  # see ``selection.widens_halves``
     cdef readonly Worker worker
     cdef readonly object job
     cdef readonly tuple peer_indexes

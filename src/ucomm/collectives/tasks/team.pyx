@@ -65,6 +65,7 @@ cdef class Team:
         self.worker = worker
         self.peer_indexes = tuple(peer_indexes)
         self.hosts = tuple(hosts)
+        self.widens_halves = selection.widens_halves(self.hosts)
         self.forced = dict(forced)
         self.algorithms = {}
         self.deferred = []
@@ -178,6 +179,7 @@ cdef class Team:
                 raise OverflowError(
                     f"{algorithm.collective} has more algorithms than a signature can number")
             algorithm.schedules = {}
+            algorithm.keeps_order = selection.keeps_order(name)
             algorithm.runner = RUNNERS[selection.executor_of(name)]
             # Last, since an interrupt or another thread may come between.
             algorithm = self.algorithms.setdefault((family, name), algorithm)
@@ -189,10 +191,8 @@ cdef class Team:
         cdef int index
         if self.queue.segments != NULL:
             placement = selection.Placement.SHARED
-        elif 1 < len(set(self.hosts)) < self.queue.size:
-            placement = selection.Placement.NESTED
         else:
-            placement = selection.Placement.FLAT
+            placement = selection.placement_of(self.hosts)
         for up_to, name in selection.by_size(
                 kind_name(family), placement, self.hosts, ordered, self.forced):
             ranges.append((up_to, self.named(family, name)))

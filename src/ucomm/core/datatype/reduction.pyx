@@ -13,6 +13,8 @@ cdef extern from "kernels/reduce.h" nogil:
     bint ucomm_op_suits(int op, int dtype)
     int64_t ucomm_itemsize(int dtype)
     void ucomm_reduce(int, int, void*, void*, const void**, int, int64_t, int64_t)
+    void ucomm_widen(int dtype, void* target, const void* source, int64_t count)
+    void ucomm_narrow(int dtype, void* target, const void* source, int64_t count)
     const char* ucomm_variant_name(int index)
     const char* ucomm_active_variant()
     void ucomm_use_variant(int index)
@@ -37,6 +39,14 @@ cdef bint op_suits(int op, int dtype) noexcept nogil:
 cdef void reduce_inputs(int op, int dtype, void* target, void* mirror, const void** sources,
                         int source_count, int64_t count, int64_t divisor) noexcept nogil:
     ucomm_reduce(op, dtype, target, mirror, sources, source_count, count, divisor)
+
+
+cdef void widen_items(int dtype, void* target, const void* source, int64_t count) noexcept nogil:
+    ucomm_widen(dtype, target, source, count)
+
+
+cdef void narrow_items(int dtype, void* target, const void* source, int64_t count) noexcept nogil:
+    ucomm_narrow(dtype, target, source, count)
 
 
 def variants():

@@ -97,3 +97,13 @@ void ucomm_reduce(int op, int dtype, void *target, void *mirror, const void **so
     else
         reduce_range(&args, op, dtype, nbytes);
 }
+
+void ucomm_widen(int dtype, void *target, const void *source, int64_t count)
+{
+    reduce_range(&(Reduction){target, NULL, &source, 1, 1}, WIDEN, dtype, 2 * count);
+}
+
+void ucomm_narrow(int dtype, void *target, const void *source, int64_t count)
+{
+    reduce_range(&(Reduction){target, NULL, &source, 1, 1}, NARROW, dtype, 2 * count);
+}

@@ -28,6 +28,8 @@ bool ucomm_op_suits(int op, int dtype);
 int64_t ucomm_itemsize(int dtype);
 void ucomm_reduce(int op, int dtype, void *target, void *mirror, const void **sources,
                 int source_count, int64_t count, int64_t divisor);
+void ucomm_widen(int dtype, void *target, const void *source, int64_t count);
+void ucomm_narrow(int dtype, void *target, const void *source, int64_t count);
 
 /* The variants that this processor runs are numbered from 0, fastest first.
  * The name is NULL past the last. */

@@ -240,6 +240,25 @@ INLINE halves narrow_bf16(f32 value)
 FLOAT_KERNELS(f16, halves, f32, widen_f16, narrow_f16)
 FLOAT_KERNELS(bf16, halves, f32, widen_bf16, narrow_bf16)
 
+#define CONVERSION(convert, From, To)                                                            \
+    TARGET static int64_t all_##convert(const Reduction *args, int64_t position, int64_t end)    \
+    {                                                                                            \
+        const char *const source = args->sources[0];                                             \
+        char *const target = args->target;                                                       \
+        for (; end - position >= (int64_t)sizeof(halves); position += sizeof(halves)) {          \
+            From from;                                                                           \
+            memcpy(&from, source + position * (sizeof from / sizeof(halves)), sizeof from);      \
+            To to = convert(from);                                                               \
+            memcpy(target + position * (sizeof to / sizeof(halves)), &to, sizeof to);            \
+        }                                                                                        \
+        return position;                                                                         \
+    }
+
+CONVERSION(widen_f16, halves, f32)
+CONVERSION(widen_bf16, halves, f32)
+CONVERSION(narrow_f16, f32, halves)
+CONVERSION(narrow_bf16, f32, halves)
+
 #ifndef OWN_FLOAT_KERNELS
 #define AVERAGE_f32(total) canonical_f32(divide_f32(total, divisor))
 #define AVERAGE_f64(total) canonical_f64(divide_f64(total, divisor))
@@ -280,9 +299,11 @@ COMPLEX_PRODUCT(c128)
      [UCOMM_LAND] = land_##U,     [UCOMM_LOR] = lor_##U,       [UCOMM_LXOR] = lxor_##U,          \
      [UCOMM_BAND] = band,         [UCOMM_BOR] = bor,           [UCOMM_BXOR] = bxor}
 
-#define FLOAT_ROW(F)                                                                             \
+#define FLOAT_ROW(F, ...)                                                                        \
     {[UCOMM_SUM] = sum_##F, [UCOMM_PROD] = prod_##F, [UCOMM_MEAN] = mean_##F,                    \
-     [UCOMM_MIN] = min_##F, [UCOMM_MAX] = max_##F}
+     [UCOMM_MIN] = min_##F, [UCOMM_MAX] = max_##F, __VA_ARGS__}
+
+#define HALF_ROW(F) FLOAT_ROW(F, [WIDEN] = all_widen_##F, [NARROW] = all_narrow_##F)
 
 #define COMPLEX_ROW(C, Part)                                                                     \
     {[UCOMM_SUM] = sum_##Part, [UCOMM_PROD] = prod_##C, [UCOMM_MEAN] = mean_##Part}
@@ -295,6 +316,6 @@ COMPLEX_PRODUCT(c128)
     [UCOMM_INT16] = INTEGER_ROW(u16, i16),     [UCOMM_UINT16] = INTEGER_ROW(u16, u16),           \
     [UCOMM_INT32] = INTEGER_ROW(u32, i32),     [UCOMM_UINT32] = INTEGER_ROW(u32, u32),           \
     [UCOMM_INT64] = INTEGER_ROW(u64, i64),     [UCOMM_UINT64] = INTEGER_ROW(u64, u64),           \
-    [UCOMM_FLOAT16] = FLOAT_ROW(f16),          [UCOMM_BFLOAT16] = FLOAT_ROW(bf16),               \
+    [UCOMM_FLOAT16] = HALF_ROW(f16),           [UCOMM_BFLOAT16] = HALF_ROW(bf16),                \
     [UCOMM_FLOAT32] = FLOAT_ROW(f32),          [UCOMM_FLOAT64] = FLOAT_ROW(f64),                 \
     [UCOMM_COMPLEX64] = COMPLEX_ROW(c64, f32), [UCOMM_COMPLEX128] = COMPLEX_ROW(c128, f64)

@@ -16,9 +16,13 @@ typedef struct {
 /* Reduces as many whole vectors as fit between two byte positions; returns where it stopped. */
 typedef int64_t Kernel(const Reduction *args, int64_t position, int64_t end);
 
+/* The 16-bit floats also have kernels that convert one source to float32, and back. Their
+ * positions count the bytes of the 16-bit side. */
+enum { WIDEN = UCOMM_OP_COUNT, NARROW, KERNEL_COUNT };
+
 typedef struct {
     const char *name;
-    Kernel *kernels[UCOMM_DTYPE_COUNT][UCOMM_OP_COUNT];
+    Kernel *kernels[UCOMM_DTYPE_COUNT][KERNEL_COUNT];
 } Variant;
 
 enum { PORTABLE_VECTOR_BYTES = 16 };
