@@ -27,7 +27,9 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("bench/run", description="Time ucomm beside mpi4py.")
+    parser = argparse.ArgumentParser(
+        "bench/run", description="Time ucomm beside mpi4py.", allow_abbrev=False
+    )
     add = parser.add_argument
     suites = parser.add_mutually_exclusive_group()
     for suite, text in {
@@ -49,6 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--plot", type=Path, metavar="FILE", help="draw the sweep, as SVG or PNG")
     add("--report", nargs="+", type=Path, metavar="FILE", help="pool saved results; time nothing")
     add("--brief", action="store_true", help="leave out the tables of every case")
+    add("--download", type=Path, metavar="DIR", help="save the wheels that the run needs, and stop")
+    add("--wheels", type=Path, metavar="DIR", help="install from this folder alone, offline")
     add("--list", action="store_true", help="show the chosen cases and contenders, and stop")
     return parser
 
@@ -116,23 +120,29 @@ def _setup(packages: list[str]) -> dict[str, str]:
     return setup
 
 
-def _prepare(heats: list[Heat], notes: list[str]) -> list[Heat]:
-    """Install the contenders, and leave out UCC where it cannot be had."""
+def _packages(heats: list[Heat]) -> list[str]:
+    """The MPI libraries that the heats' peers use."""
+    return sorted({each.package for heat in heats for each in heat.contenders if each.package})
+
+
+def _helpers(heats: list[Heat]) -> list[str]:
+    return [peers.DIGITS] if any(heat.cases[0].operation == "train" for heat in heats) else []
+
+
+def _prepare(heats: list[Heat], wheels: Path | None, notes: list[str]) -> list[Heat]:
+    """Install the contenders, and leave out the peers that cannot be had."""
+    obstacles = {package: peers.obstacle(package, wheels) for package in _packages(heats)}
+    for package in peers.OURS, *_helpers(heats), *obstacles:
+        if not obstacles.get(package):
+            peers.install(package)
     everyone = {each.package: each for heat in heats for each in heat.contenders}
-    packages = [peers.OURS, *filter(None, everyone)]
-    if any(heat.cases[0].operation == "train" for heat in heats):
-        packages.append(peers.DIGITS)
-    for package in filter(peers.can_install, packages):
-        peers.install(package)
-    if peers.CONDA not in everyone:
-        return heats
-    if not peers.can_install(peers.CONDA):
-        notes.append("openmpi-ucc is left out: installing it needs micromamba")
-    elif not whole_jobs.uses_ucc(everyone[peers.CONDA]):
-        notes.append("openmpi-ucc is left out: its Open MPI does not use UCC here")
-    else:
-        return heats
-    rest = ([each for each in heat.contenders if each.package != peers.CONDA] for heat in heats)
+    if obstacles.get(peers.CONDA) == "" and not whole_jobs.uses_ucc(everyone[peers.CONDA]):
+        obstacles[peers.CONDA] = "its Open MPI does not use UCC here"
+    notes += [f"{package} is left out: {why}" for package, why in obstacles.items() if why]
+    rest = (
+        [each for each in heat.contenders if not (each.package and obstacles[each.package])]
+        for heat in heats
+    )
     return [Heat(heat.cases, kept) for heat, kept in zip(heats, rest, strict=True) if kept]
 
 
@@ -140,7 +150,7 @@ def _run(heats: list[Heat], cases: list[Case], options: argparse.Namespace) -> R
     # Jobs have sessions of their own, so they end with us only if we unwind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     notes: list[str] = []
-    heats = _prepare(heats, notes)
+    heats = _prepare(heats, options.wheels, notes)
     swept = options.suite == "sweep"
     settings = Settings(
         SWEEP_SAMPLE_SECONDS if swept else SAMPLE_SECONDS, options.suite == "algorithms"
@@ -152,8 +162,7 @@ def _run(heats: list[Heat], cases: list[Case], options: argparse.Namespace) -> R
         except JobFailed as failure:
             notes.append(f"ucx_perftest is left out: {' '.join(str(failure).split())[:200]}")
     outcome.measurements.sort(key=lambda each: cases.index(each.case))
-    packages = sorted({each.package for heat in heats for each in heat.contenders if each.package})
-    return Run(_setup(packages), outcome.measurements, outcome.failures, notes)
+    return Run(_setup(_packages(heats)), outcome.measurements, outcome.failures, notes)
 
 
 def _print(run: Run, options: argparse.Namespace) -> None:
@@ -187,6 +196,9 @@ def main() -> int:
                 names = (each.name for each in heat.contenders)
                 print(f"{heat.cases[0].ranks} ranks, {heat.cases[0].transport}:", *names)
                 print(*(f"  {case.name}" for case in heat.cases), sep="\n")
+            return 0
+        if options.download:
+            peers.download(_packages(heats) + _helpers(heats), options.download)
             return 0
         run = _run(heats, cases, options)
     if options.json:

@@ -37,9 +37,21 @@ def install(package: str) -> None:
         _install(package, ["mpi4py", package, _pinned("numpy")])
 
 
-def can_install(package: str) -> bool:
-    """Whether the environment is there, or the tool that makes it."""
-    return package != CONDA or _stamp(package).exists() or bool(shutil.which("micromamba"))
+def obstacle(package: str, wheels: Path | None) -> str:
+    """Why a peer's environment cannot be had, offline from ``wheels`` or else online; or ""."""
+    if _stamp(package).exists():
+        return ""
+    if wheels is not None:
+        return "" if any(wheels.glob(f"{package.replace('-', '_')}-*.whl")) else "it has no wheel"
+    return "" if package != CONDA or shutil.which("micromamba") else "it needs micromamba"
+
+
+def download(packages: list[str], folder: Path) -> None:
+    """Save the wheels that building ucomm and installing these peers take."""
+    pip = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", "--dest", str(folder)]
+    wanted = ["mpi4py", *(package for package in packages if package != CONDA)]
+    command = [*pip, "--quiet", "-r", str(ROOT / "requirements/build.txt"), *_ours(), *wanted]
+    subprocess.run(command, check=True, timeout=INSTALL_SECONDS)
 
 
 def _stamp(package: str) -> Path:
@@ -62,13 +74,16 @@ def _pinned(name: str) -> str:
     return f"{name}=={version(name)}"
 
 
+def _ours() -> list[str]:
+    return [_pinned(name) for name in ("numpy", "cloudpickle", "libucx-cu12")]
+
+
 def _install_ours() -> None:
     """Lay out the current build as pip would, bytecode included.
 
     In the development environment, other packages' start-up hooks would count against ucomm.
     """
-    needed = [_pinned(name) for name in ("numpy", "cloudpickle", "libucx-cu12")]
-    _install(OURS, [*needed, "mpi4py"])  # for its pure-Python pkl5
+    _install(OURS, [*_ours(), "mpi4py"])  # for its pure-Python pkl5
     target = Path(import_path(OURS)[0], OURS)
     shutil.rmtree(target, ignore_errors=True)
     spec = find_spec(OURS)
