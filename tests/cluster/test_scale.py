@@ -1,10 +1,14 @@
 """What a rank costs must not grow with its job."""
 
 import json
+from collections import namedtuple
 
+import numpy as np
 import pytest
-from support.clusters import LAUNCHER, lines
+from support.clusters import LAUNCHER
 from support.jobs import TESTS
+
+Costs = namedtuple("Costs", "endpoints store_requests messages resident_mib")
 
 
 @pytest.mark.parametrize("many", [256, pytest.param(2048, marks=pytest.mark.cluster)])
@@ -16,28 +20,50 @@ def test_the_bytes_that_a_client_of_the_store_moves_stay_flat(start, many):
 
 
 @pytest.mark.cluster
-def test_64_ranks_run_and_open_only_the_endpoints_that_they_use(cluster):
+def test_each_of_64_ranks_takes_few_endpoints_requests_and_messages_and_little_memory(cluster):
     code = """
-        import numpy as np
-        comm = join()
-        rank = comm.rank
-        def endpoints():
-            return sum(comm.counters().get(f"endpoints.{kind}", 0) for kind in ("shm", "tcp"))
-        def meet(name):  # without a message
-            store.barrier(name, 64)
+        import json, re, numpy as np
         from ucomm.bootstrap import Store
         store = Store(os.environ["UCOMM_STORE"], os.environ["UCOMM_TOKEN"])
-        meet("joined")
-        at_first = endpoints()
-        meet("counted")
+        requests, call = [], Store._call
+        def counted(client, *arguments):
+            requests.append(client is not store)
+            return call(client, *arguments)
+        Store._call = counted
+        def total(kind):
+            return sum(comm.counters().get(f"{kind}.{route}", 0) for route in ("shm", "tcp"))
+        def note(step):
+            store.barrier("done", 64)  # without a message
+            status = open("/proc/self/status").read()
+            resident = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\\s*(\\d+)", status))) / 1024
+            costs[step] = total("endpoints"), sum(requests), total("messages"), resident
+            store.barrier("noted", 64)
+        comm, costs = join(), {}
+        rank, x = comm.rank, np.ones(1 << 18)
+        note("join")
         assert comm.sendrecv(rank, dest=(rank + 1) % 64, source=(rank - 1) % 64) == (rank - 1) % 64
-        meet("exchanged")
-        in_a_ring = endpoints()
-        meet("counted")
-        assert np.array_equal(comm.allreduce(np.arange(1000) * rank), np.arange(1000) * 2016)
+        note("ring")
+        for dtype in np.int64, np.float16:
+            assert (comm.allreduce(np.ones(1000, dtype)) == 64).all()
+        note("small")
+        assert (comm.allreduce(x, out=x) == 64).all()
+        note("large")
+        sends = [comm.isend(rank, to) for to in range(64)]
+        assert [comm.recv(source) for source in range(64)] == list(range(64))
+        note("everyone")
         assert comm.alltoall([(rank, to) for to in range(64)]) == [(r, rank) for r in range(64)]
-        say(host, at_first, in_a_ring)
+        say(json.dumps(costs))
     """
     flags = "--ssh", cluster.stand_in_for_ssh(), "--hosts", "host0:32,host1:32"
-    job = cluster.start(0, *LAUNCHER, *flags, cluster.script(code))
-    assert lines(job.succeed()) == ["host0 0 2"] * 32 + ["host1 0 2"] * 32
+    output = cluster.start(0, *LAUNCHER, *flags, cluster.script(code)).succeed()
+    ranks = list(map(json.loads, output.splitlines()))
+    assert len(ranks) == 64
+    most = {step: Costs(*np.max([each[step] for each in ranks], 0).tolist()) for step in ranks[0]}
+    print(*most.items(), sep="\n")
+    assert [most[step].endpoints for step in ("join", "ring", "everyone")] == [0, 2, 63]
+    assert most["large"].endpoints <= 2 + 5 + 2  # the ring, a tree of 32, a rail and a local ring
+    assert most["join"].store_requests <= 12
+    assert most["everyone"].store_requests <= 63
+    assert most["small"].messages <= 1 + 2 * 6
+    assert most["large"].messages <= most["small"].messages + 2 * 32
+    assert most["everyone"].resident_mib < most["join"].resident_mib + 32

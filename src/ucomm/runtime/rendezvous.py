@@ -25,6 +25,7 @@ from ucomm._util.version import VERSION, describe_mismatch
 from ucomm.bootstrap.store.address import is_loopback
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.monitor_client import MonitorClient
+from ucomm.bootstrap.store.protocol import MAX_RANGE
 from ucomm.core.ucx.resource_limits import ShmCapacity, lacking_kinds, measure_shared_memory
 from ucomm.errors import ConfigError, Error, RankFailedError, TimeoutError
 
@@ -92,6 +93,8 @@ class Rendezvous:
         self._name = f"rank {rank} on host {os.uname().nodename}"
         self._salt = ""
         self._listener = socket.socket(socket.AF_UNIX)
+        self._fetched = range(0)  # the ranks whose addresses were asked for last
+        self._addresses: dict[int, bytes | None] = {}
 
     def close(self) -> None:
         """Close the store's connection, and the liveness listener unless it has been detached."""
@@ -101,8 +104,8 @@ class Rendezvous:
     def _key(self, name: str) -> str:
         return f"ucomm/{self.turn}/{name}"
 
-    def _peek(self, name: str) -> bytes | None:
-        return self.store._peek(self._key(name))
+    def _facts_of_all(self) -> list[bytes | None]:
+        return self.store._peek_range(self._key("rank/"), range(self._size))
 
     def agree_on_map(self, timeouts: Timeouts) -> JobMap:
         """Wait for all ranks, and return the map. After a timeout or an interrupt, try again."""
@@ -142,7 +145,7 @@ class Rendezvous:
         return self.store.get(self._key("outcome"), timeout=time_left(self._deadline))
 
     def _describe_wait(self) -> str:
-        missing = [rank for rank in range(self._size) if not self._peek(f"rank/{rank}")]
+        missing = [rank for rank, facts in enumerate(self._facts_of_all()) if not facts]
         return (
             f"joining the job of {self._size} at {self.store.address}, "
             f"waiting for {name_ranks(missing) if missing else 'its last rank'}"
@@ -204,8 +207,7 @@ class Rendezvous:
         cores: dict[int, set[int]] = {}
         capacities: dict[int, list[ShmCapacity]] = {}
         hosts, distant_ip = [], ""
-        for rank in range(self._size):
-            facts = self._peek(f"rank/{rank}")
+        for facts in self._facts_of_all():
             if facts is None:
                 return  # it has just given up
             _, _, identity, allowed, capacity, ip = json.loads(facts)
@@ -249,8 +251,12 @@ class Rendezvous:
     def address_of(self, identity: tuple[str, int]) -> bytes | None:
         """The worker address of a rank, or None if it is slow to publish one."""
         rank = identity[1]
+        if rank not in self._fetched:
+            self._read_ahead(rank)
         try:
-            address = self.store.get(self._key(f"address/{rank}"), timeout=_LOOK_UP_SECONDS)
+            address = self._addresses.get(rank) or self.store.get(
+                self._key(f"address/{rank}"), timeout=_LOOK_UP_SECONDS
+            )
         except TimeoutError:
             return None
         if not address:
@@ -258,3 +264,17 @@ class Rendezvous:
                 f"rank {rank} could not start UCX; its output may say why", [rank]
             )
         return address
+
+    def _read_ahead(self, rank: int) -> None:
+        """Fetch the addresses from a rank on, twice as many each time, if they are used in order.
+
+        So a rank that contacts everyone makes few requests, and one with few peers fetches little.
+        """
+        last = self._fetched
+        count = 2 * len(last) if 0 <= rank - last.stop < len(last) else 1
+        ranks = range(rank, min(rank + min(count, MAX_RANGE), self._size))
+        if count > 1:
+            with suppress(TimeoutError):
+                found = self.store._peek_range(self._key("address/"), ranks, _LOOK_UP_SECONDS)
+                self._addresses = dict(zip(ranks, found, strict=True))
+        self._fetched = ranks

@@ -37,6 +37,14 @@ def test_values_come_back_whole(store, size):
         assert other.compare_and_set("clé \0", value, value[::-1]) == value[::-1]
 
 
+def test_a_range_of_keys_comes_in_order_across_requests(store):
+    numbers = range(7, 2 * protocol.MAX_RANGE + 20)
+    for number in range(0, numbers.stop + 5, 3):
+        store.set(f"rank/{number}", b"x" * number)
+    expected = [None if number % 3 else b"x" * number for number in numbers]
+    assert store._peek_range("rank/", numbers) == expected
+
+
 def test_a_waiting_get_does_not_block_other_threads(store, pool):
     waiting = [pool.submit(store.get, "late") for _ in range(3)]
     time.sleep(0.05)

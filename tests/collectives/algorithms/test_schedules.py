@@ -16,6 +16,7 @@ from support.schedule_checker import check
 
 from ucomm.collectives.algorithms.catalogue import CATALOGUE, build
 from ucomm.collectives.algorithms.schedule import Copy, Reduce
+from ucomm.collectives.algorithms.selection import Placement, by_size
 
 
 def log(count):
@@ -223,6 +224,24 @@ def test_is_right_on_1_to_64_ranks(collective, name, least, most):
 @pytest.mark.parametrize("size", LARGE_SIZES)
 def test_is_right_on_a_thousand_ranks(collective, name, size):
     verify(collective, name, [rank // 32 for rank in range(size)], root=size // 3)
+
+
+@pytest.mark.parametrize("collective", CATALOGUE)
+@pytest.mark.parametrize("nbytes", [8, 2**26])
+def test_the_default_on_4096_ranks_needs_few_peers_and_bounded_memory(collective, nbytes):
+    hosts = [rank // 32 for rank in range(4096)]
+    choices = by_size(collective, Placement.NESTED, hosts, False, {})
+    name = next(name for up_to, name in choices if nbytes <= up_to)
+    # A leader that collects from all others, or exchanges with them, needs each as a peer.
+    few = 32 + 128 if collective in ("alltoall", "reduce") else 32 + 7
+    for rank in 0, 31, 2048, 4095:
+        schedule = build(collective, name, rank, hosts)
+        steps = [step for steps in schedule.rounds for step in steps if hasattr(step, "peer")]
+        if (collective, nbytes) != ("alltoall", 2**26):
+            assert len({step.peer for step in steps}) <= few, name
+        assert len(steps) <= 3 * len(hosts), name
+        held = sum(stop - start for start, stop in schedule.temporaries)
+        assert held <= TEMPORARIES.get(collective, 0) * schedule.slices
 
 
 @each(ROOTED)

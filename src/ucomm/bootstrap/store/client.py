@@ -5,6 +5,7 @@ is part of the public API.
 """
 
 import builtins
+import marshal
 import operator
 import os
 import weakref
@@ -164,6 +165,17 @@ class Store:
     def _peek(self, key: str) -> bytes | None:
         """Return the value of ``key`` without waiting; None if it has none."""
         return self.compare_and_set(key, b"", b"")
+
+    def _peek_range(
+        self, prefix: str, numbers: range, timeout: float | None = None
+    ) -> list[bytes | None]:
+        """Like `_peek` for the keys that consist of ``prefix`` and each number, in few requests."""
+        values: list[bytes | None] = []
+        for start in numbers[:: protocol.MAX_RANGE]:
+            fields = [b"%d" % start, b"%d" % (numbers.stop - start)]
+            [reply] = self._call("get", protocol.PEEK_RANGE, prefix, fields, timeout)
+            values += marshal.loads(reply)
+        return values
 
     def _setdefault(self, key: str, value: bytes) -> bytes:
         """Set ``key`` unless it has a value, and return the value that it then has."""

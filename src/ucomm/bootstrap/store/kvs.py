@@ -1,5 +1,6 @@
 """The store's key-value table and barriers. The server does the I/O."""
 
+import marshal
 from collections.abc import Callable, Hashable
 
 from ucomm._util.framing import Frame, ProtocolError, pack_frame
@@ -33,6 +34,10 @@ class KeyValueTable:
                 self._reply_done(client, self._values[key])
             case protocol.GET, [key]:
                 self._enqueue(client, (protocol.GET, key))
+            case protocol.PEEK_RANGE, [prefix, start, count] if _are_counts(start, count):
+                numbers = range(int(start), int(start) + min(int(count), protocol.MAX_RANGE))
+                values = [self._values.get(b"%s%d" % (prefix, number)) for number in numbers]
+                self._reply_done(client, marshal.dumps(values))
             case protocol.ADD, [key, amount]:
                 self._add(client, key, amount)
             case protocol.COMPARE_AND_SET, [key, value, *expected]:
@@ -41,7 +46,7 @@ class KeyValueTable:
                 self._reply_done(client, *self._lookup(key))
             case protocol.DELETE, [key]:
                 self._reply_done(client, *([] if self._values.pop(key, None) is None else [b""]))
-            case protocol.BARRIER, [name, count] if count.isdigit() and len(count) < 20:
+            case protocol.BARRIER, [name, count] if _are_counts(count):
                 self._enter_barrier(client, name, int(count))
             case protocol.CANCEL, []:
                 if waiting := self.cancel(client):
@@ -107,3 +112,7 @@ class KeyValueTable:
 
     def _reject(self, client: Client, reason: str) -> None:
         self._reply(client, pack_frame(protocol.INVALID, [reason.encode()]))
+
+
+def _are_counts(*fields: bytes) -> bool:
+    return all(field.isdigit() and len(field) < 20 for field in fields)

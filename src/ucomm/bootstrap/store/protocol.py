@@ -10,9 +10,10 @@ MAGIC = b"ucomm/1\n"
 MAX_KEY_BYTES = 4096
 MAX_VALUE_BYTES = 16 << 20
 MAX_FRAME_BYTES = 2 * MAX_VALUE_BYTES + 2 * MAX_KEY_BYTES  # compare_and_set sends two values
+MAX_RANGE = 512  # keys in one PEEK_RANGE, whose reply is a marshalled list
 
 # Requests. CANCEL has no reply of its own: it makes a waiting request answer CANCELLED.
 SET, GET, ADD, COMPARE_AND_SET, DELETE, BARRIER, CANCEL = range(1, 8)
-CLOSE_UNUSED_LISTENERS = 17
+CLOSE_UNUSED_LISTENERS, PEEK_RANGE = 17, 18
 # Replies.
 DONE, CANCELLED, INVALID = range(128, 131)

@@ -56,6 +56,9 @@ _SCAN = (
     Rule("two_level", _NESTED, 256 * KIB),
     Rule("chain", max_ranks=4),
     Rule("recursive_doubling", up_to=256 * KIB),
+    Rule("pairwise", max_ranks=64),  # each rank talks to every other
+    Rule("two_level", _NESTED),
+    Rule("recursive_doubling"),
     Rule("pairwise"),
 )
 _ROOTED_BLOCKS = (
