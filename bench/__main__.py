@@ -198,7 +198,8 @@ def main() -> int:
                 print(*(f"  {case.name}" for case in heat.cases), sep="\n")
             return 0
         if options.download:
-            peers.download(_packages(heats) + _helpers(heats), options.download)
+            groups = ["build", "plot"] if options.plot else ["build"]
+            peers.download(_packages(heats) + _helpers(heats), groups, options.download)
             return 0
         run = _run(heats, cases, options)
     if options.json:

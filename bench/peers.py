@@ -46,12 +46,14 @@ def obstacle(package: str, wheels: Path | None) -> str:
     return "" if package != CONDA or shutil.which("micromamba") else "it needs micromamba"
 
 
-def download(packages: list[str], folder: Path) -> None:
-    """Save the wheels that building ucomm and installing these peers take."""
+def download(packages: list[str], groups: list[str], folder: Path) -> None:
+    """Save the wheels of these peers, and of these files in `requirements/`."""
     pip = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", "--dest", str(folder)]
     wanted = ["mpi4py", *(package for package in packages if package != CONDA)]
-    command = [*pip, "--quiet", "-r", str(ROOT / "requirements/build.txt"), *_ours(), *wanted]
-    subprocess.run(command, check=True, timeout=INSTALL_SECONDS)
+    files = [f"--requirement={ROOT}/requirements/{group}.txt" for group in groups]
+    subprocess.run(
+        [*pip, "--quiet", *files, *_ours(), *wanted], check=True, timeout=INSTALL_SECONDS
+    )
 
 
 def _stamp(package: str) -> Path:

@@ -169,7 +169,7 @@ def widens_halves(hosts: Sequence[int]) -> bool:
 
     That doubles their bytes, but each host sends one total instead of all of its ranks' inputs.
     """
-    return len(hosts) >= 8 and placement_of(hosts) is Placement.NESTED
+    return len(hosts) >= 8 and 1 < len(set(hosts)) <= len(hosts) // 2
 
 
 def names(collective: str) -> list[str]:

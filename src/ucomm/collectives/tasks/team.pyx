@@ -23,7 +23,7 @@ from ucomm.collectives.algorithms.schedule import neighbor_schedule
 
 cdef enum:
     CHUNK_BYTES = 4194304  # of a reduction's data, per run of its schedule
-    GATHERED_BYTES = 33554432  # what a rank may hold of everybody's chunks at once
+    GATHERED_BYTES = 16777216  # what a rank may hold of everybody's chunks in each of two runs
     CACHED_SCHEDULES = 256  # per algorithm
 
 live_teams = WeakMembers()
