@@ -1,10 +1,12 @@
-"""The one way to keep a result between calls: in a dict, under a key that is a plain value.
+"""Keeps what calls have worked out from their arguments, under keys that are values or classes.
 
 ``UCOMM_CACHES=0`` keeps nothing, which shows whether a cache is the cause of a fault.
 """
 
+import functools
 import os
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from ucomm._util import env_vars
 
@@ -21,3 +23,8 @@ def remember(cache: dict[_Key, _Value], key: _Key, value: _Value, capacity: int)
     if _ENABLED:
         cache[key] = value
     return value
+
+
+def by_class(function: Callable[[Any], _Value]) -> Callable[[Any], _Value]:
+    """Cache a function of one class."""
+    return functools.lru_cache(256 if _ENABLED else 0)(function)

@@ -14,9 +14,9 @@ from ucomm.core.datatype.view cimport (
     AS_BYTEARRAY, AS_BYTES, AS_OBJECT, LIBRARY_SHIFT, MAX_DESCRIBED_DIMS, ON_DEVICE, OPAQUE,
     BufferView, Descriptor, copy_data, pack_view, unpack_view)
 from ucomm.core.p2p.matching cimport Message, drop_message, is_pushed
-from ucomm.core.transport.endpoint cimport reject
 from ucomm.core.transport.engine cimport (
     PEER_FAILED, Engine, is_pending, lock, unlock, unlock_after_change)
+from ucomm.core.transport.peer_state cimport reject
 from ucomm.core.worker.request cimport NOGIL_BYTES, record_destination
 
 import math

@@ -21,11 +21,11 @@ from ucomm.core.p2p.progress cimport CHANGED, Wait, drive, wait
 from ucomm.core.sys.list cimport Entry, Key, make_empty, visit_entries
 from ucomm.core.sys.system cimport now
 from ucomm.core.transport.context_ids cimport CHUNKS, COLLECTIVE_BIT, context_of_team, team_id_of
-from ucomm.core.transport.endpoint cimport connect
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED, PENDING, Engine,
     Peer, Transfer, is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
+from ucomm.core.transport.ucx_endpoint cimport connect
 from ucomm.core.worker.message_task cimport (
     SEND, MessageArgs, MessageTask, needs_request, new_task, post_task, prepare_to_send,
     release_task)

@@ -3,8 +3,8 @@
 from libc.stdio cimport FILE, fclose
 from libc.stdlib cimport free
 
-from ucomm.core.transport.endpoint cimport start_catching_log, stop_catching_log
 from ucomm.core.transport.engine cimport lock, unlock
+from ucomm.core.transport.ucx_endpoint cimport start_catching_log, stop_catching_log
 from ucomm.core.ucx cimport ucp
 from ucomm.core.worker.worker cimport Worker, require_open
 

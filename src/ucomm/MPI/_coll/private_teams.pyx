@@ -20,7 +20,7 @@ from contextlib import suppress
 from ucomm.errors import MismatchError
 
 cdef enum:
-    MOST_SEGMENTS = 24  # of a rank's; the rest are left to communicators
+    MOST_SEGMENTS = 24  # of a rank's, since each takes megabytes and programs may make thousands
 
 cdef object with_segments = weakref.WeakSet()
 

@@ -129,6 +129,9 @@ def _basic_type(datatype: Datatype) -> predefined.BasicType | None:
     return predefined.BASIC_TYPES.get(typemap)
 
 
+# Private functions of mpi4py's MPI, which its own utilities and tests call by these signatures.
+
+
 def _typecode(datatype: Datatype) -> str | None:
     """NumPy's code of a basic type, or of a duplicate of one."""
     basic = _basic_type(datatype)

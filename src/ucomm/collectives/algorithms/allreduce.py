@@ -1,7 +1,7 @@
 """Allreduce algorithms: reductions whose result every rank gets."""
 
 from ucomm.collectives.algorithms import move_patterns, reduce_patterns
-from ucomm.collectives.algorithms.builder import ScheduleBuilder, extent, narrow
+from ucomm.collectives.algorithms.builder import ScheduleBuilder, extent, with_slices
 from ucomm.collectives.algorithms.move_patterns import only
 from ucomm.collectives.algorithms.schedule import OUTPUT, SliceRange
 from ucomm.collectives.algorithms.subgroups import Subgroup
@@ -35,8 +35,8 @@ def halving_doubling(builder: ScheduleBuilder) -> None:
             ours, theirs = (
                 reduce_patterns.aligned_range(member, distance) for member in (subgroup.me, partner)
             )
-            builder.send(subgroup.rank(partner), narrow(_result(builder), ours))
-            builder.receive(subgroup.rank(partner), narrow(_result(builder), theirs))
+            builder.send(subgroup.rank(partner), with_slices(_result(builder), ours))
+            builder.receive(subgroup.rank(partner), with_slices(_result(builder), theirs))
             builder.wait()
     pof2.leave(builder, range(pof2.size))
 
@@ -65,9 +65,9 @@ def pairwise(builder: ScheduleBuilder) -> None:
     """
     reduce_patterns.ordered_reduce_scatter(builder, builder.divide(builder.size))
     result = _result(builder)
-    ours = narrow(result, only(builder.rank))
+    ours = with_slices(result, only(builder.rank))
     move_patterns.all_pairs(
-        builder, builder.everyone, lambda _: ours, lambda rank: narrow(result, only(rank))
+        builder, builder.everyone, lambda _: ours, lambda rank: with_slices(result, only(rank))
     )
 
 
@@ -108,7 +108,7 @@ def two_level_ring(builder: ScheduleBuilder) -> None:
         move_patterns.redistribute(builder, rails.local, result, of_member, of_rail)
         value = result
     if rails.own is not None:
-        _ring_allreduce(builder, rails.own, narrow(value, of_rail(rails.local.me)))
+        _ring_allreduce(builder, rails.own, with_slices(value, of_rail(rails.local.me)))
     move_patterns.redistribute(builder, rails.local, result, of_rail, of_member)
     move_patterns.ring_allgather(builder, rails.local, share_of)
 
@@ -130,5 +130,5 @@ def _reduce_shares(
 
 def _ring_allreduce(builder: ScheduleBuilder, subgroup: Subgroup, value: SliceRange) -> None:
     builder.complete(*_reduce_shares(builder, subgroup, value))
-    result = narrow(_result(builder), extent(value))
+    result = with_slices(_result(builder), extent(value))
     move_patterns.ring_allgather(builder, subgroup, move_patterns.shares_of(subgroup, result))

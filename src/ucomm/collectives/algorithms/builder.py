@@ -40,7 +40,7 @@ class BufferRole(Enum):
     """In a two-level scan, the total of the earlier hosts."""
 
 
-def narrow(data: SliceRange, slices: range) -> SliceRange:
+def with_slices(data: SliceRange, slices: range) -> SliceRange:
     """Return other slices of the same buffer."""
     return SliceRange(data.buffer, slices.start, slices.stop)
 
@@ -164,7 +164,7 @@ class ScheduleBuilder:
             }
             for low, high in pairwise([start, *sorted(edges), stop]):
                 slices = range(low, high)
-                operands = tuple(narrow(source, slices) for source in sources)
+                operands = tuple(with_slices(source, slices) for source in sources)
                 self.reduce(self.buffer_for(BufferRole.RESULT, slices), operands, final=True)
 
     def _take_back_reduction(self, value: SliceRange) -> tuple[SliceRange, ...]:

@@ -5,7 +5,7 @@ The algorithms are composed of these.
 
 from collections.abc import Callable
 
-from ucomm.collectives.algorithms.builder import Payload, ScheduleBuilder, narrow
+from ucomm.collectives.algorithms.builder import Payload, ScheduleBuilder, with_slices
 from ucomm.collectives.algorithms.schedule import SliceRange
 from ucomm.collectives.algorithms.subgroups import Subgroup, tree_node
 
@@ -19,10 +19,12 @@ PEERS_PER_ROUND = 8
 def shares_of(subgroup: Subgroup, whole: SliceRange) -> Callable[[range], SliceRange]:
     """Return a function from members to their even share of ``whole``."""
 
-    def start_of(member: int) -> int:
+    def first(member: int) -> int:
         return whole.start + member * (whole.stop - whole.start) // subgroup.size
 
-    return lambda members: narrow(whole, range(start_of(members.start), start_of(members.stop)))
+    return lambda members: with_slices(
+        whole, range(first(members.start), first(members.stop))
+    )
 
 
 def only(member: int) -> range:
@@ -114,7 +116,7 @@ def redistribute(
     def common(sender: int, receiver: int) -> SliceRange | None:
         held, wanted = held_by(sender), wanted_by(receiver)
         slices = range(max(held.start, wanted.start), min(held.stop, wanted.stop))
-        return narrow(data, slices) if slices else None
+        return with_slices(data, slices) if slices else None
 
     all_pairs(
         builder,

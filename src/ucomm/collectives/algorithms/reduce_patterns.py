@@ -6,7 +6,7 @@ where their result lies.
 
 from collections.abc import Callable, Sequence
 
-from ucomm.collectives.algorithms.builder import BufferRole, ScheduleBuilder, extent, narrow
+from ucomm.collectives.algorithms.builder import BufferRole, ScheduleBuilder, extent, with_slices
 from ucomm.collectives.algorithms.move_patterns import all_pairs, fan_in, only
 from ucomm.collectives.algorithms.schedule import SliceRange
 from ucomm.collectives.algorithms.subgroups import Subgroup, tree_node
@@ -113,13 +113,13 @@ def halving_reduce_scatter(
     for distance in reversed(subgroup.distances()):
         partner = subgroup.me ^ distance
         builder.send(
-            subgroup.rank(partner), narrow(value, slices_of(aligned_range(partner, distance)))
+            subgroup.rank(partner), with_slices(value, slices_of(aligned_range(partner, distance)))
         )
         value = receive_and_reduce(
             builder,
             subgroup,
             partner,
-            narrow(value, slices_of(aligned_range(subgroup.me, distance))),
+            with_slices(value, slices_of(aligned_range(subgroup.me, distance))),
         )
     return value
 
@@ -137,13 +137,13 @@ def ring_reduce_scatter(
     """
     previous = (subgroup.me - 1) % subgroup.size
     ahead, behind = subgroup.rank(subgroup.me + 1), subgroup.rank(previous)
-    partials = [narrow(value, indices) for indices in ranges_of(previous)]
+    partials = [with_slices(value, indices) for indices in ranges_of(previous)]
     for step in range(2, subgroup.size + 1):
         for partial in partials:
             builder.send(ahead, partial)
         owner = (subgroup.me - step) % subgroup.size
         pairs = [
-            (builder.buffer_for(BufferRole.RECEIVED, indices), narrow(value, indices))
+            (builder.buffer_for(BufferRole.RECEIVED, indices), with_slices(value, indices))
             for indices in ranges_of(owner)
         ]
         for theirs, _ in pairs:
@@ -176,8 +176,8 @@ def ordered_reduce(builder: ScheduleBuilder, data: SliceRange) -> None:
 
 def ordered_reduce_scatter(builder: ScheduleBuilder, data: SliceRange) -> None:
     """Bring slice s of every input to rank s, which computes its final result in one step."""
-    operands = operand_buffers(builder, narrow(data, only(builder.rank)))
+    operands = operand_buffers(builder, with_slices(data, only(builder.rank)))
     all_pairs(
-        builder, builder.everyone, lambda rank: narrow(data, only(rank)), operands.__getitem__
+        builder, builder.everyone, lambda rank: with_slices(data, only(rank)), operands.__getitem__
     )
     builder.complete(builder.reduce_partial(*operands))

@@ -1,7 +1,7 @@
 """Scan algorithms: prefix reductions. Each serves both ``scan`` and ``exscan``."""
 
 from ucomm.collectives.algorithms import move_patterns, reduce_patterns
-from ucomm.collectives.algorithms.builder import BufferRole, ScheduleBuilder, extent, narrow
+from ucomm.collectives.algorithms.builder import BufferRole, ScheduleBuilder, extent, with_slices
 from ucomm.collectives.algorithms.move_patterns import only
 from ucomm.collectives.algorithms.schedule import OUTPUT, SliceRange
 from ucomm.collectives.algorithms.subgroups import Subgroup, by_consecutive
@@ -57,22 +57,22 @@ def pairwise(builder: ScheduleBuilder) -> None:
     lag = int(_is_exclusive(builder))
     senders, receivers = range(builder.size - lag), range(lag, builder.size)
     data, result = _divide(builder, builder.size), SliceRange(OUTPUT, 0, builder.size)
-    operands = reduce_patterns.operand_buffers(builder, narrow(data, only(builder.rank)))
+    operands = reduce_patterns.operand_buffers(builder, with_slices(data, only(builder.rank)))
     move_patterns.all_pairs(
         builder,
         builder.everyone,
-        lambda rank: narrow(data, only(rank)) if builder.rank in senders else None,
+        lambda rank: with_slices(data, only(rank)) if builder.rank in senders else None,
         lambda rank: operands[rank] if rank in senders else None,
     )
     # Going down, each prefix can overwrite an operand that no later one needs.
     for rank in reversed(receivers):
-        target = narrow(result, only(rank)) if rank == builder.rank else operands[rank]
+        target = with_slices(result, only(rank)) if rank == builder.rank else operands[rank]
         builder.reduce(target, operands[: rank + 1 - lag], final=True)
     move_patterns.all_pairs(
         builder,
         builder.everyone,
         lambda rank: operands[rank] if rank in receivers else None,
-        lambda rank: narrow(result, only(rank)) if builder.rank in receivers else None,
+        lambda rank: with_slices(result, only(rank)) if builder.rank in receivers else None,
     )
 
 

@@ -21,10 +21,10 @@ from ucomm.core.sys.list cimport (
     Key, ListNode, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
 from ucomm.core.sys.system cimport store_release
 from ucomm.core.transport.dispatch cimport post_control
-from ucomm.core.transport.endpoint cimport reject
 from ucomm.core.transport.engine cimport (
     ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Peer,
     ProgressHook, complete, signal_event)
+from ucomm.core.transport.peer_state cimport reject
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 
 

@@ -15,8 +15,8 @@ from ucomm.core.sys.list cimport (
     Entry, Key, ListNode, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
     remove_entry)
 from ucomm.core.transport.dispatch cimport post_control
-from ucomm.core.transport.endpoint cimport mark_broken, reject
 from ucomm.core.transport.engine cimport NO_MEMORY, Engine, Peer, ProgressHook, signal_event
+from ucomm.core.transport.peer_state cimport mark_broken, reject
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 
 

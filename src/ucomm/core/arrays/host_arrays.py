@@ -5,13 +5,13 @@ No library is imported unless the program has done so.
 
 import array as stdlib_array
 import enum
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ucomm._util import caches
 
 
 class Form(enum.IntEnum):
@@ -50,7 +50,7 @@ def _is_torch_type(cls: type) -> bool:
     return issubclass(cls, loaded_type("torch", "Tensor"))
 
 
-is_torch_type: Callable[[Any], bool] = functools.lru_cache(_is_torch_type)
+is_torch_type = caches.by_class(_is_torch_type)
 
 
 def form_of(exporter: object) -> Form:

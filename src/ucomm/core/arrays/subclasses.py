@@ -3,12 +3,12 @@
 Their memory alone would give wrong results, so they travel and are reduced as objects.
 """
 
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from ucomm._util import caches
 
 _ARRAY_TYPES = (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray"))
 _OPERATORS = ("add", "mul", "truediv", "and", "or", "xor")
@@ -47,7 +47,7 @@ def _find_hooks(kind: type) -> frozenset[str]:
     )
 
 
-own_hooks: Callable[[Any], frozenset[str]] = functools.lru_cache(256)(_find_hooks)
+own_hooks = caches.by_class(_find_hooks)
 
 
 def is_own_number(obj: object) -> bool:

@@ -4,9 +4,9 @@ A named tuple's items are matched by name. A class with operators of its own, su
 quantity with a unit, is reduced as one value.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
+
+from ucomm._util import caches
 
 CONTAINERS = (list, tuple, dict)
 
@@ -48,7 +48,7 @@ def _find_operators(kind: type) -> frozenset[str]:
     return frozenset(name for name, owner in owners.items() if owner not in _PLAIN)
 
 
-own_operators: Callable[[Any], frozenset[str]] = functools.lru_cache(256)(_find_operators)
+own_operators = caches.by_class(_find_operators)
 
 
 def has_arithmetic(kind: type) -> bool:
@@ -84,7 +84,7 @@ def _find_fields(kind: type) -> tuple[str, ...] | None:
     return tuple(fields) if isinstance(fields, (tuple, list)) else None
 
 
-field_names: Callable[[Any], tuple[str, ...] | None] = functools.lru_cache(256)(_find_fields)
+field_names = caches.by_class(_find_fields)
 
 
 def tuple_like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:

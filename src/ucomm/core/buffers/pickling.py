@@ -17,6 +17,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from ucomm._util import caches
 from ucomm.core.arrays import host_arrays, subclasses
 from ucomm.core.buffers import containers
 from ucomm.errors import ShapeMismatchError
@@ -89,7 +90,7 @@ def _has_default_pickle(kind: type) -> bool:
     )
 
 
-_travels_as_items: Callable[[Any], bool] = functools.lru_cache(256)(_has_default_pickle)
+_travels_as_items = caches.by_class(_has_default_pickle)
 
 
 def _reduce_tuple(obj: tuple[Any, ...]) -> Any:

@@ -17,10 +17,11 @@ from ucomm.core.sys.system cimport (
     POLLIN, compare_and_swap, load_acquire, pollfd, ppoll, sched_yield, store_release, timespec)
 from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.dispatch cimport disconnect
-from ucomm.core.transport.endpoint cimport orphan_ucx_requests, set_peer_state
 from ucomm.core.transport.engine cimport (
     PEER_FAILED, PEER_LEFT, Engine, Peer, lock, unlock, unlock_after_change)
 from ucomm.core.transport.fifo_repair cimport has_gaps, repair_fifos, signal_fifos
+from ucomm.core.transport.peer_state cimport set_peer_state
+from ucomm.core.transport.ucx_endpoint cimport orphan_ucx_requests
 
 
 cdef enum:

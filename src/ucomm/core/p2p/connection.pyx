@@ -13,15 +13,15 @@ from ucomm.core.p2p.matching cimport (
     discard_unexpected, drop_closed, drop_half_received, end_receives)
 from ucomm.core.sys.list cimport Entry, Key, detach, find_entry, is_empty
 from ucomm.core.transport.dispatch cimport disconnect, post_control
-from ucomm.core.transport.endpoint cimport (
-    connect_back, mark_broken, reject, sender_of, set_handler, set_peer_state)
 from ucomm.core.transport.engine cimport (
     CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, defer_peer_work,
     signal_event)
+from ucomm.core.transport.peer_state cimport mark_broken, reject, sender_of, set_peer_state
 from ucomm.core.transport.protocol cimport (
     ABORTING, CLOSED, CONNECT, CONTEXT_MESSAGE, CONTROL, CREDIT, DETACHED_HEADER, DISCARDING,
     EAGER_CREDIT, LEAVING, MAX_HEADER, Control, checksum)
 from ucomm.core.transport.shm_endpoint cimport open_shm_endpoint
+from ucomm.core.transport.ucx_endpoint cimport connect_back, set_handler
 from ucomm.core.ucx cimport ucp
 
 

@@ -11,13 +11,13 @@ from libc.string cimport memcpy
 from ucomm.core.datatype.view cimport AS_OBJECT, MemInfo
 from ucomm.core.p2p.matching cimport origin_of
 from ucomm.core.p2p.pipeline_state cimport (
-    DELEGATED, DELEGATE_WHEN_READY, NOT_DELEGATED, UNDECIDED, WANTS_DELEGATE, DelegateStarter,
+    DELEGATE_WHEN_READY, DELEGATED, NOT_DELEGATED, UNDECIDED, WANTS_DELEGATE, DelegateStarter,
     Delegation, Pipeline, arrays_are_ready, finish_pipeline, pipeline_at, record_failure,
     send_control)
 from ucomm.core.sys.list cimport ListNode, detach, insert_before
-from ucomm.core.transport.endpoint cimport mark_broken
 from ucomm.core.transport.engine cimport (
     CANCELLED, DONE, NO_MEMORY, PENDING, Engine, Transfer, complete, signal_event)
+from ucomm.core.transport.peer_state cimport mark_broken
 from ucomm.core.transport.protocol cimport CUDA_FAILED, NO_HANDOFF, Origin
 
 

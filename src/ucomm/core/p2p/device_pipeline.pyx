@@ -32,11 +32,11 @@ from ucomm.core.p2p.pipeline_state cimport (
 from ucomm.core.sys.list cimport Key, ListNode, add_entry, insert_before, make_empty
 from ucomm.core.transport.context_ids cimport CHUNKS, pipeline_context
 from ucomm.core.transport.dispatch cimport abandon_rendezvous, fetch
-from ucomm.core.transport.endpoint cimport finish_post, set_peer_state
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Engine, Peer,
     ProgressHook, Transfer, complete, is_idle, is_pending, is_ready)
 from ucomm.core.transport.mem_handles cimport handle_of
+from ucomm.core.transport.peer_state cimport finish_post, set_peer_state
 from ucomm.core.transport.protocol cimport (
     CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, DROPPED, ENQUEUED, NEVER_RECEIVED, NO_HANDOFF,
     OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, PipelineControl)

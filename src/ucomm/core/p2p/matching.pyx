@@ -21,14 +21,15 @@ from ucomm.core.sys.list cimport (
 from ucomm.core.transport.context_ids cimport (
     AGREEMENT_CONTEXT, CHUNKS, COLLECTIVE_BIT, INTERNAL_BIT, pipeline_context)
 from ucomm.core.transport.dispatch cimport fetch, post, post_control, release_rendezvous
-from ucomm.core.transport.endpoint cimport finish_post, mark_broken, reject, sender_of, set_handler
 from ucomm.core.transport.engine cimport (
     DEVICE_FAILED, DISAGREED, DOES_NOT_FIT, DONE, NO_MEMORY, PENDING, PROTOCOL_ERROR, Engine, Peer,
     Transfer, complete, defer_peer_work, signal_event)
+from ucomm.core.transport.peer_state cimport finish_post, mark_broken, reject, sender_of
 from ucomm.core.transport.protocol cimport (
-    ANY_VALUE, CONTEXT_MESSAGE, CREDIT, DETACHED_HEADER, DROPPED, EAGER_CREDIT,
-    EAGER_LIMIT, ENVELOPE, FEW_WAITING_SENDS, FRAGMENT, MAX_EXTRA_HEADER, MAX_HEADER,
-    NEVER_RECEIVED, Envelope, Origin, PipelineControl)
+    ANY_VALUE, CONTEXT_MESSAGE, CREDIT, DETACHED_HEADER, DROPPED, EAGER_CREDIT, EAGER_LIMIT,
+    ENVELOPE, FEW_WAITING_SENDS, FRAGMENT, MAX_EXTRA_HEADER, MAX_HEADER, NEVER_RECEIVED, Envelope,
+    Origin, PipelineControl)
+from ucomm.core.transport.ucx_endpoint cimport set_handler
 from ucomm.core.ucx cimport ucp
 
 cdef enum:
@@ -669,7 +670,7 @@ cdef inline int64_t fragment_length(const Peer* peer, size_t header_length,
     """Return how many of the bytes that are left go in the next fragment.
 
     In a ring, fragments are of whole cache lines, and about equal. An answer of the same size then
-    finds all of each block in its sender's cache.
+    finds all of each bounce buffer in its sender's cache.
     """
     cdef int64_t capacity = max(0, peer.fragment - <int64_t>header_length)
     if left <= capacity or not peer.sends_by_ring:

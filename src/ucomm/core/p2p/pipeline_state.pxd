@@ -9,9 +9,9 @@ from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.sys.list cimport ListNode, detach, remove_entry
 from ucomm.core.transport.context_ids cimport pipeline_context
 from ucomm.core.transport.dispatch cimport post_control
-from ucomm.core.transport.endpoint cimport finish_post
 from ucomm.core.transport.engine cimport (
     DONE, PENDING, Completion, Engine, Peer, ProgressHook, Transfer, complete, is_ready)
+from ucomm.core.transport.peer_state cimport finish_post
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE, Origin, PipelineControl
 
 cdef enum:

@@ -13,11 +13,11 @@ from libc.string cimport memcpy
 from ucomm.core.sys.list cimport (
     Entry, Key, ListNode, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
     remove_entry)
-from ucomm.core.transport.endpoint cimport (
-    set_unchecked_handler, start_catching_log, stop_catching_log)
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
     DOES_NOT_FIT, DONE, PEER_FAILED, Engine, Mapping, ProgressHook, complete)
+from ucomm.core.transport.ucx_endpoint cimport (
+    set_unchecked_handler, start_catching_log, stop_catching_log)
 from ucomm.core.ucx cimport ucp
 
 

@@ -9,9 +9,9 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from ucomm.core.sys.list cimport detach, insert_before
-from ucomm.core.transport.endpoint cimport check, start_catching_log, stop_catching_log
 from ucomm.core.transport.engine cimport (
     DONE, PEER_FAILED, Engine, Mapping, complete, is_pending, lock, unlock)
+from ucomm.core.transport.ucx_endpoint cimport check, start_catching_log, stop_catching_log
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_contexts cimport HiddenContexts, hide_cuda_contexts, restore_cuda_contexts
 from ucomm.core.ucx.ucp cimport ucp_ep_h

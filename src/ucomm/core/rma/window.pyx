@@ -15,9 +15,9 @@ from ucomm.core.rma.target cimport compare_regions, serve_request, tdelete, tdes
 from ucomm.core.rma.ucx_rma cimport close_remote
 from ucomm.core.sys.list cimport (
     Key, ListNode, add_entry, detach, insert_before, is_empty, make_empty, remove_entry)
-from ucomm.core.transport.endpoint cimport set_peer_state
 from ucomm.core.transport.engine cimport (
     NO_MEMORY, Engine, Peer, ProgressHook, lock, signal_event, unlock, unlock_after_change)
+from ucomm.core.transport.peer_state cimport set_peer_state
 from ucomm.core.worker.worker cimport Worker
 
 from ucomm.core.arrays.version_counters import increment_version, tensor_of

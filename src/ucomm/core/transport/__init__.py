@@ -1,1 +1,1 @@
-"""Moves bytes to a peer, in order, over UCX. Also holds the engine's state and its wire format."""
+"""Moves bytes to a peer, in order, through rings or UCX. Also holds the engine's state."""

@@ -1,7 +1,7 @@
 """The transport's interface for messages.
 
 Each function chooses between a peer's rings (``shm_endpoint``, ``shm_rendezvous``) and
-its UCX endpoint (``endpoint``). Either way, a peer's messages arrive in the order sent. Callers
+its UCX endpoint (``ucx_endpoint``). Either way, a peer's messages arrive in the order sent. Callers
 hold the engine's lock.
 """
 
@@ -9,17 +9,17 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.sys.list cimport ListNode, is_empty
 from ucomm.core.sys.system cimport store_release
-from ucomm.core.transport.endpoint cimport (
-    abandon_ucx_request, bytes_fetched_by_ucx, close_endpoint, fetch_by_ucx, post_by_ucx,
-    release_by_ucx)
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE, CONTROL, Control
 from ucomm.core.transport.ring cimport has_message
 from ucomm.core.transport.shm_endpoint cimport (
     ShmEndpoint, close_shm_endpoint, flush_backlog, post_bytes, post_to_ring, read_inbox)
 from ucomm.core.transport.shm_rendezvous cimport (
-    abandon_offered, advance_rendezvous, bytes_fetched_by, fail_rendezvous, fetch_offered,
-    is_offered, offer_send, read_memory, release_offered)
+    abandon_shm_rendezvous, advance_rendezvous, bytes_fetched_by_shm, fail_rendezvous, fetch_by_shm,
+    is_shm_handle, post_rts, read_memory, release_by_shm)
+from ucomm.core.transport.ucx_endpoint cimport (
+    abandon_ucx_request, bytes_fetched_by_ucx, close_endpoint, fetch_by_ucx, post_by_ucx,
+    release_by_ucx)
 
 
 cdef void post(
@@ -34,7 +34,7 @@ cdef void post(
         return
     peer.events_sent += 1
     if rendezvous:
-        offer_send(<ShmEndpoint*>peer.shm, header, header_length, transfer)
+        post_rts(<ShmEndpoint*>peer.shm, header, header_length, transfer)
     else:
         post_to_ring(<ShmEndpoint*>peer.shm, kind, header, header_length, transfer, transfer.view,
                      offset, length)
@@ -51,16 +51,16 @@ cdef void post_control(
 
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
     """Receive a rendezvous message into the transfer's buffer, and then complete the transfer."""
-    if is_offered(rendezvous):
-        fetch_offered(peer, rendezvous, transfer)
+    if is_shm_handle(rendezvous):
+        fetch_by_shm(peer, rendezvous, transfer)
     else:
         fetch_by_ucx(peer, rendezvous, transfer)
 
 
 cdef void release_rendezvous(Peer* peer, void* rendezvous, bint refuses) noexcept nogil:
     """End a rendezvous message unread. Its send fails if we refuse it, and otherwise succeeds."""
-    if is_offered(rendezvous):
-        release_offered(peer, rendezvous, refuses)
+    if is_shm_handle(rendezvous):
+        release_by_shm(peer, rendezvous, refuses)
     else:
         release_by_ucx(peer, rendezvous, refuses)
 
@@ -73,14 +73,14 @@ cdef bint read_from_peer(Peer* peer, char* target, char* source, int64_t nbytes)
 cdef void abandon_rendezvous(Transfer* chunk, int64_t outcome) noexcept nogil:
     """End the rendezvous of a pipeline's chunk, which a CUDA failure may have stalled."""
     cdef ShmEndpoint* shm = <ShmEndpoint*>chunk.peer.shm
-    if shm == NULL or not abandon_offered(shm, chunk, outcome):
+    if shm == NULL or not abandon_shm_rendezvous(shm, chunk, outcome):
         abandon_ucx_request(chunk, outcome)
 
 
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:
     """Return the size of the peer's rendezvous messages that we are receiving, each at least 1."""
     return bytes_fetched_by_ucx(peer) + (
-        0 if peer.shm == NULL else bytes_fetched_by(<ShmEndpoint*>peer.shm))
+        0 if peer.shm == NULL else bytes_fetched_by_shm(<ShmEndpoint*>peer.shm))
 
 
 cdef bint has_rendezvous(const Peer* peer) noexcept nogil:

@@ -12,7 +12,7 @@ cdef enum:  # active message ids
     CONTROL  # header: Control; data: depends on the kind
     RING_SETUP  # see ``shm_endpoint``
     MESSAGE_PART  # only in a ring; data: the start of the next message's, which is too long for it
-    RENDEZVOUS_OFFER  # see ``shm_rendezvous``
+    RENDEZVOUS_RTS  # see ``shm_rendezvous``
     RENDEZVOUS_STEP
 
 cdef enum:  # kinds of control message

@@ -2,9 +2,10 @@
 # writer, and no other process's death can block it.
 #
 # A message takes a *cell*, which holds its header and data if they are small. Up to a few KiB lie
-# in a circular *area*, at a place that both ends work out alike. Longer data takes a *block*.
+# in a circular *area*, at a place that both ends work out alike. Longer data takes a *bounce
+# buffer*.
 #
-# The reader keeps that block for its own next message, and hands back the one that it has held
+# The reader keeps that buffer for its own next message, and hands back the one that it has held
 # longest. Memory that a core has just read is in its cache, so writing there is about a quarter
 # faster than writing to memory that the other core has.
 #
@@ -23,21 +24,21 @@ cdef enum:
     CELL_SPACE = 248
     LINE_BYTES = 64
     MOST_IN_AREA = 2048  # bytes of data
-    LEAST_BLOCK = 8192
-    MOST_IN_BLOCK = 32768  # short, so that the reader copies one while the writer copies the next
-    BLOCK_EXTRA = 128  # so that a window's request fits as well
-    MAX_BLOCKS = 64  # in one ring. A rank numbers its outbox's from 0, and its inbox's from here.
+    LEAST_BUFFER = 8192
+    MOST_IN_BUFFER = 32768  # short, so that the reader copies one while the writer copies the next
+    BUFFER_EXTRA = 128  # so that a window's request fits as well
+    MAX_BUFFERS = 64  # in one ring. A rank numbers its outbox's from 0, and its inbox's from here.
 
 cdef struct Cell:
-    int64_t word  # from the top: number (16 bits), block (8), kind (4), header (12), data (24)
+    int64_t word  # from the top: number (16 bits), buffer (8), kind (4), header (12), data (24)
     char space[CELL_SPACE]
 
 # The start of a ring. Each group has a pair of cache lines to itself.
 cdef struct RingControl:
     int64_t cells_read
     int64_t bytes_read  # of the area
-    int64_t blocks_returned
-    uint8_t returned[MAX_BLOCKS]  # the latest of those, by the writer's numbers
+    int64_t buffers_returned
+    uint8_t returned[MAX_BUFFERS]  # the latest of those, by the writer's numbers
     char first_padding[40]
     int64_t reader_sleeps  # cleared by the writer that wakes it
     uint64_t cookie  # the reader's, by which the writer knows that it has the right memory
@@ -50,21 +51,21 @@ cdef struct Ring:  # one end's private view
     int64_t segment_bytes
     Cell* cells
     char* area
-    char* blocks
+    char* buffers
     int64_t cell_count  # a power of two, as is
     int64_t area_bytes
-    int64_t block_bytes  # also the longest data of a message
-    int64_t block_count
+    int64_t buffer_bytes  # also the longest data of a message
+    int64_t buffer_count
     int64_t cells_used  # ever, by this end
     int64_t bytes_used
-    int64_t blocks_returned  # by the reader; or as far as the writer has taken them back
+    int64_t buffers_returned  # by the reader; or as far as the writer has taken them back
     int64_t cells_read  # of the writer: the reader's counters, as last seen
     int64_t bytes_read
 
 cdef struct RingPair:
     Ring inbox
     Ring outbox
-    uint8_t free_blocks[MAX_BLOCKS]  # a circular deque, whose newest are likely to be in our cache
+    uint8_t free_buffers[MAX_BUFFERS]  # a circular deque, whose newest may be in our cache
     uint64_t oldest
     uint64_t free_count
 
@@ -75,7 +76,7 @@ cdef struct Record:  # where one message lies
     char* data
     int64_t length
     int64_t taken  # bytes of the area, with those skipped at its end
-    unsigned block  # if it has one
+    unsigned buffer  # if it has one
 
 
 cdef inline void init_ring(Ring* ring, void* segment, int64_t segment_bytes, int64_t offset,
@@ -87,67 +88,67 @@ cdef inline void init_ring(Ring* ring, void* segment, int64_t segment_bytes, int
     ring.cell_count = nbytes // (8 * CELL_BYTES)
     ring.area = <char*>(ring.cells + ring.cell_count)
     ring.area_bytes = nbytes // 8
-    ring.blocks = ring.area + ring.area_bytes
-    ring.block_bytes = BLOCK_EXTRA + min(
-        max(nbytes // 16, <int64_t>LEAST_BLOCK), <int64_t>MOST_IN_BLOCK)
-    ring.block_count = min((<char*>ring.control + nbytes - ring.blocks) // ring.block_bytes,
-                           <int64_t>MAX_BLOCKS)
+    ring.buffers = ring.area + ring.area_bytes
+    ring.buffer_bytes = BUFFER_EXTRA + min(
+        max(nbytes // 16, <int64_t>LEAST_BUFFER), <int64_t>MOST_IN_BUFFER)
+    ring.buffer_count = min((<char*>ring.control + nbytes - ring.buffers) // ring.buffer_bytes,
+                            <int64_t>MAX_BUFFERS)
 
 
-# Blocks
+# Bounce buffers
 
-cdef inline char* block_at(const RingPair* rings, unsigned block) noexcept nogil:
-    cdef const Ring* ring = &rings.outbox if block < MAX_BLOCKS else &rings.inbox
-    return ring.blocks + block % MAX_BLOCKS * ring.block_bytes
+cdef inline char* buffer_at(const RingPair* rings, unsigned buffer) noexcept nogil:
+    cdef const Ring* ring = &rings.outbox if buffer < MAX_BUFFERS else &rings.inbox
+    return ring.buffers + buffer % MAX_BUFFERS * ring.buffer_bytes
 
 
-cdef inline void add_newest(RingPair* rings, unsigned block) noexcept nogil:
-    rings.free_blocks[(rings.oldest + rings.free_count) % MAX_BLOCKS] = block
+cdef inline void add_newest(RingPair* rings, unsigned buffer) noexcept nogil:
+    rings.free_buffers[(rings.oldest + rings.free_count) % MAX_BUFFERS] = buffer
     rings.free_count += 1
 
 
 cdef inline unsigned take_newest(RingPair* rings) noexcept nogil:
     rings.free_count -= 1
-    return rings.free_blocks[(rings.oldest + rings.free_count) % MAX_BLOCKS]
+    return rings.free_buffers[(rings.oldest + rings.free_count) % MAX_BUFFERS]
 
 
 cdef inline unsigned take_oldest(RingPair* rings) noexcept nogil:
     rings.oldest += 1
     rings.free_count -= 1
-    return rings.free_blocks[(rings.oldest - 1) % MAX_BLOCKS]
+    return rings.free_buffers[(rings.oldest - 1) % MAX_BUFFERS]
 
 
 cdef inline void start_writing(RingPair* rings) noexcept nogil:
-    """Take the blocks of an outbox that has just been attached."""
-    cdef unsigned block
-    for block in range(rings.outbox.block_count):
-        add_newest(rings, block)
+    """Take the buffers of an outbox that has just been attached."""
+    cdef unsigned buffer
+    for buffer in range(rings.outbox.buffer_count):
+        add_newest(rings, buffer)
 
 
-cdef inline void take_back_blocks(RingPair* rings) noexcept nogil:
+cdef inline void take_back_buffers(RingPair* rings) noexcept nogil:
     cdef Ring* ring = &rings.outbox
-    cdef int64_t returned = load_acquire(&ring.control.blocks_returned)
-    while ring.blocks_returned < returned:
+    cdef int64_t returned = load_acquire(&ring.control.buffers_returned)
+    while ring.buffers_returned < returned:
         rings.oldest -= 1
         rings.free_count += 1
-        rings.free_blocks[rings.oldest % MAX_BLOCKS] = ring.control.returned[
-            ring.blocks_returned % MAX_BLOCKS]
-        ring.blocks_returned += 1
+        rings.free_buffers[rings.oldest % MAX_BUFFERS] = ring.control.returned[
+            ring.buffers_returned % MAX_BUFFERS]
+        ring.buffers_returned += 1
 
 
-cdef inline void return_block(RingPair* rings, unsigned block) noexcept nogil:
-    """Give the writer a block in exchange for one that has been read."""
+cdef inline void return_buffer(RingPair* rings, unsigned buffer) noexcept nogil:
+    """Give the writer a buffer in exchange for one that has been read."""
     cdef Ring* ring = &rings.inbox
-    cdef unsigned kept = block
-    cdef bint may_swap = ring.block_bytes == rings.outbox.block_bytes
-    if may_swap and 2 * rings.free_count <= <uint64_t>rings.outbox.block_count:
-        take_back_blocks(rings)  # or the oldest might be in our cache too
+    cdef unsigned kept = buffer
+    cdef bint may_swap = ring.buffer_bytes == rings.outbox.buffer_bytes
+    if may_swap and 2 * rings.free_count <= <uint64_t>rings.outbox.buffer_count:
+        take_back_buffers(rings)  # or the oldest might be in our cache too
     if may_swap and rings.free_count:
-        block = take_oldest(rings)
+        buffer = take_oldest(rings)
         add_newest(rings, kept)
-    ring.control.returned[ring.blocks_returned % MAX_BLOCKS] = block ^ MAX_BLOCKS
-    ring.blocks_returned += 1
-    store_release(&ring.control.blocks_returned, ring.blocks_returned)
+    ring.control.returned[ring.buffers_returned % MAX_BUFFERS] = buffer ^ MAX_BUFFERS
+    ring.buffers_returned += 1
+    store_release(&ring.control.buffers_returned, ring.buffers_returned)
 
 
 # Messages
@@ -164,7 +165,7 @@ cdef inline int64_t whole_lines(int64_t nbytes) noexcept nogil:
     return (nbytes + LINE_BYTES - 1) & -<int64_t>LINE_BYTES
 
 
-cdef inline bint takes_block(const Record* record) noexcept nogil:
+cdef inline bint takes_buffer(const Record* record) noexcept nogil:
     return record.length > MOST_IN_AREA
 
 
@@ -176,7 +177,7 @@ cdef inline void place(const Ring* ring, Record* record) noexcept nogil:
     if record.header_length + record.length <= CELL_SPACE:
         return
     cdef int64_t position = ring.bytes_used & (ring.area_bytes - 1)
-    cdef int64_t data_bytes = 0 if takes_block(record) else whole_lines(record.length)
+    cdef int64_t data_bytes = 0 if takes_buffer(record) else whole_lines(record.length)
     record.taken = data_bytes
     if record.header_length > CELL_SPACE:
         record.taken += whole_lines(record.header_length)
@@ -202,21 +203,21 @@ cdef inline bint reserve(RingPair* rings, Record* record) noexcept nogil:
         ring.bytes_read = load_acquire(&ring.control.bytes_read)
         if not has_space(ring, record):
             return False
-    record.block = 0
-    if takes_block(record):
+    record.buffer = 0
+    if takes_buffer(record):
         if rings.free_count == 0:
-            take_back_blocks(rings)
+            take_back_buffers(rings)
         if rings.free_count == 0:
             return False
-        record.block = take_newest(rings)
-        record.data = block_at(rings, record.block)
+        record.buffer = take_newest(rings)
+        record.data = buffer_at(rings, record.buffer)
     return True
 
 
 cdef inline void publish(RingPair* rings, const Record* record) noexcept nogil:
     """Hand the message that has been written to the reader."""
     cdef Ring* ring = &rings.outbox
-    store_release(&next_cell(ring).word, next_number(ring) << 48 | <uint64_t>record.block << 40
+    store_release(&next_cell(ring).word, next_number(ring) << 48 | <uint64_t>record.buffer << 40
                   | <uint64_t>record.kind << 36 | record.header_length << 24 | record.length)
     ring.cells_used += 1
     ring.bytes_used += record.taken
@@ -229,21 +230,21 @@ cdef inline bint has_message(const RingPair* rings) noexcept nogil:
 cdef inline void peek(const RingPair* rings, Record* record) noexcept nogil:
     """Describe the message that has arrived."""
     cdef uint64_t word = next_cell(&rings.inbox).word
-    record.block = (word >> 40 & 0xff) ^ MAX_BLOCKS
+    record.buffer = (word >> 40 & 0xff) ^ MAX_BUFFERS
     record.kind = word >> 36 & 0xf
     record.header_length = word >> 24 & 0xfff
     record.length = word & 0xffffff
     place(&rings.inbox, record)
-    if takes_block(record):
-        record.data = block_at(rings, record.block)
+    if takes_buffer(record):
+        record.data = buffer_at(rings, record.buffer)
         prefetch(&rings.inbox.cells[(rings.inbox.cells_used + 1) & (rings.inbox.cell_count - 1)])
 
 
 cdef inline void consume(RingPair* rings, const Record* record) noexcept nogil:
     """Give a message's memory back to the writer."""
     cdef Ring* ring = &rings.inbox
-    if takes_block(record):
-        return_block(rings, record.block)
+    if takes_buffer(record):
+        return_buffer(rings, record.buffer)
     ring.cells_used += 1
     ring.bytes_used += record.taken
     store_release(&ring.control.bytes_read, ring.bytes_used)

@@ -19,15 +19,15 @@ from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty, make
 from ucomm.core.sys.segments cimport (
     SegmentName, attach_segment, create_segment, detach_segment, withdraw_name)
 from ucomm.core.sys.system cimport exchange_acquire, full_fence, load_acquire, mix, now
-from ucomm.core.transport.endpoint cimport (
-    ALWAYS_COPIED, count_finished, finish_post, mark_broken, post_bytes_by_ucx, reject, sender_of,
-    set_handler)
 from ucomm.core.transport.engine cimport (
     MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PENDING, Engine, Peer, RingPool, Transfer, signal_event)
+from ucomm.core.transport.peer_state cimport (
+    count_finished, finish_post, mark_broken, reject, sender_of)
 from ucomm.core.transport.protocol cimport MESSAGE_PART, RING_SETUP
 from ucomm.core.transport.ring cimport (
     Record, RingControl, consume, has_message, init_ring, peek, publish, reserve, start_writing)
 from ucomm.core.transport.single_copy cimport ProcessId, forget
+from ucomm.core.transport.ucx_endpoint cimport ALWAYS_COPIED, post_bytes_by_ucx, set_handler
 from ucomm.core.ucx cimport ucp
 
 cdef enum:  # the steps of a `Setup`
@@ -130,7 +130,7 @@ cdef void accept_offer(ShmEndpoint* shm, const RingOffer* offer) noexcept nogil:
     start_writing(&shm.rings)
     send_setup(peer, SWITCH, NULL, 0)
     peer.sends_by_ring = True
-    peer.fragment = shm.rings.outbox.block_bytes
+    peer.fragment = shm.rings.outbox.buffer_bytes
 
 
 cdef ucp.ucs_status_t on_setup(
@@ -210,7 +210,7 @@ cdef void post_to_ring(
         ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length,
         Transfer* transfer, const BufferView* view, int64_t offset, int64_t length) noexcept nogil:
     """Send a message now, or else queue it. Without a transfer, the view is not used afterwards."""
-    if is_empty(&shm.backlog) and length <= shm.rings.outbox.block_bytes and write_message(
+    if is_empty(&shm.backlog) and length <= shm.rings.outbox.buffer_bytes and write_message(
             shm, kind, header, header_length, view, offset, length):
         return
     cdef Peer* peer = shm.peer
@@ -233,13 +233,16 @@ cdef void post_to_ring(
     peer.queued += 1
     peer.in_flight += 1
     insert_before(&shm.backlog, &message.link)
-    if length > shm.rings.outbox.block_bytes:
+    if length > shm.rings.outbox.buffer_bytes:
         flush_backlog(shm)
 
 
 cdef void post_bytes(Peer* peer, unsigned kind, const void* header, size_t header_length,
                      const void* data, size_t length) noexcept nogil:
-    """Send a message of any length by ring or by UCX, unless the peer is unreachable."""
+    """Send a message of any length by ring or by UCX, unless the peer is unreachable.
+
+    It belongs to ``dispatch``, but ``shm_rendezvous`` needs it too.
+    """
     cdef BufferView view
     if peer.sends_by_ring and not peer.broken:
         describe_bytes(&view, <char*>data, length)
@@ -268,7 +271,7 @@ cdef bint write_queued(ShmEndpoint* shm, QueuedMessage* message) noexcept nogil:
     """Write a queued message, or the next part of a long one. False if the outbox is too full."""
     cdef BufferView copied
     cdef const BufferView* view = &copied
-    cdef int64_t length = min(message.length, shm.rings.outbox.block_bytes)
+    cdef int64_t length = min(message.length, shm.rings.outbox.buffer_bytes)
     cdef bint is_last = length == message.length
     if message.transfer == NULL:
         describe_bytes(&copied, message.copy, message.offset + message.length)
@@ -328,7 +331,7 @@ cdef bint assemble(ShmEndpoint* shm, const Record* part) noexcept nogil:
     return True
 
 
-cdef inline void dispatch(ShmEndpoint* shm, const Record* record) noexcept nogil:
+cdef inline void deliver(ShmEndpoint* shm, const Record* record) noexcept nogil:
     """Pass a message to the handler that would get it from UCX."""
     cdef Engine* engine = shm.peer.engine
     cdef ucp.ucp_am_recv_param_t param
@@ -362,11 +365,11 @@ cdef bint read_inbox(ShmEndpoint* shm) noexcept nogil:
             &shm.rings):
         peek(&shm.rings, &record)
         count += 1
-        if record.length > shm.rings.inbox.block_bytes:
+        if record.length > shm.rings.inbox.buffer_bytes:
             reject(shm.peer)
             shm.is_receiving = False
             break
-        dispatch(shm, &record)
+        deliver(shm, &record)
         consume(&shm.rings, &record)
         if is_awaited and engine.events != events and engine.receives.count == 0:
             break

@@ -5,18 +5,19 @@ from ucomm.core.transport.shm_endpoint cimport ShmEndpoint
 
 
 cdef int install_rendezvous_handlers(Engine* engine) except -1
-cdef void offer_send(ShmEndpoint* shm, const char* header, size_t header_length,
-                     Transfer* transfer) noexcept nogil
+cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
+                   Transfer* transfer) noexcept nogil
 cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbytes) noexcept nogil
-cdef void fetch_offered(Peer* peer, void* handle, Transfer* transfer) noexcept nogil
-cdef void release_offered(Peer* peer, void* handle, bint refuses) noexcept nogil
-cdef bint abandon_offered(ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil
+cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept nogil
+cdef void release_by_shm(Peer* peer, void* handle, bint refuses) noexcept nogil
+cdef bint abandon_shm_rendezvous(
+    ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil
 cdef bint advance_rendezvous(ShmEndpoint* shm) noexcept nogil
 cdef void fail_rendezvous(ShmEndpoint* shm) noexcept nogil
-cdef int64_t bytes_fetched_by(const ShmEndpoint* shm) noexcept nogil
+cdef int64_t bytes_fetched_by_shm(const ShmEndpoint* shm) noexcept nogil
 
 
-cdef inline bint is_offered(const void* handle) noexcept nogil:
+cdef inline bint is_shm_handle(const void* handle) noexcept nogil:
     """Whether a rendezvous handle is one of this module's, or else one of UCX's.
 
     Ours have the highest bit set, which no address of a process has. UCX's may be odd.

@@ -1,6 +1,6 @@
 """The rendezvous protocol between two ranks that have rings.
 
-The sender *offers* its data with the envelope. Once a receive has matched, the receiver chooses:
+The envelope travels in a ready-to-send (RTS). Once a receive has matched, the receiver chooses:
 
 | Route | How |
 |---|---|
@@ -24,24 +24,24 @@ from ucomm.core.datatype.view cimport write_piece
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport exchange_acquire, load_acquire, now, store_release
 from ucomm.core.transport.context_ids cimport CHUNKS
-from ucomm.core.transport.endpoint cimport (
-    count_finished, fetch_by_ucx, finish_post, mark_broken, post_by_ucx, reject, sender_of,
-    set_handler)
 from ucomm.core.transport.engine cimport (
     NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete)
-from ucomm.core.transport.protocol cimport ENVELOPE, RENDEZVOUS_OFFER, RENDEZVOUS_STEP
-from ucomm.core.transport.ring cimport BLOCK_EXTRA
+from ucomm.core.transport.peer_state cimport (
+    count_finished, finish_post, mark_broken, reject, sender_of)
+from ucomm.core.transport.protocol cimport ENVELOPE, RENDEZVOUS_RTS, RENDEZVOUS_STEP
+from ucomm.core.transport.ring cimport BUFFER_EXTRA
 from ucomm.core.transport.shm_endpoint cimport (
-    SIZE_CLASSES, ShmEndpoint, RouteCosts, post_bytes, write_message)
+    SIZE_CLASSES, RouteCosts, ShmEndpoint, post_bytes, write_message)
 from ucomm.core.transport.single_copy cimport (
     SENDER_MAY_HELP, Runs, SharedCopy, claim, has_ended, list_runs, probe, read_range, wants_help,
     write_claim)
+from ucomm.core.transport.ucx_endpoint cimport fetch_by_ucx, post_by_ucx, set_handler
 from ucomm.core.ucx cimport ucp
 
 cdef enum:
     LEAST_COPIED = 65536  # below this, the system call costs more than a second copy
     LONGEST_PIECE = 1048576  # of a single copy, since the engine's lock is held meanwhile
-    BLOCKS_PER_ROUND = 4  # of progress, so that in an exchange both ends also read
+    PIECES_PER_ROUND = 4  # of progress, so that in an exchange both ends also read
     FETCHES_PER_TRIAL = 64
     STALE_AFTER = 4  # fetches by the other route
     FIRST_TRIAL = 4  # by when the buffers' pages have usually been touched
@@ -58,7 +58,7 @@ cdef enum:  # the kinds of `Step`
 
 cdef double RING_MARGIN = 1.1  # a single copy does not need the sender, so it wins a tie
 
-cdef struct Offer:  # the data of a `RENDEZVOUS_OFFER` message, up to its last run
+cdef struct ReadyToSend:  # the data of a `RENDEZVOUS_RTS` message, up to its last run
     void* send
     int64_t nbytes
     Runs source
@@ -77,7 +77,7 @@ cdef struct Rendezvous:  # at either end
     int64_t moved  # bytes that this end has streamed, or has claimed of a single copy
     bint has_failed  # as a single copy
     double started  # 0 if it is not timed
-    Offer offer
+    ReadyToSend rts
 
 
 cdef void send_step(Peer* peer, int kind, Rendezvous* rendezvous) noexcept nogil:
@@ -138,9 +138,9 @@ cdef void record_time(ShmEndpoint* shm, const Rendezvous* receive, int route) no
     """Update a route's cost. It rises slowly, since an interrupt or a late sender may be why."""
     if receive.started == 0:
         return
-    cdef RouteCosts* costs = costs_of(shm, receive.offer.nbytes)
+    cdef RouteCosts* costs = costs_of(shm, receive.rts.nbytes)
     cdef double* known = &costs.seconds_per_byte[route]
-    cdef double cost = (now() - receive.started) / receive.offer.nbytes
+    cdef double cost = (now() - receive.started) / receive.rts.nbytes
     if known[0] == 0 or cost < known[0] or costs.fetches - costs.last_used[route] > STALE_AFTER:
         known[0] = cost
     else:
@@ -150,23 +150,23 @@ cdef void record_time(ShmEndpoint* shm, const Rendezvous* receive, int route) no
 
 # Sending
 
-cdef void offer_send(ShmEndpoint* shm, const char* header, size_t header_length,
-                     Transfer* transfer) noexcept nogil:
+cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
+                   Transfer* transfer) noexcept nogil:
     """Send an envelope whose data stays in the transfer's buffer until it is matched."""
     cdef Rendezvous* send = <Rendezvous*>calloc(1, sizeof(Rendezvous))
     if send == NULL:
         mark_broken(shm.peer, NO_MEMORY)
         transfer.failure = shm.peer.departure
         return
-    cdef Offer* offer = &send.offer
+    cdef ReadyToSend* rts = &send.rts
     send.is_send = True
-    offer.send, offer.nbytes = send, transfer.view.descriptor.nbytes
-    if offer.nbytes >= LEAST_COPIED and transfer.entry.key.context != CHUNKS and (
+    rts.send, rts.nbytes = send, transfer.view.descriptor.nbytes
+    if rts.nbytes >= LEAST_COPIED and transfer.entry.key.context != CHUNKS and (
             shm.peer.engine.ring_pool.allows_single_copy):
-        list_runs(&offer.source, transfer.view)
+        list_runs(&rts.source, transfer.view)
     begin(shm, send, transfer)
-    post_bytes(shm.peer, RENDEZVOUS_OFFER, header, header_length, offer,
-               <char*>&offer.source.items[offer.source.count] - <char*>offer)
+    post_bytes(shm.peer, RENDEZVOUS_RTS, header, header_length, rts,
+               <char*>&rts.source.items[rts.source.count] - <char*>rts)
 
 
 cdef void on_clear_to_send(ShmEndpoint* shm, Rendezvous* send) noexcept nogil:
@@ -176,23 +176,23 @@ cdef void on_clear_to_send(ShmEndpoint* shm, Rendezvous* send) noexcept nogil:
         move_to(&shm.streaming, send)
         return
     post_by_ucx(peer, RENDEZVOUS_STEP, <char*>&step, sizeof(step), send.transfer, 0,
-                send.offer.nbytes, True)
+                send.rts.nbytes, True)
     finish(peer, send, PENDING)
 
 
 cdef bint stream(ShmEndpoint* shm) noexcept nogil:
-    """Write some blocks of the first streaming send. Returns whether any was written."""
+    """Write some pieces of the first streaming send. Returns whether any was written."""
     cdef Rendezvous* send = <Rendezvous*>shm.streaming.next
     cdef Step step = Step(shm.peer.our_peer_index, DATA, send.theirs, send)
     cdef int64_t before = send.moved
     cdef int64_t length, _
-    for _ in range(BLOCKS_PER_ROUND):
-        length = min(send.offer.nbytes - send.moved, shm.rings.outbox.block_bytes - BLOCK_EXTRA)
+    for _ in range(PIECES_PER_ROUND):
+        length = min(send.rts.nbytes - send.moved, shm.rings.outbox.buffer_bytes - BUFFER_EXTRA)
         if not write_message(shm, RENDEZVOUS_STEP, &step, sizeof(step), send.transfer.view,
                              send.moved, length):
             break
         send.moved += length
-        if send.moved == send.offer.nbytes:
+        if send.moved == send.rts.nbytes:
             finish(shm.peer, send, PENDING)
             return True
     return send.moved != before
@@ -206,50 +206,50 @@ cdef bint help_receiver(ShmEndpoint* shm) noexcept nogil:
     probe(&shm.process)
     cdef int64_t length = claim(copy, SENDER_MAY_HELP) if shm.process.is_writable else 0
     if length and write_claim(
-            &shm.process, copy, &(<Rendezvous*>copy.send).offer.source, length):
+            &shm.process, copy, &(<Rendezvous*>copy.send).rts.source, length):
         shm.peer.engine.ring_pool.bytes_written += length
     return length != 0
 
 
 # Receiving
 
-cdef ucp.ucs_status_t on_offer(
+cdef ucp.ucs_status_t on_rts(
         void* argument, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
-    """Pass an offer's envelope on, as UCX would one of its own rendezvous."""
+    """Pass an RTS's envelope on, as UCX would one of its own rendezvous."""
     cdef Engine* engine = <Engine*>argument
     cdef Peer* peer = sender_of(engine, header, header_length)
-    cdef size_t head = sizeof(Offer) - sizeof(Runs) + sizeof(int64_t)
+    cdef size_t head = sizeof(ReadyToSend) - sizeof(Runs) + sizeof(int64_t)
     cdef ucp.ucp_am_recv_param_t param
     if peer == NULL:
         return ucp.UCS_OK
-    if peer.shm == NULL or not head <= length < sizeof(Offer):
+    if peer.shm == NULL or not head <= length < sizeof(ReadyToSend):
         reject(peer)
         return ucp.UCS_OK
     cdef Rendezvous* receive = <Rendezvous*>calloc(1, sizeof(Rendezvous))
     if receive == NULL:
         mark_broken(peer, NO_MEMORY)
         return ucp.UCS_OK
-    memcpy(&receive.offer, data, length)
-    receive.offer.source.count = (length - head) // sizeof(iovec)
-    receive.theirs = receive.offer.send
+    memcpy(&receive.rts, data, length)
+    receive.rts.source.count = (length - head) // sizeof(iovec)
+    receive.theirs = receive.rts.send
     param.recv_attr = ucp.UCP_AM_RECV_ATTR_FLAG_RNDV
     if engine.handlers[<int>ENVELOPE].call(engine, header, header_length, handle_of(receive),
-                                           receive.offer.nbytes, &param) == ucp.UCS_OK:
-        release_offered(peer, handle_of(receive), False)
+                                           receive.rts.nbytes, &param) == ucp.UCS_OK:
+        release_by_shm(peer, handle_of(receive), False)
     return ucp.UCS_OK
 
 
 cdef inline void* handle_of(Rendezvous* receive) noexcept nogil:
-    return <void*>~<uintptr_t>receive  # see ``is_offered``
+    return <void*>~<uintptr_t>receive  # see ``is_shm_handle``
 
 
 cdef inline Rendezvous* receive_of(void* handle) noexcept nogil:
     return <Rendezvous*>~<uintptr_t>handle
 
 
-cdef void release_offered(Peer* peer, void* handle, bint refuses) noexcept nogil:
-    """End an offer unread. Its send fails if we refuse it, and otherwise succeeds."""
+cdef void release_by_shm(Peer* peer, void* handle, bint refuses) noexcept nogil:
+    """End a rendezvous unread. Its send fails if we refuse it, and otherwise succeeds."""
     send_step(peer, REFUSED if refuses else RECEIVED, receive_of(handle))
     free(receive_of(handle))
 
@@ -275,8 +275,8 @@ cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbyt
     return can_read(shm) and read_piece(shm, &ours, &theirs, 0, nbytes)
 
 
-cdef void fetch_offered(Peer* peer, void* handle, Transfer* transfer) noexcept nogil:
-    """Start to receive an offer's data into the transfer's buffer."""
+cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept nogil:
+    """Start to receive an RTS's data into the transfer's buffer."""
     cdef Rendezvous* receive = receive_of(handle)
     cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
     cdef Runs target
@@ -286,14 +286,14 @@ cdef void fetch_offered(Peer* peer, void* handle, Transfer* transfer) noexcept n
         return
     peer.events_sent += 1
     begin(shm, receive, transfer)
-    if receive.offer.nbytes == 0:
+    if receive.rts.nbytes == 0:
         send_step(peer, RECEIVED, receive)
         finish(peer, receive, PENDING)
         return
     target.count = 0
-    if receive.offer.source.count and can_read(shm):
+    if receive.rts.source.count and can_read(shm):
         list_runs(&target, transfer.view)
-    if target.count and choose_route(costs_of(shm, receive.offer.nbytes)) == SINGLE_COPY:
+    if target.count and choose_route(costs_of(shm, receive.rts.nbytes)) == SINGLE_COPY:
         move_to(&shm.copying, receive)
         peer.engine.ring_pool.copies += 1
         if shm.copying.next == &receive.link:
@@ -308,7 +308,7 @@ cdef void start_copy(ShmEndpoint* shm) noexcept nogil:
     """Publish the first of the single copies, so that both ends can claim its pieces."""
     cdef Rendezvous* receive = <Rendezvous*>shm.copying.next
     cdef SharedCopy* copy = &shm.rings.inbox.control.copy
-    cdef int64_t nbytes = receive.offer.nbytes
+    cdef int64_t nbytes = receive.rts.nbytes
     # Where ranks share cores, a sender could be descheduled with its claim for long.
     cdef bint may_help = shm.process.pidfd >= 0 and not shm.peer.engine.oversubscribed
     receive.started = now()
@@ -325,7 +325,7 @@ cdef inline void claim_the_rest(Rendezvous* receive, SharedCopy* copy) noexcept 
 
 cdef inline bint sender_is_writing(const Rendezvous* receive, SharedCopy* copy) noexcept nogil:
     """Whether the sender holds a claim, once nothing is unclaimed."""
-    return receive.moved + load_acquire(&copy.written) != receive.offer.nbytes
+    return receive.moved + load_acquire(&copy.written) != receive.rts.nbytes
 
 
 cdef bint advance_copy(ShmEndpoint* shm) noexcept nogil:
@@ -334,7 +334,7 @@ cdef bint advance_copy(ShmEndpoint* shm) noexcept nogil:
     cdef SharedCopy* copy = &shm.rings.inbox.control.copy
     cdef int64_t length = claim(copy, 0)
     receive.moved += length
-    if length and not read_piece(shm, &copy.target, &receive.offer.source,
+    if length and not read_piece(shm, &copy.target, &receive.rts.source,
                                  receive.moved - length, length):
         receive.has_failed = True
         claim_the_rest(receive, copy)
@@ -356,12 +356,12 @@ cdef bint advance_copy(ShmEndpoint* shm) noexcept nogil:
 
 cdef void on_data(ShmEndpoint* shm, Rendezvous* receive, const char* data,
                   int64_t length) noexcept nogil:
-    if length > receive.offer.nbytes - receive.moved:
+    if length > receive.rts.nbytes - receive.moved:
         reject(shm.peer)
         return
     write_piece(receive.transfer.view, receive.moved, data, length)
     receive.moved += length
-    if receive.moved == receive.offer.nbytes:
+    if receive.moved == receive.rts.nbytes:
         record_time(shm, receive, RING)
         finish(shm.peer, receive, PENDING)
 
@@ -401,7 +401,7 @@ cdef ucp.ucs_status_t on_step(
 
 
 cdef int install_rendezvous_handlers(Engine* engine) except -1:
-    set_handler(engine, RENDEZVOUS_OFFER, on_offer)
+    set_handler(engine, RENDEZVOUS_RTS, on_rts)
     return set_handler(engine, RENDEZVOUS_STEP, on_step)
 
 
@@ -417,7 +417,8 @@ cdef bint advance_rendezvous(ShmEndpoint* shm) noexcept nogil:
     return moved
 
 
-cdef bint abandon_offered(ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil:
+cdef bint abandon_shm_rendezvous(
+        ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil:
     """End a chunk's rendezvous if UCX does not have it yet, and return whether that was so."""
     cdef ListNode* link = shm.waiting.next
     while link != &shm.waiting and (<Rendezvous*>link).transfer != transfer:
@@ -463,11 +464,11 @@ cdef int64_t bytes_in(const ListNode* head) noexcept nogil:
     cdef int64_t total = 0
     while link != head:
         if not (<Rendezvous*>link).is_send:
-            total += (<Rendezvous*>link).offer.nbytes
+            total += (<Rendezvous*>link).rts.nbytes
         link = link.next
     return total
 
 
-cdef int64_t bytes_fetched_by(const ShmEndpoint* shm) noexcept nogil:
+cdef int64_t bytes_fetched_by_shm(const ShmEndpoint* shm) noexcept nogil:
     """Return the size of the messages that an endpoint is receiving by rendezvous."""
     return bytes_in(&shm.waiting) + bytes_in(&shm.copying)

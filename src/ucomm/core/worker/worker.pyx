@@ -19,8 +19,6 @@ from ucomm.core.sys.list cimport make_empty, resize
 from ucomm.core.sys.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
 from ucomm.core.transport.admission cimport (
     begin_listening, end_listening, forget_keys, take_key, with_key)
-from ucomm.core.transport.endpoint cimport (
-    check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
 from ucomm.core.transport.engine cimport Engine, Peer, RingPool, lock, unlock, unlock_after_change
 from ucomm.core.transport.fifo_repair cimport set_fifos, start_quiesce_thread
 from ucomm.core.transport.lanes cimport limit_rc_fragment
@@ -28,6 +26,8 @@ from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, passwo
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
 from ucomm.core.transport.shm_endpoint cimport install_setup_handler
 from ucomm.core.transport.shm_rendezvous cimport install_rendezvous_handlers
+from ucomm.core.transport.ucx_endpoint cimport (
+    check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.hooks cimport guard_descriptors, secure_free_descriptors
 

@@ -37,7 +37,7 @@ from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.buffers.alloc import checked_shape, plain_dtype, zeroed_pages
 from ucomm.core.rma import ucx_rma
 from ucomm.runtime import finalize
-from ucomm.runtime.rma.info import WinInfo, place_in_segment
+from ucomm.runtime.rma.window_layout import WinInfo, place_in_segment
 
 cdef object live_states = WeakMembers()
 

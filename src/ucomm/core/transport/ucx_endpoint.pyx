@@ -1,27 +1,26 @@
 """UCX endpoints, and the active messages that are sent over them.
 
-This is the only place where a peer's messages are handed to UCX; ``dispatch`` says which are. It
-also decides what a transport error means for the peer's state. Callers hold the engine's lock.
+This is the only place where a peer's messages are handed to UCX; ``dispatch`` says which are.
+Callers hold the engine's lock.
 """
 
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
-from posix.unistd cimport sleep
 
 from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.datatype.view cimport BufferView, ScratchBlock, is_plain_run, pack_view, write_piece
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport add_relaxed
-from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
-    DEVICE_FAILED, DONE, MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE,
-    Engine, Handler, Peer, Secret, Transfer, complete, defer_peer_work, lock, signal_event,
-    unlock_after_change)
+    DEVICE_FAILED, MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine,
+    Handler, Peer, Secret, Transfer, complete, signal_event)
 from ucomm.core.transport.lanes cimport learn_transport, must_pack
 from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, masked, password_of
+from ucomm.core.transport.peer_state cimport (
+    count_finished, fail_transfer, finish_post, mark_broken, mark_unreachable)
 from ucomm.core.transport.protocol cimport CONNECT, CONTROL, DISCARDING, Control, checksum
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_calls cimport (
@@ -40,16 +39,10 @@ cdef extern from "ucx/log.h" nogil:
 cdef enum:
     TINY = 80  # bytes; the most that fits in one slot of a shared-memory FIFO
     LONG_QUEUE = 256  # queued sends, from which on their memory use matters
-    SUSPICION_SECONDS = 1  # to wait for the store's report on an unreachable peer
-
-# The argument of a suspicion timer. It has the peer's index, because the Peer may be freed with its
-# worker meanwhile. An Engine never is.
-cdef struct SuspectedPeer:
-    Engine* engine
-    int peer_index
 
 # One UCX send or rendezvous receive. In memory, its header and password follow it, and then its
-# data if that is copied.
+# data if that is copied. UCX cannot cancel one, so it may outlast its transfer: it is *orphaned*
+# when its peer is gone, and *abandoned* when a CUDA failure has stalled it.
 cdef struct UcxRequest:
     ListNode link  # in `Peer.rendezvous`, if it is one
     Peer* peer
@@ -177,78 +170,6 @@ cdef int create_strided_datatype(Engine* engine) except -1:
 
 # Connecting
 
-cdef void set_peer_state(Peer* peer, int64_t departure) noexcept nogil:
-    """Set a peer's state to left or failed, unless it is set, and fail its parked sends."""
-    cdef Transfer* send
-    if peer.departure == PENDING:
-        peer.departure = departure
-    while peer.parked_sends != NULL:
-        send = <Transfer*>peer.parked_sends
-        peer.parked_sends = send.next_parked
-        send.failure = peer.departure
-        finish_post(peer.engine, send)
-    defer_peer_work(peer)
-
-
-cdef void mark_broken(Peer* peer, int64_t departure) noexcept nogil:
-    """As ``set_peer_state``, and use the endpoint no more."""
-    peer.broken = True
-    set_peer_state(peer, departure)
-
-
-cdef void mark_unreachable(Peer* peer, int64_t departure) noexcept nogil:
-    """Handle a transport error on a peer's endpoint.
-
-    A peer that has never connected to us may just have ended normally. Only the store or a liveness
-    socket can tell, so the peer is merely *suspected* for a second before it counts as failed.
-    """
-    cdef Engine* engine = peer.engine
-    if peer.departure == PENDING and not peer.has_connected and (
-            engine.store_socket >= 0 or engine.peer_sockets != NULL) and (
-            peer.suspicion != PENDING or start_suspicion_timer(peer)):
-        peer.suspicion = peer.suspicion or departure
-        peer.broken = True
-        peer.fragment = peer.fragment or engine.fragment  # sends are still cut into these
-        defer_peer_work(peer)
-    else:
-        mark_broken(peer, departure)
-
-
-cdef bint start_suspicion_timer(Peer* peer) noexcept nogil:
-    cdef SuspectedPeer* suspect = <SuspectedPeer*>malloc(sizeof(SuspectedPeer))
-    if suspect != NULL:
-        suspect[0] = SuspectedPeer(peer.engine, peer.peer_index)
-        if start_native_thread(confirm_suspicion, suspect):
-            return True
-    free(suspect)
-    return False
-
-
-cdef void* confirm_suspicion(void* argument) noexcept nogil:
-    """Thread body: after a second, mark a suspected peer as failed if its state is still open."""
-    cdef SuspectedPeer suspect = (<SuspectedPeer*>argument)[0]
-    cdef Peer* peer
-    free(argument)
-    sleep(SUSPICION_SECONDS)
-    lock(suspect.engine)
-    if suspect.engine.worker != NULL:
-        peer = suspect.engine.peers[suspect.peer_index]
-        set_peer_state(peer, peer.suspicion)
-    unlock_after_change(suspect.engine)
-    return NULL
-
-
-cdef void fail_transfer(Peer* peer, Transfer* transfer) noexcept nogil:
-    """Fail a transfer on a broken endpoint with the peer's state; park it until that is known."""
-    if peer.departure != PENDING:
-        transfer.failure = peer.departure
-    elif transfer.failure == PENDING:
-        transfer.failure = peer.suspicion
-        transfer.posts += 1
-        transfer.next_parked = <Transfer*>peer.parked_sends
-        peer.parked_sends = transfer
-
-
 cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) noexcept nogil:
     mark_unreachable(<Peer*>peer, PEER_FAILED)
 
@@ -320,13 +241,6 @@ cdef void close_endpoint(Peer* peer) noexcept nogil:
 
 
 # Moving bytes
-
-cdef void finish_post(Engine* engine, Transfer* transfer) noexcept nogil:
-    """Count one of a transfer's posts as done, and complete the transfer with the last."""
-    transfer.posts -= 1
-    if transfer.posts == 0:
-        complete(engine, &transfer.operation, transfer.failure or DONE)
-
 
 cdef UcxRequest* new_request(
         Peer* peer, Transfer* transfer, size_t trailing, bint rendezvous) noexcept nogil:
