@@ -189,7 +189,7 @@ def test_thousands_of_communicators_in_a_loop_leave_nothing_behind(job, where):
 
 
 @pytest.mark.parametrize("keepers", [{0, 1}, {1}], ids=["all", "one"])
-def test_communicators_beyond_the_supply_of_segments_still_work(job, keepers):
+def test_any_number_of_communicators_use_shared_memory(job, keepers):
     def check(world):
         gc.collect()
         kept, shared = [], []
@@ -208,9 +208,7 @@ def test_communicators_beyond_the_supply_of_segments_still_work(job, keepers):
         assert "barrier.shm" in comm.counters()
         return shared
 
-    first, second = job(2).run(check)
-    assert first == second == sorted(first, reverse=True)
-    assert 32 < sum(first) <= 64
+    assert all(map(all, job(2).run(check)))
 
 
 def test_an_unused_communicator_costs_no_shared_segment(job):
@@ -225,4 +223,4 @@ def test_an_unused_communicator_costs_no_shared_segment(job):
         unused[0].free()
         return idle - before, used - before, shared_mappings() - before
 
-    assert job(3).run(check) == [(0, 3, 0)] * 3
+    assert job(3).run(check) == [(0, 1, 0)] * 3

@@ -41,7 +41,8 @@ def test_messages_use_the_transport_that_the_job_was_given(job, transport):
         before = comm.counters()
         passed_on(comm, noise(LARGE))
         after = comm.counters()
-        return {key: after[key] - before.get(key, 0) for key in after if "endpoints" not in key}
+        traffic = [key for key in after if key.startswith(("messages.", "bytes."))]
+        return {key: after[key] - before.get(key, 0) for key in traffic}
 
     for counts in job(2, transport).run(count):
         used = {key: number for key, number in counts.items() if number}

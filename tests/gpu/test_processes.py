@@ -239,6 +239,8 @@ def test_a_rank_that_dies_before_its_data_is_ready_fails_its_peer(ranks):
         comm = ucomm.world()
         xs = [put(values(count), "cupy") for count in (SMALL, LARGE)]
         comm.allreduce(xs)
+        # Results then come from CuPy's pool. The driver may not allocate while a stream waits.
+        [put(values(count), "cupy") for count in (SMALL, LARGE) * 2]
         if rank == 1:
             use_device(0), Hold(0)
             for x in xs:

@@ -291,15 +291,15 @@ def test_a_job_forms_on_a_store_that_holds_the_remains_of_failed_attempts(on_tor
                 with pytest.raises(
                     ucomm.TimeoutError, match="ranks 1, 2" if rank == 0 else "rank 0"
                 ):
-                    form_job(store, None, rank, SIZE, 0.05)
+                    form_job(store, rank, SIZE, 0.05)
             dist.barrier()
-        totals = [form_job(store, None, rank, SIZE, 60).allreduce(rank)]
+        totals = [form_job(store, rank, SIZE, 60).allreduce(rank)]
         if rank == 0:
             store.set("ucomm/round", "of a rank 0 that was killed")
         dist.barrier()
         if rank == 0:
             store.wait([f"of a rank 0 that was killed/{other}" for other in (1, 2)])
-        return [*totals, form_job(store, None, rank, SIZE, 60).allreduce(rank)]
+        return [*totals, form_job(store, rank, SIZE, 60).allreduce(rank)]
 
     assert on_torch(restart) == [[3, 3]] * SIZE
 
@@ -311,7 +311,7 @@ def test_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
         store = mock.Mock(wraps=dist.PrefixStore("private", dist.group.WORLD.get_group_store()))
         with mock.patch.dict(os.environ, UCOMM_JOBS_DIR=str(tmp_path / str(rank))):
             del os.environ["UCOMM_TOKEN"]
-            comm = form_job(store, None, rank, SIZE, 60)
+            comm = form_job(store, rank, SIZE, 60)
         assert store.set.called and comm._team.job.store.token not in str(store.mock_calls)
         return comm.allreduce(rank)
 
@@ -323,15 +323,14 @@ def test_the_ranks_of_a_launcher_on_one_host_must_prove_the_users_secret(on_torc
         from ucomm.integrations.torch.bootstrap import form_job
 
         store = dist.PrefixStore("one host", dist.group.WORLD.get_group_store())
-        server = mock.Mock(host="127.0.0.1", port=1)
         given = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "UCOMM_JOBS_DIR": str(tmp_path)}
         with mock.patch.dict(os.environ, given, WORLD_SIZE="3", LOCAL_WORLD_SIZE="3"):
             del os.environ["UCOMM_TOKEN"]
-            total = form_job(store, server, rank, SIZE, 60).allreduce(rank)
+            total = form_job(store, rank, SIZE, 60).allreduce(rank)
             if rank == 2:
                 os.environ["UCOMM_JOBS_DIR"] = str(tmp_path / "another user's")
             with pytest.raises(ucomm.ConfigError, match="rank 2 has not proven the secret"):
-                form_job(store, server, rank, SIZE, 60)
+                form_job(store, rank, SIZE, 60)
         return total
 
     assert on_torch(form) == [3] * SIZE

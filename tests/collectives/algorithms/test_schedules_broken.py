@@ -25,13 +25,14 @@ REDUCE = Reduce(OUT, (IN, TEMP), True)
 def allreduce_with(*rounds):
     """Check these rounds as rank 0 of two, beside a rank 1 that is right."""
     right = [[Send(0, IN), Receive(0, TEMP)], [Reduce(OUT, (TEMP, IN), True)]]
-    return check("allreduce", [Schedule(2, 0, [(0, 2)], list(r)) for r in (rounds, right)])
+    return check("allreduce", [Schedule(2, 0, [(0, 2)], rounds=list(r)) for r in (rounds, right)])
 
 
 def allgather_with(*rounds, blocks=3):
     """The same for an allgather."""
     right = [[SendBlocks(0, (0,)), ReceiveBlocks(0, (1,))]]
-    return check("allgather", [Schedule(1, blocks, [], list(rounds)), Schedule(1, 3, [], right)])
+    schedules = [Schedule(1, blocks, rounds=list(rounds)), Schedule(1, 3, rounds=right)]
+    return check("allgather", schedules)
 
 
 def built(collective, algorithm, size):

@@ -13,6 +13,7 @@ from support.networks import Network
 PRELUDE = """
 import ctypes, mmap, pathlib, resource
 import numpy as np, ucomm
+ucomm.world  # which loads UCX
 from ucomm.runtime.job import Job
 if "RINGS" not in os.environ:
     Job._use_rings = lambda *_: None

@@ -22,9 +22,7 @@ def shares_of(subgroup: Subgroup, whole: SliceRange) -> Callable[[range], SliceR
     def first(member: int) -> int:
         return whole.start + member * (whole.stop - whole.start) // subgroup.size
 
-    return lambda members: with_slices(
-        whole, range(first(members.start), first(members.stop))
-    )
+    return lambda members: with_slices(whole, range(first(members.start), first(members.stop)))
 
 
 def only(member: int) -> range:
