@@ -3,12 +3,14 @@
 import os
 import signal
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ucomm
 from ucomm.bootstrap import Store
+from ucomm.runtime.rendezvous import _find_oversubscribed
 
 HOST = os.uname().nodename
 
@@ -222,3 +224,18 @@ def test_an_interrupted_rank_can_come_again(python, store):
 def test_bad_arguments_are_refused(unused_address, arguments, kind, text):
     with pytest.raises(kind, match=text):
         ucomm.init(**{"store": unused_address, "rank": 0, "size": 2} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("machines", "ranks", "cores", "expected"),
+    [
+        ("aa", [2, 2], [{0, 1}, {0, 1}], [True, True]),
+        ("ab", [2, 2], [{0, 1}, {0, 1}], [False, False]),
+        ("aa", [2, 2], [{0, 1}, {2, 3}], [False, False]),
+        ("aa", [2, 1], [{0}, {1, 2, 3}], [True, False]),
+    ],
+)
+def test_the_containers_of_one_machine_compete_for_its_cores(machines, ranks, cores, expected):
+    identities = [f"{machine} container{host}" for host, machine in enumerate(machines)]
+    by_host = Counter(dict(enumerate(ranks))), dict(enumerate(cores))
+    assert _find_oversubscribed(identities, *by_host) == expected

@@ -32,7 +32,7 @@ def _bytes_moved(descriptor):
 def measure(size):
     """Seconds and bytes for each client of a ring, until it has its neighbour's address."""
     own = threading.local()
-    rendezvous.host_identity = lambda: f"host {own.rank // RANKS_PER_HOST:6}"
+    rendezvous.host_identity = lambda: f"host-{own.rank // RANKS_PER_HOST:06}"
     address = start_store_process("127.0.0.1:0", "token")
     joined = [None] * size
     published = threading.Barrier(size, timeout=240)

@@ -25,6 +25,11 @@ def host_identity() -> str:
     return " ".join([*parts, os.environ.get(env_vars.HOST, "")])
 
 
+def machine_of(identity: str) -> str:
+    """The part of a `host_identity` that is equal for all processes of one running kernel."""
+    return identity.partition(" ")[0]
+
+
 def share_ipc_across_net_namespaces(identities: Iterable[str]) -> bool:
     """Whether two of these hosts share an IPC namespace, but not a network namespace.
 

@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Never
@@ -17,6 +18,7 @@ from ucomm._util.auth import token_key
 from ucomm._util.format import name_ranks, warn
 from ucomm._util.host_id import (
     host_identity,
+    machine_of,
     share_ipc_across_net_namespaces,
     share_ipc_across_pid_namespaces,
 )
@@ -42,7 +44,7 @@ class JobMap(NamedTuple):
     hosts: list[int]
     """A host number for each rank."""
     oversubscribed: list[bool]
-    """For each host, whether its ranks outnumber their cores."""
+    """For each host, whether its ranks, or all ranks on its machine, outnumber their cores."""
     lacking: list[list[str]]
     """For each host, the kinds of shared memory that are too small for its ranks."""
     distant_ip: str = ""
@@ -74,6 +76,22 @@ class Timeouts(NamedTuple):
     def from_environment(cls) -> "Timeouts":
         """Read the timeouts. Raises ConfigError for a bad setting."""
         return cls(failure_seconds(), slow_wait_seconds())
+
+
+def _find_oversubscribed(
+    identities: list[str], ranks: Counter[int], cores: dict[int, set[int]]
+) -> list[bool]:
+    """Compute `JobMap.oversubscribed`. Containers count as hosts, but compete for the cores."""
+    machines = list(map(machine_of, identities))
+    all_ranks: Counter[str] = Counter()
+    all_cores: dict[str, set[int]] = defaultdict(set)
+    for host, machine in enumerate(machines):
+        all_ranks[machine] += ranks[host]
+        all_cores[machine] |= cores[host]
+    return [
+        ranks[host] > len(cores[host]) or all_ranks[machine] > len(all_cores[machine])
+        for host, machine in enumerate(machines)
+    ]
 
 
 class Rendezvous:
@@ -215,7 +233,7 @@ class Rendezvous:
             cores.setdefault(hosts[-1], set()).update(allowed)
             capacities.setdefault(hosts[-1], []).append(ShmCapacity(*capacity))
             distant_ip = distant_ip if is_loopback(ip) else ip
-        oversubscribed = [len(capacities[host]) > len(allowed) for host, allowed in cores.items()]
+        oversubscribed = _find_oversubscribed(list(numbers), Counter(hosts), cores)
         lacking = [lacking_kinds(capacity) for capacity in capacities.values()]
         repairs_fifos = not share_ipc_across_net_namespaces(numbers)
         apart = share_ipc_across_pid_namespaces(list(numbers))
