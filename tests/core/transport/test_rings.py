@@ -198,6 +198,31 @@ def test_both_routes_are_tried_and_an_idle_sender_writes_part(script):
     script(2, code).succeed()
 
 
+def test_a_window_tries_both_routes_for_puts_and_for_gets(script):
+    code = f"""
+        use_rings(comm)
+        window, got = comm.window(np.zeros({LARGE}, int)), np.empty({LARGE}, int)
+        def put(x):
+            window.put(x, 1 - rank)
+            window.fence()
+            return window.array
+        def get(x):
+            window.array[:] = x
+            window.fence()
+            return window.get(got, 1 - rank)
+        for access in put, get:
+            before = copied(comm)
+            for index in range(8):
+                x = np.arange({LARGE}) + index
+                window.fence()
+                arrived = access(x)
+                window.fence()
+                assert np.array_equal(arrived, x)
+            assert 0 < copied(comm) - before < 2 * 8 * x.nbytes
+    """
+    script(2, code).succeed()
+
+
 DENIALS = {"reads": (0, 0), "writes": (1, 1), "both": (0, 1)}
 
 

@@ -315,7 +315,8 @@ cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexce
             run.busy = True
         else:
             reduce_inputs(task.op, <int>FLOAT32 if task.widens else task.dtype, target, NULL,
-                          run.sources, step.count, nbytes // run.itemsize, divisor(&task.task, step))
+                          run.sources, step.count, nbytes // run.itemsize,
+                          divisor(&task.task, step))
 
 
 cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:

@@ -2,27 +2,33 @@
 
 Accesses to one target go out in order, in chunks, with a bounded amount unanswered. A large put or
 get between two runs of host memory waits until all before it are answered. It then goes by single
-copies within a host, or by UCX's RMA on an RDMA network. Callers hold the engine's lock.
+copies within a host, if those are faster, or by UCX's RMA on an RDMA network. Callers hold the
+engine's lock.
 """
 
 from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc
 from libc.string cimport memset, strncmp
 
 from ucomm.core.datatype.layout cimport contiguous_run
 from ucomm.core.datatype.view cimport BufferView, is_plain_run, unpack_view
 from ucomm.core.rma.state cimport (
-    ACCESS, KEEP, MESSAGE_BYTES, SINGLE_COPY, SWAP_IF, Access, Iov, RmaHeader, RmaState, Target,
-    is_answered, keep_advancing, origin_view, read_any, send_message)
+    ACCESS, KEEP, MESSAGE_BYTES, SINGLE_COPY, SWAP_IF, UNCHOSEN, Access, Iov, RmaHeader, RmaState,
+    Target, Timing, can_send_from, is_answered, keep_advancing, origin_view, read_any, send_from,
+    send_message)
 from ucomm.core.rma.ucx_rma cimport open_remote, release_rma, start_rma
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
+from ucomm.core.sys.system cimport now
 from ucomm.core.transport.dispatch cimport read_from_peer
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PENDING, Peer, complete, is_pending, is_ready,
     signal_event)
 from ucomm.core.transport.lanes cimport can_register
+from ucomm.core.transport.route_costs cimport BY_RING, BY_SINGLE_COPY, choose_route, record_time
 
 cdef enum:
     MAX_IN_FLIGHT = 2097152
+    BUFFERS_IN_FLIGHT = 16  # of a ring; what it has no space for would be copied once more
     REQUEST_COST = 512  # counted for each unanswered request, beside its data
     CONTROL_HEADER_BYTES = 64
     RMA_BYTES = 65536  # the smallest access that goes by a single copy or UCX's RMA
@@ -80,7 +86,11 @@ cdef void send_chunk(RmaState* rma, int rank, Access* access) noexcept nogil:
         if access.args.op != KEEP:
             operand_bytes = 2 * header.length if access.args.op == SWAP_IF else header.length
     cdef char* operands = <char*>(header + 1) + header.run_count * sizeof(Iov)
-    if operand_bytes and not read_any(operands, &access.args.source, access.sent, operand_bytes):
+    cdef bint is_sent = operand_bytes and can_send_from(rma, rank, &access.args.source)
+    if is_sent:
+        send_from(rma, rank, header, operands - <char*>header, &access.args.source, access.sent,
+                  operand_bytes)
+    elif operand_bytes and not read_any(operands, &access.args.source, access.sent, operand_bytes):
         finish(rma, access, DEVICE_FAILED)
         return
     access.sent += header.length
@@ -91,7 +101,8 @@ cdef void send_chunk(RmaState* rma, int rank, Access* access) noexcept nogil:
         insert_before(&target.unanswered, &access.link)
     elif access.sent == access.args.nbytes:
         finish(rma, access, DONE)
-    send_message(rma, rank, header, operands + operand_bytes - <char*>header)
+    if not is_sent:  # last, since this rank itself answers at once
+        send_message(rma, rank, header, operands + operand_bytes - <char*>header)
 
 
 cdef void take_answer(
@@ -104,6 +115,10 @@ cdef void take_answer(
     target.in_flight -= header.length + REQUEST_COST
     target.answered = header.serial
     signal_event(rma.engine)
+    cdef Timing* timing = target.timing
+    if timing != NULL and timing.serial == header.serial and (
+            header.offset + header.length == timing.nbytes):
+        record_time(&timing.costs[header.fetches != 0], timing.nbytes, timing.route, timing.started)
     if access == NULL or access.serial != header.serial:
         if header.outcome != DONE:
             target.failure = header.outcome
@@ -120,6 +135,18 @@ cdef inline bint is_large_run(const Access* access) noexcept nogil:
     """Whether much is left of an access, and it is a put or get between runs of host memory."""
     return (access.args.nbytes - access.sent >= RMA_BYTES and access.args.layout == NULL
             and not access.args.atomic and is_plain_run(origin_view(&access.args)))
+
+
+cdef void route_access(Target* target, Access* access) noexcept nogil:
+    """Choose the route of a large put or get within a host, and start to time it."""
+    if target.timing == NULL:
+        target.timing = <Timing*>calloc(1, sizeof(Timing))
+    cdef Timing* timing = target.timing
+    access.route = BY_RING
+    if timing != NULL:
+        access.route = choose_route(&timing.costs[access.args.fetches != 0], access.args.nbytes)
+        timing.started, timing.serial = now(), access.serial
+        timing.nbytes, timing.route = access.args.nbytes, access.route
 
 
 cdef void request_single_copy(RmaState* rma, int rank, Access* access) noexcept nogil:
@@ -151,7 +178,7 @@ cdef void take_copy_answer(RmaState* rma, const RmaHeader* header) noexcept nogi
             target.peer, access.args.result.data + access.sent, header.address, header.length)):
         access.sent += header.length
     else:
-        access.cannot_copy = True
+        access.route = BY_RING
 
 
 cdef inline bint has_native_rma(const Peer* peer) noexcept nogil:
@@ -208,15 +235,20 @@ cdef bint advance_target(RmaState* rma, int rank) noexcept nogil:
     cdef bint moved = False
     if target.peer.departure != PENDING:
         fail_accesses(rma, target, target.peer.departure)
-    while not is_empty(&target.unsent) and target.in_flight < MAX_IN_FLIGHT:
+    cdef int64_t limit = (
+        BUFFERS_IN_FLIGHT * target.peer.fragment if target.peer.sends_by_ring else MAX_IN_FLIGHT)
+    while not is_empty(&target.unsent) and target.in_flight < limit:
         access = first_access(&target.unsent)
         if not (is_ready(rma.engine, &access.args.source)
                 and is_ready(rma.engine, &access.args.result)):
             break
-        if target.peer.sends_by_ring and is_large_run(access) and not access.cannot_copy:
+        if target.peer.sends_by_ring and is_large_run(access) and access.route != BY_RING:
             if target.in_flight:
                 break
-            request_single_copy(rma, rank, access)
+            if access.route == UNCHOSEN:
+                route_access(target, access)
+            if access.route == BY_SINGLE_COPY:
+                request_single_copy(rma, rank, access)
         elif target.rdma == NULL and not suits_rma(rma, target, access):
             send_chunk(rma, rank, access)
         elif target.in_flight or not advance_rma(rma, target, access):
@@ -246,7 +278,7 @@ cdef void submit(RmaState* rma, int rank, Access* access) noexcept nogil:
         complete(rma.engine, &access.operation, CANCELLED)
         return
     rma.serials += 1
-    access.serial, access.cannot_copy = rma.serials, False
+    access.serial, access.route = rma.serials, UNCHOSEN
     insert_before(&target.unsent, &access.link)
     if target.busy.next == NULL:
         insert_before(&rma.busy_targets, &target.busy)

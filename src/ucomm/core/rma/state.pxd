@@ -14,9 +14,10 @@ from ucomm.core.datatype.view cimport BufferView, download_view, pack_view
 from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.rma.ucx_rma cimport RemoteMemory, Rma
 from ucomm.core.sys.list cimport ListNode, insert_before
-from ucomm.core.transport.dispatch cimport post_control
+from ucomm.core.transport.dispatch cimport post_context_message, post_control
 from ucomm.core.transport.engine cimport Completion, Engine, Peer, ProgressHook
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
+from ucomm.core.transport.route_costs cimport RouteCosts
 
 
 cdef enum:  # kinds of message
@@ -47,6 +48,7 @@ cdef enum:  # states of a lock request; otherwise it is the rank to wait for
 cdef enum:
     MESSAGE_BYTES = 131072  # at most
     MAX_ATOMIC_ITEM = 1024
+    UNCHOSEN = -1
 
 cdef struct RmaHeader:  # of a message. Its runs of bytes follow, and then its data.
     int32_t kind
@@ -103,13 +105,20 @@ cdef struct Access:  # an access or a lock operation that takes messages, at its
     Completion operation
     ListNode link
     int kind
-    bint cannot_copy  # a single copy has failed
+    int route  # within a host, as in ``route_costs``; UNCHOSEN at first
     bint confirms  # it finishes only when the target has answered
     int64_t value
     int64_t serial
     int64_t sent
     int64_t failure
     RmaArgs args
+
+cdef struct Timing:  # of the latest large put or get within a host
+    RouteCosts costs[2]  # of puts, and of gets
+    double started
+    int64_t serial
+    int64_t nbytes
+    int route
 
 cdef struct Target:  # one rank of the window, as this origin sees it
     ListNode busy  # in `busy_targets` while anything is unsent or unanswered
@@ -136,6 +145,7 @@ cdef struct Target:  # one rank of the window, as this origin sees it
     const char* packed_key  # NULL where UCX's RMA does not apply
     RemoteMemory remote
     Rma* rdma
+    Timing* timing  # NULL until it is needed
 
 cdef struct Region:  # exposed memory
     int64_t address  # as origins name it
@@ -193,6 +203,19 @@ cdef inline void send_message(
         rma.listener.notify(rma, peer, <const char*>header, length)
     else:
         post_control(peer, CONTEXT_MESSAGE, rma.listener.entry.key.context, header, length)
+
+
+cdef inline bint can_send_from(
+        const RmaState* rma, int rank, const BufferView* view) noexcept nogil:
+    return rank != rma.rank and view.mem_info == NULL
+
+
+cdef inline void send_from(RmaState* rma, int rank, RmaHeader* header, size_t length,
+                           const BufferView* view, int64_t offset, int64_t nbytes) noexcept nogil:
+    """Send a message whose data the transport itself takes from a view, which saves a copy."""
+    header.rank = rma.rank
+    post_context_message(rma.targets[rank].peer, rma.listener.entry.key.context, <char*>header,
+                         length, view, offset, nbytes)
 
 
 cdef inline bint read_any(

@@ -8,7 +8,8 @@ from ucomm.core.datatype.view cimport is_plain_run, unpack_view
 from ucomm.core.rma.lock cimport drop_request, evict, request_lock
 from ucomm.core.rma.state cimport (
     ACCESS, ANSWER, COPY_ANSWER, EVICT, KEEP, LOCK, MESSAGE_BYTES, REPLACE, SINGLE_COPY, SWAP_IF,
-    UNLOCK, Iov, Region, RmaHeader, RmaState, combine, is_answered, read_any, send_message)
+    UNLOCK, Iov, Region, RmaHeader, RmaState, can_send_from, combine, is_answered, read_any,
+    send_from, send_message)
 from ucomm.core.transport.dispatch cimport read_from_peer
 from ucomm.core.transport.engine cimport DISAGREED, DOES_NOT_FIT, DONE, PEER_DEVICE_FAILED
 
@@ -102,15 +103,22 @@ cdef bint move_runs(
 
 
 cdef int64_t apply_access(
-        RmaState* rma, const RmaHeader* header, const char* runs,
-        size_t body_length) noexcept nogil:
-    """Carry out an access, and return its outcome. The old items are left in the answer."""
+        RmaState* rma, const RmaHeader* header, const char* runs, size_t body_length,
+        Region** unread) noexcept nogil:
+    """Carry out an access, and return its outcome. The old items are left in the answer.
+
+    For a get of one run, ``unread`` may instead be set to the region to send them from.
+    """
     cdef Region* region = region_for(rma, header)
     cdef char* old = rma.answer + sizeof(RmaHeader)
     if region == NULL or not is_well_formed(header, runs, body_length):
         return DOES_NOT_FIT
     if not types_agree(region, header):
         return DISAGREED
+    if header.op == KEEP and header.fetches and header.run_count == 1 and can_send_from(
+            rma, header.rank, &region.view):
+        unread[0] = region
+        return DONE
     cdef char* operands = <char*>runs + header.run_count * sizeof(Iov)
     if (header.fetches or header.op != REPLACE) and not move_runs(region, header, runs, old, False):
         return PEER_DEVICE_FAILED
@@ -146,8 +154,9 @@ cdef void serve_request(
         RmaState* rma, const RmaHeader* header, const char* body, size_t length) noexcept nogil:
     cdef RmaHeader* answer = <RmaHeader*>rma.answer
     cdef int64_t outcome = DONE
+    cdef Region* unread = NULL
     if header.kind == ACCESS:
-        outcome = apply_access(rma, header, body, length)
+        outcome = apply_access(rma, header, body, length, &unread)
     elif header.kind == SINGLE_COPY:
         serve_single_copy(rma, header)
     elif header.kind == LOCK:
@@ -162,5 +171,9 @@ cdef void serve_request(
     answer.kind = ANSWER
     answer.outcome = outcome
     answer.fetches = header.kind == ACCESS and header.fetches and outcome == DONE
-    send_message(
-        rma, header.rank, answer, sizeof(RmaHeader) + (header.length if answer.fetches else 0))
+    if unread != NULL:
+        send_from(rma, header.rank, answer, sizeof(RmaHeader), &unread.view,
+                  run_at(body, 0).start - unread.address, header.length)
+    else:
+        send_message(
+            rma, header.rank, answer, sizeof(RmaHeader) + (header.length if answer.fetches else 0))

@@ -143,6 +143,8 @@ cdef class WinMemory:
 
     def __dealloc__(self):
         forget_regions(&self.rma)
+        for rank in range(0 if self.rma.targets == NULL else self.rma.size):
+            free(self.rma.targets[rank].timing)
         free(self.rma.targets)
         free(self.rma.locks)
         free(self.rma.outgoing)

@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
 
 
@@ -8,6 +9,9 @@ cdef void post(
     int64_t offset, int64_t length, bint rendezvous) noexcept nogil
 cdef void post_control(
     Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil
+cdef void post_context_message(
+    Peer* peer, int64_t context, char* prefix, size_t prefix_length, const BufferView* view,
+    int64_t offset, int64_t length) noexcept nogil
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
 cdef void release_rendezvous(Peer* peer, void* rendezvous, bint refuses) noexcept nogil
 cdef bint read_from_peer(Peer* peer, char* target, char* source, int64_t nbytes) noexcept nogil

@@ -7,13 +7,15 @@ hold the engine's lock.
 
 from libc.stdint cimport int64_t
 
+from ucomm.core.datatype.view cimport BufferView, pack_view
 from ucomm.core.sys.list cimport ListNode, is_empty
 from ucomm.core.sys.system cimport store_release
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE, CONTROL, Control
 from ucomm.core.transport.ring cimport has_message
 from ucomm.core.transport.shm_endpoint cimport (
-    ShmEndpoint, close_shm_endpoint, flush_backlog, post_bytes, post_to_ring, read_inbox)
+    ShmEndpoint, close_shm_endpoint, flush_backlog, post_bytes, post_to_ring, read_inbox,
+    write_message)
 from ucomm.core.transport.shm_rendezvous cimport (
     abandon_shm_rendezvous, advance_rendezvous, bytes_fetched_by_shm, fail_rendezvous, fetch_by_shm,
     is_shm_handle, post_rts, read_memory, release_by_shm)
@@ -40,13 +42,34 @@ cdef void post(
                      offset, length)
 
 
+cdef inline bint is_open(const Peer* peer) noexcept nogil:
+    return peer.endpoint != NULL and not peer.broken and not peer.sent_closed
+
+
 cdef void post_control(
         Peer* peer, int kind, int64_t value, const void* data, size_t length) noexcept nogil:
     """Send a control message, unless the peer is unreachable or has been told we are closed."""
     cdef Control control = Control(peer.our_peer_index, kind, value)
-    if peer.endpoint != NULL and not peer.broken and not peer.sent_closed:
+    if is_open(peer):
         peer.events_sent += kind == CONTEXT_MESSAGE
         post_bytes(peer, CONTROL, &control, sizeof(control), data, length)
+
+
+cdef void post_context_message(
+        Peer* peer, int64_t context, char* prefix, size_t prefix_length, const BufferView* view,
+        int64_t offset, int64_t length) noexcept nogil:
+    """Send a context's control message: a prefix, and then a byte range of a view on the host.
+
+    The memory after the prefix must have room for that range.
+    """
+    cdef Control control = Control(peer.our_peer_index, CONTEXT_MESSAGE, context)
+    cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
+    if peer.sends_by_ring and is_open(peer) and is_empty(&shm.backlog) and write_message(
+            shm, CONTROL, &control, sizeof(control), prefix, prefix_length, view, offset, length):
+        peer.events_sent += 1
+    else:
+        pack_view(prefix + prefix_length, view, offset, length)
+        post_control(peer, CONTEXT_MESSAGE, context, prefix, prefix_length + length)
 
 
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:

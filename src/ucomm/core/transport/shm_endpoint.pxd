@@ -4,16 +4,9 @@ from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys.list cimport ListNode
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
 from ucomm.core.transport.ring cimport RingPair
+from ucomm.core.transport.route_costs cimport RouteCosts
 from ucomm.core.transport.single_copy cimport RemoteProcess
 
-
-cdef enum:
-    SIZE_CLASSES = 6
-
-cdef struct RouteCosts:  # what the two routes of a rendezvous have taken, for one class of sizes
-    double seconds_per_byte[2]  # 0 if unknown
-    int64_t last_used[2]  # at which count of `fetches`
-    int64_t fetches
 
 cdef struct ShmEndpoint:  # the rings to and from one peer
     ListNode link  # in `Engine.shm_endpoints`
@@ -33,7 +26,7 @@ cdef struct ShmEndpoint:  # the rings to and from one peer
     ListNode streaming  # sends whose data goes through the ring
     ListNode copying  # receives by single copy, of which the first is under way
     ListNode abandoned
-    RouteCosts costs[SIZE_CLASSES]
+    RouteCosts costs
 
 
 cdef int install_setup_handler(Engine* engine) except -1
@@ -42,8 +35,8 @@ cdef void close_shm_endpoint(ShmEndpoint* shm) noexcept nogil
 cdef void release_segment(Engine* engine) noexcept nogil
 
 cdef bint write_message(
-    ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length,
-    const BufferView* view, int64_t offset, int64_t length) noexcept nogil
+    ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length, const char* prefix,
+    size_t prefix_length, const BufferView* view, int64_t offset, int64_t length) noexcept nogil
 cdef void post_to_ring(
     ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length, Transfer* transfer,
     const BufferView* view, int64_t offset, int64_t length) noexcept nogil

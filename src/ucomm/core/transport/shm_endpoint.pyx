@@ -175,16 +175,23 @@ cdef void close_shm_endpoint(ShmEndpoint* shm) noexcept nogil:
 
 cdef bint write_message(
         ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length,
-        const BufferView* view, int64_t offset, int64_t length) noexcept nogil:
-    """Write a message with a byte range of a view to the outbox. False if that is too full."""
+        const char* prefix, size_t prefix_length, const BufferView* view, int64_t offset,
+        int64_t length) noexcept nogil:
+    """Write a message to the outbox, with a prefix and a byte range of a view as its data.
+
+    Returns False if it does not fit.
+    """
     cdef Record record
-    record.kind, record.header_length, record.length = kind, header_length, length
-    if not reserve(&shm.rings, &record):
+    record.kind, record.header_length, record.length = kind, header_length, prefix_length + length
+    if record.length > shm.rings.outbox.buffer_bytes or not reserve(&shm.rings, &record):
         return False
+    cdef char* data = record.data + prefix_length
+    if prefix_length:
+        memcpy(record.data, prefix, prefix_length)
     if length < LONG_COPY_BYTES:
-        pack_view(record.data, view, offset, length)
+        pack_view(data, view, offset, length)
     else:
-        pack_for_peer(&shm.peer.copy_tuner, record.data, view.data, view.layout, offset, length)
+        pack_for_peer(&shm.peer.copy_tuner, data, view.data, view.layout, offset, length)
     memcpy(record.header, header, header_length)
     publish(&shm.rings, &record)
     cdef int64_t* sleeps = &shm.rings.outbox.control.reader_sleeps
@@ -210,8 +217,8 @@ cdef void post_to_ring(
         ShmEndpoint* shm, unsigned kind, const void* header, size_t header_length,
         Transfer* transfer, const BufferView* view, int64_t offset, int64_t length) noexcept nogil:
     """Send a message now, or else queue it. Without a transfer, the view is not used afterwards."""
-    if is_empty(&shm.backlog) and length <= shm.rings.outbox.buffer_bytes and write_message(
-            shm, kind, header, header_length, view, offset, length):
+    if is_empty(&shm.backlog) and write_message(
+            shm, kind, header, header_length, NULL, 0, view, offset, length):
         return
     cdef Peer* peer = shm.peer
     cdef QueuedMessage* message = <QueuedMessage*>malloc(sizeof(QueuedMessage) + header_length)
@@ -278,7 +285,7 @@ cdef bint write_queued(ShmEndpoint* shm, QueuedMessage* message) noexcept nogil:
     else:
         view = message.transfer.view
     if not write_message(shm, message.kind if is_last else <unsigned>MESSAGE_PART, message + 1,
-                         message.header_length * is_last, view, message.offset, length):
+                         message.header_length * is_last, NULL, 0, view, message.offset, length):
         return False
     message.offset += length
     message.length -= length

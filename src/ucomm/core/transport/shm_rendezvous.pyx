@@ -7,9 +7,8 @@ The envelope travels in a ready-to-send (RTS). Once a receive has matched, the r
 | A single copy | It reads the sender's memory. A sender that is idle writes part of it meanwhile |
 | The ring | It sends a clear-to-send, and the sender streams the data |
 
-Which is faster depends on the machine and on the size of the buffers' pages, so both are timed now
-and then. The ring also serves if a single copy fails. The chunks of device messages may lie in
-device memory, so after the clear-to-send they go through UCX.
+``route_costs`` says which is faster. The ring also serves if a single copy fails. The chunks of
+device messages may lie in device memory, so after the clear-to-send they go through UCX.
 
 Each end names a rendezvous to the other by its address, which is valid while the endpoint is open.
 Callers hold the engine's lock.
@@ -30,8 +29,9 @@ from ucomm.core.transport.peer_state cimport (
     count_finished, finish_post, mark_broken, reject, sender_of)
 from ucomm.core.transport.protocol cimport ENVELOPE, RENDEZVOUS_RTS, RENDEZVOUS_STEP
 from ucomm.core.transport.ring cimport BUFFER_EXTRA
-from ucomm.core.transport.shm_endpoint cimport (
-    SIZE_CLASSES, RouteCosts, ShmEndpoint, post_bytes, write_message)
+from ucomm.core.transport.route_costs cimport (
+    BY_RING, BY_SINGLE_COPY, LEAST_COPIED, choose_route, record_time)
+from ucomm.core.transport.shm_endpoint cimport ShmEndpoint, post_bytes, write_message
 from ucomm.core.transport.single_copy cimport (
     SENDER_MAY_HELP, Runs, SharedCopy, claim, has_ended, list_runs, probe, read_range, wants_help,
     write_claim)
@@ -39,24 +39,14 @@ from ucomm.core.transport.ucx_endpoint cimport fetch_by_ucx, post_by_ucx, set_ha
 from ucomm.core.ucx cimport ucp
 
 cdef enum:
-    LEAST_COPIED = 65536  # below this, the system call costs more than a second copy
     LONGEST_PIECE = 1048576  # of a single copy, since the engine's lock is held meanwhile
     PIECES_PER_ROUND = 4  # of progress, so that in an exchange both ends also read
-    FETCHES_PER_TRIAL = 64
-    STALE_AFTER = 4  # fetches by the other route
-    FIRST_TRIAL = 4  # by when the buffers' pages have usually been touched
-
-cdef enum:  # routes
-    SINGLE_COPY
-    RING
 
 cdef enum:  # the kinds of `Step`
     CLEAR_TO_SEND
     RECEIVED
     REFUSED  # the receiver is leaving, so the send fails
     DATA
-
-cdef double RING_MARGIN = 1.1  # a single copy does not need the sender, so it wins a tie
 
 cdef struct ReadyToSend:  # the data of a `RENDEZVOUS_RTS` message, up to its last run
     void* send
@@ -116,38 +106,6 @@ cdef void finish(Peer* peer, Rendezvous* rendezvous, int64_t failure) noexcept n
     free(rendezvous)
 
 
-# Choosing the route
-
-cdef RouteCosts* costs_of(ShmEndpoint* shm, int64_t nbytes) noexcept nogil:
-    """Return the costs for a class of sizes. Each class is four times the one before."""
-    cdef int index = 0
-    while index < SIZE_CLASSES - 1 and nbytes >= <int64_t>LEAST_COPIED << 2 * index + 2:
-        index += 1
-    return &shm.costs[index]
-
-
-cdef int choose_route(RouteCosts* costs) noexcept nogil:
-    """Return the faster route, or at times the other, to learn whether that has changed."""
-    cdef double* known = costs.seconds_per_byte
-    cdef bint ring_leads = 0 < known[<int>RING] * RING_MARGIN < known[<int>SINGLE_COPY]
-    costs.fetches += 1
-    return RING if ring_leads != (costs.fetches % FETCHES_PER_TRIAL == FIRST_TRIAL) else SINGLE_COPY
-
-
-cdef void record_time(ShmEndpoint* shm, const Rendezvous* receive, int route) noexcept nogil:
-    """Update a route's cost. It rises slowly, since an interrupt or a late sender may be why."""
-    if receive.started == 0:
-        return
-    cdef RouteCosts* costs = costs_of(shm, receive.rts.nbytes)
-    cdef double* known = &costs.seconds_per_byte[route]
-    cdef double cost = (now() - receive.started) / receive.rts.nbytes
-    if known[0] == 0 or cost < known[0] or costs.fetches - costs.last_used[route] > STALE_AFTER:
-        known[0] = cost
-    else:
-        known[0] += min(cost - known[0], known[0]) / 8
-    costs.last_used[route] = costs.fetches
-
-
 # Sending
 
 cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
@@ -188,8 +146,8 @@ cdef bint stream(ShmEndpoint* shm) noexcept nogil:
     cdef int64_t length, _
     for _ in range(PIECES_PER_ROUND):
         length = min(send.rts.nbytes - send.moved, shm.rings.outbox.buffer_bytes - BUFFER_EXTRA)
-        if not write_message(shm, RENDEZVOUS_STEP, &step, sizeof(step), send.transfer.view,
-                             send.moved, length):
+        if not write_message(shm, RENDEZVOUS_STEP, &step, sizeof(step), NULL, 0,
+                             send.transfer.view, send.moved, length):
             break
         send.moved += length
         if send.moved == send.rts.nbytes:
@@ -293,7 +251,7 @@ cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept no
     target.count = 0
     if receive.rts.source.count and can_read(shm):
         list_runs(&target, transfer.view)
-    if target.count and choose_route(costs_of(shm, receive.rts.nbytes)) == SINGLE_COPY:
+    if target.count and choose_route(&shm.costs, receive.rts.nbytes) == BY_SINGLE_COPY:
         move_to(&shm.copying, receive)
         peer.engine.ring_pool.copies += 1
         if shm.copying.next == &receive.link:
@@ -347,7 +305,7 @@ cdef bint advance_copy(ShmEndpoint* shm) noexcept nogil:
         send_step(shm.peer, CLEAR_TO_SEND, receive)
     else:
         send_step(shm.peer, RECEIVED, receive)
-        record_time(shm, receive, SINGLE_COPY)
+        record_time(&shm.costs, receive.rts.nbytes, BY_SINGLE_COPY, receive.started)
         finish(shm.peer, receive, PENDING)
     if not is_empty(&shm.copying):
         start_copy(shm)
@@ -362,7 +320,7 @@ cdef void on_data(ShmEndpoint* shm, Rendezvous* receive, const char* data,
     write_piece(receive.transfer.view, receive.moved, data, length)
     receive.moved += length
     if receive.moved == receive.rts.nbytes:
-        record_time(shm, receive, RING)
+        record_time(&shm.costs, receive.rts.nbytes, BY_RING, receive.started)
         finish(shm.peer, receive, PENDING)
 
 
