@@ -1,4 +1,6 @@
-"""A collective that has raised writes nothing afterwards."""
+"""The arrays of a collective that has raised are the program's again."""
+
+import pytest
 
 
 def test_out_is_left_alone_although_a_survivors_data_was_under_way(launch):
@@ -41,6 +43,66 @@ def test_out_is_left_alone_although_a_survivors_data_was_under_way(launch):
     """
     job = launch(3, code, "--keep-going", env={"UCX_TLS": "tcp,self"}).finish()
     assert job.out == "(2,)\nTrue\n", job.err
+
+
+@pytest.mark.parametrize("transports", ["sm,self", "tcp,self"])
+def test_an_input_that_is_changed_afterwards_reaches_no_result(launch, transports):
+    """Rank 0's revocation waits behind other messages, while its block is on the way to rank 1."""
+    code = """
+        import threading, numpy as np
+        from ucomm import MPI
+        def await_stop(pid):
+            while open(f"/proc/{pid}/stat").read().split()[2] != "T":
+                time.sleep(0.005)
+        def resume(pid):
+            await_stop(pid)
+            time.sleep(0.3)
+            os.kill(pid, signal.SIGCONT)
+        aside, comm = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup()
+        pids = comm.allgather(os.getpid())
+        for _ in range(20):  # by when the ranks have switched to their rings
+            aside.sendrecv(None, 1 - rank)
+        x, out = np.ones(2**22), np.zeros((2, 2**22))
+        over_tcp = "tcp" in os.environ["UCX_TLS"]  # where data moves only after the match
+        if rank == 0:
+            if not over_tcp:
+                await_stop(pids[1])
+            request = comm.Igather(x, None, root=1)
+            aside.send("started", 1)
+            await_stop(pids[1])
+            time.sleep(0.1)
+            others = [aside.Isend(b"x", 1, tag=5) for _ in range(5000)]
+            if over_tcp:
+                threading.Timer(0.5, os.kill, [pids[1], signal.SIGCONT]).start()
+            comm.Revoke()
+            try:
+                request.Wait()
+            except MPI.Exception:
+                pass
+            x[:] = 7
+            time.sleep(0.1)
+            if not over_tcp:
+                os.kill(pids[1], signal.SIGCONT)
+                os.kill(pids[0], signal.SIGSTOP)
+            MPI.Request.Waitall(others)
+        else:
+            if over_tcp:
+                aside.recv(source=0)
+            else:
+                threading.Thread(target=resume, args=[pids[0]]).start()
+            request = comm.Igather(x, out, root=1)
+            os.kill(pids[1], signal.SIGSTOP)
+            try:
+                request.Wait()
+                print(np.unique(out))
+            except MPI.Exception:
+                print("revoked")
+            for _ in range(5000):
+                aside.Recv(bytearray(1), 0, tag=5)
+        aside.Barrier()
+    """
+    job = launch(2, code, env={"UCX_TLS": transports, "UCOMM_ALGORITHMS": "gather=direct"})
+    assert job.succeed() in ("revoked\n", "[1.]\n")
 
 
 def test_the_arrays_are_released_once_a_send_that_was_under_way_has_ended(launch):

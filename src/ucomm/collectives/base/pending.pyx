@@ -11,9 +11,10 @@ from ucomm.core.p2p.matching cimport (
     Message, cancel_receive, find_message, prepare_transfer, start_receive, start_send)
 from ucomm.core.sys.list cimport detach, insert_before
 from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
+from ucomm.core.transport.dispatch cimport withdraw_sends
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED, PENDING,
-    PROTOCOL_ERROR, Engine, ProgressHook, is_pending)
+    PROTOCOL_ERROR, Engine, ProgressHook, Transfer, is_pending)
 
 
 cdef struct OrphanedSends:  # polls the sends of a cancelled task, which UCX cannot cancel
@@ -151,14 +152,22 @@ cdef void halt(Task* task) noexcept nogil:
     """Cancel a revoked task's receives, and clear `task.halt` once none can write any more.
 
     UCX cannot cancel one that has matched. That ends when its data has come or its sender is gone.
+    Sends go on, and the program may then change their data. So each receiver must get the
+    revocation before any more of that, or its call could succeed with a wrong result.
     """
     cdef ExecState* run = <ExecState*>task.run
+    cdef Transfer* transfer
+    cdef bint is_withdrawn = True
     cdef int index
     while run != NULL:
         for index in range(run.completed, run.posted):
-            cancel_receive(task.queue.engine, &run.transfers[index].transfer, CANCELLED)
+            transfer = &run.transfers[index].transfer
+            if not run.transfers[index].sending:
+                cancel_receive(task.queue.engine, transfer, CANCELLED)
+            elif is_pending(&transfer.operation):
+                is_withdrawn &= withdraw_sends(transfer.peer)
         run = run.next
-    task.leaked = has_pending(<ExecState*>task.run, RECEIVES, EVERYONE)
+    task.leaked = not is_withdrawn or has_pending(<ExecState*>task.run, RECEIVES, EVERYONE)
     if task.leaked:
         return
     task.halt = NULL

@@ -18,7 +18,7 @@ from ucomm.core.transport.shm_endpoint cimport (
     write_message)
 from ucomm.core.transport.shm_rendezvous cimport (
     abandon_shm_rendezvous, advance_rendezvous, bytes_fetched_by_shm, fail_rendezvous, fetch_by_shm,
-    is_shm_handle, post_rts, read_memory, release_by_shm)
+    is_shm_handle, post_rts, read_memory, release_by_shm, withdraw_buffers)
 from ucomm.core.transport.ucx_endpoint cimport (
     abandon_ucx_request, bytes_fetched_by_ucx, close_endpoint, fetch_by_ucx, post_by_ucx,
     release_by_ucx)
@@ -91,6 +91,17 @@ cdef void release_rendezvous(Peer* peer, void* rendezvous, bint refuses) noexcep
 cdef bint read_from_peer(Peer* peer, char* target, char* source, int64_t nbytes) noexcept nogil:
     """Copy bytes straight out of the memory of a peer on this host. False if that cannot be."""
     return peer.shm != NULL and read_memory(<ShmEndpoint*>peer.shm, target, source, nbytes)
+
+
+cdef bint withdraw_sends(Peer* peer) noexcept nogil:
+    """Prepare for the buffers of pending sends to change. False if that must wait.
+
+    After True, a changed byte can reach the peer only behind the messages posted so far.
+    """
+    if peer.broken or not peer.sends_by_ring:
+        return peer.broken or peer.queued == 0
+    withdraw_buffers(<ShmEndpoint*>peer.shm)
+    return (<ShmEndpoint*>peer.shm).borrowed == 0
 
 
 cdef void abandon_rendezvous(Transfer* chunk, int64_t outcome) noexcept nogil:

@@ -26,6 +26,7 @@ cdef struct ShmEndpoint:  # the rings to and from one peer
     ListNode streaming  # sends whose data goes through the ring
     ListNode copying  # receives by single copy, of which the first is under way
     ListNode abandoned
+    int64_t withdrawals  # a private copy of the outbox's `SharedCopy.withdrawals`
     RouteCosts costs
 
 

@@ -7,6 +7,7 @@ from ucomm.core.transport.shm_endpoint cimport ShmEndpoint
 cdef int install_rendezvous_handlers(Engine* engine) except -1
 cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
                    Transfer* transfer) noexcept nogil
+cdef void withdraw_buffers(ShmEndpoint* shm) noexcept nogil
 cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbytes) noexcept nogil
 cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept nogil
 cdef void release_by_shm(Peer* peer, void* handle, bint refuses) noexcept nogil

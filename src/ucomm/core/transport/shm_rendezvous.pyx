@@ -21,7 +21,7 @@ from posix.uio cimport iovec
 
 from ucomm.core.datatype.view cimport write_piece
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
-from ucomm.core.sys.system cimport exchange_acquire, load_acquire, now, store_release
+from ucomm.core.sys.system cimport exchange_acquire, full_fence, load_acquire, now, store_release
 from ucomm.core.transport.context_ids cimport CHUNKS
 from ucomm.core.transport.engine cimport (
     NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete)
@@ -51,6 +51,7 @@ cdef enum:  # the kinds of `Step`
 cdef struct ReadyToSend:  # the data of a `RENDEZVOUS_RTS` message, up to its last run
     void* send
     int64_t nbytes
+    int64_t withdrawals  # the sender's, so far
     Runs source
 
 cdef struct Step:  # the header of a `RENDEZVOUS_STEP` message
@@ -118,13 +119,20 @@ cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
         return
     cdef ReadyToSend* rts = &send.rts
     send.is_send = True
-    rts.send, rts.nbytes = send, transfer.view.descriptor.nbytes
+    rts.send, rts.nbytes, rts.withdrawals = send, transfer.view.descriptor.nbytes, shm.withdrawals
     if rts.nbytes >= LEAST_COPIED and transfer.entry.key.context != CHUNKS and (
             shm.peer.engine.ring_pool.allows_single_copy):
         list_runs(&rts.source, transfer.view)
     begin(shm, send, transfer)
     post_bytes(shm.peer, RENDEZVOUS_RTS, header, header_length, rts,
                <char*>&rts.source.items[rts.source.count] - <char*>rts)
+
+
+cdef void withdraw_buffers(ShmEndpoint* shm) noexcept nogil:
+    """Have the pending sends' data come through the ring, behind what has been posted so far."""
+    shm.withdrawals += 1
+    store_release(&shm.rings.outbox.control.copy.withdrawals, shm.withdrawals)
+    full_fence()  # before the program writes to a buffer
 
 
 cdef void on_clear_to_send(ShmEndpoint* shm, Rendezvous* send) noexcept nogil:
@@ -299,7 +307,9 @@ cdef bint advance_copy(ShmEndpoint* shm) noexcept nogil:
     if sender_is_writing(receive, copy):
         return length != 0
     shm.peer.engine.ring_pool.copies -= 1
-    if receive.has_failed or copy.has_failed:
+    full_fence()  # the count is read after the data
+    if receive.has_failed or copy.has_failed or (
+            load_acquire(&copy.withdrawals) != receive.rts.withdrawals):
         receive.moved, receive.started = 0, 0
         move_to(&shm.waiting, receive)
         send_step(shm.peer, CLEAR_TO_SEND, receive)
