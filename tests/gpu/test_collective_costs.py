@@ -33,16 +33,17 @@ EVENT = Counter(["cuEventCreate", "cuEventRecord", "cuEventDestroy"])
 def warm_cost(comm, call):
     """The driver's calls for one more call, and how many of them are questions.
 
-    Other threads tidy up now and then, which only adds. So the cheapest of a few calls counts.
+    Another thread tidies up now and then, which adds to a call or moves some of it to the next.
+    So the third cheapest of seven calls counts.
     """
     costs = []
-    for _ in range(5):
+    for _ in range(8):
         comm.barrier()
         before = simulator.calls()
         call()
         comm.synchronize()
         costs.append(simulator.calls() - before)
-    cost = min(costs[1:], key=Counter.total)
+    cost = sorted(costs[1:], key=Counter.total)[2]
     return Counter({name: count for name, count in cost.items() if name not in QUESTIONS}), sum(
         cost[name] for name in QUESTIONS
     )

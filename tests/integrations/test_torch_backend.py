@@ -439,6 +439,9 @@ def test_timeouts_name_the_late_rank_and_leave_the_work_alive(on_torch):
         else:
             group.set_timeout(timedelta(seconds=0.05))
             work = dist.all_reduce(x, group=group, async_op=True)
+            started = dist.isend(torch.zeros(1), 1 - rank)  # so that only rank 2 is missing
+            dist.recv(torch.zeros(1), 1 - rank)
+            started.wait()
             for wait in work.wait, work.get_future().wait, lambda: work.wait(timedelta(0, 0.01)):
                 with pytest.raises(RuntimeError, match=r"TimeoutError.*rank 2"):
                     wait()

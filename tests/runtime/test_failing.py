@@ -48,6 +48,31 @@ def test_ranks_started_by_hand_name_the_cause(by_hand, code, status, text):
     assert failing.finish().returncode == status
 
 
+def test_a_rank_that_wakes_after_two_failures_names_the_first(python, unused_address):
+    code = """
+        import os, signal, time, ucomm
+        comm = ucomm.world()
+        pids = comm.allgather(os.getpid())
+        for _ in range(10):
+            for step in (1, 2):
+                comm.sendrecv(None, dest=(comm.rank + step) % 3, source=(comm.rank - step) % 3)
+        if comm.rank == 0:
+            comm.recv(1)
+        if comm.rank == 1:
+            while open(f"/proc/{pids[2]}/stat").read().split()[2] != "T":
+                time.sleep(0.005)
+            raise KeyError("cause")
+        request = comm.ibarrier()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        request.wait()
+    """
+    job = {"UCOMM_STORE": unused_address, "UCOMM_SIZE": "3", "UCOMM_TOKEN": "secret"}
+    *failing, late = [python(code, env=job | {"UCOMM_RANK": str(rank)}) for rank in range(3)]
+    assert [rank.finish().returncode for rank in failing] == [1, 1]
+    late.send_signal(signal.SIGCONT)
+    assert "barrier: rank 1 has failed" in late.finish().err.splitlines()[-1]
+
+
 def test_a_rank_that_dies_amid_large_transfers_is_named(by_hand):
     code = """
         x = np.ones(4 * 10**6)

@@ -113,10 +113,10 @@ def interrupted(seconds=0.05):
         time.sleep(seconds)
         os.kill(os.getpid(), signal.SIGINT)
 
-    presser = threading.Thread(target=press)
-    presser.start()
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1)  # so that even on a busy machine the block reaches its wait first
+    presser = threading.Thread(target=press)
+    presser.start()  # this drops the GIL, which ends waits for it that began with the old interval
     try:
         with pytest.raises(KeyboardInterrupt) as caught:
             entered.set()

@@ -65,7 +65,10 @@ def test_children_do_not_keep_a_dead_rank_looking_alive(by_hand):
     import subprocess
     if rank < 2:
         comm.sendrecv(rank, dest=1 - rank, source=1 - rank)
+    if rank == 1:
+        comm.send("yours has arrived", 0)
     if rank == 0:
+        comm.recv(1)
         if os.fork() == 0:
             os.read(0, 1)  # until the test closes the pipe
             os._exit(0)

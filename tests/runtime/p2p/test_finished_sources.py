@@ -71,6 +71,7 @@ def test_sends_and_sendrecvs_that_need_it_stay_pending_too(ranks):
         if rank == 2:
             for _ in range(3):
                 comm.send("answer", 0)
+            comm.send(None, 0, "answered")
             comm.recv(0)
             sys.exit()
         large = np.ones(10**6)
@@ -83,7 +84,7 @@ def test_sends_and_sendrecvs_that_need_it_stay_pending_too(ranks):
                 comm.isendrecv(large, dest=1, source=2),
             ]
 
-        comm.probe(2)
+        comm.recv(2, "answered")
         for request in start():
             assert not request.test() and "pending" in repr(request)
             assert fails(request.wait) and request.test() and not request.cancel()

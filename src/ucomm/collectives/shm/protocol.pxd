@@ -235,19 +235,21 @@ cdef inline void fill_slot(ShmTeam* segments, char* slot, const BufferView* view
 
 
 cdef inline void check_departed_peers(ShmTeam* segments, const Task* task) noexcept nogil:
+    """Fail the task if a rank has gone without finishing it. Blame one that failed by itself."""
     cdef CollQueue* queue = segments.queue
     cdef Peer* peer
-    cdef int rank
+    cdef int rank, blamed = -1
     if segments.departures_seen == queue.engine.departures and not segments.has_departed_peer:
         return
     segments.departures_seen = queue.engine.departures
     for rank in range(queue.size):
         peer = queue.peers[rank]
         segments.has_departed_peer |= peer.departure_handled
-        if peer.departure_handled and (
+        if peer.departure_handled and (blamed < 0 or queue.peers[blamed].failed_second) and (
                 load_acquire(&segments.of[rank].finished.value) < task.signature.sequence):
-            fail(queue, peer.departure, rank)
-            return
+            blamed = rank
+    if blamed >= 0:
+        fail(queue, queue.peers[blamed].departure, blamed)
 
 
 cdef inline int64_t publish_core(ShmTeam* segments) noexcept nogil:

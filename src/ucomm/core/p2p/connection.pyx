@@ -81,6 +81,7 @@ cdef ucp.ucs_status_t on_control(
     elif control.kind == DISCARDING:
         peer.discarded = True
     elif control.kind == ABORTING:
+        peer.failed_second = control.value != 0
         mark_broken(peer, PEER_FAILED)
     elif control.kind == LEAVING or control.kind == CLOSED:
         peer.closed |= control.kind == CLOSED
@@ -158,6 +159,9 @@ cdef bint has_left(Engine* engine) noexcept nogil:
 
 cdef void announce_abort(Engine* engine) noexcept nogil:
     """Tell the peers that this rank has failed, sooner than UCX would. It may not arrive."""
+    cdef bint is_second = False
     cdef int peer_index
     for peer_index in range(engine.peer_count):
-        post_control(engine.peers[peer_index], ABORTING, 0, NULL, 0)
+        is_second |= engine.peers[peer_index].departure not in (PENDING, PEER_LEFT)
+    for peer_index in range(engine.peer_count):
+        post_control(engine.peers[peer_index], ABORTING, is_second, NULL, 0)

@@ -87,6 +87,7 @@ cdef struct Peer:  # another process, or this one
     bint broken  # UCX reported an error on the endpoint
     bint has_connected  # to us, so it cannot leave without saying so
     bint departure_handled
+    bint failed_second  # it knew of another rank's failure when it ended with an error
     bint discarded  # it left without taking our large messages
     bint sent_leaving
     bint sent_closed

@@ -22,7 +22,7 @@ cdef enum:  # kinds of control message
     LEAVING  # no envelope follows
     DISCARDING  # a rendezvous is about to be acknowledged unread
     CLOSED  # nothing at all follows
-    ABORTING  # the process is ending with an error
+    ABORTING  # the process is ending with an error; the value says whether a peer failed first
     DETACHED_HEADER  # data: the header of the next envelope, whose own is only a peer index
 
 cdef enum:
