@@ -309,7 +309,7 @@ def test_the_token_stays_out_of_pytorchs_store(on_torch, tmp_path):
         from ucomm.integrations.torch.bootstrap import form_job
 
         store = mock.Mock(wraps=dist.PrefixStore("private", dist.group.WORLD.get_group_store()))
-        with mock.patch.dict(os.environ, UCOMM_JOBS_DIR=str(tmp_path / str(rank))):
+        with mock.patch.dict(os.environ, UCOMM_JOBS_DIR=str(tmp_path)):
             del os.environ["UCOMM_TOKEN"]
             comm = form_job(store, rank, SIZE, 60)
         assert store.set.called and comm._team.job.store.token not in str(store.mock_calls)

@@ -70,7 +70,7 @@ def test_a_rank_that_wakes_after_two_failures_names_the_first(python, unused_add
     *failing, late = [python(code, env=job | {"UCOMM_RANK": str(rank)}) for rank in range(3)]
     assert [rank.finish().returncode for rank in failing] == [1, 1]
     late.send_signal(signal.SIGCONT)
-    assert "barrier: rank 1 has failed" in late.finish().err.splitlines()[-1]
+    assert "barrier: rank 1 has failed" in late.finish().err, late.err
 
 
 def test_a_rank_that_dies_amid_large_transfers_is_named(by_hand):

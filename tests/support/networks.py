@@ -140,8 +140,13 @@ class Network:
         self._configure(self._switch, *lines)
 
     def throttle(self, host, kilobytes_per_second):
-        """Limit what a host can receive."""
-        rate = f"rate {kilobytes_per_second}kbps burst 16kb latency 200ms"
+        """Limit what a host can receive. Call this before it has connections.
+
+        Their windows then fit the switch's queue, so nothing is dropped. At the shortest failure
+        timeout, one lost keepalive probe would end a job.
+        """
+        self._configure(self._hosts[host], "route replace 192.0.2.0/24 dev eth0 window 48000")
+        rate = f"rate {kilobytes_per_second}kbps burst 16kb limit 1mb"
         self._configure(self._switch, f"qdisc add dev port{host} root tbf {rate}", tool=_TC)
 
     def stores_on(self, host):

@@ -71,10 +71,10 @@ def test_a_host_vanishes_amid_a_transfer(call):
             {call}
     """
     with Network(2) as network:
-        ranks = network.start_job([0, 1], code)
-        await_pause(ranks)
         network.throttle(0, 500)
         network.throttle(1, 500)
+        ranks = network.start_job([0, 1], code)
+        await_pause(ranks)
         resume(ranks)
         await_pause(ranks)
         time.sleep(0.3)
@@ -184,7 +184,6 @@ def test_data_on_a_slow_link_is_neither_a_deadlock_nor_a_failure(count, nbytes):
     code = f"""
         x = np.arange({nbytes} // 8)
         comm.barrier()
-        pause()
         if rank == 1:
             for _ in range({count}):
                 comm.send(x, 2)
@@ -194,7 +193,9 @@ def test_data_on_a_slow_link_is_neither_a_deadlock_nor_a_failure(count, nbytes):
             comm.send("thanks", 1)
         comm.barrier()
     """
-    succeed_despite(lambda network: network.throttle(2, 300), code)  # for over twice the limit
+    with Network(3) as network:
+        network.throttle(2, 300)  # so the data takes over twice the limit
+        all_succeed(network.start_job([0, 1, 2], code))
 
 
 @pytest.mark.parametrize("hosts", [[0, 0], [0, 1]], ids=["shm", "tcp"])
