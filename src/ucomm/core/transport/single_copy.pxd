@@ -51,7 +51,7 @@ cdef struct SharedCopy:
     int64_t piece  # the most bytes of a claim
     int64_t written  # bytes of the sender's claims that it is done with
     int64_t has_failed  # the sender could not write one
-    int64_t withdrawals  # how often the sender has given a pending send's buffer back to its program
+    int64_t withdrawals  # how often the sender gave a pending send's buffer back to its program
     int64_t nbytes
     void* send  # the sender's name for the message
     Runs target
