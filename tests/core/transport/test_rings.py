@@ -161,6 +161,27 @@ def test_large_data_takes_a_single_copy_unless_that_is_ruled_out(script, transpo
     assert sorted(map(float, printed)) == ([2.0] * 6 + [4.0] * 2 if copies else [0.0] * 8)
 
 
+@pytest.mark.parametrize(
+    ("call", "blocks"),
+    [
+        ("comm.bcast(x)", 1),
+        ("comm.gather(x)", 1),
+        ("ring.neighbor_alltoall([x, x.copy()])", 4),
+        ("ring.neighbor_allgather(x)", 0),
+        ("comm.allgather(x)", 0),
+    ],
+)
+def test_a_collective_takes_a_single_copy_for_blocks_that_are_read_once(script, call, blocks):
+    code = f"""
+        use_rings(comm)
+        ring, x = comm.cart([2], periods=[True]), np.arange({LARGE})
+        result = {call}
+        assert result is None or (np.reshape(result, (-1, x.size)) == x).all()
+        print(copied(comm) // x.nbytes)
+    """
+    assert script(2, code).succeed().split() == [str(blocks)] * 2
+
+
 def test_a_single_copy_needs_nothing_of_its_sender(script):
     code = f"""
         use_rings(comm)

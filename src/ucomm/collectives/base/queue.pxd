@@ -97,6 +97,7 @@ cdef struct ExchangeTask:  # a collective that only moves data
     bint only_root
     bint copied_own
     int unread
+    int own_copy_delay  # in rounds of progress
     int64_t* offsets  # of each block in its sender's stream; then how much of each is read
     int64_t stream_bytes
     int64_t published

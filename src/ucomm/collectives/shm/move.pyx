@@ -5,7 +5,7 @@ short stream lies in the inline slot, and a long one goes through the ring. Read
 own blocks, so nobody needs to know a size beforehand, and ranks with nothing for each other never
 wait for each other. It takes one synchronisation; every byte is copied in once, and out once for
 each reader. A block in device memory has only its header there, and follows as a message. So does a
-large one with a single reader, since a message can be copied just once.
+large one that is read once, since a message can be copied just once.
 """
 
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
@@ -33,6 +33,7 @@ cdef enum:
     UNOPENED = -1  # as the offset of an incoming block
     READ = -2
     SINGLE_COPY_BYTES = 2097152  # a smaller block lies in small pages, which are slow to pin
+    OWN_COPY_DELAY = 64  # the most rounds; far shorter than the copy
 
 cdef struct StreamHeader:  # the inline slot's data, in the cache line of its signature
     int64_t first_chunk
@@ -49,14 +50,30 @@ cdef inline bint travels(const BufferView* block, int own_rank) noexcept nogil:
     return block.peer != NOBODY and block.peer != own_rank
 
 
+cdef inline bint repeats_previous(const ExchangeTask* task, int index) noexcept nogil:
+    """Whether the data is that of the block before, as for each neighbour of an allgather."""
+    cdef const BufferView* block = &task.views[index]
+    return index and task.by_occurrence and travels(block - 1, task.task.queue.rank) and (
+        block.data == block[-1].data and block.layout == block[-1].layout
+        and block.descriptor.nbytes == block[-1].descriptor.nbytes > <int64_t>sizeof(BlockHeader)
+        and block.mem_info == NULL and block[-1].mem_info == NULL)
+
+
+cdef bint is_read_once(const ExchangeTask* task, const BufferView* block) noexcept nogil:
+    """Whether one rank reads an outgoing block, once. Other data is better copied in for all."""
+    cdef int index = block - task.views
+    if block.peer == EVERYONE:
+        return task.task.queue.size == 2 and task.task.signature.root != -1
+    return not (repeats_previous(task, index) or (
+        index + 1 < task.sends and repeats_previous(task, index + 1)))
+
+
 cdef inline bint follows_as_message(const ExchangeTask* task,
                                     const BufferView* block) noexcept nogil:
     """Whether a block is on a device, or is better sent by a single copy."""
-    cdef const CollQueue* queue = task.task.queue
     return has_device_data(block) or (
         block.descriptor.nbytes >= SINGLE_COPY_BYTES and block.layout == NULL
-        and (block.peer != EVERYONE or queue.size == 2)
-        and queue.engine.ring_pool.allows_single_copy)
+        and task.task.queue.engine.ring_pool.allows_single_copy and is_read_once(task, block))
 
 
 cdef void post_block(
@@ -83,15 +100,6 @@ cdef void send_after(ExchangeTask* task, int index, BlockHeader* entry) noexcept
             post_block(task, rank, block, index, True)
 
 
-cdef inline bint repeats_previous(const ExchangeTask* task, int index) noexcept nogil:
-    """Whether the data is that of the block before, as for each neighbour of an allgather."""
-    cdef const BufferView* block = &task.views[index]
-    return index and task.by_occurrence and travels(block - 1, task.task.queue.rank) and (
-        block.data == block[-1].data and block.layout == block[-1].layout
-        and block.descriptor.nbytes == block[-1].descriptor.nbytes > <int64_t>sizeof(BlockHeader)
-        and block.mem_info == NULL and block[-1].mem_info == NULL)
-
-
 cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
     """Place the blocks, starting with the next rank's, so that all readers have work at once."""
     cdef int rank = task.task.queue.rank, sends = task.sends, unread = 0
@@ -99,6 +107,7 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
     cdef int64_t* offsets = task.offsets
     cdef int64_t end = sends * sizeof(BlockHeader)
     cdef int index = rank + 1 if rank + 1 < sends else 0
+    cdef int64_t own_bytes = 0
     cdef bint has_readers = False, has_own_block = False
     cdef BufferView* block
     cdef size_t head
@@ -114,6 +123,8 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
             elif not repeats_previous(task, index):
                 offsets[index] = end
                 end += (block.descriptor.nbytes + 63) & ~63
+        elif block.peer == rank:
+            own_bytes = block.descriptor.nbytes
         index = index + 1 if index + 1 < sends else 0
     for index in range(1, sends if task.by_occurrence else 0):
         if repeats_previous(task, index):
@@ -126,6 +137,8 @@ cdef inline void plan_stream(ExchangeTask* task) noexcept nogil:
             offsets[index] = READ
             has_own_block |= views[index].peer == rank
     task.copied_own = not has_own_block
+    # A gather's root first lets the single copies start, which its senders can then make meanwhile.
+    task.own_copy_delay = 0 if has_readers or own_bytes < SINGLE_COPY_BYTES else OWN_COPY_DELAY
     task.stream_bytes, task.unread, task.planned = end if has_readers else 0, unread, True
 
 
@@ -315,7 +328,10 @@ cdef bint advance_exchange(Task* base) noexcept nogil:
     if task.unread:
         moved |= read_blocks(segments, task)
     if task.published == task.stream_bytes:
-        if not task.copied_own:
+        if task.own_copy_delay:
+            task.own_copy_delay = task.own_copy_delay - 1 if task.unread else 0
+            moved = True
+        elif not task.copied_own:
             task.copied_own = copy_own_blocks(task)
         base.done = task.copied_own and not task.unread and (
             not task.only_root or is_only_root(segments, task))

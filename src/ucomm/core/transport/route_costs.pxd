@@ -10,6 +10,7 @@ from ucomm.core.sys.system cimport now
 
 cdef enum:
     LEAST_COPIED = 65536  # below this, the system call costs more than a second copy
+    LEAST_IN_HUGE_PAGES = 4194304  # NumPy asks for them from this size
     SIZE_CLASSES = 6  # each four times the one before
     USES_PER_TRIAL = 64
     STALE_AFTER = 4  # uses of the other route
@@ -26,6 +27,15 @@ cdef struct ClassCosts:  # what the two routes have taken, for one class of size
 
 cdef struct RouteCosts:  # all zeros at first
     ClassCosts classes[SIZE_CLASSES]
+
+
+cdef inline int64_t least_copied(bint oversubscribed) noexcept nogil:
+    """Return the smallest size for which a single copy is considered.
+
+    Where ranks share cores, the ring's times include waits for the sender's turn, in which the core
+    does other work. They would favour a single copy of small pages, which is more work in all.
+    """
+    return LEAST_IN_HUGE_PAGES if oversubscribed else LEAST_COPIED
 
 
 cdef inline ClassCosts* costs_of(RouteCosts* all_costs, int64_t nbytes) noexcept nogil:

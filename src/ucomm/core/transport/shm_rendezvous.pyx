@@ -30,7 +30,7 @@ from ucomm.core.transport.peer_state cimport (
 from ucomm.core.transport.protocol cimport ENVELOPE, RENDEZVOUS_RTS, RENDEZVOUS_STEP
 from ucomm.core.transport.ring cimport BUFFER_EXTRA
 from ucomm.core.transport.route_costs cimport (
-    BY_RING, BY_SINGLE_COPY, LEAST_COPIED, choose_route, record_time)
+    BY_RING, BY_SINGLE_COPY, choose_route, least_copied, record_time)
 from ucomm.core.transport.shm_endpoint cimport ShmEndpoint, post_bytes, write_message
 from ucomm.core.transport.single_copy cimport (
     SENDER_MAY_HELP, Runs, SharedCopy, claim, has_ended, list_runs, probe, read_range, wants_help,
@@ -118,10 +118,11 @@ cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
         transfer.failure = shm.peer.departure
         return
     cdef ReadyToSend* rts = &send.rts
+    cdef const Engine* engine = shm.peer.engine
     send.is_send = True
     rts.send, rts.nbytes, rts.withdrawals = send, transfer.view.descriptor.nbytes, shm.withdrawals
-    if rts.nbytes >= LEAST_COPIED and transfer.entry.key.context != CHUNKS and (
-            shm.peer.engine.ring_pool.allows_single_copy):
+    if transfer.entry.key.context != CHUNKS and engine.ring_pool.allows_single_copy and (
+            rts.nbytes >= least_copied(engine.oversubscribed)):
         list_runs(&rts.source, transfer.view)
     begin(shm, send, transfer)
     post_bytes(shm.peer, RENDEZVOUS_RTS, header, header_length, rts,
@@ -275,8 +276,7 @@ cdef void start_copy(ShmEndpoint* shm) noexcept nogil:
     cdef Rendezvous* receive = <Rendezvous*>shm.copying.next
     cdef SharedCopy* copy = &shm.rings.inbox.control.copy
     cdef int64_t nbytes = receive.rts.nbytes
-    # Where ranks share cores, a sender could be descheduled with its claim for long.
-    cdef bint may_help = shm.process.pidfd >= 0 and not shm.peer.engine.oversubscribed
+    cdef bint may_help = shm.process.pidfd >= 0
     receive.started = now()
     copy.nbytes, copy.send = nbytes, receive.theirs
     copy.written = copy.has_failed = 0
