@@ -15,7 +15,7 @@ from ucomm.collectives.base.pending cimport (
     FIRST_ENTRY_TAG, ExecState, add_exec_state, free_exec_states, next_transfer, post_transfer,
     round_is_over)
 from ucomm.collectives.base.queue cimport (
-    EVERYONE, NOBODY, CollQueue, ExchangeTask, Task, copy_own_blocks, fail)
+    EVERYONE, NOBODY, ExchangeTask, Task, copy_own_blocks, fail)
 from ucomm.collectives.shm.protocol cimport (
     INLINE_SLOT_BYTES, SHORT_SLOT_BYTES, SLOT_BYTES, InlineSlot, ShmTeam, add_readers,
     agreed_inline, chunk_of, claim_inline, claim_slot, conclude, consider_spinning, consume_before,

@@ -26,7 +26,7 @@ from ucomm.core.transport.peer_state cimport (
 from ucomm.core.transport.protocol cimport MESSAGE_PART, RING_SETUP
 from ucomm.core.transport.ring cimport (
     Record, RingControl, consume, has_message, init_ring, peek, publish, reserve, start_writing)
-from ucomm.core.transport.single_copy cimport ProcessId, forget
+from ucomm.core.transport.single_copy cimport ProcessId, forget, probe
 from ucomm.core.transport.ucx_endpoint cimport ALWAYS_COPIED, post_bytes_by_ucx, set_handler
 from ucomm.core.ucx cimport ucp
 
@@ -117,7 +117,10 @@ cdef void open_shm_endpoint(Peer* peer) noexcept nogil:
 cdef void accept_offer(ShmEndpoint* shm, const RingOffer* offer) noexcept nogil:
     """Switch to the ring that a peer has offered, if it can be attached."""
     cdef Peer* peer = shm.peer
-    shm.process.identity = offer.process
+    if shm.process.identity.pid == 0:
+        shm.process.identity = offer.process
+        if peer.engine.ring_pool.allows_single_copy:
+            probe(&shm.process)
     if offer.nbytes == 0 or peer.sends_by_ring or peer.sent_closed:
         return
     cdef void* segment = attach_segment(&offer.segment)

@@ -33,7 +33,7 @@ from ucomm.core.transport.route_costs cimport (
     BY_RING, BY_SINGLE_COPY, choose_route, least_copied, record_time)
 from ucomm.core.transport.shm_endpoint cimport ShmEndpoint, post_bytes, write_message
 from ucomm.core.transport.single_copy cimport (
-    SENDER_MAY_HELP, Runs, SharedCopy, claim, has_ended, list_runs, probe, read_range, wants_help,
+    SENDER_MAY_HELP, Runs, SharedCopy, claim, has_ended, list_runs, read_range, wants_help,
     write_claim)
 from ucomm.core.transport.ucx_endpoint cimport fetch_by_ucx, post_by_ucx, set_handler
 from ucomm.core.ucx cimport ucp
@@ -170,7 +170,6 @@ cdef bint help_receiver(ShmEndpoint* shm) noexcept nogil:
     cdef SharedCopy* copy = &shm.rings.outbox.control.copy
     if shm.peer.engine.ring_pool.copies or not wants_help(copy):  # our own receives come first
         return False
-    probe(&shm.process)
     cdef int64_t length = claim(copy, SENDER_MAY_HELP) if shm.process.is_writable else 0
     if length and write_claim(
             &shm.process, copy, &(<Rendezvous*>copy.send).rts.source, length):
@@ -221,13 +220,6 @@ cdef void release_by_shm(Peer* peer, void* handle, bint refuses) noexcept nogil:
     free(receive_of(handle))
 
 
-cdef bint can_read(ShmEndpoint* shm) noexcept nogil:
-    """Whether a single copy from the peer's memory is allowed, and has worked."""
-    if shm.peer.engine.ring_pool.allows_single_copy:
-        probe(&shm.process)
-    return shm.process.is_readable
-
-
 cdef bint read_piece(ShmEndpoint* shm, const Runs* target, const Runs* source, int64_t offset,
                      int64_t nbytes) noexcept nogil:
     cdef bint worked = read_range(&shm.process, target, source, offset, nbytes)
@@ -239,7 +231,7 @@ cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbyt
     cdef Runs ours, theirs
     ours.count = theirs.count = 1
     ours.items[0], theirs.items[0] = iovec(target, nbytes), iovec(source, nbytes)
-    return can_read(shm) and read_piece(shm, &ours, &theirs, 0, nbytes)
+    return shm.process.is_readable and read_piece(shm, &ours, &theirs, 0, nbytes)
 
 
 cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept nogil:
@@ -258,7 +250,7 @@ cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept no
         finish(peer, receive, PENDING)
         return
     target.count = 0
-    if receive.rts.source.count and can_read(shm):
+    if receive.rts.source.count and shm.process.is_readable:
         list_runs(&target, transfer.view)
     if target.count and choose_route(&shm.costs, receive.rts.nbytes) == BY_SINGLE_COPY:
         move_to(&shm.copying, receive)

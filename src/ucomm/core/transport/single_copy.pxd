@@ -40,7 +40,6 @@ cdef struct ProcessId:  # what a process tells its peer about itself
 cdef struct RemoteProcess:
     ProcessId identity
     int pidfd  # -1 if there is none
-    bint is_probed
     bint is_readable
     bint is_writable
 
@@ -114,10 +113,7 @@ cdef inline bint has_its_cookie(const RemoteProcess* process) noexcept nogil:
 
 
 cdef inline void probe(RemoteProcess* process) noexcept nogil:
-    """Find out, once, whether a peer's memory can be reached."""
-    if process.is_probed or process.identity.pid == 0:
-        return
-    process.is_probed = True
+    """Find out whether a peer's memory can be reached."""
     process.pidfd = open_pidfd(process.identity.pid)  # first, so that the cookie vouches for it
     process.is_readable = has_its_cookie(process)
     if not process.is_readable:
