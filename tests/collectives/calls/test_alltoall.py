@@ -416,6 +416,7 @@ def peak_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.unsanitized
 @on((2, "shm", None), (2, "tcp", None))
 def test_a_strided_exchange_of_1_gib_needs_under_64_mib_of_scratch(job, where):
     def check(comm):

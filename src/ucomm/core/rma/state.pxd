@@ -230,9 +230,11 @@ cdef inline bint read_any(
 cdef inline bint same_item(
         int dtype, const char* first, const char* second, int64_t nbytes) noexcept nogil:
     """Compare two items bit by bit, but long doubles by value, since they have padding."""
-    cdef const long double* ours = <const long double*>first
-    cdef const long double* theirs = <const long double*>second
+    cdef long double[2] ours, theirs
     if dtype == LONGDOUBLE or dtype == CLONGDOUBLE:
+        nbytes = min(nbytes, <int64_t>sizeof(ours))
+        memcpy(ours, first, nbytes)  # which need not be aligned
+        memcpy(theirs, second, nbytes)
         return ours[0] == theirs[0] and (dtype == LONGDOUBLE or ours[1] == theirs[1])
     return memcmp(first, second, nbytes) == 0
 
