@@ -20,6 +20,17 @@ def device_job(job):
     return get
 
 
+@pytest.fixture(scope="module")
+def unshared_jobs(job_pool):
+    """Keeps a module's jobs from all other modules, for tests that leave or count driver calls.
+
+    UCX keeps a request that a CUDA failure has stalled, and each later poll then calls the driver.
+    """
+    job_pool.shrink(0)
+    yield
+    job_pool.shrink(0)
+
+
 def _use_first_device(_comm):
     from support.devices import use_device
 

@@ -15,7 +15,7 @@ from support.ranks import front
 
 from ucomm.core.arrays import device_arrays
 
-pytestmark = [pytest.mark.gpu, pytest.mark.simulator]
+pytestmark = [pytest.mark.gpu, pytest.mark.simulator, pytest.mark.usefixtures("unshared_jobs")]
 
 # These are answered within the process, and enqueue nothing.
 QUESTIONS = {

@@ -23,7 +23,7 @@ from support.ranks import PATIENCE, passed_on
 
 import ucomm
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unshared_jobs")]
 
 UNKNOWN_ERROR = 999
 FAILURES = ucomm.TransportError, RuntimeError  # the latter if the call was the library's own
