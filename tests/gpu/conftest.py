@@ -1,4 +1,4 @@
-"""The fixture that runs jobs on device arrays."""
+"""The fixtures that run jobs on device arrays."""
 
 import pytest
 from support import nccl
