@@ -61,14 +61,14 @@ def _stamp(package: str) -> Path:
 
 
 def _create_with_venv(folder: Path) -> None:
-    venv.create(folder, clear=True, symlinks=True, with_pip=True)
+    venv.create(folder, clear=True, symlinks=True)
 
 
 def _create_with_conda(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     command = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(folder)]
     command += ["--override-channels", "--channel", "conda-forge", "openmpi", "ucc", "mpi4py"]
-    command += [f"python={sys.version_info.major}.{sys.version_info.minor}", "pip"]
+    command += [f"python={sys.version_info.major}.{sys.version_info.minor}"]
     subprocess.run(command, check=True, timeout=INSTALL_SECONDS, stdout=sys.stderr)
 
 
@@ -103,8 +103,8 @@ def _install(
         return
     print(f"installing {' '.join(requirements)}", file=sys.stderr)
     create(prefix(package))
-    pip = [str(prefix(package) / "bin/python"), "-m", "pip", "--disable-pip-version-check"]
-    command = [*pip, "install", "--quiet", "--only-binary=:all:", *requirements]
+    pip = [sys.executable, "-m", "pip", "--python", str(prefix(package) / "bin/python"), "install"]
+    command = [*pip, "--disable-pip-version-check", "--quiet", "--only-binary=:all:", *requirements]
     subprocess.run(command, check=True, timeout=INSTALL_SECONDS, stdout=sys.stderr)
     stamp.write_text(wanted)
 
@@ -125,4 +125,5 @@ def conda_versions() -> dict[str, str]:
 
 def versions(names: list[str], path: list[str]) -> dict[str, str]:
     """The versions of those of the distributions that are installed on a path."""
-    return {name: found.version for name in names for found in distributions(name=name, path=path)}
+    firsts = {name: next(iter(distributions(name=name, path=path)), None) for name in names}
+    return {name: found.version for name, found in firsts.items() if found}
