@@ -30,7 +30,7 @@ SHARED_MODULE = "ucomm._util.cython_shared"
 
 def fingerprints(sources: Path) -> dict[str, str]:
     """Of everything that a translation may depend on. Cython's version covers its declarations."""
-    files = {str(path.relative_to(sources)): path for path in sources.rglob("*.p[xy][dix]")}
+    files = {str(path.relative_to(sources)): path for path in sources.rglob("*.p[xy][dx]")}
     files["script"] = Path(__file__)
     digests = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()}
     return digests | {"Cython": Cython.__version__}
@@ -45,17 +45,15 @@ def is_current(output: Path, present: dict[str, str]) -> bool:
 
 
 def translate(sources: Path, module: Path, output: Path, present: dict[str, str]) -> None:
-    record, depfile = output.with_suffix(".json"), Path(f"{output}.dep")
+    record = output.with_suffix(".json")
     record.unlink(missing_ok=True)
     output.unlink(missing_ok=True)  # Cython would refuse to replace a damaged one
-    options = ["-3", "--depfile", "-I", sources, "-X", DIRECTIVES, "--shared", SHARED_MODULE]
+    options = ["-3", "-I", sources, "-X", DIRECTIVES, "--shared", SHARED_MODULE]
     sys.argv[1:] = map(str, [*options, module, "-o", output])
     runpy.run_module("cython", run_name="__main__")
-    _, *lines = depfile.read_text().splitlines()
-    depfile.unlink()
-    inputs = [
-        os.path.relpath(re.sub(r"\\(.)", r"\1", line.strip(" \\")), sources) for line in lines
-    ]
+    # Cython's --depfile would miss the .pxd files that `from package cimport module` reads.
+    cimported = re.findall(r'Module declarations from "([\w.]+)"', output.read_text())
+    inputs = [f"{name.replace('.', '/')}.pxd" for name in cimported]
     used = ["script", "Cython", str(module.relative_to(sources)), *(present.keys() & inputs)]
     record.write_text(json.dumps({name: present[name] for name in used}))
 
@@ -106,7 +104,6 @@ def main() -> None:
     sources, generated = options.sources.resolve(), options.generated.resolve()
     present = fingerprints(sources)  # before translating, so that an edit made meanwhile counts
     generated.mkdir(parents=True, exist_ok=True)
-    os.chdir(generated)  # which the lists of dependencies are relative to
     shared = generated / f"{SHARED_MODULE.replace('.', '_')}.c"
     if not is_current(shared, present):
         write_shared_module(shared, present)

@@ -31,3 +31,16 @@ def test_only_changed_modules_are_translated_in_another_checkout(start, tmp_path
     (second / "src/other.pyx").write_text("value = (\n")
     for _ in range(2):  # a failure is not remembered as a success
         assert start(SCRIPT, second / "src", second / "out").finish().returncode == 1
+
+
+@pytest.mark.slow
+def test_declarations_count_however_they_are_cimported(start, tmp_path):
+    package = tmp_path / "src/package"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "middle.pxd").write_text("from package.limits cimport LIMIT\n")
+    (package / "user.pyx").write_text("from package cimport middle\nlimit = middle.LIMIT\n")
+    for limit in 0x1234, 0x5678:
+        (package / "limits.pxd").write_text(f"cdef enum:\n    LIMIT = {limit}\n")
+        start(SCRIPT, tmp_path / "src", tmp_path / "out").succeed()
+        assert f"= {limit:#x}" in (tmp_path / "out/package_user.c").read_text()
