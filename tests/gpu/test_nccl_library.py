@@ -30,6 +30,7 @@ TABLE = [*TABLE.split(), "async_error", "abort"]
 
 def exported(name):
     """The address of something that nccl.pxd declares."""
+    import ucomm.collectives  # noqa: F401 (it loads UCX)
     from ucomm.core.cuda.nccl import nccl as module
 
     capsule, api = module.__pyx_capi__[name], ctypes.pythonapi
@@ -50,6 +51,7 @@ def error_for(name, status):
 
 
 def unique_id():
+    import ucomm.collectives  # noqa: F401 (it loads UCX)
     from ucomm.core.cuda.nccl import nccl as module
 
     return module.unique_id()
@@ -139,6 +141,7 @@ def on_ranks(size, *cases):
 # ---- Finding the library ----
 
 SHOW = """
+    import ucomm.collectives  # which loads UCX
     from ucomm.core.cuda.nccl import nccl
     print(nccl.load(), nccl.version())
     print(*{line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line})

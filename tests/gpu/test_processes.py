@@ -90,7 +90,7 @@ def test_two_threads_are_ranks_and_pass_an_array_by_key(python, unused_address, 
 def test_a_first_contact_may_be_a_large_send_to_a_freed_communicator(ranks):
     code = """
         comm = ucomm.world()
-        from ucomm.runtime.comm_create import subteam
+        from ucomm.runtime.team_calls import subteam
         team = subteam(comm._team, [0, 1], 12345)  # unlike dup, this connects nobody
         if rank == 0:
             from ucomm.comm.communicator import comm_of

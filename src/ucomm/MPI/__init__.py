@@ -16,14 +16,6 @@ from ucomm.MPI._alloc_mem import (
     _handleof,
     _sizeof,
 )
-from ucomm.MPI._base.buffer_constants import (
-    BOTTOM,
-    BUFFER_AUTOMATIC,
-    IN_PLACE,
-    BottomType,
-    BufferAutomaticType,
-    InPlaceType,
-)
 from ucomm.MPI._base.constants import *
 from ucomm.MPI._base.errhandlers import (
     ERRHANDLER_NULL,
@@ -80,7 +72,15 @@ from ucomm.MPI._comm.commctx import _comm_lock, _comm_lock_table, _commctx_inter
 from ucomm.MPI._comm.dpm import Close_port, Lookup_name, Open_port, Publish_name, Unpublish_name
 from ucomm.MPI._comm.group import GROUP_EMPTY, GROUP_NULL, Group
 from ucomm.MPI._comm.topo import Compute_dims
-from ucomm.MPI._datatype.buffer import buffer
+from ucomm.MPI._datatype.buffer import (
+    BOTTOM,
+    BUFFER_AUTOMATIC,
+    IN_PLACE,
+    BottomType,
+    BufferAutomaticType,
+    InPlaceType,
+    buffer,
+)
 from ucomm.MPI._datatype.datatypes import (
     DATATYPE_NULL,
     Datatype,

@@ -19,8 +19,8 @@ from ucomm.MPI._base.world import SELF, WORLD
 from ucomm.MPI._comm import dpm
 from ucomm.MPI._comm.classes import COMM_SELF, COMM_WORLD, adopt_parent, predefined_attributes
 from ucomm.runtime import finalize, team_calls
-from ucomm.runtime.comm_create import subteam
 from ucomm.runtime.init import world_team
+from ucomm.runtime.team_calls import subteam
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on", "y"), True)
 _BOOLEANS |= dict.fromkeys(("0", "false", "no", "off", "n"), False)

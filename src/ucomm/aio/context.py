@@ -14,12 +14,12 @@ from ucomm._util.host_id import host_identity
 from ucomm._util.interpreter import uncaught_exception
 from ucomm.aio.config import Scope, Settings
 from ucomm.aio.exceptions import ConnectionLost, UCXConfigError
-from ucomm.aio.exit_status import fail_at_exit
 from ucomm.aio.peer_connection import PeerConnection
 from ucomm.aio.poller import Poller
 from ucomm.aio.recv_queue import LOCK, RecvQueue, Waiter
 from ucomm.aio.transport import UcxEndpoint, progress_once
 from ucomm.bootstrap.wireup.interfaces import Interface
+from ucomm.core.fault.finalize import fail_at_exit
 from ucomm.core.worker.worker import Worker
 
 _FAILING_SECONDS = 10.0  # the most that a process which has raised waits for a silent receiver

@@ -13,10 +13,9 @@ from ucomm.aio import multipart, ucx_info
 from ucomm.aio.context import get_app_context
 from ucomm.aio.exceptions import EndpointClosed, UCXError
 from ucomm.aio.peer_connection import Channel
-from ucomm.aio.probed_message import ProbedMessage
 from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTask, RecvTicket
 from ucomm.aio.tags import Key, Kind, channel_of, context_of, tag_number
-from ucomm.aio.transport import progress_once, raw_output
+from ucomm.aio.transport import ProbedMessage, progress_once, raw_output
 from ucomm.core.buffers.buffer import Buffer
 
 _uids = itertools.count(1)

@@ -17,10 +17,17 @@ import numpy as np
 
 from ucomm.aio.exceptions import ConnectionLost, UCXExceedsLimitError
 from ucomm.aio.peer_connection import Channel
-from ucomm.aio.probed_message import ProbedMessage, finish_output, host_bytes
 from ucomm.aio.recv_queue import LOCK, GetBuffer, RecvTicket
 from ucomm.aio.tags import Key, Kind, channel_of, context_of
-from ucomm.aio.transport import is_on_device, pack_into, raw_input, size_of
+from ucomm.aio.transport import (
+    ProbedMessage,
+    finish_output,
+    host_bytes,
+    is_on_device,
+    pack_into,
+    raw_input,
+    size_of,
+)
 from ucomm.core.buffers.buffer import Buffer
 
 _HEAD = struct.Struct("<qq")

@@ -18,10 +18,9 @@ from typing import Any
 from ucomm.aio import address_check
 from ucomm.aio.exceptions import ConnectionLost, EndpointClosed, UCXError, UCXUnreachable
 from ucomm.aio.poller import Poller
-from ucomm.aio.probed_message import host_bytes, probe_message
 from ucomm.aio.recv_queue import LOCK, EndpointQueue, RecvQueue, Waiter
 from ucomm.aio.tags import Key, Kind, channel_of, context_of
-from ucomm.aio.transport import Send, UcxEndpoint, progress_once
+from ucomm.aio.transport import Send, UcxEndpoint, host_bytes, probe_message, progress_once
 from ucomm.core.transport.admission import ucx_address
 from ucomm.core.worker.request import loop_progress, when_finished
 

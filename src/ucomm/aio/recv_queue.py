@@ -14,9 +14,8 @@ from time import monotonic
 from typing import Any, Self
 
 from ucomm.aio.exceptions import ConnectionLost, UCXError
-from ucomm.aio.probed_message import ProbedMessage, probe_message
 from ucomm.aio.tags import Key
-from ucomm.aio.transport import TransportRequest, UcxEndpoint
+from ucomm.aio.transport import ProbedMessage, TransportRequest, UcxEndpoint, probe_message
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.worker.asyncio_progress import cancel_again, wake
 from ucomm.core.worker.request import RequestWatch, loop_progress

@@ -30,6 +30,5 @@ cdef class TransportRequest(Request):
     cdef void bind(self, UcxEndpoint ep) noexcept
 
 
-cdef void take_message(Transfer* transfer, const Message* message, BufferView* view) noexcept
 cpdef Buffer raw_input(obj)
 cpdef Buffer raw_output(obj)

@@ -6,15 +6,17 @@ from numpy.typing import DTypeLike
 from typing_extensions import disjoint_base
 
 from ucomm.collectives.tasks.team import Team
-from ucomm.comm.message_comm import MessageComm
 from ucomm.comm.window import Window
 from ucomm.core.worker.request import Request
 from ucomm.runtime.cart import Shift
 from ucomm.runtime.group import Group
+from ucomm.runtime.p2p.requests import Status
+from ucomm.runtime.p2p.wildcard import Wildcard
 from ucomm.runtime.topology import Topo
 
 _T = TypeVar("_T")
 _Timeout: TypeAlias = float | None
+_Tag: TypeAlias = SupportsIndex | str
 _Color: TypeAlias = SupportsIndex | str | np.bool_
 _Counts: TypeAlias = Iterable[SupportsIndex]
 _Parts: TypeAlias = list[Any] | tuple[Any, ...]
@@ -29,7 +31,107 @@ def comm_of(team: Team) -> Comm: ...
 # Where only some ranks get a result, `| Any` stands for the others' None, so that code under
 # `if comm.rank == root` needs no further check.
 @disjoint_base
-class Comm(MessageComm):
+class Comm:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def send(
+        self,
+        x: object,
+        dest: SupportsIndex,
+        tag: _Tag = 0,
+        *,
+        stream: object = None,
+        timeout: _Timeout = None,
+    ) -> None: ...
+    def isend(
+        self, x: object, dest: SupportsIndex, tag: _Tag = 0, *, stream: object = None
+    ) -> Request[None]: ...
+    @overload
+    def recv(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        out: None = None,
+        status: Status | None = None,
+        stream: object = None,
+        timeout: _Timeout = None,
+    ) -> Any: ...
+    @overload
+    def recv(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        out: _T,
+        status: Status | None = None,
+        stream: object = None,
+        timeout: _Timeout = None,
+    ) -> _T: ...
+    @overload
+    def irecv(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        out: None = None,
+        status: Status | None = None,
+        stream: object = None,
+    ) -> Request[Any]: ...
+    @overload
+    def irecv(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        out: _T,
+        status: Status | None = None,
+        stream: object = None,
+    ) -> Request[_T]: ...
+    def sendrecv(
+        self,
+        x: object,
+        *,
+        dest: SupportsIndex | None,
+        source: SupportsIndex | Wildcard | None,
+        tag: _Tag = 0,
+        out: object = None,
+        status: Status | None = None,
+        stream: object = None,
+        timeout: _Timeout = None,
+    ) -> Any: ...
+    def isendrecv(
+        self,
+        x: object,
+        *,
+        dest: SupportsIndex | None,
+        source: SupportsIndex | Wildcard | None,
+        tag: _Tag = 0,
+        out: object = None,
+        status: Status | None = None,
+        stream: object = None,
+    ) -> Request[Any]: ...
+    @overload
+    def probe(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        block: Literal[True] = True,
+        timeout: _Timeout = None,
+    ) -> Status: ...
+    @overload
+    def probe(
+        self,
+        source: SupportsIndex | Wildcard = ...,
+        tag: _Tag | Wildcard = ...,
+        *,
+        block: bool,
+        timeout: _Timeout = None,
+    ) -> Status | None: ...
     @property
     def local_rank(self) -> int: ...
     @property

@@ -12,24 +12,27 @@ from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, EXSCAN, GATHER,
     GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
     NEIGHBOR_ALLTOALLW, REDUCE, SCAN)
-from ucomm.collectives.calls.alltoall cimport init_alltoall, init_alltoallv, init_alltoallw
-from ucomm.collectives.calls.bcast_scatter cimport init_bcast, init_scatter, init_scatterv
-from ucomm.collectives.calls.gather cimport init_gather, init_gatherv
+from ucomm.collectives.calls.exchanges cimport (
+    init_alltoall, init_alltoallv, init_alltoallw, init_bcast, init_gather, init_gatherv,
+    init_scatter, init_scatterv)
 from ucomm.collectives.calls.peers cimport Neighbors
 from ucomm.collectives.calls.reduce cimport init_reduce, init_reduce_scatter
 from ucomm.collectives.tasks.composite cimport start
 from ucomm.collectives.tasks.request cimport Collective, init_barrier
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.comm.message_comm cimport MessageComm, team_of
-from ucomm.core.buffers.stream_scope cimport Scope, handle_of, new_scope
+from ucomm.core.buffers.buffer cimport Scope, handle_of, new_scope
 from ucomm.core.sys cimport always_inline  # no-cython-lint
-from ucomm.core.worker.request cimport deadline_of
+from ucomm.core.worker.request cimport Request, deadline_of
 from ucomm.core.worker.worker cimport require_open
+from ucomm.runtime.p2p.payloads cimport (
+    NO_WAIT, probe_payload, receive_payload, send_payload, sendrecv_payload, start_receiving,
+    start_sending)
 
 from ucomm.collectives.algorithms import selection
-from ucomm.collectives.tasks.refusals import counting_refusals
-from ucomm.errors import MismatchError
-from ucomm.runtime.comm_create import group_of, init_create, init_dup, init_split, init_topology
+from ucomm.collectives.tasks.team import counting_refusals
+from ucomm.errors import ClosedError, MismatchError
+from ucomm.runtime.p2p.wildcard import ANY
+from ucomm.runtime.team_calls import group_of, init_create, init_dup, init_split, init_topology
 
 collective = counting_refusals(lambda comm: (<Comm>comm).team if isinstance(comm, Comm) else None)
 
@@ -41,12 +44,18 @@ def comm_of(Team team):
     return comm
 
 
-cdef class Comm(MessageComm):
+cdef class Comm:
     """An ordered set of ranks that exchange messages and call collectives together.
 
     ``rank`` is this one's number, ``size`` how many there are, and ``local_rank`` its number among
     those on its host. Get one from ``ucomm.world``, ``ucomm.init`` or ``ucomm.spawn``.
     """
+
+    def __init__(self):
+        raise TypeError("communicators come from ucomm.world(), ucomm.init() and comm.split()")
+
+    cdef int refuse_use(self) except -1:
+        raise ClosedError("this communicator has been freed")
 
     cdef int adopt(self, Team team) except -1:
         self.team = team
@@ -68,6 +77,44 @@ cdef class Comm(MessageComm):
         Raises the error of any that has failed, and ``RankFailedError`` if a rank has died.
         """
         team_of(self).synchronize(deadline_of(timeout))
+
+    # Messages
+
+    def send(self, x, dest, tag=0, *, stream=None, timeout=None):
+        """Send ``x``, with an integer tag or a string key. Returns when ``x`` may be reused."""
+        send_payload(team_of(self), x, dest, tag, stream, deadline_of(timeout), "send")
+
+    def isend(self, x, dest, tag=0, *, stream=None):
+        """Start ``send``, and return its Request."""
+        return start_sending(team_of(self), x, dest, tag, "isend", stream).release_to_caller()
+
+    def recv(self, source=ANY, tag=ANY, *, out=None, status=None, stream=None, timeout=None):
+        """Return the oldest matching message, whatever its type and size.
+
+        With ``out``, fill and return that, or its filled prefix if it has more rows than arrive.
+        """
+        return receive_payload(
+            team_of(self), source, tag, out, status, stream, deadline_of(timeout), "recv")
+
+    def irecv(self, source=ANY, tag=ANY, *, out=None, status=None, stream=None):
+        """Start ``recv``, and return its Request."""
+        return start_receiving(
+            team_of(self), source, tag, out, status, "irecv", stream).release_to_caller()
+
+    def sendrecv(self, x, *, dest, source, tag=0, out=None, status=None, stream=None,
+                 timeout=None):
+        """Send and receive at once. A peer may be None, meaning nobody; ``out`` may be ``x``."""
+        return sendrecv_payload(
+            team_of(self), x, dest, source, tag, out, status, stream, deadline_of(timeout))
+
+    def isendrecv(self, x, *, dest, source, tag=0, out=None, status=None, stream=None):
+        """Start ``sendrecv``, and return its Request."""
+        return (<Request>sendrecv_payload(
+            team_of(self), x, dest, source, tag, out, status, stream, NO_WAIT)).release_to_caller()
+
+    def probe(self, source=ANY, tag=ANY, *, bint block=True, timeout=None):
+        """Return the Status of the message that ``recv`` would get; unless blocking, maybe None."""
+        return probe_payload(team_of(self), source, tag, block, deadline_of(timeout))
 
     # Collectives
 

@@ -1,6 +1,6 @@
 cimport cython
 
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport WindowState
 
 
 @cython.final

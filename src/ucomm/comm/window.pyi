@@ -8,7 +8,7 @@ from ucomm.collectives.tasks.request import Collective
 from ucomm.collectives.tasks.team import Team
 from ucomm.core.worker.request import Request
 from ucomm.runtime.group import Group
-from ucomm.runtime.rma.state import WindowState
+from ucomm.runtime.rma.window import WindowState
 
 _T = TypeVar("_T")
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType

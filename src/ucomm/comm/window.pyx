@@ -11,11 +11,11 @@ from ucomm.core.rma.state cimport EXCLUSIVE, SHARED
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.worker.request cimport deadline_of
 from ucomm.core.worker.worker cimport require_open
-from ucomm.runtime.comm_create cimport group_of
 from ucomm.runtime.rma cimport create, sync
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport WindowState
+from ucomm.runtime.team_calls cimport group_of
 
-from ucomm.collectives.tasks.refusals import counting_refusals
+from ucomm.collectives.tasks.team import counting_refusals
 from ucomm.errors import ClosedError, TimeoutError
 
 

@@ -1,4 +1,4 @@
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport WindowState
 
 
 cdef extern from "<math.h>":

@@ -19,14 +19,13 @@ from ucomm.core.datatype.layout cimport Layout, strided_layout
 from ucomm.core.datatype.reduction cimport (
     BFLOAT16, BOOL, FLOAT64, INT64, MEAN, SUM, UINT64, UINT8, op_suits)
 from ucomm.core.datatype.view cimport OPAQUE, BufferView, copy_data
-from ucomm.core.rma.shm cimport is_one_copy
 from ucomm.core.rma.state cimport KEEP, MAX_ATOMIC_ITEM, REPLACE, SWAP_IF, RmaArgs, Target
+from ucomm.core.rma.window cimport is_one_copy
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.engine cimport DOES_NOT_FIT
 from ucomm.core.worker.request cimport NEVER
-from ucomm.runtime.rma.ops cimport (
-    RmaRequest, access_error, complete_at_once, has_epoch, init_args, new_request_pool)
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport (
+    RmaRequest, WindowState, access_error, complete_at_once, has_epoch, init_args, new_request_pool)
 
 import numbers
 

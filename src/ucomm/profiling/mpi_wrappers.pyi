@@ -1,4 +1,4 @@
-from ucomm.MPI._base.buffer_constants import IN_PLACE as IN_PLACE
+from ucomm.MPI._datatype.buffer import IN_PLACE as IN_PLACE
 from ucomm.profiling.wrappers import ProfiledCall
 
 COMM_CALLS: dict[str, str]

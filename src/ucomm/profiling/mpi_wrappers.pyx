@@ -16,11 +16,10 @@ from ucomm.MPI._datatype.typemap cimport TypeMap
 from ucomm.MPI._p2p.requests cimport PersistentOp, Request
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.MPI._rma.state cimport WinState
-from ucomm.profiling.recorder cimport ABSENT, CallRecord
-from ucomm.profiling.wrappers cimport RECEIVE, ProfiledCall, size_of
+from ucomm.profiling.wrappers cimport ABSENT, RECEIVE, CallRecord, ProfiledCall, size_of
 
-from ucomm.MPI._base.buffer_constants import IN_PLACE
 from ucomm.MPI._comm.classes import COMM_WORLD, Cartcomm, Distgraphcomm, Graphcomm, Intercomm
+from ucomm.MPI._datatype.buffer import IN_PLACE
 from ucomm.MPI._p2p.calls import Message
 from ucomm.MPI._p2p.requests import Prequest
 from ucomm.MPI._rma.win import Win

@@ -23,9 +23,9 @@ from ucomm.core.worker.request import Request
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import Error
 from ucomm.profiling import wrappers
-from ucomm.profiling.recorder import Recorder
 from ucomm.profiling.report import clocks, records
 from ucomm.profiling.report.options import ProfileOptions
+from ucomm.profiling.wrappers import Recorder
 from ucomm.runtime import finalize
 
 # The kind of a call is that of the first pattern that its name matches, whatever the case.

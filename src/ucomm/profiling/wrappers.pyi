@@ -4,7 +4,23 @@ from typing import Any, final
 from typing_extensions import disjoint_base
 
 from ucomm.core.worker.worker import Worker
-from ucomm.profiling.recorder import CallRecord, Recorder
+from ucomm.profiling.report.records import MOST_CHARACTERS as MOST_CHARACTERS
+
+@final
+class CallStats: ...
+
+@final
+class ArrivalLog: ...
+
+@final
+class CallRecord: ...
+
+@final
+class Recorder:
+    def __init__(self, size: int, events_left: int) -> None: ...
+    @property
+    def is_behind(self) -> bool: ...
+    def take(self, active_calls: list[CallRecord]) -> dict[str, Any]: ...
 
 recorders: dict[Worker, Recorder]
 active_calls: dict[int, CallRecord]

@@ -14,8 +14,8 @@ from typing import Never
 
 from ucomm._util.auth import token_key
 from ucomm._util.format import calling_line
+from ucomm.collectives.tasks.team import ContextIds
 from ucomm.core.transport.admission import without_key
-from ucomm.core.transport.context_ids import ContextIds
 from ucomm.core.ucx.tls import allows
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import ConfigError, Error

@@ -15,7 +15,7 @@ Ends = Sequence[int | None]
 
 
 class Topo:
-    """One rank's view of a topology. It is complete once `comm_create.init_topology` has run."""
+    """One rank's view of a topology. It is complete once `team_calls.init_topology` has run."""
 
     ranks: Sequence[int]
     """Its members, as ranks of the team that it is made from."""

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ucomm._util.format import source_line
-from ucomm.collectives.tasks.debug_state import queues_of
+from ucomm.collectives.tasks.diagnostics import queues_of
 from ucomm.core.worker import debug_state
 from ucomm.core.worker.request import BlockedWait
 from ucomm.core.worker.worker import Worker

@@ -208,7 +208,7 @@ def test_a_slow_start_of_the_progress_thread_does_not_lead_to_a_second(python):
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_round_of_progress_polls_few_idle_queues_but_reaches_them_all(transport):
     def check(comm):
-        from ucomm.collectives.tasks.debug_state import idle_rounds
+        from ucomm.collectives.tasks.diagnostics import idle_rounds
 
         comm._team.worker.stop_progress_thread()  # so that each test() is the only round
         comms = [comm.dup() for _ in range(48)]

@@ -12,7 +12,7 @@ UD_PACKET = 950  # what RoCE leaves at Ethernet's usual MTU
 @pytest.fixture
 def plan():
     assert ucomm.Comm  # which loads UCX, as the following modules need
-    from ucomm.core.transport.lanes import plan_send
+    from ucomm.core.transport.ucx_endpoint import plan_send
     from ucomm.core.worker.worker import Worker
 
     settings = worker_settings.worker_defaults(

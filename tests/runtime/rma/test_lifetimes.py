@@ -120,7 +120,7 @@ def test_a_window_that_outlasts_its_module_at_exit_prints_nothing(python):
     code = """
         import builtins, numpy, ucomm
         numpy.kept = ucomm.world().allocate_window(1)
-        import ucomm.runtime.rma.state as state
+        import ucomm.runtime.rma.window as state
         builtins.kept = state  # so that Python clears it, and before NumPy
     """
     done = python(code).finish()

@@ -14,12 +14,11 @@ from ucomm.MPI._base.handles cimport Handle
 import weakref
 from collections import deque
 
-from ucomm.collectives.tasks.refusals import counting_refusals
-from ucomm.collectives.tasks.team import snapshot
+from ucomm.collectives.tasks.team import counting_refusals, snapshot
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
 from ucomm.runtime import ulfm
-from ucomm.runtime.comm_create import internal_team
+from ucomm.runtime.team_calls import internal_team
 
 
 @cython.final

@@ -8,22 +8,21 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, Py_XINCREF
 from libc.stdint cimport int64_t
 
 from ucomm._util.arguments cimport natural
-from ucomm.collectives.base.displacements cimport (
-    Displacements, count_at, even_displacements, new_displacements, total_of)
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, BCAST, EXSCAN,
     FUNCTION_OP, GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL,
     NEIGHBOR_ALLTOALLV, NEIGHBOR_ALLTOALLW, REDUCE, REDUCE_SCATTER, SCAN, SCATTER, SCATTERV)
-from ucomm.collectives.calls.bcast_scatter cimport sized_bcast
+from ucomm.collectives.calls.exchanges cimport sized_bcast
 from ucomm.collectives.calls.generic_reduce cimport (
     BY_SHARES, OperandGather, choose_generic, new_operand_gather)
 from ucomm.collectives.calls.peers cimport family_of, has_root
 from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport (
-    INLINE_BLOCKS, CollArgs, Collective, Exchange, follow_device, incoming, init_barrier,
-    init_reduction, outgoing, release_blocks)
+    INLINE_BLOCKS, CollArgs, Collective, Displacements, Exchange, count_at, even_displacements,
+    follow_device, incoming, init_barrier, init_reduction, new_displacements, outgoing,
+    release_blocks, total_of)
 from ucomm.core.buffers.buffer cimport (
     Buffer, as_buffer, is_plain, parse_buffer, require_intact, runs_overlap)
 from ucomm.core.datatype.reduction cimport op_suits
@@ -36,16 +35,17 @@ from ucomm.MPI._datatype.msgbuffer cimport (
     packed_copy, renew, types_clash, unpack_items)
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_message_v, parse_message_w
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap
-from ucomm.MPI._p2p.transfers cimport clash, truncation
+from ucomm.MPI._p2p.requests cimport clash, truncation
 
 import numpy as np
 
-from ucomm.MPI._base import buffer_constants, constants
+from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._coll import ops
+from ucomm.MPI._datatype import buffer as buffers
 from ucomm.runtime import team_calls
 
-cdef object IN_PLACE = buffer_constants.IN_PLACE
+cdef object IN_PLACE = buffers.IN_PLACE
 
 
 cdef inline bint reduces(int kind) noexcept:

@@ -6,7 +6,7 @@ from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, ALONG_EDGES, BCAST, EXSCAN, FUNCTION_OP, GATHER,
     NEIGHBOR_ALLGATHER, NEIGHBOR_ALLTOALL, REDUCE, SCAN, SCATTER, kind_name)
-from ucomm.collectives.calls.bcast_scatter cimport sized_bcast
+from ucomm.collectives.calls.exchanges cimport sized_bcast
 from ucomm.collectives.calls.generic_reduce cimport (
     BY_TREE, choose_generic, new_operand_gather, reduce_by_tree, scan_by_doubling)
 from ucomm.collectives.calls.peers cimport Neighbors, open_exchange

@@ -39,7 +39,7 @@ from ucomm.MPI._p2p.calls import Messaging
 from ucomm.MPI._p2p.requests import Request
 from ucomm.runtime import team_calls
 from ucomm.runtime.cart import Grid
-from ucomm.runtime.comm_create import init_dup
+from ucomm.runtime.team_calls import init_dup
 from ucomm.runtime.topology import CartTopo, DistGraphTopo, Topo
 from ucomm.runtime.ulfm import ishrink
 

@@ -3,7 +3,7 @@
 A *state* (``CommState``) is what all handles on one communicator share; None stands for COMM_NULL.
 An argument ``call`` is the MPI method's name, for errors.
 
-``runtime/comm_create`` makes the teams. This adds MPI's error classes, and intercommunicators: one
+``runtime/team_calls`` makes the teams. This adds MPI's error classes, and intercommunicators: one
 team of both groups, with a list of each group's ranks in it.
 """
 
@@ -17,7 +17,7 @@ from ucomm.MPI._base.constants import ERR_ARG, ERR_GROUP, UNDEFINED
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._base.info import Info, hints_of
 from ucomm.MPI._comm.group import Group, group_of_ranks
-from ucomm.runtime import comm_create, team_calls
+from ucomm.runtime import team_calls
 from ucomm.runtime.topology import Topo
 
 _BY_RESOURCE = (constants.COMM_TYPE_HW_GUIDED, constants.COMM_TYPE_RESOURCE_GUIDED)
@@ -42,13 +42,13 @@ def adopt_subset(new: CommState, old: CommState, team: Team) -> None:
 
 def dup(state: CommState) -> CommState:
     """Return a state of the same ranks and groups, without the topology."""
-    team = team_calls.run(comm_create.init_dup(state.team, lambda team: team))
+    team = team_calls.run(team_calls.init_dup(state.team, lambda team: team))
     return CommState(team, state.local_ranks, state.remote_ranks)
 
 
 def split_team(team: Team, color: int | None, key: int) -> CommState | None:
     """Return an intracommunicator of a team's ranks with this color, in order of ``key``."""
-    return team_calls.run(comm_create.init_split(team, color, key, CommState))
+    return team_calls.run(team_calls.init_split(team, color, key, CommState))
 
 
 def split(state: CommState, color: int | None, key: int) -> CommState | None:
@@ -65,7 +65,7 @@ def split(state: CommState, color: int | None, key: int) -> CommState | None:
     def wrap(team: Team) -> CommState:
         return CommState(team, [new_ranks[r] for r in local], [new_ranks[r] for r in remote])
 
-    return team_calls.run(comm_create.init_split(state.team, color if remote else None, 0, wrap))
+    return team_calls.run(team_calls.init_split(state.team, color if remote else None, 0, wrap))
 
 
 def color_of_type(team: Team, split_type: int, info: Info) -> int | None:
@@ -87,8 +87,8 @@ def create(state: CommState, group: Group) -> CommState | None:
     ranks = _ranks_of("Create", state, group)
     if state.remote_ranks is not None:
         return split(state, 0 if state.rank in ranks else None, group.Get_rank())
-    members = comm_create.group_of(state.team).include(ranks)
-    return team_calls.run(comm_create.init_create(state.team, members, CommState))
+    members = team_calls.group_of(state.team).include(ranks)
+    return team_calls.run(team_calls.init_create(state.team, members, CommState))
 
 
 def create_group(call: str, state: CommState, group: Group, key: str) -> CommState | None:
@@ -96,7 +96,7 @@ def create_group(call: str, state: CommState, group: Group, key: str) -> CommSta
     ranks = _ranks_of(call, state, group)
     if state.rank not in ranks:
         return None
-    return CommState(comm_create.create_group(state.team, ranks, key, via=state.internal))
+    return CommState(team_calls.create_group(state.team, ranks, key, via=state.internal))
 
 
 def create_topology(call: str, state: CommState, topo: Topo) -> CommState | None:
@@ -105,7 +105,7 @@ def create_topology(call: str, state: CommState, topo: Topo) -> CommState | None
     def wrap(team: Team, topo: Topo) -> CommState:
         return CommState(team, topology=topo)
 
-    return team_calls.run(comm_create.init_topology(state.team, call, topo, wrap))
+    return team_calls.run(team_calls.init_topology(state.team, call, topo, wrap))
 
 
 def join_groups(call: str, local: Group, remote: Group) -> Group:
@@ -126,7 +126,7 @@ def merge(state: CommState, high: bool) -> CommState:
     if any(len({highs[rank] for rank in group}) > 1 for group in groups):
         raise failure(constants.ERR_NOT_SAME, "Merge: the ranks of a group disagree on high")
     first, second = sorted(groups, key=lambda group: (highs[group[0]], group[0]))
-    return CommState(comm_create.subteam(team, [*first, *second], contexts[0]))
+    return CommState(team_calls.subteam(team, [*first, *second], contexts[0]))
 
 
 def _ranks_of(call: str, state: CommState, group: Group) -> list[int]:

@@ -11,9 +11,9 @@ from ucomm.MPI._base.constants import ERR_ARG, ERR_RANK, PROC_NULL, UNDEFINED
 from ucomm.MPI._base.errors import as_int, failure, not_implemented
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._base.world import WORLD, require_usable
-from ucomm.runtime.comm_create import group_of
 from ucomm.runtime.group import Group as NativeGroup
 from ucomm.runtime.group import distinct_ranks
+from ucomm.runtime.team_calls import group_of
 
 _COMPARISONS = {
     "identical": constants.IDENT,

@@ -11,9 +11,8 @@ from ucomm.MPI._base import constants
 from ucomm.MPI._base.constants import ERR_ARG, ORDER_C, UNDEFINED
 from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.handles import Handle
-from ucomm.MPI._datatype.contents import DatatypeBase, TypeContents, derive
 from ucomm.MPI._datatype.predefined import BASIC_TYPES, PAIRS, TYPEMAPS, add_basic_like
-from ucomm.MPI._datatype.typemap import TypeMap, typemap_of
+from ucomm.MPI._datatype.typemap import DatatypeBase, TypeContents, TypeMap, derive, typemap_of
 
 _TYPE_CLASSES = {
     constants.TYPECLASS_LOGICAL: "LOGICAL",

@@ -22,9 +22,8 @@ from ucomm.core.datatype.layout cimport Layout
 from ucomm.core.datatype.view cimport (
     AS_OBJECT, BufferView, Descriptor, copy_data, describe_bytes, first_byte)
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._datatype.buffer cimport buffer, exporter_of
-from ucomm.MPI._datatype.exporters cimport (
-    Export, is_device_address, is_exporter, read_export, require_usable)
+from ucomm.MPI._datatype.buffer cimport (
+    Export, buffer, exporter_of, is_device_address, is_exporter, read_export, require_usable)
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import array as stdlib_array
@@ -34,10 +33,12 @@ import numpy as np
 
 from ucomm.core.arrays.version_counters import increment_version
 from ucomm.core.datatype import layout as layouts
-from ucomm.MPI._base import buffer_constants, constants
+from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype import contents, predefined
-from ucomm.MPI._datatype.exporters import DeviceBytes, cuda_driver
+from ucomm.MPI._datatype import predefined
+from ucomm.MPI._datatype import buffer as buffers
+from ucomm.MPI._datatype import typemap as typemaps
+from ucomm.MPI._datatype.buffer import DeviceBytes, cuda_driver
 from ucomm.runtime import region
 
 cnp.import_array()
@@ -47,9 +48,9 @@ cdef enum:
 
 NUMBER_CODES = "?bBhHiIlLqQefdgFDG"  # NumPy's, for the dtypes that have a predefined datatype
 
-cdef object DatatypeBase = contents.DatatypeBase
+cdef object DatatypeBase = typemaps.DatatypeBase
 cdef object BufferRegion = region.BufferRegion
-cdef object BOTTOM = buffer_constants.BOTTOM
+cdef object BOTTOM = buffers.BOTTOM
 cdef TypeMap BYTES = predefined.TYPEMAPS["BYTE"]
 cdef int[32] FAMILIES  # dtypes that may stand for each other share one; 0 goes with all
 cdef bint checks_types = os.environ.get("UCOMM_MPI_TYPE_CHECK", "1") != "0"

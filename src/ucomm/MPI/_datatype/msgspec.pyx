@@ -27,17 +27,19 @@ from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import numpy as np
 
-from ucomm.MPI._base import constants, buffer_constants
+from ucomm.MPI._base import constants
+from ucomm.MPI._datatype import buffer as buffers
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype import contents, msgbuffer, predefined
+from ucomm.MPI._datatype import msgbuffer, predefined
+from ucomm.MPI._datatype import typemap as typemaps
 
 cnp.import_array()
 
 cdef enum:
     BUILTIN_TYPES = 24
 
-cdef object BOTTOM = buffer_constants.BOTTOM
-cdef object BYTE = contents.DatatypeBase._of(predefined.TYPEMAPS["BYTE"])
+cdef object BOTTOM = buffers.BOTTOM
+cdef object BYTE = typemaps.DatatypeBase._of(predefined.TYPEMAPS["BYTE"])
 cdef PyTypeObject* DATATYPE = Py_TYPE(BYTE)  # the base class of Datatype
 cdef PyObject* BY_NUMPY_TYPE[BUILTIN_TYPES]  # predefined typemaps, which are never freed
 

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from ucomm.MPI._base.buffer_constants import BUFFER_AUTOMATIC
 from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.constants import ERR_BUFFER
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._base.world import self_state
-from ucomm.MPI._datatype.buffer import buffer
-from ucomm.MPI._p2p.requests import Request
-from ucomm.MPI._p2p.transfers import new_user_request
+from ucomm.MPI._datatype.buffer import BUFFER_AUTOMATIC, buffer
+from ucomm.MPI._p2p.requests import Request, new_user_request
 
 _of_process: dict[str, Any] = {}
 

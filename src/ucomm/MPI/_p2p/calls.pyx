@@ -9,7 +9,8 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.transport.context_ids cimport probe_context
 from ucomm.core.worker.message_task cimport (
     MessageArgs, MessageTask, release_task, run_without_request)
-from ucomm.core.worker.request cimport NEVER, Request as Native, before_returning
+from ucomm.core.worker.request cimport NEVER, before_returning
+from ucomm.core.worker.request cimport Request as Native
 from ucomm.MPI._base.comm_state cimport (
     ANY_SOURCE, ANY_TAG, PROC_NULL, CommState, state_of, team_rank)
 from ucomm.MPI._base.handles cimport Handle
@@ -17,12 +18,13 @@ from ucomm.MPI._datatype.msgbuffer cimport (
     MessageSpec, clip_count, describe_items, renew, types_clash)
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_receive, parse_send
 from ucomm.MPI._p2p.pickling cimport pickled
-from ucomm.MPI._p2p.requests cimport PersistentOp, let_others_run, pending, persistent
+from ucomm.MPI._p2p.requests cimport (
+    BUFFERED, STANDARD, SYNCHRONOUS, PersistentOp, SendMode, address_receive, address_send,
+    copy_to_host, fill_status, let_others_run, new_receive, new_send, pending, persistent,
+    set_status, start_send, with_nobody)
 from ucomm.MPI._p2p.status cimport Status
-from ucomm.MPI._p2p.transfers cimport (
-    BUFFERED, STANDARD, SYNCHRONOUS, SendMode, address_receive, address_send, copy_to_host,
-    fill_status, new_receive, new_send, set_status, start_send, with_nobody)
-from ucomm.runtime.p2p.requests cimport RecvRequest, Status as Found, post_requests, probe
+from ucomm.runtime.p2p.requests cimport RecvRequest, post_requests, probe
+from ucomm.runtime.p2p.requests cimport Status as Found
 
 import warnings
 

@@ -7,9 +7,8 @@ from typing import Any, Self
 from ucomm.MPI._base import errors
 from ucomm.MPI._base.constants import ERR_OTHER, ERR_REQUEST
 from ucomm.MPI._base.world import self_state
-from ucomm.MPI._p2p.requests import Request
+from ucomm.MPI._p2p.requests import Request, new_user_request
 from ucomm.MPI._p2p.status import Status
-from ucomm.MPI._p2p.transfers import new_user_request
 
 Callback = Callable[..., None] | None
 

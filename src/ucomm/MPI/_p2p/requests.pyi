@@ -1,11 +1,29 @@
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, final
 
 from typing_extensions import disjoint_base
 
 from ucomm.core.worker.request import Request as Native
+from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._p2p.status import Status
+from ucomm.runtime.p2p.requests import RecvRequest, SendRequest
+
+@final
+class UserRequest(Native[Any]):
+    @property
+    def hooks(self) -> Any: ...
+    @property
+    def is_fulfilled(self) -> bool: ...
+    def fulfil(self, value: object = None) -> None: ...
+
+@final
+class RevocableSendRequest(SendRequest): ...
+
+@final
+class MpiRecvRequest(RecvRequest): ...
+
+def new_user_request(state: CommState, hooks: object = None) -> UserRequest: ...
 
 @disjoint_base
 class PersistentOp: ...

@@ -1,10 +1,10 @@
 cimport cython
 
-from ucomm.core.worker.request cimport Request
 from ucomm.core.rma.state cimport RmaState
+from ucomm.core.worker.request cimport Request
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport WindowState
 
 
 @cython.final

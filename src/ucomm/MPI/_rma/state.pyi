@@ -5,7 +5,7 @@ from ucomm.MPI._base.errhandlers import ErrhandlerState
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._datatype.buffer import buffer
 from ucomm.runtime.group import Group
-from ucomm.runtime.rma.state import WindowState
+from ucomm.runtime.rma.window import WindowState
 
 @final
 class WinState:

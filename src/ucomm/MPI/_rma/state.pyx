@@ -11,9 +11,9 @@ from ucomm.core.worker.worker cimport require_open
 from ucomm.MPI._base.comm_state cimport CommState
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer, exporter_of
-from ucomm.runtime.comm_create cimport group_of
 from ucomm.runtime.rma cimport create, sync
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport WindowState
+from ucomm.runtime.team_calls cimport group_of
 
 import functools
 from contextlib import suppress
@@ -24,7 +24,7 @@ from ucomm.core.arrays.subclasses import plain_view
 from ucomm.errors import Error
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype.exporters import DeviceBytes
+from ucomm.MPI._datatype.buffer import DeviceBytes
 
 
 def new_state(CommState comm, str call, str flavor, memory, disp_unit, dict hints):

@@ -5,12 +5,10 @@ from contextlib import contextmanager
 from math import inf
 from typing import Any, Literal, Self
 
-from ucomm.collectives.tasks.refusals import counting_refusals
-from ucomm.collectives.tasks.team import Team
+from ucomm.collectives.tasks.team import Team, counting_refusals
 from ucomm.errors import Error, TimeoutError
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.attributes import Attributes, Named, delete_attributes
-from ucomm.MPI._base.buffer_constants import BOTTOM
 from ucomm.MPI._base.comm_state import collective
 from ucomm.MPI._base.constants import ERR_RMA_ATTACH, ERR_RMA_FLAVOR, ERR_RMA_SYNC, PROC_NULL
 from ucomm.MPI._base.errhandlers import ErrorHandling, report, reported
@@ -18,7 +16,7 @@ from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
 from ucomm.MPI._comm.classes import COMM_SELF, Intracomm
 from ucomm.MPI._comm.group import Group
-from ucomm.MPI._datatype.buffer import ExportingHandle, buffer
+from ucomm.MPI._datatype.buffer import BOTTOM, ExportingHandle, buffer
 from ucomm.MPI._rma.calls import WinOps
 from ucomm.MPI._rma.state import WinState, live_state, new_state
 from ucomm.runtime.rma import sync

@@ -3,7 +3,7 @@
 Requests arrive as frames on connections to the store. Each rank also keeps one connection as its
 *liveness socket*, on which it sends REGISTER, then SUBSCRIBE, and DEREGISTER when it leaves. If the
 socket closes without that, the rank has failed. After SUBSCRIBE the monitor writes events to it,
-which a rank reads in ``core/fault/store_events.pyx``.
+which a rank reads in ``core/fault/peer_monitor.pyx``.
 """
 
 import struct

@@ -3,8 +3,7 @@ from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.displacements cimport Displacements
-from ucomm.collectives.tasks.request cimport Exchange, copy_view
+from ucomm.collectives.tasks.request cimport Displacements, Exchange, copy_view
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, is_plain, parse_buffer
 from ucomm.core.buffers.serialize cimport as_payload, as_target
 from ucomm.core.datatype.view cimport MAX_DESCRIBED_DIMS, OPAQUE, BufferView

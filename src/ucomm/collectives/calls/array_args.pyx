@@ -9,9 +9,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT64_MAX, int64_t
 
 from ucomm._util.arguments cimport integer, natural
-from ucomm.collectives.base.displacements cimport Displacements, new_displacements, total_of
 from ucomm.collectives.base.signature cimport kind_name
-from ucomm.collectives.tasks.request cimport Exchange
+from ucomm.collectives.tasks.request cimport Displacements, Exchange, new_displacements, total_of
 from ucomm.core.buffers.buffer cimport (
     Buffer, callers_memory, find_bounds, is_plain, same_memory, same_type, type_name)
 from ucomm.core.datatype.view cimport AS_NUMPY, OPAQUE, BufferView

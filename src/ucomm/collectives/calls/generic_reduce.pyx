@@ -16,9 +16,8 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, REDUCE_SCATTER, SCAN, kind_name
 from ucomm.collectives.calls.peers cimport operand_count
-from ucomm.collectives.tasks.refusals cimport count_refusal
 from ucomm.collectives.tasks.request cimport Exchange, incoming, outgoing
-from ucomm.collectives.tasks.team cimport Team
+from ucomm.collectives.tasks.team cimport Team, count_refusal
 from ucomm.core.buffers.buffer cimport Buffer, cuda_backend
 from ucomm.core.buffers.serialize cimport take_payload
 from ucomm.core.datatype.view cimport BufferView, describe_bytes, release_view

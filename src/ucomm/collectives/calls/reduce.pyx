@@ -12,15 +12,13 @@ from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.math cimport signbit
 from libc.stdint cimport int64_t, uint64_t
 
-from ucomm.collectives.base.displacements cimport (
-    Displacements, even_displacements, hash_of, total_of)
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLREDUCE, ANY_PAYLOAD, CONTAINER, FUNCTION_OP, REDUCE, REDUCE_SCATTER, Signature,
     kind_name)
 from ucomm.collectives.calls.array_args cimport (
     cut_rows, have_same_rows, is_same_array, is_same_rows, itemsize_of, may_overlap, new_rows,
     parse_payload, parse_rows, require_same_type, to_buffer, view_buffer)
-from ucomm.collectives.calls.gather cimport gather_payloads
+from ucomm.collectives.calls.exchanges cimport gather_payloads
 from ucomm.collectives.calls.generic_reduce cimport (
     BY_TREE, OperandGather, OperandLoader, choose_generic, new_operand_gather, send_number)
 from ucomm.collectives.calls.peers cimport open_exchange, operand_count
@@ -28,7 +26,8 @@ from ucomm.collectives.calls.pytree cimport TreeDef, flatten, is_container
 from ucomm.collectives.calls.results cimport wait_for_device
 from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport (
-    CollArgs, Collective, Reduction, follow_device, init_reduction, outgoing)
+    CollArgs, Collective, Displacements, Reduction, even_displacements, follow_device, hash_of,
+    init_reduction, outgoing, total_of)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, as_buffer, cuda_backend, is_plain, new_like, overlap, parse_buffer,

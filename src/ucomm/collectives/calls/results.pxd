@@ -1,10 +1,10 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.displacements cimport Displacements
 from ucomm.collectives.base.signature cimport ANY_ROWS, Signature, sign_shape
 from ucomm.collectives.calls.array_args cimport set_rows, shape_of
-from ucomm.collectives.tasks.request cimport Exchange, follow_device, incoming, outgoing
+from ucomm.collectives.tasks.request cimport (
+    Displacements, Exchange, follow_device, incoming, outgoing)
 from ucomm.core.buffers.buffer cimport Buffer
 from ucomm.core.datatype.view cimport BufferView
 

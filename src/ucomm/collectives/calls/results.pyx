@@ -9,15 +9,15 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ucomm.collectives.base.displacements cimport (
-    Displacements, count_at, counts_of, new_displacements, total_of)
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.calls.array_args cimport (
     describe_rows, have_same_rows, is_same_rows, is_staged, new_rows, parse_counts, parse_target,
     require_item_count, require_same_type, to_buffer)
-from ucomm.collectives.tasks.request cimport Exchange, incoming, release_blocks
+from ucomm.collectives.tasks.request cimport (
+    Displacements, Exchange, count_at, counts_of, incoming, new_displacements, release_blocks,
+    total_of)
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, descriptor_text, device_error, device_libraries, is_plain, parse_buffer,
     result_of)

@@ -16,11 +16,10 @@ from ucomm.collectives.base.signature cimport BARRIER, EXSCAN, REDUCE, SCAN
 from ucomm.collectives.cuda.route_agreement cimport NOT_ORDERED, ORDERED, UNSIZED, RouteSummary
 from ucomm.collectives.tasks.request cimport Collective, Exchange, Reduction
 from ucomm.core.buffers.buffer cimport device_error
-from ucomm.core.cuda cimport pool
-from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy, enqueue_event_waits
+from ucomm.core.cuda.device_ops cimport (
+    UCOMM_MAX_SOURCES, drop_events, enqueue_copy, enqueue_event_waits, give_back, take_block)
 from ucomm.core.cuda.driver cimport (
     Device, Gpu, cuda, enter_context, leave_context, new_event, require)
-from ucomm.core.cuda.launches cimport UCOMM_MAX_SOURCES
 from ucomm.core.cuda.pointer_info cimport device_backend
 from ucomm.core.datatype.reduction cimport CLONGDOUBLE, LONGDOUBLE
 from ucomm.core.datatype.view cimport (
@@ -45,7 +44,7 @@ cdef class StagingBuffer:
             cuda.destroy_event(self.event)
             leave_context()
         if self.block != NULL:
-            pool.give_back(self.block)
+            give_back(self.block)
 
     cdef int begin_use(self, void* stream) except -1:
         """Make the stream wait for the previous use of the buffer."""
@@ -81,7 +80,7 @@ cdef StagingBuffer staging_buffer_for(
     home.backend, home.device = device_backend(), device.gpu
     staging.device, staging.capture = device, capture
     with nogil:
-        staging.block = pool.take_block(&home, nbytes, False)
+        staging.block = take_block(&home, nbytes, False)
     return None if staging.block == NULL else staging
 
 

@@ -13,28 +13,27 @@ from libc.stdint cimport int64_t
 from ucomm.collectives.base.queue cimport EVERYONE, CollQueue, ExchangeTask, own_source
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLREDUCE, BARRIER, BCAST, EXSCAN, REDUCE_SCATTER, SCAN, kind_name)
-from ucomm.collectives.cuda.attempt cimport (
-    GpuAttempt, broadcast_result, clear_summary, read_summary, revoke, start_agreement)
 from ucomm.collectives.cuda.operands cimport (
     INPUT, MAX_STAGING_BYTES, OUTPUT, ByteRange, Operand, Operands, address_of, has_data, intersect,
     length, share_of)
 from ucomm.collectives.cuda.route_agreement cimport IRREGULAR, UNABLE, RouteSummary
-from ucomm.collectives.cuda.work cimport ON_STREAM, CollWork, in_background
+from ucomm.collectives.cuda.work cimport (
+    ON_STREAM, CollWork, GpuAttempt, broadcast_result, clear_summary, in_background, read_summary,
+    revoke, start_agreement)
 from ucomm.collectives.tasks.request cimport Reduction
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport device_error
-from ucomm.core.cuda.flags cimport (
-    OwnedSlot, acquire_flags, failure_code, is_set, release_flags, write_flag)
-from ucomm.core.cuda.launches cimport (
+from ucomm.core.cuda.device_ops cimport (
     UCOMM_MAX_SOURCES, CopyBatch, ReduceBatch, add_reduction, add_run, begin_copies,
     begin_reductions, launch_copies, launch_reductions)
-from ucomm.core.cuda.nccl.communicator cimport NcclComm, join
+from ucomm.core.cuda.handoff cimport (
+    OwnedSlot, acquire_flags, failure_code, is_set, release_flags, write_flag)
 from ucomm.core.cuda.nccl.nccl cimport (
-    NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT8, NCCL_INT32, NCCL_INT64, NCCL_MAX, NCCL_MIN,
-    NCCL_PROD, NCCL_SUM, NCCL_UINT8, NCCL_UINT32, NCCL_UINT64, nccl)
+    NCCL_AVG, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_INT32, NCCL_INT64, NCCL_INT8, NCCL_MAX, NCCL_MIN,
+    NCCL_PROD, NCCL_SUM, NCCL_UINT32, NCCL_UINT64, NCCL_UINT8, NcclComm, join, nccl)
 from ucomm.core.datatype.reduction cimport (
-    COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT8, INT32, INT64, MAX, MEAN, MIN, PROD, SUM, UINT8,
-    UINT32, UINT64)
+    COMPLEX128, COMPLEX64, FLOAT32, FLOAT64, INT32, INT64, INT8, MAX, MEAN, MIN, PROD, SUM, UINT32,
+    UINT64, UINT8)
 from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys.system cimport now
 from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING

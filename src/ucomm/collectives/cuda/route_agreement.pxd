@@ -1,8 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from ucomm.collectives.base.queue cimport Task
-from ucomm.collectives.base.route_messages cimport RouteMessage
+from ucomm.collectives.base.queue cimport RouteMessage, Task
 from ucomm.collectives.base.signature cimport Signature
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team

@@ -14,10 +14,9 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ucomm.collectives.base.queue cimport CollQueue, Task, disagree, fail
-from ucomm.collectives.base.route_messages cimport (
-    DECISION, DECLINE, QUERY, RADIX, ROUTE_CHOICE, RouteMailbox, RouteMessage, child_count,
-    decline_around, first_child, parent_of, send_route_message)
+from ucomm.collectives.base.queue cimport (
+    DECISION, DECLINE, QUERY, RADIX, ROUTE_CHOICE, CollQueue, RouteMailbox, RouteMessage, Task,
+    child_count, decline_around, disagree, fail, first_child, parent_of, send_route_message)
 from ucomm.collectives.base.signature cimport ROUTE_AGREEMENT, agree, set_algorithm
 from ucomm.collectives.shm.protocol cimport ShmTeam, conclude
 from ucomm.collectives.shm.segment cimport has_reached

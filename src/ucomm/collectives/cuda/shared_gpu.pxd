@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.cuda.attempt cimport GpuAttempt
 from ucomm.collectives.cuda.operands cimport Operands
+from ucomm.collectives.cuda.work cimport GpuAttempt
 
 
 cdef int choose_staged(Operands operands, bint is_local) except -1

@@ -12,20 +12,19 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport NOBODY, CollQueue
 from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, SCAN, kind_name
-from ucomm.collectives.cuda.attempt cimport (
-    GpuAttempt, broadcast_result, clear_summary, read_summary, start_agreement)
 from ucomm.collectives.cuda.operands cimport (
     INPUT, ByteRange, Operand, Operands, has_data, intersect, length, share_of)
 from ucomm.collectives.cuda.route_agreement cimport ENQUEUED, UNABLE
-from ucomm.collectives.cuda.work cimport AT_DONE, ON_STREAM, CollWork
+from ucomm.collectives.cuda.work cimport (
+    AT_DONE, ON_STREAM, CollWork, GpuAttempt, broadcast_result, clear_summary, read_summary,
+    start_agreement)
 from ucomm.core.buffers.buffer cimport device_error
 from ucomm.core.cuda.completion cimport retire_everywhere
-from ucomm.core.cuda.flags cimport failure_code
-from ucomm.core.cuda.handoff cimport Handoff, follow, lead
-from ucomm.core.cuda.ipc cimport IpcOffer, IpcView, new_offer
-from ucomm.core.cuda.launches cimport (
+from ucomm.core.cuda.device_ops cimport (
     UCOMM_MAX_SOURCES, CopyBatch, ReduceBatch, add_copy, add_reduction, begin_copies,
     begin_reductions, launch_copies, launch_reductions)
+from ucomm.core.cuda.handoff cimport Handoff, failure_code, follow, lead
+from ucomm.core.cuda.ipc cimport IpcOffer, IpcView, new_offer
 from ucomm.core.datatype.view cimport BufferView, MemInfo
 from ucomm.core.transport.engine cimport ABANDONED, DEVICE_FAILED
 

@@ -1,13 +1,16 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.cuda.operands cimport StagingBuffer
-from ucomm.collectives.tasks.request cimport Collective
+from ucomm.collectives.cuda.operands cimport Operands, StagingBuffer
+from ucomm.collectives.cuda.route_agreement cimport RouteAgreement, RouteSummary
+from ucomm.collectives.tasks.request cimport Collective, Exchange
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.buffers.stream_scope cimport Scope
+from ucomm.core.buffers.buffer cimport Scope
 from ucomm.core.cuda.completion cimport GpuCompletion
 from ucomm.core.cuda.driver cimport Device
-from ucomm.core.cuda.nccl.communicator cimport NcclComm
+from ucomm.core.cuda.handoff cimport Handoff
+from ucomm.core.cuda.nccl.nccl cimport NcclComm
+
 
 cdef enum:  # where the work ends that was enqueued since the last `mark_end`
     NOWHERE  # there is none
@@ -65,3 +68,26 @@ cdef CollWork new_work(Team team, Scope scope, Device device)
 
 cdef Collective until_finished(Team team, GpuCompletion completion)
 cdef Collective in_background(Team team, function)
+
+
+@cython.final
+cdef class GpuAttempt:
+    cdef CollWork work
+    cdef Operands operands
+    cdef RouteSummary summary  # this rank's summary, and after an agreement that of all ranks
+    cdef RouteAgreement agreement  # the latest agreement; None before the first
+    cdef bint owes_result  # this is rank 0, and the others await the result
+    cdef Handoff handoff  # that this rank has offered, until the result arrives
+    cdef bytes saved_receives  # the receive buffers as they were before `allocate_receives`
+    cdef bint is_unable  # this rank could not get device memory for them
+    cdef bint is_refused  # its error leaves no rank in mid-call, so nothing is revoked
+
+
+cdef void clear_summary(GpuAttempt attempt) noexcept
+cdef RouteAgreement start_agreement(GpuAttempt attempt, bytes message)
+cdef int read_summary(GpuAttempt attempt) except -1
+cdef int broadcast_result(GpuAttempt attempt, bytes message) except -1
+cdef int revoke(Team team, int64_t cause, bint from_current) except -1
+cdef Exchange descriptor_exchange(Exchange request)
+cdef bytes allocate_receives(Exchange request, Exchange described)
+cdef void restore_receives(Exchange request, bytes saved) noexcept

@@ -12,11 +12,11 @@ from ucomm.collectives.base.queue cimport abandon, release_place
 from ucomm.collectives.base.signature cimport NEIGHBOR_ALLTOALL, SETUP, kind_name
 from ucomm.collectives.shm.segment cimport (
     accept_segment, offer_segment, release_segments, withdraw_offer)
-from ucomm.collectives.tasks.errors cimport revocation_error
+from ucomm.collectives.tasks.diagnostics cimport revocation_error
 from ucomm.collectives.tasks.request cimport (
     Collective, Exchange, bind, incoming, open_table, outgoing, tasks_of)
 from ucomm.collectives.tasks.team cimport BEING_SET_UP, SET_UP, UNTRIED, Team
-from ucomm.core.buffers.stream_scope cimport Scope, take_scope
+from ucomm.core.buffers.buffer cimport Scope, take_scope
 from ucomm.core.datatype.view cimport describe_bytes
 from ucomm.core.sys.interrupts cimport despite_interrupt, is_interrupt, postpone
 from ucomm.core.transport.engine cimport DISAGREED, lock, unlock, unlock_after_change

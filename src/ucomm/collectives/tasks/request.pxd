@@ -1,13 +1,43 @@
 cimport cython
-from libc.stdint cimport INT64_MAX, int64_t
+from libc.stdint cimport INT64_MAX, int64_t, uint32_t
 
-from ucomm.collectives.base.displacements cimport Displacements
 from ucomm.collectives.base.queue cimport ExchangeTask, ReduceTask, Task
 from ucomm.collectives.base.signature cimport ANY_PAYLOAD, NO_OP
-from ucomm.collectives.sched.compiled cimport CompiledSchedule
+from ucomm.collectives.sched.executor cimport CompiledSchedule
 from ucomm.collectives.tasks.team cimport Algorithm, Team
 from ucomm.core.datatype.view cimport BufferView, Descriptor
 from ucomm.core.worker.request cimport Request
+
+
+cdef enum:
+    INLINE_DISPLACEMENTS = 17
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Displacements:
+    cdef int blocks
+    cdef int64_t* values  # where each block starts, and then the total
+    cdef bytearray storage  # None if the values fit in `few_values`
+    cdef int64_t[INLINE_DISPLACEMENTS] few_values
+
+
+cdef Displacements new_displacements(int count)
+cdef Displacements even_displacements(int64_t total, int count)
+cdef uint32_t hash_of(Displacements displacements) noexcept
+cdef list counts_of(Displacements displacements)
+
+
+cdef inline int64_t total_of(Displacements displacements) noexcept:
+    return displacements.values[displacements.blocks]
+
+
+cdef inline int64_t count_at(Displacements displacements, int index) noexcept:
+    return displacements.values[index + 1] - displacements.values[index]
+
+
+cdef int keep_own_blocks_on_device(ExchangeTask* task, destination) except -1
 
 
 # The arguments of a reduction, as either API passes them to `init_reduction`.

@@ -7,37 +7,202 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ucomm.collectives.base.displacements cimport Displacements, hash_of, scaled, total_of
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.pending cimport free_exec_states
 from ucomm.collectives.base.queue cimport (
-    CollQueue, ExchangeTask, ReduceTask, Task, enqueue, probe_peers)
+    CollQueue, ExchangeTask, ReduceTask, Task, enqueue, fail, own_source, probe_peers)
 from ucomm.collectives.base.signature cimport (
     BARRIER, BCAST, EXSCAN, NEIGHBOR_ALLTOALL, SCAN, SETUP, set_algorithm, sign_shape,
     signature_text)
-from ucomm.collectives.sched.move_executor cimport advance_move_schedule
-from ucomm.collectives.sched.reduce_executor cimport advance_reduce_schedule
+from ucomm.collectives.sched.executor cimport advance_move_schedule, advance_reduce_schedule
 from ucomm.collectives.shm.move cimport advance_exchange
+from ucomm.collectives.shm.protocol cimport ShmTeam, conclude
 from ucomm.collectives.shm.reduce cimport advance_direct, advance_sliced
-from ucomm.collectives.tasks.debug_state cimport missing_ranks
-from ucomm.collectives.tasks.device_sync cimport (
-    agree_on_memory_type, await_blocks, await_operands, keep_own_blocks_on_device)
-from ucomm.collectives.tasks.errors cimport revocation_error
-from ucomm.collectives.tasks.refusals cimport record_call
-from ucomm.collectives.tasks.team cimport BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team, choose
-from ucomm.core.buffers.buffer cimport Buffer, is_plain, require_intact, result_of
+from ucomm.collectives.tasks.diagnostics cimport missing_ranks, revocation_error
+from ucomm.collectives.tasks.team cimport (
+    BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team, choose, record_call)
+from ucomm.core.buffers.buffer cimport (
+    Buffer, claim_recv_buffer, is_plain, require_intact, result_of)
 from ucomm.core.datatype.reduction cimport BFLOAT16, FLOAT16, MEAN
 from ucomm.core.datatype.view cimport (
-    MAX_DESCRIBED_DIMS, BufferView, Descriptor, MemInfo, release_view)
+    MAX_DESCRIBED_DIMS, BufferView, Descriptor, MemInfo, allocate, download_view, fits,
+    release_view, take_over)
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.list cimport ListNode
-from ucomm.core.transport.engine cimport DONE, Engine, lock, unlock, unlock_after_change
+from ucomm.core.sys.system cimport load_acquire, mix, store_release
+from ucomm.core.transport.engine cimport (
+    DEVICE_FAILED, DONE, NO_MEMORY, Engine, is_ready, lock, unlock, unlock_after_change)
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
 from ucomm.core.worker.request cimport NOGIL_BYTES, Request, record_destination
 
 from ucomm._util.format import name_ranks
+
+
+# Displacements: where the blocks start, in an array that is cut into one block for each rank.
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Displacements:
+    """The running totals of the blocks' counts, from 0. The blocks have no gaps between them."""
+
+
+cdef Displacements new_displacements(int count):
+    """Return the displacements of ``count`` empty blocks, for the caller to fill in."""
+    cdef Displacements displacements = Displacements.__new__(Displacements)
+    displacements.blocks = count
+    displacements.values = displacements.few_values
+    if count >= INLINE_DISPLACEMENTS:
+        displacements.storage = bytearray((count + 1) * sizeof(int64_t))
+        displacements.values = <int64_t*><char*>displacements.storage
+    return displacements
+
+
+cdef Displacements even_displacements(int64_t total, int count):
+    """Cut ``total`` items as ``numpy.array_split`` does: the first blocks take the remainder."""
+    cdef Displacements displacements = new_displacements(count)
+    cdef int64_t share = total // count
+    cdef int64_t remainder = total % count
+    cdef int index
+    for index in range(count):
+        displacements.values[index + 1] = displacements.values[index] + share + (index < remainder)
+    return displacements
+
+
+cdef Displacements scaled(Displacements displacements, int64_t factor):
+    """Return the same displacements in a unit that is ``factor`` times smaller."""
+    if factor == 1:
+        return displacements
+    cdef Displacements result = new_displacements(displacements.blocks)
+    cdef int index
+    for index in range(1, displacements.blocks + 1):
+        result.values[index] = displacements.values[index] * factor
+    return result
+
+
+cdef uint32_t hash_of(Displacements displacements) noexcept:
+    """Return a hash for a signature, so that ranks whose counts differ find out."""
+    cdef uint64_t hashed = 0
+    cdef int index
+    for index in range(displacements.blocks + 1):
+        hashed = mix(hashed, displacements.values[index] + 1)
+    return <uint32_t>hashed
+
+
+cdef list counts_of(Displacements displacements):
+    cdef int index
+    return [count_at(displacements, index) for index in range(displacements.blocks)]
+
+
+# Makes a collective wait for the work that is queued on its device arrays.
+#
+# Each function here stands in for the task's ``advance`` until the arrays are ready, and then hands
+# over to the algorithm, which is in ``proceed``.
+
+
+cdef int keep_own_blocks_on_device(ExchangeTask* task, destination) except -1:
+    """Allocate device arrays for the blocks that a rank sends itself, as the engine cannot."""
+    cdef BufferView* target
+    cdef const BufferView* source
+    cdef BufferView buffer
+    cdef int index
+    for index in range(task.sends, task.sends + task.receives):
+        target = &task.views[index]
+        if target.peer != task.task.queue.rank or target.owns_data:
+            continue
+        source = own_source(task, target)
+        if (source.mem_info != NULL and source.descriptor.nbytes > EAGER_LIMIT
+                and not fits(target, &source.descriptor)
+                and claim_recv_buffer(&buffer, &source.descriptor, destination)):
+            take_over(target, &buffer, &source.descriptor)
+    return 0
+
+
+cdef inline bint proceed(Task* task) noexcept nogil:
+    task.advance = task.proceed
+    task.advance(task)
+    return True
+
+
+cdef bint await_blocks(Task* base) noexcept nogil:
+    cdef ExchangeTask* task = <ExchangeTask*>base
+    cdef int index
+    for index in range(task.sends + task.receives):
+        if not is_ready(base.queue.engine, &task.views[index]):
+            return False
+    if not is_ready(base.queue.engine, task.stream_dependency):
+        return False
+    if task.stream_dependency != NULL and task.stream_dependency.mem_info.failed:
+        fail(base.queue, DEVICE_FAILED, base.queue.rank)
+        return True
+    return proceed(base)
+
+
+cdef bint await_operands(Task* base) noexcept nogil:
+    """Wait for a reduction's arrays. A small input moves to the host, where it reduces sooner."""
+    cdef ReduceTask* task = <ReduceTask*>base
+    cdef int64_t nbytes = task.count * task.itemsize
+    cdef BufferView original = task.input
+    if not (is_ready(base.queue.engine, &task.input) and is_ready(base.queue.engine, &task.output)):
+        return False
+    if original.mem_info != NULL and nbytes <= EAGER_LIMIT:
+        task.input.data = allocate(nbytes)
+        task.input.layout = NULL
+        task.input.mem_info = NULL
+        task.input.owns_data = True
+        if task.input.data == NULL or not download_view(task.input.data, &original, 0, nbytes):
+            fail(base.queue, DEVICE_FAILED if task.input.data else NO_MEMORY, base.queue.rank)
+            return True
+    elif original.mem_info != NULL and original.mem_info.failed:
+        fail(base.queue, DEVICE_FAILED, base.queue.rank)
+        return True
+    return proceed(base)
+
+
+cdef bint agree_on_memory_type(Task* base) noexcept nogil:
+    """Find out whether any rank has a device array. If so, all leave shared memory for a schedule.
+
+    Each rank publishes its answer in two counters by turns. Nobody writes a third answer before all
+    have written the second, and so have read the first.
+    """
+    cdef ReduceTask* task = <ReduceTask*>base
+    cdef ShmTeam* segments = <ShmTeam*>base.queue.segments
+    cdef bint publishing = not task.sent_memory_type
+    cdef bint any_device = task.input.mem_info != NULL or task.output.mem_info != NULL
+    cdef int64_t answer
+    cdef int rank
+    if publishing:
+        task.sent_memory_type = True
+        segments.memory_type_turn ^= 1
+        store_release(
+            &segments.own.memory_types[segments.memory_type_turn].value,
+            base.signature.sequence << 1 | any_device)
+        conclude(segments, base, True)
+    for rank in range(base.queue.size):
+        answer = load_acquire(&segments.of[rank].memory_types[segments.memory_type_turn].value)
+        if answer >> 1 != base.signature.sequence:
+            return publishing or conclude(segments, base, False)
+        any_device |= answer & 1
+    if not any_device:
+        return proceed(base)
+    task.fell_back = True
+    base.proceed = advance_fallback
+    base.advance = await_operands
+    return True
+
+
+cdef bint advance_fallback(Task* task) noexcept nogil:
+    cdef bint moved = advance_reduce_schedule(task)
+    if task.done:
+        conclude(<ShmTeam*>task.queue.segments, task, True)
+    return moved
+
+
+# Tasks
 
 
 cdef list tasks_of(Team team):

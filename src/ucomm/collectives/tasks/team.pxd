@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.queue cimport CollQueue
 from ucomm.collectives.base.signature cimport FAMILIES
-from ucomm.collectives.sched.compiled cimport CompiledSchedule
+from ucomm.collectives.sched.executor cimport CompiledSchedule
 from ucomm.core.transport.engine cimport Peer
 from ucomm.core.worker.request cimport Request
 from ucomm.core.worker.worker cimport Worker
@@ -84,3 +84,9 @@ cdef inline Algorithm choose(Team team, int family, int64_t nbytes, bint ordered
     while nbytes > size_range.up_to:
         size_range += 1
     return <Algorithm>size_range.algorithm
+
+
+cdef int64_t calls_made  # on all teams, whether queued or refused
+
+cdef void count_refusal(Team team) noexcept
+cdef void record_call(Team team) noexcept

@@ -8,18 +8,25 @@ from libc.string cimport memset
 
 from ucomm.collectives.base.queue cimport close_queue, open_queue
 from ucomm.collectives.base.signature cimport MAX_ALGORITHMS, kind_name
-from ucomm.collectives.sched.compiled cimport CompiledSchedule
+from ucomm.collectives.sched.executor cimport CompiledSchedule
 from ucomm.collectives.shm.protocol cimport MAX_RANKS
 from ucomm.collectives.shm.segment cimport release_segments
-from ucomm.core.transport.context_ids cimport context_of_team
+from ucomm.core.sys.interrupts cimport is_interrupt
+from ucomm.core.transport.context_ids cimport (
+    AGREEMENT_CONTEXT, INTERNAL_BIT, context_of_team, team_id_of)
 from ucomm.core.transport.engine cimport PEER_LEFT, PENDING, Peer, lock, unlock
 from ucomm.core.worker.request cimport NEVER, failure
 from ucomm.core.worker.worker cimport Worker, require_endpoint
 
+import functools
+import os
+
 from ucomm._util.caches import remember
-from ucomm._util.weak_sets import WeakMembers
 from ucomm.collectives.algorithms import selection
 from ucomm.collectives.algorithms.schedule import neighbor_schedule
+from ucomm.core.sys.interrupts import WeakMembers
+from ucomm.errors import DeadlockError, TimeoutError
+
 
 cdef enum:
     CHUNK_BYTES = 4194304  # of a reduction's data, per run of its schedule
@@ -221,3 +228,141 @@ cdef class Team:
         for rank in compiled.peers:
             require_endpoint(self.worker, self.queue.peers[<int>rank])
         return remember(algorithm.schedules, key, compiled, CACHED_SCHEDULES)
+
+
+# Counts the collective calls that raise before they are queued.
+#
+# Only the rank that made such a call knows of it. If it went on, its next call would pair up with
+# the one that the others are still in. So the count goes into the history of the next signature,
+# which then agrees only among ranks that have refused equally many calls.
+
+cdef extern from "Python.h":
+    """
+    static void call_as_method(PyObject *instance, void *vectorcall_field) {
+        PyTypeObject *type = Py_TYPE(instance);
+        type->tp_vectorcall_offset = (char *)vectorcall_field - (char *)instance;
+        type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR;
+    }
+    """
+    void call_as_method(instance, void* vectorcall_field)
+    void* PyVectorcall_Function(function)
+    Py_ssize_t PyVectorcall_NARGS(size_t flags)
+    object PyVectorcall_Call(function, tuple args, dict kwargs)
+    object PyMethod_New(function, instance)
+    object steal "(PyObject*)"(PyObject* reference)
+
+ctypedef PyObject* (*Vectorcall)(function, PyObject** args, size_t flags, PyObject* names) noexcept
+
+calls_made = 0
+
+
+cdef void record_call(Team team) noexcept:
+    global calls_made
+    calls_made += 1
+    team.last_call = calls_made
+
+
+cdef void count_refusal(Team team) noexcept:
+    record_call(team)
+    if not team.queue.engine.inherited:
+        lock(team.queue.engine)
+        team.queue.refusals += 1
+        unlock(team.queue.engine)
+
+
+@cython.final
+cdef class CollectiveMethod:
+    """A method whose refusals are counted. ``team_of`` gives an argument's team, or None.
+
+    It stands outside the method to see the errors of parsing its parameters too, and takes the
+    interpreter's own calling convention so that no argument is copied.
+    """
+
+    cdef void* vectorcall
+    cdef object function
+    cdef Vectorcall call_function
+    cdef object team_of
+    cdef dict __dict__
+
+    def __cinit__(self, team_of, function):
+        self.vectorcall, self.team_of, self.function = <void*>call, team_of, function
+        self.call_function = <Vectorcall>PyVectorcall_Function(function)
+        if self.call_function == NULL:
+            raise TypeError(f"{function!r} is not a function")
+        call_as_method(self, &self.vectorcall)
+        functools.update_wrapper(self, function)
+
+    @property
+    def __code__(self):
+        return self.function.__code__
+
+    def __get__(self, instance, _owner):
+        return self if instance is None else PyMethod_New(self, instance)
+
+    def __call__(self, *args, **kwargs):
+        return PyVectorcall_Call(self, args, kwargs)
+
+    def __reduce__(self):
+        return self.__qualname__
+
+
+cdef object call(CollectiveMethod method, PyObject** args, size_t flags, PyObject* names):
+    cdef int64_t calls_before = calls_made
+    cdef PyObject* result = method.call_function(method.function, args, flags, names)
+    if result != NULL:
+        return steal(result)
+    try:
+        steal(result)  # which raises the method's error
+    except BaseException as error:
+        count = PyVectorcall_NARGS(flags) + (0 if names == NULL else len(<tuple>names))
+        for index in range(count):
+            team = method.team_of(<object>args[index])
+            if team is not None:
+                review(team, error, calls_before)
+                break
+        raise
+
+
+cdef int review(Team team, error, int64_t calls_before) except -1:
+    if team.last_call > calls_before:
+        return 0
+    if not (is_interrupt(error) or isinstance(error, (TimeoutError, DeadlockError))):
+        count_refusal(team)
+    elif not hasattr(error, "request"):
+        error.request = None  # the call is to be made again, so it does not count
+    return 0
+
+
+def counting_refusals(team_of):
+    """Return the decorator for one API's collective methods."""
+    return lambda method: CollectiveMethod(team_of, method)
+
+
+# Makes the ids of new teams, in the layout that core/transport/context_ids.pxd describes.
+
+cdef uint64_t FIRST_RANK_BIT = INTERNAL_BIT << 1
+cdef uint64_t RANDOM_BIT = <uint64_t>1 << 62
+
+
+@cython.final
+cdef class ContextIds:
+    """One rank's source of team ids, which it can offer without asking the other ranks.
+
+    The team of all ranks has id 0.
+    """
+
+    cdef uint64_t latest
+
+    def __init__(self, uint64_t rank):
+        self.latest = team_id_of(rank * FIRST_RANK_BIT)
+
+    def new(self):
+        """Return an id that no rank has used or will use."""
+        self.latest += 1
+        return self.latest
+
+    def randomize(self):
+        """Count on from 59 random bits, since the ranks of other jobs have the same numbers."""
+        cdef uint64_t start = int.from_bytes(os.urandom(8)) % RANDOM_BIT
+        if not context_of_team(self.latest) & RANDOM_BIT:
+            self.latest = team_id_of(RANDOM_BIT | start & ~(INTERNAL_BIT | AGREEMENT_CONTEXT))

@@ -4,9 +4,9 @@ A contiguous NumPy array is described without allocating. Any other array gets a
 holds a NumPy view of it. The view of a device array serves only to work out addresses.
 
 The struct is a ``BufferView`` (``core/datatype/view.pxd``). A *plain* array is an ndarray that
-needs no ``Buffer``. A *form* is the type that a result is returned as, such as ``AS_TORCH``, and to
-*present* an array is to convert it to that. *Custom semantics* are those of a subclass whose items
-mean more than their numbers, such as a quantity with units (``core/arrays/subclasses.py``).
+needs no ``Buffer``. A *form* is the type that a result is returned as, such as ``AS_TORCH``, and
+to *present* an array is to convert it to that. *Custom semantics* are those of a subclass whose
+items mean more than their numbers, such as a quantity with units (``core/arrays/subclasses.py``).
 """
 
 cimport cython
@@ -35,6 +35,7 @@ from ucomm.core.arrays.subclasses import own_hooks, plain_view
 from ucomm.core.arrays.version_counters import increment_version
 from ucomm.core.buffers import interleaving
 from ucomm.core.datatype.reduction import DTYPE_NAMES
+
 
 cnp.import_array()
 
@@ -572,3 +573,76 @@ cdef str descriptor_text(const Descriptor* descriptor):
     if descriptor.ndim > MAX_DESCRIBED_DIMS:
         text = text.replace(")", ", ...)")
     return f"{dtype_text(descriptor.dtype)} of shape {text}, {descriptor.nbytes} bytes"
+
+
+# Tracks the CUDA stream and the device arrays of the call that this thread is parsing.
+#
+# Outside a scope, parsing a device array records an event on each of its streams, for the engine to
+# wait for. Within one it only lists the array, since a call that is ordered on a stream needs no
+# events. A method opens a scope before it parses. Whoever starts the request takes the scope, and
+# then either orders the work after the listed arrays' streams, or calls ``record_events``.
+
+cdef extern from *:
+    """
+    static _Thread_local void *ucomm_innermost_scope;
+    """
+    void* innermost "ucomm_innermost_scope"
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Scope:
+    """One call's ``stream=`` and device arrays. Dropping it closes it, as when parsing raises."""
+
+    def __dealloc__(self):
+        self.close()
+
+    cdef void open(self) noexcept:
+        global innermost
+        self.outer, innermost, self.is_open = innermost, <void*>self, True
+
+    cdef void close(self) noexcept:
+        global innermost
+        if self.is_open:
+            innermost, self.is_open = self.outer, False
+
+    cdef int record_events(self) except -1:
+        """Have the engine wait for the work that is queued so far on the arrays' streams."""
+        for device_buffer in self.device_arrays_seen or ():
+            device_buffer.record_events()
+        return 0
+
+
+cdef size_t handle_of(stream) except 0:
+    """Return the driver's handle for a user's ``stream=``."""
+    return device_libraries().stream_handle(stream)
+
+
+cdef Scope new_scope(stream, bint blocking):
+    """Open a scope for a call that has this ``stream=``."""
+    cdef Scope scope = Scope.__new__(Scope)
+    if stream is not None:
+        scope.stream, scope.stream_object = handle_of(stream), stream
+    scope.blocking = blocking
+    scope.open()
+    return scope
+
+
+cdef Scope current_scope():
+    return None if innermost == NULL else <Scope>innermost
+
+
+cdef Scope take_scope():
+    """Close the thread's scope and return it; None if it has none. Nothing may wait before this."""
+    cdef Scope scope = current_scope()
+    if scope is not None:
+        scope.close()
+    return scope
+
+
+cdef object destination_on(int ordinal):
+    """Return the device and the streams on which this thread's call allocates its results."""
+    if innermost != NULL and (<Scope>innermost).stream:
+        return ordinal, device_libraries().streams_for((<Scope>innermost).stream)
+    return ordinal, device_libraries().current_streams(ordinal)

@@ -11,10 +11,10 @@ from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, device_error, dtype_code, find_bounds, overlap, require_intact)
+    Buffer, Scope, as_buffer, current_scope, device_error, dtype_code, find_bounds, overlap,
+    require_intact)
 from ucomm.core.buffers.dlpack cimport view_capsule
 from ucomm.core.buffers.numpy_view cimport view_at
-from ucomm.core.buffers.stream_scope cimport Scope, current_scope
 from ucomm.core.cuda.device_ops cimport enqueue_copy, enqueue_event_waits, wait_until_ready
 from ucomm.core.cuda.driver cimport Device, cuda, current_ordinal, device_at, require
 from ucomm.core.cuda.pointer_info cimport DeviceBuffer, join, locate

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
 from ucomm.core.cuda.driver cimport Device, Gpu
-from ucomm.core.cuda.flags cimport OwnedSlot
+from ucomm.core.cuda.handoff cimport OwnedSlot
 from ucomm.core.transport.engine cimport Completion, Engine, ProgressHook
 from ucomm.core.worker.worker cimport Worker
 

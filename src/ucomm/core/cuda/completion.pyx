@@ -11,8 +11,7 @@ from libc.stdlib cimport calloc, free
 
 from ucomm.core.cuda.driver cimport (
     RELAXED, Device, cuda, enter_context, is_capturing, leave_context, new_event, require)
-from ucomm.core.cuda.flags cimport acquire_flags, failure_code, release_flags, write_flag
-from ucomm.core.cuda.handoff cimport Handoff
+from ucomm.core.cuda.handoff cimport Handoff, acquire_flags, failure_code, release_flags, write_flag
 from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys.list cimport detach, insert_before
 from ucomm.core.sys.system cimport load_acquire, store_release

@@ -1,21 +1,323 @@
 """The operations that the engine performs on device memory: waiting, copying and reducing.
 
-They fill the engine's table of device functions, and run without the GIL. A function that returns a
-bint returns False if the driver has failed.
+They fill the engine's table of device functions, and run without the GIL. A function that returns
+a bint returns False if the driver has failed.
 """
 
 from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
 
-from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.driver cimport (
-    BOUNCE_BYTES, NOT_READY, Gpu, cuda, enter_context, leave_context, pthread_mutex_lock,
-    pthread_mutex_unlock, require, succeeds)
-from ucomm.core.cuda.launches cimport (
-    CopyBatch, ReduceBatch, add_reduction, add_run, begin_copies, begin_reductions,
-    enqueue_strided_copy, launch_copies, launch_reductions)
+    BOUNCE_BYTES, NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, cuda, enter_context,
+    leave_context, pthread_mutex_lock, pthread_mutex_unlock, record_failure, require, succeeds)
 from ucomm.core.datatype.layout cimport pack, unpack
 from ucomm.core.datatype.view cimport BufferView, DeviceOps, MemInfo, ScratchBlock
 from ucomm.core.sys.system cimport add_relaxed
+from ucomm.core.ucx.cuda_calls cimport watch_ucx_cuda
+
+
+# Launches the copy and reduction kernels of kernels.cu.
+#
+# A launch costs more than a small copy, so copies and reductions are collected in batches, which
+# launch whenever their arguments are full. The device's context must be current. Unless it says
+# otherwise, a function returns False if the driver has failed.
+
+cdef extern from "kernels/layout.h":
+    ctypedef struct Loop:
+        int64_t count
+        int64_t stride
+    ctypedef struct Tree "Node":
+        int64_t displacement
+        int64_t body_bytes
+        int64_t block_count
+        int loop_count
+        Loop* loops
+
+cdef extern from "cuda/kernels.h":
+    ctypedef struct GridArguments:
+        char* packed
+        char* base
+        long long offset
+        long long nbytes
+        long long run_bytes
+        int width
+        int packs
+        int loop_count
+        long long* counts
+        long long* strides
+
+cdef enum:
+    VECTOR_BYTES = 16
+    LONGEST_VIEW_COPY = 1073741824  # bytes, so that its units can be counted in 32 bits
+
+
+cdef inline int64_t blocks_for(int64_t threads, int64_t most) noexcept nogil:
+    return max(1, min((threads + UCOMM_THREADS_PER_BLOCK - 1) // UCOMM_THREADS_PER_BLOCK, most))
+
+
+cdef inline bint launch(
+        void* stream, void* kernel, void* arguments, unsigned blocks, unsigned rows) noexcept nogil:
+    return succeeds(cuda.launch(
+        kernel, blocks, rows, 1, UCOMM_THREADS_PER_BLOCK, 1, 1, 0, stream, &arguments, NULL),
+        "cuLaunchKernel")
+
+
+cdef bint describe_strided(Strided* strided, const BufferView* view) noexcept nogil:
+    """Describe one array for the kernels. False if its layout is too complex for ``Strided``."""
+    cdef const Tree* tree = <const Tree*>view.layout
+    cdef int index
+    if tree == NULL:
+        describe_run(strided, view.data, view.descriptor.nbytes)
+        return True
+    if tree.block_count or tree.loop_count > UCOMM_MAX_VIEW_LOOPS:
+        return False
+    describe_run(strided, view.data + tree.displacement, tree.body_bytes)
+    strided.loop_count = tree.loop_count
+    for index in range(tree.loop_count):
+        strided.counts[index] = tree.loops[index].count
+        strided.strides[index] = tree.loops[index].stride
+    return True
+
+
+cdef bint enqueue_strided_copy(Gpu* gpu, void* stream, char* packed, const BufferView* view,
+                               int64_t offset, int64_t nbytes, bint packs) noexcept nogil:
+    """Enqueue the packing or unpacking of a byte range of a strided array.
+
+    Its layout must be nested loops around one contiguous run.
+    """
+    cdef const Tree* tree = <const Tree*>view.layout
+    cdef GridArguments arguments
+    cdef int index
+    arguments.packed = packed
+    arguments.base = view.data + tree.displacement
+    arguments.offset = offset
+    arguments.nbytes = nbytes
+    arguments.run_bytes = tree.body_bytes
+    arguments.packs = packs
+    arguments.loop_count = tree.loop_count
+    cdef size_t bits = (
+        VECTOR_BYTES | <size_t>packed | <size_t>arguments.base | offset | nbytes | tree.body_bytes)
+    for index in range(tree.loop_count):
+        arguments.counts[index] = tree.loops[index].count
+        arguments.strides[index] = tree.loops[index].stride
+        bits |= tree.loops[index].stride
+    arguments.width = bits & -bits
+    return launch(stream, gpu.copy_grid, &arguments,
+                  blocks_for(nbytes // arguments.width, gpu.max_blocks), 1)
+
+
+# Copies
+
+cdef bint launch_rows(
+        CopyBatch* batch, void* kernel, void* arguments, int* rows,
+        int64_t* longest) noexcept nogil:
+    """Launch a copy kernel with one grid row for each copy, and reset the batch's counters."""
+    cdef unsigned count = rows[0]
+    cdef int64_t threads = longest[0]
+    rows[0] = longest[0] = 0
+    return count == 0 or launch(
+        batch.stream, kernel, arguments, blocks_for(threads, batch.gpu.max_blocks // count), count)
+
+
+cdef inline bint launch_runs(CopyBatch* batch) noexcept nogil:
+    return launch_rows(
+        batch, batch.gpu.copy_runs, &batch.run_arguments, &batch.runs, &batch.longest_run)
+
+
+cdef inline bint launch_views(CopyBatch* batch) noexcept nogil:
+    return launch_rows(
+        batch, batch.gpu.copy_views, &batch.view_arguments, &batch.views, &batch.longest_view)
+
+
+cdef bint launch_copies(CopyBatch* batch) noexcept nogil:
+    """Launch the copies that are left in the batch."""
+    return launch_runs(batch) and launch_views(batch)
+
+
+cdef bint add_run(
+        CopyBatch* batch, char* target, const char* source, int64_t nbytes) noexcept nogil:
+    """Add a contiguous copy to the batch."""
+    cdef RunToCopy* run = &batch.run_arguments.runs[batch.runs]
+    run.target, run.source, run.nbytes = target, source, nbytes
+    batch.runs += 1
+    batch.longest_run = max(batch.longest_run, nbytes // VECTOR_BYTES)
+    return batch.runs < UCOMM_MAX_RUNS or launch_runs(batch)
+
+
+cdef inline size_t alignment_bits(const Strided* view, int64_t offset) noexcept nogil:
+    """Return the OR of an array's addresses and strides, whose lowest bit is its alignment."""
+    cdef size_t bits = <size_t>view.base | offset | (view.run_bytes if view.loop_count else 0)
+    cdef int index
+    for index in range(view.loop_count):
+        bits |= view.strides[index]
+    return bits
+
+
+cdef bint add_copy(CopyBatch* batch, const Strided* target, int64_t target_offset,
+                   const Strided* source, int64_t source_offset, int64_t nbytes) noexcept nogil:
+    """Add a copy between two strided arrays. It is skipped if both start at the same address."""
+    cdef ViewToCopy* copy
+    cdef size_t bits
+    cdef int64_t length
+    if nbytes == 0 or (target.base == source.base and target_offset == source_offset):
+        return True
+    if target.loop_count == 0 and source.loop_count == 0:
+        return add_run(batch, target.base + target_offset, source.base + source_offset, nbytes)
+    bits = (VECTOR_BYTES | nbytes | alignment_bits(target, target_offset)
+            | alignment_bits(source, source_offset))
+    while nbytes:
+        length = min(nbytes, LONGEST_VIEW_COPY)
+        copy = &batch.view_arguments.views[batch.views]
+        copy.target, copy.target_offset = target[0], target_offset
+        copy.source, copy.source_offset = source[0], source_offset
+        copy.width = bits & -bits
+        copy.units = length // copy.width
+        batch.views += 1
+        batch.longest_view = max(batch.longest_view, <int64_t>copy.units)
+        if batch.views == UCOMM_MAX_VIEW_COPIES and not launch_views(batch):
+            return False
+        target_offset += length
+        source_offset += length
+        nbytes -= length
+    return True
+
+
+# Reductions
+
+cdef bint launch_reductions(ReduceBatch* batch) noexcept nogil:
+    """Launch the reductions that are left in the batch."""
+    cdef int count = batch.arguments.reduction_count
+    cdef bint launched = count == 0 or launch(
+        batch.stream, batch.kernel, &batch.arguments, batch.arguments.end_blocks[count - 1], 1)
+    batch.arguments.reduction_count = 0
+    return launched
+
+
+cdef bint add_reduction(
+        ReduceBatch* batch, char** sources, char** targets, int64_t count) noexcept nogil:
+    """Add a reduction of ``count`` items, which gets thread blocks in proportion to its size."""
+    cdef ReduceArguments* arguments = &batch.arguments
+    cdef int width = arguments.source_count + arguments.target_count
+    cdef int index = arguments.reduction_count
+    cdef char** addresses = &arguments.addresses[index * width]
+    memcpy(addresses, sources, arguments.source_count * sizeof(char*))
+    memcpy(addresses + arguments.source_count, targets, arguments.target_count * sizeof(char*))
+    arguments.counts[index] = count
+    arguments.end_blocks[index] = (arguments.end_blocks[index - 1] if index else 0) + blocks_for(
+        count * batch.itemsize // VECTOR_BYTES, 2 * batch.gpu.max_blocks)
+    arguments.reduction_count += 1
+    return (index + 1 < UCOMM_MAX_REDUCTIONS and (index + 2) * width <= UCOMM_MAX_ADDRESSES) or (
+        launch_reductions(batch))
+
+
+# A pool of scratch blocks for each device, in device memory or pinned host memory.
+#
+# Blocks are never freed, because cuMemFree waits for the whole device. The pool is bounded, and a
+# caller that gets no block takes a slower route instead of waiting.
+
+cdef enum:
+    MIN_BLOCK_BYTES = 262144  # all sizes are powers of two
+    MAX_ON_DEVICE = 536870912
+    MAX_PINNED = 134217728
+
+watch_ucx_cuda(record_failure)
+
+
+cdef ScratchBlock* reuse(Gpu* gpu, int64_t least, int64_t most, bint pinned) noexcept nogil:
+    """Take the smallest free block of ``least`` to ``most`` bytes; NULL if there is none."""
+    cdef ScratchBlock** place = &gpu.free_blocks
+    cdef ScratchBlock** best = NULL
+    while place[0] != NULL:
+        if place[0].pinned == pinned and least <= place[0].size <= most:
+            best = place
+            most = place[0].size - 1
+        place = &place[0].next
+    if best == NULL:
+        return NULL
+    cdef ScratchBlock* block = best[0]
+    best[0] = block.next
+    return block
+
+
+cdef ScratchBlock* create(Gpu* gpu, int64_t size, bint pinned) noexcept nogil:
+    """Allocate a block and its stream; NULL if that fails or would exceed the pool's limit."""
+    cdef ScratchBlock* block = NULL
+    if gpu.pooled[pinned] + size > (MAX_PINNED if pinned else MAX_ON_DEVICE) or not enter_context(
+            gpu):
+        return NULL
+    block = <ScratchBlock*>calloc(1, sizeof(ScratchBlock))
+    if block != NULL and cuda.create_stream(&block.stream, NON_BLOCKING) == 0:
+        if (cuda.allocate_pinned(&block.memory, size, PORTABLE_AND_MAPPED) if pinned
+                else cuda.allocate(&block.memory, size)) == 0:
+            block.size = size
+            block.pinned = pinned
+            gpu.pooled[pinned] += size
+        else:
+            succeeds(cuda.destroy_stream(block.stream), "cuStreamDestroy")
+    leave_context()
+    if block == NULL or block.size == 0:
+        free(block)
+        return NULL
+    return block
+
+
+cdef ScratchBlock* take_block(MemInfo* home, int64_t nbytes, bint pinned) noexcept nogil:
+    """Take a block of at least ``nbytes`` for the device of ``home``; NULL if none can be had."""
+    cdef Gpu* gpu = <Gpu*>home.device
+    cdef int64_t size = MIN_BLOCK_BYTES
+    while size < nbytes:
+        size *= 2
+    pthread_mutex_lock(&gpu.pool_lock)
+    cdef ScratchBlock* block = reuse(gpu, size, 4 * size, pinned)
+    if block == NULL:
+        block = create(gpu, size, pinned)
+    if block == NULL:
+        block = reuse(gpu, size, MAX_ON_DEVICE, pinned)
+    pthread_mutex_unlock(&gpu.pool_lock)
+    if block != NULL:
+        block.mem_info.backend = home.backend
+        block.mem_info.device = gpu
+        block.mem_info.shareable = block.mem_info.pooled = True
+        block.mem_info.failed = False
+    return block
+
+
+cdef bint drain(void* stream) noexcept nogil:
+    """Synchronize a stream before the memory that it writes is reused. False if that failed."""
+    if succeeds(cuda.sync_stream(stream), "cuStreamSynchronize"):
+        return True
+    cuda.sync_stream(stream)  # again, or pending work could overwrite the next user's data
+    return False
+
+
+cdef void give_back(ScratchBlock* block) noexcept nogil:
+    """Return a block to the pool, after waiting for any work left by a failed operation."""
+    cdef Gpu* gpu = <Gpu*>block.mem_info.device
+    if block.lost:
+        return
+    if enter_context(gpu):
+        drain(block.stream)
+        leave_context()
+    pthread_mutex_lock(&gpu.pool_lock)
+    block.next = gpu.free_blocks
+    gpu.free_blocks = block
+    pthread_mutex_unlock(&gpu.pool_lock)
+
+
+cdef bint is_idle(ScratchBlock* block) noexcept nogil:
+    """Whether the block's stream has finished its work. Also True if it has failed."""
+    cdef int status = 0
+    if enter_context(<Gpu*>block.mem_info.device):
+        status = cuda.query_stream(block.stream)
+        block.mem_info.failed |= not (status == NOT_READY or succeeds(status, "cuStreamQuery"))
+        block.mem_info.failed |= not leave_context()
+    else:
+        block.mem_info.failed = True
+    return status != NOT_READY
+
+
+# The engine's table
 
 cdef enum:
     BATCHED_BELOW = 1048576  # bytes; a longer contiguous range gets a cuMemcpy of its own
@@ -170,7 +472,7 @@ cdef bint enqueue_copy(Gpu* gpu, void* stream, char* packed, bint on_host, const
 
 cdef inline bint sync_after(Gpu* gpu, bint queued) noexcept nogil:
     """Wait for the device's own stream, even if enqueueing failed halfway."""
-    return pool.drain(gpu.stream) and queued
+    return drain(gpu.stream) and queued
 
 
 cdef inline bint leave_after(bint done) noexcept nogil:
@@ -239,11 +541,11 @@ cdef bint move_on(Gpu* gpu, BufferView* target, int64_t target_offset, const Buf
             return sync_after(gpu, enqueue_copy(
                 gpu, gpu.stream, target.data + target_offset, False, source, source_offset, nbytes,
                 True))
-        block = pool.take_block(source.mem_info, min(nbytes, DEVICE_BOUNCE_BYTES), False)
+        block = take_block(source.mem_info, min(nbytes, DEVICE_BOUNCE_BYTES), False)
     if block != NULL:
         done = move_through(gpu, block.memory, block.size, False, target, target_offset, source,
                             source_offset, nbytes)
-        pool.give_back(block)
+        give_back(block)
         return done
     pthread_mutex_lock(&gpu.bounce_lock)
     done = move_through(
@@ -274,8 +576,8 @@ cdef void fill_device_ops(DeviceOps* backend) noexcept:
     """Fill in the engine's table of device functions, except for ``release``."""
     backend.is_ready = is_ready
     backend.move = move
-    backend.take_block = pool.take_block
-    backend.give_back = pool.give_back
+    backend.take_block = take_block
+    backend.give_back = give_back
     backend.start_copy = start_copy
     backend.start_reduce = start_reduce
-    backend.is_idle = pool.is_idle
+    backend.is_idle = is_idle

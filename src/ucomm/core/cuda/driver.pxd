@@ -118,6 +118,7 @@ cdef class Device:
 cdef DriverApi cuda
 
 cdef Device device_at(int ordinal)
+cdef uint64_t this_process() noexcept
 cdef int current_ordinal() except -1
 cdef Device device_of_stream(void* stream)
 cdef bint record_failure(int status, const char* call) noexcept nogil

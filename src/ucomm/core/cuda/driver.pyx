@@ -5,8 +5,10 @@ needed without the GIL go into the table ``cuda``; ``call`` reaches all the othe
 """
 
 cimport cython
+from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc
 
+import os
 import threading
 
 from ucomm.core.cuda import nvrtc
@@ -269,3 +271,11 @@ def counters():
         totals["cuda.scratch_bytes"] += device.gpu.pooled[0]
         totals["cuda.pinned_bytes"] += device.gpu.pooled[1]
     return totals
+
+
+cdef uint64_t process = int.from_bytes(os.urandom(8))
+
+
+cdef uint64_t this_process() noexcept:
+    """Return a random number that identifies this process, even across PID namespaces."""
+    return process

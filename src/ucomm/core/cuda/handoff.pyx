@@ -1,35 +1,234 @@
-"""Handoffs: one rank, the *leader*, runs kernels on the arrays of others, its *followers*.
-
-The arrays are mapped by CUDA IPC, and two flags per follower order the ranks' streams::
-
-    follower                                leader
-    offer: write READY      --- message --> accept, for each follower; claim
-                                            await_followers: wait for each READY
-                                            (the caller launches kernels)
-    await_leader: wait DONE <-- message --- signal_followers: write each DONE
-
-A wait is enqueued only after the write that it waits for has been. So no stream ever waits for a
-host, and a driver call that blocks until all streams are idle cannot deadlock. The caller sends the
-messages, has the context current, keeps the worker alive, and ends with ``release``.
-
-If a rank fails midway, the watchdog thread stores a failure code in the slots and poisons the flag
-that the rank would have set. A follower is never released while the leader may still write to its
-arrays.
-"""
+"""Orders the CUDA streams of different processes, so that one can work on the others' arrays."""
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.stdint cimport int64_t, uint32_t
-from libc.string cimport memcpy
+from libc.stdint cimport INT32_MAX, int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
+from posix.unistd cimport usleep
 
-from ucomm.core.cuda.driver cimport Device, cuda
-from ucomm.core.cuda.flags cimport (
-    SlotRef, acquire_flags, failure_code, find_slot, is_set, release_flags, wait_for_flag,
-    write_flag)
+from ucomm.core.cuda.driver cimport (
+    PORTABLE_AND_MAPPED, Device, cuda, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock,
+    require, this_process)
 from ucomm.core.cuda.ipc cimport IpcOffer, open_offer
-from ucomm.core.cuda.watchdog cimport WatchdogEntry, check_now, start_watching, stop_watching
+from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty, make_empty
+from ucomm.core.sys.shared_memory cimport SharedMemory
 from ucomm.core.sys.system cimport compare_and_swap, full_fence, load_acquire, store_release
+from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.engine cimport DEVICE_FAILED, PEER_LEFT, PENDING, Peer, departure_of
+
+import threading
+from collections import deque
+
+
+# Flags in host shared memory, with which the CUDA streams of different processes synchronize.
+#
+# A stream sets a flag with cuStreamWriteValue32 and waits for one with cuStreamWaitValue64. Neither
+# runs a kernel, so the GPU need not switch to that process. Streams write only the low half of a
+# flag, and wait until all 64 bits are at least some value. So the CPU can release every present and
+# future waiter by setting the high half, which is called *poisoning* the flag.
+#
+# Each use of a slot has a higher value than the last, so flags need no reset. A CUDA graph replays
+# constants, so there the value is always 1, and the waiter resets the flag.
+#
+# The context must be current in all calls.
+
+cdef enum:
+    SLOTS = 1024  # per page; the first holds only the id of the owning process
+    AT_LEAST = 0  # CU_STREAM_WAIT_VALUE_GEQ
+    SLOTS_TRIED = 4  # released slots to look at before taking a new one
+
+cdef uint64_t process = this_process()
+cdef int64_t serial = 0
+# (memory, device address) by process and segment id. They are few and small, so none is freed.
+cdef dict pages = {}
+cdef object page_lock = threading.Lock()
+cdef tuple used = (deque(), deque())  # released slots: of ordinary calls, and of graphs
+cdef list unused = []  # slots that have never been used
+
+
+@cython.final
+cdef class OwnedSlot:
+    """A flag slot that this process owns, from ``acquire_flags``."""
+
+
+cdef size_t register(SharedMemory memory, uint64_t owner) except 0:
+    """Register a page with the driver, and return the address at which streams see it."""
+    cdef char* on_device
+    cdef int status
+    with nogil:
+        status = cuda.register_host(memory.data, memory.nbytes, PORTABLE_AND_MAPPED)
+    require(status, "cuMemHostRegister")
+    status = cuda.device_pointer(&on_device, memory.data, 0)
+    pages[owner, memory.identity] = memory, 0 if status else <size_t>on_device  # it is pinned now
+    require(status, "cuMemHostGetDevicePointer")
+    return <size_t>on_device
+
+
+cdef int add_page() except -1:
+    cdef SharedMemory memory = SharedMemory(SLOTS * sizeof(FlagSlot))
+    cdef FlagSlot* on_device = <FlagSlot*>register(memory, process)
+    cdef OwnedSlot flags
+    cdef int index
+    (<uint64_t*>memory.data)[0] = process
+    for index in range(1, SLOTS):
+        flags = OwnedSlot.__new__(OwnedSlot)
+        flags.slot, flags.on_device = <FlagSlot*>memory.data + index, on_device + index
+        flags.ref = SlotRef(process, 0, memory.identity, index, 0, 0)
+        unused.append(flags)
+    return 0
+
+
+cdef OwnedSlot acquire_flags(bint for_graph):
+    """Take a slot for one use, with a new serial number and flag value."""
+    global serial
+    cdef OwnedSlot flags = None
+    free = used[for_graph]
+    for _ in range(min(len(free), <int>SLOTS_TRIED)):
+        flags = free.popleft()
+        if for_graph or not flags.is_written or is_set(&flags.slot.ready, flags.ref.value):
+            break
+        free.append(flags)  # that write could come after the next use's
+        flags = None
+    if flags is None:
+        while not unused:
+            add_page()
+        flags = unused.pop()
+    if for_graph:
+        memset(flags.slot, 0, sizeof(FlagSlot))
+    serial += 1
+    flags.slot.claim = flags.ref.serial = serial
+    flags.ref.value = 1 if for_graph else flags.ref.value + 1
+    flags.for_graph, flags.is_written = for_graph, False
+    return flags
+
+
+cdef int release_flags(OwnedSlot flags) except -1:
+    """Make a slot available again, unless it has seen a failure or its values have run out."""
+    cdef FlagSlot* slot = flags.slot
+    if not (slot.failure or slot.owner_faulted or is_poisoned(&slot.ready)
+            or is_poisoned(&slot.done) or flags.ref.value == INT32_MAX):
+        used[flags.for_graph].append(flags)
+    return 0
+
+
+cdef bint find_slot(const SlotRef* ref, FlagSlot** slot, FlagSlot** on_device) except -1:
+    """Map another rank's slot. False if this process cannot share memory with that one."""
+    cdef SharedMemory memory
+    key = ref.process, ref.page
+    if key not in pages:
+        with page_lock:
+            if key not in pages:
+                try:
+                    memory = SharedMemory(SLOTS * sizeof(FlagSlot), ref.page)
+                except MemoryError:
+                    return False
+                if (<uint64_t*>memory.data)[0] != ref.process:  # of another IPC namespace
+                    return False
+                register(memory, ref.process)
+    memory, address = pages[key]
+    slot[0] = <FlagSlot*>memory.data + ref.index
+    on_device[0] = <FlagSlot*><size_t>address + ref.index
+    return address != 0 and 0 < ref.index < SLOTS
+
+
+cdef int write_flag(void* stream, int64_t* flag, uint32_t value) except -1:
+    """Enqueue a write of the value to the flag, which is a device address."""
+    cdef int status
+    with nogil:  # the call blocks while the stream's queue is full
+        status = cuda.write_value(stream, flag, value, 0)
+    return require(status, "cuStreamWriteValue32")
+
+
+cdef int wait_for_flag(void* stream, int64_t* flag, uint32_t value, bint resets) except -1:
+    """Enqueue a wait until the flag reaches the value; if ``resets``, then a write of 0."""
+    cdef int status
+    with nogil:
+        status = cuda.wait_for_value(stream, flag, value, AT_LEAST)
+    require(status, "cuStreamWaitValue64")
+    return write_flag(stream, flag, 0) if resets else 0
+
+
+# A native thread that unblocks CUDA streams which are waiting for a failed rank.
+#
+# The program may be waiting for such a stream inside the driver, even with the GIL held. So this
+# thread uses neither the driver, the GIL nor an engine's lock. It runs each registered check every
+# 25 ms, and exits after two seconds without any.
+
+cdef enum:
+    INTERVAL_MICROSECONDS = 25000
+    IDLE_ROUNDS = 80
+
+cdef pthread_mutex_t mutex
+cdef ListNode watches  # the registered entries, guarded by `mutex`
+cdef bint is_running = False
+cdef int idle_rounds = 0
+make_empty(&watches)
+
+
+cdef void* run_watchdog(void* _argument) noexcept nogil:
+    global is_running, idle_rounds
+    cdef ListNode* link
+    cdef bint goes_on = True
+    while goes_on:
+        usleep(INTERVAL_MICROSECONDS)
+        pthread_mutex_lock(&mutex)
+        link = watches.next
+        while link != &watches:
+            (<WatchdogEntry*>link).check(<WatchdogEntry*>link)
+            link = link.next
+        idle_rounds += is_empty(&watches)
+        goes_on = is_running = idle_rounds < IDLE_ROUNDS
+        pthread_mutex_unlock(&mutex)
+    return NULL
+
+
+cdef int start_watching(WatchdogEntry* watch) except -1:
+    """Register an entry unless it is already, and start the thread if necessary."""
+    global is_running, idle_rounds
+    pthread_mutex_lock(&mutex)
+    idle_rounds = 0
+    is_running = is_running or start_native_thread(run_watchdog, NULL)
+    if is_running and watch.link.next == NULL:
+        insert_before(&watches, &watch.link)
+    pthread_mutex_unlock(&mutex)
+    if watch.link.next == NULL:
+        raise MemoryError("cannot start the thread that watches for failed ranks")
+    return 0
+
+
+cdef void stop_watching(WatchdogEntry* watch) noexcept nogil:
+    """Unregister an entry. Its check is not running once this returns."""
+    if watch.link.next != NULL:
+        pthread_mutex_lock(&mutex)
+        detach(&watch.link)
+        pthread_mutex_unlock(&mutex)
+
+
+cdef void check_now(WatchdogEntry* watch) noexcept nogil:
+    """Run an entry's check on this thread, if it is registered."""
+    pthread_mutex_lock(&mutex)
+    if watch.link.next != NULL:
+        watch.check(watch)
+    pthread_mutex_unlock(&mutex)
+
+
+# Handoffs: one rank, the *leader*, runs kernels on the arrays of others, its *followers*.
+#
+# The arrays are mapped by CUDA IPC, and two flags per follower order the ranks' streams::
+#
+#     follower                                leader
+#     offer: write READY      --- message --> accept, for each follower; claim
+#                                             await_followers: wait for each READY
+#                                             (the caller launches kernels)
+#     await_leader: wait DONE <-- message --- signal_followers: write each DONE
+#
+# A wait is enqueued only after the write that it waits for has been. So no stream ever waits for a
+# host, and a driver call that blocks until all streams are idle cannot deadlock. The caller sends
+# the messages, has the context current, keeps the worker alive, and ends with ``release``.
+#
+# If a rank fails midway, the watchdog thread stores a failure code in the slots and poisons the
+# flag that the rank would have set. A follower is never released while the leader may still write
+# to its arrays.
 
 
 cdef inline void poison(int64_t* flag) noexcept nogil:

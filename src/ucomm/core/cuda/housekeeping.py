@@ -1,7 +1,7 @@
 """A background thread that releases the resources of finished GPU work.
 
 The program may make no further call that would. The thread runs only while there are tasks. It
-calls the driver and so can block, which is why releasing a stuck stream is left to ``watchdog``.
+calls the driver and so can block, which is why ``handoff`` has a watchdog of its own.
 """
 
 import threading

@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
+from ucomm.core.cuda.device_ops cimport Strided
 from ucomm.core.cuda.driver cimport Device, IpcHandle
-from ucomm.core.cuda.launches cimport Strided
 from ucomm.core.datatype.view cimport BufferView, DeviceAllocation, MemInfo
 
 

@@ -13,8 +13,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
+from ucomm.core.cuda.device_ops cimport Strided, describe_run, describe_strided
 from ucomm.core.cuda.driver cimport Device, cuda, enter_context, leave_context
-from ucomm.core.cuda.launches cimport Strided, describe_run, describe_strided
 from ucomm.core.cuda.pointer_info cimport describe_allocation
 from ucomm.core.datatype.view cimport BufferView, DeviceAllocation, MemInfo
 from ucomm.core.sys.system cimport now

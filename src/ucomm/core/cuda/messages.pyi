@@ -5,8 +5,8 @@ from typing_extensions import disjoint_base
 
 from ucomm.core.buffers.buffer import Buffer
 from ucomm.core.cuda.completion import CompletionQueue
+from ucomm.core.worker.message_task import StreamRequest
 from ucomm.core.worker.request import Request
-from ucomm.core.worker.stream_request import StreamRequest
 from ucomm.core.worker.worker import Worker
 
 @disjoint_base

@@ -13,18 +13,16 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.cuda cimport pool
 from ucomm.core.cuda.completion cimport (
     CompletionQueue, FlagPoll, GpuCompletion, error_of, new_completion)
-from ucomm.core.cuda.device_ops cimport drop_events, enqueue_copy, enqueue_event_waits
+from ucomm.core.cuda.device_ops cimport (
+    CopyBatch, Strided, add_copy, begin_copies, describe_strided, drop_events, enqueue_copy,
+    enqueue_event_waits, give_back, launch_copies, take_block)
 from ucomm.core.cuda.driver cimport (
     NON_BLOCKING, Device, Gpu, cuda, device_at, enter_context, is_capturing, leave_context,
     record_failure, require)
-from ucomm.core.cuda.flags cimport failure_code
-from ucomm.core.cuda.handoff cimport Handoff, follow, lead
+from ucomm.core.cuda.handoff cimport Handoff, failure_code, follow, lead
 from ucomm.core.cuda.ipc cimport IpcOffer, IpcView, new_offer
-from ucomm.core.cuda.launches cimport (
-    CopyBatch, Strided, add_copy, begin_copies, describe_strided, launch_copies)
 from ucomm.core.cuda.pointer_info cimport DeviceBuffer
 from ucomm.core.datatype.view cimport BufferView, ScratchBlock
 from ucomm.core.p2p.delegation cimport claim_delegation, end_delegation, tell_other_end
@@ -33,8 +31,8 @@ from ucomm.core.transport.engine cimport (
     DEVICE_FAILED, DONE, PEER_DEVICE_FAILED, PENDING, Completion, Engine, lock, signal_event,
     unlock, unlock_after_change)
 from ucomm.core.transport.protocol cimport CUDA_FAILED, ENQUEUED, NO_HANDOFF, OFFERED
+from ucomm.core.worker.message_task cimport StreamRequest
 from ucomm.core.worker.request cimport NEVER, Request, wait_for
-from ucomm.core.worker.stream_request cimport StreamRequest
 from ucomm.core.worker.worker cimport Worker
 
 import functools
@@ -184,9 +182,9 @@ cdef class DeviceTransfer(Request):
         self.completion.stream = self.stream
         return enqueue_event_waits(self.view.mem_info, self.stream)
 
-    cdef bint take_block(self, int64_t nbytes, bint pinned) noexcept:
+    cdef bint hold_block(self, int64_t nbytes, bint pinned) noexcept:
         with nogil:
-            self.block = pool.take_block(self.view.mem_info, nbytes, pinned)
+            self.block = take_block(self.view.mem_info, nbytes, pinned)
         return self.block != NULL
 
     cdef int copy(self, char* packed, int64_t offset, int64_t nbytes, bint packs) except -1:
@@ -249,7 +247,7 @@ cdef class DeviceTransfer(Request):
         active_transfers -= 1
         if self.block != NULL:
             with nogil:
-                pool.give_back(self.block)
+                give_back(self.block)
         if self.stream != NULL and len(idle) < MAX_IDLE_STREAMS:
             idle.append(<size_t>self.stream)
         elif self.stream != NULL and enter_context(self.device.gpu):
@@ -284,7 +282,7 @@ cdef class UploadTransfer(DeviceTransfer):
 
     cdef int begin(self) except -1:
         cdef int64_t nbytes = self.view.descriptor.nbytes
-        if not self.take_block(nbytes, True):
+        if not self.hold_block(nbytes, True):
             return self.stop(PENDING)
         with nogil:
             memcpy(self.block.memory, self.delegation.host_data, nbytes)
@@ -311,7 +309,7 @@ cdef class FollowerTransfer(DeviceTransfer):
         cdef bytes message = None
         self.length = self.view.descriptor.nbytes
         with self.device:
-            if self.can_offer_array(offer) or self.take_block(
+            if self.can_offer_array(offer) or self.hold_block(
                     min(self.length, STAGED_BYTES), False):
                 self.open_stream()
                 message = self.enqueue_offer(offer)

@@ -7,13 +7,11 @@ from libc.stdlib cimport free, malloc
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.unistd cimport close, pipe, write
 
-from ucomm.core.buffers.buffer cimport Buffer
-from ucomm.core.buffers.stream_scope cimport Scope, current_scope, destination_on
+from ucomm.core.buffers.buffer cimport Buffer, Scope, current_scope, destination_on
 from ucomm.core.cuda.device_ops cimport drop_events, fill_device_ops, wait_until_ready
 from ucomm.core.cuda.driver cimport (
     LEGACY_STREAM, Device, Gpu, cuda, current_ordinal, device_at, enter_context, is_capturing,
-    leave_context, new_event, require)
-from ucomm.core.cuda.flags cimport this_process
+    leave_context, new_event, require, this_process)
 from ucomm.core.datatype.view cimport (
     MAX_CUDA_EVENTS, BufferView, DeviceAllocation, DeviceOps, MemInfo)
 from ucomm.core.p2p cimport matching

@@ -12,8 +12,8 @@ from posix.unistd cimport _exit
 from posix.wait cimport WEXITSTATUS, WIFEXITED, WNOHANG, WTERMSIG, waitpid
 
 from ucomm.core.fault.peer_monitor cimport (
-    announce_finalizing, close_peer_sockets, disown_peer_sockets)
-from ucomm.core.fault.store_events cimport close_store_socket, disown_store_socket
+    announce_finalizing, close_peer_sockets, close_store_socket, disown_peer_sockets,
+    disown_store_socket)
 from ucomm.core.p2p.connection cimport announce_abort, begin_leaving, has_left
 from ucomm.core.p2p.delegation cimport abandon_delegations
 from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_pipelines
@@ -25,9 +25,10 @@ from ucomm.core.sys.system cimport now
 from ucomm.core.transport.dispatch cimport disconnect
 from ucomm.core.transport.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
 from ucomm.core.transport.fifo_repair cimport close_quiesce_listener, stop_quiesce_thread
-from ucomm.core.transport.mem_handles cimport release_handles
 from ucomm.core.transport.shm_endpoint cimport release_segment
+from ucomm.core.transport.ucx_endpoint cimport release_handles
 from ucomm.core.ucx cimport ucp
+
 
 cdef extern from "<stdlib.h>" nogil:
     int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)
@@ -245,3 +246,20 @@ def end_engines(int status):
     """Do now what the exit handler would do for this exit status."""
     with nogil:
         end_all(status)
+
+
+# Lets an ``atexit`` handler make the process fail, which Python itself does not allow.
+
+cdef extern from "<stdlib.h>" nogil:
+    int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)
+
+
+cdef void replace_success(int status, void* _argument) noexcept nogil:
+    if not status & 0xff:
+        fflush(NULL)
+        _exit(1)
+
+
+def fail_at_exit():
+    """Make the exit status 1 where it would be 0, once Python has finished."""
+    on_exit(replace_success, NULL)

@@ -6,7 +6,7 @@ under way at once, so that packing, moving and unpacking overlap.
 
 Small data is pushed through host memory. For the rest the receiver sends a clear-to-send, which
 says how long a chunk may be, and whether it should stay in device memory. An empty chunk says that
-the sender's device has failed. Chunks on a device lie in blocks of the pool; see ``mem_handles``.
+the sender's device has failed. Chunks on a device lie in registered blocks of the pool.
 
 Ranks that share a GPU, or a host if either call has a CUDA stream, need no chunks; see
 ``delegation``. Nor does a message to this rank itself. Callers hold the engine's lock.
@@ -35,11 +35,11 @@ from ucomm.core.transport.dispatch cimport abandon_rendezvous, fetch
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_LEFT, PENDING, Engine, Peer,
     ProgressHook, Transfer, complete, is_idle, is_pending, is_ready)
-from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.peer_state cimport finish_post, set_peer_state
 from ucomm.core.transport.protocol cimport (
     CHUNKS_ON_DEVICE, CHUNKS_ON_HOST, CUDA_FAILED, DROPPED, ENQUEUED, NEVER_RECEIVED, NO_HANDOFF,
     OFFERED, RECEIVER_LEADS, SENDER_LEADS, Origin, PipelineControl)
+from ucomm.core.transport.ucx_endpoint cimport handle_of
 from ucomm.core.ucx.cuda_calls cimport ucx_cuda_failures
 
 cdef enum:

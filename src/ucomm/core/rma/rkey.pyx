@@ -1,23 +1,28 @@
 """MemoryHandle and RemoteKey: put and get between any processes, without a job or communicator.
 
 A process has a worker of its own for this, and another one for each set of transports needed.
-``rkey_protocol`` has the messages.
 """
 
 cimport cython
 from cpython.number cimport PyNumber_Index
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
 
 from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output
 from ucomm.core.datatype.view cimport copy_data, is_plain_run
-from ucomm.core.rma.rkey_protocol cimport (
-    ExposedMemory, HandleId, RkeyAccess, RkeyEndpoint, close_rkey_endpoint, install_access_handlers,
-    open_rkey_endpoint, start_access, start_serving, stop_serving)
-from ucomm.core.sys.list cimport detach
+from ucomm.core.sys.list cimport (
+    Entry, Key, ListNode, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
+    remove_entry)
+from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
-    DOES_NOT_FIT, DONE, Engine, lock, unlock, unlock_after_change)
+    DOES_NOT_FIT, DONE, PEER_FAILED, Engine, Mapping, ProgressHook, complete, lock, unlock,
+    unlock_after_change)
 from ucomm.core.transport.fifo_repair cimport repair_without_peers
+from ucomm.core.transport.ucx_endpoint cimport (
+    set_unchecked_handler, start_catching_log, stop_catching_log)
+from ucomm.core.ucx cimport ucp
 from ucomm.core.worker.request cimport Request, before_returning, deadline_of
 from ucomm.core.worker.worker cimport Worker, require_open
 
@@ -32,6 +37,285 @@ from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.arrays.version_counters import increment_version
 from ucomm.core.transport.admission import ucx_address
 from ucomm.core.ucx import tls, worker_settings
+
+
+# The active messages behind MemoryHandle and RemoteKey.
+#
+# The origin splits a put or get into chunks, with a bounded amount unanswered, and the owner's
+# engine checks and answers each. UCX's own put is not used, because its software emulation writes
+# to any address that it is sent. The owner answers on UCX's reply endpoint, so it keeps no state
+# per origin. Callers hold the engine's lock.
+
+cdef extern from "<ucp/api/ucp.h>" nogil:
+    enum:
+        UCP_AM_SEND_FLAG_REPLY
+        UCP_AM_RECV_ATTR_FIELD_REPLY_EP
+    ctypedef struct ReplyParam "ucp_am_recv_param_t":
+        ucp.ucp_ep_h reply_ep
+
+cdef enum:  # active message ids, distinct from those in ``transport.protocol``
+    ACCESS = 30
+    ANSWER = 31
+
+cdef enum:  # the `source` of a key in the engine's table of control handlers
+    A_HANDLE = -2
+    AN_ENDPOINT = -3
+
+cdef enum:
+    CHUNK_BYTES = 32768  # with its header, it fits one of UCX's shared-memory buffers
+    CHUNK_COST = 512  # counted for each chunk, beside its data
+    MAX_UNANSWERED = 1048576  # the most unanswered cost on one endpoint
+
+
+cdef void on_sent(void* request, ucp.ucs_status_t _status, void* copy) noexcept nogil:
+    free(copy)
+    ucp.ucp_request_free(request)
+
+
+cdef bint send_chunk(
+        ucp.ucp_ep_h endpoint, unsigned kind, const RkeyHeader* chunk, const char* data,
+        size_t length) noexcept nogil:
+    """Send a chunk or its answer; False on failure.
+
+    UCX gets a copy of the data, since it can hold sends to a dead peer for longer than their arrays
+    live.
+    """
+    cdef ucp.ucp_request_param_t param
+    cdef RkeyHeader* copy = <RkeyHeader*>malloc(sizeof(RkeyHeader) + length)
+    if copy == NULL:
+        return False
+    copy[0] = chunk[0]
+    if length:
+        memcpy(copy + 1, data, length)
+    param.op_attr_mask = (
+        ucp.UCP_OP_ATTR_FIELD_CALLBACK | ucp.UCP_OP_ATTR_FIELD_USER_DATA
+        | ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE | ucp.UCP_OP_ATTR_FIELD_FLAGS)
+    param.memory_type = ucp.UCS_MEMORY_TYPE_HOST
+    param.flags = ucp.UCP_AM_SEND_FLAG_EAGER
+    if kind == ACCESS:
+        param.flags |= UCP_AM_SEND_FLAG_REPLY
+    param.cb.send = on_sent
+    param.user_data = copy
+    cdef void* request = ucp.ucp_am_send_nbx(
+        endpoint, kind, copy, sizeof(RkeyHeader), copy + 1, length, &param)
+    if request == NULL or ucp.UCS_PTR_IS_ERR(request):
+        free(copy)
+    return not ucp.UCS_PTR_IS_ERR(request)
+
+
+cdef inline bint read_chunk(
+        RkeyHeader* chunk, const void* header, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    """Copy out a message's header, and return whether it is well-formed."""
+    if length != sizeof(RkeyHeader) or param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:
+        return False
+    memcpy(chunk, header, sizeof(RkeyHeader))
+    return 0 <= chunk.length <= CHUNK_BYTES
+
+
+cdef inline void* listener_at(Engine* engine, Key key) noexcept nogil:
+    """Return the handle's memory or the endpoint that is registered under a key, or NULL."""
+    cdef Entry* entry = find_entry(&engine.control_handlers, &key, NULL)
+    return NULL if entry == NULL else entry.owner
+
+
+# The owner's side
+
+cdef void start_serving(Engine* engine, ExposedMemory* exposed, HandleId handle) noexcept nogil:
+    """Accept puts and gets to this memory under the handle's id."""
+    exposed.entry.key = Key(handle.high, handle.low, A_HANDLE)
+    exposed.entry.owner = exposed
+    add_entry(&engine.control_handlers, &exposed.entry)
+
+
+cdef void stop_serving(Engine* engine, ExposedMemory* exposed) noexcept nogil:
+    """Stop serving the memory. Nothing reads or writes it after this."""
+    if exposed.entry.link.next != NULL:
+        remove_entry(&engine.control_handlers, &exposed.entry)
+
+
+cdef ucp.ucs_status_t on_access(
+        void* engine, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    """Carry out a chunk of a put or get, if its handle and range are valid, and answer it."""
+    cdef RkeyHeader chunk
+    if not (read_chunk(&chunk, header, header_length, param)
+            and param.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP):
+        return ucp.UCS_OK
+    cdef ucp.ucp_ep_h origin = (<const ReplyParam*>param).reply_ep
+    cdef ExposedMemory* exposed = <ExposedMemory*>listener_at(
+        <Engine*>engine, Key(chunk.handle.high, chunk.handle.low, A_HANDLE))
+    chunk.refused = (
+        exposed == NULL or not 0 <= chunk.start <= exposed.nbytes - chunk.length
+        or <int64_t>length != (chunk.length if chunk.writes else 0))
+    if chunk.refused:
+        send_chunk(origin, ANSWER, &chunk, NULL, 0)
+    elif chunk.writes:
+        memcpy(exposed.data + chunk.start, data, length)
+        send_chunk(origin, ANSWER, &chunk, NULL, 0)
+    else:
+        send_chunk(origin, ANSWER, &chunk, exposed.data + chunk.start, chunk.length)
+    return ucp.UCS_OK
+
+
+# The origin's side
+
+cdef inline RkeyAccess* access_at(ListNode* link) noexcept nogil:
+    return <RkeyAccess*>(<char*>link - sizeof((<RkeyAccess*>NULL).operation))
+
+
+cdef inline void finish(RkeyEndpoint* remote, RkeyAccess* access, int64_t outcome) noexcept nogil:
+    detach(&access.link)
+    complete(remote.engine, &access.operation, outcome)
+
+
+cdef inline void keep_advancing(RkeyEndpoint* remote) noexcept nogil:
+    """Register the endpoint's progress hook, unless it is already."""
+    if remote.hook.link.next == NULL:
+        insert_before(&remote.engine.hooks, &remote.hook.link)
+
+
+cdef RkeyAccess* find_access(ListNode* queue, int64_t serial) noexcept nogil:
+    cdef ListNode* link = queue.next
+    while link != queue and access_at(link).serial != serial:
+        link = link.next
+    return NULL if link == queue else access_at(link)
+
+
+cdef ucp.ucs_status_t on_answer(
+        void* engine, const void* header, size_t header_length, void* data, size_t length,
+        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+    cdef RkeyHeader chunk
+    if not read_chunk(&chunk, header, header_length, param):
+        return ucp.UCS_OK
+    cdef RkeyEndpoint* remote = <RkeyEndpoint*>listener_at(
+        <Engine*>engine, Key(chunk.remote, 0, AN_ENDPOINT))
+    if remote == NULL:
+        return ucp.UCS_OK
+    remote.unanswered_cost -= chunk.length + CHUNK_COST
+    cdef RkeyAccess* access = find_access(&remote.unanswered, chunk.serial)
+    if access == NULL:
+        access = find_access(&remote.unsent, chunk.serial)
+    if access == NULL:
+        return ucp.UCS_OK
+    if chunk.refused:
+        access.refused = True
+    elif not access.writes:
+        if <int64_t>length != chunk.length or not (
+                access.start <= chunk.start <= access.start + access.nbytes - chunk.length):
+            remote.broken = True
+            return ucp.UCS_OK
+        memcpy(access.data + (chunk.start - access.start), data, length)
+    access.answered += chunk.length
+    if access.answered == access.nbytes:
+        finish(remote, access, DOES_NOT_FIT if access.refused else DONE)
+    return ucp.UCS_OK
+
+
+cdef void send_next_chunk(RkeyEndpoint* remote) noexcept nogil:
+    cdef RkeyAccess* access = access_at(remote.unsent.next)
+    cdef int64_t length = min(access.nbytes - access.sent, <int64_t>CHUNK_BYTES)
+    cdef const char* data = access.data + access.sent
+    cdef RkeyHeader chunk = RkeyHeader(
+        access.handle, access.serial, access.start + access.sent, length, remote.entry.key.context,
+        access.writes, False)
+    access.sent += length
+    remote.unanswered_cost += length + CHUNK_COST
+    if access.sent == access.nbytes:
+        detach(&access.link)
+        insert_before(&remote.unanswered, &access.link)
+    if not send_chunk(remote.endpoint, ACCESS, &chunk, data, length if chunk.writes else 0):
+        remote.broken = True
+
+
+cdef bint advance_endpoint(ProgressHook* hook) noexcept nogil:
+    """Progress hook: send chunks as far as the limit allows, and close a broken endpoint."""
+    cdef RkeyEndpoint* remote = <RkeyEndpoint*>hook
+    cdef bint moved = False
+    while (not (remote.broken or is_empty(&remote.unsent))
+            and remote.unanswered_cost < MAX_UNANSWERED):
+        send_next_chunk(remote)
+        moved = True
+    if remote.broken:
+        close_rkey_endpoint(remote)
+    elif is_empty(&remote.unsent) and is_empty(&remote.unanswered):
+        detach(&hook.link)
+    else:
+        return moved
+    return True
+
+
+cdef void start_access(RkeyEndpoint* remote, RkeyAccess* access) noexcept nogil:
+    if remote.endpoint == NULL:
+        complete(remote.engine, &access.operation, PEER_FAILED)
+        return
+    remote.serials += 1
+    access.serial = remote.serials
+    insert_before(&remote.unsent, &access.link)
+    keep_advancing(remote)
+    advance_endpoint(&remote.hook)
+
+
+cdef void on_endpoint_error(
+        void* remote, ucp.ucp_ep_h _ep, ucp.ucs_status_t _status) noexcept nogil:
+    (<RkeyEndpoint*>remote).broken = True
+    keep_advancing(<RkeyEndpoint*>remote)
+
+
+cdef void release_endpoint(Mapping* mapping) noexcept nogil:
+    close_rkey_endpoint(<RkeyEndpoint*>(<char*>mapping - sizeof(ProgressHook)))
+
+
+cdef bint open_rkey_endpoint(
+        Engine* engine, RkeyEndpoint* remote, uint64_t number, const void* address) noexcept nogil:
+    """Connect to a worker; False if UCX cannot. Answers find the endpoint by its ``number``."""
+    remote.engine = engine
+    remote.hook.advance = advance_endpoint
+    make_empty(&remote.unsent)
+    make_empty(&remote.unanswered)
+    start_catching_log()
+    remote.broken = not create_endpoint(
+        engine.worker, address, &remote.endpoint, on_endpoint_error, remote)
+    stop_catching_log()
+    if remote.broken:
+        return False
+    remote.mapping.release = release_endpoint
+    insert_before(&engine.mappings, &remote.mapping.link)
+    remote.entry.key = Key(number, 0, AN_ENDPOINT)
+    remote.entry.owner = remote
+    add_entry(&engine.control_handlers, &remote.entry)
+    return True
+
+
+cdef void close_rkey_endpoint(RkeyEndpoint* remote) noexcept nogil:
+    """Close the endpoint at once, and fail its puts and gets."""
+    cdef ucp.ucp_request_param_t param
+    if remote.endpoint == NULL:
+        return
+    param.op_attr_mask = ucp.UCP_OP_ATTR_FIELD_FLAGS
+    param.flags = ucp.UCP_EP_CLOSE_FLAG_FORCE
+    cdef void* request = ucp.ucp_ep_close_nbx(remote.endpoint, &param)
+    if request != NULL and not ucp.UCS_PTR_IS_ERR(request):
+        ucp.ucp_request_free(request)
+    remote.endpoint = NULL
+    remote.broken = True
+    detach(&remote.mapping.link)
+    remove_entry(&remote.engine.control_handlers, &remote.entry)
+    if remote.hook.link.next != NULL:
+        detach(&remote.hook.link)
+    while not is_empty(&remote.unanswered):
+        finish(remote, access_at(remote.unanswered.next), PEER_FAILED)
+    while not is_empty(&remote.unsent):
+        finish(remote, access_at(remote.unsent.next), PEER_FAILED)
+
+
+cdef int install_access_handlers(Engine* engine) except -1:
+    """Set the handlers. They need no password, as handle ids and endpoint numbers are random."""
+    set_unchecked_handler(engine, ACCESS, on_access, engine)
+    return set_unchecked_handler(engine, ANSWER, on_answer, engine)
+
+
+# The public classes
 
 # The start of a packed key: a mark, a checksum, whether it uses the network, the size, the handle's
 # id and the network namespace. The worker's address follows.

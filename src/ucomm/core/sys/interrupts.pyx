@@ -1,12 +1,15 @@
 """Handles *interrupts*: exceptions that signal handlers raise, such as KeyboardInterrupt.
 
 One can come out of any Python code, and says nothing about the operation that it hit. So it must
-never become that operation's result. Work that other ranks depend on is repeated, and the interrupt
-is postponed until the call can raise it together with its request.
+never become that operation's result. Work that other ranks depend on is repeated, and the
+interrupt is postponed until the call can raise it together with its request.
 """
+
+cimport cython
 
 import threading
 from _thread import get_ident
+from _weakref import ref
 from types import FrameType
 
 
@@ -79,3 +82,25 @@ cdef void raise_at_next_bytecode() noexcept:
     """
     if postponed is not None and get_ident() == MAIN_THREAD:
         Py_AddPendingCall(raise_from_interpreter, NULL)
+
+
+# A weak set that runs no Python code, so no signal handler or other thread can interrupt it.
+
+
+@cython.final
+cdef class WeakMembers:
+    """A set that does not keep its members alive. Iteration is over a snapshot."""
+
+    cdef set references
+
+    __module__ = __name__  # for its instances, which stubtest then knows to be imported
+
+    def __cinit__(self):
+        self.references = set()
+
+    def add(self, member):
+        self.references.add(ref(member, (<object>self.references).discard))
+
+    def __iter__(self):
+        members = [reference() for reference in self.references.copy()]
+        return iter([member for member in members if member is not None])

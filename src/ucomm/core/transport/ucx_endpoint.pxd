@@ -1,7 +1,16 @@
 from libc.stdint cimport int64_t
 
+from ucomm.core.datatype.view cimport ScratchBlock
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
-from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucs_status_t
+from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucp_mem_h, ucs_status_t
+
+
+cdef void limit_rc_fragment(int64_t nbytes) noexcept
+cdef bint can_register(const char* data, int64_t nbytes) noexcept nogil
+
+
+cdef ucp_mem_h handle_of(Engine* engine, const ScratchBlock* block) noexcept nogil
+cdef void release_handles(Engine* engine) noexcept nogil
 
 
 cdef enum:

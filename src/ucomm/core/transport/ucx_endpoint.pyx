@@ -4,9 +4,9 @@ This is the only place where a peer's messages are handed to UCX; ``dispatch`` s
 Callers hold the engine's lock.
 """
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset, strcmp, strncmp, strncpy
 
 from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.datatype.view cimport BufferView, ScratchBlock, is_plain_run, pack_view, write_piece
@@ -16,8 +16,6 @@ from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
     DEVICE_FAILED, MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine,
     Handler, Peer, Secret, Transfer, complete, signal_event)
-from ucomm.core.transport.lanes cimport learn_transport, must_pack
-from ucomm.core.transport.mem_handles cimport handle_of
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, masked, password_of
 from ucomm.core.transport.peer_state cimport (
     count_finished, fail_transfer, finish_post, mark_broken, mark_unreachable)
@@ -26,10 +24,184 @@ from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_calls cimport (
     device_requests, enter_ucx_cuda, leave_ucx_cuda, ucx_cuda_failures)
 from ucomm.core.ucx.hooks cimport report_lack_of_descriptors, secure_free_descriptors
-from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucs_status_t
+from ucomm.core.ucx.ucp cimport ucp_am_recv_callback_t, ucp_mem_h, ucs_status_t
 
 from ucomm.errors import TransportError
 
+
+# Finds out which transports an endpoint's lanes use, and how messages should be sent over them.
+
+cdef extern from "<linux/futex.h>" nogil:
+    enum:
+        FUTEX_WAKE_OP_PRIVATE
+        FUTEX_OP_OR
+        FUTEX_OP_CMP_EQ
+    int FUTEX_OP(int op, int operand, int comparison, int compared)
+
+cdef extern from "<sys/syscall.h>" nogil:
+    enum:
+        SYS_futex
+
+cdef extern from "<unistd.h>" nogil:
+    long syscall(long number, ...)
+
+cdef enum:
+    MAX_LANES = 64
+
+# the fragment size for RC and DC: the least of this process's workers
+cdef int64_t rc_fragment = INT64_MAX
+
+
+cdef void limit_rc_fragment(int64_t nbytes) noexcept:
+    global rc_fragment
+    rc_fragment = min(rc_fragment, nbytes)
+
+
+cdef inline bint is_shared_memory(const char* transport) noexcept nogil:
+    return strcmp(transport, "sysv") == 0 or strcmp(transport, "posix") == 0
+
+
+cdef inline bint is_rc_or_dc(const char* transport) noexcept nogil:
+    return strncmp(transport, "rc_", 3) == 0 or strncmp(transport, "dc_", 3) == 0
+
+
+cdef inline bint has_rdma(const char* transport) noexcept nogil:
+    return is_rc_or_dc(transport) or strcmp(transport, "srd") == 0
+
+
+cdef void record_lanes(Peer* peer, const ucp.ucp_transport_entry_t* lanes,
+                       unsigned count) noexcept nogil:
+    """Set a peer's transport name, fragment size and capabilities from its endpoint's lanes."""
+    cdef const char* for_messages = lanes[0].transport_name if count else <const char*>""
+    cdef const char* name
+    cdef unsigned lane
+    for lane in range(count):
+        name = lanes[lane].transport_name
+        # Over any other, UCX would stage it in small fragments, detecting the memory for each.
+        peer.takes_device_memory |= has_rdma(name) or strcmp(name, "cuda_ipc") == 0
+        # Lanes for RMA come before that of active messages, which prefers shared memory.
+        if is_shared_memory(name) and has_rdma(for_messages):
+            for_messages = name
+    peer.shares_memory = is_shared_memory(for_messages)
+    strncpy(peer.transport, <const char*>"shm" if peer.shares_memory else for_messages,
+            sizeof(peer.transport) - 1)
+    peer.fragment = peer.engine.fragment  # which on InfiniBand is UD's: one packet
+    if peer.shares_memory:
+        peer.fragment = max(peer.fragment, peer.engine.shm_fragment)
+    elif strcmp(for_messages, "tcp") == 0:
+        peer.fragment = max(peer.fragment, peer.engine.tcp_fragment)
+    elif is_rc_or_dc(for_messages) and rc_fragment != INT64_MAX:
+        peer.fragment = max(peer.fragment, rc_fragment)
+
+
+cdef void learn_transport(Peer* peer) noexcept nogil:
+    """Query a new endpoint's lanes, and update its peer accordingly."""
+    cdef ucp.ucp_transport_entry_t[MAX_LANES] lanes
+    cdef ucp.ucp_ep_attr_t attributes
+    attributes.field_mask = ucp.UCP_EP_ATTR_FIELD_TRANSPORTS
+    attributes.transports.entries = lanes
+    attributes.transports.num_entries = MAX_LANES
+    attributes.transports.entry_size = sizeof(lanes[0])
+    if ucp.ucp_ep_query(peer.endpoint, &attributes) != ucp.UCS_OK:
+        attributes.transports.num_entries = 0
+    record_lanes(peer, lanes, attributes.transports.num_entries)
+
+
+cdef inline bint is_writable(const char* place) noexcept nogil:
+    """Whether the word at this address is writable, found out without changing it or faulting.
+
+    A futex operation has the kernel atomically OR zero into it.
+    """
+    cdef int unwatched = 0
+    cdef uintptr_t word = <uintptr_t>place & ~(<uintptr_t>3)
+    return syscall(
+        SYS_futex, &unwatched, <long>FUTEX_WAKE_OP_PRIVATE, <long>0, <long>0, word,
+        <long>FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 0)) >= 0
+
+
+cdef bint can_register(const char* data, int64_t nbytes) noexcept nogil:
+    """Whether UCX can register this memory. It asks for write access, even to send."""
+    return is_writable(data) and is_writable(data + nbytes - 1)
+
+
+cdef bint must_pack(
+        const Peer* peer, const char* data, int64_t nbytes, bint rendezvous) noexcept nogil:
+    """Whether to have UCX copy contiguous host data, since registering it could fail or be slow."""
+    if peer.shares_memory or strcmp(peer.transport, "tcp") == 0:
+        # Only a rendezvous would take a further lane.
+        return rendezvous and peer.takes_device_memory and not can_register(data, nbytes)
+    return not (rendezvous and can_register(data, nbytes))  # to copy a fragment is quicker
+
+
+def plan_send(transports, int64_t fragment, size_t address, int64_t nbytes, bint rendezvous):
+    """Return the transport, fragment size and ``must_pack`` for made-up lanes; for tests."""
+    cdef ucp.ucp_transport_entry_t[MAX_LANES] lanes
+    cdef Engine engine
+    cdef Peer peer
+    cdef list names = [name.encode() for name in transports[:MAX_LANES]]
+    memset(&engine, 0, sizeof(engine))
+    memset(&peer, 0, sizeof(peer))
+    engine.fragment = fragment
+    peer.engine = &engine
+    for lane, name in enumerate(names):
+        lanes[<int>lane].transport_name = <bytes>name
+    record_lanes(&peer, lanes, len(names))
+    packs = must_pack(&peer, <const char*>address, nbytes, rendezvous)
+    return (<char*>peer.transport).decode(), peer.fragment, packs
+
+
+# UCX's registrations of the pool's device blocks. Callers hold the engine's lock.
+#
+# Those blocks are the only device memory that UCX is given. Without a handle it would detect and
+# export the memory anew for each message, and a peer's UCX never unmaps what it has once mapped.
+
+# The registration of one block, in the engine's list.
+cdef struct BlockHandle:
+    BlockHandle* next
+    const ScratchBlock* block
+    ucp_mem_h memory
+
+
+cdef ucp_mem_h handle_of(Engine* engine, const ScratchBlock* block) noexcept nogil:
+    """Return the UCX memory handle of a pool block, which is registered on first use; or NULL."""
+    cdef BlockHandle* handle = <BlockHandle*>engine.block_handles
+    cdef ucp.ucp_mem_map_params_t params
+    while handle != NULL:
+        if handle.block == block:
+            return handle.memory
+        handle = handle.next
+    handle = <BlockHandle*>malloc(sizeof(BlockHandle))
+    if handle == NULL:
+        return NULL
+    params.field_mask = (
+        ucp.UCP_MEM_MAP_PARAM_FIELD_ADDRESS | ucp.UCP_MEM_MAP_PARAM_FIELD_LENGTH
+        | ucp.UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
+    params.address = block.memory
+    params.length = block.size
+    params.memory_type = ucp.UCS_MEMORY_TYPE_CUDA
+    cdef int mode = enter_ucx_cuda()
+    cdef ucp.ucs_status_t status = ucp.ucp_mem_map(engine.context, &params, &handle.memory)
+    leave_ucx_cuda(mode)
+    if status != ucp.UCS_OK:
+        free(handle)
+        return NULL
+    handle.block = block
+    handle.next = <BlockHandle*>engine.block_handles
+    engine.block_handles = handle
+    return handle.memory
+
+
+cdef void release_handles(Engine* engine) noexcept nogil:
+    """Deregister all blocks. The worker must be destroyed first, as its requests use them."""
+    cdef BlockHandle* handle
+    while engine.block_handles != NULL:
+        handle = <BlockHandle*>engine.block_handles
+        engine.block_handles = handle.next
+        ucp.ucp_mem_unmap(engine.context, handle.memory)
+        free(handle)
+
+
+# Endpoints
 
 cdef extern from "ucx/log.h" nogil:
     void install_log_catcher()

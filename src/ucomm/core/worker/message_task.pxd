@@ -8,7 +8,7 @@ from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.transport.engine cimport (
     DONE, PENDING, Completion, Engine, Peer, Transfer, is_pending, lock, unlock_after_change)
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
-from ucomm.core.worker.request cimport NOGIL_BYTES
+from ucomm.core.worker.request cimport NOGIL_BYTES, Request
 
 
 cdef enum:
@@ -152,3 +152,15 @@ cdef inline bint run_without_request(MessageArgs* first, MessageArgs* second) ex
     if second != NULL:
         post_task(second.posted)
     return (second == NULL or spin_for_success(second.posted)) and spin_for_success(first.posted)
+
+
+cdef class StreamRequest(Request):
+    cdef size_t stream  # the handle that its call was given; 0 if none
+    cdef object stream_object
+    cdef object work  # on the GPU, once all of it is enqueued. It has ``order_before``.
+    cdef bint ends_when_enqueued  # the wait of its blocking call
+
+    # What subclasses provide
+    cdef tuple ranks(self)
+    cdef bint is_enqueued(self) except -1
+    cdef object result_on(self, size_t stream)

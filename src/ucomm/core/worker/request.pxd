@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.stream_scope cimport destination_on
+from ucomm.core.buffers.buffer cimport destination_on
 from ucomm.core.sys.list cimport is_empty
 from ucomm.core.transport.engine cimport PEER_LEFT, Completion, Engine, is_pending
 from ucomm.core.worker.worker cimport Worker

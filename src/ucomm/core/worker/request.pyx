@@ -12,8 +12,7 @@ from cpython.pythread cimport (
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 
-from ucomm.core.buffers.buffer cimport claim_recv_buffer, cuda_backend, device_error
-from ucomm.core.buffers.stream_scope cimport handle_of
+from ucomm.core.buffers.buffer cimport claim_recv_buffer, cuda_backend, device_error, handle_of
 from ucomm.core.datatype.view cimport BufferView, Descriptor
 from ucomm.core.p2p.device_pipeline cimport next_without_buffer, provide_buffer
 from ucomm.core.p2p.pipeline_state cimport DelegateStarter

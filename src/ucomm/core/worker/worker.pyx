@@ -8,8 +8,7 @@ from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.unistd cimport close
 
 from ucomm.core.fault.finalize cimport destroy, leave, register_engine
-from ucomm.core.fault.peer_monitor cimport monitor_peers
-from ucomm.core.fault.store_events cimport monitor_store
+from ucomm.core.fault.peer_monitor cimport monitor_peers, monitor_store
 from ucomm.core.p2p.connection cimport install_control_handler
 from ucomm.core.p2p.device_pipeline cimport install_pipelines
 from ucomm.core.p2p.matching cimport install_message_handlers
@@ -21,13 +20,13 @@ from ucomm.core.transport.admission cimport (
     begin_listening, end_listening, forget_keys, take_key, with_key)
 from ucomm.core.transport.engine cimport Engine, Peer, RingPool, lock, unlock, unlock_after_change
 from ucomm.core.transport.fifo_repair cimport set_fifos, start_quiesce_thread
-from ucomm.core.transport.lanes cimport limit_rc_fragment
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, password_of
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
 from ucomm.core.transport.shm_endpoint cimport install_setup_handler
 from ucomm.core.transport.shm_rendezvous cimport install_rendezvous_handlers
 from ucomm.core.transport.ucx_endpoint cimport (
-    check, connect, create_strided_datatype, start_catching_log, stop_catching_log)
+    check, connect, create_strided_datatype, limit_rc_fragment, start_catching_log,
+    stop_catching_log)
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.hooks cimport guard_descriptors, secure_free_descriptors
 
@@ -39,7 +38,7 @@ import threading
 from collections import Counter
 
 from ucomm._util import proc_maps
-from ucomm._util.weak_sets import WeakMembers
+from ucomm.core.sys.interrupts import WeakMembers
 from ucomm.core.ucx import fifo_layout, loader, resource_limits, worker_settings
 from ucomm.core.ucx.tls import allows, allows_network
 from ucomm.errors import ClosedError, ConfigError, TransportError

@@ -13,7 +13,7 @@ from ucomm.integrations.torch.bootstrap import form_job
 from ucomm.integrations.torch.group import ProcessGroupUcomm
 from ucomm.integrations.torch.job_store import JobStore
 from ucomm.integrations.torch.work import backend_error
-from ucomm.runtime import comm_create
+from ucomm.runtime import team_calls
 
 skip_package_frames(dist.__file__)
 
@@ -46,4 +46,4 @@ def create_group(description: Any) -> ProcessGroupUcomm:
 def _derive(parent: Comm, members: list[int], name: str, seconds: float | None) -> Comm:
     """Create a communicator of ``members``. The first picks its context id and sends it round."""
     key = f"ucomm/torch/{name}"  # PyTorch's own tags are integers
-    return comm_of(comm_create.create_group(parent._team, members, key, seconds))
+    return comm_of(team_calls.create_group(parent._team, members, key, seconds))

@@ -13,31 +13,33 @@ from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.calls.array_args cimport parse_payload, parse_target
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, buffer_of, device_libraries, is_plain, overlap, require_intact, result_of,
-    runs_overlap, same_memory)
+    Buffer, Scope, array_of, buffer_of, device_libraries, is_plain, new_scope, overlap,
+    require_intact, result_of, runs_overlap, same_memory)
 from ucomm.core.buffers.serialize cimport (
     does_not_fit, fill, private_copy_if_overlapping, rows_of, stream_dependency_of, take_payload,
     take_to_fill)
-from ucomm.core.buffers.stream_scope cimport Scope, new_scope
-from ucomm.core.datatype.view cimport AS_OBJECT, OPAQUE, TAKES_PREFIX, BufferView, Descriptor
+from ucomm.core.datatype.view cimport (
+    AS_OBJECT, OPAQUE, TAKES_PREFIX, BufferView, Descriptor, has_device_data)
+from ucomm.core.p2p.matching cimport credit_used
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.system cimport mix
-from ucomm.core.transport.engine cimport DOES_NOT_FIT, DONE, PENDING
+from ucomm.core.transport.engine cimport DOES_NOT_FIT, DONE, PENDING, lock, unlock
 from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_EXTRA_HEADER
 from ucomm.core.worker.message_task cimport (
     RECEIVE, SEND, MessageArgs, MessageKind, MessageTask, drop_owner, release_task,
-    run_without_request)
+    run_without_request, waits_for_receive)
 from ucomm.core.worker.request cimport (
     FINALIZING, NOT_FINALIZED, Request, before_returning, record_destination)
 from ucomm.core.worker.worker cimport require_open
 from ucomm.runtime.p2p.requests cimport (
-    RecvRequest, SendRecvRequest, SendRequest, Status, address_message, new_send_request,
-    post_requests, probe, release_request_task, tag_of)
+    MessageRequest, RecvRequest, SendRecvRequest, SendRequest, Status, address_message,
+    new_send_request, post_requests, probe, release_request_task, tag_of)
 
 from ucomm.runtime.p2p import wildcard
 
+
 cdef object ANY = wildcard.ANY
-cdef object on_stream = None
+cdef object gpu_messages = None  # loaded with the first stream
 
 
 # Arguments
@@ -146,11 +148,11 @@ cdef inline Scope open_scope(Team team, stream, double deadline, str call):
 
 
 cdef Scope open_stream_scope(Team team, stream, bint blocking, str call):
-    global on_stream
+    global gpu_messages
     cdef Scope scope = new_scope(stream, blocking)
-    if on_stream is None:
-        from ucomm.runtime.p2p import on_stream
-    on_stream.check_stream(scope, team, call)
+    if gpu_messages is None:
+        from ucomm.core.cuda import messages as gpu_messages
+    gpu_messages.check_stream(scope.stream, team.outstanding, call, team.queue.rank)
     return scope
 
 
@@ -295,7 +297,7 @@ cdef inline object start(
         Scope scope, SendRequest send, RecvRequest receive, double deadline, bint is_copy=False):
     """Post the requests. Returns the result, or with NO_WAIT the call's request."""
     cdef Request request = post_requests(send, receive) if scope is None else (
-        on_stream.start_on_stream(scope, send, receive, is_copy))
+        start_on_stream(scope, send, receive, is_copy))
     return request if deadline == NO_WAIT else request.run(deadline)
 
 
@@ -371,3 +373,64 @@ cdef Status probe_payload(Team team, source, tag, bint block, double deadline):
     _key = parse_receive(&args, team, source, tag, None, None, "probe")
     pattern.bind(team, &args, "probe")
     return probe(pattern, block, deadline, 0)
+
+
+# Starts the sends and receives that are given a CUDA stream.
+
+
+@cython.final
+cdef class SnapshotSend(SendRequest):
+    """The background send of a copied array. It uses credit, which bounds such copies."""
+
+    cdef void change_credit(self, int sign) noexcept:
+        lock(self.args.engine)
+        self.args.peer.credit += sign * credit_used(self.args.view.descriptor.nbytes)
+        unlock(self.args.engine)
+
+    cdef int finished(self) except -1:
+        self.change_credit(1)
+        return 0
+
+
+cdef inline bint takes_snapshot(const MessageArgs* send) noexcept:
+    """Whether a send copies its array, so as to wait for neither its receive nor its stream."""
+    return (has_device_data(&send.view) and send.view.descriptor.form != AS_OBJECT
+            and not send.view.mem_info.mixed and not waits_for_receive(send)
+            and send.peer.departure == PENDING)
+
+
+cdef SnapshotSend new_snapshot_send(SendRequest send, bint is_copy):
+    cdef SnapshotSend background = SnapshotSend.__new__(SnapshotSend)
+    cdef MessageArgs args = send.args
+    cdef Buffer copy = <Buffer>args.owner if is_copy else (<Buffer>args.owner).copy()
+    args.view, args.owner = copy.view, <PyObject*>copy
+    background.bind(send.living_team(), &args, send.call)
+    background.task.transfer.stays_on_device = args.peer.shares_memory
+    return background
+
+
+cdef object start_on_stream(Scope scope, SendRequest send, RecvRequest receive, bint is_copy):
+    """Post a send, a receive or both. ``is_copy`` says that nobody else has the send's data."""
+    cdef SnapshotSend background = None
+    cdef MessageRequest step
+    if send is not None and takes_snapshot(&send.args):
+        background = new_snapshot_send(send, is_copy)
+    scope.close()
+    scope.record_events()
+    for step in (send, background, receive):
+        if step is not None:
+            step.stream, step.stream_object = scope.stream, scope.stream_object
+            step.task.transfer.ordered = True
+    if background is not None:
+        snapshot = gpu_messages.SendSnapshot(
+            send, <Buffer>background.task.owner, send.living_team().stream_work(), scope.blocking)
+        background.change_credit(-1)
+        background.post()
+        if not background.hold():
+            background.finished()
+        send.task.is_posted = True  # it now stands for the making of the copy
+        if scope.blocking:
+            send.operation.outcome = DONE
+        else:
+            snapshot.finish_with(send)
+    return post_requests(send, receive)

@@ -4,9 +4,8 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.transport.engine cimport Completion, Peer
 from ucomm.core.worker.message_task cimport (
-    RECEIVE, MessageArgs, MessageKind, MessageTask, prepare_to_send)
+    RECEIVE, MessageArgs, MessageKind, MessageTask, StreamRequest, prepare_to_send)
 from ucomm.core.worker.request cimport Request
-from ucomm.core.worker.stream_request cimport StreamRequest
 
 
 @cython.final

@@ -2,8 +2,8 @@ from typing import Any, Never, final
 
 from typing_extensions import disjoint_base
 
+from ucomm.core.worker.message_task import StreamRequest
 from ucomm.core.worker.request import Request
-from ucomm.core.worker.stream_request import StreamRequest
 
 # The fields are None until a receive fills them. `| Any` spares callers a check for that.
 @final

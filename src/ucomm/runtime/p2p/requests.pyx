@@ -22,10 +22,9 @@ from ucomm.core.transport.engine cimport (
     is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_EXTRA_HEADER
 from ucomm.core.worker.message_task cimport (
-    MessageArgs, drop_owner, new_task, post_task, release_task, waits_for_receive)
+    MessageArgs, StreamRequest, drop_owner, new_task, post_task, release_task, waits_for_receive)
 from ucomm.core.worker.request cimport (
     NOGIL_BYTES, NOT_FINALIZED, Request, before_returning, failure, wait_for)
-from ucomm.core.worker.stream_request cimport StreamRequest
 from ucomm.core.worker.worker cimport require_endpoint, require_open
 
 from ucomm import errors

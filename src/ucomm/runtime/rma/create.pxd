@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport WindowState
 
 
 cdef Collective create_window(Team team, array, owner, disp_unit, wrap)

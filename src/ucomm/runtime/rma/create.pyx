@@ -9,12 +9,11 @@ from libc.stdint cimport int64_t
 from libc.string cimport strcmp
 
 from ucomm.collectives.base.signature cimport ALLGATHER, WINDOW
-from ucomm.collectives.calls.gather cimport gather_payloads
+from ucomm.collectives.calls.exchanges cimport gather_payloads
 from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport SET_UP, Team
-from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, as_output, cuda_backend, type_fingerprint)
+from ucomm.core.buffers.buffer cimport Buffer, as_buffer, as_output, cuda_backend, type_fingerprint
 from ucomm.core.datatype.view cimport is_plain_run
 from ucomm.core.rma.state cimport Locks, Target, locks_bytes
 from ucomm.core.rma.window cimport WinMemory
@@ -23,8 +22,8 @@ from ucomm.core.sys.shared_memory cimport SharedMemory
 from ucomm.core.transport.context_ids cimport COLLECTIVE_BIT
 from ucomm.core.worker.request cimport NEVER
 from ucomm.core.worker.worker cimport require_endpoint
-from ucomm.runtime.rma.state cimport WindowState
 from ucomm.runtime.rma.sync cimport flush
+from ucomm.runtime.rma.window cimport WindowState
 
 import functools
 from contextlib import suppress
@@ -32,10 +31,10 @@ from contextlib import suppress
 import numpy as np
 
 from ucomm import errors
-from ucomm._util.weak_sets import WeakMembers
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.buffers.alloc import checked_shape, plain_dtype, zeroed_pages
 from ucomm.core.rma import ucx_rma
+from ucomm.core.sys.interrupts import WeakMembers
 from ucomm.runtime import finalize
 from ucomm.runtime.rma.window_layout import WinInfo, place_in_segment
 

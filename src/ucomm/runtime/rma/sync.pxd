@@ -1,4 +1,4 @@
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport WindowState
 
 
 cpdef int flush(WindowState state, str call, int rank, double deadline) except -1

@@ -1,7 +1,7 @@
 from typing import Any, final
 
 from ucomm.core.worker.request import Request
-from ucomm.runtime.rma.state import WindowState
+from ucomm.runtime.rma.window import WindowState
 
 @final
 class FlushWait(Request): ...

@@ -6,18 +6,17 @@ from libc.stdint cimport int64_t
 from ucomm._util.arguments cimport rank_argument
 from ucomm.collectives.base.signature cimport FENCE
 from ucomm.core.p2p.progress cimport spin_briefly
-from ucomm.core.rma.lock cimport drop_request, evict, request_lock
-from ucomm.core.rma.shm cimport release_spinlock, require_live_holder, take_spinlock
+from ucomm.core.rma.protocol cimport drop_request, evict, request_lock
 from ucomm.core.rma.state cimport (
     EVICT, GRANTED, LOCK, ORPHANED, SHARED, UNDECIDED, UNLOCK, UNLOCKED, RmaState, Target, queue_of)
+from ucomm.core.rma.window cimport release_spinlock, require_live_holder, take_spinlock
 from ucomm.core.sys.list cimport ListNode
 from ucomm.core.sys.system cimport full_fence, load_acquire, now
 from ucomm.core.transport.engine cimport CANCELLED, PENDING, lock, unlock, unlock_after_change
 from ucomm.core.worker.request cimport NEVER, Request, before_returning, failure, wait_for
-from ucomm.runtime.comm_create cimport group_of
 from ucomm.runtime.p2p.payloads cimport start_receiving, start_sending
-from ucomm.runtime.rma.ops cimport RmaRequest, access_error
-from ucomm.runtime.rma.state cimport WindowState
+from ucomm.runtime.rma.window cimport RmaRequest, WindowState, access_error
+from ucomm.runtime.team_calls cimport group_of
 
 from contextlib import suppress
 

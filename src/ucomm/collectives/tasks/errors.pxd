@@ -1,8 +1,0 @@
-from libc.stdint cimport int64_t
-
-from ucomm.collectives.base.signature cimport Signature
-from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.worker.request cimport Request
-
-
-cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request request)
