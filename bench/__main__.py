@@ -153,10 +153,12 @@ def _run(heats: list[Heat], cases: list[Case], options: argparse.Namespace) -> R
     heats = _prepare(heats, options.wheels, notes)
     swept = options.suite == "sweep"
     settings = Settings(
-        SWEEP_SAMPLE_SECONDS if swept else SAMPLE_SECONDS, options.suite == "algorithms"
+        SWEEP_SAMPLE_SECONDS if swept else SAMPLE_SECONDS,
+        each_algorithm=options.suite == "algorithms",
+        with_limits=swept and not options.contenders,
     )
     outcome = run_heats(heats, options.rounds or ROUNDS[options.suite], settings)
-    if swept and not options.contenders:
+    if settings.with_limits:
         try:
             outcome.measurements += perftest.measure(cases)
         except JobFailed as failure:

@@ -8,7 +8,7 @@ from bench.peers import CONDA, OURS, prefix
 
 FRONT = "ucomm-mpi4py"  # the peers' program, run on ucomm
 OUR_NAMES = (OURS, FRONT)
-PERFTEST = "ucx_perftest"  # shown as a limit, and no peer
+PERFTEST, BARE = "ucx_perftest", "bare-c"  # shown as limits, and no peers
 
 _HYDRA_ON_LOOPBACK = ["-launcher", "fork", "-iface", "lo"]
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from bench import distance, whole_jobs
+from bench import bare, distance, whole_jobs
 from bench.cases import Case
-from bench.contenders import OUR_NAMES, Contender, contenders
+from bench.contenders import BARE, OUR_NAMES, Contender, contenders
 from bench.jobs import Job, JobFailed
 from bench.measure import Settings
 from bench.peers import OURS
@@ -138,6 +138,9 @@ class _Round:
         start = time.monotonic()
         order = [each.name for each in _rotated(self._heat.contenders, turn)]
         made = [each for name in order for each in self._turn(name, case)]
+        if self._settings.with_limits:
+            with self._outcome.noting_failure(f"{_title(case)}: {BARE}"):
+                self._outcome.add(bare.measure(case), BARE, self._number)
         deadline = time.monotonic() + spare_seconds + RETAKE_SHARE * (time.monotonic() - start)
         for _ in range(RETAKE_PASSES):
             for name in _out_of_step(made):

@@ -27,6 +27,7 @@ class Settings:
 
     sample_seconds: float
     each_algorithm: bool = False
+    with_limits: bool = False  # whether bare C and ucx_perftest are timed too
 
 
 def _maximum(library: Library, value: float) -> float:

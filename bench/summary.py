@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 
 from bench import sweep
 from bench.cases import KIB, MIB, Case, size_label
-from bench.contenders import FRONT, OUR_NAMES, PERFTEST
+from bench.contenders import BARE, FRONT, OUR_NAMES, PERFTEST
 from bench.peers import OURS
 from bench.results import Measurement
 from bench.tables import (
@@ -92,12 +92,12 @@ def _measures(own: list[Match], front: list[Match], last_row: list[str]) -> str:
     balanced = [each for each in shm if is_balanced(each.case)]
     front = [each for each in front if each.case.transport == "shm" and is_balanced(each.case)]
     rows = [
-        _measure("Geometric mean, shared memory, ucomm's API", balanced, 2.5),
+        _measure("Geometric mean, shared memory, ucomm's API", balanced, 2.2),
         _measure("The same for the mpi4py program", front, 2.2),
         _measure("Worst case, shared memory", shm, 0.95, worst=True),
         _measure("allreduce up to 4 KiB, geometric mean", small, 5),
         _measure("allreduce from 4 MiB, geometric mean", large, 1.7),
-        _measure("Geometric mean, TCP", tcp, 1.2),
+        _measure("Geometric mean, TCP", tcp, 1.4),
         _measure("Worst case, TCP", tcp, 0.85, worst=True),
         _measure("200 gradient arrays, geometric mean", gradients, 2),
         last_row,
@@ -179,6 +179,21 @@ def _limits(measurements: Sequence[Measurement]) -> str:
     return table("Microseconds one way, beside the limits", header, body)
 
 
+def _beside_bare_c(measurements: Sequence[Measurement]) -> str:
+    body = []
+    for case, group in by_case(measurements).items():
+        bare, peers = sides(group, BARE)
+        ours = sides(group, OURS)[0]
+        beside, reached = match(ours, bare), match(ours, peers)
+        if beside and reached:
+            times = [number(1e6 * each) for each in (beside.rival_seconds, beside.seconds)]
+            ratios = [f"{each:.2f}" for each in (reached.ratio / beside.ratio, reached.ratio)]
+            route = beside.rival.removeprefix(BARE).strip(" ()")
+            body.append([f"`{case.name}`", case.transport, route, *times, beside.distance, *ratios])
+    header = ["Case", "Over", "Best route", "Bare C", OURS, "Distance", "C's ratio", "Ours"]
+    return table("Microseconds in bare C, and the ratios to the best peer", header, body)
+
+
 def tables(measurements: Sequence[Measurement]) -> str:
     """All of them; nothing unless the measurements are from the sweep."""
     swept = {
@@ -202,5 +217,6 @@ def tables(measurements: Sequence[Measurement]) -> str:
             f"\n{DISTANCES} Of ucomm's cases: {distances}.\n",
             _breakdown(found),
             _limits(measurements),
+            _beside_bare_c(measurements),
         ]
     )

@@ -8,11 +8,11 @@ import numpy as np
 
 from bench import distance
 from bench.cases import Case
-from bench.contenders import OUR_NAMES, PERFTEST
+from bench.contenders import BARE, OUR_NAMES, PERFTEST
 from bench.results import Measurement
 
 ABSENT = "-"
-NO_PEERS = (*OUR_NAMES, PERFTEST)
+NO_PEERS = (*OUR_NAMES, PERFTEST, BARE)
 
 
 @dataclass
