@@ -35,6 +35,18 @@ def test_misuse_is_refused_and_writes_nothing(comm):
     win.Free()
 
 
+@on_ranks(2)
+def test_a_window_needs_a_communicator_that_can_be_used(comm):
+    from ucomm import MPI
+
+    duplicate, request = MPI.COMM_WORLD.Idup()
+    refused(MPI, MPI.ERR_COMM, "its request", MPI.Win.Allocate, 8, 1, MPI.INFO_NULL, duplicate)
+    request.Wait()
+    MPI.Win.Allocate(8, comm=duplicate).Free()
+    MPI.Intracomm(duplicate).Free()
+    refused(MPI, MPI.ERR_COMM, "freed", MPI.Win.Create_dynamic, MPI.INFO_NULL, duplicate)
+
+
 @on_ranks(3)
 def test_an_access_outside_attached_memory_raises_when_it_is_completed(comm):
     from ucomm import MPI

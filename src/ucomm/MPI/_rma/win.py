@@ -14,6 +14,7 @@ from ucomm.MPI._base.constants import ERR_RMA_ATTACH, ERR_RMA_FLAVOR, ERR_RMA_SY
 from ucomm.MPI._base.errhandlers import ErrorHandling, report, reported
 from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
+from ucomm.MPI._base.world import require_usable
 from ucomm.MPI._comm.classes import COMM_SELF, Intracomm
 from ucomm.MPI._comm.group import Group
 from ucomm.MPI._datatype.buffer import BOTTOM, ExportingHandle, buffer
@@ -106,7 +107,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
         try:
             if isinstance(memory, int) and memory < 0:
                 raise failure(constants.ERR_SIZE, f"{call}: the size {memory} is negative")
-            state = Intracomm._state_of(comm, call)
+            state = require_usable(Intracomm._state_of(comm, call), call)
             with _refusing_as(constants.ERR_SIZE):
                 return cls._of(new_state(state, call, flavor, memory, as_int(disp_unit), hints))
         except Error as error:
