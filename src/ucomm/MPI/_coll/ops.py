@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ucomm.core.datatype import layout
 from ucomm.core.datatype.reduction import DTYPE_NAMES, OP_NAMES, reduce_buffers
@@ -15,10 +14,10 @@ from ucomm.MPI._base.errors import failure
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._datatype.buffer import buffer
 from ucomm.MPI._datatype.datatypes import Datatype
+from ucomm.MPI._datatype.external32 import Packed
+from ucomm.MPI._datatype.msgspec import Items
 from ucomm.MPI._datatype.predefined import BASIC_TYPES
 from ucomm.MPI._datatype.typemap import OpState, TypeMap
-
-Packed = NDArray[np.uint8]
 
 
 class Op(Handle):
@@ -48,8 +47,6 @@ class Op(Handle):
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
         """Leave ``inbuf op inoutbuf`` in ``inoutbuf``."""
-        from ucomm.MPI._datatype.packing import Items
-
         state = self._live("Reduce_local")
         left, right = Items(inbuf, False), Items(inoutbuf, True)
         if left.count != right.count:
@@ -57,8 +54,7 @@ class Op(Handle):
         if left.typemap is not right.typemap:
             raise ValueError("Reduce_local: the two buffers have different datatypes")
         require_suitable(state, left.typemap)
-        operands = [np.array(left.pack()), np.array(right.pack())]
-        right.unpack(reduce_packed(state, left.typemap, left.count, operands))
+        right.unpack(reduce_packed(state, left.typemap, left.count, [left.pack(), right.pack()]))
 
     is_commutative = property(Is_commutative)
 

@@ -1,18 +1,16 @@
 """MPI.Datatype, and the handles on the predefined datatypes."""
 
-import functools
-from types import ModuleType
 from typing import Any, Self
 
 from ucomm.MPI._base.attributes import Attributes, Named
 from ucomm.MPI._base.errors import text_of
-from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._datatype import predefined
 from ucomm.MPI._datatype.create import Constructors
+from ucomm.MPI._datatype.packing import Packing
 from ucomm.MPI._datatype.typemap import TypeMap
 
 
-class Datatype(Constructors, Attributes, Named):
+class Datatype(Constructors, Packing, Attributes, Named):
     """A sequence of basic elements, and where each lies in memory."""
 
     __slots__ = ()
@@ -50,30 +48,6 @@ class Datatype(Constructors, Attributes, Named):
         """Whether the type is one of the module's constants."""
         return self._state is None or self._state.contents is None
 
-    def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Handle) -> int:
-        """Write the items of ``inbuf`` to ``outbuf`` at ``position``, and return their end."""
-        return int(_packing().pack(self, inbuf, outbuf, position))
-
-    def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Handle) -> int:
-        """Fill ``outbuf`` from ``inbuf`` at ``position``, and return the next position."""
-        return int(_packing().unpack(self, inbuf, position, outbuf))
-
-    def Pack_size(self, count: int, comm: Handle) -> int:
-        """Return the bytes that ``Pack`` takes for so many items."""
-        return int(_packing().pack_size(self, count))
-
-    def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
-        """Like ``Pack``, in the portable representation ``"external32"``."""
-        return int(_packing().pack_external(self, datarep, inbuf, outbuf, position))
-
-    def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
-        """Like ``Unpack``, from the portable representation ``"external32"``."""
-        return int(_packing().unpack_external(self, datarep, inbuf, position, outbuf))
-
-    def Pack_external_size(self, datarep: str, count: int) -> int:
-        """Return the bytes that ``Pack_external`` takes for so many items."""
-        return int(_packing().pack_external_size(self, datarep, count))
-
     @classmethod
     def fromcode(cls, code: str) -> "Datatype":
         """Return the predefined type for a type code of NumPy or the struct module."""
@@ -105,13 +79,6 @@ class Datatype(Constructors, Attributes, Named):
         if self.is_named:
             return super().__reduce__()
         return _rebuild, (type(self), *self.decode()), getattr(self, "__dict__", None) or None
-
-
-@functools.cache
-def _packing() -> ModuleType:
-    from ucomm.MPI._datatype import packing  # which most programs never need
-
-    return packing
 
 
 def _rebuild(

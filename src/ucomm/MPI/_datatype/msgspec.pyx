@@ -21,15 +21,16 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.buffer cimport buffer
 from ucomm.MPI._datatype.msgbuffer cimport (
-    INLINE_BLOCKS, MessageOwner, MessageSpec, VectorBlock, blocks_of, clip_count,
-    describe_at, describe_dense, full_owner, open_exporter, set_bounds, typemap_for)
+    INLINE_BLOCKS, MessageOwner, MessageSpec, VectorBlock, blocks_of, clip_count, copy_packed,
+    describe_at, describe_dense, describe_items, full_owner, open_exporter, pack_items, set_bounds,
+    typemap_for, unpack_items)
 from ucomm.MPI._datatype.typemap cimport TypeMap
 
 import numpy as np
 
 from ucomm.MPI._base import constants
-from ucomm.MPI._datatype import buffer as buffers
 from ucomm.MPI._base.errors import failure
+from ucomm.MPI._datatype import buffer as buffers
 from ucomm.MPI._datatype import msgbuffer, predefined
 from ucomm.MPI._datatype import typemap as typemaps
 
@@ -296,6 +297,48 @@ cdef int displace(MessageSpec* message, displacement) except -1:
     message.base += <int64_t>displacement * extent
     message.count = -1
     return 0
+
+
+@cython.final
+cdef class Items:
+    """A parsed buffer argument as an object: ``count`` items of ``typemap``."""
+
+    cdef MessageSpec message
+    cdef object owner
+
+    def __cinit__(self, spec, bint writable):
+        self.owner = parse_message(&self.message, spec, writable, 1)
+
+    @property
+    def count(self):
+        return self.message.count
+
+    @property
+    def typemap(self):
+        return <TypeMap>self.message.typemap
+
+    @property
+    def buffer_bytes(self):
+        return self.message.high - self.message.low
+
+    def pack(self):
+        """Return the items' bytes, one after another, as a new array."""
+        return pack_items(&self.message, self.owner)
+
+    def unpack(self, packed):
+        """Fill the first items from such bytes."""
+        unpack_items(&self.message, self.owner, packed)
+
+    def select(self, int64_t offset, int64_t count):
+        """Stand for ``count`` items from a byte offset in the buffer on."""
+        self.message.base, self.message.count = self.message.low + offset, count
+
+    def copy_from(self, Items source not None):
+        """Fill the items from others of as many bytes."""
+        cdef BufferView written, read
+        _kept = (describe_items(&written, &self.message, self.owner, 0, self.message.count),
+                 describe_items(&read, &source.message, source.owner, 0, source.message.count))
+        copy_packed(&written, &read)
 
 
 # A count for each block
