@@ -34,4 +34,4 @@ cdef Collective init_call(
 cdef KeptCall keep_call(
     CommState state, int kind, str name, sendbuf, recvbuf, int root, Handle op, counts)
 cdef Collective init_again(KeptCall call)
-cpdef int require_neighbors(CommState state, str call) except -1
+cdef int require_neighbors(CommState state, str call) except -1

@@ -175,7 +175,7 @@ cdef inline int parse_exchange(
     return 0
 
 
-cpdef int require_neighbors(CommState state, str call) except -1:
+cdef int require_neighbors(CommState state, str call) except -1:
     if state.neighbors is None:
         flaw = "the communicator has no topology" if state.topology is None else (
             state.topology.flaw)

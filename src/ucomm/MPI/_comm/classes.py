@@ -29,7 +29,6 @@ from ucomm.MPI._coll.persistent import (
     PersistentNeighborCollectives,
     PersistentScans,
 )
-from ucomm.MPI._coll.pickled import NeighborObjects, ObjectCollectives, ObjectScans
 from ucomm.MPI._comm import create, dpm, topo, ulfm
 from ucomm.MPI._comm.dpm import Path
 from ucomm.MPI._comm.group import Group, group_of_ranks
@@ -54,7 +53,7 @@ predefined_attributes: dict[int, Any] = {
 }
 
 
-class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Named, ErrorHandling):
+class Comm(Messaging, PersistentCollectives, Attributes, Named, ErrorHandling):
     """A group of processes that communicate, or two groups that communicate with each other."""
 
     __slots__ = ()
@@ -347,7 +346,7 @@ class Comm(Messaging, PersistentCollectives, ObjectCollectives, Attributes, Name
         team_calls.abort(self._usable("Abort").team, code % 256 or int(bool(code)))
 
 
-class Intracomm(Comm, PersistentScans, ObjectScans):
+class Intracomm(Comm, PersistentScans):
     """A communicator of one group. Ranks keep their numbers in topologies, whatever ``reorder``."""
 
     __slots__ = ()
@@ -575,7 +574,7 @@ class Intercomm(Comm):
         return self._child_as(Intracomm, create.merge(self._unrevoked("Merge"), bool(high)))
 
 
-class Topocomm(Intracomm, PersistentNeighborCollectives, NeighborObjects):
+class Topocomm(Intracomm, PersistentNeighborCollectives):
     """A communicator with a topology."""
 
     __slots__ = ()
