@@ -120,6 +120,24 @@ def test_external32_is_big_endian_without_gaps_and_loses_nothing(comm):
 
 
 @on_one_rank
+def test_packing_stays_within_its_buffer(comm):
+    import numpy as np
+
+    from ucomm import MPI
+
+    x, packed, own = np.arange(3, dtype="i"), bytearray(16), MPI.COMM_SELF
+    end = MPI.INT.Pack(x, packed, np.int32(4), own)
+    assert type(end) is int and end == 16 and packed == bytes(4) + x.tobytes()
+    refused(MPI, MPI.ERR_TRUNCATE, "12 bytes from position 5", MPI.INT.Pack, x, packed, 5, own)
+    refused(MPI, MPI.ERR_ARG, "negative", MPI.INT.Unpack, packed, -1, x, own)
+    refused(MPI, MPI.ERR_COUNT, "negative", MPI.INT.Pack_size, -1, own)
+    refused(MPI, MPI.ERR_TYPE, "Commit", MPI.INT.Create_contiguous(3).Pack, x, packed, 0, own)
+    refused(MPI, MPI.ERR_UNSUPPORTED_DATAREP, "native", MPI.INT.Pack_external_size, "native", 1)
+    with pytest.raises(OverflowError):
+        MPI.INT.Pack_size(2**70, own)
+
+
+@on_one_rank
 def test_misused_datatypes_are_refused(comm):
     from ucomm import MPI
 

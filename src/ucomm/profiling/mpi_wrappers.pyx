@@ -119,20 +119,17 @@ cdef class ProfiledMpiCall(ProfiledCall):
 cdef int64_t described_bytes(spec, str call, comm, bint is_input) except -1:
     """The bytes that a buffer argument of the form ``[buffer, counts, ...]`` describes."""
     cdef MessageSpec message
+    cdef VectorBlock block
     cdef int64_t total = 0
-    cdef int index, blocks = 1
+    cdef int blocks = 1
     if "alltoall" in call or (
             "reduce" not in call and ("scatter" if is_input else "gather") in call):
         blocks = comm.outdegree if "neighbor" in call else comm._state.remote_size
         if call.endswith(("v", "w")):
             _owner = parse_message_v(&message, spec, False, blocks) if call.endswith("v") else (
                 parse_message_w(&message, spec, False, blocks))
-            for index in range(blocks):
-                total += block_bytes(blocks_of(&message) + index)
+            for block in blocks_of(&message)[:blocks]:
+                total += block.count * (<TypeMap>block.typemap).size
             return total
     _owner = parse_message(&message, spec, False, blocks)
     return blocks * message.count * (<TypeMap>message.typemap).size
-
-
-cdef inline int64_t block_bytes(const VectorBlock* block) noexcept:
-    return block.count * (<TypeMap>block.typemap).size

@@ -33,7 +33,7 @@ cdef class CommState:
 
 
 cdef CommState checked_state(Handle comm, str call)
-cdef int refuse_rank(CommState state, int rank, str call, str name) except -1
+cpdef int refuse_rank(CommState state, rank, str call, str name) except -1
 cdef int require_root(CommState state, int root, str call) except -1
 cdef Neighbors edges_across(CommState state, int kind, int root)
 

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, final
+from typing import Any, NoReturn, TypeVar, final
 
 from ucomm.collectives.tasks.team import Team
 from ucomm.runtime.topology import Topo
@@ -7,6 +7,7 @@ from ucomm.runtime.topology import Topo
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 def collective(method: _Method) -> _Method: ...
+def refuse_rank(state: CommState, rank: int, call: str, name: str) -> NoReturn: ...
 
 @final
 class CommState:

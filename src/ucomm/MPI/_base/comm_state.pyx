@@ -101,7 +101,7 @@ cdef CommState checked_state(Handle comm, str call):
     return comm._unrevoked(call)
 
 
-cdef int refuse_rank(CommState state, int rank, str call, str name) except -1:
+cpdef int refuse_rank(CommState state, rank, str call, str name) except -1:
     group = "communicator" if state.remote_ranks is None else "remote group"
     raise failure(
         constants.ERR_ROOT if name == "root" else constants.ERR_RANK,

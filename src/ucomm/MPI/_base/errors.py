@@ -113,6 +113,11 @@ def translate(error: native.Error) -> Exception:
     return translated.with_traceback(error.__traceback__)
 
 
+def revoked_error(call: str) -> Exception:
+    """Return the error of a call on a communicator that has been revoked."""
+    return failure(constants.ERR_REVOKED, f"{call}: the communicator has been revoked")
+
+
 def not_implemented(call: str, feature: str) -> NotImplementedError:
     """Return the error that the calls of a missing feature raise."""
     return NotImplementedError(f"{call}: ucomm.MPI does not have {feature}")

@@ -130,7 +130,8 @@ cdef class Handle:
                 f"{arg} is not the number of a {family.__name__} of ucomm.MPI; handles from C or "
                 "Fortran code belong to another MPI library",
             )
-        return next(base for base in kind.__mro__ if is_own(base))._of(state)
+        own_bases = [base for base in kind.__mro__ if base.__module__.startswith("ucomm.MPI")]
+        return own_bases[0]._of(state)  # rather than a program's subclass
 
     @classmethod
     def fromhandle(cls, handle):
@@ -177,11 +178,6 @@ cdef object family_of(kind):
         if base in nulls:
             return base
     return Handle
-
-
-cdef bint is_own(kind) except -1:
-    """Whether a class is one of this package's, rather than a program's subclass."""
-    return kind.__module__.startswith("ucomm.MPI")
 
 
 cdef object error_class(family):

@@ -23,16 +23,15 @@ from ucomm.collectives.tasks.request cimport (
     INLINE_BLOCKS, CollArgs, Collective, Displacements, Exchange, count_at, even_displacements,
     follow_device, incoming, init_barrier, init_reduction, new_displacements, outgoing,
     release_blocks, total_of)
-from ucomm.core.buffers.buffer cimport (
-    Buffer, as_buffer, is_plain, parse_buffer, require_intact, runs_overlap)
+from ucomm.core.buffers.buffer cimport is_plain, parse_buffer, require_intact, runs_overlap
 from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.MPI._base.comm_state cimport ROOT, CommState, open_blocks, require_root
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport (
-    MessageSpec, VectorBlock, begin_description, block_at, finish_description, pack_items,
-    packed_copy, renew, types_clash, unpack_items)
+    MessageSpec, VectorBlock, begin_description, block_at, copy_to_host, finish_description,
+    pack_items, renew, types_clash, unpack_items)
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_message_v, parse_message_w
 from ucomm.MPI._datatype.typemap cimport OpState, TypeMap
 from ucomm.MPI._p2p.requests cimport clash, truncation
@@ -412,13 +411,6 @@ cdef bint is_overwritten(Exchange request, const BufferView* block, bint is_only
                 and (is_only_block or block.peer == rank)):
             return True
     return False
-
-
-cdef Buffer copy_to_host(BufferView* view):
-    """Point a view at a packed copy of its data, and return the copy's owner."""
-    cdef Buffer copy = as_buffer(packed_copy(view))
-    view.data, view.layout, view.mem_info, view.descriptor.flags = copy.view.data, NULL, NULL, 0
-    return copy
 
 
 # Reductions

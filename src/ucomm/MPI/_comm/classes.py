@@ -19,7 +19,7 @@ from ucomm.errors import ClosedError, RankFailedError
 from ucomm.MPI._base import constants, errors
 from ucomm.MPI._base.attributes import Attributes, Named, copy_attributes, delete_attributes
 from ucomm.MPI._base.comm_state import CommState, collective
-from ucomm.MPI._base.constants import ERR_ARG, ERR_COMM, ERR_REVOKED, ERR_TOPOLOGY, UNDEFINED
+from ucomm.MPI._base.constants import ERR_ARG, ERR_COMM, ERR_TOPOLOGY, UNDEFINED
 from ucomm.MPI._base.errhandlers import Errhandler, ErrorHandling, reported
 from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
@@ -84,7 +84,7 @@ class Comm(Messaging, PersistentCollectives, Attributes, Named, ErrorHandling):
         """Like `_usable`, for a call that communicates."""
         state = self._usable(call)
         if state.is_revoked():
-            raise failure(ERR_REVOKED, f"{call}: the communicator has been revoked")
+            raise errors.revoked_error(call)
         return state
 
     def _child_as(self, kind: "type[_Kind]", state: CommState | None) -> _Kind:
@@ -516,14 +516,14 @@ class Intracomm(Comm, PersistentScans):
 
         The key "timeout" of ``info`` limits the wait, in seconds.
         """
-        made = dpm.comm_accept(self._unrevoked("Accept"), port_name, info, root)
+        made = dpm.meet_at_port("Accept", self._unrevoked("Accept"), port_name, info, root)
         return self._child_as(Intercomm, made)
 
     @collective
     @reported
     def Connect(self, port_name: str, info: Info = INFO_NULL, root: int = 0) -> "Intercomm":
         """Wait until the group behind a port calls ``Accept``. ``info`` is as for that."""
-        made = dpm.comm_connect(self._unrevoked("Connect"), port_name, info, root)
+        made = dpm.meet_at_port("Connect", self._unrevoked("Connect"), port_name, info, root)
         return self._child_as(Intercomm, made)
 
 

@@ -29,12 +29,9 @@ def adopt_subset(new: CommState, old: CommState, team: Team) -> None:
     if old.local_ranks is None or old.remote_ranks is None:
         return new.adopt(team)
     ranks = {peer: rank for rank, peer in enumerate(team.peer_indexes)}
+    peers = old.team.peer_indexes
     local, remote = (
-        [
-            ranks[old.team.peer_indexes[rank]]
-            for rank in group
-            if old.team.peer_indexes[rank] in ranks
-        ]
+        [ranks[peers[rank]] for rank in group if peers[rank] in ranks]
         for group in (old.local_ranks, old.remote_ranks)
     )
     return new.adopt(team, local, remote)

@@ -15,7 +15,7 @@ from ucomm._util.timeouts import deadline_after
 from ucomm.bootstrap.launcher.cpu_binding import usable_cpus
 from ucomm.errors import Error
 from ucomm.MPI._base import constants, errors
-from ucomm.MPI._base.comm_state import CommState
+from ucomm.MPI._base.comm_state import CommState, refuse_rank
 from ucomm.MPI._base.constants import ERR_NAME, ERR_PORT, ERR_SERVICE, ERR_SPAWN, SUCCESS
 from ucomm.MPI._base.errors import as_int, failure, text_of
 from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
@@ -32,10 +32,7 @@ def leader_argument(call: str, state: CommState, name: str, value: object) -> in
     """Return the argument that names a root or a leader, which must be one of the ranks."""
     rank = as_int(value)
     if not 0 <= rank < state.size:
-        raise failure(
-            constants.ERR_ROOT if name == "root" else constants.ERR_RANK,
-            f"{call}: {name} is {rank}, but the communicator has the ranks 0 to {state.size - 1}",
-        )
+        refuse_rank(state, rank, call, name)
     return rank
 
 
@@ -55,33 +52,14 @@ def join(state: CommState, fd: int) -> CommState:
         return CommState(*connect.join(state.team, as_int(fd)))
 
 
-def comm_accept(state: CommState, port_name: str, info: Info, root: int) -> CommState:
-    """Return an intercommunicator to the next group that connects to the root's port."""
-    from ucomm.runtime.dpm import connect
-
-    return _connect_at_port("Accept", state, connect.accept, port_name, info, root)
-
-
-def comm_connect(state: CommState, port_name: str, info: Info, root: int) -> CommState:
-    """Return an intercommunicator to the group that has opened a port."""
-    from ucomm.bootstrap.wireup.ports import connect_to_port
-
-    return _connect_at_port("Connect", state, connect_to_port, port_name, info, root)
-
-
-def _connect_at_port(
-    call: str,
-    state: CommState,
-    open_socket: Callable[[str, float | None], "JsonSocket"],
-    port_name: str,
-    info: Info,
-    root: int,
-) -> CommState:
-    """Connect to the group at the other end of the socket that the root's ``open_socket`` gives."""
+def meet_at_port(call: str, state: CommState, port_name: str, info: Info, root: int) -> CommState:
+    """Carry out Accept or Connect: return an intercommunicator to the group at the other end."""
     from ucomm.bootstrap.store.address import keep_alive
+    from ucomm.bootstrap.wireup.ports import connect_to_port
     from ucomm.runtime.dpm import connect
 
     team, root = state.team, leader_argument(call, state, "root", root)
+    open_socket = connect.accept if call == "Accept" else connect_to_port
 
     def open_connection(_: ExitStack) -> "JsonSocket":
         seconds = hints_of(info, call).get("timeout")

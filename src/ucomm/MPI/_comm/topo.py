@@ -77,10 +77,8 @@ def dist_graph_topo(
     )
     require_ranks([rank for rank in sources + destinations if rank is not None], state.size)
     topo = DistGraphTopo(state.size, state.rank, sources, destinations)
-    inward, outward = (
-        _weights(sourceweights, len(sources)),
-        _weights(destweights, len(destinations)),
-    )
+    inward = _weights(sourceweights, len(sources))
+    outward = _weights(destweights, len(destinations))
     if inward is not None or outward is not None:
         topo.weights = inward or [], outward or []
     return topo

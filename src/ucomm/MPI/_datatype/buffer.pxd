@@ -30,7 +30,7 @@ cdef class buffer:
     cdef bint on_device  # then `obj` is a device array, and the bytes cannot be touched
 
 
-cpdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly)
+cdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly)
 
 
 cdef inline object exporter_of(buffer memory):

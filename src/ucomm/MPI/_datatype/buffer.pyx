@@ -27,11 +27,12 @@ from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.arrays.version_counters import increment_version
 from ucomm.core.buffers.dlpack import borrow_capsule
 from ucomm.MPI._base.errors import as_int
-from ucomm.runtime import region
+from ucomm.runtime.region import BufferRegion
+
+cnp.import_array()
 
 
-# BOTTOM, IN_PLACE and BUFFER_AUTOMATIC: the constants that are passed in place of a buffer.
-
+# The constants that are passed in place of a buffer
 
 cdef class BufferConstant:
     """An empty buffer at a special address."""
@@ -93,12 +94,10 @@ IN_PLACE = InPlaceType()
 BUFFER_AUTOMATIC = BufferAutomaticType()
 
 
-# Finds the memory of arrays that export it by DLPack or the CUDA array interface.
+# The memory of arrays that export it by DLPack or the CUDA array interface
 #
-# It raises the exceptions that mpi4py does. Either protocol may point at host memory, so only the
+# The exceptions are those that mpi4py raises. Either protocol may point at host memory, so only the
 # CUDA driver says where the data is.
-
-cnp.import_array()
 
 cdef enum:
     DLPACK_HOST = 1
@@ -106,8 +105,6 @@ cdef enum:
     LEGACY_STREAM = 1
     MEMORY_TYPE = 2  # CUDA's attribute of a pointer
     DEVICE_MEMORY = 2  # one of its values
-
-cdef object BufferRegion = region.BufferRegion
 
 
 @cython.final
@@ -247,8 +244,7 @@ cdef object item_type(typestr, descr, str where):
         return np.dtype(f"V{size}")
 
 
-# MPI.buffer: a view of contiguous bytes, in host or device memory.
-
+# MPI.buffer: a view of contiguous bytes, in host or device memory
 
 @cython.final
 cdef class buffer:
@@ -386,7 +382,7 @@ cdef class BufferHold:
         PyBuffer_Release(&self.view)
 
 
-cpdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly):
+cdef buffer buffer_over(owner, size_t address, Py_ssize_t nbytes, bint readonly):
     """The bytes at an address, which `owner` keeps alive."""
     cdef buffer made = buffer.__new__(buffer)
     made.view.buf, made.view.len, made.view.readonly = <void*>address, nbytes, readonly

@@ -36,6 +36,8 @@ class Datatype(Constructors, Packing, Attributes, Named):
         low, high = self._live("Get_true_extent").layout.true_bounds
         return low, high - low
 
+    envelope = property(Constructors.Get_envelope)
+    contents = property(Constructors.Get_contents)
     size = property(Get_size)
     lb = property(lambda self: self.Get_extent()[0], doc="The lower bound.")
     ub = property(lambda self: sum(self.Get_extent()), doc="The upper bound.")

@@ -1,7 +1,7 @@
-"""Builds the layout of a derived datatype. `BUILDERS` has a function for each combiner."""
+"""Builds the layout of a derived datatype."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 from ucomm.core.datatype import layout
 from ucomm.core.datatype.layout import Layout
@@ -13,6 +13,28 @@ from ucomm.MPI._base.constants import (
     ORDER_C,
     ORDER_FORTRAN,
 )
+
+
+def build(combiner: str, item: Layout, *numbers: Any) -> Layout:
+    """Return the layout that ``Create_<combiner>`` makes of an item with these arguments."""
+    unit = 1 if combiner.startswith("H") else item.extent  # of strides and displacements
+    match combiner.removeprefix("H"):
+        case "CONTIGUOUS":
+            return layout.contiguous(numbers[0], item)
+        case "VECTOR":
+            count, blocklength, stride = numbers
+            return layout.vector(count, blocklength, stride * unit, item)
+        case "INDEXED" | "INDEXED_BLOCK":
+            lengths, displacements = numbers
+            if combiner.endswith("BLOCK"):
+                lengths = [lengths] * len(displacements)
+            return layout.indexed(lengths, [offset * unit for offset in displacements], item)
+        case "SUBARRAY":
+            return _subarray(item, *numbers)
+        case "DARRAY":
+            return _darray(item, *numbers)
+        case _:
+            return layout.resized(item, *numbers)
 
 
 def _axes_from_fastest(order: int, ndim: int) -> range:
@@ -67,33 +89,3 @@ def _block_length(distribution: int, wanted: int, length: int, ranks: int) -> in
     if wanted != DISTRIBUTE_DFLT_DARG and wanted < least:
         raise ValueError(f"blocks of {wanted} on {ranks} ranks do not cover an axis of {length}")
     return max(wanted, least)
-
-
-def _indexed(item: Layout, unit: int, lengths: list[int], displacements: list[int]) -> Layout:
-    return layout.indexed(lengths, [offset * unit for offset in displacements], item)
-
-
-BUILDERS: dict[str, Callable[..., Layout]] = {
-    "CONTIGUOUS": lambda item, count: layout.contiguous(count, item),
-    "VECTOR": lambda item, count, blocklength, stride: layout.vector(
-        count, blocklength, stride * item.extent, item
-    ),
-    "HVECTOR": lambda item, count, blocklength, stride: layout.vector(
-        count, blocklength, stride, item
-    ),
-    "INDEXED": lambda item, blocklengths, displacements: _indexed(
-        item, item.extent, blocklengths, displacements
-    ),
-    "HINDEXED": lambda item, blocklengths, displacements: _indexed(
-        item, 1, blocklengths, displacements
-    ),
-    "INDEXED_BLOCK": lambda item, blocklength, displacements: _indexed(
-        item, item.extent, [blocklength] * len(displacements), displacements
-    ),
-    "HINDEXED_BLOCK": lambda item, blocklength, displacements: _indexed(
-        item, 1, [blocklength] * len(displacements), displacements
-    ),
-    "SUBARRAY": _subarray,
-    "DARRAY": _darray,
-    "RESIZED": lambda item, lb, extent: layout.resized(item, lb, extent),
-}

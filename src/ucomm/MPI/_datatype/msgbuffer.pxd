@@ -59,6 +59,7 @@ cdef object pack_items(MessageSpec* message, owner)
 cdef int unpack_items(MessageSpec* message, owner, packed) except -1
 cdef bint types_clash(int expected, const Descriptor* arrived) noexcept
 cdef object packed_copy(const BufferView* view)
+cdef object copy_to_host(BufferView* view)
 cdef int copy_packed(BufferView* target, const BufferView* source) except -1
 
 

@@ -35,8 +35,8 @@ from ucomm.core.arrays.version_counters import increment_version
 from ucomm.core.datatype import layout as layouts
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
-from ucomm.MPI._datatype import predefined
 from ucomm.MPI._datatype import buffer as buffers
+from ucomm.MPI._datatype import predefined
 from ucomm.MPI._datatype import typemap as typemaps
 from ucomm.MPI._datatype.buffer import DeviceBytes, cuda_driver
 from ucomm.runtime import region
@@ -308,18 +308,15 @@ cdef object place_on_device(Buffer device, BufferView* view, Layout layout):
         start, length = (0, view.descriptor.nbytes) if layout is None else layout.run_at(done)
         address = <size_t>(view.data + <int64_t>start)
         done += length
-        if device is None and not is_device_address(address):
-            if not pieces and not any_on_device(view, layout):
-                return layout
-            piece = Buffer.__new__(Buffer)
-        elif device is None:
+        if device is None and is_device_address(address):
             piece = as_buffer(DeviceBytes(address, length, 1, None))
+        elif device is None and not pieces and not any_on_device(view, layout):
+            return layout
         else:
             piece = Buffer.__new__(Buffer)
-            piece.device_buffer = device.device_buffer
-        if piece.array is None:
             describe_run(&piece.view, <char*><size_t>address, length, length, reduction.UINT8)
             if device is not None:
+                piece.device_buffer = device.device_buffer
                 piece.view.mem_info = device.view.mem_info
                 piece.view.descriptor.flags = device.view.descriptor.flags
         pieces.append(piece)
@@ -361,6 +358,13 @@ cdef object packed_copy(const BufferView* view):
     describe_bytes(&target, packed.data, view.descriptor.nbytes)
     copy_packed(&target, view)
     return packed
+
+
+cdef object copy_to_host(BufferView* view):
+    """Point a view at a packed copy of its items in host memory, and return the copy."""
+    cdef cnp.ndarray copy = packed_copy(view)
+    view.data, view.layout, view.mem_info, view.descriptor.flags = copy.data, NULL, NULL, 0
+    return copy
 
 
 cdef int copy_packed(BufferView* target, const BufferView* source) except -1:

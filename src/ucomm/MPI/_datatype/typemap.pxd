@@ -16,7 +16,7 @@ cdef class TypeMap:
     cdef public bint committed  # false again once freed
     cdef public str name
     cdef readonly tuple members  # (TypeMap, count) in packed order; empty for an element
-    cdef readonly int64_t elements
+    cdef int64_t elements
     cdef readonly TypeMap base  # the one predefined type that it consists of, or None
     cdef readonly object contents
     cdef readonly dict attributes
@@ -28,8 +28,6 @@ cdef class OpState:
     cdef readonly bint commutative
     cdef readonly str name  # empty for a user's
     cdef readonly object function  # of two objects; a user's takes a datatype too
-
-    cpdef bint has_kernel(self, TypeMap typemap) except -1
 
 
 cpdef TypeMap typemap_of(datatype, str call)

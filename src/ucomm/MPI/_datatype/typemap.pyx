@@ -20,7 +20,6 @@ from ucomm.MPI._datatype import layouts
 
 # The states, which the compiled calls read directly
 
-
 @cython.final
 cdef class TypeMap:
     """A datatype's layout in memory, and the types of its elements. A named one is predefined."""
@@ -76,28 +75,6 @@ cdef class TypeMap:
         return nbytes
 
 
-@cython.final
-cdef class OpState:
-    """A reduction operation."""
-
-    def __cinit__(self, function, bint commutative, str name="", int code=-1):
-        self.function = function
-        self.commutative = commutative
-        self.name = name
-        self.code = code
-
-    cpdef bint has_kernel(self, TypeMap typemap) except -1:
-        """Whether the engine has a kernel for this operation on a datatype."""
-        return op_suits(self.code, typemap.dtype)
-
-
-cpdef TypeMap typemap_of(datatype, str call):
-    """The state of an argument that must be a Datatype, and not null."""
-    if isinstance(datatype, Handle) and type((<Handle>datatype)._state) is TypeMap:
-        return <TypeMap>(<Handle>datatype)._state
-    return type(constant_named("DATATYPE_NULL"))._state_of(datatype, call)  # which raises
-
-
 cdef inherit(TypeMap typemap, list members):
     """Give a derived type its members' dtype and base type, where all have the same."""
     cdef TypeMap member, first = members[0]
@@ -109,7 +86,29 @@ cdef inherit(TypeMap typemap, list members):
             typemap.base = None
 
 
-# Builds derived datatypes, and keeps their constructors' arguments for ``Get_contents``.
+@cython.final
+cdef class OpState:
+    """A reduction operation."""
+
+    def __cinit__(self, function, bint commutative, str name="", int code=-1):
+        self.function = function
+        self.commutative = commutative
+        self.name = name
+        self.code = code
+
+    def has_kernel(self, TypeMap typemap not None):
+        """Whether the engine has a kernel for this operation on a datatype."""
+        return op_suits(self.code, typemap.dtype)
+
+
+cpdef TypeMap typemap_of(datatype, str call):
+    """The state of an argument that must be a Datatype, and not null."""
+    if isinstance(datatype, Handle) and type((<Handle>datatype)._state) is TypeMap:
+        return <TypeMap>(<Handle>datatype)._state
+    return type(constant_named("DATATYPE_NULL"))._state_of(datatype, call)  # which raises
+
+
+# Derived datatypes, which keep their constructors' arguments for ``Get_contents``
 
 cdef set SEQUENCES = {
     "blocklengths", "displacements", "sizes", "subsizes", "starts", "gsizes", "distribs", "dargs",
@@ -126,7 +125,7 @@ cdef class TypeContents:
     """The arguments of the call that made a datatype: its integers and its datatypes."""
 
     cdef readonly str combiner
-    cdef readonly dict numbers
+    cdef dict numbers
     cdef readonly list typemaps
 
     def __cinit__(self, str combiner, dict numbers, list typemaps):
@@ -166,7 +165,7 @@ cpdef TypeMap derive(str combiner, list typemaps, dict arguments):
             members = list(zip(typemaps, counts))
         else:
             member = typemaps[0]
-            built = layouts.BUILDERS[combiner](member.layout, **numbers)
+            built = layouts.build(combiner, member.layout, *numbers.values())
             members = [(member, built.nbytes // max(member.size, 1))]
     except (ValueError, OverflowError) as error:
         raise failure(constants.ERR_ARG, f"Create_{combiner.lower()}: {error}") from None
@@ -189,6 +188,8 @@ cdef object parse_argument(str combiner, str name, value):
             constants.ERR_COUNT, f"Create_{combiner.lower()}: the count {parsed} is negative")
     return parsed
 
+
+# The methods
 
 cdef inline TypeMap state_of(Handle datatype, str call):
     return <TypeMap>(datatype._live(call) if datatype._state is None else datatype._state)
@@ -278,16 +279,6 @@ cdef class DatatypeBase(Handle):
         if contents.combiner == "STRUCT":
             arguments["datatypes"], datatypes = datatypes, []
         return datatypes[0] if datatypes else handle_like(self, None), contents.combiner, arguments
-
-    @property
-    def envelope(self):
-        """What ``Get_envelope`` returns."""
-        return self.Get_envelope()
-
-    @property
-    def contents(self):
-        """What ``Get_contents`` returns."""
-        return self.Get_contents()
 
     @property
     def combiner(self):

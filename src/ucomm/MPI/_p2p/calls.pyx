@@ -15,13 +15,13 @@ from ucomm.MPI._base.comm_state cimport (
     ANY_SOURCE, ANY_TAG, PROC_NULL, CommState, state_of, team_rank)
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport (
-    MessageSpec, clip_count, describe_items, renew, types_clash)
+    MessageSpec, clip_count, copy_to_host, describe_items, renew, types_clash)
 from ucomm.MPI._datatype.msgspec cimport parse_message, parse_receive, parse_send
 from ucomm.MPI._p2p.pickling cimport pickled
 from ucomm.MPI._p2p.requests cimport (
     BUFFERED, STANDARD, SYNCHRONOUS, PersistentOp, SendMode, address_receive, address_send,
-    copy_to_host, fill_status, let_others_run, new_receive, new_send, pending, persistent,
-    set_status, start_send, with_nobody)
+    fill_status, let_others_run, new_receive, new_send, pending, persistent, set_status,
+    start_send, with_nobody)
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.runtime.p2p.requests cimport RecvRequest, post_requests, probe
 from ucomm.runtime.p2p.requests cimport Status as Found

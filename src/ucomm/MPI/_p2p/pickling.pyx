@@ -20,7 +20,7 @@ cdef enum:
     READ_IN_PLACE_FROM = 32768  # bytes of one array; a smaller one is quicker to copy
 
 
-def setting(name, default):
+cdef object setting(str name, default):
     try:
         return int(os.environ.get(name, default))
     except ValueError:
@@ -35,6 +35,8 @@ cdef object THRESHOLD = setting("MPI4PY_PICKLE_THRESHOLD", 1 << 18)
 
 cdef class Pickle:
     """How objects are turned into bytes. Call ``MPI.pickle.__init__`` to choose another way."""
+
+    cdef object dumper, loader, protocol, threshold
 
     def __cinit__(self):
         self.dumper, self.loader, self.protocol, self.threshold = DUMPS, LOADS, PROTOCOL, THRESHOLD

@@ -1,15 +1,14 @@
-cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from ucomm.core.datatype.view cimport BufferView, Descriptor
-from ucomm.core.transport.engine cimport Completion
 from ucomm.core.transport.protocol cimport EAGER_LIMIT
 from ucomm.core.worker.message_task cimport RECEIVE, SEND, SYNCHRONOUS_SEND, MessageArgs
 from ucomm.core.worker.request cimport Request as Native
 from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG, CommState, team_rank
 from ucomm.MPI._base.handles cimport Handle
+from ucomm.MPI._datatype.msgbuffer cimport copy_to_host
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.runtime.p2p.requests cimport RecvRequest, SendRequest, address_message
 
@@ -20,17 +19,7 @@ cdef enum SendMode:
     BUFFERED
 
 
-@cython.final
-cdef class UserRequest(Native):
-    cdef Completion state
-    cdef int source  # for the status
-    cdef readonly object hooks
-    cdef object value
-
-
-cpdef UserRequest new_user_request(CommState state, hooks=*)
-cdef UserRequest with_nobody(CommState state)
-cdef object copy_to_host(BufferView* view)
+cdef Native with_nobody(CommState state)
 cdef int refuse_tag(int tag, str call) except -1
 cdef SendRequest new_send(CommState state, const MessageArgs* args, str call)
 cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call)

@@ -5,21 +5,22 @@ from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
-from ucomm.core.buffers.buffer cimport dtype_text, parse_buffer, require_intact
+from ucomm.core.buffers.buffer cimport dtype_text, require_intact
 from ucomm.core.datatype.view cimport TAKES_ANYTHING, BufferView, Descriptor, release_view
 from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport is_interrupt, raise_postponed
 from ucomm.core.sys.system cimport sched_yield
 from ucomm.core.transport.engine cimport (
-    ABANDONED, CANCELLED, DONE, PEER_LEFT, PENDING, complete, is_pending, lock, unlock_after_change)
+    ABANDONED, CANCELLED, DONE, PEER_LEFT, PENDING, Completion, complete, is_pending, lock,
+    unlock_after_change)
 from ucomm.core.worker.message_task cimport MessageArgs, drop_owner, waits_for_receive
 from ucomm.core.worker.request cimport (
     NEVER, NOT_FINALIZED, before_returning, is_open, record_destination)
 from ucomm.core.worker.request cimport Request as Native
 from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG, PROC_NULL, CommState
 from ucomm.MPI._base.handles cimport Handle
-from ucomm.MPI._datatype.msgbuffer cimport copy_packed, packed_copy, types_clash
+from ucomm.MPI._datatype.msgbuffer cimport copy_packed, types_clash
 from ucomm.MPI._p2p.pickling cimport unpickled
 from ucomm.MPI._p2p.status cimport Status
 from ucomm.runtime.p2p.requests cimport (
@@ -30,16 +31,20 @@ from ucomm.core.worker.wait_any import await_any
 from ucomm.errors import Error
 from ucomm.MPI._base import constants, errors
 from ucomm.MPI._base.errhandlers import report
-from ucomm.MPI._base.errors import failure
+from ucomm.MPI._base.errors import failure, not_implemented, revoked_error
 from ucomm.runtime.ulfm import is_revoked
 
 
-# MPI's side of the send and receive requests: revocation, truncation, type checks and statuses.
-
+# The engine's requests, with MPI's revocation, truncation, type checks and statuses
 
 @cython.final
 cdef class UserRequest(Native):
     """A request that Python code finishes. ``hooks`` has a generalized request's callbacks."""
+
+    cdef Completion state
+    cdef int source  # for the status
+    cdef readonly object hooks
+    cdef object value
 
     def fulfil(self, value=None):
         self.value = value
@@ -67,31 +72,19 @@ cpdef UserRequest new_user_request(CommState state, hooks=None):
     return request
 
 
-cdef UserRequest with_nobody(CommState state):
+cdef Native with_nobody(CommState state):
     cdef UserRequest request = new_user_request(state)
     request.source = PROC_NULL
     request.state.outcome = DONE
     return request
 
 
-cdef object copy_to_host(BufferView* view):
-    """Make the view describe a packed copy of its items in host memory, and return its owner."""
-    cdef Descriptor descriptor = view.descriptor
-    owner = parse_buffer(view, packed_copy(view), None)
-    view.descriptor = descriptor
-    view.descriptor.flags = 0
-    return owner
-
-
 cdef int refuse_tag(int tag, str call) except -1:
     raise failure(constants.ERR_TAG, f"{call}: the tag is {tag}, but tags cannot be negative")
 
 
-cdef object revoked_error(str call):
-    return failure(constants.ERR_REVOKED, f"{call}: the communicator has been revoked")
-
-
 @cython.final
+@cython.internal
 cdef class RevocableSendRequest(SendRequest):
     """A send that waits for its receive, and so must hear of a revocation."""
 
@@ -124,6 +117,7 @@ cdef Native start_send(CommState state, const MessageArgs* args, SendMode mode, 
 
 
 @cython.final
+@cython.internal
 cdef class MpiRecvRequest(RecvRequest):
     """A receive into an MPI buffer, or of a pickled object."""
 
@@ -234,7 +228,7 @@ cdef void fill_status(Status status, Native request) noexcept:
         status.cancelled = request is not None and request.operation.outcome == CANCELLED
 
 
-# MPI.Request and MPI.Prequest: handles on the engine's requests, and their waits and tests.
+# The handles on them, and their waits and tests
 
 cdef object UNDEFINED = constants.UNDEFINED
 cdef bint has_numbered = False  # any request; until then there is no number to give up
@@ -396,7 +390,7 @@ cdef list complete_all(list requests, statuses, bint deallocates):
         if status is not None:
             status.error = code
     if failures and statuses is not None:
-        raise errors.failure(
+        raise failure(
             constants.ERR_IN_STATUS,
             f"{len(failures)} of the requests failed; the first: {failures[0]}") from failures[0]
     if failures:
@@ -529,9 +523,7 @@ cdef class Request(Handle):
         """Like ``Test``, but the request stays as it is."""
         return poll(self) and (conclude(self, status, False), True)[1]
 
-    def get_status(self, Status status=None):
-        """The same as ``Get_status``."""
-        return Request.Get_status(self, status)
+    get_status = Get_status
 
     @classmethod
     def Waitany(cls, requests, Status status=None):
@@ -558,10 +550,7 @@ cdef class Request(Handle):
         """Like ``Testany``, but the requests stay as they are."""
         return take_any(requests, status, False, False)[:2]
 
-    @classmethod
-    def get_status_any(cls, requests, Status status=None):
-        """The same as ``Get_status_any``."""
-        return take_any(requests, status, False, False)[:2]
+    get_status_any = Get_status_any
 
     @classmethod
     def Waitall(cls, requests, statuses=None):
@@ -590,10 +579,7 @@ cdef class Request(Handle):
         """Like ``Testall``, but the requests stay as they are."""
         return poll_all(requests, statuses, False) is not None
 
-    @classmethod
-    def get_status_all(cls, requests, statuses=None):
-        """The same as ``Get_status_all``."""
-        return poll_all(requests, statuses, False) is not None
+    get_status_all = Get_status_all
 
     @classmethod
     def Waitsome(cls, requests, statuses=None):
@@ -620,10 +606,7 @@ cdef class Request(Handle):
         """Like ``Testsome``, but the requests stay as they are."""
         return take_some(requests, statuses, False, False)[0]
 
-    @classmethod
-    def get_status_some(cls, requests, statuses=None):
-        """The same as ``Get_status_some``."""
-        return take_some(requests, statuses, False, False)[0]
+    get_status_some = Get_status_some
 
     def Cancel(self):
         """Cancel a receive that nothing has matched yet. The request must still be waited for."""
@@ -634,9 +617,7 @@ cdef class Request(Handle):
         elif native is not None:
             native.cancel()
 
-    def cancel(self):
-        """The same as ``Cancel``."""
-        Request.Cancel(self)
+    cancel = Cancel
 
     def Free(self):
         """Let go of the request. An operation that is under way still completes."""
@@ -666,27 +647,27 @@ cdef class Prequest(Request):
 
     def Pready(self, partition):
         """Not implemented: there is no partitioned communication."""
-        raise errors.not_implemented("Pready", "partitioned communication")
+        raise not_implemented("Pready", "partitioned communication")
 
     def Pready_range(self, partition_low, partition_high):
         """Not implemented: there is no partitioned communication."""
-        raise errors.not_implemented("Pready_range", "partitioned communication")
+        raise not_implemented("Pready_range", "partitioned communication")
 
     def Pready_list(self, partitions):
         """Not implemented: there is no partitioned communication."""
-        raise errors.not_implemented("Pready_list", "partitioned communication")
+        raise not_implemented("Pready_list", "partitioned communication")
 
     def Parrived(self, partition):
         """Not implemented: there is no partitioned communication."""
-        raise errors.not_implemented("Parrived", "partitioned communication")
+        raise not_implemented("Parrived", "partitioned communication")
 
 
 cdef int start(Request request) except -1:
     try:
         if not isinstance(request._state, PersistentOp):
-            raise errors.failure(constants.ERR_REQUEST, "Start: the request is not persistent")
+            raise failure(constants.ERR_REQUEST, "Start: the request is not persistent")
         if active(request) is not None:
-            raise errors.failure(
+            raise failure(
                 constants.ERR_REQUEST, "Start: the request is still active; wait for it first")
         (<PersistentOp>request._state).active = (
             <PersistentOp>request._state).begin().release_to_caller()

@@ -1,5 +1,6 @@
 """MPI.Status."""
 
+from ucomm.MPI._base.comm_state cimport ANY_SOURCE, ANY_TAG
 from ucomm.MPI._datatype.buffer cimport buffer_over
 from ucomm.MPI._datatype.typemap cimport TypeMap, typemap_of
 
@@ -9,7 +10,6 @@ from array import array
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
 
-cdef int ANY_SOURCE = constants.ANY_SOURCE, ANY_TAG = constants.ANY_TAG
 cdef tuple FIELDS = ("source", "tag", "error", "count", "cancelled")
 
 

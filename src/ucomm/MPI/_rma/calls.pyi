@@ -1,11 +1,10 @@
 from collections.abc import Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias
 
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._coll.ops import Op
 from ucomm.MPI._datatype.datatypes import Datatype
 from ucomm.MPI._p2p.requests import Request
-from ucomm.runtime.rma.window import RmaRequest
 
 _Target: TypeAlias = int | Sequence[int | Datatype] | None
 
@@ -37,6 +36,3 @@ class WinOps(Handle):
     def Flush(self, rank: int) -> None: ...
     def Flush_local(self, rank: int) -> None: ...
     def Sync(self) -> None: ...
-
-@final
-class WinAccess(RmaRequest): ...

@@ -1,4 +1,8 @@
-"""The calls of MPI.Win that must be quick: its accesses, and those for passive targets."""
+"""The calls of MPI.Win that must be quick: its accesses, and those for passive targets.
+
+They check MPI's arguments, and describe them for the code that both APIs share. To the engine the
+window's memory is bytes, which an access may take as items of any type.
+"""
 
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
@@ -20,6 +24,7 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.system cimport full_fence
 from ucomm.core.transport.engine cimport DOES_NOT_FIT, DONE
 from ucomm.core.worker.request cimport NEVER, before_returning
+from ucomm.MPI._base.comm_state cimport PROC_NULL
 from ucomm.MPI._base.handles cimport Handle
 from ucomm.MPI._datatype.msgbuffer cimport MessageSpec, copy_packed, packed_copy, product_overflows
 from ucomm.MPI._datatype.msgspec cimport parse_whole
@@ -39,13 +44,14 @@ from ucomm.MPI._base.errhandlers import report
 from ucomm.MPI._base.errors import failure
 from ucomm.MPI._coll import ops
 
-
-# Checks the arguments of MPI.Win's accesses, and describes them for the code that both APIs share.
-#
-# To the engine the window's memory is bytes, which an access may take as items of any type.
-
 cdef object REPLACING = ops.REPLACE._state
 cdef object KEEPING = ops.NO_OP._state
+cdef int LOCK_EXCLUSIVE = constants.LOCK_EXCLUSIVE, LOCK_SHARED = constants.LOCK_SHARED
+
+cdef enum:  # how a call differs from Put or Accumulate
+    FETCHES = 1  # it reads the target's items
+    SINGLE = 2  # it takes one item
+    WITH_REQUEST = 4
 
 cdef extern from *:
     const int64_t ADDRESS_LIMIT "((int64_t)1 << 62)"
@@ -56,34 +62,22 @@ cdef struct TargetSpec:  # the target's items, as the call names them
     PyObject* typemap  # borrowed from an argument
 
 
-# The calls
-
-cdef object put(Handle win, origin, int rank, target):
-    return put_or_get(win, "Put", 0, origin, rank, target)
-
-
-cdef object get(Handle win, origin, int rank, target):
-    return put_or_get(win, "Get", FETCHES, origin, rank, target)
-
-
-cdef object start_copy(Handle win, str call, int flags, origin, int rank, target):
-    return put_or_get(win, call, flags | WITH_REQUEST, origin, rank, target)
-
+# Accesses
 
 cdef inline object put_or_get(Handle win, str call, int flags, origin, int rank, target):
     cdef WinState state
     cdef RmaArgs args
     cdef MessageSpec message
     cdef TargetSpec items
+    owner = layout = None
     try:
         state = state_of(win, call)
-        if not begin(&args, state, call, rank, KEEP if flags & FETCHES else REPLACE, False, flags):
-            return post_nothing(&args, win, state, call, flags)
-        owner = parse_whole(
-            &args.result if flags & FETCHES else &args.source, &message, origin, flags & FETCHES)
-        parse_target(&items, call, target, &message)
-        layout = find_target(&args, state, call, &items)
-        fit_blocks(&args, call, "origin")
+        if begin(&args, state, call, rank, KEEP if flags & FETCHES else REPLACE, False, flags):
+            owner = parse_whole(&args.result if flags & FETCHES else &args.source, &message, origin,
+                                flags & FETCHES)
+            parse_target(&items, call, target, &message)
+            layout = find_target(&args, state, call, &items)
+            fit_blocks(&args, call, "origin")
         if not complete(&args, state, flags):
             return post_request(&args, win, state, call, flags, owner, None, layout)
     except Error as error:
@@ -159,6 +153,7 @@ cdef object compare_and_swap(Handle win, origin, compare, result, int rank, disp
 # Posting
 
 @cython.final
+@cython.internal
 cdef class WinAccess(RmaRequest):
     """The request of an access, which gives an address outside the window MPI's error class."""
 
@@ -178,12 +173,6 @@ cdef FreeList free_requests = new_request_pool(WinAccess)
 cdef inline bint complete(RmaArgs* args, WinState state, int flags) except -1:
     """Carry out an access that needs no message. Returns whether the call needs no request."""
     return complete_at_once(state.inner, args, NEVER) and not flags & WITH_REQUEST
-
-
-cdef object post_nothing(RmaArgs* args, Handle win, WinState state, str call, int flags):
-    """End an access to PROC_NULL."""
-    if not complete(args, state, flags):
-        return post_request(args, win, state, call, flags, None, None, None)
 
 
 cdef object post_request(
@@ -442,10 +431,7 @@ cdef bytearray swap_pair(
     return found
 
 
-# The calls
-
-cdef int LOCK_EXCLUSIVE = constants.LOCK_EXCLUSIVE, LOCK_SHARED = constants.LOCK_SHARED
-
+# The methods
 
 cdef int synchronize(Handle win, str call, int rank, int lock_mode, bint unlocks) except -1:
     """Lock, unlock or flush one rank."""
@@ -477,11 +463,11 @@ cdef class WinOps(Handle):
 
     def Put(self, origin, int target_rank, target=None):
         """Write to a rank's window."""
-        put(self, origin, target_rank, target)
+        put_or_get(self, "Put", 0, origin, target_rank, target)
 
     def Get(self, origin, int target_rank, target=None):
         """Read from a rank's window. The data is there after a flush, or when the epoch ends."""
-        get(self, origin, target_rank, target)
+        put_or_get(self, "Get", FETCHES, origin, target_rank, target)
 
     def Accumulate(self, origin, int target_rank, target=None, op=ops.SUM):
         """Combine items into a rank's window, each atomically."""
@@ -502,11 +488,11 @@ cdef class WinOps(Handle):
 
     def Rput(self, origin, int target_rank, target=None):
         """``Put``, with a request that finishes when ``origin`` may be reused."""
-        return start_copy(self, "Rput", 0, origin, target_rank, target)
+        return put_or_get(self, "Rput", WITH_REQUEST, origin, target_rank, target)
 
     def Rget(self, origin, int target_rank, target=None):
         """``Get``, with a request that finishes when the data is there."""
-        return start_copy(self, "Rget", FETCHES, origin, target_rank, target)
+        return put_or_get(self, "Rget", FETCHES | WITH_REQUEST, origin, target_rank, target)
 
     def Raccumulate(self, origin, int target_rank, target=None, op=ops.SUM):
         """``Accumulate``, with a request that finishes when ``origin`` may be reused."""

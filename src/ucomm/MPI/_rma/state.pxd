@@ -21,7 +21,7 @@ cdef class WinState:
     cdef list unanswered  # accesses whose failure only a later call can raise
     cdef Py_ssize_t next_pruning
 
-    cdef int refuse_rank(self, int rank, str call) except -1
+    cpdef int refuse_rank(self, rank, str call) except -1
     cdef int remember(self, Request access) except -1
     cpdef int raise_failures(self) except -1
 

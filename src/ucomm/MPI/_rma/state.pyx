@@ -95,7 +95,7 @@ cdef class WinState:
         view = None if self.inner.views is None else self.inner.views[rank]
         return None if view is None else buffer(view)
 
-    cdef int refuse_rank(self, int rank, str call) except -1:
+    cpdef int refuse_rank(self, rank, str call) except -1:
         raise failure(
             constants.ERR_RANK, f"{call}: a window of {len(self.units)} ranks has no rank {rank}")
 

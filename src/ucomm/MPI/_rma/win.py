@@ -142,8 +142,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
         if (rank := as_int(rank)) == PROC_NULL:
             rank = next((each for each in range(len(state.units)) if state.view_of(each)), 0)
         if not 0 <= rank < len(state.units):
-            text = f"Shared_query: a window of {len(state.units)} ranks has no rank {rank}"
-            raise failure(constants.ERR_RANK, text)
+            state.refuse_rank(rank, "Shared_query")
         view = state.view_of(rank)
         return buffer() if view is None else view, state.units[rank]
 
