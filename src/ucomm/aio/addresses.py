@@ -11,9 +11,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from ucomm.aio.exceptions import UCXConfigError
-from ucomm.bootstrap.store.address import LOOPBACK, is_loopback
-
-WILDCARDS = ("", "0.0.0.0", "::")
+from ucomm.bootstrap.store.address import LOOPBACK, is_loopback, is_wildcard
 
 _SIOCGIFADDR = 0x8915
 _MAGIC = b"ucomm/w1"
@@ -32,7 +30,7 @@ def get_address(ifname: str | None = None, use_ipv6: bool = False) -> str:
     """Return the IP address of an interface; by default, one at which listeners are reached."""
     if ifname is None:
         host = default_host()
-        if host not in WILDCARDS:
+        if not is_wildcard(host):
             return "::1" if use_ipv6 and host == LOOPBACK else host
         for _, name in socket.if_nameindex():
             with suppress(OSError):

@@ -17,7 +17,7 @@ from ucomm.aio.listener import Handler, Listener, ListenSocket, current_or_defau
 from ucomm.aio.recv_queue import LOCK, RecvTicket
 from ucomm.aio.tags import Kind, context_of, tag_number
 from ucomm.aio.transport import raw_output
-from ucomm.bootstrap.store.address import LOOPBACK
+from ucomm.bootstrap.store.address import LOOPBACK, is_wildcard
 
 _PROGRESS_MODES = (None, "blocking", "polling", "thread", "thread-polling")
 
@@ -92,7 +92,7 @@ async def flush() -> None:
     app.poller.attach(asyncio.get_running_loop())
     for connection in list(app.connections.values()):
         for channel in list(connection.channels.values()):
-            await channel.wait_for_sends()
+            await channel.wait_for(list(channel.sends))
         await connection.wait_delivered()
 
 
@@ -233,8 +233,7 @@ def get_worker_address() -> UCXAddress:
             _own_listener = _listen(_keep_open, None, 0, _own_token)
         elif (loop := _get_running_loop()) is not None:
             get_app_context().poller.attach(loop)
-        is_everywhere = _own_listener.ip in addresses.WILDCARDS
-        host = addresses.get_address() if is_everywhere else _own_listener.ip
+        host = addresses.get_address() if is_wildcard(_own_listener.ip) else _own_listener.ip
         return addresses.pack_worker_address(host, _own_listener.port, _own_token)
 
 

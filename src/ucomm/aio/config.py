@@ -85,7 +85,8 @@ class Settings:
         """Raise ConfigError for an option that UCX does not know, or refuses."""
         if not self._options:
             return
-        Settings()._load_modules()  # which bring options of their own
+        with contextlib.suppress(ConfigError):  # the options may override what is wrong
+            Settings().info  # noqa: B018  # loads UCX's modules, which bring options of their own
         for name, value in self._options.items():
             if problem := ucx_info.option_error(name, value):
                 raise UCXConfigError(f"init: option {name}={value!r}: {problem}")
@@ -94,10 +95,6 @@ class Settings:
         except ConfigError as error:
             given = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
             raise UCXConfigError(f"init: with {given}: {error}") from None
-
-    def _load_modules(self) -> None:
-        with contextlib.suppress(ConfigError):  # the options may override what is wrong
-            self.info  # noqa: B018
 
     @contextlib.contextmanager
     def _applied(self) -> Iterator[None]:
@@ -169,7 +166,7 @@ class Settings:
         """Start a temporary worker, and return what UCX reports about it."""
         worker = self.new_worker(None)
         try:
-            return UcxInfo(*ucx_info.describe(worker), ucx_info.moves_device_memory(worker))
+            return UcxInfo(*ucx_info.describe(worker))
         finally:
             worker.leave()
 

@@ -39,7 +39,6 @@ class ApplicationContext:
         self.allocators: dict[str, Callable[[int], object]] = {}
         self._new_identity()
         self.chosen: Settings | None = None
-        self.is_forked = False
         self._shared: dict[Scope | Interface, tuple[Worker, deque[tuple[float, UcxEndpoint]]]] = {}
         self.poller = Poller(self._attach_connections)
 
@@ -94,7 +93,7 @@ class ApplicationContext:
         return connection
 
     def _shared_ep(self, scope: Scope | Interface) -> UcxEndpoint:
-        if self.is_forked:
+        if _is_forked:
             raise UCXConfigError(
                 "this process was forked from one that uses UCX, so it can connect only within "
                 "its host; use multiprocessing's 'spawn' method, or fork earlier"
@@ -197,7 +196,6 @@ def get_app_context() -> ApplicationContext:
     with LOCK:
         if _app is None:
             _app = ApplicationContext()
-            _app.is_forked = _is_forked
             multiprocessing = sys.modules.get("multiprocessing")
             if multiprocessing is not None and multiprocessing.parent_process() is not None:
                 from multiprocessing.util import Finalize

@@ -284,9 +284,7 @@ class Endpoint:
         """Receive what ``send_multi`` sent, as arrays of bytes, each on the host or the device."""
         channel = self._ready() or await self._connect("recv_multi")
         ticket = self._ticket("recv_multi", channel, self._key(channel, tag, force_tag, True))
-        received = await multipart.receive_frames(
-            ticket, ProbedMessage.new_bytes, self.max_message_size
-        )
+        received = await multipart.receive_frames(ticket, self.max_message_size)
         self._count_receive()
         return received
 
@@ -295,19 +293,14 @@ class Endpoint:
         channel = self._ready() or await self._connect("am_recv")
 
         def allocate(message: ProbedMessage) -> Buffer:
-            allocator = get_app_context().allocators.get(
-                "cuda" if message.is_from_device else "host"
-            )
-            return (
-                message.new_bytes() if allocator is None else raw_output(allocator(message.nbytes))
-            )
+            kind = "cuda" if message.is_from_device else "host"
+            if (allocator := get_app_context().allocators.get(kind)) is None:
+                return message.new_bytes()
+            return raw_output(allocator(message.nbytes))
 
+        get_buffer = multipart.with_size_limit("am_recv", self.max_message_size, allocate)
         ticket = self._ticket("am_recv", channel, self._untagged(channel, Kind.ACTIVE))
-        return self._count_receive(
-            await ticket.receive(
-                multipart.with_size_limit("am_recv", self.max_message_size, allocate)
-            )
-        )
+        return self._count_receive(await ticket.receive(get_buffer))
 
     async def stream_recv(self, buffer: Any) -> None:
         """Fill the whole buffer from the endpoint's stream, however its bytes were sent."""

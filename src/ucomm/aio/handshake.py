@@ -19,7 +19,7 @@ import secrets
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from ucomm._util.auth import ACCEPTED, NONCE_BYTES, PROOF_BYTES, REFUSED, Challenge
@@ -143,16 +143,8 @@ def _host_digest(app: ApplicationContext, nonce: bytes) -> bytes:
 
 def _pack_info(connection: PeerConnection, channel: int) -> bytes:
     address = connection.ep.worker.address
-    return (
-        CONNECT_INFO.pack(
-            connection.shares_host,
-            connection.instance_id,
-            connection.ep.peer_index,
-            channel,
-            len(address),
-        )
-        + address
-    )
+    fields = connection.shares_host, connection.instance_id, connection.ep.peer_index, channel
+    return CONNECT_INFO.pack(*fields, len(address)) + address
 
 
 def _is_stale(connection: PeerConnection, info: ConnectInfo) -> bool:
@@ -251,12 +243,9 @@ async def connect(
     try:
         async with asyncio.timeout(seconds):
             for _ in range(_ATTEMPTS):
-                sock = await _open_socket(app, host, port)
-                try:
+                with closing(await _open_socket(app, host, port)) as sock:
                     if channel := await _run_client(sock, key, name):
                         return channel
-                finally:
-                    sock.close()
             raise UCXNotConnected("the connection to it keeps breaking")
     except UCXError as error:
         raise type(error)(f"cannot connect to {name}: {error}") from None

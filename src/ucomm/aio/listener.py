@@ -144,7 +144,7 @@ class ListenSocket:
 class Listener:
     """Accepts connections until it is closed or dropped. Its endpoints outlive it."""
 
-    _listen_socket: ListenSocket | None = None
+    _listen_socket: ListenSocket
 
     def __init__(self) -> None:
         raise TypeError("listeners come from create_listener")
@@ -156,7 +156,8 @@ class Listener:
         return listener
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_listen_socket"):  # which it lacks if `__init__` has refused it
+            self.close()
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""
@@ -178,34 +179,28 @@ class Listener:
         self.close()
 
     @property
-    def _state(self) -> ListenSocket:
-        assert self._listen_socket is not None
-        return self._listen_socket
-
-    @property
     def ip(self) -> str:
         """The address that it is bound to."""
-        return str(self._state.ip)
+        return str(self._listen_socket.ip)
 
     @property
     def port(self) -> int:
         """The port that it is bound to."""
-        return int(self._state.port)
+        return int(self._listen_socket.port)
 
     @property
     def closed(self) -> Flag:
         """Whether it is closed. It can be read, as in UCXX, or called, as in UCX-Py."""
-        return Flag(lambda: self._state.socket.fileno() < 0)
+        return Flag(lambda: self._listen_socket.socket.fileno() < 0)
 
     @property
     def active_clients(self) -> int:
         """How many of its handlers are running."""
-        return self._state.active_clients
+        return self._listen_socket.active_clients
 
     def close(self) -> None:
         """Stop listening."""
-        if self._listen_socket is not None:
-            self._listen_socket.close()
+        self._listen_socket.close()
 
 
 def current_or_default_loop() -> AbstractEventLoop | None:

@@ -119,13 +119,13 @@ def _packed_frame(header: Any, offset: int, length: int) -> Any:
     return frame if len(header) < _SHARED_BELOW else frame.copy()
 
 
-async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) -> list[Any]:
-    """Receive a list of frames. ``get_buffer`` allocates those that are sent separately."""
+async def receive_frames(ticket: RecvTicket, limit: int) -> list[Any]:
+    """Receive a list of frames, as arrays of bytes."""
 
     def frame_buffer(announced: int, message: ProbedMessage) -> Buffer:
         if message.nbytes != announced:
             raise _protocol_error(ticket)
-        return get_buffer(message)
+        return message.new_bytes()
 
     with ticket:
         first = await ticket.match(0, with_size_limit(ticket.call, limit))
@@ -142,7 +142,7 @@ async def receive_frames(ticket: RecvTicket, get_buffer: GetBuffer, limit: int) 
             messages.append(message)
         for message in messages:
             await ticket.wait_complete(message)
-        separate = iter([ticket.result_of(message, get_buffer) for message in messages])
+        separate = iter([ticket.result_of(each, ProbedMessage.new_bytes) for each in messages])
         frames = [
             next(separate) if length < 0 else _packed_frame(header, offset, length)
             for length, offset in zip(lengths, offsets, strict=False)
@@ -159,7 +159,6 @@ async def fill_from_stream(ticket: RecvTicket, target: Buffer, limit: int) -> No
     Nothing is consumed until enough has arrived, so cancelling loses no bytes. A message that is
     partly read stays queued, and ``consumed`` says how far.
     """
-
     with ticket:
         wanted, gathered = size_of(target), 0
         messages: list[ProbedMessage] = []

@@ -11,7 +11,6 @@ import struct
 from asyncio import AbstractEventLoop
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -98,13 +97,10 @@ class PeerConnection:
 
     # Control messages
 
-    def _send_control(self, kind: ControlKind, number: int) -> None:
+    def send_control(self, kind: ControlKind, number: int) -> None:
         header = _CONTROL_MESSAGE.pack(kind, number)
         if self.remote is not None and (send := self.ep.send(*_CONTROL_KEY, b"", header)):
             send.start()
-
-    def send_closed(self, number: int, has_aborted: bool) -> None:
-        self._send_control(ControlKind.ABORTED if has_aborted else ControlKind.CLOSED, number)
 
     def ping(self, waiter: Waiter) -> int:
         """Send a ping and return its number. Its answer shows that all before it has arrived."""
@@ -112,7 +108,7 @@ class PeerConnection:
             self.is_flushed = True
             self._pings.append(waiter)
             self._pings_sent += 1
-            self._send_control(ControlKind.PING, 0)
+            self.send_control(ControlKind.PING, 0)
             return self._pings_sent
 
     async def wait_delivered(self) -> bool:
@@ -172,11 +168,11 @@ class PeerConnection:
             if kind in (ControlKind.CLOSED, ControlKind.ABORTED):
                 if channel := self.channels.get(number):
                     channel.on_peer_closed(kind == ControlKind.ABORTED)
-                self._send_control(ControlKind.CLOSE_ACK, number)
+                self.send_control(ControlKind.CLOSE_ACK, number)
             elif kind == ControlKind.CLOSE_ACK and number:
                 self._drop_messages(number)
             elif kind == ControlKind.PING:
-                self._send_control(ControlKind.PONG, 0)
+                self.send_control(ControlKind.PONG, 0)
             elif kind == ControlKind.PONG and self._pings:
                 self.pings_answered += 1
                 self._pings.popleft().notify()
@@ -216,7 +212,7 @@ class PeerConnection:
 
     def disown(self) -> None:
         """Close every channel in a forked child, without touching the parent's queues."""
-        self.ep.disown()
+        self.ep.is_disconnected = True
         self.loop = None
         for channel in self.channels.values():
             channel.end_reason = (
@@ -326,7 +322,8 @@ class Channel(EndpointQueue):
             self.sends.pop(send, None)
             self._retire_if_idle()
 
-    async def _wait_for(self, sends: Sequence[Send]) -> None:
+    async def wait_for(self, sends: Sequence[Send]) -> None:
+        """Wait for these sends, whatever their outcome."""
         waiter = Waiter()
         with LOCK:
             self.waiters.add(waiter)
@@ -338,10 +335,6 @@ class Channel(EndpointQueue):
             with LOCK:
                 self.waiters.discard(waiter)
 
-    async def wait_for_sends(self) -> None:
-        """Wait for the sends that are under way now, whatever their outcome."""
-        await self._wait_for(list(self.sends))
-
     async def flush(self) -> None:
         await self.finish("flush", list(self.sends))
         if not await self.connection.wait_delivered():
@@ -351,7 +344,7 @@ class Channel(EndpointQueue):
         """Wait for these sends, and raise if one has failed."""
         if sends:
             sends[0].spin_while_moving()
-        await self._wait_for(sends)
+        await self.wait_for(sends)
         for send in sends:
             if not send.has_succeeded:
                 self.connection.process_events()
@@ -372,7 +365,8 @@ class Channel(EndpointQueue):
             for send in aborted:
                 send.is_aborted = True
             if aborted or not self.is_released:
-                self.connection.send_closed(self.number, bool(aborted))
+                kind = ControlKind.ABORTED if aborted else ControlKind.CLOSED
+                self.connection.send_control(kind, self.number)
             if not self.is_released:
                 self.is_released = True
                 self.matched.clear()
@@ -383,8 +377,7 @@ class Channel(EndpointQueue):
 
     def _retire_if_idle(self) -> None:
         if self.is_released and not self.sends:
-            with suppress(KeyError):
-                del self.connection.channels[self.number]
+            self.connection.channels.pop(self.number, None)
 
     def on_peer_closed(self, has_aborted: bool) -> None:
         """Fail our sends to an end that has closed; and if it aborted, its unfinished ones."""

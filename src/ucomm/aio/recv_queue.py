@@ -257,15 +257,10 @@ class RecvTicket(Waiter):
             await self.wait([message])
         self.require_open()
         if not message.has_succeeded:
-            raise self.lost_error(message)
-
-    def lost_error(self, message: ProbedMessage) -> BaseException:
-        if local_error := message.local_error(self.call):
-            return local_error
-        return ConnectionLost(
-            f"{self.call}: a message of {message.nbytes} bytes is lost, because its sender has "
-            "aborted or died before sending all of it"
-        )
+            raise message.local_error(self.call) or ConnectionLost(
+                f"{self.call}: a message of {message.nbytes} bytes is lost, because its sender has "
+                "aborted or died before sending all of it"
+            )
 
     async def receive_into(self, target: Buffer) -> int:
         """Receive one message into the user's buffer, and return its size."""

@@ -35,7 +35,6 @@ def context_of(number: int, kind: Kind) -> int:
 
 
 def channel_of(context: int) -> int:
-    """Return the number of the channel that a context belongs to."""
     return context >> KIND_BITS
 
 

@@ -1,4 +1,8 @@
-"""Sends, probes and receives raw bytes between this process and one other, through the engine."""
+"""Sends, probes and receives raw bytes between this process and one other, through the engine.
+
+No receive is ever posted ahead of its message. A probe reports the arrival, and the message stays
+queued until somebody has seen its size and given it a buffer.
+"""
 
 cimport cython
 cimport numpy as cnp
@@ -41,16 +45,16 @@ import sys
 
 import numpy as np
 
-from ucomm import errors
 from ucomm.aio.exceptions import UCXMsgTruncated
 from ucomm.core.arrays import host_arrays
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.worker.request import collect
-from ucomm.errors import ConfigError
+from ucomm.errors import ConfigError, TransportError
 
+cnp.import_array()
 
-# No receive is ever posted ahead of its message. A probe reports the arrival, and the message stays
-# queued until somebody has seen its size and given it a buffer.
+cdef enum:
+    MAX_EXTRA_HEADER = 32
 
 cdef double SPIN_SECONDS = 25e-6  # in a receive, while answers keep coming
 cdef double PROMPT_SECONDS = 150e-6  # a wait this short makes the next receive spin
@@ -101,6 +105,15 @@ cpdef Buffer raw_output(obj):
     return in_own_byte_order(as_output(plain_view(obj), "the buffer"))
 
 
+cpdef Buffer host_bytes(int64_t nbytes):
+    return as_buffer(cnp.PyArray_EMPTY(1, <cnp.npy_intp*>&nbytes, cnp.NPY_UINT8, 0))
+
+
+def finish_output(Buffer buffer not None):
+    """Finalize a buffer that has been written."""
+    buffer.result()
+
+
 def size_of(Buffer buffer not None):
     return buffer.view.descriptor.nbytes
 
@@ -131,6 +144,10 @@ cdef inline bint describe_plain(BufferView* view, obj, bint writable) except -1:
 
 cdef class TransportRequest(Request):
     """The request of one message. With ``is_aborted`` it counts as failed, whatever the outcome."""
+
+    cdef Transfer transfer
+    cdef readonly UcxEndpoint ep
+    cdef public bint is_aborted
 
     cdef void bind(self, UcxEndpoint ep) noexcept:
         self.ep = ep
@@ -167,7 +184,7 @@ cdef class TransportRequest(Request):
         if self.operation.outcome == NO_MEMORY:
             return MemoryError(f"{call}: there is not enough memory for the message")
         if self.operation.outcome == PEER_DEVICE_FAILED:
-            return errors.TransportError(f"{call}: a CUDA call has failed in the other process")
+            return TransportError(f"{call}: a CUDA call has failed in the other process")
         return failure(call, DEVICE_FAILED, 0) if self.operation.outcome == DEVICE_FAILED else None
 
 
@@ -262,6 +279,14 @@ cdef class UcxEndpoint:
     ``is_local`` says that this process has the other end too.
     """
 
+    cdef readonly Worker worker
+    cdef readonly int peer_index
+    cdef public bint is_disconnected
+    cdef public bint is_local
+    cdef Peer* peer  # NULL once the peer index is free for another
+    cdef bint spins
+    cdef double slice_ends
+
     def __init__(self, Worker worker, UcxEndpoint retired=None):
         cdef bint renewed = False
         self.worker = worker
@@ -291,9 +316,6 @@ cdef class UcxEndpoint:
         self.is_disconnected = True
         with nogil:
             handle_peer_exit(self.worker.engine, self.peer_index, PEER_FAILED)
-
-    def disown(self):
-        self.is_disconnected = True
 
     def drop_all(self):
         """Drop every message of a disconnected endpoint."""
@@ -469,14 +491,6 @@ cdef inline Message* spin_for(
     return message
 
 
-# Probes for a message without taking it, and receives it once it has a buffer.
-
-cnp.import_array()
-
-cdef enum:
-    MAX_EXTRA_HEADER = 32
-
-
 def probe_message(UcxEndpoint ep, uint64_t context, int64_t tag):
     """Describe the oldest message under this key, which stays queued; or return None."""
     cdef Engine* engine = ep.worker.engine
@@ -543,7 +557,7 @@ cdef class ProbedMessage(TransportRequest):
             return NULL
         return message
 
-    cpdef require_capacity(self, Buffer target):
+    cdef require_capacity(self, Buffer target):
         if self.nbytes > target.view.descriptor.nbytes:
             raise UCXMsgTruncated(
                 f"the message has {self.nbytes} bytes, but the buffer has room for "
@@ -655,15 +669,6 @@ cdef class ProbedMessage(TransportRequest):
             return new_recv_buffer(wanted, self.destination)
         except ConfigError:
             return None
-
-
-cpdef Buffer host_bytes(int64_t nbytes):
-    return as_buffer(cnp.PyArray_EMPTY(1, <cnp.npy_intp*>&nbytes, cnp.NPY_UINT8, 0))
-
-
-def finish_output(Buffer buffer not None):
-    """Finalize a buffer that has been written."""
-    buffer.result()
 
 
 cdef inline bint is_divertible(ProbedMessage probed) noexcept:

@@ -83,15 +83,11 @@ def option_error(str name, str value):
 
 
 def describe(Worker worker):
-    """Return UCX's descriptions of a worker's context, and of the worker."""
+    """Return UCX's descriptions of the context and the worker, and if it moves device memory."""
     cdef MemStream context = MemStream(), own = MemStream()
     require_open(worker)
     lock(worker.engine)
     ucp_context_print_info(worker.engine.context, context.stream)
     ucp_worker_print_info(worker.engine.worker, own.stream)
     unlock(worker.engine)
-    return context.read(), own.read()
-
-
-def moves_device_memory(Worker worker):
-    return bool(worker.engine.moves_device_memory)
+    return context.read(), own.read(), bool(worker.engine.moves_device_memory)
